@@ -1,0 +1,105 @@
+//! rkyv, always with validation.
+
+use rkyv::api::high::{HighDeserializer, HighSerializer, HighValidator};
+use rkyv::{Archive, Deserialize, Serialize, bytecheck::CheckBytes, rancor::Error, ser::allocator::ArenaHandle};
+
+/// Bytes that are not what their format says.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("malformed {0}")]
+pub struct Malformed(pub &'static str);
+
+pub trait Encode: for<'a> Serialize<HighSerializer<Vec<u8>, ArenaHandle<'a>, Error>> + Sized {
+    fn encode(&self) -> Vec<u8> {
+        rkyv::api::high::to_bytes_in(self, Vec::new()).expect("a bounded value serialises into memory")
+    }
+}
+
+impl<T: for<'a> Serialize<HighSerializer<Vec<u8>, ArenaHandle<'a>, Error>>> Encode for T {}
+
+pub trait Decode: Sized {
+    fn decode(bytes: &[u8]) -> Result<Self, Malformed>;
+}
+
+impl<T: Archive> Decode for T
+where
+    T::Archived: for<'a> CheckBytes<HighValidator<'a, Error>> + Deserialize<T, HighDeserializer<Error>>,
+{
+    fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        rkyv::from_bytes::<T, Error>(bytes).map_err(|_| Malformed(std::any::type_name::<T>()))
+    }
+}
+
+/// Takes fields off the front of a slice.
+#[derive(Clone, Copy, Debug)]
+pub struct Cursor<'a>(pub &'a [u8]);
+
+impl<'a> Cursor<'a> {
+    #[inline]
+    pub fn take(&mut self, count: usize) -> Result<&'a [u8], Malformed> {
+        self.0.split_off(..count).ok_or(Malformed("field: it runs past the end"))
+    }
+
+    #[inline]
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+        Ok(self.take(N)?.try_into().expect("take gives the length asked for"))
+    }
+
+    #[inline]
+    pub fn u8(&mut self) -> Result<u8, Malformed> {
+        self.array().map(u8::from_be_bytes)
+    }
+
+    #[inline]
+    pub fn u16(&mut self) -> Result<u16, Malformed> {
+        self.array().map(u16::from_be_bytes)
+    }
+
+    #[inline]
+    pub fn u32(&mut self) -> Result<u32, Malformed> {
+        self.array().map(u32::from_be_bytes)
+    }
+
+    #[inline]
+    pub fn u64(&mut self) -> Result<u64, Malformed> {
+        self.array().map(u64::from_be_bytes)
+    }
+
+    /// Bytes behind a one-byte length.
+    #[inline]
+    pub fn short(&mut self) -> Result<&'a [u8], Malformed> {
+        let length = self.u8()?;
+        self.take(length.into())
+    }
+
+    /// Bytes behind a four-byte length.
+    #[inline]
+    pub fn long(&mut self) -> Result<&'a [u8], Malformed> {
+        let length = self.u32()?;
+        self.take(length as usize)
+    }
+}
+
+/// Writes what [`Cursor::short`] reads, cut to 255 bytes.
+#[inline]
+pub fn put_short(out: &mut Vec<u8>, bytes: &[u8]) {
+    let bytes = &bytes[..bytes.len().min(255)];
+    out.push(bytes.len() as u8);
+    out.extend_from_slice(bytes);
+}
+
+/// Writes what [`Cursor::long`] reads.
+#[inline]
+pub fn put_long(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.extend_from_slice(&(bytes.len() as u32).to_be_bytes());
+    out.extend_from_slice(bytes);
+}
+
+/// Like [`put_long`], for bytes that `fill` appends.
+#[inline]
+pub fn put_long_with(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
+    let start = out.len();
+    out.extend_from_slice(&[0; 4]);
+    fill(out);
+    let length = (out.len() - start - 4) as u32;
+    out[start..start + 4].copy_from_slice(&length.to_be_bytes());
+}

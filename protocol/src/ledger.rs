@@ -1,0 +1,114 @@
+//! Outstanding deliveries by number.
+
+use rkyv::{Archive, Deserialize, Serialize};
+use std::collections::VecDeque;
+
+/// Numbers values from 1 and never reuses a number. Removal in order, the usual case, costs no search.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub struct Ledger<T> {
+    /// Sorted by number. The first is never vacant.
+    rows: VecDeque<(u64, Option<T>)>,
+    occupied: u64,
+    last_number: u64,
+}
+
+impl<T> Default for Ledger<T> {
+    fn default() -> Self {
+        Self { rows: VecDeque::new(), occupied: 0, last_number: 0 }
+    }
+}
+
+impl<T> Ledger<T> {
+    pub fn push(&mut self, value: T) -> u64 {
+        self.last_number += 1;
+        self.occupied += 1;
+        self.rows.push_back((self.last_number, Some(value)));
+        self.last_number
+    }
+
+    pub fn last_number(&self) -> u64 {
+        self.last_number
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.occupied == 0
+    }
+
+    pub fn get(&self, number: u64) -> Option<&T> {
+        self.rows[self.row_of(number)?].1.as_ref()
+    }
+
+    pub fn remove(&mut self, number: u64) -> Option<T> {
+        let row = self.row_of(number)?;
+        let value = self.rows[row].1.take()?;
+        self.occupied -= 1;
+        while self.rows.front().is_some_and(|(_, value)| value.is_none()) {
+            self.rows.pop_front();
+        }
+        // One old delivery must not keep a row for each that came after it.
+        if self.rows.len() as u64 > 2 * self.occupied + 64 {
+            self.rows.retain(|(_, value)| value.is_some());
+        }
+        Some(value)
+    }
+
+    /// Uses up a number for a delivery that needs no settling.
+    pub fn skip(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    /// Removes the oldest value, if its number is at most `limit`.
+    pub fn pop_through(&mut self, limit: u64) -> Option<(u64, T)> {
+        let number = self.rows.front()?.0;
+        if number > limit { None } else { Some((number, self.remove(number)?)) }
+    }
+
+    /// Puts removed values back under their old numbers.
+    pub fn restore(&mut self, values: impl IntoIterator<Item = (u64, T)>) {
+        self.rows.retain(|(_, value)| value.is_some());
+        self.rows.extend(values.into_iter().map(|(number, value)| (number, Some(value))));
+        self.rows.make_contiguous().sort_by_key(|(number, _)| *number);
+        self.occupied = self.rows.len() as u64;
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {
+        self.rows.iter().filter_map(|(number, value)| Some((*number, value.as_ref()?)))
+    }
+
+    pub fn into_values(self) -> impl Iterator<Item = T> {
+        self.rows.into_iter().filter_map(|(_, value)| value)
+    }
+
+    fn row_of(&self, number: u64) -> Option<usize> {
+        if self.rows.front()?.0 == number {
+            return Some(0);
+        }
+        self.rows.binary_search_by_key(&number, |(number, _)| *number).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::collections::BTreeMap;
+
+    #[test]
+    fn behaves_like_a_map_and_stays_small() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut ledger, mut model) = (Ledger::default(), BTreeMap::new());
+        model.insert(ledger.push(0), 0);
+        for value in 1..5000 {
+            model.insert(ledger.push(value), value);
+            for _ in 0..4 {
+                let number = random.u64(ledger.last_number().saturating_sub(8).max(2)..=ledger.last_number());
+                assert_eq!(ledger.remove(number), model.remove(&number));
+            }
+            assert!(ledger.rows.len() <= 2 * model.len() + 65);
+        }
+        assert!(ledger.iter().eq(model.iter().map(|(number, value)| (*number, value))));
+        let first = ledger.pop_through(1).unwrap();
+        ledger.restore([first]);
+        assert_eq!(ledger.get(1), Some(&0));
+    }
+}

@@ -1,0 +1,16 @@
+//! Everything in Lockstep that is pure: the codecs, the log's format and the replicated state machine.
+
+pub mod amqp091;
+pub mod archive;
+mod fault;
+mod ids;
+pub mod ledger;
+pub mod limits;
+pub mod log;
+pub mod machine;
+mod name;
+pub mod peer;
+
+pub use fault::{Code, Fault};
+pub use ids::*;
+pub use name::Name;

@@ -1,0 +1,23 @@
+//! The bounds that the formats and the machine rely on.
+
+/// The default limit on a message's body, as in RabbitMQ 4.
+pub const MESSAGE_BYTES_DEFAULT: usize = 16 << 20;
+
+/// The highest limit on a body that can be configured.
+pub const MESSAGE_BYTES_MAX: usize = 128 << 20;
+
+/// A transaction commits as one log entry, so it has to fit in one.
+pub const TRANSACTION_BYTES_MAX: usize = 160 << 20;
+
+pub const ENTRY_BYTES_MAX: usize = 192 << 20;
+
+const _: () = assert!(MESSAGE_BYTES_MAX < TRANSACTION_BYTES_MAX && TRANSACTION_BYTES_MAX < ENTRY_BYTES_MAX);
+
+/// Tables and arrays are checked by recursion, which this keeps off the end of the stack.
+pub const TABLE_DEPTH_MAX: usize = 100;
+
+/// How far the machine may run ahead of a consumer's socket.
+pub const CONSUMER_CREDIT_BYTES: u32 = 8 << 20;
+
+/// Added to each delivery's cost, so that credit also bounds the number of tiny messages.
+pub const DELIVERY_OVERHEAD_BYTES: u32 = 256;

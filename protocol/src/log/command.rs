@@ -1,0 +1,185 @@
+//! Everything but a publish that can change a machine. New variants go at the end: the order is the format.
+
+use crate::amqp091::Table;
+use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Incarnation, Name, NodeId, QueueId};
+use rkyv::{Archive, Deserialize, Serialize};
+use uuid::Uuid;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum Command {
+    Group(GroupCommand),
+    Registry(RegistryCommand),
+    Host(HostCommand),
+    Channel(ChannelCommand),
+}
+
+macro_rules! wrap {
+    ($($variant:ident($type:ty)),*) => {$(
+        impl From<$type> for Command {
+            fn from(command: $type) -> Self {
+                Self::$variant(command)
+            }
+        }
+    )*};
+}
+
+wrap!(Group(GroupCommand), Registry(RegistryCommand), Host(HostCommand), Channel(ChannelCommand));
+
+/// The upkeep of any group. These are proposed unnumbered.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum GroupCommand {
+    /// Begins the proposer's incarnation. Naming its predecessor keeps a late copy from unseating its successor.
+    Register {
+        replaces: Option<Incarnation>,
+        /// The group has no other member, so this is a restart of the whole broker.
+        alone: bool,
+    },
+    /// The leader has not heard from this incarnation for too long.
+    NodeLost { node: NodeId, incarnation: Incarnation },
+    /// Every replica saves its state at this index.
+    Checkpoint,
+    /// The digest that the proposer found at a checkpoint.
+    Report { checkpoint: u64, digest: Digest },
+    /// No digest has a majority, so the proposer's is the right one.
+    Adopt { checkpoint: u64, digest: Digest },
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum RegistryCommand {
+    /// Gives a new cluster its id, first user and first virtual host. Only the first one counts.
+    Found { cluster: Uuid, user: Name, account: Account, virtual_host: Name },
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Account {
+    pub password: PasswordHash,
+    pub loopback_only: bool,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, PartialEq)]
+pub enum PasswordHash {
+    /// RabbitMQ's default: the hash of the salt followed by the password.
+    SaltedSha256 { salt: [u8; 4], hash: Vec<u8> },
+}
+
+impl std::fmt::Debug for PasswordHash {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("(hidden)")
+    }
+}
+
+/// What a node asks of a virtual host outside any channel's order.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum HostCommand {
+    /// A consumer's socket has taken this many bytes.
+    Credit { channel: ChannelId, consumer: ConsumerId, bytes: u32 },
+    /// Deletes the connection's exclusive queues.
+    CloseConnection(ConnectionId),
+}
+
+/// What a channel asks. All but `Settle`, `Restore` and `Close` get exactly one answer, or fail the channel.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum ChannelCommand {
+    DeclareExchange {
+        name: Name,
+        definition: ExchangeDefinition,
+    },
+    CheckExchange(Name),
+    DeleteExchange {
+        name: Name,
+        if_unused: bool,
+    },
+    DeclareQueue {
+        name: Name,
+        definition: QueueDefinition,
+        /// The channel made the name up, so it may begin with `amq.`.
+        generated: bool,
+    },
+    CheckQueue(Name),
+    DeleteQueue {
+        name: Name,
+        if_unused: bool,
+        if_empty: bool,
+    },
+    Purge(Name),
+    Bind(Box<Binding>),
+    Unbind(Box<Binding>),
+    /// `epoch`, here and below, is fresh. It is used if the pair has no live epoch.
+    Consume {
+        queue: Name,
+        epoch: Epoch,
+        subscription: Box<Subscription>,
+    },
+    /// Brings back a consumer whose epoch was retired while its channel lived on.
+    Restore {
+        queue: QueueId,
+        epoch: Epoch,
+        subscription: Box<Subscription>,
+    },
+    Cancel(ConsumerId),
+    Get {
+        queue: Name,
+        epoch: Epoch,
+        no_ack: bool,
+    },
+    Settle(Settlement),
+    /// Does nothing but get an answer, which shows that all before it has been applied.
+    Barrier,
+    Close,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct ExchangeDefinition {
+    pub kind: Name,
+    pub durable: bool,
+    pub auto_delete: bool,
+    pub internal: bool,
+    pub arguments: Table,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct QueueDefinition {
+    pub durable: bool,
+    pub exclusive: bool,
+    pub auto_delete: bool,
+    pub arguments: Table,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Binding {
+    pub source: Name,
+    pub queue: Name,
+    pub key: Name,
+    pub arguments: Table,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Subscription {
+    pub consumer: ConsumerId,
+    pub tag: Name,
+    /// The channel settles each delivery itself, once it has passed it on.
+    pub no_ack: bool,
+    /// Zero is no limit.
+    pub prefetch: u16,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Settlement {
+    pub epoch: Epoch,
+    pub outcome: Outcome,
+    /// Runs of delivery numbers: the first, and how many.
+    pub runs: Vec<(u64, u16)>,
+}
+
+impl Settlement {
+    pub fn numbers(&self) -> impl Iterator<Item = u64> {
+        self.runs.iter().flat_map(|&(first, count)| first..first.saturating_add(count.into()))
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Ack,
+    Requeue,
+    Discard,
+}

@@ -1,0 +1,78 @@
+//! What a group's log holds.
+//!
+//! An [`Entry`] carries one proposal: an [`Origin`], then [`Record`]s. Messages lie in their records exactly as they are
+//! later delivered, so the log is also the store of bodies and a [`MessageRef`] is all that the machine keeps.
+
+mod command;
+mod message;
+mod record;
+
+pub use command::*;
+pub use message::{Message, MessageRef};
+pub use record::*;
+
+use crate::archive::{Cursor, Malformed};
+use crate::{Incarnation, LogTime, NodeId, Position};
+use bytes::Bytes;
+
+/// The first byte of every proposal.
+pub const ENTRY_VERSION: u8 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub index: u64,
+    pub term: u64,
+    /// Stamped by the leader.
+    pub time: LogTime,
+    /// A proposal, or nothing in the entry with which a leader begins its term.
+    pub data: Bytes,
+}
+
+impl Entry {
+    pub fn position(&self) -> Position {
+        Position { term: self.term, index: self.index }
+    }
+
+    /// Roughly what the entry takes in memory.
+    pub fn weight(&self) -> usize {
+        self.data.len() + 128
+    }
+
+    pub fn is_checkpoint(&self) -> bool {
+        let Ok((Origin { number: Origin::UNNUMBERED, .. }, mut records)) = Origin::parse(&self.data) else {
+            return false;
+        };
+        matches!(records.next(), Some(Ok(Record::Command(Command::Group(GroupCommand::Checkpoint)))))
+    }
+}
+
+/// Who made a proposal, and which of theirs it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub node: NodeId,
+    pub incarnation: Incarnation,
+    /// Counts from 1. The machine applies only the next number, so a proposal may be sent any number of times.
+    pub number: u64,
+}
+
+impl Origin {
+    /// The number of a proposal that does no harm if it is lost or repeated.
+    pub const UNNUMBERED: u64 = 0;
+    pub const ENCODED_LEN: usize = 25;
+
+    pub fn write(&self, out: &mut Vec<u8>) {
+        out.push(ENTRY_VERSION);
+        for field in [self.node.0, self.incarnation.0, self.number] {
+            out.extend_from_slice(&field.to_be_bytes());
+        }
+    }
+
+    pub fn parse(proposal: &[u8]) -> Result<(Self, Records<'_>), Malformed> {
+        let mut input = Cursor(proposal);
+        if input.u8()? != ENTRY_VERSION {
+            return Err(Malformed("entry: unknown version"));
+        }
+        let origin = Self { node: NodeId(input.u64()?), incarnation: Incarnation(input.u64()?), number: input.u64()? };
+        Ok((origin, Records::at(input.0, Self::ENCODED_LEN)))
+    }
+}

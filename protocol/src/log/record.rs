@@ -1,0 +1,146 @@
+//! The records of a proposal: a kind byte, a length, and a payload.
+//!
+//! Publishes have a layout of their own, so that they are assembled straight from frames and applied in place.
+//! Everything else is a [`Command`] in rkyv.
+
+use super::{Command, Message};
+use crate::archive::{Cursor, Decode, Encode, Malformed, put_long, put_long_with};
+use crate::{ChannelId, ConnectionId};
+
+const SENDER: u8 = 1;
+const PUBLISH: u8 = 2;
+const COMMAND: u8 = 3;
+const TRANSACTION: u8 = 4;
+
+const HEADER_LEN: usize = 5;
+
+/// The channel to which the following records belong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sender {
+    pub channel: ChannelId,
+    pub connection: ConnectionId,
+    /// Whether it wants to hear the outcome of each publish.
+    pub confirms: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Publish<'a> {
+    pub mandatory: bool,
+    pub message: Message<'a>,
+    /// The message's encoding, and where that begins in the proposal.
+    pub stored: &'a [u8],
+    pub offset: u32,
+}
+
+#[derive(Clone, Debug)]
+pub enum Record<'a> {
+    Sender(Sender),
+    Publish(Publish<'a>),
+    Command(Command),
+    /// Publishes and settlements that take effect together or not at all.
+    Transaction(Records<'a>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Records<'a> {
+    input: Cursor<'a>,
+    offset: usize,
+}
+
+impl<'a> Records<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self::at(bytes, 0)
+    }
+
+    pub(super) fn at(bytes: &'a [u8], offset: usize) -> Self {
+        Self { input: Cursor(bytes), offset }
+    }
+
+    /// Where the next record begins.
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+
+    #[inline]
+    fn read(&mut self) -> Result<Record<'a>, Malformed> {
+        let (kind, payload) = (self.input.u8()?, self.input.long()?);
+        let start = self.offset + HEADER_LEN;
+        self.offset = start + payload.len();
+        let mut fields = Cursor(payload);
+        Ok(match kind {
+            PUBLISH => {
+                let mandatory = fields.u8()? != 0;
+                let (stored, offset) = (fields.0, start as u32 + 1);
+                Record::Publish(Publish { mandatory, message: Message::parse(stored)?, stored, offset })
+            }
+            SENDER => Record::Sender(Sender {
+                channel: ChannelId(fields.u64()?),
+                connection: ConnectionId(fields.u64()?),
+                confirms: fields.u8()? != 0,
+            }),
+            COMMAND => Record::Command(Command::decode(payload)?),
+            TRANSACTION => Record::Transaction(Self::at(payload, start)),
+            _ => return Err(Malformed("record: unknown kind")),
+        })
+    }
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = Result<Record<'a>, Malformed>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.input.0.is_empty() {
+            return None;
+        }
+        Some(self.read().inspect_err(|_| self.input = Cursor(&[])))
+    }
+}
+
+pub fn put_sender(out: &mut Vec<u8>, sender: Sender) {
+    out.push(SENDER);
+    put_long_with(out, |out| {
+        out.extend_from_slice(&sender.channel.0.to_be_bytes());
+        out.extend_from_slice(&sender.connection.0.to_be_bytes());
+        out.push(sender.confirms.into());
+    });
+}
+
+pub fn put_command(out: &mut Vec<u8>, command: impl Into<Command>) {
+    out.push(COMMAND);
+    put_long(out, &command.into().encode());
+}
+
+pub fn put_transaction(out: &mut Vec<u8>, records: &[u8]) {
+    out.push(TRANSACTION);
+    put_long(out, records);
+}
+
+pub fn put_publish(out: &mut Vec<u8>, mandatory: bool, message: &Message) {
+    let draft = PublishDraft::begin(out, mandatory, message.exchange, message.routing_key);
+    put_long(out, message.properties);
+    out.extend_from_slice(message.body);
+    draft.finish(out);
+}
+
+/// A publish record that is written as its frames arrive: the properties follow by `put_long`, and then the body.
+#[derive(Clone, Copy, Debug)]
+pub struct PublishDraft {
+    pub start: usize,
+}
+
+impl PublishDraft {
+    #[inline]
+    pub fn begin(out: &mut Vec<u8>, mandatory: bool, exchange: &[u8], routing_key: &[u8]) -> Self {
+        let start = out.len();
+        out.extend_from_slice(&[PUBLISH, 0, 0, 0, 0, mandatory.into()]);
+        Message::write_address(out, exchange, routing_key);
+        Self { start }
+    }
+
+    #[inline]
+    pub fn finish(self, out: &mut [u8]) {
+        let length = (out.len() - self.start - HEADER_LEN) as u32;
+        out[self.start + 1..self.start + HEADER_LEN].copy_from_slice(&length.to_be_bytes());
+    }
+}

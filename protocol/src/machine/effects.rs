@@ -1,0 +1,129 @@
+//! What applying an entry asks the world to do.
+
+use crate::log::MessageRef;
+use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
+use bytes::Bytes;
+use std::collections::BTreeMap;
+
+/// Collects the effects that concern one incarnation. So a replayed entry, whose channels are gone, does nothing twice.
+#[derive(Debug)]
+pub struct Effects {
+    node: NodeId,
+    incarnation: Incarnation,
+    registered: bool,
+    /// Each channel's effects, in the order in which they were made.
+    pub channels: BTreeMap<ChannelId, Vec<Effect>>,
+    pub notices: Vec<Notice>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// The channel's next so many publishes are safe.
+    Confirmed(u32),
+    /// A mandatory message found no queue.
+    Returned(Bytes),
+    Delivered(ConsumerId, Checkout),
+    Answered(Answer),
+    /// The consumer is gone, though its channel did not ask for that.
+    Cancelled(ConsumerId),
+    /// The node was given up for lost: the channel's epochs are retired, and these consumers removed.
+    Retired(Vec<ConsumerId>),
+    /// The channel's later commands are ignored, and what it held has been returned.
+    Failed(Fault),
+    Closed,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Answer {
+    Done,
+    Queue {
+        name: Name,
+        messages: u32,
+        consumers: u32,
+    },
+    /// The number of messages that a purge or a delete removed.
+    Removed(u32),
+    Consuming(QueueId),
+    Got {
+        checkout: Checkout,
+        remaining: u32,
+    },
+    Empty,
+}
+
+/// Messages that a channel now holds, numbered upward from `first_number`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Checkout {
+    pub queue: QueueId,
+    pub epoch: Epoch,
+    pub first_number: u64,
+    pub messages: Vec<Delivery>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Delivery {
+    pub message: MessageRef,
+    /// How often the message has come back to this queue.
+    pub returns: u32,
+}
+
+/// An effect for the replica itself.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Notice {
+    Checkpoint,
+    Report {
+        node: NodeId,
+        checkpoint: u64,
+        digest: Digest,
+    },
+    Adopt {
+        node: NodeId,
+        checkpoint: u64,
+        digest: Digest,
+    },
+    /// One of this incarnation's channels settled deliveries that it no longer held.
+    StaleSettlement {
+        count: u64,
+    },
+    /// One of this incarnation's connections lost an exclusive queue while the node was away.
+    ExclusiveQueueLost {
+        connection: ConnectionId,
+        queue: Name,
+    },
+}
+
+impl Effects {
+    pub fn new(node: NodeId, incarnation: Incarnation) -> Self {
+        Self { node, incarnation, registered: false, channels: BTreeMap::new(), notices: Vec::new() }
+    }
+
+    pub(super) fn tune(&mut self, incarnation_of: impl Fn(NodeId) -> Option<Incarnation>) {
+        self.registered = incarnation_of(self.node) == Some(self.incarnation);
+    }
+
+    pub(super) fn concerns(&self, node: NodeId) -> bool {
+        self.registered && node == self.node
+    }
+
+    pub(super) fn notify(&mut self, node: NodeId, notice: Notice) {
+        if self.concerns(node) {
+            self.notices.push(notice);
+        }
+    }
+
+    pub(super) fn send(&mut self, node: NodeId, channel: ChannelId, effect: Effect) {
+        if !self.concerns(node) {
+            return;
+        }
+        let effects = self.channels.entry(channel).or_default();
+        match (effects.last_mut(), effect) {
+            (Some(Effect::Confirmed(count)), Effect::Confirmed(more)) => *count += more,
+            (Some(Effect::Delivered(consumer, checkout)), Effect::Delivered(same, mut more))
+                if *consumer == same && checkout.epoch == more.epoch =>
+            {
+                checkout.messages.append(&mut more.messages);
+            }
+            (_, effect) => effects.push(effect),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! What a channel holds, and every way in which it lets go of all of it.
+
+use super::{Owner, VirtualHost, ready::Item};
+use crate::machine::{Checkout, Delivery, Effect, Notice, Step};
+use crate::{ChannelId, ConnectionId, ConsumerId, Epoch, Fault, NodeId, QueueId, ledger::Ledger, log::MessageRef};
+use rkyv::{Archive, Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
+pub(super) struct ChannelKey {
+    pub node: NodeId,
+    pub id: ChannelId,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+pub(super) struct Channel {
+    pub failed: bool,
+    /// The live epochs. One whose queue was deleted stays until it has been settled.
+    pub links: BTreeMap<Epoch, Link>,
+    pub epochs: BTreeMap<QueueId, Epoch>,
+    pub consumers: BTreeMap<ConsumerId, QueueId>,
+}
+
+/// A channel-queue pair.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub(super) struct Link {
+    pub queue: QueueId,
+    pub held: Ledger<Held>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub(super) struct Held {
+    pub item: Item,
+    /// Absent for a get.
+    pub consumer: Option<ConsumerId>,
+}
+
+impl Channel {
+    /// Gives the pair an epoch, unless it has one.
+    pub fn link(&mut self, queue: QueueId, fresh: Epoch) {
+        if !self.epochs.contains_key(&queue) {
+            self.epochs.insert(queue, fresh);
+            self.links.entry(fresh).or_insert(Link { queue, held: Ledger::default() });
+        }
+    }
+
+    /// Forgets a deleted queue, but for the deliveries that are still to be settled.
+    pub fn unlink(&mut self, queue: QueueId) {
+        if let Some(epoch) = self.epochs.remove(&queue)
+            && self.links.get(&epoch).is_some_and(|link| link.held.is_empty())
+        {
+            self.links.remove(&epoch);
+        }
+    }
+
+    pub fn check_out(
+        &mut self,
+        queue: QueueId,
+        consumer: Option<ConsumerId>,
+        items: impl Iterator<Item = Item>,
+    ) -> Option<Checkout> {
+        let epoch = *self.epochs.get(&queue)?;
+        let held = &mut self.links.get_mut(&epoch)?.held;
+        let first_number = held.last_number() + 1;
+        let messages = items.map(|item| {
+            held.push(Held { item, consumer });
+            Delivery { message: item.message, returns: item.returns }
+        });
+        Some(Checkout { queue, epoch, first_number, messages: messages.collect() })
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
+        self.links.values().flat_map(|link| link.held.iter().map(|(_, held)| held.item.message))
+    }
+}
+
+impl VirtualHost {
+    pub(super) fn close_channel(&mut self, key: ChannelKey, step: &mut Step) {
+        self.release(key, step);
+        step.send(key, Effect::Closed);
+    }
+
+    pub(super) fn fail_channel(&mut self, key: ChannelKey, fault: Fault, step: &mut Step) {
+        self.release(key, step);
+        self.channels.get_or_default(key).failed = true;
+        step.send(key, Effect::Failed(fault));
+    }
+
+    /// Whether giving the node up for lost would free anything.
+    pub fn is_held_by(&self, node: NodeId) -> bool {
+        self.channels.0.range(ChannelKey::all_of(node)).any(|(_, channel)| !channel.links.is_empty())
+            || !self.exclusive_queues_of(node).is_empty()
+    }
+
+    /// Takes back all that a silent node holds. Its channels may yet return, and learn of this from the log.
+    pub(in crate::machine) fn retire_node(&mut self, node: NodeId, step: &mut Step) {
+        for key in self.channels_of(node) {
+            if self.channels.get(key).is_some_and(|channel| !channel.failed) {
+                let consumers = self.release(key, step);
+                step.send(key, Effect::Retired(consumers));
+            }
+        }
+        for (owner, id) in self.exclusive_queues_of(node) {
+            if let Some(queue) = self.remove_queue(id, step) {
+                let notice = Notice::ExclusiveQueueLost { connection: owner.connection, queue: queue.name.clone() };
+                step.effects.notify(node, notice);
+            }
+        }
+    }
+
+    /// Takes back all that a node's last incarnation held.
+    pub(in crate::machine) fn forget_node(&mut self, node: NodeId, alone: bool, step: &mut Step) {
+        self.retire_node(node, step);
+        self.channels.0.retain(|key, _| key.node != node);
+        if alone {
+            let transient = self.queues.0.iter().filter(|(_, queue)| !queue.definition.durable).map(|(id, _)| *id);
+            for id in transient.collect::<Vec<_>>() {
+                self.remove_queue(id, step);
+            }
+        }
+    }
+
+    /// Retires the channel's epochs and returns their messages to their original places. Gives the consumers it had.
+    fn release(&mut self, key: ChannelKey, step: &mut Step) -> Vec<ConsumerId> {
+        let consumers =
+            self.channels.get(key).map_or(Vec::new(), |channel| channel.consumers.keys().copied().collect());
+        for consumer in &consumers {
+            self.cancel(key, *consumer, step);
+        }
+        let Some(channel) = self.channels.0.remove(&key) else { return consumers };
+        for Link { queue: id, held } in Arc::unwrap_or_clone(channel).links.into_values() {
+            let Some(queue) = self.queues.get_mut(id) else { continue };
+            queue.channels.remove(&key);
+            for held in held.into_values() {
+                queue.unacked -= 1;
+                queue.requeue(held.item);
+            }
+            self.stir(id);
+        }
+        consumers
+    }
+
+    fn channels_of(&self, node: NodeId) -> Vec<ChannelKey> {
+        self.channels.0.range(ChannelKey::all_of(node)).map(|(key, _)| *key).collect()
+    }
+
+    fn exclusive_queues_of(&self, node: NodeId) -> Vec<(Owner, QueueId)> {
+        let owner = |connection| Owner { node, connection: ConnectionId(connection) };
+        self.exclusive_queues_between(owner(0), owner(u64::MAX))
+    }
+}

@@ -1,0 +1,217 @@
+//! One virtual host: its exchanges, queues, channels, consumers and deliveries.
+
+mod channel;
+mod consume;
+mod consumers;
+mod declare_exchange;
+mod declare_queue;
+mod exchange;
+mod publish;
+mod queue;
+mod ready;
+mod settle;
+mod topic;
+
+pub use queue::QueueInfo;
+
+use super::{Answer, Effect, Step};
+use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, Record, Records, Sender};
+use crate::{ChannelId, ConnectionId, Fault, Name, NodeId, QueueId};
+use channel::{Channel, ChannelKey};
+use exchange::Exchange;
+use queue::Queue;
+use rkyv::{Archive, Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+pub struct VirtualHost {
+    exchanges: BTreeMap<Name, Arc<Exchange>>,
+    queues: Shared<QueueId, Queue>,
+    queue_ids: Arc<BTreeMap<Name, QueueId>>,
+    last_queue: QueueId,
+    exclusive_queues: BTreeSet<(Owner, QueueId)>,
+    /// Only channels that consume, get or have failed are here.
+    channels: Shared<ChannelKey, Channel>,
+    stale_settlements: u64,
+    /// Queues that may have something to deliver. Empty between entries.
+    stirred: Vec<QueueId>,
+}
+
+/// The connection to which an exclusive queue belongs.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
+struct Owner {
+    node: NodeId,
+    connection: ConnectionId,
+}
+
+/// The channel whose record is being applied.
+#[derive(Clone, Copy)]
+struct Caller {
+    channel: ChannelKey,
+    owner: Owner,
+    confirms: bool,
+}
+
+/// A map whose values are copied only if they change while a checkpoint holds them.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+struct Shared<K: Ord, V>(BTreeMap<K, Arc<V>>);
+
+impl<K: Ord, V> Default for Shared<K, V> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<K: Ord, V: Clone> Shared<K, V> {
+    fn get(&self, key: K) -> Option<&V> {
+        self.0.get(&key).map(Arc::as_ref)
+    }
+
+    fn get_mut(&mut self, key: K) -> Option<&mut V> {
+        self.0.get_mut(&key).map(Arc::make_mut)
+    }
+
+    fn get_or_default(&mut self, key: K) -> &mut V
+    where
+        V: Default,
+    {
+        Arc::make_mut(self.0.entry(key).or_default())
+    }
+}
+
+impl Step<'_> {
+    fn send(&mut self, channel: ChannelKey, effect: Effect) {
+        self.effects.send(channel.node, channel.id, effect);
+    }
+}
+
+impl VirtualHost {
+    pub(super) fn new() -> Self {
+        Self { exchanges: declare_exchange::standard_exchanges(), ..Self::default() }
+    }
+
+    pub(super) fn apply(&mut self, mut records: Records, step: &mut Step) {
+        let mut caller = None;
+        let mut route = publish::Route::default();
+        while let Some(Ok(record)) = records.next() {
+            let result = match (record, caller) {
+                (Record::Sender(sender), _) => {
+                    caller = Some(Caller::new(step.node, sender));
+                    Ok(())
+                }
+                (Record::Command(Command::Host(command)), _) => {
+                    route.forget();
+                    self.apply_host_command(command, step);
+                    Ok(())
+                }
+                (Record::Command(Command::Channel(ChannelCommand::Close)), Some(caller)) => {
+                    route.forget();
+                    self.close_channel(caller.channel, step);
+                    Ok(())
+                }
+                (_, Some(caller)) if self.channels.get(caller.channel).is_some_and(|channel| channel.failed) => Ok(()),
+                (Record::Publish(publish), Some(caller)) => self.publish(caller, &publish, &mut route, step),
+                (Record::Transaction(records), Some(caller)) => self.commit(caller, records, step),
+                (Record::Command(Command::Channel(command)), Some(caller)) => {
+                    route.forget();
+                    self.apply_channel_command(caller, command, step)
+                }
+                _ => Ok(()),
+            };
+            if let (Err(fault), Some(caller)) = (result, caller) {
+                route.forget();
+                self.fail_channel(caller.channel, fault, step);
+            }
+        }
+    }
+
+    fn apply_host_command(&mut self, command: HostCommand, step: &mut Step) {
+        match command {
+            HostCommand::Credit { channel, consumer, bytes } => {
+                self.renew_credit(ChannelKey { node: step.node, id: channel }, consumer, bytes);
+            }
+            HostCommand::CloseConnection(connection) => {
+                let owner = Owner { node: step.node, connection };
+                for (_, queue) in self.exclusive_queues_between(owner, owner) {
+                    self.remove_queue(queue, step);
+                }
+            }
+        }
+    }
+
+    fn apply_channel_command(&mut self, caller: Caller, command: ChannelCommand, step: &mut Step) -> Result<(), Fault> {
+        use ChannelCommand::*;
+        // Deliveries wait until here so that they go out in runs; an answer must not show the delay.
+        if !matches!(command, Settle(_)) {
+            self.dispatch(step);
+        }
+        let answer = match command {
+            DeclareExchange { name, definition } => self.declare_exchange(name, definition)?,
+            CheckExchange(name) => self.check_exchange(&name)?,
+            DeleteExchange { name, if_unused } => self.delete_exchange(&name, if_unused)?,
+            DeclareQueue { name, definition, generated } => self.declare_queue(caller, name, definition, generated)?,
+            CheckQueue(name) => self.check_queue(caller, &name)?,
+            DeleteQueue { name, if_unused, if_empty } => self.delete_queue(caller, &name, if_unused, if_empty, step)?,
+            Purge(name) => self.purge(caller, &name)?,
+            Bind(binding) => self.bind(caller, *binding)?,
+            Unbind(binding) => self.unbind(caller, *binding)?,
+            Consume { queue, epoch, subscription } => {
+                let queue = self.accessible_queue(caller, &queue)?;
+                self.consume(caller.channel, queue, epoch, &subscription)?
+            }
+            Cancel(consumer) => self.cancel(caller.channel, consumer, step),
+            Get { queue, epoch, .. } => self.get(caller, &queue, epoch)?,
+            Barrier => Answer::Done,
+            Restore { queue, epoch, subscription } => {
+                if self.consume(caller.channel, queue, epoch, &subscription).is_err() {
+                    step.send(caller.channel, Effect::Cancelled(subscription.consumer));
+                }
+                return Ok(());
+            }
+            Settle(settlement) => {
+                self.settle(caller.channel, &settlement, step);
+                return Ok(());
+            }
+            Close => return Ok(()),
+        };
+        step.send(caller.channel, Effect::Answered(answer));
+        Ok(())
+    }
+
+    fn exclusive_queues_between(&self, first: Owner, last: Owner) -> Vec<(Owner, QueueId)> {
+        self.exclusive_queues.range((first, QueueId(0))..=(last, QueueId(u64::MAX))).copied().collect()
+    }
+
+    pub(super) fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
+        let ready = self.queues.0.values().flat_map(|queue| queue.ready.messages());
+        ready.chain(self.channels.0.values().flat_map(|channel| channel.messages()))
+    }
+
+    pub fn queue_info(&self, name: &[u8]) -> Option<QueueInfo> {
+        self.queues.get(*self.queue_ids.get(name)?).map(Queue::info)
+    }
+
+    /// The number of deliveries that were settled after their epoch had been retired.
+    pub fn stale_settlements(&self) -> u64 {
+        self.stale_settlements
+    }
+}
+
+impl Caller {
+    fn new(node: NodeId, Sender { channel, connection, confirms }: Sender) -> Self {
+        Self { channel: ChannelKey { node, id: channel }, owner: Owner { node, connection }, confirms }
+    }
+}
+
+impl ChannelKey {
+    fn all_of(node: NodeId) -> std::ops::RangeInclusive<Self> {
+        Self { node, id: ChannelId(0) }..=Self { node, id: ChannelId(u64::MAX) }
+    }
+}
+
+/// Counts go out in 32 bits.
+fn wire_count(count: u64) -> u32 {
+    u32::try_from(count).unwrap_or(u32::MAX)
+}

@@ -1,0 +1,57 @@
+//! Acks, rejects and requeues.
+
+use super::{VirtualHost, channel::ChannelKey};
+use crate::log::{Outcome, Settlement};
+use crate::machine::{Notice, Step};
+
+impl VirtualHost {
+    /// Settles what the channel holds under this epoch. Whatever else is named is dropped and counted.
+    pub(super) fn settle(&mut self, key: ChannelKey, settlement: &Settlement, step: &mut Step) {
+        let stale = settlement.numbers().count() as u64 - self.settle_held(key, settlement);
+        if stale > 0 {
+            self.count_stale(key, stale, step);
+        }
+    }
+
+    fn settle_held(&mut self, key: ChannelKey, settlement: &Settlement) -> u64 {
+        let Some(channel) = self.channels.get_mut(key) else { return 0 };
+        let Some(link) = channel.links.get_mut(&settlement.epoch) else { return 0 };
+        let id = link.queue;
+        let mut settled = settlement.numbers().filter_map(|number| link.held.remove(number)).peekable();
+        let Some(queue) = self.queues.get_mut(id) else {
+            let count = settled.count() as u64;
+            if link.held.is_empty() {
+                channel.links.remove(&settlement.epoch);
+            }
+            return count;
+        };
+        let (mut count, mut run) = (0, 0);
+        while let Some(held) = settled.next() {
+            (count, run) = (count + 1, run + 1);
+            if settlement.outcome == Outcome::Requeue {
+                queue.requeue(held.item);
+            }
+            // A consumer is looked up once for each run of its deliveries.
+            if settled.peek().is_none_or(|next| next.consumer != held.consumer) {
+                let run = std::mem::take(&mut run);
+                if let Some(consumer) = held.consumer {
+                    queue.consumers.update((key, consumer), |consumer| consumer.settle(run));
+                }
+            }
+        }
+        queue.unacked -= count;
+        self.stir(id);
+        count
+    }
+
+    /// How many of the named deliveries the channel does not hold.
+    pub(super) fn stale_in(&self, key: ChannelKey, settlement: &Settlement) -> u64 {
+        let link = self.channels.get(key).and_then(|channel| channel.links.get(&settlement.epoch));
+        settlement.numbers().filter(|number| link.is_none_or(|link| link.held.get(*number).is_none())).count() as u64
+    }
+
+    pub(super) fn count_stale(&mut self, key: ChannelKey, count: u64, step: &mut Step) {
+        self.stale_settlements += count;
+        step.effects.notify(key.node, Notice::StaleSettlement { count });
+    }
+}

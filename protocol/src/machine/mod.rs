@@ -1,0 +1,150 @@
+//! The replicated state machine: the same entries give the same state and the same effects on every replica.
+//!
+//! Nothing here may do I/O, read a clock, draw a random number or iterate in hash order (see `clippy.toml`), and no
+//! entry, however stale or wrong, may make it panic.
+#![forbid(clippy::disallowed_types, clippy::disallowed_methods, clippy::iter_over_hash_type)]
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing))]
+
+mod effects;
+mod host;
+mod registry;
+
+pub use effects::*;
+pub use host::{QueueInfo, VirtualHost};
+pub use registry::Registry;
+
+use crate::log::{Command, Entry, GroupCommand, MessageRef, Origin, Record, Records};
+use crate::{GroupId, Incarnation, LogTime, NodeId, Position};
+use rkyv::{Archive, Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// Goes up whenever the same log would give another result.
+pub const MACHINE_VERSION: u32 = 1;
+
+/// Cloning is cheap: what is large is shared until it changes, so a checkpoint can be written off-thread.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub struct Machine {
+    version: u32,
+    position: Position,
+    time: LogTime,
+    proposers: BTreeMap<NodeId, Proposer>,
+    state: State,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+struct Proposer {
+    incarnation: Incarnation,
+    applied: u64,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+enum State {
+    Registry(Registry),
+    Host(VirtualHost),
+}
+
+/// What the code that applies one entry needs to know.
+struct Step<'a> {
+    index: u64,
+    /// The proposer.
+    node: NodeId,
+    effects: &'a mut Effects,
+}
+
+impl Machine {
+    pub fn new(group: GroupId) -> Self {
+        let state = match group {
+            GroupId::REGISTRY => State::Registry(Registry::default()),
+            _ => State::Host(VirtualHost::new()),
+        };
+        Self { version: MACHINE_VERSION, position: Position::default(), time: LogTime(0), proposers: [].into(), state }
+    }
+
+    pub fn apply(&mut self, entry: &Entry, effects: &mut Effects) {
+        self.position = entry.position();
+        self.time = self.time.max(entry.time);
+        let Ok((origin, records)) = Origin::parse(&entry.data) else { return };
+        effects.tune(|node| self.incarnation(node));
+        let step = &mut Step { index: entry.index, node: origin.node, effects };
+        if origin.number == Origin::UNNUMBERED {
+            self.apply_upkeep(origin, records, step);
+        } else if self.take_turn(origin) {
+            match &mut self.state {
+                State::Registry(registry) => registry.apply(records),
+                State::Host(host) => host.apply(records, step),
+            }
+        }
+        if let State::Host(host) = &mut self.state {
+            host.dispatch(step);
+        }
+    }
+
+    fn take_turn(&mut self, origin: Origin) -> bool {
+        match self.proposers.get_mut(&origin.node) {
+            Some(proposer) if proposer.incarnation == origin.incarnation && proposer.applied + 1 == origin.number => {
+                proposer.applied = origin.number;
+                true
+            }
+            _ => false,
+        }
+    }
+
+    fn apply_upkeep(&mut self, origin: Origin, mut records: Records, step: &mut Step) {
+        let Some(Ok(Record::Command(Command::Group(command)))) = records.next() else { return };
+        match command {
+            GroupCommand::Register { replaces, alone } if replaces == self.incarnation(origin.node) => {
+                self.proposers.insert(origin.node, Proposer { incarnation: origin.incarnation, applied: 0 });
+                if let State::Host(host) = &mut self.state {
+                    host.forget_node(origin.node, alone, step);
+                }
+            }
+            GroupCommand::NodeLost { node, incarnation } if self.incarnation(node) == Some(incarnation) => {
+                if let State::Host(host) = &mut self.state {
+                    host.retire_node(node, step);
+                }
+            }
+            GroupCommand::Register { .. } | GroupCommand::NodeLost { .. } => {}
+            GroupCommand::Checkpoint => step.effects.notices.push(Notice::Checkpoint),
+            GroupCommand::Report { checkpoint, digest } => {
+                step.effects.notices.push(Notice::Report { node: origin.node, checkpoint, digest });
+            }
+            GroupCommand::Adopt { checkpoint, digest } => {
+                step.effects.notices.push(Notice::Adopt { node: origin.node, checkpoint, digest });
+            }
+        }
+    }
+
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    pub fn time(&self) -> LogTime {
+        self.time
+    }
+
+    pub fn incarnation(&self, node: NodeId) -> Option<Incarnation> {
+        self.proposers.get(&node).map(|proposer| proposer.incarnation)
+    }
+
+    /// The number of the last applied proposal of the node's present incarnation.
+    pub fn applied_number(&self, node: NodeId) -> u64 {
+        self.proposers.get(&node).map_or(0, |proposer| proposer.applied)
+    }
+
+    pub fn registry(&self) -> Option<&Registry> {
+        if let State::Registry(registry) = &self.state { Some(registry) } else { None }
+    }
+
+    pub fn host(&self) -> Option<&VirtualHost> {
+        if let State::Host(host) = &self.state { Some(host) } else { None }
+    }
+
+    /// Every message whose body is still needed, once for each queue that has it.
+    pub fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
+        self.host().into_iter().flat_map(VirtualHost::live_messages)
+    }
+}

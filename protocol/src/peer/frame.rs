@@ -1,0 +1,167 @@
+//! The frames of an established link.
+
+use crate::archive::{Cursor, Decode, Encode, Malformed, put_long};
+use crate::{Digest, GroupId, LogTime, Position, limits::ENTRY_BYTES_MAX, log::MessageRef};
+use bytes::Bytes;
+use rkyv::{Archive, Deserialize, Serialize};
+
+pub const FRAME_BYTES_MAX: usize = ENTRY_BYTES_MAX + (16 << 20);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Frame {
+    pub head: Head,
+    pub blobs: Vec<Bytes>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum Head {
+    /// Keeps a link alive, and carries the sender's alarms.
+    Ping(Alarms),
+    /// One blob for each entry.
+    Raft(GroupId, RaftMessage),
+    /// A proposal for the leader, as the one blob. `oldest` is the sender's first unapplied number.
+    Propose {
+        group: GroupId,
+        oldest: u64,
+    },
+    Fetch {
+        group: GroupId,
+        id: u64,
+        request: Fetch,
+    },
+    Fetched {
+        group: GroupId,
+        id: u64,
+        answer: Fetched,
+    },
+}
+
+/// The resources that a node is short of.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Alarms {
+    pub disk: bool,
+    pub memory: bool,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RaftKind {
+    Append,
+    AppendResponse,
+    Vote,
+    VoteResponse,
+    PreVote,
+    PreVoteResponse,
+    Heartbeat,
+    HeartbeatResponse,
+    /// Says that a snapshot exists at `log`. The follower fetches it outside Raft.
+    SnapshotOffer,
+    TimeoutNow,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct RaftMessage {
+    pub kind: RaftKind,
+    pub term: u64,
+    pub log: Position,
+    pub commit: Position,
+    /// The index that a refusal hints at.
+    pub rejected: Option<u64>,
+    /// A vote asked for on the leader's own orders.
+    pub transfer: bool,
+    /// The term and time of the entries that follow `log`.
+    pub entries: Vec<(u64, LogTime)>,
+    /// What time the sender thinks it is.
+    pub now: LogTime,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum Fetch {
+    /// Which agreed checkpoint, at this index or later, can be had?
+    Describe {
+        at_least: u64,
+    },
+    Checkpoint {
+        index: u64,
+        offset: u64,
+    },
+    Messages(Vec<MessageRef>),
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum Fetched {
+    Described(CheckpointInfo),
+    /// The blobs: one piece of the checkpoint, or one for each message.
+    Data,
+    Unavailable,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CheckpointInfo {
+    pub position: Position,
+    pub time: LogTime,
+    pub digest: Digest,
+    pub len: u64,
+}
+
+impl From<Head> for Frame {
+    fn from(head: Head) -> Self {
+        Self { head, blobs: Vec::new() }
+    }
+}
+
+impl Frame {
+    /// Roughly what the frame takes in memory.
+    pub fn weight(&self) -> usize {
+        self.blobs.iter().map(|blob| blob.len() + 32).sum::<usize>() + 256
+    }
+
+    /// Writes all that precedes the blobs on the wire.
+    pub fn write_prefix(&self, out: &mut Vec<u8>) {
+        let start = out.len();
+        out.extend_from_slice(&[0; 8]);
+        put_long(out, &self.head.encode());
+        out.extend_from_slice(&(self.blobs.len() as u32).to_be_bytes());
+        self.blobs.iter().for_each(|blob| out.extend_from_slice(&(blob.len() as u32).to_be_bytes()));
+
+        let mut crc = crc32fast::Hasher::new();
+        crc.update(&out[start + 8..]);
+        self.blobs.iter().for_each(|blob| crc.update(blob));
+        let length = out.len() - start - 4 + self.blobs.iter().map(Bytes::len).sum::<usize>();
+        out[start..start + 4].copy_from_slice(&(length as u32).to_be_bytes());
+        out[start + 4..start + 8].copy_from_slice(&crc.finalize().to_be_bytes());
+    }
+
+    /// Parses what follows a frame's length.
+    pub fn parse(bytes: &Bytes) -> Result<Self, Malformed> {
+        let mut input = Cursor(bytes);
+        if input.u32()? != crc32fast::hash(input.0) {
+            return Err(Malformed("peer frame: wrong CRC"));
+        }
+        let head = Head::decode(input.long()?)?;
+        let count = input.u32()? as usize;
+        let mut lengths = Cursor(input.take(count.saturating_mul(4))?);
+        let blobs = (0..count).map(|_| Ok(bytes.slice_ref(input.take(lengths.u32()? as usize)?)));
+        Ok(Self { head, blobs: blobs.collect::<Result<_, _>>()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_round_trips_and_any_flipped_bit_is_noticed() {
+        let head = Head::Propose { group: GroupId(1), oldest: 7 };
+        let frame = Frame { head, blobs: vec![Bytes::from_static(b"one"), Bytes::new()] };
+        let mut wire = Vec::new();
+        frame.write_prefix(&mut wire);
+        wire.extend_from_slice(b"one");
+        let rest = Cursor(&wire).long().unwrap();
+        assert_eq!(Frame::parse(&Bytes::copy_from_slice(rest)), Ok(frame));
+        for bit in 0..rest.len() * 8 {
+            let mut damaged = rest.to_vec();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert!(Frame::parse(&damaged.into()).is_err());
+        }
+    }
+}

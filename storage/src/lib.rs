@@ -1,0 +1,30 @@
+//! A node's data directory: for each group, a log in rolling redb segments, and checkpoints of its machine.
+//!
+//! Every call here may block on the disk.
+
+mod backend;
+mod bodies;
+mod checkpoint;
+mod data_dir;
+mod disk;
+mod error;
+mod manifest;
+mod mark;
+mod segment;
+mod small_file;
+mod store;
+mod tail;
+
+pub use bodies::Bodies;
+pub use checkpoint::Checkpoint;
+pub use data_dir::{DataDir, Identity};
+pub use disk::{Disk, File, OsDisk};
+pub use error::{Error, Result};
+pub use store::{Append, Collected, Recovered, Snapshot, Store};
+pub use tail::Tail;
+
+/// The version of every file in a data directory.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// A segment is sealed at this size, unless a checkpoint sealed it earlier.
+pub const SEGMENT_BYTES_DEFAULT: u64 = 64 << 20;

@@ -1,0 +1,94 @@
+//! Adding to the log.
+
+use super::Store;
+use crate::manifest::{OPEN_ENDED, Part};
+use crate::mark::MarkFile;
+use crate::segment::Segment;
+use crate::{Result, Tail};
+use lockstep_protocol::{LogTime, Position, log::Entry};
+use std::sync::Arc;
+
+/// What one sync makes durable. The fields beside the entries are those of [`Tail`].
+#[derive(Clone, Debug, Default)]
+pub struct Append {
+    /// They replace any entries at their indexes and after.
+    pub entries: Vec<Entry>,
+    pub term: u64,
+    pub vote: u64,
+    pub commit: u64,
+    pub floor: Position,
+    pub time: LogTime,
+    pub wall_millis: u64,
+}
+
+impl Append {
+    /// Takes in a later append, so that both share a sync.
+    pub fn absorb(&mut self, mut later: Self) {
+        if let Some(first) = later.entries.first() {
+            self.entries.truncate(self.entries.partition_point(|entry| entry.index < first.index));
+        }
+        self.entries.append(&mut later.entries);
+        *self = Self { entries: std::mem::take(&mut self.entries), ..later };
+    }
+}
+
+pub(super) struct Writer {
+    pub tail: Tail,
+    pub mark: MarkFile,
+    /// Absent until the first append: what an earlier process wrote is never written to again.
+    pub segment: Option<Arc<Segment>>,
+    /// The size of the open-ended part.
+    pub bytes: u64,
+}
+
+impl Store {
+    /// Returns once all of it is synced. After an error, the store has to be reopened.
+    pub fn append(&self, append: &Append) -> Result<()> {
+        self.operate(|| {
+            let mut writer = self.writer.lock();
+            let Append { entries, term, vote, commit, floor, time, wall_millis } = append.clone();
+            let sequence = writer.tail.sequence + 1;
+            let mut tail = Tail { sequence, term, vote, commit, floor, time, wall_millis, ..writer.tail.clone() };
+            tail.extend(&entries);
+            tail.trim(self.manifest().log_start.index);
+
+            let first = entries.first().map_or(tail.last_index + 1, |entry| entry.index);
+            // Ending a segment at a checkpoint lets that checkpoint free it.
+            let is_done = writer.bytes >= self.segment_bytes
+                || writer.bytes >= self.segment_bytes / 32 && entries.iter().any(Entry::is_checkpoint);
+            match writer.segment.take() {
+                Some(segment) if first > writer.tail.last_index && !is_done => {
+                    segment.commit(&entries, Some(&tail))?;
+                    writer.segment = Some(segment);
+                }
+                _ => {
+                    writer.segment = Some(self.roll(first, &entries, &tail, writer.bytes)?);
+                    writer.bytes = 0;
+                }
+            }
+            writer.bytes += entries.iter().map(|entry| entry.weight() as u64).sum::<u64>();
+            let mark = (&tail).into();
+            writer.tail = tail;
+            writer.mark.write(mark)
+        })
+    }
+
+    /// Continues the log at `first` in a new segment. This is also how a conflicting suffix is dropped.
+    fn roll(&self, first: u64, entries: &[Entry], tail: &Tail, sealed_bytes: u64) -> Result<Arc<Segment>> {
+        let part = Part { file: self.new_file(), first, last: OPEN_ENDED, thin: false, bytes: 0 };
+        let segment = Arc::new(self.create_segment(&part)?);
+        segment.commit(entries, Some(tail))?;
+        self.segments.lock().writable.insert(part.file, segment.clone());
+        self.edit(|manifest| {
+            manifest.parts.retain(|part| part.first < first);
+            if let Some(previous) = manifest.parts.last_mut() {
+                if previous.last == OPEN_ENDED {
+                    previous.bytes = sealed_bytes;
+                }
+                previous.last = previous.last.min(first - 1);
+            }
+            manifest.parts.push(part);
+        })?;
+        Ok(segment)
+    }
+}

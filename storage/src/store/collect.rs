@@ -1,0 +1,152 @@
+//! Giving space back: dead segments are unlinked, and the survivors of sparse ones are copied forward.
+
+use super::Store;
+use crate::bodies::thin_entries;
+use crate::manifest::{Manifest, Part};
+use crate::{Checkpoint, Error, Result};
+use lockstep_protocol::log::MessageRef;
+use lockstep_protocol::{Position, machine::Machine};
+use std::collections::BTreeSet;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// A part is sparse when less than this share of it is live, which bounds the disk at this many times the live data.
+const SPARSE_RATIO: u64 = 4;
+
+/// Roughly what a message takes in a part beside its own bytes.
+const MESSAGE_OVERHEAD: u64 = 16;
+
+#[derive(Clone, Debug, Default)]
+pub struct Collected {
+    /// The entry after this is the first that Raft can still read.
+    pub log_start: Position,
+    /// Collecting again later, even from the same checkpoint, would free more.
+    pub unfinished: bool,
+    /// The parts that were sparse. Most empty themselves, so one is copied only when it is found sparse twice.
+    sparse: BTreeSet<u64>,
+}
+
+impl Store {
+    /// Makes `base` the checkpoint to recover from, and drops what `state`, its content, does not need.
+    /// Entries after `keep_after` stay whole, for a follower that is catching up.
+    pub fn collect(&self, base: Checkpoint, state: &Machine, keep_after: u64, last: &Collected) -> Result<Collected> {
+        self.operate(|| {
+            let manifest = self.manifest();
+            let live = live_bytes(&manifest, state);
+            let mut collected = Collected { log_start: manifest.log_start, ..Collected::default() };
+            let (mut dropped, mut made) = (Vec::new(), Vec::new());
+            let mut copy_budget = self.segment_bytes;
+            let mut run: Vec<(Part, u64)> = Vec::new();
+            let mut runs = Vec::new();
+
+            for (part, live) in manifest.parts.iter().copied().zip(live) {
+                if part.last > base.info.position.index {
+                    break;
+                }
+                let is_sparse = live * SPARSE_RATIO < part.bytes;
+                let is_small = part.bytes < self.segment_bytes / 64;
+                let is_needed = !part.thin && part.last > keep_after;
+                if is_sparse {
+                    collected.sparse.insert(part.file);
+                }
+                if live == 0 && !is_needed {
+                    dropped.push(part);
+                } else if !is_needed
+                    && (is_small || is_sparse && last.sparse.contains(&part.file))
+                    && live < copy_budget
+                {
+                    copy_budget -= live;
+                    run.push((part, live));
+                } else {
+                    collected.unfinished |= is_sparse || live == 0;
+                    runs.push(std::mem::take(&mut run));
+                }
+            }
+            runs.push(run);
+
+            // A small part is merged with its neighbours, but not rewritten for its own sake.
+            for run in runs {
+                if run.len() > 1 || run.iter().any(|(part, _)| last.sparse.contains(&part.file)) {
+                    made.push(self.thin_out(state, run[0].0.first, run[run.len() - 1].0.last)?);
+                    dropped.extend(run.iter().map(|(part, _)| *part));
+                } else {
+                    collected.unfinished |= run.iter().any(|(part, _)| collected.sparse.contains(&part.file));
+                }
+            }
+
+            let tail = self.writer.lock().tail.clone();
+            if let Some(index) = dropped.iter().map(|part| part.last).max()
+                && index > manifest.log_start.index
+            {
+                let term = tail.term_at(index).expect("the terms reach back to the start of the log");
+                collected.log_start = Position { term, index };
+            }
+            let is_repaired = tail.last() >= tail.floor;
+            if manifest.base != Some(base) || !dropped.is_empty() {
+                self.edit(|manifest| {
+                    manifest.base = Some(base);
+                    manifest.log_start = collected.log_start;
+                    manifest.parts.retain(|part| !dropped.contains(part));
+                    manifest.parts.extend(made);
+                    manifest.parts.sort_by_key(|part| part.first);
+                    manifest.set_aside.retain(|_| !is_repaired);
+                })?;
+            }
+            self.close_sealed(&collected);
+            Ok(collected)
+        })
+    }
+
+    /// Writes the live messages of `first..=last` into a new part.
+    fn thin_out(&self, state: &Machine, first: u64, last: u64) -> Result<Part> {
+        let mut references: Vec<_> =
+            state.live_messages().filter(|live| (first..=last).contains(&live.index)).collect();
+        references.sort_unstable();
+        references.dedup();
+        let lost = || Error::damaged(&self.directory, format!("a message in entries {first} to {last} is missing"));
+        let messages = self.read_messages(&references)?.ok_or_else(lost)?;
+        let part = self.write_thin(&references.into_iter().zip(messages).collect::<Vec<_>>())?;
+        Ok(Part { first, last, ..part })
+    }
+
+    /// Writes messages, sorted by reference and at least one, into a new part that is not yet in the manifest.
+    pub(super) fn write_thin(&self, messages: &[(MessageRef, bytes::Bytes)]) -> Result<Part> {
+        let entries = thin_entries(messages);
+        let bytes = messages.iter().map(|(reference, _)| u64::from(reference.len) + MESSAGE_OVERHEAD).sum();
+        let (first, last) = (entries[0].index, entries[entries.len() - 1].index);
+        let part = Part { file: self.new_file(), first, last, thin: true, bytes };
+        let segment = self.create_segment(&part)?;
+        segment.commit(&entries, None)?;
+        segment.close()?;
+        Ok(part)
+    }
+
+    /// Closes the sealed segments that look set to stay. One that fails to close is recovered when it is opened.
+    fn close_sealed(&self, collected: &Collected) {
+        let manifest = self.manifest();
+        let stays = |part: &&Part| part.last <= manifest.base_index() && !collected.sparse.contains(&part.file);
+        for part in manifest.parts.iter().filter(stays) {
+            let Some(segment) = self.segments.lock().writable.get(&part.file).cloned() else { continue };
+            if let Err(error) = segment.close() {
+                tracing::warn!("{error}");
+            }
+            self.segments.lock().writable.remove(&part.file);
+        }
+    }
+}
+
+/// How much of each part is live: zero exactly when none of it is, and otherwise an estimate.
+fn live_bytes(manifest: &Manifest, state: &Machine) -> Vec<u64> {
+    let mut live = vec![0; manifest.parts.len()];
+    // A message in many queues must count once. A bit for its hash costs far less than sorting them all.
+    let mut seen = vec![0u64; state.live_messages().count() / 4 + 64];
+    for message in state.live_messages() {
+        let Some(position) = manifest.position_of(message.index) else { continue };
+        let hash = xxh3_64_with_seed(&message.offset.to_le_bytes(), message.index);
+        let (word, bit) = ((hash >> 6) as usize % seen.len(), 1 << (hash & 63));
+        if seen[word] & bit == 0 || live[position] == 0 {
+            live[position] += u64::from(message.len) + MESSAGE_OVERHEAD;
+        }
+        seen[word] |= bit;
+    }
+    live
+}

@@ -1,0 +1,141 @@
+//! One group's files. Appending, reading and collecting may each run on a thread of their own.
+
+mod append;
+mod collect;
+mod open;
+mod read;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+
+pub use append::Append;
+pub use collect::Collected;
+pub(crate) use open::Opening;
+pub use open::Recovered;
+pub use snapshot::Snapshot;
+
+use crate::manifest::{MANIFEST, Manifest, Part};
+use crate::segment::Segment;
+use crate::{Checkpoint, Disk, Error, Result, Tail, small_file};
+use append::Writer;
+use lockstep_protocol::machine::Machine;
+use parking_lot::{Mutex, RwLock};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// Left behind by a read that found damage, so that the next opening verifies everything.
+const SUSPECT: &str = "suspect";
+
+pub struct Store {
+    disk: Arc<dyn Disk>,
+    directory: PathBuf,
+    segment_bytes: u64,
+    /// Every operation holds this for reading, so closing waits for them.
+    is_open: RwLock<bool>,
+    writer: Mutex<Writer>,
+    /// Held while the manifest is being replaced.
+    editing: Mutex<()>,
+    manifest: RwLock<Arc<Manifest>>,
+    segments: Mutex<Segments>,
+    last_file: AtomicU64,
+}
+
+#[derive(Default)]
+struct Segments {
+    /// Those written by this store and not yet closed.
+    writable: BTreeMap<u64, Arc<Segment>>,
+    /// Those opened for reading, the least recently used first.
+    readable: VecDeque<(u64, Arc<Segment>)>,
+}
+
+impl Store {
+    /// The checkpoint that recovery starts from, and that peers can fetch.
+    pub fn base(&self) -> Option<Checkpoint> {
+        self.manifest().base
+    }
+
+    /// Saves a state. It counts for nothing until it is passed to [`Self::collect`].
+    pub fn write_checkpoint(&self, machine: &Machine) -> Result<Checkpoint> {
+        self.operate(|| Checkpoint::write(&*self.disk, &self.directory, self.new_file(), machine))
+    }
+
+    pub fn discard_checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {
+        self.operate(|| {
+            self.remove([checkpoint.name()]);
+            Ok(())
+        })
+    }
+
+    /// Gives the end of the log as it was last synced.
+    pub(crate) fn close(&self) -> Tail {
+        *self.is_open.write() = false;
+        let segments = std::mem::take(&mut *self.segments.lock());
+        segments.writable.values().for_each(|segment| segment.abandon());
+        self.writer.lock().tail.clone()
+    }
+
+    fn operate<T>(&self, operation: impl FnOnce() -> Result<T>) -> Result<T> {
+        let is_open = self.is_open.read();
+        let result = if *is_open { operation() } else { Err(Error::Closed) };
+        if let Err(Error::Damaged { .. }) = result {
+            // If this fails, the damage is found again by the read that needs those bytes.
+            let _ = self.disk.create(&self.directory.join(SUSPECT));
+        }
+        result
+    }
+
+    fn manifest(&self) -> Arc<Manifest> {
+        self.manifest.read().clone()
+    }
+
+    fn new_file(&self) -> u64 {
+        self.last_file.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// Changes the manifest durably, and then removes the files that it no longer names.
+    fn edit(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
+        let editing = self.editing.lock();
+        let old = self.manifest();
+        let mut new = Manifest::clone(&old);
+        change(&mut new);
+        save(&*self.disk, &self.directory, &new)?;
+        let kept: BTreeSet<_> = new.names().collect();
+        *self.manifest.write() = Arc::new(new);
+        drop(editing);
+
+        let dropped: BTreeSet<_> =
+            old.parts.iter().filter(|part| !kept.contains(&part.name())).map(|part| part.file).collect();
+        let mut segments = self.segments.lock();
+        let written: Vec<_> = dropped.iter().filter_map(|file| segments.writable.remove(file)).collect();
+        segments.readable.retain(|(file, _)| !dropped.contains(file));
+        drop(segments);
+        drop(written);
+        self.remove(old.names().filter(|name| !kept.contains(name)));
+        Ok(())
+    }
+
+    /// A file that stays is swept up at the next opening.
+    fn remove(&self, names: impl IntoIterator<Item = String>) {
+        for path in names.into_iter().map(|name| self.directory.join(name)) {
+            match self.disk.remove(&path) {
+                Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                    tracing::warn!("cannot remove {}: {error}", path.display());
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn create_segment(&self, part: &Part) -> Result<Segment> {
+        Segment::create(self.disk.clone(), self.directory.join(part.name()))
+    }
+}
+
+fn save(disk: &dyn Disk, directory: &std::path::Path, manifest: &Manifest) -> Result<()> {
+    use crate::error::At;
+    // The names of new files must be durable before a manifest that needs them can be.
+    disk.sync_directory(directory).at(directory)?;
+    small_file::replace(disk, &directory.join(MANIFEST), manifest)
+}

@@ -1,0 +1,191 @@
+//! Recovery: finding what the files hold, and what to do when that is less than they held before.
+
+use super::append::Writer;
+use super::read::whole_entries;
+use super::{SUSPECT, Snapshot, Store, save};
+use crate::error::At;
+use crate::manifest::{MANIFEST, Manifest, OPEN_ENDED, Part, file_number};
+use crate::mark::{MARK, Mark, MarkFile};
+use crate::segment::Segment;
+use crate::{Disk, Error, Result, Tail, small_file};
+use lockstep_protocol::{GroupId, Position, log::Entry, machine::Machine};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+/// How many segments' worth of the newest data is verified at each start. The rest is verified as it is read.
+const VERIFIED_SEGMENTS: u64 = 2;
+
+pub(crate) struct Opening {
+    pub disk: Arc<dyn Disk>,
+    pub directory: PathBuf,
+    pub group: GroupId,
+    pub segment_bytes: u64,
+    /// Whether what is lost can be fetched again.
+    pub has_peers: bool,
+    /// Whether the group is known to have had files.
+    pub existed: bool,
+    pub history_lost: bool,
+    /// What this process last synced. After a failed sync the file can show more, which is not on the disk.
+    pub synced: Option<Tail>,
+    pub snapshot: Option<Snapshot>,
+}
+
+pub struct Recovered {
+    pub tail: Tail,
+    pub log_start: Position,
+    /// The state at the base checkpoint.
+    pub machine: Machine,
+    /// The entries after `tail.commit`.
+    pub uncommitted: Vec<Entry>,
+}
+
+impl Store {
+    pub(crate) fn open(mut opening: Opening) -> Result<(Self, Recovered)> {
+        let (disk, directory) = (opening.disk.clone(), opening.directory.clone());
+        disk.create_directory(&directory).at(&directory)?;
+        let names = disk.list(&directory).at(&directory)?;
+        let is_new = !opening.existed && names.iter().all(|name| name.ends_with(".new"));
+        let mark = match small_file::read::<Mark>(&*disk, &directory.join(MARK)) {
+            Ok(mark) => Some(mark),
+            // The log holds all that the mark does.
+            Err(Error::Damaged { .. }) => None,
+            Err(error) => return Err(error),
+        };
+        if is_new {
+            save(&*disk, &directory, &Manifest::default())?;
+        }
+        let (manifest, mut recovered) = match opening.recover(&names, mark) {
+            Err(error @ Error::Damaged { .. }) if opening.has_peers => {
+                tracing::error!("{error}; setting this replica's files aside and fetching its state from the peers");
+                opening.start_afresh(&names, mark)?
+            }
+            result => result?,
+        };
+        if opening.history_lost {
+            recovered.tail.floor = Position::UNKNOWN;
+        }
+
+        let open_bytes = match manifest.open_part().map(|part| directory.join(part.name())) {
+            Some(path) => disk.open(&path).and_then(|file| file.size()).at(&path)?,
+            None => 0,
+        };
+        let mark = MarkFile::open(&*disk, &directory, mark, (&recovered.tail).into())?;
+        let writer = Writer { tail: recovered.tail.clone(), mark, segment: None, bytes: open_bytes };
+        let kept: BTreeSet<_> = manifest.names().collect();
+        let last_file = names.iter().chain(&kept).filter_map(|name| file_number(name)).max().unwrap_or(0);
+        let store = Self {
+            disk,
+            directory,
+            segment_bytes: opening.segment_bytes,
+            is_open: true.into(),
+            writer: writer.into(),
+            editing: ().into(),
+            manifest: Arc::new(manifest).into(),
+            segments: Default::default(),
+            last_file: last_file.into(),
+        };
+        let is_garbage = |name: &String| name == SUSPECT || file_number(name).is_some() && !kept.contains(name);
+        store.remove(names.into_iter().filter(is_garbage));
+        Ok((store, recovered))
+    }
+}
+
+impl Opening {
+    fn recover(&mut self, names: &[String], mark: Option<Mark>) -> Result<(Manifest, Recovered)> {
+        let mut manifest: Manifest = small_file::read(&*self.disk, &self.directory.join(MANIFEST))?;
+        // The last process may have died between a change and its sync, and what is seen here will be built upon.
+        self.disk.sync_directory(&self.directory).at(&self.directory)?;
+        let open = manifest.open_part().map(|part| (part.file, self.segment(&part)));
+        let mut tail = match &open {
+            Some((_, segment)) => {
+                self.disk.open(segment.path()).and_then(|file| file.sync()).expected_at(segment.path())?;
+                segment.tail()?
+            }
+            None => manifest.tail.clone(),
+        };
+        if let (Some(synced), Some(part)) = (self.synced.take(), manifest.open_part())
+            && synced.sequence < tail.sequence
+            && synced.term_at(part.first).is_some_and(|term| tail.term_at(part.first) == Some(term))
+        {
+            tail = synced;
+        }
+        if let Some(mark) = mark.filter(|mark| mark.sequence > tail.sequence) {
+            let path = open.as_ref().map_or(self.directory.join(MANIFEST), |(_, segment)| segment.path().into());
+            let error =
+                Error::damaged(&path, format!("it has lost its latest commits, up to entry {}", mark.reached.index));
+            if !self.has_peers || tail.last_index < manifest.base_index() {
+                return Err(error);
+            }
+            tracing::error!("{error}; fetching them from the peers");
+            tail = Tail { sequence: mark.sequence, term: mark.term, vote: mark.vote, floor: mark.reached, ..tail };
+        }
+        if tail.last_index < manifest.base_index() {
+            return Err(Error::damaged(&self.directory.join(MANIFEST), "the log ends before its checkpoint"));
+        }
+        if let Some(snapshot) = self.snapshot.take() {
+            snapshot.install(&mut manifest, &mut tail);
+            save(&*self.disk, &self.directory, &manifest)?;
+        }
+        tail.commit = tail.commit.max(manifest.base_index()).min(tail.last_index);
+
+        let machine = match manifest.base {
+            Some(base) => base.load(&*self.disk, &self.directory)?,
+            None => Machine::new(self.group),
+        };
+        let is_suspect = names.iter().any(|name| name == SUSPECT);
+        let mut budget = if is_suspect { u64::MAX } else { VERIFIED_SEGMENTS * self.segment_bytes };
+        let mut uncommitted = Vec::new();
+        for part in manifest.parts.iter().rev() {
+            let closed = self.segment(part);
+            let segment = open.as_ref().filter(|(file, _)| *file == part.file).map_or(&closed, |(_, open)| open);
+            if !names.contains(&part.name()) {
+                return Err(Error::damaged(segment.path(), "it is missing"));
+            }
+            if budget > 0 {
+                verify(part, segment)?;
+                budget = budget.saturating_sub(part.bytes);
+            }
+            let wanted = part.first.max(tail.commit + 1)..=part.last.min(tail.last_index);
+            if !wanted.is_empty() {
+                uncommitted.splice(..0, whole_entries(segment, wanted, usize::MAX)?);
+            }
+        }
+        if uncommitted.len() as u64 != tail.last_index - tail.commit {
+            return Err(Error::damaged(&self.directory, "entries are missing from the log"));
+        }
+        let log_start = manifest.log_start;
+        Ok((manifest, Recovered { tail, log_start, machine, uncommitted }))
+    }
+
+    /// Begins an empty store that remembers what it can of its promises. No file is removed.
+    fn start_afresh(&self, names: &[String], mark: Option<Mark>) -> Result<(Manifest, Recovered)> {
+        let tail = match mark {
+            Some(Mark { sequence, term, vote, reached }) => {
+                Tail { sequence, term, vote, floor: reached, ..Tail::default() }
+            }
+            None => Tail { floor: Position::UNKNOWN, ..Tail::default() },
+        };
+        let set_aside = names.iter().filter(|name| file_number(name).is_some()).cloned().collect();
+        let manifest = Manifest { tail: tail.clone(), set_aside, ..Manifest::default() };
+        save(&*self.disk, &self.directory, &manifest)?;
+        let machine = Machine::new(self.group);
+        Ok((manifest, Recovered { tail, log_start: Position::default(), machine, uncommitted: Vec::new() }))
+    }
+
+    fn segment(&self, part: &Part) -> Segment {
+        Segment::existing(self.disk.clone(), self.directory.join(part.name()), true)
+    }
+}
+
+/// Opening verifies redb's checksums. What is left is a last commit that was dropped for being damaged.
+fn verify(part: &Part, segment: &Segment) -> Result<()> {
+    match part {
+        Part { last: OPEN_ENDED, .. } => Ok(()),
+        Part { thin: true, .. } if segment.entries(part.first..=part.last, 1)?.is_empty() => {
+            Err(Error::damaged(segment.path(), "it is empty"))
+        }
+        Part { thin: true, .. } => Ok(()),
+        Part { last, .. } => whole_entries(segment, *last..=*last, 1).map(drop),
+    }
+}

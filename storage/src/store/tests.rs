@@ -1,0 +1,109 @@
+use crate::{Append, DataDir, Error, Identity, OsDisk, Recovered, Store};
+use lockstep_protocol::log::*;
+use lockstep_protocol::machine::{Effects, Machine};
+use lockstep_protocol::{ChannelId, ConnectionId, GroupId, Incarnation, LogTime, NodeId, Position};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+const GROUP: GroupId = GroupId(1);
+const SEGMENT_BYTES: u64 = 64 << 10;
+
+fn open(path: &Path, members: &[&str]) -> crate::Result<(Arc<Store>, Recovered)> {
+    let members = members.iter().map(|name| name.to_string()).collect();
+    let identity = Identity { node: "n1".into(), members, ..Identity::default() };
+    DataDir::open(Arc::new(OsDisk), path, identity, SEGMENT_BYTES)?.open_group(GROUP, None)
+}
+
+fn entry(index: u64, term: u64, len: usize) -> Entry {
+    Entry { index, term, time: LogTime(index), data: (0..len).map(|byte| (byte as u64 + index) as u8).collect() }
+}
+
+fn append(store: &Store, entries: &[Entry]) {
+    store.append(&Append { entries: entries.to_vec(), term: 9, vote: 2, ..Append::default() }).unwrap();
+}
+
+fn files(path: &Path, extension: &str) -> Vec<PathBuf> {
+    let paths = std::fs::read_dir(path.join("group-1")).unwrap().map(|entry| entry.unwrap().path());
+    let mut paths: Vec<_> = paths.filter(|path| path.extension().is_some_and(|found| found == extension)).collect();
+    paths.sort();
+    paths
+}
+
+fn damage(path: &Path, entry: &Entry) {
+    let mut bytes = std::fs::read(path).unwrap();
+    let found = bytes.windows(entry.data.len()).rposition(|window| window == entry.data).unwrap();
+    bytes[found] ^= 1;
+    std::fs::write(path, bytes).unwrap();
+}
+
+#[test]
+fn entries_of_every_size_come_back_and_a_conflicting_suffix_is_replaced() {
+    let directory = tempfile::tempdir().unwrap();
+    let (store, _) = open(directory.path(), &[]).unwrap();
+    let sizes = [0, 1, 4031, 4032, 4033, 8128, 70_000, 600_000, 5, 6];
+    let mut entries: Vec<_> = sizes.iter().zip(1..).map(|(size, index)| entry(index, 1, *size)).collect();
+    entries.chunks(3).for_each(|chunk| append(&store, chunk));
+    entries.truncate(7);
+    entries.push(entry(8, 2, 10));
+    append(&store, &entries[7..]);
+    drop(store);
+
+    let (_, recovered) = open(directory.path(), &[]).unwrap();
+    assert_eq!(recovered.uncommitted, entries);
+    assert_eq!((recovered.tail.last(), recovered.tail.vote), (Position { term: 2, index: 8 }, 2));
+}
+
+#[test]
+fn a_damaged_last_commit_stops_a_lone_node_and_gives_a_member_a_floor() {
+    for members in [&[][..], &["n1", "n2", "n3"]] {
+        let directory = tempfile::tempdir().unwrap();
+        let (store, _) = open(directory.path(), members).unwrap();
+        append(&store, &[entry(1, 1, 50)]);
+        append(&store, &[entry(2, 1, 3000)]);
+        drop(store);
+        let segment = files(directory.path(), "log").remove(0);
+        damage(&segment, &entry(2, 1, 3000));
+
+        match open(directory.path(), members) {
+            Err(Error::Damaged { path, .. }) => assert!(members.is_empty() && path == segment),
+            Ok((_, Recovered { tail, .. })) => {
+                assert!(!members.is_empty());
+                assert_eq!((tail.last_index, tail.floor), (1, Position { term: 1, index: 2 }));
+            }
+            Err(error) => panic!("{error}"),
+        }
+    }
+}
+
+#[test]
+fn one_live_message_keeps_only_itself() {
+    let directory = tempfile::tempdir().unwrap();
+    let (store, _) = open(directory.path(), &[]).unwrap();
+    let (mut machine, mut effects) = (Machine::new(GROUP), Effects::new(NodeId(1), Incarnation(0)));
+    for number in 0..20 {
+        let mut data = Vec::new();
+        Origin { node: NodeId(1), incarnation: Incarnation(1), number }.write(&mut data);
+        if number == 0 {
+            put_command(&mut data, GroupCommand::Register { replaces: None, alone: true });
+        }
+        put_sender(&mut data, Sender { channel: ChannelId(1), connection: ConnectionId(1), confirms: false });
+        let definition = QueueDefinition::default();
+        put_command(&mut data, ChannelCommand::DeclareQueue { name: "q".into(), definition, generated: false });
+        let (routing_key, body) =
+            if number == 3 { (&b"q"[..], &b"kept"[..]) } else { (&b"nowhere"[..], &[7; 30_000][..]) };
+        put_publish(&mut data, false, &Message { exchange: b"", routing_key, properties: b"\0\0", body });
+        let entry = Entry { index: number + 1, term: 1, time: LogTime(0), data: data.into() };
+        machine.apply(&entry, &mut effects);
+        append(&store, &[entry]);
+    }
+    let checkpoint = store.write_checkpoint(&machine).unwrap();
+    let first = store.collect(checkpoint, &machine, u64::MAX, &Default::default()).unwrap();
+    let second = store.collect(checkpoint, &machine, u64::MAX, &first).unwrap();
+    assert!(first.unfinished && !second.unfinished);
+    drop(store);
+
+    assert_eq!((files(directory.path(), "log").len(), files(directory.path(), "bodies").len()), (1, 1));
+    let (store, recovered) = open(directory.path(), &[]).unwrap();
+    let live: Vec<_> = recovered.machine.live_messages().collect();
+    assert_eq!(Message::parse(&store.messages(&live).unwrap().unwrap()[0]).unwrap().body, b"kept");
+}

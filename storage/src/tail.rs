@@ -1,0 +1,54 @@
+//! Where a log ends, and what its replica has promised.
+
+use lockstep_protocol::{LogTime, Position, log::Entry};
+use rkyv::{Archive, Deserialize, Serialize};
+
+/// Written with every commit, so that opening a log reads one record.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct Tail {
+    /// Counts commits. Unlike the last index it never goes down, so a lower one means that something was lost.
+    pub sequence: u64,
+    pub term: u64,
+    pub vote: u64,
+    /// At most the true commit index.
+    pub commit: u64,
+    pub last_index: u64,
+    /// The first index of each term in the log.
+    pub terms: Vec<Position>,
+    /// How far the log had reached before some of it was lost. Until it is back there, it is no guide for a vote.
+    pub floor: Position,
+    /// The group's clock and this machine's wall clock, read together.
+    pub time: LogTime,
+    pub wall_millis: u64,
+}
+
+impl Tail {
+    pub fn last(&self) -> Position {
+        Position { term: self.terms.last().map_or(0, |run| run.term), index: self.last_index }
+    }
+
+    pub fn term_at(&self, index: u64) -> Option<u64> {
+        if index > self.last_index {
+            return None;
+        }
+        self.terms.iter().rfind(|run| run.index <= index).map(|run| run.term).or((index == 0).then_some(0))
+    }
+
+    /// Takes in entries, which replace any at their indexes and after.
+    pub fn extend(&mut self, entries: &[Entry]) {
+        let Some(first) = entries.first() else { return };
+        self.terms.retain(|run| run.index < first.index);
+        for entry in entries {
+            if self.terms.last().is_none_or(|run| run.term != entry.term) {
+                self.terms.push(entry.position());
+            }
+            self.last_index = entry.index;
+        }
+    }
+
+    /// Forgets the terms that ended before `index`.
+    pub fn trim(&mut self, index: u64) {
+        let ended = self.terms.iter().rposition(|run| run.index <= index).unwrap_or(0);
+        self.terms.drain(..ended);
+    }
+}
