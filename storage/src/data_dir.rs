@@ -2,7 +2,7 @@
 
 use crate::error::At;
 use crate::store::{Opening, Recovered, Snapshot, Store};
-use crate::{Disk, Error, Result, small_file};
+use crate::{Disk, Error, Result, Space, small_file};
 use lockstep_protocol::GroupId;
 use parking_lot::Mutex;
 use rkyv::{Archive, Deserialize, Serialize};
@@ -113,8 +113,8 @@ impl DataDir {
         Ok((store, recovered))
     }
 
-    pub fn free_bytes(&self) -> Result<u64> {
-        self.disk.free_bytes(&self.path).at(&self.path)
+    pub fn space(&self) -> Result<Space> {
+        self.disk.space(&self.path).at(&self.path)
     }
 
     /// Waits for the work under way, and releases the directory.

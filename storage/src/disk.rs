@@ -20,9 +20,16 @@ pub trait Disk: Debug + Send + Sync {
     /// Creates a directory and its parents, durably.
     fn create_directory(&self, directory: &Path) -> io::Result<()>;
     fn sync_directory(&self, directory: &Path) -> io::Result<()>;
-    fn free_bytes(&self, directory: &Path) -> io::Result<u64>;
+    fn space(&self, directory: &Path) -> io::Result<Space>;
     /// Locks a file until the result is dropped. `None` if somebody else holds it.
     fn lock(&self, path: &Path) -> io::Result<Option<Box<dyn Any + Send + Sync>>>;
+}
+
+/// The bytes of a file system.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub free: u64,
+    pub total: u64,
 }
 
 pub trait File: Debug + Send + Sync {
@@ -79,9 +86,10 @@ impl Disk for OsDisk {
         fs::File::open(directory)?.sync_all()
     }
 
-    fn free_bytes(&self, directory: &Path) -> io::Result<u64> {
+    fn space(&self, directory: &Path) -> io::Result<Space> {
         let stats = rustix::fs::statvfs(directory)?;
-        Ok(stats.f_bavail.saturating_mul(stats.f_frsize))
+        let bytes = |blocks: u64| blocks.saturating_mul(stats.f_frsize);
+        Ok(Space { free: bytes(stats.f_bavail), total: bytes(stats.f_blocks) })
     }
 
     fn lock(&self, path: &Path) -> io::Result<Option<Box<dyn Any + Send + Sync>>> {

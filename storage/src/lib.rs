@@ -18,7 +18,7 @@ mod tail;
 pub use bodies::Bodies;
 pub use checkpoint::Checkpoint;
 pub use data_dir::{DataDir, Identity};
-pub use disk::{Disk, File, OsDisk};
+pub use disk::{Disk, File, OsDisk, Space};
 pub use error::{Error, Result};
 pub use store::{Append, Collected, Recovered, Snapshot, Store};
 pub use tail::Tail;

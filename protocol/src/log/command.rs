@@ -120,7 +120,6 @@ pub enum ChannelCommand {
     Get {
         queue: Name,
         epoch: Epoch,
-        no_ack: bool,
     },
     Settle(Settlement),
     /// Does nothing but get an answer, which shows that all before it has been applied.

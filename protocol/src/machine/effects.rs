@@ -29,7 +29,10 @@ pub enum Effect {
     /// The node was given up for lost: the channel's epochs are retired, and these consumers removed.
     Retired(Vec<ConsumerId>),
     /// The channel's later commands are ignored, and what it held has been returned.
-    Failed(Fault),
+    Failed {
+ fault: Fault,
+ /// A publish was at fault, and not the command that is next to be answered.
+ publishing: bool },
     Closed,
 }
 

@@ -1,7 +1,7 @@
 //! The frames of an established link.
 
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long};
-use crate::{Digest, GroupId, LogTime, Position, limits::ENTRY_BYTES_MAX, log::MessageRef};
+use crate::{Digest, GroupId, Incarnation, LogTime, Position, limits::ENTRY_BYTES_MAX, log::MessageRef};
 use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -61,6 +61,8 @@ pub enum RaftKind {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct RaftMessage {
     pub kind: RaftKind,
+    /// The sender's. A successor's answers are no sign that it lives.
+    pub incarnation: Incarnation,
     pub term: u64,
     pub log: Position,
     pub commit: Position,

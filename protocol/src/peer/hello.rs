@@ -9,7 +9,7 @@ pub const PEER_PREAMBLE: &[u8; 8] = b"LOCKSTP\x01";
 /// Read before the other side is trusted, so it is kept small.
 pub const HELLO_BYTES_MAX: usize = 16 << 10;
 
-/// Sent by each side once the other has proved that it knows the secret.
+/// Sent by each side with its proof that it knows the secret.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct Hello {
     pub from: String,

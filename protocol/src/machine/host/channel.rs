@@ -82,10 +82,10 @@ impl VirtualHost {
         step.send(key, Effect::Closed);
     }
 
-    pub(super) fn fail_channel(&mut self, key: ChannelKey, fault: Fault, step: &mut Step) {
+    pub(super) fn fail_channel(&mut self, key: ChannelKey, fault: Fault, publishing: bool, step: &mut Step) {
         self.release(key, step);
         self.channels.get_or_default(key).failed = true;
-        step.send(key, Effect::Failed(fault));
+        step.send(key, Effect::Failed { fault, publishing });
     }
 
     /// Whether giving the node up for lost would free anything.

@@ -96,6 +96,7 @@ impl VirtualHost {
         let mut caller = None;
         let mut route = publish::Route::default();
         while let Some(Ok(record)) = records.next() {
+            let publishing = matches!(record, Record::Publish(_));
             let result = match (record, caller) {
                 (Record::Sender(sender), _) => {
                     caller = Some(Caller::new(step.node, sender));
@@ -122,7 +123,7 @@ impl VirtualHost {
             };
             if let (Err(fault), Some(caller)) = (result, caller) {
                 route.forget();
-                self.fail_channel(caller.channel, fault, step);
+                self.fail_channel(caller.channel, fault, publishing, step);
             }
         }
     }
@@ -162,7 +163,7 @@ impl VirtualHost {
                 self.consume(caller.channel, queue, epoch, &subscription)?
             }
             Cancel(consumer) => self.cancel(caller.channel, consumer, step),
-            Get { queue, epoch, .. } => self.get(caller, &queue, epoch)?,
+            Get { queue, epoch } => self.get(caller, &queue, epoch)?,
             Barrier => Answer::Done,
             Restore { queue, epoch, subscription } => {
                 if self.consume(caller.channel, queue, epoch, &subscription).is_err() {

@@ -1,0 +1,74 @@
+//! Blocking publishers while any member is short of disk or memory.
+
+use crate::context::Context;
+use crate::runtime::Watched;
+use lockstep_protocol::{NodeId, peer::Alarms};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Enough for what is on its way to the log when the alarm goes off, a checkpoint and a compaction.
+const DISK_FREE_MIN: u64 = 256 << 20;
+
+/// Faster than publishers can fill a disk. It sets how soon the next look has to be.
+const FILL_BYTES_PER_MILLI: u64 = 1 << 20;
+
+/// The members that have an alarm.
+#[derive(Default)]
+pub(crate) struct AlarmBoard(Watched<BTreeMap<NodeId, Alarms>>);
+
+impl AlarmBoard {
+    pub fn of(&self, node: NodeId) -> Alarms {
+        self.0.read(|board| board.get(&node).copied().unwrap_or_default())
+    }
+
+    pub fn set(&self, node: NodeId, alarms: Alarms) {
+        if self.of(node) != alarms {
+            self.0.update(|board| match alarms == Alarms::default() {
+                true => board.remove(&node),
+                false => board.insert(node, alarms),
+            });
+        }
+    }
+
+    /// Why publishers are blocked, in RabbitMQ's words.
+    pub fn reason(&self) -> Option<&'static str> {
+        self.0.read(|board| match (board.values().any(|it| it.disk), board.values().any(|it| it.memory)) {
+            (true, true) => Some("low on disk & memory"),
+            (true, false) => Some("low on disk"),
+            (false, true) => Some("low on memory"),
+            (false, false) => None,
+        })
+    }
+
+    pub async fn cleared(&self) {
+        self.0.wait(|board| board.is_empty().then_some(())).await;
+    }
+}
+
+pub(crate) async fn watch_resources(context: Arc<Context>) {
+    let (settings, platform) = (&context.settings, context.platform.clone());
+    let memory_max = settings.memory_max.unwrap_or_else(|| platform.memory_total() / 5 * 3);
+    loop {
+        let platform = platform.clone();
+        let (space, memory) = context.on_disk(move |data_dir| (data_dir.space(), platform.memory_used())).await;
+        let before = context.alarms.of(context.id);
+        let spare = space.ok().map(|space| {
+            space.free.saturating_sub(settings.disk_free_min.unwrap_or(DISK_FREE_MIN.min(space.total / 8)))
+        });
+        let alarms = Alarms { disk: spare.map_or(before.disk, |spare| spare == 0), memory: memory > memory_max };
+        for (resource, was, is) in [("disk", before.disk, alarms.disk), ("memory", before.memory, alarms.memory)] {
+            match (was, is) {
+                (false, true) => tracing::warn!("low on {resource}: publishers are blocked"),
+                (true, false) => tracing::info!("no longer low on {resource}"),
+                _ => {}
+            }
+        }
+        if alarms != before {
+            context.alarms.set(context.id, alarms);
+            context.peers.announce(alarms);
+        }
+        let millis = if alarms.disk { 200 } else { (spare.unwrap_or(0) / FILL_BYTES_PER_MILLI).clamp(20, 1000) };
+        tokio::time::sleep(Duration::from_millis(millis)).await;
+    }
+}

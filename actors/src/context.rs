@@ -1,0 +1,86 @@
+//! What a node's actors share. It outlives every restart among them.
+
+use crate::alarms::AlarmBoard;
+use crate::peers::Peers;
+use crate::replication::Replica;
+use crate::runtime::Watched;
+use crate::{Platform, Settings};
+use lockstep_protocol::{GroupId, NodeId, machine::Registry};
+use lockstep_storage::{DataDir, Error};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+pub(crate) struct Context {
+    pub settings: Settings,
+    pub platform: Arc<dyn Platform>,
+    pub data_dir: DataDir,
+    pub id: NodeId,
+    /// Sorted. A member's id is its place here, counted from 1.
+    pub members: Vec<String>,
+    pub peers: Peers,
+    pub alarms: AlarmBoard,
+    pub directory: Watched<Directory>,
+    /// The identity's flag of the same name, where it can be read without waiting for the disk.
+    pub history_lost: AtomicBool,
+    /// Why the node cannot go on.
+    pub failure: Watched<Option<Arc<Error>>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Directory {
+    /// This node's copy, from the time when it has first caught up.
+    pub registry: Option<Arc<Registry>>,
+    pub replicas: BTreeMap<GroupId, Arc<Replica>>,
+    pub is_stopping: bool,
+}
+
+impl Context {
+    pub fn member_ids(&self) -> impl Iterator<Item = NodeId> + use<> {
+        (1..=self.members.len() as u64).map(NodeId)
+    }
+
+    pub fn peer_ids(&self) -> impl Iterator<Item = NodeId> + use<> {
+        let own = self.id;
+        self.member_ids().filter(move |id| *id != own)
+    }
+
+    pub fn name_of(&self, node: NodeId) -> &str {
+        self.members.get((node.0 as usize).wrapping_sub(1)).map_or("?", String::as_str)
+    }
+
+    pub fn id_of(&self, name: &str) -> Option<NodeId> {
+        self.member_ids().find(|id| self.name_of(*id) == name)
+    }
+
+    pub fn majority(&self) -> usize {
+        self.members.len() / 2 + 1
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.members.len() == 1
+    }
+
+    pub fn replica(&self, group: GroupId) -> Option<Arc<Replica>> {
+        self.directory.read(|directory| directory.replicas.get(&group).cloned())
+    }
+
+    pub fn replicas(&self) -> Vec<Arc<Replica>> {
+        self.directory.read(|directory| directory.replicas.values().cloned().collect())
+    }
+
+    pub async fn registry(&self) -> Arc<Registry> {
+        self.directory.wait(|directory| directory.registry.clone()).await
+    }
+
+    /// Waits for a replica of the group that takes clients.
+    pub async fn serving_replica(&self, group: GroupId) -> Arc<Replica> {
+        let serving = |directory: &Directory| directory.replicas.get(&group).filter(|it| it.is_serving()).cloned();
+        self.directory.wait(serving).await
+    }
+
+    pub async fn on_disk<T: Send + 'static>(self: &Arc<Self>, job: impl FnOnce(&DataDir) -> T + Send + 'static) -> T {
+        let context = self.clone();
+        self.platform.blocking(move || job(&context.data_dir)).await
+    }
+}

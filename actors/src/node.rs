@@ -1,0 +1,128 @@
+//! A running node, seen from outside.
+
+use crate::auth::{self, Refusal};
+use crate::context::Context;
+use crate::peers::Peers;
+use crate::supervision::Root;
+use crate::{Acceptor, Platform, Settings, Status, kill_tree};
+use lockstep_protocol::machine::Machine;
+use lockstep_protocol::{GroupId, NodeId};
+use lockstep_storage::{DataDir, Disk, Error, Identity};
+use ractor::ActorCell;
+use std::{net::IpAddr, sync::Arc, time::Duration};
+use tokio::time::timeout;
+
+/// How long a stopping node waits for its clients to take their leave, and for their last acks to be committed.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Listeners {
+    pub amqp: Arc<dyn Acceptor>,
+    pub peers: Option<Arc<dyn Acceptor>>,
+}
+
+pub struct Node {
+    context: Arc<Context>,
+    root: ActorCell,
+}
+
+impl Node {
+    /// Opens the data directory and starts the actors. The members of a cluster must include this node.
+    pub async fn start(
+        settings: Settings,
+        platform: Arc<dyn Platform>,
+        disk: Arc<dyn Disk>,
+        listeners: Listeners,
+    ) -> Result<Self, Error> {
+        let mut members: Vec<_> = settings.cluster.iter().flat_map(|it| &it.members).map(|it| it.name.clone()).collect();
+        members.sort();
+        let (node, directory) = (settings.name.clone(), platform.uuid());
+        let fresh = Identity { node, members: members.clone(), directory, ..Identity::default() };
+        let (path, segment_bytes) = (settings.data_dir.clone(), settings.segment_bytes);
+        let data_dir = platform.blocking(move || DataDir::open(disk, &path, fresh, segment_bytes)).await?;
+        if members.is_empty() {
+            members.push(settings.name.clone());
+        }
+        let place = members.iter().position(|name| *name == settings.name).expect("the node is one of the members");
+        let id = NodeId(place as u64 + 1);
+        let context = Arc::new(Context {
+            history_lost: data_dir.identity().history_lost.into(),
+            peers: Peers::new(id, members.len()),
+            alarms: Default::default(),
+            directory: Default::default(),
+            failure: Default::default(),
+            settings,
+            platform,
+            data_dir,
+            id,
+            members,
+        });
+        Ok(Self { root: Root::start(context.clone(), listeners), context })
+    }
+
+    /// Resolves once every virtual host takes clients, for which a majority of the members has to be up.
+    pub async fn serving(&self) {
+        for group in self.context.registry().await.virtual_hosts.values() {
+            self.context.serving_replica(*group).await;
+        }
+    }
+
+    /// Resolves if the node meets something that only its operator can mend.
+    pub async fn failed(&self) -> Arc<Error> {
+        self.context.failure.wait(Option::clone).await
+    }
+
+    /// Closes the clients' connections, stops every actor and releases the data directory.
+    pub async fn shutdown(&self) {
+        self.context.directory.update(|directory| directory.is_stopping = true);
+        let replicas = self.context.replicas();
+        replicas.iter().for_each(|replica| replica.dismiss_clients("broker forced connection closure with reason 'shutdown'"));
+        let _ = timeout(SHUTDOWN_GRACE, async {
+            for replica in &replicas {
+                replica.clients_gone().await;
+            }
+        })
+        .await;
+        kill_tree(&self.root);
+        let _ = self.root.wait(None).await;
+        self.context.on_disk(DataDir::close).await;
+    }
+
+    /// Waits until this node's copy of the users has caught up.
+    pub async fn authenticate(&self, user: &[u8], password: &[u8], from: IpAddr) -> Result<(), Refusal> {
+        auth::check(&*self.context.registry().await, user, password, from)
+    }
+
+    pub fn members(&self) -> &[String] {
+        &self.context.members
+    }
+
+    pub fn group_of(&self, virtual_host: &[u8]) -> Option<GroupId> {
+        self.context.directory.read(|directory| directory.registry.as_ref()?.virtual_hosts.get(virtual_host).copied())
+    }
+
+    /// `None` while the group's replica is being restarted.
+    pub fn status(&self, group: GroupId) -> Option<Status> {
+        self.context.replica(group).map(|replica| replica.status())
+    }
+
+    /// Reads this node's copy of a group's state, which may be behind the leader's.
+    pub async fn inspect<T: Send + 'static>(
+        &self,
+        group: GroupId,
+        read: impl FnOnce(&Machine) -> T + Send + 'static,
+    ) -> Option<T> {
+        self.context.replica(group)?.inspect(read).await
+    }
+
+    /// The root of the supervision tree.
+    pub fn root(&self) -> &ActorCell {
+        &self.root
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        kill_tree(&self.root);
+    }
+}

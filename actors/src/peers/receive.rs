@@ -1,0 +1,83 @@
+//! The receiving end of a lane.
+
+use super::{LaneKind, PING_INTERVAL, SILENCE_MAX, handshake, silence};
+use crate::Socket;
+use crate::context::Context;
+use crate::replication::PeerEvent;
+use bytes::BufMut;
+use lockstep_protocol::NodeId;
+use lockstep_protocol::peer::{Alarms, FRAME_BYTES_MAX, Frame, Head};
+use std::io::{Error, ErrorKind, Result};
+use std::{convert::Infallible, sync::Arc};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::time::{sleep, timeout};
+
+/// The link is over, however this end of it stopped.
+struct Hangup<'a>(&'a Context, NodeId);
+
+impl Drop for Hangup<'_> {
+    fn drop(&mut self) {
+        // An absent node's disk is no reason to block anybody. If it is there, its next ping says so again.
+        self.0.alarms.set(self.1, Alarms::default());
+    }
+}
+
+pub(crate) async fn receive(context: Arc<Context>, mut socket: Socket) {
+    let peer = match timeout(2 * SILENCE_MAX, handshake::as_acceptor(&context, &mut socket)).await {
+        Ok(Ok(peer)) => peer,
+        Ok(Err(error)) if error.kind() == ErrorKind::PermissionDenied => {
+            let refusal = format!("refused a peer at {}: {error}", socket.remote.ip());
+            if std::mem::replace(&mut *context.peers.last_refusal.lock(), refusal.clone()) != refusal {
+                tracing::warn!("{refusal}");
+            }
+            return;
+        }
+        _ => return,
+    };
+    for kind in [LaneKind::Control, LaneKind::Bulk] {
+        context.peers.lanes[&(peer, kind)].beckoned.notify_one();
+    }
+    let _hangup = Hangup(&context, peer);
+    let Err(error) = tokio::select! {
+        biased;
+        result = send_pongs(&mut socket.writer) => result,
+        result = read_frames(&context, peer, &mut socket.reader) => result,
+    };
+    match error.kind() {
+        ErrorKind::TimedOut => {}
+        ErrorKind::InvalidData => tracing::warn!("dropped a link from node {}: {error}", context.name_of(peer)),
+        _ => context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Reset)),
+    }
+}
+
+async fn send_pongs(writer: &mut (impl AsyncWrite + Unpin)) -> Result<Infallible> {
+    loop {
+        writer.write_u8(0).await?;
+        sleep(PING_INTERVAL).await;
+    }
+}
+
+async fn read_frames(context: &Context, peer: NodeId, reader: impl AsyncRead + Unpin) -> Result<Infallible> {
+    let mut reader = BufReader::with_capacity(16 << 10, reader);
+    loop {
+        let length = timeout(SILENCE_MAX, reader.read_u32()).await.map_err(|_| silence())?? as usize;
+        if length > FRAME_BYTES_MAX {
+            return Err(Error::new(ErrorKind::InvalidData, format!("it sent a frame of {length} bytes")));
+        }
+        let mut bytes = Vec::with_capacity(length).limit(length);
+        while bytes.has_remaining_mut() {
+            if timeout(SILENCE_MAX, reader.read_buf(&mut bytes)).await.map_err(|_| silence())?? == 0 {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+        }
+        let frame = Frame::parse(&bytes.into_inner().into()).map_err(|error| Error::new(ErrorKind::InvalidData, error))?;
+        match frame.head {
+            Head::Ping(alarms) => context.alarms.set(peer, alarms),
+            Head::Raft(group, _) | Head::Propose { group, .. } | Head::Fetch { group, .. } | Head::Fetched { group, .. } => {
+                if let Some(replica) = context.replica(group) {
+                    replica.on_frame(peer, frame);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! A thin layer over ractor, in which an actor is its state and gets its address before it starts.
+
+use ractor::{Actor, ActorCell, ActorId, ActorProcessingErr, ActorRef, ActorRuntime, SupervisionEvent};
+use std::marker::PhantomData;
+use std::time::Duration;
+
+pub(crate) trait Behaviour: Send + Sized + 'static {
+    type Message: Send + 'static;
+
+    fn handle(&mut self, message: Self::Message) -> impl Future<Output = ()> + Send;
+
+    /// A child or a monitored actor is gone. This is heard ahead of the mailbox.
+    fn on_exit(&mut self, _exit: Exit) {}
+}
+
+pub(crate) struct Exit {
+    pub actor: ActorId,
+    /// Absent if the actor stopped of its own accord.
+    pub crash: Option<String>,
+}
+
+pub(crate) struct Address<M>(ActorRef<M>);
+
+impl<M> Clone for Address<M> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<M> std::ops::Deref for Address<M> {
+    type Target = ActorCell;
+
+    fn deref(&self) -> &ActorCell {
+        &self.0
+    }
+}
+
+impl<M: Send + 'static> Address<M> {
+    /// A message to the dead is dropped: their death is dealt with by whoever watches them.
+    pub fn send(&self, message: M) {
+        let _ = self.0.cast(message);
+    }
+
+    pub fn send_after(&self, delay: Duration, message: M) {
+        self.send_when(tokio::time::sleep(delay), message);
+    }
+
+    pub fn send_when(&self, event: impl Future<Output = ()> + Send + 'static, message: M) {
+        let address = self.clone();
+        tokio::spawn(async move {
+            event.await;
+            address.send(message);
+        });
+    }
+}
+
+/// Starts an actor. Messages may be sent to it at once.
+pub(crate) fn spawn<B: Behaviour>(
+    parent: Option<&ActorCell>,
+    build: impl FnOnce(Address<B::Message>) -> B + Send + 'static,
+) -> Address<B::Message> {
+    let (shell, build) = (Shell::<B>(PhantomData), Box::new(build));
+    let spawned = match parent {
+        Some(parent) => ActorRuntime::spawn_linked_instant(None, shell, build, parent.clone()),
+        None => ActorRuntime::spawn_instant(None, shell, build),
+    };
+    Address(spawned.expect("only a name can be refused, and it has none").0)
+}
+
+/// Starts an actor whose life is one future, as suits one that waits on a socket and not on its mailbox.
+pub(crate) fn spawn_task(parent: &ActorCell, task: impl Future<Output = ()> + Send + 'static) -> ActorCell {
+    let actor = spawn(Some(parent), Task);
+    actor.send(Box::pin(task));
+    ActorCell::clone(&actor)
+}
+
+/// Kills an actor and its descendants in the order of their birth, where ractor would go by hash order.
+pub fn kill_tree(actor: &ActorCell) {
+    actor.kill();
+    let mut children = actor.get_children();
+    children.sort_by_key(ActorCell::get_id);
+    children.iter().for_each(kill_tree);
+}
+
+struct Task(Address<super::BoxFuture<'static, ()>>);
+
+impl Behaviour for Task {
+    type Message = super::BoxFuture<'static, ()>;
+
+    async fn handle(&mut self, task: Self::Message) {
+        task.await;
+        self.0.stop(None);
+    }
+}
+
+struct Shell<B>(PhantomData<fn() -> B>);
+
+type Handled<T = ()> = Result<T, ActorProcessingErr>;
+
+impl<B: Behaviour> Actor for Shell<B> {
+    type Msg = B::Message;
+    type State = B;
+    type Arguments = Box<dyn FnOnce(Address<B::Message>) -> B + Send>;
+
+    async fn pre_start(&self, myself: ActorRef<B::Message>, build: Self::Arguments) -> Handled<B> {
+        Ok(build(Address(myself)))
+    }
+
+    async fn handle(&self, _: ActorRef<B::Message>, message: B::Message, state: &mut B) -> Handled {
+        state.handle(message).await;
+        Ok(())
+    }
+
+    async fn handle_supervisor_evt(&self, _: ActorRef<B::Message>, event: SupervisionEvent, state: &mut B) -> Handled {
+        let (actor, crash) = match event {
+            SupervisionEvent::ActorTerminated(actor, _, reason) => (actor, reason.filter(|reason| reason != "Drained")),
+            SupervisionEvent::ActorFailed(actor, error) => (actor, Some(error.to_string())),
+            _ => return Ok(()),
+        };
+        state.on_exit(Exit { actor: actor.get_id(), crash });
+        Ok(())
+    }
+}

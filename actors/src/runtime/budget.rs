@@ -1,0 +1,73 @@
+//! Bounds on the bytes in mailboxes, which ractor leaves unbounded.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use tokio::sync::Notify;
+
+/// Taking never fails, so nothing is too large to pass. Producers wait for room before they produce more.
+#[derive(Clone)]
+pub(crate) struct Budget(Arc<Shared>);
+
+struct Shared {
+    limit: usize,
+    used: AtomicUsize,
+    freed: Notify,
+}
+
+/// Gives its bytes back when it is dropped.
+pub(crate) struct Permit {
+    budget: Budget,
+    bytes: usize,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Self {
+        Self(Arc::new(Shared { limit, used: AtomicUsize::new(0), freed: Notify::new() }))
+    }
+
+    pub fn room(&self) -> usize {
+        self.0.limit.saturating_sub(self.0.used.load(SeqCst))
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.room() > 0
+    }
+
+    pub async fn wait_for_room(&self) {
+        loop {
+            let freed = self.0.freed.notified();
+            if self.has_room() {
+                return;
+            }
+            freed.await;
+        }
+    }
+
+    pub fn take(&self, bytes: usize) -> Permit {
+        let mut permit = Permit { budget: self.clone(), bytes: 0 };
+        permit.grow(bytes);
+        permit
+    }
+}
+
+impl Permit {
+    pub fn grow(&mut self, bytes: usize) {
+        self.bytes += bytes;
+        self.budget.0.used.fetch_add(bytes, SeqCst);
+    }
+
+    pub fn shrink(&mut self, bytes: usize) {
+        self.bytes -= bytes;
+        let shared = &self.budget.0;
+        let before = shared.used.fetch_sub(bytes, SeqCst);
+        if before >= shared.limit && before - bytes < shared.limit {
+            shared.freed.notify_waiters();
+        }
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.shrink(self.bytes);
+    }
+}

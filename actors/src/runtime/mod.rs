@@ -1,0 +1,19 @@
+//! What all actors are made of.
+
+mod actor;
+mod budget;
+mod listener;
+mod os;
+mod platform;
+mod watched;
+
+pub use actor::kill_tree;
+pub(crate) use actor::{Address, Behaviour, Exit, spawn, spawn_task};
+pub(crate) use budget::{Budget, Permit};
+pub(crate) use listener::spawn_listener;
+pub use os::OsPlatform;
+pub use platform::{Acceptor, BoxFuture, Platform, Socket};
+pub(crate) use watched::Watched;
+
+/// Travels with a batch, and does its work by being dropped when the batch is done with.
+pub(crate) type Guard = Box<dyn Send>;

@@ -1,0 +1,48 @@
+//! All that a node needs from the world, but for its disk.
+
+use std::{io, net::SocketAddr, pin::Pin};
+use tokio::io::{AsyncRead, AsyncWrite};
+use uuid::Uuid;
+
+pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+pub struct Socket {
+    pub reader: Box<dyn AsyncRead + Send + Unpin>,
+    pub writer: Box<dyn AsyncWrite + Send + Unpin>,
+    pub remote: SocketAddr,
+}
+
+pub trait Acceptor: Send + Sync {
+    fn accept(&self) -> BoxFuture<'_, io::Result<Socket>>;
+}
+
+pub trait Platform: Send + Sync {
+    /// Milliseconds since 1970, by a clock that may be wrong or be stepped.
+    fn wall_millis(&self) -> u64;
+    fn fill_random(&self, bytes: &mut [u8]);
+    /// Runs a job that may wait for the disk, and resolves when it is done.
+    fn run_blocking(&self, job: Box<dyn FnOnce() + Send>) -> BoxFuture<'static, ()>;
+    fn connect(&self, address: &str) -> BoxFuture<'static, io::Result<Socket>>;
+    /// The bytes of memory that this process has resident.
+    fn memory_used(&self) -> u64;
+    /// The bytes of memory that the machine or container has.
+    fn memory_total(&self) -> u64;
+}
+
+impl dyn Platform {
+    pub(crate) fn random<const N: usize>(&self) -> [u8; N] {
+        let mut bytes = [0; N];
+        self.fill_random(&mut bytes);
+        bytes
+    }
+
+    pub(crate) fn uuid(&self) -> Uuid {
+        uuid::Builder::from_random_bytes(self.random()).into_uuid()
+    }
+
+    pub(crate) async fn blocking<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> T {
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        self.run_blocking(Box::new(move || drop(sender.send(job())))).await;
+        receiver.await.expect("a job on the disk panicked")
+    }
+}
