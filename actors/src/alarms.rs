@@ -41,6 +41,10 @@ impl AlarmBoard {
         })
     }
 
+    pub async fn raised(&self) {
+        self.0.wait(|board| (!board.is_empty()).then_some(())).await;
+    }
+
     pub async fn cleared(&self) {
         self.0.wait(|board| board.is_empty().then_some(())).await;
     }

@@ -34,7 +34,8 @@ impl Node {
         disk: Arc<dyn Disk>,
         listeners: Listeners,
     ) -> Result<Self, Error> {
-        let mut members: Vec<_> = settings.cluster.iter().flat_map(|it| &it.members).map(|it| it.name.clone()).collect();
+        let mut members: Vec<_> =
+            settings.cluster.iter().flat_map(|it| &it.members).map(|it| it.name.clone()).collect();
         members.sort();
         let (node, directory) = (settings.name.clone(), platform.uuid());
         let fresh = Identity { node, members: members.clone(), directory, ..Identity::default() };
@@ -76,7 +77,9 @@ impl Node {
     pub async fn shutdown(&self) {
         self.context.directory.update(|directory| directory.is_stopping = true);
         let replicas = self.context.replicas();
-        replicas.iter().for_each(|replica| replica.dismiss_clients("broker forced connection closure with reason 'shutdown'"));
+        replicas
+            .iter()
+            .for_each(|replica| replica.dismiss_clients("broker forced connection closure with reason 'shutdown'"));
         let _ = timeout(SHUTDOWN_GRACE, async {
             for replica in &replicas {
                 replica.clients_gone().await;
@@ -106,13 +109,13 @@ impl Node {
         self.context.replica(group).map(|replica| replica.status())
     }
 
-    /// Reads this node's copy of a group's state, which may be behind the leader's.
+    /// Reads this node's copy of a group's state, once it has caught up since the start. It may be behind the leader's.
     pub async fn inspect<T: Send + 'static>(
         &self,
         group: GroupId,
         read: impl FnOnce(&Machine) -> T + Send + 'static,
     ) -> Option<T> {
-        self.context.replica(group)?.inspect(read).await
+        self.context.serving_replica(group).await.inspect(read).await
     }
 
     /// The root of the supervision tree.

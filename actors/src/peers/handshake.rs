@@ -96,7 +96,8 @@ async fn admit(context: &Arc<Context>, hello: Hello) -> Result<NodeId> {
         return Err(refusal(format!("node {:?} has other members: {:?}; check --peers", hello.from, hello.members)));
     }
     let peer = context.id_of(&hello.from).filter(|peer| *peer != context.id && hello.to == identity.node);
-    let peer = peer.ok_or_else(|| refusal(format!("node {:?} wants node {:?}; check --peers", hello.from, hello.to)))?;
+    let peer =
+        peer.ok_or_else(|| refusal(format!("node {:?} wants node {:?}; check --peers", hello.from, hello.to)))?;
     if hello.cluster.zip(identity.cluster).is_some_and(|(theirs, ours)| theirs != ours) {
         return Err(refusal(format!("node {:?} has the data of another cluster", hello.from)));
     }

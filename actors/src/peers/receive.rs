@@ -70,10 +70,14 @@ async fn read_frames(context: &Context, peer: NodeId, reader: impl AsyncRead + U
                 return Err(ErrorKind::UnexpectedEof.into());
             }
         }
-        let frame = Frame::parse(&bytes.into_inner().into()).map_err(|error| Error::new(ErrorKind::InvalidData, error))?;
+        let frame =
+            Frame::parse(&bytes.into_inner().into()).map_err(|error| Error::new(ErrorKind::InvalidData, error))?;
         match frame.head {
             Head::Ping(alarms) => context.alarms.set(peer, alarms),
-            Head::Raft(group, _) | Head::Propose { group, .. } | Head::Fetch { group, .. } | Head::Fetched { group, .. } => {
+            Head::Raft(group, _)
+            | Head::Propose { group, .. }
+            | Head::Fetch { group, .. }
+            | Head::Fetched { group, .. } => {
                 if let Some(replica) = context.replica(group) {
                     replica.on_frame(peer, frame);
                 }

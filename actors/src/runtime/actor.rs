@@ -48,8 +48,11 @@ impl<M: Send + 'static> Address<M> {
     pub fn send_when(&self, event: impl Future<Output = ()> + Send + 'static, message: M) {
         let address = self.clone();
         tokio::spawn(async move {
-            event.await;
-            address.send(message);
+            tokio::select! {
+                biased;
+                () = event => address.send(message),
+                _ = address.wait(None) => {}
+            }
         });
     }
 }

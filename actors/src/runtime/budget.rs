@@ -51,12 +51,16 @@ impl Budget {
 }
 
 impl Permit {
-    pub fn grow(&mut self, bytes: usize) {
+    fn grow(&mut self, bytes: usize) {
         self.bytes += bytes;
         self.budget.0.used.fetch_add(bytes, SeqCst);
     }
 
-    pub fn shrink(&mut self, bytes: usize) {
+    pub fn resize(&mut self, bytes: usize) {
+        if bytes > self.bytes { self.grow(bytes - self.bytes) } else { self.shrink(self.bytes - bytes) }
+    }
+
+    fn shrink(&mut self, bytes: usize) {
         self.bytes -= bytes;
         let shared = &self.budget.0;
         let before = shared.used.fetch_sub(bytes, SeqCst);

@@ -12,6 +12,12 @@ impl MethodId {
     pub const BASIC_PUBLISH: Self = Self(60, 40);
     pub const BASIC_DELIVER: Self = Self(60, 60);
 
+    /// Of the method in a frame's payload, even if the rest of it is malformed.
+    pub fn of(payload: &[u8]) -> Self {
+        let mut fields = Cursor(payload);
+        Self(fields.u16().unwrap_or(0), fields.u16().unwrap_or(0))
+    }
+
     #[inline]
     pub fn to_bytes(self) -> [u8; 4] {
         (u32::from(self.0) << 16 | u32::from(self.1)).to_be_bytes()

@@ -30,9 +30,10 @@ pub enum Effect {
     Retired(Vec<ConsumerId>),
     /// The channel's later commands are ignored, and what it held has been returned.
     Failed {
- fault: Fault,
- /// A publish was at fault, and not the command that is next to be answered.
- publishing: bool },
+        fault: Fault,
+        /// A publish was at fault, and not the command that is next to be answered.
+        publishing: bool,
+    },
     Closed,
 }
 

@@ -53,7 +53,7 @@ pub enum RaftKind {
     PreVoteResponse,
     Heartbeat,
     HeartbeatResponse,
-    /// Says that a snapshot exists at `log`. The follower fetches it outside Raft.
+    /// Says that the log starts after `log`. A follower that is short of that fetches a snapshot outside Raft.
     SnapshotOffer,
     TimeoutNow,
 }
@@ -74,6 +74,8 @@ pub struct RaftMessage {
     pub entries: Vec<(u64, LogTime)>,
     /// What time the sender thinks it is.
     pub now: LogTime,
+    /// From a leader: some follower still needs the entries after this one.
+    pub needed_after: u64,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -91,7 +93,8 @@ pub enum Fetch {
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub enum Fetched {
-    Described(CheckpointInfo),
+    /// With the sender's term, which is no lower than the one in which the checkpoint was committed.
+    Described(CheckpointInfo, u64),
     /// The blobs: one piece of the checkpoint, or one for each message.
     Data,
     Unavailable,

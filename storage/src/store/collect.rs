@@ -15,6 +15,9 @@ const SPARSE_RATIO: u64 = 4;
 /// Roughly what a message takes in a part beside its own bytes.
 const MESSAGE_OVERHEAD: u64 = 16;
 
+/// How many segments' worth of log is kept for a follower. One that is further behind fetches a snapshot.
+const SEGMENTS_KEPT_MAX: u64 = 8;
+
 #[derive(Clone, Debug, Default)]
 pub struct Collected {
     /// The entry after this is the first that Raft can still read.
@@ -31,6 +34,7 @@ impl Store {
     pub fn collect(&self, base: Checkpoint, state: &Machine, keep_after: u64, last: &Collected) -> Result<Collected> {
         self.operate(|| {
             let manifest = self.manifest();
+            let keep_after = keep_after.max(self.oldest_worth_keeping(&manifest));
             let live = live_bytes(&manifest, state);
             let mut collected = Collected { log_start: manifest.log_start, ..Collected::default() };
             let (mut dropped, mut made) = (Vec::new(), Vec::new());
@@ -66,7 +70,15 @@ impl Store {
             // A small part is merged with its neighbours, but not rewritten for its own sake.
             for run in runs {
                 if run.len() > 1 || run.iter().any(|(part, _)| last.sparse.contains(&part.file)) {
-                    made.push(self.thin_out(state, run[0].0.first, run[run.len() - 1].0.last)?);
+                    match self.thin_out(state, run[0].0.first, run[run.len() - 1].0.last) {
+                        // On a full disk, what can be freed without a copy must still be freed.
+                        Err(error @ Error::Io { .. }) => {
+                            tracing::warn!("{error}");
+                            collected.unfinished = true;
+                            continue;
+                        }
+                        part => made.push(part?),
+                    }
                     dropped.extend(run.iter().map(|(part, _)| *part));
                 } else {
                     collected.unfinished |= run.iter().any(|(part, _)| collected.sparse.contains(&part.file));
@@ -96,6 +108,15 @@ impl Store {
         })
     }
 
+    fn oldest_worth_keeping(&self, manifest: &Manifest) -> u64 {
+        let mut bytes = 0;
+        let is_too_far_back = |part: &&Part| {
+            bytes += part.bytes;
+            bytes > SEGMENTS_KEPT_MAX * self.segment_bytes
+        };
+        manifest.parts.iter().rev().find(is_too_far_back).map_or(0, |part| part.last)
+    }
+
     /// Writes the live messages of `first..=last` into a new part.
     fn thin_out(&self, state: &Machine, first: u64, last: u64) -> Result<Part> {
         let mut references: Vec<_> =
@@ -114,10 +135,11 @@ impl Store {
         let bytes = messages.iter().map(|(reference, _)| u64::from(reference.len) + MESSAGE_OVERHEAD).sum();
         let (first, last) = (entries[0].index, entries[entries.len() - 1].index);
         let part = Part { file: self.new_file(), first, last, thin: true, bytes };
-        let segment = self.create_segment(&part)?;
-        segment.commit(&entries, None)?;
-        segment.close()?;
-        Ok(part)
+        let written = self.create_segment(&part).and_then(|segment| {
+            segment.commit(&entries, None)?;
+            segment.close()
+        });
+        written.map(|()| part).inspect_err(|_| self.remove([part.name()]))
     }
 
     /// Closes the sealed segments that look set to stay. One that fails to close is recovered when it is opened.

@@ -58,7 +58,11 @@ impl Store {
 
     /// Saves a state. It counts for nothing until it is passed to [`Self::collect`].
     pub fn write_checkpoint(&self, machine: &Machine) -> Result<Checkpoint> {
-        self.operate(|| Checkpoint::write(&*self.disk, &self.directory, self.new_file(), machine))
+        self.operate(|| {
+            let file = self.new_file();
+            Checkpoint::write(&*self.disk, &self.directory, file, machine)
+                .inspect_err(|_| self.remove([Checkpoint::name_of(file)]))
+        })
     }
 
     pub fn discard_checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {

@@ -12,6 +12,8 @@ use lockstep_protocol::{log::MessageRef, peer::CheckpointInfo};
 pub struct Snapshot {
     checkpoint: Checkpoint,
     parts: Vec<Part>,
+    /// Leaders of earlier terms may lack the checkpoint, so they must not be followed once it is installed.
+    term: u64,
 }
 
 impl Store {
@@ -30,12 +32,12 @@ impl Store {
         })
     }
 
-    pub fn begin_snapshot(&self, info: CheckpointInfo) -> Result<Snapshot> {
+    pub fn begin_snapshot(&self, info: CheckpointInfo, term: u64) -> Result<Snapshot> {
         self.operate(|| {
             let checkpoint = Checkpoint { file: self.new_file(), info };
             let path = self.directory.join(checkpoint.name());
             self.disk.create(&path).at(&path)?;
-            Ok(Snapshot { checkpoint, parts: Vec::new() })
+            Ok(Snapshot { checkpoint, parts: Vec::new(), term: term.max(info.position.term) })
         })
     }
 
@@ -84,9 +86,9 @@ impl Snapshot {
         } else {
             manifest.parts.clear();
             (tail.last_index, tail.terms) = (position.index, vec![position]);
-            if tail.term < position.term {
-                (tail.term, tail.vote) = (position.term, 0);
-            }
+        }
+        if tail.term < self.term {
+            (tail.term, tail.vote) = (self.term, 0);
         }
         manifest.parts.splice(..0, self.parts);
         (manifest.base, manifest.log_start, manifest.tail) = (Some(self.checkpoint), position, tail.clone());

@@ -4,7 +4,7 @@ use super::{Owner, VirtualHost, ready::Item};
 use crate::machine::{Checkout, Delivery, Effect, Notice, Step};
 use crate::{ChannelId, ConnectionId, ConsumerId, Epoch, Fault, NodeId, QueueId, ledger::Ledger, log::MessageRef};
 use rkyv::{Archive, Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map::Entry};
 use std::sync::Arc;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,8 +40,8 @@ pub(super) struct Held {
 impl Channel {
     /// Gives the pair an epoch, unless it has one.
     pub fn link(&mut self, queue: QueueId, fresh: Epoch) {
-        if !self.epochs.contains_key(&queue) {
-            self.epochs.insert(queue, fresh);
+        if let Entry::Vacant(vacancy) = self.epochs.entry(queue) {
+            vacancy.insert(fresh);
             self.links.entry(fresh).or_insert(Link { queue, held: Ledger::default() });
         }
     }

@@ -46,7 +46,7 @@ impl Exchange {
     pub fn bind(&mut self, key: Name, queue: QueueId, arguments: Table) -> Result<(), Fault> {
         match &mut self.kind {
             Kind::Topic(topics) => topics.insert(&key),
-            Kind::Headers => drop(HeadersMode::of(arguments.view())?),
+            Kind::Headers => _ = HeadersMode::of(arguments.view())?,
             Kind::Direct | Kind::Fanout => {}
         }
         self.bindings.entry(key).or_default().insert((queue, arguments));

@@ -1,0 +1,126 @@
+//! What passes between channels and the client that they serve. No frames do, so a client need not be a socket.
+
+use super::ToChannel;
+use crate::context::Context;
+use crate::replication::{Batch, Replica};
+use crate::runtime::{Address, Budget, Guard, Permit};
+use bytes::Bytes;
+use lockstep_protocol::amqp091::{Method, MethodId};
+use lockstep_protocol::{ConnectionId, Fault, Name, log::HostCommand};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use tokio::sync::mpsc;
+
+/// Requests that are not yet applied, and replies that are not yet passed on. Past it the client is not read.
+const REQUEST_BYTES_MAX: usize = 8 << 20;
+
+/// What has been passed on and not yet taken. Past it deliveries wait as references.
+const OUTPUT_BYTES_MAX: usize = 1 << 20;
+
+pub(crate) type Inbox = mpsc::UnboundedSender<ToClient>;
+
+pub(crate) enum Input {
+    /// Publish records, ready for the log.
+    Publishes(Vec<u8>),
+    Method(Method),
+    /// The client sent something for which the channel must be closed, in its turn.
+    Refuse(Fault, MethodId),
+}
+
+pub(crate) enum Output {
+    Method(Method),
+    /// With a stored message.
+    Content(Method, Bytes),
+    /// Stored messages, each with whether it is redelivered.
+    Deliveries {
+        consumer: Name,
+        first_tag: u64,
+        messages: Vec<(Bytes, bool)>,
+    },
+}
+
+pub(crate) enum ToClient {
+    /// The guards are to be dropped once the client has taken the outputs.
+    Outputs {
+        channel: u16,
+        outputs: Vec<Output>,
+        guards: Vec<Guard>,
+    },
+    /// A channel's last word.
+    Ended {
+        channel: u16,
+        ending: Ending,
+    },
+    Close(Fault),
+}
+
+pub(crate) enum Ending {
+    /// All that the client asked of the channel has been applied.
+    Closed,
+    Failed(Fault, MethodId),
+    /// The channel crashed or was dismissed, so what became of its last requests is not known.
+    Lost,
+}
+
+/// What the client has said that it understands.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Abilities {
+    pub cancel_notify: bool,
+    pub blocked: bool,
+}
+
+/// A connection, as its channels share it. Its inbox closes when it has been dropped and all that it held is released.
+pub(crate) struct Client {
+    pub context: Arc<Context>,
+    pub replica: Arc<Replica>,
+    pub abilities: Abilities,
+    pub requests: Budget,
+    pub(super) id: ConnectionId,
+    pub(super) inbox: Inbox,
+    pub(super) output: Budget,
+    pub(super) has_exclusive_queues: AtomicBool,
+}
+
+impl Client {
+    pub fn attach(
+        context: Arc<Context>,
+        replica: Arc<Replica>,
+        abilities: Abilities,
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<ToClient>) {
+        let (id, (inbox, receiver)) = (ConnectionId(replica.new_id()), mpsc::unbounded_channel());
+        replica.attach_connection(id, inbox.clone());
+        let (requests, output) =
+            (Budget::new(REQUEST_BYTES_MAX), Budget::new(context.settings.scaled(OUTPUT_BYTES_MAX)));
+        let has_exclusive_queues = AtomicBool::new(false);
+        (Arc::new(Self { context, replica, abilities, requests, id, inbox, output, has_exclusive_queues }), receiver)
+    }
+
+    /// `number` is what the client calls the channel.
+    pub fn open_channel(self: &Arc<Self>, number: u16) -> ChannelHandle {
+        ChannelHandle(super::start(self.clone(), number))
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        if self.has_exclusive_queues.load(Ordering::Relaxed) {
+            self.replica.submit(Batch::of(HostCommand::CloseConnection(self.id)).guarded(self.inbox.clone()));
+        }
+        self.replica.detach_connection(self.id);
+    }
+}
+
+/// Dropping it closes the channel, behind all that has been sent to it.
+pub(crate) struct ChannelHandle(Address<ToChannel>);
+
+impl ChannelHandle {
+    pub fn send(&self, inputs: Vec<Input>, permits: [Permit; 2]) {
+        self.0.send(ToChannel::Inputs(inputs, permits));
+    }
+}
+
+impl Drop for ChannelHandle {
+    fn drop(&mut self) {
+        self.0.send(ToChannel::Close);
+    }
+}

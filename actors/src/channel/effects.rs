@@ -1,0 +1,79 @@
+//! From the machine's effects to what the client is told.
+
+use super::outbox::{Item, Recipient};
+use super::{Awaited, Channel, Reply, State};
+use lockstep_protocol::amqp091::{Method, MethodId};
+use lockstep_protocol::machine::{Answer, Effect};
+
+impl Channel {
+    pub(super) fn take_effect(&mut self, effect: Effect) {
+        match effect {
+            _ if self.state == State::Closed => {}
+            Effect::Confirmed(count) => self.outbox.push(Item::Confirmed(count.into())),
+            Effect::Returned(message) => self.outbox.push(Item::Returned(message)),
+            Effect::Delivered(consumer, checkout) if self.state == State::Open => {
+                self.outbox.push(Item::deliveries(Recipient::Consumer(consumer), checkout));
+            }
+            // The close that is on its way returns them.
+            Effect::Delivered(..) => {}
+            Effect::Answered(answer) => {
+                let awaited = self.awaiting.pop_front().expect("the machine answers only what it was asked");
+                self.answer(awaited, answer);
+                self.release_local_replies();
+            }
+            Effect::Cancelled(consumer) => {
+                let Some(consumer_tag) = self.consumers.deactivate(consumer) else { return };
+                if self.client.abilities.cancel_notify {
+                    self.outbox.push(Item::Method(Method::BasicCancel { consumer_tag, no_wait: true }));
+                }
+                self.outbox.push(Item::Forget(consumer));
+            }
+            Effect::Retired(consumers) => {
+                self.outbox.take_back_deliveries();
+                consumers.into_iter().for_each(|consumer| self.restore(consumer));
+            }
+            Effect::Failed { fault, publishing } => {
+                let asked = self.awaiting.front().filter(|_| !publishing).map(|awaited| awaited.method);
+                self.is_known_to_machine = true;
+                self.fail(fault, asked.unwrap_or(MethodId::BASIC_PUBLISH));
+                self.state = State::Closed;
+            }
+            Effect::Closed => self.state = State::Closed,
+        }
+    }
+
+    pub(super) fn release_local_replies(&mut self) {
+        while let Some(awaited) = self.awaiting.pop_front_if(|awaited| matches!(awaited.reply, Reply::Local(_))) {
+            self.answer(awaited, Answer::Done);
+        }
+    }
+
+    fn answer(&mut self, Awaited { reply, no_wait, .. }: Awaited, answer: Answer) {
+        let method = match (reply, answer) {
+            (Reply::Local(method) | Reply::Fixed(method), _) => method,
+            (Reply::QueueDeclared, Answer::Queue { name, messages, consumers }) => {
+                Method::QueueDeclareOk { queue: name, messages, consumers }
+            }
+            (Reply::QueuePurged, Answer::Removed(messages)) => Method::QueuePurgeOk { messages },
+            (Reply::QueueDeleted, Answer::Removed(messages)) => Method::QueueDeleteOk { messages },
+            (Reply::Consuming(id), Answer::Consuming(queue)) => {
+                let consumer =
+                    self.consumers.by_id.get_mut(&id).expect("a consumer is forgotten after its last answer");
+                consumer.queue = Some(queue);
+                Method::BasicConsumeOk { consumer_tag: consumer.subscription.tag.clone() }
+            }
+            (Reply::Cancelled(id), _) => {
+                self.outbox.push(Item::Forget(id));
+                Method::BasicCancelOk { consumer_tag: self.consumers.by_id[&id].subscription.tag.clone() }
+            }
+            (Reply::Got { no_ack }, Answer::Got { checkout, remaining }) if self.state == State::Open => {
+                return self.outbox.push(Item::deliveries(Recipient::Get { no_ack, remaining }, checkout));
+            }
+            (Reply::Got { .. }, _) => Method::BasicGetEmpty,
+            (_, answer) => unreachable!("{answer:?} does not fit what was asked"),
+        };
+        if !no_wait {
+            self.outbox.push(Item::Method(method));
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! The channel actor. It turns a client's requests into commands, and their effects into replies, each in order.
+//!
+//! It decides nothing about a queue: it only keeps what the wire needs, such as delivery tags.
+
+mod client;
+mod consumers;
+mod effects;
+mod outbox;
+mod requests;
+mod settle;
+mod submission;
+
+pub(crate) use client::*;
+
+use crate::queue::Loaded;
+use crate::runtime::{Address, Behaviour, Exit, Permit, spawn};
+use lockstep_protocol::amqp091::{Method, MethodId};
+use lockstep_protocol::ledger::Ledger;
+use lockstep_protocol::log::{ChannelCommand, Sender};
+use lockstep_protocol::{ChannelId, ConsumerId, Fault, Name, machine::Effect};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+/// Roughly what a waiting reply takes in memory.
+const REPLY_BYTES: usize = 256;
+
+pub(crate) enum ToChannel {
+    Inputs(Vec<Input>, [Permit; 2]),
+    Effects(Vec<Effect>),
+    /// Empty if the load came to nothing.
+    Loaded(Loaded),
+    /// It is worth trying to write again.
+    Resume,
+    Close,
+    Dismissed,
+}
+
+struct Channel {
+    client: Arc<Client>,
+    id: ChannelId,
+    myself: Address<ToChannel>,
+    state: State,
+    submission: submission::Submission,
+    /// The requests whose replies are still to come, in order.
+    awaiting: VecDeque<Awaited>,
+    outbox: outbox::Outbox,
+    unacked: Ledger<settle::Unacked>,
+    transaction: Option<settle::Transaction>,
+    consumers: consumers::Consumers,
+    /// What an empty queue name stands for.
+    last_queue: Option<Name>,
+    /// The machine keeps something for this channel until it is closed.
+    is_known_to_machine: bool,
+    /// Charges the waiting replies to the client.
+    replies: Permit,
+    last_word: LastWord,
+}
+
+#[derive(PartialEq)]
+enum State {
+    Open,
+    /// The close has been submitted.
+    Closing,
+    /// No more effects will come. The actor stops when the outbox is empty.
+    Closed,
+}
+
+struct Awaited {
+    method: MethodId,
+    reply: Reply,
+    no_wait: bool,
+}
+
+enum Reply {
+    /// It has no command, and waits only for the replies before it.
+    Local(Method),
+    Fixed(Method),
+    QueueDeclared,
+    QueuePurged,
+    QueueDeleted,
+    Consuming(ConsumerId),
+    Cancelled(ConsumerId),
+    Got {
+        no_ack: bool,
+    },
+}
+
+/// Tells the client that the channel has ended, however it did.
+struct LastWord {
+    inbox: Inbox,
+    number: u16,
+    ending: Ending,
+    is_in_order: bool,
+}
+
+impl Drop for LastWord {
+    fn drop(&mut self) {
+        let ending = if self.is_in_order { std::mem::replace(&mut self.ending, Ending::Lost) } else { Ending::Lost };
+        let _ = self.inbox.send(ToClient::Ended { channel: self.number, ending });
+    }
+}
+
+fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
+    let id = ChannelId(client.replica.new_id());
+    let last_word = LastWord { inbox: client.inbox.clone(), number, ending: Ending::Closed, is_in_order: false };
+    let supervisor = client.replica.supervisors.channel.clone();
+    spawn(Some(&supervisor), move |myself| {
+        client.replica.attach_channel(id, myself.clone());
+        Channel {
+            submission: submission::Submission::new(Sender { channel: id, connection: client.id, confirms: false }),
+            replies: client.requests.take(0),
+            state: State::Open,
+            awaiting: VecDeque::new(),
+            outbox: outbox::Outbox::default(),
+            unacked: Ledger::default(),
+            transaction: None,
+            consumers: consumers::Consumers::default(),
+            last_queue: None,
+            is_known_to_machine: false,
+            client,
+            id,
+            myself,
+            last_word,
+        }
+    })
+}
+
+impl Behaviour for Channel {
+    type Message = ToChannel;
+
+    async fn handle(&mut self, message: ToChannel) {
+        match message {
+            ToChannel::Inputs(inputs, permits) => {
+                inputs.into_iter().for_each(|input| self.take_input(input));
+                self.submission.guard(permits);
+            }
+            ToChannel::Effects(effects) => effects.into_iter().for_each(|effect| self.take_effect(effect)),
+            ToChannel::Loaded(loaded) => self.take_loaded(loaded),
+            ToChannel::Resume => self.outbox.resume(),
+            ToChannel::Close => self.close(),
+            ToChannel::Dismissed => return self.myself.stop(None),
+        }
+        self.write_outbox();
+        self.submission.submit(&self.client.replica);
+        self.replies.resize(self.awaiting.len() * REPLY_BYTES + self.outbox.reply_bytes());
+        let is_abandoned = self.state != State::Open && self.client.inbox.is_closed();
+        if self.state == State::Closed && self.outbox.is_empty() || is_abandoned {
+            self.last_word.is_in_order = true;
+            self.myself.stop(None);
+        }
+    }
+
+    fn on_exit(&mut self, exit: Exit) {
+        self.replace_consumer_actor(exit.actor);
+    }
+}
+
+impl Channel {
+    fn take_input(&mut self, input: Input) {
+        let (result, method) = match input {
+            _ if self.state != State::Open => return,
+            Input::Publishes(records) => (self.publish(records), MethodId::BASIC_PUBLISH),
+            Input::Refuse(fault, method) => (Err(fault), method),
+            Input::Method(method) => {
+                let id = method.id();
+                (self.request(method), id)
+            }
+        };
+        if let Err(fault) = result {
+            self.fail(fault, method);
+        }
+    }
+
+    fn fail(&mut self, fault: Fault, method: MethodId) {
+        self.last_word.ending = Ending::Failed(fault, method);
+        self.close();
+    }
+
+    fn close(&mut self) {
+        if self.state != State::Open {
+            return;
+        }
+        self.outbox.take_back_deliveries();
+        if self.is_known_to_machine || !self.awaiting.is_empty() || self.submission.has_unanswered() {
+            self.submission.command(ChannelCommand::Close);
+            self.state = State::Closing;
+        } else {
+            self.state = State::Closed;
+        }
+    }
+}
+
+/// A death ends in a command, which follows all that the channel had submitted.
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.close();
+        self.submission.submit(&self.client.replica);
+        self.client.replica.detach_channel(self.id);
+    }
+}

@@ -1,0 +1,264 @@
+//! What is to go to the client, in order. A delivery waits here as a reference, and gets its body and tag as it leaves.
+
+use super::settle::Unacked;
+use super::{Channel, Output, REPLY_BYTES, ToChannel, ToClient};
+use crate::queue::{Load, Loaded, ToQueues};
+use crate::runtime::Guard;
+use crate::supervision::RESTART_DELAY;
+use bytes::Bytes;
+use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::log::{Message, Outcome};
+use lockstep_protocol::machine::{Checkout, Delivery};
+use lockstep_protocol::{Code, ConsumerId, QueueId};
+use lockstep_storage::Bodies;
+use std::collections::VecDeque;
+
+/// How much is passed on at a time, so that the client can write one parcel while the next is made.
+const PARCEL_BYTES: usize = 256 << 10;
+
+/// How many entries a load may name, and how many deliveries are looked through to find them.
+const LOAD_ENTRIES_MAX: usize = 256;
+const LOAD_LOOKAHEAD: usize = 8192;
+
+pub(super) enum Item {
+    Method(Method),
+    Confirmed(u64),
+    Returned(Bytes),
+    Deliveries {
+        to: Recipient,
+        checkout: Checkout,
+        written: usize,
+    },
+    /// Nothing more will come for this consumer.
+    Forget(ConsumerId),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Recipient {
+    Consumer(ConsumerId),
+    Get { no_ack: bool, remaining: u32 },
+}
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    items: VecDeque<Item>,
+    reply_bytes: usize,
+    last_confirmed: u64,
+    loaded: Loaded,
+    /// For room or for a load. Its end comes as a message.
+    is_waiting: bool,
+}
+
+#[derive(Default)]
+struct Parcel {
+    outputs: Vec<Output>,
+    guards: Vec<Guard>,
+    bytes: usize,
+    /// The entry of the last delivery, which the next is likely to share.
+    entry: Option<(u64, Option<Bodies>)>,
+}
+
+impl Item {
+    pub fn deliveries(to: Recipient, checkout: Checkout) -> Self {
+        Self::Deliveries { to, checkout, written: 0 }
+    }
+
+    /// A consumer's deliveries are bounded by its credit. Counting them here would stop its acks from being read.
+    fn reply_bytes(&self) -> usize {
+        match self {
+            Self::Deliveries { to: Recipient::Consumer(_), .. } | Self::Confirmed(_) => 0,
+            Self::Returned(message) => REPLY_BYTES + message.len(),
+            _ => REPLY_BYTES,
+        }
+    }
+
+    fn unwritten(&self) -> &[Delivery] {
+        if let Self::Deliveries { checkout, written, .. } = self { &checkout.messages[*written..] } else { &[] }
+    }
+}
+
+impl Outbox {
+    pub fn push(&mut self, item: Item) {
+        self.reply_bytes += item.reply_bytes();
+        match (self.items.back_mut(), item) {
+            (Some(Item::Confirmed(count)), Item::Confirmed(more)) => *count += more,
+            (_, item) => self.items.push_back(item),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    pub fn reply_bytes(&self) -> usize {
+        self.reply_bytes
+    }
+
+    pub fn resume(&mut self) {
+        self.is_waiting = false;
+    }
+
+    /// Drops the unwritten deliveries, which the machine has returned to their queues or is about to.
+    pub fn take_back_deliveries(&mut self) {
+        self.items.retain_mut(|item| {
+            if let Item::Deliveries { to: Recipient::Get { .. }, .. } = item {
+                *item = Item::Method(Method::BasicGetEmpty);
+            }
+            !matches!(item, Item::Deliveries { .. })
+        });
+    }
+}
+
+impl Channel {
+    pub(super) fn take_loaded(&mut self, loaded: Loaded) {
+        match loaded.is_empty() {
+            true => self.myself.send_after(RESTART_DELAY, ToChannel::Resume),
+            false => (self.outbox.loaded, self.outbox.is_waiting) = (loaded, false),
+        }
+    }
+
+    pub(super) fn write_outbox(&mut self) {
+        while !self.outbox.is_waiting && !self.outbox.is_empty() {
+            let (budget, mut parcel) = (self.client.output.clone(), Parcel::default());
+            let room = budget.room().min(PARCEL_BYTES);
+            if room == 0 {
+                self.outbox.is_waiting = true;
+                self.myself.send_when(async move { budget.wait_for_room().await }, ToChannel::Resume);
+                break;
+            }
+            while parcel.bytes < room
+                && !self.outbox.is_waiting
+                && let Some(item) = self.outbox.items.pop_front()
+            {
+                self.outbox.reply_bytes -= item.reply_bytes();
+                if let Some(rest) = self.write_item(item, &mut parcel, room) {
+                    self.outbox.reply_bytes += rest.reply_bytes();
+                    self.outbox.items.push_front(rest);
+                    if parcel.bytes < room {
+                        self.load();
+                    }
+                }
+            }
+            let Parcel { outputs, mut guards, bytes, .. } = parcel;
+            if !outputs.is_empty() {
+                guards.push(Box::new(budget.take(bytes)));
+                let _ = self.client.inbox.send(ToClient::Outputs { channel: self.last_word.number, outputs, guards });
+            }
+        }
+        self.outbox.loaded.clear();
+    }
+
+    /// Gives back what could not be written, for want of room or of a body.
+    fn write_item(&mut self, item: Item, parcel: &mut Parcel, room: usize) -> Option<Item> {
+        let output = match item {
+            Item::Method(method) => Output::Method(method),
+            Item::Confirmed(count) => {
+                self.outbox.last_confirmed += count;
+                Output::Method(Method::BasicAck { tag: self.outbox.last_confirmed, multiple: count > 1 })
+            }
+            Item::Returned(stored) => {
+                let (exchange, routing_key) = address(&stored);
+                let (code, text) = (Code::NoRoute as u16, Code::NoRoute.word().into());
+                parcel.bytes += stored.len();
+                Output::Content(Method::BasicReturn { code, text, exchange, routing_key }, stored)
+            }
+            Item::Deliveries { to, checkout, mut written } => {
+                written += self.write_deliveries(to, &checkout, written, parcel, room);
+                return (written < checkout.messages.len()).then_some(Item::Deliveries { to, checkout, written });
+            }
+            Item::Forget(consumer) => {
+                self.consumers.by_id.remove(&consumer);
+                return None;
+            }
+        };
+        parcel.bytes += REPLY_BYTES;
+        parcel.outputs.push(output);
+        None
+    }
+
+    /// Gives the number that were dealt with.
+    fn write_deliveries(
+        &mut self,
+        to: Recipient,
+        checkout: &Checkout,
+        from: usize,
+        parcel: &mut Parcel,
+        room: usize,
+    ) -> usize {
+        let no_ack = match to {
+            Recipient::Consumer(id) => self.consumers.by_id[&id].subscription.no_ack,
+            Recipient::Get { no_ack, .. } => no_ack,
+        };
+        let first_tag = self.unacked.last_number() + 1;
+        let (mut messages, mut count, mut cost) = (Vec::new(), 0, 0);
+        for (delivery, number) in checkout.messages[from..].iter().zip(checkout.first_number + from as u64..) {
+            let Some(found) = self.body_of(delivery, parcel).filter(|_| parcel.bytes < room) else { break };
+            (count, cost) = (count + 1, cost + delivery.message.cost());
+            // It has been collected, so it was taken back, and the effect that says so is on its way.
+            let Some(stored) = found else { continue };
+            let unacked = Unacked { epoch: checkout.epoch, number };
+            if no_ack {
+                self.unacked.skip();
+                self.submission.settle(unacked, Outcome::Ack);
+            } else {
+                self.unacked.push(unacked);
+            }
+            parcel.bytes += stored.len() + 64;
+            messages.push((stored, delivery.returns > 0));
+        }
+        match (to, messages.last()) {
+            (Recipient::Consumer(id), last) => {
+                let consumer = self.consumers.by_id.get_mut(&id).expect("it was there above");
+                parcel.guards.extend(consumer.actor.spend(cost));
+                if last.is_some() {
+                    parcel.outputs.push(Output::Deliveries {
+                        consumer: consumer.subscription.tag.clone(),
+                        first_tag,
+                        messages,
+                    });
+                }
+            }
+            (Recipient::Get { remaining, .. }, Some((stored, redelivered))) => {
+                let ((exchange, routing_key), redelivered) = (address(stored), *redelivered);
+                let method =
+                    Method::BasicGetOk { tag: first_tag, redelivered, exchange, routing_key, messages: remaining };
+                parcel.outputs.push(Output::Content(method, stored.clone()));
+            }
+            (Recipient::Get { .. }, None) if count > 0 => parcel.outputs.push(Output::Method(Method::BasicGetEmpty)),
+            (Recipient::Get { .. }, None) => {}
+        }
+        count
+    }
+
+    /// `None` if it has to be loaded, and `Some(None)` if it has been collected.
+    fn body_of(&self, delivery: &Delivery, parcel: &mut Parcel) -> Option<Option<Bytes>> {
+        let index = delivery.message.index;
+        if parcel.entry.as_ref().is_none_or(|(known, _)| *known != index) {
+            let loaded = self.outbox.loaded.get(&index).cloned();
+            parcel.entry = Some((index, loaded.or_else(|| self.client.replica.cache.bodies(index).map(Some))?));
+        }
+        parcel.entry.as_ref().map(|(_, bodies)| bodies.as_ref()?.get(delivery.message))
+    }
+
+    fn load(&mut self) {
+        let mut indexes = Vec::new();
+        for delivery in self.outbox.items.iter().take(LOAD_LOOKAHEAD).flat_map(Item::unwritten).take(LOAD_LOOKAHEAD) {
+            if indexes.last() != Some(&delivery.message.index) && indexes.len() < LOAD_ENTRIES_MAX {
+                indexes.push(delivery.message.index);
+            }
+        }
+        let queue = match self.outbox.items.front() {
+            Some(Item::Deliveries { checkout, .. }) => checkout.queue,
+            _ => QueueId::default(),
+        };
+        let (platform, replica) = (self.client.context.platform.clone(), self.client.replica.clone());
+        let load = Load { platform, replica, queue, indexes, channel: self.myself.clone(), answer: Loaded::new() };
+        self.client.replica.supervisors.queue.send(ToQueues::Load(load));
+        self.outbox.is_waiting = true;
+    }
+}
+
+fn address(stored: &[u8]) -> (lockstep_protocol::Name, lockstep_protocol::Name) {
+    let message = Message::parse(stored).expect("the machine refers only to messages that it has parsed");
+    (message.exchange.into(), message.routing_key.into())
+}

@@ -1,0 +1,115 @@
+//! Publishes and settlements: at once, or gathered into a transaction.
+
+use super::requests::Request;
+use super::{Channel, Reply, submission::Settlements};
+use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
+use lockstep_protocol::{Code, Epoch, Fault, log::Outcome};
+
+/// What the machine calls a delivery that the client knows by a tag.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Unacked {
+    pub epoch: Epoch,
+    pub number: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Transaction {
+    publishes: Vec<u8>,
+    /// By tag, so that a rollback can put them back.
+    settled: Vec<(u64, Unacked, Outcome)>,
+}
+
+impl Channel {
+    pub(super) fn publish(&mut self, records: Vec<u8>) -> Result<(), Fault> {
+        match &mut self.transaction {
+            Some(transaction) => {
+                check_size(transaction.publishes.len() + records.len())?;
+                transaction.publishes.extend_from_slice(&records);
+            }
+            None => self.submission.publishes(records),
+        }
+        Ok(())
+    }
+
+    pub(super) fn settle(&mut self, tag: u64, multiple: bool, outcome: Outcome) -> Result<(), Fault> {
+        let is_all = multiple && tag == 0;
+        if !is_all && self.unacked.get(tag).is_none() {
+            return Err(Code::PreconditionFailed.because(format!("unknown delivery tag {tag}")));
+        }
+        let last = if is_all { u64::MAX } else { tag };
+        loop {
+            let next =
+                if multiple { self.unacked.pop_through(last) } else { self.unacked.remove(tag).map(|it| (tag, it)) };
+            let Some((tag, delivery)) = next else { return Ok(()) };
+            match &mut self.transaction {
+                Some(transaction) => transaction.settled.push((tag, delivery, outcome)),
+                None => self.submission.settle(delivery, outcome),
+            }
+            if !multiple {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) fn recover(&mut self, requeue: bool) -> Result<(), Fault> {
+        if !requeue {
+            return Err(Code::NotImplemented.because("requeue=false"));
+        }
+        while let Some((_, delivery)) = self.unacked.pop_through(u64::MAX) {
+            self.submission.settle(delivery, Outcome::Requeue);
+        }
+        Ok(())
+    }
+
+    pub(super) fn select_confirms(&mut self) -> Result<Request, Fault> {
+        if self.transaction.is_some() {
+            return Err(Code::PreconditionFailed.because("cannot switch from tx to confirm mode"));
+        }
+        self.submission.start_confirming();
+        Ok(Request::Local(Method::ConfirmSelectOk))
+    }
+
+    pub(super) fn select_transactions(&mut self) -> Result<Request, Fault> {
+        if self.submission.confirms() {
+            return Err(Code::PreconditionFailed.because("cannot switch from confirm to tx mode"));
+        }
+        self.transaction.get_or_insert_default();
+        Ok(Request::Local(Method::TxSelectOk))
+    }
+
+    pub(super) fn commit(&mut self) -> Result<Request, Fault> {
+        let Transaction { publishes: mut records, settled } = self.end_transaction()?;
+        let mut settlements = Settlements::default();
+        settled.into_iter().for_each(|(_, delivery, outcome)| settlements.add(delivery, outcome));
+        settlements.write(&mut records);
+        check_size(records.len())?;
+        if records.is_empty() {
+            return Ok(Request::Local(Method::TxCommitOk));
+        }
+        self.submission.transaction(&records);
+        self.submission.guard(self.client.replica.publish_budget.take(records.len()));
+        Ok(Request::Submitted(Reply::Fixed(Method::TxCommitOk)))
+    }
+
+    pub(super) fn roll_back(&mut self) -> Result<Request, Fault> {
+        let settled = self.end_transaction()?.settled;
+        if !settled.is_empty() {
+            self.unacked.restore(settled.into_iter().map(|(tag, delivery, _)| (tag, delivery)));
+        }
+        Ok(Request::Local(Method::TxRollbackOk))
+    }
+
+    fn end_transaction(&mut self) -> Result<Transaction, Fault> {
+        let transaction = self.transaction.as_mut().map(std::mem::take);
+        transaction.ok_or_else(|| Code::PreconditionFailed.because("channel is not transactional"))
+    }
+}
+
+fn check_size(bytes: usize) -> Result<(), Fault> {
+    if bytes > TRANSACTION_BYTES_MAX {
+        return Err(Code::PreconditionFailed
+            .because(format!("the transaction is larger than the limit of {TRANSACTION_BYTES_MAX} bytes")));
+    }
+    Ok(())
+}

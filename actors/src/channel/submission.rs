@@ -1,0 +1,116 @@
+//! The records that a channel has made since it last submitted any. This is its one path to the log.
+
+use super::settle::Unacked;
+use crate::replication::{Batch, Replica};
+use lockstep_protocol::Epoch;
+use lockstep_protocol::log::{ChannelCommand, Outcome, Sender, Settlement, put_command, put_sender, put_transaction};
+use std::collections::BTreeMap;
+
+pub(super) struct Submission {
+    sender: Sender,
+    batch: Batch,
+    /// The records after the batch's last part.
+    records: Vec<u8>,
+    is_sender_stated: bool,
+    settlements: Settlements,
+    /// Something has been submitted since the last command that gets an answer.
+    has_unanswered: bool,
+}
+
+/// Settlements that may be applied together, as runs of numbers.
+#[derive(Default)]
+pub(super) struct Settlements(BTreeMap<(Epoch, Outcome), Vec<(u64, u16)>>);
+
+impl Settlements {
+    pub fn add(&mut self, Unacked { epoch, number }: Unacked, outcome: Outcome) {
+        let runs = self.0.entry((epoch, outcome)).or_default();
+        match runs.last_mut() {
+            Some((first, count)) if *first + u64::from(*count) == number && *count < u16::MAX => *count += 1,
+            _ => runs.push((number, 1)),
+        }
+    }
+
+    pub fn write(self, out: &mut Vec<u8>) {
+        for ((epoch, outcome), runs) in self.0 {
+            put_command(out, ChannelCommand::Settle(Settlement { epoch, outcome, runs }));
+        }
+    }
+}
+
+impl Submission {
+    pub fn new(sender: Sender) -> Self {
+        Self {
+            sender,
+            batch: Batch::default(),
+            records: Vec::new(),
+            is_sender_stated: false,
+            settlements: Settlements::default(),
+            has_unanswered: false,
+        }
+    }
+
+    pub fn confirms(&self) -> bool {
+        self.sender.confirms
+    }
+
+    pub fn start_confirming(&mut self) {
+        (self.sender.confirms, self.is_sender_stated) = (true, false);
+    }
+
+    pub fn has_unanswered(&self) -> bool {
+        self.has_unanswered
+    }
+
+    pub fn settle(&mut self, delivery: Unacked, outcome: Outcome) {
+        self.has_unanswered = true;
+        self.settlements.add(delivery, outcome);
+    }
+
+    pub fn publishes(&mut self, records: Vec<u8>) {
+        self.has_unanswered = true;
+        let before = std::mem::take(self.next_record());
+        self.batch.parts.extend([before, records]);
+    }
+
+    /// A command that gets no answer.
+    pub fn command(&mut self, command: ChannelCommand) {
+        self.has_unanswered = true;
+        put_command(self.next_record(), command);
+    }
+
+    pub fn question(&mut self, command: ChannelCommand) {
+        put_command(self.next_record(), command);
+        self.has_unanswered = false;
+    }
+
+    pub fn transaction(&mut self, records: &[u8]) {
+        put_transaction(self.next_record(), records);
+        self.has_unanswered = false;
+    }
+
+    pub fn guard(&mut self, guard: impl Send + 'static) {
+        self.batch.guards.push(Box::new(guard));
+    }
+
+    pub fn submit(&mut self, replica: &Replica) {
+        if !self.settlements.0.is_empty() {
+            self.next_record();
+        }
+        let mut batch = std::mem::take(&mut self.batch);
+        if !self.records.is_empty() {
+            batch.parts.push(std::mem::take(&mut self.records));
+        }
+        if !batch.parts.is_empty() {
+            replica.submit(batch);
+        }
+        self.is_sender_stated = false;
+    }
+
+    fn next_record(&mut self) -> &mut Vec<u8> {
+        if !std::mem::replace(&mut self.is_sender_stated, true) {
+            put_sender(&mut self.records, self.sender);
+        }
+        std::mem::take(&mut self.settlements).write(&mut self.records);
+        &mut self.records
+    }
+}

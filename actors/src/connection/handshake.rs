@@ -1,0 +1,161 @@
+//! From the protocol header to `connection.open-ok`.
+
+use super::End;
+use super::socket::{Incoming, Outgoing};
+use crate::channel::Abilities;
+use crate::replication::Replica;
+use crate::{auth, context::Context};
+use lockstep_protocol::amqp091::{Method, MethodId, PROTOCOL_HEADER, Table, TableRef};
+use lockstep_protocol::{Code, Fault, Name};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+use tokio::time::timeout;
+
+pub(super) const FRAME_BYTES_MAX: u32 = 128 << 10;
+const FRAME_BYTES_MIN: u32 = 4 << 10;
+const CHANNELS_MAX: u16 = 2047;
+const HEARTBEAT_SECONDS: u16 = 60;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long a client is kept waiting for a majority. Less than the handshake's, so that it is told why.
+const SERVICE_TIMEOUT: Duration = Duration::from_secs(4);
+
+const CAPABILITIES: [&str; 6] = [
+    "publisher_confirms",
+    "basic.nack",
+    "consumer_cancel_notify",
+    "connection.blocked",
+    "authentication_failure_close",
+    "per_consumer_qos",
+];
+
+pub(super) struct Opened {
+    pub replica: Arc<Replica>,
+    pub abilities: Abilities,
+    pub tuning: Tuning,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Tuning {
+    pub channel_max: u16,
+    pub frame_max: usize,
+    pub heartbeat: Option<Duration>,
+}
+
+pub(super) async fn perform(
+    context: &Context,
+    incoming: &mut Incoming,
+    outgoing: &mut Outgoing,
+    remote: SocketAddr,
+) -> Result<Opened, End> {
+    timeout(HANDSHAKE_TIMEOUT, negotiate(context, incoming, outgoing, remote)).await.unwrap_or(Err(End::SocketLost))
+}
+
+async fn negotiate(
+    context: &Context,
+    incoming: &mut Incoming,
+    outgoing: &mut Outgoing,
+    remote: SocketAddr,
+) -> Result<Opened, End> {
+    read_header(incoming, outgoing).await?;
+    let (properties, mechanisms, locales) = (server_properties(context), "PLAIN AMQPLAIN".into(), "en_US".into());
+    outgoing.send(&Method::ConnectionStart { major: 0, minor: 9, properties, mechanisms, locales }).await?;
+    let (properties, (user, password)) = match incoming.read_method().await? {
+        Method::ConnectionStartOk { properties, mechanism, response, .. } => {
+            (properties, credentials(&mechanism, &response)?)
+        }
+        other => return Err(unexpected("connection.start-ok", &other)),
+    };
+    let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| no_majority())?;
+    auth::check(&registry, &user, &password, remote.ip())
+        .map_err(|refusal| Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")))?;
+
+    let (channel_max, frame_max, heartbeat) = (CHANNELS_MAX, FRAME_BYTES_MAX, HEARTBEAT_SECONDS);
+    outgoing.send(&Method::ConnectionTune { channel_max, frame_max, heartbeat }).await?;
+    let tuning = match incoming.read_method().await? {
+        Method::ConnectionTuneOk { channel_max, frame_max, heartbeat } => {
+            tune(channel_max, frame_max, heartbeat).map_err(|fault| End::Fault(fault, MethodId(10, 31)))?
+        }
+        other => return Err(unexpected("connection.tune-ok", &other)),
+    };
+    let group = match incoming.read_method().await? {
+        Method::ConnectionOpen { virtual_host, .. } => *registry.virtual_hosts.get(&virtual_host).ok_or_else(|| {
+            End::Fault(Code::NotAllowed.because(format!("vhost {virtual_host} not found")), MethodId(10, 40))
+        })?,
+        other => return Err(unexpected("connection.open", &other)),
+    };
+    let replica = timeout(SERVICE_TIMEOUT, context.serving_replica(group)).await.map_err(|_| no_majority())?;
+    outgoing.put(0, &Method::ConnectionOpenOk);
+    Ok(Opened { replica, abilities: abilities(&properties), tuning })
+}
+
+async fn read_header(incoming: &mut Incoming, outgoing: &mut Outgoing) -> Result<(), End> {
+    while incoming.buffer.len() < PROTOCOL_HEADER.len() {
+        incoming.read_some().await?;
+    }
+    // Old clients of 0-9 send the second, and get on with 0-9-1.
+    if [PROTOCOL_HEADER, b"AMQP\x01\x01\x00\x09"].iter().any(|header| incoming.buffer.starts_with(*header)) {
+        incoming.buffer.drain(..PROTOCOL_HEADER.len());
+        return Ok(());
+    }
+    outgoing.buffer.extend_from_slice(PROTOCOL_HEADER);
+    outgoing.flush().await?;
+    Err(End::SocketLost)
+}
+
+fn server_properties(context: &Context) -> Table {
+    let capabilities = CAPABILITIES.iter().fold(Table::default(), |table, name| table.with_bool(name, true));
+    Table::default()
+        .with("capabilities", capabilities.as_value())
+        .with_string("cluster_name", format!("lockstep@{}", context.members[0]))
+        .with_string("platform", "Rust")
+        .with_string("product", "Lockstep")
+        .with_string("version", env!("CARGO_PKG_VERSION"))
+}
+
+fn abilities(properties: &Table) -> Abilities {
+    let capabilities = properties.get("capabilities").and_then(|value| value.as_table()).unwrap_or_default();
+    let has = |name| capabilities.get(name).and_then(|value| value.as_bool()) == Some(true);
+    Abilities { cancel_notify: has("consumer_cancel_notify"), blocked: has("connection.blocked") }
+}
+
+fn credentials(mechanism: &Name, response: &[u8]) -> Result<(Name, Vec<u8>), Fault> {
+    let found = match &**mechanism {
+        b"PLAIN" => {
+            let mut fields = response.splitn(3, |byte| *byte == 0).skip(1);
+            fields.next().zip(fields.next())
+        }
+        b"AMQPLAIN" => TableRef::checked(response)
+            .ok()
+            .and_then(|table| table.get("LOGIN")?.as_string().zip(table.get("PASSWORD")?.as_string())),
+        _ => return Err(Code::CommandInvalid.because(format!("unknown authentication mechanism '{mechanism}'"))),
+    };
+    let found = found.filter(|(user, _)| user.len() <= u8::MAX.into());
+    let (user, password) = found.ok_or_else(|| Code::SyntaxError.because(format!("malformed {mechanism} response")))?;
+    Ok((user.into(), password.into()))
+}
+
+/// Zero asks for no limit, and gets the broker's.
+fn tune(channel_max: u16, frame_max: u32, heartbeat: u16) -> Result<Tuning, Fault> {
+    if frame_max != 0 && !(FRAME_BYTES_MIN..=FRAME_BYTES_MAX).contains(&frame_max) {
+        return Err(Code::NotAllowed
+            .because(format!("negotiated frame_max = {frame_max} is outside {FRAME_BYTES_MIN} to {FRAME_BYTES_MAX}")));
+    }
+    if channel_max > CHANNELS_MAX {
+        return Err(Code::NotAllowed.because(format!("negotiated channel_max = {channel_max} is above {CHANNELS_MAX}")));
+    }
+    Ok(Tuning {
+        channel_max: if channel_max == 0 { CHANNELS_MAX } else { channel_max },
+        frame_max: if frame_max == 0 { FRAME_BYTES_MAX } else { frame_max } as usize,
+        heartbeat: (heartbeat > 0).then(|| Duration::from_secs(heartbeat.into())),
+    })
+}
+
+fn unexpected(expected: &str, got: &Method) -> End {
+    End::Fault(Code::CommandInvalid.because(format!("expected '{expected}', got '{}'", got.name())), got.id())
+}
+
+fn no_majority() -> Fault {
+    Code::ConnectionForced
+        .because("this node is not serving yet: it is catching up, or cannot reach a majority of its cluster")
+}

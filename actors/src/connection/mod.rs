@@ -1,0 +1,208 @@
+//! The connection actor: one AMQP 0-9-1 socket, and the frames of its channels.
+
+mod assembly;
+mod frames;
+mod handshake;
+mod output;
+mod socket;
+
+use crate::channel::{Client, ToClient};
+use crate::context::Context;
+use crate::runtime::spawn_listener;
+use crate::{Acceptor, Socket};
+use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, MethodId};
+use lockstep_protocol::{Code, Fault};
+use ractor::ActorCell;
+use socket::{Incoming, Outgoing};
+use std::collections::BTreeMap;
+use std::{pin::pin, sync::Arc, time::Duration};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+
+/// How long a client has to take the broker's `connection.close`, and to answer it.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Without heartbeats, the pulse only gives idle buffers back.
+const PULSE_WITHOUT_HEARTBEATS: Duration = Duration::from_secs(30);
+
+/// A pulse is half a heartbeat, and a client may miss two heartbeats.
+const SILENT_PULSES_MAX: u32 = 4;
+
+struct Connection {
+    /// First, so that it is dropped first and the channels see that nobody is listening.
+    inbox: UnboundedReceiver<ToClient>,
+    client: Arc<Client>,
+    incoming: Incoming,
+    outgoing: Outgoing,
+    tuning: handshake::Tuning,
+    channels: BTreeMap<u16, frames::Slot>,
+    /// The channels that have inputs to be sent.
+    touched: Vec<u16>,
+    /// The next frame is a publish, which has to wait.
+    is_held_up: bool,
+    is_told_blocked: bool,
+    silent_pulses: u32,
+}
+
+/// Why a connection is over.
+enum End {
+    SocketLost,
+    ClosedByClient,
+    Fault(Fault, MethodId),
+}
+
+impl From<Fault> for End {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault, MethodId::default())
+    }
+}
+
+impl From<std::io::Error> for End {
+    fn from(_: std::io::Error) -> Self {
+        Self::SocketLost
+    }
+}
+
+pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, acceptor: Arc<dyn Acceptor>) -> ActorCell {
+    spawn_listener(parent, acceptor, move |socket| serve(context.clone(), socket))
+}
+
+async fn serve(context: Arc<Context>, Socket { reader, writer, remote }: Socket) {
+    let (mut incoming, mut outgoing) = (Incoming::new(reader), Outgoing::new(writer));
+    let mut lingering = None;
+    let end = match Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, remote)).await {
+        Err(end) => end,
+        Ok(handshake::Opened { replica, abilities, tuning }) => {
+            let (client, inbox) = Client::attach(context, replica.clone(), abilities);
+            let (channels, touched) = Default::default();
+            let (is_held_up, is_told_blocked, silent_pulses) = Default::default();
+            let mut connection = Connection {
+                inbox,
+                client,
+                incoming,
+                outgoing,
+                tuning,
+                channels,
+                touched,
+                is_held_up,
+                is_told_blocked,
+                silent_pulses,
+            };
+            let Err(end) = connection.run().await;
+            connection.dispatch();
+            let Connection { mut inbox, client, channels, .. } = connection;
+            (incoming, outgoing) = (connection.incoming, connection.outgoing);
+            if !matches!(end, End::ClosedByClient) {
+                inbox.close();
+            }
+            drop(channels);
+            // A node that is stopping waits for this, and so for the client to have been told why.
+            lingering = Some(client).filter(|_| !replica.is_serving());
+            match end {
+                End::ClosedByClient => tokio::select! {
+                    biased;
+                    reason = replica.dismissed() => Code::ConnectionForced.because(reason).into(),
+                    end = wait_for_channels(&mut inbox) => end,
+                    () = incoming.skip_to_end() => End::SocketLost,
+                },
+                end => end,
+            }
+        }
+    };
+    if let End::Fault(fault, _) = &end {
+        tracing::warn!("closing the connection from {remote}: {fault}");
+    }
+    let _ = timeout(CLOSE_TIMEOUT, take_leave(end, &mut incoming, &mut outgoing)).await;
+    drop(lingering);
+}
+
+/// `connection.close-ok` promises that all that came before it has been applied.
+async fn wait_for_channels(inbox: &mut UnboundedReceiver<ToClient>) -> End {
+    while let Some(message) = inbox.recv().await {
+        if let ToClient::Ended { channel, ending: crate::channel::Ending::Lost } = message {
+            return output::channel_lost(channel).into();
+        }
+    }
+    End::ClosedByClient
+}
+
+async fn take_leave(end: End, incoming: &mut Incoming, outgoing: &mut Outgoing) -> Result<(), End> {
+    match end {
+        End::SocketLost => Ok(()),
+        End::ClosedByClient => Ok(outgoing.send(&Method::ConnectionCloseOk).await?),
+        End::Fault(fault, MethodId(class, method)) => {
+            let close =
+                Method::ConnectionClose { code: fault.code as u16, text: output::reply_text(&fault), class, method };
+            outgoing.send(&close).await?;
+            // Closing a socket with unread input resets it, and the client might never learn why.
+            match incoming.skip_to_close().await? {
+                Method::ConnectionCloseOk => Ok(()),
+                _ => Ok(outgoing.send(&Method::ConnectionCloseOk).await?),
+            }
+        }
+    }
+}
+
+impl Connection {
+    async fn run(&mut self) -> Result<std::convert::Infallible, End> {
+        let client = self.client.clone();
+        let mut dismissed = pin!(client.replica.dismissed());
+        let period = self.tuning.heartbeat.map_or(PULSE_WITHOUT_HEARTBEATS, |heartbeat| heartbeat / 2);
+        let mut pulse = interval_at(Instant::now() + period, period);
+        pulse.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        self.take_frames()?;
+        loop {
+            let may_read = !self.is_held_up && client.requests.has_room();
+            tokio::select! {
+                biased;
+                reason = &mut dismissed => return Err(Code::ConnectionForced.because(reason).into()),
+                _ = pulse.tick() => self.on_pulse(may_read)?,
+                Some(message) = self.inbox.recv() => {
+                    self.take_message(message)?;
+                    while let Ok(message) = self.inbox.try_recv() {
+                        self.take_message(message)?;
+                    }
+                }
+                progress = socket::transfer(&mut self.incoming, may_read && !self.outgoing.is_clogged(), &mut self.outgoing) => {
+                    if progress?.has_read {
+                        self.silent_pulses = 0;
+                        self.take_frames()?;
+                    }
+                }
+                () = wait_to_read(&client, self.is_held_up, self.is_told_blocked), if !may_read => self.take_frames()?,
+            }
+        }
+    }
+
+    fn on_pulse(&mut self, is_reading: bool) -> Result<(), End> {
+        let has_written = self.outgoing.take_activity();
+        if self.silent_pulses > 0 {
+            self.incoming.shrink();
+        }
+        // A client that is not being read cannot be blamed for silence.
+        self.silent_pulses = if is_reading { self.silent_pulses.saturating_add(1) } else { 0 };
+        if self.tuning.heartbeat.is_none() {
+            return Ok(());
+        }
+        if self.silent_pulses > SILENT_PULSES_MAX {
+            tracing::warn!("closing a connection that has missed two heartbeats");
+            return Err(End::SocketLost);
+        }
+        if !has_written && self.outgoing.is_empty() {
+            self.outgoing.buffer.extend_from_slice(HEARTBEAT_FRAME);
+        }
+        Ok(())
+    }
+}
+
+async fn wait_to_read(client: &Client, is_held_up: bool, is_told_blocked: bool) {
+    match (is_held_up, is_told_blocked) {
+        (true, true) => client.context.alarms.cleared().await,
+        (true, false) => tokio::select! {
+            biased;
+            () = client.context.alarms.raised() => {}
+            () = client.replica.publish_budget.wait_for_room() => {}
+        },
+        (false, _) => client.requests.wait_for_room().await,
+    }
+}

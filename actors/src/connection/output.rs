@@ -1,0 +1,72 @@
+//! Frames what the channels have for the client.
+
+use super::frames::Slot;
+use super::{Connection, End};
+use crate::channel::{Ending, Output, ToClient};
+use lockstep_protocol::amqp091::{Method, MethodId, put_content, put_deliver, put_method};
+use lockstep_protocol::{Code, Fault, Name, log::Message};
+
+impl Connection {
+    pub(super) fn take_message(&mut self, message: ToClient) -> Result<(), End> {
+        match message {
+            ToClient::Outputs { channel, outputs, mut guards } => {
+                outputs.iter().for_each(|output| self.put_output(channel, output));
+                self.outgoing.guards.append(&mut guards);
+                Ok(())
+            }
+            ToClient::Ended { channel, ending } => self.end_channel(channel, ending),
+            ToClient::Close(fault) => Err(fault.into()),
+        }
+    }
+
+    fn put_output(&mut self, channel: u16, output: &Output) {
+        let (out, frame_max) = (&mut self.outgoing.buffer, self.tuning.frame_max);
+        let parse = |stored| Message::parse(stored).expect("the machine refers only to messages that it has parsed");
+        match output {
+            Output::Method(method) => put_method(out, channel, method),
+            Output::Content(method, stored) => {
+                let message = parse(stored);
+                put_method(out, channel, method);
+                put_content(out, channel, message.properties, message.body, frame_max);
+            }
+            Output::Deliveries { consumer, first_tag, messages } => {
+                for ((stored, redelivered), tag) in messages.iter().zip(*first_tag..) {
+                    let message = parse(stored);
+                    put_deliver(out, channel, consumer, tag, *redelivered, &message);
+                    put_content(out, channel, message.properties, message.body, frame_max);
+                }
+            }
+        }
+    }
+
+    fn end_channel(&mut self, channel: u16, ending: Ending) -> Result<(), End> {
+        let is_asked_for = matches!(self.channels.remove(&channel), Some(Slot::Closing));
+        match ending {
+            // The connection is about to hear the reason.
+            Ending::Lost if !self.client.replica.is_serving() => return Ok(()),
+            Ending::Lost => return Err(channel_lost(channel).into()),
+            Ending::Failed(fault, method) if fault.code.closes_connection() => return Err(End::Fault(fault, method)),
+            Ending::Failed(fault, MethodId(class, method)) => {
+                tracing::info!("closing a channel: {fault}");
+                let close = Method::ChannelClose { code: fault.code as u16, text: reply_text(&fault), class, method };
+                self.outgoing.put(channel, &close);
+                self.channels.insert(channel, Slot::Failed);
+            }
+            Ending::Closed => {}
+        }
+        if is_asked_for {
+            self.outgoing.put(channel, &Method::ChannelCloseOk);
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn channel_lost(channel: u16) -> Fault {
+    Code::InternalError.because(format!("channel {channel} crashed; its messages have been returned"))
+}
+
+/// Cut to a short string, between characters, since clients decode it.
+pub(super) fn reply_text(fault: &Fault) -> Name {
+    let text = fault.to_string();
+    text[..text.floor_char_boundary(u8::MAX.into())].into()
+}

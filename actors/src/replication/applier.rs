@@ -1,0 +1,183 @@
+//! The machine actor: it applies committed entries, and sends their effects on.
+
+use super::keeper::ToKeeper;
+use super::raft::ToRaft;
+use super::{Replica, registry};
+use crate::channel::{ToChannel, ToClient};
+use crate::context::Context;
+use crate::runtime::{Address, Behaviour, spawn};
+use lockstep_protocol::log::Entry;
+use lockstep_protocol::machine::{Effects, Machine, Notice};
+use lockstep_protocol::{Code, Incarnation, LogTime, NodeId, Position};
+use lockstep_storage::Result;
+use ractor::ActorCell;
+use std::sync::{Arc, atomic::Ordering};
+
+/// How much is applied before the effects go out and other actors get a turn.
+const ROUND_BYTES: usize = 1 << 20;
+
+pub(super) enum ToApplier {
+    /// All up to this index is committed, and on this node's disk.
+    Committed(u64),
+    Inspect(Box<dyn FnOnce(&Machine) + Send>),
+    /// The state is known to be wrong.
+    Halt,
+}
+
+/// What Raft needs to know of the machine.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Applied {
+    pub position: Position,
+    pub time: LogTime,
+    /// This node's registered incarnation, and the number of its last applied proposal.
+    pub incarnation: Option<Incarnation>,
+    pub number: u64,
+    /// The peers whose clients hold something.
+    pub holders: Vec<(NodeId, Incarnation)>,
+    pub last_checkpoint: u64,
+    /// The weight of the entries since then, not counting those that only compare checkpoints.
+    pub bytes_since_checkpoint: u64,
+}
+
+struct Applier {
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+    machine: Machine,
+    effects: Effects,
+    bytes_since_checkpoint: u64,
+    is_halted: bool,
+    has_proposed_founding: bool,
+}
+
+pub(super) fn start(
+    parent: &ActorCell,
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+    machine: Machine,
+) -> Address<ToApplier> {
+    replica.latest_checkpoint.store(machine.position().index, Ordering::Relaxed);
+    spawn(Some(parent), move |_| Applier {
+        effects: Effects::new(context.id, replica.incarnation),
+        context,
+        replica,
+        machine,
+        bytes_since_checkpoint: 0,
+        is_halted: false,
+        has_proposed_founding: false,
+    })
+}
+
+impl Behaviour for Applier {
+    type Message = ToApplier;
+
+    async fn handle(&mut self, message: ToApplier) {
+        match message {
+            _ if self.is_halted => {}
+            ToApplier::Committed(last) => {
+                if let Err(error) = self.apply_through(last).await {
+                    self.is_halted = true;
+                    self.replica.fail(error);
+                }
+            }
+            ToApplier::Inspect(read) => read(&self.machine),
+            ToApplier::Halt => self.is_halted = true,
+        }
+    }
+}
+
+impl Applier {
+    async fn apply_through(&mut self, last: u64) -> Result<()> {
+        loop {
+            let first = self.machine.position().index + 1;
+            let mut entries = self.replica.cache.entries(first, last, ROUND_BYTES);
+            if entries.is_empty() && first <= last {
+                let store = self.replica.store.clone();
+                entries = self.context.platform.blocking(move || store.entries(first..=last, ROUND_BYTES)).await?;
+                assert!(!entries.is_empty(), "entry {first} was collected before it was applied");
+            }
+            entries.iter().for_each(|entry| self.apply(entry));
+            self.send_effects();
+            self.share_registry();
+            self.report();
+            if self.machine.position().index >= last {
+                return Ok(());
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn apply(&mut self, entry: &Entry) {
+        self.machine.apply(entry, &mut self.effects);
+        let keeper = &self.replica.actors().keeper;
+        let mut is_news = !entry.data.is_empty();
+        for notice in self.effects.notices.drain(..) {
+            match notice {
+                Notice::Checkpoint => {
+                    (is_news, self.bytes_since_checkpoint) = (false, 0);
+                    self.replica.latest_checkpoint.store(entry.index, Ordering::Relaxed);
+                    keeper.send(ToKeeper::Checkpoint(Box::new(self.machine.clone())));
+                }
+                Notice::Report { node, checkpoint, digest } => {
+                    is_news = false;
+                    keeper.send(ToKeeper::Report { node, checkpoint, digest });
+                }
+                Notice::Adopt { node, checkpoint, digest } => {
+                    is_news = false;
+                    keeper.send(ToKeeper::Adopt { node, checkpoint, digest });
+                }
+                Notice::StaleSettlement { count } => {
+                    tracing::warn!(
+                        "dropped {count} stale acks: their messages were taken back while this node was away"
+                    );
+                }
+                Notice::ExclusiveQueueLost { connection, queue } => {
+                    if let Some(inbox) = self.replica.clients.lock().connections.get(&connection) {
+                        let cause = format!("exclusive queue '{queue}' was deleted while this node was cut off");
+                        let _ = inbox.send(ToClient::Close(Code::ConnectionForced.because(cause)));
+                    }
+                }
+            }
+        }
+        if is_news {
+            self.bytes_since_checkpoint += entry.weight() as u64;
+        }
+    }
+
+    fn send_effects(&mut self) {
+        let clients = self.replica.clients.lock();
+        for (id, effects) in std::mem::take(&mut self.effects.channels) {
+            if let Some(channel) = clients.channels.get(&id) {
+                channel.send(ToChannel::Effects(effects));
+            }
+        }
+    }
+
+    fn share_registry(&mut self) {
+        let Some(registry) = self.machine.registry() else { return };
+        // Until then this is a replay, which could bring back a user that has been deleted.
+        if self.machine.incarnation(self.context.id) != Some(self.replica.incarnation) {
+            return;
+        }
+        if registry.cluster.is_none() {
+            if !std::mem::replace(&mut self.has_proposed_founding, true) {
+                self.replica.submit(registry::founding(&self.context));
+            }
+        } else if self.context.directory.read(|directory| directory.registry.as_deref() != Some(registry)) {
+            self.context.directory.update(|directory| directory.registry = Some(Arc::new(registry.clone())));
+        }
+    }
+
+    fn report(&self) {
+        let (machine, own) = (&self.machine, self.context.id);
+        let holders = self.context.peer_ids().filter(|peer| machine.host().is_some_and(|host| host.is_held_by(*peer)));
+        self.replica.actors().raft.send(ToRaft::Applied(Applied {
+            position: machine.position(),
+            time: machine.time(),
+            incarnation: machine.incarnation(own),
+            number: machine.applied_number(own),
+            holders: holders.filter_map(|peer| Some((peer, machine.incarnation(peer)?))).collect(),
+            last_checkpoint: self.replica.latest_checkpoint.load(Ordering::Relaxed),
+            bytes_since_checkpoint: self.bytes_since_checkpoint,
+        }));
+    }
+}

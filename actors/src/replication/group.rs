@@ -1,0 +1,149 @@
+//! Supervises one group's replica. Whatever goes wrong in it, the cure is the same: a new incarnation from the disk.
+
+use super::replica::{Actors, Replica};
+use super::{applier, keeper, raft, source, writer};
+use crate::context::Context;
+use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn};
+use crate::supervision::{RESTART_DELAY, Supervisors};
+use lockstep_protocol::{GroupId, Incarnation};
+use lockstep_storage::{Error, Recovered, Snapshot, Store};
+use ractor::ActorCell;
+use std::{sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+const RESTART_DELAY_MAX: Duration = Duration::from_secs(5);
+
+pub(super) enum ToGroup {
+    Open,
+    Failed(Incarnation, Error),
+    /// Another incarnation has registered under this node's name.
+    Replaced(Incarnation),
+    Install(Incarnation, Snapshot),
+}
+
+struct Group {
+    context: Arc<Context>,
+    supervisors: Supervisors,
+    id: GroupId,
+    myself: Address<ToGroup>,
+    running: Option<Running>,
+    restart_delay: Duration,
+}
+
+struct Running {
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+    actors: Vec<ActorCell>,
+    since: Instant,
+}
+
+pub(super) fn start(parent: &ActorCell, context: Arc<Context>, supervisors: Supervisors, id: GroupId) -> ActorCell {
+    let group = spawn(Some(parent), move |myself| Group {
+        context,
+        supervisors,
+        id,
+        myself,
+        running: None,
+        restart_delay: RESTART_DELAY,
+    });
+    group.send(ToGroup::Open);
+    ActorCell::clone(&group)
+}
+
+impl Group {
+    async fn open(&mut self, snapshot: Option<Snapshot>) {
+        let id = self.id;
+        match self.context.on_disk(move |data_dir| data_dir.open_group(id, snapshot)).await {
+            Ok((store, recovered)) => self.run(store, recovered),
+            Err(Error::Closed) => {}
+            Err(error @ Error::Newer { .. }) => self.give_up(error),
+            Err(error @ Error::Damaged { .. }) if self.context.is_alone() => self.give_up(error),
+            Err(error) => self.restart(&error.to_string()),
+        }
+    }
+
+    fn give_up(&self, error: Error) {
+        self.context.failure.update(|failure| _ = failure.get_or_insert(Arc::new(error)));
+    }
+
+    fn run(&mut self, store: Arc<Store>, recovered: Recovered) {
+        let (context, parent) = (&self.context, &*self.myself);
+        let replica = Arc::new(Replica::new(context, self.id, store, self.myself.clone(), self.supervisors.clone()));
+        let Recovered { tail, log_start, machine, uncommitted } = recovered;
+        let writer = writer::start(parent, context.clone(), replica.clone());
+        let log = raft::Log::new(context, replica.clone(), tail, log_start, uncommitted);
+        let actors = Actors {
+            raft: raft::start(parent, context.clone(), replica.clone(), log, writer.clone()),
+            applier: applier::start(parent, context.clone(), replica.clone(), machine),
+            keeper: keeper::start(parent, context.clone(), replica.clone()),
+            source: source::start(parent, context.clone(), replica.clone()),
+        };
+        let cells = [&*actors.raft, writer.actor(), &actors.applier, &actors.keeper, &actors.source];
+        let cells = cells.into_iter().cloned().collect();
+        replica.actors.get_or_init(|| actors).raft.send(raft::ToRaft::Start);
+        context.directory.update(|directory| {
+            if directory.is_stopping {
+                replica.dismiss_clients("the node is stopping");
+            }
+            directory.replicas.insert(self.id, replica.clone())
+        });
+        self.running = Some(Running { context: context.clone(), replica, actors: cells, since: Instant::now() });
+    }
+
+    fn restart(&mut self, cause: &str) {
+        if self.running.take().is_some_and(|running| running.since.elapsed() > 2 * RESTART_DELAY_MAX) {
+            self.restart_delay = RESTART_DELAY;
+        }
+        tracing::error!("restarting the replica of group {} in {:?}: {cause}", self.id, self.restart_delay);
+        self.myself.send_after(self.restart_delay, ToGroup::Open);
+        self.restart_delay = RESTART_DELAY_MAX.min(self.restart_delay * 2);
+    }
+
+    fn replica(&self, incarnation: Incarnation) -> Option<&Replica> {
+        self.running.as_ref().map(|running| &*running.replica).filter(|replica| replica.incarnation == incarnation)
+    }
+}
+
+impl Behaviour for Group {
+    type Message = ToGroup;
+
+    async fn handle(&mut self, message: ToGroup) {
+        match message {
+            ToGroup::Open => self.open(None).await,
+            ToGroup::Failed(incarnation, error) => {
+                if let Some(replica) = self.replica(incarnation) {
+                    replica.dismiss_clients("this node's disk has failed it; see its log");
+                    self.restart(&error.to_string());
+                }
+            }
+            ToGroup::Replaced(incarnation) => {
+                if self.replica(incarnation).is_some() {
+                    self.restart("another process has registered under this node's name");
+                }
+            }
+            ToGroup::Install(incarnation, snapshot) => {
+                if let Some(replica) = self.replica(incarnation) {
+                    replica.dismiss_clients("this node fell behind, and has taken its state from a peer");
+                    self.running = None;
+                    self.open(Some(snapshot)).await;
+                }
+            }
+        }
+    }
+
+    fn on_exit(&mut self, exit: Exit) {
+        if self.running.iter().flat_map(|running| &running.actors).any(|actor| actor.get_id() == exit.actor) {
+            self.restart(exit.crash.as_deref().unwrap_or("one of its actors stopped"));
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.replica.dismiss_clients("this node's replica of the virtual host is restarting");
+        self.actors.iter().for_each(kill_tree);
+        self.context.directory.update(|directory| {
+            directory.replicas.retain(|_, replica| !Arc::ptr_eq(replica, &self.replica));
+        });
+    }
+}

@@ -1,0 +1,249 @@
+//! Writes checkpoints, compares them with the peers', and acts on the verdict: it collects, or has the state replaced.
+
+use super::applier::ToApplier;
+use super::raft::ToRaft;
+use super::transfer::{self, Answer, Need};
+use super::{Replica, verdict::Tally};
+use crate::context::Context;
+use crate::runtime::{Address, Behaviour, Exit, spawn, spawn_task};
+use lockstep_protocol::log::GroupCommand;
+use lockstep_protocol::{Digest, NodeId, machine::Machine};
+use lockstep_storage::{Checkpoint, Collected, Error, Result, Store};
+use ractor::ActorCell;
+use std::collections::BTreeSet;
+use std::sync::{Arc, atomic::Ordering};
+use std::time::Duration;
+use tokio::{sync::mpsc, time::Instant};
+
+const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How long the leader waits for an absent member to break a tie.
+const SPLIT_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) enum ToKeeper {
+    Checkpoint(Box<Machine>),
+    Report {
+        node: NodeId,
+        checkpoint: u64,
+        digest: Digest,
+    },
+    Adopt {
+        node: NodeId,
+        checkpoint: u64,
+        digest: Digest,
+    },
+    /// The leader's log starts after this index, which this replica has not reached.
+    Behind {
+        leader: NodeId,
+        index: u64,
+    },
+    Fetched(Answer),
+    Review,
+}
+
+struct Keeper {
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+    myself: Address<ToKeeper>,
+    round: Option<Round>,
+    /// The latest agreed checkpoint, for as long as there is more to collect from it.
+    agreed: Option<Saved>,
+    collected: Collected,
+    transfer: Option<(ActorCell, mpsc::UnboundedSender<Answer>)>,
+    /// The checkpoint at which this replica was found to be wrong.
+    diverged_at: Option<u64>,
+    is_review_due: bool,
+}
+
+#[derive(Clone)]
+struct Saved {
+    checkpoint: Checkpoint,
+    state: Arc<Machine>,
+}
+
+/// The comparison of the latest checkpoint.
+struct Round {
+    index: u64,
+    digest: Digest,
+    /// Until there is a verdict.
+    candidate: Option<Saved>,
+    tally: Tally,
+    named: BTreeSet<NodeId>,
+    since: Instant,
+}
+
+pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Replica>) -> Address<ToKeeper> {
+    spawn(Some(parent), move |myself| Keeper {
+        context,
+        replica,
+        myself,
+        round: None,
+        agreed: None,
+        collected: Collected::default(),
+        transfer: None,
+        diverged_at: None,
+        is_review_due: false,
+    })
+}
+
+impl Behaviour for Keeper {
+    type Message = ToKeeper;
+
+    async fn handle(&mut self, message: ToKeeper) {
+        if let Err(error) = self.act(message).await {
+            (self.round, self.agreed) = (None, None);
+            return self.replica.fail(error);
+        }
+        let is_comparing = self.round.as_ref().is_some_and(|round| round.is_open_for(self.context.id));
+        let has_business = is_comparing || self.agreed.is_some() || self.diverged_at.is_some();
+        if has_business && !std::mem::replace(&mut self.is_review_due, true) {
+            self.myself.send_after(REVIEW_INTERVAL, ToKeeper::Review);
+        }
+    }
+
+    fn on_exit(&mut self, exit: Exit) {
+        self.transfer.take_if(|(actor, _)| actor.get_id() == exit.actor);
+    }
+}
+
+impl Round {
+    fn is_open_for(&self, node: NodeId) -> bool {
+        self.tally.verdict().is_none() || !self.tally.has_heard(node)
+    }
+}
+
+impl Keeper {
+    async fn act(&mut self, message: ToKeeper) -> Result<()> {
+        match message {
+            ToKeeper::Checkpoint(state) => return self.begin_round(state.into()).await,
+            ToKeeper::Report { node, checkpoint, digest } => {
+                let Some(round) = self.round.as_mut().filter(|round| round.index == checkpoint) else { return Ok(()) };
+                round.tally.report(node, digest);
+                return self.heed_tally().await;
+            }
+            ToKeeper::Adopt { node, checkpoint, digest } => {
+                if self.round.as_mut().is_some_and(|round| round.index == checkpoint && round.tally.adopt(digest)) {
+                    let (group, name) = (self.replica.group, self.context.name_of(node));
+                    tracing::error!(
+                        "no majority of group {group} agrees at entry {checkpoint}; adopting {name}'s state"
+                    );
+                    return self.heed_tally().await;
+                }
+            }
+            ToKeeper::Behind { leader, index } => self.fetch(Need::CatchUp { leader, index }),
+            ToKeeper::Fetched(answer) => {
+                if let Some((_, answers)) = &self.transfer {
+                    let _ = answers.send(answer);
+                }
+            }
+            ToKeeper::Review => {
+                self.is_review_due = false;
+                self.speak();
+                if let Some(index) = self.diverged_at {
+                    self.fetch(Need::Repair { index });
+                }
+                return self.collect().await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn on_disk<T: Send + 'static>(&self, job: impl FnOnce(&Store) -> Result<T> + Send + 'static) -> Result<T> {
+        let store = self.replica.store.clone();
+        self.context.platform.blocking(move || job(&store)).await
+    }
+
+    async fn begin_round(&mut self, state: Arc<Machine>) -> Result<()> {
+        let index = state.position().index;
+        if index < self.replica.latest_checkpoint.load(Ordering::Relaxed) || self.diverged_at.is_some() {
+            return Ok(());
+        }
+        let superseded = self.round.take().and_then(|round| round.candidate);
+        self.discard(superseded).await?;
+        let written = state.clone();
+        let checkpoint = match self.on_disk(move |store| store.write_checkpoint(&written)).await {
+            // The log is unharmed, and consumers can go on draining.
+            Err(error @ Error::Io { .. }) => {
+                tracing::warn!("skipped a checkpoint: {error}");
+                return Ok(());
+            }
+            result => result?,
+        };
+        self.round = Some(Round {
+            index,
+            digest: checkpoint.info.digest,
+            candidate: Some(Saved { checkpoint, state }),
+            tally: Tally::new(self.context.majority()),
+            named: BTreeSet::new(),
+            since: Instant::now(),
+        });
+        self.speak();
+        Ok(())
+    }
+
+    /// Says what the log has yet to hear from this replica. It may be lost on the way, so this is repeated.
+    fn speak(&self) {
+        let Some(round) = &self.round else { return };
+        let (checkpoint, digest, raft) = (round.index, round.digest, &self.replica.actors().raft);
+        if !round.tally.has_heard(self.context.id) {
+            raft.send(ToRaft::Upkeep(GroupCommand::Report { checkpoint, digest }));
+        } else if round.tally.is_split()
+            && (round.tally.heard() == self.context.members.len() || round.since.elapsed() > SPLIT_PATIENCE)
+            && self.replica.status().leader.as_ref() == Some(&self.context.settings.name)
+        {
+            raft.send(ToRaft::Upkeep(GroupCommand::Adopt { checkpoint, digest }));
+        }
+    }
+
+    async fn heed_tally(&mut self) -> Result<()> {
+        let Some(round) = &mut self.round else { return Ok(()) };
+        let (group, index) = (self.replica.group, round.index);
+        for node in round.tally.dissenters().filter(|node| round.named.insert(*node)) {
+            tracing::error!("node {} has diverged in group {group} by entry {index}", self.context.name_of(node));
+            self.replica.status.lock().mismatches += 1;
+        }
+        let Some(verdict) = round.tally.verdict() else { return Ok(()) };
+        let Some(candidate) = round.candidate.take() else { return Ok(()) };
+        if verdict == round.digest {
+            self.replica.status.lock().agreed = Some(candidate.checkpoint.info);
+            let superseded = self.agreed.replace(candidate);
+            self.discard(superseded).await?;
+            return self.collect().await;
+        }
+        tracing::error!("this replica of group {group} has diverged; it is fetching the agreed state");
+        self.diverged_at = Some(index);
+        self.replica.status.lock().is_diverged = true;
+        self.replica.dismiss_clients("this node's replica differed from the others, and is being repaired");
+        self.replica.actors().applier.send(ToApplier::Halt);
+        self.replica.actors().raft.send(ToRaft::Yield);
+        self.fetch(Need::Repair { index });
+        self.discard(Some(candidate)).await
+    }
+
+    async fn discard(&self, saved: Option<Saved>) -> Result<()> {
+        match saved.map(|saved| saved.checkpoint).filter(|checkpoint| self.replica.store.base() != Some(*checkpoint)) {
+            Some(checkpoint) => self.on_disk(move |store| store.discard_checkpoint(checkpoint)).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn collect(&mut self) -> Result<()> {
+        let is_pinned = self.replica.pinned_until.lock().is_some_and(|until| Instant::now() < until);
+        let Some(Saved { checkpoint, state }) = self.agreed.clone().filter(|_| !is_pinned) else { return Ok(()) };
+        let (keep_after, last) = (self.replica.needed_after.load(Ordering::Relaxed), self.collected.clone());
+        self.collected = self.on_disk(move |store| store.collect(checkpoint, &state, keep_after, &last)).await?;
+        self.replica.actors().raft.send(ToRaft::Collected(self.collected.log_start));
+        if !self.collected.unfinished {
+            self.agreed = None;
+        }
+        Ok(())
+    }
+
+    fn fetch(&mut self, need: Need) {
+        if self.transfer.is_none() {
+            let (sender, answers) = mpsc::unbounded_channel();
+            let task = transfer::run(self.context.clone(), self.replica.clone(), need, answers);
+            self.transfer = Some((spawn_task(&self.myself, task), sender));
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Taking part safely after some of the log has been lost, which Raft assumes never happens.
+//!
+//! The floor is how far the log had reached. Until it is back there, the replica does not stand, and votes only for logs
+//! that reach the floor: the same votes as it would have given before. If even that is not known, it does not vote at
+//! all, and follows no leader until enough peers have told it their terms.
+
+use super::Driver;
+use lockstep_protocol::peer::{RaftKind, RaftMessage};
+use lockstep_protocol::{NodeId, Position};
+use raft::eraftpb::{Message, MessageType};
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
+
+pub(super) struct Amnesia {
+    pub floor: Position,
+    witnesses: BTreeSet<NodeId>,
+}
+
+impl Amnesia {
+    pub fn new(floor: Position) -> Self {
+        Self { floor, witnesses: BTreeSet::new() }
+    }
+}
+
+impl Driver {
+    pub(super) fn is_short_of_floor(&self) -> bool {
+        self.last() < self.amnesia.floor
+    }
+
+    /// A lost directory comes to light only when a peer that knew the old one connects.
+    pub(super) fn check_history(&mut self) {
+        if self.proposer.is_registered() {
+            // The registration came after all that earlier incarnations had acknowledged, and it is in this log.
+            self.amnesia.floor = Position::default();
+        } else if self.amnesia.floor != Position::UNKNOWN && self.context.history_lost.load(Ordering::SeqCst) {
+            self.amnesia.floor = Position::UNKNOWN;
+            self.node.raft.become_follower(self.node.raft.term, raft::INVALID_ID);
+            self.follow_reign();
+        }
+    }
+
+    /// Whether every majority that this replica once belonged to may have escaped the witnesses so far.
+    fn lacks_witnesses(&self) -> bool {
+        let needed = self.context.members.len() - self.context.majority() + 1;
+        self.amnesia.floor == Position::UNKNOWN && self.amnesia.witnesses.len() < needed
+    }
+
+    /// A pre-vote for the first term changes nothing, and its refusal carries the peer's term.
+    pub(super) fn seek_witnesses(&mut self) {
+        if self.lacks_witnesses() {
+            for peer in self.context.peer_ids() {
+                self.send(Message {
+                    msg_type: MessageType::MsgRequestPreVote,
+                    to: peer.0,
+                    term: 1,
+                    ..Message::default()
+                });
+            }
+        }
+    }
+
+    /// Whether Raft may see the message.
+    pub(super) fn admit(&mut self, peer: NodeId, message: &mut RaftMessage) -> bool {
+        let (floor, term, last) = (self.amnesia.floor, self.node.raft.term, self.last());
+        match message.kind {
+            RaftKind::Vote | RaftKind::PreVote => {
+                last >= floor || floor != Position::UNKNOWN && (message.log >= floor || message.term < term)
+            }
+            RaftKind::PreVoteResponse => {
+                self.amnesia.witnesses.insert(peer);
+                true
+            }
+            RaftKind::TimeoutNow => last >= floor,
+            RaftKind::Append | RaftKind::SnapshotOffer => !self.lacks_witnesses(),
+            RaftKind::Heartbeat => {
+                let claimed = message.commit.index;
+                if claimed > last.index || last < floor {
+                    // It rests on what the leader remembers of this log.
+                    message.commit.index = 0;
+                }
+                if claimed > last.index && message.term == term {
+                    self.send(Message {
+                        msg_type: MessageType::MsgAppendResponse,
+                        to: peer.0,
+                        term,
+                        index: claimed,
+                        reject: true,
+                        reject_hint: last.index,
+                        ..Message::default()
+                    });
+                }
+                true
+            }
+            RaftKind::AppendResponse | RaftKind::HeartbeatResponse | RaftKind::VoteResponse => true,
+        }
+    }
+
+    /// As leader, starts over with a follower that has less than it acknowledged. raft-rs would not believe it.
+    pub(super) fn heed_loss(&mut self, peer: NodeId, message: &RaftMessage) -> bool {
+        let (Some(hint), Some(_)) = (message.rejected, &self.office) else { return false };
+        let Some(progress) = self.node.raft.mut_prs().get_mut(peer.0).filter(|it| hint < it.matched) else {
+            return false;
+        };
+        progress.matched = 0;
+        progress.become_probe();
+        (progress.next_idx, progress.recent_active) = (hint + 1, true);
+        self.node.raft.send_append(peer.0);
+        true
+    }
+}

@@ -1,0 +1,80 @@
+//! When to stand for election: after a timeout, or at once when there is good reason to think that nobody leads.
+
+use super::{Driver, ToRaft};
+use lockstep_protocol::NodeId;
+use std::{ops::Range, time::Duration};
+
+/// How long a follower waits for a silent leader.
+pub(super) const PATIENCE_TICKS: Range<usize> = 5..8;
+
+/// In a hurry, members take turns of this length, so that they do not split the vote.
+const TURN: Duration = Duration::from_millis(20);
+const TURNS: usize = 25;
+
+/// The turns for which a member stands back when another's election is under way.
+const HOLD_TURNS: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Election {
+    /// Drawn here, since raft-rs would draw it from a generator that no seed replays.
+    patience: usize,
+    hurry: Option<Hurry>,
+    hold: usize,
+}
+
+struct Hurry {
+    turn: usize,
+    /// Which turns are this member's: `rank` of every `of`.
+    rank: usize,
+    of: usize,
+}
+
+impl Election {
+    pub fn hold_back(&mut self) {
+        self.hold = HOLD_TURNS;
+    }
+}
+
+impl Driver {
+    pub(super) fn tick_election(&mut self) {
+        if self.is_short_of_floor() {
+            // The lease on the last leader still has to run out, or this replica would never vote.
+            self.node.raft.election_elapsed += 1;
+            return;
+        }
+        if self.election.patience == 0 || self.node.raft.election_elapsed == 1 && self.office.is_none() {
+            let [draw] = self.context.platform.random();
+            self.election.patience = PATIENCE_TICKS.start + usize::from(draw) % PATIENCE_TICKS.len();
+        }
+        self.node.raft.set_randomized_election_timeout(self.election.patience);
+        self.node.tick();
+    }
+
+    /// A needless hurry is harmless: while a leader is being heard, the others ignore pre-votes.
+    pub(super) fn hurry(&mut self, dead: Option<NodeId>) {
+        let living = || self.context.member_ids().filter(|member| Some(*member) != dead);
+        let hurry = Hurry { turn: 0, rank: living().filter(|id| *id < self.context.id).count(), of: living().count() };
+        if dead.is_some() || self.ticks == 0 && self.election.hurry.is_none() {
+            self.election.hold = 0;
+        }
+        if self.election.hurry.replace(hurry).is_none() {
+            self.continue_hurrying();
+        }
+    }
+
+    pub(super) fn continue_hurrying(&mut self) {
+        let is_leaderless = self.leader().is_none();
+        let Some(hurry) = self.election.hurry.take().filter(|hurry| is_leaderless && hurry.turn < TURNS) else {
+            return;
+        };
+        if self.writes.is_idle() {
+            self.election.hold = self.election.hold.saturating_sub(1);
+        }
+        let is_own_turn = hurry.turn % hurry.of == hurry.rank && self.election.hold == 0;
+        if is_own_turn && !self.is_short_of_floor() && !self.is_yielding {
+            let _ = self.node.campaign();
+        }
+        self.election.hurry = Some(Hurry { turn: hurry.turn + 1, ..hurry });
+        self.myself.send_after(TURN, ToRaft::Hurry);
+    }
+}

@@ -1,0 +1,129 @@
+//! A leader's duties beyond Raft's. All are commands, and none is remembered, so a leader may die at any point.
+
+use super::{Driver, TICK, wire};
+use bytes::Bytes;
+use lockstep_protocol::log::{Entry, GroupCommand, Origin};
+use lockstep_protocol::{Incarnation, NodeId};
+use raft::eraftpb::{Message, MessageType};
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+
+const TICKS_PER_SECOND: u64 = 1000 / TICK.as_millis() as u64;
+
+/// For how long the log is kept for a follower that has gone silent.
+const ABSENCE_TICKS: u64 = 60 * TICKS_PER_SECOND;
+
+/// How soon after a little activity a checkpoint follows, which is when its disk space comes back.
+const CHECKPOINT_DELAY_TICKS: u64 = 3 * TICKS_PER_SECOND;
+
+/// A large state waits longer, so that such checkpoints write no more than this.
+const CHECKPOINT_BYTES_PER_TICK: u64 = (2 << 20) / TICKS_PER_SECOND;
+
+/// Under load, the log between checkpoints is at least this many times the state.
+const LOG_PER_STATE: u64 = 8;
+
+/// How long a checkpoint may wait for its verdict before another is taken.
+const VERDICT_TICKS: u64 = 15 * TICKS_PER_SECOND;
+
+#[derive(Default)]
+pub(super) struct Office {
+    /// The number that each proposer's next proposal should have. It only saves space: the machine checks again.
+    expected: BTreeMap<NodeId, (Incarnation, u64)>,
+    /// For how many ticks each follower, and each incarnation that holds something, has been silent.
+    silent_followers: BTreeMap<NodeId, u64>,
+    silent_holders: BTreeMap<(NodeId, Incarnation), u64>,
+    /// The index of the last checkpoint proposed in this term.
+    checkpoint: u64,
+    ticks_since_checkpoint: u64,
+    ticks_with_news: u64,
+}
+
+impl Driver {
+    /// Appends a proposal, unless it is a repeat or comes after a gap.
+    pub(super) fn accept(&mut self, proposal: Bytes, oldest: u64) {
+        let (Some(office), Ok((origin, _))) = (&mut self.office, Origin::parse(&proposal)) else { return };
+        let is_numbered = origin.number != Origin::UNNUMBERED;
+        let known = office.expected.get(&origin.node).filter(|(incarnation, _)| *incarnation == origin.incarnation);
+        if is_numbered && origin.number != known.map_or(oldest, |(_, next)| oldest.max(*next)) {
+            return;
+        }
+        let entry = wire::entry_to_raft(&Entry { index: 0, term: 0, time: self.clock.now(), data: proposal });
+        let (msg_type, from) = (MessageType::MsgPropose, self.context.id.0);
+        let appended = self.node.step(Message { msg_type, from, entries: vec![entry].into(), ..Message::default() });
+        if appended.is_ok() && is_numbered {
+            office.expected.insert(origin.node, (origin.incarnation, origin.number + 1));
+        }
+    }
+
+    pub(super) fn hear_follower(&mut self, peer: NodeId, incarnation: Incarnation) {
+        if let Some(office) = &mut self.office {
+            office.silent_followers.remove(&peer);
+            office.silent_holders.remove(&(peer, incarnation));
+        }
+    }
+
+    pub(super) fn tick_office(&mut self) {
+        let Some(office) = &mut self.office else { return };
+        office.ticks_since_checkpoint += 1;
+        office.ticks_with_news += u64::from(self.applied.as_ref().is_some_and(|it| it.bytes_since_checkpoint > 0));
+        self.context.peer_ids().for_each(|peer| *office.silent_followers.entry(peer).or_default() += 1);
+        let present = self.context.peer_ids().filter(|peer| office.silent_followers[peer] < ABSENCE_TICKS);
+        let matched = |peer: &NodeId| self.node.raft.prs().get(peer.0).map_or(0, |progress| progress.matched);
+        self.replica
+            .needed_after
+            .store(present.map(|peer| matched(&peer)).min().unwrap_or(u64::MAX), Ordering::Relaxed);
+
+        if !self.is_yielding {
+            self.retire_the_silent();
+            self.consider_checkpoint();
+        } else if self.ticks.is_multiple_of(TICKS_PER_SECOND)
+            && let Some(heir) =
+                self.context.peer_ids().filter(|peer| office.silent_followers[peer] < 3).max_by_key(matched)
+        {
+            self.node.transfer_leader(heir.0);
+        }
+    }
+
+    fn retire_the_silent(&mut self) {
+        let (Some(office), Some(applied)) = (&mut self.office, &self.applied) else { return };
+        let limit = (self.context.settings.node_timeout.as_millis() / TICK.as_millis()) as u64;
+        office.silent_holders.retain(|holder, _| applied.holders.contains(holder));
+        let mut lost = Vec::new();
+        for holder in &applied.holders {
+            let silence = office.silent_holders.entry(*holder).or_default();
+            *silence += 1;
+            if *silence > limit {
+                *silence = 0;
+                lost.push(*holder);
+            }
+        }
+        for (node, incarnation) in lost {
+            tracing::warn!("node {} is silent; taking back what its clients hold", self.context.name_of(node));
+            self.propose_upkeep(GroupCommand::NodeLost { node, incarnation });
+        }
+    }
+
+    pub(super) fn consider_checkpoint(&mut self) {
+        let (Some(office), Some(applied)) = (&self.office, &self.applied) else { return };
+        if self.is_yielding || applied.position.term < self.node.raft.term || applied.position.index < office.checkpoint
+        {
+            return;
+        }
+        let agreed = self.replica.status.lock().agreed;
+        let (agreed_index, state_bytes) = agreed.map_or((0, 0), |info| (info.position.index, info.len));
+        let is_due = if agreed_index < applied.last_checkpoint {
+            office.ticks_since_checkpoint > VERDICT_TICKS
+        } else {
+            let log_bytes_max = (self.context.settings.segment_bytes / 4 * 3).max(LOG_PER_STATE * state_bytes);
+            applied.bytes_since_checkpoint >= log_bytes_max
+                || office.ticks_with_news >= CHECKPOINT_DELAY_TICKS.max(state_bytes / CHECKPOINT_BYTES_PER_TICK)
+        };
+        if is_due {
+            self.propose_upkeep(GroupCommand::Checkpoint);
+            let checkpoint = self.last().index;
+            if let Some(office) = &mut self.office {
+                (office.checkpoint, office.ticks_since_checkpoint, office.ticks_with_news) = (checkpoint, 0, 0);
+            }
+        }
+    }
+}

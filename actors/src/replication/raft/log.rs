@@ -1,0 +1,124 @@
+//! The log as raft-rs sees it. It never reads the disk: what is not in memory is asked for, and offered later.
+
+use crate::context::Context;
+use crate::replication::{Replica, cache::run_of};
+use lockstep_protocol::{Position, log::Entry};
+use lockstep_storage::Tail;
+use raft::eraftpb::{self, ConfState, HardState};
+use raft::{Error, GetEntriesContext, RaftState, StorageError};
+use std::cell::RefCell;
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+pub(in crate::replication) struct Log {
+    replica: Arc<Replica>,
+    members: ConfState,
+    /// As recovered, but for the terms and the last index, which are kept up.
+    tail: Tail,
+    start: Position,
+    /// What has not been handed to the machine. raft-rs may read these where it cannot wait.
+    pending: VecDeque<Entry>,
+    /// Old entries, while they are being sent.
+    pub(super) read: VecDeque<Entry>,
+    /// Where reads should begin, and where reads under way begin.
+    wanted: RefCell<BTreeSet<u64>>,
+    pub(super) reading: BTreeSet<u64>,
+}
+
+impl Log {
+    pub fn new(context: &Context, replica: Arc<Replica>, tail: Tail, start: Position, uncommitted: Vec<Entry>) -> Self {
+        Self {
+            replica,
+            members: super::wire::members(context),
+            tail,
+            start,
+            pending: uncommitted.into(),
+            read: VecDeque::new(),
+            wanted: RefCell::default(),
+            reading: BTreeSet::new(),
+        }
+    }
+
+    pub(super) fn tail(&self) -> &Tail {
+        &self.tail
+    }
+
+    pub(super) fn extend(&mut self, entries: &[Entry]) {
+        let Some(first) = entries.first() else { return };
+        self.pending.truncate(self.pending.partition_point(|entry| entry.index < first.index));
+        self.pending.extend(entries.iter().cloned());
+        self.tail.extend(entries);
+    }
+
+    /// Moves entries to the cache, where the machine finds them.
+    pub(super) fn release_through(&mut self, index: u64) {
+        let count = self.pending.partition_point(|entry| entry.index <= index);
+        self.replica.cache.extend(self.pending.drain(..count));
+    }
+
+    pub(super) fn start_after(&mut self, start: Position) {
+        self.start = start;
+        self.tail.trim(start.index);
+    }
+
+    /// The indexes from which a read should now begin.
+    pub(super) fn take_wanted(&mut self) -> Vec<u64> {
+        let wanted = std::mem::take(self.wanted.get_mut());
+        wanted.into_iter().filter(|first| self.reading.insert(*first)).collect()
+    }
+}
+
+impl raft::Storage for Log {
+    fn initial_state(&self) -> raft::Result<RaftState> {
+        let Tail { term, vote, commit, .. } = self.tail;
+        Ok(RaftState::new(HardState { term, vote, commit, ..HardState::default() }, self.members.clone()))
+    }
+
+    fn entries(
+        &self,
+        first: u64,
+        end: u64,
+        bytes_max: impl Into<Option<u64>>,
+        context: GetEntriesContext,
+    ) -> raft::Result<Vec<eraftpb::Entry>> {
+        let bytes_max = bytes_max.into().map_or(usize::MAX, |bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
+        let from = |entries| run_of(entries, first, end - 1, bytes_max).map(super::wire::entry_to_raft).collect();
+        let mut found: Vec<_> = from(&self.pending);
+        if found.is_empty() {
+            found =
+                self.replica.cache.entries(first, end - 1, bytes_max).iter().map(super::wire::entry_to_raft).collect();
+        }
+        if found.is_empty() {
+            found = from(&self.read);
+        }
+        if found.is_empty() {
+            assert!(context.can_async(), "entry {first} is needed at once, and is not in memory");
+            self.wanted.borrow_mut().insert(first);
+            return Err(Error::Store(StorageError::LogTemporarilyUnavailable));
+        }
+        Ok(found)
+    }
+
+    fn term(&self, index: u64) -> raft::Result<u64> {
+        if index == self.start.index {
+            return Ok(self.start.term);
+        }
+        let missing = if index < self.start.index { StorageError::Compacted } else { StorageError::Unavailable };
+        self.tail.term_at(index).ok_or(Error::Store(missing))
+    }
+
+    fn first_index(&self) -> raft::Result<u64> {
+        Ok(self.start.index + 1)
+    }
+
+    fn last_index(&self) -> raft::Result<u64> {
+        Ok(self.tail.last_index)
+    }
+
+    fn snapshot(&self, _: u64, _: u64) -> raft::Result<eraftpb::Snapshot> {
+        match self.start.index {
+            0 => Err(Error::Store(StorageError::SnapshotTemporarilyUnavailable)),
+            _ => Ok(super::wire::offer(self.start, self.members.clone())),
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! The Raft actor, and all that knows of raft-rs. It never waits for the disk or the machine, so its ticks stay on time.
+
+mod amnesia;
+mod clock;
+mod election;
+mod leader;
+mod log;
+mod logger;
+mod proposer;
+mod ready;
+mod wire;
+
+pub(super) use log::Log;
+
+use super::applier::{Applied, ToApplier};
+use super::keeper::ToKeeper;
+use super::writer::WriterHandle;
+use super::{Batch, PeerEvent, Replica};
+use crate::context::Context;
+use crate::runtime::{Address, Behaviour, spawn};
+use bytes::Bytes;
+use lockstep_protocol::log::{Entry, GroupCommand};
+use lockstep_protocol::peer::{RaftKind, RaftMessage};
+use lockstep_protocol::{NodeId, Position};
+use ractor::ActorCell;
+use raft::{Config, RawNode, StateRole};
+use std::sync::{Arc, atomic::Ordering};
+use std::time::Duration;
+
+const TICK: Duration = Duration::from_millis(100);
+
+/// The most that one append carries, unless one entry is more.
+const APPEND_BYTES_MAX: usize = 1 << 20;
+const APPENDS_IN_FLIGHT_MAX: usize = 64;
+
+/// Past this, what peers send for the log is dropped. They send it again.
+const UNSYNCED_BYTES_MAX: usize = 64 << 20;
+
+const CACHE_IDLE_TICKS: u64 = 100;
+
+pub(super) enum ToRaft {
+    Start,
+    Tick,
+    /// A step of an election that does not wait for a timeout.
+    Hurry,
+    /// Goes to the back of the mailbox, so that all that is waiting shares one round.
+    Flush,
+    Submit(Batch),
+    Upkeep(GroupCommand),
+    Message(NodeId, RaftMessage, Vec<Bytes>),
+    Forwarded {
+        proposal: Bytes,
+        oldest: u64,
+    },
+    Peer(NodeId, PeerEvent),
+    Synced(u64),
+    Applied(Applied),
+    /// Old entries from this index, for a follower.
+    Read(u64, Vec<Entry>),
+    Collected(Position),
+    /// This replica's machine is wrong, so another should lead.
+    Yield,
+}
+
+struct Driver {
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+    myself: Address<ToRaft>,
+    node: RawNode<Log>,
+    writes: ready::Writes,
+    proposer: proposer::Proposer,
+    election: election::Election,
+    amnesia: amnesia::Amnesia,
+    /// Present while this replica leads.
+    office: Option<leader::Office>,
+    clock: clock::Clock,
+    /// Absent until the machine has first reported.
+    applied: Option<Applied>,
+    /// The term and leader that were last acted on.
+    reign: (u64, u64),
+    ticks: u64,
+    is_yielding: bool,
+    is_flush_due: bool,
+}
+
+pub(super) fn start(
+    parent: &ActorCell,
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+    log: Log,
+    writer: WriterHandle,
+) -> Address<ToRaft> {
+    let config = Config {
+        id: context.id.0,
+        applied: log.tail().commit,
+        heartbeat_tick: 1,
+        election_tick: election::PATIENCE_TICKS.start,
+        min_election_tick: election::PATIENCE_TICKS.start,
+        max_election_tick: election::PATIENCE_TICKS.end,
+        max_size_per_msg: context.settings.scaled(APPEND_BYTES_MAX) as u64,
+        max_inflight_msgs: APPENDS_IN_FLIGHT_MAX,
+        check_quorum: true,
+        pre_vote: true,
+        ..Config::default()
+    };
+    replica.status.lock().term = log.tail().term;
+    spawn(Some(parent), move |myself| Driver {
+        writes: ready::Writes::new(writer, log.tail().floor),
+        proposer: proposer::Proposer::new(&context, replica.incarnation),
+        election: election::Election::default(),
+        amnesia: amnesia::Amnesia::new(log.tail().floor),
+        clock: clock::Clock::resume(log.tail(), context.platform.wall_millis()),
+        node: RawNode::new(&config, log, &logger::to_tracing()).expect("the configuration is valid"),
+        office: None,
+        applied: None,
+        reign: (0, 0),
+        ticks: 0,
+        is_yielding: false,
+        is_flush_due: false,
+        context,
+        replica,
+        myself,
+    })
+}
+
+impl Behaviour for Driver {
+    type Message = ToRaft;
+
+    async fn handle(&mut self, message: ToRaft) {
+        self.check_history();
+        match message {
+            ToRaft::Flush => {
+                self.is_flush_due = false;
+                self.send_proposals();
+                return self.handle_ready();
+            }
+            ToRaft::Start => {
+                self.replica.actors().applier.send(ToApplier::Committed(self.node.raft.raft_log.applied));
+                self.myself.send_after(TICK, ToRaft::Tick);
+                self.hurry(None);
+            }
+            ToRaft::Tick => self.tick(),
+            ToRaft::Hurry => self.continue_hurrying(),
+            ToRaft::Submit(batch) => self.proposer.push(batch),
+            ToRaft::Upkeep(command) => self.propose_upkeep(command),
+            ToRaft::Message(peer, message, blobs) => self.receive(peer, message, blobs),
+            ToRaft::Forwarded { proposal, oldest } if !self.is_disk_behind() => self.accept(proposal, oldest),
+            ToRaft::Forwarded { .. } => {}
+            ToRaft::Peer(peer, event) => self.on_peer(peer, event),
+            ToRaft::Synced(number) => self.on_synced(number),
+            ToRaft::Applied(applied) => self.on_applied(applied),
+            ToRaft::Read(first, entries) => self.on_read(first, entries),
+            ToRaft::Collected(start) => self.node.mut_store().start_after(start),
+            ToRaft::Yield => self.is_yielding = true,
+        }
+        self.follow_reign();
+        if !std::mem::replace(&mut self.is_flush_due, true) {
+            self.myself.send(ToRaft::Flush);
+        }
+    }
+}
+
+impl Driver {
+    fn leader(&self) -> Option<NodeId> {
+        Some(NodeId(self.node.raft.leader_id)).filter(|leader| leader.0 != raft::INVALID_ID)
+    }
+
+    fn last(&self) -> Position {
+        let log = &self.node.raft.raft_log;
+        Position { term: log.last_term(), index: log.last_index() }
+    }
+
+    fn is_disk_behind(&self) -> bool {
+        self.writes.unsynced_bytes() > self.context.settings.scaled(UNSYNCED_BYTES_MAX)
+    }
+
+    /// The next tick is timed from this one, so a node that was paused does not think that the others were silent.
+    fn tick(&mut self) {
+        self.myself.send_after(TICK, ToRaft::Tick);
+        self.ticks += 1;
+        self.tick_election();
+        self.follow_reign();
+        self.seek_witnesses();
+        self.register();
+        self.proposer.tick();
+        self.tick_office();
+        if self.ticks.is_multiple_of(CACHE_IDLE_TICKS) {
+            self.replica.cache.clear_if_idle();
+        }
+    }
+
+    /// Acts on a change of term or leader.
+    fn follow_reign(&mut self) {
+        let reign = (self.node.raft.term, self.node.raft.leader_id);
+        let before = std::mem::replace(&mut self.reign, reign);
+        if before == reign {
+            return;
+        }
+        let leader = self.leader().map(|leader| self.context.name_of(leader).to_owned());
+        if let Some(leader) = leader.as_ref().filter(|_| !self.context.is_alone()) {
+            tracing::info!("node {leader} leads group {} in term {}", self.replica.group, reign.0);
+        }
+        let mut status = self.replica.status.lock();
+        (status.term, status.leader) = (reign.0, leader);
+        drop(status);
+        self.office = (self.node.raft.state == StateRole::Leader).then(leader::Office::default);
+        if self.office.is_some() {
+            self.clock.take_office();
+        }
+        if before.0 != reign.0 {
+            self.clock.forget_voters();
+            self.election.hold_back();
+        }
+        self.proposer.start_over();
+    }
+
+    fn on_peer(&mut self, peer: NodeId, event: PeerEvent) {
+        match (event, self.leader()) {
+            (PeerEvent::Connected, None) => self.hurry(None),
+            (PeerEvent::Connected, Some(leader)) if leader == peer => self.proposer.start_over(),
+            (PeerEvent::Connected, _) => self.node.ping(),
+            (PeerEvent::Reset, Some(leader)) if leader == peer => {
+                self.node.raft.become_follower(self.node.raft.term, raft::INVALID_ID);
+                self.hurry(Some(peer));
+            }
+            (PeerEvent::Reset, _) => self.node.report_unreachable(peer.0),
+        }
+    }
+
+    fn receive(&mut self, peer: NodeId, mut message: RaftMessage, blobs: Vec<Bytes>) {
+        if !self.admit(peer, &mut message) || !blobs.is_empty() && self.is_disk_behind() {
+            return;
+        }
+        let is_current = message.term >= self.node.raft.term;
+        match message.kind {
+            RaftKind::Append | RaftKind::Heartbeat if is_current => {
+                self.clock.set(message.now);
+                self.replica.needed_after.store(message.needed_after, Ordering::Relaxed);
+            }
+            RaftKind::VoteResponse if is_current => self.clock.hear_voter(peer, message.now),
+            RaftKind::AppendResponse | RaftKind::HeartbeatResponse if message.term == self.node.raft.term => {
+                self.hear_follower(peer, message.incarnation);
+                if self.heed_loss(peer, &message) {
+                    return;
+                }
+            }
+            RaftKind::SnapshotOffer if !self.reaches(message.log) => {
+                if is_current {
+                    self.replica.actors().keeper.send(ToKeeper::Behind { leader: peer, index: message.log.index });
+                }
+                return;
+            }
+            _ => {}
+        }
+        if let Some(message) = wire::to_raft(peer, &self.context, message, blobs) {
+            let _ = self.node.step(message);
+        }
+    }
+
+    fn reaches(&self, position: Position) -> bool {
+        let log = &self.node.raft.raft_log;
+        position.index <= log.committed || log.match_term(position.index, position.term)
+    }
+}

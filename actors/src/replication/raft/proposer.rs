@@ -1,0 +1,168 @@
+//! Gets this incarnation's batches into the log, once each and in order, whoever leads.
+
+use super::Driver;
+use crate::context::Context;
+use crate::replication::{Batch, applier::Applied, group::ToGroup};
+use crate::runtime::Guard;
+use bytes::Bytes;
+use lockstep_protocol::Incarnation;
+use lockstep_protocol::log::{GroupCommand, Origin, put_command};
+use lockstep_protocol::peer::{Frame, Head};
+use std::collections::VecDeque;
+
+/// With this many proposals unapplied, batches wait and share an entry, until they come to `ENTRY_BYTES`.
+const UNAPPLIED_SMALL_MAX: usize = 8;
+const ENTRY_BYTES: usize = 256 << 10;
+
+/// Without progress for this long, all that is unapplied is sent again. The wait doubles, for the sake of large entries.
+const STALL_TICKS: u32 = 10;
+const STALL_TICKS_MAX: u32 = 40;
+
+const REGISTER_RETRY_TICKS: u64 = 5;
+
+pub(super) struct Proposer {
+    /// With the number of the last proposal made.
+    origin: Origin,
+    entry_bytes: usize,
+    waiting: VecDeque<Batch>,
+    waiting_bytes: usize,
+    unapplied: VecDeque<Proposal>,
+    /// How many of those the present leader has been sent.
+    sent: usize,
+    stalled_ticks: u32,
+    stall_limit: u32,
+    is_registered: bool,
+    next_registration_tick: u64,
+}
+
+struct Proposal {
+    number: u64,
+    data: Bytes,
+    _guards: Vec<Guard>,
+}
+
+impl Proposer {
+    pub fn new(context: &Context, incarnation: Incarnation) -> Self {
+        Self {
+            origin: Origin { node: context.id, incarnation, number: 0 },
+            entry_bytes: context.settings.scaled(ENTRY_BYTES),
+            waiting: VecDeque::new(),
+            waiting_bytes: 0,
+            unapplied: VecDeque::new(),
+            sent: 0,
+            stalled_ticks: 0,
+            stall_limit: STALL_TICKS,
+            is_registered: false,
+            next_registration_tick: 0,
+        }
+    }
+
+    pub fn is_registered(&self) -> bool {
+        self.is_registered
+    }
+
+    pub fn push(&mut self, batch: Batch) {
+        self.waiting_bytes += batch.bytes();
+        self.waiting.push_back(batch);
+    }
+
+    pub fn start_over(&mut self) {
+        (self.sent, self.stalled_ticks, self.next_registration_tick) = (0, 0, 0);
+    }
+
+    pub fn tick(&mut self) {
+        self.stalled_ticks = if self.unapplied.is_empty() { 0 } else { self.stalled_ticks + 1 };
+        if self.stalled_ticks >= self.stall_limit {
+            self.stall_limit = STALL_TICKS_MAX.min(2 * self.stall_limit);
+            self.start_over();
+        }
+    }
+
+    fn seal(&mut self) {
+        while !self.waiting.is_empty()
+            && (self.unapplied.len() < UNAPPLIED_SMALL_MAX || self.waiting_bytes >= self.entry_bytes)
+        {
+            let (mut count, mut bytes) = (0, 0);
+            while bytes < self.entry_bytes && count < self.waiting.len() {
+                (count, bytes) = (count + 1, bytes + self.waiting[count].bytes());
+            }
+            self.waiting_bytes -= bytes;
+            self.origin.number += 1;
+            let (mut data, mut guards) = (Vec::with_capacity(Origin::ENCODED_LEN + bytes), Vec::new());
+            self.origin.write(&mut data);
+            for mut batch in self.waiting.drain(..count) {
+                batch.parts.iter().for_each(|part| data.extend_from_slice(part));
+                guards.append(&mut batch.guards);
+            }
+            self.unapplied.push_back(Proposal { number: self.origin.number, data: data.into(), _guards: guards });
+        }
+    }
+
+    fn release_through(&mut self, number: u64) {
+        while self.unapplied.pop_front_if(|proposal| proposal.number <= number).is_some() {
+            (self.sent, self.stalled_ticks, self.stall_limit) = (self.sent.saturating_sub(1), 0, STALL_TICKS);
+        }
+    }
+}
+
+impl Driver {
+    pub(super) fn send_proposals(&mut self) {
+        if !self.proposer.is_registered {
+            return self.register();
+        }
+        self.proposer.seal();
+        let Some(oldest) = self.proposer.unapplied.front().map(|proposal| proposal.number) else { return };
+        while let Some(proposal) = self.proposer.unapplied.get(self.proposer.sent)
+            && self.send_to_leader(proposal.data.clone(), oldest)
+        {
+            self.proposer.sent += 1;
+        }
+    }
+
+    fn send_to_leader(&mut self, proposal: Bytes, oldest: u64) -> bool {
+        match self.leader() {
+            Some(leader) if leader == self.context.id => {
+                self.accept(proposal, oldest);
+                true
+            }
+            Some(leader) => {
+                let head = Head::Propose { group: self.replica.group, oldest };
+                self.context.peers.send(leader, Frame { head, blobs: vec![proposal] })
+            }
+            None => false,
+        }
+    }
+
+    /// It may be lost. Whoever needs it tries again.
+    pub(super) fn propose_upkeep(&mut self, command: GroupCommand) {
+        let mut data = Vec::new();
+        Origin { number: Origin::UNNUMBERED, ..self.proposer.origin }.write(&mut data);
+        put_command(&mut data, command);
+        self.send_to_leader(data.into(), Origin::UNNUMBERED);
+    }
+
+    /// Waits until the machine has reached the leader's term, since only then does it know which incarnation is the last.
+    pub(super) fn register(&mut self) {
+        let Some(applied) = self.applied.as_ref().filter(|it| it.position.term == self.node.raft.term) else { return };
+        if self.proposer.is_registered || self.ticks < self.proposer.next_registration_tick || self.is_yielding {
+            return;
+        }
+        self.proposer.next_registration_tick = self.ticks + REGISTER_RETRY_TICKS;
+        self.propose_upkeep(GroupCommand::Register { replaces: applied.incarnation, alone: self.context.is_alone() });
+    }
+
+    pub(super) fn on_applied(&mut self, applied: Applied) {
+        self.replica.status.lock().applied = applied.position.index;
+        self.clock.see_entry(applied.time);
+        if applied.incarnation == Some(self.replica.incarnation) {
+            self.proposer.release_through(applied.number);
+            if !std::mem::replace(&mut self.proposer.is_registered, true) {
+                self.context.directory.update(|_| self.replica.start_serving());
+            }
+        } else if self.proposer.is_registered {
+            self.replica.owner.send(ToGroup::Replaced(self.replica.incarnation));
+        }
+        self.applied = Some(applied);
+        self.consider_checkpoint();
+    }
+}

@@ -1,0 +1,163 @@
+//! Carrying out what Raft has decided: writing, sending, and releasing committed entries.
+
+use super::{APPEND_BYTES_MAX, Driver, ToRaft, wire};
+use crate::replication::{applier::ToApplier, writer::WriterHandle};
+use crate::runtime::spawn_task;
+use lockstep_protocol::peer::{Frame, Head, RaftKind};
+use lockstep_protocol::{NodeId, Position, log::Entry};
+use lockstep_storage::Append;
+use raft::eraftpb::{Message, MessageType};
+use raft::{Ready, SnapshotStatus};
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
+
+pub(super) struct Writes {
+    writer: WriterHandle,
+    unsynced: VecDeque<Write>,
+    written_floor: Position,
+}
+
+struct Write {
+    number: u64,
+    /// The last `Ready` that waits for nothing but this write.
+    last_ready: u64,
+    bytes: usize,
+    /// What may be said only once this write is safe.
+    promises: Vec<Message>,
+}
+
+impl Writes {
+    pub fn new(writer: WriterHandle, floor: Position) -> Self {
+        Self { writer, unsynced: VecDeque::new(), written_floor: floor }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.unsynced.is_empty()
+    }
+
+    pub fn unsynced_bytes(&self) -> usize {
+        self.unsynced.iter().map(|write| write.bytes).sum()
+    }
+}
+
+impl Driver {
+    pub(super) fn handle_ready(&mut self) {
+        while self.node.has_ready() || self.writes.written_floor != self.amnesia.floor {
+            let mut ready = self.node.ready();
+            let (number, at_once, persisted) = (ready.number(), ready.take_messages(), ready.take_persisted_messages());
+            self.write(&mut ready);
+            let committed = ready.committed_entries().last().map(|entry| entry.index);
+            self.node.advance_append_async(ready);
+            if let Some(index) = committed {
+                self.node.mut_store().release_through(index);
+                self.node.advance_apply_to(index);
+                self.replica.actors().applier.send(ToApplier::Committed(index));
+            }
+            let (harmless, mut promises): (Vec<_>, Vec<_>) = persisted.into_iter().partition(promises_nothing);
+            match self.writes.unsynced.back_mut() {
+                Some(write) => {
+                    write.last_ready = number;
+                    write.promises.append(&mut promises);
+                }
+                None => self.node.on_persist_ready(number),
+            }
+            at_once.into_iter().chain(harmless).chain(promises).for_each(|message| self.send(message));
+        }
+        self.start_reads();
+    }
+
+    fn write(&mut self, ready: &mut Ready) {
+        let floor = self.amnesia.floor;
+        if std::mem::replace(&mut self.writes.written_floor, floor) == floor && !ready.must_sync() {
+            return;
+        }
+        let entries: Vec<_> = ready.take_entries().into_iter().map(wire::entry_from_raft).collect();
+        self.node.mut_store().extend(&entries);
+        entries.iter().for_each(|entry| self.clock.see_entry(entry.time));
+        let (number, bytes) = (ready.number(), entries.iter().map(Entry::weight).sum());
+        self.writes.unsynced.push_back(Write { number, last_ready: number, bytes, promises: Vec::new() });
+        let state = self.node.raft.hard_state();
+        let (time, wall_millis) = (self.clock.now(), self.context.platform.wall_millis());
+        let append =
+            Append { entries, term: state.term, vote: state.vote, commit: state.commit, floor, time, wall_millis };
+        self.writes.writer.write(number, append);
+    }
+
+    pub(super) fn on_synced(&mut self, number: u64) {
+        while let Some(write) = self.writes.unsynced.pop_front_if(|write| write.number <= number) {
+            self.node.on_persist_ready(write.last_ready);
+            write.promises.into_iter().for_each(|message| self.send(message));
+        }
+    }
+
+    pub(super) fn send(&mut self, message: Message) {
+        let peer = NodeId(message.to);
+        let stamp = wire::Stamp {
+            incarnation: self.replica.incarnation,
+            now: self.clock.now(),
+            needed_after: self.replica.needed_after.load(Ordering::Relaxed),
+        };
+        let Some((message, blobs)) = wire::from_raft(message, stamp) else { return };
+        let (kind, is_refusal) = (message.kind, message.rejected.is_some());
+        let is_sent = self.context.peers.send(peer, Frame { head: Head::Raft(self.replica.group, message), blobs });
+        match kind {
+            // The follower fetches it in its own time. Meanwhile the offer is repeated with each heartbeat.
+            RaftKind::SnapshotOffer => self.node.report_snapshot(peer.0, SnapshotStatus::Failure),
+            RaftKind::Append if !is_sent => self.node.report_unreachable(peer.0),
+            RaftKind::PreVoteResponse if !is_refusal => self.election.hold_back(),
+            _ => {}
+        }
+    }
+
+    fn start_reads(&mut self) {
+        let (last, bytes_max) = (self.node.raft.raft_log.applied, self.context.settings.scaled(APPEND_BYTES_MAX));
+        for first in self.node.mut_store().take_wanted() {
+            let (platform, replica) = (self.context.platform.clone(), self.replica.clone());
+            let mut answer = ReadAnswer { replica: replica.clone(), first, entries: Vec::new() };
+            spawn_task(&self.myself, async move {
+                let store = replica.store.clone();
+                match platform.blocking(move || store.entries(first..=last, bytes_max)).await {
+                    Ok(entries) => answer.entries = entries,
+                    Err(error) => replica.fail(error),
+                }
+                drop(answer);
+            });
+        }
+    }
+
+    /// If nothing was read, it has been collected, and a later heartbeat leads to an offer.
+    pub(super) fn on_read(&mut self, first: u64, entries: Vec<Entry>) {
+        self.node.mut_store().reading.remove(&first);
+        if entries.is_empty() || self.office.is_none() {
+            return;
+        }
+        self.node.mut_store().read = entries.into();
+        for peer in self.context.peer_ids() {
+            if self.node.raft.prs().get(peer.0).is_some_and(|progress| progress.next_idx == first) {
+                // The second asks for the next read, so that it overlaps with sending this one.
+                self.node.raft.send_append(peer.0);
+                self.node.raft.send_append(peer.0);
+            }
+        }
+        self.node.mut_store().read.clear();
+    }
+}
+
+/// Sent when it is dropped, so that a read that dies is not waited for.
+struct ReadAnswer {
+    replica: std::sync::Arc<crate::replication::Replica>,
+    first: u64,
+    entries: Vec<Entry>,
+}
+
+impl Drop for ReadAnswer {
+    fn drop(&mut self) {
+        self.replica.actors().raft.send(ToRaft::Read(self.first, std::mem::take(&mut self.entries)));
+    }
+}
+
+/// Such messages do not wait for the disk, so a slow sync causes no election.
+fn promises_nothing(message: &Message) -> bool {
+    use MessageType::*;
+    matches!(message.msg_type, MsgHeartbeatResponse | MsgRequestPreVote | MsgRequestPreVoteResponse)
+}

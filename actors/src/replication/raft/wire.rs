@@ -1,0 +1,103 @@
+//! Between raft-rs's protobuf types and Lockstep's own. No protobuf is ever parsed.
+
+use crate::context::Context;
+use bytes::Bytes;
+use lockstep_protocol::log::Entry;
+use lockstep_protocol::peer::{RaftKind, RaftMessage};
+use lockstep_protocol::{Incarnation, LogTime, NodeId, Position};
+use raft::eraftpb::{self, ConfState, Message, MessageType};
+
+const KINDS: [(RaftKind, MessageType); 10] = [
+    (RaftKind::Append, MessageType::MsgAppend),
+    (RaftKind::AppendResponse, MessageType::MsgAppendResponse),
+    (RaftKind::Heartbeat, MessageType::MsgHeartbeat),
+    (RaftKind::HeartbeatResponse, MessageType::MsgHeartbeatResponse),
+    (RaftKind::Vote, MessageType::MsgRequestVote),
+    (RaftKind::VoteResponse, MessageType::MsgRequestVoteResponse),
+    (RaftKind::PreVote, MessageType::MsgRequestPreVote),
+    (RaftKind::PreVoteResponse, MessageType::MsgRequestPreVoteResponse),
+    (RaftKind::SnapshotOffer, MessageType::MsgSnapshot),
+    (RaftKind::TimeoutNow, MessageType::MsgTimeoutNow),
+];
+
+/// What every message says about its sender.
+pub(super) struct Stamp {
+    pub incarnation: Incarnation,
+    pub now: LogTime,
+    pub needed_after: u64,
+}
+
+pub(super) fn members(context: &Context) -> ConfState {
+    ConfState { voters: context.member_ids().map(|id| id.0).collect(), ..ConfState::default() }
+}
+
+pub(super) fn offer(position: Position, members: ConfState) -> eraftpb::Snapshot {
+    let mut snapshot = eraftpb::Snapshot::default();
+    let metadata = snapshot.mut_metadata();
+    (metadata.index, metadata.term) = (position.index, position.term);
+    metadata.set_conf_state(members);
+    snapshot
+}
+
+/// The time travels as the entry's context.
+pub(super) fn entry_to_raft(entry: &Entry) -> eraftpb::Entry {
+    let context = Bytes::copy_from_slice(&entry.time.0.to_be_bytes());
+    eraftpb::Entry { index: entry.index, term: entry.term, data: entry.data.clone(), context, ..Default::default() }
+}
+
+pub(super) fn entry_from_raft(entry: eraftpb::Entry) -> Entry {
+    let time = LogTime(entry.context[..].try_into().map_or(0, u64::from_be_bytes));
+    Entry { index: entry.index, term: entry.term, time, data: entry.data }
+}
+
+pub(super) fn from_raft(mut message: Message, stamp: Stamp) -> Option<(RaftMessage, Vec<Bytes>)> {
+    let (kind, _) = *KINDS.iter().find(|(_, kind)| *kind == message.msg_type)?;
+    let entries = message.take_entries().into_iter().map(entry_from_raft);
+    let (entries, blobs) = entries.map(|entry| ((entry.term, entry.time), entry.data)).unzip();
+    let start = message.get_snapshot().get_metadata();
+    let head = RaftMessage {
+        kind,
+        term: message.term,
+        log: match kind {
+            RaftKind::SnapshotOffer => Position { term: start.term, index: start.index },
+            _ => Position { term: message.log_term, index: message.index },
+        },
+        commit: Position { term: message.commit_term, index: message.commit },
+        rejected: message.reject.then_some(message.reject_hint),
+        transfer: message.context == raft::CAMPAIGN_TRANSFER,
+        entries,
+        incarnation: stamp.incarnation,
+        now: stamp.now,
+        needed_after: stamp.needed_after,
+    };
+    Some((head, blobs))
+}
+
+pub(super) fn to_raft(from: NodeId, context: &Context, head: RaftMessage, blobs: Vec<Bytes>) -> Option<Message> {
+    // raft-rs takes a message without a term for one of its own.
+    if head.entries.len() != blobs.len() || head.term == 0 {
+        return None;
+    }
+    let entries = head.entries.into_iter().zip(blobs).zip(head.log.index + 1..);
+    let mut message = Message {
+        msg_type: KINDS.iter().find(|(kind, _)| *kind == head.kind)?.1,
+        from: from.0,
+        to: context.id.0,
+        term: head.term,
+        log_term: head.log.term,
+        index: head.log.index,
+        commit: head.commit.index,
+        commit_term: head.commit.term,
+        reject: head.rejected.is_some(),
+        reject_hint: head.rejected.unwrap_or(0),
+        context: if head.transfer { Bytes::from_static(raft::CAMPAIGN_TRANSFER) } else { Bytes::new() },
+        entries: entries
+            .map(|(((term, time), data), index)| entry_to_raft(&Entry { index, term, time, data }))
+            .collect(),
+        ..Message::default()
+    };
+    if head.kind == RaftKind::SnapshotOffer {
+        message.set_snapshot(offer(head.log, members(context)));
+    }
+    Some(message)
+}

@@ -1,0 +1,256 @@
+//! One incarnation of this node's replica of a group: what its actors share, and its face to the rest of the node.
+
+use super::applier::ToApplier;
+use super::cache::Cache;
+use super::group::ToGroup;
+use super::keeper::ToKeeper;
+use super::raft::ToRaft;
+use super::source::Request;
+use crate::channel::{Inbox, ToChannel};
+use crate::context::Context;
+use crate::runtime::{Address, Budget, Guard, Watched};
+use crate::supervision::Supervisors;
+use lockstep_protocol::log::{Command, put_command};
+use lockstep_protocol::machine::Machine;
+use lockstep_protocol::peer::{CheckpointInfo, Frame, Head};
+use lockstep_protocol::{ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
+use lockstep_storage::{Error, Store};
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use tokio::sync::oneshot;
+
+/// How much may be published and not yet applied. Acks wait behind it, so it is no more than keeps the disk busy.
+const PUBLISH_BYTES_MAX: usize = 8 << 20;
+
+pub(crate) struct Replica {
+    pub group: GroupId,
+    pub incarnation: Incarnation,
+    pub store: Arc<Store>,
+    pub cache: Cache,
+    pub publish_budget: Budget,
+    pub supervisors: Supervisors,
+    pub(super) owner: Address<ToGroup>,
+    pub(super) actors: OnceLock<Actors>,
+    pub(super) status: Mutex<Status>,
+    /// Some follower still needs the entries after this one.
+    pub(super) needed_after: AtomicU64,
+    /// The last checkpoint that was applied, so that a keeper that lags can skip the others.
+    pub(super) latest_checkpoint: AtomicU64,
+    /// Until then a peer is fetching the base checkpoint, which therefore has to stay.
+    pub(super) pinned_until: Mutex<Option<tokio::time::Instant>>,
+    pub(super) clients: Mutex<Clients>,
+    admission: Watched<Admission>,
+    last_id: AtomicU64,
+}
+
+pub(super) struct Actors {
+    pub raft: Address<ToRaft>,
+    pub applier: Address<ToApplier>,
+    pub keeper: Address<ToKeeper>,
+    pub source: Address<Request>,
+}
+
+#[derive(Default)]
+pub(super) struct Clients {
+    pub channels: BTreeMap<ChannelId, Address<ToChannel>>,
+    pub connections: BTreeMap<ConnectionId, Inbox>,
+}
+
+#[derive(Default)]
+enum Admission {
+    #[default]
+    Starting,
+    Serving,
+    Ended(String),
+}
+
+/// How a replica is doing. The counts begin anew with each incarnation.
+#[derive(Clone, Debug, Default)]
+pub struct Status {
+    pub incarnation: Incarnation,
+    pub leader: Option<String>,
+    pub term: u64,
+    pub applied: u64,
+    /// The last checkpoint on which this replica agreed with the others.
+    pub agreed: Option<CheckpointInfo>,
+    /// How many of the digests that were reported differed from the agreed one.
+    pub mismatches: u64,
+    /// This replica's own digest differed, and it is fetching the agreed state.
+    pub is_diverged: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum PeerEvent {
+    /// What was sent to the peer before now may have been lost.
+    Connected,
+    /// The peer's end of a link was closed, as happens when its process dies.
+    Reset,
+}
+
+/// Records for the log. They are applied once, whole, and in the order in which they were submitted.
+#[derive(Default)]
+pub(crate) struct Batch {
+    pub parts: Vec<Vec<u8>>,
+    /// Dropped when the records have been applied, or never will be by this incarnation.
+    pub guards: Vec<Guard>,
+}
+
+impl Batch {
+    pub fn of(command: impl Into<Command>) -> Self {
+        let mut records = Vec::new();
+        put_command(&mut records, command);
+        Self { parts: vec![records], guards: Vec::new() }
+    }
+
+    pub fn guarded(mut self, guard: impl Send + 'static) -> Self {
+        self.guards.push(Box::new(guard));
+        self
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.parts.iter().map(Vec::len).sum()
+    }
+}
+
+impl Replica {
+    pub(super) fn new(
+        context: &Context,
+        group: GroupId,
+        store: Arc<Store>,
+        owner: Address<ToGroup>,
+        supervisors: Supervisors,
+    ) -> Self {
+        let incarnation = Incarnation(u64::from_be_bytes(context.platform.random()));
+        Self {
+            status: Mutex::new(Status { incarnation, agreed: store.base().map(|base| base.info), ..Status::default() }),
+            cache: Cache::new(&context.settings),
+            publish_budget: Budget::new(context.settings.scaled(PUBLISH_BYTES_MAX)),
+            actors: OnceLock::new(),
+            needed_after: AtomicU64::new(0),
+            latest_checkpoint: AtomicU64::new(0),
+            pinned_until: Mutex::new(None),
+            clients: Mutex::default(),
+            admission: Watched::default(),
+            last_id: AtomicU64::new(0),
+            group,
+            incarnation,
+            store,
+            supervisors,
+            owner,
+        }
+    }
+
+    pub(super) fn actors(&self) -> &Actors {
+        self.actors.get().expect("the actors are set before any of them gets a message")
+    }
+
+    pub fn submit(&self, batch: Batch) {
+        self.actors().raft.send(ToRaft::Submit(batch));
+    }
+
+    /// Resolves when all that has been submitted is applied, or this incarnation is over.
+    pub async fn caught_up(&self) {
+        let (guard, dropped) = oneshot::channel::<()>();
+        self.submit(Batch::default().guarded(guard));
+        let _ = dropped.await;
+    }
+
+    pub async fn inspect<T: Send + 'static>(&self, read: impl FnOnce(&Machine) -> T + Send + 'static) -> Option<T> {
+        let (sender, answer) = oneshot::channel();
+        self.actors().applier.send(ToApplier::Inspect(Box::new(move |machine| drop(sender.send(read(machine))))));
+        answer.await.ok()
+    }
+
+    pub fn status(&self) -> Status {
+        self.status.lock().clone()
+    }
+
+    /// Ends this incarnation. The next one reopens the store, which verifies it if it was found damaged.
+    pub fn fail(&self, error: Error) {
+        self.owner.send(ToGroup::Failed(self.incarnation, error));
+    }
+
+    pub fn on_peer(&self, peer: NodeId, event: PeerEvent) {
+        self.actors().raft.send(ToRaft::Peer(peer, event));
+    }
+
+    pub fn on_frame(&self, peer: NodeId, Frame { head, blobs }: Frame) {
+        let actors = self.actors();
+        match head {
+            Head::Raft(_, message) => actors.raft.send(ToRaft::Message(peer, message, blobs)),
+            Head::Propose { oldest, .. } => {
+                blobs.into_iter().for_each(|proposal| actors.raft.send(ToRaft::Forwarded { proposal, oldest }));
+            }
+            Head::Fetch { id, request, .. } => actors.source.send(Request { peer, id, fetch: request }),
+            Head::Fetched { id, answer, .. } => actors.keeper.send(ToKeeper::Fetched((id, answer, blobs))),
+            Head::Ping(_) => {}
+        }
+    }
+
+    /// A number for a connection, channel or consumer.
+    pub fn new_id(&self) -> u64 {
+        self.last_id.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.admission.read(|admission| matches!(admission, Admission::Serving))
+    }
+
+    pub(super) fn start_serving(&self) {
+        self.admission.update(|admission| {
+            if matches!(admission, Admission::Starting) {
+                *admission = Admission::Serving;
+            }
+        });
+    }
+
+    /// Closes every connection with 320, and takes no more. The first reason stands.
+    pub fn dismiss_clients(&self, reason: &str) {
+        self.admission.update(|admission| {
+            if !matches!(admission, Admission::Ended(_)) {
+                *admission = Admission::Ended(reason.into());
+            }
+        });
+        self.clients.lock().channels.values().for_each(|channel| channel.send(ToChannel::Dismissed));
+    }
+
+    /// Resolves with the reason why the clients were dismissed.
+    pub async fn dismissed(&self) -> String {
+        let reason =
+            |admission: &Admission| if let Admission::Ended(why) = admission { Some(why.clone()) } else { None };
+        self.admission.wait(reason).await
+    }
+
+    /// Resolves once the dismissed clients have left, and their last commands have been applied.
+    pub async fn clients_gone(&self) {
+        let had_clients = self.last_id.load(Ordering::Relaxed) > 0;
+        self.admission.wait(|_| self.clients.lock().connections.is_empty().then_some(())).await;
+        if had_clients {
+            self.caught_up().await;
+        }
+    }
+
+    pub fn attach_connection(&self, id: ConnectionId, inbox: Inbox) {
+        self.clients.lock().connections.insert(id, inbox);
+    }
+
+    pub fn detach_connection(&self, id: ConnectionId) {
+        self.clients.lock().connections.remove(&id);
+        if !self.is_serving() {
+            self.admission.update(|_| ());
+        }
+    }
+
+    pub fn attach_channel(&self, id: ChannelId, channel: Address<ToChannel>) {
+        self.clients.lock().channels.insert(id, channel.clone());
+        if !self.is_serving() {
+            channel.send(ToChannel::Dismissed);
+        }
+    }
+
+    pub fn detach_channel(&self, id: ChannelId) {
+        self.clients.lock().channels.remove(&id);
+    }
+}

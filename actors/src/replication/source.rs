@@ -1,0 +1,67 @@
+//! Serves snapshots to peers. They pull one piece at a time, so nothing is kept here for them but a pin.
+
+use super::Replica;
+use crate::context::Context;
+use crate::runtime::{Address, Behaviour, spawn};
+use bytes::Bytes;
+use lockstep_protocol::NodeId;
+use lockstep_protocol::peer::{Fetch, Fetched, Frame, Head};
+use lockstep_storage::{Error, Result};
+use ractor::ActorCell;
+use std::{sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// The most that is asked for or sent at once, unless one entry's messages are more.
+pub(super) const PIECE_BYTES: usize = 4 << 20;
+
+/// How long after a peer's last request nothing is collected.
+pub(super) const PIN: Duration = Duration::from_secs(10);
+
+pub(super) struct Request {
+    pub peer: NodeId,
+    pub id: u64,
+    pub fetch: Fetch,
+}
+
+struct Source {
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+}
+
+pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Replica>) -> Address<Request> {
+    spawn(Some(parent), |_| Source { context, replica })
+}
+
+impl Behaviour for Source {
+    type Message = Request;
+
+    async fn handle(&mut self, Request { peer, id, fetch }: Request) {
+        let (answer, blobs) = match self.find(fetch).await {
+            Ok(Some(found)) => {
+                *self.replica.pinned_until.lock() = Some(Instant::now() + PIN);
+                found
+            }
+            Err(error @ Error::Damaged { .. }) => return self.replica.fail(error),
+            Ok(None) | Err(_) => (Fetched::Unavailable, Vec::new()),
+        };
+        self.context.peers.send(peer, Frame { head: Head::Fetched { group: self.replica.group, id, answer }, blobs });
+    }
+}
+
+impl Source {
+    async fn find(&self, fetch: Fetch) -> Result<Option<(Fetched, Vec<Bytes>)>> {
+        let (store, platform) = (self.replica.store.clone(), &self.context.platform);
+        let blobs = match fetch {
+            Fetch::Describe { at_least } => {
+                let base = store.base().map(|base| base.info).filter(|info| info.position.index >= at_least);
+                return Ok(base.map(|info| (Fetched::Described(info, self.replica.status().term), Vec::new())));
+            }
+            Fetch::Checkpoint { index, offset } => {
+                let len = self.context.settings.scaled(PIECE_BYTES) as u64;
+                platform.blocking(move || store.read_checkpoint(index, offset, len)).await?.map(|piece| vec![piece])
+            }
+            Fetch::Messages(references) => platform.blocking(move || store.messages(&references)).await?,
+        };
+        Ok(blobs.map(|blobs| (Fetched::Data, blobs)))
+    }
+}

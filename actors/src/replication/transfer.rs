@@ -1,0 +1,185 @@
+//! Fetches a snapshot from a peer: an agreed checkpoint, and then the messages that it needs.
+
+use super::source::{PIECE_BYTES, PIN};
+use super::{Replica, group::ToGroup};
+use crate::context::Context;
+use bytes::Bytes;
+use lockstep_protocol::NodeId;
+use lockstep_protocol::log::MessageRef;
+use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched, Head};
+use lockstep_storage::{Snapshot, Store};
+use std::{sync::Arc, time::Duration};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{sleep, timeout};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_DELAY: Duration = Duration::from_millis(300);
+
+/// Messages are stored in parts of about this size.
+const PART_BYTES: usize = 16 << 20;
+
+pub(super) type Answer = (u64, Fetched, Vec<Bytes>);
+
+#[derive(Clone, Copy)]
+pub(super) enum Need {
+    /// The leader's log starts after `index`.
+    CatchUp { leader: NodeId, index: u64 },
+    /// This replica's state was wrong at `index`.
+    Repair { index: u64 },
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error("the peer stopped answering, or no longer has it")]
+    Peer,
+    #[error(transparent)]
+    Disk(#[from] lockstep_storage::Error),
+}
+
+struct Transfer {
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+    answers: UnboundedReceiver<Answer>,
+    /// Messages up to this index are looked for on this node's own disk first.
+    trusted_through: u64,
+}
+
+/// Makes one attempt. While the need lasts, the keeper starts another.
+pub(super) async fn run(context: Arc<Context>, replica: Arc<Replica>, need: Need, answers: UnboundedReceiver<Answer>) {
+    let (peers, at_least, trusted_through) = match need {
+        Need::CatchUp { leader, index } => (vec![leader], index, replica.status().applied),
+        Need::Repair { index } => (context.peer_ids().collect(), index, 0),
+    };
+    let mut transfer = Transfer { context: context.clone(), replica: replica.clone(), answers, trusted_through };
+    for peer in peers {
+        let Ok((Fetched::Described(info, term), _)) = transfer.ask(peer, Fetch::Describe { at_least }).await else {
+            continue;
+        };
+        let (group, name, index) = (replica.group, context.name_of(peer), info.position.index);
+        tracing::info!("fetching a snapshot of group {group} at entry {index} from node {name}");
+        match transfer.fetch(peer, info, term).await {
+            Ok(snapshot) if matches!(need, Need::CatchUp { .. }) && replica.status().applied >= at_least => {
+                let _ = transfer.on_disk(move |store| store.discard_snapshot(&snapshot)).await;
+                return;
+            }
+            Ok(snapshot) => {
+                tracing::info!("installing the snapshot of group {group}");
+                replica.owner.send(ToGroup::Install(replica.incarnation, snapshot));
+                // Until the group ends this incarnation, no other transfer must start.
+                return std::future::pending().await;
+            }
+            Err(failure) => {
+                tracing::warn!("cannot fetch the snapshot of group {group} from node {name}: {failure}");
+                if let Failure::Disk(_) = failure {
+                    // Trying again at once would keep the peer from ever collecting.
+                    sleep(PIN + PIN / 2).await;
+                }
+            }
+        }
+    }
+    sleep(RETRY_DELAY).await;
+}
+
+impl Transfer {
+    async fn ask(&mut self, peer: NodeId, request: Fetch) -> Result<(Fetched, Vec<Bytes>), Failure> {
+        let id = u64::from_be_bytes(self.context.platform.random());
+        if !self.context.peers.send(peer, Head::Fetch { group: self.replica.group, id, request }) {
+            return Err(Failure::Peer);
+        }
+        loop {
+            match timeout(ANSWER_TIMEOUT, self.answers.recv()).await {
+                Ok(Some((answered, ..))) if answered != id => {}
+                Ok(Some((_, Fetched::Unavailable, _)) | None) | Err(_) => return Err(Failure::Peer),
+                Ok(Some((_, answer, blobs))) => return Ok((answer, blobs)),
+            }
+        }
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Store) -> lockstep_storage::Result<T> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let store = self.replica.store.clone();
+        Ok(self.context.platform.blocking(move || job(&store)).await?)
+    }
+
+    async fn fetch(&mut self, peer: NodeId, info: CheckpointInfo, term: u64) -> Result<Snapshot, Failure> {
+        let mut snapshot = self.on_disk(move |store| store.begin_snapshot(info, term)).await?;
+        let fetched = match self.fetch_checkpoint(peer, info, &snapshot).await {
+            Ok(needed) => self.fetch_messages(peer, info, &needed, &mut snapshot).await,
+            Err(failure) => Err(failure),
+        };
+        if let Err(failure) = fetched {
+            self.on_disk(move |store| store.discard_snapshot(&snapshot)).await?;
+            return Err(failure);
+        }
+        Ok(snapshot)
+    }
+
+    async fn fetch_checkpoint(
+        &mut self,
+        peer: NodeId,
+        info: CheckpointInfo,
+        snapshot: &Snapshot,
+    ) -> Result<Vec<MessageRef>, Failure> {
+        let mut offset = 0;
+        while offset < info.len {
+            let (_, mut blobs) = self.ask(peer, Fetch::Checkpoint { index: info.position.index, offset }).await?;
+            let piece = blobs.pop().filter(|piece| !piece.is_empty()).ok_or(Failure::Peer)?;
+            let (snapshot, len) = (snapshot.clone(), piece.len() as u64);
+            self.on_disk(move |store| store.receive_checkpoint(&snapshot, offset, &piece)).await?;
+            offset += len;
+        }
+        let snapshot = snapshot.clone();
+        self.on_disk(move |store| store.needed_messages(&snapshot)).await
+    }
+
+    async fn fetch_messages(
+        &mut self,
+        peer: NodeId,
+        info: CheckpointInfo,
+        mut needed: &[MessageRef],
+        snapshot: &mut Snapshot,
+    ) -> Result<(), Failure> {
+        let (piece_bytes, part_bytes) =
+            (self.context.settings.scaled(PIECE_BYTES), self.context.settings.scaled(PART_BYTES));
+        while !needed.is_empty() {
+            let (mut part, mut messages) = (take_entries(&mut needed, part_bytes), Vec::new());
+            while !part.is_empty() {
+                let references = take_entries(&mut part, piece_bytes);
+                messages.extend(references.iter().copied().zip(self.messages(peer, references).await?));
+            }
+            let mut grown = snapshot.clone();
+            *snapshot =
+                self.on_disk(move |store| store.receive_messages(&mut grown, &messages).map(|()| grown)).await?;
+            // Renews the pin, in case all of that part was found here.
+            self.ask(peer, Fetch::Describe { at_least: info.position.index }).await?;
+        }
+        Ok(())
+    }
+
+    async fn messages(&mut self, peer: NodeId, references: &[MessageRef]) -> Result<Vec<Bytes>, Failure> {
+        if references.iter().all(|reference| reference.index <= self.trusted_through) {
+            let wanted = references.to_vec();
+            if let Ok(Some(messages)) = self.on_disk(move |store| store.messages(&wanted)).await {
+                return Ok(messages);
+            }
+        }
+        let (_, messages) = self.ask(peer, Fetch::Messages(references.to_vec())).await?;
+        let is_as_asked = messages.iter().map(Bytes::len).eq(references.iter().map(|reference| reference.len as usize));
+        if is_as_asked { Ok(messages) } else { Err(Failure::Peer) }
+    }
+}
+
+/// Takes the references of whole entries off the front: those of one, and more while they fit in `bytes_max`.
+fn take_entries<'a>(references: &mut &'a [MessageRef], bytes_max: usize) -> &'a [MessageRef] {
+    let (mut count, mut bytes) = (0, 0);
+    for entry in references.chunk_by(|left, right| left.index == right.index) {
+        bytes += entry.iter().map(|reference| reference.len as usize + size_of::<(MessageRef, Bytes)>()).sum::<usize>();
+        if count > 0 && bytes > bytes_max {
+            break;
+        }
+        count += entry.len();
+    }
+    references.split_off(..count).unwrap_or_default()
+}

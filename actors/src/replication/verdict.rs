@@ -1,0 +1,72 @@
+//! Which digest of a checkpoint is the right one. Every replica reads the same reports in the same order, and so agrees.
+
+use lockstep_protocol::{Digest, NodeId};
+use std::collections::BTreeMap;
+
+pub(super) struct Tally {
+    majority: usize,
+    reports: BTreeMap<NodeId, Digest>,
+    verdict: Option<Digest>,
+}
+
+impl Tally {
+    pub fn new(majority: usize) -> Self {
+        Self { majority, reports: BTreeMap::new(), verdict: None }
+    }
+
+    /// A node's first report stands.
+    pub fn report(&mut self, node: NodeId, digest: Digest) {
+        let digest = *self.reports.entry(node).or_insert(digest);
+        if self.reports.values().filter(|other| **other == digest).count() >= self.majority {
+            self.adopt(digest);
+        }
+    }
+
+    /// Whether this settled it.
+    pub fn adopt(&mut self, digest: Digest) -> bool {
+        let was_open = self.verdict.is_none();
+        self.verdict.get_or_insert(digest);
+        was_open
+    }
+
+    pub fn verdict(&self) -> Option<Digest> {
+        self.verdict
+    }
+
+    pub fn has_heard(&self, node: NodeId) -> bool {
+        self.reports.contains_key(&node)
+    }
+
+    pub fn heard(&self) -> usize {
+        self.reports.len()
+    }
+
+    /// Whether enough have reported for a majority, and still there is none.
+    pub fn is_split(&self) -> bool {
+        self.verdict.is_none() && self.reports.len() >= self.majority
+    }
+
+    pub fn dissenters(&self) -> impl Iterator<Item = NodeId> {
+        let differs = |digest: &Digest| self.verdict.is_some_and(|verdict| verdict != *digest);
+        self.reports.iter().filter(move |(_, digest)| differs(digest)).map(|(node, _)| *node)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_majority_decides_and_a_later_adoption_changes_nothing() {
+        let mut tally = Tally::new(2);
+        tally.report(NodeId(1), Digest(7));
+        tally.report(NodeId(1), Digest(7));
+        assert_eq!((tally.verdict(), tally.is_split()), (None, false));
+        tally.report(NodeId(2), Digest(8));
+        assert!(tally.is_split());
+        tally.report(NodeId(3), Digest(8));
+        assert!(!tally.adopt(Digest(7)));
+        assert_eq!(tally.verdict(), Some(Digest(8)));
+        assert!(tally.dissenters().eq([NodeId(1)]));
+    }
+}

@@ -1,0 +1,79 @@
+//! `lockstep serve`: one node, until a signal stops it.
+
+use super::{Complaint, options::ServeOptions};
+use lockstep_actors::{Acceptor, Listeners, Node, OsPlatform, Settings};
+use lockstep_storage::OsDisk;
+use std::io::{ErrorKind, Write};
+use std::sync::Arc;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Room for thousands of clients that reconnect at once. The kernel may lower it.
+const LISTEN_BACKLOG: u32 = 4096;
+
+pub(super) fn run(options: &ServeOptions) -> Result<(), Complaint> {
+    let settings = options.settings()?;
+    let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
+    logger.with_max_level(options.log).with_target(false).init();
+    // The usual soft limit of 1,024 files would be the limit on connections.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(serve(options, settings))
+}
+
+async fn serve(options: &ServeOptions, settings: Settings) -> Result<(), Complaint> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let amqp = listen(&options.amqp_addr, "--amqp-addr").await?;
+    let http = listen(&options.http_addr, "--http-addr").await?;
+    let mut banner = format!("Lockstep {}, node {}\n", env!("CARGO_PKG_VERSION"), settings.name);
+    banner += &format!("  amqp   {}\n  http   {}\n", amqp.local_addr()?, http.local_addr()?);
+    let mut peers: Option<Arc<dyn Acceptor>> = None;
+    if let Some(address) = options.peer_addr() {
+        let listener = listen(address, "--peer-addr").await?;
+        banner += &format!("  peers  {}\n", listener.local_addr()?);
+        peers = Some(Arc::new(listener));
+    }
+    banner += &format!("  data   {}\n", std::path::absolute(&settings.data_dir)?.display());
+
+    let listeners = Listeners { amqp: Arc::new(amqp), peers };
+    let node = Arc::new(Node::start(settings, Arc::new(OsPlatform::default()), Arc::new(OsDisk), listeners).await?);
+    // A closed stdout is no reason to stop.
+    let _ = std::io::stdout().write_all(banner.as_bytes());
+    let announce = async {
+        node.serving().await;
+        tracing::info!("serving clients");
+        std::future::pending().await
+    };
+    let result = tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        error = node.failed() => Err(error.into()),
+        result = crate::http::serve(http, node.clone()) => result.map_err(Into::into),
+        never = announce => never,
+    };
+    node.shutdown().await;
+    result.inspect(|()| tracing::info!("stopped"))
+}
+
+async fn listen(address: &str, flag: &str) -> Result<TcpListener, Complaint> {
+    let bind = |address: std::net::SocketAddr| {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(LISTEN_BACKLOG)
+    };
+    let resolved = tokio::net::lookup_host(address).await;
+    let mut result = Err(ErrorKind::AddrNotAvailable.into());
+    for candidate in resolved.map_err(|error| format!("cannot resolve {address}: {error}; check {flag}"))? {
+        result = bind(candidate);
+        // A name's other addresses are tried only if this machine lacks the first, not to slip past another broker.
+        if !result.as_ref().is_err_and(|error| error.kind() != ErrorKind::AddrInUse) {
+            break;
+        }
+    }
+    result.map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => {
+            format!("{address} is in use; stop what is listening there, or choose another {flag}").into()
+        }
+        _ => format!("cannot listen on {address}: {error}; choose another {flag}").into(),
+    })
+}

@@ -1,0 +1,92 @@
+//! The HTTP API, in the shape of RabbitMQ's.
+
+use axum::extract::{ConnectInfo, Path, Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router, routing::get};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use lockstep_actors::Node;
+use lockstep_protocol::Name;
+use serde_json::{Value, json};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+use tokio::{net::TcpListener, time::timeout};
+
+/// How long a request waits for a node that has just started.
+const SERVICE_TIMEOUT: Duration = Duration::from_secs(2);
+
+enum Problem {
+    Unauthorised,
+    NotFound,
+    Unavailable,
+}
+
+pub(crate) async fn serve(listener: TcpListener, node: Arc<Node>) -> std::io::Result<()> {
+    let routes = Router::new()
+        .route("/api/queues/{vhost}/{name}", get(queue))
+        .fallback(async || Problem::NotFound)
+        .layer(middleware::from_fn_with_state(node.clone(), authenticate))
+        .with_state(node);
+    axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>()).await
+}
+
+async fn authenticate(
+    State(node): State<Arc<Node>>,
+    ConnectInfo(remote): ConnectInfo<SocketAddr>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let (user, password) = basic_credentials(&request).ok_or(Problem::Unauthorised)?;
+    let checked = timeout(SERVICE_TIMEOUT, node.authenticate(&user, &password, remote.ip())).await;
+    checked.map_err(|_| Problem::Unavailable)?.map_err(|_| Problem::Unauthorised)?;
+    Ok(next.run(request).await)
+}
+
+fn basic_credentials(request: &Request) -> Option<(Vec<u8>, Vec<u8>)> {
+    let (scheme, encoded) = request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    let decoded = BASE64_STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+    let colon = decoded.iter().position(|byte| *byte == b':')?;
+    Some((decoded[..colon].into(), decoded[colon + 1..].into()))
+}
+
+async fn queue(
+    State(node): State<Arc<Node>>,
+    Path((vhost, name)): Path<(String, String)>,
+) -> Result<Json<Value>, Problem> {
+    let group = node.group_of(vhost.as_bytes()).ok_or(Problem::NotFound)?;
+    let wanted = name.clone();
+    let found =
+        timeout(SERVICE_TIMEOUT, node.inspect(group, move |machine| machine.host()?.queue_info(wanted.as_bytes())));
+    let queue = found.await.ok().flatten().ok_or(Problem::Unavailable)?.ok_or(Problem::NotFound)?;
+    Ok(Json(json!({
+        "name": name,
+        "vhost": vhost,
+        "type": Name::from(queue.definition.kind()).to_text(),
+        "durable": queue.definition.durable,
+        "exclusive": queue.definition.exclusive,
+        "auto_delete": queue.definition.auto_delete,
+        "leader": node.status(group).and_then(|status| status.leader),
+        "members": node.members(),
+        "consumers": queue.consumers,
+        "messages": queue.ready + queue.unacked,
+        "messages_ready": queue.ready,
+        "messages_unacknowledged": queue.unacked,
+    })))
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let body = |error, reason| Json(json!({ "error": error, "reason": reason }));
+        match self {
+            Self::Unauthorised => {
+                let challenge = [(header::WWW_AUTHENTICATE, "Basic realm=\"Lockstep\"")];
+                (StatusCode::UNAUTHORIZED, challenge, body("not_authorized", "Not_Authorized")).into_response()
+            }
+            Self::NotFound => (StatusCode::NOT_FOUND, body("Object Not Found", "Not Found")).into_response(),
+            Self::Unavailable => {
+                let reason = "this node is catching up, or cannot reach a majority of its cluster";
+                (StatusCode::SERVICE_UNAVAILABLE, body("Service Unavailable", reason)).into_response()
+            }
+        }
+    }
+}
