@@ -1,0 +1,31 @@
+//! The real binary, driven over real sockets by lapin, and by hand where a library would refuse to misbehave.
+
+mod bad_input;
+mod client;
+mod cluster;
+mod messaging;
+mod process;
+mod raw;
+mod start_up;
+
+use std::time::Duration;
+
+/// Only a test that fails waits this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `find` finds something.
+async fn eventually<T>(what: &str, mut find: impl AsyncFnMut() -> Option<T>) -> T {
+    let polling = async {
+        loop {
+            match find().await {
+                Some(found) => return found,
+                None => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+    };
+    tokio::time::timeout(PATIENCE, polling).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+async fn soon<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, future).await.expect("the broker answers")
+}

@@ -1,0 +1,96 @@
+//! A client that sends whatever it is told to.
+
+use crate::{eventually, process::Node, soon};
+use lockstep_protocol::amqp091::{Frame, FrameKind, Method, PROTOCOL_HEADER, Table, put_content, put_method};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+pub struct Raw {
+    socket: TcpStream,
+    input: Vec<u8>,
+}
+
+impl Raw {
+    pub async fn connect(node: &Node) -> Self {
+        let socket = eventually("the listener", async || TcpStream::connect(&node.amqp).await.ok()).await;
+        Self { socket, input: Vec::new() }
+    }
+
+    /// Gives the broker's answer to the credentials.
+    pub async fn log_in(&mut self, mechanism: &str, response: &[u8], properties: Table) -> Method {
+        self.write(PROTOCOL_HEADER).await;
+        assert!(matches!(self.method().await, Method::ConnectionStart { .. }));
+        let (mechanism, response, locale) = (mechanism.into(), response.into(), "en_US".into());
+        self.ask(0, Method::ConnectionStartOk { properties, mechanism, response, locale }).await
+    }
+
+    /// With channel 1 open.
+    pub async fn open(node: &Node) -> Self {
+        Self::open_with(node, Table::default(), 0).await
+    }
+
+    pub async fn open_with(node: &Node, properties: Table, heartbeat: u16) -> Self {
+        node.logs("serving clients").await;
+        let mut raw = Self::connect(node).await;
+        raw.log_in("PLAIN", b"\0guest\0guest", properties).await;
+        raw.send(0, Method::ConnectionTuneOk { channel_max: 10, frame_max: 4096, heartbeat }).await;
+        let open = Method::ConnectionOpen { virtual_host: "/".into(), capabilities: "".into(), insist: false };
+        assert_eq!(raw.ask(0, open).await, Method::ConnectionOpenOk);
+        assert_eq!(raw.ask(1, Method::ChannelOpen).await, Method::ChannelOpenOk);
+        raw
+    }
+
+    pub async fn write(&mut self, bytes: &[u8]) {
+        self.socket.write_all(bytes).await.unwrap();
+    }
+
+    pub async fn send(&mut self, channel: u16, method: Method) {
+        let mut out = Vec::new();
+        put_method(&mut out, channel, &method);
+        self.write(&out).await;
+    }
+
+    pub async fn ask(&mut self, channel: u16, method: Method) -> Method {
+        self.send(channel, method).await;
+        self.method().await
+    }
+
+    pub async fn publish(&mut self, queue: &str, body: &[u8]) {
+        let (mut out, routing_key) = (Vec::new(), queue.into());
+        put_method(
+            &mut out,
+            1,
+            &Method::BasicPublish { exchange: "".into(), routing_key, mandatory: false, immediate: false },
+        );
+        put_content(&mut out, 1, &[0, 0], body, 4096);
+        self.write(&out).await;
+    }
+
+    /// The next method, passing over content and heartbeats.
+    pub async fn method(&mut self) -> Method {
+        loop {
+            let Some(frame) = Frame::parse(&self.input, 4096).unwrap() else {
+                assert_ne!(soon(self.socket.read_buf(&mut self.input)).await.unwrap(), 0, "the broker hung up");
+                continue;
+            };
+            let (method, len) =
+                ((frame.kind == FrameKind::Method).then(|| Method::parse(frame.payload)), frame.wire_len());
+            self.input.drain(..len);
+            if let Some(method) = method {
+                return method.unwrap();
+            }
+        }
+    }
+
+    /// All that the broker sends until it hangs up.
+    pub async fn rest(mut self) -> Vec<u8> {
+        let _ = soon(self.socket.read_to_end(&mut self.input)).await;
+        self.input
+    }
+}
+
+#[track_caller]
+pub fn assert_closes_connection(method: &Method, expected: u16, words: &str) {
+    let is_expected = matches!(method, Method::ConnectionClose { code, text, .. } if *code == expected && text.to_text().contains(words));
+    assert!(is_expected, "expected {expected} with {words:?}, got {method:?}");
+}
