@@ -79,6 +79,12 @@ impl Context {
         self.directory.wait(serving).await
     }
 
+    /// Like [`Self::serving_replica`], but it has a leader too. A new client is better off elsewhere than waiting here.
+    pub async fn led_replica(&self, group: GroupId) -> Arc<Replica> {
+        let is_led = |replica: &&Arc<Replica>| replica.is_serving() && replica.status().leader.is_some();
+        self.directory.wait(|directory| directory.replicas.get(&group).filter(is_led).cloned()).await
+    }
+
     pub async fn on_disk<T: Send + 'static>(self: &Arc<Self>, job: impl FnOnce(&DataDir) -> T + Send + 'static) -> T {
         let context = self.clone();
         self.platform.blocking(move || job(&context.data_dir)).await

@@ -11,6 +11,8 @@ pub struct Settings {
     /// Absent for a node that runs alone.
     pub cluster: Option<Cluster>,
     pub message_bytes_max: usize,
+    /// Further clients are hung up on, so that the store always has file descriptors.
+    pub connections_max: usize,
     /// How long a node may be silent before what its clients hold goes to others.
     pub node_timeout: Duration,
     /// Publishers are blocked with less disk free. By default an eighth of the disk, up to 256 MiB.
@@ -52,6 +54,7 @@ impl Settings {
             data_dir: data_dir.into(),
             cluster: None,
             message_bytes_max: MESSAGE_BYTES_DEFAULT,
+            connections_max: usize::MAX,
             node_timeout: Self::NODE_TIMEOUT_DEFAULT,
             disk_free_min: None,
             memory_max: None,

@@ -11,12 +11,17 @@ use tokio::signal::unix::{SignalKind, signal};
 /// Room for thousands of clients that reconnect at once. The kernel may lower it.
 const LISTEN_BACKLOG: u32 = 4096;
 
+/// For segments, peers and HTTP.
+const RESERVED_FILES: u64 = 512;
+
 pub(super) fn run(options: &ServeOptions) -> Result<(), Complaint> {
-    let settings = options.settings()?;
+    let mut settings = options.settings()?;
     let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
     logger.with_max_level(options.log).with_target(false).init();
     // The usual soft limit of 1,024 files would be the limit on connections.
-    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    if let Ok(files) = rlimit::increase_nofile_limit(u64::MAX) {
+        settings.connections_max = (files - RESERVED_FILES.min(files / 2)) as usize;
+    }
     tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(serve(options, settings))
 }
 

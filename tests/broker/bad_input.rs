@@ -103,3 +103,19 @@ async fn the_api_wants_a_password_and_a_queue_that_exists() {
     assert_eq!(status("/api/queues/%2F/q", GUEST).await, 404);
     assert_eq!(status("/api/queues/elsewhere/q", GUEST).await, 404);
 }
+
+#[tokio::test]
+async fn bodies_that_never_end_are_bounded_for_a_connection() {
+    let node = Node::alone();
+    let mut raw = Raw::open(&node).await;
+    for channel in 2..=34 {
+        raw.ask(channel, Method::ChannelOpen).await;
+        let (exchange, routing_key) = Default::default();
+        raw.send(channel, Method::BasicPublish { exchange, routing_key, mandatory: false, immediate: false }).await;
+        let announces_16_mib = b"\0\0\0\x0e\0\x3c\0\0\0\0\0\0\x01\0\0\0\0\0\xce";
+        raw.write(&[&[2, 0, channel as u8][..], announces_16_mib].concat()).await;
+    }
+    assert!(
+        matches!(raw.method().await, Method::ChannelClose { code: 406, text, .. } if text.to_text().contains("unfinished"))
+    );
+}

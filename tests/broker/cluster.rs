@@ -65,6 +65,10 @@ async fn after_all_are_killed_any_two_serve_and_one_does_not() {
     assert_closes_connection(&answer, 320, "majority");
     nodes[1].start();
     assert_eq!(nodes[2].channel().await.1.drain("q").await, numbered(0..50));
+
+    nodes[1].kill();
+    nodes[2].queue_when("q", |queue| queue["leader"].is_null()).await;
+    assert_closes_connection(&Raw::connect(&nodes[2]).await.enter(Table::default(), 0).await, 320, "majority");
 }
 
 #[tokio::test]

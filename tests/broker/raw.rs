@@ -24,6 +24,13 @@ impl Raw {
         self.ask(0, Method::ConnectionStartOk { properties, mechanism, response, locale }).await
     }
 
+    /// Gives the broker's answer to `connection.open`.
+    pub async fn enter(&mut self, properties: Table, heartbeat: u16) -> Method {
+        self.log_in("PLAIN", b"\0guest\0guest", properties).await;
+        self.send(0, Method::ConnectionTuneOk { channel_max: 100, frame_max: 4096, heartbeat }).await;
+        self.ask(0, Method::ConnectionOpen { virtual_host: "/".into(), capabilities: "".into(), insist: false }).await
+    }
+
     /// With channel 1 open.
     pub async fn open(node: &Node) -> Self {
         Self::open_with(node, Table::default(), 0).await
@@ -32,10 +39,7 @@ impl Raw {
     pub async fn open_with(node: &Node, properties: Table, heartbeat: u16) -> Self {
         node.logs("serving clients").await;
         let mut raw = Self::connect(node).await;
-        raw.log_in("PLAIN", b"\0guest\0guest", properties).await;
-        raw.send(0, Method::ConnectionTuneOk { channel_max: 10, frame_max: 4096, heartbeat }).await;
-        let open = Method::ConnectionOpen { virtual_host: "/".into(), capabilities: "".into(), insist: false };
-        assert_eq!(raw.ask(0, open).await, Method::ConnectionOpenOk);
+        assert_eq!(raw.enter(properties, heartbeat).await, Method::ConnectionOpenOk);
         assert_eq!(raw.ask(1, Method::ChannelOpen).await, Method::ChannelOpenOk);
         raw
     }

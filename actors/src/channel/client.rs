@@ -6,7 +6,7 @@ use crate::replication::{Batch, Replica};
 use crate::runtime::{Address, Budget, Guard, Permit};
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, MethodId};
-use lockstep_protocol::{ConnectionId, Fault, Name, log::HostCommand};
+use lockstep_protocol::{Code, ConnectionId, Fault, Name, log::HostCommand};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::mpsc;
@@ -16,6 +16,9 @@ const REQUEST_BYTES_MAX: usize = 8 << 20;
 
 /// What has been passed on and not yet taken. Past it deliveries wait as references.
 const OUTPUT_BYTES_MAX: usize = 1 << 20;
+
+/// Open transactions and bodies that have not all arrived. Waiting would not free them, so past it a channel fails.
+const UNFINISHED_BYTES_MAX: usize = 512 << 20;
 
 pub(crate) type Inbox = mpsc::UnboundedSender<ToClient>;
 
@@ -78,6 +81,7 @@ pub(crate) struct Client {
     pub(super) id: ConnectionId,
     pub(super) inbox: Inbox,
     pub(super) output: Budget,
+    unfinished: Budget,
     pub(super) has_exclusive_queues: AtomicBool,
 }
 
@@ -91,8 +95,30 @@ impl Client {
         replica.attach_connection(id, inbox.clone());
         let (requests, output) =
             (Budget::new(REQUEST_BYTES_MAX), Budget::new(context.settings.scaled(OUTPUT_BYTES_MAX)));
-        let has_exclusive_queues = AtomicBool::new(false);
-        (Arc::new(Self { context, replica, abilities, requests, id, inbox, output, has_exclusive_queues }), receiver)
+        let (unfinished, has_exclusive_queues) = (Budget::new(UNFINISHED_BYTES_MAX), AtomicBool::new(false));
+        (
+            Arc::new(Self {
+                context,
+                replica,
+                abilities,
+                requests,
+                id,
+                inbox,
+                output,
+                unfinished,
+                has_exclusive_queues,
+            }),
+            receiver,
+        )
+    }
+
+    pub fn hold_unfinished(&self, bytes: usize) -> Result<Permit, Fault> {
+        if self.unfinished.room() < bytes {
+            return Err(Code::PreconditionFailed.because(format!(
+                "the connection's open transactions and unfinished messages exceed {UNFINISHED_BYTES_MAX} bytes"
+            )));
+        }
+        Ok(self.unfinished.take(bytes))
     }
 
     /// `number` is what the client calls the channel.

@@ -145,7 +145,9 @@ impl Channel {
                 let _ = self.client.inbox.send(ToClient::Outputs { channel: self.last_word.number, outputs, guards });
             }
         }
-        self.outbox.loaded.clear();
+        // Keeping the next one means that a load is never in vain, however long the wait for room.
+        let next = self.outbox.items.front().and_then(|item| item.unwritten().first()).map(|next| next.message.index);
+        self.outbox.loaded.retain(|index, _| Some(*index) == next);
     }
 
     /// Gives back what could not be written, for want of room or of a body.

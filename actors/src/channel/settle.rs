@@ -2,6 +2,7 @@
 
 use super::requests::Request;
 use super::{Channel, Reply, submission::Settlements};
+use crate::runtime::Permit;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::{Code, Epoch, Fault, log::Outcome};
@@ -16,6 +17,7 @@ pub(super) struct Unacked {
 #[derive(Default)]
 pub(super) struct Transaction {
     publishes: Vec<u8>,
+    permits: Vec<Permit>,
     /// By tag, so that a rollback can put them back.
     settled: Vec<(u64, Unacked, Outcome)>,
 }
@@ -25,6 +27,7 @@ impl Channel {
         match &mut self.transaction {
             Some(transaction) => {
                 check_size(transaction.publishes.len() + records.len())?;
+                transaction.permits.push(self.client.hold_unfinished(records.len())?);
                 transaction.publishes.extend_from_slice(&records);
             }
             None => self.submission.publishes(records),
@@ -79,7 +82,7 @@ impl Channel {
     }
 
     pub(super) fn commit(&mut self) -> Result<Request, Fault> {
-        let Transaction { publishes: mut records, settled } = self.end_transaction()?;
+        let Transaction { publishes: mut records, settled, .. } = self.end_transaction()?;
         let mut settlements = Settlements::default();
         settled.into_iter().for_each(|(_, delivery, outcome)| settlements.add(delivery, outcome));
         settlements.write(&mut records);

@@ -1,11 +1,15 @@
 //! Gathers one channel's frames into inputs. A publish's frames go straight into the record that the log will hold.
 
-use crate::channel::Input;
+use crate::channel::{Client, Input};
+use crate::runtime::Permit;
 use lockstep_protocol::amqp091::{ContentHeader, Method, MethodId, Properties, PublishMethod};
 use lockstep_protocol::{Code, Fault, archive::put_long, log::PublishDraft};
 
 /// What is set aside on the word of a content header, before any of the body has come.
 const RESERVE_BYTES_MAX: usize = 256 << 10;
+
+/// Smaller bodies are bounded well enough by the number of channels.
+const COUNTED_BODY_BYTES_MIN: usize = 64 << 10;
 
 /// Roughly what a method takes in memory beside its arguments.
 const METHOD_BYTES: usize = 256;
@@ -16,6 +20,7 @@ pub(super) struct Assembly {
     /// Whole publishes, and then the one that is under way.
     records: Vec<u8>,
     expecting: Expecting,
+    unfinished_body: Option<Permit>,
     method_bytes: usize,
     publish_bytes: usize,
     /// The size of the last run of publishes, as a guess at the next.
@@ -70,7 +75,7 @@ impl Assembly {
     }
 
     #[inline]
-    pub fn header(&mut self, payload: &[u8], body_bytes_max: usize) -> Result<(), Fault> {
+    pub fn header(&mut self, payload: &[u8], client: &Client) -> Result<(), Fault> {
         let draft = match self.expecting {
             Expecting::Header(draft) => draft,
             Expecting::Nothing => return Ok(()),
@@ -79,9 +84,8 @@ impl Assembly {
         };
         let ContentHeader { body_len, properties } = ContentHeader::parse(payload)?;
         Properties::checked(properties)?;
-        if body_len > body_bytes_max as u64 {
-            let cause = format!("message size {body_len} is larger than configured max size {body_bytes_max}");
-            self.refuse(draft, Code::PreconditionFailed.because(cause));
+        if let Err(fault) = self.admit(body_len, client) {
+            self.refuse(draft, fault);
             return Ok(());
         }
         put_long(&mut self.records, properties);
@@ -114,11 +118,24 @@ impl Assembly {
     }
 
     #[inline]
+    fn admit(&mut self, body_len: u64, client: &Client) -> Result<(), Fault> {
+        let limit = client.context.settings.message_bytes_max;
+        if body_len > limit as u64 {
+            return Err(Code::PreconditionFailed
+                .because(format!("message size {body_len} is larger than configured max size {limit}")));
+        }
+        if body_len as usize >= COUNTED_BODY_BYTES_MIN {
+            self.unfinished_body = Some(client.hold_unfinished(body_len as usize)?);
+        }
+        Ok(())
+    }
+
+    #[inline]
     fn expect_body(&mut self, draft: PublishDraft, missing: usize) {
         self.expecting = Expecting::Body(draft, missing);
         if missing == 0 {
             draft.finish(&mut self.records);
-            self.expecting = Expecting::Method;
+            (self.expecting, self.unfinished_body) = (Expecting::Method, None);
         }
     }
 

@@ -68,7 +68,7 @@ impl Connection {
             self.touched.push(number);
         }
         match kind {
-            FrameKind::Header => assembly.header(payload, self.client.context.settings.message_bytes_max)?,
+            FrameKind::Header => assembly.header(payload, &self.client)?,
             FrameKind::Body => assembly.body(payload)?,
             FrameKind::Heartbeat => {
                 return Err(Code::UnexpectedFrame.because("a heartbeat belongs on channel 0").into());

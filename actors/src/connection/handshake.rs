@@ -84,7 +84,7 @@ async fn negotiate(
         })?,
         other => return Err(unexpected("connection.open", &other)),
     };
-    let replica = timeout(SERVICE_TIMEOUT, context.serving_replica(group)).await.map_err(|_| no_majority())?;
+    let replica = timeout(SERVICE_TIMEOUT, context.led_replica(group)).await.map_err(|_| no_majority())?;
     outgoing.put(0, &Method::ConnectionOpenOk);
     Ok(Opened { replica, abilities: abilities(&properties), tuning })
 }
@@ -157,5 +157,5 @@ fn unexpected(expected: &str, got: &Method) -> End {
 
 fn no_majority() -> Fault {
     Code::ConnectionForced
-        .because("this node is not serving yet: it is catching up, or cannot reach a majority of its cluster")
+        .because("this node is not serving: it is catching up, or cannot reach a majority of its cluster")
 }

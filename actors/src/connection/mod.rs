@@ -8,13 +8,14 @@ mod socket;
 
 use crate::channel::{Client, ToClient};
 use crate::context::Context;
-use crate::runtime::spawn_listener;
+use crate::runtime::{Budget, spawn_listener};
 use crate::{Acceptor, Socket};
 use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, MethodId};
 use lockstep_protocol::{Code, Fault};
 use ractor::ActorCell;
 use socket::{Incoming, Outgoing};
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{pin::pin, sync::Arc, time::Duration};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
@@ -64,7 +65,21 @@ impl From<std::io::Error> for End {
 }
 
 pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, acceptor: Arc<dyn Acceptor>) -> ActorCell {
-    spawn_listener(parent, acceptor, move |socket| serve(context.clone(), socket))
+    let (places, is_full) = (Budget::new(context.settings.connections_max), AtomicBool::new(false));
+    spawn_listener(parent, acceptor, move |socket| {
+        let (context, place) = (context.clone(), places.has_room().then(|| places.take(1)));
+        if !is_full.swap(place.is_none(), Ordering::Relaxed) && place.is_none() {
+            tracing::warn!(
+                "refusing connections beyond {}; raise the limit on open files",
+                context.settings.connections_max
+            );
+        }
+        async move {
+            if let Some(_place) = place {
+                serve(context, socket).await;
+            }
+        }
+    })
 }
 
 async fn serve(context: Arc<Context>, Socket { reader, writer, remote }: Socket) {
@@ -156,7 +171,7 @@ impl Connection {
             tokio::select! {
                 biased;
                 reason = &mut dismissed => return Err(Code::ConnectionForced.because(reason).into()),
-                _ = pulse.tick() => self.on_pulse(may_read)?,
+                _ = pulse.tick() => self.on_pulse(may_read && !self.outgoing.is_clogged())?,
                 Some(message) = self.inbox.recv() => {
                     self.take_message(message)?;
                     while let Ok(message) = self.inbox.try_recv() {
@@ -179,14 +194,17 @@ impl Connection {
         if self.silent_pulses > 0 {
             self.incoming.shrink();
         }
-        // A client that is not being read cannot be blamed for silence.
-        self.silent_pulses = if is_reading { self.silent_pulses.saturating_add(1) } else { 0 };
-        if self.tuning.heartbeat.is_none() {
-            return Ok(());
-        }
-        if self.silent_pulses > SILENT_PULSES_MAX {
-            tracing::warn!("closing a connection that has missed two heartbeats");
-            return Err(End::SocketLost);
+        // A client that is not being read cannot be blamed for silence, but it can for taking nothing.
+        let is_taking = has_written || self.outgoing.is_empty();
+        self.silent_pulses = if is_reading || !is_taking { self.silent_pulses.saturating_add(1) } else { 0 };
+        match self.tuning.heartbeat {
+            Some(_) if self.silent_pulses > SILENT_PULSES_MAX => {
+                tracing::warn!("closing a connection that has missed two heartbeats");
+                return Err(End::SocketLost);
+            }
+            None if is_reading => return Ok(()),
+            // Only a write can show that a client that is not being read has gone.
+            _ => {}
         }
         if !has_written && self.outgoing.is_empty() {
             self.outgoing.buffer.extend_from_slice(HEARTBEAT_FRAME);

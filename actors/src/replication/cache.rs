@@ -54,7 +54,8 @@ impl Cache {
     }
 
     pub fn bodies(&self, index: u64) -> Option<Bodies> {
-        let state = self.state.lock();
+        let mut state = self.state.lock();
+        state.is_in_use = true;
         let recent = run_of(&state.recent, index, index, 1).next().map(|entry| Bodies::Whole(entry.data.clone()));
         recent.or_else(|| state.loaded.get(&index).cloned())
     }
@@ -65,17 +66,19 @@ impl Cache {
         if state.loaded.contains_key(&index) {
             return;
         }
-        state.loaded_bytes += bodies.weight();
+        let weight = bodies.weight();
+        state.loaded_bytes += weight;
         state.loaded.insert(index, bodies);
         state.load_order.push_back(index);
-        while state.loaded_bytes > self.loaded_bytes_max
+        // An entry that is larger than the cache would otherwise be read again for each of its messages.
+        while state.loaded_bytes > self.loaded_bytes_max.max(2 * weight)
             && let Some(oldest) = state.load_order.pop_front()
         {
             state.loaded_bytes -= state.loaded.remove(&oldest).map_or(0, |bodies| bodies.weight());
         }
     }
 
-    /// Gives the memory back if nothing has been added since the last call.
+    /// Gives the memory back if nothing has been used since the last call.
     pub(super) fn clear_if_idle(&self) {
         let mut state = self.state.lock();
         if !std::mem::take(&mut state.is_in_use) {

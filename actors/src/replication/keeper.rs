@@ -50,6 +50,7 @@ struct Keeper {
     agreed: Option<Saved>,
     collected: Collected,
     transfer: Option<(ActorCell, mpsc::UnboundedSender<Answer>)>,
+    transfers_begun: u32,
     /// The checkpoint at which this replica was found to be wrong.
     diverged_at: Option<u64>,
     is_review_due: bool,
@@ -81,6 +82,7 @@ pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Repl
         agreed: None,
         collected: Collected::default(),
         transfer: None,
+        transfers_begun: 0,
         diverged_at: None,
         is_review_due: false,
     })
@@ -242,7 +244,8 @@ impl Keeper {
     fn fetch(&mut self, need: Need) {
         if self.transfer.is_none() {
             let (sender, answers) = mpsc::unbounded_channel();
-            let task = transfer::run(self.context.clone(), self.replica.clone(), need, answers);
+            self.transfers_begun += 1;
+            let task = transfer::run(self.context.clone(), self.replica.clone(), need, self.transfers_begun, answers);
             self.transfer = Some((spawn_task(&self.myself, task), sender));
         }
     }

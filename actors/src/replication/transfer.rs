@@ -12,7 +12,9 @@ use std::{sync::Arc, time::Duration};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{sleep, timeout};
 
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// It grows with each attempt, so that a piece that takes longer gets through in the end.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+const ANSWER_TIMEOUT_MAX: Duration = Duration::from_secs(60);
 const RETRY_DELAY: Duration = Duration::from_millis(300);
 
 /// Messages are stored in parts of about this size.
@@ -42,15 +44,24 @@ struct Transfer {
     answers: UnboundedReceiver<Answer>,
     /// Messages up to this index are looked for on this node's own disk first.
     trusted_through: u64,
+    patience: Duration,
 }
 
 /// Makes one attempt. While the need lasts, the keeper starts another.
-pub(super) async fn run(context: Arc<Context>, replica: Arc<Replica>, need: Need, answers: UnboundedReceiver<Answer>) {
+pub(super) async fn run(
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+    need: Need,
+    attempt: u32,
+    answers: UnboundedReceiver<Answer>,
+) {
     let (peers, at_least, trusted_through) = match need {
         Need::CatchUp { leader, index } => (vec![leader], index, replica.status().applied),
         Need::Repair { index } => (context.peer_ids().collect(), index, 0),
     };
-    let mut transfer = Transfer { context: context.clone(), replica: replica.clone(), answers, trusted_through };
+    let patience = ANSWER_TIMEOUT_MAX.min(ANSWER_TIMEOUT * attempt);
+    let mut transfer =
+        Transfer { context: context.clone(), replica: replica.clone(), answers, trusted_through, patience };
     for peer in peers {
         let Ok((Fetched::Described(info, term), _)) = transfer.ask(peer, Fetch::Describe { at_least }).await else {
             continue;
@@ -82,12 +93,13 @@ pub(super) async fn run(context: Arc<Context>, replica: Arc<Replica>, need: Need
 
 impl Transfer {
     async fn ask(&mut self, peer: NodeId, request: Fetch) -> Result<(Fetched, Vec<Bytes>), Failure> {
+        let patience = if matches!(request, Fetch::Describe { .. }) { ANSWER_TIMEOUT } else { self.patience };
         let id = u64::from_be_bytes(self.context.platform.random());
         if !self.context.peers.send(peer, Head::Fetch { group: self.replica.group, id, request }) {
             return Err(Failure::Peer);
         }
         loop {
-            match timeout(ANSWER_TIMEOUT, self.answers.recv()).await {
+            match timeout(patience, self.answers.recv()).await {
                 Ok(Some((answered, ..))) if answered != id => {}
                 Ok(Some((_, Fetched::Unavailable, _)) | None) | Err(_) => return Err(Failure::Peer),
                 Ok(Some((_, answer, blobs))) => return Ok((answer, blobs)),

@@ -15,7 +15,7 @@ const SPARSE_RATIO: u64 = 4;
 /// Roughly what a message takes in a part beside its own bytes.
 const MESSAGE_OVERHEAD: u64 = 16;
 
-/// How many segments' worth of log is kept for a follower. One that is further behind fetches a snapshot.
+/// How many segments' worth of log is kept for a follower, beyond the size of the snapshot that it would need instead.
 const SEGMENTS_KEPT_MAX: u64 = 8;
 
 #[derive(Clone, Debug, Default)]
@@ -34,8 +34,8 @@ impl Store {
     pub fn collect(&self, base: Checkpoint, state: &Machine, keep_after: u64, last: &Collected) -> Result<Collected> {
         self.operate(|| {
             let manifest = self.manifest();
-            let keep_after = keep_after.max(self.oldest_worth_keeping(&manifest));
             let live = live_bytes(&manifest, state);
+            let keep_after = keep_after.max(self.oldest_worth_keeping(&manifest, live.iter().sum()));
             let mut collected = Collected { log_start: manifest.log_start, ..Collected::default() };
             let (mut dropped, mut made) = (Vec::new(), Vec::new());
             let mut copy_budget = self.segment_bytes;
@@ -108,11 +108,11 @@ impl Store {
         })
     }
 
-    fn oldest_worth_keeping(&self, manifest: &Manifest) -> u64 {
+    fn oldest_worth_keeping(&self, manifest: &Manifest, live_bytes: u64) -> u64 {
         let mut bytes = 0;
         let is_too_far_back = |part: &&Part| {
             bytes += part.bytes;
-            bytes > SEGMENTS_KEPT_MAX * self.segment_bytes
+            bytes > SEGMENTS_KEPT_MAX * self.segment_bytes + live_bytes
         };
         manifest.parts.iter().rev().find(is_too_far_back).map_or(0, |part| part.last)
     }

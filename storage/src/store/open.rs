@@ -162,7 +162,9 @@ impl Opening {
     fn start_afresh(&self, names: &[String], mark: Option<Mark>) -> Result<(Manifest, Recovered)> {
         let tail = match mark {
             Some(Mark { sequence, term, vote, reached }) => {
-                Tail { sequence, term, vote, floor: reached, ..Tail::default() }
+                // Only the mark's term and vote are synced, so the log may have reached any entry of that term.
+                let floor = reached.max(Position { term, index: u64::MAX });
+                Tail { sequence, term, vote, floor, ..Tail::default() }
             }
             None => Tail { floor: Position::UNKNOWN, ..Tail::default() },
         };

@@ -7,6 +7,9 @@ use std::{ops::Range, time::Duration};
 /// How long a follower waits for a silent leader.
 pub(super) const PATIENCE_TICKS: Range<usize> = 5..8;
 
+/// A candidate waits twice as long after each term without a leader, since a vote on a slow disk takes several syncs.
+pub(super) const DOUBLINGS_MAX: usize = 3;
+
 /// In a hurry, members take turns of this length, so that they do not split the vote.
 const TURN: Duration = Duration::from_millis(20);
 const TURNS: usize = 25;
@@ -20,6 +23,7 @@ pub(super) struct Election {
     patience: usize,
     hurry: Option<Hurry>,
     hold: usize,
+    leaderless_terms: usize,
 }
 
 struct Hurry {
@@ -30,6 +34,15 @@ struct Hurry {
 }
 
 impl Election {
+    pub fn begin_term(&mut self) {
+        self.leaderless_terms += 1;
+        self.hold_back();
+    }
+
+    pub fn succeed(&mut self) {
+        self.leaderless_terms = 0;
+    }
+
     pub fn hold_back(&mut self) {
         self.hold = HOLD_TURNS;
     }
@@ -37,6 +50,10 @@ impl Election {
 
 impl Driver {
     pub(super) fn tick_election(&mut self) {
+        // With a vote on its way to the disk, the election has not begun for the others.
+        if self.leader().is_none() && !self.writes.is_idle() {
+            return;
+        }
         if self.is_short_of_floor() {
             // The lease on the last leader still has to run out, or this replica would never vote.
             self.node.raft.election_elapsed += 1;
@@ -46,7 +63,8 @@ impl Driver {
             let [draw] = self.context.platform.random();
             self.election.patience = PATIENCE_TICKS.start + usize::from(draw) % PATIENCE_TICKS.len();
         }
-        self.node.raft.set_randomized_election_timeout(self.election.patience);
+        let doublings = self.election.leaderless_terms.saturating_sub(1).min(DOUBLINGS_MAX);
+        self.node.raft.set_randomized_election_timeout(self.election.patience << doublings);
         self.node.tick();
     }
 
@@ -71,7 +89,7 @@ impl Driver {
             self.election.hold = self.election.hold.saturating_sub(1);
         }
         let is_own_turn = hurry.turn % hurry.of == hurry.rank && self.election.hold == 0;
-        if is_own_turn && !self.is_short_of_floor() && !self.is_yielding {
+        if is_own_turn && !self.is_short_of_floor() && !self.should_yield() && self.writes.is_idle() {
             let _ = self.node.campaign();
         }
         self.election.hurry = Some(Hurry { turn: hurry.turn + 1, ..hurry });

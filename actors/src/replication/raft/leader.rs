@@ -63,6 +63,7 @@ impl Driver {
     }
 
     pub(super) fn tick_office(&mut self) {
+        let should_yield = self.should_yield();
         let Some(office) = &mut self.office else { return };
         office.ticks_since_checkpoint += 1;
         office.ticks_with_news += u64::from(self.applied.as_ref().is_some_and(|it| it.bytes_since_checkpoint > 0));
@@ -73,7 +74,7 @@ impl Driver {
             .needed_after
             .store(present.map(|peer| matched(&peer)).min().unwrap_or(u64::MAX), Ordering::Relaxed);
 
-        if !self.is_yielding {
+        if !should_yield {
             self.retire_the_silent();
             self.consider_checkpoint();
         } else if self.ticks.is_multiple_of(TICKS_PER_SECOND)
@@ -85,8 +86,8 @@ impl Driver {
     }
 
     fn retire_the_silent(&mut self) {
+        let limit = self.node_timeout_ticks();
         let (Some(office), Some(applied)) = (&mut self.office, &self.applied) else { return };
-        let limit = (self.context.settings.node_timeout.as_millis() / TICK.as_millis()) as u64;
         office.silent_holders.retain(|holder, _| applied.holders.contains(holder));
         let mut lost = Vec::new();
         for holder in &applied.holders {
@@ -105,7 +106,7 @@ impl Driver {
 
     pub(super) fn consider_checkpoint(&mut self) {
         let (Some(office), Some(applied)) = (&self.office, &self.applied) else { return };
-        if self.is_yielding || applied.position.term < self.node.raft.term || applied.position.index < office.checkpoint
+        if self.is_diverged || applied.position.term < self.node.raft.term || applied.position.index < office.checkpoint
         {
             return;
         }

@@ -79,7 +79,7 @@ struct Driver {
     /// The term and leader that were last acted on.
     reign: (u64, u64),
     ticks: u64,
-    is_yielding: bool,
+    is_diverged: bool,
     is_flush_due: bool,
 }
 
@@ -96,7 +96,7 @@ pub(super) fn start(
         heartbeat_tick: 1,
         election_tick: election::PATIENCE_TICKS.start,
         min_election_tick: election::PATIENCE_TICKS.start,
-        max_election_tick: election::PATIENCE_TICKS.end,
+        max_election_tick: election::PATIENCE_TICKS.end << election::DOUBLINGS_MAX,
         max_size_per_msg: context.settings.scaled(APPEND_BYTES_MAX) as u64,
         max_inflight_msgs: APPENDS_IN_FLIGHT_MAX,
         check_quorum: true,
@@ -115,7 +115,7 @@ pub(super) fn start(
         applied: None,
         reign: (0, 0),
         ticks: 0,
-        is_yielding: false,
+        is_diverged: false,
         is_flush_due: false,
         context,
         replica,
@@ -151,7 +151,7 @@ impl Behaviour for Driver {
             ToRaft::Applied(applied) => self.on_applied(applied),
             ToRaft::Read(first, entries) => self.on_read(first, entries),
             ToRaft::Collected(start) => self.node.mut_store().start_after(start),
-            ToRaft::Yield => self.is_yielding = true,
+            ToRaft::Yield => self.is_diverged = true,
         }
         self.follow_reign();
         if !std::mem::replace(&mut self.is_flush_due, true) {
@@ -174,10 +174,23 @@ impl Driver {
         self.writes.unsynced_bytes() > self.context.settings.scaled(UNSYNCED_BYTES_MAX)
     }
 
+    fn node_timeout_ticks(&self) -> u64 {
+        (self.context.settings.node_timeout.as_millis() / TICK.as_millis()) as u64
+    }
+
+    fn is_disk_stuck(&self) -> bool {
+        self.writes.stalled_ticks > self.node_timeout_ticks()
+    }
+
+    fn should_yield(&self) -> bool {
+        self.is_diverged || self.is_disk_stuck()
+    }
+
     /// The next tick is timed from this one, so a node that was paused does not think that the others were silent.
     fn tick(&mut self) {
         self.myself.send_after(TICK, ToRaft::Tick);
         self.ticks += 1;
+        self.writes.stalled_ticks += u64::from(!self.writes.is_idle());
         self.tick_election();
         self.follow_reign();
         self.seek_witnesses();
@@ -203,13 +216,18 @@ impl Driver {
         let mut status = self.replica.status.lock();
         (status.term, status.leader) = (reign.0, leader);
         drop(status);
+        // Connections may be waiting for a leader.
+        self.context.directory.update(|_| ());
         self.office = (self.node.raft.state == StateRole::Leader).then(leader::Office::default);
         if self.office.is_some() {
             self.clock.take_office();
         }
         if before.0 != reign.0 {
             self.clock.forget_voters();
-            self.election.hold_back();
+            self.election.begin_term();
+        }
+        if self.leader().is_some() {
+            self.election.succeed();
         }
         self.proposer.start_over();
     }

@@ -144,7 +144,7 @@ impl Driver {
     /// Waits until the machine has reached the leader's term, since only then does it know which incarnation is the last.
     pub(super) fn register(&mut self) {
         let Some(applied) = self.applied.as_ref().filter(|it| it.position.term == self.node.raft.term) else { return };
-        if self.proposer.is_registered || self.ticks < self.proposer.next_registration_tick || self.is_yielding {
+        if self.proposer.is_registered || self.ticks < self.proposer.next_registration_tick || self.is_diverged {
             return;
         }
         self.proposer.next_registration_tick = self.ticks + REGISTER_RETRY_TICKS;

@@ -4,7 +4,7 @@ use super::{APPEND_BYTES_MAX, Driver, ToRaft, wire};
 use crate::replication::{applier::ToApplier, writer::WriterHandle};
 use crate::runtime::spawn_task;
 use lockstep_protocol::peer::{Frame, Head, RaftKind};
-use lockstep_protocol::{NodeId, Position, log::Entry};
+use lockstep_protocol::{Incarnation, NodeId, Position, log::Entry};
 use lockstep_storage::Append;
 use raft::eraftpb::{Message, MessageType};
 use raft::{Ready, SnapshotStatus};
@@ -15,6 +15,8 @@ pub(super) struct Writes {
     writer: WriterHandle,
     unsynced: VecDeque<Write>,
     written_floor: Position,
+    /// For how many ticks a sync has been under way.
+    pub stalled_ticks: u64,
 }
 
 struct Write {
@@ -28,7 +30,7 @@ struct Write {
 
 impl Writes {
     pub fn new(writer: WriterHandle, floor: Position) -> Self {
-        Self { writer, unsynced: VecDeque::new(), written_floor: floor }
+        Self { writer, unsynced: VecDeque::new(), written_floor: floor, stalled_ticks: 0 }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -84,6 +86,7 @@ impl Driver {
     }
 
     pub(super) fn on_synced(&mut self, number: u64) {
+        self.writes.stalled_ticks = 0;
         while let Some(write) = self.writes.unsynced.pop_front_if(|write| write.number <= number) {
             self.node.on_persist_ready(write.last_ready);
             write.promises.into_iter().for_each(|message| self.send(message));
@@ -93,7 +96,8 @@ impl Driver {
     pub(super) fn send(&mut self, message: Message) {
         let peer = NodeId(message.to);
         let stamp = wire::Stamp {
-            incarnation: self.replica.incarnation,
+            // What this node's clients hold is of no use to them while nothing is applied here.
+            incarnation: if self.is_disk_stuck() { Incarnation::default() } else { self.replica.incarnation },
             now: self.clock.now(),
             needed_after: self.replica.needed_after.load(Ordering::Relaxed),
         };
