@@ -106,10 +106,7 @@ impl Behaviour for Queue {
 fn read(replica: &Replica, indexes: Vec<u64>) -> Result<Loaded> {
     let (mut loaded, mut bytes) = (Loaded::new(), 0);
     for index in indexes {
-        let bodies = match replica.cache.bodies(index) {
-            None => replica.store.bodies(index)?.inspect(|bodies| replica.cache.keep_loaded(index, bodies.clone())),
-            cached => cached,
-        };
+        let bodies = replica.load_bodies(index)?;
         bytes += bodies.as_ref().map_or(0, Bodies::weight);
         loaded.insert(index, bodies);
         if bytes >= LOAD_BYTES {

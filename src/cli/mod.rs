@@ -1,6 +1,7 @@
 //! The `lockstep` command. Its interface is the command line, not this module.
 
 mod options;
+mod repair;
 mod serve;
 
 use clap::{Parser, Subcommand};
@@ -18,6 +19,8 @@ struct Arguments {
 enum Command {
     /// Run a node, alone or as a member of a cluster
     Serve(options::ServeOptions),
+    /// Salvage a lone node's damaged data into a copy, and list what was lost
+    Repair(repair::RepairOptions),
 }
 
 /// One line for the operator, which says what to do.
@@ -26,6 +29,7 @@ type Complaint = Box<dyn std::error::Error + Send + Sync>;
 pub fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Serve(options) => serve::run(&options),
+        Command::Repair(options) => repair::run(options),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -98,7 +98,7 @@ impl ServeOptions {
     }
 }
 
-fn node_name(text: &str) -> Result<String, String> {
+pub(super) fn node_name(text: &str) -> Result<String, String> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte));
     match is_plain && (1..=NODE_NAME_BYTES_MAX).contains(&text.len()) {
         true => Ok(text.into()),

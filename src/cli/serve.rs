@@ -2,7 +2,7 @@
 
 use super::{Complaint, options::ServeOptions};
 use lockstep_actors::{Acceptor, Listeners, Node, OsPlatform, Settings};
-use lockstep_storage::OsDisk;
+use lockstep_storage::{Error, OsDisk};
 use std::io::{ErrorKind, Write};
 use std::sync::Arc;
 use tokio::net::{TcpListener, TcpSocket};
@@ -40,7 +40,11 @@ async fn serve(options: &ServeOptions, settings: Settings) -> Result<(), Complai
     banner += &format!("  data   {}\n", std::path::absolute(&settings.data_dir)?.display());
 
     let listeners = Listeners { amqp: Arc::new(amqp), peers };
-    let node = Arc::new(Node::start(settings, Arc::new(OsPlatform::default()), Arc::new(OsDisk), listeners).await?);
+    let node = Arc::new(
+        Node::start(settings, Arc::new(OsPlatform::default()), Arc::new(OsDisk), listeners)
+            .await
+            .map_err(|error| advise(&error))?,
+    );
     // A closed stdout is no reason to stop.
     let _ = std::io::stdout().write_all(banner.as_bytes());
     let announce = async {
@@ -51,12 +55,19 @@ async fn serve(options: &ServeOptions, settings: Settings) -> Result<(), Complai
     let result = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
-        error = node.failed() => Err(error.into()),
+        error = node.failed() => Err(advise(&error)),
         result = crate::http::serve(http, node.clone()) => result.map_err(Into::into),
         never = announce => never,
     };
     node.shutdown().await;
     result.inspect(|()| tracing::info!("stopped"))
+}
+
+fn advise(error: &Error) -> Complaint {
+    match error {
+        Error::Damaged { .. } => format!("{error}; `lockstep repair` salvages the rest into a copy").into(),
+        _ => error.to_string().into(),
+    }
 }
 
 async fn listen(address: &str, flag: &str) -> Result<TcpListener, Complaint> {

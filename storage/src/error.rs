@@ -27,6 +27,8 @@ pub enum Error {
         path.display()
     )]
     OtherMembers { path: PathBuf, members: String },
+    #[error("cannot repair {}: {cause}", path.display())]
+    NotRepairable { path: PathBuf, cause: &'static str },
     /// The store has been closed or reopened.
     #[error("the store is closed")]
     Closed,

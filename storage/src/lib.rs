@@ -10,6 +10,7 @@ mod disk;
 mod error;
 mod manifest;
 mod mark;
+mod repair;
 mod segment;
 mod small_file;
 mod store;
@@ -20,6 +21,7 @@ pub use checkpoint::Checkpoint;
 pub use data_dir::{DataDir, Identity};
 pub use disk::{Disk, File, OsDisk, Space};
 pub use error::{Error, Result};
+pub use repair::{Salvaged, repair};
 pub use store::{Append, Collected, Recovered, Snapshot, Store};
 pub use tail::Tail;
 

@@ -18,13 +18,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 type Key = (u64, u32);
 const ENTRIES: TableDefinition<Key, &[u8]> = TableDefinition::new("entries");
-const TAIL_PIECE: u32 = u32::MAX;
+pub const TAIL_PIECE: u32 = u32::MAX;
 
 /// Readers keep their own cache of whole entries, so redb's only has to hold the branches.
 const CACHE_BYTES: usize = 1 << 20;
 
 /// redb rounds a page up to a power of two, so pieces just under one waste the least.
-const PIECE_BYTES: RangeInclusive<usize> = 4 << 10..=256 << 10;
+pub const PIECE_BYTES: RangeInclusive<usize> = 4 << 10..=256 << 10;
 const PAGE_OVERHEAD: usize = 64;
 
 const TRAILER_LEN: usize = 20;
@@ -225,7 +225,7 @@ fn crc(index: u64, parts: &[&[u8]]) -> [u8; 4] {
     hasher.finalize().to_be_bytes()
 }
 
-fn assemble(index: u64, mut stored: Vec<u8>) -> RedbResult<Entry> {
+pub fn assemble(index: u64, mut stored: Vec<u8>) -> RedbResult<Entry> {
     let wrong_crc = || corrupted(format!("entry {index} has the wrong CRC"));
     let data_len = stored.len().checked_sub(TRAILER_LEN).ok_or_else(wrong_crc)?;
     let mut trailer = Cursor(&stored[data_len..]);

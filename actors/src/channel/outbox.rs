@@ -6,10 +6,10 @@ use crate::queue::{Load, Loaded, ToQueues};
 use crate::runtime::Guard;
 use crate::supervision::RESTART_DELAY;
 use bytes::Bytes;
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::amqp091::{Method, Table};
 use lockstep_protocol::log::{Message, Outcome};
 use lockstep_protocol::machine::{Checkout, Delivery};
-use lockstep_protocol::{Code, ConsumerId, QueueId};
+use lockstep_protocol::{Code, ConsumerId, Name, QueueId};
 use lockstep_storage::Bodies;
 use std::collections::VecDeque;
 
@@ -206,6 +206,11 @@ impl Channel {
                 self.unacked.push(unacked);
             }
             parcel.bytes += stored.len() + 64;
+            let stored = if checkout.shows_count && delivery.returns > 0 {
+                with_count(&stored, delivery.returns)
+            } else {
+                stored
+            };
             messages.push((stored, delivery.returns > 0));
         }
         match (to, messages.last()) {
@@ -260,7 +265,19 @@ impl Channel {
     }
 }
 
-fn address(stored: &[u8]) -> (lockstep_protocol::Name, lockstep_protocol::Name) {
-    let message = Message::parse(stored).expect("the machine refers only to messages that it has parsed");
+fn parse(stored: &[u8]) -> Message<'_> {
+    Message::parse(stored).expect("the machine refers only to messages that it has parsed")
+}
+
+fn address(stored: &[u8]) -> (Name, Name) {
+    let message = parse(stored);
     (message.exchange.into(), message.routing_key.into())
+}
+
+fn with_count(stored: &[u8], count: u32) -> Bytes {
+    const HEADER: &str = "x-delivery-count";
+    let message = parse(stored);
+    let others: Table =
+        message.parsed_properties().headers().iter().filter(|(name, _)| *name != HEADER.as_bytes()).collect();
+    message.with_headers(&others.with_integer(HEADER, count.into())).into()
 }

@@ -34,6 +34,8 @@ pub(super) struct Applied {
     pub number: u64,
     /// The peers whose clients hold something.
     pub holders: Vec<(NodeId, Incarnation)>,
+    /// The ticket of the last parked dead letter.
+    pub last_parked: Option<u64>,
     pub last_checkpoint: u64,
     /// The weight of the entries since then, not counting those that only compare checkpoints.
     pub bytes_since_checkpoint: u64,
@@ -176,6 +178,7 @@ impl Applier {
             incarnation: machine.incarnation(own),
             number: machine.applied_number(own),
             holders: holders.filter_map(|peer| Some((peer, machine.incarnation(peer)?))).collect(),
+            last_parked: machine.host().and_then(|host| host.last_parked()),
             last_checkpoint: self.replica.latest_checkpoint.load(Ordering::Relaxed),
             bytes_since_checkpoint: self.bytes_since_checkpoint,
         }));

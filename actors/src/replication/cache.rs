@@ -60,7 +60,7 @@ impl Cache {
         recent.or_else(|| state.loaded.get(&index).cloned())
     }
 
-    pub fn keep_loaded(&self, index: u64, bodies: Bodies) {
+    pub(super) fn keep_loaded(&self, index: u64, bodies: Bodies) {
         let state = &mut *self.state.lock();
         state.is_in_use = true;
         if state.loaded.contains_key(&index) {

@@ -1,7 +1,7 @@
 //! Supervises one group's replica. Whatever goes wrong in it, the cure is the same: a new incarnation from the disk.
 
 use super::replica::{Actors, Replica};
-use super::{applier, keeper, raft, source, writer};
+use super::{applier, courier, keeper, raft, source, writer};
 use crate::context::Context;
 use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn};
 use crate::supervision::{RESTART_DELAY, Supervisors};
@@ -76,9 +76,10 @@ impl Group {
             raft: raft::start(parent, context.clone(), replica.clone(), log, writer.clone()),
             applier: applier::start(parent, context.clone(), replica.clone(), machine),
             keeper: keeper::start(parent, context.clone(), replica.clone()),
+            courier: courier::start(parent, context.clone(), replica.clone()),
             source: source::start(parent, context.clone(), replica.clone()),
         };
-        let cells = [&*actors.raft, writer.actor(), &actors.applier, &actors.keeper, &actors.source];
+        let cells = [&*actors.raft, writer.actor(), &actors.applier, &actors.keeper, &actors.source, &actors.courier];
         let cells = cells.into_iter().cloned().collect();
         replica.actors.get_or_init(|| actors).raft.send(raft::ToRaft::Start);
         context.directory.update(|directory| {

@@ -2,6 +2,7 @@
 
 mod applier;
 mod cache;
+mod courier;
 mod group;
 mod keeper;
 mod raft;

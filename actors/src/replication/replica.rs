@@ -14,7 +14,7 @@ use lockstep_protocol::log::{Command, put_command};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::{CheckpointInfo, Frame, Head};
 use lockstep_protocol::{ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
-use lockstep_storage::{Error, Store};
+use lockstep_storage::{Bodies, Error, Store};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -50,6 +50,7 @@ pub(super) struct Actors {
     pub applier: Address<ToApplier>,
     pub keeper: Address<ToKeeper>,
     pub source: Address<Request>,
+    pub courier: Address<u64>,
 }
 
 #[derive(Default)]
@@ -161,6 +162,14 @@ impl Replica {
         let (sender, answer) = oneshot::channel();
         self.actors().applier.send(ToApplier::Inspect(Box::new(move |machine| drop(sender.send(read(machine))))));
         answer.await.ok()
+    }
+
+    /// The messages of an applied entry, unless they have been collected. It may wait for the disk.
+    pub fn load_bodies(&self, index: u64) -> Result<Option<Bodies>, Error> {
+        match self.cache.bodies(index) {
+            None => Ok(self.store.bodies(index)?.inspect(|bodies| self.cache.keep_loaded(index, bodies.clone()))),
+            cached => Ok(cached),
+        }
     }
 
     pub fn status(&self) -> Status {

@@ -4,11 +4,13 @@
 //! later delivered, so the log is also the store of bodies and a [`MessageRef`] is all that the machine keeps.
 
 mod command;
+mod death;
 mod message;
 mod record;
 
 pub use command::*;
-pub use message::{Message, MessageRef};
+pub use death::{Death, Reason};
+pub use message::{Message, MessageRef, Past};
 pub use record::*;
 
 use crate::archive::{Cursor, Malformed};

@@ -3,7 +3,7 @@
 //! Publishes have a layout of their own, so that they are assembled straight from frames and applied in place.
 //! Everything else is a [`Command`] in rkyv.
 
-use super::{Command, Message};
+use super::{Command, Message, MessageRef, Past};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long, put_long_with};
 use crate::{ChannelId, ConnectionId};
 
@@ -11,6 +11,7 @@ const SENDER: u8 = 1;
 const PUBLISH: u8 = 2;
 const COMMAND: u8 = 3;
 const TRANSACTION: u8 = 4;
+const DEAD_LETTER: u8 = 5;
 
 const HEADER_LEN: usize = 5;
 
@@ -32,6 +33,20 @@ pub struct Publish<'a> {
     pub offset: u32,
 }
 
+impl Publish<'_> {
+    /// Where the message is, given the index of its entry.
+    pub fn reference(&self, index: u64) -> MessageRef {
+        MessageRef { index, offset: self.offset, len: self.stored.len() as u32 }
+    }
+}
+
+/// What the message that was parked under this ticket has become.
+#[derive(Clone, Copy, Debug)]
+pub struct DeadLetter<'a> {
+    pub ticket: u64,
+    pub letter: Publish<'a>,
+}
+
 #[derive(Clone, Debug)]
 pub enum Record<'a> {
     Sender(Sender),
@@ -39,6 +54,7 @@ pub enum Record<'a> {
     Command(Command),
     /// Publishes and settlements that take effect together or not at all.
     Transaction(Records<'a>),
+    DeadLetter(DeadLetter<'a>),
 }
 
 #[derive(Clone, Debug)]
@@ -80,6 +96,11 @@ impl<'a> Records<'a> {
             }),
             COMMAND => Record::Command(Command::decode(payload)?),
             TRANSACTION => Record::Transaction(Self::at(payload, start)),
+            DEAD_LETTER => {
+                let (ticket, stored, offset) = (fields.u64()?, fields.0, start as u32 + 8);
+                let letter = Publish { mandatory: false, message: Message::parse(stored)?, stored, offset };
+                Record::DeadLetter(DeadLetter { ticket, letter })
+            }
             _ => return Err(Malformed("record: unknown kind")),
         })
     }
@@ -116,6 +137,14 @@ pub fn put_transaction(out: &mut Vec<u8>, records: &[u8]) {
     put_long(out, records);
 }
 
+pub fn put_dead_letter(out: &mut Vec<u8>, ticket: u64, write_letter: impl FnOnce(&mut Vec<u8>)) {
+    out.push(DEAD_LETTER);
+    put_long_with(out, |out| {
+        out.extend_from_slice(&ticket.to_be_bytes());
+        write_letter(out);
+    });
+}
+
 pub fn put_publish(out: &mut Vec<u8>, mandatory: bool, message: &Message) {
     let draft = PublishDraft::begin(out, mandatory, message.exchange, message.routing_key);
     put_long(out, message.properties);
@@ -134,7 +163,7 @@ impl PublishDraft {
     pub fn begin(out: &mut Vec<u8>, mandatory: bool, exchange: &[u8], routing_key: &[u8]) -> Self {
         let start = out.len();
         out.extend_from_slice(&[PUBLISH, 0, 0, 0, 0, mandatory.into()]);
-        Message::write_address(out, exchange, routing_key);
+        Message::write_address(out, Past::None, exchange, routing_key);
         Self { start }
     }
 

@@ -60,6 +60,8 @@ pub enum Answer {
 pub struct Checkout {
     pub queue: QueueId,
     pub epoch: Epoch,
+    /// Whether a redelivery gets the header `x-delivery-count`.
+    pub shows_count: bool,
     pub first_number: u64,
     pub messages: Vec<Delivery>,
 }

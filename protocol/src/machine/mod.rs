@@ -8,9 +8,10 @@
 mod effects;
 mod host;
 mod registry;
+mod salvage;
 
 pub use effects::*;
-pub use host::{QueueInfo, VirtualHost};
+pub use host::{QueueInfo, SALVAGE_QUEUE, VirtualHost};
 pub use registry::Registry;
 
 use crate::log::{Command, Entry, GroupCommand, MessageRef, Origin, Record, Records};

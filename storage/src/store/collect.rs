@@ -130,7 +130,7 @@ impl Store {
     }
 
     /// Writes messages, sorted by reference and at least one, into a new part that is not yet in the manifest.
-    pub(super) fn write_thin(&self, messages: &[(MessageRef, bytes::Bytes)]) -> Result<Part> {
+    pub(crate) fn write_thin(&self, messages: &[(MessageRef, bytes::Bytes)]) -> Result<Part> {
         let entries = thin_entries(messages);
         let bytes = messages.iter().map(|(reference, _)| u64::from(reference.len) + MESSAGE_OVERHEAD).sum();
         let (first, last) = (entries[0].index, entries[entries.len() - 1].index);

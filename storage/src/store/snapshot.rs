@@ -72,6 +72,10 @@ impl Store {
 }
 
 impl Snapshot {
+    pub(crate) fn of(checkpoint: Checkpoint, parts: Vec<Part>) -> Self {
+        Self { checkpoint, parts, term: checkpoint.info.position.term }
+    }
+
     /// Replaces the history up to the snapshot. The log after it is kept if it continues from there.
     pub(super) fn install(self, manifest: &mut Manifest, tail: &mut Tail) {
         let position = self.checkpoint.info.position;

@@ -91,7 +91,11 @@ fn one_live_message_keeps_only_itself() {
         put_command(&mut data, ChannelCommand::DeclareQueue { name: "q".into(), definition, generated: false });
         let (routing_key, body) =
             if number == 3 { (&b"q"[..], &b"kept"[..]) } else { (&b"nowhere"[..], &[7; 30_000][..]) };
-        put_publish(&mut data, false, &Message { exchange: b"", routing_key, properties: b"\0\0", body });
+        put_publish(
+            &mut data,
+            false,
+            &Message { past: Past::None, exchange: b"", routing_key, properties: b"\0\0", body },
+        );
         let entry = Entry { index: number + 1, term: 1, time: LogTime(0), data: data.into() };
         machine.apply(&entry, &mut effects);
         append(&store, &[entry]);

@@ -1,6 +1,7 @@
 //! A leader's duties beyond Raft's. All are commands, and none is remembered, so a leader may die at any point.
 
 use super::{Driver, TICK, wire};
+use crate::replication::applier::Applied;
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
 use lockstep_protocol::{Incarnation, NodeId};
@@ -36,6 +37,8 @@ pub(super) struct Office {
     checkpoint: u64,
     ticks_since_checkpoint: u64,
     ticks_with_news: u64,
+    /// The last ticket of which the courier has been told.
+    last_parked: Option<u64>,
 }
 
 impl Driver {
@@ -101,6 +104,15 @@ impl Driver {
         for (node, incarnation) in lost {
             tracing::warn!("node {} is silent; taking back what its clients hold", self.context.name_of(node));
             self.propose_upkeep(GroupCommand::NodeLost { node, incarnation });
+        }
+    }
+
+    pub(super) fn call_courier(&mut self) {
+        if let (Some(office), Some(Applied { last_parked: Some(ticket), .. })) = (&mut self.office, &self.applied)
+            && self.proposer.is_registered()
+            && office.last_parked.replace(*ticket) != Some(*ticket)
+        {
+            self.replica.actors().courier.send(*ticket);
         }
     }
 

@@ -164,5 +164,6 @@ impl Driver {
         }
         self.applied = Some(applied);
         self.consider_checkpoint();
+        self.call_courier();
     }
 }

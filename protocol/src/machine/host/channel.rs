@@ -58,6 +58,7 @@ impl Channel {
     pub fn check_out(
         &mut self,
         queue: QueueId,
+        shows_count: bool,
         consumer: Option<ConsumerId>,
         items: impl Iterator<Item = Item>,
     ) -> Option<Checkout> {
@@ -68,7 +69,7 @@ impl Channel {
             held.push(Held { item, consumer });
             Delivery { message: item.message, returns: item.returns }
         });
-        Some(Checkout { queue, epoch, first_number, messages: messages.collect() })
+        Some(Checkout { queue, epoch, shows_count, first_number, messages: messages.collect() })
     }
 
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
@@ -135,7 +136,7 @@ impl VirtualHost {
             queue.channels.remove(&key);
             for held in held.into_values() {
                 queue.unacked -= 1;
-                queue.requeue(held.item);
+                queue.requeue(held.item, &mut self.dead_letters);
             }
             self.stir(id);
         }

@@ -47,7 +47,7 @@ impl VirtualHost {
         let channel = self.channels.get_or_default(caller.channel);
         channel.link(id, epoch);
         let remaining = wire_count(queue.ready.len());
-        let checkout = channel.check_out(id, None, std::iter::once(item));
+        let checkout = channel.check_out(id, queue.settings.shows_delivery_count, None, std::iter::once(item));
         Ok(checkout.map_or(Answer::Empty, |checkout| Answer::Got { checkout, remaining }))
     }
 
@@ -79,6 +79,7 @@ impl VirtualHost {
 
     fn dispatch_queue(&mut self, id: QueueId, step: &mut Step) {
         let Some(queue) = self.queues.get_mut(id) else { return };
+        let shows_count = queue.settings.shows_delivery_count;
         while queue.ready.len() > 0 && queue.consumers.is_waiting() {
             queue.consumers.take_turn(|(key, consumer_id), consumer, alone| {
                 let items = std::iter::from_fn(|| {
@@ -88,7 +89,9 @@ impl VirtualHost {
                     Some(item)
                 });
                 let items = items.take(if alone { usize::MAX } else { 1 });
-                if let Some(checkout) = self.channels.get_or_default(key).check_out(id, Some(consumer_id), items) {
+                if let Some(checkout) =
+                    self.channels.get_or_default(key).check_out(id, shows_count, Some(consumer_id), items)
+                {
                     step.send(key, Effect::Delivered(consumer_id, checkout));
                 }
             });

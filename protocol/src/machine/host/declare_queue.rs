@@ -1,6 +1,7 @@
 //! Declaring, purging and deleting queues.
 
-use super::{Caller, VirtualHost, queue::Queue, wire_count};
+use super::{Caller, Owner, VirtualHost, queue::Queue, settings::Settings, wire_count};
+use crate::amqp091::{Table, Value};
 use crate::machine::{Answer, Effect, Step};
 use crate::{Code, Fault, Name, QueueId, log::QueueDefinition};
 use std::fmt::Display;
@@ -12,6 +13,18 @@ pub(super) fn check_same<T: PartialEq + Display>(what: &str, field: &str, new: T
     }
     Err(Code::PreconditionFailed
         .because(format!("inequivalent arg '{field}' for {what}: received '{new}' but current is '{old}'")))
+}
+
+pub(super) fn check_same_argument(what: &str, name: &str, new: &Table, old: &Table) -> Result<(), Fault> {
+    match (new.get(name), old.get(name)) {
+        (None, None) => Ok(()),
+        (Some(new), Some(old)) if new.equivalent(old) => Ok(()),
+        (new, old) => {
+            let [new, old] = [new, old].map(|value| value.as_ref().map_or("none".into(), Value::to_string));
+            Err(Code::PreconditionFailed
+                .because(format!("inequivalent arg '{name}' for {what}: received {new} but current is {old}")))
+        }
+    }
 }
 
 pub(super) fn refuse_reserved(kind: &str, name: &Name) -> Result<(), Fault> {
@@ -41,11 +54,7 @@ impl VirtualHost {
         if !generated {
             refuse_reserved("queue", &name)?;
         }
-        if !matches!(definition.kind(), b"classic" | b"quorum") {
-            let kind = Name::from(definition.kind());
-            return Err(Code::PreconditionFailed
-                .because(format!("invalid arg 'x-queue-type' for queue '{name}': unsupported queue type '{kind}'")));
-        }
+        definition.check_arguments(&name)?;
         if let Some(existing) = self.queue_ids.get(&name).and_then(|id| self.queues.get(*id)) {
             let (new, old, what) = (&definition, &existing.definition, format!("queue '{name}'"));
             if existing.owner != new.exclusive.then_some(caller.owner) {
@@ -54,15 +63,23 @@ impl VirtualHost {
             check_same(&what, "durable", new.durable, old.durable)?;
             check_same(&what, "auto_delete", new.auto_delete, old.auto_delete)?;
             check_same(&what, "x-queue-type", Name::from(new.kind()), Name::from(old.kind()))?;
+            for argument in QueueDefinition::compared_arguments() {
+                check_same_argument(&what, argument, &new.arguments, &old.arguments)?;
+            }
             return Ok(existing.summary());
         }
+        let owner = definition.exclusive.then_some(caller.owner);
+        self.add_queue(name.clone(), definition, owner);
+        Ok(Answer::Queue { name, messages: 0, consumers: 0 })
+    }
+
+    pub(super) fn add_queue(&mut self, name: Name, definition: QueueDefinition, owner: Option<Owner>) -> QueueId {
         self.last_queue.0 += 1;
-        let (id, owner) = (self.last_queue, definition.exclusive.then_some(caller.owner));
+        let (id, settings) = (self.last_queue, Settings::of(&definition));
         self.exclusive_queues.extend(owner.map(|owner| (owner, id)));
         Arc::make_mut(&mut self.queue_ids).insert(name.clone(), id);
-        let queue = self.queues.get_or_default(id);
-        *queue = Queue { name, definition, owner, ..Queue::default() };
-        Ok(queue.summary())
+        *self.queues.get_or_default(id) = Queue { name, definition, settings, owner, ..Queue::default() };
+        id
     }
 
     pub(super) fn check_queue(&self, caller: Caller, name: &Name) -> Result<Answer, Fault> {

@@ -3,16 +3,20 @@
 mod channel;
 mod consume;
 mod consumers;
+mod dead_letters;
 mod declare_exchange;
 mod declare_queue;
 mod exchange;
 mod publish;
 mod queue;
 mod ready;
+mod salvage;
+mod settings;
 mod settle;
 mod topic;
 
 pub use queue::QueueInfo;
+pub use salvage::SALVAGE_QUEUE;
 
 use super::{Answer, Effect, Step};
 use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, Record, Records, Sender};
@@ -33,6 +37,7 @@ pub struct VirtualHost {
     exclusive_queues: BTreeSet<(Owner, QueueId)>,
     /// Only channels that consume, get or have failed are here.
     channels: Shared<ChannelKey, Channel>,
+    dead_letters: dead_letters::DeadLetters,
     stale_settlements: u64,
     /// Queues that may have something to deliver. Empty between entries.
     stirred: Vec<QueueId>,
@@ -48,7 +53,7 @@ struct Owner {
 
 /// The channel whose record is being applied.
 #[derive(Clone, Copy)]
-struct Caller {
+pub(super) struct Caller {
     channel: ChannelKey,
     owner: Owner,
     confirms: bool,
@@ -105,6 +110,10 @@ impl VirtualHost {
                 (Record::Command(Command::Host(command)), _) => {
                     route.forget();
                     self.apply_host_command(command, step);
+                    Ok(())
+                }
+                (Record::DeadLetter(letter), _) => {
+                    self.move_dead_letter(&letter, step);
                     Ok(())
                 }
                 (Record::Command(Command::Channel(ChannelCommand::Close)), Some(caller)) => {
@@ -187,7 +196,8 @@ impl VirtualHost {
 
     pub(super) fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
         let ready = self.queues.0.values().flat_map(|queue| queue.ready.messages());
-        ready.chain(self.channels.0.values().flat_map(|channel| channel.messages()))
+        let held = self.channels.0.values().flat_map(|channel| channel.messages());
+        ready.chain(held).chain(self.dead_letters.iter().map(|(_, message)| message))
     }
 
     pub fn queue_info(&self, name: &[u8]) -> Option<QueueInfo> {

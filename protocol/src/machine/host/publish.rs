@@ -11,7 +11,7 @@ use bytes::Bytes;
 pub(super) struct Route<'a> {
     /// The exchange and key that led to `queues`, if nothing else had a say.
     address: Option<(&'a [u8], &'a [u8])>,
-    queues: Vec<QueueId>,
+    pub queues: Vec<QueueId>,
 }
 
 impl Route<'_> {
@@ -30,8 +30,7 @@ impl VirtualHost {
         step: &mut Step,
     ) -> Result<(), Fault> {
         self.route(&publish.message, route)?;
-        let message = MessageRef { index: step.index, offset: publish.offset, len: publish.stored.len() as u32 };
-        self.enqueue(message, &route.queues);
+        self.enqueue(publish.reference(step.index), &route.queues);
         if route.queues.is_empty() && publish.mandatory && step.effects.concerns(caller.channel.node) {
             step.send(caller.channel, Effect::Returned(Bytes::copy_from_slice(publish.stored)));
         }
@@ -41,7 +40,7 @@ impl VirtualHost {
         Ok(())
     }
 
-    fn route<'a>(&self, message: &Message<'a>, route: &mut Route<'a>) -> Result<(), Fault> {
+    pub(super) fn route<'a>(&self, message: &Message<'a>, route: &mut Route<'a>) -> Result<(), Fault> {
         let address = Some((message.exchange, message.routing_key));
         if route.address == address {
             return Ok(());
@@ -62,7 +61,7 @@ impl VirtualHost {
         Ok(())
     }
 
-    fn enqueue(&mut self, message: MessageRef, queues: &[QueueId]) {
+    pub(super) fn enqueue(&mut self, message: MessageRef, queues: &[QueueId]) {
         for &id in queues {
             let Some(queue) = self.queues.get_mut(id) else { continue };
             queue.ready.push(message);

@@ -1,8 +1,11 @@
 //! One queue.
 
 use super::consumers::Consumers;
+use super::dead_letters::DeadLetters;
 use super::ready::{Item, Ready};
+use super::settings::Settings;
 use super::{Owner, channel::ChannelKey, wire_count};
+use crate::log::{Death, MessageRef, Reason};
 use crate::{Name, amqp091::Table, log::QueueDefinition, machine::Answer};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -11,6 +14,7 @@ use std::collections::BTreeSet;
 pub(super) struct Queue {
     pub name: Name,
     pub definition: QueueDefinition,
+    pub settings: Settings,
     pub owner: Option<Owner>,
     pub ready: Ready,
     pub unacked: u64,
@@ -31,8 +35,21 @@ pub struct QueueInfo {
 }
 
 impl Queue {
-    pub fn requeue(&mut self, item: Item) {
-        self.ready.put_back(Item { returns: item.returns.saturating_add(1), ..item });
+    /// Puts a message back in its place, unless it has come back too often.
+    pub fn requeue(&mut self, item: Item, dead_letters: &mut DeadLetters) {
+        let returns = item.returns.saturating_add(1);
+        match self.settings.delivery_limit {
+            Some(limit) if u64::from(returns) > limit => self.bury(item.message, Reason::DeliveryLimit, dead_letters),
+            _ => self.ready.put_back(Item { returns, ..item }),
+        }
+    }
+
+    /// Dead-letters a message that has left the queue, or drops it if there is no exchange for that.
+    pub fn bury(&self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) {
+        if let Some(exchange) = self.settings.dead_letter_exchange.clone() {
+            let routing_key = self.settings.dead_letter_routing_key.clone();
+            dead_letters.park(Death { queue: self.name.clone(), reason, exchange, routing_key }, message);
+        }
     }
 
     pub fn summary(&self) -> Answer {
@@ -47,12 +64,5 @@ impl Queue {
             unacked: self.unacked,
             consumers: self.consumers.len(),
         }
-    }
-}
-
-impl QueueDefinition {
-    /// The `x-queue-type`, which is only remembered: there is one kind of queue.
-    pub fn kind(&self) -> &[u8] {
-        self.arguments.get("x-queue-type").and_then(|value| value.as_string()).unwrap_or(b"classic")
     }
 }

@@ -66,6 +66,15 @@ impl Ready {
         std::mem::replace(self, Self { front: self.front, ..Self::default() }).len
     }
 
+    pub fn retain(&mut self, mut keep: impl FnMut(MessageRef) -> bool) {
+        self.returned.retain(|_, item| keep(item.message));
+        self.fresh.retain_mut(|chunk| {
+            Arc::make_mut(chunk).retain(|message| keep(*message));
+            !chunk.is_empty()
+        });
+        self.len = self.messages().count() as u64;
+    }
+
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
         let returned = self.returned.values().map(|item| item.message);
         returned.chain(self.fresh.iter().flat_map(|chunk| chunk.iter().copied()))

@@ -1,7 +1,7 @@
 //! Acks, rejects and requeues.
 
 use super::{VirtualHost, channel::ChannelKey};
-use crate::log::{Outcome, Settlement};
+use crate::log::{Outcome, Reason, Settlement};
 use crate::machine::{Notice, Step};
 
 impl VirtualHost {
@@ -28,8 +28,10 @@ impl VirtualHost {
         let (mut count, mut run) = (0, 0);
         while let Some(held) = settled.next() {
             (count, run) = (count + 1, run + 1);
-            if settlement.outcome == Outcome::Requeue {
-                queue.requeue(held.item);
+            match settlement.outcome {
+                Outcome::Ack => {}
+                Outcome::Requeue => queue.requeue(held.item, &mut self.dead_letters),
+                Outcome::Discard => queue.bury(held.item.message, Reason::Rejected, &mut self.dead_letters),
             }
             // A consumer is looked up once for each run of its deliveries.
             if settled.peek().is_none_or(|next| next.consumer != held.consumer) {

@@ -1,0 +1,80 @@
+//! Turns parked messages into dead letters. It is asked to while this replica leads.
+
+use super::{Batch, Replica};
+use crate::context::Context;
+use crate::runtime::{Address, Behaviour, Budget, spawn};
+use lockstep_protocol::log::{Death, Message, MessageRef, put_dead_letter};
+use lockstep_protocol::machine::Machine;
+use lockstep_storage::Result;
+use ractor::ActorCell;
+use std::sync::Arc;
+
+/// How much is read for one batch, and how much may be on its way to the log.
+const BATCH_BYTES: usize = 1 << 20;
+const IN_FLIGHT_BYTES: usize = 4 << 20;
+
+type Parked = (u64, Death, MessageRef);
+
+struct Courier {
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+    in_flight: Budget,
+    /// What is submitted gets applied whoever leads, so no ticket is answered twice from here.
+    last_answered: u64,
+}
+
+pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Replica>) -> Address<u64> {
+    let in_flight = Budget::new(context.settings.scaled(IN_FLIGHT_BYTES));
+    spawn(Some(parent), |_| Courier { context, replica, in_flight, last_answered: 0 })
+}
+
+impl Behaviour for Courier {
+    /// The last ticket.
+    type Message = u64;
+
+    async fn handle(&mut self, last: u64) {
+        while self.last_answered < last {
+            self.in_flight.wait_for_room().await;
+            let (after, bytes) = (self.last_answered, self.context.settings.scaled(BATCH_BYTES));
+            let parked =
+                self.replica.inspect(move |machine| next_batch(machine, after, bytes)).await.unwrap_or_default();
+            let Some((ticket, ..)) = parked.last() else { return };
+            self.last_answered = *ticket;
+            let (replica, unix_seconds) = (self.replica.clone(), self.context.platform.wall_millis() / 1000);
+            match self.context.platform.blocking(move || write_letters(&replica, &parked, unix_seconds)).await {
+                Ok(records) => {
+                    let permit = self.in_flight.take(records.len());
+                    self.replica.submit(Batch { parts: vec![records], guards: vec![Box::new(permit)] });
+                }
+                Err(error) => return self.replica.fail(error),
+            }
+        }
+    }
+}
+
+fn next_batch(machine: &Machine, after: u64, bytes_max: usize) -> Vec<Parked> {
+    let mut bytes = 0;
+    let unanswered =
+        machine.host().into_iter().flat_map(|host| host.parked()).skip_while(|(ticket, ..)| *ticket <= after);
+    let batch = unanswered.take_while(|(.., message)| {
+        let has_room = bytes < bytes_max;
+        bytes += message.cost() as usize;
+        has_room
+    });
+    batch.map(|(ticket, death, message)| (ticket, death.clone(), message)).collect()
+}
+
+fn write_letters(replica: &Replica, parked: &[Parked], unix_seconds: u64) -> Result<Vec<u8>> {
+    let mut records = Vec::new();
+    for neighbours in parked.chunk_by(|left, right| left.2.index == right.2.index) {
+        let bodies = replica.load_bodies(neighbours[0].2.index)?;
+        for (ticket, death, reference) in neighbours {
+            // One that has been collected was moved by an earlier leader.
+            let stored = bodies.as_ref().and_then(|bodies| bodies.get(*reference));
+            if let Some(Ok(message)) = stored.as_deref().map(Message::parse) {
+                put_dead_letter(&mut records, *ticket, |out| death.write_letter(&message, unix_seconds, out));
+            }
+        }
+    }
+    Ok(records)
+}

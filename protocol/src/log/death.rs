@@ -1,0 +1,115 @@
+//! A dead letter's history, in the headers that RabbitMQ gives it.
+
+use super::{Message, Past};
+use crate::Name;
+use crate::amqp091::{Property, Table, TableRef, Value};
+use rkyv::{Archive, Deserialize, Serialize};
+
+/// The history keeps this many pairs of queue and reason, so that the headers stay bounded.
+const DEATHS_MAX: usize = 256;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Rejected,
+    DeliveryLimit,
+}
+
+/// Why a message left its queue, and where it is to go.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Death {
+    pub queue: Name,
+    pub reason: Reason,
+    pub exchange: Name,
+    /// In place of the message's own.
+    pub routing_key: Option<Name>,
+}
+
+impl Reason {
+    fn word(self) -> &'static str {
+        match self {
+            Self::Rejected => "rejected",
+            Self::DeliveryLimit => "delivery_limit",
+        }
+    }
+}
+
+impl Death {
+    /// Writes the dead letter that the message becomes. Its body, and all that is not about its death, stay as they are.
+    pub fn write_letter(&self, message: &Message, unix_seconds: u64, out: &mut Vec<u8>) {
+        let is_first = message.past == Past::None;
+        let is_replaced = |name: &[u8]| {
+            name == b"x-death" || name.starts_with(b"x-last-death-") || is_first && name.starts_with(b"x-first-death-")
+        };
+        let properties = message.parsed_properties();
+        let mut headers: Table = properties.headers().iter().filter(|(name, _)| !is_replaced(name)).collect();
+        let history = self.history(message, unix_seconds);
+        headers = headers.with_array("x-death", history.iter().map(Table::as_value));
+        for which in ["first", "last"].into_iter().skip(usize::from(!is_first)) {
+            headers = headers
+                .with_string(&format!("x-{which}-death-exchange"), message.exchange)
+                .with_string(&format!("x-{which}-death-queue"), &*self.queue)
+                .with_string(&format!("x-{which}-death-reason"), self.reason.word());
+        }
+        let properties =
+            properties.with(Property::Headers, Some(headers.view().as_bytes())).with(Property::Expiration, None);
+        let is_rerouted = self.routing_key.is_some() || message.past == Past::Rerouted;
+        let letter = Message {
+            past: if is_rerouted { Past::Rerouted } else { Past::Died },
+            exchange: &self.exchange,
+            routing_key: self.routing_key.as_deref().unwrap_or(message.routing_key),
+            properties: &properties.to_bytes(),
+            body: message.body,
+        };
+        letter.write(out);
+    }
+
+    /// The latest first. A repeated death is counted, and keeps its first details.
+    fn history(&self, message: &Message, unix_seconds: u64) -> Vec<Table> {
+        let is_same = |death: &TableRef| {
+            text(*death, "queue") == &*self.queue && text(*death, "reason") == self.reason.word().as_bytes()
+        };
+        let latest = match message.deaths().find(is_same) {
+            Some(earlier) => {
+                let count = earlier.get("count").and_then(Value::as_integer).unwrap_or(0).saturating_add(1);
+                earlier.iter().filter(|(name, _)| *name != b"count").collect::<Table>().with_integer("count", count)
+            }
+            None => self.first_record(message, unix_seconds),
+        };
+        let others = message.deaths().filter(|death| !is_same(death)).map(Table::from);
+        std::iter::once(latest).chain(others).take(DEATHS_MAX).collect()
+    }
+
+    fn first_record(&self, message: &Message, unix_seconds: u64) -> Table {
+        let keys = std::iter::once(message.routing_key).chain(message.copy_keys("CC"));
+        let record = Table::default()
+            .with_integer("count", 1)
+            .with_string("reason", self.reason.word())
+            .with_string("queue", &*self.queue)
+            .with_timestamp("time", unix_seconds)
+            .with_string("exchange", message.exchange)
+            .with_array("routing-keys", keys.map(Value::string));
+        match message.parsed_properties().get(Property::Expiration) {
+            Some(expiration) => record.with_string("original-expiration", expiration),
+            None => record,
+        }
+    }
+}
+
+impl<'a> Message<'a> {
+    /// An `x-death` that a client published is only a header.
+    fn deaths(&self) -> impl Iterator<Item = TableRef<'a>> + use<'a> {
+        let deaths = (self.past != Past::None).then(|| self.parsed_properties().headers().get("x-death")?.as_array());
+        deaths.flatten().into_iter().flatten().filter_map(Value::as_table)
+    }
+
+    /// Whether going to this queue would close a cycle in which no client had a say.
+    pub fn would_cycle(&self, queue: &[u8]) -> bool {
+        let mut unattended =
+            self.deaths().take_while(|death| text(*death, "reason") != Reason::Rejected.word().as_bytes());
+        unattended.any(|death| text(death, "queue") == queue)
+    }
+}
+
+fn text<'a>(table: TableRef<'a>, name: &str) -> &'a [u8] {
+    table.get(name).and_then(Value::as_string).unwrap_or_default()
+}

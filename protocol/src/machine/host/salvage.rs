@@ -1,0 +1,66 @@
+//! Rebuilding a state from a log with holes, for `lockstep repair`. No replica ever runs this.
+//!
+//! After a hole, a delivery's number may stand for another message than it did. So from there on nothing is settled:
+//! messages may come back that had been acked, but none goes missing that had not.
+
+use super::{Caller, VirtualHost, publish::Route};
+use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, QueueDefinition, Record, Records};
+use crate::{Name, machine::Step};
+use std::collections::BTreeMap;
+
+/// Takes the messages whose own queues are no longer known.
+pub const SALVAGE_QUEUE: &str = "lockstep.salvaged";
+
+impl VirtualHost {
+    pub(in crate::machine) fn salvage(&mut self, records: Records, caller: &mut Option<Caller>, step: &mut Step) {
+        use ChannelCommand::*;
+        for record in records.flatten() {
+            match (record, *caller) {
+                (Record::Sender(sender), _) => *caller = Some(Caller::new(step.node, sender)),
+                (Record::Transaction(records), _) => self.salvage(records, caller, step),
+                (Record::Publish(publish), _) => {
+                    let (mut route, message) = (Route::default(), publish.reference(step.index));
+                    match self.route(&publish.message, &mut route) {
+                        Ok(()) if !route.queues.is_empty() => self.enqueue(message, &route.queues),
+                        _ => self.adopt_orphan(message),
+                    }
+                }
+                // Its original may have been in the hole.
+                (Record::DeadLetter(dead), _) => self.adopt_orphan(dead.letter.reference(step.index)),
+                (Record::Command(Command::Host(command @ HostCommand::CloseConnection(_))), _) => {
+                    self.apply_host_command(command, step);
+                }
+                (Record::Command(Command::Channel(command)), Some(caller))
+                    if matches!(command, DeclareExchange { .. } | DeclareQueue { .. } | Bind(_) | Unbind(_)) =>
+                {
+                    let _ = self.apply_channel_command(caller, command, step);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn adopt_orphan(&mut self, message: MessageRef) {
+        let id = self.queue_ids.get(SALVAGE_QUEUE.as_bytes()).copied().unwrap_or_else(|| {
+            self.add_queue(SALVAGE_QUEUE.into(), QueueDefinition { durable: true, ..QueueDefinition::default() }, None)
+        });
+        self.enqueue(message, &[id]);
+    }
+
+    /// Drops the waiting messages that `is_lost` picks, and counts them by queue.
+    pub fn drop_lost(&mut self, is_lost: impl Fn(MessageRef) -> bool) -> BTreeMap<Name, u64> {
+        let mut counts = BTreeMap::new();
+        let mut keep = |queue: &Name, message| {
+            let is_lost = is_lost(message);
+            if is_lost {
+                *counts.entry(queue.clone()).or_default() += 1;
+            }
+            !is_lost
+        };
+        for queue in self.queues.0.values_mut().map(std::sync::Arc::make_mut) {
+            queue.ready.retain(|message| keep(&queue.name, message));
+        }
+        self.dead_letters.retain(|death, message| keep(&death.queue, message));
+        counts
+    }
+}

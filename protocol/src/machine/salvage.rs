@@ -1,0 +1,39 @@
+//! What `lockstep repair` may do to a state, beside applying entries.
+
+use super::{Effects, Machine, State, Step, VirtualHost};
+use crate::log::{Entry, Origin};
+use crate::{Incarnation, NodeId};
+
+impl Machine {
+    /// Applies what is safe to of an entry that comes after a hole in the log.
+    pub fn salvage(&mut self, entry: &Entry) {
+        (self.position, self.time) = (entry.position(), self.time.max(entry.time));
+        let Ok((origin, records)) = Origin::parse(&entry.data) else { return };
+        let effects = &mut Effects::new(NodeId(0), Incarnation(0));
+        match &mut self.state {
+            State::Registry(registry) => registry.apply(records),
+            State::Host(host) => {
+                host.salvage(records, &mut None, &mut Step { index: entry.index, node: origin.node, effects })
+            }
+        }
+    }
+
+    /// Takes back all that any channel holds.
+    pub fn release_all(&mut self) {
+        let State::Host(host) = &mut self.state else { return };
+        let effects = &mut Effects::new(NodeId(0), Incarnation(0));
+        for &node in self.proposers.keys() {
+            host.forget_node(node, false, &mut Step { index: self.position.index, node, effects });
+        }
+    }
+
+    /// Moves past lost entries, so that their indexes are not used again.
+    pub fn skip_to(&mut self, index: u64) {
+        self.position.index = self.position.index.max(index);
+        self.position.term = self.position.term.max(self.position.index.min(1));
+    }
+
+    pub fn host_mut(&mut self) -> Option<&mut VirtualHost> {
+        if let State::Host(host) = &mut self.state { Some(host) } else { None }
+    }
+}

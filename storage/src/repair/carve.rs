@@ -1,0 +1,61 @@
+//! Finds entries in a segment that redb may refuse to open, by looking at every page for a leaf.
+//!
+//! This relies on redb's documented leaf layout: a type byte, padding, a count, the end of each value, the keys, and the
+//! values. Pages that were freed may still be found, so a piece can have several candidates. The entry's CRC picks.
+
+use crate::segment::{PIECE_BYTES, TAIL_PIECE, assemble};
+use lockstep_protocol::log::Entry;
+use std::collections::BTreeMap;
+
+const LEAF: u8 = 1;
+const LEAF_HEADER_LEN: usize = 4;
+const KEY_LEN: usize = 12;
+
+/// How many ways of putting an entry together are tried.
+const ATTEMPTS_MAX: usize = 16;
+
+type Pieces<'a> = BTreeMap<u32, Vec<&'a [u8]>>;
+
+pub(super) fn carve(file: &[u8]) -> BTreeMap<u64, Entry> {
+    let mut found: BTreeMap<u64, Pieces> = BTreeMap::new();
+    for start in (0..file.len()).step_by(*PIECE_BYTES.start()) {
+        for (index, piece, value) in leaf(&file[start..]).filter(|(_, piece, _)| *piece != TAIL_PIECE) {
+            let candidates = found.entry(index).or_default().entry(piece).or_default();
+            if !candidates.contains(&value) {
+                candidates.push(value);
+            }
+        }
+    }
+    found.into_iter().filter_map(|(index, pieces)| Some((index, put_together(index, &pieces)?))).collect()
+}
+
+/// The rows of the leaf that begins here, leaving out those whose bounds make no sense.
+fn leaf(page: &[u8]) -> impl Iterator<Item = (u64, u32, &[u8])> {
+    let count = match page {
+        [LEAF, _, low, high, ..] => usize::from(u16::from_le_bytes([*low, *high])),
+        _ => 0,
+    };
+    let keys = LEAF_HEADER_LEN + 4 * count;
+    let values = keys + KEY_LEN * count;
+    let word = move |at: usize| Some(u32::from_le_bytes(*page.get(at..)?.first_chunk()?));
+    let end_of = move |row: usize| word(LEAF_HEADER_LEN + 4 * row).map(|end| end as usize);
+    (0..count).filter_map(move |row| {
+        let (start, end) = (if row == 0 { values } else { end_of(row - 1)? }, end_of(row)?);
+        let key = keys + KEY_LEN * row;
+        let value = page.get(start..end).filter(|_| start >= values && end <= 2 * *PIECE_BYTES.end())?;
+        Some((u64::from_le_bytes(*page.get(key..)?.first_chunk()?), word(key + 8)?, value))
+    })
+}
+
+fn put_together(index: u64, pieces: &Pieces) -> Option<Entry> {
+    let in_a_row: Vec<_> = pieces.iter().zip(0..).take_while(|((piece, _), expected)| *piece == expected).collect();
+    let ways = in_a_row.iter().fold(1usize, |ways, ((_, candidates), _)| ways.saturating_mul(candidates.len()));
+    (0..ways.min(ATTEMPTS_MAX)).find_map(|mut way| {
+        let mut stored = Vec::new();
+        for ((_, candidates), _) in &in_a_row {
+            stored.extend_from_slice(candidates[way % candidates.len()]);
+            way /= candidates.len();
+        }
+        assemble(index, stored).ok()
+    })
+}

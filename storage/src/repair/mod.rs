@@ -1,0 +1,132 @@
+//! Salvaging a lone node's damaged directory into a new one. The old one is only read.
+
+mod carve;
+mod remains;
+
+use crate::data_dir::{GROUP_PREFIX, IDENTITY, LOCK};
+use crate::error::At;
+use crate::{Bodies, DataDir, Disk, Error, Identity, Result, SEGMENT_BYTES_DEFAULT, small_file};
+use lockstep_protocol::log::MessageRef;
+use lockstep_protocol::machine::{Effects, Machine};
+use lockstep_protocol::{GroupId, Incarnation, Name, NodeId};
+use remains::{Remains, unless_damaged};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::{path::Path, sync::Arc};
+
+const PART_BYTES: usize = 16 << 20;
+
+/// What became of one group.
+pub struct Salvaged {
+    pub group: GroupId,
+    pub state: Machine,
+    /// What these entries did is not known.
+    pub lost_entries: Vec<RangeInclusive<u64>>,
+    /// Entries after the first lost one were found, and their settlements were not applied.
+    pub has_skipped_acks: bool,
+    /// By queue, the messages that were waiting and whose bodies are gone.
+    pub lost_messages: BTreeMap<Name, u64>,
+}
+
+/// `fresh` stands in for the identity if that is lost. Gives the identity of the copy too.
+pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, fresh: Identity) -> Result<(Identity, Vec<Salvaged>)> {
+    let names = disk.list(from).at(from)?;
+    let mut groups: BTreeSet<_> =
+        names.iter().filter_map(|name| name.strip_prefix(GROUP_PREFIX)?.parse().ok().map(GroupId)).collect();
+    if groups.is_empty() && !names.iter().any(|name| name == IDENTITY) {
+        return Err(Error::NotRepairable { path: from.into(), cause: "it is not a data directory; check --data-dir" });
+    }
+    let _lock = disk.lock(&from.join(LOCK)).at(from)?.ok_or_else(|| Error::Locked(from.into()))?;
+    let mut identity = unless_damaged(small_file::read::<Identity>(&*disk, &from.join(IDENTITY)))?.unwrap_or(fresh);
+    if identity.members.len() > 1 {
+        return Err(Error::NotRepairable {
+            path: from.into(),
+            cause: "it is a cluster member's; start it, and its peers repair it",
+        });
+    }
+    if disk.list(into).is_ok_and(|names| !names.is_empty()) {
+        return Err(Error::NotRepairable {
+            path: from.into(),
+            cause: "the directory for the copy is not empty; choose another --into",
+        });
+    }
+    groups.append(&mut identity.groups);
+    let copy = DataDir::open(disk.clone(), into, identity.clone(), SEGMENT_BYTES_DEFAULT)?;
+    let salvage = |group| {
+        let mut remains = Remains::survey(&*disk, &from.join(format!("{GROUP_PREFIX}{group}")))?;
+        let mut salvaged = replay(group, &mut remains)?;
+        save(&mut salvaged, &mut remains, &copy)?;
+        Ok(salvaged)
+    };
+    let salvaged = groups.into_iter().map(salvage).collect::<Result<_>>();
+    copy.close();
+    Ok((identity, salvaged?))
+}
+
+fn replay(group: GroupId, remains: &mut Remains) -> Result<Salvaged> {
+    let mut state = remains.checkpoint.take().unwrap_or_else(|| Machine::new(group));
+    let (mut lost_entries, mut has_skipped_acks) = (Vec::new(), false);
+    let (mut next, mut effects) = (state.position().index + 1, Effects::new(NodeId(0), Incarnation(0)));
+    let start = next;
+    for index in remains.indexes().into_iter().filter(|index| *index >= start) {
+        let Some(entry) = remains.whole(index)? else {
+            // Only a lost checkpoint knew which queues these were in.
+            if let (Some(Bodies::Thin(messages)), Some(host)) = (remains.bodies(index)?, state.host_mut()) {
+                for (offset, message) in messages.iter() {
+                    host.adopt_orphan(MessageRef { index, offset: *offset, len: message.len() as u32 });
+                }
+            }
+            continue;
+        };
+        if index > next {
+            lost_entries.push(next..=index - 1);
+            state.release_all();
+            has_skipped_acks = true;
+        }
+        if has_skipped_acks {
+            state.salvage(&entry)
+        } else {
+            state.apply(&entry, &mut effects)
+        }
+        effects.notices.clear();
+        next = index + 1;
+    }
+    if next <= remains.last_index {
+        lost_entries.push(next..=remains.last_index);
+    }
+    state.release_all();
+    state.skip_to(remains.last_index);
+    Ok(Salvaged { group, state, lost_entries, has_skipped_acks, lost_messages: BTreeMap::new() })
+}
+
+/// Stores the state as a snapshot of itself.
+fn save(salvaged: &mut Salvaged, remains: &mut Remains, copy: &DataDir) -> Result<()> {
+    let mut live: Vec<_> = salvaged.state.live_messages().collect();
+    live.sort_unstable();
+    live.dedup();
+    let (store, _) = copy.open_group(salvaged.group, None)?;
+    let (mut parts, mut lost) = (Vec::new(), BTreeSet::new());
+    let (mut messages, mut bytes) = (Vec::new(), 0);
+    for neighbours in live.chunk_by(|left, right| left.index == right.index) {
+        let bodies = remains.bodies(neighbours[0].index)?;
+        for reference in neighbours {
+            match bodies.as_ref().and_then(|bodies| bodies.get(*reference)) {
+                Some(message) => messages.push((*reference, bytes::Bytes::copy_from_slice(&message))),
+                None => drop(lost.insert(*reference)),
+            }
+            bytes += reference.cost() as usize;
+        }
+        if bytes >= PART_BYTES && !messages.is_empty() {
+            parts.push(store.write_thin(&std::mem::take(&mut messages))?);
+            bytes = 0;
+        }
+    }
+    if !messages.is_empty() {
+        parts.push(store.write_thin(&messages)?);
+    }
+    if let Some(host) = salvaged.state.host_mut() {
+        salvaged.lost_messages = host.drop_lost(|message| lost.contains(&message));
+    }
+    let snapshot = crate::Snapshot::of(store.write_checkpoint(&salvaged.state)?, parts);
+    copy.open_group(salvaged.group, Some(snapshot)).map(drop)
+}

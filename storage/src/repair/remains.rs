@@ -1,0 +1,103 @@
+//! What can still be read of one group's files, whatever its manifest says.
+
+use super::carve::carve;
+use crate::error::At;
+use crate::manifest::{MANIFEST, Manifest, file_number};
+use crate::mark::{MARK, Mark};
+use crate::{Bodies, Disk, Error, Result, checkpoint, small_file};
+use lockstep_protocol::{log::Entry, machine::Machine};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+pub(super) struct Remains<'a> {
+    disk: &'a dyn Disk,
+    /// The thin ones first, and then by age, so that a later one has the better copy of an entry.
+    segments: Vec<(bool, u64, PathBuf)>,
+    /// Which of the segments each entry is taken from.
+    sources: BTreeMap<u64, usize>,
+    /// The entries of the segment that was last read.
+    carved: Option<(usize, BTreeMap<u64, Entry>)>,
+    /// The latest checkpoint that is whole.
+    pub checkpoint: Option<Machine>,
+    /// How far the log is known to have reached.
+    pub last_index: u64,
+}
+
+impl<'a> Remains<'a> {
+    pub fn survey(disk: &'a dyn Disk, directory: &Path) -> Result<Self> {
+        let mut remains =
+            Self { disk, segments: Vec::new(), sources: [].into(), carved: None, checkpoint: None, last_index: 0 };
+        for name in unless_damaged(disk.list(directory).expected_at(directory))?.unwrap_or_default() {
+            let (Some(number), path) = (file_number(&name), directory.join(&name)) else { continue };
+            if !name.ends_with(".checkpoint") {
+                remains.segments.push((name.ends_with(".log"), number, path));
+            } else if let Some((machine, _)) = unless_damaged(checkpoint::read(disk, &path))?
+                && remains.checkpoint.as_ref().is_none_or(|best| best.position() < machine.position())
+            {
+                remains.checkpoint = Some(machine);
+            }
+        }
+        remains.segments.sort();
+        for source in 0..remains.segments.len() {
+            let indexes: Vec<_> = remains.read(source)?.keys().copied().collect();
+            remains.sources.extend(indexes.into_iter().map(|index| (index, source)));
+        }
+        let mark = unless_damaged(small_file::read::<Mark>(disk, &directory.join(MARK)))?;
+        let manifest = unless_damaged(small_file::read::<Manifest>(disk, &directory.join(MANIFEST)))?;
+        let known = [mark.map(|it| it.reached.index), manifest.map(|it| it.base_index()), remains.indexes().pop()];
+        remains.last_index = known.into_iter().flatten().max().unwrap_or(0);
+        Ok(remains)
+    }
+
+    pub fn indexes(&self) -> Vec<u64> {
+        self.sources.keys().copied().collect()
+    }
+
+    /// The entry, if it is here with all its commands.
+    pub fn whole(&mut self, index: u64) -> Result<Option<Entry>> {
+        Ok(self.find(index)?.and_then(|(is_whole, entry)| is_whole.then_some(entry)))
+    }
+
+    pub fn bodies(&mut self, index: u64) -> Result<Option<Bodies>> {
+        let bodies = |(is_whole, entry): (bool, Entry)| {
+            if is_whole { Bodies::Whole(entry.data) } else { Bodies::from_thin(&entry.data) }
+        };
+        Ok(self.find(index)?.map(bodies))
+    }
+
+    fn find(&mut self, index: u64) -> Result<Option<(bool, Entry)>> {
+        let Some(&source) = self.sources.get(&index) else { return Ok(None) };
+        let is_whole = self.segments[source].0;
+        Ok(self.read(source)?.get(&index).map(|entry| (is_whole, entry.clone())))
+    }
+
+    fn read(&mut self, source: usize) -> Result<&BTreeMap<u64, Entry>> {
+        let known = self.carved.take().filter(|(known, _)| *known == source);
+        let carved = match known {
+            Some(carved) => carved,
+            None => {
+                let path = &self.segments[source].2;
+                (source, carve(&read_tolerantly(&*self.disk.open(path).at(path)?).at(path)?))
+            }
+        };
+        Ok(&self.carved.insert(carved).1)
+    }
+}
+
+/// A bad sector costs its page, and not the file.
+fn read_tolerantly(file: &dyn crate::File) -> std::io::Result<Vec<u8>> {
+    file.read_all().or_else(|_| {
+        let mut bytes = vec![0; file.size()? as usize];
+        for (page, offset) in bytes.chunks_mut(4096).zip((0..).step_by(4096)) {
+            let _ = file.read(offset, page);
+        }
+        Ok(bytes)
+    })
+}
+
+pub(super) fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Damaged { .. }) => Ok(None),
+        result => result.map(Some),
+    }
+}
