@@ -57,16 +57,21 @@ pub(crate) async fn watch_resources(context: Arc<Context>) {
         let platform = platform.clone();
         let (space, memory) = context.on_disk(move |data_dir| (data_dir.space(), platform.memory_used())).await;
         let before = context.alarms.of(context.id);
-        let spare = space.ok().map(|space| {
-            space.free.saturating_sub(settings.disk_free_min.unwrap_or(DISK_FREE_MIN.min(space.total / 8)))
-        });
+        let disk = space.ok().map(|it| (it.free, settings.disk_free_min.unwrap_or(DISK_FREE_MIN.min(it.total / 8))));
+        let spare = disk.map(|(free, limit)| free.saturating_sub(limit));
         let alarms = Alarms { disk: spare.map_or(before.disk, |spare| spare == 0), memory: memory > memory_max };
-        for (resource, was, is) in [("disk", before.disk, alarms.disk), ("memory", before.memory, alarms.memory)] {
-            match (was, is) {
-                (false, true) => tracing::warn!("low on {resource}: publishers are blocked"),
-                (true, false) => tracing::info!("no longer low on {resource}"),
-                _ => {}
-            }
+        if let (false, true, Some((free, limit))) = (before.disk, alarms.disk, disk) {
+            tracing::warn!(
+                "low on disk: {free} bytes are free, and --disk-free-limit is {limit}; publishers are blocked"
+            );
+        }
+        if alarms.memory && !before.memory {
+            tracing::warn!(
+                "low on memory: {memory} bytes are in use, and --memory-limit is {memory_max}; publishers are blocked"
+            );
+        }
+        if alarms == Alarms::default() && before != alarms {
+            tracing::info!("no longer short of disk or memory");
         }
         if alarms != before {
             context.alarms.set(context.id, alarms);

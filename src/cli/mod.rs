@@ -4,7 +4,7 @@ mod options;
 mod repair;
 mod serve;
 
-use clap::{Parser, Subcommand};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use std::process::ExitCode;
 
 /// A replicated message broker for AMQP 0-9-1 clients.
@@ -27,7 +27,7 @@ enum Command {
 type Complaint = Box<dyn std::error::Error + Send + Sync>;
 
 pub fn main() -> ExitCode {
-    let result = match Arguments::parse().command {
+    let result = match arguments().command {
         Command::Serve(options) => serve::run(&options),
         Command::Repair(options) => repair::run(options),
     };
@@ -38,4 +38,12 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// A variable that is empty counts as unset, which is how a template leaves one out.
+fn arguments() -> Arguments {
+    let is_empty = |flag: &Arg| flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    let unset_empty = |flag: Arg| if is_empty(&flag) { flag.env(None) } else { flag };
+    let matches = Arguments::command().mut_subcommands(|command| command.mut_args(unset_empty)).get_matches();
+    Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }

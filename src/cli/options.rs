@@ -8,6 +8,7 @@ use std::{path::PathBuf, time::Duration};
 /// Not a flag, since a command line is visible to every user of the machine.
 const SECRET_VARIABLE: &str = "LOCKSTEP_CLUSTER_SECRET";
 
+const SECRET_BYTES_ADVISED: usize = 16;
 const NODE_NAME_BYTES_MAX: usize = 128;
 const MEMBERS_MAX: usize = 15;
 
@@ -37,8 +38,8 @@ pub(super) struct ServeOptions {
     max_message_size: usize,
     /// How long a node may be cut off before its clients' unacked messages go to others
     #[arg(long, env = "LOCKSTEP_NODE_TIMEOUT", value_name = "SECONDS", default_value = "7")]
-    #[arg(value_parser = clap::value_parser!(u64).range(1..=86_400))]
-    node_timeout: u64,
+    #[arg(value_parser = seconds)]
+    node_timeout: Duration,
     /// Block publishers with less disk free [default: 256MiB, or an eighth of a smaller disk]
     #[arg(long, env = "LOCKSTEP_DISK_FREE_LIMIT", value_name = "SIZE", value_parser = size)]
     disk_free_limit: Option<u64>,
@@ -55,7 +56,7 @@ impl ServeOptions {
         Ok(Settings {
             cluster: if self.peers.is_empty() { None } else { Some(self.cluster()?) },
             message_bytes_max: self.max_message_size,
-            node_timeout: Duration::from_secs(self.node_timeout),
+            node_timeout: self.node_timeout,
             disk_free_min: self.disk_free_limit,
             memory_max: self.memory_limit,
             ..Settings::new(&self.node, &self.data_dir)
@@ -94,6 +95,11 @@ impl ServeOptions {
             )
             .into());
         }
+        if secret.len() < SECRET_BYTES_ADVISED {
+            tracing::warn!(
+                "{SECRET_VARIABLE} is short enough to guess; use {SECRET_BYTES_ADVISED} random characters or more"
+            );
+        }
         Ok(Cluster { members: self.peers.clone(), secret: Secret(secret) })
     }
 }
@@ -116,6 +122,11 @@ fn address(text: &str) -> Result<String, String> {
 fn member(text: &str) -> Result<Member, String> {
     let (name, location) = text.split_once('=').ok_or("expected NAME=HOST:PORT, such as n1=10.0.0.1:7672")?;
     Ok(Member { name: node_name(name.trim())?, address: address(location.trim())? })
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok().filter(|seconds| (1..=86_400).contains(seconds));
+    seconds.map(Duration::from_secs).ok_or_else(|| "expected a whole number of seconds, from 1 to 86400".into())
 }
 
 fn size(text: &str) -> Result<u64, String> {

@@ -7,6 +7,8 @@ use std::io::{ErrorKind, Write};
 use std::sync::Arc;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 /// Room for thousands of clients that reconnect at once. The kernel may lower it.
 const LISTEN_BACKLOG: u32 = 4096;
@@ -15,9 +17,12 @@ const LISTEN_BACKLOG: u32 = 4096;
 const RESERVED_FILES: u64 = 512;
 
 pub(super) fn run(options: &ServeOptions) -> Result<(), Complaint> {
+    // ractor wraps every line in a span with the number of its actor.
+    let filter = Targets::new().with_default(options.log).with_target("ractor", LevelFilter::OFF);
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false).with_target(false);
+    tracing_subscriber::registry().with(filter).with(lines).init();
     let mut settings = options.settings()?;
-    let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
-    logger.with_max_level(options.log).with_target(false).init();
     // The usual soft limit of 1,024 files would be the limit on connections.
     if let Ok(files) = rlimit::increase_nofile_limit(u64::MAX) {
         settings.connections_max = (files - RESERVED_FILES.min(files / 2)) as usize;

@@ -58,8 +58,9 @@ impl DataDir {
                 return Err(Error::OtherNode { path: path.into(), owner: found.node });
             }
             Ok(found) if found.members != fresh.members => {
+                let has_joined = found.members.is_empty() || found.cluster.is_some() || found.groups.len() > 1;
                 let members = if found.members.is_empty() { found.node } else { found.members.join(", ") };
-                return Err(Error::OtherMembers { path: path.into(), members });
+                return Err(Error::OtherMembers { path: path.into(), members, has_joined });
             }
             Ok(found) => found,
             Err(error @ Error::Damaged { .. }) if is_new || fresh.members.len() > 1 => {

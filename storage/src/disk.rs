@@ -76,6 +76,9 @@ impl Disk for OsDisk {
 
     fn create_directory(&self, directory: &Path) -> io::Result<()> {
         let directory = std::path::absolute(directory)?;
+        if directory.exists() && !directory.is_dir() {
+            return Err(io::ErrorKind::NotADirectory.into());
+        }
         let missing = directory.ancestors().take_while(|path| !path.is_dir()).count();
         // Messages and password hashes are nobody else's business.
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;

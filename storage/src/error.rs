@@ -23,10 +23,11 @@ pub enum Error {
     )]
     OtherNode { path: PathBuf, owner: String },
     #[error(
-        "the data directory {} belongs to a cluster of [{members}]; give it the --peers it had, or choose another --data-dir",
-        path.display()
+        "the data directory {} belongs to a cluster of [{members}]; {}",
+        path.display(),
+        if *has_joined { "give it the --peers it had, or choose another --data-dir" } else { "it never joined that cluster, so delete it if --peers is right now" }
     )]
-    OtherMembers { path: PathBuf, members: String },
+    OtherMembers { path: PathBuf, members: String, has_joined: bool },
     #[error("cannot repair {}: {cause}", path.display())]
     NotRepairable { path: PathBuf, cause: &'static str },
     /// The store has been closed or reopened.

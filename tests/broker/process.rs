@@ -37,7 +37,7 @@ pub fn free_address() -> String {
 
 pub fn lockstep() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lockstep"));
-    command.env_clear();
+    command.env_clear().env("LOCKSTEP_PEERS", "");
     command
 }
 

@@ -35,6 +35,7 @@ struct Connection {
     client: Arc<Client>,
     incoming: Incoming,
     outgoing: Outgoing,
+    remote: std::net::SocketAddr,
     tuning: handshake::Tuning,
     channels: BTreeMap<u16, frames::Slot>,
     /// The channels that have inputs to be sent.
@@ -96,6 +97,7 @@ async fn serve(context: Arc<Context>, Socket { reader, writer, remote }: Socket)
                 client,
                 incoming,
                 outgoing,
+                remote,
                 tuning,
                 channels,
                 touched,
@@ -124,7 +126,7 @@ async fn serve(context: Arc<Context>, Socket { reader, writer, remote }: Socket)
             }
         }
     };
-    if let End::Fault(fault, _) = &end {
+    if let (End::Fault(fault, _), None) = (&end, &lingering) {
         tracing::warn!("closing the connection from {remote}: {fault}");
     }
     let _ = timeout(CLOSE_TIMEOUT, take_leave(end, &mut incoming, &mut outgoing)).await;
@@ -199,7 +201,7 @@ impl Connection {
         self.silent_pulses = if is_reading || !is_taking { self.silent_pulses.saturating_add(1) } else { 0 };
         match self.tuning.heartbeat {
             Some(_) if self.silent_pulses > SILENT_PULSES_MAX => {
-                tracing::warn!("closing a connection that has missed two heartbeats");
+                tracing::warn!("closing the connection from {}: it has missed two heartbeats", self.remote);
                 return Err(End::SocketLost);
             }
             None if is_reading => return Ok(()),

@@ -47,7 +47,7 @@ impl Connection {
             Ending::Lost => return Err(channel_lost(channel).into()),
             Ending::Failed(fault, method) if fault.code.closes_connection() => return Err(End::Fault(fault, method)),
             Ending::Failed(fault, MethodId(class, method)) => {
-                tracing::info!("closing a channel: {fault}");
+                tracing::info!("closing channel {channel} of {}: {fault}", self.remote);
                 let close = Method::ChannelClose { code: fault.code as u16, text: reply_text(&fault), class, method };
                 self.outgoing.put(channel, &close);
                 self.channels.insert(channel, Slot::Failed);

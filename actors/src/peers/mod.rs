@@ -32,8 +32,8 @@ pub(crate) enum LaneKind {
 
 pub(crate) struct Peers {
     lanes: BTreeMap<(NodeId, LaneKind), Lane>,
-    /// The last thing that was logged about a refused connection, since a refused node keeps trying.
-    last_refusal: Mutex<String>,
+    /// What was last logged about refused connections, since a refused node keeps trying.
+    refusals: Mutex<VecDeque<String>>,
 }
 
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl Peers {
     pub fn new(own: NodeId, members: usize) -> Self {
         let peers = (1..=members as u64).map(NodeId).filter(|id| *id != own);
         let keys = peers.flat_map(|id| [(id, LaneKind::Control), (id, LaneKind::Bulk)]);
-        Self { lanes: keys.map(|key| (key, Lane::default())).collect(), last_refusal: Mutex::default() }
+        Self { lanes: keys.map(|key| (key, Lane::default())).collect(), refusals: Mutex::default() }
     }
 
     pub fn lanes(&self) -> impl Iterator<Item = (NodeId, LaneKind)> {

@@ -27,8 +27,11 @@ pub(crate) async fn receive(context: Arc<Context>, mut socket: Socket) {
         Ok(Ok(peer)) => peer,
         Ok(Err(error)) if error.kind() == ErrorKind::PermissionDenied => {
             let refusal = format!("refused a peer at {}: {error}", socket.remote.ip());
-            if std::mem::replace(&mut *context.peers.last_refusal.lock(), refusal.clone()) != refusal {
+            let mut refusals = context.peers.refusals.lock();
+            if !refusals.contains(&refusal) {
                 tracing::warn!("{refusal}");
+                refusals.push_front(refusal);
+                refusals.truncate(2 * context.members.len());
             }
             return;
         }

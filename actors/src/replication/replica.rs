@@ -217,6 +217,10 @@ impl Replica {
 
     /// Closes every connection with 320, and takes no more. The first reason stands.
     pub fn dismiss_clients(&self, reason: &str) {
+        let count = self.clients.lock().connections.len();
+        if count > 0 && self.is_serving() {
+            tracing::info!("closing {count} connections: {reason}");
+        }
         self.admission.update(|admission| {
             if !matches!(admission, Admission::Ended(_)) {
                 *admission = Admission::Ended(reason.into());

@@ -10,6 +10,8 @@ pub(super) const PATIENCE_TICKS: Range<usize> = 5..8;
 /// A candidate waits twice as long after each term without a leader, since a vote on a slow disk takes several syncs.
 pub(super) const DOUBLINGS_MAX: usize = 3;
 
+const COMPLAINT_TICKS: usize = 20;
+
 /// In a hurry, members take turns of this length, so that they do not split the vote.
 const TURN: Duration = Duration::from_millis(20);
 const TURNS: usize = 25;
@@ -24,6 +26,7 @@ pub(super) struct Election {
     hurry: Option<Hurry>,
     hold: usize,
     leaderless_terms: usize,
+    leaderless_ticks: usize,
 }
 
 struct Hurry {
@@ -40,7 +43,7 @@ impl Election {
     }
 
     pub fn succeed(&mut self) {
-        self.leaderless_terms = 0;
+        (self.leaderless_terms, self.leaderless_ticks) = (0, 0);
     }
 
     pub fn hold_back(&mut self) {
@@ -50,6 +53,13 @@ impl Election {
 
 impl Driver {
     pub(super) fn tick_election(&mut self) {
+        self.election.leaderless_ticks += usize::from(self.leader().is_none());
+        if self.election.leaderless_ticks == COMPLAINT_TICKS {
+            tracing::warn!(
+                "group {} has no leader: its clients wait until a majority can be reached",
+                self.replica.group
+            );
+        }
         // With a vote on its way to the disk, the election has not begun for the others.
         if self.leader().is_none() && !self.writes.is_idle() {
             return;
