@@ -71,6 +71,8 @@ enum Admission {
 #[derive(Clone, Debug, Default)]
 pub struct Status {
     pub incarnation: Incarnation,
+    /// It has caught up since it started, and takes clients.
+    pub is_serving: bool,
     pub leader: Option<String>,
     pub term: u64,
     pub applied: u64,
@@ -173,7 +175,8 @@ impl Replica {
     }
 
     pub fn status(&self) -> Status {
-        self.status.lock().clone()
+        let is_serving = self.is_serving();
+        Status { is_serving, ..self.status.lock().clone() }
     }
 
     /// Ends this incarnation. The next one reopens the store, which verifies it if it was found damaged.

@@ -1,0 +1,10 @@
+//! Lockstep's own actors, Raft driver and storage, on a virtual clock, network and disk. A seed replays a run exactly.
+//!
+//! `SIM_LOG=1` prints what the nodes log and the faults that strike them. `docs/guarantees.md` has the commands.
+
+mod client;
+mod faults;
+mod search;
+mod stories;
+mod workload;
+mod world;

@@ -1,0 +1,192 @@
+//! All that the clients sent and saw, and the promises that it is held to.
+
+use super::Stage;
+use super::topology::{self, DEAD, Queue, ROUTES, Route};
+use crate::client::Delivery;
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+/// A message, by its place in [`History::sent`], in one of its queues.
+pub type Copy = (usize, &'static str);
+
+#[derive(Default)]
+pub struct History {
+    sent: Vec<Sent>,
+    copies: BTreeMap<Copy, Trail>,
+    transactions: Vec<Transaction>,
+    streams: usize,
+    trace: DefaultHasher,
+}
+
+struct Sent {
+    /// The channel on which it was published.
+    stream: usize,
+    route: &'static Route,
+    padding: usize,
+    fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Unknown,
+    Confirmed,
+    Refused,
+}
+
+#[derive(Default)]
+struct Trail {
+    /// The `x-delivery-count` of each delivery.
+    counts: BTreeSet<i64>,
+    /// A client has tried to ack or discard it.
+    may_be_gone: bool,
+    /// The broker has answered something that came after an ack of it.
+    is_acked: bool,
+    is_left: bool,
+}
+
+struct Transaction {
+    published: Vec<usize>,
+    acked: Vec<Copy>,
+}
+
+/// The last fresh message of each publisher that one reader got from each queue.
+#[derive(Default)]
+pub struct Order(BTreeMap<(usize, &'static str), usize>);
+
+impl Stage<'_> {
+    pub fn publish(&mut self, stream: usize) -> usize {
+        let route = &ROUTES[self.random.usize(..ROUTES.len())];
+        let longest = [10, 10, 300, 300, 300, 6000][self.random.usize(..6)];
+        let (id, padding) = (self.history.sent.len(), self.random.usize(..longest));
+        self.history.sent.push(Sent { stream, route, padding, fate: Fate::Unknown });
+        self.client.publish(route.exchange, route.key, body(id, padding));
+        id
+    }
+}
+
+fn body(id: usize, padding: usize) -> Vec<u8> {
+    let mut body = format!("{id} ").into_bytes();
+    body.extend((0..padding).map(|position| (id + position) as u8));
+    body
+}
+
+impl History {
+    pub fn new_stream(&mut self) -> usize {
+        self.streams += 1;
+        self.streams
+    }
+
+    pub fn confirmed(&self) -> usize {
+        self.sent.iter().filter(|sent| sent.fate == Fate::Confirmed).count()
+    }
+
+    pub fn decide(&mut self, id: usize, fate: Fate) {
+        (id, fate == Fate::Confirmed).hash(&mut self.trace);
+        assert_eq!(std::mem::replace(&mut self.sent[id].fate, fate), Fate::Unknown, "message {id} had two outcomes");
+    }
+
+    /// The commit has been sent.
+    pub fn transact(&mut self, published: Vec<usize>, acked: Vec<Copy>) {
+        self.transactions.push(Transaction { published, acked });
+    }
+
+    pub fn may_remove(&mut self, copy: Copy) {
+        self.trail(copy).may_be_gone = true;
+    }
+
+    pub fn acked(&mut self, copy: Copy) {
+        self.trail(copy).is_acked = true;
+    }
+
+    fn trail(&mut self, copy: Copy) -> &mut Trail {
+        self.copies.entry(copy).or_default()
+    }
+
+    fn identify(&mut self, queue: &'static str, delivery: &Delivery) -> Copy {
+        let id =
+            String::from_utf8_lossy(&delivery.content.body).split(' ').next().and_then(|id| id.parse::<usize>().ok());
+        let id =
+            id.filter(|id| self.sent.get(*id).is_some_and(|sent| delivery.content.body == body(*id, sent.padding)));
+        let id = id.unwrap_or_else(|| panic!("'{queue}' delivered a message that nobody sent"));
+        assert!(self.sent[id].route.queues.contains(&queue), "message {id} strayed into '{queue}'");
+        (id, queue, delivery.tag).hash(&mut self.trace);
+        (id, queue)
+    }
+
+    pub fn delivered(&mut self, queue: &Queue, delivery: &Delivery, order: &mut Order) -> Copy {
+        let copy = self.identify(queue.name, delivery);
+        let count = delivery.header("x-delivery-count").map_or(0, |count| count.as_integer().unwrap());
+        assert_eq!(delivery.redelivered, count > 0, "{copy:?} has the wrong redelivered flag");
+        assert!(self.trail(copy).counts.insert(count), "{copy:?} was delivered twice with the count {count}");
+        if count == 0 {
+            self.check_order(copy, order);
+        }
+        copy
+    }
+
+    fn check_order(&self, copy @ (id, queue): Copy, order: &mut Order) {
+        let last = order.0.insert((self.sent[id].stream, queue), id);
+        assert!(last < Some(id), "{copy:?} came after message {last:?}, which was published later");
+    }
+
+    /// Takes in what was left in a queue at the end.
+    pub fn drained(&mut self, queue: &Queue, deliveries: &[Delivery]) {
+        let mut order = Order::default();
+        for delivery in deliveries {
+            let copy = if queue.name == DEAD {
+                let origin = delivery.header("x-first-death-queue").and_then(|queue| queue.as_string()).unwrap();
+                self.identify(topology::queue(std::str::from_utf8(origin).unwrap()).name, delivery)
+            } else {
+                let copy = self.delivered(queue, delivery, &mut Order::default());
+                self.check_order(copy, &mut order);
+                copy
+            };
+            assert!(!std::mem::replace(&mut self.trail(copy).is_left, true), "{copy:?} was there twice");
+        }
+    }
+
+    /// `stale_acks` is how many settlements the broker says that it dropped.
+    pub fn judge(&mut self, stale_acks: u64) {
+        let mut applied: BTreeSet<_> = self.copies.keys().map(|(id, _)| *id).collect();
+        for (id, sent) in self.sent.iter().enumerate() {
+            match sent.fate {
+                Fate::Confirmed => _ = applied.insert(id),
+                Fate::Refused => {
+                    assert!(!applied.contains(&id), "message {id} was refused or rolled back, and arrived")
+                }
+                Fate::Unknown => {}
+            }
+        }
+        for Transaction { published, acked } in std::mem::take(&mut self.transactions) {
+            if published.iter().any(|id| applied.contains(id)) {
+                applied.extend(published);
+                for copy in acked {
+                    assert!(!self.trail(copy).is_left, "a torn transaction: {copy:?} was not settled");
+                    self.may_remove(copy);
+                }
+            }
+        }
+        // What a channel publishes arrives without gaps, so a message vouches for those before it.
+        let last_applied: BTreeMap<_, _> = applied.iter().map(|id| (self.sent[*id].stream, *id)).collect();
+        for (id, sent) in self.sent.iter().enumerate() {
+            let is_due = sent.fate != Fate::Refused && last_applied.get(&sent.stream) >= Some(&id);
+            for queue in sent.route.queues.iter().filter(|queue| is_due && !topology::queue(queue).is_lossy) {
+                let is_accounted_for =
+                    self.copies.get(&(id, *queue)).is_some_and(|trail| trail.is_left || trail.may_be_gone);
+                assert!(
+                    is_accounted_for,
+                    "message {id} ({:?}) is gone from '{queue}', and no client settled it",
+                    sent.fate
+                );
+            }
+        }
+        let undead: Vec<_> =
+            self.copies.iter().filter(|(_, trail)| trail.is_acked && trail.is_left).map(|(copy, _)| copy).collect();
+        assert!(undead.len() as u64 <= stale_acks, "{undead:?} were acked and came back, with {stale_acks} stale acks");
+    }
+
+    pub fn summary(&self) -> String {
+        let deliveries: usize = self.copies.values().map(|trail| trail.counts.len()).sum();
+        format!("{} confirms and {deliveries} deliveries, with the hash {:x}", self.confirmed(), self.trace.finish())
+    }
+}

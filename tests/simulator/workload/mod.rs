@@ -1,0 +1,168 @@
+//! Clients that act at random, and what must be true of all that they saw.
+//!
+//! To put a feature under test, add a queue that uses it to [`topology::QUEUES`], or a [`Role`] that sends its commands to
+//! [`EVERY_ROLE`]. The checks in [`history`] then apply to it.
+
+mod consumer;
+mod history;
+mod publisher;
+mod topology;
+mod transactor;
+
+use crate::client::{Client, Event, declare};
+use crate::world::{World, log};
+use fastrand::Rng;
+use history::History;
+use lockstep_protocol::amqp091::{Method, Table};
+use topology::QUEUES;
+
+/// Begins a role, on a channel that has just been opened.
+pub type Cast = fn(&mut Stage) -> Box<dyn Role>;
+
+pub const PUBLISHER: Cast = publisher::Publisher::begin;
+pub const CONSUMER: Cast = consumer::Consumer::begin;
+pub const TRANSACTOR: Cast = transactor::Transactor::begin;
+pub const EVERY_ROLE: &[Cast] = &[PUBLISHER, PUBLISHER, CONSUMER, CONSUMER, CONSUMER, TRANSACTOR];
+
+/// Room for the open segment, a checkpoint and the small files of both groups, and for the one message that is left.
+const IDLE_DISK_BYTES_MAX: u64 = 192 << 10;
+
+pub struct Stage<'a> {
+    pub client: &'a mut Client,
+    pub history: &'a mut History,
+    pub random: &'a mut Rng,
+    /// The faults are over: finish what is under way, and keep the channel open.
+    pub is_winding_down: bool,
+    pub hangs_up: bool,
+}
+
+pub trait Role {
+    fn act(&mut self, stage: &mut Stage);
+    fn hear(&mut self, event: Event, stage: &mut Stage);
+    /// It holds nothing and waits for nothing.
+    fn is_at_rest(&self) -> bool;
+
+    fn is_subscribed(&self) -> bool {
+        false
+    }
+}
+
+struct Seat {
+    cast: Cast,
+    client: Option<Client>,
+    role: Option<Box<dyn Role>>,
+}
+
+pub struct Workload {
+    seats: Vec<Seat>,
+    pub history: History,
+    is_winding_down: bool,
+}
+
+impl Workload {
+    pub fn begin(world: &mut World, casts: &[Cast]) -> Self {
+        topology::declare(world);
+        world.fill(0, "pin", Table::default(), ["an old message must not pin the log"]);
+        let seats = casts.iter().map(|cast| Seat { cast: *cast, client: None, role: None }).collect();
+        Self { seats, history: History::default(), is_winding_down: false }
+    }
+
+    pub fn step(&mut self, world: &mut World) {
+        for seat in &mut self.seats {
+            if seat.client.is_none() && !self.is_winding_down && world.random.u8(..4) == 0 {
+                let host = world.random.usize(..world.hosts.len());
+                seat.client = Client::dial(world, host);
+            }
+            let Some(client) = &mut seat.client else { continue };
+            let (history, random, is_winding_down) = (&mut self.history, &mut world.random, self.is_winding_down);
+            let stage = &mut Stage { client, history, random, is_winding_down, hangs_up: false };
+            while !stage.hangs_up
+                && let Some(event) = stage.client.poll()
+            {
+                match (event, &mut seat.role) {
+                    (Event::Hangup | Event::Method(Method::ConnectionClose { code: 320, .. }), _) => {
+                        stage.hangs_up = true
+                    }
+                    (Event::Method(Method::ConnectionClose { code: 541, text, .. }), _)
+                        if text.to_text().contains("crashed") =>
+                    {
+                        stage.hangs_up = true;
+                    }
+                    (Event::Method(Method::ConnectionBlocked { .. } | Method::ConnectionUnblocked), _) => {}
+                    (Event::Method(Method::ChannelOpenOk), role @ None) => *role = Some((seat.cast)(stage)),
+                    (event, Some(role)) => role.hear(event, stage),
+                    (event, None) => panic!("a new connection met {event:?}"),
+                }
+            }
+            if let Some(role) = seat.role.as_mut().filter(|_| !stage.hangs_up) {
+                role.act(stage);
+            }
+            stage.client.flush();
+            if stage.hangs_up {
+                (seat.client, seat.role) = (None, None);
+            }
+        }
+    }
+
+    pub fn run_for(&mut self, world: &mut World, millis: u64) {
+        let end = world.now + millis;
+        self.run_until(world, "time to pass", |_, world| world.now >= end);
+    }
+
+    pub fn run_until(&mut self, world: &mut World, what: &str, mut is_done: impl FnMut(&Self, &mut World) -> bool) {
+        world.run_until(what, |world| {
+            self.step(world);
+            is_done(self, world)
+        });
+    }
+
+    fn roles(&self) -> impl Iterator<Item = &dyn Role> {
+        self.seats.iter().filter_map(|seat| seat.role.as_deref())
+    }
+
+    /// Ends the faults, and checks every promise.
+    pub fn finish(mut self, world: &mut World) {
+        log::note(format_args!("all faults end"));
+        world.heal();
+        let total = |world: &World, count: fn(lockstep_protocol::machine::QueueInfo) -> u64| {
+            QUEUES.iter().map(|queue| world.queue(world.leader()?, queue.name).map(count)).sum::<Option<u64>>()
+        };
+        self.run_until(world, "the broker's consumers to be the clients'", |workload, world| {
+            total(world, |queue| queue.consumers)
+                == Some(workload.roles().filter(|role| role.is_subscribed()).count() as u64)
+        });
+        self.is_winding_down = true;
+        self.run_until(world, "every request to be answered", |workload, _| workload.roles().all(Role::is_at_rest));
+        self.run_until(world, "what no client holds to be returned", |workload, world| {
+            total(world, |queue| queue.unacked + queue.consumers) == Some(0) && workload.roles().all(Role::is_at_rest)
+        });
+        self.seats.clear();
+        world.step_millis = 10..=30;
+        self.drain(world);
+        log::note(format_args!("the clients saw {}", self.history.summary()));
+
+        world.step_millis = 50..=100;
+        world.run_until("the disks to be given back", |world| {
+            world.hosts.iter().all(|host| host.drive.lock().used_bytes() <= IDLE_DISK_BYTES_MAX)
+        });
+        world.assert_replicas_identical();
+    }
+
+    fn drain(&mut self, world: &mut World) {
+        world.run_until_serving();
+        // A replica that comes upon its damage closes its connections.
+        let whole: Vec<_> = world.hosts.iter().filter(|host| !host.is_damaged).map(|host| host.number).collect();
+        let healthy = whole[world.random.usize(..whole.len())];
+        let mut client = world.client(healthy);
+        for queue in QUEUES {
+            world.ask(&mut client, declare(queue.name, true, Table::default()));
+            world.run_until("the dead letters to move", |world| {
+                world.inspect(healthy, |machine| machine.host().unwrap().last_parked()) == Some(None)
+            });
+            self.history.drained(queue, &world.take_all(healthy, queue.name));
+        }
+        let stale = world
+            .find("a count", |world| world.inspect(healthy, |machine| machine.host().unwrap().stale_settlements()));
+        self.history.judge(stale);
+    }
+}

@@ -1,0 +1,205 @@
+//! A cluster in one thread. Time passes in steps: each node runs for the step, and then the network delivers.
+
+mod disk;
+mod host;
+pub mod log;
+mod network;
+mod panics;
+
+pub use host::{Host, MEMORY};
+
+use fastrand::Rng;
+use lockstep_actors::{Cluster, Member, Secret, Settings, Socket, Status};
+use lockstep_protocol::machine::{Machine, QueueInfo};
+use lockstep_protocol::{Digest, GroupId, archive::Encode};
+use network::Network;
+use parking_lot::{Mutex, MutexGuard};
+use ractor::ActorCell;
+use std::collections::BTreeMap;
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+
+/// The virtual host `/`.
+pub const GROUP: GroupId = GroupId(1);
+pub const DATA_DIR: &str = "/data";
+pub const NODE_TIMEOUT_MILLIS: u64 = 1000;
+
+/// The virtual time after which something that should happen is taken never to.
+const PATIENCE_MILLIS: u64 = 120_000;
+
+pub struct World {
+    pub now: u64,
+    pub random: Rng,
+    pub hosts: Vec<Host>,
+    /// The length of a step, which is also the network's latency.
+    pub step_millis: RangeInclusive<u64>,
+    /// Unless a story has made the replicas differ, any difference fails the run.
+    pub expects_divergence: bool,
+    network: Arc<Mutex<Network>>,
+    digests: BTreeMap<(GroupId, u64), Digest>,
+}
+
+impl World {
+    /// A cluster that is serving, with segments so small that a few messages fill one.
+    pub fn new(nodes: usize, seed: u64) -> Self {
+        panics::watch();
+        log::begin();
+        let (mut random, network) = (Rng::with_seed(seed), Arc::<Mutex<Network>>::default());
+        let members = (0..nodes).map(|number| Member { name: format!("n{number}"), address: number.to_string() });
+        let cluster = Cluster { members: members.collect(), secret: Secret(b"secret".into()) };
+        let segment_bytes = 16 << random.u32(10..=13);
+        let host = |number| {
+            let settings = Settings {
+                cluster: (nodes > 1).then(|| cluster.clone()),
+                node_timeout: Duration::from_millis(NODE_TIMEOUT_MILLIS),
+                disk_free_min: Some(256 << 10),
+                segment_bytes,
+                ..Settings::new(format!("n{number}"), DATA_DIR)
+            };
+            Host::new(number, settings, network.clone(), random.fork())
+        };
+        let hosts = (0..nodes).map(host).collect();
+        let mut world =
+            Self { now: 0, random, hosts, step_millis: 1..=10, expects_divergence: false, network, digests: [].into() };
+        world.heal();
+        world.run_until_serving();
+        world
+    }
+
+    pub fn network(&self) -> MutexGuard<'_, Network> {
+        self.network.lock()
+    }
+
+    pub fn connect(&self, host: usize) -> Option<Socket> {
+        let port = &self.hosts[host].process.as_ref()?.amqp;
+        self.network().connect((host, host), Arc::new(true.into()), port).ok()
+    }
+
+    pub fn step(&mut self) {
+        let millis = self.random.u64(self.step_millis.clone());
+        self.now += millis;
+        for host in &mut self.hosts {
+            log::speak_as(self.now, Some(host.number));
+            host.run_for(millis);
+        }
+        log::speak_as(self.now, None);
+        self.network.lock().step(self.now, &mut self.random);
+        panics::assert_none();
+        if !self.expects_divergence {
+            self.compare_checkpoints();
+        }
+    }
+
+    fn compare_checkpoints(&mut self) {
+        for (host, group) in self.hosts.iter().flat_map(|host| [(host, GroupId::REGISTRY), (host, GROUP)]) {
+            let Some(status) = host.node().and_then(|node| node.status(group)) else { continue };
+            assert!(status.mismatches == 0 && !status.is_diverged, "the replicas of group {group} have diverged");
+            if let Some(agreed) = status.agreed {
+                let first = *self.digests.entry((group, agreed.position.index)).or_insert(agreed.digest);
+                assert_eq!(first, agreed.digest, "two states were agreed on at one index");
+            }
+        }
+    }
+
+    pub fn run_for(&mut self, millis: u64) {
+        let end = self.now + millis;
+        self.run_until("time to pass", |world| world.now >= end);
+    }
+
+    pub fn run_until(&mut self, what: &str, mut is_done: impl FnMut(&mut Self) -> bool) {
+        self.find(what, |world| is_done(world).then_some(()));
+    }
+
+    pub fn find<T>(&mut self, what: &str, mut find: impl FnMut(&mut Self) -> Option<T>) -> T {
+        let deadline = self.now + PATIENCE_MILLIS;
+        loop {
+            if let Some(found) = find(self) {
+                return found;
+            }
+            if let Some(error) = self.hosts.iter().find_map(Host::failure) {
+                panic!("a node gave up: {error}");
+            }
+            assert!(self.now < deadline, "gave up waiting for {what}");
+            self.step();
+        }
+    }
+
+    pub fn run_until_serving(&mut self) {
+        let is_serving = |world: &Self, host| world.status(host).is_some_and(|it| it.is_serving && it.leader.is_some());
+        self.run_until("every node to serve", |world| (0..world.hosts.len()).all(|host| is_serving(world, host)));
+    }
+
+    pub fn status(&self, host: usize) -> Option<Status> {
+        self.hosts[host].node()?.status(GROUP)
+    }
+
+    /// The node that thinks it leads in the highest term.
+    pub fn leader(&self) -> Option<usize> {
+        let leading =
+            |host: &Host| self.status(host.number).filter(|it| it.leader.as_ref() == Some(&host.settings.name));
+        self.hosts.iter().filter_map(|host| Some((leading(host)?.term, host.number))).max().map(|(_, host)| host)
+    }
+
+    /// The leader, and then the others.
+    pub fn roles<const N: usize>(&mut self) -> [usize; N] {
+        let leader = self.find("a leader", |world| world.leader());
+        std::array::from_fn(|place| (leader + place) % self.hosts.len())
+    }
+
+    pub fn isolate(&mut self, host: usize) {
+        let others = (0..self.hosts.len()).filter(|other| *other != host);
+        self.network().blocked.extend(others.flat_map(|other| [(host, other), (other, host)]));
+    }
+
+    /// Ends every fault that lasts, and starts the nodes that are down.
+    pub fn heal(&mut self) {
+        let mut network = self.network();
+        (network.blocked, network.delays, network.forgeries) = Default::default();
+        drop(network);
+        for host in &mut self.hosts {
+            let mut drive = host.drive.lock();
+            (drive.fuse, drive.error_odds, drive.free_pages) = Default::default();
+            drop(drive);
+            let mut conditions = host.conditions();
+            (conditions.disk_millis, conditions.memory_used, conditions.panic_fuse) = (0..=2, 0, None);
+            drop(conditions);
+            host.set_paused(false);
+            host.start().unwrap();
+        }
+    }
+
+    pub fn inspect<T: Send + 'static>(
+        &self,
+        host: usize,
+        read: impl FnOnce(&Machine) -> T + Send + 'static,
+    ) -> Option<T> {
+        self.status(host).filter(|status| status.is_serving)?;
+        let process = self.hosts[host].process.as_ref()?;
+        let answer = async { tokio::time::timeout(Duration::from_millis(10), process.node.inspect(GROUP, read)).await };
+        process.runtime.block_on(answer).ok()?
+    }
+
+    pub fn queue(&self, host: usize, name: &str) -> Option<QueueInfo> {
+        let name = name.to_owned();
+        self.inspect(host, move |machine| machine.host()?.queue_info(name.as_bytes()))?
+    }
+
+    /// Compares the states themselves, and not what the replicas say of them.
+    pub fn assert_replicas_identical(&mut self) {
+        let states = self.find("the replicas to reach one index", |world| {
+            let read = |host| world.inspect(host, |machine| (machine.position(), machine.encode()));
+            let states: Vec<_> = (0..world.hosts.len()).map(read).collect::<Option<_>>()?;
+            states.iter().all(|(position, _)| *position == states[0].0).then_some(states)
+        });
+        assert!(states.iter().all(|state| *state == states[0]), "the replicas differ at {:?}", states[0].0);
+    }
+
+    /// Every actor of a node but its root, each before its children.
+    pub fn actors(&self, host: usize) -> Vec<ActorCell> {
+        fn descendants(actor: &ActorCell) -> Vec<ActorCell> {
+            let mut children = actor.get_children();
+            children.sort_by_key(ActorCell::get_id);
+            children.iter().flat_map(|child| std::iter::once(child.clone()).chain(descendants(child))).collect()
+        }
+        self.hosts[host].node().map_or(Vec::new(), |node| descendants(node.root()))
+    }
+}
