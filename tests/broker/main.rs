@@ -3,6 +3,8 @@
 mod bad_input;
 mod client;
 mod cluster;
+mod damage;
+mod dead_letters;
 mod messaging;
 mod process;
 mod raw;

@@ -10,8 +10,8 @@ use parking_lot::{Mutex, MutexGuard};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{ops::RangeInclusive, pin::pin, task, time::Duration};
-use tracing::subscriber::NoSubscriber;
 use tokio::{runtime::Runtime, time::sleep};
+use tracing::subscriber::NoSubscriber;
 
 pub const MEMORY: u64 = 1 << 30;
 

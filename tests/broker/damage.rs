@@ -1,0 +1,132 @@
+//! Damaged and missing files, on a real disk.
+
+use crate::client::{Shorthand, numbered};
+use crate::eventually;
+use crate::process::{Node, files_under, lockstep};
+use crate::start_up::complaint;
+use std::{fs, path::PathBuf};
+
+/// Each is alone in its entry, and long enough to be found in a file.
+fn bodies(numbers: std::ops::Range<usize>) -> Vec<String> {
+    numbers.map(|number| format!("the body of message {number:03}")).collect()
+}
+
+async fn publish_in_turn(node: &Node, bodies: &[String]) {
+    let (_connection, channel) = node.channel().await;
+    channel.declare("q").await;
+    for body in bodies {
+        channel.fill("q", [body]).await;
+    }
+}
+
+fn files(node: &Node, ending: &str) -> Vec<PathBuf> {
+    files_under(&node.data_dir().join("group-1"))
+        .into_iter()
+        .filter(|file| file.to_str().unwrap().ends_with(ending))
+        .collect()
+}
+
+/// Flips a bit wherever the text is, and gives the file's name.
+fn damage(node: &Node, text: &str) -> String {
+    let hits = |bytes: &[u8]| {
+        (0..bytes.len()).filter(|start| bytes[*start..].starts_with(text.as_bytes())).collect::<Vec<_>>()
+    };
+    let file = files(node, ".log").into_iter().find(|file| !hits(&fs::read(file).unwrap()).is_empty()).unwrap();
+    let mut bytes = fs::read(&file).unwrap();
+    hits(&bytes).into_iter().for_each(|start| bytes[start] ^= 1);
+    fs::write(&file, bytes).unwrap();
+    file.to_str().unwrap().into()
+}
+
+/// Repairs the node's directory, checks that the original is untouched, and starts the node on the copy.
+fn repair(node: &mut Node) -> String {
+    let contents = || files_under(&node.data_dir()).iter().map(|file| fs::read(file).unwrap()).collect::<Vec<_>>();
+    let before = contents();
+    let output = lockstep().args(["repair", "--node", "solo", "--data-dir"]).arg(node.data_dir()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(contents() == before);
+    assert!(complaint(lockstep().args(["repair", "--data-dir"]).arg(node.data_dir())).contains("not empty"));
+    node.flags = vec![format!("--data-dir={}-repaired", node.data_dir().display())];
+    node.start();
+    String::from_utf8(output.stdout).unwrap()
+}
+
+async fn checkpointed(node: &Node) {
+    let is_adopted = || fs::metadata(node.data_dir().join("group-1/manifest")).unwrap().modified().unwrap();
+    let written =
+        eventually("a checkpoint", async || files(node, ".checkpoint").pop()?.metadata().ok()?.modified().ok()).await;
+    eventually("its adoption", async || (is_adopted() >= written).then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_lone_node_names_the_damaged_file_and_repair_loses_only_the_damaged_message() {
+    for victim in [10, 19] {
+        let mut node = Node::alone();
+        let mut expected = bodies(0..20);
+        publish_in_turn(&node, &expected).await;
+        node.kill();
+        let file = damage(&node, &expected.remove(victim));
+        let text = complaint(node.command().arg("--log=error"));
+        assert!(text.contains(&file) && text.contains("lockstep repair"), "{text}");
+
+        let report = repair(&mut node);
+        assert!(report.contains("lost: ") && report.contains("kept: 19 messages"), "{report}");
+        assert_eq!(node.channel().await.1.drain("q").await, expected);
+    }
+}
+
+#[tokio::test]
+async fn repair_counts_a_lost_message_by_its_queue_if_a_checkpoint_knew_it() {
+    let mut node = Node::alone();
+    let mut expected = bodies(0..5);
+    expected.push("large ".repeat(100_000) + "end");
+    publish_in_turn(&node, &expected).await;
+    checkpointed(&node).await;
+    node.kill();
+    damage(&node, &expected.remove(2));
+    let report = repair(&mut node);
+    assert!(report.contains("lost: 1 messages of queue 'q'"), "{report}");
+    assert_eq!(node.channel().await.1.drain("q").await, expected);
+}
+
+#[tokio::test]
+async fn repair_needs_none_of_the_small_files() {
+    let mut node = Node::alone();
+    publish_in_turn(&node, &bodies(0..5)).await;
+    node.kill();
+    fs::remove_file(&files(&node, "manifest")[0]).unwrap();
+    assert!(complaint(node.command().arg("--log=error")).contains("manifest is damaged: it is missing"));
+    fs::write(node.data_dir().join("identity"), "").unwrap();
+    fs::remove_file(&files(&node, "mark")[0]).unwrap();
+    assert!(complaint(&mut node.command()).contains("identity is damaged"));
+    assert!(!repair(&mut node).contains("lost:"));
+    assert_eq!(node.channel().await.1.drain("q").await, bodies(0..5));
+}
+
+#[tokio::test]
+async fn messages_whose_queue_was_lost_go_to_the_salvage_queue() {
+    let mut node = Node::alone();
+    let (_connection, channel) = node.channel().await;
+    channel.declare_with("q", crate::client::table([("note", crate::client::text("the declaration"))])).await.unwrap();
+    channel.fill("q", numbered(0..5)).await;
+    node.kill();
+    damage(&node, "the declaration");
+    assert!(repair(&mut node).contains("5 messages whose queues are not known"));
+    assert_eq!(node.channel().await.1.drain("lockstep.salvaged").await, numbered(0..5));
+}
+
+#[tokio::test]
+async fn a_member_repairs_itself_from_its_peers() {
+    let mut nodes = Node::cluster();
+    publish_in_turn(&nodes[2], &bodies(0..20)).await;
+    nodes[2].kill();
+    damage(&nodes[2], &bodies(10..11)[0]);
+    assert!(
+        complaint(lockstep().args(["repair", "--data-dir"]).arg(nodes[2].data_dir())).contains("its peers repair it")
+    );
+    nodes[2].start();
+    let (_connection, channel) = nodes[2].channel().await;
+    assert!(nodes[2].log().contains("is damaged"));
+    nodes[0].kill();
+    assert_eq!(channel.drain("q").await, bodies(0..20));
+}

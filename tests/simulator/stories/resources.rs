@@ -1,0 +1,109 @@
+//! Disks that are full, slow, hung or failing, and memory that runs short.
+
+use super::plain;
+use crate::client::{Event, numbered};
+use crate::world::{MEMORY, World};
+use lockstep_protocol::amqp091::Method;
+
+#[test]
+fn an_alarm_on_any_node_blocks_publishers_while_consumers_drain() {
+    for reason in ["low on disk", "low on memory"] {
+        let mut world = World::new(3, 1);
+        world.fill(0, "q", plain(), numbered(0..20));
+        let mut publisher = world.confirming_client(0);
+        match reason {
+            "low on disk" => world.hosts[1].drive.lock().free_pages = Some(60),
+            _ => world.hosts[1].conditions().memory_used = MEMORY,
+        }
+        world.run_for(1500);
+        publisher.publish("", "q", "waited");
+        assert_eq!(world.hear(&mut publisher), Event::Method(Method::ConnectionBlocked { reason: reason.into() }));
+        assert_eq!(world.drain(1, "q"), numbered(0..20));
+        assert_eq!(publisher.poll(), None);
+
+        world.heal();
+        assert_eq!(world.hear(&mut publisher), Event::Method(Method::ConnectionUnblocked));
+        world.hear_confirm(&mut publisher, 1);
+    }
+}
+
+#[test]
+fn a_failed_write_is_never_confirmed_and_freeing_space_is_enough_to_go_on() {
+    for (nodes, is_full) in [(1, true), (1, false), (3, true), (3, false)] {
+        let mut world = World::new(nodes, 2);
+        world.fill(0, "q", plain(), ["before"]);
+        let mut publisher = world.confirming_client(0);
+        for host in &world.hosts {
+            let mut drive = host.drive.lock();
+            if is_full { drive.free_pages = Some(0) } else { drive.error_odds = Some(1) }
+        }
+        publisher.publish("", "q", " ".repeat(30_000));
+        assert!(matches!(world.hear(&mut publisher), Event::Method(Method::ConnectionClose { code: 320, .. })));
+        world.run_for(20_000);
+        world.heal();
+        world.fill(0, "q", plain(), ["after"]);
+        assert_eq!(world.drain(0, "q"), ["before", "after"]);
+    }
+}
+
+#[test]
+fn a_confirm_survives_a_power_cut_at_that_very_moment() {
+    for (nodes, seed) in [1, 3].into_iter().flat_map(|nodes| (0..4).map(move |seed| (nodes, seed))) {
+        let mut world = World::new(nodes, seed);
+        world.fill(0, "q", plain(), [""; 0]);
+        let mut publisher = world.confirming_client(0);
+        world.hosts.iter().skip(1).for_each(|host| host.conditions().disk_millis = 50..=100);
+        publisher.publish("", "q", "safe");
+        world.hear_confirm(&mut publisher, 1);
+        world.hosts.iter_mut().for_each(|host| host.cut_power());
+        // In a cluster, the node that confirmed it does not come back.
+        let survivor = nodes - 1;
+        (usize::from(nodes > 1)..nodes).for_each(|host| world.hosts[host].start().unwrap());
+        assert_eq!(world.drain(survivor, "q"), ["safe"]);
+    }
+}
+
+#[test]
+fn a_leader_whose_disk_hangs_hands_over_and_gives_up_what_it_holds() {
+    let mut world = World::new(3, 3);
+    let [hung, other] = world.roles();
+    world.fill(other, "q", plain(), ["held"]);
+    let mut holder = world.client(hung);
+    world.get(&mut holder, "q");
+    world.hosts[hung].conditions().disk_millis = 1_000_000..=1_000_000;
+    world.fill(other, "q", plain(), ["later"]);
+    world.wait_for_ready(other, "q", 2);
+    assert_ne!(world.leader(), Some(hung));
+}
+
+#[test]
+fn a_leader_is_elected_on_disks_that_are_slower_than_the_election_timeout() {
+    let mut world = World::new(3, 4);
+    let [leader, other] = world.roles();
+    for host in &mut world.hosts {
+        host.conditions().disk_millis = 400..=450;
+    }
+    let mut publisher = world.confirming_client(other);
+    world.hosts[leader].kill();
+    publisher.publish("", "anywhere", "");
+    world.hear_confirm(&mut publisher, 1);
+}
+
+#[test]
+fn one_wrong_clock_neither_hurries_nor_stops_the_logs_time() {
+    const YEAR: i64 = 365 * 86_400_000;
+    for (wrong, error) in (0..3).flat_map(|host| [(host, YEAR), (host, -YEAR)]) {
+        let mut world = World::new(3, 5);
+        let time = |world: &mut World| {
+            world.fill(0, "q", plain(), [""; 0]);
+            world.inspect(0, |machine| machine.time().0).unwrap()
+        };
+        let (before, start) = (time(&mut world), world.now);
+        world.hosts.iter_mut().for_each(|host| host.kill());
+        world.hosts[wrong].conditions().wall_error = error;
+        world.heal();
+        world.run_for(5000);
+        let passed = time(&mut world) - before;
+        assert!(passed.abs_diff(world.now - start) < 1000, "{passed} ms passed in the log");
+    }
+}
