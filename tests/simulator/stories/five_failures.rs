@@ -92,7 +92,9 @@ fn service_returns_when_each_new_leader_is_killed_at_every_step_of_its_takeover(
     world.hosts[down].kill();
     for millis in 0..120 {
         let newest = |world: &World| (0..3).filter_map(|host| Some((world.status(host)?.term, host))).max();
-        workload.run_until(&mut world, "a new term", |_, world| newest(world).is_some_and(|(newest, _)| newest > term));
+        workload.run_until(&mut world, "a new term", |_, world| {
+            world.leader().is_some() || newest(world).is_some_and(|(newest, _)| newest > term)
+        });
         let (_, candidate) = newest(&world).unwrap();
         workload.run_for(&mut world, millis);
         term = newest(&world).unwrap().0;

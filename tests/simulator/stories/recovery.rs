@@ -29,6 +29,7 @@ fn a_consumer_on_a_cut_off_node_loses_its_messages_in_time_and_goes_on_after_the
     let mut consumer = world.client(cut_off);
     world.ask(&mut consumer, consume("q", false));
     world.delivery(&mut consumer);
+    world.wait_for_ready(other, "q", 0);
 
     world.isolate(cut_off);
     let start = world.now;

@@ -103,8 +103,8 @@ impl History {
     }
 
     fn identify(&mut self, queue: &'static str, delivery: &Delivery) -> Copy {
-        let id =
-            String::from_utf8_lossy(&delivery.content.body).split(' ').next().and_then(|id| id.parse::<usize>().ok());
+        let digits = delivery.content.body.split(|byte| *byte == b' ').next().unwrap();
+        let id = String::from_utf8_lossy(digits).parse::<usize>().ok();
         let id =
             id.filter(|id| self.sent.get(*id).is_some_and(|sent| delivery.content.body == body(*id, sent.padding)));
         let id = id.unwrap_or_else(|| panic!("'{queue}' delivered a message that nobody sent"));

@@ -24,8 +24,8 @@ pub const CONSUMER: Cast = consumer::Consumer::begin;
 pub const TRANSACTOR: Cast = transactor::Transactor::begin;
 pub const EVERY_ROLE: &[Cast] = &[PUBLISHER, PUBLISHER, CONSUMER, CONSUMER, CONSUMER, TRANSACTOR];
 
-/// Room for the open segment, a checkpoint and the small files of both groups, and for the one message that is left.
-const IDLE_DISK_BYTES_MAX: u64 = 192 << 10;
+/// A redb file takes up to 72 KiB with nothing in it. Three remain: each group's open segment, and one old message's.
+const IDLE_DISK_BYTES_MAX: u64 = (3 * 72 + 32) << 10;
 
 pub struct Stage<'a> {
     pub client: &'a mut Client,
