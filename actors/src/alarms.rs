@@ -50,6 +50,17 @@ impl AlarmBoard {
     }
 }
 
+pub(crate) fn hear(context: &Context, peer: NodeId, alarms: Alarms) {
+    let name = context.name_of(peer);
+    match alarms {
+        _ if alarms == context.alarms.of(peer) => {}
+        Alarms { disk: true, .. } => tracing::warn!("node {name} is low on disk; publishers are blocked"),
+        Alarms { memory: true, .. } => tracing::warn!("node {name} is low on memory; publishers are blocked"),
+        _ => tracing::info!("node {name} is no longer short of disk or memory"),
+    }
+    context.alarms.set(peer, alarms);
+}
+
 pub(crate) async fn watch_resources(context: Arc<Context>) {
     let (settings, platform) = (&context.settings, context.platform.clone());
     let memory_max = settings.memory_max.unwrap_or_else(|| platform.memory_total() / 5 * 3);

@@ -23,6 +23,7 @@ pub(super) fn run(options: RepairOptions) -> Result<(), Complaint> {
     let into = options
         .into
         .unwrap_or_else(|| [from.as_os_str(), "-repaired".as_ref()].into_iter().collect::<std::ffi::OsString>().into());
+    let into = std::path::absolute::<PathBuf>(into)?;
     let fresh = Identity { node: options.node, ..Identity::default() };
     let (identity, groups) = lockstep_storage::repair(Arc::new(OsDisk), &from, &into, fresh)?;
     let registry = groups.iter().find_map(|group| group.state.registry());
@@ -39,7 +40,9 @@ pub(super) fn run(options: RepairOptions) -> Result<(), Complaint> {
     Ok(writeln!(out, "Start the copy with: lockstep serve --node {} --data-dir {into:?}", identity.node)?)
 }
 
-fn findings(Salvaged { state, lost_entries, has_skipped_acks, lost_messages, .. }: &Salvaged) -> Vec<String> {
+fn findings(
+    Salvaged { state, lost_entries, is_end_unknown, has_skipped_acks, lost_messages, .. }: &Salvaged,
+) -> Vec<String> {
     let entries = lost_entries.iter().map(|range| {
         format!(
             "lost: log entries {} to {}, with whatever they published, declared or acked",
@@ -49,6 +52,11 @@ fn findings(Salvaged { state, lost_entries, has_skipped_acks, lost_messages, .. 
     });
     let messages = lost_messages.iter().map(|(queue, count)| format!("lost: {count} messages of queue '{queue}'"));
     let mut lines: Vec<_> = entries.chain(messages).collect();
+    if *is_end_unknown {
+        lines.push(
+            "not known: how much is missing from the end of the log, since the files that say so are gone".into(),
+        );
+    }
     if lines.is_empty() {
         lines.push("nothing was lost".into());
     }
@@ -60,7 +68,7 @@ fn findings(Salvaged { state, lost_entries, has_skipped_acks, lost_messages, .. 
             );
         }
         if let Some(queue) = host.queue_info(SALVAGE_QUEUE.as_bytes()) {
-            lines.push(format!("{} messages whose queues are not known are in queue '{SALVAGE_QUEUE}'", queue.ready));
+            lines.push(format!("{} messages, which may have been meant for queues that are no longer known, are in queue '{SALVAGE_QUEUE}'", queue.ready));
         }
         lines.push(format!("kept: {} messages", state.live_messages().count()));
     }

@@ -14,6 +14,7 @@ use uuid::Uuid;
 
 pub(crate) const IDENTITY: &str = "identity";
 pub(crate) const LOCK: &str = "lock";
+pub(crate) const UNFINISHED: &str = "unfinished-repair";
 pub(crate) const GROUP_PREFIX: &str = "group-";
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
@@ -48,6 +49,18 @@ struct Open {
 impl DataDir {
     /// Opens the directory, if it belongs to the node and members of `fresh`. A new one gets that identity.
     pub fn open(disk: Arc<dyn Disk>, path: &Path, fresh: Identity, segment_bytes: u64) -> Result<Self> {
+        if disk.list(path).is_ok_and(|names| names.iter().any(|name| name == UNFINISHED)) {
+            return Err(Error::Unfinished(path.into()));
+        }
+        Self::open_unchecked(disk, path, fresh, segment_bytes)
+    }
+
+    pub(crate) fn open_unchecked(
+        disk: Arc<dyn Disk>,
+        path: &Path,
+        fresh: Identity,
+        segment_bytes: u64,
+    ) -> Result<Self> {
         disk.create_directory(path).at(path)?;
         let lock = disk.lock(&path.join(LOCK)).at(path)?.ok_or_else(|| Error::Locked(path.into()))?;
         let names = disk.list(path).at(path)?;

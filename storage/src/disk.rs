@@ -111,7 +111,12 @@ impl File for fs::File {
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
-        self.read_exact_at(out, offset)
+        // A sector that stays unreadable is damage, for which the cure is not to try again.
+        let is_io = |error: &io::Error| error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error());
+        match self.read_exact_at(out, offset).or_else(|_| self.read_exact_at(out, offset)) {
+            Err(error) if is_io(&error) => Err(io::Error::new(io::ErrorKind::InvalidData, error)),
+            result => result,
+        }
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {

@@ -30,6 +30,8 @@ pub enum Error {
     OtherMembers { path: PathBuf, members: String, has_joined: bool },
     #[error("cannot repair {}: {cause}", path.display())]
     NotRepairable { path: PathBuf, cause: &'static str },
+    #[error("{} is a repair that did not finish; delete it, and run `lockstep repair` again", .0.display())]
+    Unfinished(PathBuf),
     /// The store has been closed or reopened.
     #[error("the store is closed")]
     Closed,

@@ -99,7 +99,8 @@ async fn repair_needs_none_of_the_small_files() {
     fs::write(node.data_dir().join("identity"), "").unwrap();
     fs::remove_file(&files(&node, "mark")[0]).unwrap();
     assert!(complaint(&mut node.command()).contains("identity is damaged"));
-    assert!(!repair(&mut node).contains("lost:"));
+    let report = repair(&mut node);
+    assert!(!report.contains("lost:") && report.contains("not known: how much"), "{report}");
     assert_eq!(node.channel().await.1.drain("q").await, bodies(0..5));
 }
 
@@ -111,7 +112,7 @@ async fn messages_whose_queue_was_lost_go_to_the_salvage_queue() {
     channel.fill("q", numbered(0..5)).await;
     node.kill();
     damage(&node, "the declaration");
-    assert!(repair(&mut node).contains("5 messages whose queues are not known"));
+    assert!(repair(&mut node).contains("5 messages, which may have been meant"));
     assert_eq!(node.channel().await.1.drain("lockstep.salvaged").await, numbered(0..5));
 }
 
@@ -129,4 +130,32 @@ async fn a_member_repairs_itself_from_its_peers() {
     assert!(nodes[2].log().contains("is damaged"));
     nodes[0].kill();
     assert_eq!(channel.drain("q").await, bodies(0..20));
+}
+
+#[tokio::test]
+async fn what_a_lost_binding_would_have_routed_is_in_the_salvage_queue() {
+    let mut node = Node::alone();
+    let (_connection, channel) = node.channel().await;
+    for queue in ["a", "b"] {
+        channel.declare(queue).await;
+        channel.bind(queue, "amq.fanout", &format!("the binding of {queue}")).await;
+    }
+    channel.send("amq.fanout", "", "for both").await.await.unwrap();
+    node.kill();
+    damage(&node, "the binding of b");
+    repair(&mut node);
+    let (_connection, channel) = node.channel().await;
+    assert_eq!([channel.drain("a").await, channel.drain("lockstep.salvaged").await], [["for both"], ["for both"]]);
+}
+
+#[tokio::test]
+async fn a_missing_group_is_not_reported_as_whole_and_an_unfinished_copy_does_not_start() {
+    let mut node = Node::alone();
+    publish_in_turn(&node, &bodies(0..1)).await;
+    node.kill();
+    fs::remove_dir_all(node.data_dir().join("group-1")).unwrap();
+    assert!(repair(&mut node).contains("virtual host '/':\n  not known: how much"));
+    node.kill();
+    fs::write(format!("{}-repaired/unfinished-repair", node.data_dir().display()), "").unwrap();
+    assert!(complaint(&mut node.command()).contains("did not finish"));
 }

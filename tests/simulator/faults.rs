@@ -26,13 +26,14 @@ pub enum Fault {
     KillActor,
     Panic,
     FlipBit,
+    BadSector,
     DeleteFile,
     Wipe,
 }
 
 use Fault::*;
 
-const ALL: [Fault; 21] = [
+const ALL: [Fault; 22] = [
     Isolate,
     Split,
     OneWay,
@@ -52,6 +53,7 @@ const ALL: [Fault; 21] = [
     KillActor,
     Panic,
     FlipBit,
+    BadSector,
     DeleteFile,
     Wipe,
 ];
@@ -83,7 +85,7 @@ impl Nemesis {
             let fault = self.mix[world.random.usize(..self.mix.len())];
             let anyone = world.random.usize(..world.hosts.len());
             let host = world.leader().filter(|_| world.random.bool()).unwrap_or(anyone);
-            if matches!(fault, FlipBit | DeleteFile | Wipe) && !std::mem::take(&mut self.may_damage) {
+            if matches!(fault, FlipBit | BadSector | DeleteFile | Wipe) && !std::mem::take(&mut self.may_damage) {
                 return;
             }
             log::note(format_args!("{fault:?} strikes n{host}"));
@@ -125,12 +127,16 @@ fn strike(world: &mut World, fault: Fault, number: usize) {
         SkewClock => host.pace = random.u64(60..160),
         Panic => host.conditions().panic_fuse = Some(random.u32(..40)),
         KillActor => random.choice(world.actors(number)).iter().for_each(kill_tree),
-        FlipBit | DeleteFile => {
+        FlipBit | BadSector | DeleteFile => {
             host.is_damaged = true;
             let mut drive = host.drive.lock();
             let Some(path) = random.choice(drive.files()) else { return };
             log::note(format_args!("the victim is {}", path.display()));
-            if fault == FlipBit { drive.flip_bit(&path) } else { drive.delete(&path) }
+            match fault {
+                FlipBit => drive.flip_bit(&path),
+                BadSector => drive.spoil_page(&path),
+                _ => drive.delete(&path),
+            }
         }
         Wipe => {
             host.kill();
@@ -153,11 +159,11 @@ fn end(world: &mut World, fault: Fault, number: usize) {
         Kill | CutPower | DieAtDisk | Wipe => restart(world, number),
         CutAllPower => (0..world.hosts.len()).for_each(|number| restart(world, number)),
         // Some damage comes to light only at a start.
-        FlipBit | DeleteFile if world.random.bool() => {
+        FlipBit | BadSector | DeleteFile if world.random.bool() => {
             world.hosts[number].kill();
             restart(world, number);
         }
-        Reset | StepClock | SkewClock | KillActor | Panic | FlipBit | DeleteFile => {}
+        Reset | StepClock | SkewClock | KillActor | Panic | FlipBit | BadSector | DeleteFile => {}
     }
 }
 

@@ -66,7 +66,7 @@ async fn negotiate(
         }
         other => return Err(unexpected("connection.start-ok", &other)),
     };
-    let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| no_majority())?;
+    let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| not_serving(context))?;
     auth::check(&registry, &user, &password, remote.ip())
         .map_err(|refusal| Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")))?;
 
@@ -84,7 +84,7 @@ async fn negotiate(
         })?,
         other => return Err(unexpected("connection.open", &other)),
     };
-    let replica = timeout(SERVICE_TIMEOUT, context.led_replica(group)).await.map_err(|_| no_majority())?;
+    let replica = timeout(SERVICE_TIMEOUT, context.led_replica(group)).await.map_err(|_| not_serving(context))?;
     outgoing.put(0, &Method::ConnectionOpenOk);
     Ok(Opened { replica, abilities: abilities(&properties), tuning })
 }
@@ -155,7 +155,11 @@ fn unexpected(expected: &str, got: &Method) -> End {
     End::Fault(Code::CommandInvalid.because(format!("expected '{expected}', got '{}'", got.name())), got.id())
 }
 
-fn no_majority() -> Fault {
-    Code::ConnectionForced
-        .because("this node is not serving: it is catching up, or cannot reach a majority of its cluster")
+fn not_serving(context: &Context) -> Fault {
+    let cause = match context.alarms.of(context.id).disk {
+        true => "its disk may be full",
+        false if context.is_alone() => "it is recovering; see its log",
+        false => "it is catching up, or cannot reach a majority of its cluster",
+    };
+    Code::ConnectionForced.because(format!("this node is not serving: {cause}"))
 }

@@ -103,7 +103,9 @@ async fn admit(context: &Arc<Context>, hello: Hello) -> Result<NodeId> {
     }
     let lost = hello.your_directory.filter(|known| *known != identity.directory);
     if lost.is_some() && !context.history_lost.swap(true, Ordering::SeqCst) {
-        tracing::warn!("this node has lost its data directory; it will not vote until it has caught up");
+        tracing::warn!(
+            "this node has lost its data directory or its identity file; it will not vote until it has caught up"
+        );
     }
     let remember = move |data_dir: &DataDir| {
         data_dir.update_identity(|identity| {

@@ -76,7 +76,7 @@ async fn read_frames(context: &Context, peer: NodeId, reader: impl AsyncRead + U
         let frame =
             Frame::parse(&bytes.into_inner().into()).map_err(|error| Error::new(ErrorKind::InvalidData, error))?;
         match frame.head {
-            Head::Ping(alarms) => context.alarms.set(peer, alarms),
+            Head::Ping(alarms) => crate::alarms::hear(context, peer, alarms),
             Head::Raft(group, _)
             | Head::Propose { group, .. }
             | Head::Fetch { group, .. }

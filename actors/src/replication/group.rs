@@ -19,6 +19,8 @@ pub(super) enum ToGroup {
     /// Another incarnation has registered under this node's name.
     Replaced(Incarnation),
     Install(Incarnation, Snapshot),
+    /// The state that was agreed on at this index cannot be had from anybody.
+    VerdictLost(Incarnation, u64),
 }
 
 struct Group {
@@ -28,6 +30,8 @@ struct Group {
     myself: Address<ToGroup>,
     running: Option<Running>,
     restart_delay: Duration,
+    /// Checkpoints up to this one are not compared again.
+    lost_verdict: u64,
 }
 
 struct Running {
@@ -45,6 +49,7 @@ pub(super) fn start(parent: &ActorCell, context: Arc<Context>, supervisors: Supe
         myself,
         running: None,
         restart_delay: RESTART_DELAY,
+        lost_verdict: 0,
     });
     group.send(ToGroup::Open);
     ActorCell::clone(&group)
@@ -75,7 +80,7 @@ impl Group {
         let actors = Actors {
             raft: raft::start(parent, context.clone(), replica.clone(), log, writer.clone()),
             applier: applier::start(parent, context.clone(), replica.clone(), machine),
-            keeper: keeper::start(parent, context.clone(), replica.clone()),
+            keeper: keeper::start(parent, context.clone(), replica.clone(), self.lost_verdict),
             courier: courier::start(parent, context.clone(), replica.clone()),
             source: source::start(parent, context.clone(), replica.clone()),
         };
@@ -120,6 +125,12 @@ impl Behaviour for Group {
             ToGroup::Replaced(incarnation) => {
                 if self.replica(incarnation).is_some() {
                     self.restart("another process has registered under this node's name");
+                }
+            }
+            ToGroup::VerdictLost(incarnation, index) => {
+                if self.replica(incarnation).is_some() {
+                    self.lost_verdict = index;
+                    self.restart("no member has the agreed state, so the next checkpoint will settle on another");
                 }
             }
             ToGroup::Install(incarnation, snapshot) => {

@@ -51,8 +51,9 @@ struct Keeper {
     collected: Collected,
     transfer: Option<(ActorCell, mpsc::UnboundedSender<Answer>)>,
     transfers_begun: u32,
-    /// The checkpoint at which this replica was found to be wrong.
-    diverged_at: Option<u64>,
+    /// The checkpoint at which this replica was found to be wrong, and when.
+    diverged_at: Option<(u64, Instant)>,
+    lost_verdict: u64,
     is_review_due: bool,
 }
 
@@ -65,7 +66,9 @@ struct Saved {
 /// The comparison of the latest checkpoint.
 struct Round {
     index: u64,
-    digest: Digest,
+    /// Until it has been written, which gives the digest.
+    unwritten: Option<Arc<Machine>>,
+    digest: Option<Digest>,
     /// Until there is a verdict.
     candidate: Option<Saved>,
     tally: Tally,
@@ -73,7 +76,12 @@ struct Round {
     since: Instant,
 }
 
-pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Replica>) -> Address<ToKeeper> {
+pub(super) fn start(
+    parent: &ActorCell,
+    context: Arc<Context>,
+    replica: Arc<Replica>,
+    lost_verdict: u64,
+) -> Address<ToKeeper> {
     spawn(Some(parent), move |myself| Keeper {
         context,
         replica,
@@ -84,6 +92,7 @@ pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Repl
         transfer: None,
         transfers_begun: 0,
         diverged_at: None,
+        lost_verdict,
         is_review_due: false,
     })
 }
@@ -110,7 +119,7 @@ impl Behaviour for Keeper {
 
 impl Round {
     fn is_open_for(&self, node: NodeId) -> bool {
-        self.tally.verdict().is_none() || !self.tally.has_heard(node)
+        self.unwritten.is_some() || self.tally.verdict().is_none() || !self.tally.has_heard(node)
     }
 }
 
@@ -140,9 +149,9 @@ impl Keeper {
             }
             ToKeeper::Review => {
                 self.is_review_due = false;
-                self.speak();
-                if let Some(index) = self.diverged_at {
-                    self.fetch(Need::Repair { index });
+                self.write_candidate().await?;
+                if let Some((index, since)) = self.diverged_at {
+                    self.fetch(Need::Repair { index, since });
                 }
                 return self.collect().await;
             }
@@ -157,36 +166,38 @@ impl Keeper {
 
     async fn begin_round(&mut self, state: Arc<Machine>) -> Result<()> {
         let index = state.position().index;
-        if index < self.replica.latest_checkpoint.load(Ordering::Relaxed) || self.diverged_at.is_some() {
+        let is_superseded = index < self.replica.latest_checkpoint.load(Ordering::Relaxed);
+        if is_superseded || index <= self.lost_verdict || self.diverged_at.is_some() {
             return Ok(());
         }
-        let superseded = self.round.take().and_then(|round| round.candidate);
+        let (tally, named, since) = (Tally::new(self.context.majority()), BTreeSet::new(), Instant::now());
+        let round = Round { index, unwritten: Some(state), digest: None, candidate: None, tally, named, since };
+        let superseded = self.round.replace(round).and_then(|round| round.candidate);
         self.discard(superseded).await?;
-        let written = state.clone();
-        let checkpoint = match self.on_disk(move |store| store.write_checkpoint(&written)).await {
-            // The log is unharmed, and consumers can go on draining.
-            Err(error @ Error::Io { .. }) => {
-                tracing::warn!("skipped a checkpoint: {error}");
-                return Ok(());
+        self.write_candidate().await
+    }
+
+    async fn write_candidate(&mut self) -> Result<()> {
+        if let Some(state) = self.round.as_ref().and_then(|round| round.unwritten.clone()) {
+            let written = state.clone();
+            match (self.on_disk(move |store| store.write_checkpoint(&written)).await, &mut self.round) {
+                (Ok(checkpoint), Some(round)) => {
+                    (round.unwritten, round.digest) = (None, Some(checkpoint.info.digest));
+                    round.candidate = Some(Saved { checkpoint, state });
+                }
+                // The log is unharmed, so consumers can go on draining until the next try.
+                (Err(error @ Error::Io { .. }), _) => tracing::warn!("cannot write a checkpoint yet: {error}"),
+                (result, _) => _ = result?,
             }
-            result => result?,
-        };
-        self.round = Some(Round {
-            index,
-            digest: checkpoint.info.digest,
-            candidate: Some(Saved { checkpoint, state }),
-            tally: Tally::new(self.context.majority()),
-            named: BTreeSet::new(),
-            since: Instant::now(),
-        });
+        }
         self.speak();
-        Ok(())
+        self.heed_tally().await
     }
 
     /// Says what the log has yet to hear from this replica. It may be lost on the way, so this is repeated.
     fn speak(&self) {
-        let Some(round) = &self.round else { return };
-        let (checkpoint, digest, raft) = (round.index, round.digest, &self.replica.actors().raft);
+        let Some(round @ &Round { index: checkpoint, digest: Some(digest), .. }) = self.round.as_ref() else { return };
+        let raft = &self.replica.actors().raft;
         if !round.tally.has_heard(self.context.id) {
             raft.send(ToRaft::Upkeep(GroupCommand::Report { checkpoint, digest }));
         } else if round.tally.is_split()
@@ -206,19 +217,19 @@ impl Keeper {
         }
         let Some(verdict) = round.tally.verdict() else { return Ok(()) };
         let Some(candidate) = round.candidate.take() else { return Ok(()) };
-        if verdict == round.digest {
+        if verdict == candidate.checkpoint.info.digest {
             self.replica.status.lock().agreed = Some(candidate.checkpoint.info);
             let superseded = self.agreed.replace(candidate);
             self.discard(superseded).await?;
             return self.collect().await;
         }
         tracing::error!("this replica of group {group} has diverged; it is fetching the agreed state");
-        self.diverged_at = Some(index);
+        self.diverged_at = Some((index, Instant::now()));
         self.replica.status.lock().is_diverged = true;
         self.replica.dismiss_clients("this node's replica differed from the others, and is being repaired");
         self.replica.actors().applier.send(ToApplier::Halt);
         self.replica.actors().raft.send(ToRaft::Yield);
-        self.fetch(Need::Repair { index });
+        self.fetch(Need::Repair { index, since: Instant::now() });
         self.discard(Some(candidate)).await
     }
 

@@ -42,7 +42,11 @@ impl Behaviour for Source {
                 found
             }
             Err(error @ Error::Damaged { .. }) => return self.replica.fail(error),
-            Ok(None) | Err(_) => (Fetched::Unavailable, Vec::new()),
+            Err(error) => {
+                tracing::warn!("cannot serve a snapshot: {error}");
+                (Fetched::Unavailable, Vec::new())
+            }
+            Ok(None) => (Fetched::Unavailable, Vec::new()),
         };
         self.context.peers.send(peer, Frame { head: Head::Fetched { group: self.replica.group, id, answer }, blobs });
     }

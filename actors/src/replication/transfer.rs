@@ -10,12 +10,15 @@ use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched, Head};
 use lockstep_storage::{Snapshot, Store};
 use std::{sync::Arc, time::Duration};
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 /// It grows with each attempt, so that a piece that takes longer gets through in the end.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 const ANSWER_TIMEOUT_MAX: Duration = Duration::from_secs(60);
 const RETRY_DELAY: Duration = Duration::from_millis(300);
+
+/// How long a diverged replica waits for some peer to have the agreed state.
+const VERDICT_PATIENCE: Duration = Duration::from_secs(20);
 
 /// Messages are stored in parts of about this size.
 const PART_BYTES: usize = 16 << 20;
@@ -27,13 +30,15 @@ pub(super) enum Need {
     /// The leader's log starts after `index`.
     CatchUp { leader: NodeId, index: u64 },
     /// This replica's state was wrong at `index`.
-    Repair { index: u64 },
+    Repair { index: u64, since: Instant },
 }
 
 #[derive(Debug, thiserror::Error)]
 enum Failure {
-    #[error("the peer stopped answering, or no longer has it")]
+    #[error("the peer stopped answering")]
     Peer,
+    #[error("the peer no longer has it")]
+    Unavailable,
     #[error(transparent)]
     Disk(#[from] lockstep_storage::Error),
 }
@@ -57,13 +62,17 @@ pub(super) async fn run(
 ) {
     let (peers, at_least, trusted_through) = match need {
         Need::CatchUp { leader, index } => (vec![leader], index, replica.status().applied),
-        Need::Repair { index } => (context.peer_ids().collect(), index, 0),
+        Need::Repair { index, .. } => (context.peer_ids().collect(), index, 0),
     };
     let patience = ANSWER_TIMEOUT_MAX.min(ANSWER_TIMEOUT * attempt);
     let mut transfer =
         Transfer { context: context.clone(), replica: replica.clone(), answers, trusted_through, patience };
+    // This replica, and the peers that say they lack it.
+    let mut lacking = 1;
     for peer in peers {
-        let Ok((Fetched::Described(info, term), _)) = transfer.ask(peer, Fetch::Describe { at_least }).await else {
+        let described = transfer.ask(peer, Fetch::Describe { at_least }).await;
+        let Ok((Fetched::Described(info, term), _)) = described else {
+            lacking += usize::from(matches!(described, Err(Failure::Unavailable)));
             continue;
         };
         let (group, name, index) = (replica.group, context.name_of(peer), info.position.index);
@@ -88,6 +97,13 @@ pub(super) async fn run(
             }
         }
     }
+    // Those who had it may have died before they saved it. Waiting for them would leave a majority that does not serve.
+    if let Need::Repair { index, since } = need
+        && lacking >= context.majority()
+        && (context.is_alone() || since.elapsed() > VERDICT_PATIENCE)
+    {
+        replica.owner.send(ToGroup::VerdictLost(replica.incarnation, index));
+    }
     sleep(RETRY_DELAY).await;
 }
 
@@ -101,7 +117,8 @@ impl Transfer {
         loop {
             match timeout(patience, self.answers.recv()).await {
                 Ok(Some((answered, ..))) if answered != id => {}
-                Ok(Some((_, Fetched::Unavailable, _)) | None) | Err(_) => return Err(Failure::Peer),
+                Ok(Some((_, Fetched::Unavailable, _))) => return Err(Failure::Unavailable),
+                Ok(None) | Err(_) => return Err(Failure::Peer),
                 Ok(Some((_, answer, blobs))) => return Ok((answer, blobs)),
             }
         }
@@ -155,6 +172,8 @@ impl Transfer {
     ) -> Result<(), Failure> {
         let (piece_bytes, part_bytes) =
             (self.context.settings.scaled(PIECE_BYTES), self.context.settings.scaled(PART_BYTES));
+        let bytes = needed.iter().map(|reference| u64::from(reference.cost())).sum();
+        self.on_disk(move |store| store.make_room(bytes)).await?;
         while !needed.is_empty() {
             let (mut part, mut messages) = (take_entries(&mut needed, part_bytes), Vec::new());
             while !part.is_empty() {

@@ -5,8 +5,9 @@ use crate::Name;
 use crate::amqp091::{Property, Table, TableRef, Value};
 use rkyv::{Archive, Deserialize, Serialize};
 
-/// The history keeps this many pairs of queue and reason, so that the headers stay bounded.
-const DEATHS_MAX: usize = 256;
+/// The history stops at this size, and a death lists this many keys, so that the headers go on fitting in a frame.
+const HISTORY_BYTES_MAX: usize = 32 << 10;
+const KEYS_MAX: usize = 32;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -76,11 +77,18 @@ impl Death {
             None => self.first_record(message, unix_seconds),
         };
         let others = message.deaths().filter(|death| !is_same(death)).map(Table::from);
-        std::iter::once(latest).chain(others).take(DEATHS_MAX).collect()
+        let mut bytes = 0;
+        let fits = |death: &Table| {
+            bytes += death.view().as_bytes().len();
+            bytes <= HISTORY_BYTES_MAX
+        };
+        std::iter::once(latest).chain(others).take_while(fits).collect()
     }
 
     fn first_record(&self, message: &Message, unix_seconds: u64) -> Table {
-        let keys = std::iter::once(message.routing_key).chain(message.copy_keys("CC"));
+        let keys = std::iter::once(message.routing_key)
+            .chain(message.copy_keys("CC").filter(|key| key.len() <= 255))
+            .take(KEYS_MAX);
         let record = Table::default()
             .with_integer("count", 1)
             .with_string("reason", self.reason.word())

@@ -33,6 +33,10 @@ impl Machine {
         self.position.term = self.position.term.max(self.position.index.min(1));
     }
 
+    pub fn registered_nodes(&self) -> usize {
+        self.proposers.len()
+    }
+
     pub fn host_mut(&mut self) -> Option<&mut VirtualHost> {
         if let State::Host(host) = &mut self.state { Some(host) } else { None }
     }

@@ -3,7 +3,7 @@
 mod carve;
 mod remains;
 
-use crate::data_dir::{GROUP_PREFIX, IDENTITY, LOCK};
+use crate::data_dir::{GROUP_PREFIX, IDENTITY, LOCK, UNFINISHED};
 use crate::error::At;
 use crate::{Bodies, DataDir, Disk, Error, Identity, Result, SEGMENT_BYTES_DEFAULT, small_file};
 use lockstep_protocol::log::MessageRef;
@@ -22,6 +22,8 @@ pub struct Salvaged {
     pub state: Machine,
     /// What these entries did is not known.
     pub lost_entries: Vec<RangeInclusive<u64>>,
+    /// The files that say how far the log reached are gone, so any amount may be missing from its end.
+    pub is_end_unknown: bool,
     /// Entries after the first lost one were found, and their settlements were not applied.
     pub has_skipped_acks: bool,
     /// By queue, the messages that were waiting and whose bodies are gone.
@@ -31,36 +33,42 @@ pub struct Salvaged {
 /// `fresh` stands in for the identity if that is lost. Gives the identity of the copy too.
 pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, fresh: Identity) -> Result<(Identity, Vec<Salvaged>)> {
     let names = disk.list(from).at(from)?;
-    let mut groups: BTreeSet<_> =
-        names.iter().filter_map(|name| name.strip_prefix(GROUP_PREFIX)?.parse().ok().map(GroupId)).collect();
+    let refuse = |cause| Error::NotRepairable { path: from.into(), cause };
+    let group_of = |name: &String| name.strip_prefix(GROUP_PREFIX)?.parse().ok().map(GroupId);
+    let mut groups: BTreeSet<_> = names.iter().filter_map(group_of).collect();
     if groups.is_empty() && !names.iter().any(|name| name == IDENTITY) {
-        return Err(Error::NotRepairable { path: from.into(), cause: "it is not a data directory; check --data-dir" });
+        return Err(refuse("it is not a data directory; check --data-dir"));
     }
     let _lock = disk.lock(&from.join(LOCK)).at(from)?.ok_or_else(|| Error::Locked(from.into()))?;
     let mut identity = unless_damaged(small_file::read::<Identity>(&*disk, &from.join(IDENTITY)))?.unwrap_or(fresh);
-    if identity.members.len() > 1 {
-        return Err(Error::NotRepairable {
-            path: from.into(),
-            cause: "it is a cluster member's; start it, and its peers repair it",
-        });
-    }
-    if disk.list(into).is_ok_and(|names| !names.is_empty()) {
-        return Err(Error::NotRepairable {
-            path: from.into(),
-            cause: "the directory for the copy is not empty; choose another --into",
-        });
-    }
     groups.append(&mut identity.groups);
-    let copy = DataDir::open(disk.clone(), into, identity.clone(), SEGMENT_BYTES_DEFAULT)?;
-    let salvage = |group| {
+    let replay = |group| {
         let mut remains = Remains::survey(&*disk, &from.join(format!("{GROUP_PREFIX}{group}")))?;
-        let mut salvaged = replay(group, &mut remains)?;
-        save(&mut salvaged, &mut remains, &copy)?;
-        Ok(salvaged)
+        Ok((replay(group, &mut remains)?, remains))
     };
-    let salvaged = groups.into_iter().map(salvage).collect::<Result<_>>();
+    let mut replayed = groups.into_iter().map(replay).collect::<Result<Vec<_>>>()?;
+    if identity.members.len() > 1 || replayed.iter().any(|(group, _)| group.state.registered_nodes() > 1) {
+        return Err(refuse("it is a cluster member's; start it with its --peers, and its peers repair it"));
+    }
+    if into.starts_with(from) {
+        return Err(refuse("the copy cannot go inside it; choose another --into"));
+    }
+    match disk.list(into).unwrap_or_default() {
+        names if names.iter().any(|name| name == UNFINISHED) => return Err(Error::Unfinished(into.into())),
+        names if !names.is_empty() => {
+            return Err(refuse("the directory for the copy is not empty; choose another --into"));
+        }
+        _ => {}
+    }
+
+    // Without this, a copy that ran out of room would start as a healthy broker with no messages.
+    let marker = into.join(UNFINISHED);
+    disk.create_directory(into).and_then(|()| disk.create(&marker)).and_then(|_| disk.sync_directory(into)).at(into)?;
+    let copy = DataDir::open_unchecked(disk.clone(), into, identity.clone(), SEGMENT_BYTES_DEFAULT)?;
+    replayed.iter_mut().try_for_each(|(salvaged, remains)| save(salvaged, remains, &copy))?;
     copy.close();
-    Ok((identity, salvaged?))
+    disk.remove(&marker).and_then(|()| disk.sync_directory(into)).at(into)?;
+    Ok((identity, replayed.into_iter().map(|(salvaged, _)| salvaged).collect()))
 }
 
 fn replay(group: GroupId, remains: &mut Remains) -> Result<Salvaged> {
@@ -96,7 +104,14 @@ fn replay(group: GroupId, remains: &mut Remains) -> Result<Salvaged> {
     }
     state.release_all();
     state.skip_to(remains.last_index);
-    Ok(Salvaged { group, state, lost_entries, has_skipped_acks, lost_messages: BTreeMap::new() })
+    Ok(Salvaged {
+        group,
+        state,
+        lost_entries,
+        is_end_unknown: remains.is_end_unknown,
+        has_skipped_acks,
+        lost_messages: BTreeMap::new(),
+    })
 }
 
 /// Stores the state as a snapshot of itself.

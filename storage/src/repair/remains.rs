@@ -2,7 +2,7 @@
 
 use super::carve::carve;
 use crate::error::At;
-use crate::manifest::{MANIFEST, Manifest, file_number};
+use crate::manifest::{MANIFEST, Manifest, Part, file_number};
 use crate::mark::{MARK, Mark};
 use crate::{Bodies, Disk, Error, Result, checkpoint, small_file};
 use lockstep_protocol::{log::Entry, machine::Machine};
@@ -21,12 +21,20 @@ pub(super) struct Remains<'a> {
     pub checkpoint: Option<Machine>,
     /// How far the log is known to have reached.
     pub last_index: u64,
+    pub is_end_unknown: bool,
 }
 
 impl<'a> Remains<'a> {
     pub fn survey(disk: &'a dyn Disk, directory: &Path) -> Result<Self> {
-        let mut remains =
-            Self { disk, segments: Vec::new(), sources: [].into(), carved: None, checkpoint: None, last_index: 0 };
+        let mut remains = Self {
+            disk,
+            segments: Vec::new(),
+            sources: [].into(),
+            carved: None,
+            checkpoint: None,
+            last_index: 0,
+            is_end_unknown: false,
+        };
         for name in unless_damaged(disk.list(directory).expected_at(directory))?.unwrap_or_default() {
             let (Some(number), path) = (file_number(&name), directory.join(&name)) else { continue };
             if !name.ends_with(".checkpoint") {
@@ -44,6 +52,9 @@ impl<'a> Remains<'a> {
         }
         let mark = unless_damaged(small_file::read::<Mark>(disk, &directory.join(MARK)))?;
         let manifest = unless_damaged(small_file::read::<Manifest>(disk, &directory.join(MANIFEST)))?;
+        let is_here = |part: Part| remains.segments.iter().any(|(_, number, _)| *number == part.file);
+        remains.is_end_unknown =
+            mark.is_none() && !manifest.as_ref().is_some_and(|it| it.open_part().is_none_or(is_here));
         let known = [mark.map(|it| it.reached.index), manifest.map(|it| it.base_index()), remains.indexes().pop()];
         remains.last_index = known.into_iter().flatten().max().unwrap_or(0);
         Ok(remains)

@@ -49,7 +49,12 @@ impl Store {
         let mark = match small_file::read::<Mark>(&*disk, &directory.join(MARK)) {
             Ok(mark) => Some(mark),
             // The log holds all that the mark does.
-            Err(Error::Damaged { .. }) => None,
+            Err(error @ Error::Damaged { .. }) => {
+                if !is_new {
+                    tracing::warn!("{error}; writing a new one");
+                }
+                None
+            }
             Err(error) => return Err(error),
         };
         if is_new {

@@ -55,6 +55,22 @@ impl Store {
         Ok(references)
     }
 
+    /// Gives up the files that were set aside as damaged, if a snapshot of this size would not fit well beside them.
+    pub fn make_room(&self, bytes: u64) -> Result<()> {
+        self.operate(|| {
+            if self.manifest().set_aside.is_empty()
+                || self.disk.space(&self.directory).at(&self.directory)?.free > 2 * bytes
+            {
+                return Ok(());
+            }
+            tracing::warn!(
+                "removing the damaged files in {}, to make room for their replacement",
+                self.directory.display()
+            );
+            self.edit(|manifest| manifest.set_aside.clear())
+        })
+    }
+
     /// Stores the next of the needed messages. Those of one entry must come in one call.
     pub fn receive_messages(&self, snapshot: &mut Snapshot, messages: &[(MessageRef, Bytes)]) -> Result<()> {
         if !messages.is_empty() {

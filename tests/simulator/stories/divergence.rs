@@ -71,3 +71,19 @@ fn an_odd_replica_that_restarts_before_its_repair_is_still_repaired() {
     world.heal();
     assert_repaired(&mut world, NAMES[0]);
 }
+
+#[test]
+fn a_majority_serves_again_though_the_only_replica_with_the_agreed_state_is_gone() {
+    let (mut world, [leader, first, second]) = diverge(5, [1, 2]);
+    world.run_until("the adoption", |_| log::count("no majority") == 3);
+    world.hosts[leader].kill();
+    world.run_for(1000);
+    let names = |world: &World, host| NAMES.map(|name| world.queue(host, name).is_some());
+    world.run_until("the two to agree", |world| {
+        names(world, first) == names(world, second) && names(world, first).contains(&true)
+    });
+    assert_eq!(world.drain(first, "kept"), numbered(0..20));
+    world.heal();
+    world.run_until("the third to agree", |world| names(world, leader) == names(world, first));
+    world.assert_replicas_identical();
+}

@@ -107,3 +107,19 @@ fn one_wrong_clock_neither_hurries_nor_stops_the_logs_time() {
         assert!(passed.abs_diff(world.now - start) < 1000, "{passed} ms passed in the log");
     }
 }
+
+#[test]
+fn a_checkpoint_that_could_not_be_written_is_written_later_without_further_traffic() {
+    let mut world = World::new(3, 6);
+    let [leader, unlucky] = world.roles();
+    world.fill(leader, "q", plain(), ["message"]);
+    let applied = world.status(leader).unwrap().applied;
+    let has_agreed =
+        |world: &World, host| world.status(host).unwrap().agreed.is_some_and(|it| it.position.index > applied);
+    world.hosts[unlucky].drive.lock().failing_suffix = Some("checkpoint");
+    world.run_until("the others' checkpoint", |world| has_agreed(world, leader));
+    world.run_for(2000);
+    assert!(!has_agreed(&world, unlucky));
+    world.hosts[unlucky].drive.lock().failing_suffix = None;
+    world.run_until("its own", |world| has_agreed(world, unlucky));
+}

@@ -1,6 +1,6 @@
 //! Subscribes or gets, holds messages for a while, and lets go of them in every way there is.
 
-use super::history::{Copy, Order};
+use super::history::{Order, Receipt};
 use super::topology::{self, Queue};
 use super::{Role, Stage};
 use crate::client::{Event, close, consume, prefetch};
@@ -10,9 +10,9 @@ use std::collections::BTreeMap;
 pub struct Consumer {
     queue: &'static Queue,
     state: State,
-    held: BTreeMap<u64, Copy>,
+    held: BTreeMap<u64, Receipt>,
     /// Those that the reply to a close will vouch for.
-    acked: Vec<Copy>,
+    acked: Vec<Receipt>,
     last_tag: u64,
     order: Order,
     /// One step in this many, it does something.
@@ -43,12 +43,12 @@ impl Consumer {
         let Some(&tag) = stage.random.choice(self.held.keys()) else { return };
         let (multiple, choice) = (stage.random.u8(..4) == 0, stage.random.u8(..8));
         let first = if multiple { 0 } else { tag };
-        for (_, copy) in self.held.extract_if(first..=tag, |_, _| true) {
+        for (_, receipt) in self.held.extract_if(first..=tag, |_, _| true) {
             if choice > 2 {
-                self.acked.push(copy);
+                self.acked.push(receipt);
             }
             if choice > 2 || choice == 0 && !self.queue.has_dead_letters {
-                stage.history.may_remove(copy);
+                stage.history.may_remove(receipt.0);
             }
         }
         stage.client.send(match choice {
@@ -97,9 +97,9 @@ impl Role for Consumer {
             Event::Delivery(delivery) => {
                 self.last_tag += 1;
                 assert_eq!(delivery.tag, self.last_tag);
-                let copy = stage.history.delivered(self.queue, &delivery, &mut self.order);
+                let receipt = stage.history.delivered(self.queue, &delivery, &mut self.order);
                 if !self.queue.is_lossy {
-                    self.held.insert(delivery.tag, copy);
+                    self.held.insert(delivery.tag, receipt);
                 }
                 delivery.was_got.then_some(State::Idle)
             }
@@ -107,7 +107,7 @@ impl Role for Consumer {
             Event::Method(Method::BasicGetEmpty | Method::BasicCancelOk { .. }) => Some(State::Idle),
             Event::Method(Method::BasicQosOk) => None,
             Event::Method(Method::ChannelCloseOk) => {
-                self.acked.drain(..).for_each(|copy| stage.history.acked(copy));
+                self.acked.drain(..).for_each(|receipt| stage.history.acked(receipt));
                 stage.hangs_up = true;
                 None
             }

@@ -9,6 +9,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 /// A message, by its place in [`History::sent`], in one of its queues.
 pub type Copy = (usize, &'static str);
 
+/// One delivery of a copy, by its `x-delivery-count`.
+pub type Receipt = (Copy, i64);
+
 #[derive(Default)]
 pub struct History {
     sent: Vec<Sent>,
@@ -39,14 +42,20 @@ struct Trail {
     counts: BTreeSet<i64>,
     /// A client has tried to ack or discard it.
     may_be_gone: bool,
-    /// The broker has answered something that came after an ack of it.
-    is_acked: bool,
+    /// The first delivery whose ack the broker is known to have received.
+    acked: Option<i64>,
     is_left: bool,
+}
+
+impl Trail {
+    fn outlived(&self, count: i64) -> bool {
+        self.is_left || self.counts.last() > Some(&count)
+    }
 }
 
 struct Transaction {
     published: Vec<usize>,
-    acked: Vec<Copy>,
+    acked: Vec<Receipt>,
 }
 
 /// The last fresh message of each publisher that one reader got from each queue.
@@ -86,7 +95,7 @@ impl History {
     }
 
     /// The commit has been sent.
-    pub fn transact(&mut self, published: Vec<usize>, acked: Vec<Copy>) {
+    pub fn transact(&mut self, published: Vec<usize>, acked: Vec<Receipt>) {
         self.transactions.push(Transaction { published, acked });
     }
 
@@ -94,8 +103,8 @@ impl History {
         self.trail(copy).may_be_gone = true;
     }
 
-    pub fn acked(&mut self, copy: Copy) {
-        self.trail(copy).is_acked = true;
+    pub fn acked(&mut self, (copy, count): Receipt) {
+        self.trail(copy).acked.get_or_insert(count);
     }
 
     fn trail(&mut self, copy: Copy) -> &mut Trail {
@@ -113,7 +122,7 @@ impl History {
         (id, queue)
     }
 
-    pub fn delivered(&mut self, queue: &Queue, delivery: &Delivery, order: &mut Order) -> Copy {
+    pub fn delivered(&mut self, queue: &Queue, delivery: &Delivery, order: &mut Order) -> Receipt {
         let copy = self.identify(queue.name, delivery);
         let count = delivery.header("x-delivery-count").map_or(0, |count| count.as_integer().unwrap());
         assert_eq!(delivery.redelivered, count > 0, "{copy:?} has the wrong redelivered flag");
@@ -121,7 +130,7 @@ impl History {
         if count == 0 {
             self.check_order(copy, order);
         }
-        copy
+        (copy, count)
     }
 
     fn check_order(&self, copy @ (id, queue): Copy, order: &mut Order) {
@@ -137,7 +146,7 @@ impl History {
                 let origin = delivery.header("x-first-death-queue").and_then(|queue| queue.as_string()).unwrap();
                 self.identify(topology::queue(std::str::from_utf8(origin).unwrap()).name, delivery)
             } else {
-                let copy = self.delivered(queue, delivery, &mut Order::default());
+                let (copy, _) = self.delivered(queue, delivery, &mut Order::default());
                 self.check_order(copy, &mut order);
                 copy
             };
@@ -160,8 +169,8 @@ impl History {
         for Transaction { published, acked } in std::mem::take(&mut self.transactions) {
             if published.iter().any(|id| applied.contains(id)) {
                 applied.extend(published);
-                for copy in acked {
-                    assert!(!self.trail(copy).is_left, "a torn transaction: {copy:?} was not settled");
+                for (copy, count) in acked {
+                    assert!(!self.trail(copy).outlived(count), "a torn transaction: {copy:?} was not settled");
                     self.may_remove(copy);
                 }
             }
@@ -180,8 +189,12 @@ impl History {
                 );
             }
         }
-        let undead: Vec<_> =
-            self.copies.iter().filter(|(_, trail)| trail.is_acked && trail.is_left).map(|(copy, _)| copy).collect();
+        let undead: Vec<_> = self
+            .copies
+            .iter()
+            .filter(|(_, trail)| trail.acked.is_some_and(|count| trail.outlived(count)))
+            .map(|(copy, _)| copy)
+            .collect();
         assert!(undead.len() as u64 <= stale_acks, "{undead:?} were acked and came back, with {stale_acks} stale acks");
     }
 

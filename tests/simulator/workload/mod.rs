@@ -27,6 +27,9 @@ pub const EVERY_ROLE: &[Cast] = &[PUBLISHER, PUBLISHER, CONSUMER, CONSUMER, CONS
 /// A redb file takes up to 72 KiB with nothing in it. Three remain: each group's open segment, and one old message's.
 const IDLE_DISK_BYTES_MAX: u64 = (3 * 72 + 32) << 10;
 
+/// It lives through every compaction, snapshot and repair.
+const PIN: &str = "an old message must not pin the log";
+
 pub struct Stage<'a> {
     pub client: &'a mut Client,
     pub history: &'a mut History,
@@ -62,7 +65,7 @@ pub struct Workload {
 impl Workload {
     pub fn begin(world: &mut World, casts: &[Cast]) -> Self {
         topology::declare(world);
-        world.fill(0, "pin", Table::default(), ["an old message must not pin the log"]);
+        world.fill(0, "pin", Table::default(), [PIN]);
         let seats = casts.iter().map(|cast| Seat { cast: *cast, client: None, role: None }).collect();
         Self { seats, history: History::default(), is_winding_down: false }
     }
@@ -141,6 +144,7 @@ impl Workload {
         self.drain(world);
         log::note(format_args!("the clients saw {}", self.history.summary()));
 
+        (0..world.hosts.len()).for_each(|host| read_pin(world, host));
         world.step_millis = 50..=100;
         world.run_until("the disks to be given back", |world| {
             world.hosts.iter().all(|host| host.drive.lock().used_bytes() <= IDLE_DISK_BYTES_MAX)
@@ -164,5 +168,23 @@ impl Workload {
         let stale = world
             .find("a count", |world| world.inspect(healthy, |machine| machine.host().unwrap().stale_settlements()));
         self.history.judge(stale);
+    }
+}
+
+/// A node that comes upon damage now closes the connection, and has the message once it is repaired.
+fn read_pin(world: &mut World, host: usize) {
+    loop {
+        let mut client = world.client(host);
+        client.send(Method::BasicGet { queue: "pin".into(), no_ack: false });
+        match world.hear(&mut client) {
+            Event::Delivery(delivery) => return assert_eq!(delivery.text(), PIN),
+            Event::Method(Method::ConnectionClose { code: 320, .. }) => {}
+            Event::Method(Method::BasicGetEmpty) => {
+                world.run_until("the pin to come back", |world| {
+                    world.queue(host, "pin").is_some_and(|pin| pin.ready == 1)
+                });
+            }
+            other => panic!("reading the pin met {other:?}"),
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Gets messages, and then acks them and publishes others in one transaction.
 
-use super::history::{Copy, Fate, Order};
+use super::history::{Fate, Order, Receipt};
 use super::topology::{self, Queue};
 use super::{Role, Stage};
 use crate::client::Event;
@@ -9,7 +9,7 @@ use lockstep_protocol::amqp091::Method;
 pub struct Transactor {
     stream: usize,
     queue: &'static Queue,
-    held: Vec<(u64, Copy)>,
+    held: Vec<(u64, Receipt)>,
     /// Those of the commit that is awaited.
     published: Vec<usize>,
     is_waiting: bool,
@@ -37,7 +37,7 @@ impl Transactor {
             published.into_iter().for_each(|id| stage.history.decide(id, Fate::Refused));
             stage.client.send(Method::TxRollback);
         } else {
-            stage.history.transact(published.clone(), self.held.drain(..).map(|(_, copy)| copy).collect());
+            stage.history.transact(published.clone(), self.held.drain(..).map(|(_, receipt)| receipt).collect());
             self.published = published;
             stage.client.send(Method::TxCommit);
         }

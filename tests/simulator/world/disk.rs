@@ -33,6 +33,8 @@ pub struct DriveState {
     /// One in this many operations fails.
     pub error_odds: Option<u32>,
     pub free_pages: Option<u64>,
+    /// Files of this kind cannot be created.
+    pub failing_suffix: Option<&'static str>,
 }
 
 /// A file gets a name, loses one, or both at once.
@@ -46,6 +48,8 @@ struct NameChange {
 struct Inode {
     len: u64,
     pages: BTreeMap<u64, Page>,
+    /// It cannot be read until it is written again.
+    bad_page: Option<u64>,
     durable_len: u64,
     /// What is on the platter, for each page that has changed since the last sync.
     durable_pages: BTreeMap<u64, Option<Page>>,
@@ -74,6 +78,7 @@ impl Drive {
             fuse,
             error_odds,
             free_pages,
+            failing_suffix: None,
         })))
     }
 
@@ -122,6 +127,12 @@ impl DriveState {
         }
     }
 
+    pub fn spoil_page(&mut self, path: &Path) {
+        self.write_back();
+        let inode = &mut *self.names[path].lock();
+        inode.bad_page = self.random.choice(inode.pages.keys().copied());
+    }
+
     pub fn delete(&mut self, prefix: &Path) {
         self.names.retain(|path, _| !path.starts_with(prefix));
         self.write_back();
@@ -147,6 +158,7 @@ impl NameChange {
 
 impl Inode {
     fn page_mut(&mut self, number: u64) -> &mut Page {
+        self.bad_page.take_if(|bad| *bad == number);
         self.durable_pages.entry(number).or_insert_with(|| self.pages.get(&number).cloned());
         self.pages.entry(number).or_insert_with(|| Box::new([0; PAGE]))
     }
@@ -210,6 +222,9 @@ impl Disk for Mount {
     }
 
     fn create(&self, path: &Path) -> Result<Arc<dyn File>> {
+        if self.drive.lock().failing_suffix.is_some_and(|suffix| path.extension() == Some(suffix.as_ref())) {
+            return Err(ErrorKind::StorageFull.into());
+        }
         let inode = SharedInode::default();
         self.milestone()?.change_name(NameChange { lost: None, gained: Some((path.into(), inode.clone())) });
         Ok(Arc::new(OpenFile(self.clone(), inode)))
@@ -272,6 +287,7 @@ impl File for OpenFile {
         }
         for (number, within, range) in spans(offset, out.len()) {
             match inode.pages.get(&number) {
+                _ if inode.bad_page == Some(number) => return Err(Error::new(ErrorKind::InvalidData, "a bad sector")),
                 Some(page) => out[range.clone()].copy_from_slice(&page[within..within + range.len()]),
                 None => out[range].fill(0),
             }

@@ -23,7 +23,7 @@ const CHECKPOINT_BYTES_PER_TICK: u64 = (2 << 20) / TICKS_PER_SECOND;
 /// Under load, the log between checkpoints is at least this many times the state.
 const LOG_PER_STATE: u64 = 8;
 
-/// How long a checkpoint may wait for its verdict before another is taken.
+/// How long a checkpoint may wait for its verdict before another is taken. It doubles, for a state that is slow to write.
 const VERDICT_TICKS: u64 = 15 * TICKS_PER_SECOND;
 
 #[derive(Default)]
@@ -37,6 +37,7 @@ pub(super) struct Office {
     checkpoint: u64,
     ticks_since_checkpoint: u64,
     ticks_with_news: u64,
+    checkpoints_without_verdict: u32,
     /// The last ticket of which the courier has been told.
     last_parked: Option<u64>,
 }
@@ -124,8 +125,9 @@ impl Driver {
         }
         let agreed = self.replica.status.lock().agreed;
         let (agreed_index, state_bytes) = agreed.map_or((0, 0), |info| (info.position.index, info.len));
-        let is_due = if agreed_index < applied.last_checkpoint {
-            office.ticks_since_checkpoint > VERDICT_TICKS
+        let is_undecided = agreed_index < applied.last_checkpoint;
+        let is_due = if is_undecided {
+            office.ticks_since_checkpoint > VERDICT_TICKS << office.checkpoints_without_verdict.min(6)
         } else {
             let log_bytes_max = (self.context.settings.segment_bytes / 4 * 3).max(LOG_PER_STATE * state_bytes);
             applied.bytes_since_checkpoint >= log_bytes_max
@@ -136,6 +138,8 @@ impl Driver {
             let checkpoint = self.last().index;
             if let Some(office) = &mut self.office {
                 (office.checkpoint, office.ticks_since_checkpoint, office.ticks_with_news) = (checkpoint, 0, 0);
+                office.checkpoints_without_verdict =
+                    if is_undecided { office.checkpoints_without_verdict + 1 } else { 0 };
             }
         }
     }

@@ -197,7 +197,7 @@ impl Driver {
         self.register();
         self.proposer.tick();
         self.tick_office();
-        if self.ticks.is_multiple_of(CACHE_IDLE_TICKS) {
+        if self.ticks.is_multiple_of(CACHE_IDLE_TICKS) || self.context.alarms.of(self.context.id).memory {
             self.replica.cache.clear_if_idle();
         }
     }

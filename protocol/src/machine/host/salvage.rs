@@ -20,9 +20,11 @@ impl VirtualHost {
                 (Record::Transaction(records), _) => self.salvage(records, caller, step),
                 (Record::Publish(publish), _) => {
                     let (mut route, message) = (Route::default(), publish.reference(step.index));
-                    match self.route(&publish.message, &mut route) {
-                        Ok(()) if !route.queues.is_empty() => self.enqueue(message, &route.queues),
-                        _ => self.adopt_orphan(message),
+                    let _ = self.route(&publish.message, &mut route);
+                    self.enqueue(message, &route.queues);
+                    // The hole may have held a binding.
+                    if route.queues.is_empty() || !publish.message.exchange.is_empty() {
+                        self.adopt_orphan(message);
                     }
                 }
                 // Its original may have been in the hole.
