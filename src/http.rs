@@ -68,7 +68,7 @@ async fn queue(
         "leader": node.status(group).and_then(|status| status.leader),
         "members": node.members(),
         "consumers": queue.consumers,
-        "messages": queue.ready + queue.unacked,
+        "messages": queue.ready + queue.unacked + queue.undelivered,
         "messages_ready": queue.ready,
         "messages_unacknowledged": queue.unacked,
     })))

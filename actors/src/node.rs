@@ -3,10 +3,12 @@
 use crate::auth::{self, Refusal};
 use crate::context::Context;
 use crate::peers::Peers;
+use crate::replication::Batch;
 use crate::supervision::Root;
 use crate::{Acceptor, Platform, Settings, Status, kill_tree};
+use lockstep_protocol::log::{HostCommand, Policy, PolicyKind};
 use lockstep_protocol::machine::Machine;
-use lockstep_protocol::{GroupId, NodeId};
+use lockstep_protocol::{Fault, GroupId, Name, NodeId};
 use lockstep_storage::{DataDir, Disk, Error, Identity};
 use ractor::ActorCell;
 use std::{net::IpAddr, sync::Arc, time::Duration};
@@ -116,6 +118,27 @@ impl Node {
         read: impl FnOnce(&Machine) -> T + Send + 'static,
     ) -> Option<T> {
         self.context.serving_replica(group).await.inspect(read).await
+    }
+
+    /// Sets a policy, or deletes it, and resolves once this node has applied that.
+    pub async fn set_policy(
+        &self,
+        group: GroupId,
+        kind: PolicyKind,
+        name: Name,
+        policy: Option<Policy>,
+    ) -> Result<(), Fault> {
+        policy.as_ref().map_or(Ok(()), |policy| policy.check(kind))?;
+        let command = HostCommand::SetPolicy { kind, name, policy: policy.map(Box::new) };
+        // It does no harm twice, so it is repeated if the replica ends meanwhile.
+        loop {
+            let replica = self.context.serving_replica(group).await;
+            replica.submit(Batch::of(command.clone()));
+            replica.caught_up().await;
+            if replica.is_serving() {
+                return Ok(());
+            }
+        }
     }
 
     /// The root of the supervision tree.

@@ -48,6 +48,8 @@ impl GroupId {
 }
 
 impl LogTime {
+    pub const NEVER: Self = Self(u64::MAX);
+
     pub fn plus(self, millis: u64) -> Self {
         Self(self.0.saturating_add(millis))
     }

@@ -21,3 +21,6 @@ pub const CONSUMER_CREDIT_BYTES: u32 = 8 << 20;
 
 /// Added to each delivery's cost, so that credit also bounds the number of tiny messages.
 pub const DELIVERY_OVERHEAD_BYTES: u32 = 256;
+
+/// Ten years, as in RabbitMQ.
+pub const TTL_MILLIS_MAX: u64 = 315_360_000_000;

@@ -25,6 +25,8 @@ pub(crate) type Inbox = mpsc::UnboundedSender<ToClient>;
 pub(crate) enum Input {
     /// Publish records, ready for the log.
     Publishes(Vec<u8>),
+    /// The same, but some may be direct replies, or ask for one.
+    PublishesWithReplies(Vec<u8>),
     Method(Method),
     /// The client sent something for which the channel must be closed, in its turn.
     Refuse(Fault, MethodId),
@@ -65,18 +67,22 @@ pub(crate) enum Ending {
     Lost,
 }
 
-/// What the client has said that it understands.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Abilities {
-    pub cancel_notify: bool,
-    pub blocked: bool,
+/// Who the client is, and what it has said that it understands.
+#[derive(Clone, Debug)]
+pub(crate) struct Login {
+    pub user: Name,
+    pub virtual_host: Name,
+    pub hears_cancels: bool,
+    pub hears_blocks: bool,
+    /// It expects `basic.qos` to change the consumers that are running, and not only later ones.
+    pub resizes_consumers: bool,
 }
 
 /// A connection, as its channels share it. Its inbox closes when it has been dropped and all that it held is released.
 pub(crate) struct Client {
     pub context: Arc<Context>,
     pub replica: Arc<Replica>,
-    pub abilities: Abilities,
+    pub login: Login,
     pub requests: Budget,
     pub(super) id: ConnectionId,
     pub(super) inbox: Inbox,
@@ -89,7 +95,7 @@ impl Client {
     pub fn attach(
         context: Arc<Context>,
         replica: Arc<Replica>,
-        abilities: Abilities,
+        login: Login,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<ToClient>) {
         let (id, (inbox, receiver)) = (ConnectionId(replica.new_id()), mpsc::unbounded_channel());
         replica.attach_connection(id, inbox.clone());
@@ -97,17 +103,7 @@ impl Client {
             (Budget::new(REQUEST_BYTES_MAX), Budget::new(context.settings.scaled(OUTPUT_BYTES_MAX)));
         let (unfinished, has_exclusive_queues) = (Budget::new(UNFINISHED_BYTES_MAX), AtomicBool::new(false));
         (
-            Arc::new(Self {
-                context,
-                replica,
-                abilities,
-                requests,
-                id,
-                inbox,
-                output,
-                unfinished,
-                has_exclusive_queues,
-            }),
+            Arc::new(Self { context, replica, login, requests, id, inbox, output, unfinished, has_exclusive_queues }),
             receiver,
         )
     }

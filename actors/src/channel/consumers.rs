@@ -1,10 +1,11 @@
 //! A channel's consumers, from `basic.consume` until their last delivery has been written.
 
+use super::outbox::Item;
 use super::requests::Request;
 use super::{Channel, Reply, State};
 use crate::consumer::ConsumerHandle;
-use lockstep_protocol::amqp091::Method;
-use lockstep_protocol::log::{ChannelCommand, Subscription};
+use lockstep_protocol::amqp091::{Method, MethodId, REPLY_QUEUE, Table};
+use lockstep_protocol::log::{ChannelCommand, Prefetch, Subscription};
 use lockstep_protocol::{Code, ConsumerId, Fault, Name, QueueId};
 use ractor::ActorId;
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ pub(super) struct Consumers {
     by_tag: BTreeMap<Name, ConsumerId>,
     /// For the consumers that are yet to come.
     prefetch: u16,
+    shared_prefetch: u16,
 }
 
 pub(super) struct Consumer {
@@ -31,7 +33,7 @@ impl Consumers {
     }
 
     /// Frees the consumer's tag and gives it, unless the client has cancelled the consumer itself.
-    pub fn deactivate(&mut self, id: ConsumerId) -> Option<Name> {
+    fn deactivate(&mut self, id: ConsumerId) -> Option<Name> {
         let tag = self.active(id)?.subscription.tag.clone();
         self.by_tag.remove_entry(&tag).map(|(tag, _)| tag)
     }
@@ -42,20 +44,41 @@ impl Channel {
         if size != 0 {
             return Err(Code::NotImplemented.because(format!("prefetch_size!=0 ({size})")));
         }
-        if global {
-            return Err(Code::NotImplemented.because("global=true"));
+        let consumers = &mut self.consumers;
+        // As in RabbitMQ, a limit for each consumer lifts the shared one.
+        let shared = if global { count } else { 0 };
+        let each = (!global && self.client.login.resizes_consumers && !consumers.by_id.is_empty()).then_some(count);
+        if !global {
+            consumers.prefetch = count;
         }
-        self.consumers.prefetch = count;
+        if let Some(count) = each {
+            consumers.by_id.values_mut().for_each(|consumer| consumer.subscription.prefetch = count);
+        }
+        if std::mem::replace(&mut consumers.shared_prefetch, shared) != shared || each.is_some() {
+            self.is_known_to_machine = true;
+            self.submission.command(ChannelCommand::Prefetch(Prefetch { shared, each }));
+        }
         Ok(Request::Local(Method::BasicQosOk))
     }
 
-    pub(super) fn consume(&mut self, queue: Name, tag: Name, no_ack: bool) -> Result<Request, Fault> {
+    pub(super) fn consume(
+        &mut self,
+        queue: Name,
+        tag: Name,
+        no_ack: bool,
+        exclusive: bool,
+        arguments: &Table,
+    ) -> Result<Request, Fault> {
         let tag = if tag.is_empty() { self.generate_name("amq.ctag-") } else { tag };
-        if self.consumers.by_tag.contains_key(&tag) {
+        if self.consumers.by_tag.contains_key(&tag) || self.reply_consumer.as_ref().is_some_and(|it| it.tag == tag) {
             return Err(Code::NotAllowed.because(format!("attempt to reuse consumer tag '{tag}'")));
         }
-        let id = ConsumerId(self.client.replica.new_id());
-        let subscription = Subscription { consumer: id, tag: tag.clone(), no_ack, prefetch: self.consumers.prefetch };
+        if *queue == *REPLY_QUEUE {
+            return self.consume_replies(tag, no_ack);
+        }
+        let (id, prefetch, priority) =
+            (ConsumerId(self.client.replica.new_id()), self.consumers.prefetch, priority(&queue, arguments)?);
+        let subscription = Subscription { consumer: id, tag: tag.clone(), no_ack, prefetch, exclusive, priority };
         let actor = ConsumerHandle::start(&self.client.replica, &self.myself, self.id, id);
         self.consumers.by_tag.insert(tag, id);
         self.consumers.by_id.insert(id, Consumer { subscription: subscription.clone(), queue: None, actor });
@@ -65,19 +88,54 @@ impl Channel {
     }
 
     pub(super) fn cancel(&mut self, consumer_tag: Name) -> Request {
+        self.cancel_replies(&consumer_tag);
         match self.consumers.by_tag.remove(&consumer_tag) {
             Some(id) => Request::Command(ChannelCommand::Cancel(id), Reply::Cancelled(id)),
             None => Request::Local(Method::BasicCancelOk { consumer_tag }),
         }
     }
 
-    /// Subscribes again, under a new epoch, a consumer that was removed while this node was cut off.
-    pub(super) fn restore(&mut self, id: ConsumerId) {
-        if let Some(Consumer { subscription, queue: Some(queue), .. }) = self.consumers.active(id)
-            && self.state == State::Open
-        {
-            let (queue, epoch, subscription) = (*queue, self.mint_epoch(), Box::new(subscription.clone()));
-            self.submission.command(ChannelCommand::Restore { queue, epoch, subscription });
+    /// The broker has ended the consumer.
+    pub(super) fn end_consumer(&mut self, id: ConsumerId) {
+        let Some(consumer_tag) = self.consumers.deactivate(id) else { return };
+        if self.client.login.hears_cancels {
+            self.outbox.push(Item::Method(Method::BasicCancel { consumer_tag, no_wait: true }));
+        }
+        self.outbox.push(Item::Forget(id));
+    }
+
+    pub(super) fn time_out(&mut self, id: ConsumerId, millis: u64) {
+        self.outbox.take_back_deliveries_to(id);
+        let Some(consumer) = self.consumers.active(id).filter(|_| self.state == State::Open) else { return };
+        let cause = format!(
+            "consumer '{}' held a message for over {millis} ms, its queue's consumer timeout",
+            consumer.subscription.tag
+        );
+        if self.client.login.hears_cancels {
+            tracing::warn!("{cause}; it is cancelled");
+            self.end_consumer(id);
+        } else {
+            // It would otherwise wait for ever.
+            self.fail(Code::PreconditionFailed.because(cause), MethodId::default());
+        }
+    }
+
+    /// Tells the machine again, under new epochs, all that it dropped while this node was cut off.
+    pub(super) fn restore(&mut self, removed: &[ConsumerId]) {
+        if self.state != State::Open {
+            return;
+        }
+        if let shared @ 1.. = self.consumers.shared_prefetch {
+            self.submission.command(ChannelCommand::Prefetch(Prefetch { shared, each: None }));
+        }
+        if let Some(consumer) = &self.reply_consumer {
+            self.submission.command(ChannelCommand::ReplyAddress(Some(consumer.address.clone())));
+        }
+        for id in removed {
+            if let Some(Consumer { subscription, queue: Some(queue), .. }) = self.consumers.active(*id) {
+                let (queue, epoch, subscription) = (*queue, self.mint_epoch(), Box::new(subscription.clone()));
+                self.submission.command(ChannelCommand::Restore { queue, epoch, subscription });
+            }
         }
     }
 
@@ -89,4 +147,14 @@ impl Channel {
             consumer.actor.renew_in_full();
         }
     }
+}
+
+fn priority(queue: &Name, arguments: &Table) -> Result<i64, Fault> {
+    let invalid =
+        |name, cause| Code::PreconditionFailed.because(format!("invalid arg '{name}' for queue '{queue}': {cause}"));
+    if arguments.get("x-stream-offset").is_some() {
+        return Err(invalid("x-stream-offset", "it is not a stream".into()));
+    }
+    let Some(value) = arguments.get("x-priority") else { return Ok(0) };
+    value.as_integer().ok_or_else(|| invalid("x-priority", format!("expected an integer, got {value}")))
 }

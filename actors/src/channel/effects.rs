@@ -2,6 +2,7 @@
 
 use super::outbox::{Item, Recipient};
 use super::{Awaited, Channel, Reply, State};
+use lockstep_protocol::Code;
 use lockstep_protocol::amqp091::{Method, MethodId};
 use lockstep_protocol::machine::{Answer, Effect};
 
@@ -9,7 +10,8 @@ impl Channel {
     pub(super) fn take_effect(&mut self, effect: Effect) {
         match effect {
             _ if self.state == State::Closed => {}
-            Effect::Confirmed(count) => self.outbox.push(Item::Confirmed(count.into())),
+            Effect::Confirmed(count) => self.outbox.push(Item::Outcomes { count: count.into(), is_taken: true }),
+            Effect::Refused(count) => self.outbox.push(Item::Outcomes { count: count.into(), is_taken: false }),
             Effect::Returned(message) => self.outbox.push(Item::Returned(message)),
             Effect::Delivered(consumer, checkout) if self.state == State::Open => {
                 self.outbox.push(Item::deliveries(Recipient::Consumer(consumer), checkout));
@@ -21,18 +23,16 @@ impl Channel {
                 self.answer(awaited, answer);
                 self.release_local_replies();
             }
-            Effect::Cancelled(consumer) => {
-                let Some(consumer_tag) = self.consumers.deactivate(consumer) else { return };
-                if self.client.abilities.cancel_notify {
-                    self.outbox.push(Item::Method(Method::BasicCancel { consumer_tag, no_wait: true }));
-                }
-                self.outbox.push(Item::Forget(consumer));
-            }
+            Effect::Cancelled(consumer) => self.end_consumer(consumer),
+            Effect::TimedOut(consumer, millis) => self.time_out(consumer, millis),
             Effect::Retired(consumers) => {
                 self.outbox.take_back_deliveries();
-                consumers.into_iter().for_each(|consumer| self.restore(consumer));
+                self.restore(&consumers);
             }
-            Effect::Failed { fault, publishing } => {
+            Effect::Failed { mut fault, publishing } => {
+                if fault.code == Code::NotFound {
+                    fault.cause += &format!(" in vhost '{}'", self.client.login.virtual_host);
+                }
                 let asked = self.awaiting.front().filter(|_| !publishing).map(|awaited| awaited.method);
                 self.is_known_to_machine = true;
                 self.fail(fault, asked.unwrap_or(MethodId::BASIC_PUBLISH));
@@ -53,6 +53,10 @@ impl Channel {
             (Reply::Local(method) | Reply::Fixed(method), _) => method,
             (Reply::QueueDeclared, Answer::Queue { name, messages, consumers }) => {
                 Method::QueueDeclareOk { queue: name, messages, consumers }
+            }
+            (Reply::Committed(replies), _) => {
+                replies.into_iter().for_each(|stored| self.send_reply(stored));
+                Method::TxCommitOk
             }
             (Reply::QueuePurged, Answer::Removed(messages)) => Method::QueuePurgeOk { messages },
             (Reply::QueueDeleted, Answer::Removed(messages)) => Method::QueueDeleteOk { messages },

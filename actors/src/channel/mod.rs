@@ -6,14 +6,18 @@ mod client;
 mod consumers;
 mod effects;
 mod outbox;
+mod presentation;
+mod replies;
 mod requests;
 mod settle;
 mod submission;
+mod vetting;
 
 pub(crate) use client::*;
 
 use crate::queue::Loaded;
 use crate::runtime::{Address, Behaviour, Exit, Permit, spawn};
+use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, MethodId};
 use lockstep_protocol::ledger::Ledger;
 use lockstep_protocol::log::{ChannelCommand, Sender};
@@ -29,6 +33,8 @@ pub(crate) enum ToChannel {
     Effects(Vec<Effect>),
     /// Empty if the load came to nothing.
     Loaded(Loaded),
+    /// A stored message that may be a direct reply for this channel.
+    Reply(Bytes),
     /// It is worth trying to write again.
     Resume,
     Close,
@@ -47,6 +53,7 @@ struct Channel {
     unacked: Ledger<settle::Unacked>,
     transaction: Option<settle::Transaction>,
     consumers: consumers::Consumers,
+    reply_consumer: Option<replies::ReplyConsumer>,
     /// What an empty queue name stands for.
     last_queue: Option<Name>,
     /// The machine keeps something for this channel until it is closed.
@@ -75,6 +82,8 @@ enum Reply {
     /// It has no command, and waits only for the replies before it.
     Local(Method),
     Fixed(Method),
+    /// With the direct replies that were waiting for the commit.
+    Committed(Vec<Bytes>),
     QueueDeclared,
     QueuePurged,
     QueueDeleted,
@@ -115,6 +124,7 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
             unacked: Ledger::default(),
             transaction: None,
             consumers: consumers::Consumers::default(),
+            reply_consumer: None,
             last_queue: None,
             is_known_to_machine: false,
             client,
@@ -136,6 +146,7 @@ impl Behaviour for Channel {
             }
             ToChannel::Effects(effects) => effects.into_iter().for_each(|effect| self.take_effect(effect)),
             ToChannel::Loaded(loaded) => self.take_loaded(loaded),
+            ToChannel::Reply(stored) => self.take_reply(stored),
             ToChannel::Resume => self.outbox.resume(),
             ToChannel::Close => self.close(),
             ToChannel::Dismissed => return self.myself.stop(None),
@@ -160,6 +171,7 @@ impl Channel {
         let (result, method) = match input {
             _ if self.state != State::Open => return,
             Input::Publishes(records) => (self.publish(records), MethodId::BASIC_PUBLISH),
+            Input::PublishesWithReplies(records) => (self.publish_with_replies(&records), MethodId::BASIC_PUBLISH),
             Input::Refuse(fault, method) => (Err(fault), method),
             Input::Method(method) => {
                 let id = method.id();

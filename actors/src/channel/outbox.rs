@@ -1,13 +1,14 @@
 //! What is to go to the client, in order. A delivery waits here as a reference, and gets its body and tag as it leaves.
 
+use super::presentation::{address, present};
 use super::settle::Unacked;
 use super::{Channel, Output, REPLY_BYTES, ToChannel, ToClient};
 use crate::queue::{Load, Loaded, ToQueues};
 use crate::runtime::Guard;
 use crate::supervision::RESTART_DELAY;
 use bytes::Bytes;
-use lockstep_protocol::amqp091::{Method, Table};
-use lockstep_protocol::log::{Message, Outcome};
+use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::log::Outcome;
 use lockstep_protocol::machine::{Checkout, Delivery};
 use lockstep_protocol::{Code, ConsumerId, Name, QueueId};
 use lockstep_storage::Bodies;
@@ -20,10 +21,19 @@ const PARCEL_BYTES: usize = 256 << 10;
 const LOAD_ENTRIES_MAX: usize = 256;
 const LOAD_LOOKAHEAD: usize = 8192;
 
+/// A requester that leaves this much unread loses further direct replies, since their senders cannot be held back.
+const DIRECT_REPLY_BYTES_MAX: usize = 64 << 20;
+
 pub(super) enum Item {
     Method(Method),
-    Confirmed(u64),
+    /// Of the next so many publishes.
+    Outcomes {
+        count: u64,
+        is_taken: bool,
+    },
     Returned(Bytes),
+    /// A direct reply, for the consumer with this tag.
+    Reply(Name, Bytes),
     Deliveries {
         to: Recipient,
         checkout: Checkout,
@@ -43,6 +53,7 @@ pub(super) enum Recipient {
 pub(super) struct Outbox {
     items: VecDeque<Item>,
     reply_bytes: usize,
+    direct_reply_bytes: usize,
     last_confirmed: u64,
     loaded: Loaded,
     /// For room or for a load. Its end comes as a message.
@@ -66,7 +77,7 @@ impl Item {
     /// A consumer's deliveries are bounded by its credit. Counting them here would stop its acks from being read.
     fn reply_bytes(&self) -> usize {
         match self {
-            Self::Deliveries { to: Recipient::Consumer(_), .. } | Self::Confirmed(_) => 0,
+            Self::Deliveries { to: Recipient::Consumer(_), .. } | Self::Reply(..) => 0,
             Self::Returned(message) => REPLY_BYTES + message.len(),
             _ => REPLY_BYTES,
         }
@@ -79,11 +90,24 @@ impl Item {
 
 impl Outbox {
     pub fn push(&mut self, item: Item) {
-        self.reply_bytes += item.reply_bytes();
-        match (self.items.back_mut(), item) {
-            (Some(Item::Confirmed(count)), Item::Confirmed(more)) => *count += more,
-            (_, item) => self.items.push_back(item),
+        if let Item::Reply(_, stored) = &item {
+            self.direct_reply_bytes += REPLY_BYTES + stored.len();
         }
+        match (self.items.back_mut(), item) {
+            (Some(Item::Outcomes { count, is_taken }), Item::Outcomes { count: more, is_taken: same })
+                if *is_taken == same =>
+            {
+                *count += more;
+            }
+            (_, item) => {
+                self.reply_bytes += item.reply_bytes();
+                self.items.push_back(item);
+            }
+        }
+    }
+
+    pub fn has_room_for_replies(&self) -> bool {
+        self.direct_reply_bytes < DIRECT_REPLY_BYTES_MAX
     }
 
     pub fn is_empty(&self) -> bool {
@@ -96,6 +120,11 @@ impl Outbox {
 
     pub fn resume(&mut self) {
         self.is_waiting = false;
+    }
+
+    pub fn take_back_deliveries_to(&mut self, consumer: ConsumerId) {
+        self.items
+            .retain(|item| !matches!(item, Item::Deliveries { to: Recipient::Consumer(id), .. } if *id == consumer));
     }
 
     /// Drops the unwritten deliveries, which the machine has returned to their queues or is about to.
@@ -154,11 +183,25 @@ impl Channel {
     fn write_item(&mut self, item: Item, parcel: &mut Parcel, room: usize) -> Option<Item> {
         let output = match item {
             Item::Method(method) => Output::Method(method),
-            Item::Confirmed(count) => {
+            Item::Outcomes { count, is_taken } => {
                 self.outbox.last_confirmed += count;
-                Output::Method(Method::BasicAck { tag: self.outbox.last_confirmed, multiple: count > 1 })
+                let (tag, multiple) = (self.outbox.last_confirmed, count > 1);
+                Output::Method(match is_taken {
+                    true => Method::BasicAck { tag, multiple },
+                    false => Method::BasicNack { tag, multiple, requeue: false },
+                })
+            }
+            Item::Reply(consumer, stored) => {
+                self.outbox.direct_reply_bytes -= REPLY_BYTES + stored.len();
+                parcel.bytes += stored.len();
+                Output::Deliveries {
+                    consumer,
+                    first_tag: self.unacked.skip(),
+                    messages: vec![(present(stored, None), false)],
+                }
             }
             Item::Returned(stored) => {
+                let stored = present(stored, None);
                 let (exchange, routing_key) = address(&stored);
                 let (code, text) = (Code::NoRoute as u16, Code::NoRoute.word().into());
                 parcel.bytes += stored.len();
@@ -206,11 +249,7 @@ impl Channel {
                 self.unacked.push(unacked);
             }
             parcel.bytes += stored.len() + 64;
-            let stored = if checkout.shows_count && delivery.returns > 0 {
-                with_count(&stored, delivery.returns)
-            } else {
-                stored
-            };
+            let stored = present(stored, Some(delivery.returns).filter(|count| checkout.shows_count && *count > 0));
             messages.push((stored, delivery.returns > 0));
         }
         match (to, messages.last()) {
@@ -263,21 +302,4 @@ impl Channel {
         self.client.replica.supervisors.queue.send(ToQueues::Load(load));
         self.outbox.is_waiting = true;
     }
-}
-
-fn parse(stored: &[u8]) -> Message<'_> {
-    Message::parse(stored).expect("the machine refers only to messages that it has parsed")
-}
-
-fn address(stored: &[u8]) -> (Name, Name) {
-    let message = parse(stored);
-    (message.exchange.into(), message.routing_key.into())
-}
-
-fn with_count(stored: &[u8], count: u32) -> Bytes {
-    const HEADER: &str = "x-delivery-count";
-    let message = parse(stored);
-    let others: Table =
-        message.parsed_properties().headers().iter().filter(|(name, _)| *name != HEADER.as_bytes()).collect();
-    message.with_headers(&others.with_integer(HEADER, count.into())).into()
 }

@@ -1,8 +1,8 @@
 //! From a client's methods to commands.
 
 use super::{Awaited, Channel, Reply};
-use lockstep_protocol::amqp091::{Method, MethodId};
-use lockstep_protocol::log::{Binding, ChannelCommand, ExchangeDefinition, Outcome, QueueDefinition};
+use lockstep_protocol::amqp091::{Method, MethodId, Table};
+use lockstep_protocol::log::{Binding, ChannelCommand, Destination, ExchangeDefinition, Outcome, QueueDefinition};
 use lockstep_protocol::{Code, Epoch, Fault, Name};
 use std::sync::atomic::Ordering;
 
@@ -22,7 +22,7 @@ impl Channel {
             Method::BasicNack { tag, multiple, requeue } => return self.settle(tag, multiple, refusal(requeue)),
             Method::BasicReject { tag, requeue } => return self.settle(tag, false, refusal(requeue)),
             Method::BasicRecoverAsync { requeue } => return self.recover(requeue),
-            method if matches!(id, MethodId(40 | 50, _)) => self.topology_request(method)?,
+            method if matches!(id, MethodId(40 | 50, _)) => self.topology_request(without_line_breaks(method))?,
             method => self.messaging_request(method)?,
         };
         let reply = match request {
@@ -66,6 +66,14 @@ impl Channel {
             Method::ExchangeDelete { exchange: name, if_unused, no_wait } => {
                 (DeleteExchange { name, if_unused }, Reply::Fixed(Method::ExchangeDeleteOk), no_wait)
             }
+            Method::ExchangeBind { destination, source, routing_key, no_wait, arguments } => {
+                let binding = binding(source, Destination::Exchange(destination), routing_key, arguments);
+                (Bind(binding), Reply::Fixed(Method::ExchangeBindOk), no_wait)
+            }
+            Method::ExchangeUnbind { destination, source, routing_key, no_wait, arguments } => {
+                let binding = binding(source, Destination::Exchange(destination), routing_key, arguments);
+                (Unbind(binding), Reply::Fixed(Method::ExchangeUnbindOk), no_wait)
+            }
             Method::QueueDeclare { queue, passive: true, no_wait, .. } => {
                 let name = self.queue_name(queue)?;
                 (CheckQueue(self.last_queue.insert(name).clone()), Reply::QueueDeclared, no_wait)
@@ -80,12 +88,16 @@ impl Channel {
             }
             Method::QueueBind { queue, exchange: source, routing_key, no_wait, arguments } => {
                 let (queue, key) = self.queue_and_key(queue, routing_key)?;
-                (Bind(Box::new(Binding { source, queue, key, arguments })), Reply::Fixed(Method::QueueBindOk), no_wait)
+                (
+                    Bind(binding(source, Destination::Queue(queue), key, arguments)),
+                    Reply::Fixed(Method::QueueBindOk),
+                    no_wait,
+                )
             }
             Method::QueueUnbind { queue, exchange: source, routing_key, arguments } => {
                 let (queue, key) = self.queue_and_key(queue, routing_key)?;
                 (
-                    Unbind(Box::new(Binding { source, queue, key, arguments })),
+                    Unbind(binding(source, Destination::Queue(queue), key, arguments)),
                     Reply::Fixed(Method::QueueUnbindOk),
                     false,
                 )
@@ -94,15 +106,18 @@ impl Channel {
             Method::QueueDelete { queue, if_unused, if_empty, no_wait } => {
                 (DeleteQueue { name: self.queue_name(queue)?, if_unused, if_empty }, Reply::QueueDeleted, no_wait)
             }
-            other => return Err(not_implemented(&other)),
+            other => return Err(unexpected(&other)),
         };
         Ok((Request::Command(command, reply), no_wait))
     }
 
     fn messaging_request(&mut self, method: Method) -> Result<(Request, bool), Fault> {
         let request = match method {
-            Method::BasicConsume { queue, consumer_tag, no_ack, no_wait, .. } => {
-                return Ok((self.consume(self.queue_name(queue)?, consumer_tag, no_ack)?, no_wait));
+            Method::BasicConsume { queue, consumer_tag, no_ack, exclusive, no_wait, arguments, .. } => {
+                return Ok((
+                    self.consume(self.queue_name(queue)?, consumer_tag, no_ack, exclusive, &arguments)?,
+                    no_wait,
+                ));
             }
             Method::BasicCancel { consumer_tag, no_wait } => return Ok((self.cancel(consumer_tag), no_wait)),
             Method::ConfirmSelect { no_wait } => return Ok((self.select_confirms()?, no_wait)),
@@ -111,7 +126,7 @@ impl Channel {
             }
             Method::BasicGet { queue, no_ack } => {
                 self.is_known_to_machine = true;
-                let get = ChannelCommand::Get { queue: self.queue_name(queue)?, epoch: self.mint_epoch() };
+                let get = ChannelCommand::Get { queue: self.queue_name(queue)?, epoch: self.mint_epoch(), no_ack };
                 Request::Command(get, Reply::Got { no_ack })
             }
             Method::BasicRecover { requeue } => {
@@ -123,7 +138,7 @@ impl Channel {
             Method::ChannelFlow { active: true } => Request::Local(Method::ChannelFlowOk { active: true }),
             Method::ChannelFlow { active: false } => return Err(Code::NotImplemented.because("active=false")),
             Method::AccessRequest { .. } => Request::Local(Method::AccessRequestOk { ticket: 1 }),
-            other => return Err(not_implemented(&other)),
+            other => return Err(unexpected(&other)),
         };
         Ok((request, false))
     }
@@ -153,10 +168,33 @@ impl Channel {
     }
 }
 
+fn binding(source: Name, destination: Destination, key: Name, arguments: Table) -> Box<Binding> {
+    Box::new(Binding { source, destination, key, arguments })
+}
+
+/// RabbitMQ takes them out of the names in these methods, which forgives a name that was read from a file.
+fn without_line_breaks(mut method: Method) -> Method {
+    let names = match &mut method {
+        Method::ExchangeDeclare { exchange: name, .. }
+        | Method::ExchangeDelete { exchange: name, .. }
+        | Method::QueueDeclare { queue: name, .. }
+        | Method::QueueDelete { queue: name, .. } => [Some(name), None],
+        Method::QueueBind { queue: one, exchange: other, .. }
+        | Method::QueueUnbind { queue: one, exchange: other, .. }
+        | Method::ExchangeBind { source: one, destination: other, .. }
+        | Method::ExchangeUnbind { source: one, destination: other, .. } => [Some(one), Some(other)],
+        _ => [None, None],
+    };
+    for name in names.into_iter().flatten() {
+        *name = name.iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect::<Vec<_>>()[..].into();
+    }
+    method
+}
+
 fn refusal(requeue: bool) -> Outcome {
     if requeue { Outcome::Requeue } else { Outcome::Discard }
 }
 
-fn not_implemented(method: &Method) -> Fault {
-    Code::NotImplemented.because(format!("a client cannot send '{}' to this broker", method.name()))
+fn unexpected(method: &Method) -> Fault {
+    Code::CommandInvalid.because(format!("a client cannot send '{}'", method.name()))
 }

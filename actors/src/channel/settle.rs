@@ -3,6 +3,7 @@
 use super::requests::Request;
 use super::{Channel, Reply, submission::Settlements};
 use crate::runtime::Permit;
+use bytes::Bytes;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::{Code, Epoch, Fault, log::Outcome};
@@ -17,7 +18,8 @@ pub(super) struct Unacked {
 #[derive(Default)]
 pub(super) struct Transaction {
     publishes: Vec<u8>,
-    permits: Vec<Permit>,
+    pub replies: Vec<Bytes>,
+    pub permits: Vec<Permit>,
     /// By tag, so that a rollback can put them back.
     settled: Vec<(u64, Unacked, Outcome)>,
 }
@@ -82,17 +84,17 @@ impl Channel {
     }
 
     pub(super) fn commit(&mut self) -> Result<Request, Fault> {
-        let Transaction { publishes: mut records, settled, .. } = self.end_transaction()?;
+        let Transaction { publishes: mut records, settled, replies, .. } = self.end_transaction()?;
         let mut settlements = Settlements::default();
         settled.into_iter().for_each(|(_, delivery, outcome)| settlements.add(delivery, outcome));
         settlements.write(&mut records);
         check_size(records.len())?;
-        if records.is_empty() {
+        if records.is_empty() && replies.is_empty() {
             return Ok(Request::Local(Method::TxCommitOk));
         }
         self.submission.transaction(&records);
         self.submission.guard(self.client.replica.publish_budget.take(records.len()));
-        Ok(Request::Submitted(Reply::Fixed(Method::TxCommitOk)))
+        Ok(Request::Submitted(Reply::Committed(replies)))
     }
 
     pub(super) fn roll_back(&mut self) -> Result<Request, Fault> {

@@ -2,7 +2,9 @@
 
 use crate::channel::{Client, Input};
 use crate::runtime::Permit;
-use lockstep_protocol::amqp091::{ContentHeader, Method, MethodId, Properties, PublishMethod};
+use lockstep_protocol::amqp091::{
+    ContentHeader, Method, MethodId, Properties, Property, PublishMethod, REPLY_QUEUE, is_reply_address,
+};
 use lockstep_protocol::{Code, Fault, archive::put_long, log::PublishDraft};
 
 /// What is set aside on the word of a content header, before any of the body has come.
@@ -21,6 +23,8 @@ pub(super) struct Assembly {
     records: Vec<u8>,
     expecting: Expecting,
     unfinished_body: Option<Permit>,
+    /// The channel has used direct reply-to, so its publishes need a closer look.
+    has_replies: bool,
     method_bytes: usize,
     publish_bytes: usize,
     /// The size of the last run of publishes, as a guess at the next.
@@ -69,6 +73,7 @@ impl Assembly {
             }
             let draft =
                 PublishDraft::begin(&mut self.records, publish.mandatory, publish.exchange, publish.routing_key);
+            self.has_replies |= publish.exchange.is_empty() && is_reply_address(publish.routing_key);
             self.expecting = Expecting::Header(draft);
         }
         Ok(())
@@ -83,8 +88,7 @@ impl Assembly {
             Expecting::Body(..) => return Err(unexpected("content body", "a content header")),
         };
         let ContentHeader { body_len, properties } = ContentHeader::parse(payload)?;
-        Properties::checked(properties)?;
-        if let Err(fault) = self.admit(body_len, client) {
+        if let Err(fault) = self.admit(&Properties::checked(properties)?, body_len, client) {
             self.refuse(draft, fault);
             return Ok(());
         }
@@ -118,12 +122,9 @@ impl Assembly {
     }
 
     #[inline]
-    fn admit(&mut self, body_len: u64, client: &Client) -> Result<(), Fault> {
-        let limit = client.context.settings.message_bytes_max;
-        if body_len > limit as u64 {
-            return Err(Code::PreconditionFailed
-                .because(format!("message size {body_len} is larger than configured max size {limit}")));
-        }
+    fn admit(&mut self, properties: &Properties, body_len: u64, client: &Client) -> Result<(), Fault> {
+        client.vet(properties, body_len)?;
+        self.has_replies |= properties.get(Property::ReplyTo) == Some(REPLY_QUEUE);
         if body_len as usize >= COUNTED_BODY_BYTES_MIN {
             self.unfinished_body = Some(client.hold_unfinished(body_len as usize)?);
         }
@@ -161,7 +162,12 @@ impl Assembly {
             partial.extend(self.records.drain(whole..));
         }
         self.publish_bytes += self.records.capacity();
-        self.inputs.push(Input::Publishes(std::mem::replace(&mut self.records, partial)));
+        let records = std::mem::replace(&mut self.records, partial);
+        self.inputs.push(if self.has_replies {
+            Input::PublishesWithReplies(records)
+        } else {
+            Input::Publishes(records)
+        });
     }
 }
 

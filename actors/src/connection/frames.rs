@@ -50,7 +50,7 @@ impl Connection {
     fn may_publish(&mut self) -> bool {
         let reason = self.client.context.alarms.reason();
         if std::mem::replace(&mut self.is_told_blocked, reason.is_some()) != reason.is_some()
-            && self.client.abilities.blocked
+            && self.client.login.hears_blocks
         {
             let blocked = reason.map(|reason| Method::ConnectionBlocked { reason: reason.into() });
             self.outgoing.put(0, &blocked.unwrap_or(Method::ConnectionUnblocked));

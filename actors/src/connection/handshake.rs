@@ -2,7 +2,7 @@
 
 use super::End;
 use super::socket::{Incoming, Outgoing};
-use crate::channel::Abilities;
+use crate::channel::Login;
 use crate::replication::Replica;
 use crate::{auth, context::Context};
 use lockstep_protocol::amqp091::{Method, MethodId, PROTOCOL_HEADER, Table, TableRef};
@@ -20,7 +20,10 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a client is kept waiting for a majority. Less than the handshake's, so that it is told why.
 const SERVICE_TIMEOUT: Duration = Duration::from_secs(4);
 
-const CAPABILITIES: [&str; 6] = [
+const CAPABILITIES: [&str; 9] = [
+    "exchange_exchange_bindings",
+    "consumer_priorities",
+    "direct_reply_to",
     "publisher_confirms",
     "basic.nack",
     "consumer_cancel_notify",
@@ -31,7 +34,7 @@ const CAPABILITIES: [&str; 6] = [
 
 pub(super) struct Opened {
     pub replica: Arc<Replica>,
-    pub abilities: Abilities,
+    pub login: Login,
     pub tuning: Tuning,
 }
 
@@ -78,15 +81,15 @@ async fn negotiate(
         }
         other => return Err(unexpected("connection.tune-ok", &other)),
     };
-    let group = match incoming.read_method().await? {
-        Method::ConnectionOpen { virtual_host, .. } => *registry.virtual_hosts.get(&virtual_host).ok_or_else(|| {
-            End::Fault(Code::NotAllowed.because(format!("vhost {virtual_host} not found")), MethodId(10, 40))
-        })?,
+    let virtual_host = match incoming.read_method().await? {
+        Method::ConnectionOpen { virtual_host, .. } => virtual_host,
         other => return Err(unexpected("connection.open", &other)),
     };
+    let missing = || End::Fault(Code::NotAllowed.because(format!("vhost {virtual_host} not found")), MethodId(10, 40));
+    let group = *registry.virtual_hosts.get(&virtual_host).ok_or_else(missing)?;
     let replica = timeout(SERVICE_TIMEOUT, context.led_replica(group)).await.map_err(|_| not_serving(context))?;
     outgoing.put(0, &Method::ConnectionOpenOk);
-    Ok(Opened { replica, abilities: abilities(&properties), tuning })
+    Ok(Opened { replica, login: login(user, virtual_host, &properties), tuning })
 }
 
 async fn read_header(incoming: &mut Incoming, outgoing: &mut Outgoing) -> Result<(), End> {
@@ -113,10 +116,14 @@ fn server_properties(context: &Context) -> Table {
         .with_string("version", env!("CARGO_PKG_VERSION"))
 }
 
-fn abilities(properties: &Table) -> Abilities {
+fn login(user: Name, virtual_host: Name, properties: &Table) -> Login {
     let capabilities = properties.get("capabilities").and_then(|value| value.as_table()).unwrap_or_default();
     let has = |name| capabilities.get(name).and_then(|value| value.as_bool()) == Some(true);
-    Abilities { cancel_notify: has("consumer_cancel_notify"), blocked: has("connection.blocked") }
+    // kombu, which runs on py-amqp, expects the specification's meaning from any broker that is not called RabbitMQ.
+    let product = properties.get("product").and_then(|value| value.as_string());
+    let resizes_consumers = product == Some(b"py-amqp");
+    let (hears_cancels, hears_blocks) = (has("consumer_cancel_notify"), has("connection.blocked"));
+    Login { user, virtual_host, hears_cancels, hears_blocks, resizes_consumers }
 }
 
 fn credentials(mechanism: &Name, response: &[u8]) -> Result<(Name, Vec<u8>), Fault> {

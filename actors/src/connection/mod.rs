@@ -88,8 +88,8 @@ async fn serve(context: Arc<Context>, Socket { reader, writer, remote }: Socket)
     let mut lingering = None;
     let end = match Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, remote)).await {
         Err(end) => end,
-        Ok(handshake::Opened { replica, abilities, tuning }) => {
-            let (client, inbox) = Client::attach(context, replica.clone(), abilities);
+        Ok(handshake::Opened { replica, login, tuning }) => {
+            let (client, inbox) = Client::attach(context, replica.clone(), login);
             let (channels, touched) = Default::default();
             let (is_held_up, is_told_blocked, silent_pulses) = Default::default();
             let mut connection = Connection {

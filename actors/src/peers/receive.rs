@@ -79,6 +79,7 @@ async fn read_frames(context: &Context, peer: NodeId, reader: impl AsyncRead + U
             Head::Ping(alarms) => crate::alarms::hear(context, peer, alarms),
             Head::Raft(group, _)
             | Head::Propose { group, .. }
+            | Head::Reply { group, .. }
             | Head::Fetch { group, .. }
             | Head::Fetched { group, .. } => {
                 if let Some(replica) = context.replica(group) {

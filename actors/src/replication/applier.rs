@@ -36,6 +36,7 @@ pub(super) struct Applied {
     pub holders: Vec<(NodeId, Incarnation)>,
     /// The ticket of the last parked dead letter.
     pub last_parked: Option<u64>,
+    pub deadline: Option<LogTime>,
     pub last_checkpoint: u64,
     /// The weight of the entries since then, not counting those that only compare checkpoints.
     pub bytes_since_checkpoint: u64,
@@ -128,9 +129,7 @@ impl Applier {
                     keeper.send(ToKeeper::Adopt { node, checkpoint, digest });
                 }
                 Notice::StaleSettlement { count } => {
-                    tracing::warn!(
-                        "dropped {count} stale acks: their messages were taken back while this node was away"
-                    );
+                    tracing::warn!("dropped {count} stale acks: their messages had been taken back after a timeout");
                 }
                 Notice::ExclusiveQueueLost { connection, queue } => {
                     if let Some(inbox) = self.replica.clients.lock().connections.get(&connection) {
@@ -179,6 +178,7 @@ impl Applier {
             number: machine.applied_number(own),
             holders: holders.filter_map(|peer| Some((peer, machine.incarnation(peer)?))).collect(),
             last_parked: machine.host().and_then(|host| host.last_parked()),
+            deadline: machine.host().and_then(|host| host.next_deadline()),
             last_checkpoint: self.replica.latest_checkpoint.load(Ordering::Relaxed),
             bytes_since_checkpoint: self.bytes_since_checkpoint,
         }));

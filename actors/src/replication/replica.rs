@@ -10,6 +10,7 @@ use crate::channel::{Inbox, ToChannel};
 use crate::context::Context;
 use crate::runtime::{Address, Budget, Guard, Watched};
 use crate::supervision::Supervisors;
+use bytes::Bytes;
 use lockstep_protocol::log::{Command, put_command};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::{CheckpointInfo, Frame, Head};
@@ -197,7 +198,14 @@ impl Replica {
             }
             Head::Fetch { id, request, .. } => actors.source.send(Request { peer, id, fetch: request }),
             Head::Fetched { id, answer, .. } => actors.keeper.send(ToKeeper::Fetched((id, answer, blobs))),
+            Head::Reply { channel, .. } => blobs.into_iter().for_each(|stored| self.pass_reply(channel, stored)),
             Head::Ping(_) => {}
+        }
+    }
+
+    pub fn pass_reply(&self, channel: ChannelId, stored: Bytes) {
+        if let Some(channel) = self.clients.lock().channels.get(&channel) {
+            channel.send(ToChannel::Reply(stored));
         }
     }
 

@@ -7,10 +7,17 @@ mod table;
 
 pub use frame::*;
 pub use method::{Method, MethodId, PublishMethod};
-pub use properties::{Properties, Property};
+pub use properties::{Properties, Property, parse_expiration};
 pub use table::{Table, TableRef, Value};
 
 use crate::{Code, Fault, archive::Malformed};
+
+/// The pseudo-queue of direct reply-to. With a dot and more after it, it is the address of one channel.
+pub const REPLY_QUEUE: &[u8] = b"amq.rabbitmq.reply-to";
+
+pub fn is_reply_address(name: &[u8]) -> bool {
+    name.strip_prefix(REPLY_QUEUE).is_some_and(|rest| rest.starts_with(b"."))
+}
 
 impl From<Malformed> for Fault {
     fn from(error: Malformed) -> Self {

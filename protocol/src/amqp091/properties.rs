@@ -94,3 +94,8 @@ impl<'a> Properties<'a> {
         out
     }
 }
+
+/// The milliseconds in an `expiration` property, if it is a number that is allowed there.
+pub fn parse_expiration(text: &[u8]) -> Option<u64> {
+    std::str::from_utf8(text).ok()?.parse().ok().filter(|millis| *millis <= crate::limits::TTL_MILLIS_MAX)
+}

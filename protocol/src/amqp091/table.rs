@@ -57,6 +57,10 @@ impl<'a> Value<'a> {
         Ok(())
     }
 
+    pub fn as_bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
     /// An integer of any width.
     pub fn as_integer(self) -> Option<i64> {
         let unsigned = || self.bytes.iter().fold(0, |value, byte| value << 8 | i64::from(*byte));

@@ -1,5 +1,6 @@
 //! Everything but a publish that can change a machine. New variants go at the end: the order is the format.
 
+use super::{Policy, PolicyKind};
 use crate::amqp091::Table;
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Incarnation, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -42,6 +43,8 @@ pub enum GroupCommand {
     Report { checkpoint: u64, digest: Digest },
     /// No digest has a majority, so the proposer's is the right one.
     Adopt { checkpoint: u64, digest: Digest },
+    /// Only brings the time, for a deadline that has fallen due.
+    Tick,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -75,9 +78,11 @@ pub enum HostCommand {
     Credit { channel: ChannelId, consumer: ConsumerId, bytes: u32 },
     /// Deletes the connection's exclusive queues.
     CloseConnection(ConnectionId),
+    /// Sets or deletes a policy. One that fails its check is ignored.
+    SetPolicy { kind: PolicyKind, name: Name, policy: Option<Box<Policy>> },
 }
 
-/// What a channel asks. All but `Settle`, `Restore` and `Close` get exactly one answer, or fail the channel.
+/// What a channel asks. Those before `Settle` get exactly one answer, or fail the channel.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub enum ChannelCommand {
     DeclareExchange {
@@ -110,21 +115,36 @@ pub enum ChannelCommand {
         epoch: Epoch,
         subscription: Box<Subscription>,
     },
+    Cancel(ConsumerId),
+    Get {
+        queue: Name,
+        epoch: Epoch,
+        no_ack: bool,
+    },
+    /// Does nothing but get an answer, which shows that all before it has been applied.
+    Barrier,
+    Settle(Settlement),
     /// Brings back a consumer whose epoch was retired while its channel lived on.
     Restore {
         queue: QueueId,
         epoch: Epoch,
         subscription: Box<Subscription>,
     },
-    Cancel(ConsumerId),
-    Get {
-        queue: Name,
-        epoch: Epoch,
-    },
-    Settle(Settlement),
-    /// Does nothing but get an answer, which shows that all before it has been applied.
-    Barrier,
+    Prefetch(Prefetch),
+    /// Says where direct replies reach the channel, so that others can ask whether it is still there.
+    ReplyAddress(Option<Name>),
+    /// Stands in the order of confirms for a direct reply, which is not in the log.
+    Confirm,
     Close,
+}
+
+/// Zero is no limit.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub struct Prefetch {
+    /// For all the channel's consumers together.
+    pub shared: u16,
+    /// A new limit for each of the consumers that are running.
+    pub each: Option<u16>,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -147,9 +167,15 @@ pub struct QueueDefinition {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct Binding {
     pub source: Name,
-    pub queue: Name,
+    pub destination: Destination,
     pub key: Name,
     pub arguments: Table,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum Destination {
+    Queue(Name),
+    Exchange(Name),
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -160,6 +186,8 @@ pub struct Subscription {
     pub no_ack: bool,
     /// Zero is no limit.
     pub prefetch: u16,
+    pub exclusive: bool,
+    pub priority: i64,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]

@@ -13,6 +13,8 @@ const KEYS_MAX: usize = 32;
 pub enum Reason {
     Rejected,
     DeliveryLimit,
+    Expired,
+    MaxLength,
 }
 
 /// Why a message left its queue, and where it is to go.
@@ -30,6 +32,8 @@ impl Reason {
         match self {
             Self::Rejected => "rejected",
             Self::DeliveryLimit => "delivery_limit",
+            Self::Expired => "expired",
+            Self::MaxLength => "maxlen",
         }
     }
 }

@@ -74,6 +74,20 @@ impl<'a> Message<'a> {
         put_short(out, routing_key);
     }
 
+    /// Tells from the flags alone.
+    #[inline]
+    pub fn has_any<const N: usize>(&self, properties: [Property; N]) -> bool {
+        let flags = self.properties.first_chunk().map_or(0, |flags| u16::from_be_bytes(*flags));
+        properties.into_iter().any(|property| flags & 0x8000 >> property as u16 != 0)
+    }
+
+    /// Whether it has a `CC` or `BCC` header.
+    #[inline]
+    pub fn has_copies(&self) -> bool {
+        self.has_any([Property::Headers])
+            && self.parsed_properties().headers().iter().any(|(name, _)| matches!(name, b"CC" | b"BCC"))
+    }
+
     /// The further routing keys in the header `CC` or `BCC`.
     pub fn copy_keys(&self, header: &str) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         let keys = self.parsed_properties().headers().get(header).filter(|_| self.past != Past::Rerouted);

@@ -6,11 +6,13 @@
 mod command;
 mod death;
 mod message;
+mod policy;
 mod record;
 
 pub use command::*;
 pub use death::{Death, Reason};
 pub use message::{Message, MessageRef, Past};
+pub use policy::*;
 pub use record::*;
 
 use crate::archive::{Cursor, Malformed};

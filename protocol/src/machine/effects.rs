@@ -20,12 +20,16 @@ pub struct Effects {
 pub enum Effect {
     /// The channel's next so many publishes are safe.
     Confirmed(u32),
+    /// A full queue has refused its next so many.
+    Refused(u32),
     /// A mandatory message found no queue.
     Returned(Bytes),
     Delivered(ConsumerId, Checkout),
     Answered(Answer),
     /// The consumer is gone, though its channel did not ask for that.
     Cancelled(ConsumerId),
+    /// The consumer held a message for longer than these milliseconds. It is gone, and what it held has been returned.
+    TimedOut(ConsumerId, u64),
     /// The node was given up for lost: the channel's epochs are retired, and these consumers removed.
     Retired(Vec<ConsumerId>),
     /// The channel's later commands are ignored, and what it held has been returned.
@@ -123,7 +127,8 @@ impl Effects {
         }
         let effects = self.channels.entry(channel).or_default();
         match (effects.last_mut(), effect) {
-            (Some(Effect::Confirmed(count)), Effect::Confirmed(more)) => *count += more,
+            (Some(Effect::Confirmed(count)), Effect::Confirmed(more))
+            | (Some(Effect::Refused(count)), Effect::Refused(more)) => *count += more,
             (Some(Effect::Delivered(consumer, checkout)), Effect::Delivered(same, mut more))
                 if *consumer == same && checkout.epoch == more.epoch =>
             {

@@ -47,9 +47,31 @@ enum State {
 /// What the code that applies one entry needs to know.
 struct Step<'a> {
     index: u64,
+    now: LogTime,
     /// The proposer.
     node: NodeId,
     effects: &'a mut Effects,
+    work_left: u32,
+}
+
+/// How many messages and queues an entry may expire or drop, beyond one for each of its bytes. A tick goes on from there.
+const WORK_PER_ENTRY: u32 = 20_000;
+
+impl<'a> Step<'a> {
+    fn new(index: u64, now: LogTime, node: NodeId, effects: &'a mut Effects) -> Self {
+        Self { index, now, node, effects, work_left: WORK_PER_ENTRY }
+    }
+
+    fn has_work(&self) -> bool {
+        self.work_left > 0
+    }
+
+    /// Whether there was any left to spend.
+    fn spend(&mut self) -> bool {
+        let had_work = self.has_work();
+        self.work_left -= u32::from(had_work);
+        had_work
+    }
 }
 
 impl Machine {
@@ -66,7 +88,11 @@ impl Machine {
         self.time = self.time.max(entry.time);
         let Ok((origin, records)) = Origin::parse(&entry.data) else { return };
         effects.tune(|node| self.incarnation(node));
-        let step = &mut Step { index: entry.index, node: origin.node, effects };
+        let step = &mut Step::new(entry.index, self.time, origin.node, effects);
+        step.work_left += entry.data.len() as u32;
+        if let State::Host(host) = &mut self.state {
+            host.wake(step);
+        }
         if origin.number == Origin::UNNUMBERED {
             self.apply_upkeep(origin, records, step);
         } else if self.take_turn(origin) {
@@ -104,7 +130,7 @@ impl Machine {
                     host.retire_node(node, step);
                 }
             }
-            GroupCommand::Register { .. } | GroupCommand::NodeLost { .. } => {}
+            GroupCommand::Register { .. } | GroupCommand::NodeLost { .. } | GroupCommand::Tick => {}
             GroupCommand::Checkpoint => step.effects.notices.push(Notice::Checkpoint),
             GroupCommand::Report { checkpoint, digest } => {
                 step.effects.notices.push(Notice::Report { node: origin.node, checkpoint, digest });

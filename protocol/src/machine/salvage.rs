@@ -13,7 +13,7 @@ impl Machine {
         match &mut self.state {
             State::Registry(registry) => registry.apply(records),
             State::Host(host) => {
-                host.salvage(records, &mut None, &mut Step { index: entry.index, node: origin.node, effects })
+                host.salvage(records, &mut None, &mut Step::new(entry.index, self.time, origin.node, effects))
             }
         }
     }
@@ -23,7 +23,7 @@ impl Machine {
         let State::Host(host) = &mut self.state else { return };
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
         for &node in self.proposers.keys() {
-            host.forget_node(node, false, &mut Step { index: self.position.index, node, effects });
+            host.forget_node(node, false, &mut Step::new(self.position.index, self.time, node, effects));
         }
     }
 

@@ -1,7 +1,7 @@
 //! The frames of an established link.
 
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long};
-use crate::{Digest, GroupId, Incarnation, LogTime, Position, limits::ENTRY_BYTES_MAX, log::MessageRef};
+use crate::{ChannelId, Digest, GroupId, Incarnation, LogTime, Position, limits::ENTRY_BYTES_MAX, log::MessageRef};
 use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -33,6 +33,11 @@ pub enum Head {
         group: GroupId,
         id: u64,
         answer: Fetched,
+    },
+    /// A direct reply for one of the receiver's channels, as the one blob.
+    Reply {
+        group: GroupId,
+        channel: ChannelId,
     },
 }
 

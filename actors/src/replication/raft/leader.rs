@@ -1,13 +1,14 @@
 //! A leader's duties beyond Raft's. All are commands, and none is remembered, so a leader may die at any point.
 
-use super::{Driver, TICK, wire};
+use super::{Driver, TICK, ToRaft, wire};
 use crate::replication::applier::Applied;
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
-use lockstep_protocol::{Incarnation, NodeId};
+use lockstep_protocol::{Incarnation, LogTime, NodeId};
 use raft::eraftpb::{Message, MessageType};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 const TICKS_PER_SECOND: u64 = 1000 / TICK.as_millis() as u64;
 
@@ -40,6 +41,9 @@ pub(super) struct Office {
     checkpoints_without_verdict: u32,
     /// The last ticket of which the courier has been told.
     last_parked: Option<u64>,
+    /// The index of the last tick command, and the time for which a timer has been set.
+    tick_command: u64,
+    timer: Option<LogTime>,
 }
 
 impl Driver {
@@ -80,6 +84,7 @@ impl Driver {
 
         if !should_yield {
             self.retire_the_silent();
+            self.watch_deadline();
             self.consider_checkpoint();
         } else if self.ticks.is_multiple_of(TICKS_PER_SECOND)
             && let Some(heir) =
@@ -106,6 +111,30 @@ impl Driver {
             tracing::warn!("node {} is silent; taking back what its clients hold", self.context.name_of(node));
             self.propose_upkeep(GroupCommand::NodeLost { node, incarnation });
         }
+    }
+
+    /// The machine tells time only by its entries, so it gets one when something falls due.
+    pub(super) fn watch_deadline(&mut self) {
+        let (Some(office), Some(applied)) = (&mut self.office, &self.applied) else { return };
+        let is_current = applied.position.term == self.node.raft.term && applied.position.index >= office.tick_command;
+        let Some(deadline) = applied.deadline.filter(|_| is_current && !self.is_diverged) else { return };
+        let wait = Duration::from_millis(deadline.0.saturating_sub(self.clock.now().0));
+        if wait.is_zero() {
+            self.propose_upkeep(GroupCommand::Tick);
+            if let Some(office) = &mut self.office {
+                office.tick_command = self.node.raft.raft_log.last_index();
+            }
+        } else if wait < 2 * TICK && office.timer.is_none_or(|set| deadline < set) {
+            office.timer = Some(deadline);
+            self.myself.send_after(wait, ToRaft::Deadline);
+        }
+    }
+
+    pub(super) fn on_deadline(&mut self) {
+        if let Some(office) = &mut self.office {
+            office.timer = None;
+        }
+        self.watch_deadline();
     }
 
     pub(super) fn call_courier(&mut self) {

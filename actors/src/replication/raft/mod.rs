@@ -43,6 +43,8 @@ pub(super) enum ToRaft {
     Tick,
     /// A step of an election that does not wait for a timeout.
     Hurry,
+    /// The machine's next deadline may have come.
+    Deadline,
     /// Goes to the back of the mailbox, so that all that is waiting shares one round.
     Flush,
     Submit(Batch),
@@ -141,6 +143,7 @@ impl Behaviour for Driver {
             }
             ToRaft::Tick => self.tick(),
             ToRaft::Hurry => self.continue_hurrying(),
+            ToRaft::Deadline => self.on_deadline(),
             ToRaft::Submit(batch) => self.proposer.push(batch),
             ToRaft::Upkeep(command) => self.propose_upkeep(command),
             ToRaft::Message(peer, message, blobs) => self.receive(peer, message, blobs),

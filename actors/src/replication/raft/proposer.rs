@@ -165,5 +165,6 @@ impl Driver {
         self.applied = Some(applied);
         self.consider_checkpoint();
         self.call_courier();
+        self.watch_deadline();
     }
 }

@@ -1,10 +1,13 @@
 //! What a channel holds, and every way in which it lets go of all of it.
 
 use super::{Owner, VirtualHost, ready::Item};
-use crate::machine::{Checkout, Delivery, Effect, Notice, Step};
-use crate::{ChannelId, ConnectionId, ConsumerId, Epoch, Fault, NodeId, QueueId, ledger::Ledger, log::MessageRef};
+use crate::machine::{Answer, Checkout, Delivery, Effect, Notice, Step};
+use crate::{
+    ChannelId, Code, ConnectionId, ConsumerId, Epoch, Fault, LogTime, Name, NodeId, QueueId, ledger::Ledger,
+    log::MessageRef,
+};
 use rkyv::{Archive, Deserialize, Serialize};
-use std::collections::{BTreeMap, btree_map::Entry};
+use std::collections::{BTreeMap, VecDeque, btree_map::Entry};
 use std::sync::Arc;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,6 +24,13 @@ pub(super) struct Channel {
     pub links: BTreeMap<Epoch, Link>,
     pub epochs: BTreeMap<QueueId, Epoch>,
     pub consumers: BTreeMap<ConsumerId, QueueId>,
+    /// Zero is no limit.
+    pub shared_prefetch: u16,
+    /// How many of the deliveries that it holds count toward that limit.
+    pub prefetched: u64,
+    /// The consumers that wait for room under it, in turn.
+    pub gated: VecDeque<ConsumerId>,
+    reply_address: Option<Name>,
 }
 
 /// A channel-queue pair.
@@ -35,9 +45,30 @@ pub(super) struct Held {
     pub item: Item,
     /// Absent for a get.
     pub consumer: Option<ConsumerId>,
+    pub no_ack: bool,
+    pub since: LogTime,
+}
+
+impl Held {
+    pub fn is_prefetched(&self) -> bool {
+        self.consumer.is_some() && !self.no_ack
+    }
 }
 
 impl Channel {
+    pub fn shared_room(&self) -> usize {
+        match self.shared_prefetch {
+            0 => usize::MAX,
+            limit => u64::from(limit).saturating_sub(self.prefetched) as usize,
+        }
+    }
+
+    /// Gives the consumer's queue.
+    pub fn forget(&mut self, consumer: ConsumerId) -> Option<QueueId> {
+        self.gated.retain(|gated| *gated != consumer);
+        self.consumers.remove(&consumer)
+    }
+
     /// Gives the pair an epoch, unless it has one.
     pub fn link(&mut self, queue: QueueId, fresh: Epoch) {
         if let Entry::Vacant(vacancy) = self.epochs.entry(queue) {
@@ -59,14 +90,17 @@ impl Channel {
         &mut self,
         queue: QueueId,
         shows_count: bool,
-        consumer: Option<ConsumerId>,
+        (consumer, no_ack): (Option<ConsumerId>, bool),
+        since: LogTime,
         items: impl Iterator<Item = Item>,
     ) -> Option<Checkout> {
         let epoch = *self.epochs.get(&queue)?;
         let held = &mut self.links.get_mut(&epoch)?.held;
         let first_number = held.last_number() + 1;
         let messages = items.map(|item| {
-            held.push(Held { item, consumer });
+            let new = Held { item, consumer, no_ack, since };
+            self.prefetched += u64::from(new.is_prefetched());
+            held.push(new);
             Delivery { message: item.message, returns: item.returns }
         });
         Some(Checkout { queue, epoch, shows_count, first_number, messages: messages.collect() })
@@ -89,9 +123,27 @@ impl VirtualHost {
         step.send(key, Effect::Failed { fault, publishing });
     }
 
+    pub(super) fn set_reply_address(&mut self, key: ChannelKey, address: Option<Name>) {
+        if let Some(old) = std::mem::replace(&mut self.channels.get_or_default(key).reply_address, address.clone()) {
+            self.reply_addresses.remove(&old);
+        }
+        self.reply_addresses.extend(address);
+    }
+
+    /// Declaring an address is how a server asks whether the client is still waiting for its reply.
+    pub(super) fn check_reply_address(&self, name: Name) -> Result<Answer, Fault> {
+        match &*name == crate::amqp091::REPLY_QUEUE || self.reply_addresses.contains(&name) {
+            true => Ok(Answer::Queue { name, messages: 0, consumers: 1 }),
+            false => Err(Code::NotFound.because(format!("no queue '{name}'"))),
+        }
+    }
+
     /// Whether giving the node up for lost would free anything.
     pub fn is_held_by(&self, node: NodeId) -> bool {
-        self.channels.0.range(ChannelKey::all_of(node)).any(|(_, channel)| !channel.links.is_empty())
+        self.channels
+            .0
+            .range(ChannelKey::all_of(node))
+            .any(|(_, channel)| !channel.links.is_empty() || channel.reply_address.is_some())
             || !self.exclusive_queues_of(node).is_empty()
     }
 
@@ -120,6 +172,8 @@ impl VirtualHost {
             for id in transient.collect::<Vec<_>>() {
                 self.remove_queue(id, step);
             }
+            let transient = self.exchanges.iter().filter(|(_, exchange)| !exchange.definition.durable);
+            self.remove_exchanges(transient.map(|(name, _)| name.clone()).collect());
         }
     }
 
@@ -131,6 +185,7 @@ impl VirtualHost {
             self.cancel(key, *consumer, step);
         }
         let Some(channel) = self.channels.0.remove(&key) else { return consumers };
+        channel.reply_address.iter().for_each(|address| _ = self.reply_addresses.remove(address));
         for Link { queue: id, held } in Arc::unwrap_or_clone(channel).links.into_values() {
             let Some(queue) = self.queues.get_mut(id) else { continue };
             queue.channels.remove(&key);
@@ -138,7 +193,7 @@ impl VirtualHost {
                 queue.unacked -= 1;
                 queue.requeue(held.item, &mut self.dead_letters);
             }
-            self.stir(id);
+            queue.stir(id, &mut self.stirred);
         }
         consumers
     }

@@ -3,24 +3,30 @@
 use super::channel::ChannelKey;
 use crate::{ConsumerId, limits::CONSUMER_CREDIT_BYTES, log::Subscription};
 use rkyv::{Archive, Deserialize, Serialize};
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 pub(super) type ConsumerKey = (ChannelKey, ConsumerId);
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
 pub(super) struct Consumer {
+    pub no_ack: bool,
     /// Zero is no limit.
-    prefetch: u16,
+    pub prefetch: u16,
+    /// It waits for room under its channel's shared limit.
+    pub is_gated: bool,
     unacked: u64,
     /// In bytes. One message may overdraw it, so that none is too large to deliver.
     credit: i64,
-    /// Its key in the line, while it has room.
+    priority: i64,
+    arrival: u64,
+    /// Its place in the line, while it has room.
     ticket: Option<u64>,
 }
 
 impl Consumer {
     pub fn has_room(&self) -> bool {
-        self.credit > 0 && (self.prefetch == 0 || self.unacked < self.prefetch.into())
+        self.credit > 0 && !self.is_gated && (self.no_ack || self.prefetch == 0 || self.unacked < self.prefetch.into())
     }
 
     pub fn take(&mut self, cost: u32) {
@@ -41,12 +47,26 @@ impl Consumer {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
 pub(super) struct Consumers {
     all: BTreeMap<ConsumerKey, Consumer>,
-    /// Those with room, so that a delivery costs the same however many have none.
-    line: BTreeMap<u64, ConsumerKey>,
+    /// Those with room, so that a delivery costs the same however many have none. The priority is inverted.
+    line: BTreeMap<(i64, u64), ConsumerKey>,
     last_ticket: u64,
+    is_exclusive: bool,
+    /// Present if only one is to be served at a time.
+    single: Option<Single>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+struct Single {
+    active: Option<ConsumerKey>,
+    /// One of higher priority, which takes over when the active one has settled all that it holds.
+    heir: Option<ConsumerKey>,
 }
 
 impl Consumers {
+    pub fn new(is_single: bool) -> Self {
+        Self { single: is_single.then(Single::default), ..Self::default() }
+    }
+
     pub fn len(&self) -> u64 {
         self.all.len() as u64
     }
@@ -55,41 +75,74 @@ impl Consumers {
         self.all.keys().copied()
     }
 
+    pub fn admits(&self, subscription: &Subscription) -> bool {
+        !self.is_exclusive && (!subscription.exclusive || self.all.is_empty() && self.single.is_none())
+    }
+
     pub fn add(&mut self, channel: ChannelKey, subscription: &Subscription) {
-        let key = (channel, subscription.consumer);
-        let prefetch = if subscription.no_ack { 0 } else { subscription.prefetch };
-        self.all.insert(key, Consumer { prefetch, unacked: 0, credit: CONSUMER_CREDIT_BYTES.into(), ticket: None });
-        self.update(key, |_| ());
+        let &Subscription { consumer: id, no_ack, prefetch, priority, exclusive, .. } = subscription;
+        self.last_ticket += 1;
+        let (credit, arrival) = (CONSUMER_CREDIT_BYTES.into(), self.last_ticket);
+        self.all.insert(
+            (channel, id),
+            Consumer { no_ack, prefetch, is_gated: false, unacked: 0, credit, priority, arrival, ticket: None },
+        );
+        self.is_exclusive = exclusive;
+        self.choose_active();
+        self.take_place((channel, id));
     }
 
     pub fn remove(&mut self, key: ConsumerKey) {
-        if let Some(ticket) = self.all.remove(&key).and_then(|consumer| consumer.ticket) {
-            self.line.remove(&ticket);
+        if let Some(Consumer { priority, ticket: Some(ticket), .. }) = self.all.remove(&key) {
+            self.line.remove(&(!priority, ticket));
         }
+        self.is_exclusive &= !self.all.is_empty();
+        self.choose_active();
     }
 
-    /// Changes a consumer, and puts it at the back of the line if that gave it room.
     pub fn update(&mut self, key: ConsumerKey, change: impl FnOnce(&mut Consumer)) {
         let Some(consumer) = self.all.get_mut(&key) else { return };
         change(consumer);
-        if consumer.ticket.is_none() && consumer.has_room() {
-            self.last_ticket += 1;
-            consumer.ticket = Some(self.last_ticket);
-            self.line.insert(self.last_ticket, key);
+        if consumer.unacked == 0 && self.single.as_ref().is_some_and(|it| it.active == Some(key) && it.heir.is_some()) {
+            self.choose_active();
         }
+        self.take_place(key);
     }
 
     pub fn is_waiting(&self) -> bool {
         !self.line.is_empty()
     }
 
-    /// Serves the first in line. `serve` is told whether it is the only one, and so may take all it has room for.
+    /// Serves the first in line. `serve` is told whether it has no equal there, and so may take all it has room for.
     pub fn take_turn(&mut self, serve: impl FnOnce(ConsumerKey, &mut Consumer, bool)) {
-        let Some((_, key)) = self.line.pop_first() else { return };
-        let alone = self.line.is_empty();
+        let Some(((rank, _), key)) = self.line.pop_first() else { return };
+        let is_alone = self.line.first_key_value().is_none_or(|((next, _), _)| *next != rank);
         self.update(key, |consumer| {
             consumer.ticket = None;
-            serve(key, consumer, alone);
+            serve(key, consumer, is_alone);
         });
+    }
+
+    /// Puts a consumer at the back of the line if it has got room, and takes it out if it has lost that.
+    fn take_place(&mut self, key: ConsumerKey) {
+        let Some(consumer) = self.all.get_mut(&key) else { return };
+        let is_due =
+            consumer.has_room() && self.single.as_ref().is_none_or(|it| it.active == Some(key) && it.heir.is_none());
+        if is_due && consumer.ticket.is_none() {
+            self.last_ticket += 1;
+            consumer.ticket = Some(self.last_ticket);
+            self.line.insert((!consumer.priority, self.last_ticket), key);
+        } else if let Some(ticket) = consumer.ticket.take_if(|_| !is_due) {
+            self.line.remove(&(!consumer.priority, ticket));
+        }
+    }
+
+    fn choose_active(&mut self) {
+        let Some(single) = &mut self.single else { return };
+        let best = self.all.iter().max_by_key(|(_, it)| (it.priority, Reverse(it.arrival))).map(|(key, _)| *key);
+        let before = single.active;
+        let is_busy = before.and_then(|key| self.all.get(&key)).is_some_and(|active| active.unacked > 0);
+        (single.active, single.heir) = if is_busy && best != before { (before, best) } else { (best, None) };
+        [before, best].into_iter().flatten().for_each(|key| self.take_place(key));
     }
 }

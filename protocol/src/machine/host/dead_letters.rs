@@ -3,11 +3,63 @@
 //! The machine has no headers to rewrite, so it parks the message under a ticket, and the leader answers with the letter.
 //! Only the next ticket is honoured, so a letter moves once and in order however many leaders answer.
 
-use super::{VirtualHost, publish::Route};
-use crate::log::{DeadLetter, Death, MessageRef};
+use super::{VirtualHost, publish::Arrival, queue::Queue, route::Route};
+use crate::log::{DeadLetter, Death, MessageRef, Reason};
 use crate::machine::Step;
+use crate::{LogTime, Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::VecDeque;
+
+/// While nothing takes a queue's dead letters, this many are tried again, at intervals that double between these bounds.
+const RETRIED_AT_ONCE: usize = 16;
+const RETRY_MILLIS: std::ops::RangeInclusive<u64> = 250..=30_000;
+
+/// The dead letters that a queue keeps because nothing took them.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+pub(super) struct Undelivered {
+    messages: VecDeque<(MessageRef, Reason)>,
+    next_try: LogTime,
+    interval: u64,
+}
+
+impl Undelivered {
+    pub fn len(&self) -> u64 {
+        self.messages.len() as u64
+    }
+
+    pub fn next_try(&self) -> LogTime {
+        if self.messages.is_empty() { LogTime::NEVER } else { self.next_try }
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
+        self.messages.iter().map(|(message, _)| *message)
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(MessageRef) -> bool) {
+        self.messages.retain(|(message, _)| keep(*message));
+    }
+
+    fn postpone(&mut self, now: LogTime) {
+        self.interval = (2 * self.interval).clamp(*RETRY_MILLIS.start(), *RETRY_MILLIS.end());
+        self.next_try = now.plus(self.interval);
+    }
+}
+
+impl Queue {
+    pub fn retry_undelivered(&mut self, now: LogTime, dead_letters: &mut DeadLetters) {
+        if self.undelivered.next_try() <= now {
+            self.undelivered.postpone(now);
+            self.bury_again(RETRIED_AT_ONCE, dead_letters);
+        }
+    }
+
+    fn bury_again(&mut self, count: usize, dead_letters: &mut DeadLetters) {
+        for _ in 0..count {
+            let Some((message, reason)) = self.undelivered.messages.pop_front() else { return };
+            self.bury(message, reason, dead_letters);
+        }
+    }
+}
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
 pub(super) struct DeadLetters {
@@ -26,14 +78,14 @@ impl DeadLetters {
         }
     }
 
-    fn take(&mut self, ticket: u64) -> Option<MessageRef> {
-        let (_, messages) = self.runs.front_mut().filter(|_| ticket == self.last_moved + 1)?;
-        let message = messages.pop_front()?;
+    fn take(&mut self, ticket: u64) -> Option<(Name, Reason, MessageRef)> {
+        let (death, messages) = self.runs.front_mut().filter(|_| ticket == self.last_moved + 1)?;
+        let taken = (death.queue.clone(), death.reason, messages.pop_front()?);
         if messages.is_empty() {
             self.runs.pop_front();
         }
         (self.last_moved, self.len) = (ticket, self.len - 1);
-        Some(message)
+        Some(taken)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Death, MessageRef)> {
@@ -62,16 +114,30 @@ impl VirtualHost {
     }
 
     pub(super) fn move_dead_letter(&mut self, DeadLetter { ticket, letter }: &DeadLetter, step: &mut Step) {
-        if self.dead_letters.take(*ticket).is_none() {
-            return;
+        let Some((origin, reason, original)) = self.dead_letters.take(*ticket) else { return };
+        let (mut route, arrival) = (Route::default(), Arrival::of(letter, step.index));
+        self.route(&letter.message, &mut route);
+        let is_routed = !route.queues.is_empty();
+        route.queues.retain(|id| self.queues.get(*id).is_some_and(|queue| !letter.message.would_cycle(&queue.name)));
+
+        let keeps = |id: &QueueId| self.queues.get(*id).is_some_and(|queue| queue.settings.keeps_dead_letters);
+        if let Some(id) = self.queue_ids.get(&origin).copied().filter(keeps) {
+            // It waits until all its targets have room, since trying again would give it to some of them twice.
+            let is_taken =
+                is_routed && !route.queues.iter().any(|id| self.is_full(*id, 1, arrival.body_len.into(), step));
+            if let Some(queue) = self.queues.get_mut(id) {
+                queue.stir(id, &mut self.stirred);
+                if !is_taken {
+                    if queue.undelivered.next_try <= step.now {
+                        queue.undelivered.postpone(step.now);
+                    }
+                    return queue.undelivered.messages.push_back((original, reason));
+                }
+                // Each that gets through lets two more try, so a backlog clears quickly.
+                queue.undelivered.interval = 0;
+                queue.bury_again(2, &mut self.dead_letters);
+            }
         }
-        let mut route = Route::default();
-        // Like any message that nothing takes, it is dropped if its exchange is missing.
-        if self.route(&letter.message, &mut route).is_ok() {
-            route
-                .queues
-                .retain(|id| self.queues.get(*id).is_some_and(|queue| !letter.message.would_cycle(&queue.name)));
-            self.enqueue(letter.reference(step.index), &route.queues);
-        }
+        self.offer(&arrival, &route.queues, step);
     }
 }

@@ -1,38 +1,12 @@
 //! Declaring, purging and deleting queues.
 
-use super::{Caller, Owner, VirtualHost, queue::Queue, settings::Settings, wire_count};
-use crate::amqp091::{Table, Value};
+use super::arguments::{check_same, check_same_arguments, refuse_reserved};
+use super::{
+    Caller, Owner, VirtualHost, consumers::Consumers, exchange::Target, queue::Queue, settings::COMPARED, wire_count,
+};
 use crate::machine::{Answer, Effect, Step};
-use crate::{Code, Fault, Name, QueueId, log::QueueDefinition};
-use std::fmt::Display;
+use crate::{Code, Fault, LogTime, Name, QueueId, log::QueueDefinition};
 use std::sync::Arc;
-
-pub(super) fn check_same<T: PartialEq + Display>(what: &str, field: &str, new: T, old: T) -> Result<(), Fault> {
-    if new == old {
-        return Ok(());
-    }
-    Err(Code::PreconditionFailed
-        .because(format!("inequivalent arg '{field}' for {what}: received '{new}' but current is '{old}'")))
-}
-
-pub(super) fn check_same_argument(what: &str, name: &str, new: &Table, old: &Table) -> Result<(), Fault> {
-    match (new.get(name), old.get(name)) {
-        (None, None) => Ok(()),
-        (Some(new), Some(old)) if new.equivalent(old) => Ok(()),
-        (new, old) => {
-            let [new, old] = [new, old].map(|value| value.as_ref().map_or("none".into(), Value::to_string));
-            Err(Code::PreconditionFailed
-                .because(format!("inequivalent arg '{name}' for {what}: received {new} but current is {old}")))
-        }
-    }
-}
-
-pub(super) fn refuse_reserved(kind: &str, name: &Name) -> Result<(), Fault> {
-    if name.starts_with(b"amq.") {
-        return Err(Code::AccessRefused.because(format!("{kind} name '{name}' contains reserved prefix 'amq.*'")));
-    }
-    Ok(())
-}
 
 impl VirtualHost {
     /// The queue of this name, unless it is exclusive to another connection.
@@ -50,46 +24,60 @@ impl VirtualHost {
         name: Name,
         definition: QueueDefinition,
         generated: bool,
+        now: LogTime,
     ) -> Result<Answer, Fault> {
         if !generated {
             refuse_reserved("queue", &name)?;
         }
-        definition.check_arguments(&name)?;
+        let what = format!("queue '{name}'");
+        definition.check_arguments(&what)?;
         if let Some(existing) = self.queue_ids.get(&name).and_then(|id| self.queues.get(*id)) {
-            let (new, old, what) = (&definition, &existing.definition, format!("queue '{name}'"));
+            let (new, old) = (&definition, &existing.definition);
             if existing.owner != new.exclusive.then_some(caller.owner) {
                 return Err(locked(&name));
             }
             check_same(&what, "durable", new.durable, old.durable)?;
             check_same(&what, "auto_delete", new.auto_delete, old.auto_delete)?;
             check_same(&what, "x-queue-type", Name::from(new.kind()), Name::from(old.kind()))?;
-            for argument in QueueDefinition::compared_arguments() {
-                check_same_argument(&what, argument, &new.arguments, &old.arguments)?;
-            }
-            return Ok(existing.summary());
+            check_same_arguments(&what, &new.arguments, &old.arguments, COMPARED)?;
+            return self.check_queue(caller, &name, now);
         }
         let owner = definition.exclusive.then_some(caller.owner);
-        self.add_queue(name.clone(), definition, owner);
+        self.add_queue(name.clone(), definition, owner, now);
         Ok(Answer::Queue { name, messages: 0, consumers: 0 })
     }
 
-    pub(super) fn add_queue(&mut self, name: Name, definition: QueueDefinition, owner: Option<Owner>) -> QueueId {
+    pub(super) fn add_queue(
+        &mut self,
+        name: Name,
+        definition: QueueDefinition,
+        owner: Option<Owner>,
+        now: LogTime,
+    ) -> QueueId {
         self.last_queue.0 += 1;
-        let (id, settings) = (self.last_queue, Settings::of(&definition));
+        let (id, settings) = (self.last_queue, self.policies.settings(&name, &definition));
+        let is_single = definition.arguments.get("x-single-active-consumer").and_then(|it| it.as_bool()) == Some(true);
         self.exclusive_queues.extend(owner.map(|owner| (owner, id)));
         Arc::make_mut(&mut self.queue_ids).insert(name.clone(), id);
-        *self.queues.get_or_default(id) = Queue { name, definition, settings, owner, ..Queue::default() };
+        let (queue, consumers) = (self.queues.get_or_default(id), Consumers::new(is_single));
+        *queue = Queue { name, definition, settings, owner, consumers, last_used: now, ..Queue::default() };
+        queue.stir(id, &mut self.stirred);
         id
     }
 
-    pub(super) fn check_queue(&self, caller: Caller, name: &Name) -> Result<Answer, Fault> {
+    pub(super) fn check_queue(&mut self, caller: Caller, name: &Name, now: LogTime) -> Result<Answer, Fault> {
         let id = self.accessible_queue(caller, name)?;
-        Ok(self.queues.get(id).map_or(Answer::Done, Queue::summary))
+        let Some(queue) = self.queues.get_mut(id) else { return Ok(Answer::Done) };
+        queue.last_used = now;
+        queue.stir(id, &mut self.stirred);
+        Ok(queue.summary())
     }
 
     pub(super) fn purge(&mut self, caller: Caller, name: &Name) -> Result<Answer, Fault> {
         let id = self.accessible_queue(caller, name)?;
-        Ok(Answer::Removed(self.queues.get_mut(id).map_or(0, |queue| wire_count(queue.ready.clear()))))
+        let Some(queue) = self.queues.get_mut(id) else { return Ok(Answer::Removed(0)) };
+        queue.stir(id, &mut self.stirred);
+        Ok(Answer::Removed(wire_count(queue.ready.clear() + std::mem::take(&mut queue.undelivered).len())))
     }
 
     pub(super) fn delete_queue(
@@ -119,11 +107,11 @@ impl VirtualHost {
         if let Some(owner) = queue.owner {
             self.exclusive_queues.remove(&(owner, id));
         }
-        for binding in queue.bindings.iter() {
-            self.remove_binding(id, binding.clone());
-        }
+        queue.deadline.iter().for_each(|time| _ = self.deadlines.remove(&(*time, id)));
+        let unused = self.unbind_sources(&Target::Queue(id), queue.bindings.iter().cloned());
+        self.remove_exchanges(unused);
         for (key, consumer) in queue.consumers.keys() {
-            self.channels.get_or_default(key).consumers.remove(&consumer);
+            self.channels.get_or_default(key).forget(consumer);
             step.send(key, Effect::Cancelled(consumer));
         }
         for key in &queue.channels {

@@ -1,11 +1,22 @@
 //! One exchange, and which of its bindings a message matches.
 
-use super::topic::Topics;
-use crate::amqp091::{Table, TableRef};
+use super::headers::{HeadersMode, headers_match};
+use super::{hashing::Buckets, topic::Topics};
+use crate::amqp091::Table;
 use crate::log::{ExchangeDefinition, Message};
 use crate::{Code, Fault, Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
+
+/// A binding as its target knows it: the source, the key and the arguments.
+pub(super) type Bound = (Name, Name, Table);
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
+pub(super) enum Target {
+    Queue(QueueId),
+    Exchange(Name),
+}
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
 enum Kind {
@@ -13,103 +24,98 @@ enum Kind {
     Fanout,
     Topic(Topics),
     Headers,
+    ConsistentHash(Buckets),
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
 pub(super) struct Exchange {
     pub definition: ExchangeDefinition,
+    /// Takes what no binding does.
+    pub alternate: Option<Name>,
+    /// The bindings of other exchanges to this one.
+    pub inbound: BTreeSet<Bound>,
     kind: Kind,
-    /// For each key, the queues bound with it and the bindings' arguments.
-    bindings: BTreeMap<Name, BTreeSet<(QueueId, Table)>>,
+    /// For each key, the targets bound with it and the bindings' arguments.
+    bindings: BTreeMap<Name, BTreeSet<(Target, Table)>>,
 }
 
 impl Exchange {
-    pub fn new(definition: ExchangeDefinition) -> Result<Self, Fault> {
+    pub fn new(what: &str, definition: ExchangeDefinition) -> Result<Self, Fault> {
         let kind = match &*definition.kind {
             b"direct" => Kind::Direct,
             b"fanout" => Kind::Fanout,
             b"topic" => Kind::Topic(Topics::default()),
             b"headers" => Kind::Headers,
+            b"x-consistent-hash" => Kind::ConsistentHash(Buckets::new(what, &definition.arguments)?),
             _ => return Err(Code::PreconditionFailed.because(format!("unknown exchange type '{}'", definition.kind))),
         };
-        Ok(Self { definition, kind, bindings: BTreeMap::new() })
+        Ok(Self { definition, alternate: None, inbound: BTreeSet::new(), kind, bindings: BTreeMap::new() })
     }
 
     pub fn is_unused(&self) -> bool {
         self.bindings.is_empty()
     }
 
-    pub fn bindings(&self) -> impl Iterator<Item = (&Name, QueueId, &Table)> {
-        self.bindings.iter().flat_map(|(key, bound)| bound.iter().map(move |(queue, table)| (key, *queue, table)))
+    pub fn bindings(&self) -> impl Iterator<Item = (&Name, &Target, &Table)> {
+        self.bindings.iter().flat_map(|(key, bound)| bound.iter().map(move |(target, table)| (key, target, table)))
     }
 
-    pub fn bind(&mut self, key: Name, queue: QueueId, arguments: Table) -> Result<(), Fault> {
+    pub fn bind(&mut self, key: Name, target: Target, arguments: Table) -> Result<(), Fault> {
         match &mut self.kind {
             Kind::Topic(topics) => topics.insert(&key),
             Kind::Headers => _ = HeadersMode::of(arguments.view())?,
+            Kind::ConsistentHash(buckets) => buckets.add(&target, &key)?,
             Kind::Direct | Kind::Fanout => {}
         }
-        self.bindings.entry(key).or_default().insert((queue, arguments));
+        self.bindings.entry(key).or_default().insert((target, arguments));
         Ok(())
     }
 
     /// Whether there was such a binding.
-    pub fn unbind(&mut self, key: &Name, queue: QueueId, arguments: Table) -> bool {
+    pub fn unbind(&mut self, key: &Name, target: &Target, arguments: Table) -> bool {
         let Some(bound) = self.bindings.get_mut(key) else { return false };
-        let existed = bound.remove(&(queue, arguments));
+        let existed = bound.remove(&(target.clone(), arguments));
         if bound.is_empty() {
             self.bindings.remove(key);
             if let Kind::Topic(topics) = &mut self.kind {
                 topics.remove(key);
             }
         }
+        if let Kind::ConsistentHash(buckets) = &mut self.kind
+            && self.bindings.values().flatten().all(|(other, _)| other != target)
+        {
+            buckets.remove(target);
+        }
         existed
     }
 
-    pub fn reads_headers(&self) -> bool {
+    /// Whether two messages with one routing key may go different ways.
+    pub fn reads_properties(&self) -> bool {
         matches!(self.kind, Kind::Headers)
+            || matches!(&self.kind, Kind::ConsistentHash(buckets) if buckets.reads_properties())
     }
 
-    /// Appends the matching queues, perhaps more than once.
-    pub fn route(&self, message: &Message, queues: &mut Vec<QueueId>) {
-        let bound_with = |key: &[u8]| self.bindings.get(key).into_iter().flatten().map(|(queue, _)| *queue);
+    /// Reports each matching target, perhaps more than once.
+    pub fn route<'a, 'k>(
+        &'a self,
+        message: &Message,
+        keys: impl Iterator<Item = &'k [u8]>,
+        found: impl FnMut(&'a Target),
+    ) {
+        let bound_with = |key: &[u8]| self.bindings.get(key).into_iter().flatten().map(|(target, _)| target);
         match &self.kind {
-            Kind::Direct => queues.extend(bound_with(message.routing_key)),
-            Kind::Fanout => queues.extend(self.bindings().map(|(_, queue, _)| queue)),
-            Kind::Topic(topics) => queues.extend(topics.matches(message.routing_key).flat_map(|key| bound_with(key))),
+            Kind::Direct => keys.flat_map(bound_with).for_each(found),
+            Kind::Fanout => self.bindings().map(|(_, target, _)| target).for_each(found),
+            Kind::Topic(topics) => {
+                let patterns: BTreeSet<_> = keys.flat_map(|key| topics.matches(key)).collect();
+                patterns.into_iter().flat_map(|pattern| bound_with(pattern)).for_each(found);
+            }
             Kind::Headers => {
                 let headers = message.parsed_properties().headers();
                 let matching = self.bindings().filter(|(.., wanted)| headers_match(wanted.view(), headers));
-                queues.extend(matching.map(|(_, queue, _)| queue));
+                matching.map(|(_, target, _)| target).for_each(found);
             }
+            Kind::ConsistentHash(buckets) => buckets.pick(message).into_iter().for_each(found),
         }
     }
-}
-
-/// A headers binding's `x-match`.
-struct HeadersMode {
-    any: bool,
-    with_x: bool,
-}
-
-impl HeadersMode {
-    fn of(arguments: TableRef) -> Result<Self, Fault> {
-        let Some(value) = arguments.get("x-match") else { return Ok(Self { any: false, with_x: false }) };
-        match value.as_string() {
-            Some(mode @ (b"all" | b"any" | b"all-with-x" | b"any-with-x")) => {
-                Ok(Self { any: mode.starts_with(b"any"), with_x: mode.ends_with(b"x") })
-            }
-            _ => Err(Code::PreconditionFailed
-                .because(format!("invalid x-match {value}; expected all, any, all-with-x or any-with-x"))),
-        }
-    }
-}
-
-fn headers_match(wanted: TableRef, headers: TableRef) -> bool {
-    let Ok(mode) = HeadersMode::of(wanted) else { return false };
-    let mut results = wanted
-        .iter()
-        .filter(|(name, _)| *name != b"x-match" && (mode.with_x || !name.starts_with(b"x-")))
-        .map(|(name, value)| headers.get(name).is_some_and(|found| value.is_void() || value.equivalent(found)));
-    if mode.any { results.any(|matched| matched) } else { results.all(|matched| matched) }
 }

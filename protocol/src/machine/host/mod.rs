@@ -1,26 +1,35 @@
 //! One virtual host: its exchanges, queues, channels, consumers and deliveries.
 
+mod arguments;
+mod bindings;
 mod channel;
 mod consume;
 mod consumers;
 mod dead_letters;
 mod declare_exchange;
 mod declare_queue;
+mod dispatch;
 mod exchange;
+mod hashing;
+mod headers;
+mod policies;
 mod publish;
 mod queue;
 mod ready;
+mod route;
 mod salvage;
 mod settings;
 mod settle;
+mod timeouts;
 mod topic;
 
 pub use queue::QueueInfo;
 pub use salvage::SALVAGE_QUEUE;
 
 use super::{Answer, Effect, Step};
+use crate::amqp091::{REPLY_QUEUE, is_reply_address};
 use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, Record, Records, Sender};
-use crate::{ChannelId, ConnectionId, Fault, Name, NodeId, QueueId};
+use crate::{ChannelId, ConnectionId, Fault, LogTime, Name, NodeId, QueueId};
 use channel::{Channel, ChannelKey};
 use exchange::Exchange;
 use queue::Queue;
@@ -39,8 +48,12 @@ pub struct VirtualHost {
     channels: Shared<ChannelKey, Channel>,
     dead_letters: dead_letters::DeadLetters,
     stale_settlements: u64,
-    /// Queues that may have something to deliver. Empty between entries.
+    policies: Arc<policies::Policies>,
+    reply_addresses: BTreeSet<Name>,
+    deadlines: BTreeSet<(LogTime, QueueId)>,
+    /// Queues that have changed, and channels that may have room under their shared limits. Empty between entries.
     stirred: Vec<QueueId>,
+    ungated: Vec<ChannelKey>,
 }
 
 /// The connection to which an exclusive queue belongs.
@@ -99,7 +112,7 @@ impl VirtualHost {
 
     pub(super) fn apply(&mut self, mut records: Records, step: &mut Step) {
         let mut caller = None;
-        let mut route = publish::Route::default();
+        let mut route = route::Route::default();
         while let Some(Ok(record)) = records.next() {
             let publishing = matches!(record, Record::Publish(_));
             let result = match (record, caller) {
@@ -123,7 +136,10 @@ impl VirtualHost {
                 }
                 (_, Some(caller)) if self.channels.get(caller.channel).is_some_and(|channel| channel.failed) => Ok(()),
                 (Record::Publish(publish), Some(caller)) => self.publish(caller, &publish, &mut route, step),
-                (Record::Transaction(records), Some(caller)) => self.commit(caller, records, step),
+                (Record::Transaction(records), Some(caller)) => {
+                    route.forget();
+                    self.commit(caller, records, step)
+                }
                 (Record::Command(Command::Channel(command)), Some(caller)) => {
                     route.forget();
                     self.apply_channel_command(caller, command, step)
@@ -142,6 +158,9 @@ impl VirtualHost {
             HostCommand::Credit { channel, consumer, bytes } => {
                 self.renew_credit(ChannelKey { node: step.node, id: channel }, consumer, bytes);
             }
+            HostCommand::SetPolicy { kind, name, policy } => {
+                self.set_policy(kind, name, policy.map(|it| *it), step.now)
+            }
             HostCommand::CloseConnection(connection) => {
                 let owner = Owner { node: step.node, connection };
                 for (_, queue) in self.exclusive_queues_between(owner, owner) {
@@ -153,41 +172,54 @@ impl VirtualHost {
 
     fn apply_channel_command(&mut self, caller: Caller, command: ChannelCommand, step: &mut Step) -> Result<(), Fault> {
         use ChannelCommand::*;
-        // Deliveries wait until here so that they go out in runs; an answer must not show the delay.
-        if !matches!(command, Settle(_)) {
-            self.dispatch(step);
-        }
-        let answer = match command {
-            DeclareExchange { name, definition } => self.declare_exchange(name, definition)?,
-            CheckExchange(name) => self.check_exchange(&name)?,
-            DeleteExchange { name, if_unused } => self.delete_exchange(&name, if_unused)?,
-            DeclareQueue { name, definition, generated } => self.declare_queue(caller, name, definition, generated)?,
-            CheckQueue(name) => self.check_queue(caller, &name)?,
-            DeleteQueue { name, if_unused, if_empty } => self.delete_queue(caller, &name, if_unused, if_empty, step)?,
-            Purge(name) => self.purge(caller, &name)?,
-            Bind(binding) => self.bind(caller, *binding)?,
-            Unbind(binding) => self.unbind(caller, *binding)?,
-            Consume { queue, epoch, subscription } => {
-                let queue = self.accessible_queue(caller, &queue)?;
-                self.consume(caller.channel, queue, epoch, &subscription)?
-            }
-            Cancel(consumer) => self.cancel(caller.channel, consumer, step),
-            Get { queue, epoch } => self.get(caller, &queue, epoch)?,
-            Barrier => Answer::Done,
+        match command {
+            Settle(settlement) => self.settle(caller.channel, &settlement, step),
             Restore { queue, epoch, subscription } => {
                 if self.consume(caller.channel, queue, epoch, &subscription).is_err() {
                     step.send(caller.channel, Effect::Cancelled(subscription.consumer));
                 }
-                return Ok(());
             }
-            Settle(settlement) => {
-                self.settle(caller.channel, &settlement, step);
-                return Ok(());
+            Prefetch(prefetch) => {
+                self.dispatch(step);
+                self.set_prefetch(caller.channel, prefetch);
             }
-            Close => return Ok(()),
-        };
-        step.send(caller.channel, Effect::Answered(answer));
+            ReplyAddress(address) => self.set_reply_address(caller.channel, address),
+            Confirm => step.send(caller.channel, Effect::Confirmed(1)),
+            question => {
+                // Deliveries wait until here so that they go out in runs; an answer must not show the delay.
+                self.dispatch(step);
+                let answer = self.answer(caller, question, step)?;
+                step.send(caller.channel, Effect::Answered(answer));
+            }
+        }
         Ok(())
+    }
+
+    fn answer(&mut self, caller: Caller, question: ChannelCommand, step: &mut Step) -> Result<Answer, Fault> {
+        use ChannelCommand::*;
+        match question {
+            DeclareExchange { name, definition } => self.declare_exchange(name, definition),
+            CheckExchange(name) => self.check_exchange(&name),
+            DeleteExchange { name, if_unused } => self.delete_exchange(name, if_unused),
+            DeclareQueue { name, .. } | CheckQueue(name) if name == REPLY_QUEUE.into() || is_reply_address(&name) => {
+                self.check_reply_address(name)
+            }
+            DeclareQueue { name, definition, generated } => {
+                self.declare_queue(caller, name, definition, generated, step.now)
+            }
+            CheckQueue(name) => self.check_queue(caller, &name, step.now),
+            DeleteQueue { name, if_unused, if_empty } => self.delete_queue(caller, &name, if_unused, if_empty, step),
+            Purge(name) => self.purge(caller, &name),
+            Bind(binding) => self.bind(caller, *binding),
+            Unbind(binding) => self.unbind(caller, *binding),
+            Consume { queue, epoch, subscription } => {
+                let queue = self.accessible_queue(caller, &queue)?;
+                self.consume(caller.channel, queue, epoch, &subscription)
+            }
+            Cancel(consumer) => Ok(self.cancel(caller.channel, consumer, step)),
+            Get { queue, epoch, no_ack } => self.get(caller, &queue, epoch, no_ack, step),
+            Barrier | Settle(_) | Restore { .. } | Prefetch(_) | ReplyAddress(_) | Confirm | Close => Ok(Answer::Done),
+        }
     }
 
     fn exclusive_queues_between(&self, first: Owner, last: Owner) -> Vec<(Owner, QueueId)> {
@@ -195,7 +227,7 @@ impl VirtualHost {
     }
 
     pub(super) fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
-        let ready = self.queues.0.values().flat_map(|queue| queue.ready.messages());
+        let ready = self.queues.0.values().flat_map(|queue| queue.ready.messages().chain(queue.undelivered.messages()));
         let held = self.channels.0.values().flat_map(|channel| channel.messages());
         ready.chain(held).chain(self.dead_letters.iter().map(|(_, message)| message))
     }

@@ -1,12 +1,15 @@
-//! One queue.
+//! One queue: how messages come into it, and every way in which they leave but delivery.
 
 use super::consumers::Consumers;
-use super::dead_letters::DeadLetters;
+use super::dead_letters::{DeadLetters, Undelivered};
+use super::exchange::Bound;
+use super::publish::Arrival;
 use super::ready::{Item, Ready};
-use super::settings::Settings;
+use super::settings::{Overflow, Settings};
 use super::{Owner, channel::ChannelKey, wire_count};
-use crate::log::{Death, MessageRef, Reason};
-use crate::{Name, amqp091::Table, log::QueueDefinition, machine::Answer};
+use crate::log::{Death, MessageRef, QueueDefinition, Reason};
+use crate::machine::{Answer, Step};
+use crate::{LogTime, Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -18,11 +21,18 @@ pub(super) struct Queue {
     pub owner: Option<Owner>,
     pub ready: Ready,
     pub unacked: u64,
+    pub undelivered: Undelivered,
     pub consumers: Consumers,
     /// The channels that have an epoch with this queue.
     pub channels: BTreeSet<ChannelKey>,
-    /// The exchange, key and arguments of each binding to this queue.
-    pub bindings: std::sync::Arc<BTreeSet<(Name, Name, Table)>>,
+    pub bindings: std::sync::Arc<BTreeSet<Bound>>,
+    /// When it was last declared or got from, or lost a consumer.
+    pub last_used: LogTime,
+    /// No delivery times out before this.
+    pub next_timeout: LogTime,
+    /// Its entry among the host's deadlines.
+    pub deadline: Option<LogTime>,
+    pub is_stirred: bool,
 }
 
 /// A queue as an operator sees it.
@@ -32,9 +42,65 @@ pub struct QueueInfo {
     pub ready: u64,
     pub unacked: u64,
     pub consumers: u64,
+    /// Dead letters that nothing has taken yet.
+    pub undelivered: u64,
 }
 
 impl Queue {
+    /// Notes that the queue may have something to deliver, drop or wait for.
+    pub fn stir(&mut self, id: QueueId, stirred: &mut Vec<QueueId>) {
+        if !std::mem::replace(&mut self.is_stirred, true) {
+            stirred.push(id);
+        }
+    }
+
+    /// Whether the queue would refuse that many more messages, with that many bytes.
+    pub fn would_refuse(&self, count: u64, bytes: u64) -> bool {
+        self.settings.overflow != Overflow::DropHead
+            && self
+                .settings
+                .is_exceeded_by(self.ready.len() + self.undelivered.len() + count, self.ready.bytes() + bytes)
+    }
+
+    pub fn push(&mut self, arrival: &Arrival, now: LogTime) {
+        let ttl = arrival.ttl.into_iter().chain(self.settings.message_ttl).min();
+        let expires = ttl.map_or(LogTime::NEVER, |ttl| now.plus(ttl));
+        self.ready.push(self.settings.priorities.lane(arrival.priority), arrival.message, arrival.body_len, expires);
+    }
+
+    /// The next message that has not expired. `None` also if the step's work ran out on the way to it.
+    pub fn pop(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) -> Option<Item> {
+        loop {
+            let item = self.ready.pop(self.settings.priorities)?;
+            // One that expires just now still goes out, which is what a TTL of zero asks for.
+            if item.expires >= step.now {
+                return Some(item);
+            }
+            self.bury(item.message, Reason::Expired, dead_letters);
+            if !step.spend() {
+                return None;
+            }
+        }
+    }
+
+    /// Removes what has expired, and then what is over the limits, for as long as the step's work lasts.
+    pub fn shed(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
+        while step.has_work() {
+            let (item, reason) = match self.ready.pop_expired(step.now) {
+                None if self.is_too_long() => (self.ready.pop(self.settings.priorities), Reason::MaxLength),
+                expired => (expired, Reason::Expired),
+            };
+            let Some(item) = item else { return };
+            self.bury(item.message, reason, dead_letters);
+            step.spend();
+        }
+    }
+
+    fn is_too_long(&self) -> bool {
+        self.settings.overflow == Overflow::DropHead
+            && self.settings.is_exceeded_by(self.ready.len(), self.ready.bytes())
+    }
+
     /// Puts a message back in its place, unless it has come back too often.
     pub fn requeue(&mut self, item: Item, dead_letters: &mut DeadLetters) {
         let returns = item.returns.saturating_add(1);
@@ -52,6 +118,20 @@ impl Queue {
         }
     }
 
+    pub fn unused_until(&self) -> LogTime {
+        self.settings
+            .expires
+            .filter(|_| self.consumers.len() == 0)
+            .map_or(LogTime::NEVER, |after| self.last_used.plus(after))
+    }
+
+    /// When the queue has to be looked at again, even if nothing happens to it.
+    pub fn next_deadline(&self, now: LogTime) -> Option<LogTime> {
+        let timeout = self.settings.consumer_timeout.map_or(LogTime::NEVER, |_| self.next_timeout);
+        let earliest = self.ready.next_expiry().min(self.unused_until()).min(timeout).min(self.undelivered.next_try());
+        if self.is_too_long() { Some(now) } else { Some(earliest).filter(|time| *time != LogTime::NEVER) }
+    }
+
     pub fn summary(&self) -> Answer {
         let (messages, consumers) = (wire_count(self.ready.len()), wire_count(self.consumers.len()));
         Answer::Queue { name: self.name.clone(), messages, consumers }
@@ -63,6 +143,7 @@ impl Queue {
             ready: self.ready.len(),
             unacked: self.unacked,
             consumers: self.consumers.len(),
+            undelivered: self.undelivered.len(),
         }
     }
 }

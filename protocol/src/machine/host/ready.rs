@@ -1,6 +1,7 @@
 //! The messages that wait in a queue, in order.
 
-use crate::log::MessageRef;
+use super::settings::Priorities;
+use crate::{LogTime, log::MessageRef};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -8,23 +9,43 @@ use std::sync::Arc;
 /// A checkpoint shares the chunks, so a change copies at most this many messages.
 const CHUNK_LEN: usize = 1024;
 
-/// A message outside the plain line: held by a channel, or back from one.
+/// A message with all that its queue knows of it. Only those outside the plain line take this much room.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
 pub(super) struct Item {
     pub message: MessageRef,
-    /// Its place in the queue, which it keeps for life.
+    pub body_len: u32,
+    pub expires: LogTime,
+    pub lane: u8,
+    /// Its place in its lane, which it is given when it first leaves and keeps for life.
     pub place: u64,
     pub returns: u32,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
 pub(super) struct Ready {
+    /// By priority. None is empty.
+    lanes: BTreeMap<u8, Lane>,
+    last_place: u64,
+    /// How many have left a higher lane since one left the lowest.
+    streak: u8,
+    len: u64,
+    bytes: u64,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+struct Lane {
     /// By place. All of them come before the fresh ones.
     returned: BTreeMap<u64, Item>,
-    fresh: VecDeque<Arc<VecDeque<MessageRef>>>,
-    /// The place of the first fresh message.
-    front: u64,
-    len: u64,
+    /// None is empty.
+    fresh: VecDeque<Arc<Chunk>>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+struct Chunk {
+    messages: VecDeque<MessageRef>,
+    body_lens: VecDeque<u32>,
+    /// It stops at the last message that expires, so a queue without TTLs pays nothing.
+    expiries: VecDeque<LogTime>,
 }
 
 impl Ready {
@@ -32,51 +53,108 @@ impl Ready {
         self.len
     }
 
-    pub fn push(&mut self, message: MessageRef) {
-        self.len += 1;
-        match self.fresh.back_mut() {
-            Some(chunk) if chunk.len() < CHUNK_LEN => Arc::make_mut(chunk).push_back(message),
-            _ => self.fresh.push_back(Arc::new([message].into())),
+    /// Of the bodies.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn push(&mut self, lane: u8, message: MessageRef, body_len: u32, expires: LogTime) {
+        (self.len, self.bytes) = (self.len + 1, self.bytes + u64::from(body_len));
+        let fresh = &mut self.lanes.entry(lane).or_default().fresh;
+        if fresh.back().is_none_or(|chunk| chunk.messages.len() == CHUNK_LEN) {
+            fresh.push_back(Arc::default());
         }
+        let Some(chunk) = fresh.back_mut().map(Arc::make_mut) else { return };
+        if expires != LogTime::NEVER {
+            chunk.expiries.resize(chunk.messages.len(), LogTime::NEVER);
+            chunk.expiries.push_back(expires);
+        }
+        chunk.messages.push_back(message);
+        chunk.body_lens.push_back(body_len);
     }
 
     pub fn put_back(&mut self, item: Item) {
-        self.len += 1;
-        self.returned.insert(item.place, item);
+        (self.len, self.bytes) = (self.len + 1, self.bytes + u64::from(item.body_len));
+        self.lanes.entry(item.lane).or_default().returned.insert(item.place, item);
     }
 
-    pub fn pop(&mut self) -> Option<Item> {
-        let item = self.returned.pop_first().map(|(_, item)| item).or_else(|| self.pop_fresh())?;
-        self.len -= 1;
-        Some(item)
-    }
-
-    fn pop_fresh(&mut self) -> Option<Item> {
-        let chunk = Arc::make_mut(self.fresh.front_mut()?);
-        let message = chunk.pop_front()?;
-        if chunk.is_empty() {
-            self.fresh.pop_front();
+    pub fn pop(&mut self, priorities: Priorities) -> Option<Item> {
+        let mut lane = *self.lanes.last_key_value()?.0;
+        if priorities == Priorities::TwoToOne && self.lanes.len() > 1 {
+            // What has come back goes first, in the order in which it left.
+            let returned =
+                self.lanes.values().filter_map(|lane| lane.returned.first_key_value()).min_by_key(|(place, _)| **place);
+            if let Some((_, item)) = returned {
+                return self.pop_from(item.lane);
+            }
+            (lane, self.streak) = if self.streak < 2 { (lane, self.streak + 1) } else { (0, 0) };
         }
-        self.front += 1;
-        Some(Item { message, place: self.front - 1, returns: 0 })
+        self.pop_from(lane)
+    }
+
+    /// As in RabbitMQ, a message expires only when nothing of its priority is ahead of it.
+    pub fn next_expiry(&self) -> LogTime {
+        self.lanes.values().map(Lane::head_expiry).min().unwrap_or(LogTime::NEVER)
+    }
+
+    pub fn pop_expired(&mut self, now: LogTime) -> Option<Item> {
+        let (lane, _) = self.lanes.iter().rfind(|(_, lane)| lane.head_expiry() <= now)?;
+        self.pop_from(*lane)
+    }
+
+    fn pop_from(&mut self, number: u8) -> Option<Item> {
+        let lane = self.lanes.get_mut(&number)?;
+        let item = match lane.returned.pop_first() {
+            Some((_, item)) => item,
+            None => {
+                self.last_place += 1;
+                lane.pop_fresh(number, self.last_place)?
+            }
+        };
+        if lane.fresh.is_empty() && lane.returned.is_empty() {
+            self.lanes.remove(&number);
+        }
+        (self.len, self.bytes) = (self.len - 1, self.bytes - u64::from(item.body_len));
+        Some(item)
     }
 
     /// Gives the number of messages removed.
     pub fn clear(&mut self) -> u64 {
-        std::mem::replace(self, Self { front: self.front, ..Self::default() }).len
+        std::mem::replace(self, Self { last_place: self.last_place, ..Self::default() }).len
     }
 
     pub fn retain(&mut self, mut keep: impl FnMut(MessageRef) -> bool) {
-        self.returned.retain(|_, item| keep(item.message));
-        self.fresh.retain_mut(|chunk| {
-            Arc::make_mut(chunk).retain(|message| keep(*message));
-            !chunk.is_empty()
-        });
-        self.len = self.messages().count() as u64;
+        let mut old = self.clone();
+        self.clear();
+        for item in std::iter::from_fn(|| old.pop(Priorities::Ignored)).filter(|item| keep(item.message)) {
+            match item.returns {
+                0 => self.push(item.lane, item.message, item.body_len, item.expires),
+                _ => self.put_back(item),
+            }
+        }
     }
 
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
-        let returned = self.returned.values().map(|item| item.message);
-        returned.chain(self.fresh.iter().flat_map(|chunk| chunk.iter().copied()))
+        self.lanes.values().flat_map(|lane| {
+            let returned = lane.returned.values().map(|item| item.message);
+            returned.chain(lane.fresh.iter().flat_map(|chunk| chunk.messages.iter().copied()))
+        })
+    }
+}
+
+impl Lane {
+    fn head_expiry(&self) -> LogTime {
+        let fresh = || self.fresh.front()?.expiries.front().copied();
+        self.returned.first_key_value().map(|(_, item)| item.expires).or_else(fresh).unwrap_or(LogTime::NEVER)
+    }
+
+    fn pop_fresh(&mut self, lane: u8, place: u64) -> Option<Item> {
+        let chunk = Arc::make_mut(self.fresh.front_mut()?);
+        let (message, body_len) = (chunk.messages.pop_front()?, chunk.body_lens.pop_front()?);
+        let expires = chunk.expiries.pop_front().unwrap_or(LogTime::NEVER);
+        if chunk.messages.is_empty() {
+            self.fresh.pop_front();
+        }
+        Some(Item { message, body_len, expires, lane, place, returns: 0 })
     }
 }

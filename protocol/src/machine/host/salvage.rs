@@ -3,9 +3,9 @@
 //! After a hole, a delivery's number may stand for another message than it did. So from there on nothing is settled:
 //! messages may come back that had been acked, but none goes missing that had not.
 
-use super::{Caller, VirtualHost, publish::Route};
+use super::{Caller, VirtualHost, publish::Arrival, route::Route};
 use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, QueueDefinition, Record, Records};
-use crate::{Name, machine::Step};
+use crate::{LogTime, Name, machine::Step};
 use std::collections::BTreeMap;
 
 /// Takes the messages whose own queues are no longer known.
@@ -19,17 +19,22 @@ impl VirtualHost {
                 (Record::Sender(sender), _) => *caller = Some(Caller::new(step.node, sender)),
                 (Record::Transaction(records), _) => self.salvage(records, caller, step),
                 (Record::Publish(publish), _) => {
-                    let (mut route, message) = (Route::default(), publish.reference(step.index));
-                    let _ = self.route(&publish.message, &mut route);
-                    self.enqueue(message, &route.queues);
+                    let (mut route, arrival) = (Route::default(), Arrival::of(&publish, step.index));
+                    self.route(&publish.message, &mut route);
+                    route.queues.iter().for_each(|id| self.enqueue(&arrival, *id, step.now));
                     // The hole may have held a binding.
                     if route.queues.is_empty() || !publish.message.exchange.is_empty() {
-                        self.adopt_orphan(message);
+                        self.adopt_orphan(arrival.message);
                     }
                 }
                 // Its original may have been in the hole.
                 (Record::DeadLetter(dead), _) => self.adopt_orphan(dead.letter.reference(step.index)),
-                (Record::Command(Command::Host(command @ HostCommand::CloseConnection(_))), _) => {
+                (
+                    Record::Command(Command::Host(
+                        command @ (HostCommand::CloseConnection(_) | HostCommand::SetPolicy { .. }),
+                    )),
+                    _,
+                ) => {
                     self.apply_host_command(command, step);
                 }
                 (Record::Command(Command::Channel(command)), Some(caller))
@@ -44,9 +49,14 @@ impl VirtualHost {
 
     pub fn adopt_orphan(&mut self, message: MessageRef) {
         let id = self.queue_ids.get(SALVAGE_QUEUE.as_bytes()).copied().unwrap_or_else(|| {
-            self.add_queue(SALVAGE_QUEUE.into(), QueueDefinition { durable: true, ..QueueDefinition::default() }, None)
+            self.add_queue(
+                SALVAGE_QUEUE.into(),
+                QueueDefinition { durable: true, ..QueueDefinition::default() },
+                None,
+                LogTime::NEVER,
+            )
         });
-        self.enqueue(message, &[id]);
+        self.enqueue(&Arrival { message, body_len: message.len, priority: 0, ttl: None }, id, LogTime::NEVER);
     }
 
     /// Drops the waiting messages that `is_lost` picks, and counts them by queue.
@@ -61,6 +71,7 @@ impl VirtualHost {
         };
         for queue in self.queues.0.values_mut().map(std::sync::Arc::make_mut) {
             queue.ready.retain(|message| keep(&queue.name, message));
+            queue.undelivered.retain(|message| keep(&queue.name, message));
         }
         self.dead_letters.retain(|death, message| keep(&death.queue, message));
         counts

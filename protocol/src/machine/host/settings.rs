@@ -1,52 +1,73 @@
-//! What a queue's arguments mean.
+//! What a queue's arguments and policies come to.
 
-use crate::amqp091::Value;
-use crate::{Code, Fault, Name, log::QueueDefinition};
+use super::arguments::{self, Shape};
+use crate::amqp091::{Table, Value};
+use crate::limits::TTL_MILLIS_MAX;
+use crate::{Fault, Name, log::QueueDefinition};
 use rkyv::{Archive, Deserialize, Serialize};
 
 /// As in RabbitMQ 4, for a queue of type `quorum`.
 const DELIVERY_LIMIT_DEFAULT: u64 = 20;
 
-#[derive(Clone, Copy)]
-enum Shape {
-    Integer { min: i64, max: i64 },
-    Name,
-    OneOf(&'static [&'static str]),
-}
-
-/// The arguments that are checked, and that a redeclaration has to repeat. Any others are only remembered.
-const ARGUMENTS: [(&str, Shape); 4] = [
-    ("x-queue-type", Shape::OneOf(&["classic", "quorum"])),
+/// A redeclaration has to repeat these. Those that mean nothing here are still checked, as RabbitMQ checks them.
+pub(super) const COMPARED: &[(&str, Shape)] = &[
+    ("x-message-ttl", Shape::Integer(0, TTL_MILLIS_MAX as i64)),
+    ("x-expires", Shape::Integer(1, TTL_MILLIS_MAX as i64)),
+    ("x-max-length", Shape::Integer(0, i64::MAX)),
+    ("x-max-length-bytes", Shape::Integer(0, i64::MAX)),
+    ("x-overflow", Shape::OneOf(&["drop-head", "reject-publish", "reject-publish-dlx"])),
     ("x-dead-letter-exchange", Shape::Name),
     ("x-dead-letter-routing-key", Shape::Name),
-    ("x-delivery-limit", Shape::Integer { min: i64::MIN, max: i64::MAX }),
+    ("x-dead-letter-strategy", Shape::OneOf(&["at-most-once", "at-least-once"])),
+    ("x-delivery-limit", Shape::AnyInteger),
+    ("x-max-priority", Shape::Integer(0, 255)),
+    ("x-single-active-consumer", Shape::Boolean),
+    ("x-queue-mode", Shape::OneOf(&["default", "lazy"])),
+    ("x-queue-version", Shape::Integer(1, 2)),
+    ("x-queue-leader-locator", Shape::OneOf(&["client-local", "balanced", "random", "least-leaders"])),
+    ("x-quorum-initial-group-size", Shape::Integer(1, i64::MAX)),
+    ("x-max-in-memory-length", Shape::Integer(0, i64::MAX)),
+    ("x-max-in-memory-bytes", Shape::Integer(0, i64::MAX)),
 ];
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+pub(super) const UNCOMPARED: &[(&str, Shape)] =
+    &[("x-queue-type", Shape::OneOf(&["classic", "quorum"])), ("x-consumer-timeout", Shape::Integer(1, i64::MAX))];
+
+/// Times are in milliseconds.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub(super) struct Settings {
+    pub message_ttl: Option<u64>,
+    pub expires: Option<u64>,
+    pub max_length: Option<u64>,
+    pub max_bytes: Option<u64>,
+    pub overflow: Overflow,
     pub dead_letter_exchange: Option<Name>,
     pub dead_letter_routing_key: Option<Name>,
+    /// A dead letter that nothing takes is kept, and tried again.
+    pub keeps_dead_letters: bool,
     /// How often a message may come back.
     pub delivery_limit: Option<u64>,
     pub shows_delivery_count: bool,
+    pub priorities: Priorities,
+    pub consumer_timeout: Option<u64>,
 }
 
-impl Shape {
-    fn check(self, value: Value) -> Result<(), String> {
-        let (fits, expected) = match self {
-            Self::Integer { min: i64::MIN, .. } => (value.as_integer().is_some(), "an integer".into()),
-            Self::Integer { min, max } => (
-                value.as_integer().is_some_and(|it| (min..=max).contains(&it)),
-                format!("an integer from {min} to {max}"),
-            ),
-            Self::Name => (value.as_string().is_some_and(|it| it.len() <= 255), "a string of up to 255 bytes".into()),
-            Self::OneOf(words) => (
-                words.iter().any(|word| value.as_string() == Some(word.as_bytes())),
-                format!("one of {}", words.join(", ")),
-            ),
-        };
-        if fits { Ok(()) } else { Err(format!("expected {expected}, got {value}")) }
-    }
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Overflow {
+    #[default]
+    DropHead,
+    Refuse,
+    RefuseAndDeadLetter,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Priorities {
+    #[default]
+    Ignored,
+    /// Up to this level, the highest first.
+    Strict(u8),
+    /// A quorum queue's in RabbitMQ: two above level 4 go for each one that is not.
+    TwoToOne,
 }
 
 impl QueueDefinition {
@@ -55,38 +76,71 @@ impl QueueDefinition {
         self.arguments.get("x-queue-type").and_then(|value| value.as_string()).unwrap_or(b"classic")
     }
 
-    pub(super) fn check_arguments(&self, queue: &Name) -> Result<(), Fault> {
-        let invalid = |name, cause| {
-            Code::PreconditionFailed.because(format!("invalid arg '{name}' for queue '{queue}': {cause}"))
-        };
-        for (name, shape) in ARGUMENTS {
-            self.arguments
-                .get(name)
-                .map_or(Ok(()), |value| shape.check(value))
-                .map_err(|cause| invalid(name, cause))?;
-        }
-        match (self.arguments.get("x-dead-letter-routing-key"), self.arguments.get("x-dead-letter-exchange")) {
-            (Some(_), None) => Err(invalid("x-dead-letter-routing-key", "it needs x-dead-letter-exchange".into())),
-            _ => Ok(()),
-        }
+    pub(super) fn is_quorum(&self) -> bool {
+        self.kind() == b"quorum"
     }
 
-    /// The names of the arguments that have to be the same, beside the type.
-    pub(super) fn compared_arguments() -> impl Iterator<Item = &'static str> {
-        ARGUMENTS.into_iter().map(|(name, _)| name).skip(1)
+    pub(super) fn check_arguments(&self, what: &str) -> Result<(), Fault> {
+        [UNCOMPARED, COMPARED].iter().try_for_each(|shapes| arguments::check(what, &self.arguments, shapes))?;
+        match (self.arguments.get("x-dead-letter-routing-key"), self.arguments.get("x-dead-letter-exchange")) {
+            (Some(_), None) => {
+                Err(arguments::invalid(what, "x-dead-letter-routing-key", "it needs x-dead-letter-exchange"))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
 impl Settings {
-    pub fn of(definition: &QueueDefinition) -> Self {
-        let name = |key| definition.arguments.get(key).and_then(Value::as_string).map(Name::from);
-        let is_quorum = definition.kind() == b"quorum";
-        let limit = definition.arguments.get("x-delivery-limit").and_then(Value::as_integer);
+    /// Of limits the lowest holds. Otherwise an argument comes before a policy.
+    pub fn of(definition: &QueueDefinition, policies: [Option<&Table>; 2]) -> Self {
+        let values = |argument: &'static str| {
+            let by_policy =
+                policies.into_iter().flatten().filter_map(|policy| policy.get(argument.trim_start_matches("x-")));
+            definition.arguments.get(argument).into_iter().chain(by_policy)
+        };
+        let lowest = |argument| values(argument).filter_map(|value| u64::try_from(value.as_integer()?).ok()).min();
+        let word = |argument| values(argument).find_map(Value::as_string);
+        let (is_quorum, has_limit) = (definition.is_quorum(), values("x-delivery-limit").next().is_some());
         Self {
-            dead_letter_exchange: name("x-dead-letter-exchange"),
-            dead_letter_routing_key: name("x-dead-letter-routing-key"),
-            delivery_limit: limit.map_or(is_quorum.then_some(DELIVERY_LIMIT_DEFAULT), |limit| limit.try_into().ok()),
-            shows_delivery_count: is_quorum || limit.is_some(),
+            message_ttl: lowest("x-message-ttl"),
+            expires: lowest("x-expires"),
+            max_length: lowest("x-max-length"),
+            max_bytes: lowest("x-max-length-bytes"),
+            overflow: match word("x-overflow") {
+                Some(b"reject-publish") => Overflow::Refuse,
+                Some(b"reject-publish-dlx") => Overflow::RefuseAndDeadLetter,
+                _ => Overflow::DropHead,
+            },
+            dead_letter_exchange: word("x-dead-letter-exchange").map(Name::from),
+            dead_letter_routing_key: word("x-dead-letter-routing-key").map(Name::from),
+            keeps_dead_letters: word("x-dead-letter-strategy") == Some(b"at-least-once"),
+            delivery_limit: if has_limit {
+                lowest("x-delivery-limit")
+            } else {
+                is_quorum.then_some(DELIVERY_LIMIT_DEFAULT)
+            },
+            shows_delivery_count: is_quorum || has_limit,
+            priorities: match definition.arguments.get("x-max-priority").and_then(Value::as_integer) {
+                Some(levels) => Priorities::Strict(levels as u8),
+                None if is_quorum => Priorities::TwoToOne,
+                None => Priorities::Ignored,
+            },
+            consumer_timeout: lowest("x-consumer-timeout"),
+        }
+    }
+
+    pub fn is_exceeded_by(&self, length: u64, bytes: u64) -> bool {
+        self.max_length.is_some_and(|max| length > max) || self.max_bytes.is_some_and(|max| bytes > max)
+    }
+}
+
+impl Priorities {
+    pub fn lane(self, priority: u8) -> u8 {
+        match self {
+            Self::Ignored => 0,
+            Self::Strict(highest) => priority.min(highest),
+            Self::TwoToOne => u8::from(priority > 4),
         }
     }
 }

@@ -17,7 +17,11 @@ impl VirtualHost {
         let Some(channel) = self.channels.get_mut(key) else { return 0 };
         let Some(link) = channel.links.get_mut(&settlement.epoch) else { return 0 };
         let id = link.queue;
-        let mut settled = settlement.numbers().filter_map(|number| link.held.remove(number)).peekable();
+        if !channel.gated.is_empty() {
+            self.ungated.push(key);
+        }
+        let settled = settlement.numbers().filter_map(|number| link.held.remove(number));
+        let mut settled = settled.inspect(|held| channel.prefetched -= u64::from(held.is_prefetched())).peekable();
         let Some(queue) = self.queues.get_mut(id) else {
             let count = settled.count() as u64;
             if link.held.is_empty() {
@@ -42,7 +46,7 @@ impl VirtualHost {
             }
         }
         queue.unacked -= count;
-        self.stir(id);
+        queue.stir(id, &mut self.stirred);
         count
     }
 

@@ -1,0 +1,102 @@
+//! Direct reply-to. A reply goes straight to the requester's channel, on whichever node, and is never stored.
+
+use super::outbox::Item;
+use super::requests::Request;
+use super::{Channel, State};
+use bytes::Bytes;
+use lockstep_protocol::amqp091::{Method, Property, REPLY_QUEUE, is_reply_address};
+use lockstep_protocol::log::{ChannelCommand, Message, Publish, Record, Records, put_publish};
+use lockstep_protocol::peer::{Frame, Head};
+use lockstep_protocol::{ChannelId, Code, Fault, Name, NodeId};
+
+pub(super) struct ReplyConsumer {
+    pub tag: Name,
+    /// The node, the channel, and a random part so that it can be neither guessed nor reused.
+    pub address: Name,
+}
+
+impl Channel {
+    pub(super) fn consume_replies(&mut self, tag: Name, no_ack: bool) -> Result<Request, Fault> {
+        if !no_ack {
+            return Err(Code::PreconditionFailed.because("reply consumer cannot acknowledge"));
+        }
+        if self.reply_consumer.is_some() {
+            return Err(Code::PreconditionFailed.because("reply consumer already set"));
+        }
+        let address =
+            self.generate_name(&format!("{}.{}.{}.", Name::from(REPLY_QUEUE), self.client.context.id, self.id));
+        self.is_known_to_machine = true;
+        self.submission.command(ChannelCommand::ReplyAddress(Some(address.clone())));
+        self.reply_consumer = Some(ReplyConsumer { tag: tag.clone(), address });
+        Ok(Request::Local(Method::BasicConsumeOk { consumer_tag: tag }))
+    }
+
+    pub(super) fn cancel_replies(&mut self, tag: &Name) {
+        if self.reply_consumer.take_if(|consumer| consumer.tag == *tag).is_some() {
+            self.submission.command(ChannelCommand::ReplyAddress(None));
+        }
+    }
+
+    /// Publishes records that may be replies, or requests that ask for one.
+    pub(super) fn publish_with_replies(&mut self, records: &[u8]) -> Result<(), Fault> {
+        for record in Records::new(records) {
+            let Record::Publish(Publish { mandatory, mut message, .. }) = record? else { continue };
+            let (properties, mut out) = (message.parsed_properties(), Vec::new());
+            let addressed;
+            if properties.get(Property::ReplyTo) == Some(REPLY_QUEUE) {
+                let consumer = self.reply_consumer.as_ref();
+                let consumer =
+                    consumer.ok_or_else(|| Code::PreconditionFailed.because("fast reply consumer does not exist"))?;
+                addressed = properties.with(Property::ReplyTo, Some(&consumer.address)).to_bytes();
+                message.properties = &addressed;
+            }
+            if message.exchange.is_empty() && is_reply_address(message.routing_key) {
+                message.write(&mut out);
+                self.publish_reply(out.into())?;
+            } else {
+                put_publish(&mut out, mandatory, &message);
+                self.publish(out)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn publish_reply(&mut self, stored: Bytes) -> Result<(), Fault> {
+        match &mut self.transaction {
+            Some(transaction) => {
+                transaction.permits.push(self.client.hold_unfinished(stored.len())?);
+                transaction.replies.push(stored);
+            }
+            None => self.send_reply(stored),
+        }
+        if self.submission.confirms() {
+            self.submission.command(ChannelCommand::Confirm);
+        }
+        Ok(())
+    }
+
+    pub(super) fn send_reply(&self, stored: Bytes) {
+        let address = super::presentation::address(&stored).1.to_text();
+        let mut numbers = address[REPLY_QUEUE.len() + 1..].split('.').map_while(|number| number.parse().ok());
+        let (Some(node), Some(channel)) = (numbers.next().map(NodeId), numbers.next().map(ChannelId)) else { return };
+        let (context, replica) = (&self.client.context, &self.client.replica);
+        if node == context.id {
+            replica.pass_reply(channel, stored);
+        } else {
+            context
+                .peers
+                .send(node, Frame { head: Head::Reply { group: replica.group, channel }, blobs: vec![stored] });
+        }
+    }
+
+    pub(super) fn take_reply(&mut self, stored: Bytes) {
+        let is_for =
+            |consumer: &&ReplyConsumer| Message::parse(&stored).is_ok_and(|it| *it.routing_key == *consumer.address);
+        if let Some(consumer) = self.reply_consumer.as_ref().filter(is_for)
+            && self.state == State::Open
+            && self.outbox.has_room_for_replies()
+        {
+            self.outbox.push(Item::Reply(consumer.tag.clone(), stored));
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Policies: settings for all the queues or exchanges whose names match a pattern.
+
+use crate::amqp091::Table;
+use fancy_regex::{Regex, RegexBuilder};
+use rkyv::{Archive, Deserialize, Serialize, with::Skip};
+use std::sync::OnceLock;
+
+const PATTERN_BYTES_MAX: usize = 4096;
+
+/// A pattern that needs more steps than this for a name does not match it, so none can stall the machine.
+const BACKTRACKS_MAX: usize = 10_000;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
+pub enum PolicyKind {
+    User,
+    /// It can only lower limits, and applies together with the user's.
+    Operator,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AppliesTo {
+    All,
+    Exchanges,
+    Queues,
+    ClassicQueues,
+    QuorumQueues,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Policy {
+    pub pattern: Pattern,
+    pub applies_to: AppliesTo,
+    /// Of the policies of one kind that match, only the highest applies.
+    pub priority: i64,
+    /// Keyed like the arguments, without their `x-`.
+    pub definition: Table,
+}
+
+/// A regular expression with look-around, as RabbitMQ's users write them. It may match anywhere in a name.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub struct Pattern {
+    text: String,
+    #[rkyv(with = Skip)]
+    compiled: OnceLock<Result<Regex, String>>,
+}
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl From<&str> for Pattern {
+    fn from(text: &str) -> Self {
+        Self { text: text.into(), compiled: OnceLock::new() }
+    }
+}
+
+impl Pattern {
+    pub fn check(&self) -> Result<(), String> {
+        self.compiled().as_ref().map(drop).map_err(Clone::clone)
+    }
+
+    pub fn matches(&self, name: &[u8]) -> bool {
+        self.compiled().as_ref().is_ok_and(|regex| regex.is_match(&*String::from_utf8_lossy(name)).unwrap_or(false))
+    }
+
+    fn compiled(&self) -> &Result<Regex, String> {
+        self.compiled.get_or_init(|| match self.text.len() {
+            0..=PATTERN_BYTES_MAX => {
+                RegexBuilder::new(&self.text).backtrack_limit(BACKTRACKS_MAX).build().map_err(|error| error.to_string())
+            }
+            _ => Err(format!("it is longer than {PATTERN_BYTES_MAX} bytes")),
+        })
+    }
+}

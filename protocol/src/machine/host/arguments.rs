@@ -1,0 +1,77 @@
+//! Checking the arguments of a declaration, and comparing them with an earlier one's.
+
+use crate::amqp091::{Table, Value};
+use crate::{Code, Fault};
+use std::fmt::Display;
+
+#[derive(Clone, Copy)]
+pub(super) enum Shape {
+    AnyInteger,
+    Integer(i64, i64),
+    Boolean,
+    Name,
+    OneOf(&'static [&'static str]),
+}
+
+impl Shape {
+    /// Gives what was expected, if the value is not that.
+    pub fn check(self, value: Value) -> Result<(), String> {
+        let expected = match self {
+            Self::AnyInteger if value.as_integer().is_none() => "an integer".into(),
+            Self::Integer(min, max) if !value.as_integer().is_some_and(|it| (min..=max).contains(&it)) => match max {
+                i64::MAX => format!("an integer of at least {min}"),
+                _ => format!("an integer from {min} to {max}"),
+            },
+            Self::Boolean if value.as_bool().is_none() => "a boolean".into(),
+            Self::Name if value.as_string().is_none_or(|it| it.len() > 255) => "a string of up to 255 bytes".into(),
+            Self::OneOf(words) if !words.iter().any(|word| value.as_string() == Some(word.as_bytes())) => {
+                format!("one of {}", words.join(", "))
+            }
+            _ => return Ok(()),
+        };
+        Err(format!("expected {expected}, got {value}"))
+    }
+}
+
+/// `what` is the queue or exchange, as a message names it.
+pub(super) fn invalid(what: &str, name: &str, cause: impl Display) -> Fault {
+    Code::PreconditionFailed.because(format!("invalid arg '{name}' for {what}: {cause}"))
+}
+
+pub(super) fn check(what: &str, arguments: &Table, shapes: &[(&str, Shape)]) -> Result<(), Fault> {
+    shapes.iter().try_for_each(|(name, shape)| {
+        arguments.get(name).map_or(Ok(()), |value| shape.check(value)).map_err(|cause| invalid(what, name, cause))
+    })
+}
+
+pub(super) fn check_same<T: PartialEq + Display>(what: &str, field: &str, new: T, old: T) -> Result<(), Fault> {
+    if new == old { Ok(()) } else { Err(inequivalent(what, field, format_args!("'{new}'"), format_args!("'{old}'"))) }
+}
+
+pub(super) fn check_same_arguments(
+    what: &str,
+    new: &Table,
+    old: &Table,
+    shapes: &[(&str, Shape)],
+) -> Result<(), Fault> {
+    shapes.iter().try_for_each(|(name, _)| match (new.get(name), old.get(name)) {
+        (None, None) => Ok(()),
+        (Some(new), Some(old)) if new.equivalent(old) => Ok(()),
+        (new, old) => {
+            let [new, old] = [new, old].map(|value| value.as_ref().map_or("none".into(), Value::to_string));
+            Err(inequivalent(what, name, new, old))
+        }
+    })
+}
+
+fn inequivalent(what: &str, field: &str, new: impl Display, old: impl Display) -> Fault {
+    Code::PreconditionFailed
+        .because(format!("inequivalent arg '{field}' for {what}: received {new} but current is {old}"))
+}
+
+pub(super) fn refuse_reserved(kind: &str, name: &crate::Name) -> Result<(), Fault> {
+    if name.starts_with(b"amq.") {
+        return Err(Code::AccessRefused.because(format!("{kind} name '{name}' contains reserved prefix 'amq.*'")));
+    }
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! What follows from a change to a queue, or from the passing of time: deliveries first, and then what has to go.
+
+use super::{VirtualHost, channel::ChannelKey};
+use crate::machine::{Effect, Step};
+use crate::{LogTime, QueueId};
+
+impl VirtualHost {
+    /// When an entry is next needed, even if no client makes one.
+    pub fn next_deadline(&self) -> Option<LogTime> {
+        self.deadlines.first().map(|(time, _)| *time)
+    }
+
+    /// Stirs the queues whose time has come.
+    pub(in crate::machine) fn wake(&mut self, step: &mut Step) {
+        while self.next_deadline().is_some_and(|time| time <= step.now)
+            && step.spend()
+            && let Some((_, id)) = self.deadlines.pop_first()
+        {
+            if let Some(queue) = self.queues.get_mut(id) {
+                queue.deadline = None;
+                queue.stir(id, &mut self.stirred);
+            }
+        }
+    }
+
+    /// Delivers all that can be delivered. Credit bounds the deliveries, and the step's work bounds the rest.
+    pub(in crate::machine) fn dispatch(&mut self, step: &mut Step) {
+        while !self.ungated.is_empty() || !self.stirred.is_empty() {
+            for channel in std::mem::take(&mut self.ungated) {
+                self.share_room(channel, step);
+            }
+            for id in std::mem::take(&mut self.stirred) {
+                self.tend(id, step);
+            }
+        }
+    }
+
+    /// Gives the room under a channel's shared limit to its consumers in turn, so that no queue starves another.
+    fn share_room(&mut self, key: ChannelKey, step: &mut Step) {
+        while let Some(channel) = self.channels.get_mut(key).filter(|channel| channel.shared_room() > 0)
+            && let Some(consumer) = channel.gated.pop_front()
+        {
+            if let Some(&id) = channel.consumers.get(&consumer)
+                && let Some(queue) = self.queues.get_mut(id)
+            {
+                queue.consumers.update((key, consumer), |consumer| consumer.is_gated = false);
+                queue.stir(id, &mut self.stirred);
+                self.deliver(id, step);
+            }
+        }
+    }
+
+    pub(super) fn tend(&mut self, id: QueueId, step: &mut Step) {
+        let Some(queue) = self.queues.get_mut(id) else { return };
+        queue.is_stirred = false;
+        if queue.unused_until() <= step.now {
+            self.remove_queue(id, step);
+            return;
+        }
+        if queue.settings.consumer_timeout.is_some() && queue.next_timeout <= step.now {
+            self.time_out(id, step);
+        }
+        self.deliver(id, step);
+        let Some(queue) = self.queues.get_mut(id) else { return };
+        queue.shed(&mut self.dead_letters, step);
+        queue.retry_undelivered(step.now, &mut self.dead_letters);
+        let deadline = queue.next_deadline(step.now);
+        if deadline != queue.deadline {
+            if let Some(time) = std::mem::replace(&mut queue.deadline, deadline) {
+                self.deadlines.remove(&(time, id));
+            }
+            self.deadlines.extend(deadline.map(|time| (time, id)));
+        }
+    }
+
+    fn deliver(&mut self, id: QueueId, step: &mut Step) {
+        let Some(queue) = self.queues.get_mut(id).filter(|queue| queue.consumers.is_waiting()) else { return };
+        let (mut consumers, shows_count, now) =
+            (std::mem::take(&mut queue.consumers), queue.settings.shows_delivery_count, step.now);
+        let mut is_dry = queue.ready.len() == 0;
+        while !is_dry && consumers.is_waiting() {
+            consumers.take_turn(|(key, consumer_id), consumer, is_alone| {
+                let channel = self.channels.get_or_default(key);
+                let (no_ack, turn) = (consumer.no_ack, if is_alone { usize::MAX } else { 1 });
+                let room = if no_ack { usize::MAX } else { channel.shared_room() };
+                if room == 0 {
+                    consumer.is_gated = true;
+                    return channel.gated.push_back(consumer_id);
+                }
+                let items = std::iter::from_fn(|| {
+                    let item = consumer.has_room().then(|| queue.pop(&mut self.dead_letters, step))?;
+                    is_dry = item.is_none() || queue.ready.len() == 0;
+                    item.inspect(|item| consumer.take(item.message.cost()))
+                });
+                match channel.check_out(id, shows_count, (Some(consumer_id), no_ack), now, items.take(turn.min(room))) {
+                    Some(checkout) if checkout.messages.is_empty() => {}
+                    Some(checkout) => {
+                        queue.note_checkout(checkout.messages.len() as u64, now);
+                        step.send(key, Effect::Delivered(consumer_id, checkout));
+                    }
+                    None => consumer.is_gated = true,
+                }
+            });
+        }
+        queue.consumers = consumers;
+    }
+}

@@ -1,0 +1,72 @@
+//! Which queues a message goes to.
+
+use super::{VirtualHost, exchange::Target};
+use crate::{Code, Fault, Name, QueueId, log::Message};
+use std::collections::BTreeSet;
+
+/// The queues of the last message, which the next one usually shares.
+#[derive(Default)]
+pub(super) struct Route<'a> {
+    /// The exchange and key that led to `queues`, if nothing else had a say.
+    address: Option<(&'a [u8], &'a [u8])>,
+    pub queues: Vec<QueueId>,
+}
+
+impl Route<'_> {
+    /// To be called whenever the topology may have changed.
+    pub fn forget(&mut self) {
+        self.address = None;
+    }
+}
+
+impl VirtualHost {
+    #[inline]
+    pub(super) fn route_from_client<'a>(&self, message: &Message<'a>, route: &mut Route<'a>) -> Result<(), Fault> {
+        if route.address == Some((message.exchange, message.routing_key)) && !message.has_copies() {
+            return Ok(());
+        }
+        if !message.exchange.is_empty() && self.exchange(message.exchange)?.definition.internal {
+            let name = Name::from(message.exchange);
+            return Err(Code::AccessRefused.because(format!("cannot publish to internal exchange '{name}'")));
+        }
+        self.route(message, route);
+        Ok(())
+    }
+
+    /// Each exchange is passed once, so bindings may form cycles. One that is missing leads nowhere.
+    pub(super) fn route<'a>(&self, message: &Message<'a>, route: &mut Route<'a>) {
+        let copies = if message.has_copies() {
+            message.copy_keys("CC").chain(message.copy_keys("BCC")).collect()
+        } else {
+            Vec::new()
+        };
+        let keys = || std::iter::once(message.routing_key).chain(copies.iter().copied());
+        route.address = copies.is_empty().then_some((message.exchange, message.routing_key));
+        route.queues.clear();
+        let (mut next, mut pending, mut passed) = (Some(message.exchange), Vec::new(), BTreeSet::new());
+        while let Some(name) = next {
+            if name.is_empty() {
+                route.queues.extend(keys().filter_map(|key| self.queue_ids.get(key)));
+            } else if let Some(exchange) = self.exchanges.get(name) {
+                let mut go_on = |name| {
+                    if name != message.exchange && passed.insert(name) {
+                        pending.push(name);
+                    }
+                };
+                let mut is_routed = false;
+                exchange.route(message, keys(), |target| {
+                    is_routed = true;
+                    match target {
+                        Target::Queue(id) => route.queues.push(*id),
+                        Target::Exchange(name) => go_on(&**name),
+                    }
+                });
+                exchange.alternate.iter().filter(|_| !is_routed).for_each(|name| go_on(&**name));
+                route.address = route.address.filter(|_| !exchange.reads_properties());
+            }
+            next = pending.pop();
+        }
+        route.queues.sort_unstable();
+        route.queues.dedup();
+    }
+}

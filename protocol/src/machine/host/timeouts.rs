@@ -1,0 +1,58 @@
+//! Taking messages back from a consumer that has held one for too long.
+
+use super::{VirtualHost, channel::ChannelKey, queue::Queue};
+use crate::log::{Outcome, Settlement};
+use crate::machine::{Effect, Step};
+use crate::{LogTime, QueueId};
+use std::collections::BTreeSet;
+
+impl Queue {
+    pub fn note_checkout(&mut self, count: u64, now: LogTime) {
+        self.unacked += count;
+        if let Some(timeout) = self.settings.consumer_timeout {
+            self.next_timeout = self.next_timeout.min(now.plus(timeout));
+        }
+    }
+}
+
+impl VirtualHost {
+    pub(super) fn time_out(&mut self, id: QueueId, step: &mut Step) {
+        let Some((queue, timeout)) = self.queues.get(id).and_then(|it| Some((it, it.settings.consumer_timeout?)))
+        else {
+            return;
+        };
+        let channels: Vec<_> = queue.channels.iter().copied().collect();
+        let next = channels.into_iter().filter_map(|key| self.time_out_channel(key, id, timeout, step)).min();
+        if let Some(queue) = self.queues.get_mut(id) {
+            queue.next_timeout = next.unwrap_or(LogTime::NEVER);
+        }
+    }
+
+    /// Ends the consumers that are late, and returns all that they hold, and any late get. Gives the next time to look.
+    fn time_out_channel(&mut self, key: ChannelKey, id: QueueId, timeout: u64, step: &mut Step) -> Option<LogTime> {
+        let channel = self.channels.get(key)?;
+        let epoch = *channel.epochs.get(&id)?;
+        let link = channel.links.get(&epoch)?;
+        let held = || {
+            link.held
+                .iter()
+                .filter(|(_, held)| !held.no_ack)
+                .map(|(number, held)| (number, held, held.since.plus(timeout)))
+        };
+        let late: BTreeSet<_> =
+            held().take_while(|(.., due)| *due <= step.now).filter_map(|(_, held, _)| held.consumer).collect();
+        let (mut runs, mut next) = (Vec::new(), None);
+        for (number, held, due) in held() {
+            match due <= step.now || held.consumer.is_some_and(|consumer| late.contains(&consumer)) {
+                true => runs.push((number, 1)),
+                false => next = next.or(Some(due)),
+            }
+        }
+        self.settle(key, &Settlement { epoch, outcome: Outcome::Requeue, runs }, step);
+        for consumer in late {
+            step.send(key, Effect::TimedOut(consumer, timeout));
+            self.cancel(key, consumer, step);
+        }
+        next
+    }
+}
