@@ -256,7 +256,10 @@ impl World {
             match self.hear(&mut client) {
                 Event::Delivery(delivery) => taken.push(delivery),
                 Event::Method(Method::BasicConsumeOk { .. }) => {}
-                Event::Method(Method::QueueDeclareOk { messages: 0, .. }) => break,
+                Event::Method(Method::QueueDeclareOk { messages: 0, .. }) => {
+                    client.send(Method::BasicCancel { consumer_tag: queue.into(), no_wait: false });
+                }
+                Event::Method(Method::BasicCancelOk { .. }) => break,
                 Event::Method(Method::QueueDeclareOk { .. }) => client.send(declare(queue, true, Table::default())),
                 other => panic!("draining '{queue}' met {other:?}"),
             }

@@ -4,6 +4,7 @@ mod divergence;
 mod five_failures;
 mod recovery;
 mod resources;
+mod time;
 
 use crate::client::{Client, Event};
 use crate::world::World;

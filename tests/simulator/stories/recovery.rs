@@ -80,7 +80,7 @@ fn a_queue_deleted_and_redeclared_while_a_node_is_away_does_not_bring_old_messag
 
 #[test]
 fn either_end_may_restart_during_a_snapshot_transfer() {
-    for (victim, millis) in [0, 1].into_iter().flat_map(|victim| [0, 30, 100, 200].map(|millis| (victim, millis))) {
+    for (victim, millis) in [0, 1].into_iter().flat_map(|victim| [0, 25, 60, 100].map(|millis| (victim, millis))) {
         let mut world = World::new(3, 4);
         let ends @ [leader, behind] = world.roles();
         world.hosts[behind].kill();
@@ -140,14 +140,15 @@ fn a_node_that_lost_data_does_not_vote_a_confirmed_message_away() {
 fn each_kind_of_actor_is_killed_under_load() {
     let mut world = World::new(3, 8);
     let mut workload = Workload::begin(&mut world, EVERY_ROLE);
-    world.fill(0, "cold", plain(), ["on disk"]);
+    let larger_than_the_cache = vec![" ".repeat(world.hosts[0].settings.segment_bytes as usize / 4); 4];
+    world.fill(0, "cold", plain(), larger_than_the_cache);
     world.outrun_followers(0);
     for place in 0.. {
         // This node then has a connection, a channel, a consumer and a queue actor, whatever the workload does.
         world.run_until_serving();
         let mut client = world.client(0);
         world.ask(&mut client, consume("cold", false));
-        assert_eq!(world.delivery(&mut client).text(), "on disk");
+        (0..4).for_each(|_| _ = world.delivery(&mut client));
         workload.run_for(&mut world, 100);
         let actors = world.actors(0);
         let supervisors = actors

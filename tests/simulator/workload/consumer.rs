@@ -3,8 +3,8 @@
 use super::history::{Order, Receipt};
 use super::topology::{self, Queue};
 use super::{Role, Stage};
-use crate::client::{Event, close, consume, prefetch};
-use lockstep_protocol::amqp091::Method;
+use crate::client::{Event, close, consume};
+use lockstep_protocol::amqp091::{Method, Table};
 use std::collections::BTreeMap;
 
 pub struct Consumer {
@@ -31,8 +31,14 @@ impl Consumer {
     pub fn begin(stage: &mut Stage) -> Box<dyn Role> {
         let (queue, mut state) = (topology::any_to_consume(stage.random), State::Idle);
         if queue.is_lossy || stage.random.u8(..4) > 0 {
-            stage.client.send(prefetch([0, 1, 3, 40][stage.random.usize(..4)]));
-            stage.client.send(consume(queue.name, queue.is_lossy));
+            let (prefetch_count, global) = ([0, 1, 3, 40][stage.random.usize(..4)], stage.random.bool());
+            stage.client.send(Method::BasicQos { prefetch_size: 0, prefetch_count, global });
+            let mut subscribe = consume(queue.name, queue.is_lossy);
+            if let Method::BasicConsume { exclusive, arguments, .. } = &mut subscribe {
+                *exclusive = stage.random.u8(..8) == 0;
+                *arguments = Table::default().with_integer("x-priority", stage.random.i64(0..2));
+            }
+            stage.client.send(subscribe);
             state = State::Asking;
         }
         let (held, acked, order) = Default::default();
@@ -106,6 +112,9 @@ impl Role for Consumer {
             Event::Method(Method::BasicConsumeOk { .. }) => Some(State::Subscribed),
             Event::Method(Method::BasicGetEmpty | Method::BasicCancelOk { .. }) => Some(State::Idle),
             Event::Method(Method::BasicQosOk) => None,
+            // It has timed out, or another has taken the queue for itself while this node was cut off.
+            Event::Method(Method::BasicCancel { .. }) => (self.state == State::Subscribed).then_some(State::Idle),
+            Event::Method(Method::ChannelClose { code: 403, .. }) => return stage.hangs_up = true,
             Event::Method(Method::ChannelCloseOk) => {
                 self.acked.drain(..).for_each(|receipt| stage.history.acked(receipt));
                 stage.hangs_up = true;

@@ -1,8 +1,9 @@
 //! All that the clients sent and saw, and the promises that it is held to.
 
 use super::Stage;
-use super::topology::{self, DEAD, Queue, ROUTES, Route};
+use super::topology::{self, DEAD, PRIORITIES, Queue, ROUTES, Route};
 use crate::client::Delivery;
+use lockstep_protocol::amqp091::{Properties, Property};
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -58,9 +59,9 @@ struct Transaction {
     acked: Vec<Receipt>,
 }
 
-/// The last fresh message of each publisher that one reader got from each queue.
+/// The last fresh message of each publisher and priority that one reader got from each queue.
 #[derive(Default)]
-pub struct Order(BTreeMap<(usize, &'static str), usize>);
+pub struct Order(BTreeMap<(usize, &'static str, usize), usize>);
 
 impl Stage<'_> {
     pub fn publish(&mut self, stream: usize) -> usize {
@@ -68,7 +69,9 @@ impl Stage<'_> {
         let longest = [10, 10, 300, 300, 300, 6000][self.random.usize(..6)];
         let (id, padding) = (self.history.sent.len(), self.random.usize(..longest));
         self.history.sent.push(Sent { stream, route, padding, fate: Fate::Unknown });
-        self.client.publish(route.exchange, route.key, body(id, padding));
+        let priority = [(id % PRIORITIES) as u8];
+        let properties = Properties::default().with(Property::Priority, Some(&priority));
+        self.client.publish_with(route.exchange, route.key, &properties, &body(id, padding));
         id
     }
 }
@@ -92,6 +95,13 @@ impl History {
     pub fn decide(&mut self, id: usize, fate: Fate) {
         (id, fate == Fate::Confirmed).hash(&mut self.trace);
         assert_eq!(std::mem::replace(&mut self.sent[id].fate, fate), Fate::Unknown, "message {id} had two outcomes");
+    }
+
+    pub fn nacked(&self, id: usize) {
+        assert!(
+            self.sent[id].route.queues.iter().any(|queue| topology::queue(queue).may_refuse),
+            "message {id} was nacked"
+        );
     }
 
     /// The commit has been sent.
@@ -134,7 +144,7 @@ impl History {
     }
 
     fn check_order(&self, copy @ (id, queue): Copy, order: &mut Order) {
-        let last = order.0.insert((self.sent[id].stream, queue), id);
+        let last = order.0.insert((self.sent[id].stream, queue, id % topology::queue(queue).lanes), id);
         assert!(last < Some(id), "{copy:?} came after message {last:?}, which was published later");
     }
 
@@ -179,7 +189,8 @@ impl History {
         let last_applied: BTreeMap<_, _> = applied.iter().map(|id| (self.sent[*id].stream, *id)).collect();
         for (id, sent) in self.sent.iter().enumerate() {
             let is_due = sent.fate != Fate::Refused && last_applied.get(&sent.stream) >= Some(&id);
-            for queue in sent.route.queues.iter().filter(|queue| is_due && !topology::queue(queue).is_lossy) {
+            let is_owed = |queue: &Queue| is_due && !queue.is_lossy && (!queue.may_refuse || applied.contains(&id));
+            for queue in sent.route.queues.iter().filter(|queue| is_owed(topology::queue(queue))) {
                 let is_accounted_for =
                     self.copies.get(&(id, *queue)).is_some_and(|trail| trail.is_left || trail.may_be_gone);
                 assert!(

@@ -3,6 +3,7 @@
 //! To put a feature under test, add a queue that uses it to [`topology::QUEUES`], or a [`Role`] that sends its commands to
 //! [`EVERY_ROLE`]. The checks in [`history`] then apply to it.
 
+mod caller;
 mod consumer;
 mod history;
 mod publisher;
@@ -14,7 +15,8 @@ use crate::world::{World, log};
 use fastrand::Rng;
 use history::History;
 use lockstep_protocol::amqp091::{Method, Table};
-use topology::QUEUES;
+use lockstep_protocol::machine::{QueueInfo, VirtualHost};
+use topology::{DEAD, QUEUES};
 
 /// Begins a role, on a channel that has just been opened.
 pub type Cast = fn(&mut Stage) -> Box<dyn Role>;
@@ -22,7 +24,8 @@ pub type Cast = fn(&mut Stage) -> Box<dyn Role>;
 pub const PUBLISHER: Cast = publisher::Publisher::begin;
 pub const CONSUMER: Cast = consumer::Consumer::begin;
 pub const TRANSACTOR: Cast = transactor::Transactor::begin;
-pub const EVERY_ROLE: &[Cast] = &[PUBLISHER, PUBLISHER, CONSUMER, CONSUMER, CONSUMER, TRANSACTOR];
+pub const EVERY_ROLE: &[Cast] =
+    &[PUBLISHER, PUBLISHER, CONSUMER, CONSUMER, CONSUMER, TRANSACTOR, caller::Caller::begin];
 
 /// A redb file takes up to 72 KiB with nothing in it. Three remain: each group's open segment, and one old message's.
 const IDLE_DISK_BYTES_MAX: u64 = (3 * 72 + 32) << 10;
@@ -71,6 +74,11 @@ impl Workload {
     }
 
     pub fn step(&mut self, world: &mut World) {
+        if !self.is_winding_down && world.random.u8(..) == 0 {
+            let (host, (kind, policy)) =
+                (world.random.usize(..world.hosts.len()), topology::any_policy(&mut world.random));
+            world.try_policy(host, kind, "limits", policy);
+        }
         for seat in &mut self.seats {
             if seat.client.is_none() && !self.is_winding_down && world.random.u8(..4) == 0 {
                 let host = world.random.usize(..world.hosts.len());
@@ -127,7 +135,7 @@ impl Workload {
     pub fn finish(mut self, world: &mut World) {
         log::note(format_args!("all faults end"));
         world.heal();
-        let total = |world: &World, count: fn(lockstep_protocol::machine::QueueInfo) -> u64| {
+        let total = |world: &World, count: fn(QueueInfo) -> u64| {
             QUEUES.iter().map(|queue| world.queue(world.leader()?, queue.name).map(count)).sum::<Option<u64>>()
         };
         self.run_until(world, "the broker's consumers to be the clients'", |workload, world| {
@@ -158,10 +166,16 @@ impl Workload {
         let whole: Vec<_> = world.hosts.iter().filter(|host| !host.is_damaged).map(|host| host.number).collect();
         let healthy = whole[world.random.usize(..whole.len())];
         let mut client = world.client(healthy);
+        world.ask(&mut client, topology::open_the_way_to_dead());
         for queue in QUEUES {
             world.ask(&mut client, declare(queue.name, true, Table::default()));
             world.run_until("the dead letters to move", |world| {
-                world.inspect(healthy, |machine| machine.host().unwrap().last_parked()) == Some(None)
+                let is_moving = |host: &VirtualHost| {
+                    host.last_parked().is_some()
+                        || queue.name == DEAD
+                            && QUEUES.iter().any(|it| host.queue_info(it.name.as_bytes()).unwrap().undelivered > 0)
+                };
+                world.inspect(healthy, move |machine| is_moving(machine.host().unwrap())) == Some(false)
             });
             self.history.drained(queue, &world.take_all(healthy, queue.name));
         }

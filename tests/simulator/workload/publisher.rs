@@ -27,7 +27,11 @@ impl Publisher {
             self.last_tag
         );
         for _ in self.last_tag..tag {
-            stage.history.decide(self.unconfirmed.pop_front().expect("no more is confirmed than was published"), fate);
+            let id = self.unconfirmed.pop_front().expect("no more is confirmed than was published");
+            stage.history.decide(id, fate);
+            if fate == Fate::Refused {
+                stage.history.nacked(id);
+            }
         }
         self.last_tag = tag;
     }
@@ -47,6 +51,7 @@ impl Role for Publisher {
     fn hear(&mut self, event: Event, stage: &mut Stage) {
         match event {
             Event::Method(Method::BasicAck { tag, multiple }) => self.settle(tag, multiple, Fate::Confirmed, stage),
+            Event::Method(Method::BasicNack { tag, multiple, .. }) => self.settle(tag, multiple, Fate::Refused, stage),
             other => panic!("a publisher met {other:?}"),
         }
     }

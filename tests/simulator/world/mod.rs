@@ -11,7 +11,7 @@ pub use host::{Host, MEMORY};
 use fastrand::Rng;
 use lockstep_actors::{Cluster, Member, Secret, Settings, Socket, Status};
 use lockstep_protocol::machine::{Machine, QueueInfo};
-use lockstep_protocol::{Digest, GroupId, archive::Encode};
+use lockstep_protocol::{Digest, Fault, GroupId, archive::Encode, log::Policy, log::PolicyKind};
 use network::Network;
 use parking_lot::{Mutex, MutexGuard};
 use ractor::ActorCell;
@@ -181,6 +181,32 @@ impl World {
     pub fn queue(&self, host: usize, name: &str) -> Option<QueueInfo> {
         let name = name.to_owned();
         self.inspect(host, move |machine| machine.host()?.queue_info(name.as_bytes()))?
+    }
+
+    /// Asks a node for the change without waiting, and so gives only an answer that comes at once.
+    pub fn try_policy(
+        &self,
+        host: usize,
+        kind: PolicyKind,
+        name: &str,
+        policy: Option<Policy>,
+    ) -> Option<Result<(), Fault>> {
+        let process = self.hosts[host].process.as_ref().filter(|process| process.paused_millis.is_none())?;
+        let change = process.node.set_policy(GROUP, kind, name.into(), policy);
+        process.runtime.block_on(async { tokio::time::timeout(Duration::ZERO, change).await.ok() })
+    }
+
+    pub fn set_policy(
+        &mut self,
+        host: usize,
+        kind: PolicyKind,
+        name: &str,
+        policy: Option<Policy>,
+    ) -> Result<(), Fault> {
+        let answer = self.try_policy(host, kind, name, policy);
+        // What a client asks afterwards takes the same way to the log.
+        self.fill(host, "barrier", Default::default(), [""; 0]);
+        answer.unwrap_or(Ok(()))
     }
 
     /// Compares the states themselves, and not what the replicas say of them.

@@ -71,27 +71,35 @@ impl Driver {
     }
 
     pub(super) fn tick_office(&mut self) {
-        let should_yield = self.should_yield();
         let Some(office) = &mut self.office else { return };
         office.ticks_since_checkpoint += 1;
         office.ticks_with_news += u64::from(self.applied.as_ref().is_some_and(|it| it.bytes_since_checkpoint > 0));
         self.context.peer_ids().for_each(|peer| *office.silent_followers.entry(peer).or_default() += 1);
-        let present = self.context.peer_ids().filter(|peer| office.silent_followers[peer] < ABSENCE_TICKS);
-        let matched = |peer: &NodeId| self.node.raft.prs().get(peer.0).map_or(0, |progress| progress.matched);
-        self.replica
-            .needed_after
-            .store(present.map(|peer| matched(&peer)).min().unwrap_or(u64::MAX), Ordering::Relaxed);
+        let present: Vec<_> =
+            self.context.peer_ids().filter(|peer| office.silent_followers[peer] < ABSENCE_TICKS).collect();
+        let needed_after = present.into_iter().map(|peer| self.matched(peer)).min().unwrap_or(u64::MAX);
+        self.replica.needed_after.store(needed_after, Ordering::Relaxed);
 
-        if !should_yield {
+        if !self.should_yield() {
             self.retire_the_silent();
             self.watch_deadline();
             self.consider_checkpoint();
-        } else if self.ticks.is_multiple_of(TICKS_PER_SECOND)
-            && let Some(heir) =
-                self.context.peer_ids().filter(|peer| office.silent_followers[peer] < 3).max_by_key(matched)
-        {
+        } else if self.ticks.is_multiple_of(TICKS_PER_SECOND) {
+            self.hand_over();
+        }
+    }
+
+    /// To the follower that is furthest ahead, of those that are there.
+    pub(super) fn hand_over(&mut self) {
+        let Some(office) = &self.office else { return };
+        let is_there = |peer: &NodeId| office.silent_followers.get(peer).is_none_or(|ticks| *ticks < 3);
+        if let Some(heir) = self.context.peer_ids().filter(is_there).max_by_key(|peer| self.matched(*peer)) {
             self.node.transfer_leader(heir.0);
         }
+    }
+
+    fn matched(&self, peer: NodeId) -> u64 {
+        self.node.raft.prs().get(peer.0).map_or(0, |progress| progress.matched)
     }
 
     fn retire_the_silent(&mut self) {

@@ -154,7 +154,10 @@ impl Behaviour for Driver {
             ToRaft::Applied(applied) => self.on_applied(applied),
             ToRaft::Read(first, entries) => self.on_read(first, entries),
             ToRaft::Collected(start) => self.node.mut_store().start_after(start),
-            ToRaft::Yield => self.is_diverged = true,
+            ToRaft::Yield => {
+                self.is_diverged = true;
+                self.hand_over();
+            }
         }
         self.follow_reign();
         if !std::mem::replace(&mut self.is_flush_due, true) {
