@@ -98,29 +98,74 @@ impl Behaviour for Task {
 
 struct Shell<B>(PhantomData<fn() -> B>);
 
+type Build<B> = Box<dyn FnOnce(Address<<B as Behaviour>::Message>) -> B + Send>;
+
+struct Life<B: Behaviour> {
+    build: Option<Build<B>>,
+    state: Option<B>,
+}
+
 type Handled<T = ()> = Result<T, ActorProcessingErr>;
 
 impl<B: Behaviour> Actor for Shell<B> {
     type Msg = B::Message;
-    type State = B;
-    type Arguments = Box<dyn FnOnce(Address<B::Message>) -> B + Send>;
+    type State = Life<B>;
+    type Arguments = Build<B>;
 
-    async fn pre_start(&self, myself: ActorRef<B::Message>, build: Self::Arguments) -> Handled<B> {
-        Ok(build(Address(myself)))
+    async fn pre_start(&self, _: ActorRef<B::Message>, build: Build<B>) -> Handled<Life<B>> {
+        Ok(Life { build: Some(build), state: None })
     }
 
-    async fn handle(&self, _: ActorRef<B::Message>, message: B::Message, state: &mut B) -> Handled {
-        state.handle(message).await;
+    /// A supervisor hears of a panic here, but not of one in `pre_start`.
+    async fn post_start(&self, myself: ActorRef<B::Message>, life: &mut Life<B>) -> Handled {
+        life.state = life.build.take().map(|build| build(Address(myself)));
         Ok(())
     }
 
-    async fn handle_supervisor_evt(&self, _: ActorRef<B::Message>, event: SupervisionEvent, state: &mut B) -> Handled {
+    async fn handle(&self, _: ActorRef<B::Message>, message: B::Message, life: &mut Life<B>) -> Handled {
+        life.state.as_mut().ok_or("it was never built")?.handle(message).await;
+        Ok(())
+    }
+
+    async fn handle_supervisor_evt(
+        &self,
+        _: ActorRef<B::Message>,
+        event: SupervisionEvent,
+        life: &mut Life<B>,
+    ) -> Handled {
         let (actor, crash) = match event {
             SupervisionEvent::ActorTerminated(actor, _, reason) => (actor, reason.filter(|reason| reason != "Drained")),
             SupervisionEvent::ActorFailed(actor, error) => (actor, Some(error.to_string())),
             _ => return Ok(()),
         };
-        state.on_exit(Exit { actor: actor.get_id(), crash });
+        life.state.as_mut().ok_or("it was never built")?.on_exit(Exit { actor: actor.get_id(), crash });
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tokio::sync::oneshot;
+
+    struct Parent(Option<oneshot::Sender<Option<String>>>);
+
+    impl Behaviour for Parent {
+        type Message = ();
+
+        async fn handle(&mut self, (): ()) {}
+
+        fn on_exit(&mut self, exit: Exit) {
+            self.0.take().unwrap().send(exit.crash).unwrap();
+        }
+    }
+
+    #[tokio::test]
+    async fn a_parent_hears_of_a_child_that_panics_while_it_is_built() {
+        let (sender, heard) = oneshot::channel();
+        let parent = spawn(None, |_| Parent(Some(sender)));
+        spawn::<Parent>(Some(&parent), |_| panic!("too early"));
+        let crash = tokio::time::timeout(Duration::from_secs(60), heard).await.unwrap().unwrap();
+        assert!(crash.unwrap().contains("too early"));
     }
 }

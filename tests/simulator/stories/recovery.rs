@@ -161,6 +161,8 @@ fn each_kind_of_actor_is_killed_under_load() {
         client.send(declare("cold", true, plain()));
         world.hear(&mut client);
     }
+    world.wait_for_ready(1, "cold", 4);
+    assert_eq!(world.drain(1, "cold").len(), 4);
     workload.finish(&mut world);
 }
 
