@@ -3,7 +3,7 @@
 use crate::client::{Shorthand, refusal};
 use crate::process::{GUEST, Node};
 use crate::raw::{Raw, assert_closes_connection};
-use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, PROTOCOL_HEADER, Table};
+use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, PROTOCOL_HEADER, Properties, Property, Table};
 
 #[tokio::test]
 async fn malformed_frames_close_only_their_own_connection() {
@@ -117,5 +117,37 @@ async fn bodies_that_never_end_are_bounded_for_a_connection() {
     }
     assert!(
         matches!(raw.method().await, Method::ChannelClose { code: 406, text, .. } if text.to_text().contains("unfinished"))
+    );
+}
+
+#[tokio::test]
+async fn the_limits_on_channels_nesting_and_handshake_time_are_enforced() {
+    let node = Node::alone();
+    let mut raw = Raw::open(&node).await;
+    let silent = Raw::connect(&node).await;
+    assert_closes_connection(&raw.ask(101, Method::ChannelOpen).await, 530, "channel_max");
+
+    let nested = (0..100).fold(Table::default(), |inner, _| Table::default().with("k", inner.as_value()));
+    let mut raw = Raw::open(&node).await;
+    raw.publish_with(
+        "q",
+        &Properties::default().with(Property::Headers, Some(nested.view().as_bytes())).to_bytes(),
+        b"",
+    )
+    .await;
+    assert_closes_connection(&raw.method().await, 501, "nested");
+    assert!(silent.rest().await.is_empty());
+}
+
+#[tokio::test]
+async fn a_transaction_past_its_limit_is_refused_before_the_commit() {
+    let node = Node::alone();
+    let mut raw = Raw::open(&node).await;
+    raw.ask(1, Method::TxSelect).await;
+    for _ in 0..10 {
+        raw.publish("q", &vec![0; 16 << 20]).await;
+    }
+    assert!(
+        matches!(raw.method().await, Method::ChannelClose { code: 406, text, .. } if text.to_text().contains("transaction"))
     );
 }

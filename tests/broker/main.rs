@@ -3,11 +3,14 @@
 mod bad_input;
 mod client;
 mod cluster;
+mod consumers;
 mod damage;
 mod dead_letters;
+mod limits;
 mod messaging;
 mod process;
 mod raw;
+mod routing;
 mod start_up;
 
 use std::time::Duration;

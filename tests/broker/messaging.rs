@@ -163,9 +163,7 @@ async fn a_consumer_that_does_not_read_holds_only_its_credit_and_a_drain_gives_t
     channel.declare("q").await;
     channel.fill("q", (0..80).map(|number| number.to_string() + &" ".repeat(1 << 20))).await;
     let mut stuck = Raw::open(&node).await;
-    let (queue, consumer_tag, arguments) = ("q".into(), "".into(), Table::default());
-    let [no_local, no_ack, exclusive, no_wait] = [false; 4];
-    stuck.ask(1, Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments }).await;
+    stuck.consume("q").await;
     channel.fill("q", ["80"]).await;
     assert!(channel.count("q").await.unwrap() > 40);
 

@@ -1,7 +1,9 @@
 //! A client that sends whatever it is told to.
 
 use crate::{eventually, process::Node, soon};
-use lockstep_protocol::amqp091::{Frame, FrameKind, Method, PROTOCOL_HEADER, Table, put_content, put_method};
+use lockstep_protocol::amqp091::{
+    ContentHeader, Frame, FrameKind, Method, PROTOCOL_HEADER, Table, put_content, put_method,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -59,29 +61,49 @@ impl Raw {
         self.method().await
     }
 
+    pub async fn consume(&mut self, queue: &str) {
+        let (queue, consumer_tag, arguments) = (queue.into(), "".into(), Table::default());
+        let [no_local, no_ack, exclusive, no_wait] = [false; 4];
+        let reply = self
+            .ask(1, Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments })
+            .await;
+        assert!(matches!(reply, Method::BasicConsumeOk { .. }), "{reply:?}");
+    }
+
     pub async fn publish(&mut self, queue: &str, body: &[u8]) {
+        self.publish_with(queue, &[0, 0], body).await;
+    }
+
+    pub async fn publish_with(&mut self, queue: &str, properties: &[u8], body: &[u8]) {
         let (mut out, routing_key) = (Vec::new(), queue.into());
         put_method(
             &mut out,
             1,
             &Method::BasicPublish { exchange: "".into(), routing_key, mandatory: false, immediate: false },
         );
-        put_content(&mut out, 1, &[0, 0], body, 4096);
+        put_content(&mut out, 1, properties, body, 4096);
         self.write(&out).await;
     }
 
     /// The next method, passing over content and heartbeats.
     pub async fn method(&mut self) -> Method {
+        Method::parse(&self.payload(FrameKind::Method).await).unwrap()
+    }
+
+    pub async fn properties(&mut self) -> Vec<u8> {
+        ContentHeader::parse(&self.payload(FrameKind::Header).await).unwrap().properties.into()
+    }
+
+    async fn payload(&mut self, kind: FrameKind) -> Vec<u8> {
         loop {
             let Some(frame) = Frame::parse(&self.input, 4096).unwrap() else {
                 assert_ne!(soon(self.socket.read_buf(&mut self.input)).await.unwrap(), 0, "the broker hung up");
                 continue;
             };
-            let (method, len) =
-                ((frame.kind == FrameKind::Method).then(|| Method::parse(frame.payload)), frame.wire_len());
+            let (payload, len) = ((frame.kind == kind).then(|| frame.payload.to_vec()), frame.wire_len());
             self.input.drain(..len);
-            if let Some(method) = method {
-                return method.unwrap();
+            if let Some(payload) = payload {
+                return payload;
             }
         }
     }
