@@ -125,6 +125,9 @@ async fn the_limits_on_channels_nesting_and_handshake_time_are_enforced() {
     let node = Node::alone();
     let mut raw = Raw::open(&node).await;
     let silent = Raw::connect(&node).await;
+    for channel in 902..=1000 {
+        assert_eq!(raw.ask(channel, Method::ChannelOpen).await, Method::ChannelOpenOk);
+    }
     assert_closes_connection(&raw.ask(101, Method::ChannelOpen).await, 530, "channel_max");
 
     let nested = (0..100).fold(Table::default(), |inner, _| Table::default().with("k", inner.as_value()));

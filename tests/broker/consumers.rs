@@ -1,6 +1,6 @@
 //! Prefetch, and the kinds of consumer.
 
-use crate::client::{Shorthand, body, next, numbered, refusal, table};
+use crate::client::{Shorthand, body, next, numbered, refusal, table, text};
 use crate::process::Node;
 use crate::raw::Raw;
 use lapin::options::*;
@@ -50,7 +50,9 @@ async fn a_shared_prefetch_takes_turns_among_the_queues() {
 async fn a_single_active_consumer_yields_to_a_higher_priority_once_it_has_settled_and_fails_over() {
     let mut nodes = Node::cluster();
     let ((_first, low), (_second, high)) = (nodes[0].channel().await, nodes[1].channel().await);
-    low.declare_with("q", table([("x-single-active-consumer", true.into())])).await.unwrap();
+    low.declare_with("q", table([("x-single-active-consumer", true.into()), ("x-queue-type", text("quorum"))]))
+        .await
+        .unwrap();
     let mut first = low.subscribe("q").await;
     low.fill("q", ["0"]).await;
     let held = next(&mut first).await;

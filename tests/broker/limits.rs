@@ -200,6 +200,12 @@ async fn an_invalid_or_changed_argument_is_refused_by_name() {
         assert!(code == 406 && text.starts_with("PRECONDITION_FAILED - invalid arg") && text.contains(name), "{text}");
     }
     declare(table([("x-message-ttl", AMQPValue::ShortShortInt(5))])).await.unwrap();
-    declare(table([("x-message-ttl", AMQPValue::LongLongInt(5)), ("unknown", 1.into())])).await.unwrap();
+    declare(table([
+        ("x-message-ttl", AMQPValue::LongLongInt(5)),
+        ("unknown", 1.into()),
+        ("x-delivery-limit", 3.into()),
+    ]))
+    .await
+    .unwrap();
     assert!(refusal(declare(table([])).await).1.contains("inequivalent arg 'x-message-ttl'"));
 }

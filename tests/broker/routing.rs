@@ -110,7 +110,11 @@ async fn a_direct_reply_crosses_nodes_and_its_address_dies_with_its_channel() {
     transaction.tx_rollback().await.unwrap();
     transaction.send("", &address, "committed").await;
     transaction.tx_commit().await.unwrap();
-    server.fill(&address, ["answer"]).await;
+    server.declare("audit").await;
+    let copied =
+        BasicProperties::default().with_headers(table([("CC", AMQPValue::FieldArray(vec![text("audit")].into()))]));
+    assert!(soon(server.send_with("", &address, "answer", copied).await).await.unwrap().is_ack());
+    assert_eq!(server.drain("audit").await, ["answer"]);
     assert_eq!([body(&next(&mut replies).await), body(&next(&mut replies).await)], ["committed", "answer"]);
 
     client.close(200, "".into()).await.unwrap();

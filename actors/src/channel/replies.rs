@@ -4,7 +4,7 @@ use super::outbox::Item;
 use super::requests::Request;
 use super::{Channel, State};
 use bytes::Bytes;
-use lockstep_protocol::amqp091::{Method, Property, REPLY_QUEUE, is_reply_address};
+use lockstep_protocol::amqp091::{Method, Property, REPLY_QUEUE};
 use lockstep_protocol::log::{ChannelCommand, Message, Publish, Record, Records, put_publish};
 use lockstep_protocol::peer::{Frame, Head};
 use lockstep_protocol::{ChannelId, Code, Fault, Name, NodeId};
@@ -50,12 +50,17 @@ impl Channel {
                 addressed = properties.with(Property::ReplyTo, Some(&consumer.address)).to_bytes();
                 message.properties = &addressed;
             }
-            if message.exchange.is_empty() && is_reply_address(message.routing_key) {
-                message.write(&mut out);
-                self.publish_reply(out.into())?;
-            } else {
-                put_publish(&mut out, mandatory, &message);
+            let is_reply = message.exchange.is_empty() && requester(message.routing_key).is_some();
+            if is_reply {
+                let mut stored = Vec::new();
+                message.write(&mut stored);
+                self.publish_reply(stored.into())?;
+            }
+            if !is_reply || message.has_copies() {
+                put_publish(&mut out, mandatory && !is_reply, &message);
                 self.publish(out)?;
+            } else if self.submission.confirms() {
+                self.submission.command(ChannelCommand::Confirm);
             }
         }
         Ok(())
@@ -69,16 +74,11 @@ impl Channel {
             }
             None => self.send_reply(stored),
         }
-        if self.submission.confirms() {
-            self.submission.command(ChannelCommand::Confirm);
-        }
         Ok(())
     }
 
     pub(super) fn send_reply(&self, stored: Bytes) {
-        let address = super::presentation::address(&stored).1.to_text();
-        let mut numbers = address[REPLY_QUEUE.len() + 1..].split('.').map_while(|number| number.parse().ok());
-        let (Some(node), Some(channel)) = (numbers.next().map(NodeId), numbers.next().map(ChannelId)) else { return };
+        let Some((node, channel)) = requester(&super::presentation::address(&stored).1) else { return };
         let (context, replica) = (&self.client.context, &self.client.replica);
         if node == context.id {
             replica.pass_reply(channel, stored);
@@ -99,4 +99,10 @@ impl Channel {
             self.outbox.push(Item::Reply(consumer.tag.clone(), stored));
         }
     }
+}
+
+fn requester(address: &[u8]) -> Option<(NodeId, ChannelId)> {
+    let rest = std::str::from_utf8(address.strip_prefix(REPLY_QUEUE)?).ok()?.strip_prefix('.')?;
+    let mut numbers = rest.split('.').map_while(|number| number.parse().ok());
+    Some((NodeId(numbers.next()?), ChannelId(numbers.next()?)))
 }

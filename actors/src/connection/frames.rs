@@ -111,11 +111,10 @@ impl Connection {
     fn take_stray_frame(&mut self, Frame { kind, channel: number, payload }: Frame) -> Result<(), Fault> {
         let method = if kind == FrameKind::Method { Some(Method::parse(payload)?) } else { None };
         match (self.channels.get(&number), method) {
-            (None, Some(Method::ChannelOpen)) if number > self.tuning.channel_max => {
+            (None, Some(Method::ChannelOpen)) if self.channels.len() >= self.tuning.channel_max.into() => {
                 let limit = self.tuning.channel_max;
-                return Err(
-                    Code::NotAllowed.because(format!("channel {number} is above the negotiated channel_max ({limit})"))
-                );
+                return Err(Code::NotAllowed
+                    .because(format!("the connection already has its negotiated channel_max of {limit} channels")));
             }
             (None, Some(Method::ChannelOpen)) => {
                 self.channels.insert(number, Slot::Open(self.client.open_channel(number), Assembly::default()));
@@ -153,6 +152,6 @@ impl Connection {
 }
 
 fn misplaced(method: &Method, channel: u16) -> Fault {
-    let code = if channel == 0 && method.id().0 != 10 { Code::ChannelError } else { Code::CommandInvalid };
+    let code = if channel == 0 { Code::ChannelError } else { Code::CommandInvalid };
     code.because(format!("unexpected '{}' on channel {channel}", method.name()))
 }

@@ -54,7 +54,7 @@ struct Step<'a> {
     work_left: u32,
 }
 
-/// How many messages and queues an entry may expire or drop, beyond one for each of its bytes. A tick goes on from there.
+/// How many messages an entry may expire or drop, beyond one for each of its bytes. A tick goes on from there.
 const WORK_PER_ENTRY: u32 = 20_000;
 
 impl<'a> Step<'a> {

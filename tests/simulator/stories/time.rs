@@ -10,6 +10,14 @@ fn to_dead() -> Table {
     plain().with_string("x-dead-letter-exchange", "").with_string("x-dead-letter-routing-key", "dead")
 }
 
+fn full_size_node() -> World {
+    let mut world = World::new(1, 3);
+    world.hosts[0].settings.segment_bytes = lockstep_storage::SEGMENT_BYTES_DEFAULT;
+    world.hosts[0].kill();
+    world.heal();
+    world
+}
+
 fn policy(pattern: &str, priority: i64, definition: Table) -> Option<Policy> {
     Some(Policy { pattern: pattern.into(), applies_to: AppliesTo::All, priority, definition })
 }
@@ -46,10 +54,7 @@ fn a_ttl_beyond_32_bits_does_not_wrap_around() {
 
 #[test]
 fn a_mass_expiry_goes_on_over_several_entries_and_delivers_none_of_the_expired() {
-    let mut world = World::new(1, 3);
-    world.hosts[0].settings.segment_bytes = lockstep_storage::SEGMENT_BYTES_DEFAULT;
-    world.hosts[0].kill();
-    world.heal();
+    let mut world = full_size_node();
     world.fill(0, "q", plain().with_integer("x-message-ttl", 3_600_000), std::iter::repeat_n("", 65_000));
     world.hosts[0].kill();
     world.hosts[0].conditions().wall_error = 3_600_000;
@@ -104,7 +109,7 @@ fn a_single_active_consumer_queue_goes_on_delivering_after_all_its_consumers_hav
 fn an_at_least_once_dead_letter_waits_for_its_exchange_and_for_room() {
     let mut world = World::new(3, 6);
     let arguments = to_dead().with_string("x-dead-letter-strategy", "at-least-once").with_integer("x-message-ttl", 0);
-    world.fill(0, "q", arguments, numbered(0..50));
+    world.fill(0, "q", arguments.with_string("x-overflow", "reject-publish"), numbered(0..50));
     world.run_for(3000);
     world.hosts.iter_mut().for_each(|host| host.cut_power());
     world.heal();
@@ -191,4 +196,45 @@ fn a_shared_prefetch_holds_again_after_its_node_was_cut_off() {
     world.heal();
     (0..4).for_each(|_| _ = world.delivery(&mut client));
     assert!(matches!(world.ask(&mut client, declare("q", true, plain())), Method::QueueDeclareOk { messages: 8, .. }));
+}
+
+#[test]
+fn more_queues_than_one_entry_can_tend_all_expire_their_messages() {
+    let mut world = full_size_node();
+    let mut client = world.client(0);
+    for queue in numbered(0..22_000) {
+        let ([passive, durable, exclusive, auto_delete], arguments) =
+            ([false; 4], plain().with_integer("x-message-ttl", 500));
+        let (queue, exchange, routing_key) = (lockstep_protocol::Name::from(queue), "amq.fanout".into(), "".into());
+        client.send(Method::QueueDeclare {
+            queue: queue.clone(),
+            passive,
+            durable,
+            exclusive,
+            auto_delete,
+            no_wait: true,
+            arguments,
+        });
+        client.send(Method::QueueBind { queue, exchange, routing_key, no_wait: true, arguments: plain() });
+    }
+    client.publish("amq.fanout", "", "everywhere");
+    world.ask(&mut client, crate::client::close());
+    let live = |world: &World| world.inspect(0, |machine| machine.live_messages().count());
+    assert_eq!(live(&world), Some(22_000));
+    world.run_for(2000);
+    assert_eq!(live(&world), Some(0));
+}
+
+#[test]
+fn a_quorum_queue_does_not_expire_while_one_of_its_messages_is_held() {
+    let mut world = World::new(3, 11);
+    world.fill(0, "q", plain().with_string("x-queue-type", "quorum").with_integer("x-expires", 1000), ["held"]);
+    let mut client = world.client(1);
+    let tag = world.get(&mut client, "q").tag;
+    world.run_for(5000);
+    client.send(reject(tag, true));
+    client.flush();
+    world.run_for(500);
+    assert_eq!(world.queue(0, "q").unwrap().ready, 1);
+    world.run_until("the expiry", |world| world.queue(0, "q").is_none());
 }

@@ -60,7 +60,7 @@ pub const QUEUES: &[Queue] = &[
         name: "patient",
         arguments: || {
             let to_later = counted().with_string("x-dead-letter-exchange", LATER).with_integer("x-message-ttl", 600);
-            to_later.with_string("x-dead-letter-strategy", "at-least-once")
+            to_later.with_string("x-dead-letter-strategy", "at-least-once").with_string("x-overflow", "reject-publish")
         },
         has_dead_letters: true,
         ..PLAIN
@@ -75,7 +75,7 @@ pub const QUEUES: &[Queue] = &[
         name: "ranked",
         arguments: || {
             let single = counted().with_bool("x-single-active-consumer", true).with_integer("x-consumer-timeout", 900);
-            single.with_integer("x-max-priority", PRIORITIES as i64 - 1)
+            single.with_string("x-queue-type", "quorum").with_integer("x-max-priority", PRIORITIES as i64 - 1)
         },
         lanes: PRIORITIES,
         ..PLAIN

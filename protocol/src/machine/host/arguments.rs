@@ -11,6 +11,7 @@ pub(super) enum Shape {
     Boolean,
     Name,
     OneOf(&'static [&'static str]),
+    OfStreams,
 }
 
 impl Shape {
@@ -27,6 +28,7 @@ impl Shape {
             Self::OneOf(words) if !words.iter().any(|word| value.as_string() == Some(word.as_bytes())) => {
                 format!("one of {}", words.join(", "))
             }
+            Self::OfStreams => return Err("it is for streams, which are not implemented".into()),
             _ => return Ok(()),
         };
         Err(format!("expected {expected}, got {value}"))

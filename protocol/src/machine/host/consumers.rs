@@ -57,14 +57,16 @@ pub(super) struct Consumers {
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
 struct Single {
+    /// As in RabbitMQ, only a quorum queue does.
+    heeds_priority: bool,
     active: Option<ConsumerKey>,
     /// One of higher priority, which takes over when the active one has settled all that it holds.
     heir: Option<ConsumerKey>,
 }
 
 impl Consumers {
-    pub fn new(is_single: bool) -> Self {
-        Self { single: is_single.then(Single::default), ..Self::default() }
+    pub fn new(is_single: bool, heeds_priority: bool) -> Self {
+        Self { single: is_single.then_some(Single { heeds_priority, ..Single::default() }), ..Self::default() }
     }
 
     pub fn len(&self) -> u64 {
@@ -139,7 +141,11 @@ impl Consumers {
 
     fn choose_active(&mut self) {
         let Some(single) = &mut self.single else { return };
-        let best = self.all.iter().max_by_key(|(_, it)| (it.priority, Reverse(it.arrival))).map(|(key, _)| *key);
+        let best = self
+            .all
+            .iter()
+            .max_by_key(|(_, it)| (single.heeds_priority.then_some(it.priority), Reverse(it.arrival)))
+            .map(|(key, _)| *key);
         let before = single.active;
         let is_busy = before.and_then(|key| self.all.get(&key)).is_some_and(|active| active.unacked > 0);
         (single.active, single.heir) = if is_busy && best != before { (before, best) } else { (best, None) };

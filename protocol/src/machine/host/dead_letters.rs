@@ -18,6 +18,10 @@ const RETRY_MILLIS: std::ops::RangeInclusive<u64> = 250..=30_000;
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
 pub(super) struct Undelivered {
     messages: VecDeque<(MessageRef, Reason)>,
+    /// Of the whole messages, properties included.
+    bytes: u64,
+    /// Those that have been parked again, in order.
+    retried: VecDeque<MessageRef>,
     next_try: LogTime,
     interval: u64,
 }
@@ -25,6 +29,10 @@ pub(super) struct Undelivered {
 impl Undelivered {
     pub fn len(&self) -> u64 {
         self.messages.len() as u64
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
     }
 
     pub fn next_try(&self) -> LogTime {
@@ -37,6 +45,8 @@ impl Undelivered {
 
     pub fn retain(&mut self, mut keep: impl FnMut(MessageRef) -> bool) {
         self.messages.retain(|(message, _)| keep(*message));
+        self.bytes = self.messages().map(|message| u64::from(message.len)).sum();
+        self.retried.clear();
     }
 
     fn postpone(&mut self, now: LogTime) {
@@ -56,6 +66,8 @@ impl Queue {
     fn bury_again(&mut self, count: usize, dead_letters: &mut DeadLetters) {
         for _ in 0..count {
             let Some((message, reason)) = self.undelivered.messages.pop_front() else { return };
+            self.undelivered.bytes -= u64::from(message.len);
+            self.undelivered.retried.extend(self.settings.keeps_dead_letters.then_some(message));
             self.bury(message, reason, dead_letters);
         }
     }
@@ -127,15 +139,20 @@ impl VirtualHost {
                 is_routed && !route.queues.iter().any(|id| self.is_full(*id, 1, arrival.body_len.into(), step));
             if let Some(queue) = self.queues.get_mut(id) {
                 queue.stir(id, &mut self.stirred);
+                let earlier = queue.undelivered.retried.iter().position(|retried| *retried == original);
+                let is_retry = earlier.map(|position| queue.undelivered.retried.drain(..=position)).is_some();
                 if !is_taken {
+                    queue.undelivered.bytes += u64::from(original.len);
                     if queue.undelivered.next_try <= step.now {
                         queue.undelivered.postpone(step.now);
                     }
                     return queue.undelivered.messages.push_back((original, reason));
                 }
-                // Each that gets through lets two more try, so a backlog clears quickly.
-                queue.undelivered.interval = 0;
-                queue.bury_again(2, &mut self.dead_letters);
+                // Each that gets through at last lets two more try, so a backlog clears quickly.
+                if is_retry {
+                    queue.undelivered.interval = 0;
+                    queue.bury_again(2, &mut self.dead_letters);
+                }
             }
         }
         self.offer(&arrival, &route.queues, step);

@@ -21,6 +21,7 @@ pub(super) fn standard_exchanges() -> BTreeMap<Name, Arc<Exchange>> {
         ("amq.topic", "topic", false),
         ("amq.headers", "headers", false),
         ("amq.match", "headers", false),
+        ("amq.rabbitmq.log", "topic", true),
         ("amq.rabbitmq.trace", "topic", true),
     ];
     exchanges.into_iter().filter_map(standard).collect()

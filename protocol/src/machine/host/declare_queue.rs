@@ -1,9 +1,7 @@
 //! Declaring, purging and deleting queues.
 
 use super::arguments::{check_same, check_same_arguments, refuse_reserved};
-use super::{
-    Caller, Owner, VirtualHost, consumers::Consumers, exchange::Target, queue::Queue, settings::COMPARED, wire_count,
-};
+use super::{Caller, Owner, VirtualHost, consumers::Consumers, exchange::Target, queue::Queue, wire_count};
 use crate::machine::{Answer, Effect, Step};
 use crate::{Code, Fault, LogTime, Name, QueueId, log::QueueDefinition};
 use std::sync::Arc;
@@ -36,10 +34,11 @@ impl VirtualHost {
             if existing.owner != new.exclusive.then_some(caller.owner) {
                 return Err(locked(&name));
             }
-            check_same(&what, "durable", new.durable, old.durable)?;
+            // An exclusive queue never outlasts its connection, whatever it says.
+            check_same(&what, "durable", new.durable && !new.exclusive, old.durable && !old.exclusive)?;
             check_same(&what, "auto_delete", new.auto_delete, old.auto_delete)?;
             check_same(&what, "x-queue-type", Name::from(new.kind()), Name::from(old.kind()))?;
-            check_same_arguments(&what, &new.arguments, &old.arguments, COMPARED)?;
+            check_same_arguments(&what, &new.arguments, &old.arguments, &old.compared())?;
             return self.check_queue(caller, &name, now);
         }
         let owner = definition.exclusive.then_some(caller.owner);
@@ -59,7 +58,7 @@ impl VirtualHost {
         let is_single = definition.arguments.get("x-single-active-consumer").and_then(|it| it.as_bool()) == Some(true);
         self.exclusive_queues.extend(owner.map(|owner| (owner, id)));
         Arc::make_mut(&mut self.queue_ids).insert(name.clone(), id);
-        let (queue, consumers) = (self.queues.get_or_default(id), Consumers::new(is_single));
+        let (queue, consumers) = (self.queues.get_or_default(id), Consumers::new(is_single, definition.is_quorum()));
         *queue = Queue { name, definition, settings, owner, consumers, last_used: now, ..Queue::default() };
         queue.stir(id, &mut self.stirred);
         id
@@ -95,10 +94,12 @@ impl VirtualHost {
         if if_unused && self.queues.get(id).is_some_and(|queue| queue.consumers.len() > 0) {
             return Err(Code::PreconditionFailed.because(format!("queue '{name}' in use")));
         }
-        if if_empty && self.queues.get(id).is_some_and(|queue| queue.ready.len() > 0) {
+        if if_empty && self.queues.get(id).is_some_and(|queue| queue.ready.len() + queue.undelivered.len() > 0) {
             return Err(Code::PreconditionFailed.because(format!("queue '{name}' not empty")));
         }
-        Ok(Answer::Removed(self.remove_queue(id, step).map_or(0, |queue| wire_count(queue.ready.len()))))
+        Ok(Answer::Removed(
+            self.remove_queue(id, step).map_or(0, |queue| wire_count(queue.ready.len() + queue.undelivered.len())),
+        ))
     }
 
     pub(super) fn remove_queue(&mut self, id: QueueId, step: &mut Step) -> Option<Arc<Queue>> {

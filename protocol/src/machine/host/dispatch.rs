@@ -4,6 +4,9 @@ use super::{VirtualHost, channel::ChannelKey};
 use crate::machine::{Effect, Step};
 use crate::{LogTime, QueueId};
 
+/// The rest keep their deadlines, and so their turn for the next tick.
+const WOKEN_PER_ENTRY: usize = 2000;
+
 impl VirtualHost {
     /// When an entry is next needed, even if no client makes one.
     pub fn next_deadline(&self) -> Option<LogTime> {
@@ -11,9 +14,9 @@ impl VirtualHost {
     }
 
     /// Stirs the queues whose time has come.
-    pub(in crate::machine) fn wake(&mut self, step: &mut Step) {
+    pub(in crate::machine) fn wake(&mut self, step: &Step) {
         while self.next_deadline().is_some_and(|time| time <= step.now)
-            && step.spend()
+            && self.stirred.len() < WOKEN_PER_ENTRY
             && let Some((_, id)) = self.deadlines.pop_first()
         {
             if let Some(queue) = self.queues.get_mut(id) {
@@ -53,6 +56,7 @@ impl VirtualHost {
     pub(super) fn tend(&mut self, id: QueueId, step: &mut Step) {
         let Some(queue) = self.queues.get_mut(id) else { return };
         queue.is_stirred = false;
+        queue.note_draining(step.now);
         if queue.unused_until() <= step.now {
             self.remove_queue(id, step);
             return;
@@ -62,6 +66,7 @@ impl VirtualHost {
         }
         self.deliver(id, step);
         let Some(queue) = self.queues.get_mut(id) else { return };
+        queue.note_draining(step.now);
         queue.shed(&mut self.dead_letters, step);
         queue.retry_undelivered(step.now, &mut self.dead_letters);
         let deadline = queue.next_deadline(step.now);

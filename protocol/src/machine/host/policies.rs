@@ -27,6 +27,7 @@ impl Policy {
                 continue;
             };
             let checked = match shape {
+                Shape::OfStreams => Ok(()),
                 _ if FIXED.contains(&key) => Err("only a queue's arguments can set it".into()),
                 Shape::Name if kind == PolicyKind::Operator => Err("an operator policy cannot set it".into()),
                 shape => shape.check(value),
@@ -49,6 +50,7 @@ impl Policies {
         [Some(arguments), policy]
             .into_iter()
             .find_map(|table| table?.get("alternate-exchange")?.as_string())
+            .filter(|name| !name.is_empty())
             .map(Name::from)
     }
 

@@ -28,6 +28,8 @@ pub(super) struct Queue {
     pub bindings: std::sync::Arc<BTreeSet<Bound>>,
     /// When it was last declared or got from, or lost a consumer.
     pub last_used: LogTime,
+    /// As in RabbitMQ, a quorum queue is in use for as long as any of its messages is held.
+    pub is_draining: bool,
     /// No delivery times out before this.
     pub next_timeout: LogTime,
     /// Its entry among the host's deadlines.
@@ -57,9 +59,10 @@ impl Queue {
     /// Whether the queue would refuse that many more messages, with that many bytes.
     pub fn would_refuse(&self, count: u64, bytes: u64) -> bool {
         self.settings.overflow != Overflow::DropHead
-            && self
-                .settings
-                .is_exceeded_by(self.ready.len() + self.undelivered.len() + count, self.ready.bytes() + bytes)
+            && self.settings.is_exceeded_by(
+                self.ready.len() + self.undelivered.len() + count,
+                self.ready.bytes() + self.undelivered.bytes() + bytes,
+            )
     }
 
     pub fn push(&mut self, arrival: &Arrival, now: LogTime) {
@@ -118,10 +121,17 @@ impl Queue {
         }
     }
 
+    pub fn note_draining(&mut self, now: LogTime) {
+        let is_draining = self.settings.expires.is_some() && self.unacked > 0 && self.definition.is_quorum();
+        if std::mem::replace(&mut self.is_draining, is_draining) {
+            self.last_used = now;
+        }
+    }
+
     pub fn unused_until(&self) -> LogTime {
         self.settings
             .expires
-            .filter(|_| self.consumers.len() == 0)
+            .filter(|_| self.consumers.len() == 0 && !self.is_draining)
             .map_or(LogTime::NEVER, |after| self.last_used.plus(after))
     }
 
@@ -129,7 +139,9 @@ impl Queue {
     pub fn next_deadline(&self, now: LogTime) -> Option<LogTime> {
         let timeout = self.settings.consumer_timeout.map_or(LogTime::NEVER, |_| self.next_timeout);
         let earliest = self.ready.next_expiry().min(self.unused_until()).min(timeout).min(self.undelivered.next_try());
-        if self.is_too_long() { Some(now) } else { Some(earliest).filter(|time| *time != LogTime::NEVER) }
+        // A consumer is left waiting beside a message only when the step's work ran out.
+        let is_unfinished = self.is_too_long() || self.consumers.is_waiting() && self.ready.len() > 0;
+        if is_unfinished { Some(now) } else { Some(earliest).filter(|time| *time != LogTime::NEVER) }
     }
 
     pub fn summary(&self) -> Answer {

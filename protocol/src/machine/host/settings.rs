@@ -30,8 +30,22 @@ pub(super) const COMPARED: &[(&str, Shape)] = &[
     ("x-max-in-memory-bytes", Shape::Integer(0, i64::MAX)),
 ];
 
-pub(super) const UNCOMPARED: &[(&str, Shape)] =
-    &[("x-queue-type", Shape::OneOf(&["classic", "quorum"])), ("x-consumer-timeout", Shape::Integer(1, i64::MAX))];
+pub(super) const UNCOMPARED: &[(&str, Shape)] = &[
+    ("x-queue-type", Shape::OneOf(&["classic", "quorum"])),
+    ("x-consumer-timeout", Shape::Integer(1, i64::MAX)),
+    ("x-max-age", Shape::OfStreams),
+    ("x-stream-max-segment-size-bytes", Shape::OfStreams),
+];
+
+/// RabbitMQ has these on only the other type, and ignores them in a redeclaration.
+const NOT_OF_CLASSIC: [&str; 5] = [
+    "x-delivery-limit",
+    "x-dead-letter-strategy",
+    "x-quorum-initial-group-size",
+    "x-max-in-memory-length",
+    "x-max-in-memory-bytes",
+];
+const NOT_OF_QUORUM: [&str; 3] = ["x-max-priority", "x-queue-mode", "x-queue-version"];
 
 /// Times are in milliseconds.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
@@ -80,6 +94,16 @@ impl QueueDefinition {
         self.kind() == b"quorum"
     }
 
+    /// The arguments in which a redeclaration must not differ from this one.
+    pub(super) fn compared(&self) -> Vec<(&'static str, Shape)> {
+        let foreign = if self.is_quorum() { &NOT_OF_QUORUM[..] } else { &NOT_OF_CLASSIC };
+        COMPARED
+            .iter()
+            .copied()
+            .filter(|(name, _)| !foreign.contains(name) || self.arguments.get(name).is_some())
+            .collect()
+    }
+
     pub(super) fn check_arguments(&self, what: &str) -> Result<(), Fault> {
         [UNCOMPARED, COMPARED].iter().try_for_each(|shapes| arguments::check(what, &self.arguments, shapes))?;
         match (self.arguments.get("x-dead-letter-routing-key"), self.arguments.get("x-dead-letter-exchange")) {
@@ -114,7 +138,9 @@ impl Settings {
             },
             dead_letter_exchange: word("x-dead-letter-exchange").map(Name::from),
             dead_letter_routing_key: word("x-dead-letter-routing-key").map(Name::from),
-            keeps_dead_letters: word("x-dead-letter-strategy") == Some(b"at-least-once"),
+            // Under any other overflow, nothing would bound what is kept.
+            keeps_dead_letters: word("x-dead-letter-strategy") == Some(b"at-least-once")
+                && word("x-overflow") == Some(b"reject-publish"),
             delivery_limit: if has_limit {
                 lowest("x-delivery-limit")
             } else {

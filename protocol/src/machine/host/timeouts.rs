@@ -24,7 +24,8 @@ impl VirtualHost {
         let channels: Vec<_> = queue.channels.iter().copied().collect();
         let next = channels.into_iter().filter_map(|key| self.time_out_channel(key, id, timeout, step)).min();
         if let Some(queue) = self.queues.get_mut(id) {
-            queue.next_timeout = next.unwrap_or(LogTime::NEVER);
+            // Looking costs a visit to every channel, so it is not done at every millisecond at which something falls due.
+            queue.next_timeout = next.map_or(LogTime::NEVER, |next| next.max(step.now.plus(1000.min(timeout / 10))));
         }
     }
 
@@ -39,6 +40,9 @@ impl VirtualHost {
                 .filter(|(_, held)| !held.no_ack)
                 .map(|(number, held)| (number, held, held.since.plus(timeout)))
         };
+        if let Some((.., due)) = held().next().filter(|(.., due)| *due > step.now) {
+            return Some(due);
+        }
         let late: BTreeSet<_> =
             held().take_while(|(.., due)| *due <= step.now).filter_map(|(_, held, _)| held.consumer).collect();
         let (mut runs, mut next) = (Vec::new(), None);
@@ -48,7 +52,9 @@ impl VirtualHost {
                 false => next = next.or(Some(due)),
             }
         }
-        self.settle(key, &Settlement { epoch, outcome: Outcome::Requeue, runs }, step);
+        if !runs.is_empty() {
+            self.settle(key, &Settlement { epoch, outcome: Outcome::Requeue, runs }, step);
+        }
         for consumer in late {
             step.send(key, Effect::TimedOut(consumer, timeout));
             self.cancel(key, consumer, step);

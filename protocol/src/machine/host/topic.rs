@@ -61,10 +61,11 @@ impl Topics {
         self.enter(ROOT, &mut reached);
         for word in words(key) {
             for (id, node) in reached.drain(..) {
-                let children = [word, b"*"].map(|word| node.children.get(word).copied());
-                for id in children.into_iter().flatten().chain(node.repeats.then_some(id)) {
-                    self.enter(id, &mut next);
-                }
+                // What a `#` leads to from here has been reached already, and stays by the last line.
+                let children =
+                    [word, b"*"].into_iter().filter(|word| *word != b"#").filter_map(|word| node.children.get(word));
+                children.for_each(|child| self.enter(*child, &mut next));
+                next.extend(node.repeats.then_some((id, node)));
             }
             next.sort_unstable_by_key(|(id, _)| *id);
             next.dedup_by_key(|(id, _)| *id);
