@@ -97,3 +97,15 @@ async fn a_client_that_did_not_ask_for_notices_gets_none() {
     );
     assert_eq!(channel.drain("timed").await, ["held"]);
 }
+
+#[tokio::test]
+async fn a_channel_that_deletes_its_consumers_queue_is_answered_before_the_cancel() {
+    let node = Node::alone();
+    node.channel().await.1.declare("q").await;
+    let capabilities = Table::default().with_bool("consumer_cancel_notify", true);
+    let mut raw = Raw::open_with(&node, Table::default().with("capabilities", capabilities.as_value()), 0).await;
+    raw.consume("q").await;
+    let delete = Method::QueueDelete { queue: "q".into(), if_unused: false, if_empty: false, no_wait: false };
+    assert_eq!(raw.ask(1, delete).await, Method::QueueDeleteOk { messages: 0 });
+    assert!(matches!(raw.method().await, Method::BasicCancel { .. }));
+}

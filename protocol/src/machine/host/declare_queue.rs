@@ -79,6 +79,7 @@ impl VirtualHost {
         Ok(Answer::Removed(wire_count(queue.ready.clear() + std::mem::take(&mut queue.undelivered).len())))
     }
 
+    /// Answers before it cancels, as RabbitMQ does. py-amqp raises a cancel that it meets while it waits for the answer.
     pub(super) fn delete_queue(
         &mut self,
         caller: Caller,
@@ -86,20 +87,19 @@ impl VirtualHost {
         if_unused: bool,
         if_empty: bool,
         step: &mut Step,
-    ) -> Result<Answer, Fault> {
-        if !self.queue_ids.contains_key(name) {
-            return Ok(Answer::Removed(0));
-        }
-        let id = self.accessible_queue(caller, name)?;
-        if if_unused && self.queues.get(id).is_some_and(|queue| queue.consumers.len() > 0) {
+    ) -> Result<(), Fault> {
+        let id = self.queue_ids.contains_key(name).then(|| self.accessible_queue(caller, name)).transpose()?;
+        let queue = id.and_then(|id| self.queues.get(id));
+        let messages = queue.map_or(0, |queue| queue.ready.len() + queue.undelivered.len());
+        if if_unused && queue.is_some_and(|queue| queue.consumers.len() > 0) {
             return Err(Code::PreconditionFailed.because(format!("queue '{name}' in use")));
         }
-        if if_empty && self.queues.get(id).is_some_and(|queue| queue.ready.len() + queue.undelivered.len() > 0) {
+        if if_empty && messages > 0 {
             return Err(Code::PreconditionFailed.because(format!("queue '{name}' not empty")));
         }
-        Ok(Answer::Removed(
-            self.remove_queue(id, step).map_or(0, |queue| wire_count(queue.ready.len() + queue.undelivered.len())),
-        ))
+        step.send(caller.channel, Effect::Answered(Answer::Removed(wire_count(messages))));
+        id.into_iter().for_each(|id| _ = self.remove_queue(id, step));
+        Ok(())
     }
 
     pub(super) fn remove_queue(&mut self, id: QueueId, step: &mut Step) -> Option<Arc<Queue>> {

@@ -185,6 +185,10 @@ impl VirtualHost {
             }
             ReplyAddress(address) => self.set_reply_address(caller.channel, address),
             Confirm => step.send(caller.channel, Effect::Confirmed(1)),
+            DeleteQueue { name, if_unused, if_empty } => {
+                self.dispatch(step);
+                self.delete_queue(caller, &name, if_unused, if_empty, step)?;
+            }
             question => {
                 // Deliveries wait until here so that they go out in runs; an answer must not show the delay.
                 self.dispatch(step);
@@ -208,7 +212,6 @@ impl VirtualHost {
                 self.declare_queue(caller, name, definition, generated, step.now)
             }
             CheckQueue(name) => self.check_queue(caller, &name, step.now),
-            DeleteQueue { name, if_unused, if_empty } => self.delete_queue(caller, &name, if_unused, if_empty, step),
             Purge(name) => self.purge(caller, &name),
             Bind(binding) => self.bind(caller, *binding),
             Unbind(binding) => self.unbind(caller, *binding),
@@ -218,7 +221,11 @@ impl VirtualHost {
             }
             Cancel(consumer) => Ok(self.cancel(caller.channel, consumer, step)),
             Get { queue, epoch, no_ack } => self.get(caller, &queue, epoch, no_ack, step),
-            Barrier | Settle(_) | Restore { .. } | Prefetch(_) | ReplyAddress(_) | Confirm | Close => Ok(Answer::Done),
+            Barrier => Ok(Answer::Done),
+            // These have been dealt with.
+            DeleteQueue { .. } | Settle(_) | Restore { .. } | Prefetch(_) | ReplyAddress(_) | Confirm | Close => {
+                Ok(Answer::Done)
+            }
         }
     }
 
