@@ -19,12 +19,15 @@ pub(crate) struct Context {
     /// Sorted. A member's id is its place here, counted from 1.
     pub members: Vec<String>,
     pub peers: Peers,
+    pub sessions: crate::handles::Sessions,
     pub alarms: AlarmBoard,
     pub directory: Watched<Directory>,
     /// The identity's flag of the same name, where it can be read without waiting for the disk.
     pub history_lost: AtomicBool,
     /// Why the node cannot go on.
     pub failure: Watched<Option<Arc<Error>>>,
+    /// What last made a replica restart.
+    pub last_error: Watched<Option<Arc<Error>>>,
 }
 
 #[derive(Default)]

@@ -2,6 +2,7 @@
 
 use crate::auth::{self, Refusal};
 use crate::context::Context;
+use crate::handles::Opener;
 use crate::peers::Peers;
 use crate::replication::Batch;
 use crate::supervision::Root;
@@ -19,7 +20,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Listeners {
-    pub amqp: Arc<dyn Acceptor>,
+    pub amqp: Option<Arc<dyn Acceptor>>,
     pub peers: Option<Arc<dyn Acceptor>>,
 }
 
@@ -54,6 +55,8 @@ impl Node {
             alarms: Default::default(),
             directory: Default::default(),
             failure: Default::default(),
+            last_error: Default::default(),
+            sessions: Default::default(),
             settings,
             platform,
             data_dir,
@@ -75,9 +78,25 @@ impl Node {
         self.context.failure.wait(Option::clone).await
     }
 
+    /// Like [`Self::serving`], unless the node fails first or cannot open a group.
+    pub async fn first_service(&self) -> Result<(), Arc<Error>> {
+        tokio::select! {
+            biased;
+            error = self.failed() => Err(error),
+            error = self.context.last_error.wait(Option::clone) => Err(error),
+            () = self.serving() => Ok(()),
+        }
+    }
+
+    pub fn opener(&self) -> Opener {
+        Opener { context: self.context.clone(), root: self.root.clone() }
+    }
+
     /// Closes the clients' connections, stops every actor and releases the data directory.
     pub async fn shutdown(&self) {
         self.context.directory.update(|directory| directory.is_stopping = true);
+        // A handle sends its last requests on when its task next runs, and a dismissed channel would not take them.
+        self.context.sessions.flush_all();
         let replicas = self.context.replicas();
         replicas
             .iter()
@@ -88,9 +107,14 @@ impl Node {
             }
         })
         .await;
+        let actors = crate::family(&self.root);
         kill_tree(&self.root);
-        let _ = self.root.wait(None).await;
+        for actor in actors {
+            let _ = actor.wait(None).await;
+        }
         self.context.on_disk(DataDir::close).await;
+        // The actors' timers end in the turn after them.
+        tokio::task::yield_now().await;
     }
 
     /// Waits until this node's copy of the users has caught up.
@@ -149,6 +173,7 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
+        self.context.directory.update(|directory| directory.is_stopping = true);
         kill_tree(&self.root);
     }
 }

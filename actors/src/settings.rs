@@ -1,8 +1,11 @@
 //! What a node is told when it starts.
 
-use lockstep_protocol::limits::MESSAGE_BYTES_DEFAULT;
+use lockstep_protocol::limits::{MESSAGE_BYTES_DEFAULT, MESSAGE_BYTES_MAX};
 use lockstep_storage::SEGMENT_BYTES_DEFAULT;
 use std::{fmt, path::PathBuf, time::Duration};
+
+const NAME_BYTES_MAX: usize = 128;
+const MEMBERS_MAX: usize = 15;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -37,7 +40,14 @@ pub struct Member {
 }
 
 #[derive(Clone)]
-pub struct Secret(pub Vec<u8>);
+pub struct Secret(pub(crate) Vec<u8>);
+
+impl Secret {
+    /// A secret that was read from a file often ends in a newline, and only on some of the nodes.
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(bytes.trim_ascii().into())
+    }
+}
 
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -60,6 +70,52 @@ impl Settings {
             memory_max: None,
             segment_bytes: SEGMENT_BYTES_DEFAULT,
         }
+    }
+
+    /// Where the other members reach this node.
+    pub fn own_address(&self) -> Option<&str> {
+        self.cluster.as_ref()?.members.iter().find(|member| member.name == self.name).map(|member| &*member.address)
+    }
+
+    pub fn check_name(name: &str) -> Result<(), String> {
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte));
+        match is_plain && (1..=NAME_BYTES_MAX).contains(&name.len()) {
+            true => Ok(()),
+            false => Err(format!("a node's name is 1 to {NAME_BYTES_MAX} letters, digits, or any of - _ . @")),
+        }
+    }
+
+    /// Says what is wrong, and what to do about it.
+    pub fn check(&self) -> Result<(), String> {
+        Self::check_name(&self.name)?;
+        if !(1..=MESSAGE_BYTES_MAX).contains(&self.message_bytes_max) {
+            return Err(format!("the maximum message size has to be from 1 to {MESSAGE_BYTES_MAX} bytes"));
+        }
+        if !(1..=86_400).contains(&self.node_timeout.as_secs()) {
+            return Err("the node timeout has to be from 1 to 86400 seconds".into());
+        }
+        let Some(Cluster { members, secret }) = &self.cluster else { return Ok(()) };
+        if self.own_address().is_none() {
+            return Err(format!(
+                "the list of peers does not list this node, '{}'; add it, or rename the node",
+                self.name
+            ));
+        }
+        if members.len() > MEMBERS_MAX {
+            return Err(format!("the list of peers has more than {MEMBERS_MAX} members; 3 or 5 is usual"));
+        }
+        for (position, member) in members.iter().enumerate() {
+            Self::check_name(&member.name)?;
+            if let Some(twin) =
+                members[..position].iter().find(|it| it.name == member.name || it.address == member.address)
+            {
+                let repeated = if twin.name == member.name { &member.name } else { &member.address };
+                return Err(format!(
+                    "the list of peers has {repeated:?} twice; give each member its own name and address"
+                ));
+            }
+        }
+        if secret.0.is_empty() { Err("a cluster needs a secret".into()) } else { Ok(()) }
     }
 
     /// Scales a size that was chosen for segments of the default size.

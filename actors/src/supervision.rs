@@ -137,7 +137,9 @@ impl Behaviour for Root {
         }
         let (context, myself) = (&self.context, &self.myself);
         self.resource_watch.get_or_insert_with(|| spawn_task(myself, alarms::watch_resources(context.clone())));
-        self.listener.get_or_insert_with(|| connection::listen(myself, context.clone(), self.listeners.amqp.clone()));
+        if let Some(acceptor) = &self.listeners.amqp {
+            self.listener.get_or_insert_with(|| connection::listen(myself, context.clone(), acceptor.clone()));
+        }
     }
 
     fn on_exit(&mut self, exit: Exit) {

@@ -2,15 +2,12 @@
 
 use super::Complaint;
 use lockstep_actors::{Cluster, Member, Secret, Settings};
-use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
 use std::{path::PathBuf, time::Duration};
 
 /// Not a flag, since a command line is visible to every user of the machine.
 const SECRET_VARIABLE: &str = "LOCKSTEP_CLUSTER_SECRET";
 
 const SECRET_BYTES_ADVISED: usize = 16;
-const NODE_NAME_BYTES_MAX: usize = 128;
-const MEMBERS_MAX: usize = 15;
 
 #[derive(clap::Args)]
 #[command(after_help = "A cluster also needs the same LOCKSTEP_CLUSTER_SECRET in the environment of every node.")]
@@ -29,13 +26,13 @@ pub(super) struct ServeOptions {
     pub http_addr: String,
     /// Where the other members connect [default: this node's address in --peers]
     #[arg(long, env = "LOCKSTEP_PEER_ADDR", value_name = "HOST:PORT", value_parser = address, requires = "peers")]
-    peer_addr: Option<String>,
+    pub peer_addr: Option<String>,
     /// Every member of the cluster, this node included
     #[arg(long, env = "LOCKSTEP_PEERS", value_name = "NAME=HOST:PORT,...", value_delimiter = ',', value_parser = member)]
     peers: Vec<Member>,
     /// The largest message body, up to 128MiB
-    #[arg(long, env = "LOCKSTEP_MAX_MESSAGE_SIZE", value_name = "SIZE", default_value = "16MiB", value_parser = message_size)]
-    max_message_size: usize,
+    #[arg(long, env = "LOCKSTEP_MAX_MESSAGE_SIZE", value_name = "SIZE", default_value = "16MiB", value_parser = size)]
+    max_message_size: u64,
     /// How long a node may be cut off before its clients' unacked messages go to others
     #[arg(long, env = "LOCKSTEP_NODE_TIMEOUT", value_name = "SECONDS", default_value = "7")]
     #[arg(value_parser = seconds)]
@@ -53,63 +50,40 @@ pub(super) struct ServeOptions {
 
 impl ServeOptions {
     pub fn settings(&self) -> Result<Settings, Complaint> {
-        Ok(Settings {
+        let settings = Settings {
             cluster: if self.peers.is_empty() { None } else { Some(self.cluster()?) },
-            message_bytes_max: self.max_message_size,
+            message_bytes_max: self.max_message_size.try_into()?,
             node_timeout: self.node_timeout,
             disk_free_min: self.disk_free_limit,
             memory_max: self.memory_limit,
             ..Settings::new(&self.node, &self.data_dir)
-        })
-    }
-
-    /// Absent for a node that runs alone.
-    pub fn peer_addr(&self) -> Option<&str> {
-        self.peer_addr.as_deref().or(self.own_entry().map(|member| &*member.address))
-    }
-
-    fn own_entry(&self) -> Option<&Member> {
-        self.peers.iter().find(|member| member.name == self.node)
+        };
+        settings.check()?;
+        Ok(settings)
     }
 
     fn cluster(&self) -> Result<Cluster, Complaint> {
-        if self.own_entry().is_none() {
-            return Err(format!("--peers does not list this node, '{}'; add it, or set --node", self.node).into());
-        }
-        if self.peers.len() > MEMBERS_MAX {
-            return Err(format!("--peers lists more than {MEMBERS_MAX} members; 3 or 5 is usual").into());
-        }
-        for (position, member) in self.peers.iter().enumerate() {
-            if let Some(twin) =
-                self.peers[..position].iter().find(|it| it.name == member.name || it.address == member.address)
-            {
-                let repeated = if twin.name == member.name { &member.name } else { &member.address };
-                return Err(format!("--peers lists {repeated} twice; give each member its own name and address").into());
+        let variable = std::env::var_os(SECRET_VARIABLE).unwrap_or_default();
+        match variable.as_encoded_bytes().trim_ascii().len() {
+            0 => {
+                return Err(format!(
+                    "a cluster needs a secret; set {SECRET_VARIABLE} to the same random text on every node"
+                )
+                .into());
             }
+            1..SECRET_BYTES_ADVISED => {
+                tracing::warn!(
+                    "{SECRET_VARIABLE} is short enough to guess; use {SECRET_BYTES_ADVISED} random characters or more"
+                );
+            }
+            _ => {}
         }
-        // A secret that was read from a file often ends in a newline, and only on some of the nodes.
-        let secret = std::env::var_os(SECRET_VARIABLE).unwrap_or_default().as_encoded_bytes().trim_ascii().to_vec();
-        if secret.is_empty() {
-            return Err(format!(
-                "a cluster needs a secret; set {SECRET_VARIABLE} to the same random text on every node"
-            )
-            .into());
-        }
-        if secret.len() < SECRET_BYTES_ADVISED {
-            tracing::warn!(
-                "{SECRET_VARIABLE} is short enough to guess; use {SECRET_BYTES_ADVISED} random characters or more"
-            );
-        }
-        Ok(Cluster { members: self.peers.clone(), secret: Secret(secret) })
+        Ok(Cluster { members: self.peers.clone(), secret: Secret::new(variable.as_encoded_bytes()) })
     }
 }
 
 pub(super) fn node_name(text: &str) -> Result<String, String> {
-    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte));
-    match is_plain && (1..=NODE_NAME_BYTES_MAX).contains(&text.len()) {
-        true => Ok(text.into()),
-        false => Err(format!("a node's name is 1 to {NODE_NAME_BYTES_MAX} letters, digits, or any of - _ . @")),
-    }
+    Settings::check_name(text).map(|()| text.into())
 }
 
 fn address(text: &str) -> Result<String, String> {
@@ -125,15 +99,10 @@ fn member(text: &str) -> Result<Member, String> {
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok().filter(|seconds| (1..=86_400).contains(seconds));
-    seconds.map(Duration::from_secs).ok_or_else(|| "expected a whole number of seconds, from 1 to 86400".into())
+    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok();
+    seconds.map(Duration::from_secs).ok_or_else(|| "expected a whole number of seconds".into())
 }
 
 fn size(text: &str) -> Result<u64, String> {
     parse_size::parse_size(text).map_err(|_| "expected a number of bytes, or a size such as 512MiB or 2GB".into())
-}
-
-fn message_size(text: &str) -> Result<usize, String> {
-    let bytes = usize::try_from(size(text)?).ok().filter(|bytes| (1..=MESSAGE_BYTES_MAX).contains(bytes));
-    bytes.ok_or_else(|| format!("it has to be from 1 to {MESSAGE_BYTES_MAX} bytes"))
 }

@@ -5,13 +5,10 @@ use lockstep_actors::{Acceptor, Listeners, Node, OsPlatform, Settings};
 use lockstep_storage::{Error, OsDisk};
 use std::io::{ErrorKind, Write};
 use std::sync::Arc;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
-
-/// Room for thousands of clients that reconnect at once. The kernel may lower it.
-const LISTEN_BACKLOG: u32 = 4096;
 
 /// For segments, peers and HTTP.
 const RESERVED_FILES: u64 = 512;
@@ -37,14 +34,14 @@ async fn serve(options: &ServeOptions, settings: Settings) -> Result<(), Complai
     let mut banner = format!("Lockstep {}, node {}\n", env!("CARGO_PKG_VERSION"), settings.name);
     banner += &format!("  amqp   {}\n  http   {}\n", amqp.local_addr()?, http.local_addr()?);
     let mut peers: Option<Arc<dyn Acceptor>> = None;
-    if let Some(address) = options.peer_addr() {
+    if let Some(address) = settings.own_address().map(|own| options.peer_addr.as_deref().unwrap_or(own)) {
         let listener = listen(address, "--peer-addr").await?;
         banner += &format!("  peers  {}\n", listener.local_addr()?);
         peers = Some(Arc::new(listener));
     }
     banner += &format!("  data   {}\n", std::path::absolute(&settings.data_dir)?.display());
 
-    let listeners = Listeners { amqp: Arc::new(amqp), peers };
+    let listeners = Listeners { amqp: Some(Arc::new(amqp)), peers };
     let node = Arc::new(
         Node::start(settings, Arc::new(OsPlatform::default()), Arc::new(OsDisk), listeners)
             .await
@@ -76,22 +73,7 @@ fn advise(error: &Error) -> Complaint {
 }
 
 async fn listen(address: &str, flag: &str) -> Result<TcpListener, Complaint> {
-    let bind = |address: std::net::SocketAddr| {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(LISTEN_BACKLOG)
-    };
-    let resolved = tokio::net::lookup_host(address).await;
-    let mut result = Err(ErrorKind::AddrNotAvailable.into());
-    for candidate in resolved.map_err(|error| format!("cannot resolve {address}: {error}; check {flag}"))? {
-        result = bind(candidate);
-        // A name's other addresses are tried only if this machine lacks the first, not to slip past another broker.
-        if !result.as_ref().is_err_and(|error| error.kind() != ErrorKind::AddrInUse) {
-            break;
-        }
-    }
-    result.map_err(|error| match error.kind() {
+    crate::listen::listen(address).await.map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => {
             format!("{address} is in use; stop what is listening there, or choose another {flag}").into()
         }

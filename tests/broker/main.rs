@@ -6,6 +6,7 @@ mod cluster;
 mod consumers;
 mod damage;
 mod dead_letters;
+mod embedded;
 mod limits;
 mod messaging;
 mod process;

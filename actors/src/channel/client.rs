@@ -6,7 +6,7 @@ use crate::replication::{Batch, Replica};
 use crate::runtime::{Address, Budget, Guard, Permit};
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, MethodId};
-use lockstep_protocol::{Code, ConnectionId, Fault, Name, log::HostCommand};
+use lockstep_protocol::{Code, ConnectionId, Fault, Name, log::HostCommand, log::Outcome};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::mpsc;
@@ -28,6 +28,13 @@ pub(crate) enum Input {
     /// The same, but some may be direct replies, or ask for one.
     PublishesWithReplies(Vec<u8>),
     Method(Method),
+    /// A whole transaction, on a channel that is in no mode for them: its publish records, and its settlements by tag.
+    Transaction {
+        records: Vec<u8>,
+        settled: Vec<(u64, Outcome)>,
+    },
+    /// Gets a reply once all before it has been applied.
+    Barrier,
     /// The client sent something for which the channel must be closed, in its turn.
     Refuse(Fault, MethodId),
 }
@@ -41,15 +48,22 @@ pub(crate) enum Output {
         consumer: Name,
         first_tag: u64,
         messages: Vec<(Bytes, bool)>,
+        /// To be dropped once the client has taken them.
+        credit: Option<Guard>,
+    },
+    /// In place of a reply, or ahead of a nack, for a client that outlives its errors.
+    Declined {
+        fault: Fault,
+        publishing: bool,
     },
 }
 
 pub(crate) enum ToClient {
-    /// The guards are to be dropped once the client has taken the outputs.
+    /// The permit is to be dropped once the client has taken the outputs.
     Outputs {
         channel: u16,
         outputs: Vec<Output>,
-        guards: Vec<Guard>,
+        permit: Permit,
     },
     /// A channel's last word.
     Ended {
@@ -76,6 +90,15 @@ pub(crate) struct Login {
     pub hears_blocks: bool,
     /// It expects `basic.qos` to change the consumers that are running, and not only later ones.
     pub resizes_consumers: bool,
+    pub outlives_errors: bool,
+}
+
+impl Login {
+    /// The application in which the broker is embedded.
+    pub fn of_application(virtual_host: Name) -> Self {
+        let [hears_cancels, hears_blocks, resizes_consumers, outlives_errors] = [true, false, false, true];
+        Self { user: Name::default(), virtual_host, hears_cancels, hears_blocks, resizes_consumers, outlives_errors }
+    }
 }
 
 /// A connection, as its channels share it. Its inbox closes when it has been dropped and all that it held is released.

@@ -2,9 +2,9 @@
 
 use super::outbox::{Item, Recipient};
 use super::{Awaited, Channel, Reply, State};
-use lockstep_protocol::Code;
 use lockstep_protocol::amqp091::{Method, MethodId};
 use lockstep_protocol::machine::{Answer, Effect};
+use lockstep_protocol::{Code, Fault, log::Outcome};
 
 impl Channel {
     pub(super) fn take_effect(&mut self, effect: Effect) {
@@ -38,8 +38,21 @@ impl Channel {
                 self.fail(fault, asked.unwrap_or(MethodId::BASIC_PUBLISH));
                 self.state = State::Closed;
             }
+            Effect::Declined { fault, publishing } => self.decline(fault, publishing),
             Effect::Closed => self.state = State::Closed,
         }
+    }
+
+    fn decline(&mut self, fault: Fault, publishing: bool) {
+        self.outbox.push(Item::Declined { fault, publishing });
+        match self.awaiting.pop_front_if(|_| !publishing).map(|awaited| awaited.reply) {
+            Some(Reply::CommittedAtOnce(deliveries)) if self.state == State::Open => {
+                deliveries.into_iter().for_each(|delivery| self.submission.settle(delivery, Outcome::Requeue));
+            }
+            // The handle cancels a consumer that was declined, like any other.
+            _ => {}
+        }
+        self.release_local_replies();
     }
 
     pub(super) fn release_local_replies(&mut self) {
@@ -58,6 +71,7 @@ impl Channel {
                 replies.into_iter().for_each(|stored| self.send_reply(stored));
                 Method::TxCommitOk
             }
+            (Reply::CommittedAtOnce(_), _) => Method::TxCommitOk,
             (Reply::QueuePurged, Answer::Removed(messages)) => Method::QueuePurgeOk { messages },
             (Reply::QueueDeleted, Answer::Removed(messages)) => Method::QueueDeleteOk { messages },
             (Reply::Consuming(id), Answer::Consuming(queue)) => {

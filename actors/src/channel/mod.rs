@@ -14,6 +14,7 @@ mod submission;
 mod vetting;
 
 pub(crate) use client::*;
+pub(crate) use presentation::parse;
 
 use crate::queue::Loaded;
 use crate::runtime::{Address, Behaviour, Exit, Permit, spawn};
@@ -78,12 +79,21 @@ struct Awaited {
     no_wait: bool,
 }
 
+impl Awaited {
+    /// For a request that is no method.
+    fn of(reply: Reply) -> Self {
+        Self { method: MethodId::default(), reply, no_wait: false }
+    }
+}
+
 enum Reply {
     /// It has no command, and waits only for the replies before it.
     Local(Method),
     Fixed(Method),
     /// With the direct replies that were waiting for the commit.
     Committed(Vec<Bytes>),
+    /// With the deliveries that go back to their queues if the commit is declined.
+    CommittedAtOnce(Vec<settle::Unacked>),
     QueueDeclared,
     QueuePurged,
     QueueDeleted,
@@ -116,7 +126,12 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
     spawn(Some(&supervisor), move |myself| {
         client.replica.attach_channel(id, myself.clone());
         Channel {
-            submission: submission::Submission::new(Sender { channel: id, connection: client.id, confirms: false }),
+            submission: submission::Submission::new(Sender {
+                channel: id,
+                connection: client.id,
+                confirms: false,
+                outlives_errors: client.login.outlives_errors,
+            }),
             replies: client.requests.take(0),
             state: State::Open,
             awaiting: VecDeque::new(),
@@ -172,6 +187,11 @@ impl Channel {
             _ if self.state != State::Open => return,
             Input::Publishes(records) => (self.publish(records), MethodId::BASIC_PUBLISH),
             Input::PublishesWithReplies(records) => (self.publish_with_replies(&records), MethodId::BASIC_PUBLISH),
+            Input::Transaction { records, settled } => (self.commit_at_once(records, settled), MethodId::default()),
+            Input::Barrier => {
+                self.submission.question(ChannelCommand::Barrier);
+                return self.awaiting.push_back(Awaited::of(Reply::Fixed(Method::BasicQosOk)));
+            }
             Input::Refuse(fault, method) => (Err(fault), method),
             Input::Method(method) => {
                 let id = method.id();

@@ -4,13 +4,12 @@ use super::presentation::{address, present};
 use super::settle::Unacked;
 use super::{Channel, Output, REPLY_BYTES, ToChannel, ToClient};
 use crate::queue::{Load, Loaded, ToQueues};
-use crate::runtime::Guard;
 use crate::supervision::RESTART_DELAY;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::machine::{Checkout, Delivery};
-use lockstep_protocol::{Code, ConsumerId, Name, QueueId};
+use lockstep_protocol::{Code, ConsumerId, Fault, Name, QueueId};
 use lockstep_storage::Bodies;
 use std::collections::VecDeque;
 
@@ -32,6 +31,10 @@ pub(super) enum Item {
         is_taken: bool,
     },
     Returned(Bytes),
+    Declined {
+        fault: Fault,
+        publishing: bool,
+    },
     /// A direct reply, for the consumer with this tag.
     Reply(Name, Bytes),
     Deliveries {
@@ -63,7 +66,6 @@ pub(super) struct Outbox {
 #[derive(Default)]
 struct Parcel {
     outputs: Vec<Output>,
-    guards: Vec<Guard>,
     bytes: usize,
     /// The entry of the last delivery, which the next is likely to share.
     entry: Option<(u64, Option<Bodies>)>,
@@ -168,10 +170,10 @@ impl Channel {
                     }
                 }
             }
-            let Parcel { outputs, mut guards, bytes, .. } = parcel;
+            let Parcel { outputs, bytes, .. } = parcel;
             if !outputs.is_empty() {
-                guards.push(Box::new(budget.take(bytes)));
-                let _ = self.client.inbox.send(ToClient::Outputs { channel: self.last_word.number, outputs, guards });
+                let permit = budget.take(bytes);
+                let _ = self.client.inbox.send(ToClient::Outputs { channel: self.last_word.number, outputs, permit });
             }
         }
         // Keeping the next one means that a load is never in vain, however long the wait for room.
@@ -183,6 +185,7 @@ impl Channel {
     fn write_item(&mut self, item: Item, parcel: &mut Parcel, room: usize) -> Option<Item> {
         let output = match item {
             Item::Method(method) => Output::Method(method),
+            Item::Declined { fault, publishing } => Output::Declined { fault, publishing },
             Item::Outcomes { count, is_taken } => {
                 self.outbox.last_confirmed += count;
                 let (tag, multiple) = (self.outbox.last_confirmed, count > 1);
@@ -198,6 +201,7 @@ impl Channel {
                     consumer,
                     first_tag: self.unacked.skip(),
                     messages: vec![(present(stored, None), false)],
+                    credit: None,
                 }
             }
             Item::Returned(stored) => {
@@ -255,12 +259,13 @@ impl Channel {
         match (to, messages.last()) {
             (Recipient::Consumer(id), last) => {
                 let consumer = self.consumers.by_id.get_mut(&id).expect("it was there above");
-                parcel.guards.extend(consumer.actor.spend(cost));
+                let credit = consumer.actor.spend(cost);
                 if last.is_some() {
                     parcel.outputs.push(Output::Deliveries {
                         consumer: consumer.subscription.tag.clone(),
                         first_tag,
                         messages,
+                        credit,
                     });
                 }
             }

@@ -27,6 +27,6 @@ pub(super) fn address(stored: &[u8]) -> (Name, Name) {
 }
 
 #[inline]
-fn parse(stored: &[u8]) -> Message<'_> {
+pub(crate) fn parse(stored: &[u8]) -> Message<'_> {
     Message::parse(stored).expect("only messages that have been parsed are sent to a channel")
 }

@@ -1,7 +1,7 @@
 //! Publishes and settlements: at once, or gathered into a transaction.
 
 use super::requests::Request;
-use super::{Channel, Reply, submission::Settlements};
+use super::{Awaited, Channel, Reply, submission::Settlements};
 use crate::runtime::Permit;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::Method;
@@ -40,7 +40,7 @@ impl Channel {
     pub(super) fn settle(&mut self, tag: u64, multiple: bool, outcome: Outcome) -> Result<(), Fault> {
         let is_all = multiple && tag == 0;
         if !is_all && self.unacked.get(tag).is_none() {
-            return Err(Code::PreconditionFailed.because(format!("unknown delivery tag {tag}")));
+            return Err(unknown_tag(tag));
         }
         let last = if is_all { u64::MAX } else { tag };
         loop {
@@ -92,9 +92,26 @@ impl Channel {
         if records.is_empty() && replies.is_empty() {
             return Ok(Request::Local(Method::TxCommitOk));
         }
-        self.submission.transaction(&records);
-        self.submission.guard(self.client.replica.publish_budget.take(records.len()));
+        self.submit_transaction(&records);
         Ok(Request::Submitted(Reply::Committed(replies)))
+    }
+
+    pub(super) fn commit_at_once(&mut self, mut records: Vec<u8>, settled: Vec<(u64, Outcome)>) -> Result<(), Fault> {
+        let (mut settlements, mut deliveries) = (Settlements::default(), Vec::new());
+        for (tag, outcome) in settled {
+            let delivery = self.unacked.remove(tag).ok_or_else(|| unknown_tag(tag))?;
+            settlements.add(delivery, outcome);
+            deliveries.push(delivery);
+        }
+        settlements.write(&mut records);
+        self.submit_transaction(&records);
+        self.awaiting.push_back(Awaited::of(Reply::CommittedAtOnce(deliveries)));
+        Ok(())
+    }
+
+    fn submit_transaction(&mut self, records: &[u8]) {
+        self.submission.transaction(records);
+        self.submission.guard(self.client.replica.publish_budget.take(records.len()));
     }
 
     pub(super) fn roll_back(&mut self) -> Result<Request, Fault> {
@@ -109,6 +126,10 @@ impl Channel {
         let transaction = self.transaction.as_mut().map(std::mem::take);
         transaction.ok_or_else(|| Code::PreconditionFailed.because("channel is not transactional"))
     }
+}
+
+fn unknown_tag(tag: u64) -> Fault {
+    Code::PreconditionFailed.because(format!("unknown delivery tag {tag}"))
 }
 
 fn check_size(bytes: usize) -> Result<(), Fault> {

@@ -123,7 +123,7 @@ fn login(user: Name, virtual_host: Name, properties: &Table) -> Login {
     let product = properties.get("product").and_then(|value| value.as_string());
     let resizes_consumers = product == Some(b"py-amqp");
     let (hears_cancels, hears_blocks) = (has("consumer_cancel_notify"), has("connection.blocked"));
-    Login { user, virtual_host, hears_cancels, hears_blocks, resizes_consumers }
+    Login { user, virtual_host, hears_cancels, hears_blocks, resizes_consumers, outlives_errors: false }
 }
 
 fn credentials(mechanism: &Name, response: &[u8]) -> Result<(Name, Vec<u8>), Fault> {

@@ -2,16 +2,16 @@
 
 use super::frames::Slot;
 use super::{Connection, End};
-use crate::channel::{Ending, Output, ToClient};
+use crate::channel::{Ending, Output, ToClient, parse};
 use lockstep_protocol::amqp091::{Method, MethodId, put_content, put_deliver, put_method};
-use lockstep_protocol::{Code, Fault, Name, log::Message};
+use lockstep_protocol::{Code, Fault, Name};
 
 impl Connection {
     pub(super) fn take_message(&mut self, message: ToClient) -> Result<(), End> {
         match message {
-            ToClient::Outputs { channel, outputs, mut guards } => {
-                outputs.iter().for_each(|output| self.put_output(channel, output));
-                self.outgoing.guards.append(&mut guards);
+            ToClient::Outputs { channel, outputs, permit } => {
+                outputs.into_iter().for_each(|output| self.put_output(channel, output));
+                self.outgoing.guards.push(Box::new(permit));
                 Ok(())
             }
             ToClient::Ended { channel, ending } => self.end_channel(channel, ending),
@@ -19,20 +19,21 @@ impl Connection {
         }
     }
 
-    fn put_output(&mut self, channel: u16, output: &Output) {
+    fn put_output(&mut self, channel: u16, output: Output) {
         let (out, frame_max) = (&mut self.outgoing.buffer, self.tuning.frame_max);
-        let parse = |stored| Message::parse(stored).expect("the machine refers only to messages that it has parsed");
         match output {
-            Output::Method(method) => put_method(out, channel, method),
+            Output::Method(method) => put_method(out, channel, &method),
             Output::Content(method, stored) => {
-                let message = parse(stored);
-                put_method(out, channel, method);
+                let message = parse(&stored);
+                put_method(out, channel, &method);
                 put_content(out, channel, message.properties, message.body, frame_max);
             }
-            Output::Deliveries { consumer, first_tag, messages } => {
-                for ((stored, redelivered), tag) in messages.iter().zip(*first_tag..) {
+            Output::Declined { .. } => unreachable!("a socket's errors close its channel"),
+            Output::Deliveries { consumer, first_tag, messages, credit } => {
+                self.outgoing.guards.extend(credit);
+                for ((stored, redelivered), tag) in messages.iter().zip(first_tag..) {
                     let message = parse(stored);
-                    put_deliver(out, channel, consumer, tag, *redelivered, &message);
+                    put_deliver(out, channel, &consumer, tag, *redelivered, &message);
                     put_content(out, channel, message.properties, message.body, frame_max);
                 }
             }

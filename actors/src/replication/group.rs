@@ -63,7 +63,7 @@ impl Group {
             Err(Error::Closed) => {}
             Err(error @ Error::Newer { .. }) => self.give_up(error),
             Err(error @ Error::Damaged { .. }) if self.context.is_alone() => self.give_up(error),
-            Err(error) => self.restart(&error.to_string()),
+            Err(error) => self.restart_after(error),
         }
     }
 
@@ -96,6 +96,11 @@ impl Group {
         self.running = Some(Running { context: context.clone(), replica, actors: cells, since: Instant::now() });
     }
 
+    fn restart_after(&mut self, error: Error) {
+        self.restart(&error.to_string());
+        self.context.last_error.update(|last| *last = Some(Arc::new(error)));
+    }
+
     fn restart(&mut self, cause: &str) {
         if self.running.take().is_some_and(|running| running.since.elapsed() > 2 * RESTART_DELAY_MAX) {
             self.restart_delay = RESTART_DELAY;
@@ -119,7 +124,7 @@ impl Behaviour for Group {
             ToGroup::Failed(incarnation, error) => {
                 if let Some(replica) = self.replica(incarnation) {
                     replica.dismiss_clients("this node's disk has failed it; see its log");
-                    self.restart(&error.to_string());
+                    self.restart_after(error);
                 }
             }
             ToGroup::Replaced(incarnation) => {

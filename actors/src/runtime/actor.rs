@@ -79,10 +79,14 @@ pub(crate) fn spawn_task(parent: &ActorCell, task: impl Future<Output = ()> + Se
 
 /// Kills an actor and its descendants in the order of their birth, where ractor would go by hash order.
 pub fn kill_tree(actor: &ActorCell) {
-    actor.kill();
+    family(actor).iter().for_each(ActorCell::kill);
+}
+
+/// An actor and its descendants, each before its children.
+pub fn family(actor: &ActorCell) -> Vec<ActorCell> {
     let mut children = actor.get_children();
     children.sort_by_key(ActorCell::get_id);
-    children.iter().for_each(kill_tree);
+    std::iter::once(actor.clone()).chain(children.iter().flat_map(family)).collect()
 }
 
 struct Task(Address<super::BoxFuture<'static, ()>>);

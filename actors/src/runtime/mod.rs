@@ -5,10 +5,11 @@ mod budget;
 mod listener;
 mod os;
 mod platform;
+mod threads;
 mod watched;
 
-pub use actor::kill_tree;
 pub(crate) use actor::{Address, Behaviour, Exit, spawn, spawn_task};
+pub use actor::{family, kill_tree};
 pub(crate) use budget::{Budget, Permit};
 pub(crate) use listener::spawn_listener;
 pub use os::OsPlatform;

@@ -9,6 +9,20 @@ use tokio::net::{TcpListener, TcpStream};
 #[derive(Default)]
 pub struct OsPlatform {
     system: Mutex<System>,
+    threads: super::threads::Threads,
+}
+
+impl OsPlatform {
+    /// For when the node has been shut down.
+    pub async fn join_threads(&self) {
+        for thread in self.threads.stop() {
+            // Joining at once could block the caller's runtime for as long as a job takes.
+            while !thread.is_finished() {
+                tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+            }
+            let _ = thread.join();
+        }
+    }
 }
 
 impl Platform for OsPlatform {
@@ -21,13 +35,16 @@ impl Platform for OsPlatform {
     }
 
     fn run_blocking(&self, job: Box<dyn FnOnce() + Send>) -> BoxFuture<'static, ()> {
-        let running = tokio::task::spawn_blocking(job);
-        Box::pin(async move {
-            // The runtime is shutting down, and is about to drop the caller.
-            if running.await.is_err_and(|error| error.is_cancelled()) {
-                std::future::pending::<()>().await;
-            }
-        })
+        let (guard, done) = tokio::sync::oneshot::channel::<()>();
+        let job = Box::new(move || {
+            job();
+            drop(guard);
+        });
+        match self.threads.run(job) {
+            Ok(()) => Box::pin(async { drop(done.await) }),
+            // Only an actor that is about to be killed can still ask.
+            Err(_) => Box::pin(std::future::pending()),
+        }
     }
 
     fn connect(&self, address: &str) -> BoxFuture<'static, io::Result<Socket>> {

@@ -3,9 +3,11 @@
 use super::TableRef;
 use crate::archive::{Cursor, Malformed, put_long, put_short};
 
-/// The properties that the broker looks at, numbered in wire order.
+/// The properties that are read by name, numbered in wire order.
 #[derive(Clone, Copy, Debug)]
 pub enum Property {
+    ContentType = 0,
+    ContentEncoding = 1,
     Headers = 2,
     Priority = 4,
     CorrelationId = 5,
@@ -13,7 +15,9 @@ pub enum Property {
     Expiration = 7,
     MessageId = 8,
     Timestamp = 9,
+    Kind = 10,
     UserId = 11,
+    AppId = 12,
 }
 
 #[derive(Clone, Copy)]

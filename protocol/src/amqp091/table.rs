@@ -17,6 +17,15 @@ impl<'a> Value<'a> {
         Self { kind: b'S', bytes }
     }
 
+    /// `bytes` have to be right for the field type.
+    pub fn of(kind: u8, bytes: &'a [u8]) -> Self {
+        Self { kind, bytes }
+    }
+
+    pub fn kind(self) -> u8 {
+        self.kind
+    }
+
     fn read(input: &mut Cursor<'a>) -> Result<Self, Malformed> {
         let kind = input.u8()?;
         let bytes = match kind {
@@ -32,7 +41,7 @@ impl<'a> Value<'a> {
         Ok(Self { kind, bytes })
     }
 
-    fn write(self, out: &mut Vec<u8>) {
+    pub fn write(self, out: &mut Vec<u8>) {
         out.push(self.kind);
         match self.kind {
             b'S' | b'x' | b'A' | b'F' => put_long(out, self.bytes),

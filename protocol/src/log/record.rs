@@ -22,6 +22,8 @@ pub struct Sender {
     pub connection: ConnectionId,
     /// Whether it wants to hear the outcome of each publish.
     pub confirms: bool,
+    /// An error only declines the request, where AMQP has it close the channel.
+    pub outlives_errors: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -93,6 +95,7 @@ impl<'a> Records<'a> {
                 channel: ChannelId(fields.u64()?),
                 connection: ConnectionId(fields.u64()?),
                 confirms: fields.u8()? != 0,
+                outlives_errors: fields.u8()? != 0,
             }),
             COMMAND => Record::Command(Command::decode(payload)?),
             TRANSACTION => Record::Transaction(Self::at(payload, start)),
@@ -123,7 +126,7 @@ pub fn put_sender(out: &mut Vec<u8>, sender: Sender) {
     put_long_with(out, |out| {
         out.extend_from_slice(&sender.channel.0.to_be_bytes());
         out.extend_from_slice(&sender.connection.0.to_be_bytes());
-        out.push(sender.confirms.into());
+        out.extend([sender.confirms, sender.outlives_errors].map(u8::from));
     });
 }
 

@@ -38,6 +38,11 @@ pub enum Effect {
         /// A publish was at fault, and not the command that is next to be answered.
         publishing: bool,
     },
+    /// Like `Failed`, for a channel that goes on. It stands for the answer, or comes before the publish's outcome.
+    Declined {
+        fault: Fault,
+        publishing: bool,
+    },
     Closed,
 }
 

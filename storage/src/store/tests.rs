@@ -86,7 +86,10 @@ fn one_live_message_keeps_only_itself() {
         if number == 0 {
             put_command(&mut data, GroupCommand::Register { replaces: None, alone: true });
         }
-        put_sender(&mut data, Sender { channel: ChannelId(1), connection: ConnectionId(1), confirms: false });
+        put_sender(
+            &mut data,
+            Sender { channel: ChannelId(1), connection: ConnectionId(1), confirms: false, outlives_errors: false },
+        );
         let definition = QueueDefinition::default();
         put_command(&mut data, ChannelCommand::DeclareQueue { name: "q".into(), definition, generated: false });
         let (routing_key, body) =

@@ -2,6 +2,7 @@
 
 mod divergence;
 mod five_failures;
+mod handles;
 mod recovery;
 mod resources;
 mod time;

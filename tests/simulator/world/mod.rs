@@ -45,7 +45,7 @@ impl World {
         log::begin();
         let (mut random, network) = (Rng::with_seed(seed), Arc::<Mutex<Network>>::default());
         let members = (0..nodes).map(|number| Member { name: format!("n{number}"), address: number.to_string() });
-        let cluster = Cluster { members: members.collect(), secret: Secret(b"secret".into()) };
+        let cluster = Cluster { members: members.collect(), secret: Secret::new(b"secret") };
         let segment_bytes = 16 << random.u32(10..=13);
         let host = |number| {
             let settings = Settings {
@@ -221,11 +221,6 @@ impl World {
 
     /// Every actor of a node but its root, each before its children.
     pub fn actors(&self, host: usize) -> Vec<ActorCell> {
-        fn descendants(actor: &ActorCell) -> Vec<ActorCell> {
-            let mut children = actor.get_children();
-            children.sort_by_key(ActorCell::get_id);
-            children.iter().flat_map(|child| std::iter::once(child.clone()).chain(descendants(child))).collect()
-        }
-        self.hosts[host].node().map_or(Vec::new(), |node| descendants(node.root()))
+        self.hosts[host].node().map_or(Vec::new(), |node| lockstep_actors::family(node.root()).split_off(1))
     }
 }

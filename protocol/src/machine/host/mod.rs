@@ -70,6 +70,7 @@ pub(super) struct Caller {
     channel: ChannelKey,
     owner: Owner,
     confirms: bool,
+    outlives_errors: bool,
 }
 
 /// A map whose values are copied only if they change while a checkpoint holds them.
@@ -148,7 +149,14 @@ impl VirtualHost {
             };
             if let (Err(fault), Some(caller)) = (result, caller) {
                 route.forget();
-                self.fail_channel(caller.channel, fault, publishing, step);
+                if !caller.outlives_errors {
+                    self.fail_channel(caller.channel, fault, publishing, step);
+                    continue;
+                }
+                step.send(caller.channel, Effect::Declined { fault, publishing });
+                if publishing && caller.confirms {
+                    step.send(caller.channel, Effect::Refused(1));
+                }
             }
         }
     }
@@ -250,8 +258,8 @@ impl VirtualHost {
 }
 
 impl Caller {
-    fn new(node: NodeId, Sender { channel, connection, confirms }: Sender) -> Self {
-        Self { channel: ChannelKey { node, id: channel }, owner: Owner { node, connection }, confirms }
+    fn new(node: NodeId, Sender { channel, connection, confirms, outlives_errors }: Sender) -> Self {
+        Self { channel: ChannelKey { node, id: channel }, owner: Owner { node, connection }, confirms, outlives_errors }
     }
 }
 

@@ -1,0 +1,229 @@
+//! The handle to a channel.
+
+use super::session::{Answer, Session};
+use super::{
+    Confirm, Consumer, Delivery, Error, Exchange, Message, Queue, QueueStats, Subscribe, Transaction, Value, name,
+};
+use crate::channel::{Input, Output};
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp091::{Method, Table, is_reply_address};
+use std::sync::Arc;
+
+/// Declares, publishes and consumes. What is asked of one channel, or of its clones, is done in that order.
+///
+/// It closes when it, its clones, its consumers and its deliveries have all been dropped.
+///
+/// Every future is safe to drop: a request is either made whole or not at all, and a message that was on its way to a
+/// dropped future goes back to its queue.
+#[derive(Clone)]
+pub struct Channel(Arc<Owner>);
+
+struct Owner(Arc<Session>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl std::fmt::Debug for Channel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Channel").finish_non_exhaustive()
+    }
+}
+
+/// An answer that is being waited for. If it holds a message and is never taken, that is requeued.
+pub(super) struct Awaited<'a>(pub &'a Channel, pub Answer);
+
+impl Awaited<'_> {
+    pub async fn take(mut self) -> Result<Output, Error> {
+        (&mut self.1).await.unwrap_or_else(|_| Err(self.0.session().error().expect("only closing drops an asker")))
+    }
+}
+
+impl Drop for Awaited<'_> {
+    fn drop(&mut self) {
+        self.1.close();
+        if let Ok(Ok(Output::Content(Method::BasicGetOk { tag, .. }, _))) = self.1.try_recv() {
+            self.0.session().state().requeue(tag..tag + 1);
+        }
+    }
+}
+
+impl Channel {
+    pub(super) fn new(session: Arc<Session>) -> Self {
+        Self(Arc::new(Owner(session)))
+    }
+
+    pub(super) fn session(&self) -> &Session {
+        &self.0.0
+    }
+
+    /// Creates a queue, or checks that the one of that name is the same. Gives its name.
+    pub async fn declare_queue(&self, queue: impl Into<Queue>) -> Result<String, Error> {
+        match self.ask(queue.into().declaration()?).await? {
+            Output::Method(Method::QueueDeclareOk { queue, .. }) => Ok(queue.to_text()),
+            _ => unreachable!("a declaration gets its own reply"),
+        }
+    }
+
+    /// Creates an exchange, or checks that the one of that name is the same.
+    pub async fn declare_exchange(&self, exchange: Exchange) -> Result<(), Error> {
+        self.ask(exchange.declaration()?).await.map(drop)
+    }
+
+    /// Has the exchange route to the queue what matches the key.
+    pub async fn bind(&self, queue: &str, exchange: &str, key: &str) -> Result<(), Error> {
+        self.bind_with(queue, exchange, key, &[]).await
+    }
+
+    /// Like [`bind`](Self::bind), with the arguments that a `headers` exchange matches.
+    pub async fn bind_with(
+        &self,
+        queue: &str,
+        exchange: &str,
+        key: &str,
+        arguments: &[(&str, Value)],
+    ) -> Result<(), Error> {
+        let (queue, exchange, routing_key, arguments) =
+            (queue_name(queue)?, name(exchange)?, name(key)?, table(arguments)?);
+        self.ask(Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments }).await.map(drop)
+    }
+
+    /// Removes the binding that was made with this key and these arguments, if there is one.
+    pub async fn unbind(
+        &self,
+        queue: &str,
+        exchange: &str,
+        key: &str,
+        arguments: &[(&str, Value)],
+    ) -> Result<(), Error> {
+        let (queue, exchange, routing_key, arguments) =
+            (queue_name(queue)?, name(exchange)?, name(key)?, table(arguments)?);
+        self.ask(Method::QueueUnbind { queue, exchange, routing_key, arguments }).await.map(drop)
+    }
+
+    /// Has the exchange `source` route to the exchange `destination` what matches the key.
+    pub async fn bind_exchange(&self, destination: &str, source: &str, key: &str) -> Result<(), Error> {
+        let (destination, source, routing_key, arguments) =
+            (name(destination)?, name(source)?, name(key)?, Table::default());
+        self.ask(Method::ExchangeBind { destination, source, routing_key, no_wait: false, arguments }).await.map(drop)
+    }
+
+    /// Removes the queue's ready messages, and gives their number.
+    pub async fn purge(&self, queue: &str) -> Result<u64, Error> {
+        self.ask(Method::QueuePurge { queue: queue_name(queue)?, no_wait: false }).await.map(removed)
+    }
+
+    /// Deletes the queue, if there is one, and gives the number of ready messages that it had.
+    pub async fn delete_queue(&self, queue: &str) -> Result<u64, Error> {
+        let [if_unused, if_empty, no_wait] = [false; 3];
+        self.ask(Method::QueueDelete { queue: queue_name(queue)?, if_unused, if_empty, no_wait }).await.map(removed)
+    }
+
+    /// Deletes the exchange, if there is one, with its bindings.
+    pub async fn delete_exchange(&self, exchange: &str) -> Result<(), Error> {
+        self.ask(Method::ExchangeDelete { exchange: name(exchange)?, if_unused: false, no_wait: false }).await.map(drop)
+    }
+
+    /// What is in the queue, once all that this channel has asked is done. It does not count as a use of the queue.
+    pub async fn stats(&self, queue: &str) -> Result<QueueStats, Error> {
+        let wanted = queue_name(queue)?;
+        self.ask_for(Input::Barrier).await?;
+        let found = self.session().replica.inspect(move |machine| machine.host()?.queue_info(&wanted)).await;
+        let found = found.ok_or_else(|| Error::Closed("the broker has stopped".into()))?;
+        let info = found.ok_or_else(|| Error::NotFound(format!("no queue '{}'", Name::from(queue))))?;
+        Ok(QueueStats { ready: info.ready, unacked: info.unacked, consumers: info.consumers })
+    }
+
+    /// Publishes a message, and gives its confirm. The exchange `""` routes to the queue that the key names.
+    ///
+    /// This waits only while the broker is holding publishers back. Publish many before awaiting their confirms, and they
+    /// share a sync.
+    pub async fn publish(&self, exchange: &str, key: &str, message: impl Into<Message>) -> Result<Confirm, Error> {
+        let message = message.into();
+        self.wait_to_publish().await?;
+        let mut state = self.session().state();
+        let record = message.record(state.client()?, exchange, key, true)?;
+        if exchange.is_empty() && is_reply_address(key.as_bytes()) {
+            return Ok(state.reply(record));
+        }
+        Ok(state.publish(record))
+    }
+
+    /// Starts a consumer.
+    pub async fn consume(&self, subscribe: impl Into<Subscribe>) -> Result<Consumer, Error> {
+        Consumer::start(self, &subscribe.into()).await
+    }
+
+    /// Takes the message at the head of the queue, if there is one.
+    pub async fn get(&self, queue: &str) -> Result<Option<Delivery>, Error> {
+        Ok(match self.ask(Method::BasicGet { queue: queue_name(queue)?, no_ack: false }).await? {
+            Output::Content(Method::BasicGetOk { tag, redelivered, .. }, stored) => {
+                Some(Delivery::new(self.clone(), tag, stored, redelivered))
+            }
+            _ => None,
+        })
+    }
+
+    /// Begins publishes and acks that take effect together. A channel may have any number of transactions open.
+    pub fn transaction(&self) -> Transaction {
+        Transaction::new(self.clone())
+    }
+
+    /// Closes the channel for all its clones, and requeues what it holds.
+    ///
+    /// `Ok` means that all that it was asked, its acks included, is synced to disk.
+    pub async fn close(&self) -> Result<(), Error> {
+        self.session().close();
+        let (error, is_in_order) = self.session().end.wait(Option::clone).await;
+        if is_in_order { Ok(()) } else { Err(error) }
+    }
+
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(super) async fn wait_to_publish(&self) -> Result<(), Error> {
+        // A publisher that never has to wait must still let the actors run.
+        tokio::task::consume_budget().await;
+        let (context, replica) = (&self.session().context, &self.session().replica);
+        while context.alarms.reason().is_some() || !replica.publish_budget.has_room() {
+            let may_publish = async {
+                context.alarms.cleared().await;
+                replica.publish_budget.wait_for_room().await;
+            };
+            tokio::select! {
+                biased;
+                (error, _) = self.session().end.wait(Option::clone) => return Err(error),
+                () = may_publish => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn ask(&self, method: Method) -> Result<Output, Error> {
+        self.ask_for(Input::Method(method)).await
+    }
+
+    async fn ask_for(&self, input: Input) -> Result<Output, Error> {
+        let answer = self.session().state().ask(input)?;
+        Awaited(self, answer).take().await
+    }
+}
+
+/// On the wire an empty one means the last that was declared, which here would only hide a mistake.
+pub(super) fn queue_name(text: &str) -> Result<Name, Error> {
+    if text.is_empty() { Err(Error::Invalid("the queue's name is empty".into())) } else { name(text) }
+}
+
+fn table(fields: &[(&str, Value)]) -> Result<Table, Error> {
+    fields.iter().try_fold(Table::default(), |table, (name, value)| value.set_in(table.view(), name))
+}
+
+fn removed(reply: Output) -> u64 {
+    match reply {
+        Output::Method(Method::QueuePurgeOk { messages } | Method::QueueDeleteOk { messages }) => messages.into(),
+        _ => unreachable!("a purge or a delete gets its own reply"),
+    }
+}

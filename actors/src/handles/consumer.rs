@@ -1,0 +1,172 @@
+//! Consumers and their deliveries.
+
+use super::channel::Awaited;
+use super::session::Parcel;
+use super::{Channel, Error, Message, Subscribe};
+use crate::channel::{Input, parse};
+use crate::runtime::Guard;
+use bytes::Bytes;
+use futures_core::Stream;
+use lockstep_protocol::{Name, amqp091::Method};
+use std::borrow::Cow;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use tokio::sync::mpsc;
+
+/// A [`Stream`] of a queue's messages. Dropping it cancels it, and requeues those that it had not yielded.
+///
+/// It ends when the broker cancels it, because its queue was deleted or it passed the consumer timeout. If its channel is
+/// closed, it yields that error first.
+pub struct Consumer {
+    channel: Channel,
+    tag: Name,
+    parcels: mpsc::UnboundedReceiver<Parcel>,
+    next_tag: u64,
+    messages: std::vec::IntoIter<(Bytes, bool)>,
+    /// It makes the parcel count toward the consumer's credit until it is used up. The lock only makes it `Sync`.
+    credit: parking_lot::Mutex<Option<Guard>>,
+    has_ended: bool,
+}
+
+/// A message that is held until it is settled. Dropping it is a [`nack`](Self::nack).
+///
+/// Settling does not wait, and like any ack it may be lost in a crash, after which the message comes again. To know that it
+/// is safe, settle in a [`Transaction`](super::Transaction), or await a later request on the same channel.
+#[derive(Debug)]
+pub struct Delivery {
+    message: Message,
+    stored: Bytes,
+    is_redelivered: bool,
+    pub(super) channel: Channel,
+    /// Absent once it is settled.
+    pub(super) tag: Option<u64>,
+}
+
+impl Consumer {
+    pub(super) async fn start(channel: &Channel, subscribe: &Subscribe) -> Result<Self, Error> {
+        let tag = Name::from(channel.session().replica.new_id().to_string());
+        let ([qos, consume], (sender, parcels)) = (subscribe.methods(tag.clone())?, mpsc::unbounded_channel());
+        let answer = {
+            let mut state = channel.session().state();
+            state.ask(Input::Method(qos))?;
+            state.consumers.insert(tag.clone(), sender);
+            state.ask(Input::Method(consume))?
+        };
+        // From here on, dropping this future drops the consumer, which cancels it.
+        let (messages, credit) = Default::default();
+        let consumer = Self { channel: channel.clone(), tag, parcels, next_tag: 0, messages, credit, has_ended: false };
+        Awaited(channel, answer).take().await?;
+        Ok(consumer)
+    }
+
+    /// The next item of the stream, without the need for an extension trait.
+    pub async fn next(&mut self) -> Option<Result<Delivery, Error>> {
+        std::future::poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
+    }
+}
+
+impl Stream for Consumer {
+    type Item = Result<Delivery, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
+        loop {
+            if let Some((stored, is_redelivered)) = self.messages.next() {
+                self.next_tag += 1;
+                return Poll::Ready(Some(Ok(Delivery::new(
+                    self.channel.clone(),
+                    self.next_tag - 1,
+                    stored,
+                    is_redelivered,
+                ))));
+            }
+            *self.credit.get_mut() = None;
+            let parcel = ready!(self.parcels.poll_recv(context));
+            // What a closed channel held has gone back to its queue.
+            match (parcel, self.channel.session().error()) {
+                (Some(Parcel { first_tag, messages, credit }), None) => {
+                    (self.next_tag, self.messages, self.credit) = (first_tag, messages.into_iter(), credit.into());
+                }
+                (_, error) => {
+                    return Poll::Ready(error.filter(|_| !std::mem::replace(&mut self.has_ended, true)).map(Err));
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        let mut state = self.channel.session().state();
+        state.consumers.remove(&self.tag);
+        state.tell(Input::Method(Method::BasicCancel { consumer_tag: self.tag.clone(), no_wait: true }));
+        state.requeue(self.next_tag..self.next_tag + self.messages.len() as u64);
+        while let Ok(Parcel { first_tag, messages, .. }) = self.parcels.try_recv() {
+            state.requeue(first_tag..first_tag + messages.len() as u64);
+        }
+    }
+}
+
+impl std::fmt::Debug for Consumer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Consumer").finish_non_exhaustive()
+    }
+}
+
+impl Delivery {
+    pub(super) fn new(channel: Channel, tag: u64, stored: Bytes, is_redelivered: bool) -> Self {
+        Self { message: Message::stored_in(&stored, &parse(&stored)), stored, is_redelivered, channel, tag: Some(tag) }
+    }
+
+    /// The exchange to which it was published.
+    pub fn exchange(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(parse(&self.stored).exchange)
+    }
+
+    /// The key with which it was published.
+    pub fn routing_key(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(parse(&self.stored).routing_key)
+    }
+
+    /// Whether it may have been delivered before.
+    pub fn is_redelivered(&self) -> bool {
+        self.is_redelivered
+    }
+
+    /// The message, which can be cloned and published again. Its methods can also be called on the delivery.
+    pub fn message(&self) -> &Message {
+        &self.message
+    }
+
+    /// Removes it from its queue.
+    pub fn ack(mut self) {
+        self.settle(|tag| Method::BasicAck { tag, multiple: false });
+    }
+
+    /// Puts it back in its place, to be delivered again.
+    pub fn nack(self) {}
+
+    /// Dead-letters it, or drops it if its queue has no dead-letter exchange.
+    pub fn reject(mut self) {
+        self.settle(|tag| Method::BasicReject { tag, requeue: false });
+    }
+
+    fn settle(&mut self, method: impl FnOnce(u64) -> Method) {
+        if let Some(tag) = self.tag.take() {
+            self.channel.session().state().tell(Input::Method(method(tag)));
+        }
+    }
+}
+
+impl std::ops::Deref for Delivery {
+    type Target = Message;
+
+    fn deref(&self) -> &Message {
+        &self.message
+    }
+}
+
+impl Drop for Delivery {
+    fn drop(&mut self) {
+        self.settle(|tag| Method::BasicReject { tag, requeue: true });
+    }
+}

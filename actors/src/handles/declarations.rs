@@ -1,0 +1,216 @@
+//! Descriptions of queues, exchanges and consumers.
+
+use super::{Error, Value, name};
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp091::{Method, Table};
+
+/// A queue to declare. A name converts into a durable one.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Queue {
+    name: String,
+    is_exclusive: bool,
+    is_auto_delete: bool,
+    arguments: Result<Table, Error>,
+}
+
+/// A durable exchange to declare.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Exchange {
+    name: String,
+    kind: String,
+    is_internal: bool,
+    is_auto_delete: bool,
+    arguments: Result<Table, Error>,
+}
+
+/// How to consume from a queue. Its name converts into this.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Subscribe {
+    queue: String,
+    prefetch: u16,
+    priority: i32,
+    is_exclusive: bool,
+}
+
+/// What is in a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueStats {
+    /// Messages that wait for a consumer.
+    pub ready: u64,
+    /// Messages that have been delivered and not settled.
+    pub unacked: u64,
+    /// Consumers, on all nodes.
+    pub consumers: u64,
+}
+
+fn set(arguments: Result<Table, Error>, name: &str, value: Value) -> Result<Table, Error> {
+    value.set_in(arguments?.view(), name)
+}
+
+impl Queue {
+    /// A durable queue.
+    pub fn named(name: impl Into<String>) -> Self {
+        Self { name: name.into(), is_exclusive: false, is_auto_delete: false, arguments: Ok(Table::default()) }
+    }
+
+    /// A queue with a generated name, which belongs to its channel and is deleted with it.
+    pub fn temporary() -> Self {
+        Self { is_exclusive: true, ..Self::named("") }
+    }
+
+    /// Has it deleted when its last consumer leaves.
+    pub fn auto_delete(self) -> Self {
+        Self { is_auto_delete: true, ..self }
+    }
+
+    /// Sets an argument, such as `x-message-ttl` or `x-dead-letter-exchange`.
+    pub fn with_argument(self, name: &str, value: impl Into<Value>) -> Self {
+        Self { arguments: set(self.arguments, name, value.into()), ..self }
+    }
+
+    pub(super) fn declaration(self) -> Result<Method, Error> {
+        let Self { name: queue, is_exclusive: exclusive, is_auto_delete: auto_delete, arguments } = self;
+        let (queue, arguments) = (name(&queue)?, arguments?);
+        Ok(Method::QueueDeclare {
+            queue,
+            passive: false,
+            durable: !exclusive,
+            exclusive,
+            auto_delete,
+            no_wait: false,
+            arguments,
+        })
+    }
+}
+
+impl Exchange {
+    /// One that routes by the whole key.
+    pub fn direct(name: impl Into<String>) -> Self {
+        Self::of_kind(name, "direct")
+    }
+
+    /// One that routes to all that is bound to it.
+    pub fn fanout(name: impl Into<String>) -> Self {
+        Self::of_kind(name, "fanout")
+    }
+
+    /// One that routes by patterns, in which `*` is a word and `#` any number of words.
+    pub fn topic(name: impl Into<String>) -> Self {
+        Self::of_kind(name, "topic")
+    }
+
+    /// One of any type, such as `headers` or `x-consistent-hash`.
+    pub fn of_kind(name: impl Into<String>, kind: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            kind: kind.into(),
+            is_internal: false,
+            is_auto_delete: false,
+            arguments: Ok(Table::default()),
+        }
+    }
+
+    /// Lets only other exchanges publish to it.
+    pub fn internal(self) -> Self {
+        Self { is_internal: true, ..self }
+    }
+
+    /// Has it deleted when its last binding is removed.
+    pub fn auto_delete(self) -> Self {
+        Self { is_auto_delete: true, ..self }
+    }
+
+    /// Sets an argument, such as `alternate-exchange`.
+    pub fn with_argument(self, name: &str, value: impl Into<Value>) -> Self {
+        Self { arguments: set(self.arguments, name, value.into()), ..self }
+    }
+
+    pub(super) fn declaration(self) -> Result<Method, Error> {
+        let Self { name: exchange, kind, is_internal: internal, is_auto_delete: auto_delete, arguments } = self;
+        let (exchange, kind, arguments) = (name(&exchange)?, name(&kind)?, arguments?);
+        Ok(Method::ExchangeDeclare {
+            exchange,
+            kind,
+            passive: false,
+            durable: true,
+            auto_delete,
+            internal,
+            no_wait: false,
+            arguments,
+        })
+    }
+}
+
+impl Subscribe {
+    /// A consumer with a prefetch of 256.
+    pub fn to(queue: impl Into<String>) -> Self {
+        Self { queue: queue.into(), prefetch: 256, priority: 0, is_exclusive: false }
+    }
+
+    /// Sets how many deliveries may be unsettled at once. Zero is no limit.
+    pub fn with_prefetch(self, prefetch: u16) -> Self {
+        Self { prefetch, ..self }
+    }
+
+    /// Has it served before the consumers of a lower priority. The default is zero.
+    pub fn with_priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// Keeps all other consumers off the queue.
+    pub fn exclusive(self) -> Self {
+        Self { is_exclusive: true, ..self }
+    }
+
+    /// The `basic.qos` and the `basic.consume`.
+    pub(super) fn methods(&self, consumer_tag: Name) -> Result<[Method; 2], Error> {
+        let (queue, arguments) = (
+            super::channel::queue_name(&self.queue)?,
+            Table::default().with_integer("x-priority", self.priority.into()),
+        );
+        if *queue == *lockstep_protocol::amqp091::REPLY_QUEUE {
+            return Err(Error::Invalid("a handle takes its replies from a temporary queue".into()));
+        }
+        let [no_local, no_ack, no_wait] = [false; 3];
+        Ok([
+            Method::BasicQos { prefetch_size: 0, prefetch_count: self.prefetch, global: false },
+            Method::BasicConsume {
+                queue,
+                consumer_tag,
+                no_local,
+                no_ack,
+                exclusive: self.is_exclusive,
+                no_wait,
+                arguments,
+            },
+        ])
+    }
+}
+
+macro_rules! from_names {
+    ($($type:ident::$new:ident),*) => {$(
+        impl From<&str> for $type {
+            fn from(name: &str) -> Self {
+                Self::$new(name)
+            }
+        }
+
+        impl From<&String> for $type {
+            fn from(name: &String) -> Self {
+                Self::$new(name)
+            }
+        }
+
+        impl From<String> for $type {
+            fn from(name: String) -> Self {
+                Self::$new(name)
+            }
+        }
+    )*};
+}
+
+from_names!(Queue::named, Subscribe::to);

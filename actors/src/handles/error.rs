@@ -1,0 +1,43 @@
+//! What can go wrong with a handle.
+
+use lockstep_protocol::{Code, Fault};
+
+/// Why something that was asked of a [`Channel`](super::Channel) was not done.
+///
+/// Only [`Closed`](Self::Closed) ends the channel. After any other, it goes on working.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no such queue or exchange.
+    #[error("{0}")]
+    NotFound(String),
+    /// The name is reserved, the exchange is internal, or the queue has an exclusive consumer.
+    #[error("{0}")]
+    Forbidden(String),
+    /// The queue is exclusive to another channel or connection.
+    #[error("{0}")]
+    Locked(String),
+    /// An argument is wrong or too large, or does not fit what exists.
+    #[error("{0}")]
+    Invalid(String),
+    /// A queue with `reject-publish` was full. Any others that the message was routed to have it.
+    #[error("a full queue refused the message")]
+    Full,
+    /// The message was [mandatory](super::Message::mandatory), and no queue took it.
+    #[error("no queue took the message")]
+    Unroutable,
+    /// The channel is closed. What was under way may or may not have been done.
+    #[error("the channel is closed: {0}")]
+    Closed(String),
+}
+
+impl Error {
+    pub(super) fn of(Fault { code, cause }: Fault) -> Self {
+        match code {
+            Code::NotFound => Self::NotFound(cause),
+            Code::AccessRefused => Self::Forbidden(cause),
+            Code::ResourceLocked => Self::Locked(cause),
+            _ => Self::Invalid(cause),
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! What a channel's handles share: it gathers their requests into batches, and hands each output to whoever waits for it.
+//!
+//! Nothing that is sent through here settles itself when it is dropped, so all of it may be dropped under the lock.
+
+use super::confirm::{Confirm, Unconfirmed};
+use super::{Error, Opener, VIRTUAL_HOST};
+use crate::channel::{ChannelHandle, Client, Ending, Input, Login, Output, ToClient};
+use crate::replication::Replica;
+use crate::runtime::{Guard, Watched, spawn_task};
+use bytes::Bytes;
+use lockstep_protocol::{Name, amqp091::Method};
+use parking_lot::{Mutex, MutexGuard};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use tokio::sync::{Notify, mpsc, oneshot};
+
+/// A batch is sent on at this size without waiting for its turn.
+const BATCH_BYTES: usize = 64 << 10;
+
+/// Roughly what a request takes in memory.
+const REQUEST_BYTES: usize = 128;
+
+pub(super) struct Session {
+    pub context: Arc<crate::context::Context>,
+    pub replica: Arc<Replica>,
+    state: Mutex<State>,
+    has_input: Notify,
+    /// Why the channel is over, and whether all that was asked of it was applied first.
+    pub end: Watched<Option<(Error, bool)>>,
+}
+
+/// A node's open sessions.
+#[derive(Default)]
+pub(crate) struct Sessions(Mutex<BTreeMap<usize, Arc<Session>>>);
+
+impl Sessions {
+    pub fn flush_all(&self) {
+        self.0.lock().values().for_each(|session| session.state.lock().flush());
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Absent once the channel is closing.
+    open: Option<(ChannelHandle, Arc<Client>)>,
+    inputs: Vec<Input>,
+    records: Vec<u8>,
+    publish_bytes: usize,
+    unconfirmed: Unconfirmed,
+    askers: VecDeque<oneshot::Sender<Result<Output, Error>>>,
+    pub consumers: BTreeMap<Name, mpsc::UnboundedSender<Parcel>>,
+    error: Option<Error>,
+}
+
+pub(super) struct Parcel {
+    pub first_tag: u64,
+    pub messages: Vec<(Bytes, bool)>,
+    /// The consumer gets more once this is dropped.
+    pub credit: Option<Guard>,
+}
+
+pub(super) type Answer = oneshot::Receiver<Result<Output, Error>>;
+
+/// Fails all who still wait, however the session's task ends.
+struct Farewell(Arc<Session>, Error, bool);
+
+impl Session {
+    pub fn open(opener: &Opener, replica: Arc<Replica>) -> Arc<Self> {
+        let login = Login::of_application(VIRTUAL_HOST.into());
+        let (client, inbox) = Client::attach(opener.context.clone(), replica.clone(), login);
+        let state = State { open: Some((client.open_channel(1), client)), ..State::default() };
+        let session = Arc::new(Self {
+            context: opener.context.clone(),
+            replica,
+            state: state.into(),
+            has_input: Notify::new(),
+            end: Watched::default(),
+        });
+        session.state().tell(Input::Method(Method::ConfirmSelect { no_wait: true }));
+        opener.context.sessions.0.lock().insert(Arc::as_ptr(&session).addr(), session.clone());
+        let farewell = Farewell(session.clone(), Error::Closed("the broker has stopped".into()), false);
+        spawn_task(&opener.root, run(farewell, inbox));
+        session
+    }
+
+    /// For requests that are to stay together. They are sent on when the session's task next runs.
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        let state = self.state.lock();
+        if state.inputs.is_empty() && state.records.is_empty() {
+            self.has_input.notify_one();
+        }
+        state
+    }
+
+    pub fn error(&self) -> Option<Error> {
+        self.state.lock().error.clone()
+    }
+
+    /// Closes the channel behind all that has been asked of it.
+    pub fn close(&self) {
+        self.state.lock().close(Error::Closed("the application closed it".into()));
+    }
+}
+
+async fn run(mut farewell: Farewell, mut inbox: mpsc::UnboundedReceiver<ToClient>) {
+    let session = farewell.0.clone();
+    let mut dismissed = std::pin::pin!(session.replica.dismissed());
+    let cause = loop {
+        let message = tokio::select! {
+            biased;
+            reason = &mut dismissed => break reason,
+            () = session.has_input.notified() => {
+                session.state.lock().flush();
+                continue;
+            }
+            message = inbox.recv() => message,
+        };
+        match message {
+            Some(ToClient::Outputs { outputs, .. }) => {
+                let mut state = session.state();
+                outputs.into_iter().for_each(|output| state.take(output));
+            }
+            Some(ToClient::Ended { ending: Ending::Closed, .. }) => {}
+            Some(ToClient::Ended { ending: Ending::Failed(fault, _), .. } | ToClient::Close(fault)) => {
+                break fault.cause;
+            }
+            Some(ToClient::Ended { ending: Ending::Lost, .. }) => break "its actor crashed".into(),
+            None => {
+                farewell.2 = true;
+                break "the application closed it".into();
+            }
+        }
+    };
+    farewell.1 = Error::Closed(cause);
+}
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        let Self(session, error, is_in_order) = self;
+        let mut state = session.state.lock();
+        state.close(error.clone());
+        state.unconfirmed.decide_through(u64::MAX, Some(error));
+        (state.askers, state.consumers) = Default::default();
+        drop(state);
+        session.context.sessions.0.lock().remove(&Arc::as_ptr(session).addr());
+        session.end.update(|end| *end = Some((error.clone(), *is_in_order)));
+    }
+}
+
+impl State {
+    pub fn client(&self) -> Result<&Arc<Client>, Error> {
+        match (&self.open, &self.error) {
+            (Some((_, client)), _) => Ok(client),
+            (None, error) => Err(error.clone().expect("closing leaves an error")),
+        }
+    }
+
+    pub fn publish(&mut self, write_record: impl FnOnce(&mut Vec<u8>)) -> Confirm {
+        write_record(&mut self.records);
+        if self.records.len() >= BATCH_BYTES {
+            self.flush();
+        }
+        self.unconfirmed.push()
+    }
+
+    pub fn reply(&mut self, write_record: impl FnOnce(&mut Vec<u8>)) -> Confirm {
+        let mut record = Vec::new();
+        write_record(&mut record);
+        self.publish_bytes += record.len();
+        self.tell(Input::PublishesWithReplies(record));
+        self.unconfirmed.push()
+    }
+
+    /// Sends what has no answer. On a closed channel there is nothing left to settle or cancel.
+    pub fn tell(&mut self, input: Input) {
+        if self.open.is_some() {
+            self.end_run();
+            self.inputs.push(input);
+        }
+    }
+
+    pub fn ask(&mut self, input: Input) -> Result<Answer, Error> {
+        self.client()?;
+        let (asker, answer) = oneshot::channel();
+        self.askers.push_back(asker);
+        self.tell(input);
+        Ok(answer)
+    }
+
+    pub fn requeue(&mut self, tags: std::ops::Range<u64>) {
+        tags.for_each(|tag| self.tell(Input::Method(Method::BasicReject { tag, requeue: true })));
+    }
+
+    fn end_run(&mut self) {
+        if !self.records.is_empty() {
+            self.publish_bytes += self.records.capacity();
+            self.inputs.push(Input::Publishes(std::mem::take(&mut self.records)));
+        }
+    }
+
+    pub fn flush(&mut self) {
+        self.end_run();
+        if let Some((channel, client)) = self.open.as_ref().filter(|_| !self.inputs.is_empty()) {
+            let published = client.replica.publish_budget.take(std::mem::take(&mut self.publish_bytes));
+            let requested = client.requests.take(self.inputs.len() * REQUEST_BYTES);
+            channel.send(std::mem::take(&mut self.inputs), [requested, published]);
+        }
+    }
+
+    fn close(&mut self, error: Error) {
+        self.flush();
+        self.open = None;
+        self.error.get_or_insert(error);
+    }
+
+    fn take(&mut self, output: Output) {
+        match output {
+            Output::Method(Method::BasicAck { tag, .. }) => self.unconfirmed.decide_through(tag, None),
+            Output::Method(Method::BasicNack { tag, .. }) => self.unconfirmed.decide_through(tag, Some(&Error::Full)),
+            Output::Content(Method::BasicReturn { .. }, _) => self.unconfirmed.fail_next(Error::Unroutable),
+            Output::Declined { fault, publishing: true } => self.unconfirmed.fail_next(Error::of(fault)),
+            Output::Declined { fault, .. } => self.answer(Err(Error::of(fault))),
+            Output::Method(Method::BasicCancel { consumer_tag, .. }) => drop(self.consumers.remove(&consumer_tag)),
+            Output::Deliveries { consumer, first_tag, messages, credit } => {
+                let tags = first_tag..first_tag + messages.len() as u64;
+                let parcel = Parcel { first_tag, messages, credit };
+                if self.consumers.get(&consumer).is_none_or(|consumer| consumer.send(parcel).is_err()) {
+                    self.requeue(tags);
+                }
+            }
+            reply => self.answer(Ok(reply)),
+        }
+    }
+
+    fn answer(&mut self, answer: Result<Output, Error>) {
+        let asker = self.askers.pop_front().expect("the channel answers only what it was asked");
+        if let Err(Ok(Output::Content(Method::BasicGetOk { tag, .. }, _))) = asker.send(answer) {
+            self.requeue(tag..tag + 1);
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! An application's actor as a consumer.
+
+use super::{Channel, Consumer, Delivery, Error, Opener, Subscribe};
+use crate::runtime::spawn_task;
+use ractor::ActorRef;
+use tokio::sync::oneshot;
+
+/// An actor's subscription to a queue. It goes on if this is dropped.
+#[derive(Debug)]
+pub struct Subscription {
+    cancel: oneshot::Sender<()>,
+    end: oneshot::Receiver<Result<(), Error>>,
+}
+
+impl Subscription {
+    /// Resolves when the actor has died or the broker has cancelled it, and what it held is back in the queue.
+    pub async fn ended(self) -> Result<(), Error> {
+        self.end.await.unwrap_or_else(|_| Err(Error::Closed("the broker has stopped".into())))
+    }
+
+    /// Ends it, and requeues what the actor has not settled.
+    pub async fn cancel(self) -> Result<(), Error> {
+        let _ = self.cancel.send(());
+        Self { cancel: oneshot::channel().0, end: self.end }.ended().await
+    }
+}
+
+impl Opener {
+    pub async fn subscribe<M: ractor::Message>(
+        &self,
+        subscribe: Subscribe,
+        actor: ActorRef<M>,
+        wrap: impl Fn(Delivery) -> M + Send + Sync + 'static,
+    ) -> Result<Subscription, Error> {
+        let (opener, mut current) = (self.clone(), self.consume(&subscribe).await?);
+        let ((cancel, cancelled), (ended, end)) = (oneshot::channel(), oneshot::channel());
+        spawn_task(&self.root, async move {
+            let forward = async {
+                loop {
+                    match current.1.next().await {
+                        Some(Ok(delivery)) => {
+                            // An actor that is stopping refuses it, and would be offered it again at once.
+                            if actor.cast(wrap(delivery)).is_err() {
+                                std::future::pending::<()>().await;
+                            }
+                        }
+                        // The replica has restarted, which the actor need not know.
+                        Some(Err(_)) => current = opener.consume(&subscribe).await?,
+                        None => return Ok(()),
+                    }
+                }
+            };
+            let result = tokio::select! {
+                biased;
+                _ = actor.wait(None) => Ok(()),
+                Ok(()) = cancelled => Ok(()),
+                result = forward => result,
+            };
+            // The channel is its own, so this returns even the deliveries that outlive the actor.
+            let closed = current.0.close().await;
+            let _ = ended.send(result.and(closed));
+        });
+        Ok(Subscription { cancel, end })
+    }
+
+    async fn consume(&self, subscribe: &Subscribe) -> Result<(Channel, Consumer), Error> {
+        let channel = self.channel().await?;
+        let consumer = Consumer::start(&channel, subscribe).await?;
+        Ok((channel, consumer))
+    }
+}

@@ -1,0 +1,80 @@
+//! Threads for jobs that wait for the disk. tokio's would outlive a broker that shares the application's runtime.
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+const THREADS_MAX: usize = 64;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
+pub(super) struct Threads(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    has_news: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Job>,
+    threads: Vec<JoinHandle<()>>,
+    idle: usize,
+    is_stopping: bool,
+}
+
+impl Threads {
+    /// Gives the job back once the threads have been stopped.
+    pub fn run(&self, job: Job) -> Result<(), Job> {
+        let mut state = self.0.state.lock();
+        if state.is_stopping {
+            return Err(job);
+        }
+        state.jobs.push_back(job);
+        if state.idle < state.jobs.len() && state.threads.len() < THREADS_MAX {
+            let shared = self.0.clone();
+            match std::thread::Builder::new().name("lockstep-disk".into()).spawn(move || shared.work()) {
+                Ok(thread) => state.threads.push(thread),
+                Err(error) => assert!(!state.threads.is_empty(), "cannot start a thread: {error}"),
+            }
+        }
+        drop(state);
+        self.0.has_news.notify_one();
+        Ok(())
+    }
+
+    /// The threads end when they have done the jobs that are left.
+    pub fn stop(&self) -> Vec<JoinHandle<()>> {
+        let mut state = self.0.state.lock();
+        state.is_stopping = true;
+        self.0.has_news.notify_all();
+        std::mem::take(&mut state.threads)
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Shared {
+    fn work(&self) {
+        let mut state = self.state.lock();
+        loop {
+            if let Some(job) = state.jobs.pop_front() {
+                // The actor that waits for the job learns of a panic, since its answer is dropped.
+                MutexGuard::unlocked(&mut state, || drop(std::panic::catch_unwind(std::panic::AssertUnwindSafe(job))));
+            } else if state.is_stopping {
+                return;
+            } else {
+                state.idle += 1;
+                self.has_news.wait(&mut state);
+                state.idle -= 1;
+            }
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Confirmed and acked 16-byte messages through handles, on disk: `cargo bench --bench embedded`.
+
+use lockstep::{Broker, Subscribe};
+use std::collections::VecDeque;
+use std::time::Instant;
+
+const MESSAGES: usize = 10_000_000;
+
+/// Both the unconfirmed publishes and the prefetch.
+const WINDOWS: [u16; 2] = [1000, 10_000];
+
+#[tokio::main]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    for window in WINDOWS {
+        let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let broker = Broker::builder().data_dir(directory.path()).start().await?;
+        let (publisher, worker) = (broker.channel().await?, broker.channel().await?);
+        publisher.declare_queue("bench").await?;
+        let mut consumer = worker.consume(Subscribe::to("bench").with_prefetch(window)).await?;
+
+        let start = Instant::now();
+        let publishing = tokio::spawn(async move {
+            let mut confirms = VecDeque::new();
+            for _ in 0..MESSAGES {
+                confirms.push_back(publisher.publish("", "bench", "sixteen bytes...").await?);
+                if confirms.len() == window.into() {
+                    confirms.pop_front().expect("it is full").await?;
+                }
+            }
+            confirms.pop_back().expect("it is not empty").await
+        });
+        let consuming = tokio::spawn(async move {
+            for _ in 0..MESSAGES {
+                consumer.next().await.expect("nothing deletes the queue")?.ack();
+            }
+            worker.stats("bench").await
+        });
+        publishing.await??;
+        let left = consuming.await??;
+        assert_eq!(left.ready + left.unacked, 0);
+        println!("window {window:>6}: {:>9.0} msg/s", MESSAGES as f64 / start.elapsed().as_secs_f64());
+        broker.shutdown().await;
+    }
+    Ok(())
+}

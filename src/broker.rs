@@ -1,0 +1,97 @@
+//! A broker that runs inside the application.
+
+use crate::{Builder, Channel, Delivery, Error, StartError, Subscribe, Subscription};
+use lockstep_actors::{Node, OsPlatform};
+use ractor::ActorRef;
+use std::{net::SocketAddr, sync::Arc};
+
+/// A running broker. Clones share it, and a process may run any number.
+///
+/// Dropping the last clone stops it as a crash would, which loses nothing that was confirmed.
+/// [`shutdown`](Self::shutdown) also waits for the last acks, and for the directory to be released.
+#[derive(Clone)]
+pub struct Broker(Arc<Running>);
+
+struct Running {
+    node: Node,
+    platform: Arc<OsPlatform>,
+    amqp_addr: Option<SocketAddr>,
+    stopped: tokio::sync::OnceCell<()>,
+}
+
+impl Broker {
+    /// Begins to say how a broker is to run.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    /// An empty broker in memory, on a free port of the loopback interface: one for each test of any AMQP application.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), lockstep::StartError> {
+    /// let broker = lockstep::Broker::throwaway().await?;
+    /// assert!(broker.amqp_url().unwrap().starts_with("amqp://guest:guest@127.0.0.1:"));
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn throwaway() -> Result<Self, StartError> {
+        Self::builder().amqp_addr("127.0.0.1:0").start().await
+    }
+
+    pub(crate) fn new(node: Node, platform: Arc<OsPlatform>, amqp_addr: Option<SocketAddr>) -> Self {
+        Self(Arc::new(Running { node, platform, amqp_addr, stopped: Default::default() }))
+    }
+
+    pub(crate) fn node(&self) -> &Node {
+        &self.0.node
+    }
+
+    /// Where it listens for AMQP clients, if it does.
+    pub fn amqp_addr(&self) -> Option<SocketAddr> {
+        self.0.amqp_addr
+    }
+
+    /// The URL with which a client on this machine connects, if it listens.
+    pub fn amqp_url(&self) -> Option<String> {
+        let mut address = self.amqp_addr()?;
+        match address {
+            _ if !address.ip().is_unspecified() => {}
+            SocketAddr::V4(_) => address.set_ip(std::net::Ipv4Addr::LOCALHOST.into()),
+            SocketAddr::V6(_) => address.set_ip(std::net::Ipv6Addr::LOCALHOST.into()),
+        }
+        Some(format!("amqp://guest:guest@{address}/%2f"))
+    }
+
+    /// Opens a channel to the virtual host `/`. On a member that has just started, this waits for a majority.
+    pub async fn channel(&self) -> Result<Channel, Error> {
+        self.node().opener().channel().await
+    }
+
+    /// Sends a queue's messages to an actor, each made into one of its own messages by `wrap`.
+    ///
+    /// The prefetch bounds its mailbox. When the actor dies, all that it has not settled goes back to the queue.
+    pub async fn subscribe<M: ractor::Message>(
+        &self,
+        subscribe: impl Into<Subscribe>,
+        actor: ActorRef<M>,
+        wrap: impl Fn(Delivery) -> M + Send + Sync + 'static,
+    ) -> Result<Subscription, Error> {
+        self.node().opener().subscribe(subscribe.into(), actor, wrap).await
+    }
+
+    /// Closes its channels and connections, stops its tasks and threads, and releases its directory and ports.
+    pub async fn shutdown(&self) {
+        let stop = async || {
+            self.node().shutdown().await;
+            self.0.platform.join_threads().await;
+        };
+        self.0.stopped.get_or_init(stop).await;
+    }
+}
+
+impl std::fmt::Debug for Broker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Broker").field("amqp_addr", &self.0.amqp_addr).finish_non_exhaustive()
+    }
+}

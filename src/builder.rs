@@ -1,0 +1,136 @@
+//! Configuring and starting a broker.
+
+use crate::{Broker, listen::listen};
+use lockstep_actors::{Acceptor, Cluster, Listeners, Member, Node, OsPlatform, Secret, Settings};
+use lockstep_storage::{Disk, MemoryDisk, OsDisk};
+use std::net::SocketAddr;
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+/// Says how a [`Broker`] is to run. By default it runs alone and in memory, and listens nowhere.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    settings: Settings,
+    is_on_disk: bool,
+    amqp_addr: Option<String>,
+    peer_addr: Option<String>,
+}
+
+/// Why a broker did not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// The settings are out of range, or do not fit together.
+    #[error("{0}")]
+    Settings(String),
+    /// An address could not be listened on.
+    #[error("cannot listen on {address}: {source}")]
+    #[non_exhaustive]
+    Listen {
+        /// As it was given.
+        address: String,
+        /// What the system said.
+        source: std::io::Error,
+    },
+    /// The data directory is in use, another node's, of a newer format, damaged, or cannot be read or written.
+    #[error("{0}")]
+    DataDir(Arc<dyn std::error::Error + Send + Sync>),
+}
+
+impl Builder {
+    pub(crate) fn new() -> Self {
+        Self { settings: Settings::new("lockstep", "/"), is_on_disk: false, amqp_addr: None, peer_addr: None }
+    }
+
+    /// Keeps the data in this directory, which is created if it is missing. It is the same as `lockstep serve`'s.
+    pub fn data_dir(mut self, directory: impl Into<PathBuf>) -> Self {
+        (self.settings.data_dir, self.is_on_disk) = (directory.into(), true);
+        self
+    }
+
+    /// Names the node. The default is `lockstep`.
+    pub fn node(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = name.into();
+        self
+    }
+
+    /// Listens for AMQP clients at `HOST:PORT`. With port 0, [`Broker::amqp_addr`] says which was picked.
+    pub fn amqp_addr(mut self, address: impl Into<String>) -> Self {
+        self.amqp_addr = Some(address.into());
+        self
+    }
+
+    /// Makes the node a member of a cluster, given each member's name and `HOST:PORT`, its own included.
+    ///
+    /// The others may be embedded too, or run by `lockstep serve`. A member needs a [`data_dir`](Self::data_dir).
+    pub fn cluster<N: Into<String>, A: Into<String>>(
+        mut self,
+        members: impl IntoIterator<Item = (N, A)>,
+        secret: impl AsRef<[u8]>,
+    ) -> Self {
+        let members = members.into_iter().map(|(name, address)| Member { name: name.into(), address: address.into() });
+        self.settings.cluster = Some(Cluster { members: members.collect(), secret: Secret::new(secret.as_ref()) });
+        self
+    }
+
+    /// Listens for the other members here, and not at the address that they know this node by.
+    pub fn peer_addr(mut self, address: impl Into<String>) -> Self {
+        self.peer_addr = Some(address.into());
+        self
+    }
+
+    /// Sets the largest body, up to 128 MiB. The default is 16 MiB.
+    pub fn max_message_size(mut self, bytes: usize) -> Self {
+        self.settings.message_bytes_max = bytes;
+        self
+    }
+
+    /// Sets how long a member may be silent before its clients' messages go to others. The default is 7 s.
+    pub fn node_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.node_timeout = timeout;
+        self
+    }
+
+    /// Blocks publishers while less disk is free. The default is 256 MiB, or an eighth of a smaller disk.
+    pub fn disk_free_limit(mut self, bytes: u64) -> Self {
+        self.settings.disk_free_min = Some(bytes);
+        self
+    }
+
+    /// Blocks publishers while the whole process has more memory in use. The default is 60% of what there is.
+    pub fn memory_limit(mut self, bytes: u64) -> Self {
+        self.settings.memory_max = Some(bytes);
+        self
+    }
+
+    /// Starts the broker on the current tokio runtime, which needs its I/O and time drivers.
+    ///
+    /// A lone broker is serving when this returns. A member returns at once, so that members can start in any order, and
+    /// [`Broker::channel`] waits for a majority.
+    pub async fn start(self) -> Result<Broker, StartError> {
+        let Self { settings, is_on_disk, amqp_addr, peer_addr } = self;
+        settings.check().map_err(StartError::Settings)?;
+        let is_alone = settings.cluster.is_none();
+        if !is_alone && !is_on_disk {
+            return Err(StartError::Settings("a member of a cluster needs a data_dir, to remember its votes".into()));
+        }
+        let (amqp, amqp_addr) = bind(amqp_addr.as_deref()).await?.unzip();
+        let (peers, _) = bind(settings.own_address().map(|own| peer_addr.as_deref().unwrap_or(own))).await?.unzip();
+        let disk: Arc<dyn Disk> = if is_on_disk { Arc::new(OsDisk) } else { Arc::new(MemoryDisk::default()) };
+        let platform = Arc::new(OsPlatform::default());
+        let node = Node::start(settings, platform.clone(), disk, Listeners { amqp, peers }).await;
+        let broker = Broker::new(node.map_err(|error| StartError::DataDir(Arc::new(error)))?, platform, amqp_addr);
+        if is_alone && let Err(error) = broker.node().first_service().await {
+            broker.shutdown().await;
+            return Err(StartError::DataDir(error));
+        }
+        Ok(broker)
+    }
+}
+
+async fn bind(address: Option<&str>) -> Result<Option<(Arc<dyn Acceptor>, SocketAddr)>, StartError> {
+    let Some(address) = address else { return Ok(None) };
+    let bound = listen(address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
+    let (local, listener) = bound.map_err(|source| StartError::Listen { address: address.into(), source })?;
+    Ok(Some((Arc::new(listener), local)))
+}
