@@ -23,7 +23,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             let mut confirms = VecDeque::new();
             for _ in 0..MESSAGES {
                 confirms.push_back(publisher.publish("", "bench", "sixteen bytes...").await?);
-                if confirms.len() == window.into() {
+                if confirms.len() == usize::from(window) {
                     confirms.pop_front().expect("it is full").await?;
                 }
             }

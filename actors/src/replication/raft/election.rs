@@ -75,7 +75,12 @@ impl Driver {
         }
         let doublings = self.election.leaderless_terms.saturating_sub(1).min(DOUBLINGS_MAX);
         self.node.raft.set_randomized_election_timeout(self.election.patience << doublings);
+        let followed = self.leader().filter(|leader| *leader != self.context.id);
         self.node.tick();
+        // If the vote is split, the next try should not take another whole timeout.
+        if followed.is_some() && self.leader().is_none() {
+            self.hurry(followed);
+        }
     }
 
     /// A needless hurry is harmless: while a leader is being heard, the others ignore pre-votes.
