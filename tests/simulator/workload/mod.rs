@@ -182,6 +182,10 @@ impl Workload {
         let stale = world
             .find("a count", |world| world.inspect(healthy, |machine| machine.host().unwrap().stale_settlements()));
         self.history.judge(stale);
+        // The drain's own acks are stale if an election held them up past a consumer timeout.
+        for queue in QUEUES {
+            world.ask(&mut client, Method::QueuePurge { queue: queue.name.into(), no_wait: false });
+        }
     }
 }
 
