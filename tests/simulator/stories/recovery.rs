@@ -193,3 +193,28 @@ fn a_dead_letter_moves_once_whenever_its_leader_dies() {
         assert_eq!(world.drain(follower, "dead"), numbered(0..31));
     }
 }
+
+/// It restarts with the new leader's first entry but not the news of its commit, and nothing more is ever appended.
+#[test]
+fn a_wiped_node_that_restarts_before_it_has_registered_joins_an_idle_cluster() {
+    for millis in (50..400).step_by(70) {
+        let mut world = World::new(3, 10);
+        let [leader, wiped, other] = world.roles();
+        world.run_for(500);
+        world.hosts[wiped].kill();
+        world.hosts[wiped].drive.lock().delete(DATA_DIR.as_ref());
+        world.hosts[leader].kill();
+        world.hosts[other].conditions().disk_millis = 200..=200;
+        world.hosts[leader].start().unwrap();
+        world.hosts[leader].conditions().disk_millis = 200..=200;
+        world.hosts[wiped].start().unwrap();
+        world.step_millis = 1..=1;
+        world.run_until("a new leader", |world| world.status(wiped).is_some_and(|it| it.leader.is_some()));
+        world.run_for(millis);
+        world.hosts[wiped].kill();
+        world.step_millis = 10..=20;
+        world.run_for(2000);
+        world.heal();
+        world.client(wiped);
+    }
+}

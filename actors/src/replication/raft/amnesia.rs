@@ -74,18 +74,20 @@ impl Driver {
             RaftKind::Append | RaftKind::SnapshotOffer => !self.lacks_witnesses(),
             RaftKind::Heartbeat => {
                 let claimed = message.commit.index;
-                if claimed > last.index || last < floor {
-                    // It rests on what the leader remembers of this log.
+                // The claim rests on what the leader remembers of this log, so only an append can bear it out.
+                let is_doubted = claimed > last.index || last < floor;
+                if is_doubted {
                     message.commit.index = 0;
                 }
-                if claimed > last.index && message.term == term {
+                // A refusal brings that append, which in an idle group nothing else would.
+                if is_doubted && claimed > self.node.raft.raft_log.committed && message.term == term {
                     self.send(Message {
                         msg_type: MessageType::MsgAppendResponse,
                         to: peer.0,
                         term,
                         index: claimed,
                         reject: true,
-                        reject_hint: last.index,
+                        reject_hint: last.index.min(claimed - 1),
                         ..Message::default()
                     });
                 }
