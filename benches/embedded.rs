@@ -1,4 +1,6 @@
-//! Confirmed and acked 16-byte messages through handles, on disk: `cargo bench --bench embedded`.
+//! How soon a throwaway broker is ready, and the rate of confirmed and acked 16-byte messages through handles, on disk.
+//!
+//! `cargo bench --bench embedded`
 
 use lockstep::{Broker, Subscribe};
 use std::collections::VecDeque;
@@ -11,6 +13,16 @@ const WINDOWS: [u16; 2] = [1000, 10_000];
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let mut starts = Vec::new();
+    for _ in 0..100 {
+        let start = Instant::now();
+        let broker = Broker::throwaway().await?;
+        starts.push(start.elapsed());
+        broker.shutdown().await;
+    }
+    starts.sort();
+    println!("throwaway broker: median {:.1?}, slowest {:.1?}", starts[50], starts[99]);
+
     for window in WINDOWS {
         let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
         let broker = Broker::builder().data_dir(directory.path()).start().await?;

@@ -1,6 +1,7 @@
 //! Configuring and starting a broker.
 
-use crate::{Broker, listen::listen};
+use crate::{Broker, listen::listen, plugin::Plugin};
+use lockstep_actors::plugins::Registered;
 use lockstep_actors::{Acceptor, Cluster, Listeners, Member, Node, OsPlatform, Secret, Settings};
 use lockstep_storage::{Disk, MemoryDisk, OsDisk};
 use std::net::SocketAddr;
@@ -10,7 +11,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    settings: Settings,
+    pub(crate) settings: Settings,
     is_on_disk: bool,
     amqp_addr: Option<String>,
     peer_addr: Option<String>,
@@ -103,28 +104,59 @@ impl Builder {
         self
     }
 
+    /// Adds a plugin. Where several have the same kind of hook, they are asked in the order in which they were added.
+    pub fn plugin<P: Plugin>(mut self, config: P::Config) -> Self {
+        self.settings.plugins.push(Registered::new::<P>(config));
+        self
+    }
+
     /// Starts the broker on the current tokio runtime, which needs its I/O and time drivers.
     ///
-    /// A lone broker is serving when this returns. A member returns at once, so that members can start in any order, and
-    /// [`Broker::channel`] waits for a majority.
+    /// A lone broker is serving when this returns, and its plugins have had their first try at starting. A member returns at
+    /// once, so that members can start in any order, and [`Broker::channel`] waits for a majority.
     pub async fn start(self) -> Result<Broker, StartError> {
+        let is_alone = self.settings.cluster.is_none();
+        let broker = self.bind().await?.launch().await.map_err(|error| StartError::DataDir(Arc::new(error)))?;
+        if is_alone {
+            if let Err(error) = broker.node().first_service().await {
+                broker.shutdown().await;
+                return Err(StartError::DataDir(error));
+            }
+            broker.node().plugins_tried().await;
+        }
+        Ok(broker)
+    }
+
+    pub(crate) async fn bind(self) -> Result<Bound, StartError> {
         let Self { settings, is_on_disk, amqp_addr, peer_addr } = self;
         settings.check().map_err(StartError::Settings)?;
-        let is_alone = settings.cluster.is_none();
-        if !is_alone && !is_on_disk {
+        if settings.cluster.is_some() && !is_on_disk {
             return Err(StartError::Settings("a member of a cluster needs a data_dir, to remember its votes".into()));
         }
         let (amqp, amqp_addr) = bind(amqp_addr.as_deref()).await?.unzip();
-        let (peers, _) = bind(settings.own_address().map(|own| peer_addr.as_deref().unwrap_or(own))).await?.unzip();
+        let peer_addr = settings.own_address().map(|own| peer_addr.as_deref().unwrap_or(own));
+        let (peers, peer_addr) = bind(peer_addr).await?.unzip();
         let disk: Arc<dyn Disk> = if is_on_disk { Arc::new(OsDisk) } else { Arc::new(MemoryDisk::default()) };
+        Ok(Bound { settings, amqp_addr, peer_addr, disk, listeners: Listeners { amqp, peers } })
+    }
+}
+
+/// A broker that has its ports, and has not yet touched its data.
+pub(crate) struct Bound {
+    pub settings: Settings,
+    pub amqp_addr: Option<SocketAddr>,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub peer_addr: Option<SocketAddr>,
+    disk: Arc<dyn Disk>,
+    listeners: Listeners,
+}
+
+impl Bound {
+    /// Does not wait for it to serve.
+    pub async fn launch(self) -> Result<Broker, lockstep_storage::Error> {
         let platform = Arc::new(OsPlatform::default());
-        let node = Node::start(settings, platform.clone(), disk, Listeners { amqp, peers }).await;
-        let broker = Broker::new(node.map_err(|error| StartError::DataDir(Arc::new(error)))?, platform, amqp_addr);
-        if is_alone && let Err(error) = broker.node().first_service().await {
-            broker.shutdown().await;
-            return Err(StartError::DataDir(error));
-        }
-        Ok(broker)
+        let node = Node::start(self.settings, platform.clone(), self.disk, self.listeners).await?;
+        Ok(Broker::new(node, platform, self.amqp_addr))
     }
 }
 

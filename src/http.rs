@@ -1,19 +1,22 @@
 //! The HTTP API, in the shape of RabbitMQ's.
 
+use crate::Broker;
 use axum::extract::{ConnectInfo, Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::{Json, Router, routing::get};
+use axum::{Extension, Json, Router, routing::get};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use lockstep_actors::Node;
 use lockstep_protocol::Name;
 use serde_json::{Value, json};
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 use tokio::{net::TcpListener, time::timeout};
 
 /// How long a request waits for a node that has just started.
 const SERVICE_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+struct User(Vec<u8>);
 
 enum Problem {
     Unauthorised,
@@ -21,24 +24,25 @@ enum Problem {
     Unavailable,
 }
 
-pub(crate) async fn serve(listener: TcpListener, node: Arc<Node>) -> std::io::Result<()> {
+pub(crate) async fn serve(listener: TcpListener, broker: Broker) -> std::io::Result<()> {
     let routes = Router::new()
         .route("/api/queues/{vhost}/{name}", get(queue))
         .fallback(async || Problem::NotFound)
-        .layer(middleware::from_fn_with_state(node.clone(), authenticate))
-        .with_state(node);
+        .layer(middleware::from_fn_with_state(broker.clone(), authenticate))
+        .with_state(broker);
     axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>()).await
 }
 
 async fn authenticate(
-    State(node): State<Arc<Node>>,
+    State(broker): State<Broker>,
     ConnectInfo(remote): ConnectInfo<SocketAddr>,
-    request: Request,
+    mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
     let (user, password) = basic_credentials(&request).ok_or(Problem::Unauthorised)?;
-    let checked = timeout(SERVICE_TIMEOUT, node.authenticate(&user, &password, remote.ip())).await;
-    checked.map_err(|_| Problem::Unavailable)?.map_err(|_| Problem::Unauthorised)?;
+    timeout(SERVICE_TIMEOUT, broker.node().knows_users()).await.map_err(|_| Problem::Unavailable)?;
+    broker.node().authenticate(&user, &password, remote).await.map_err(|_| Problem::Unauthorised)?;
+    request.extensions_mut().insert(User(user));
     Ok(next.run(request).await)
 }
 
@@ -50,9 +54,12 @@ fn basic_credentials(request: &Request) -> Option<(Vec<u8>, Vec<u8>)> {
 }
 
 async fn queue(
-    State(node): State<Arc<Node>>,
+    State(broker): State<Broker>,
+    Extension(User(user)): Extension<User>,
     Path((vhost, name)): Path<(String, String)>,
 ) -> Result<Json<Value>, Problem> {
+    let node = broker.node();
+    node.authorize(&user, vhost.as_bytes()).await.map_err(|_| Problem::Unauthorised)?;
     let group = node.group_of(vhost.as_bytes()).ok_or(Problem::NotFound)?;
     let wanted = name.clone();
     let found =

@@ -17,21 +17,24 @@
 //! # }
 //! ```
 //!
-//! The feature `cli`, which is on by default, adds the `lockstep` binary and its HTTP server.
+//! A [`plugin`] extends the broker. The feature `cli`, which is on by default, adds the `lockstep` binary with its HTTP
+//! server, and `Cli` to make such a binary with one's own plugins.
 #![warn(missing_docs)]
 
 mod broker;
 mod builder;
 #[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
+mod cli;
 #[cfg(feature = "cli")]
 mod http;
 mod listen;
+pub mod plugin;
 
 pub use broker::Broker;
 pub use builder::{Builder, StartError};
 pub use bytes::Bytes;
+#[cfg(feature = "cli")]
+pub use cli::Cli;
 pub use futures_core::Stream;
 pub use lockstep_actors::handles::{
     Channel, Confirm, Consumer, Delivery, Error, Exchange, Message, Queue, QueueStats, Subscribe, Subscription,

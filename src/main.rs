@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    lockstep::cli::main()
+    lockstep::Cli::new().run()
 }

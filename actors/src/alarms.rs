@@ -1,6 +1,7 @@
 //! Blocking publishers while any member is short of disk or memory.
 
 use crate::context::Context;
+use crate::plugins::EventKind;
 use crate::runtime::Watched;
 use lockstep_protocol::{NodeId, peer::Alarms};
 use std::collections::BTreeMap;
@@ -22,13 +23,11 @@ impl AlarmBoard {
         self.0.read(|board| board.get(&node).copied().unwrap_or_default())
     }
 
-    pub fn set(&self, node: NodeId, alarms: Alarms) {
-        if self.of(node) != alarms {
-            self.0.update(|board| match alarms == Alarms::default() {
-                true => board.remove(&node),
-                false => board.insert(node, alarms),
-            });
-        }
+    fn set(&self, node: NodeId, alarms: Alarms) {
+        self.0.update(|board| match alarms == Alarms::default() {
+            true => board.remove(&node),
+            false => board.insert(node, alarms),
+        });
     }
 
     /// Why publishers are blocked, in RabbitMQ's words.
@@ -58,7 +57,14 @@ pub(crate) fn hear(context: &Context, peer: NodeId, alarms: Alarms) {
         Alarms { memory: true, .. } => tracing::warn!("node {name} is low on memory; publishers are blocked"),
         _ => tracing::info!("node {name} is no longer short of disk or memory"),
     }
-    context.alarms.set(peer, alarms);
+    note(context, peer, alarms);
+}
+
+pub(crate) fn note(context: &Context, node: NodeId, alarms @ Alarms { disk, memory }: Alarms) {
+    if context.alarms.of(node) != alarms {
+        context.alarms.set(node, alarms);
+        context.plugins.announce(None, || EventKind::Alarm { node: context.name_of(node).into(), disk, memory });
+    }
 }
 
 pub(crate) async fn watch_resources(context: Arc<Context>) {
@@ -85,7 +91,7 @@ pub(crate) async fn watch_resources(context: Arc<Context>) {
             tracing::info!("no longer short of disk or memory");
         }
         if alarms != before {
-            context.alarms.set(context.id, alarms);
+            note(&context, context.id, alarms);
             context.peers.announce(alarms);
         }
         let millis = if alarms.disk { 200 } else { (spare.unwrap_or(0) / FILL_BYTES_PER_MILLI).clamp(20, 1000) };

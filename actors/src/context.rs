@@ -21,6 +21,7 @@ pub(crate) struct Context {
     pub peers: Peers,
     pub sessions: crate::handles::Sessions,
     pub alarms: AlarmBoard,
+    pub plugins: crate::plugins::Plugins,
     pub directory: Watched<Directory>,
     /// The identity's flag of the same name, where it can be read without waiting for the disk.
     pub history_lost: AtomicBool,

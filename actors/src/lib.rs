@@ -12,6 +12,7 @@ mod context;
 pub mod handles;
 mod node;
 mod peers;
+pub mod plugins;
 mod queue;
 mod replication;
 mod runtime;

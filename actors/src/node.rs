@@ -4,6 +4,7 @@ use crate::auth::{self, Refusal};
 use crate::context::Context;
 use crate::handles::Opener;
 use crate::peers::Peers;
+use crate::plugins::Plugins;
 use crate::replication::Batch;
 use crate::supervision::Root;
 use crate::{Acceptor, Platform, Settings, Status, kill_tree};
@@ -12,7 +13,7 @@ use lockstep_protocol::machine::Machine;
 use lockstep_protocol::{Fault, GroupId, Name, NodeId};
 use lockstep_storage::{DataDir, Disk, Error, Identity};
 use ractor::ActorCell;
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 use tokio::time::timeout;
 
 /// How long a stopping node waits for its clients to take their leave, and for their last acks to be committed.
@@ -53,6 +54,7 @@ impl Node {
             history_lost: data_dir.identity().history_lost.into(),
             peers: Peers::new(id, members.len()),
             alarms: Default::default(),
+            plugins: Plugins::install(&settings.plugins),
             directory: Default::default(),
             failure: Default::default(),
             last_error: Default::default(),
@@ -88,8 +90,13 @@ impl Node {
         }
     }
 
+    /// Resolves once each plugin has started, has failed to, or has been at it for as long as its hooks may take.
+    pub async fn plugins_tried(&self) {
+        self.context.plugins.first_starts().await;
+    }
+
     pub fn opener(&self) -> Opener {
-        Opener { context: self.context.clone(), root: self.root.clone() }
+        Opener { context: self.context.clone(), root: self.root.clone(), is_plugin: false }
     }
 
     /// Closes the clients' connections, stops every actor and releases the data directory.
@@ -117,9 +124,18 @@ impl Node {
         tokio::task::yield_now().await;
     }
 
-    /// Waits until this node's copy of the users has caught up.
-    pub async fn authenticate(&self, user: &[u8], password: &[u8], from: IpAddr) -> Result<(), Refusal> {
-        auth::check(&*self.context.registry().await, user, password, from)
+    /// Resolves once this node's copy of the users has caught up.
+    pub async fn knows_users(&self) {
+        self.context.registry().await;
+    }
+
+    pub async fn authenticate(&self, user: &[u8], password: &[u8], from: SocketAddr) -> Result<(), Refusal> {
+        auth::authenticate(&self.context, &*self.context.registry().await, user, password, from).await
+    }
+
+    /// Whether a user who has logged in may use the virtual host.
+    pub async fn authorize(&self, user: &[u8], virtual_host: &[u8]) -> Result<(), Refusal> {
+        auth::authorize_virtual_host(&self.context, &user.into(), &virtual_host.into()).await
     }
 
     pub fn members(&self) -> &[String] {

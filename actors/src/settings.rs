@@ -1,5 +1,6 @@
 //! What a node is told when it starts.
 
+use crate::plugins::{Plugins, Registered};
 use lockstep_protocol::limits::{MESSAGE_BYTES_DEFAULT, MESSAGE_BYTES_MAX};
 use lockstep_storage::SEGMENT_BYTES_DEFAULT;
 use std::{fmt, path::PathBuf, time::Duration};
@@ -24,6 +25,7 @@ pub struct Settings {
     pub memory_max: Option<u64>,
     /// Also sets the scale of caches, batches and the distance between checkpoints.
     pub segment_bytes: u64,
+    pub plugins: Vec<Registered>,
 }
 
 #[derive(Clone, Debug)]
@@ -69,6 +71,7 @@ impl Settings {
             disk_free_min: None,
             memory_max: None,
             segment_bytes: SEGMENT_BYTES_DEFAULT,
+            plugins: Vec::new(),
         }
     }
 
@@ -88,6 +91,7 @@ impl Settings {
     /// Says what is wrong, and what to do about it.
     pub fn check(&self) -> Result<(), String> {
         Self::check_name(&self.name)?;
+        Plugins::check(&self.plugins)?;
         if !(1..=MESSAGE_BYTES_MAX).contains(&self.message_bytes_max) {
             return Err(format!("the maximum message size has to be from 1 to {MESSAGE_BYTES_MAX} bytes"));
         }

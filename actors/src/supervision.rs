@@ -4,6 +4,7 @@
 //! others, so the loss of one restarts all four. Their successors begin new incarnations, which frees all that was held.
 
 use crate::context::Context;
+use crate::plugins::PluginSupervisor;
 use crate::queue::{QueueSupervisor, ToQueues};
 use crate::replication::ReplicationSupervisor;
 use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn, spawn_task};
@@ -74,6 +75,7 @@ pub(crate) struct Root {
     supervisors: Vec<ActorCell>,
     listener: Option<ActorCell>,
     resource_watch: Option<ActorCell>,
+    plugins: Option<ActorCell>,
 }
 
 impl Root {
@@ -85,6 +87,7 @@ impl Root {
             supervisors: Vec::new(),
             listener: None,
             resource_watch: None,
+            plugins: None,
         });
         root.send(ToRoot::Mend);
         ActorCell::clone(&root)
@@ -115,7 +118,7 @@ impl Root {
             tracing::error!("a supervisor died; restarting all four");
             self.context.replicas().iter().for_each(|replica| replica.dismiss_clients("the node is restarting"));
             self.supervisors.drain(..).for_each(|supervisor| kill_tree(&supervisor));
-        } else if [&mut self.listener, &mut self.resource_watch]
+        } else if [&mut self.listener, &mut self.resource_watch, &mut self.plugins]
             .into_iter()
             .all(|child| child.take_if(|child| child.get_id() == actor).is_none())
         {
@@ -137,6 +140,9 @@ impl Behaviour for Root {
         }
         let (context, myself) = (&self.context, &self.myself);
         self.resource_watch.get_or_insert_with(|| spawn_task(myself, alarms::watch_resources(context.clone())));
+        if !context.plugins.is_empty() {
+            self.plugins.get_or_insert_with(|| PluginSupervisor::start(myself, context.clone()));
+        }
         if let Some(acceptor) = &self.listeners.amqp {
             self.listener.get_or_insert_with(|| connection::listen(myself, context.clone(), acceptor.clone()));
         }

@@ -1,16 +1,23 @@
 //! Why a channel or connection is closed.
 
+use rkyv::{Archive, Deserialize, Serialize};
 use std::fmt;
 
 macro_rules! codes {
     ($($name:ident = $number:literal $word:literal,)*) => {
-        /// An AMQP 0-9-1 reply code.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        /// An AMQP 0-9-1 reply code. New ones go at the end: the order is the format.
+        #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Code {
-            $($name = $number,)*
+            $($name,)*
         }
 
         impl Code {
+            pub fn number(self) -> u16 {
+                match self {
+                    $(Self::$name => $number,)*
+                }
+            }
+
             /// The word with which RabbitMQ begins the reply text. Clients match on it.
             pub fn word(self) -> &'static str {
                 match self {
@@ -41,7 +48,7 @@ codes! {
 
 impl Code {
     pub fn closes_connection(self) -> bool {
-        self == Self::ConnectionForced || self as u16 >= 500
+        self == Self::ConnectionForced || self.number() >= 500
     }
 
     pub fn because(self, cause: impl Into<String>) -> Fault {
@@ -49,7 +56,7 @@ impl Code {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
     pub code: Code,
     pub cause: String,

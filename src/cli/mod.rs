@@ -1,9 +1,12 @@
-//! The `lockstep` command. Its interface is the command line, not this module.
+//! The `lockstep` command.
 
+mod config;
 mod options;
 mod repair;
 mod serve;
+mod text_file;
 
+use crate::plugin::Plugin;
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use std::process::ExitCode;
 
@@ -26,16 +29,45 @@ enum Command {
 /// One line for the operator, which says what to do.
 type Complaint = Box<dyn std::error::Error + Send + Sync>;
 
-pub fn main() -> ExitCode {
-    let result = match arguments().command {
-        Command::Serve(options) => serve::run(&options),
-        Command::Repair(options) => repair::run(options),
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(complaint) => {
-            eprintln!("lockstep: {complaint}");
-            ExitCode::FAILURE
+/// The whole `lockstep` command line, for a binary with plugins of its own.
+///
+/// ```no_run
+/// fn main() -> std::process::ExitCode {
+///     lockstep::Cli::new().run()
+/// }
+/// ```
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Cli {
+    plugins: Vec<config::Configurable>,
+}
+
+impl Cli {
+    /// The command as it is shipped.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Has `serve` run a plugin, configured by the section `[plugins.NAME]` of the file that `--config` names.
+    ///
+    /// A section that is missing counts as empty.
+    pub fn plugin<P: Plugin<Config: serde::de::DeserializeOwned>>(mut self) -> Self {
+        self.plugins.push(config::Configurable::of::<P>());
+        self
+    }
+
+    /// Does what the process's arguments say. It starts a runtime and a logger of its own, so call it from a plain `main`.
+    pub fn run(self) -> ExitCode {
+        let result = match arguments().command {
+            Command::Serve(options) => serve::run(&options, &self.plugins),
+            Command::Repair(options) => repair::run(options),
+        };
+        match result {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(complaint) => {
+                eprintln!("lockstep: {complaint}");
+                ExitCode::FAILURE
+            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The flags of `lockstep serve`, and the settings that they come to.
 
 use super::Complaint;
+use crate::{Broker, Builder};
 use lockstep_actors::{Cluster, Member, Secret, Settings};
 use std::{path::PathBuf, time::Duration};
 
@@ -12,6 +13,9 @@ const SECRET_BYTES_ADVISED: usize = 16;
 #[derive(clap::Args)]
 #[command(after_help = "A cluster also needs the same LOCKSTEP_CLUSTER_SECRET in the environment of every node.")]
 pub(super) struct ServeOptions {
+    /// A TOML file, with a section [plugins.NAME] for each plugin that has settings
+    #[arg(long, env = "LOCKSTEP_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
     /// This node's name
     #[arg(long, env = "LOCKSTEP_NODE", value_name = "NAME", default_value = "lockstep", value_parser = node_name)]
     node: String,
@@ -26,7 +30,7 @@ pub(super) struct ServeOptions {
     pub http_addr: String,
     /// Where the other members connect [default: this node's address in --peers]
     #[arg(long, env = "LOCKSTEP_PEER_ADDR", value_name = "HOST:PORT", value_parser = address, requires = "peers")]
-    pub peer_addr: Option<String>,
+    peer_addr: Option<String>,
     /// Every member of the cluster, this node included
     #[arg(long, env = "LOCKSTEP_PEERS", value_name = "NAME=HOST:PORT,...", value_delimiter = ',', value_parser = member)]
     peers: Vec<Member>,
@@ -49,8 +53,9 @@ pub(super) struct ServeOptions {
 }
 
 impl ServeOptions {
-    pub fn settings(&self) -> Result<Settings, Complaint> {
-        let settings = Settings {
+    pub fn builder(&self) -> Result<Builder, Complaint> {
+        let mut builder = Broker::builder().data_dir(&self.data_dir).amqp_addr(&self.amqp_addr);
+        builder.settings = Settings {
             cluster: if self.peers.is_empty() { None } else { Some(self.cluster()?) },
             message_bytes_max: self.max_message_size.try_into()?,
             node_timeout: self.node_timeout,
@@ -58,8 +63,8 @@ impl ServeOptions {
             memory_max: self.memory_limit,
             ..Settings::new(&self.node, &self.data_dir)
         };
-        settings.check()?;
-        Ok(settings)
+        builder.settings.check()?;
+        Ok(self.peer_addr.iter().fold(builder, Builder::peer_addr))
     }
 
     fn cluster(&self) -> Result<Cluster, Complaint> {

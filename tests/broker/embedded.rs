@@ -18,7 +18,7 @@ async fn with_queue(bodies: &[&str]) -> (Broker, Channel) {
     (broker, channel)
 }
 
-async fn drain(channel: &Channel, queue: &str) -> Vec<String> {
+pub async fn drain(channel: &Channel, queue: &str) -> Vec<String> {
     let mut bodies = Vec::new();
     while let Some(delivery) = channel.get(queue).await.unwrap() {
         bodies.push(String::from_utf8_lossy(delivery.body()).into());

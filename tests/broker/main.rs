@@ -9,6 +9,7 @@ mod dead_letters;
 mod embedded;
 mod limits;
 mod messaging;
+mod plugins;
 mod process;
 mod raw;
 mod routing;

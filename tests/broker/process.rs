@@ -19,6 +19,7 @@ pub struct Node {
     pub peers: Option<String>,
     pub secret: String,
     pub flags: Vec<String>,
+    pub program: PathBuf,
     directory: TempDir,
     process: Option<Child>,
 }
@@ -36,7 +37,11 @@ pub fn free_address() -> String {
 }
 
 pub fn lockstep() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_lockstep"));
+    isolated(env!("CARGO_BIN_EXE_lockstep").as_ref())
+}
+
+fn isolated(program: &Path) -> Command {
+    let mut command = Command::new(program);
     command.env_clear().env("LOCKSTEP_PEERS", "");
     command
 }
@@ -50,6 +55,7 @@ impl Node {
             peers: None,
             secret: "a secret for tests".into(),
             flags: Vec::new(),
+            program: env!("CARGO_BIN_EXE_lockstep").into(),
             directory: TempDir::new().unwrap(),
             process: None,
         }
@@ -88,7 +94,7 @@ impl Node {
     }
 
     pub fn command(&self) -> Command {
-        let mut command = lockstep();
+        let mut command = isolated(&self.program);
         command.args(["serve", "--node", &self.name, "--amqp-addr", &self.amqp]).args(&self.flags);
         command.env("LOCKSTEP_HTTP_ADDR", &self.http).env("LOCKSTEP_DATA_DIR", self.data_dir());
         if let Some(peers) = &self.peers {

@@ -167,6 +167,11 @@ pub fn declare(queue: &str, passive: bool, arguments: Table) -> Method {
     Method::QueueDeclare { queue: queue.into(), passive, durable: true, exclusive, auto_delete, no_wait, arguments }
 }
 
+pub fn declare_exchange(name: &str, kind: &str, arguments: Table) -> Method {
+    let ([passive, auto_delete, internal, no_wait], exchange, kind) = ([false; 4], name.into(), kind.into());
+    Method::ExchangeDeclare { exchange, kind, passive, durable: true, auto_delete, internal, no_wait, arguments }
+}
+
 pub fn consume(queue: &str, no_ack: bool) -> Method {
     let ([no_local, exclusive, no_wait], arguments) = ([false; 3], Table::default());
     Method::BasicConsume {

@@ -1,7 +1,7 @@
 //! Random clients under random faults.
 
 use crate::faults::Nemesis;
-use crate::workload::{EVERY_ROLE, Workload};
+use crate::workload::{EVERY_ROLE, Workload, world_with_plugin};
 use crate::world::{World, log};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -9,7 +9,8 @@ const SEEDS_DEFAULT: &str = "0..24";
 
 /// Gives what was logged, which ends with a summary of all that the clients saw.
 fn run(seed: u64) -> Vec<String> {
-    let mut world = World::new([3, 3, 1, 3, 5, 3][seed as usize % 6], seed);
+    let build = if seed.is_multiple_of(5) { world_with_plugin } else { World::new };
+    let mut world = build([3, 3, 1, 3, 5, 3][seed as usize % 6], seed);
     let mut workload = Workload::begin(&mut world, EVERY_ROLE);
     let mut nemesis = Nemesis::new(&mut world);
     world.step_millis = 1..=[10, 20, 40][world.random.usize(..3)];

@@ -35,6 +35,8 @@ pub(crate) enum Input {
     },
     /// Gets a reply once all before it has been applied.
     Barrier,
+    /// Asks for the lease of this name.
+    Claim(Name),
     /// The client sent something for which the channel must be closed, in its turn.
     Refuse(Fault, MethodId),
 }
@@ -51,6 +53,8 @@ pub(crate) enum Output {
         /// To be dropped once the client has taken them.
         credit: Option<Guard>,
     },
+    /// The epoch of a lease that was claimed, unless another holds it.
+    Lease(Option<u64>),
     /// In place of a reply, or ahead of a nack, for a client that outlives its errors.
     Declined {
         fault: Fault,
@@ -90,14 +94,22 @@ pub(crate) struct Login {
     pub hears_blocks: bool,
     /// It expects `basic.qos` to change the consumers that are running, and not only later ones.
     pub resizes_consumers: bool,
-    pub outlives_errors: bool,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    User,
+    /// The one in which the broker is embedded. It needs no permissions, and its channels outlive their errors.
+    Application,
+    /// The same, and nothing intercepts its publishes, since a hook that published would wait for itself.
+    Plugin,
 }
 
 impl Login {
-    /// The application in which the broker is embedded.
-    pub fn of_application(virtual_host: Name) -> Self {
-        let [hears_cancels, hears_blocks, resizes_consumers, outlives_errors] = [true, false, false, true];
-        Self { user: Name::default(), virtual_host, hears_cancels, hears_blocks, resizes_consumers, outlives_errors }
+    pub fn of_handle(virtual_host: Name, role: Role) -> Self {
+        let [hears_cancels, hears_blocks, resizes_consumers] = [true, false, false];
+        Self { user: Name::default(), virtual_host, hears_cancels, hears_blocks, resizes_consumers, role }
     }
 }
 

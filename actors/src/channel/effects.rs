@@ -72,6 +72,7 @@ impl Channel {
                 Method::TxCommitOk
             }
             (Reply::CommittedAtOnce(_), _) => Method::TxCommitOk,
+            (Reply::Lease, Answer::Lease(epoch)) => return self.outbox.push(Item::Lease(epoch)),
             (Reply::QueuePurged, Answer::Removed(messages)) => Method::QueuePurgeOk { messages },
             (Reply::QueueDeleted, Answer::Removed(messages)) => Method::QueueDeleteOk { messages },
             (Reply::Consuming(id), Answer::Consuming(queue)) => {

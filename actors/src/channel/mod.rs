@@ -5,6 +5,7 @@
 mod client;
 mod consumers;
 mod effects;
+mod gate;
 mod outbox;
 mod presentation;
 mod replies;
@@ -94,6 +95,7 @@ enum Reply {
     Committed(Vec<Bytes>),
     /// With the deliveries that go back to their queues if the commit is declined.
     CommittedAtOnce(Vec<settle::Unacked>),
+    Lease,
     QueueDeclared,
     QueuePurged,
     QueueDeleted,
@@ -125,13 +127,10 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
     let supervisor = client.replica.supervisors.channel.clone();
     spawn(Some(&supervisor), move |myself| {
         client.replica.attach_channel(id, myself.clone());
+        let outlives_errors = client.login.role != Role::User;
+        let sender = Sender { channel: id, connection: client.id, confirms: false, outlives_errors };
         Channel {
-            submission: submission::Submission::new(Sender {
-                channel: id,
-                connection: client.id,
-                confirms: false,
-                outlives_errors: client.login.outlives_errors,
-            }),
+            submission: submission::Submission::new(sender, gate::GateHandle::start(&client, &myself, sender)),
             replies: client.requests.take(0),
             state: State::Open,
             awaiting: VecDeque::new(),
@@ -167,7 +166,7 @@ impl Behaviour for Channel {
             ToChannel::Dismissed => return self.myself.stop(None),
         }
         self.write_outbox();
-        self.submission.submit(&self.client.replica);
+        self.submission.submit(&self.client);
         self.replies.resize(self.awaiting.len() * REPLY_BYTES + self.outbox.reply_bytes());
         let is_abandoned = self.state != State::Open && self.client.inbox.is_closed();
         if self.state == State::Closed && self.outbox.is_empty() || is_abandoned {
@@ -191,6 +190,11 @@ impl Channel {
             Input::Barrier => {
                 self.submission.question(ChannelCommand::Barrier);
                 return self.awaiting.push_back(Awaited::of(Reply::Fixed(Method::BasicQosOk)));
+            }
+            Input::Claim(name) => {
+                self.is_known_to_machine = true;
+                self.submission.question(ChannelCommand::Claim(name));
+                return self.awaiting.push_back(Awaited::of(Reply::Lease));
             }
             Input::Refuse(fault, method) => (Err(fault), method),
             Input::Method(method) => {
@@ -226,7 +230,7 @@ impl Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         self.close();
-        self.submission.submit(&self.client.replica);
+        self.submission.submit(&self.client);
         self.client.replica.detach_channel(self.id);
     }
 }

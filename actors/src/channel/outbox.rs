@@ -31,6 +31,7 @@ pub(super) enum Item {
         is_taken: bool,
     },
     Returned(Bytes),
+    Lease(Option<u64>),
     Declined {
         fault: Fault,
         publishing: bool,
@@ -185,6 +186,7 @@ impl Channel {
     fn write_item(&mut self, item: Item, parcel: &mut Parcel, room: usize) -> Option<Item> {
         let output = match item {
             Item::Method(method) => Output::Method(method),
+            Item::Lease(epoch) => Output::Lease(epoch),
             Item::Declined { fault, publishing } => Output::Declined { fault, publishing },
             Item::Outcomes { count, is_taken } => {
                 self.outbox.last_confirmed += count;
@@ -207,7 +209,7 @@ impl Channel {
             Item::Returned(stored) => {
                 let stored = present(stored, None);
                 let (exchange, routing_key) = address(&stored);
-                let (code, text) = (Code::NoRoute as u16, Code::NoRoute.word().into());
+                let (code, text) = (Code::NoRoute.number(), Code::NoRoute.word().into());
                 parcel.bytes += stored.len();
                 Output::Content(Method::BasicReturn { code, text, exchange, routing_key }, stored)
             }

@@ -60,8 +60,9 @@ impl Channel {
                 arguments,
                 ..
             } => {
+                let has_plugin = self.client.context.plugins.exchange_type(&kind).is_some();
                 let definition = ExchangeDefinition { kind, durable, auto_delete, internal, arguments };
-                (DeclareExchange { name, definition }, Reply::Fixed(Method::ExchangeDeclareOk), no_wait)
+                (DeclareExchange { name, definition, has_plugin }, Reply::Fixed(Method::ExchangeDeclareOk), no_wait)
             }
             Method::ExchangeDelete { exchange: name, if_unused, no_wait } => {
                 (DeleteExchange { name, if_unused }, Reply::Fixed(Method::ExchangeDeleteOk), no_wait)

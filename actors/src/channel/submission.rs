@@ -1,13 +1,14 @@
 //! The records that a channel has made since it last submitted any. This is its one path to the log.
 
-use super::settle::Unacked;
-use crate::replication::{Batch, Replica};
+use super::{Client, gate::GateHandle, settle::Unacked};
+use crate::replication::Batch;
 use lockstep_protocol::Epoch;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender, Settlement, put_command, put_sender, put_transaction};
 use std::collections::BTreeMap;
 
 pub(super) struct Submission {
     sender: Sender,
+    gate: Option<GateHandle>,
     batch: Batch,
     /// The records after the batch's last part.
     records: Vec<u8>,
@@ -38,9 +39,10 @@ impl Settlements {
 }
 
 impl Submission {
-    pub fn new(sender: Sender) -> Self {
+    pub fn new(sender: Sender, gate: Option<GateHandle>) -> Self {
         Self {
             sender,
+            gate,
             batch: Batch::default(),
             records: Vec::new(),
             is_sender_stated: false,
@@ -92,7 +94,7 @@ impl Submission {
         self.batch.guards.push(Box::new(guard));
     }
 
-    pub fn submit(&mut self, replica: &Replica) {
+    pub fn submit(&mut self, client: &Client) {
         if !self.settlements.0.is_empty() {
             self.next_record();
         }
@@ -100,8 +102,10 @@ impl Submission {
         if !self.records.is_empty() {
             batch.parts.push(std::mem::take(&mut self.records));
         }
-        if !batch.parts.is_empty() {
-            replica.submit(batch);
+        match &self.gate {
+            _ if batch.parts.is_empty() => {}
+            Some(gate) => gate.submit(client, batch),
+            None => client.replica.submit(batch),
         }
         self.is_sender_stated = false;
     }

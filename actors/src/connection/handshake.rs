@@ -2,7 +2,7 @@
 
 use super::End;
 use super::socket::{Incoming, Outgoing};
-use crate::channel::Login;
+use crate::channel::{Login, Role};
 use crate::replication::Replica;
 use crate::{auth, context::Context};
 use lockstep_protocol::amqp091::{Method, MethodId, PROTOCOL_HEADER, Table, TableRef};
@@ -70,7 +70,8 @@ async fn negotiate(
         other => return Err(unexpected("connection.start-ok", &other)),
     };
     let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| not_serving(context))?;
-    auth::check(&registry, &user, &password, remote.ip())
+    auth::authenticate(context, &registry, &user, &password, remote)
+        .await
         .map_err(|refusal| Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")))?;
 
     let (channel_max, frame_max, heartbeat) = (CHANNELS_MAX, FRAME_BYTES_MAX, HEARTBEAT_SECONDS);
@@ -87,6 +88,9 @@ async fn negotiate(
     };
     let missing = || End::Fault(Code::NotAllowed.because(format!("vhost {virtual_host} not found")), MethodId(10, 40));
     let group = *registry.virtual_hosts.get(&virtual_host).ok_or_else(missing)?;
+    auth::authorize_virtual_host(context, &user, &virtual_host)
+        .await
+        .map_err(|refusal| End::Fault(Code::NotAllowed.because(refusal.to_string()), MethodId(10, 40)))?;
     let replica = timeout(SERVICE_TIMEOUT, context.led_replica(group)).await.map_err(|_| not_serving(context))?;
     outgoing.put(0, &Method::ConnectionOpenOk);
     Ok(Opened { replica, login: login(user, virtual_host, &properties), tuning })
@@ -123,7 +127,7 @@ fn login(user: Name, virtual_host: Name, properties: &Table) -> Login {
     let product = properties.get("product").and_then(|value| value.as_string());
     let resizes_consumers = product == Some(b"py-amqp");
     let (hears_cancels, hears_blocks) = (has("consumer_cancel_notify"), has("connection.blocked"));
-    Login { user, virtual_host, hears_cancels, hears_blocks, resizes_consumers, outlives_errors: false }
+    Login { user, virtual_host, hears_cancels, hears_blocks, resizes_consumers, role: Role::User }
 }
 
 fn credentials(mechanism: &Name, response: &[u8]) -> Result<(Name, Vec<u8>), Fault> {

@@ -8,6 +8,7 @@ mod socket;
 
 use crate::channel::{Client, ToClient};
 use crate::context::Context;
+use crate::plugins::Presence;
 use crate::runtime::{Budget, spawn_listener};
 use crate::{Acceptor, Socket};
 use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, MethodId};
@@ -89,6 +90,7 @@ async fn serve(context: Arc<Context>, Socket { reader, writer, remote }: Socket)
     let end = match Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, remote)).await {
         Err(end) => end,
         Ok(handshake::Opened { replica, login, tuning }) => {
+            let _presence = Presence::begin(context.clone(), replica.group, login.user.clone(), remote);
             let (client, inbox) = Client::attach(context, replica.clone(), login);
             let (channels, touched) = Default::default();
             let (is_held_up, is_told_blocked, silent_pulses) = Default::default();
@@ -149,7 +151,7 @@ async fn take_leave(end: End, incoming: &mut Incoming, outgoing: &mut Outgoing) 
         End::ClosedByClient => Ok(outgoing.send(&Method::ConnectionCloseOk).await?),
         End::Fault(fault, MethodId(class, method)) => {
             let close =
-                Method::ConnectionClose { code: fault.code as u16, text: output::reply_text(&fault), class, method };
+                Method::ConnectionClose { code: fault.code.number(), text: output::reply_text(&fault), class, method };
             outgoing.send(&close).await?;
             // Closing a socket with unread input resets it, and the client might never learn why.
             match incoming.skip_to_close().await? {

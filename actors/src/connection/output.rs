@@ -28,7 +28,7 @@ impl Connection {
                 put_method(out, channel, &method);
                 put_content(out, channel, message.properties, message.body, frame_max);
             }
-            Output::Declined { .. } => unreachable!("a socket's errors close its channel"),
+            Output::Declined { .. } | Output::Lease(_) => unreachable!("only a handle is sent these"),
             Output::Deliveries { consumer, first_tag, messages, credit } => {
                 self.outgoing.guards.extend(credit);
                 for ((stored, redelivered), tag) in messages.iter().zip(first_tag..) {
@@ -49,7 +49,7 @@ impl Connection {
             Ending::Failed(fault, method) if fault.code.closes_connection() => return Err(End::Fault(fault, method)),
             Ending::Failed(fault, MethodId(class, method)) => {
                 tracing::info!("closing channel {channel} of {}: {fault}", self.remote);
-                let close = Method::ChannelClose { code: fault.code as u16, text: reply_text(&fault), class, method };
+                let close = Method::ChannelClose { code: fault.code.number(), text: reply_text(&fault), class, method };
                 self.outgoing.put(channel, &close);
                 self.channels.insert(channel, Slot::Failed);
             }

@@ -180,6 +180,22 @@ impl Channel {
         if is_in_order { Ok(()) } else { Err(error) }
     }
 
+    /// Gives the lease's epoch, unless another channel holds it.
+    pub(crate) async fn claim(&self, name: Name) -> Result<Option<u64>, Error> {
+        match self.ask_for(Input::Claim(name)).await? {
+            Output::Lease(epoch) => Ok(epoch),
+            _ => unreachable!("a claim gets its own reply"),
+        }
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.session().error().is_some()
+    }
+
+    pub(crate) async fn ended(&self) {
+        self.session().end.wait(|end| end.as_ref().map(drop)).await;
+    }
+
     pub(super) fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -187,11 +203,12 @@ impl Channel {
     pub(super) async fn wait_to_publish(&self) -> Result<(), Error> {
         // A publisher that never has to wait must still let the actors run.
         tokio::task::consume_budget().await;
-        let (context, replica) = (&self.session().context, &self.session().replica);
-        while context.alarms.reason().is_some() || !replica.publish_budget.has_room() {
+        let Session { context, replica, requests, .. } = self.session();
+        while context.alarms.reason().is_some() || !replica.publish_budget.has_room() || !requests.has_room() {
             let may_publish = async {
                 context.alarms.cleared().await;
                 replica.publish_budget.wait_for_room().await;
+                requests.wait_for_room().await;
             };
             tokio::select! {
                 biased;

@@ -11,7 +11,7 @@ pub enum Error {
     /// There is no such queue or exchange.
     #[error("{0}")]
     NotFound(String),
-    /// The name is reserved, the exchange is internal, or the queue has an exclusive consumer.
+    /// The name is reserved, the exchange is internal, the queue has an exclusive consumer, or a plugin refused it.
     #[error("{0}")]
     Forbidden(String),
     /// The queue is exclusive to another channel or connection.
@@ -26,6 +26,9 @@ pub enum Error {
     /// The message was [mandatory](super::Message::mandatory), and no queue took it.
     #[error("no queue took the message")]
     Unroutable,
+    /// A plugin that had to see it failed or took too long. It was not done, and may be tried again.
+    #[error("{0}")]
+    Unavailable(String),
     /// The channel is closed. What was under way may or may not have been done.
     #[error("the channel is closed: {0}")]
     Closed(String),
@@ -37,6 +40,7 @@ impl Error {
             Code::NotFound => Self::NotFound(cause),
             Code::AccessRefused => Self::Forbidden(cause),
             Code::ResourceLocked => Self::Locked(cause),
+            Code::ResourceError => Self::Unavailable(cause),
             _ => Self::Invalid(cause),
         }
     }

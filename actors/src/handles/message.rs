@@ -3,7 +3,7 @@
 use super::{Error, Value, short};
 use crate::channel::Client;
 use bytes::Bytes;
-use lockstep_protocol::amqp091::{Properties, Property};
+use lockstep_protocol::amqp091::{Properties, Property, Table};
 use lockstep_protocol::log::{self, Past, put_publish};
 use std::time::Duration;
 
@@ -47,6 +47,12 @@ impl Message {
         &self.body
     }
 
+    /// Replaces the body, and keeps the properties.
+    #[must_use]
+    pub fn with_body(self, body: impl Into<Bytes>) -> Self {
+        Self { body: body.into(), ..self }
+    }
+
     /// Makes its confirm fail with [`Error::Unroutable`] if no queue takes it. A transaction ignores this.
     #[must_use]
     pub fn mandatory(self) -> Self {
@@ -68,6 +74,13 @@ impl Message {
     pub fn with_header(self, name: &str, value: impl Into<Value>) -> Self {
         let headers = value.into().set_in(self.parsed().headers(), name);
         self.with(Property::Headers, headers.as_ref().map(|headers| headers.view().as_bytes()).map_err(Error::clone))
+    }
+
+    /// Removes a header.
+    #[must_use]
+    pub fn without_header(self, name: &str) -> Self {
+        let others: Table = self.parsed().headers().iter().filter(|(other, _)| *other != name.as_bytes()).collect();
+        self.with(Property::Headers, Ok(others.view().as_bytes()))
     }
 
     /// The priority, which is zero if there is none.
@@ -108,11 +121,11 @@ impl Message {
         }
     }
 
-    pub(super) fn stored_in(stored: &Bytes, parsed: &log::Message) -> Self {
+    pub(crate) fn stored_in(stored: &Bytes, parsed: &log::Message) -> Self {
         Self { properties: stored.slice_ref(parsed.properties), ..Self::new(stored.slice_ref(parsed.body)) }
     }
 
-    /// Checks it as a socket's would be checked, and gives what writes its record.
+    /// Gives what writes its record.
     pub(super) fn record<'a>(
         &'a self,
         client: &Client,
@@ -120,6 +133,17 @@ impl Message {
         key: &'a str,
         may_return: bool,
     ) -> Result<impl FnOnce(&mut Vec<u8>) + use<'a>, Error> {
+        let message = self.addressed(client, exchange.as_bytes(), key.as_bytes())?;
+        Ok(move |out: &mut Vec<u8>| put_publish(out, self.is_mandatory && may_return, &message))
+    }
+
+    /// Checks it as a socket's would be checked.
+    pub(crate) fn addressed<'a>(
+        &'a self,
+        client: &Client,
+        exchange: &'a [u8],
+        key: &'a [u8],
+    ) -> Result<log::Message<'a>, Error> {
         if let Some(mistake) = &self.mistake {
             return Err(Error::clone(mistake));
         }
@@ -131,9 +155,7 @@ impl Message {
         // The application is trusted with any user-id, so that it can pass a client's message on.
         client.vet(&self.parsed().with(Property::UserId, None), self.body.len() as u64).map_err(Error::of)?;
         let (exchange, routing_key) = (short("the exchange's name", exchange)?, short("the routing key", key)?);
-        let message =
-            log::Message { past: Past::None, exchange, routing_key, properties: &self.properties, body: &self.body };
-        Ok(move |out: &mut Vec<u8>| put_publish(out, self.is_mandatory && may_return, &message))
+        Ok(log::Message { past: Past::None, exchange, routing_key, properties: &self.properties, body: &self.body })
     }
 }
 

@@ -33,7 +33,9 @@ const VIRTUAL_HOST: &str = "/";
 #[derive(Clone)]
 pub struct Opener {
     pub(crate) context: Arc<Context>,
+    /// The actor with which the channels end.
     pub(crate) root: ActorCell,
+    pub(crate) is_plugin: bool,
 }
 
 impl Opener {
@@ -56,9 +58,9 @@ impl Opener {
 }
 
 /// AMQP would cut a longer one short, and so name something else.
-fn short<'a>(what: &str, text: &'a str) -> Result<&'a [u8], Error> {
-    match text.len() {
-        0..=255 => Ok(text.as_bytes()),
+fn short<'a>(what: &str, text: &'a (impl AsRef<[u8]> + ?Sized)) -> Result<&'a [u8], Error> {
+    match text.as_ref().len() {
+        0..=255 => Ok(text.as_ref()),
         length => Err(Error::Invalid(format!("{what} is {length} bytes long, and the limit is 255"))),
     }
 }

@@ -4,9 +4,9 @@
 
 use super::confirm::{Confirm, Unconfirmed};
 use super::{Error, Opener, VIRTUAL_HOST};
-use crate::channel::{ChannelHandle, Client, Ending, Input, Login, Output, ToClient};
+use crate::channel::{ChannelHandle, Client, Ending, Input, Login, Output, Role, ToClient};
 use crate::replication::Replica;
-use crate::runtime::{Guard, Watched, spawn_task};
+use crate::runtime::{Budget, Guard, Watched, spawn_task};
 use bytes::Bytes;
 use lockstep_protocol::{Name, amqp091::Method};
 use parking_lot::{Mutex, MutexGuard};
@@ -23,6 +23,8 @@ const REQUEST_BYTES: usize = 128;
 pub(super) struct Session {
     pub context: Arc<crate::context::Context>,
     pub replica: Arc<Replica>,
+    /// It fills up only behind a plugin that is slow.
+    pub requests: Budget,
     state: Mutex<State>,
     has_input: Notify,
     /// Why the channel is over, and whether all that was asked of it was applied first.
@@ -66,12 +68,15 @@ struct Farewell(Arc<Session>, Error, bool);
 
 impl Session {
     pub fn open(opener: &Opener, replica: Arc<Replica>) -> Arc<Self> {
-        let login = Login::of_application(VIRTUAL_HOST.into());
+        let login =
+            Login::of_handle(VIRTUAL_HOST.into(), if opener.is_plugin { Role::Plugin } else { Role::Application });
         let (client, inbox) = Client::attach(opener.context.clone(), replica.clone(), login);
+        let requests = client.requests.clone();
         let state = State { open: Some((client.open_channel(1), client)), ..State::default() };
         let session = Arc::new(Self {
             context: opener.context.clone(),
             replica,
+            requests,
             state: state.into(),
             has_input: Notify::new(),
             end: Watched::default(),

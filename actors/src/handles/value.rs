@@ -69,7 +69,7 @@ impl Value {
         }
     }
 
-    pub(super) fn read_table(table: TableRef) -> Vec<(String, Self)> {
+    pub(crate) fn read_table(table: TableRef) -> Vec<(String, Self)> {
         table.iter().map(|(name, value)| (String::from_utf8_lossy(name).into(), Self::read(value))).collect()
     }
 

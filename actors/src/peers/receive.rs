@@ -18,7 +18,7 @@ struct Hangup<'a>(&'a Context, NodeId);
 impl Drop for Hangup<'_> {
     fn drop(&mut self) {
         // An absent node's disk is no reason to block anybody. If it is there, its next ping says so again.
-        self.0.alarms.set(self.1, Alarms::default());
+        crate::alarms::note(self.0, self.1, Alarms::default());
     }
 }
 

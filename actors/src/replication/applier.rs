@@ -5,6 +5,7 @@ use super::raft::ToRaft;
 use super::{Replica, registry};
 use crate::channel::{ToChannel, ToClient};
 use crate::context::Context;
+use crate::plugins::EventKind;
 use crate::runtime::{Address, Behaviour, spawn};
 use lockstep_protocol::log::Entry;
 use lockstep_protocol::machine::{Effects, Machine, Notice};
@@ -111,7 +112,7 @@ impl Applier {
 
     fn apply(&mut self, entry: &Entry) {
         self.machine.apply(entry, &mut self.effects);
-        let keeper = &self.replica.actors().keeper;
+        let (keeper, plugins, group) = (&self.replica.actors().keeper, &self.context.plugins, Some(self.replica.group));
         let mut is_news = !entry.data.is_empty();
         for notice in self.effects.notices.drain(..) {
             match notice {
@@ -130,7 +131,10 @@ impl Applier {
                 }
                 Notice::StaleSettlement { count } => {
                     tracing::warn!("dropped {count} stale acks: their messages had been taken back after a timeout");
+                    plugins.announce(group, || EventKind::StaleAcks { count });
                 }
+                Notice::Topology(change) => plugins.announce(group, || EventKind::of(change)),
+                Notice::Vacancy => plugins.vacancies.update(|count| *count += 1),
                 Notice::ExclusiveQueueLost { connection, queue } => {
                     if let Some(inbox) = self.replica.clients.lock().connections.get(&connection) {
                         let cause = format!("exclusive queue '{queue}' was deleted while this node was cut off");
@@ -165,6 +169,7 @@ impl Applier {
             }
         } else if self.context.directory.read(|directory| directory.registry.as_deref() != Some(registry)) {
             self.context.directory.update(|directory| directory.registry = Some(Arc::new(registry.clone())));
+            self.context.plugins.on_registry();
         }
     }
 

@@ -5,6 +5,7 @@ use super::raft::ToRaft;
 use super::transfer::{self, Answer, Need};
 use super::{Replica, verdict::Tally};
 use crate::context::Context;
+use crate::plugins::EventKind;
 use crate::runtime::{Address, Behaviour, Exit, spawn, spawn_task};
 use lockstep_protocol::log::GroupCommand;
 use lockstep_protocol::{Digest, NodeId, machine::Machine};
@@ -214,6 +215,9 @@ impl Keeper {
         for node in round.tally.dissenters().filter(|node| round.named.insert(*node)) {
             tracing::error!("node {} has diverged in group {group} by entry {index}", self.context.name_of(node));
             self.replica.status.lock().mismatches += 1;
+            self.context
+                .plugins
+                .announce(Some(group), || EventKind::Diverged { node: self.context.name_of(node).into() });
         }
         let Some(verdict) = round.tally.verdict() else { return Ok(()) };
         let Some(candidate) = round.candidate.take() else { return Ok(()) };

@@ -1,26 +1,34 @@
 //! The real world.
 
-use super::{Acceptor, BoxFuture, Platform, Socket};
+use super::{Acceptor, BoxFuture, Platform, Socket, threads::Threads};
 use parking_lot::Mutex;
-use std::{io, time::SystemTime};
+use std::io;
+use std::time::{Duration, SystemTime};
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::net::{TcpListener, TcpStream};
 
-#[derive(Default)]
+/// How long a stopping node waits for a plugin's code. Nothing can end a thread that is stuck in it.
+const PLUGIN_PATIENCE: Duration = Duration::from_secs(1);
+
 pub struct OsPlatform {
     system: Mutex<System>,
-    threads: super::threads::Threads,
+    disk_threads: Threads,
+    plugin_threads: Threads,
+}
+
+impl Default for OsPlatform {
+    fn default() -> Self {
+        let [disk_threads, plugin_threads] = ["lockstep-disk", "lockstep-plugin"].map(Threads::named);
+        Self { system: Mutex::default(), disk_threads, plugin_threads }
+    }
 }
 
 impl OsPlatform {
     /// For when the node has been shut down.
     pub async fn join_threads(&self) {
-        for thread in self.threads.stop() {
-            // Joining at once could block the caller's runtime for as long as a job takes.
-            while !thread.is_finished() {
-                tokio::time::sleep(std::time::Duration::from_millis(1)).await;
-            }
-            let _ = thread.join();
+        self.disk_threads.join().await;
+        if tokio::time::timeout(PLUGIN_PATIENCE, self.plugin_threads.join()).await.is_err() {
+            tracing::warn!("a plugin's hook is still blocking a thread, which is left behind");
         }
     }
 }
@@ -40,11 +48,15 @@ impl Platform for OsPlatform {
             job();
             drop(guard);
         });
-        match self.threads.run(job) {
+        match self.disk_threads.run(job) {
             Ok(()) => Box::pin(async { drop(done.await) }),
             // Only an actor that is about to be killed can still ask.
             Err(_) => Box::pin(std::future::pending()),
         }
+    }
+
+    fn run_plugin(&self, job: Box<dyn FnOnce() + Send>) {
+        let _ = self.plugin_threads.run(job);
     }
 
     fn connect(&self, address: &str) -> BoxFuture<'static, io::Result<Socket>> {

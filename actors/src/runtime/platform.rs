@@ -22,6 +22,8 @@ pub trait Platform: Send + Sync {
     fn fill_random(&self, bytes: &mut [u8]);
     /// Runs a job that may wait for the disk, and resolves when it is done.
     fn run_blocking(&self, job: Box<dyn FnOnce() + Send>) -> BoxFuture<'static, ()>;
+    /// Runs a plugin's code, which may never return.
+    fn run_plugin(&self, job: Box<dyn FnOnce() + Send>);
     fn connect(&self, address: &str) -> BoxFuture<'static, io::Result<Socket>>;
     /// The bytes of memory that this process has resident.
     fn memory_used(&self) -> u64;

@@ -1,4 +1,4 @@
-//! Threads for jobs that wait for the disk. tokio's would outlive a broker that shares the application's runtime.
+//! Threads for jobs that may block. tokio's would outlive a broker that shares the application's runtime.
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::collections::VecDeque;
@@ -9,8 +9,7 @@ const THREADS_MAX: usize = 64;
 
 type Job = Box<dyn FnOnce() + Send>;
 
-#[derive(Default)]
-pub(super) struct Threads(Arc<Shared>);
+pub(super) struct Threads(Arc<Shared>, &'static str);
 
 #[derive(Default)]
 struct Shared {
@@ -27,6 +26,10 @@ struct State {
 }
 
 impl Threads {
+    pub fn named(name: &'static str) -> Self {
+        Self(Arc::default(), name)
+    }
+
     /// Gives the job back once the threads have been stopped.
     pub fn run(&self, job: Job) -> Result<(), Job> {
         let mut state = self.0.state.lock();
@@ -36,7 +39,7 @@ impl Threads {
         state.jobs.push_back(job);
         if state.idle < state.jobs.len() && state.threads.len() < THREADS_MAX {
             let shared = self.0.clone();
-            match std::thread::Builder::new().name("lockstep-disk".into()).spawn(move || shared.work()) {
+            match std::thread::Builder::new().name(self.1.into()).spawn(move || shared.work()) {
                 Ok(thread) => state.threads.push(thread),
                 Err(error) => assert!(!state.threads.is_empty(), "cannot start a thread: {error}"),
             }
@@ -46,8 +49,18 @@ impl Threads {
         Ok(())
     }
 
+    pub async fn join(&self) {
+        for thread in self.stop() {
+            // Joining at once could block the caller's runtime for as long as a job takes.
+            while !thread.is_finished() {
+                tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+            }
+            let _ = thread.join();
+        }
+    }
+
     /// The threads end when they have done the jobs that are left.
-    pub fn stop(&self) -> Vec<JoinHandle<()>> {
+    fn stop(&self) -> Vec<JoinHandle<()>> {
         let mut state = self.0.state.lock();
         state.is_stopping = true;
         self.0.has_news.notify_all();

@@ -2,7 +2,7 @@
 
 use super::{Policy, PolicyKind};
 use crate::amqp091::Table;
-use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Incarnation, Name, NodeId, QueueId};
+use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -88,6 +88,8 @@ pub enum ChannelCommand {
     DeclareExchange {
         name: Name,
         definition: ExchangeDefinition,
+        /// The channel's node has a plugin for its type.
+        has_plugin: bool,
     },
     CheckExchange(Name),
     DeleteExchange {
@@ -123,6 +125,8 @@ pub enum ChannelCommand {
     },
     /// Does nothing but get an answer, which shows that all before it has been applied.
     Barrier,
+    /// Asks for the lease of this name, which the channel then holds until it is closed or its node is lost.
+    Claim(Name),
     Settle(Settlement),
     /// Brings back a consumer whose epoch was retired while its channel lived on.
     Restore {
@@ -136,6 +140,13 @@ pub enum ChannelCommand {
     /// Stands in the order of confirms for a direct reply, which is not in the log.
     Confirm,
     Close,
+    /// Stands in the order of confirms for a publish that a plugin refused.
+    Nack,
+    /// Stands for a publish, a transaction or a question that a plugin refused, and fails as that would have.
+    Refuse {
+        fault: Fault,
+        publishing: bool,
+    },
 }
 
 /// Zero is no limit.

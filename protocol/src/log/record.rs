@@ -4,14 +4,15 @@
 //! Everything else is a [`Command`] in rkyv.
 
 use super::{Command, Message, MessageRef, Past};
-use crate::archive::{Cursor, Decode, Encode, Malformed, put_long, put_long_with};
-use crate::{ChannelId, ConnectionId};
+use crate::archive::{Cursor, Decode, Encode, Malformed, put_long, put_long_with, put_short};
+use crate::{ChannelId, ConnectionId, Name};
 
 const SENDER: u8 = 1;
 const PUBLISH: u8 = 2;
 const COMMAND: u8 = 3;
 const TRANSACTION: u8 = 4;
 const DEAD_LETTER: u8 = 5;
+const ROUTED_PUBLISH: u8 = 6;
 
 const HEADER_LEN: usize = 5;
 
@@ -33,6 +34,19 @@ pub struct Publish<'a> {
     /// The message's encoding, and where that begins in the proposal.
     pub stored: &'a [u8],
     pub offset: u32,
+    /// The queues that a plugin's exchange chose.
+    pub chosen: Option<QueueNames<'a>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct QueueNames<'a>(Cursor<'a>);
+
+impl<'a> Iterator for QueueNames<'a> {
+    type Item = &'a [u8];
+
+    fn next(&mut self) -> Option<&'a [u8]> {
+        self.0.short().ok()
+    }
 }
 
 impl Publish<'_> {
@@ -86,10 +100,11 @@ impl<'a> Records<'a> {
         self.offset = start + payload.len();
         let mut fields = Cursor(payload);
         Ok(match kind {
-            PUBLISH => {
+            PUBLISH | ROUTED_PUBLISH => {
                 let mandatory = fields.u8()? != 0;
-                let (stored, offset) = (fields.0, start as u32 + 1);
-                Record::Publish(Publish { mandatory, message: Message::parse(stored)?, stored, offset })
+                let chosen = if kind == PUBLISH { None } else { Some(QueueNames(Cursor(fields.long()?))) };
+                let (stored, offset) = (fields.0, (self.offset - fields.0.len()) as u32);
+                Record::Publish(Publish { mandatory, message: Message::parse(stored)?, stored, offset, chosen })
             }
             SENDER => Record::Sender(Sender {
                 channel: ChannelId(fields.u64()?),
@@ -101,7 +116,8 @@ impl<'a> Records<'a> {
             TRANSACTION => Record::Transaction(Self::at(payload, start)),
             DEAD_LETTER => {
                 let (ticket, stored, offset) = (fields.u64()?, fields.0, start as u32 + 8);
-                let letter = Publish { mandatory: false, message: Message::parse(stored)?, stored, offset };
+                let letter =
+                    Publish { mandatory: false, message: Message::parse(stored)?, stored, offset, chosen: None };
                 Record::DeadLetter(DeadLetter { ticket, letter })
             }
             _ => return Err(Malformed("record: unknown kind")),
@@ -153,6 +169,15 @@ pub fn put_publish(out: &mut Vec<u8>, mandatory: bool, message: &Message) {
     put_long(out, message.properties);
     out.extend_from_slice(message.body);
     draft.finish(out);
+}
+
+pub fn put_routed_publish(out: &mut Vec<u8>, mandatory: bool, queues: &[Name], stored: &[u8]) {
+    out.push(ROUTED_PUBLISH);
+    put_long_with(out, |out| {
+        out.push(mandatory.into());
+        put_long_with(out, |out| queues.iter().for_each(|queue| put_short(out, queue)));
+        out.extend_from_slice(stored);
+    });
 }
 
 /// A publish record that is written as its frames arrive: the properties follow by `put_long`, and then the body.

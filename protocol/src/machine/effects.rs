@@ -1,6 +1,6 @@
 //! What applying an entry asks the world to do.
 
-use crate::log::MessageRef;
+use crate::log::{Binding, MessageRef};
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use bytes::Bytes;
 use std::collections::BTreeMap;
@@ -62,6 +62,8 @@ pub enum Answer {
         remaining: u32,
     },
     Empty,
+    /// The epoch of the lease, unless another channel holds it.
+    Lease(Option<u64>),
 }
 
 /// Messages that a channel now holds, numbered upward from `first_number`.
@@ -105,6 +107,19 @@ pub enum Notice {
         connection: ConnectionId,
         queue: Name,
     },
+    Topology(Change),
+    /// A lease is free to be claimed.
+    Vacancy,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    QueueDeclared(Name),
+    QueueDeleted(Name),
+    ExchangeDeclared { name: Name, kind: Name },
+    ExchangeDeleted(Name),
+    Bound(Binding),
+    Unbound(Binding),
 }
 
 impl Effects {
@@ -124,6 +139,11 @@ impl Effects {
         if self.concerns(node) {
             self.notices.push(notice);
         }
+    }
+
+    /// For every node to hear, but not in a replay.
+    pub(super) fn announce(&mut self, notice: Notice) {
+        self.notify(self.node, notice);
     }
 
     pub(super) fn send(&mut self, node: NodeId, channel: ChannelId, effect: Effect) {

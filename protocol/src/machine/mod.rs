@@ -11,7 +11,7 @@ mod registry;
 mod salvage;
 
 pub use effects::*;
-pub use host::{QueueInfo, SALVAGE_QUEUE, VirtualHost};
+pub use host::{BUILT_IN_EXCHANGE_TYPES, PluginExchange, QueueInfo, Router, SALVAGE_QUEUE, VirtualHost};
 pub use registry::Registry;
 
 use crate::log::{Command, Entry, GroupCommand, MessageRef, Origin, Record, Records};
@@ -41,7 +41,7 @@ struct Proposer {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
 enum State {
     Registry(Registry),
-    Host(VirtualHost),
+    Host(Box<VirtualHost>),
 }
 
 /// What the code that applies one entry needs to know.
@@ -78,7 +78,7 @@ impl Machine {
     pub fn new(group: GroupId) -> Self {
         let state = match group {
             GroupId::REGISTRY => State::Registry(Registry::default()),
-            _ => State::Host(VirtualHost::new()),
+            _ => State::Host(VirtualHost::new().into()),
         };
         Self { version: MACHINE_VERSION, position: Position::default(), time: LogTime(0), proposers: [].into(), state }
     }
@@ -103,6 +103,7 @@ impl Machine {
         }
         if let State::Host(host) = &mut self.state {
             host.dispatch(step);
+            host.announce_changes(step);
         }
     }
 

@@ -3,6 +3,7 @@
 mod divergence;
 mod five_failures;
 mod handles;
+mod plugins;
 mod recovery;
 mod resources;
 mod time;

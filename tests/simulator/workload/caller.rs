@@ -50,6 +50,9 @@ impl Role for Caller {
                 1
             }
             Event::Method(Method::BasicAck { tag, .. }) => tag - std::mem::replace(&mut self.last_confirm, tag),
+            Event::Method(Method::BasicNack { tag, .. }) if stage.history.has_plugins => {
+                tag - std::mem::replace(&mut self.last_confirm, tag)
+            }
             Event::Method(Method::BasicConsumeOk { .. } | Method::QueueDeclareOk { .. } | Method::BasicGetEmpty) => 1,
             Event::Method(Method::ChannelClose { code: 404, .. }) => return stage.hangs_up = true,
             other => panic!("a caller met {other:?}"),

@@ -15,6 +15,8 @@ pub type Receipt = (Copy, i64);
 
 #[derive(Default)]
 pub struct History {
+    /// A fault in a plugin refuses whatever was being shown to it.
+    pub has_plugins: bool,
     sent: Vec<Sent>,
     copies: BTreeMap<Copy, Trail>,
     transactions: Vec<Transaction>,
@@ -99,7 +101,7 @@ impl History {
 
     pub fn nacked(&self, id: usize) {
         assert!(
-            self.sent[id].route.queues.iter().any(|queue| topology::queue(queue).may_refuse),
+            self.has_plugins || self.sent[id].route.queues.iter().any(|queue| topology::queue(queue).may_refuse),
             "message {id} was nacked"
         );
     }

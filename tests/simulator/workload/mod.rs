@@ -6,9 +6,12 @@
 mod caller;
 mod consumer;
 mod history;
+mod plugin;
 mod publisher;
 mod topology;
 mod transactor;
+
+pub use plugin::world_with_plugin;
 
 use crate::client::{Client, Event, declare};
 use crate::world::{World, log};
@@ -70,7 +73,9 @@ impl Workload {
         topology::declare(world);
         world.fill(0, "pin", Table::default(), [PIN]);
         let seats = casts.iter().map(|cast| Seat { cast: *cast, client: None, role: None }).collect();
-        Self { seats, history: History::default(), is_winding_down: false }
+        let mut history = History::default();
+        history.has_plugins = !world.hosts[0].settings.plugins.is_empty();
+        Self { seats, history, is_winding_down: false }
     }
 
     pub fn step(&mut self, world: &mut World) {

@@ -1,6 +1,6 @@
 //! The queues of the workload, and the ways to them.
 
-use crate::client::{self, Event};
+use crate::client::{self, Event, declare_exchange as exchange};
 use crate::world::World;
 use lockstep_protocol::amqp091::{Method, Table};
 use lockstep_protocol::log::{AppliesTo, Policy, PolicyKind};
@@ -111,19 +111,6 @@ pub fn any_to_consume(random: &mut fastrand::Rng) -> &'static Queue {
 }
 
 pub fn declare(world: &mut World) {
-    let exchange = |name: &str, kind: &str, arguments| {
-        let [passive, auto_delete, internal, no_wait] = [false; 4];
-        Method::ExchangeDeclare {
-            exchange: name.into(),
-            kind: kind.into(),
-            passive,
-            durable: true,
-            auto_delete,
-            internal,
-            no_wait,
-            arguments,
-        }
-    };
     // `front` has no bindings, so all goes through its alternate, and from there to `back`.
     let (source, destination, routing_key) = ("spare".into(), "back".into(), "1".into());
     let exchanges = [

@@ -67,7 +67,9 @@ impl Role for Transactor {
             }
             Event::Method(Method::TxSelectOk | Method::TxRollbackOk | Method::BasicGetEmpty) => {}
             Event::Method(Method::ChannelClose { code: 406, text, .. })
-                if text.to_text().contains("none of it was applied") =>
+                if ["none of it was applied", "the plugin 'detour' failed"]
+                    .iter()
+                    .any(|it| text.to_text().contains(it)) =>
             {
                 self.published.drain(..).for_each(|id| stage.history.decide(id, Fate::Refused));
                 stage.hangs_up = true;

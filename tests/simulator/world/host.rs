@@ -194,6 +194,10 @@ impl Platform for VirtualPlatform {
         Box::pin(async { drop(running.await) })
     }
 
+    fn run_plugin(&self, job: Box<dyn FnOnce() + Send>) {
+        drop(self.run_blocking(job));
+    }
+
     fn connect(&self, address: &str) -> BoxFuture<'static, std::io::Result<Socket>> {
         drop(self.call());
         self.network.lock().dial((self.host, address.parse().unwrap()), self.is_alive.clone())

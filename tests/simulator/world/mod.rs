@@ -9,7 +9,7 @@ mod panics;
 pub use host::{Host, MEMORY};
 
 use fastrand::Rng;
-use lockstep_actors::{Cluster, Member, Secret, Settings, Socket, Status};
+use lockstep_actors::{Cluster, Member, Secret, Settings, Socket, Status, plugins::Registered};
 use lockstep_protocol::machine::{Machine, QueueInfo};
 use lockstep_protocol::{Digest, Fault, GroupId, archive::Encode, log::Policy, log::PolicyKind};
 use network::Network;
@@ -41,6 +41,10 @@ pub struct World {
 impl World {
     /// A cluster that is serving, with segments so small that a few messages fill one.
     pub fn new(nodes: usize, seed: u64) -> Self {
+        Self::with_plugins(nodes, seed, &[])
+    }
+
+    pub fn with_plugins(nodes: usize, seed: u64, plugins: &[Registered]) -> Self {
         panics::watch();
         log::begin();
         let (mut random, network) = (Rng::with_seed(seed), Arc::<Mutex<Network>>::default());
@@ -53,6 +57,7 @@ impl World {
                 node_timeout: Duration::from_millis(NODE_TIMEOUT_MILLIS),
                 disk_free_min: Some(256 << 10),
                 segment_bytes,
+                plugins: plugins.into(),
                 ..Settings::new(format!("n{number}"), DATA_DIR)
             };
             Host::new(number, settings, network.clone(), random.fork())

@@ -17,11 +17,12 @@ use super::keeper::ToKeeper;
 use super::writer::WriterHandle;
 use super::{Batch, PeerEvent, Replica};
 use crate::context::Context;
+use crate::plugins::EventKind;
 use crate::runtime::{Address, Behaviour, spawn};
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand};
 use lockstep_protocol::peer::{RaftKind, RaftMessage};
-use lockstep_protocol::{NodeId, Position};
+use lockstep_protocol::{GroupId, NodeId, Position};
 use ractor::ActorCell;
 use raft::{Config, RawNode, StateRole};
 use std::sync::{Arc, atomic::Ordering};
@@ -218,6 +219,10 @@ impl Driver {
         let leader = self.leader().map(|leader| self.context.name_of(leader).to_owned());
         if let Some(leader) = leader.as_ref().filter(|_| !self.context.is_alone()) {
             tracing::info!("node {leader} leads group {} in term {}", self.replica.group, reign.0);
+        }
+        if self.replica.group != GroupId::REGISTRY && (before.1, reign.1) != (raft::INVALID_ID, raft::INVALID_ID) {
+            let event = || EventKind::LeaderChanged { leader: leader.clone(), term: reign.0 };
+            self.context.plugins.announce(Some(self.replica.group), event);
         }
         let mut status = self.replica.status.lock();
         (status.term, status.leader) = (reign.0, leader);

@@ -4,33 +4,40 @@ use super::declare_exchange::refuse_default;
 use super::exchange::{Bound, Target};
 use super::{Caller, VirtualHost};
 use crate::log::{Binding, Destination};
-use crate::{Code, Fault, Name, machine::Answer};
+use crate::machine::{Answer, Change};
+use crate::{Code, Fault, Name};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 impl VirtualHost {
     pub(super) fn bind(&mut self, caller: Caller, binding: Binding) -> Result<Answer, Fault> {
-        let Binding { source, destination, key, arguments } = binding;
+        let Binding { source, destination, key, arguments } = binding.clone();
         refuse_default(&source)?;
         self.exchange(&source)?;
         let (target, arguments) = (self.target(caller, destination)?, arguments.sorted());
+        if let Target::Exchange(other) = &target {
+            [&source, other]
+                .into_iter()
+                .try_for_each(|name| self.refuse_plugin_exchange(Some(name), "bound to an exchange"))?;
+        }
         if let Some(exchange) = self.exchanges.get_mut(&source) {
             Arc::make_mut(exchange).bind(key.clone(), target.clone(), arguments.clone())?;
         }
-        if let Some(inbound) = self.inbound(&target) {
-            inbound.insert((source, key, arguments));
+        if self.inbound(&target).is_some_and(|inbound| inbound.insert((source, key, arguments))) {
+            self.note(Change::Bound(binding));
         }
         Ok(Answer::Done)
     }
 
     pub(super) fn unbind(&mut self, caller: Caller, binding: Binding) -> Result<Answer, Fault> {
         refuse_default(&binding.source)?;
-        let target = match self.target(caller, binding.destination) {
+        let target = match self.target(caller, binding.destination.clone()) {
             Err(fault) if fault.code == Code::NotFound => return Ok(Answer::Done),
             target => target?,
         };
-        let bound = (binding.source, binding.key, binding.arguments.sorted());
+        let bound = (binding.source.clone(), binding.key.clone(), binding.arguments.sorted());
         if self.inbound(&target).is_some_and(|inbound| inbound.remove(&bound)) {
+            self.note(Change::Unbound(binding));
             let unused = self.unbind_sources(&target, [bound]);
             self.remove_exchanges(unused);
         }
@@ -50,6 +57,7 @@ impl VirtualHost {
     pub(super) fn remove_exchanges(&mut self, mut names: Vec<Name>) {
         while let Some(name) = names.pop() {
             let Some(exchange) = self.exchanges.remove(&name) else { continue };
+            self.note(Change::ExchangeDeleted(name.clone()));
             for (key, target, arguments) in exchange.bindings() {
                 if let Some(inbound) = self.inbound(target) {
                     inbound.remove(&(name.clone(), key.clone(), arguments.clone()));

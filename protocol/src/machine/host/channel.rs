@@ -31,6 +31,7 @@ pub(super) struct Channel {
     /// The consumers that wait for room under it, in turn.
     pub gated: VecDeque<ConsumerId>,
     reply_address: Option<Name>,
+    pub leases: Vec<Name>,
 }
 
 /// A channel-queue pair.
@@ -140,17 +141,18 @@ impl VirtualHost {
 
     /// Whether giving the node up for lost would free anything.
     pub fn is_held_by(&self, node: NodeId) -> bool {
-        self.channels
-            .0
-            .range(ChannelKey::all_of(node))
-            .any(|(_, channel)| !channel.links.is_empty() || channel.reply_address.is_some())
-            || !self.exclusive_queues_of(node).is_empty()
+        self.channels.0.range(ChannelKey::all_of(node)).any(|(_, channel)| {
+            !channel.links.is_empty() || channel.reply_address.is_some() || !channel.leases.is_empty()
+        }) || !self.exclusive_queues_of(node).is_empty()
     }
 
     /// Takes back all that a silent node holds. Its channels may yet return, and learn of this from the log.
     pub(in crate::machine) fn retire_node(&mut self, node: NodeId, step: &mut Step) {
         for key in self.channels_of(node) {
-            if self.channels.get(key).is_some_and(|channel| !channel.failed) {
+            if self.channels.get(key).is_some_and(|channel| !channel.leases.is_empty()) {
+                let fault = Code::ResourceLocked.because("its lease was taken back while this node was cut off");
+                self.fail_channel(key, fault, false, step);
+            } else if self.channels.get(key).is_some_and(|channel| !channel.failed) {
                 let consumers = self.release(key, step);
                 step.send(key, Effect::Retired(consumers));
             }
@@ -186,6 +188,7 @@ impl VirtualHost {
         }
         let Some(channel) = self.channels.0.remove(&key) else { return consumers };
         channel.reply_address.iter().for_each(|address| _ = self.reply_addresses.remove(address));
+        self.leases.give_up(&channel.leases, step);
         for Link { queue: id, held } in Arc::unwrap_or_clone(channel).links.into_values() {
             let Some(queue) = self.queues.get_mut(id) else { continue };
             queue.channels.remove(&key);

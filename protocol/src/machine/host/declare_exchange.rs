@@ -3,7 +3,8 @@
 use super::arguments::{self, Shape, check_same, refuse_reserved};
 use super::{VirtualHost, exchange::Exchange};
 use crate::log::ExchangeDefinition;
-use crate::{Code, Fault, Name, amqp091::Table, machine::Answer};
+use crate::machine::{Answer, Change};
+use crate::{Code, Fault, Name, amqp091::Table};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ pub(super) fn standard_exchanges() -> BTreeMap<Name, Arc<Exchange>> {
     let standard = |(name, kind, internal): (&str, &str, bool)| {
         let (kind, arguments) = (kind.into(), Table::default());
         let definition = ExchangeDefinition { kind, durable: true, auto_delete: false, internal, arguments };
-        Some((name.into(), Arc::new(Exchange::new(name, definition).ok()?)))
+        Some((name.into(), Arc::new(Exchange::new(name, definition, false).ok()?)))
     };
     let exchanges = [
         ("amq.direct", "direct", false),
@@ -40,9 +41,14 @@ impl VirtualHost {
         self.exchanges.get(name).map(Arc::as_ref).ok_or_else(missing)
     }
 
-    pub(super) fn declare_exchange(&mut self, name: Name, definition: ExchangeDefinition) -> Result<Answer, Fault> {
+    pub(super) fn declare_exchange(
+        &mut self,
+        name: Name,
+        definition: ExchangeDefinition,
+        has_plugin: bool,
+    ) -> Result<Answer, Fault> {
         let what = format!("exchange '{name}'");
-        let mut exchange = Exchange::new(&what, definition)?;
+        let mut exchange = Exchange::new(&what, definition, has_plugin)?;
         refuse_default(&name)?;
         let new = &exchange.definition;
         if let Some(old) = self.exchanges.get(&name).map(|existing| &existing.definition) {
@@ -54,6 +60,9 @@ impl VirtualHost {
         } else {
             refuse_reserved("exchange", &name)?;
             arguments::check(&what, &new.arguments, ARGUMENTS)?;
+            let alternate = new.arguments.get("alternate-exchange").and_then(|name| name.as_string());
+            self.refuse_plugin_exchange(alternate, "an alternate exchange")?;
+            self.note(Change::ExchangeDeclared { name: name.clone(), kind: new.kind.clone() });
             exchange.alternate = self.policies.alternate_exchange(&name, &new.arguments);
             self.exchanges.insert(name, Arc::new(exchange));
         }

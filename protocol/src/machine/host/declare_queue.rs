@@ -2,7 +2,7 @@
 
 use super::arguments::{check_same, check_same_arguments, refuse_reserved};
 use super::{Caller, Owner, VirtualHost, consumers::Consumers, exchange::Target, queue::Queue, wire_count};
-use crate::machine::{Answer, Effect, Step};
+use crate::machine::{Answer, Change, Effect, Step};
 use crate::{Code, Fault, LogTime, Name, QueueId, log::QueueDefinition};
 use std::sync::Arc;
 
@@ -41,7 +41,10 @@ impl VirtualHost {
             check_same_arguments(&what, &new.arguments, &old.arguments, &old.compared())?;
             return self.check_queue(caller, &name, now);
         }
+        let outlet = definition.arguments.get("x-dead-letter-exchange").and_then(|name| name.as_string());
+        self.refuse_plugin_exchange(outlet, "a dead-letter exchange")?;
         let owner = definition.exclusive.then_some(caller.owner);
+        self.note(Change::QueueDeclared(name.clone()));
         self.add_queue(name.clone(), definition, owner, now);
         Ok(Answer::Queue { name, messages: 0, consumers: 0 })
     }
@@ -105,6 +108,7 @@ impl VirtualHost {
     pub(super) fn remove_queue(&mut self, id: QueueId, step: &mut Step) -> Option<Arc<Queue>> {
         let queue = self.queues.0.remove(&id)?;
         Arc::make_mut(&mut self.queue_ids).remove(&queue.name);
+        self.note(Change::QueueDeleted(queue.name.clone()));
         if let Some(owner) = queue.owner {
             self.exclusive_queues.remove(&(owner, id));
         }

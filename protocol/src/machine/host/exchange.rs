@@ -8,6 +8,8 @@ use crate::{Code, Fault, Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
+pub const BUILT_IN_EXCHANGE_TYPES: [&str; 5] = ["direct", "fanout", "topic", "headers", "x-consistent-hash"];
+
 /// A binding as its target knows it: the source, the key and the arguments.
 pub(super) type Bound = (Name, Name, Table);
 
@@ -25,6 +27,8 @@ enum Kind {
     Topic(Topics),
     Headers,
     ConsistentHash(Buckets),
+    /// The queues are chosen before the message enters the log.
+    Plugin,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
@@ -40,16 +44,21 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(what: &str, definition: ExchangeDefinition) -> Result<Self, Fault> {
+    pub fn new(what: &str, definition: ExchangeDefinition, has_plugin: bool) -> Result<Self, Fault> {
         let kind = match &*definition.kind {
             b"direct" => Kind::Direct,
             b"fanout" => Kind::Fanout,
             b"topic" => Kind::Topic(Topics::default()),
             b"headers" => Kind::Headers,
             b"x-consistent-hash" => Kind::ConsistentHash(Buckets::new(what, &definition.arguments)?),
+            _ if has_plugin => Kind::Plugin,
             _ => return Err(Code::PreconditionFailed.because(format!("unknown exchange type '{}'", definition.kind))),
         };
         Ok(Self { definition, alternate: None, inbound: BTreeSet::new(), kind, bindings: BTreeMap::new() })
+    }
+
+    pub fn is_plugins(&self) -> bool {
+        matches!(self.kind, Kind::Plugin)
     }
 
     pub fn is_unused(&self) -> bool {
@@ -65,7 +74,7 @@ impl Exchange {
             Kind::Topic(topics) => topics.insert(&key),
             Kind::Headers => _ = HeadersMode::of(arguments.view())?,
             Kind::ConsistentHash(buckets) => buckets.add(&target, &key)?,
-            Kind::Direct | Kind::Fanout => {}
+            Kind::Direct | Kind::Fanout | Kind::Plugin => {}
         }
         self.bindings.entry(key).or_default().insert((target, arguments));
         Ok(())
@@ -116,6 +125,7 @@ impl Exchange {
                 matching.map(|(_, target, _)| target).for_each(found);
             }
             Kind::ConsistentHash(buckets) => buckets.pick(message).into_iter().for_each(found),
+            Kind::Plugin => {}
         }
     }
 }

@@ -12,6 +12,8 @@ mod dispatch;
 mod exchange;
 mod hashing;
 mod headers;
+mod leases;
+mod plugin_exchanges;
 mod policies;
 mod publish;
 mod queue;
@@ -23,10 +25,12 @@ mod settle;
 mod timeouts;
 mod topic;
 
+pub use exchange::BUILT_IN_EXCHANGE_TYPES;
+pub use plugin_exchanges::{PluginExchange, Router};
 pub use queue::QueueInfo;
 pub use salvage::SALVAGE_QUEUE;
 
-use super::{Answer, Effect, Step};
+use super::{Answer, Change, Effect, Notice, Step};
 use crate::amqp091::{REPLY_QUEUE, is_reply_address};
 use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, Record, Records, Sender};
 use crate::{ChannelId, ConnectionId, Fault, LogTime, Name, NodeId, QueueId};
@@ -51,6 +55,11 @@ pub struct VirtualHost {
     policies: Arc<policies::Policies>,
     reply_addresses: BTreeSet<Name>,
     deadlines: BTreeSet<(LogTime, QueueId)>,
+    leases: leases::Leases,
+    /// Counts the changes to queues, exchanges and bindings. The last of them are announced at the end of the entry.
+    topology_version: u64,
+    #[rkyv(with = rkyv::with::Skip)]
+    changes: Vec<Change>,
     /// Queues that have changed, and channels that may have room under their shared limits. Empty between entries.
     stirred: Vec<QueueId>,
     ungated: Vec<ChannelKey>,
@@ -115,7 +124,10 @@ impl VirtualHost {
         let mut caller = None;
         let mut route = route::Route::default();
         while let Some(Ok(record)) = records.next() {
-            let publishing = matches!(record, Record::Publish(_));
+            let publishing = matches!(
+                record,
+                Record::Publish(_) | Record::Command(Command::Channel(ChannelCommand::Refuse { publishing: true, .. }))
+            );
             let result = match (record, caller) {
                 (Record::Sender(sender), _) => {
                     caller = Some(Caller::new(step.node, sender));
@@ -193,6 +205,8 @@ impl VirtualHost {
             }
             ReplyAddress(address) => self.set_reply_address(caller.channel, address),
             Confirm => step.send(caller.channel, Effect::Confirmed(1)),
+            Nack => step.send(caller.channel, Effect::Refused(1)),
+            Refuse { fault, .. } => return Err(fault),
             DeleteQueue { name, if_unused, if_empty } => {
                 self.dispatch(step);
                 self.delete_queue(caller, &name, if_unused, if_empty, step)?;
@@ -210,7 +224,7 @@ impl VirtualHost {
     fn answer(&mut self, caller: Caller, question: ChannelCommand, step: &mut Step) -> Result<Answer, Fault> {
         use ChannelCommand::*;
         match question {
-            DeclareExchange { name, definition } => self.declare_exchange(name, definition),
+            DeclareExchange { name, definition, has_plugin } => self.declare_exchange(name, definition, has_plugin),
             CheckExchange(name) => self.check_exchange(&name),
             DeleteExchange { name, if_unused } => self.delete_exchange(name, if_unused),
             DeclareQueue { name, .. } | CheckQueue(name) if name == REPLY_QUEUE.into() || is_reply_address(&name) => {
@@ -230,11 +244,31 @@ impl VirtualHost {
             Cancel(consumer) => Ok(self.cancel(caller.channel, consumer, step)),
             Get { queue, epoch, no_ack } => self.get(caller, &queue, epoch, no_ack, step),
             Barrier => Ok(Answer::Done),
+            Claim(name) => Ok(self.claim(caller.channel, name)),
             // These have been dealt with.
-            DeleteQueue { .. } | Settle(_) | Restore { .. } | Prefetch(_) | ReplyAddress(_) | Confirm | Close => {
-                Ok(Answer::Done)
-            }
+            DeleteQueue { .. }
+            | Settle(_)
+            | Restore { .. }
+            | Prefetch(_)
+            | ReplyAddress(_)
+            | Confirm
+            | Close
+            | Nack
+            | Refuse { .. } => Ok(Answer::Done),
         }
+    }
+
+    fn note(&mut self, change: Change) {
+        self.topology_version += 1;
+        self.changes.push(change);
+    }
+
+    pub(super) fn announce_changes(&mut self, step: &mut Step) {
+        self.changes.drain(..).for_each(|change| step.effects.announce(Notice::Topology(change)));
+    }
+
+    pub fn topology_version(&self) -> u64 {
+        self.topology_version
     }
 
     fn exclusive_queues_between(&self, first: Owner, last: Owner) -> Vec<(Owner, QueueId)> {

@@ -38,7 +38,7 @@ impl VirtualHost {
         route: &mut Route<'a>,
         step: &mut Step,
     ) -> Result<(), Fault> {
-        self.route_from_client(&publish.message, route)?;
+        self.route_from_client(publish, route)?;
         let is_taken = self.offer(&Arrival::of(publish, step.index), &route.queues, step);
         self.return_if_unroutable(caller, publish, route, step);
         if caller.confirms {
@@ -92,7 +92,7 @@ impl VirtualHost {
         for record in records.flatten() {
             match record {
                 Record::Publish(publish) => {
-                    self.route_from_client(&publish.message, &mut route)?;
+                    self.route_from_client(&publish, &mut route)?;
                     let arrival = Arrival::of(&publish, step.index);
                     route.queues.iter().for_each(|id| self.enqueue(&arrival, *id, step.now));
                     self.return_if_unroutable(caller, &publish, &route, step);
@@ -113,7 +113,7 @@ impl VirtualHost {
         for record in records {
             match record? {
                 Record::Publish(publish) => {
-                    self.route_from_client(&publish.message, &mut route)?;
+                    self.route_from_client(&publish, &mut route)?;
                     for id in &route.queues {
                         let (count, bytes) = demands.entry(*id).or_default();
                         (*count, *bytes) = (*count + 1, *bytes + publish.message.body.len() as u64);

@@ -1,7 +1,8 @@
 //! Which queues a message goes to.
 
 use super::{VirtualHost, exchange::Target};
-use crate::{Code, Fault, Name, QueueId, log::Message};
+use crate::log::{Message, Publish};
+use crate::{Code, Fault, Name, QueueId};
 use std::collections::BTreeSet;
 
 /// The queues of the last message, which the next one usually shares.
@@ -21,15 +22,32 @@ impl Route<'_> {
 
 impl VirtualHost {
     #[inline]
-    pub(super) fn route_from_client<'a>(&self, message: &Message<'a>, route: &mut Route<'a>) -> Result<(), Fault> {
+    pub(super) fn route_from_client<'a>(&self, publish: &Publish<'a>, route: &mut Route<'a>) -> Result<(), Fault> {
+        let message = &publish.message;
         if route.address == Some((message.exchange, message.routing_key)) && !message.has_copies() {
             return Ok(());
         }
-        if !message.exchange.is_empty() && self.exchange(message.exchange)?.definition.internal {
-            let name = Name::from(message.exchange);
-            return Err(Code::AccessRefused.because(format!("cannot publish to internal exchange '{name}'")));
+        let exchange = (!message.exchange.is_empty()).then(|| self.exchange(message.exchange)).transpose()?;
+        let name = || Name::from(message.exchange);
+        if exchange.is_some_and(|exchange| exchange.definition.internal) {
+            return Err(Code::AccessRefused.because(format!("cannot publish to internal exchange '{}'", name())));
         }
-        self.route(message, route);
+        let Some(exchange) = exchange.filter(|exchange| exchange.is_plugins()) else {
+            self.route(message, route);
+            return Ok(());
+        };
+        let chosen = publish.chosen.ok_or_else(|| {
+            let (name, kind) = (name(), &exchange.definition.kind);
+            Code::PreconditionFailed
+                .because(format!("exchange '{name}' is of type '{kind}', for which this node has no plugin"))
+        })?;
+        route.queues.clear();
+        route.queues.extend(chosen.filter_map(|name| self.queue_ids.get(name)));
+        if route.queues.is_empty() {
+            // It matches nothing here, and so goes on to the alternate exchange.
+            self.route(message, route);
+        }
+        route.forget();
         Ok(())
     }
 

@@ -20,7 +20,7 @@ impl VirtualHost {
                 (Record::Transaction(records), _) => self.salvage(records, caller, step),
                 (Record::Publish(publish), _) => {
                     let (mut route, arrival) = (Route::default(), Arrival::of(&publish, step.index));
-                    self.route(&publish.message, &mut route);
+                    let _ = self.route_from_client(&publish, &mut route);
                     route.queues.iter().for_each(|id| self.enqueue(&arrival, *id, step.now));
                     // The hole may have held a binding.
                     if route.queues.is_empty() || !publish.message.exchange.is_empty() {

@@ -1,0 +1,136 @@
+//! The gate: an actor between a channel and the log, which shows the channel's records to the plugins' hooks.
+//!
+//! All that the channel submits passes through it, in order. What is refused is replaced by a command that says so, and so
+//! the refusal takes its turn among the channel's other effects. A channel that no hook concerns has no gate.
+
+mod exchanges;
+mod items;
+mod screening;
+
+use super::{Client, Role, ToChannel};
+use crate::auth::Principal;
+use crate::replication::Batch;
+use crate::runtime::{Address, Behaviour, Permit, spawn};
+use items::Item;
+use lockstep_protocol::log::{ChannelCommand, Sender, put_command, put_sender};
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+/// What has been submitted while the gate was busy. It is all taken at once.
+#[derive(Default)]
+struct Waiting {
+    parts: Vec<Vec<u8>>,
+    permits: Vec<Permit>,
+}
+
+/// Dropping it ends the gate, behind all that has been submitted.
+pub(super) struct GateHandle {
+    waiting: Arc<Mutex<Waiting>>,
+    address: Address<ToGate>,
+}
+
+enum ToGate {
+    Pass,
+    End,
+}
+
+struct Gate {
+    client: Arc<Client>,
+    principal: Arc<Principal>,
+    channel: Address<ToChannel>,
+    myself: Address<ToGate>,
+    waiting: Arc<Mutex<Waiting>>,
+    /// As of the last record that was written.
+    sender: Sender,
+    exchanges: exchanges::Exchanges,
+    has_ended: bool,
+}
+
+impl GateHandle {
+    pub fn start(client: &Arc<Client>, channel: &Address<ToChannel>, sender: Sender) -> Option<Self> {
+        let (ports, role) = (&client.context.plugins.ports, client.login.role);
+        let is_authorized = role == Role::User && !ports.authorizers.is_empty();
+        let is_intercepted = role != Role::Plugin && !ports.interceptors.is_empty();
+        if !is_authorized && !is_intercepted && ports.exchange_types.is_empty() {
+            return None;
+        }
+        let (client, channel, waiting) = (client.clone(), channel.clone(), Arc::<Mutex<Waiting>>::default());
+        let (supervisor, shared) = (client.replica.supervisors.channel.clone(), waiting.clone());
+        let address = spawn(Some(&supervisor), move |myself| Gate {
+            principal: Principal::new(&client.login.user, &client.login.virtual_host),
+            waiting: shared,
+            exchanges: Default::default(),
+            has_ended: false,
+            client,
+            channel,
+            myself,
+            sender,
+        });
+        Some(Self { waiting, address })
+    }
+
+    /// What waits here is charged to its own client, so that a slow plugin holds up no other publisher.
+    pub fn submit(&self, client: &Client, mut batch: Batch) {
+        let mut waiting = self.waiting.lock();
+        if waiting.parts.is_empty() {
+            self.address.send(ToGate::Pass);
+        }
+        waiting.permits.push(client.requests.take(batch.parts.iter().map(Vec::capacity).sum()));
+        waiting.parts.append(&mut batch.parts);
+    }
+}
+
+impl Drop for GateHandle {
+    fn drop(&mut self) {
+        self.address.send(ToGate::End);
+    }
+}
+
+impl Behaviour for Gate {
+    type Message = ToGate;
+
+    async fn handle(&mut self, message: ToGate) {
+        if let ToGate::End = message {
+            self.has_ended = true;
+            return self.myself.stop(None);
+        }
+        let Waiting { parts, permits } = std::mem::take(&mut *self.waiting.lock());
+        let mut items = items::read(parts);
+        self.authorize(&mut items).await;
+        self.intercept(&mut items).await;
+        // A publish has to be routed by the bindings that were made just before it.
+        for run in items.chunk_by_mut(|earlier, later| !earlier.changes_routes() || later.changes_routes()) {
+            self.route(run).await;
+            self.submit(run).await;
+            self.exchanges.is_behind |= run.last().is_some_and(Item::changes_routes);
+        }
+        self.client.replica.submit(Batch::default().guarded(permits));
+    }
+}
+
+impl Gate {
+    async fn submit(&mut self, items: &[Item]) {
+        let replica = &self.client.replica;
+        for records in items::write(items, &mut self.sender) {
+            // Acks alone must pass whatever the publishers are doing.
+            if items.iter().any(|item| item.message().is_some()) {
+                replica.publish_budget.wait_for_room().await;
+            }
+            let permit = replica.publish_budget.take(records.len());
+            replica.submit(Batch { parts: vec![records], guards: Vec::new() }.guarded(permit));
+        }
+    }
+}
+
+/// If it dies with records in it, the channel cannot go on.
+impl Drop for Gate {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.channel.send(ToChannel::Dismissed);
+            let mut records = Vec::new();
+            put_sender(&mut records, self.sender);
+            put_command(&mut records, ChannelCommand::Close);
+            self.client.replica.submit(Batch { parts: vec![records], guards: Vec::new() });
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Which permissions each request needs. They are the same as in RabbitMQ.
+
+use super::port::Item;
+use crate::auth::Principal;
+use lockstep_protocol::log::{ChannelCommand, Destination, Message};
+use lockstep_protocol::{Name, amqp091::Table};
+use std::sync::Arc;
+
+/// Something that a user is about to do. It is allowed unless a plugin denies it.
+#[derive(Debug)]
+pub struct Access {
+    principal: Arc<Principal>,
+    need: Need,
+    denial: Option<String>,
+    place: usize,
+}
+
+/// What an [`Access`] is to.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Resource {
+    /// The virtual host itself, which a connection needs to [`Read`](Permission::Read).
+    VirtualHost,
+    /// A queue, by name.
+    Queue(String),
+    /// An exchange, by name. The default one is `""`.
+    Exchange(String),
+}
+
+/// What an [`Access`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Permission {
+    /// Declares or deletes.
+    Configure,
+    /// Publishes to it, or makes it the destination of a binding or of dead letters.
+    Write,
+    /// Consumes, gets or purges, or makes it the source of a binding or of dead letters.
+    Read,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Need {
+    permission: Permission,
+    resource: Resource,
+    routing_key: Option<String>,
+}
+
+impl Access {
+    pub(crate) fn new(principal: Arc<Principal>, need: Need) -> Self {
+        Self { principal, need, denial: None, place: 0 }
+    }
+
+    /// The name under which the client logged in.
+    pub fn user(&self) -> &str {
+        &self.principal.user
+    }
+
+    /// The virtual host of the resource.
+    pub fn virtual_host(&self) -> &str {
+        &self.principal.virtual_host
+    }
+
+    /// What the user is about to use.
+    pub fn resource(&self) -> &Resource {
+        &self.need.resource
+    }
+
+    /// How the user is about to use it.
+    pub fn permission(&self) -> Permission {
+        self.need.permission
+    }
+
+    /// The key of a publish or a binding. Each key in a `CC` or `BCC` header is an access of its own.
+    pub fn routing_key(&self) -> Option<&str> {
+        self.need.routing_key.as_deref()
+    }
+
+    /// Closes the client's channel with 403, or its connection with 530 if the resource is the virtual host.
+    pub fn deny(&mut self, reason: impl Into<String>) {
+        self.denial = Some(reason.into());
+    }
+
+    /// What the client is told, if it was denied.
+    pub(crate) fn denial(&self) -> Option<String> {
+        let (reason, Principal { user, virtual_host }) = (self.denial.as_ref()?, &*self.principal);
+        let permission = format!("{:?}", self.need.permission).to_lowercase();
+        let what = match &self.need.resource {
+            Resource::VirtualHost => "access to".into(),
+            Resource::Queue(name) => format!("{permission} access to queue '{name}' in"),
+            Resource::Exchange(name) => format!("{permission} access to exchange '{name}' in"),
+        };
+        Some(Name::from(format!("{what} vhost '{virtual_host}' refused for user '{user}': {reason}")).to_string())
+    }
+}
+
+impl Item for Access {
+    fn place(&mut self) -> &mut usize {
+        &mut self.place
+    }
+}
+
+impl Need {
+    pub const VIRTUAL_HOST: Self =
+        Self { permission: Permission::Read, resource: Resource::VirtualHost, routing_key: None };
+
+    pub fn of_publish<'a>(message: &Message<'a>) -> impl Iterator<Item = Self> + use<'a> {
+        let (exchange, keys) = (message.exchange, message.copy_keys("CC").chain(message.copy_keys("BCC")));
+        std::iter::once(message.routing_key).chain(keys).map(move |key| Self {
+            permission: Permission::Write,
+            resource: Resource::Exchange(text(exchange)),
+            routing_key: Some(text(key)),
+        })
+    }
+
+    pub fn of_command(command: &ChannelCommand) -> Vec<Self> {
+        use {ChannelCommand::*, Permission::*};
+        let need = |permission, resource| Self { permission, resource, routing_key: None };
+        let (queue, exchange) =
+            (|name: &[u8]| Resource::Queue(text(name)), |name: &[u8]| Resource::Exchange(text(name)));
+        // What is declared with a way out passes its messages on, as a binding does.
+        let declare = |own: Resource, arguments: &Table, outlet| {
+            let outlet = arguments.get(outlet).and_then(|name| name.as_string());
+            let onward = outlet.into_iter().flat_map(|name| [need(Read, own.clone()), need(Write, exchange(name))]);
+            std::iter::once(need(Configure, own.clone())).chain(onward).collect()
+        };
+        match command {
+            DeclareExchange { name, definition, .. } => {
+                declare(exchange(name), &definition.arguments, "alternate-exchange")
+            }
+            DeclareQueue { name, definition, .. } => {
+                declare(queue(name), &definition.arguments, "x-dead-letter-exchange")
+            }
+            DeleteExchange { name, .. } => vec![need(Configure, exchange(name))],
+            DeleteQueue { name, .. } => vec![need(Configure, queue(name))],
+            Purge(name) | Consume { queue: name, .. } | Get { queue: name, .. } => vec![need(Read, queue(name))],
+            Bind(binding) | Unbind(binding) => {
+                let destination = match &binding.destination {
+                    Destination::Queue(name) => queue(name),
+                    Destination::Exchange(name) => exchange(name),
+                };
+                let needs = [need(Write, destination), need(Read, exchange(&binding.source))];
+                needs.map(|need| Self { routing_key: Some(text(&binding.key)), ..need }).into()
+            }
+            CheckExchange(_)
+            | CheckQueue(_)
+            | Cancel(_)
+            | Barrier
+            | Settle(_)
+            | Restore { .. }
+            | Prefetch(_)
+            | ReplyAddress(_)
+            | Confirm
+            | Close
+            | Claim(_)
+            | Nack
+            | Refuse { .. } => Vec::new(),
+        }
+    }
+}
+
+fn text(name: &[u8]) -> String {
+    String::from_utf8_lossy(name).into()
+}

@@ -1,0 +1,130 @@
+//! A plugin's handle to the broker, and its services.
+
+use super::{Result, host};
+use crate::handles::{Channel, Delivery, Error, Opener, Subscribe, Subscription};
+use crate::runtime::spawn_task;
+use crate::supervision::RESTART_DELAY;
+use lockstep_protocol::Name;
+use ractor::{ActorCell, ActorRef};
+
+/// A plugin's handle to the broker. All that is started through it ends with the plugin, and so at each restart.
+#[derive(Clone)]
+pub struct Context {
+    name: &'static str,
+    opener: Opener,
+}
+
+/// The right to be the one instance of a service in the cluster.
+#[derive(Debug)]
+pub struct Lease {
+    epoch: u64,
+    channel: Channel,
+}
+
+impl Context {
+    pub(super) fn new(name: &'static str, opener: Opener) -> Self {
+        Self { name, opener }
+    }
+
+    /// The name of this node.
+    pub fn node(&self) -> &str {
+        &self.opener.context.settings.name
+    }
+
+    /// The plugin's actor. If an actor that is linked to it fails, the plugin is restarted.
+    pub fn actor(&self) -> &ActorCell {
+        &self.opener.root
+    }
+
+    /// Opens a channel to the virtual host `/`, once that serves. What it publishes is not intercepted.
+    pub async fn channel(&self) -> std::result::Result<Channel, Error> {
+        self.opener.channel().await
+    }
+
+    /// Sends a queue's messages to an actor, as the broker's method of this name does.
+    pub async fn subscribe<M: ractor::Message>(
+        &self,
+        subscribe: impl Into<Subscribe>,
+        actor: ActorRef<M>,
+        wrap: impl Fn(Delivery) -> M + Send + Sync + 'static,
+    ) -> std::result::Result<Subscription, Error> {
+        self.opener.subscribe(subscribe.into(), actor, wrap).await
+    }
+
+    /// Runs a service on this node. If it fails or panics, the plugin is restarted. Like any task, it must not block.
+    pub fn spawn(&self, service: impl Future<Output = Result> + Send + 'static) {
+        let context = self.clone();
+        spawn_task(self.actor(), async move {
+            let result = service.await;
+            let is_stopping = context.opener.context.directory.read(|directory| directory.is_stopping);
+            if let (Err(error), false) = (result, is_stopping) {
+                host::fail(context.name, context.actor(), error);
+            }
+        });
+    }
+
+    /// Runs a service on just one of the nodes that ask for it by this name, and moves it when that node is lost.
+    ///
+    /// `service` is called each time that this node gets the lease, and its future is dropped when the node learns that it
+    /// has lost it. One that returns `Ok` keeps the lease, so that it is not run again until a failover.
+    pub fn spawn_singleton<F: Future<Output = Result> + Send>(
+        &self,
+        name: &str,
+        mut service: impl FnMut(Lease) -> F + Send + 'static,
+    ) {
+        let (context, name) = (self.clone(), Name::from(format!("{}/{name}", self.name)));
+        self.spawn(async move {
+            loop {
+                let channel = context.channel().await?;
+                if let Ok(epoch) = context.wait_for_lease(&channel, &name).await {
+                    tracing::info!("the service '{name}' runs on this node, in epoch {epoch}");
+                    let result = tokio::select! {
+                        biased;
+                        () = channel.ended() => Ok(()),
+                        result = service(Lease { epoch, channel: channel.clone() }) => result,
+                    };
+                    // To be refused once the lease has gone is no fault of the service's.
+                    result.or_else(|error| if channel.is_closed() { Ok(()) } else { Err(error) })?;
+                    channel.ended().await;
+                    tracing::info!("the service '{name}' has left this node");
+                }
+                tokio::time::sleep(RESTART_DELAY).await;
+            }
+        });
+    }
+
+    async fn wait_for_lease(&self, channel: &Channel, name: &Name) -> std::result::Result<u64, Error> {
+        let vacancies = &self.opener.context.plugins.vacancies;
+        loop {
+            let seen = vacancies.read(|count| *count);
+            if let Some(epoch) = channel.claim(name.clone()).await? {
+                return Ok(epoch);
+            }
+            tokio::select! {
+                biased;
+                () = channel.ended() => {}
+                () = vacancies.wait(|count| (*count != seen).then_some(())) => {}
+            }
+        }
+    }
+}
+
+impl Lease {
+    /// Higher than that of any earlier holder. Give it to other systems, so that they can refuse a holder that is stale.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// The channel that holds the lease. Once the lease has moved, nothing that was asked of this channel takes effect.
+    ///
+    /// Closing it gives the lease up.
+    pub fn channel(&self) -> &Channel {
+        &self.channel
+    }
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Context").field("plugin", &self.name).finish_non_exhaustive()
+    }
+}

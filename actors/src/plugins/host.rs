@@ -1,0 +1,98 @@
+//! A plugin's actor: it holds the state, and calls the hooks one at a time.
+
+use super::aside::aside;
+use super::hooks::Handler;
+use super::port::Desk;
+use super::{Context, Plugin, Result};
+use crate::context::Context as Node;
+use crate::handles::Opener;
+use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn};
+use lockstep_protocol::Name;
+use ractor::ActorCell;
+use std::sync::Arc;
+
+pub(super) enum ToHost {
+    Start,
+    /// Some hook may have a call waiting.
+    Work,
+}
+
+struct Host<P: Plugin> {
+    node: Arc<Node>,
+    myself: Address<ToHost>,
+    desk: Arc<Desk>,
+    handlers: Arc<[Handler<P>]>,
+    config: P::Config,
+    /// Absent until it has started, and once it has failed.
+    state: Option<P>,
+}
+
+pub(super) fn start<P: Plugin>(
+    parent: &ActorCell,
+    node: Arc<Node>,
+    desk: Arc<Desk>,
+    handlers: Arc<[Handler<P>]>,
+    config: P::Config,
+) -> ActorCell {
+    let host = spawn(Some(parent), move |myself| Host { node, myself, desk, handlers, config, state: None });
+    host.send(ToHost::Start);
+    ActorCell::clone(&host)
+}
+
+/// Ends a plugin with all that it has started. Its supervisor starts it again.
+pub(super) fn fail(name: &str, actor: &ActorCell, cause: impl ToString) {
+    // The cause may quote what a client sent.
+    tracing::error!("the plugin '{name}' failed: {}", Name::from(cause.to_string()));
+    kill_tree(actor);
+}
+
+impl<P: Plugin> Host<P> {
+    async fn start(&mut self) -> Result {
+        let opener = Opener { context: self.node.clone(), root: ActorCell::clone(&self.myself), is_plugin: true };
+        let (context, config) = (Context::new(P::NAME, opener), self.config.clone());
+        self.state = Some(aside(&*self.node.platform, Box::pin(async { P::start(context, config).await })).await?);
+        self.desk.state.update(|state| (state.address, state.has_tried) = (Some(self.myself.clone()), true));
+        self.desk.wake();
+        Ok(())
+    }
+
+    /// Gives each hook one turn, so that none starves another.
+    async fn work(&mut self) -> Result {
+        let mut has_worked = false;
+        for handler in self.handlers.clone().iter() {
+            if self.state.is_some()
+                && let Some(turn) = handler(&self.node)
+                && let Some(state) = self.state.take()
+            {
+                let limit = self.desk.timeout();
+                let done = tokio::time::timeout(limit, aside(&*self.node.platform, turn(state))).await;
+                self.state = Some(done.map_err(|_| format!("a hook took longer than {limit:?}"))??);
+                has_worked = true;
+            }
+        }
+        if has_worked {
+            self.myself.send(ToHost::Work);
+        }
+        Ok(())
+    }
+}
+
+impl<P: Plugin> Behaviour for Host<P> {
+    type Message = ToHost;
+
+    async fn handle(&mut self, message: ToHost) {
+        let result = match message {
+            ToHost::Start => self.start().await,
+            ToHost::Work => self.work().await,
+        };
+        if let Err(error) = result {
+            fail(P::NAME, &self.myself, error);
+        }
+    }
+
+    fn on_exit(&mut self, exit: Exit) {
+        if let Some(crash) = exit.crash {
+            fail(P::NAME, &self.myself, crash);
+        }
+    }
+}

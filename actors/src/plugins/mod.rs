@@ -1,0 +1,157 @@
+//! Plugins: the application's own code, in actors under the plugin supervisor.
+//!
+//! The broker calls a hook through a [`Port`], which outlives the plugin's restarts. So a call that finds the plugin down
+//! waits, and is refused if it waits too long. It is never let through.
+
+mod access;
+mod aside;
+mod context;
+mod events;
+mod hooks;
+mod host;
+mod login;
+mod port;
+mod publish;
+mod route;
+mod supervisor;
+
+pub use access::{Access, Permission, Resource};
+pub use context::{Context, Lease};
+pub use events::{Event, EventKind};
+pub use hooks::{Hook, Hooks, Plugin, Result};
+pub use login::Login;
+pub use publish::Publish;
+pub use route::{Binding, ExchangeInfo, Route};
+
+pub(crate) use access::Need;
+pub(crate) use events::Presence;
+pub(crate) use port::Port;
+pub use port::Unanswered;
+pub(crate) use supervisor::PluginSupervisor;
+
+use crate::runtime::Watched;
+use lockstep_protocol::{GroupId, machine::BUILT_IN_EXCHANGE_TYPES};
+use port::Desk;
+use ractor::ActorCell;
+use std::sync::Arc;
+
+/// A plugin with its configuration, as a node's settings list it.
+#[derive(Clone)]
+pub struct Registered {
+    name: &'static str,
+    install: Arc<Install>,
+}
+
+type Install = dyn Fn(&mut Ports) -> Installed + Send + Sync;
+
+/// A plugin on one running node.
+struct Installed {
+    desk: Arc<Desk>,
+    spawn: Box<Spawn>,
+}
+
+type Spawn = dyn Fn(&ActorCell, Arc<crate::context::Context>) -> ActorCell + Send + Sync;
+
+/// Every plugin's hooks, in the order in which the plugins were added.
+#[derive(Default)]
+pub(crate) struct Ports {
+    pub authenticators: Vec<Arc<Port<Login>>>,
+    pub authorizers: Vec<Arc<Port<Access>>>,
+    pub interceptors: Vec<Arc<Port<Publish>>>,
+    pub exchange_types: Vec<(String, Arc<Port<Route>>)>,
+    followers: Vec<Arc<events::Feed>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Plugins {
+    pub ports: Ports,
+    installed: Vec<Installed>,
+    /// Counts the leases that have been given up, so that a standby knows when to try again.
+    pub vacancies: Watched<u64>,
+}
+
+impl Registered {
+    pub fn new<P: Plugin>(config: P::Config) -> Self {
+        let install = move |ports: &mut Ports| {
+            let mut hooks = Hooks::<P>::new(std::mem::take(ports));
+            P::hooks(&mut hooks, &config);
+            let (desk, handlers, config) = (hooks.desk, Arc::<[_]>::from(hooks.handlers), config.clone());
+            *ports = hooks.ports;
+            let spawn = {
+                let desk = desk.clone();
+                move |parent: &_, node| host::start::<P>(parent, node, desk.clone(), handlers.clone(), config.clone())
+            };
+            Installed { desk, spawn: Box::new(spawn) }
+        };
+        Self { name: P::NAME, install: Arc::new(install) }
+    }
+}
+
+/// A configuration may hold secrets.
+impl std::fmt::Debug for Registered {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+impl Plugins {
+    pub fn install(registered: &[Registered]) -> Self {
+        let mut ports = Ports::default();
+        let installed = registered.iter().map(|plugin| (plugin.install)(&mut ports)).collect();
+        Self { ports, installed, vacancies: Watched::default() }
+    }
+
+    /// Says what is wrong with a list of plugins.
+    pub fn check(registered: &[Registered]) -> std::result::Result<(), String> {
+        let is_plain = |name: &str| {
+            (1..=64).contains(&name.len()) && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it))
+        };
+        for (place, Registered { name, .. }) in registered.iter().enumerate() {
+            if !is_plain(name) {
+                return Err(format!("the plugin's name {name:?} is not 1 to 64 letters, digits, - or _"));
+            }
+            if registered[..place].iter().any(|earlier| earlier.name == *name) {
+                return Err(format!("the plugin '{name}' was added twice"));
+            }
+        }
+        let kinds = Self::install(registered).ports.exchange_types;
+        for (place, (kind, _)) in kinds.iter().enumerate() {
+            if !is_plain(kind) || !kind.starts_with("x-") {
+                return Err(format!("the exchange type {kind:?} is not x- and then up to 62 letters, digits, - or _"));
+            }
+            if BUILT_IN_EXCHANGE_TYPES.contains(&&**kind) || kinds[..place].iter().any(|(earlier, _)| earlier == kind) {
+                return Err(format!("there is already an exchange type '{kind}'"));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.installed.is_empty()
+    }
+
+    pub fn exchange_type(&self, kind: &[u8]) -> Option<&Arc<Port<Route>>> {
+        self.ports.exchange_types.iter().find(|(name, _)| name.as_bytes() == kind).map(|(_, port)| port)
+    }
+
+    /// `describe` is called only if some plugin follows events.
+    pub fn announce(&self, group: Option<GroupId>, describe: impl FnOnce() -> EventKind) {
+        if !self.ports.followers.is_empty() {
+            let kind = describe();
+            self.ports.followers.iter().for_each(|feed| feed.push(group, kind.clone()));
+        }
+    }
+
+    /// Events wait for the registry, which names their virtual hosts.
+    pub fn on_registry(&self) {
+        self.installed.iter().for_each(|plugin| plugin.desk.wake());
+    }
+
+    /// Resolves once each plugin has started, has failed to, or has been at it for as long as a hook may take.
+    pub async fn first_starts(&self) {
+        for Installed { desk, .. } in &self.installed {
+            let tried = desk.state.wait(|state| state.has_tried.then_some(()));
+            let _ = tokio::time::timeout(desk.timeout(), tried).await;
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Where calls to a hook wait for their plugin.
+
+use super::host::ToHost;
+use crate::runtime::{Address, Watched};
+use parking_lot::Mutex;
+use std::collections::VecDeque;
+use std::{sync::Arc, time::Duration};
+use tokio::sync::oneshot;
+
+const TIMEOUT_DEFAULT: Duration = Duration::from_secs(3);
+
+/// The timeout is for a call, so a call is of a bounded size.
+pub(super) const BATCH_MAX: usize = 1024;
+
+/// What outlives a plugin's restarts.
+pub(super) struct Desk {
+    pub name: &'static str,
+    pub state: Watched<DeskState>,
+}
+
+#[derive(Default)]
+pub(super) struct DeskState {
+    pub timeout: Duration,
+    pub address: Option<Address<ToHost>>,
+    /// Its first start has ended, well or badly.
+    pub has_tried: bool,
+    /// It has answered a caller since it last started.
+    pub has_answered: bool,
+}
+
+pub(crate) struct Port<T> {
+    desk: Arc<Desk>,
+    calls: Mutex<VecDeque<(Vec<T>, Caller<T>)>>,
+}
+
+type Caller<T> = oneshot::Sender<Vec<T>>;
+
+/// Those whose items share a batch, each with how many are its own.
+pub(super) struct Callers<T>(Arc<Desk>, Vec<(usize, Caller<T>)>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the plugin '{0}' failed, or did not answer in time")]
+pub struct Unanswered(&'static str);
+
+/// A hook may sort its batch, and each verdict must still reach its own caller. So an item carries its place.
+pub(crate) trait Item: Send + 'static {
+    fn place(&mut self) -> &mut usize;
+}
+
+impl Desk {
+    pub fn new(name: &'static str) -> Self {
+        let desk = Self { name, state: Watched::default() };
+        desk.state.update(|state| state.timeout = TIMEOUT_DEFAULT);
+        desk
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.state.read(|state| state.timeout)
+    }
+
+    pub fn wake(&self) {
+        self.state.read(|state| state.address.iter().for_each(|address| address.send(ToHost::Work)));
+    }
+}
+
+impl<T: Item> Port<T> {
+    pub(super) fn new(desk: Arc<Desk>) -> Self {
+        Self { desk, calls: Mutex::default() }
+    }
+
+    pub fn plugin(&self) -> &'static str {
+        self.desk.name
+    }
+
+    /// Gives the items back in order. After one batch has gone unanswered, the rest are not tried.
+    pub async fn call_all(&self, items: Vec<T>) -> impl Iterator<Item = Result<T, Unanswered>> + use<T> {
+        let (count, mut items, mut answered) = (items.len(), items.into_iter(), Vec::new());
+        while answered.len() < count
+            && let Ok(mut batch) = self.call_batch(items.by_ref().take(BATCH_MAX).collect()).await
+        {
+            answered.append(&mut batch);
+        }
+        answered.into_iter().map(Ok).chain(std::iter::repeat_n(Unanswered(self.desk.name), count).map(Err)).take(count)
+    }
+
+    pub async fn call(&self, item: T) -> Result<T, Unanswered> {
+        Ok(self.call_batch(vec![item]).await?.remove(0))
+    }
+
+    async fn call_batch(&self, batch: Vec<T>) -> Result<Vec<T>, Unanswered> {
+        let (caller, answer) = oneshot::channel();
+        self.calls.lock().push_back((batch, caller));
+        self.desk.wake();
+        let answer = tokio::time::timeout(self.desk.timeout(), answer).await;
+        answer.ok().and_then(Result::ok).ok_or_else(|| {
+            // While the plugin is down, nothing else would free them.
+            self.calls.lock().retain(|(_, caller)| !caller.is_closed());
+            Unanswered(self.desk.name)
+        })
+    }
+
+    /// The oldest call, and those behind it for as long as the batch has fewer than `merged_max` items.
+    pub(super) fn take(&self, merged_max: usize) -> Option<(Vec<T>, Callers<T>)> {
+        let (mut calls, mut batch, mut callers) = (self.calls.lock(), Vec::new(), Vec::new());
+        while let Some((mut items, caller)) =
+            calls.pop_front_if(|(items, _)| batch.is_empty() || batch.len() + items.len() <= merged_max)
+        {
+            if !caller.is_closed() {
+                callers.push((items.len(), caller));
+                batch.append(&mut items);
+            }
+        }
+        batch.iter_mut().enumerate().for_each(|(place, item)| *item.place() = place);
+        (!batch.is_empty()).then(|| (batch, Callers(self.desk.clone(), callers)))
+    }
+}
+
+impl<T: Item> Callers<T> {
+    pub fn answer(self, mut batch: Vec<T>) {
+        for place in 0..batch.len() {
+            while let own = *batch[place].place()
+                && own != place
+            {
+                batch.swap(place, own);
+            }
+        }
+        self.0.state.update(|state| state.has_answered = true);
+        let mut items = batch.into_iter();
+        for (count, caller) in self.1 {
+            let _ = caller.send(items.by_ref().take(count).collect());
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! `examples/custom.rs`, and its configuration file.
+
+use crate::process::Node;
+use crate::start_up::complaint;
+use std::{fs, process::Command};
+
+const CONFIG: &str = "[plugins.tokens]\nby_user = { ann = \"pässword\" }\n";
+const ANN: &str = "YW5uOnDDpHNzd29yZA==";
+const ANN_WRONG: &str = "YW5uOm5v";
+
+fn configured(contents: impl AsRef<[u8]>) -> Node {
+    let mut node = Node::new("solo");
+    node.program = node.program.with_file_name("examples/custom");
+    // `cargo test` builds it, unless it is told to run only some of the tests.
+    if !node.program.exists() {
+        let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
+        let mut build = Command::new(env!("CARGO"));
+        assert!(build.args(["build", "--example", "custom", "--profile", profile]).status().unwrap().success());
+    }
+    let path = node.data_dir().with_file_name("lockstep.toml");
+    fs::write(&path, contents).unwrap();
+    node.flags = vec!["--config".into(), path.to_str().unwrap().into()];
+    node
+}
+
+#[tokio::test]
+async fn its_plugin_gets_its_section_however_the_file_was_saved() {
+    let marked = format!("\u{feff}{}", CONFIG.replace('\n', " \r\n"));
+    for contents in [
+        CONFIG.into(),
+        marked.clone().into_bytes(),
+        marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        CONFIG.encode_utf16().flat_map(u16::to_be_bytes).collect::<Vec<_>>(),
+    ] {
+        let mut node = configured(contents);
+        node.start();
+        node.logs("serving clients").await;
+        for (credentials, status) in [(ANN, 404), (ANN_WRONG, 401)] {
+            assert_eq!(node.http_get("/api/queues/%2F/q", credentials).await.unwrap().0, status);
+        }
+    }
+}
+
+#[test]
+fn a_wrong_file_is_refused_with_the_place_and_without_the_value() {
+    for (contents, expected) in [
+        (&b""[..], "[plugins.tokens]: missing field `by_user`"),
+        (b"[plugins.tokens]\nby_usr = { ann = '31337' }", "unknown key \"by_usr\""),
+        (b"[plugins.tokens]\nby_user = { ann = 31337 }", "\"by_user.ann\" has to be a string"),
+        (b"[plugins.tokens]\nby_user = { ann = '31337 }", "line 2 is not valid TOML"),
+        (b"[plugins.token]", "there is no plugin \"token\"; this binary has tokens"),
+        (b"[plugin.tokens]", "\"plugin\" is not a setting"),
+        (b"# \xe4", "save it as UTF-8"),
+    ] {
+        let node = configured(contents);
+        let text = complaint(&mut node.command());
+        assert!(text.contains("lockstep.toml") && text.contains(expected) && !text.contains("31337"), "{text}");
+        assert!(!node.data_dir().exists());
+    }
+}

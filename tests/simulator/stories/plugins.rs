@@ -1,0 +1,161 @@
+//! Plugins in a cluster that is failing.
+
+use super::plain;
+use crate::client::{Event as Heard, consume, declare_exchange};
+use crate::faults::Nemesis;
+use crate::world::{MEMORY, World};
+use lockstep_actors::plugins::{Context, Event, EventKind, Hooks, Plugin, Registered, Result, Route};
+use lockstep_protocol::amqp091::Method;
+use parking_lot::Mutex;
+use std::{sync::Arc, time::Duration};
+
+/// Publishes its epoch and its node for as long as it thinks that it holds the lease.
+struct Herald;
+
+impl Plugin for Herald {
+    const NAME: &str = "herald";
+    type Config = ();
+
+    async fn start(context: Context, (): ()) -> Result<Self> {
+        let node = context.node().to_owned();
+        context.spawn_singleton("only", move |lease| {
+            let word = format!("{} {node}", lease.epoch());
+            async move {
+                lease.channel().declare_queue("reigns").await?;
+                loop {
+                    lease.channel().publish("", "reigns", word.clone()).await?;
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        });
+        Ok(Self)
+    }
+}
+
+/// The epoch and the host of each holder that has been heard since the last call, in the order of the log.
+fn reigns(world: &mut World, host: usize) -> Vec<(u64, usize)> {
+    world.run_until("a herald", |world| world.queue(host, "reigns").is_some_and(|queue| queue.ready > 0));
+    let parse =
+        |word: &String| word.split_once(" n").map(|(epoch, host)| (epoch.parse().unwrap(), host.parse().unwrap()));
+    let mut reigns: Vec<_> = world.drain(host, "reigns").iter().filter_map(parse).collect();
+    reigns.dedup();
+    reigns
+}
+
+#[test]
+fn a_singleton_moves_from_a_cut_off_node_and_what_it_did_there_is_fenced() {
+    let mut world = World::with_plugins(3, 1, &[Registered::new::<Herald>(())]);
+    let [(1, first)] = reigns(&mut world, 0)[..] else { panic!("there was more than one instance") };
+    let other = (first + 1) % 3;
+    world.isolate(first);
+    let successor = world.find("a successor", |world| reigns(world, other).pop().filter(|(epoch, _)| *epoch > 1));
+    assert!(successor.0 == 2 && successor.1 != first);
+    world.heal();
+    world.run_for(3000);
+    assert_eq!(reigns(&mut world, first), [successor]);
+}
+
+#[test]
+fn no_fault_lets_an_old_instance_act_after_a_new_one_or_leaves_none() {
+    for seed in 0..12 {
+        let mut world = World::with_plugins([3, 1, 5][seed as usize % 3], seed, &[Registered::new::<Herald>(())]);
+        let (mut nemesis, end) = (Nemesis::new(&mut world), world.now + 10_000);
+        world.step_millis = 1..=30;
+        world.run_until("the faults to end", |world| {
+            nemesis.step(world);
+            world.now >= end
+        });
+        world.heal();
+        let whole = world.hosts.iter().position(|host| !host.is_damaged).unwrap();
+        let heard = [reigns(&mut world, whole), reigns(&mut world, whole)].concat();
+        assert!(heard.is_sorted_by(|earlier, later| earlier == later || earlier.0 < later.0), "seed {seed}: {heard:?}");
+    }
+}
+
+type Journal = Arc<Mutex<Vec<(String, EventKind)>>>;
+
+/// Keeps every event, and routes to all that is bound.
+struct Witness(String, Journal);
+
+impl Plugin for Witness {
+    const NAME: &str = "witness";
+    type Config = Journal;
+
+    fn hooks(hooks: &mut Hooks<Self>, _: &Journal) {
+        hooks.events(Self::note).exchange_type("x-all", Self::route);
+    }
+
+    async fn start(context: Context, journal: Journal) -> Result<Self> {
+        Ok(Self(context.node().into(), journal))
+    }
+}
+
+impl Witness {
+    async fn note(&mut self, events: &mut [Event]) -> Result {
+        self.1.lock().extend(events.iter().map(|event| (self.0.clone(), event.kind.clone())));
+        Ok(())
+    }
+
+    async fn route(&mut self, batch: &mut [Route]) -> Result {
+        for route in batch {
+            route.exchange_info().bindings.iter().for_each(|binding| route.send_to(&binding.queue));
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn a_binding_confirmed_on_another_node_counts_on_one_that_lags() {
+    let mut world = World::with_plugins(3, 2, &[Registered::new::<Witness>(Journal::default())]);
+    let [leader, lagging] = world.roles();
+    world.fill(leader, "q", plain(), [""; 0]);
+    let (mut binder, mut publisher) = (world.client(leader), world.confirming_client(lagging));
+    world.network().delays.insert((leader, lagging), 300);
+    world.ask(&mut binder, declare_exchange("all", "x-all", plain()));
+    let (queue, exchange, routing_key) = ("q".into(), "all".into(), "".into());
+    world.ask(&mut binder, Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments: plain() });
+    publisher.publish("all", "", "routed");
+    world.hear_confirm(&mut publisher, 1);
+
+    world.hosts.iter_mut().for_each(|host| host.cut_power());
+    world.heal();
+    let mut publisher = world.confirming_client(leader);
+    publisher.publish("all", "", "after a restart");
+    world.hear_confirm(&mut publisher, 1);
+    assert_eq!(world.drain(lagging, "q"), ["routed", "after a restart"]);
+}
+
+#[test]
+fn a_plugin_hears_of_leaders_alarms_and_stale_acks_and_of_no_change_twice() {
+    let journal = Journal::default();
+    let mut world = World::with_plugins(3, 3, &[Registered::new::<Witness>(journal.clone())]);
+    let count = |host: usize, is_it: &dyn Fn(&EventKind) -> bool| {
+        journal.lock().iter().filter(|(node, kind)| *node == format!("n{host}") && is_it(kind)).count()
+    };
+    let [old, other] = world.roles();
+    world.fill(old, "q", plain(), ["held"]);
+    let mut holder = world.client(old);
+    world.ask(&mut holder, consume("q", false));
+    let tag = world.delivery(&mut holder).tag;
+    world.isolate(old);
+    world.wait_for_ready(other, "q", 1);
+    let new = format!("n{}", world.leader().unwrap());
+    assert_eq!(count(other, &|it| matches!(it, EventKind::LeaderChanged { leader: Some(it), .. } if *it == new)), 1);
+
+    holder.ack(tag);
+    holder.flush();
+    world.heal();
+    assert!(matches!(world.hear(&mut holder), Heard::Delivery(_)));
+    world.run_until("the stale ack", |_| count(old, &|it| matches!(it, EventKind::StaleAcks { count: 1, .. })) == 1);
+
+    world.hosts[other].kill();
+    world.heal();
+    world.run_until_serving();
+    world.hosts[old].conditions().memory_used = MEMORY;
+    let is_alarm =
+        |it: &EventKind| matches!(it, EventKind::Alarm { node, memory: true, .. } if *node == format!("n{old}"));
+    world.run_until("the alarm", |_| count(other, &is_alarm) == 1);
+    for host in 0..3 {
+        assert_eq!(count(host, &|it| matches!(it, EventKind::QueueDeclared { name, .. } if name == "q")), 1);
+    }
+}
