@@ -197,17 +197,17 @@ fn a_dead_letter_moves_once_whenever_its_leader_dies() {
 /// It restarts with the new leader's first entry but not the news of its commit, and nothing more is ever appended.
 #[test]
 fn a_wiped_node_that_restarts_before_it_has_registered_joins_an_idle_cluster() {
-    for millis in (50..400).step_by(70) {
+    for millis in (0..300).step_by(30) {
         let mut world = World::new(3, 10);
         let [leader, wiped, other] = world.roles();
-        world.run_for(500);
+        world.run_for(8000);
         world.hosts[wiped].kill();
         world.hosts[wiped].drive.lock().delete(DATA_DIR.as_ref());
-        world.hosts[leader].kill();
-        world.hosts[other].conditions().disk_millis = 200..=200;
-        world.hosts[leader].start().unwrap();
-        world.hosts[leader].conditions().disk_millis = 200..=200;
-        world.hosts[wiped].start().unwrap();
+        world.isolate(leader);
+        world.run_for(2000);
+        world.heal();
+        // So the wiped node has the entry before it is committed.
+        [leader, other].into_iter().for_each(|host| world.hosts[host].conditions().disk_millis = 100..=100);
         world.step_millis = 1..=1;
         world.run_until("a new leader", |world| world.status(wiped).is_some_and(|it| it.leader.is_some()));
         world.run_for(millis);
