@@ -8,3 +8,7 @@ mod search;
 mod stories;
 mod workload;
 mod world;
+
+/// A third of a search's time goes to the system's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -14,7 +14,7 @@ pub(crate) use open::Opening;
 pub use open::Recovered;
 pub use snapshot::Snapshot;
 
-use crate::manifest::{MANIFEST, Manifest, Part};
+use crate::manifest::{MANIFEST, Manifest, Part, file_number};
 use crate::segment::Segment;
 use crate::{Checkpoint, Disk, Error, Result, Tail, small_file};
 use append::Writer;
@@ -40,6 +40,7 @@ pub struct Store {
     manifest: RwLock<Arc<Manifest>>,
     segments: Mutex<Segments>,
     last_file: AtomicU64,
+    unremoved: Mutex<Vec<String>>,
 }
 
 #[derive(Default)]
@@ -120,12 +121,20 @@ impl Store {
         Ok(())
     }
 
-    /// A file that stays is swept up at the next opening.
+    /// Also tries again those that could not be removed before. A file that stays is swept up at the next opening.
     fn remove(&self, names: impl IntoIterator<Item = String>) {
-        for path in names.into_iter().map(|name| self.directory.join(name)) {
+        let earlier = std::mem::take(&mut *self.unremoved.lock());
+        for (name, is_new) in
+            earlier.into_iter().map(|name| (name, false)).chain(names.into_iter().map(|it| (it, true)))
+        {
+            let path = self.directory.join(&name);
             match self.disk.remove(&path) {
                 Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-                    tracing::warn!("cannot remove {}: {error}", path.display());
+                    if is_new {
+                        tracing::warn!("cannot remove {} yet: {error}", path.display());
+                    }
+                    // Any other name may be in use again by the next try.
+                    self.unremoved.lock().extend(file_number(&name).map(|_| name));
                 }
                 _ => {}
             }

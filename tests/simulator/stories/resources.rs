@@ -123,3 +123,13 @@ fn a_checkpoint_that_could_not_be_written_is_written_later_without_further_traff
     world.hosts[unlucky].drive.lock().failing_suffix = None;
     world.run_until("its own", |world| has_agreed(world, unlucky));
 }
+
+#[test]
+fn files_that_could_not_be_removed_go_later_without_a_restart() {
+    let mut world = World::new(1, 1);
+    world.hosts[0].drive.lock().fails_removals = true;
+    world.outrun_followers(0);
+    let held = world.hosts[0].drive.lock().files().len();
+    world.hosts[0].drive.lock().fails_removals = false;
+    world.run_until("the files to go", |world| world.hosts[0].drive.lock().files().len() < held / 2);
+}

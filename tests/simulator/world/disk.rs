@@ -35,6 +35,7 @@ pub struct DriveState {
     pub free_pages: Option<u64>,
     /// Files of this kind cannot be created.
     pub failing_suffix: Option<&'static str>,
+    pub fails_removals: bool,
 }
 
 /// A file gets a name, loses one, or both at once.
@@ -79,6 +80,7 @@ impl Drive {
             error_odds,
             free_pages,
             failing_suffix: None,
+            fails_removals: false,
         })))
     }
 
@@ -239,6 +241,9 @@ impl Disk for Mount {
 
     fn remove(&self, path: &Path) -> Result<()> {
         let mut drive = self.milestone()?;
+        if drive.fails_removals {
+            return Err(Error::other("injected I/O error"));
+        }
         let freed = drive.names.get(path).ok_or(ErrorKind::NotFound)?.lock().pages.len() as u64;
         drive.free_pages = drive.free_pages.map(|free| free + freed);
         drive.change_name(NameChange { lost: Some(path.into()), gained: None });
