@@ -55,11 +55,12 @@ fn basic_credentials(request: &Request) -> Option<(Vec<u8>, Vec<u8>)> {
 
 async fn queue(
     State(broker): State<Broker>,
+    ConnectInfo(remote): ConnectInfo<SocketAddr>,
     Extension(User(user)): Extension<User>,
     Path((vhost, name)): Path<(String, String)>,
 ) -> Result<Json<Value>, Problem> {
     let node = broker.node();
-    node.authorize(&user, vhost.as_bytes()).await.map_err(|_| Problem::Unauthorised)?;
+    node.authorize(&user, vhost.as_bytes(), remote).await.map_err(|_| Problem::Unauthorised)?;
     let group = node.group_of(vhost.as_bytes()).ok_or(Problem::NotFound)?;
     let wanted = name.clone();
     let found =

@@ -27,11 +27,13 @@ pub enum Refusal {
 pub(crate) struct Principal {
     pub user: String,
     pub virtual_host: String,
+    /// Absent for a handle.
+    pub remote: Option<SocketAddr>,
 }
 
 impl Principal {
-    pub fn new(user: &Name, virtual_host: &Name) -> Arc<Self> {
-        Arc::new(Self { user: user.to_text(), virtual_host: virtual_host.to_text() })
+    pub fn new(user: &Name, virtual_host: &Name, remote: Option<SocketAddr>) -> Arc<Self> {
+        Arc::new(Self { user: user.to_text(), virtual_host: virtual_host.to_text(), remote })
     }
 }
 
@@ -44,8 +46,8 @@ pub(crate) async fn authenticate(
     from: SocketAddr,
 ) -> Result<(), Refusal> {
     for port in &context.plugins.ports.authenticators {
-        // An empty name stands for the application, and one that is not text could pass for another.
-        let name = std::str::from_utf8(user).ok().filter(|name| !name.is_empty()).ok_or(Refusal::WrongCredentials)?;
+        // A name that is not text could pass for another.
+        let name = std::str::from_utf8(user).map_err(|_| Refusal::WrongCredentials)?;
         if let Some(verdict) = port.call(Login::new(name, password, from)).await?.verdict {
             return verdict.map_err(|reason| Refusal::ByPlugin(Name::from(reason).to_string()));
         }
@@ -53,10 +55,15 @@ pub(crate) async fn authenticate(
     check(registry, user, password, from.ip())
 }
 
-pub(crate) async fn authorize_virtual_host(context: &Context, user: &Name, virtual_host: &Name) -> Result<(), Refusal> {
+pub(crate) async fn authorize_virtual_host(
+    context: &Context,
+    user: &Name,
+    virtual_host: &Name,
+    from: SocketAddr,
+) -> Result<(), Refusal> {
     for port in &context.plugins.ports.authorizers {
         if let Some(denial) =
-            port.call(Access::new(Principal::new(user, virtual_host), Need::VIRTUAL_HOST)).await?.denial()
+            port.call(Access::new(Principal::new(user, virtual_host, Some(from)), Need::VIRTUAL_HOST)).await?.denial()
         {
             return Err(Refusal::ByPlugin(denial));
         }

@@ -108,12 +108,16 @@ impl Node {
         replicas
             .iter()
             .for_each(|replica| replica.dismiss_clients("broker forced connection closure with reason 'shutdown'"));
-        let _ = timeout(SHUTDOWN_GRACE, async {
+        let clients_gone = async || {
             for replica in &replicas {
                 replica.clients_gone().await;
             }
-        })
-        .await;
+        };
+        if timeout(SHUTDOWN_GRACE / 2, clients_gone()).await.is_err() {
+            // Acks may be waiting behind a publish that some plugin has yet to see.
+            self.context.plugins.close();
+            let _ = timeout(SHUTDOWN_GRACE / 2, clients_gone()).await;
+        }
         let actors = crate::family(&self.root);
         kill_tree(&self.root);
         for actor in actors {
@@ -134,8 +138,8 @@ impl Node {
     }
 
     /// Whether a user who has logged in may use the virtual host.
-    pub async fn authorize(&self, user: &[u8], virtual_host: &[u8]) -> Result<(), Refusal> {
-        auth::authorize_virtual_host(&self.context, &user.into(), &virtual_host.into()).await
+    pub async fn authorize(&self, user: &[u8], virtual_host: &[u8], from: SocketAddr) -> Result<(), Refusal> {
+        auth::authorize_virtual_host(&self.context, &user.into(), &virtual_host.into(), from).await
     }
 
     pub fn members(&self) -> &[String] {

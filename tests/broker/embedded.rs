@@ -6,6 +6,7 @@ use crate::{eventually, soon};
 use futures_lite::future::poll_once;
 use lockstep::ractor::{Actor, ActorProcessingErr, ActorRef};
 use lockstep::{Broker, Channel, Delivery, Error, Exchange, Message, Queue, StartError, Subscribe, Value};
+use std::time::Duration;
 use tokio::sync::mpsc;
 
 async fn with_queue(bodies: &[&str]) -> (Broker, Channel) {
@@ -135,12 +136,15 @@ async fn headers_of_every_type_come_back_as_they_were_set() {
     ]);
     let message =
         Message::new("").with_header("a", 1).with_header("a", nested.clone()).with_priority(3).with_kind("test");
+    let message = message.with_timestamp(9).with_ttl(Duration::from_secs(600)).with_header("b", 1).without_header("b");
     channel.publish("", "q", message).await.unwrap();
     let delivery = channel.get("q").await.unwrap().unwrap();
     assert_eq!(
         (delivery.headers(), delivery.priority(), delivery.kind()),
         (vec![("a".into(), nested)], 3, Some("test"))
     );
+
+    assert_eq!((delivery.timestamp(), delivery.ttl()), (Some(9), Some(Duration::from_secs(600))));
 
     let too_deep = (0..100).fold(Value::Null, |inner, _| Value::Array(vec![inner]));
     assert!(matches!(

@@ -99,11 +99,22 @@ pub(crate) struct Login {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
-    User,
+    /// With where it connected from.
+    User(std::net::SocketAddr),
     /// The one in which the broker is embedded. It needs no permissions, and its channels outlive their errors.
     Application,
     /// The same, and nothing intercepts its publishes, since a hook that published would wait for itself.
     Plugin,
+}
+
+impl Role {
+    pub fn remote(self) -> Option<std::net::SocketAddr> {
+        if let Self::User(remote) = self { Some(remote) } else { None }
+    }
+
+    pub fn is_user(self) -> bool {
+        self.remote().is_some()
+    }
 }
 
 impl Login {

@@ -127,7 +127,7 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
     let supervisor = client.replica.supervisors.channel.clone();
     spawn(Some(&supervisor), move |myself| {
         client.replica.attach_channel(id, myself.clone());
-        let outlives_errors = client.login.role != Role::User;
+        let outlives_errors = !client.login.role.is_user();
         let sender = Sender { channel: id, connection: client.id, confirms: false, outlives_errors };
         Channel {
             submission: submission::Submission::new(sender, gate::GateHandle::start(&client, &myself, sender)),

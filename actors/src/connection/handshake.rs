@@ -88,12 +88,12 @@ async fn negotiate(
     };
     let missing = || End::Fault(Code::NotAllowed.because(format!("vhost {virtual_host} not found")), MethodId(10, 40));
     let group = *registry.virtual_hosts.get(&virtual_host).ok_or_else(missing)?;
-    auth::authorize_virtual_host(context, &user, &virtual_host)
+    auth::authorize_virtual_host(context, &user, &virtual_host, remote)
         .await
         .map_err(|refusal| End::Fault(Code::NotAllowed.because(refusal.to_string()), MethodId(10, 40)))?;
     let replica = timeout(SERVICE_TIMEOUT, context.led_replica(group)).await.map_err(|_| not_serving(context))?;
     outgoing.put(0, &Method::ConnectionOpenOk);
-    Ok(Opened { replica, login: login(user, virtual_host, &properties), tuning })
+    Ok(Opened { replica, login: login(user, virtual_host, remote, &properties), tuning })
 }
 
 async fn read_header(incoming: &mut Incoming, outgoing: &mut Outgoing) -> Result<(), End> {
@@ -120,14 +120,14 @@ fn server_properties(context: &Context) -> Table {
         .with_string("version", env!("CARGO_PKG_VERSION"))
 }
 
-fn login(user: Name, virtual_host: Name, properties: &Table) -> Login {
+fn login(user: Name, virtual_host: Name, remote: SocketAddr, properties: &Table) -> Login {
     let capabilities = properties.get("capabilities").and_then(|value| value.as_table()).unwrap_or_default();
     let has = |name| capabilities.get(name).and_then(|value| value.as_bool()) == Some(true);
     // kombu, which runs on py-amqp, expects the specification's meaning from any broker that is not called RabbitMQ.
     let product = properties.get("product").and_then(|value| value.as_string());
     let resizes_consumers = product == Some(b"py-amqp");
     let (hears_cancels, hears_blocks) = (has("consumer_cancel_notify"), has("connection.blocked"));
-    Login { user, virtual_host, hears_cancels, hears_blocks, resizes_consumers, role: Role::User }
+    Login { user, virtual_host, hears_cancels, hears_blocks, resizes_consumers, role: Role::User(remote) }
 }
 
 fn credentials(mechanism: &Name, response: &[u8]) -> Result<(Name, Vec<u8>), Fault> {

@@ -110,6 +110,13 @@ impl Channel {
         self.ask(Method::ExchangeBind { destination, source, routing_key, no_wait: false, arguments }).await.map(drop)
     }
 
+    /// Removes such a binding, if there is one.
+    pub async fn unbind_exchange(&self, destination: &str, source: &str, key: &str) -> Result<(), Error> {
+        let (destination, source, routing_key, arguments) =
+            (name(destination)?, name(source)?, name(key)?, Table::default());
+        self.ask(Method::ExchangeUnbind { destination, source, routing_key, no_wait: false, arguments }).await.map(drop)
+    }
+
     /// Removes the queue's ready messages, and gives their number.
     pub async fn purge(&self, queue: &str) -> Result<u64, Error> {
         self.ask(Method::QueuePurge { queue: queue_name(queue)?, no_wait: false }).await.map(removed)

@@ -3,7 +3,7 @@
 use super::{Error, Value, short};
 use crate::channel::Client;
 use bytes::Bytes;
-use lockstep_protocol::amqp091::{Properties, Property, Table};
+use lockstep_protocol::amqp091::{Properties, Property, Table, parse_expiration};
 use lockstep_protocol::log::{self, Past, put_publish};
 use std::time::Duration;
 
@@ -100,6 +100,22 @@ impl Message {
         self.with(Property::Expiration, Ok(ttl.as_millis().to_string().as_bytes()))
     }
 
+    /// How long it may wait in a queue.
+    pub fn ttl(&self) -> Option<Duration> {
+        parse_expiration(self.parsed().get(Property::Expiration)?).map(Duration::from_millis)
+    }
+
+    /// The `timestamp` property, in seconds since 1970.
+    pub fn timestamp(&self) -> Option<u64> {
+        self.parsed().get(Property::Timestamp)?.try_into().ok().map(u64::from_be_bytes)
+    }
+
+    /// Sets the `timestamp` property.
+    #[must_use]
+    pub fn with_timestamp(self, seconds: u64) -> Self {
+        self.with(Property::Timestamp, Ok(&seconds.to_be_bytes()))
+    }
+
     text_properties! {
         ContentType "content-type" content_type with_content_type;
         ContentEncoding "content-encoding" content_encoding with_content_encoding;
@@ -107,6 +123,7 @@ impl Message {
         ReplyTo "reply-to" reply_to with_reply_to;
         MessageId "message-id" message_id with_message_id;
         Kind "type" kind with_kind;
+        UserId "user-id" user_id with_user_id;
         AppId "app-id" app_id with_app_id;
     }
 

@@ -8,20 +8,24 @@ use tokio::sync::oneshot;
 /// An actor's subscription to a queue. It goes on if this is dropped.
 #[derive(Debug)]
 pub struct Subscription {
-    cancel: oneshot::Sender<()>,
+    cancel: Option<oneshot::Sender<()>>,
+    result: Option<Result<(), Error>>,
     end: oneshot::Receiver<Result<(), Error>>,
 }
 
 impl Subscription {
     /// Resolves when the actor has died or the broker has cancelled it, and what it held is back in the queue.
-    pub async fn ended(self) -> Result<(), Error> {
-        self.end.await.unwrap_or_else(|_| Err(Error::Closed("the broker has stopped".into())))
+    pub async fn ended(&mut self) -> Result<(), Error> {
+        if self.result.is_none() {
+            self.result = (&mut self.end).await.ok().or(Some(Err(Error::Closed("the broker has stopped".into()))));
+        }
+        self.result.clone().expect("it has just been set")
     }
 
     /// Ends it, and requeues what the actor has not settled.
-    pub async fn cancel(self) -> Result<(), Error> {
-        let _ = self.cancel.send(());
-        Self { cancel: oneshot::channel().0, end: self.end }.ended().await
+    pub async fn cancel(mut self) -> Result<(), Error> {
+        let _ = self.cancel.take().map(|cancel| cancel.send(()));
+        self.ended().await
     }
 }
 
@@ -60,7 +64,7 @@ impl Opener {
             let closed = current.0.close().await;
             let _ = ended.send(result.and(closed));
         });
-        Ok(Subscription { cancel, end })
+        Ok(Subscription { cancel: Some(cancel), result: None, end })
     }
 
     async fn consume(&self, subscribe: &Subscribe) -> Result<(Channel, Consumer), Error> {

@@ -56,6 +56,11 @@ impl Access {
         &self.principal.user
     }
 
+    /// Where the client connected from, as in its [`Login`](super::Login). It tells one user's connections apart.
+    pub fn remote(&self) -> Option<std::net::SocketAddr> {
+        self.principal.remote
+    }
+
     /// The virtual host of the resource.
     pub fn virtual_host(&self) -> &str {
         &self.principal.virtual_host
@@ -72,6 +77,8 @@ impl Access {
     }
 
     /// The key of a publish or a binding. Each key in a `CC` or `BCC` header is an access of its own.
+    ///
+    /// A write to an exchange that has none may be with any key: it is for dead letters, or for an alternate exchange.
     pub fn routing_key(&self) -> Option<&str> {
         self.need.routing_key.as_deref()
     }
@@ -83,14 +90,15 @@ impl Access {
 
     /// What the client is told, if it was denied.
     pub(crate) fn denial(&self) -> Option<String> {
-        let (reason, Principal { user, virtual_host }) = (self.denial.as_ref()?, &*self.principal);
+        let (reason, Principal { user, virtual_host, .. }) = (self.denial.as_ref()?, &*self.principal);
         let permission = format!("{:?}", self.need.permission).to_lowercase();
         let what = match &self.need.resource {
             Resource::VirtualHost => "access to".into(),
             Resource::Queue(name) => format!("{permission} access to queue '{name}' in"),
             Resource::Exchange(name) => format!("{permission} access to exchange '{name}' in"),
         };
-        Some(Name::from(format!("{what} vhost '{virtual_host}' refused for user '{user}': {reason}")).to_string())
+        let key = self.routing_key().map_or(String::new(), |key| format!(" with key '{key}'"));
+        Some(Name::from(format!("{what} vhost '{virtual_host}'{key} refused for user '{user}': {reason}")).to_string())
     }
 }
 
@@ -119,17 +127,19 @@ impl Need {
         let (queue, exchange) =
             (|name: &[u8]| Resource::Queue(text(name)), |name: &[u8]| Resource::Exchange(text(name)));
         // What is declared with a way out passes its messages on, as a binding does.
-        let declare = |own: Resource, arguments: &Table, outlet| {
+        let declare = |own: Resource, arguments: &Table, outlet, key: Option<&str>| {
             let outlet = arguments.get(outlet).and_then(|name| name.as_string());
-            let onward = outlet.into_iter().flat_map(|name| [need(Read, own.clone()), need(Write, exchange(name))]);
+            let routing_key = key.and_then(|key| arguments.get(key)?.as_string()).map(text);
+            let write = |name| Self { routing_key: routing_key.clone(), ..need(Write, exchange(name)) };
+            let onward = outlet.into_iter().flat_map(|name| [need(Read, own.clone()), write(name)]);
             std::iter::once(need(Configure, own.clone())).chain(onward).collect()
         };
         match command {
             DeclareExchange { name, definition, .. } => {
-                declare(exchange(name), &definition.arguments, "alternate-exchange")
+                declare(exchange(name), &definition.arguments, "alternate-exchange", None)
             }
             DeclareQueue { name, definition, .. } => {
-                declare(queue(name), &definition.arguments, "x-dead-letter-exchange")
+                declare(queue(name), &definition.arguments, "x-dead-letter-exchange", Some("x-dead-letter-routing-key"))
             }
             DeleteExchange { name, .. } => vec![need(Configure, exchange(name))],
             DeleteQueue { name, .. } => vec![need(Configure, queue(name))],

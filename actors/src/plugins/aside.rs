@@ -1,10 +1,13 @@
 //! Polling a plugin's code on a thread that the broker can do without. Code that blocks then holds up only its plugin.
 
-use crate::{BoxFuture, Platform};
+use crate::{BoxFuture, Platform, runtime::Budget};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use tokio::sync::{Notify, oneshot};
+
+/// A plugin uses one at a time. The rest are those that its earlier runs are still blocking.
+pub(super) const THREADS_MAX: usize = 16;
 
 #[derive(Default)]
 struct Bell(Notify);
@@ -18,15 +21,20 @@ impl Wake for Bell {
 /// A panic comes back as an error.
 pub(super) async fn aside<T: Send + 'static>(
     platform: &dyn Platform,
+    threads: &Budget,
     mut future: BoxFuture<'static, super::Result<T>>,
 ) -> super::Result<T> {
     let bell = Arc::<Bell>::default();
     loop {
         let (waker, runtime) = (Waker::from(bell.clone()), tokio::runtime::Handle::current());
-        let (sender, polled) = oneshot::channel();
+        if !threads.has_room() {
+            return Err(format!("{THREADS_MAX} threads are still blocked in its code").into());
+        }
+        let ((sender, polled), thread) = (oneshot::channel(), threads.take(1));
         platform.run_plugin(Box::new(move || {
             let _entered = runtime.enter();
             let result = catch_unwind(AssertUnwindSafe(|| future.as_mut().poll(&mut Context::from_waker(&waker))));
+            drop(thread);
             let _ = sender.send((future, result));
         }));
         future = match polled.await.map_err(|_| "there is no thread to run it")? {

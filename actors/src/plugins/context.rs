@@ -65,12 +65,12 @@ impl Context {
 
     /// Runs a service on just one of the nodes that ask for it by this name, and moves it when that node is lost.
     ///
-    /// `service` is called each time that this node gets the lease, and its future is dropped when the node learns that it
+    /// A clone of `service` is called each time that this node gets the lease, and its future is dropped when the node learns that it
     /// has lost it. One that returns `Ok` keeps the lease, so that it is not run again until a failover.
     pub fn spawn_singleton<F: Future<Output = Result> + Send>(
         &self,
         name: &str,
-        mut service: impl FnMut(Lease) -> F + Send + 'static,
+        service: impl FnOnce(Lease) -> F + Clone + Send + 'static,
     ) {
         let (context, name) = (self.clone(), Name::from(format!("{}/{name}", self.name)));
         self.spawn(async move {
@@ -81,7 +81,7 @@ impl Context {
                     let result = tokio::select! {
                         biased;
                         () = channel.ended() => Ok(()),
-                        result = service(Lease { epoch, channel: channel.clone() }) => result,
+                        result = service.clone()(Lease { epoch, channel: channel.clone() }) => result,
                     };
                     // To be refused once the lease has gone is no fault of the service's.
                     result.or_else(|error| if channel.is_closed() { Ok(()) } else { Err(error) })?;

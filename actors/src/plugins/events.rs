@@ -62,9 +62,9 @@ pub enum EventKind {
     /// Acks were dropped, since their messages had been taken back.
     #[non_exhaustive]
     StaleAcks { count: u64 },
-    /// The plugin fell behind, and this many events were left out here.
+    /// Events were left out: this many because the plugin fell behind, or an unknown number while a replica restarted.
     #[non_exhaustive]
-    Missed { count: u64 },
+    Missed { count: Option<u64> },
 }
 
 impl EventKind {
@@ -109,8 +109,8 @@ impl Feed {
         let mut waiting = self.waiting.lock();
         match (waiting.len(), waiting.back_mut()) {
             (..WAITING_MAX, _) => waiting.push_back((group, kind)),
-            (_, Some((_, EventKind::Missed { count }))) => *count += 1,
-            _ => waiting.push_back((None, EventKind::Missed { count: 1 })),
+            (_, Some((_, EventKind::Missed { count: Some(count) }))) => *count += 1,
+            _ => waiting.push_back((None, EventKind::Missed { count: Some(1) })),
         }
         if waiting.len() == 1 {
             self.desk.wake();

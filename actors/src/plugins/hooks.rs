@@ -95,7 +95,7 @@ impl<P: Plugin> Hooks<P> {
         self
     }
 
-    /// Hears what happens in the broker, in order. The broker does not wait for this hook.
+    /// Hears what happens in the broker, in order. Like any hook, it keeps the plugin's others waiting while it runs.
     pub fn events(&mut self, hook: impl for<'a> Hook<'a, P, Event> + Send + Sync + 'static) -> &mut Self {
         let (feed, hook) = (Arc::new(Feed::new(self.desk.clone())), Arc::new(hook));
         self.ports.followers.push(feed.clone());
@@ -105,7 +105,6 @@ impl<P: Plugin> Hooks<P> {
 
     /// Sets how long the broker waits for any of this plugin's hooks, from 1 ms to an hour. The default is 3 s.
     pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
-        let timeout = timeout.clamp(Duration::from_millis(1), Duration::from_secs(3600));
         self.desk.state.update(|state| state.timeout = timeout);
         self
     }

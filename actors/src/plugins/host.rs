@@ -4,12 +4,15 @@ use super::aside::aside;
 use super::hooks::Handler;
 use super::port::Desk;
 use super::{Context, Plugin, Result};
+use crate::BoxFuture;
 use crate::context::Context as Node;
 use crate::handles::Opener;
 use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn};
 use lockstep_protocol::Name;
 use ractor::ActorCell;
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
+
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) enum ToHost {
     Start,
@@ -50,9 +53,16 @@ impl<P: Plugin> Host<P> {
     async fn start(&mut self) -> Result {
         let opener = Opener { context: self.node.clone(), root: ActorCell::clone(&self.myself), is_plugin: true };
         let (context, config) = (Context::new(P::NAME, opener), self.config.clone());
-        self.state = Some(aside(&*self.node.platform, Box::pin(async { P::start(context, config).await })).await?);
+        let limit = START_TIMEOUT.max(self.desk.timeout());
+        self.run("its start", limit, Box::pin(async { P::start(context, config).await })).await?;
         self.desk.state.update(|state| (state.address, state.has_tried) = (Some(self.myself.clone()), true));
         self.desk.wake();
+        Ok(())
+    }
+
+    async fn run(&mut self, what: &str, limit: Duration, code: BoxFuture<'static, Result<P>>) -> Result {
+        let done = tokio::time::timeout(limit, aside(&*self.node.platform, &self.desk.threads, code)).await;
+        self.state = Some(done.map_err(|_| format!("{what} took longer than {limit:?}"))??);
         Ok(())
     }
 
@@ -64,9 +74,7 @@ impl<P: Plugin> Host<P> {
                 && let Some(turn) = handler(&self.node)
                 && let Some(state) = self.state.take()
             {
-                let limit = self.desk.timeout();
-                let done = tokio::time::timeout(limit, aside(&*self.node.platform, turn(state))).await;
-                self.state = Some(done.map_err(|_| format!("a hook took longer than {limit:?}"))??);
+                self.run("a hook", self.desk.timeout(), turn(state)).await?;
                 has_worked = true;
             }
         }

@@ -25,8 +25,8 @@ pub use route::{Binding, ExchangeInfo, Route};
 
 pub(crate) use access::Need;
 pub(crate) use events::Presence;
-pub(crate) use port::Port;
 pub use port::Unanswered;
+pub(crate) use port::{BATCH_MAX, Port};
 pub(crate) use supervisor::PluginSupervisor;
 
 use crate::runtime::Watched;
@@ -66,6 +66,7 @@ pub(crate) struct Ports {
 pub(crate) struct Plugins {
     pub ports: Ports,
     installed: Vec<Installed>,
+    served: parking_lot::Mutex<std::collections::BTreeSet<GroupId>>,
     /// Counts the leases that have been given up, so that a standby knows when to try again.
     pub vacancies: Watched<u64>,
 }
@@ -98,7 +99,7 @@ impl Plugins {
     pub fn install(registered: &[Registered]) -> Self {
         let mut ports = Ports::default();
         let installed = registered.iter().map(|plugin| (plugin.install)(&mut ports)).collect();
-        Self { ports, installed, vacancies: Watched::default() }
+        Self { ports, installed, ..Self::default() }
     }
 
     /// Says what is wrong with a list of plugins.
@@ -114,7 +115,10 @@ impl Plugins {
                 return Err(format!("the plugin '{name}' was added twice"));
             }
         }
-        let kinds = Self::install(registered).ports.exchange_types;
+        let Self { ports: Ports { exchange_types: kinds, .. }, installed, .. } = Self::install(registered);
+        if let Some(odd) = installed.iter().find(|it| !(1..=3_600_000).contains(&it.desk.timeout().as_millis())) {
+            return Err(format!("the timeout of the plugin '{}' has to be from 1 ms to an hour", odd.desk.name));
+        }
         for (place, (kind, _)) in kinds.iter().enumerate() {
             if !is_plain(kind) || !kind.starts_with("x-") {
                 return Err(format!("the exchange type {kind:?} is not x- and then up to 62 letters, digits, - or _"));
@@ -140,6 +144,18 @@ impl Plugins {
             let kind = describe();
             self.ports.followers.iter().for_each(|feed| feed.push(group, kind.clone()));
         }
+    }
+
+    /// Changes are not announced between one incarnation of a replica and the next.
+    pub fn on_service(&self, group: GroupId) {
+        if !self.served.lock().insert(group) {
+            self.announce(Some(group), || EventKind::Missed { count: None });
+        }
+    }
+
+    /// Refuses all that waits for a plugin, now and later.
+    pub fn close(&self) {
+        self.installed.iter().for_each(|plugin| plugin.desk.state.update(|state| state.is_closed = true));
     }
 
     /// Events wait for the registry, which names their virtual hosts.

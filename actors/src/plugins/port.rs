@@ -1,7 +1,7 @@
 //! Where calls to a hook wait for their plugin.
 
 use super::host::ToHost;
-use crate::runtime::{Address, Watched};
+use crate::runtime::{Address, Budget, Watched};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::{sync::Arc, time::Duration};
@@ -10,12 +10,13 @@ use tokio::sync::oneshot;
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(3);
 
 /// The timeout is for a call, so a call is of a bounded size.
-pub(super) const BATCH_MAX: usize = 1024;
+pub(crate) const BATCH_MAX: usize = 1024;
 
 /// What outlives a plugin's restarts.
 pub(super) struct Desk {
     pub name: &'static str,
     pub state: Watched<DeskState>,
+    pub threads: Budget,
 }
 
 #[derive(Default)]
@@ -24,8 +25,10 @@ pub(super) struct DeskState {
     pub address: Option<Address<ToHost>>,
     /// Its first start has ended, well or badly.
     pub has_tried: bool,
-    /// It has answered a caller since it last started.
-    pub has_answered: bool,
+    /// How many calls it has answered, in all its runs.
+    pub answered: u64,
+    /// The node is stopping, and has no more time for it.
+    pub is_closed: bool,
 }
 
 pub(crate) struct Port<T> {
@@ -49,13 +52,24 @@ pub(crate) trait Item: Send + 'static {
 
 impl Desk {
     pub fn new(name: &'static str) -> Self {
-        let desk = Self { name, state: Watched::default() };
+        let desk = Self { name, state: Watched::default(), threads: Budget::new(super::aside::THREADS_MAX) };
         desk.state.update(|state| state.timeout = TIMEOUT_DEFAULT);
         desk
     }
 
     pub fn timeout(&self) -> Duration {
         self.state.read(|state| state.timeout)
+    }
+
+    /// Resolves once it has answered nobody for its timeout. A plugin that is only busy is waited for.
+    async fn stalled(&self) {
+        loop {
+            let (seen, limit) = self.state.read(|state| (state.answered, state.timeout));
+            let news = self.state.wait(|state| (state.is_closed || state.answered != seen).then_some(state.is_closed));
+            if tokio::time::timeout(limit, news).await.unwrap_or(true) {
+                return;
+            }
+        }
     }
 
     pub fn wake(&self) {
@@ -91,8 +105,12 @@ impl<T: Item> Port<T> {
         let (caller, answer) = oneshot::channel();
         self.calls.lock().push_back((batch, caller));
         self.desk.wake();
-        let answer = tokio::time::timeout(self.desk.timeout(), answer).await;
-        answer.ok().and_then(Result::ok).ok_or_else(|| {
+        let answer = tokio::select! {
+            biased;
+            answer = answer => answer.ok(),
+            () = self.desk.stalled() => None,
+        };
+        answer.ok_or_else(|| {
             // While the plugin is down, nothing else would free them.
             self.calls.lock().retain(|(_, caller)| !caller.is_closed());
             Unanswered(self.desk.name)
@@ -124,7 +142,7 @@ impl<T: Item> Callers<T> {
                 batch.swap(place, own);
             }
         }
-        self.0.state.update(|state| state.has_answered = true);
+        self.0.state.update(|state| state.answered += 1);
         let mut items = batch.into_iter();
         for (count, caller) in self.1 {
             let _ = caller.send(items.by_ref().take(count).collect());

@@ -26,9 +26,14 @@ impl Publish {
         Self { principal, stored, message, address: None, is_changed: false, refusal: None, place: 0 }
     }
 
-    /// The name under which the client logged in. It is empty for the embedding application and for plugins.
-    pub fn user(&self) -> &str {
-        &self.principal.user
+    /// The name under which the client logged in. The embedding application and plugins have none.
+    pub fn user(&self) -> Option<&str> {
+        self.remote().map(|_| &*self.principal.user)
+    }
+
+    /// Where the client connected from, as in its [`Login`](super::Login).
+    pub fn remote(&self) -> Option<std::net::SocketAddr> {
+        self.principal.remote
     }
 
     /// The virtual host to which it is published.
@@ -58,7 +63,7 @@ impl Publish {
         (self.message, self.is_changed) = (change(self.message.clone()), true);
     }
 
-    /// Sends it to another exchange, or with another key. The user needs no permission for these.
+    /// Sends it to another exchange, or with another key. The user needs no permission for these, but the exchange has to exist.
     pub fn redirect(&mut self, exchange: impl Into<String>, routing_key: impl Into<String>) {
         (self.address, self.is_changed) = (Some((exchange.into(), routing_key.into())), true);
     }

@@ -20,12 +20,14 @@ struct Run {
     actor: Option<ActorId>,
     since: Instant,
     restart_delay: Duration,
+    /// The plugin's count when this run began.
+    answered: u64,
 }
 
 impl PluginSupervisor {
     pub fn start(parent: &ActorCell, context: Arc<Context>) -> ActorCell {
         let count = context.plugins.installed.len();
-        let runs = vec![Run { actor: None, since: Instant::now(), restart_delay: RESTART_DELAY }; count];
+        let runs = vec![Run { actor: None, since: Instant::now(), restart_delay: RESTART_DELAY, answered: 0 }; count];
         let supervisor = spawn(Some(parent), |myself| Self { context, myself, runs });
         (0..count).for_each(|place| supervisor.send(place));
         ActorCell::clone(&supervisor)
@@ -48,7 +50,7 @@ impl Behaviour for PluginSupervisor {
         let (run, desk) = (&mut self.runs[place], &self.context.plugins.installed[place].desk);
         let has_answered = desk.state.update(|state| {
             (state.address, state.has_tried) = (None, true);
-            std::mem::take(&mut state.has_answered)
+            std::mem::replace(&mut run.answered, state.answered) != state.answered
         });
         // One client's poison must not keep a plugin from all the others for ever longer.
         if has_answered || run.since.elapsed() > RESTART_DELAY_MAX {

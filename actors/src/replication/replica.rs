@@ -230,7 +230,7 @@ impl Replica {
     pub fn dismiss_clients(&self, reason: &str) {
         let count = self.clients.lock().connections.len();
         if count > 0 && self.is_serving() {
-            tracing::info!("closing {count} connections: {reason}");
+            tracing::info!("closing {count} connections and handles: {reason}");
         }
         self.admission.update(|admission| {
             if !matches!(admission, Admission::Ended(_)) {

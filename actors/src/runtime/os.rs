@@ -10,6 +10,8 @@ use tokio::net::{TcpListener, TcpStream};
 /// How long a stopping node waits for a plugin's code. Nothing can end a thread that is stuck in it.
 const PLUGIN_PATIENCE: Duration = Duration::from_secs(1);
 
+const DISK_THREADS_MAX: usize = 64;
+
 pub struct OsPlatform {
     system: Mutex<System>,
     disk_threads: Threads,
@@ -18,7 +20,9 @@ pub struct OsPlatform {
 
 impl Default for OsPlatform {
     fn default() -> Self {
-        let [disk_threads, plugin_threads] = ["lockstep-disk", "lockstep-plugin"].map(Threads::named);
+        let disk_threads = Threads::new("lockstep-disk", DISK_THREADS_MAX);
+        // Each plugin has a limit of its own, so that one that blocks takes nothing from the others.
+        let plugin_threads = Threads::new("lockstep-plugin", usize::MAX);
         Self { system: Mutex::default(), disk_threads, plugin_threads }
     }
 }

@@ -5,11 +5,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-const THREADS_MAX: usize = 64;
-
 type Job = Box<dyn FnOnce() + Send>;
 
-pub(super) struct Threads(Arc<Shared>, &'static str);
+pub(super) struct Threads {
+    name: &'static str,
+    count_max: usize,
+    shared: Arc<Shared>,
+}
 
 #[derive(Default)]
 struct Shared {
@@ -26,26 +28,26 @@ struct State {
 }
 
 impl Threads {
-    pub fn named(name: &'static str) -> Self {
-        Self(Arc::default(), name)
+    pub fn new(name: &'static str, count_max: usize) -> Self {
+        Self { name, count_max, shared: Arc::default() }
     }
 
     /// Gives the job back once the threads have been stopped.
     pub fn run(&self, job: Job) -> Result<(), Job> {
-        let mut state = self.0.state.lock();
+        let mut state = self.shared.state.lock();
         if state.is_stopping {
             return Err(job);
         }
         state.jobs.push_back(job);
-        if state.idle < state.jobs.len() && state.threads.len() < THREADS_MAX {
-            let shared = self.0.clone();
-            match std::thread::Builder::new().name(self.1.into()).spawn(move || shared.work()) {
+        if state.idle < state.jobs.len() && state.threads.len() < self.count_max {
+            let shared = self.shared.clone();
+            match std::thread::Builder::new().name(self.name.into()).spawn(move || shared.work()) {
                 Ok(thread) => state.threads.push(thread),
                 Err(error) => assert!(!state.threads.is_empty(), "cannot start a thread: {error}"),
             }
         }
         drop(state);
-        self.0.has_news.notify_one();
+        self.shared.has_news.notify_one();
         Ok(())
     }
 
@@ -61,9 +63,9 @@ impl Threads {
 
     /// The threads end when they have done the jobs that are left.
     fn stop(&self) -> Vec<JoinHandle<()>> {
-        let mut state = self.0.state.lock();
+        let mut state = self.shared.state.lock();
         state.is_stopping = true;
-        self.0.has_news.notify_all();
+        self.shared.has_news.notify_all();
         std::mem::take(&mut state.threads)
     }
 }

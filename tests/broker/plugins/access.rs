@@ -90,6 +90,11 @@ async fn every_way_to_a_resource_is_checked_under_its_real_name() {
             10 => channel.exchange_bind(secret(), "amq.topic".into(), "".into(), Default::default(), none()).await,
             11 => channel.send("", "secret", "").await.await.map(drop),
             12 => channel.send_with("", "q", "", BasicProperties::default().with_headers(copied)).await.await.map(drop),
+            13 => {
+                let outlet =
+                    table([("x-dead-letter-exchange", text("")), ("x-dead-letter-routing-key", text("secret"))]);
+                channel.declare_with("leak", outlet).await.map(drop)
+            }
             _ => break,
         };
         let (code, reason) = refusal(result);

@@ -74,7 +74,7 @@ async fn a_follower_that_falls_behind_holds_nothing_up_and_is_told_how_much_it_m
     let missed = loop {
         match soon(events.recv()).await.unwrap().kind {
             EventKind::QueueDeclared { name, .. } if name != "q" => declared += 1,
-            EventKind::Missed { count, .. } => break count,
+            EventKind::Missed { count, .. } => break count.unwrap(),
             _ => {}
         }
     };

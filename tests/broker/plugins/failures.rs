@@ -4,7 +4,7 @@ use super::{broker_with, confirming, connect};
 use crate::client::{Shorthand, refusal};
 use crate::{embedded::drain, soon};
 use lockstep::plugin::{Access, Context, Hooks, Login, Plugin, Publish, Result, Route};
-use lockstep::{Error, Exchange};
+use lockstep::{Broker, Error, Exchange};
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
 use tokio::{sync::mpsc, time::Instant};
@@ -114,6 +114,23 @@ async fn a_publisher_that_waits_for_a_plugin_is_held_back_alone() {
         soon(soon(channel.publish("", "q", "passes")).await.unwrap()).await.unwrap();
     }
     assert!((1..=8).contains(&accepted), "{accepted} MiB are waiting");
+}
+
+#[tokio::test]
+async fn shutdown_keeps_the_acks_that_wait_behind_a_publish_which_a_plugin_never_answers() {
+    let directory = tempfile::tempdir().unwrap();
+    let builder = Broker::builder().data_dir(directory.path()).plugin::<Stuck>(());
+    let broker = builder.clone().start().await.unwrap();
+    let channel = broker.channel().await.unwrap();
+    channel.declare_queue("q").await.unwrap();
+    channel.declare_exchange(Exchange::of_kind("tar", "x-stuck")).await.unwrap();
+    channel.publish("", "q", "acked").await.unwrap();
+    let delivery = channel.get("q").await.unwrap().unwrap();
+    channel.publish("tar", "", "").await.unwrap();
+    delivery.ack();
+    broker.shutdown().await;
+    let broker = builder.start().await.unwrap();
+    assert!(drain(&broker.channel().await.unwrap(), "q").await.is_empty());
 }
 
 /// Takes a message, and then its service fails.

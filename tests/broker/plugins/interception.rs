@@ -42,7 +42,7 @@ impl Censor {
     async fn sign(&mut self, batch: &mut [Publish]) -> Result {
         for publish in batch {
             assert_ne!(publish.body(), "bad");
-            let signature = format!("{} to {}", publish.user(), publish.routing_key());
+            let signature = format!("{} to {}", publish.user().unwrap_or("nobody"), publish.routing_key());
             publish.change(|message| message.with_header("signed", signature));
         }
         Ok(())

@@ -4,9 +4,10 @@ use super::plain;
 use crate::client::{Event as Heard, consume, declare_exchange};
 use crate::faults::Nemesis;
 use crate::world::{MEMORY, World};
-use lockstep_actors::plugins::{Context, Event, EventKind, Hooks, Plugin, Registered, Result, Route};
+use lockstep_actors::plugins::{Context, Event, EventKind, Hooks, Plugin, Publish, Registered, Result, Route};
 use lockstep_protocol::amqp091::Method;
 use parking_lot::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{sync::Arc, time::Duration};
 
 /// Publishes its epoch and its node for as long as it thinks that it holds the lease.
@@ -18,14 +19,11 @@ impl Plugin for Herald {
 
     async fn start(context: Context, (): ()) -> Result<Self> {
         let node = context.node().to_owned();
-        context.spawn_singleton("only", move |lease| {
-            let word = format!("{} {node}", lease.epoch());
-            async move {
-                lease.channel().declare_queue("reigns").await?;
-                loop {
-                    lease.channel().publish("", "reigns", word.clone()).await?;
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
+        context.spawn_singleton("only", async move |lease| {
+            lease.channel().declare_queue("reigns").await?;
+            loop {
+                lease.channel().publish("", "reigns", format!("{} {node}", lease.epoch())).await?;
+                tokio::time::sleep(Duration::from_millis(100)).await;
             }
         });
         Ok(Self)
@@ -158,4 +156,53 @@ fn a_plugin_hears_of_leaders_alarms_and_stale_acks_and_of_no_change_twice() {
     for host in 0..3 {
         assert_eq!(count(host, &|it| matches!(it, EventKind::QueueDeclared { name, .. } if name == "q")), 1);
     }
+}
+
+#[test]
+fn a_plugin_is_told_that_it_may_have_missed_events_while_its_replica_restarted() {
+    let journal = Journal::default();
+    let mut world = World::with_plugins(1, 4, &[Registered::new::<Witness>(journal.clone())]);
+    let is_told = || journal.lock().iter().any(|(_, kind)| matches!(kind, EventKind::Missed { count: None, .. }));
+    world.run_for(100);
+    assert!(!is_told());
+    lockstep_actors::kill_tree(&world.actors(0)[0]);
+    world.run_until("the news", |_| is_told());
+}
+
+/// Takes a second over each batch, and hangs the first time that it starts.
+struct Sluggard;
+
+impl Plugin for Sluggard {
+    const NAME: &str = "sluggard";
+    type Config = Arc<AtomicBool>;
+
+    fn hooks(hooks: &mut Hooks<Self>, _: &Self::Config) {
+        hooks.intercept(Self::dawdle);
+    }
+
+    async fn start(_: Context, has_hung: Self::Config) -> Result<Self> {
+        if has_hung.swap(true, Ordering::Relaxed) { Ok(Self) } else { std::future::pending().await }
+    }
+}
+
+impl Sluggard {
+    async fn dawdle(&mut self, _: &mut [Publish]) -> Result {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        Ok(())
+    }
+}
+
+#[test]
+fn a_start_that_hangs_is_tried_again_and_a_plugin_that_is_only_busy_is_waited_for() {
+    let mut world = World::with_plugins(1, 5, &[Registered::new::<Sluggard>(Default::default())]);
+    let mut early = world.confirming_client(0);
+    early.publish("", "q", "");
+    assert!(matches!(world.hear(&mut early), Heard::Method(Method::BasicNack { .. })));
+    world.run_for(60_000);
+    let mut publishers: Vec<_> = (0..10).map(|_| world.confirming_client(0)).collect();
+    for publisher in &mut publishers {
+        publisher.publish("", "q", "");
+        publisher.flush();
+    }
+    publishers.iter_mut().for_each(|publisher| world.hear_confirm(publisher, 1));
 }

@@ -49,7 +49,7 @@ struct Gate {
 impl GateHandle {
     pub fn start(client: &Arc<Client>, channel: &Address<ToChannel>, sender: Sender) -> Option<Self> {
         let (ports, role) = (&client.context.plugins.ports, client.login.role);
-        let is_authorized = role == Role::User && !ports.authorizers.is_empty();
+        let is_authorized = role.is_user() && !ports.authorizers.is_empty();
         let is_intercepted = role != Role::Plugin && !ports.interceptors.is_empty();
         if !is_authorized && !is_intercepted && ports.exchange_types.is_empty() {
             return None;
@@ -57,7 +57,7 @@ impl GateHandle {
         let (client, channel, waiting) = (client.clone(), channel.clone(), Arc::<Mutex<Waiting>>::default());
         let (supervisor, shared) = (client.replica.supervisors.channel.clone(), waiting.clone());
         let address = spawn(Some(&supervisor), move |myself| Gate {
-            principal: Principal::new(&client.login.user, &client.login.virtual_host),
+            principal: Principal::new(&client.login.user, &client.login.virtual_host, role.remote()),
             waiting: shared,
             exchanges: Default::default(),
             has_ended: false,

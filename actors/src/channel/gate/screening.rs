@@ -3,37 +3,52 @@
 use super::Gate;
 use super::items::{Content, Item, Refusal};
 use crate::channel::Role;
-use crate::plugins::{Access, Need, Publish};
+use crate::plugins::{Access, BATCH_MAX, Need, Publish};
 use lockstep_protocol::Name;
 use std::collections::BTreeMap;
 
 impl Gate {
     pub(super) async fn authorize(&self, items: &mut [Item]) {
-        for port in
-            self.client.context.plugins.ports.authorizers.iter().filter(|_| self.client.login.role == Role::User)
-        {
-            // A run of publishes mostly needs one and the same access, which is asked for once.
-            let (mut known, mut accesses, mut asked) = (BTreeMap::new(), Vec::new(), Vec::new());
-            for (place, item) in items.iter().enumerate().filter(|(_, item)| item.refusal.is_none()) {
-                let of_command =
-                    if let Content::Command(it) = &item.content { Need::of_command(it) } else { Vec::new() };
-                for need in item.message().iter().flat_map(Need::of_publish).chain(of_command) {
-                    let access = known.entry(need).or_insert_with_key(|need| {
-                        accesses.push(Access::new(self.principal.clone(), need.clone()));
-                        accesses.len() - 1
-                    });
-                    asked.push((place, *access));
+        for port in self.client.context.plugins.ports.authorizers.iter().filter(|_| self.client.login.role.is_user()) {
+            let (mut rest, mut failure) = (&mut *items, None);
+            while !rest.is_empty() {
+                let (count, accesses, asked) = self.next_accesses(rest);
+                let (items, later) = rest.split_at_mut(count);
+                rest = later;
+                let answers = match failure {
+                    None => Vec::from_iter(port.call_all(accesses).await.map(|access| access.map(|it| it.denial()))),
+                    Some(error) => vec![Err(error); accesses.len()],
+                };
+                failure = answers.iter().find_map(|answer| answer.as_ref().err().copied());
+                for (place, access) in asked {
+                    match &answers[access] {
+                        Ok(None) => {}
+                        Ok(Some(denial)) => items[place].refuse(Refusal::Denied(denial.clone())),
+                        Err(error) => items[place].refuse(Refusal::Unanswered(error.to_string())),
+                    }
                 }
             }
-            let refusals = port.call_all(accesses).await.map(|answer| match answer {
-                Ok(access) => access.denial().map(Refusal::Denied),
-                Err(error) => Some(Refusal::Unanswered(error.to_string())),
-            });
-            let refusals: Vec<_> = refusals.collect();
-            for (place, access) in asked {
-                refusals[access].iter().for_each(|refusal| items[place].refuse(refusal.clone()));
+        }
+    }
+
+    /// Takes items until they need about a batch. Gives how many, what they need, and which item needs which.
+    fn next_accesses(&self, items: &[Item]) -> (usize, Vec<Access>, Vec<(usize, usize)>) {
+        // A run of publishes mostly needs one and the same access, which is asked for once.
+        let (mut known, mut accesses, mut asked) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for (place, item) in items.iter().enumerate().filter(|(_, item)| item.refusal.is_none()) {
+            if accesses.len() >= BATCH_MAX {
+                return (place, accesses, asked);
+            }
+            let of_command = if let Content::Command(it) = &item.content { Need::of_command(it) } else { Vec::new() };
+            for need in item.message().iter().flat_map(Need::of_publish).chain(of_command) {
+                let access = known.entry(need).or_insert_with_key(|need| {
+                    accesses.push(Access::new(self.principal.clone(), need.clone()));
+                    accesses.len() - 1
+                });
+                asked.push((place, *access));
             }
         }
+        (items.len(), accesses, asked)
     }
 
     pub(super) async fn intercept(&self, items: &mut [Item]) {

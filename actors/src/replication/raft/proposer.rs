@@ -5,9 +5,9 @@ use crate::context::Context;
 use crate::replication::{Batch, applier::Applied, group::ToGroup};
 use crate::runtime::Guard;
 use bytes::Bytes;
-use lockstep_protocol::Incarnation;
 use lockstep_protocol::log::{GroupCommand, Origin, put_command};
 use lockstep_protocol::peer::{Frame, Head};
+use lockstep_protocol::{GroupId, Incarnation};
 use std::collections::VecDeque;
 
 /// With this many proposals unapplied, batches wait and share an entry, until they come to `ENTRY_BYTES`.
@@ -158,6 +158,9 @@ impl Driver {
             self.proposer.release_through(applied.number);
             if !std::mem::replace(&mut self.proposer.is_registered, true) {
                 self.context.directory.update(|_| self.replica.start_serving());
+                if self.replica.group != GroupId::REGISTRY {
+                    self.context.plugins.on_service(self.replica.group);
+                }
             }
         } else if self.proposer.is_registered {
             self.replica.owner.send(ToGroup::Replaced(self.replica.incarnation));
