@@ -1,44 +1,124 @@
 //! How redb reaches a [`File`].
 
 use crate::File;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use redb::{BackendError, StorageBackend};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-/// Passes everything through until it is abandoned. Then writes fail, which spares a doomed file its closing commit.
+/// The file of a segment that is being written. It may be longer than redb knows, and hold an earlier segment's pages.
+///
+/// That is safe because redb reaches a page only through a checksum, and after a crash takes the length from the file.
 #[derive(Debug)]
-pub struct Direct {
-    pub file: Arc<dyn File>,
-    pub abandoned: Arc<AtomicBool>,
+pub struct Growing {
+    file: Arc<dyn File>,
+    /// Then writes fail, which spares a doomed file its closing commit.
+    abandoned: AtomicBool,
+    state: Mutex<Extent>,
 }
 
-impl Direct {
-    fn writable(&self) -> io::Result<&dyn File> {
-        if self.abandoned.load(Ordering::Acquire) { Err(io::Error::other("abandoned")) } else { Ok(&*self.file) }
+#[derive(Debug)]
+struct Extent {
+    len: u64,
+    file_len: u64,
+    has_unsynced: bool,
+}
+
+impl Growing {
+    pub fn new(file: Arc<dyn File>) -> io::Result<Arc<Self>> {
+        let state = Extent { len: 0, file_len: file.size()?, has_unsynced: true }.into();
+        Ok(Arc::new(Self { file, abandoned: false.into(), state }))
+    }
+
+    pub fn abandon(&self) {
+        self.abandoned.store(true, Ordering::Release);
+    }
+
+    /// Gives back what lies beyond the segment's own pages.
+    pub fn trim(&self) -> io::Result<()> {
+        let mut extent = self.change()?;
+        if extent.file_len > extent.len {
+            // Whether or not this works, no more than that is counted on.
+            extent.file_len = extent.len;
+            self.file.resize(extent.len)?;
+        }
+        Ok(())
+    }
+
+    fn extent(&self) -> io::Result<MutexGuard<'_, Extent>> {
+        if self.abandoned.load(Ordering::Acquire) { Err(io::Error::other("abandoned")) } else { Ok(self.state.lock()) }
+    }
+
+    fn change(&self) -> io::Result<MutexGuard<'_, Extent>> {
+        let mut extent = self.extent()?;
+        extent.has_unsynced = true;
+        Ok(extent)
     }
 }
 
-impl StorageBackend for Direct {
+#[derive(Debug)]
+pub struct Writable(pub Arc<Growing>);
+
+impl StorageBackend for Writable {
     fn len(&self) -> Result<u64, BackendError> {
-        Ok(self.file.size()?)
+        Ok(self.0.state.lock().len)
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        Ok(self.file.read(offset, out)?)
+        Ok(self.0.file.read(offset, out)?)
     }
 
+    /// redb would shrink a file that it has just doubled, and pay a sync to grow it again.
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
-        Ok(self.writable()?.resize(len)?)
+        let mut extent = self.0.extent()?;
+        if len > extent.file_len {
+            extent.has_unsynced = true;
+            self.0.file.resize(len)?;
+            extent.file_len = len;
+        }
+        extent.len = len;
+        Ok(())
     }
 
+    /// redb also asks for one after each growth, which may have changed nothing.
     fn sync_data(&self) -> Result<(), BackendError> {
-        Ok(self.writable()?.sync()?)
+        let mut extent = self.0.extent()?;
+        if extent.has_unsynced {
+            self.0.file.sync()?;
+            extent.has_unsynced = false;
+        }
+        Ok(())
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
-        Ok(self.writable()?.write(offset, data)?)
+        let _extent = self.0.change()?;
+        Ok(self.0.file.write(offset, data)?)
+    }
+}
+
+#[derive(Debug)]
+pub struct ReadOnly(pub Arc<dyn File>);
+
+impl StorageBackend for ReadOnly {
+    fn len(&self) -> Result<u64, BackendError> {
+        Ok(self.0.size()?)
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
+        Ok(self.0.read(offset, out)?)
+    }
+
+    fn set_len(&self, _: u64) -> Result<(), BackendError> {
+        self.sync_data()
+    }
+
+    fn sync_data(&self) -> Result<(), BackendError> {
+        Err(io::Error::other("a sealed segment is only read").into())
+    }
+
+    fn write(&self, _: u64, _: &[u8]) -> Result<(), BackendError> {
+        self.sync_data()
     }
 }
 

@@ -41,10 +41,10 @@ impl Part {
     }
 }
 
-/// The number with which a segment's or checkpoint's name begins.
+/// The number with which a segment's, spare's or checkpoint's name begins.
 pub fn file_number(name: &str) -> Option<u64> {
     let (number, kind) = name.split_once('.')?;
-    matches!(kind, "log" | "bodies" | "checkpoint").then(|| number.parse().ok())?
+    matches!(kind, "log" | "bodies" | "checkpoint" | "spare").then(|| number.parse().ok())?
 }
 
 impl Manifest {

@@ -3,9 +3,9 @@
 //! Its one table maps (index, piece) to bytes. An entry is its data, then its term, time and a CRC, since redb verifies
 //! nothing when it reads. Each commit ends with the log's [`Tail`]. A segment is written by one process and never again.
 
-use crate::backend::{Direct, Overlay};
+use crate::backend::{Growing, Overlay, ReadOnly, Writable};
 use crate::error::At;
-use crate::{Disk, Error, Result, Tail};
+use crate::{Disk, Error, File, Result, Tail};
 use lockstep_protocol::archive::{Cursor, Decode, Encode};
 use lockstep_protocol::{LogTime, log::Entry};
 use parking_lot::{RwLock, RwLockWriteGuard};
@@ -14,7 +14,6 @@ use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 type Key = (u64, u32);
 const ENTRIES: TableDefinition<Key, &[u8]> = TableDefinition::new("entries");
@@ -22,6 +21,9 @@ pub const TAIL_PIECE: u32 = u32::MAX;
 
 /// Readers keep their own cache of whole entries, so redb's only has to hold the branches.
 const CACHE_BYTES: usize = 1 << 20;
+
+/// Half of it holds the pages of a commit. Those that do not fit are written early, and read back for their checksums.
+const WRITE_CACHE_BYTES: usize = 4 << 20;
 
 /// redb rounds a page up to a power of two, so pieces just under one waste the least.
 pub const PIECE_BYTES: RangeInclusive<usize> = 4 << 10..=256 << 10;
@@ -43,21 +45,27 @@ pub struct Segment {
     /// Whether to verify all of redb's checksums on opening.
     verifies: bool,
     handle: RwLock<Handle>,
-    abandoned: Arc<AtomicBool>,
+    /// Present if this process created it.
+    file: Option<Arc<Growing>>,
 }
 
 impl Segment {
     pub fn existing(disk: Arc<dyn Disk>, path: PathBuf, verifies: bool) -> Self {
-        Self { disk, path, verifies, handle: RwLock::new(Handle::Closed), abandoned: Arc::default() }
+        Self { disk, path, verifies, handle: RwLock::new(Handle::Closed), file: None }
     }
 
-    pub fn create(disk: Arc<dyn Disk>, path: PathBuf) -> Result<Self> {
-        let segment = Self::existing(disk, path, false);
-        let file = segment.disk.create(&segment.path).at(&segment.path)?;
-        let backend = Direct { file, abandoned: segment.abandoned.clone() };
-        let database = segment.guarded(|| Ok(segment.builder().create_with_backend(backend)?))?;
-        *segment.handle.write() = Handle::Writable(database);
+    /// Whatever the file holds is written over.
+    pub fn create(disk: Arc<dyn Disk>, path: PathBuf, file: Arc<dyn File>) -> Result<Self> {
+        let (file, mut segment) = (Growing::new(file).at(&path)?, Self::existing(disk, path, false));
+        segment.file = Some(file.clone());
+        let create = || Ok(segment.builder().set_cache_size(WRITE_CACHE_BYTES).create_with_backend(Writable(file))?);
+        *segment.handle.write() = Handle::Writable(segment.guarded(create)?);
         Ok(segment)
+    }
+
+    /// Gives back the space that its file has beyond its own pages.
+    pub fn trim(&self) -> Result<()> {
+        self.file.as_ref().map_or(Ok(()), |file| file.trim().at(&self.path))
     }
 
     pub fn path(&self) -> &Path {
@@ -136,7 +144,7 @@ impl Segment {
     /// Frees the memory of an open segment. A writable one gets its closing commit, and is quick to open from then on.
     pub fn close(&self) -> Result<()> {
         match std::mem::replace(&mut *self.handle.write(), Handle::Closed) {
-            Handle::Writable(database) => self.guarded(|| Ok(database.close()?)),
+            Handle::Writable(database) => self.guarded(|| Ok(database.close()?)).and_then(|()| self.trim()),
             other => self.guarded(|| {
                 drop(other);
                 Ok(())
@@ -146,7 +154,7 @@ impl Segment {
 
     /// Closes it as a crash would.
     pub fn abandon(&self) {
-        self.abandoned.store(true, Ordering::Release);
+        self.file.iter().for_each(|file| file.abandon());
         let _ = self.close();
     }
 
@@ -172,15 +180,12 @@ impl Segment {
 
     fn open(&self) -> Result<Handle> {
         let file = self.disk.open(&self.path).expected_at(&self.path)?;
-        self.guarded(|| {
-            let direct = Direct { file: file.clone(), abandoned: Arc::new(true.into()) };
-            match self.builder().open_read_only_with_backend(direct) {
-                Ok(database) => Ok(Handle::Sealed(database)),
-                Err(
-                    redb::DatabaseError::RepairAborted | redb::DatabaseError::Storage(redb::StorageError::Corrupted(_)),
-                ) => Ok(Handle::Recovered(self.builder().create_with_backend(Overlay::new(file)?)?)),
-                Err(error) => Err(error.into()),
-            }
+        self.guarded(|| match self.builder().open_read_only_with_backend(ReadOnly(file.clone())) {
+            Ok(database) => Ok(Handle::Sealed(database)),
+            Err(
+                redb::DatabaseError::RepairAborted | redb::DatabaseError::Storage(redb::StorageError::Corrupted(_)),
+            ) => Ok(Handle::Recovered(self.builder().create_with_backend(Overlay::new(file)?)?)),
+            Err(error) => Err(error.into()),
         })
     }
 

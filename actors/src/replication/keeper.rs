@@ -21,6 +21,9 @@ const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the leader waits for an absent member to break a tie.
 const SPLIT_PATIENCE: Duration = Duration::from_secs(10);
 
+/// For how long after a collection the store may keep space to reuse. Under load, the next comes sooner.
+const SPARE_SPACE_TIME: Duration = Duration::from_secs(4);
+
 pub(super) enum ToKeeper {
     Checkpoint(Box<Machine>),
     Report {
@@ -50,6 +53,7 @@ struct Keeper {
     /// The latest agreed checkpoint, for as long as there is more to collect from it.
     agreed: Option<Saved>,
     collected: Collected,
+    spare_space_until: Option<Instant>,
     transfer: Option<(ActorCell, mpsc::UnboundedSender<Answer>)>,
     transfers_begun: u32,
     /// The checkpoint at which this replica was found to be wrong, and when.
@@ -90,6 +94,7 @@ pub(super) fn start(
         round: None,
         agreed: None,
         collected: Collected::default(),
+        spare_space_until: None,
         transfer: None,
         transfers_begun: 0,
         diverged_at: None,
@@ -107,7 +112,8 @@ impl Behaviour for Keeper {
             return self.replica.fail(error);
         }
         let is_comparing = self.round.as_ref().is_some_and(|round| round.is_open_for(self.context.id));
-        let has_business = is_comparing || self.agreed.is_some() || self.diverged_at.is_some();
+        let has_business =
+            is_comparing || self.agreed.is_some() || self.diverged_at.is_some() || self.spare_space_until.is_some();
         if has_business && !std::mem::replace(&mut self.is_review_due, true) {
             self.myself.send_after(REVIEW_INTERVAL, ToKeeper::Review);
         }
@@ -154,6 +160,7 @@ impl Keeper {
                 if let Some((index, since)) = self.diverged_at {
                     self.fetch(Need::Repair { index, since });
                 }
+                self.release_spare_space().await;
                 return self.collect().await;
             }
         }
@@ -247,13 +254,29 @@ impl Keeper {
     async fn collect(&mut self) -> Result<()> {
         let is_pinned = self.replica.pinned_until.lock().is_some_and(|until| Instant::now() < until);
         let Some(Saved { checkpoint, state }) = self.agreed.clone().filter(|_| !is_pinned) else { return Ok(()) };
+        let is_new = self.replica.store.base() != Some(checkpoint);
         let (keep_after, last) = (self.replica.needed_after.load(Ordering::Relaxed), self.collected.clone());
         self.collected = self.on_disk(move |store| store.collect(checkpoint, &state, keep_after, &last)).await?;
         self.replica.actors().raft.send(ToRaft::Collected(self.collected.log_start));
         if !self.collected.unfinished {
             self.agreed = None;
         }
+        // A collection that is only waiting for a follower must not put it off for ever.
+        if is_new || self.spare_space_until.is_none() {
+            self.spare_space_until = Some(Instant::now() + SPARE_SPACE_TIME);
+        }
+        self.release_spare_space().await;
         Ok(())
+    }
+
+    async fn release_spare_space(&mut self) {
+        let is_short = self.context.alarms.of(self.context.id).disk;
+        if self.spare_space_until.take_if(|until| is_short || *until <= Instant::now()).is_some()
+            && let Err(error) = self.on_disk(Store::release_spare_space).await
+        {
+            tracing::warn!("{error}");
+            self.spare_space_until = Some(Instant::now() + SPARE_SPACE_TIME);
+        }
     }
 
     fn fetch(&mut self, need: Need) {

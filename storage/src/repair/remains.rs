@@ -37,9 +37,10 @@ impl<'a> Remains<'a> {
         };
         for name in unless_damaged(disk.list(directory).expected_at(directory))?.unwrap_or_default() {
             let (Some(number), path) = (file_number(&name), directory.join(&name)) else { continue };
-            if !name.ends_with(".checkpoint") {
+            if name.ends_with(".log") || name.ends_with(".bodies") {
                 remains.segments.push((name.ends_with(".log"), number, path));
-            } else if let Some((machine, _)) = unless_damaged(checkpoint::read(disk, &path))?
+            } else if name.ends_with(".checkpoint")
+                && let Some((machine, _)) = unless_damaged(checkpoint::read(disk, &path))?
                 && remains.checkpoint.as_ref().is_none_or(|best| best.position() < machine.position())
             {
                 remains.checkpoint = Some(machine);

@@ -104,8 +104,6 @@ impl Store {
                 })?;
             }
             self.close_sealed(&collected);
-            self.remove([]);
-            collected.unfinished |= !self.unremoved.lock().is_empty();
             Ok(collected)
         })
     }

@@ -5,6 +5,7 @@ mod collect;
 mod open;
 mod read;
 mod snapshot;
+mod spares;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,7 @@ pub(crate) use open::Opening;
 pub use open::Recovered;
 pub use snapshot::Snapshot;
 
+use crate::error::At;
 use crate::manifest::{MANIFEST, Manifest, Part, file_number};
 use crate::segment::Segment;
 use crate::{Checkpoint, Disk, Error, Result, Tail, small_file};
@@ -41,6 +43,7 @@ pub struct Store {
     segments: Mutex<Segments>,
     last_file: AtomicU64,
     unremoved: Mutex<Vec<String>>,
+    spares: Mutex<Vec<String>>,
 }
 
 #[derive(Default)]
@@ -110,13 +113,7 @@ impl Store {
         *self.manifest.write() = Arc::new(new);
         drop(editing);
 
-        let dropped: BTreeSet<_> =
-            old.parts.iter().filter(|part| !kept.contains(&part.name())).map(|part| part.file).collect();
-        let mut segments = self.segments.lock();
-        let written: Vec<_> = dropped.iter().filter_map(|file| segments.writable.remove(file)).collect();
-        segments.readable.retain(|(file, _)| !dropped.contains(file));
-        drop(segments);
-        drop(written);
+        old.parts.iter().filter(|part| !kept.contains(&part.name())).for_each(|part| self.retire(part));
         self.remove(old.names().filter(|name| !kept.contains(name)));
         Ok(())
     }
@@ -142,12 +139,13 @@ impl Store {
     }
 
     fn create_segment(&self, part: &Part) -> Result<Segment> {
-        Segment::create(self.disk.clone(), self.directory.join(part.name()))
+        let path = self.directory.join(part.name());
+        let file = if part.thin { self.disk.create(&path).at(&path)? } else { self.reuse_or_create(&path)? };
+        Segment::create(self.disk.clone(), path, file)
     }
 }
 
 fn save(disk: &dyn Disk, directory: &std::path::Path, manifest: &Manifest) -> Result<()> {
-    use crate::error::At;
     // The names of new files must be durable before a manifest that needs them can be.
     disk.sync_directory(directory).at(directory)?;
     small_file::replace(disk, &directory.join(MANIFEST), manifest)

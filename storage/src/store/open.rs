@@ -90,6 +90,7 @@ impl Store {
             segments: Default::default(),
             last_file: last_file.into(),
             unremoved: Default::default(),
+            spares: Default::default(),
         };
         let is_garbage = |name: &String| name == SUSPECT || file_number(name).is_some() && !kept.contains(name);
         store.remove(names.into_iter().filter(is_garbage));
