@@ -30,6 +30,10 @@ impl<T> Ledger<T> {
         self.last_number
     }
 
+    pub fn len(&self) -> usize {
+        self.occupied as usize
+    }
+
     pub fn is_empty(&self) -> bool {
         self.occupied == 0
     }

@@ -28,6 +28,8 @@ pub(crate) enum Input {
     /// The same, but some may be direct replies, or ask for one.
     PublishesWithReplies(Vec<u8>),
     Method(Method),
+    /// One ack for each of these tags.
+    Acks(std::ops::Range<u64>),
     /// A whole transaction, on a channel that is in no mode for them: its publish records, and its settlements by tag.
     Transaction {
         records: Vec<u8>,
@@ -39,6 +41,21 @@ pub(crate) enum Input {
     Claim(Name),
     /// The client sent something for which the channel must be closed, in its turn.
     Refuse(Fault, MethodId),
+}
+
+impl Input {
+    /// Adds a method to a batch. Most clients ack each delivery by itself and in order, and such acks make one input.
+    #[inline]
+    pub fn push_method(inputs: &mut Vec<Self>, method: Method) {
+        let tags = match method {
+            Method::BasicAck { tag, multiple: false } if tag < u64::MAX => tag..tag + 1,
+            method => return inputs.push(Self::Method(method)),
+        };
+        match inputs.last_mut() {
+            Some(Self::Acks(run)) if run.end == tags.start => run.end = tags.end,
+            _ => inputs.push(Self::Acks(tags)),
+        }
+    }
 }
 
 pub(crate) enum Output {

@@ -18,6 +18,8 @@ pub(super) struct Consumers {
     /// For the consumers that are yet to come.
     prefetch: u16,
     shared_prefetch: u16,
+    /// The lowest limit that was ever set.
+    tightest_prefetch: Option<u16>,
 }
 
 pub(super) struct Consumer {
@@ -28,6 +30,11 @@ pub(super) struct Consumer {
 }
 
 impl Consumers {
+    /// How many acks the machine may be unaware of, with every consumer still under half of its limit.
+    pub fn spare_prefetch(&self, unacked: usize) -> usize {
+        self.tightest_prefetch.map_or(usize::MAX, |limit| usize::from(limit / 2).saturating_sub(unacked))
+    }
+
     fn active(&self, id: ConsumerId) -> Option<&Consumer> {
         self.by_id.get(&id).filter(|consumer| self.by_tag.get(&consumer.subscription.tag) == Some(&id))
     }
@@ -45,6 +52,7 @@ impl Channel {
             return Err(Code::NotImplemented.because(format!("prefetch_size!=0 ({size})")));
         }
         let consumers = &mut self.consumers;
+        consumers.tightest_prefetch = consumers.tightest_prefetch.into_iter().chain((count > 0).then_some(count)).min();
         // As in RabbitMQ, a limit for each consumer lifts the shared one.
         let shared = if global { count } else { 0 };
         let each = (!global && self.client.login.resizes_consumers && !consumers.by_id.is_empty()).then_some(count);

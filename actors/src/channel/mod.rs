@@ -22,7 +22,7 @@ use crate::runtime::{Address, Behaviour, Exit, Permit, spawn};
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, MethodId};
 use lockstep_protocol::ledger::Ledger;
-use lockstep_protocol::log::{ChannelCommand, Sender};
+use lockstep_protocol::log::{ChannelCommand, Outcome, Sender};
 use lockstep_protocol::{ChannelId, ConsumerId, Fault, Name, machine::Effect};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -166,7 +166,8 @@ impl Behaviour for Channel {
             ToChannel::Dismissed => return self.myself.stop(None),
         }
         self.write_outbox();
-        self.submission.submit(&self.client);
+        let spare = if self.outbox.is_empty() { self.consumers.spare_prefetch(self.unacked.len()) } else { 0 };
+        self.submission.submit(&self.client, spare);
         self.replies.resize(self.awaiting.len() * REPLY_BYTES + self.outbox.reply_bytes());
         let is_abandoned = self.state != State::Open && self.client.inbox.is_closed();
         if self.state == State::Closed && self.outbox.is_empty() || is_abandoned {
@@ -187,6 +188,9 @@ impl Channel {
             Input::Publishes(records) => (self.publish(records), MethodId::BASIC_PUBLISH),
             Input::PublishesWithReplies(records) => (self.publish_with_replies(&records), MethodId::BASIC_PUBLISH),
             Input::Transaction { records, settled } => (self.commit_at_once(records, settled), MethodId::default()),
+            Input::Acks(mut tags) => {
+                (tags.try_for_each(|tag| self.settle(tag, false, Outcome::Ack)), MethodId::BASIC_ACK)
+            }
             Input::Barrier => {
                 self.submission.question(ChannelCommand::Barrier);
                 return self.awaiting.push_back(Awaited::of(Reply::Fixed(Method::BasicQosOk)));
@@ -230,7 +234,7 @@ impl Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         self.close();
-        self.submission.submit(&self.client);
+        self.submission.submit(&self.client, 0);
         self.client.replica.detach_channel(self.id);
     }
 }

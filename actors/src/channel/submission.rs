@@ -1,7 +1,7 @@
 //! The records that a channel has made since it last submitted any. This is its one path to the log.
 
 use super::{Client, gate::GateHandle, settle::Unacked};
-use crate::replication::Batch;
+use crate::{replication::Batch, runtime::Budget};
 use lockstep_protocol::Epoch;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender, Settlement, put_command, put_sender, put_transaction};
 use std::collections::BTreeMap;
@@ -14,6 +14,9 @@ pub(super) struct Submission {
     records: Vec<u8>,
     is_sender_stated: bool,
     settlements: Settlements,
+    /// How many acks are among the settlements, and how many have been submitted and not yet applied.
+    acks: usize,
+    unapplied_acks: Budget,
     /// Something has been submitted since the last command that gets an answer.
     has_unanswered: bool,
 }
@@ -47,6 +50,8 @@ impl Submission {
             records: Vec::new(),
             is_sender_stated: false,
             settlements: Settlements::default(),
+            acks: 0,
+            unapplied_acks: Budget::new(usize::MAX),
             has_unanswered: false,
         }
     }
@@ -65,6 +70,7 @@ impl Submission {
 
     pub fn settle(&mut self, delivery: Unacked, outcome: Outcome) {
         self.has_unanswered = true;
+        self.acks += usize::from(outcome == Outcome::Ack);
         self.settlements.add(delivery, outcome);
     }
 
@@ -94,7 +100,16 @@ impl Submission {
         self.batch.guards.push(Box::new(guard));
     }
 
-    pub fn submit(&mut self, client: &Client) {
+    /// Acks alone can wait to share the next sync, while no more than `spare_prefetch` of them are unapplied.
+    pub fn submit(&mut self, client: &Client, spare_prefetch: usize) {
+        if self.acks > 0 {
+            let permit = self.unapplied_acks.take(std::mem::take(&mut self.acks));
+            self.guard(permit);
+            self.batch.can_wait = self.records.is_empty()
+                && self.batch.parts.is_empty()
+                && self.settlements.0.keys().all(|(_, outcome)| *outcome == Outcome::Ack)
+                && self.unapplied_acks.used() <= spare_prefetch;
+        }
         if !self.settlements.0.is_empty() {
             self.next_record();
         }

@@ -59,7 +59,7 @@ impl Assembly {
     pub fn method(&mut self, method: Method, wire_bytes: usize) {
         self.end_run();
         self.method_bytes += wire_bytes + METHOD_BYTES;
-        self.inputs.push(Input::Method(method));
+        Input::push_method(&mut self.inputs, method);
     }
 
     #[inline]

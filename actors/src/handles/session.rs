@@ -180,7 +180,10 @@ impl State {
     pub fn tell(&mut self, input: Input) {
         if self.open.is_some() {
             self.end_run();
-            self.inputs.push(input);
+            match input {
+                Input::Method(method) => Input::push_method(&mut self.inputs, method),
+                input => self.inputs.push(input),
+            }
         }
     }
 

@@ -44,7 +44,7 @@ impl Behaviour for Courier {
             match self.context.platform.blocking(move || write_letters(&replica, &parked, unix_seconds)).await {
                 Ok(records) => {
                     let permit = self.in_flight.take(records.len());
-                    self.replica.submit(Batch { parts: vec![records], guards: vec![Box::new(permit)] });
+                    self.replica.submit(Batch::of_records(records).guarded(permit));
                 }
                 Err(error) => return self.replica.fail(error),
             }

@@ -99,13 +99,19 @@ pub(crate) struct Batch {
     pub parts: Vec<Vec<u8>>,
     /// Dropped when the records have been applied, or never will be by this incarnation.
     pub guards: Vec<Guard>,
+    /// Nothing is held up by it, so it is not worth a sync of its own.
+    pub can_wait: bool,
 }
 
 impl Batch {
     pub fn of(command: impl Into<Command>) -> Self {
         let mut records = Vec::new();
         put_command(&mut records, command);
-        Self { parts: vec![records], guards: Vec::new() }
+        Self::of_records(records)
+    }
+
+    pub fn of_records(records: Vec<u8>) -> Self {
+        Self { parts: vec![records], ..Self::default() }
     }
 
     pub fn guarded(mut self, guard: impl Send + 'static) -> Self {

@@ -25,8 +25,12 @@ impl Budget {
         Self(Arc::new(Shared { limit, used: AtomicUsize::new(0), freed: Notify::new() }))
     }
 
+    pub fn used(&self) -> usize {
+        self.0.used.load(SeqCst)
+    }
+
     pub fn room(&self) -> usize {
-        self.0.limit.saturating_sub(self.0.used.load(SeqCst))
+        self.0.limit.saturating_sub(self.used())
     }
 
     pub fn has_room(&self) -> bool {

@@ -10,6 +10,7 @@ pub struct MethodId(pub u16, pub u16);
 
 impl MethodId {
     pub const BASIC_PUBLISH: Self = Self(60, 40);
+    pub const BASIC_ACK: Self = Self(60, 80);
     pub const BASIC_DELIVER: Self = Self(60, 60);
 
     /// Of the method in a frame's payload, even if the rest of it is malformed.

@@ -9,6 +9,7 @@ pub enum Property {
     ContentType = 0,
     ContentEncoding = 1,
     Headers = 2,
+    DeliveryMode = 3,
     Priority = 4,
     CorrelationId = 5,
     ReplyTo = 6,

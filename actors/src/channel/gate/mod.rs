@@ -117,7 +117,7 @@ impl Gate {
                 replica.publish_budget.wait_for_room().await;
             }
             let permit = replica.publish_budget.take(records.len());
-            replica.submit(Batch { parts: vec![records], guards: Vec::new() }.guarded(permit));
+            replica.submit(Batch::of_records(records).guarded(permit));
         }
     }
 }
@@ -130,7 +130,7 @@ impl Drop for Gate {
             let mut records = Vec::new();
             put_sender(&mut records, self.sender);
             put_command(&mut records, ChannelCommand::Close);
-            self.client.replica.submit(Batch { parts: vec![records], guards: Vec::new() });
+            self.client.replica.submit(Batch::of_records(records));
         }
     }
 }

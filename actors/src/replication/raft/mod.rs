@@ -49,6 +49,8 @@ pub(super) enum ToRaft {
     /// Goes to the back of the mailbox, so that all that is waiting shares one round.
     Flush,
     Submit(Batch),
+    /// The batches that could wait have done so for long enough.
+    WaitOver,
     Upkeep(GroupCommand),
     Message(NodeId, RaftMessage, Vec<Bytes>),
     Forwarded {
@@ -145,7 +147,8 @@ impl Behaviour for Driver {
             ToRaft::Tick => self.tick(),
             ToRaft::Hurry => self.continue_hurrying(),
             ToRaft::Deadline => self.on_deadline(),
-            ToRaft::Submit(batch) => self.proposer.push(batch),
+            ToRaft::Submit(batch) => self.take_batch(batch),
+            ToRaft::WaitOver => self.proposer.end_wait(),
             ToRaft::Upkeep(command) => self.propose_upkeep(command),
             ToRaft::Message(peer, message, blobs) => self.receive(peer, message, blobs),
             ToRaft::Forwarded { proposal, oldest } if !self.is_disk_behind() => self.accept(proposal, oldest),

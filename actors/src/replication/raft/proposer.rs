@@ -1,6 +1,6 @@
 //! Gets this incarnation's batches into the log, once each and in order, whoever leads.
 
-use super::Driver;
+use super::{Driver, ToRaft};
 use crate::context::Context;
 use crate::replication::{Batch, applier::Applied, group::ToGroup};
 use crate::runtime::Guard;
@@ -8,7 +8,7 @@ use bytes::Bytes;
 use lockstep_protocol::log::{GroupCommand, Origin, put_command};
 use lockstep_protocol::peer::{Frame, Head};
 use lockstep_protocol::{GroupId, Incarnation};
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Duration};
 
 /// With this many proposals unapplied, batches wait and share an entry, until they come to `ENTRY_BYTES`.
 const UNAPPLIED_SMALL_MAX: usize = 8;
@@ -18,6 +18,9 @@ const ENTRY_BYTES: usize = 256 << 10;
 const STALL_TICKS: u32 = 10;
 const STALL_TICKS_MAX: u32 = 40;
 
+/// How long a batch that can wait does so for another, with which to share a sync.
+const COMPANY_WAIT: Duration = Duration::from_millis(10);
+
 const REGISTER_RETRY_TICKS: u64 = 5;
 
 pub(super) struct Proposer {
@@ -26,6 +29,9 @@ pub(super) struct Proposer {
     entry_bytes: usize,
     waiting: VecDeque<Batch>,
     waiting_bytes: usize,
+    /// Something that is waiting should go now.
+    is_urgent: bool,
+    is_timer_set: bool,
     unapplied: VecDeque<Proposal>,
     /// How many of those the present leader has been sent.
     sent: usize,
@@ -48,6 +54,8 @@ impl Proposer {
             entry_bytes: context.settings.scaled(ENTRY_BYTES),
             waiting: VecDeque::new(),
             waiting_bytes: 0,
+            is_urgent: false,
+            is_timer_set: false,
             unapplied: VecDeque::new(),
             sent: 0,
             stalled_ticks: 0,
@@ -61,9 +69,8 @@ impl Proposer {
         self.is_registered
     }
 
-    pub fn push(&mut self, batch: Batch) {
-        self.waiting_bytes += batch.bytes();
-        self.waiting.push_back(batch);
+    pub fn end_wait(&mut self) {
+        (self.is_urgent, self.is_timer_set) = (!self.waiting.is_empty(), false);
     }
 
     pub fn start_over(&mut self) {
@@ -79,9 +86,7 @@ impl Proposer {
     }
 
     fn seal(&mut self) {
-        while !self.waiting.is_empty()
-            && (self.unapplied.len() < UNAPPLIED_SMALL_MAX || self.waiting_bytes >= self.entry_bytes)
-        {
+        while self.is_urgent && self.unapplied.len() < UNAPPLIED_SMALL_MAX || self.waiting_bytes >= self.entry_bytes {
             let (mut count, mut bytes) = (0, 0);
             while bytes < self.entry_bytes && count < self.waiting.len() {
                 (count, bytes) = (count + 1, bytes + self.waiting[count].bytes());
@@ -94,6 +99,7 @@ impl Proposer {
                 batch.parts.iter().for_each(|part| data.extend_from_slice(part));
                 guards.append(&mut batch.guards);
             }
+            self.is_urgent &= !self.waiting.is_empty();
             self.unapplied.push_back(Proposal { number: self.origin.number, data: data.into(), _guards: guards });
         }
     }
@@ -106,6 +112,16 @@ impl Proposer {
 }
 
 impl Driver {
+    pub(super) fn take_batch(&mut self, batch: Batch) {
+        let proposer = &mut self.proposer;
+        if batch.can_wait && !std::mem::replace(&mut proposer.is_timer_set, true) {
+            self.myself.send_after(COMPANY_WAIT, ToRaft::WaitOver);
+        }
+        proposer.is_urgent |= !batch.can_wait;
+        proposer.waiting_bytes += batch.bytes();
+        proposer.waiting.push_back(batch);
+    }
+
     pub(super) fn send_proposals(&mut self) {
         if !self.proposer.is_registered {
             return self.register();
