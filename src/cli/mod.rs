@@ -2,6 +2,7 @@
 
 mod config;
 mod options;
+mod perf;
 mod repair;
 mod serve;
 mod text_file;
@@ -24,6 +25,8 @@ enum Command {
     Serve(options::ServeOptions),
     /// Salvage a lone node's damaged data into a copy, and list what was lost
     Repair(repair::RepairOptions),
+    /// Measure the rate and latency of any AMQP 0-9-1 broker
+    Perf(perf::PerfOptions),
 }
 
 /// One line for the operator, which says what to do.
@@ -61,6 +64,7 @@ impl Cli {
         let result = match arguments().command {
             Command::Serve(options) => serve::run(&options, &self.plugins),
             Command::Repair(options) => repair::run(options),
+            Command::Perf(options) => perf::run(options),
         };
         match result {
             Ok(()) => ExitCode::SUCCESS,

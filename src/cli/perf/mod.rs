@@ -1,0 +1,188 @@
+//! `lockstep perf`: loads any AMQP 0-9-1 broker. Its flags are those of RabbitMQ's PerfTest.
+
+mod client;
+mod tally;
+mod traffic;
+mod uri;
+
+use super::Complaint;
+use clap::value_parser;
+use client::Client;
+use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
+use std::hash::{BuildHasher, RandomState};
+use std::{io::Write, sync::Arc, time::Duration};
+use tally::Tally;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, interval};
+use traffic::{Run, STAMP_BYTES};
+use uri::Uri;
+
+const CLIENTS_MAX: i64 = 10_000;
+const LOOK_INTERVAL: Duration = Duration::from_millis(10);
+const LINE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// After the producers are told to stop, the run ends once nothing has come for this long.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, clap::Args)]
+pub(super) struct PerfOptions {
+    /// The broker. Clients take several in turn
+    #[arg(long, visible_alias = "uris", env = "LOCKSTEP_AMQP_URI", hide_env_values = true, value_delimiter = ',')]
+    #[arg(value_name = "URI,...", default_value = "amqp://127.0.0.1:5672")]
+    uri: Vec<String>,
+    /// How many connections publish
+    #[arg(short = 'x', long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(..=CLIENTS_MAX))]
+    producers: u16,
+    /// How many connections consume
+    #[arg(short = 'y', long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(..=CLIENTS_MAX))]
+    consumers: u16,
+    /// The queue, which is kept [default: a new one, which is deleted afterwards]
+    #[arg(short = 'u', long, value_name = "NAME", value_parser = queue_name)]
+    queue: Option<String>,
+    /// Use the queue as it is, without declaring it
+    #[arg(short, long, requires = "queue")]
+    predeclared: bool,
+    /// Declare a quorum queue, and publish persistent messages
+    #[arg(long)]
+    quorum_queue: bool,
+    /// Publish persistent messages
+    #[arg(short, long, value_parser = ["persistent"])]
+    flag: Option<String>,
+    /// The size of each body
+    #[arg(short, long, value_name = "BYTES", default_value = "12")]
+    #[arg(value_parser = value_parser!(u32).range(STAMP_BYTES as i64..=MESSAGE_BYTES_MAX as i64))]
+    size: u32,
+    /// Ask for confirms, with at most this many publishes unconfirmed
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    confirm: Option<u32>,
+    /// Each consumer's prefetch; 0 is no limit
+    #[arg(short, long, value_name = "N", default_value = "0")]
+    qos: u16,
+    /// Consume without acks
+    #[arg(short, long)]
+    autoack: bool,
+    /// How many messages each producer publishes in a second [default: as many as it can]
+    #[arg(short, long, value_name = "N", value_parser = rate)]
+    rate: Option<f64>,
+    /// Stop after this long [default: at Ctrl-C]
+    #[arg(short = 'z', long, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..))]
+    time: Option<u32>,
+    /// Stop once each producer has published this many
+    #[arg(short = 'C', long, value_name = "N")]
+    pmessages: Option<u64>,
+    /// Print only the totals, as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(options: PerfOptions) -> Result<(), Complaint> {
+    let uris = options.uri.iter().map(|uri| Uri::parse(uri)).collect::<Result<Vec<_>, _>>()?;
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(async {
+        let tag = RandomState::new().hash_one(0) as u32;
+        let name = options.queue.clone().unwrap_or_else(|| format!("lockstep-perf-{tag:08x}"));
+        let (queue, is_kept) = (lockstep_protocol::Name::from(name.as_str()), options.queue.is_some());
+        let arguments = match options.quorum_queue {
+            true => Table::default().with_string("x-queue-type", "quorum"),
+            false => Table::default(),
+        };
+        let ([exclusive, auto_delete, no_wait], passive) = ([false; 3], options.predeclared);
+        let declare = Method::QueueDeclare {
+            queue: queue.clone(),
+            passive,
+            durable: true,
+            exclusive,
+            auto_delete,
+            no_wait,
+            arguments,
+        };
+        let mut owner = Client::connect(&uris[0]).await?;
+        owner.call(&declare).await?;
+        let result = measure(options, &uris, name, tag).await;
+        if !is_kept {
+            let deleted = owner.call(&Method::QueueDelete { queue, if_unused: false, if_empty: false, no_wait }).await;
+            return result.and(deleted).and(owner.close().await);
+        }
+        result.and(owner.close().await)
+    })
+}
+
+async fn measure(options: PerfOptions, uris: &[Uri], queue: String, tag: u32) -> Result<(), Complaint> {
+    let (mut producers, mut consumers) = (Vec::new(), Vec::new());
+    for (number, uri) in (0..options.producers + options.consumers).zip(uris.iter().cycle()) {
+        let mut client = Client::connect(uri).await?;
+        if number < options.producers {
+            if options.confirm.is_some() {
+                client.call(&Method::ConfirmSelect { no_wait: false }).await?;
+            }
+            producers.push(client);
+        } else {
+            client.call(&Method::BasicQos { prefetch_size: 0, prefetch_count: options.qos, global: false }).await?;
+            let (queue, no_ack, [no_local, exclusive, no_wait]) = (queue.as_str().into(), options.autoack, [false; 3]);
+            let (consumer_tag, arguments) = Default::default();
+            client
+                .call(&Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments })
+                .await?;
+            consumers.push(client);
+        }
+    }
+    let (tally, stops_producers, stops_consumers) = Default::default();
+    let (tag, start) = (tag.to_be_bytes(), Instant::now());
+    let run = Arc::new(Run { options, queue, tag, start, tally, stops_producers, stops_consumers });
+    let mut producers = producers.into_iter().map(|client| traffic::produce(client, run.clone())).collect();
+    let mut consumers = consumers.into_iter().map(|client| traffic::consume(client, run.clone())).collect();
+    let total = watch(&run, &mut producers, &mut consumers).await?;
+    let (time, options) = (start.elapsed(), &run.options);
+    let summary = if options.json { total.json(time).to_string() } else { format!("in all: {}", total.line(time)) };
+    writeln!(std::io::stdout(), "{summary}")?;
+    run.stops_consumers.send_replace(true);
+    consumers.join_all().await.into_iter().collect()
+}
+
+type Tasks = JoinSet<Result<(), Complaint>>;
+
+/// Prints a line each second, until the producers have finished and the consumers have caught up with them.
+async fn watch(run: &Run, producers: &mut Tasks, consumers: &mut Tasks) -> Result<Tally, Complaint> {
+    let (options, mut looks, mut interrupted) =
+        (&run.options, interval(LOOK_INTERVAL), std::pin::pin!(tokio::signal::ctrl_c()));
+    let (mut total, mut last_line, mut progress) = (Tally::default(), run.start, (0, run.start));
+    loop {
+        let is_interrupted = tokio::select! {
+            _ = &mut interrupted => true,
+            _ = looks.tick() => false,
+            Some(ended) = producers.join_next() => ended?.map(|()| false)?,
+            Some(ended) = consumers.join_next() => ended?.map(|()| false)?,
+        };
+        let (now, mut recent) = (Instant::now(), run.tally.lock());
+        let is_time_up = options.time.is_some_and(|seconds| now - run.start >= Duration::from_secs(seconds.into()));
+        let heard = total.received + recent.received + total.confirmed + recent.confirmed;
+        let is_ending = is_time_up || options.producers > 0 && producers.is_empty();
+        if heard != progress.0 || !is_ending {
+            progress = (heard, now);
+        }
+        let has_caught_up = consumers.is_empty()
+            || total.received + recent.received + total.nacked + recent.nacked >= total.sent + recent.sent;
+        run.stops_producers.send_if_modified(|stop| std::mem::replace(stop, is_time_up) != is_time_up);
+        if is_interrupted || is_ending && producers.is_empty() && has_caught_up || now - progress.1 > PATIENCE {
+            total.add(&recent);
+            return Ok(total);
+        }
+        if now - last_line >= LINE_INTERVAL {
+            let (taken, time) = (std::mem::take(&mut *recent), now - std::mem::replace(&mut last_line, now));
+            drop(recent);
+            total.add(&taken);
+            if !options.json {
+                writeln!(std::io::stdout(), "{:4} s: {}", (now - run.start).as_secs(), taken.line(time))?;
+            }
+        }
+    }
+}
+
+fn queue_name(text: &str) -> Result<String, &'static str> {
+    (1..=255).contains(&text.len()).then(|| text.into()).ok_or("expected 1 to 255 bytes")
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|rate| (0.001..=1e9).contains(rate)).ok_or("expected a number from 0.001 to 1000000000")
+}

@@ -1,0 +1,72 @@
+//! Counts and latencies, and how they are shown.
+
+use hdrhistogram::Histogram;
+use serde_json::{Value, json};
+use std::time::Duration;
+
+#[derive(Clone)]
+pub(super) struct Tally {
+    pub sent: u64,
+    pub confirmed: u64,
+    pub nacked: u64,
+    pub received: u64,
+    /// In microseconds, from when each publish was due.
+    pub confirm_latency: Histogram<u64>,
+    pub delivery_latency: Histogram<u64>,
+}
+
+const PERCENTILES: [f64; 4] = [50.0, 95.0, 99.0, 99.9];
+
+impl Default for Tally {
+    fn default() -> Self {
+        let histogram = || Histogram::new(3).expect("three figures are within its range");
+        Self {
+            sent: 0,
+            confirmed: 0,
+            nacked: 0,
+            received: 0,
+            confirm_latency: histogram(),
+            delivery_latency: histogram(),
+        }
+    }
+}
+
+impl Tally {
+    pub fn add(&mut self, other: &Self) {
+        (self.sent, self.confirmed) = (self.sent + other.sent, self.confirmed + other.confirmed);
+        (self.nacked, self.received) = (self.nacked + other.nacked, self.received + other.received);
+        self.confirm_latency += &other.confirm_latency;
+        self.delivery_latency += &other.delivery_latency;
+    }
+
+    fn counts(&self) -> [(&'static str, u64); 4] {
+        [("sent", self.sent), ("confirmed", self.confirmed), ("nacked", self.nacked), ("received", self.received)]
+    }
+
+    fn latencies(&self) -> impl Iterator<Item = (&'static str, [f64; 4])> {
+        let measured = [("confirm", &self.confirm_latency), ("delivery", &self.delivery_latency)];
+        let millis =
+            |histogram: &Histogram<u64>| PERCENTILES.map(|it| histogram.value_at_percentile(it) as f64 / 1000.0);
+        measured.into_iter().filter(|(_, it)| !it.is_empty()).map(move |(name, histogram)| (name, millis(histogram)))
+    }
+
+    pub fn line(&self, time: Duration) -> String {
+        let counts =
+            self.counts().into_iter().filter(|(name, count)| *count > 0 || ["sent", "received"].contains(name));
+        let rates = counts.map(|(name, count)| format!("{name} {:.0}/s", count as f64 / time.as_secs_f64()));
+        let latencies = self.latencies().map(|(name, millis)| {
+            format!("{name} p50/95/99/99.9 {} ms", millis.map(|millis| format!("{millis:.2}")).join("/"))
+        });
+        rates.chain(latencies).collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn json(&self, time: Duration) -> Value {
+        let mut summary = json!({ "seconds": time.as_secs_f64() });
+        self.counts().into_iter().for_each(|(name, count)| summary[name] = count.into());
+        for (name, millis) in self.latencies() {
+            let named = PERCENTILES.iter().zip(millis).map(|(percentile, millis)| (format!("p{percentile}"), millis));
+            summary[format!("{name}_ms")] = named.collect();
+        }
+        summary
+    }
+}

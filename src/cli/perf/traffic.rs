@@ -1,0 +1,125 @@
+//! The producers and the consumers.
+
+use super::client::{Client, Heard};
+use super::{PerfOptions, tally::Tally};
+use crate::cli::Complaint;
+use lockstep_protocol::amqp091::{ContentHeader, Method, Properties, Property};
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::{sync::Arc, time::Duration};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+/// A body begins with the run's tag and the time at which it was due.
+pub(super) const STAMP_BYTES: usize = 12;
+
+/// Encoding pauses once this much is waiting for the socket.
+const UNWRITTEN_BYTES_MAX: usize = 256 << 10;
+
+pub(super) struct Run {
+    pub options: PerfOptions,
+    pub queue: String,
+    /// Tells this run's messages from others', whose times mean nothing here.
+    pub tag: [u8; 4],
+    pub start: Instant,
+    /// Since the last line was printed.
+    pub tally: Mutex<Tally>,
+    pub stops_producers: watch::Sender<bool>,
+    pub stops_consumers: watch::Sender<bool>,
+}
+
+impl Run {
+    fn micros(&self) -> u64 {
+        self.start.elapsed().as_micros() as u64
+    }
+}
+
+pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), Complaint> {
+    let (options, mut stop) = (&run.options, run.stops_producers.subscribe());
+    let (exchange, routing_key) = ("".into(), run.queue.as_str().into());
+    let publish = Method::BasicPublish { exchange, routing_key, mandatory: false, immediate: false };
+    let mode = [if options.flag.is_some() || options.quorum_queue { 2 } else { 1 }];
+    let properties = Properties::default().with(Property::DeliveryMode, Some(&mode)).to_bytes();
+    let (mut body, mut sent, mut unconfirmed) = (vec![b'.'; options.size as usize], 0, BTreeMap::new());
+    body[..4].copy_from_slice(&run.tag);
+    loop {
+        let (now, before, is_stopped) = (run.micros(), sent, *stop.borrow_and_update());
+        let is_done = |sent| is_stopped || options.pmessages == Some(sent);
+        // At a fixed rate, a producer that is late still owes what was due, and the delay counts as latency.
+        let due = |sent: u64| options.rate.map_or(now, |rate| (sent as f64 * 1e6 / rate) as u64);
+        while !is_done(sent)
+            && due(sent) <= now
+            && client.unwritten() < UNWRITTEN_BYTES_MAX
+            && options.confirm.is_none_or(|window| unconfirmed.len() < window as usize)
+        {
+            body[4..STAMP_BYTES].copy_from_slice(&due(sent).to_be_bytes());
+            client.send(&publish);
+            client.send_content(&properties, &body);
+            unconfirmed.extend(options.confirm.map(|_| (sent + 1, due(sent))));
+            sent += 1;
+        }
+        run.tally.lock().sent += sent - before;
+        if is_done(sent) && unconfirmed.is_empty() {
+            return client.close().await;
+        }
+        tokio::select! {
+            result = client.transfer() => result?,
+            _ = stop.changed() => {}
+            () = sleep_until(run.start + Duration::from_micros(due(sent))), if due(sent) > now && !is_done(sent) => {}
+        }
+        let (now, mut tally) = (run.micros(), run.tally.lock());
+        while let Some(heard) = client.hear()? {
+            let (tag, multiple, is_taken) = match heard {
+                Heard::Method(Method::BasicAck { tag, multiple }) => (tag, multiple, true),
+                Heard::Method(Method::BasicNack { tag, multiple, .. }) => (tag, multiple, false),
+                _ => continue,
+            };
+            for (_, due) in unconfirmed.extract_if(if multiple { 0 } else { tag }..=tag, |_, _| true) {
+                *if is_taken { &mut tally.confirmed } else { &mut tally.nacked } += 1;
+                tally.confirm_latency += now.saturating_sub(due);
+            }
+        }
+    }
+}
+
+pub(super) async fn consume(mut client: Client, run: Arc<Run>) -> Result<(), Complaint> {
+    let mut stop = run.stops_consumers.subscribe();
+    let (mut tag, mut missing, mut due, mut is_first_frame) = (0, 0, None, false);
+    while !*stop.borrow_and_update() {
+        {
+            let (now, mut tally) = (run.micros(), run.tally.lock());
+            while let Some(heard) = client.hear()? {
+                match heard {
+                    Heard::Method(Method::BasicDeliver { tag: next, .. }) => {
+                        (tag, due, is_first_frame) = (next, None, true);
+                        continue;
+                    }
+                    Heard::Method(_) => continue,
+                    Heard::Header(header) => missing = ContentHeader::parse(header)?.body_len,
+                    Heard::Body(body) => {
+                        if std::mem::take(&mut is_first_frame) {
+                            due = body
+                                .strip_prefix(&run.tag)
+                                .and_then(<[u8]>::first_chunk)
+                                .copied()
+                                .map(u64::from_be_bytes);
+                        }
+                        missing = missing.saturating_sub(body.len() as u64);
+                    }
+                }
+                if missing == 0 {
+                    tally.received += 1;
+                    due.into_iter().for_each(|due| tally.delivery_latency += now.saturating_sub(due));
+                    if !run.options.autoack {
+                        client.send(&Method::BasicAck { tag, multiple: false });
+                    }
+                }
+            }
+        }
+        tokio::select! {
+            result = client.transfer() => result?,
+            _ = stop.changed() => {}
+        }
+    }
+    client.close().await
+}
