@@ -1,7 +1,7 @@
 //! Disks that are full, slow, hung or failing, and memory that runs short.
 
 use super::plain;
-use crate::client::{Event, numbered};
+use crate::client::{Event, consume, numbered, prefetch};
 use crate::world::{MEMORY, World};
 use lockstep_protocol::amqp091::Method;
 
@@ -132,4 +132,60 @@ fn files_that_could_not_be_removed_go_later_without_a_restart() {
     let held = world.hosts[0].drive.lock().files().len();
     world.hosts[0].drive.lock().fails_removals = false;
     world.run_until("the files to go", |world| world.hosts[0].drive.lock().files().len() < held / 2);
+}
+
+#[test]
+fn a_power_cut_at_any_step_of_reusing_a_file_loses_nothing_and_brings_nothing_back() {
+    for fuse in 0..20 {
+        let mut world = World::new(1, fuse.into());
+        let padding = " ".repeat(world.hosts[0].settings.segment_bytes as usize / 8);
+        let has_spare = |world: &World| {
+            world.hosts[0].drive.lock().files().iter().any(|file| file.extension().is_some_and(|it| it == "spare"))
+        };
+        world.run_until("a spare file", |world| {
+            world.fill(0, "q", plain(), [format!("old{padding}")]);
+            world.drain(0, "q");
+            has_spare(world)
+        });
+        let (mut publisher, mut confirmed) = (world.confirming_client(0), 0);
+        world.hosts[0].fuse_cuts_power = true;
+        world.hosts[0].drive.lock().fuse = Some(fuse);
+        for _ in 0..20 {
+            publisher.publish("", "q", format!("{confirmed}{padding}"));
+            match world.find("an outcome", |world| {
+                publisher.poll().or(world.hosts[0].node().is_none().then_some(Event::Hangup))
+            }) {
+                Event::Method(Method::BasicAck { .. }) => confirmed += 1,
+                _ => break,
+            }
+        }
+        world.run_until("the power cut", |world| world.hosts[0].node().is_none());
+        world.heal();
+        let found = world.drain(0, "q");
+        assert!(found == numbered(0..confirmed) || found == numbered(0..confirmed + 1), "fuse {fuse}: {found:?}");
+    }
+}
+
+#[test]
+fn an_ack_shares_the_next_entry_unless_its_consumer_is_waiting_for_it() {
+    for (limit, entries) in [(100, 1), (1, 2)] {
+        let mut world = World::new(1, 1);
+        world.fill(0, "q", plain(), ["first"]);
+        let (mut consumer, mut publisher) = (world.client(0), world.confirming_client(0));
+        world.ask(&mut consumer, prefetch(limit));
+        world.ask(&mut consumer, consume("q", false));
+        let (tag, before) = (world.delivery(&mut consumer).tag, world.status(0).unwrap().applied);
+        world.step_millis = 1..=1;
+        consumer.ack(tag);
+        consumer.flush();
+        world.run_for(3);
+        publisher.publish("", "q", "second");
+        world.hear_confirm(&mut publisher, 1);
+        assert_eq!(world.status(0).unwrap().applied - before, entries);
+
+        let tag = world.delivery(&mut consumer).tag;
+        consumer.ack(tag);
+        consumer.flush();
+        world.run_until("an ack without company", |world| world.queue(0, "q").unwrap().unacked == 0);
+    }
 }
