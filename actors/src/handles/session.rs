@@ -17,6 +17,9 @@ use tokio::sync::{Notify, mpsc, oneshot};
 /// A batch is sent on at this size without waiting for its turn.
 const BATCH_BYTES: usize = 64 << 10;
 
+/// How often the session gives way to a task that is still adding to the batch. tokio makes that yield now and then.
+const GATHERING_TURNS_MAX: usize = 16;
+
 /// Roughly what a request takes in memory.
 const REQUEST_BYTES: usize = 128;
 
@@ -48,6 +51,8 @@ pub(super) struct State {
     inputs: Vec<Input>,
     records: Vec<u8>,
     publish_bytes: usize,
+    /// Changes whenever a handle may have added something.
+    uses: u64,
     unconfirmed: Unconfirmed,
     askers: VecDeque<oneshot::Sender<Result<Output, Error>>>,
     pub consumers: BTreeMap<Name, mpsc::UnboundedSender<Parcel>>,
@@ -90,11 +95,22 @@ impl Session {
 
     /// For requests that are to stay together. They are sent on when the session's task next runs.
     pub fn state(&self) -> MutexGuard<'_, State> {
-        let state = self.state.lock();
+        let mut state = self.state.lock();
+        state.uses += 1;
         if state.inputs.is_empty() && state.records.is_empty() {
             self.has_input.notify_one();
         }
         state
+    }
+
+    async fn gather(&self) {
+        for _ in 0..GATHERING_TURNS_MAX {
+            let before = self.state.lock().uses;
+            tokio::task::yield_now().await;
+            if self.state.lock().uses == before {
+                return;
+            }
+        }
     }
 
     pub fn error(&self) -> Option<Error> {
@@ -115,6 +131,7 @@ async fn run(mut farewell: Farewell, mut inbox: mpsc::UnboundedReceiver<ToClient
             biased;
             reason = &mut dismissed => break reason,
             () = session.has_input.notified() => {
+                session.gather().await;
                 session.state.lock().flush();
                 continue;
             }
