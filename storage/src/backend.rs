@@ -35,6 +35,11 @@ impl Growing {
         self.abandoned.store(true, Ordering::Release);
     }
 
+    pub fn is_oversized(&self) -> bool {
+        let extent = self.state.lock();
+        extent.file_len > 4 * extent.len
+    }
+
     /// Gives back what lies beyond the segment's own pages.
     pub fn trim(&self) -> io::Result<()> {
         let mut extent = self.change()?;

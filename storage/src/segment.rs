@@ -5,6 +5,7 @@
 
 use crate::backend::{Growing, Overlay, ReadOnly, Writable};
 use crate::error::At;
+use crate::manifest::file_number;
 use crate::{Disk, Error, File, Result, Tail};
 use lockstep_protocol::archive::{Cursor, Decode, Encode};
 use lockstep_protocol::{LogTime, log::Entry};
@@ -42,6 +43,7 @@ enum Handle {
 pub struct Segment {
     disk: Arc<dyn Disk>,
     path: PathBuf,
+    number: u64,
     /// Whether to verify all of redb's checksums on opening.
     verifies: bool,
     handle: RwLock<Handle>,
@@ -51,7 +53,9 @@ pub struct Segment {
 
 impl Segment {
     pub fn existing(disk: Arc<dyn Disk>, path: PathBuf, verifies: bool) -> Self {
-        Self { disk, path, verifies, handle: RwLock::new(Handle::Closed), file: None }
+        let number =
+            path.file_name().and_then(|name| file_number(name.to_str()?)).expect("a segment is named by its number");
+        Self { disk, path, number, verifies, handle: RwLock::new(Handle::Closed), file: None }
     }
 
     /// Whatever the file holds is written over.
@@ -66,6 +70,11 @@ impl Segment {
     /// Gives back the space that its file has beyond its own pages.
     pub fn trim(&self) -> Result<()> {
         self.file.as_ref().map_or(Ok(()), |file| file.trim().at(&self.path))
+    }
+
+    /// Whether its file is mostly what a larger segment left.
+    pub fn is_oversized(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| file.is_oversized())
     }
 
     pub fn path(&self) -> &Path {
@@ -87,12 +96,12 @@ impl Segment {
                     (rest, piece) = (back, piece + 1);
                 }
                 let stamp = [entry.term.to_be_bytes(), entry.time.0.to_be_bytes()].concat();
-                let crc = crc(entry.index, &[&entry.data, &stamp]);
+                let crc = crc(self.number, entry.index, &[&entry.data, &stamp]);
                 table.insert((entry.index, piece), &[rest, &stamp, &crc].concat()[..])?;
             }
             if let Some(tail) = tail {
                 let encoded = tail.encode();
-                let crc = crc(tail.last_index, &[&encoded]);
+                let crc = crc(self.number, tail.last_index, &[&encoded]);
                 table.insert((tail.last_index, TAIL_PIECE), &[&encoded[..], &crc].concat()[..])?;
             }
             drop(table);
@@ -119,7 +128,11 @@ impl Segment {
                     if let Some(Err(_)) = rows.peek() {
                         rows.next().transpose()?;
                     }
-                    let entry = assemble(index, pieces.iter().map(|piece| piece.value()).collect::<Vec<_>>().concat())?;
+                    let entry = assemble(
+                        self.number,
+                        index,
+                        pieces.iter().map(|piece| piece.value()).collect::<Vec<_>>().concat(),
+                    )?;
                     pieces.clear();
                     bytes += entry.weight();
                     entries.push(entry);
@@ -133,7 +146,7 @@ impl Segment {
         self.read(|table| {
             let (key, value) = table.last()?.ok_or_else(|| corrupted("it is empty"))?;
             match value.value().split_last_chunk() {
-                Some((encoded, found)) if *found == crc(key.value().0, &[encoded]) => {
+                Some((encoded, found)) if *found == crc(self.number, key.value().0, &[encoded]) => {
                     Tail::decode(encoded).map_err(corrupted)
                 }
                 _ => Err(corrupted("its last record has the wrong CRC")),
@@ -144,7 +157,7 @@ impl Segment {
     /// Frees the memory of an open segment. A writable one gets its closing commit, and is quick to open from then on.
     pub fn close(&self) -> Result<()> {
         match std::mem::replace(&mut *self.handle.write(), Handle::Closed) {
-            Handle::Writable(database) => self.guarded(|| Ok(database.close()?)).and_then(|()| self.trim()),
+            Handle::Writable(database) => self.guarded(|| Ok(database.close()?)).and(self.trim()),
             other => self.guarded(|| {
                 drop(other);
                 Ok(())
@@ -222,20 +235,20 @@ fn corrupted(cause: impl ToString) -> redb::Error {
     redb::Error::Corrupted(cause.to_string())
 }
 
-/// Covers the index too, so that a damaged key is noticed.
-fn crc(index: u64, parts: &[&[u8]]) -> [u8; 4] {
+/// Covers the index, so that a damaged key is noticed, and the number, so that nothing passes from a reused file's past.
+fn crc(segment: u64, index: u64, parts: &[&[u8]]) -> [u8; 4] {
     let mut hasher = crc32fast::Hasher::new();
-    hasher.update(&index.to_be_bytes());
+    [segment, index].iter().for_each(|number| hasher.update(&number.to_be_bytes()));
     parts.iter().for_each(|part| hasher.update(part));
     hasher.finalize().to_be_bytes()
 }
 
-pub fn assemble(index: u64, mut stored: Vec<u8>) -> RedbResult<Entry> {
+pub fn assemble(segment: u64, index: u64, mut stored: Vec<u8>) -> RedbResult<Entry> {
     let wrong_crc = || corrupted(format!("entry {index} has the wrong CRC"));
     let data_len = stored.len().checked_sub(TRAILER_LEN).ok_or_else(wrong_crc)?;
     let mut trailer = Cursor(&stored[data_len..]);
     let (term, time) = (trailer.u64().map_err(corrupted)?, LogTime(trailer.u64().map_err(corrupted)?));
-    if trailer.0 != crc(index, &[&stored[..stored.len() - 4]]) {
+    if trailer.0 != crc(segment, index, &[&stored[..stored.len() - 4]]) {
         return Err(wrong_crc());
     }
     stored.truncate(data_len);

@@ -16,7 +16,7 @@ const ATTEMPTS_MAX: usize = 16;
 
 type Pieces<'a> = BTreeMap<u32, Vec<&'a [u8]>>;
 
-pub(super) fn carve(file: &[u8]) -> BTreeMap<u64, Entry> {
+pub(super) fn carve(segment: u64, file: &[u8]) -> BTreeMap<u64, Entry> {
     let mut found: BTreeMap<u64, Pieces> = BTreeMap::new();
     for start in (0..file.len()).step_by(*PIECE_BYTES.start()) {
         for (index, piece, value) in leaf(&file[start..]).filter(|(_, piece, _)| *piece != TAIL_PIECE) {
@@ -26,7 +26,7 @@ pub(super) fn carve(file: &[u8]) -> BTreeMap<u64, Entry> {
             }
         }
     }
-    found.into_iter().filter_map(|(index, pieces)| Some((index, put_together(index, &pieces)?))).collect()
+    found.into_iter().filter_map(|(index, pieces)| Some((index, put_together(segment, index, &pieces)?))).collect()
 }
 
 /// The rows of the leaf that begins here, leaving out those whose bounds make no sense.
@@ -47,7 +47,7 @@ fn leaf(page: &[u8]) -> impl Iterator<Item = (u64, u32, &[u8])> {
     })
 }
 
-fn put_together(index: u64, pieces: &Pieces) -> Option<Entry> {
+fn put_together(segment: u64, index: u64, pieces: &Pieces) -> Option<Entry> {
     let in_a_row: Vec<_> = pieces.iter().zip(0..).take_while(|((piece, _), expected)| *piece == expected).collect();
     let ways = in_a_row.iter().fold(1usize, |ways, ((_, candidates), _)| ways.saturating_mul(candidates.len()));
     (0..ways.min(ATTEMPTS_MAX)).find_map(|mut way| {
@@ -56,6 +56,27 @@ fn put_together(index: u64, pieces: &Pieces) -> Option<Entry> {
             stored.extend_from_slice(candidates[way % candidates.len()]);
             way /= candidates.len();
         }
-        assemble(index, stored).ok()
+        assemble(segment, index, stored).ok()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Disk, MemoryDisk, segment::Segment};
+    use std::sync::Arc;
+
+    #[test]
+    fn what_a_reused_file_held_before_is_not_found() {
+        let disk = Arc::new(MemoryDisk::default());
+        let file = disk.create("/file".as_ref()).unwrap();
+        let entry = |index| Entry { index, term: 1, time: Default::default(), data: vec![index as u8; 3000].into() };
+        for (name, indexes) in [("1.log", 1..50), ("2.log", 50..52)] {
+            let segment = Segment::create(disk.clone(), name.into(), file.clone()).unwrap();
+            segment.commit(&Vec::from_iter(indexes.map(entry)), None).unwrap();
+        }
+        let bytes = file.read_all().unwrap();
+        assert!(carve(1, &bytes).len() > 30, "the old pages are still there");
+        assert_eq!(Vec::from_iter(carve(2, &bytes).into_values()), [entry(50), entry(51)]);
+    }
 }

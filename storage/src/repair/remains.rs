@@ -88,8 +88,8 @@ impl<'a> Remains<'a> {
         let carved = match known {
             Some(carved) => carved,
             None => {
-                let path = &self.segments[source].2;
-                (source, carve(&read_tolerantly(&*self.disk.open(path).at(path)?).at(path)?))
+                let (_, number, path) = &self.segments[source];
+                (source, carve(*number, &read_tolerantly(&*self.disk.open(path).at(path)?).at(path)?))
             }
         };
         Ok(&self.carved.insert(carved).1)

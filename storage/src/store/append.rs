@@ -61,7 +61,9 @@ impl Store {
                     segment.commit(&entries, Some(&tail))?;
                     writer.segment = Some(segment);
                 }
-                _ => {
+                sealed => {
+                    // After a restart, nothing would know that the space is there.
+                    sealed.filter(|segment| segment.is_oversized()).map_or(Ok(()), |segment| segment.trim())?;
                     writer.segment = Some(self.roll(first, &entries, &tail, writer.bytes)?);
                     writer.bytes = 0;
                 }

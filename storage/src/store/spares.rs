@@ -10,11 +10,12 @@ use std::sync::Arc;
 const SPARES_MAX: usize = 2;
 
 impl Store {
-    /// Closes a segment that the manifest no longer names, and keeps its file if this store wrote it.
+    /// Closes a segment that the manifest no longer names, and keeps its file if this store wrote it and has collected it.
     pub(super) fn retire(&self, part: &Part) {
         let spare = format!("{:010}.spare", part.file);
         // Renamed first, so that no reader opens it afresh once it has been found to have none.
-        let is_renamed = self.segments.lock().writable.contains_key(&part.file)
+        let is_renamed = part.last <= self.manifest().base_index()
+            && self.segments.lock().writable.contains_key(&part.file)
             && self.spares.lock().len() < SPARES_MAX
             && self.disk.rename(&self.directory.join(part.name()), &self.directory.join(&spare)).is_ok();
         let mut segments = self.segments.lock();
