@@ -12,7 +12,8 @@ use lockstep_protocol::amqp091::{Method, Table};
 use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
 use std::hash::{BuildHasher, RandomState};
 use std::{io::Write, sync::Arc, time::Duration};
-use tally::Tally;
+use tally::{Tally, Times};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, interval};
 use traffic::{Run, STAMP_BYTES};
@@ -98,8 +99,9 @@ pub(super) fn run(options: PerfOptions) -> Result<(), Complaint> {
             arguments,
         };
         let mut owner = Client::connect(&uris[0]).await?;
+        let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
         owner.call(&declare).await?;
-        let result = measure(options, &uris, name, tag).await;
+        let result = measure(options, &uris, name, tag, signals).await;
         if !is_kept {
             let deleted = owner.call(&Method::QueueDelete { queue, if_unused: false, if_empty: false, no_wait }).await;
             return result.and(deleted).and(owner.close().await);
@@ -108,7 +110,13 @@ pub(super) fn run(options: PerfOptions) -> Result<(), Complaint> {
     })
 }
 
-async fn measure(options: PerfOptions, uris: &[Uri], queue: String, tag: u32) -> Result<(), Complaint> {
+async fn measure(
+    options: PerfOptions,
+    uris: &[Uri],
+    queue: String,
+    tag: u32,
+    signals: [Signal; 2],
+) -> Result<(), Complaint> {
     let (mut producers, mut consumers) = (Vec::new(), Vec::new());
     for (number, uri) in (0..options.producers + options.consumers).zip(uris.iter().cycle()) {
         let mut client = Client::connect(uri).await?;
@@ -132,10 +140,16 @@ async fn measure(options: PerfOptions, uris: &[Uri], queue: String, tag: u32) ->
     let run = Arc::new(Run { options, queue, tag, start, tally, stops_producers, stops_consumers });
     let mut producers = producers.into_iter().map(|client| traffic::produce(client, run.clone())).collect();
     let mut consumers = consumers.into_iter().map(|client| traffic::consume(client, run.clone())).collect();
-    let total = watch(&run, &mut producers, &mut consumers).await?;
-    let (time, options) = (start.elapsed(), &run.options);
-    let summary = if options.json { total.json(time).to_string() } else { format!("in all: {}", total.line(time)) };
+    let (total, times, is_stuck) = watch(&run, &mut producers, &mut consumers, signals).await?;
+    producers.shutdown().await;
+    let summary =
+        if run.options.json { total.json(times).to_string() } else { format!("in all: {}", total.line(times)) };
     writeln!(std::io::stdout(), "{summary}")?;
+    if is_stuck {
+        let Tally { sent, confirmed, received, .. } = total;
+        let counts = format!("{sent} were sent, {confirmed} confirmed and {received} received");
+        return Err(format!("{counts}, and nothing more came for {PATIENCE:?}").into());
+    }
     run.stops_consumers.send_replace(true);
     consumers.join_all().await.into_iter().collect()
 }
@@ -143,37 +157,50 @@ async fn measure(options: PerfOptions, uris: &[Uri], queue: String, tag: u32) ->
 type Tasks = JoinSet<Result<(), Complaint>>;
 
 /// Prints a line each second, until the producers have finished and the consumers have caught up with them.
-async fn watch(run: &Run, producers: &mut Tasks, consumers: &mut Tasks) -> Result<Tally, Complaint> {
-    let (options, mut looks, mut interrupted) =
-        (&run.options, interval(LOOK_INTERVAL), std::pin::pin!(tokio::signal::ctrl_c()));
-    let (mut total, mut last_line, mut progress) = (Tally::default(), run.start, (0, run.start));
+///
+/// Gives the totals, and whether it gave up waiting for that.
+async fn watch(
+    run: &Run,
+    producers: &mut Tasks,
+    consumers: &mut Tasks,
+    [mut interrupt, mut terminate]: [Signal; 2],
+) -> Result<(Tally, Times, bool), Complaint> {
+    let (options, mut looks) = (&run.options, interval(LOOK_INTERVAL));
+    let (mut total, mut times, mut last_line) = (Tally::default(), Times::default(), Duration::ZERO);
+    let (mut last_counts, mut last_progress) = ((0, 0), Duration::ZERO);
     loop {
+        let was_producing = !producers.is_empty();
         let is_interrupted = tokio::select! {
-            _ = &mut interrupted => true,
+            _ = interrupt.recv() => true,
+            _ = terminate.recv() => true,
             _ = looks.tick() => false,
             Some(ended) = producers.join_next() => ended?.map(|()| false)?,
             Some(ended) = consumers.join_next() => ended?.map(|()| false)?,
         };
-        let (now, mut recent) = (Instant::now(), run.tally.lock());
-        let is_time_up = options.time.is_some_and(|seconds| now - run.start >= Duration::from_secs(seconds.into()));
-        let heard = total.received + recent.received + total.confirmed + recent.confirmed;
+        let (now, mut recent) = (run.start.elapsed(), run.tally.lock());
+        let is_time_up = options.time.is_some_and(|seconds| now.as_secs() >= seconds.into());
         let is_ending = is_time_up || options.producers > 0 && producers.is_empty();
-        if heard != progress.0 || !is_ending {
-            progress = (heard, now);
-        }
-        let has_caught_up = consumers.is_empty()
-            || total.received + recent.received + total.nacked + recent.nacked >= total.sent + recent.sent;
         run.stops_producers.send_if_modified(|stop| std::mem::replace(stop, is_time_up) != is_time_up);
-        if is_interrupted || is_ending && producers.is_empty() && has_caught_up || now - progress.1 > PATIENCE {
+
+        let counts @ (received, _) = (total.received + recent.received, total.confirmed + recent.confirmed);
+        times.producing = if was_producing { now } else { times.producing };
+        times.consuming = if received != last_counts.0 { now } else { times.consuming };
+        if std::mem::replace(&mut last_counts, counts) != counts || !is_ending {
+            last_progress = now;
+        }
+        let has_caught_up = consumers.is_empty() || received + total.nacked + recent.nacked >= total.sent + recent.sent;
+        let is_stuck = now - last_progress > PATIENCE;
+        if is_interrupted || is_stuck || is_ending && producers.is_empty() && has_caught_up {
             total.add(&recent);
-            return Ok(total);
+            return Ok((total, times, is_stuck));
         }
         if now - last_line >= LINE_INTERVAL {
             let (taken, time) = (std::mem::take(&mut *recent), now - std::mem::replace(&mut last_line, now));
             drop(recent);
             total.add(&taken);
             if !options.json {
-                writeln!(std::io::stdout(), "{:4} s: {}", (now - run.start).as_secs(), taken.line(time))?;
+                let line = taken.line(Times { producing: time, consuming: time });
+                writeln!(std::io::stdout(), "{:4} s: {line}", now.as_secs())?;
             }
         }
     }

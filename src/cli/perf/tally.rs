@@ -15,6 +15,12 @@ pub(super) struct Tally {
     pub delivery_latency: Histogram<u64>,
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct Times {
+    pub producing: Duration,
+    pub consuming: Duration,
+}
+
 const PERCENTILES: [f64; 4] = [50.0, 95.0, 99.0, 99.9];
 
 impl Default for Tally {
@@ -50,18 +56,21 @@ impl Tally {
         measured.into_iter().filter(|(_, it)| !it.is_empty()).map(move |(name, histogram)| (name, millis(histogram)))
     }
 
-    pub fn line(&self, time: Duration) -> String {
+    /// The consumers may have gone on for longer than the producers.
+    pub fn line(&self, Times { producing, consuming }: Times) -> String {
         let counts =
             self.counts().into_iter().filter(|(name, count)| *count > 0 || ["sent", "received"].contains(name));
-        let rates = counts.map(|(name, count)| format!("{name} {:.0}/s", count as f64 / time.as_secs_f64()));
+        let seconds = |name| if name == "received" { consuming } else { producing }.as_secs_f64().max(1e-6);
+        let rates = counts.map(|(name, count)| format!("{name} {:.0}/s", count as f64 / seconds(name)));
         let latencies = self.latencies().map(|(name, millis)| {
             format!("{name} p50/95/99/99.9 {} ms", millis.map(|millis| format!("{millis:.2}")).join("/"))
         });
         rates.chain(latencies).collect::<Vec<_>>().join(", ")
     }
 
-    pub fn json(&self, time: Duration) -> Value {
-        let mut summary = json!({ "seconds": time.as_secs_f64() });
+    pub fn json(&self, Times { producing, consuming }: Times) -> Value {
+        let mut summary =
+            json!({ "seconds": producing.max(consuming).as_secs_f64(), "sending_seconds": producing.as_secs_f64() });
         self.counts().into_iter().for_each(|(name, count)| summary[name] = count.into());
         for (name, millis) in self.latencies() {
             let named = PERCENTILES.iter().zip(millis).map(|(percentile, millis)| (format!("p{percentile}"), millis));

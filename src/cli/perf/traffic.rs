@@ -42,23 +42,27 @@ pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), Com
     let properties = Properties::default().with(Property::DeliveryMode, Some(&mode)).to_bytes();
     let (mut body, mut sent, mut unconfirmed) = (vec![b'.'; options.size as usize], 0, BTreeMap::new());
     body[..4].copy_from_slice(&run.tag);
+    let (mut awake_since, mut was_idle) = (0, true);
     loop {
         let (now, before, is_stopped) = (run.micros(), sent, *stop.borrow_and_update());
+        awake_since = if was_idle { now } else { awake_since };
         let is_done = |sent| is_stopped || options.pmessages == Some(sent);
-        // At a fixed rate, a producer that is late still owes what was due, and the delay counts as latency.
         let due = |sent: u64| options.rate.map_or(now, |rate| (sent as f64 * 1e6 / rate) as u64);
         while !is_done(sent)
             && due(sent) <= now
             && client.unwritten() < UNWRITTEN_BYTES_MAX
             && options.confirm.is_none_or(|window| unconfirmed.len() < window as usize)
         {
-            body[4..STAMP_BYTES].copy_from_slice(&due(sent).to_be_bytes());
+            // The time for which the broker held a message up counts as latency. A timer's lateness does not.
+            let stamp = due(sent).max(awake_since);
+            body[4..STAMP_BYTES].copy_from_slice(&stamp.to_be_bytes());
             client.send(&publish);
             client.send_content(&properties, &body);
-            unconfirmed.extend(options.confirm.map(|_| (sent + 1, due(sent))));
+            unconfirmed.extend(options.confirm.map(|_| (sent + 1, stamp)));
             sent += 1;
         }
         run.tally.lock().sent += sent - before;
+        was_idle = due(sent) > now && options.confirm.is_none_or(|window| unconfirmed.len() < window as usize);
         if is_done(sent) && unconfirmed.is_empty() {
             return client.close().await;
         }
