@@ -5,7 +5,10 @@ use axum::extract::{ConnectInfo, Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json, Router, routing::get};
+use axum::{
+    Extension, Json, Router,
+    routing::{get, put},
+};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockstep_protocol::Name;
 use serde_json::{Value, json};
@@ -19,6 +22,7 @@ const SERVICE_TIMEOUT: Duration = Duration::from_secs(2);
 struct User(Vec<u8>);
 
 enum Problem {
+    BadRequest(String),
     Unauthorised,
     NotFound,
     Unavailable,
@@ -27,6 +31,7 @@ enum Problem {
 pub(crate) async fn serve(listener: TcpListener, broker: Broker) -> std::io::Result<()> {
     let routes = Router::new()
         .route("/api/queues/{vhost}/{name}", get(queue))
+        .route("/api/vhosts/{name}", put(add_virtual_host))
         .fallback(async || Problem::NotFound)
         .layer(middleware::from_fn_with_state(broker.clone(), authenticate))
         .with_state(broker);
@@ -40,7 +45,7 @@ async fn authenticate(
     next: Next,
 ) -> Result<Response, Problem> {
     let (user, password) = basic_credentials(&request).ok_or(Problem::Unauthorised)?;
-    timeout(SERVICE_TIMEOUT, broker.node().knows_users()).await.map_err(|_| Problem::Unavailable)?;
+    served(broker.node().knows_users()).await?;
     broker.node().authenticate(&user, &password, remote).await.map_err(|_| Problem::Unauthorised)?;
     request.extensions_mut().insert(User(user));
     Ok(next.run(request).await)
@@ -61,11 +66,10 @@ async fn queue(
 ) -> Result<Json<Value>, Problem> {
     let node = broker.node();
     node.authorize(&user, vhost.as_bytes(), remote).await.map_err(|_| Problem::Unauthorised)?;
-    let group = node.group_of(vhost.as_bytes()).ok_or(Problem::NotFound)?;
+    let group = served(node.group_of(vhost.as_bytes())).await?.ok_or(Problem::NotFound)?;
     let wanted = name.clone();
-    let found =
-        timeout(SERVICE_TIMEOUT, node.inspect(group, move |machine| machine.host()?.queue_info(wanted.as_bytes())));
-    let queue = found.await.ok().flatten().ok_or(Problem::Unavailable)?.ok_or(Problem::NotFound)?;
+    let found = node.inspect(group, move |machine| machine.host()?.queue_info(wanted.as_bytes()));
+    let queue = served(found).await?.ok_or(Problem::Unavailable)?.ok_or(Problem::NotFound)?;
     Ok(Json(json!({
         "name": name,
         "vhost": vhost,
@@ -82,10 +86,28 @@ async fn queue(
     })))
 }
 
+async fn add_virtual_host(
+    State(broker): State<Broker>,
+    ConnectInfo(remote): ConnectInfo<SocketAddr>,
+    Extension(User(user)): Extension<User>,
+    Path(name): Path<String>,
+) -> Result<StatusCode, Problem> {
+    let node = broker.node();
+    node.authorize(&user, name.as_bytes(), remote).await.map_err(|_| Problem::Unauthorised)?;
+    let existed = served(node.group_of(name.as_bytes())).await?.is_some();
+    served(node.add_virtual_host(name.into())).await?.map_err(|fault| Problem::BadRequest(fault.cause))?;
+    Ok(if existed { StatusCode::NO_CONTENT } else { StatusCode::CREATED })
+}
+
+async fn served<T>(request: impl Future<Output = T>) -> Result<T, Problem> {
+    timeout(SERVICE_TIMEOUT, request).await.map_err(|_| Problem::Unavailable)
+}
+
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let body = |error, reason| Json(json!({ "error": error, "reason": reason }));
+        let body = |error, reason: &str| Json(json!({ "error": error, "reason": reason }));
         match self {
+            Self::BadRequest(reason) => (StatusCode::BAD_REQUEST, body("bad_request", &reason)).into_response(),
             Self::Unauthorised => {
                 let challenge = [(header::WWW_AUTHENTICATE, "Basic realm=\"Lockstep\"")];
                 (StatusCode::UNAUTHORIZED, challenge, body("not_authorized", "Not_Authorized")).into_response()

@@ -2,7 +2,7 @@
 
 use crate::alarms::AlarmBoard;
 use crate::peers::Peers;
-use crate::replication::Replica;
+use crate::replication::{Batch, Replica};
 use crate::runtime::Watched;
 use crate::{Platform, Settings};
 use lockstep_protocol::{GroupId, NodeId, machine::Registry};
@@ -75,6 +75,27 @@ impl Context {
 
     pub async fn registry(&self) -> Arc<Registry> {
         self.directory.wait(|directory| directory.registry.clone()).await
+    }
+
+    /// Proposes something that does no harm twice, and resolves once this node has applied it.
+    pub async fn commit(&self, group: GroupId, batch: impl Fn() -> Batch) {
+        loop {
+            let replica = self.serving_replica(group).await;
+            replica.submit(batch());
+            replica.caught_up().await;
+            if replica.is_serving() {
+                return;
+            }
+        }
+    }
+
+    /// A virtual host may just have been added through another node, so only the log can say that there is none.
+    pub async fn group_of(&self, virtual_host: &[u8]) -> Option<GroupId> {
+        let look_up = async || self.registry().await.virtual_hosts.get(virtual_host).copied();
+        if look_up().await.is_none() {
+            self.commit(GroupId::REGISTRY, Batch::default).await;
+        }
+        look_up().await
     }
 
     /// Waits for a replica of the group that takes clients.

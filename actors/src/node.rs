@@ -8,9 +8,10 @@ use crate::plugins::Plugins;
 use crate::replication::Batch;
 use crate::supervision::Root;
 use crate::{Acceptor, Platform, Settings, Status, kill_tree};
-use lockstep_protocol::log::{HostCommand, Policy, PolicyKind};
+use lockstep_protocol::limits::VIRTUAL_HOSTS_MAX;
+use lockstep_protocol::log::{HostCommand, Policy, PolicyKind, RegistryCommand};
 use lockstep_protocol::machine::Machine;
-use lockstep_protocol::{Fault, GroupId, Name, NodeId};
+use lockstep_protocol::{Code, Fault, GroupId, Name, NodeId};
 use lockstep_storage::{DataDir, Disk, Error, Identity};
 use ractor::ActorCell;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
@@ -146,8 +147,8 @@ impl Node {
         &self.context.members
     }
 
-    pub fn group_of(&self, virtual_host: &[u8]) -> Option<GroupId> {
-        self.context.directory.read(|directory| directory.registry.as_ref()?.virtual_hosts.get(virtual_host).copied())
+    pub async fn group_of(&self, virtual_host: &[u8]) -> Option<GroupId> {
+        self.context.group_of(virtual_host).await
     }
 
     /// `None` while the group's replica is being restarted.
@@ -174,15 +175,22 @@ impl Node {
     ) -> Result<(), Fault> {
         policy.as_ref().map_or(Ok(()), |policy| policy.check(kind))?;
         let command = HostCommand::SetPolicy { kind, name, policy: policy.map(Box::new) };
-        // It does no harm twice, so it is repeated if the replica ends meanwhile.
-        loop {
-            let replica = self.context.serving_replica(group).await;
-            replica.submit(Batch::of(command.clone()));
-            replica.caught_up().await;
-            if replica.is_serving() {
-                return Ok(());
-            }
+        self.context.commit(group, || Batch::of(command.clone())).await;
+        Ok(())
+    }
+
+    /// Adds a virtual host unless it exists, and resolves once it takes clients here.
+    pub async fn add_virtual_host(&self, name: Name) -> Result<(), Fault> {
+        if !(1..=255).contains(&name.len()) {
+            return Err(Code::PreconditionFailed.because("the name of a virtual host has 1 to 255 bytes"));
         }
+        // The founding comes first.
+        self.context.registry().await;
+        self.context.commit(GroupId::REGISTRY, || Batch::of(RegistryCommand::AddVirtualHost(name.clone()))).await;
+        let full =
+            || Code::PreconditionFailed.because(format!("a cluster has at most {VIRTUAL_HOSTS_MAX} virtual hosts"));
+        self.context.serving_replica(self.group_of(&name).await.ok_or_else(full)?).await;
+        Ok(())
     }
 
     /// The root of the supervision tree.

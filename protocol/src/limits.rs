@@ -24,3 +24,6 @@ pub const DELIVERY_OVERHEAD_BYTES: u32 = 256;
 
 /// Ten years, as in RabbitMQ.
 pub const TTL_MILLIS_MAX: u64 = 315_360_000_000;
+
+/// Each is a Raft group, with files, heartbeats and a cache of its own.
+pub const VIRTUAL_HOSTS_MAX: usize = 1000;

@@ -1,7 +1,7 @@
 //! Three nodes, and `kill -9`.
 
 use crate::client::{Shorthand, body, next, numbered};
-use crate::process::{Node, leader_of};
+use crate::process::{GUEST, Node, leader_of};
 use crate::raw::{Raw, assert_closes_connection};
 use crate::soon;
 use lockstep_protocol::amqp091::Table;
@@ -112,4 +112,25 @@ async fn a_node_with_another_secret_or_another_clusters_data_is_refused() {
     others[2].peers = nodes[2].peers.clone();
     others[2].start();
     nodes[0].logs("has the data of another cluster").await;
+}
+
+#[tokio::test]
+async fn an_added_virtual_host_keeps_its_own_queues_through_the_loss_of_each_node() {
+    let mut nodes = Node::cluster();
+    let (_root, in_root) = nodes[0].channel().await;
+    in_root.declare("q").await;
+    let too_long = "n".repeat(256);
+    for (name, status) in [("shop", 201), ("shop", 204), (&too_long, 400)] {
+        assert_eq!(nodes[0].http("PUT", &format!("/api/vhosts/{name}"), GUEST).await.unwrap().0, status);
+    }
+    for lost in 0..3 {
+        nodes[lost].kill();
+        let connection = nodes[(lost + 1) % 3].connect_to("shop").await;
+        let channel = connection.create_channel().await.unwrap();
+        channel.confirm_select(Default::default()).await.unwrap();
+        assert_eq!(channel.declare("q").await, lost as u32);
+        channel.fill("q", ["one more"]).await;
+        nodes[lost].start();
+    }
+    assert_eq!(nodes[2].channel().await.1.count("q").await.unwrap(), 0);
 }

@@ -145,7 +145,11 @@ impl Node {
     }
 
     pub async fn connect(&self) -> Connection {
-        let url = format!("amqp://guest:guest@{}/%2f", self.amqp);
+        self.connect_to("%2f").await
+    }
+
+    pub async fn connect_to(&self, virtual_host: &str) -> Connection {
+        let url = format!("amqp://guest:guest@{}/{virtual_host}", self.amqp);
         eventually("a connection", async || Connection::connect(&url, ConnectionProperties::default()).await.ok()).await
     }
 
@@ -158,13 +162,17 @@ impl Node {
     }
 
     pub async fn http_get(&self, path: &str, credentials: &str) -> Option<(u16, Value)> {
+        self.http("GET", path, credentials).await
+    }
+
+    pub async fn http(&self, method: &str, path: &str, credentials: &str) -> Option<(u16, Value)> {
         let (mut socket, mut response) = (tokio::net::TcpStream::connect(&self.http).await.ok()?, String::new());
-        let request = format!("GET {path} HTTP/1.0\r\nAuthorization: Basic {credentials}\r\n\r\n");
+        let request = format!("{method} {path} HTTP/1.0\r\nAuthorization: Basic {credentials}\r\n\r\n");
         socket.write_all(request.as_bytes()).await.ok()?;
         socket.read_to_string(&mut response).await.ok()?;
         Some((
             response.split(' ').nth(1)?.parse().ok()?,
-            serde_json::from_str(response.split_once("\r\n\r\n")?.1).ok()?,
+            serde_json::from_str(response.split_once("\r\n\r\n")?.1).unwrap_or_default(),
         ))
     }
 

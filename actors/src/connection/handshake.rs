@@ -87,7 +87,8 @@ async fn negotiate(
         other => return Err(unexpected("connection.open", &other)),
     };
     let missing = || End::Fault(Code::NotAllowed.because(format!("vhost {virtual_host} not found")), MethodId(10, 40));
-    let group = *registry.virtual_hosts.get(&virtual_host).ok_or_else(missing)?;
+    let group = timeout(SERVICE_TIMEOUT, context.group_of(&virtual_host)).await.map_err(|_| not_serving(context))?;
+    let group = group.ok_or_else(missing)?;
     auth::authorize_virtual_host(context, &user, &virtual_host, remote)
         .await
         .map_err(|refusal| End::Fault(Code::NotAllowed.because(refusal.to_string()), MethodId(10, 40)))?;

@@ -51,6 +51,8 @@ pub enum GroupCommand {
 pub enum RegistryCommand {
     /// Gives a new cluster its id, first user and first virtual host. Only the first one counts.
     Found { cluster: Uuid, user: Name, account: Account, virtual_host: Name },
+    /// Does nothing if it exists, or if the cluster has as many as it may.
+    AddVirtualHost(Name),
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]

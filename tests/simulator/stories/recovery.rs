@@ -5,7 +5,7 @@ use crate::client::{Event, close, consume, declare, numbered};
 use crate::workload::{EVERY_ROLE, Workload};
 use crate::world::{DATA_DIR, NODE_TIMEOUT_MILLIS, World, log};
 use lockstep_actors::kill_tree;
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::{GroupId, amqp091::Method};
 
 #[test]
 fn acks_sent_just_before_a_close_all_count() {
@@ -216,5 +216,26 @@ fn a_wiped_node_that_restarts_before_it_has_registered_joins_an_idle_cluster() {
         world.run_for(2000);
         world.heal();
         world.client(wiped);
+    }
+}
+
+#[test]
+fn a_virtual_host_is_added_while_a_node_is_away_and_outlives_a_power_cut() {
+    for is_wiped in [false, true] {
+        let mut world = World::new(3, 21);
+        let [asked, away] = world.roles();
+        world.hosts[away].kill();
+        world.add_virtual_host(asked, "shop");
+        let has_caught_up = |world: &World, host: usize| {
+            let status = world.hosts[host].node().and_then(|node| node.status(GroupId(2)));
+            status.is_some_and(|status| status.leader.is_some() && status.applied > 1)
+        };
+        world.run_until("the new group", |world| has_caught_up(world, asked));
+        world.hosts.iter_mut().for_each(|host| host.cut_power());
+        if is_wiped {
+            world.hosts[away].drive.lock().delete(DATA_DIR.as_ref());
+        }
+        world.heal();
+        world.run_until("every replica of it", |world| (0..3).all(|host| has_caught_up(world, host)));
     }
 }

@@ -214,6 +214,14 @@ impl World {
         answer.unwrap_or(Ok(()))
     }
 
+    /// Returns once it has been proposed.
+    pub fn add_virtual_host(&mut self, host: usize, name: &str) {
+        self.client(host);
+        let process = self.hosts[host].process.as_ref().expect("it has just taken a client");
+        let change = process.node.add_virtual_host(name.into());
+        process.runtime.block_on(async { tokio::time::timeout(Duration::ZERO, change).await.ok() });
+    }
+
     /// Compares the states themselves, and not what the replicas say of them.
     pub fn assert_replicas_identical(&mut self) {
         let states = self.find("the replicas to reach one index", |world| {
