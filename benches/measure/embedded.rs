@@ -1,10 +1,8 @@
 //! How soon a throwaway broker is ready, and the rate of confirmed and acked 16-byte messages on disk, through handles and
-//! over loopback: `cargo bench --bench embedded`.
+//! over loopback.
 
-mod perf;
-
+use crate::{Result, perf};
 use lockstep::{Broker, Subscribe};
-use perf::Result;
 use std::collections::VecDeque;
 use std::time::Instant;
 
@@ -13,8 +11,7 @@ const MESSAGES: usize = 10_000_000;
 /// Both the unconfirmed publishes and the prefetch.
 const WINDOWS: [u16; 2] = [1000, 10_000];
 
-#[tokio::main]
-async fn main() -> Result {
+pub async fn run() -> Result {
     let mut starts = Vec::new();
     for _ in 0..100 {
         let start = Instant::now();

@@ -1,13 +1,9 @@
 //! Measures a new Lockstep node and a running RabbitMQ in turns, and draws `docs/speed.svg`.
 //!
-//! `RABBITMQ_URI=amqp://127.0.0.1:5672 cargo bench --bench compare`
+//! It needs `RABBITMQ_URI`.
 
-mod perf;
-
-use perf::{LOCKSTEP, Result};
+use crate::{Result, node::Node, perf};
 use std::fmt::Write;
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
 
 const RUNS: usize = 3;
 const COMMON_FLAGS: &str = "--quorum-queue --time 5";
@@ -18,27 +14,13 @@ const WORKLOADS: [(&str, &str); 4] = [
     ("1 KiB, singly", "-s 1024 -c 1 -q 1000"),
 ];
 
-struct Node(Child);
-
-impl Drop for Node {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
-fn main() -> Result {
+pub async fn run() -> Result {
     let Ok(rabbitmq) = std::env::var("RABBITMQ_URI") else {
         println!("skipped: set RABBITMQ_URI to a RabbitMQ on this machine, whose data is on the same disk");
         return Ok(());
     };
-    let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let mut serve = Command::new(LOCKSTEP);
-    serve.args("serve --log error --amqp-addr 127.0.0.1:0 --http-addr 127.0.0.1:0 --data-dir".split(' '));
-    let mut node = Node(serve.arg(directory.path()).stdout(Stdio::piped()).spawn()?);
-    let banner = BufReader::new(node.0.stdout.take().ok_or("it has no output")?).lines();
-    let address =
-        banner.map_while(|line| line.ok()).find_map(|line| Some(line.strip_prefix("  amqp")?.trim().to_owned()));
-    let uris = [format!("amqp://{}", address.ok_or("Lockstep did not start")?), rabbitmq];
+    let [node] = Node::cluster().await?;
+    let uris = [node.uri(), rabbitmq];
 
     let mut rows = Vec::new();
     for (name, flags) in WORKLOADS {

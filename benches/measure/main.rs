@@ -1,0 +1,55 @@
+//! The measurements of `docs/performance.md`, for Linux. `cargo bench -- NAME…` runs those whose names begin so.
+
+mod compare;
+mod embedded;
+mod growth;
+mod neighbours;
+mod node;
+mod perf;
+mod round_trips;
+
+use std::pin::Pin;
+use std::time::{Duration, Instant};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Measurement<'a> = Pin<Box<dyn Future<Output = Result> + 'a>>;
+
+#[tokio::main]
+async fn main() -> Result {
+    let all: [(&str, Measurement); _] = [
+        ("compare", Box::pin(compare::run())),
+        ("embedded", Box::pin(embedded::run())),
+        ("round-trips", Box::pin(round_trips::run())),
+        ("growth-messages", Box::pin(growth::messages())),
+        ("growth-queues", Box::pin(growth::queues())),
+        ("growth-virtual-hosts", Box::pin(growth::virtual_hosts())),
+        ("growth-connections", Box::pin(growth::connections())),
+        ("neighbours-backlog", Box::pin(neighbours::of_a_backlog())),
+        ("neighbours-catch-up", Box::pin(neighbours::of_a_catch_up())),
+        ("steady", Box::pin(growth::steady_load())),
+    ];
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();
+    if wanted.is_empty() || wanted.iter().any(|start| !all.iter().any(|(name, _)| name.starts_with(start))) {
+        println!("name some of these: {}", all.map(|(name, _)| name).join(", "));
+        return Ok(());
+    }
+    for (name, measurement) in all {
+        if wanted.iter().any(|start| name.starts_with(start)) {
+            println!("# {name}");
+            measurement.await?;
+        }
+    }
+    Ok(())
+}
+
+/// Polls until `find` finds something.
+async fn eventually<T>(what: &str, mut find: impl AsyncFnMut() -> Option<T>) -> Result<T> {
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_secs(150) {
+        match find().await {
+            Some(found) => return Ok(found),
+            None => tokio::time::sleep(Duration::from_millis(10)).await,
+        }
+    }
+    Err(format!("gave up waiting for {what}").into())
+}

@@ -1,0 +1,122 @@
+//! Nodes as child processes, and what the kernel says of them.
+
+use crate::perf::{LOCKSTEP, Process};
+use crate::{Result, eventually};
+use lapin::{Channel, Connection};
+use serde_json::Value;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, process::Command, process::Stdio};
+use tempfile::TempDir;
+
+pub const MIB: f64 = (1 << 20) as f64;
+
+pub struct Node {
+    pub name: String,
+    amqp: String,
+    http: String,
+    command: Command,
+    process: Option<Process>,
+    directory: TempDir,
+}
+
+impl Node {
+    /// Resolves once each of them serves.
+    pub async fn cluster<const N: usize>() -> Result<[Self; N]> {
+        let listeners = (0..3 * N).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<std::io::Result<Vec<_>>>()?;
+        let addresses: Vec<_> = listeners.into_iter().flat_map(|it| it.local_addr()).map(|it| it.to_string()).collect();
+        let peers: Vec<_> = (0..N).map(|number| format!("n{number}={}", addresses[3 * number])).collect();
+        let mut nodes = Vec::new();
+        for (number, own) in addresses.chunks(3).enumerate() {
+            let (name, amqp, http) = (format!("n{number}"), own[1].clone(), own[2].clone());
+            let (directory, mut command) = (tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?, Command::new(LOCKSTEP));
+            command.args(["serve", "--log", "error", "--node", &name, "--amqp-addr", &amqp, "--http-addr", &http]);
+            command.arg("--data-dir").arg(directory.path()).stdout(Stdio::null());
+            if N > 1 {
+                command.args(["--peers", &peers.join(",")]).env("LOCKSTEP_CLUSTER_SECRET", "a secret for benchmarks");
+            }
+            nodes.push(Self { name, amqp, http, command, process: None, directory });
+        }
+        nodes.iter_mut().try_for_each(Self::start)?;
+        for node in &nodes {
+            node.channel().await?;
+        }
+        Ok(nodes.try_into().map_err(|_| "there are N")?)
+    }
+
+    pub fn start(&mut self) -> Result {
+        self.process = Some(Process(self.command.spawn()?));
+        Ok(())
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    pub fn uri(&self) -> String {
+        format!("amqp://{}", self.amqp)
+    }
+
+    pub async fn channel(&self) -> Result<(Connection, Channel)> {
+        channel(&self.uri()).await
+    }
+
+    /// The body of a successful answer, as guest.
+    pub fn http(&self, method: &str, path: &str) -> Result<Value> {
+        let (mut socket, mut response) = (TcpStream::connect(&self.http)?, String::new());
+        write!(socket, "{method} /api/{path} HTTP/1.0\r\nAuthorization: Basic Z3Vlc3Q6Z3Vlc3Q=\r\n\r\n")?;
+        socket.read_to_string(&mut response)?;
+        match response.split_once("\r\n\r\n") {
+            Some((head, body)) if head.starts_with("HTTP/1.0 2") => Ok(serde_json::from_str(body).unwrap_or_default()),
+            _ => Err(response.into()),
+        }
+    }
+
+    pub async fn queue_when(&self, name: &str, check: impl Fn(&Value) -> bool) -> Result<Value> {
+        eventually("a queue's state", async || self.http("GET", &format!("queues/%2F/{name}")).ok().filter(&check))
+            .await
+    }
+
+    fn kernel_says(&self, file: &str) -> Result<String> {
+        Ok(fs::read_to_string(format!("/proc/{}/{file}", self.process.as_ref().ok_or("it is down")?.0.id()))?)
+    }
+
+    pub fn resident_bytes(&self) -> Result<f64> {
+        let status = self.kernel_says("status")?;
+        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+        Ok(kib.ok_or("there is no VmRSS")?.trim().parse::<f64>()? * 1024.0)
+    }
+
+    /// The percentage of a core that it uses in the next 10 s.
+    pub async fn cpu_percent(&self) -> Result<f64> {
+        let hundredths = || -> Result<f64> {
+            Ok(self.kernel_says("stat")?.split(' ').skip(13).take(2).flat_map(str::parse::<f64>).sum())
+        };
+        let before = hundredths()?;
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        Ok((hundredths()? - before) / 10.0)
+    }
+
+    /// Those of the virtual hosts.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let entries = |path: &Path| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+        let groups = entries(self.directory.path()).filter(|group| !group.ends_with("group-0"));
+        groups.flat_map(|group| entries(&group)).collect()
+    }
+
+    pub fn disk_bytes(&self) -> f64 {
+        self.files().iter().flat_map(fs::metadata).map(|file| file.blocks() as f64 * 512.0).sum()
+    }
+}
+
+/// A channel on a connection of its own, as soon as the broker takes one.
+pub async fn channel(uri: &str) -> Result<(Connection, Channel)> {
+    let connection =
+        eventually("a connection", async || Connection::connect(uri, Default::default()).await.ok()).await?;
+    let channel = connection.create_channel().await?;
+    Ok((connection, channel))
+}
