@@ -19,6 +19,7 @@ pub struct Checkpoint {
 struct Sink<'a> {
     file: &'a dyn File,
     len: u64,
+    step_bytes: u64,
     hasher: Xxh3,
     /// rkyv would hide the error's kind.
     failure: Option<io::Error>,
@@ -27,7 +28,9 @@ struct Sink<'a> {
 impl Write for Sink<'_> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         if self.failure.is_none() {
-            self.failure = self.file.write(self.len, data).err();
+            let ends_step = self.len % self.step_bytes + data.len() as u64 >= self.step_bytes;
+            let written = self.file.write(self.len, data);
+            self.failure = written.and_then(|()| if ends_step { self.file.sync() } else { Ok(()) }).err();
         }
         self.hasher.update(data);
         self.len += data.len() as u64;
@@ -48,11 +51,17 @@ impl Checkpoint {
         format!("{file:010}.checkpoint")
     }
 
-    pub(crate) fn write(disk: &dyn Disk, directory: &Path, number: u64, machine: &Machine) -> Result<Self> {
+    pub(crate) fn write(
+        disk: &dyn Disk,
+        directory: &Path,
+        number: u64,
+        machine: &Machine,
+        step_bytes: u64,
+    ) -> Result<Self> {
         let path = directory.join(Self::name_of(number));
         let write = || {
             let file = disk.create(&path)?;
-            let mut sink = Sink { file: &*file, len: 0, hasher: Xxh3::new(), failure: None };
+            let mut sink = Sink { file: &*file, len: 0, step_bytes, hasher: Xxh3::new(), failure: None };
             let writer = IoWriter::new(BufWriter::with_capacity(256 << 10, &mut sink));
             let writer = rkyv::api::high::to_bytes_in::<_, rancor::Error>(machine, writer).map_err(io::Error::other)?;
             writer.into_inner().flush()?;

@@ -21,6 +21,8 @@ pub(super) enum ToApplier {
     /// All up to this index is committed, and on this node's disk.
     Committed(u64),
     Inspect(Box<dyn FnOnce(&Machine) + Send>),
+    /// Asks for [`Applied::messages_shed`] afresh, which takes a look at every queue.
+    Recount,
     /// The state is known to be wrong.
     Halt,
 }
@@ -41,6 +43,8 @@ pub(super) struct Applied {
     pub last_checkpoint: u64,
     /// The weight of the entries since then, not counting those that only compare checkpoints.
     pub bytes_since_checkpoint: u64,
+    /// How many fewer messages there are than at that checkpoint.
+    pub messages_shed: u64,
 }
 
 struct Applier {
@@ -49,6 +53,8 @@ struct Applier {
     machine: Machine,
     effects: Effects,
     bytes_since_checkpoint: u64,
+    messages_at_checkpoint: u64,
+    messages_shed: u64,
     is_halted: bool,
     has_proposed_founding: bool,
 }
@@ -62,6 +68,8 @@ pub(super) fn start(
     replica.latest_checkpoint.store(machine.position().index, Ordering::Relaxed);
     spawn(Some(parent), move |_| Applier {
         effects: Effects::new(context.id, replica.incarnation),
+        messages_at_checkpoint: message_count(&machine),
+        messages_shed: 0,
         context,
         replica,
         machine,
@@ -69,6 +77,10 @@ pub(super) fn start(
         is_halted: false,
         has_proposed_founding: false,
     })
+}
+
+fn message_count(machine: &Machine) -> u64 {
+    machine.host().map_or(0, |host| host.message_count())
 }
 
 impl Behaviour for Applier {
@@ -84,6 +96,10 @@ impl Behaviour for Applier {
                 }
             }
             ToApplier::Inspect(read) => read(&self.machine),
+            ToApplier::Recount => {
+                self.messages_shed = self.messages_at_checkpoint.saturating_sub(message_count(&self.machine));
+                self.report();
+            }
             ToApplier::Halt => self.is_halted = true,
         }
     }
@@ -118,6 +134,7 @@ impl Applier {
             match notice {
                 Notice::Checkpoint => {
                     (is_news, self.bytes_since_checkpoint) = (false, 0);
+                    (self.messages_at_checkpoint, self.messages_shed) = (message_count(&self.machine), 0);
                     self.replica.latest_checkpoint.store(entry.index, Ordering::Relaxed);
                     keeper.send(ToKeeper::Checkpoint(Box::new(self.machine.clone())));
                 }
@@ -186,6 +203,7 @@ impl Applier {
             deadline: machine.host().and_then(|host| host.next_deadline()),
             last_checkpoint: self.replica.latest_checkpoint.load(Ordering::Relaxed),
             bytes_since_checkpoint: self.bytes_since_checkpoint,
+            messages_shed: self.messages_shed,
         }));
     }
 }

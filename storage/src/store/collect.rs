@@ -4,9 +4,9 @@ use super::Store;
 use crate::bodies::thin_entries;
 use crate::manifest::{Manifest, Part};
 use crate::{Checkpoint, Error, Result};
-use lockstep_protocol::log::MessageRef;
+use lockstep_protocol::log::{Entry, MessageRef};
 use lockstep_protocol::{Position, machine::Machine};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// A part is sparse when less than this share of it is live, which bounds the disk at this many times the live data.
@@ -26,6 +26,17 @@ pub struct Collected {
     pub unfinished: bool,
     /// The parts that were sparse. Most empty themselves, so one is copied only when it is found sparse twice.
     sparse: BTreeSet<u64>,
+    /// The live bytes of each file, by this checkpoint. Counting them takes a pass over every message.
+    counted: Option<(Checkpoint, BTreeMap<u64, u64>)>,
+}
+
+impl Collected {
+    fn live_bytes(&self, manifest: &Manifest, base: Checkpoint) -> Option<Vec<u64>> {
+        let (_, counted) = self.counted.as_ref().filter(|(checkpoint, _)| *checkpoint == base)?;
+        let of_part =
+            |part: &Part| counted.get(&part.file).copied().or((part.first > base.info.position.index).then_some(0));
+        manifest.parts.iter().map(of_part).collect()
+    }
 }
 
 impl Store {
@@ -34,9 +45,10 @@ impl Store {
     pub fn collect(&self, base: Checkpoint, state: &Machine, keep_after: u64, last: &Collected) -> Result<Collected> {
         self.operate(|| {
             let manifest = self.manifest();
-            let live = live_bytes(&manifest, state);
+            let live = last.live_bytes(&manifest, base).unwrap_or_else(|| count_live_bytes(&manifest, state));
+            let counted = Some((base, manifest.parts.iter().map(|part| part.file).zip(live.clone()).collect()));
             let keep_after = keep_after.max(self.oldest_worth_keeping(&manifest, live.iter().sum()));
-            let mut collected = Collected { log_start: manifest.log_start, ..Collected::default() };
+            let mut collected = Collected { log_start: manifest.log_start, counted, ..Collected::default() };
             let (mut dropped, mut made) = (Vec::new(), Vec::new());
             let mut copy_budget = self.segment_bytes;
             let mut run: Vec<(Part, u64)> = Vec::new();
@@ -136,7 +148,12 @@ impl Store {
         let (first, last) = (entries[0].index, entries[entries.len() - 1].index);
         let part = Part { file: self.new_file(), first, last, thin: true, bytes };
         let written = self.create_segment(&part).and_then(|segment| {
-            segment.commit(&entries, None)?;
+            let mut bytes = 0;
+            let ends_step = |entry: &Entry| {
+                bytes = bytes % self.step_bytes() + entry.weight() as u64;
+                bytes >= self.step_bytes()
+            };
+            entries.split_inclusive(ends_step).try_for_each(|step| segment.commit(step, None))?;
             segment.close()
         });
         written.map(|()| part).inspect_err(|_| self.remove([part.name()]))
@@ -157,14 +174,22 @@ impl Store {
 }
 
 /// How much of each part is live: zero exactly when none of it is, and otherwise an estimate.
-fn live_bytes(manifest: &Manifest, state: &Machine) -> Vec<u64> {
+fn count_live_bytes(manifest: &Manifest, state: &Machine) -> Vec<u64> {
     let mut live = vec![0; manifest.parts.len()];
     // A message in many queues must count once. A bit for its hash costs far less than sorting them all.
-    let mut seen = vec![0u64; state.live_messages().count() / 4 + 64];
+    let mut seen = vec![0u64; state.live_messages().count() / 4 + 128];
+    let mut last = None;
     for message in state.live_messages() {
-        let Some(position) = manifest.position_of(message.index) else { continue };
-        let hash = xxh3_64_with_seed(&message.offset.to_le_bytes(), message.index);
-        let (word, bit) = ((hash >> 6) as usize % seen.len(), 1 << (hash & 63));
+        // Neighbours in an entry get neighbouring bits, which spares the processor's cache.
+        let window = (message.index, message.offset >> 12);
+        let (_, position, start) = last.filter(|(known, _, _)| *known == window).unwrap_or_else(|| {
+            let start = xxh3_64_with_seed(&window.1.to_le_bytes(), window.0) as usize % (64 * seen.len() - 4096);
+            (window, manifest.position_of(message.index), start)
+        });
+        last = Some((window, position, start));
+        let Some(position) = position else { continue };
+        let place = start + message.offset as usize % 4096;
+        let (word, bit) = (place / 64, 1 << (place % 64));
         if seen[word] & bit == 0 || live[position] == 0 {
             live[position] += u64::from(message.len) + MESSAGE_OVERHEAD;
         }

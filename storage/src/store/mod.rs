@@ -23,7 +23,7 @@ use append::Writer;
 use lockstep_protocol::machine::Machine;
 use parking_lot::{Mutex, RwLock};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -64,7 +64,7 @@ impl Store {
     pub fn write_checkpoint(&self, machine: &Machine) -> Result<Checkpoint> {
         self.operate(|| {
             let file = self.new_file();
-            Checkpoint::write(&*self.disk, &self.directory, file, machine)
+            Checkpoint::write(&*self.disk, &self.directory, file, machine, self.step_bytes())
                 .inspect_err(|_| self.remove([Checkpoint::name_of(file)]))
         })
     }
@@ -125,6 +125,8 @@ impl Store {
             earlier.into_iter().map(|name| (name, false)).chain(names.into_iter().map(|it| (it, true)))
         {
             let path = self.directory.join(&name);
+            // Whatever stands in the way of this will also stop the removal, or else does not matter.
+            let _ = self.shrink(&path);
             match self.disk.remove(&path) {
                 Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
                     if is_new {
@@ -136,6 +138,17 @@ impl Store {
                 _ => {}
             }
         }
+    }
+
+    /// A log's sync can wait behind whatever else the disk has been given, so other work is synced in steps of this size.
+    fn step_bytes(&self) -> u64 {
+        (self.segment_bytes / 32).max(16 << 10)
+    }
+
+    /// Freeing blocks is about four times as fast as writing them, on a disk that is told of it.
+    fn shrink(&self, path: &Path) -> std::io::Result<()> {
+        let (file, step) = (self.disk.open(path)?, 4 * self.step_bytes());
+        (1..file.size()? / step).rev().try_for_each(|steps| file.resize(steps * step).and_then(|()| file.sync()))
     }
 
     fn create_segment(&self, part: &Part) -> Result<Segment> {

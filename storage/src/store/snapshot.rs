@@ -21,14 +21,18 @@ impl Store {
     pub fn read_checkpoint(&self, index: u64, offset: u64, len: u64) -> Result<Option<Bytes>> {
         self.operate(|| {
             let Some(base) = self.base().filter(|base| base.info.position.index == index) else { return Ok(None) };
-            // The receiver could tell that it is damaged, but only this replica can mend it.
-            if offset == 0 {
-                base.load(&*self.disk, &self.directory)?;
-            }
-            let path = self.directory.join(base.name());
-            let mut piece = vec![0; base.info.len.saturating_sub(offset).min(len) as usize];
-            self.disk.open(&path).and_then(|file| file.read(offset, &mut piece)).expected_at(&path)?;
-            Ok(Some(piece.into()))
+            let read = || {
+                // The receiver could tell that it is damaged, but only this replica can mend it.
+                if offset == 0 {
+                    base.load(&*self.disk, &self.directory)?;
+                }
+                let path = self.directory.join(base.name());
+                let mut piece = vec![0; base.info.len.saturating_sub(offset).min(len) as usize];
+                self.disk.open(&path).and_then(|file| file.read(offset, &mut piece)).expected_at(&path)?;
+                Ok(Some(piece.into()))
+            };
+            // It may have been collected under the read.
+            read().or_else(|error| if self.base() == Some(base) { Err(error) } else { Ok(None) })
         })
     }
 

@@ -1,7 +1,7 @@
 //! A leader's duties beyond Raft's. All are commands, and none is remembered, so a leader may die at any point.
 
-use super::{Driver, TICK, ToRaft, wire};
-use crate::replication::applier::Applied;
+use super::{APPENDS_IN_FLIGHT_MAX, Driver, TICK, ToRaft, wire};
+use crate::replication::applier::{Applied, ToApplier};
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
 use lockstep_protocol::{Incarnation, LogTime, NodeId};
@@ -21,11 +21,17 @@ const CHECKPOINT_DELAY_TICKS: u64 = 3 * TICKS_PER_SECOND;
 /// A large state waits longer, so that such checkpoints write no more than this.
 const CHECKPOINT_BYTES_PER_TICK: u64 = (2 << 20) / TICKS_PER_SECOND;
 
+/// The least that a message takes in a checkpoint.
+const STATE_BYTES_PER_MESSAGE: u64 = 20;
+
 /// Under load, the log between checkpoints is at least this many times the state.
 const LOG_PER_STATE: u64 = 8;
 
 /// How long a checkpoint may wait for its verdict before another is taken. It doubles, for a state that is slow to write.
 const VERDICT_TICKS: u64 = 15 * TICKS_PER_SECOND;
+
+/// A follower that lags takes its backlog in small syncs, so that it does not hold up others on its disk or link.
+const LAGGING_APPENDS_IN_FLIGHT_MAX: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Office {
@@ -34,6 +40,7 @@ pub(super) struct Office {
     /// For how many ticks each follower, and each incarnation that holds something, has been silent.
     silent_followers: BTreeMap<NodeId, u64>,
     silent_holders: BTreeMap<(NodeId, Incarnation), u64>,
+    committed_at_last_tick: u64,
     /// The index of the last checkpoint proposed in this term.
     checkpoint: u64,
     ticks_since_checkpoint: u64,
@@ -74,11 +81,16 @@ impl Driver {
         let Some(office) = &mut self.office else { return };
         office.ticks_since_checkpoint += 1;
         office.ticks_with_news += u64::from(self.applied.as_ref().is_some_and(|it| it.bytes_since_checkpoint > 0));
+        // A checkpoint is being put off for its size, which a purge or a drain may have changed.
+        if office.ticks_with_news > CHECKPOINT_DELAY_TICKS && office.ticks_with_news.is_multiple_of(TICKS_PER_SECOND) {
+            self.replica.actors().applier.send(ToApplier::Recount);
+        }
         self.context.peer_ids().for_each(|peer| *office.silent_followers.entry(peer).or_default() += 1);
         let present: Vec<_> =
             self.context.peer_ids().filter(|peer| office.silent_followers[peer] < ABSENCE_TICKS).collect();
         let needed_after = present.into_iter().map(|peer| self.matched(peer)).min().unwrap_or(u64::MAX);
         self.replica.needed_after.store(needed_after, Ordering::Relaxed);
+        self.pace_laggards();
 
         if !self.should_yield() {
             self.retire_the_silent();
@@ -86,6 +98,15 @@ impl Driver {
             self.consider_checkpoint();
         } else if self.ticks.is_multiple_of(TICKS_PER_SECOND) {
             self.hand_over();
+        }
+    }
+
+    fn pace_laggards(&mut self) {
+        let Some(office) = &mut self.office else { return };
+        let due = std::mem::replace(&mut office.committed_at_last_tick, self.node.raft.raft_log.committed);
+        for peer in self.context.peer_ids() {
+            let window = if self.matched(peer) < due { LAGGING_APPENDS_IN_FLIGHT_MAX } else { APPENDS_IN_FLIGHT_MAX };
+            self.node.raft.adjust_max_inflight_msgs(peer.0, window);
         }
     }
 
@@ -162,6 +183,7 @@ impl Driver {
         }
         let agreed = self.replica.status.lock().agreed;
         let (agreed_index, state_bytes) = agreed.map_or((0, 0), |info| (info.position.index, info.len));
+        let state_bytes = state_bytes.saturating_sub(applied.messages_shed * STATE_BYTES_PER_MESSAGE);
         let is_undecided = agreed_index < applied.last_checkpoint;
         let is_due = if is_undecided {
             office.ticks_since_checkpoint > VERDICT_TICKS << office.checkpoints_without_verdict.min(6)

@@ -281,6 +281,11 @@ impl VirtualHost {
         ready.chain(held).chain(self.dead_letters.iter().map(|(_, message)| message))
     }
 
+    /// Ready or unacked, in all queues.
+    pub fn message_count(&self) -> u64 {
+        self.queues.0.values().map(|queue| queue.ready.len() + queue.unacked).sum()
+    }
+
     pub fn queue_info(&self, name: &[u8]) -> Option<QueueInfo> {
         self.queues.get(*self.queue_ids.get(name)?).map(Queue::info)
     }
