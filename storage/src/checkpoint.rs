@@ -1,6 +1,7 @@
 //! A machine's state in a file: the machine in rkyv, then the 128-bit XXH3 of that, which is the digest that replicas compare.
 
 use crate::error::At;
+use crate::pace::Pace;
 use crate::{Disk, Error, File, Result};
 use lockstep_protocol::machine::{MACHINE_VERSION, Machine};
 use lockstep_protocol::{Digest, archive::Decode, peer::CheckpointInfo};
@@ -19,7 +20,7 @@ pub struct Checkpoint {
 struct Sink<'a> {
     file: &'a dyn File,
     len: u64,
-    step_bytes: u64,
+    pace: Pace,
     hasher: Xxh3,
     /// rkyv would hide the error's kind.
     failure: Option<io::Error>,
@@ -28,9 +29,11 @@ struct Sink<'a> {
 impl Write for Sink<'_> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         if self.failure.is_none() {
-            let ends_step = self.len % self.step_bytes + data.len() as u64 >= self.step_bytes;
-            let written = self.file.write(self.len, data);
-            self.failure = written.and_then(|()| if ends_step { self.file.sync() } else { Ok(()) }).err();
+            self.failure = self.file.write(self.len, data).err();
+        }
+        if self.failure.is_none() && self.len % self.pace.step_bytes + data.len() as u64 >= self.pace.step_bytes {
+            self.failure = self.file.sync().err();
+            self.pace.rest();
         }
         self.hasher.update(data);
         self.len += data.len() as u64;
@@ -51,17 +54,11 @@ impl Checkpoint {
         format!("{file:010}.checkpoint")
     }
 
-    pub(crate) fn write(
-        disk: &dyn Disk,
-        directory: &Path,
-        number: u64,
-        machine: &Machine,
-        step_bytes: u64,
-    ) -> Result<Self> {
+    pub(crate) fn write(disk: &dyn Disk, directory: &Path, number: u64, machine: &Machine, pace: Pace) -> Result<Self> {
         let path = directory.join(Self::name_of(number));
         let write = || {
             let file = disk.create(&path)?;
-            let mut sink = Sink { file: &*file, len: 0, step_bytes, hasher: Xxh3::new(), failure: None };
+            let mut sink = Sink { file: &*file, len: 0, pace, hasher: Xxh3::new(), failure: None };
             let writer = IoWriter::new(BufWriter::with_capacity(256 << 10, &mut sink));
             let writer = rkyv::api::high::to_bytes_in::<_, rancor::Error>(machine, writer).map_err(io::Error::other)?;
             writer.into_inner().flush()?;

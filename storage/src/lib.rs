@@ -11,6 +11,7 @@ mod error;
 mod manifest;
 mod mark;
 mod memory;
+mod pace;
 mod repair;
 mod segment;
 mod small_file;

@@ -3,6 +3,7 @@
 use super::Store;
 use crate::bodies::thin_entries;
 use crate::manifest::{Manifest, Part};
+use crate::pace::Pace;
 use crate::{Checkpoint, Error, Result};
 use lockstep_protocol::log::{Entry, MessageRef};
 use lockstep_protocol::{Position, machine::Machine};
@@ -148,12 +149,16 @@ impl Store {
         let (first, last) = (entries[0].index, entries[entries.len() - 1].index);
         let part = Part { file: self.new_file(), first, last, thin: true, bytes };
         let written = self.create_segment(&part).and_then(|segment| {
-            let mut bytes = 0;
+            let mut pace = Pace::new(self.segment_bytes);
+            let (mut bytes, step_bytes) = (0, pace.step_bytes);
             let ends_step = |entry: &Entry| {
-                bytes = bytes % self.step_bytes() + entry.weight() as u64;
-                bytes >= self.step_bytes()
+                bytes = bytes % step_bytes + entry.weight() as u64;
+                bytes >= step_bytes
             };
-            entries.split_inclusive(ends_step).try_for_each(|step| segment.commit(step, None))?;
+            for step in entries.split_inclusive(ends_step) {
+                segment.commit(step, None)?;
+                pace.rest();
+            }
             segment.close()
         });
         written.map(|()| part).inspect_err(|_| self.remove([part.name()]))

@@ -17,6 +17,7 @@ pub use snapshot::Snapshot;
 
 use crate::error::At;
 use crate::manifest::{MANIFEST, Manifest, Part, file_number};
+use crate::pace::Pace;
 use crate::segment::Segment;
 use crate::{Checkpoint, Disk, Error, Result, Tail, small_file};
 use append::Writer;
@@ -64,7 +65,7 @@ impl Store {
     pub fn write_checkpoint(&self, machine: &Machine) -> Result<Checkpoint> {
         self.operate(|| {
             let file = self.new_file();
-            Checkpoint::write(&*self.disk, &self.directory, file, machine, self.step_bytes())
+            Checkpoint::write(&*self.disk, &self.directory, file, machine, Pace::new(self.segment_bytes))
                 .inspect_err(|_| self.remove([Checkpoint::name_of(file)]))
         })
     }
@@ -140,15 +141,15 @@ impl Store {
         }
     }
 
-    /// A log's sync can wait behind whatever else the disk has been given, so other work is synced in steps of this size.
-    fn step_bytes(&self) -> u64 {
-        (self.segment_bytes / 32).max(16 << 10)
-    }
-
-    /// Freeing blocks is about four times as fast as writing them, on a disk that is told of it.
     fn shrink(&self, path: &Path) -> std::io::Result<()> {
-        let (file, step) = (self.disk.open(path)?, 4 * self.step_bytes());
-        (1..file.size()? / step).rev().try_for_each(|steps| file.resize(steps * step).and_then(|()| file.sync()))
+        let (file, mut pace) = (self.disk.open(path)?, Pace::new(self.segment_bytes));
+        // Freeing blocks is about four times as fast as writing them, on a disk that is told of it.
+        let step = 4 * pace.step_bytes;
+        for steps in (1..file.size()? / step).rev() {
+            file.resize(steps * step).and_then(|()| file.sync())?;
+            pace.rest();
+        }
+        Ok(())
     }
 
     fn create_segment(&self, part: &Part) -> Result<Segment> {

@@ -1,0 +1,23 @@
+//! Long jobs on the disk go in synced steps with rests between, since a log's sync waits behind all that the disk was given.
+
+use std::time::{Duration, Instant};
+
+/// A disk whose syncs are merely slow to answer is not busy for all of that time.
+const REST_MAX: Duration = Duration::from_millis(10);
+
+pub struct Pace {
+    pub step_bytes: u64,
+    step_began: Instant,
+}
+
+impl Pace {
+    pub fn new(segment_bytes: u64) -> Self {
+        Self { step_bytes: (segment_bytes / 64).max(16 << 10), step_began: Instant::now() }
+    }
+
+    /// Leaves two thirds of the time to others.
+    pub fn rest(&mut self) {
+        std::thread::sleep(REST_MAX.min(2 * self.step_began.elapsed()));
+        self.step_began = Instant::now();
+    }
+}
