@@ -193,6 +193,11 @@ impl Node {
         Ok(())
     }
 
+    /// Whether any channel is open, or has yet to pass on what its client left behind.
+    pub fn has_channels(&self) -> bool {
+        self.context.replicas().iter().any(|replica| !replica.supervisors.channel.get_children().is_empty())
+    }
+
     /// The root of the supervision tree.
     pub fn root(&self) -> &ActorCell {
         &self.root

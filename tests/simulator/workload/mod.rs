@@ -154,6 +154,7 @@ impl Workload {
         });
         self.seats.clear();
         world.step_millis = 10..=30;
+        wait_for_stragglers(world);
         self.drain(world);
         log::note(format_args!("the clients saw {}", self.history.summary()));
 
@@ -191,6 +192,19 @@ impl Workload {
         for queue in QUEUES {
             world.ask(&mut client, Method::QueuePurge { queue: queue.name.into(), no_wait: false });
         }
+    }
+}
+
+/// What a client published before it hung up may still be with a slow plugin, or on its way to a new leader.
+fn wait_for_stragglers(world: &mut World) {
+    world.run_until("every channel to end", |world| {
+        world.hosts.iter().flat_map(|host| host.node()).all(|node| !node.has_channels())
+    });
+    for host in 0..world.hosts.len() {
+        // The answer comes behind all that the node has proposed, and so does a close with 320.
+        let mut client = world.client(host);
+        client.send(declare("pin", true, Table::default()));
+        world.hear(&mut client);
     }
 }
 
