@@ -2,7 +2,7 @@
 
 use crate::client::{Shorthand, numbered};
 use crate::eventually;
-use crate::process::{Node, files_under, lockstep};
+use crate::process::{GUEST, Node, files_under, lockstep};
 use crate::start_up::complaint;
 use std::{fs, path::PathBuf};
 
@@ -114,6 +114,45 @@ async fn messages_whose_queue_was_lost_go_to_the_salvage_queue() {
     damage(&node, "the declaration");
     assert!(repair(&mut node).contains("5 messages, which may have been meant"));
     assert_eq!(node.channel().await.1.drain("lockstep.salvaged").await, numbered(0..5));
+}
+
+#[tokio::test]
+async fn a_virtual_host_whose_name_was_lost_keeps_its_messages_to_itself() {
+    let channel = async |node: &Node, host: &str| {
+        let connection = node.connect_to(host).await;
+        (connection.create_channel().await.unwrap(), connection)
+    };
+    for is_all_lost in [false, true] {
+        let mut node = Node::alone();
+        node.connect().await;
+        for host in ["the-first-host", "the-second-host"] {
+            node.http("PUT", &format!("/api/vhosts/{host}"), GUEST).await.unwrap();
+            let (channel, _connection) = channel(&node, host).await;
+            channel.confirm_select(Default::default()).await.unwrap();
+            channel.declare("q").await;
+            channel.fill("q", [host.to_uppercase()]).await;
+        }
+        node.kill();
+        let registry = files_under(&node.data_dir().join("group-0"));
+        if is_all_lost {
+            registry.iter().for_each(|file| fs::remove_file(file).unwrap());
+        } else {
+            for file in &registry {
+                let mut bytes = fs::read(file).unwrap();
+                while let Some(place) = bytes.windows(14).position(|window| window == b"the-first-host") {
+                    bytes[place] ^= 1;
+                }
+                fs::write(file, bytes).unwrap();
+            }
+        }
+        assert!(repair(&mut node).contains("virtual host 'lockstep.salvaged-3'"));
+        node.connect().await;
+        assert_eq!(node.http("PUT", "/api/vhosts/new", GUEST).await.unwrap().0, 201);
+        assert!(channel(&node, "new").await.0.count("q").await.is_err());
+        for (host, body) in [("lockstep.salvaged-2", "THE-FIRST-HOST"), ("lockstep.salvaged-3", "THE-SECOND-HOST")] {
+            assert_eq!(channel(&node, host).await.0.drain("q").await, [body]);
+        }
+    }
 }
 
 #[tokio::test]

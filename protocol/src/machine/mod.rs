@@ -97,7 +97,7 @@ impl Machine {
             self.apply_upkeep(origin, records, step);
         } else if self.take_turn(origin) {
             match &mut self.state {
-                State::Registry(registry) => registry.apply(records),
+                State::Registry(registry) => registry.apply(records, false),
                 State::Host(host) => host.apply(records, step),
             }
         }

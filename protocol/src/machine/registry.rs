@@ -16,25 +16,40 @@ pub struct Registry {
     last_group: GroupId,
 }
 
+const FIRST_VIRTUAL_HOST: GroupId = GroupId(1);
+
 impl Registry {
-    pub(super) fn apply(&mut self, records: Records) {
+    /// After a hole in the log, the next group's number is not known, so no virtual host is added.
+    pub(super) fn apply(&mut self, records: Records, follows_hole: bool) {
         for record in records {
             let Ok(Record::Command(Command::Registry(command))) = record else { continue };
             match command {
                 RegistryCommand::Found { cluster, user, account, virtual_host } if self.cluster.is_none() => {
                     self.cluster = Some(cluster);
                     self.users.insert(user, account);
-                    self.add_virtual_host(virtual_host);
+                    self.virtual_hosts.insert(virtual_host, FIRST_VIRTUAL_HOST);
                 }
-                RegistryCommand::AddVirtualHost(name) => self.add_virtual_host(name),
-                RegistryCommand::Found { .. } => {}
+                RegistryCommand::AddVirtualHost(name) if !follows_hole => self.add_virtual_host(name),
+                RegistryCommand::Found { .. } | RegistryCommand::AddVirtualHost(_) => {}
             }
+        }
+    }
+
+    /// Names a group whose name has been lost. The first gets its own back when the cluster is founded again.
+    pub fn adopt(&mut self, group: GroupId) {
+        if group > FIRST_VIRTUAL_HOST && !self.virtual_hosts.values().any(|named| *named == group) {
+            let mut name = format!("lockstep.salvaged-{group}");
+            while self.virtual_hosts.contains_key(name.as_bytes()) {
+                name.push('_');
+            }
+            self.virtual_hosts.insert(name.into(), group);
+            self.last_group = self.last_group.max(group);
         }
     }
 
     fn add_virtual_host(&mut self, name: Name) {
         if self.virtual_hosts.len() < VIRTUAL_HOSTS_MAX && !self.virtual_hosts.contains_key(&name) {
-            self.last_group.0 += 1;
+            self.last_group.0 = self.last_group.max(FIRST_VIRTUAL_HOST).0 + 1;
             self.virtual_hosts.insert(name, self.last_group);
         }
     }
@@ -51,6 +66,6 @@ mod tests {
             registry.add_virtual_host(number.to_string().into());
         }
         assert_eq!(registry.virtual_hosts.len(), VIRTUAL_HOSTS_MAX);
-        assert_eq!([b"0", b"1"].map(|name| registry.virtual_hosts[&name[..]]), [GroupId(1), GroupId(2)]);
+        assert_eq!([b"0", b"1"].map(|name| registry.virtual_hosts[&name[..]]), [GroupId(2), GroupId(3)]);
     }
 }

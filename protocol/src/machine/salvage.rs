@@ -1,6 +1,6 @@
 //! What `lockstep repair` may do to a state, beside applying entries.
 
-use super::{Effects, Machine, State, Step, VirtualHost};
+use super::{Effects, Machine, Registry, State, Step, VirtualHost};
 use crate::log::{Entry, Origin};
 use crate::{Incarnation, NodeId};
 
@@ -11,7 +11,7 @@ impl Machine {
         let Ok((origin, records)) = Origin::parse(&entry.data) else { return };
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
         match &mut self.state {
-            State::Registry(registry) => registry.apply(records),
+            State::Registry(registry) => registry.apply(records, true),
             State::Host(host) => {
                 host.salvage(records, &mut None, &mut Step::new(entry.index, self.time, origin.node, effects))
             }
@@ -35,6 +35,10 @@ impl Machine {
 
     pub fn registered_nodes(&self) -> usize {
         self.proposers.len()
+    }
+
+    pub fn registry_mut(&mut self) -> Option<&mut Registry> {
+        if let State::Registry(registry) = &mut self.state { Some(registry) } else { None }
     }
 
     pub fn host_mut(&mut self) -> Option<&mut VirtualHost> {

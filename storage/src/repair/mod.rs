@@ -42,11 +42,15 @@ pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, fresh: Identity) ->
     let _lock = disk.lock(&from.join(LOCK)).at(from)?.ok_or_else(|| Error::Locked(from.into()))?;
     let mut identity = unless_damaged(small_file::read::<Identity>(&*disk, &from.join(IDENTITY)))?.unwrap_or(fresh);
     groups.append(&mut identity.groups);
+    groups.insert(GroupId::REGISTRY);
     let replay = |group| {
         let mut remains = Remains::survey(&*disk, &from.join(format!("{GROUP_PREFIX}{group}")))?;
         Ok((replay(group, &mut remains)?, remains))
     };
-    let mut replayed = groups.into_iter().map(replay).collect::<Result<Vec<_>>>()?;
+    let mut replayed = groups.iter().copied().map(replay).collect::<Result<Vec<_>>>()?;
+    if let Some(registry) = replayed.iter_mut().find_map(|(group, _)| group.state.registry_mut()) {
+        groups.into_iter().for_each(|group| registry.adopt(group));
+    }
     if identity.members.len() > 1 || replayed.iter().any(|(group, _)| group.state.registered_nodes() > 1) {
         return Err(refuse("it is a cluster member's; start it with its --peers, and its peers repair it"));
     }
