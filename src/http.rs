@@ -93,7 +93,9 @@ async fn add_virtual_host(
     Path(name): Path<String>,
 ) -> Result<StatusCode, Problem> {
     let node = broker.node();
-    node.authorize(&user, name.as_bytes(), remote).await.map_err(|_| Problem::Unauthorised)?;
+    if !node.has_user(&user).await || node.authorize(&user, name.as_bytes(), remote).await.is_err() {
+        return Err(Problem::Unauthorised);
+    }
     let existed = served(node.group_of(name.as_bytes())).await?.is_some();
     served(node.add_virtual_host(name.into())).await?.map_err(|fault| Problem::BadRequest(fault.cause))?;
     Ok(if existed { StatusCode::NO_CONTENT } else { StatusCode::CREATED })

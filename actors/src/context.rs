@@ -10,11 +10,15 @@ use lockstep_storage::{DataDir, Error};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use tokio::sync::Semaphore;
 
 pub(crate) struct Context {
     pub settings: Settings,
     pub platform: Arc<dyn Platform>,
     pub data_dir: DataDir,
+    /// Turns at opening a group, and at its checkpoints. Many groups at once would leave no thread for the logs' syncs.
+    pub opening: Semaphore,
+    pub upkeep: Semaphore,
     pub id: NodeId,
     /// Sorted. A member's id is its place here, counted from 1.
     pub members: Vec<String>,

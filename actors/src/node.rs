@@ -15,10 +15,12 @@ use lockstep_protocol::{Code, Fault, GroupId, Name, NodeId};
 use lockstep_storage::{DataDir, Disk, Error, Identity};
 use ractor::ActorCell;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
-use tokio::time::timeout;
+use tokio::{sync::Semaphore, time::timeout};
 
 /// How long a stopping node waits for its clients to take their leave, and for their last acks to be committed.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+
+const GROUPS_IN_UPKEEP_MAX: usize = 8;
 
 #[derive(Clone)]
 pub struct Listeners {
@@ -54,6 +56,8 @@ impl Node {
         let context = Arc::new(Context {
             history_lost: data_dir.identity().history_lost.into(),
             peers: Peers::new(id, members.len()),
+            opening: Semaphore::new(1),
+            upkeep: Semaphore::new(GROUPS_IN_UPKEEP_MAX),
             alarms: Default::default(),
             plugins: Plugins::install(&settings.plugins),
             directory: Default::default(),
@@ -136,6 +140,11 @@ impl Node {
 
     pub async fn authenticate(&self, user: &[u8], password: &[u8], from: SocketAddr) -> Result<(), Refusal> {
         auth::authenticate(&self.context, &*self.context.registry().await, user, password, from).await
+    }
+
+    /// Whether the user is one of the broker's own, and not only a plugin's.
+    pub async fn has_user(&self, user: &[u8]) -> bool {
+        self.context.registry().await.users.contains_key(user)
     }
 
     /// Whether a user who has logged in may use the virtual host.

@@ -6,7 +6,7 @@ use lapin::options::QueueDeclareOptions;
 use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
-/// Long enough for the caches to be dropped, and a checkpoint to be taken.
+/// Long enough for the caches to be dropped.
 const SETTLING: Duration = Duration::from_secs(22);
 
 pub async fn messages() -> Result {
@@ -52,8 +52,8 @@ pub async fn queues() -> Result {
 
 pub async fn virtual_hosts() -> Result {
     for count in [10, 100] {
-        let [mut first, second, _third] = Node::cluster().await?;
-        let (empty, start) = (second.resident_bytes()?, Instant::now());
+        let mut nodes = Node::cluster::<3>().await?;
+        let (empty, start) = (nodes[0].resident_bytes()?, Instant::now());
         let use_each = async |node: &Node| -> Result {
             for number in 0..count {
                 let (_connection, channel) = channel(&format!("{}/host-{number}", node.uri())).await?;
@@ -61,20 +61,29 @@ pub async fn virtual_hosts() -> Result {
             }
             Ok(())
         };
-        (0..count).try_for_each(|number| first.http("PUT", &format!("vhosts/host-{number}")).map(drop))?;
+        (0..count).try_for_each(|number| nodes[0].http("PUT", &format!("vhosts/host-{number}")).map(drop))?;
         let adding = start.elapsed() / count;
-        use_each(&first).await?;
+        use_each(&nodes[0]).await?;
+        let leaders = (0..count).map(|number| nodes[0].http("GET", &format!("queues/host-{number}/q")));
+        let leaders = leaders.collect::<Result<Vec<_>>>()?;
+        let led_by = |node: &Node| leaders.iter().filter(|queue| queue["leader"] == node.name).count();
+        nodes.sort_by_key(led_by);
+        let [_, second, busiest] = &mut nodes;
         sleep(SETTLING).await;
         let (each, idle) = ((second.resident_bytes()? - empty) / f64::from(count), second.cpu_percent().await?);
         let (disk, start) = (second.disk_bytes() / f64::from(count), Instant::now());
-        first.kill();
-        use_each(&second).await?;
+        busiest.kill();
+        use_each(second).await?;
         print!(
             "{count:>8}: {adding:.1?} to add one; {:.2} MiB of memory and {:.2} of disk each, ",
             each / MIB,
             disk / MIB
         );
-        println!("idle {idle:.1}% of a core; all used again {:.2?} after a kill", start.elapsed());
+        println!(
+            "idle {idle:.1}% of a core; all used again {:.2?} after the leader of {} was killed",
+            start.elapsed(),
+            led_by(busiest)
+        );
     }
     Ok(())
 }

@@ -9,8 +9,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-/// For segments, peers and HTTP.
-const RESERVED_FILES: u64 = 512;
+/// An eighth of the limit, within these bounds, is kept for segments, peers and HTTP.
+const RESERVED_FILES: [u64; 2] = [512, 16_384];
 
 pub(super) fn run(options: &ServeOptions, plugins: &[Configurable]) -> Result<(), Complaint> {
     // ractor wraps every line in a span with the number of its actor.
@@ -22,7 +22,8 @@ pub(super) fn run(options: &ServeOptions, plugins: &[Configurable]) -> Result<()
     builder.settings.plugins = Config::read(options.config.as_deref())?.plugins(plugins)?;
     // The usual soft limit of 1,024 files would be the limit on connections.
     if let Ok(files) = rlimit::increase_nofile_limit(u64::MAX) {
-        builder.settings.connections_max = (files - RESERVED_FILES.min(files / 2)) as usize;
+        let [least, most] = RESERVED_FILES;
+        builder.settings.connections_max = (files - (files / 8).clamp(least, most).min(files / 2)) as usize;
     }
     tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(serve(options, builder))
 }

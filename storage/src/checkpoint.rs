@@ -20,7 +20,7 @@ pub struct Checkpoint {
 struct Sink<'a> {
     file: &'a dyn File,
     len: u64,
-    pace: Pace,
+    pace: Pace<'a>,
     hasher: Xxh3,
     /// rkyv would hide the error's kind.
     failure: Option<io::Error>,

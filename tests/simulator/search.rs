@@ -34,6 +34,11 @@ fn no_seed_breaks_a_promise() {
     let next = AtomicU64::new(first);
     let search = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < end);
+        let seeds = seeds.inspect(|seed| {
+            if *seed > first && seed.is_multiple_of(1000) {
+                eprintln!("at seed {seed}");
+            }
+        });
         let failing = seeds.filter(|seed| std::panic::catch_unwind(|| run(*seed)).is_err());
         failing.inspect(|seed| eprintln!("seed {seed} failed\n")).take(5).collect::<Vec<_>>()
     };

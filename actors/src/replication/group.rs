@@ -58,7 +58,10 @@ pub(super) fn start(parent: &ActorCell, context: Arc<Context>, supervisors: Supe
 impl Group {
     async fn open(&mut self, snapshot: Option<Snapshot>) {
         let id = self.id;
-        match self.context.on_disk(move |data_dir| data_dir.open_group(id, snapshot)).await {
+        let turn = self.context.opening.acquire().await;
+        let opened = self.context.on_disk(move |data_dir| data_dir.open_group(id, snapshot)).await;
+        drop(turn);
+        match opened {
             Ok((store, recovered)) => self.run(store, recovered),
             Err(Error::Closed) => {}
             Err(error @ Error::Newer { .. }) => self.give_up(error),

@@ -168,7 +168,7 @@ impl Keeper {
     }
 
     async fn on_disk<T: Send + 'static>(&self, job: impl FnOnce(&Store) -> Result<T> + Send + 'static) -> Result<T> {
-        let store = self.replica.store.clone();
+        let (store, _turn) = (self.replica.store.clone(), self.context.upkeep.acquire().await);
         self.context.platform.blocking(move || job(&store)).await
     }
 

@@ -3,7 +3,6 @@
 use super::Store;
 use crate::bodies::thin_entries;
 use crate::manifest::{Manifest, Part};
-use crate::pace::Pace;
 use crate::{Checkpoint, Error, Result};
 use lockstep_protocol::log::{Entry, MessageRef};
 use lockstep_protocol::{Position, machine::Machine};
@@ -107,7 +106,7 @@ impl Store {
             }
             let is_repaired = tail.last() >= tail.floor;
             if manifest.base != Some(base) || !dropped.is_empty() {
-                self.edit(|manifest| {
+                let dead = self.replace_manifest(|manifest| {
                     manifest.base = Some(base);
                     manifest.log_start = collected.log_start;
                     manifest.parts.retain(|part| !dropped.contains(part));
@@ -115,6 +114,7 @@ impl Store {
                     manifest.parts.sort_by_key(|part| part.first);
                     manifest.set_aside.retain(|_| !is_repaired);
                 })?;
+                self.remove_gently(dead);
             }
             self.close_sealed(&collected);
             Ok(collected)
@@ -149,7 +149,7 @@ impl Store {
         let (first, last) = (entries[0].index, entries[entries.len() - 1].index);
         let part = Part { file: self.new_file(), first, last, thin: true, bytes };
         let written = self.create_segment(&part).and_then(|segment| {
-            let mut pace = Pace::new(self.segment_bytes);
+            let mut pace = self.pace();
             let (mut bytes, step_bytes) = (0, pace.step_bytes);
             let ends_step = |entry: &Entry| {
                 bytes = bytes % step_bytes + entry.weight() as u64;

@@ -26,7 +26,7 @@ use parking_lot::{Mutex, RwLock};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 /// Left behind by a read that found damage, so that the next opening verifies everything.
 const SUSPECT: &str = "suspect";
@@ -37,6 +37,7 @@ pub struct Store {
     segment_bytes: u64,
     /// Every operation holds this for reading, so closing waits for them.
     is_open: RwLock<bool>,
+    is_closing: AtomicBool,
     writer: Mutex<Writer>,
     /// Held while the manifest is being replaced.
     editing: Mutex<()>,
@@ -65,20 +66,21 @@ impl Store {
     pub fn write_checkpoint(&self, machine: &Machine) -> Result<Checkpoint> {
         self.operate(|| {
             let file = self.new_file();
-            Checkpoint::write(&*self.disk, &self.directory, file, machine, Pace::new(self.segment_bytes))
+            Checkpoint::write(&*self.disk, &self.directory, file, machine, self.pace())
                 .inspect_err(|_| self.remove([Checkpoint::name_of(file)]))
         })
     }
 
     pub fn discard_checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {
         self.operate(|| {
-            self.remove([checkpoint.name()]);
+            self.remove_gently(vec![checkpoint.name()]);
             Ok(())
         })
     }
 
     /// Gives the end of the log as it was last synced.
     pub(crate) fn close(&self) -> Tail {
+        self.is_closing.store(true, Ordering::Relaxed);
         *self.is_open.write() = false;
         let segments = std::mem::take(&mut *self.segments.lock());
         segments.writable.values().for_each(|segment| segment.abandon());
@@ -95,6 +97,10 @@ impl Store {
         result
     }
 
+    fn pace(&self) -> Pace<'_> {
+        Pace::new(self.segment_bytes, &self.is_closing)
+    }
+
     fn manifest(&self) -> Arc<Manifest> {
         self.manifest.read().clone()
     }
@@ -105,6 +111,11 @@ impl Store {
 
     /// Changes the manifest durably, and then removes the files that it no longer names.
     fn edit(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
+        self.replace_manifest(change).map(|dead| self.remove(dead))
+    }
+
+    /// Gives the files that are left to be removed.
+    fn replace_manifest(&self, change: impl FnOnce(&mut Manifest)) -> Result<Vec<String>> {
         let editing = self.editing.lock();
         let old = self.manifest();
         let mut new = Manifest::clone(&old);
@@ -115,8 +126,7 @@ impl Store {
         drop(editing);
 
         old.parts.iter().filter(|part| !kept.contains(&part.name())).for_each(|part| self.retire(part));
-        self.remove(old.names().filter(|name| !kept.contains(name)));
-        Ok(())
+        Ok(old.names().filter(|name| !kept.contains(name)).collect())
     }
 
     /// Also tries again those that could not be removed before. A file that stays is swept up at the next opening.
@@ -126,8 +136,6 @@ impl Store {
             earlier.into_iter().map(|name| (name, false)).chain(names.into_iter().map(|it| (it, true)))
         {
             let path = self.directory.join(&name);
-            // Whatever stands in the way of this will also stop the removal, or else does not matter.
-            let _ = self.shrink(&path);
             match self.disk.remove(&path) {
                 Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
                     if is_new {
@@ -141,11 +149,21 @@ impl Store {
         }
     }
 
+    /// For work in the background, which can take its time.
+    fn remove_gently(&self, names: Vec<String>) {
+        // Whatever stands in the way of this will also stop the removal, or else does not matter.
+        names.iter().for_each(|name| _ = self.shrink(&self.directory.join(name)));
+        self.remove(names);
+    }
+
     fn shrink(&self, path: &Path) -> std::io::Result<()> {
-        let (file, mut pace) = (self.disk.open(path)?, Pace::new(self.segment_bytes));
+        let (file, mut pace) = (self.disk.open(path)?, self.pace());
         // Freeing blocks is about four times as fast as writing them, on a disk that is told of it.
         let step = 4 * pace.step_bytes;
         for steps in (1..file.size()? / step).rev() {
+            if pace.is_hurried() {
+                break;
+            }
             file.resize(steps * step).and_then(|()| file.sync())?;
             pace.rest();
         }

@@ -84,6 +84,7 @@ impl Store {
             directory,
             segment_bytes: opening.segment_bytes,
             is_open: true.into(),
+            is_closing: false.into(),
             writer: writer.into(),
             editing: ().into(),
             manifest: Arc::new(manifest).into(),

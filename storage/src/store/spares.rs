@@ -39,7 +39,7 @@ impl Store {
     pub fn release_spare_space(&self) -> Result<()> {
         self.operate(|| {
             let spares = std::mem::take(&mut *self.spares.lock());
-            self.remove(spares);
+            self.remove_gently(spares);
             let written: Vec<_> = self.segments.lock().writable.values().cloned().collect();
             written.iter().try_for_each(|segment| segment.trim())?;
             let stuck = self.unremoved.lock().first().map(|name| self.directory.join(name));

@@ -38,6 +38,7 @@ async fn its_plugin_gets_its_section_however_the_file_was_saved() {
         for (credentials, status) in [(ANN, 404), (ANN_WRONG, 401)] {
             assert_eq!(node.http_get("/api/queues/%2F/q", credentials).await.unwrap().0, status);
         }
+        assert_eq!(node.http("PUT", "/api/vhosts/hers", ANN).await.unwrap().0, 401);
     }
 }
 

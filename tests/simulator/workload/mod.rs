@@ -204,7 +204,11 @@ fn wait_for_stragglers(world: &mut World) {
         // The answer comes behind all that the node has proposed, and so does a close with 320.
         let mut client = world.client(host);
         client.send(declare("pin", true, Table::default()));
-        world.hear(&mut client);
+        let answer = world.hear(&mut client);
+        assert!(
+            matches!(answer, Event::Method(Method::QueueDeclareOk { .. } | Method::ConnectionClose { code: 320, .. })),
+            "{answer:?}"
+        );
     }
 }
 

@@ -1,6 +1,6 @@
 //! A leader's duties beyond Raft's. All are commands, and none is remembered, so a leader may die at any point.
 
-use super::{APPENDS_IN_FLIGHT_MAX, Driver, TICK, ToRaft, wire};
+use super::{APPEND_BYTES_MAX, APPENDS_IN_FLIGHT_MAX, Driver, TICK, ToRaft, wire};
 use crate::replication::applier::{Applied, ToApplier};
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
@@ -31,7 +31,7 @@ const LOG_PER_STATE: u64 = 8;
 const VERDICT_TICKS: u64 = 15 * TICKS_PER_SECOND;
 
 /// A follower that lags takes its backlog in small syncs, so that it does not hold up others on its disk or link.
-const LAGGING_APPENDS_IN_FLIGHT_MAX: usize = 4;
+const LAGGING_APPENDS_IN_FLIGHT: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Office {
@@ -40,7 +40,9 @@ pub(super) struct Office {
     /// For how many ticks each follower, and each incarnation that holds something, has been silent.
     silent_followers: BTreeMap<NodeId, u64>,
     silent_holders: BTreeMap<(NodeId, Incarnation), u64>,
-    committed_at_last_tick: u64,
+    /// The commit index and the last index at the last tick, and the bytes appended since.
+    last_tick: (u64, u64),
+    bytes_since_tick: usize,
     /// The index of the last checkpoint proposed in this term.
     checkpoint: u64,
     ticks_since_checkpoint: u64,
@@ -62,6 +64,7 @@ impl Driver {
         if is_numbered && origin.number != known.map_or(oldest, |(_, next)| oldest.max(*next)) {
             return;
         }
+        office.bytes_since_tick += proposal.len();
         let entry = wire::entry_to_raft(&Entry { index: 0, term: 0, time: self.clock.now(), data: proposal });
         let (msg_type, from) = (MessageType::MsgPropose, self.context.id.0);
         let appended = self.node.step(Message { msg_type, from, entries: vec![entry].into(), ..Message::default() });
@@ -103,9 +106,13 @@ impl Driver {
 
     fn pace_laggards(&mut self) {
         let Some(office) = &mut self.office else { return };
-        let due = std::mem::replace(&mut office.committed_at_last_tick, self.node.raft.raft_log.committed);
+        let log = &self.node.raft.raft_log;
+        let (committed, appended) = std::mem::replace(&mut office.last_tick, (log.committed, log.last_index()));
+        // It has to outrun the load, and nobody is held back while commits may be waiting for it.
+        let load = std::mem::take(&mut office.bytes_since_tick) / self.context.settings.scaled(APPEND_BYTES_MAX);
+        let paced = if log.committed < appended { usize::MAX } else { LAGGING_APPENDS_IN_FLIGHT + 2 * load };
         for peer in self.context.peer_ids() {
-            let window = if self.matched(peer) < due { LAGGING_APPENDS_IN_FLIGHT_MAX } else { APPENDS_IN_FLIGHT_MAX };
+            let window = APPENDS_IN_FLIGHT_MAX.min(if self.matched(peer) < committed { paced } else { usize::MAX });
             self.node.raft.adjust_max_inflight_msgs(peer.0, window);
         }
     }
