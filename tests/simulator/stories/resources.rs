@@ -189,3 +189,19 @@ fn an_ack_shares_the_next_entry_unless_its_consumer_is_waiting_for_it() {
         world.run_until("an ack without company", |world| world.queue(0, "q").unwrap().unacked == 0);
     }
 }
+
+#[test]
+fn an_election_in_an_idle_group_is_followed_by_a_checkpoint() {
+    let mut world = World::new(3, 22);
+    world.wait_for_checkpoint();
+    world.run_for(8000);
+    let [deposed, other] = world.roles();
+    let term = world.status(deposed).unwrap().term;
+    world.isolate(deposed);
+    world.run_until("a new term", |world| world.status(other).is_some_and(|status| status.term > term));
+    world.heal();
+    world.step_millis = 20..=40;
+    world.run_until("a checkpoint in it", |world| {
+        (0..3).all(|host| world.status(host).and_then(|it| it.agreed).is_some_and(|it| it.position.term > term))
+    });
+}

@@ -18,6 +18,9 @@ const ABSENCE_TICKS: u64 = 60 * TICKS_PER_SECOND;
 /// How soon after a little activity a checkpoint follows, which is when its disk space comes back.
 const CHECKPOINT_DELAY_TICKS: u64 = 3 * TICKS_PER_SECOND;
 
+/// An election can leave a replica with a cut segment, so each term has a checkpoint, even in an idle group.
+const FIRST_CHECKPOINT_TICKS: u64 = 40 * TICKS_PER_SECOND;
+
 /// A large state waits longer, so that such checkpoints write no more than this.
 const CHECKPOINT_BYTES_PER_TICK: u64 = (2 << 20) / TICKS_PER_SECOND;
 
@@ -197,6 +200,7 @@ impl Driver {
         } else {
             let log_bytes_max = (self.context.settings.segment_bytes / 4 * 3).max(LOG_PER_STATE * state_bytes);
             applied.bytes_since_checkpoint >= log_bytes_max
+                || office.checkpoint == 0 && office.ticks_since_checkpoint >= FIRST_CHECKPOINT_TICKS
                 || office.ticks_with_news >= CHECKPOINT_DELAY_TICKS.max(state_bytes / CHECKPOINT_BYTES_PER_TICK)
         };
         if is_due {
