@@ -1,5 +1,6 @@
 //! A broker that runs inside the application.
 
+use crate::listen::{AMQP, AMQPS};
 use crate::{Builder, Channel, Delivery, Error, StartError, Subscribe, Subscription};
 use lockstep_actors::{Node, OsPlatform};
 use ractor::ActorRef;
@@ -15,7 +16,7 @@ pub struct Broker(Arc<Running>);
 struct Running {
     node: Node,
     platform: Arc<OsPlatform>,
-    amqp_addr: Option<SocketAddr>,
+    addresses: Vec<(String, SocketAddr)>,
     stopped: tokio::sync::OnceCell<()>,
 }
 
@@ -39,8 +40,8 @@ impl Broker {
         Self::builder().amqp_addr("127.0.0.1:0").start().await
     }
 
-    pub(crate) fn new(node: Node, platform: Arc<OsPlatform>, amqp_addr: Option<SocketAddr>) -> Self {
-        Self(Arc::new(Running { node, platform, amqp_addr, stopped: Default::default() }))
+    pub(crate) fn new(node: Node, platform: Arc<OsPlatform>, addresses: Vec<(String, SocketAddr)>) -> Self {
+        Self(Arc::new(Running { node, platform, addresses, stopped: Default::default() }))
     }
 
     pub(crate) fn node(&self) -> &Node {
@@ -49,10 +50,19 @@ impl Broker {
 
     /// Where it listens for AMQP clients, if it does.
     pub fn amqp_addr(&self) -> Option<SocketAddr> {
-        self.0.amqp_addr
+        self.address_of(AMQP)
     }
 
-    /// The URL with which a client on this machine connects, if it listens.
+    /// Where it listens for AMQP clients over TLS, if it does.
+    pub fn amqps_addr(&self) -> Option<SocketAddr> {
+        self.address_of(AMQPS)
+    }
+
+    fn address_of(&self, protocol: &str) -> Option<SocketAddr> {
+        self.0.addresses.iter().find(|(name, _)| name == protocol).map(|(_, address)| *address)
+    }
+
+    /// The URL with which a client on this machine connects as `guest`, if it listens.
     pub fn amqp_url(&self) -> Option<String> {
         let mut address = self.amqp_addr()?;
         match address {
@@ -92,6 +102,6 @@ impl Broker {
 
 impl std::fmt::Debug for Broker {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Broker").field("amqp_addr", &self.0.amqp_addr).finish_non_exhaustive()
+        f.debug_struct("Broker").field("amqp_addr", &self.amqp_addr()).finish_non_exhaustive()
     }
 }

@@ -1,10 +1,10 @@
 //! Configuring and starting a broker.
 
-use crate::{Broker, listen::listen, plugin::Plugin};
+use crate::listen::{AMQP, AMQPS, PEERS, listen};
+use crate::{Broker, plugin::Plugin};
 use lockstep_actors::plugins::Registered;
 use lockstep_actors::{Acceptor, Cluster, Listeners, Member, Node, OsPlatform, Secret, Settings};
 use lockstep_storage::{Disk, MemoryDisk, OsDisk};
-use std::net::SocketAddr;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 /// Says how a [`Broker`] is to run. By default it runs alone and in memory, and listens nowhere.
@@ -15,6 +15,9 @@ pub struct Builder {
     is_on_disk: bool,
     amqp_addr: Option<String>,
     peer_addr: Option<String>,
+    amqps_addr: Option<String>,
+    #[cfg(feature = "tls")]
+    tls: Option<crate::Tls>,
 }
 
 /// Why a broker did not start.
@@ -40,7 +43,15 @@ pub enum StartError {
 
 impl Builder {
     pub(crate) fn new() -> Self {
-        Self { settings: Settings::new("lockstep", "/"), is_on_disk: false, amqp_addr: None, peer_addr: None }
+        Self {
+            settings: Settings::new("lockstep", "/"),
+            is_on_disk: false,
+            amqp_addr: None,
+            peer_addr: None,
+            amqps_addr: None,
+            #[cfg(feature = "tls")]
+            tls: None,
+        }
     }
 
     /// Keeps the data in this directory, which is created if it is missing. It is the same as `lockstep serve`'s.
@@ -58,6 +69,26 @@ impl Builder {
     /// Listens for AMQP clients at `HOST:PORT`. With port 0, [`Broker::amqp_addr`] says which was picked.
     pub fn amqp_addr(mut self, address: impl Into<String>) -> Self {
         self.amqp_addr = Some(address.into());
+        self
+    }
+
+    /// Gives the node a certificate.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, tls: crate::Tls) -> Self {
+        self.tls = Some(tls);
+        self
+    }
+
+    /// Listens for AMQP clients over [`tls`](Self::tls) at `HOST:PORT`. [`Broker::amqps_addr`] says where that is.
+    #[cfg(feature = "tls")]
+    pub fn amqps_addr(mut self, address: impl Into<String>) -> Self {
+        self.amqps_addr = Some(address.into());
+        self
+    }
+
+    /// Gives a new broker or cluster this first user in place of `guest`. It changes nothing in one that has run before.
+    pub fn administrator(mut self, user: impl Into<String>, password: impl AsRef<[u8]>) -> Self {
+        self.settings.administrator = Some((user.into(), Secret::exact(password.as_ref())));
         self
     }
 
@@ -127,42 +158,59 @@ impl Builder {
         Ok(broker)
     }
 
-    pub(crate) async fn bind(self) -> Result<Bound, StartError> {
-        let Self { settings, is_on_disk, amqp_addr, peer_addr } = self;
-        settings.check().map_err(StartError::Settings)?;
-        if settings.cluster.is_some() && !is_on_disk {
-            return Err(StartError::Settings("a member of a cluster needs a data_dir, to remember its votes".into()));
+    /// Reads the certificates, and checks all that can be checked without touching a port or the data.
+    pub(crate) fn checked(mut self) -> Result<Self, StartError> {
+        #[cfg(feature = "tls")]
+        if let Some(tls) = self.tls.take() {
+            self.settings.encrypts_peers = tls.encrypts_peers;
+            self.settings.tls = Some(Arc::new(crate::tls::Reloading::load(tls).map_err(StartError::Settings)?));
         }
-        let (amqp, amqp_addr) = bind(amqp_addr.as_deref()).await?.unzip();
-        let peer_addr = settings.own_address().map(|own| peer_addr.as_deref().unwrap_or(own));
-        let (peers, peer_addr) = bind(peer_addr).await?.unzip();
+        self.settings.listeners.clear();
+        self.settings.check().map_err(StartError::Settings)?;
+        let mistake = if self.settings.cluster.is_some() && !self.is_on_disk {
+            "a member of a cluster needs a data_dir, to remember its votes"
+        } else if self.amqps_addr.is_some() && self.settings.tls.is_none() {
+            "listening for AMQP over TLS needs a certificate and its key"
+        } else {
+            return Ok(self);
+        };
+        Err(StartError::Settings(mistake.into()))
+    }
+
+    pub(crate) async fn bind(self) -> Result<Bound, StartError> {
+        let Self { mut settings, is_on_disk, amqp_addr, amqps_addr, peer_addr, .. } = self.checked()?;
+        let peer_addr = settings.own_address().map(|own| peer_addr.unwrap_or(own.into()));
+        let listeners = Listeners {
+            amqp: bind(AMQP, amqp_addr, &mut settings).await?,
+            amqps: bind(AMQPS, amqps_addr, &mut settings).await?,
+            peers: bind(PEERS, peer_addr, &mut settings).await?,
+        };
         let disk: Arc<dyn Disk> = if is_on_disk { Arc::new(OsDisk) } else { Arc::new(MemoryDisk::default()) };
-        Ok(Bound { settings, amqp_addr, peer_addr, disk, listeners: Listeners { amqp, peers } })
+        Ok(Bound { settings, disk, listeners })
     }
 }
 
 /// A broker that has its ports, and has not yet touched its data.
 pub(crate) struct Bound {
     pub settings: Settings,
-    pub amqp_addr: Option<SocketAddr>,
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
-    pub peer_addr: Option<SocketAddr>,
+    pub listeners: Listeners,
     disk: Arc<dyn Disk>,
-    listeners: Listeners,
 }
 
 impl Bound {
     /// Does not wait for it to serve.
     pub async fn launch(self) -> Result<Broker, lockstep_storage::Error> {
-        let platform = Arc::new(OsPlatform::default());
+        let (platform, addresses) = (Arc::new(OsPlatform::default()), self.settings.listeners.clone());
         let node = Node::start(self.settings, platform.clone(), self.disk, self.listeners).await?;
-        Ok(Broker::new(node, platform, self.amqp_addr))
+        Ok(Broker::new(node, platform, addresses))
     }
 }
 
-async fn bind(address: Option<&str>) -> Result<Option<(Arc<dyn Acceptor>, SocketAddr)>, StartError> {
+async fn bind(
+    protocol: &str,
+    address: Option<String>,
+    settings: &mut Settings,
+) -> Result<Option<Arc<dyn Acceptor>>, StartError> {
     let Some(address) = address else { return Ok(None) };
-    let bound = listen(address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
-    let (local, listener) = bound.map_err(|source| StartError::Listen { address: address.into(), source })?;
-    Ok(Some((Arc::new(listener), local)))
+    Ok(Some(Arc::new(listen(protocol, address, settings).await?)))
 }

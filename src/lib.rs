@@ -18,9 +18,11 @@
 //! ```
 //!
 //! A [`plugin`] extends the broker. The feature `cli`, which is on by default, adds the `lockstep` binary with its HTTP
-//! server, and `Cli` to make such a binary with one's own plugins.
+//! server, and `Cli` to make such a binary with one's own plugins. It includes the feature `tls`.
 #![warn(missing_docs)]
 
+#[cfg(feature = "cli")]
+mod backup;
 mod broker;
 mod builder;
 #[cfg(feature = "cli")]
@@ -29,6 +31,10 @@ mod cli;
 mod http;
 mod listen;
 pub mod plugin;
+#[cfg(feature = "tls")]
+mod text;
+#[cfg(feature = "tls")]
+mod tls;
 
 pub use broker::Broker;
 pub use builder::{Builder, StartError};
@@ -41,3 +47,5 @@ pub use lockstep_actors::handles::{
     Transaction, Value,
 };
 pub use ractor;
+#[cfg(feature = "tls")]
+pub use tls::Tls;

@@ -1,5 +1,7 @@
 //! Binding a port.
 
+use crate::StartError;
+use lockstep_actors::Settings;
 use std::io::{ErrorKind, Result};
 use std::net::SocketAddr;
 use tokio::net::{TcpListener, TcpSocket};
@@ -7,7 +9,24 @@ use tokio::net::{TcpListener, TcpSocket};
 /// Room for thousands of clients that reconnect at once. The kernel may lower it.
 const BACKLOG: u32 = 4096;
 
-pub(crate) async fn listen(address: &str) -> Result<TcpListener> {
+/// The protocols, as RabbitMQ's API names them.
+pub(crate) const AMQP: &str = "amqp";
+pub(crate) const AMQPS: &str = "amqp/ssl";
+pub(crate) const PEERS: &str = "clustering";
+
+/// Notes in the settings which address it came to.
+pub(crate) async fn listen(
+    protocol: &str,
+    address: String,
+    settings: &mut Settings,
+) -> std::result::Result<TcpListener, StartError> {
+    let bound = bind_any(&address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
+    let (local, listener) = bound.map_err(|source| StartError::Listen { address, source })?;
+    settings.listeners.push((protocol.into(), local));
+    Ok(listener)
+}
+
+async fn bind_any(address: &str) -> Result<TcpListener> {
     let mut result = Err(ErrorKind::AddrNotAvailable.into());
     for candidate in tokio::net::lookup_host(address).await? {
         result = bind(candidate);

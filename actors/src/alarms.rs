@@ -3,7 +3,8 @@
 use crate::context::Context;
 use crate::plugins::EventKind;
 use crate::runtime::Watched;
-use lockstep_protocol::{NodeId, peer::Alarms};
+use lockstep_protocol::NodeId;
+use lockstep_protocol::peer::{Alarms, Resources};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,15 +17,19 @@ const FILL_BYTES_PER_MILLI: u64 = 1 << 20;
 
 /// The members that have an alarm.
 #[derive(Default)]
-pub(crate) struct AlarmBoard(Watched<BTreeMap<NodeId, Alarms>>);
+pub(crate) struct AlarmBoard {
+    board: Watched<BTreeMap<NodeId, Alarms>>,
+    /// What this node had at the last look.
+    pub resources: parking_lot::Mutex<Resources>,
+}
 
 impl AlarmBoard {
     pub fn of(&self, node: NodeId) -> Alarms {
-        self.0.read(|board| board.get(&node).copied().unwrap_or_default())
+        self.board.read(|board| board.get(&node).copied().unwrap_or_default())
     }
 
     fn set(&self, node: NodeId, alarms: Alarms) {
-        self.0.update(|board| match alarms == Alarms::default() {
+        self.board.update(|board| match alarms == Alarms::default() {
             true => board.remove(&node),
             false => board.insert(node, alarms),
         });
@@ -32,7 +37,7 @@ impl AlarmBoard {
 
     /// Why publishers are blocked, in RabbitMQ's words.
     pub fn reason(&self) -> Option<&'static str> {
-        self.0.read(|board| match (board.values().any(|it| it.disk), board.values().any(|it| it.memory)) {
+        self.board.read(|board| match (board.values().any(|it| it.disk), board.values().any(|it| it.memory)) {
             (true, true) => Some("low on disk & memory"),
             (true, false) => Some("low on disk"),
             (false, true) => Some("low on memory"),
@@ -41,11 +46,11 @@ impl AlarmBoard {
     }
 
     pub async fn raised(&self) {
-        self.0.wait(|board| (!board.is_empty()).then_some(())).await;
+        self.board.wait(|board| (!board.is_empty()).then_some(())).await;
     }
 
     pub async fn cleared(&self) {
-        self.0.wait(|board| board.is_empty().then_some(())).await;
+        self.board.wait(|board| board.is_empty().then_some(())).await;
     }
 }
 
@@ -75,6 +80,8 @@ pub(crate) async fn watch_resources(context: Arc<Context>) {
         let (space, memory) = context.on_disk(move |data_dir| (data_dir.space(), platform.memory_used())).await;
         let before = context.alarms.of(context.id);
         let disk = space.ok().map(|it| (it.free, settings.disk_free_min.unwrap_or(DISK_FREE_MIN.min(it.total / 8))));
+        let (disk_free, disk_free_min) = disk.unwrap_or_default();
+        *context.alarms.resources.lock() = Resources { memory_used: memory, memory_max, disk_free, disk_free_min };
         let spare = disk.map(|(free, limit)| free.saturating_sub(limit));
         let alarms = Alarms { disk: spare.map_or(before.disk, |spare| spare == 0), memory: memory > memory_max };
         if let (false, true, Some((free, limit))) = (before.disk, alarms.disk, disk) {

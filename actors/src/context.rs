@@ -1,11 +1,14 @@
 //! What a node's actors share. It outlives every restart among them.
 
 use crate::alarms::AlarmBoard;
+use crate::auth::{Passwords, Throttle};
+use crate::census::Census;
+use crate::meters::Meters;
 use crate::peers::Peers;
 use crate::replication::{Batch, Replica};
 use crate::runtime::Watched;
 use crate::{Platform, Settings};
-use lockstep_protocol::{GroupId, NodeId, machine::Registry};
+use lockstep_protocol::{GroupId, NodeId, log::Limit, machine::Registry};
 use lockstep_storage::{DataDir, Error};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,6 +28,11 @@ pub(crate) struct Context {
     pub peers: Peers,
     pub sessions: crate::handles::Sessions,
     pub alarms: AlarmBoard,
+    pub census: Census,
+    pub passwords: Passwords,
+    pub throttle: Throttle,
+    pub meters: Meters,
+    pub started: tokio::time::Instant,
     pub plugins: crate::plugins::Plugins,
     pub directory: Watched<Directory>,
     /// The identity's flag of the same name, where it can be read without waiting for the disk.
@@ -81,6 +89,20 @@ impl Context {
         self.directory.wait(|directory| directory.registry.clone()).await
     }
 
+    /// Reads the registry without waiting for it.
+    pub fn registered<T>(&self, read: impl FnOnce(&Registry) -> T) -> Option<T> {
+        self.directory.read(|directory| directory.registry.clone()).map(|registry| read(&registry))
+    }
+
+    pub fn cluster_name(&self) -> String {
+        let set = self.registered(|registry| registry.cluster_name.clone()).flatten();
+        set.unwrap_or_else(|| format!("lockstep@{}", self.members[0]))
+    }
+
+    pub fn limit(&self, limit: &Limit) -> Option<u64> {
+        self.registered(|registry| registry.limits.get(limit).copied())?
+    }
+
     /// Proposes something that does no harm twice, and resolves once this node has applied it.
     pub async fn commit(&self, group: GroupId, batch: impl Fn() -> Batch) {
         loop {
@@ -95,7 +117,7 @@ impl Context {
 
     /// A virtual host may just have been added through another node, so only the log can say that there is none.
     pub async fn group_of(&self, virtual_host: &[u8]) -> Option<GroupId> {
-        let look_up = async || self.registry().await.virtual_hosts.get(virtual_host).copied();
+        let look_up = async || self.registry().await.group_of(virtual_host);
         if look_up().await.is_none() {
             self.commit(GroupId::REGISTRY, Batch::default).await;
         }

@@ -5,12 +5,15 @@
 
 mod alarms;
 mod auth;
+mod census;
 mod channel;
 mod connection;
 mod consumer;
 mod context;
 pub mod handles;
+mod meters;
 mod node;
+pub mod operator;
 mod peers;
 pub mod plugins;
 mod queue;
@@ -19,8 +22,9 @@ mod runtime;
 mod settings;
 mod supervision;
 
-pub use auth::Refusal;
+pub use auth::{GUEST, Refusal, Visitor, check_hash};
+pub use lockstep_protocol::peer::Status;
+pub use meters::{Histogram, Meters};
 pub use node::{Listeners, Node};
-pub use replication::Status;
-pub use runtime::{Acceptor, BoxFuture, OsPlatform, Platform, Socket, family, kill_tree};
+pub use runtime::{Acceptor, BoxFuture, OsPlatform, Platform, Socket, Tls, Visitors, family, kill_tree};
 pub use settings::{Cluster, Member, Secret, Settings};

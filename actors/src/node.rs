@@ -1,20 +1,18 @@
 //! A running node, seen from outside.
 
-use crate::auth::{self, Refusal};
-use crate::context::Context;
+use crate::auth::Passwords;
+use crate::census::Census;
+use crate::context::{Context, Directory};
 use crate::handles::Opener;
+use crate::operator::Operator;
 use crate::peers::Peers;
 use crate::plugins::Plugins;
-use crate::replication::Batch;
 use crate::supervision::Root;
-use crate::{Acceptor, Platform, Settings, Status, kill_tree};
-use lockstep_protocol::limits::VIRTUAL_HOSTS_MAX;
-use lockstep_protocol::log::{HostCommand, Policy, PolicyKind, RegistryCommand};
-use lockstep_protocol::machine::Machine;
-use lockstep_protocol::{Code, Fault, GroupId, Name, NodeId};
+use crate::{Acceptor, Platform, Settings, kill_tree};
+use lockstep_protocol::{GroupId, NodeId, machine::Machine, peer::Status};
 use lockstep_storage::{DataDir, Disk, Error, Identity};
 use ractor::ActorCell;
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 use tokio::{sync::Semaphore, time::timeout};
 
 /// How long a stopping node waits for its clients to take their leave, and for their last acks to be committed.
@@ -25,6 +23,8 @@ const GROUPS_IN_UPKEEP_MAX: usize = 8;
 #[derive(Clone)]
 pub struct Listeners {
     pub amqp: Option<Arc<dyn Acceptor>>,
+    /// It needs the settings to have TLS.
+    pub amqps: Option<Arc<dyn Acceptor>>,
     pub peers: Option<Arc<dyn Acceptor>>,
 }
 
@@ -59,6 +59,11 @@ impl Node {
             opening: Semaphore::new(1),
             upkeep: Semaphore::new(GROUPS_IN_UPKEEP_MAX),
             alarms: Default::default(),
+            census: Census::new(settings.connections_max),
+            passwords: Passwords::new(&*platform),
+            throttle: Default::default(),
+            meters: Default::default(),
+            started: tokio::time::Instant::now(),
             plugins: Plugins::install(&settings.plugins),
             directory: Default::default(),
             failure: Default::default(),
@@ -75,9 +80,11 @@ impl Node {
 
     /// Resolves once every virtual host takes clients, for which a majority of the members has to be up.
     pub async fn serving(&self) {
-        for group in self.context.registry().await.virtual_hosts.values() {
-            self.context.serving_replica(*group).await;
-        }
+        let all_serve = |directory: &Directory| {
+            let serves = |group| directory.replicas.get(&group).is_some_and(|replica| replica.is_serving());
+            directory.registry.as_ref()?.groups().all(serves).then_some(())
+        };
+        self.context.directory.wait(all_serve).await;
     }
 
     /// Resolves if the node meets something that only its operator can mend.
@@ -133,31 +140,8 @@ impl Node {
         tokio::task::yield_now().await;
     }
 
-    /// Resolves once this node's copy of the users has caught up.
-    pub async fn knows_users(&self) {
-        self.context.registry().await;
-    }
-
-    pub async fn authenticate(&self, user: &[u8], password: &[u8], from: SocketAddr) -> Result<(), Refusal> {
-        auth::authenticate(&self.context, &*self.context.registry().await, user, password, from).await
-    }
-
-    /// Whether the user is one of the broker's own, and not only a plugin's.
-    pub async fn has_user(&self, user: &[u8]) -> bool {
-        self.context.registry().await.users.contains_key(user)
-    }
-
-    /// Whether a user who has logged in may use the virtual host.
-    pub async fn authorize(&self, user: &[u8], virtual_host: &[u8], from: SocketAddr) -> Result<(), Refusal> {
-        auth::authorize_virtual_host(&self.context, &user.into(), &virtual_host.into(), from).await
-    }
-
-    pub fn members(&self) -> &[String] {
-        &self.context.members
-    }
-
-    pub async fn group_of(&self, virtual_host: &[u8]) -> Option<GroupId> {
-        self.context.group_of(virtual_host).await
+    pub fn operator(&self) -> Operator {
+        Operator(self.context.clone())
     }
 
     /// `None` while the group's replica is being restarted.
@@ -172,34 +156,6 @@ impl Node {
         read: impl FnOnce(&Machine) -> T + Send + 'static,
     ) -> Option<T> {
         self.context.serving_replica(group).await.inspect(read).await
-    }
-
-    /// Sets a policy, or deletes it, and resolves once this node has applied that.
-    pub async fn set_policy(
-        &self,
-        group: GroupId,
-        kind: PolicyKind,
-        name: Name,
-        policy: Option<Policy>,
-    ) -> Result<(), Fault> {
-        policy.as_ref().map_or(Ok(()), |policy| policy.check(kind))?;
-        let command = HostCommand::SetPolicy { kind, name, policy: policy.map(Box::new) };
-        self.context.commit(group, || Batch::of(command.clone())).await;
-        Ok(())
-    }
-
-    /// Adds a virtual host unless it exists, and resolves once it takes clients here.
-    pub async fn add_virtual_host(&self, name: Name) -> Result<(), Fault> {
-        if !(1..=255).contains(&name.len()) {
-            return Err(Code::PreconditionFailed.because("the name of a virtual host has 1 to 255 bytes"));
-        }
-        // The founding comes first.
-        self.context.registry().await;
-        self.context.commit(GroupId::REGISTRY, || Batch::of(RegistryCommand::AddVirtualHost(name.clone()))).await;
-        let full =
-            || Code::PreconditionFailed.because(format!("a cluster has at most {VIRTUAL_HOSTS_MAX} virtual hosts"));
-        self.context.serving_replica(self.group_of(&name).await.ok_or_else(full)?).await;
-        Ok(())
     }
 
     /// Whether any channel is open, or has yet to pass on what its client left behind.

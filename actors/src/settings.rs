@@ -1,9 +1,10 @@
 //! What a node is told when it starts.
 
+use crate::Tls;
 use crate::plugins::{Plugins, Registered};
 use lockstep_protocol::limits::{MESSAGE_BYTES_DEFAULT, MESSAGE_BYTES_MAX};
 use lockstep_storage::SEGMENT_BYTES_DEFAULT;
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 const NAME_BYTES_MAX: usize = 128;
 const MEMBERS_MAX: usize = 15;
@@ -26,6 +27,12 @@ pub struct Settings {
     /// Also sets the scale of caches, batches and the distance between checkpoints.
     pub segment_bytes: u64,
     pub plugins: Vec<Registered>,
+    pub tls: Option<Arc<dyn Tls>>,
+    pub encrypts_peers: bool,
+    /// The first user of a new cluster and its password, in place of `guest`.
+    pub administrator: Option<(String, Secret)>,
+    /// Each protocol with where it listens, for those who ask.
+    pub listeners: Vec<(String, SocketAddr)>,
 }
 
 #[derive(Clone, Debug)]
@@ -47,7 +54,11 @@ pub struct Secret(pub(crate) Vec<u8>);
 impl Secret {
     /// A secret that was read from a file often ends in a newline, and only on some of the nodes.
     pub fn new(bytes: &[u8]) -> Self {
-        Self(bytes.trim_ascii().into())
+        Self::exact(bytes.trim_ascii())
+    }
+
+    pub fn exact(bytes: &[u8]) -> Self {
+        Self(bytes.into())
     }
 }
 
@@ -72,12 +83,20 @@ impl Settings {
             memory_max: None,
             segment_bytes: SEGMENT_BYTES_DEFAULT,
             plugins: Vec::new(),
+            tls: None,
+            encrypts_peers: false,
+            administrator: None,
+            listeners: Vec::new(),
         }
     }
 
     /// Where the other members reach this node.
     pub fn own_address(&self) -> Option<&str> {
         self.cluster.as_ref()?.members.iter().find(|member| member.name == self.name).map(|member| &*member.address)
+    }
+
+    pub(crate) fn peer_tls(&self) -> Option<&dyn Tls> {
+        self.tls.as_deref().filter(|_| self.encrypts_peers)
     }
 
     pub fn check_name(name: &str) -> Result<(), String> {
@@ -97,6 +116,13 @@ impl Settings {
         }
         if !(1..=86_400).contains(&self.node_timeout.as_secs()) {
             return Err("the node timeout has to be from 1 to 86400 seconds".into());
+        }
+        if self
+            .administrator
+            .as_ref()
+            .is_some_and(|(name, password)| !(1..=255).contains(&name.len()) || password.0.is_empty())
+        {
+            return Err("the first administrator needs a name of 1 to 255 bytes, and a password".into());
         }
         let Some(Cluster { members, secret }) = &self.cluster else { return Ok(()) };
         if self.own_address().is_none() {

@@ -74,6 +74,7 @@ pub(crate) struct Root {
     listeners: Listeners,
     supervisors: Vec<ActorCell>,
     listener: Option<ActorCell>,
+    tls_listener: Option<ActorCell>,
     resource_watch: Option<ActorCell>,
     plugins: Option<ActorCell>,
 }
@@ -86,6 +87,7 @@ impl Root {
             listeners,
             supervisors: Vec::new(),
             listener: None,
+            tls_listener: None,
             resource_watch: None,
             plugins: None,
         });
@@ -118,7 +120,7 @@ impl Root {
             tracing::error!("a supervisor died; restarting all four");
             self.context.replicas().iter().for_each(|replica| replica.dismiss_clients("the node is restarting"));
             self.supervisors.drain(..).for_each(|supervisor| kill_tree(&supervisor));
-        } else if [&mut self.listener, &mut self.resource_watch, &mut self.plugins]
+        } else if [&mut self.listener, &mut self.tls_listener, &mut self.resource_watch, &mut self.plugins]
             .into_iter()
             .all(|child| child.take_if(|child| child.get_id() == actor).is_none())
         {
@@ -144,7 +146,12 @@ impl Behaviour for Root {
             self.plugins.get_or_insert_with(|| PluginSupervisor::start(myself, context.clone()));
         }
         if let Some(acceptor) = &self.listeners.amqp {
-            self.listener.get_or_insert_with(|| connection::listen(myself, context.clone(), acceptor.clone()));
+            self.listener.get_or_insert_with(|| connection::listen(myself, context.clone(), acceptor.clone(), None));
+        }
+        if let Some((acceptor, tls)) = self.listeners.amqps.as_ref().zip(context.settings.tls.as_ref()) {
+            self.tls_listener.get_or_insert_with(|| {
+                connection::listen(myself, context.clone(), acceptor.clone(), Some(tls.clone()))
+            });
         }
     }
 

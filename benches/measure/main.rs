@@ -3,6 +3,7 @@
 mod compare;
 mod embedded;
 mod growth;
+mod logins;
 mod neighbours;
 mod node;
 mod perf;
@@ -26,6 +27,7 @@ async fn main() -> Result {
         ("growth-connections", Box::pin(growth::connections())),
         ("neighbours-backlog", Box::pin(neighbours::of_a_backlog())),
         ("neighbours-catch-up", Box::pin(neighbours::of_a_catch_up())),
+        ("logins", Box::pin(logins::run())),
         ("steady", Box::pin(growth::steady_load())),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();

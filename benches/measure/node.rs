@@ -65,10 +65,15 @@ impl Node {
         channel(&self.uri()).await
     }
 
-    /// The body of a successful answer, as guest.
     pub fn http(&self, method: &str, path: &str) -> Result<Value> {
+        self.send(method, path, "")
+    }
+
+    /// The body of a successful answer, as guest.
+    pub fn send(&self, method: &str, path: &str, body: &str) -> Result<Value> {
         let (mut socket, mut response) = (TcpStream::connect(&self.http)?, String::new());
-        write!(socket, "{method} /api/{path} HTTP/1.0\r\nAuthorization: Basic Z3Vlc3Q6Z3Vlc3Q=\r\n\r\n")?;
+        let headers = format!("Authorization: Basic Z3Vlc3Q6Z3Vlc3Q=\r\nContent-Length: {}", body.len());
+        socket.write_all(format!("{method} /api/{path} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())?;
         socket.read_to_string(&mut response)?;
         match response.split_once("\r\n\r\n") {
             Some((head, body)) if head.starts_with("HTTP/1.0 2") => Ok(serde_json::from_str(body).unwrap_or_default()),
@@ -77,8 +82,10 @@ impl Node {
     }
 
     pub async fn queue_when(&self, name: &str, check: impl Fn(&Value) -> bool) -> Result<Value> {
-        eventually("a queue's state", async || self.http("GET", &format!("queues/%2F/{name}")).ok().filter(&check))
-            .await
+        eventually("a queue's state", async || {
+            self.http("GET", &format!("queues/%2F/{name}?columns=consumers,leader,messages")).ok().filter(&check)
+        })
+        .await
     }
 
     fn kernel_says(&self, file: &str) -> Result<String> {

@@ -1,18 +1,21 @@
 //! The configuration file. Its values may be secrets, so no complaint quotes one.
 
-use super::{Complaint, text_file};
-use crate::plugin::Plugin;
+use super::{Complaint, options::ServeOptions};
+use crate::{plugin::Plugin, text};
+use clap::{Arg, Args};
 use lockstep_actors::plugins::Registered;
 use serde::de::{DeserializeOwned, value::UnitDeserializer};
 use std::path::Path;
 use toml::{Table, Value};
 
-const FILE_BYTES_MAX: u64 = 16 << 20;
+const FILE_BYTES_MAX: usize = 16 << 20;
 
 #[derive(Default)]
 pub(super) struct Config {
     /// The file's name and a colon, if there is a file.
     origin: String,
+    /// What it gives the flags of `serve`.
+    pub settings: Vec<(clap::Id, Vec<String>)>,
     plugins: Table,
 }
 
@@ -32,22 +35,31 @@ impl Configurable {
 impl Config {
     pub fn read(path: Option<&Path>) -> Result<Self, Complaint> {
         let Some(path) = path else { return Ok(Self::default()) };
-        let (text, origin) = (text_file::read(path, FILE_BYTES_MAX)?, format!("{}: ", path.display()));
+        let (text, origin) = (text::read(path, FILE_BYTES_MAX)?, format!("{}: ", path.display()));
         let mut file: Table = text.parse().map_err(|error: toml::de::Error| {
             let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|it| *it == b'\n').count();
-            format!("{origin}line {} is not valid TOML: {}", line + 1, error.message())
+            format!("{origin}line {} is not valid TOML: {}{}", line + 1, error.message(), text::hint(&text, line + 1))
         })?;
-        match (file.remove("plugins").unwrap_or(Table::new().into()), file.keys().next()) {
-            (Value::Table(plugins), None) => Ok(Self { origin, plugins }),
-            (_, key) => {
-                let key = key.map_or("plugins", String::as_str);
-                Err(format!("{origin}{key:?} is not a setting; the file holds only sections [plugins.NAME]").into())
+        let Value::Table(plugins) = file.remove("plugins").unwrap_or(Table::new().into()) else {
+            return Err(format!("{origin}\"plugins\" has to be sections [plugins.NAME]").into());
+        };
+        let (serve, mut settings) = (ServeOptions::augment_args(clap::Command::new("serve")), Vec::new());
+        let flags: Vec<_> = serve.get_arguments().filter(|flag| flag.get_id() != "config").collect();
+        for (key, value) in file {
+            let flag = flags.iter().find(|flag| flag.get_id() == &key.replace('-', "_"));
+            let keys = flags.iter().map(|flag| flag.get_id().as_str()).chain(["plugins"]);
+            let flag = flag.ok_or_else(|| format!("{origin}{key:?} is not a setting{}", suggestion(&key, keys)))?;
+            if settings.iter().any(|(id, _)| id == flag.get_id()) {
+                return Err(format!("{origin}{key:?} is there twice, with - and with _").into());
             }
+            let values = values_for(flag, value, path).map_err(|cause| format!("{origin}{key:?}: {cause}"))?;
+            settings.push((flag.get_id().clone(), values));
         }
+        Ok(Self { origin, settings, plugins })
     }
 
     pub fn plugins(self, known: &[Configurable]) -> Result<Vec<Registered>, Complaint> {
-        let (Self { origin, plugins }, names) = (self, Vec::from_iter(known.iter().map(|plugin| plugin.name)));
+        let (Self { origin, plugins, .. }, names) = (self, Vec::from_iter(known.iter().map(|plugin| plugin.name)));
         if let Some(name) = plugins.keys().find(|name| !names.contains(&name.as_str())) {
             let names = if names.is_empty() { "none".into() } else { names.join(", ") };
             return Err(format!("{origin}there is no plugin {name:?}; this binary has {names}").into());
@@ -62,6 +74,50 @@ impl Config {
         };
         known.iter().map(configure).collect()
     }
+}
+
+fn suggestion<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let key = key.trim().to_lowercase().replace(['-', '.'], "_");
+    let likeness = |known: &str| strsim::jaro_winkler(&key, known);
+    match known.max_by(|left, right| likeness(left).total_cmp(&likeness(right))).filter(|best| likeness(best) > 0.7) {
+        Some(best) => format!("; did you mean {best:?}?"),
+        None => "; the keys are the flags of `lockstep serve --help`".into(),
+    }
+}
+
+/// As they would be typed after the flag. A relative path starts from the file.
+fn values_for(flag: &Arg, value: Value, file: &Path) -> Result<Vec<String>, String> {
+    let plain = |value: Value| match value {
+        Value::String(text) => Ok(text.trim().to_owned()),
+        Value::Integer(number) => Ok(number.to_string()),
+        Value::Boolean(flag) => Ok(flag.to_string()),
+        _ => Err("it has to be a string, a whole number, or true or false".to_owned()),
+    };
+    let mut values: Vec<String> = match (value, flag.get_value_delimiter()) {
+        (Value::Array(items), Some(_)) => items.into_iter().map(plain).collect::<Result<_, _>>()?,
+        (Value::Table(pairs), Some(_)) => {
+            pairs.into_iter().map(|(name, it)| plain(it).map(|it| format!("{name}={it}"))).collect::<Result<_, _>>()?
+        }
+        (value, _) => vec![plain(value)?],
+    };
+    for value in &mut values {
+        let trial =
+            Arg::new("value").value_parser(flag.get_value_parser().clone()).value_delimiter(flag.get_value_delimiter());
+        clap::Command::new("").arg(trial).try_get_matches_from(["", "--", value]).map_err(|error| {
+            let choices =
+                flag.get_value_parser().possible_values().into_iter().flatten().filter(|it| !it.is_hide_set());
+            match Vec::from_iter(choices.map(|choice| choice.get_name().to_owned())) {
+                choices if choices.is_empty() => {
+                    std::error::Error::source(&error).map_or("it is empty".into(), ToString::to_string)
+                }
+                choices => format!("expected one of {}", choices.join(", ")),
+            }
+        })?;
+        if flag.get_value_names().is_some_and(|names| names.iter().any(|name| name == "FILE" || name == "DIR")) {
+            *value = file.parent().unwrap_or(file).join(&value).to_string_lossy().into();
+        }
+    }
+    Ok(values)
 }
 
 fn parse<T: DeserializeOwned>(section: Table) -> Result<T, String> {

@@ -1,15 +1,16 @@
 //! The `lockstep` command.
 
+mod admin;
 mod config;
 mod options;
 mod perf;
 mod repair;
 mod serve;
-mod text_file;
 
 use crate::plugin::Plugin;
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
-use std::process::ExitCode;
+use std::io::{ErrorKind, Write};
+use std::{ffi::OsString, process::ExitCode};
 
 /// A replicated message broker for AMQP 0-9-1 clients.
 #[derive(Parser)]
@@ -23,10 +24,29 @@ struct Arguments {
 enum Command {
     /// Run a node, alone or as a member of a cluster
     Serve(options::ServeOptions),
+    #[command(flatten)]
+    Admin(admin::Command),
+    /// Work with the configuration of `serve`
+    #[command(subcommand)]
+    Config(ConfigCommand),
     /// Salvage a lone node's damaged data into a copy, and list what was lost
     Repair(repair::RepairOptions),
     /// Measure the rate and latency of any AMQP 0-9-1 broker
     Perf(perf::PerfOptions),
+    /// Print a script with which a shell completes this command
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+enum ConfigCommand {
+    /// Check a file, with the flags, variables and files that go with it, and start nothing
+    Check {
+        /// The same as --config
+        #[arg(value_name = "FILE")]
+        file: Option<std::path::PathBuf>,
+        #[command(flatten)]
+        options: options::ServeOptions,
+    },
 }
 
 /// One line for the operator, which says what to do.
@@ -61,25 +81,70 @@ impl Cli {
 
     /// Does what the process's arguments say. It starts a runtime and a logger of its own, so call it from a plain `main`.
     pub fn run(self) -> ExitCode {
-        let result = match arguments().command {
-            Command::Serve(options) => serve::run(&options, &self.plugins),
-            Command::Repair(options) => repair::run(options),
-            Command::Perf(options) => perf::run(options),
-        };
-        match result {
+        match self.try_run() {
             Ok(()) => ExitCode::SUCCESS,
+            // Whoever was reading has seen enough.
+            Err(complaint)
+                if complaint.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) =>
+            {
+                ExitCode::SUCCESS
+            }
             Err(complaint) => {
                 eprintln!("lockstep: {complaint}");
                 ExitCode::FAILURE
             }
         }
     }
+
+    fn try_run(self) -> Result<(), Complaint> {
+        let path = match arguments(&[]).command {
+            Command::Serve(options) => options.config,
+            Command::Config(ConfigCommand::Check { file, options }) => file.or(options.config),
+            Command::Admin(command) => return admin::run(command),
+            Command::Repair(options) => return repair::run(options),
+            Command::Perf(options) => return perf::run(options),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Arguments::command(), "lockstep", &mut script);
+                return Ok(std::io::stdout().write_all(&script)?);
+            }
+        };
+        let config = config::Config::read(path.as_deref())?;
+        let (command, plugins) = (arguments(&config.settings).command, config.plugins(&self.plugins)?);
+        match command {
+            Command::Serve(options) => serve::run(&options, plugins),
+            Command::Config(ConfigCommand::Check { options, .. }) => serve::check(&options, plugins),
+            _ => unreachable!("the others have returned"),
+        }
+    }
 }
 
-/// A variable that is empty counts as unset, which is how a template leaves one out.
-fn arguments() -> Arguments {
-    let is_empty = |flag: &Arg| flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
-    let unset_empty = |flag: Arg| if is_empty(&flag) { flag.env(None) } else { flag };
-    let matches = Arguments::command().mut_subcommands(|command| command.mut_args(unset_empty)).get_matches();
-    Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+/// `defaults` are from the configuration file, by the ids of their flags, so that flags and variables come before them.
+fn arguments(defaults: &[(clap::Id, Vec<String>)]) -> Arguments {
+    let adjust = |flag: Arg| {
+        // A variable that is empty counts as unset, which is how a template leaves one out.
+        let is_empty = flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+        let flag = if is_empty { flag.env(None) } else { flag };
+        match defaults.iter().find(|(id, _)| id == flag.get_id()) {
+            Some((_, values)) => flag.default_values(values),
+            None => flag,
+        }
+    };
+    let command =
+        Arguments::command().mut_subcommands(|it| it.mut_args(adjust).mut_subcommands(|inner| inner.mut_args(adjust)));
+    Arguments::from_arg_matches(&command.get_matches_from(subcommand_first())).unwrap_or_else(|error| error.exit())
+}
+
+/// `lockstep --url URL status` means `lockstep status --url URL`.
+fn subcommand_first() -> Vec<OsString> {
+    let (mut words, mut place) = (Vec::from_iter(std::env::args_os()), 1);
+    while let Some(word) = words.get(place).and_then(|word| word.to_str()) {
+        match word.split_once('=').map_or((word, 2), |(flag, _)| (flag, 1)) {
+            ("--json", _) => place += 1,
+            ("--url" | "--vhost" | "--ca", length) => place += length,
+            _ => break,
+        }
+    }
+    words.get_mut(1..=place).into_iter().for_each(|leading| leading.rotate_right(1));
+    words
 }

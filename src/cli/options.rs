@@ -1,19 +1,22 @@
 //! The flags of `lockstep serve`, and the settings that they come to.
 
 use super::Complaint;
-use crate::{Broker, Builder};
+use crate::{Broker, Builder, Tls};
+use clap::builder::BoolishValueParser;
 use lockstep_actors::{Cluster, Member, Secret, Settings};
-use std::{path::PathBuf, time::Duration};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-/// Not a flag, since a command line is visible to every user of the machine.
+/// Not flags, since a command line is visible to every user of the machine.
 const SECRET_VARIABLE: &str = "LOCKSTEP_CLUSTER_SECRET";
+const PASSWORD_VARIABLE: &str = "LOCKSTEP_ADMIN_PASSWORD";
 
 const SECRET_BYTES_ADVISED: usize = 16;
+const SECRET_FILE_BYTES_MAX: usize = 64 << 10;
 
 #[derive(clap::Args)]
-#[command(after_help = "A cluster also needs the same LOCKSTEP_CLUSTER_SECRET in the environment of every node.")]
 pub(super) struct ServeOptions {
-    /// A TOML file, with a section [plugins.NAME] for each plugin that has settings
+    /// A TOML file whose keys are these flags. Flags and variables come before it
     #[arg(long, env = "LOCKSTEP_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// This node's name
@@ -29,11 +32,26 @@ pub(super) struct ServeOptions {
     #[arg(long, env = "LOCKSTEP_HTTP_ADDR", value_name = "HOST:PORT", default_value = "127.0.0.1:15672", value_parser = address)]
     pub http_addr: String,
     /// Where the other members connect [default: this node's address in --peers]
-    #[arg(long, env = "LOCKSTEP_PEER_ADDR", value_name = "HOST:PORT", value_parser = address, requires = "peers")]
+    #[arg(long, env = "LOCKSTEP_PEER_ADDR", value_name = "HOST:PORT", value_parser = address)]
     peer_addr: Option<String>,
     /// Every member of the cluster, this node included
     #[arg(long, env = "LOCKSTEP_PEERS", value_name = "NAME=HOST:PORT,...", value_delimiter = ',', value_parser = member)]
     peers: Vec<Member>,
+    /// Holds the secret that all members share [default: the variable LOCKSTEP_CLUSTER_SECRET]
+    #[arg(long, env = "LOCKSTEP_CLUSTER_SECRET_FILE", value_name = "FILE")]
+    cluster_secret_file: Option<PathBuf>,
+    /// Where /metrics and the probes are also served, without a login
+    #[arg(long, env = "LOCKSTEP_METRICS_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    pub metrics_addr: Option<String>,
+    /// The first user of a new cluster, in place of guest
+    #[arg(long, env = "LOCKSTEP_ADMIN_USER", value_name = "NAME")]
+    admin_user: Option<String>,
+    /// Holds that user's password [default: the variable LOCKSTEP_ADMIN_PASSWORD]
+    #[arg(long, env = "LOCKSTEP_ADMIN_PASSWORD_FILE", value_name = "FILE")]
+    admin_password_file: Option<PathBuf>,
+    /// Definitions to import at each start, before clients are served
+    #[arg(long, env = "LOCKSTEP_DEFINITIONS", value_name = "FILE")]
+    pub definitions: Option<PathBuf>,
     /// The largest message body, up to 128MiB
     #[arg(long, env = "LOCKSTEP_MAX_MESSAGE_SIZE", value_name = "SIZE", default_value = "16MiB", value_parser = size)]
     max_message_size: u64,
@@ -50,6 +68,52 @@ pub(super) struct ServeOptions {
     /// The least severe lines to log: error, warn, info or debug
     #[arg(long, env = "LOCKSTEP_LOG", value_name = "LEVEL", default_value = "info")]
     pub log: tracing::Level,
+    /// How each line is written
+    #[arg(long, env = "LOCKSTEP_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+    #[command(flatten)]
+    pub tls: TlsOptions,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "TLS")]
+pub(super) struct TlsOptions {
+    /// This node's certificate chain, in PEM. It is reloaded when it changes
+    #[arg(long, env = "LOCKSTEP_TLS_CERT", value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, env = "LOCKSTEP_TLS_KEY", value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// The authorities that sign the certificates of clients and peers
+    #[arg(long, env = "LOCKSTEP_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Where AMQP clients connect over TLS
+    #[arg(long, env = "LOCKSTEP_AMQPS_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    pub amqps_addr: Option<String>,
+    /// Where the HTTP API listens over TLS
+    #[arg(long, env = "LOCKSTEP_HTTPS_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    pub https_addr: Option<String>,
+    /// Use TLS between the members
+    #[arg(long, env = "LOCKSTEP_PEER_TLS", value_parser = BoolishValueParser::new())]
+    peer_tls: bool,
+    /// Refuse AMQP clients that have no certificate
+    #[arg(long, env = "LOCKSTEP_TLS_REQUIRE_CLIENT_CERT", value_parser = BoolishValueParser::new())]
+    tls_require_client_cert: bool,
+    /// What of a client's certificate names its user
+    #[arg(long, env = "LOCKSTEP_TLS_USER_FROM", value_name = "PART", default_value = "common-name")]
+    tls_user_from: UserFrom,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(super) enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum UserFrom {
+    CommonName,
+    Subject,
 }
 
 impl ServeOptions {
@@ -63,14 +127,30 @@ impl ServeOptions {
             memory_max: self.memory_limit,
             ..Settings::new(&self.node, &self.data_dir)
         };
-        builder.settings.check()?;
-        Ok(self.peer_addr.iter().fold(builder, Builder::peer_addr))
+        if self.peer_addr.is_some() && self.peers.is_empty() {
+            return Err("--peer-addr is for a member of a cluster; give it --peers too".into());
+        }
+        builder = match (&self.admin_user, secret(PASSWORD_VARIABLE, self.admin_password_file.as_deref())?) {
+            (None, password) if password.is_empty() => builder,
+            (Some(user), password) if !password.is_empty() => builder.administrator(user, password),
+            _ => {
+                return Err(
+                    format!("--admin-user goes together with {PASSWORD_VARIABLE} or --admin-password-file").into()
+                );
+            }
+        };
+        builder = self.peer_addr.iter().fold(builder, Builder::peer_addr);
+        builder = self.tls.amqps_addr.iter().fold(builder, Builder::amqps_addr);
+        Ok(self.tls.settings()?.into_iter().fold(builder, Builder::tls).checked()?)
     }
 
     fn cluster(&self) -> Result<Cluster, Complaint> {
-        let variable = std::env::var_os(SECRET_VARIABLE).unwrap_or_default();
-        match variable.as_encoded_bytes().trim_ascii().len() {
+        let secret = secret(SECRET_VARIABLE, self.cluster_secret_file.as_deref())?;
+        match secret.trim_ascii().len() {
             0 => {
+                if let Some(path) = &self.cluster_secret_file {
+                    return Err(format!("a cluster needs a secret, and {} is empty", path.display()).into());
+                }
                 return Err(format!(
                     "a cluster needs a secret; set {SECRET_VARIABLE} to the same random text on every node"
                 )
@@ -83,7 +163,35 @@ impl ServeOptions {
             }
             _ => {}
         }
-        Ok(Cluster { members: self.peers.clone(), secret: Secret::new(variable.as_encoded_bytes()) })
+        Ok(Cluster { members: self.peers.clone(), secret: Secret::new(&secret) })
+    }
+}
+
+impl TlsOptions {
+    fn settings(&self) -> Result<Option<Tls>, Complaint> {
+        let is_used = self.amqps_addr.is_some() || self.https_addr.is_some() || self.peer_tls;
+        let is_set_up =
+            self.tls_cert.is_some() || self.tls_key.is_some() || self.tls_ca.is_some() || self.tls_require_client_cert;
+        let tls = match (&self.tls_cert, &self.tls_key) {
+            _ if !is_used && !is_set_up => return Ok(None),
+            _ if !is_used => return Err("nothing would use TLS; add --amqps-addr, --https-addr or --peer-tls".into()),
+            (Some(certificate), Some(key)) => self.tls_ca.iter().fold(Tls::new(certificate, key), Tls::authority),
+            _ => return Err("TLS needs both --tls-cert and --tls-key".into()),
+        };
+        let choices = [
+            (self.peer_tls, Tls::encrypt_peers as fn(Tls) -> Tls),
+            (self.tls_require_client_cert, Tls::require_client_certificates),
+            (self.tls_user_from == UserFrom::Subject, Tls::name_users_by_subject),
+        ];
+        Ok(Some(choices.into_iter().fold(tls, |tls, (is_chosen, choose)| if is_chosen { choose(tls) } else { tls })))
+    }
+}
+
+/// Empty if there is none. As with any setting, the variable comes before a file.
+fn secret(variable: &str, file: Option<&Path>) -> Result<Vec<u8>, Complaint> {
+    match (std::env::var_os(variable).filter(|value| !value.is_empty()), file) {
+        (None, Some(file)) => Ok(crate::text::read(file, SECRET_FILE_BYTES_MAX)?.trim_end_matches(['\r', '\n']).into()),
+        (value, _) => Ok(value.unwrap_or_default().into_encoded_bytes()),
     }
 }
 

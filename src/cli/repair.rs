@@ -29,10 +29,10 @@ pub(super) fn run(options: RepairOptions) -> Result<(), Complaint> {
     let registry = groups.iter().find_map(|group| group.state.registry());
     let mut out = std::io::stdout();
     for group in &groups {
-        let host = registry.and_then(|registry| registry.virtual_hosts.iter().find(|(_, id)| **id == group.group));
+        let host = registry.and_then(|registry| registry.name_of(group.group));
         match (group.state.registry(), host) {
             (Some(_), _) => writeln!(out, "users and virtual hosts:")?,
-            (None, Some((name, _))) => writeln!(out, "virtual host '{name}':")?,
+            (None, Some(name)) => writeln!(out, "virtual host '{name}':")?,
             (None, None) => writeln!(out, "the virtual host in group {}:", group.group)?,
         }
         findings(group).iter().try_for_each(|line| writeln!(out, "  {line}"))?;

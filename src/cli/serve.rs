@@ -1,68 +1,165 @@
 //! `lockstep serve`: one node, until a signal stops it.
 
-use super::config::{Config, Configurable};
-use super::{Complaint, options::ServeOptions};
-use crate::{Builder, StartError};
+use super::Complaint;
+use super::options::{LogFormat, ServeOptions};
+use crate::builder::Bound;
+use crate::http::definitions::{self, Fields, Scope};
+use crate::http::{Api, Port};
+use crate::listen::{AMQPS, PEERS, listen};
+use crate::{Broker, Builder, StartError};
+use lockstep_actors::plugins::Registered;
+use lockstep_actors::{Acceptor, BoxFuture, Settings, Socket};
 use lockstep_storage::Error;
 use std::io::{ErrorKind, Write};
+use std::sync::{Arc, atomic::Ordering};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::SetOnce;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 /// An eighth of the limit, within these bounds, is kept for segments, peers and HTTP.
 const RESERVED_FILES: [u64; 2] = [512, 16_384];
 
-pub(super) fn run(options: &ServeOptions, plugins: &[Configurable]) -> Result<(), Complaint> {
-    // ractor wraps every line in a span with the number of its actor.
-    let filter = Targets::new().with_default(options.log).with_target("ractor", LevelFilter::OFF);
-    let lines =
-        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false).with_target(false);
-    tracing_subscriber::registry().with(filter).with(lines).init();
-    let mut builder = options.builder()?;
-    builder.settings.plugins = Config::read(options.config.as_deref())?.plugins(plugins)?;
+pub(super) fn run(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(), Complaint> {
+    start_logging(options);
+    let (mut builder, definitions) = prepare(options, plugins)?;
     // The usual soft limit of 1,024 files would be the limit on connections.
     if let Ok(files) = rlimit::increase_nofile_limit(u64::MAX) {
         let [least, most] = RESERVED_FILES;
         builder.settings.connections_max = (files - (files / 8).clamp(least, most).min(files / 2)) as usize;
     }
-    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(serve(options, builder))
+    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(serve(options, builder, definitions))
 }
 
-async fn serve(options: &ServeOptions, builder: Builder) -> Result<(), Complaint> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let bound = builder.bind().await.map_err(|error| match &error {
-        StartError::Listen { address, source } => {
-            cannot_listen(address, if *address == options.amqp_addr { "--amqp-addr" } else { "--peer-addr" }, source)
-        }
-        _ => error.into(),
-    })?;
-    let http = crate::listen::listen(&options.http_addr).await;
-    let http = http.map_err(|error| cannot_listen(&options.http_addr, "--http-addr", &error))?;
-    let mut banner = format!("Lockstep {}, node {}\n", env!("CARGO_PKG_VERSION"), bound.settings.name);
-    for (name, address) in [("amqp", bound.amqp_addr), ("http", Some(http.local_addr()?)), ("peers", bound.peer_addr)] {
-        banner.extend(address.map(|address| format!("  {name:<6} {address}\n")));
-    }
-    banner += &format!("  data   {}\n", std::path::absolute(&bound.settings.data_dir)?.display());
-    banner.extend(bound.settings.plugins.iter().map(|plugin| format!("  plugin {plugin:?}\n")));
+pub(super) fn check(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(), Complaint> {
+    start_logging(options);
+    drop(prepare(options, plugins)?);
+    Ok(writeln!(std::io::stdout(), "The configuration is valid.")?)
+}
 
+fn start_logging(options: &ServeOptions) {
+    // ractor wraps every line in a span with the number of its actor.
+    let filter = Targets::new().with_default(options.log).with_target("ractor", LevelFilter::OFF);
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false).with_target(false);
+    let lines = match options.log_format {
+        LogFormat::Text => lines.boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(filter).with(lines).init();
+}
+
+fn prepare(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(Builder, Option<Fields>), Complaint> {
+    let mut builder = options.builder()?;
+    builder.settings.plugins = plugins;
+    builder.settings.check()?;
+    let read = |path: &std::path::Path| {
+        let bytes = crate::text::read_bytes(path, definitions::FILE_BYTES_MAX)?;
+        Fields::parse(bytes).map_err(|problem| format!("{}: {problem}", path.display()))
+    };
+    Ok((builder, options.definitions.as_deref().map(read).transpose()?))
+}
+
+async fn serve(options: &ServeOptions, builder: Builder, definitions: Option<Fields>) -> Result<(), Complaint> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut bound, ports) = bind(options, builder).await.map_err(|error| explain(options, error))?;
+    let (banner, is_open) = (banner(&bound.settings)?, Arc::new(SetOnce::new()));
+    if definitions.is_some() {
+        for acceptor in [&mut bound.listeners.amqp, &mut bound.listeners.amqps].into_iter().flatten() {
+            *acceptor = Arc::new(Held(acceptor.clone(), is_open.clone()));
+        }
+    }
     let broker = bound.launch().await.map_err(|error| advise(&error))?;
-    let node = broker.node();
-    // A closed stdout is no reason to stop.
-    let _ = std::io::stdout().write_all(banner.as_bytes());
-    let announce = async {
-        node.serving().await;
+    let api = Api::new(broker.node().operator());
+    match options.log_format {
+        // A closed stdout is no reason to stop.
+        LogFormat::Text => drop(std::io::stdout().write_all(banner.as_bytes())),
+        LogFormat::Json => tracing::info!("{}", Vec::from_iter(banner.lines().map(str::trim)).join("; ")),
+    }
+    let open = async {
+        set_up(options, &broker, &api, definitions).await?;
+        let _ = is_open.set(());
         tracing::info!("serving clients");
         std::future::pending().await
     };
     let result = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
-        error = node.failed() => Err(advise(&error)),
-        result = crate::http::serve(http, broker.clone()) => result.map_err(Into::into),
-        never = announce => never,
+        error = broker.node().failed() => Err(advise(&error)),
+        () = api.clone().serve(ports) => Ok(()),
+        result = open => result,
     };
     broker.shutdown().await;
     result.inspect(|()| tracing::info!("stopped"))
+}
+
+async fn bind(options: &ServeOptions, builder: Builder) -> Result<(Bound, Vec<Port>), StartError> {
+    let (mut bound, mut ports) = (builder.bind().await?, Vec::new());
+    let addresses = [
+        ("http", Some(&options.http_addr)),
+        ("https", options.tls.https_addr.as_ref()),
+        ("http/prometheus", options.metrics_addr.as_ref()),
+    ];
+    for (protocol, address) in addresses.into_iter().filter_map(|(protocol, address)| Some((protocol, address?))) {
+        let listener = listen(protocol, address.clone(), &mut bound.settings).await?;
+        let tls = bound.settings.tls.clone().filter(|_| protocol == "https");
+        ports.push(Port { listener, tls, is_for_metrics: protocol == "http/prometheus" });
+    }
+    Ok((bound, ports))
+}
+
+async fn set_up(
+    options: &ServeOptions,
+    broker: &Broker,
+    api: &Api,
+    definitions: Option<Fields>,
+) -> Result<(), Complaint> {
+    broker.node().serving().await;
+    if let Some((path, file)) = options.definitions.as_ref().zip(definitions) {
+        while let Err(problem) = api.import(file.clone(), Scope::default()).await {
+            if !problem.status.is_server_error() {
+                return Err(format!("{}: {problem}", path.display()).into());
+            }
+            tracing::warn!("cannot import {} yet: {problem}", path.display());
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        }
+        tracing::info!("imported {}", path.display());
+    }
+    if let Some((user, _)) = &api.operator.settings().administrator
+        && !api.operator.registry().await.users.contains_key(user.as_bytes())
+    {
+        tracing::warn!("there is no user {user:?}: --admin-user counts only when a cluster first starts");
+    }
+    api.is_set_up.store(true, Ordering::Relaxed);
+    Ok(())
+}
+
+/// Leaves clients waiting to be accepted until their users and queues are there.
+struct Held(Arc<dyn Acceptor>, Arc<SetOnce<()>>);
+
+impl Acceptor for Held {
+    fn accept(&self) -> BoxFuture<'_, std::io::Result<Socket>> {
+        Box::pin(async {
+            self.1.wait().await;
+            self.0.accept().await
+        })
+    }
+}
+
+fn banner(settings: &Settings) -> std::io::Result<String> {
+    let mut banner = format!("Lockstep {}, node {}\n", env!("CARGO_PKG_VERSION"), settings.name);
+    for (protocol, address) in &settings.listeners {
+        let name = match protocol.as_str() {
+            AMQPS => "amqps",
+            PEERS => "peers",
+            "http/prometheus" => "metrics",
+            other => other,
+        };
+        banner += &format!("  {name:<7} {address}\n");
+    }
+    banner += &format!("  data    {}\n", std::path::absolute(&settings.data_dir)?.display());
+    banner.extend(settings.plugins.iter().map(|plugin| format!("  plugin  {plugin:?}\n")));
+    Ok(banner)
 }
 
 fn advise(error: &Error) -> Complaint {
@@ -72,10 +169,19 @@ fn advise(error: &Error) -> Complaint {
     }
 }
 
-fn cannot_listen(address: &str, flag: &str, error: &std::io::Error) -> Complaint {
-    match error.kind() {
+fn explain(options: &ServeOptions, error: StartError) -> Complaint {
+    let StartError::Listen { address, source } = &error else { return error.into() };
+    let flags = [
+        ("--amqp-addr", Some(&options.amqp_addr)),
+        ("--amqps-addr", options.tls.amqps_addr.as_ref()),
+        ("--http-addr", Some(&options.http_addr)),
+        ("--https-addr", options.tls.https_addr.as_ref()),
+        ("--metrics-addr", options.metrics_addr.as_ref()),
+    ];
+    let flag = flags.iter().rfind(|(_, given)| *given == Some(address)).map_or("--peer-addr", |(flag, _)| flag);
+    match source.kind() {
         ErrorKind::AddrInUse => format!("{address} is in use; stop what is listening there, or choose another {flag}"),
-        _ => format!("cannot listen on {address}: {error}; choose another {flag}"),
+        _ => format!("cannot listen on {address}: {source}; choose another {flag}"),
     }
     .into()
 }

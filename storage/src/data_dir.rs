@@ -43,6 +43,8 @@ pub struct DataDir {
 
 struct Open {
     stores: BTreeMap<GroupId, Arc<Store>>,
+    /// An opening that was already on its way must not bring them back.
+    removed: BTreeSet<GroupId>,
     _lock: Box<dyn Any + Send + Sync>,
 }
 
@@ -85,7 +87,7 @@ impl DataDir {
             }
             Err(error) => return Err(error),
         };
-        let open = Mutex::new(Some(Open { stores: BTreeMap::new(), _lock: lock }));
+        let open = Mutex::new(Some(Open { stores: BTreeMap::new(), removed: BTreeSet::new(), _lock: lock }));
         Ok(Self { disk, path: path.into(), segment_bytes, identity: Mutex::new(identity), open })
     }
 
@@ -108,7 +110,7 @@ impl DataDir {
     /// Opens a group's store, after closing the one that was open and installing `snapshot` if there is one.
     pub fn open_group(&self, group: GroupId, snapshot: Option<Snapshot>) -> Result<(Arc<Store>, Recovered)> {
         let mut open = self.open.lock();
-        let stores = &mut open.as_mut().ok_or(Error::Closed)?.stores;
+        let stores = &mut open.as_mut().filter(|open| !open.removed.contains(&group)).ok_or(Error::Closed)?.stores;
         let identity = self.identity();
         let (store, recovered) = Store::open(Opening {
             disk: self.disk.clone(),
@@ -127,6 +129,27 @@ impl DataDir {
         Ok((store, recovered))
     }
 
+    /// The groups that have files here, or should have.
+    pub fn groups(&self) -> Result<BTreeSet<GroupId>> {
+        let names = self.disk.list(&self.path).at(&self.path)?;
+        Ok(names.iter().filter_map(|name| group_of(name)).chain(self.identity().groups).collect())
+    }
+
+    /// Closes a group's store for good, and removes its files. What a crash leaves of them is still among the groups.
+    pub fn remove_group(&self, group: GroupId) -> Result<()> {
+        let mut open = self.open.lock();
+        let Open { stores, removed, .. } = open.as_mut().ok_or(Error::Closed)?;
+        removed.insert(group);
+        stores.remove(&group).iter().for_each(|store| drop(store.close()));
+        // First, so that the next start does not take the missing files for damage.
+        self.update_identity(|identity| _ = identity.groups.remove(&group))?;
+        let directory = self.path.join(format!("{GROUP_PREFIX}{group}"));
+        match self.disk.remove_directory(&directory) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            result => result.at(&directory),
+        }
+    }
+
     pub fn space(&self) -> Result<Space> {
         self.disk.space(&self.path).at(&self.path)
     }
@@ -137,4 +160,8 @@ impl DataDir {
             open.stores.values().for_each(|store| drop(store.close()));
         }
     }
+}
+
+pub(crate) fn group_of(directory: &str) -> Option<GroupId> {
+    directory.strip_prefix(GROUP_PREFIX)?.parse().ok().map(GroupId)
 }

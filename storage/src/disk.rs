@@ -19,6 +19,8 @@ pub trait Disk: Debug + Send + Sync {
     fn list(&self, directory: &Path) -> io::Result<Vec<String>>;
     /// Creates a directory and its parents, durably.
     fn create_directory(&self, directory: &Path) -> io::Result<()>;
+    /// Removes a directory with all that is in it.
+    fn remove_directory(&self, directory: &Path) -> io::Result<()>;
     fn sync_directory(&self, directory: &Path) -> io::Result<()>;
     fn space(&self, directory: &Path) -> io::Result<Space>;
     /// Locks a file until the result is dropped. `None` if somebody else holds it.
@@ -83,6 +85,10 @@ impl Disk for OsDisk {
         // Messages and password hashes are nobody else's business.
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
         directory.ancestors().skip(1).take(missing).try_for_each(|parent| self.sync_directory(parent))
+    }
+
+    fn remove_directory(&self, directory: &Path) -> io::Result<()> {
+        fs::remove_dir_all(directory)
     }
 
     fn sync_directory(&self, directory: &Path) -> io::Result<()> {

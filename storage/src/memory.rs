@@ -52,6 +52,11 @@ impl Disk for MemoryDisk {
         Ok(())
     }
 
+    fn remove_directory(&self, directory: &Path) -> Result<()> {
+        self.0.lock().retain(|path, _| !path.starts_with(directory));
+        Ok(())
+    }
+
     fn sync_directory(&self, _: &Path) -> Result<()> {
         Ok(())
     }

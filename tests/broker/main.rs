@@ -9,6 +9,7 @@ mod dead_letters;
 mod embedded;
 mod limits;
 mod messaging;
+mod operations;
 mod perf;
 mod plugins;
 mod process;

@@ -166,14 +166,20 @@ impl Node {
     }
 
     pub async fn http(&self, method: &str, path: &str, credentials: &str) -> Option<(u16, Value)> {
-        let (mut socket, mut response) = (tokio::net::TcpStream::connect(&self.http).await.ok()?, String::new());
-        let request = format!("{method} {path} HTTP/1.0\r\nAuthorization: Basic {credentials}\r\n\r\n");
-        socket.write_all(request.as_bytes()).await.ok()?;
-        socket.read_to_string(&mut response).await.ok()?;
-        Some((
-            response.split(' ').nth(1)?.parse().ok()?,
-            serde_json::from_str(response.split_once("\r\n\r\n")?.1).unwrap_or_default(),
-        ))
+        let (status, body) =
+            self.request(method, path, &format!("Authorization: Basic {credentials}\r\n"), b"").await?;
+        Some((status, serde_json::from_str(&body).unwrap_or_default()))
+    }
+
+    /// Each of the `headers` ends its line.
+    pub async fn request(&self, method: &str, path: &str, headers: &str, body: &[u8]) -> Option<(u16, String)> {
+        let (mut socket, mut response) = (tokio::net::TcpStream::connect(&self.http).await.ok()?, Vec::new());
+        let head = format!("{method} {path} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len());
+        // A refusal may come before all of it is written.
+        let _ = socket.write_all(&[head.as_bytes(), body].concat()).await;
+        let _ = socket.read_to_end(&mut response).await;
+        let response = String::from_utf8_lossy(&response);
+        Some((response.split(' ').nth(1)?.parse().ok()?, response.split_once("\r\n\r\n")?.1.into()))
     }
 
     /// Waits until the API's description of a queue passes `check`.

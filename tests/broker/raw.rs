@@ -4,18 +4,26 @@ use crate::{eventually, process::Node, soon};
 use lockstep_protocol::amqp091::{
     ContentHeader, Frame, FrameKind, Method, PROTOCOL_HEADER, Table, put_content, put_method,
 };
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
 pub struct Raw {
-    socket: TcpStream,
+    socket: Box<dyn Stream>,
     input: Vec<u8>,
 }
 
 impl Raw {
     pub async fn connect(node: &Node) -> Self {
         let socket = eventually("the listener", async || TcpStream::connect(&node.amqp).await.ok()).await;
-        Self { socket, input: Vec::new() }
+        Self::over(socket)
+    }
+
+    pub fn over(socket: impl Stream + 'static) -> Self {
+        Self { socket: Box::new(socket), input: Vec::new() }
     }
 
     /// Gives the broker's answer to the credentials.
@@ -29,8 +37,21 @@ impl Raw {
     /// Gives the broker's answer to `connection.open`.
     pub async fn enter(&mut self, properties: Table, heartbeat: u16) -> Method {
         self.log_in("PLAIN", b"\0guest\0guest", properties).await;
+        self.tune_and_open(heartbeat, "/").await
+    }
+
+    pub async fn enter_as(&mut self, response: &[u8], virtual_host: &str) -> Method {
+        self.log_in("PLAIN", response, Table::default()).await;
+        self.tune_and_open(0, virtual_host).await
+    }
+
+    pub async fn tune_and_open(&mut self, heartbeat: u16, virtual_host: &str) -> Method {
         self.send(0, Method::ConnectionTuneOk { channel_max: 100, frame_max: 4096, heartbeat }).await;
-        self.ask(0, Method::ConnectionOpen { virtual_host: "/".into(), capabilities: "".into(), insist: false }).await
+        self.ask(
+            0,
+            Method::ConnectionOpen { virtual_host: virtual_host.into(), capabilities: "".into(), insist: false },
+        )
+        .await
     }
 
     /// With channel 1 open.
@@ -47,7 +68,7 @@ impl Raw {
     }
 
     pub async fn write(&mut self, bytes: &[u8]) {
-        self.socket.write_all(bytes).await.unwrap();
+        self.socket.write_all(bytes).await.and(self.socket.flush().await).unwrap();
     }
 
     pub async fn send(&mut self, channel: u16, method: Method) {

@@ -1,15 +1,19 @@
 //! What passes between channels and the client that they serve. No frames do, so a client need not be a socket.
 
 use super::ToChannel;
+use crate::auth::{Rights, Visitor};
+use crate::census::{Listed, Listing};
 use crate::context::Context;
 use crate::replication::{Batch, Replica};
 use crate::runtime::{Address, Budget, Guard, Permit};
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, MethodId};
+use lockstep_protocol::peer::{ChannelReport, ConnectionReport};
 use lockstep_protocol::{Code, ConnectionId, Fault, Name, log::HostCommand, log::Outcome};
+use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 /// Requests that are not yet applied, and replies that are not yet passed on. Past it the client is not read.
 const REQUEST_BYTES_MAX: usize = 8 << 20;
@@ -92,7 +96,16 @@ pub(crate) enum ToClient {
         ending: Ending,
     },
     Close(Fault),
+    /// Its user's rights may have changed. This and the next go only to connections that are listed.
+    Review,
+    Describe {
+        with_channels: bool,
+        asker: oneshot::Sender<Description>,
+    },
 }
+
+/// A connection's report, and those of its channels, which are still to come.
+pub(crate) type Description = (ConnectionReport, Vec<oneshot::Receiver<ChannelReport>>);
 
 pub(crate) enum Ending {
     /// All that the client asked of the channel has been applied.
@@ -112,6 +125,8 @@ pub(crate) struct Login {
     /// It expects `basic.qos` to change the consumers that are running, and not only later ones.
     pub resizes_consumers: bool,
     pub role: Role,
+    /// It is one of the broker's own users, and so has only the rights that it has been granted.
+    pub is_listed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,7 +152,19 @@ impl Role {
 impl Login {
     pub fn of_handle(virtual_host: Name, role: Role) -> Self {
         let [hears_cancels, hears_blocks, resizes_consumers] = [true, false, false];
-        Self { user: Name::default(), virtual_host, hears_cancels, hears_blocks, resizes_consumers, role }
+        Self {
+            user: Name::default(),
+            virtual_host,
+            hears_cancels,
+            hears_blocks,
+            resizes_consumers,
+            role,
+            is_listed: false,
+        }
+    }
+
+    pub fn of_visitor(Visitor { user, remote, is_listed }: &Visitor, virtual_host: Name) -> Self {
+        Self { user: user.clone(), is_listed: *is_listed, ..Self::of_handle(virtual_host, Role::User(*remote)) }
     }
 }
 
@@ -151,6 +178,7 @@ pub(crate) struct Client {
     pub(super) inbox: Inbox,
     pub(super) output: Budget,
     unfinished: Budget,
+    rights: Mutex<Option<Arc<Rights>>>,
     pub(super) has_exclusive_queues: AtomicBool,
 }
 
@@ -166,9 +194,37 @@ impl Client {
             (Budget::new(REQUEST_BYTES_MAX), Budget::new(context.settings.scaled(OUTPUT_BYTES_MAX)));
         let (unfinished, has_exclusive_queues) = (Budget::new(UNFINISHED_BYTES_MAX), AtomicBool::new(false));
         (
-            Arc::new(Self { context, replica, login, requests, id, inbox, output, unfinished, has_exclusive_queues }),
+            Arc::new(Self {
+                context,
+                replica,
+                login,
+                requests,
+                id,
+                inbox,
+                output,
+                unfinished,
+                has_exclusive_queues,
+                rights: Mutex::default(),
+            }),
             receiver,
         )
+    }
+
+    pub fn list_as(&self, name: String) -> Listing {
+        Listing::new(self.context.clone(), Listed { name, user: self.login.user.clone(), inbox: self.inbox.clone() })
+    }
+
+    /// Has to be called before a user's first channel opens. Fails if the user may no longer be here.
+    pub fn renew_rights(&self) -> Result<(), String> {
+        let Login { user, virtual_host, is_listed: true, .. } = &self.login else { return Ok(()) };
+        let rights = self.context.registered(|registry| Rights::of(registry, user, virtual_host));
+        *self.rights.lock() = Some(rights.expect("a user has been found in it")?.into());
+        Ok(())
+    }
+
+    /// `None` if nothing but plugins restricts it.
+    pub(super) fn rights(&self) -> Option<Arc<Rights>> {
+        self.login.is_listed.then(|| self.rights.lock().clone().expect("they are renewed before a channel opens"))
     }
 
     pub fn hold_unfinished(&self, bytes: usize) -> Result<Permit, Fault> {
@@ -201,6 +257,16 @@ pub(crate) struct ChannelHandle(Address<ToChannel>);
 impl ChannelHandle {
     pub fn send(&self, inputs: Vec<Input>, permits: [Permit; 2]) {
         self.0.send(ToChannel::Inputs(inputs, permits));
+    }
+
+    pub fn review(&self) {
+        self.0.send(ToChannel::Review);
+    }
+
+    pub fn describe(&self) -> oneshot::Receiver<ChannelReport> {
+        let (asker, answer) = oneshot::channel();
+        self.0.send(ToChannel::Describe(asker));
+        answer
     }
 }
 

@@ -6,7 +6,7 @@ use super::{Channel, Reply, State};
 use crate::consumer::ConsumerHandle;
 use lockstep_protocol::amqp091::{Method, MethodId, REPLY_QUEUE, Table};
 use lockstep_protocol::log::{ChannelCommand, Prefetch, Subscription};
-use lockstep_protocol::{Code, ConsumerId, Fault, Name, QueueId};
+use lockstep_protocol::{Code, ConsumerId, Fault, Name, QueueId, peer::ConsumerReport};
 use ractor::ActorId;
 use std::collections::BTreeMap;
 
@@ -16,8 +16,8 @@ pub(super) struct Consumers {
     /// Only those that have not been cancelled.
     by_tag: BTreeMap<Name, ConsumerId>,
     /// For the consumers that are yet to come.
-    prefetch: u16,
-    shared_prefetch: u16,
+    pub prefetch: u16,
+    pub shared_prefetch: u16,
     /// The lowest limit that was ever set.
     tightest_prefetch: Option<u16>,
 }
@@ -26,13 +26,25 @@ pub(super) struct Consumer {
     pub subscription: Subscription,
     /// Known once the machine has answered.
     pub queue: Option<QueueId>,
+    pub queue_name: Name,
     pub actor: ConsumerHandle,
+}
+
+impl Consumer {
+    pub fn describe(&self) -> ConsumerReport {
+        let Subscription { consumer: id, tag, no_ack, prefetch, exclusive, priority } = self.subscription.clone();
+        ConsumerReport { id, tag, queue: self.queue_name.clone(), no_ack, exclusive, prefetch, priority }
+    }
 }
 
 impl Consumers {
     /// How many acks the machine may be unaware of, with every consumer still under half of its limit.
     pub fn spare_prefetch(&self, unacked: usize) -> usize {
         self.tightest_prefetch.map_or(usize::MAX, |limit| usize::from(limit / 2).saturating_sub(unacked))
+    }
+
+    pub fn all_active(&self) -> impl Iterator<Item = &Consumer> {
+        self.by_tag.values().filter_map(|id| self.by_id.get(id))
     }
 
     fn active(&self, id: ConsumerId) -> Option<&Consumer> {
@@ -89,7 +101,9 @@ impl Channel {
         let subscription = Subscription { consumer: id, tag: tag.clone(), no_ack, prefetch, exclusive, priority };
         let actor = ConsumerHandle::start(&self.client.replica, &self.myself, self.id, id);
         self.consumers.by_tag.insert(tag, id);
-        self.consumers.by_id.insert(id, Consumer { subscription: subscription.clone(), queue: None, actor });
+        self.consumers
+            .by_id
+            .insert(id, Consumer { subscription: subscription.clone(), queue: None, queue_name: queue.clone(), actor });
         self.is_known_to_machine = true;
         let command = ChannelCommand::Consume { queue, epoch: self.mint_epoch(), subscription: Box::new(subscription) };
         Ok(Request::Command(command, Reply::Consuming(id)))

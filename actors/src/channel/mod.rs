@@ -10,6 +10,7 @@ mod outbox;
 mod presentation;
 mod replies;
 mod requests;
+mod rights;
 mod settle;
 mod submission;
 mod vetting;
@@ -23,7 +24,7 @@ use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, MethodId};
 use lockstep_protocol::ledger::Ledger;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender};
-use lockstep_protocol::{ChannelId, ConsumerId, Fault, Name, machine::Effect};
+use lockstep_protocol::{ChannelId, ConsumerId, Fault, Name, machine::Effect, peer::ChannelReport};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -41,6 +42,9 @@ pub(crate) enum ToChannel {
     Resume,
     Close,
     Dismissed,
+    /// Its user's rights have changed.
+    Review,
+    Describe(tokio::sync::oneshot::Sender<ChannelReport>),
 }
 
 struct Channel {
@@ -163,6 +167,8 @@ impl Behaviour for Channel {
             ToChannel::Reply(stored) => self.take_reply(stored),
             ToChannel::Resume => self.outbox.resume(),
             ToChannel::Close => self.close(),
+            ToChannel::Review => self.review(),
+            ToChannel::Describe(asker) => return drop(asker.send(self.describe())),
             ToChannel::Dismissed => return self.myself.stop(None),
         }
         self.write_outbox();
@@ -185,8 +191,10 @@ impl Channel {
     fn take_input(&mut self, input: Input) {
         let (result, method) = match input {
             _ if self.state != State::Open => return,
-            Input::Publishes(records) => (self.publish(records), MethodId::BASIC_PUBLISH),
-            Input::PublishesWithReplies(records) => (self.publish_with_replies(&records), MethodId::BASIC_PUBLISH),
+            Input::Publishes(records) => (self.publish_allowed(records, Self::publish), MethodId::BASIC_PUBLISH),
+            Input::PublishesWithReplies(records) => {
+                (self.publish_allowed(records, Self::publish_with_replies), MethodId::BASIC_PUBLISH)
+            }
             Input::Transaction { records, settled } => (self.commit_at_once(records, settled), MethodId::default()),
             Input::Acks(mut tags) => {
                 (tags.try_for_each(|tag| self.settle(tag, false, Outcome::Ack)), MethodId::BASIC_ACK)
@@ -208,6 +216,18 @@ impl Channel {
         };
         if let Err(fault) = result {
             self.fail(fault, method);
+        }
+    }
+
+    fn describe(&self) -> ChannelReport {
+        ChannelReport {
+            number: self.last_word.number,
+            confirms: self.submission.confirms(),
+            is_transactional: self.transaction.is_some(),
+            prefetch: self.consumers.prefetch,
+            shared_prefetch: self.consumers.shared_prefetch,
+            unacked: self.unacked.len() as u64,
+            consumers: self.consumers.all_active().map(consumers::Consumer::describe).collect(),
         }
     }
 

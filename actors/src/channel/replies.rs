@@ -38,8 +38,8 @@ impl Channel {
     }
 
     /// Publishes records that may be replies, or requests that ask for one.
-    pub(super) fn publish_with_replies(&mut self, records: &[u8]) -> Result<(), Fault> {
-        for record in Records::new(records) {
+    pub(super) fn publish_with_replies(&mut self, records: Vec<u8>) -> Result<(), Fault> {
+        for record in Records::new(&records) {
             let Record::Publish(Publish { mandatory, mut message, .. }) = record? else { continue };
             let (properties, mut out) = (message.parsed_properties(), Vec::new());
             let addressed;

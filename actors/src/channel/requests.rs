@@ -27,6 +27,7 @@ impl Channel {
         };
         let reply = match request {
             Request::Command(command, reply) => {
+                self.check_command(&command)?;
                 self.submission.question(command);
                 reply
             }
@@ -85,7 +86,7 @@ impl Channel {
                     self.last_queue.insert(if generated { self.generate_name("amq.gen-") } else { queue }).clone();
                 self.client.has_exclusive_queues.fetch_or(exclusive, Ordering::Relaxed);
                 let definition = QueueDefinition { durable, exclusive, auto_delete, arguments };
-                (DeclareQueue { name, definition, generated }, Reply::QueueDeclared, no_wait)
+                (self.queue_declaration(name, definition, generated), Reply::QueueDeclared, no_wait)
             }
             Method::QueueBind { queue, exchange: source, routing_key, no_wait, arguments } => {
                 let (queue, key) = self.queue_and_key(queue, routing_key)?;

@@ -17,7 +17,7 @@ pub(super) struct Unacked {
 
 #[derive(Default)]
 pub(super) struct Transaction {
-    publishes: Vec<u8>,
+    pub publishes: Vec<u8>,
     pub replies: Vec<Bytes>,
     pub permits: Vec<Permit>,
     /// By tag, so that a rollback can put them back.

@@ -13,7 +13,9 @@ impl Client {
         if body_len > limit as u64 {
             return refuse(format!("message size {body_len} is larger than configured max size {limit}"));
         }
-        if let Some(user) = properties.get(Property::UserId).filter(|user| **user != *self.login.user) {
+        if let Some(user) = properties.get(Property::UserId).filter(|user| **user != *self.login.user)
+            && !self.rights().is_some_and(|rights| rights.may_impersonate())
+        {
             let (user, own) = (Name::from(user), &self.login.user);
             return refuse(format!("user_id property set to '{user}' but authenticated user was '{own}'"));
         }

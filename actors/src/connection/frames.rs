@@ -2,12 +2,13 @@
 
 use super::assembly::{Assembly, Gathered};
 use super::{Connection, End};
+use crate::census::Place;
 use crate::channel::ChannelHandle;
 use lockstep_protocol::amqp091::{Frame, FrameKind, Method, MethodId, PublishMethod};
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::{Code, Fault, log::Counted};
 
 pub(super) enum Slot {
-    Open(ChannelHandle, Assembly),
+    Open(ChannelHandle, Assembly, #[expect(dead_code)] Place),
     /// The client has closed the channel, whose actor is still at work.
     Closing,
     /// The broker has closed the channel, and the client has yet to answer.
@@ -21,7 +22,7 @@ impl Connection {
         let (mut taken, mut may_publish) = (0, false);
         self.is_held_up = false;
         let result = loop {
-            let frame = match Frame::parse(&buffer[taken..], self.tuning.frame_max) {
+            let frame = match Frame::parse(&buffer[taken..], self.facts.frame_max as usize) {
                 Ok(Some(frame)) => frame,
                 Ok(None) => break Ok(()),
                 Err(fault) => break Err(fault.into()),
@@ -61,7 +62,7 @@ impl Connection {
     #[inline]
     fn take_frame(&mut self, frame: Frame) -> Result<(), End> {
         let Frame { kind, channel: number, payload } = frame;
-        let Some(Slot::Open(_, assembly)) = self.channels.get_mut(&number) else {
+        let Some(Slot::Open(_, assembly, _)) = self.channels.get_mut(&number) else {
             return if number == 0 { self.take_connection_frame(frame) } else { Ok(self.take_stray_frame(frame)?) };
         };
         if self.touched.last() != Some(&number) {
@@ -111,13 +112,14 @@ impl Connection {
     fn take_stray_frame(&mut self, Frame { kind, channel: number, payload }: Frame) -> Result<(), Fault> {
         let method = if kind == FrameKind::Method { Some(Method::parse(payload)?) } else { None };
         match (self.channels.get(&number), method) {
-            (None, Some(Method::ChannelOpen)) if self.channels.len() >= self.tuning.channel_max.into() => {
-                let limit = self.tuning.channel_max;
+            (None, Some(Method::ChannelOpen)) if self.channels.len() >= self.facts.channel_max.into() => {
+                let limit = self.facts.channel_max;
                 return Err(Code::NotAllowed
                     .because(format!("the connection already has its negotiated channel_max of {limit} channels")));
             }
             (None, Some(Method::ChannelOpen)) => {
-                self.channels.insert(number, Slot::Open(self.client.open_channel(number), Assembly::default()));
+                let place = Place::take(&self.client.context, &self.client.login, Counted::Channels)?;
+                self.channels.insert(number, Slot::Open(self.client.open_channel(number), Assembly::default(), place));
                 self.outgoing.put(number, &Method::ChannelOpenOk);
             }
             // After both sides have closed a channel at once, some clients answer twice.
@@ -138,7 +140,7 @@ impl Connection {
     /// Sends each channel what has been gathered for it.
     pub(super) fn dispatch(&mut self) {
         for number in self.touched.drain(..) {
-            let Some(Slot::Open(handle, assembly)) = self.channels.get_mut(&number) else { continue };
+            let Some(Slot::Open(handle, assembly, _)) = self.channels.get_mut(&number) else { continue };
             let Gathered { inputs, method_bytes, publish_bytes } = assembly.take();
             if !inputs.is_empty() {
                 let client = &self.client;

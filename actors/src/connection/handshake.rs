@@ -2,11 +2,15 @@
 
 use super::End;
 use super::socket::{Incoming, Outgoing};
-use crate::channel::{Login, Role};
+use crate::auth::{self, Proof, Visitor};
+use crate::census::Place;
+use crate::channel::Login;
+use crate::context::Context;
 use crate::replication::Replica;
-use crate::{auth, context::Context};
-use lockstep_protocol::amqp091::{Method, MethodId, PROTOCOL_HEADER, Table, TableRef};
-use lockstep_protocol::{Code, Fault, Name};
+use crate::{Socket, Tls, Visitors};
+use lockstep_protocol::amqp091::{Method, MethodId, PROTOCOL_HEADER, Table, TableRef, Value};
+use lockstep_protocol::peer::{ConnectionFacts, TlsFacts};
+use lockstep_protocol::{Code, Fault, Name, log::Counted};
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 use tokio::time::timeout;
 
@@ -14,6 +18,8 @@ pub(super) const FRAME_BYTES_MAX: u32 = 128 << 10;
 const FRAME_BYTES_MIN: u32 = 4 << 10;
 const CHANNELS_MAX: u16 = 2047;
 const HEARTBEAT_SECONDS: u16 = 60;
+
+const CLIENT_PROPERTY_BYTES_MAX: usize = 4096;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -32,51 +38,62 @@ const CAPABILITIES: [&str; 9] = [
     "per_consumer_qos",
 ];
 
+pub(super) struct Ends {
+    pub remote: SocketAddr,
+    pub local: SocketAddr,
+    pub tls: Option<TlsFacts>,
+}
+
 pub(super) struct Opened {
     pub replica: Arc<Replica>,
     pub login: Login,
-    pub tuning: Tuning,
+    pub facts: Box<ConnectionFacts>,
+    pub place: Place,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Tuning {
-    pub channel_max: u16,
-    pub frame_max: usize,
-    pub heartbeat: Option<Duration>,
+pub(super) async fn secure(tls: Option<Arc<dyn Tls>>, socket: Socket) -> Option<Socket> {
+    let (Some(tls), remote) = (tls, socket.remote) else { return Some(socket) };
+    let secured = timeout(HANDSHAKE_TIMEOUT, tls.accept(Visitors::Clients, socket)).await.ok()?;
+    // A load balancer's check only connects and hangs up.
+    if let Some(error) = secured.as_ref().err().filter(|error| error.kind() == std::io::ErrorKind::InvalidData) {
+        tracing::warn!("closing the connection from {remote}: TLS failed: {error}");
+    }
+    secured.ok()
 }
 
 pub(super) async fn perform(
-    context: &Context,
+    context: &Arc<Context>,
     incoming: &mut Incoming,
     outgoing: &mut Outgoing,
-    remote: SocketAddr,
+    ends: Ends,
 ) -> Result<Opened, End> {
-    timeout(HANDSHAKE_TIMEOUT, negotiate(context, incoming, outgoing, remote)).await.unwrap_or(Err(End::SocketLost))
+    timeout(HANDSHAKE_TIMEOUT, negotiate(context, incoming, outgoing, ends)).await.unwrap_or(Err(End::SocketLost))
 }
 
 async fn negotiate(
-    context: &Context,
+    context: &Arc<Context>,
     incoming: &mut Incoming,
     outgoing: &mut Outgoing,
-    remote: SocketAddr,
+    Ends { remote, local, tls }: Ends,
 ) -> Result<Opened, End> {
     read_header(incoming, outgoing).await?;
-    let (properties, mechanisms, locales) = (server_properties(context), "PLAIN AMQPLAIN".into(), "en_US".into());
+    let certified = tls.as_ref().and_then(|tls| tls.user.as_deref());
+    let mechanisms = if certified.is_some() { "PLAIN AMQPLAIN EXTERNAL" } else { "PLAIN AMQPLAIN" }.into();
+    let (properties, locales) = (server_properties(context), "en_US".into());
     outgoing.send(&Method::ConnectionStart { major: 0, minor: 9, properties, mechanisms, locales }).await?;
-    let (properties, (user, password)) = match incoming.read_method().await? {
-        Method::ConnectionStartOk { properties, mechanism, response, .. } => {
-            (properties, credentials(&mechanism, &response)?)
-        }
+    let (client_properties, mechanism, response) = match incoming.read_method().await? {
+        Method::ConnectionStartOk { properties, mechanism, response, .. } => (properties, mechanism, response),
         other => return Err(unexpected("connection.start-ok", &other)),
     };
+    let (user, proof) = credentials(&mechanism, &response, certified)?;
     let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| not_serving(context))?;
-    auth::authenticate(context, &registry, &user, &password, remote)
+    let visitor = auth::authenticate(context, &registry, user.clone(), proof, remote)
         .await
         .map_err(|refusal| Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")))?;
 
     let (channel_max, frame_max, heartbeat) = (CHANNELS_MAX, FRAME_BYTES_MAX, HEARTBEAT_SECONDS);
     outgoing.send(&Method::ConnectionTune { channel_max, frame_max, heartbeat }).await?;
-    let tuning = match incoming.read_method().await? {
+    let (channel_max, frame_max, heartbeat_seconds) = match incoming.read_method().await? {
         Method::ConnectionTuneOk { channel_max, frame_max, heartbeat } => {
             tune(channel_max, frame_max, heartbeat).map_err(|fault| End::Fault(fault, MethodId(10, 31)))?
         }
@@ -89,12 +106,38 @@ async fn negotiate(
     let missing = || End::Fault(Code::NotAllowed.because(format!("vhost {virtual_host} not found")), MethodId(10, 40));
     let group = timeout(SERVICE_TIMEOUT, context.group_of(&virtual_host)).await.map_err(|_| not_serving(context))?;
     let group = group.ok_or_else(missing)?;
-    auth::authorize_virtual_host(context, &user, &virtual_host, remote)
+    auth::admit(context, &visitor, &virtual_host)
         .await
         .map_err(|refusal| End::Fault(Code::NotAllowed.because(refusal.to_string()), MethodId(10, 40)))?;
     let replica = timeout(SERVICE_TIMEOUT, context.led_replica(group)).await.map_err(|_| not_serving(context))?;
+    let login = login(&visitor, virtual_host.clone(), &client_properties);
+    let place =
+        Place::take(context, &login, Counted::Connections).map_err(|fault| End::Fault(fault, MethodId(10, 40)))?;
     outgoing.put(0, &Method::ConnectionOpenOk);
-    Ok(Opened { replica, login: login(user, virtual_host, remote, &properties), tuning })
+    let facts = ConnectionFacts {
+        opened_wall_millis: context.platform.wall_millis(),
+        client_properties: shortened(client_properties),
+        user,
+        virtual_host,
+        remote,
+        local,
+        mechanism,
+        tls,
+        channel_max,
+        frame_max,
+        heartbeat_seconds,
+    };
+    Ok(Opened { replica, login, facts: facts.into(), place })
+}
+
+/// They are kept for as long as the connection, and listed with all the others.
+fn shortened(properties: Table) -> Table {
+    let mut bytes = 0;
+    let fits = |(name, value): &(&[u8], Value)| {
+        bytes += name.len() + value.as_bytes().len() + 6;
+        bytes <= CLIENT_PROPERTY_BYTES_MAX
+    };
+    properties.view().iter().take_while(fits).collect()
 }
 
 async fn read_header(incoming: &mut Incoming, outgoing: &mut Outgoing) -> Result<(), End> {
@@ -115,24 +158,29 @@ fn server_properties(context: &Context) -> Table {
     let capabilities = CAPABILITIES.iter().fold(Table::default(), |table, name| table.with_bool(name, true));
     Table::default()
         .with("capabilities", capabilities.as_value())
-        .with_string("cluster_name", format!("lockstep@{}", context.members[0]))
+        .with_string("cluster_name", context.cluster_name())
         .with_string("platform", "Rust")
         .with_string("product", "Lockstep")
         .with_string("version", env!("CARGO_PKG_VERSION"))
 }
 
-fn login(user: Name, virtual_host: Name, remote: SocketAddr, properties: &Table) -> Login {
+fn login(visitor: &Visitor, virtual_host: Name, properties: &Table) -> Login {
     let capabilities = properties.get("capabilities").and_then(|value| value.as_table()).unwrap_or_default();
     let has = |name| capabilities.get(name).and_then(|value| value.as_bool()) == Some(true);
     // kombu, which runs on py-amqp, expects the specification's meaning from any broker that is not called RabbitMQ.
     let product = properties.get("product").and_then(|value| value.as_string());
     let resizes_consumers = product == Some(b"py-amqp");
     let (hears_cancels, hears_blocks) = (has("consumer_cancel_notify"), has("connection.blocked"));
-    Login { user, virtual_host, hears_cancels, hears_blocks, resizes_consumers, role: Role::User(remote) }
+    Login { hears_cancels, hears_blocks, resizes_consumers, ..Login::of_visitor(visitor, virtual_host) }
 }
 
-fn credentials(mechanism: &Name, response: &[u8]) -> Result<(Name, Vec<u8>), Fault> {
+fn credentials<'a>(mechanism: &Name, response: &'a [u8], certified: Option<&str>) -> Result<(Name, Proof<'a>), Fault> {
     let found = match &**mechanism {
+        b"EXTERNAL" => {
+            let missing =
+                || Code::AccessRefused.because("EXTERNAL needs TLS, with a client certificate that names a user");
+            return Ok((certified.ok_or_else(missing)?.into(), Proof::Certificate));
+        }
         b"PLAIN" => {
             let mut fields = response.splitn(3, |byte| *byte == 0).skip(1);
             fields.next().zip(fields.next())
@@ -144,11 +192,11 @@ fn credentials(mechanism: &Name, response: &[u8]) -> Result<(Name, Vec<u8>), Fau
     };
     let found = found.filter(|(user, _)| user.len() <= u8::MAX.into());
     let (user, password) = found.ok_or_else(|| Code::SyntaxError.because(format!("malformed {mechanism} response")))?;
-    Ok((user.into(), password.into()))
+    Ok((user.into(), Proof::Password(password)))
 }
 
 /// Zero asks for no limit, and gets the broker's.
-fn tune(channel_max: u16, frame_max: u32, heartbeat: u16) -> Result<Tuning, Fault> {
+fn tune(channel_max: u16, frame_max: u32, heartbeat: u16) -> Result<(u16, u32, u16), Fault> {
     if frame_max != 0 && !(FRAME_BYTES_MIN..=FRAME_BYTES_MAX).contains(&frame_max) {
         return Err(Code::NotAllowed
             .because(format!("negotiated frame_max = {frame_max} is outside {FRAME_BYTES_MIN} to {FRAME_BYTES_MAX}")));
@@ -156,11 +204,8 @@ fn tune(channel_max: u16, frame_max: u32, heartbeat: u16) -> Result<Tuning, Faul
     if channel_max > CHANNELS_MAX {
         return Err(Code::NotAllowed.because(format!("negotiated channel_max = {channel_max} is above {CHANNELS_MAX}")));
     }
-    Ok(Tuning {
-        channel_max: if channel_max == 0 { CHANNELS_MAX } else { channel_max },
-        frame_max: if frame_max == 0 { FRAME_BYTES_MAX } else { frame_max } as usize,
-        heartbeat: (heartbeat > 0).then(|| Duration::from_secs(heartbeat.into())),
-    })
+    let channel_max = if channel_max == 0 { CHANNELS_MAX } else { channel_max };
+    Ok((channel_max, if frame_max == 0 { FRAME_BYTES_MAX } else { frame_max }, heartbeat))
 }
 
 fn unexpected(expected: &str, got: &Method) -> End {

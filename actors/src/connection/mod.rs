@@ -4,14 +4,16 @@ mod assembly;
 mod frames;
 mod handshake;
 mod output;
+mod oversight;
 mod socket;
 
 use crate::channel::{Client, ToClient};
 use crate::context::Context;
 use crate::plugins::Presence;
-use crate::runtime::{Budget, spawn_listener};
-use crate::{Acceptor, Socket};
+use crate::runtime::spawn_listener;
+use crate::{Acceptor, Socket, Tls};
 use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, MethodId};
+use lockstep_protocol::peer::ConnectionFacts;
 use lockstep_protocol::{Code, Fault};
 use ractor::ActorCell;
 use socket::{Incoming, Outgoing};
@@ -36,8 +38,7 @@ struct Connection {
     client: Arc<Client>,
     incoming: Incoming,
     outgoing: Outgoing,
-    remote: std::net::SocketAddr,
-    tuning: handshake::Tuning,
+    facts: Box<ConnectionFacts>,
     channels: BTreeMap<u16, frames::Slot>,
     /// The channels that have inputs to be sent.
     touched: Vec<u16>,
@@ -66,10 +67,16 @@ impl From<std::io::Error> for End {
     }
 }
 
-pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, acceptor: Arc<dyn Acceptor>) -> ActorCell {
-    let (places, is_full) = (Budget::new(context.settings.connections_max), AtomicBool::new(false));
+pub(crate) fn listen(
+    parent: &ActorCell,
+    context: Arc<Context>,
+    acceptor: Arc<dyn Acceptor>,
+    tls: Option<Arc<dyn Tls>>,
+) -> ActorCell {
+    let is_full = AtomicBool::new(false);
     spawn_listener(parent, acceptor, move |socket| {
-        let (context, place) = (context.clone(), places.has_room().then(|| places.take(1)));
+        let (context, tls, sockets) = (context.clone(), tls.clone(), &context.census.sockets);
+        let place = sockets.has_room().then(|| sockets.take(1));
         if !is_full.swap(place.is_none(), Ordering::Relaxed) && place.is_none() {
             tracing::warn!(
                 "refusing connections beyond {}; raise the limit on open files",
@@ -77,21 +84,25 @@ pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, acceptor: Arc<dy
             );
         }
         async move {
-            if let Some(_place) = place {
+            if let Some(_place) = place
+                && let Some(socket) = Box::pin(handshake::secure(tls, socket)).await
+            {
                 serve(context, socket).await;
             }
         }
     })
 }
 
-async fn serve(context: Arc<Context>, Socket { reader, writer, remote }: Socket) {
+async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tls }: Socket) {
     let (mut incoming, mut outgoing) = (Incoming::new(reader), Outgoing::new(writer));
     let mut lingering = None;
-    let end = match Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, remote)).await {
+    let ends = handshake::Ends { remote, local, tls };
+    let end = match Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, ends)).await {
         Err(end) => end,
-        Ok(handshake::Opened { replica, login, tuning }) => {
+        Ok(handshake::Opened { replica, login, facts, place }) => {
             let _presence = Presence::begin(context.clone(), replica.group, login.user.clone(), remote);
             let (client, inbox) = Client::attach(context, replica.clone(), login);
+            let listing = client.list_as(facts.name());
             let (channels, touched) = Default::default();
             let (is_held_up, is_told_blocked, silent_pulses) = Default::default();
             let mut connection = Connection {
@@ -99,8 +110,7 @@ async fn serve(context: Arc<Context>, Socket { reader, writer, remote }: Socket)
                 client,
                 incoming,
                 outgoing,
-                remote,
-                tuning,
+                facts,
                 channels,
                 touched,
                 is_held_up,
@@ -108,6 +118,7 @@ async fn serve(context: Arc<Context>, Socket { reader, writer, remote }: Socket)
                 silent_pulses,
             };
             let Err(end) = connection.run().await;
+            drop((listing, place));
             connection.dispatch();
             let Connection { mut inbox, client, channels, .. } = connection;
             (incoming, outgoing) = (connection.incoming, connection.outgoing);
@@ -166,9 +177,11 @@ impl Connection {
     async fn run(&mut self) -> Result<std::convert::Infallible, End> {
         let client = self.client.clone();
         let mut dismissed = pin!(client.replica.dismissed());
-        let period = self.tuning.heartbeat.map_or(PULSE_WITHOUT_HEARTBEATS, |heartbeat| heartbeat / 2);
+        let period = self.heartbeat().map_or(PULSE_WITHOUT_HEARTBEATS, |heartbeat| heartbeat / 2);
         let mut pulse = interval_at(Instant::now() + period, period);
         pulse.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // Only now that it is listed, so that no change is missed.
+        self.review()?;
         self.take_frames()?;
         loop {
             let may_read = !self.is_held_up && client.requests.has_room();
@@ -193,6 +206,10 @@ impl Connection {
         }
     }
 
+    fn heartbeat(&self) -> Option<Duration> {
+        (self.facts.heartbeat_seconds > 0).then(|| Duration::from_secs(self.facts.heartbeat_seconds.into()))
+    }
+
     fn on_pulse(&mut self, is_reading: bool) -> Result<(), End> {
         let has_written = self.outgoing.take_activity();
         if self.silent_pulses > 0 {
@@ -201,9 +218,9 @@ impl Connection {
         // A client that is not being read cannot be blamed for silence, but it can for taking nothing.
         let is_taking = has_written || self.outgoing.is_empty();
         self.silent_pulses = if is_reading || !is_taking { self.silent_pulses.saturating_add(1) } else { 0 };
-        match self.tuning.heartbeat {
+        match self.heartbeat() {
             Some(_) if self.silent_pulses > SILENT_PULSES_MAX => {
-                tracing::warn!("closing the connection from {}: it has missed two heartbeats", self.remote);
+                tracing::warn!("closing the connection from {}: it has missed two heartbeats", self.facts.remote);
                 return Err(End::SocketLost);
             }
             None if is_reading => return Ok(()),

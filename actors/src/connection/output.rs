@@ -16,11 +16,16 @@ impl Connection {
             }
             ToClient::Ended { channel, ending } => self.end_channel(channel, ending),
             ToClient::Close(fault) => Err(fault.into()),
+            ToClient::Review => Ok(self.review()?),
+            ToClient::Describe { with_channels, asker } => {
+                let _ = asker.send(self.describe(with_channels));
+                Ok(())
+            }
         }
     }
 
     fn put_output(&mut self, channel: u16, output: Output) {
-        let (out, frame_max) = (&mut self.outgoing.buffer, self.tuning.frame_max);
+        let (out, frame_max) = (&mut self.outgoing.buffer, self.facts.frame_max as usize);
         match output {
             Output::Method(method) => put_method(out, channel, &method),
             Output::Content(method, stored) => {
@@ -48,7 +53,7 @@ impl Connection {
             Ending::Lost => return Err(channel_lost(channel).into()),
             Ending::Failed(fault, method) if fault.code.closes_connection() => return Err(End::Fault(fault, method)),
             Ending::Failed(fault, MethodId(class, method)) => {
-                tracing::info!("closing channel {channel} of {}: {fault}", self.remote);
+                tracing::info!("closing channel {channel} of {}: {fault}", self.facts.remote);
                 let close = Method::ChannelClose { code: fault.code.number(), text: reply_text(&fault), class, method };
                 self.outgoing.put(channel, &close);
                 self.channels.insert(channel, Slot::Failed);

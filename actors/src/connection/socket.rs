@@ -19,6 +19,7 @@ pub(super) struct Incoming {
     reader: Box<dyn AsyncRead + Send + Unpin>,
     pub buffer: Vec<u8>,
     read_bytes: usize,
+    pub total_bytes: u64,
 }
 
 pub(super) struct Outgoing {
@@ -32,6 +33,7 @@ pub(super) struct Outgoing {
     front_guards: Vec<Guard>,
     written: usize,
     is_active: bool,
+    pub total_bytes: u64,
 }
 
 pub(super) struct Progress {
@@ -50,15 +52,16 @@ pub(super) async fn transfer(incoming: &mut Incoming, may_read: bool, outgoing: 
 
 impl Incoming {
     pub fn new(reader: Box<dyn AsyncRead + Send + Unpin>) -> Self {
-        Self { reader, buffer: Vec::new(), read_bytes: READ_BYTES_MIN }
+        Self { reader, buffer: Vec::new(), read_bytes: READ_BYTES_MIN, total_bytes: 0 }
     }
 
     pub async fn read_some(&mut self) -> Result<()> {
         if self.buffer.capacity() - self.buffer.len() < self.read_bytes / 2 {
             self.buffer.reserve_exact(self.read_bytes);
         }
-        if self.reader.read_buf(&mut self.buffer).await? == 0 {
-            return Err(ErrorKind::UnexpectedEof.into());
+        match self.reader.read_buf(&mut self.buffer).await? {
+            0 => return Err(ErrorKind::UnexpectedEof.into()),
+            count => self.total_bytes += count as u64,
         }
         if self.buffer.len() == self.buffer.capacity() {
             self.read_bytes = READ_BYTES_MAX.min(self.read_bytes * 4);
@@ -127,7 +130,17 @@ impl Incoming {
 impl Outgoing {
     pub fn new(writer: Box<dyn AsyncWrite + Send + Unpin>) -> Self {
         let (buffer, guards, front, front_guards) = Default::default();
-        Self { writer, buffer, guards, unbudgeted_bytes: 0, front, front_guards, written: 0, is_active: false }
+        Self {
+            writer,
+            buffer,
+            guards,
+            unbudgeted_bytes: 0,
+            front,
+            front_guards,
+            written: 0,
+            is_active: false,
+            total_bytes: 0,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -172,13 +185,17 @@ impl Outgoing {
             std::mem::swap(&mut self.front_guards, &mut self.guards);
             self.unbudgeted_bytes = 0;
         }
-        match self.writer.write(&self.front[self.written..]).await? {
-            0 => return Err(ErrorKind::WriteZero.into()),
-            count => self.written += count,
+        if self.written < self.front.len() {
+            match self.writer.write(&self.front[self.written..]).await? {
+                0 => return Err(ErrorKind::WriteZero.into()),
+                count => (self.written, self.total_bytes) = (self.written + count, self.total_bytes + count as u64),
+            }
+            // A heartbeat does not count, or the next pulse would leave one out.
+            self.is_active |= self.front != lockstep_protocol::amqp091::HEARTBEAT_FRAME;
         }
-        // A heartbeat does not count, or the next pulse would leave one out.
-        self.is_active |= self.front != lockstep_protocol::amqp091::HEARTBEAT_FRAME;
         if self.written == self.front.len() {
+            // TLS may have kept some of it.
+            self.writer.flush().await?;
             self.written = 0;
             self.front.clear();
             self.front_guards.clear();

@@ -20,7 +20,7 @@ pub use message::Message;
 pub(crate) use session::Sessions;
 pub use subscription::Subscription;
 pub use transaction::Transaction;
-pub use value::Value;
+pub use value::{Value, fields_of, table_of};
 
 use crate::context::{Context, Directory};
 use lockstep_protocol::Name;
@@ -45,8 +45,10 @@ impl Opener {
             if directory.is_stopping {
                 return Some(Err(Error::Closed("the broker has been shut down".into())));
             }
-            let group = directory.registry.as_ref()?.virtual_hosts.get(VIRTUAL_HOST.as_bytes())?;
-            directory.replicas.get(group).filter(|replica| replica.is_serving()).cloned().map(Ok)
+            let Some(group) = directory.registry.as_ref()?.group_of(VIRTUAL_HOST.as_bytes()) else {
+                return Some(Err(Error::NotFound(format!("the virtual host '{VIRTUAL_HOST}' has been deleted"))));
+            };
+            directory.replicas.get(&group).filter(|replica| replica.is_serving()).cloned().map(Ok)
         };
         let replica = tokio::select! {
             biased;

@@ -147,6 +147,7 @@ async fn run(mut farewell: Farewell, mut inbox: mpsc::UnboundedReceiver<ToClient
                 break fault.cause;
             }
             Some(ToClient::Ended { ending: Ending::Lost, .. }) => break "its actor crashed".into(),
+            Some(ToClient::Review | ToClient::Describe { .. }) => {}
             None => {
                 farewell.2 = true;
                 break "the application closed it".into();

@@ -109,3 +109,13 @@ impl Value {
         })
     }
 }
+
+pub fn fields_of(table: TableRef) -> Vec<(String, Value)> {
+    Value::read_table(table)
+}
+
+/// No name may come twice.
+pub fn table_of(fields: Vec<(String, Value)>) -> Result<Table, Error> {
+    let (_, bytes) = Value::Table(fields).encode(0)?;
+    TableRef::checked(&bytes).map(Table::from).map_err(|error| Error::Invalid(error.to_string()))
+}

@@ -60,10 +60,10 @@ pub(crate) async fn keep_lane(context: Arc<Context>, peer: NodeId, kind: LaneKin
 async fn dial(context: &Arc<Context>, peer: NodeId) -> Result<Socket> {
     let mut members = context.settings.cluster.iter().flat_map(|cluster| &cluster.members);
     let member = members.find(|member| member.name == context.name_of(peer)).expect("a peer is a member");
-    let mut socket =
-        timeout(CONNECT_TIMEOUT, context.platform.connect(&member.address)).await.map_err(|_| silence())??;
-    timeout(HANDSHAKE_TIMEOUT, handshake::as_dialler(context, &mut socket, peer)).await.map_err(|_| silence())??;
-    Ok(socket)
+    let socket = timeout(CONNECT_TIMEOUT, context.platform.connect(&member.address)).await.map_err(|_| silence())??;
+    timeout(HANDSHAKE_TIMEOUT, handshake::as_dialler(context, socket, peer, &member.address))
+        .await
+        .map_err(|_| silence())?
 }
 
 async fn hear_pongs(reader: &mut (impl AsyncRead + Unpin)) -> Result<Infallible> {

@@ -1,10 +1,10 @@
 //! Proving the cluster's secret without sending it, and checking that two nodes belong together.
 //!
 //! Each side sends a nonce. Then the dialler, and after it the acceptor, sends a hello with an HMAC over its role, both
-//! nonces and that hello. Frames after the handshake are neither encrypted nor signed.
+//! nonces and that hello. Only TLS, if the nodes use it, protects the frames after it.
 
-use crate::Socket;
 use crate::context::Context;
+use crate::{Socket, Visitors};
 use hmac::{Hmac, KeyInit, Mac};
 use lockstep_protocol::NodeId;
 use lockstep_protocol::archive::{Decode, Encode, put_long};
@@ -20,7 +20,16 @@ const ACCEPTOR: u8 = 2;
 
 type Nonces = [[u8; 32]; 2];
 
-pub(super) async fn as_dialler(context: &Arc<Context>, socket: &mut Socket, peer: NodeId) -> Result<()> {
+pub(super) async fn as_dialler(
+    context: &Arc<Context>,
+    mut opened: Socket,
+    peer: NodeId,
+    address: &str,
+) -> Result<Socket> {
+    if let Some(tls) = context.settings.peer_tls() {
+        opened = tls.connect(address, opened).await.map_err(tls_refusal)?;
+    }
+    let socket = &mut opened;
     let nonces = trade_nonces(context, socket).await?;
     send_hello(context, socket, DIALLER, nonces, context.name_of(peer)).await?;
     let hello = read_hello(context, socket, ACCEPTOR, nonces).await.map_err(|error| match error.kind() {
@@ -30,15 +39,28 @@ pub(super) async fn as_dialler(context: &Arc<Context>, socket: &mut Socket, peer
     if hello.from != context.name_of(peer) {
         return Err(refusal(format!("node {:?} answers at that address; check --peers", hello.from)));
     }
-    admit(context, hello).await.map(drop)
+    admit(context, hello).await.map(|_| opened)
 }
 
-pub(super) async fn as_acceptor(context: &Arc<Context>, socket: &mut Socket) -> Result<NodeId> {
+pub(super) async fn as_acceptor(context: &Arc<Context>, mut opened: Socket) -> Result<(NodeId, Socket)> {
+    if let Some(tls) = context.settings.peer_tls() {
+        opened = tls.accept(Visitors::Peers, opened).await.map_err(tls_refusal)?;
+    }
+    let socket = &mut opened;
     let [own, other] = trade_nonces(context, socket).await?;
     let hello = read_hello(context, socket, DIALLER, [other, own]).await?;
     // Answered even if it is to be refused, so that both sides can say why.
     send_hello(context, socket, ACCEPTOR, [other, own], &hello.from).await?;
-    admit(context, hello).await
+    Ok((admit(context, hello).await?, opened))
+}
+
+fn tls_refusal(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::InvalidData => {
+            refusal(format!("TLS failed: {error}; every member needs --peer-tls, and a certificate for its address"))
+        }
+        _ => error,
+    }
 }
 
 fn refusal(cause: impl Into<String>) -> Error {
@@ -48,9 +70,12 @@ fn refusal(cause: impl Into<String>) -> Error {
 async fn trade_nonces(context: &Context, socket: &mut Socket) -> Result<Nonces> {
     let (own, mut other, mut preamble) = (context.platform.random(), [0; 32], [0; 8]);
     socket.writer.write_all(&[&PEER_PREAMBLE[..], &own].concat()).await?;
+    socket.writer.flush().await?;
     socket.reader.read_exact(&mut preamble).await?;
     if preamble != *PEER_PREAMBLE {
-        return Err(refusal("it does not speak this version of Lockstep's peer protocol"));
+        return Err(refusal(
+            "it does not speak this version of Lockstep's peer protocol, or only one of us has --peer-tls",
+        ));
     }
     socket.reader.read_exact(&mut other).await?;
     Ok([own, other])
@@ -75,7 +100,8 @@ async fn send_hello(context: &Arc<Context>, socket: &mut Socket, role: u8, nonce
     let (hello, mut out) = (hello.encode(), Vec::new());
     put_long(&mut out, &hello);
     out.extend(proof(context, role, nonces, &hello).finalize().into_bytes());
-    socket.writer.write_all(&out).await
+    socket.writer.write_all(&out).await?;
+    socket.writer.flush().await
 }
 
 async fn read_hello(context: &Context, socket: &mut Socket, role: u8, nonces: Nonces) -> Result<Hello> {

@@ -6,9 +6,11 @@
 mod dial;
 mod handshake;
 mod receive;
+mod survey;
 
 pub(crate) use dial::keep_lane;
 pub(crate) use receive::receive;
+pub(crate) use survey::survey;
 
 use lockstep_protocol::NodeId;
 use lockstep_protocol::peer::{Alarms, Frame, Head, RaftKind};
@@ -22,6 +24,8 @@ const PING_INTERVAL: Duration = Duration::from_millis(500);
 /// After this a connection is given up. TCP's own retries would keep a healed partition waiting for much longer.
 const SILENCE_MAX: Duration = Duration::from_secs(3);
 
+const CONTROL_ANSWER_BYTES_MAX: usize = 256 << 10;
+
 const LANE_BYTES_MAX: usize = 128 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +38,7 @@ pub(crate) struct Peers {
     lanes: BTreeMap<(NodeId, LaneKind), Lane>,
     /// What was last logged about refused connections, since a refused node keeps trying.
     refusals: Mutex<VecDeque<String>>,
+    asked: survey::Asked,
 }
 
 #[derive(Default)]
@@ -55,7 +60,11 @@ impl Peers {
     pub fn new(own: NodeId, members: usize) -> Self {
         let peers = (1..=members as u64).map(NodeId).filter(|id| *id != own);
         let keys = peers.flat_map(|id| [(id, LaneKind::Control), (id, LaneKind::Bulk)]);
-        Self { lanes: keys.map(|key| (key, Lane::default())).collect(), refusals: Mutex::default() }
+        Self {
+            lanes: keys.map(|key| (key, Lane::default())).collect(),
+            refusals: Mutex::default(),
+            asked: Default::default(),
+        }
     }
 
     pub fn lanes(&self) -> impl Iterator<Item = (NodeId, LaneKind)> {
@@ -67,7 +76,8 @@ impl Peers {
         let frame = frame.into();
         let kind = match &frame.head {
             Head::Raft(_, message) if message.kind != RaftKind::Append => LaneKind::Control,
-            Head::Ping(_) => LaneKind::Control,
+            Head::Ping(_) | Head::Usage(_) | Head::Ask { .. } => LaneKind::Control,
+            Head::Told { .. } if frame.weight() < CONTROL_ANSWER_BYTES_MAX => LaneKind::Control,
             _ => LaneKind::Bulk,
         };
         self.lanes.get(&(to, kind)).is_some_and(|lane| lane.push(frame))

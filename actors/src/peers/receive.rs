@@ -1,6 +1,6 @@
 //! The receiving end of a lane.
 
-use super::{LaneKind, PING_INTERVAL, SILENCE_MAX, handshake, silence};
+use super::{LaneKind, PING_INTERVAL, SILENCE_MAX, handshake, silence, survey};
 use crate::Socket;
 use crate::context::Context;
 use crate::replication::PeerEvent;
@@ -19,14 +19,16 @@ impl Drop for Hangup<'_> {
     fn drop(&mut self) {
         // An absent node's disk is no reason to block anybody. If it is there, its next ping says so again.
         crate::alarms::note(self.0, self.1, Alarms::default());
+        self.0.census.hear(self.1, Vec::new());
     }
 }
 
-pub(crate) async fn receive(context: Arc<Context>, mut socket: Socket) {
-    let peer = match timeout(2 * SILENCE_MAX, handshake::as_acceptor(&context, &mut socket)).await {
-        Ok(Ok(peer)) => peer,
+pub(crate) async fn receive(context: Arc<Context>, socket: Socket) {
+    let remote = socket.remote;
+    let (peer, mut socket) = match timeout(2 * SILENCE_MAX, handshake::as_acceptor(&context, socket)).await {
+        Ok(Ok(admitted)) => admitted,
         Ok(Err(error)) if error.kind() == ErrorKind::PermissionDenied => {
-            let refusal = format!("refused a peer at {}: {error}", socket.remote.ip());
+            let refusal = format!("refused a peer at {}: {error}", remote.ip());
             let mut refusals = context.peers.refusals.lock();
             if !refusals.contains(&refusal) {
                 tracing::warn!("{refusal}");
@@ -56,11 +58,12 @@ pub(crate) async fn receive(context: Arc<Context>, mut socket: Socket) {
 async fn send_pongs(writer: &mut (impl AsyncWrite + Unpin)) -> Result<Infallible> {
     loop {
         writer.write_u8(0).await?;
+        writer.flush().await?;
         sleep(PING_INTERVAL).await;
     }
 }
 
-async fn read_frames(context: &Context, peer: NodeId, reader: impl AsyncRead + Unpin) -> Result<Infallible> {
+async fn read_frames(context: &Arc<Context>, peer: NodeId, reader: impl AsyncRead + Unpin) -> Result<Infallible> {
     let mut reader = BufReader::with_capacity(16 << 10, reader);
     loop {
         let length = timeout(SILENCE_MAX, reader.read_u32()).await.map_err(|_| silence())?? as usize;
@@ -77,6 +80,9 @@ async fn read_frames(context: &Context, peer: NodeId, reader: impl AsyncRead + U
             Frame::parse(&bytes.into_inner().into()).map_err(|error| Error::new(ErrorKind::InvalidData, error))?;
         match frame.head {
             Head::Ping(alarms) => crate::alarms::hear(context, peer, alarms),
+            Head::Usage(usage) => context.census.hear(peer, usage),
+            Head::Ask { id, question } => survey::on_question(context.clone(), peer, id, question),
+            Head::Told { id } => survey::on_answer(context, id, frame.blobs),
             Head::Raft(group, _)
             | Head::Propose { group, .. }
             | Head::Reply { group, .. }

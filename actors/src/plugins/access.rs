@@ -41,9 +41,9 @@ pub enum Permission {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Need {
-    permission: Permission,
-    resource: Resource,
-    routing_key: Option<String>,
+    pub permission: Permission,
+    pub resource: Resource,
+    pub routing_key: Option<String>,
 }
 
 impl Access {
@@ -78,7 +78,8 @@ impl Access {
 
     /// The key of a publish or a binding. Each key in a `CC` or `BCC` header is an access of its own.
     ///
-    /// A write to an exchange that has none may be with any key: it is for dead letters, or for an alternate exchange.
+    /// A write to an exchange that has none may be with any key: it is for dead letters, an alternate exchange, or a
+    /// binding from another exchange.
     pub fn routing_key(&self) -> Option<&str> {
         self.need.routing_key.as_deref()
     }
@@ -91,14 +92,7 @@ impl Access {
     /// What the client is told, if it was denied.
     pub(crate) fn denial(&self) -> Option<String> {
         let (reason, Principal { user, virtual_host, .. }) = (self.denial.as_ref()?, &*self.principal);
-        let permission = format!("{:?}", self.need.permission).to_lowercase();
-        let what = match &self.need.resource {
-            Resource::VirtualHost => "access to".into(),
-            Resource::Queue(name) => format!("{permission} access to queue '{name}' in"),
-            Resource::Exchange(name) => format!("{permission} access to exchange '{name}' in"),
-        };
-        let key = self.routing_key().map_or(String::new(), |key| format!(" with key '{key}'"));
-        Some(Name::from(format!("{what} vhost '{virtual_host}'{key} refused for user '{user}': {reason}")).to_string())
+        Some(format!("{}: {}", self.need.refusal(user, virtual_host), Name::from(reason.as_str())))
     }
 }
 
@@ -111,6 +105,21 @@ impl Item for Access {
 impl Need {
     pub const VIRTUAL_HOST: Self =
         Self { permission: Permission::Read, resource: Resource::VirtualHost, routing_key: None };
+
+    pub fn refusal(&self, user: &str, virtual_host: &str) -> String {
+        let permission = format!("{:?}", self.permission).to_lowercase();
+        let what = match &self.resource {
+            Resource::VirtualHost => "access to".into(),
+            Resource::Queue(name) => format!("{permission} access to queue '{name}' in"),
+            Resource::Exchange(name) => format!("{permission} access to exchange '{name}' in"),
+        };
+        let key = self.routing_key.as_ref().map_or(String::new(), |key| format!(" with key '{key}'"));
+        Name::from(format!("{what} vhost '{virtual_host}'{key} refused for user '{user}'")).to_string()
+    }
+
+    pub fn to_consume(queue: &[u8]) -> Self {
+        Self { permission: Permission::Read, resource: Resource::Queue(text(queue)), routing_key: None }
+    }
 
     pub fn of_publish<'a>(message: &Message<'a>) -> impl Iterator<Item = Self> + use<'a> {
         let (exchange, keys) = (message.exchange, message.copy_keys("CC").chain(message.copy_keys("BCC")));
@@ -143,14 +152,15 @@ impl Need {
             }
             DeleteExchange { name, .. } => vec![need(Configure, exchange(name))],
             DeleteQueue { name, .. } => vec![need(Configure, queue(name))],
-            Purge(name) | Consume { queue: name, .. } | Get { queue: name, .. } => vec![need(Read, queue(name))],
+            Purge(name) | Consume { queue: name, .. } | Get { queue: name, .. } => vec![Self::to_consume(name)],
             Bind(binding) | Unbind(binding) => {
+                let keyed = |need| Self { routing_key: Some(text(&binding.key)), ..need };
                 let destination = match &binding.destination {
-                    Destination::Queue(name) => queue(name),
-                    Destination::Exchange(name) => exchange(name),
+                    Destination::Queue(name) => keyed(need(Write, queue(name))),
+                    // Its source need not route by the key.
+                    Destination::Exchange(name) => need(Write, exchange(name)),
                 };
-                let needs = [need(Write, destination), need(Read, exchange(&binding.source))];
-                needs.map(|need| Self { routing_key: Some(text(&binding.key)), ..need }).into()
+                vec![destination, keyed(need(Read, exchange(&binding.source)))]
             }
             CheckExchange(_)
             | CheckQueue(_)

@@ -119,8 +119,7 @@ impl Feed {
 
     pub fn take(&self, context: &Context) -> Option<Vec<Event>> {
         let registry = context.directory.read(|directory| directory.registry.clone());
-        let name_of =
-            |group| registry.as_ref()?.virtual_hosts.iter().find(|(_, it)| **it == group).map(|it| it.0.to_text());
+        let name_of = |group| registry.as_ref()?.name_of(group).map(Name::to_text);
         let mut waiting = self.waiting.lock();
         let events = std::iter::from_fn(|| waiting.pop_front_if(|(group, _)| group.is_none() || registry.is_some()));
         let events = events.map(|(group, kind)| Event { virtual_host: group.and_then(name_of), kind });

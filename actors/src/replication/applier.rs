@@ -116,8 +116,9 @@ impl Applier {
                 assert!(!entries.is_empty(), "entry {first} was collected before it was applied");
             }
             entries.iter().for_each(|entry| self.apply(entry));
-            self.send_effects();
             self.share_registry();
+            self.replica.applied.update(|applied| *applied = self.machine.position().index);
+            self.send_effects();
             self.report();
             if self.machine.position().index >= last {
                 return Ok(());
@@ -185,7 +186,8 @@ impl Applier {
                 self.replica.submit(registry::founding(&self.context));
             }
         } else if self.context.directory.read(|directory| directory.registry.as_deref() != Some(registry)) {
-            self.context.directory.update(|directory| directory.registry = Some(Arc::new(registry.clone())));
+            let old = self.context.directory.update(|directory| directory.registry.replace(Arc::new(registry.clone())));
+            old.iter().for_each(|old| self.context.census.review(old, registry));
             self.context.plugins.on_registry();
         }
     }

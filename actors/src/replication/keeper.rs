@@ -222,6 +222,7 @@ impl Keeper {
         for node in round.tally.dissenters().filter(|node| round.named.insert(*node)) {
             tracing::error!("node {} has diverged in group {group} by entry {index}", self.context.name_of(node));
             self.replica.status.lock().mismatches += 1;
+            self.context.meters.digest_mismatches.add(1);
             self.context
                 .plugins
                 .announce(Some(group), || EventKind::Diverged { node: self.context.name_of(node).into() });
@@ -252,7 +253,8 @@ impl Keeper {
     }
 
     async fn collect(&mut self) -> Result<()> {
-        let is_pinned = self.replica.pinned_until.lock().is_some_and(|until| Instant::now() < until);
+        let is_pinned = self.replica.pinned_until.lock().is_some_and(|until| Instant::now() < until)
+            || self.replica.pins.used() > 0;
         let Some(Saved { checkpoint, state }) = self.agreed.clone().filter(|_| !is_pinned) else { return Ok(()) };
         let is_new = self.replica.store.base() != Some(checkpoint);
         let (keep_after, last) = (self.replica.needed_after.load(Ordering::Relaxed), self.collected.clone());

@@ -12,8 +12,8 @@ use crate::runtime::{Address, Budget, Guard, Watched};
 use crate::supervision::Supervisors;
 use bytes::Bytes;
 use lockstep_protocol::log::{Command, put_command};
-use lockstep_protocol::machine::Machine;
-use lockstep_protocol::peer::{CheckpointInfo, Frame, Head};
+use lockstep_protocol::machine::{MACHINE_VERSION, Machine};
+use lockstep_protocol::peer::{Frame, Head, Status};
 use lockstep_protocol::{ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
 use lockstep_storage::{Bodies, Error, Store};
 use parking_lot::Mutex;
@@ -35,6 +35,10 @@ pub(crate) struct Replica {
     pub(super) owner: Address<ToGroup>,
     pub(super) actors: OnceLock<Actors>,
     pub(super) status: Mutex<Status>,
+    /// It moves before any client hears of the entry.
+    pub(super) applied: Watched<u64>,
+    /// Nothing is collected while a backup has taken from this.
+    pub pins: Budget,
     /// Some follower still needs the entries after this one.
     pub(super) needed_after: AtomicU64,
     /// The last checkpoint that was applied, so that a keeper that lags can skip the others.
@@ -68,23 +72,6 @@ enum Admission {
     Ended(String),
 }
 
-/// How a replica is doing. The counts begin anew with each incarnation.
-#[derive(Clone, Debug, Default)]
-pub struct Status {
-    pub incarnation: Incarnation,
-    /// It has caught up since it started, and takes clients.
-    pub is_serving: bool,
-    pub leader: Option<String>,
-    pub term: u64,
-    pub applied: u64,
-    /// The last checkpoint on which this replica agreed with the others.
-    pub agreed: Option<CheckpointInfo>,
-    /// How many of the digests that were reported differed from the agreed one.
-    pub mismatches: u64,
-    /// This replica's own digest differed, and it is fetching the agreed state.
-    pub is_diverged: bool,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum PeerEvent {
     /// What was sent to the peer before now may have been lost.
@@ -105,13 +92,17 @@ pub(crate) struct Batch {
 
 impl Batch {
     pub fn of(command: impl Into<Command>) -> Self {
-        let mut records = Vec::new();
-        put_command(&mut records, command);
-        Self::of_records(records)
+        Self::of_all([command])
     }
 
     pub fn of_records(records: Vec<u8>) -> Self {
         Self { parts: vec![records], ..Self::default() }
+    }
+
+    pub fn of_all<C: Into<Command>>(commands: impl IntoIterator<Item = C>) -> Self {
+        let mut records = Vec::new();
+        commands.into_iter().for_each(|command| put_command(&mut records, command));
+        Self::of_records(records)
     }
 
     pub fn guarded(mut self, guard: impl Send + 'static) -> Self {
@@ -138,6 +129,8 @@ impl Replica {
             cache: Cache::new(&context.settings),
             publish_budget: Budget::new(context.settings.scaled(PUBLISH_BYTES_MAX)),
             actors: OnceLock::new(),
+            applied: Watched::default(),
+            pins: Budget::new(1),
             needed_after: AtomicU64::new(0),
             latest_checkpoint: AtomicU64::new(0),
             pinned_until: Mutex::new(None),
@@ -182,8 +175,13 @@ impl Replica {
     }
 
     pub fn status(&self) -> Status {
-        let is_serving = self.is_serving();
-        Status { is_serving, ..self.status.lock().clone() }
+        let (is_serving, applied) = (self.is_serving(), self.applied.read(|applied| *applied));
+        Status { is_serving, applied, machine_version: MACHINE_VERSION, ..self.status.lock().clone() }
+    }
+
+    /// Resolves once this index has been applied, which it may never be.
+    pub async fn reach(&self, index: u64) {
+        self.applied.wait(|applied| (*applied >= index).then_some(())).await;
     }
 
     /// Ends this incarnation. The next one reopens the store, which verifies it if it was found damaged.
@@ -205,7 +203,7 @@ impl Replica {
             Head::Fetch { id, request, .. } => actors.source.send(Request { peer, id, fetch: request }),
             Head::Fetched { id, answer, .. } => actors.keeper.send(ToKeeper::Fetched((id, answer, blobs))),
             Head::Reply { channel, .. } => blobs.into_iter().for_each(|stored| self.pass_reply(channel, stored)),
-            Head::Ping(_) => {}
+            Head::Ping(_) | Head::Usage(_) | Head::Ask { .. } | Head::Told { .. } => {}
         }
     }
 

@@ -62,7 +62,9 @@ impl Behaviour for Writer {
             let (number, append) = gathered.lock().take().expect("each message stands for one gathering");
             store.append(&append).map(|()| number)
         };
-        match self.context.platform.blocking(write).await {
+        let began = tokio::time::Instant::now();
+        match self.context.platform.blocking(write).await.inspect(|_| self.context.meters.syncs.record(began.elapsed()))
+        {
             Ok(number) => self.replica.actors().raft.send(ToRaft::Synced(number)),
             Err(error) => {
                 self.has_failed = true;

@@ -13,7 +13,7 @@ pub use actor::{family, kill_tree};
 pub(crate) use budget::{Budget, Permit};
 pub(crate) use listener::spawn_listener;
 pub use os::OsPlatform;
-pub use platform::{Acceptor, BoxFuture, Platform, Socket};
+pub use platform::{Acceptor, BoxFuture, Platform, Socket, Tls, Visitors};
 pub(crate) use watched::Watched;
 
 /// Travels with a batch, and does its work by being dropped when the batch is done with.

@@ -93,7 +93,7 @@ impl Acceptor for TcpListener {
 
 fn socket(stream: TcpStream) -> io::Result<Socket> {
     stream.set_nodelay(true)?;
-    let remote = stream.peer_addr()?;
+    let (remote, local) = (stream.peer_addr()?, stream.local_addr()?);
     let (reader, writer) = stream.into_split();
-    Ok(Socket { reader: Box::new(reader), writer: Box::new(writer), remote })
+    Ok(Socket { reader: Box::new(reader), writer: Box::new(writer), remote, local, tls: None })
 }

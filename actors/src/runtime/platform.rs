@@ -1,5 +1,6 @@
 //! All that a node needs from the world, but for its disk.
 
+use lockstep_protocol::peer::TlsFacts;
 use std::{io, net::SocketAddr, pin::Pin};
 use tokio::io::{AsyncRead, AsyncWrite};
 use uuid::Uuid;
@@ -10,6 +11,24 @@ pub struct Socket {
     pub reader: Box<dyn AsyncRead + Send + Unpin>,
     pub writer: Box<dyn AsyncWrite + Send + Unpin>,
     pub remote: SocketAddr,
+    pub local: SocketAddr,
+    pub tls: Option<TlsFacts>,
+}
+
+/// Who connects to a port, which decides what is asked of their certificates.
+#[derive(Clone, Copy, Debug)]
+pub enum Visitors {
+    Clients,
+    Http,
+    Peers,
+}
+
+pub trait Tls: std::fmt::Debug + Send + Sync {
+    fn accept(&self, visitors: Visitors, socket: Socket) -> BoxFuture<'_, io::Result<Socket>>;
+    /// Of the node's own certificate.
+    fn expiry(&self) -> Option<std::time::SystemTime>;
+    /// To a peer, whose certificate has to name the host of `address`.
+    fn connect<'a>(&'a self, address: &'a str, socket: Socket) -> BoxFuture<'a, io::Result<Socket>>;
 }
 
 pub trait Acceptor: Send + Sync {

@@ -1,15 +1,14 @@
 //! Everything but a publish that can change a machine. New variants go at the end: the order is the format.
 
-use super::{Policy, PolicyKind};
+use super::{Policy, PolicyKind, RegistryCommand};
 use crate::amqp091::Table;
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
-use uuid::Uuid;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub enum Command {
     Group(GroupCommand),
-    Registry(RegistryCommand),
+    Registry(Box<RegistryCommand>),
     Host(HostCommand),
     Channel(ChannelCommand),
 }
@@ -18,7 +17,7 @@ macro_rules! wrap {
     ($($variant:ident($type:ty)),*) => {$(
         impl From<$type> for Command {
             fn from(command: $type) -> Self {
-                Self::$variant(command)
+                Self::$variant(command.into())
             }
         }
     )*};
@@ -47,32 +46,6 @@ pub enum GroupCommand {
     Tick,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
-pub enum RegistryCommand {
-    /// Gives a new cluster its id, first user and first virtual host. Only the first one counts.
-    Found { cluster: Uuid, user: Name, account: Account, virtual_host: Name },
-    /// Does nothing if it exists, or if the cluster has as many as it may.
-    AddVirtualHost(Name),
-}
-
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
-pub struct Account {
-    pub password: PasswordHash,
-    pub loopback_only: bool,
-}
-
-#[derive(Archive, Serialize, Deserialize, Clone, PartialEq)]
-pub enum PasswordHash {
-    /// RabbitMQ's default: the hash of the salt followed by the password.
-    SaltedSha256 { salt: [u8; 4], hash: Vec<u8> },
-}
-
-impl std::fmt::Debug for PasswordHash {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("(hidden)")
-    }
-}
-
 /// What a node asks of a virtual host outside any channel's order.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub enum HostCommand {
@@ -80,8 +53,29 @@ pub enum HostCommand {
     Credit { channel: ChannelId, consumer: ConsumerId, bytes: u32 },
     /// Deletes the connection's exclusive queues.
     CloseConnection(ConnectionId),
-    /// Sets or deletes a policy. One that fails its check is ignored.
-    SetPolicy { kind: PolicyKind, name: Name, policy: Option<Box<Policy>> },
+    /// One that a channel would be refused is ignored.
+    Define(Box<Definition>),
+}
+
+/// What an operator declares. It does no harm twice.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum Definition {
+    /// `None` deletes it.
+    Policy {
+        kind: PolicyKind,
+        name: Name,
+        policy: Option<Policy>,
+    },
+    Exchange {
+        name: Name,
+        definition: ExchangeDefinition,
+        has_plugin: bool,
+    },
+    Queue {
+        name: Name,
+        definition: QueueDefinition,
+    },
+    Binding(Binding),
 }
 
 /// What a channel asks. Those before `Settle` get exactly one answer, or fail the channel.
@@ -103,6 +97,8 @@ pub enum ChannelCommand {
         definition: QueueDefinition,
         /// The channel made the name up, so it may begin with `amq.`.
         generated: bool,
+        /// The virtual host's limit, which the registry holds.
+        queues_max: Option<u64>,
     },
     CheckQueue(Name),
     DeleteQueue {

@@ -8,12 +8,14 @@ mod death;
 mod message;
 mod policy;
 mod record;
+mod registry;
 
 pub use command::*;
 pub use death::{Death, Reason};
 pub use message::{Message, MessageRef, Past};
 pub use policy::*;
 pub use record::*;
+pub use registry::*;
 
 use crate::archive::{Cursor, Malformed};
 use crate::{Incarnation, LogTime, NodeId, Position};

@@ -25,6 +25,8 @@ pub enum AppliesTo {
     Queues,
     ClassicQueues,
     QuorumQueues,
+    /// And so to nothing.
+    Streams,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -58,6 +60,17 @@ impl From<&str> for Pattern {
 }
 
 impl Pattern {
+    /// With `{username}` and `{vhost}` replaced by patterns that match just those names.
+    pub fn filled(template: &str, user: &str, virtual_host: &str) -> Self {
+        let parts =
+            template.split("{username}").map(|part| part.replace("{vhost}", &fancy_regex::escape(virtual_host)));
+        parts.collect::<Vec<_>>().join(&fancy_regex::escape(user)).as_str().into()
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     pub fn check(&self) -> Result<(), String> {
         self.compiled().as_ref().map(drop).map_err(Clone::clone)
     }

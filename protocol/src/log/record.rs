@@ -13,6 +13,7 @@ const COMMAND: u8 = 3;
 const TRANSACTION: u8 = 4;
 const DEAD_LETTER: u8 = 5;
 const ROUTED_PUBLISH: u8 = 6;
+const ENQUEUE: u8 = 7;
 
 const HEADER_LEN: usize = 5;
 
@@ -63,6 +64,33 @@ pub struct DeadLetter<'a> {
     pub letter: Publish<'a>,
 }
 
+/// A message that is put straight into queues, past their limits.
+#[derive(Clone, Copy, Debug)]
+pub struct Enqueue<'a> {
+    pub placements: Placements<'a>,
+    pub publish: Publish<'a>,
+}
+
+/// What one queue knows of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement<'a> {
+    pub queue: &'a [u8],
+    pub returns: u32,
+    /// In milliseconds. `u64::MAX` is for ever.
+    pub time_left: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Placements<'a>(Cursor<'a>);
+
+impl<'a> Iterator for Placements<'a> {
+    type Item = Placement<'a>;
+
+    fn next(&mut self) -> Option<Placement<'a>> {
+        Some(Placement { queue: self.0.short().ok()?, returns: self.0.u32().ok()?, time_left: self.0.u64().ok()? })
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Record<'a> {
     Sender(Sender),
@@ -71,6 +99,7 @@ pub enum Record<'a> {
     /// Publishes and settlements that take effect together or not at all.
     Transaction(Records<'a>),
     DeadLetter(DeadLetter<'a>),
+    Enqueue(Enqueue<'a>),
 }
 
 #[derive(Clone, Debug)]
@@ -93,6 +122,13 @@ impl<'a> Records<'a> {
         self.offset
     }
 
+    /// The message with which the record that has just been read ends.
+    #[inline]
+    fn ending_in(&self, stored: &'a [u8]) -> Result<Publish<'a>, Malformed> {
+        let offset = (self.offset - stored.len()) as u32;
+        Ok(Publish { mandatory: false, message: Message::parse(stored)?, stored, offset, chosen: None })
+    }
+
     #[inline]
     fn read(&mut self) -> Result<Record<'a>, Malformed> {
         let (kind, payload) = (self.input.u8()?, self.input.long()?);
@@ -103,8 +139,7 @@ impl<'a> Records<'a> {
             PUBLISH | ROUTED_PUBLISH => {
                 let mandatory = fields.u8()? != 0;
                 let chosen = if kind == PUBLISH { None } else { Some(QueueNames(Cursor(fields.long()?))) };
-                let (stored, offset) = (fields.0, (self.offset - fields.0.len()) as u32);
-                Record::Publish(Publish { mandatory, message: Message::parse(stored)?, stored, offset, chosen })
+                Record::Publish(Publish { mandatory, chosen, ..self.ending_in(fields.0)? })
             }
             SENDER => Record::Sender(Sender {
                 channel: ChannelId(fields.u64()?),
@@ -114,11 +149,10 @@ impl<'a> Records<'a> {
             }),
             COMMAND => Record::Command(Command::decode(payload)?),
             TRANSACTION => Record::Transaction(Self::at(payload, start)),
-            DEAD_LETTER => {
-                let (ticket, stored, offset) = (fields.u64()?, fields.0, start as u32 + 8);
-                let letter =
-                    Publish { mandatory: false, message: Message::parse(stored)?, stored, offset, chosen: None };
-                Record::DeadLetter(DeadLetter { ticket, letter })
+            DEAD_LETTER => Record::DeadLetter(DeadLetter { ticket: fields.u64()?, letter: self.ending_in(fields.0)? }),
+            ENQUEUE => {
+                let placements = Placements(Cursor(fields.long()?));
+                Record::Enqueue(Enqueue { placements, publish: self.ending_in(fields.0)? })
             }
             _ => return Err(Malformed("record: unknown kind")),
         })
@@ -176,6 +210,20 @@ pub fn put_routed_publish(out: &mut Vec<u8>, mandatory: bool, queues: &[Name], s
     put_long_with(out, |out| {
         out.push(mandatory.into());
         put_long_with(out, |out| queues.iter().for_each(|queue| put_short(out, queue)));
+        out.extend_from_slice(stored);
+    });
+}
+
+pub fn put_enqueue<'a>(out: &mut Vec<u8>, placements: impl Iterator<Item = Placement<'a>>, stored: &[u8]) {
+    out.push(ENQUEUE);
+    put_long_with(out, |out| {
+        put_long_with(out, |out| {
+            for Placement { queue, returns, time_left } in placements {
+                put_short(out, queue);
+                out.extend_from_slice(&returns.to_be_bytes());
+                out.extend_from_slice(&time_left.to_be_bytes());
+            }
+        });
         out.extend_from_slice(stored);
     });
 }

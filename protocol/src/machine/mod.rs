@@ -11,8 +11,8 @@ mod registry;
 mod salvage;
 
 pub use effects::*;
-pub use host::{BUILT_IN_EXCHANGE_TYPES, PluginExchange, QueueInfo, Router, SALVAGE_QUEUE, VirtualHost};
-pub use registry::Registry;
+pub use host::{BUILT_IN_EXCHANGE_TYPES, Counters, PluginExchange, QueueInfo, Router, SALVAGE_QUEUE, VirtualHost};
+pub use registry::{HostEntry, Registry, User};
 
 use crate::log::{Command, Entry, GroupCommand, MessageRef, Origin, Record, Records};
 use crate::{GroupId, Incarnation, LogTime, NodeId, Position};
@@ -78,7 +78,7 @@ impl Machine {
     pub fn new(group: GroupId) -> Self {
         let state = match group {
             GroupId::REGISTRY => State::Registry(Registry::default()),
-            _ => State::Host(VirtualHost::new().into()),
+            _ => State::Host(VirtualHost::fresh().into()),
         };
         Self { version: MACHINE_VERSION, position: Position::default(), time: LogTime(0), proposers: [].into(), state }
     }

@@ -1,71 +1,231 @@
-//! The cluster's own group: its id, users and virtual hosts.
+//! The cluster's own group: its id, users, virtual hosts, limits and parameters.
 
 use crate::limits::VIRTUAL_HOSTS_MAX;
-use crate::log::{Account, Command, Record, Records, RegistryCommand};
+use crate::log::{
+    Account, Command, Grant, Holder, HostSettings, Limit, ParameterKey, Record, Records, RegistryCommand, TopicGrant,
+};
 use crate::{GroupId, Name};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use uuid::Uuid;
+
+const FIRST_VIRTUAL_HOST: GroupId = GroupId(1);
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Registry {
     /// Absent until the cluster has been founded.
     pub cluster: Option<Uuid>,
-    pub users: BTreeMap<Name, Account>,
-    pub virtual_hosts: BTreeMap<Name, GroupId>,
+    pub cluster_name: Option<String>,
+    /// Shared between copies, and with them their compiled patterns.
+    pub users: BTreeMap<Name, Arc<User>>,
+    pub virtual_hosts: BTreeMap<Name, HostEntry>,
+    pub limits: BTreeMap<Limit, u64>,
+    /// The values are JSON.
+    pub parameters: BTreeMap<ParameterKey, String>,
     last_group: GroupId,
 }
 
-const FIRST_VIRTUAL_HOST: GroupId = GroupId(1);
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct User {
+    pub account: Account,
+    /// By virtual host.
+    pub grants: BTreeMap<Name, Grant>,
+    /// By virtual host and exchange.
+    pub topic_grants: BTreeMap<(Name, Name), Arc<TopicGrant>>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct HostEntry {
+    pub group: GroupId,
+    pub settings: HostSettings,
+}
+
+impl Account {
+    pub fn has_tag(&self, tag: &str) -> bool {
+        self.tags.iter().any(|own| own == tag)
+    }
+}
+
+impl Grant {
+    pub fn everything() -> Self {
+        Self { configure: ".*".into(), write: ".*".into(), read: ".*".into() }
+    }
+}
 
 impl Registry {
+    pub fn group_of(&self, virtual_host: &[u8]) -> Option<GroupId> {
+        self.virtual_hosts.get(virtual_host).map(|host| host.group)
+    }
+
+    pub fn name_of(&self, group: GroupId) -> Option<&Name> {
+        self.virtual_hosts.iter().find(|(_, host)| host.group == group).map(|(name, _)| name)
+    }
+
+    /// Those of the virtual hosts.
+    pub fn groups(&self) -> impl Iterator<Item = GroupId> {
+        self.virtual_hosts.values().map(|host| host.group)
+    }
+
+    /// Every group up to this one has been a virtual host, so one that is no longer named has been deleted.
+    pub fn last_group(&self) -> GroupId {
+        self.last_group
+    }
+
     /// After a hole in the log, the next group's number is not known, so no virtual host is added.
     pub(super) fn apply(&mut self, records: Records, follows_hole: bool) {
         for record in records {
             let Ok(Record::Command(Command::Registry(command))) = record else { continue };
-            match command {
-                RegistryCommand::Found { cluster, user, account, virtual_host } if self.cluster.is_none() => {
-                    self.cluster = Some(cluster);
-                    self.users.insert(user, account);
-                    self.virtual_hosts.insert(virtual_host, FIRST_VIRTUAL_HOST);
+            match *command {
+                RegistryCommand::VirtualHost { name, .. }
+                    if follows_hole && !self.virtual_hosts.contains_key(&name) => {}
+                command => self.change(command),
+            }
+        }
+    }
+
+    pub fn change(&mut self, command: RegistryCommand) {
+        match command {
+            RegistryCommand::Found { cluster, user, password } if self.cluster.is_none() => {
+                (self.cluster, self.last_group) = (Some(cluster), self.last_group.max(FIRST_VIRTUAL_HOST));
+                let host = HostEntry { group: FIRST_VIRTUAL_HOST, settings: HostSettings::default() };
+                self.virtual_hosts.insert("/".into(), host);
+                let account = Account { password: Some(password), tags: vec!["administrator".into()] };
+                let grants = self.virtual_hosts.keys().map(|name| (name.clone(), Grant::everything())).collect();
+                self.users.insert(user, Arc::new(User { account, grants, ..User::default() }));
+            }
+            RegistryCommand::Found { .. } => {}
+            RegistryCommand::ClusterName(name) => self.cluster_name = name,
+            RegistryCommand::VirtualHost { name, settings: Some(settings) } => self.put_virtual_host(name, settings),
+            RegistryCommand::VirtualHost { name, settings: None } => self.delete_virtual_host(name),
+            RegistryCommand::User { name, account: Some(account) } => {
+                Arc::make_mut(self.users.entry(name).or_default()).account = account;
+            }
+            RegistryCommand::User { name, account: None } => {
+                self.users.remove(&name);
+                self.forget_limits(&Holder::User(name));
+            }
+            RegistryCommand::Grant { user, virtual_host, grant } => {
+                if let Some(user) = self.user_in(&user, &virtual_host) {
+                    set(&mut user.grants, virtual_host, grant);
                 }
-                RegistryCommand::AddVirtualHost(name) if !follows_hole => self.add_virtual_host(name),
-                RegistryCommand::Found { .. } | RegistryCommand::AddVirtualHost(_) => {}
             }
+            RegistryCommand::TopicGrant { user, virtual_host, exchange, grant } => {
+                if let Some(user) = self.user_in(&user, &virtual_host) {
+                    set(&mut user.topic_grants, (virtual_host, exchange), grant.map(Arc::new));
+                }
+            }
+            RegistryCommand::Limit { limit, value } if self.has(&limit.holder) => set(&mut self.limits, limit, value),
+            RegistryCommand::Limit { .. } => {}
+            RegistryCommand::Parameter { key: ParameterKey::OfHost { virtual_host, .. }, .. }
+                if !self.virtual_hosts.contains_key(&virtual_host) => {}
+            RegistryCommand::Parameter { key, json } => set(&mut self.parameters, key, json),
         }
     }
 
-    /// Names a group whose name has been lost. The first gets its own back when the cluster is founded again.
+    pub fn has(&self, holder: &Holder) -> bool {
+        match holder {
+            Holder::User(name) => self.users.contains_key(name),
+            Holder::VirtualHost(name) => self.virtual_hosts.contains_key(name),
+        }
+    }
+
+    /// Names a group whose name has been lost, and lets the administrators into it.
     pub fn adopt(&mut self, group: GroupId) {
-        if group > FIRST_VIRTUAL_HOST && !self.virtual_hosts.values().any(|named| *named == group) {
-            let mut name = format!("lockstep.salvaged-{group}");
-            while self.virtual_hosts.contains_key(name.as_bytes()) {
-                name.push('_');
-            }
-            self.virtual_hosts.insert(name.into(), group);
-            self.last_group = self.last_group.max(group);
+        // The first gets its own name back when the cluster is founded again.
+        let will_be_founded = group == FIRST_VIRTUAL_HOST && self.cluster.is_none();
+        if group == GroupId::REGISTRY || will_be_founded || self.name_of(group).is_some() {
+            return;
+        }
+        let mut name = format!("lockstep.salvaged-{group}");
+        while self.virtual_hosts.contains_key(name.as_bytes()) {
+            name.push('_');
+        }
+        for user in self.users.values_mut().filter(|user| user.account.has_tag("administrator")) {
+            Arc::make_mut(user).grants.insert(name.as_str().into(), Grant::everything());
+        }
+        self.virtual_hosts.insert(name.into(), HostEntry { group, settings: HostSettings::default() });
+        self.last_group = self.last_group.max(group);
+    }
+
+    fn put_virtual_host(&mut self, name: Name, settings: HostSettings) {
+        if let Some(host) = self.virtual_hosts.get_mut(&name) {
+            host.settings = settings;
+        } else if self.virtual_hosts.len() < VIRTUAL_HOSTS_MAX {
+            self.last_group.0 = self.last_group.max(FIRST_VIRTUAL_HOST).0 + 1;
+            self.virtual_hosts.insert(name, HostEntry { group: self.last_group, settings });
         }
     }
 
-    fn add_virtual_host(&mut self, name: Name) {
-        if self.virtual_hosts.len() < VIRTUAL_HOSTS_MAX && !self.virtual_hosts.contains_key(&name) {
-            self.last_group.0 = self.last_group.max(FIRST_VIRTUAL_HOST).0 + 1;
-            self.virtual_hosts.insert(name, self.last_group);
+    fn delete_virtual_host(&mut self, name: Name) {
+        self.virtual_hosts.remove(&name);
+        for user in self.users.values_mut() {
+            if user.grants.contains_key(&name) || user.topic_grants.keys().any(|(host, _)| *host == name) {
+                let user = Arc::make_mut(user);
+                user.grants.remove(&name);
+                user.topic_grants.retain(|(host, _), _| *host != name);
+            }
         }
+        self.parameters
+            .retain(|key, _| !matches!(key, ParameterKey::OfHost { virtual_host, .. } if *virtual_host == name));
+        self.forget_limits(&Holder::VirtualHost(name));
     }
+
+    fn forget_limits(&mut self, holder: &Holder) {
+        self.limits.retain(|limit, _| limit.holder != *holder);
+    }
+
+    fn user_in(&mut self, user: &Name, virtual_host: &Name) -> Option<&mut User> {
+        self.users.get_mut(user).filter(|_| self.virtual_hosts.contains_key(virtual_host)).map(Arc::make_mut)
+    }
+}
+
+fn set<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
+    match value {
+        Some(value) => map.insert(key, value),
+        None => map.remove(&key),
+    };
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::log::Counted;
+
+    fn host(name: &str, exists: bool) -> RegistryCommand {
+        RegistryCommand::VirtualHost { name: name.into(), settings: exists.then(HostSettings::default) }
+    }
 
     #[test]
     fn a_virtual_host_keeps_its_group_and_their_number_is_bounded() {
         let mut registry = Registry::default();
         for number in [0].into_iter().chain(0..=VIRTUAL_HOSTS_MAX) {
-            registry.add_virtual_host(number.to_string().into());
+            registry.change(host(&number.to_string(), true));
         }
         assert_eq!(registry.virtual_hosts.len(), VIRTUAL_HOSTS_MAX);
-        assert_eq!([b"0", b"1"].map(|name| registry.virtual_hosts[&name[..]]), [GroupId(2), GroupId(3)]);
+        assert_eq!([b"0", b"1"].map(|name| registry.group_of(name)), [Some(GroupId(2)), Some(GroupId(3))]);
+    }
+
+    #[test]
+    fn a_virtual_host_that_is_added_again_inherits_nothing() {
+        let (mut registry, user, shop) = (Registry::default(), Name::from("ann"), Name::from("shop"));
+        let key = ParameterKey::OfHost { virtual_host: shop.clone(), component: "c".into(), name: "n".into() };
+        let limit = Limit { holder: Holder::VirtualHost(shop.clone()), counted: Counted::Queues };
+        let attached = [
+            RegistryCommand::Grant { user: user.clone(), virtual_host: shop, grant: Some(Grant::everything()) },
+            RegistryCommand::Limit { limit, value: Some(1) },
+            RegistryCommand::Parameter { key, json: Some("1".into()) },
+        ];
+        let count = |it: &Registry| it.users[&user].grants.len() + it.limits.len() + it.parameters.len();
+        registry.change(RegistryCommand::User { name: user.clone(), account: Some(Account::default()) });
+        [host("shop", true)].into_iter().chain(attached.clone()).for_each(|it| registry.change(it));
+        assert_eq!(count(&registry), 3);
+
+        [host("shop", false)]
+            .into_iter()
+            .chain(attached)
+            .chain([host("shop", true)])
+            .for_each(|it| registry.change(it));
+        assert_eq!((count(&registry), registry.group_of(b"shop")), (0, Some(GroupId(3))));
     }
 }

@@ -1,6 +1,8 @@
 //! The frames of an established link.
 
+use super::Question;
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long};
+use crate::log::Limit;
 use crate::{ChannelId, Digest, GroupId, Incarnation, LogTime, Position, limits::ENTRY_BYTES_MAX, log::MessageRef};
 use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
@@ -39,6 +41,16 @@ pub enum Head {
         group: GroupId,
         channel: ChannelId,
     },
+    Ask {
+        id: u64,
+        question: Question,
+    },
+    /// The answer is the one blob.
+    Told {
+        id: u64,
+    },
+    /// How many the sender's clients have of all that is limited.
+    Usage(Vec<(Limit, u64)>),
 }
 
 /// The resources that a node is short of.

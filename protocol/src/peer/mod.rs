@@ -5,6 +5,8 @@
 
 mod frame;
 mod hello;
+mod survey;
 
 pub use frame::*;
 pub use hello::*;
+pub use survey::*;

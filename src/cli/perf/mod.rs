@@ -27,9 +27,17 @@ const LINE_INTERVAL: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, clap::Args)]
+#[command(disable_help_flag = true)]
 pub(super) struct PerfOptions {
     /// The broker. Clients take several in turn
-    #[arg(long, visible_alias = "uris", env = "LOCKSTEP_AMQP_URI", hide_env_values = true, value_delimiter = ',')]
+    #[arg(
+        short = 'h',
+        long,
+        visible_alias = "uris",
+        env = "LOCKSTEP_AMQP_URI",
+        hide_env_values = true,
+        value_delimiter = ','
+    )]
     #[arg(value_name = "URI,...", default_value = "amqp://127.0.0.1:5672")]
     uri: Vec<String>,
     /// How many connections publish
@@ -50,7 +58,7 @@ pub(super) struct PerfOptions {
     /// Publish persistent messages
     #[arg(short, long, value_parser = ["persistent"])]
     flag: Option<String>,
-    /// The size of each body
+    /// The size of each body, at least 12
     #[arg(short, long, value_name = "BYTES", default_value = "12")]
     #[arg(value_parser = value_parser!(u32).range(STAMP_BYTES as i64..=MESSAGE_BYTES_MAX as i64))]
     size: u32,
@@ -75,10 +83,16 @@ pub(super) struct PerfOptions {
     /// Print only the totals, as JSON
     #[arg(long)]
     json: bool,
+    /// Print help
+    #[arg(long, action = clap::ArgAction::Help)]
+    help: Option<bool>,
 }
 
 pub(super) fn run(options: PerfOptions) -> Result<(), Complaint> {
     let uris = options.uri.iter().map(|uri| Uri::parse(uri)).collect::<Result<Vec<_>, _>>()?;
+    if options.producers == 0 && options.pmessages.is_some() {
+        return Err("--pmessages counts what is published, and there are no producers".into());
+    }
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(async {
         let tag = RandomState::new().hash_one(0) as u32;
@@ -142,8 +156,10 @@ async fn measure(
     let mut consumers = consumers.into_iter().map(|client| traffic::consume(client, run.clone())).collect();
     let (total, times, is_stuck) = watch(&run, &mut producers, &mut consumers, signals).await?;
     producers.shutdown().await;
-    let summary =
-        if run.options.json { total.json(times).to_string() } else { format!("in all: {}", total.line(times)) };
+    let summary = match run.options.json {
+        true => total.json(times).to_string(),
+        false => format!("in all: {}; {}", total.line(times), total.extent(times)),
+    };
     writeln!(std::io::stdout(), "{summary}")?;
     if is_stuck {
         let Tally { sent, confirmed, received, .. } = total;

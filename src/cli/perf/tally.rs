@@ -68,6 +68,11 @@ impl Tally {
         rates.chain(latencies).collect::<Vec<_>>().join(", ")
     }
 
+    /// What the rates were worked out from.
+    pub fn extent(&self, Times { producing, consuming }: Times) -> String {
+        format!("{} sent in {producing:.2?}, {} received in {consuming:.2?}", self.sent, self.received)
+    }
+
     pub fn json(&self, Times { producing, consuming }: Times) -> Value {
         let mut summary =
             json!({ "seconds": producing.max(consuming).as_secs_f64(), "sending_seconds": producing.as_secs_f64() });

@@ -3,7 +3,7 @@
 mod carve;
 mod remains;
 
-use crate::data_dir::{GROUP_PREFIX, IDENTITY, LOCK, UNFINISHED};
+use crate::data_dir::{GROUP_PREFIX, IDENTITY, LOCK, UNFINISHED, group_of};
 use crate::error::At;
 use crate::{Bodies, DataDir, Disk, Error, Identity, Result, SEGMENT_BYTES_DEFAULT, small_file};
 use lockstep_protocol::log::MessageRef;
@@ -34,8 +34,7 @@ pub struct Salvaged {
 pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, fresh: Identity) -> Result<(Identity, Vec<Salvaged>)> {
     let names = disk.list(from).at(from)?;
     let refuse = |cause| Error::NotRepairable { path: from.into(), cause };
-    let group_of = |name: &String| name.strip_prefix(GROUP_PREFIX)?.parse().ok().map(GroupId);
-    let mut groups: BTreeSet<_> = names.iter().filter_map(group_of).collect();
+    let mut groups: BTreeSet<_> = names.iter().filter_map(|name| group_of(name)).collect();
     if groups.is_empty() && !names.iter().any(|name| name == IDENTITY) {
         return Err(refuse("it is not a data directory; check --data-dir"));
     }

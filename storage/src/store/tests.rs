@@ -91,7 +91,10 @@ fn one_live_message_keeps_only_itself() {
             Sender { channel: ChannelId(1), connection: ConnectionId(1), confirms: false, outlives_errors: false },
         );
         let definition = QueueDefinition::default();
-        put_command(&mut data, ChannelCommand::DeclareQueue { name: "q".into(), definition, generated: false });
+        put_command(
+            &mut data,
+            ChannelCommand::DeclareQueue { name: "q".into(), definition, generated: false, queues_max: None },
+        );
         let (routing_key, body) =
             if number == 3 { (&b"q"[..], &b"kept"[..]) } else { (&b"nowhere"[..], &[7; 30_000][..]) };
         put_publish(

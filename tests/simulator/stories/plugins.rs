@@ -135,6 +135,7 @@ fn a_plugin_hears_of_leaders_alarms_and_stale_acks_and_of_no_change_twice() {
     let mut holder = world.client(old);
     world.ask(&mut holder, consume("q", false));
     let tag = world.delivery(&mut holder).tag;
+    world.run_until("the other to know of it", |world| world.queue(other, "q").is_some_and(|queue| queue.unacked == 1));
     world.isolate(old);
     world.wait_for_ready(other, "q", 1);
     let new = format!("n{}", world.leader().unwrap());

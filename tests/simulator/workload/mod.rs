@@ -3,6 +3,7 @@
 //! To put a feature under test, add a queue that uses it to [`topology::QUEUES`], or a [`Role`] that sends its commands to
 //! [`EVERY_ROLE`]. The checks in [`history`] then apply to it.
 
+mod administration;
 mod caller;
 mod consumer;
 mod history;
@@ -84,6 +85,11 @@ impl Workload {
                 (world.random.usize(..world.hosts.len()), topology::any_policy(&mut world.random));
             world.try_policy(host, kind, "limits", policy);
         }
+        if !self.is_winding_down && world.random.u8(..) == 0 {
+            let (host, change) =
+                (world.random.usize(..world.hosts.len()), administration::any_change(&mut world.random));
+            world.register(host, &[change]);
+        }
         for seat in &mut self.seats {
             if seat.client.is_none() && !self.is_winding_down && world.random.u8(..4) == 0 {
                 let host = world.random.usize(..world.hosts.len());
@@ -155,6 +161,7 @@ impl Workload {
         self.seats.clear();
         world.step_millis = 10..=30;
         wait_for_stragglers(world);
+        administration::tidy_up(world);
         self.drain(world);
         log::note(format_args!("the clients saw {}", self.history.summary()));
 

@@ -262,6 +262,14 @@ impl Disk for Mount {
         Ok(())
     }
 
+    fn remove_directory(&self, directory: &Path) -> Result<()> {
+        self.list(directory)?.iter().try_for_each(|name| self.remove(&directory.join(name)))?;
+        // It cannot go before its files have.
+        self.sync_directory(directory)?;
+        self.operation()?.directories.remove(directory);
+        Ok(())
+    }
+
     fn sync_directory(&self, directory: &Path) -> Result<()> {
         let drive = &mut *self.milestone()?;
         drive

@@ -9,9 +9,10 @@ mod panics;
 pub use host::{Host, MEMORY};
 
 use fastrand::Rng;
-use lockstep_actors::{Cluster, Member, Secret, Settings, Socket, Status, plugins::Registered};
+use lockstep_actors::{Cluster, Member, Secret, Settings, Socket, Status, operator::Operator, plugins::Registered};
+use lockstep_protocol::log::{Definition, Grant, Policy, PolicyKind, RegistryCommand};
 use lockstep_protocol::machine::{Machine, QueueInfo};
-use lockstep_protocol::{Digest, Fault, GroupId, archive::Encode, log::Policy, log::PolicyKind};
+use lockstep_protocol::{Digest, Fault, GroupId, archive::Encode};
 use network::Network;
 use parking_lot::{Mutex, MutexGuard};
 use ractor::ActorCell;
@@ -197,7 +198,12 @@ impl World {
         policy: Option<Policy>,
     ) -> Option<Result<(), Fault>> {
         let process = self.hosts[host].process.as_ref().filter(|process| process.paused_millis.is_none())?;
-        let change = process.node.set_policy(GROUP, kind, name.into(), policy);
+        let operator = process.node.operator();
+        let change = async {
+            policy.iter().try_for_each(|policy| policy.check(kind))?;
+            operator.define(GROUP, &[Definition::Policy { kind, name: name.into(), policy }]).await;
+            Ok(())
+        };
         process.runtime.block_on(async { tokio::time::timeout(Duration::ZERO, change).await.ok() })
     }
 
@@ -214,12 +220,41 @@ impl World {
         answer.unwrap_or(Ok(()))
     }
 
+    /// Proposes changes to the registry, if the node can at once.
+    pub fn register(&self, host: usize, commands: &[RegistryCommand]) {
+        if let Some(process) = self.hosts[host].process.as_ref().filter(|process| process.paused_millis.is_none()) {
+            let operator = process.node.operator();
+            process
+                .runtime
+                .block_on(async { tokio::time::timeout(Duration::ZERO, operator.register(commands)).await.ok() });
+        }
+    }
+
+    /// Lets time pass until the node, which must not stop meanwhile, has done the work.
+    pub fn operate<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        &mut self,
+        host: usize,
+        work: impl FnOnce(Operator) -> F,
+    ) -> T {
+        let process = self.hosts[host].process.as_ref().expect("the node is running");
+        let (sender, result) = std::sync::mpsc::channel();
+        let work = work(process.node.operator());
+        process.runtime.spawn(async move { drop(sender.send(work.await)) });
+        self.find("the operator's work", |_| result.try_recv().ok())
+    }
+
     /// Returns once it has been proposed.
     pub fn add_virtual_host(&mut self, host: usize, name: &str) {
         self.client(host);
-        let process = self.hosts[host].process.as_ref().expect("it has just taken a client");
-        let change = process.node.add_virtual_host(name.into());
-        process.runtime.block_on(async { tokio::time::timeout(Duration::ZERO, change).await.ok() });
+        let grant = RegistryCommand::Grant {
+            user: "guest".into(),
+            virtual_host: name.into(),
+            grant: Some(Grant::everything()),
+        };
+        self.register(
+            host,
+            &[RegistryCommand::VirtualHost { name: name.into(), settings: Some(Default::default()) }, grant],
+        );
     }
 
     /// Compares the states themselves, and not what the replicas say of them.

@@ -79,6 +79,8 @@ impl Network {
             reader: Box::new(Reader(input)),
             writer: Box::new(Writer(output, is_alive)),
             remote: ([127, 0, 0, 1], 1).into(),
+            local: ([127, 0, 0, 1], 2).into(),
+            tls: None,
         };
         port.0.send(end(there.clone(), back.clone(), port.1.clone())).map_err(|_| ErrorKind::ConnectionRefused)?;
         Ok(end(back, there, is_alive))

@@ -108,7 +108,9 @@ fn read_records(part: &Bytes, records: Records, items: &mut Vec<Item>) {
                 read_records(part, records, items);
                 continue;
             }
-            Record::Command(_) | Record::DeadLetter(_) => unreachable!("a channel writes only its own records"),
+            Record::Command(_) | Record::DeadLetter(_) | Record::Enqueue(_) => {
+                unreachable!("a channel writes only its own records")
+            }
         };
         items.push(Item { content, refusal: None });
     }

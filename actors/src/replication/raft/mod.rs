@@ -235,6 +235,7 @@ impl Driver {
         self.office = (self.node.raft.state == StateRole::Leader).then(leader::Office::default);
         if self.office.is_some() {
             self.clock.take_office();
+            self.context.meters.elections.add(1);
         }
         if before.0 != reign.0 {
             self.clock.forget_voters();

@@ -2,6 +2,7 @@
 
 use super::{Driver, ToRaft};
 use crate::context::Context;
+use crate::meters::Histogram;
 use crate::replication::{Batch, applier::Applied, group::ToGroup};
 use crate::runtime::Guard;
 use bytes::Bytes;
@@ -9,6 +10,7 @@ use lockstep_protocol::log::{GroupCommand, Origin, put_command};
 use lockstep_protocol::peer::{Frame, Head};
 use lockstep_protocol::{GroupId, Incarnation};
 use std::{collections::VecDeque, time::Duration};
+use tokio::time::Instant;
 
 /// With this many proposals unapplied, batches wait and share an entry, until they come to `ENTRY_BYTES`.
 const UNAPPLIED_SMALL_MAX: usize = 8;
@@ -44,6 +46,7 @@ pub(super) struct Proposer {
 struct Proposal {
     number: u64,
     data: Bytes,
+    made: Instant,
     _guards: Vec<Guard>,
 }
 
@@ -100,12 +103,18 @@ impl Proposer {
                 guards.append(&mut batch.guards);
             }
             self.is_urgent &= !self.waiting.is_empty();
-            self.unapplied.push_back(Proposal { number: self.origin.number, data: data.into(), _guards: guards });
+            self.unapplied.push_back(Proposal {
+                number: self.origin.number,
+                data: data.into(),
+                made: Instant::now(),
+                _guards: guards,
+            });
         }
     }
 
-    fn release_through(&mut self, number: u64) {
-        while self.unapplied.pop_front_if(|proposal| proposal.number <= number).is_some() {
+    fn release_through(&mut self, number: u64, commits: &Histogram) {
+        while let Some(proposal) = self.unapplied.pop_front_if(|proposal| proposal.number <= number) {
+            commits.record(proposal.made.elapsed());
             (self.sent, self.stalled_ticks, self.stall_limit) = (self.sent.saturating_sub(1), 0, STALL_TICKS);
         }
     }
@@ -168,10 +177,9 @@ impl Driver {
     }
 
     pub(super) fn on_applied(&mut self, applied: Applied) {
-        self.replica.status.lock().applied = applied.position.index;
         self.clock.see_entry(applied.time);
         if applied.incarnation == Some(self.replica.incarnation) {
-            self.proposer.release_through(applied.number);
+            self.proposer.release_through(applied.number, &self.context.meters.commits);
             if !std::mem::replace(&mut self.proposer.is_registered, true) {
                 self.context.directory.update(|_| self.replica.start_serving());
                 if self.replica.group != GroupId::REGISTRY {

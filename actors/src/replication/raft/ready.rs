@@ -66,6 +66,8 @@ impl Driver {
             at_once.into_iter().chain(harmless).chain(promises).for_each(|message| self.send(message));
         }
         self.start_reads();
+        let (log, mut status) = (&self.node.raft.raft_log, self.replica.status.lock());
+        (status.last_index, status.last_written, status.committed) = (log.last_index(), log.persisted, log.committed);
     }
 
     fn write(&mut self, ready: &mut Ready) {

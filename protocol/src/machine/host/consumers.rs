@@ -77,6 +77,10 @@ impl Consumers {
         self.all.keys().copied()
     }
 
+    pub fn single_active(&self) -> Option<ConsumerKey> {
+        self.single.as_ref()?.active
+    }
+
     pub fn admits(&self, subscription: &Subscription) -> bool {
         !self.is_exclusive && (!subscription.exclusive || self.all.is_empty() && self.single.is_none())
     }

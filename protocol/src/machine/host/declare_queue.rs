@@ -16,6 +16,14 @@ impl VirtualHost {
         }
     }
 
+    pub(super) fn check_room_for_queue(&self, name: &Name, queues_max: Option<u64>) -> Result<(), Fault> {
+        match queues_max.filter(|max| self.queue_ids.len() as u64 >= *max && !self.queue_ids.contains_key(name)) {
+            Some(max) => Err(Code::PreconditionFailed
+                .because(format!("cannot declare queue '{name}': queue limit in vhost ({max}) is reached"))),
+            None => Ok(()),
+        }
+    }
+
     pub(super) fn declare_queue(
         &mut self,
         caller: Caller,
@@ -108,6 +116,7 @@ impl VirtualHost {
     pub(super) fn remove_queue(&mut self, id: QueueId, step: &mut Step) -> Option<Arc<Queue>> {
         let queue = self.queues.0.remove(&id)?;
         Arc::make_mut(&mut self.queue_ids).remove(&queue.name);
+        self.deleted_counters = self.deleted_counters + queue.counters;
         self.note(Change::QueueDeleted(queue.name.clone()));
         if let Some(owner) = queue.owner {
             self.exclusive_queues.remove(&(owner, id));

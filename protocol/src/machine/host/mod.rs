@@ -5,13 +5,16 @@ mod bindings;
 mod channel;
 mod consume;
 mod consumers;
+mod contents;
 mod dead_letters;
 mod declare_exchange;
 mod declare_queue;
+mod define;
 mod dispatch;
 mod exchange;
 mod hashing;
 mod headers;
+mod inspect;
 mod leases;
 mod plugin_exchanges;
 mod policies;
@@ -26,8 +29,8 @@ mod timeouts;
 mod topic;
 
 pub use exchange::BUILT_IN_EXCHANGE_TYPES;
+pub use inspect::{Counters, QueueInfo};
 pub use plugin_exchanges::{PluginExchange, Router};
-pub use queue::QueueInfo;
 pub use salvage::SALVAGE_QUEUE;
 
 use super::{Answer, Change, Effect, Notice, Step};
@@ -52,6 +55,9 @@ pub struct VirtualHost {
     channels: Shared<ChannelKey, Channel>,
     dead_letters: dead_letters::DeadLetters,
     stale_settlements: u64,
+    unroutable: u64,
+    /// What the queues that are gone had counted.
+    deleted_counters: Counters,
     policies: Arc<policies::Policies>,
     reply_addresses: BTreeSet<Name>,
     deadlines: BTreeSet<(LogTime, QueueId)>,
@@ -116,7 +122,7 @@ impl Step<'_> {
 }
 
 impl VirtualHost {
-    pub(super) fn new() -> Self {
+    pub fn fresh() -> Self {
         Self { exchanges: declare_exchange::standard_exchanges(), ..Self::default() }
     }
 
@@ -136,6 +142,10 @@ impl VirtualHost {
                 (Record::Command(Command::Host(command)), _) => {
                     route.forget();
                     self.apply_host_command(command, step);
+                    Ok(())
+                }
+                (Record::Enqueue(enqueue), _) => {
+                    self.place(&enqueue, step.index, step.now);
                     Ok(())
                 }
                 (Record::DeadLetter(letter), _) => {
@@ -178,9 +188,7 @@ impl VirtualHost {
             HostCommand::Credit { channel, consumer, bytes } => {
                 self.renew_credit(ChannelKey { node: step.node, id: channel }, consumer, bytes);
             }
-            HostCommand::SetPolicy { kind, name, policy } => {
-                self.set_policy(kind, name, policy.map(|it| *it), step.now)
-            }
+            HostCommand::Define(definition) => _ = self.define(*definition, step.now),
             HostCommand::CloseConnection(connection) => {
                 let owner = Owner { node: step.node, connection };
                 for (_, queue) in self.exclusive_queues_between(owner, owner) {
@@ -230,7 +238,8 @@ impl VirtualHost {
             DeclareQueue { name, .. } | CheckQueue(name) if name == REPLY_QUEUE.into() || is_reply_address(&name) => {
                 self.check_reply_address(name)
             }
-            DeclareQueue { name, definition, generated } => {
+            DeclareQueue { name, definition, generated, queues_max } => {
+                self.check_room_for_queue(&name, queues_max)?;
                 self.declare_queue(caller, name, definition, generated, step.now)
             }
             CheckQueue(name) => self.check_queue(caller, &name, step.now),
@@ -284,15 +293,6 @@ impl VirtualHost {
     /// Ready or unacked, in all queues.
     pub fn message_count(&self) -> u64 {
         self.queues.0.values().map(|queue| queue.ready.len() + queue.unacked).sum()
-    }
-
-    pub fn queue_info(&self, name: &[u8]) -> Option<QueueInfo> {
-        self.queues.get(*self.queue_ids.get(name)?).map(Queue::info)
-    }
-
-    /// The number of deliveries that were settled after their epoch had been retired.
-    pub fn stale_settlements(&self) -> u64 {
-        self.stale_settlements
     }
 }
 

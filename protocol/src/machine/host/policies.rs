@@ -13,19 +13,31 @@ use std::sync::Arc;
 /// What only the declaration can choose, since a queue cannot change it while it holds messages or has consumers.
 const FIXED: [&[u8]; 2] = [b"max-priority", b"single-active-consumer"];
 
+const ONLY_CHECKED: [&[u8]; 7] = [
+    b"queue-type",
+    b"queue-mode",
+    b"queue-version",
+    b"queue-leader-locator",
+    b"quorum-initial-group-size",
+    b"max-in-memory-length",
+    b"max-in-memory-bytes",
+];
+
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
 pub(super) struct Policies(BTreeMap<(PolicyKind, Name), Policy>);
 
 impl Policy {
-    /// A key that is not known here is only remembered.
+    /// Those that are only remembered, since nothing here acts on them.
+    pub fn idle_keys(&self) -> impl Iterator<Item = &[u8]> {
+        let keys = self.definition.view().iter().map(|(key, _)| key);
+        keys.filter(|key| ONLY_CHECKED.contains(key) || matches!(shape_of(key), None | Some(Shape::OfStreams)))
+    }
+
     pub fn check(&self, kind: PolicyKind) -> Result<(), Fault> {
         let invalid = |cause: String| Code::PreconditionFailed.because(format!("invalid policy: {cause}"));
         self.pattern.check().map_err(|cause| invalid(format!("its pattern: {cause}")))?;
         for (key, value) in self.definition.view().iter() {
-            let mut known = COMPARED.iter().chain(UNCOMPARED).chain(&[("alternate-exchange", Shape::Name)]);
-            let Some((_, shape)) = known.find(|(name, _)| name.trim_start_matches("x-").as_bytes() == key) else {
-                continue;
-            };
+            let Some(shape) = shape_of(key) else { continue };
             let checked = match shape {
                 Shape::OfStreams => Ok(()),
                 _ if FIXED.contains(&key) => Err("only a queue's arguments can set it".into()),
@@ -38,35 +50,76 @@ impl Policy {
     }
 }
 
+fn shape_of(key: &[u8]) -> Option<Shape> {
+    let mut known = COMPARED.iter().chain(UNCOMPARED).chain(&[("alternate-exchange", Shape::Name)]);
+    known.find(|(name, _)| name.trim_start_matches("x-").as_bytes() == key).map(|(_, shape)| *shape)
+}
+
+type Named<'a> = (&'a Name, &'a Policy);
+
 impl Policies {
     pub fn settings(&self, name: &[u8], definition: &QueueDefinition) -> Settings {
-        let own_kind = if definition.is_quorum() { AppliesTo::QuorumQueues } else { AppliesTo::ClassicQueues };
-        let targets = [AppliesTo::All, AppliesTo::Queues, own_kind];
-        Settings::of(definition, [PolicyKind::Operator, PolicyKind::User].map(|kind| self.best(kind, &targets, name)))
+        Settings::of(definition, self.of_queue(name, definition).map(|it| it.map(|(_, policy)| &policy.definition)))
     }
 
     pub fn alternate_exchange(&self, name: &[u8], arguments: &Table) -> Option<Name> {
-        let policy = self.best(PolicyKind::User, &[AppliesTo::All, AppliesTo::Exchanges], name);
-        [Some(arguments), policy]
+        [Some(arguments), self.of_exchange(name).map(|(_, policy)| &policy.definition)]
             .into_iter()
             .find_map(|table| table?.get("alternate-exchange")?.as_string())
             .filter(|name| !name.is_empty())
             .map(Name::from)
     }
 
+    fn of_queue(&self, name: &[u8], definition: &QueueDefinition) -> [Option<Named<'_>>; 2] {
+        let own_kind = if definition.is_quorum() { AppliesTo::QuorumQueues } else { AppliesTo::ClassicQueues };
+        let targets = [AppliesTo::All, AppliesTo::Queues, own_kind];
+        [PolicyKind::Operator, PolicyKind::User].map(|kind| self.best(kind, &targets, name))
+    }
+
+    fn of_exchange(&self, name: &[u8]) -> Option<Named<'_>> {
+        self.best(PolicyKind::User, &[AppliesTo::All, AppliesTo::Exchanges], name)
+    }
+
+    fn of_kind(&self, kind: PolicyKind) -> impl Iterator<Item = Named<'_>> {
+        self.0.iter().filter(move |((found, _), _)| *found == kind).map(|((_, name), policy)| (name, policy))
+    }
+
     /// Of equals, the first by name.
-    fn best(&self, kind: PolicyKind, targets: &[AppliesTo], name: &[u8]) -> Option<&Table> {
-        let of_kind = self.0.iter().filter(|((found, _), _)| *found == kind).map(|(_, policy)| policy);
-        let matching = of_kind.filter(|policy| targets.contains(&policy.applies_to) && policy.pattern.matches(name));
-        matching.min_by_key(|policy| Reverse(policy.priority)).map(|policy| &policy.definition)
+    fn best(&self, kind: PolicyKind, targets: &[AppliesTo], name: &[u8]) -> Option<Named<'_>> {
+        let matching =
+            self.of_kind(kind).filter(|(_, it)| targets.contains(&it.applies_to) && it.pattern.matches(name));
+        matching.min_by_key(|(_, policy)| Reverse(policy.priority))
     }
 }
 
 impl VirtualHost {
-    pub(super) fn set_policy(&mut self, kind: PolicyKind, name: Name, policy: Option<Policy>, now: LogTime) {
+    pub fn policies(&self, kind: PolicyKind) -> impl Iterator<Item = Named<'_>> {
+        self.policies.of_kind(kind)
+    }
+
+    /// The operator's and the user's.
+    pub fn policies_of_queue(&self, name: &[u8], definition: &QueueDefinition) -> [Option<Named<'_>>; 2] {
+        self.policies.of_queue(name, definition)
+    }
+
+    pub fn policy_of_exchange(&self, name: &[u8]) -> Option<Named<'_>> {
+        self.policies.of_exchange(name)
+    }
+
+    pub(super) fn set_policy(
+        &mut self,
+        kind: PolicyKind,
+        name: Name,
+        policy: Option<Policy>,
+        now: LogTime,
+    ) -> Result<(), Fault> {
+        policy.iter().try_for_each(|policy| policy.check(kind))?;
+        // What follows looks at every queue, and definitions are imported again at each start.
+        if self.policies.0.get(&(kind, name.clone())) == policy.as_ref() {
+            return Ok(());
+        }
         let policies = &mut Arc::make_mut(&mut self.policies).0;
         match policy {
-            Some(policy) if policy.check(kind).is_err() => return,
             Some(policy) => policies.insert((kind, name), policy),
             None => policies.remove(&(kind, name)),
         };
@@ -85,5 +138,6 @@ impl VirtualHost {
                 queue.stir(*id, &mut self.stirred);
             }
         }
+        Ok(())
     }
 }

@@ -47,7 +47,8 @@ impl VirtualHost {
         Ok(())
     }
 
-    fn return_if_unroutable(&self, caller: Caller, publish: &Publish, route: &Route, step: &mut Step) {
+    fn return_if_unroutable(&mut self, caller: Caller, publish: &Publish, route: &Route, step: &mut Step) {
+        self.unroutable += u64::from(route.queues.is_empty());
         if route.queues.is_empty() && publish.mandatory && step.effects.concerns(caller.channel.node) {
             step.send(caller.channel, Effect::Returned(Bytes::copy_from_slice(publish.stored)));
         }

@@ -6,7 +6,7 @@ use super::exchange::Bound;
 use super::publish::Arrival;
 use super::ready::{Item, Ready};
 use super::settings::{Overflow, Settings};
-use super::{Owner, channel::ChannelKey, wire_count};
+use super::{Counters, Owner, channel::ChannelKey, wire_count};
 use crate::log::{Death, MessageRef, QueueDefinition, Reason};
 use crate::machine::{Answer, Step};
 use crate::{LogTime, Name, QueueId};
@@ -35,17 +35,7 @@ pub(super) struct Queue {
     /// Its entry among the host's deadlines.
     pub deadline: Option<LogTime>,
     pub is_stirred: bool,
-}
-
-/// A queue as an operator sees it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct QueueInfo {
-    pub definition: QueueDefinition,
-    pub ready: u64,
-    pub unacked: u64,
-    pub consumers: u64,
-    /// Dead letters that nothing has taken yet.
-    pub undelivered: u64,
+    pub counters: Counters,
 }
 
 impl Queue {
@@ -66,6 +56,7 @@ impl Queue {
     }
 
     pub fn push(&mut self, arrival: &Arrival, now: LogTime) {
+        self.counters.enqueued += 1;
         let ttl = arrival.ttl.into_iter().chain(self.settings.message_ttl).min();
         let expires = ttl.map_or(LogTime::NEVER, |ttl| now.plus(ttl));
         self.ready.push(self.settings.priorities.lane(arrival.priority), arrival.message, arrival.body_len, expires);
@@ -106,6 +97,7 @@ impl Queue {
 
     /// Puts a message back in its place, unless it has come back too often.
     pub fn requeue(&mut self, item: Item, dead_letters: &mut DeadLetters) {
+        self.counters.returned += 1;
         let returns = item.returns.saturating_add(1);
         match self.settings.delivery_limit {
             Some(limit) if u64::from(returns) > limit => self.bury(item.message, Reason::DeliveryLimit, dead_letters),
@@ -147,15 +139,5 @@ impl Queue {
     pub fn summary(&self) -> Answer {
         let (messages, consumers) = (wire_count(self.ready.len()), wire_count(self.consumers.len()));
         Answer::Queue { name: self.name.clone(), messages, consumers }
-    }
-
-    pub fn info(&self) -> QueueInfo {
-        QueueInfo {
-            definition: self.definition.clone(),
-            ready: self.ready.len(),
-            unacked: self.unacked,
-            consumers: self.consumers.len(),
-            undelivered: self.undelivered.len(),
-        }
     }
 }

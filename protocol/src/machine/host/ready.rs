@@ -134,6 +134,26 @@ impl Ready {
         }
     }
 
+    /// Behind all that have left so far.
+    pub fn new_place(&mut self) -> u64 {
+        self.last_place += 1;
+        self.last_place
+    }
+
+    pub fn returned(&self) -> impl Iterator<Item = &Item> {
+        self.lanes.values().flat_map(|lane| lane.returned.values())
+    }
+
+    /// For each lane, the messages that have never left it, with when they expire.
+    pub fn fresh(&self) -> impl Iterator<Item = impl Iterator<Item = (MessageRef, LogTime)> + Send> {
+        self.lanes.values().map(|lane| {
+            lane.fresh.iter().flat_map(|chunk| {
+                let expiries = chunk.expiries.iter().copied().chain(std::iter::repeat(LogTime::NEVER));
+                chunk.messages.iter().copied().zip(expiries)
+            })
+        })
+    }
+
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
         self.lanes.values().flat_map(|lane| {
             let returned = lane.returned.values().map(|item| item.message);

@@ -1,4 +1,4 @@
-//! Rebuilding a state from a log with holes, for `lockstep repair`. No replica ever runs this.
+//! Rebuilding a state from a log with holes, for `lockstep repair`. A replica only ever adopts an orphan.
 //!
 //! After a hole, a delivery's number may stand for another message than it did. So from there on nothing is settled:
 //! messages may come back that had been acked, but none goes missing that had not.
@@ -27,11 +27,12 @@ impl VirtualHost {
                         self.adopt_orphan(arrival.message);
                     }
                 }
+                (Record::Enqueue(enqueue), _) => self.place(&enqueue, step.index, step.now),
                 // Its original may have been in the hole.
                 (Record::DeadLetter(dead), _) => self.adopt_orphan(dead.letter.reference(step.index)),
                 (
                     Record::Command(Command::Host(
-                        command @ (HostCommand::CloseConnection(_) | HostCommand::SetPolicy { .. }),
+                        command @ (HostCommand::CloseConnection(_) | HostCommand::Define(_)),
                     )),
                     _,
                 ) => {

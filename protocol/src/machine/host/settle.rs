@@ -33,7 +33,7 @@ impl VirtualHost {
         while let Some(held) = settled.next() {
             (count, run) = (count + 1, run + 1);
             match settlement.outcome {
-                Outcome::Ack => {}
+                Outcome::Ack => queue.counters.acked += 1,
                 Outcome::Requeue => queue.requeue(held.item, &mut self.dead_letters),
                 Outcome::Discard => queue.bury(held.item.message, Reason::Rejected, &mut self.dead_letters),
             }

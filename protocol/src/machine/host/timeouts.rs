@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 impl Queue {
     pub fn note_checkout(&mut self, count: u64, now: LogTime) {
         self.unacked += count;
+        self.counters.delivered += count;
         if let Some(timeout) = self.settings.consumer_timeout {
             self.next_timeout = self.next_timeout.min(now.plus(timeout));
         }

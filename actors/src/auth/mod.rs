@@ -1,0 +1,124 @@
+//! Who may log in, and what they may then do.
+
+mod passwords;
+mod rights;
+mod throttle;
+
+pub use passwords::check_hash;
+pub(crate) use passwords::{Passwords, salted_sha256, slow_hash};
+pub(crate) use rights::Rights;
+pub(crate) use throttle::Throttle;
+
+use crate::context::Context;
+use crate::plugins::{Access, Login, Need, Unanswered};
+use lockstep_protocol::Name;
+use lockstep_protocol::machine::Registry;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+/// Everybody knows its password.
+pub const GUEST: &str = "guest";
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the user name or password is wrong")]
+    WrongCredentials,
+    #[error("this user can log in only from the node's own machine")]
+    LoopbackOnly,
+    #[error("too many logins from this address have failed; try again in a few seconds")]
+    Throttled,
+    #[error("{0}")]
+    Denied(String),
+    #[error(transparent)]
+    Unanswered(#[from] Unanswered),
+}
+
+pub enum Proof<'a> {
+    Password(&'a [u8]),
+    /// A certificate that has been verified names the user.
+    Certificate,
+}
+
+/// Somebody who has logged in.
+#[derive(Clone, Debug)]
+pub struct Visitor {
+    pub user: Name,
+    pub remote: SocketAddr,
+    /// One of the broker's own users. Any other was let in by a plugin, and only plugins restrict it.
+    pub is_listed: bool,
+}
+
+/// A user in a virtual host, as plugins are shown them.
+#[derive(Debug)]
+pub(crate) struct Principal {
+    pub user: String,
+    pub virtual_host: String,
+    /// Absent for a handle.
+    pub remote: Option<SocketAddr>,
+}
+
+impl Principal {
+    pub fn new(user: &Name, virtual_host: &Name, remote: Option<SocketAddr>) -> Arc<Self> {
+        Arc::new(Self { user: user.to_text(), virtual_host: virtual_host.to_text(), remote })
+    }
+}
+
+pub(crate) async fn authenticate(
+    context: &Context,
+    registry: &Registry,
+    user: Name,
+    proof: Proof<'_>,
+    remote: SocketAddr,
+) -> Result<Visitor, Refusal> {
+    let is_listed = registry.users.contains_key(&user);
+    let verdict = match proof {
+        Proof::Password(password) => check_password(context, registry, &user, password, remote).await,
+        Proof::Certificate if is_listed => check_origin(&user, remote),
+        Proof::Certificate => Err(Refusal::Denied("the certificate names no user of this broker".into())),
+    };
+    verdict.inspect_err(|_| context.meters.failed_logins.add(1)).map(|()| Visitor { user, remote, is_listed })
+}
+
+/// The first plugin to decide does so. If none does, the broker's own users are tried.
+async fn check_password(
+    context: &Context,
+    registry: &Registry,
+    user: &Name,
+    password: &[u8],
+    remote: SocketAddr,
+) -> Result<(), Refusal> {
+    let hash = registry.users.get(user).and_then(|user| user.account.password.as_ref());
+    let guess = context.throttle.guess(remote.ip(), user, context.passwords.fingerprint(hash, password));
+    guess.check()?;
+    for port in &context.plugins.ports.authenticators {
+        // A name that is not text could pass for another.
+        let name = std::str::from_utf8(user).map_err(|_| Refusal::WrongCredentials)?;
+        if let Some(verdict) = port.call(Login::new(name, password, remote)).await?.verdict {
+            return guess.settle(verdict.map_err(|reason| Refusal::Denied(Name::from(reason).to_string())));
+        }
+    }
+    let verdict = match hash {
+        Some(hash) => context.passwords.verify(&*context.platform, user, hash, password, &guess).await,
+        None => Err(Refusal::WrongCredentials),
+    };
+    guess.settle(verdict).and_then(|()| check_origin(user, remote))
+}
+
+fn check_origin(user: &Name, remote: SocketAddr) -> Result<(), Refusal> {
+    let is_stray_guest = **user == *GUEST.as_bytes() && !remote.ip().to_canonical().is_loopback();
+    if is_stray_guest { Err(Refusal::LoopbackOnly) } else { Ok(()) }
+}
+
+/// Whether the visitor may use the virtual host at all.
+pub(crate) async fn admit(context: &Context, visitor: &Visitor, virtual_host: &Name) -> Result<(), Refusal> {
+    if visitor.is_listed {
+        Rights::of(&*context.registry().await, &visitor.user, virtual_host).map_err(Refusal::Denied)?;
+    }
+    for port in &context.plugins.ports.authorizers {
+        let access = Access::new(Principal::new(&visitor.user, virtual_host, Some(visitor.remote)), Need::VIRTUAL_HOST);
+        if let Some(denial) = port.call(access).await?.denial() {
+            return Err(Refusal::Denied(denial));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! Holding a channel to its user's rights, and its declarations to its virtual host's settings.
+
+use super::{Channel, State};
+use crate::{auth::Rights, plugins::Need};
+use lockstep_protocol::amqp091::MethodId;
+use lockstep_protocol::log::{ChannelCommand, Counted, Holder, Limit, QueueDefinition, Record, Records};
+use lockstep_protocol::{Fault, Name};
+
+impl Channel {
+    pub(super) fn check_command(&self, command: &ChannelCommand) -> Result<(), Fault> {
+        let Some(rights) = self.client.rights() else { return Ok(()) };
+        Need::of_command(command).iter().try_for_each(|need| rights.check(need))
+    }
+
+    /// Passes on the publishes up to the first that is not allowed.
+    pub(super) fn publish_allowed(
+        &mut self,
+        mut records: Vec<u8>,
+        publish: fn(&mut Self, Vec<u8>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let Some(rights) = self.client.rights().filter(|rights| !rights.may_publish_anything()) else {
+            return publish(self, records);
+        };
+        let (allowed_bytes, verdict) = check_publishes(&rights, &records);
+        records.truncate(allowed_bytes);
+        publish(self, records).and(verdict)
+    }
+
+    /// Neither a consumer nor an open transaction may go on with what its user no longer may do.
+    pub(super) fn review(&mut self) {
+        let Some(rights) = self.client.rights().filter(|_| self.state == State::Open) else { return };
+        let refusal = self.consumers.all_active().find_map(|it| rights.check(&Need::to_consume(&it.queue_name)).err());
+        let refusal = refusal.or_else(|| check_publishes(&rights, &self.transaction.as_ref()?.publishes).1.err());
+        refusal.into_iter().for_each(|fault| self.fail(fault, MethodId::default()));
+    }
+
+    pub(super) fn queue_declaration(&self, name: Name, definition: QueueDefinition, generated: bool) -> ChannelCommand {
+        let (context, virtual_host) = (&self.client.context, &self.client.login.virtual_host);
+        let settings = context.registered(|registry| Some(registry.virtual_hosts.get(virtual_host)?.settings.clone()));
+        let definition = settings.flatten().unwrap_or_default().complete(definition);
+        let limit = Limit { holder: Holder::VirtualHost(virtual_host.clone()), counted: Counted::Queues };
+        ChannelCommand::DeclareQueue { name, definition, generated, queues_max: context.limit(&limit) }
+    }
+}
+
+/// Gives how many bytes of the records are allowed, and why the next is not.
+fn check_publishes(rights: &Rights, records: &[u8]) -> (usize, Result<(), Fault>) {
+    let (mut unchecked, mut cleared, mut allowed_bytes) = (Records::new(records), None, 0);
+    while let Some(Ok(Record::Publish(next))) = unchecked.next() {
+        if let Err(fault) = rights.check_publish(&next.message, cleared) {
+            return (allowed_bytes, Err(fault));
+        }
+        (cleared, allowed_bytes) = (Some(next.message.exchange), unchecked.offset());
+    }
+    (allowed_bytes, Ok(()))
+}

@@ -1,0 +1,60 @@
+//! What a node counts of itself, since its process started.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+/// The upper bounds of a histogram's buckets, in microseconds.
+const BOUNDS: [u64; 14] =
+    [100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 1_000_000, 2_500_000, 10_000_000];
+
+#[derive(Default)]
+pub struct Meters {
+    /// Of a write to a log, with its sync.
+    pub syncs: Histogram,
+    /// From when this node proposes an entry until it has applied it.
+    pub commits: Histogram,
+    /// That this node has won.
+    pub elections: Counter,
+    pub digest_mismatches: Counter,
+    pub failed_logins: Counter,
+}
+
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+#[derive(Default)]
+pub struct Histogram {
+    buckets: [Counter; BOUNDS.len() + 1],
+    micros: Counter,
+}
+
+impl Counter {
+    pub(crate) fn add(&self, count: u64) {
+        self.0.fetch_add(count, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+impl Histogram {
+    pub(crate) fn record(&self, time: Duration) {
+        let micros = time.as_micros() as u64;
+        self.buckets[BOUNDS.partition_point(|bound| *bound < micros)].add(1);
+        self.micros.add(micros);
+    }
+
+    /// Each bound in seconds, the last of them infinite, with how many took no longer.
+    pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
+        let bounds = BOUNDS.iter().map(|micros| *micros as f64 / 1e6).chain([f64::INFINITY]);
+        bounds.zip(self.buckets.iter().scan(0, |sum, bucket| {
+            *sum += bucket.get();
+            Some(*sum)
+        }))
+    }
+
+    pub fn total(&self) -> Duration {
+        Duration::from_micros(self.micros.get())
+    }
+}

@@ -1,0 +1,166 @@
+//! What the management API does with a node. Nothing here checks whether the caller may, but for an [`Errand`].
+//!
+//! Whatever needs a majority waits for one, so callers set a time limit.
+
+mod contents;
+mod errand;
+
+pub use contents::{Export, Import};
+pub use errand::{Errand, Got};
+
+use crate::auth::{self, Proof, Refusal, Visitor};
+use crate::context::Context;
+use crate::peers::survey;
+use crate::replication::Batch;
+use crate::{Meters, Settings};
+use lockstep_protocol::log::{Definition, HostCommand, PasswordHash, RegistryCommand};
+use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, Machine, Registry};
+use lockstep_protocol::peer::{ConnectionReport, NodeReport, Question, Status};
+use lockstep_protocol::{GroupId, Name, NodeId, archive::Decode};
+use std::collections::BTreeMap;
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+use tokio::time::timeout;
+
+/// How long a member that has a link and does not answer holds up a request.
+const PEER_PATIENCE: Duration = Duration::from_millis(500);
+
+/// For answers that take a word from each of thousands of connections.
+const LISTING_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Keeps an entry well inside its limit, and its applying short.
+const COMMANDS_PER_BATCH: usize = 1000;
+
+#[derive(Clone)]
+pub struct Operator(pub(crate) Arc<Context>);
+
+/// What each member has said, in the order of their names. `None` for one that did not answer.
+pub type Answers<T> = Vec<(String, Option<T>)>;
+
+impl Operator {
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    pub fn members(&self) -> &[String] {
+        &self.0.members
+    }
+
+    pub fn name_of(&self, node: NodeId) -> &str {
+        self.0.name_of(node)
+    }
+
+    pub fn cluster_name(&self) -> String {
+        self.0.cluster_name()
+    }
+
+    pub fn meters(&self) -> &Meters {
+        &self.0.meters
+    }
+
+    pub fn exchange_types(&self) -> impl Iterator<Item = &str> {
+        BUILT_IN_EXCHANGE_TYPES.into_iter().chain(self.0.plugins.ports.exchange_types.iter().map(|(kind, _)| &**kind))
+    }
+
+    /// This node's copy, once it has caught up since the start.
+    pub async fn registry(&self) -> Arc<Registry> {
+        self.0.registry().await
+    }
+
+    pub fn status(&self, group: GroupId) -> Option<Status> {
+        self.0.replica(group).map(|replica| replica.status())
+    }
+
+    /// Whether every group serves here and has a leader, which it soon loses without a majority.
+    pub fn is_ready(&self) -> bool {
+        let is_led = |group| self.status(group).is_some_and(|status| status.is_serving && status.leader.is_some());
+        self.0.registered(|registry| registry.groups().chain([GroupId::REGISTRY]).all(is_led)) == Some(true)
+    }
+
+    pub async fn authenticate(&self, user: Name, password: &[u8], from: SocketAddr) -> Result<Visitor, Refusal> {
+        auth::authenticate(&self.0, &*self.registry().await, user, Proof::Password(password), from).await
+    }
+
+    /// Whether the visitor may use the virtual host at all.
+    pub async fn admit(&self, visitor: &Visitor, virtual_host: &Name) -> Result<(), Refusal> {
+        auth::admit(&self.0, visitor, virtual_host).await
+    }
+
+    pub async fn hash_password(&self, password: Vec<u8>) -> PasswordHash {
+        self.0.passwords.hash(&*self.0.platform, password).await
+    }
+
+    /// Resolves once this node and every other that can be reached act on the changes.
+    pub async fn register(&self, commands: &[RegistryCommand]) {
+        // The founding comes first.
+        self.registry().await;
+        for commands in commands.chunks(COMMANDS_PER_BATCH) {
+            self.0.commit(GroupId::REGISTRY, || Batch::of_all(commands.iter().cloned())).await;
+        }
+        let index = self.status(GroupId::REGISTRY).map_or(0, |status| status.applied);
+        self.ask::<()>(Question::Reach(index)).await;
+    }
+
+    /// Resolves once this node has applied them. Those that the virtual host refuses are left out.
+    pub async fn define(&self, group: GroupId, definitions: &[Definition]) {
+        for definitions in definitions.chunks(COMMANDS_PER_BATCH) {
+            let commands = || definitions.iter().map(|definition| HostCommand::Define(definition.clone().into()));
+            self.0.commit(group, || Batch::of_all(commands())).await;
+        }
+    }
+
+    /// Resolves once something new has been committed.
+    pub async fn barrier(&self, group: GroupId) {
+        self.0.commit(group, Batch::default).await;
+    }
+
+    /// Reads a group's state. It holds up the applying, so a long look is better taken at a clone.
+    pub async fn inspect<T: Send + 'static>(
+        &self,
+        group: GroupId,
+        read: impl FnOnce(&Machine) -> T + Send + 'static,
+    ) -> Option<T> {
+        self.0.serving_replica(group).await.inspect(read).await
+    }
+
+    /// Asks every member how it is, and catches up with what they have applied.
+    ///
+    /// So whatever is read afterwards shows all that any of them had told a client, at no cost to the logs.
+    pub async fn nodes(&self) -> Answers<NodeReport> {
+        let reports = self.ask::<NodeReport>(Question::Node).await;
+        let mut furthest = BTreeMap::new();
+        for (group, status) in reports.iter().flat_map(|(_, report)| report).flat_map(|report| &report.replicas) {
+            let index = furthest.entry(*group).or_default();
+            *index = status.applied.max(*index);
+        }
+        let catch_up = async {
+            for (replica, index) in
+                furthest.into_iter().filter_map(|(group, index)| Some((self.0.replica(group)?, index)))
+            {
+                replica.reach(index).await;
+            }
+        };
+        let _ = timeout(PEER_PATIENCE, catch_up).await;
+        reports
+    }
+
+    /// Of the members that have just answered.
+    pub async fn connections(
+        &self,
+        nodes: &Answers<NodeReport>,
+        with_channels: bool,
+    ) -> Answers<Vec<ConnectionReport>> {
+        let is_there =
+            |member: NodeId| nodes.iter().any(|(name, report)| name == self.name_of(member) && report.is_some());
+        let answers = survey(&self.0, Question::Connections { with_channels }, is_there, LISTING_PATIENCE).await;
+        self.0.members.iter().cloned().zip(answers).collect()
+    }
+
+    pub async fn close_connections(&self, connections: Vec<String>, reason: String) {
+        self.ask::<()>(Question::Close { connections, reason }).await;
+    }
+
+    async fn ask<T: Decode>(&self, question: Question) -> Answers<T> {
+        let answers = survey(&self.0, question, |_| true, PEER_PATIENCE).await;
+        self.0.members.iter().cloned().zip(answers).collect()
+    }
+}

@@ -1,0 +1,114 @@
+//! Asking every member a question, and answering theirs.
+
+use crate::channel::ToClient;
+use crate::context::Context;
+use bytes::Bytes;
+use lockstep_protocol::archive::{Decode, Encode};
+use lockstep_protocol::log::Counted;
+use lockstep_protocol::peer::{ConnectionReport, Frame, Head, NodeReport, Question};
+use lockstep_protocol::{Code, GroupId, NodeId};
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::{sync::Arc, time::Duration};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout, timeout_at};
+
+/// No asker waits for longer.
+const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Asked(Mutex<BTreeMap<u64, oneshot::Sender<Bytes>>>);
+
+/// Each member's answer, in the order of their names. One that has no link is not waited for.
+pub(crate) async fn survey<T: Decode>(
+    context: &Arc<Context>,
+    question: Question,
+    is_asked: impl Fn(NodeId) -> bool,
+    patience: Duration,
+) -> Vec<Option<T>> {
+    let (deadline, asked) = (Instant::now() + patience, &context.peers.asked.0);
+    asked.lock().retain(|_, asker| !asker.is_closed());
+    let ask = |member| {
+        let (id, (asker, answer)) = (u64::from_be_bytes(context.platform.random()), oneshot::channel());
+        asked.lock().insert(id, asker);
+        let is_sent = member != context.id
+            && is_asked(member)
+            && context.peers.send(member, Head::Ask { id, question: question.clone() });
+        is_sent.then_some(answer)
+    };
+    let pending: Vec<_> = context.member_ids().map(ask).collect();
+    let mut own = timeout(ANSWER_TIME_MAX, answer(context, question)).await.ok().map(Bytes::from);
+    let mut answers = Vec::new();
+    for (member, answer) in context.member_ids().zip(pending) {
+        answers.push(match answer {
+            Some(answer) => timeout_at(deadline, answer).await.ok().and_then(Result::ok),
+            None => own.take_if(|_| member == context.id),
+        });
+    }
+    answers.into_iter().map(|answer| T::decode(&answer?).ok()).collect()
+}
+
+pub(super) fn on_question(context: Arc<Context>, peer: NodeId, id: u64, question: Question) {
+    tokio::spawn(async move {
+        if let Ok(answer) = timeout(ANSWER_TIME_MAX, answer(&context, question)).await {
+            context.peers.send(peer, Frame { head: Head::Told { id }, blobs: vec![answer.into()] });
+        }
+    });
+}
+
+pub(super) fn on_answer(context: &Context, id: u64, mut blobs: Vec<Bytes>) {
+    if let Some((asker, answer)) = context.peers.asked.0.lock().remove(&id).zip(blobs.pop()) {
+        let _ = asker.send(answer);
+    }
+}
+
+async fn answer(context: &Context, question: Question) -> Vec<u8> {
+    match question {
+        Question::Node => describe_node(context).encode(),
+        Question::Connections { with_channels } => describe_connections(context, with_channels).await.encode(),
+        Question::Close { connections, reason } => {
+            let names = std::collections::BTreeSet::from_iter(connections);
+            for listed in context.census.connections().into_iter().filter(|listed| names.contains(&listed.name)) {
+                let _ = listed.inbox.send(ToClient::Close(Code::ConnectionForced.because(&reason)));
+            }
+            ().encode()
+        }
+        Question::Reach(index) => {
+            if let Some(replica) = context.replica(GroupId::REGISTRY) {
+                replica.reach(index).await;
+            }
+            ().encode()
+        }
+    }
+}
+
+fn describe_node(context: &Context) -> NodeReport {
+    NodeReport {
+        version: env!("CARGO_PKG_VERSION").into(),
+        uptime_millis: context.started.elapsed().as_millis() as u64,
+        resources: *context.alarms.resources.lock(),
+        alarms: context.alarms.of(context.id),
+        connections: context.census.count(Counted::Connections),
+        connections_max: context.settings.connections_max as u64,
+        channels: context.census.count(Counted::Channels),
+        listeners: context.settings.listeners.clone(),
+        replicas: context.replicas().iter().map(|replica| (replica.group, replica.status())).collect(),
+    }
+}
+
+async fn describe_connections(context: &Context, with_channels: bool) -> Vec<ConnectionReport> {
+    let ask = |listed: crate::census::Listed| {
+        let (asker, answer) = oneshot::channel();
+        let _ = listed.inbox.send(ToClient::Describe { with_channels, asker });
+        answer
+    };
+    let (pending, mut reports): (Vec<_>, _) = (context.census.connections().into_iter().map(ask).collect(), Vec::new());
+    for answer in pending {
+        let Ok((mut report, channels)) = answer.await else { continue };
+        for channel in channels {
+            report.channels.extend(channel.await);
+        }
+        reports.push(report);
+    }
+    reports
+}

@@ -1,0 +1,27 @@
+//! What an operator declares outside any channel.
+
+use super::{Caller, VirtualHost};
+use crate::log::{Definition, Sender};
+use crate::{ChannelId, ConnectionId, Fault, LogTime, NodeId};
+
+impl VirtualHost {
+    /// Trying it on a copy of the state shows what would become of it.
+    pub fn define(&mut self, definition: Definition, now: LogTime) -> Result<(), Fault> {
+        let sender =
+            Sender { channel: ChannelId(0), connection: ConnectionId(0), confirms: false, outlives_errors: true };
+        // No node has this id, so it owns no exclusive queue.
+        let caller = Caller::new(NodeId(0), sender);
+        match definition {
+            Definition::Policy { kind, name, policy } => self.set_policy(kind, name, policy, now),
+            Definition::Exchange { name, definition, has_plugin } => {
+                self.declare_exchange(name, definition, has_plugin).map(drop)
+            }
+            Definition::Queue { name, definition } => {
+                // One that a client had the broker name can be exported like any other.
+                let generated = name.starts_with(b"amq.gen-");
+                self.declare_queue(caller, name, definition, generated, now).map(drop)
+            }
+            Definition::Binding(binding) => self.bind(caller, binding).map(drop),
+        }
+    }
+}

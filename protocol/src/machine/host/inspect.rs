@@ -1,0 +1,135 @@
+//! A virtual host as an operator sees it.
+
+use super::{VirtualHost, exchange::Target};
+use crate::log::{Binding, Destination, ExchangeDefinition, QueueDefinition};
+use crate::{ConsumerId, Name, NodeId, QueueId};
+use rkyv::{Archive, Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct QueueInfo {
+    pub id: QueueId,
+    pub definition: QueueDefinition,
+    pub ready: u64,
+    pub ready_bytes: u64,
+    pub unacked: u64,
+    pub consumers: u64,
+    /// Dead letters that nothing has taken yet.
+    pub undelivered: u64,
+    /// In milliseconds.
+    pub consumer_timeout: Option<u64>,
+    /// Where the connection is to which it is exclusive.
+    pub owner: Option<NodeId>,
+    /// If only one consumer is served at a time.
+    pub single_active: Option<(NodeId, ConsumerId)>,
+    pub counters: Counters,
+}
+
+/// What has happened in a queue, or in all that a virtual host has had. They are state, so every node has the same.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub struct Counters {
+    pub enqueued: u64,
+    /// To consumers and gets.
+    pub delivered: u64,
+    pub acked: u64,
+    /// Requeued, or taken back from a channel.
+    pub returned: u64,
+}
+
+impl std::ops::Add for Counters {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            enqueued: self.enqueued + other.enqueued,
+            delivered: self.delivered + other.delivered,
+            acked: self.acked + other.acked,
+            returned: self.returned + other.returned,
+        }
+    }
+}
+
+impl QueueInfo {
+    pub fn messages(&self) -> u64 {
+        self.ready + self.unacked + self.undelivered
+    }
+}
+
+impl VirtualHost {
+    /// In order.
+    pub fn queue_names(&self) -> impl ExactSizeIterator<Item = &Name> {
+        self.queue_ids.keys()
+    }
+
+    pub fn queue_info(&self, name: &[u8]) -> Option<QueueInfo> {
+        let id = *self.queue_ids.get(name)?;
+        self.queues.get(id).map(|queue| QueueInfo {
+            id,
+            definition: queue.definition.clone(),
+            ready: queue.ready.len(),
+            ready_bytes: queue.ready.bytes(),
+            unacked: queue.unacked,
+            consumers: queue.consumers.len(),
+            undelivered: queue.undelivered.len(),
+            consumer_timeout: queue.settings.consumer_timeout,
+            owner: queue.owner.map(|owner| owner.node),
+            single_active: queue.consumers.single_active().map(|(channel, consumer)| (channel.node, consumer)),
+            counters: queue.counters,
+        })
+    }
+
+    /// In order of id.
+    pub fn queue_counters(&self) -> impl Iterator<Item = (QueueId, Counters)> {
+        self.queues.0.iter().map(|(id, queue)| (*id, queue.counters))
+    }
+
+    /// Of all queues, deleted ones included.
+    pub fn counters(&self) -> Counters {
+        self.queue_counters().fold(self.deleted_counters, |sum, (_, counters)| sum + counters)
+    }
+
+    /// The messages that are ready, those that are unacked, and the consumers.
+    pub fn totals(&self) -> [u64; 3] {
+        self.queues.0.values().fold([0; 3], |[ready, unacked, consumers], queue| {
+            [ready + queue.ready.len(), unacked + queue.unacked, consumers + queue.consumers.len()]
+        })
+    }
+
+    /// How many publishes have found no queue.
+    pub fn unroutable(&self) -> u64 {
+        self.unroutable
+    }
+
+    /// The number of deliveries that were settled after their epoch had been retired.
+    pub fn stale_settlements(&self) -> u64 {
+        self.stale_settlements
+    }
+
+    /// In order, without the default one.
+    pub fn exchanges(&self) -> impl ExactSizeIterator<Item = (&Name, &ExchangeDefinition)> {
+        self.exchanges.iter().map(|(name, exchange)| (name, &exchange.definition))
+    }
+
+    pub fn exchange_definition(&self, name: &[u8]) -> Option<&ExchangeDefinition> {
+        self.exchanges.get(name).map(|exchange| &exchange.definition)
+    }
+
+    pub fn bindings_from(&self, source: &Name) -> impl Iterator<Item = Binding> {
+        let bindings = self.exchanges.get(source).into_iter().flat_map(|exchange| exchange.bindings());
+        bindings.filter_map(|(key, target, arguments)| {
+            let destination = match target {
+                Target::Queue(id) => Destination::Queue(self.queues.get(*id)?.name.clone()),
+                Target::Exchange(name) => Destination::Exchange(name.clone()),
+            };
+            Some(Binding { source: source.clone(), destination, key: key.clone(), arguments: arguments.clone() })
+        })
+    }
+
+    pub fn bindings_to(&self, destination: &Destination) -> impl Iterator<Item = Binding> {
+        let inbound = match destination {
+            Destination::Queue(name) => self.queue_ids.get(name).and_then(|id| Some(&*self.queues.get(*id)?.bindings)),
+            Destination::Exchange(name) => self.exchanges.get(name).map(|exchange| &exchange.inbound),
+        };
+        let inbound = inbound.into_iter().flatten().cloned();
+        inbound.map(|(source, key, arguments)| Binding { source, destination: destination.clone(), key, arguments })
+    }
+}

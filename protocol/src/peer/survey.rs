@@ -1,0 +1,129 @@
+//! What nodes ask each other outside any log, so that each can answer for the cluster.
+
+use super::{Alarms, CheckpointInfo};
+use crate::amqp091::Table;
+use crate::{ConsumerId, GroupId, Incarnation, Name};
+use rkyv::{Archive, Deserialize, Serialize};
+use std::net::SocketAddr;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum Question {
+    /// Gets a [`NodeReport`].
+    Node,
+    /// Gets the [`ConnectionReport`]s.
+    Connections { with_channels: bool },
+    /// Closes the connections with these names, and gets `()`.
+    Close { connections: Vec<String>, reason: String },
+    /// Gets `()`, once the registry has been applied up to this index.
+    Reach(u64),
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct NodeReport {
+    pub version: String,
+    pub uptime_millis: u64,
+    pub resources: Resources,
+    pub alarms: Alarms,
+    pub connections: u64,
+    pub connections_max: u64,
+    pub channels: u64,
+    /// Each protocol, with where it listens.
+    pub listeners: Vec<(String, SocketAddr)>,
+    pub replicas: Vec<(GroupId, Status)>,
+}
+
+/// In bytes.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub struct Resources {
+    pub memory_used: u64,
+    pub memory_max: u64,
+    pub disk_free: u64,
+    pub disk_free_min: u64,
+}
+
+/// How a replica is doing. The counts begin anew with each incarnation.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct Status {
+    pub incarnation: Incarnation,
+    /// It has caught up since it started, and takes clients.
+    pub is_serving: bool,
+    pub leader: Option<String>,
+    pub term: u64,
+    /// How far its log reaches, how much of that is synced, how much it knows to be committed, and has applied.
+    pub last_index: u64,
+    pub last_written: u64,
+    pub committed: u64,
+    pub applied: u64,
+    pub machine_version: u32,
+    /// The last checkpoint on which this replica agreed with the others.
+    pub agreed: Option<CheckpointInfo>,
+    /// How many of the digests that were reported differed from the agreed one.
+    pub mismatches: u64,
+    /// This replica's own digest differed, and it is fetching the agreed state.
+    pub is_diverged: bool,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct ConnectionReport {
+    pub facts: ConnectionFacts,
+    pub is_blocked: bool,
+    pub bytes_received: u64,
+    pub bytes_sent: u64,
+    pub channel_count: u64,
+    pub channels: Vec<ChannelReport>,
+}
+
+/// What is settled when a connection opens.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct ConnectionFacts {
+    pub user: Name,
+    pub virtual_host: Name,
+    pub remote: SocketAddr,
+    pub local: SocketAddr,
+    pub mechanism: Name,
+    pub tls: Option<TlsFacts>,
+    pub client_properties: Table,
+    pub channel_max: u16,
+    pub frame_max: u32,
+    pub heartbeat_seconds: u16,
+    pub opened_wall_millis: u64,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct TlsFacts {
+    pub protocol: String,
+    pub cipher: String,
+    /// Of the other end's certificate, which has been verified.
+    pub subject: Option<String>,
+    /// The user that the certificate names.
+    pub user: Option<String>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct ChannelReport {
+    pub number: u16,
+    pub confirms: bool,
+    pub is_transactional: bool,
+    pub prefetch: u16,
+    pub shared_prefetch: u16,
+    pub unacked: u64,
+    pub consumers: Vec<ConsumerReport>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct ConsumerReport {
+    pub id: ConsumerId,
+    pub tag: Name,
+    pub queue: Name,
+    pub no_ack: bool,
+    pub exclusive: bool,
+    pub prefetch: u16,
+    pub priority: i64,
+}
+
+impl ConnectionFacts {
+    /// As in RabbitMQ.
+    pub fn name(&self) -> String {
+        format!("{} -> {}", self.remote, self.local)
+    }
+}

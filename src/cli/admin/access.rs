@@ -1,0 +1,215 @@
+//! `lockstep users`, `lockstep vhosts` and `lockstep connections`.
+
+use super::{Client, Complaint, Done};
+use clap::{Args, Subcommand};
+use serde_json::json;
+use std::io::{IsTerminal, Read, stdin};
+
+#[derive(Subcommand)]
+pub(in crate::cli) enum Users {
+    /// List them, which is the default
+    List,
+    /// Add a user. The password is asked for, or read from standard input
+    Add {
+        name: String,
+        /// administrator, monitoring, policymaker, management or impersonator
+        #[arg(long, value_name = "TAG,...", value_delimiter = ',')]
+        tags: Vec<String>,
+        /// For a user who logs in by certificate
+        #[arg(long)]
+        no_password: bool,
+    },
+    /// Change a password, which is asked for or read from standard input
+    Password { name: String },
+    /// Replace a user's tags; '' removes them all
+    Tags {
+        name: String,
+        #[arg(value_delimiter = ',', required = true)]
+        tags: Vec<String>,
+    },
+    /// Delete a user, and close their connections
+    Delete { name: String },
+    /// List the permissions
+    Permissions,
+    /// Set which names a user may use in the virtual host. Each is a regular expression: '.*' allows all, '' none
+    Grant {
+        name: String,
+        /// To declare and delete
+        #[arg(long, value_name = "PATTERN")]
+        configure: String,
+        /// To publish to, and to bind
+        #[arg(long, value_name = "PATTERN")]
+        write: String,
+        /// To consume from, purge, and bind to
+        #[arg(long, value_name = "PATTERN")]
+        read: String,
+    },
+    /// Put a user out of the virtual host
+    Revoke { name: String },
+    /// Set max-connections or max-channels
+    Limit(Limit),
+}
+
+#[derive(Subcommand)]
+pub(in crate::cli) enum VirtualHosts {
+    /// List them, which is the default
+    List,
+    /// Add a virtual host, or change one
+    Add {
+        name: String,
+        #[arg(long, value_name = "TEXT")]
+        description: Option<String>,
+        /// classic or quorum
+        #[arg(long, value_name = "TYPE")]
+        default_queue_type: Option<String>,
+    },
+    /// Delete a virtual host, with all that is in it
+    Delete { name: String },
+    /// List the limits
+    Limits,
+    /// Set max-connections, max-channels or max-queues
+    Limit(Limit),
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Limit {
+    name: String,
+    limit: String,
+    /// -1 removes the limit
+    #[arg(allow_negative_numbers = true)]
+    value: i64,
+}
+
+#[derive(Subcommand)]
+pub(in crate::cli) enum Connections {
+    /// List them, which is the default
+    List,
+    /// Close one, by the name in the list
+    Close { name: String },
+}
+
+pub(super) fn users(client: &Client, action: Option<Users>) -> Done {
+    match action.unwrap_or(Users::List) {
+        Users::List => client.list(&["users"], &[("NAME", "/name"), ("TAGS", "/tags"), ("LIMITS", "/limits")]),
+        Users::Add { name, tags, no_password } => {
+            if client.get(&["users"])?.as_array().into_iter().flatten().any(|user| user["name"] == name) {
+                return Err(format!("the user {name:?} exists; `users password` and `users tags` change one").into());
+            }
+            let password = if no_password { String::new() } else { password()? };
+            client.put(&["users", &name], json!({ "password": password, "tags": tags }))?;
+            client.report(format!("Added user '{name}'. `lockstep users grant` lets them into a virtual host."))
+        }
+        Users::Password { name } => {
+            let tags = client.get(&["users", &name])?["tags"].take();
+            client.put(&["users", &name], json!({ "password": password()?, "tags": tags }))?;
+            client.report(format!("Changed the password of '{name}'."))
+        }
+        Users::Tags { name, mut tags } => {
+            tags.retain(|tag| !tag.is_empty());
+            client.get(&["users", &name])?;
+            client.put(&["users", &name], json!({ "tags": tags }))?;
+            client.report(format!("Changed the tags of '{name}'."))
+        }
+        Users::Delete { name } => {
+            client.delete(&["users", &name]).and_then(|()| client.report(format!("Deleted user '{name}'.")))
+        }
+        Users::Permissions => {
+            let columns = [
+                ("USER", "/user"),
+                ("VHOST", "/vhost"),
+                ("CONFIGURE", "/configure"),
+                ("WRITE", "/write"),
+                ("READ", "/read"),
+            ];
+            client.list(&of_the_host(client, "permissions"), &columns)
+        }
+        Users::Grant { name, configure, write, read } => {
+            client.put(
+                &["permissions", client.home(), &name],
+                json!({ "configure": configure, "write": write, "read": read }),
+            )?;
+            client.report(format!("Set the permissions of '{name}' in vhost '{}'.", client.home()))
+        }
+        Users::Revoke { name } => {
+            client.delete(&["permissions", client.home(), &name])?;
+            client.report(format!("Removed the permissions of '{name}' in vhost '{}'.", client.home()))
+        }
+        Users::Limit(limit) => limit.set(client, "user-limits"),
+    }
+}
+
+pub(super) fn virtual_hosts(client: &Client, action: Option<VirtualHosts>) -> Done {
+    match action.unwrap_or(VirtualHosts::List) {
+        VirtualHosts::List => {
+            let columns = [
+                ("NAME", "/name"),
+                ("READY", "/messages_ready"),
+                ("UNACKED", "/messages_unacknowledged"),
+                ("QUEUE TYPE", "/default_queue_type"),
+                ("DESCRIPTION", "/description"),
+            ];
+            client.list(&["vhosts"], &columns)
+        }
+        VirtualHosts::Add { name, description, default_queue_type } => {
+            client.put(
+                &["vhosts", &name],
+                json!({ "description": description, "default_queue_type": default_queue_type }),
+            )?;
+            client.report(format!("Vhost '{name}' is ready."))
+        }
+        VirtualHosts::Delete { name } => {
+            client.delete(&["vhosts", &name]).and_then(|()| client.report(format!("Deleted vhost '{name}'.")))
+        }
+        VirtualHosts::Limits => {
+            client.list(&client.everywhere("vhost-limits"), &[("VHOST", "/vhost"), ("LIMITS", "/value")])
+        }
+        VirtualHosts::Limit(limit) => limit.set(client, "vhost-limits"),
+    }
+}
+
+pub(super) fn connections(client: &Client, action: Option<Connections>) -> Done {
+    let Some(Connections::Close { name }) = action else {
+        let columns = [
+            ("NAME", "/name"),
+            ("NODE", "/node"),
+            ("USER", "/user"),
+            ("VHOST", "/vhost"),
+            ("STATE", "/state"),
+            ("TLS", "/ssl"),
+            ("CHANNELS", "/channels"),
+            ("CLIENT", "/user_provided_name"),
+        ];
+        return client.list(&of_the_host(client, "connections"), &columns);
+    };
+    client.delete(&["connections", &name]).and_then(|()| client.report(format!("Closed connection '{name}'.")))
+}
+
+impl Limit {
+    fn set(self, client: &Client, kind: &str) -> Done {
+        client.put(&[kind, &self.name, &self.limit], json!({ "value": self.value }))?;
+        client.report(format!("{} {} for '{}'.", if self.value < 0 { "Removed" } else { "Set" }, self.limit, self.name))
+    }
+}
+
+fn of_the_host<'a>(client: &'a Client, kind: &'a str) -> Vec<&'a str> {
+    client.vhost.iter().flat_map(|name| ["vhosts", name]).chain([kind]).collect()
+}
+
+/// Not an argument, since a command line is visible to every user of the machine.
+fn password() -> Result<String, Complaint> {
+    let password = if stdin().is_terminal() {
+        let terminal = console::Term::stderr();
+        let ask = |prompt| terminal.write_str(prompt).and_then(|()| terminal.read_secure_line());
+        let first = ask("Password: ")?;
+        ask("Again: ")?.eq(&first).then_some(first).ok_or("the two passwords differ")?
+    } else {
+        let mut bytes = Vec::new();
+        stdin().take(1 << 20).read_to_end(&mut bytes)?;
+        crate::text::decode(bytes)?.trim_end_matches(['\r', '\n']).into()
+    };
+    if password.is_empty() {
+        Err("the password is empty; type it, or pipe it to standard input".into())
+    } else {
+        Ok(password)
+    }
+}

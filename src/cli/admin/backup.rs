@@ -1,0 +1,115 @@
+//! `lockstep backup` and `lockstep restore`.
+
+use super::client::{ANSWER_TIMEOUT, read_json};
+use super::{Client, Complaint, Done, definitions, output};
+use crate::backup::{Part, Reader};
+use axum::body::{Body, Bytes};
+use http_body_util::{BodyExt, Channel};
+use hyper::Method;
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use serde_json::json;
+use std::io::{Read, Write};
+use std::{fs::File, path::Path};
+
+const PIECE_BYTES: usize = 256 << 10;
+
+pub(super) fn take(client: &Client, path: &Path) -> Done {
+    let bar = bar("Saving", "{human_pos}/{human_len} messages", 0);
+    let bytes = output::save(path, |file| client.runtime.block_on(download(client, file, &bar)));
+    bar.finish_and_clear();
+    let (bytes, messages) = (bytes?, bar.position());
+    match client.wants_json {
+        true => output::json(&json!({ "messages": messages, "bytes": bytes })),
+        false => client.report(format!(
+            "Saved the definitions and {messages} messages to {} ({}).",
+            path.display(),
+            HumanBytes(bytes)
+        )),
+    }
+}
+
+async fn download(client: &Client, file: &mut File, bar: &ProgressBar) -> Result<u64, Complaint> {
+    refuse_one_host(client)?;
+    let (mut body, mut reader, mut bytes) =
+        (client.send(Method::GET, &["backup"], "", Body::empty()).await?, Reader::default(), 0);
+    let broken = "the node broke the backup off; see its log";
+    while let Some(frame) = tokio::time::timeout(ANSWER_TIMEOUT, body.frame()).await.map_err(|_| broken)? {
+        let piece = frame.map_err(|_| broken)?.into_data().unwrap_or_default();
+        file.write_all(&piece).map_err(|error| format!("cannot write the backup: {error}"))?;
+        bytes += piece.len() as u64;
+        reader.feed(&piece);
+        while let Some(part) = reader.next()? {
+            match part {
+                Part::Definitions { messages, .. } => bar.set_length(messages),
+                Part::Messages { count, .. } => bar.inc(count),
+                Part::Host(_) | Part::End => {}
+            }
+        }
+    }
+    Ok(reader.finish().map(|()| bytes)?)
+}
+
+/// The whole file is checked first, so that a damaged one changes nothing.
+pub(super) fn restore(client: &Client, path: &Path) -> Done {
+    refuse_one_host(client)?;
+    let in_file = |cause: Complaint| format!("{}: {cause}", path.display());
+    check(path).map_err(in_file)?;
+    let (mut sender, body) = Channel::<Bytes, std::io::Error>::new(4);
+    let pieces = pieces(path, "Restoring").map_err(in_file)?;
+    client.runtime.spawn(async move {
+        for piece in pieces {
+            // The node can tell that the rest is missing.
+            let Ok(piece) = piece else { return };
+            if sender.send_data(piece.into()).await.is_err() {
+                return;
+            }
+        }
+    });
+    let answer = client
+        .runtime
+        .block_on(async { read_json(client.send(Method::POST, &["restore"], "", Body::new(body)).await?).await })?;
+    definitions::conclude(
+        client,
+        &format!("Restored the definitions, with the users' passwords, and {} messages.", answer["messages"]),
+        &answer,
+    )
+}
+
+fn check(path: &Path) -> Done {
+    let mut reader = Reader::default();
+    for piece in pieces(path, "Checking")? {
+        reader.feed(&piece?);
+        while reader.next()?.is_some() {}
+    }
+    Ok(reader.finish()?)
+}
+
+fn pieces(
+    path: &Path,
+    doing: &'static str,
+) -> Result<impl Iterator<Item = std::io::Result<Vec<u8>>> + Send + use<>, Complaint> {
+    let file = File::open(path)?;
+    let mut file = bar(doing, "{bytes}/{total_bytes}", file.metadata()?.len()).wrap_read(file);
+    Ok(std::iter::from_fn(move || {
+        let mut piece = Vec::with_capacity(PIECE_BYTES);
+        (&mut file)
+            .take(PIECE_BYTES as u64)
+            .read_to_end(&mut piece)
+            .map(|count| (count > 0).then_some(piece))
+            .transpose()
+    }))
+}
+
+fn refuse_one_host(client: &Client) -> Done {
+    client
+        .vhost
+        .as_ref()
+        .map_or(Ok(()), |_| Err("a backup is of the whole cluster; leave out --vhost and LOCKSTEP_VHOST".into()))
+}
+
+/// It shows only on a terminal.
+fn bar(doing: &'static str, amounts: &str, length: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{doing:<9} {{wide_bar}} {amounts}, {{eta}} left"))
+        .expect("it is well formed");
+    ProgressBar::new(length).with_style(style)
+}

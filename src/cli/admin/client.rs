@@ -1,0 +1,188 @@
+//! Requests to the HTTP API. A URL may hold a password, so no complaint quotes one.
+
+use super::{Complaint, Done, Target};
+use axum::body::Body;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http_body_util::BodyExt;
+use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::{Method, Request, Uri, body::Incoming, header};
+use hyper_util::rt::TokioIo;
+use lockstep_protocol::Name;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use serde_json::Value;
+use std::{cell::RefCell, path::Path, sync::Arc, time::Duration};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{net::TcpStream, runtime::Runtime, time::timeout};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore};
+
+const PASSWORD_VARIABLE: &str = "LOCKSTEP_PASSWORD";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Longer than the server takes to give up on anything but an import.
+pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(90);
+
+pub(super) struct Client {
+    pub runtime: Runtime,
+    pub wants_json: bool,
+    pub vhost: Option<String>,
+    address: String,
+    prefix: String,
+    authorization: String,
+    tls: Option<TlsConnector>,
+    connection: RefCell<Option<SendRequest<Body>>>,
+}
+
+impl Client {
+    pub fn new(Target { url, ca, vhost, json }: Target) -> Result<Self, Complaint> {
+        let form =
+            "--url has the form http[s]://USER:PASSWORD@HOST:PORT, with any / ? # or @ in its parts percent-encoded";
+        let url: Uri = url.as_deref().unwrap_or("127.0.0.1").trim().parse().map_err(|_| form)?;
+        let (is_secure, usual_port) = match url.scheme_str() {
+            None | Some("http") => (false, 15672),
+            Some("https") => (true, 15671),
+            Some(_) => return Err(form.into()),
+        };
+        let authority = url.authority().filter(|_| !url.path().contains('@') && url.query().is_none()).ok_or(form)?;
+        let (login, host) = authority.as_str().rsplit_once('@').unwrap_or(("guest", authority.as_str()));
+        let port = if host == authority.host() { usual_port } else { authority.port_u16().ok_or(form)? };
+        let (user, password) =
+            match (login.split_once(':'), std::env::var(PASSWORD_VARIABLE).ok().filter(|it| !it.is_empty())) {
+                (Some((user, password)), _) => (user, percent_decode_str(password).collect()),
+                (None, Some(password)) => (login, password.into_bytes()),
+                (None, None) if login == "guest" => (login, login.into()),
+                (None, None) => {
+                    return Err(format!("give the user's password in the URL or in {PASSWORD_VARIABLE}").into());
+                }
+            };
+        let credentials = [percent_decode_str(user).collect(), password].join(&b':');
+        Ok(Self {
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+            wants_json: json,
+            vhost,
+            address: format!("{}:{port}", authority.host()),
+            prefix: url.path().trim_end_matches('/').trim_end_matches("/api").into(),
+            authorization: format!("Basic {}", BASE64_STANDARD.encode(credentials)),
+            tls: is_secure.then(|| connector(ca.as_deref())).transpose()?,
+            connection: RefCell::default(),
+        })
+    }
+
+    /// The virtual host of a command that is about one.
+    pub fn home(&self) -> &str {
+        self.vhost.as_deref().unwrap_or("/")
+    }
+
+    /// The path of a list, which is of all virtual hosts unless one was named.
+    pub fn everywhere<'a>(&'a self, kind: &'a str) -> Vec<&'a str> {
+        [kind].into_iter().chain(self.vhost.as_deref()).collect()
+    }
+
+    pub fn get(&self, path: &[&str]) -> Result<Value, Complaint> {
+        self.call(Method::GET, path, "", Value::Null)
+    }
+
+    pub fn put(&self, path: &[&str], body: Value) -> Done {
+        self.call(Method::PUT, path, "", body).map(drop)
+    }
+
+    pub fn delete(&self, path: &[&str]) -> Done {
+        self.call(Method::DELETE, path, "", Value::Null).map(drop)
+    }
+
+    pub fn call(&self, method: Method, path: &[&str], query: &str, body: Value) -> Result<Value, Complaint> {
+        let body = if body.is_null() { Body::empty() } else { body.to_string().into() };
+        let answer = async {
+            timeout(ANSWER_TIMEOUT, async { read_json(self.send(method, path, query, body).await?).await }).await
+        };
+        self.runtime.block_on(answer).map_err(|_| format!("{} does not answer", self.address))?
+    }
+
+    /// Gives the body of a response that is not a refusal.
+    pub async fn send(&self, method: Method, path: &[&str], query: &str, body: Body) -> Result<Incoming, Complaint> {
+        if path.contains(&"") {
+            return Err("a name cannot be empty".into());
+        }
+        let path: Vec<_> = path.iter().map(|part| encoded(part)).collect();
+        let request = Request::builder().method(method).uri(format!("{}/api/{}?{query}", self.prefix, path.join("/")));
+        let request = request.header(header::HOST, &self.address).header(header::AUTHORIZATION, &self.authorization);
+        let mut kept = self.connection.take();
+        if let Some(connection) = &mut kept
+            && connection.ready().await.is_err()
+        {
+            kept = None;
+        }
+        let mut connection = match kept {
+            Some(connection) => connection,
+            None => timeout(CONNECT_TIMEOUT, self.connect())
+                .await
+                .unwrap_or_else(|_| Err("it does not answer".into()))
+                .map_err(|error| {
+                    let advice = match error.to_string() {
+                        it if it.contains("UnknownIssuer") => "give its authority with --ca",
+                        it if it.contains("peer certificate") => "check its certificate against the host in --url",
+                        it if it.contains("corrupt message") => "it does not speak TLS, so try http://",
+                        _ => "start a node there, or give --url",
+                    };
+                    format!("cannot connect to {}: {error}; {advice}", self.address)
+                })?,
+        };
+        let response =
+            connection.send_request(request.header(header::CONTENT_TYPE, "application/json").body(body)?).await;
+        let (head, body) = response
+            .map_err(|error| format!("no HTTP answer from {}: {error}; check the scheme and port", self.address))?
+            .into_parts();
+        self.connection.replace(Some(connection));
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let refusal = read_json(body).await.unwrap_or_default();
+        let reason = refusal["reason"].as_str().map_or(format!("{} says {}", self.address, head.status), String::from);
+        let advice = if head.headers.contains_key(header::WWW_AUTHENTICATE) {
+            "; give the user in --url or LOCKSTEP_URL"
+        } else {
+            ""
+        };
+        Err(format!("{}{advice}", Name::from(reason)).into())
+    }
+
+    async fn connect(&self) -> Result<SendRequest<Body>, Complaint> {
+        let socket = TcpStream::connect(&self.address).await?;
+        socket.set_nodelay(true)?;
+        match &self.tls {
+            Some(tls) => speak(tls.connect(crate::tls::server_name(&self.address)?, socket).await?).await,
+            None => speak(socket).await,
+        }
+    }
+}
+
+pub(super) fn encoded(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string().replace("%2D", "-")
+}
+
+/// Null if there is nothing.
+pub(super) async fn read_json(body: Incoming) -> Result<Value, Complaint> {
+    match &body.collect().await?.to_bytes()[..] {
+        [] => Ok(Value::Null),
+        bytes => {
+            Ok(serde_json::from_slice(bytes)
+                .map_err(|_| "the answer is not JSON; is --url a broker's HTTP address?")?)
+        }
+    }
+}
+
+async fn speak(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<SendRequest<Body>, Complaint> {
+    let (sender, connection) = handshake(TokioIo::new(socket)).await?;
+    tokio::spawn(connection);
+    Ok(sender)
+}
+
+fn connector(authorities: Option<&Path>) -> Result<TlsConnector, Complaint> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match authorities {
+        Some(path) => crate::tls::certificates(path, &crate::text::read(path, 4 << 20)?)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    let config = ClientConfig::builder_with_provider(crate::tls::provider()).with_safe_default_protocol_versions()?;
+    Ok(Arc::new(config.with_root_certificates(roots).with_no_client_auth()).into())
+}

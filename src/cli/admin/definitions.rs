@@ -1,0 +1,53 @@
+//! `lockstep definitions`.
+
+use super::output::{self, cell};
+use super::{Client, Done, client::read_json};
+use crate::http::definitions::FILE_BYTES_MAX;
+use hyper::Method;
+use serde_json::{Value, json};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+#[derive(clap::Subcommand)]
+pub(in crate::cli) enum Definitions {
+    /// Write them to a file or to standard output. They include the password hashes
+    Export { file: Option<PathBuf> },
+    /// Add those of a file, or of standard input for -, and list what is not honoured. An invalid file changes nothing
+    Import { file: PathBuf },
+}
+
+pub(super) fn run(client: &Client, action: Definitions) -> Done {
+    let path = client.everywhere("definitions");
+    match action {
+        Definitions::Export { file } => {
+            let definitions = client.get(&path)?;
+            let Some(file) = file.filter(|file| file != "-") else { return output::json(&definitions) };
+            output::save(&file, |out| Ok(out.write_all(format!("{definitions:#}\n").as_bytes())?))?;
+            client.report(format!("Exported to {}.", file.display()))
+        }
+        Definitions::Import { file } => {
+            let bytes = crate::text::read_bytes(
+                if file == Path::new("-") { "/dev/stdin".as_ref() } else { &file },
+                FILE_BYTES_MAX,
+            )?;
+            let answer = client
+                .runtime
+                .block_on(async { read_json(client.send(Method::POST, &path, "", bytes.into()).await?).await });
+            let answer = answer.map_err(|cause| format!("cannot import {}: {cause}", file.display()))?;
+            conclude(client, &format!("Imported {}.", file.display()), &answer)
+        }
+    }
+}
+
+/// Reports a change, with whatever of it is not honoured.
+pub(super) fn conclude(client: &Client, sentence: &str, answer: &Value) -> Done {
+    if client.wants_json {
+        return output::json(&if answer.is_null() { json!({ "not_honoured": [] }) } else { answer.clone() });
+    }
+    client.report(sentence)?;
+    answer["not_honoured"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .try_for_each(|line| client.report(format!("Not honoured: {}", cell(line))))
+}

@@ -1,0 +1,100 @@
+//! `lockstep publish`, `lockstep consume` and `lockstep purge`.
+
+use super::{Client, Done, output, pair};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::Method;
+use lockstep_protocol::{Name, limits::MESSAGE_BYTES_MAX};
+use serde_json::{Value, json};
+use std::io::{IsTerminal, Write, stdout};
+use std::time::Duration;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The most that the API gets at once.
+const PEEK_MAX: u64 = 1000;
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Publish {
+    /// The routing key, which for the default exchange is the queue
+    key: String,
+    /// [default: standard input]
+    body: Option<String>,
+    /// [default: the default exchange]
+    #[arg(long, value_name = "NAME")]
+    exchange: Option<String>,
+    /// It can be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    header: Vec<(String, Value)>,
+    /// Such as content_type=text/plain or priority=5. It can be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = property)]
+    property: Vec<(String, Value)>,
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Consume {
+    queue: String,
+    /// Stop after so many [default: when the queue is empty]
+    #[arg(long, short = 'n')]
+    count: Option<u64>,
+    /// Wait for more when the queue is empty
+    #[arg(long, short, conflicts_with = "requeue")]
+    follow: bool,
+    /// Put them back, which counts as a delivery. It shows at most 1,000
+    #[arg(long)]
+    requeue: bool,
+}
+
+/// The API takes numbers as strings too.
+fn property(text: &str) -> Result<(String, Value), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.trim().replace('-', "_"), value.into())).ok_or("expected KEY=VALUE")
+}
+
+pub(super) fn publish(client: &Client, Publish { key, body, exchange, header, property }: Publish) -> Done {
+    let body =
+        body.map_or_else(|| crate::text::read_bytes("/dev/stdin".as_ref(), MESSAGE_BYTES_MAX), |text| Ok(text.into()))?;
+    let headers = (!header.is_empty()).then(|| ("headers".into(), Value::from_iter(header)));
+    let properties: Value = [("delivery_mode".into(), 2.into())].into_iter().chain(property).chain(headers).collect();
+    let message = json!({ "routing_key": key, "properties": properties, "payload": BASE64_STANDARD.encode(body), "payload_encoding": "base64" });
+    let exchange = exchange.as_deref().filter(|name| !name.is_empty()).unwrap_or("amq.default");
+    let answer = client.call(Method::POST, &["exchanges", client.home(), exchange, "publish"], "", message)?;
+    match (answer["routed"] == true, client.wants_json) {
+        (false, _) => Err(format!("no queue took the message with key {key:?}, so it is gone").into()),
+        (true, true) => output::json(&answer),
+        (true, false) => client.report("Published."),
+    }
+}
+
+/// A message is removed before it is printed, so they are taken one at a time.
+pub(super) fn consume(client: &Client, Consume { queue, count, follow, requeue }: Consume) -> Done {
+    let mut left = count.unwrap_or(u64::MAX);
+    while left > 0 {
+        let request = json!({ "count": if requeue { left.min(PEEK_MAX) } else { 1 }, "ackmode": format!("ack_requeue_{requeue}"), "encoding": "auto" });
+        let answer = client.call(Method::POST, &["queues", client.home(), &queue, "get"], "", request)?;
+        let messages = answer.as_array().map_or(&[][..], Vec::as_slice);
+        messages.iter().try_for_each(|message| print(client, message))?;
+        match messages.len() as u64 {
+            0 if follow => std::thread::sleep(POLL_INTERVAL),
+            taken if taken == 0 || requeue => break,
+            taken => left -= taken,
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn purge(client: &Client, queue: &str) -> Done {
+    client
+        .delete(&["queues", client.home(), queue, "contents"])
+        .and_then(|()| client.report(format!("Purged queue '{queue}'.")))
+}
+
+fn print(client: &Client, message: &Value) -> Done {
+    let payload = message["payload"].as_str().unwrap_or_default();
+    let body = if message["payload_encoding"] == "base64" { BASE64_STANDARD.decode(payload)? } else { payload.into() };
+    let mut line = match (client.wants_json, stdout().is_terminal()) {
+        (true, _) => message.to_string().into(),
+        (false, true) => Name::from(&body[..]).to_string().into(),
+        (false, false) => body,
+    };
+    line.push(b'\n');
+    Ok(stdout().write_all(&line)?)
+}

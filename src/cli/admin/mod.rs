@@ -1,0 +1,121 @@
+//! The commands that work on a running cluster, through its HTTP API.
+
+mod access;
+mod backup;
+mod client;
+mod definitions;
+mod messages;
+mod output;
+mod status;
+mod topology;
+
+use super::Complaint;
+use clap::{Args, Subcommand};
+use client::Client;
+use std::path::PathBuf;
+
+type Done = Result<(), Complaint>;
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Show the cluster's nodes, alarms and totals
+    Status(Target),
+    /// List, declare or delete queues
+    Queues(Actions<topology::Queues>),
+    /// List, declare, bind or delete exchanges
+    Exchanges(Actions<topology::Exchanges>),
+    /// List or close connections
+    Connections(Actions<access::Connections>),
+    /// List or change users and their permissions
+    Users(Actions<access::Users>),
+    /// List, add or delete virtual hosts
+    Vhosts(Actions<access::VirtualHosts>),
+    /// List, set or delete policies
+    Policies(Actions<topology::Policies>),
+    /// Export or import all but the messages, in RabbitMQ's format
+    #[command(subcommand_required = true)]
+    Definitions(Actions<definitions::Definitions>),
+    /// Remove a queue's ready messages
+    Purge(With<OfQueue>),
+    /// Publish a message, and wait until it is safe
+    Publish(With<messages::Publish>),
+    /// Print a queue's messages, and remove them
+    Consume(With<messages::Consume>),
+    /// Show a queue's replicas, and whether they agree
+    QuorumStatus(With<OfQueue>),
+    /// Save the definitions and messages of a running cluster
+    Backup(With<OfFile>),
+    /// Put a backup into a running cluster
+    Restore(With<OfFile>),
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Cluster")]
+pub(super) struct Target {
+    /// Any node's HTTP address, as http[s]://USER:PASSWORD@HOST:PORT. The password can be in LOCKSTEP_PASSWORD instead
+    /// [default: http://127.0.0.1:15672, as guest]
+    #[arg(long, global = true, env = "LOCKSTEP_URL", hide_env_values = true)]
+    url: Option<String>,
+    /// The authorities to trust for https [default: the system's]
+    #[arg(long, global = true, env = "LOCKSTEP_CA", value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// The virtual host [default: all for a list or for definitions, and otherwise /]
+    #[arg(long, global = true, env = "LOCKSTEP_VHOST", value_name = "NAME")]
+    vhost: Option<String>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+/// With no action, it lists.
+#[derive(Args)]
+pub(super) struct Actions<A: Subcommand> {
+    #[command(subcommand)]
+    action: Option<A>,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Args)]
+pub(super) struct With<A: Args> {
+    #[command(flatten)]
+    arguments: A,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Args)]
+pub(super) struct OfQueue {
+    queue: String,
+}
+
+#[derive(Args)]
+pub(super) struct OfFile {
+    file: PathBuf,
+}
+
+pub(super) fn run(command: Command) -> Done {
+    let to = Client::new;
+    match command {
+        Command::Status(target) => status::cluster(&to(target)?),
+        Command::Queues(it) => topology::queues(&to(it.target)?, it.action),
+        Command::Exchanges(it) => topology::exchanges(&to(it.target)?, it.action),
+        Command::Connections(it) => access::connections(&to(it.target)?, it.action),
+        Command::Users(it) => access::users(&to(it.target)?, it.action),
+        Command::Vhosts(it) => access::virtual_hosts(&to(it.target)?, it.action),
+        Command::Policies(it) => topology::policies(&to(it.target)?, it.action),
+        Command::Definitions(it) => definitions::run(&to(it.target)?, it.action.expect("it is required")),
+        Command::Purge(it) => messages::purge(&to(it.target)?, &it.arguments.queue),
+        Command::Publish(it) => messages::publish(&to(it.target)?, it.arguments),
+        Command::Consume(it) => messages::consume(&to(it.target)?, it.arguments),
+        Command::QuorumStatus(it) => status::quorum(&to(it.target)?, &it.arguments.queue),
+        Command::Backup(it) => backup::take(&to(it.target)?, &it.arguments.file),
+        Command::Restore(it) => backup::restore(&to(it.target)?, &it.arguments.file),
+    }
+}
+
+/// `KEY=VALUE`, where a value that is JSON is taken as that and any other as a string.
+fn pair(text: &str) -> Result<(String, serde_json::Value), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.trim().into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+}

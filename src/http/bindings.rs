@@ -1,0 +1,175 @@
+//! Bindings. That of each queue to the default exchange is shown, though nothing stores it.
+
+use super::call::{Call, Host, aside, done};
+use super::json::{self, joined};
+use super::{Problem, Reply, exchanges, fields::Fields, listing::Row, queues};
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::log::{Binding, Destination};
+use lockstep_protocol::{Name, machine::VirtualHost};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use serde_json::{Value, json};
+use std::borrow::Cow;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+struct Listed<'a>(&'a Host, Binding);
+
+pub(super) async fn list(call: Call) -> Reply {
+    let states = call.states().await?;
+    aside(move || {
+        call.list(states.iter().flat_map(|(host, state)| {
+            state.queue_names().map(implicit).chain(all(state)).map(move |it| Listed(host, it))
+        }))
+    })
+    .await
+}
+
+pub(super) async fn of_queue(call: Call) -> Reply {
+    let host = call.host().await?;
+    queues::find(&call, &host).await?;
+    let bindings = to(&call, &host, Destination::Queue(call.name("name"))).await?;
+    call.list(bindings.into_iter().map(|binding| Listed(&host, binding)))
+}
+
+pub(super) async fn of_exchange(call: Call) -> Reply {
+    let (host, name) = (call.host().await?, call.exchange("name"));
+    exchanges::find(&call, &host).await?;
+    let from = |state: &VirtualHost, name: Name| match name.is_empty() {
+        true => state.queue_names().map(implicit).collect(),
+        false => state.bindings_from(&name).collect(),
+    };
+    let bindings = match call.part("end") {
+        Some("source") => call.api.read(host.group, move |state| from(state, name)).await?,
+        Some("destination") => to(&call, &host, Destination::Exchange(name)).await?,
+        _ => return Err(Problem::missing("an exchange's bindings are under 'source' and 'destination'")),
+    };
+    call.list(bindings.into_iter().map(|binding| Listed(&host, binding)))
+}
+
+pub(super) async fn between(call: Call) -> Reply {
+    let host = call.host().await?;
+    call.list(named(&call, &host).await?.into_iter().map(|binding| Listed(&host, binding)))
+}
+
+pub(super) async fn get(call: Call) -> Reply {
+    let host = call.host().await?;
+    call.one(Listed(&host, find(&call, &host).await?).describe())
+}
+
+pub(super) async fn post(call: Call, body: Fields) -> Reply {
+    let binding = parse(&body, call.exchange("source"), destination(&call)?)?;
+    let (Destination::Queue(name) | Destination::Exchange(name)) = &binding.destination;
+    let location = format!("{}/{}", escape(name), escape(properties_key(&binding).as_bytes()));
+    let (Binding { source, destination, key: routing_key, arguments }, no_wait) = (binding, false);
+    let bind = match destination {
+        Destination::Queue(queue) => Method::QueueBind { queue, exchange: source, routing_key, no_wait, arguments },
+        Destination::Exchange(destination) => {
+            Method::ExchangeBind { destination, source, routing_key, no_wait, arguments }
+        }
+    };
+    call.perform(call.host().await?, bind).await?;
+    Ok((StatusCode::CREATED, [(header::LOCATION, location)]).into_response())
+}
+
+pub(super) async fn delete(call: Call) -> Reply {
+    let host = call.host().await?;
+    let Binding { source, destination, key: routing_key, arguments } = find(&call, &host).await?;
+    let unbind = match destination {
+        Destination::Queue(queue) => Method::QueueUnbind { queue, exchange: source, routing_key, arguments },
+        Destination::Exchange(destination) => {
+            Method::ExchangeUnbind { destination, source, routing_key, no_wait: false, arguments }
+        }
+    };
+    call.perform(host, unbind).await.and(done())
+}
+
+pub(super) fn parse(fields: &Fields, source: Name, destination: Destination) -> Reply<Binding> {
+    let (key, arguments) = (fields.short("routing_key")?.unwrap_or_default(), fields.table("arguments")?.sorted());
+    Ok(Binding { source, destination, key, arguments })
+}
+
+/// As a definitions file has it.
+pub(super) fn declared(binding: &Binding) -> Value {
+    let (kind, destination) = match &binding.destination {
+        Destination::Queue(name) => ("queue", name),
+        Destination::Exchange(name) => ("exchange", name),
+    };
+    json!({
+        "source": binding.source.to_text(),
+        "destination": destination.to_text(),
+        "destination_type": kind,
+        "routing_key": binding.key.to_text(),
+        "arguments": json::of_table(binding.arguments.view()),
+    })
+}
+
+/// Those that are stored.
+pub(super) fn all(state: &VirtualHost) -> impl Iterator<Item = Binding> {
+    state.exchanges().flat_map(|(name, _)| state.bindings_from(name))
+}
+
+fn implicit(queue: &Name) -> Binding {
+    let destination = Destination::Queue(queue.clone());
+    Binding { source: Name::default(), destination, key: queue.clone(), arguments: Table::default() }
+}
+
+fn destination(call: &Call) -> Reply<Destination> {
+    match call.part("kind") {
+        Some("q") => Ok(Destination::Queue(call.name("destination"))),
+        Some("e") => Ok(Destination::Exchange(call.exchange("destination"))),
+        _ => Err(Problem::missing("a binding leads to 'q' or to 'e'")),
+    }
+}
+
+async fn to(call: &Call, host: &Host, destination: Destination) -> Reply<Vec<Binding>> {
+    let read = move |state: &VirtualHost| {
+        let own = if let Destination::Queue(name) = &destination {
+            state.queue_info(name).map(|_| implicit(name))
+        } else {
+            None
+        };
+        own.into_iter().chain(state.bindings_to(&destination)).collect()
+    };
+    call.api.read(host.group, read).await
+}
+
+/// Those between the two ends that the path names.
+async fn named(call: &Call, host: &Host) -> Reply<Vec<Binding>> {
+    let (source, mut bindings) = (call.exchange("source"), to(call, host, destination(call)?).await?);
+    bindings.retain(|binding| binding.source == source);
+    Ok(bindings)
+}
+
+async fn find(call: &Call, host: &Host) -> Reply<Binding> {
+    let (wanted, bindings) = (call.part("properties_key").unwrap_or_default(), named(call, host).await?);
+    // Some tools put the routing key there.
+    let is_plainly = |binding: &&Binding| *binding.key == *wanted.as_bytes() && binding.arguments == Table::default();
+    let found = bindings.iter().find(|binding| properties_key(binding) == wanted).or(bindings.iter().find(is_plainly));
+    found.cloned().ok_or_else(|| Problem::missing("there is no such binding"))
+}
+
+/// Tells apart the bindings between two ends.
+fn properties_key(Binding { key, arguments, .. }: &Binding) -> String {
+    match (escape(key).replace("%20", "+"), arguments.view().as_bytes()) {
+        (key, []) if key.is_empty() => "~".into(),
+        (key, []) => key,
+        (key, arguments) => format!("{key}~{:08x}", crc32fast::hash(arguments)),
+    }
+}
+
+fn escape(name: &[u8]) -> String {
+    percent_encode(name, ESCAPED).to_string()
+}
+
+impl Row for Listed<'_> {
+    fn name(&self) -> Cow<'_, str> {
+        let (Destination::Queue(name) | Destination::Exchange(name)) = &self.1.destination;
+        String::from_utf8_lossy(name)
+    }
+
+    fn describe(&self) -> Value {
+        joined(declared(&self.1), json!({ "vhost": self.0.name.to_text(), "properties_key": properties_key(&self.1) }))
+    }
+}

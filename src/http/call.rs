@@ -1,0 +1,185 @@
+//! A request from a user who has logged in, and what handlers do on their behalf.
+
+use super::login::{Caller, Rank};
+use super::{Api, Problem, Reply};
+use axum::extract::{FromRequestParts, Path, Query};
+use axum::http::{StatusCode, request::Parts};
+use axum::response::IntoResponse;
+use lockstep_actors::operator::{Answers, Errand};
+use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::log::RegistryCommand;
+use lockstep_protocol::machine::{Registry, VirtualHost};
+use lockstep_protocol::{GroupId, Name, peer::NodeReport};
+use std::collections::BTreeMap;
+use std::{sync::Arc, time::Duration};
+use tokio::{sync::Semaphore, time::timeout};
+
+/// How long a request waits for a node that has just started.
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Long enough for an election, and for a new virtual host to open.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(8);
+
+pub(super) struct Call {
+    pub api: Arc<Api>,
+    pub caller: Caller,
+    /// As the members were when the request came. This node has caught up with them.
+    pub nodes: Answers<NodeReport>,
+    pub registry: Arc<Registry>,
+    pub query: BTreeMap<String, String>,
+    path: BTreeMap<String, String>,
+}
+
+#[derive(Clone)]
+pub(super) struct Host {
+    pub name: Name,
+    pub group: GroupId,
+}
+
+impl FromRequestParts<Arc<Api>> for Call {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Reply<Self> {
+        let path = Path::<BTreeMap<String, String>>::from_request_parts(parts, api).await;
+        let Path(path) = path.map_err(|error| Problem::invalid(error.body_text()))?;
+        let Query(query) = Query::try_from_uri(&parts.uri).map_err(|error| Problem::invalid(error.body_text()))?;
+        if let Some((key, _)) = path.iter().find(|(key, value)| value.len() > 255 && *key != "properties_key") {
+            return Err(Problem::invalid(format!("the {key} in the path is longer than 255 bytes")));
+        }
+        let (caller, nodes) = (parts.extensions.remove().expect("the route has a rank"), api.operator.nodes().await);
+        Ok(Self { api: api.clone(), caller, nodes, registry: api.operator.registry().await, query, path })
+    }
+}
+
+impl Call {
+    /// A part of the path, which not every route to a handler may have.
+    pub fn part(&self, key: &str) -> Option<&str> {
+        self.path.get(key).map(String::as_str)
+    }
+
+    pub fn name(&self, key: &str) -> Name {
+        self.part(key).expect("the route has it").into()
+    }
+
+    /// Whether the path leaves this part open, or has this name in it.
+    pub fn matches(&self, key: &str, name: &Name) -> bool {
+        self.part(key).is_none_or(|wanted| wanted.as_bytes() == &**name)
+    }
+
+    pub fn exchange(&self, key: &str) -> Name {
+        Some(self.name(key)).filter(|name| **name != *b"amq.default").unwrap_or_default()
+    }
+
+    pub fn flag(&self, key: &str) -> bool {
+        self.query.get(key).is_some_and(|value| value == "true")
+    }
+
+    /// The one in the path, if the caller may see into it.
+    pub async fn host(&self) -> Reply<Host> {
+        let name = self.name("vhost");
+        let group = self.registry.group_of(&name).ok_or_else(|| Problem::missing(format!("no vhost '{name}'")))?;
+        self.admit(&name).await.map(|()| Host { name, group })
+    }
+
+    /// The one in the path, or else all that the caller may see into.
+    pub async fn hosts(&self) -> Reply<Vec<Host>> {
+        self.hosts_seen_by(Rank::Administrator).await
+    }
+
+    /// The same, for a view in which this rank has all of them.
+    pub async fn hosts_seen_by(&self, rank: Rank) -> Reply<Vec<Host>> {
+        if self.part("vhost").is_some() {
+            return Ok(vec![self.host().await?]);
+        }
+        let mut hosts = Vec::new();
+        for (name, host) in &self.registry.virtual_hosts {
+            if self.caller.is(rank) || self.admit(name).await.is_ok() {
+                hosts.push(Host { name: name.clone(), group: host.group });
+            }
+        }
+        Ok(hosts)
+    }
+
+    async fn admit(&self, virtual_host: &Name) -> Reply<()> {
+        if self.caller.is(Rank::Administrator) { Ok(()) } else { self.enter(virtual_host).await }
+    }
+
+    async fn enter(&self, virtual_host: &Name) -> Reply<()> {
+        self.api.operator.admit(&self.caller.visitor, virtual_host).await.map_err(|it| Problem::denied(it.to_string()))
+    }
+
+    /// Copies of their states, which can be looked through without holding them up.
+    pub async fn states(&self) -> Reply<Vec<(Host, VirtualHost)>> {
+        let mut states = Vec::new();
+        for host in self.hosts().await? {
+            states.push((host.clone(), self.api.read(host.group, VirtualHost::clone).await?));
+        }
+        Ok(states)
+    }
+
+    pub async fn errand(&self, host: Host) -> Reply<Errand> {
+        self.enter(&host.name).await?;
+        Ok(served(self.api.operator.errand(&self.caller.visitor, host.name, host.group)).await??)
+    }
+
+    /// Does what an AMQP client of the same user could.
+    pub async fn perform(&self, host: Host, method: Method) -> Reply<Method> {
+        Ok(committed(self.errand(host).await?.call(method)).await??)
+    }
+
+    pub async fn register(&self, commands: &[RegistryCommand]) -> Reply<()> {
+        self.confirm_rank().await?;
+        committed(self.api.operator.register(commands)).await
+    }
+
+    /// A body can take long to arrive, and the caller may have lost their tags meanwhile.
+    pub async fn confirm_rank(&self) -> Reply<()> {
+        let (Caller { visitor, tags }, registry) = (&self.caller, self.api.operator.registry().await);
+        match !visitor.is_listed || registry.users.get(&visitor.user).is_some_and(|user| user.account.tags == *tags) {
+            true => Ok(()),
+            false => Err(Problem::denied("the user has been changed or deleted during this request")),
+        }
+    }
+}
+
+impl Api {
+    pub(super) async fn read<T: Send + 'static>(
+        &self,
+        group: GroupId,
+        read: impl FnOnce(&VirtualHost) -> T + Send + 'static,
+    ) -> Reply<T> {
+        served(self.operator.inspect(group, |machine| machine.host().map(read)))
+            .await?
+            .flatten()
+            .ok_or_else(not_serving)
+    }
+}
+
+pub(super) async fn served<T>(request: impl Future<Output = T>) -> Reply<T> {
+    timeout(READ_TIMEOUT, request).await.map_err(|_| not_serving())
+}
+
+pub(super) async fn committed<T>(request: impl Future<Output = T>) -> Reply<T> {
+    let reason = "this node cannot reach a majority of its cluster; the change may still be made once it does";
+    timeout(WRITE_TIMEOUT, request).await.map_err(|_| Problem::unavailable(reason))
+}
+
+/// For work that grows with the number of queues, which must not keep a thread from the traffic.
+pub(super) async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    // It takes memory in proportion, and goes on if its client leaves.
+    static TURNS: Semaphore = Semaphore::const_new(2);
+    let turn = TURNS.acquire().await;
+    tokio::task::spawn_blocking(move || (work(), turn)).await.expect("it does not panic").0
+}
+
+fn not_serving() -> Problem {
+    Problem::unavailable("this node is catching up, or cannot reach a majority of its cluster")
+}
+
+pub(super) fn saved(existed: bool) -> Reply {
+    Ok(if existed { StatusCode::NO_CONTENT } else { StatusCode::CREATED }.into_response())
+}
+
+pub(super) fn done() -> Reply {
+    Ok(StatusCode::NO_CONTENT.into_response())
+}

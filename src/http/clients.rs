@@ -1,0 +1,174 @@
+//! Connections, channels and consumers, on all the nodes that answer.
+
+use super::call::{Call, Host, aside, done};
+use super::{Problem, Reply, json, login::Rank};
+use axum::http::HeaderMap;
+use lockstep_protocol::peer::{ChannelReport, ConnectionFacts, ConnectionReport};
+use lockstep_protocol::{Name, machine::VirtualHost};
+use serde_json::{Value, json};
+
+/// With its node.
+type Located = (String, ConnectionReport);
+
+impl Call {
+    /// Those that the path names, of the caller's own or, for a monitor, of all.
+    pub async fn connections(&self, with_channels: bool) -> Reply<Vec<Located>> {
+        if self.part("vhost").is_some() && !self.caller.is(Rank::Monitoring) {
+            self.host().await?;
+        }
+        let mut connections = everybody(self, with_channels).await;
+        connections.retain(|(_, ConnectionReport { facts, .. })| {
+            (self.caller.is(Rank::Monitoring) || facts.user == self.caller.visitor.user)
+                && self.matches("vhost", &facts.virtual_host)
+                && self.matches("user", &facts.user)
+                && self.part("name").is_none_or(|name| name == facts.name())
+        });
+        match self.part("name").filter(|_| connections.is_empty()) {
+            Some(name) => Err(Problem::missing(format!("no connection '{}'", Name::from(name)))),
+            None => Ok(connections),
+        }
+    }
+}
+
+pub(super) async fn connections(call: Call) -> Reply {
+    let connections = call.connections(false).await?;
+    aside(move || call.list(connections.iter().map(describe_connection))).await
+}
+
+pub(super) async fn connection(call: Call) -> Reply {
+    call.one(describe_connection(&call.connections(false).await?[0]))
+}
+
+pub(super) async fn close(call: Call, headers: HeaderMap) -> Reply {
+    let connections = call.connections(false).await?;
+    let is_own = |(_, report): &Located| report.facts.user == call.caller.visitor.user;
+    let names_another = !call.matches("user", &call.caller.visitor.user) || !connections.iter().all(is_own);
+    if names_another && !call.caller.is(Rank::Administrator) {
+        return Err(Problem::denied("only an administrator can close another user's connection"));
+    }
+    let reason = headers.get("x-reason").map_or(&b"Closed via the management API"[..], |reason| reason.as_bytes());
+    let names = connections.iter().map(|(_, report)| report.facts.name()).collect();
+    call.api.operator.close_connections(names, Name::from(&reason[..reason.len().min(200)]).to_string()).await;
+    done()
+}
+
+pub(super) async fn channels(call: Call) -> Reply {
+    let connections = call.connections(true).await?;
+    aside(move || call.list(all_channels(&connections))).await
+}
+
+pub(super) async fn channel(call: Call) -> Reply {
+    let (connections, name) = (call.connections(true).await?, call.name("channel"));
+    let found = all_channels(&connections).find(|channel| channel["name"] == name.to_text());
+    call.one(found.ok_or_else(|| Problem::missing(format!("no channel '{name}'")))?)
+}
+
+pub(super) async fn consumers(call: Call) -> Reply {
+    call.list(consumers_in(&call, &call.hosts().await?, None).await?)
+}
+
+pub(super) async fn consumers_in(call: &Call, hosts: &[Host], queue: Option<&Name>) -> Reply<Vec<Value>> {
+    let (connections, mut described) = (everybody(call, true).await, Vec::new());
+    for host in hosts {
+        let mut consumers = Vec::new();
+        for (node, report) in connections.iter().filter(|(_, report)| report.facts.virtual_host == host.name) {
+            for channel in &report.channels {
+                let wanted =
+                    channel.consumers.iter().filter(|consumer| queue.is_none_or(|queue| consumer.queue == *queue));
+                consumers.extend(wanted.map(|consumer| (node, &report.facts, channel, consumer)));
+            }
+        }
+        let queues: Vec<_> = consumers.iter().map(|(.., consumer)| consumer.queue.clone()).collect();
+        let read = move |state: &VirtualHost| Vec::from_iter(queues.iter().map(|it| state.queue_info(it)));
+        for ((node, facts, channel, consumer), info) in
+            consumers.into_iter().zip(call.api.read(host.group, read).await?)
+        {
+            let single = info.as_ref().and_then(|info| info.single_active);
+            let is_active = single.is_none_or(|(at, id)| id == consumer.id && call.api.operator.name_of(at) == node);
+            described.push(json!({
+                "consumer_tag": consumer.tag.to_text(),
+                "queue": { "name": consumer.queue.to_text(), "vhost": host.name.to_text() },
+                "ack_required": !consumer.no_ack,
+                "exclusive": consumer.exclusive,
+                "prefetch_count": consumer.prefetch,
+                "arguments": if consumer.priority == 0 { json!({}) } else { json!({ "x-priority": consumer.priority }) },
+                "consumer_timeout": info.and_then(|info| info.consumer_timeout).unwrap_or(0),
+                "active": is_active,
+                "activity_status": single.map_or("up", |_| if is_active { "single_active" } else { "waiting" }),
+                "channel_details": {
+                    "name": channel_name(facts, channel), "number": channel.number, "node": node,
+                    "connection_name": facts.name(), "user": facts.user.to_text(),
+                    "peer_host": facts.remote.ip(), "peer_port": facts.remote.port(),
+                },
+            }));
+        }
+    }
+    Ok(described)
+}
+
+async fn everybody(call: &Call, with_channels: bool) -> Vec<Located> {
+    let answers = call.api.operator.connections(&call.nodes, with_channels).await.into_iter();
+    answers
+        .flat_map(|(node, reports)| reports.into_iter().flatten().map(move |report| (node.clone(), report)))
+        .collect()
+}
+
+fn describe_connection((node, report): &Located) -> Value {
+    let (facts, tls) = (&report.facts, report.facts.tls.as_ref());
+    let properties = json::of_table(facts.client_properties.view());
+    json!({
+        "name": facts.name(),
+        "node": node,
+        "user": facts.user.to_text(),
+        "vhost": facts.virtual_host.to_text(),
+        "state": if report.is_blocked { "blocked" } else { "running" },
+        "type": "network",
+        "protocol": "AMQP 0-9-1",
+        "auth_mechanism": facts.mechanism.to_text(),
+        "host": facts.local.ip(),
+        "port": facts.local.port(),
+        "peer_host": facts.remote.ip(),
+        "peer_port": facts.remote.port(),
+        "ssl": tls.is_some(),
+        "ssl_protocol": tls.map(|tls| &tls.protocol),
+        "ssl_cipher": tls.map(|tls| &tls.cipher),
+        "peer_cert_subject": tls.map(|tls| &tls.subject),
+        "channels": report.channel_count,
+        "channel_max": facts.channel_max,
+        "frame_max": facts.frame_max,
+        "timeout": facts.heartbeat_seconds,
+        "connected_at": facts.opened_wall_millis,
+        "recv_oct": report.bytes_received,
+        "send_oct": report.bytes_sent,
+        "user_provided_name": properties.get("connection_name"),
+        "client_properties": properties,
+    })
+}
+
+fn all_channels(connections: &[Located]) -> impl Iterator<Item = Value> {
+    connections.iter().flat_map(|(node, ConnectionReport { facts, channels, .. })| {
+        channels.iter().map(move |channel| {
+            json!({
+                "name": channel_name(facts, channel),
+                "number": channel.number,
+                "node": node,
+                "user": facts.user.to_text(),
+                "vhost": facts.virtual_host.to_text(),
+                "state": "running",
+                "confirm": channel.confirms,
+                "transactional": channel.is_transactional,
+                "prefetch_count": channel.prefetch,
+                "global_prefetch_count": channel.shared_prefetch,
+                "consumer_count": channel.consumers.len(),
+                "messages_unacknowledged": channel.unacked,
+                // Some tools cannot do without it, though it is not counted.
+                "messages_unconfirmed": 0,
+                "connection_details": { "name": facts.name(), "peer_host": facts.remote.ip(), "peer_port": facts.remote.port() },
+            })
+        })
+    })
+}
+
+fn channel_name(facts: &ConnectionFacts, channel: &ChannelReport) -> String {
+    format!("{} ({})", facts.name(), channel.number)
+}

@@ -1,0 +1,113 @@
+//! Writing definitions.
+
+use crate::http::json::joined;
+use crate::http::overview::RABBITMQ_VERSION;
+use crate::http::{bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts};
+use lockstep_protocol::Name;
+use lockstep_protocol::log::{Binding, Destination, Holder, ParameterKey, PolicyKind};
+use lockstep_protocol::machine::{Registry, VirtualHost};
+use serde_json::{Value, json};
+
+/// A list of what the file lacks, which an import passes on.
+pub(super) const NOT_EXPORTED: &str = "not_exported";
+
+/// The file of a single virtual host does not name it, so that it can be imported into another.
+pub(in crate::http) fn export<'a>(
+    registry: &Registry,
+    states: impl Iterator<Item = (&'a Name, &'a VirtualHost)>,
+    is_whole: bool,
+) -> Value {
+    let mut file = json!({
+        "rabbit_version": RABBITMQ_VERSION,
+        "rabbitmq_version": RABBITMQ_VERSION,
+        "product_name": "Lockstep",
+        "product_version": env!("CARGO_PKG_VERSION"),
+        "rabbitmq_definition_format": if is_whole { "cluster" } else { "single_virtual_host" },
+        "parameters": [], "policies": [], "queues": [], "exchanges": [], "bindings": [],
+    });
+    for (name, state) in states {
+        for line in binary_names(state)
+            .map(|what| format!("{what} in vhost '{name}': left out, since JSON cannot hold a name that is not UTF-8"))
+        {
+            tracing::warn!("not exported: {line}");
+            match &mut file[NOT_EXPORTED] {
+                Value::Array(lines) => lines.push(line.into()),
+                absent => *absent = json!([line]),
+            }
+        }
+        for (section, rows) in sections(registry, name, state) {
+            let placed = rows.into_iter().map(|mut row| {
+                row["vhost"] = name.to_text().into();
+                row.as_object_mut().filter(|_| !is_whole).map(|row| row.remove("vhost"));
+                row
+            });
+            file[section].as_array_mut().expect("it was made so").extend(placed);
+        }
+    }
+    if !is_whole {
+        return file;
+    }
+    let mut globals = parameters::declared(registry, |key| matches!(key, ParameterKey::Global(_)));
+    globals.extend(registry.cluster_name.iter().map(|name| json!({ "name": parameters::CLUSTER_NAME, "value": name })));
+    let hosts = registry.virtual_hosts.iter().map(|(name, host)| virtual_hosts::declared(name, &host.settings));
+    let of_cluster = json!({
+        "users": Value::from_iter(registry.users.iter().map(|(name, user)| users::declared(registry, name, user))),
+        "vhosts": Value::from_iter(hosts),
+        "permissions": Value::from_iter(permissions::all(registry)),
+        "topic_permissions": Value::from_iter(permissions::all_topics(registry)),
+        "global_parameters": globals,
+    });
+    joined(file, of_cluster)
+}
+
+/// Without what belongs to a connection, and what every virtual host has.
+fn sections(registry: &Registry, name: &Name, state: &VirtualHost) -> [(&'static str, Vec<Value>); 5] {
+    let shared =
+        |queue: &Name| state.queue_info(queue).map(|info| info.definition).filter(|it| !it.exclusive && is_text(queue));
+    let queues = state.queue_names().filter_map(|name| {
+        let definition = shared(name)?;
+        let mut queue = queues::declared(name, &definition);
+        // Where it is imported, the default may be another.
+        queue["arguments"]["x-queue-type"] = Name::from(definition.kind()).to_text().into();
+        Some(queue)
+    });
+    let exchanges = state.exchanges().filter(|(name, _)| !name.starts_with(b"amq.") && is_text(name));
+    let bindings = bindings::all(state)
+        .filter(has_text_names)
+        .filter(|it| !matches!(&it.destination, Destination::Queue(queue) if shared(queue).is_none()));
+
+    let is_own = |key: &ParameterKey| matches!(key, ParameterKey::OfHost { virtual_host, .. } if virtual_host == name);
+    let mut parameters = parameters::declared(registry, is_own);
+    for mut policy in policies::declared(state, PolicyKind::Operator) {
+        let name = policy.as_object_mut().and_then(|policy| policy.remove("name"));
+        parameters.push(json!({ "component": parameters::OPERATOR_POLICY, "name": name, "value": policy }));
+    }
+    let value = limits::declared(registry, Holder::VirtualHost(name.clone()));
+    parameters.extend(
+        Some(json!({ "component": parameters::HOST_LIMITS, "name": "limits", "value": value })).filter(limits::has_any),
+    );
+    [
+        ("parameters", parameters),
+        ("policies", policies::declared(state, PolicyKind::User).collect()),
+        ("queues", queues.collect()),
+        ("exchanges", exchanges.map(|(name, definition)| exchanges::declared(name, definition)).collect()),
+        ("bindings", bindings.map(|binding| bindings::declared(&binding)).collect()),
+    ]
+}
+
+fn binary_names(state: &VirtualHost) -> impl Iterator<Item = String> {
+    let queues = state.queue_names().filter(|name| !is_text(name)).map(|name| format!("queue '{name}'"));
+    let exchanges = state.exchanges().filter(|(name, _)| !is_text(name)).map(|(name, _)| format!("exchange '{name}'"));
+    let bindings =
+        bindings::all(state).filter(|it| !has_text_names(it)).map(|it| format!("a binding to '{}'", it.source));
+    queues.chain(exchanges).chain(bindings)
+}
+
+fn has_text_names(binding: &Binding) -> bool {
+    let (Destination::Queue(destination) | Destination::Exchange(destination)) = &binding.destination;
+    [&binding.source, destination, &binding.key].into_iter().all(is_text)
+}
+
+fn is_text(name: &Name) -> bool {
+    std::str::from_utf8(name).is_ok()
+}

@@ -1,0 +1,65 @@
+//! Importing definitions: all of them are tried on copies of the state first, so that an invalid file changes nothing.
+
+use super::{Fields, plan::Plan};
+use crate::http::call::{aside, committed};
+use crate::http::{Api, Problem, Reply};
+use lockstep_protocol::log::RegistryCommand;
+use lockstep_protocol::machine::{Registry, VirtualHost};
+use lockstep_protocol::{GroupId, Name};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// For all of a file, once it is known that there is a majority.
+const IMPORT_TIMEOUT: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub(crate) struct Scope {
+    /// Everything goes into this virtual host, whatever the file says.
+    pub only: Option<Name>,
+    /// Who gets permissions in the virtual hosts that are added, unless the file has permissions of its own.
+    pub by: Option<Name>,
+}
+
+impl Api {
+    /// Gives a line for each thing that is not honoured.
+    pub(crate) async fn import(&self, file: Fields, scope: Scope) -> Reply<Vec<String>> {
+        let _turn = self.importing.lock().await;
+        let plan = self.plan(file, scope).await?;
+        self.carry_out(plan).await
+    }
+
+    pub(in crate::http) async fn plan(&self, file: Fields, scope: Scope) -> Reply<Plan> {
+        committed(self.operator.barrier(GroupId::REGISTRY)).await?;
+        let (registry, mut states) = (Registry::clone(&*self.operator.registry().await), BTreeMap::new());
+        for (name, host) in
+            registry.virtual_hosts.iter().filter(|(name, _)| scope.only.as_ref().is_none_or(|it| it == *name))
+        {
+            states.insert(name.clone(), self.read(host.group, VirtualHost::clone).await?);
+        }
+        let exchange_types = self.operator.exchange_types().map(Name::from).collect();
+        aside(move || Plan::of(file, scope, registry, states, exchange_types)).await
+    }
+
+    pub(in crate::http) async fn carry_out(&self, plan: Plan) -> Reply<Vec<String>> {
+        let Plan { users, commands, definitions, not_honoured, .. } = plan;
+        let changes = async {
+            let (before, mut all) = (self.operator.registry().await, Vec::new());
+            for (name, wanted) in users {
+                let account = Some(wanted.account(&self.operator, before.users.get(&name).map(|user| &**user)).await);
+                all.push(RegistryCommand::User { name, account });
+            }
+            all.extend(commands);
+            self.operator.register(&all).await;
+            let registry = self.operator.registry().await;
+            for (name, definitions) in definitions {
+                let deleted = || Problem::invalid(format!("vhost '{name}' was deleted during the import"));
+                self.operator.define(registry.group_of(&name).ok_or_else(deleted)?, &definitions).await;
+            }
+            Reply::Ok(())
+        };
+        let stalled = |_| Problem::unavailable("the cluster stopped serving during the import; import the file again");
+        tokio::time::timeout(IMPORT_TIMEOUT, changes).await.map_err(stalled)??;
+        not_honoured.iter().for_each(|line| tracing::warn!("not honoured in the definitions: {line}"));
+        Ok(not_honoured)
+    }
+}

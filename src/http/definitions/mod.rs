@@ -1,0 +1,57 @@
+//! Definitions: all but the messages, in the format of RabbitMQ's files.
+
+mod export;
+mod import;
+mod plan;
+
+pub(super) use export::export;
+pub(crate) use import::Scope;
+
+use super::call::{Call, aside, done};
+use super::{Problem, Reply, fields, json::joined};
+use axum::extract::Request;
+use axum::http::header;
+use axum::response::IntoResponse;
+pub(crate) use fields::Fields;
+use serde_json::json;
+
+/// Some 400,000 queues, each with a binding.
+pub(crate) const FILE_BYTES_MAX: usize = 128 << 20;
+
+pub(super) async fn get(call: Call) -> Reply {
+    let (states, is_whole) = (call.states().await?, call.part("vhost").is_none());
+    let write = move || {
+        let file = export(&call.registry, states.iter().map(|(host, state)| (&host.name, state)), is_whole);
+        joined(file, json!({ "original_cluster_name": call.api.operator.cluster_name() })).to_string()
+    };
+    Ok(([(header::CONTENT_TYPE, "application/json")], aside(write).await).into_response())
+}
+
+pub(super) async fn post(call: Call, request: Request) -> Reply {
+    let only = match call.part("vhost") {
+        Some(_) => Some(call.host().await?.name),
+        None => None,
+    };
+    let kind = request.headers().get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+    let boundary = kind.strip_prefix("multipart/form-data").and_then(|rest| rest.split_once("boundary="));
+    let boundary = boundary.map(|(_, boundary)| boundary.trim_matches('"').to_owned());
+    let body = fields::read_body(request.into_body(), FILE_BYTES_MAX).await?;
+    let body = boundary.map_or(Ok(None), |boundary| uploaded(&body, &boundary).map(Some))?.unwrap_or(body);
+    let (file, scope) =
+        (aside(|| Fields::parse(body)).await?, Scope { only, by: Some(call.caller.visitor.user.clone()) });
+    call.confirm_rank().await?;
+    // It goes on if the client hangs up, so that it is not left half done.
+    let api = call.api.clone();
+    match tokio::spawn(async move { api.import(file, scope).await }).await.expect("it does not panic")? {
+        not_honoured if not_honoured.is_empty() => done(),
+        not_honoured => call.one(json!({ "not_honoured": not_honoured })),
+    }
+}
+
+/// The part named `file` of a form, which is how `curl -F` and RabbitMQ's page send it.
+fn uploaded(form: &[u8], boundary: &str) -> Reply<Vec<u8>> {
+    let pattern =
+        format!(r#"(?s-u)name="?file"?(?:;[^\r]*)?\r\n(?:[^\r]+\r\n)*\r\n(.*?)\r\n--{}"#, regex::escape(boundary));
+    let part = regex::bytes::Regex::new(&pattern).ok().and_then(|pattern| Some(pattern.captures(form)?[1].to_vec()));
+    part.ok_or_else(|| Problem::invalid("the form has no part named 'file'"))
+}

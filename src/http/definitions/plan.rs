@@ -1,0 +1,282 @@
+//! What a definitions file comes to, given what exists.
+
+use super::{Fields, Scope, export::NOT_EXPORTED};
+use crate::http::{
+    Problem, Reply, bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts,
+};
+use lockstep_protocol::log::{Account, Definition, Destination, Holder, ParameterKey, PolicyKind, RegistryCommand};
+use lockstep_protocol::machine::{Registry, VirtualHost};
+use lockstep_protocol::{LogTime, Name};
+use serde_json::Value;
+use std::collections::{BTreeMap, BTreeSet};
+
+type Step = fn(&mut Plan, &Fields) -> Reply<()>;
+
+/// In the order in which they depend on each other, each with whether it belongs to a virtual host.
+const SECTIONS: [(&str, bool, Step); 10] = [
+    ("users", false, Plan::user),
+    ("vhosts", false, Plan::virtual_host),
+    ("permissions", false, Plan::permission),
+    ("topic_permissions", false, Plan::topic_permission),
+    ("global_parameters", false, Plan::global_parameter),
+    ("parameters", true, Plan::parameter),
+    ("policies", true, Plan::policy),
+    ("exchanges", true, Plan::exchange),
+    ("queues", true, Plan::queue),
+    ("bindings", true, Plan::binding),
+];
+
+/// They only say where the file is from.
+const REMARKS: [&str; 9] = [
+    "rabbit_version",
+    "rabbitmq_version",
+    "product_name",
+    "product_version",
+    "rabbitmq_definition_format",
+    "original_cluster_name",
+    "original_vhost_name",
+    "explanation",
+    "description",
+];
+
+/// In the file of one virtual host.
+const OF_THE_HOST: [&str; 2] = ["metadata", "limits"];
+
+pub(in crate::http) struct Plan {
+    pub(super) users: Vec<(Name, users::Wanted)>,
+    pub(super) commands: Vec<RegistryCommand>,
+    pub(super) definitions: BTreeMap<Name, Vec<Definition>>,
+    pub(super) not_honoured: Vec<String>,
+    /// The queues of the file that hold messages already, with their virtual hosts.
+    pub occupied: Vec<(Name, Name)>,
+    scope: Scope,
+    /// As they will be.
+    registry: Registry,
+    states: BTreeMap<Name, VirtualHost>,
+    exchange_types: Vec<Name>,
+}
+
+impl Plan {
+    pub fn of(
+        Fields(mut file): Fields,
+        mut scope: Scope,
+        registry: Registry,
+        states: BTreeMap<Name, VirtualHost>,
+        exchange_types: Vec<Name>,
+    ) -> Reply<Self> {
+        if !SECTIONS.iter().any(|(section, ..)| file.contains_key(*section)) {
+            return Err(Problem::invalid("it is not a definitions file: it has no users, vhosts, queues or the like"));
+        }
+        let items = file.values().filter_map(Value::as_array).flatten();
+        if scope.only.is_some() && BTreeSet::from_iter(items.filter_map(|item| item["vhost"].as_str())).len() > 1 {
+            return Err(Problem::invalid("the file is of several virtual hosts, so it cannot be imported into one"));
+        }
+        scope.by.take_if(|_| file.contains_key("permissions"));
+        let (users, commands, definitions, not_honoured, occupied) = Default::default();
+        let mut plan =
+            Self { users, commands, definitions, not_honoured, occupied, scope, registry, states, exchange_types };
+        let of_the_host = Fields(OF_THE_HOST.iter().filter_map(|key| file.remove_entry(*key)).collect());
+        if let Some(name) = plan.scope.only.clone() {
+            plan.settle_host(&of_the_host, name)?;
+        }
+        for (section, is_of_host, step) in SECTIONS {
+            let items = match file.remove(section).unwrap_or_default() {
+                Value::Null => continue,
+                Value::Array(items) => items,
+                _ => return Err(Problem::invalid(format!("'{section}' has to be a list"))),
+            };
+            if !is_of_host && plan.scope.only.is_some() {
+                let line = format!("{section}: left out, since the import is into one virtual host");
+                plan.not_honoured.extend((!items.is_empty()).then_some(line));
+                continue;
+            }
+            for (number, item) in items.into_iter().enumerate() {
+                Fields::of(item)
+                    .and_then(|item| step(&mut plan, &item))
+                    .map_err(|it| it.at(&format!("{section}[{number}]")))?;
+            }
+        }
+        if let Some(Value::Array(lines)) = file.remove(NOT_EXPORTED) {
+            plan.not_honoured.extend(lines.iter().filter_map(Value::as_str).map(|line| Name::from(line).to_string()));
+        }
+        let unknown = file.keys().filter(|key| !REMARKS.contains(&key.as_str()));
+        plan.not_honoured.extend(unknown.map(|key| format!("{key:?}: left out, since there is no such section")));
+        Ok(plan)
+    }
+
+    fn user(&mut self, item: &Fields) -> Reply<()> {
+        let name = item.name("name")?;
+        self.users.push((name.clone(), users::parse(item)?));
+        self.registry.change(RegistryCommand::User { name: name.clone(), account: Some(Account::default()) });
+        self.limits(&item.object("limits")?, Holder::User(name))
+    }
+
+    fn virtual_host(&mut self, item: &Fields) -> Reply<()> {
+        self.settle_host(item, item.name("name")?)
+    }
+
+    fn settle_host(&mut self, item: &Fields, name: Name) -> Reply<()> {
+        let is_new = !self.registry.virtual_hosts.contains_key(&name);
+        let (command, lacks) = virtual_hosts::parse(item, &self.registry, name.clone())?;
+        self.not_honoured.extend(lacks.map(|lacks| format!("vhost '{name}': {lacks}")));
+        self.register(command);
+        if let Some(user) = self.scope.by.as_ref().filter(|_| is_new) {
+            self.register(virtual_hosts::granted_to(user, &name));
+        }
+        self.definitions.entry(name.clone()).or_default();
+        self.limits(&item.object("limits")?, Holder::VirtualHost(name))
+    }
+
+    fn permission(&mut self, item: &Fields) -> Reply<()> {
+        permissions::parse(item, &self.registry, item.name("user")?, item.name("vhost")?).map(|it| self.register(it))
+    }
+
+    fn topic_permission(&mut self, item: &Fields) -> Reply<()> {
+        permissions::parse_topic(item, &self.registry, item.name("user")?, item.name("vhost")?)
+            .map(|it| self.register(it))
+    }
+
+    fn global_parameter(&mut self, item: &Fields) -> Reply<()> {
+        let command = match item.required_text("name")? {
+            parameters::CLUSTER_NAME => RegistryCommand::ClusterName(Some(item.name("value")?.to_text())),
+            _ => parameters::parse(item, ParameterKey::Global(item.name("name")?))?,
+        };
+        self.register(command);
+        Ok(())
+    }
+
+    fn parameter(&mut self, item: &Fields) -> Reply<()> {
+        let (virtual_host, component, name) = (self.host_of(item)?, item.name("component")?, item.name("name")?);
+        match &*component.to_text() {
+            parameters::HOST_LIMITS => self.limits(&item.object("value")?, Holder::VirtualHost(virtual_host)),
+            parameters::OPERATOR_POLICY => {
+                self.set_policy(virtual_host, PolicyKind::Operator, name, &item.object("value")?)
+            }
+            other => {
+                let cause = parameters::lacks(other).unwrap_or("nothing here acts on it");
+                self.note(&format!("{component} '{name}'"), &virtual_host, &format!("it is kept, but {cause}"));
+                parameters::parse(item, ParameterKey::OfHost { virtual_host, component, name })
+                    .map(|it| self.register(it))
+            }
+        }
+    }
+
+    fn policy(&mut self, item: &Fields) -> Reply<()> {
+        self.set_policy(self.host_of(item)?, PolicyKind::User, item.name("name")?, item)
+    }
+
+    fn set_policy(&mut self, host: Name, kind: PolicyKind, name: Name, fields: &Fields) -> Reply<()> {
+        let policy = policies::parse(fields, kind)?;
+        policies::idle_keys(&policy).iter().for_each(|idle| self.note(&format!("policy '{name}'"), &host, idle));
+        // It has been checked, and trying it would take a look at every queue.
+        self.definitions.entry(host).or_default().push(Definition::Policy { kind, name, policy: Some(policy) });
+        Ok(())
+    }
+
+    fn exchange(&mut self, item: &Fields) -> Reply<()> {
+        let (host, definition) = (self.host_of(item)?, exchanges::parse(item)?);
+        let Some(name) = item.short("name")?.filter(|name| !name.is_empty()) else {
+            return item.required_text("name").map(drop);
+        };
+        let (what, exists) = (format!("exchange '{name}'"), self.state(&host).exchange_definition(&name).is_some());
+        let lacks = match &definition.kind {
+            kind if !self.exchange_types.contains(kind) && kind.starts_with(b"x-") => {
+                format!("there is no type '{kind}'")
+            }
+            // The standard ones cannot be changed, and exports differ on how they describe them.
+            _ if name.starts_with(b"amq.") && exists => return Ok(()),
+            _ if name.starts_with(b"amq.") => "its name is reserved".into(),
+            kind => {
+                let has_plugin = self.exchange_types.contains(kind);
+                return self.define(host, &what, exists, Definition::Exchange { name, definition, has_plugin });
+            }
+        };
+        self.note(&what, &host, &format!("left out, since {lacks}"));
+        Ok(())
+    }
+
+    fn queue(&mut self, item: &Fields) -> Reply<()> {
+        let (host, name, mut definition) = (self.host_of(item)?, item.name("name")?, queues::parse(item)?);
+        // Unlike in a PUT.
+        definition.durable = item.flag("durable")?.unwrap_or(true);
+        // Some versions of RabbitMQ export the type beside the arguments, or as "undefined" in them.
+        let given =
+            definition.arguments.get("x-queue-type").and_then(|it| it.as_string()).filter(|it| *it != b"undefined");
+        let kind = given.or(item.text("type")?.map(str::as_bytes)).map(Name::from);
+        definition.arguments = definition.arguments.view().iter().filter(|(key, _)| *key != b"x-queue-type").collect();
+        definition.arguments =
+            kind.iter().fold(definition.arguments, |all, kind| all.with_string("x-queue-type", &**kind));
+        let (what, existing) = (format!("queue '{name}'"), self.state(&host).queue_info(&name));
+        if let Some(kind) = kind.filter(|kind| [&b"stream"[..], b"rabbit_mqtt_qos0_queue"].contains(&&**kind)) {
+            self.note(&what, &host, &format!("left out, since there is no type '{kind}'"));
+            return Ok(());
+        }
+        self.occupied.extend(existing.as_ref().filter(|it| it.messages() > 0).map(|_| (host.clone(), name.clone())));
+        let definition = self.registry.virtual_hosts[&host].settings.complete(definition);
+        self.define(host, &what, existing.is_some(), Definition::Queue { name, definition })
+    }
+
+    fn binding(&mut self, item: &Fields) -> Reply<()> {
+        let (host, source, name) =
+            (self.host_of(item)?, item.short("source")?.unwrap_or_default(), item.name("destination")?);
+        let (is_queue, destination) = match item.required_text("destination_type")? {
+            "queue" => (true, Destination::Queue(name.clone())),
+            "exchange" => (false, Destination::Exchange(name.clone())),
+            _ => return Err(Problem::invalid("'destination_type' has to be queue or exchange")),
+        };
+        let what = format!("the binding of '{name}' to '{source}'");
+        let state = self.state(&host);
+        let has_destination =
+            if is_queue { state.queue_info(&name).is_some() } else { state.exchange_definition(&name).is_some() };
+        // rabbitmqctl exports all bindings, but neither exclusive queues nor internal exchanges.
+        let absent = match source.is_empty() || state.exchange_definition(&source).is_some() {
+            true => (!has_destination).then_some(&name),
+            false => Some(&source),
+        };
+        if let Some(absent) = absent {
+            self.note(&what, &host, &format!("left out, since there is no '{absent}'"));
+            return Ok(());
+        }
+        match bindings::parse(item, source, destination)? {
+            implicit if implicit.source.is_empty() && is_queue && implicit.key == name => Ok(()),
+            binding => self.define(host, &what, false, Definition::Binding(binding)),
+        }
+    }
+
+    /// As in RabbitMQ, what exists is not changed.
+    fn define(&mut self, host: Name, what: &str, exists: bool, definition: Definition) -> Reply<()> {
+        match self.state(&host).define(definition.clone(), LogTime(0)) {
+            Ok(()) if exists => {}
+            Ok(()) => self.definitions.entry(host).or_default().push(definition),
+            Err(fault) if exists => self.note(what, &host, &format!("it exists, and stays as it is: {}", fault.cause)),
+            Err(fault) => return Err(Problem::invalid(format!("{} in vhost '{host}'", fault.cause))),
+        }
+        Ok(())
+    }
+
+    fn limits(&mut self, limits: &Fields, holder: Holder) -> Reply<()> {
+        limits::parse(limits, &holder).map(|commands| commands.into_iter().for_each(|command| self.register(command)))
+    }
+
+    fn register(&mut self, command: RegistryCommand) {
+        self.registry.change(command.clone());
+        self.commands.push(command);
+    }
+
+    fn host_of(&self, item: &Fields) -> Reply<Name> {
+        let advice = "'vhost' is missing; the file of one virtual host has to be imported into a virtual host";
+        let name = self.scope.only.clone().or(item.short("vhost")?).ok_or_else(|| Problem::invalid(advice))?;
+        match self.registry.virtual_hosts.contains_key(&name) {
+            true => Ok(name),
+            false => Err(Problem::invalid(format!("no vhost '{name}', here or in the file"))),
+        }
+    }
+
+    fn state(&mut self, host: &Name) -> &mut VirtualHost {
+        self.states.entry(host.clone()).or_insert_with(VirtualHost::fresh)
+    }
+
+    fn note(&mut self, what: &str, host: &Name, fate: &str) {
+        self.not_honoured.push(format!("{what} in vhost '{host}': {fate}"));
+    }
+}

@@ -1,0 +1,79 @@
+//! Exchanges.
+
+use super::call::{Call, Host, aside, done, saved};
+use super::json::{self, joined};
+use super::{Problem, Reply, fields::Fields};
+use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::{Name, log::ExchangeDefinition, machine::VirtualHost};
+use serde_json::{Value, json};
+
+pub(super) async fn list(call: Call) -> Reply {
+    let states = call.states().await?;
+    aside(move || {
+        let default = Name::default();
+        call.list(states.iter().flat_map(|(host, state)| {
+            let names = [&default].into_iter().chain(state.exchanges().map(|(name, _)| name));
+            names.filter_map(|name| describe(host, state, name))
+        }))
+    })
+    .await
+}
+
+pub(super) async fn get(call: Call) -> Reply {
+    call.one(find(&call, &call.host().await?).await?)
+}
+
+pub(super) async fn put(call: Call, body: Fields) -> Reply {
+    let (host, ExchangeDefinition { kind, durable, auto_delete, internal, arguments }) =
+        (call.host().await?, parse(&body)?);
+    let (exchange, existed, [passive, no_wait]) = (call.exchange("name"), find(&call, &host).await.is_ok(), [false; 2]);
+    let declare =
+        Method::ExchangeDeclare { exchange, kind, passive, durable, auto_delete, internal, no_wait, arguments };
+    call.perform(host, declare).await.and(saved(existed))
+}
+
+pub(super) async fn delete(call: Call) -> Reply {
+    let (host, exchange, if_unused) = (call.host().await?, call.exchange("name"), call.flag("if-unused"));
+    find(&call, &host).await?;
+    call.perform(host, Method::ExchangeDelete { exchange, if_unused, no_wait: false }).await.and(done())
+}
+
+/// The one that the path names.
+pub(super) async fn find(call: &Call, host: &Host) -> Reply<Value> {
+    let (name, home) = (call.exchange("name"), host.clone());
+    let read = move |state: &VirtualHost| describe(&home, state, &name).ok_or_else(|| format!("no exchange '{name}'"));
+    call.api.read(host.group, read).await?.map_err(Problem::missing)
+}
+
+pub(super) fn parse(fields: &Fields) -> Reply<ExchangeDefinition> {
+    let flag = |key| fields.flag(key).map(Option::unwrap_or_default);
+    Ok(ExchangeDefinition {
+        kind: fields.short("type")?.unwrap_or("direct".into()),
+        durable: flag("durable")?,
+        auto_delete: flag("auto_delete")?,
+        internal: flag("internal")?,
+        arguments: fields.table("arguments")?,
+    })
+}
+
+/// As a definitions file has it.
+pub(super) fn declared(name: &Name, definition: &ExchangeDefinition) -> Value {
+    json!({
+        "name": name.to_text(),
+        "type": definition.kind.to_text(),
+        "durable": definition.durable,
+        "auto_delete": definition.auto_delete,
+        "internal": definition.internal,
+        "arguments": json::of_table(definition.arguments.view()),
+    })
+}
+
+fn describe(host: &Host, state: &VirtualHost, name: &Name) -> Option<Value> {
+    let (kind, arguments) = ("direct".into(), Table::default());
+    let default = ExchangeDefinition { kind, durable: true, auto_delete: false, internal: false, arguments };
+    let (definition, policy) = match name.is_empty() {
+        true => (&default, None),
+        false => (state.exchange_definition(name)?, state.policy_of_exchange(name).map(|(name, _)| name.to_text())),
+    };
+    Some(joined(declared(name, definition), json!({ "vhost": host.name.to_text(), "policy": policy })))
+}

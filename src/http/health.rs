@@ -1,0 +1,113 @@
+//! Probes, and RabbitMQ's health checks.
+
+use super::call::{Call, committed};
+use super::{Api, Problem, Reply};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, extract::State, http::StatusCode};
+use lockstep_protocol::peer::NodeReport;
+use serde_json::{Value, json};
+use std::sync::{Arc, atomic::Ordering};
+use std::time::{Duration, SystemTime};
+
+const NOT_READY: &str = "this node is starting or catching up, or cannot reach a majority of its cluster";
+
+pub(super) async fn live() -> Response {
+    verdict(true, "")
+}
+
+pub(super) async fn ready(State(api): State<Arc<Api>>) -> Response {
+    verdict(is_ready(&api), NOT_READY)
+}
+
+/// Unlike the checks it succeeds whatever it finds.
+pub(super) async fn summary(call: Call) -> Reply {
+    call.one(json!({ "alarms": alarms(&call, None), "ready": is_ready(&call.api) }))
+}
+
+/// It passes only if something can be committed.
+pub(super) async fn aliveness(call: Call) -> Reply {
+    committed(call.api.operator.barrier(call.host().await?.group)).await?;
+    Ok(verdict(true, ""))
+}
+
+pub(super) async fn check(call: Call) -> Reply {
+    let settings = call.api.operator.settings();
+    let own = call.nodes.iter().find(|(name, _)| *name == settings.name).and_then(|(_, report)| report.as_ref());
+    let listens = |is_wanted: &dyn Fn(&str, u16) -> bool| {
+        verdict(settings.listeners.iter().any(|(name, address)| is_wanted(name, address.port())), "No active listener")
+    };
+    let check = call.part("check").unwrap_or_default();
+    Ok(match check.split_once('/').unwrap_or((check, "")) {
+        (which @ ("alarms" | "local-alarms"), "") => match alarms(&call, (which != "alarms").then_some(&settings.name))
+        {
+            alarms if alarms.is_empty() => verdict(true, ""),
+            alarms => {
+                let body = json!({ "status": "failed", "reason": "There are alarms in effect", "alarms": alarms });
+                (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
+            }
+        },
+        ("virtual-hosts" | "is-in-service" | "ready-to-serve-clients", "") => verdict(is_ready(&call.api), NOT_READY),
+        ("below-node-connection-limit", "") => {
+            verdict(own.is_some_and(|own| own.connections < own.connections_max), "the limit on connections is reached")
+        }
+        ("node-is-quorum-critical", "") => {
+            let serves_all = |it: &&NodeReport| {
+                it.replicas.iter().filter(|it| it.1.is_serving).count() > call.registry.virtual_hosts.len()
+            };
+            let others = call.nodes.iter().filter(|(name, _)| *name != settings.name).flat_map(|(_, report)| report);
+            let is_spare = call.nodes.len() == 1 || others.filter(serves_all).count() > call.nodes.len() / 2;
+            verdict(is_spare, "without this node there would be no majority")
+        }
+        ("certificate-expiration", within) => {
+            let (count, unit) = within.split_once('/').unwrap_or_default();
+            let days =
+                [("days", 1), ("weeks", 7), ("months", 30), ("years", 365)].into_iter().find(|(name, _)| *name == unit);
+            let seconds =
+                count.parse::<u32>().ok().zip(days).map(|(count, (_, days))| u64::from(count) * days * 86_400);
+            let seconds =
+                seconds.ok_or_else(|| Problem::invalid("expected a number, and days, weeks, months or years"))?;
+            let until = SystemTime::now() + Duration::from_secs(seconds);
+            verdict(
+                settings.tls.as_ref().and_then(|tls| tls.expiry()).is_none_or(|expiry| expiry > until),
+                "the certificate expires by then",
+            )
+        }
+        ("port-listener", wanted) => listens(&|_, port| wanted.parse() == Ok(port)),
+        ("protocol-listener", wanted) => {
+            let wanted = match wanted {
+                "amqp091" | "amqp0-9-1" => "amqp",
+                "amqps" => "amqp/ssl",
+                other => other,
+            };
+            listens(&|name, _| name == wanted)
+        }
+        _ => return Err(Problem::missing("there is no such check")),
+    })
+}
+
+/// Of one node, or of all.
+pub(super) fn alarms(call: &Call, only: Option<&str>) -> Vec<Value> {
+    let reports = call.nodes.iter().filter_map(|(node, report)| Some((node, report.as_ref()?)));
+    let raised = reports.filter(|(node, _)| only.is_none_or(|only| only == *node)).flat_map(|(node, report)| {
+        let is_diverged = report.replicas.iter().any(|(_, status)| status.is_diverged);
+        let alarms = [("disk", report.alarms.disk), ("memory", report.alarms.memory), ("divergence", is_diverged)];
+        alarms
+            .into_iter()
+            .filter(|(_, is_raised)| *is_raised)
+            .map(move |(resource, _)| json!({ "node": node, "resource": resource }))
+    });
+    raised.collect()
+}
+
+fn is_ready(api: &Api) -> bool {
+    api.is_set_up.load(Ordering::Relaxed) && api.operator.is_ready()
+}
+
+fn verdict(is_well: bool, reason: &str) -> Response {
+    match is_well {
+        true => Json(json!({ "status": "ok" })).into_response(),
+        false => {
+            (StatusCode::SERVICE_UNAVAILABLE, Json(json!({ "status": "failed", "reason": reason }))).into_response()
+        }
+    }
+}

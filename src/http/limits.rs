@@ -1,0 +1,68 @@
+//! Limits on what a user or a virtual host may have.
+
+use super::call::{Call, Host, done};
+use super::fields::{Fields, required};
+use super::{Problem, Reply, login::Rank, users};
+use lockstep_protocol::log::{Counted, Holder, Limit, RegistryCommand};
+use lockstep_protocol::machine::Registry;
+use serde_json::{Value, json};
+
+const NAMES: [(&str, Counted); 3] =
+    [("max-connections", Counted::Connections), ("max-channels", Counted::Channels), ("max-queues", Counted::Queues)];
+
+pub(super) async fn of_hosts(call: Call) -> Reply {
+    let describe = |host: Host| json!({ "vhost": host.name.to_text(), "value": declared(&call.registry, Holder::VirtualHost(host.name)) });
+    call.list(call.hosts_seen_by(Rank::Monitoring).await?.into_iter().map(describe).filter(has_any))
+}
+
+pub(super) async fn of_users(call: Call) -> Reply {
+    let is_seen = |name: &&_| {
+        call.matches("user", name) && (call.caller.is(Rank::Monitoring) || **name == call.caller.visitor.user)
+    };
+    let users = call.registry.users.keys().filter(is_seen);
+    let rows = users
+        .map(|name| json!({ "user": name.to_text(), "value": declared(&call.registry, Holder::User(name.clone())) }));
+    call.list(rows.filter(has_any))
+}
+
+pub(super) async fn put(call: Call, body: Fields) -> Reply {
+    set(&call, required("value", body.integer("value")?)?).await
+}
+
+pub(super) async fn delete(call: Call) -> Reply {
+    set(&call, -1).await
+}
+
+async fn set(call: &Call, value: i64) -> Reply {
+    let holder = match call.part("user") {
+        Some(user) => users::find(call).map(|_| Holder::User(user.into()))?,
+        None => Holder::VirtualHost(call.host().await?.name),
+    };
+    call.register(&[command(holder, call.part("name").unwrap_or_default(), value)?]).await.and(done())
+}
+
+/// An object of limits by name.
+pub(super) fn parse(limits: &Fields, holder: &Holder) -> Reply<Vec<RegistryCommand>> {
+    limits.0.keys().map(|name| command(holder.clone(), name, limits.integer(name)?.unwrap_or(-1))).collect()
+}
+
+/// A negative value is no limit.
+fn command(holder: Holder, name: &str, value: i64) -> Reply<RegistryCommand> {
+    match (NAMES.iter().find(|(known, _)| *known == name), &holder) {
+        (Some((_, Counted::Queues)), Holder::User(_)) | (None, _) => Err(Problem::invalid(format!(
+            "there is no limit {name:?}; there are max-connections, max-channels and, for a virtual host, max-queues"
+        ))),
+        (Some(&(_, counted)), _) => {
+            Ok(RegistryCommand::Limit { limit: Limit { holder, counted }, value: value.try_into().ok() })
+        }
+    }
+}
+
+pub(super) fn declared(registry: &Registry, holder: Holder) -> Value {
+    let value = |counted| registry.limits.get(&Limit { holder: holder.clone(), counted }).copied();
+    NAMES.into_iter().filter_map(|(name, counted)| Some((name, value(counted)?))).collect()
+}
+
+pub(super) fn has_any(row: &Value) -> bool {
+    row["value"] != json!({})
+}

@@ -1,0 +1,111 @@
+//! Filtering, sorting, paging and choosing columns, as RabbitMQ's query parameters ask.
+
+use super::{Problem, Reply, call::Call};
+use axum::Json;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+use std::borrow::Cow;
+use std::cmp::Ordering;
+use std::fmt::Write;
+
+const PAGE_SIZE_DEFAULT: usize = 100;
+const PAGE_SIZE_MAX: usize = 500;
+
+/// Only the rows that are asked for are described.
+pub(super) trait Row {
+    fn name(&self) -> Cow<'_, str>;
+    fn describe(&self) -> Value;
+
+    fn sort_key(&self, column: &str) -> Value {
+        column_of(&self.describe(), column).cloned().unwrap_or_default()
+    }
+}
+
+impl Row for Value {
+    fn name(&self) -> Cow<'_, str> {
+        self["name"].as_str().unwrap_or_default().into()
+    }
+
+    fn describe(&self) -> Value {
+        self.clone()
+    }
+}
+
+impl Call {
+    pub fn one(&self, object: Value) -> Reply {
+        Ok(Json(self.columns(object)).into_response())
+    }
+
+    pub fn list<R: Row>(&self, rows: impl IntoIterator<Item = R>) -> Reply {
+        let mut rows = Vec::from_iter(rows);
+        let total_count = rows.len();
+        if let Some(wanted) = self.query.get("name").filter(|wanted| !wanted.is_empty()) {
+            let pattern = if self.flag("use_regex") { wanted.clone() } else { regex::escape(wanted) };
+            let pattern = regex::RegexBuilder::new(&pattern).case_insensitive(true).size_limit(1 << 20).build();
+            let pattern =
+                pattern.map_err(|error| Problem::invalid(format!("'name' is not a usable pattern: {error}")))?;
+            rows.retain(|row| pattern.is_match(&row.name()));
+        }
+        if let Some(column) = self.query.get("sort").filter(|column| !column.is_empty()) {
+            let mut keyed: Vec<_> = rows.into_iter().map(|row| (row.sort_key(column), row)).collect();
+            keyed.sort_by(|(left, _), (right, _)| compare(left, right));
+            rows = keyed.into_iter().map(|(_, row)| row).collect();
+        }
+        if self.flag("sort_reverse") {
+            rows.reverse();
+        }
+        let described = |row: &R| self.columns(row.describe());
+        if !self.query.contains_key("page") {
+            // A row at a time, since the text is far smaller than the objects.
+            let mut text = String::from("[");
+            for (number, row) in rows.iter().enumerate() {
+                let _ = write!(text, "{}{}", if number == 0 { "" } else { "," }, described(row));
+            }
+            return Ok(([(header::CONTENT_TYPE, "application/json")], text + "]").into_response());
+        }
+        let (page, page_size) = self.page()?;
+        let page_count = rows.len().div_ceil(page_size);
+        if page > page_count.max(1) {
+            let reason = format!("there is no page {page}; the last is {page_count}");
+            return Err(Problem::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
+        }
+        let items: Vec<_> = rows.iter().skip((page - 1) * page_size).take(page_size).map(described).collect();
+        let page = json!({
+            "total_count": total_count, "filtered_count": rows.len(), "item_count": items.len(),
+            "page": page, "page_size": page_size, "page_count": page_count, "items": items,
+        });
+        Ok(Json(page).into_response())
+    }
+
+    fn page(&self) -> Reply<(usize, usize)> {
+        match [("page", 1), ("page_size", PAGE_SIZE_DEFAULT)]
+            .map(|(key, or)| self.query.get(key).map_or(Ok(or), |it| it.parse()))
+        {
+            [Ok(page @ 1..), Ok(size @ 1..=PAGE_SIZE_MAX)] => Ok((page, size)),
+            _ => {
+                let reason = format!("'page' counts from 1, and 'page_size' is from 1 to {PAGE_SIZE_MAX}");
+                Err(Problem::new(StatusCode::BAD_REQUEST, "invalid_pagination_parameters", reason))
+            }
+        }
+    }
+
+    fn columns(&self, object: Value) -> Value {
+        let object = super::json::without_nulls(object);
+        let Some(columns) = self.query.get("columns").filter(|columns| !columns.is_empty()) else { return object };
+        let mut chosen = json!({});
+        for (column, value) in columns.split(',').filter_map(|column| Some((column, column_of(&object, column)?))) {
+            *column.split('.').fold(&mut chosen, |place, key| &mut place[key]) = value.clone();
+        }
+        chosen
+    }
+}
+
+fn column_of<'a>(object: &'a Value, column: &str) -> Option<&'a Value> {
+    column.split('.').try_fold(object, |inner, key| inner.get(key))
+}
+
+fn compare(left: &Value, right: &Value) -> Ordering {
+    let number = |value: &Value| value.as_f64().or(value.as_bool().map(f64::from)).unwrap_or(f64::NEG_INFINITY);
+    number(left).total_cmp(&number(right)).then_with(|| left.as_str().cmp(&right.as_str()))
+}

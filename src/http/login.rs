@@ -1,0 +1,118 @@
+//! Who is asking, and whether their tags let them.
+
+use super::call::served;
+use super::{Api, Problem, Reply, server::Remote};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use lockstep_actors::{GUEST, Refusal, Visitor};
+use lockstep_protocol::Name;
+use std::{net::IpAddr, sync::Arc};
+
+/// What a route asks of a user's tags.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Rank {
+    Management,
+    Policymaker,
+    Monitoring,
+    Administrator,
+}
+
+#[derive(Clone)]
+pub(super) struct Caller {
+    pub visitor: Visitor,
+    pub tags: Vec<String>,
+}
+
+impl Caller {
+    pub fn is(&self, rank: Rank) -> bool {
+        self.tags.iter().any(|tag| match tag.as_str() {
+            "administrator" => true,
+            "monitoring" => matches!(rank, Rank::Monitoring | Rank::Management),
+            "policymaker" => matches!(rank, Rank::Policymaker | Rank::Management),
+            "management" => rank == Rank::Management,
+            _ => false,
+        })
+    }
+}
+
+pub(super) async fn require(State((api, rank)): State<(Arc<Api>, Rank)>, mut request: Request, next: Next) -> Response {
+    // The page has a form of its own, which the browser's would cover.
+    let is_from_page = request.headers().contains_key("x-requested-with");
+    let Remote(remote) = *request.extensions().get().expect("the server adds it");
+    let checked = match refuse_other_sites(&request) {
+        Ok(()) => identify(&api, request.headers(), remote).await,
+        Err(problem) => Err(problem),
+    };
+    match checked {
+        Ok(caller) if caller.is(rank) => {
+            request.extensions_mut().insert(caller);
+            next.run(request).await
+        }
+        Ok(_) => {
+            Problem::denied(format!("this needs the tag '{}'", format!("{rank:?}").to_lowercase())).into_response()
+        }
+        Err(problem) if problem.status == StatusCode::UNAUTHORIZED && !is_from_page => {
+            ([(header::WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"Lockstep\""))], problem)
+                .into_response()
+        }
+        Err(problem) => problem.into_response(),
+    }
+}
+
+async fn identify(api: &Api, headers: &HeaderMap, remote: std::net::SocketAddr) -> Reply<Caller> {
+    let (user, password) =
+        basic_credentials(headers).ok_or_else(|| Problem::denied("it needs a user and a password"))?;
+    // A site whose name is made to resolve to this machine could otherwise have a browser log in as guest.
+    if *user == *GUEST.as_bytes() && !text(headers, "host").is_none_or(is_loopback_name) {
+        return Err(Problem::denied("guest can log in only at localhost or a loopback address"));
+    }
+    let registry = served(api.operator.registry()).await?;
+    let visitor = api.operator.authenticate(user.clone(), &password, remote).await.map_err(|refusal| {
+        if refusal == Refusal::Throttled {
+            return Problem::new(StatusCode::TOO_MANY_REQUESTS, "too_many_requests", refusal.to_string());
+        }
+        tracing::warn!("refused an HTTP login from {remote} for user '{user}': {refusal}");
+        // A plugin's reason is for the log.
+        Problem::denied(if let Refusal::Denied(_) = refusal { Refusal::WrongCredentials } else { refusal }.to_string())
+    })?;
+    let tags = match registry.users.get(&user) {
+        Some(user) => user.account.tags.clone(),
+        None if visitor.is_listed => Vec::new(),
+        None => vec!["management".into()],
+    };
+    Ok(Caller { visitor, tags })
+}
+
+/// A browser that has been given the password sends it also with a form that another site submits.
+fn refuse_other_sites(request: &Request) -> Reply<()> {
+    let headers = request.headers();
+    let is_own = match (text(headers, "sec-fetch-site"), text(headers, "origin")) {
+        (Some(site), _) => matches!(site, "same-origin" | "none"),
+        (None, Some(origin)) => origin.split_once("://").is_some_and(|(_, host)| Some(host) == text(headers, "host")),
+        (None, None) => true,
+    };
+    match is_own || request.method().is_safe() {
+        true => Ok(()),
+        false => Err(Problem::new(StatusCode::FORBIDDEN, "forbidden", "another site cannot change anything here")),
+    }
+}
+
+fn is_loopback_name(authority: &str) -> bool {
+    let host = authority.rsplit_once(':').filter(|_| !authority.ends_with(']')).map_or(authority, |(host, _)| host);
+    // No site can be behind an address that is written out.
+    host.eq_ignore_ascii_case("localhost") || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+}
+
+fn basic_credentials(headers: &HeaderMap) -> Option<(Name, Vec<u8>)> {
+    let (scheme, encoded) = text(headers, "authorization")?.split_once(' ')?;
+    let decoded = BASE64_STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+    let colon = decoded.iter().position(|byte| *byte == b':').filter(|length| *length <= 255)?;
+    Some((decoded[..colon].into(), decoded[colon + 1..].into()))
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}

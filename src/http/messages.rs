@@ -1,0 +1,136 @@
+//! Publishing and getting messages.
+
+use super::call::{Call, committed};
+use super::fields::{Fields, required};
+use super::{Problem, Reply, json};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use lockstep_actors::operator::Got;
+use lockstep_protocol::amqp091::{Method, Properties, Property};
+use lockstep_protocol::log::{Message, Past};
+use serde_json::{Value, json};
+
+/// A get stops at whichever it reaches first.
+const GET_COUNT_MAX: i64 = 1000;
+const GET_BYTES_MAX: usize = 64 << 20;
+
+#[derive(Clone, Copy)]
+enum Shape {
+    Text,
+    Table,
+    /// With its bytes.
+    Number(usize),
+}
+
+const PROPERTIES: [(&str, Property, Shape); 13] = [
+    ("content_type", Property::ContentType, Shape::Text),
+    ("content_encoding", Property::ContentEncoding, Shape::Text),
+    ("headers", Property::Headers, Shape::Table),
+    ("delivery_mode", Property::DeliveryMode, Shape::Number(1)),
+    ("priority", Property::Priority, Shape::Number(1)),
+    ("correlation_id", Property::CorrelationId, Shape::Text),
+    ("reply_to", Property::ReplyTo, Shape::Text),
+    ("expiration", Property::Expiration, Shape::Text),
+    ("message_id", Property::MessageId, Shape::Text),
+    ("timestamp", Property::Timestamp, Shape::Number(8)),
+    ("type", Property::Kind, Shape::Text),
+    ("user_id", Property::UserId, Shape::Text),
+    ("app_id", Property::AppId, Shape::Text),
+];
+
+pub(super) async fn publish(call: Call, body: Fields) -> Reply {
+    let (host, payload) = (call.host().await?, body.required_text("payload")?);
+    let payload = match body.text("payload_encoding")?.unwrap_or("string") {
+        "string" => payload.into(),
+        "base64" => BASE64_STANDARD.decode(payload).map_err(|_| Problem::invalid("'payload' is not base64"))?,
+        _ => return Err(Problem::invalid("'payload_encoding' has to be string or base64")),
+    };
+    let (exchange, routing_key) = (call.exchange("name"), required("routing_key", body.short("routing_key")?)?);
+    let properties = parse_properties(&body.object("properties")?)?;
+    let message = Message {
+        past: Past::None,
+        exchange: &exchange,
+        routing_key: &routing_key,
+        properties: &properties,
+        body: &payload,
+    };
+    let routed = committed(call.errand(host).await?.publish(&message)).await??;
+    call.one(json!({ "routed": routed }))
+}
+
+pub(super) async fn get(call: Call, body: Fields) -> Reply {
+    let (host, count) = (call.host().await?, required("count", body.integer("count")?)?);
+    let (tag, multiple) = (0, true);
+    let settlement = match body.required_text("ackmode")? {
+        "ack_requeue_false" => Method::BasicAck { tag, multiple },
+        "ack_requeue_true" | "reject_requeue_true" => Method::BasicNack { tag, multiple, requeue: true },
+        "reject_requeue_false" => Method::BasicNack { tag, multiple, requeue: false },
+        _ => {
+            return Err(Problem::invalid(
+                "'ackmode' has to be ack_requeue_ or reject_requeue_, and then true or false",
+            ));
+        }
+    };
+    let allows_text = match body.text("encoding")?.unwrap_or("auto") {
+        encoding @ ("auto" | "base64") => encoding == "auto",
+        _ => return Err(Problem::invalid("'encoding' has to be auto or base64")),
+    };
+    let shown_max = body.integer("truncate")?.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX);
+    let (mut errand, mut messages, mut bytes) = (call.errand(host).await?, Vec::new(), 0);
+    while (messages.len() as i64) < count.min(GET_COUNT_MAX)
+        && bytes < GET_BYTES_MAX
+        && let Some(got) = committed(errand.get(call.name("name"))).await??
+    {
+        bytes += got.stored.len();
+        messages.push(describe(&got, allows_text, shown_max)?);
+    }
+    committed(errand.settle(settlement)).await??;
+    Ok(axum::response::IntoResponse::into_response(axum::Json(messages)))
+}
+
+fn describe(got: &Got, allows_text: bool, shown_max: usize) -> Reply<Value> {
+    let message = Message::parse(&got.stored).map_err(lockstep_protocol::Fault::from)?;
+    let (payload, encoding) = match std::str::from_utf8(message.body) {
+        Ok(text) if allows_text => (text[..text.floor_char_boundary(shown_max)].into(), "string"),
+        _ => (BASE64_STANDARD.encode(&message.body[..shown_max.min(message.body.len())]), "base64"),
+    };
+    let parsed = message.parsed_properties();
+    let properties = PROPERTIES.into_iter().filter_map(|(name, property, shape)| {
+        let value: Value = match (parsed.get(property)?, shape) {
+            (bytes, Shape::Text) => String::from_utf8_lossy(bytes).into(),
+            (_, Shape::Table) => json::of_table(parsed.headers()),
+            (bytes, Shape::Number(_)) => bytes.iter().fold(0, |number, byte| number << 8 | u64::from(*byte)).into(),
+        };
+        Some((name, value))
+    });
+    Ok(json!({
+        "exchange": String::from_utf8_lossy(message.exchange),
+        "routing_key": String::from_utf8_lossy(message.routing_key),
+        "redelivered": got.is_redelivered,
+        "message_count": got.remaining,
+        "properties": Value::from_iter(properties),
+        "payload": payload,
+        "payload_encoding": encoding,
+        "payload_bytes": message.body.len(),
+    }))
+}
+
+fn parse_properties(fields: &Fields) -> Reply<Vec<u8>> {
+    if let Some(key) =
+        fields.0.keys().find(|key| *key != "cluster_id" && PROPERTIES.iter().all(|(name, ..)| name != key))
+    {
+        return Err(Problem::invalid(format!("there is no property {key:?}; a header goes under 'headers'")));
+    }
+    let mut values = Vec::new();
+    for (name, property, shape) in PROPERTIES.into_iter().filter(|(name, ..)| fields.get(name).is_some()) {
+        let bytes = match shape {
+            Shape::Text => fields.short(name)?.unwrap_or_default().to_vec(),
+            Shape::Table => fields.table(name)?.view().as_bytes().to_vec(),
+            Shape::Number(bytes) => match fields.integer(name)?.unwrap_or_default() {
+                number if number >= 0 && (bytes == 8 || number <= 255) => number.to_be_bytes()[8 - bytes..].to_vec(),
+                _ => return Err(Problem::invalid(format!("'{name}' is out of range"))),
+            },
+        };
+        values.push((property, bytes));
+    }
+    Ok(values.iter().fold(Properties::default(), |all, (property, bytes)| all.with(*property, Some(bytes))).to_bytes())
+}

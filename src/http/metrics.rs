@@ -1,0 +1,166 @@
+//! `/metrics`, in Prometheus's text format.
+
+use super::call::{aside, served};
+use super::{Api, Reply, replicas};
+use axum::extract::{RawQuery, State};
+use axum::{http::header, response::IntoResponse};
+use lockstep_actors::Histogram;
+use lockstep_actors::operator::{Answers, Operator};
+use lockstep_protocol::machine::{QueueInfo, Registry, VirtualHost};
+use lockstep_protocol::{GroupId, peer::NodeReport};
+use std::fmt::{Display, Write};
+use std::sync::Arc;
+
+/// A name without its prefix, a meaning, and how to read it. One that ends in `_total` is a counter.
+type Family<T> = (&'static str, &'static str, fn(&T) -> u64);
+
+const OF_QUEUES: [Family<QueueInfo>; 9] = [
+    ("queue_messages", "Messages that are ready or unacked", QueueInfo::messages),
+    ("queue_messages_ready", "Messages that wait for a consumer", |queue| queue.ready),
+    ("queue_messages_unacked", "Messages that are delivered and not settled", |queue| queue.unacked),
+    ("queue_ready_bytes", "The bodies of the ready messages", |queue| queue.ready_bytes),
+    ("queue_consumers", "Consumers on all nodes", |queue| queue.consumers),
+    ("queue_messages_published_total", "Messages that entered the queue", |queue| queue.counters.enqueued),
+    ("queue_messages_delivered_total", "Deliveries and gets", |queue| queue.counters.delivered),
+    ("queue_messages_acked_total", "Messages that were acked", |queue| queue.counters.acked),
+    ("queue_messages_requeued_total", "Messages that came back", |queue| queue.counters.returned),
+];
+
+const OF_HOSTS: [Family<VirtualHost>; 7] = [
+    ("vhost_queues", "Queues", |host| host.queue_names().len() as u64),
+    ("vhost_messages", "Messages that are ready or unacked", VirtualHost::message_count),
+    ("vhost_messages_published_total", "Messages that entered a queue", |host| host.counters().enqueued),
+    ("vhost_messages_delivered_total", "Deliveries and gets", |host| host.counters().delivered),
+    ("vhost_messages_acked_total", "Messages that were acked", |host| host.counters().acked),
+    ("unroutable_messages_total", "Publishes that found no queue", VirtualHost::unroutable),
+    ("stale_acks_dropped_total", "Acks of messages that had been taken back", VirtualHost::stale_settlements),
+];
+
+const OF_THIS_NODE: [Family<NodeReport>; 6] = [
+    ("connections", "AMQP connections to this node", |node| node.connections),
+    ("channels", "Their channels", |node| node.channels),
+    ("memory_used_bytes", "Resident memory", |node| node.resources.memory_used),
+    ("memory_limit_bytes", "Publishers are blocked with more in use", |node| node.resources.memory_max),
+    ("disk_free_bytes", "Free space beside the data", |node| node.resources.disk_free),
+    ("disk_free_limit_bytes", "Publishers are blocked with less free", |node| node.resources.disk_free_min),
+];
+
+const OF_THE_PROCESS: [Family<Operator>; 4] = [
+    ("ready", "Whether every group serves here and has a leader", |node| node.is_ready().into()),
+    ("elections_total", "Elections that this node has won", |node| node.meters().elections.get()),
+    ("digest_mismatches_total", "Replicas that were found to differ", |node| node.meters().digest_mismatches.get()),
+    ("failed_logins_total", "Over AMQP and HTTP", |node| node.meters().failed_logins.get()),
+];
+
+#[derive(Default)]
+struct Exposition(String);
+
+/// It answers without a majority, which is when it is needed most.
+pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) -> Reply {
+    let (nodes, mut states) = (api.operator.nodes().await, Vec::new());
+    let registry = served(api.operator.registry()).await.unwrap_or_default();
+    for (name, host) in &registry.virtual_hosts {
+        if api.operator.status(host.group).is_some_and(|status| status.is_serving) {
+            states.extend(api.read(host.group, VirtualHost::clone).await.map(|state| (label("vhost", name), state)));
+        }
+    }
+    let has_queues = query.is_none_or(|query| query.split('&').all(|pair| pair != "queues=false"));
+    let write = move || {
+        let mut out = Exposition::default();
+        out.node(&api.operator, &nodes);
+        out.cluster(&registry, &nodes);
+        out.families(&OF_HOSTS, || states.iter().map(|(labels, state)| (&**labels, state)));
+        let queues = states.iter().filter(|_| has_queues).flat_map(|(host, state)| {
+            state
+                .queue_names()
+                .filter_map(move |name| Some((format!("{host},{}", label("queue", name)), state.queue_info(name)?)))
+        });
+        let queues: Vec<_> = queues.collect();
+        out.families(&OF_QUEUES, || queues.iter().map(|(labels, queue)| (&**labels, queue)));
+        out.0
+    };
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], aside(write).await).into_response())
+}
+
+impl Exposition {
+    fn node(&mut self, operator: &Operator, nodes: &Answers<NodeReport>) {
+        let own = || nodes.iter().filter(|(name, _)| *name == operator.settings().name).flat_map(|(_, report)| report);
+        self.families(&OF_THIS_NODE, || own().map(|report| ("", report)));
+        self.families(&OF_THE_PROCESS, || [("", operator)].into_iter());
+        self.histogram("sync_seconds", "Writes to a log, with their syncs", &operator.meters().syncs);
+        self.histogram("commit_seconds", "From proposing an entry here to applying it", &operator.meters().commits);
+    }
+
+    fn cluster(&mut self, registry: &Registry, nodes: &Answers<NodeReport>) {
+        self.head("node_up", "Whether the member answers this node", "gauge");
+        nodes.iter().for_each(|(node, report)| {
+            self.sample("node_up", &label("node", node.as_bytes()), u8::from(report.is_some()))
+        });
+        self.head("alarm", "Whether the member is short of the resource, which blocks publishers", "gauge");
+        for (node, alarms) in
+            nodes.iter().filter_map(|(node, report)| Some((label("node", node.as_bytes()), report.as_ref()?.alarms)))
+        {
+            self.sample("alarm", &format!("{node},resource=\"disk\""), u8::from(alarms.disk));
+            self.sample("alarm", &format!("{node},resource=\"memory\""), u8::from(alarms.memory));
+        }
+        let hosts = registry.virtual_hosts.iter().map(|(name, host)| (&**name, host.group));
+        let mut rows = Vec::new();
+        for (host, group) in [(&[][..], GroupId::REGISTRY)].into_iter().chain(hosts) {
+            let statuses = replicas::statuses(nodes, group);
+            for (&(node, status), (_, lag)) in statuses.iter().zip(replicas::lags(&statuses)) {
+                let labels = format!("{},{}", label("vhost", host), label("node", node.as_bytes()));
+                let values = status.zip(lag).map(|(it, lag)| {
+                    [lag, (it.leader.as_deref() == Some(node)).into(), it.term, it.is_diverged.into()]
+                });
+                rows.extend(values.map(|values| (labels, values)));
+            }
+        }
+        let families: [Family<[u64; 4]>; 4] = [
+            ("replica_lag_entries", "Committed entries that the replica has yet to apply", |values| values[0]),
+            ("replica_leader", "Whether it leads", |values| values[1]),
+            ("replica_term", "Its Raft term", |values| values[2]),
+            ("replica_diverged", "Whether it differs from the others, and is being repaired", |values| values[3]),
+        ];
+        self.families(&families, || rows.iter().map(|(labels, values)| (&**labels, values)));
+    }
+
+    fn families<'a, T: 'a, I: Iterator<Item = (&'a str, &'a T)>>(
+        &mut self,
+        families: &[Family<T>],
+        subjects: impl Fn() -> I,
+    ) {
+        for (name, help, read) in families {
+            self.head(name, help, if name.ends_with("_total") { "counter" } else { "gauge" });
+            subjects().for_each(|(labels, subject)| self.sample(name, labels, read(subject)));
+        }
+    }
+
+    fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram) {
+        self.head(name, help, "histogram");
+        let mut all = 0;
+        for (bound, count) in histogram.buckets() {
+            let bound = if bound.is_finite() { bound.to_string() } else { "+Inf".into() };
+            self.sample(&format!("{name}_bucket"), &label("le", bound.as_bytes()), count);
+            all = count;
+        }
+        self.sample(&format!("{name}_sum"), "", histogram.total().as_secs_f64());
+        self.sample(&format!("{name}_count"), "", all);
+    }
+
+    fn head(&mut self, name: &str, help: &str, kind: &str) {
+        let _ = writeln!(self.0, "# HELP lockstep_{name} {help}.\n# TYPE lockstep_{name} {kind}");
+    }
+
+    fn sample(&mut self, name: &str, labels: &str, value: impl Display) {
+        let _ = match labels {
+            "" => writeln!(self.0, "lockstep_{name} {value}"),
+            _ => writeln!(self.0, "lockstep_{name}{{{labels}}} {value}"),
+        };
+    }
+}
+
+/// Bytes that are not text are written out, so that two such names do not become one series.
+fn label(name: &str, value: &[u8]) -> String {
+    let text = std::str::from_utf8(value).map_or_else(|_| value.escape_ascii().to_string(), String::from);
+    format!("{name}=\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+}

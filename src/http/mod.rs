@@ -1,0 +1,64 @@
+//! The HTTP API, in the shape of RabbitMQ's, with the metrics and the web page.
+
+mod backup;
+mod bindings;
+mod call;
+mod clients;
+pub(crate) mod definitions;
+mod exchanges;
+mod fields;
+mod health;
+mod json;
+mod limits;
+mod listing;
+mod login;
+mod messages;
+mod metrics;
+mod overview;
+mod page;
+mod parameters;
+mod permissions;
+mod policies;
+mod problem;
+mod queues;
+mod rates;
+mod replicas;
+mod routes;
+mod server;
+mod users;
+mod virtual_hosts;
+
+pub(crate) use server::Port;
+
+use lockstep_actors::operator::Operator;
+use problem::Problem;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+type Reply<T = axum::response::Response> = Result<T, Problem>;
+
+/// What all requests share.
+pub(crate) struct Api {
+    pub operator: Operator,
+    /// Until the definitions that the node was started with are in place, it is not ready.
+    pub is_set_up: AtomicBool,
+    rates: rates::Rates,
+    /// An import is checked against the state before it, so two must not overlap.
+    importing: tokio::sync::Mutex<()>,
+}
+
+impl Api {
+    pub fn new(operator: Operator) -> Arc<Self> {
+        Arc::new(Self { operator, is_set_up: false.into(), rates: Default::default(), importing: Default::default() })
+    }
+
+    /// Never returns.
+    pub async fn serve(self: Arc<Self>, ports: Vec<Port>) {
+        let mut tasks = tokio::task::JoinSet::new();
+        for port in ports {
+            let router = if port.is_for_metrics { routes::for_metrics(&self) } else { routes::all(&self) };
+            tasks.spawn(server::accept(port, router));
+        }
+        self.rates.sample(&self.operator).await;
+    }
+}

@@ -1,0 +1,141 @@
+//! The cluster as a whole, and its nodes.
+
+use super::call::{Call, Host, done};
+use super::{Problem, Reply, fields::Fields, json::joined, login::Rank, rates::Flow};
+use lockstep_protocol::log::RegistryCommand;
+use lockstep_protocol::peer::NodeReport;
+use serde_json::{Value, json};
+
+/// Tools choose their routes by it.
+pub(super) const RABBITMQ_VERSION: &str = "4.2.0";
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Totals {
+    ready: u64,
+    unacked: u64,
+    consumers: u64,
+    queues: usize,
+    exchanges: usize,
+    unroutable: u64,
+    flow: Flow,
+}
+
+impl Totals {
+    /// Without those that are not serving here, so that the rest can still be seen.
+    pub async fn of(call: &Call, hosts: &[Host]) -> Reply<Self> {
+        let mut sum = Self::default();
+        for host in hosts.iter().filter(|host| call.api.operator.status(host.group).is_some_and(|it| it.is_serving)) {
+            let past = call.api.rates.past(host.group);
+            sum = call
+                .api
+                .read(host.group, move |state| {
+                    let [ready, unacked, consumers] = state.totals();
+                    Self {
+                        ready: sum.ready + ready,
+                        unacked: sum.unacked + unacked,
+                        consumers: sum.consumers + consumers,
+                        queues: sum.queues + state.queue_names().len(),
+                        exchanges: sum.exchanges + state.exchanges().len() + 1,
+                        unroutable: sum.unroutable + state.unroutable(),
+                        flow: sum.flow.plus(Flow::since(past.as_ref(), None, state.counters())),
+                    }
+                })
+                .await?;
+        }
+        Ok(sum)
+    }
+
+    pub fn depth(&self) -> Value {
+        json!({ "messages": self.ready + self.unacked, "messages_ready": self.ready, "messages_unacknowledged": self.unacked })
+    }
+
+    pub fn message_stats(&self) -> Value {
+        joined(self.flow.describe(), json!({ "drop_unroutable": self.unroutable }))
+    }
+}
+
+pub(super) async fn get(call: Call) -> Reply {
+    let totals = Totals::of(&call, &call.hosts_seen_by(Rank::Monitoring).await?).await?;
+    let (operator, version) = (&call.api.operator, env!("CARGO_PKG_VERSION"));
+    let reports = || call.nodes.iter().filter_map(|(name, report)| Some((name, report.as_ref()?)));
+    let (connections, channels) = match call.caller.is(Rank::Monitoring) {
+        true => reports().fold((0, 0), |sum, (_, it)| (sum.0 + it.connections, sum.1 + it.channels)),
+        false => {
+            call.connections(false).await?.iter().fold((0, 0), |sum, (_, it)| (sum.0 + 1, sum.1 + it.channel_count))
+        }
+    };
+    let listeners = reports().filter(|_| call.caller.is(Rank::Monitoring)).flat_map(|(node, report)| {
+        report.listeners.iter().map(move |(protocol, address)| {
+            json!({ "node": node, "protocol": protocol, "ip_address": address.ip(), "port": address.port() })
+        })
+    });
+    let exchange_types =
+        operator.exchange_types().map(|name| json!({ "name": name, "description": "", "enabled": true }));
+    call.one(json!({
+        "product_name": "Lockstep",
+        "product_version": version,
+        "rabbitmq_version": RABBITMQ_VERSION,
+        "management_version": RABBITMQ_VERSION,
+        "erlang_version": "",
+        "erlang_full_version": "",
+        "cluster_name": operator.cluster_name(),
+        "node": operator.settings().name,
+        "rates_mode": "basic",
+        "statistics_db_event_queue": 0,
+        "exchange_types": Value::from_iter(exchange_types),
+        "listeners": Value::from_iter(listeners),
+        "alarms": super::health::alarms(&call, None),
+        "message_stats": totals.message_stats(),
+        "queue_totals": totals.depth(),
+        "object_totals": {
+            "connections": connections, "channels": channels, "consumers": totals.consumers,
+            "queues": totals.queues, "exchanges": totals.exchanges,
+        },
+    }))
+}
+
+pub(super) async fn nodes(call: Call) -> Reply {
+    call.list(call.nodes.iter().map(describe_node))
+}
+
+pub(super) async fn node(call: Call) -> Reply {
+    let name = call.name("name");
+    let found = call.nodes.iter().find(|(node, _)| node.as_bytes() == &*name);
+    call.one(found.map(describe_node).ok_or_else(|| Problem::missing(format!("no node '{name}'")))?)
+}
+
+fn describe_node((name, report): &(String, Option<NodeReport>)) -> Value {
+    let known =
+        json!({ "name": name, "type": "disc", "running": report.is_some(), "being_drained": false, "partitions": [] });
+    let Some(report) = report else { return known };
+    let reported = json!({
+        "version": report.version,
+        "uptime": report.uptime_millis,
+        "mem_used": report.resources.memory_used,
+        "mem_limit": report.resources.memory_max,
+        "mem_alarm": report.alarms.memory,
+        "disk_free": report.resources.disk_free,
+        "disk_free_limit": report.resources.disk_free_min,
+        "disk_free_alarm": report.alarms.disk,
+        "sockets_used": report.connections,
+        "sockets_total": report.connections_max,
+        "enabled_plugins": [],
+        "rates_mode": "basic",
+        // Some tools cannot do without these, which mean nothing here.
+        "os_pid": "0", "run_queue": 0, "processors": 0, "fd_total": 0, "proc_total": 0,
+    });
+    joined(known, reported)
+}
+
+pub(super) async fn cluster_name(call: Call) -> Reply {
+    call.one(json!({ "name": call.api.operator.cluster_name() }))
+}
+
+pub(super) async fn rename(call: Call, body: Fields) -> Reply {
+    call.register(&[RegistryCommand::ClusterName(Some(body.name("name")?.to_text()))]).await.and(done())
+}
+
+/// For lists that tools ask for, of things that Lockstep has none of.
+pub(super) async fn nothing(call: Call) -> Reply {
+    call.list::<Value>([])
+}

@@ -1,0 +1,124 @@
+//! Permissions, for names and for routing keys.
+
+use super::call::{Call, done, saved};
+use super::{Problem, Reply, fields::Fields, users};
+use lockstep_protocol::log::{Grant, Pattern, RegistryCommand, TopicGrant};
+use lockstep_protocol::{Name, machine::Registry};
+use serde_json::{Value, json};
+
+pub(super) async fn list(call: Call) -> Reply {
+    call.list(named(&call, all(&call.registry)).await?)
+}
+
+pub(super) async fn list_topics(call: Call) -> Reply {
+    call.list(named(&call, all_topics(&call.registry)).await?)
+}
+
+pub(super) async fn get(call: Call) -> Reply {
+    call.one(find(&call).await?)
+}
+
+pub(super) async fn put(call: Call, body: Fields) -> Reply {
+    let command = parse(&body, &call.registry, call.name("user"), call.name("vhost"))?;
+    call.register(&[command]).await.and(saved(find(&call).await.is_ok()))
+}
+
+pub(super) async fn put_topic(call: Call, body: Fields) -> Reply {
+    let command = parse_topic(&body, &call.registry, call.name("user"), call.name("vhost"))?;
+    let existed = users::find(&call)?.topic_grants.contains_key(&(call.name("vhost"), body.name("exchange")?));
+    call.register(&[command]).await.and(saved(existed))
+}
+
+pub(super) async fn delete(call: Call) -> Reply {
+    find(&call).await?;
+    let (user, virtual_host) = (call.name("user"), call.name("vhost"));
+    call.register(&[RegistryCommand::Grant { user, virtual_host, grant: None }]).await.and(done())
+}
+
+pub(super) async fn delete_topics(call: Call) -> Reply {
+    let keys = users::find(&call)?
+        .topic_grants
+        .keys()
+        .filter(|(host, it)| call.matches("vhost", host) && call.matches("exchange", it));
+    let delete = |(virtual_host, exchange)| RegistryCommand::TopicGrant {
+        user: call.name("user"),
+        virtual_host,
+        exchange,
+        grant: None,
+    };
+    match Vec::from_iter(keys.cloned().map(delete)) {
+        commands if commands.is_empty() => Err(Problem::missing("there is no such topic permission")),
+        commands => call.register(&commands).await.and(done()),
+    }
+}
+
+pub(super) fn parse(fields: &Fields, registry: &Registry, user: Name, virtual_host: Name) -> Reply<RegistryCommand> {
+    check_holders(registry, &user, &virtual_host)?;
+    let pattern = |key| checked(key, fields.required_text(key)?.into());
+    let grant = Some(Grant { configure: pattern("configure")?, write: pattern("write")?, read: pattern("read")? });
+    Ok(RegistryCommand::Grant { user, virtual_host, grant })
+}
+
+pub(super) fn parse_topic(
+    fields: &Fields,
+    registry: &Registry,
+    user: Name,
+    virtual_host: Name,
+) -> Reply<RegistryCommand> {
+    check_holders(registry, &user, &virtual_host)?;
+    let (write, read) = (fields.required_text("write")?, fields.required_text("read")?);
+    let filled = |key, template| checked(key, Pattern::filled(template, &user.to_text(), &virtual_host.to_text()));
+    let grant = Some(TopicGrant {
+        keys: [filled("write", write)?, filled("read", read)?],
+        write: write.into(),
+        read: read.into(),
+    });
+    Ok(RegistryCommand::TopicGrant { user, virtual_host, exchange: fields.name("exchange")?, grant })
+}
+
+pub(super) fn all(registry: &Registry) -> impl Iterator<Item = Value> + Send {
+    registry.users.iter().flat_map(|(name, user)| {
+        user.grants.iter().map(|(host, Grant { configure, write, read })| {
+            let (user, vhost) = (name.to_text(), host.to_text());
+            json!({ "user": user, "vhost": vhost, "configure": configure.text(), "write": write.text(), "read": read.text() })
+        })
+    })
+}
+
+pub(super) fn all_topics(registry: &Registry) -> impl Iterator<Item = Value> + Send {
+    registry.users.iter().flat_map(|(name, user)| {
+        user.topic_grants.iter().map(|((host, exchange), grant)| {
+            let TopicGrant { write, read, .. } = &**grant;
+            let (user, vhost) = (name.to_text(), host.to_text());
+            json!({ "user": user, "vhost": vhost, "exchange": exchange.to_text(), "write": write, "read": read })
+        })
+    })
+}
+
+/// Those of the user and the virtual host in the path, which have to exist.
+async fn named(call: &Call, rows: impl Iterator<Item = Value>) -> Reply<Vec<Value>> {
+    call.hosts().await?;
+    call.part("user").map(|_| users::find(call)).transpose()?;
+    Ok(rows
+        .filter(|row| ["user", "vhost"].iter().all(|key| call.part(key).is_none_or(|name| row[key] == name)))
+        .collect())
+}
+
+async fn find(call: &Call) -> Reply<Value> {
+    named(call, all(&call.registry)).await?.pop().ok_or_else(|| Problem::missing("the user has no permissions there"))
+}
+
+fn check_holders(registry: &Registry, user: &Name, virtual_host: &Name) -> Reply<()> {
+    match (registry.users.contains_key(user), registry.virtual_hosts.contains_key(virtual_host)) {
+        (true, true) => Ok(()),
+        (false, _) => Err(Problem::invalid(format!("no user '{user}'"))),
+        (_, false) => Err(Problem::invalid(format!("no vhost '{virtual_host}'"))),
+    }
+}
+
+fn checked(key: &str, pattern: Pattern) -> Reply<Pattern> {
+    pattern
+        .check()
+        .map(|()| pattern)
+        .map_err(|cause| Problem::invalid(format!("'{key}' is not a usable pattern: {cause}")))
+}

@@ -1,0 +1,100 @@
+//! Policies and operator policies.
+
+use super::call::{Call, Host, committed, done, saved};
+use super::fields::{Fields, required};
+use super::json::{self, joined};
+use super::{Problem, Reply};
+use axum::{Extension, Json, http::StatusCode, response::IntoResponse};
+use lockstep_protocol::log::{AppliesTo, Definition, Policy, PolicyKind};
+use lockstep_protocol::{Name, machine::VirtualHost};
+use serde_json::{Value, json};
+
+const TARGETS: [(&str, AppliesTo); 6] = [
+    ("all", AppliesTo::All),
+    ("exchanges", AppliesTo::Exchanges),
+    ("queues", AppliesTo::Queues),
+    ("classic_queues", AppliesTo::ClassicQueues),
+    ("quorum_queues", AppliesTo::QuorumQueues),
+    ("streams", AppliesTo::Streams),
+];
+
+pub(super) async fn list(call: Call, Extension(kind): Extension<PolicyKind>) -> Reply {
+    let mut rows = Vec::new();
+    for host in call.hosts().await? {
+        rows.extend(in_host(&call, &host, kind).await?);
+    }
+    call.list(rows)
+}
+
+pub(super) async fn get(call: Call, Extension(kind): Extension<PolicyKind>) -> Reply {
+    call.one(find(&call, kind).await?)
+}
+
+pub(super) async fn put(call: Call, Extension(kind): Extension<PolicyKind>, body: Fields) -> Reply {
+    let (policy, existed) = (parse(&body, kind)?, find(&call, kind).await.is_ok());
+    let (name, idle) = (call.name("name"), idle_keys(&policy));
+    set(&call, kind, Some(policy)).await?;
+    let Some(idle) = idle else { return saved(existed) };
+    // A misspelt key must not pass unseen, and only this status can carry a body.
+    Ok((StatusCode::CREATED, Json(json!({ "not_honoured": [format!("policy '{name}': {idle}")] }))).into_response())
+}
+
+pub(super) async fn delete(call: Call, Extension(kind): Extension<PolicyKind>) -> Reply {
+    find(&call, kind).await?;
+    set(&call, kind, None).await.and(done())
+}
+
+async fn set(call: &Call, kind: PolicyKind, policy: Option<Policy>) -> Reply<()> {
+    call.confirm_rank().await?;
+    let definitions = [Definition::Policy { kind, name: call.name("name"), policy }];
+    committed(call.api.operator.define(call.host().await?.group, &definitions)).await
+}
+
+pub(super) fn parse(fields: &Fields, kind: PolicyKind) -> Reply<Policy> {
+    let target = fields.text("apply-to")?.unwrap_or("all");
+    let unknown =
+        || Problem::invalid(format!("'apply-to' has to be one of {}", TARGETS.map(|(name, _)| name).join(", ")));
+    required("definition", fields.get("definition"))?;
+    let policy = Policy {
+        pattern: fields.required_text("pattern")?.into(),
+        applies_to: TARGETS.iter().find(|(name, _)| *name == target).ok_or_else(unknown)?.1,
+        priority: fields.integer("priority")?.unwrap_or(0),
+        definition: fields.table("definition")?,
+    };
+    Ok(policy.check(kind).map(|()| policy)?)
+}
+
+/// A sentence on what of it has no effect, if anything.
+pub(super) fn idle_keys(policy: &Policy) -> Option<String> {
+    let keys: Vec<_> = policy.idle_keys().map(|key| Name::from(key).to_string()).collect();
+    match policy.applies_to {
+        AppliesTo::Streams => Some("it is kept, but there are no streams for it to apply to".into()),
+        _ => (!keys.is_empty()).then(|| format!("these keys are kept, but have no effect: {}", keys.join(", "))),
+    }
+}
+
+/// As a definitions file has them.
+pub(super) fn declared(state: &VirtualHost, kind: PolicyKind) -> impl Iterator<Item = Value> {
+    state.policies(kind).map(|(name, policy)| {
+        json!({
+            "name": name.to_text(),
+            "pattern": policy.pattern.text(),
+            "apply-to": TARGETS.iter().find(|(_, target)| *target == policy.applies_to).map(|(name, _)| name),
+            "priority": policy.priority,
+            "definition": json::of_table(policy.definition.view()),
+        })
+    })
+}
+
+async fn in_host(call: &Call, host: &Host, kind: PolicyKind) -> Reply<Vec<Value>> {
+    let home = json!({ "vhost": host.name.to_text() });
+    call.api
+        .read(host.group, move |state| declared(state, kind).map(|policy| joined(policy, home.clone())).collect())
+        .await
+}
+
+async fn find(call: &Call, kind: PolicyKind) -> Reply<Value> {
+    let (name, policies) = (call.name("name"), in_host(call, &call.host().await?, kind).await?);
+    let found = policies.into_iter().find(|policy| policy["name"] == name.to_text());
+    found.ok_or_else(|| Problem::missing(format!("no policy '{name}'")))
+}

@@ -1,0 +1,172 @@
+//! Queues.
+
+use super::call::{Call, Host, aside, done, saved};
+use super::json::{self, joined};
+use super::rates::{Flow, Past};
+use super::{Problem, Reply, clients, fields::Fields, listing::Row, replicas};
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::log::QueueDefinition;
+use lockstep_protocol::machine::{QueueInfo, VirtualHost};
+use serde_json::{Value, json};
+use std::borrow::Cow;
+use std::sync::Arc;
+
+/// What the queues of one virtual host have in common.
+struct Home {
+    api: Arc<super::Api>,
+    past: Option<Past>,
+    fields: Value,
+}
+
+struct Listed<'a> {
+    home: &'a Home,
+    state: &'a VirtualHost,
+    name: &'a Name,
+}
+
+pub(super) async fn list(call: Call) -> Reply {
+    let states = call.states().await?;
+    aside(move || {
+        let homes: Vec<_> = states.iter().map(|(host, state)| (Home::new(&call, host), state)).collect();
+        call.list(
+            homes.iter().flat_map(|(home, state)| state.queue_names().map(move |name| Listed { home, state, name })),
+        )
+    })
+    .await
+}
+
+pub(super) async fn get(call: Call) -> Reply {
+    let host = call.host().await?;
+    let (home, name) = (Home::new(&call, &host), call.name("name"));
+    let read = move |state: &VirtualHost| {
+        let info = state.queue_info(&name).ok_or_else(|| missing(&name))?;
+        Reply::Ok((Listed { home: &home, state, name: &name }.describe(), info))
+    };
+    let (mut queue, info) = call.api.read(host.group, read).await??;
+    let is_wanted = call.query.get("columns").is_none_or(|columns| columns.contains("consumer_details"));
+    queue["consumer_details"] = match info.consumers > 0 && is_wanted {
+        true => clients::consumers_in(&call, &[host], Some(&call.name("name"))).await?.into(),
+        false => json!([]),
+    };
+    call.one(queue)
+}
+
+pub(super) async fn put(call: Call, body: Fields) -> Reply {
+    let (host, QueueDefinition { durable, auto_delete, arguments, .. }) = (call.host().await?, parse(&body)?);
+    let (existed, [passive, exclusive, no_wait]) = (find(&call, &host).await.is_ok(), [false; 3]);
+    let queue = call.name("name");
+    call.perform(host, Method::QueueDeclare { queue, passive, durable, exclusive, auto_delete, no_wait, arguments })
+        .await?;
+    saved(existed)
+}
+
+pub(super) async fn delete(call: Call) -> Reply {
+    let (host, if_unused, if_empty) = (call.host().await?, call.flag("if-unused"), call.flag("if-empty"));
+    find(&call, &host).await?;
+    call.perform(host, Method::QueueDelete { queue: call.name("name"), if_unused, if_empty, no_wait: false })
+        .await
+        .and(done())
+}
+
+pub(super) async fn purge(call: Call) -> Reply {
+    call.perform(call.host().await?, Method::QueuePurge { queue: call.name("name"), no_wait: false }).await.and(done())
+}
+
+/// The one that the path names.
+pub(super) async fn find(call: &Call, host: &Host) -> Reply<QueueInfo> {
+    let name = call.name("name");
+    call.api.read(host.group, move |state| state.queue_info(&name).ok_or_else(|| missing(&name))).await?
+}
+
+pub(super) fn parse(fields: &Fields) -> Reply<QueueDefinition> {
+    let (durable, auto_delete) =
+        (fields.flag("durable")?.unwrap_or(false), fields.flag("auto_delete")?.unwrap_or(false));
+    Ok(QueueDefinition { durable, exclusive: false, auto_delete, arguments: fields.table("arguments")? })
+}
+
+/// As a definitions file has it.
+pub(super) fn declared(name: &Name, definition: &QueueDefinition) -> Value {
+    json!({
+        "name": name.to_text(),
+        "durable": definition.durable,
+        "auto_delete": definition.auto_delete,
+        "arguments": json::of_table(definition.arguments.view()),
+    })
+}
+
+fn missing(name: &Name) -> Problem {
+    Problem::missing(format!("no queue '{name}'"))
+}
+
+impl Home {
+    fn new(call: &Call, host: &Host) -> Self {
+        let operator = &call.api.operator;
+        let leader = operator.status(host.group).and_then(|status| status.leader);
+        let statuses = replicas::statuses(&call.nodes, host.group);
+        let online =
+            statuses.iter().filter(|(_, status)| status.is_some_and(|it| it.is_serving)).map(|(node, _)| *node);
+        let fields = json!({
+            "vhost": host.name.to_text(),
+            "state": if leader.is_some() { "running" } else { "minority" },
+            "node": leader.as_ref().unwrap_or(&operator.settings().name),
+            "leader": leader,
+            "members": operator.members(),
+            "online": Value::from_iter(online),
+        });
+        Self { api: call.api.clone(), past: call.api.rates.past(host.group), fields }
+    }
+}
+
+impl Listed<'_> {
+    fn info(&self) -> QueueInfo {
+        self.state.queue_info(self.name).expect("the name is from this state")
+    }
+}
+
+impl Row for Listed<'_> {
+    fn name(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.name)
+    }
+
+    fn describe(&self) -> Value {
+        let info = self.info();
+        let [by_operator, by_user] = self.state.policies_of_queue(self.name, &info.definition);
+        let mut effective = by_user.map_or(json!({}), |(_, policy)| json::of_table(policy.definition.view()));
+        let limits = by_operator.map(|(_, policy)| json::of_table(policy.definition.view())).unwrap_or_default();
+        for (key, limit) in limits.as_object().into_iter().flatten() {
+            if effective[key].as_u64().is_none_or(|own| limit.as_u64().is_some_and(|limit| limit < own)) {
+                effective[key] = limit.clone();
+            }
+        }
+        let counted = json!({
+            "type": Name::from(info.definition.kind()).to_text(),
+            "exclusive": info.definition.exclusive,
+            "owner_node": info.owner.map(|node| self.home.api.operator.name_of(node)),
+            "policy": by_user.map(|(name, _)| name.to_text()),
+            "operator_policy": by_operator.map(|(name, _)| name.to_text()),
+            "effective_policy_definition": effective,
+            "consumers": info.consumers,
+            "messages": info.messages(),
+            "messages_ready": info.ready,
+            "messages_unacknowledged": info.unacked,
+            "messages_dlx": info.undelivered,
+            "message_bytes_ready": info.ready_bytes,
+            "message_stats": Flow::since(self.home.past.as_ref(), Some(info.id), info.counters).describe(),
+        });
+        joined(joined(declared(self.name, &info.definition), counted), self.home.fields.clone())
+    }
+
+    /// The usual columns are spared the description, which would take seconds for 100,000 queues.
+    fn sort_key(&self, column: &str) -> Value {
+        match column {
+            "name" => self.name().into(),
+            "vhost" => self.home.fields["vhost"].clone(),
+            "messages" => self.info().messages().into(),
+            "messages_ready" => self.info().ready.into(),
+            "messages_unacknowledged" => self.info().unacked.into(),
+            "consumers" => self.info().consumers.into(),
+            _ => self.describe().sort_key(column),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Messages a second, from the counters in the machines and samples of what they were.
+
+use lockstep_actors::operator::Operator;
+use lockstep_protocol::machine::{Counters, Machine};
+use lockstep_protocol::{GroupId, QueueId};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::{sync::Arc, time::Duration};
+use tokio::time::{Instant, sleep, timeout};
+
+/// A rate is measured from the sample before the last, and so over one to two of these.
+const INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Rates(Mutex<BTreeMap<GroupId, [Past; 2]>>);
+
+#[derive(Clone)]
+pub(super) struct Past {
+    taken: Instant,
+    sample: Arc<Sample>,
+}
+
+struct Sample {
+    applied: u64,
+    total: Counters,
+    /// In order, without those that have counted nothing.
+    queues: Vec<(QueueId, Counters)>,
+}
+
+/// Counters with their rates: enqueued, delivered, acked and returned.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Flow([(u64, f64); 4]);
+
+impl Rates {
+    pub async fn sample(&self, operator: &Operator) {
+        loop {
+            let (registry, mut samples) = (operator.registry().await, BTreeMap::new());
+            for group in registry.groups() {
+                let last = self.0.lock().get(&group).map(|[_, last]| last.clone());
+                let applied = operator.status(group).filter(|status| status.is_serving).map(|status| status.applied);
+                let sample = match last.as_ref().filter(|last| Some(last.sample.applied) == applied) {
+                    Some(unchanged) => Some(unchanged.sample.clone()),
+                    None if applied.is_none() && last.is_some() => None,
+                    None => timeout(INTERVAL / 10, operator.inspect(group, Sample::of)).await.ok().flatten().flatten(),
+                };
+                let Some(now) = sample.map(|sample| Past { taken: Instant::now(), sample }) else { continue };
+                samples.insert(group, [last.unwrap_or_else(|| now.clone()), now]);
+            }
+            *self.0.lock() = samples;
+            sleep(INTERVAL).await;
+        }
+    }
+
+    pub fn past(&self, group: GroupId) -> Option<Past> {
+        self.0.lock().get(&group).map(|[earlier, _]| earlier.clone())
+    }
+}
+
+impl Sample {
+    fn of(machine: &Machine) -> Option<Arc<Self>> {
+        let host = machine.host()?;
+        let queues = host.queue_counters().filter(|(_, counters)| *counters != Counters::default()).collect();
+        Some(Arc::new(Self { applied: machine.position().index, total: host.counters(), queues }))
+    }
+}
+
+impl Flow {
+    /// Of one queue, or of the whole virtual host.
+    pub fn since(past: Option<&Past>, queue: Option<QueueId>, now: Counters) -> Self {
+        let before = past.map_or(now, |Past { sample, .. }| match queue {
+            None => sample.total,
+            Some(id) => {
+                sample.queues.binary_search_by_key(&id, |it| it.0).map_or(Counters::default(), |at| sample.queues[at].1)
+            }
+        });
+        let seconds = past.map_or(1.0, |past| past.taken.elapsed().as_secs_f64().max(1.0));
+        let [now, before] = [now, before].map(|it| [it.enqueued, it.delivered, it.acked, it.returned]);
+        Self(std::array::from_fn(|kind| (now[kind], now[kind].saturating_sub(before[kind]) as f64 / seconds)))
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self(std::array::from_fn(|kind| (self.0[kind].0 + other.0[kind].0, self.0[kind].1 + other.0[kind].1)))
+    }
+
+    /// RabbitMQ's `message_stats`.
+    pub fn describe(self) -> Value {
+        let [enqueued, delivered, acked, returned] = self.0;
+        let named = [
+            ("publish", enqueued),
+            ("deliver", delivered),
+            ("deliver_get", delivered),
+            ("ack", acked),
+            ("redeliver", returned),
+        ];
+        let fields = named.into_iter().flat_map(|(name, (count, rate))| {
+            [(name.into(), count.into()), (format!("{name}_details"), json!({ "rate": (rate * 10.0).round() / 10.0 }))]
+        });
+        Value::Object(fields.collect())
+    }
+}

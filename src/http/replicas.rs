@@ -1,0 +1,100 @@
+//! Each group's replicas, and whether they agree.
+
+use super::{Reply, call::Call, json::joined, queues};
+use lockstep_actors::operator::Answers;
+use lockstep_protocol::GroupId;
+use lockstep_protocol::peer::{NodeReport, Status};
+use serde_json::{Value, json};
+
+/// The registry comes first, with no virtual host.
+pub(super) async fn list(call: Call) -> Reply {
+    let hosts = call.registry.virtual_hosts.iter().map(|(name, host)| (Some(name.to_text()), host.group));
+    let groups = [(None, GroupId::REGISTRY)].into_iter().chain(hosts);
+    call.list(groups.map(|(vhost, group)| joined(json!({ "vhost": vhost }), describe(&call, group))))
+}
+
+pub(super) async fn of_queue(call: Call) -> Reply {
+    let host = call.host().await?;
+    queues::find(&call, &host).await?;
+    call.one(describe(&call, host.group))
+}
+
+/// Each member, with how its replica is if it has said.
+pub(super) fn statuses(nodes: &Answers<NodeReport>, group: GroupId) -> Vec<(&str, Option<&Status>)> {
+    let find = |replicas: &'_ [(GroupId, Status)]| replicas.binary_search_by_key(&group, |(group, _)| *group).ok();
+    nodes
+        .iter()
+        .map(|(node, report)| (&**node, report.as_ref().and_then(|it| Some(&it.replicas[find(&it.replicas)?].1))))
+        .collect()
+}
+
+/// How many committed entries each has yet to apply.
+pub(super) fn lags<'a>(statuses: &[(&'a str, Option<&Status>)]) -> Vec<(&'a str, Option<u64>)> {
+    let committed = statuses.iter().filter_map(|(_, status)| Some((*status)?.committed)).max().unwrap_or(0);
+    statuses
+        .iter()
+        .map(|(node, status)| (*node, status.map(|status| committed.saturating_sub(status.applied))))
+        .collect()
+}
+
+fn describe(call: &Call, group: GroupId) -> Value {
+    let statuses = statuses(&call.nodes, group);
+    let rows = statuses.iter().zip(lags(&statuses)).map(|(&(node, status), (_, lag))| {
+        let role = match status {
+            None => "unreachable",
+            Some(status) if status.leader.as_deref() == Some(node) => "leader",
+            Some(Status { leader: None, .. }) => "candidate",
+            Some(_) => "follower",
+        };
+        let agreed = status.and_then(|status| status.agreed);
+        json!({
+            "node": node,
+            "role": role,
+            "membership": "voter",
+            "last_index": status.map(|status| status.last_index),
+            "last_written": status.map(|status| status.last_written),
+            "last_applied": status.map(|status| status.applied),
+            "commit_index": status.map(|status| status.committed),
+            "snapshot_index": agreed.map(|checkpoint| checkpoint.position.index),
+            "term": status.map(|status| status.term),
+            "machine_version": status.map(|status| status.machine_version),
+            "digest": agreed.map(|checkpoint| format!("{:032x}", checkpoint.digest.0)),
+            "lag": lag,
+        })
+    });
+    let (agreement, verdict) = judge(&statuses);
+    json!({ "agreement": agreement, "verdict": verdict, "replicas": Value::from_iter(rows) })
+}
+
+/// A word for programs, and a sentence for people.
+fn judge(statuses: &[(&str, Option<&Status>)]) -> (&'static str, String) {
+    let named = |is_meant: &dyn Fn(Option<&Status>) -> bool| {
+        statuses.iter().filter(|(_, status)| is_meant(*status)).map(|(node, _)| *node).collect::<Vec<_>>().join(", ")
+    };
+    let checkpoints = || statuses.iter().filter_map(|(_, status)| (*status)?.agreed);
+    let latest = checkpoints().max_by_key(|checkpoint| checkpoint.position.index);
+    let differs = |status: &Status| {
+        status.is_diverged
+            || status.agreed.zip(latest).is_some_and(|(own, it)| own.position == it.position && own.digest != it.digest)
+    };
+    let odd = named(&|status| status.is_some_and(differs));
+    if !odd.is_empty() {
+        return ("diverged", format!("The replicas do not agree: {odd} differs, and is being repaired."));
+    }
+    let Some(latest) = latest else {
+        return (
+            "unknown",
+            "The replicas have not compared their states yet; they do so within seconds of a change.".into(),
+        );
+    };
+    let (index, level) = (latest.position.index, named(&|status| status.is_some_and(|it| it.agreed == Some(latest))));
+    let behind = named(&|status| status.is_some_and(|it| it.agreed != Some(latest)));
+    let absent = named(&|status| status.is_none());
+    if behind.is_empty() && absent.is_empty() {
+        return ("agreed", format!("All replicas agree: they had the same digest at entry {index}."));
+    }
+    let rest =
+        [("Not there yet", behind), ("Not answering", absent)].into_iter().filter(|(_, nodes)| !nodes.is_empty());
+    let rest: String = rest.map(|(state, nodes)| format!(" {state}: {nodes}.")).collect();
+    ("partial", format!("No replica is known to differ. Agreed at entry {index}: {level}.{rest}"))
+}

@@ -1,0 +1,180 @@
+//! Every route, under the tag that it needs.
+
+use super::login::{self, Rank};
+use super::{
+    Api, Problem, backup, bindings, clients, definitions, exchanges, health, limits, messages, metrics, overview, page,
+    parameters, permissions, policies, queues, replicas, users, virtual_hosts,
+};
+use axum::http::{HeaderValue, header};
+use axum::response::Response;
+use axum::routing::{MethodRouter, delete, get, post, put};
+use axum::{Extension, Router, middleware};
+use lockstep_protocol::log::PolicyKind;
+use std::sync::Arc;
+
+type Routes = Router<Arc<Api>>;
+
+const POLICIES: [(&str, PolicyKind); 2] = [("policies", PolicyKind::User), ("operator-policies", PolicyKind::Operator)];
+
+pub(super) fn all(api: &Arc<Api>) -> Router {
+    let ranked = [
+        (Rank::Management, management()),
+        (Rank::Policymaker, policymaker()),
+        (Rank::Monitoring, monitoring()),
+        (Rank::Administrator, administrator()),
+    ];
+    let open = probes().merge(page::routes());
+    let guard = |rank| middleware::from_fn_with_state((api.clone(), rank), login::require);
+    finish(ranked.into_iter().fold(open, |all, (rank, routes)| all.merge(routes.route_layer(guard(rank)))), api)
+}
+
+pub(super) fn for_metrics(api: &Arc<Api>) -> Router {
+    finish(probes().route("/metrics", get(metrics::get)), api)
+}
+
+fn finish(routes: Routes, api: &Arc<Api>) -> Router {
+    let routes = routes.fallback(async || Problem::missing("Not Found"));
+    let routes = routes.layer(middleware::map_response(with_safeguards)).with_state(api.clone());
+    // RabbitMQ's clients often end a path with a slash, which has to go before a route is chosen.
+    Router::new().fallback_service(routes).layer(middleware::map_request(without_final_slash))
+}
+
+fn probes() -> Routes {
+    Router::new().route("/health/live", get(health::live)).route("/health/ready", get(health::ready))
+}
+
+fn management() -> Routes {
+    let one_binding = "/api/bindings/{vhost}/e/{source}/{kind}/{destination}";
+    let routes = Router::new()
+        .route("/api/overview", get(overview::get))
+        .route("/api/alarms", get(health::summary))
+        .route("/api/whoami", get(users::whoami))
+        .route("/api/cluster-name", get(overview::cluster_name))
+        .route("/api/feature-flags", get(overview::nothing))
+        .route("/api/deprecated-features", get(overview::nothing))
+        .route("/api/deprecated-features/used", get(overview::nothing))
+        .route("/api/queues/detailed", get(queues::list))
+        .route("/api/extensions", get(overview::nothing))
+        .route("/api/aliveness-test/{vhost}", get(health::aliveness))
+        .route("/api/health/checks/{*check}", get(health::check))
+        .route("/api/vhosts", get(virtual_hosts::list))
+        .route("/api/queues/{vhost}/{name}", get(queues::get).put(queues::put).delete(queues::delete))
+        .route("/api/queues/{vhost}/{name}/contents", delete(queues::purge))
+        .route("/api/queues/{vhost}/{name}/get", post(messages::get))
+        .route("/api/queues/{vhost}/{name}/bindings", get(bindings::of_queue))
+        .route("/api/queues/{vhost}/{name}/replicas", get(replicas::of_queue))
+        .route("/api/exchanges/{vhost}/{name}", get(exchanges::get).put(exchanges::put).delete(exchanges::delete))
+        .route("/api/exchanges/{vhost}/{name}/publish", post(messages::publish))
+        .route("/api/exchanges/{vhost}/{name}/bindings/{end}", get(bindings::of_exchange))
+        .route(one_binding, get(bindings::between).post(bindings::post))
+        .route(&format!("{one_binding}/{{properties_key}}"), get(bindings::get).delete(bindings::delete))
+        .route("/api/connections", get(clients::connections))
+        .route("/api/connections/{name}", get(clients::connection).delete(clients::close))
+        .route("/api/connections/{name}/channels", get(clients::channels))
+        .route("/api/connections/username/{user}", get(clients::connections).delete(clients::close))
+        .route("/api/vhosts/{vhost}/connections", get(clients::connections))
+        .route("/api/vhosts/{vhost}/channels", get(clients::channels))
+        .route("/api/channels", get(clients::channels))
+        .route("/api/channels/{channel}", get(clients::channel))
+        .route("/api/user-limits", get(limits::of_users))
+        .route("/api/user-limits/{user}", get(limits::of_users));
+    let lists = [
+        ("queues", get(queues::list)),
+        ("exchanges", get(exchanges::list)),
+        ("bindings", get(bindings::list)),
+        ("consumers", get(clients::consumers)),
+        ("vhost-limits", get(limits::of_hosts)),
+    ];
+    let routes = lists.into_iter().fold(routes, |routes, (path, list)| for_all_or_one_host(routes, path, list));
+    POLICIES.into_iter().fold(routes, |routes, (path, kind)| {
+        for_all_or_one_host(routes, path, get(policies::list).layer(Extension(kind)))
+            .route(&format!("/api/{path}/{{vhost}}/{{name}}"), get(policies::get).layer(Extension(kind)))
+    })
+}
+
+fn policymaker() -> Routes {
+    let routes = Router::new()
+        .route("/api/parameters", get(parameters::list))
+        .route("/api/parameters/{component}", get(parameters::list))
+        .route("/api/parameters/{component}/{vhost}", get(parameters::list))
+        .route(
+            "/api/parameters/{component}/{vhost}/{name}",
+            get(parameters::get).put(parameters::put).delete(parameters::delete),
+        )
+        .route("/api/global-parameters", get(parameters::list_global))
+        .route("/api/global-parameters/{name}", get(parameters::get).put(parameters::put).delete(parameters::delete));
+    changing_policies(routes, POLICIES[0])
+}
+
+fn monitoring() -> Routes {
+    Router::new()
+        .route("/metrics", get(metrics::get))
+        .route("/api/nodes", get(overview::nodes))
+        .route("/api/nodes/{name}", get(overview::node))
+        .route("/api/replicas", get(replicas::list))
+}
+
+fn administrator() -> Routes {
+    let routes = Router::new()
+        .route("/api/cluster-name", put(overview::rename))
+        .route("/api/vhosts/{vhost}", get(virtual_hosts::get).put(virtual_hosts::put).delete(virtual_hosts::delete))
+        .route("/api/vhosts/{vhost}/deletion/protection", post(virtual_hosts::protect).delete(virtual_hosts::protect))
+        .route("/api/users", get(users::list))
+        .route("/api/users/without-permissions", get(users::without_permissions))
+        .route("/api/users/bulk-delete", post(users::delete_many))
+        .route("/api/users/{user}", get(users::get).put(users::put).delete(users::delete))
+        .route(
+            "/api/permissions/{vhost}/{user}",
+            get(permissions::get).put(permissions::put).delete(permissions::delete),
+        )
+        .route(
+            "/api/topic-permissions/{vhost}/{user}",
+            get(permissions::list_topics).put(permissions::put_topic).delete(permissions::delete_topics),
+        )
+        .route("/api/topic-permissions/{vhost}/{user}/{exchange}", delete(permissions::delete_topics))
+        .route("/api/vhost-limits/{vhost}/{name}", put(limits::put).delete(limits::delete))
+        .route("/api/user-limits/{user}/{name}", put(limits::put).delete(limits::delete))
+        .route("/api/backup", get(backup::take))
+        .route("/api/restore", post(backup::restore));
+    let routes = ["/api", "/api/users/{user}", "/api/vhosts/{vhost}"].into_iter().fold(routes, |routes, owner| {
+        routes
+            .route(&format!("{owner}/permissions"), get(permissions::list))
+            .route(&format!("{owner}/topic-permissions"), get(permissions::list_topics))
+    });
+    let routes = for_all_or_one_host(routes, "definitions", get(definitions::get).post(definitions::post));
+    changing_policies(routes, POLICIES[1])
+}
+
+fn for_all_or_one_host(routes: Routes, path: &str, handlers: MethodRouter<Arc<Api>>) -> Routes {
+    routes.route(&format!("/api/{path}"), handlers.clone()).route(&format!("/api/{path}/{{vhost}}"), handlers)
+}
+
+fn changing_policies(routes: Routes, (path, kind): (&str, PolicyKind)) -> Routes {
+    routes.route(
+        &format!("/api/{path}/{{vhost}}/{{name}}"),
+        put(policies::put).delete(policies::delete).layer(Extension(kind)),
+    )
+}
+
+async fn without_final_slash(mut request: axum::extract::Request) -> axum::extract::Request {
+    let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
+    // After a name that was left empty, a change must not reach the route for all of them.
+    if let Some(path) = path.strip_suffix('/').filter(|path| !path.is_empty() && request.method().is_safe())
+        && let Ok(uri) = format!("{path}?{query}").parse()
+    {
+        *request.uri_mut() = uri;
+    }
+    request
+}
+
+async fn with_safeguards(mut response: Response) -> Response {
+    let sources = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+                   frame-ancestors 'none'; form-action 'none'; base-uri 'none'";
+    let safeguards = [
+        (header::CONTENT_SECURITY_POLICY, sources),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response.headers_mut().extend(safeguards.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}

@@ -1,0 +1,142 @@
+//! Users.
+
+use super::call::{Call, done, saved};
+use super::{Problem, Reply, fields::Fields, json::joined, limits};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use lockstep_actors::{check_hash, operator::Operator};
+use lockstep_protocol::Name;
+use lockstep_protocol::log::{Account, HashAlgorithm, Holder, PasswordHash, RegistryCommand};
+use lockstep_protocol::machine::{Registry, User};
+use serde_json::{Value, json};
+
+/// Stands for a hash everywhere but in definitions. Sent back, it leaves the password as it is.
+const HIDDEN: &str = "(hidden)";
+
+const PASSWORD_BYTES_MAX: usize = 4096;
+
+const ALGORITHMS: [(&str, HashAlgorithm); 4] = [
+    ("rabbit_password_hashing_sha256", HashAlgorithm::Sha256),
+    ("rabbit_password_hashing_sha512", HashAlgorithm::Sha512),
+    ("rabbit_password_hashing_md5", HashAlgorithm::Md5),
+    ("lockstep_password_hashing_argon2", HashAlgorithm::Argon2),
+];
+
+/// An account as it was asked for.
+pub(super) struct Wanted {
+    password: Password,
+    tags: Option<Vec<String>>,
+}
+
+enum Password {
+    Unchanged,
+    Plain(String),
+    Hashed(Option<PasswordHash>),
+}
+
+pub(super) async fn whoami(call: Call) -> Reply {
+    let visitor = &call.caller.visitor;
+    call.one(json!({ "name": visitor.user.to_text(), "tags": call.caller.tags, "is_internal_user": visitor.is_listed }))
+}
+
+pub(super) async fn list(call: Call) -> Reply {
+    call.list(call.registry.users.iter().map(|(name, user)| describe(&call.registry, name, user)))
+}
+
+pub(super) async fn without_permissions(call: Call) -> Reply {
+    let users = call.registry.users.iter().filter(|(_, user)| user.grants.is_empty());
+    call.list(users.map(|(name, user)| describe(&call.registry, name, user)))
+}
+
+pub(super) async fn get(call: Call) -> Reply {
+    call.one(describe(&call.registry, &call.name("user"), find(&call)?))
+}
+
+pub(super) async fn put(call: Call, body: Fields) -> Reply {
+    let (name, existing) = (call.name("user"), find(&call).ok());
+    let account = parse(&body)?.account(&call.api.operator, existing).await;
+    call.register(&[RegistryCommand::User { name, account: Some(account) }]).await.and(saved(existing.is_some()))
+}
+
+pub(super) async fn delete(call: Call) -> Reply {
+    find(&call)?;
+    call.register(&[RegistryCommand::User { name: call.name("user"), account: None }]).await.and(done())
+}
+
+pub(super) async fn delete_many(call: Call, body: Fields) -> Reply {
+    let delete = |name: &Value| Some(RegistryCommand::User { name: name.as_str()?.into(), account: None });
+    let commands = body.get("users").and_then(Value::as_array).and_then(|names| names.iter().map(delete).collect());
+    let commands: Vec<_> = commands.ok_or_else(|| Problem::invalid("'users' has to be a list of names"))?;
+    call.register(&commands).await.and(done())
+}
+
+/// The one that the path names.
+pub(super) fn find(call: &Call) -> Reply<&User> {
+    let name = call.name("user");
+    call.registry.users.get(&name).map(|user| &**user).ok_or_else(|| Problem::missing(format!("no user '{name}'")))
+}
+
+pub(super) fn parse(fields: &Fields) -> Reply<Wanted> {
+    let password = match (fields.text("password")?.filter(|it| !it.is_empty()), fields.text("password_hash")?) {
+        (Some(password), _) if password.len() > PASSWORD_BYTES_MAX => {
+            return Err(Problem::invalid(format!("'password' is longer than {PASSWORD_BYTES_MAX} bytes")));
+        }
+        (Some(_), Some(hash)) if !["", HIDDEN].contains(&hash) => {
+            return Err(Problem::invalid("give 'password' or 'password_hash', and not both"));
+        }
+        (Some(password), _) => Password::Plain(password.into()),
+        (None, Some("")) => Password::Hashed(None),
+        (None, None) if fields.get("password").is_some() => Password::Hashed(None),
+        (None, None | Some(HIDDEN)) => Password::Unchanged,
+        (None, Some(hash)) => Password::Hashed(Some(parse_hash(hash, fields.text("hashing_algorithm")?)?)),
+    };
+    Ok(Wanted { password, tags: fields.tags()? })
+}
+
+fn parse_hash(encoded: &str, algorithm: Option<&str>) -> Reply<PasswordHash> {
+    let bytes =
+        BASE64_STANDARD.decode(encoded.trim()).map_err(|_| Problem::invalid("'password_hash' is not base64"))?;
+    let algorithm = match algorithm.filter(|name| !name.is_empty()).map(str::to_lowercase) {
+        // Exports from before RabbitMQ named it have MD5.
+        None if bytes.len() == 20 => HashAlgorithm::Md5,
+        None => HashAlgorithm::Sha256,
+        Some(name) => {
+            let found = ALGORITHMS.iter().find(|(known, _)| *known == name || known.rsplit('_').next() == Some(&name));
+            found.ok_or_else(|| Problem::invalid("'hashing_algorithm' is none of SHA-256, SHA-512, MD5 and Argon2"))?.1
+        }
+    };
+    let hash = PasswordHash { algorithm, bytes };
+    check_hash(&hash).map(|()| hash).map_err(|cause| Problem::invalid(format!("'password_hash': {cause}")))
+}
+
+impl Wanted {
+    /// What was not asked for stays as it is.
+    pub async fn account(self, operator: &Operator, existing: Option<&User>) -> Account {
+        let Account { password, tags } = existing.map(|user| user.account.clone()).unwrap_or_default();
+        let password = match self.password {
+            Password::Unchanged => password,
+            Password::Plain(text) => Some(operator.hash_password(text.into()).await),
+            Password::Hashed(hash) => hash,
+        };
+        Account { password, tags: self.tags.unwrap_or(tags) }
+    }
+}
+
+/// As a definitions file has it, with its hash.
+pub(super) fn declared(registry: &Registry, name: &Name, user: &User) -> Value {
+    let hash = user.account.password.as_ref();
+    let algorithm = ALGORITHMS.iter().find(|(_, known)| hash.is_none_or(|hash| hash.algorithm == *known));
+    json!({
+        "name": name.to_text(),
+        "password_hash": hash.map_or(String::new(), |hash| BASE64_STANDARD.encode(&hash.bytes)),
+        "hashing_algorithm": algorithm.map(|(name, _)| name),
+        "tags": user.account.tags,
+        "limits": limits::declared(registry, Holder::User(name.clone())),
+    })
+}
+
+fn describe(registry: &Registry, name: &Name, user: &User) -> Value {
+    joined(
+        declared(registry, name, user),
+        json!({ "password_hash": user.account.password.as_ref().map_or("", |_| HIDDEN) }),
+    )
+}

@@ -1,0 +1,115 @@
+//! Virtual hosts.
+
+use super::call::{Call, Host, committed, done, saved};
+use super::{Problem, Reply, fields::Fields, json::joined, login::Rank, overview::Totals, replicas};
+use axum::http::{Method, StatusCode};
+use lockstep_protocol::limits::VIRTUAL_HOSTS_MAX;
+use lockstep_protocol::log::{Grant, HostSettings, RegistryCommand};
+use lockstep_protocol::{Name, machine::Registry};
+use serde_json::{Value, json};
+
+const DESCRIPTION_BYTES_MAX: usize = 4096;
+
+pub(super) async fn list(call: Call) -> Reply {
+    let mut rows = Vec::new();
+    for host in call.hosts_seen_by(Rank::Monitoring).await? {
+        rows.push(describe(&call, host).await?);
+    }
+    call.list(rows)
+}
+
+pub(super) async fn get(call: Call) -> Reply {
+    call.one(describe(&call, call.host().await?).await?)
+}
+
+pub(super) async fn put(call: Call, body: Fields) -> Reply {
+    let (name, operator) = (call.name("vhost"), &call.api.operator);
+    let existed = call.registry.virtual_hosts.contains_key(&name);
+    let (command, lacks) = parse(&body, &call.registry, name.clone())?;
+    lacks.map_or(Ok(()), |lacks| Err(Problem::invalid(lacks)))?;
+    let grant = (!existed).then(|| granted_to(&call.caller.visitor.user, &name));
+    call.register(&Vec::from_iter([command].into_iter().chain(grant))).await?;
+    committed(operator.barrier(operator.registry().await.group_of(&name).ok_or_else(too_many)?)).await?;
+    saved(existed)
+}
+
+pub(super) async fn delete(call: Call) -> Reply {
+    let name = call.host().await?.name;
+    if call.registry.virtual_hosts[&name].settings.is_protected_from_deletion {
+        let reason = format!("vhost '{name}' is protected from deletion");
+        return Err(Problem::new(StatusCode::PRECONDITION_FAILED, "precondition_failed", reason));
+    }
+    call.register(&[RegistryCommand::VirtualHost { name, settings: None }]).await.and(done())
+}
+
+pub(super) async fn protect(call: Call, method: Method) -> Reply {
+    let name = call.host().await?.name;
+    let old = call.registry.virtual_hosts[&name].settings.clone();
+    let settings = Some(HostSettings { is_protected_from_deletion: method == Method::POST, ..old });
+    call.register(&[RegistryCommand::VirtualHost { name, settings }]).await.and(done())
+}
+
+/// As in RabbitMQ, whoever adds a virtual host may use it.
+pub(super) fn granted_to(user: &Name, virtual_host: &Name) -> RegistryCommand {
+    RegistryCommand::Grant { user: user.clone(), virtual_host: virtual_host.clone(), grant: Some(Grant::everything()) }
+}
+
+/// What is not given stays as it is. With the command comes what Lockstep lacks for it, if anything.
+pub(super) fn parse(
+    fields: &Fields,
+    registry: &Registry,
+    name: Name,
+) -> Reply<(RegistryCommand, Option<&'static str>)> {
+    let old = match registry.virtual_hosts.get(&name) {
+        None if registry.virtual_hosts.len() >= VIRTUAL_HOSTS_MAX => return Err(too_many()),
+        host => host.map(|host| host.settings.clone()).unwrap_or_default(),
+    };
+    let fields = Fields(fields.object("metadata")?.0.into_iter().chain(fields.0.clone()).collect());
+    let description = fields.text("description")?.map_or(old.description, String::from);
+    if description.len() > DESCRIPTION_BYTES_MAX {
+        return Err(Problem::invalid(format!("'description' is longer than {DESCRIPTION_BYTES_MAX} bytes")));
+    }
+    let mut lacks = fields.flag("tracing")?.filter(|is_on| *is_on).map(|_| "there is no tracing");
+    let defaults_to_quorum = match fields.text("default_queue_type")? {
+        None => old.defaults_to_quorum,
+        Some("quorum" | "rabbit_quorum_queue") => true,
+        Some("classic" | "rabbit_classic_queue" | "undefined" | "") => false,
+        Some(_) => {
+            lacks = Some("the default queue type can only be classic or quorum");
+            old.defaults_to_quorum
+        }
+    };
+    let is_protected_from_deletion = fields.flag("protected_from_deletion")?.unwrap_or(old.is_protected_from_deletion);
+    let settings = HostSettings {
+        description,
+        tags: fields.tags()?.unwrap_or(old.tags),
+        defaults_to_quorum,
+        is_protected_from_deletion,
+    };
+    Ok((RegistryCommand::VirtualHost { name, settings: Some(settings) }, lacks))
+}
+
+/// As a definitions file has it.
+pub(super) fn declared(name: &Name, settings: &HostSettings) -> Value {
+    let metadata = json!({
+        "description": settings.description,
+        "tags": settings.tags,
+        "default_queue_type": if settings.defaults_to_quorum { "quorum" } else { "classic" },
+        "protected_from_deletion": settings.is_protected_from_deletion,
+    });
+    joined(json!({ "name": name.to_text(), "metadata": metadata }), metadata)
+}
+
+async fn describe(call: &Call, host: Host) -> Reply<Value> {
+    let totals = Totals::of(call, std::slice::from_ref(&host)).await?;
+    let states = replicas::statuses(&call.nodes, host.group).into_iter().map(|(node, status)| {
+        (node, status.map_or("nodedown", |status| if status.is_serving { "running" } else { "stopped" }))
+    });
+    let state =
+        json!({ "tracing": false, "cluster_state": Value::from_iter(states), "message_stats": totals.message_stats() });
+    Ok(joined(joined(declared(&host.name, &call.registry.virtual_hosts[&host.name].settings), totals.depth()), state))
+}
+
+fn too_many() -> Problem {
+    Problem::invalid(format!("a cluster has at most {VIRTUAL_HOSTS_MAX} virtual hosts"))
+}

@@ -1,0 +1,104 @@
+// Building and updating elements. Text only ever becomes text nodes, never markup.
+
+/** @typedef {Node | string | number | false | null | undefined} Child */
+/** @typedef {Record<string, string | number | boolean | undefined | ((event: any) => unknown)>} Attributes */
+
+const SVG_TAGS = ["svg", "line", "polyline", "text"];
+const HANDLERS = ["onclick", "oninput", "onsubmit"];
+
+/** @param {string} tag @param {Attributes} [attributes] @param {...(Child | Child[])} children @returns {Element} */
+export function h(tag, attributes = {}, ...children) {
+  const element = SVG_TAGS.includes(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (HANDLERS.includes(name)) Reflect.set(element, name, value);
+    else if (value !== undefined && value !== false) element.setAttribute(name, value === true ? "" : String(value));
+  }
+  for (const child of children.flat()) {
+    if (child || child === 0) element.append(child instanceof Node ? child : String(child));
+  }
+  return element;
+}
+
+/**
+ * Makes the children of `shown` like those of `wanted`, leaving alone what is the same, so that the focus and a
+ * selection stay. What is marked `data-keep` belongs to the user, and is not touched.
+ * @param {Element} shown @param {Element} wanted
+ */
+export function update(shown, wanted) {
+  const [olds, news] = [[...shown.childNodes], [...wanted.childNodes]];
+  for (const surplus of olds.slice(news.length)) surplus.remove();
+  news.forEach((next, place) => {
+    const old = olds[place];
+    if (!old) shown.append(next);
+    else if (old instanceof Element && next instanceof Element && isSameKind(old, next)) updateElement(old, next);
+    else if (!old.isEqualNode(next)) old.replaceWith(next);
+  });
+}
+
+/** @param {Element} old @param {Element} next */
+function isSameKind(old, next) {
+  return old.tagName === next.tagName && old.getAttribute("data-keep") === next.getAttribute("data-keep");
+}
+
+/** @param {Element} old @param {Element} next */
+function updateElement(old, next) {
+  if (old.hasAttribute("data-keep")) return;
+  for (const name of old.getAttributeNames()) if (!next.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of next.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  for (const name of HANDLERS) Reflect.set(old, name, Reflect.get(next, name));
+  update(old, next);
+}
+
+/** @param {string} title @param {...(Child | Child[])} children */
+export function view(title, ...children) {
+  return h("div", { class: "view" }, h("h1", {}, title), ...children);
+}
+
+/** @param {string} title @param {...(Child | Child[])} children */
+export function card(title, ...children) {
+  return h("section", { class: "card" }, title && h("h2", {}, title), ...children);
+}
+
+/** @param {...(Child | Child[])} cards */
+export function grid(...cards) {
+  return h("div", { class: "grid" }, ...cards);
+}
+
+/** @param {"good" | "warn" | "bad" | "quiet" | "accent"} tone @param {string} text */
+export function badge(tone, text) {
+  return h("span", { class: `badge ${tone}` }, text);
+}
+
+/** @param {Record<string, Child>} facts */
+export function list(facts) {
+  return h(
+    "dl",
+    {},
+    Object.entries(facts).flatMap(([name, value]) => [h("dt", {}, name), h("dd", {}, value || "–")]),
+  );
+}
+
+/** @param {Record<string, string>} values */
+export function figures(values) {
+  const figure = (/** @type {[string, string]} */ [name, value]) =>
+    h("div", { class: "card" }, h("span", { class: "quiet" }, name), h("strong", {}, value));
+  return h("div", { class: "grid figures" }, Object.entries(values).map(figure));
+}
+
+/** @param {string[]} path @param {Record<string, string>} [query] */
+export function address(path, query = {}) {
+  const search = String(new URLSearchParams(query));
+  return `#/${path.map(encodeURIComponent).join("/")}${search && `?${search}`}`;
+}
+
+/** @param {string[]} path @param {string} text */
+export function link(path, text) {
+  return h("a", { href: address(path) }, text);
+}
+
+/** Has the view loaded again now. */
+export function refresh() {
+  dispatchEvent(new Event("refresh"));
+}

@@ -1,0 +1,184 @@
+// Logging in, choosing a view by the address, and keeping it fresh.
+
+import { get, isLoggedIn, logIn, logOut, Refusal } from "./api.js";
+import { address, card, h, refresh, update, view } from "./dom.js";
+import { form, reason } from "./form.js";
+import { cluster } from "./views/cluster.js";
+import { connections } from "./views/connections.js";
+import { exchanges } from "./views/exchanges.js";
+import { overview } from "./views/overview.js";
+import { policies } from "./views/policies.js";
+import { queues } from "./views/queues.js";
+import { users } from "./views/users.js";
+
+/** @import { Item } from "./api.js" */
+/** @typedef {{ path: string[], query: Record<string, string>, is: (tag: string) => boolean }} Place */
+
+const REFRESH_MILLIS = 2000;
+const THEME = "lockstep.theme";
+
+/** @type {{ name: string, title: string, render: (place: Place) => Promise<Element>, tag?: string }[]} */
+const VIEWS = [
+  { name: "", title: "Overview", render: overview },
+  { name: "cluster", title: "Cluster", render: cluster, tag: "monitoring" },
+  { name: "queues", title: "Queues", render: queues },
+  { name: "exchanges", title: "Exchanges", render: exchanges },
+  { name: "connections", title: "Connections", render: connections },
+  { name: "policies", title: "Policies", render: policies },
+  { name: "users", title: "Users", render: users, tag: "administrator" },
+];
+
+const [header, notices, main] = ["header", "#notices", "main"].map(
+  (selector) => /** @type {HTMLElement} */ (document.querySelector(selector)),
+);
+
+/** What `main` shows. Another subject gets new elements, and the same one has its own updated. */
+let subject = "";
+let latestLoad = 0;
+let timer = 0;
+
+async function load() {
+  const own = ++latestLoad;
+  clearTimeout(timer);
+  if (!isLoggedIn()) return showLogin();
+  const { top, content, warnings } = await gather();
+  if (own !== latestLoad) return;
+  if (!isLoggedIn()) return showLogin();
+  if (top) update(header, top);
+  update(
+    notices,
+    h(
+      "div",
+      {},
+      warnings.map((warning) => h("p", {}, warning)),
+    ),
+  );
+  const wanted = location.hash.split("?")[0] || "#/";
+  if (content || wanted !== subject) show(wanted, content ?? h("div"));
+  if (!document.hidden) timer = setTimeout(load, REFRESH_MILLIS);
+}
+
+/** @returns {Promise<{ top?: Element, content?: Element, warnings: string[] }>} */
+async function gather() {
+  const [path, query] = location.hash.slice(2).split("?");
+  const chosen = VIEWS.find((it) => it.name === path.split("/")[0]) ?? VIEWS[0];
+  let top;
+  try {
+    const user = await get(["whoami"]).catch((error) => {
+      if (error instanceof Refusal && error.status === 401) logOut();
+      throw error;
+    });
+    const is = (/** @type {string} */ tag) => user.tags.includes(tag) || user.tags.includes("administrator");
+    top = bar(
+      user,
+      VIEWS.filter((it) => !it.tag || is(it.tag)),
+      chosen,
+    );
+    const place = {
+      path: path.split("/").map(decodeURIComponent),
+      query: Object.fromEntries(new URLSearchParams(query)),
+      is,
+    };
+    const [content, warnings] = await Promise.all([chosen.render(place), alarms()]);
+    return { top, content, warnings };
+  } catch (error) {
+    const isGone = error instanceof Refusal && error.status === 404;
+    return isGone
+      ? { top, content: view("Not found", card("", error.message)), warnings: [] }
+      : { top, warnings: [reason(error)] };
+  }
+}
+
+/** @returns {Promise<string[]>} */
+async function alarms() {
+  const { alarms, ready } = await get(["alarms"]);
+  const describe = (/** @type {Item} */ { node, resource }) =>
+    resource === "divergence"
+      ? `A replica on ${node} differs from the others, and is being repaired.`
+      : `Node ${node} is low on ${resource}. Publishers are blocked.`;
+  return [
+    ...alarms.map(describe),
+    ...(ready ? [] : ["This node is catching up, or cannot reach a majority of its cluster."]),
+  ];
+}
+
+/** @param {string} wanted @param {Element} content */
+function show(wanted, content) {
+  document.title = `${content.querySelector("h1")?.textContent ?? "Error"} · Lockstep`;
+  if (wanted === subject) return update(main, h("div", {}, content));
+  subject = wanted;
+  main.replaceChildren(content);
+  main.focus({ preventScroll: true });
+}
+
+function showLogin() {
+  if (subject === "login") return;
+  /** @type {import("./form.js").Field[]} */
+  const fields = [
+    { name: "user", label: "User", isRequired: true },
+    { name: "password", label: "Password", type: "password", isRequired: true },
+  ];
+  const submit = async (/** @type {Record<string, string>} */ { user, password }) => {
+    logIn(user, password);
+    await get(["whoami"]).catch((error) => {
+      logOut();
+      throw error;
+    });
+    return "";
+  };
+  update(header, h("div", {}, brand()));
+  notices.replaceChildren();
+  show("login", h("div", { class: "view login" }, h("h1", {}, "Log in"), card("", form("Log in", fields, submit))));
+  main.querySelector("input")?.focus();
+}
+
+function brand() {
+  return h("span", { class: "brand" }, h("img", { src: "icon.svg", alt: "", width: 22, height: 22 }), "Lockstep");
+}
+
+/** @param {Item} user @param {typeof VIEWS} views @param {(typeof VIEWS)[0]} chosen */
+function bar(user, views, chosen) {
+  const links = views.map((it) =>
+    h("a", { href: address([it.name]), "aria-current": it === chosen && "page" }, it.title),
+  );
+  const leave = () => {
+    logOut();
+    refresh();
+  };
+  return h(
+    "div",
+    {},
+    brand(),
+    h("nav", {}, links),
+    h("span", { class: "quiet" }, user.name),
+    h("button", { type: "button", onclick: switchTheme }, isDark() ? "Light" : "Dark"),
+    h("button", { type: "button", onclick: leave }, "Log out"),
+  );
+}
+
+function isDark() {
+  const chosen = localStorage.getItem(THEME);
+  return chosen ? chosen === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+}
+
+function switchTheme() {
+  localStorage.setItem(THEME, isDark() ? "light" : "dark");
+  applyTheme();
+  refresh();
+}
+
+function applyTheme() {
+  document.documentElement.dataset.theme = localStorage.getItem(THEME) ?? "";
+}
+
+addEventListener("keydown", (event) => {
+  const search = main.querySelector("input[type=search]");
+  const isTyping = document.activeElement?.matches("input, textarea, select");
+  if (event.key === "/" && !isTyping && search instanceof HTMLElement) {
+    event.preventDefault();
+    search.focus();
+  }
+});
+for (const event of ["hashchange", "refresh", "visibilitychange"]) addEventListener(event, load);
+applyTheme();
+load();

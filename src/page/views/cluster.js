@@ -1,0 +1,77 @@
+import { get } from "../api.js";
+import { badge, card, grid, h, list, view } from "../dom.js";
+import { bytes, count, duration } from "../format.js";
+import { number, table, text } from "../table.js";
+
+/** @import { Item } from "../api.js" */
+
+/** Under load a healthy follower is always a few entries behind. */
+const LAG_WORTH_NOTING = 100;
+
+/** @type {Record<string, Parameters<typeof badge>>} */
+const AGREEMENTS = {
+  agreed: ["good", "✓ agree"],
+  partial: ["warn", "not all compared"],
+  unknown: ["quiet", "not compared yet"],
+  diverged: ["bad", "✗ diverged"],
+};
+
+export async function cluster() {
+  const [nodes, groups] = await Promise.all([nodeCards(), get(["replicas"])]);
+  const ofNode = (/** @type {Item} */ { node }, /** @type {number} */ place) => ({
+    title: node,
+    cell: (/** @type {Item} */ group) => standing(group.replicas[place]),
+  });
+  const columns = [
+    { title: "Virtual host", cell: (/** @type {Item} */ group) => group.vhost ?? h("em", {}, "Users and settings") },
+    ...groups[0].replicas.map(ofNode),
+    {
+      title: "Replicas",
+      cell: (/** @type {Item} */ group) => h("span", { title: group.verdict }, badge(...AGREEMENTS[group.agreement])),
+    },
+  ];
+  return view("Cluster", nodes, card("Who leads, who lags, and whether they agree", table(groups, columns)));
+}
+
+export async function nodeCards() {
+  return grid((await get(["nodes"])).map(nodeCard));
+}
+
+/** @param {Item} node */
+function nodeCard(node) {
+  const alarm = (node.disk_free_alarm && "low on disk") || (node.mem_alarm && "low on memory");
+  const state = node.running ? badge(alarm ? "bad" : "good", alarm || "running") : badge("bad", "not answering");
+  const facts = node.running && {
+    Memory: `${bytes(node.mem_used)} of ${bytes(node.mem_limit)}`,
+    "Disk free": bytes(node.disk_free),
+    Connections: count(node.sockets_used),
+    "Up for": duration(node.uptime),
+  };
+  return card("", h("h2", { class: "row spread" }, node.name, state), facts && list(facts));
+}
+
+/** @param {Item} group */
+export function replicas(group) {
+  const columns = [
+    text("Node", "node"),
+    { title: "Role", cell: standing },
+    number("Term", "term"),
+    number("Written", "last_written"),
+    number("Committed", "commit_index"),
+    number("Applied", "last_applied"),
+    number("Compared at", "snapshot_index"),
+    {
+      title: "Digest",
+      cell: (/** @type {Item} */ replica) => h("code", { title: replica.digest }, replica.digest?.slice(0, 12)),
+    },
+  ];
+  const verdict = h("p", { class: "row" }, badge(...AGREEMENTS[group.agreement]), group.verdict);
+  return card("Replicas", table(group.replicas, columns), verdict);
+}
+
+/** @param {Item} replica */
+function standing({ role, lag }) {
+  if (role === "leader") return badge("accent", "★ leader");
+  if (role !== "follower") return badge("bad", role === "candidate" ? "no leader" : "not answering");
+  return lag >= LAG_WORTH_NOTING ? badge("warn", `lags by ${count(lag)}`) : badge("quiet", "follower");
+}

@@ -1,0 +1,58 @@
+import { get, request } from "../api.js";
+import { card, h, view } from "../dom.js";
+import { dangerButton, hostField, object, panel } from "../form.js";
+import { settings } from "../format.js";
+import { number, table, text } from "../table.js";
+
+/** @import { Item } from "../api.js" */
+
+const KINDS = [
+  { path: "policies", title: "Policies", action: "Set a policy", tag: "policymaker" },
+  { path: "operator-policies", title: "Operator policies", action: "Set an operator policy", tag: "administrator" },
+];
+
+/** @param {import("../main.js").Place} place */
+export async function policies(place) {
+  const [hosts, ...lists] = await Promise.all([get(["vhosts"]), ...KINDS.map(({ path }) => get([path]))]);
+  const sections = KINDS.flatMap(({ path, title, action, tag }, kind) => [
+    card(title, table(lists[kind], columns(path, place.is(tag)))),
+    place.is(tag) && setter(path, action, hosts),
+  ]);
+  return view("Policies", sections);
+}
+
+/** @param {string} path @param {boolean} mayChange @returns {import("../table.js").Column[]} */
+function columns(path, mayChange) {
+  const remove = (/** @type {Item} */ { vhost, name }) =>
+    mayChange && dangerButton("Delete", `the policy ${name}`, () => request("DELETE", [path, vhost, name]));
+  return [
+    text("Name", "name"),
+    text("Virtual host", "vhost"),
+    text("Pattern", "pattern"),
+    text("Applies to", "apply-to"),
+    number("Priority", "priority"),
+    { title: "Definition", cell: (policy) => settings(policy.definition) },
+    { title: "", cell: remove, isNumber: true },
+  ];
+}
+
+/** @param {string} path @param {string} action @param {Item[]} hosts */
+function setter(path, action, hosts) {
+  /** @type {import("../form.js").Field[]} */
+  const fields = [
+    hostField(hosts),
+    { name: "name", label: "Name", isRequired: true },
+    { name: "pattern", label: "Pattern", example: "^orders\\.", isRequired: true },
+    {
+      name: "apply-to",
+      label: "Applies to",
+      choices: ["queues", "exchanges", "all", "classic_queues", "quorum_queues"],
+    },
+    { name: "priority", label: "Priority", type: "number", value: "0" },
+    { name: "definition", label: "Definition, in JSON", example: '{"max-length": 1000}', isRequired: true },
+  ];
+  return panel(action, "Set", fields, async ({ vhost, name, definition, ...rest }) => {
+    const answer = await request("PUT", [path, vhost, name], { ...rest, definition: object("Definition", definition) });
+    return answer ? h("span", { class: "warn" }, `Set, but note ${answer.not_honoured}`) : "Set.";
+  });
+}

@@ -1,0 +1,87 @@
+import { get, request } from "../api.js";
+import { charts } from "../chart.js";
+import { address, badge, card, figures, grid, h, link, list, view } from "../dom.js";
+import { dangerButton, hostField, object, panel } from "../form.js";
+import { bytes, count, features, rate, settings } from "../format.js";
+import { number, pagedTable, table, text } from "../table.js";
+import { replicas } from "./cluster.js";
+import { bindings } from "./exchanges.js";
+import { peekPanel, publishPanel } from "./messages.js";
+
+/** @import { Column } from "../table.js" */
+
+/** @type {Column[]} */
+const COLUMNS = [
+  { title: "Name", cell: (queue) => link(["queues", queue.vhost, queue.name], queue.name), sort: "name" },
+  text("Virtual host", "vhost"),
+  { title: "Type", cell: (queue) => queue.type },
+  { title: "Policy", cell: (queue) => queue.policy },
+  number("Ready", "messages_ready"),
+  number("Unacked", "messages_unacknowledged"),
+  number("Consumers", "consumers"),
+  { title: "In / s", cell: (queue) => rate(queue, "publish"), isNumber: true },
+  { title: "Out / s", cell: (queue) => rate(queue, "deliver"), isNumber: true },
+];
+
+/** @type {Column[]} */
+const CONSUMERS = [
+  text("Tag", "consumer_tag"),
+  { title: "Channel", cell: (consumer) => consumer.channel_details.name },
+  { title: "User", cell: (consumer) => consumer.channel_details.user },
+  { title: "Node", cell: (consumer) => consumer.channel_details.node },
+  { title: "State", cell: (consumer) => (consumer.active ? badge("good", "active") : badge("quiet", "waiting")) },
+  { title: "Acks", cell: (consumer) => (consumer.ack_required ? "yes" : "no") },
+  number("Prefetch", "prefetch_count"),
+];
+
+/** @param {import("../main.js").Place} place */
+export async function queues(place) {
+  if (place.path.length > 2) return one(place.path[1], place.path[2]);
+  const [listed, hosts] = await Promise.all([pagedTable("queues", COLUMNS, place), get(["vhosts"])]);
+  const fields = [
+    hostField(hosts),
+    { name: "name", label: "Name", isRequired: true },
+    { name: "options", label: "Arguments, in JSON", example: '{"x-max-length": 1000}' },
+  ];
+  const add = panel("Add a queue", "Add", fields, async ({ vhost, name, options }) => {
+    await request("PUT", ["queues", vhost, name], { durable: true, arguments: object("Arguments", options) });
+    return link(["queues", vhost, name], `Added ${name}.`);
+  });
+  return view("Queues", listed, add);
+}
+
+/** @param {string} vhost @param {string} name */
+async function one(vhost, name) {
+  const path = ["queues", vhost, name];
+  const [queue, bound, group] = await Promise.all([get(path), get([...path, "bindings"]), get([...path, "replicas"])]);
+  const facts = list({
+    "Virtual host": vhost,
+    Type: queue.type,
+    Features: features(queue),
+    Arguments: settings(queue.arguments),
+    Policies: [queue.policy, queue.operator_policy].filter(Boolean).join(", "),
+    "Set by policy": settings(queue.effective_policy_definition),
+  });
+  const remove = () => request("DELETE", path).then(() => location.assign(address(["queues"])));
+  const actions = h(
+    "p",
+    { class: "row" },
+    dangerButton("Purge", `the queue ${name}`, () => request("DELETE", [...path, "contents"])),
+    dangerButton("Delete", `the queue ${name}`, remove),
+  );
+  return view(
+    `Queue ${name}`,
+    figures({
+      Ready: count(queue.messages_ready),
+      Unacked: count(queue.messages_unacknowledged),
+      "Ready bodies": bytes(queue.message_bytes_ready),
+      Consumers: count(queue.consumers),
+    }),
+    charts(address(path), queue, queue.message_stats),
+    grid(card("Settings", facts, actions), bindings("Bindings", bound)),
+    card("Consumers", table(queue.consumer_details, CONSUMERS)),
+    replicas(group),
+    publishPanel(vhost, "amq.default", name),
+    peekPanel(vhost, name),
+  );
+}

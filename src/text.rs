@@ -1,0 +1,48 @@
+//! Text in whichever Unicode encoding an editor saved it.
+
+use std::{io::Read, path::Path};
+
+pub(crate) fn read_bytes(path: &Path, bytes_max: usize) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(bytes_max as u64 + 1).read_to_end(&mut bytes));
+    read.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    match bytes.len() > bytes_max {
+        true => Err(format!("{} is larger than the limit of {bytes_max} bytes", path.display())),
+        false => Ok(bytes),
+    }
+}
+
+pub(crate) fn read(path: &Path, bytes_max: usize) -> Result<String, String> {
+    decode(read_bytes(path, bytes_max)?).map_err(|cause| format!("{}: {cause}", path.display()))
+}
+
+pub(crate) fn decode(bytes: Vec<u8>) -> Result<String, &'static str> {
+    let mut text = decode_any(bytes).ok_or("it is not text in UTF-8 or UTF-16; save it as UTF-8")?;
+    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+    Ok(text)
+}
+
+/// What is to be added to a complaint about a line, if a character in it is not what it looks like.
+#[cfg(feature = "cli")]
+pub(crate) fn hint(text: &str, line: usize) -> String {
+    let odd =
+        text.lines().nth(line.saturating_sub(1)).unwrap_or_default().chars().find_map(|character| match character {
+            '\u{a0}' | '\u{2000}'..='\u{200d}' | '\u{202f}' | '\u{3000}' | '\u{feff}' => {
+                Some((character, "an unusual space"))
+            }
+            '\u{2018}'..='\u{201f}' => Some((character, "a curly quote")),
+            _ => None,
+        });
+    odd.map_or(String::new(), |(character, what)| format!("; the line has {what}, U+{:04X}", u32::from(character)))
+}
+
+/// Without a byte-order mark, UTF-16 shows in the zero half of the first character.
+fn decode_any(bytes: Vec<u8>) -> Option<String> {
+    let unit = match bytes[..] {
+        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8(bytes).ok(),
+    };
+    let (pairs, []) = bytes.as_chunks() else { return None };
+    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+}

@@ -1,0 +1,85 @@
+//! From PEM files to rustls's configurations.
+
+use super::Tls;
+use std::{path::Path, sync::Arc};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use tokio_rustls::rustls::server::{WebPkiClientVerifier, danger::ClientCertVerifier};
+use tokio_rustls::rustls::{ClientConfig, Error, RootCertStore, ServerConfig, crypto};
+
+const FILE_BYTES_MAX: usize = 4 << 20;
+
+/// The certificate's, the key's and the authorities'.
+#[derive(PartialEq)]
+pub(super) struct Texts(String, String, Option<String>);
+
+pub(super) struct Configs {
+    pub for_clients: Arc<ServerConfig>,
+    pub for_http: Arc<ServerConfig>,
+    pub for_peers: Arc<ServerConfig>,
+    pub to_peers: Arc<ClientConfig>,
+    pub own: CertificateDer<'static>,
+}
+
+impl Tls {
+    pub(super) fn read(&self) -> Result<Texts, String> {
+        let read = |path: &Path| crate::text::read(path, FILE_BYTES_MAX);
+        Ok(Texts(read(&self.certificate)?, read(&self.key)?, self.authority.as_deref().map(read).transpose()?))
+    }
+
+    pub(super) fn configs(&self, Texts(chain, key, authorities): &Texts) -> Result<Configs, String> {
+        if self.authority.is_none() && (self.requires_client_certificates || self.encrypts_peers) {
+            return Err("checking the certificates of clients or peers needs an authority (--tls-ca)".into());
+        }
+        let chain = certificates(&self.certificate, chain)?;
+        let no_key = |_| format!("{} holds no private key in PEM, or an encrypted one", self.key.display());
+        let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(no_key)?;
+        let mut roots = RootCertStore::empty();
+        for (path, text) in self.authority.iter().zip(authorities) {
+            let added = certificates(path, text)?.into_iter().try_for_each(|root| roots.add(root));
+            added.map_err(|error| format!("{}: {error}", path.display()))?;
+        }
+        let (roots, provider) = (Arc::new(roots), provider());
+        let misfit = |error| match error {
+            Error::InvalidCertificate(cause) => {
+                format!("{} is not a well-formed X.509 version 3 certificate: {cause}", self.certificate.display())
+            }
+            error => format!("{} does not go with {}: {error}", self.key.display(), self.certificate.display()),
+        };
+        let verifier = |is_required: bool| {
+            let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
+            let verifier = if is_required { verifier } else { verifier.allow_unauthenticated() };
+            // It fails only for want of an authority.
+            verifier.build().unwrap_or_else(|_| WebPkiClientVerifier::no_client_auth())
+        };
+        let server = |verifier: Arc<dyn ClientCertVerifier>| {
+            let config = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
+            config.with_client_cert_verifier(verifier).with_single_cert(chain.clone(), key.clone_key()).map(Arc::new)
+        };
+        let client = ClientConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions()
+            .map_err(misfit)?;
+        let to_peers =
+            client.with_root_certificates(roots.clone()).with_client_auth_cert(chain.clone(), key.clone_key());
+        Ok(Configs {
+            for_clients: server(verifier(self.requires_client_certificates)).map_err(misfit)?,
+            for_http: server(WebPkiClientVerifier::no_client_auth()).map_err(misfit)?,
+            for_peers: server(verifier(true)).map_err(misfit)?,
+            to_peers: to_peers.map_err(misfit)?.into(),
+            own: chain[0].clone(),
+        })
+    }
+}
+
+pub(crate) fn certificates(path: &Path, text: &str) -> Result<Vec<CertificateDer<'static>>, String> {
+    let found = CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>();
+    found
+        .ok()
+        .filter(|found| !found.is_empty())
+        .ok_or_else(|| format!("{} holds no certificate in PEM, or a damaged one", path.display()))
+}
+
+/// ring has no post-quantum key exchange. aws-lc has, but is a large C library that every user would have to build.
+#[allow(deprecated)]
+pub(crate) fn provider() -> Arc<crypto::CryptoProvider> {
+    crypto::ring::default_provider().into()
+}

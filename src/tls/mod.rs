@@ -1,0 +1,56 @@
+//! TLS for clients, HTTP and peers.
+
+mod configs;
+mod reloading;
+
+pub(crate) use reloading::Reloading;
+#[cfg(feature = "cli")]
+pub(crate) use {
+    configs::{certificates, provider},
+    reloading::server_name,
+};
+
+use std::path::PathBuf;
+
+/// A node's certificate, and what it asks of others'. The files are PEM, and are read again when they change.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Tls {
+    certificate: PathBuf,
+    key: PathBuf,
+    authority: Option<PathBuf>,
+    requires_client_certificates: bool,
+    names_users_by_subject: bool,
+    pub(crate) encrypts_peers: bool,
+}
+
+impl Tls {
+    /// `certificate` holds the node's own first, and then any intermediate ones. The key must not be encrypted.
+    pub fn new(certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        let [requires_client_certificates, names_users_by_subject, encrypts_peers] = [false; 3];
+        let (certificate, key) = (certificate.into(), key.into());
+        Self { certificate, key, authority: None, requires_client_certificates, names_users_by_subject, encrypts_peers }
+    }
+
+    /// Trusts the clients' and peers' certificates that these authorities have signed.
+    ///
+    /// A client that has one may log in with `EXTERNAL`, as the user in its common name.
+    pub fn authority(self, certificates: impl Into<PathBuf>) -> Self {
+        Self { authority: Some(certificates.into()), ..self }
+    }
+
+    /// Refuses AMQP clients that have no certificate.
+    pub fn require_client_certificates(self) -> Self {
+        Self { requires_client_certificates: true, ..self }
+    }
+
+    /// Takes a certificate's whole subject for the user's name, such as `CN=ann,O=Shop`, as RabbitMQ does by default.
+    pub fn name_users_by_subject(self) -> Self {
+        Self { names_users_by_subject: true, ..self }
+    }
+
+    /// Uses TLS between the members too. All of them have to, each with a certificate that names the host in its address.
+    pub fn encrypt_peers(self) -> Self {
+        Self { encrypts_peers: true, ..self }
+    }
+}

@@ -1,0 +1,115 @@
+//! `lockstep backup` and `lockstep restore`.
+
+use super::{printed, ready_cluster, ready_node};
+use crate::client::{Shorthand, body, numbered, table};
+use crate::raw::Raw;
+use crate::start_up::complaint;
+use lapin::{BasicProperties, types::AMQPValue};
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp091::{Method, Table};
+use serde_json::json;
+
+#[tokio::test]
+async fn a_running_node_is_restored_into_a_cluster_with_its_users_and_messages_in_order() {
+    let (source, directory) = (ready_node().await, tempfile::tempdir().unwrap());
+    source.add_user("ann", "").await;
+    source.grant("ann", [".*"; 3]).await;
+    let (_connection, channel) = source.channel().await;
+    channel.declare_with("ranked", table([("x-max-priority", AMQPValue::LongInt(5))])).await.unwrap();
+    for queue in ["left", "right"] {
+        channel.declare(queue).await;
+        channel.bind(queue, "amq.fanout", "").await;
+    }
+    let bodies = numbered(0..300);
+    for text in &bodies {
+        channel.send("amq.fanout", "key", &format!("{text:<4000}")).await;
+    }
+    for (text, priority) in [("low", 1), ("high", 5)] {
+        channel.send_with("", "ranked", text, BasicProperties::default().with_priority(priority)).await.await.unwrap();
+    }
+    channel.get("left").await.unwrap().ack(Default::default()).await.unwrap();
+    let _held = channel.get("left").await;
+
+    let file = directory.path().join("backup");
+    assert!(printed(source.cli(&["backup"]).arg(&file)).contains("601 messages"));
+    assert!(file.metadata().unwrap().len() < 400 * 4000, "a body is saved once for all its queues");
+    let mut nodes = ready_cluster().await;
+    assert!(printed(nodes[0].cli(&["restore"]).arg(&file)).contains("601 messages"));
+    assert!(complaint(nodes[1].cli(&["restore"]).arg(&file)).contains("purge or delete them first"));
+    nodes[0].kill();
+    nodes[1].restart();
+
+    nodes[1].ready().await;
+    let (_connection, channel) = nodes[1].channel_of("ann").await;
+    let first = channel.get("left").await.unwrap();
+    assert_eq!(
+        (&*body(&first), first.redelivered, first.exchange.as_str(), first.routing_key.as_str()),
+        ("1", true, "amq.fanout", "key")
+    );
+    assert_eq!(channel.drain("left").await, bodies[2..]);
+    assert_eq!(channel.drain("right").await, bodies);
+    assert_eq!(channel.drain("ranked").await, ["high", "low"]);
+}
+
+#[tokio::test]
+async fn a_damaged_backup_changes_nothing() {
+    let (node, directory) = (ready_node().await, tempfile::tempdir().unwrap());
+    let ((_connection, channel), file) = (node.channel().await, directory.path().join("backup"));
+    channel.declare("q").await;
+    channel.fill("q", ["a message"]).await;
+    printed(node.cli(&["backup"]).arg(&file));
+    printed(&mut node.cli(&["queues", "delete", "q"]));
+    let whole = std::fs::read(&file).unwrap();
+    let changed = |place: usize| [&whole[..place], &[!whole[place]], &whole[place + 1..]].concat();
+    for (bytes, cause) in [
+        (whole[..whole.len() - 9].to_vec(), "cut short"),
+        (changed(whole.len() - 16), "damaged"),
+        (changed(7), "upgrade Lockstep"),
+        (changed(0), "not a Lockstep backup"),
+    ] {
+        std::fs::write(&file, bytes).unwrap();
+        assert!(complaint(node.cli(&["restore"]).arg(&file)).contains(cause), "{cause}");
+    }
+    assert_eq!(node.fetch("queues").await, json!([]));
+}
+
+#[tokio::test]
+async fn neither_a_binary_name_nor_a_stuck_dead_letter_loses_or_holds_up_a_message() {
+    let (source, target, directory) = (ready_node().await, ready_node().await, tempfile::tempdir().unwrap());
+    let mut raw = Raw::open(&source).await;
+    let [queue, exchange, routing_key] = [&[0xff; 100][..], b"amq.fanout", b""].map(Name::from);
+    let ([passive, durable, exclusive, auto_delete, no_wait], arguments) = ([false; 5], Table::default);
+    raw.ask(
+        1,
+        Method::QueueDeclare {
+            queue: queue.clone(),
+            passive,
+            durable,
+            exclusive,
+            auto_delete,
+            no_wait,
+            arguments: arguments(),
+        },
+    )
+    .await;
+    raw.ask(1, Method::QueueBind { queue, exchange, routing_key, no_wait, arguments: arguments() }).await;
+    let patient = json!({
+        "x-message-ttl": 1, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "later",
+        "x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish",
+    });
+    source.call("PUT", "queues/%2F/delay", json!({ "arguments": patient })).await;
+    let (_connection, channel) = source.channel().await;
+    channel.send("amq.fanout", "", "orphan").await;
+    channel.fill("delay", ["stuck"]).await;
+    source.queue_when("delay", |queue| queue["messages_dlx"] == 1).await;
+
+    let file = directory.path().join("backup");
+    printed(source.cli(&["backup"]).arg(&file));
+    let (_connection, channel) = target.channel().await;
+    channel.declare("later").await;
+    let report = printed(target.cli(&["restore"]).arg(&file));
+    assert!(report.contains("not UTF-8") && report.contains("1 messages whose queues were not there"), "{report}");
+    channel.fill("delay", ["next"]).await;
+    target.queue_when("later", |queue| queue["messages"] == 2).await;
+    assert_eq!(channel.drain("lockstep.salvaged").await, ["orphan"]);
+}

@@ -1,0 +1,52 @@
+//! The configuration file, and the log's format.
+
+use super::{printed, variants};
+use crate::process::{Node, free_address, lockstep};
+use crate::start_up::complaint;
+use serde_json::Value;
+
+#[tokio::test]
+async fn a_file_sets_what_flags_and_variables_do_not_however_it_was_saved() {
+    let (directory, unused) = (tempfile::tempdir().unwrap(), free_address());
+    let file = directory.path().join("lockstep.toml");
+    std::fs::write(directory.path().join("password"), "sesame").unwrap();
+    let text = format!(
+        "node = 'other'\nhttp-addr = '{unused}'\nlog_format = ' json '\nmemory_limit = '3GiB'\ndisk_free_limit = 4096\n\
+         admin_user = 'root'\nadmin_password_file = 'password'\n"
+    );
+    for bytes in variants(&text) {
+        std::fs::write(&file, bytes).unwrap();
+        assert_eq!(printed(lockstep().args(["config", "check"]).arg(&file)), "The configuration is valid.\n");
+        let node = Node::alone_with(&["--config", file.to_str().unwrap()]);
+        let own = node.ready().await.call_as("root:sesame", "GET", "nodes/solo", Value::Null).await.1;
+        assert_eq!([&own["mem_limit"], &own["disk_free_limit"]], [3u64 << 30, 4096]);
+        node.logs("serving clients").await;
+        assert!(
+            node.log()
+                .lines()
+                .all(|line| serde_json::from_str::<Value>(line).is_ok_and(|it| it["message"].is_string()))
+        );
+    }
+}
+
+#[test]
+fn a_wrong_key_or_value_is_named_and_the_right_key_suggested() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (text, cause) in [
+        ("amqp_adr = '31337'", r#""amqp_adr" is not a setting; did you mean "amqp_addr"?"#),
+        ("cluster_secret = '31337'", r#"did you mean "cluster_secret_file"?"#),
+        ("amqp_addr = 31337", r#""amqp_addr": expected HOST:PORT"#),
+        ("log_format = '31337'", "expected one of text, json"),
+        ("peers = ['31337']", "expected NAME=HOST:PORT"),
+        ("node = ['31337']", "it has to be a string"),
+        ("node = \u{201c}31337\u{201d}", "a curly quote"),
+        ("data-dir = 'a'\ndata_dir = 'b'", "twice"),
+        ("peer_tls = true", "needs both --tls-cert and --tls-key"),
+        ("[peers]\nlockstep = 'a:1'\nn2 = 'b:1'", "needs a secret"),
+        ("definitions = 'missing.json'", "cannot read"),
+    ] {
+        std::fs::write(&file, text).unwrap();
+        let text = complaint(lockstep().args(["config", "check"]).arg(file.path()));
+        assert!(text.contains(cause) && !text.contains("31337"), "{text}");
+    }
+}

@@ -1,0 +1,137 @@
+//! Importing and exporting definitions.
+
+use super::{ADMIN, basic, column, printed, ready_cluster, ready_node, variants};
+use crate::client::Shorthand;
+use crate::process::Node;
+use crate::start_up::complaint;
+use serde_json::{Value, json};
+
+/// One set-up, as two versions of RabbitMQ exported it. Its users' passwords are their names.
+const EXPORTS: [&str; 2] = [include_str!("exported-3.13.json"), include_str!("exported-4.2.json")];
+
+async fn assert_imported(node: &Node) {
+    let connection =
+        lapin::Connection::connect(&format!("amqp://ann:ann@{}/shop", node.amqp), Default::default()).await.unwrap();
+    let channel = connection.create_channel().await.unwrap();
+    channel.confirm_select(Default::default()).await.unwrap();
+    channel.send("events", "order.new", "m").await.await.unwrap();
+    assert_eq!(channel.drain("orders").await, ["m"]);
+    let queue = node.fetch("queues/shop/orders").await;
+    assert_eq!(queue["type"], "quorum");
+    assert_eq!(queue["effective_policy_definition"], json!({ "max-length": 50, "message-ttl": 600_000 }));
+    assert_eq!(node.fetch("vhost-limits").await, json!([{ "vhost": "shop", "value": { "max-queues": 9 } }]));
+    assert_eq!(node.fetch("users/ann").await["limits"], json!({ "max-channels": 5 }));
+    assert_eq!(node.fetch("vhosts/shop").await["default_queue_type"], "quorum");
+    assert_eq!(column(&node.fetch("topic-permissions").await, "write"), json!(["^order"]));
+}
+
+#[tokio::test]
+async fn rabbitmqs_exports_import_whole_and_what_is_not_honoured_is_listed() {
+    for export in EXPORTS {
+        let (nodes, file) = (ready_cluster().await, tempfile::NamedTempFile::new().unwrap());
+        std::fs::write(&file, export).unwrap();
+        let report = printed(nodes[0].cli(&["definitions", "import"]).arg(file.path()));
+        let listed: Vec<_> = report.lines().skip(1).collect();
+        let expected =
+            ["shovel 'move'", "policy 'federated'", "exchange 'lottery'", "queue 'history'", "binding of 'history'"];
+        assert!(
+            listed.len() == expected.len() && listed.iter().zip(expected).all(|(line, what)| line.contains(what)),
+            "{report}"
+        );
+        assert_imported(&nodes[1]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_file_gives_the_same_result_however_it_was_saved_or_sent() {
+    let mut results = Vec::new();
+    for bytes in variants(EXPORTS[1]) {
+        let (mut node, file) = (Node::new("solo"), tempfile::NamedTempFile::new().unwrap());
+        std::fs::write(&file, &bytes).unwrap();
+        node.flags = vec!["--definitions".into(), file.path().to_str().unwrap().into()];
+        node.start();
+        // A client that comes at once finds it all in place.
+        assert_eq!(node.connect_to("shop").await.create_channel().await.unwrap().count("orders").await.unwrap(), 0);
+        results.push(node.fetch("definitions").await);
+
+        let head =
+            b"--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"d\"\r\nContent-Type: text/plain\r\n\r\n";
+        let (node, form) = (ready_node().await, [head, &bytes[..], b"\r\n--b--\r\n"].concat());
+        node.request(
+            "POST",
+            "/api/definitions",
+            &(basic(ADMIN) + "Content-Type: multipart/form-data; boundary=b\r\n"),
+            &form,
+        )
+        .await;
+        results.push(node.fetch("definitions").await);
+    }
+    let node = ready_node().await;
+    node.call("POST", "definitions", results[0].clone()).await;
+    assert_imported(&node).await;
+    results.push(node.fetch("definitions").await);
+    results.iter().for_each(|result| assert_eq!(*result, results[0]));
+}
+
+#[tokio::test]
+async fn an_invalid_file_changes_nothing() {
+    let mut node = ready_node().await;
+    let before = node.fetch("definitions").await;
+    let binding = json!({ "vhost": "shop", "source": "amq.headers", "destination": "orders", "destination_type": "queue", "arguments": { "x-match": 1 } });
+    for (section, item, cause) in [
+        ("bindings", binding, "x-match"),
+        ("queues", json!({ "vhost": "shop", "name": "q", "arguments": { "x-message-ttl": -1 } }), "x-message-ttl"),
+        ("queues", json!({ "vhost": "elsewhere", "name": "q" }), "no vhost 'elsewhere'"),
+        ("exchanges", json!({ "vhost": "shop", "name": "x", "type": "topik" }), "unknown exchange type"),
+        ("policies", json!({ "vhost": "shop", "name": "p", "pattern": "(", "definition": {} }), "its pattern"),
+        ("permissions", json!({ "vhost": "shop", "user": "nobody" }), "no user 'nobody'"),
+        ("users", json!({ "name": "bob", "password_hash": "!" }), "not base64"),
+    ] {
+        let mut file: Value = serde_json::from_str(EXPORTS[1]).unwrap();
+        let place = format!("{section}[{}]", file[section].as_array().unwrap().len());
+        file[section].as_array_mut().unwrap().push(item);
+        let (status, answer) = node.call_as(ADMIN, "POST", "definitions", file).await;
+        let reason = answer["reason"].as_str().unwrap();
+        assert!(status == 400 && reason.starts_with(&place) && reason.contains(cause), "{reason}");
+    }
+    assert_eq!(node.fetch("definitions").await, before);
+
+    node.kill();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (text, cause) in [
+        ("{\n\u{a0}\"queues\": []}", "line 2 column 1; the line has an unusual space"),
+        ("{}", "not a definitions file"),
+    ] {
+        std::fs::write(&file, text).unwrap();
+        assert!(complaint(node.command().args(["--log=error", "--definitions"]).arg(file.path())).contains(cause));
+    }
+}
+
+#[tokio::test]
+async fn one_virtual_host_is_copied_into_another_and_what_exists_there_stays() {
+    let node = ready_node().await;
+    node.call("POST", "definitions", serde_json::from_str(EXPORTS[1]).unwrap()).await;
+    node.call("PUT", "queues/%2F/orders", json!({ "durable": true })).await;
+    let report = node.call("POST", "definitions/%2F", node.fetch("definitions/shop").await).await.to_string();
+    assert!(report.contains("queue 'orders' in vhost '/': it exists, and stays as it is"), "{report}");
+    assert_eq!(column(&node.fetch("queues/%2F/orders/bindings").await, "source"), json!(["", "events"]));
+    assert_eq!(node.fetch("queues/%2F/orders").await["type"], "classic");
+}
+
+#[tokio::test]
+async fn the_forms_of_rabbitmqctl_and_of_hand_written_files_are_understood() {
+    let node = ready_node().await;
+    let policy = json!({ "pattern": "", "definition": [["max-length", 5]], "apply-to": "queues" });
+    let file = json!({
+        "vhosts": [{ "name": "/", "limits": [["max-queues", 7]] }],
+        "parameters": [{ "vhost": "/", "component": "operator_policy", "name": "cap", "value": policy }],
+        "queues": [{ "vhost": "/", "name": "q" }],
+        "bindings": [{ "vhost": "/", "source": "amq.topic", "destination": "amq.gen-a", "destination_type": "queue" }],
+    });
+    assert!(node.call("POST", "definitions", file).await.to_string().contains("there is no 'amq.gen-a'"));
+    let queue = node.fetch("queues/%2F/q?columns=durable,effective_policy_definition,policy").await;
+    assert_eq!(queue, json!({ "durable": true, "effective_policy_definition": { "max-length": 5 } }));
+    assert_eq!(node.fetch("vhost-limits").await[0]["value"], json!({ "max-queues": 7 }));
+    let whole = serde_json::from_str(EXPORTS[1]).unwrap();
+    assert_eq!(node.call_as(ADMIN, "POST", "definitions/%2F", whole).await.0, 400);
+}
