@@ -1,0 +1,219 @@
+// The page in headless Chromium. With SCREENSHOTS set to a directory, each view is also saved there.
+
+import assert from "node:assert/strict";
+import { execSync, spawn } from "node:child_process";
+import { once } from "node:events";
+import { createServer } from "node:http";
+import { after, before, test } from "node:test";
+import { chromium } from "playwright-core";
+import { BINARY, eventually, startCluster } from "./cluster.js";
+
+const MARKUP = `<img src=x onerror="document.title='ran'">`;
+const QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"];
+
+/** @type {Awaited<ReturnType<typeof startCluster>>} */
+let cluster;
+/** @type {import("playwright-core").Browser} */
+let browser;
+
+before(async () => {
+  cluster = await startCluster();
+  const executablePath = process.env.CHROMIUM ?? execSync("command -v chromium", { encoding: "utf8" }).trim();
+  browser = await chromium.launch({ executablePath, args: QUIET });
+});
+
+after(() => Promise.all([browser?.close(), cluster?.stop()]));
+
+/**
+ * Logs in by keyboard. The test fails if the page throws, or asks anything of another site.
+ * @param {import("node:test").TestContext} context @param {string} place
+ */
+async function visit(context, place, user = "guest") {
+  const [page, faults] = [await browser.newPage({ viewport: { width: 1280, height: 720 } }), []];
+  page.on("pageerror", (error) => faults.push(error.message));
+  page.on("request", (request) => request.url().startsWith(cluster.nodes[0].url) || faults.push(request.url()));
+  page.on("dialog", (dialog) => dialog.accept());
+  context.after(() => page.close().then(() => assert.deepEqual(faults, [])));
+  await page.goto(`${cluster.nodes[0].url}/#/${place}`);
+  await page.locator("input[name=user]:focus").waitFor();
+  for (const key of ["Tab", "Enter"]) {
+    await page.keyboard.type(user);
+    await page.keyboard.press(key);
+  }
+  return page;
+}
+
+/** @param {import("playwright-core").Page} page @param {string} name */
+async function capture(page, name) {
+  if (process.env.SCREENSHOTS)
+    await page.screenshot({ path: `${process.env.SCREENSHOTS}/${name}.png`, fullPage: true });
+}
+
+/** @param {import("playwright-core").Page} page @param {string} title @param {Record<string, string>} values */
+async function submit(page, title, values) {
+  const panel = page.locator("details", { has: page.getByText(title, { exact: true }) });
+  await panel.locator("summary").press("Enter");
+  for (const [name, value] of Object.entries(values)) await panel.locator(`[name=${name}]`).fill(value);
+  await panel.getByRole("button").press("Enter");
+  return panel.locator("output > div").innerText();
+}
+
+test("a wrong login is told so, and a user sees only the views that are theirs", async (context) => {
+  const refused = await visit(context, "", "nobody");
+  await refused.getByText("the user name or password is wrong").waitFor();
+  await capture(refused, "login");
+  await cluster.api("PUT", "users/ann", { password: "ann", tags: "management" });
+  const page = await visit(context, "", "ann");
+  await page.getByRole("heading", { name: "Overview" }).waitFor();
+  assert.deepEqual(await page.locator("nav a").allInnerTexts(), [
+    "Overview",
+    "Queues",
+    "Exchanges",
+    "Connections",
+    "Policies",
+  ]);
+  await page.getByRole("button", { name: "Log out" }).click();
+  await page.getByRole("heading", { name: "Log in" }).waitFor();
+  assert.equal(await page.evaluate(() => sessionStorage.length), 0);
+});
+
+test("traffic shows in the charts, a queue's consumers and the connections, light and dark", async (context) => {
+  const flags = [
+    "--uri",
+    cluster.nodes[1].amqp,
+    "-u",
+    "orders",
+    "--rate",
+    "500",
+    "-c",
+    "100",
+    "-q",
+    "50",
+    "--time",
+    "120",
+  ];
+  const load = spawn(BINARY, ["perf", ...flags], { stdio: "ignore" });
+  context.after(() => load.kill());
+  const page = await visit(context, "");
+  await page.getByText(/● Published [1-9]/).waitFor();
+  await eventually(
+    "a line",
+    async () => (await page.locator("polyline").last().getAttribute("points")).split(" ").length > 4,
+  );
+  await capture(page, "overview");
+  const background = () => page.evaluate(() => getComputedStyle(document.body).backgroundColor);
+  const light = await background();
+  await page.getByRole("button", { name: "Dark" }).press("Enter");
+  await page.getByRole("button", { name: "Light" }).waitFor();
+  assert.notEqual(await background(), light);
+  await capture(page, "overview-dark");
+
+  await page.getByRole("link", { name: "Queues" }).press("Enter");
+  await page.getByRole("link", { name: "orders" }).press("Enter");
+  await page
+    .getByRole("row")
+    .filter({ hasText: /guest\s*n2\s*active/ })
+    .waitFor();
+  assert.equal(await page.getByText("★ leader").count(), 1);
+  await capture(page, "queue-dark");
+  await page.getByRole("link", { name: "Connections" }).click();
+  await page.getByText("3 of 3").waitFor();
+  await capture(page, "connections-dark");
+  await page
+    .getByRole("button", { name: /^Close/ })
+    .first()
+    .click();
+  await page.getByText("3 of 3").waitFor({ state: "detached" });
+});
+
+test("names and bodies stay text, from declaring a queue to deleting it", async (context) => {
+  const page = await visit(context, "queues");
+  await submit(page, "Add a queue", { name: MARKUP });
+  await page.getByRole("link", { name: "Exchanges" }).click();
+  await submit(page, "Add an exchange", { name: MARKUP });
+  await capture(page, "exchanges");
+  await page.getByRole("link", { name: MARKUP, exact: true }).click();
+  assert.equal(await submit(page, "Bind a queue", { queue: MARKUP, key: "a b/c" }), "Bound.");
+  assert.equal(await submit(page, "Publish a test message", { key: "a b/c", payload: MARKUP }), "Published.");
+  await capture(page, "exchange");
+  await page.getByRole("link", { name: MARKUP, exact: true }).last().click();
+  await page.getByRole("heading", { name: `Queue ${MARKUP}` }).waitFor();
+  assert.ok((await submit(page, "Look at messages", {})).endsWith(MARKUP));
+  assert.deepEqual([await page.locator("main img").count(), await page.title()], [0, `Queue ${MARKUP} · Lockstep`]);
+  await capture(page, "queue");
+  await page.getByRole("button", { name: /^Unbind/ }).click();
+  await page.getByText("a b/c", { exact: true }).waitFor({ state: "detached" });
+  await page.getByRole("button", { name: /^Delete/ }).click();
+  await page.getByRole("heading", { name: "Queues" }).waitFor();
+  await assert.rejects(cluster.api("GET", `queues/%2F/${encodeURIComponent(MARKUP)}`), /no queue/);
+});
+
+test("users, permissions and policies are set through their forms", async (context) => {
+  const page = await visit(context, "users");
+  assert.equal(
+    await submit(page, "Add or change a user", { name: "bob", password: "bob", tags: "monitoring" }),
+    "Saved.",
+  );
+  assert.equal(await submit(page, "Set permissions", { user: "bob", read: "^orders$" }), "Set.");
+  await page.getByRole("cell", { name: "^orders$" }).waitFor();
+  await capture(page, "users");
+  await page.getByRole("link", { name: "Policies" }).click();
+  const policy = { name: "bounded", pattern: "^orders$", definition: '{"max-length": 5}' };
+  assert.equal(await submit(page, "Set a policy", policy), "Set.");
+  assert.match(await submit(page, "Set an operator policy", { ...policy, definition: "{" }), /^Definition: /);
+  await page.getByRole("cell", { name: "max-length: 5" }).waitFor();
+  await capture(page, "policies");
+});
+
+test("another site cannot have a logged-in browser change anything, or frame the page", async (context) => {
+  const { url } = cluster.nodes[0];
+  const body = `<input name='{"users":[{"name":"intruder"}],"x":"' value='"}'>`;
+  const html = `<iframe src="${url}"></iframe><form method=post enctype=text/plain action="${url}/api/definitions">${body}<button>Go`;
+  const site = createServer((_, response) => response.setHeader("content-type", "text/html").end(html)).listen(
+    0,
+    "127.0.0.1",
+  );
+  await once(site, "listening");
+  const page = await browser.newPage({ httpCredentials: { username: "guest", password: "guest" } });
+  context.after(() => page.close().then(() => site.close()));
+  assert.equal((await page.goto(`${url}/api/whoami`)).status(), 200);
+  await page.goto(`http://127.0.0.1:${site.address().port}`);
+  assert.equal(await page.frameLocator("iframe").locator("header").count(), 0);
+  const [response] = await Promise.all([page.waitForResponse(`${url}/api/definitions`), page.getByText("Go").click()]);
+  assert.equal(response.status(), 403);
+  await assert.rejects(cluster.api("GET", "users/intruder"), /no user/);
+});
+
+test("a queue is found among 100,000 by keyboard, and the focus outlives a refresh", async (context) => {
+  const queues = Array.from({ length: 100_000 }, (_, number) => ({
+    name: `job-${number}`,
+    vhost: "many",
+    durable: true,
+  }));
+  await cluster.api("POST", "definitions", { vhosts: [{ name: "many" }], queues });
+  const page = await visit(context, "queues");
+  await page.getByRole("link", { name: "Next" }).press("Enter");
+  await page.getByText(/page 2 of 2,001/).waitFor();
+  await page.keyboard.press("/");
+  await page.keyboard.type("job-9999");
+  await page.getByText(/^11 of 100,00/).waitFor();
+  await capture(page, "queues");
+  await page.getByRole("link", { name: "job-99995" }).focus();
+  await cluster.api("DELETE", "queues/many/job-99999");
+  await page.getByText(/^10 of 100,00/).waitFor();
+  await page.keyboard.press("Enter");
+  await page.getByRole("heading", { name: "Queue job-99995" }).waitFor();
+  await cluster.api("DELETE", "vhosts/many");
+});
+
+test("the cluster's view shows agreement, a lost node, and the loss of the majority", async (context) => {
+  const page = await visit(context, "cluster");
+  const row = page.getByRole("row").filter({ has: page.getByRole("cell", { name: "/", exact: true }) });
+  await row.filter({ hasText: "★ leader" }).filter({ hasText: "✓ agree" }).waitFor();
+  await capture(page, "cluster");
+  cluster.nodes[2].process.kill("SIGKILL");
+  await row.filter({ hasText: "★ leader" }).filter({ hasText: "not answering" }).waitFor();
+  cluster.nodes[1].process.kill("SIGKILL");
+  await page.getByRole("alert").getByText("cannot reach a majority").waitFor();
+  await capture(page, "cluster-down");
+});
