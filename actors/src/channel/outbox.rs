@@ -256,7 +256,7 @@ impl Channel {
             }
             parcel.bytes += stored.len() + 64;
             let stored = present(stored, Some(delivery.returns).filter(|count| checkout.shows_count && *count > 0));
-            messages.push((stored, delivery.returns > 0));
+            messages.push((stored, checkout.is_redelivery(delivery)));
         }
         match (to, messages.last()) {
             (Recipient::Consumer(id), last) => {

@@ -2,6 +2,7 @@
 
 use super::keeper::ToKeeper;
 use super::raft::ToRaft;
+use super::unsynced::{ByChannel, Unsynced};
 use super::{Replica, registry};
 use crate::channel::{ToChannel, ToClient};
 use crate::context::Context;
@@ -20,6 +21,8 @@ const ROUND_BYTES: usize = 1 << 20;
 pub(super) enum ToApplier {
     /// All up to this index is committed, and on this node's disk.
     Committed(u64),
+    /// The next entries of a group of one, which only a crash can keep from being committed.
+    Appended(Vec<Entry>),
     Inspect(Box<dyn FnOnce(&Machine) + Send>),
     /// Asks for [`Applied::messages_shed`] afresh, which takes a look at every queue.
     Recount,
@@ -52,6 +55,7 @@ struct Applier {
     replica: Arc<Replica>,
     machine: Machine,
     effects: Effects,
+    unsynced: Unsynced,
     bytes_since_checkpoint: u64,
     messages_at_checkpoint: u64,
     messages_shed: u64,
@@ -70,6 +74,7 @@ pub(super) fn start(
         effects: Effects::new(context.id, replica.incarnation),
         messages_at_checkpoint: message_count(&machine),
         messages_shed: 0,
+        unsynced: Unsynced::default(),
         context,
         replica,
         machine,
@@ -95,10 +100,13 @@ impl Behaviour for Applier {
                     self.replica.fail(error);
                 }
             }
+            ToApplier::Appended(entries) => entries.iter().for_each(|entry| self.run_ahead(entry)),
             ToApplier::Inspect(read) => read(&self.machine),
             ToApplier::Recount => {
                 self.messages_shed = self.messages_at_checkpoint.saturating_sub(message_count(&self.machine));
-                self.report();
+                if self.unsynced.is_empty() {
+                    self.report(self.summary());
+                }
             }
             ToApplier::Halt => self.is_halted = true,
         }
@@ -107,6 +115,14 @@ impl Behaviour for Applier {
 
 impl Applier {
     async fn apply_through(&mut self, last: u64) -> Result<()> {
+        while let Some(outcome) = self.unsynced.release_through(last) {
+            let index = outcome.applied.position.index;
+            outcome.notices.into_iter().for_each(|notice| self.heed(notice));
+            self.tell(outcome.channels, outcome.applied);
+            if index == last {
+                return Ok(());
+            }
+        }
         loop {
             let first = self.machine.position().index + 1;
             let mut entries = self.replica.cache.entries(first, last, ROUND_BYTES);
@@ -115,11 +131,14 @@ impl Applier {
                 entries = self.context.platform.blocking(move || store.entries(first..=last, ROUND_BYTES)).await?;
                 assert!(!entries.is_empty(), "entry {first} was collected before it was applied");
             }
-            entries.iter().for_each(|entry| self.apply(entry));
+            for entry in &entries {
+                self.apply(entry);
+                std::mem::take(&mut self.effects.notices).into_iter().for_each(|notice| self.heed(notice));
+            }
             self.share_registry();
-            self.replica.applied.update(|applied| *applied = self.machine.position().index);
-            self.send_effects();
-            self.report();
+            self.effects.needs_sync = false;
+            let channels = std::mem::take(&mut self.effects.channels);
+            self.tell(channels, self.summary());
             if self.machine.position().index >= last {
                 return Ok(());
             }
@@ -127,48 +146,57 @@ impl Applier {
         }
     }
 
+    fn run_ahead(&mut self, entry: &Entry) {
+        assert_eq!(entry.index, self.machine.position().index + 1);
+        self.apply(entry);
+        let summary = self.summary();
+        let early = self.unsynced.hold(&mut self.effects, summary);
+        self.send_effects(early);
+    }
+
     fn apply(&mut self, entry: &Entry) {
         self.machine.apply(entry, &mut self.effects);
-        let (keeper, plugins, group) = (&self.replica.actors().keeper, &self.context.plugins, Some(self.replica.group));
-        let mut is_news = !entry.data.is_empty();
-        for notice in self.effects.notices.drain(..) {
-            match notice {
-                Notice::Checkpoint => {
-                    (is_news, self.bytes_since_checkpoint) = (false, 0);
-                    (self.messages_at_checkpoint, self.messages_shed) = (message_count(&self.machine), 0);
-                    self.replica.latest_checkpoint.store(entry.index, Ordering::Relaxed);
-                    keeper.send(ToKeeper::Checkpoint(Box::new(self.machine.clone())));
-                }
-                Notice::Report { node, checkpoint, digest } => {
-                    is_news = false;
-                    keeper.send(ToKeeper::Report { node, checkpoint, digest });
-                }
-                Notice::Adopt { node, checkpoint, digest } => {
-                    is_news = false;
-                    keeper.send(ToKeeper::Adopt { node, checkpoint, digest });
-                }
-                Notice::StaleSettlement { count } => {
-                    tracing::warn!("dropped {count} stale acks: their messages had been taken back after a timeout");
-                    plugins.announce(group, || EventKind::StaleAcks { count });
-                }
-                Notice::Topology(change) => plugins.announce(group, || EventKind::of(change)),
-                Notice::Vacancy => plugins.vacancies.update(|count| *count += 1),
-                Notice::ExclusiveQueueLost { connection, queue } => {
-                    if let Some(inbox) = self.replica.clients.lock().connections.get(&connection) {
-                        let cause = format!("exclusive queue '{queue}' was deleted while this node was cut off");
-                        let _ = inbox.send(ToClient::Close(Code::ConnectionForced.because(cause)));
-                    }
-                }
-            }
-        }
-        if is_news {
+        let only_compares = |notice: &Notice| matches!(notice, Notice::Report { .. } | Notice::Adopt { .. });
+        if !entry.data.is_empty() && !self.effects.notices.iter().any(only_compares) {
             self.bytes_since_checkpoint += entry.weight() as u64;
         }
     }
 
-    fn send_effects(&mut self) {
+    fn heed(&mut self, notice: Notice) {
+        let (keeper, plugins, group) = (&self.replica.actors().keeper, &self.context.plugins, Some(self.replica.group));
+        match notice {
+            Notice::Checkpoint => {
+                (self.messages_at_checkpoint, self.messages_shed) = (message_count(&self.machine), 0);
+                self.bytes_since_checkpoint = 0;
+                self.replica.latest_checkpoint.store(self.machine.position().index, Ordering::Relaxed);
+                keeper.send(ToKeeper::Checkpoint(Box::new(self.machine.clone())));
+            }
+            Notice::Report { node, checkpoint, digest } => keeper.send(ToKeeper::Report { node, checkpoint, digest }),
+            Notice::Adopt { node, checkpoint, digest } => keeper.send(ToKeeper::Adopt { node, checkpoint, digest }),
+            Notice::StaleSettlement { count } => {
+                tracing::warn!("dropped {count} stale acks: their messages had been taken back after a timeout");
+                plugins.announce(group, || EventKind::StaleAcks { count });
+            }
+            Notice::Topology(change) => plugins.announce(group, || EventKind::of(change)),
+            Notice::Vacancy => plugins.vacancies.update(|count| *count += 1),
+            Notice::ExclusiveQueueLost { connection, queue } => {
+                if let Some(inbox) = self.replica.clients.lock().connections.get(&connection) {
+                    let cause = format!("exclusive queue '{queue}' was deleted while this node was cut off");
+                    let _ = inbox.send(ToClient::Close(Code::ConnectionForced.because(cause)));
+                }
+            }
+        }
+    }
+
+    fn tell(&self, channels: ByChannel, applied: Applied) {
+        self.replica.applied.update(|index| *index = applied.position.index);
+        self.send_effects(channels);
+        self.report(applied);
+    }
+
+    fn send_effects(&self, channels: ByChannel) {
         let clients = self.replica.clients.lock();
-        for (id, effects) in std::mem::take(&mut self.effects.channels) {
+        for (id, effects) in channels {
             if let Some(channel) = clients.channels.get(&id) {
                 channel.send(ToChannel::Effects(effects));
             }
@@ -192,10 +220,14 @@ impl Applier {
         }
     }
 
-    fn report(&self) {
+    fn report(&self, applied: Applied) {
+        self.replica.actors().raft.send(ToRaft::Applied(applied));
+    }
+
+    fn summary(&self) -> Applied {
         let (machine, own) = (&self.machine, self.context.id);
         let holders = self.context.peer_ids().filter(|peer| machine.host().is_some_and(|host| host.is_held_by(*peer)));
-        self.replica.actors().raft.send(ToRaft::Applied(Applied {
+        Applied {
             position: machine.position(),
             time: machine.time(),
             incarnation: machine.incarnation(own),
@@ -206,6 +238,6 @@ impl Applier {
             last_checkpoint: self.replica.latest_checkpoint.load(Ordering::Relaxed),
             bytes_since_checkpoint: self.bytes_since_checkpoint,
             messages_shed: self.messages_shed,
-        }));
+        }
     }
 }

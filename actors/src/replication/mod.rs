@@ -10,6 +10,7 @@ mod registry;
 mod replica;
 mod source;
 mod transfer;
+mod unsynced;
 mod verdict;
 mod writer;
 

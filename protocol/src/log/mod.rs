@@ -44,6 +44,11 @@ impl Entry {
         self.data.len() + 128
     }
 
+    /// It is an incarnation's own, and not the group's upkeep.
+    pub fn is_numbered(&self) -> bool {
+        Origin::parse(&self.data).is_ok_and(|(origin, _)| origin.number != Origin::UNNUMBERED)
+    }
+
     pub fn is_checkpoint(&self) -> bool {
         let Ok((Origin { number: Origin::UNNUMBERED, .. }, mut records)) = Origin::parse(&self.data) else {
             return false;

@@ -14,6 +14,8 @@ pub struct Effects {
     /// Each channel's effects, in the order in which they were made.
     pub channels: BTreeMap<ChannelId, Vec<Effect>>,
     pub notices: Vec<Notice>,
+    /// Something was applied that no delivery may build on before it is synced.
+    pub needs_sync: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +75,8 @@ pub struct Checkout {
     pub epoch: Epoch,
     /// Whether a redelivery gets the header `x-delivery-count`.
     pub shows_count: bool,
+    /// A message from an entry up to this one may have been delivered before, by an entry that a crash lost.
+    pub doubted_through: u64,
     pub first_number: u64,
     pub messages: Vec<Delivery>,
 }
@@ -122,9 +126,25 @@ pub enum Change {
     Unbound(Binding),
 }
 
+impl Effect {
+    /// Whether a group of one may act on it before its entry is synced. A delivery that is counted has to be remembered.
+    pub fn may_precede_sync(&self) -> bool {
+        match self {
+            Self::Delivered(_, checkout) | Self::Answered(Answer::Got { checkout, .. }) => !checkout.shows_count,
+            _ => false,
+        }
+    }
+}
+
+impl Checkout {
+    pub fn is_redelivery(&self, delivery: &Delivery) -> bool {
+        delivery.returns > 0 || delivery.message.index <= self.doubted_through
+    }
+}
+
 impl Effects {
     pub fn new(node: NodeId, incarnation: Incarnation) -> Self {
-        Self { node, incarnation, registered: false, channels: BTreeMap::new(), notices: Vec::new() }
+        Self { node, incarnation, registered: false, channels: BTreeMap::new(), notices: Vec::new(), needs_sync: false }
     }
 
     pub(super) fn tune(&mut self, incarnation_of: impl Fn(NodeId) -> Option<Incarnation>) {

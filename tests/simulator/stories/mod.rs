@@ -3,6 +3,7 @@
 mod divergence;
 mod five_failures;
 mod handles;
+mod lone_node;
 mod operators;
 mod plugins;
 mod recovery;

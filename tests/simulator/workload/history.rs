@@ -10,13 +10,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 /// A message, by its place in [`History::sent`], in one of its queues.
 pub type Copy = (usize, &'static str);
 
-/// One delivery of a copy, by its `x-delivery-count`.
+/// One delivery of a copy, by its `x-delivery-count`. Where there is none, every redelivery counts as 1.
 pub type Receipt = (Copy, i64);
 
 #[derive(Default)]
 pub struct History {
     /// A fault in a plugin refuses whatever was being shown to it.
     pub has_plugins: bool,
+    pub is_of_lone_node: bool,
     sent: Vec<Sent>,
     copies: BTreeMap<Copy, Trail>,
     transactions: Vec<Transaction>,
@@ -136,9 +137,11 @@ impl History {
 
     pub fn delivered(&mut self, queue: &Queue, delivery: &Delivery, order: &mut Order) -> Receipt {
         let copy = self.identify(queue.name, delivery);
-        let count = delivery.header("x-delivery-count").map_or(0, |count| count.as_integer().unwrap());
+        let shown = delivery.header("x-delivery-count").map_or(0, |count| count.as_integer().unwrap());
+        let count = if queue.is_hasty { delivery.redelivered.into() } else { shown };
         assert_eq!(delivery.redelivered, count > 0, "{copy:?} has the wrong redelivered flag");
-        assert!(self.trail(copy).counts.insert(count), "{copy:?} was delivered twice with the count {count}");
+        let is_new = self.trail(copy).counts.insert(count);
+        assert!(is_new || queue.is_hasty && count > 0, "{copy:?} was delivered twice with the count {count}");
         if count == 0 {
             self.check_order(copy, order);
         }
@@ -168,18 +171,23 @@ impl History {
 
     /// `stale_acks` is how many settlements the broker says that it dropped.
     pub fn judge(&mut self, stale_acks: u64) {
-        let mut applied: BTreeSet<_> = self.copies.keys().map(|(id, _)| *id).collect();
+        let seen: BTreeSet<_> = self.copies.keys().map(|(id, _)| *id).collect();
+        // A delivery ahead of the sync does not show that the publish outlived a crash, unless it was a transaction's.
+        let is_proof = |((_, queue), trail): &(&Copy, &Trail)| {
+            trail.is_left || !self.is_of_lone_node || !topology::queue(queue).is_hasty
+        };
+        let mut applied: BTreeSet<_> = self.copies.iter().filter(is_proof).map(|((id, _), _)| *id).collect();
         for (id, sent) in self.sent.iter().enumerate() {
             match sent.fate {
                 Fate::Confirmed => _ = applied.insert(id),
                 Fate::Refused => {
-                    assert!(!applied.contains(&id), "message {id} was refused or rolled back, and arrived")
+                    assert!(!seen.contains(&id), "message {id} was refused or rolled back, and arrived")
                 }
                 Fate::Unknown => {}
             }
         }
         for Transaction { published, acked } in std::mem::take(&mut self.transactions) {
-            if published.iter().any(|id| applied.contains(id)) {
+            if published.iter().any(|id| applied.contains(id) || seen.contains(id)) {
                 applied.extend(published);
                 for (copy, count) in acked {
                     assert!(!self.trail(copy).outlived(count), "a torn transaction: {copy:?} was not settled");

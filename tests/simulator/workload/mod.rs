@@ -76,6 +76,7 @@ impl Workload {
         let seats = casts.iter().map(|cast| Seat { cast: *cast, client: None, role: None }).collect();
         let mut history = History::default();
         history.has_plugins = !world.hosts[0].settings.plugins.is_empty();
+        history.is_of_lone_node = world.hosts.len() == 1;
         Self { seats, history, is_winding_down: false }
     }
 

@@ -13,6 +13,8 @@ pub struct Queue {
     /// Its consumers do not ack, so what is on its way to one may be lost.
     pub is_lossy: bool,
     pub may_refuse: bool,
+    /// Its deliveries show no count, so a lone node makes them ahead of its syncs.
+    pub is_hasty: bool,
     /// How many priorities it tells apart.
     pub lanes: usize,
 }
@@ -32,12 +34,20 @@ const LATER: &str = "amq.headers";
 /// A message's priority is its number modulo this.
 pub const PRIORITIES: usize = 3;
 
-const PLAIN: Queue =
-    Queue { name: "", arguments: counted, has_dead_letters: false, is_lossy: false, may_refuse: false, lanes: 1 };
+const PLAIN: Queue = Queue {
+    name: "",
+    arguments: counted,
+    has_dead_letters: false,
+    is_lossy: false,
+    may_refuse: false,
+    is_hasty: false,
+    lanes: 1,
+};
 
 pub const QUEUES: &[Queue] = &[
     Queue { name: "left", ..PLAIN },
     Queue { name: "right", ..PLAIN },
+    Queue { name: "hasty", arguments: Table::default, is_hasty: true, ..PLAIN },
     Queue { name: "unacked", is_lossy: true, ..PLAIN },
     Queue {
         name: "limited",
@@ -87,7 +97,8 @@ pub const ROUTES: &[Route] = &[
     Route { exchange: "", key: "left", queues: &["left"] },
     Route { exchange: "", key: "limited", queues: &["limited"] },
     Route { exchange: "amq.fanout", key: "", queues: &["left", "right", "unacked"] },
-    Route { exchange: "amq.topic", key: "a.b", queues: &["right", "limited"] },
+    Route { exchange: "amq.topic", key: "a.b", queues: &["right", "limited", "hasty"] },
+    Route { exchange: "", key: "hasty", queues: &["hasty"] },
     Route { exchange: "amq.direct", key: "timed", queues: &["brief", "ranked"] },
     Route { exchange: "", key: "capped", queues: &["capped"] },
     Route { exchange: "front", key: "roundabout", queues: &["patient", "ranked"] },

@@ -18,6 +18,8 @@ pub(in crate::replication) struct Log {
     start: Position,
     /// What has not been handed to the machine. raft-rs may read these where it cannot wait.
     pending: VecDeque<Entry>,
+    /// The last of them that the machine has been given ahead of its sync.
+    ahead: u64,
     /// Old entries, while they are being sent.
     pub(super) read: VecDeque<Entry>,
     /// Where reads should begin, and where reads under way begin.
@@ -33,6 +35,7 @@ impl Log {
             tail,
             start,
             pending: uncommitted.into(),
+            ahead: 0,
             read: VecDeque::new(),
             wanted: RefCell::default(),
             reading: BTreeSet::new(),
@@ -53,7 +56,23 @@ impl Log {
     /// Moves entries to the cache, where the machine finds them.
     pub(super) fn release_through(&mut self, index: u64) {
         let count = self.pending.partition_point(|entry| entry.index <= index);
-        self.replica.cache.extend(self.pending.drain(..count));
+        self.replica.cache.extend(self.pending.drain(..count).filter(|entry| entry.index > self.ahead));
+    }
+
+    /// The next entries, as far as the first of the group's own upkeep, which has to be synced before it is acted on.
+    pub(super) fn release_ahead(&mut self) -> Vec<Entry> {
+        let next = self.pending.range(self.pending.partition_point(|entry| entry.index <= self.ahead)..);
+        let entries: Vec<_> = next.take_while(|entry| entry.is_numbered()).cloned().collect();
+        if let Some(last) = entries.last() {
+            self.ahead = last.index;
+            self.replica.cache.extend(entries.iter().cloned());
+        }
+        entries
+    }
+
+    /// The cache may then hold bodies that the disk does not.
+    pub(super) fn is_ahead(&self) -> bool {
+        self.pending.front().is_some_and(|entry| entry.index <= self.ahead)
     }
 
     pub(super) fn start_after(&mut self, start: Position) {

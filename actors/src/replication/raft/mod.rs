@@ -207,7 +207,8 @@ impl Driver {
         self.register();
         self.proposer.tick();
         self.tick_office();
-        if self.ticks.is_multiple_of(CACHE_IDLE_TICKS) || self.context.alarms.of(self.context.id).memory {
+        let is_due = self.ticks.is_multiple_of(CACHE_IDLE_TICKS) || self.context.alarms.of(self.context.id).memory;
+        if is_due && !self.node.store().is_ahead() {
             self.replica.cache.clear_if_idle();
         }
     }

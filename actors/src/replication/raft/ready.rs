@@ -4,12 +4,15 @@ use super::{APPEND_BYTES_MAX, Driver, ToRaft, wire};
 use crate::replication::{applier::ToApplier, writer::WriterHandle};
 use crate::runtime::spawn_task;
 use lockstep_protocol::peer::{Frame, Head, RaftKind};
-use lockstep_protocol::{Incarnation, NodeId, Position, log::Entry};
+use lockstep_protocol::{GroupId, Incarnation, NodeId, Position, log::Entry};
 use lockstep_storage::Append;
 use raft::eraftpb::{Message, MessageType};
 use raft::{Ready, SnapshotStatus};
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
+
+/// How far the machine may be ahead of the disk. It is far less than the cache holds, so those bodies stay there.
+const AHEAD_BYTES_MAX: usize = 1 << 20;
 
 pub(super) struct Writes {
     writer: WriterHandle,
@@ -65,9 +68,22 @@ impl Driver {
             }
             at_once.into_iter().chain(harmless).chain(promises).for_each(|message| self.send(message));
         }
+        self.run_ahead();
         self.start_reads();
         let (log, mut status) = (&self.node.raft.raft_log, self.replica.status.lock());
         (status.last_index, status.last_written, status.committed) = (log.last_index(), log.persisted, log.committed);
+    }
+
+    /// Nobody can overrule a group of one, so its machine need not wait for the disk. Only completions do.
+    fn run_ahead(&mut self) {
+        let is_sole_leader = self.context.is_alone() && self.office.is_some() && self.proposer.is_registered();
+        let is_close = self.writes.unsynced_bytes() <= self.context.settings.scaled(AHEAD_BYTES_MAX);
+        if is_sole_leader && is_close && self.replica.group != GroupId::REGISTRY {
+            let entries = self.node.mut_store().release_ahead();
+            if !entries.is_empty() {
+                self.replica.actors().applier.send(ToApplier::Appended(entries));
+            }
+        }
     }
 
     fn write(&mut self, ready: &mut Ready) {

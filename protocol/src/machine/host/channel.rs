@@ -1,6 +1,6 @@
 //! What a channel holds, and every way in which it lets go of all of it.
 
-use super::{Owner, VirtualHost, ready::Item};
+use super::{Owner, VirtualHost, queue::Queue, ready::Item};
 use crate::machine::{Answer, Checkout, Delivery, Effect, Notice, Step};
 use crate::{
     ChannelId, Code, ConnectionId, ConsumerId, Epoch, Fault, LogTime, Name, NodeId, QueueId, ledger::Ledger,
@@ -50,6 +50,13 @@ pub(super) struct Held {
     pub since: LogTime,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Source {
+    pub queue: QueueId,
+    pub shows_count: bool,
+    pub doubted_through: u64,
+}
+
 impl Held {
     pub fn is_prefetched(&self) -> bool {
         self.consumer.is_some() && !self.no_ack
@@ -89,8 +96,7 @@ impl Channel {
 
     pub fn check_out(
         &mut self,
-        queue: QueueId,
-        shows_count: bool,
+        Source { queue, shows_count, doubted_through }: Source,
         (consumer, no_ack): (Option<ConsumerId>, bool),
         since: LogTime,
         items: impl Iterator<Item = Item>,
@@ -104,7 +110,7 @@ impl Channel {
             held.push(new);
             Delivery { message: item.message, returns: item.returns }
         });
-        Some(Checkout { queue, epoch, shows_count, first_number, messages: messages.collect() })
+        Some(Checkout { queue, epoch, shows_count, doubted_through, first_number, messages: messages.collect() })
     }
 
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
@@ -167,6 +173,9 @@ impl VirtualHost {
 
     /// Takes back all that a node's last incarnation held.
     pub(in crate::machine) fn forget_node(&mut self, node: NodeId, alone: bool, step: &mut Step) {
+        if alone {
+            self.doubt_lost_deliveries(step.index);
+        }
         self.retire_node(node, step);
         self.channels.0.retain(|key, _| key.node != node);
         if alone {
@@ -177,6 +186,12 @@ impl VirtualHost {
             let transient = self.exchanges.iter().filter(|(_, exchange)| !exchange.definition.durable);
             self.remove_exchanges(transient.map(|(name, _)| name.clone()).collect());
         }
+    }
+
+    /// A group of one delivers ahead of its syncs, but only under an epoch that is on disk. A clean stop leaves none.
+    fn doubt_lost_deliveries(&mut self, index: u64) {
+        let is_exposed = |queue: &&mut Arc<Queue>| !queue.channels.is_empty() && !queue.settings.shows_delivery_count;
+        self.queues.0.values_mut().filter(is_exposed).for_each(|queue| Arc::make_mut(queue).doubted_through = index);
     }
 
     /// Retires the channel's epochs and returns their messages to their original places. Gives the consumers it had.

@@ -64,12 +64,12 @@ impl VirtualHost {
                 None => {}
             }
         };
-        queue.channels.insert(caller.channel);
+        step.effects.needs_sync |= queue.channels.insert(caller.channel);
         queue.note_checkout(1, step.now);
         let channel = self.channels.get_or_default(caller.channel);
         channel.link(id, epoch);
-        let (remaining, shows_count) = (wire_count(queue.ready.len()), queue.settings.shows_delivery_count);
-        let checkout = channel.check_out(id, shows_count, (None, no_ack), step.now, std::iter::once(item));
+        let remaining = wire_count(queue.ready.len());
+        let checkout = channel.check_out(queue.source(id), (None, no_ack), step.now, std::iter::once(item));
         Ok(checkout.map_or(Answer::Empty, |checkout| Answer::Got { checkout, remaining }))
     }
 

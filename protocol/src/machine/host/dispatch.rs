@@ -80,8 +80,7 @@ impl VirtualHost {
 
     fn deliver(&mut self, id: QueueId, step: &mut Step) {
         let Some(queue) = self.queues.get_mut(id).filter(|queue| queue.consumers.is_waiting()) else { return };
-        let (mut consumers, shows_count, now) =
-            (std::mem::take(&mut queue.consumers), queue.settings.shows_delivery_count, step.now);
+        let (mut consumers, source, now) = (std::mem::take(&mut queue.consumers), queue.source(id), step.now);
         let mut is_dry = queue.ready.len() == 0;
         while !is_dry && consumers.is_waiting() {
             consumers.take_turn(|(key, consumer_id), consumer, is_alone| {
@@ -97,7 +96,7 @@ impl VirtualHost {
                     is_dry = item.is_none() || queue.ready.len() == 0;
                     item.inspect(|item| consumer.take(item.message.cost()))
                 });
-                match channel.check_out(id, shows_count, (Some(consumer_id), no_ack), now, items.take(turn.min(room))) {
+                match channel.check_out(source, (Some(consumer_id), no_ack), now, items.take(turn.min(room))) {
                     Some(checkout) if checkout.messages.is_empty() => {}
                     Some(checkout) => {
                         queue.note_checkout(checkout.messages.len() as u64, now);

@@ -134,6 +134,7 @@ impl VirtualHost {
                 record,
                 Record::Publish(_) | Record::Command(Command::Channel(ChannelCommand::Refuse { publishing: true, .. }))
             );
+            step.effects.needs_sync |= !is_plain_traffic(&record);
             let result = match (record, caller) {
                 (Record::Sender(sender), _) => {
                     caller = Some(Caller::new(step.node, sender));
@@ -306,6 +307,17 @@ impl ChannelKey {
     fn all_of(node: NodeId) -> std::ops::RangeInclusive<Self> {
         Self { node, id: ChannelId(0) }..=Self { node, id: ChannelId(u64::MAX) }
     }
+}
+
+/// If a crash loses one of these, a redelivery is the worst that follows. A lost transaction, say, would be seen twice.
+fn is_plain_traffic(record: &Record) -> bool {
+    matches!(
+        record,
+        Record::Publish(_)
+            | Record::Sender(_)
+            | Record::Command(Command::Channel(ChannelCommand::Settle(_) | ChannelCommand::Get { .. }))
+            | Record::Command(Command::Host(HostCommand::Credit { .. }))
+    )
 }
 
 /// Counts go out in 32 bits.

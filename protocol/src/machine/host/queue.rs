@@ -6,7 +6,11 @@ use super::exchange::Bound;
 use super::publish::Arrival;
 use super::ready::{Item, Ready};
 use super::settings::{Overflow, Settings};
-use super::{Counters, Owner, channel::ChannelKey, wire_count};
+use super::{
+    Counters, Owner,
+    channel::{ChannelKey, Source},
+    wire_count,
+};
 use crate::log::{Death, MessageRef, QueueDefinition, Reason};
 use crate::machine::{Answer, Step};
 use crate::{LogTime, Name, QueueId};
@@ -35,6 +39,8 @@ pub(super) struct Queue {
     /// Its entry among the host's deadlines.
     pub deadline: Option<LogTime>,
     pub is_stirred: bool,
+    /// See [`Checkout::doubted_through`](crate::machine::Checkout).
+    pub doubted_through: u64,
     pub counters: Counters,
 }
 
@@ -134,6 +140,11 @@ impl Queue {
         // A consumer is left waiting beside a message only when the step's work ran out.
         let is_unfinished = self.is_too_long() || self.consumers.is_waiting() && self.ready.len() > 0;
         if is_unfinished { Some(now) } else { Some(earliest).filter(|time| *time != LogTime::NEVER) }
+    }
+
+    /// What a checkout says of the queue.
+    pub fn source(&self, id: QueueId) -> Source {
+        Source { queue: id, shows_count: self.settings.shows_delivery_count, doubted_through: self.doubted_through }
     }
 
     pub fn summary(&self) -> Answer {
