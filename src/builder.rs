@@ -163,7 +163,8 @@ impl Builder {
         #[cfg(feature = "tls")]
         if let Some(tls) = self.tls.take() {
             self.settings.encrypts_peers = tls.encrypts_peers;
-            self.settings.tls = Some(Arc::new(crate::tls::Reloading::load(tls).map_err(StartError::Settings)?));
+            let tls = crate::tls::Reloading::load(tls, self.settings.own_address()).map_err(StartError::Settings)?;
+            self.settings.tls = Some(Arc::new(tls));
         }
         self.settings.listeners.clear();
         self.settings.check().map_err(StartError::Settings)?;

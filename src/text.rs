@@ -22,6 +22,11 @@ pub(crate) fn decode(bytes: Vec<u8>) -> Result<String, &'static str> {
     Ok(text)
 }
 
+#[cfg(feature = "cli")]
+pub(crate) fn messages(count: u64) -> String {
+    format!("{count} message{}", if count == 1 { "" } else { "s" })
+}
+
 /// What is to be added to a complaint about a line, if a character in it is not what it looks like.
 #[cfg(feature = "cli")]
 pub(crate) fn hint(text: &str, line: usize) -> String {

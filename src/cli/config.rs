@@ -96,7 +96,11 @@ fn values_for(flag: &Arg, value: Value, file: &Path) -> Result<Vec<String>, Stri
     let mut values: Vec<String> = match (value, flag.get_value_delimiter()) {
         (Value::Array(items), Some(_)) => items.into_iter().map(plain).collect::<Result<_, _>>()?,
         (Value::Table(pairs), Some(_)) => {
-            pairs.into_iter().map(|(name, it)| plain(it).map(|it| format!("{name}={it}"))).collect::<Result<_, _>>()?
+            let pair = |(name, value): (String, Value)| match value {
+                Value::String(address) if address.contains(':') => Ok(format!("{name}={}", address.trim())),
+                _ => Err(format!("{name:?} is not given a HOST:PORT; other settings go above the section")),
+            };
+            pairs.into_iter().map(pair).collect::<Result<_, _>>()?
         }
         (value, _) => vec![plain(value)?],
     };

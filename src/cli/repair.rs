@@ -50,7 +50,9 @@ fn findings(
             range.end()
         )
     });
-    let messages = lost_messages.iter().map(|(queue, count)| format!("lost: {count} messages of queue '{queue}'"));
+    let messages = lost_messages
+        .iter()
+        .map(|(queue, count)| format!("lost: {} of queue '{queue}'", crate::text::messages(*count)));
     let mut lines: Vec<_> = entries.chain(messages).collect();
     if *is_end_unknown {
         lines.push(
@@ -70,7 +72,7 @@ fn findings(
         if let Some(queue) = host.queue_info(SALVAGE_QUEUE.as_bytes()) {
             lines.push(format!("{} messages, which may have been meant for queues that are no longer known, are in queue '{SALVAGE_QUEUE}'", queue.ready));
         }
-        lines.push(format!("kept: {} messages", state.live_messages().count()));
+        lines.push(format!("kept: {}", crate::text::messages(state.live_messages().count() as u64)));
     }
     lines
 }

@@ -75,7 +75,8 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
         if let Ok(Some(queue)) = call.api.read(host.group, |state| state.queue_info(SALVAGE_QUEUE.as_bytes())).await {
             let count = queue.messages();
             not_honoured.push(format!(
-                "{count} messages whose queues were not there are in '{SALVAGE_QUEUE}' in vhost '{name}'"
+                "{} whose queue was not there went to '{SALVAGE_QUEUE}' in vhost '{name}'",
+                crate::text::messages(count)
             ));
         }
     }

@@ -7,7 +7,7 @@ use axum::http::{StatusCode, request::Parts};
 use axum::response::IntoResponse;
 use lockstep_actors::operator::{Answers, Errand};
 use lockstep_protocol::amqp091::Method;
-use lockstep_protocol::log::RegistryCommand;
+use lockstep_protocol::log::{Account, RegistryCommand};
 use lockstep_protocol::machine::{Registry, VirtualHost};
 use lockstep_protocol::{GroupId, Name, peer::NodeReport};
 use std::collections::BTreeMap;
@@ -129,6 +129,7 @@ impl Call {
 
     pub async fn register(&self, commands: &[RegistryCommand]) -> Reply<()> {
         self.confirm_rank().await?;
+        keep_an_administrator(&self.registry, commands)?;
         committed(self.api.operator.register(commands)).await
     }
 
@@ -152,6 +153,23 @@ impl Api {
             .await?
             .flatten()
             .ok_or_else(not_serving)
+    }
+}
+
+/// The only way back would be a restart with definitions.
+fn keep_an_administrator(registry: &Registry, commands: &[RegistryCommand]) -> Reply<()> {
+    let can_administer = |account: &Account| account.has_tag("administrator") && account.password.is_some();
+    let mut users: BTreeMap<_, _> =
+        registry.users.iter().map(|(name, it)| (name, can_administer(&it.account))).collect();
+    let had_one = users.values().any(|can| *can);
+    for command in commands {
+        if let RegistryCommand::User { name, account } = command {
+            users.insert(name, account.as_ref().is_some_and(can_administer));
+        }
+    }
+    match had_one && !users.values().any(|can| *can) {
+        true => Err(Problem::invalid("this would leave no administrator who has a password; add another one first")),
+        false => Ok(()),
     }
 }
 

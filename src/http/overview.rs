@@ -110,6 +110,7 @@ fn describe_node((name, report): &(String, Option<NodeReport>)) -> Value {
     let Some(report) = report else { return known };
     let reported = json!({
         "version": report.version,
+        "os_pid": report.process_id.to_string(),
         "uptime": report.uptime_millis,
         "mem_used": report.resources.memory_used,
         "mem_limit": report.resources.memory_max,
@@ -122,7 +123,7 @@ fn describe_node((name, report): &(String, Option<NodeReport>)) -> Value {
         "enabled_plugins": [],
         "rates_mode": "basic",
         // Some tools cannot do without these, which mean nothing here.
-        "os_pid": "0", "run_queue": 0, "processors": 0, "fd_total": 0, "proc_total": 0,
+        "run_queue": 0, "processors": 0, "fd_total": 0, "proc_total": 0,
     });
     joined(known, reported)
 }

@@ -2,9 +2,10 @@
 
 use super::Tls;
 use std::{path::Path, sync::Arc};
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use tokio_rustls::rustls::client::{WebPkiServerVerifier, danger::ServerCertVerifier};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject};
 use tokio_rustls::rustls::server::{WebPkiClientVerifier, danger::ClientCertVerifier};
-use tokio_rustls::rustls::{ClientConfig, Error, RootCertStore, ServerConfig, crypto};
+use tokio_rustls::rustls::{CertificateError, ClientConfig, Error, RootCertStore, ServerConfig, crypto};
 
 const FILE_BYTES_MAX: usize = 4 << 20;
 
@@ -17,7 +18,9 @@ pub(super) struct Configs {
     pub for_http: Arc<ServerConfig>,
     pub for_peers: Arc<ServerConfig>,
     pub to_peers: Arc<ClientConfig>,
-    pub own: CertificateDer<'static>,
+    /// The node's own comes first.
+    pub chain: Vec<CertificateDer<'static>>,
+    roots: Arc<RootCertStore>,
 }
 
 impl Tls {
@@ -65,8 +68,35 @@ impl Tls {
             for_http: server(WebPkiClientVerifier::no_client_auth()).map_err(misfit)?,
             for_peers: server(verifier(true)).map_err(misfit)?,
             to_peers: to_peers.map_err(misfit)?.into(),
-            own: chain[0].clone(),
+            chain,
+            roots,
         })
+    }
+}
+
+impl Configs {
+    /// Judges the node's own certificate as its peers will. Which authorities they trust, and when, is not known here.
+    pub fn check_for_peers(&self, own_address: &str) -> Result<(), String> {
+        let (own, rest, now) = (&self.chain[0], &self.chain[1..], UnixTime::now());
+        let name = super::reloading::server_name(own_address).map_err(|error| error.to_string())?;
+        let (roots, provider) = (self.roots.clone(), provider());
+        let as_server = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone()).build();
+        let as_client = WebPkiClientVerifier::builder_with_provider(roots, provider).build();
+        let verdicts = [
+            as_server.ok().and_then(|verifier| verifier.verify_server_cert(own, rest, &name, &[], now).err()),
+            as_client.ok().and_then(|verifier| verifier.verify_client_cert(own, rest, now).err()),
+        ];
+        use CertificateError::*;
+        let misfit = verdicts.into_iter().flatten().find_map(|error| match error {
+            Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {
+                Some(format!("it does not name the host in {own_address}"))
+            }
+            Error::InvalidCertificate(InvalidPurpose | InvalidPurposeContext { .. }) => {
+                Some("its extended key usage has to allow both serverAuth and clientAuth".into())
+            }
+            _ => None,
+        });
+        misfit.map_or(Ok(()), |cause| Err(format!("the other members would refuse this node's certificate: {cause}")))
     }
 }
 

@@ -28,9 +28,12 @@ struct Loaded {
 }
 
 impl Reloading {
-    pub fn load(tls: Tls) -> std::result::Result<Self, String> {
+    /// `own_address` is where its peers know the node, if it has any.
+    pub fn load(tls: Tls, own_address: Option<&str>) -> std::result::Result<Self, String> {
         let texts = tls.read()?;
-        let loaded = Loaded { configs: tls.configs(&texts)?.into(), last_read: Ok(texts), last_look: Instant::now() };
+        let configs = tls.configs(&texts)?;
+        own_address.filter(|_| tls.encrypts_peers).map_or(Ok(()), |address| configs.check_for_peers(address))?;
+        let loaded = Loaded { configs: configs.into(), last_read: Ok(texts), last_look: Instant::now() };
         Ok(Self { tls, loaded: loaded.into() })
     }
 
@@ -97,7 +100,7 @@ impl lockstep_actors::Tls for Reloading {
     }
 
     fn expiry(&self) -> Option<SystemTime> {
-        let own = Certificate::from_der(&self.configs().own).ok()?;
+        let own = Certificate::from_der(&self.configs().chain[0]).ok()?;
         Some(SystemTime::UNIX_EPOCH + own.tbs_certificate().validity().not_after.to_unix_duration())
     }
 

@@ -85,7 +85,7 @@ async fn repair_counts_a_lost_message_by_its_queue_if_a_checkpoint_knew_it() {
     node.kill();
     damage(&node, &expected.remove(2));
     let report = repair(&mut node);
-    assert!(report.contains("lost: 1 messages of queue 'q'"), "{report}");
+    assert!(report.contains("lost: 1 message of queue 'q'"), "{report}");
     assert_eq!(node.channel().await.1.drain("q").await, expected);
 }
 

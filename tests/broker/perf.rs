@@ -4,6 +4,7 @@ use crate::client::Shorthand;
 use crate::process::{Node, lockstep};
 use crate::start_up::complaint;
 use serde_json::Value;
+use std::process::Stdio;
 
 fn perf(node: &Node, flags: &str) -> String {
     let uri = format!("amqp://gu%65st:guest@{}/%2f", node.amqp);
@@ -25,11 +26,25 @@ async fn its_counts_are_what_the_broker_saw() {
 
     assert_eq!(totals("-y 0 -u kept -C 500 --json")["sent"], 500);
     assert_eq!(channel.count("kept").await.unwrap(), 500);
-    let drained = totals("-x 0 -u kept -p -z 2 --json");
+    let drained = totals("-x 0 -u kept -p -D 500 --json");
     assert!(drained["received"] == 500 && drained["delivery_ms"].is_null(), "{drained}");
 
     let lines = perf(&node, "--rate 20 -C 30");
     assert!(lines.lines().count() >= 2 && lines.lines().last().unwrap().starts_with("in all: sent"), "{lines}");
+}
+
+#[tokio::test]
+async fn it_gives_its_totals_when_the_broker_dies() {
+    let mut node = Node::alone();
+    node.logs("serving clients").await;
+    let mut command = lockstep();
+    command.args(["perf", "--uri", &format!("amqp://{}", node.amqp), "-y0", "-u", "q", "-r", "50", "--json"]);
+    let running = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    node.queue_when("q", |queue| queue["messages"].as_u64() > Some(2)).await;
+    node.kill();
+    let output = running.wait_with_output().unwrap();
+    assert!(!output.status.success());
+    assert!(serde_json::from_slice::<Value>(&output.stdout).unwrap()["sent"].as_u64() > Some(2));
 }
 
 #[tokio::test]

@@ -45,6 +45,11 @@ impl Operator {
         &self.0.members
     }
 
+    /// The members to which this node has no link.
+    pub fn unreachable(&self) -> Vec<&str> {
+        self.0.peer_ids().filter(|peer| !self.0.peers.reaches(*peer)).map(|peer| self.name_of(peer)).collect()
+    }
+
     pub fn name_of(&self, node: NodeId) -> &str {
         self.0.name_of(node)
     }

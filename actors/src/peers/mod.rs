@@ -71,6 +71,10 @@ impl Peers {
         self.lanes.keys().copied()
     }
 
+    pub fn reaches(&self, peer: NodeId) -> bool {
+        self.lanes.get(&(peer, LaneKind::Control)).is_some_and(|lane| lane.queue.lock().is_some())
+    }
+
     /// Whether the frame was queued.
     pub fn send(&self, to: NodeId, frame: impl Into<Frame>) -> bool {
         let frame = frame.into();

@@ -85,6 +85,7 @@ async fn answer(context: &Context, question: Question) -> Vec<u8> {
 fn describe_node(context: &Context) -> NodeReport {
     NodeReport {
         version: env!("CARGO_PKG_VERSION").into(),
+        process_id: std::process::id(),
         uptime_millis: context.started.elapsed().as_millis() as u64,
         resources: *context.alarms.resources.lock(),
         alarms: context.alarms.of(context.id),

@@ -21,6 +21,7 @@ pub enum Question {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct NodeReport {
     pub version: String,
+    pub process_id: u32,
     pub uptime_millis: u64,
     pub resources: Resources,
     pub alarms: Alarms,

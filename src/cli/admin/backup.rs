@@ -3,6 +3,7 @@
 use super::client::{ANSWER_TIMEOUT, read_json};
 use super::{Client, Complaint, Done, definitions, output};
 use crate::backup::{Part, Reader};
+use crate::text;
 use axum::body::{Body, Bytes};
 use http_body_util::{BodyExt, Channel};
 use hyper::Method;
@@ -21,7 +22,8 @@ pub(super) fn take(client: &Client, path: &Path) -> Done {
     match client.wants_json {
         true => output::json(&json!({ "messages": messages, "bytes": bytes })),
         false => client.report(format!(
-            "Saved the definitions and {messages} messages to {} ({}).",
+            "Saved the definitions and {} to {} ({}).",
+            text::messages(messages),
             path.display(),
             HumanBytes(bytes)
         )),
@@ -70,7 +72,10 @@ pub(super) fn restore(client: &Client, path: &Path) -> Done {
         .block_on(async { read_json(client.send(Method::POST, &["restore"], "", Body::new(body)).await?).await })?;
     definitions::conclude(
         client,
-        &format!("Restored the definitions, with the users' passwords, and {} messages.", answer["messages"]),
+        &format!(
+            "Restored the definitions, with the users' passwords, and {}.",
+            text::messages(answer["messages"].as_u64().unwrap_or(0))
+        ),
         &answer,
     )
 }

@@ -139,7 +139,7 @@ impl Client {
         let refusal = read_json(body).await.unwrap_or_default();
         let reason = refusal["reason"].as_str().map_or(format!("{} says {}", self.address, head.status), String::from);
         let advice = if head.headers.contains_key(header::WWW_AUTHENTICATE) {
-            "; give the user in --url or LOCKSTEP_URL"
+            "; check the user and password in --url or LOCKSTEP_URL"
         } else {
             ""
         };

@@ -59,6 +59,10 @@ pub(super) fn cell(value: &Value) -> String {
         Value::Array(items) if items.is_empty() => "-".into(),
         Value::Object(fields) if fields.is_empty() => "-".into(),
         Value::Array(items) => Vec::from_iter(items.iter().map(cell)).join(","),
+        Value::Object(fields) if fields.values().all(Value::is_number) => {
+            Vec::from_iter(fields.iter().map(|(name, number)| format!("{}={number}", Name::from(name.as_str()))))
+                .join(",")
+        }
         other => Name::from(other.to_string()).to_string(),
     }
 }

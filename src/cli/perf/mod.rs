@@ -80,6 +80,9 @@ pub(super) struct PerfOptions {
     /// Stop once each producer has published this many
     #[arg(short = 'C', long, value_name = "N")]
     pmessages: Option<u64>,
+    /// Stop once the consumers have received this many each, on average
+    #[arg(short = 'D', long, value_name = "N")]
+    cmessages: Option<u64>,
     /// Print only the totals, as JSON
     #[arg(long)]
     json: bool,
@@ -92,6 +95,9 @@ pub(super) fn run(options: PerfOptions) -> Result<(), Complaint> {
     let uris = options.uri.iter().map(|uri| Uri::parse(uri)).collect::<Result<Vec<_>, _>>()?;
     if options.producers == 0 && options.pmessages.is_some() {
         return Err("--pmessages counts what is published, and there are no producers".into());
+    }
+    if options.consumers == 0 && options.cmessages.is_some() {
+        return Err("--cmessages counts what is received, and there are no consumers".into());
     }
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(async {
@@ -154,18 +160,14 @@ async fn measure(
     let run = Arc::new(Run { options, queue, tag, start, tally, stops_producers, stops_consumers });
     let mut producers = producers.into_iter().map(|client| traffic::produce(client, run.clone())).collect();
     let mut consumers = consumers.into_iter().map(|client| traffic::consume(client, run.clone())).collect();
-    let (total, times, is_stuck) = watch(&run, &mut producers, &mut consumers, signals).await?;
+    let (total, times, outcome) = watch(&run, &mut producers, &mut consumers, signals).await?;
     producers.shutdown().await;
     let summary = match run.options.json {
         true => total.json(times).to_string(),
         false => format!("in all: {}; {}", total.line(times), total.extent(times)),
     };
     writeln!(std::io::stdout(), "{summary}")?;
-    if is_stuck {
-        let Tally { sent, confirmed, received, .. } = total;
-        let counts = format!("{sent} were sent, {confirmed} confirmed and {received} received");
-        return Err(format!("{counts}, and nothing more came for {PATIENCE:?}").into());
-    }
+    outcome?;
     run.stops_consumers.send_replace(true);
     consumers.join_all().await.into_iter().collect()
 }
@@ -174,24 +176,24 @@ type Tasks = JoinSet<Result<(), Complaint>>;
 
 /// Prints a line each second, until the producers have finished and the consumers have caught up with them.
 ///
-/// Gives the totals, and whether it gave up waiting for that.
+/// Gives the totals, also of a run that was cut short, and why it was.
 async fn watch(
     run: &Run,
     producers: &mut Tasks,
     consumers: &mut Tasks,
     [mut interrupt, mut terminate]: [Signal; 2],
-) -> Result<(Tally, Times, bool), Complaint> {
+) -> Result<(Tally, Times, Result<(), Complaint>), Complaint> {
     let (options, mut looks) = (&run.options, interval(LOOK_INTERVAL));
     let (mut total, mut times, mut last_line) = (Tally::default(), Times::default(), Duration::ZERO);
     let (mut last_counts, mut last_progress) = ((0, 0), Duration::ZERO);
     loop {
         let was_producing = !producers.is_empty();
         let is_interrupted = tokio::select! {
-            _ = interrupt.recv() => true,
-            _ = terminate.recv() => true,
-            _ = looks.tick() => false,
-            Some(ended) = producers.join_next() => ended?.map(|()| false)?,
-            Some(ended) = consumers.join_next() => ended?.map(|()| false)?,
+            _ = interrupt.recv() => Ok(true),
+            _ = terminate.recv() => Ok(true),
+            _ = looks.tick() => Ok(false),
+            Some(ended) = producers.join_next() => ended?.map(|()| false),
+            Some(ended) = consumers.join_next() => ended?.map(|()| false),
         };
         let (now, mut recent) = (run.start.elapsed(), run.tally.lock());
         let is_time_up = options.time.is_some_and(|seconds| now.as_secs() >= seconds.into());
@@ -206,9 +208,15 @@ async fn watch(
         }
         let has_caught_up = consumers.is_empty() || received + total.nacked + recent.nacked >= total.sent + recent.sent;
         let is_stuck = now - last_progress > PATIENCE;
-        if is_interrupted || is_stuck || is_ending && producers.is_empty() && has_caught_up {
+        let has_enough =
+            options.cmessages.is_some_and(|each| received >= each.saturating_mul(options.consumers.into()));
+        let is_done = has_enough || is_ending && producers.is_empty() && has_caught_up;
+        if is_done || is_stuck || !matches!(is_interrupted, Ok(false)) {
             total.add(&recent);
-            return Ok((total, times, is_stuck));
+            let Tally { sent, confirmed, received, .. } = total;
+            let counts = format!("{sent} were sent, {confirmed} confirmed and {received} received");
+            let stuck = is_stuck.then(|| format!("{counts}, and nothing more came for {PATIENCE:?}").into());
+            return Ok((total, times, stuck.map_or(is_interrupted.map(drop), Err)));
         }
         if now - last_line >= LINE_INTERVAL {
             let (taken, time) = (std::mem::take(&mut *recent), now - std::mem::replace(&mut last_line, now));

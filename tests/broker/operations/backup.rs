@@ -108,7 +108,7 @@ async fn neither_a_binary_name_nor_a_stuck_dead_letter_loses_or_holds_up_a_messa
     let (_connection, channel) = target.channel().await;
     channel.declare("later").await;
     let report = printed(target.cli(&["restore"]).arg(&file));
-    assert!(report.contains("not UTF-8") && report.contains("1 messages whose queues were not there"), "{report}");
+    assert!(report.contains("not UTF-8") && report.contains("1 message whose queue was not there"), "{report}");
     channel.fill("delay", ["next"]).await;
     target.queue_when("later", |queue| queue["messages"] == 2).await;
     assert_eq!(channel.drain("lockstep.salvaged").await, ["orphan"]);

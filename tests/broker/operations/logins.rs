@@ -91,3 +91,24 @@ async fn another_site_can_neither_change_anything_nor_be_guest() {
         );
     }
 }
+
+#[tokio::test]
+async fn the_last_administrator_stays() {
+    let node = ready_node().await;
+    let demotion = serde_json::json!({ "tags": "management" });
+    for (method, body) in [("DELETE", Value::Null), ("PUT", demotion.clone())] {
+        let (status, answer) = node.call_as(super::ADMIN, method, "users/guest", body).await;
+        assert!(status == 400 && answer["reason"].as_str().unwrap().contains("no administrator"), "{answer}");
+    }
+    node.add_user("root", "administrator").await;
+    node.call("PUT", "users/guest", demotion).await;
+}
+
+#[tokio::test]
+async fn a_node_without_a_majority_names_the_members_that_it_misses() {
+    let [mut node, ..] = Node::members();
+    node.start();
+    let (status, answer) =
+        crate::eventually("HTTP", async || node.http_get("/api/nodes", crate::process::GUEST).await).await;
+    assert!(status == 503 && answer["reason"].as_str().unwrap().contains("cannot reach n2, n3"), "{answer}");
+}

@@ -177,3 +177,19 @@ async fn an_embedded_broker_has_tls_and_an_administrator() {
     assert_eq!(raw.enter_as(b"\0root\0sesame", "/").await, Method::ConnectionOpenOk);
     broker.shutdown().await;
 }
+
+#[test]
+fn a_certificate_that_the_peers_would_refuse_is_refused_at_the_start() {
+    let (authority, [mut node, ..]) = (Authority::new(), Node::members());
+    node.flags = authority.flags(&["--peer-tls"]);
+    let mut for_servers = CertificateParams::new(["localhost".to_owned()]).unwrap();
+    for_servers.extended_key_usages.push(rcgen::ExtendedKeyUsagePurpose::ServerAuth);
+    let elsewhere = CertificateParams::new(["elsewhere.example".to_owned()]).unwrap();
+    for (params, expected) in [(for_servers, "clientAuth"), (elsewhere, "does not name the host")] {
+        let key = KeyPair::generate().unwrap();
+        std::fs::write(authority.path("cert"), params.signed_by(&key, &authority.0).unwrap().pem()).unwrap();
+        std::fs::write(authority.path("key"), key.serialize_pem()).unwrap();
+        let text = complaint(&mut node.command());
+        assert!(text.contains(expected), "{text}");
+    }
+}
