@@ -16,6 +16,10 @@ use tokio::time::Instant;
 const UNAPPLIED_SMALL_MAX: usize = 8;
 const ENTRY_BYTES: usize = 256 << 10;
 
+/// A group of one answers some requests ahead of the sync, so a client that takes one step at a time needs more of them.
+const UNAPPLIED_TINY_MAX: usize = 64;
+const TINY_BYTES: usize = 4 << 10;
+
 /// Without progress for this long, all that is unapplied is sent again. The wait doubles, for the sake of large entries.
 const STALL_TICKS: u32 = 10;
 const STALL_TICKS_MAX: u32 = 40;
@@ -29,6 +33,7 @@ pub(super) struct Proposer {
     /// With the number of the last proposal made.
     origin: Origin,
     entry_bytes: usize,
+    is_alone: bool,
     waiting: VecDeque<Batch>,
     waiting_bytes: usize,
     /// Something that is waiting should go now.
@@ -55,6 +60,7 @@ impl Proposer {
         Self {
             origin: Origin { node: context.id, incarnation, number: 0 },
             entry_bytes: context.settings.scaled(ENTRY_BYTES),
+            is_alone: context.is_alone(),
             waiting: VecDeque::new(),
             waiting_bytes: 0,
             is_urgent: false,
@@ -88,8 +94,14 @@ impl Proposer {
         }
     }
 
+    fn has_room_for_small(&self) -> bool {
+        let are_tiny = || self.unapplied.iter().all(|proposal| proposal.data.len() <= TINY_BYTES);
+        self.unapplied.len() < UNAPPLIED_SMALL_MAX
+            || self.is_alone && self.unapplied.len() < UNAPPLIED_TINY_MAX && are_tiny()
+    }
+
     fn seal(&mut self) {
-        while self.is_urgent && self.unapplied.len() < UNAPPLIED_SMALL_MAX || self.waiting_bytes >= self.entry_bytes {
+        while self.is_urgent && self.has_room_for_small() || self.waiting_bytes >= self.entry_bytes {
             let (mut count, mut bytes) = (0, 0);
             while bytes < self.entry_bytes && count < self.waiting.len() {
                 (count, bytes) = (count + 1, bytes + self.waiting[count].bytes());
