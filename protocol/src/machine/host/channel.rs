@@ -21,7 +21,7 @@ pub(super) struct ChannelKey {
 pub(super) struct Channel {
     pub failed: bool,
     /// The live epochs. One whose queue was deleted stays until it has been settled.
-    pub links: BTreeMap<Epoch, Link>,
+    pub pairs: BTreeMap<Epoch, Pair>,
     pub epochs: BTreeMap<QueueId, Epoch>,
     pub consumers: BTreeMap<ConsumerId, QueueId>,
     /// Zero is no limit.
@@ -36,7 +36,7 @@ pub(super) struct Channel {
 
 /// A channel-queue pair.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
-pub(super) struct Link {
+pub(super) struct Pair {
     pub queue: QueueId,
     pub held: Ledger<Held>,
 }
@@ -78,19 +78,19 @@ impl Channel {
     }
 
     /// Gives the pair an epoch, unless it has one.
-    pub fn link(&mut self, queue: QueueId, fresh: Epoch) {
+    pub fn pair(&mut self, queue: QueueId, fresh: Epoch) {
         if let Entry::Vacant(vacancy) = self.epochs.entry(queue) {
             vacancy.insert(fresh);
-            self.links.entry(fresh).or_insert(Link { queue, held: Ledger::default() });
+            self.pairs.entry(fresh).or_insert(Pair { queue, held: Ledger::default() });
         }
     }
 
     /// Forgets a deleted queue, but for the deliveries that are still to be settled.
-    pub fn unlink(&mut self, queue: QueueId) {
+    pub fn unpair(&mut self, queue: QueueId) {
         if let Some(epoch) = self.epochs.remove(&queue)
-            && self.links.get(&epoch).is_some_and(|link| link.held.is_empty())
+            && self.pairs.get(&epoch).is_some_and(|pair| pair.held.is_empty())
         {
-            self.links.remove(&epoch);
+            self.pairs.remove(&epoch);
         }
     }
 
@@ -102,7 +102,7 @@ impl Channel {
         items: impl Iterator<Item = Item>,
     ) -> Option<Checkout> {
         let epoch = *self.epochs.get(&queue)?;
-        let held = &mut self.links.get_mut(&epoch)?.held;
+        let held = &mut self.pairs.get_mut(&epoch)?.held;
         let first_number = held.last_number() + 1;
         let messages = items.map(|item| {
             let new = Held { item, consumer, no_ack, since };
@@ -114,7 +114,7 @@ impl Channel {
     }
 
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
-        self.links.values().flat_map(|link| link.held.iter().map(|(_, held)| held.item.message))
+        self.pairs.values().flat_map(|pair| pair.held.iter().map(|(_, held)| held.item.message))
     }
 }
 
@@ -148,7 +148,7 @@ impl VirtualHost {
     /// Whether giving the node up for lost would free anything.
     pub fn is_held_by(&self, node: NodeId) -> bool {
         self.channels.0.range(ChannelKey::all_of(node)).any(|(_, channel)| {
-            !channel.links.is_empty() || channel.reply_address.is_some() || !channel.leases.is_empty()
+            !channel.pairs.is_empty() || channel.reply_address.is_some() || !channel.leases.is_empty()
         }) || !self.exclusive_queues_of(node).is_empty()
     }
 
@@ -204,7 +204,7 @@ impl VirtualHost {
         let Some(channel) = self.channels.0.remove(&key) else { return consumers };
         channel.reply_address.iter().for_each(|address| _ = self.reply_addresses.remove(address));
         self.leases.give_up(&channel.leases, step);
-        for Link { queue: id, held } in Arc::unwrap_or_clone(channel).links.into_values() {
+        for Pair { queue: id, held } in Arc::unwrap_or_clone(channel).pairs.into_values() {
             let Some(queue) = self.queues.get_mut(id) else { continue };
             queue.channels.remove(&key);
             for held in held.into_values() {

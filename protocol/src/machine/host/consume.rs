@@ -21,7 +21,7 @@ impl VirtualHost {
         if channel.consumers.contains_key(&subscription.consumer) {
             return Err(Code::NotAllowed.because("the consumer exists already"));
         }
-        channel.link(id, epoch);
+        channel.pair(id, epoch);
         channel.consumers.insert(subscription.consumer, id);
         queue.channels.insert(key);
         queue.consumers.add(key, subscription);
@@ -67,7 +67,7 @@ impl VirtualHost {
         step.effects.needs_sync |= queue.channels.insert(caller.channel);
         queue.note_checkout(1, step.now);
         let channel = self.channels.get_or_default(caller.channel);
-        channel.link(id, epoch);
+        channel.pair(id, epoch);
         let remaining = wire_count(queue.ready.len());
         let checkout = channel.check_out(queue.source(id), (None, no_ack), step.now, std::iter::once(item));
         Ok(checkout.map_or(Answer::Empty, |checkout| Answer::Got { checkout, remaining }))

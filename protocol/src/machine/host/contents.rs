@@ -27,9 +27,9 @@ impl VirtualHost {
             others.extend(queue.ready.returned().filter_map(|it| place(id, it.message, it.returns, it.expires)));
             others.extend(queue.undelivered.messages().filter_map(|message| place(id, message, 1, now)));
         }
-        for link in self.channels.0.values().flat_map(|channel| channel.links.values()) {
-            let held = link.held.iter().map(|(_, held)| held.item);
-            others.extend(held.filter_map(|it| place(link.queue, it.message, it.returns.max(1), it.expires)));
+        for pair in self.channels.0.values().flat_map(|channel| channel.pairs.values()) {
+            let held = pair.held.iter().map(|(_, held)| held.item);
+            others.extend(held.filter_map(|it| place(pair.queue, it.message, it.returns.max(1), it.expires)));
         }
         let parked = self.dead_letters.iter();
         others.extend(parked.filter_map(|(death, it)| place(*self.queue_ids.get(&death.queue)?, it, 1, now)));

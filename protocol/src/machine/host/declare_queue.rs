@@ -129,7 +129,7 @@ impl VirtualHost {
             step.send(key, Effect::Cancelled(consumer));
         }
         for key in &queue.channels {
-            self.channels.get_or_default(*key).unlink(id);
+            self.channels.get_or_default(*key).unpair(id);
         }
         Some(queue)
     }

@@ -15,17 +15,17 @@ impl VirtualHost {
 
     fn settle_held(&mut self, key: ChannelKey, settlement: &Settlement) -> u64 {
         let Some(channel) = self.channels.get_mut(key) else { return 0 };
-        let Some(link) = channel.links.get_mut(&settlement.epoch) else { return 0 };
-        let id = link.queue;
+        let Some(pair) = channel.pairs.get_mut(&settlement.epoch) else { return 0 };
+        let id = pair.queue;
         if !channel.gated.is_empty() {
             self.ungated.push(key);
         }
-        let settled = settlement.numbers().filter_map(|number| link.held.remove(number));
+        let settled = settlement.numbers().filter_map(|number| pair.held.remove(number));
         let mut settled = settled.inspect(|held| channel.prefetched -= u64::from(held.is_prefetched())).peekable();
         let Some(queue) = self.queues.get_mut(id) else {
             let count = settled.count() as u64;
-            if link.held.is_empty() {
-                channel.links.remove(&settlement.epoch);
+            if pair.held.is_empty() {
+                channel.pairs.remove(&settlement.epoch);
             }
             return count;
         };
@@ -52,8 +52,8 @@ impl VirtualHost {
 
     /// How many of the named deliveries the channel does not hold.
     pub(super) fn stale_in(&self, key: ChannelKey, settlement: &Settlement) -> u64 {
-        let link = self.channels.get(key).and_then(|channel| channel.links.get(&settlement.epoch));
-        settlement.numbers().filter(|number| link.is_none_or(|link| link.held.get(*number).is_none())).count() as u64
+        let pair = self.channels.get(key).and_then(|channel| channel.pairs.get(&settlement.epoch));
+        settlement.numbers().filter(|number| pair.is_none_or(|pair| pair.held.get(*number).is_none())).count() as u64
     }
 
     pub(super) fn count_stale(&mut self, key: ChannelKey, count: u64, step: &mut Step) {

@@ -34,9 +34,9 @@ impl VirtualHost {
     fn time_out_channel(&mut self, key: ChannelKey, id: QueueId, timeout: u64, step: &mut Step) -> Option<LogTime> {
         let channel = self.channels.get(key)?;
         let epoch = *channel.epochs.get(&id)?;
-        let link = channel.links.get(&epoch)?;
+        let pair = channel.pairs.get(&epoch)?;
         let held = || {
-            link.held
+            pair.held
                 .iter()
                 .filter(|(_, held)| !held.no_ack)
                 .map(|(number, held)| (number, held, held.since.plus(timeout)))
