@@ -28,7 +28,13 @@ mod builder;
 #[cfg(feature = "cli")]
 mod cli;
 #[cfg(feature = "cli")]
+mod client;
+#[cfg(feature = "cli")]
 mod http;
+#[cfg(feature = "cli")]
+mod json;
+#[cfg(feature = "cli")]
+mod links;
 mod listen;
 pub mod plugin;
 #[cfg(feature = "tls")]

@@ -38,6 +38,9 @@
 //! ```
 
 pub use lockstep_actors::plugins::{
-    Access, Binding, Context, Event, EventKind, ExchangeInfo, Hook, Hooks, Lease, Login, Permission, Plugin, Publish,
-    Resource, Result, Route,
+    Access, Binding, Context, Event, EventKind, ExchangeInfo, Governed, Hook, Hooks, Lease, Login, Objection,
+    Parameter, Permission, Plugin, Publish, Report, Resource, Result, Route,
 };
+
+#[cfg(feature = "cli")]
+pub use crate::links::Links;

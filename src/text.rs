@@ -27,6 +27,13 @@ pub(crate) fn messages(count: u64) -> String {
     format!("{count} message{}", if count == 1 { "" } else { "s" })
 }
 
+/// The known word that was probably meant.
+#[cfg(feature = "cli")]
+pub(crate) fn closest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let likeness = |known: &str| strsim::jaro_winkler(word, known);
+    known.max_by(|left, right| likeness(left).total_cmp(&likeness(right))).filter(|best| likeness(best) > 0.7)
+}
+
 /// What is to be added to a complaint about a line, if a character in it is not what it looks like.
 #[cfg(feature = "cli")]
 pub(crate) fn hint(text: &str, line: usize) -> String {

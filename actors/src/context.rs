@@ -94,6 +94,11 @@ impl Context {
         self.directory.read(|directory| directory.registry.clone()).map(|registry| read(&registry))
     }
 
+    /// Absent until this node has first caught up.
+    pub fn cluster_id(&self) -> Option<String> {
+        self.registered(|registry| registry.cluster)?.map(|id| id.to_string())
+    }
+
     pub fn cluster_name(&self) -> String {
         let set = self.registered(|registry| registry.cluster_name.clone()).flatten();
         set.unwrap_or_else(|| format!("lockstep@{}", self.members[0]))

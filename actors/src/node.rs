@@ -108,7 +108,12 @@ impl Node {
     }
 
     pub fn opener(&self) -> Opener {
-        Opener { context: self.context.clone(), root: self.root.clone(), is_plugin: false }
+        Opener {
+            context: self.context.clone(),
+            root: self.root.clone(),
+            is_plugin: false,
+            virtual_host: crate::handles::VIRTUAL_HOST.into(),
+        }
     }
 
     /// Closes the clients' connections, stops every actor and releases the data directory.

@@ -3,6 +3,7 @@
 mod compare;
 mod embedded;
 mod growth;
+mod links;
 mod logins;
 mod neighbours;
 mod node;
@@ -27,6 +28,7 @@ async fn main() -> Result {
         ("growth-connections", Box::pin(growth::connections())),
         ("neighbours-backlog", Box::pin(neighbours::of_a_backlog())),
         ("neighbours-catch-up", Box::pin(neighbours::of_a_catch_up())),
+        ("links", Box::pin(links::run())),
         ("logins", Box::pin(logins::run())),
         ("steady", Box::pin(growth::steady_load())),
     ];

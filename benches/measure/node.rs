@@ -17,7 +17,7 @@ pub const MIB: f64 = (1 << 20) as f64;
 pub struct Node {
     pub name: String,
     amqp: String,
-    http: String,
+    pub http: String,
     command: Command,
     process: Option<Process>,
     directory: TempDir,
@@ -69,16 +69,8 @@ impl Node {
         self.send(method, path, "")
     }
 
-    /// The body of a successful answer, as guest.
     pub fn send(&self, method: &str, path: &str, body: &str) -> Result<Value> {
-        let (mut socket, mut response) = (TcpStream::connect(&self.http)?, String::new());
-        let headers = format!("Authorization: Basic Z3Vlc3Q6Z3Vlc3Q=\r\nContent-Length: {}", body.len());
-        socket.write_all(format!("{method} /api/{path} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())?;
-        socket.read_to_string(&mut response)?;
-        match response.split_once("\r\n\r\n") {
-            Some((head, body)) if head.starts_with("HTTP/1.0 2") => Ok(serde_json::from_str(body).unwrap_or_default()),
-            _ => Err(response.into()),
-        }
+        request(&self.http, method, path, body)
     }
 
     pub async fn queue_when(&self, name: &str, check: impl Fn(&Value) -> bool) -> Result<Value> {
@@ -126,4 +118,21 @@ pub async fn channel(uri: &str) -> Result<(Connection, Channel)> {
         eventually("a connection", async || Connection::connect(uri, Default::default()).await.ok()).await?;
     let channel = connection.create_channel().await?;
     Ok((connection, channel))
+}
+
+/// The body of a successful answer, as guest.
+pub fn request(address: &str, method: &str, path: &str, body: &str) -> Result<Value> {
+    let (mut socket, mut response) = (TcpStream::connect(address)?, String::new());
+    let headers = format!(
+        "Authorization: Basic Z3Vlc3Q6Z3Vlc3Q=\r\nContent-Type: application/json\r\nContent-Length: {}",
+        body.len()
+    );
+    socket.write_all(format!("{method} /api/{path} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())?;
+    socket.read_to_string(&mut response)?;
+    match response.split_once("\r\n\r\n") {
+        Some((head, body)) if head.split(' ').nth(1).is_some_and(|status| status.starts_with('2')) => {
+            Ok(serde_json::from_str(body).unwrap_or_default())
+        }
+        _ => Err(response.into()),
+    }
 }

@@ -78,8 +78,7 @@ impl Config {
 
 fn suggestion<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> String {
     let key = key.trim().to_lowercase().replace(['-', '.'], "_");
-    let likeness = |known: &str| strsim::jaro_winkler(&key, known);
-    match known.max_by(|left, right| likeness(left).total_cmp(&likeness(right))).filter(|best| likeness(best) > 0.7) {
+    match text::closest(&key, known) {
         Some(best) => format!("; did you mean {best:?}?"),
         None => "; the keys are the flags of `lockstep serve --help`".into(),
     }

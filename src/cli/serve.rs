@@ -5,6 +5,7 @@ use super::options::{LogFormat, ServeOptions};
 use crate::builder::Bound;
 use crate::http::definitions::{self, Fields, Scope};
 use crate::http::{Api, Port};
+use crate::links::Links;
 use crate::listen::{AMQPS, PEERS, listen};
 use crate::{Broker, Builder, StartError};
 use lockstep_actors::plugins::Registered;
@@ -51,7 +52,7 @@ fn start_logging(options: &ServeOptions) {
 
 fn prepare(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(Builder, Option<Fields>), Complaint> {
     let mut builder = options.builder()?;
-    builder.settings.plugins = plugins;
+    builder.settings.plugins = [Registered::new::<Links>(())].into_iter().chain(plugins).collect();
     builder.settings.check()?;
     let read = |path: &std::path::Path| {
         let bytes = crate::text::read_bytes(path, definitions::FILE_BYTES_MAX)?;
@@ -158,7 +159,7 @@ fn banner(settings: &Settings) -> std::io::Result<String> {
         banner += &format!("  {name:<7} {address}\n");
     }
     banner += &format!("  data    {}\n", std::path::absolute(&settings.data_dir)?.display());
-    banner.extend(settings.plugins.iter().map(|plugin| format!("  plugin  {plugin:?}\n")));
+    banner.extend(settings.plugins.iter().skip(1).map(|plugin| format!("  plugin  {plugin:?}\n")));
     Ok(banner)
 }
 

@@ -104,7 +104,7 @@ impl Call {
         if self.caller.is(Rank::Administrator) { Ok(()) } else { self.enter(virtual_host).await }
     }
 
-    async fn enter(&self, virtual_host: &Name) -> Reply<()> {
+    pub async fn enter(&self, virtual_host: &Name) -> Reply<()> {
         self.api.operator.admit(&self.caller.visitor, virtual_host).await.map_err(|it| Problem::denied(it.to_string()))
     }
 

@@ -8,6 +8,7 @@ use lockstep_actors::Histogram;
 use lockstep_actors::operator::{Answers, Operator};
 use lockstep_protocol::machine::{QueueInfo, Registry, VirtualHost};
 use lockstep_protocol::{GroupId, peer::NodeReport};
+use serde_json::Value;
 use std::fmt::{Display, Write};
 use std::sync::Arc;
 
@@ -52,6 +53,15 @@ const OF_THE_PROCESS: [Family<Operator>; 4] = [
     ("failed_logins_total", "Over AMQP and HTTP", |node| node.meters().failed_logins.get()),
 ];
 
+const OF_LINKS: [Family<Value>; 4] = [
+    ("link_up", "Whether the link is connected at both ends", |it| {
+        matches!(it["state"].as_str(), Some("running" | "blocked")).into()
+    }),
+    ("link_lag_messages", "What its source had yet to be told is safe", |link| link["lag"].as_u64().unwrap_or(0)),
+    ("link_forwarded_total", "What it has passed on", |link| link["forwarded"].as_u64().unwrap_or(0)),
+    ("link_failures_total", "How often it has had to connect again", |link| link["failures"].as_u64().unwrap_or(0)),
+];
+
 #[derive(Default)]
 struct Exposition(String);
 
@@ -64,12 +74,19 @@ pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) 
             states.extend(api.read(host.group, VirtualHost::clone).await.map(|state| (label("vhost", name), state)));
         }
     }
+    let links = super::links::all(&api.operator, &registry).await.into_iter().map(|link| {
+        let labels = ["vhost", "kind", "name", "src_queue", "src_exchange", "dest_queue", "dest_exchange"];
+        let labels = labels.iter().filter_map(|key| Some(label(key, link[*key].as_str()?.as_bytes())));
+        (Vec::from_iter(labels).join(","), link)
+    });
+    let links: Vec<_> = links.collect();
     let has_queues = query.is_none_or(|query| query.split('&').all(|pair| pair != "queues=false"));
     let write = move || {
         let mut out = Exposition::default();
         out.node(&api.operator, &nodes);
         out.cluster(&registry, &nodes);
         out.families(&OF_HOSTS, || states.iter().map(|(labels, state)| (&**labels, state)));
+        out.families(&OF_LINKS, || links.iter().map(|(labels, link)| (&**labels, link)));
         let queues = states.iter().filter(|_| has_queues).flat_map(|(host, state)| {
             state
                 .queue_names()

@@ -8,8 +8,8 @@ pub(crate) mod definitions;
 mod exchanges;
 mod fields;
 mod health;
-mod json;
 mod limits;
+mod links;
 mod listing;
 mod login;
 mod messages;
@@ -30,6 +30,7 @@ mod virtual_hosts;
 
 pub(crate) use server::Port;
 
+use crate::json;
 use lockstep_actors::operator::Operator;
 use problem::Problem;
 use std::sync::Arc;

@@ -28,6 +28,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
         "views/exchanges.js",
         "views/messages.js",
         "views/connections.js",
+        "views/links.js",
         "views/users.js",
         "views/policies.js",
     ];

@@ -1,9 +1,13 @@
-//! Runtime parameters. They are stored for the tools that keep their own state in them; none changes what Lockstep does.
+//! Runtime parameters. A plugin acts on those of its components, and the rest are kept for the tools that use them.
 
 use super::call::{Call, done, saved};
 use super::fields::{Fields, required};
+use super::login::Rank;
 use super::{Problem, Reply};
-use lockstep_protocol::log::{ParameterKey, RegistryCommand};
+use crate::plugin::Objection;
+use lockstep_actors::operator::Operator;
+use lockstep_protocol::Name;
+use lockstep_protocol::log::{ParameterKey, RegistryCommand, Setting};
 use lockstep_protocol::machine::Registry;
 use serde_json::{Value, json};
 
@@ -14,6 +18,9 @@ pub(super) const OPERATOR_POLICY: &str = "operator_policy";
 pub(super) const HOST_LIMITS: &str = "vhost-limits";
 pub(super) const CLUSTER_NAME: &str = "cluster_name";
 
+/// Names the user as whom a link acts. RabbitMQ passes over it.
+pub(super) const AUTHOR: &str = "user";
+
 pub(super) async fn list(call: Call) -> Reply {
     let hosts = call.hosts().await?;
     let is_wanted = |key: &ParameterKey| match key {
@@ -22,11 +29,11 @@ pub(super) async fn list(call: Call) -> Reply {
         }
         ParameterKey::Global(_) => false,
     };
-    call.list(declared(&call.registry, is_wanted))
+    call.list(shown(&call, is_wanted))
 }
 
 pub(super) async fn list_global(call: Call) -> Reply {
-    call.list(declared(&call.registry, |key| matches!(key, ParameterKey::Global(_))))
+    call.list(shown(&call, |key| matches!(key, ParameterKey::Global(_))))
 }
 
 pub(super) async fn get(call: Call) -> Reply {
@@ -35,55 +42,86 @@ pub(super) async fn get(call: Call) -> Reply {
 
 pub(super) async fn put(call: Call, body: Fields) -> Reply {
     let key = key(&call).await?;
-    match &key {
-        ParameterKey::Global(name) if **name == *CLUSTER_NAME.as_bytes() => {
-            return Err(Problem::invalid("set it at /api/cluster-name"));
-        }
-        ParameterKey::OfHost { component, .. } => {
-            if let Some(lacks) = lacks(&component.to_text()) {
-                return Err(Problem::invalid(lacks));
-            }
-        }
-        ParameterKey::Global(_) => {}
+    let elsewhere = match &key {
+        ParameterKey::Global(name) => (**name == *CLUSTER_NAME.as_bytes()).then_some("cluster-name"),
+        ParameterKey::OfHost { component, .. } => match &*component.to_text() {
+            OPERATOR_POLICY => Some("operator-policies"),
+            HOST_LIMITS => Some("vhost-limits"),
+            _ => None,
+        },
+    };
+    elsewhere.map_or(Ok(()), |path| Err(Problem::invalid(format!("set it at /api/{path}"))))?;
+    let setting = parse(&body, Some(call.caller.visitor.user.clone()))?;
+    if let Some(verdict) = call.api.operator.check_parameter(&call.registry, &key, &setting) {
+        verdict.map_err(|objection| Problem::invalid(objection.to_string()))?;
+        super::links::check_local_ends(&call, &key, &setting).await?;
     }
     let existed = call.registry.parameters.contains_key(&key);
-    call.register(&[parse(&body, key)?]).await.and(saved(existed))
+    call.register(&[RegistryCommand::Parameter { key, setting: Some(setting) }]).await.and(saved(existed))
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
-    let key = key(&call).await?;
-    find(&call, &key)?;
-    call.register(&[RegistryCommand::Parameter { key, json: None }]).await.and(done())
+    remove(&call, key(&call).await?).await
 }
 
-/// For a component from which a user would expect more than storage.
-pub(super) fn lacks(component: &str) -> Option<&'static str> {
-    match component {
-        OPERATOR_POLICY => Some("set it at /api/operator-policies"),
-        HOST_LIMITS => Some("set it at /api/vhost-limits"),
-        "shovel" | "federation-upstream" | "federation-upstream-set" => Some("Lockstep has no shovels or federation"),
-        _ => None,
-    }
+pub(super) async fn remove(call: &Call, key: ParameterKey) -> Reply {
+    find(call, &key)?;
+    call.register(&[RegistryCommand::Parameter { key, setting: None }]).await.and(done())
 }
 
-pub(super) fn parse(fields: &Fields, key: ParameterKey) -> Reply<RegistryCommand> {
+pub(super) fn parse(fields: &Fields, author: Option<Name>) -> Reply<Setting> {
     match required("value", fields.0.get("value"))?.to_string() {
-        json if json.len() <= VALUE_BYTES_MAX => Ok(RegistryCommand::Parameter { key, json: Some(json) }),
+        json if json.len() <= VALUE_BYTES_MAX => Ok(Setting { json, author }),
         _ => Err(Problem::invalid(format!("'value' is larger than the limit of {VALUE_BYTES_MAX} bytes"))),
     }
 }
 
+/// For an import. Gives why nothing will come of it, if nothing will.
+pub(super) fn idleness(
+    operator: &Operator,
+    registry: &Registry,
+    key: &ParameterKey,
+    setting: &Setting,
+) -> Reply<Option<String>> {
+    match operator.check_parameter(registry, key, setting) {
+        None => Ok(Some("nothing here acts on it".into())),
+        Some(Ok(())) => Ok(None),
+        Some(Err(Objection::Unsupported(cause))) => Ok(Some(format!("it does not run: {cause}"))),
+        Some(Err(objection)) => Err(Problem::invalid(objection.to_string())),
+    }
+}
+
+/// As a definitions file has them, passwords and all.
 pub(super) fn declared(registry: &Registry, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
-    let describe = |(key, json): (&ParameterKey, &String)| {
-        let value: Value = serde_json::from_str(json).unwrap_or_default();
-        match key {
-            ParameterKey::Global(name) => json!({ "name": name.to_text(), "value": value }),
-            ParameterKey::OfHost { virtual_host, component, name } => {
-                json!({ "vhost": virtual_host.to_text(), "component": component.to_text(), "name": name.to_text(), "value": value })
-            }
+    let describe = |(key, (setting, _)): (&ParameterKey, &(Setting, u64))| {
+        let value: Value = serde_json::from_str(&setting.json).unwrap_or_default();
+        let (virtual_host, component, name) = match key {
+            ParameterKey::Global(name) => return json!({ "name": name.to_text(), "value": value }),
+            ParameterKey::OfHost { virtual_host, component, name } => (virtual_host, component, name),
+        };
+        let mut parameter = json!({ "vhost": virtual_host.to_text(), "component": component.to_text(), "name": name.to_text(), "value": value });
+        if let Some(author) =
+            setting.author.as_ref().filter(|_| crate::links::COMPONENTS.contains(&&*component.to_text()))
+        {
+            parameter[AUTHOR] = author.to_text().into();
         }
+        parameter
     };
     registry.parameters.iter().filter(|(key, _)| is_wanted(key)).map(describe).collect()
+}
+
+/// A link's logins are shown only to the user who set it, and to administrators.
+fn shown(call: &Call, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
+    let mut parameters = declared(&call.registry, is_wanted);
+    for parameter in parameters.iter_mut().filter_map(Value::as_object_mut) {
+        let is_own = parameter.remove(AUTHOR).is_some_and(|author| author == call.caller.visitor.user.to_text());
+        let is_link =
+            parameter.get("component").is_some_and(|it| crate::links::COMPONENTS.iter().any(|known| it == known));
+        if is_link && !is_own && !call.caller.is(Rank::Administrator) {
+            parameter.get_mut("value").into_iter().flat_map(super::links::uris_in).for_each(super::links::hide_login);
+        }
+    }
+    parameters
 }
 
 async fn key(call: &Call) -> Reply<ParameterKey> {
@@ -97,5 +135,5 @@ async fn key(call: &Call) -> Reply<ParameterKey> {
 }
 
 fn find(call: &Call, wanted: &ParameterKey) -> Reply<Value> {
-    declared(&call.registry, |key| key == wanted).pop().ok_or_else(|| Problem::missing("there is no such parameter"))
+    shown(call, |key| key == wanted).pop().ok_or_else(|| Problem::missing("there is no such parameter"))
 }

@@ -147,6 +147,7 @@ impl Row for Listed<'_> {
             "operator_policy": by_operator.map(|(name, _)| name.to_text()),
             "effective_policy_definition": effective,
             "consumers": info.consumers,
+            "mirror": info.copied_by.as_ref().map(Name::to_text),
             "messages": info.messages(),
             "messages_ready": info.ready,
             "messages_unacknowledged": info.unacked,

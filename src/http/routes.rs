@@ -2,8 +2,8 @@
 
 use super::login::{self, Rank};
 use super::{
-    Api, Problem, backup, bindings, clients, definitions, exchanges, health, limits, messages, metrics, overview, page,
-    parameters, permissions, policies, queues, replicas, users, virtual_hosts,
+    Api, Problem, backup, bindings, clients, definitions, exchanges, health, limits, links, messages, metrics,
+    overview, page, parameters, permissions, policies, queues, replicas, users, virtual_hosts,
 };
 use axum::http::{HeaderValue, header};
 use axum::response::Response;
@@ -74,6 +74,7 @@ fn management() -> Routes {
         .route("/api/connections/username/{user}", get(clients::connections).delete(clients::close))
         .route("/api/vhosts/{vhost}/connections", get(clients::connections))
         .route("/api/vhosts/{vhost}/channels", get(clients::channels))
+        .route("/api/shovels/vhost/{vhost}/{name}", get(links::shovel))
         .route("/api/channels", get(clients::channels))
         .route("/api/channels/{channel}", get(clients::channel))
         .route("/api/user-limits", get(limits::of_users))
@@ -84,6 +85,9 @@ fn management() -> Routes {
         ("bindings", get(bindings::list)),
         ("consumers", get(clients::consumers)),
         ("vhost-limits", get(limits::of_hosts)),
+        ("links", get(links::list)),
+        ("shovels", get(links::shovels)),
+        ("federation-links", get(links::federation)),
     ];
     let routes = lists.into_iter().fold(routes, |routes, (path, list)| for_all_or_one_host(routes, path, list));
     POLICIES.into_iter().fold(routes, |routes, (path, kind)| {
@@ -101,6 +105,7 @@ fn policymaker() -> Routes {
             "/api/parameters/{component}/{vhost}/{name}",
             get(parameters::get).put(parameters::put).delete(parameters::delete),
         )
+        .route("/api/shovels/vhost/{vhost}/{name}", delete(links::delete_shovel))
         .route("/api/global-parameters", get(parameters::list_global))
         .route("/api/global-parameters/{name}", get(parameters::get).put(parameters::put).delete(parameters::delete));
     changing_policies(routes, POLICIES[0])
@@ -111,6 +116,7 @@ fn monitoring() -> Routes {
         .route("/metrics", get(metrics::get))
         .route("/api/nodes", get(overview::nodes))
         .route("/api/nodes/{name}", get(overview::node))
+        .route("/api/plugin-reports/{name}", get(links::plugin_reports))
         .route("/api/replicas", get(replicas::list))
 }
 

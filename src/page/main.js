@@ -6,6 +6,7 @@ import { form, reason } from "./form.js";
 import { cluster } from "./views/cluster.js";
 import { connections } from "./views/connections.js";
 import { exchanges } from "./views/exchanges.js";
+import { links } from "./views/links.js";
 import { overview } from "./views/overview.js";
 import { policies } from "./views/policies.js";
 import { queues } from "./views/queues.js";
@@ -17,15 +18,16 @@ import { users } from "./views/users.js";
 const REFRESH_MILLIS = 2000;
 const THEME = "lockstep.theme";
 
-/** @type {{ name: string, title: string, render: (place: Place) => Promise<Element>, tag?: string }[]} */
+/** @type {{ name: string, title: string, render: (place: Place) => Promise<Element>, tags?: string[] }[]} */
 const VIEWS = [
   { name: "", title: "Overview", render: overview },
-  { name: "cluster", title: "Cluster", render: cluster, tag: "monitoring" },
+  { name: "cluster", title: "Cluster", render: cluster, tags: ["monitoring"] },
   { name: "queues", title: "Queues", render: queues },
   { name: "exchanges", title: "Exchanges", render: exchanges },
   { name: "connections", title: "Connections", render: connections },
   { name: "policies", title: "Policies", render: policies },
-  { name: "users", title: "Users", render: users, tag: "administrator" },
+  { name: "links", title: "Links", render: links, tags: ["policymaker", "monitoring"] },
+  { name: "users", title: "Users", render: users, tags: ["administrator"] },
 ];
 
 const [header, notices, main] = ["header", "#notices", "main"].map(
@@ -71,7 +73,7 @@ async function gather() {
     const is = (/** @type {string} */ tag) => user.tags.includes(tag) || user.tags.includes("administrator");
     top = bar(
       user,
-      VIEWS.filter((it) => !it.tag || is(it.tag)),
+      VIEWS.filter((it) => it.tags?.some(is) ?? true),
       chosen,
     );
     const place = {

@@ -34,8 +34,7 @@ impl Tls {
             return Err("checking the certificates of clients or peers needs an authority (--tls-ca)".into());
         }
         let chain = certificates(&self.certificate, chain)?;
-        let no_key = |_| format!("{} holds no private key in PEM, or an encrypted one", self.key.display());
-        let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(no_key)?;
+        let key = private_key(&self.key, key)?;
         let mut roots = RootCertStore::empty();
         for (path, text) in self.authority.iter().zip(authorities) {
             let added = certificates(path, text)?.into_iter().try_for_each(|root| roots.add(root));
@@ -106,6 +105,11 @@ pub(crate) fn certificates(path: &Path, text: &str) -> Result<Vec<CertificateDer
         .ok()
         .filter(|found| !found.is_empty())
         .ok_or_else(|| format!("{} holds no certificate in PEM, or a damaged one", path.display()))
+}
+
+pub(crate) fn private_key(path: &Path, text: &str) -> Result<PrivateKeyDer<'static>, String> {
+    let no_key = |_| format!("{} holds no private key in PEM, or an encrypted one", path.display());
+    PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(no_key)
 }
 
 /// ring has no post-quantum key exchange. aws-lc has, but is a large C library that every user would have to build.

@@ -6,7 +6,7 @@ mod reloading;
 pub(crate) use reloading::Reloading;
 #[cfg(feature = "cli")]
 pub(crate) use {
-    configs::{certificates, provider},
+    configs::{certificates, private_key, provider},
     reloading::server_name,
 };
 

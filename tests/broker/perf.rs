@@ -53,7 +53,7 @@ async fn a_wrong_uri_is_refused_without_its_password() {
     node.logs("serving clients").await;
     for (uri, expected) in [
         (format!("amqp://guest:hunter2@{}", node.amqp), "403 ACCESS_REFUSED"),
-        (format!("amqps://guest:hunter2@{}", node.amqp), "TLS is not supported"),
+        (format!("amqps://guest:hunter2@{}", node.amqp), "TLS failed"),
         (format!("amqp://guest:12/hunter2@{}", node.amqp), "percent-encoded"),
     ] {
         let text = complaint(lockstep().args(["perf", "--uri", &uri]));

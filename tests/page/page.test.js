@@ -165,6 +165,22 @@ test("users, permissions and policies are set through their forms", async (conte
   await capture(page, "policies");
 });
 
+test("a link is set, shows its state without its password, and is deleted", async (context) => {
+  const page = await visit(context, "links");
+  const shovel = { "src-uri": "amqp://", "src-queue": MARKUP, "dest-uri": "amqp://", "dest-queue": "archive" };
+  assert.match(await submit(page, "Set a link", { name: "move", value: "{}" }), /is missing/);
+  assert.equal(await submit(page, "Set a link", { name: "move", value: JSON.stringify(shovel) }), "Set.");
+  const refused = { ...shovel, "src-uri": "amqp://ann:hunter2@127.0.0.1:1" };
+  assert.equal(await submit(page, "Set a link", { name: "stuck", value: JSON.stringify(refused) }), "Set.");
+  await page.getByText("running", { exact: true }).waitFor();
+  await page.getByRole("cell", { name: /cannot connect/ }).waitFor();
+  assert.ok(!(await page.locator("table").innerText()).includes("hunter2"));
+  assert.equal(await page.locator("main img").count(), 0);
+  await capture(page, "links");
+  for (const name of ["move", "stuck"]) await page.getByRole("button", { name: `Delete the shovel ${name}` }).click();
+  await page.getByText("None.").waitFor();
+});
+
 test("another site cannot have a logged-in browser change anything, or frame the page", async (context) => {
   const { url } = cluster.nodes[0];
   const body = `<input name='{"users":[{"name":"intruder"}],"x":"' value='"}'>`;

@@ -54,6 +54,10 @@ impl Delivery {
 impl Client {
     /// Sends the whole handshake at once. Its last reply is `channel.open-ok`.
     pub fn dial(world: &World, host: usize) -> Option<Self> {
+        Self::dial_into(world, host, "/")
+    }
+
+    fn dial_into(world: &World, host: usize, virtual_host: &str) -> Option<Self> {
         let (socket, mut unsent) = (world.connect(host)?, PROTOCOL_HEADER.to_vec());
         let capabilities =
             Table::default().with_bool("consumer_cancel_notify", true).with_bool("connection.blocked", true);
@@ -66,7 +70,7 @@ impl Client {
                 locale: "".into(),
             },
             Method::ConnectionTuneOk { channel_max: 1, frame_max: FRAME_MAX as u32, heartbeat: 0 },
-            Method::ConnectionOpen { virtual_host: "/".into(), capabilities: "".into(), insist: false },
+            Method::ConnectionOpen { virtual_host: virtual_host.into(), capabilities: "".into(), insist: false },
         ] {
             put_method(&mut unsent, 0, &method);
         }
@@ -200,9 +204,13 @@ pub fn numbered(numbers: std::ops::Range<usize>) -> Vec<String> {
 /// What a story does with a client, stepping the world until each is done.
 impl World {
     pub fn client(&mut self, host: usize) -> Client {
+        self.client_in(host, "/")
+    }
+
+    pub fn client_in(&mut self, host: usize, virtual_host: &str) -> Client {
         let mut attempt = None;
         self.find("a connection", |world| {
-            let mut client = attempt.take().or_else(|| Client::dial(world, host))?;
+            let mut client = attempt.take().or_else(|| Client::dial_into(world, host, virtual_host))?;
             match client.poll() {
                 Some(Event::Method(Method::ChannelOpenOk)) => return Some(client),
                 Some(_) => {}
@@ -254,7 +262,12 @@ impl World {
     }
 
     pub fn take_all(&mut self, host: usize, queue: &str) -> Vec<Delivery> {
-        let (mut client, mut taken) = (self.client(host), Vec::new());
+        let client = self.client(host);
+        self.take_all_with(client, queue)
+    }
+
+    pub fn take_all_with(&mut self, mut client: Client, queue: &str) -> Vec<Delivery> {
+        let mut taken = Vec::new();
         client.send(consume(queue, false));
         client.send(declare(queue, true, Table::default()));
         loop {

@@ -4,6 +4,7 @@
 
 mod client;
 mod faults;
+mod links;
 mod search;
 mod stories;
 mod workload;

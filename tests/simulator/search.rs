@@ -27,8 +27,13 @@ fn run(seed: u64) -> Vec<String> {
 /// `SEEDS=1000..21000` sets the range, and `SEEDS=7` replays one.
 #[test]
 fn no_seed_breaks_a_promise() {
-    let seeds = std::env::var("SEEDS").unwrap_or(SEEDS_DEFAULT.into());
-    let number = |text: &str| text.parse::<u64>().expect("SEEDS is a number, or FIRST..END");
+    search("SEEDS", SEEDS_DEFAULT, |seed| drop(run(seed)));
+}
+
+/// Tries the seeds that the variable names, on every core.
+pub fn search(variable: &str, default: &str, run: fn(u64)) {
+    let seeds = std::env::var(variable).unwrap_or(default.into());
+    let number = |text: &str| text.parse::<u64>().expect("the seeds are a number, or FIRST..END");
     let (first, end) =
         seeds.split_once("..").map_or_else(|| (number(&seeds), number(&seeds) + 1), |(a, b)| (number(a), number(b)));
     let next = AtomicU64::new(first);
@@ -47,7 +52,7 @@ fn no_seed_breaks_a_promise() {
             (0..std::thread::available_parallelism().unwrap().get()).map(|_| scope.spawn(search)).collect();
         threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
-    assert!(failing.is_empty(), "failing seeds: {failing:?}; replay one with SEEDS=<seed> SIM_LOG=1");
+    assert!(failing.is_empty(), "failing seeds: {failing:?}; replay one with {variable}=<seed> SIM_LOG=1");
 }
 
 #[test]

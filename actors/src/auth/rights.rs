@@ -36,6 +36,10 @@ impl Rights {
         self.user.account.has_tag("impersonator")
     }
 
+    pub fn may_administer(&self) -> bool {
+        self.user.account.has_tag("administrator")
+    }
+
     /// The usual case, in which no publish needs a look.
     pub fn may_publish_anything(&self) -> bool {
         self.topics.is_empty() && matches!(self.pattern(Permission::Write).text(), ".*" | "^.*" | "^.*$")

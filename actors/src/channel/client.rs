@@ -74,6 +74,8 @@ pub(crate) enum Output {
         /// To be dropped once the client has taken them.
         credit: Option<Guard>,
     },
+    /// Of a link's feed, as they are on the wire.
+    Events(Vec<u8>),
     /// The epoch of a lease that was claimed, unless another holds it.
     Lease(Option<u64>),
     /// In place of a reply, or ahead of a nack, for a client that outlives its errors.
@@ -124,6 +126,8 @@ pub(crate) struct Login {
     pub hears_blocks: bool,
     /// It expects `basic.qos` to change the consumers that are running, and not only later ones.
     pub resizes_consumers: bool,
+    /// It has other nodes to try, and so is not kept waiting on one that has no leader.
+    pub is_link: bool,
     pub role: Role,
     /// It is one of the broker's own users, and so has only the rights that it has been granted.
     pub is_listed: bool,
@@ -158,6 +162,7 @@ impl Login {
             hears_cancels,
             hears_blocks,
             resizes_consumers,
+            is_link: false,
             role,
             is_listed: false,
         }

@@ -16,8 +16,9 @@ impl Channel {
             Effect::Delivered(consumer, checkout) if self.state == State::Open => {
                 self.outbox.push(Item::deliveries(Recipient::Consumer(consumer), checkout));
             }
+            Effect::Fed(fed) if self.state == State::Open => self.outbox.push(Item::Events(fed)),
             // The close that is on its way returns them.
-            Effect::Delivered(..) => {}
+            Effect::Delivered(..) | Effect::Fed(_) => {}
             Effect::Answered(answer) => {
                 let awaited = self.awaiting.pop_front().expect("the machine answers only what it was asked");
                 self.answer(awaited, answer);
@@ -73,6 +74,13 @@ impl Channel {
             }
             (Reply::CommittedAtOnce(_), _) => Method::TxCommitOk,
             (Reply::Lease, Answer::Lease(epoch)) => return self.outbox.push(Item::Lease(epoch)),
+            (Reply::Link, Answer::Attached { stream, acknowledged, last, arguments }) => {
+                Method::LinkAttachOk { stream, acknowledged, last: last.unwrap_or(u64::MAX), arguments }
+            }
+            (Reply::Link, Answer::Unacknowledged(unacknowledged)) => Method::LinkCountOk { unacknowledged },
+            (Reply::Link, Answer::Resumed(taken)) => {
+                Method::LinkResumeOk { taken: taken.unwrap_or(0), lost: taken.is_none() }
+            }
             (Reply::QueuePurged, Answer::Removed(messages)) => Method::QueuePurgeOk { messages },
             (Reply::QueueDeleted, Answer::Removed(messages)) => Method::QueueDeleteOk { messages },
             (Reply::Consuming(id), Answer::Consuming(queue)) => {

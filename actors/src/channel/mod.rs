@@ -6,6 +6,7 @@ mod client;
 mod consumers;
 mod effects;
 mod gate;
+mod links;
 mod outbox;
 mod presentation;
 mod replies;
@@ -60,6 +61,7 @@ struct Channel {
     transaction: Option<settle::Transaction>,
     consumers: consumers::Consumers,
     reply_consumer: Option<replies::ReplyConsumer>,
+    link_end: Option<Box<links::LinkEnd>>,
     /// What an empty queue name stands for.
     last_queue: Option<Name>,
     /// The machine keeps something for this channel until it is closed.
@@ -100,6 +102,8 @@ enum Reply {
     /// With the deliveries that go back to their queues if the commit is declined.
     CommittedAtOnce(Vec<settle::Unacked>),
     Lease,
+    /// The answer says which.
+    Link,
     QueueDeclared,
     QueuePurged,
     QueueDeleted,
@@ -143,6 +147,7 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
             transaction: None,
             consumers: consumers::Consumers::default(),
             reply_consumer: None,
+            link_end: None,
             last_queue: None,
             is_known_to_machine: false,
             client,

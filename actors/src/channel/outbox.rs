@@ -7,8 +7,8 @@ use crate::queue::{Load, Loaded, ToQueues};
 use crate::supervision::RESTART_DELAY;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::Method;
-use lockstep_protocol::log::Outcome;
-use lockstep_protocol::machine::{Checkout, Delivery};
+use lockstep_protocol::log::{Event, MessageRef, Outcome};
+use lockstep_protocol::machine::{Checkout, Fed, FeedEvent};
 use lockstep_protocol::{Code, ConsumerId, Fault, Name, QueueId};
 use lockstep_storage::Bodies;
 use std::collections::VecDeque;
@@ -43,6 +43,7 @@ pub(super) enum Item {
         checkout: Checkout,
         written: usize,
     },
+    Events(Fed),
     /// Nothing more will come for this consumer.
     Forget(ConsumerId),
 }
@@ -80,14 +81,22 @@ impl Item {
     /// A consumer's deliveries are bounded by its credit. Counting them here would stop its acks from being read.
     fn reply_bytes(&self) -> usize {
         match self {
-            Self::Deliveries { to: Recipient::Consumer(_), .. } | Self::Reply(..) => 0,
+            Self::Deliveries { to: Recipient::Consumer(_), .. } | Self::Events(_) | Self::Reply(..) => 0,
             Self::Returned(message) => REPLY_BYTES + message.len(),
             _ => REPLY_BYTES,
         }
     }
 
-    fn unwritten(&self) -> &[Delivery] {
-        if let Self::Deliveries { checkout, written, .. } = self { &checkout.messages[*written..] } else { &[] }
+    /// The entries that hold the bodies that it has yet to write.
+    fn unwritten(&self) -> impl Iterator<Item = u64> {
+        let (deliveries, events) = match self {
+            Self::Deliveries { checkout, written, .. } => (&checkout.messages[*written..], None),
+            Self::Events(fed) => (&[][..], Some(&fed.events)),
+            _ => Default::default(),
+        };
+        let of_event =
+            |event: &FeedEvent| if let FeedEvent::Message(message) = event { Some(message.index) } else { None };
+        deliveries.iter().map(|it| it.message.index).chain(events.into_iter().flatten().filter_map(of_event))
     }
 }
 
@@ -136,7 +145,7 @@ impl Outbox {
             if let Item::Deliveries { to: Recipient::Get { .. }, .. } = item {
                 *item = Item::Method(Method::BasicGetEmpty);
             }
-            !matches!(item, Item::Deliveries { .. })
+            !matches!(item, Item::Deliveries { .. } | Item::Events(_))
         });
     }
 }
@@ -178,7 +187,7 @@ impl Channel {
             }
         }
         // Keeping the next one means that a load is never in vain, however long the wait for room.
-        let next = self.outbox.items.front().and_then(|item| item.unwritten().first()).map(|next| next.message.index);
+        let next = self.outbox.items.front().and_then(|item| item.unwritten().next());
         self.outbox.loaded.retain(|index, _| Some(*index) == next);
     }
 
@@ -217,6 +226,7 @@ impl Channel {
                 written += self.write_deliveries(to, &checkout, written, parcel, room);
                 return (written < checkout.messages.len()).then_some(Item::Deliveries { to, checkout, written });
             }
+            Item::Events(fed) => return self.write_events(fed, parcel, room).map(Item::Events),
             Item::Forget(consumer) => {
                 self.consumers.by_id.remove(&consumer);
                 return None;
@@ -243,7 +253,7 @@ impl Channel {
         let first_tag = self.unacked.last_number() + 1;
         let (mut messages, mut count, mut cost) = (Vec::new(), 0, 0);
         for (delivery, number) in checkout.messages[from..].iter().zip(checkout.first_number + from as u64..) {
-            let Some(found) = self.body_of(delivery, parcel).filter(|_| parcel.bytes < room) else { break };
+            let Some(found) = self.body_of(delivery.message, parcel).filter(|_| parcel.bytes < room) else { break };
             (count, cost) = (count + 1, cost + delivery.message.cost());
             // It has been collected, so it was taken back, and the effect that says so is on its way.
             let Some(stored) = found else { continue };
@@ -283,25 +293,53 @@ impl Channel {
         count
     }
 
+    /// Gives back those that are left.
+    fn write_events(&self, mut fed: Fed, parcel: &mut Parcel, room: usize) -> Option<Fed> {
+        let mut out = Vec::new();
+        while parcel.bytes + out.len() < room
+            && let Some(event) = fed.events.front_mut()
+        {
+            match event {
+                FeedEvent::Removed(serials) => {
+                    Event::Removed(std::mem::take(serials)).write(fed.first_number, &mut out)
+                }
+                FeedEvent::Message(message) => match self.body_of(*message, parcel) {
+                    Some(Some(stored)) => {
+                        Event::Message((*message).into(), &present(stored, None)).write(fed.first_number, &mut out);
+                    }
+                    // Another reader has taken over, and this one will notice the gap.
+                    Some(None) => {}
+                    None => break,
+                },
+            }
+            fed.events.pop_front();
+            fed.first_number += 1;
+        }
+        parcel.bytes += out.len();
+        parcel.outputs.push(Output::Events(out));
+        Some(fed).filter(|fed| !fed.events.is_empty())
+    }
+
     /// `None` if it has to be loaded, and `Some(None)` if it has been collected.
-    fn body_of(&self, delivery: &Delivery, parcel: &mut Parcel) -> Option<Option<Bytes>> {
-        let index = delivery.message.index;
+    fn body_of(&self, message: MessageRef, parcel: &mut Parcel) -> Option<Option<Bytes>> {
+        let index = message.index;
         if parcel.entry.as_ref().is_none_or(|(known, _)| *known != index) {
             let loaded = self.outbox.loaded.get(&index).cloned();
             parcel.entry = Some((index, loaded.or_else(|| self.client.replica.cache.bodies(index).map(Some))?));
         }
-        parcel.entry.as_ref().map(|(_, bodies)| bodies.as_ref()?.get(delivery.message))
+        parcel.entry.as_ref().map(|(_, bodies)| bodies.as_ref()?.get(message))
     }
 
     fn load(&mut self) {
         let mut indexes = Vec::new();
-        for delivery in self.outbox.items.iter().take(LOAD_LOOKAHEAD).flat_map(Item::unwritten).take(LOAD_LOOKAHEAD) {
-            if indexes.last() != Some(&delivery.message.index) && indexes.len() < LOAD_ENTRIES_MAX {
-                indexes.push(delivery.message.index);
+        for index in self.outbox.items.iter().take(LOAD_LOOKAHEAD).flat_map(Item::unwritten).take(LOAD_LOOKAHEAD) {
+            if indexes.last() != Some(&index) && indexes.len() < LOAD_ENTRIES_MAX {
+                indexes.push(index);
             }
         }
         let queue = match self.outbox.items.front() {
             Some(Item::Deliveries { checkout, .. }) => checkout.queue,
+            Some(Item::Events(fed)) => fed.queue,
             _ => QueueId::default(),
         };
         let (platform, replica) = (self.client.context.platform.clone(), self.client.replica.clone());

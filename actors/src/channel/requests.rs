@@ -23,6 +23,10 @@ impl Channel {
             Method::BasicReject { tag, requeue } => return self.settle(tag, false, refusal(requeue)),
             Method::BasicRecoverAsync { requeue } => return self.recover(requeue),
             method if matches!(id, MethodId(40 | 50, _)) => self.topology_request(without_line_breaks(method))?,
+            method if id.0 == MethodId::LINK_EVENTS.0 => match self.link_request(method)? {
+                Some(request) => (request, false),
+                None => return Ok(()),
+            },
             method => self.messaging_request(method)?,
         };
         let reply = match request {
@@ -197,6 +201,6 @@ fn refusal(requeue: bool) -> Outcome {
     if requeue { Outcome::Requeue } else { Outcome::Discard }
 }
 
-fn unexpected(method: &Method) -> Fault {
+pub(super) fn unexpected(method: &Method) -> Fault {
     Code::CommandInvalid.because(format!("a client cannot send '{}'", method.name()))
 }

@@ -31,6 +31,7 @@ impl Channel {
         let Some(rights) = self.client.rights().filter(|_| self.state == State::Open) else { return };
         let refusal = self.consumers.all_active().find_map(|it| rights.check(&Need::to_consume(&it.queue_name)).err());
         let refusal = refusal.or_else(|| check_publishes(&rights, &self.transaction.as_ref()?.publishes).1.err());
+        let refusal = refusal.or_else(|| self.check_command(&self.link_end.as_ref()?.opening).err());
         refusal.into_iter().for_each(|fault| self.fail(fault, MethodId::default()));
     }
 

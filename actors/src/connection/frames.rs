@@ -28,7 +28,10 @@ impl Connection {
                 Err(fault) => break Err(fault.into()),
             };
             let is_method = frame.kind == FrameKind::Method;
-            if !may_publish && is_method && frame.payload.starts_with(&MethodId::BASIC_PUBLISH.to_bytes()) {
+            if !may_publish
+                && is_method
+                && matches!(MethodId::of(frame.payload), MethodId::BASIC_PUBLISH | MethodId::LINK_EVENTS)
+            {
                 may_publish = self.may_publish();
                 if !may_publish {
                     self.is_held_up = true;

@@ -8,7 +8,7 @@ use crate::channel::Login;
 use crate::context::Context;
 use crate::replication::Replica;
 use crate::{Socket, Tls, Visitors};
-use lockstep_protocol::amqp091::{Method, MethodId, PROTOCOL_HEADER, Table, TableRef, Value};
+use lockstep_protocol::amqp091::{LINKS_CAPABILITY, Method, MethodId, PROTOCOL_HEADER, Table, TableRef, Value};
 use lockstep_protocol::peer::{ConnectionFacts, TlsFacts};
 use lockstep_protocol::{Code, Fault, Name, log::Counted};
 use std::{net::SocketAddr, sync::Arc, time::Duration};
@@ -26,7 +26,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a client is kept waiting for a majority. Less than the handshake's, so that it is told why.
 const SERVICE_TIMEOUT: Duration = Duration::from_secs(4);
 
-const CAPABILITIES: [&str; 9] = [
+const CAPABILITIES: [&str; 10] = [
+    LINKS_CAPABILITY,
     "exchange_exchange_bindings",
     "consumer_priorities",
     "direct_reply_to",
@@ -42,6 +43,8 @@ pub(super) struct Ends {
     pub remote: SocketAddr,
     pub local: SocketAddr,
     pub tls: Option<TlsFacts>,
+    /// Who it is, if it is in this process and so need not log in.
+    pub known: Option<Visitor>,
 }
 
 pub(super) struct Opened {
@@ -74,7 +77,7 @@ async fn negotiate(
     context: &Arc<Context>,
     incoming: &mut Incoming,
     outgoing: &mut Outgoing,
-    Ends { remote, local, tls }: Ends,
+    Ends { remote, local, tls, known }: Ends,
 ) -> Result<Opened, End> {
     read_header(incoming, outgoing).await?;
     let certified = tls.as_ref().and_then(|tls| tls.user.as_deref());
@@ -85,11 +88,16 @@ async fn negotiate(
         Method::ConnectionStartOk { properties, mechanism, response, .. } => (properties, mechanism, response),
         other => return Err(unexpected("connection.start-ok", &other)),
     };
-    let (user, proof) = credentials(&mechanism, &response, certified)?;
-    let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| not_serving(context))?;
-    let visitor = auth::authenticate(context, &registry, user.clone(), proof, remote)
-        .await
-        .map_err(|refusal| Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")))?;
+    let visitor = match known {
+        Some(visitor) => visitor,
+        None => {
+            let (user, proof) = credentials(&mechanism, &response, certified)?;
+            let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| not_serving(context))?;
+            let refused =
+                |refusal| Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}"));
+            auth::authenticate(context, &registry, user.clone(), proof, remote).await.map_err(refused)?
+        }
+    };
 
     let (channel_max, frame_max, heartbeat) = (CHANNELS_MAX, FRAME_BYTES_MAX, HEARTBEAT_SECONDS);
     outgoing.send(&Method::ConnectionTune { channel_max, frame_max, heartbeat }).await?;
@@ -117,7 +125,7 @@ async fn negotiate(
     let facts = ConnectionFacts {
         opened_wall_millis: context.platform.wall_millis(),
         client_properties: shortened(client_properties),
-        user,
+        user: visitor.user,
         virtual_host,
         remote,
         local,
@@ -158,6 +166,7 @@ fn server_properties(context: &Context) -> Table {
     let capabilities = CAPABILITIES.iter().fold(Table::default(), |table, name| table.with_bool(name, true));
     Table::default()
         .with("capabilities", capabilities.as_value())
+        .with_string("cluster_id", context.cluster_id().unwrap_or_default())
         .with_string("cluster_name", context.cluster_name())
         .with_string("platform", "Rust")
         .with_string("product", "Lockstep")
@@ -171,7 +180,8 @@ fn login(visitor: &Visitor, virtual_host: Name, properties: &Table) -> Login {
     let product = properties.get("product").and_then(|value| value.as_string());
     let resizes_consumers = product == Some(b"py-amqp");
     let (hears_cancels, hears_blocks) = (has("consumer_cancel_notify"), has("connection.blocked"));
-    Login { hears_cancels, hears_blocks, resizes_consumers, ..Login::of_visitor(visitor, virtual_host) }
+    let is_link = has(LINKS_CAPABILITY);
+    Login { hears_cancels, hears_blocks, resizes_consumers, is_link, ..Login::of_visitor(visitor, virtual_host) }
 }
 
 fn credentials<'a>(mechanism: &Name, response: &'a [u8], certified: Option<&str>) -> Result<(Name, Proof<'a>), Fault> {

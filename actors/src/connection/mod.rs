@@ -10,16 +10,17 @@ mod socket;
 use crate::channel::{Client, ToClient};
 use crate::context::Context;
 use crate::plugins::Presence;
-use crate::runtime::spawn_listener;
-use crate::{Acceptor, Socket, Tls};
+use crate::runtime::{spawn_listener, spawn_task};
+use crate::{Acceptor, Socket, Tls, Visitor};
 use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, MethodId};
 use lockstep_protocol::peer::ConnectionFacts;
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::{Code, Fault, Name};
 use ractor::ActorCell;
 use socket::{Incoming, Outgoing};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{pin::pin, sync::Arc, time::Duration};
+use tokio::io::DuplexStream;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
@@ -31,6 +32,8 @@ const PULSE_WITHOUT_HEARTBEATS: Duration = Duration::from_secs(30);
 
 /// A pulse is half a heartbeat, and a client may miss two heartbeats.
 const SILENT_PULSES_MAX: u32 = 4;
+
+const PIPE_BYTES: usize = 256 << 10;
 
 struct Connection {
     /// First, so that it is dropped first and the channels see that nobody is listening.
@@ -46,6 +49,7 @@ struct Connection {
     is_held_up: bool,
     is_told_blocked: bool,
     silent_pulses: u32,
+    was_leaderless: bool,
 }
 
 /// Why a connection is over.
@@ -87,16 +91,29 @@ pub(crate) fn listen(
             if let Some(_place) = place
                 && let Some(socket) = Box::pin(handshake::secure(tls, socket)).await
             {
-                serve(context, socket).await;
+                serve(context, socket, None).await;
             }
         }
     })
 }
 
-async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tls }: Socket) {
+/// A connection that stays in this process. With no user, only plugins restrict it.
+pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, user: Option<Name>) -> DuplexStream {
+    let (near, far) = tokio::io::duplex(PIPE_BYTES);
+    let (reader, writer) = tokio::io::split(far);
+    // No packet can come from such an address, and it gives the connection a name of its own.
+    let [a, b, c, d, e] = context.platform.random();
+    let (remote, local) = (([0, a, b, c], u16::from_be_bytes([d, e])).into(), ([0; 4], 0).into());
+    let visitor = Visitor { is_listed: user.is_some(), user: user.unwrap_or_default(), remote };
+    let socket = Socket { reader: Box::new(reader), writer: Box::new(writer), remote, local, tls: None };
+    spawn_task(parent, serve(context, socket, Some(visitor)));
+    near
+}
+
+async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tls }: Socket, known: Option<Visitor>) {
     let (mut incoming, mut outgoing) = (Incoming::new(reader), Outgoing::new(writer));
     let mut lingering = None;
-    let ends = handshake::Ends { remote, local, tls };
+    let ends = handshake::Ends { remote, local, tls, known };
     let end = match Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, ends)).await {
         Err(end) => end,
         Ok(handshake::Opened { replica, login, facts, place }) => {
@@ -104,7 +121,7 @@ async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tl
             let (client, inbox) = Client::attach(context, replica.clone(), login);
             let listing = client.list_as(facts.name());
             let (channels, touched) = Default::default();
-            let (is_held_up, is_told_blocked, silent_pulses) = Default::default();
+            let (is_held_up, is_told_blocked, silent_pulses, was_leaderless) = Default::default();
             let mut connection = Connection {
                 inbox,
                 client,
@@ -116,6 +133,7 @@ async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tl
                 is_held_up,
                 is_told_blocked,
                 silent_pulses,
+                was_leaderless,
             };
             let Err(end) = connection.run().await;
             drop((listing, place));
@@ -211,6 +229,10 @@ impl Connection {
     }
 
     fn on_pulse(&mut self, is_reading: bool) -> Result<(), End> {
+        let is_leaderless = self.client.login.is_link && self.client.replica.status().leader.is_none();
+        if std::mem::replace(&mut self.was_leaderless, is_leaderless) && is_leaderless {
+            return Err(Code::ConnectionForced.because("this node cannot reach a majority of its cluster").into());
+        }
         let has_written = self.outgoing.take_activity();
         if self.silent_pulses > 0 {
             self.incoming.shrink();

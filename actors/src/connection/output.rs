@@ -3,7 +3,7 @@
 use super::frames::Slot;
 use super::{Connection, End};
 use crate::channel::{Ending, Output, ToClient, parse};
-use lockstep_protocol::amqp091::{Method, MethodId, put_content, put_deliver, put_method};
+use lockstep_protocol::amqp091::{Method, MethodId, put_content, put_deliver, put_link_events, put_method};
 use lockstep_protocol::{Code, Fault, Name};
 
 impl Connection {
@@ -33,6 +33,7 @@ impl Connection {
                 put_method(out, channel, &method);
                 put_content(out, channel, message.properties, message.body, frame_max);
             }
+            Output::Events(bytes) => put_link_events(out, channel, &bytes, frame_max),
             Output::Declined { .. } | Output::Lease(_) => unreachable!("only a handle is sent these"),
             Output::Deliveries { consumer, first_tag, messages, credit } => {
                 self.outgoing.guards.extend(credit);

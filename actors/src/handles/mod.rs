@@ -23,11 +23,12 @@ pub use transaction::Transaction;
 pub use value::{Value, fields_of, table_of};
 
 use crate::context::{Context, Directory};
+use crate::replication::Replica;
 use lockstep_protocol::Name;
 use ractor::ActorCell;
 use std::sync::Arc;
 
-const VIRTUAL_HOST: &str = "/";
+pub(crate) const VIRTUAL_HOST: &str = "/";
 
 /// Opens channels on a node, for as long as that runs.
 #[derive(Clone)]
@@ -36,26 +37,33 @@ pub struct Opener {
     /// The actor with which the channels end.
     pub(crate) root: ActorCell,
     pub(crate) is_plugin: bool,
+    pub(crate) virtual_host: Name,
 }
 
 impl Opener {
     /// Waits until the node serves.
     pub async fn channel(&self) -> Result<Channel, Error> {
+        Ok(Channel::new(session::Session::open(self, self.replica().await?)))
+    }
+
+    pub(crate) async fn replica(&self) -> Result<Arc<Replica>, Error> {
         let serving = |directory: &Directory| {
             if directory.is_stopping {
                 return Some(Err(Error::Closed("the broker has been shut down".into())));
             }
-            let Some(group) = directory.registry.as_ref()?.group_of(VIRTUAL_HOST.as_bytes()) else {
-                return Some(Err(Error::NotFound(format!("the virtual host '{VIRTUAL_HOST}' has been deleted"))));
+            let Some(group) = directory.registry.as_ref()?.group_of(&self.virtual_host) else {
+                return Some(Err(Error::NotFound(format!(
+                    "the virtual host '{}' has been deleted",
+                    self.virtual_host
+                ))));
             };
             directory.replicas.get(&group).filter(|replica| replica.is_serving()).cloned().map(Ok)
         };
-        let replica = tokio::select! {
+        tokio::select! {
             biased;
-            error = self.context.failure.wait(Option::clone) => return Err(Error::Closed(error.to_string())),
-            replica = self.context.directory.wait(serving) => replica?,
-        };
-        Ok(Channel::new(session::Session::open(self, replica)))
+            error = self.context.failure.wait(Option::clone) => Err(Error::Closed(error.to_string())),
+            replica = self.context.directory.wait(serving) => replica,
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 //! Nothing that is sent through here settles itself when it is dropped, so all of it may be dropped under the lock.
 
 use super::confirm::{Confirm, Unconfirmed};
-use super::{Error, Opener, VIRTUAL_HOST};
+use super::{Error, Opener};
 use crate::channel::{ChannelHandle, Client, Ending, Input, Login, Output, Role, ToClient};
 use crate::replication::Replica;
 use crate::runtime::{Budget, Guard, Watched, spawn_task};
@@ -73,8 +73,10 @@ struct Farewell(Arc<Session>, Error, bool);
 
 impl Session {
     pub fn open(opener: &Opener, replica: Arc<Replica>) -> Arc<Self> {
-        let login =
-            Login::of_handle(VIRTUAL_HOST.into(), if opener.is_plugin { Role::Plugin } else { Role::Application });
+        let login = Login::of_handle(
+            opener.virtual_host.clone(),
+            if opener.is_plugin { Role::Plugin } else { Role::Application },
+        );
         let (client, inbox) = Client::attach(opener.context.clone(), replica.clone(), login);
         let requests = client.requests.clone();
         let state = State { open: Some((client.open_channel(1), client)), ..State::default() };

@@ -11,9 +11,10 @@ pub use errand::{Errand, Got};
 use crate::auth::{self, Proof, Refusal, Visitor};
 use crate::context::Context;
 use crate::peers::survey;
-use crate::replication::Batch;
+use crate::plugins::{Objection, Parameter};
+use crate::replication::{Batch, promote_orphans};
 use crate::{Meters, Settings};
-use lockstep_protocol::log::{Definition, HostCommand, PasswordHash, RegistryCommand};
+use lockstep_protocol::log::{Definition, HostCommand, ParameterKey, PasswordHash, RegistryCommand, Setting};
 use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, Machine, Registry};
 use lockstep_protocol::peer::{ConnectionReport, NodeReport, Question, Status};
 use lockstep_protocol::{GroupId, Name, NodeId, archive::Decode};
@@ -101,6 +102,9 @@ impl Operator {
         for commands in commands.chunks(COMMANDS_PER_BATCH) {
             self.0.commit(GroupId::REGISTRY, || Batch::of_all(commands.iter().cloned())).await;
         }
+        if commands.iter().any(|command| matches!(command, RegistryCommand::Parameter { setting: None, .. })) {
+            promote_orphans(&self.0).await;
+        }
         let index = self.status(GroupId::REGISTRY).map_or(0, |status| status.applied);
         self.ask::<()>(Question::Reach(index)).await;
     }
@@ -158,6 +162,22 @@ impl Operator {
             |member: NodeId| nodes.iter().any(|(name, report)| name == self.name_of(member) && report.is_some());
         let answers = survey(&self.0, Question::Connections { with_channels }, is_there, LISTING_PATIENCE).await;
         self.0.members.iter().cloned().zip(answers).collect()
+    }
+
+    pub async fn reports(&self, plugin: &str) -> Answers<Vec<String>> {
+        self.ask(Question::Reports(plugin.into())).await
+    }
+
+    /// `None` if no plugin acts on such a parameter.
+    pub fn check_parameter(
+        &self,
+        registry: &Registry,
+        key: &ParameterKey,
+        setting: &Setting,
+    ) -> Option<Result<(), Objection>> {
+        let parameter = Parameter::of(registry, key, setting, 0)?;
+        let component = self.0.plugins.ports.components.iter().find(|it| it.name == parameter.component)?;
+        Some((component.check)(&parameter))
     }
 
     pub async fn close_connections(&self, connections: Vec<String>, reason: String) {

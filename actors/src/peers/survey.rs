@@ -73,6 +73,7 @@ async fn answer(context: &Context, question: Question) -> Vec<u8> {
             }
             ().encode()
         }
+        Question::Reports(plugin) => context.plugins.reports.of(&plugin).encode(),
         Question::Reach(index) => {
             if let Some(replica) = context.replica(GroupId::REGISTRY) {
                 replica.reach(index).await;

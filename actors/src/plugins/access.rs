@@ -2,7 +2,7 @@
 
 use super::port::Item;
 use crate::auth::Principal;
-use lockstep_protocol::log::{ChannelCommand, Destination, Message};
+use lockstep_protocol::log::{ChannelCommand, Destination, LinkCommand, Message};
 use lockstep_protocol::{Name, amqp091::Table};
 use std::sync::Arc;
 
@@ -162,6 +162,13 @@ impl Need {
                 };
                 vec![destination, keyed(need(Read, exchange(&binding.source)))]
             }
+            Link(command) => match &**command {
+                LinkCommand::Attach(attachment) => vec![Self::to_consume(&attachment.queue)],
+                LinkCommand::ResumeCopy { copy, .. } => {
+                    [Configure, Write].map(|it| need(it, queue(&copy.queue))).into()
+                }
+                _ => Vec::new(),
+            },
             CheckExchange(_)
             | CheckQueue(_)
             | Cancel(_)

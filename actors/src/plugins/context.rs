@@ -6,12 +6,13 @@ use crate::runtime::spawn_task;
 use crate::supervision::RESTART_DELAY;
 use lockstep_protocol::Name;
 use ractor::{ActorCell, ActorRef};
+use tokio::io::{AsyncRead, AsyncWrite};
 
 /// A plugin's handle to the broker. All that is started through it ends with the plugin, and so at each restart.
 #[derive(Clone)]
 pub struct Context {
-    name: &'static str,
-    opener: Opener,
+    pub(super) name: &'static str,
+    pub(super) opener: Opener,
 }
 
 /// The right to be the one instance of a service in the cluster.
@@ -31,12 +32,37 @@ impl Context {
         &self.opener.context.settings.name
     }
 
+    /// The cluster's id, which never changes, and its name.
+    pub async fn cluster(&self) -> (String, String) {
+        self.opener.context.registry().await;
+        (self.opener.context.cluster_id().unwrap_or_default(), self.opener.context.cluster_name())
+    }
+
+    /// The same handle for another virtual host. The one that a plugin is started with is for `/`.
+    #[must_use]
+    pub fn in_virtual_host(&self, name: &str) -> Self {
+        Self { name: self.name, opener: Opener { virtual_host: name.into(), ..self.opener.clone() } }
+    }
+
+    /// Connects to `HOST:PORT` over TCP.
+    pub async fn connect(&self, address: &str) -> std::io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>> {
+        let socket = self.opener.context.platform.connect(address).await?;
+        Ok(tokio::io::join(socket.reader, socket.writer))
+    }
+
+    /// Gives an AMQP connection to this node that stays in the process. Whatever login is sent on it, it is this user's.
+    ///
+    /// It has that user's rights and limits, and hooks see it as they see any client. With no user, it needs no permissions.
+    pub fn connect_as(&self, user: Option<&str>) -> impl AsyncRead + AsyncWrite + Send + Unpin + use<> {
+        crate::connection::open_within(self.actor(), self.opener.context.clone(), user.map(Name::from))
+    }
+
     /// The plugin's actor. If an actor that is linked to it fails, the plugin is restarted.
     pub fn actor(&self) -> &ActorCell {
         &self.opener.root
     }
 
-    /// Opens a channel to the virtual host `/`, once that serves. What it publishes is not intercepted.
+    /// Opens a channel to the virtual host, once that serves. What it publishes is not intercepted.
     pub async fn channel(&self) -> std::result::Result<Channel, Error> {
         self.opener.channel().await
     }
@@ -72,25 +98,36 @@ impl Context {
         name: &str,
         service: impl FnOnce(Lease) -> F + Clone + Send + 'static,
     ) {
-        let (context, name) = (self.clone(), Name::from(format!("{}/{name}", self.name)));
+        let (context, name) = (self.clone(), name.to_owned());
         self.spawn(async move {
             loop {
-                let channel = context.channel().await?;
-                if let Ok(epoch) = context.wait_for_lease(&channel, &name).await {
-                    tracing::info!("the service '{name}' runs on this node, in epoch {epoch}");
-                    let result = tokio::select! {
-                        biased;
-                        () = channel.ended() => Ok(()),
-                        result = service.clone()(Lease { epoch, channel: channel.clone() }) => result,
-                    };
-                    // To be refused once the lease has gone is no fault of the service's.
-                    result.or_else(|error| if channel.is_closed() { Ok(()) } else { Err(error) })?;
-                    channel.ended().await;
-                    tracing::info!("the service '{name}' has left this node");
-                }
+                let lease = context.lease(&name).await?;
+                let (name, channel) = (Name::from(format!("{}/{name}", context.name)), lease.channel.clone());
+                tracing::info!("the service '{name}' runs on this node, in epoch {}", lease.epoch);
+                let result = tokio::select! {
+                    biased;
+                    () = channel.ended() => Ok(()),
+                    result = service.clone()(lease) => result,
+                };
+                // To be refused once the lease has gone is no fault of the service's.
+                result.or_else(|error| if channel.is_closed() { Ok(()) } else { Err(error) })?;
+                channel.ended().await;
+                tracing::info!("the service '{name}' has left this node");
                 tokio::time::sleep(RESTART_DELAY).await;
             }
         });
+    }
+
+    /// Waits until this node is the one that holds the lease of this name in the virtual host. Dropping it gives it up.
+    pub async fn lease(&self, name: &str) -> std::result::Result<Lease, Error> {
+        let name = Name::from(format!("{}/{name}", self.name));
+        loop {
+            let channel = self.channel().await?;
+            if let Ok(epoch) = self.wait_for_lease(&channel, &name).await {
+                return Ok(Lease { epoch, channel });
+            }
+            tokio::time::sleep(RESTART_DELAY).await;
+        }
     }
 
     async fn wait_for_lease(&self, channel: &Channel, name: &Name) -> std::result::Result<u64, Error> {
@@ -113,6 +150,11 @@ impl Lease {
     /// Higher than that of any earlier holder. Give it to other systems, so that they can refuse a holder that is stale.
     pub fn epoch(&self) -> u64 {
         self.epoch
+    }
+
+    /// Resolves when this node learns that it no longer holds it.
+    pub async fn lost(&self) {
+        self.channel.ended().await;
     }
 
     /// The channel that holds the lease. Once the lease has moved, nothing that was asked of this channel takes effect.

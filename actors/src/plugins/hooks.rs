@@ -1,6 +1,7 @@
 //! What a plugin is, and how it says what it wants to be asked.
 
 use super::events::Feed;
+use super::parameters::{Component, Objection, Parameter};
 use super::port::{Desk, Item, Port};
 use super::{Access, Context, Event, Login, Ports, Publish, Route};
 use crate::BoxFuture;
@@ -100,6 +101,18 @@ impl<P: Plugin> Hooks<P> {
         let (feed, hook) = (Arc::new(Feed::new(self.desk.clone())), Arc::new(hook));
         self.ports.followers.push(feed.clone());
         self.handlers.push(Box::new(move |node| Some(turn(hook.clone(), feed.take(node)?, drop))));
+        self
+    }
+
+    /// Claims the runtime parameters of a component, which [`Context::parameters`] then gives.
+    ///
+    /// `check` sees each before it is set. It runs on the node's own threads, so it must not block.
+    pub fn parameters(
+        &mut self,
+        component: impl Into<String>,
+        check: fn(&Parameter) -> std::result::Result<(), Objection>,
+    ) -> &mut Self {
+        self.ports.components.push(Component { plugin: P::NAME, name: component.into(), check });
         self
     }
 

@@ -51,7 +51,12 @@ pub(super) fn fail(name: &str, actor: &ActorCell, cause: impl ToString) {
 
 impl<P: Plugin> Host<P> {
     async fn start(&mut self) -> Result {
-        let opener = Opener { context: self.node.clone(), root: ActorCell::clone(&self.myself), is_plugin: true };
+        let opener = Opener {
+            context: self.node.clone(),
+            root: ActorCell::clone(&self.myself),
+            is_plugin: true,
+            virtual_host: crate::handles::VIRTUAL_HOST.into(),
+        };
         let (context, config) = (Context::new(P::NAME, opener), self.config.clone());
         let limit = START_TIMEOUT.max(self.desk.timeout());
         self.run("its start", limit, Box::pin(async { P::start(context, config).await })).await?;

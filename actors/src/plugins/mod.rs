@@ -10,18 +10,24 @@ mod events;
 mod hooks;
 mod host;
 mod login;
+mod parameters;
 mod port;
 mod publish;
+mod reports;
 mod route;
 mod supervisor;
+mod topology;
 
 pub use access::{Access, Permission, Resource};
 pub use context::{Context, Lease};
 pub use events::{Event, EventKind};
 pub use hooks::{Hook, Hooks, Plugin, Result};
 pub use login::Login;
+pub use parameters::{Objection, Parameter};
 pub use publish::Publish;
+pub use reports::Report;
 pub use route::{Binding, ExchangeInfo, Route};
+pub use topology::Governed;
 
 pub(crate) use access::Need;
 pub(crate) use events::Presence;
@@ -59,6 +65,7 @@ pub(crate) struct Ports {
     pub authorizers: Vec<Arc<Port<Access>>>,
     pub interceptors: Vec<Arc<Port<Publish>>>,
     pub exchange_types: Vec<(String, Arc<Port<Route>>)>,
+    pub components: Vec<parameters::Component>,
     followers: Vec<Arc<events::Feed>>,
 }
 
@@ -69,6 +76,7 @@ pub(crate) struct Plugins {
     served: parking_lot::Mutex<std::collections::BTreeSet<GroupId>>,
     /// Counts the leases that have been given up, so that a standby knows when to try again.
     pub vacancies: Watched<u64>,
+    pub reports: reports::Reports,
 }
 
 impl Registered {
@@ -115,7 +123,12 @@ impl Plugins {
                 return Err(format!("the plugin '{name}' was added twice"));
             }
         }
-        let Self { ports: Ports { exchange_types: kinds, .. }, installed, .. } = Self::install(registered);
+        let Self { ports: Ports { exchange_types: kinds, components, .. }, installed, .. } = Self::install(registered);
+        for (place, component) in components.iter().enumerate() {
+            if components[..place].iter().any(|earlier| earlier.name == component.name) {
+                return Err(format!("two plugins have the parameters '{}'", component.name));
+            }
+        }
         if let Some(odd) = installed.iter().find(|it| !(1..=3_600_000).contains(&it.desk.timeout().as_millis())) {
             return Err(format!("the timeout of the plugin '{}' has to be from 1 ms to an hour", odd.desk.name));
         }

@@ -5,6 +5,7 @@ mod cache;
 mod courier;
 mod group;
 mod keeper;
+mod orphans;
 mod raft;
 mod registry;
 mod replica;
@@ -14,6 +15,7 @@ mod unsynced;
 mod verdict;
 mod writer;
 
+pub(crate) use orphans::promote_orphans;
 pub(crate) use replica::{Batch, PeerEvent, Replica};
 
 use crate::Acceptor;
@@ -33,6 +35,7 @@ pub(crate) enum Child {
     PeerListener,
     RegistryFollower,
     UsageReporter,
+    OrphanWatch,
 }
 
 pub(crate) enum Order {
@@ -70,8 +73,13 @@ impl ReplicationSupervisor {
             children: BTreeMap::new(),
             stopped: BTreeSet::new(),
         });
-        let others =
-            [Child::Group(GroupId::REGISTRY), Child::RegistryFollower, Child::PeerListener, Child::UsageReporter];
+        let others = [
+            Child::Group(GroupId::REGISTRY),
+            Child::RegistryFollower,
+            Child::PeerListener,
+            Child::UsageReporter,
+            Child::OrphanWatch,
+        ];
         others.into_iter().chain(lanes).for_each(|child| supervisor.send(Order::Start(child)));
         ActorCell::clone(&supervisor)
     }
@@ -97,6 +105,7 @@ impl Behaviour for ReplicationSupervisor {
             Child::RegistryFollower => spawn_task(myself, registry::follow(context, myself.clone())),
             Child::UsageReporter if context.is_alone() => return,
             Child::UsageReporter => spawn_task(myself, crate::census::report_usage(context)),
+            Child::OrphanWatch => spawn_task(myself, orphans::watch(context)),
             Child::PeerListener => {
                 let Some(acceptor) = self.acceptor.clone() else { return };
                 spawn_listener(myself, acceptor, move |socket| peers::receive(context.clone(), socket))

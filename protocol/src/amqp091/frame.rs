@@ -99,6 +99,16 @@ pub fn put_deliver(out: &mut Vec<u8>, channel: u16, consumer: &[u8], tag: u64, r
     });
 }
 
+/// Writes as many `link.events` as it takes to fit `frame_max`.
+pub fn put_link_events(out: &mut Vec<u8>, channel: u16, bytes: &[u8], frame_max: usize) {
+    for part in bytes.chunks(frame_max - FRAME_OVERHEAD - 8) {
+        put_frame(out, FrameKind::Method, channel, |out| {
+            out.extend_from_slice(&MethodId::LINK_EVENTS.to_bytes());
+            crate::archive::put_long(out, part);
+        });
+    }
+}
+
 /// Writes a content header, and the body in frames that fit `frame_max`.
 #[inline]
 pub fn put_content(out: &mut Vec<u8>, channel: u16, properties: &[u8], body: &[u8], frame_max: usize) {

@@ -1,8 +1,9 @@
-//! Every method of AMQP 0-9-1 and of RabbitMQ's extensions.
+//! Every method of AMQP 0-9-1 and of RabbitMQ's extensions, and the class in which Lockstep's links speak.
 
 use super::{Table, TableRef};
 use crate::archive::{Cursor, Malformed, put_long, put_short};
-use crate::{Code, Fault, Name};
+use crate::{Code, Epoch, Fault, Name};
+use uuid::Uuid;
 
 /// A class id and a method id. The default names no method.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,6 +13,7 @@ impl MethodId {
     pub const BASIC_PUBLISH: Self = Self(60, 40);
     pub const BASIC_ACK: Self = Self(60, 80);
     pub const BASIC_DELIVER: Self = Self(60, 60);
+    pub const LINK_EVENTS: Self = Self(200, 20);
 
     /// Of the method in a frame's payload, even if the rest of it is malformed.
     pub fn of(payload: &[u8]) -> Self {
@@ -97,6 +99,8 @@ fields! {
     u16: |input| input.u16(), |value, out| out.extend(value.to_be_bytes());
     u32: |input| input.u32(), |value, out| out.extend(value.to_be_bytes());
     u64: |input| input.u64(), |value, out| out.extend(value.to_be_bytes());
+    i64: |input| input.u64().map(u64::cast_signed), |value, out| out.extend(value.to_be_bytes());
+    Epoch: |input| input.array().map(|it| Epoch(Uuid::from_bytes(it))), |value, out| out.extend(value.0.as_bytes());
     Name: |input| input.short().map(Name::from), |value, out| put_short(out, value);
     Vec<u8>: |input| input.long().map(Vec::from), |value, out| put_long(out, value);
     Table: |input| TableRef::checked(input.long()?).map(Table::from), |value, out| put_long(out, value.view().as_bytes());
@@ -258,6 +262,22 @@ methods! {
     90 21 "tx.commit-ok" TxCommitOk
     90 30 "tx.rollback" TxRollback
     90 31 "tx.rollback-ok" TxRollbackOk
+
+    200 10 "link.attach" LinkAttach
+        { queue: Name, feed: Name, window: u16, takes: bool, flowing: bool, priority: i64, quota: i64, revision: u64 }
+    200 11 "link.attach-ok" LinkAttachOk { stream: Epoch, acknowledged: u64, last: u64, arguments: Table }
+    200 20 "link.events" LinkEvents { bytes: Vec<u8> }
+    200 30 "link.ack" LinkAck { through: u64 }
+    200 40 "link.flow" LinkFlow { active: bool }
+    200 50 "link.count" LinkCount
+    200 51 "link.count-ok" LinkCountOk { unacknowledged: u64 }
+    200 60 "link.release" LinkRelease
+    200 61 "link.release-ok" LinkReleaseOk
+    200 70 "link.resume" LinkResume { stream: Epoch, acknowledged: u64 }
+    200 71 "link.resume-ok" LinkResumeOk { taken: u64, lost: bool }
+    200 80 "link.resume-copy" LinkResumeCopy
+        { stream: Epoch, acknowledged: u64, queue: Name, component: Name, parameter: Name, origin: Name }
+    200 90 "link.skip" LinkSkip
 }
 
 #[cfg(test)]

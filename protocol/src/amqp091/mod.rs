@@ -24,3 +24,6 @@ impl From<Malformed> for Fault {
         Code::FrameError.because(error.to_string())
     }
 }
+
+/// A broker that has this capability understands the class `link`. A client that has it is a link.
+pub const LINKS_CAPABILITY: &str = "lockstep_links_1";

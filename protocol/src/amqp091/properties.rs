@@ -4,7 +4,7 @@ use super::TableRef;
 use crate::archive::{Cursor, Malformed, put_long, put_short};
 
 /// The properties that are read by name, numbered in wire order.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Property {
     ContentType = 0,
     ContentEncoding = 1,

@@ -1,6 +1,6 @@
 //! Everything but a publish that can change a machine. New variants go at the end: the order is the format.
 
-use super::{Policy, PolicyKind, RegistryCommand};
+use super::{LinkCommand, Policy, PolicyKind, RegistryCommand};
 use crate::amqp091::Table;
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -55,6 +55,8 @@ pub enum HostCommand {
     CloseConnection(ConnectionId),
     /// One that a channel would be refused is ignored.
     Define(Box<Definition>),
+    /// Makes this copy an ordinary queue.
+    Promote(QueueId),
 }
 
 /// What an operator declares. It does no harm twice.
@@ -145,6 +147,7 @@ pub enum ChannelCommand {
         fault: Fault,
         publishing: bool,
     },
+    Link(Box<LinkCommand>),
 }
 
 /// Zero is no limit.

@@ -5,6 +5,7 @@
 
 mod command;
 mod death;
+mod link;
 mod message;
 mod policy;
 mod record;
@@ -12,6 +13,7 @@ mod registry;
 
 pub use command::*;
 pub use death::{Death, Reason};
+pub use link::*;
 pub use message::{Message, MessageRef, Past};
 pub use policy::*;
 pub use record::*;

@@ -3,7 +3,7 @@
 //! Publishes have a layout of their own, so that they are assembled straight from frames and applied in place.
 //! Everything else is a [`Command`] in rkyv.
 
-use super::{Command, Message, MessageRef, Past};
+use super::{Command, Message, MessageRef, Past, Serial};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long, put_long_with, put_short};
 use crate::{ChannelId, ConnectionId, Name};
 
@@ -14,6 +14,7 @@ const TRANSACTION: u8 = 4;
 const DEAD_LETTER: u8 = 5;
 const ROUTED_PUBLISH: u8 = 6;
 const ENQUEUE: u8 = 7;
+const COPY: u8 = 8;
 
 const HEADER_LEN: usize = 5;
 
@@ -100,6 +101,8 @@ pub enum Record<'a> {
     Transaction(Records<'a>),
     DeadLetter(DeadLetter<'a>),
     Enqueue(Enqueue<'a>),
+    /// A message for the copy that the channel writes.
+    Copy(Serial, Publish<'a>),
 }
 
 #[derive(Clone, Debug)]
@@ -154,6 +157,7 @@ impl<'a> Records<'a> {
                 let placements = Placements(Cursor(fields.long()?));
                 Record::Enqueue(Enqueue { placements, publish: self.ending_in(fields.0)? })
             }
+            COPY => Record::Copy(Serial::read(&mut fields)?, self.ending_in(fields.0)?),
             _ => return Err(Malformed("record: unknown kind")),
         })
     }
@@ -211,6 +215,14 @@ pub fn put_routed_publish(out: &mut Vec<u8>, mandatory: bool, queues: &[Name], s
         out.push(mandatory.into());
         put_long_with(out, |out| queues.iter().for_each(|queue| put_short(out, queue)));
         out.extend_from_slice(stored);
+    });
+}
+
+pub fn put_copy(out: &mut Vec<u8>, serial: Serial, message: &Message) {
+    out.push(COPY);
+    put_long_with(out, |out| {
+        serial.write(out);
+        message.write(out);
     });
 }
 

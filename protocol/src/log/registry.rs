@@ -42,9 +42,14 @@ pub enum RegistryCommand {
     },
     Parameter {
         key: ParameterKey,
-        json: Option<String>,
+        setting: Option<Setting>,
     },
     ClusterName(Option<String>),
+    /// Removes a parameter, unless it has been set anew.
+    Withdraw {
+        key: ParameterKey,
+        revision: u64,
+    },
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
@@ -142,4 +147,19 @@ pub enum Counted {
 pub enum ParameterKey {
     Global(Name),
     OfHost { virtual_host: Name, component: Name, name: Name },
+}
+
+/// A runtime parameter's value.
+#[derive(Archive, Serialize, Deserialize, Clone, PartialEq)]
+pub struct Setting {
+    pub json: String,
+    /// Whatever acts on it has this user's rights. Absent if the node was started with it.
+    pub author: Option<Name>,
+}
+
+/// It may hold a password.
+impl std::fmt::Debug for Setting {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("(hidden)")
+    }
 }

@@ -1,9 +1,10 @@
 //! What applying an entry asks the world to do.
 
-use crate::log::{Binding, MessageRef};
+use crate::amqp091::Table;
+use crate::log::{Binding, MessageRef, Serial};
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use bytes::Bytes;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 /// Collects the effects that concern one incarnation. So a replayed entry, whose channels are gone, does nothing twice.
 #[derive(Debug)]
@@ -27,6 +28,7 @@ pub enum Effect {
     /// A mandatory message found no queue.
     Returned(Bytes),
     Delivered(ConsumerId, Checkout),
+    Fed(Fed),
     Answered(Answer),
     /// The consumer is gone, though its channel did not ask for that.
     Cancelled(ConsumerId),
@@ -66,6 +68,31 @@ pub enum Answer {
     Empty,
     /// The epoch of the lease, unless another channel holds it.
     Lease(Option<u64>),
+    Attached {
+        stream: Epoch,
+        acknowledged: u64,
+        /// The number at which the feed stops taking.
+        last: Option<u64>,
+        /// The queue's.
+        arguments: Table,
+    },
+    Unacknowledged(u64),
+    /// How many of the stream's events have been taken, unless some are missing that the source no longer has.
+    Resumed(Option<u64>),
+}
+
+/// The next events of the feed that a channel reads.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fed {
+    pub queue: QueueId,
+    pub first_number: u64,
+    pub events: VecDeque<FeedEvent>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum FeedEvent {
+    Message(MessageRef),
+    Removed(Vec<Serial>),
 }
 
 /// Messages that a channel now holds, numbered upward from `first_number`.
@@ -179,6 +206,7 @@ impl Effects {
             {
                 checkout.messages.append(&mut more.messages);
             }
+            (Some(Effect::Fed(fed)), Effect::Fed(mut more)) => fed.events.append(&mut more.events),
             (_, effect) => effects.push(effect),
         }
     }

@@ -2,7 +2,8 @@
 
 use crate::limits::VIRTUAL_HOSTS_MAX;
 use crate::log::{
-    Account, Command, Grant, Holder, HostSettings, Limit, ParameterKey, Record, Records, RegistryCommand, TopicGrant,
+    Account, Command, Grant, Holder, HostSettings, Limit, ParameterKey, Record, Records, RegistryCommand, Setting,
+    TopicGrant,
 };
 use crate::{GroupId, Name};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -21,8 +22,9 @@ pub struct Registry {
     pub users: BTreeMap<Name, Arc<User>>,
     pub virtual_hosts: BTreeMap<Name, HostEntry>,
     pub limits: BTreeMap<Limit, u64>,
-    /// The values are JSON.
-    pub parameters: BTreeMap<ParameterKey, String>,
+    /// Each with a revision, which is new whenever it has changed.
+    pub parameters: BTreeMap<ParameterKey, (Setting, u64)>,
+    last_revision: u64,
     last_group: GroupId,
 }
 
@@ -117,9 +119,19 @@ impl Registry {
             }
             RegistryCommand::Limit { limit, value } if self.has(&limit.holder) => set(&mut self.limits, limit, value),
             RegistryCommand::Limit { .. } => {}
+            RegistryCommand::Withdraw { key, revision } => {
+                if self.parameters.get(&key).is_some_and(|(_, current)| *current == revision) {
+                    self.parameters.remove(&key);
+                }
+            }
             RegistryCommand::Parameter { key: ParameterKey::OfHost { virtual_host, .. }, .. }
                 if !self.virtual_hosts.contains_key(&virtual_host) => {}
-            RegistryCommand::Parameter { key, json } => set(&mut self.parameters, key, json),
+            RegistryCommand::Parameter { key, setting } => {
+                if self.parameters.get(&key).map(|(old, _)| old) != setting.as_ref() {
+                    self.last_revision += 1;
+                    set(&mut self.parameters, key, setting.map(|setting| (setting, self.last_revision)));
+                }
+            }
         }
     }
 
@@ -214,7 +226,7 @@ mod tests {
         let attached = [
             RegistryCommand::Grant { user: user.clone(), virtual_host: shop, grant: Some(Grant::everything()) },
             RegistryCommand::Limit { limit, value: Some(1) },
-            RegistryCommand::Parameter { key, json: Some("1".into()) },
+            RegistryCommand::Parameter { key, setting: Some(Setting { json: "1".into(), author: None }) },
         ];
         let count = |it: &Registry| it.users[&user].grants.len() + it.limits.len() + it.parameters.len();
         registry.change(RegistryCommand::User { name: user.clone(), account: Some(Account::default()) });

@@ -18,13 +18,14 @@ impl Machine {
         }
     }
 
-    /// Takes back all that any channel holds.
+    /// Takes back all that any channel or link holds.
     pub fn release_all(&mut self) {
         let State::Host(host) = &mut self.state else { return };
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
         for &node in self.proposers.keys() {
             host.forget_node(node, false, &mut Step::new(self.position.index, self.time, node, effects));
         }
+        host.end_links(&mut Step::new(self.position.index, self.time, NodeId(0), effects));
     }
 
     /// Moves past lost entries, so that their indexes are not used again.

@@ -16,6 +16,8 @@ pub enum Question {
     Close { connections: Vec<String>, reason: String },
     /// Gets `()`, once the registry has been applied up to this index.
     Reach(u64),
+    /// Gets what the plugin of this name reports, as strings.
+    Reports(String),
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]

@@ -1,6 +1,7 @@
 //! Requests to the HTTP API. A URL may hold a password, so no complaint quotes one.
 
 use super::{Complaint, Done, Target};
+use crate::client::{TlsOptions, connector};
 use axum::body::Body;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::BodyExt;
@@ -10,11 +11,10 @@ use hyper_util::rt::TokioIo;
 use lockstep_protocol::Name;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde_json::Value;
-use std::{cell::RefCell, path::Path, sync::Arc, time::Duration};
+use std::{cell::RefCell, time::Duration};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::{net::TcpStream, runtime::Runtime, time::timeout};
 use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 const PASSWORD_VARIABLE: &str = "LOCKSTEP_PASSWORD";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -63,7 +63,7 @@ impl Client {
             address: format!("{}:{port}", authority.host()),
             prefix: url.path().trim_end_matches('/').trim_end_matches("/api").into(),
             authorization: format!("Basic {}", BASE64_STANDARD.encode(credentials)),
-            tls: is_secure.then(|| connector(ca.as_deref())).transpose()?,
+            tls: is_secure.then(|| connector(&TlsOptions { authority: ca, ..TlsOptions::default() })).transpose()?,
             connection: RefCell::default(),
         })
     }
@@ -175,14 +175,4 @@ async fn speak(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> 
     let (sender, connection) = handshake(TokioIo::new(socket)).await?;
     tokio::spawn(connection);
     Ok(sender)
-}
-
-fn connector(authorities: Option<&Path>) -> Result<TlsConnector, Complaint> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match authorities {
-        Some(path) => crate::tls::certificates(path, &crate::text::read(path, 4 << 20)?)?,
-        None => rustls_native_certs::load_native_certs().certs,
-    });
-    let config = ClientConfig::builder_with_provider(crate::tls::provider()).with_safe_default_protocol_versions()?;
-    Ok(Arc::new(config.with_root_certificates(roots).with_no_client_auth()).into())
 }

@@ -4,6 +4,7 @@ mod access;
 mod backup;
 mod client;
 mod definitions;
+mod links;
 mod messages;
 mod output;
 mod status;
@@ -32,6 +33,8 @@ pub(super) enum Command {
     Vhosts(Actions<access::VirtualHosts>),
     /// List, set or delete policies
     Policies(Actions<topology::Policies>),
+    /// List, set or delete shovels, federation upstreams and mirrors
+    Links(Actions<links::Links>),
     /// Export or import all but the messages, in RabbitMQ's format
     #[command(subcommand_required = true)]
     Definitions(Actions<definitions::Definitions>),
@@ -104,6 +107,7 @@ pub(super) fn run(command: Command) -> Done {
         Command::Users(it) => access::users(&to(it.target)?, it.action),
         Command::Vhosts(it) => access::virtual_hosts(&to(it.target)?, it.action),
         Command::Policies(it) => topology::policies(&to(it.target)?, it.action),
+        Command::Links(it) => links::run(&to(it.target)?, it.action),
         Command::Definitions(it) => definitions::run(&to(it.target)?, it.action.expect("it is required")),
         Command::Purge(it) => messages::purge(&to(it.target)?, &it.arguments.queue),
         Command::Publish(it) => messages::publish(&to(it.target)?, it.arguments),

@@ -1,13 +1,11 @@
 //! `lockstep perf`: loads any AMQP 0-9-1 broker. Its flags are those of RabbitMQ's PerfTest.
 
-mod client;
 mod tally;
 mod traffic;
-mod uri;
 
 use super::Complaint;
+use crate::client::{Client, Greeting, Uri};
 use clap::value_parser;
-use client::Client;
 use lockstep_protocol::amqp091::{Method, Table};
 use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
 use std::hash::{BuildHasher, RandomState};
@@ -17,7 +15,6 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, interval};
 use traffic::{Run, STAMP_BYTES};
-use uri::Uri;
 
 const CLIENTS_MAX: i64 = 10_000;
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
@@ -118,16 +115,25 @@ pub(super) fn run(options: PerfOptions) -> Result<(), Complaint> {
             no_wait,
             arguments,
         };
-        let mut owner = Client::connect(&uris[0]).await?;
+        let mut owner = connect(&uris[0]).await?;
         let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
         owner.call(&declare).await?;
-        let result = measure(options, &uris, name, tag, signals).await;
-        if !is_kept {
-            let deleted = owner.call(&Method::QueueDelete { queue, if_unused: false, if_empty: false, no_wait }).await;
-            return result.and(deleted).and(owner.close().await);
-        }
-        result.and(owner.close().await)
+        let result = owner.beside(measure(options, &uris, name, tag, signals)).await;
+        let deletion = Method::QueueDelete { queue, if_unused: false, if_empty: false, no_wait };
+        let deleted = if is_kept { Ok(()) } else { owner.call(&deletion).await.map(drop) };
+        result.and(deleted.map_err(Complaint::from))?;
+        Ok(owner.close().await?)
     })
+}
+
+async fn connect(uri: &Uri) -> Result<Client, Complaint> {
+    let dial = async {
+        let socket = tokio::net::TcpStream::connect(uri.address.as_deref().unwrap_or("localhost:5672")).await?;
+        socket.set_nodelay(true).map(|()| socket)
+    };
+    let greeting =
+        Greeting { product: "lockstep perf", connection_name: "perf".into(), capability: None, heartbeat: 0 };
+    Ok(Client::connect(dial, uri, uri.virtual_host.as_deref().unwrap_or(b"/"), greeting).await?)
 }
 
 async fn measure(
@@ -139,7 +145,7 @@ async fn measure(
 ) -> Result<(), Complaint> {
     let (mut producers, mut consumers) = (Vec::new(), Vec::new());
     for (number, uri) in (0..options.producers + options.consumers).zip(uris.iter().cycle()) {
-        let mut client = Client::connect(uri).await?;
+        let mut client = connect(uri).await?;
         if number < options.producers {
             if options.confirm.is_some() {
                 client.call(&Method::ConfirmSelect { no_wait: false }).await?;

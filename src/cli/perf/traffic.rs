@@ -1,8 +1,8 @@
 //! The producers and the consumers.
 
-use super::client::{Client, Heard};
 use super::{PerfOptions, tally::Tally};
 use crate::cli::Complaint;
+use crate::client::{Client, Heard};
 use lockstep_protocol::amqp091::{ContentHeader, Method, Properties, Property};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -64,10 +64,10 @@ pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), Com
         run.tally.lock().sent += sent - before;
         was_idle = due(sent) > now && options.confirm.is_none_or(|window| unconfirmed.len() < window as usize);
         if is_done(sent) && unconfirmed.is_empty() {
-            return client.close().await;
+            return Ok(client.close().await?);
         }
         tokio::select! {
-            result = client.transfer() => result?,
+            result = client.transfer(true) => result?,
             _ = stop.changed() => {}
             () = sleep_until(run.start + Duration::from_micros(due(sent))), if due(sent) > now && !is_done(sent) => {}
         }
@@ -82,6 +82,9 @@ pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), Com
                 *if is_taken { &mut tally.confirmed } else { &mut tally.nacked } += 1;
                 tally.confirm_latency += now.saturating_sub(due);
             }
+        }
+        if let Some(reason) = client.blocked_by.take() {
+            eprintln!("the broker has blocked a publisher: {reason}");
         }
     }
 }
@@ -121,9 +124,9 @@ pub(super) async fn consume(mut client: Client, run: Arc<Run>) -> Result<(), Com
             }
         }
         tokio::select! {
-            result = client.transfer() => result?,
+            result = client.transfer(true) => result?,
             _ = stop.changed() => {}
         }
     }
-    client.close().await
+    Ok(client.close().await?)
 }

@@ -36,8 +36,8 @@ impl Api {
         {
             states.insert(name.clone(), self.read(host.group, VirtualHost::clone).await?);
         }
-        let exchange_types = self.operator.exchange_types().map(Name::from).collect();
-        aside(move || Plan::of(file, scope, registry, states, exchange_types)).await
+        let operator = self.operator.clone();
+        aside(move || Plan::of(file, scope, registry, states, operator)).await
     }
 
     pub(in crate::http) async fn carry_out(&self, plan: Plan) -> Reply<Vec<String>> {

@@ -4,6 +4,7 @@ use super::{Fields, Scope, export::NOT_EXPORTED};
 use crate::http::{
     Problem, Reply, bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts,
 };
+use lockstep_actors::operator::Operator;
 use lockstep_protocol::log::{Account, Definition, Destination, Holder, ParameterKey, PolicyKind, RegistryCommand};
 use lockstep_protocol::machine::{Registry, VirtualHost};
 use lockstep_protocol::{LogTime, Name};
@@ -53,7 +54,9 @@ pub(in crate::http) struct Plan {
     /// As they will be.
     registry: Registry,
     states: BTreeMap<Name, VirtualHost>,
-    exchange_types: Vec<Name>,
+    operator: Operator,
+    /// The author of the parameters that name none.
+    importer: Option<Name>,
 }
 
 impl Plan {
@@ -62,7 +65,7 @@ impl Plan {
         mut scope: Scope,
         registry: Registry,
         states: BTreeMap<Name, VirtualHost>,
-        exchange_types: Vec<Name>,
+        operator: Operator,
     ) -> Reply<Self> {
         if !SECTIONS.iter().any(|(section, ..)| file.contains_key(*section)) {
             return Err(Problem::invalid("it is not a definitions file: it has no users, vhosts, queues or the like"));
@@ -71,10 +74,11 @@ impl Plan {
         if scope.only.is_some() && BTreeSet::from_iter(items.filter_map(|item| item["vhost"].as_str())).len() > 1 {
             return Err(Problem::invalid("the file is of several virtual hosts, so it cannot be imported into one"));
         }
+        let importer = scope.by.clone();
         scope.by.take_if(|_| file.contains_key("permissions"));
         let (users, commands, definitions, not_honoured, occupied) = Default::default();
         let mut plan =
-            Self { users, commands, definitions, not_honoured, occupied, scope, registry, states, exchange_types };
+            Self { users, commands, definitions, not_honoured, occupied, scope, registry, states, operator, importer };
         let of_the_host = Fields(OF_THE_HOST.iter().filter_map(|key| file.remove_entry(*key)).collect());
         if let Some(name) = plan.scope.only.clone() {
             plan.settle_host(&of_the_host, name)?;
@@ -107,7 +111,9 @@ impl Plan {
     fn user(&mut self, item: &Fields) -> Reply<()> {
         let name = item.name("name")?;
         self.users.push((name.clone(), users::parse(item)?));
-        self.registry.change(RegistryCommand::User { name: name.clone(), account: Some(Account::default()) });
+        let old = self.registry.users.get(&name).map(|user| user.account.tags.clone());
+        let account = Account { password: None, tags: item.tags()?.or(old).unwrap_or_default() };
+        self.registry.change(RegistryCommand::User { name: name.clone(), account: Some(account) });
         self.limits(&item.object("limits")?, Holder::User(name))
     }
 
@@ -139,7 +145,10 @@ impl Plan {
     fn global_parameter(&mut self, item: &Fields) -> Reply<()> {
         let command = match item.required_text("name")? {
             parameters::CLUSTER_NAME => RegistryCommand::ClusterName(Some(item.name("value")?.to_text())),
-            _ => parameters::parse(item, ParameterKey::Global(item.name("name")?))?,
+            _ => {
+                let (key, setting) = (ParameterKey::Global(item.name("name")?), Some(parameters::parse(item, None)?));
+                RegistryCommand::Parameter { key, setting }
+            }
         };
         self.register(command);
         Ok(())
@@ -152,11 +161,15 @@ impl Plan {
             parameters::OPERATOR_POLICY => {
                 self.set_policy(virtual_host, PolicyKind::Operator, name, &item.object("value")?)
             }
-            other => {
-                let cause = parameters::lacks(other).unwrap_or("nothing here acts on it");
-                self.note(&format!("{component} '{name}'"), &virtual_host, &format!("it is kept, but {cause}"));
-                parameters::parse(item, ParameterKey::OfHost { virtual_host, component, name })
-                    .map(|it| self.register(it))
+            _ => {
+                let setting = parameters::parse(item, item.short(parameters::AUTHOR)?.or(self.importer.clone()))?;
+                let what = format!("{component} '{name}'");
+                let key = ParameterKey::OfHost { virtual_host: virtual_host.clone(), component, name };
+                if let Some(cause) = parameters::idleness(&self.operator, &self.registry, &key, &setting)? {
+                    self.note(&what, &virtual_host, &format!("it is kept, but {cause}"));
+                }
+                self.register(RegistryCommand::Parameter { key, setting: Some(setting) });
+                Ok(())
             }
         }
     }
@@ -179,17 +192,15 @@ impl Plan {
             return item.required_text("name").map(drop);
         };
         let (what, exists) = (format!("exchange '{name}'"), self.state(&host).exchange_definition(&name).is_some());
+        let has_plugin = self.operator.exchange_types().any(|kind| kind.as_bytes() == &*definition.kind);
         let lacks = match &definition.kind {
-            kind if !self.exchange_types.contains(kind) && kind.starts_with(b"x-") => {
+            kind if !has_plugin && kind.starts_with(b"x-") => {
                 format!("there is no type '{kind}'")
             }
             // The standard ones cannot be changed, and exports differ on how they describe them.
             _ if name.starts_with(b"amq.") && exists => return Ok(()),
             _ if name.starts_with(b"amq.") => "its name is reserved".into(),
-            kind => {
-                let has_plugin = self.exchange_types.contains(kind);
-                return self.define(host, &what, exists, Definition::Exchange { name, definition, has_plugin });
-            }
+            _ => return self.define(host, &what, exists, Definition::Exchange { name, definition, has_plugin }),
         };
         self.note(&what, &host, &format!("left out, since {lacks}"));
         Ok(())

@@ -5,6 +5,7 @@ mod backup;
 mod commands;
 mod configuration;
 mod definitions;
+mod links;
 mod logins;
 mod quotas;
 mod rights;

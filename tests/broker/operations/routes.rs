@@ -4,7 +4,7 @@ use super::{ADMIN, basic, ready_node};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-/// The tag, `in` if the user also has to be let into the virtual host, the methods, and the path below `/api`.
+/// The tag (`either` of `policymaker` and `monitoring`), `in` if the user also has to be let into the virtual host, the methods, and the path below `/api`.
 const ROUTES: &str = "
     management    -  GET            overview alarms whoami cluster-name feature-flags extensions health/checks/alarms vhosts
     management    -  GET            queues exchanges bindings consumers connections channels policies operator-policies
@@ -25,7 +25,10 @@ const ROUTES: &str = "
     policymaker   in GET            parameters/c/v
     policymaker   in GET,PUT,DELETE parameters/c/v/n
     policymaker   in PUT,DELETE     policies/v/p
-    monitoring    -  GET            nodes nodes/solo replicas ../metrics
+    policymaker   in DELETE         shovels/vhost/v/s
+    either        -  GET            links shovels federation-links
+    either        in GET            links/v shovels/v shovels/vhost/v/s federation-links/v
+    monitoring    -  GET            nodes nodes/solo replicas plugin-reports/links ../metrics
     administrator -  GET            users users/without-permissions permissions topic-permissions backup
     administrator -  GET            users/victim/permissions users/victim/topic-permissions
     administrator -  GET            vhosts/v/permissions vhosts/v/topic-permissions
@@ -74,7 +77,9 @@ async fn no_route_does_anything_for_a_user_without_the_right() {
             assert_eq!(status_for(String::new()).await, 401, "{method} {path} with no login");
             assert_eq!(status_for(basic("guest:wrong")).await, 401, "{method} {path} with a wrong password");
             for tag in TAGS {
-                let has_tag = tag == *needed || *needed == "management" && tag != "none";
+                let has_tag = tag == *needed
+                    || *needed == "either" && ["policymaker", "monitoring"].contains(&tag)
+                    || *needed == "management" && tag != "none";
                 let monitors_clients =
                     tag == "monitoring" && (path.ends_with("/connections") || path.ends_with("/channels"));
                 if !has_tag || *entry == "in" && !monitors_clients {

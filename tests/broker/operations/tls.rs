@@ -193,3 +193,18 @@ fn a_certificate_that_the_peers_would_refuse_is_refused_at_the_start() {
         assert!(text.contains(expected), "{text}");
     }
 }
+
+#[tokio::test]
+async fn a_link_speaks_tls_to_a_source_that_it_trusts() {
+    let (authority, address) = (Authority::new(), free_address());
+    let (source, node) = (start(authority.flags(&["--amqps-addr", &address])).await, start(Vec::new()).await);
+    let uri = format!("amqps://{}", address.replace("127.0.0.1", "localhost"));
+    let trusting = format!("{uri}?cacertfile={}", authority.path("ca").display());
+    for (uri, key, expected) in [(uri, "last_error", "UnknownIssuer"), (trusting, "state", "running")] {
+        let value = json!({ "src-uri": uri, "src-queue": "q", "dest-uri": "amqp://", "dest-queue": "q" });
+        node.call("PUT", "parameters/shovel/%2F/s", json!({ "value": value })).await;
+        eventually(expected, async || node.fetch("links").await[0][key].as_str()?.contains(expected).then_some(()))
+            .await;
+    }
+    assert_eq!(source.fetch("connections").await[0]["ssl"], true);
+}

@@ -94,7 +94,7 @@ impl Host {
         self.conditions().panic_fuse = None;
         let (mount, host) = (self.mount(), self.number);
         let ((amqp, clients), (port, peers)) = (network::listen(&mount.is_alive), network::listen(&mount.is_alive));
-        self.network.lock().bind(host, port);
+        self.network.lock().bind(host, port, amqp.clone());
         let (is_alive, conditions, network) = (mount.is_alive.clone(), self.conditions.clone(), self.network.clone());
         let platform = Arc::new(VirtualPlatform { host, is_alive, conditions, network });
         let listeners = Listeners { amqp: Some(clients), amqps: None, peers: Some(peers) };
@@ -200,7 +200,7 @@ impl Platform for VirtualPlatform {
 
     fn connect(&self, address: &str) -> BoxFuture<'static, std::io::Result<Socket>> {
         drop(self.call());
-        self.network.lock().dial((self.host, address.parse().unwrap()), self.is_alive.clone())
+        self.network.lock().dial(self.host, address, self.is_alive.clone())
     }
 
     fn memory_used(&self) -> u64 {

@@ -21,6 +21,8 @@ use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 /// The virtual host `/`.
 pub const GROUP: GroupId = GroupId(1);
+/// The first virtual host that is added.
+pub const SECOND_GROUP: GroupId = GroupId(2);
 pub const DATA_DIR: &str = "/data";
 pub const NODE_TIMEOUT_MILLIS: u64 = 1000;
 
@@ -96,7 +98,9 @@ impl World {
     }
 
     fn compare_checkpoints(&mut self) {
-        for (host, group) in self.hosts.iter().flat_map(|host| [(host, GroupId::REGISTRY), (host, GROUP)]) {
+        for (host, group) in
+            self.hosts.iter().flat_map(|host| [GroupId::REGISTRY, GROUP, SECOND_GROUP].map(|group| (host, group)))
+        {
             let Some(status) = host.node().and_then(|node| node.status(group)) else { continue };
             assert!(status.mismatches == 0 && !status.is_diverged, "the replicas of group {group} have diverged");
             if let Some(agreed) = status.agreed {
@@ -178,9 +182,18 @@ impl World {
         host: usize,
         read: impl FnOnce(&Machine) -> T + Send + 'static,
     ) -> Option<T> {
-        self.status(host).filter(|status| status.is_serving)?;
+        self.inspect_group(host, GROUP, read)
+    }
+
+    pub fn inspect_group<T: Send + 'static>(
+        &self,
+        host: usize,
+        group: GroupId,
+        read: impl FnOnce(&Machine) -> T + Send + 'static,
+    ) -> Option<T> {
+        self.hosts[host].node()?.status(group).filter(|status| status.is_serving)?;
         let process = self.hosts[host].process.as_ref()?;
-        let answer = async { tokio::time::timeout(Duration::from_millis(10), process.node.inspect(GROUP, read)).await };
+        let answer = async { tokio::time::timeout(Duration::from_millis(10), process.node.inspect(group, read)).await };
         process.runtime.block_on(answer).ok()?
     }
 

@@ -28,8 +28,9 @@ pub struct Network {
     pub delays: BTreeMap<Link, u64>,
     /// Replaces the first bytes with the second in the peer frames on a link, and mends their CRCs.
     pub forgeries: BTreeMap<Link, (&'static [u8], &'static [u8])>,
-    peer_ports: BTreeMap<usize, Port>,
-    dials: Vec<(Link, Arc<AtomicBool>, oneshot::Sender<Result<Socket>>)>,
+    /// By host and address.
+    ports: BTreeMap<(usize, String), Port>,
+    dials: Vec<(Link, String, Arc<AtomicBool>, oneshot::Sender<Result<Socket>>)>,
     pipes: Vec<(Link, SharedPipe)>,
 }
 
@@ -61,14 +62,19 @@ pub fn listen(is_alive: &Arc<AtomicBool>) -> (Port, Arc<Listener>) {
 }
 
 impl Network {
-    pub fn bind(&mut self, host: usize, port: Port) {
+    pub fn bind(&mut self, host: usize, peers: Port, clients: Port) {
         self.dark.remove(&host);
-        self.peer_ports.insert(host, port);
+        self.ports.extend([((host, host.to_string()), peers), ((host, format!("{host}:5672")), clients)]);
     }
 
-    pub fn dial(&mut self, link: Link, is_alive: Arc<AtomicBool>) -> BoxFuture<'static, Result<Socket>> {
-        let (sender, answer) = oneshot::channel();
-        self.dials.push((link, is_alive, sender));
+    pub fn dial(
+        &mut self,
+        from: usize,
+        address: &str,
+        is_alive: Arc<AtomicBool>,
+    ) -> BoxFuture<'static, Result<Socket>> {
+        let ((sender, answer), to) = (oneshot::channel(), address.split(':').next().unwrap().parse().unwrap());
+        self.dials.push(((from, to), address.into(), is_alive, sender));
         Box::pin(async { answer.await.unwrap_or(Err(ErrorKind::TimedOut.into())) })
     }
 
@@ -98,12 +104,12 @@ impl Network {
     }
 
     pub fn step(&mut self, now: u64, random: &mut Rng) {
-        for (link @ (from, to), is_alive, answer) in std::mem::take(&mut self.dials) {
+        for (link @ (from, to), address, is_alive, answer) in std::mem::take(&mut self.dials) {
             if self.is_open(link) && self.is_open((to, from)) && !answer.is_closed() {
-                let port = self.peer_ports.get(&to).cloned().ok_or(ErrorKind::ConnectionRefused.into());
+                let port = self.ports.get(&(to, address)).cloned().ok_or(ErrorKind::ConnectionRefused.into());
                 let _ = answer.send(port.and_then(|port| self.connect(link, is_alive, &port)));
             } else if !answer.is_closed() {
-                self.dials.push((link, is_alive, answer));
+                self.dials.push((link, address, is_alive, answer));
             }
         }
         self.pipes.retain(|(_, pipe)| Arc::strong_count(pipe) > 1);

@@ -4,8 +4,8 @@ use crate::channel::parse;
 use bytes::Bytes;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::{
-    ChannelCommand, Command, Message, Record, Records, Sender, put_command, put_publish, put_routed_publish,
-    put_sender, put_transaction,
+    ChannelCommand, Command, Message, Record, Records, Sender, Serial, put_command, put_copy, put_publish,
+    put_routed_publish, put_sender, put_transaction,
 };
 use lockstep_protocol::{Code, Name};
 
@@ -25,6 +25,8 @@ pub(super) enum Content {
         queues: Option<Vec<Name>>,
     },
     Command(Box<ChannelCommand>),
+    /// A copy has to stay equal to its source, so no hook sees these.
+    Copy(Serial, Bytes),
     /// The next so many items are one transaction.
     Transaction(usize),
 }
@@ -67,6 +69,7 @@ impl Item {
                 put_routed_publish(out, *mandatory, queues, stored)
             }
             Content::Command(command) => put_command(out, ChannelCommand::clone(command)),
+            Content::Copy(serial, stored) => put_copy(out, *serial, &parse(stored)),
             Content::Sender(sender) => put_sender(out, *sender),
             Content::Transaction(_) => {}
         }
@@ -103,6 +106,7 @@ fn read_records(part: &Bytes, records: Records, items: &mut Vec<Item>) {
                 Content::Publish { mandatory: it.mandatory, stored: part.slice_ref(it.stored), queues: None }
             }
             Record::Command(Command::Channel(command)) => Content::Command(command.into()),
+            Record::Copy(serial, it) => Content::Copy(serial, part.slice_ref(it.stored)),
             Record::Transaction(records) => {
                 items.push(Item { content: Content::Transaction(records.clone().count()), refusal: None });
                 read_records(part, records, items);

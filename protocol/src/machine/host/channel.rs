@@ -32,6 +32,15 @@ pub(super) struct Channel {
     pub gated: VecDeque<ConsumerId>,
     reply_address: Option<Name>,
     pub leases: Vec<Name>,
+    pub link_end: Option<LinkEnd>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub(super) enum LinkEnd {
+    /// A queue's feed of this name.
+    Reads(QueueId, Name),
+    Writes(Epoch),
+    Copies(QueueId),
 }
 
 /// A channel-queue pair.
@@ -64,6 +73,15 @@ impl Held {
 }
 
 impl Channel {
+    pub fn written_stream(&self) -> Option<Epoch> {
+        if let Some(LinkEnd::Writes(stream)) = self.link_end { Some(stream) } else { None }
+    }
+
+    /// What it holds cannot be given back to it after its node's absence.
+    fn is_fenced(&self) -> bool {
+        !self.leases.is_empty() || self.link_end.is_some()
+    }
+
     pub fn shared_room(&self) -> usize {
         match self.shared_prefetch {
             0 => usize::MAX,
@@ -147,16 +165,19 @@ impl VirtualHost {
 
     /// Whether giving the node up for lost would free anything.
     pub fn is_held_by(&self, node: NodeId) -> bool {
-        self.channels.0.range(ChannelKey::all_of(node)).any(|(_, channel)| {
-            !channel.pairs.is_empty() || channel.reply_address.is_some() || !channel.leases.is_empty()
-        }) || !self.exclusive_queues_of(node).is_empty()
+        self.channels
+            .0
+            .range(ChannelKey::all_of(node))
+            .any(|(_, channel)| !channel.pairs.is_empty() || channel.reply_address.is_some() || channel.is_fenced())
+            || !self.exclusive_queues_of(node).is_empty()
     }
 
     /// Takes back all that a silent node holds. Its channels may yet return, and learn of this from the log.
     pub(in crate::machine) fn retire_node(&mut self, node: NodeId, step: &mut Step) {
         for key in self.channels_of(node) {
-            if self.channels.get(key).is_some_and(|channel| !channel.leases.is_empty()) {
-                let fault = Code::ResourceLocked.because("its lease was taken back while this node was cut off");
+            if self.channels.get(key).is_some_and(Channel::is_fenced) {
+                let fault =
+                    Code::ResourceLocked.because("its lease or its link was taken back while this node was cut off");
                 self.fail_channel(key, fault, false, step);
             } else if self.channels.get(key).is_some_and(|channel| !channel.failed) {
                 let consumers = self.release(key, step);
@@ -196,6 +217,7 @@ impl VirtualHost {
 
     /// Retires the channel's epochs and returns their messages to their original places. Gives the consumers it had.
     fn release(&mut self, key: ChannelKey, step: &mut Step) -> Vec<ConsumerId> {
+        self.leave_link(key, step.now);
         let consumers =
             self.channels.get(key).map_or(Vec::new(), |channel| channel.consumers.keys().copied().collect());
         for consumer in &consumers {

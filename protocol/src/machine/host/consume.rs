@@ -14,7 +14,7 @@ impl VirtualHost {
         subscription: &Subscription,
     ) -> Result<Answer, Fault> {
         let queue = self.queues.get_mut(id).ok_or_else(|| Code::NotFound.because("the queue has been deleted"))?;
-        if !queue.consumers.admits(subscription) {
+        if !queue.consumers.admits(subscription) || queue.standby.is_some() {
             return Err(Code::AccessRefused.because(format!("queue '{}' in exclusive use", queue.name)));
         }
         let channel = self.channels.get_or_default(key);
@@ -52,10 +52,11 @@ impl VirtualHost {
         no_ack: bool,
         step: &mut Step,
     ) -> Result<Answer, Fault> {
-        let id = self.accessible_queue(caller, name)?;
+        let id = self.consumable_queue(caller, name)?;
         let Some(queue) = self.queues.get_mut(id) else { return Ok(Answer::Empty) };
         queue.last_used = step.now;
         queue.stir(id, &mut self.stirred);
+        queue.end_abandoned_feeds(true, step.now, &mut self.dead_letters);
         // It must not say that the queue is empty while there is more to expire, so it goes on past the step's work.
         let item = loop {
             match queue.pop(&mut self.dead_letters, step) {

@@ -119,6 +119,11 @@ impl Consumers {
         !self.line.is_empty()
     }
 
+    /// Of the first in line.
+    pub fn first_priority(&self) -> Option<i64> {
+        self.line.first_key_value().map(|((rank, _), _)| !rank)
+    }
+
     /// Serves the first in line. `serve` is told whether it has no equal there, and so may take all it has room for.
     pub fn take_turn(&mut self, serve: impl FnOnce(ConsumerKey, &mut Consumer, bool)) {
         let Some(((rank, _), key)) = self.line.pop_first() else { return };

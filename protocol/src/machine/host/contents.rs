@@ -25,6 +25,9 @@ impl VirtualHost {
                 runs.push(Box::new(lane.filter_map(move |(message, expires)| place(id, message, 0, expires))));
             }
             others.extend(queue.ready.returned().filter_map(|it| place(id, it.message, it.returns, it.expires)));
+            others.extend(queue.feeds.taken().filter_map(|it| place(id, it.message, it.returns.max(1), it.expires)));
+            let copied = queue.standby.iter().flat_map(|standby| standby.messages());
+            others.extend(copied.filter_map(|message| place(id, message, 0, LogTime::NEVER)));
             others.extend(queue.undelivered.messages().filter_map(|message| place(id, message, 1, now)));
         }
         for pair in self.channels.0.values().flat_map(|channel| channel.pairs.values()) {
@@ -47,6 +50,11 @@ impl VirtualHost {
                 self.adopt_orphan(message);
                 continue;
             };
+            // Its source has answered, and decides what it holds.
+            if queue.standby.is_some() {
+                continue;
+            }
+            queue.feeds.note_arrival(message);
             let (lane, expires) = (queue.settings.priorities.lane(priority), now.plus(time_left));
             match returns {
                 0 => queue.ready.push(lane, message, body_len, expires),

@@ -16,6 +16,17 @@ impl VirtualHost {
         }
     }
 
+    pub(super) fn consumable_queue(&self, caller: Caller, name: &Name) -> Result<QueueId, Fault> {
+        let id = self.accessible_queue(caller, name)?;
+        match self.queues.get(id).and_then(|queue| queue.standby.as_ref()) {
+            Some(standby) => Err(Code::ResourceLocked.because(format!(
+                "queue '{name}' is the copy that {} '{}' keeps; promote it first",
+                standby.owner.0, standby.owner.1
+            ))),
+            None => Ok(id),
+        }
+    }
+
     pub(super) fn check_room_for_queue(&self, name: &Name, queues_max: Option<u64>) -> Result<(), Fault> {
         match queues_max.filter(|max| self.queue_ids.len() as u64 >= *max && !self.queue_ids.contains_key(name)) {
             Some(max) => Err(Code::PreconditionFailed
@@ -83,8 +94,11 @@ impl VirtualHost {
         Ok(queue.summary())
     }
 
-    pub(super) fn purge(&mut self, caller: Caller, name: &Name) -> Result<Answer, Fault> {
-        let id = self.accessible_queue(caller, name)?;
+    pub(super) fn purge(&mut self, caller: Caller, name: &Name, step: &mut Step) -> Result<Answer, Fault> {
+        let id = self.consumable_queue(caller, name)?;
+        if self.queues.get(id).is_some_and(|queue| queue.ready.len() > 0) {
+            self.end_watching_feeds(id, step);
+        }
         let Some(queue) = self.queues.get_mut(id) else { return Ok(Answer::Removed(0)) };
         queue.stir(id, &mut self.stirred);
         Ok(Answer::Removed(wire_count(queue.ready.clear() + std::mem::take(&mut queue.undelivered).len())))
@@ -101,7 +115,7 @@ impl VirtualHost {
     ) -> Result<(), Fault> {
         let id = self.queue_ids.contains_key(name).then(|| self.accessible_queue(caller, name)).transpose()?;
         let queue = id.and_then(|id| self.queues.get(id));
-        let messages = queue.map_or(0, |queue| queue.ready.len() + queue.undelivered.len());
+        let messages = queue.map_or(0, |queue| queue.waiting() + queue.undelivered.len());
         if if_unused && queue.is_some_and(|queue| queue.consumers.len() > 0) {
             return Err(Code::PreconditionFailed.because(format!("queue '{name}' in use")));
         }
@@ -130,6 +144,16 @@ impl VirtualHost {
         }
         for key in &queue.channels {
             self.channels.get_or_default(*key).unpair(id);
+        }
+        queue.standby.iter().for_each(|standby| _ = self.copies.remove(&standby.owner));
+        let readers = queue.feeds.0.values().filter_map(|feed| Some(feed.reader?.channel));
+        for key in readers.chain(queue.standby.as_ref().and_then(|standby| standby.progress.writer)) {
+            self.fail_channel(
+                key,
+                Code::NotFound.because(format!("queue '{}' has been deleted", queue.name)),
+                false,
+                step,
+            );
         }
         Some(queue)
     }

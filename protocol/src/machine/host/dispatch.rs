@@ -1,6 +1,9 @@
 //! What follows from a change to a queue, or from the passing of time: deliveries first, and then what has to go.
 
-use super::{VirtualHost, channel::ChannelKey};
+use super::{
+    VirtualHost,
+    channel::{ChannelKey, LinkEnd},
+};
 use crate::machine::{Effect, Step};
 use crate::{LogTime, QueueId};
 
@@ -61,6 +64,9 @@ impl VirtualHost {
             self.remove_queue(id, step);
             return;
         }
+        if !queue.feeds.0.is_empty() {
+            queue.end_abandoned_feeds(queue.consumers.len() > 0, step.now, &mut self.dead_letters);
+        }
         if queue.settings.consumer_timeout.is_some() && queue.next_timeout <= step.now {
             self.time_out(id, step);
         }
@@ -69,6 +75,7 @@ impl VirtualHost {
         queue.note_draining(step.now);
         queue.shed(&mut self.dead_letters, step);
         queue.retry_undelivered(step.now, &mut self.dead_letters);
+        queue.feeds.report(id, step);
         let deadline = queue.next_deadline(step.now);
         if deadline != queue.deadline {
             if let Some(time) = std::mem::replace(&mut queue.deadline, deadline) {
@@ -86,6 +93,14 @@ impl VirtualHost {
             consumers.take_turn(|(key, consumer_id), consumer, is_alone| {
                 let channel = self.channels.get_or_default(key);
                 let (no_ack, turn) = (consumer.no_ack, if is_alone { usize::MAX } else { 1 });
+                if let Some(LinkEnd::Reads(_, name)) = channel.link_end.as_ref().filter(|_| !queue.feeds.0.is_empty())
+                    && let Some(feed) = queue.feeds.0.get(name)
+                    && feed.reader.is_some_and(|reader| (reader.channel, reader.consumer) == (key, Some(consumer_id)))
+                {
+                    let sent = feed.last_number();
+                    is_dry = queue.fill_feed(name, consumer, turn, &mut self.dead_letters, step);
+                    return queue.feeds.0.get(name).into_iter().for_each(|feed| feed.send_after(sent, id, step));
+                }
                 let room = if no_ack { usize::MAX } else { channel.shared_room() };
                 if room == 0 {
                     consumer.is_gated = true;

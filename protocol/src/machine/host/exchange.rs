@@ -8,7 +8,8 @@ use crate::{Code, Fault, Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-pub const BUILT_IN_EXCHANGE_TYPES: [&str; 5] = ["direct", "fanout", "topic", "headers", "x-consistent-hash"];
+pub const BUILT_IN_EXCHANGE_TYPES: [&str; 6] =
+    ["direct", "fanout", "topic", "headers", "x-consistent-hash", "x-federation-upstream"];
 
 /// A binding as its target knows it: the source, the key and the arguments.
 pub(super) type Bound = (Name, Name, Table);
@@ -47,7 +48,8 @@ impl Exchange {
     pub fn new(what: &str, definition: ExchangeDefinition, has_plugin: bool) -> Result<Self, Fault> {
         let kind = match &*definition.kind {
             b"direct" => Kind::Direct,
-            b"fanout" => Kind::Fanout,
+            // RabbitMQ's federation declares the second, and counts the hops again at its own end.
+            b"fanout" | b"x-federation-upstream" => Kind::Fanout,
             b"topic" => Kind::Topic(Topics::default()),
             b"headers" => Kind::Headers,
             b"x-consistent-hash" => Kind::ConsistentHash(Buckets::new(what, &definition.arguments)?),

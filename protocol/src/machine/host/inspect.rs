@@ -11,6 +11,8 @@ pub struct QueueInfo {
     pub definition: QueueDefinition,
     pub ready: u64,
     pub ready_bytes: u64,
+    /// The mirror whose copy it is.
+    pub copied_by: Option<Name>,
     pub unacked: u64,
     pub consumers: u64,
     /// Dead letters that nothing has taken yet.
@@ -65,8 +67,9 @@ impl VirtualHost {
         self.queues.get(id).map(|queue| QueueInfo {
             id,
             definition: queue.definition.clone(),
-            ready: queue.ready.len(),
-            ready_bytes: queue.ready.bytes(),
+            ready: queue.waiting(),
+            ready_bytes: queue.ready.bytes() + queue.standby.as_ref().map_or(0, |standby| standby.bytes),
+            copied_by: queue.standby.as_ref().map(|standby| standby.owner.1.clone()),
             unacked: queue.unacked,
             consumers: queue.consumers.len(),
             undelivered: queue.undelivered.len(),
@@ -75,6 +78,12 @@ impl VirtualHost {
             single_active: queue.consumers.single_active().map(|(channel, consumer)| (channel.node, consumer)),
             counters: queue.counters,
         })
+    }
+
+    /// Whether it is empty while a consumer has room, not counting those with a priority below zero.
+    pub fn is_starved(&self, queue: &[u8]) -> bool {
+        let queue = self.queue_ids.get(queue).and_then(|id| self.queues.get(*id));
+        queue.is_some_and(|queue| queue.ready.len() == 0 && queue.consumers.first_priority() >= Some(0))
     }
 
     /// In order of id.
@@ -90,7 +99,7 @@ impl VirtualHost {
     /// The messages that are ready, those that are unacked, and the consumers.
     pub fn totals(&self) -> [u64; 3] {
         self.queues.0.values().fold([0; 3], |[ready, unacked, consumers], queue| {
-            [ready + queue.ready.len(), unacked + queue.unacked, consumers + queue.consumers.len()]
+            [ready + queue.waiting(), unacked + queue.unacked, consumers + queue.consumers.len()]
         })
     }
 

@@ -12,15 +12,20 @@ mod declare_queue;
 mod define;
 mod dispatch;
 mod exchange;
+mod feed;
 mod hashing;
 mod headers;
 mod inspect;
 mod leases;
+mod link_destination;
+mod link_source;
+mod links;
 mod plugin_exchanges;
 mod policies;
 mod publish;
 mod queue;
 mod ready;
+mod roster;
 mod route;
 mod salvage;
 mod settings;
@@ -36,7 +41,7 @@ pub use salvage::SALVAGE_QUEUE;
 use super::{Answer, Change, Effect, Notice, Step};
 use crate::amqp091::{REPLY_QUEUE, is_reply_address};
 use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, Record, Records, Sender};
-use crate::{ChannelId, ConnectionId, Fault, LogTime, Name, NodeId, QueueId};
+use crate::{ChannelId, Code, ConnectionId, Epoch, Fault, LogTime, Name, NodeId, QueueId};
 use channel::{Channel, ChannelKey};
 use exchange::Exchange;
 use queue::Queue;
@@ -62,7 +67,10 @@ pub struct VirtualHost {
     reply_addresses: BTreeSet<Name>,
     deadlines: BTreeSet<(LogTime, QueueId)>,
     leases: leases::Leases,
-    /// Counts the changes to queues, exchanges and bindings. The last of them are announced at the end of the entry.
+    /// How far the streams of links have been taken, and the queues that are copies, by their owners.
+    streams: BTreeMap<Epoch, link_destination::Progress>,
+    copies: BTreeMap<(Name, Name), QueueId>,
+    /// Counts the changes to queues, exchanges, bindings and policies. The last of the first three are announced at the end of the entry.
     topology_version: u64,
     #[rkyv(with = rkyv::with::Skip)]
     changes: Vec<Change>,
@@ -86,6 +94,8 @@ pub(super) struct Caller {
     owner: Owner,
     confirms: bool,
     outlives_errors: bool,
+    /// The one that it writes, as the destination of a link.
+    stream: Option<Epoch>,
 }
 
 /// A map whose values are copied only if they change while a checkpoint holds them.
@@ -137,7 +147,10 @@ impl VirtualHost {
             step.effects.needs_sync |= !is_plain_traffic(&record);
             let result = match (record, caller) {
                 (Record::Sender(sender), _) => {
-                    caller = Some(Caller::new(step.node, sender));
+                    let named = Caller::new(step.node, sender);
+                    let stream = self.channels.get(named.channel).and_then(Channel::written_stream);
+                    step.effects.needs_sync |= stream.is_some();
+                    caller = Some(Caller { stream, ..named });
                     Ok(())
                 }
                 (Record::Command(Command::Host(command)), _) => {
@@ -159,6 +172,13 @@ impl VirtualHost {
                     Ok(())
                 }
                 (_, Some(caller)) if self.channels.get(caller.channel).is_some_and(|channel| channel.failed) => Ok(()),
+                (Record::Publish(publish), Some(caller)) if caller.stream.is_some() => {
+                    self.publish_event(caller, &publish, &mut route, step)
+                }
+                (Record::Copy(serial, publish), Some(caller)) => {
+                    self.copy(caller.channel, serial, publish::Arrival::of(&publish, step.index), step);
+                    Ok(())
+                }
                 (Record::Publish(publish), Some(caller)) => self.publish(caller, &publish, &mut route, step),
                 (Record::Transaction(records), Some(caller)) => {
                     route.forget();
@@ -190,6 +210,7 @@ impl VirtualHost {
                 self.renew_credit(ChannelKey { node: step.node, id: channel }, consumer, bytes);
             }
             HostCommand::Define(definition) => _ = self.define(*definition, step.now),
+            HostCommand::Promote(queue) => self.promote(queue, step),
             HostCommand::CloseConnection(connection) => {
                 let owner = Owner { node: step.node, connection };
                 for (_, queue) in self.exclusive_queues_between(owner, owner) {
@@ -213,9 +234,13 @@ impl VirtualHost {
                 self.set_prefetch(caller.channel, prefetch);
             }
             ReplyAddress(address) => self.set_reply_address(caller.channel, address),
-            Confirm => step.send(caller.channel, Effect::Confirmed(1)),
+            Confirm => self.confirm(caller, step),
+            Nack if caller.stream.is_some() => {
+                return Err(Code::PreconditionFailed.because("a plugin refused a message"));
+            }
             Nack => step.send(caller.channel, Effect::Refused(1)),
             Refuse { fault, .. } => return Err(fault),
+            Link(command) => self.apply_link_command(caller, *command, step)?,
             DeleteQueue { name, if_unused, if_empty } => {
                 self.dispatch(step);
                 self.delete_queue(caller, &name, if_unused, if_empty, step)?;
@@ -244,11 +269,11 @@ impl VirtualHost {
                 self.declare_queue(caller, name, definition, generated, step.now)
             }
             CheckQueue(name) => self.check_queue(caller, &name, step.now),
-            Purge(name) => self.purge(caller, &name),
+            Purge(name) => self.purge(caller, &name, step),
             Bind(binding) => self.bind(caller, *binding),
             Unbind(binding) => self.unbind(caller, *binding),
             Consume { queue, epoch, subscription } => {
-                let queue = self.accessible_queue(caller, &queue)?;
+                let queue = self.consumable_queue(caller, &queue)?;
                 self.consume(caller.channel, queue, epoch, &subscription)
             }
             Cancel(consumer) => Ok(self.cancel(caller.channel, consumer, step)),
@@ -264,6 +289,7 @@ impl VirtualHost {
             | Confirm
             | Close
             | Nack
+            | Link(_)
             | Refuse { .. } => Ok(Answer::Done),
         }
     }
@@ -286,20 +312,29 @@ impl VirtualHost {
     }
 
     pub(super) fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
-        let ready = self.queues.0.values().flat_map(|queue| queue.ready.messages().chain(queue.undelivered.messages()));
+        let ready = self.queues.0.values().flat_map(|queue| {
+            let copied = queue.standby.iter().flat_map(|standby| standby.messages());
+            queue.ready.messages().chain(queue.undelivered.messages()).chain(queue.feeds.messages()).chain(copied)
+        });
         let held = self.channels.0.values().flat_map(|channel| channel.messages());
         ready.chain(held).chain(self.dead_letters.iter().map(|(_, message)| message))
     }
 
     /// Ready or unacked, in all queues.
     pub fn message_count(&self) -> u64 {
-        self.queues.0.values().map(|queue| queue.ready.len() + queue.unacked).sum()
+        self.queues.0.values().map(|queue| queue.waiting() + queue.unacked).sum()
     }
 }
 
 impl Caller {
     fn new(node: NodeId, Sender { channel, connection, confirms, outlives_errors }: Sender) -> Self {
-        Self { channel: ChannelKey { node, id: channel }, owner: Owner { node, connection }, confirms, outlives_errors }
+        Self {
+            channel: ChannelKey { node, id: channel },
+            owner: Owner { node, connection },
+            confirms,
+            outlives_errors,
+            stream: None,
+        }
     }
 }
 

@@ -13,6 +13,13 @@ use std::sync::Arc;
 /// What only the declaration can choose, since a queue cannot change it while it holds messages or has consumers.
 const FIXED: [&[u8]; 2] = [b"max-priority", b"single-active-consumer"];
 
+const OF_POLICIES_ONLY: [(&str, Shape); 4] = [
+    ("alternate-exchange", Shape::Name),
+    ("federation-upstream", Shape::Name),
+    ("federation-upstream-set", Shape::Name),
+    ("federation-upstream-pattern", Shape::Name),
+];
+
 const ONLY_CHECKED: [&[u8]; 7] = [
     b"queue-type",
     b"queue-mode",
@@ -51,7 +58,7 @@ impl Policy {
 }
 
 fn shape_of(key: &[u8]) -> Option<Shape> {
-    let mut known = COMPARED.iter().chain(UNCOMPARED).chain(&[("alternate-exchange", Shape::Name)]);
+    let mut known = COMPARED.iter().chain(UNCOMPARED).chain(&OF_POLICIES_ONLY);
     known.find(|(name, _)| name.trim_start_matches("x-").as_bytes() == key).map(|(_, shape)| *shape)
 }
 
@@ -118,6 +125,7 @@ impl VirtualHost {
         if self.policies.0.get(&(kind, name.clone())) == policy.as_ref() {
             return Ok(());
         }
+        self.topology_version += 1;
         let policies = &mut Arc::make_mut(&mut self.policies).0;
         match policy {
             Some(policy) => policies.insert((kind, name), policy),

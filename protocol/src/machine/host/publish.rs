@@ -7,10 +7,11 @@ use crate::log::{ChannelCommand, Command, MessageRef, Publish, Reason, Record, R
 use crate::machine::{Answer, Effect, Step};
 use crate::{Code, Fault, LogTime, QueueId};
 use bytes::Bytes;
+use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// What a queue needs to know of a new message.
-#[derive(Clone, Copy)]
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
 pub(super) struct Arrival {
     pub message: MessageRef,
     pub body_len: u32,

@@ -3,6 +3,8 @@
 use super::consumers::Consumers;
 use super::dead_letters::{DeadLetters, Undelivered};
 use super::exchange::Bound;
+use super::feed::Feeds;
+use super::link_destination::Standby;
 use super::publish::Arrival;
 use super::ready::{Item, Ready};
 use super::settings::{Overflow, Settings};
@@ -42,6 +44,9 @@ pub(super) struct Queue {
     /// See [`Checkout::doubted_through`](crate::machine::Checkout).
     pub doubted_through: u64,
     pub counters: Counters,
+    pub feeds: Feeds,
+    /// Present while it is a mirror's copy. It then has nothing ready.
+    pub standby: Option<Box<Standby>>,
 }
 
 impl Queue {
@@ -52,17 +57,24 @@ impl Queue {
         }
     }
 
+    /// How many messages are ready, or would be if it were not a copy.
+    pub fn waiting(&self) -> u64 {
+        self.ready.len() + self.standby.as_ref().map_or(0, |standby| standby.len())
+    }
+
     /// Whether the queue would refuse that many more messages, with that many bytes.
     pub fn would_refuse(&self, count: u64, bytes: u64) -> bool {
-        self.settings.overflow != Overflow::DropHead
-            && self.settings.is_exceeded_by(
-                self.ready.len() + self.undelivered.len() + count,
-                self.ready.bytes() + self.undelivered.bytes() + bytes,
-            )
+        self.standby.is_some()
+            || self.settings.overflow != Overflow::DropHead
+                && self.settings.is_exceeded_by(
+                    self.ready.len() + self.undelivered.len() + count,
+                    self.ready.bytes() + self.undelivered.bytes() + bytes,
+                )
     }
 
     pub fn push(&mut self, arrival: &Arrival, now: LogTime) {
         self.counters.enqueued += 1;
+        self.feeds.note_arrival(arrival.message);
         let ttl = arrival.ttl.into_iter().chain(self.settings.message_ttl).min();
         let expires = ttl.map_or(LogTime::NEVER, |ttl| now.plus(ttl));
         self.ready.push(self.settings.priorities.lane(arrival.priority), arrival.message, arrival.body_len, expires);
@@ -76,7 +88,7 @@ impl Queue {
             if item.expires >= step.now {
                 return Some(item);
             }
-            self.bury(item.message, Reason::Expired, dead_letters);
+            self.discard(item.message, Reason::Expired, dead_letters);
             if !step.spend() {
                 return None;
             }
@@ -91,7 +103,7 @@ impl Queue {
                 expired => (expired, Reason::Expired),
             };
             let Some(item) = item else { return };
-            self.bury(item.message, reason, dead_letters);
+            self.discard(item.message, reason, dead_letters);
             step.spend();
         }
     }
@@ -106,9 +118,16 @@ impl Queue {
         self.counters.returned += 1;
         let returns = item.returns.saturating_add(1);
         match self.settings.delivery_limit {
-            Some(limit) if u64::from(returns) > limit => self.bury(item.message, Reason::DeliveryLimit, dead_letters),
+            Some(limit) if u64::from(returns) > limit => {
+                self.discard(item.message, Reason::DeliveryLimit, dead_letters)
+            }
             _ => self.ready.put_back(Item { returns, ..item }),
         }
+    }
+
+    pub fn discard(&mut self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) {
+        self.feeds.note_removal(message);
+        self.bury(message, reason, dead_letters);
     }
 
     /// Dead-letters a message that has left the queue, or drops it if there is no exchange for that.
@@ -129,7 +148,7 @@ impl Queue {
     pub fn unused_until(&self) -> LogTime {
         self.settings
             .expires
-            .filter(|_| self.consumers.len() == 0 && !self.is_draining)
+            .filter(|_| self.consumers.len() == 0 && !self.is_draining && self.standby.is_none())
             .map_or(LogTime::NEVER, |after| self.last_used.plus(after))
     }
 
@@ -137,6 +156,7 @@ impl Queue {
     pub fn next_deadline(&self, now: LogTime) -> Option<LogTime> {
         let timeout = self.settings.consumer_timeout.map_or(LogTime::NEVER, |_| self.next_timeout);
         let earliest = self.ready.next_expiry().min(self.unused_until()).min(timeout).min(self.undelivered.next_try());
+        let earliest = self.feed_expiries(self.consumers.len() > 0).fold(earliest, |time, (_, it)| time.min(it));
         // A consumer is left waiting beside a message only when the step's work ran out.
         let is_unfinished = self.is_too_long() || self.consumers.is_waiting() && self.ready.len() > 0;
         if is_unfinished { Some(now) } else { Some(earliest).filter(|time| *time != LogTime::NEVER) }
@@ -148,7 +168,7 @@ impl Queue {
     }
 
     pub fn summary(&self) -> Answer {
-        let (messages, consumers) = (wire_count(self.ready.len()), wire_count(self.consumers.len()));
+        let (messages, consumers) = (wire_count(self.waiting()), wire_count(self.consumers.len()));
         Answer::Queue { name: self.name.clone(), messages, consumers }
     }
 }

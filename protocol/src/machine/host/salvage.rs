@@ -60,6 +60,16 @@ impl VirtualHost {
         self.enqueue(&Arrival { message, body_len: message.len, priority: 0, ttl: None }, id, LogTime::NEVER);
     }
 
+    /// What links had of a queue may have holes too, so it goes back into the queue. No channel may be left.
+    pub(in crate::machine) fn end_links(&mut self, step: &mut Step) {
+        Vec::from_iter(self.copies.values().copied()).into_iter().for_each(|id| self.promote(id, step));
+        for queue in self.queues.0.values_mut().map(std::sync::Arc::make_mut) {
+            for name in Vec::from_iter(queue.feeds.0.keys().cloned()) {
+                queue.end_feed(&name, &mut self.dead_letters);
+            }
+        }
+    }
+
     /// Drops the waiting messages that `is_lost` picks, and counts them by queue.
     pub fn drop_lost(&mut self, is_lost: impl Fn(MessageRef) -> bool) -> BTreeMap<Name, u64> {
         let mut counts = BTreeMap::new();

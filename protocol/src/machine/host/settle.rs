@@ -33,9 +33,12 @@ impl VirtualHost {
         while let Some(held) = settled.next() {
             (count, run) = (count + 1, run + 1);
             match settlement.outcome {
-                Outcome::Ack => queue.counters.acked += 1,
+                Outcome::Ack => {
+                    queue.counters.acked += 1;
+                    queue.feeds.note_removal(held.item.message);
+                }
                 Outcome::Requeue => queue.requeue(held.item, &mut self.dead_letters),
-                Outcome::Discard => queue.bury(held.item.message, Reason::Rejected, &mut self.dead_letters),
+                Outcome::Discard => queue.discard(held.item.message, Reason::Rejected, &mut self.dead_letters),
             }
             // A consumer is looked up once for each run of its deliveries.
             if settled.peek().is_none_or(|next| next.consumer != held.consumer) {

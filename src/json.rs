@@ -5,16 +5,16 @@ use lockstep_actors::handles::{self, Error, fields_of, table_of};
 use lockstep_protocol::amqp091::{Table, TableRef};
 use serde_json::{Map, Value};
 
-pub(super) fn of_table(table: TableRef) -> Value {
+pub(crate) fn of_table(table: TableRef) -> Value {
     of_value(handles::Value::Table(fields_of(table)))
 }
 
-pub(super) fn to_table(object: Map<String, Value>) -> Result<Table, Error> {
+pub(crate) fn to_table(object: Map<String, Value>) -> Result<Table, Error> {
     table_of(to_fields(object))
 }
 
 /// One object with the fields of both.
-pub(super) fn joined(mut object: Value, more: Value) -> Value {
+pub(crate) fn joined(mut object: Value, more: Value) -> Value {
     if let (Value::Object(fields), Value::Object(more)) = (&mut object, more) {
         fields.extend(more);
     }
@@ -22,7 +22,7 @@ pub(super) fn joined(mut object: Value, more: Value) -> Value {
 }
 
 /// RabbitMQ leaves such fields out, and its tools fail on a null.
-pub(super) fn without_nulls(mut object: Value) -> Value {
+pub(crate) fn without_nulls(mut object: Value) -> Value {
     object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
     object
 }

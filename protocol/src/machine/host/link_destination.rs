@@ -1,0 +1,196 @@
+//! A channel as the writer of a link's stream: of messages that are published, or of the copy that a mirror keeps.
+//!
+//! The count of the events that have been taken moves in the same entry as they do. An event that cannot be taken fails the
+//! channel, so none overtakes it.
+
+use super::channel::{ChannelKey, LinkEnd};
+use super::publish::Arrival;
+use super::roster::{Listed, Roster};
+use super::{Caller, VirtualHost, route::Route};
+use crate::log::{CopyDefinition, MessageRef, Publish, Serial};
+use crate::machine::{Answer, Effect, Step};
+use crate::{Code, Epoch, Fault, LogTime, Name, QueueId};
+use rkyv::{Archive, Deserialize, Serialize};
+
+/// Past this, the stream that has gone longest without being resumed is forgotten.
+const STREAMS_MAX: usize = 10_000;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+pub(super) struct Progress {
+    pub writer: Option<ChannelKey>,
+    taken: u64,
+    resumed: LogTime,
+}
+
+/// What a queue holds while it is the copy of another.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+pub(super) struct Standby {
+    stream: Epoch,
+    pub progress: Progress,
+    pub owner: (Name, Name),
+    origin: Name,
+    messages: Roster<Copied>,
+    /// Of the bodies.
+    pub bytes: u64,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+struct Copied(Serial, Arrival);
+
+impl Listed for Copied {
+    fn serial(&self) -> Serial {
+        self.0
+    }
+}
+
+impl Standby {
+    pub fn len(&self) -> u64 {
+        self.messages.len()
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
+        self.messages.iter().map(|Copied(_, arrival)| arrival.message)
+    }
+}
+
+impl VirtualHost {
+    /// The nil stream is one that nobody will resume, so it is not remembered.
+    pub(super) fn resume(&mut self, key: ChannelKey, stream: Epoch, acknowledged: u64, step: &mut Step) -> Answer {
+        self.streams.get(&stream).and_then(|it| it.writer).into_iter().for_each(|old| self.displace(old, step));
+        self.channels.get_or_default(key).link_end = Some(LinkEnd::Writes(stream));
+        if stream == Epoch::default() {
+            return Answer::Resumed(Some(acknowledged));
+        }
+        let idle = self.streams.iter().filter(|(known, it)| it.writer.is_none() && **known != stream);
+        if self.streams.len() >= STREAMS_MAX
+            && let Some((&oldest, _)) = idle.min_by_key(|(_, progress)| progress.resumed)
+        {
+            self.streams.remove(&oldest);
+        }
+        let progress = self.streams.entry(stream).or_default();
+        *progress = Progress { writer: Some(key), taken: progress.taken.max(acknowledged), resumed: step.now };
+        Answer::Resumed(Some(progress.taken))
+    }
+
+    /// All of its queues take the message or none does, since it will be offered again.
+    pub(super) fn publish_event<'a>(
+        &mut self,
+        caller: Caller,
+        publish: &Publish<'a>,
+        route: &mut Route<'a>,
+        step: &mut Step,
+    ) -> Result<(), Fault> {
+        self.route_from_client(publish, route)?;
+        if route.queues.is_empty() && publish.mandatory {
+            return Err(Code::NotFound.because(format!("no queue '{}'", Name::from(publish.message.routing_key))));
+        }
+        let arrival = Arrival::of(publish, step.index);
+        if let Some(full) = route.queues.iter().find(|id| self.is_full(**id, 1, arrival.body_len.into(), step)) {
+            let name = self.queues.get(*full).map(|queue| queue.name.clone()).unwrap_or_default();
+            return Err(Code::PreconditionFailed.because(format!("queue '{name}' is full")));
+        }
+        route.queues.iter().for_each(|id| self.enqueue(&arrival, *id, step.now));
+        self.unroutable += u64::from(route.queues.is_empty());
+        self.confirm(caller, step);
+        Ok(())
+    }
+
+    /// Also counts an event, if the channel writes a stream.
+    pub(super) fn confirm(&mut self, caller: Caller, step: &mut Step) {
+        if let Some(progress) = caller.stream.and_then(|stream| self.streams.get_mut(&stream)) {
+            progress.taken = progress.taken.saturating_add(1);
+        }
+        step.send(caller.channel, Effect::Confirmed(1));
+    }
+
+    /// If the copy lacks what its source has dropped as acknowledged, the answer is to begin a new stream.
+    pub(super) fn resume_copy(
+        &mut self,
+        caller: Caller,
+        (stream, acknowledged): (Epoch, u64),
+        CopyDefinition { queue: name, owner, origin }: CopyDefinition,
+        step: &mut Step,
+    ) -> Result<Answer, Fault> {
+        let id = self.accessible_queue(caller, &name)?;
+        let Some(queue) = self.queues.get(id) else { return Ok(Answer::Resumed(None)) };
+        let obstacle = match &queue.standby {
+            None if queue.ready.len() + queue.unacked + queue.undelivered.len() > 0 => "holds messages of its own",
+            None if queue.consumers.len() > 0 || !queue.feeds.0.is_empty() => "is in use",
+            Some(standby) if standby.owner != owner => "is the copy that another mirror keeps",
+            Some(standby) if standby.origin != origin && standby.len() > 0 => "is a copy from another cluster",
+            _ => "",
+        };
+        if !obstacle.is_empty() {
+            let cause = format!("queue '{name}' {obstacle}; delete it, or choose another");
+            return Err(Code::PreconditionFailed.because(cause));
+        }
+        let known = queue.standby.as_ref().filter(|standby| standby.stream == stream);
+        let taken = known.map_or(0, |standby| standby.progress.taken);
+        if taken < acknowledged {
+            return Ok(Answer::Resumed(None));
+        }
+        let (is_new, old) = (known.is_none(), queue.standby.as_ref().and_then(|standby| standby.progress.writer));
+        old.into_iter().for_each(|old| self.displace(old, step));
+        if let Some(earlier) = self.copies.get(&owner).copied().filter(|earlier| *earlier != id) {
+            self.promote(earlier, step);
+        }
+        self.copies.insert(owner.clone(), id);
+        if let Some(queue) = self.queues.get_mut(id) {
+            queue.standby.take_if(|_| is_new);
+            let standby =
+                queue.standby.get_or_insert_with(|| Standby { stream, owner, origin, ..Standby::default() }.into());
+            standby.progress.writer = Some(caller.channel);
+            queue.stir(id, &mut self.stirred);
+        }
+        self.channels.get_or_default(caller.channel).link_end = Some(LinkEnd::Copies(id));
+        Ok(Answer::Resumed(Some(taken)))
+    }
+
+    pub(super) fn copy(&mut self, key: ChannelKey, serial: Serial, arrival: Arrival, step: &mut Step) {
+        self.take_copy_event(key, step, |standby| {
+            let is_new = standby.messages.insert(Copied(serial, arrival));
+            standby.bytes += if is_new { arrival.body_len.into() } else { 0 };
+            [is_new.into(), 0]
+        });
+    }
+
+    pub(super) fn remove_copies(&mut self, key: ChannelKey, serials: &[Serial], step: &mut Step) {
+        self.take_copy_event(key, step, |standby| {
+            let removed = serials.iter().filter_map(|serial| standby.messages.remove(*serial));
+            [0, removed.inspect(|Copied(_, arrival)| standby.bytes -= u64::from(arrival.body_len)).count() as u64]
+        });
+    }
+
+    /// `change` gives how many messages came and went.
+    fn take_copy_event(&mut self, key: ChannelKey, step: &mut Step, change: impl FnOnce(&mut Standby) -> [u64; 2]) {
+        if let Some(LinkEnd::Copies(id)) = self.channels.get(key).and_then(|channel| channel.link_end.as_ref())
+            && let Some(queue) = self.queues.get_mut(*id)
+            && let Some(standby) = &mut queue.standby
+        {
+            let [came, went] = change(standby);
+            standby.progress.taken += 1;
+            (queue.counters.enqueued, queue.counters.acked) =
+                (queue.counters.enqueued + came, queue.counters.acked + went);
+            step.send(key, Effect::Confirmed(1));
+        }
+    }
+
+    /// The source may have delivered any of the messages, so they count as redelivered. Their TTLs begin now.
+    pub(super) fn promote(&mut self, id: QueueId, step: &mut Step) {
+        let Some(queue) = self.queues.get_mut(id) else { return };
+        let Some(standby) = queue.standby.take() else { return };
+        self.copies.remove(&standby.owner);
+        let counters = queue.counters;
+        standby.messages.iter().for_each(|Copied(_, arrival)| queue.push(arrival, step.now));
+        (queue.counters, queue.doubted_through, queue.last_used) = (counters, step.index, step.now);
+        queue.stir(id, &mut self.stirred);
+        if let Some(writer) = standby.progress.writer {
+            self.fail_channel(writer, Code::ResourceLocked.because("the copy has been promoted"), false, step);
+        }
+    }
+
+    /// Each with the component and the name of the parameter that it belongs to.
+    pub fn copies(&self) -> impl Iterator<Item = (&(Name, Name), QueueId)> {
+        self.copies.iter().map(|(owner, id)| (owner, *id))
+    }
+}

@@ -1,0 +1,122 @@
+//! Messages in the order of their serials, from which any one can be taken out.
+
+use crate::log::{MessageRef, Serial};
+use rkyv::{Archive, Deserialize, Serialize};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+/// A checkpoint shares the chunks, so a change copies about this many messages.
+const CHUNK_LEN: usize = 1024;
+
+pub(super) trait Listed: Clone {
+    fn serial(&self) -> Serial;
+}
+
+impl Listed for MessageRef {
+    fn serial(&self) -> Serial {
+        (*self).into()
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub(super) struct Roster<T> {
+    /// None is empty.
+    chunks: VecDeque<Arc<VecDeque<T>>>,
+    len: u64,
+}
+
+impl<T> Default for Roster<T> {
+    fn default() -> Self {
+        Self { chunks: VecDeque::new(), len: 0 }
+    }
+}
+
+impl<T: Listed> FromIterator<T> for Roster<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
+        let mut roster = Self::default();
+        items.into_iter().for_each(|item| _ = roster.insert(item));
+        roster
+    }
+}
+
+impl<T: Listed> Roster<T> {
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.chunks.iter().flat_map(|chunk| chunk.iter())
+    }
+
+    /// Whether it was not there already.
+    pub fn insert(&mut self, item: T) -> bool {
+        let place = self.chunk_for(item.serial());
+        if let Some(chunk) = self.chunks.get_mut(place).map(Arc::make_mut) {
+            let Err(position) = chunk.binary_search_by_key(&item.serial(), T::serial) else { return false };
+            chunk.insert(position, item);
+            if chunk.len() > CHUNK_LEN {
+                let back = chunk.split_off(CHUNK_LEN / 2);
+                self.chunks.insert(place + 1, back.into());
+            }
+        } else if let Some(last) = self.chunks.back_mut().filter(|last| last.len() < CHUNK_LEN) {
+            Arc::make_mut(last).push_back(item);
+        } else {
+            self.chunks.push_back(Arc::new([item].into()));
+        }
+        self.len += 1;
+        true
+    }
+
+    pub fn remove(&mut self, serial: Serial) -> Option<T> {
+        let place = self.chunk_for(serial);
+        let position = self.chunks.get(place)?.binary_search_by_key(&serial, T::serial).ok()?;
+        self.remove_at(place, position)
+    }
+
+    pub fn pop_first(&mut self) -> Option<T> {
+        self.remove_at(0, 0)
+    }
+
+    fn remove_at(&mut self, place: usize, position: usize) -> Option<T> {
+        let chunk = Arc::make_mut(self.chunks.get_mut(place)?);
+        let item = chunk.remove(position)?;
+        if chunk.is_empty() {
+            self.chunks.remove(place);
+        } else if 4 * chunk.len() < chunk.capacity() {
+            chunk.shrink_to_fit();
+        }
+        self.len -= 1;
+        Some(item)
+    }
+
+    /// The first chunk that reaches as far, which for a new message is none.
+    fn chunk_for(&self, serial: Serial) -> usize {
+        let ends_before = |chunk: &Arc<VecDeque<T>>| chunk.back().is_some_and(|last| last.serial() < serial);
+        if self.chunks.back().is_none_or(ends_before) {
+            self.chunks.len()
+        } else {
+            self.chunks.partition_point(ends_before)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn it_behaves_as_an_ordered_set() {
+        let (mut random, mut roster, mut model) = (fastrand::Rng::with_seed(8), Roster::default(), BTreeSet::new());
+        for step in 0..30_000 {
+            let index = if random.bool() { step } else { random.u64(..=step) };
+            let message = MessageRef { index, offset: 0, len: 0 };
+            match random.u8(..8) {
+                0 => assert_eq!(roster.pop_first(), model.pop_first()),
+                1 | 2 => assert_eq!(roster.remove(message.into()), model.take(&message)),
+                _ => assert_eq!(roster.insert(message), model.insert(message)),
+            }
+        }
+        assert!(roster.chunks.len() > 4 && roster.len() == model.len() as u64 && roster.iter().eq(&model));
+    }
+}

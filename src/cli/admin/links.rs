@@ -1,0 +1,104 @@
+//! `lockstep links`.
+
+use super::{Client, Done, pair};
+use clap::{Subcommand, ValueEnum};
+use serde_json::{Value, json};
+
+#[derive(Subcommand)]
+pub(in crate::cli) enum Links {
+    /// Show each link's state, lag and last error
+    List,
+    /// Add a link, or replace the one of that name
+    Set {
+        kind: Kind,
+        name: String,
+        /// Each as KEY=VALUE, or all as one JSON value, or - to read that from standard input
+        #[arg(required = true, value_name = "SETTINGS")]
+        settings: Vec<String>,
+    },
+    /// Stop a link and delete it
+    Delete { kind: Kind, name: String },
+    /// End a mirror, and make its copy an ordinary queue
+    Promote {
+        /// The mirror, or its copy
+        name: String,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(in crate::cli) enum Kind {
+    Shovel,
+    Mirror,
+    FederationUpstream,
+    FederationUpstreamSet,
+}
+
+pub(super) fn run(client: &Client, action: Option<Links>) -> Done {
+    let word = |kind: Kind| kind.to_possible_value().expect("none is skipped").get_name().to_owned();
+    match action.unwrap_or(Links::List) {
+        Links::List => list(client),
+        Links::Set { kind, name, settings } => {
+            client.put(&["parameters", &word(kind), client.home(), &name], json!({ "value": value_of(&settings)? }))?;
+            client.report(format!("Set {} '{name}'.", word(kind)))
+        }
+        Links::Delete { kind, name } => {
+            client.delete(&["parameters", &word(kind), client.home(), &name])?;
+            client.report(format!("Deleted {} '{name}'.", word(kind)))
+        }
+        Links::Promote { name } => {
+            let links = client.get(&["links", client.home()])?;
+            let mirrors = || links.as_array().into_iter().flatten().filter(|link| link["kind"] == "mirror");
+            let mirror =
+                mirrors().find(|it| it["name"] == name).or_else(|| mirrors().find(|it| it["dest_queue"] == name));
+            let mirror =
+                mirror.and_then(|it| it["name"].as_str()).ok_or("there is no such mirror, and no such copy")?;
+            client.delete(&["parameters", "mirror", client.home(), mirror])?;
+            client.report(format!("Ended mirror '{mirror}'. Its copy is an ordinary queue now."))
+        }
+    }
+}
+
+fn list(client: &Client) -> Done {
+    let mut links = client.get(&client.everywhere("links"))?;
+    for link in links.as_array_mut().into_iter().flatten().filter(|_| !client.wants_json) {
+        for end in ["src", "dest"] {
+            let parts = ["uri", "queue", "exchange"].map(|key| link[format!("{end}_{key}")].as_str());
+            link[end] = Vec::from_iter(parts.into_iter().flatten()).join(" ").into();
+        }
+    }
+    let columns = [
+        ("VHOST", "/vhost"),
+        ("KIND", "/kind"),
+        ("NAME", "/name"),
+        ("FROM", "/src"),
+        ("TO", "/dest"),
+        ("NODE", "/node"),
+        ("STATE", "/state"),
+        ("LAG", "/lag"),
+        ("FORWARDED", "/forwarded"),
+        ("LAST ERROR", "/last_error"),
+    ];
+    client.show(&links, &columns)
+}
+
+/// No complaint quotes them, since they may hold a password.
+fn value_of(settings: &[String]) -> Result<Value, super::Complaint> {
+    let parse =
+        |text: &str| serde_json::from_str(text).map_err(|error| format!("the settings are not JSON: {error}").into());
+    match settings {
+        [one] if one == "-" => {
+            let mut bytes = Vec::new();
+            std::io::Read::read_to_end(&mut std::io::Read::take(std::io::stdin(), 1 << 20), &mut bytes)?;
+            parse(&crate::text::decode(bytes)?)
+        }
+        [one] if one.trim_start().starts_with(['{', '[']) => parse(one),
+        pairs => {
+            // A queue may be called 2024, and the keys that are numbers take a string too.
+            let as_text = |(key, value): (String, Value)| match value {
+                Value::Number(_) | Value::Bool(_) | Value::Null => (key, value.to_string().into()),
+                value => (key, value),
+            };
+            Ok(pairs.iter().map(|text| pair(text).map(as_text)).collect::<Result<_, _>>()?)
+        }
+    }
+}

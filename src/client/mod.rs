@@ -1,0 +1,311 @@
+//! As much of an AMQP 0-9-1 client as links and the load tool need: one connection with one channel.
+
+mod tls;
+mod uri;
+
+pub(crate) use tls::{NO_VERIFICATION, connector};
+pub(crate) use uri::{TlsOptions, Uri};
+
+use lockstep_protocol::amqp091::{
+    Frame, FrameKind, HEARTBEAT_FRAME, Method, PROTOCOL_HEADER, Table, Value, put_content, put_link_events, put_method,
+};
+use lockstep_protocol::{Fault, Name, archive::Malformed};
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll};
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, timeout};
+
+const CHANNEL: u16 = 1;
+const FRAME_BYTES_MAX: u32 = 128 << 10;
+const READ_BYTES: usize = 256 << 10;
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A pulse is half a heartbeat, and the broker may miss two heartbeats.
+const SILENT_PULSES_MAX: u32 = 4;
+
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    /// The connection can still be used.
+    #[error("the broker says {code} {text}")]
+    ChannelClosed { code: u16, text: Name },
+    #[error("{0}")]
+    Other(String),
+}
+
+macro_rules! failures {
+    ($($type:ty),*) => {$(
+        impl From<$type> for Failure {
+            fn from(cause: $type) -> Self {
+                Self::Other(cause.to_string())
+            }
+        }
+    )*};
+}
+
+failures!(&str, String, std::io::Error, Fault, Malformed, crate::Error);
+
+/// What the client says of itself.
+pub(crate) struct Greeting {
+    pub product: &'static str,
+    pub connection_name: String,
+    pub capability: Option<&'static str>,
+    /// In seconds, unless the URI has one. Zero is none.
+    pub heartbeat: u16,
+}
+
+pub(crate) struct Client {
+    stream: Box<dyn Stream>,
+    /// The broker's properties.
+    broker: Table,
+    /// Why the broker is not taking publishes.
+    pub blocked_by: Option<Name>,
+    frame_max: usize,
+    input: Vec<u8>,
+    taken: usize,
+    output: Vec<u8>,
+    written: usize,
+    is_flushed: bool,
+    pulse: Option<Interval>,
+    silent_pulses: u32,
+}
+
+pub(crate) enum Heard<'a> {
+    Method(Method),
+    Header(&'a [u8]),
+    Body(&'a [u8]),
+}
+
+impl Client {
+    pub async fn connect<S: Stream + 'static>(
+        dial: impl Future<Output = std::io::Result<S>>,
+        uri: &Uri,
+        virtual_host: &[u8],
+        greeting: Greeting,
+    ) -> Result<Self, Failure> {
+        let open = async {
+            let mut stream: Box<dyn Stream> = Box::new(dial.await?);
+            if let Some((options, address)) = uri.tls.clone().zip(uri.address.as_ref()) {
+                stream = tls::secure(stream, address, options).await?;
+            }
+            let (broker, blocked_by, input, taken, written, pulse, silent_pulses) = Default::default();
+            let (frame_max, output, is_flushed) = (FRAME_BYTES_MAX as usize, PROTOCOL_HEADER.to_vec(), true);
+            let mut client = Self {
+                stream,
+                broker,
+                blocked_by,
+                frame_max,
+                input,
+                taken,
+                output,
+                written,
+                is_flushed,
+                pulse,
+                silent_pulses,
+            };
+            client.open(uri, virtual_host, greeting).await.map(|()| client)
+        };
+        let opened = timeout(uri.connection_timeout, open).await.unwrap_or_else(|_| Err("it does not answer".into()));
+        opened.map_err(|error| format!("cannot connect to {uri}: {error}").into())
+    }
+
+    async fn open(&mut self, uri: &Uri, virtual_host: &[u8], greeting: Greeting) -> Result<(), Failure> {
+        match self.reply().await {
+            Ok(Method::ConnectionStart { properties, .. }) => self.broker = properties,
+            Err(failure) if self.input.is_empty() => return Err(failure),
+            _ => return Err("it does not speak AMQP 0-9-1; check the port, and amqp:// against amqps://".into()),
+        }
+        let capabilities = ["authentication_failure_close", "consumer_cancel_notify", "connection.blocked"];
+        let capabilities = capabilities
+            .into_iter()
+            .chain(greeting.capability)
+            .fold(Table::default(), |all, it| all.with_bool(it, true));
+        let properties = Table::default()
+            .with_string("product", greeting.product)
+            .with_string("connection_name", greeting.connection_name)
+            .with("capabilities", capabilities.as_value());
+        let (mechanism, response) = match &uri.login {
+            _ if uri.logs_in_by_certificate => ("EXTERNAL", Vec::new()),
+            Some((user, password)) => ("PLAIN", [&[][..], user, password].join(&0)),
+            None => ("PLAIN", b"\0guest\0guest".into()),
+        };
+        let login =
+            Method::ConnectionStartOk { properties, mechanism: mechanism.into(), response, locale: "en_US".into() };
+        put_method(&mut self.output, 0, &login);
+        let Method::ConnectionTune { frame_max, .. } = self.reply().await? else {
+            return Err("it wants more than a password".into());
+        };
+        let frame_max = if frame_max == 0 { FRAME_BYTES_MAX } else { frame_max.clamp(4096, FRAME_BYTES_MAX) };
+        let heartbeat = uri.heartbeat.filter(|seconds| *seconds > 0).unwrap_or(greeting.heartbeat);
+        self.frame_max = frame_max as usize;
+        put_method(&mut self.output, 0, &Method::ConnectionTuneOk { channel_max: CHANNEL, frame_max, heartbeat });
+        let (virtual_host, capabilities) = (virtual_host.into(), Name::default());
+        put_method(&mut self.output, 0, &Method::ConnectionOpen { virtual_host, capabilities, insist: false });
+        self.reply().await?;
+        if let period @ 1.. = u64::from(heartbeat) * 500 {
+            let period = Duration::from_millis(period);
+            self.pulse
+                .insert(interval_at(Instant::now() + period, period))
+                .set_missed_tick_behavior(MissedTickBehavior::Delay);
+        }
+        self.call(&Method::ChannelOpen).await.map(drop)
+    }
+
+    /// Empty if the broker has not said.
+    pub fn broker_property(&self, name: &str) -> String {
+        self.broker.get(name).and_then(Value::as_string).map(Name::from).unwrap_or_default().to_text()
+    }
+
+    pub fn broker_can(&self, capability: &str) -> bool {
+        self.broker.get("capabilities").and_then(|all| all.as_table()?.get(capability)?.as_bool()) == Some(true)
+    }
+
+    pub fn send(&mut self, method: &Method) {
+        put_method(&mut self.output, CHANNEL, method);
+    }
+
+    pub fn send_content(&mut self, properties: &[u8], body: &[u8]) {
+        put_content(&mut self.output, CHANNEL, properties, body, self.frame_max);
+    }
+
+    pub fn send_events(&mut self, bytes: &[u8]) {
+        put_link_events(&mut self.output, CHANNEL, bytes, self.frame_max);
+    }
+
+    pub fn unwritten(&self) -> usize {
+        self.output.len() - self.written
+    }
+
+    /// Messages that come before the reply are dropped.
+    pub async fn call(&mut self, method: &Method) -> Result<Method, Failure> {
+        self.send(method);
+        timeout(REPLY_TIMEOUT, self.reply()).await.map_err(|_| format!("there was no reply to {}", method.name()))?
+    }
+
+    /// Whether what a passive declaration names is there.
+    pub async fn finds(&mut self, declaration: &Method) -> Result<bool, Failure> {
+        match self.call(declaration).await {
+            Err(Failure::ChannelClosed { code: 404, .. }) => self.call(&Method::ChannelOpen).await.map(|_| false),
+            answer => answer.map(|_| true),
+        }
+    }
+
+    pub async fn renew_channel(&mut self) -> Result<(), Failure> {
+        self.call(&Method::ChannelClose { code: 200, text: Name::default(), class: 0, method: 0 }).await?;
+        self.call(&Method::ChannelOpen).await.map(drop)
+    }
+
+    /// Returns once the broker has taken all that was sent.
+    pub async fn close(mut self) -> Result<(), Failure> {
+        let close = Method::ConnectionClose { code: 200, text: Name::default(), class: 0, method: 0 };
+        put_method(&mut self.output, 0, &close);
+        let closed = async {
+            while self.reply().await? != Method::ConnectionCloseOk {}
+            Ok(())
+        };
+        timeout(REPLY_TIMEOUT, closed).await.map_err(|_| "there was no reply to connection.close")?
+    }
+
+    /// Keeps the heartbeats going while something else is done.
+    pub async fn beside<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let keep_alive = async {
+            while self.transfer(false).await.is_ok() {}
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            done = work => done,
+            never = keep_alive => never,
+        }
+    }
+
+    async fn reply(&mut self) -> Result<Method, Failure> {
+        loop {
+            match self.hear()? {
+                Some(Heard::Method(Method::BasicDeliver { .. } | Method::LinkEvents { .. })) => {}
+                Some(Heard::Method(method)) => return Ok(method),
+                Some(_) => {}
+                None => self.transfer(true).await?,
+            }
+        }
+    }
+
+    /// The next frame that has been read. The broker's closing anything is an error.
+    pub fn hear(&mut self) -> Result<Option<Heard<'_>>, Failure> {
+        while let Some(frame) = Frame::parse(&self.input[self.taken..], FRAME_BYTES_MAX as usize)? {
+            self.taken += frame.wire_len();
+            return Ok(Some(match frame.kind {
+                FrameKind::Heartbeat => continue,
+                FrameKind::Header => Heard::Header(frame.payload),
+                FrameKind::Body => Heard::Body(frame.payload),
+                FrameKind::Method => match Method::parse(frame.payload)? {
+                    Method::ConnectionClose { code, text, .. } => {
+                        return Err(Failure::ChannelClosed { code, text }.to_string().into());
+                    }
+                    Method::ChannelClose { code, text, .. } => {
+                        put_method(&mut self.output, CHANNEL, &Method::ChannelCloseOk);
+                        return Err(Failure::ChannelClosed { code, text });
+                    }
+                    Method::BasicCancel { .. } => return Err("the broker cancelled a consumer".into()),
+                    Method::ConnectionBlocked { reason } => {
+                        self.blocked_by = Some(reason);
+                        continue;
+                    }
+                    Method::ConnectionUnblocked => {
+                        self.blocked_by = None;
+                        continue;
+                    }
+                    method => Heard::Method(method),
+                },
+            }));
+        }
+        Ok(None)
+    }
+
+    /// Waits until something has been read or written. Safe to cancel.
+    pub async fn transfer(&mut self, may_read: bool) -> Result<(), Failure> {
+        std::future::poll_fn(|context| self.poll_transfer(context, may_read)).await
+    }
+
+    pub fn poll_transfer(&mut self, context: &mut Context, may_read: bool) -> Poll<Result<(), Failure>> {
+        while self.pulse.as_mut().is_some_and(|pulse| pulse.poll_tick(context).is_ready()) {
+            self.silent_pulses = if may_read { self.silent_pulses + 1 } else { 0 };
+            if self.unwritten() == 0 {
+                self.output.extend_from_slice(HEARTBEAT_FRAME);
+            }
+        }
+        let has_written = self.poll_write(context)?.is_ready();
+        self.input.drain(..std::mem::take(&mut self.taken));
+        self.input.reserve(READ_BYTES);
+        let read = if may_read { pin!(self.stream.read_buf(&mut self.input)).poll(context)? } else { Poll::Pending };
+        match read {
+            Poll::Ready(0) => return Poll::Ready(Err("the broker hung up".into())),
+            Poll::Ready(_) => self.silent_pulses = 0,
+            Poll::Pending if self.silent_pulses > SILENT_PULSES_MAX => {
+                return Poll::Ready(Err("the broker has missed two heartbeats".into()));
+            }
+            Poll::Pending if !has_written => return Poll::Pending,
+            Poll::Pending => {}
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_write(&mut self, context: &mut Context) -> Poll<std::io::Result<()>> {
+        let mut progress = Poll::Pending;
+        if self.unwritten() > 0
+            && let Poll::Ready(count) = Pin::new(&mut self.stream).poll_write(context, &self.output[self.written..])?
+        {
+            (self.written, self.is_flushed, progress) = (self.written + count, false, Poll::Ready(Ok(())));
+        }
+        if self.written >= self.unwritten() {
+            self.output.drain(..std::mem::take(&mut self.written));
+        }
+        // TLS may have kept some of it.
+        self.is_flushed = self.is_flushed || Pin::new(&mut self.stream).poll_flush(context)?.is_ready();
+        progress
+    }
+}

@@ -1,0 +1,156 @@
+//! How the links are doing: in one form for all kinds, and in RabbitMQ's for shovels and federation.
+
+use super::call::Call;
+use super::json::{joined, without_nulls};
+use super::login::Rank;
+use super::{Problem, Reply, parameters};
+use crate::client::Uri;
+use crate::links::{Links, MIRROR, SHOVEL};
+use crate::plugin::Plugin;
+use lockstep_actors::operator::Operator;
+use lockstep_protocol::log::{ParameterKey, Setting};
+use lockstep_protocol::machine::Registry;
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+
+const FEDERATION: &str = "federation";
+
+/// What tells one link from another.
+const IDENTITY: [&str; 7] = ["vhost", "kind", "name", "dest_queue", "dest_exchange", "src_queue", "src_exchange"];
+
+pub(super) async fn list(call: Call) -> Reply {
+    call.list(visible(&call).await?)
+}
+
+pub(super) async fn shovels(call: Call) -> Reply {
+    call.list(of_kind(&call, SHOVEL).await?.map(as_shovel))
+}
+
+pub(super) async fn shovel(call: Call) -> Reply {
+    let found = of_kind(&call, SHOVEL).await?.find(|link| link["name"].as_str() == call.part("name"));
+    call.one(as_shovel(found.ok_or_else(|| Problem::missing("there is no such shovel"))?))
+}
+
+pub(super) async fn delete_shovel(call: Call) -> Reply {
+    let (virtual_host, name) = (call.host().await?.name, call.name("name"));
+    parameters::remove(&call, ParameterKey::OfHost { virtual_host, component: SHOVEL.into(), name }).await
+}
+
+pub(super) async fn federation(call: Call) -> Reply {
+    call.list(of_kind(&call, FEDERATION).await?.map(as_federation_link))
+}
+
+pub(super) async fn plugin_reports(call: Call) -> Reply {
+    let reports = reports(&call.api.operator, call.part("name").unwrap_or_default()).await;
+    call.list(reports.map(|(node, report)| json!({ "node": node, "report": report })))
+}
+
+async fn reports(operator: &Operator, plugin: &str) -> impl Iterator<Item = (String, Value)> + use<> {
+    let of_node = |(node, reports): (String, Option<Vec<String>>)| {
+        reports.into_iter().flatten().filter_map(move |json| Some((node.clone(), serde_json::from_str(&json).ok()?)))
+    };
+    operator.reports(plugin).await.into_iter().flat_map(of_node)
+}
+
+/// In all virtual hosts. A shovel or a mirror that no node runs is there too.
+pub(super) async fn all(operator: &Operator, registry: &Registry) -> Vec<Value> {
+    let mut running: Vec<_> =
+        reports(operator, Links::NAME).await.map(|(node, it)| joined(it, json!({ "node": node }))).collect();
+    // A node that was cut off may not know yet that another has taken over.
+    running.sort_by_key(|link| link["epoch"].as_u64());
+    let identity = |link: &Value| {
+        let count = if link["kind"] == FEDERATION { IDENTITY.len() } else { 3 };
+        Vec::from_iter(IDENTITY[..count].iter().map(|key| link[*key].as_str().unwrap_or_default().to_owned()))
+    };
+    let mut running: BTreeMap<_, _> = running.into_iter().map(|link| (identity(&link), link)).collect();
+    let mut all: BTreeMap<_, _> = running.extract_if(.., |_, link| link["kind"] == FEDERATION).collect();
+    for (key, (setting, _)) in &registry.parameters {
+        if let ParameterKey::OfHost { virtual_host, component, name } = key
+            && [SHOVEL, MIRROR].contains(&&*component.to_text())
+        {
+            let named = json!({ "vhost": virtual_host.to_text(), "kind": component.to_text(), "name": name.to_text() });
+            let idle = || match operator.check_parameter(registry, key, setting) {
+                Some(Err(objection)) => json!({ "state": "failed", "last_error": objection.to_string() }),
+                _ => json!({ "state": "starting" }),
+            };
+            all.insert(identity(&named), running.remove(&identity(&named)).unwrap_or_else(|| joined(named, idle())));
+        }
+    }
+    all.into_values().collect()
+}
+
+async fn visible(call: &Call) -> Reply<Vec<Value>> {
+    if !call.caller.is(Rank::Monitoring) && !call.caller.is(Rank::Policymaker) {
+        return Err(Problem::denied("this needs the tag 'monitoring' or 'policymaker'"));
+    }
+    let (hosts, mut links) =
+        (call.hosts_seen_by(Rank::Monitoring).await?, all(&call.api.operator, &call.registry).await);
+    links.retain(|link| hosts.iter().any(|host| link["vhost"] == host.name.to_text()));
+    Ok(links)
+}
+
+async fn of_kind(call: &Call, kind: &'static str) -> Reply<impl Iterator<Item = Value> + use<>> {
+    Ok(visible(call).await?.into_iter().filter(move |link| link["kind"] == kind))
+}
+
+/// Gives RabbitMQ's word for the state, and the error if that is why it is not running.
+fn standing<'a>(link: &'a Value, failed: &'a str) -> (&'a str, &'a Value) {
+    match link["state"].as_str() {
+        Some("failed") => (failed, &link["last_error"]),
+        Some("starting") => ("starting", &Value::Null),
+        _ => ("running", &Value::Null),
+    }
+}
+
+fn as_shovel(link: Value) -> Value {
+    let (state, reason) = standing(&link, "terminated");
+    let more = json!({
+        "type": "dynamic", "state": state, "reason": reason, "src_protocol": "amqp091", "dest_protocol": "amqp091",
+        "blocked_status": if link["state"] == "blocked" { "blocked" } else { "running" },
+    });
+    without_nulls(joined(link, more))
+}
+
+fn as_federation_link(link: Value) -> Value {
+    let (status, error) = standing(&link, "error");
+    let more = json!({
+        "type": if link["dest_queue"].is_null() { "exchange" } else { "queue" },
+        "id": format!("{:08x}", crc32fast::hash(Value::from_iter(IDENTITY.map(|key| link[key].clone())).to_string().as_bytes())),
+        "upstream": link["name"], "uri": link["src_uri"], "status": status, "error": error,
+        "exchange": link["dest_exchange"], "upstream_exchange": link["src_exchange"],
+        "queue": link["dest_queue"], "upstream_queue": link["src_queue"],
+    });
+    without_nulls(joined(link, more))
+}
+
+/// Those in the value of a link's parameter.
+pub(super) fn uris_in(value: &mut Value) -> impl Iterator<Item = &mut Value> {
+    let given = value.as_object_mut().into_iter().flatten().filter(|(key, _)| key.ends_with("uri"));
+    given.flat_map(|(_, uris)| match uris {
+        Value::Array(list) => list.iter_mut(),
+        one => std::slice::from_mut(one).iter_mut(),
+    })
+}
+
+pub(super) fn hide_login(uri: &mut Value) {
+    *uri = uri.as_str().and_then(|text| Uri::parse(text).ok()).map_or("(hidden)".into(), |uri| uri.to_string().into());
+}
+
+/// The link would be refused there in any case. This says so to its author at once.
+pub(super) async fn check_local_ends(call: &Call, key: &ParameterKey, setting: &Setting) -> Reply<()> {
+    let (ParameterKey::OfHost { virtual_host: own, component, .. }, Ok(mut value)) =
+        (key, serde_json::from_str(&setting.json))
+    else {
+        return Ok(());
+    };
+    let uris = uris_in(&mut value).filter_map(|uri| Uri::parse(uri.as_str()?).ok()).filter(|uri| uri.address.is_none());
+    let mut hosts: Vec<_> = uris.map(|uri| uri.virtual_host.map_or(own.clone(), |name| name[..].into())).collect();
+    hosts.extend((**component != *SHOVEL.as_bytes()).then(|| own.clone()));
+    for host in hosts.iter().filter(|_| crate::links::COMPONENTS.contains(&&*component.to_text())) {
+        if call.registry.group_of(host).is_none() {
+            return Err(Problem::invalid(format!("a URI names vhost '{host}', which does not exist")));
+        }
+        call.enter(host).await?;
+    }
+    Ok(())
+}

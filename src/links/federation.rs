@@ -1,0 +1,162 @@
+//! Federation's parameters, and the links that they come to together with policies.
+
+use super::keys::{Checked, Keys, invalid};
+use super::plan::{Id, Kind, Order, Pace, Plan, Queue, Source, Tap, Target, name_at_source};
+use super::rewrite::{Rewrite, Trail};
+use super::{UPSTREAM, UPSTREAM_SET};
+use crate::client::Uri;
+use crate::plugin::{Governed, Parameter, Resource};
+use lockstep_actors::handles::table_of;
+use lockstep_protocol::amqp091::Table;
+use lockstep_protocol::{Name, limits::TTL_MILLIS_MAX, log::Pattern};
+use serde_json::{Map, Value};
+use std::sync::Arc;
+
+const SET_MEMBERS_MAX: usize = 256;
+
+/// Each hop adds to a header, which has to fit in a frame.
+const HOPS_MAX: u64 = 100;
+
+#[derive(Clone)]
+struct Upstream<'a> {
+    parameter: &'a Parameter,
+    uris: Vec<Uri>,
+    exchange: Option<Name>,
+    queue: Option<Name>,
+    /// Of the queue that holds an exchange's messages for the link.
+    arguments: Table,
+    hops_max: u64,
+    trusts_user_id: bool,
+    leaves_queue: bool,
+    pace: Pace,
+}
+
+pub(super) fn check_upstream(parameter: &Parameter) -> Checked<()> {
+    upstream(parameter, Map::new()).map(drop)
+}
+
+pub(super) fn check_set(parameter: &Parameter) -> Checked<()> {
+    let mut example = parameter.clone();
+    example.json = r#"{"uri":"amqp://"}"#.into();
+    members(parameter)?.into_iter().try_for_each(|(_, overrides)| upstream(&example, overrides).map(drop))
+}
+
+/// The name of each upstream, with the keys that it has otherwise in this set.
+fn members(set: &Parameter) -> Checked<Vec<(String, Map<String, Value>)>> {
+    let member = |mut fields: Map<String, Value>| match fields.remove("upstream") {
+        // The link acts with the rights of the user who set the upstream.
+        _ if fields.contains_key("uri") => invalid("a set cannot give an upstream another 'uri'"),
+        Some(Value::String(name)) => Ok((name, fields)),
+        _ => invalid("each member of a set needs an 'upstream'"),
+    };
+    match serde_json::from_str::<Vec<Map<String, Value>>>(&set.json) {
+        Ok(members) if members.len() <= SET_MEMBERS_MAX => members.into_iter().map(member).collect(),
+        _ => invalid(format!("the value has to be a list of up to {SET_MEMBERS_MAX} objects")),
+    }
+}
+
+fn upstream(parameter: &Parameter, overrides: Map<String, Value>) -> Checked<Upstream<'_>> {
+    let value = crate::json::joined(serde_json::from_str(&parameter.json).unwrap_or_default(), overrides.into());
+    let mut keys = Keys::new(value, parameter.is_privileged)?;
+    let (uris, exchange, queue) = (keys.uris("uri"), keys.name("exchange")?, keys.name("queue")?);
+    let mut arguments = Table::default().with_string("x-internal-purpose", "federation");
+    for (key, least) in [("expires", 1), ("message-ttl", 0)] {
+        if let Some(millis) = keys.number(key, least..=TTL_MILLIS_MAX)? {
+            arguments = arguments.with_integer(&format!("x-{key}"), millis as i64);
+        }
+    }
+    let arguments =
+        arguments.with_string("x-queue-type", keys.word("queue-type", &["classic", "quorum"])?.unwrap_or("classic"));
+    let (hops_max, trusts_user_id) = (keys.number("max-hops", 1..=HOPS_MAX)?.unwrap_or(1), keys.flag("trust-user-id")?);
+    let leaves_queue = keys.word("resource-cleanup-mode", &["default", "never"])? == Some("never");
+    let pace = keys.pace(&["prefetch-count"])?;
+    keys.ignore(&["consumer-tag", "ha-policy", "bind-nowait", "channel-use-mode"]);
+    keys.finish()?;
+    Ok(Upstream { parameter, uris: uris?, exchange, queue, arguments, hops_max, trusts_user_id, leaves_queue, pace })
+}
+
+pub(super) fn orders(parameters: &[Parameter], governed: &[Governed], cluster_id: &str) -> Vec<Order> {
+    let mut orders = Vec::new();
+    let policy_of = |subject: &Governed| table_of(subject.policy.clone()).unwrap_or_default();
+    // Neighbours mostly share a policy.
+    for subjects in governed.chunk_by(|left, right| left.policy == right.policy) {
+        for upstream in chosen(parameters, &policy_of(&subjects[0])) {
+            orders.extend(subjects.iter().filter_map(|subject| upstream.order(subject, cluster_id)));
+        }
+    }
+    orders
+}
+
+/// The upstreams that a policy names. One that has not been set is left out.
+fn chosen<'a>(parameters: &'a [Parameter], policy: &Table) -> Vec<Upstream<'a>> {
+    let all = |component: &'a str| parameters.iter().filter(move |parameter| parameter.component == component);
+    let text = |key| policy.get(key).and_then(|value| value.as_string()).map(|text| Name::from(text).to_text());
+    let (one, set, pattern) = (text(UPSTREAM), text(UPSTREAM_SET), text("federation-upstream-pattern"));
+    let pattern = pattern.as_deref().map(Pattern::from);
+    let is_named = |name: &str| {
+        one.as_deref() == Some(name)
+            || set.as_deref() == Some("all")
+            || pattern.iter().any(|it| it.matches(name.as_bytes()))
+    };
+    let named = all(UPSTREAM).filter(|it| is_named(&it.name)).map(|it| (it.name.clone(), Map::new()));
+    let in_set = all(UPSTREAM_SET).filter(|it| Some(&it.name) == set.as_ref()).flat_map(members).flatten();
+    let find = |(name, overrides)| upstream(all(UPSTREAM).find(|it| it.name == name)?, overrides).ok();
+    named.chain(in_set).filter_map(find).collect()
+}
+
+impl Upstream<'_> {
+    fn order(&self, subject: &Governed, cluster_id: &str) -> Option<Order> {
+        let arguments = table_of(subject.arguments.clone()).ok()?;
+        let (kind, names, source, target) = match &subject.resource {
+            Resource::Exchange(name) => {
+                let (own, exchange) = (Name::from(&**name), self.exchange.clone().unwrap_or(name.as_str().into()));
+                let what = format!("federation: {exchange}");
+                let name = name_at_source(&what, cluster_id, &self.parameter.virtual_host, name);
+                let tap = Tap::Federated {
+                    exchange: exchange.clone(),
+                    kind: subject.kind.as_str().into(),
+                    is_durable: subject.is_durable,
+                    arguments,
+                    hops_max: self.hops_max,
+                    outlives_link: self.leaves_queue,
+                };
+                let source =
+                    Source { tap: Some(tap), ..Source::of(Queue { name, arguments: Some(self.arguments.clone()) }) };
+                (
+                    Kind::FederatedExchange,
+                    (own.clone(), exchange),
+                    source,
+                    Target::Exchange { exchange: Some(own), key: None },
+                )
+            }
+            // It would only pull what is on its way to another cluster.
+            Resource::Queue(_) if arguments.get("x-internal-purpose").is_some() => return None,
+            Resource::Queue(name) => {
+                let (own, name) = (Name::from(&**name), self.queue.clone().unwrap_or(name.as_str().into()));
+                // So the upstream's own consumers come first, and the link is not taken for a demand there.
+                let consumer_arguments =
+                    Table::default().with_integer("x-priority", -1).with_string("x-purpose", "federation");
+                let source = Source {
+                    consumer_arguments,
+                    ..Source::of(Queue { name: name.clone(), arguments: Some(arguments) })
+                };
+                (Kind::FederatedQueue, (own.clone(), name), source, Target::Queue(Queue { name: own, arguments: None }))
+            }
+            _ => return None,
+        };
+        let trail = Trail::Federation { hops_max: (kind == Kind::FederatedExchange).then_some(self.hops_max) };
+        let plan = Plan {
+            id: Id { subject: Some(names), ..Id::of(kind, self.parameter) },
+            parameter: self.parameter.clone(),
+            source_uris: self.uris.clone(),
+            destination_uris: vec![Uri::here()],
+            pace: self.pace,
+            rewrite: Rewrite { trail: Some(trail), trusts_user_id: self.trusts_user_id, ..Rewrite::default() },
+            source,
+            target,
+        };
+        let bindings =
+            subject.bindings.iter().filter_map(|(key, it)| Some((key.as_str().into(), table_of(it.clone()).ok()?)));
+        Some(Order { plan: plan.into(), bindings: Arc::new(bindings.collect()) })
+    }
+}

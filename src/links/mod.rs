@@ -1,0 +1,125 @@
+//! Shovels, federation and mirrors: a plugin that relays messages between two AMQP connections.
+//!
+//! Parameters and policies come to [`Plan`](plan::Plan)s, and the node that holds a virtual host's lease runs a task for each.
+//! It uses only what any plugin can.
+
+mod crew;
+mod federation;
+mod keys;
+mod mirror;
+mod plan;
+mod relay;
+mod rewrite;
+mod session;
+mod shovel;
+mod status;
+mod tap;
+mod task;
+
+use crate::plugin::{Context, Governed, Hooks, Parameter, Plugin, Result};
+use crew::{Crew, Orders};
+use plan::{Id, Order};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+pub(crate) const SHOVEL: &str = "shovel";
+pub(crate) const MIRROR: &str = "mirror";
+const UPSTREAM: &str = "federation-upstream";
+const UPSTREAM_SET: &str = "federation-upstream-set";
+pub(crate) const COMPONENTS: [&str; 4] = [SHOVEL, MIRROR, UPSTREAM, UPSTREAM_SET];
+
+/// While a virtual host's replica restarts, or the virtual host is being deleted.
+const RETRY_DELAY: Duration = Duration::from_millis(500);
+
+/// The plugin that runs shovels, federation and mirrors. `lockstep serve` always has it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Links;
+
+impl Plugin for Links {
+    const NAME: &str = "links";
+    type Config = ();
+
+    fn hooks(hooks: &mut Hooks<Self>, (): &()) {
+        hooks
+            .parameters(SHOVEL, |parameter| shovel::plan(parameter, "").map(drop))
+            .parameters(MIRROR, |parameter| mirror::plan(parameter).map(drop))
+            .parameters(UPSTREAM, federation::check_upstream)
+            .parameters(UPSTREAM_SET, federation::check_set);
+    }
+
+    async fn start(context: Context, (): ()) -> Result<Self> {
+        context.spawn(follow_parameters(context.clone()));
+        Ok(Self)
+    }
+}
+
+async fn follow_parameters(context: Context) -> Result {
+    let node = context.clone();
+    let mut hosts = Crew::new(move |name: &String, orders| stand_by(node.in_virtual_host(name), orders));
+    let mut known = Vec::new();
+    loop {
+        known = tokio::select! {
+            biased;
+            parameters = context.parameters(&known) => parameters,
+            tended = hosts.tend() => tended.map(|()| known.clone())?,
+        };
+        let mut by_host = BTreeMap::<_, Vec<_>>::new();
+        known.iter().for_each(|it| by_host.entry(it.virtual_host.clone()).or_default().push(it.clone()));
+        hosts.assign(by_host);
+    }
+}
+
+async fn stand_by(context: Context, mut parameters: Orders<Vec<Parameter>>) -> Result {
+    loop {
+        let lease = tokio::select! {
+            biased;
+            _ = parameters.wait_for(Option::is_none) => return Ok(()),
+            lease = context.lease("owner") => lease,
+        };
+        if let Ok(lease) = lease {
+            tokio::select! {
+                biased;
+                () = lease.lost() => {}
+                done = own(&context, lease.epoch(), &mut parameters) => return done,
+            }
+        }
+        tokio::time::sleep(RETRY_DELAY).await;
+    }
+}
+
+/// Runs a virtual host's links, until it has no parameters left and they have been wound up.
+async fn own(context: &Context, epoch: u64, parameters: &mut Orders<Vec<Parameter>>) -> Result {
+    let (host, (cluster_id, _), mut governed) = (context.clone(), context.cluster().await, Vec::new());
+    let mut links = Crew::new(move |_: &Id, orders| task::run(host.clone(), epoch, orders));
+    loop {
+        let current = parameters.borrow_and_update().clone().unwrap_or_default();
+        let federates = current.iter().any(|parameter| parameter.component == UPSTREAM);
+        governed.retain(|_| federates);
+        links.assign(orders(&current, &governed, &cluster_id));
+        if current.is_empty() && links.is_empty() {
+            return Ok(());
+        }
+        tokio::select! {
+            biased;
+            changed = parameters.changed() => changed?,
+            tended = links.tend() => tended?,
+            found = context.governed(UPSTREAM, &governed), if federates => match found {
+                Ok(found) => governed = found,
+                Err(_) => tokio::time::sleep(RETRY_DELAY).await,
+            },
+        }
+    }
+}
+
+/// A parameter that cannot be acted on was imported all the same, and the API says why it does nothing.
+fn orders(parameters: &[Parameter], governed: &[Governed], cluster_id: &str) -> BTreeMap<Id, Order> {
+    let plans = parameters.iter().filter_map(|parameter| match &*parameter.component {
+        SHOVEL => shovel::plan(parameter, cluster_id).ok(),
+        MIRROR => mirror::plan(parameter).ok(),
+        _ => None,
+    });
+    let federated = federation::orders(parameters, governed, cluster_id);
+    let all = plans.map(|plan| Order { plan: plan.into(), bindings: Default::default() }).chain(federated);
+    all.map(|order| (order.plan.id.clone(), order)).collect()
+}

@@ -1,0 +1,164 @@
+//! What a link is to do, whichever kind it is.
+
+use super::rewrite::Rewrite;
+use crate::client::Uri;
+use crate::plugin::Parameter;
+use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::{Name, log::Quota};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+/// Leaves room for a suffix.
+const NAME_BYTES_MAX: usize = 240;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Kind {
+    Shovel,
+    Mirror,
+    FederatedExchange,
+    FederatedQueue,
+}
+
+/// Unique in a virtual host.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Id {
+    pub kind: Kind,
+    /// The parameter's.
+    pub name: String,
+    /// What is federated, and what it is called upstream.
+    pub subject: Option<(Name, Name)>,
+}
+
+/// Each with its key and arguments.
+pub(super) type Bindings = BTreeSet<(Name, Table)>;
+
+/// A link goes on through a change of its bindings, and starts again at one of its plan.
+#[derive(Clone, PartialEq)]
+pub(super) struct Order {
+    pub plan: Arc<Plan>,
+    pub bindings: Arc<Bindings>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Plan {
+    pub id: Id,
+    pub parameter: Parameter,
+    pub source_uris: Vec<Uri>,
+    pub source: Source,
+    pub destination_uris: Vec<Uri>,
+    pub target: Target,
+    pub pace: Pace,
+    pub rewrite: Rewrite,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Source {
+    pub queue: Queue,
+    pub consumer_arguments: Table,
+    pub quota: Quota,
+    /// The exchange that fills the queue, which is then the link's own.
+    pub tap: Option<Tap>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Queue {
+    pub name: Name,
+    /// What it is declared with if it is missing. `None` if it has to be there.
+    pub arguments: Option<Table>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Tap {
+    Key {
+        exchange: Name,
+        key: Name,
+    },
+    /// By the order's bindings. The exchange is declared so if it is missing.
+    Federated {
+        exchange: Name,
+        kind: Name,
+        is_durable: bool,
+        arguments: Table,
+        hops_max: u64,
+        outlives_link: bool,
+    },
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Target {
+    Queue(Queue),
+    /// What is absent is as the message has it.
+    Exchange {
+        exchange: Option<Name>,
+        key: Option<Name>,
+    },
+    /// It is declared with the source's arguments.
+    Copy(Name),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Pace {
+    pub prefetch: u16,
+    pub ack_batch: u64,
+    pub reconnect_delay_max: Duration,
+}
+
+impl Kind {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Shovel => "shovel",
+            Self::Mirror => "mirror",
+            Self::FederatedExchange | Self::FederatedQueue => "federation",
+        }
+    }
+}
+
+impl Id {
+    pub fn of(kind: Kind, parameter: &Parameter) -> Self {
+        Self { kind, name: parameter.name.clone(), subject: None }
+    }
+}
+
+impl Source {
+    pub fn of(queue: Queue) -> Self {
+        Self { queue, consumer_arguments: Table::default(), quota: Quota::Unlimited, tap: None }
+    }
+}
+
+impl Queue {
+    pub fn declaration(&self, passive: bool) -> Method {
+        let ([exclusive, auto_delete, no_wait], queue) = ([false; 3], self.name.clone());
+        let arguments = self.arguments.clone().filter(|_| !passive).unwrap_or_default();
+        Method::QueueDeclare { queue, passive, durable: true, exclusive, auto_delete, no_wait, arguments }
+    }
+}
+
+impl Tap {
+    pub fn exchange(&self) -> &Name {
+        let (Self::Key { exchange, .. } | Self::Federated { exchange, .. }) = self;
+        exchange
+    }
+}
+
+impl std::fmt::Display for Plan {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [name, host] = [&self.id.name, &self.parameter.virtual_host].map(|text| Name::from(text.as_str()));
+        let subject = self.id.subject.as_ref().map(|(own, _)| format!(" of '{own}'")).unwrap_or_default();
+        write!(f, "{} '{name}'{subject} in vhost '{host}'", self.id.kind.word())
+    }
+}
+
+/// A name for what a link keeps at its source. It is its own among all clusters' and stays the same at a failover.
+pub(super) fn name_at_source(what: &str, cluster_id: &str, virtual_host: &str, own: &str) -> Name {
+    let cluster = &cluster_id[..cluster_id.floor_char_boundary(13)];
+    // A broker takes line breaks out of a declaration, but not out of a consume.
+    let name = Name::from(format!("{what} -> lockstep-{cluster}:{virtual_host}:{own}")).to_string();
+    match name.len() {
+        ..=NAME_BYTES_MAX => name.into(),
+        _ => format!(
+            "{} {:08x}",
+            &name[..name.floor_char_boundary(NAME_BYTES_MAX - 9)],
+            crc32fast::hash(name.as_bytes())
+        )
+        .into(),
+    }
+}

@@ -1,0 +1,344 @@
+//! Passing messages on, and acknowledging them at the source once the destination has confirmed them.
+//!
+//! All is counted in the source's numbers: a feed's, or else delivery tags.
+
+use super::plan::{Kind, Target};
+use super::rewrite::Rewriter;
+use super::session::{At, Ending, Link, Side, Trouble, unexpected};
+use super::status::State;
+use super::tap::Binder;
+use crate::client::{Client, Failure, Heard};
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp091::{ContentHeader, Method, Properties};
+use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
+use lockstep_protocol::log::{Event, EventReader, Message, Past};
+use std::collections::BTreeSet;
+use std::pin::Pin;
+use std::task::Poll;
+use std::time::Duration;
+use tokio::time::{MissedTickBehavior, interval, timeout};
+
+/// With this much waiting for the destination, the source is not read. It is more than a feed sends ahead.
+const UNWRITTEN_BYTES_MAX: usize = 12 << 20;
+
+const LAG_INTERVAL: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+const CONSUMER_TAG: &str = "lockstep-link";
+
+type DemandWatch = Pin<Box<dyn Future<Output = Result<(), crate::Error>> + Send>>;
+
+pub(super) struct Start {
+    pub is_feed: bool,
+    pub is_flowing: bool,
+    pub acknowledged: u64,
+    /// The destination has all up to this number.
+    pub taken: u64,
+    pub last: u64,
+}
+
+pub(super) struct Relay<'a> {
+    link: &'a mut Link,
+    source: Client,
+    outlet: Outlet<'a>,
+    binder: Option<Binder<'a>>,
+    is_feed: bool,
+    is_flowing: bool,
+    events: EventReader,
+    delivery: Option<Delivery>,
+    acknowledged: u64,
+    /// The source's answer was that nothing is waiting, and nothing has come since.
+    is_lag_settled: bool,
+    is_lag_asked: bool,
+}
+
+/// The destination's half.
+struct Outlet<'a> {
+    client: Client,
+    rewriter: Rewriter<'a>,
+    is_mandatory: bool,
+    /// For a copy: the events that have yet to be framed.
+    events: Option<Vec<u8>>,
+    /// A confirm's tag counts from this number.
+    base: u64,
+    last: u64,
+    received: u64,
+    confirmed: u64,
+    /// RabbitMQ may confirm out of order.
+    confirmed_early: BTreeSet<u64>,
+}
+
+/// One whose frames are still coming.
+struct Delivery {
+    tag: u64,
+    exchange: Name,
+    routing_key: Name,
+    properties: Vec<u8>,
+    body: Vec<u8>,
+    body_len: Option<usize>,
+}
+
+impl<'a> Relay<'a> {
+    pub fn new(
+        link: &'a mut Link,
+        [source, client]: [Client; 2],
+        Start { is_feed, is_flowing, acknowledged, taken, last }: Start,
+        rewriter: Rewriter<'a>,
+        binder: Option<Binder<'a>>,
+    ) -> Self {
+        let outlet = Outlet {
+            is_mandatory: matches!(link.plan.target, Target::Queue(_)),
+            events: matches!(link.plan.target, Target::Copy(_)).then(Vec::new),
+            base: taken,
+            received: acknowledged,
+            confirmed: taken,
+            confirmed_early: BTreeSet::new(),
+            client,
+            rewriter,
+            last,
+        };
+        let (events, delivery, is_lag_settled, is_lag_asked) = Default::default();
+        Self {
+            link,
+            source,
+            outlet,
+            binder,
+            is_feed,
+            is_flowing,
+            events,
+            delivery,
+            acknowledged,
+            is_lag_settled,
+            is_lag_asked,
+        }
+    }
+
+    pub async fn run(mut self) -> Result<Ending, Trouble> {
+        let ending = self.relay().await;
+        if ending.as_ref().is_err_and(|trouble| trouble.side == Side::Source) {
+            return ending;
+        }
+        // What has been confirmed must not be sent again for want of its ack.
+        self.acknowledge(true);
+        let (closed, _) = tokio::join!(biased; timeout(CLOSE_TIMEOUT, self.source.close()), timeout(CLOSE_TIMEOUT, self.outlet.client.close()));
+        match (ending, closed) {
+            (Ok(Ending::Finished), Ok(Err(failure))) => Err(failure).at(Side::Source),
+            (ending, _) => ending,
+        }
+    }
+
+    async fn relay(&mut self) -> Result<Ending, Trouble> {
+        let mut lag_timer = interval(LAG_INTERVAL);
+        lag_timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut demand, mut is_superseded) = (self.follow_demand().await?, self.link.is_superseded());
+        loop {
+            if !is_superseded {
+                self.take_from_source().at(Side::Source)?;
+            }
+            let before = self.outlet.confirmed;
+            self.outlet.take_confirms().at(Side::Destination)?;
+            // The acks make room for more, so the demand has to be looked at first.
+            if self.outlet.confirmed > before && self.is_flowing && demand.is_some() {
+                demand = self.follow_demand().await?;
+            }
+            let is_drained = self.outlet.confirmed >= self.outlet.received.min(self.outlet.last);
+            self.acknowledge(is_drained);
+            if self.acknowledged >= self.outlet.last {
+                return Ok(Ending::Finished);
+            } else if is_superseded && is_drained {
+                return Ok(Ending::Superseded);
+            }
+            let may_read = !is_superseded && self.outlet.client.unwritten() < UNWRITTEN_BYTES_MAX;
+            tokio::select! {
+                biased;
+                _ = self.link.orders.changed(), if !is_superseded => {
+                    is_superseded = self.link.is_superseded();
+                    if let (Some(binder), Some(order), false) = (&mut self.binder, &*self.link.orders.borrow(), is_superseded) {
+                        binder.update(&mut self.source, &order.bindings);
+                    }
+                }
+                _ = lag_timer.tick() => self.ask_for_lag(),
+                Some(changed) = async { Some(demand.as_mut()?.await) } => {
+                    changed.at(Side::Destination)?;
+                    demand = self.follow_demand().await?;
+                }
+                moved = transfer(&mut self.source, may_read, &mut self.outlet.client) => moved?,
+            }
+        }
+    }
+
+    /// A federated queue pulls only while it has idle consumers. Gives what resolves when that changes.
+    async fn follow_demand(&mut self) -> Result<Option<DemandWatch>, Trouble> {
+        let (Kind::FederatedQueue, Some((queue, _))) = (self.link.plan.id.kind, &self.link.plan.id.subject) else {
+            self.set_flow(true);
+            return Ok(None);
+        };
+        let (context, queue) = (self.link.context.clone(), queue.to_text());
+        let has_demand = context.has_demand(&queue).await.at(Side::Destination)?;
+        self.set_flow(has_demand);
+        Ok(Some(Box::pin(async move { context.demand_changed(&queue, has_demand).await })))
+    }
+
+    fn set_flow(&mut self, active: bool) {
+        if std::mem::replace(&mut self.is_flowing, active) == active {
+            return;
+        }
+        let (source, consumer_tag, no_wait) = (&self.link.plan.source, CONSUMER_TAG.into(), false);
+        self.source.send(&match (self.is_feed, active) {
+            (true, _) => Method::LinkFlow { active },
+            (false, false) => Method::BasicCancel { consumer_tag, no_wait },
+            (false, true) => {
+                let ([no_local, no_ack, exclusive], queue) = ([false; 3], source.queue.name.clone());
+                let arguments = source.consumer_arguments.clone();
+                Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments }
+            }
+        });
+    }
+
+    fn take_from_source(&mut self) -> Result<(), Failure> {
+        while let Some(heard) = self.source.hear()? {
+            let lag = match (heard, &mut self.delivery) {
+                (Heard::Method(Method::LinkEvents { bytes }), None) => {
+                    self.events.feed(bytes);
+                    while let Some((number, event)) = self.events.take()? {
+                        self.outlet.take_event(number, &event)?;
+                    }
+                    None
+                }
+                (Heard::Method(Method::BasicDeliver { tag, exchange, routing_key, .. }), None) => {
+                    let (properties, body, body_len) = Default::default();
+                    self.delivery = Some(Delivery { tag, exchange, routing_key, properties, body, body_len });
+                    None
+                }
+                (Heard::Header(header), Some(delivery @ Delivery { body_len: None, .. })) => {
+                    let ContentHeader { body_len, properties } = ContentHeader::parse(header)?;
+                    if body_len > MESSAGE_BYTES_MAX as u64 {
+                        return Err(format!("a message is larger than the limit of {MESSAGE_BYTES_MAX} bytes").into());
+                    }
+                    (delivery.properties, delivery.body_len) = (properties.into(), Some(body_len as usize));
+                    None
+                }
+                (Heard::Body(part), Some(Delivery { body, body_len: Some(len), .. }))
+                    if body.len() + part.len() <= *len =>
+                {
+                    body.extend_from_slice(part);
+                    None
+                }
+                (Heard::Method(Method::BasicConsumeOk { .. } | Method::BasicCancelOk { .. }), None) => None,
+                (Heard::Method(Method::LinkCountOk { unacknowledged }), None) => Some(unacknowledged),
+                (Heard::Method(Method::QueueDeclareOk { messages, .. }), None) => {
+                    Some(u64::from(messages) + self.outlet.received - self.acknowledged)
+                }
+                (Heard::Method(method), _) => return Err(unexpected(&method)),
+                _ => return Err("the broker sent content out of turn".into()),
+            };
+            (self.is_lag_settled, self.is_lag_asked) = (lag == Some(0), self.is_lag_asked && lag.is_none());
+            lag.into_iter().for_each(|lag| self.link.status.lock().lag = Some(lag));
+            if let Some(it) = self.delivery.take_if(|delivery| delivery.body_len == Some(delivery.body.len())) {
+                let Delivery { exchange, routing_key, properties, body, .. } = &it;
+                if self.outlet.is_due(it.tag)? {
+                    self.outlet.publish(&Message { past: Past::None, exchange, routing_key, properties, body })?;
+                }
+            }
+        }
+        if let Some(events) = &mut self.outlet.events {
+            self.outlet.client.send_events(events);
+            events.clear();
+        }
+        Ok(())
+    }
+
+    /// In whole batches, and with `all` the rest too, so that none is left waiting for more to come.
+    fn acknowledge(&mut self, all: bool) {
+        let (safe, before) = (self.outlet.confirmed.min(self.outlet.received), self.acknowledged);
+        let batch = self.link.plan.pace.ack_batch;
+        while safe >= self.acknowledged + batch || all && safe > self.acknowledged {
+            self.acknowledged = safe.min(self.acknowledged + batch);
+            self.source.send(&match self.is_feed {
+                true => Method::LinkAck { through: self.acknowledged },
+                false => Method::BasicAck { tag: self.acknowledged, multiple: true },
+            });
+        }
+        let count = self.acknowledged - before;
+        self.link.quota_left = self.link.quota_left.map(|left| left.saturating_sub(count));
+        let mut status = self.link.status.lock();
+        status.forwarded += count;
+        status.state = if self.outlet.client.blocked_by.is_some() { State::Blocked } else { State::Running };
+    }
+
+    /// Asking is a write to a Lockstep source's log, so an idle link does not.
+    fn ask_for_lag(&mut self) {
+        if !self.is_lag_settled && self.is_flowing && !self.is_lag_asked {
+            self.is_lag_asked = true;
+            self.source.send(&if self.is_feed {
+                Method::LinkCount
+            } else {
+                self.link.plan.source.queue.declaration(true)
+            });
+        }
+    }
+}
+
+impl Outlet<'_> {
+    /// Counts what has come. Whether the destination has yet to get it.
+    fn is_due(&mut self, number: u64) -> Result<bool, Failure> {
+        if number != self.received + 1 {
+            return Err(format!("message {number} came after {}", self.received).into());
+        }
+        self.received = number;
+        Ok(number > self.base && number <= self.last)
+    }
+
+    fn take_event(&mut self, number: u64, event: &Event) -> Result<(), Failure> {
+        match (self.is_due(number)?, &mut self.events, event) {
+            (false, ..) => {}
+            (true, Some(events), _) => event.write(number, events),
+            (true, None, Event::Message(_, stored)) => self.publish(&Message::parse(stored)?)?,
+            (true, None, Event::Removed(_)) => return Err("the broker sent a removal out of turn".into()),
+        }
+        Ok(())
+    }
+
+    fn publish(&mut self, message: &Message) -> Result<(), Failure> {
+        Properties::checked(message.properties)?;
+        let Some(properties) = self.rewriter.properties(message) else {
+            self.client.send(&Method::LinkSkip);
+            return Ok(());
+        };
+        let ((exchange, routing_key), mandatory) = (self.rewriter.address(message), self.is_mandatory);
+        self.client.send(&Method::BasicPublish { exchange, routing_key, mandatory, immediate: false });
+        self.client.send_content(&properties, message.body);
+        Ok(())
+    }
+
+    fn take_confirms(&mut self) -> Result<(), Failure> {
+        while let Some(heard) = self.client.hear()? {
+            match heard {
+                Heard::Method(Method::BasicAck { tag, multiple }) if tag <= self.received.saturating_sub(self.base) => {
+                    self.confirmed_early.insert(self.base + tag);
+                    self.confirmed = self.confirmed.max(if multiple { self.base + tag } else { 0 });
+                    while let Some(next) =
+                        self.confirmed_early.first().copied().filter(|next| *next <= self.confirmed + 1)
+                    {
+                        self.confirmed_early.remove(&next);
+                        self.confirmed = self.confirmed.max(next);
+                    }
+                }
+                Heard::Method(Method::BasicNack { .. }) => return Err("the broker refused a message".into()),
+                Heard::Method(Method::BasicReturn { .. }) => return Err("the queue has been deleted".into()),
+                Heard::Method(method) => return Err(unexpected(&method)),
+                _ => return Err("the broker sent content out of turn".into()),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gives both a turn, so that neither starves the other. Safe to cancel.
+async fn transfer(source: &mut Client, may_read: bool, destination: &mut Client) -> Result<(), Trouble> {
+    std::future::poll_fn(|context| {
+        let to = destination.poll_transfer(context, true).map(|moved| moved.at(Side::Destination))?;
+        let from = source.poll_transfer(context, may_read).map(|moved| moved.at(Side::Source))?;
+        if to.is_ready() || from.is_ready() { Poll::Ready(Ok(())) } else { Poll::Pending }
+    })
+    .await
+}

@@ -1,0 +1,314 @@
+//! Connecting a link's two ends, and agreeing with them where to go on from.
+
+use super::crew::Orders;
+use super::plan::{Kind, Order, Plan, Queue, Tap, Target, name_at_source};
+use super::relay::{Relay, Start};
+use super::rewrite::Rewriter;
+use super::status::{State, Status};
+use super::tap::{self, Binder};
+use crate::client::{Client, Failure, Greeting};
+use crate::plugin::Context;
+use lockstep_protocol::amqp091::{LINKS_CAPABILITY, Method, Table, Value};
+use lockstep_protocol::{Epoch, Name, log::Quota};
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+/// A connection that has gone silent is given up after two and a half of these.
+const HEARTBEAT_SECONDS: u16 = 5;
+
+pub(super) struct Link {
+    pub context: Context,
+    pub plan: Arc<Plan>,
+    pub orders: Orders<Order>,
+    pub status: Arc<Mutex<Status>>,
+    /// How many it has yet to move, if it has a quota and its source does not count for it.
+    pub quota_left: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Side {
+    Source,
+    Destination,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("at the {}: {failure}", if *.side == Side::Source { "source" } else { "destination" })]
+pub(super) struct Trouble {
+    pub side: Side,
+    failure: Failure,
+}
+
+pub(super) trait At<T> {
+    fn at(self, side: Side) -> Result<T, Trouble>;
+}
+
+impl<T, E: Into<Failure>> At<T> for Result<T, E> {
+    fn at(self, side: Side) -> Result<T, Trouble> {
+        self.map_err(|failure| Trouble { side, failure: failure.into() })
+    }
+}
+
+pub(super) enum Ending {
+    Superseded,
+    /// Its quota has been moved.
+    Finished,
+}
+
+/// Where one end is.
+pub(super) struct Site {
+    /// Without its login.
+    pub uri: String,
+    /// Empty if it is not Lockstep.
+    pub cluster_id: String,
+    pub cluster_name: String,
+    pub virtual_host: Name,
+    pub user: Name,
+}
+
+struct Attached {
+    stream: Epoch,
+    acknowledged: u64,
+    last: u64,
+    arguments: Table,
+}
+
+impl Link {
+    pub fn new(context: Context, plan: Arc<Plan>, orders: Orders<Order>, status: Arc<Mutex<Status>>) -> Self {
+        Self { context, plan, orders, status, quota_left: None }
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        self.orders.borrow().as_ref().is_none_or(|order| order.plan != self.plan)
+    }
+
+    pub async fn superseded(&mut self) {
+        while !self.is_superseded() && self.orders.changed().await.is_ok() {}
+    }
+
+    pub async fn run_session(&mut self) -> Result<Ending, Trouble> {
+        use Side::{Destination, Source};
+        let (plan, [from, to]) = (self.plan.clone(), self.status.lock().choices);
+        let (source, destination) = tokio::join!(biased; self.connect(Source, from), self.connect(Destination, to));
+        if self.is_superseded() {
+            return Ok(Ending::Superseded);
+        }
+        let (mut source, source_site) = source?;
+        // An exchange's messages are collected even while the destination is away.
+        let waiting = declare_source(&plan, &mut source).await.at(Source)?;
+        let (mut destination, site) = destination?;
+        let bindings = self.orders.borrow_and_update().as_ref().map(|order| order.bindings.clone()).unwrap_or_default();
+        let binder =
+            destination.beside(Binder::start(&plan, [&source_site, &site], &mut source, &bindings)).await.at(Source)?;
+        if let Target::Queue(queue) = &plan.target {
+            source.beside(declare(queue, &mut destination)).await.at(Destination)?;
+        }
+        let is_flowing = plan.id.kind != Kind::FederatedQueue;
+        let start = match [&source, &destination].map(|end| end.broker_can(LINKS_CAPABILITY)) {
+            [true, true] => self.resume(&mut source, &source_site, &mut destination, is_flowing).await?,
+            _ if plan.id.kind == Kind::Mirror => Err("a mirror's source has to be Lockstep").at(Source)?,
+            _ => self.begin_plainly(&mut source, &mut destination, waiting).await?,
+        };
+        {
+            let mut status = self.status.lock();
+            (status.state, status.is_exactly_once) = (State::Running, Some(start.is_feed));
+        }
+        tracing::info!("{plan} is running, from {} to {}", source_site.uri, site.uri);
+        let rewriter = Rewriter::new(&plan, &source_site, &site);
+        Relay::new(self, [source, destination], start, rewriter, binder).run().await
+    }
+
+    async fn connect(&self, side: Side, choice: usize) -> Result<(Client, Site), Trouble> {
+        let (plan, author) = (&*self.plan, self.plan.parameter.author.as_deref());
+        let uri = &if side == Side::Source { &plan.source_uris } else { &plan.destination_uris }[choice];
+        let usual_host = if uri.address.is_some() { "/" } else { &plan.parameter.virtual_host };
+        let virtual_host = uri.virtual_host.as_deref().unwrap_or(usual_host.as_bytes());
+        let (product, capability, heartbeat) = ("Lockstep", Some(LINKS_CAPABILITY), HEARTBEAT_SECONDS);
+        let greeting = Greeting { product, connection_name: plan.to_string(), capability, heartbeat };
+        let (client, user) = match &uri.address {
+            Some(address) => {
+                (Client::connect(self.context.connect(address), uri, virtual_host, greeting).await, uri.user())
+            }
+            None => {
+                let dial = std::future::ready(Ok(self.context.connect_as(author)));
+                (Client::connect(dial, uri, virtual_host, greeting).await, author.unwrap_or_default().as_bytes())
+            }
+        };
+        let client = client.at(side)?;
+        let [cluster_id, cluster_name] = ["cluster_id", "cluster_name"].map(|name| client.broker_property(name));
+        // Its password is no secret, and it is let in only because this node is on the machine.
+        if user == b"guest"
+            && !plan.parameter.is_privileged
+            && author != Some("guest")
+            && cluster_id == self.context.cluster().await.0
+        {
+            return Err("only an administrator's link may be guest in its own cluster; use amqp:// with no host")
+                .at(side);
+        }
+        Ok((
+            client,
+            Site {
+                uri: uri.to_string(),
+                cluster_id,
+                cluster_name,
+                virtual_host: virtual_host.into(),
+                user: user.into(),
+            },
+        ))
+    }
+
+    async fn attach(&self, source: &mut Client, flowing: bool) -> Result<Attached, Trouble> {
+        let (plan, (cluster_id, _)) = (&*self.plan, self.context.cluster().await);
+        let own = plan.id.subject.as_ref().map_or(plan.id.name.clone(), |(own, _)| format!("{}:{own}", plan.id.name));
+        let attach = Method::LinkAttach {
+            queue: plan.source.queue.name.clone(),
+            feed: name_at_source(plan.id.kind.word(), &cluster_id, &plan.parameter.virtual_host, &own),
+            window: plan.pace.prefetch,
+            takes: plan.id.kind != Kind::Mirror,
+            priority: plan.source.consumer_arguments.get("x-priority").and_then(Value::as_integer).unwrap_or(0),
+            quota: plan.source.quota.to_wire(),
+            revision: plan.parameter.revision,
+            flowing,
+        };
+        match source.call(&attach).await.at(Side::Source)? {
+            Method::LinkAttachOk { stream, acknowledged, last, arguments } => {
+                Ok(Attached { stream, acknowledged, last, arguments })
+            }
+            other => Err(unexpected(&other)).at(Side::Source),
+        }
+    }
+
+    async fn resume(
+        &self,
+        source: &mut Client,
+        site: &Site,
+        destination: &mut Client,
+        flowing: bool,
+    ) -> Result<Start, Trouble> {
+        let Attached { stream, acknowledged, last, arguments } =
+            destination.beside(self.attach(source, flowing)).await?;
+        let resume = match &self.plan.target {
+            Target::Copy(name) => {
+                let queue = Queue { name: name.clone(), arguments: Some(arguments) };
+                source.beside(declare(&queue, destination)).await.at(Side::Destination)?;
+                let [component, parameter, origin] =
+                    [&self.plan.parameter.component, &self.plan.parameter.name, &site.cluster_id]
+                        .map(|it| it.as_str().into());
+                Method::LinkResumeCopy { stream, acknowledged, queue: queue.name, component, parameter, origin }
+            }
+            _ => Method::LinkResume { stream, acknowledged },
+        };
+        match source.beside(destination.call(&resume)).await.at(Side::Destination)? {
+            Method::LinkResumeOk { taken, lost: false } if taken >= acknowledged => {
+                Ok(Start { is_feed: true, is_flowing: flowing, acknowledged, taken, last })
+            }
+            _ => {
+                source.call(&Method::LinkRelease).await.at(Side::Source)?;
+                Err("the copy lacks what it had been sent, so it is made afresh").at(Side::Destination)
+            }
+        }
+    }
+
+    /// With only AMQP 0-9-1 at one end, nothing is remembered: what was not acked is delivered again.
+    async fn begin_plainly(
+        &mut self,
+        source: &mut Client,
+        destination: &mut Client,
+        waiting: u64,
+    ) -> Result<Start, Trouble> {
+        if source.broker_can(LINKS_CAPABILITY) {
+            // The destination may have been Lockstep before.
+            self.attach(source, false).await?;
+            source.call(&Method::LinkRelease).await.at(Side::Source)?;
+            source.renew_channel().await.at(Side::Source)?;
+        }
+        let confirms = match destination.broker_can(LINKS_CAPABILITY) {
+            true => Method::LinkResume { stream: Epoch::default(), acknowledged: 0 },
+            false => Method::ConfirmSelect { no_wait: false },
+        };
+        destination.call(&confirms).await.at(Side::Destination)?;
+        let last = match self.plan.source.quota {
+            Quota::Unlimited => u64::MAX,
+            Quota::QueueLength => *self.quota_left.get_or_insert(waiting),
+            Quota::Count(count) => *self.quota_left.get_or_insert(count),
+        };
+        let prefetch_count = last.clamp(1, self.plan.pace.prefetch.into()) as u16;
+        source.call(&Method::BasicQos { prefetch_size: 0, prefetch_count, global: false }).await.at(Side::Source)?;
+        Ok(Start { is_feed: false, is_flowing: false, acknowledged: 0, taken: 0, last })
+    }
+
+    /// Gives back what the source keeps for the link, unless the next plan will use it.
+    pub async fn wind_up(&self, next: Option<&Plan>) -> Result<(), Trouble> {
+        let plan = &*self.plan;
+        let has_same_queue = next.is_some_and(|next| next.source.queue.name == plan.source.queue.name);
+        let has_same_source = has_same_queue && next.is_some_and(|next| next.source_uris == plan.source_uris);
+        let has_same_destination = next.is_some_and(|next| next.destination_uris == plan.destination_uris);
+        let has_nothing_there = plan.source.tap.is_none() && self.status.lock().is_exactly_once == Some(false);
+        if has_same_source && has_same_destination
+            || has_same_queue && plan.id.kind == Kind::Mirror
+            || has_nothing_there
+        {
+            return Ok(());
+        }
+        let (source, destination) = tokio::join!(biased; self.connect_anywhere(Side::Source), async {
+            tokio::time::timeout(std::time::Duration::from_secs(3), self.connect_anywhere(Side::Destination)).await
+        });
+        let mut source = source?;
+        if source.broker_can(LINKS_CAPABILITY)
+            && source.finds(&plan.source.queue.declaration(true)).await.at(Side::Source)?
+        {
+            let Attached { stream, acknowledged, .. } = self.attach(&mut source, false).await?;
+            if let Ok(Ok(mut destination)) = destination
+                && destination.broker_can(LINKS_CAPABILITY)
+                && plan.id.kind != Kind::Mirror
+                && let Ok(Method::LinkResumeOk { taken, .. }) =
+                    destination.call(&Method::LinkResume { stream, acknowledged }).await
+            {
+                source.send(&Method::LinkAck { through: taken });
+            }
+            if !has_same_source {
+                source.call(&Method::LinkRelease).await.at(Side::Source)?;
+            }
+        }
+        if !has_same_queue {
+            tap::remove(plan, &mut source).await.at(Side::Source)?;
+        }
+        source.close().await.at(Side::Source)
+    }
+
+    async fn connect_anywhere(&self, side: Side) -> Result<Client, Trouble> {
+        let count = if side == Side::Source { &self.plan.source_uris } else { &self.plan.destination_uris }.len();
+        let first = self.status.lock().choices[side as usize];
+        let mut connected = self.connect(side, first).await;
+        for choice in (first + 1..first + count).map(|choice| choice % count) {
+            if connected.is_err() {
+                connected = self.connect(side, choice).await;
+            }
+        }
+        connected.map(|(client, _)| client)
+    }
+}
+
+/// Gives the number of messages that are ready.
+async fn declare_source(plan: &Plan, client: &mut Client) -> Result<u64, Failure> {
+    let waiting = declare(&plan.source.queue, client).await?;
+    if let Some(Tap::Key { exchange, key }) = &plan.source.tap {
+        client.call(&tap::queue_binding(plan, exchange.clone(), key.clone())).await?;
+    }
+    Ok(waiting)
+}
+
+/// One that exists is taken as it is, whatever its arguments.
+async fn declare(queue: &Queue, client: &mut Client) -> Result<u64, Failure> {
+    let answer = match client.call(&queue.declaration(true)).await {
+        Err(Failure::ChannelClosed { code: 404, .. }) if queue.arguments.is_some() => {
+            client.call(&Method::ChannelOpen).await?;
+            client.call(&queue.declaration(false)).await?
+        }
+        answer => answer?,
+    };
+    if let Method::QueueDeclareOk { messages, .. } = answer { Ok(messages.into()) } else { Err(unexpected(&answer)) }
+}
+
+pub(super) fn unexpected(method: &Method) -> Failure {
+    format!("the broker sent {} out of turn", method.name()).into()
+}

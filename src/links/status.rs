@@ -1,0 +1,70 @@
+//! How a link is doing, for the API.
+
+use super::plan::{Kind, Plan, Target};
+use crate::plugin::{Context, Report};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum State {
+    #[default]
+    Starting,
+    Running,
+    /// The destination is not taking publishes.
+    Blocked,
+    /// It will try again.
+    Failed,
+}
+
+#[derive(Default)]
+pub(super) struct Status {
+    pub state: State,
+    /// It stays after the link has recovered.
+    pub last_error: Option<String>,
+    /// What had yet to be acknowledged when the source last said.
+    pub lag: Option<u64>,
+    /// Since the link started on this node.
+    pub forwarded: u64,
+    pub failures: u64,
+    pub is_exactly_once: Option<bool>,
+    /// Which of the source's URIs and of the destination's are in use, or are tried next.
+    pub choices: [usize; 2],
+}
+
+pub(super) fn report(context: &Context, plan: Arc<Plan>, epoch: u64) -> (Arc<Mutex<Status>>, Report) {
+    let status = Arc::<Mutex<Status>>::default();
+    let shared = status.clone();
+    (status, context.report(move || describe(&plan, epoch, &shared.lock()).to_string()))
+}
+
+fn describe(plan: &Plan, epoch: u64, status: &Status) -> Value {
+    let exchange = plan.source.tap.as_ref().map(|tap| tap.exchange().to_text());
+    let (queue, target) = match &plan.target {
+        Target::Queue(super::plan::Queue { name, .. }) | Target::Copy(name) => (Some(name.to_text()), None),
+        Target::Exchange { exchange, .. } => (None, exchange.as_ref().map(|name| name.to_text())),
+    };
+    json!({
+        "kind": plan.id.kind.word(),
+        "name": plan.id.name,
+        "vhost": plan.parameter.virtual_host,
+        "epoch": epoch,
+        "state": match status.state {
+            State::Starting => "starting",
+            State::Running => "running",
+            State::Blocked => "blocked",
+            State::Failed => "failed",
+        },
+        "last_error": status.last_error,
+        "lag": status.lag,
+        "forwarded": status.forwarded,
+        "failures": status.failures,
+        "exactly_once": status.is_exactly_once.or((plan.id.kind == Kind::Mirror).then_some(true)),
+        "src_uri": plan.source_uris[status.choices[0]].to_string(),
+        "src_queue": exchange.is_none().then(|| plan.source.queue.name.to_text()),
+        "src_exchange": exchange,
+        "dest_uri": plan.destination_uris[status.choices[1]].to_string(),
+        "dest_queue": queue,
+        "dest_exchange": target,
+    })
+}

@@ -1,0 +1,60 @@
+import { get, request } from "../api.js";
+import { badge, card, h, view } from "../dom.js";
+import { dangerButton, hostField, object, panel } from "../form.js";
+import { count } from "../format.js";
+import { table, text } from "../table.js";
+
+/** @import { Item } from "../api.js" */
+/** @import { Column } from "../table.js" */
+
+const KINDS = ["shovel", "mirror", "federation-upstream", "federation-upstream-set"];
+
+/** @type {Column[]} */
+const COLUMNS = [
+  text("Name", "name"),
+  text("Kind", "kind"),
+  text("Virtual host", "vhost"),
+  { title: "From", cell: (link) => end(link.src_queue ?? link.src_exchange, link.src_uri) },
+  { title: "To", cell: (link) => end(link.dest_queue ?? link.dest_exchange, link.dest_uri) },
+  text("Node", "node"),
+  { title: "State", cell: (link) => badge(link.state === "running" ? "good" : "bad", link.state) },
+  { title: "Lag", cell: (link) => (typeof link.lag === "number" ? count(link.lag) : ""), isNumber: true },
+  { title: "Forwarded", cell: (link) => count(link.forwarded ?? 0), isNumber: true },
+  text("Last error", "last_error"),
+];
+
+/** @param {import("../main.js").Place} place */
+export async function links(place) {
+  const mayChange = place.is("policymaker");
+  const [hosts, all] = await Promise.all([get(["vhosts"]), get(["links"])]);
+  const columns = mayChange ? [...COLUMNS, { title: "", cell: remover, isNumber: true }] : COLUMNS;
+  return view("Links", card("", table(all, columns)), mayChange && setter(hosts));
+}
+
+/** @param {string | undefined} name @param {string | undefined} uri */
+function end(name, uri) {
+  return h("div", {}, name, h("div", { class: "quiet" }, uri));
+}
+
+/** @param {Item} link */
+function remover({ kind, vhost, name }) {
+  const component = kind === "federation" ? "federation-upstream" : kind;
+  const remove = () => request("DELETE", ["parameters", component, vhost, name]);
+  return dangerButton(kind === "mirror" ? "Promote" : "Delete", `the ${component} ${name}`, remove);
+}
+
+/** @param {Item[]} hosts */
+function setter(hosts) {
+  const example = '{"src-uri": "amqp://", "src-queue": "a", "dest-uri": "amqp://", "dest-queue": "b"}';
+  /** @type {import("../form.js").Field[]} */
+  const fields = [
+    hostField(hosts),
+    { name: "kind", label: "Kind", choices: KINDS },
+    { name: "name", label: "Name", isRequired: true },
+    { name: "value", label: "Settings, in JSON", type: "lines", example, isRequired: true },
+  ];
+  return panel("Set a link", "Set", fields, async ({ vhost, kind, name, value }) => {
+    await request("PUT", ["parameters", kind, vhost, name], { value: object("Settings", value) });
+    return "Set.";
+  });
+}

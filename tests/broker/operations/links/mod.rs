@@ -1,0 +1,70 @@
+//! Shovels, federation and mirrors between real processes.
+
+mod federation;
+mod mirrors;
+mod safeguards;
+mod shovels;
+
+use crate::eventually;
+use crate::process::{GUEST, Node};
+use serde_json::{Value, json};
+
+impl Node {
+    fn uri(&self) -> String {
+        format!("amqp://guest:guest@{}", self.amqp)
+    }
+
+    async fn set_link(&self, component: &str, name: &str, value: Value) {
+        self.call("PUT", &format!("parameters/{component}/%2F/{name}"), json!({ "value": value })).await;
+    }
+
+    async fn link_when(&self, name: &str, check: impl Fn(&Value) -> bool) -> Value {
+        let found = async || {
+            let (_, links) = self.http_get("/api/links", GUEST).await?;
+            links.as_array()?.iter().find(|link| link["name"] == name && check(link)).cloned()
+        };
+        eventually("the link's state", found).await
+    }
+
+    async fn running(&self, name: &str) -> Value {
+        self.link_when(name, |link| link["state"] == "running").await
+    }
+
+    async fn holds(&self, queue: &str, count: usize) {
+        self.queue_when(queue, |queue| queue["messages"] == count && queue["messages_unacknowledged"] == 0).await;
+    }
+
+    /// Faster than a get for each.
+    async fn take_all(&self, queue: &str) -> Vec<String> {
+        use crate::client::{Shorthand, body, next};
+        let (_connection, channel) = self.channel().await;
+        let (count, mut bodies) = (channel.count(queue).await.unwrap(), Vec::new());
+        let mut consumer = channel.subscribe(queue).await;
+        for _ in 0..count {
+            bodies.push(body(&next(&mut consumer).await));
+        }
+        channel.basic_ack(0, lapin::options::BasicAckOptions { multiple: true }).await.unwrap();
+        channel.close(200, "".into()).await.unwrap();
+        bodies
+    }
+}
+
+fn uris(nodes: &[Node]) -> Value {
+    nodes.iter().map(Node::uri).collect()
+}
+
+async fn two_nodes() -> [Node; 2] {
+    let nodes = [Node::alone(), Node::alone()];
+    for node in &nodes {
+        node.ready().await;
+    }
+    nodes
+}
+
+/// Kills and starts the node that runs the link.
+async fn restart_owner(nodes: &mut [Node], name: &str) {
+    let owner = nodes[0].running(name).await["node"].clone();
+    let owner = nodes.iter_mut().find(|node| owner == node.name).unwrap();
+    owner.restart();
+    owner.ready().await;
+}
