@@ -25,7 +25,9 @@ pub async fn run() -> Result {
         node.queue_when("idle", |queue| queue["consumers"] == CLIENTS).await?;
         let time = start.elapsed();
         traffic.signal("TERM")?;
-        let p99 = &perf::totals(traffic)?["delivery_ms"]["p99"];
+        // The signal may come between a publish and its confirm.
+        let totals: serde_json::Value = serde_json::from_str(&traffic.output()?)?;
+        let p99 = &totals["delivery_ms"]["p99"];
         println!("{CLIENTS} clients in turn, as {who}: {time:.2?}; p99 beside them {p99} ms");
         drop(consumers);
         node.queue_when("idle", |queue| queue["consumers"] == 0).await?;

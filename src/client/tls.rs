@@ -45,5 +45,10 @@ pub(super) async fn secure(
     let name = server_name(options.server_name.as_deref().unwrap_or(address))?;
     let connector =
         tokio::task::spawn_blocking(move || connector(&options)).await.map_err(|error| error.to_string())??;
-    Ok(Box::new(connector.connect(name, stream).await.map_err(|error| format!("TLS failed: {error}"))?))
+    Ok(Box::new(
+        connector
+            .connect(name, stream)
+            .await
+            .map_err(|error| format!("TLS failed: {error}; check the port, and the URI's cacertfile"))?,
+    ))
 }

@@ -98,10 +98,16 @@ fn chosen<'a>(parameters: &'a [Parameter], policy: &Table) -> Vec<Upstream<'a>> 
             || set.as_deref() == Some("all")
             || pattern.iter().any(|it| it.matches(name.as_bytes()))
     };
-    let named = all(UPSTREAM).filter(|it| is_named(&it.name)).map(|it| (it.name.clone(), Map::new()));
-    let in_set = all(UPSTREAM_SET).filter(|it| Some(&it.name) == set.as_ref()).flat_map(members).flatten();
-    let find = |(name, overrides)| upstream(all(UPSTREAM).find(|it| it.name == name)?, overrides).ok();
-    named.chain(in_set).filter_map(find).collect()
+    let named = all(UPSTREAM).filter(|it| is_named(&it.name)).filter_map(|it| upstream(it, Map::new()).ok());
+    let in_set = all(UPSTREAM_SET).filter(|it| Some(&it.name) == set.as_ref()).flat_map(|set| {
+        members(set).into_iter().flatten().filter_map(move |(name, overrides)| {
+            let parameter = all(UPSTREAM).find(|it| it.name == name)?;
+            // Otherwise one user could point another's login at whatever it can read.
+            let may_override = overrides.is_empty() || set.is_privileged || set.author == parameter.author;
+            upstream(parameter, overrides).ok().filter(|_| may_override)
+        })
+    });
+    named.chain(in_set).collect()
 }
 
 impl Upstream<'_> {
@@ -111,7 +117,8 @@ impl Upstream<'_> {
             Resource::Exchange(name) => {
                 let (own, exchange) = (Name::from(&**name), self.exchange.clone().unwrap_or(name.as_str().into()));
                 let what = format!("federation: {exchange}");
-                let name = name_at_source(&what, cluster_id, &self.parameter.virtual_host, name);
+                let link = format!("{name}:{}", self.parameter.name);
+                let name = name_at_source(&what, cluster_id, &self.parameter.virtual_host, &link);
                 let tap = Tap::Federated {
                     exchange: exchange.clone(),
                     kind: subject.kind.as_str().into(),

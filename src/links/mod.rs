@@ -3,10 +3,12 @@
 //! Parameters and policies come to [`Plan`](plan::Plan)s, and the node that holds a virtual host's lease runs a task for each.
 //! It uses only what any plugin can.
 
+mod back_off;
 mod crew;
 mod federation;
 mod keys;
 mod mirror;
+mod outlet;
 mod plan;
 mod relay;
 mod rewrite;

@@ -2,24 +2,19 @@
 //!
 //! All is counted in the source's numbers: a feed's, or else delivery tags.
 
-use super::plan::{Kind, Target};
+use super::outlet::{Delivery, Outlet};
+use super::plan::Kind;
 use super::rewrite::Rewriter;
 use super::session::{At, Ending, Link, Side, Trouble, unexpected};
 use super::status::State;
 use super::tap::Binder;
 use crate::client::{Client, Failure, Heard};
-use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{ContentHeader, Method, Properties};
-use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
-use lockstep_protocol::log::{Event, EventReader, Message, Past};
-use std::collections::BTreeSet;
+use lockstep_protocol::amqp091::{ContentHeader, Method};
+use lockstep_protocol::{limits::MESSAGE_BYTES_MAX, log::EventReader};
 use std::pin::Pin;
 use std::task::Poll;
 use std::time::Duration;
 use tokio::time::{MissedTickBehavior, interval, timeout};
-
-/// With this much waiting for the destination, the source is not read. It is more than a feed sends ahead.
-const UNWRITTEN_BYTES_MAX: usize = 12 << 20;
 
 const LAG_INTERVAL: Duration = Duration::from_secs(1);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -51,51 +46,16 @@ pub(super) struct Relay<'a> {
     is_lag_asked: bool,
 }
 
-/// The destination's half.
-struct Outlet<'a> {
-    client: Client,
-    rewriter: Rewriter<'a>,
-    is_mandatory: bool,
-    /// For a copy: the events that have yet to be framed.
-    events: Option<Vec<u8>>,
-    /// A confirm's tag counts from this number.
-    base: u64,
-    last: u64,
-    received: u64,
-    confirmed: u64,
-    /// RabbitMQ may confirm out of order.
-    confirmed_early: BTreeSet<u64>,
-}
-
-/// One whose frames are still coming.
-struct Delivery {
-    tag: u64,
-    exchange: Name,
-    routing_key: Name,
-    properties: Vec<u8>,
-    body: Vec<u8>,
-    body_len: Option<usize>,
-}
-
 impl<'a> Relay<'a> {
     pub fn new(
         link: &'a mut Link,
         [source, client]: [Client; 2],
-        Start { is_feed, is_flowing, acknowledged, taken, last }: Start,
+        start: Start,
         rewriter: Rewriter<'a>,
         binder: Option<Binder<'a>>,
     ) -> Self {
-        let outlet = Outlet {
-            is_mandatory: matches!(link.plan.target, Target::Queue(_)),
-            events: matches!(link.plan.target, Target::Copy(_)).then(Vec::new),
-            base: taken,
-            received: acknowledged,
-            confirmed: taken,
-            confirmed_early: BTreeSet::new(),
-            client,
-            rewriter,
-            last,
-        };
+        let outlet = Outlet::new(client, rewriter, &link.plan.target, &start);
+        let Start { is_feed, is_flowing, acknowledged, .. } = start;
         let (events, delivery, is_lag_settled, is_lag_asked) = Default::default();
         Self {
             link,
@@ -113,7 +73,26 @@ impl<'a> Relay<'a> {
     }
 
     pub async fn run(mut self) -> Result<Ending, Trouble> {
-        let ending = self.relay().await;
+        let mut ending = self.relay().await;
+        // Giving the messages back would count against their delivery limit at each try, until the source dropped them.
+        while let Err(trouble @ Trouble { side: Side::Destination, .. }) = &ending
+            && !self.is_feed
+        {
+            self.acknowledge(true);
+            self.source.beside(self.link.rest_after(trouble)).await;
+            ending = match self.source.beside(self.link.reopen_destination()).await {
+                _ if self.link.is_superseded() => Ok(Ending::Superseded),
+                Ok(client) => {
+                    self.outlet.start_over(client).at(Side::Source)?;
+                    self.relay().await
+                }
+                // No message is taken again before the destination is back.
+                Err(trouble) => {
+                    ending = Err(trouble);
+                    break;
+                }
+            };
+        }
         if ending.as_ref().is_err_and(|trouble| trouble.side == Side::Source) {
             return ending;
         }
@@ -129,7 +108,7 @@ impl<'a> Relay<'a> {
     async fn relay(&mut self) -> Result<Ending, Trouble> {
         let mut lag_timer = interval(LAG_INTERVAL);
         lag_timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut demand, mut is_superseded) = (self.follow_demand().await?, self.link.is_superseded());
+        let (mut demand, mut is_superseded) = (self.follow_demand().await?, self.follow_orders());
         loop {
             if !is_superseded {
                 self.take_from_source().at(Side::Source)?;
@@ -147,15 +126,10 @@ impl<'a> Relay<'a> {
             } else if is_superseded && is_drained {
                 return Ok(Ending::Superseded);
             }
-            let may_read = !is_superseded && self.outlet.client.unwritten() < UNWRITTEN_BYTES_MAX;
+            let may_read = !is_superseded && self.outlet.has_room();
             tokio::select! {
                 biased;
-                _ = self.link.orders.changed(), if !is_superseded => {
-                    is_superseded = self.link.is_superseded();
-                    if let (Some(binder), Some(order), false) = (&mut self.binder, &*self.link.orders.borrow(), is_superseded) {
-                        binder.update(&mut self.source, &order.bindings);
-                    }
-                }
+                _ = self.link.orders.changed(), if !is_superseded => is_superseded = self.follow_orders(),
                 _ = lag_timer.tick() => self.ask_for_lag(),
                 Some(changed) = async { Some(demand.as_mut()?.await) } => {
                     changed.at(Side::Destination)?;
@@ -164,6 +138,15 @@ impl<'a> Relay<'a> {
                 moved = transfer(&mut self.source, may_read, &mut self.outlet.client) => moved?,
             }
         }
+    }
+
+    /// Whether the plan has been superseded.
+    fn follow_orders(&mut self) -> bool {
+        let order = self.link.orders.borrow().clone().filter(|order| order.plan == self.link.plan);
+        if let Some((binder, order)) = self.binder.as_mut().zip(order.as_ref()) {
+            binder.update(&mut self.source, &order.bindings);
+        }
+        order.is_none()
     }
 
     /// A federated queue pulls only while it has idle consumers. Gives what resolves when that changes.
@@ -234,16 +217,10 @@ impl<'a> Relay<'a> {
             (self.is_lag_settled, self.is_lag_asked) = (lag == Some(0), self.is_lag_asked && lag.is_none());
             lag.into_iter().for_each(|lag| self.link.status.lock().lag = Some(lag));
             if let Some(it) = self.delivery.take_if(|delivery| delivery.body_len == Some(delivery.body.len())) {
-                let Delivery { exchange, routing_key, properties, body, .. } = &it;
-                if self.outlet.is_due(it.tag)? {
-                    self.outlet.publish(&Message { past: Past::None, exchange, routing_key, properties, body })?;
-                }
+                self.outlet.take_delivery(it)?;
             }
         }
-        if let Some(events) = &mut self.outlet.events {
-            self.outlet.client.send_events(events);
-            events.clear();
-        }
+        self.outlet.frame_events();
         Ok(())
     }
 
@@ -275,61 +252,6 @@ impl<'a> Relay<'a> {
                 self.link.plan.source.queue.declaration(true)
             });
         }
-    }
-}
-
-impl Outlet<'_> {
-    /// Counts what has come. Whether the destination has yet to get it.
-    fn is_due(&mut self, number: u64) -> Result<bool, Failure> {
-        if number != self.received + 1 {
-            return Err(format!("message {number} came after {}", self.received).into());
-        }
-        self.received = number;
-        Ok(number > self.base && number <= self.last)
-    }
-
-    fn take_event(&mut self, number: u64, event: &Event) -> Result<(), Failure> {
-        match (self.is_due(number)?, &mut self.events, event) {
-            (false, ..) => {}
-            (true, Some(events), _) => event.write(number, events),
-            (true, None, Event::Message(_, stored)) => self.publish(&Message::parse(stored)?)?,
-            (true, None, Event::Removed(_)) => return Err("the broker sent a removal out of turn".into()),
-        }
-        Ok(())
-    }
-
-    fn publish(&mut self, message: &Message) -> Result<(), Failure> {
-        Properties::checked(message.properties)?;
-        let Some(properties) = self.rewriter.properties(message) else {
-            self.client.send(&Method::LinkSkip);
-            return Ok(());
-        };
-        let ((exchange, routing_key), mandatory) = (self.rewriter.address(message), self.is_mandatory);
-        self.client.send(&Method::BasicPublish { exchange, routing_key, mandatory, immediate: false });
-        self.client.send_content(&properties, message.body);
-        Ok(())
-    }
-
-    fn take_confirms(&mut self) -> Result<(), Failure> {
-        while let Some(heard) = self.client.hear()? {
-            match heard {
-                Heard::Method(Method::BasicAck { tag, multiple }) if tag <= self.received.saturating_sub(self.base) => {
-                    self.confirmed_early.insert(self.base + tag);
-                    self.confirmed = self.confirmed.max(if multiple { self.base + tag } else { 0 });
-                    while let Some(next) =
-                        self.confirmed_early.first().copied().filter(|next| *next <= self.confirmed + 1)
-                    {
-                        self.confirmed_early.remove(&next);
-                        self.confirmed = self.confirmed.max(next);
-                    }
-                }
-                Heard::Method(Method::BasicNack { .. }) => return Err("the broker refused a message".into()),
-                Heard::Method(Method::BasicReturn { .. }) => return Err("the queue has been deleted".into()),
-                Heard::Method(method) => return Err(unexpected(&method)),
-                _ => return Err("the broker sent content out of turn".into()),
-            }
-        }
-        Ok(())
     }
 }
 

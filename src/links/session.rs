@@ -1,5 +1,6 @@
 //! Connecting a link's two ends, and agreeing with them where to go on from.
 
+use super::back_off::BackOff;
 use super::crew::Orders;
 use super::plan::{Kind, Order, Plan, Queue, Tap, Target, name_at_source};
 use super::relay::{Relay, Start};
@@ -23,6 +24,7 @@ pub(super) struct Link {
     pub status: Arc<Mutex<Status>>,
     /// How many it has yet to move, if it has a quota and its source does not count for it.
     pub quota_left: Option<u64>,
+    pub back_off: BackOff,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,7 +37,7 @@ pub(super) enum Side {
 #[error("at the {}: {failure}", if *.side == Side::Source { "source" } else { "destination" })]
 pub(super) struct Trouble {
     pub side: Side,
-    failure: Failure,
+    pub failure: Failure,
 }
 
 pub(super) trait At<T> {
@@ -74,7 +76,7 @@ struct Attached {
 
 impl Link {
     pub fn new(context: Context, plan: Arc<Plan>, orders: Orders<Order>, status: Arc<Mutex<Status>>) -> Self {
-        Self { context, plan, orders, status, quota_left: None }
+        Self { context, plan, orders, status, quota_left: None, back_off: BackOff::new() }
     }
 
     pub fn is_superseded(&self) -> bool {
@@ -135,6 +137,9 @@ impl Link {
         };
         let client = client.at(side)?;
         let [cluster_id, cluster_name] = ["cluster_id", "cluster_name"].map(|name| client.broker_property(name));
+        if cluster_id.is_empty() && client.broker_can(LINKS_CAPABILITY) {
+            return Err(format!("{uri} is still starting")).at(side);
+        }
         // Its password is no secret, and it is let in only because this node is on the machine.
         if user == b"guest"
             && !plan.parameter.is_privileged
@@ -221,11 +226,7 @@ impl Link {
             source.call(&Method::LinkRelease).await.at(Side::Source)?;
             source.renew_channel().await.at(Side::Source)?;
         }
-        let confirms = match destination.broker_can(LINKS_CAPABILITY) {
-            true => Method::LinkResume { stream: Epoch::default(), acknowledged: 0 },
-            false => Method::ConfirmSelect { no_wait: false },
-        };
-        destination.call(&confirms).await.at(Side::Destination)?;
+        select_confirms(destination).await?;
         let last = match self.plan.source.quota {
             Quota::Unlimited => u64::MAX,
             Quota::QueueLength => *self.quota_left.get_or_insert(waiting),
@@ -236,11 +237,22 @@ impl Link {
         Ok(Start { is_feed: false, is_flowing: false, acknowledged: 0, taken: 0, last })
     }
 
+    /// For a session whose source remembers nothing.
+    pub async fn reopen_destination(&self) -> Result<Client, Trouble> {
+        let choice = self.status.lock().choices[Side::Destination as usize];
+        let (mut client, _) = self.connect(Side::Destination, choice).await?;
+        if let Target::Queue(queue) = &self.plan.target {
+            declare(queue, &mut client).await.at(Side::Destination)?;
+        }
+        select_confirms(&mut client).await.map(|()| client)
+    }
+
     /// Gives back what the source keeps for the link, unless the next plan will use it.
     pub async fn wind_up(&self, next: Option<&Plan>) -> Result<(), Trouble> {
         let plan = &*self.plan;
         let has_same_queue = next.is_some_and(|next| next.source.queue.name == plan.source.queue.name);
-        let has_same_source = has_same_queue && next.is_some_and(|next| next.source_uris == plan.source_uris);
+        let has_same_source = has_same_queue
+            && next.is_some_and(|next| next.source_uris == plan.source_uris && next.source.tap == plan.source.tap);
         let has_same_destination = next.is_some_and(|next| next.destination_uris == plan.destination_uris);
         let has_nothing_there = plan.source.tap.is_none() && self.status.lock().is_exactly_once == Some(false);
         if has_same_source && has_same_destination
@@ -257,6 +269,7 @@ impl Link {
             && source.finds(&plan.source.queue.declaration(true)).await.at(Side::Source)?
         {
             let Attached { stream, acknowledged, .. } = self.attach(&mut source, false).await?;
+            let mut is_settled = false;
             if let Ok(Ok(mut destination)) = destination
                 && destination.broker_can(LINKS_CAPABILITY)
                 && plan.id.kind != Kind::Mirror
@@ -264,13 +277,16 @@ impl Link {
                     destination.call(&Method::LinkResume { stream, acknowledged }).await
             {
                 source.send(&Method::LinkAck { through: taken });
+                is_settled = true;
             }
-            if !has_same_source {
+            // Other URIs may well lead to the same queue, where only the feed keeps messages from coming twice.
+            if !has_same_queue || is_settled && !has_same_source {
                 source.call(&Method::LinkRelease).await.at(Side::Source)?;
             }
         }
-        if !has_same_queue {
-            tap::remove(plan, &mut source).await.at(Side::Source)?;
+        match next {
+            Some(next) => tap::change(plan, next, &mut source).await.at(Side::Source)?,
+            None => tap::remove(plan, &mut source).await.at(Side::Source)?,
         }
         source.close().await.at(Side::Source)
     }
@@ -286,6 +302,15 @@ impl Link {
         }
         connected.map(|(client, _)| client)
     }
+}
+
+/// Lockstep is told that it is a link, so that it lets no message overtake one that it refuses.
+async fn select_confirms(destination: &mut Client) -> Result<(), Trouble> {
+    let confirms = match destination.broker_can(LINKS_CAPABILITY) {
+        true => Method::LinkResume { stream: Epoch::default(), acknowledged: 0 },
+        false => Method::ConfirmSelect { no_wait: false },
+    };
+    destination.call(&confirms).await.map(drop).at(Side::Destination)
 }
 
 /// Gives the number of messages that are ready.

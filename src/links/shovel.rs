@@ -36,6 +36,10 @@ pub(super) fn plan(parameter: &Parameter, cluster_id: &str) -> Checked<Plan> {
     // A misspelt key also makes the right one missing, and is the better clue.
     keys.finish()?;
     let (source_uris, source, destination_uris) = (source_uris?, source?, destination_uris?);
+    let is_own_source = matches!(&target, Target::Queue(queue) if queue.name == source.queue.name);
+    if is_own_source && source_uris == destination_uris && source.quota == Quota::Unlimited {
+        return invalid("it would move a queue's messages into the same queue for ever");
+    }
     let (id, parameter) = (Id::of(Kind::Shovel, parameter), parameter.clone());
     Ok(Plan { id, parameter, source_uris, source, destination_uris, target, pace, rewrite })
 }
@@ -50,8 +54,7 @@ fn source(keys: &mut Keys, parameter: &Parameter, cluster_id: &str) -> Checked<S
         (Some(name), None) => (Queue { name, arguments: Some(arguments).filter(|_| is_predeclared != Ok(true)) }, None),
         (None, Some(exchange)) => {
             let key = key.clone()?.unwrap_or_default();
-            let what = format!("shovel: {exchange} {key}");
-            let name = name_at_source(&what, cluster_id, &parameter.virtual_host, &parameter.name);
+            let name = name_at_source("shovel", cluster_id, &parameter.virtual_host, &parameter.name);
             let arguments = match arguments.get("x-expires") {
                 Some(_) => arguments,
                 None => arguments.with_integer("x-expires", OWN_QUEUE_EXPIRY_MILLIS),

@@ -43,6 +43,19 @@ pub(super) fn queue_binding(plan: &Plan, exchange: Name, routing_key: Name) -> M
     Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments: Table::default() }
 }
 
+/// For a link that goes on otherwise. What it has collected stays.
+pub(super) async fn change(plan: &Plan, next: &Plan, client: &mut Client) -> Result<(), Failure> {
+    let Some(Tap::Key { exchange, key }) = plan.source.tap.clone().filter(|_| next.source.tap != plan.source.tap)
+    else {
+        return Ok(());
+    };
+    if let Some(Tap::Key { exchange, key }) = next.source.tap.clone() {
+        client.call(&queue_binding(plan, exchange, key)).await?;
+    }
+    let (queue, arguments) = (plan.source.queue.name.clone(), Table::default());
+    client.call(&Method::QueueUnbind { queue, exchange, routing_key: key, arguments }).await.map(drop)
+}
+
 /// Removes what the link has declared for itself.
 pub(super) async fn remove(plan: &Plan, client: &mut Client) -> Result<(), Failure> {
     match plan.source.tap {

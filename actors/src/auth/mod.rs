@@ -91,8 +91,8 @@ async fn check_password(
     let guess = context.throttle.guess(remote.ip(), user, context.passwords.fingerprint(hash, password));
     guess.check()?;
     for port in &context.plugins.ports.authenticators {
-        // A name that is not text could pass for another.
-        let name = std::str::from_utf8(user).map_err(|_| Refusal::WrongCredentials)?;
+        // A name that is not text could pass for another, and an empty one for the broker itself.
+        let name = std::str::from_utf8(user).ok().filter(|name| !name.is_empty()).ok_or(Refusal::WrongCredentials)?;
         if let Some(verdict) = port.call(Login::new(name, password, remote)).await?.verdict {
             return guess.settle(verdict.map_err(|reason| Refusal::Denied(Name::from(reason).to_string())));
         }

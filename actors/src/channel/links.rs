@@ -78,7 +78,8 @@ impl Channel {
         let reader = self.link_end.as_mut().and_then(|end| end.events.as_mut());
         let reader = reader.ok_or_else(|| Code::CommandInvalid.because("the channel writes no copy"))?;
         // Otherwise its source could pass a message off as any user's here.
-        let keeps_user = self.client.rights().is_none_or(|rights| rights.may_impersonate() || rights.may_administer());
+        let keeps_user =
+            self.client.may_impersonate() || self.client.rights().is_some_and(|rights| rights.may_administer());
         let mut records = Vec::new();
         reader.feed(bytes);
         while let Some((_, event)) = reader.take()? {

@@ -6,6 +6,11 @@ use lockstep_protocol::limits::TTL_MILLIS_MAX;
 use lockstep_protocol::{Code, Fault, Name};
 
 impl Client {
+    /// Only a connection from within the node has no user.
+    pub(super) fn may_impersonate(&self) -> bool {
+        self.rights().map_or(self.login.user.is_empty(), |rights| rights.may_impersonate())
+    }
+
     #[inline]
     pub fn vet(&self, properties: &Properties, body_len: u64) -> Result<(), Fault> {
         let refuse = |cause: String| Err(Code::PreconditionFailed.because(cause));
@@ -14,7 +19,7 @@ impl Client {
             return refuse(format!("message size {body_len} is larger than configured max size {limit}"));
         }
         if let Some(user) = properties.get(Property::UserId).filter(|user| **user != *self.login.user)
-            && !self.rights().is_some_and(|rights| rights.may_impersonate())
+            && !self.may_impersonate()
         {
             let (user, own) = (Name::from(user), &self.login.user);
             return refuse(format!("user_id property set to '{user}' but authenticated user was '{own}'"));

@@ -60,7 +60,10 @@ impl Errand {
             match self.next().await? {
                 Output::Content(..) => is_routed = false,
                 Output::Method(Method::BasicAck { .. }) => return Ok(is_routed),
-                _ => return Err(Code::PreconditionFailed.because("a full queue or a plugin refused the message")),
+                _ => {
+                    return Err(Code::PreconditionFailed
+                        .because("a full queue, a mirror's copy or a plugin refused the message"));
+                }
             }
         }
     }

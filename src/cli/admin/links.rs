@@ -29,6 +29,7 @@ pub(in crate::cli) enum Links {
 pub(in crate::cli) enum Kind {
     Shovel,
     Mirror,
+    #[value(alias = "federation")]
     FederationUpstream,
     FederationUpstreamSet,
 }

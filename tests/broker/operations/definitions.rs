@@ -41,6 +41,13 @@ async fn rabbitmqs_exports_import_whole_and_what_is_not_honoured_is_listed() {
     }
 }
 
+/// Its definitions, but for the user as whom its shovel acts. One that a node is started with has none.
+async fn imported_by_guest(node: &Node) -> Value {
+    let mut definitions = node.fetch("definitions").await;
+    assert_eq!(definitions["parameters"][0].as_object_mut().unwrap().remove("user"), Some(json!("guest")));
+    definitions
+}
+
 #[tokio::test]
 async fn a_file_gives_the_same_result_however_it_was_saved_or_sent() {
     let mut results = Vec::new();
@@ -63,12 +70,12 @@ async fn a_file_gives_the_same_result_however_it_was_saved_or_sent() {
             &form,
         )
         .await;
-        results.push(node.fetch("definitions").await);
+        results.push(imported_by_guest(&node).await);
     }
     let node = ready_node().await;
     node.call("POST", "definitions", results[0].clone()).await;
     assert_imported(&node).await;
-    results.push(node.fetch("definitions").await);
+    results.push(imported_by_guest(&node).await);
     results.iter().for_each(|result| assert_eq!(*result, results[0]));
 }
 

@@ -18,6 +18,9 @@ const WINDOW: usize = 32 << 10;
 /// From one host to another. A client is on the host of its node.
 pub type Link = (usize, usize);
 
+/// With the address, whether the caller is alive, and who waits for the answer.
+type Dial = (Link, String, Arc<AtomicBool>, oneshot::Sender<Result<Socket>>);
+
 type SharedPipe = Arc<Mutex<Pipe>>;
 
 #[derive(Default)]
@@ -30,7 +33,7 @@ pub struct Network {
     pub forgeries: BTreeMap<Link, (&'static [u8], &'static [u8])>,
     /// By host and address.
     ports: BTreeMap<(usize, String), Port>,
-    dials: Vec<(Link, String, Arc<AtomicBool>, oneshot::Sender<Result<Socket>>)>,
+    dials: Vec<Dial>,
     pipes: Vec<(Link, SharedPipe)>,
 }
 

@@ -114,15 +114,20 @@ impl VirtualHost {
         let id = self.accessible_queue(caller, &name)?;
         let Some(queue) = self.queues.get(id) else { return Ok(Answer::Resumed(None)) };
         let obstacle = match &queue.standby {
-            None if queue.ready.len() + queue.unacked + queue.undelivered.len() > 0 => "holds messages of its own",
-            None if queue.consumers.len() > 0 || !queue.feeds.0.is_empty() => "is in use",
-            Some(standby) if standby.owner != owner => "is the copy that another mirror keeps",
-            Some(standby) if standby.origin != origin && standby.len() > 0 => "is a copy from another cluster",
+            None if queue.ready.len() + queue.unacked + queue.undelivered.len() > 0 => {
+                "holds messages of its own; choose another dest-queue, or delete the mirror"
+            }
+            None if queue.consumers.len() > 0 || !queue.feeds.0.is_empty() => "is in use; choose another dest-queue",
+            Some(standby) if standby.owner != owner => {
+                "is the copy that another mirror keeps; choose another dest-queue"
+            }
+            Some(standby) if standby.origin != origin && standby.len() > 0 => {
+                "is a copy from another cluster, and may be the last; promote it"
+            }
             _ => "",
         };
         if !obstacle.is_empty() {
-            let cause = format!("queue '{name}' {obstacle}; delete it, or choose another");
-            return Err(Code::PreconditionFailed.because(cause));
+            return Err(Code::PreconditionFailed.because(format!("queue '{name}' {obstacle}")));
         }
         let known = queue.standby.as_ref().filter(|standby| standby.stream == stream);
         let taken = known.map_or(0, |standby| standby.progress.taken);

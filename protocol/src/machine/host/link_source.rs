@@ -156,8 +156,13 @@ impl VirtualHost {
         };
         let consumer = self.feed(id, &name).and_then(|feed| feed.reader?.consumer);
         self.leave_link(key, step.now);
-        self.queues.get_mut(id).into_iter().for_each(|queue| queue.end_feed(&name, &mut self.dead_letters));
-        consumer.map_or(Answer::Done, |consumer| self.cancel(key, consumer, step))
+        if let Some(queue) = self.queues.get_mut(id) {
+            queue.end_feed(&name, &mut self.dead_letters);
+            // Not a cancel, at which an auto-delete queue would go with all that has just been returned to it.
+            consumer.into_iter().for_each(|consumer| queue.consumers.remove((key, consumer)));
+        }
+        consumer.into_iter().for_each(|consumer| _ = self.channels.get_or_default(key).forget(consumer));
+        Answer::Done
     }
 
     /// Their readers begin afresh, which costs less than naming every message that a purge has removed.

@@ -121,3 +121,21 @@ async fn a_queue_pulls_only_for_its_idle_consumers_and_nothing_goes_back_and_for
     up.holds("q", 0).await;
     assert_eq!(up.running("other").await["forwarded"], 0);
 }
+
+#[tokio::test]
+async fn two_upstreams_on_one_broker_share_nothing() {
+    let [up, down] = two_nodes().await;
+    let (_connection, channel) = down.channel().await;
+    channel.declare("q").await;
+    channel.bind("q", "amq.fanout", "").await;
+    for name in ["old", "new"] {
+        down.set_link("federation-upstream", name, json!({ "uri": up.uri() })).await;
+    }
+    down.federate("^amq.fanout$", "exchanges").await;
+    up.is_tapped("amq.fanout", 2).await;
+    down.call("DELETE", "parameters/federation-upstream/%2F/old", Value::Null).await;
+    up.is_tapped("amq.fanout", 1).await;
+    up.channel().await.1.send("amq.fanout", "", "one").await.await.unwrap();
+    down.holds("q", 1).await;
+    assert_eq!(down.running("new").await["failures"], 0);
+}

@@ -2,6 +2,7 @@
 
 mod federation;
 mod mirrors;
+mod rabbitmq;
 mod safeguards;
 mod shovels;
 

@@ -24,6 +24,7 @@ async fn a_bad_uri_or_key_is_refused_with_its_cause_and_without_its_password() {
         (shovel("dest-uri", json!("amqp:///nowhere")), "vhost 'nowhere'"),
         (shovel("dest-uri", json!("amqps://u:hunter2@host?verify=verify_none")), "always verified"),
         (shovel("src-queu", json!("a")), "did you mean 'src-queue'?"),
+        (shovel("dest-queue", json!("a")), "into the same queue"),
         (shovel("src-exchange", json!("x")), "either 'src-queue' or 'src-exchange'"),
         (shovel("dest-exchange", json!("x")), "not both"),
         (shovel("src-queue", json!("q".repeat(256))), "up to 255 bytes"),
@@ -116,4 +117,37 @@ async fn a_password_is_in_no_log_status_or_header() {
         assert!(seen.last().unwrap().contains("good"), "{path}");
     }
     assert!(seen.iter().all(|text| !text.contains("hunter2")), "{seen:?}");
+}
+
+#[tokio::test]
+async fn a_link_that_a_node_was_started_with_may_keep_a_user_id() {
+    let (mut node, file) = (crate::process::Node::new("solo"), tempfile::NamedTempFile::new().unwrap());
+    let value = json!({ "src-uri": "amqp://", "src-queue": "a", "dest-uri": "amqp://", "dest-queue": "b", "trust-user-id": true });
+    let definitions = json!({ "parameters": [{ "component": "shovel", "vhost": "/", "name": "s", "value": value }] });
+    std::fs::write(&file, definitions.to_string()).unwrap();
+    node.flags = vec![format!("--definitions={}", file.path().display())];
+    node.start();
+    node.running("s").await;
+    let (_connection, channel) = node.channel().await;
+    channel.send_with("", "a", "one", lapin::BasicProperties::default().with_user_id("guest".into())).await;
+    node.holds("b", 1).await;
+    assert_eq!(*channel.get("b").await.unwrap().properties.user_id(), Some("guest".into()));
+}
+
+#[tokio::test]
+async fn a_set_cannot_point_another_users_upstream_elsewhere() {
+    let node = ready_node().await;
+    node.add_user("ann", "policymaker").await;
+    node.grant("ann", [".*"; 3]).await;
+    node.channel().await.1.declare("q").await;
+    for name in ["pinned", "plain"] {
+        node.set_link("federation-upstream", name, json!({ "uri": "amqp://", "queue": "public" })).await;
+    }
+    let set = json!({ "value": [{ "upstream": "pinned", "queue": "payroll" }, { "upstream": "plain" }] });
+    let policy = json!({ "pattern": "^q$", "definition": { "federation-upstream-set": "s" } });
+    for (path, body) in [("parameters/federation-upstream-set/%2F/s", set), ("policies/%2F/p", policy)] {
+        assert_eq!(node.call_as("ann:ann", "PUT", path, body).await.0, 201);
+    }
+    node.running("plain").await;
+    assert_eq!(super::super::column(&node.fetch("links").await, "src_queue"), json!(["public"]));
 }

@@ -124,3 +124,22 @@ async fn from_an_exchange_it_collects_while_it_is_away_and_leaves_nothing_behind
     printed(&mut to.cli(&["links", "delete", "shovel", "s"]));
     eventually("its queue to go", async || (from.fetch("queues").await == json!([])).then_some(())).await;
 }
+
+#[tokio::test]
+async fn a_change_keeps_what_it_has_collected_and_a_missing_queue_loses_nothing() {
+    let node = ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    let from = |key: &str| json!({ "src-uri": "amqp://", "src-exchange": "amq.direct", "src-exchange-key": key, "dest-uri": "amqp://", "dest-exchange": "", "dest-exchange-key": "out", "reconnect-delay": 1 });
+    node.set_link("shovel", "s", from("old")).await;
+    node.running("s").await;
+    channel.send("amq.direct", "old", "before").await.await.unwrap();
+    node.link_when("s", |link| link["last_error"].as_str().is_some_and(|it| it.contains("no queue 'out'"))).await;
+    node.set_link("shovel", "s", from("new")).await;
+    let keys =
+        async || super::super::column(&node.fetch("exchanges/%2F/amq.direct/bindings/source").await, "routing_key");
+    eventually("the new binding alone", async || (keys().await == json!(["new"])).then_some(())).await;
+    channel.send("amq.direct", "new", "after").await.await.unwrap();
+    channel.declare("out").await;
+    node.holds("out", 2).await;
+    assert_eq!(channel.drain("out").await, ["before", "after"]);
+}

@@ -1,0 +1,57 @@
+//! What a link does between a failure and its next try.
+
+use super::session::{Link, Side, Trouble};
+use super::status::State;
+use lockstep_protocol::Name;
+use std::time::Duration;
+use tokio::time::{Instant, sleep};
+
+const DELAY_MIN: Duration = Duration::from_millis(100);
+
+pub(super) struct BackOff {
+    /// Since the link last worked.
+    failures: usize,
+    /// When the last try began, and how much had been forwarded then.
+    began: Instant,
+    forwarded: u64,
+    logged: String,
+}
+
+impl BackOff {
+    pub fn new() -> Self {
+        Self { failures: 0, began: Instant::now(), forwarded: 0, logged: String::new() }
+    }
+}
+
+impl Link {
+    /// Notes the failure, and waits unless the plan is superseded.
+    pub async fn rest_after(&mut self, trouble: &Trouble) {
+        let (plan, cause) = (self.plan.clone(), Name::from(trouble.to_string()).to_string());
+        let (forwarded, delay_max) = (self.note(trouble.side, &cause), plan.pace.reconnect_delay_max);
+        let back_off = &mut self.back_off;
+        let has_lasted = back_off.began.elapsed() > 2 * delay_max;
+        back_off.failures = if has_lasted || forwarded > back_off.forwarded { 0 } else { back_off.failures + 1 };
+        if has_lasted || back_off.failures <= 1 && back_off.logged != cause {
+            tracing::warn!("{plan} has failed, and will try again: {cause}");
+            back_off.logged = cause;
+        }
+        // Every URI has its turn before the rests grow.
+        let rounds = back_off.failures / plan.source_uris.len().max(plan.destination_uris.len());
+        tokio::select! {
+            biased;
+            () = self.superseded() => {}
+            () = sleep(delay_max.min(DELAY_MIN * (1 << rounds.min(20)))) => {}
+        }
+        (self.back_off.began, self.back_off.forwarded) = (Instant::now(), forwarded);
+    }
+
+    /// Moves on to that side's next URI. Gives how much has been forwarded.
+    fn note(&self, side: Side, cause: &str) -> u64 {
+        let mut status = self.status.lock();
+        let uris = if side == Side::Source { &self.plan.source_uris } else { &self.plan.destination_uris };
+        status.choices[side as usize] = (status.choices[side as usize] + 1) % uris.len();
+        (status.state, status.last_error, status.lag) = (State::Failed, Some(cause.into()), None);
+        status.failures += 1;
+        status.forwarded
+    }
+}
