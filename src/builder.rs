@@ -36,7 +36,7 @@ pub enum StartError {
         /// What the system said.
         source: std::io::Error,
     },
-    /// The data directory is in use, another node's, of a newer format, damaged, or cannot be read or written.
+    /// The data directory is in use, another node's or cluster's, of a newer format, damaged, or cannot be read or written.
     #[error("{0}")]
     DataDir(Arc<dyn std::error::Error + Send + Sync>),
 }
@@ -92,7 +92,7 @@ impl Builder {
         self
     }
 
-    /// Makes the node a member of a cluster, given each member's name and `HOST:PORT`, its own included.
+    /// Makes the node one of those that begin a cluster, given each one's name and `HOST:PORT`, its own included.
     ///
     /// The others may be embedded too, or run by `lockstep serve`. A member needs a [`data_dir`](Self::data_dir).
     pub fn cluster<N: Into<String>, A: Into<String>>(
@@ -101,7 +101,22 @@ impl Builder {
         secret: impl AsRef<[u8]>,
     ) -> Self {
         let members = members.into_iter().map(|(name, address)| Member { name: name.into(), address: address.into() });
-        self.settings.cluster = Some(Cluster { members: members.collect(), secret: Secret::new(secret.as_ref()) });
+        self.settings.cluster = Some(Cluster { founders: members.collect(), ..Cluster::new(secret.as_ref()) });
+        self
+    }
+
+    /// Makes the node a member of a running cluster, through any of the members at these `HOST:PORT`s.
+    ///
+    /// The others reach it at `address`. With no contacts it begins a cluster of one, which others can join. The same call is
+    /// right at every later start. A member needs a [`data_dir`](Self::data_dir).
+    pub fn join<A: Into<String>>(
+        mut self,
+        address: impl Into<String>,
+        contacts: impl IntoIterator<Item = A>,
+        secret: impl AsRef<[u8]>,
+    ) -> Self {
+        let (address, contacts) = (Some(address.into()), contacts.into_iter().map(Into::into).collect());
+        self.settings.cluster = Some(Cluster { address, contacts, ..Cluster::new(secret.as_ref()) });
         self
     }
 

@@ -55,9 +55,11 @@ impl AlarmBoard {
 }
 
 pub(crate) fn hear(context: &Context, peer: NodeId, alarms: Alarms) {
+    if alarms == context.alarms.of(peer) {
+        return;
+    }
     let name = context.name_of(peer);
     match alarms {
-        _ if alarms == context.alarms.of(peer) => {}
         Alarms { disk: true, .. } => tracing::warn!("node {name} is low on disk; publishers are blocked"),
         Alarms { memory: true, .. } => tracing::warn!("node {name} is low on memory; publishers are blocked"),
         _ => tracing::info!("node {name} is no longer short of disk or memory"),
@@ -68,7 +70,7 @@ pub(crate) fn hear(context: &Context, peer: NodeId, alarms: Alarms) {
 pub(crate) fn note(context: &Context, node: NodeId, alarms @ Alarms { disk, memory }: Alarms) {
     if context.alarms.of(node) != alarms {
         context.alarms.set(node, alarms);
-        context.plugins.announce(None, || EventKind::Alarm { node: context.name_of(node).into(), disk, memory });
+        context.plugins.announce(None, || EventKind::Alarm { node: context.name_of(node), disk, memory });
     }
 }
 
@@ -99,7 +101,7 @@ pub(crate) async fn watch_resources(context: Arc<Context>) {
         }
         if alarms != before {
             note(&context, context.id, alarms);
-            context.peers.announce(alarms);
+            context.peers.announce(&context);
         }
         let millis = if alarms.disk { 200 } else { (spare.unwrap_or(0) / FILL_BYTES_PER_MILLI).clamp(20, 1000) };
         tokio::time::sleep(Duration::from_millis(millis)).await;

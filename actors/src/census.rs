@@ -141,7 +141,7 @@ pub(crate) async fn report_usage(context: Arc<Context>) {
             let state = context.census.state.lock();
             registry.limits.keys().filter_map(|limit| Some((limit.clone(), *state.own.get(limit)?))).collect()
         };
-        context.peer_ids().for_each(|peer| _ = context.peers.send(peer, Head::Usage(usage.clone())));
+        context.peer_ids().into_iter().for_each(|peer| _ = context.peers.send(peer, Head::Usage(usage.clone())));
         let _ = tokio::time::timeout(REPORT_INTERVAL, context.census.has_news.notified()).await;
     }
 }

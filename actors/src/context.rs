@@ -7,12 +7,15 @@ use crate::meters::Meters;
 use crate::peers::Peers;
 use crate::replication::{Batch, Replica};
 use crate::runtime::Watched;
+use crate::visits::{self, Venue, Visits};
 use crate::{Platform, Settings};
-use lockstep_protocol::{GroupId, NodeId, log::Limit, machine::Registry};
+use lockstep_protocol::log::{Limit, Members};
+use lockstep_protocol::machine::{Machine, Registry};
+use lockstep_protocol::{GroupId, NodeId, peer::Business};
 use lockstep_storage::{DataDir, Error};
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::Semaphore;
 
 pub(crate) struct Context {
@@ -23,8 +26,11 @@ pub(crate) struct Context {
     pub opening: Semaphore,
     pub upkeep: Semaphore,
     pub id: NodeId,
-    /// Sorted. A member's id is its place here, counted from 1.
-    pub members: Vec<String>,
+    /// The latest that this node has heard of, which may be ahead of its copy of the registry.
+    pub members: Watched<Arc<Members>>,
+    /// It takes no clients and hands leadership on.
+    pub is_drained: AtomicBool,
+    pub visits: Visits,
     pub peers: Peers,
     pub sessions: crate::handles::Sessions,
     pub alarms: AlarmBoard,
@@ -52,29 +58,29 @@ pub(crate) struct Directory {
 }
 
 impl Context {
-    pub fn member_ids(&self) -> impl Iterator<Item = NodeId> + use<> {
-        (1..=self.members.len() as u64).map(NodeId)
+    pub fn members(&self) -> Arc<Members> {
+        self.members.read(Arc::clone)
     }
 
-    pub fn peer_ids(&self) -> impl Iterator<Item = NodeId> + use<> {
-        let own = self.id;
-        self.member_ids().filter(move |id| *id != own)
+    pub fn peer_ids(&self) -> Vec<NodeId> {
+        self.members.read(|members| members.all.keys().copied().filter(|id| *id != self.id).collect())
     }
 
-    pub fn name_of(&self, node: NodeId) -> &str {
-        self.members.get((node.0 as usize).wrapping_sub(1)).map_or("?", String::as_str)
-    }
-
-    pub fn id_of(&self, name: &str) -> Option<NodeId> {
-        self.member_ids().find(|id| self.name_of(*id) == name)
-    }
-
-    pub fn majority(&self) -> usize {
-        self.members.len() / 2 + 1
+    pub fn name_of(&self, node: NodeId) -> String {
+        self.members.read(|members| members.label(node))
     }
 
     pub fn is_alone(&self) -> bool {
-        self.members.len() == 1
+        self.members.read(|members| members.all.len() == 1)
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.is_drained.load(Ordering::Relaxed)
+    }
+
+    /// Stops the node, for a reason that only its operator can mend. The first one stands.
+    pub fn fail(&self, error: Error) {
+        self.failure.update(|failure| _ = failure.get_or_insert(Arc::new(error)));
     }
 
     pub fn replica(&self, group: GroupId) -> Option<Arc<Replica>> {
@@ -100,28 +106,41 @@ impl Context {
     }
 
     pub fn cluster_name(&self) -> String {
-        let set = self.registered(|registry| registry.cluster_name.clone()).flatten();
-        set.unwrap_or_else(|| format!("lockstep@{}", self.members[0]))
+        let name = |registry: &Registry| registry.cluster_name.clone().unwrap_or_else(|| registry.first_name.clone());
+        self.registered(name).unwrap_or_else(|| format!("lockstep@{}", self.settings.name))
     }
 
     pub fn limit(&self, limit: &Limit) -> Option<u64> {
         self.registered(|registry| registry.limits.get(limit).copied())?
     }
 
-    /// Proposes something that does no harm twice, and resolves once this node has applied it.
-    pub async fn commit(&self, group: GroupId, batch: impl Fn() -> Batch) {
+    /// Proposes something that does no harm twice, and resolves once it has been applied: here, if there is a replica.
+    pub async fn commit(self: &Arc<Self>, group: GroupId, batch: impl Fn() -> Batch) {
         loop {
-            let replica = self.serving_replica(group).await;
-            replica.submit(batch());
-            replica.caught_up().await;
-            if replica.is_serving() {
+            let is_done = match visits::venue(self, group, || Business::Commit(batch().parts.concat())).await {
+                Venue::Here(replica) => replica.commit(batch()).await,
+                Venue::There(mut wire) => wire.answer::<()>(self).await.is_ok(),
+            };
+            if is_done {
                 return;
             }
         }
     }
 
+    /// Reads a group's state, or without a replica an outline of it. `None` if the replica stops meanwhile.
+    pub async fn inspect<T: Send + 'static>(
+        self: &Arc<Self>,
+        group: GroupId,
+        read: impl FnOnce(&Machine) -> T + Send + 'static,
+    ) -> Option<T> {
+        match visits::venue(self, group, || Business::Outline(self.visits.furthest(group))).await {
+            Venue::Here(replica) => replica.inspect(read).await,
+            Venue::There(mut wire) => wire.answer(self).await.ok().map(|outline| read(&outline)),
+        }
+    }
+
     /// A virtual host may just have been added through another node, so only the log can say that there is none.
-    pub async fn group_of(&self, virtual_host: &[u8]) -> Option<GroupId> {
+    pub async fn group_of(self: &Arc<Self>, virtual_host: &[u8]) -> Option<GroupId> {
         let look_up = async || self.registry().await.group_of(virtual_host);
         if look_up().await.is_none() {
             self.commit(GroupId::REGISTRY, Batch::default).await;
@@ -133,12 +152,6 @@ impl Context {
     pub async fn serving_replica(&self, group: GroupId) -> Arc<Replica> {
         let serving = |directory: &Directory| directory.replicas.get(&group).filter(|it| it.is_serving()).cloned();
         self.directory.wait(serving).await
-    }
-
-    /// Like [`Self::serving_replica`], but it has a leader too. A new client is better off elsewhere than waiting here.
-    pub async fn led_replica(&self, group: GroupId) -> Arc<Replica> {
-        let is_led = |replica: &&Arc<Replica>| replica.is_serving() && replica.status().leader.is_some();
-        self.directory.wait(|directory| directory.replicas.get(&group).filter(is_led).cloned()).await
     }
 
     pub async fn on_disk<T: Send + 'static>(self: &Arc<Self>, job: impl FnOnce(&DataDir) -> T + Send + 'static) -> T {

@@ -11,6 +11,7 @@ mod connection;
 mod consumer;
 mod context;
 pub mod handles;
+mod membership;
 mod meters;
 mod node;
 pub mod operator;
@@ -21,6 +22,7 @@ mod replication;
 mod runtime;
 mod settings;
 mod supervision;
+mod visits;
 
 pub use auth::{GUEST, Refusal, Visitor, check_hash};
 pub use lockstep_protocol::peer::Status;

@@ -7,9 +7,10 @@ use crate::handles::Opener;
 use crate::operator::Operator;
 use crate::peers::Peers;
 use crate::plugins::Plugins;
+use crate::runtime::Watched;
 use crate::supervision::Root;
-use crate::{Acceptor, Platform, Settings, kill_tree};
-use lockstep_protocol::{GroupId, NodeId, machine::Machine, peer::Status};
+use crate::{Acceptor, Platform, Settings, kill_tree, membership};
+use lockstep_protocol::{GroupId, machine::Machine, peer::Status};
 use lockstep_storage::{DataDir, Disk, Error, Identity};
 use ractor::ActorCell;
 use std::{sync::Arc, time::Duration};
@@ -34,28 +35,23 @@ pub struct Node {
 }
 
 impl Node {
-    /// Opens the data directory and starts the actors. The members of a cluster must include this node.
+    /// Opens the data directory and starts the actors.
     pub async fn start(
         settings: Settings,
         platform: Arc<dyn Platform>,
         disk: Arc<dyn Disk>,
         listeners: Listeners,
     ) -> Result<Self, Error> {
-        let mut members: Vec<_> =
-            settings.cluster.iter().flat_map(|it| &it.members).map(|it| it.name.clone()).collect();
-        members.sort();
-        let (node, directory) = (settings.name.clone(), platform.uuid());
-        let fresh = Identity { node, members: members.clone(), directory, ..Identity::default() };
+        let fresh = membership::fresh_identity(&settings, &*platform);
         let (path, segment_bytes) = (settings.data_dir.clone(), settings.segment_bytes);
         let data_dir = platform.blocking(move || DataDir::open(disk, &path, fresh, segment_bytes)).await?;
-        if members.is_empty() {
-            members.push(settings.name.clone());
-        }
-        let place = members.iter().position(|name| *name == settings.name).expect("the node is one of the members");
-        let id = NodeId(place as u64 + 1);
+        let Identity { id, members, history_lost, .. } = data_dir.identity();
         let context = Arc::new(Context {
-            history_lost: data_dir.identity().history_lost.into(),
-            peers: Peers::new(id, members.len()),
+            history_lost: history_lost.into(),
+            members: Watched::new(Arc::new(members)),
+            is_drained: false.into(),
+            visits: Default::default(),
+            peers: Peers::default(),
             opening: Semaphore::new(1),
             upkeep: Semaphore::new(GROUPS_IN_UPKEEP_MAX),
             alarms: Default::default(),
@@ -73,16 +69,16 @@ impl Node {
             platform,
             data_dir,
             id,
-            members,
         });
         Ok(Self { root: Root::start(context.clone(), listeners), context })
     }
 
-    /// Resolves once every virtual host takes clients, for which a majority of the members has to be up.
+    /// Resolves once every virtual host that is at home here takes clients, for which majorities have to be up.
     pub async fn serving(&self) {
         let all_serve = |directory: &Directory| {
             let serves = |group| directory.replicas.get(&group).is_some_and(|replica| replica.is_serving());
-            directory.registry.as_ref()?.groups().all(serves).then_some(())
+            let mut placements = directory.registry.as_ref()?.layout.placements.iter();
+            placements.all(|(group, placement)| !placement.is_home(self.context.id) || serves(*group)).then_some(())
         };
         self.context.directory.wait(all_serve).await;
     }
@@ -116,19 +112,21 @@ impl Node {
         }
     }
 
-    /// Closes the clients' connections, stops every actor and releases the data directory.
+    /// Hands its leaderships on, closes the clients' connections, stops every actor and releases the data directory.
     pub async fn shutdown(&self) {
-        self.context.directory.update(|directory| directory.is_stopping = true);
+        membership::step_aside(&self.context).await;
         // A handle sends its last requests on when its task next runs, and a dismissed channel would not take them.
         self.context.sessions.flush_all();
+        self.context.directory.update(|directory| directory.is_stopping = true);
         let replicas = self.context.replicas();
-        replicas
-            .iter()
-            .for_each(|replica| replica.dismiss_clients("broker forced connection closure with reason 'shutdown'"));
+        let reason = "broker forced connection closure with reason 'shutdown'";
+        replicas.iter().for_each(|replica| replica.dismiss_clients(reason));
+        crate::visits::dismiss_relayed(&self.context, reason).await;
         let clients_gone = async || {
             for replica in &replicas {
                 replica.clients_gone().await;
             }
+            self.context.visits.ended().await;
         };
         if timeout(SHUTDOWN_GRACE / 2, clients_gone()).await.is_err() {
             // Acks may be waiting behind a publish that some plugin has yet to see.

@@ -2,18 +2,19 @@
 
 use crate::Tls;
 use crate::plugins::{Plugins, Registered};
-use lockstep_protocol::limits::{MESSAGE_BYTES_DEFAULT, MESSAGE_BYTES_MAX};
+use lockstep_protocol::limits::{MEMBERS_MAX, MESSAGE_BYTES_DEFAULT, MESSAGE_BYTES_MAX};
+use lockstep_protocol::machine::MACHINE_VERSION;
 use lockstep_storage::SEGMENT_BYTES_DEFAULT;
 use std::{fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 const NAME_BYTES_MAX: usize = 128;
-const MEMBERS_MAX: usize = 15;
+const ADDRESS_BYTES_MAX: usize = 260;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub name: String,
     pub data_dir: PathBuf,
-    /// Absent for a node that runs alone.
+    /// Absent for a node that takes no peers.
     pub cluster: Option<Cluster>,
     pub message_bytes_max: usize,
     /// Further clients are hung up on, so that the store always has file descriptors.
@@ -33,12 +34,18 @@ pub struct Settings {
     pub administrator: Option<(String, Secret)>,
     /// Each protocol with where it listens, for those who ask.
     pub listeners: Vec<(String, SocketAddr)>,
+    /// The latest that it can run. Only a simulated upgrade changes it.
+    pub machine_version: u32,
 }
 
 #[derive(Clone, Debug)]
 pub struct Cluster {
-    /// This node among them.
-    pub members: Vec<Member>,
+    /// Those that begin the cluster together. With none, this node joins one or begins it alone.
+    pub founders: Vec<Member>,
+    /// Where the others reach this node, unless it is among the founders.
+    pub address: Option<String>,
+    /// The members that it asks to let it join.
+    pub contacts: Vec<String>,
     pub secret: Secret,
 }
 
@@ -50,6 +57,12 @@ pub struct Member {
 
 #[derive(Clone)]
 pub struct Secret(pub(crate) Vec<u8>);
+
+impl Cluster {
+    pub fn new(secret: &[u8]) -> Self {
+        Self { founders: Vec::new(), address: None, contacts: Vec::new(), secret: Secret::new(secret) }
+    }
+}
 
 impl Secret {
     /// A secret that was read from a file often ends in a newline, and only on some of the nodes.
@@ -87,12 +100,26 @@ impl Settings {
             encrypts_peers: false,
             administrator: None,
             listeners: Vec::new(),
+            machine_version: MACHINE_VERSION,
         }
     }
 
     /// Where the other members reach this node.
     pub fn own_address(&self) -> Option<&str> {
-        self.cluster.as_ref()?.members.iter().find(|member| member.name == self.name).map(|member| &*member.address)
+        self.address_of(&self.name).or(self.cluster.as_ref()?.address.as_deref())
+    }
+
+    pub(crate) fn founders(&self) -> &[Member] {
+        self.cluster.as_ref().map_or(&[], |cluster| &cluster.founders)
+    }
+
+    pub(crate) fn address_of(&self, founder: &str) -> Option<&str> {
+        self.founders().iter().find(|member| member.name == founder).map(|member| &*member.address)
+    }
+
+    /// Without this node itself, so that every node can be given the same list.
+    pub(crate) fn contacts(&self) -> impl Iterator<Item = &String> {
+        self.cluster.iter().flat_map(|it| &it.contacts).filter(|contact| Some(&***contact) != self.own_address())
     }
 
     pub(crate) fn peer_tls(&self) -> Option<&dyn Tls> {
@@ -124,12 +151,23 @@ impl Settings {
         {
             return Err("the first administrator needs a name of 1 to 255 bytes, and a password".into());
         }
-        let Some(Cluster { members, secret }) = &self.cluster else { return Ok(()) };
-        if self.own_address().is_none() {
+        let Some(Cluster { founders: members, contacts, secret, .. }) = &self.cluster else { return Ok(()) };
+        if !members.is_empty() && contacts.is_empty() && self.address_of(&self.name).is_none() {
             return Err(format!(
                 "the list of peers does not list this node, '{}'; add it, or rename the node",
                 self.name
             ));
+        }
+        let is_dialable = |address: &str| {
+            address.len() <= ADDRESS_BYTES_MAX
+                && !address.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_unspecified())
+        };
+        match self.own_address() {
+            None => return Err("a node that joins needs an address for its peers; give it --peer-addr".into()),
+            Some(address) if !is_dialable(address) => {
+                return Err(format!("its peers cannot reach this node at {address}; give it --advertised-addr"));
+            }
+            Some(_) => {}
         }
         if members.len() > MEMBERS_MAX {
             return Err(format!("the list of peers has more than {MEMBERS_MAX} members; 3 or 5 is usual"));

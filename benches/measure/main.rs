@@ -1,5 +1,6 @@
 //! The measurements of `docs/performance.md`, for Linux. `cargo bench -- NAME…` runs those whose names begin so.
 
+mod cluster;
 mod compare;
 mod embedded;
 mod growth;
@@ -28,6 +29,8 @@ async fn main() -> Result {
         ("growth-connections", Box::pin(growth::connections())),
         ("neighbours-backlog", Box::pin(neighbours::of_a_backlog())),
         ("neighbours-catch-up", Box::pin(neighbours::of_a_catch_up())),
+        ("cluster-scale-out", Box::pin(cluster::scale_out())),
+        ("cluster-rolling-restart", Box::pin(cluster::rolling_restart())),
         ("links", Box::pin(links::run())),
         ("logins", Box::pin(logins::run())),
         ("steady", Box::pin(growth::steady_load())),

@@ -57,6 +57,13 @@ impl Node {
         self.process = None;
     }
 
+    /// SIGTERM.
+    pub fn stop(&mut self) -> Result {
+        let mut process = self.process.take().ok_or("it is down")?;
+        process.signal("TERM")?;
+        Ok(process.0.wait().map(drop)?)
+    }
+
     pub fn uri(&self) -> String {
         format!("amqp://{}", self.amqp)
     }
@@ -88,6 +95,16 @@ impl Node {
         let status = self.kernel_says("status")?;
         let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
         Ok(kib.ok_or("there is no VmRSS")?.trim().parse::<f64>()? * 1024.0)
+    }
+
+    /// To the device, since it started.
+    pub fn written_bytes(&self) -> Result<f64> {
+        let counts = self.kernel_says("io")?;
+        Ok(counts
+            .lines()
+            .find_map(|line| line.strip_prefix("write_bytes: "))
+            .ok_or("there is no write_bytes")?
+            .parse()?)
     }
 
     /// The percentage of a core that it uses in the next 10 s.

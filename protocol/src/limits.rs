@@ -27,3 +27,8 @@ pub const TTL_MILLIS_MAX: u64 = 315_360_000_000;
 
 /// Each is a Raft group, with files, heartbeats and a cache of its own.
 pub const VIRTUAL_HOSTS_MAX: usize = 1000;
+
+/// Every member votes in the registry, and has two links to each of the others.
+pub const MEMBERS_MAX: usize = 15;
+
+pub const REPLICAS_DEFAULT: u8 = 3;

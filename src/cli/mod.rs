@@ -31,6 +31,14 @@ enum Command {
     Config(ConfigCommand),
     /// Salvage a lone node's damaged data into a copy, and list what was lost
     Repair(repair::RepairOptions),
+    /// Make a survivor into a new cluster of one, after a majority has been lost for good
+    ///
+    /// The node must be stopped. Its directory is only read, and the old members are refused by the new cluster.
+    Recover(repair::RecoverOptions),
+    /// Have a stopped node pass over a log entry whose applying stops a virtual host
+    ///
+    /// The node's log names the group and the entry. Do the same on every node that has a replica of it.
+    SetAside(repair::SetAsideOptions),
     /// Measure the rate and latency of any AMQP 0-9-1 broker
     Perf(perf::PerfOptions),
     /// Print a script with which a shell completes this command
@@ -102,6 +110,8 @@ impl Cli {
             Command::Config(ConfigCommand::Check { file, options }) => file.or(options.config),
             Command::Admin(command) => return admin::run(command),
             Command::Repair(options) => return repair::run(options),
+            Command::Recover(options) => return repair::recover(options),
+            Command::SetAside(options) => return repair::set_aside(options),
             Command::Perf(options) => return perf::run(options),
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -3,7 +3,7 @@
 use super::Complaint;
 use crate::{Broker, Builder, Tls};
 use clap::builder::BoolishValueParser;
-use lockstep_actors::{Cluster, Member, Secret, Settings};
+use lockstep_actors::{Cluster, Member, Settings};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -34,7 +34,13 @@ pub(super) struct ServeOptions {
     /// Where the other members connect [default: this node's address in --peers]
     #[arg(long, env = "LOCKSTEP_PEER_ADDR", value_name = "HOST:PORT", value_parser = address)]
     peer_addr: Option<String>,
-    /// Every member of the cluster, this node included
+    /// The address that they dial, if that is not --peer-addr
+    #[arg(long, env = "LOCKSTEP_ADVERTISED_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    advertised_addr: Option<String>,
+    /// The peer addresses of members of a running cluster, which this node then joins
+    #[arg(long, env = "LOCKSTEP_JOIN", value_name = "HOST:PORT,...", value_delimiter = ',', value_parser = address)]
+    join: Vec<String>,
+    /// The nodes that begin a cluster together, this one included
     #[arg(long, env = "LOCKSTEP_PEERS", value_name = "NAME=HOST:PORT,...", value_delimiter = ',', value_parser = member)]
     peers: Vec<Member>,
     /// Holds the secret that all members share [default: the variable LOCKSTEP_CLUSTER_SECRET]
@@ -120,16 +126,13 @@ impl ServeOptions {
     pub fn builder(&self) -> Result<Builder, Complaint> {
         let mut builder = Broker::builder().data_dir(&self.data_dir).amqp_addr(&self.amqp_addr);
         builder.settings = Settings {
-            cluster: if self.peers.is_empty() { None } else { Some(self.cluster()?) },
+            cluster: self.cluster()?,
             message_bytes_max: self.max_message_size.try_into()?,
             node_timeout: self.node_timeout,
             disk_free_min: self.disk_free_limit,
             memory_max: self.memory_limit,
             ..Settings::new(&self.node, &self.data_dir)
         };
-        if self.peer_addr.is_some() && self.peers.is_empty() {
-            return Err("--peer-addr is for a member of a cluster; give it --peers too".into());
-        }
         builder = match (&self.admin_user, secret(PASSWORD_VARIABLE, self.admin_password_file.as_deref())?) {
             (None, password) if password.is_empty() => builder,
             (Some(user), password) if !password.is_empty() => builder.administrator(user, password),
@@ -144,7 +147,11 @@ impl ServeOptions {
         Ok(self.tls.settings()?.into_iter().fold(builder, Builder::tls).checked()?)
     }
 
-    fn cluster(&self) -> Result<Cluster, Complaint> {
+    fn cluster(&self) -> Result<Option<Cluster>, Complaint> {
+        let address = self.advertised_addr.clone().or(self.peer_addr.clone());
+        if address.is_none() && self.peers.is_empty() && self.join.is_empty() {
+            return Ok(None);
+        }
         let secret = secret(SECRET_VARIABLE, self.cluster_secret_file.as_deref())?;
         match secret.trim_ascii().len() {
             0 => {
@@ -163,7 +170,12 @@ impl ServeOptions {
             }
             _ => {}
         }
-        Ok(Cluster { members: self.peers.clone(), secret: Secret::new(&secret) })
+        Ok(Some(Cluster {
+            founders: self.peers.clone(),
+            address,
+            contacts: self.join.clone(),
+            ..Cluster::new(&secret)
+        }))
     }
 }
 
@@ -200,6 +212,7 @@ pub(super) fn node_name(text: &str) -> Result<String, String> {
 }
 
 fn address(text: &str) -> Result<String, String> {
+    let text = text.trim();
     match text.rsplit_once(':') {
         Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
         _ => Err("expected HOST:PORT, such as 127.0.0.1:5672".into()),
@@ -208,7 +221,7 @@ fn address(text: &str) -> Result<String, String> {
 
 fn member(text: &str) -> Result<Member, String> {
     let (name, location) = text.split_once('=').ok_or("expected NAME=HOST:PORT, such as n1=10.0.0.1:7672")?;
-    Ok(Member { name: node_name(name.trim())?, address: address(location.trim())? })
+    Ok(Member { name: node_name(name.trim())?, address: address(location)? })
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {

@@ -1,9 +1,16 @@
-//! `lockstep repair`: salvages a lone node's data into a copy, and lists what was lost.
+//! The commands that work on a stopped node's directory: `repair`, `recover` and `set-aside`.
 
 use super::{Complaint, options::node_name};
+use lockstep_protocol::GroupId;
 use lockstep_protocol::machine::{Machine, SALVAGE_QUEUE};
-use lockstep_storage::{Identity, OsDisk, Salvaged};
+use lockstep_storage::{OsDisk, Rescue, Salvaged};
+use std::os::unix::fs::OpenOptionsExt;
 use std::{io::Write, path::PathBuf, sync::Arc};
+
+const WHAT_MAY_BE_LOST: &str = "\
+The copy has what this node had. What the others confirmed while it was behind, cut off or stopped is lost, and messages
+that were acked then come again. Stop the old members for good: the new cluster refuses them, but their clients would not
+know. Give it a --peer-addr, and add nodes with --join and empty directories.";
 
 #[derive(clap::Args)]
 pub(super) struct RepairOptions {
@@ -18,14 +25,61 @@ pub(super) struct RepairOptions {
     node: String,
 }
 
+#[derive(clap::Args)]
+pub(super) struct RecoverOptions {
+    /// The survivor's directory
+    #[arg(long, env = "LOCKSTEP_DATA_DIR", value_name = "DIR", default_value = "lockstep-data")]
+    data_dir: PathBuf,
+    /// Where the copy goes: a new or empty directory [default: DIR-recovered]
+    #[arg(long, value_name = "DIR")]
+    into: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub(super) struct SetAsideOptions {
+    /// The node's directory
+    #[arg(long, env = "LOCKSTEP_DATA_DIR", value_name = "DIR", default_value = "lockstep-data")]
+    data_dir: PathBuf,
+    /// The group's number
+    #[arg(long, value_name = "NUMBER")]
+    group: u64,
+    /// The entry's index
+    #[arg(long, value_name = "INDEX")]
+    entry: u64,
+}
+
 pub(super) fn run(options: RepairOptions) -> Result<(), Complaint> {
-    let from: PathBuf = std::path::absolute(&options.data_dir)?.components().collect();
-    let into = options
-        .into
-        .unwrap_or_else(|| [from.as_os_str(), "-repaired".as_ref()].into_iter().collect::<std::ffi::OsString>().into());
-    let into = std::path::absolute::<PathBuf>(into)?;
-    let fresh = Identity { node: options.node, ..Identity::default() };
-    let (identity, groups) = lockstep_storage::repair(Arc::new(OsDisk), &from, &into, fresh)?;
+    copy(options.data_dir, options.into, Rescue::Lone(options.node))
+}
+
+pub(super) fn recover(options: RecoverOptions) -> Result<(), Complaint> {
+    let platform: &dyn lockstep_actors::Platform = &lockstep_actors::OsPlatform::default();
+    copy(options.data_dir, options.into, Rescue::Survivor(platform.uuid()))
+}
+
+pub(super) fn set_aside(SetAsideOptions { data_dir, group, entry: index }: SetAsideOptions) -> Result<(), Complaint> {
+    let entry = lockstep_storage::set_aside(&OsDisk, &data_dir, GroupId(group), index)?;
+    let path = data_dir.join(format!("set-aside-{group}-{index}"));
+    let file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
+    file.and_then(|mut file| file.write_all(&entry.data)).map_err(|error| {
+        format!("the entry is set aside, but its copy {} cannot be written: {error}", path.display())
+    })?;
+    Ok(writeln!(
+        std::io::stdout(),
+        "Entry {index} of group {group} will be passed over, with all that its node's clients sent after it until that \
+         replica restarted.\nIts {} bytes are in {}. Do the same on every node that has a replica of the group.",
+        entry.data.len(),
+        path.display()
+    )?)
+}
+
+fn copy(from: PathBuf, into: Option<PathBuf>, rescue: Rescue) -> Result<(), Complaint> {
+    let from: PathBuf = std::path::absolute(from)?.components().collect();
+    let is_survivor = matches!(rescue, Rescue::Survivor(_));
+    let suffix = if is_survivor { "-recovered" } else { "-repaired" };
+    let beside = || std::ffi::OsString::from_iter([from.as_os_str(), suffix.as_ref()]).into();
+    let into = std::path::absolute::<PathBuf>(into.unwrap_or_else(beside))?;
+    let (identity, groups) = lockstep_storage::repair(Arc::new(OsDisk), &from, &into, rescue)?;
     let registry = groups.iter().find_map(|group| group.state.registry());
     let mut out = std::io::stdout();
     for group in &groups {
@@ -35,14 +89,21 @@ pub(super) fn run(options: RepairOptions) -> Result<(), Complaint> {
             (None, Some(name)) => writeln!(out, "virtual host '{name}':")?,
             (None, None) => writeln!(out, "the virtual host in group {}:", group.group)?,
         }
-        findings(group).iter().try_for_each(|line| writeln!(out, "  {line}"))?;
+        findings(group, is_survivor).iter().try_for_each(|line| writeln!(out, "  {line}"))?;
+    }
+    if is_survivor {
+        writeln!(out, "{WHAT_MAY_BE_LOST}")?;
     }
     Ok(writeln!(out, "Start the copy with: lockstep serve --node {} --data-dir {into:?}", identity.node)?)
 }
 
 fn findings(
-    Salvaged { state, lost_entries, is_end_unknown, has_skipped_acks, lost_messages, .. }: &Salvaged,
+    Salvaged { state, lost_entries, is_end_unknown, has_skipped_acks, lost_messages, was_elsewhere, .. }: &Salvaged,
+    is_survivor: bool,
 ) -> Vec<String> {
+    if *was_elsewhere {
+        return vec!["lost: all of its queues and messages, since this node had no replica of it".into()];
+    }
     let entries = lost_entries.iter().map(|range| {
         format!(
             "lost: log entries {} to {}, with whatever they published, declared or acked",
@@ -58,6 +119,9 @@ fn findings(
         lines.push(
             "not known: how much is missing from the end of the log, since the files that say so are gone".into(),
         );
+    }
+    if is_survivor {
+        lines.push(format!("may be lost: whatever came after log entry {}", state.position().index));
     }
     if lines.is_empty() {
         lines.push("nothing was lost".into());

@@ -86,12 +86,22 @@ async fn serve(options: &ServeOptions, builder: Builder, definitions: Option<Fie
     let result = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
-        error = broker.node().failed() => Err(advise(&error)),
+        result = failure(&broker) => result,
         () = api.clone().serve(ports) => Ok(()),
         result = open => result,
     };
     broker.shutdown().await;
     result.inspect(|()| tracing::info!("stopped"))
+}
+
+/// To be removed is an orderly end. The API goes on for a moment, for whoever is asking this node whether that is done.
+async fn failure(broker: &Broker) -> Result<(), Complaint> {
+    match &*broker.node().failed().await {
+        Error::Removed => tracing::info!("{}; its data directory can be deleted", Error::Removed),
+        error => return Err(advise(error)),
+    }
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    Ok(())
 }
 
 async fn bind(options: &ServeOptions, builder: Builder) -> Result<(Bound, Vec<Port>), StartError> {

@@ -86,7 +86,7 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
 async fn put_messages(call: &Call, mut upload: Upload) -> Reply<u64> {
     let (registry, mut import, mut total) = (call.api.operator.registry().await, None::<Import>, 0u64);
     while let Some(part) = upload.next().await? {
-        if let (Part::Messages { count, records }, Some(import)) = (&part, &import) {
+        if let (Part::Messages { count, records }, Some(import)) = (&part, &mut import) {
             unless_stalled(import.put(records.clone())).await??;
             total = total.saturating_add(*count);
             continue;

@@ -84,7 +84,7 @@ pub(super) async fn consumers_in(call: &Call, hosts: &[Host], queue: Option<&Nam
             consumers.into_iter().zip(call.api.read(host.group, read).await?)
         {
             let single = info.as_ref().and_then(|info| info.single_active);
-            let is_active = single.is_none_or(|(at, id)| id == consumer.id && call.api.operator.name_of(at) == node);
+            let is_active = single.is_none_or(|(at, id)| id == consumer.id && call.api.operator.name_of(at) == *node);
             described.push(json!({
                 "consumer_tag": consumer.tag.to_text(),
                 "queue": { "name": consumer.queue.to_text(), "vhost": host.name.to_text() },

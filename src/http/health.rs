@@ -4,12 +4,11 @@ use super::call::{Call, committed};
 use super::{Api, Problem, Reply};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, extract::State, http::StatusCode};
-use lockstep_protocol::peer::NodeReport;
 use serde_json::{Value, json};
 use std::sync::{Arc, atomic::Ordering};
 use std::time::{Duration, SystemTime};
 
-const NOT_READY: &str = "this node is starting or catching up, or cannot reach a majority of its cluster";
+const NOT_READY: &str = "this node is starting, catching up or drained, or cannot reach a majority of its cluster";
 
 pub(super) async fn live() -> Response {
     verdict(true, "")
@@ -51,11 +50,7 @@ pub(super) async fn check(call: Call) -> Reply {
             verdict(own.is_some_and(|own| own.connections < own.connections_max), "the limit on connections is reached")
         }
         ("node-is-quorum-critical", "") => {
-            let serves_all = |it: &&NodeReport| {
-                it.replicas.iter().filter(|it| it.1.is_serving).count() > call.registry.virtual_hosts.len()
-            };
-            let others = call.nodes.iter().filter(|(name, _)| *name != settings.name).flat_map(|(_, report)| report);
-            let is_spare = call.nodes.len() == 1 || others.filter(serves_all).count() > call.nodes.len() / 2;
+            let is_spare = call.nodes.len() == 1 || !super::replicas::is_critical(&call, &settings.name);
             verdict(is_spare, "without this node there would be no majority")
         }
         ("certificate-expiration", within) => {

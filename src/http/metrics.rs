@@ -70,7 +70,7 @@ pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) 
     let (nodes, mut states) = (api.operator.nodes().await, Vec::new());
     let registry = served(api.operator.registry()).await.unwrap_or_default();
     for (name, host) in &registry.virtual_hosts {
-        if api.operator.status(host.group).is_some_and(|status| status.is_serving) {
+        if api.operator.is_serving(host.group) {
             states.extend(api.read(host.group, VirtualHost::clone).await.map(|state| (label("vhost", name), state)));
         }
     }
@@ -123,7 +123,7 @@ impl Exposition {
         let hosts = registry.virtual_hosts.iter().map(|(name, host)| (&**name, host.group));
         let mut rows = Vec::new();
         for (host, group) in [(&[][..], GroupId::REGISTRY)].into_iter().chain(hosts) {
-            let statuses = replicas::statuses(nodes, group);
+            let statuses = replicas::statuses(nodes, registry, group);
             for (&(node, status), (_, lag)) in statuses.iter().zip(replicas::lags(&statuses)) {
                 let labels = format!("{},{}", label("vhost", host), label("node", node.as_bytes()));
                 let values = status.zip(lag).map(|(it, lag)| {

@@ -4,6 +4,7 @@ mod backup;
 mod bindings;
 mod call;
 mod clients;
+mod cluster;
 pub(crate) mod definitions;
 mod exchanges;
 mod fields;

@@ -21,10 +21,10 @@ pub(super) struct Totals {
 }
 
 impl Totals {
-    /// Without those that are not serving here, so that the rest can still be seen.
+    /// Without those that are not serving, so that the rest can still be seen.
     pub async fn of(call: &Call, hosts: &[Host]) -> Reply<Self> {
         let mut sum = Self::default();
-        for host in hosts.iter().filter(|host| call.api.operator.status(host.group).is_some_and(|it| it.is_serving)) {
+        for host in hosts.iter().filter(|host| call.api.operator.is_serving(host.group)) {
             let past = call.api.rates.past(host.group);
             sum = call
                 .api
@@ -105,8 +105,8 @@ pub(super) async fn node(call: Call) -> Reply {
 }
 
 fn describe_node((name, report): &(String, Option<NodeReport>)) -> Value {
-    let known =
-        json!({ "name": name, "type": "disc", "running": report.is_some(), "being_drained": false, "partitions": [] });
+    let is_drained = report.as_ref().is_some_and(|report| report.is_drained);
+    let known = json!({ "name": name, "type": "disc", "running": report.is_some(), "being_drained": is_drained, "partitions": [] });
     let Some(report) = report else { return known };
     let reported = json!({
         "version": report.version,

@@ -102,8 +102,9 @@ fn missing(name: &Name) -> Problem {
 impl Home {
     fn new(call: &Call, host: &Host) -> Self {
         let operator = &call.api.operator;
-        let leader = operator.status(host.group).and_then(|status| status.leader);
-        let statuses = replicas::statuses(&call.nodes, host.group);
+        let statuses = replicas::statuses(&call.nodes, &call.registry, host.group);
+        let latest = || statuses.iter().filter_map(|(_, status)| *status).max_by_key(|status| status.term).cloned();
+        let leader = operator.status(host.group).or_else(latest).and_then(|status| status.leader);
         let online =
             statuses.iter().filter(|(_, status)| status.is_some_and(|it| it.is_serving)).map(|(node, _)| *node);
         let fields = json!({
@@ -111,7 +112,7 @@ impl Home {
             "state": if leader.is_some() { "running" } else { "minority" },
             "node": leader.as_ref().unwrap_or(&operator.settings().name),
             "leader": leader,
-            "members": operator.members(),
+            "members": Value::from_iter(statuses.iter().map(|(node, _)| *node)),
             "online": Value::from_iter(online),
         });
         Self { api: call.api.clone(), past: call.api.rates.past(host.group), fields }

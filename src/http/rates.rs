@@ -12,8 +12,14 @@ use tokio::time::{Instant, sleep, timeout};
 /// A rate is measured from the sample before the last, and so over one to two of these.
 const INTERVAL: Duration = Duration::from_secs(5);
 
+/// A sample from another node costs an outline of its virtual host, so it is taken only for this long after a request.
+const INTEREST: Duration = Duration::from_secs(60);
+
 #[derive(Default)]
-pub(super) struct Rates(Mutex<BTreeMap<GroupId, [Past; 2]>>);
+pub(super) struct Rates {
+    samples: Mutex<BTreeMap<GroupId, [Past; 2]>>,
+    last_asked: Mutex<Option<Instant>>,
+}
 
 #[derive(Clone)]
 pub(super) struct Past {
@@ -36,24 +42,26 @@ impl Rates {
     pub async fn sample(&self, operator: &Operator) {
         loop {
             let (registry, mut samples) = (operator.registry().await, BTreeMap::new());
-            for group in registry.groups() {
-                let last = self.0.lock().get(&group).map(|[_, last]| last.clone());
+            let is_wanted = self.last_asked.lock().is_some_and(|asked| asked.elapsed() < INTEREST);
+            for group in registry.groups().filter(|group| is_wanted || operator.status(*group).is_some()) {
+                let last = self.samples.lock().get(&group).map(|[_, last]| last.clone());
                 let applied = operator.status(group).filter(|status| status.is_serving).map(|status| status.applied);
                 let sample = match last.as_ref().filter(|last| Some(last.sample.applied) == applied) {
                     Some(unchanged) => Some(unchanged.sample.clone()),
-                    None if applied.is_none() && last.is_some() => None,
+                    None if !operator.is_serving(group) && last.is_some() => None,
                     None => timeout(INTERVAL / 10, operator.inspect(group, Sample::of)).await.ok().flatten().flatten(),
                 };
                 let Some(now) = sample.map(|sample| Past { taken: Instant::now(), sample }) else { continue };
                 samples.insert(group, [last.unwrap_or_else(|| now.clone()), now]);
             }
-            *self.0.lock() = samples;
+            *self.samples.lock() = samples;
             sleep(INTERVAL).await;
         }
     }
 
     pub fn past(&self, group: GroupId) -> Option<Past> {
-        self.0.lock().get(&group).map(|[earlier, _]| earlier.clone())
+        *self.last_asked.lock() = Some(Instant::now());
+        self.samples.lock().get(&group).map(|[earlier, _]| earlier.clone())
     }
 }
 

@@ -2,9 +2,11 @@
 
 use super::{Reply, call::Call, json::joined, queues};
 use lockstep_actors::operator::Answers;
-use lockstep_protocol::GroupId;
+use lockstep_protocol::machine::{Layout, Registry};
 use lockstep_protocol::peer::{NodeReport, Status};
+use lockstep_protocol::{GroupId, NodeId};
 use serde_json::{Value, json};
+use std::collections::BTreeSet;
 
 /// The registry comes first, with no virtual host.
 pub(super) async fn list(call: Call) -> Reply {
@@ -19,13 +21,42 @@ pub(super) async fn of_queue(call: Call) -> Reply {
     call.one(describe(&call, host.group))
 }
 
-/// Each member, with how its replica is if it has said.
-pub(super) fn statuses(nodes: &Answers<NodeReport>, group: GroupId) -> Vec<(&str, Option<&Status>)> {
+/// Each member that holds the group, with how its replica is if it has said.
+pub(super) fn statuses<'a>(
+    nodes: &'a Answers<NodeReport>,
+    registry: &Registry,
+    group: GroupId,
+) -> Vec<(&'a str, Option<&'a Status>)> {
     let find = |replicas: &'_ [(GroupId, Status)]| replicas.binary_search_by_key(&group, |(group, _)| *group).ok();
+    let Layout { members, placements } = &registry.layout;
+    let holders = placements.get(&group).map(|it| Vec::from_iter(it.holders.iter().map(|node| members.label(*node))));
     nodes
         .iter()
+        .filter(|(node, _)| holders.as_ref().is_none_or(|holders| holders.contains(node)))
         .map(|(node, report)| (&**node, report.as_ref().and_then(|it| Some(&it.replicas[find(&it.replicas)?].1))))
         .collect()
+}
+
+/// As the log that reaches furthest has them.
+pub(super) fn voters(nodes: &Answers<NodeReport>, registry: &Registry, group: GroupId) -> BTreeSet<NodeId> {
+    let known = statuses(nodes, registry, group).into_iter().filter_map(|(_, status)| status);
+    match known.filter(|status| !status.seats.voters.is_empty()).max_by_key(|status| status.committed) {
+        Some(status) => status.seats.voters.clone(),
+        None => registry.layout.placements.get(&group).map(|placement| placement.settled.clone()).unwrap_or_default(),
+    }
+}
+
+/// Whether some group would have no majority without the member.
+pub(super) fn is_critical(call: &Call, member: &str) -> bool {
+    call.registry.layout.placements.keys().any(|group| {
+        let voters = voters(&call.nodes, &call.registry, *group);
+        let voters = Vec::from_iter(voters.into_iter().map(|node| call.api.operator.name_of(node)));
+        let mut others = statuses(&call.nodes, &call.registry, *group);
+        others.retain(|(node, status)| {
+            *node != member && voters.iter().any(|voter| voter == node) && status.is_some_and(|it| it.is_serving)
+        });
+        voters.iter().any(|voter| voter == member) && others.len() <= voters.len() / 2
+    })
 }
 
 /// How many committed entries each has yet to apply.
@@ -38,7 +69,9 @@ pub(super) fn lags<'a>(statuses: &[(&'a str, Option<&Status>)]) -> Vec<(&'a str,
 }
 
 fn describe(call: &Call, group: GroupId) -> Value {
-    let statuses = statuses(&call.nodes, group);
+    let statuses = statuses(&call.nodes, &call.registry, group);
+    let voters = voters(&call.nodes, &call.registry, group);
+    let voters = Vec::from_iter(voters.into_iter().map(|node| call.api.operator.name_of(node)));
     let rows = statuses.iter().zip(lags(&statuses)).map(|(&(node, status), (_, lag))| {
         let role = match status {
             None => "unreachable",
@@ -50,7 +83,7 @@ fn describe(call: &Call, group: GroupId) -> Value {
         json!({
             "node": node,
             "role": role,
-            "membership": "voter",
+            "membership": if voters.iter().any(|voter| voter == node) { "voter" } else { "learner" },
             "last_index": status.map(|status| status.last_index),
             "last_written": status.map(|status| status.last_written),
             "last_applied": status.map(|status| status.applied),

@@ -2,7 +2,7 @@
 
 use super::login::{self, Rank};
 use super::{
-    Api, Problem, backup, bindings, clients, definitions, exchanges, health, limits, links, messages, metrics,
+    Api, Problem, backup, bindings, clients, cluster, definitions, exchanges, health, limits, links, messages, metrics,
     overview, page, parameters, permissions, policies, queues, replicas, users, virtual_hosts,
 };
 use axum::http::{HeaderValue, header};
@@ -118,11 +118,16 @@ fn monitoring() -> Routes {
         .route("/api/nodes/{name}", get(overview::node))
         .route("/api/plugin-reports/{name}", get(links::plugin_reports))
         .route("/api/replicas", get(replicas::list))
+        .route("/api/cluster", get(cluster::get))
 }
 
 fn administrator() -> Routes {
     let routes = Router::new()
         .route("/api/cluster-name", put(overview::rename))
+        .route("/api/cluster/nodes/{name}", delete(cluster::remove))
+        .route("/api/cluster/nodes/{name}/drain", put(cluster::drain).delete(cluster::drain))
+        .route("/api/cluster/rebalance", post(cluster::rebalance))
+        .route("/api/replicas/{vhost}/{name}", put(cluster::place).delete(cluster::place))
         .route("/api/vhosts/{vhost}", get(virtual_hosts::get).put(virtual_hosts::put).delete(virtual_hosts::delete))
         .route("/api/vhosts/{vhost}/deletion/protection", post(virtual_hosts::protect).delete(virtual_hosts::protect))
         .route("/api/users", get(users::list))

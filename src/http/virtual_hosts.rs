@@ -3,7 +3,7 @@
 use super::call::{Call, Host, committed, done, saved};
 use super::{Problem, Reply, fields::Fields, json::joined, login::Rank, overview::Totals, replicas};
 use axum::http::{Method, StatusCode};
-use lockstep_protocol::limits::VIRTUAL_HOSTS_MAX;
+use lockstep_protocol::limits::{MEMBERS_MAX, VIRTUAL_HOSTS_MAX};
 use lockstep_protocol::log::{Grant, HostSettings, RegistryCommand};
 use lockstep_protocol::{Name, machine::Registry};
 use serde_json::{Value, json};
@@ -80,7 +80,14 @@ pub(super) fn parse(
         }
     };
     let is_protected_from_deletion = fields.flag("protected_from_deletion")?.unwrap_or(old.is_protected_from_deletion);
+    let replicas = match fields.integer("replicas")? {
+        Some(count) if !(1..=MEMBERS_MAX as i64).contains(&count) => {
+            return Err(Problem::invalid(format!("'replicas' has to be from 1 to {MEMBERS_MAX}")));
+        }
+        count => count.map(|count| count as u8),
+    };
     let settings = HostSettings {
+        replicas,
         description,
         tags: fields.tags()?.unwrap_or(old.tags),
         defaults_to_quorum,
@@ -102,11 +109,10 @@ pub(super) fn declared(name: &Name, settings: &HostSettings) -> Value {
 
 async fn describe(call: &Call, host: Host) -> Reply<Value> {
     let totals = Totals::of(call, std::slice::from_ref(&host)).await?;
-    let states = replicas::statuses(&call.nodes, host.group).into_iter().map(|(node, status)| {
+    let states = replicas::statuses(&call.nodes, &call.registry, host.group).into_iter().map(|(node, status)| {
         (node, status.map_or("nodedown", |status| if status.is_serving { "running" } else { "stopped" }))
     });
-    let state =
-        json!({ "tracing": false, "cluster_state": Value::from_iter(states), "message_stats": totals.message_stats() });
+    let state = json!({ "replicas": call.registry.layout.placements[&host.group].count, "tracing": false, "cluster_state": Value::from_iter(states), "message_stats": totals.message_stats() });
     Ok(joined(joined(declared(&host.name, &call.registry.virtual_hosts[&host.name].settings), totals.depth()), state))
 }
 

@@ -3,7 +3,7 @@
 use crate::error::At;
 use crate::pace::Pace;
 use crate::{Disk, Error, File, Result};
-use lockstep_protocol::machine::{MACHINE_VERSION, Machine};
+use lockstep_protocol::machine::Machine;
 use lockstep_protocol::{Digest, archive::Decode, peer::CheckpointInfo};
 use rkyv::{Archive, Deserialize, Serialize, rancor, ser::writer::IoWriter};
 use std::io::{self, BufWriter, Write};
@@ -84,8 +84,5 @@ pub(crate) fn read(disk: &dyn Disk, path: &Path) -> Result<(Machine, Digest)> {
     let whole = bytes.split_last_chunk().filter(|(state, digest)| xxh3_128(state) == u128::from_be_bytes(**digest));
     let (state, digest) = whole.ok_or_else(|| Error::damaged(path, "its digest is wrong"))?;
     let machine = Machine::decode(state).map_err(|error| Error::damaged(path, error))?;
-    if machine.version() > MACHINE_VERSION {
-        return Err(Error::Newer { path: path.into(), found: machine.version() });
-    }
     Ok((machine, Digest(u128::from_be_bytes(*digest))))
 }

@@ -2,35 +2,18 @@
 
 use crate::error::At;
 use crate::store::{Opening, Recovered, Snapshot, Store};
-use crate::{Disk, Error, Result, Space, small_file};
-use lockstep_protocol::GroupId;
+use crate::{Disk, Error, Identity, Result, Space, small_file};
+use lockstep_protocol::{GroupId, log::Seats};
 use parking_lot::Mutex;
-use rkyv::{Archive, Deserialize, Serialize};
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use uuid::Uuid;
 
 pub(crate) const IDENTITY: &str = "identity";
 pub(crate) const LOCK: &str = "lock";
 pub(crate) const UNFINISHED: &str = "unfinished-repair";
 pub(crate) const GROUP_PREFIX: &str = "group-";
-
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
-pub struct Identity {
-    pub node: String,
-    /// Sorted. Empty for a node that runs alone.
-    pub members: Vec<String>,
-    pub directory: Uuid,
-    pub cluster: Option<Uuid>,
-    /// The directory that each peer had when it was first met. A peer with another has lost its data.
-    pub peer_directories: BTreeMap<String, Uuid>,
-    /// The groups that have had files here, so that a missing one is noticed.
-    pub groups: BTreeSet<GroupId>,
-    /// This node once had another directory, and cannot know what it promised then.
-    pub history_lost: bool,
-}
 
 pub struct DataDir {
     disk: Arc<dyn Disk>,
@@ -49,7 +32,9 @@ struct Open {
 }
 
 impl DataDir {
-    /// Opens the directory, if it belongs to the node and members of `fresh`. A new one gets that identity.
+    /// Opens the directory, if it fits `fresh`, whose members' machine version is the latest that the node has.
+    ///
+    /// A new one gets that identity.
     pub fn open(disk: Arc<dyn Disk>, path: &Path, fresh: Identity, segment_bytes: u64) -> Result<Self> {
         if disk.list(path).is_ok_and(|names| names.iter().any(|name| name == UNFINISHED)) {
             return Err(Error::Unfinished(path.into()));
@@ -60,7 +45,7 @@ impl DataDir {
     pub(crate) fn open_unchecked(
         disk: Arc<dyn Disk>,
         path: &Path,
-        fresh: Identity,
+        mut fresh: Identity,
         segment_bytes: u64,
     ) -> Result<Self> {
         disk.create_directory(path).at(path)?;
@@ -68,17 +53,16 @@ impl DataDir {
         let names = disk.list(path).at(path)?;
         let is_new = !names.iter().any(|name| name == IDENTITY || name.starts_with(GROUP_PREFIX));
         let file = path.join(IDENTITY);
+        let have = std::mem::take(&mut fresh.members.machine_version);
         let identity = match small_file::read::<Identity>(&*disk, &file) {
-            Ok(found) if found.node != fresh.node => {
-                return Err(Error::OtherNode { path: path.into(), owner: found.node });
+            Ok(found) if found.members.machine_version > have => {
+                return Err(Error::TooOld { needed: found.members.machine_version, have });
             }
-            Ok(found) if found.members != fresh.members => {
-                let has_joined = found.members.is_empty() || found.cluster.is_some() || found.groups.len() > 1;
-                let members = if found.members.is_empty() { found.node } else { found.members.join(", ") };
-                return Err(Error::OtherMembers { path: path.into(), members, has_joined });
+            Ok(found) if let Some(objection) = found.objection_to(&fresh) => {
+                return Err(Error::Unfit { path: path.into(), objection });
             }
             Ok(found) => found,
-            Err(error @ Error::Damaged { .. }) if is_new || fresh.members.len() > 1 => {
+            Err(error @ Error::Damaged { .. }) if is_new || fresh.has_peers() => {
                 if !is_new {
                     tracing::warn!("{error}; writing a new one");
                 }
@@ -108,7 +92,14 @@ impl DataDir {
     }
 
     /// Opens a group's store, after closing the one that was open and installing `snapshot` if there is one.
-    pub fn open_group(&self, group: GroupId, snapshot: Option<Snapshot>) -> Result<(Arc<Store>, Recovered)> {
+    ///
+    /// A new store votes at once only if it is given the group's `founders`.
+    pub fn open_group(
+        &self,
+        group: GroupId,
+        founders: Option<Seats>,
+        snapshot: Option<Snapshot>,
+    ) -> Result<(Arc<Store>, Recovered)> {
         let mut open = self.open.lock();
         let stores = &mut open.as_mut().filter(|open| !open.removed.contains(&group)).ok_or(Error::Closed)?.stores;
         let identity = self.identity();
@@ -117,10 +108,11 @@ impl DataDir {
             directory: self.path.join(format!("{GROUP_PREFIX}{group}")),
             group,
             segment_bytes: self.segment_bytes,
-            has_peers: identity.members.len() > 1,
+            has_peers: identity.has_peers() && !identity.unshared.contains(&group),
             existed: identity.groups.contains(&group),
             history_lost: identity.history_lost,
             synced: stores.get(&group).map(|previous| previous.close()),
+            founders,
             snapshot,
         })?;
         let store = Arc::new(store);
@@ -135,7 +127,7 @@ impl DataDir {
         Ok(names.iter().filter_map(|name| group_of(name)).chain(self.identity().groups).collect())
     }
 
-    /// Closes a group's store for good, and removes its files. What a crash leaves of them is still among the groups.
+    /// Closes a group's store until [`Self::expect_group`], and removes its files. What a crash leaves of them is still among the groups.
     pub fn remove_group(&self, group: GroupId) -> Result<()> {
         let mut open = self.open.lock();
         let Open { stores, removed, .. } = open.as_mut().ok_or(Error::Closed)?;
@@ -148,6 +140,11 @@ impl DataDir {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
             result => result.at(&directory),
         }
+    }
+
+    /// Lets a group that was removed be opened again.
+    pub fn expect_group(&self, group: GroupId) {
+        self.open.lock().iter_mut().for_each(|open| _ = open.removed.remove(&group));
     }
 
     pub fn space(&self) -> Result<Space> {

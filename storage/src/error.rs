@@ -17,20 +17,15 @@ pub enum Error {
         crate::FORMAT_VERSION
     )]
     Newer { path: PathBuf, found: u32 },
-    #[error(
-        "the data directory {} belongs to node '{owner}'; start it with --node {owner}, or choose another --data-dir",
-        path.display()
-    )]
-    OtherNode { path: PathBuf, owner: String },
-    #[error(
-        "the data directory {} belongs to a cluster of [{members}]; {}",
-        path.display(),
-        if *has_joined { "give it the --peers it had, or choose another --data-dir" } else { "it never joined that cluster, so delete it if --peers is right now" }
-    )]
-    OtherMembers { path: PathBuf, members: String, has_joined: bool },
-    #[error("cannot repair {}: {cause}", path.display())]
+    #[error("the cluster runs machine version {needed}, and this Lockstep has only {have}; upgrade it")]
+    TooOld { needed: u32, have: u32 },
+    #[error("the data directory {} {objection}", path.display())]
+    Unfit { path: PathBuf, objection: String },
+    #[error("this node has been removed from its cluster")]
+    Removed,
+    #[error("cannot mend {}: {cause}", path.display())]
     NotRepairable { path: PathBuf, cause: &'static str },
-    #[error("{} is a repair that did not finish; delete it, and run `lockstep repair` again", .0.display())]
+    #[error("{} is a repair that did not finish; delete it, and run the command again", .0.display())]
     Unfinished(PathBuf),
     /// The store has been closed or reopened.
     #[error("the store is closed")]

@@ -8,6 +8,7 @@ mod checkpoint;
 mod data_dir;
 mod disk;
 mod error;
+mod identity;
 mod manifest;
 mod mark;
 mod memory;
@@ -20,11 +21,12 @@ mod tail;
 
 pub use bodies::Bodies;
 pub use checkpoint::Checkpoint;
-pub use data_dir::{DataDir, Identity};
+pub use data_dir::DataDir;
 pub use disk::{Disk, File, OsDisk, Space};
 pub use error::{Error, Result};
+pub use identity::Identity;
 pub use memory::MemoryDisk;
-pub use repair::{Salvaged, repair};
+pub use repair::{Rescue, Salvaged, repair, set_aside};
 pub use store::{Append, Collected, Recovered, Snapshot, Store};
 pub use tail::Tail;
 

@@ -17,6 +17,8 @@ pub struct Node {
     pub amqp: String,
     pub http: String,
     pub peers: Option<String>,
+    /// Where it takes peers, if it is not among `peers`.
+    pub peer_addr: Option<String>,
     pub secret: String,
     pub flags: Vec<String>,
     pub program: PathBuf,
@@ -53,6 +55,7 @@ impl Node {
             amqp: free_address(),
             http: free_address(),
             peers: None,
+            peer_addr: None,
             secret: "a secret for tests".into(),
             flags: Vec::new(),
             program: env!("CARGO_BIN_EXE_lockstep").into(),
@@ -99,6 +102,9 @@ impl Node {
         command.env("LOCKSTEP_HTTP_ADDR", &self.http).env("LOCKSTEP_DATA_DIR", self.data_dir());
         if let Some(peers) = &self.peers {
             command.args(["--peers", peers]).env("LOCKSTEP_CLUSTER_SECRET", &self.secret);
+        }
+        if let Some(address) = &self.peer_addr {
+            command.args(["--peer-addr", address]).env("LOCKSTEP_CLUSTER_SECRET", &self.secret);
         }
         command
     }

@@ -52,7 +52,7 @@ async function capture(page, name) {
 /** @param {import("playwright-core").Page} page @param {string} title @param {Record<string, string>} values */
 async function submit(page, title, values) {
   const panel = page.locator("details", { has: page.getByText(title, { exact: true }) });
-  await panel.locator("summary").press("Enter");
+  if ((await panel.getAttribute("open")) === null) await panel.locator("summary").press("Enter");
   for (const [name, value] of Object.entries(values)) await panel.locator(`[name=${name}]`).fill(value);
   await panel.getByRole("button").press("Enter");
   return panel.locator("output > div").innerText();

@@ -64,7 +64,7 @@ pub struct Nemesis {
     /// When each fault is to end, and on which host.
     endings: Vec<(u64, Fault, usize)>,
     /// Data can be recovered only while all its other copies are whole, so a run loses at most one.
-    may_damage: bool,
+    pub may_damage: bool,
 }
 
 impl Nemesis {
@@ -167,7 +167,7 @@ fn end(world: &mut World, fault: Fault, number: usize) {
     }
 }
 
-fn restart(world: &mut World, host: usize) {
+pub fn restart(world: &mut World, host: usize) {
     match world.hosts[host].start() {
         Ok(()) | Err(Error::Io { .. }) => {}
         Err(error) => panic!("n{host} refused to start: {error}"),

@@ -5,6 +5,7 @@
 mod client;
 mod faults;
 mod links;
+mod membership;
 mod search;
 mod stories;
 mod workload;

@@ -8,6 +8,7 @@ use crate::replication::{Batch, Replica};
 use crate::runtime::{Address, Budget, Guard, Permit};
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, MethodId};
+pub(crate) use lockstep_protocol::peer::Role;
 use lockstep_protocol::peer::{ChannelReport, ConnectionReport};
 use lockstep_protocol::{Code, ConnectionId, Fault, Name, log::HostCommand, log::Outcome};
 use parking_lot::Mutex;
@@ -131,26 +132,6 @@ pub(crate) struct Login {
     pub role: Role,
     /// It is one of the broker's own users, and so has only the rights that it has been granted.
     pub is_listed: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    /// With where it connected from.
-    User(std::net::SocketAddr),
-    /// The one in which the broker is embedded. It needs no permissions, and its channels outlive their errors.
-    Application,
-    /// The same, and nothing intercepts its publishes, since a hook that published would wait for itself.
-    Plugin,
-}
-
-impl Role {
-    pub fn remote(self) -> Option<std::net::SocketAddr> {
-        if let Self::User(remote) = self { Some(remote) } else { None }
-    }
-
-    pub fn is_user(self) -> bool {
-        self.remote().is_some()
-    }
 }
 
 impl Login {

@@ -18,6 +18,7 @@ mod vetting;
 
 pub(crate) use client::*;
 pub(crate) use presentation::parse;
+pub(crate) use vetting::{vet_message, vet_sender};
 
 use crate::queue::Loaded;
 use crate::runtime::{Address, Behaviour, Exit, Permit, spawn};

@@ -7,9 +7,10 @@ use crate::census::Place;
 use crate::channel::Login;
 use crate::context::Context;
 use crate::replication::Replica;
+use crate::visits::{Venue, Wire, venue_where};
 use crate::{Socket, Tls, Visitors};
 use lockstep_protocol::amqp091::{LINKS_CAPABILITY, Method, MethodId, PROTOCOL_HEADER, Table, TableRef, Value};
-use lockstep_protocol::peer::{ConnectionFacts, TlsFacts};
+use lockstep_protocol::peer::{Business, ConnectionFacts, TlsFacts};
 use lockstep_protocol::{Code, Fault, Name, log::Counted};
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 use tokio::time::timeout;
@@ -47,6 +48,12 @@ pub(super) struct Ends {
     pub known: Option<Visitor>,
 }
 
+pub(super) enum Outcome {
+    Opened(Opened),
+    /// Another node has taken the connection of this name, and answers its `connection.open`.
+    Relayed(Wire, String),
+}
+
 pub(super) struct Opened {
     pub replica: Arc<Replica>,
     pub login: Login,
@@ -69,7 +76,7 @@ pub(super) async fn perform(
     incoming: &mut Incoming,
     outgoing: &mut Outgoing,
     ends: Ends,
-) -> Result<Opened, End> {
+) -> Result<Outcome, End> {
     timeout(HANDSHAKE_TIMEOUT, negotiate(context, incoming, outgoing, ends)).await.unwrap_or(Err(End::SocketLost))
 }
 
@@ -78,7 +85,7 @@ async fn negotiate(
     incoming: &mut Incoming,
     outgoing: &mut Outgoing,
     Ends { remote, local, tls, known }: Ends,
-) -> Result<Opened, End> {
+) -> Result<Outcome, End> {
     read_header(incoming, outgoing).await?;
     let certified = tls.as_ref().and_then(|tls| tls.user.as_deref());
     let mechanisms = if certified.is_some() { "PLAIN AMQPLAIN EXTERNAL" } else { "PLAIN AMQPLAIN" }.into();
@@ -88,6 +95,7 @@ async fn negotiate(
         Method::ConnectionStartOk { properties, mechanism, response, .. } => (properties, mechanism, response),
         other => return Err(unexpected("connection.start-ok", &other)),
     };
+    let is_within = known.is_some();
     let visitor = match known {
         Some(visitor) => visitor,
         None => {
@@ -117,15 +125,13 @@ async fn negotiate(
     auth::admit(context, &visitor, &virtual_host)
         .await
         .map_err(|refusal| End::Fault(Code::NotAllowed.because(refusal.to_string()), MethodId(10, 40)))?;
-    let replica = timeout(SERVICE_TIMEOUT, context.led_replica(group)).await.map_err(|_| not_serving(context))?;
-    let login = login(&visitor, virtual_host.clone(), &client_properties);
-    let place =
-        Place::take(context, &login, Counted::Connections).map_err(|fault| End::Fault(fault, MethodId(10, 40)))?;
-    outgoing.put(0, &Method::ConnectionOpenOk);
+    if context.is_drained() && !is_within {
+        return Err(Code::ConnectionForced.because("this node is drained or stopping; connect to another").into());
+    }
     let facts = ConnectionFacts {
         opened_wall_millis: context.platform.wall_millis(),
-        client_properties: shortened(client_properties),
         user: visitor.user,
+        client_properties,
         virtual_host,
         remote,
         local,
@@ -135,6 +141,28 @@ async fn negotiate(
         frame_max,
         heartbeat_seconds,
     };
+    let business = || Business::Connection { facts: facts.clone().into(), is_listed: visitor.is_listed };
+    // A new client is better off elsewhere than waiting here for a leader.
+    let venue = timeout(SERVICE_TIMEOUT, venue_where(context, group, Replica::is_led, business)).await;
+    match venue.map_err(|_| not_serving(context))? {
+        Venue::Here(replica) => open(context, outgoing, replica, facts, visitor.is_listed).map(Outcome::Opened),
+        Venue::There(wire) => Ok(Outcome::Relayed(wire, facts.name())),
+    }
+}
+
+pub(super) fn open(
+    context: &Arc<Context>,
+    outgoing: &mut Outgoing,
+    replica: Arc<Replica>,
+    mut facts: ConnectionFacts,
+    is_listed: bool,
+) -> Result<Opened, End> {
+    let visitor = Visitor { user: facts.user.clone(), remote: facts.remote, is_listed };
+    let login = login(&visitor, facts.virtual_host.clone(), &facts.client_properties);
+    let place =
+        Place::take(context, &login, Counted::Connections).map_err(|fault| End::Fault(fault, MethodId(10, 40)))?;
+    outgoing.put(0, &Method::ConnectionOpenOk);
+    facts.client_properties = shortened(facts.client_properties);
     Ok(Opened { replica, login, facts: facts.into(), place })
 }
 

@@ -5,13 +5,16 @@ mod frames;
 mod handshake;
 mod output;
 mod oversight;
+mod relay;
 mod socket;
 
 use crate::channel::{Client, ToClient};
 use crate::context::Context;
 use crate::plugins::Presence;
+use crate::replication::Replica;
 use crate::runtime::{spawn_listener, spawn_task};
 use crate::{Acceptor, Socket, Tls, Visitor};
+use handshake::Outcome;
 use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, MethodId};
 use lockstep_protocol::peer::ConnectionFacts;
 use lockstep_protocol::{Code, Fault, Name};
@@ -112,9 +115,37 @@ pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, user: Optio
 
 async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tls }: Socket, known: Option<Visitor>) {
     let (mut incoming, mut outgoing) = (Incoming::new(reader), Outgoing::new(writer));
-    let mut lingering = None;
     let ends = handshake::Ends { remote, local, tls, known };
-    let end = match Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, ends)).await {
+    let opened = match Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, ends)).await {
+        Ok(Outcome::Relayed(wire, name)) => return Box::pin(relay::run(context, incoming, outgoing, wire, name)).await,
+        Ok(Outcome::Opened(opened)) => Ok(opened),
+        Err(end) => Err(end),
+    };
+    attend(context, incoming, outgoing, remote, opened).await;
+}
+
+/// For a client that has logged in at another node.
+pub(crate) async fn serve_relayed(
+    context: Arc<Context>,
+    socket: Socket,
+    replica: Arc<Replica>,
+    facts: ConnectionFacts,
+    is_listed: bool,
+) {
+    let (mut outgoing, remote) = (Outgoing::new(socket.writer), facts.remote);
+    let opened = handshake::open(&context, &mut outgoing, replica, facts, is_listed);
+    attend(context, Incoming::new(socket.reader), outgoing, remote, opened).await;
+}
+
+async fn attend(
+    context: Arc<Context>,
+    mut incoming: Incoming,
+    mut outgoing: Outgoing,
+    remote: std::net::SocketAddr,
+    opened: Result<handshake::Opened, End>,
+) {
+    let mut lingering = None;
+    let end = match opened {
         Err(end) => end,
         Ok(handshake::Opened { replica, login, facts, place }) => {
             let _presence = Presence::begin(context.clone(), replica.group, login.user.clone(), remote);

@@ -69,6 +69,11 @@ impl Incoming {
         Ok(())
     }
 
+    /// What has been read and not yet taken, and the rest.
+    pub fn into_parts(self) -> (Vec<u8>, Box<dyn AsyncRead + Send + Unpin>) {
+        (self.buffer, self.reader)
+    }
+
     pub fn shrink(&mut self) {
         self.read_bytes = READ_BYTES_MIN;
         self.buffer.shrink_to(READ_BYTES_MIN);
@@ -145,6 +150,10 @@ impl Outgoing {
 
     pub fn is_empty(&self) -> bool {
         self.front.is_empty() && self.buffer.is_empty()
+    }
+
+    pub fn into_writer(self) -> Box<dyn AsyncWrite + Send + Unpin> {
+        self.writer
     }
 
     pub fn is_clogged(&self) -> bool {

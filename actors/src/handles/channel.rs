@@ -137,7 +137,12 @@ impl Channel {
     pub async fn stats(&self, queue: &str) -> Result<QueueStats, Error> {
         let wanted = queue_name(queue)?;
         self.ask_for(Input::Barrier).await?;
-        let found = self.session().replica.inspect(move |machine| machine.host()?.queue_info(&wanted)).await;
+        let Session { context, group, end, .. } = self.session();
+        let found = tokio::select! {
+            biased;
+            (error, _) = end.wait(Option::clone) => return Err(error),
+            found = context.inspect(*group, move |machine| machine.host()?.queue_info(&wanted)) => found,
+        };
         let found = found.ok_or_else(|| Error::Closed("the broker has stopped".into()))?;
         let info = found.ok_or_else(|| Error::NotFound(format!("no queue '{}'", Name::from(queue))))?;
         Ok(QueueStats { ready: info.ready, unacked: info.unacked, consumers: info.consumers })
@@ -151,7 +156,8 @@ impl Channel {
         let message = message.into();
         self.wait_to_publish().await?;
         let mut state = self.session().state();
-        let record = message.record(state.client()?, exchange, key, true)?;
+        state.check_open()?;
+        let record = message.record(&self.session().context.settings, exchange, key, true)?;
         if exchange.is_empty() && is_reply_address(key.as_bytes()) {
             return Ok(state.reply(record));
         }
@@ -210,11 +216,11 @@ impl Channel {
     pub(super) async fn wait_to_publish(&self) -> Result<(), Error> {
         // A publisher that never has to wait must still let the actors run.
         tokio::task::consume_budget().await;
-        let Session { context, replica, requests, .. } = self.session();
-        while context.alarms.reason().is_some() || !replica.publish_budget.has_room() || !requests.has_room() {
+        let Session { context, publishes, requests, .. } = self.session();
+        while context.alarms.reason().is_some() || !publishes.has_room() || !requests.has_room() {
             let may_publish = async {
                 context.alarms.cleared().await;
-                replica.publish_budget.wait_for_room().await;
+                publishes.wait_for_room().await;
                 requests.wait_for_room().await;
             };
             tokio::select! {

@@ -44,7 +44,7 @@ pub struct Delivery {
 
 impl Consumer {
     pub(super) async fn start(channel: &Channel, subscribe: &Subscribe) -> Result<Self, Error> {
-        let tag = Name::from(channel.session().replica.new_id().to_string());
+        let tag = Name::from(channel.session().new_tag().to_string());
         let ([qos, consume], (sender, parcels)) = (subscribe.methods(tag.clone())?, mpsc::unbounded_channel());
         let answer = {
             let mut state = channel.session().state();

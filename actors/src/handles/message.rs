@@ -1,7 +1,8 @@
 //! A message, as an application builds and reads it.
 
 use super::{Error, Value, short};
-use crate::channel::Client;
+use crate::Settings;
+use crate::channel::vet_message;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Properties, Property, Table, parse_expiration};
 use lockstep_protocol::log::{self, Past, put_publish};
@@ -145,19 +146,19 @@ impl Message {
     /// Gives what writes its record.
     pub(super) fn record<'a>(
         &'a self,
-        client: &Client,
+        settings: &Settings,
         exchange: &'a str,
         key: &'a str,
         may_return: bool,
     ) -> Result<impl FnOnce(&mut Vec<u8>) + use<'a>, Error> {
-        let message = self.addressed(client, exchange.as_bytes(), key.as_bytes())?;
+        let message = self.addressed(settings, exchange.as_bytes(), key.as_bytes())?;
         Ok(move |out: &mut Vec<u8>| put_publish(out, self.is_mandatory && may_return, &message))
     }
 
     /// Checks it as a socket's would be checked.
     pub(crate) fn addressed<'a>(
         &'a self,
-        client: &Client,
+        settings: &Settings,
         exchange: &'a [u8],
         key: &'a [u8],
     ) -> Result<log::Message<'a>, Error> {
@@ -170,7 +171,7 @@ impl Message {
             )));
         }
         // The application is trusted with any user-id, so that it can pass a client's message on.
-        client.vet(&self.parsed().with(Property::UserId, None), self.body.len() as u64).map_err(Error::of)?;
+        vet_message(settings, &self.parsed(), self.body.len() as u64).map_err(Error::of)?;
         let (exchange, routing_key) = (short("the exchange's name", exchange)?, short("the routing key", key)?);
         Ok(log::Message { past: Past::None, exchange, routing_key, properties: &self.properties, body: &self.body })
     }

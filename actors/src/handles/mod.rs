@@ -22,9 +22,11 @@ pub use subscription::Subscription;
 pub use transaction::Transaction;
 pub use value::{Value, fields_of, table_of};
 
+use crate::channel::{Login, Role};
 use crate::context::{Context, Directory};
 use crate::replication::Replica;
-use lockstep_protocol::Name;
+use crate::visits::{Line, Opened};
+use lockstep_protocol::{GroupId, Name};
 use ractor::ActorCell;
 use std::sync::Arc;
 
@@ -41,28 +43,54 @@ pub struct Opener {
 }
 
 impl Opener {
-    /// Waits until the node serves.
+    /// Waits until the virtual host serves, here or through another node.
     pub async fn channel(&self) -> Result<Channel, Error> {
-        Ok(Channel::new(session::Session::open(self, self.replica().await?)))
+        let open = |group| async move { (group, Line::open(&self.context, group, self.login()).await) };
+        let (group, opened) = self.unless_gone(open).await?;
+        self.channel_on(group, opened)
+    }
+
+    /// Waits until this node has a replica of its own.
+    pub(crate) async fn local_channel(&self) -> Result<Channel, Error> {
+        let replica = self.replica().await?;
+        self.channel_on(replica.group, Line::here(self.context.clone(), replica, self.login()))
     }
 
     pub(crate) async fn replica(&self) -> Result<Arc<Replica>, Error> {
-        let serving = |directory: &Directory| {
-            if directory.is_stopping {
-                return Some(Err(Error::Closed("the broker has been shut down".into())));
-            }
-            let Some(group) = directory.registry.as_ref()?.group_of(&self.virtual_host) else {
-                return Some(Err(Error::NotFound(format!(
-                    "the virtual host '{}' has been deleted",
-                    self.virtual_host
-                ))));
+        self.unless_gone(|group| self.context.serving_replica(group)).await
+    }
+
+    fn login(&self) -> Login {
+        Login::of_handle(self.virtual_host.clone(), if self.is_plugin { Role::Plugin } else { Role::Application })
+    }
+
+    fn channel_on(&self, group: GroupId, opened: Opened) -> Result<Channel, Error> {
+        let (line, inbox) = opened.map_err(Error::of)?;
+        Ok(Channel::new(session::Session::open(self, group, line, inbox)))
+    }
+
+    /// Does the work with the virtual host's group, unless that is deleted or the broker stops first.
+    async fn unless_gone<F: Future>(&self, work: impl FnOnce(GroupId) -> F) -> Result<F::Output, Error> {
+        let deleted = || Error::NotFound(format!("the virtual host '{}' has been deleted", self.virtual_host));
+        let context = &self.context;
+        let in_group = async {
+            let group = context.registry().await.group_of(&self.virtual_host).ok_or_else(deleted)?;
+            let is_gone = |directory: &Directory| {
+                (directory.registry.as_ref()?.group_of(&self.virtual_host) != Some(group)).then_some(())
             };
-            directory.replicas.get(&group).filter(|replica| replica.is_serving()).cloned().map(Ok)
+            tokio::select! {
+                biased;
+                () = context.directory.wait(is_gone) => Err(deleted()),
+                done = work(group) => Ok(done),
+            }
         };
         tokio::select! {
             biased;
-            error = self.context.failure.wait(Option::clone) => Err(Error::Closed(error.to_string())),
-            replica = self.context.directory.wait(serving) => replica,
+            error = context.failure.wait(Option::clone) => Err(Error::Closed(error.to_string())),
+            () = context.directory.wait(|directory| directory.is_stopping.then_some(())) => {
+                Err(Error::Closed("the broker has been shut down".into()))
+            }
+            done = in_group => done,
         }
     }
 }

@@ -4,14 +4,15 @@
 
 use super::confirm::{Confirm, Unconfirmed};
 use super::{Error, Opener};
-use crate::channel::{ChannelHandle, Client, Ending, Input, Login, Output, Role, ToClient};
-use crate::replication::Replica;
+use crate::channel::{Ending, Input, Output, ToClient};
 use crate::runtime::{Budget, Guard, Watched, spawn_task};
+use crate::visits::Line;
 use bytes::Bytes;
-use lockstep_protocol::{Name, amqp091::Method};
+use lockstep_protocol::{GroupId, Name, amqp091::Method};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use tokio::sync::{Notify, mpsc, oneshot};
 
 /// A batch is sent on at this size without waiting for its turn.
@@ -25,7 +26,9 @@ const REQUEST_BYTES: usize = 128;
 
 pub(super) struct Session {
     pub context: Arc<crate::context::Context>,
-    pub replica: Arc<Replica>,
+    pub group: GroupId,
+    pub publishes: Budget,
+    last_tag: AtomicU64,
     /// It fills up only behind a plugin that is slow.
     pub requests: Budget,
     state: Mutex<State>,
@@ -47,7 +50,7 @@ impl Sessions {
 #[derive(Default)]
 pub(super) struct State {
     /// Absent once the channel is closing.
-    open: Option<(ChannelHandle, Arc<Client>)>,
+    open: Option<Line>,
     inputs: Vec<Input>,
     records: Vec<u8>,
     publish_bytes: usize,
@@ -72,17 +75,14 @@ pub(super) type Answer = oneshot::Receiver<Result<Output, Error>>;
 struct Farewell(Arc<Session>, Error, bool);
 
 impl Session {
-    pub fn open(opener: &Opener, replica: Arc<Replica>) -> Arc<Self> {
-        let login = Login::of_handle(
-            opener.virtual_host.clone(),
-            if opener.is_plugin { Role::Plugin } else { Role::Application },
-        );
-        let (client, inbox) = Client::attach(opener.context.clone(), replica.clone(), login);
-        let requests = client.requests.clone();
-        let state = State { open: Some((client.open_channel(1), client)), ..State::default() };
+    pub fn open(opener: &Opener, group: GroupId, line: Line, inbox: mpsc::UnboundedReceiver<ToClient>) -> Arc<Self> {
+        let (requests, publishes, dismissed) = (line.requests.clone(), line.publishes.clone(), line.dismissed());
+        let state = State { open: Some(line), ..State::default() };
         let session = Arc::new(Self {
             context: opener.context.clone(),
-            replica,
+            group,
+            publishes,
+            last_tag: 0.into(),
             requests,
             state: state.into(),
             has_input: Notify::new(),
@@ -91,7 +91,7 @@ impl Session {
         session.state().tell(Input::Method(Method::ConfirmSelect { no_wait: true }));
         opener.context.sessions.0.lock().insert(Arc::as_ptr(&session).addr(), session.clone());
         let farewell = Farewell(session.clone(), Error::Closed("the broker has stopped".into()), false);
-        spawn_task(&opener.root, run(farewell, inbox));
+        spawn_task(&opener.root, run(farewell, inbox, dismissed));
         session
     }
 
@@ -115,6 +115,11 @@ impl Session {
         }
     }
 
+    /// For a consumer.
+    pub fn new_tag(&self) -> u64 {
+        self.last_tag.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
     pub fn error(&self) -> Option<Error> {
         self.state.lock().error.clone()
     }
@@ -125,9 +130,13 @@ impl Session {
     }
 }
 
-async fn run(mut farewell: Farewell, mut inbox: mpsc::UnboundedReceiver<ToClient>) {
+async fn run(
+    mut farewell: Farewell,
+    mut inbox: mpsc::UnboundedReceiver<ToClient>,
+    dismissed: impl Future<Output = String>,
+) {
     let session = farewell.0.clone();
-    let mut dismissed = std::pin::pin!(session.replica.dismissed());
+    let mut dismissed = std::pin::pin!(dismissed);
     let cause = loop {
         let message = tokio::select! {
             biased;
@@ -173,11 +182,8 @@ impl Drop for Farewell {
 }
 
 impl State {
-    pub fn client(&self) -> Result<&Arc<Client>, Error> {
-        match (&self.open, &self.error) {
-            (Some((_, client)), _) => Ok(client),
-            (None, error) => Err(error.clone().expect("closing leaves an error")),
-        }
+    pub fn check_open(&self) -> Result<(), Error> {
+        self.error.clone().map_or(Ok(()), Err)
     }
 
     pub fn publish(&mut self, write_record: impl FnOnce(&mut Vec<u8>)) -> Confirm {
@@ -208,7 +214,7 @@ impl State {
     }
 
     pub fn ask(&mut self, input: Input) -> Result<Answer, Error> {
-        self.client()?;
+        self.check_open()?;
         let (asker, answer) = oneshot::channel();
         self.askers.push_back(asker);
         self.tell(input);
@@ -228,10 +234,9 @@ impl State {
 
     pub fn flush(&mut self) {
         self.end_run();
-        if let Some((channel, client)) = self.open.as_ref().filter(|_| !self.inputs.is_empty()) {
-            let published = client.replica.publish_budget.take(std::mem::take(&mut self.publish_bytes));
-            let requested = client.requests.take(self.inputs.len() * REQUEST_BYTES);
-            channel.send(std::mem::take(&mut self.inputs), [requested, published]);
+        if let Some(line) = self.open.as_ref().filter(|_| !self.inputs.is_empty()) {
+            let requested = self.inputs.len() * REQUEST_BYTES;
+            line.send(std::mem::take(&mut self.inputs), requested, std::mem::take(&mut self.publish_bytes));
         }
     }
 

@@ -28,7 +28,9 @@ impl Transaction {
             return Err(Error::Invalid("a direct reply is not stored, so it cannot be in a transaction".into()));
         }
         let (message, before) = (message.into(), self.records.len());
-        let record = message.record(self.channel.session().state().client()?, exchange, key, false)?;
+        let session = self.channel.session();
+        session.state().check_open()?;
+        let record = message.record(&session.context.settings, exchange, key, false)?;
         record(&mut self.records);
         if self.records.len() > TRANSACTION_BYTES_MAX {
             self.records.truncate(before);

@@ -4,49 +4,105 @@ use super::Operator;
 use crate::context::Context;
 use crate::replication::{Batch, Replica};
 use crate::runtime::Permit;
+use crate::visits::{Venue, Wire, venue};
 use lockstep_protocol::amqp091::Properties;
 use lockstep_protocol::log::{Record, Records, put_enqueue};
 use lockstep_protocol::machine::Machine;
-use lockstep_protocol::{Code, Fault, GroupId};
-use std::sync::Arc;
+use lockstep_protocol::{Code, Fault, GroupId, peer::Business};
+use std::{io, sync::Arc};
+use tokio::sync::mpsc;
 
 const BATCH_BYTES: usize = 256 << 10;
 
+const BATCHES_IN_FLIGHT: usize = 4;
+
 /// A virtual host at one moment. Nothing of it is collected while this lives.
 pub struct Export {
+    /// An outline, if it is another node's.
     pub state: Machine,
-    replica: Arc<Replica>,
-    _pin: Permit,
+    source: Source,
 }
+
+enum Source {
+    Here { replica: Arc<Replica>, _pin: Permit },
+    There(Arc<Context>, Wire),
+}
+
+/// A batch of records with how many places in queues it fills, or the end.
+type Piece = Result<Option<(Vec<u8>, u64)>, String>;
 
 /// All goes through one incarnation, so that what arrives has neither gaps nor repeats.
 pub struct Import {
     context: Arc<Context>,
-    replica: Arc<Replica>,
+    venue: Venue,
 }
 
 impl Operator {
     pub async fn export(&self, group: GroupId) -> Option<Export> {
-        let replica = self.0.serving_replica(group).await;
-        // A collection that is already under way spares all that is live after its checkpoint.
-        let pin = replica.pins.take(1);
-        Some(Export { state: replica.inspect(Machine::clone).await?, replica, _pin: pin })
+        match venue(&self.0, group, || Business::Export).await {
+            Venue::Here(replica) => Export::of(replica).await,
+            Venue::There(mut wire) => {
+                Some(Export { state: wire.answer(&self.0).await.ok()?, source: Source::There(self.0.clone(), wire) })
+            }
+        }
     }
 
     pub async fn import(&self, group: GroupId) -> Import {
-        Import { context: self.0.clone(), replica: self.0.serving_replica(group).await }
+        Import { context: self.0.clone(), venue: venue(&self.0, group, || Business::Import).await }
     }
 }
 
+pub(crate) async fn serve_export(replica: Arc<Replica>, mut wire: Wire) -> io::Result<()> {
+    // Another replica may have told the visitor of more than this one has applied.
+    replica.caught_up().await;
+    let export = Export::of(replica).await.ok_or(io::ErrorKind::Interrupted)?;
+    wire.send(&export.state.clone().outline()).await?;
+    let (sender, mut pieces) = mpsc::channel::<Piece>(BATCHES_IN_FLIGHT);
+    tokio::task::spawn_blocking(move || {
+        let give = |piece| sender.blocking_send(piece).map_err(|_| String::new());
+        give(export.read(|records, count| give(Ok(Some((records, count))))).map(|()| None))
+    });
+    while let Some(piece) = pieces.recv().await {
+        wire.send(&piece).await?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn serve_import(context: &Arc<Context>, replica: Arc<Replica>, mut wire: Wire) -> io::Result<()> {
+    let mut import = Import { context: context.clone(), venue: Venue::Here(replica) };
+    while let Some(records) = wire.answer(context).await? {
+        let result = import.put(records).await;
+        wire.send(&result).await?;
+    }
+    let result = import.finish().await;
+    wire.send(&result).await
+}
+
 impl Export {
-    /// Gives `take` each batch of records with how many places in queues it fills. It waits for the disk.
-    pub fn read(&self, mut take: impl FnMut(Vec<u8>, u64) -> Result<(), String>) -> Result<(), String> {
+    async fn of(replica: Arc<Replica>) -> Option<Self> {
+        // A collection that is already under way spares all that is live after its checkpoint.
+        let _pin = replica.pins.take(1);
+        Some(Self { state: replica.inspect(Machine::clone).await?, source: Source::Here { replica, _pin } })
+    }
+
+    /// Gives `take` each batch of records with how many places in queues it fills. It blocks, on one of tokio's threads for that.
+    pub fn read(mut self, mut take: impl FnMut(Vec<u8>, u64) -> Result<(), String>) -> Result<(), String> {
+        let replica = match &mut self.source {
+            Source::Here { replica, .. } => replica,
+            Source::There(context, wire) => loop {
+                let piece = tokio::runtime::Handle::current().block_on(wire.answer::<Piece>(context));
+                match piece.map_err(|_| format!("node {} was lost", context.name_of(wire.peer)))?? {
+                    Some((records, count)) => take(records, count)?,
+                    None => return Ok(()),
+                }
+            },
+        };
         let mut contents = self.state.host().into_iter().flat_map(|host| host.contents(self.state.time())).peekable();
         let (mut records, mut count, mut entry) = (Vec::new(), 0, (0, None));
         while let Some((message, first)) = contents.next() {
             if entry.0 != message.index {
                 // Past the cache, which belongs to the consumers.
-                let bodies = self.replica.store.bodies(message.index).map_err(|error| error.to_string())?;
+                let bodies = replica.store.bodies(message.index).map_err(|error| error.to_string())?;
                 entry = (message.index, bodies);
             }
             let stored =
@@ -63,7 +119,11 @@ impl Export {
 
 impl Import {
     /// Takes a batch that an export gave. It waits while publishers would.
-    pub async fn put(&self, records: Vec<u8>) -> Result<(), Fault> {
+    pub async fn put(&mut self, records: Vec<u8>) -> Result<(), Fault> {
+        let replica = match &mut self.venue {
+            Venue::Here(replica) => replica,
+            Venue::There(wire) => return ask(&self.context, wire, Some(records)).await,
+        };
         for record in Records::new(&records) {
             let Record::Enqueue(enqueue) = record? else {
                 return Err(Code::PreconditionFailed.because("it holds something other than messages"));
@@ -71,22 +131,26 @@ impl Import {
             Properties::checked(enqueue.publish.message.properties)?;
         }
         self.context.alarms.cleared().await;
-        self.replica.publish_budget.wait_for_room().await;
-        let permit = self.replica.publish_budget.take(records.len());
-        self.replica.submit(Batch::of_records(records).guarded(permit));
-        self.check()
+        replica.publish_budget.wait_for_room().await;
+        let permit = replica.publish_budget.take(records.len());
+        replica.submit(Batch::of_records(records).guarded(permit));
+        replica.is_serving().then_some(()).ok_or_else(stopped)
     }
 
     /// Resolves once all of it is safe.
-    pub async fn finish(self) -> Result<(), Fault> {
-        self.replica.caught_up().await;
-        self.check()
-    }
-
-    fn check(&self) -> Result<(), Fault> {
-        match self.replica.is_serving() {
-            true => Ok(()),
-            false => Err(Code::ConnectionForced.because("this node's replica of the virtual host has stopped")),
+    pub async fn finish(mut self) -> Result<(), Fault> {
+        match &mut self.venue {
+            Venue::Here(replica) => replica.commit(Batch::default()).await.then_some(()).ok_or_else(stopped),
+            Venue::There(wire) => ask(&self.context, wire, None).await,
         }
     }
+}
+
+async fn ask(context: &Context, wire: &mut Wire, records: Option<Vec<u8>>) -> Result<(), Fault> {
+    wire.send(&records).await.map_err(|_| stopped())?;
+    wire.answer(context).await.map_err(|_| stopped())?
+}
+
+fn stopped() -> Fault {
+    Code::ConnectionForced.because("the replica of the virtual host has stopped")
 }

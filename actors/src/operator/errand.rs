@@ -2,7 +2,9 @@
 
 use super::Operator;
 use crate::auth::Visitor;
-use crate::channel::{ChannelHandle, Client, Ending, Input, Login, Output, ToClient};
+use crate::channel::{Ending, Input, Login, Output, ToClient, vet_message, vet_sender};
+use crate::context::Context;
+use crate::visits::Line;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, Properties};
 use lockstep_protocol::log::{Message, put_publish};
@@ -15,8 +17,10 @@ use tokio::sync::mpsc::UnboundedReceiver;
 pub struct Errand {
     inbox: UnboundedReceiver<ToClient>,
     outputs: VecDeque<Output>,
-    channel: ChannelHandle,
-    client: Arc<Client>,
+    line: Line,
+    context: Arc<Context>,
+    user: Name,
+    may_impersonate: bool,
 }
 
 pub struct Got {
@@ -27,10 +31,11 @@ pub struct Got {
 
 impl Operator {
     pub async fn errand(&self, visitor: &Visitor, virtual_host: Name, group: GroupId) -> Result<Errand, Fault> {
-        let replica = self.0.serving_replica(group).await;
-        let (client, inbox) = Client::attach(self.0.clone(), replica, Login::of_visitor(visitor, virtual_host));
-        client.renew_rights().map_err(|cause| Code::AccessRefused.because(cause))?;
-        Ok(Errand { inbox, outputs: VecDeque::new(), channel: client.open_channel(1), client })
+        let (line, inbox) = Line::open(&self.0, group, Login::of_visitor(visitor, virtual_host)).await?;
+        let (user, registry) = (visitor.user.clone(), self.registry().await);
+        let listed = registry.users.get(&user).filter(|_| visitor.is_listed);
+        let may_impersonate = listed.is_some_and(|user| user.account.has_tag("impersonator"));
+        Ok(Errand { inbox, outputs: VecDeque::new(), line, context: self.0.clone(), user, may_impersonate })
     }
 }
 
@@ -46,11 +51,13 @@ impl Errand {
 
     /// Whether some queue took it. It is safe when this returns.
     pub async fn publish(&mut self, message: &Message<'_>) -> Result<bool, Fault> {
-        self.client.vet(&Properties::checked(message.properties)?, message.body.len() as u64)?;
-        if let Some(reason) = self.client.context.alarms.reason() {
+        let properties = Properties::checked(message.properties)?;
+        vet_message(&self.context.settings, &properties, message.body.len() as u64)?;
+        vet_sender(&properties, &self.user, || self.may_impersonate)?;
+        if let Some(reason) = self.context.alarms.reason() {
             return Err(Code::ResourceError.because(format!("publishers are blocked: {reason}")));
         }
-        self.client.replica.publish_budget.wait_for_room().await;
+        self.line.publishes.wait_for_room().await;
         let mut record = Vec::new();
         put_publish(&mut record, true, message);
         self.send(Input::Method(Method::ConfirmSelect { no_wait: true }), 0);
@@ -86,8 +93,7 @@ impl Errand {
     }
 
     fn send(&self, input: Input, published_bytes: usize) {
-        let Client { requests, replica, .. } = &*self.client;
-        self.channel.send(vec![input], [requests.take(0), replica.publish_budget.take(published_bytes)]);
+        self.line.send(vec![input], 0, published_bytes);
     }
 
     async fn next(&mut self) -> Result<Output, Fault> {

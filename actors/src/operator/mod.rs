@@ -6,6 +6,7 @@ mod contents;
 mod errand;
 
 pub use contents::{Export, Import};
+pub(crate) use contents::{serve_export, serve_import};
 pub use errand::{Errand, Got};
 
 use crate::auth::{self, Proof, Refusal, Visitor};
@@ -13,9 +14,9 @@ use crate::context::Context;
 use crate::peers::survey;
 use crate::plugins::{Objection, Parameter};
 use crate::replication::{Batch, promote_orphans};
-use crate::{Meters, Settings};
-use lockstep_protocol::log::{Definition, HostCommand, ParameterKey, PasswordHash, RegistryCommand, Setting};
-use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, Machine, Registry};
+use crate::{Meters, Settings, visits};
+use lockstep_protocol::log::{Definition, HostCommand, Members, ParameterKey, PasswordHash, RegistryCommand, Setting};
+use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, Machine, Placement, Registry};
 use lockstep_protocol::peer::{ConnectionReport, NodeReport, Question, Status};
 use lockstep_protocol::{GroupId, Name, NodeId, archive::Decode};
 use std::collections::BTreeMap;
@@ -42,16 +43,18 @@ impl Operator {
         &self.0.settings
     }
 
-    pub fn members(&self) -> &[String] {
-        &self.0.members
+    /// The latest that this node has heard of.
+    pub fn members(&self) -> Arc<Members> {
+        self.0.members()
     }
 
     /// The members to which this node has no link.
-    pub fn unreachable(&self) -> Vec<&str> {
-        self.0.peer_ids().filter(|peer| !self.0.peers.reaches(*peer)).map(|peer| self.name_of(peer)).collect()
+    pub fn unreachable(&self) -> Vec<String> {
+        let peers = self.0.peer_ids().into_iter();
+        peers.filter(|peer| !self.0.peers.reaches(*peer)).map(|peer| self.name_of(peer)).collect()
     }
 
-    pub fn name_of(&self, node: NodeId) -> &str {
+    pub fn name_of(&self, node: NodeId) -> String {
         self.0.name_of(node)
     }
 
@@ -76,10 +79,32 @@ impl Operator {
         self.0.replica(group).map(|replica| replica.status())
     }
 
-    /// Whether every group serves here and has a leader, which it soon loses without a majority.
+    /// Whether it can be looked at without a wait: it serves here, or is at home elsewhere and within reach.
+    pub fn is_serving(&self, group: GroupId) -> bool {
+        self.0.replica(group).is_some_and(|replica| replica.is_serving()) || self.is_elsewhere(group)
+    }
+
+    fn is_elsewhere(&self, group: GroupId) -> bool {
+        let is_elsewhere = |registry: &Registry| {
+            let placement = registry.layout.placements.get(&group).filter(|it| !it.is_home(self.0.id));
+            group != GroupId::REGISTRY && placement.is_some_and(|it| !visits::hosts(&self.0, it).is_empty())
+        };
+        self.0.registered(is_elsewhere) == Some(true)
+    }
+
+    /// Whether it takes clients, and every group that is at home here has a leader, which it soon loses without a majority.
     pub fn is_ready(&self) -> bool {
-        let is_led = |group| self.status(group).is_some_and(|status| status.is_serving && status.leader.is_some());
-        self.0.registered(|registry| registry.groups().chain([GroupId::REGISTRY]).all(is_led)) == Some(true)
+        let is_well = |(group, placement): (&GroupId, &Placement)| {
+            let is_needed = *group == GroupId::REGISTRY || placement.is_home(self.0.id);
+            !is_needed || self.0.replica(*group).is_some_and(|replica| replica.is_led())
+        };
+        !self.0.is_drained() && self.0.registered(|it| it.layout.placements.iter().all(is_well)) == Some(true)
+    }
+
+    /// Whether the member has done it.
+    pub async fn drain(&self, member: NodeId, is_drained: bool) -> bool {
+        let answers = survey::<()>(&self.0, Question::Drain(is_drained), |it| it == member, LISTING_PATIENCE).await;
+        answers.iter().any(|(_, answer)| answer.is_some())
     }
 
     pub async fn authenticate(&self, user: Name, password: &[u8], from: SocketAddr) -> Result<Visitor, Refusal> {
@@ -122,13 +147,13 @@ impl Operator {
         self.0.commit(group, Batch::default).await;
     }
 
-    /// Reads a group's state. It holds up the applying, so a long look is better taken at a clone.
+    /// Reads a group's state, or an outline of it. It holds up the applying, so a long look is better taken at a clone.
     pub async fn inspect<T: Send + 'static>(
         &self,
         group: GroupId,
         read: impl FnOnce(&Machine) -> T + Send + 'static,
     ) -> Option<T> {
-        self.0.serving_replica(group).await.inspect(read).await
+        self.0.inspect(group, read).await
     }
 
     /// Asks every member how it is, and catches up with what they have applied.
@@ -141,11 +166,12 @@ impl Operator {
             let index = furthest.entry(*group).or_default();
             *index = status.applied.max(*index);
         }
+        self.0.visits.note_furthest(furthest.clone());
         let catch_up = async {
-            for (replica, index) in
-                furthest.into_iter().filter_map(|(group, index)| Some((self.0.replica(group)?, index)))
-            {
-                replica.reach(index).await;
+            for (group, index) in furthest {
+                if let Some(replica) = self.0.replica(group).filter(|replica| replica.is_serving()) {
+                    replica.reach(index).await;
+                }
             }
         };
         let _ = timeout(PEER_PATIENCE, catch_up).await;
@@ -159,9 +185,8 @@ impl Operator {
         with_channels: bool,
     ) -> Answers<Vec<ConnectionReport>> {
         let is_there =
-            |member: NodeId| nodes.iter().any(|(name, report)| name == self.name_of(member) && report.is_some());
-        let answers = survey(&self.0, Question::Connections { with_channels }, is_there, LISTING_PATIENCE).await;
-        self.0.members.iter().cloned().zip(answers).collect()
+            |member: NodeId| nodes.iter().any(|(name, report)| *name == self.name_of(member) && report.is_some());
+        survey(&self.0, Question::Connections { with_channels }, is_there, LISTING_PATIENCE).await
     }
 
     pub async fn reports(&self, plugin: &str) -> Answers<Vec<String>> {
@@ -185,7 +210,6 @@ impl Operator {
     }
 
     async fn ask<T: Decode>(&self, question: Question) -> Answers<T> {
-        let answers = survey(&self.0, question, |_| true, PEER_PATIENCE).await;
-        self.0.members.iter().cloned().zip(answers).collect()
+        survey(&self.0, question, |_| true, PEER_PATIENCE).await
     }
 }

@@ -1,10 +1,10 @@
-//! The sending end of a lane.
+//! Dialling a peer, and the sending end of a lane.
 
-use super::{Lane, LaneKind, PING_INTERVAL, Queue, SILENCE_MAX, handshake, silence};
+use super::{Lane, LaneKind, PING_INTERVAL, Queue, SILENCE_MAX, handshake, ping, silence};
 use crate::Socket;
 use crate::context::Context;
 use crate::replication::PeerEvent;
-use lockstep_protocol::{NodeId, peer::Head};
+use lockstep_protocol::{NodeId, peer::Purpose};
 use std::io::{ErrorKind, Result};
 use std::{convert::Infallible, sync::Arc, time::Duration};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter};
@@ -16,26 +16,30 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Frames are queued only while this lives.
-struct Connected<'a>(&'a Lane);
+struct Connected<'a>(&'a Context, &'a Lane);
 
 impl Drop for Connected<'_> {
     fn drop(&mut self) {
-        *self.0.queue.lock() = None;
+        self.0.peers.links.update(|_| *self.1.queue.lock() = None);
     }
 }
 
 pub(crate) async fn keep_lane(context: Arc<Context>, peer: NodeId, kind: LaneKind) {
-    let (lane, name) = (&context.peers.lanes[&(peer, kind)], context.name_of(peer));
-    let (mut retry, mut last_complaint) = (RETRY_MIN, String::new());
+    let link = context.peers.link(peer);
+    let lane = &link.lanes[kind as usize];
+    let (mut retry, mut last_complaint, mut failures) = (RETRY_MIN, String::new(), 0);
     loop {
-        let error = match dial(&context, peer).await {
+        let (addresses, name) = (addresses(&context, peer), context.name_of(peer));
+        let (address, is_best) = (&addresses[failures % addresses.len()], failures % addresses.len() == 0);
+        let error = match dial(&context, address, Purpose::Lane, Some(peer)).await {
             Ok(Socket { mut reader, writer, .. }) => {
                 if kind == LaneKind::Control {
                     tracing::info!("connected to node {name}");
                 }
                 (retry, last_complaint) = (RETRY_MIN, String::new());
                 *lane.queue.lock() = Some(Queue::default());
-                let connected = Connected(lane);
+                (*link.dialled.lock(), failures) = (address.clone(), 0);
+                let connected = Connected(&context, lane);
                 context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Connected));
                 let Err(error) = tokio::select! {
                     biased;
@@ -45,10 +49,13 @@ pub(crate) async fn keep_lane(context: Arc<Context>, peer: NodeId, kind: LaneKin
                 drop(connected);
                 error
             }
-            Err(error) => error,
+            Err(error) => {
+                failures += 1;
+                error
+            }
         };
         let complaint = if error.kind() == ErrorKind::UnexpectedEof { "it hung up".into() } else { error.to_string() };
-        if kind == LaneKind::Control && complaint != last_complaint {
+        if kind == LaneKind::Control && is_best && complaint != last_complaint {
             tracing::warn!("no link to node {name}: {complaint}");
             last_complaint = complaint;
         }
@@ -57,13 +64,38 @@ pub(crate) async fn keep_lane(context: Arc<Context>, peer: NodeId, kind: LaneKin
     }
 }
 
-async fn dial(context: &Arc<Context>, peer: NodeId) -> Result<Socket> {
-    let mut members = context.settings.cluster.iter().flat_map(|cluster| &cluster.members);
-    let member = members.find(|member| member.name == context.name_of(peer)).expect("a peer is a member");
-    let socket = timeout(CONNECT_TIMEOUT, context.platform.connect(&member.address)).await.map_err(|_| silence())??;
-    timeout(HANDSHAKE_TIMEOUT, handshake::as_dialler(context, socket, peer, &member.address))
-        .await
-        .map_err(|_| silence())?
+/// Where the peer may be, the likeliest first. There is at least one.
+fn addresses(context: &Context, peer: NodeId) -> Vec<String> {
+    let profile = context.members().all.get(&peer).map(|member| member.profile.clone()).unwrap_or_default();
+    let heard = context.peers.link(peer).address.lock().clone();
+    let configured = context.settings.address_of(&profile.name).map(String::from);
+    // If all have moved at once, only the flags can say where to.
+    let is_stranded = !context.peer_ids().into_iter().any(|peer| context.peers.reaches(peer));
+    let contacts = context.settings.contacts().filter(|_| is_stranded).cloned();
+    let mut addresses = Vec::new();
+    for address in configured.into_iter().chain(heard).chain([profile.address]).chain(contacts) {
+        if !addresses.contains(&address) {
+            addresses.push(address);
+        }
+    }
+    addresses
+}
+
+/// Opens a connection for a visit to a peer that is within reach.
+pub(crate) async fn call(context: &Arc<Context>, peer: NodeId) -> Result<Socket> {
+    let address = context.peers.link(peer).dialled.lock().clone();
+    dial(context, &address, Purpose::Visit, Some(peer)).await
+}
+
+/// Asks the member at this address to let this node join.
+pub(crate) async fn apply(context: &Arc<Context>, address: &str) -> Result<()> {
+    dial(context, address, Purpose::Join, None).await.map(drop)
+}
+
+async fn dial(context: &Arc<Context>, address: &str, purpose: Purpose, peer: Option<NodeId>) -> Result<Socket> {
+    let socket = timeout(CONNECT_TIMEOUT, context.platform.connect(address)).await.map_err(|_| silence())??;
+    let handshake = handshake::as_dialler(context, socket, address, purpose, peer);
+    timeout(HANDSHAKE_TIMEOUT, Box::pin(handshake)).await.map_err(|_| silence())?
 }
 
 async fn hear_pongs(reader: &mut (impl AsyncRead + Unpin)) -> Result<Infallible> {
@@ -77,7 +109,7 @@ async fn send_frames(context: &Context, lane: &Lane, writer: impl AsyncWrite + U
     let mut next_ping = Instant::now();
     loop {
         if Instant::now() >= next_ping {
-            lane.push(Head::Ping(context.alarms.of(context.id)).into());
+            lane.push(ping(context).into());
             next_ping = Instant::now() + PING_INTERVAL;
         }
         let Some(frame) = lane.pop() else {

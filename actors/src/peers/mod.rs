@@ -3,19 +3,24 @@
 //! A node dials each peer twice and sends only on those connections: one lane for votes, heartbeats and answers, and one
 //! for all that is bulky, so that a heartbeat never waits behind a message. A frame that cannot be sent is dropped.
 
+mod admission;
 mod dial;
 mod handshake;
 mod receive;
 mod survey;
 
-pub(crate) use dial::keep_lane;
+pub(crate) use dial::{apply, call, keep_lane};
 pub(crate) use receive::receive;
 pub(crate) use survey::survey;
 
+use crate::context::Context;
+use crate::runtime::Watched;
 use lockstep_protocol::NodeId;
-use lockstep_protocol::peer::{Alarms, Frame, Head, RaftKind};
+use lockstep_protocol::peer::{Frame, Head, RaftKind};
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use tokio::sync::Notify;
 
@@ -34,11 +39,26 @@ pub(crate) enum LaneKind {
     Bulk,
 }
 
+#[derive(Default)]
 pub(crate) struct Peers {
-    lanes: BTreeMap<(NodeId, LaneKind), Lane>,
+    /// It also changes when a lane connects or is lost.
+    links: Watched<BTreeMap<NodeId, Arc<Link>>>,
+    /// The addresses of a cluster that has a member of this node's name, while this node is in none.
+    missed_by: Watched<Vec<String>>,
     /// What was last logged about refused connections, since a refused node keeps trying.
     refusals: Mutex<VecDeque<String>>,
     asked: survey::Asked,
+}
+
+#[derive(Default)]
+struct Link {
+    /// By kind.
+    lanes: [Lane; 2],
+    /// Where the peer last said that it is.
+    address: Mutex<Option<String>>,
+    /// Where it last answered.
+    dialled: Mutex<String>,
+    is_drained: AtomicBool,
 }
 
 #[derive(Default)]
@@ -57,22 +77,39 @@ struct Queue {
 }
 
 impl Peers {
-    pub fn new(own: NodeId, members: usize) -> Self {
-        let peers = (1..=members as u64).map(NodeId).filter(|id| *id != own);
-        let keys = peers.flat_map(|id| [(id, LaneKind::Control), (id, LaneKind::Bulk)]);
-        Self {
-            lanes: keys.map(|key| (key, Lane::default())).collect(),
-            refusals: Mutex::default(),
-            asked: Default::default(),
-        }
+    fn link(&self, peer: NodeId) -> Arc<Link> {
+        self.links.update(|links| links.entry(peer).or_default().clone())
     }
 
-    pub fn lanes(&self) -> impl Iterator<Item = (NodeId, LaneKind)> {
-        self.lanes.keys().copied()
+    pub fn forget(&self, peer: NodeId) {
+        self.links.update(|links| links.remove(&peer));
     }
 
     pub fn reaches(&self, peer: NodeId) -> bool {
-        self.lanes.get(&(peer, LaneKind::Control)).is_some_and(|lane| lane.queue.lock().is_some())
+        self.links.read(|links| links.get(&peer).is_some_and(|link| link.is_up()))
+    }
+
+    pub fn is_drained(&self, peer: NodeId) -> bool {
+        self.links.read(|links| links.get(&peer).is_some_and(|link| link.is_drained.load(Ordering::Relaxed)))
+    }
+
+    /// Resolves once the peer has been out of reach for longer than it takes to dial it again.
+    pub async fn lost(&self, peer: NodeId) {
+        loop {
+            self.links.wait(|links| links.get(&peer).is_none_or(|link| !link.is_up()).then_some(())).await;
+            tokio::time::sleep(2 * PING_INTERVAL).await;
+            if !self.reaches(peer) {
+                return;
+            }
+        }
+    }
+
+    pub fn missed_by(&self) -> Vec<String> {
+        self.missed_by.read(Vec::clone)
+    }
+
+    pub async fn missed_by_some(&self) {
+        self.missed_by.wait(|addresses| addresses.first().map(drop)).await;
     }
 
     /// Whether the frame was queued.
@@ -80,17 +117,26 @@ impl Peers {
         let frame = frame.into();
         let kind = match &frame.head {
             Head::Raft(_, message) if message.kind != RaftKind::Append => LaneKind::Control,
-            Head::Ping(_) | Head::Usage(_) | Head::Ask { .. } => LaneKind::Control,
+            Head::Ping { .. } | Head::Usage(_) | Head::Ask { .. } => LaneKind::Control,
             Head::Told { .. } if frame.weight() < CONTROL_ANSWER_BYTES_MAX => LaneKind::Control,
             _ => LaneKind::Bulk,
         };
-        self.lanes.get(&(to, kind)).is_some_and(|lane| lane.push(frame))
+        self.links.read(|links| links.get(&to).is_some_and(|link| link.lanes[kind as usize].push(frame)))
     }
 
-    pub fn announce(&self, alarms: Alarms) {
-        for (peer, _) in self.lanes().filter(|(_, kind)| *kind == LaneKind::Control) {
-            self.send(peer, Head::Ping(alarms));
-        }
+    /// Tells them now what the next ping would.
+    pub fn announce(&self, context: &Context) {
+        context.peer_ids().into_iter().for_each(|peer| _ = self.send(peer, ping(context)));
+    }
+}
+
+fn ping(context: &Context) -> Head {
+    Head::Ping { alarms: context.alarms.of(context.id), is_drained: context.is_drained() }
+}
+
+impl Link {
+    fn is_up(&self) -> bool {
+        self.lanes[LaneKind::Control as usize].queue.lock().is_some()
     }
 }
 

@@ -1,14 +1,15 @@
 //! The receiving end of a lane.
 
-use super::{LaneKind, PING_INTERVAL, SILENCE_MAX, handshake, silence, survey};
+use super::{PING_INTERVAL, SILENCE_MAX, handshake, silence, survey};
 use crate::Socket;
 use crate::context::Context;
 use crate::replication::PeerEvent;
 use bytes::BufMut;
 use lockstep_protocol::NodeId;
-use lockstep_protocol::peer::{Alarms, FRAME_BYTES_MAX, Frame, Head};
+use lockstep_protocol::peer::{Alarms, FRAME_BYTES_MAX, Frame, Head, Purpose};
+use std::convert::Infallible;
 use std::io::{Error, ErrorKind, Result};
-use std::{convert::Infallible, sync::Arc};
+use std::sync::{Arc, atomic::Ordering};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::time::{sleep, timeout};
 
@@ -25,26 +26,28 @@ impl Drop for Hangup<'_> {
 
 pub(crate) async fn receive(context: Arc<Context>, socket: Socket) {
     let remote = socket.remote;
-    let (peer, mut socket) = match timeout(2 * SILENCE_MAX, handshake::as_acceptor(&context, socket)).await {
-        Ok(Ok(admitted)) => admitted,
+    let handshake = Box::pin(handshake::as_acceptor(&context, socket));
+    let (peer, mut socket) = match timeout(2 * SILENCE_MAX, handshake).await {
+        Ok(Ok((peer, Purpose::Lane, socket))) => (peer, socket),
+        Ok(Ok((peer, Purpose::Visit, socket))) => return Box::pin(crate::visits::host(context, peer, socket)).await,
         Ok(Err(error)) if error.kind() == ErrorKind::PermissionDenied => {
             let refusal = format!("refused a peer at {}: {error}", remote.ip());
             let mut refusals = context.peers.refusals.lock();
             if !refusals.contains(&refusal) {
                 tracing::warn!("{refusal}");
                 refusals.push_front(refusal);
-                refusals.truncate(2 * context.members.len());
+                refusals.truncate(lockstep_protocol::limits::MEMBERS_MAX);
             }
             return;
         }
         _ => return,
     };
-    for kind in [LaneKind::Control, LaneKind::Bulk] {
-        context.peers.lanes[&(peer, kind)].beckoned.notify_one();
-    }
+    context.peers.link(peer).lanes.iter().for_each(|lane| lane.beckoned.notify_one());
     let _hangup = Hangup(&context, peer);
     let Err(error) = tokio::select! {
         biased;
+        // It then dials again, and so learns that it has been removed.
+        () = context.members.wait(|members| (!members.all.contains_key(&peer)).then_some(())) => return,
         result = send_pongs(&mut socket.writer) => result,
         result = read_frames(&context, peer, &mut socket.reader) => result,
     };
@@ -64,7 +67,7 @@ async fn send_pongs(writer: &mut (impl AsyncWrite + Unpin)) -> Result<Infallible
 }
 
 async fn read_frames(context: &Arc<Context>, peer: NodeId, reader: impl AsyncRead + Unpin) -> Result<Infallible> {
-    let mut reader = BufReader::with_capacity(16 << 10, reader);
+    let (mut reader, link) = (BufReader::with_capacity(16 << 10, reader), context.peers.link(peer));
     loop {
         let length = timeout(SILENCE_MAX, reader.read_u32()).await.map_err(|_| silence())?? as usize;
         if length > FRAME_BYTES_MAX {
@@ -79,7 +82,10 @@ async fn read_frames(context: &Arc<Context>, peer: NodeId, reader: impl AsyncRea
         let frame =
             Frame::parse(&bytes.into_inner().into()).map_err(|error| Error::new(ErrorKind::InvalidData, error))?;
         match frame.head {
-            Head::Ping(alarms) => crate::alarms::hear(context, peer, alarms),
+            Head::Ping { alarms, is_drained } => {
+                link.is_drained.store(is_drained, Ordering::Relaxed);
+                crate::alarms::hear(context, peer, alarms);
+            }
             Head::Usage(usage) => context.census.hear(peer, usage),
             Head::Ask { id, question } => survey::on_question(context.clone(), peer, id, question),
             Head::Told { id } => survey::on_answer(context, id, frame.blobs),

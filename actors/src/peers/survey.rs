@@ -25,7 +25,7 @@ pub(crate) async fn survey<T: Decode>(
     question: Question,
     is_asked: impl Fn(NodeId) -> bool,
     patience: Duration,
-) -> Vec<Option<T>> {
+) -> Vec<(String, Option<T>)> {
     let (deadline, asked) = (Instant::now() + patience, &context.peers.asked.0);
     asked.lock().retain(|_, asker| !asker.is_closed());
     let ask = |member| {
@@ -36,16 +36,21 @@ pub(crate) async fn survey<T: Decode>(
             && context.peers.send(member, Head::Ask { id, question: question.clone() });
         is_sent.then_some(answer)
     };
-    let pending: Vec<_> = context.member_ids().map(ask).collect();
-    let mut own = timeout(ANSWER_TIME_MAX, answer(context, question)).await.ok().map(Bytes::from);
+    let members = context.members().labelled();
+    let pending: Vec<_> = members.iter().map(|(_, member)| ask(*member)).collect();
+    let mut own = match is_asked(context.id) {
+        true => timeout(ANSWER_TIME_MAX, answer(context, question)).await.ok().map(Bytes::from),
+        false => None,
+    };
     let mut answers = Vec::new();
-    for (member, answer) in context.member_ids().zip(pending) {
-        answers.push(match answer {
+    for ((name, member), answer) in members.into_iter().zip(pending) {
+        let answer = match answer {
             Some(answer) => timeout_at(deadline, answer).await.ok().and_then(Result::ok),
             None => own.take_if(|_| member == context.id),
-        });
+        };
+        answers.push((name, answer));
     }
-    answers.into_iter().map(|answer| T::decode(&answer?).ok()).collect()
+    answers.into_iter().map(|(name, answer)| (name, answer.and_then(|bytes| T::decode(&bytes).ok()))).collect()
 }
 
 pub(super) fn on_question(context: Arc<Context>, peer: NodeId, id: u64, question: Question) {
@@ -62,7 +67,7 @@ pub(super) fn on_answer(context: &Context, id: u64, mut blobs: Vec<Bytes>) {
     }
 }
 
-async fn answer(context: &Context, question: Question) -> Vec<u8> {
+async fn answer(context: &Arc<Context>, question: Question) -> Vec<u8> {
     match question {
         Question::Node => describe_node(context).encode(),
         Question::Connections { with_channels } => describe_connections(context, with_channels).await.encode(),
@@ -71,6 +76,10 @@ async fn answer(context: &Context, question: Question) -> Vec<u8> {
             for listed in context.census.connections().into_iter().filter(|listed| names.contains(&listed.name)) {
                 let _ = listed.inbox.send(ToClient::Close(Code::ConnectionForced.because(&reason)));
             }
+            ().encode()
+        }
+        Question::Drain(is_drained) => {
+            crate::membership::set_drained(context, is_drained).await;
             ().encode()
         }
         Question::Reports(plugin) => context.plugins.reports.of(&plugin).encode(),
@@ -90,6 +99,8 @@ fn describe_node(context: &Context) -> NodeReport {
         uptime_millis: context.started.elapsed().as_millis() as u64,
         resources: *context.alarms.resources.lock(),
         alarms: context.alarms.of(context.id),
+        is_drained: context.is_drained(),
+        relayed: context.visits.relayed_count(),
         connections: context.census.count(Counted::Connections),
         connections_max: context.settings.connections_max as u64,
         channels: context.census.count(Counted::Channels),

@@ -119,10 +119,12 @@ impl Context {
     }
 
     /// Waits until this node is the one that holds the lease of this name in the virtual host. Dropping it gives it up.
+    ///
+    /// Only a node that has a replica of the virtual host can hold it.
     pub async fn lease(&self, name: &str) -> std::result::Result<Lease, Error> {
         let name = Name::from(format!("{}/{name}", self.name));
         loop {
-            let channel = self.channel().await?;
+            let channel = self.opener.local_channel().await?;
             if let Ok(epoch) = self.wait_for_lease(&channel, &name).await {
                 return Ok(Lease { epoch, channel });
             }

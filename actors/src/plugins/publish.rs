@@ -79,7 +79,7 @@ impl Publish {
             return Ok(self.stored);
         }
         let ((exchange, routing_key), mut stored) = (self.address(), Vec::new());
-        self.message.addressed(client, exchange, routing_key)?.write(&mut stored);
+        self.message.addressed(&client.context.settings, exchange, routing_key)?.write(&mut stored);
         Ok(stored.into())
     }
 

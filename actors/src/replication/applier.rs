@@ -35,6 +35,7 @@ pub(super) enum ToApplier {
 pub(super) struct Applied {
     pub position: Position,
     pub time: LogTime,
+    pub machine_version: u32,
     /// This node's registered incarnation, and the number of its last applied proposal.
     pub incarnation: Option<Incarnation>,
     pub number: u64,
@@ -59,6 +60,7 @@ struct Applier {
     bytes_since_checkpoint: u64,
     messages_at_checkpoint: u64,
     messages_shed: u64,
+    set_aside: Vec<u64>,
     is_halted: bool,
     has_proposed_founding: bool,
 }
@@ -68,6 +70,7 @@ pub(super) fn start(
     context: Arc<Context>,
     replica: Arc<Replica>,
     machine: Machine,
+    set_aside: Vec<u64>,
 ) -> Address<ToApplier> {
     replica.latest_checkpoint.store(machine.position().index, Ordering::Relaxed);
     spawn(Some(parent), move |_| Applier {
@@ -78,6 +81,7 @@ pub(super) fn start(
         context,
         replica,
         machine,
+        set_aside,
         bytes_since_checkpoint: 0,
         is_halted: false,
         has_proposed_founding: false,
@@ -133,6 +137,12 @@ impl Applier {
             }
             for entry in &entries {
                 self.apply(entry);
+                let (needed, have) = (self.machine.version(), self.context.settings.machine_version);
+                if needed > have {
+                    self.is_halted = true;
+                    self.context.fail(lockstep_storage::Error::TooOld { needed, have });
+                    return Ok(());
+                }
                 std::mem::take(&mut self.effects.notices).into_iter().for_each(|notice| self.heed(notice));
             }
             self.share_registry();
@@ -155,7 +165,14 @@ impl Applier {
     }
 
     fn apply(&mut self, entry: &Entry) {
-        self.machine.apply(entry, &mut self.effects);
+        if self.set_aside.contains(&entry.index) {
+            tracing::warn!("passing over entry {} of group {}, which was set aside", entry.index, self.replica.group);
+            self.machine.pass_over(entry);
+        } else {
+            self.replica.applying.store(entry.index, Ordering::Relaxed);
+            self.machine.apply(entry, &mut self.effects);
+            self.replica.applying.store(0, Ordering::Relaxed);
+        }
         let only_compares = |notice: &Notice| matches!(notice, Notice::Report { .. } | Notice::Adopt { .. });
         if !entry.data.is_empty() && !self.effects.notices.iter().any(only_compares) {
             self.bytes_since_checkpoint += entry.weight() as u64;
@@ -226,10 +243,12 @@ impl Applier {
 
     fn summary(&self) -> Applied {
         let (machine, own) = (&self.machine, self.context.id);
-        let holders = self.context.peer_ids().filter(|peer| machine.host().is_some_and(|host| host.is_held_by(*peer)));
+        let peers = machine.seats().all().filter(|node| *node != own);
+        let holders = peers.filter(|peer| machine.host().is_some_and(|host| host.is_held_by(*peer)));
         Applied {
             position: machine.position(),
             time: machine.time(),
+            machine_version: machine.version(),
             incarnation: machine.incarnation(own),
             number: machine.applied_number(own),
             holders: holders.filter_map(|peer| Some((peer, machine.incarnation(peer)?))).collect(),

@@ -1,14 +1,15 @@
 //! Supervises one group's replica. Whatever goes wrong in it, the cure is the same: a new incarnation from the disk.
 
 use super::replica::{Actors, Replica};
-use super::{applier, courier, keeper, raft, source, writer};
+use super::{applier, courier, keeper, raft, registry, source, writer};
 use crate::context::Context;
 use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn};
 use crate::supervision::{RESTART_DELAY, Supervisors};
 use lockstep_protocol::{GroupId, Incarnation};
-use lockstep_storage::{Error, Recovered, Snapshot, Store};
+use lockstep_storage::{DataDir, Error, Recovered, Snapshot, Store};
 use ractor::ActorCell;
-use std::{sync::Arc, time::Duration};
+use std::sync::{Arc, atomic::Ordering};
+use std::time::Duration;
 use tokio::time::Instant;
 
 const RESTART_DELAY_MAX: Duration = Duration::from_secs(5);
@@ -16,8 +17,8 @@ const RESTART_DELAY_MAX: Duration = Duration::from_secs(5);
 pub(super) enum ToGroup {
     Open,
     Failed(Incarnation, Error),
-    /// Another incarnation has registered under this node's name.
-    Replaced(Incarnation),
+    /// This incarnation can no longer serve, for this reason.
+    Spent(Incarnation, &'static str),
     Install(Incarnation, Snapshot),
     /// The state that was agreed on at this index cannot be had from anybody.
     VerdictLost(Incarnation, u64),
@@ -59,30 +60,35 @@ impl Group {
     async fn open(&mut self, snapshot: Option<Snapshot>) {
         let id = self.id;
         let turn = self.context.opening.acquire().await;
-        let opened = self.context.on_disk(move |data_dir| data_dir.open_group(id, snapshot)).await;
+        let identity = self.context.on_disk(DataDir::identity).await;
+        let founders = registry::founders(&self.context, &identity, id);
+        let opened = self.context.on_disk(move |data_dir| data_dir.open_group(id, founders, snapshot)).await;
         drop(turn);
+        let have = self.context.settings.machine_version;
         match opened {
-            Ok((store, recovered)) => self.run(store, recovered),
+            Ok((_, Recovered { machine, .. })) if machine.version() > have => {
+                self.context.fail(Error::TooOld { needed: machine.version(), have });
+            }
+            Ok((store, recovered)) => {
+                let set_aside = identity.set_aside.range((id, 0)..=(id, u64::MAX)).map(|(_, index)| *index);
+                self.run(store, recovered, set_aside.collect());
+            }
             Err(Error::Closed) => {}
-            Err(error @ Error::Newer { .. }) => self.give_up(error),
-            Err(error @ Error::Damaged { .. }) if self.context.is_alone() => self.give_up(error),
+            Err(error @ Error::Newer { .. }) => self.context.fail(error),
+            Err(error @ Error::Damaged { .. }) if self.context.is_alone() => self.context.fail(error),
             Err(error) => self.restart_after(error),
         }
     }
 
-    fn give_up(&self, error: Error) {
-        self.context.failure.update(|failure| _ = failure.get_or_insert(Arc::new(error)));
-    }
-
-    fn run(&mut self, store: Arc<Store>, recovered: Recovered) {
+    fn run(&mut self, store: Arc<Store>, recovered: Recovered, set_aside: Vec<u64>) {
         let (context, parent) = (&self.context, &*self.myself);
         let replica = Arc::new(Replica::new(context, self.id, store, self.myself.clone(), self.supervisors.clone()));
         let Recovered { tail, log_start, machine, uncommitted } = recovered;
         let writer = writer::start(parent, context.clone(), replica.clone());
-        let log = raft::Log::new(context, replica.clone(), tail, log_start, uncommitted);
+        let log = raft::Log::new(replica.clone(), tail, log_start, uncommitted);
         let actors = Actors {
             raft: raft::start(parent, context.clone(), replica.clone(), log, writer.clone()),
-            applier: applier::start(parent, context.clone(), replica.clone(), machine),
+            applier: applier::start(parent, context.clone(), replica.clone(), machine, set_aside),
             keeper: keeper::start(parent, context.clone(), replica.clone(), self.lost_verdict),
             courier: courier::start(parent, context.clone(), replica.clone()),
             source: source::start(parent, context.clone(), replica.clone()),
@@ -130,9 +136,9 @@ impl Behaviour for Group {
                     self.restart_after(error);
                 }
             }
-            ToGroup::Replaced(incarnation) => {
+            ToGroup::Spent(incarnation, cause) => {
                 if self.replica(incarnation).is_some() {
-                    self.restart("another process has registered under this node's name");
+                    self.restart(cause);
                 }
             }
             ToGroup::VerdictLost(incarnation, index) => {
@@ -152,8 +158,14 @@ impl Behaviour for Group {
     }
 
     fn on_exit(&mut self, exit: Exit) {
-        if self.running.iter().flat_map(|running| &running.actors).any(|actor| actor.get_id() == exit.actor) {
-            self.restart(exit.crash.as_deref().unwrap_or("one of its actors stopped"));
+        let is_own = |running: &&Running| running.actors.iter().any(|actor| actor.get_id() == exit.actor);
+        let Some(running) = self.running.as_ref().filter(is_own) else { return };
+        let cause = exit.crash.as_deref().unwrap_or("one of its actors stopped");
+        match running.replica.applying.load(Ordering::Relaxed) {
+            index if index > 0 && running.replica.actors().applier.get_id() == exit.actor => self.restart(&format!(
+                "applying entry {index} failed: {cause}; if it does again, see `lockstep set-aside --help`"
+            )),
+            _ => self.restart(cause),
         }
     }
 }

@@ -120,7 +120,9 @@ impl Behaviour for Keeper {
     }
 
     fn on_exit(&mut self, exit: Exit) {
-        self.transfer.take_if(|(actor, _)| actor.get_id() == exit.actor);
+        if self.transfer.take_if(|(actor, _)| actor.get_id() == exit.actor).is_some() {
+            self.replica.status.lock().fetched = None;
+        }
     }
 }
 
@@ -178,7 +180,7 @@ impl Keeper {
         if is_superseded || index <= self.lost_verdict || self.diverged_at.is_some() {
             return Ok(());
         }
-        let (tally, named, since) = (Tally::new(self.context.majority()), BTreeSet::new(), Instant::now());
+        let (tally, named, since) = (Tally::new(state.seats().clone()), BTreeSet::new(), Instant::now());
         let round = Round { index, unwritten: Some(state), digest: None, candidate: None, tally, named, since };
         let superseded = self.round.replace(round).and_then(|round| round.candidate);
         self.discard(superseded).await?;
@@ -209,8 +211,8 @@ impl Keeper {
         if !round.tally.has_heard(self.context.id) {
             raft.send(ToRaft::Upkeep(GroupCommand::Report { checkpoint, digest }));
         } else if round.tally.is_split()
-            && (round.tally.heard() == self.context.members.len() || round.since.elapsed() > SPLIT_PATIENCE)
-            && self.replica.status().leader.as_ref() == Some(&self.context.settings.name)
+            && (round.tally.has_heard_all() || round.since.elapsed() > SPLIT_PATIENCE)
+            && self.replica.leads()
         {
             raft.send(ToRaft::Upkeep(GroupCommand::Adopt { checkpoint, digest }));
         }
@@ -223,9 +225,7 @@ impl Keeper {
             tracing::error!("node {} has diverged in group {group} by entry {index}", self.context.name_of(node));
             self.replica.status.lock().mismatches += 1;
             self.context.meters.digest_mismatches.add(1);
-            self.context
-                .plugins
-                .announce(Some(group), || EventKind::Diverged { node: self.context.name_of(node).into() });
+            self.context.plugins.announce(Some(group), || EventKind::Diverged { node: self.context.name_of(node) });
         }
         let Some(verdict) = round.tally.verdict() else { return Ok(()) };
         let Some(candidate) = round.candidate.take() else { return Ok(()) };

@@ -18,15 +18,17 @@ mod writer;
 pub(crate) use orphans::promote_orphans;
 pub(crate) use replica::{Batch, PeerEvent, Replica};
 
-use crate::Acceptor;
 use crate::context::Context;
 use crate::peers::{self, LaneKind};
 use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn, spawn_listener, spawn_task};
 use crate::supervision::{RESTART_DELAY, Siblings, Supervisors};
+use crate::{Acceptor, membership};
 use lockstep_protocol::{GroupId, NodeId};
 use ractor::ActorCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+
+const MOVED: &str = "its virtual host has moved off this node; connect again";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Child {
@@ -34,6 +36,8 @@ pub(crate) enum Child {
     Lane(NodeId, LaneKind),
     PeerListener,
     RegistryFollower,
+    MemberFollower,
+    Steward,
     UsageReporter,
     OrphanWatch,
 }
@@ -41,8 +45,9 @@ pub(crate) enum Child {
 pub(crate) enum Order {
     /// Unless it is running.
     Start(Child),
-    /// For good, since its virtual host has been deleted.
-    Stop(GroupId),
+    /// After its death, unless it has been stopped since.
+    Restart(Child),
+    Stop(Child),
 }
 
 pub(crate) struct ReplicationSupervisor {
@@ -63,7 +68,6 @@ impl ReplicationSupervisor {
         supervisors: Supervisors,
         acceptor: Option<Arc<dyn Acceptor>>,
     ) -> ActorCell {
-        let lanes: Vec<_> = context.peers.lanes().map(|(peer, kind)| Child::Lane(peer, kind)).collect();
         let supervisor = spawn(Some(parent), move |myself| Self {
             context,
             myself,
@@ -73,14 +77,15 @@ impl ReplicationSupervisor {
             children: BTreeMap::new(),
             stopped: BTreeSet::new(),
         });
-        let others = [
-            Child::Group(GroupId::REGISTRY),
+        let children = [
+            Child::MemberFollower,
+            Child::Steward,
             Child::RegistryFollower,
             Child::PeerListener,
             Child::UsageReporter,
             Child::OrphanWatch,
         ];
-        others.into_iter().chain(lanes).for_each(|child| supervisor.send(Order::Start(child)));
+        children.into_iter().for_each(|child| supervisor.send(Order::Start(child)));
         ActorCell::clone(&supervisor)
     }
 }
@@ -90,20 +95,23 @@ impl Behaviour for ReplicationSupervisor {
 
     async fn handle(&mut self, order: Order) {
         let child = match order {
-            Order::Start(child) if self.children.contains_key(&child) || self.stopped.contains(&child) => return,
-            Order::Start(child) => child,
-            Order::Stop(group) => {
-                self.context.replica(group).iter().for_each(|it| it.dismiss_clients("its virtual host is deleted"));
-                self.stopped.insert(Child::Group(group));
-                return self.children.remove(&Child::Group(group)).iter().for_each(kill_tree);
+            Order::Start(child) | Order::Restart(child) if self.children.contains_key(&child) => return,
+            Order::Restart(child) if self.stopped.contains(&child) => return,
+            Order::Start(child) | Order::Restart(child) => child,
+            Order::Stop(child) => {
+                self.stopped.insert(child);
+                return self.children.remove(&child).iter().for_each(kill_tree);
             }
         };
+        self.stopped.remove(&child);
         let (context, myself) = (self.context.clone(), &self.myself);
         let actor = match child {
             Child::Group(group) => group::start(myself, context, self.supervisors.clone(), group),
             Child::Lane(peer, kind) => spawn_task(myself, peers::keep_lane(context, peer, kind)),
             Child::RegistryFollower => spawn_task(myself, registry::follow(context, myself.clone())),
-            Child::UsageReporter if context.is_alone() => return,
+            Child::MemberFollower => spawn_task(myself, follow_members(context, myself.clone())),
+            Child::Steward => spawn_task(myself, membership::keep_house(context)),
+            Child::UsageReporter if context.settings.cluster.is_none() => return,
             Child::UsageReporter => spawn_task(myself, crate::census::report_usage(context)),
             Child::OrphanWatch => spawn_task(myself, orphans::watch(context)),
             Child::PeerListener => {
@@ -120,7 +128,25 @@ impl Behaviour for ReplicationSupervisor {
         {
             tracing::error!("restarting {child:?}: {}", exit.crash.as_deref().unwrap_or("it stopped"));
             self.children.remove(&child);
-            self.myself.send_after(RESTART_DELAY, Order::Start(child));
+            self.myself.send_after(RESTART_DELAY, Order::Restart(child));
         }
+    }
+}
+
+/// Starts the registry's replica once this node is a member, and keeps lanes to the others.
+async fn follow_members(context: Arc<Context>, supervisor: Address<Order>) {
+    membership::enrol(&context).await;
+    supervisor.send(Order::Start(Child::Group(GroupId::REGISTRY)));
+    let lanes = |peer| [LaneKind::Control, LaneKind::Bulk].map(|kind| Child::Lane(peer, kind));
+    let mut known = Vec::new();
+    loop {
+        let (revision, peers) = (context.members().revision, context.peer_ids());
+        for gone in known.into_iter().filter(|peer| !peers.contains(peer)) {
+            lanes(gone).into_iter().for_each(|lane| supervisor.send(Order::Stop(lane)));
+            context.peers.forget(gone);
+        }
+        peers.iter().copied().flat_map(lanes).for_each(|lane| supervisor.send(Order::Start(lane)));
+        known = peers;
+        context.members.wait(|members| (members.revision != revision).then_some(())).await;
     }
 }

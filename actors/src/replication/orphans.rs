@@ -34,7 +34,7 @@ pub(super) async fn watch(context: Arc<Context>) {
 }
 
 /// Whether all that there were have been promoted.
-pub(crate) async fn promote_orphans(context: &Context) -> bool {
+pub(crate) async fn promote_orphans(context: &Arc<Context>) -> bool {
     let mut is_done = true;
     for replica in context.replicas().into_iter().filter(|replica| replica.is_serving()) {
         let list =

@@ -1,12 +1,13 @@
-//! Acting on what the registry says: founding the cluster, starting and removing its groups, and remembering which cluster this is.
+//! Acting on what the registry says: founding the cluster, starting and removing its groups, and remembering its members.
 
 use super::{Batch, Child, Order};
 use crate::auth::{GUEST, salted_sha256, slow_hash};
 use crate::context::Context;
+use crate::membership;
 use crate::runtime::Address;
-use lockstep_protocol::GroupId;
-use lockstep_protocol::log::RegistryCommand;
+use lockstep_protocol::log::{Members, RegistryCommand, Seats};
 use lockstep_protocol::machine::Registry;
+use lockstep_protocol::{GroupId, NodeId};
 use lockstep_storage::{DataDir, Error, Identity};
 use std::collections::BTreeSet;
 use std::sync::{Arc, atomic::Ordering};
@@ -22,58 +23,87 @@ pub(super) fn founding(context: &Context) -> Batch {
         // There is nothing to hide, and so no reason to start more slowly.
         None => (GUEST, salted_sha256(context.platform.random(), GUEST.as_bytes())),
     };
-    Batch::of(RegistryCommand::Found { cluster: context.platform.uuid(), user: user.into(), password })
+    let (cluster, founders) = (context.platform.uuid(), Members::clone(&context.members()));
+    Batch::of(RegistryCommand::Found { cluster, user: user.into(), password, founders })
+}
+
+/// The first voters of a group, if this node is one of them and has promised nothing in it yet.
+pub(super) fn founders(context: &Context, identity: &Identity, group: GroupId) -> Option<Seats> {
+    match (group, identity.founders.len() as u64) {
+        (GroupId::REGISTRY, 0) => None,
+        (GroupId::REGISTRY, 1) => Some(Seats::of([context.id])),
+        (GroupId::REGISTRY, count) => Some(Seats::of((1..=count).map(NodeId))),
+        _ => {
+            context.registered(|it| it.layout.placements.get(&group)?.founders_for(context.id).cloned())?.map(Seats::of)
+        }
+    }
 }
 
 pub(super) async fn follow(context: Arc<Context>, supervisor: Address<Order>) {
     // The groups that are known to exist need not wait for the registry's election.
-    let mut identity = context.on_disk(DataDir::identity).await;
-    let start = |group| supervisor.send(Order::Start(Child::Group(group)));
-    identity.groups.iter().copied().for_each(start);
-    let mut is_swept = false;
+    let mut running = context.on_disk(DataDir::identity).await.groups;
+    running.remove(&GroupId::REGISTRY);
+    running.iter().for_each(|group| supervisor.send(Order::Start(Child::Group(*group))));
+    let mut is_done = false;
     let mut known: Option<Arc<Registry>> = None;
     loop {
         let is_news = |registry: &Arc<Registry>| known.as_ref().is_none_or(|known| !Arc::ptr_eq(known, registry));
         let news = context.directory.wait(|directory| directory.registry.clone().filter(is_news));
         if let Ok(registry) = timeout(RETRY_INTERVAL, news).await {
-            registry.groups().for_each(start);
-            let before = known.iter().flat_map(|known| known.groups());
-            deleted(&registry, before).into_iter().for_each(|group| supervisor.send(Order::Stop(group)));
-            (known, is_swept) = (Some(registry), false);
+            (known, is_done) = (Some(registry), false);
         }
         let Some(registry) = &known else { continue };
-        if !is_swept {
-            let swept = remove_deleted(&context, registry, &supervisor).await;
-            is_swept = swept.inspect_err(|error| tracing::warn!("{error}")).is_ok();
+        if !is_done {
+            let done = carry_out(&context, registry, &mut running, &supervisor).await;
+            is_done = done.inspect_err(|error| tracing::warn!("{error}")).is_ok();
         }
-        let cluster = registry.cluster;
-        if identity.cluster != cluster && update(&context, move |identity| identity.cluster = cluster).await {
-            identity.cluster = cluster;
-        }
-        let mut groups = registry.groups().chain([GroupId::REGISTRY]);
+        let mut groups = running.iter().copied().chain([GroupId::REGISTRY]);
         if context.history_lost.load(Ordering::SeqCst)
             && groups.all(|group| context.replica(group).is_some_and(|replica| replica.is_serving()))
-            && update(&context, |identity| identity.history_lost = false).await
         {
-            context.history_lost.store(false, Ordering::SeqCst);
+            match context.on_disk(|data_dir| data_dir.update_identity(|it| it.history_lost = false)).await {
+                Ok(()) => context.history_lost.store(false, Ordering::SeqCst),
+                Err(error) => tracing::warn!("{error}"),
+            }
         }
     }
 }
 
-fn deleted(registry: &Registry, groups: impl Iterator<Item = GroupId>) -> Vec<GroupId> {
-    let live: BTreeSet<_> = registry.groups().chain([GroupId::REGISTRY]).collect();
-    groups.filter(|group| *group <= registry.last_group() && !live.contains(group)).collect()
-}
-
-async fn remove_deleted(context: &Arc<Context>, registry: &Registry, supervisor: &Address<Order>) -> Result<(), Error> {
-    for group in deleted(registry, context.on_disk(DataDir::groups).await?.into_iter()) {
-        supervisor.send(Order::Stop(group));
-        context.on_disk(move |data_dir| data_dir.remove_group(group)).await?;
+async fn carry_out(
+    context: &Arc<Context>,
+    registry: &Registry,
+    running: &mut BTreeSet<GroupId>,
+    supervisor: &Address<Order>,
+) -> Result<(), Error> {
+    let placements = &registry.layout.placements;
+    let held = || placements.iter().filter(|(_, placement)| placement.holders.contains(&context.id));
+    for group in held().map(|(group, _)| *group).filter(|group| *group != GroupId::REGISTRY) {
+        if running.insert(group) {
+            context.on_disk(move |data_dir| data_dir.expect_group(group)).await;
+            supervisor.send(Order::Start(Child::Group(group)));
+        }
     }
-    Ok(())
-}
-
-async fn update(context: &Arc<Context>, change: impl FnOnce(&mut Identity) + Send + 'static) -> bool {
-    let result = context.on_disk(|data_dir| data_dir.update_identity(change)).await;
-    result.inspect_err(|error| tracing::warn!("{error}")).is_ok()
+    let why_gone = |group: GroupId| match placements.get(&group) {
+        _ if group == GroupId::REGISTRY || group > registry.last_group() => None,
+        None => Some("its virtual host is deleted"),
+        // Its log may already show that it is wanted again.
+        Some(it) if context.replica(group).is_some_and(|own| own.status().seats.revision > it.revision) => None,
+        Some(it) => (!it.holders.contains(&context.id)).then_some(super::MOVED),
+    };
+    let gone = Vec::from_iter(running.iter().filter_map(|group| Some((*group, why_gone(*group)?))));
+    for (group, reason) in gone {
+        context.replica(group).iter().for_each(|replica| replica.dismiss_clients(reason));
+        supervisor.send(Order::Stop(Child::Group(group)));
+        running.remove(&group);
+    }
+    let adopted = membership::adopt(context, registry.cluster, registry.layout.members.clone()).await;
+    for group in context.on_disk(DataDir::groups).await? {
+        if !running.contains(&group) && why_gone(group).is_some() {
+            supervisor.send(Order::Stop(Child::Group(group)));
+            context.on_disk(move |data_dir| data_dir.remove_group(group)).await?;
+        }
+    }
+    let is_shared = registry.layout.members.all.len() > 1;
+    let unshared = held().filter(|(_, it)| is_shared && it.holders.len() == 1).map(|(group, _)| *group).collect();
+    context.on_disk(|data_dir| data_dir.update_identity(|identity| identity.unshared = unshared)).await.and(adopted)
 }

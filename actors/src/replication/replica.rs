@@ -12,13 +12,13 @@ use crate::runtime::{Address, Budget, Guard, Watched};
 use crate::supervision::Supervisors;
 use bytes::Bytes;
 use lockstep_protocol::log::{Command, put_command};
-use lockstep_protocol::machine::{MACHINE_VERSION, Machine};
+use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::{Frame, Head, Status};
 use lockstep_protocol::{ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
 use lockstep_storage::{Bodies, Error, Store};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use tokio::sync::oneshot;
 
@@ -37,6 +37,9 @@ pub(crate) struct Replica {
     pub(super) status: Mutex<Status>,
     /// It moves before any client hears of the entry.
     pub(super) applied: Watched<u64>,
+    /// The entry that is being applied, or zero.
+    pub(super) applying: AtomicU64,
+    pub(super) leads: AtomicBool,
     /// Nothing is collected while a backup has taken from this.
     pub pins: Budget,
     /// Some follower still needs the entries after this one.
@@ -130,6 +133,8 @@ impl Replica {
             publish_budget: Budget::new(context.settings.scaled(PUBLISH_BYTES_MAX)),
             actors: OnceLock::new(),
             applied: Watched::default(),
+            applying: AtomicU64::new(0),
+            leads: false.into(),
             pins: Budget::new(1),
             needed_after: AtomicU64::new(0),
             latest_checkpoint: AtomicU64::new(0),
@@ -160,6 +165,13 @@ impl Replica {
         let _ = dropped.await;
     }
 
+    /// Whether it has been applied. If not, it may still be.
+    pub async fn commit(&self, batch: Batch) -> bool {
+        self.submit(batch);
+        self.caught_up().await;
+        self.is_serving()
+    }
+
     pub async fn inspect<T: Send + 'static>(&self, read: impl FnOnce(&Machine) -> T + Send + 'static) -> Option<T> {
         let (sender, answer) = oneshot::channel();
         self.actors().applier.send(ToApplier::Inspect(Box::new(move |machine| drop(sender.send(read(machine))))));
@@ -176,7 +188,7 @@ impl Replica {
 
     pub fn status(&self) -> Status {
         let (is_serving, applied) = (self.is_serving(), self.applied.read(|applied| *applied));
-        Status { is_serving, applied, machine_version: MACHINE_VERSION, ..self.status.lock().clone() }
+        Status { is_serving, applied, ..self.status.lock().clone() }
     }
 
     /// Resolves once this index has been applied, which it may never be.
@@ -203,7 +215,7 @@ impl Replica {
             Head::Fetch { id, request, .. } => actors.source.send(Request { peer, id, fetch: request }),
             Head::Fetched { id, answer, .. } => actors.keeper.send(ToKeeper::Fetched((id, answer, blobs))),
             Head::Reply { channel, .. } => blobs.into_iter().for_each(|stored| self.pass_reply(channel, stored)),
-            Head::Ping(_) | Head::Usage(_) | Head::Ask { .. } | Head::Told { .. } => {}
+            Head::Ping { .. } | Head::Usage(_) | Head::Ask { .. } | Head::Told { .. } => {}
         }
     }
 
@@ -220,6 +232,19 @@ impl Replica {
 
     pub fn is_serving(&self) -> bool {
         self.admission.read(|admission| matches!(admission, Admission::Serving))
+    }
+
+    /// It serves, and has a leader.
+    pub fn is_led(&self) -> bool {
+        self.is_serving() && self.status.lock().leader.is_some()
+    }
+
+    pub fn leads(&self) -> bool {
+        self.leads.load(Ordering::Relaxed)
+    }
+
+    pub fn hand_over(&self) {
+        self.actors().raft.send(ToRaft::HandOver);
     }
 
     pub(super) fn start_serving(&self) {

@@ -60,19 +60,20 @@ pub(super) async fn run(
     attempt: u32,
     answers: UnboundedReceiver<Answer>,
 ) {
+    let seats = replica.status().seats;
     let (peers, at_least, trusted_through) = match need {
         Need::CatchUp { leader, index } => (vec![leader], index, replica.status().applied),
-        Need::Repair { index, .. } => (context.peer_ids().collect(), index, 0),
+        Need::Repair { index, .. } => (seats.all().filter(|node| *node != context.id).collect(), index, 0),
     };
     let patience = ANSWER_TIMEOUT_MAX.min(ANSWER_TIMEOUT * attempt);
     let mut transfer =
         Transfer { context: context.clone(), replica: replica.clone(), answers, trusted_through, patience };
-    // This replica, and the peers that say they lack it.
-    let mut lacking = 1;
+    // The voters that lack it: this one, and those that say so.
+    let mut lacking = usize::from(seats.voters.contains(&context.id));
     for peer in peers {
         let described = transfer.ask(peer, Fetch::Describe { at_least }).await;
         let Ok((Fetched::Described(info, term), _)) = described else {
-            lacking += usize::from(matches!(described, Err(Failure::Unavailable)));
+            lacking += usize::from(seats.voters.contains(&peer) && matches!(described, Err(Failure::Unavailable)));
             continue;
         };
         let (group, name, index) = (replica.group, context.name_of(peer), info.position.index);
@@ -99,8 +100,8 @@ pub(super) async fn run(
     }
     // Those who had it may have died before they saved it. Waiting for them would leave a majority that does not serve.
     if let Need::Repair { index, since } = need
-        && lacking >= context.majority()
-        && (context.is_alone() || since.elapsed() > VERDICT_PATIENCE)
+        && lacking >= seats.majority()
+        && (seats.is_only(context.id) || since.elapsed() > VERDICT_PATIENCE)
     {
         replica.owner.send(ToGroup::VerdictLost(replica.incarnation, index));
     }
@@ -174,11 +175,14 @@ impl Transfer {
             (self.context.settings.scaled(PIECE_BYTES), self.context.settings.scaled(PART_BYTES));
         let bytes = needed.iter().map(|reference| u64::from(reference.cost())).sum();
         self.on_disk(move |store| store.make_room(bytes)).await?;
+        let mut done = 0;
         while !needed.is_empty() {
             let (mut part, mut messages) = (take_entries(&mut needed, part_bytes), Vec::new());
             while !part.is_empty() {
                 let references = take_entries(&mut part, piece_bytes);
                 messages.extend(references.iter().copied().zip(self.messages(peer, references).await?));
+                done += references.iter().map(|reference| u64::from(reference.cost())).sum::<u64>();
+                self.replica.status.lock().fetched = Some((done, bytes));
             }
             let mut grown = snapshot.clone();
             *snapshot =

@@ -1,23 +1,24 @@
 //! Which digest of a checkpoint is the right one. Every replica reads the same reports in the same order, and so agrees.
 
-use lockstep_protocol::{Digest, NodeId};
+use lockstep_protocol::{Digest, NodeId, log::Seats};
 use std::collections::BTreeMap;
 
 pub(super) struct Tally {
-    majority: usize,
+    /// As of the checkpoint. A learner is compared with the verdict, and has no say in it.
+    seats: Seats,
     reports: BTreeMap<NodeId, Digest>,
     verdict: Option<Digest>,
 }
 
 impl Tally {
-    pub fn new(majority: usize) -> Self {
-        Self { majority, reports: BTreeMap::new(), verdict: None }
+    pub fn new(seats: Seats) -> Self {
+        Self { seats, reports: BTreeMap::new(), verdict: None }
     }
 
     /// A node's first report stands.
     pub fn report(&mut self, node: NodeId, digest: Digest) {
         let digest = *self.reports.entry(node).or_insert(digest);
-        if self.reports.values().filter(|other| **other == digest).count() >= self.majority {
+        if self.votes().filter(|other| *other == digest).count() >= self.seats.majority() {
             self.adopt(digest);
         }
     }
@@ -37,13 +38,17 @@ impl Tally {
         self.reports.contains_key(&node)
     }
 
-    pub fn heard(&self) -> usize {
-        self.reports.len()
+    pub fn has_heard_all(&self) -> bool {
+        self.votes().count() == self.seats.voters.len()
+    }
+
+    fn votes(&self) -> impl Iterator<Item = Digest> {
+        self.seats.voters.iter().filter_map(|voter| self.reports.get(voter).copied())
     }
 
     /// Whether enough have reported for a majority, and still there is none.
     pub fn is_split(&self) -> bool {
-        self.verdict.is_none() && self.reports.len() >= self.majority
+        self.verdict.is_none() && self.votes().count() >= self.seats.majority()
     }
 
     pub fn dissenters(&self) -> impl Iterator<Item = NodeId> {
@@ -58,7 +63,7 @@ mod tests {
 
     #[test]
     fn a_majority_decides_and_a_later_adoption_changes_nothing() {
-        let mut tally = Tally::new(2);
+        let mut tally = Tally::new(Seats::of([1, 2, 3].map(NodeId)));
         tally.report(NodeId(1), Digest(7));
         tally.report(NodeId(1), Digest(7));
         assert_eq!((tally.verdict(), tally.is_split()), (None, false));

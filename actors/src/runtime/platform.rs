@@ -50,14 +50,14 @@ pub trait Platform: Send + Sync {
     fn memory_total(&self) -> u64;
 }
 
-impl dyn Platform {
+impl dyn Platform + '_ {
     pub(crate) fn random<const N: usize>(&self) -> [u8; N] {
         let mut bytes = [0; N];
         self.fill_random(&mut bytes);
         bytes
     }
 
-    pub(crate) fn uuid(&self) -> Uuid {
+    pub fn uuid(&self) -> Uuid {
         uuid::Builder::from_random_bytes(self.random()).into_uuid()
     }
 

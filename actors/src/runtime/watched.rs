@@ -10,6 +10,10 @@ pub(crate) struct Watched<T> {
 }
 
 impl<T> Watched<T> {
+    pub fn new(value: T) -> Self {
+        Self { value: value.into(), changed: Notify::new() }
+    }
+
     pub fn read<R>(&self, read: impl FnOnce(&T) -> R) -> R {
         read(&self.value.lock())
     }

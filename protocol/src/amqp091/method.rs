@@ -162,7 +162,7 @@ macro_rules! methods {
                 Ok(method)
             }
 
-            pub(super) fn write(&self, out: &mut Vec<u8>) {
+            pub fn write(&self, out: &mut Vec<u8>) {
                 out.extend(self.id().to_bytes());
                 let writer = &mut Writer { out, used: 0 };
                 match self {

@@ -1,6 +1,6 @@
 //! Everything but a publish that can change a machine. New variants go at the end: the order is the format.
 
-use super::{LinkCommand, Policy, PolicyKind, RegistryCommand};
+use super::{LinkCommand, Policy, PolicyKind, RegistryCommand, Seats};
 use crate::amqp091::Table;
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -44,6 +44,10 @@ pub enum GroupCommand {
     Adopt { checkpoint: u64, digest: Digest },
     /// Only brings the time, for a deadline that has fallen due.
     Tick,
+    /// They differ from the last ones by at most one voter.
+    Seat(Box<Seats>),
+    /// Switches on a later version of the machine.
+    Upgrade(u32),
 }
 
 /// What a node asks of a virtual host outside any channel's order.

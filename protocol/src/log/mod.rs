@@ -6,6 +6,7 @@
 mod command;
 mod death;
 mod link;
+mod membership;
 mod message;
 mod policy;
 mod record;
@@ -14,6 +15,7 @@ mod registry;
 pub use command::*;
 pub use death::{Death, Reason};
 pub use link::*;
+pub use membership::*;
 pub use message::{Message, MessageRef, Past};
 pub use policy::*;
 pub use record::*;
@@ -52,11 +54,18 @@ impl Entry {
     }
 
     pub fn is_checkpoint(&self) -> bool {
-        let Ok((Origin { number: Origin::UNNUMBERED, .. }, mut records)) = Origin::parse(&self.data) else {
-            return false;
-        };
-        matches!(records.next(), Some(Ok(Record::Command(Command::Group(GroupCommand::Checkpoint)))))
+        upkeep_in(&self.data) == Some(GroupCommand::Checkpoint)
     }
+}
+
+/// The command of a proposal that is the group's upkeep.
+pub fn upkeep_in(proposal: &[u8]) -> Option<GroupCommand> {
+    let (Origin { number: Origin::UNNUMBERED, .. }, mut records) = Origin::parse(proposal).ok()? else { return None };
+    if let Ok(Record::Command(Command::Group(command))) = records.next()? { Some(command) } else { None }
+}
+
+pub fn seats_in(proposal: &[u8]) -> Option<Seats> {
+    if let GroupCommand::Seat(seats) = upkeep_in(proposal)? { Some(*seats) } else { None }
 }
 
 /// Who made a proposal, and which of theirs it is.

@@ -1,6 +1,6 @@
 //! What the cluster's own group is told: users, their rights, virtual hosts and parameters.
 
-use super::{Pattern, QueueDefinition};
+use super::{LayoutCommand, Members, Pattern, QueueDefinition};
 use crate::Name;
 use rkyv::{Archive, Deserialize, Serialize};
 use uuid::Uuid;
@@ -14,6 +14,7 @@ pub enum RegistryCommand {
         cluster: Uuid,
         user: Name,
         password: PasswordHash,
+        founders: Members,
     },
     /// Adds none if the cluster has as many as it may. Its limits stay as they are.
     VirtualHost {
@@ -50,6 +51,7 @@ pub enum RegistryCommand {
         key: ParameterKey,
         revision: u64,
     },
+    Layout(LayoutCommand),
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
@@ -59,6 +61,8 @@ pub struct HostSettings {
     /// A durable queue that is declared without a type is a `quorum` one.
     pub defaults_to_quorum: bool,
     pub is_protected_from_deletion: bool,
+    /// A new number of replicas. It goes to the placement, and is not kept here.
+    pub replicas: Option<u8>,
 }
 
 impl HostSettings {

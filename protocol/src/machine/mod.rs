@@ -7,20 +7,25 @@
 
 mod effects;
 mod host;
+mod layout;
 mod registry;
 mod salvage;
 
 pub use effects::*;
 pub use host::{BUILT_IN_EXCHANGE_TYPES, Counters, PluginExchange, QueueInfo, Router, SALVAGE_QUEUE, VirtualHost};
+pub use layout::{Layout, Placement};
 pub use registry::{HostEntry, Registry, User};
 
-use crate::log::{Command, Entry, GroupCommand, MessageRef, Origin, Record, Records};
+use crate::log::{Command, Entry, GroupCommand, MessageRef, Origin, Record, Records, Seats};
 use crate::{GroupId, Incarnation, LogTime, NodeId, Position};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// Goes up whenever the same log would give another result.
+/// The latest that this build has. It goes up whenever the same log would give another result.
 pub const MACHINE_VERSION: u32 = 1;
+
+/// Every log begins in it, so that replicas of any age agree until a command switches a later one on.
+const FIRST_MACHINE_VERSION: u32 = 1;
 
 /// Cloning is cheap: what is large is shared until it changes, so a checkpoint can be written off-thread.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
@@ -28,6 +33,8 @@ pub struct Machine {
     version: u32,
     position: Position,
     time: LogTime,
+    /// Empty until the first leader has said.
+    seats: Seats,
     proposers: BTreeMap<NodeId, Proposer>,
     state: State,
 }
@@ -80,12 +87,12 @@ impl Machine {
             GroupId::REGISTRY => State::Registry(Registry::default()),
             _ => State::Host(VirtualHost::fresh().into()),
         };
-        Self { version: MACHINE_VERSION, position: Position::default(), time: LogTime(0), proposers: [].into(), state }
+        let (position, time, seats, proposers) = Default::default();
+        Self { version: FIRST_MACHINE_VERSION, position, time, seats, proposers, state }
     }
 
     pub fn apply(&mut self, entry: &Entry, effects: &mut Effects) {
-        self.position = entry.position();
-        self.time = self.time.max(entry.time);
+        self.pass_over(entry);
         let Ok((origin, records)) = Origin::parse(&entry.data) else { return };
         effects.tune(|node| self.incarnation(node));
         let step = &mut Step::new(entry.index, self.time, origin.node, effects);
@@ -107,6 +114,11 @@ impl Machine {
         }
     }
 
+    /// In place of applying it. Its incarnation's later proposals then wait for a turn that never comes.
+    pub fn pass_over(&mut self, entry: &Entry) {
+        (self.position, self.time) = (entry.position(), self.time.max(entry.time));
+    }
+
     fn take_turn(&mut self, origin: Origin) -> bool {
         match self.proposers.get_mut(&origin.node) {
             Some(proposer) if proposer.incarnation == origin.incarnation && proposer.applied + 1 == origin.number => {
@@ -120,7 +132,9 @@ impl Machine {
     fn apply_upkeep(&mut self, origin: Origin, mut records: Records, step: &mut Step) {
         let Some(Ok(Record::Command(Command::Group(command)))) = records.next() else { return };
         match command {
-            GroupCommand::Register { replaces, alone } if replaces == self.incarnation(origin.node) => {
+            GroupCommand::Register { replaces, alone }
+                if replaces == self.incarnation(origin.node) && self.seats.includes(origin.node) =>
+            {
                 self.proposers.insert(origin.node, Proposer { incarnation: origin.incarnation, applied: 0 });
                 if let State::Host(host) = &mut self.state {
                     host.forget_node(origin.node, alone, step);
@@ -132,6 +146,15 @@ impl Machine {
                 }
             }
             GroupCommand::Register { .. } | GroupCommand::NodeLost { .. } | GroupCommand::Tick => {}
+            GroupCommand::Seat(seats) => {
+                for (node, _) in self.proposers.extract_if(.., |node, _| !seats.includes(*node)) {
+                    if let State::Host(host) = &mut self.state {
+                        host.forget_node(node, false, step);
+                    }
+                }
+                self.seats = *seats;
+            }
+            GroupCommand::Upgrade(version) => self.version = self.version.max(version),
             GroupCommand::Checkpoint => step.effects.notices.push(Notice::Checkpoint),
             GroupCommand::Report { checkpoint, digest } => {
                 step.effects.notices.push(Notice::Report { node: origin.node, checkpoint, digest });
@@ -144,6 +167,16 @@ impl Machine {
 
     pub fn version(&self) -> u32 {
         self.version
+    }
+
+    pub fn seats(&self) -> &Seats {
+        &self.seats
+    }
+
+    /// A copy for a node that has no replica to look at. It has the counts of messages, and not the messages.
+    pub fn outline(mut self) -> Self {
+        self.host_mut().into_iter().for_each(VirtualHost::hollow);
+        self
     }
 
     pub fn position(&self) -> Position {

@@ -1,9 +1,10 @@
-//! The cluster's own group: its id, users, virtual hosts, limits and parameters.
+//! The cluster's own group: its id, members, users, virtual hosts, limits and parameters.
 
+use super::Layout;
 use crate::limits::VIRTUAL_HOSTS_MAX;
 use crate::log::{
-    Account, Command, Grant, Holder, HostSettings, Limit, ParameterKey, Record, Records, RegistryCommand, Setting,
-    TopicGrant,
+    Account, Command, Grant, Holder, HostSettings, Limit, Members, ParameterKey, Record, Records, RegistryCommand,
+    Setting, TopicGrant,
 };
 use crate::{GroupId, Name};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -18,12 +19,15 @@ pub struct Registry {
     /// Absent until the cluster has been founded.
     pub cluster: Option<Uuid>,
     pub cluster_name: Option<String>,
+    /// What it is called until then, after its first founder.
+    pub first_name: String,
     /// Shared between copies, and with them their compiled patterns.
     pub users: BTreeMap<Name, Arc<User>>,
     pub virtual_hosts: BTreeMap<Name, HostEntry>,
     pub limits: BTreeMap<Limit, u64>,
     /// Each with a revision, which is new whenever it has changed.
     pub parameters: BTreeMap<ParameterKey, (Setting, u64)>,
+    pub layout: Layout,
     last_revision: u64,
     last_group: GroupId,
 }
@@ -88,14 +92,17 @@ impl Registry {
 
     pub fn change(&mut self, command: RegistryCommand) {
         match command {
-            RegistryCommand::Found { cluster, user, password } if self.cluster.is_none() => {
+            RegistryCommand::Found { cluster, user, password, founders } if self.cluster.is_none() => {
                 (self.cluster, self.last_group) = (Some(cluster), self.last_group.max(FIRST_VIRTUAL_HOST));
                 let host = HostEntry { group: FIRST_VIRTUAL_HOST, settings: HostSettings::default() };
                 self.virtual_hosts.insert("/".into(), host);
                 let account = Account { password: Some(password), tags: vec!["administrator".into()] };
                 let grants = self.virtual_hosts.keys().map(|name| (name.clone(), Grant::everything())).collect();
                 self.users.insert(user, Arc::new(User { account, grants, ..User::default() }));
+                self.first_name.extend(founders.labelled().first().map(|(name, _)| format!("lockstep@{name}")));
+                self.start_over_with(founders);
             }
+            RegistryCommand::Layout(command) => self.layout.change(command),
             RegistryCommand::Found { .. } => {}
             RegistryCommand::ClusterName(name) => self.cluster_name = name,
             RegistryCommand::VirtualHost { name, settings: Some(settings) } => self.put_virtual_host(name, settings),
@@ -160,17 +167,25 @@ impl Registry {
         self.last_group = self.last_group.max(group);
     }
 
-    fn put_virtual_host(&mut self, name: Name, settings: HostSettings) {
+    /// Gives every group to these members alone.
+    pub fn start_over_with(&mut self, founders: Members) {
+        self.layout = Layout::found(founders, self.groups());
+    }
+
+    fn put_virtual_host(&mut self, name: Name, mut settings: HostSettings) {
+        let replicas = settings.replicas.take();
         if let Some(host) = self.virtual_hosts.get_mut(&name) {
             host.settings = settings;
+            self.layout.place(host.group, replicas);
         } else if self.virtual_hosts.len() < VIRTUAL_HOSTS_MAX {
             self.last_group.0 = self.last_group.max(FIRST_VIRTUAL_HOST).0 + 1;
             self.virtual_hosts.insert(name, HostEntry { group: self.last_group, settings });
+            self.layout.place(self.last_group, replicas);
         }
     }
 
     fn delete_virtual_host(&mut self, name: Name) {
-        self.virtual_hosts.remove(&name);
+        self.virtual_hosts.remove(&name).into_iter().for_each(|host| self.layout.unplace(host.group));
         for user in self.users.values_mut() {
             if user.grants.contains_key(&name) || user.topic_grants.keys().any(|(host, _)| *host == name) {
                 let user = Arc::make_mut(user);

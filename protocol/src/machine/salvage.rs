@@ -1,13 +1,13 @@
 //! What `lockstep repair` may do to a state, beside applying entries.
 
 use super::{Effects, Machine, Registry, State, Step, VirtualHost};
-use crate::log::{Entry, Origin};
+use crate::log::{Entry, Origin, Seats};
 use crate::{Incarnation, NodeId};
 
 impl Machine {
     /// Applies what is safe to of an entry that comes after a hole in the log.
     pub fn salvage(&mut self, entry: &Entry) {
-        (self.position, self.time) = (entry.position(), self.time.max(entry.time));
+        self.pass_over(entry);
         let Ok((origin, records)) = Origin::parse(&entry.data) else { return };
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
         match &mut self.state {
@@ -34,8 +34,10 @@ impl Machine {
         self.position.term = self.position.term.max(self.position.index.min(1));
     }
 
-    pub fn registered_nodes(&self) -> usize {
-        self.proposers.len()
+    /// Makes it a group of one.
+    pub fn give_to(&mut self, node: NodeId) {
+        self.seats = Seats::of([node]);
+        self.proposers.clear();
     }
 
     pub fn registry_mut(&mut self) -> Option<&mut Registry> {

@@ -3,7 +3,9 @@
 use super::Question;
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long};
 use crate::log::Limit;
-use crate::{ChannelId, Digest, GroupId, Incarnation, LogTime, Position, limits::ENTRY_BYTES_MAX, log::MessageRef};
+use crate::{
+    ChannelId, Digest, GroupId, Incarnation, LogTime, NodeId, Position, limits::ENTRY_BYTES_MAX, log::MessageRef,
+};
 use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -17,8 +19,12 @@ pub struct Frame {
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub enum Head {
-    /// Keeps a link alive, and carries the sender's alarms.
-    Ping(Alarms),
+    /// Keeps a link alive.
+    Ping {
+        alarms: Alarms,
+        /// It is not to be handed any leadership.
+        is_drained: bool,
+    },
     /// One blob for each entry.
     Raft(GroupId, RaftMessage),
     /// A proposal for the leader, as the one blob. `oldest` is the sender's first unapplied number.
@@ -93,6 +99,12 @@ pub struct RaftMessage {
     pub now: LogTime,
     /// From a leader: some follower still needs the entries after this one.
     pub needed_after: u64,
+    /// The sender's disk shows that it has forgotten nothing, so it can vote.
+    pub is_whole: bool,
+    /// It is serving, and has no reason to hand leadership on.
+    pub would_lead: bool,
+    /// The voters, in a heartbeat to a replica that is not whole.
+    pub voters: Vec<NodeId>,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]

@@ -1,24 +1,56 @@
 //! How two nodes introduce themselves.
 
+use crate::NodeId;
+use crate::log::{Members, Profile};
 use rkyv::{Archive, Deserialize, Serialize};
 use uuid::Uuid;
 
-/// Opens every peer connection. The last byte is the protocol's version.
-pub const PEER_PREAMBLE: &[u8; 8] = b"LOCKSTP\x01";
+/// Opens every peer connection. The sender's [`Versions`] follow.
+pub const PEER_PREAMBLE: &[u8; 8] = b"LOCKSTEP";
 
 /// Read before the other side is trusted, so it is kept small.
-pub const HELLO_BYTES_MAX: usize = 16 << 10;
+pub const HELLO_BYTES_MAX: usize = 32 << 10;
+
+/// The versions of this protocol that a node speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Versions {
+    pub oldest: u8,
+    pub latest: u8,
+}
+
+impl Versions {
+    pub const OWN: Self = Self { oldest: 1, latest: 1 };
+
+    /// The latest that both speak.
+    pub fn shared_with(self, other: Self) -> Option<u8> {
+        Some(self.latest.min(other.latest)).filter(|version| *version >= self.oldest.max(other.oldest))
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Frames follow.
+    Lane,
+    /// A [`Visit`](super::Visit) follows.
+    Visit,
+    /// The dialler asks to be a member. Nothing follows.
+    Join,
+}
 
 /// Sent by each side with its proof that it knows the secret.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct Hello {
-    pub from: String,
-    pub to: String,
-    pub members: Vec<String>,
+    pub purpose: Purpose,
+    pub from: NodeId,
+    pub profile: Profile,
+    /// Absent when it asks to join.
+    pub to: Option<NodeId>,
+    /// As far as the sender knows them.
+    pub members: Members,
     /// Absent until the sender has learnt it.
     pub cluster: Option<Uuid>,
-    /// The id of the sender's data directory.
-    pub directory: Uuid,
     /// The directory that the sender has known the receiver to have.
     pub your_directory: Option<Uuid>,
+    /// Why the receiver may not join.
+    pub refusal: Option<String>,
 }

@@ -6,7 +6,9 @@
 mod frame;
 mod hello;
 mod survey;
+mod visit;
 
 pub use frame::*;
 pub use hello::*;
 pub use survey::*;
+pub use visit::*;

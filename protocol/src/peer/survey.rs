@@ -2,7 +2,7 @@
 
 use super::{Alarms, CheckpointInfo};
 use crate::amqp091::Table;
-use crate::{ConsumerId, GroupId, Incarnation, Name};
+use crate::{ConsumerId, GroupId, Incarnation, Name, log::Seats};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
 
@@ -18,6 +18,8 @@ pub enum Question {
     Reach(u64),
     /// Gets what the plugin of this name reports, as strings.
     Reports(String),
+    /// Begins or ends a drain, and gets `()`.
+    Drain(bool),
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
@@ -27,6 +29,9 @@ pub struct NodeReport {
     pub uptime_millis: u64,
     pub resources: Resources,
     pub alarms: Alarms,
+    pub is_drained: bool,
+    /// Its clients that it passes on to other nodes.
+    pub relayed: u64,
     pub connections: u64,
     pub connections_max: u64,
     pub channels: u64,
@@ -64,6 +69,10 @@ pub struct Status {
     pub mismatches: u64,
     /// This replica's own digest differed, and it is fetching the agreed state.
     pub is_diverged: bool,
+    /// The latest in its log.
+    pub seats: Seats,
+    /// The bytes that it has of a snapshot that it is fetching, and of how many.
+    pub fetched: Option<(u64, u64)>,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]

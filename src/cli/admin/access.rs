@@ -62,6 +62,9 @@ pub(in crate::cli) enum VirtualHosts {
         /// classic or quorum
         #[arg(long, value_name = "TYPE")]
         default_queue_type: Option<String>,
+        /// On how many nodes it is kept [default: 3]
+        #[arg(long, value_name = "COUNT")]
+        replicas: Option<u8>,
     },
     /// Delete a virtual host, with all that is in it
     Delete { name: String },
@@ -145,15 +148,16 @@ pub(super) fn virtual_hosts(client: &Client, action: Option<VirtualHosts>) -> Do
                 ("NAME", "/name"),
                 ("READY", "/messages_ready"),
                 ("UNACKED", "/messages_unacknowledged"),
+                ("REPLICAS", "/replicas"),
                 ("QUEUE TYPE", "/default_queue_type"),
                 ("DESCRIPTION", "/description"),
             ];
             client.list(&["vhosts"], &columns)
         }
-        VirtualHosts::Add { name, description, default_queue_type } => {
+        VirtualHosts::Add { name, description, default_queue_type, replicas } => {
             client.put(
                 &["vhosts", &name],
-                json!({ "description": description, "default_queue_type": default_queue_type }),
+                json!({ "description": description, "default_queue_type": default_queue_type, "replicas": replicas }),
             )?;
             client.report(format!("Vhost '{name}' is ready."))
         }

@@ -3,6 +3,7 @@
 mod access;
 mod backup;
 mod client;
+mod cluster;
 mod definitions;
 mod links;
 mod messages;
@@ -21,6 +22,10 @@ type Done = Result<(), Complaint>;
 pub(super) enum Command {
     /// Show the cluster's nodes, alarms and totals
     Status(Target),
+    /// List, remove or drain the cluster's members, or spread the virtual hosts over them
+    Cluster(Actions<cluster::Members>),
+    /// List, add or remove the replicas of virtual hosts
+    Replicas(Actions<cluster::Replicas>),
     /// List, declare or delete queues
     Queues(Actions<topology::Queues>),
     /// List, declare, bind or delete exchanges
@@ -101,6 +106,8 @@ pub(super) fn run(command: Command) -> Done {
     let to = Client::new;
     match command {
         Command::Status(target) => status::cluster(&to(target)?),
+        Command::Cluster(it) => cluster::members(&to(it.target)?, it.action),
+        Command::Replicas(it) => cluster::replicas(&to(it.target)?, it.action),
         Command::Queues(it) => topology::queues(&to(it.target)?, it.action),
         Command::Exchanges(it) => topology::exchanges(&to(it.target)?, it.action),
         Command::Connections(it) => access::connections(&to(it.target)?, it.action),

@@ -18,9 +18,12 @@ const AGREEMENTS = {
 
 export async function cluster() {
   const [nodes, groups] = await Promise.all([nodeCards(), get(["replicas"])]);
-  const ofNode = (/** @type {Item} */ { node }, /** @type {number} */ place) => ({
+  const ofNode = (/** @type {Item} */ { node }) => ({
     title: node,
-    cell: (/** @type {Item} */ group) => standing(group.replicas[place]),
+    cell: (/** @type {Item} */ group) => {
+      const replica = group.replicas.find((/** @type {Item} */ replica) => replica.node === node);
+      return replica ? standing(replica) : "";
+    },
   });
   const columns = [
     { title: "Virtual host", cell: (/** @type {Item} */ group) => group.vhost ?? h("em", {}, "Users and settings") },
@@ -40,7 +43,8 @@ export async function nodeCards() {
 /** @param {Item} node */
 function nodeCard(node) {
   const alarm = (node.disk_free_alarm && "low on disk") || (node.mem_alarm && "low on memory");
-  const state = node.running ? badge(alarm ? "bad" : "good", alarm || "running") : badge("bad", "not answering");
+  const running = node.being_drained ? badge("warn", "drained") : badge("good", "running");
+  const state = node.running && !alarm ? running : badge("bad", alarm || "not answering");
   const facts = node.running && {
     Memory: `${bytes(node.mem_used)} of ${bytes(node.mem_limit)}`,
     "Disk free": bytes(node.disk_free),
@@ -70,8 +74,9 @@ export function replicas(group) {
 }
 
 /** @param {Item} replica */
-function standing({ role, lag }) {
+function standing({ role, lag, membership }) {
   if (role === "leader") return badge("accent", "★ leader");
+  if (membership === "learner" && lag !== null) return badge("warn", `learner, ${count(lag)} behind`);
   if (role !== "follower") return badge("bad", role === "candidate" ? "no leader" : "not answering");
   return lag >= LAG_WORTH_NOTING ? badge("warn", `lags by ${count(lag)}`) : badge("quiet", "follower");
 }

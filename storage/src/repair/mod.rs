@@ -1,13 +1,16 @@
-//! Salvaging a lone node's damaged directory into a new one. The old one is only read.
+//! Salvaging a lone node's damaged directory, or a lost cluster's last one, into a new one. The old one is only read.
 
 mod carve;
 mod remains;
+mod set_aside;
+
+pub use set_aside::set_aside;
 
 use crate::data_dir::{GROUP_PREFIX, IDENTITY, LOCK, UNFINISHED, group_of};
 use crate::error::At;
 use crate::{Bodies, DataDir, Disk, Error, Identity, Result, SEGMENT_BYTES_DEFAULT, small_file};
-use lockstep_protocol::log::MessageRef;
-use lockstep_protocol::machine::{Effects, Machine};
+use lockstep_protocol::log::{Members, MessageRef, Profile};
+use lockstep_protocol::machine::{Effects, MACHINE_VERSION, Machine};
 use lockstep_protocol::{GroupId, Incarnation, Name, NodeId};
 use remains::{Remains, unless_damaged};
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,9 +19,18 @@ use std::{path::Path, sync::Arc};
 
 const PART_BYTES: usize = 16 << 20;
 
+pub enum Rescue {
+    /// Of a lone node, with the name that it has if its identity is lost.
+    Lone(String),
+    /// Of a member whose cluster will never have a majority again. It becomes a cluster of one, with this id.
+    Survivor(uuid::Uuid),
+}
+
 /// What became of one group.
 pub struct Salvaged {
     pub group: GroupId,
+    /// The directory had no replica of it, so it begins empty.
+    pub was_elsewhere: bool,
     pub state: Machine,
     /// What these entries did is not known.
     pub lost_entries: Vec<RangeInclusive<u64>>,
@@ -30,8 +42,8 @@ pub struct Salvaged {
     pub lost_messages: BTreeMap<Name, u64>,
 }
 
-/// `fresh` stands in for the identity if that is lost. Gives the identity of the copy too.
-pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, fresh: Identity) -> Result<(Identity, Vec<Salvaged>)> {
+/// Gives the identity of the copy too.
+pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, rescue: Rescue) -> Result<(Identity, Vec<Salvaged>)> {
     let names = disk.list(from).at(from)?;
     let refuse = |cause| Error::NotRepairable { path: from.into(), cause };
     let mut groups: BTreeSet<_> = names.iter().filter_map(|name| group_of(name)).collect();
@@ -39,20 +51,48 @@ pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, fresh: Identity) ->
         return Err(refuse("it is not a data directory; check --data-dir"));
     }
     let _lock = disk.lock(&from.join(LOCK)).at(from)?.ok_or_else(|| Error::Locked(from.into()))?;
-    let mut identity = unless_damaged(small_file::read::<Identity>(&*disk, &from.join(IDENTITY)))?.unwrap_or(fresh);
-    groups.append(&mut identity.groups);
+    let mut old = match (unless_damaged(small_file::read::<Identity>(&*disk, &from.join(IDENTITY)))?, &rescue) {
+        (Some(identity), _) => identity,
+        (None, Rescue::Lone(node)) => Identity { node: node.clone(), id: NodeId(1), ..Identity::default() },
+        (None, Rescue::Survivor(_)) => return Err(refuse("its identity file is damaged; choose another survivor")),
+    };
+    if old.members.machine_version > MACHINE_VERSION {
+        return Err(Error::TooOld { needed: old.members.machine_version, have: MACHINE_VERSION });
+    }
+    groups.append(&mut old.groups);
     groups.insert(GroupId::REGISTRY);
     let replay = |group| {
         let mut remains = Remains::survey(&*disk, &from.join(format!("{GROUP_PREFIX}{group}")))?;
-        Ok((replay(group, &mut remains)?, remains))
+        Ok((replay(group, &mut remains, &old.set_aside)?, remains))
     };
     let mut replayed = groups.iter().copied().map(replay).collect::<Result<Vec<_>>>()?;
-    if let Some(registry) = replayed.iter_mut().find_map(|(group, _)| group.state.registry_mut()) {
-        groups.into_iter().for_each(|group| registry.adopt(group));
+    let is_member = old.members.all.len() > 1 || replayed.iter().any(|(it, _)| it.state.seats().all().count() > 1);
+    let registry = replayed.iter_mut().find_map(|(group, _)| group.state.registry_mut()).expect("it is among them");
+    groups.iter().for_each(|group| registry.adopt(*group));
+    match rescue {
+        Rescue::Lone(_) if is_member => {
+            return Err(refuse("it is a cluster member's; start it as before, and its peers repair it"));
+        }
+        Rescue::Lone(_) => {}
+        Rescue::Survivor(_) if registry.cluster.is_none() => {
+            return Err(refuse("it has yet to catch up with its cluster; choose another survivor"));
+        }
+        Rescue::Survivor(cluster) => registry.cluster = Some(cluster),
     }
-    if identity.members.len() > 1 || replayed.iter().any(|(group, _)| group.state.registered_nodes() > 1) {
-        return Err(refuse("it is a cluster member's; start it with its --peers, and its peers repair it"));
+    let profile = Profile { name: old.node.clone(), ..Profile::default() };
+    let mut members = Members::founders([(old.id, profile)]);
+    members.machine_version = old.members.machine_version;
+    if registry.cluster.is_some() {
+        registry.start_over_with(members.clone());
     }
+    let (node, founders) = (old.node.clone(), vec![old.node.clone()]);
+    let (id, directory, cluster) = (old.id, old.directory, registry.cluster);
+    let identity = Identity { node, id, directory, cluster, founders, members, ..Identity::default() };
+    for group in Vec::from_iter(registry.groups().filter(|group| !groups.contains(group))) {
+        let (salvaged, remains) = replay(group)?;
+        replayed.push((Salvaged { was_elsewhere: true, is_end_unknown: false, ..salvaged }, remains));
+    }
+    replayed.iter_mut().for_each(|(salvaged, _)| salvaged.state.give_to(id));
     if into.starts_with(from) {
         return Err(refuse("the copy cannot go inside it; choose another --into"));
     }
@@ -68,13 +108,14 @@ pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, fresh: Identity) ->
     let marker = into.join(UNFINISHED);
     disk.create_directory(into).and_then(|()| disk.create(&marker)).and_then(|_| disk.sync_directory(into)).at(into)?;
     let copy = DataDir::open_unchecked(disk.clone(), into, identity.clone(), SEGMENT_BYTES_DEFAULT)?;
+    copy.update_identity(|saved| saved.members = identity.members.clone())?;
     replayed.iter_mut().try_for_each(|(salvaged, remains)| save(salvaged, remains, &copy))?;
     copy.close();
     disk.remove(&marker).and_then(|()| disk.sync_directory(into)).at(into)?;
     Ok((identity, replayed.into_iter().map(|(salvaged, _)| salvaged).collect()))
 }
 
-fn replay(group: GroupId, remains: &mut Remains) -> Result<Salvaged> {
+fn replay(group: GroupId, remains: &mut Remains, set_aside: &BTreeSet<(GroupId, u64)>) -> Result<Salvaged> {
     let mut state = remains.checkpoint.take().unwrap_or_else(|| Machine::new(group));
     let (mut lost_entries, mut has_skipped_acks) = (Vec::new(), false);
     let (mut next, mut effects) = (state.position().index + 1, Effects::new(NodeId(0), Incarnation(0)));
@@ -94,7 +135,9 @@ fn replay(group: GroupId, remains: &mut Remains) -> Result<Salvaged> {
             state.release_all();
             has_skipped_acks = true;
         }
-        if has_skipped_acks {
+        if set_aside.contains(&(group, index)) {
+            state.pass_over(&entry)
+        } else if has_skipped_acks {
             state.salvage(&entry)
         } else {
             state.apply(&entry, &mut effects)
@@ -109,6 +152,7 @@ fn replay(group: GroupId, remains: &mut Remains) -> Result<Salvaged> {
     state.skip_to(remains.last_index);
     Ok(Salvaged {
         group,
+        was_elsewhere: false,
         state,
         lost_entries,
         is_end_unknown: remains.is_end_unknown,
@@ -122,7 +166,7 @@ fn save(salvaged: &mut Salvaged, remains: &mut Remains, copy: &DataDir) -> Resul
     let mut live: Vec<_> = salvaged.state.live_messages().collect();
     live.sort_unstable();
     live.dedup();
-    let (store, _) = copy.open_group(salvaged.group, None)?;
+    let (store, _) = copy.open_group(salvaged.group, Some(salvaged.state.seats().clone()), None)?;
     let (mut parts, mut lost) = (Vec::new(), BTreeSet::new());
     let (mut messages, mut bytes) = (Vec::new(), 0);
     for neighbours in live.chunk_by(|left, right| left.index == right.index) {
@@ -146,5 +190,5 @@ fn save(salvaged: &mut Salvaged, remains: &mut Remains, copy: &DataDir) -> Resul
         salvaged.lost_messages = host.drop_lost(|message| lost.contains(&message));
     }
     let snapshot = crate::Snapshot::of(store.write_checkpoint(&salvaged.state)?, parts);
-    copy.open_group(salvaged.group, Some(snapshot)).map(drop)
+    copy.open_group(salvaged.group, None, Some(snapshot)).map(drop)
 }

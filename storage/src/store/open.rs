@@ -8,7 +8,8 @@ use crate::manifest::{MANIFEST, Manifest, OPEN_ENDED, Part, file_number};
 use crate::mark::{MARK, Mark, MarkFile};
 use crate::segment::Segment;
 use crate::{Disk, Error, Result, Tail, small_file};
-use lockstep_protocol::{GroupId, Position, log::Entry, machine::Machine};
+use lockstep_protocol::log::{Entry, Seats};
+use lockstep_protocol::{GroupId, Position, machine::Machine};
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -26,6 +27,8 @@ pub(crate) struct Opening {
     /// Whether the group is known to have had files.
     pub existed: bool,
     pub history_lost: bool,
+    /// For a store that is new. Without them it may have had files once, and waits to be caught up.
+    pub founders: Option<Seats>,
     /// What this process last synced. After a failed sync the file can show more, which is not on the disk.
     pub synced: Option<Tail>,
     pub snapshot: Option<Snapshot>,
@@ -58,7 +61,11 @@ impl Store {
             Err(error) => return Err(error),
         };
         if is_new {
-            save(&*disk, &directory, &Manifest::default())?;
+            let tail = match opening.founders.take() {
+                Some(founders) => Tail { seatings: vec![(0, founders)], ..Tail::default() },
+                None => Tail { floor: Position::UNKNOWN, ..Tail::default() },
+            };
+            save(&*disk, &directory, &Manifest { tail, ..Manifest::default() })?;
         }
         let (manifest, mut recovered) = match opening.recover(&names, mark) {
             Err(error @ Error::Damaged { .. }) if opening.has_peers => {
@@ -141,6 +148,9 @@ impl Opening {
             Some(base) => base.load(&*self.disk, &self.directory)?,
             None => Machine::new(self.group),
         };
+        if !machine.seats().voters.is_empty() {
+            tail.seat_at(machine.position().index, machine.seats());
+        }
         let is_suspect = names.iter().any(|name| name == SUSPECT);
         let mut budget = if is_suspect { u64::MAX } else { VERIFIED_SEGMENTS * self.segment_bytes };
         let mut uncommitted = Vec::new();

@@ -8,10 +8,12 @@ use std::sync::Arc;
 const GROUP: GroupId = GroupId(1);
 const SEGMENT_BYTES: u64 = 64 << 10;
 
-fn open(path: &Path, members: &[&str]) -> crate::Result<(Arc<Store>, Recovered)> {
-    let members = members.iter().map(|name| name.to_string()).collect();
-    let identity = Identity { node: "n1".into(), members, ..Identity::default() };
-    DataDir::open(Arc::new(OsDisk), path, identity, SEGMENT_BYTES)?.open_group(GROUP, None)
+fn open(path: &Path, peers: &[&str]) -> crate::Result<(Arc<Store>, Recovered)> {
+    let profile = |name: &&str| Profile { name: name.to_string(), address: "somewhere".into(), ..Profile::default() };
+    let members = Members::founders((1..).map(NodeId).zip(["n1"].iter().chain(peers).map(profile)));
+    let founders = Seats::of(members.all.keys().copied());
+    let identity = Identity { node: "n1".into(), id: NodeId(1), members, ..Identity::default() };
+    DataDir::open(Arc::new(OsDisk), path, identity, SEGMENT_BYTES)?.open_group(GROUP, Some(founders), None)
 }
 
 fn entry(index: u64, term: u64, len: usize) -> Entry {
@@ -55,19 +57,19 @@ fn entries_of_every_size_come_back_and_a_conflicting_suffix_is_replaced() {
 
 #[test]
 fn a_damaged_last_commit_stops_a_lone_node_and_gives_a_member_a_floor() {
-    for members in [&[][..], &["n1", "n2", "n3"]] {
+    for peers in [&[][..], &["n2", "n3"]] {
         let directory = tempfile::tempdir().unwrap();
-        let (store, _) = open(directory.path(), members).unwrap();
+        let (store, _) = open(directory.path(), peers).unwrap();
         append(&store, &[entry(1, 1, 50)]);
         append(&store, &[entry(2, 1, 3000)]);
         drop(store);
         let segment = files(directory.path(), "log").remove(0);
         damage(&segment, &entry(2, 1, 3000));
 
-        match open(directory.path(), members) {
-            Err(Error::Damaged { path, .. }) => assert!(members.is_empty() && path == segment),
+        match open(directory.path(), peers) {
+            Err(Error::Damaged { path, .. }) => assert!(peers.is_empty() && path == segment),
             Ok((_, Recovered { tail, .. })) => {
-                assert!(!members.is_empty());
+                assert!(!peers.is_empty());
                 assert_eq!((tail.last_index, tail.floor), (1, Position { term: 1, index: 2 }));
             }
             Err(error) => panic!("{error}"),
@@ -80,6 +82,7 @@ fn one_live_message_keeps_only_itself() {
     let directory = tempfile::tempdir().unwrap();
     let (store, _) = open(directory.path(), &[]).unwrap();
     let (mut machine, mut effects) = (Machine::new(GROUP), Effects::new(NodeId(1), Incarnation(0)));
+    machine.give_to(NodeId(1));
     for number in 0..20 {
         let mut data = Vec::new();
         Origin { node: NodeId(1), incarnation: Incarnation(1), number }.write(&mut data);

@@ -7,6 +7,7 @@ mod configuration;
 mod definitions;
 mod links;
 mod logins;
+mod members;
 mod quotas;
 mod rights;
 mod routes;
@@ -69,6 +70,24 @@ impl Node {
         let channel = connection.create_channel().await.unwrap();
         channel.confirm_select(Default::default()).await.unwrap();
         (connection, channel)
+    }
+
+    async fn holds(&self, queue: &str, count: usize) {
+        self.queue_when(queue, |queue| queue["messages"] == count && queue["messages_unacknowledged"] == 0).await;
+    }
+
+    /// Faster than a get for each.
+    async fn take_all(&self, queue: &str) -> Vec<String> {
+        use crate::client::{Shorthand, body, next};
+        let (_connection, channel) = self.channel().await;
+        let (count, mut bodies) = (channel.count(queue).await.unwrap(), Vec::new());
+        let mut consumer = channel.subscribe(queue).await;
+        for _ in 0..count {
+            bodies.push(body(&next(&mut consumer).await));
+        }
+        channel.basic_ack(0, lapin::options::BasicAckOptions { multiple: true }).await.unwrap();
+        channel.close(200, "".into()).await.unwrap();
+        bodies
     }
 
     fn cli(&self, arguments: &[&str]) -> Command {

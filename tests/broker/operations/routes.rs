@@ -28,13 +28,16 @@ const ROUTES: &str = "
     policymaker   in DELETE         shovels/vhost/v/s
     either        -  GET            links shovels federation-links
     either        in GET            links/v shovels/v shovels/vhost/v/s federation-links/v
-    monitoring    -  GET            nodes nodes/solo replicas plugin-reports/links ../metrics
+    monitoring    -  GET            nodes nodes/solo cluster replicas plugin-reports/links ../metrics
     administrator -  GET            users users/without-permissions permissions topic-permissions backup
     administrator -  GET            users/victim/permissions users/victim/topic-permissions
     administrator -  GET            vhosts/v/permissions vhosts/v/topic-permissions
     administrator -  GET,PUT,DELETE vhosts/v users/victim permissions/v/victim topic-permissions/v/victim
     administrator -  GET,POST       definitions definitions/v
     administrator -  PUT            cluster-name
+    administrator -  PUT,DELETE     cluster/nodes/solo/drain replicas/v/solo
+    administrator -  DELETE         cluster/nodes/solo
+    administrator -  POST           cluster/rebalance
     administrator -  PUT,DELETE     operator-policies/v/p vhost-limits/v/max-queues user-limits/victim/max-channels
     administrator -  POST           users/bulk-delete restore
     administrator -  POST,DELETE    vhosts/v/deletion/protection

@@ -4,6 +4,7 @@ mod divergence;
 mod five_failures;
 mod handles;
 mod lone_node;
+mod members;
 mod operators;
 mod plugins;
 mod recovery;

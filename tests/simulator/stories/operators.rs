@@ -67,12 +67,11 @@ fn an_export_outlives_the_purge_of_its_messages_and_an_import_outlives_its_leade
         Ok(())
     };
     export.read(keep).unwrap();
-    drop(export);
 
     world.fill(follower, "q", plain(), [""; 0]);
     world.hosts[leader].kill();
     world.operate(follower, |operator| async move {
-        let import = operator.import(GROUP).await;
+        let mut import = operator.import(GROUP).await;
         for batch in batches {
             import.put(batch).await.unwrap();
         }

@@ -4,7 +4,7 @@ use super::disk::{Drive, Mount};
 use super::network::{self, Network, Port};
 use super::panics::INJECTED;
 use fastrand::Rng;
-use lockstep_actors::{BoxFuture, Listeners, Node, Platform, Settings, Socket};
+use lockstep_actors::{BoxFuture, Cluster, Listeners, Node, Platform, Settings, Socket};
 use lockstep_storage::Error;
 use parking_lot::{Mutex, MutexGuard};
 use std::sync::Arc;
@@ -24,6 +24,9 @@ pub struct Host {
     /// Its monotonic clock's speed, in percent.
     pub pace: u64,
     pub is_damaged: bool,
+    /// It has been removed or has yet to join, and starts with an empty disk.
+    pub is_outside: bool,
+    joining: Cluster,
     pub process: Option<Process>,
     conditions: Arc<Mutex<Conditions>>,
     network: Arc<Mutex<Network>>,
@@ -41,7 +44,7 @@ pub struct Conditions {
 }
 
 pub struct Process {
-    pub node: Node,
+    pub node: Arc<Node>,
     pub amqp: Port,
     /// For how long it has been paused.
     pub paused_millis: Option<u64>,
@@ -56,7 +59,13 @@ struct VirtualPlatform {
 }
 
 impl Host {
-    pub fn new(number: usize, settings: Settings, network: Arc<Mutex<Network>>, mut random: Rng) -> Self {
+    pub fn new(
+        number: usize,
+        settings: Settings,
+        joining: Cluster,
+        network: Arc<Mutex<Network>>,
+        mut random: Rng,
+    ) -> Self {
         let drive = Drive::new(random.u64(..));
         let conditions =
             Conditions { random, true_millis: 0, wall_error: 0, disk_millis: 0..=2, memory_used: 0, panic_fuse: None };
@@ -68,6 +77,8 @@ impl Host {
             fuse_cuts_power: false,
             pace: 100,
             is_damaged: false,
+            is_outside: false,
+            joining,
             process: None,
             conditions,
             network,
@@ -79,7 +90,7 @@ impl Host {
     }
 
     pub fn node(&self) -> Option<&Node> {
-        self.process.as_ref().map(|process| &process.node)
+        self.process.as_ref().map(|process| &*process.node)
     }
 
     pub fn mount(&self) -> Mount {
@@ -91,6 +102,10 @@ impl Host {
         if self.process.is_some() {
             return Ok(());
         }
+        if std::mem::take(&mut self.is_outside) {
+            self.drive.lock().delete(super::DATA_DIR.as_ref());
+            self.use_join_flags();
+        }
         self.conditions().panic_fuse = None;
         let (mount, host) = (self.mount(), self.number);
         let ((amqp, clients), (port, peers)) = (network::listen(&mount.is_alive), network::listen(&mount.is_alive));
@@ -99,9 +114,31 @@ impl Host {
         let platform = Arc::new(VirtualPlatform { host, is_alive, conditions, network });
         let listeners = Listeners { amqp: Some(clients), amqps: None, peers: Some(peers) };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        let node = runtime.block_on(Node::start(self.settings.clone(), platform, Arc::new(mount), listeners))?;
-        self.process = Some(Process { node, amqp, paused_millis: None, runtime });
+        let node = match runtime.block_on(Node::start(self.settings.clone(), platform, Arc::new(mount), listeners)) {
+            Err(Error::Unfit { objection, .. }) if objection.contains("was removed") => {
+                self.is_outside = true;
+                return self.start();
+            }
+            node => node?,
+        };
+        self.process = Some(Process { node: node.into(), amqp, paused_millis: None, runtime });
         Ok(())
+    }
+
+    pub fn use_join_flags(&mut self) {
+        self.settings.cluster = Some(self.joining.clone());
+    }
+
+    /// SIGTERM. The process ends when the node has stopped.
+    pub fn terminate(&mut self) {
+        if let Some(Process { node, amqp: (_, is_alive), runtime, .. }) = &self.process {
+            let (node, is_alive) = (node.clone(), is_alive.clone());
+            self.fuse_cuts_power = false;
+            runtime.spawn(async move {
+                node.shutdown().await;
+                is_alive.store(false, Ordering::Relaxed);
+            });
+        }
     }
 
     /// `kill -9`: the kernel keeps what was written, and closes the sockets.
@@ -142,6 +179,10 @@ impl Host {
         }
         if !process.amqp.1.load(Ordering::Relaxed) {
             if self.fuse_cuts_power { self.cut_power() } else { self.kill() }
+        }
+        if self.failure().is_some_and(|error| matches!(*error, Error::Removed)) {
+            self.kill();
+            self.is_outside = true;
         }
     }
 

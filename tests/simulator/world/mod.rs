@@ -3,13 +3,15 @@
 mod disk;
 mod host;
 pub mod log;
+mod membership;
 mod network;
 mod panics;
 
 pub use host::{Host, MEMORY};
 
 use fastrand::Rng;
-use lockstep_actors::{Cluster, Member, Secret, Settings, Socket, Status, operator::Operator, plugins::Registered};
+use lockstep_actors::{Cluster, Member, Settings, Socket, Status, operator::Operator, plugins::Registered};
+use lockstep_protocol::limits::REPLICAS_DEFAULT;
 use lockstep_protocol::log::{Definition, Grant, Policy, PolicyKind, RegistryCommand};
 use lockstep_protocol::machine::{Machine, QueueInfo};
 use lockstep_protocol::{Digest, Fault, GroupId, archive::Encode};
@@ -25,6 +27,7 @@ pub const GROUP: GroupId = GroupId(1);
 pub const SECOND_GROUP: GroupId = GroupId(2);
 pub const DATA_DIR: &str = "/data";
 pub const NODE_TIMEOUT_MILLIS: u64 = 1000;
+const SECRET: &[u8] = b"secret";
 
 /// The virtual time after which something that should happen is taken never to.
 const PATIENCE_MILLIS: u64 = 120_000;
@@ -47,29 +50,48 @@ impl World {
         Self::with_plugins(nodes, seed, &[])
     }
 
+    /// Every node has a replica of `/`.
     pub fn with_plugins(nodes: usize, seed: u64, plugins: &[Registered]) -> Self {
+        let mut world = Self::with_spares(nodes, 0, seed, plugins);
+        if nodes > REPLICAS_DEFAULT.into() {
+            world.gather();
+        }
+        world
+    }
+
+    /// The hosts after the founders are down, and join when they are started.
+    pub fn with_spares(nodes: usize, spares: usize, seed: u64, plugins: &[Registered]) -> Self {
         panics::watch();
         log::begin();
         let (mut random, network) = (Rng::with_seed(seed), Arc::<Mutex<Network>>::default());
         let members = (0..nodes).map(|number| Member { name: format!("n{number}"), address: number.to_string() });
-        let cluster = Cluster { members: members.collect(), secret: Secret::new(b"secret") };
+        let cluster = match (nodes, spares) {
+            (1, 0) => None,
+            (1, _) => Some(Cluster { address: Some("0".into()), ..Cluster::new(SECRET) }),
+            _ => Some(Cluster { founders: members.collect(), ..Cluster::new(SECRET) }),
+        };
         let segment_bytes = 16 << random.u32(10..=13);
-        let host = |number| {
+        let host = |number: usize| {
             let settings = Settings {
-                cluster: (nodes > 1).then(|| cluster.clone()),
+                cluster: cluster.clone(),
                 node_timeout: Duration::from_millis(NODE_TIMEOUT_MILLIS),
                 disk_free_min: Some(256 << 10),
                 segment_bytes,
                 plugins: plugins.into(),
                 ..Settings::new(format!("n{number}"), DATA_DIR)
             };
-            Host::new(number, settings, network.clone(), random.fork())
+            let contacts = (0..nodes + spares).map(|number| number.to_string()).collect();
+            let joining = Cluster { address: Some(number.to_string()), contacts, ..Cluster::new(SECRET) };
+            Host::new(number, settings, joining, network.clone(), random.fork())
         };
-        let hosts = (0..nodes).map(host).collect();
+        let mut hosts: Vec<Host> = (0..nodes + spares).map(host).collect();
+        hosts[nodes..].iter_mut().for_each(|host| host.is_outside = true);
         let mut world =
             Self { now: 0, random, hosts, step_millis: 1..=10, expects_divergence: false, network, digests: [].into() };
-        world.heal();
-        world.run_until_serving();
+        world.hosts[..nodes].iter_mut().for_each(|host| host.start().unwrap());
+        let is_led = |world: &Self, host| world.status(host).is_some_and(|it| it.is_serving && it.leader.is_some());
+        world
+            .run_until("the founders", |world| (0..nodes.min(REPLICAS_DEFAULT.into())).all(|host| is_led(world, host)));
         world
     }
 

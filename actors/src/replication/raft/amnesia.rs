@@ -2,7 +2,8 @@
 //!
 //! The floor is how far the log had reached. Until it is back there, the replica does not stand, and votes only for logs
 //! that reach the floor: the same votes as it would have given before. If even that is not known, it does not vote at
-//! all, and follows no leader until enough peers have told it their terms.
+//! all, and follows no leader that counts on it until enough voters have told it their terms. A new replica of an old group
+//! begins that way too, since the node may have had one before.
 
 use super::Driver;
 use lockstep_protocol::peer::{RaftKind, RaftMessage};
@@ -14,11 +15,13 @@ use std::sync::atomic::Ordering;
 pub(super) struct Amnesia {
     pub floor: Position,
     witnesses: BTreeSet<NodeId>,
+    /// A leader's term, and who it says the voters are.
+    claim: Option<(u64, Vec<NodeId>)>,
 }
 
 impl Amnesia {
     pub fn new(floor: Position) -> Self {
-        Self { floor, witnesses: BTreeSet::new() }
+        Self { floor, witnesses: BTreeSet::new(), claim: None }
     }
 }
 
@@ -39,16 +42,22 @@ impl Driver {
         }
     }
 
-    /// Whether every majority that this replica once belonged to may have escaped the witnesses so far.
-    fn lacks_witnesses(&self) -> bool {
-        let needed = self.context.members.len() - self.context.majority() + 1;
-        self.amnesia.floor == Position::UNKNOWN && self.amnesia.witnesses.len() < needed
+    /// Whether this replica may once have helped to elect a successor to that term's leader, unknown to the witnesses so far.
+    fn lacks_witnesses(&self, term: u64) -> bool {
+        let Amnesia { floor, witnesses, claim } = &self.amnesia;
+        let is_borne_out = |(claimed, voters): &(u64, Vec<NodeId>)| {
+            // Enough to meet any majority of these voters, or of seats that differ from them by one.
+            let needed = (voters.len() / 2 + 1).min(voters.len().saturating_sub(1));
+            let heard = voters.iter().filter(|voter| witnesses.contains(voter)).count();
+            *claimed == term && (!voters.contains(&self.context.id) || heard >= needed)
+        };
+        *floor == Position::UNKNOWN && !claim.as_ref().is_some_and(is_borne_out)
     }
 
     /// A pre-vote for the first term changes nothing, and its refusal carries the peer's term.
     pub(super) fn seek_witnesses(&mut self) {
-        if self.lacks_witnesses() {
-            for peer in self.context.peer_ids() {
+        if let Some((_, voters)) = self.amnesia.claim.clone().filter(|(term, _)| self.lacks_witnesses(*term)) {
+            for peer in Vec::from_iter(voters.into_iter().filter(|voter| *voter != self.context.id)) {
                 self.send(Message {
                     msg_type: MessageType::MsgRequestPreVote,
                     to: peer.0,
@@ -68,11 +77,18 @@ impl Driver {
             }
             RaftKind::PreVoteResponse => {
                 self.amnesia.witnesses.insert(peer);
+                // raft-rs ignores an answer from a node that is not in the seats it has.
+                if floor == Position::UNKNOWN && message.rejected.is_some() && message.term > term {
+                    self.node.raft.become_follower(message.term, raft::INVALID_ID);
+                }
                 true
             }
-            RaftKind::TimeoutNow => last >= floor,
-            RaftKind::Append | RaftKind::SnapshotOffer => !self.lacks_witnesses(),
+            RaftKind::TimeoutNow => last >= floor && self.is_voter(),
+            RaftKind::Append | RaftKind::SnapshotOffer => !self.lacks_witnesses(message.term),
             RaftKind::Heartbeat => {
+                if floor == Position::UNKNOWN && message.term >= term && !message.voters.is_empty() {
+                    self.amnesia.claim = Some((message.term, std::mem::take(&mut message.voters)));
+                }
                 let claimed = message.commit.index;
                 // The claim rests on what the leader remembers of this log, so only an append can bear it out.
                 let is_doubted = claimed > last.index || last < floor;

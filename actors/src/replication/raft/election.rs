@@ -64,10 +64,8 @@ impl Driver {
         if self.leader().is_none() && !self.writes.is_idle() {
             return;
         }
-        if self.is_short_of_floor() {
-            // The lease on the last leader still has to run out, or this replica would never vote.
-            self.node.raft.election_elapsed += 1;
-            return;
+        if self.is_short_of_floor() || !self.is_voter() && self.office.is_none() {
+            return self.tick_as_bystander();
         }
         if self.election.patience == 0 || self.node.raft.election_elapsed == 1 && self.office.is_none() {
             let [draw] = self.context.platform.random();
@@ -83,10 +81,30 @@ impl Driver {
         }
     }
 
+    fn tick_as_bystander(&mut self) {
+        // The lease on the last leader still has to run out, or this replica would never vote.
+        self.node.raft.election_elapsed += 1;
+        if self.node.raft.election_elapsed < 2 * PATIENCE_TICKS.end {
+            return;
+        }
+        if self.is_demoted_in_doubt() && !self.is_short_of_floor() && self.writes.is_idle() {
+            self.node.raft.election_elapsed = 0;
+            let _ = self.node.campaign();
+        } else if self.leader().is_some() {
+            self.node.raft.become_follower(self.node.raft.term, raft::INVALID_ID);
+        }
+    }
+
     /// A needless hurry is harmless: while a leader is being heard, the others ignore pre-votes.
     pub(super) fn hurry(&mut self, dead: Option<NodeId>) {
-        let living = || self.context.member_ids().filter(|member| Some(*member) != dead);
-        let hurry = Hurry { turn: 0, rank: living().filter(|id| *id < self.context.id).count(), of: living().count() };
+        if !self.is_voter() {
+            return;
+        }
+        let (living, first) =
+            (self.seating.seats.voters.iter().filter(|it| Some(**it) != dead), self.appointed_leader());
+        let order = |node: NodeId| (Some(node) != first, node);
+        let rank = living.clone().filter(|node| order(**node) < order(self.context.id)).count();
+        let hurry = Hurry { turn: 0, rank, of: living.count() };
         if dead.is_some() || self.ticks == 0 && self.election.hurry.is_none() {
             self.election.hold = 0;
         }
@@ -104,7 +122,8 @@ impl Driver {
             self.election.hold = self.election.hold.saturating_sub(1);
         }
         let is_own_turn = hurry.turn % hurry.of == hurry.rank && self.election.hold == 0;
-        if is_own_turn && !self.is_short_of_floor() && !self.should_yield() && self.writes.is_idle() {
+        let is_fit = self.is_voter() && !self.is_short_of_floor() && !self.should_yield() && !self.context.is_drained();
+        if is_own_turn && is_fit && self.writes.is_idle() {
             let _ = self.node.campaign();
         }
         self.election.hurry = Some(Hurry { turn: hurry.turn + 1, ..hurry });

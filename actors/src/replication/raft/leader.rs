@@ -1,10 +1,11 @@
 //! A leader's duties beyond Raft's. All are commands, and none is remembered, so a leader may die at any point.
 
+use super::followers::Follower;
 use super::{APPEND_BYTES_MAX, APPENDS_IN_FLIGHT_MAX, Driver, TICK, ToRaft, wire};
 use crate::replication::applier::{Applied, ToApplier};
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
-use lockstep_protocol::{Incarnation, LogTime, NodeId};
+use lockstep_protocol::{Incarnation, LogTime, NodeId, peer::RaftMessage};
 use raft::eraftpb::{Message, MessageType};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
@@ -40,8 +41,10 @@ const LAGGING_APPENDS_IN_FLIGHT: usize = 4;
 pub(super) struct Office {
     /// The number that each proposer's next proposal should have. It only saves space: the machine checks again.
     expected: BTreeMap<NodeId, (Incarnation, u64)>,
-    /// For how many ticks each follower, and each incarnation that holds something, has been silent.
-    silent_followers: BTreeMap<NodeId, u64>,
+    pub followers: BTreeMap<NodeId, Follower>,
+    /// The commit index at the start of the last second, and of this one.
+    recent_commits: [u64; 2],
+    /// For how many ticks each incarnation that holds something has been silent.
     silent_holders: BTreeMap<(NodeId, Incarnation), u64>,
     /// The commit index and the last index at the last tick, and the bytes appended since.
     last_tick: (u64, u64),
@@ -76,10 +79,10 @@ impl Driver {
         }
     }
 
-    pub(super) fn hear_follower(&mut self, peer: NodeId, incarnation: Incarnation) {
+    pub(super) fn hear_follower(&mut self, peer: NodeId, message: &RaftMessage) {
         if let Some(office) = &mut self.office {
-            office.silent_followers.remove(&peer);
-            office.silent_holders.remove(&(peer, incarnation));
+            office.followers.entry(peer).or_default().hear(message);
+            office.silent_holders.remove(&(peer, message.incarnation));
         }
     }
 
@@ -91,10 +94,20 @@ impl Driver {
         if office.ticks_with_news > CHECKPOINT_DELAY_TICKS && office.ticks_with_news.is_multiple_of(TICKS_PER_SECOND) {
             self.replica.actors().applier.send(ToApplier::Recount);
         }
-        self.context.peer_ids().for_each(|peer| *office.silent_followers.entry(peer).or_default() += 1);
-        let present: Vec<_> =
-            self.context.peer_ids().filter(|peer| office.silent_followers[peer] < ABSENCE_TICKS).collect();
-        let needed_after = present.into_iter().map(|peer| self.matched(peer)).min().unwrap_or(u64::MAX);
+        let (seats, committed) = (&self.seating.seats, self.node.raft.raft_log.committed);
+        office.followers.retain(|peer, _| seats.includes(*peer));
+        seats
+            .all()
+            .filter(|node| *node != self.context.id)
+            .for_each(|it| office.followers.entry(it).or_default().tick());
+        match office.recent_commits {
+            [0, _] => office.recent_commits = [committed; 2],
+            [_, last] if self.ticks.is_multiple_of(TICKS_PER_SECOND) => office.recent_commits = [last, committed],
+            _ => {}
+        }
+        let [recent_commit, _] = office.recent_commits;
+        let present = self.peers().into_iter().filter(|peer| self.follower(*peer).silent_ticks < ABSENCE_TICKS);
+        let needed_after = present.map(|peer| self.matched(peer)).min().unwrap_or(u64::MAX);
         self.replica.needed_after.store(needed_after, Ordering::Relaxed);
         self.pace_laggards();
 
@@ -102,7 +115,12 @@ impl Driver {
             self.retire_the_silent();
             self.watch_deadline();
             self.consider_checkpoint();
-        } else if self.ticks.is_multiple_of(TICKS_PER_SECOND) {
+        }
+        if !self.should_yield() && self.is_voter() {
+            self.reseat(recent_commit);
+        }
+        let should_go = self.should_yield() || self.context.is_drained() || !self.is_voter();
+        if should_go && self.ticks.is_multiple_of(TICKS_PER_SECOND) {
             self.hand_over();
         }
     }
@@ -114,23 +132,10 @@ impl Driver {
         // It has to outrun the load, and nobody is held back while commits may be waiting for it.
         let load = std::mem::take(&mut office.bytes_since_tick) / self.context.settings.scaled(APPEND_BYTES_MAX);
         let paced = if log.committed < appended { usize::MAX } else { LAGGING_APPENDS_IN_FLIGHT + 2 * load };
-        for peer in self.context.peer_ids() {
+        for peer in self.peers() {
             let window = APPENDS_IN_FLIGHT_MAX.min(if self.matched(peer) < committed { paced } else { usize::MAX });
             self.node.raft.adjust_max_inflight_msgs(peer.0, window);
         }
-    }
-
-    /// To the follower that is furthest ahead, of those that are there.
-    pub(super) fn hand_over(&mut self) {
-        let Some(office) = &self.office else { return };
-        let is_there = |peer: &NodeId| office.silent_followers.get(peer).is_none_or(|ticks| *ticks < 3);
-        if let Some(heir) = self.context.peer_ids().filter(is_there).max_by_key(|peer| self.matched(*peer)) {
-            self.node.transfer_leader(heir.0);
-        }
-    }
-
-    fn matched(&self, peer: NodeId) -> u64 {
-        self.node.raft.prs().get(peer.0).map_or(0, |progress| progress.matched)
     }
 
     fn retire_the_silent(&mut self) {

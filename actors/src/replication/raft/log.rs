@@ -1,8 +1,8 @@
 //! The log as raft-rs sees it. It never reads the disk: what is not in memory is asked for, and offered later.
 
-use crate::context::Context;
 use crate::replication::{Replica, cache::run_of};
-use lockstep_protocol::{Position, log::Entry};
+use lockstep_protocol::Position;
+use lockstep_protocol::log::{Entry, Seats};
 use lockstep_storage::Tail;
 use raft::eraftpb::{self, ConfState, HardState};
 use raft::{Error, GetEntriesContext, RaftState, StorageError};
@@ -12,8 +12,7 @@ use std::sync::Arc;
 
 pub(in crate::replication) struct Log {
     replica: Arc<Replica>,
-    members: ConfState,
-    /// As recovered, but for the terms and the last index, which are kept up.
+    /// As recovered, but for the terms, the seatings and the last index, which are kept up.
     tail: Tail,
     start: Position,
     /// What has not been handed to the machine. raft-rs may read these where it cannot wait.
@@ -28,10 +27,9 @@ pub(in crate::replication) struct Log {
 }
 
 impl Log {
-    pub fn new(context: &Context, replica: Arc<Replica>, tail: Tail, start: Position, uncommitted: Vec<Entry>) -> Self {
+    pub fn new(replica: Arc<Replica>, tail: Tail, start: Position, uncommitted: Vec<Entry>) -> Self {
         Self {
             replica,
-            members: super::wire::members(context),
             tail,
             start,
             pending: uncommitted.into(),
@@ -44,6 +42,12 @@ impl Log {
 
     pub(super) fn tail(&self) -> &Tail {
         &self.tail
+    }
+
+    /// The latest seats, with their index. There are none until a replica that is no founder has been sent some.
+    pub(super) fn seating(&self) -> &(u64, Seats) {
+        static NONE: (u64, Seats) = (0, Seats { voters: BTreeSet::new(), learners: BTreeSet::new(), revision: 0 });
+        self.tail.seatings.last().unwrap_or(&NONE)
     }
 
     pub(super) fn extend(&mut self, entries: &[Entry]) {
@@ -90,7 +94,10 @@ impl Log {
 impl raft::Storage for Log {
     fn initial_state(&self) -> raft::Result<RaftState> {
         let Tail { term, vote, commit, .. } = self.tail;
-        Ok(RaftState::new(HardState { term, vote, commit, ..HardState::default() }, self.members.clone()))
+        Ok(RaftState::new(
+            HardState { term, vote, commit, ..HardState::default() },
+            super::wire::members(&self.seating().1),
+        ))
     }
 
     fn entries(
@@ -137,7 +144,7 @@ impl raft::Storage for Log {
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<eraftpb::Snapshot> {
         match self.start.index {
             0 => Err(Error::Store(StorageError::SnapshotTemporarilyUnavailable)),
-            _ => Ok(super::wire::offer(self.start, self.members.clone())),
+            _ => Ok(super::wire::offer(self.start, ConfState::default())),
         }
     }
 }

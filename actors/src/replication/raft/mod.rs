@@ -3,11 +3,14 @@
 mod amnesia;
 mod clock;
 mod election;
+mod followers;
 mod leader;
 mod log;
 mod logger;
 mod proposer;
 mod ready;
+mod reseat;
+mod seats;
 mod wire;
 
 pub(super) use log::Log;
@@ -65,6 +68,7 @@ pub(super) enum ToRaft {
     Collected(Position),
     /// This replica's machine is wrong, so another should lead.
     Yield,
+    HandOver,
 }
 
 struct Driver {
@@ -76,6 +80,7 @@ struct Driver {
     proposer: proposer::Proposer,
     election: election::Election,
     amnesia: amnesia::Amnesia,
+    seating: seats::Seating,
     /// Present while this replica leads.
     office: Option<leader::Office>,
     clock: clock::Clock,
@@ -109,11 +114,13 @@ pub(super) fn start(
         ..Config::default()
     };
     replica.status.lock().term = log.tail().term;
+    replica.status.lock().seats = log.seating().1.clone();
     spawn(Some(parent), move |myself| Driver {
         writes: ready::Writes::new(writer, log.tail().floor),
         proposer: proposer::Proposer::new(&context, replica.incarnation),
         election: election::Election::default(),
         amnesia: amnesia::Amnesia::new(log.tail().floor),
+        seating: seats::Seating::of(&log),
         clock: clock::Clock::resume(log.tail(), context.platform.wall_millis()),
         node: RawNode::new(&config, log, &logger::to_tracing()).expect("the configuration is valid"),
         office: None,
@@ -158,6 +165,7 @@ impl Behaviour for Driver {
             ToRaft::Applied(applied) => self.on_applied(applied),
             ToRaft::Read(first, entries) => self.on_read(first, entries),
             ToRaft::Collected(start) => self.node.mut_store().start_after(start),
+            ToRaft::HandOver => self.hand_over(),
             ToRaft::Yield => {
                 self.is_diverged = true;
                 self.hand_over();
@@ -207,6 +215,7 @@ impl Driver {
         self.register();
         self.proposer.tick();
         self.tick_office();
+        self.heed_placement();
         let is_due = self.ticks.is_multiple_of(CACHE_IDLE_TICKS) || self.context.alarms.of(self.context.id).memory;
         if is_due && !self.node.store().is_ahead() {
             self.replica.cache.clear_if_idle();
@@ -220,8 +229,8 @@ impl Driver {
         if before == reign {
             return;
         }
-        let leader = self.leader().map(|leader| self.context.name_of(leader).to_owned());
-        if let Some(leader) = leader.as_ref().filter(|_| !self.context.is_alone()) {
+        let leader = self.leader().map(|leader| self.context.name_of(leader));
+        if let Some(leader) = leader.as_ref().filter(|_| !self.is_alone()) {
             tracing::info!("node {leader} leads group {} in term {}", self.replica.group, reign.0);
         }
         if self.replica.group != GroupId::REGISTRY && (before.1, reign.1) != (raft::INVALID_ID, raft::INVALID_ID) {
@@ -231,12 +240,14 @@ impl Driver {
         let mut status = self.replica.status.lock();
         (status.term, status.leader) = (reign.0, leader);
         drop(status);
+        self.replica.leads.store(self.node.raft.state == StateRole::Leader, Ordering::Relaxed);
         // Connections may be waiting for a leader.
         self.context.directory.update(|_| ());
         self.office = (self.node.raft.state == StateRole::Leader).then(leader::Office::default);
         if self.office.is_some() {
             self.clock.take_office();
             self.context.meters.elections.add(1);
+            self.record_founders();
         }
         if before.0 != reign.0 {
             self.clock.forget_voters();
@@ -273,7 +284,7 @@ impl Driver {
             }
             RaftKind::VoteResponse if is_current => self.clock.hear_voter(peer, message.now),
             RaftKind::AppendResponse | RaftKind::HeartbeatResponse if message.term == self.node.raft.term => {
-                self.hear_follower(peer, message.incarnation);
+                self.hear_follower(peer, &message);
                 if self.heed_loss(peer, &message) {
                     return;
                 }
@@ -286,8 +297,12 @@ impl Driver {
             }
             _ => {}
         }
-        if let Some(message) = wire::to_raft(peer, &self.context, message, blobs) {
+        let may_reseat = !blobs.is_empty() && self.may_be_reseated(&blobs);
+        if let Some(message) = wire::to_raft(peer, self.context.id, message, blobs) {
             let _ = self.node.step(message);
+        }
+        if may_reseat {
+            self.handle_ready();
         }
     }
 

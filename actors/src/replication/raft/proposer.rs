@@ -33,7 +33,6 @@ pub(super) struct Proposer {
     /// With the number of the last proposal made.
     origin: Origin,
     entry_bytes: usize,
-    is_alone: bool,
     waiting: VecDeque<Batch>,
     waiting_bytes: usize,
     /// Something that is waiting should go now.
@@ -60,7 +59,6 @@ impl Proposer {
         Self {
             origin: Origin { node: context.id, incarnation, number: 0 },
             entry_bytes: context.settings.scaled(ENTRY_BYTES),
-            is_alone: context.is_alone(),
             waiting: VecDeque::new(),
             waiting_bytes: 0,
             is_urgent: false,
@@ -94,14 +92,14 @@ impl Proposer {
         }
     }
 
-    fn has_room_for_small(&self) -> bool {
+    fn has_room_for_small(&self, is_alone: bool) -> bool {
         let are_tiny = || self.unapplied.iter().all(|proposal| proposal.data.len() <= TINY_BYTES);
         self.unapplied.len() < UNAPPLIED_SMALL_MAX
-            || self.is_alone && self.unapplied.len() < UNAPPLIED_TINY_MAX && are_tiny()
+            || is_alone && self.unapplied.len() < UNAPPLIED_TINY_MAX && are_tiny()
     }
 
-    fn seal(&mut self) {
-        while self.is_urgent && self.has_room_for_small() || self.waiting_bytes >= self.entry_bytes {
+    fn seal(&mut self, is_alone: bool) {
+        while self.is_urgent && self.has_room_for_small(is_alone) || self.waiting_bytes >= self.entry_bytes {
             let (mut count, mut bytes) = (0, 0);
             while bytes < self.entry_bytes && count < self.waiting.len() {
                 (count, bytes) = (count + 1, bytes + self.waiting[count].bytes());
@@ -147,7 +145,7 @@ impl Driver {
         if !self.proposer.is_registered {
             return self.register();
         }
-        self.proposer.seal();
+        self.proposer.seal(self.is_alone());
         let Some(oldest) = self.proposer.unapplied.front().map(|proposal| proposal.number) else { return };
         while let Some(proposal) = self.proposer.unapplied.get(self.proposer.sent)
             && self.send_to_leader(proposal.data.clone(), oldest)
@@ -185,7 +183,7 @@ impl Driver {
             return;
         }
         self.proposer.next_registration_tick = self.ticks + REGISTER_RETRY_TICKS;
-        self.propose_upkeep(GroupCommand::Register { replaces: applied.incarnation, alone: self.context.is_alone() });
+        self.propose_upkeep(GroupCommand::Register { replaces: applied.incarnation, alone: self.is_alone() });
     }
 
     pub(super) fn on_applied(&mut self, applied: Applied) {
@@ -199,7 +197,11 @@ impl Driver {
                 }
             }
         } else if self.proposer.is_registered {
-            self.replica.owner.send(ToGroup::Replaced(self.replica.incarnation));
+            let cause = "it has lost its seat, or another process has registered under this node's name";
+            self.replica.owner.send(ToGroup::Spent(self.replica.incarnation, cause));
+        }
+        if self.applied.as_ref().is_none_or(|last| last.machine_version != applied.machine_version) {
+            self.replica.status.lock().machine_version = applied.machine_version;
         }
         self.applied = Some(applied);
         self.consider_checkpoint();

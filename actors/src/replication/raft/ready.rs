@@ -18,6 +18,7 @@ pub(super) struct Writes {
     writer: WriterHandle,
     unsynced: VecDeque<Write>,
     written_floor: Position,
+    synced_floor: Position,
     /// For how many ticks a sync has been under way.
     pub stalled_ticks: u64,
 }
@@ -27,13 +28,14 @@ struct Write {
     /// The last `Ready` that waits for nothing but this write.
     last_ready: u64,
     bytes: usize,
+    floor: Position,
     /// What may be said only once this write is safe.
     promises: Vec<Message>,
 }
 
 impl Writes {
     pub fn new(writer: WriterHandle, floor: Position) -> Self {
-        Self { writer, unsynced: VecDeque::new(), written_floor: floor, stalled_ticks: 0 }
+        Self { writer, unsynced: VecDeque::new(), written_floor: floor, synced_floor: floor, stalled_ticks: 0 }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -53,6 +55,7 @@ impl Driver {
             self.write(&mut ready);
             let committed = ready.committed_entries().last().map(|entry| entry.index);
             self.node.advance_append_async(ready);
+            self.follow_seats();
             if let Some(index) = committed {
                 self.node.mut_store().release_through(index);
                 self.node.advance_apply_to(index);
@@ -76,7 +79,7 @@ impl Driver {
 
     /// Nobody can overrule a group of one, so its machine need not wait for the disk. Only completions do.
     fn run_ahead(&mut self) {
-        let is_sole_leader = self.context.is_alone() && self.office.is_some() && self.proposer.is_registered();
+        let is_sole_leader = self.is_alone() && self.office.is_some() && self.proposer.is_registered();
         let is_close = self.writes.unsynced_bytes() <= self.context.settings.scaled(AHEAD_BYTES_MAX);
         if is_sole_leader && is_close && self.replica.group != GroupId::REGISTRY {
             let entries = self.node.mut_store().release_ahead();
@@ -95,7 +98,7 @@ impl Driver {
         self.node.mut_store().extend(&entries);
         entries.iter().for_each(|entry| self.clock.see_entry(entry.time));
         let (number, bytes) = (ready.number(), entries.iter().map(Entry::weight).sum());
-        self.writes.unsynced.push_back(Write { number, last_ready: number, bytes, promises: Vec::new() });
+        self.writes.unsynced.push_back(Write { number, last_ready: number, bytes, floor, promises: Vec::new() });
         let state = self.node.raft.hard_state();
         let (time, wall_millis) = (self.clock.now(), self.context.platform.wall_millis());
         let append =
@@ -106,6 +109,7 @@ impl Driver {
     pub(super) fn on_synced(&mut self, number: u64) {
         self.writes.stalled_ticks = 0;
         while let Some(write) = self.writes.unsynced.pop_front_if(|write| write.number <= number) {
+            self.writes.synced_floor = write.floor;
             self.node.on_persist_ready(write.last_ready);
             write.promises.into_iter().for_each(|message| self.send(message));
         }
@@ -113,7 +117,11 @@ impl Driver {
 
     pub(super) fn send(&mut self, message: Message) {
         let peer = NodeId(message.to);
+        let needs_voters = message.msg_type == MessageType::MsgHeartbeat && !self.follower(peer).is_whole;
         let stamp = wire::Stamp {
+            is_whole: !self.is_short_of_floor() && self.last() >= self.writes.synced_floor,
+            would_lead: self.would_lead(),
+            voters: self.seating.seats.voters.iter().copied().filter(|_| needs_voters).collect(),
             // What this node's clients hold is of no use to them while nothing is applied here.
             incarnation: if self.is_disk_stuck() { Incarnation::default() } else { self.replica.incarnation },
             now: self.clock.now(),
@@ -154,7 +162,7 @@ impl Driver {
             return;
         }
         self.node.mut_store().read = entries.into();
-        for peer in self.context.peer_ids() {
+        for peer in self.peers() {
             if self.node.raft.prs().get(peer.0).is_some_and(|progress| progress.next_idx == first) {
                 // The second asks for the next read, so that it overlaps with sending this one.
                 self.node.raft.send_append(peer.0);

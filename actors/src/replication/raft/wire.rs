@@ -1,8 +1,7 @@
 //! Between raft-rs's protobuf types and Lockstep's own. No protobuf is ever parsed.
 
-use crate::context::Context;
 use bytes::Bytes;
-use lockstep_protocol::log::Entry;
+use lockstep_protocol::log::{Entry, Seats};
 use lockstep_protocol::peer::{RaftKind, RaftMessage};
 use lockstep_protocol::{Incarnation, LogTime, NodeId, Position};
 use raft::eraftpb::{self, ConfState, Message, MessageType};
@@ -25,10 +24,14 @@ pub(super) struct Stamp {
     pub incarnation: Incarnation,
     pub now: LogTime,
     pub needed_after: u64,
+    pub is_whole: bool,
+    pub would_lead: bool,
+    pub voters: Vec<NodeId>,
 }
 
-pub(super) fn members(context: &Context) -> ConfState {
-    ConfState { voters: context.member_ids().map(|id| id.0).collect(), ..ConfState::default() }
+pub(super) fn members(seats: &Seats) -> ConfState {
+    let [voters, learners] = [&seats.voters, &seats.learners].map(|nodes| nodes.iter().map(|id| id.0).collect());
+    ConfState { voters, learners, ..ConfState::default() }
 }
 
 pub(super) fn offer(position: Position, members: ConfState) -> eraftpb::Snapshot {
@@ -69,11 +72,14 @@ pub(super) fn from_raft(mut message: Message, stamp: Stamp) -> Option<(RaftMessa
         incarnation: stamp.incarnation,
         now: stamp.now,
         needed_after: stamp.needed_after,
+        is_whole: stamp.is_whole,
+        would_lead: stamp.would_lead,
+        voters: stamp.voters,
     };
     Some((head, blobs))
 }
 
-pub(super) fn to_raft(from: NodeId, context: &Context, head: RaftMessage, blobs: Vec<Bytes>) -> Option<Message> {
+pub(super) fn to_raft(from: NodeId, to: NodeId, head: RaftMessage, blobs: Vec<Bytes>) -> Option<Message> {
     // raft-rs takes a message without a term for one of its own.
     if head.entries.len() != blobs.len() || head.term == 0 {
         return None;
@@ -82,7 +88,7 @@ pub(super) fn to_raft(from: NodeId, context: &Context, head: RaftMessage, blobs:
     let mut message = Message {
         msg_type: KINDS.iter().find(|(kind, _)| *kind == head.kind)?.1,
         from: from.0,
-        to: context.id.0,
+        to: to.0,
         term: head.term,
         log_term: head.log.term,
         index: head.log.index,
@@ -97,7 +103,8 @@ pub(super) fn to_raft(from: NodeId, context: &Context, head: RaftMessage, blobs:
         ..Message::default()
     };
     if head.kind == RaftKind::SnapshotOffer {
-        message.set_snapshot(offer(head.log, members(context)));
+        // Only an offer that the log already reaches gets this far, and raft-rs reads nothing but that it is included.
+        message.set_snapshot(offer(head.log, members(&Seats::of([to]))));
     }
     Some(message)
 }

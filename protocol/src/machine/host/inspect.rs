@@ -1,6 +1,6 @@
 //! A virtual host as an operator sees it.
 
-use super::{VirtualHost, exchange::Target};
+use super::{VirtualHost, exchange::Target, ready::Ready};
 use crate::log::{Binding, Destination, ExchangeDefinition, QueueDefinition};
 use crate::{ConsumerId, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -84,6 +84,15 @@ impl VirtualHost {
     pub fn is_starved(&self, queue: &[u8]) -> bool {
         let queue = self.queue_ids.get(queue).and_then(|id| self.queues.get(*id));
         queue.is_some_and(|queue| queue.ready.len() == 0 && queue.consumers.first_priority() >= Some(0))
+    }
+
+    /// Drops what grows with the number of messages, and keeps all that is read here.
+    pub(in crate::machine) fn hollow(&mut self) {
+        (self.channels, self.dead_letters) = Default::default();
+        for queue in self.queues.0.values_mut().map(std::sync::Arc::make_mut) {
+            (queue.ready, queue.feeds) = (Ready::counting(queue.waiting(), queue.ready.bytes()), Default::default());
+            queue.standby.iter_mut().for_each(|standby| standby.hollow());
+        }
     }
 
     /// In order of id.

@@ -44,6 +44,10 @@ impl Listed for Copied {
 }
 
 impl Standby {
+    pub fn hollow(&mut self) {
+        self.messages = Roster::default();
+    }
+
     pub fn len(&self) -> u64 {
         self.messages.len()
     }

@@ -49,6 +49,11 @@ struct Chunk {
 }
 
 impl Ready {
+    /// One that is only to be counted.
+    pub fn counting(len: u64, bytes: u64) -> Self {
+        Self { len, bytes, ..Self::default() }
+    }
+
     pub fn len(&self) -> u64 {
         self.len
     }

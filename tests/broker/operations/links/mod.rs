@@ -30,24 +30,6 @@ impl Node {
     async fn running(&self, name: &str) -> Value {
         self.link_when(name, |link| link["state"] == "running").await
     }
-
-    async fn holds(&self, queue: &str, count: usize) {
-        self.queue_when(queue, |queue| queue["messages"] == count && queue["messages_unacknowledged"] == 0).await;
-    }
-
-    /// Faster than a get for each.
-    async fn take_all(&self, queue: &str) -> Vec<String> {
-        use crate::client::{Shorthand, body, next};
-        let (_connection, channel) = self.channel().await;
-        let (count, mut bodies) = (channel.count(queue).await.unwrap(), Vec::new());
-        let mut consumer = channel.subscribe(queue).await;
-        for _ in 0..count {
-            bodies.push(body(&next(&mut consumer).await));
-        }
-        channel.basic_ack(0, lapin::options::BasicAckOptions { multiple: true }).await.unwrap();
-        channel.close(200, "".into()).await.unwrap();
-        bodies
-    }
 }
 
 fn uris(nodes: &[Node]) -> Value {

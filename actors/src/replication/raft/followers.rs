@@ -1,0 +1,81 @@
+//! What a leader knows of its followers, and which of them it hands over to.
+
+use super::Driver;
+use lockstep_protocol::peer::RaftMessage;
+use lockstep_protocol::{GroupId, NodeId};
+
+/// After so many ticks of silence a follower is not counted on.
+const PRESENCE_TICKS: u64 = 3;
+
+/// For how long the replica that should lead has to have been fit before it is handed to, and the rest between tries.
+const STEADY_TICKS: u64 = 30;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Follower {
+    pub silent_ticks: u64,
+    /// As it last said. Both are false until it has answered.
+    pub is_whole: bool,
+    would_lead: bool,
+    steady_ticks: u64,
+}
+
+impl Follower {
+    pub fn tick(&mut self) {
+        self.silent_ticks += 1;
+        self.steady_ticks = if self.is_present() && self.would_lead { self.steady_ticks + 1 } else { 0 };
+    }
+
+    pub fn hear(&mut self, message: &RaftMessage) {
+        (self.silent_ticks, self.is_whole, self.would_lead) = (0, message.is_whole, message.would_lead);
+    }
+
+    pub fn is_present(&self) -> bool {
+        self.silent_ticks <= PRESENCE_TICKS
+    }
+}
+
+impl Driver {
+    pub(super) fn follower(&self, peer: NodeId) -> Follower {
+        self.office.as_ref().and_then(|office| office.followers.get(&peer).copied()).unwrap_or_default()
+    }
+
+    pub(super) fn matched(&self, peer: NodeId) -> u64 {
+        self.node.raft.prs().get(peer.0).map_or(0, |progress| progress.matched)
+    }
+
+    pub(super) fn would_lead(&self) -> bool {
+        !self.should_yield() && !self.context.is_drained() && self.proposer.is_registered()
+    }
+
+    /// With one virtual host there is nothing to spread, and so no reason for an election.
+    pub(super) fn appointed_leader(&self) -> Option<NodeId> {
+        let are_several = self.context.registered(|registry| registry.virtual_hosts.len() > 1)?;
+        self.placement(|placement| placement.leader).filter(|_| are_several && self.replica.group != GroupId::REGISTRY)
+    }
+
+    /// To the best of the voters that are there. Only a leader that cannot go on takes one that would rather not.
+    pub(super) fn hand_over(&mut self) {
+        let is_fit = |peer: &NodeId| {
+            let follower = self.follower(*peer);
+            follower.is_present() && (follower.would_lead || self.should_yield() || !self.is_voter())
+        };
+        let rank = |peer: &NodeId| {
+            let is_wanted = self.placement(|placement| placement.wanted.contains(peer));
+            (self.follower(*peer).would_lead, is_wanted, self.matched(*peer))
+        };
+        let voters = self.seating.seats.voters.iter().copied().filter(|node| *node != self.context.id);
+        if let Some(heir) = voters.filter(is_fit).max_by_key(rank).filter(|_| self.office.is_some()) {
+            self.node.transfer_leader(heir.0);
+        }
+    }
+
+    pub(super) fn defer_to_the_appointed(&mut self, recent_commit: u64) {
+        let Some(heir) = self.appointed_leader().filter(|heir| *heir != self.context.id) else { return };
+        let is_ready = self.seating.seats.voters.contains(&heir) && self.matched(heir) >= recent_commit;
+        let follower = self.office.as_mut().and_then(|office| office.followers.get_mut(&heir));
+        if let Some(follower) = follower.filter(|follower| is_ready && follower.steady_ticks >= STEADY_TICKS) {
+            follower.steady_ticks = 0;
+            self.node.transfer_leader(heir.0);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Serving a visit with this node's replica.
+
+use super::{HOST_PATIENCE, Wire, line, unless_lost};
+use crate::channel::Login;
+use crate::context::{Context, Directory};
+use crate::operator::{serve_export, serve_import};
+use crate::replication::Batch;
+use crate::{Socket, connection};
+use lockstep_protocol::NodeId;
+use lockstep_protocol::machine::Machine;
+use lockstep_protocol::peer::{Business, Visit};
+use std::io::{ErrorKind, Result};
+use std::sync::Arc;
+use tokio::time::timeout;
+
+pub(crate) async fn host(context: Arc<Context>, peer: NodeId, socket: Socket) {
+    if let Err(error) = unless_lost(&context, peer, attend(&context, Wire { peer, socket })).await {
+        tracing::debug!("a visit from node {} ended: {error}", context.name_of(peer));
+    }
+}
+
+async fn attend(context: &Arc<Context>, mut wire: Wire) -> Result<()> {
+    let Visit { group, business } = wire.answer(context).await?;
+    // The visitor's rights are read from this node's registry.
+    let find = |directory: &Directory| {
+        directory.replicas.get(&group).filter(|replica| replica.is_led() && directory.registry.is_some()).cloned()
+    };
+    let replica = timeout(HOST_PATIENCE, context.directory.wait(find)).await;
+    wire.send(&replica.is_ok()).await?;
+    let replica = replica?;
+    match business {
+        Business::Connection { facts, is_listed } => {
+            Box::pin(connection::serve_relayed(context.clone(), wire.socket, replica, *facts, is_listed)).await;
+            Ok(())
+        }
+        Business::Channel { user, virtual_host, is_listed, role } => {
+            let login = Login { user, is_listed, ..Login::of_handle(virtual_host, role) };
+            line::serve(context.clone(), wire.socket, replica, login).await
+        }
+        Business::Outline(index) => {
+            let _ = timeout(HOST_PATIENCE, replica.reach(index)).await;
+            let state = replica.inspect(Machine::clone).await.ok_or(ErrorKind::Interrupted)?;
+            let outline = context.platform.blocking(|| lockstep_protocol::peer::seal(&state.outline())).await;
+            super::send(&mut wire.socket.writer, outline).await
+        }
+        Business::Commit(records) => match replica.commit(Batch::of_records(records)).await {
+            true => wire.send(&()).await,
+            false => Err(ErrorKind::Interrupted.into()),
+        },
+        Business::Export => serve_export(replica, wire).await,
+        Business::Import => serve_import(context, replica, wire).await,
+    }
+}

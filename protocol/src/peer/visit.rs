@@ -1,0 +1,106 @@
+//! What a node that has no replica of a virtual host asks of one that has, each on a connection of its own.
+//!
+//! Every value is sent as its length, its CRC and its rkyv. A [`Visit`] is answered with whether it is taken.
+
+use super::ConnectionFacts;
+use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with};
+use crate::{Fault, GroupId, Name, log::Outcome};
+use rkyv::{Archive, Deserialize, Serialize};
+use std::net::SocketAddr;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub struct Visit {
+    pub group: GroupId,
+    pub business: Business,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub enum Business {
+    /// A client that has logged in and sent `connection.open`. Its bytes follow, both ways.
+    Connection { facts: Box<ConnectionFacts>, is_listed: bool },
+    /// [`Requests`] go one way, and lists of [`Response`]s the other.
+    Channel { user: Name, virtual_host: Name, is_listed: bool, role: Role },
+    /// Gets an outline of the machine, if possible as of this index.
+    Outline(u64),
+    /// Gets `()` once these records, which do no harm twice, have been applied.
+    Commit(Vec<u8>),
+    /// Gets an outline, and then each batch of its messages with its count as `Ok(Some(_))`, up to `Ok(None)` or an error.
+    Export,
+    /// Takes batches up to `None`, and answers each with a result.
+    Import,
+}
+
+/// On whose behalf a channel acts.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// With where it connected from.
+    User(SocketAddr),
+    /// The one in which the broker is embedded. It needs no permissions, and its channels outlive their errors.
+    Application,
+    /// The same, and nothing intercepts its publishes, since a hook that published would wait for itself.
+    Plugin,
+}
+
+impl Role {
+    pub fn remote(self) -> Option<SocketAddr> {
+        if let Self::User(remote) = self { Some(remote) } else { None }
+    }
+
+    pub fn is_user(self) -> bool {
+        self.remote().is_some()
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub enum Requests {
+    Batch(Vec<Request>),
+    /// The deliveries with this receipt have been taken, so their consumer may have more.
+    Taken(u64),
+    Close,
+}
+
+/// A channel's input. Methods are as on the wire, without their frames.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub enum Request {
+    Publishes(Vec<u8>),
+    PublishesWithReplies(Vec<u8>),
+    Method(Vec<u8>),
+    Acks(std::ops::Range<u64>),
+    Transaction { records: Vec<u8>, settled: Vec<(u64, Outcome)> },
+    Barrier,
+    Claim(Name),
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub enum Response {
+    Method(Vec<u8>),
+    Content(Vec<u8>, Vec<u8>),
+    Deliveries {
+        consumer: Name,
+        first_tag: u64,
+        messages: Vec<(Vec<u8>, bool)>,
+        receipt: Option<u64>,
+    },
+    Lease(Option<u64>),
+    Declined {
+        fault: Fault,
+        publishing: bool,
+    },
+    /// The last. With no fault, all that was asked has been applied.
+    Ended(Option<Fault>),
+}
+
+pub fn seal(value: &impl Encode) -> Vec<u8> {
+    let (bytes, mut out) = (value.encode(), Vec::new());
+    put_long_with(&mut out, |out| {
+        out.extend_from_slice(&crc32fast::hash(&bytes).to_be_bytes());
+        out.extend_from_slice(&bytes);
+    });
+    out
+}
+
+/// Parses what follows the length.
+pub fn unseal<T: Decode>(bytes: &[u8]) -> Result<T, Malformed> {
+    let mut input = Cursor(bytes);
+    if input.u32()? == crc32fast::hash(input.0) { T::decode(input.0) } else { Err(Malformed("visit: wrong CRC")) }
+}

@@ -1,0 +1,172 @@
+//! `lockstep cluster` and `lockstep replicas`.
+
+use super::output::{self, cell};
+use super::{Client, Done};
+use hyper::Method;
+use indicatif::{HumanBytes, ProgressBar};
+use serde_json::{Value, json};
+use std::io::{Write, stdout};
+use std::time::Duration;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(clap::Subcommand)]
+pub(in crate::cli) enum Members {
+    /// List the members and the moves under way, which is the default
+    List,
+    /// Remove a live or a dead node for good, and wait until its replicas have moved
+    Remove { name: String },
+    /// Hand over a node's leaderships and close its connections. It takes no clients until it restarts or resumes
+    Drain { name: String },
+    /// End a node's drain
+    Resume { name: String },
+    /// Even out the replicas and the leaders, and wait until the replicas have moved
+    Rebalance,
+}
+
+#[derive(clap::Subcommand)]
+pub(in crate::cli) enum Replicas {
+    /// List them, which is the default
+    List,
+    /// Give a virtual host one more replica, and wait until it votes
+    Add(Place),
+    /// Give a virtual host one replica fewer
+    Remove(Place),
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Place {
+    #[arg(value_name = "VHOST")]
+    virtual_host: String,
+    node: String,
+}
+
+pub(super) fn members(client: &Client, action: Option<Members>) -> Done {
+    match action.unwrap_or(Members::List) {
+        Members::List => list(client),
+        Members::Remove { name } => {
+            client.delete(&["cluster", "nodes", &name])?;
+            wait(client, |cluster| rows(&cluster["nodes"]).all(|node| node["name"] != name))?;
+            client.report(format!("Removed node {name}."))
+        }
+        Members::Drain { name } => {
+            client.put(&["cluster", "nodes", &name, "drain"], Value::Null)?;
+            let cluster = client.get(&["cluster"])?;
+            match rows(&cluster["nodes"]).find(|node| node["name"] == name).and_then(|node| node["leads"].as_u64()) {
+                Some(count @ 1..) => Err(format!(
+                    "node {name} takes no clients, but no other can lead {count} of its vhosts, which would stop with it"
+                )
+                .into()),
+                _ => client.report(format!("Drained node {name}.")),
+            }
+        }
+        Members::Resume { name } => {
+            client.delete(&["cluster", "nodes", &name, "drain"])?;
+            client.report(format!("Node {name} takes clients again."))
+        }
+        Members::Rebalance => {
+            client.call(Method::POST, &["cluster", "rebalance"], "", Value::Null)?;
+            wait(client, |cluster| rows(&cluster["moves"]).next().is_none())?;
+            client.report("The replicas are spread evenly, and the leaders follow within seconds.")
+        }
+    }
+}
+
+pub(super) fn replicas(client: &Client, action: Option<Replicas>) -> Done {
+    let (Place { virtual_host, node }, method) = match action.unwrap_or(Replicas::List) {
+        Replicas::List => return list_replicas(client),
+        Replicas::Add(place) => (place, Method::PUT),
+        Replicas::Remove(place) => (place, Method::DELETE),
+    };
+    client.call(method.clone(), &["replicas", &virtual_host, &node], "", Value::Null)?;
+    wait(client, |cluster| rows(&cluster["moves"]).all(|it| it["vhost"] != virtual_host))?;
+    let groups = client.get(&["replicas"])?;
+    let mut replicas = rows(&groups).filter(|it| it["vhost"] == virtual_host).flat_map(|it| rows(&it["replicas"]));
+    match (method == Method::PUT, replicas.any(|replica| replica["node"] == node)) {
+        (true, true) => client.report(format!("Vhost '{virtual_host}' has a replica on node {node}.")),
+        (false, false) => client.report(format!("Vhost '{virtual_host}' has no replica on node {node}.")),
+        _ => Err("the move was undone, since a node stayed away or another change overtook it".into()),
+    }
+}
+
+fn rows(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn list(client: &Client) -> Done {
+    let cluster = client.get(&["cluster"])?;
+    if client.wants_json {
+        return output::json(&cluster);
+    }
+    let columns = [
+        ("NODE", "/name"),
+        ("STATE", "/state"),
+        ("ADDRESS", "/address"),
+        ("REPLICAS", "/replicas"),
+        ("LEADS", "/leads"),
+        ("CONNECTIONS", "/connections"),
+        ("RELAYED", "/relayed"),
+        ("MACHINE", "/machine_version"),
+    ];
+    output::table(&cluster["nodes"], &columns)?;
+    Ok(rows(&cluster["moves"]).try_for_each(|it| writeln!(stdout(), "Moving {}", progress(it)))?)
+}
+
+fn list_replicas(client: &Client) -> Done {
+    let groups = client.get(&["replicas"])?;
+    let is_wanted = |group: &&Value| {
+        group["vhost"].as_str().is_some_and(|it| client.vhost.as_deref().is_none_or(|wanted| wanted == it))
+    };
+    let listed = rows(&groups).filter(is_wanted).map(|group| {
+        let nodes = |key: &str, value: &str| {
+            Value::from_iter(rows(&group["replicas"]).filter(|it| it[key] == value).map(|it| it["node"].clone()))
+        };
+        json!({
+            "vhost": group["vhost"], "leader": nodes("role", "leader")[0], "voters": nodes("membership", "voter"),
+            "learners": nodes("membership", "learner"), "down": nodes("role", "unreachable"),
+        })
+    });
+    let columns = [
+        ("VHOST", "/vhost"),
+        ("LEADER", "/leader"),
+        ("VOTERS", "/voters"),
+        ("LEARNERS", "/learners"),
+        ("DOWN", "/down"),
+    ];
+    client.show(&listed.collect(), &columns)
+}
+
+fn progress(of: &Value) -> String {
+    let arriving = rows(&of["to"]).map(|to| {
+        let how_far = match (to["fetched_bytes"].as_u64().zip(to["snapshot_bytes"].as_u64()), to["lag"].as_u64()) {
+            (Some((done, total)), _) => format!("{} of {}", HumanBytes(done), HumanBytes(total)),
+            (None, Some(lag)) => format!("{lag} entries behind"),
+            (None, None) => "not answering".into(),
+        };
+        format!(" to {} ({how_far})", cell(&to["node"]))
+    });
+    let leaving = rows(&of["from"]).map(|from| format!(" off {}", cell(from)));
+    let what =
+        if of["vhost"].is_null() { "users and settings".into() } else { format!("vhost '{}'", cell(&of["vhost"])) };
+    what + &Vec::from_iter(arriving.chain(leaving)).join(",")
+}
+
+/// The change goes on if this is interrupted.
+fn wait(client: &Client, is_done: impl Fn(&Value) -> bool) -> Done {
+    let spinner = ProgressBar::new_spinner();
+    loop {
+        let cluster = client.get(&["cluster"]).map_err(|error| format!("{error}; the change goes on by itself"))?;
+        if is_done(&cluster) {
+            spinner.finish_and_clear();
+            return Ok(());
+        }
+        let mut moves = rows(&cluster["moves"]);
+        let (first, more) = (moves.next().map(progress).unwrap_or_default(), moves.count());
+        spinner.set_message(if more == 0 {
+            format!("Moving {first}")
+        } else {
+            format!("Moving {first}, and {more} more")
+        });
+        std::thread::sleep(POLL_INTERVAL);
+    }
+}

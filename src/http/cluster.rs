@@ -1,0 +1,149 @@
+//! The cluster's members, and moving replicas among them. A change is answered with 202, and goes on by itself.
+
+use super::call::{Call, done};
+use super::{Problem, Reply, replicas};
+use axum::http::{Method, StatusCode};
+use axum::response::IntoResponse;
+use lockstep_protocol::log::{LayoutCommand, RegistryCommand, Standing};
+use lockstep_protocol::machine::Placement;
+use lockstep_protocol::peer::NodeReport;
+use lockstep_protocol::{GroupId, NodeId};
+use serde_json::{Value, json};
+use std::collections::BTreeSet;
+
+pub(super) async fn get(call: Call) -> Reply {
+    let (members, placements) = (call.api.operator.members(), &call.registry.layout.placements);
+    let nodes = members.labelled().into_iter().map(|(name, id)| {
+        let (member, report) = (&members.all[&id], call.report_of(id));
+        let replicas = || report.iter().flat_map(|it| &it.replicas).filter(|(group, _)| *group != GroupId::REGISTRY);
+        let state = match member.standing {
+            Standing::Leaving => "leaving",
+            _ if report.is_none() => "down",
+            Standing::Joining => "joining",
+            Standing::Full if report.is_some_and(|report| report.is_drained) => "drained",
+            Standing::Full => "running",
+        };
+        let held = placements.iter().filter(|(group, it)| **group != GroupId::REGISTRY && it.wanted.contains(&id));
+        json!({
+            "state": state,
+            "address": member.profile.address,
+            "machine_version": member.profile.machine_version,
+            "replicas": held.count(),
+            "leads": replicas().filter(|(_, status)| status.leader.as_ref() == Some(&name)).count(),
+            "connections": report.map(|report| report.connections),
+            "relayed": report.map(|report| report.relayed),
+            "name": name,
+        })
+    });
+    let moving = placements.iter().filter(|(_, placement)| placement.is_moving);
+    call.one(json!({
+        "machine_version": members.machine_version,
+        "nodes": Value::from_iter(nodes),
+        "moves": Value::from_iter(moving.map(|(group, placement)| describe_move(&call, *group, placement))),
+    }))
+}
+
+fn describe_move(call: &Call, group: GroupId, placement: &Placement) -> Value {
+    let (statuses, name_of) =
+        (replicas::statuses(&call.nodes, &call.registry, group), |node: &NodeId| call.api.operator.name_of(*node));
+    let lags = replicas::lags(&statuses);
+    let arriving = placement.wanted.difference(&placement.settled).map(name_of).map(|name| {
+        let place = statuses.iter().position(|(node, _)| *node == name);
+        let fetched = place.and_then(|place| statuses[place].1?.fetched);
+        json!({
+            "node": name,
+            "lag": place.and_then(|place| lags[place].1),
+            "fetched_bytes": fetched.map(|(done, _)| done),
+            "snapshot_bytes": fetched.map(|(_, total)| total),
+        })
+    });
+    json!({
+        "vhost": call.registry.name_of(group).map(|name| name.to_text()),
+        "to": Value::from_iter(arriving),
+        "from": Value::from_iter(placement.holders.difference(&placement.wanted).map(name_of)),
+    })
+}
+
+pub(super) async fn remove(call: Call) -> Reply {
+    let node = call.member()?;
+    let mut after = call.registry.layout.clone();
+    after.change(LayoutCommand::Remove(node));
+    if after.members.all.get(&node).is_some_and(|member| member.standing != Standing::Leaving) {
+        return Err(Problem::invalid("it is the cluster's only member"));
+    }
+    for (group, placement) in &after.placements {
+        let mut wanted = placement.wanted.clone();
+        if wanted.remove(&node) || placement.holders.contains(&node) {
+            call.check_majorities(*group, &wanted)?;
+        }
+    }
+    call.change(LayoutCommand::Remove(node)).await
+}
+
+pub(super) async fn place(call: Call, method: Method) -> Reply {
+    let (group, node, layout) = (call.host().await?.group, call.member()?, &call.registry.layout);
+    let (name, mut wanted) = (call.name("name"), layout.placements[&group].wanted.clone());
+    let command = match method {
+        Method::PUT if !wanted.insert(node) => return done(),
+        Method::PUT if !layout.is_available(node) || call.report_of(node).is_none() => {
+            return Err(Problem::invalid(format!("node {name} is down, joining or leaving")));
+        }
+        Method::PUT => LayoutCommand::AddReplica { group, node },
+        _ if !wanted.remove(&node) => return Err(Problem::missing(format!("node {name} has no replica of it"))),
+        _ => LayoutCommand::RemoveReplica { group, node },
+    };
+    call.check_majorities(group, &wanted)?;
+    call.change(command).await
+}
+
+pub(super) async fn rebalance(call: Call) -> Reply {
+    match call.nodes.iter().find(|(_, report)| report.is_none()) {
+        Some((name, _)) => Err(Problem::invalid(format!("node {name} is down; start it or remove it first"))),
+        None => call.change(LayoutCommand::Rebalance).await,
+    }
+}
+
+pub(super) async fn drain(call: Call, method: Method) -> Reply {
+    match call.api.operator.drain(call.member()?, method == Method::PUT).await {
+        true => done(),
+        false => Err(Problem::unavailable(format!("node {} does not answer", call.name("name")))),
+    }
+}
+
+impl Call {
+    /// The one in the path.
+    fn member(&self) -> Reply<NodeId> {
+        let (name, mut members) = (self.name("name"), self.api.operator.members().labelled().into_iter());
+        let found = members.find(|(label, _)| label.as_bytes() == &*name).map(|(_, node)| node);
+        found.ok_or_else(|| Problem::missing(format!("no node '{name}'")))
+    }
+
+    fn report_of(&self, node: NodeId) -> Option<&NodeReport> {
+        let name = self.api.operator.name_of(node);
+        self.nodes.iter().find(|(other, _)| *other == name)?.1.as_ref()
+    }
+
+    /// The leader would only wait, so this is what tells an operator why.
+    fn check_majorities(&self, group: GroupId, wanted: &BTreeSet<NodeId>) -> Reply<()> {
+        let whose = self.registry.name_of(group).map_or("the cluster".into(), |name| format!("vhost '{name}'"));
+        if wanted.is_empty() {
+            return Err(Problem::invalid(format!("{whose} would have no replica left")));
+        }
+        let voters = replicas::voters(&self.nodes, &self.registry, group);
+        for (voters, verb) in [(&voters, "has"), (wanted, "would have")] {
+            let down = voters.iter().filter(|node| self.report_of(**node).is_none());
+            let down = Vec::from_iter(down.map(|node| self.api.operator.name_of(*node)));
+            if voters.len() - down.len() <= voters.len() / 2 {
+                let (count, down) = (voters.len(), down.join(", "));
+                return Err(Problem::invalid(format!(
+                    "{whose} {verb} no majority: of {count} replicas, these are down: {down}"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    async fn change(&self, command: LayoutCommand) -> Reply {
+        self.register(&[RegistryCommand::Layout(command)]).await.map(|()| StatusCode::ACCEPTED.into_response())
+    }
+}

@@ -1,0 +1,69 @@
+//! Whose a data directory is, and whether a node may start on it.
+
+use lockstep_protocol::log::Members;
+use lockstep_protocol::{GroupId, NodeId};
+use rkyv::{Archive, Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use uuid::Uuid;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct Identity {
+    pub node: String,
+    pub id: NodeId,
+    pub directory: Uuid,
+    pub cluster: Option<Uuid>,
+    /// The names with which it was first started, sorted. Empty for a node that joined.
+    pub founders: Vec<String>,
+    /// The latest that it has heard of. Empty while it is asking to join.
+    pub members: Members,
+    pub has_had_peers: bool,
+    /// The directory that each peer had when it was first met. A peer with another has lost its data.
+    pub peer_directories: BTreeMap<NodeId, Uuid>,
+    /// The groups that have had files here, so that a missing one is noticed.
+    pub groups: BTreeSet<GroupId>,
+    /// Those of which no other node has a replica.
+    pub unshared: BTreeSet<GroupId>,
+    /// The entries that an operator has said are not to be applied.
+    pub set_aside: BTreeSet<(GroupId, u64)>,
+    /// This node once had another directory, and cannot know what it promised then.
+    pub history_lost: bool,
+}
+
+impl Identity {
+    pub fn is_applicant(&self) -> bool {
+        self.members.all.is_empty()
+    }
+
+    pub fn is_removed(&self) -> bool {
+        !self.is_applicant() && !self.members.all.contains_key(&self.id)
+    }
+
+    pub(crate) fn has_peers(&self) -> bool {
+        self.members.all.len() != 1
+    }
+
+    /// Why a directory with this identity does not fit the flags from which `fresh` was made, and what to do about it.
+    pub(crate) fn objection_to(&self, fresh: &Self) -> Option<String> {
+        let names = Vec::from_iter(self.members.labelled().into_iter().map(|(name, _)| name)).join(", ");
+        let is_known = |name: &String| self.founders.contains(name) || self.members.named(name).is_some();
+        let takes_no_peers = fresh.members.all.get(&fresh.id).is_some_and(|own| own.profile.address.is_empty());
+        let is_unfounded = self.cluster.is_none() && self.groups.len() <= 1 && self.founders.len() != 1;
+        let objection = if self.node != fresh.node {
+            format!("belongs to node '{0}'; start it with --node {0}, or choose another --data-dir", self.node)
+        } else if self.is_removed() {
+            "belongs to a node that was removed from its cluster; to join again, start with an empty one".into()
+        } else if is_unfounded && self.founders != fresh.founders {
+            let aim = if names.is_empty() { "--join".into() } else { format!("a cluster of [{names}]") };
+            format!("was made for {aim}; it never joined that cluster, so delete it if the flags are right now")
+        } else if fresh.is_applicant() && !self.has_had_peers && self.founders.len() == 1 {
+            "holds a cluster of its own, and a node joins with an empty one; choose another --data-dir".into()
+        } else if !fresh.founders.iter().all(is_known) {
+            format!("belongs to a cluster of [{names}]; give it the --peers it had, and start new nodes with --join")
+        } else if takes_no_peers && self.has_peers() {
+            format!("belongs to a cluster of [{names}]; give it the --peers or the --peer-addr that it had")
+        } else {
+            return None;
+        };
+        Some(objection)
+    }
+}

@@ -1,0 +1,208 @@
+//! Nodes that join, leave, come back and are upgraded.
+
+use super::plain;
+use crate::client::{Event, numbered};
+use crate::world::{DATA_DIR, GROUP, NODE_TIMEOUT_MILLIS, World};
+use lockstep_protocol::GroupId;
+use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::log::LayoutCommand::{AddReplica, Remove, RemoveReplica};
+use lockstep_storage::Error;
+
+/// A lone founder with ten messages, which the others have joined.
+fn grown(nodes: usize, seed: u64) -> World {
+    let mut world = World::with_spares(1, nodes - 1, seed, &[]);
+    world.fill(0, "q", plain(), numbered(0..10));
+    world.heal();
+    world.settle_on(&Vec::from_iter(0..nodes));
+    world
+}
+
+#[test]
+fn a_removal_without_a_majority_waits_and_loses_nothing() {
+    for seed in 0..4 {
+        let mut world = World::new(5, seed);
+        let [leader, second, third, fourth, last] = world.roles();
+        world.fill(leader, "q", plain(), numbered(0..10));
+        // The one that is cut off lacks half of what was confirmed.
+        let (apart, left) = if seed % 2 == 0 { (last, leader) } else { (leader, last) };
+        world.isolate(apart);
+        world.fill(second, "q", plain(), numbered(10..20));
+        [second, third, fourth].into_iter().for_each(|host| world.hosts[host].cut_power());
+        [apart, left].into_iter().for_each(|asked| world.ask_for(asked, third, Remove));
+        world.run_for(10 * NODE_TIMEOUT_MILLIS);
+        for host in [apart, left] {
+            assert_eq!(world.status(host).unwrap().seats.voters.len(), 5);
+            assert_eq!(world.layout(host).unwrap().members.all.len(), 5);
+        }
+
+        world.heal();
+        assert_eq!(world.settle_on(&[leader, second, fourth, last]).len(), 4);
+        world.run_until("the removed node to stop", |world| world.hosts[third].is_outside);
+        assert_eq!(world.drain(apart, "q"), numbered(0..20));
+    }
+}
+
+#[test]
+fn a_voter_is_not_taken_away_while_the_rest_would_have_no_majority() {
+    let mut world = grown(3, 1);
+    world.hosts[2].kill();
+    world.ask_for(0, 1, Remove);
+    world.run_for(10 * NODE_TIMEOUT_MILLIS);
+    world.fill(0, "q", plain(), numbered(10..20));
+    world.heal();
+    assert_eq!(world.settle_on(&[0, 2]), [0, 2]);
+    assert_eq!(world.drain(2, "q"), numbered(0..20));
+}
+
+#[test]
+fn any_node_is_taken_back_with_an_empty_disk_and_the_first_founds_no_second_cluster() {
+    let mut world = grown(3, 2);
+    for host in 0..3 {
+        let old = world.id_of(&world.layout(host).unwrap(), host);
+        world.hosts[host].kill();
+        world.hosts[host].drive.lock().delete(DATA_DIR.as_ref());
+        world.heal();
+        assert_eq!(world.settle_on(&[0, 1, 2]), [0, 1, 2]);
+        assert_ne!(world.id_of(&world.layout(host).unwrap(), host), old);
+    }
+    assert_eq!(world.drain(0, "q"), numbered(0..10));
+}
+
+#[test]
+fn a_move_to_a_node_that_dies_is_undone() {
+    let mut world = grown(4, 3);
+    let holders = world.settle_on(&[0, 1, 2, 3]);
+    let spare = (0..4).find(|host| !holders.contains(host)).unwrap();
+    world.hosts[spare].kill();
+    world.ask_for(holders[0], holders[1], Remove);
+    let moves = |world: &World| world.layout(holders[0]).map(|layout| layout.placements[&GROUP].clone());
+    world.run_until("the move", |world| moves(world).is_some_and(|it| it.is_moving && it.wanted.len() == 3));
+    world.run_until("its end", |world| moves(world).is_some_and(|it| !it.is_moving));
+    world.fill(holders[0], "q", plain(), numbered(10..20));
+
+    world.hosts[spare].start().unwrap();
+    assert_eq!(world.settle_on(&[holders[0], holders[2], spare]).len(), 3);
+    assert_eq!(world.drain(spare, "q"), numbered(0..20));
+}
+
+#[test]
+fn a_node_that_gets_a_replica_back_helps_no_stale_voter_to_lead() {
+    let mut world = grown(5, 4);
+    let holders = world.settle_on(&[0, 1, 2, 3, 4]);
+    let ([stale, returner, third], spares) =
+        (holders[..].try_into().unwrap(), (0..5).filter(|it| !holders.contains(it)));
+    let spares = Vec::from_iter(spares);
+    let votes = |world: &World, host| {
+        world.status(third).unwrap().seats.voters.contains(&world.id_of(&world.layout(third).unwrap(), host).unwrap())
+    };
+    world.isolate(stale);
+    for spare in spares.iter().copied() {
+        world.ask_for(third, spare, |node| AddReplica { group: GROUP, node });
+        world.run_until("a new voter", |world| votes(world, spare));
+    }
+    world.ask_for(third, returner, |node| RemoveReplica { group: GROUP, node });
+    world.run_until("its replica to go", |world| world.status(returner).is_none());
+    world.fill(third, "q", plain(), numbered(10..20));
+
+    // It now has an empty replica, and hears only from a node to which it still is one of three voters.
+    world.ask_for(returner, returner, |node| AddReplica { group: GROUP, node });
+    world.run_until("its new replica", |world| world.status(returner).is_some());
+    world.isolate(returner);
+    world.network().blocked.retain(|link| ![(stale, returner), (returner, stale)].contains(link));
+    let committed = world.status(stale).unwrap().committed;
+    world.run_for(10_000);
+    assert_eq!(world.status(stale).unwrap().committed, committed);
+    world.heal();
+    assert_eq!(world.drain(stale, "q"), numbered(0..20));
+}
+
+#[test]
+fn a_leader_that_is_stopped_hands_over_well_within_an_election_timeout() {
+    let mut world = World::new(3, 5);
+    world.step_millis = 1..=1;
+    let [leader, other] = world.roles();
+    world.fill(other, "q", plain(), [""; 0]);
+    world.run_for(300);
+    let (mut client, mut longest) = (world.confirming_client(other), 0);
+    world.hosts[leader].terminate();
+    for tag in 1..=100 {
+        let began = world.now;
+        client.publish("", "q", tag.to_string());
+        world.hear_confirm(&mut client, tag);
+        longest = longest.max(world.now - began);
+    }
+    assert!(world.hosts[leader].process.is_none() && longest < 100, "a confirm took {longest} virtual ms");
+}
+
+#[test]
+fn a_drained_node_leads_nothing_and_takes_no_clients_until_it_resumes() {
+    let mut world = World::new(3, 6);
+    let [drained, other] = world.roles();
+    let mut client = world.client(drained);
+    world.run_for(300);
+    world.set_drained(drained, true);
+    assert!(matches!(world.hear(&mut client), Event::Method(Method::ConnectionClose { code: 320, .. })));
+    assert_ne!(world.leader(), Some(drained));
+    let mut refused = crate::client::Client::dial(&mut world, drained).unwrap();
+    assert!(matches!(world.hear(&mut refused), Event::Method(Method::ConnectionClose { code: 320, .. })));
+    world.fill(other, "q", plain(), numbered(0..10));
+    world.set_drained(drained, false);
+    assert_eq!(world.drain(drained, "q"), numbered(0..10));
+}
+
+#[test]
+fn a_new_machine_version_is_switched_on_by_the_last_upgrade_and_an_old_node_then_touches_nothing() {
+    let mut world = World::with_spares(3, 1, 7, &[]);
+    world.fill(0, "q", plain(), numbered(0..10));
+    let versions = |world: &World| {
+        let of_host = |host: usize| {
+            [GroupId::REGISTRY, GROUP].map(|it| world.inspect_group(host, it, |machine| machine.version()))
+        };
+        [0, 1, 2].map(of_host).concat()
+    };
+    for host in 0..3 {
+        world.run_for(3000);
+        assert_eq!(versions(&world), [Some(1); 6]);
+        world.hosts[host].kill();
+        world.hosts[host].settings.machine_version = 2;
+        world.hosts[host].start().unwrap();
+    }
+    world.run_until("the new version", |world| versions(world) == [Some(2); 6]);
+
+    world.hosts[3].start().unwrap();
+    while world.hosts[3].failure().is_none() {
+        world.step();
+    }
+    assert!(matches!(*world.hosts[3].failure().unwrap(), Error::TooOld { needed: 2, have: 1 }));
+    world.hosts[3].kill();
+    world.hosts[0].kill();
+    world.hosts[0].settings.machine_version = 1;
+    let files = world.hosts[0].drive.lock().files();
+    assert!(matches!(world.hosts[0].start(), Err(Error::TooOld { needed: 2, have: 1 })));
+    assert_eq!((world.hosts[0].drive.lock().files(), world.layout(1).unwrap().members.all.len()), (files, 3));
+    assert_eq!(world.drain(1, "q"), numbered(0..10));
+}
+
+#[test]
+fn an_entry_that_is_set_aside_on_every_replica_is_passed_over_alike() {
+    let mut world = World::new(3, 8);
+    world.fill(0, "q", plain(), ["before"]);
+    world.wait_for_checkpoint();
+    let mut client = world.confirming_client(0);
+    client.publish("", "q", "poison");
+    world.hear_confirm(&mut client, 1);
+    let index = world.status(0).unwrap().applied;
+    world.fill(1, "q", plain(), ["after"]);
+    world.run_for(300);
+    for host in &mut world.hosts {
+        host.kill();
+        let set_aside = |index| lockstep_storage::set_aside(&host.mount(), DATA_DIR.as_ref(), GROUP, index);
+        assert!(set_aside(2).unwrap_err().to_string().contains("has been applied"));
+        assert!(set_aside(index + 100).unwrap_err().to_string().contains("no such entry"));
+        assert!(set_aside(index).unwrap().data.ends_with(b"poison"));
+    }
+    world.heal();
+    assert_eq!(world.drain(2, "q"), ["before", "after"]);
+    world.wait_for_checkpoint();
+    world.assert_replicas_identical();
+}

@@ -1,0 +1,78 @@
+//! What an operator sees and asks of the cluster's members.
+
+use super::{GROUP, World};
+use lockstep_protocol::log::{HostSettings, LayoutCommand, RegistryCommand, Standing};
+use lockstep_protocol::machine::Layout;
+use lockstep_protocol::{GroupId, NodeId};
+
+impl World {
+    /// As this node has it.
+    pub fn layout(&self, host: usize) -> Option<Layout> {
+        self.inspect_group(host, GroupId::REGISTRY, |machine| Some(machine.registry()?.layout.clone()))?
+    }
+
+    pub fn id_of(&self, layout: &Layout, host: usize) -> Option<NodeId> {
+        layout.members.named(&self.hosts[host].settings.name)
+    }
+
+    /// Asks the first node for a change that is about the second.
+    pub fn ask_for(&mut self, asked: usize, host: usize, command: impl Fn(NodeId) -> LayoutCommand) {
+        let node = self.find("the member", |world| world.id_of(&world.layout(asked)?, host));
+        self.register(asked, &[RegistryCommand::Layout(command(node))]);
+    }
+
+    /// Waits until nothing moves, just these hosts are members, and they know it. Gives the hosts of `/`.
+    pub fn settle_on(&mut self, hosts: &[usize]) -> Vec<usize> {
+        self.find("the members to settle", |world| world.holders_if_settled(hosts))
+    }
+
+    fn holders_if_settled(&self, hosts: &[usize]) -> Option<Vec<usize>> {
+        let layout = self.layout(hosts[0])?;
+        let is_full = |host: &usize| {
+            let member = self.id_of(&layout, *host).map(|node| &layout.members.all[&node]);
+            member.is_some_and(|it| it.standing == Standing::Full && !it.is_absent)
+                && self.layout(*host).as_ref() == Some(&layout)
+        };
+        let is_settled = layout.members.all.len() == hosts.len()
+            && hosts.iter().all(is_full)
+            && layout.placements.values().all(|placement| !placement.is_moving);
+        let holds = |host: &usize| self.id_of(&layout, *host).is_some_and(|it| layout.placements[&GROUP].is_home(it));
+        is_settled.then(|| hosts.iter().copied().filter(holds).collect())
+    }
+
+    pub fn gather(&mut self) {
+        self.gather_while(|_| ());
+    }
+
+    /// Makes every host a member with a replica of `/`, whatever has been asked before.
+    pub fn gather_while(&mut self, mut meanwhile: impl FnMut(&mut Self)) {
+        let all = Vec::from_iter(0..self.hosts.len());
+        let settings = Some(HostSettings { replicas: Some(all.len() as u8), ..HostSettings::default() });
+        let command = [RegistryCommand::VirtualHost { name: "/".into(), settings }];
+        // Long enough for a proposal that a fault held up to be sent again.
+        let (mut next_try, mut since, patience) = (0, self.now, self.now.min(5000));
+        self.run_until("every host to be a member", |world| {
+            world.heal();
+            meanwhile(world);
+            let is_gathered = world.holders_if_settled(&all).is_some_and(|holders| holders == all);
+            if !is_gathered {
+                since = world.now;
+            }
+            if world.now >= next_try {
+                next_try = world.now + 1000;
+                all.iter().for_each(|host| world.register(*host, &command));
+                all.iter().for_each(|host| world.set_drained(*host, false));
+            }
+            world.now > since + patience
+        });
+    }
+
+    pub fn set_drained(&self, host: usize, is_drained: bool) {
+        let Some(process) = &self.hosts[host].process else { return };
+        let operator = process.node.operator();
+        process.runtime.spawn(async move {
+            let own = operator.members().named(&operator.settings().name)?;
+            Some(operator.drain(own, is_drained).await)
+        });
+    }
+}
