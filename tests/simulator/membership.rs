@@ -73,9 +73,10 @@ fn run(seed: u64) {
         workload.step(world);
         world.now >= end
     });
+    workload.wind_down(&mut world);
     log::note(format_args!("every host is to be a member"));
-    world.gather_while(|world| workload.step(world));
-    workload.finish(&mut world);
+    world.gather();
+    workload.judge(&mut world);
 }
 
 #[test]

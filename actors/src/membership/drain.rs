@@ -12,8 +12,9 @@ const HANDOVER_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub(crate) async fn set_drained(context: &Arc<Context>, is_drained: bool) {
     if !is_drained {
-        tracing::info!("taking clients again");
-        context.is_drained.store(false, Ordering::Relaxed);
+        if context.is_drained.swap(false, Ordering::Relaxed) {
+            tracing::info!("taking clients again");
+        }
         return context.peers.announce(context);
     }
     tracing::info!("draining: handing over leadership and closing connections");

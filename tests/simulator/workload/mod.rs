@@ -145,6 +145,11 @@ impl Workload {
 
     /// Ends the faults, and checks every promise.
     pub fn finish(mut self, world: &mut World) {
+        self.wind_down(world);
+        self.judge(world);
+    }
+
+    pub fn wind_down(&mut self, world: &mut World) {
         log::note(format_args!("all faults end"));
         world.heal();
         let total = |world: &World, count: fn(QueueInfo) -> u64| {
@@ -161,6 +166,10 @@ impl Workload {
         });
         self.seats.clear();
         world.step_millis = 10..=30;
+    }
+
+    /// Every host has to have a replica.
+    pub fn judge(mut self, world: &mut World) {
         wait_for_stragglers(world);
         administration::tidy_up(world);
         self.drain(world);

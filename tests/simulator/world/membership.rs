@@ -40,12 +40,8 @@ impl World {
         is_settled.then(|| hosts.iter().copied().filter(holds).collect())
     }
 
-    pub fn gather(&mut self) {
-        self.gather_while(|_| ());
-    }
-
     /// Makes every host a member with a replica of `/`, whatever has been asked before.
-    pub fn gather_while(&mut self, mut meanwhile: impl FnMut(&mut Self)) {
+    pub fn gather(&mut self) {
         let all = Vec::from_iter(0..self.hosts.len());
         let settings = Some(HostSettings { replicas: Some(all.len() as u8), ..HostSettings::default() });
         let command = [RegistryCommand::VirtualHost { name: "/".into(), settings }];
@@ -53,7 +49,6 @@ impl World {
         let (mut next_try, mut since, patience) = (0, self.now, self.now.min(5000));
         self.run_until("every host to be a member", |world| {
             world.heal();
-            meanwhile(world);
             let is_gathered = world.holders_if_settled(&all).is_some_and(|holders| holders == all);
             if !is_gathered {
                 since = world.now;

@@ -15,6 +15,7 @@ use lockstep_protocol::limits::REPLICAS_DEFAULT;
 use lockstep_protocol::log::{Definition, Grant, Policy, PolicyKind, RegistryCommand};
 use lockstep_protocol::machine::{Machine, QueueInfo};
 use lockstep_protocol::{Digest, Fault, GroupId, archive::Encode};
+use lockstep_storage::Error;
 use network::Network;
 use parking_lot::{Mutex, MutexGuard};
 use ractor::ActorCell;
@@ -147,7 +148,9 @@ impl World {
             if let Some(found) = find(self) {
                 return found;
             }
-            if let Some(error) = self.hosts.iter().find_map(Host::failure) {
+            if let Some(error) =
+                self.hosts.iter().filter_map(Host::failure).find(|error| !matches!(**error, Error::Removed))
+            {
                 panic!("a node gave up: {error}");
             }
             assert!(self.now < deadline, "gave up waiting for {what}");
