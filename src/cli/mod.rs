@@ -33,7 +33,9 @@ enum Command {
     Repair(repair::RepairOptions),
     /// Make a survivor into a new cluster of one, after a majority has been lost for good
     ///
-    /// The node must be stopped. Its directory is only read, and the old members are refused by the new cluster.
+    /// The node must be stopped. Its directory is only read, and the old members are refused by the new cluster. If only
+    /// one virtual host has lost its majority, run the copy beside the cluster, delete that virtual host there and add it again,
+    /// and bring its definitions and messages over.
     Recover(repair::RecoverOptions),
     /// Have a stopped node pass over a log entry whose applying stops a virtual host
     ///

@@ -149,10 +149,14 @@ impl Api {
         group: GroupId,
         read: impl FnOnce(&VirtualHost) -> T + Send + 'static,
     ) -> Reply<T> {
-        served(self.operator.inspect(group, |machine| machine.host().map(read)))
-            .await?
-            .flatten()
-            .ok_or_else(not_serving)
+        match served(self.operator.inspect(group, |machine| machine.host().map(read))).await {
+            Ok(Some(Some(found))) => Ok(found),
+            _ => Err(self.operator.registry().await.name_of(group).map_or_else(not_serving, |name| {
+                Problem::unavailable(format!(
+                    "vhost '{name}' is catching up or has no majority; see `lockstep replicas`"
+                ))
+            })),
+        }
     }
 }
 
@@ -178,7 +182,7 @@ pub(super) async fn served<T>(request: impl Future<Output = T>) -> Reply<T> {
 }
 
 pub(super) async fn committed<T>(request: impl Future<Output = T>) -> Reply<T> {
-    let reason = "this node cannot reach a majority of its cluster; the change may still be made once it does";
+    let reason = "this node cannot reach a majority of the replicas; any change may still be made once it does";
     timeout(WRITE_TIMEOUT, request).await.map_err(|_| Problem::unavailable(reason))
 }
 

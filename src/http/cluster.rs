@@ -89,7 +89,9 @@ pub(super) async fn place(call: Call, method: Method) -> Reply {
             return Err(Problem::invalid(format!("node {name} is down, joining or leaving")));
         }
         Method::PUT => LayoutCommand::AddReplica { group, node },
-        _ if !wanted.remove(&node) => return Err(Problem::missing(format!("node {name} has no replica of it"))),
+        _ if !wanted.remove(&node) => {
+            return Err(Problem::missing(format!("node {name} has no replica of it that is to stay")));
+        }
         _ => LayoutCommand::RemoveReplica { group, node },
     };
     call.check_majorities(group, &wanted)?;
@@ -97,10 +99,19 @@ pub(super) async fn place(call: Call, method: Method) -> Reply {
 }
 
 pub(super) async fn rebalance(call: Call) -> Reply {
-    match call.nodes.iter().find(|(_, report)| report.is_none()) {
-        Some((name, _)) => Err(Problem::invalid(format!("node {name} is down; start it or remove it first"))),
-        None => call.change(LayoutCommand::Rebalance).await,
+    let members = &call.registry.layout.members;
+    for (node, member) in &members.all {
+        let obstacle = match member.standing {
+            Standing::Joining => "is still joining",
+            Standing::Leaving => "is still leaving",
+            Standing::Full if member.is_absent || call.report_of(*node).is_none() => {
+                "is down, or has only just returned"
+            }
+            Standing::Full => continue,
+        };
+        return Err(Problem::invalid(format!("node {} {obstacle}; see `lockstep cluster`", members.label(*node))));
     }
+    call.change(LayoutCommand::Rebalance).await
 }
 
 pub(super) async fn drain(call: Call, method: Method) -> Reply {
@@ -124,7 +135,7 @@ impl Call {
     }
 
     /// The leader would only wait, so this is what tells an operator why.
-    fn check_majorities(&self, group: GroupId, wanted: &BTreeSet<NodeId>) -> Reply<()> {
+    pub(super) fn check_majorities(&self, group: GroupId, wanted: &BTreeSet<NodeId>) -> Reply<()> {
         let whose = self.registry.name_of(group).map_or("the cluster".into(), |name| format!("vhost '{name}'"));
         if wanted.is_empty() {
             return Err(Problem::invalid(format!("{whose} would have no replica left")));
@@ -136,7 +147,7 @@ impl Call {
             if voters.len() - down.len() <= voters.len() / 2 {
                 let (count, down) = (voters.len(), down.join(", "));
                 return Err(Problem::invalid(format!(
-                    "{whose} {verb} no majority: of {count} replicas, these are down: {down}"
+                    "{whose} {verb} no majority: of {count} replicas, these are down: {down}; start them, or if they are lost see `lockstep recover --help`"
                 )));
             }
         }

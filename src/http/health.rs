@@ -8,14 +8,12 @@ use serde_json::{Value, json};
 use std::sync::{Arc, atomic::Ordering};
 use std::time::{Duration, SystemTime};
 
-const NOT_READY: &str = "this node is starting, catching up or drained, or cannot reach a majority of its cluster";
-
 pub(super) async fn live() -> Response {
     verdict(true, "")
 }
 
 pub(super) async fn ready(State(api): State<Arc<Api>>) -> Response {
-    verdict(is_ready(&api), NOT_READY)
+    readiness(&api)
 }
 
 /// Unlike the checks it succeeds whatever it finds.
@@ -45,7 +43,7 @@ pub(super) async fn check(call: Call) -> Reply {
                 (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
             }
         },
-        ("virtual-hosts" | "is-in-service" | "ready-to-serve-clients", "") => verdict(is_ready(&call.api), NOT_READY),
+        ("virtual-hosts" | "is-in-service" | "ready-to-serve-clients", "") => readiness(&call.api),
         ("below-node-connection-limit", "") => {
             verdict(own.is_some_and(|own| own.connections < own.connections_max), "the limit on connections is reached")
         }
@@ -96,6 +94,10 @@ pub(super) fn alarms(call: &Call, only: Option<&str>) -> Vec<Value> {
 
 fn is_ready(api: &Api) -> bool {
     api.is_set_up.load(Ordering::Relaxed) && api.operator.is_ready()
+}
+
+fn readiness(api: &Api) -> Response {
+    verdict(is_ready(api), api.operator.unreadiness().as_deref().unwrap_or("this node is starting"))
 }
 
 fn verdict(is_well: bool, reason: &str) -> Response {

@@ -24,7 +24,12 @@ impl Totals {
     /// Without those that are not serving, so that the rest can still be seen.
     pub async fn of(call: &Call, hosts: &[Host]) -> Reply<Self> {
         let mut sum = Self::default();
-        for host in hosts.iter().filter(|host| call.api.operator.is_serving(host.group)) {
+        let is_serving = |host: &&Host| {
+            let mut statuses = super::replicas::statuses(&call.nodes, &call.registry, host.group).into_iter();
+            call.api.operator.is_serving(host.group)
+                && statuses.any(|(_, status)| status.is_some_and(|it| it.is_serving))
+        };
+        for host in hosts.iter().filter(is_serving) {
             let past = call.api.rates.past(host.group);
             sum = call
                 .api

@@ -27,6 +27,14 @@ pub(super) async fn put(call: Call, body: Fields) -> Reply {
     let existed = call.registry.virtual_hosts.contains_key(&name);
     let (command, lacks) = parse(&body, &call.registry, name.clone())?;
     lacks.map_or(Ok(()), |lacks| Err(Problem::invalid(lacks)))?;
+    if let Some(group) = call.registry.group_of(&name) {
+        let mut after = Registry::clone(&call.registry);
+        after.change(command.clone());
+        let wanted = &after.layout.placements[&group].wanted;
+        if *wanted != call.registry.layout.placements[&group].wanted {
+            call.check_majorities(group, wanted)?;
+        }
+    }
     let grant = (!existed).then(|| granted_to(&call.caller.visitor.user, &name));
     call.register(&Vec::from_iter([command].into_iter().chain(grant))).await?;
     committed(operator.barrier(operator.registry().await.group_of(&name).ok_or_else(too_many)?)).await?;

@@ -28,7 +28,10 @@ impl Operator {
             }
             3 => world.set_drained(host, true),
             4 => world.set_drained(host, false),
-            5 if world.random.bool() => world.hosts[host].terminate(),
+            5 if world.random.bool() => {
+                log::note(format_args!("n{host} is told to stop"));
+                world.hosts[host].terminate();
+            }
             _ => self.change_layout(world, asked, host).unwrap_or(()),
         }
     }

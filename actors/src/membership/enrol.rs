@@ -7,14 +7,15 @@ use lockstep_protocol::limits::MEMBERS_MAX;
 use lockstep_protocol::log::{LayoutCommand, Profile, RegistryCommand};
 use lockstep_protocol::{GroupId, NodeId};
 use lockstep_storage::DataDir;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::{sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
 
 /// Long enough for every member that misses a node of this name to have dialled it twice.
 const CALLERS_TIME: Duration = Duration::from_millis(1200);
 
-const ADMISSION_TIMEOUT: Duration = Duration::from_secs(3);
+const ADMISSION_TIMEOUT: Duration = Duration::from_secs(2);
+const NO_MAJORITY: &str = "it cannot reach a majority of its cluster";
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 /// Resolves once this node is a member, which all but a new one are at once.
@@ -38,7 +39,12 @@ pub(crate) async fn enrol(context: &Arc<Context>) {
     while context.members().all.is_empty() {
         for contact in context.settings.contacts().cloned().chain(context.peers.missed_by()) {
             match peers::apply(context, &contact).await.map_err(|error| error.to_string()) {
-                Ok(()) => return tracing::info!("admitted through {contact}; catching up"),
+                Ok(()) => {
+                    let address = context.settings.own_address().unwrap_or_default();
+                    return tracing::info!(
+                        "admitted through {contact}; it catches up once the members reach it at {address}"
+                    );
+                }
                 Err(cause) if complaints.get(&contact) == Some(&cause) => {}
                 Err(cause) => {
                     tracing::warn!("cannot join through {contact} yet: {cause}");
@@ -69,16 +75,28 @@ pub(crate) async fn consider_applicant(context: &Arc<Context>, node: NodeId, pro
             profile.address
         ));
     }
+    let registry = timeout(ADMISSION_TIMEOUT, context.registry()).await.map_err(|_| NO_MAJORITY)?;
+    let needs = |old, voters: &BTreeSet<_>| voters.contains(&old) && voters.len() <= 2;
+    if let Some((group, _)) =
+        registry.layout.placements.iter().find(|(_, it)| replaces.is_some_and(|old| needs(old, &it.settled)))
+    {
+        let whose = registry.name_of(*group).map_or("the cluster".into(), |name| format!("vhost '{name}'"));
+        return Err(format!(
+            "{whose} has no majority without the old '{name}'; start that with its own directory, or see `lockstep recover`"
+        ));
+    }
     let admit = async {
-        context.registry().await;
         let command = LayoutCommand::Admit { node, profile, replaces };
         context.commit(GroupId::REGISTRY, || Batch::of(RegistryCommand::Layout(command.clone()))).await;
         context.registry().await
     };
-    let registry = timeout(ADMISSION_TIMEOUT, admit).await.map_err(|_| "it cannot reach a majority of its cluster")?;
+    let registry = timeout(ADMISSION_TIMEOUT, admit).await.map_err(|_| NO_MAJORITY)?;
     let members = &registry.layout.members;
     if !members.all.contains_key(&node) {
-        return Err(format!("it was not admitted; a cluster has at most {MEMBERS_MAX} members"));
+        return Err(match members.all.len() {
+            MEMBERS_MAX.. => format!("a cluster has at most {MEMBERS_MAX} members"),
+            _ => "the members changed meanwhile".into(),
+        });
     }
     match replaces {
         Some(_) => tracing::warn!("node {name} has come back with an empty directory, and takes the old one's place"),

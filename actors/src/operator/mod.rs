@@ -15,7 +15,9 @@ use crate::peers::survey;
 use crate::plugins::{Objection, Parameter};
 use crate::replication::{Batch, promote_orphans};
 use crate::{Meters, Settings, visits};
-use lockstep_protocol::log::{Definition, HostCommand, Members, ParameterKey, PasswordHash, RegistryCommand, Setting};
+use lockstep_protocol::log::{
+    Definition, HostCommand, Members, ParameterKey, PasswordHash, RegistryCommand, Setting, Standing,
+};
 use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, Machine, Placement, Registry};
 use lockstep_protocol::peer::{ConnectionReport, NodeReport, Question, Status};
 use lockstep_protocol::{GroupId, Name, NodeId, archive::Decode};
@@ -92,13 +94,26 @@ impl Operator {
         self.0.registered(is_elsewhere) == Some(true)
     }
 
-    /// Whether it takes clients, and every group that is at home here has a leader, which it soon loses without a majority.
     pub fn is_ready(&self) -> bool {
-        let is_well = |(group, placement): (&GroupId, &Placement)| {
-            let is_needed = *group == GroupId::REGISTRY || placement.is_home(self.0.id);
-            !is_needed || self.0.replica(*group).is_some_and(|replica| replica.is_led())
+        self.unreadiness().is_none()
+    }
+
+    /// Why clients are better off elsewhere. A group that is at home here needs a leader, which it soon loses without a majority.
+    pub fn unreadiness(&self) -> Option<String> {
+        let Some(registry) = self.0.directory.read(|directory| directory.registry.clone()) else {
+            return Some("this node is starting or catching up, or cannot reach a majority of its cluster".into());
         };
-        !self.0.is_drained() && self.0.registered(|it| it.layout.placements.iter().all(is_well)) == Some(true)
+        let is_unwell = |(group, placement): &(&GroupId, &Placement)| {
+            let is_needed = **group == GroupId::REGISTRY || placement.is_home(self.0.id);
+            is_needed && !self.0.replica(**group).is_some_and(|replica| replica.is_led())
+        };
+        let standing = registry.layout.members.all.get(&self.0.id).map(|own| own.standing);
+        match registry.layout.placements.iter().find(is_unwell).map(|(group, _)| registry.name_of(*group)) {
+            _ if self.0.is_drained() => Some("this node is drained".into()),
+            Some(Some(name)) => Some(format!("vhost '{name}' is catching up here, or has no majority")),
+            Some(None) => Some("this node cannot reach a majority of its cluster".into()),
+            None => (standing == Some(Standing::Joining)).then(|| "this node is joining".into()),
+        }
     }
 
     /// Whether the member has done it.

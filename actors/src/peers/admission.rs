@@ -19,6 +19,9 @@ pub(super) async fn admit(context: &Arc<Context>, hello: Hello) -> Result<()> {
     }
     learn_members(context, &identity, &hello).await?;
     let members = context.members();
+    if members.revision > 0 && !members.all.contains_key(&context.id) {
+        return Err(Error::other(lockstep_storage::Error::Removed));
+    }
     if members.revision == 0 && members.labelled() != hello.members.labelled() {
         let names = Vec::from_iter(hello.members.labelled().into_iter().map(|(name, _)| name));
         return Err(refusal(format!("node {name:?} has other members: {names:?}; check --peers")));

@@ -93,6 +93,9 @@ pub(crate) async fn apply(context: &Arc<Context>, address: &str) -> Result<()> {
 }
 
 async fn dial(context: &Arc<Context>, address: &str, purpose: Purpose, peer: Option<NodeId>) -> Result<Socket> {
+    if address.is_empty() {
+        return Err(std::io::Error::other("it is no longer a member"));
+    }
     let socket = timeout(CONNECT_TIMEOUT, context.platform.connect(address)).await.map_err(|_| silence())??;
     let handshake = handshake::as_dialler(context, socket, address, purpose, peer);
     timeout(HANDSHAKE_TIMEOUT, Box::pin(handshake)).await.map_err(|_| silence())?

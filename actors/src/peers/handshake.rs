@@ -92,7 +92,7 @@ async fn trade_openings(context: &Context, socket: &mut Socket) -> Result<Openin
     socket.writer.flush().await?;
     socket.reader.read_exact(&mut preamble).await?;
     if preamble != *PEER_PREAMBLE {
-        return Err(refusal("it does not speak Lockstep's peer protocol, or only one of us has --peer-tls"));
+        return Err(refusal("that is no member's --peer-addr, or only one of us has --peer-tls"));
     }
     socket.reader.read_exact(&mut other).await?;
     let (ours, theirs) = (Versions::OWN, Versions { oldest: other[0], latest: other[1] });

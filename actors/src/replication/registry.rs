@@ -5,7 +5,7 @@ use crate::auth::{GUEST, salted_sha256, slow_hash};
 use crate::context::Context;
 use crate::membership;
 use crate::runtime::Address;
-use lockstep_protocol::log::{Members, RegistryCommand, Seats};
+use lockstep_protocol::log::{Members, RegistryCommand, Seats, Standing};
 use lockstep_protocol::machine::Registry;
 use lockstep_protocol::{GroupId, NodeId};
 use lockstep_storage::{DataDir, Error, Identity};
@@ -95,6 +95,11 @@ async fn carry_out(
         context.replica(group).iter().for_each(|replica| replica.dismiss_clients(reason));
         supervisor.send(Order::Stop(Child::Group(group)));
         running.remove(&group);
+    }
+    let is_leaving = registry.layout.members.all.get(&context.id).is_some_and(|own| own.standing == Standing::Leaving);
+    if is_leaving && running.is_empty() && !context.is_drained() {
+        // While it still has links, by which the clients that it relays can be told why.
+        membership::set_drained(context, true).await;
     }
     let adopted = membership::adopt(context, registry.cluster, registry.layout.members.clone()).await;
     for group in context.on_disk(DataDir::groups).await? {

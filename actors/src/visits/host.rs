@@ -4,7 +4,7 @@ use super::{HOST_PATIENCE, Wire, line, unless_lost};
 use crate::channel::Login;
 use crate::context::{Context, Directory};
 use crate::operator::{serve_export, serve_import};
-use crate::replication::Batch;
+use crate::replication::{Batch, Replica};
 use crate::{Socket, connection};
 use lockstep_protocol::NodeId;
 use lockstep_protocol::machine::Machine;
@@ -21,9 +21,10 @@ pub(crate) async fn host(context: Arc<Context>, peer: NodeId, socket: Socket) {
 
 async fn attend(context: &Arc<Context>, mut wire: Wire) -> Result<()> {
     let Visit { group, business } = wire.answer(context).await?;
+    let is_fit = if matches!(business, Business::Outline(_)) { Replica::is_serving } else { Replica::is_led };
     // The visitor's rights are read from this node's registry.
     let find = |directory: &Directory| {
-        directory.replicas.get(&group).filter(|replica| replica.is_led() && directory.registry.is_some()).cloned()
+        directory.replicas.get(&group).filter(|replica| is_fit(replica) && directory.registry.is_some()).cloned()
     };
     let replica = timeout(HOST_PATIENCE, context.directory.wait(find)).await;
     wire.send(&replica.is_ok()).await?;

@@ -159,7 +159,10 @@ pub(super) fn virtual_hosts(client: &Client, action: Option<VirtualHosts>) -> Do
                 &["vhosts", &name],
                 json!({ "description": description, "default_queue_type": default_queue_type, "replicas": replicas }),
             )?;
-            client.report(format!("Vhost '{name}' is ready."))
+            match replicas.map(|_| super::cluster::wait_for_replicas(client, &name)).transpose()? {
+                Some(nodes) => client.report(format!("Vhost '{name}' is ready, on {}.", nodes.join(", "))),
+                None => client.report(format!("Vhost '{name}' is ready.")),
+            }
         }
         VirtualHosts::Delete { name } => {
             client.delete(&["vhosts", &name]).and_then(|()| client.report(format!("Deleted vhost '{name}'.")))

@@ -1,7 +1,7 @@
 //! `lockstep cluster` and `lockstep replicas`.
 
 use super::output::{self, cell};
-use super::{Client, Done};
+use super::{Client, Complaint, Done};
 use hyper::Method;
 use indicatif::{HumanBytes, ProgressBar};
 use serde_json::{Value, json};
@@ -54,7 +54,8 @@ pub(super) fn members(client: &Client, action: Option<Members>) -> Done {
             let cluster = client.get(&["cluster"])?;
             match rows(&cluster["nodes"]).find(|node| node["name"] == name).and_then(|node| node["leads"].as_u64()) {
                 Some(count @ 1..) => Err(format!(
-                    "node {name} takes no clients, but no other can lead {count} of its vhosts, which would stop with it"
+                    "node {name} is drained, but still leads {count} of the vhosts, which would stop with it; \
+                     `lockstep replicas` shows them, and `lockstep cluster resume {name}` ends the drain"
                 )
                 .into()),
                 _ => client.report(format!("Drained node {name}.")),
@@ -79,14 +80,19 @@ pub(super) fn replicas(client: &Client, action: Option<Replicas>) -> Done {
         Replicas::Remove(place) => (place, Method::DELETE),
     };
     client.call(method.clone(), &["replicas", &virtual_host, &node], "", Value::Null)?;
-    wait(client, |cluster| rows(&cluster["moves"]).all(|it| it["vhost"] != virtual_host))?;
-    let groups = client.get(&["replicas"])?;
-    let mut replicas = rows(&groups).filter(|it| it["vhost"] == virtual_host).flat_map(|it| rows(&it["replicas"]));
-    match (method == Method::PUT, replicas.any(|replica| replica["node"] == node)) {
+    match (method == Method::PUT, wait_for_replicas(client, &virtual_host)?.contains(&node)) {
         (true, true) => client.report(format!("Vhost '{virtual_host}' has a replica on node {node}.")),
         (false, false) => client.report(format!("Vhost '{virtual_host}' has no replica on node {node}.")),
         _ => Err("the move was undone, since a node stayed away or another change overtook it".into()),
     }
+}
+
+/// Gives the nodes that have it once it has stopped moving.
+pub(super) fn wait_for_replicas(client: &Client, virtual_host: &str) -> Result<Vec<String>, Complaint> {
+    wait(client, |cluster| rows(&cluster["moves"]).all(|it| it["vhost"] != virtual_host))?;
+    let groups = client.get(&["replicas"])?;
+    let replicas = rows(&groups).filter(|it| it["vhost"] == virtual_host).flat_map(|it| rows(&it["replicas"]));
+    Ok(replicas.map(|replica| cell(&replica["node"])).collect())
 }
 
 fn rows(list: &Value) -> impl Iterator<Item = &Value> {

@@ -227,6 +227,10 @@ async fn a_node_comes_back_at_another_address_or_with_an_empty_disk_and_a_change
     third.kill();
     let refusal = complaint(&mut first.cli(&["cluster", "remove", "n2"]));
     assert!(refusal.contains("would have no majority") && refusal.contains("n3"), "{refusal}");
+    assert!(complaint(&mut first.cli(&["cluster", "rebalance"])).contains("n3 is down"));
+    second.kill();
+    assert!(complaint(&mut first.cli(&["vhosts", "add", "/", "--replicas", "1"])).contains("has no majority"));
+    second.start();
     third.peer_addr = Some(free_address());
     third.start();
     first.settles_on(&["n1", "n2", "n3"]).await;
@@ -234,6 +238,13 @@ async fn a_node_comes_back_at_another_address_or_with_an_empty_disk_and_a_change
         async || (first.fetch("cluster").await["nodes"][2]["address"] == json!(third.peer_addr)).then_some(());
     eventually("its new address", has_moved).await;
 
+    first.run(&["replicas", "remove", "/", "n3"]).await;
+    second.kill();
+    twin.start();
+    twin.logs("vhost '/' has no majority without the old 'n2'").await;
+    twin.kill();
+    second.start();
+    first.run(&["replicas", "add", "/", "n3"]).await;
     second.kill();
     twin.start();
     twin.ready().await.settles_on(&["n1", "n2", "n3"]).await;

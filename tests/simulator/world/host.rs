@@ -48,6 +48,7 @@ pub struct Process {
     pub amqp: Port,
     /// For how long it has been paused.
     pub paused_millis: Option<u64>,
+    pub is_stopping: bool,
     pub runtime: Runtime,
 }
 
@@ -121,7 +122,7 @@ impl Host {
             }
             node => node?,
         };
-        self.process = Some(Process { node: node.into(), amqp, paused_millis: None, runtime });
+        self.process = Some(Process { node: node.into(), amqp, paused_millis: None, is_stopping: false, runtime });
         Ok(())
     }
 
@@ -131,7 +132,8 @@ impl Host {
 
     /// SIGTERM. The process ends when the node has stopped.
     pub fn terminate(&mut self) {
-        if let Some(Process { node, amqp: (_, is_alive), runtime, .. }) = &self.process {
+        if let Some(Process { node, amqp: (_, is_alive), runtime, is_stopping, .. }) = &mut self.process {
+            *is_stopping = true;
             let (node, is_alive) = (node.clone(), is_alive.clone());
             self.fuse_cuts_power = false;
             runtime.spawn(async move {

@@ -198,6 +198,9 @@ impl World {
             (conditions.disk_millis, conditions.memory_used, conditions.panic_fuse) = (0..=2, 0, None);
             drop(conditions);
             host.set_paused(false);
+            if host.process.as_ref().is_some_and(|process| process.is_stopping) {
+                host.kill();
+            }
             host.start().unwrap();
         }
     }
