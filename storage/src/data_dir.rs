@@ -11,6 +11,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(crate) const IDENTITY: &str = "identity";
+/// For a member whose flags do not say which number it has. It is as of the last change of members.
+const IDENTITY_COPY: &str = "identity-copy";
 pub(crate) const LOCK: &str = "lock";
 pub(crate) const UNFINISHED: &str = "unfinished-repair";
 pub(crate) const GROUP_PREFIX: &str = "group-";
@@ -54,7 +56,15 @@ impl DataDir {
         let is_new = !names.iter().any(|name| name == IDENTITY || name.starts_with(GROUP_PREFIX));
         let file = path.join(IDENTITY);
         let have = std::mem::take(&mut fresh.members.machine_version);
-        let identity = match small_file::read::<Identity>(&*disk, &file) {
+        let mut found = small_file::read::<Identity>(&*disk, &file);
+        if let Err(error @ Error::Damaged { .. }) = &found
+            && let Ok(copy) = small_file::read::<Identity>(&*disk, &path.join(IDENTITY_COPY))
+        {
+            tracing::warn!("{error}; using its copy");
+            let copy = Identity { groups: names.iter().filter_map(|name| group_of(name)).collect(), ..copy };
+            found = small_file::replace(&*disk, &file, &copy).map(|()| copy);
+        }
+        let identity = match found {
             Ok(found) if found.members.machine_version > have => {
                 return Err(Error::TooOld { needed: found.members.machine_version, have });
             }
@@ -62,7 +72,7 @@ impl DataDir {
                 return Err(Error::Unfit { path: path.into(), objection });
             }
             Ok(found) => found,
-            Err(error @ Error::Damaged { .. }) if is_new || fresh.has_peers() => {
+            Err(error @ Error::Damaged { .. }) if is_new || fresh.founders.len() > 1 => {
                 if !is_new {
                     tracing::warn!("{error}; writing a new one");
                 }
@@ -84,6 +94,9 @@ impl DataDir {
         let mut identity = self.identity.lock();
         let mut changed = identity.clone();
         change(&mut changed);
+        if changed.founders.len() <= 1 && changed.has_had_peers && changed.members != identity.members {
+            small_file::replace(&*self.disk, &self.path.join(IDENTITY_COPY), &changed)?;
+        }
         if changed != *identity {
             small_file::replace(&*self.disk, &self.path.join(IDENTITY), &changed)?;
             *identity = changed;
@@ -110,7 +123,7 @@ impl DataDir {
             segment_bytes: self.segment_bytes,
             has_peers: identity.has_peers() && !identity.unshared.contains(&group),
             existed: identity.groups.contains(&group),
-            history_lost: identity.history_lost,
+            history_lost: identity.history_lost || identity.forgotten.contains(&group),
             synced: stores.get(&group).map(|previous| previous.close()),
             founders,
             snapshot,

@@ -27,6 +27,8 @@ pub struct Identity {
     pub set_aside: BTreeSet<(GroupId, u64)>,
     /// This node once had another directory, and cannot know what it promised then.
     pub history_lost: bool,
+    /// Once it knows which groups that concerns, those of them in which it has yet to catch up.
+    pub forgotten: BTreeSet<GroupId>,
 }
 
 impl Identity {

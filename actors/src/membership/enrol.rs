@@ -11,8 +11,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::{sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
 
-/// Long enough for every member that misses a node of this name to have dialled it twice.
-const CALLERS_TIME: Duration = Duration::from_millis(1200);
+/// Long enough for a member that misses a node of this name to give up on one try, and make the next.
+const CALLERS_TIME: Duration = Duration::from_secs(3);
 
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(2);
 const NO_MAJORITY: &str = "it cannot reach a majority of its cluster";

@@ -41,7 +41,8 @@ pub(super) fn founders(context: &Context, identity: &Identity, group: GroupId) -
 
 pub(super) async fn follow(context: Arc<Context>, supervisor: Address<Order>) {
     // The groups that are known to exist need not wait for the registry's election.
-    let mut running = context.on_disk(DataDir::identity).await.groups;
+    let Identity { groups: mut running, forgotten, .. } = context.on_disk(DataDir::identity).await;
+    let mut has_forgotten = !forgotten.is_empty();
     running.remove(&GroupId::REGISTRY);
     running.iter().for_each(|group| supervisor.send(Order::Start(Child::Group(*group))));
     let mut is_done = false;
@@ -55,26 +56,42 @@ pub(super) async fn follow(context: Arc<Context>, supervisor: Address<Order>) {
         let Some(registry) = &known else { continue };
         if !is_done {
             let done = carry_out(&context, registry, &mut running, &supervisor).await;
-            is_done = done.inspect_err(|error| tracing::warn!("{error}")).is_ok();
+            is_done = done.inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false);
         }
-        let mut groups = running.iter().copied().chain([GroupId::REGISTRY]);
-        if context.history_lost.load(Ordering::SeqCst)
-            && groups.all(|group| context.replica(group).is_some_and(|replica| replica.is_serving()))
-        {
-            match context.on_disk(|data_dir| data_dir.update_identity(|it| it.history_lost = false)).await {
-                Ok(()) => context.history_lost.store(false, Ordering::SeqCst),
-                Err(error) => tracing::warn!("{error}"),
-            }
+        if let Err(error) = note_recovery(&context, registry, &mut has_forgotten).await {
+            tracing::warn!("{error}");
         }
     }
 }
 
+/// A lost directory concerns the groups that there are once the registry has caught up, each until it has done so too.
+async fn note_recovery(context: &Arc<Context>, registry: &Registry, has_forgotten: &mut bool) -> Result<(), Error> {
+    let is_serving = |group| context.replica(group).is_some_and(|replica| replica.is_serving());
+    let is_lost = context.history_lost.load(Ordering::SeqCst);
+    if !is_lost && !*has_forgotten || !is_serving(GroupId::REGISTRY) {
+        return Ok(());
+    }
+    let held = registry.layout.placements.iter().filter(|(_, placement)| placement.holders.contains(&context.id));
+    let behind = BTreeSet::from_iter(held.map(|(group, _)| *group).filter(|group| !is_serving(*group)));
+    let narrow = move |data_dir: &DataDir| {
+        data_dir.update_identity(|identity| match std::mem::take(&mut identity.history_lost) {
+            true => identity.forgotten = behind,
+            false => identity.forgotten.retain(|group| behind.contains(group)),
+        })?;
+        Ok::<_, Error>(!data_dir.identity().forgotten.is_empty())
+    };
+    *has_forgotten = context.on_disk(narrow).await?;
+    context.history_lost.fetch_and(!is_lost, Ordering::SeqCst);
+    Ok(())
+}
+
+/// Whether that is all done.
 async fn carry_out(
     context: &Arc<Context>,
     registry: &Registry,
     running: &mut BTreeSet<GroupId>,
     supervisor: &Address<Order>,
-) -> Result<(), Error> {
+) -> Result<bool, Error> {
     let placements = &registry.layout.placements;
     let held = || placements.iter().filter(|(_, placement)| placement.holders.contains(&context.id));
     for group in held().map(|(group, _)| *group).filter(|group| *group != GroupId::REGISTRY) {
@@ -102,13 +119,26 @@ async fn carry_out(
         membership::set_drained(context, true).await;
     }
     let adopted = membership::adopt(context, registry.cluster, registry.layout.members.clone()).await;
+    let is_shared = registry.layout.members.all.len() > 1;
+    let unshared =
+        held().filter(|(_, it)| is_shared && it.settled.iter().eq([&context.id])).map(|(group, _)| *group).collect();
+    let noted = context.on_disk(|data_dir| data_dir.update_identity(|identity| identity.unshared = unshared)).await;
     for group in context.on_disk(DataDir::groups).await? {
         if !running.contains(&group) && why_gone(group).is_some() {
             supervisor.send(Order::Stop(Child::Group(group)));
+            if placements.contains_key(&group) && !is_still_unwanted(context, group).await {
+                return Ok(false);
+            }
             context.on_disk(move |data_dir| data_dir.remove_group(group)).await?;
         }
     }
-    let is_shared = registry.layout.members.all.len() > 1;
-    let unshared = held().filter(|(_, it)| is_shared && it.holders.len() == 1).map(|(group, _)| *group).collect();
-    context.on_disk(|data_dir| data_dir.update_identity(|identity| identity.unshared = unshared)).await.and(adopted)
+    adopted.and(noted).map(|()| true)
+}
+
+/// This node's registry may be behind, and the replica a voter again by now. Once it is stopped, it cannot become one.
+async fn is_still_unwanted(context: &Arc<Context>, group: GroupId) -> bool {
+    let is_held =
+        |registry: &Registry| registry.layout.placements.get(&group).is_some_and(|it| it.holders.contains(&context.id));
+    timeout(RETRY_INTERVAL, context.commit(GroupId::REGISTRY, Batch::default)).await.is_ok()
+        && context.registered(is_held) == Some(false)
 }

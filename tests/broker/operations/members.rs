@@ -243,8 +243,11 @@ async fn a_node_comes_back_at_another_address_or_with_an_empty_disk_and_a_change
     twin.start();
     twin.logs("vhost '/' has no majority without the old 'n2'").await;
     twin.kill();
+    // It has drawn its number, which nothing but its directory can tell it.
+    std::fs::remove_file(second.data_dir().join("identity")).unwrap();
     second.start();
-    first.run(&["replicas", "add", "/", "n3"]).await;
+    second.ready().await.settles_on(&["n1", "n2", "n3"]).await;
+    second.run(&["replicas", "add", "/", "n3"]).await;
     second.kill();
     twin.start();
     twin.ready().await.settles_on(&["n1", "n2", "n3"]).await;

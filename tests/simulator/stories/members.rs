@@ -6,6 +6,7 @@ use crate::world::{DATA_DIR, GROUP, NODE_TIMEOUT_MILLIS, World};
 use lockstep_protocol::GroupId;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::log::LayoutCommand::{AddReplica, Remove, RemoveReplica};
+use lockstep_protocol::log::{HostSettings, RegistryCommand};
 use lockstep_storage::Error;
 
 /// A lone founder with ten messages, which the others have joined.
@@ -66,6 +67,25 @@ fn any_node_is_taken_back_with_an_empty_disk_and_the_first_founds_no_second_clus
         assert_ne!(world.id_of(&world.layout(host).unwrap(), host), old);
     }
     assert_eq!(world.drain(0, "q"), numbered(0..10));
+}
+
+#[test]
+fn a_virtual_host_that_was_lost_with_a_founders_disk_does_not_keep_it_from_serving_a_new_one() {
+    let mut world = World::new(3, 9);
+    let add = |world: &mut World, name: &str| {
+        let settings = Some(HostSettings { replicas: Some(1), ..HostSettings::default() });
+        let command = [RegistryCommand::VirtualHost { name: name.into(), settings }];
+        world.operate(1, |operator| async move { operator.register(&command).await });
+    };
+    add(&mut world, "lost");
+    world.run_until("its replica", |world| world.inspect_group(0, GroupId(2), |_| ()).is_some());
+    world.hosts[0].kill();
+    world.hosts[0].drive.lock().delete(DATA_DIR.as_ref());
+    world.heal();
+    world.run_until_serving();
+    ["second", "third", "fourth"].into_iter().for_each(|name| add(&mut world, name));
+    world.run_until("the new one", |world| world.inspect_group(0, GroupId(5), |_| ()).is_some());
+    assert!(world.inspect_group(0, GroupId(2), |_| ()).is_none());
 }
 
 #[test]
