@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
 /// Long enough for the caches to be dropped.
-const SETTLING: Duration = Duration::from_secs(22);
+pub const SETTLING: Duration = Duration::from_secs(22);
 
 pub async fn messages() -> Result {
     for count in [1_000_000, 10_000_000] {

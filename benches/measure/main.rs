@@ -10,6 +10,7 @@ mod neighbours;
 mod node;
 mod perf;
 mod round_trips;
+mod scheduling;
 
 use std::pin::Pin;
 use std::time::{Duration, Instant};
@@ -33,6 +34,9 @@ async fn main() -> Result {
         ("cluster-rolling-restart", Box::pin(cluster::rolling_restart())),
         ("links", Box::pin(links::run())),
         ("logins", Box::pin(logins::run())),
+        ("scheduling-lateness", Box::pin(scheduling::lateness())),
+        ("scheduling-memory", Box::pin(scheduling::memory())),
+        ("scheduling-groups", Box::pin(scheduling::groups())),
         ("steady", Box::pin(growth::steady_load())),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();

@@ -16,7 +16,7 @@ pub const MIB: f64 = (1 << 20) as f64;
 
 pub struct Node {
     pub name: String,
-    amqp: String,
+    pub amqp: String,
     pub http: String,
     command: Command,
     process: Option<Process>,

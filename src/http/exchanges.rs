@@ -75,5 +75,8 @@ fn describe(host: &Host, state: &VirtualHost, name: &Name) -> Option<Value> {
         true => (&default, None),
         false => (state.exchange_definition(name)?, state.policy_of_exchange(name).map(|(name, _)| name.to_text())),
     };
-    Some(joined(declared(name, definition), json!({ "vhost": host.name.to_text(), "policy": policy })))
+    Some(joined(
+        declared(name, definition),
+        json!({ "vhost": host.name.to_text(), "policy": policy, "messages_delayed": state.delayed_in(name) }),
+    ))
 }

@@ -4,7 +4,6 @@ use super::call::{Call, committed};
 use super::fields::{Fields, required};
 use super::{Problem, Reply, json};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use lockstep_actors::operator::Got;
 use lockstep_protocol::amqp091::{Method, Properties, Property};
 use lockstep_protocol::log::{Message, Past};
 use serde_json::{Value, json};
@@ -81,14 +80,15 @@ pub(super) async fn get(call: Call, body: Fields) -> Reply {
         && let Some(got) = committed(errand.get(call.name("name"))).await??
     {
         bytes += got.stored.len();
-        messages.push(describe(&got, allows_text, shown_max)?);
+        let facts = json!({ "redelivered": got.is_redelivered, "message_count": got.remaining });
+        messages.push(json::joined(describe(&got.stored, allows_text, shown_max)?, facts));
     }
     committed(errand.settle(settlement)).await??;
     Ok(axum::response::IntoResponse::into_response(axum::Json(messages)))
 }
 
-fn describe(got: &Got, allows_text: bool, shown_max: usize) -> Reply<Value> {
-    let message = Message::parse(&got.stored).map_err(lockstep_protocol::Fault::from)?;
+pub(super) fn describe(stored: &[u8], allows_text: bool, shown_max: usize) -> Reply<Value> {
+    let message = Message::parse(stored).map_err(lockstep_protocol::Fault::from)?;
     let (payload, encoding) = match std::str::from_utf8(message.body) {
         Ok(text) if allows_text => (text[..text.floor_char_boundary(shown_max)].into(), "string"),
         _ => (BASE64_STANDARD.encode(&message.body[..shown_max.min(message.body.len())]), "base64"),
@@ -105,8 +105,6 @@ fn describe(got: &Got, allows_text: bool, shown_max: usize) -> Reply<Value> {
     Ok(json!({
         "exchange": String::from_utf8_lossy(message.exchange),
         "routing_key": String::from_utf8_lossy(message.routing_key),
-        "redelivered": got.is_redelivered,
-        "message_count": got.remaining,
         "properties": Value::from_iter(properties),
         "payload": payload,
         "payload_encoding": encoding,

@@ -15,10 +15,15 @@ use std::sync::Arc;
 /// A name without its prefix, a meaning, and how to read it. One that ends in `_total` is a counter.
 type Family<T> = (&'static str, &'static str, fn(&T) -> u64);
 
-const OF_QUEUES: [Family<QueueInfo>; 9] = [
-    ("queue_messages", "Messages that are ready or unacked", QueueInfo::messages),
+const OF_QUEUES: [Family<QueueInfo>; 14] = [
+    ("queue_messages", "Messages that are ready, delayed or unacked", QueueInfo::messages),
     ("queue_messages_ready", "Messages that wait for a consumer", |queue| queue.ready),
     ("queue_messages_unacked", "Messages that are delivered and not settled", |queue| queue.unacked),
+    ("queue_messages_delayed", "Messages that wait for their time, or for a retry", |queue| queue.delayed),
+    ("queue_groups", "Ordered groups that have a message", |queue| queue.groups),
+    ("queue_deduplication_ids", "Message ids that it remembers", |queue| queue.ids.remembered),
+    ("queue_duplicates_total", "Publishes that were confirmed and left out", |queue| queue.ids.duplicates),
+    ("queue_ids_evicted_total", "Ids that were forgotten early, at the limit", |queue| queue.ids.evicted),
     ("queue_ready_bytes", "The bodies of the ready messages", |queue| queue.ready_bytes),
     ("queue_consumers", "Consumers on all nodes", |queue| queue.consumers),
     ("queue_messages_published_total", "Messages that entered the queue", |queue| queue.counters.enqueued),
@@ -29,7 +34,7 @@ const OF_QUEUES: [Family<QueueInfo>; 9] = [
 
 const OF_HOSTS: [Family<VirtualHost>; 7] = [
     ("vhost_queues", "Queues", |host| host.queue_names().len() as u64),
-    ("vhost_messages", "Messages that are ready or unacked", VirtualHost::message_count),
+    ("vhost_messages", "Messages that are ready, delayed or unacked", VirtualHost::message_count),
     ("vhost_messages_published_total", "Messages that entered a queue", |host| host.counters().enqueued),
     ("vhost_messages_delivered_total", "Deliveries and gets", |host| host.counters().delivered),
     ("vhost_messages_acked_total", "Messages that were acked", |host| host.counters().acked),

@@ -2,6 +2,7 @@
 
 mod backup;
 mod bindings;
+mod browse;
 mod call;
 mod clients;
 mod cluster;

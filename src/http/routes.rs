@@ -2,8 +2,8 @@
 
 use super::login::{self, Rank};
 use super::{
-    Api, Problem, backup, bindings, clients, cluster, definitions, exchanges, health, limits, links, messages, metrics,
-    overview, page, parameters, permissions, policies, queues, replicas, users, virtual_hosts,
+    Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, health, limits, links, messages,
+    metrics, overview, page, parameters, permissions, policies, queues, replicas, users, virtual_hosts,
 };
 use axum::http::{HeaderValue, header};
 use axum::response::Response;
@@ -64,6 +64,9 @@ fn management() -> Routes {
         .route("/api/queues/{vhost}/{name}/bindings", get(bindings::of_queue))
         .route("/api/queues/{vhost}/{name}/replicas", get(replicas::of_queue))
         .route("/api/exchanges/{vhost}/{name}", get(exchanges::get).put(exchanges::put).delete(exchanges::delete))
+        .route("/api/queues/{vhost}/{name}/messages", get(browse::list))
+        .route("/api/queues/{vhost}/{name}/messages/delete", post(browse::discard))
+        .route("/api/queues/{vhost}/{name}/messages/redrive", post(browse::redrive))
         .route("/api/exchanges/{vhost}/{name}/publish", post(messages::publish))
         .route("/api/exchanges/{vhost}/{name}/bindings/{end}", get(bindings::of_exchange))
         .route(one_binding, get(bindings::between).post(bindings::post))

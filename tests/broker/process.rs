@@ -42,6 +42,17 @@ pub fn lockstep() -> Command {
     isolated(env!("CARGO_BIN_EXE_lockstep").as_ref())
 }
 
+pub fn example(name: &str) -> PathBuf {
+    let program = Path::new(env!("CARGO_BIN_EXE_lockstep")).with_file_name("examples").join(name);
+    // `cargo test` builds it, unless it is told to run only some of the tests.
+    if !program.exists() {
+        let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
+        let mut build = Command::new(env!("CARGO"));
+        assert!(build.args(["build", "--example", name, "--profile", profile]).status().unwrap().success());
+    }
+    program
+}
+
 fn isolated(program: &Path) -> Command {
     let mut command = Command::new(program);
     command.env_clear().env("LOCKSTEP_PEERS", "");

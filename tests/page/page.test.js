@@ -138,9 +138,13 @@ test("names and bodies stay text, from declaring a queue to deleting it", async 
   await capture(page, "exchange");
   await page.getByRole("link", { name: MARKUP, exact: true }).last().click();
   await page.getByRole("heading", { name: `Queue ${MARKUP}` }).waitFor();
-  assert.ok((await submit(page, "Look at messages", {})).endsWith(MARKUP));
+  assert.ok((await submit(page, "Browse messages", {})).includes(MARKUP));
   assert.deepEqual([await page.locator("main img").count(), await page.title()], [0, `Queue ${MARKUP} · Lockstep`]);
   await capture(page, "queue");
+  await submit(page, "Browse messages", { to: "orders" });
+  await page.getByRole("button", { name: /^Move message .* to orders/ }).click();
+  await page.locator("pre").waitFor({ state: "detached" });
+  assert.equal((await cluster.api("GET", `queues/%2F/${encodeURIComponent(MARKUP)}`)).messages, 0);
   await page.getByRole("button", { name: /^Unbind/ }).click();
   await page.getByText("a b/c", { exact: true }).waitFor({ state: "detached" });
   await page.getByRole("button", { name: /^Delete/ }).click();

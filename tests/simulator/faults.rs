@@ -74,6 +74,11 @@ impl Nemesis {
         Self { mix, next_strike: world.now + 500, endings: Vec::new(), may_damage: world.hosts.len() > 1 }
     }
 
+    /// For a run whose promises are about time.
+    pub fn spare_the_clocks(&mut self) {
+        self.mix.retain(|fault| !matches!(fault, StepClock | SkewClock));
+    }
+
     pub fn step(&mut self, world: &mut World) {
         let now = world.now;
         for (_, fault, host) in self.endings.extract_if(.., |(when, ..)| *when <= now) {

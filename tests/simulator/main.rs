@@ -6,6 +6,7 @@ mod client;
 mod faults;
 mod links;
 mod membership;
+mod scheduling;
 mod search;
 mod stories;
 mod workload;

@@ -20,7 +20,8 @@ impl Channel {
         let (request, no_wait) = match method {
             Method::BasicAck { tag, multiple } => return self.settle(tag, multiple, Outcome::Ack),
             Method::BasicNack { tag, multiple, requeue } => return self.settle(tag, multiple, refusal(requeue)),
-            Method::BasicReject { tag, requeue } => return self.settle(tag, false, refusal(requeue)),
+            Method::BasicReject { tag, requeue: true } => return self.settle(tag, false, Outcome::Fail),
+            Method::BasicReject { tag, requeue: false } => return self.settle(tag, false, Outcome::Discard),
             Method::BasicRecoverAsync { requeue } => return self.recover(requeue),
             method if matches!(id, MethodId(40 | 50, _)) => self.topology_request(without_line_breaks(method))?,
             method if id.0 == MethodId::LINK_EVENTS.0 => match self.link_request(method)? {

@@ -6,7 +6,8 @@ use crate::runtime::Permit;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
-use lockstep_protocol::{Code, Epoch, Fault, log::Outcome};
+use lockstep_protocol::log::{Command, Outcome, Record, Records};
+use lockstep_protocol::{Code, Epoch, Fault};
 
 /// What the machine calls a delivery that the client knows by a tag.
 #[derive(Clone, Copy, Debug)]
@@ -97,6 +98,9 @@ impl Channel {
     }
 
     pub(super) fn commit_at_once(&mut self, mut records: Vec<u8>, settled: Vec<(u64, Outcome)>) -> Result<(), Fault> {
+        if let Some(Ok(Record::Command(Command::Channel(command)))) = Records::new(&records).next() {
+            self.check_command(&command)?;
+        }
         let (mut settlements, mut deliveries) = (Settlements::default(), Vec::new());
         for (tag, outcome) in settled {
             let delivery = self.unacked.remove(tag).ok_or_else(|| unknown_tag(tag))?;

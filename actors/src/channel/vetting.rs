@@ -4,7 +4,7 @@ use super::Client;
 use crate::Settings;
 use lockstep_protocol::amqp091::{Properties, Property, parse_expiration};
 use lockstep_protocol::limits::TTL_MILLIS_MAX;
-use lockstep_protocol::{Code, Fault, Name};
+use lockstep_protocol::{Code, Fault, Name, log::check_scheduling};
 
 impl Client {
     /// Only a connection from within the node has no user.
@@ -14,7 +14,9 @@ impl Client {
 
     #[inline]
     pub fn vet(&self, properties: &Properties, body_len: u64) -> Result<(), Fault> {
-        vet_message(&self.context.settings, properties, body_len)?;
+        // A link cannot mend what another broker has let in, and the machine ignores a header that it cannot read.
+        let vet = if self.login.is_link { vet_content } else { vet_message };
+        vet(&self.context.settings, properties, body_len)?;
         vet_sender(properties, &self.login.user, || self.may_impersonate())
     }
 }
@@ -29,6 +31,11 @@ pub(crate) fn vet_sender(properties: &Properties, own: &Name, may_impersonate: i
 
 #[inline]
 pub(crate) fn vet_message(settings: &Settings, properties: &Properties, body_len: u64) -> Result<(), Fault> {
+    vet_content(settings, properties, body_len).and_then(|()| check_scheduling(properties.headers()))
+}
+
+#[inline]
+fn vet_content(settings: &Settings, properties: &Properties, body_len: u64) -> Result<(), Fault> {
     let limit = settings.message_bytes_max;
     if body_len > limit as u64 {
         return refuse(format!("message size {body_len} is larger than configured max size {limit}"));

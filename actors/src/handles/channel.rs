@@ -145,7 +145,7 @@ impl Channel {
         };
         let found = found.ok_or_else(|| Error::Closed("the broker has stopped".into()))?;
         let info = found.ok_or_else(|| Error::NotFound(format!("no queue '{}'", Name::from(queue))))?;
-        Ok(QueueStats { ready: info.ready, unacked: info.unacked, consumers: info.consumers })
+        Ok(QueueStats { ready: info.ready, delayed: info.delayed, unacked: info.unacked, consumers: info.consumers })
     }
 
     /// Publishes a message, and gives its confirm. The exchange `""` routes to the queue that the key names.

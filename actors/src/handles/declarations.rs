@@ -41,6 +41,8 @@ pub struct Subscribe {
 pub struct QueueStats {
     /// Messages that wait for a consumer.
     pub ready: u64,
+    /// Messages that wait for their delay to end, or for a retry.
+    pub delayed: u64,
     /// Messages that have been delivered and not settled.
     pub unacked: u64,
     /// Consumers, on all nodes.

@@ -106,6 +106,18 @@ impl Message {
         parse_expiration(self.parsed().get(Property::Expiration)?).map(Duration::from_millis)
     }
 
+    /// Keeps it from being delivered for this long: its `x-delay` header.
+    #[must_use]
+    pub fn with_delay(self, delay: Duration) -> Self {
+        self.with_header(log::DELAY_HEADER, i64::try_from(delay.as_nanos().div_ceil(1_000_000)).unwrap_or(i64::MAX))
+    }
+
+    /// Has it delivered in order with the others of this group, and one at a time: its `x-group-id` header.
+    #[must_use]
+    pub fn with_group(self, id: &str) -> Self {
+        self.with_header(log::GROUP_HEADER, id)
+    }
+
     /// The `timestamp` property, in seconds since 1970.
     pub fn timestamp(&self) -> Option<u64> {
         self.parsed().get(Property::Timestamp)?.try_into().ok().map(u64::from_be_bytes)

@@ -222,7 +222,7 @@ impl State {
     }
 
     pub fn requeue(&mut self, tags: std::ops::Range<u64>) {
-        tags.for_each(|tag| self.tell(Input::Method(Method::BasicReject { tag, requeue: true })));
+        tags.for_each(|tag| self.tell(Input::Method(Method::BasicNack { tag, multiple: false, requeue: true })));
     }
 
     fn end_run(&mut self) {

@@ -151,6 +151,6 @@ async fn ask(context: &Context, wire: &mut Wire, records: Option<Vec<u8>>) -> Re
     wire.answer(context).await.map_err(|_| stopped())?
 }
 
-fn stopped() -> Fault {
+pub(super) fn stopped() -> Fault {
     Code::ConnectionForced.because("the replica of the virtual host has stopped")
 }

@@ -7,9 +7,11 @@ use crate::context::Context;
 use crate::visits::Line;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, Properties};
-use lockstep_protocol::log::{Message, put_publish};
+use lockstep_protocol::log::{
+    ChannelCommand, Message, Placement, Serial, Withdrawal, put_command, put_enqueue, put_publish,
+};
 use lockstep_protocol::{Code, Fault, GroupId, Name};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -83,6 +85,30 @@ impl Errand {
             }
             _ => None,
         })
+    }
+
+    /// Takes the messages out of the queue, and puts each of `moved` into the queue beside it: all of that or nothing.
+    ///
+    /// With no messages, it only finds out whether the user may read the queue.
+    pub async fn withdraw(
+        &mut self,
+        queue: Name,
+        messages: Vec<Serial>,
+        moved: &[(Name, Message<'_>)],
+    ) -> Result<(), Fault> {
+        let destinations = BTreeSet::from_iter(moved.iter().map(|(queue, _)| queue.clone())).into_iter().collect();
+        let (mut records, mut stored) = (Vec::new(), Vec::new());
+        put_command(&mut records, ChannelCommand::Withdraw(Withdrawal { queue, messages, destinations }.into()));
+        for (queue, message) in moved {
+            stored.clear();
+            message.write(&mut stored);
+            put_enqueue(&mut records, std::iter::once(Placement::in_queue(queue)), &stored);
+        }
+        if let Some(reason) = self.context.alarms.reason().filter(|_| !moved.is_empty()) {
+            return Err(Code::ResourceError.because(format!("publishers are blocked: {reason}")));
+        }
+        self.send(Input::Transaction { records, settled: Vec::new() }, 0);
+        self.next().await.map(drop)
     }
 
     /// Sends a method that has no reply, and resolves once it has been applied.

@@ -2,9 +2,12 @@
 //!
 //! Whatever needs a majority waits for one, so callers set a time limit.
 
+mod browse;
 mod contents;
 mod errand;
 
+pub use browse::BROWSED_BYTES_MAX;
+pub(crate) use browse::browse;
 pub use contents::{Export, Import};
 pub(crate) use contents::{serve_export, serve_import};
 pub use errand::{Errand, Got};

@@ -162,6 +162,11 @@ impl Need {
                 };
                 vec![destination, keyed(need(Read, exchange(&binding.source)))]
             }
+            // To move a message into a queue takes what publishing it there would.
+            Withdraw(it) => {
+                let write = |name: &Name| Self { routing_key: Some(text(name)), ..need(Write, exchange(b"")) };
+                [Self::to_consume(&it.queue)].into_iter().chain(it.destinations.iter().map(write)).collect()
+            }
             Link(command) => match &**command {
                 LinkCommand::Attach(attachment) => vec![Self::to_consume(&attachment.queue)],
                 LinkCommand::ResumeCopy { copy, .. } => {

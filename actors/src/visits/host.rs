@@ -3,7 +3,7 @@
 use super::{HOST_PATIENCE, Wire, line, unless_lost};
 use crate::channel::Login;
 use crate::context::{Context, Directory};
-use crate::operator::{serve_export, serve_import};
+use crate::operator::{browse, serve_export, serve_import};
 use crate::replication::{Batch, Replica};
 use crate::{Socket, connection};
 use lockstep_protocol::NodeId;
@@ -48,6 +48,7 @@ async fn attend(context: &Arc<Context>, mut wire: Wire) -> Result<()> {
             true => wire.send(&()).await,
             false => Err(ErrorKind::Interrupted.into()),
         },
+        Business::Browse(queue, selection) => wire.send(&browse(context, replica, queue, selection).await).await,
         Business::Export => serve_export(replica, wire).await,
         Business::Import => serve_import(context, replica, wire).await,
     }

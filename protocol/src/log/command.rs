@@ -1,6 +1,6 @@
 //! Everything but a publish that can change a machine. New variants go at the end: the order is the format.
 
-use super::{LinkCommand, Policy, PolicyKind, RegistryCommand, Seats};
+use super::{LinkCommand, Policy, PolicyKind, RegistryCommand, Seats, Serial};
 use crate::amqp091::Table;
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -152,6 +152,17 @@ pub enum ChannelCommand {
         publishing: bool,
     },
     Link(Box<LinkCommand>),
+    /// It begins a transaction, whose other records put the messages elsewhere.
+    Withdraw(Box<Withdrawal>),
+}
+
+/// Takes messages out of a queue: all of them, or none if one is not waiting there.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Withdrawal {
+    pub queue: Name,
+    pub messages: Vec<Serial>,
+    /// The queues that they go to, for the sake of the rights that this takes.
+    pub destinations: Vec<Name>,
 }
 
 /// Zero is no limit.
@@ -225,4 +236,6 @@ pub enum Outcome {
     Ack,
     Requeue,
     Discard,
+    /// A requeue that says the delivery failed, which only a queue's retries tell from the other.
+    Fail,
 }

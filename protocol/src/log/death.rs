@@ -15,6 +15,8 @@ pub enum Reason {
     DeliveryLimit,
     Expired,
     MaxLength,
+    /// It has not died, but waited in its exchange, and goes on as it is.
+    Due,
 }
 
 /// Why a message left its queue, and where it is to go.
@@ -34,6 +36,7 @@ impl Reason {
             Self::DeliveryLimit => "delivery_limit",
             Self::Expired => "expired",
             Self::MaxLength => "maxlen",
+            Self::Due => "due",
         }
     }
 }
@@ -41,6 +44,9 @@ impl Reason {
 impl Death {
     /// Writes the dead letter that the message becomes. Its body, and all that is not about its death, stay as they are.
     pub fn write_letter(&self, message: &Message, unix_seconds: u64, out: &mut Vec<u8>) {
+        if self.reason == Reason::Due {
+            return message.write(out);
+        }
         let is_first = message.past == Past::None;
         let is_replaced = |name: &[u8]| {
             name == b"x-death" || name.starts_with(b"x-last-death-") || is_first && name.starts_with(b"x-first-death-")
@@ -112,6 +118,14 @@ impl<'a> Message<'a> {
     fn deaths(&self) -> impl Iterator<Item = TableRef<'a>> + use<'a> {
         let deaths = (self.past != Past::None).then(|| self.parsed_properties().headers().get("x-death")?.as_array());
         deaths.flatten().into_iter().flatten().filter_map(Value::as_table)
+    }
+
+    /// The queue that it last died in, and the message with the address by which it had come there.
+    pub fn revived(&self) -> Option<(&'a [u8], Self)> {
+        let death = self.deaths().next()?;
+        let key = death.get("routing-keys").and_then(|keys| keys.as_array()?.next()?.as_string());
+        let routing_key = key.unwrap_or(self.routing_key);
+        Some((text(death, "queue"), Self { exchange: text(death, "exchange"), routing_key, ..*self }))
     }
 
     /// Whether going to this queue would close a cycle in which no client had a say.

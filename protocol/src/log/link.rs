@@ -99,6 +99,22 @@ impl Quota {
     }
 }
 
+/// As the API names a message.
+impl std::fmt::Display for Serial {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}-{}", self.index, self.offset)
+    }
+}
+
+impl std::str::FromStr for Serial {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let (index, offset) = text.split_once('-').ok_or(())?;
+        Ok(Self { index: index.parse().map_err(drop)?, offset: offset.parse().map_err(drop)? })
+    }
+}
+
 impl From<MessageRef> for Serial {
     fn from(MessageRef { index, offset, .. }: MessageRef) -> Self {
         Self { index, offset }

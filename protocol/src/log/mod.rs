@@ -11,6 +11,7 @@ mod message;
 mod policy;
 mod record;
 mod registry;
+mod scheduling;
 
 pub use command::*;
 pub use death::{Death, Reason};
@@ -20,6 +21,7 @@ pub use message::{Message, MessageRef, Past};
 pub use policy::*;
 pub use record::*;
 pub use registry::*;
+pub use scheduling::*;
 
 use crate::archive::{Cursor, Malformed};
 use crate::{Incarnation, LogTime, NodeId, Position};

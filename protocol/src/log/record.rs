@@ -72,13 +72,23 @@ pub struct Enqueue<'a> {
     pub publish: Publish<'a>,
 }
 
-/// What one queue knows of a message.
+/// What one queue knows of a message, or the exchange in which it waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Placement<'a> {
     pub queue: &'a [u8],
     pub returns: u32,
     /// In milliseconds. `u64::MAX` is for ever.
     pub time_left: u64,
+    /// For how much longer it is delayed, in milliseconds.
+    pub delay: u64,
+    pub is_exchange: bool,
+}
+
+impl<'a> Placement<'a> {
+    /// As for a message that has just come to this queue.
+    pub fn in_queue(queue: &'a [u8]) -> Self {
+        Self { queue, returns: 0, time_left: u64::MAX, delay: 0, is_exchange: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +98,8 @@ impl<'a> Iterator for Placements<'a> {
     type Item = Placement<'a>;
 
     fn next(&mut self) -> Option<Placement<'a>> {
-        Some(Placement { queue: self.0.short().ok()?, returns: self.0.u32().ok()?, time_left: self.0.u64().ok()? })
+        let (queue, returns, time_left) = (self.0.short().ok()?, self.0.u32().ok()?, self.0.u64().ok()?);
+        Some(Placement { queue, returns, time_left, delay: self.0.u64().ok()?, is_exchange: self.0.u8().ok()? != 0 })
     }
 }
 
@@ -230,10 +241,12 @@ pub fn put_enqueue<'a>(out: &mut Vec<u8>, placements: impl Iterator<Item = Place
     out.push(ENQUEUE);
     put_long_with(out, |out| {
         put_long_with(out, |out| {
-            for Placement { queue, returns, time_left } in placements {
+            for Placement { queue, returns, time_left, delay, is_exchange } in placements {
                 put_short(out, queue);
                 out.extend_from_slice(&returns.to_be_bytes());
                 out.extend_from_slice(&time_left.to_be_bytes());
+                out.extend_from_slice(&delay.to_be_bytes());
+                out.push(is_exchange.into());
             }
         });
         out.extend_from_slice(stored);

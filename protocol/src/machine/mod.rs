@@ -12,7 +12,10 @@ mod registry;
 mod salvage;
 
 pub use effects::*;
-pub use host::{BUILT_IN_EXCHANGE_TYPES, Counters, PluginExchange, QueueInfo, Router, SALVAGE_QUEUE, VirtualHost};
+pub use host::{
+    BUILT_IN_EXCHANGE_TYPES, Browsed, Counters, MessageState, PluginExchange, QueueInfo, Router, SALVAGE_QUEUE,
+    VirtualHost,
+};
 pub use layout::{Layout, Placement};
 pub use registry::{HostEntry, Registry, User};
 

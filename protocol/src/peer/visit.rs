@@ -4,7 +4,9 @@
 
 use super::ConnectionFacts;
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with};
-use crate::{Fault, GroupId, Name, log::Outcome};
+use crate::log::{Outcome, Serial};
+use crate::machine::{Browsed, MessageState};
+use crate::{Fault, GroupId, Name};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
 
@@ -28,6 +30,28 @@ pub enum Business {
     Export,
     /// Takes batches up to `None`, and answers each with a result.
     Import,
+    /// Gets the [`Shown`] messages, or why not.
+    Browse(Name, Selection),
+}
+
+/// Which of a queue's messages to show.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub enum Selection {
+    Page {
+        states: Vec<MessageState>,
+        offset: u64,
+        count: u64,
+    },
+    /// Those of them that are ready or delayed.
+    These(Vec<Serial>),
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+pub struct Shown {
+    pub facts: Browsed,
+    /// Milliseconds until a delayed one is due.
+    pub wait: Option<u64>,
+    pub stored: Vec<u8>,
 }
 
 /// On whose behalf a channel acts.

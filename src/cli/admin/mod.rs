@@ -2,6 +2,7 @@
 
 mod access;
 mod backup;
+mod browse;
 mod client;
 mod cluster;
 mod definitions;
@@ -49,6 +50,10 @@ pub(super) enum Command {
     Publish(With<messages::Publish>),
     /// Print a queue's messages, and remove them
     Consume(With<messages::Consume>),
+    /// List a queue's messages, and leave them as they are
+    Browse(With<browse::Browse>),
+    /// Move messages back to where they were dead-lettered from, or to another queue, or delete them
+    Redrive(With<browse::Redrive>),
     /// Show a queue's replicas, and whether they agree
     QuorumStatus(With<OfQueue>),
     /// Save the definitions and messages of a running cluster
@@ -119,6 +124,8 @@ pub(super) fn run(command: Command) -> Done {
         Command::Purge(it) => messages::purge(&to(it.target)?, &it.arguments.queue),
         Command::Publish(it) => messages::publish(&to(it.target)?, it.arguments),
         Command::Consume(it) => messages::consume(&to(it.target)?, it.arguments),
+        Command::Browse(it) => browse::list(&to(it.target)?, it.arguments),
+        Command::Redrive(it) => browse::redrive(&to(it.target)?, it.arguments),
         Command::QuorumStatus(it) => status::quorum(&to(it.target)?, &it.arguments.queue),
         Command::Backup(it) => backup::take(&to(it.target)?, &it.arguments.file),
         Command::Restore(it) => backup::restore(&to(it.target)?, &it.arguments.file),

@@ -1,7 +1,7 @@
-import { request } from "../api.js";
+import { get, request } from "../api.js";
 import { h } from "../dom.js";
-import { object, panel } from "../form.js";
-import { bytes, settings } from "../format.js";
+import { dangerButton, object, panel } from "../form.js";
+import { bytes, duration, settings } from "../format.js";
 
 /** @import { Item } from "../api.js" */
 /** @import { Field } from "../form.js" */
@@ -25,21 +25,41 @@ export function publishPanel(vhost, exchange, fixedKey) {
 }
 
 /** @param {string} vhost @param {string} queue */
-export function peekPanel(vhost, queue) {
+export function browsePanel(vhost, queue) {
+  const path = ["queues", vhost, queue, "messages"];
   /** @type {Field[]} */
   const fields = [
-    { name: "count", label: "How many. They go back, which counts as a delivery.", type: "number", value: "1" },
+    { name: "state", label: "Which", choices: ["ready", "delayed", "unacked"] },
+    { name: "offset", label: "How many to pass over", type: "number", value: "0", isRequired: true },
+    { name: "count", label: "How many to show", type: "number", value: "10", isRequired: true },
+    { name: "to", label: "The queue that Move sends to", example: "the one it was dead-lettered from" },
   ];
-  return panel("Look at messages", "Get and requeue", fields, async ({ count }) => {
-    const get = { count, ackmode: "ack_requeue_true", encoding: "auto", truncate: SHOWN_BYTES_MAX };
-    const messages = await request("POST", ["queues", vhost, queue, "get"], get);
-    return messages.length > 0 ? h("div", {}, messages.flatMap(describe)) : "No message is ready.";
+  return panel("Browse messages", "Show", fields, async ({ state, offset, count, to }) => {
+    const messages = await get(path, { state, offset, count, truncate: String(SHOWN_BYTES_MAX) });
+    const described = messages.map((/** @type {Item} */ message) => describe(message, path, to));
+    return messages.length > 0 ? h("div", {}, described) : `No message is ${state} there.`;
   });
 }
 
-/** @param {Item} message */
-function describe({ routing_key, properties, payload, payload_bytes, payload_encoding }) {
-  const size = bytes(payload_bytes) + (payload_bytes > SHOWN_BYTES_MAX ? ", cut short" : "");
-  const facts = [`Key ${routing_key}`, size, payload_encoding === "base64" && "in base64", settings(properties)];
-  return [h("p", { class: "quiet" }, facts.filter(Boolean).join(" · ")), h("pre", {}, payload)];
+/** @param {Item} message @param {string[]} path @param {string} to */
+function describe(message, path, to) {
+  const { id, state, returns, due_in, routing_key, properties, payload, payload_bytes, payload_encoding } = message;
+  const facts = [
+    id,
+    `Key ${routing_key}`,
+    bytes(payload_bytes) + (payload_bytes > SHOWN_BYTES_MAX ? ", cut short" : ""),
+    payload_encoding === "base64" && "in base64",
+    returns > 0 && `came back ${returns}×`,
+    due_in !== null && `due in ${duration(due_in)}`,
+    settings(properties),
+  ];
+  const block = h("div", {}, h("p", { class: "quiet" }, facts.filter(Boolean).join(" · ")), h("pre", {}, payload));
+  const change = (/** @type {string} */ action, /** @type {string} */ route, /** @type {string} */ subject) =>
+    dangerButton(action, subject, () =>
+      request("POST", [...path, route], { ids: [id], to: to || null }).then(() => block.remove()),
+    );
+  const destination = to || message.dead_lettered_from;
+  const move = destination && change("Move", "redrive", `message ${id} to ${destination}`);
+  if (state !== "unacked") block.append(h("p", { class: "row" }, move, change("Discard", "delete", `message ${id}`)));
+  return block;
 }

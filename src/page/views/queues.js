@@ -6,7 +6,7 @@ import { bytes, count, features, rate, settings } from "../format.js";
 import { number, pagedTable, table, text } from "../table.js";
 import { replicas } from "./cluster.js";
 import { bindings } from "./exchanges.js";
-import { peekPanel, publishPanel } from "./messages.js";
+import { browsePanel, publishPanel } from "./messages.js";
 
 /** @import { Column } from "../table.js" */
 
@@ -61,6 +61,7 @@ async function one(vhost, name) {
     Arguments: settings(queue.arguments),
     Policies: [queue.policy, queue.operator_policy].filter(Boolean).join(", "),
     "Set by policy": settings(queue.effective_policy_definition),
+    Deduplication: queue.deduplication.ids + queue.deduplication.duplicates > 0 ? settings(queue.deduplication) : "",
   });
   const remove = () => request("DELETE", path).then(() => location.assign(address(["queues"])));
   const actions = h(
@@ -73,6 +74,7 @@ async function one(vhost, name) {
     `Queue ${name}`,
     figures({
       Ready: count(queue.messages_ready),
+      Delayed: count(queue.messages_delayed),
       Unacked: count(queue.messages_unacknowledged),
       "Ready bodies": bytes(queue.message_bytes_ready),
       Consumers: count(queue.consumers),
@@ -82,6 +84,6 @@ async function one(vhost, name) {
     card("Consumers", table(queue.consumer_details, CONSUMERS)),
     replicas(group),
     publishPanel(vhost, "amq.default", name),
-    peekPanel(vhost, name),
+    browsePanel(vhost, name),
   );
 }

@@ -11,6 +11,7 @@ mod members;
 mod quotas;
 mod rights;
 mod routes;
+mod scheduling;
 mod tls;
 
 use crate::process::{Node, lockstep};

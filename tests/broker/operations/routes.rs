@@ -13,11 +13,11 @@ const ROUTES: &str = "
     management    -  GET,DELETE     connections/c
     management    in GET            aliveness-test/v queues/v exchanges/v bindings/v consumers/v vhost-limits/v
     management    in GET            policies/v policies/v/p operator-policies/v operator-policies/v/p
-    management    in GET            queues/v/q/bindings queues/v/q/replicas exchanges/v/x/bindings/source
+    management    in GET            queues/v/q/bindings queues/v/q/replicas queues/v/q/messages exchanges/v/x/bindings/source
     management    in GET            vhosts/v/connections vhosts/v/channels
     management    in GET,PUT,DELETE queues/v/q exchanges/v/x
     management    in DELETE         queues/v/q/contents
-    management    in POST           queues/v/q/get exchanges/v/x/publish
+    management    in POST           queues/v/q/get exchanges/v/x/publish queues/v/q/messages/delete queues/v/q/messages/redrive
     management    in GET,POST       bindings/v/e/x/q/q bindings/v/e/x/e/amq.direct
     management    in GET,DELETE     bindings/v/e/x/q/q/k
     policymaker   -  GET            parameters parameters/c global-parameters
@@ -51,6 +51,7 @@ fn body() -> Value {
     json!({
         "name": "n", "value": 1, "pattern": "", "definition": {}, "configure": "", "write": "", "read": "", "exchange": "x",
         "routing_key": "k", "payload": "", "count": 1, "ackmode": "ack_requeue_false", "users": ["victim"], "type": "direct",
+        "ids": ["1-1"],
     })
 }
 

@@ -1,8 +1,8 @@
 //! `examples/custom.rs`, and its configuration file.
 
-use crate::process::Node;
+use crate::process::{Node, example};
 use crate::start_up::complaint;
-use std::{fs, process::Command};
+use std::fs;
 
 const CONFIG: &str = "[plugins.tokens]\nby_user = { ann = \"pässword\" }\n";
 const ANN: &str = "YW5uOnDDpHNzd29yZA==";
@@ -10,13 +10,7 @@ const ANN_WRONG: &str = "YW5uOm5v";
 
 fn configured(contents: impl AsRef<[u8]>) -> Node {
     let mut node = Node::new("solo");
-    node.program = node.program.with_file_name("examples/custom");
-    // `cargo test` builds it, unless it is told to run only some of the tests.
-    if !node.program.exists() {
-        let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
-        let mut build = Command::new(env!("CARGO"));
-        assert!(build.args(["build", "--example", "custom", "--profile", profile]).status().unwrap().success());
-    }
+    node.program = example("custom");
     let path = node.data_dir().with_file_name("lockstep.toml");
     fs::write(&path, contents).unwrap();
     node.flags = vec!["--config".into(), path.to_str().unwrap().into()];

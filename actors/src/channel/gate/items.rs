@@ -4,7 +4,7 @@ use crate::channel::parse;
 use bytes::Bytes;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::{
-    ChannelCommand, Command, Message, Record, Records, Sender, Serial, put_command, put_copy, put_publish,
+    ChannelCommand, Command, Message, Record, Records, Sender, Serial, put_command, put_copy, put_enqueue, put_publish,
     put_routed_publish, put_sender, put_transaction,
 };
 use lockstep_protocol::{Code, Name};
@@ -27,6 +27,8 @@ pub(super) enum Content {
     Command(Box<ChannelCommand>),
     /// A copy has to stay equal to its source, so no hook sees these.
     Copy(Serial, Bytes),
+    /// The record of a message that an operator moves, which the hooks saw when it was published.
+    Moved(Vec<u8>),
     /// The next so many items are one transaction.
     Transaction(usize),
 }
@@ -70,6 +72,7 @@ impl Item {
             }
             Content::Command(command) => put_command(out, ChannelCommand::clone(command)),
             Content::Copy(serial, stored) => put_copy(out, *serial, &parse(stored)),
+            Content::Moved(record) => out.extend_from_slice(record),
             Content::Sender(sender) => put_sender(out, *sender),
             Content::Transaction(_) => {}
         }
@@ -112,7 +115,12 @@ fn read_records(part: &Bytes, records: Records, items: &mut Vec<Item>) {
                 read_records(part, records, items);
                 continue;
             }
-            Record::Command(_) | Record::DeadLetter(_) | Record::Enqueue(_) => {
+            Record::Enqueue(enqueue) => {
+                let mut record = Vec::new();
+                put_enqueue(&mut record, enqueue.placements, enqueue.publish.stored);
+                Content::Moved(record)
+            }
+            Record::Command(_) | Record::DeadLetter(_) => {
                 unreachable!("a channel writes only its own records")
             }
         };

@@ -8,6 +8,8 @@ use std::fmt::Display;
 pub(super) enum Shape {
     AnyInteger,
     Integer(i64, i64),
+    /// An integer that may also come as text. RabbitMQ refuses that for its older arguments.
+    Number(u64, u64),
     Boolean,
     Name,
     OneOf(&'static [&'static str]),
@@ -23,6 +25,9 @@ impl Shape {
                 i64::MAX => format!("an integer of at least {min}"),
                 _ => format!("an integer from {min} to {max}"),
             },
+            Self::Number(min, max) if !value.as_number().is_some_and(|it| (min as i64..=max as i64).contains(&it)) => {
+                format!("a whole number from {min} to {max}")
+            }
             Self::Boolean if value.as_bool().is_none() => "a boolean".into(),
             Self::Name if value.as_string().is_none_or(|it| it.len() > 255) => "a string of up to 255 bytes".into(),
             Self::OneOf(words) if !words.iter().any(|word| value.as_string() == Some(word.as_bytes())) => {
@@ -56,9 +61,10 @@ pub(super) fn check_same_arguments(
     old: &Table,
     shapes: &[(&str, Shape)],
 ) -> Result<(), Fault> {
-    shapes.iter().try_for_each(|(name, _)| match (new.get(name), old.get(name)) {
+    shapes.iter().try_for_each(|(name, shape)| match (new.get(name), old.get(name)) {
         (None, None) => Ok(()),
         (Some(new), Some(old)) if new.equivalent(old) => Ok(()),
+        (Some(new), Some(old)) if matches!(shape, Shape::Number(..)) && new.as_number() == old.as_number() => Ok(()),
         (new, old) => {
             let [new, old] = [new, old].map(|value| value.as_ref().map_or("none".into(), Value::to_string));
             Err(inequivalent(what, name, new, old))

@@ -57,6 +57,7 @@ impl VirtualHost {
     pub(super) fn remove_exchanges(&mut self, mut names: Vec<Name>) {
         while let Some(name) = names.pop() {
             let Some(exchange) = self.exchanges.remove(&name) else { continue };
+            self.postponed.forget(&name);
             self.note(Change::ExchangeDeleted(name.clone()));
             for (key, target, arguments) in exchange.bindings() {
                 if let Some(inbound) = self.inbound(target) {

@@ -1,6 +1,6 @@
 //! What a channel holds, and every way in which it lets go of all of it.
 
-use super::{Owner, VirtualHost, queue::Queue, ready::Item};
+use super::{Owner, VirtualHost, queue::Queue, ready::Item, settings::Return};
 use crate::machine::{Answer, Checkout, Delivery, Effect, Notice, Step};
 use crate::{
     ChannelId, Code, ConnectionId, ConsumerId, Epoch, Fault, LogTime, Name, NodeId, QueueId, ledger::Ledger,
@@ -231,7 +231,7 @@ impl VirtualHost {
             queue.channels.remove(&key);
             for held in held.into_values() {
                 queue.unacked -= 1;
-                queue.requeue(held.item, &mut self.dead_letters);
+                queue.requeue(held.item, Some((Return::Failed, step.now)), &mut self.dead_letters);
             }
             queue.stir(id, &mut self.stirred);
         }

@@ -69,7 +69,7 @@ impl VirtualHost {
         queue.note_checkout(1, step.now);
         let channel = self.channels.get_or_default(caller.channel);
         channel.pair(id, epoch);
-        let remaining = wire_count(queue.ready.len());
+        let remaining = wire_count(queue.length());
         let checkout = channel.check_out(queue.source(id), (None, no_ack), step.now, std::iter::once(item));
         Ok(checkout.map_or(Answer::Empty, |checkout| Answer::Got { checkout, remaining }))
     }

@@ -1,7 +1,8 @@
 //! All of a virtual host's messages, as a backup takes them out and puts them back.
 
-use super::{VirtualHost, publish::Arrival, ready::Item};
-use crate::log::{Enqueue, MessageRef, Placement};
+use super::{VirtualHost, arrival::Arrival, arrival::Offer, ready::Item};
+use crate::log::{Enqueue, MessageRef, Placement, Reason};
+use crate::machine::Step;
 use crate::{LogTime, QueueId};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -10,19 +11,35 @@ type Placed<'a> = (MessageRef, Placement<'a>);
 type Run<'a> = Box<dyn Iterator<Item = Placed<'a>> + Send + 'a>;
 
 impl VirtualHost {
-    /// In the order of the log, which is also each queue's. Those that are held count as returned, and dead letters that
+    /// In each queue's order, and as far as that allows in the log's. Those that are held count as returned, and dead letters that
     /// are on their way as still in their queue and about to expire. Exclusive queues are left out.
-    pub fn contents(&self, now: LogTime) -> impl Iterator<Item = Placed<'_>> + Send {
+    pub fn contents<'a>(&'a self, now: LogTime) -> impl Iterator<Item = Placed<'a>> + Send {
         let place = move |id: QueueId, message, returns, expires: LogTime| {
             let queue = &self.queues.get(id).filter(|queue| queue.owner.is_none())?.name;
             let time_left = if expires == LogTime::NEVER { u64::MAX } else { expires.0.saturating_sub(now.0) };
-            Some((message, Placement { queue, returns, time_left }))
+            Some((message, Placement { returns, time_left, ..Placement::in_queue(queue) }))
+        };
+        let until = move |due: LogTime, (message, placement): Placed<'a>| {
+            (message, Placement { delay: due.0.saturating_sub(now.0), ..placement })
+        };
+        let in_exchange = move |name: &'a [u8], due, message| {
+            until(due, (message, Placement { is_exchange: true, ..Placement::in_queue(name) }))
         };
         // Fresh messages, which may be millions, are in order already.
-        let (mut runs, mut others) = (Vec::<Run>::new(), Vec::new());
+        let (mut runs, mut behind, mut others) = (Vec::<Run>::new(), Vec::<Run>::new(), Vec::new());
         for (&id, queue) in &self.queues.0 {
             for lane in queue.ready.fresh() {
-                runs.push(Box::new(lane.filter_map(move |(message, expires)| place(id, message, 0, expires))));
+                runs.push(Box::new(lane.filter_map(move |it| place(id, it.message, 0, it.expires))));
+            }
+            if let Some(sidings) = &queue.sidings {
+                behind.push(Box::new(sidings.groups.iter().filter_map(move |it| place(id, it.message, 0, it.expires))));
+                let delayed = sidings.delayed.iter();
+                runs.push(Box::new(
+                    delayed.filter_map(move |it| Some(until(it.due, place(id, it.message, 0, now.plus(it.ttl))?))),
+                ));
+                others.extend(sidings.retrying.iter().filter_map(|it| {
+                    Some(until(it.due, place(id, it.item.message, it.item.returns, it.item.expires)?))
+                }));
             }
             others.extend(queue.ready.returned().filter_map(|it| place(id, it.message, it.returns, it.expires)));
             others.extend(queue.feeds.taken().filter_map(|it| place(id, it.message, it.returns.max(1), it.expires)));
@@ -35,16 +52,29 @@ impl VirtualHost {
             others.extend(held.filter_map(|it| place(pair.queue, it.message, it.returns.max(1), it.expires)));
         }
         let parked = self.dead_letters.iter();
-        others.extend(parked.filter_map(|(death, it)| place(*self.queue_ids.get(&death.queue)?, it, 1, now)));
+        others.extend(parked.filter_map(|(death, it)| match death.reason {
+            Reason::Due => Some(in_exchange(&death.exchange, now, it)),
+            _ => place(*self.queue_ids.get(&death.queue)?, it, 1, now),
+        }));
+        runs.push(Box::new(self.postponed.iter().map(move |(name, due, message)| in_exchange(name, due, message))));
         others.sort_by_key(|(message, _)| *message);
         runs.push(Box::new(others.into_iter()));
-        merge(runs)
+        // Each group's message in play has to be back before those that wait for it.
+        merge(runs).chain(merge(behind))
     }
 
     /// A message whose queue is not there is not dropped, but salvaged.
-    pub(super) fn place(&mut self, enqueue: &Enqueue, index: u64, now: LogTime) {
-        let Arrival { message, body_len, priority, .. } = Arrival::of(&enqueue.publish, index);
-        for Placement { queue, returns, time_left } in enqueue.placements {
+    pub(super) fn place(&mut self, enqueue: &Enqueue, step: &Step) {
+        let (offer, now) = (Offer::new(&enqueue.publish, step).again(step.now), step.now);
+        let message = offer.arrival.message;
+        for Placement { queue, returns, time_left, delay, is_exchange } in enqueue.placements {
+            if is_exchange {
+                match self.exchanges.contains_key(queue) {
+                    true => self.postponed.add(queue, now.plus(delay), message),
+                    false => self.adopt_orphan(message),
+                }
+                continue;
+            }
             let Some((id, queue)) = self.queue_ids.get(queue).and_then(|id| Some((*id, self.queues.get_mut(*id)?)))
             else {
                 self.adopt_orphan(message);
@@ -55,12 +85,16 @@ impl VirtualHost {
                 continue;
             }
             queue.feeds.note_arrival(message);
-            let (lane, expires) = (queue.settings.priorities.lane(priority), now.plus(time_left));
-            match returns {
-                0 => queue.ready.push(lane, message, body_len, expires),
-                _ => {
-                    let place = queue.ready.new_place();
-                    queue.ready.put_back(Item { message, body_len, expires, lane, place, returns });
+            let arrival = Arrival { due: now.plus(delay), ttl: time_left, ..offer.arrival_under(&queue.settings, now) };
+            if returns == 0 && delay > 0 {
+                queue.delay(arrival);
+            } else if let Some(item) = queue.enter_group(queue.item_of(&arrival, now.plus(time_left))) {
+                match returns {
+                    0 => queue.ready.push(item),
+                    _ => {
+                        let place = queue.ready.new_place();
+                        queue.put_back_after(Item { place, returns, ..item }, delay, now);
+                    }
                 }
             }
             (queue.counters.enqueued, queue.last_used) = (queue.counters.enqueued + 1, now);

@@ -3,7 +3,7 @@
 //! The machine has no headers to rewrite, so it parks the message under a ticket, and the leader answers with the letter.
 //! Only the next ticket is honoured, so a letter moves once and in order however many leaders answer.
 
-use super::{VirtualHost, publish::Arrival, queue::Queue, route::Route};
+use super::{VirtualHost, arrival::Offer, queue::Queue, route::Route};
 use crate::log::{DeadLetter, Death, MessageRef, Reason};
 use crate::machine::Step;
 use crate::{LogTime, Name, QueueId};
@@ -127,7 +127,7 @@ impl VirtualHost {
 
     pub(super) fn move_dead_letter(&mut self, DeadLetter { ticket, letter }: &DeadLetter, step: &mut Step) {
         let Some((origin, reason, original)) = self.dead_letters.take(*ticket) else { return };
-        let (mut route, arrival) = (Route::default(), Arrival::of(letter, step.index));
+        let (mut route, offer) = (Route::default(), Offer::new(letter, step).undelayed(step.now));
         self.route(&letter.message, &mut route);
         let is_routed = !route.queues.is_empty();
         route.queues.retain(|id| self.queues.get(*id).is_some_and(|queue| !letter.message.would_cycle(&queue.name)));
@@ -135,8 +135,7 @@ impl VirtualHost {
         let keeps = |id: &QueueId| self.queues.get(*id).is_some_and(|queue| queue.settings.keeps_dead_letters);
         if let Some(id) = self.queue_ids.get(&origin).copied().filter(keeps) {
             // It waits until all its targets have room, since trying again would give it to some of them twice.
-            let is_taken =
-                is_routed && !route.queues.iter().any(|id| self.is_full(*id, 1, arrival.body_len.into(), step));
+            let is_taken = is_routed && !route.queues.iter().any(|id| self.refuses(&offer, *id, step));
             if let Some(queue) = self.queues.get_mut(id) {
                 queue.stir(id, &mut self.stirred);
                 let earlier = queue.undelivered.retried.iter().position(|retried| *retried == original);
@@ -155,6 +154,7 @@ impl VirtualHost {
                 }
             }
         }
-        self.offer(&arrival, &route.queues, step);
+        self.unroutable += u64::from(reason == Reason::Due && !is_routed);
+        self.offer(&offer, &route.queues, step);
     }
 }

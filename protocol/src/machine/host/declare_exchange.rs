@@ -1,14 +1,14 @@
 //! Declaring and deleting exchanges.
 
 use super::arguments::{self, Shape, check_same, refuse_reserved};
-use super::{VirtualHost, exchange::Exchange};
+use super::{VirtualHost, exchange::DELAYED_TYPE, exchange::Exchange};
 use crate::log::ExchangeDefinition;
 use crate::machine::{Answer, Change};
 use crate::{Code, Fault, Name, amqp091::Table};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-const ARGUMENTS: &[(&str, Shape)] = &[("alternate-exchange", Shape::Name)];
+const ARGUMENTS: &[(&str, Shape)] = &[("alternate-exchange", Shape::Name), (DELAYED_TYPE, Shape::Name)];
 
 pub(super) fn standard_exchanges() -> BTreeMap<Name, Arc<Exchange>> {
     let standard = |(name, kind, internal): (&str, &str, bool)| {

@@ -96,12 +96,12 @@ impl VirtualHost {
 
     pub(super) fn purge(&mut self, caller: Caller, name: &Name, step: &mut Step) -> Result<Answer, Fault> {
         let id = self.consumable_queue(caller, name)?;
-        if self.queues.get(id).is_some_and(|queue| queue.ready.len() > 0) {
+        if self.queues.get(id).is_some_and(|queue| queue.length() + queue.delayed() > 0) {
             self.end_watching_feeds(id, step);
         }
         let Some(queue) = self.queues.get_mut(id) else { return Ok(Answer::Removed(0)) };
         queue.stir(id, &mut self.stirred);
-        Ok(Answer::Removed(wire_count(queue.ready.clear() + std::mem::take(&mut queue.undelivered).len())))
+        Ok(Answer::Removed(wire_count(queue.clear() + std::mem::take(&mut queue.undelivered).len())))
     }
 
     /// Answers before it cancels, as RabbitMQ does. py-amqp raises a cancel that it meets while it waits for the answer.
@@ -115,7 +115,7 @@ impl VirtualHost {
     ) -> Result<(), Fault> {
         let id = self.queue_ids.contains_key(name).then(|| self.accessible_queue(caller, name)).transpose()?;
         let queue = id.and_then(|id| self.queues.get(id));
-        let messages = queue.map_or(0, |queue| queue.waiting() + queue.undelivered.len());
+        let messages = queue.map_or(0, |queue| queue.waiting() + queue.delayed() + queue.undelivered.len());
         if if_unused && queue.is_some_and(|queue| queue.consumers.len() > 0) {
             return Err(Code::PreconditionFailed.because(format!("queue '{name}' in use")));
         }

@@ -13,12 +13,13 @@ const WOKEN_PER_ENTRY: usize = 2000;
 impl VirtualHost {
     /// When an entry is next needed, even if no client makes one.
     pub fn next_deadline(&self) -> Option<LogTime> {
-        self.deadlines.first().map(|(time, _)| *time)
+        self.deadlines.first().map(|(time, _)| *time).into_iter().chain(self.postponed.next_due()).min()
     }
 
     /// Stirs the queues whose time has come.
-    pub(in crate::machine) fn wake(&mut self, step: &Step) {
-        while self.next_deadline().is_some_and(|time| time <= step.now)
+    pub(in crate::machine) fn wake(&mut self, step: &mut Step) {
+        self.park_the_due(step);
+        while self.deadlines.first().is_some_and(|(time, _)| *time <= step.now)
             && self.stirred.len() < WOKEN_PER_ENTRY
             && let Some((_, id)) = self.deadlines.pop_first()
         {
@@ -64,6 +65,7 @@ impl VirtualHost {
             self.remove_queue(id, step);
             return;
         }
+        queue.tend_sidings(step);
         if !queue.feeds.0.is_empty() {
             queue.end_abandoned_feeds(queue.consumers.len() > 0, step.now, &mut self.dead_letters);
         }

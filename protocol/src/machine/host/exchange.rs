@@ -1,5 +1,6 @@
 //! One exchange, and which of its bindings a message matches.
 
+use super::arguments::{Shape, invalid};
 use super::headers::{HeadersMode, headers_match};
 use super::{hashing::Buckets, topic::Topics};
 use crate::amqp091::Table;
@@ -8,8 +9,11 @@ use crate::{Code, Fault, Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-pub const BUILT_IN_EXCHANGE_TYPES: [&str; 6] =
-    ["direct", "fanout", "topic", "headers", "x-consistent-hash", "x-federation-upstream"];
+pub const BUILT_IN_EXCHANGE_TYPES: [&str; 7] =
+    ["direct", "fanout", "topic", "headers", "x-consistent-hash", DELAYING, "x-federation-upstream"];
+
+const DELAYING: &str = "x-delayed-message";
+pub(super) const DELAYED_TYPE: &str = "x-delayed-type";
 
 /// A binding as its target knows it: the source, the key and the arguments.
 pub(super) type Bound = (Name, Name, Table);
@@ -46,7 +50,15 @@ pub(super) struct Exchange {
 
 impl Exchange {
     pub fn new(what: &str, definition: ExchangeDefinition, has_plugin: bool) -> Result<Self, Fault> {
-        let kind = match &*definition.kind {
+        let mut kind = &*definition.kind;
+        if kind == DELAYING.as_bytes() {
+            let named =
+                definition.arguments.get(DELAYED_TYPE).ok_or_else(|| invalid(what, DELAYED_TYPE, "it is missing"))?;
+            let shape = Shape::OneOf(&["direct", "fanout", "topic", "headers", "x-consistent-hash"]);
+            shape.check(named).map_err(|cause| invalid(what, DELAYED_TYPE, cause))?;
+            kind = named.as_bytes();
+        }
+        let kind = match kind {
             b"direct" => Kind::Direct,
             // RabbitMQ's federation declares the second, and counts the hops again at its own end.
             b"fanout" | b"x-federation-upstream" => Kind::Fanout,
@@ -61,6 +73,10 @@ impl Exchange {
 
     pub fn is_plugins(&self) -> bool {
         matches!(self.kind, Kind::Plugin)
+    }
+
+    pub fn delays(&self) -> bool {
+        *self.definition.kind == *DELAYING.as_bytes()
     }
 
     pub fn is_unused(&self) -> bool {

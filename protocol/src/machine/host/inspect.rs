@@ -1,6 +1,6 @@
 //! A virtual host as an operator sees it.
 
-use super::{VirtualHost, exchange::Target, ready::Ready};
+use super::{VirtualHost, exchange::Target};
 use crate::log::{Binding, Destination, ExchangeDefinition, QueueDefinition};
 use crate::{ConsumerId, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -14,6 +14,11 @@ pub struct QueueInfo {
     /// The mirror whose copy it is.
     pub copied_by: Option<Name>,
     pub unacked: u64,
+    /// Those that wait for their time, or for a retry.
+    pub delayed: u64,
+    /// The ordered groups that have a message.
+    pub groups: u64,
+    pub ids: IdCounts,
     pub consumers: u64,
     /// Dead letters that nothing has taken yet.
     pub undelivered: u64,
@@ -24,6 +29,15 @@ pub struct QueueInfo {
     /// If only one consumer is served at a time.
     pub single_active: Option<(NodeId, ConsumerId)>,
     pub counters: Counters,
+}
+
+/// How a queue's deduplication is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct IdCounts {
+    pub remembered: u64,
+    pub duplicates: u64,
+    /// Forgotten within their window, for the sake of the limit.
+    pub evicted: u64,
 }
 
 /// What has happened in a queue, or in all that a virtual host has had. They are state, so every node has the same.
@@ -52,7 +66,7 @@ impl std::ops::Add for Counters {
 
 impl QueueInfo {
     pub fn messages(&self) -> u64 {
-        self.ready + self.unacked + self.undelivered
+        self.ready + self.delayed + self.unacked + self.undelivered
     }
 }
 
@@ -68,9 +82,16 @@ impl VirtualHost {
             id,
             definition: queue.definition.clone(),
             ready: queue.waiting(),
-            ready_bytes: queue.ready.bytes() + queue.standby.as_ref().map_or(0, |standby| standby.bytes),
+            ready_bytes: queue.bytes() + queue.standby.as_ref().map_or(0, |standby| standby.bytes),
             copied_by: queue.standby.as_ref().map(|standby| standby.owner.1.clone()),
             unacked: queue.unacked,
+            delayed: queue.delayed(),
+            groups: queue.sidings.as_ref().map_or(0, |sidings| sidings.groups.count()),
+            ids: queue.sidings.as_ref().map_or_else(IdCounts::default, |it| IdCounts {
+                remembered: it.ids.len(),
+                duplicates: it.ids.duplicates,
+                evicted: it.ids.evicted,
+            }),
             consumers: queue.consumers.len(),
             undelivered: queue.undelivered.len(),
             consumer_timeout: queue.settings.consumer_timeout,
@@ -89,8 +110,11 @@ impl VirtualHost {
     /// Drops what grows with the number of messages, and keeps all that is read here.
     pub(in crate::machine) fn hollow(&mut self) {
         (self.channels, self.dead_letters) = Default::default();
+        self.postponed.hollow();
         for queue in self.queues.0.values_mut().map(std::sync::Arc::make_mut) {
-            (queue.ready, queue.feeds) = (Ready::counting(queue.waiting(), queue.ready.bytes()), Default::default());
+            queue.feeds = Default::default();
+            queue.ready.hollow();
+            queue.sidings.iter_mut().for_each(|sidings| sidings.hollow());
             queue.standby.iter_mut().for_each(|standby| standby.hollow());
         }
     }

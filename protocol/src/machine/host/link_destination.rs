@@ -3,8 +3,8 @@
 //! The count of the events that have been taken moves in the same entry as they do. An event that cannot be taken fails the
 //! channel, so none overtakes it.
 
+use super::arrival::{Arrival, Offer};
 use super::channel::{ChannelKey, LinkEnd};
-use super::publish::Arrival;
 use super::roster::{Listed, Roster};
 use super::{Caller, VirtualHost, route::Route};
 use crate::log::{CopyDefinition, MessageRef, Publish, Serial};
@@ -38,14 +38,16 @@ pub(super) struct Standby {
 struct Copied(Serial, Arrival);
 
 impl Listed for Copied {
-    fn serial(&self) -> Serial {
+    type Key = Serial;
+
+    fn key(&self) -> Serial {
         self.0
     }
 }
 
 impl Standby {
     pub fn hollow(&mut self) {
-        self.messages = Roster::default();
+        self.messages.hollow();
     }
 
     pub fn len(&self) -> u64 {
@@ -88,12 +90,13 @@ impl VirtualHost {
         if route.queues.is_empty() && publish.mandatory {
             return Err(Code::NotFound.because(format!("no queue '{}'", Name::from(publish.message.routing_key))));
         }
-        let arrival = Arrival::of(publish, step.index);
-        if let Some(full) = route.queues.iter().find(|id| self.is_full(**id, 1, arrival.body_len.into(), step)) {
+        // It has waited at its source.
+        let offer = Offer::new(publish, step).undelayed(step.now);
+        if let Some(full) = route.queues.iter().find(|id| self.refuses(&offer, **id, step)) {
             let name = self.queues.get(*full).map(|queue| queue.name.clone()).unwrap_or_default();
             return Err(Code::PreconditionFailed.because(format!("queue '{name}' is full")));
         }
-        route.queues.iter().for_each(|id| self.enqueue(&arrival, *id, step.now));
+        route.queues.iter().for_each(|id| self.enqueue(&offer, *id, step));
         self.unroutable += u64::from(route.queues.is_empty());
         self.confirm(caller, step);
         Ok(())
@@ -118,7 +121,7 @@ impl VirtualHost {
         let id = self.accessible_queue(caller, &name)?;
         let Some(queue) = self.queues.get(id) else { return Ok(Answer::Resumed(None)) };
         let obstacle = match &queue.standby {
-            None if queue.ready.len() + queue.unacked + queue.undelivered.len() > 0 => {
+            None if queue.waiting() + queue.delayed() + queue.unacked + queue.undelivered.len() > 0 => {
                 "holds messages of its own; choose another dest-queue, or delete the mirror"
             }
             None if queue.consumers.len() > 0 || !queue.feeds.0.is_empty() => "is in use; choose another dest-queue",

@@ -52,7 +52,7 @@ impl Queue {
     pub fn end_feed(&mut self, name: &Name, dead_letters: &mut DeadLetters) {
         for item in self.feeds.0.remove(name).iter().flat_map(Feed::taken) {
             self.unacked -= 1;
-            self.requeue(item, dead_letters);
+            self.requeue(item, None, dead_letters);
         }
     }
 }
@@ -85,13 +85,14 @@ impl VirtualHost {
         }
         let queue = self.queues.get_mut(id).ok_or_else(|| Code::NotFound.because("the queue has been deleted"))?;
         queue.stir(id, &mut self.stirred);
+        let length = queue.length();
         let Some(feed) = queue.feeds.0.get_mut(&name) else { return Ok(()) };
         let (consumer, is_flowing) = (taking.map(|it| it.consumer), taking.is_some_and(|it| it.is_flowing));
         feed.reader = Some(Reader { channel: key, consumer, window, is_flowing });
         if let Some(Taking { consumer, quota, revision, .. }) = taking {
             let last = match quota {
                 Quota::Unlimited => None,
-                Quota::QueueLength => Some(feed.last_number() + queue.ready.len()),
+                Quota::QueueLength => Some(feed.last_number() + length),
                 Quota::Count(count) => Some(feed.acknowledged.saturating_add(count)),
             };
             feed.quota =
@@ -119,7 +120,7 @@ impl VirtualHost {
             consumer = feed.reader.and_then(|reader| reader.consumer);
             if let Entry::Taken(item) = entry {
                 (count, cost) = (count + 1, cost.saturating_add(item.message.cost()));
-                queue.feeds.note_removal(item.message);
+                queue.let_go(&item);
             }
         }
         (queue.unacked, queue.counters.acked) = (queue.unacked - count, queue.counters.acked + count);
@@ -145,7 +146,7 @@ impl VirtualHost {
     pub(super) fn count_unacknowledged(&mut self, key: ChannelKey) -> Answer {
         let count = self.read_by(key).and_then(|(queue, name)| {
             let feed = queue.feeds.0.get(&name)?;
-            Some(feed.outbox.len() as u64 + feed.unsent().unwrap_or(queue.ready.len()))
+            Some(feed.outbox.len() as u64 + feed.unsent().unwrap_or(queue.length()))
         });
         Answer::Unacknowledged(count.unwrap_or(0))
     }
@@ -198,10 +199,7 @@ impl VirtualHost {
     fn begin_watch(&self, id: QueueId) -> Watch {
         let mut messages: Vec<MessageRef> = Vec::new();
         if let Some(queue) = self.queues.get(id) {
-            let pairs =
-                queue.channels.iter().filter_map(|key| self.channels.get(*key)).flat_map(|it| it.pairs.values());
-            let held = pairs.filter(|pair| pair.queue == id).flat_map(|pair| pair.held.iter().map(|(_, it)| it.item));
-            messages.extend(held.chain(queue.feeds.taken()).map(|item| item.message).chain(queue.ready.messages()));
+            messages.extend(self.held_of(id, queue).map(|item| item.message).chain(queue.unheld()));
         }
         // Most are in order already, which this sort makes use of.
         messages.sort();

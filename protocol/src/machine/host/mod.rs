@@ -1,7 +1,9 @@
 //! One virtual host: its exchanges, queues, channels, consumers and deliveries.
 
 mod arguments;
+mod arrival;
 mod bindings;
+mod browse;
 mod channel;
 mod consume;
 mod consumers;
@@ -9,10 +11,12 @@ mod contents;
 mod dead_letters;
 mod declare_exchange;
 mod declare_queue;
+mod deduplication;
 mod define;
 mod dispatch;
 mod exchange;
 mod feed;
+mod groups;
 mod hashing;
 mod headers;
 mod inspect;
@@ -22,6 +26,7 @@ mod link_source;
 mod links;
 mod plugin_exchanges;
 mod policies;
+mod postponed;
 mod publish;
 mod queue;
 mod ready;
@@ -30,9 +35,11 @@ mod route;
 mod salvage;
 mod settings;
 mod settle;
+mod sidings;
 mod timeouts;
 mod topic;
 
+pub use browse::{Browsed, MessageState};
 pub use exchange::BUILT_IN_EXCHANGE_TYPES;
 pub use inspect::{Counters, QueueInfo};
 pub use plugin_exchanges::{PluginExchange, Router};
@@ -59,6 +66,7 @@ pub struct VirtualHost {
     /// Only channels that consume, get or have failed are here.
     channels: Shared<ChannelKey, Channel>,
     dead_letters: dead_letters::DeadLetters,
+    postponed: postponed::Postponed,
     stale_settlements: u64,
     unroutable: u64,
     /// What the queues that are gone had counted.
@@ -159,7 +167,7 @@ impl VirtualHost {
                     Ok(())
                 }
                 (Record::Enqueue(enqueue), _) => {
-                    self.place(&enqueue, step.index, step.now);
+                    self.place(&enqueue, step);
                     Ok(())
                 }
                 (Record::DeadLetter(letter), _) => {
@@ -176,7 +184,7 @@ impl VirtualHost {
                     self.publish_event(caller, &publish, &mut route, step)
                 }
                 (Record::Copy(serial, publish), Some(caller)) => {
-                    self.copy(caller.channel, serial, publish::Arrival::of(&publish, step.index), step);
+                    self.copy(caller.channel, serial, arrival::Offer::new(&publish, step).arrival, step);
                     Ok(())
                 }
                 (Record::Publish(publish), Some(caller)) => self.publish(caller, &publish, &mut route, step),
@@ -290,6 +298,7 @@ impl VirtualHost {
             | Close
             | Nack
             | Link(_)
+            | Withdraw(_)
             | Refuse { .. } => Ok(Answer::Done),
         }
     }
@@ -314,15 +323,17 @@ impl VirtualHost {
     pub(super) fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
         let ready = self.queues.0.values().flat_map(|queue| {
             let copied = queue.standby.iter().flat_map(|standby| standby.messages());
-            queue.ready.messages().chain(queue.undelivered.messages()).chain(queue.feeds.messages()).chain(copied)
+            queue.unheld().chain(queue.undelivered.messages()).chain(queue.feeds.messages()).chain(copied)
         });
         let held = self.channels.0.values().flat_map(|channel| channel.messages());
-        ready.chain(held).chain(self.dead_letters.iter().map(|(_, message)| message))
+        let postponed = self.postponed.iter().map(|(.., message)| message);
+        ready.chain(held).chain(self.dead_letters.iter().map(|(_, message)| message)).chain(postponed)
     }
 
-    /// Ready or unacked, in all queues.
+    /// Ready, delayed or unacked.
     pub fn message_count(&self) -> u64 {
-        self.queues.0.values().map(|queue| queue.waiting() + queue.unacked).sum()
+        self.queues.0.values().map(|queue| queue.waiting() + queue.delayed() + queue.unacked).sum::<u64>()
+            + self.postponed.len()
     }
 }
 

@@ -1,35 +1,12 @@
 //! Putting a message into queues, and doing so for a whole transaction at once.
 
 use super::settings::Overflow;
-use super::{Caller, VirtualHost, route::Route};
-use crate::amqp091::{Property, parse_expiration};
-use crate::log::{ChannelCommand, Command, MessageRef, Publish, Reason, Record, Records};
+use super::{Caller, VirtualHost, arrival::Offer, route::Route};
+use crate::log::{ChannelCommand, Command, Enqueue, Publish, Reason, Record, Records};
 use crate::machine::{Answer, Effect, Step};
-use crate::{Code, Fault, LogTime, QueueId};
+use crate::{Code, Fault, Name, QueueId};
 use bytes::Bytes;
-use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeMap;
-
-/// What a queue needs to know of a new message.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
-pub(super) struct Arrival {
-    pub message: MessageRef,
-    pub body_len: u32,
-    pub priority: u8,
-    pub ttl: Option<u64>,
-}
-
-impl Arrival {
-    pub fn of(publish: &Publish, index: u64) -> Self {
-        let (message, mut priority, mut ttl) = (&publish.message, 0, None);
-        if message.has_any([Property::Priority, Property::Expiration]) {
-            let properties = message.parsed_properties();
-            priority = properties.get(Property::Priority).and_then(<[u8]>::first).copied().unwrap_or(0);
-            ttl = properties.get(Property::Expiration).and_then(parse_expiration);
-        }
-        Self { message: publish.reference(index), body_len: message.body.len() as u32, priority, ttl }
-    }
-}
 
 impl VirtualHost {
     pub(super) fn publish<'a>(
@@ -40,12 +17,25 @@ impl VirtualHost {
         step: &mut Step,
     ) -> Result<(), Fault> {
         self.route_from_client(publish, route)?;
-        let is_taken = self.offer(&Arrival::of(publish, step.index), &route.queues, step);
-        self.return_if_unroutable(caller, publish, route, step);
+        let (offer, mut is_taken) = (Offer::new(publish, step), true);
+        if !self.postpone(&offer, route, step) {
+            is_taken = self.offer(&offer, &route.queues, step);
+            self.return_if_unroutable(caller, publish, route, step);
+        }
         if caller.confirms {
             step.send(caller.channel, if is_taken { Effect::Confirmed(1) } else { Effect::Refused(1) });
         }
         Ok(())
+    }
+
+    /// Whether its exchange keeps it for now.
+    #[inline]
+    fn postpone(&mut self, offer: &Offer, route: &Route, step: &Step) -> bool {
+        let is_kept = route.keeps(offer, step.now);
+        if is_kept {
+            self.postponed.add(offer.content.exchange, offer.arrival.due, offer.arrival.message);
+        }
+        is_kept
     }
 
     fn return_if_unroutable(&mut self, caller: Caller, publish: &Publish, route: &Route, step: &mut Step) {
@@ -56,23 +46,26 @@ impl VirtualHost {
     }
 
     /// Gives the message to those of the queues that have room. Whether all of them had.
-    pub(super) fn offer(&mut self, arrival: &Arrival, queues: &[QueueId], step: &mut Step) -> bool {
+    pub(super) fn offer(&mut self, offer: &Offer, queues: &[QueueId], step: &mut Step) -> bool {
         let mut is_taken = true;
         for &id in queues {
-            if !self.is_full(id, 1, arrival.body_len.into(), step) {
-                self.enqueue(arrival, id, step.now);
+            if !self.refuses(offer, id, step) {
+                self.enqueue(offer, id, step);
             } else if let Some(queue) = self.queues.get(id) {
                 is_taken = false;
                 if queue.settings.overflow == Overflow::RefuseAndDeadLetter {
-                    queue.bury(arrival.message, Reason::MaxLength, &mut self.dead_letters);
+                    queue.bury(offer.arrival.message, Reason::MaxLength, &mut self.dead_letters);
                 }
             }
         }
         is_taken
     }
 
-    pub(super) fn is_full(&mut self, id: QueueId, count: u64, bytes: u64, step: &mut Step) -> bool {
-        let refuses = |host: &Self| host.queues.get(id).is_some_and(|queue| queue.would_refuse(count, bytes));
+    /// A duplicate takes no room.
+    pub(super) fn refuses(&mut self, offer: &Offer, id: QueueId, step: &mut Step) -> bool {
+        let (bytes, now) = (offer.arrival.body_len.into(), step.now);
+        let refuses =
+            |host: &Self| host.queues.get(id).is_some_and(|it| it.would_refuse(1, bytes) && !it.has_seen(offer, now));
         // Deliveries that are only waiting for the end of the entry must not make it look full.
         refuses(self) && {
             self.tend(id, step);
@@ -80,11 +73,19 @@ impl VirtualHost {
         }
     }
 
-    pub(super) fn enqueue(&mut self, arrival: &Arrival, id: QueueId, now: LogTime) {
-        if let Some(queue) = self.queues.get_mut(id) {
-            queue.push(arrival, now);
+    pub(super) fn enqueue(&mut self, offer: &Offer, id: QueueId, step: &mut Step) {
+        if let Some(queue) = self.queues.get_mut(id)
+            && queue.admits_once(offer, step)
+        {
+            queue.push(&offer.arrival_under(&queue.settings, step.now), step.now);
             queue.stir(id, &mut self.stirred);
         }
+    }
+
+    /// Those of a message that an operator moves.
+    fn destinations(&self, enqueue: &Enqueue) -> Result<Vec<QueueId>, Fault> {
+        let missing = |name| Code::NotFound.because(format!("no queue '{}'", Name::from(name)));
+        enqueue.placements.map(|it| self.queue_ids.get(it.queue).copied().ok_or_else(|| missing(it.queue))).collect()
     }
 
     pub(super) fn commit(&mut self, caller: Caller, records: Records, step: &mut Step) -> Result<(), Fault> {
@@ -95,10 +96,17 @@ impl VirtualHost {
             match record {
                 Record::Publish(publish) => {
                     self.route_from_client(&publish, &mut route)?;
-                    let arrival = Arrival::of(&publish, step.index);
-                    route.queues.iter().for_each(|id| self.enqueue(&arrival, *id, step.now));
-                    self.return_if_unroutable(caller, &publish, &route, step);
+                    let offer = Offer::new(&publish, step);
+                    if !self.postpone(&offer, &route, step) {
+                        route.queues.iter().for_each(|id| self.enqueue(&offer, *id, step));
+                        self.return_if_unroutable(caller, &publish, &route, step);
+                    }
                 }
+                Record::Enqueue(enqueue) => {
+                    let offer = Offer::new(&enqueue.publish, step).again(step.now);
+                    self.destinations(&enqueue)?.into_iter().for_each(|id| self.enqueue(&offer, id, step));
+                }
+                Record::Command(Command::Channel(ChannelCommand::Withdraw(withdrawal))) => self.withdraw(&withdrawal),
                 Record::Command(Command::Channel(ChannelCommand::Settle(settlement))) => {
                     self.settle(caller.channel, &settlement, step);
                 }
@@ -112,14 +120,25 @@ impl VirtualHost {
     /// Finds every reason to refuse before anything is changed.
     fn check_transaction(&mut self, caller: Caller, records: Records, step: &mut Step) -> Result<(), Fault> {
         let (mut route, mut stale, mut demands) = (Route::default(), 0, BTreeMap::<_, (u64, u64)>::new());
+        let mut demand = |id, publish: &Publish| {
+            let (count, bytes) = demands.entry(id).or_default();
+            (*count, *bytes) = (*count + 1, *bytes + publish.message.body.len() as u64);
+        };
         for record in records {
             match record? {
                 Record::Publish(publish) => {
                     self.route_from_client(&publish, &mut route)?;
-                    for id in &route.queues {
-                        let (count, bytes) = demands.entry(*id).or_default();
-                        (*count, *bytes) = (*count + 1, *bytes + publish.message.body.len() as u64);
-                    }
+                    let offer = Offer::new(&publish, step);
+                    let takes_room =
+                        |id: &&QueueId| self.queues.get(**id).is_some_and(|it| !it.has_seen(&offer, step.now));
+                    let queues = route.queues.iter().filter(|_| !route.keeps(&offer, step.now));
+                    queues.filter(takes_room).for_each(|id| demand(*id, &publish));
+                }
+                Record::Enqueue(moved) => {
+                    self.destinations(&moved)?.into_iter().for_each(|id| demand(id, &moved.publish))
+                }
+                Record::Command(Command::Channel(ChannelCommand::Withdraw(withdrawal))) => {
+                    self.check_withdrawal(caller, &withdrawal)?;
                 }
                 Record::Command(Command::Channel(ChannelCommand::Settle(settlement))) => {
                     stale += self.stale_in(caller.channel, &settlement);

@@ -1,13 +1,14 @@
 //! One queue: how messages come into it, and every way in which they leave but delivery.
 
+use super::arrival::Arrival;
 use super::consumers::Consumers;
 use super::dead_letters::{DeadLetters, Undelivered};
 use super::exchange::Bound;
 use super::feed::Feeds;
 use super::link_destination::Standby;
-use super::publish::Arrival;
 use super::ready::{Item, Ready};
-use super::settings::{Overflow, Settings};
+use super::settings::{Overflow, Return, Settings};
+use super::sidings::Sidings;
 use super::{
     Counters, Owner,
     channel::{ChannelKey, Source},
@@ -26,6 +27,7 @@ pub(super) struct Queue {
     pub settings: Settings,
     pub owner: Option<Owner>,
     pub ready: Ready,
+    pub sidings: Option<Box<Sidings>>,
     pub unacked: u64,
     pub undelivered: Undelivered,
     pub consumers: Consumers,
@@ -59,25 +61,35 @@ impl Queue {
 
     /// How many messages are ready, or would be if it were not a copy.
     pub fn waiting(&self) -> u64 {
-        self.ready.len() + self.standby.as_ref().map_or(0, |standby| standby.len())
+        self.length() + self.standby.as_ref().map_or(0, |standby| standby.len())
     }
 
-    /// Whether the queue would refuse that many more messages, with that many bytes.
+    /// Whether the queue would refuse that many more messages, with that many bytes. The delayed ones have their room kept.
     pub fn would_refuse(&self, count: u64, bytes: u64) -> bool {
         self.standby.is_some()
             || self.settings.overflow != Overflow::DropHead
                 && self.settings.is_exceeded_by(
-                    self.ready.len() + self.undelivered.len() + count,
-                    self.ready.bytes() + self.undelivered.bytes() + bytes,
+                    self.length() + self.delayed() + self.undelivered.len() + count,
+                    self.bytes() + self.delayed_bytes() + self.undelivered.bytes() + bytes,
                 )
     }
 
     pub fn push(&mut self, arrival: &Arrival, now: LogTime) {
         self.counters.enqueued += 1;
         self.feeds.note_arrival(arrival.message);
-        let ttl = arrival.ttl.into_iter().chain(self.settings.message_ttl).min();
-        let expires = ttl.map_or(LogTime::NEVER, |ttl| now.plus(ttl));
-        self.ready.push(self.settings.priorities.lane(arrival.priority), arrival.message, arrival.body_len, expires);
+        if arrival.due > now { self.delay(*arrival) } else { self.line_up(arrival, now) }
+    }
+
+    /// Its TTL begins here.
+    #[inline]
+    pub fn line_up(&mut self, arrival: &Arrival, now: LogTime) {
+        let expires = now.plus(arrival.ttl.min(self.settings.message_ttl.unwrap_or(u64::MAX)));
+        self.enter_group(self.item_of(arrival, expires)).into_iter().for_each(|item| self.ready.push(item));
+    }
+
+    #[inline]
+    pub fn item_of(&self, &Arrival { message, body_len, priority, group, .. }: &Arrival, expires: LogTime) -> Item {
+        Item { message, body_len, expires, lane: self.settings.priorities.lane(priority), place: 0, returns: 0, group }
     }
 
     /// The next message that has not expired. `None` also if the step's work ran out on the way to it.
@@ -88,7 +100,7 @@ impl Queue {
             if item.expires >= step.now {
                 return Some(item);
             }
-            self.discard(item.message, Reason::Expired, dead_letters);
+            self.discard(&item, Reason::Expired, dead_letters);
             if !step.spend() {
                 return None;
             }
@@ -98,36 +110,61 @@ impl Queue {
     /// Removes what has expired, and then what is over the limits, for as long as the step's work lasts.
     pub fn shed(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
         while step.has_work() {
-            let (item, reason) = match self.ready.pop_expired(step.now) {
-                None if self.is_too_long() => (self.ready.pop(self.settings.priorities), Reason::MaxLength),
+            let (item, reason) = match self.pop_expired(step.now) {
+                None if self.is_too_long() => (self.pop_oldest(), Reason::MaxLength),
                 expired => (expired, Reason::Expired),
             };
             let Some(item) = item else { return };
-            self.discard(item.message, reason, dead_letters);
+            self.discard(&item, reason, dead_letters);
             step.spend();
         }
     }
 
-    fn is_too_long(&self) -> bool {
-        self.settings.overflow == Overflow::DropHead
-            && self.settings.is_exceeded_by(self.ready.len(), self.ready.bytes())
+    fn pop_expired(&mut self, now: LogTime) -> Option<Item> {
+        self.ready.pop_expired(now).or_else(|| {
+            let groups = &mut self.sidings.as_mut()?.groups;
+            groups.oldest().is_some_and(|item| item.expires <= now).then(|| groups.pop_oldest())?
+        })
     }
 
-    /// Puts a message back in its place, unless it has come back too often.
-    pub fn requeue(&mut self, item: Item, dead_letters: &mut DeadLetters) {
-        self.counters.returned += 1;
-        let returns = item.returns.saturating_add(1);
-        match self.settings.delivery_limit {
-            Some(limit) if u64::from(returns) > limit => {
-                self.discard(item.message, Reason::DeliveryLimit, dead_letters)
-            }
-            _ => self.ready.put_back(Item { returns, ..item }),
+    /// The head of the line, unless an older message waits behind its group. So a busy group pushes out its own.
+    fn pop_oldest(&mut self) -> Option<Item> {
+        let is_older = |behind: &Item| self.ready.iter().next().is_none_or(|head| behind.message < head.message);
+        match self.sidings.as_mut().filter(|sidings| sidings.groups.oldest().is_some_and(is_older)) {
+            Some(sidings) => sidings.groups.pop_oldest(),
+            None => self.ready.pop(self.settings.priorities),
         }
     }
 
-    pub fn discard(&mut self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) {
-        self.feeds.note_removal(message);
-        self.bury(message, reason, dead_letters);
+    fn is_too_long(&self) -> bool {
+        self.settings.overflow == Overflow::DropHead && self.settings.is_exceeded_by(self.length(), self.bytes())
+    }
+
+    /// Puts a message back in its place, unless it has come back too often. `how` says whether and when that was a try.
+    pub fn requeue(&mut self, item: Item, how: Option<(Return, LogTime)>, dead_letters: &mut DeadLetters) {
+        self.counters.returned += 1;
+        let returns = item.returns.saturating_add(1);
+        match self.settings.delivery_limit {
+            Some(limit) if u64::from(returns) > limit => self.discard(&item, Reason::DeliveryLimit, dead_letters),
+            _ => match self.settings.retry.zip(how) {
+                Some((retry, (how, now))) => {
+                    self.put_back_after(Item { returns, ..item }, retry.wait(how, returns), now)
+                }
+                None => self.ready.put_back(Item { returns, ..item }),
+            },
+        }
+    }
+
+    pub fn discard(&mut self, item: &Item, reason: Reason, dead_letters: &mut DeadLetters) {
+        self.let_go(item);
+        self.bury(item.message, reason, dead_letters);
+    }
+
+    /// The message has left the queue for good.
+    #[inline]
+    pub fn let_go(&mut self, item: &Item) {
+        self.feeds.note_removal(item.message);
+        self.advance_group(item.group);
     }
 
     /// Dead-letters a message that has left the queue, or drops it if there is no exchange for that.
@@ -156,6 +193,7 @@ impl Queue {
     pub fn next_deadline(&self, now: LogTime) -> Option<LogTime> {
         let timeout = self.settings.consumer_timeout.map_or(LogTime::NEVER, |_| self.next_timeout);
         let earliest = self.ready.next_expiry().min(self.unused_until()).min(timeout).min(self.undelivered.next_try());
+        let earliest = earliest.min(self.next_in_sidings());
         let earliest = self.feed_expiries(self.consumers.len() > 0).fold(earliest, |time, (_, it)| time.min(it));
         // A consumer is left waiting beside a message only when the step's work ran out.
         let is_unfinished = self.is_too_long() || self.consumers.is_waiting() && self.ready.len() > 0;

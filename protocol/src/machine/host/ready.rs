@@ -1,7 +1,7 @@
 //! The messages that wait in a queue, in order.
 
 use super::settings::Priorities;
-use crate::{LogTime, log::MessageRef};
+use crate::{LogTime, log::GroupKey, log::MessageRef};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -19,6 +19,7 @@ pub(super) struct Item {
     /// Its place in its lane, which it is given when it first leaves and keeps for life.
     pub place: u64,
     pub returns: u32,
+    pub group: Option<GroupKey>,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
@@ -46,12 +47,14 @@ struct Chunk {
     body_lens: VecDeque<u32>,
     /// It stops at the last message that expires, so a queue without TTLs pays nothing.
     expiries: VecDeque<LogTime>,
+    /// Likewise.
+    groups: VecDeque<Option<GroupKey>>,
 }
 
 impl Ready {
-    /// One that is only to be counted.
-    pub fn counting(len: u64, bytes: u64) -> Self {
-        Self { len, bytes, ..Self::default() }
+    /// Leaves one that is only to be counted.
+    pub fn hollow(&mut self) {
+        self.lanes.clear();
     }
 
     pub fn len(&self) -> u64 {
@@ -63,7 +66,9 @@ impl Ready {
         self.bytes
     }
 
-    pub fn push(&mut self, lane: u8, message: MessageRef, body_len: u32, expires: LogTime) {
+    /// At the back, as one that has never left.
+    #[inline]
+    pub fn push(&mut self, Item { message, body_len, expires, lane, group, .. }: Item) {
         (self.len, self.bytes) = (self.len + 1, self.bytes + u64::from(body_len));
         let fresh = &mut self.lanes.entry(lane).or_default().fresh;
         if fresh.back().is_none_or(|chunk| chunk.messages.len() == CHUNK_LEN) {
@@ -73,6 +78,10 @@ impl Ready {
         if expires != LogTime::NEVER {
             chunk.expiries.resize(chunk.messages.len(), LogTime::NEVER);
             chunk.expiries.push_back(expires);
+        }
+        if group.is_some() {
+            chunk.groups.resize(chunk.messages.len(), None);
+            chunk.groups.push_back(group);
         }
         chunk.messages.push_back(message);
         chunk.body_lens.push_back(body_len);
@@ -123,20 +132,41 @@ impl Ready {
         Some(item)
     }
 
-    /// Gives the number of messages removed.
-    pub fn clear(&mut self) -> u64 {
-        std::mem::replace(self, Self { last_place: self.last_place, ..Self::default() }).len
+    pub fn clear(&mut self) {
+        *self = Self { last_place: self.last_place, ..Self::default() };
     }
 
-    pub fn retain(&mut self, mut keep: impl FnMut(MessageRef) -> bool) {
-        let mut old = self.clone();
-        self.clear();
-        for item in std::iter::from_fn(|| old.pop(Priorities::Ignored)).filter(|item| keep(item.message)) {
-            match item.returns {
-                0 => self.push(item.lane, item.message, item.body_len, item.expires),
-                _ => self.put_back(item),
-            }
-        }
+    /// Takes out those that are picked. Only the chunks that have one are copied.
+    pub fn extract(&mut self, mut is_picked: impl FnMut(MessageRef) -> bool) -> Vec<Item> {
+        let mut taken = Vec::new();
+        self.lanes.retain(|number, lane| {
+            taken.extend(lane.returned.extract_if(.., |_, item| is_picked(item.message)).map(|(_, item)| item));
+            lane.fresh.retain_mut(|chunk| {
+                let picked =
+                    Vec::from_iter(chunk.messages.iter().enumerate().filter(|(_, it)| is_picked(**it)).map(|it| it.0));
+                taken.extend(
+                    picked.into_iter().rev().filter_map(|position| Arc::make_mut(chunk).remove(position, *number)),
+                );
+                !chunk.messages.is_empty()
+            });
+            !lane.fresh.is_empty() || !lane.returned.is_empty()
+        });
+        self.len -= taken.len() as u64;
+        self.bytes -= taken.iter().map(|item| u64::from(item.body_len)).sum::<u64>();
+        taken
+    }
+
+    /// The highest priority first.
+    pub fn iter(&self) -> impl Iterator<Item = Item> {
+        self.lanes
+            .iter()
+            .rev()
+            .flat_map(|(number, lane)| lane.returned.values().copied().chain(lane.fresh_items(*number)))
+    }
+
+    pub fn grouped(&self) -> impl Iterator<Item = GroupKey> {
+        let fresh = self.lanes.values().flat_map(|lane| &lane.fresh).flat_map(|chunk| chunk.groups.iter().copied());
+        self.returned().map(|item| item.group).chain(fresh).flatten()
     }
 
     /// Behind all that have left so far.
@@ -149,14 +179,9 @@ impl Ready {
         self.lanes.values().flat_map(|lane| lane.returned.values())
     }
 
-    /// For each lane, the messages that have never left it, with when they expire.
-    pub fn fresh(&self) -> impl Iterator<Item = impl Iterator<Item = (MessageRef, LogTime)> + Send> {
-        self.lanes.values().map(|lane| {
-            lane.fresh.iter().flat_map(|chunk| {
-                let expiries = chunk.expiries.iter().copied().chain(std::iter::repeat(LogTime::NEVER));
-                chunk.messages.iter().copied().zip(expiries)
-            })
-        })
+    /// For each lane, the messages that have never left it.
+    pub fn fresh(&self) -> impl Iterator<Item = impl Iterator<Item = Item> + Send> {
+        self.lanes.iter().map(|(number, lane)| lane.fresh_items(*number))
     }
 
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
@@ -176,10 +201,34 @@ impl Lane {
     fn pop_fresh(&mut self, lane: u8, place: u64) -> Option<Item> {
         let chunk = Arc::make_mut(self.fresh.front_mut()?);
         let (message, body_len) = (chunk.messages.pop_front()?, chunk.body_lens.pop_front()?);
-        let expires = chunk.expiries.pop_front().unwrap_or(LogTime::NEVER);
+        let (expires, group) =
+            (chunk.expiries.pop_front().unwrap_or(LogTime::NEVER), chunk.groups.pop_front().flatten());
         if chunk.messages.is_empty() {
             self.fresh.pop_front();
         }
-        Some(Item { message, body_len, expires, lane, place, returns: 0 })
+        Some(Item { message, body_len, expires, lane, place, returns: 0, group })
+    }
+
+    fn fresh_items(&self, lane: u8) -> impl Iterator<Item = Item> + Send {
+        self.fresh
+            .iter()
+            .flat_map(move |chunk| (0..chunk.messages.len()).filter_map(move |position| chunk.get(position, lane)))
+    }
+}
+
+impl Chunk {
+    fn get(&self, position: usize, lane: u8) -> Option<Item> {
+        let (message, body_len) = (*self.messages.get(position)?, *self.body_lens.get(position)?);
+        let (expires, group) = (self.expiries.get(position).copied(), self.groups.get(position).copied().flatten());
+        Some(Item { message, body_len, expires: expires.unwrap_or(LogTime::NEVER), lane, place: 0, returns: 0, group })
+    }
+
+    fn remove(&mut self, position: usize, lane: u8) -> Option<Item> {
+        let item = self.get(position, lane)?;
+        self.messages.remove(position);
+        self.body_lens.remove(position);
+        self.expiries.remove(position);
+        self.groups.remove(position);
+        Some(item)
     }
 }

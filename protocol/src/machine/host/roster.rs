@@ -1,19 +1,23 @@
-//! Messages in the order of their serials, from which any one can be taken out.
+//! An ordered set that is cheap to clone and takes little more memory than its items.
 
 use crate::log::{MessageRef, Serial};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-/// A checkpoint shares the chunks, so a change copies about this many messages.
+/// A checkpoint shares the chunks, so a change copies about this many items.
 const CHUNK_LEN: usize = 1024;
 
 pub(super) trait Listed: Clone {
-    fn serial(&self) -> Serial;
+    type Key: Copy + Ord;
+
+    fn key(&self) -> Self::Key;
 }
 
 impl Listed for MessageRef {
-    fn serial(&self) -> Serial {
+    type Key = Serial;
+
+    fn key(&self) -> Serial {
         (*self).into()
     }
 }
@@ -48,18 +52,43 @@ impl<T: Listed> Roster<T> {
         self.chunks.iter().flat_map(|chunk| chunk.iter())
     }
 
+    pub fn first(&self) -> Option<&T> {
+        self.chunks.front()?.front()
+    }
+
+    /// The first whose key is no lower.
+    pub fn first_from(&self, key: T::Key) -> Option<&T> {
+        let chunk = self.chunks.get(self.chunk_for(key))?;
+        chunk.get(chunk.partition_point(|item| item.key() < key))
+    }
+
+    /// Takes out those that are picked. It looks at every one.
+    pub fn extract(&mut self, mut is_picked: impl FnMut(&T) -> bool) -> Vec<T> {
+        let picked = Vec::from_iter(self.iter().filter(|item| is_picked(item)).map(T::key));
+        picked.into_iter().filter_map(|key| self.remove(key)).collect()
+    }
+
+    /// Leaves one that is only to be counted.
+    pub fn hollow(&mut self) {
+        self.chunks = VecDeque::new();
+    }
+
     /// Whether it was not there already.
     pub fn insert(&mut self, item: T) -> bool {
-        let place = self.chunk_for(item.serial());
+        let place = self.chunk_for(item.key());
         if let Some(chunk) = self.chunks.get_mut(place).map(Arc::make_mut) {
-            let Err(position) = chunk.binary_search_by_key(&item.serial(), T::serial) else { return false };
+            let Err(position) = chunk.binary_search_by_key(&item.key(), T::key) else { return false };
+            make_room(chunk);
             chunk.insert(position, item);
             if chunk.len() > CHUNK_LEN {
                 let back = chunk.split_off(CHUNK_LEN / 2);
+                chunk.shrink_to_fit();
                 self.chunks.insert(place + 1, back.into());
             }
         } else if let Some(last) = self.chunks.back_mut().filter(|last| last.len() < CHUNK_LEN) {
-            Arc::make_mut(last).push_back(item);
+            let last = Arc::make_mut(last);
+            make_room(last);
+            last.push_back(item);
         } else {
             self.chunks.push_back(Arc::new([item].into()));
         }
@@ -67,9 +96,9 @@ impl<T: Listed> Roster<T> {
         true
     }
 
-    pub fn remove(&mut self, serial: Serial) -> Option<T> {
-        let place = self.chunk_for(serial);
-        let position = self.chunks.get(place)?.binary_search_by_key(&serial, T::serial).ok()?;
+    pub fn remove(&mut self, key: T::Key) -> Option<T> {
+        let place = self.chunk_for(key);
+        let position = self.chunks.get(place)?.binary_search_by_key(&key, T::key).ok()?;
         self.remove_at(place, position)
     }
 
@@ -89,14 +118,21 @@ impl<T: Listed> Roster<T> {
         Some(item)
     }
 
-    /// The first chunk that reaches as far, which for a new message is none.
-    fn chunk_for(&self, serial: Serial) -> usize {
-        let ends_before = |chunk: &Arc<VecDeque<T>>| chunk.back().is_some_and(|last| last.serial() < serial);
+    /// The first chunk that reaches as far, which for a new item is mostly none.
+    fn chunk_for(&self, key: T::Key) -> usize {
+        let ends_before = |chunk: &Arc<VecDeque<T>>| chunk.back().is_some_and(|last| last.key() < key);
         if self.chunks.back().is_none_or(ends_before) {
             self.chunks.len()
         } else {
             self.chunks.partition_point(ends_before)
         }
+    }
+}
+
+/// Doubling would leave up to half of it empty.
+fn make_room<T>(chunk: &mut VecDeque<T>) {
+    if chunk.len() == chunk.capacity() {
+        chunk.reserve_exact(4.max(chunk.len() / 8));
     }
 }
 

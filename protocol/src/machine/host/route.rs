@@ -1,8 +1,8 @@
 //! Which queues a message goes to.
 
-use super::{VirtualHost, exchange::Target};
+use super::{VirtualHost, arrival::Offer, exchange::Target};
 use crate::log::{Message, Publish};
-use crate::{Code, Fault, Name, QueueId};
+use crate::{Code, Fault, LogTime, Name, QueueId};
 use std::collections::BTreeSet;
 
 /// The queues of the last message, which the next one usually shares.
@@ -11,9 +11,17 @@ pub(super) struct Route<'a> {
     /// The exchange and key that led to `queues`, if nothing else had a say.
     address: Option<(&'a [u8], &'a [u8])>,
     pub queues: Vec<QueueId>,
+    /// The exchange that a client named is an `x-delayed-message` one.
+    delays: bool,
 }
 
 impl Route<'_> {
+    /// Whether the message waits in its exchange, to be routed afresh when it is due.
+    #[inline]
+    pub fn keeps(&self, offer: &Offer, now: LogTime) -> bool {
+        self.delays && offer.arrival.due > now
+    }
+
     /// To be called whenever the topology may have changed.
     pub fn forget(&mut self) {
         self.address = None;
@@ -28,6 +36,7 @@ impl VirtualHost {
             return Ok(());
         }
         let exchange = (!message.exchange.is_empty()).then(|| self.exchange(message.exchange)).transpose()?;
+        route.delays = exchange.is_some_and(|exchange| exchange.delays());
         let name = || Name::from(message.exchange);
         if exchange.is_some_and(|exchange| exchange.definition.internal) {
             return Err(Code::AccessRefused.because(format!("cannot publish to internal exchange '{}'", name())));

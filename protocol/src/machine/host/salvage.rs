@@ -3,7 +3,7 @@
 //! After a hole, a delivery's number may stand for another message than it did. So from there on nothing is settled:
 //! messages may come back that had been acked, but none goes missing that had not.
 
-use super::{Caller, VirtualHost, publish::Arrival, route::Route};
+use super::{Caller, VirtualHost, arrival::Arrival, arrival::Offer, route::Route};
 use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, QueueDefinition, Record, Records};
 use crate::{LogTime, Name, machine::Step};
 use std::collections::BTreeMap;
@@ -19,15 +19,15 @@ impl VirtualHost {
                 (Record::Sender(sender), _) => *caller = Some(Caller::new(step.node, sender)),
                 (Record::Transaction(records), _) => self.salvage(records, caller, step),
                 (Record::Publish(publish), _) => {
-                    let (mut route, arrival) = (Route::default(), Arrival::of(&publish, step.index));
+                    let (mut route, offer) = (Route::default(), Offer::new(&publish, step));
                     let _ = self.route_from_client(&publish, &mut route);
-                    route.queues.iter().for_each(|id| self.enqueue(&arrival, *id, step.now));
+                    route.queues.iter().for_each(|id| self.enqueue(&offer, *id, step));
                     // The hole may have held a binding.
                     if route.queues.is_empty() || !publish.message.exchange.is_empty() {
-                        self.adopt_orphan(arrival.message);
+                        self.adopt_orphan(offer.arrival.message);
                     }
                 }
-                (Record::Enqueue(enqueue), _) => self.place(&enqueue, step.index, step.now),
+                (Record::Enqueue(enqueue), _) => self.place(&enqueue, step),
                 // Its original may have been in the hole.
                 (Record::DeadLetter(dead), _) => self.adopt_orphan(dead.letter.reference(step.index)),
                 (
@@ -57,7 +57,10 @@ impl VirtualHost {
                 LogTime::NEVER,
             )
         });
-        self.enqueue(&Arrival { message, body_len: message.len, priority: 0, ttl: None }, id, LogTime::NEVER);
+        if let Some(queue) = self.queues.get_mut(id) {
+            queue.push(&Arrival::plain(message, message.len), LogTime::NEVER);
+            queue.stir(id, &mut self.stirred);
+        }
     }
 
     /// What links had of a queue may have holes too, so it goes back into the queue. No channel may be left.
@@ -81,9 +84,11 @@ impl VirtualHost {
             !is_lost
         };
         for queue in self.queues.0.values_mut().map(std::sync::Arc::make_mut) {
-            queue.ready.retain(|message| keep(&queue.name, message));
+            let name = queue.name.clone();
+            queue.withdraw(|message| !keep(&name, message));
             queue.undelivered.retain(|message| keep(&queue.name, message));
         }
+        self.postponed.retain(&mut keep);
         self.dead_letters.retain(|death, message| keep(&death.queue, message));
         counts
     }

@@ -2,7 +2,7 @@
 
 use super::arguments::{self, Shape};
 use crate::amqp091::{Table, Value};
-use crate::limits::TTL_MILLIS_MAX;
+use crate::limits::{REMEMBERED_IDS_DEFAULT, REMEMBERED_IDS_MAX, TTL_MILLIS_MAX};
 use crate::{Fault, Name, log::QueueDefinition};
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -22,6 +22,13 @@ pub(super) const COMPARED: &[(&str, Shape)] = &[
     ("x-delivery-limit", Shape::AnyInteger),
     ("x-max-priority", Shape::Integer(0, 255)),
     ("x-single-active-consumer", Shape::Boolean),
+    ("x-default-delay", Shape::Number(0, TTL_MILLIS_MAX)),
+    ("x-deduplication-window", Shape::Number(1, TTL_MILLIS_MAX)),
+    ("x-deduplication-max-ids", Shape::Number(1, REMEMBERED_IDS_MAX)),
+    ("x-group-header", Shape::Name),
+    ("x-delayed-retry-type", Shape::OneOf(&["disabled", "all", "failed", "returned"])),
+    ("x-delayed-retry-min", Shape::Number(1, TTL_MILLIS_MAX)),
+    ("x-delayed-retry-max", Shape::Number(1, TTL_MILLIS_MAX)),
     ("x-queue-mode", Shape::OneOf(&["default", "lazy"])),
     ("x-queue-version", Shape::Integer(1, 2)),
     ("x-queue-leader-locator", Shape::OneOf(&["client-local", "balanced", "random", "least-leaders"])),
@@ -64,6 +71,41 @@ pub(super) struct Settings {
     pub shows_delivery_count: bool,
     pub priorities: Priorities,
     pub consumer_timeout: Option<u64>,
+    /// For a message that has no delay of its own.
+    pub default_delay: Option<u64>,
+    pub deduplication: Option<Deduplication>,
+    /// It names a message's group, ahead of the usual one.
+    pub group_header: Option<Name>,
+    pub retry: Option<Retry>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub(super) struct Deduplication {
+    pub window: u64,
+    pub ids_max: u64,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub(super) struct Retry {
+    /// Absent if both kinds wait.
+    only: Option<Return>,
+    min: u64,
+    max: u64,
+}
+
+/// How a message came back, as RabbitMQ 4.3 tells them apart.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub(super) enum Return {
+    /// By `basic.nack` or `basic.recover`.
+    Given,
+    /// By `basic.reject`, a timeout, or the end of its channel.
+    Failed,
+}
+
+impl Retry {
+    pub fn wait(self, how: Return, returns: u32) -> u64 {
+        if self.only.is_none_or(|only| only == how) { self.min.saturating_mul(returns.into()).min(self.max) } else { 0 }
+    }
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
@@ -106,6 +148,10 @@ impl QueueDefinition {
 
     pub(super) fn check_arguments(&self, what: &str) -> Result<(), Fault> {
         [UNCOMPARED, COMPARED].iter().try_for_each(|shapes| arguments::check(what, &self.arguments, shapes))?;
+        let number = |name| self.arguments.get(name).and_then(Value::as_number);
+        if number("x-delayed-retry-min").zip(number("x-delayed-retry-max")).is_some_and(|(min, max)| max < min) {
+            return Err(arguments::invalid(what, "x-delayed-retry-max", "it is below x-delayed-retry-min"));
+        }
         match (self.arguments.get("x-dead-letter-routing-key"), self.arguments.get("x-dead-letter-exchange")) {
             (Some(_), None) => {
                 Err(arguments::invalid(what, "x-dead-letter-routing-key", "it needs x-dead-letter-exchange"))
@@ -123,7 +169,8 @@ impl Settings {
                 policies.into_iter().flatten().filter_map(|policy| policy.get(argument.trim_start_matches("x-")));
             definition.arguments.get(argument).into_iter().chain(by_policy)
         };
-        let lowest = |argument| values(argument).filter_map(|value| u64::try_from(value.as_integer()?).ok()).min();
+        let lowest = |argument| values(argument).filter_map(|value| u64::try_from(value.as_number()?).ok()).min();
+        let first = |argument| values(argument).find_map(|value| u64::try_from(value.as_number()?).ok());
         let word = |argument| values(argument).find_map(Value::as_string);
         let (is_quorum, has_limit) = (definition.is_quorum(), values("x-delivery-limit").next().is_some());
         Self {
@@ -153,6 +200,21 @@ impl Settings {
                 None => Priorities::Ignored,
             },
             consumer_timeout: lowest("x-consumer-timeout"),
+            default_delay: first("x-default-delay"),
+            deduplication: first("x-deduplication-window").map(|window| Deduplication {
+                window,
+                ids_max: lowest("x-deduplication-max-ids").unwrap_or(REMEMBERED_IDS_DEFAULT),
+            }),
+            group_header: word("x-group-header").map(Name::from),
+            retry: first("x-delayed-retry-min").and_then(|min| {
+                let only = match word("x-delayed-retry-type") {
+                    Some(b"disabled") => return None,
+                    Some(b"failed") => Some(Return::Failed),
+                    Some(b"returned") => Some(Return::Given),
+                    _ => None,
+                };
+                Some(Retry { only, min, max: first("x-delayed-retry-max").unwrap_or(min) })
+            }),
         }
     }
 

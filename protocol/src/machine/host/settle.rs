@@ -1,19 +1,20 @@
 //! Acks, rejects and requeues.
 
-use super::{VirtualHost, channel::ChannelKey};
+use super::{VirtualHost, channel::ChannelKey, settings::Return};
+use crate::LogTime;
 use crate::log::{Outcome, Reason, Settlement};
 use crate::machine::{Notice, Step};
 
 impl VirtualHost {
     /// Settles what the channel holds under this epoch. Whatever else is named is dropped and counted.
     pub(super) fn settle(&mut self, key: ChannelKey, settlement: &Settlement, step: &mut Step) {
-        let stale = settlement.numbers().count() as u64 - self.settle_held(key, settlement);
+        let stale = settlement.numbers().count() as u64 - self.settle_held(key, settlement, step.now);
         if stale > 0 {
             self.count_stale(key, stale, step);
         }
     }
 
-    fn settle_held(&mut self, key: ChannelKey, settlement: &Settlement) -> u64 {
+    fn settle_held(&mut self, key: ChannelKey, settlement: &Settlement, now: LogTime) -> u64 {
         let Some(channel) = self.channels.get_mut(key) else { return 0 };
         let Some(pair) = channel.pairs.get_mut(&settlement.epoch) else { return 0 };
         let id = pair.queue;
@@ -35,10 +36,11 @@ impl VirtualHost {
             match settlement.outcome {
                 Outcome::Ack => {
                     queue.counters.acked += 1;
-                    queue.feeds.note_removal(held.item.message);
+                    queue.let_go(&held.item);
                 }
-                Outcome::Requeue => queue.requeue(held.item, &mut self.dead_letters),
-                Outcome::Discard => queue.discard(held.item.message, Reason::Rejected, &mut self.dead_letters),
+                Outcome::Requeue => queue.requeue(held.item, Some((Return::Given, now)), &mut self.dead_letters),
+                Outcome::Fail => queue.requeue(held.item, Some((Return::Failed, now)), &mut self.dead_letters),
+                Outcome::Discard => queue.discard(&held.item, Reason::Rejected, &mut self.dead_letters),
             }
             // A consumer is looked up once for each run of its deliveries.
             if settled.peek().is_none_or(|next| next.consumer != held.consumer) {

@@ -54,7 +54,7 @@ impl VirtualHost {
             }
         }
         if !runs.is_empty() {
-            self.settle(key, &Settlement { epoch, outcome: Outcome::Requeue, runs }, step);
+            self.settle(key, &Settlement { epoch, outcome: Outcome::Fail, runs }, step);
         }
         for consumer in late {
             step.send(key, Effect::TimedOut(consumer, timeout));

@@ -1,0 +1,71 @@
+//! Reading a queue's messages where they lie.
+
+use super::Operator;
+use crate::context::Context;
+use crate::replication::Replica;
+use crate::visits::{Venue, venue};
+use lockstep_protocol::log::Serial;
+use lockstep_protocol::machine::{Browsed, Machine, MessageState};
+use lockstep_protocol::peer::{Business, Selection, Shown};
+use lockstep_protocol::{Code, Fault, GroupId, Name};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+/// No message is added once they come to this much.
+pub const BROWSED_BYTES_MAX: usize = 32 << 20;
+
+impl Operator {
+    /// In the queue's order. It may stop short, at [`BROWSED_BYTES_MAX`].
+    pub async fn browse(&self, group: GroupId, queue: Name, selection: Selection) -> Result<Vec<Shown>, Fault> {
+        match venue(&self.0, group, || Business::Browse(queue.clone(), selection.clone())).await {
+            Venue::Here(replica) => browse(&self.0, replica, queue, selection).await,
+            Venue::There(mut wire) => wire.answer(&self.0).await.map_err(|_| super::contents::stopped())?,
+        }
+    }
+}
+
+pub(crate) async fn browse(
+    context: &Context,
+    replica: Arc<Replica>,
+    queue: Name,
+    selection: Selection,
+) -> Result<Vec<Shown>, Fault> {
+    let pin = replica.pins.take(1);
+    // This replica may be behind the one that the caller last heard from, and an idle log's time stands still.
+    replica.caught_up().await;
+    let state = replica.inspect(Machine::clone).await.ok_or_else(super::contents::stopped)?;
+    let read = move || {
+        let (_pin, mut shown, mut bytes) = (pin, Vec::new(), 0);
+        let chosen =
+            choose(&state, &queue, selection).ok_or_else(|| Code::NotFound.because(format!("no queue '{queue}'")))?;
+        for facts in chosen {
+            if bytes >= BROWSED_BYTES_MAX {
+                break;
+            }
+            let bodies = replica
+                .load_bodies(facts.message.index)
+                .map_err(|error| Code::InternalError.because(error.to_string()))?;
+            let stored = bodies.and_then(|bodies| bodies.get(facts.message)).ok_or_else(super::contents::stopped)?;
+            bytes += stored.len();
+            let wait = facts.due.map(|due| due.0.saturating_sub(state.time().0));
+            shown.push(Shown { facts, wait, stored: stored.to_vec() });
+        }
+        Ok(shown)
+    };
+    context.platform.blocking(read).await
+}
+
+fn choose(state: &Machine, queue: &Name, selection: Selection) -> Option<Vec<Browsed>> {
+    let all = |states: &[MessageState]| {
+        let runs = states.iter().map(|wanted| state.host()?.browse(queue, *wanted));
+        Some(runs.collect::<Option<Vec<_>>>()?.into_iter().flatten())
+    };
+    Some(match selection {
+        Selection::Page { states, offset, count } => all(&states)?.skip(offset as usize).take(count as usize).collect(),
+        Selection::These(serials) => {
+            let serials = BTreeSet::from_iter(serials);
+            let is_chosen = |it: &Browsed| serials.contains(&Serial::from(it.message));
+            all(&[MessageState::Ready, MessageState::Delayed])?.filter(is_chosen).take(serials.len()).collect()
+        }
+    })
+}

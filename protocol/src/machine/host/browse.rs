@@ -1,0 +1,87 @@
+//! Looking through a queue without touching it, and taking chosen messages out of it.
+
+use super::{Caller, VirtualHost, queue::Queue, ready::Item};
+use crate::log::{MessageRef, Serial, Withdrawal};
+use crate::{Code, Fault, LogTime, QueueId};
+use rkyv::{Archive, Deserialize, Serialize};
+use std::collections::BTreeSet;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MessageState {
+    Ready,
+    Delayed,
+    Unacked,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub struct Browsed {
+    pub message: MessageRef,
+    pub state: MessageState,
+    pub returns: u32,
+    /// When a delayed one becomes ready.
+    pub due: Option<LogTime>,
+}
+
+impl VirtualHost {
+    /// The ready ones by priority and then in order, with those behind others of their groups last. Then the delayed
+    /// ones by their times, and those that are unacked.
+    pub fn browse(&self, queue: &[u8], state: MessageState) -> Option<Box<dyn Iterator<Item = Browsed> + '_>> {
+        let id = *self.queue_ids.get(queue)?;
+        let queue = self.queues.get(id)?;
+        let of = move |message, returns, due| Browsed { message, state, returns, due };
+        let of_item = move |item: Item| of(item.message, item.returns, None);
+        let sidings = queue.sidings.iter();
+        Some(match state {
+            MessageState::Ready => {
+                let items = queue.ready.iter().chain(sidings.flat_map(|it| it.groups.iter().copied())).map(of_item);
+                Box::new(items.chain(queue.standby.iter().flat_map(|it| it.messages()).map(move |it| of(it, 0, None))))
+            }
+            MessageState::Delayed => {
+                let retrying = sidings.clone().flat_map(|it| it.retrying.iter());
+                let delayed = sidings.flat_map(|it| it.delayed.iter()).map(move |it| of(it.message, 0, Some(it.due)));
+                Box::new(retrying.map(move |it| of(it.item.message, it.item.returns, Some(it.due))).chain(delayed))
+            }
+            MessageState::Unacked => Box::new(self.held_of(id, queue).map(of_item)),
+        })
+    }
+
+    /// By consumers, gets and links.
+    pub(super) fn held_of<'a>(&'a self, id: QueueId, queue: &'a Queue) -> impl Iterator<Item = Item> {
+        let pairs = queue.channels.iter().filter_map(|key| self.channels.get(*key)).flat_map(|it| it.pairs.values());
+        let held = pairs.filter(move |pair| pair.queue == id).flat_map(|pair| pair.held.iter().map(|(_, it)| it.item));
+        held.chain(queue.feeds.taken())
+    }
+
+    /// Changes nothing.
+    pub(super) fn check_withdrawal(&self, caller: Caller, withdrawal: &Withdrawal) -> Result<(), Fault> {
+        let Withdrawal { queue: name, messages, .. } = withdrawal;
+        if messages.is_empty() {
+            return self.accessible_queue(caller, name).map(drop);
+        }
+        let mut missing = BTreeSet::from_iter(messages.iter().copied());
+        for message in self.queues.get(self.consumable_queue(caller, name)?).into_iter().flat_map(Queue::unheld) {
+            if is_among(&missing, message) && missing.remove(&message.into()) && missing.is_empty() {
+                break;
+            }
+        }
+        missing.first().map_or(Ok(()), |id| {
+            Err(Code::PreconditionFailed.because(format!("message {id} is not ready or delayed in queue '{name}'")))
+        })
+    }
+
+    pub(super) fn withdraw(&mut self, withdrawal: &Withdrawal) {
+        let picked = BTreeSet::from_iter(withdrawal.messages.iter().copied());
+        if let Some(id) = self.queue_ids.get(&withdrawal.queue).copied().filter(|_| !picked.is_empty())
+            && let Some(queue) = self.queues.get_mut(id)
+        {
+            queue.withdraw(|message| is_among(&picked, message));
+            queue.stir(id, &mut self.stirred);
+        }
+    }
+}
+
+/// The chosen ones mostly lie together, so the ends of the set rule out nearly all the others.
+fn is_among(serials: &BTreeSet<Serial>, message: MessageRef) -> bool {
+    let serial = message.into();
+    serials.last().is_some_and(|last| serial <= *last) && serials.contains(&serial)
+}

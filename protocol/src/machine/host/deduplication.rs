@@ -1,0 +1,103 @@
+//! The message ids that a queue has seen.
+
+use super::roster::{Listed, Roster};
+use super::settings::Deduplication;
+use crate::LogTime;
+use rkyv::{Archive, Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_128;
+
+/// Of 128 bits, so that no two ids are taken for one. A `u128` would be padded.
+type Hash = [u64; 2];
+
+/// A publish forgets this many old ids at most, so that a lower limit takes hold without a pause.
+const EVICTED_AT_ONCE: usize = 2;
+
+/// Ids are forgotten in sweeps this far apart, and are already ignored once their time is up.
+const SWEEP_MILLIS: u64 = 1000;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+struct ById(Hash, LogTime);
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+struct ByAge(LogTime, Hash);
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+pub(super) struct SeenIds {
+    by_id: Roster<ById>,
+    by_age: Roster<ByAge>,
+    pub duplicates: u64,
+    /// How many were forgotten before their time, for the sake of the limit.
+    pub evicted: u64,
+}
+
+impl Listed for ById {
+    type Key = Hash;
+
+    fn key(&self) -> Hash {
+        self.0
+    }
+}
+
+impl Listed for ByAge {
+    type Key = (LogTime, Hash);
+
+    fn key(&self) -> Self::Key {
+        (self.0, self.1)
+    }
+}
+
+fn hash(id: &[u8]) -> Hash {
+    let hash = xxh3_128(id);
+    [(hash >> 64) as u64, hash as u64]
+}
+
+impl SeenIds {
+    pub fn len(&self) -> u64 {
+        self.by_id.len()
+    }
+
+    pub fn has(&self, id: &[u8], window: u64, now: LogTime) -> bool {
+        let hash = hash(id);
+        self.by_id.first_from(hash).is_some_and(|ById(found, seen)| *found == hash && now <= seen.plus(window))
+    }
+
+    /// Whether the id is new. Its window runs from then, whatever duplicates come.
+    pub fn admit(&mut self, id: &[u8], Deduplication { window, ids_max }: Deduplication, now: LogTime) -> bool {
+        if self.has(id, window, now) {
+            self.duplicates += 1;
+            return false;
+        }
+        let hash = hash(id);
+        self.by_id.remove(hash).into_iter().for_each(|ById(_, seen)| _ = self.by_age.remove((seen, hash)));
+        for _ in 0..EVICTED_AT_ONCE {
+            if self.len() >= ids_max {
+                self.evicted += u64::from(self.forget_oldest().is_some_and(|seen| now <= seen.plus(window)));
+            }
+        }
+        self.by_id.insert(ById(hash, now));
+        self.by_age.insert(ByAge(now, hash));
+        true
+    }
+
+    pub fn next_sweep(&self, window: u64) -> LogTime {
+        self.by_age.first().map_or(LogTime::NEVER, |ByAge(seen, _)| seen.plus(window + SWEEP_MILLIS))
+    }
+
+    /// For as long as `spend` allows.
+    pub fn sweep(&mut self, window: u64, now: LogTime, mut spend: impl FnMut() -> bool) {
+        while self.by_age.first().is_some_and(|ByAge(seen, _)| seen.plus(window) < now) && spend() {
+            self.forget_oldest();
+        }
+    }
+
+    pub fn hollow(&mut self) {
+        self.by_id.hollow();
+        self.by_age.hollow();
+    }
+
+    fn forget_oldest(&mut self) -> Option<LogTime> {
+        let ByAge(seen, hash) = self.by_age.pop_first()?;
+        self.by_id.remove(hash);
+        Some(seen)
+    }
+}

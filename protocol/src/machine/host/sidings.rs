@@ -1,0 +1,181 @@
+//! What a queue keeps beside its line: delays, retries, groups and ids. A queue that uses none of them has none.
+
+use super::arrival::{Arrival, Offer, after};
+use super::roster::{Listed, Roster};
+use super::{deduplication::SeenIds, groups::Groups, queue::Queue, ready::Item};
+use crate::LogTime;
+use crate::log::{GroupKey, MessageRef};
+use crate::machine::Step;
+use rkyv::{Archive, Deserialize, Serialize};
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+pub(super) struct Sidings {
+    pub delayed: Roster<Arrival>,
+    pub retrying: Roster<Retrying>,
+    /// Of the bodies of both.
+    delayed_bytes: u64,
+    pub groups: Groups,
+    pub ids: SeenIds,
+}
+
+/// It is still its group's message in play, and keeps its place in the line.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+pub(super) struct Retrying {
+    pub due: LogTime,
+    pub item: Item,
+}
+
+impl Listed for Retrying {
+    type Key = (LogTime, u64);
+
+    fn key(&self) -> Self::Key {
+        (self.due, self.item.place)
+    }
+}
+
+impl Sidings {
+    pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
+        let items = self.retrying.iter().map(|it| &it.item).chain(self.groups.unordered());
+        self.delayed.iter().map(|arrival| arrival.message).chain(items.map(|item| item.message))
+    }
+
+    pub fn hollow(&mut self) {
+        self.delayed.hollow();
+        self.retrying.hollow();
+        self.groups.hollow();
+        self.ids.hollow();
+    }
+}
+
+impl Queue {
+    /// How many are ready, behind others of their groups included.
+    pub fn length(&self) -> u64 {
+        self.ready.len() + self.sidings.as_ref().map_or(0, |sidings| sidings.groups.len())
+    }
+
+    /// Of their bodies.
+    pub fn bytes(&self) -> u64 {
+        self.ready.bytes() + self.sidings.as_ref().map_or(0, |sidings| sidings.groups.bytes())
+    }
+
+    pub fn delayed(&self) -> u64 {
+        self.sidings.as_ref().map_or(0, |sidings| sidings.delayed.len() + sidings.retrying.len())
+    }
+
+    pub fn delayed_bytes(&self) -> u64 {
+        self.sidings.as_ref().map_or(0, |sidings| sidings.delayed_bytes)
+    }
+
+    /// All that no consumer holds.
+    pub fn unheld(&self) -> impl Iterator<Item = MessageRef> {
+        self.ready.messages().chain(self.sidings.iter().flat_map(|sidings| sidings.messages()))
+    }
+
+    pub fn has_seen(&self, offer: &Offer, now: LogTime) -> bool {
+        let known = self.settings.deduplication.zip(self.sidings.as_ref());
+        known.is_some_and(|(it, sidings)| offer.id().is_some_and(|id| sidings.ids.has(id, it.window, now)))
+    }
+
+    /// Whether it is no duplicate.
+    #[inline]
+    pub fn admits_once(&mut self, offer: &Offer, step: &mut Step) -> bool {
+        let Some((deduplication, id)) = self.settings.deduplication.and_then(|it| Some((it, offer.id()?))) else {
+            return true;
+        };
+        // If it were delivered and then lost in a crash, its id would be too, and the second copy would get in.
+        step.effects.needs_sync = true;
+        self.sidings.get_or_insert_default().ids.admit(id, deduplication, step.now)
+    }
+
+    pub fn delay(&mut self, arrival: Arrival) {
+        let sidings = self.sidings.get_or_insert_default();
+        sidings.delayed_bytes += u64::from(arrival.body_len) * u64::from(sidings.delayed.insert(arrival));
+    }
+
+    /// Puts a message that has been out back in its place, after this many milliseconds.
+    pub fn put_back_after(&mut self, item: Item, delay: u64, now: LogTime) {
+        if delay == 0 {
+            return self.ready.put_back(item);
+        }
+        let sidings = self.sidings.get_or_insert_default();
+        sidings.delayed_bytes += u64::from(item.body_len);
+        sidings.retrying.insert(Retrying { due: after(now, delay), item });
+    }
+
+    /// Gives the message back unless it has to wait for another of its group.
+    #[inline]
+    pub fn enter_group(&mut self, item: Item) -> Option<Item> {
+        item.group.map_or(Some(item), |group| self.sidings.get_or_insert_default().groups.enter(group, item))
+    }
+
+    #[inline]
+    pub fn advance_group(&mut self, group: Option<GroupKey>) {
+        if let Some(next) = group.and_then(|group| self.sidings.as_mut()?.groups.advance(group)) {
+            self.ready.push(next);
+        }
+    }
+
+    /// Brings into the line what has fallen due, and forgets old ids, for as long as the step's work lasts.
+    pub fn tend_sidings(&mut self, step: &mut Step) {
+        let (now, window) = (step.now, self.id_window());
+        while let Some(sidings) = self.sidings.as_mut().filter(|_| step.has_work()) {
+            if let Some(Retrying { item, .. }) = take_first(&mut sidings.retrying, |it| it.due <= now) {
+                sidings.delayed_bytes -= u64::from(item.body_len);
+                self.ready.put_back(item);
+            } else if let Some(arrival) = take_first(&mut sidings.delayed, |it| it.due <= now) {
+                sidings.delayed_bytes -= u64::from(arrival.body_len);
+                self.line_up(&arrival, now);
+            } else {
+                return sidings.ids.sweep(window, now, || step.spend());
+            }
+            step.spend();
+        }
+    }
+
+    pub fn next_in_sidings(&self) -> LogTime {
+        let Some(Sidings { delayed, retrying, groups, ids, .. }) = self.sidings.as_deref() else {
+            return LogTime::NEVER;
+        };
+        let times =
+            [delayed.first().map(|it| it.due), retrying.first().map(|it| it.due), groups.oldest().map(|it| it.expires)];
+        times.into_iter().flatten().fold(ids.next_sweep(self.id_window()), LogTime::min)
+    }
+
+    /// Removes all that no consumer holds, and gives their number. The ids stay.
+    pub fn clear(&mut self) -> u64 {
+        let count = self.length() + self.delayed();
+        if let Some(sidings) = &mut self.sidings {
+            sidings.groups.clear();
+            let retrying = std::mem::take(&mut sidings.retrying);
+            let in_play = self.ready.grouped().chain(retrying.iter().filter_map(|it| it.item.group));
+            in_play.for_each(|group| _ = sidings.groups.advance(group));
+            (sidings.delayed, sidings.delayed_bytes) = Default::default();
+        }
+        self.ready.clear();
+        count
+    }
+
+    /// Removes those that are picked, of all that no consumer holds. It looks at every one.
+    pub fn withdraw(&mut self, mut is_picked: impl FnMut(MessageRef) -> bool) {
+        let mut items = self.ready.extract(&mut is_picked);
+        if let Some(sidings) = &mut self.sidings {
+            let delayed = sidings.delayed.extract(|it| is_picked(it.message));
+            let retrying = sidings.retrying.extract(|it| is_picked(it.item.message)).into_iter().map(|it| it.item);
+            for (message, body_len) in delayed.iter().map(|it| (it.message, it.body_len)) {
+                sidings.delayed_bytes -= u64::from(body_len);
+                self.feeds.note_removal(message);
+            }
+            items.extend(retrying.inspect(|item| sidings.delayed_bytes -= u64::from(item.body_len)));
+            items.extend(sidings.groups.extract(|item| is_picked(item.message)));
+        }
+        items.iter().for_each(|item| self.let_go(item));
+    }
+
+    fn id_window(&self) -> u64 {
+        self.settings.deduplication.map_or(0, |deduplication| deduplication.window)
+    }
+}
+
+pub(super) fn take_first<T: Listed>(roster: &mut Roster<T>, is_wanted: impl FnOnce(&T) -> bool) -> Option<T> {
+    roster.first().is_some_and(is_wanted).then(|| roster.pop_first())?
+}

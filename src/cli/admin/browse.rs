@@ -1,0 +1,104 @@
+//! `lockstep browse` and `lockstep redrive`.
+
+use super::{Client, Complaint, Done, output};
+use crate::text::messages;
+use hyper::Method;
+use serde_json::{Value, json};
+
+/// The most that the API takes at once.
+const PAGE_MAX: u64 = 1000;
+
+/// What a table shows of a body.
+const SHOWN_BYTES: u64 = 60;
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Browse {
+    queue: String,
+    /// [default: all three, in this order]
+    #[arg(long, value_parser = ["ready", "delayed", "unacked"])]
+    state: Option<String>,
+    /// How many to pass over
+    #[arg(long, default_value_t = 0)]
+    offset: u64,
+    /// How many to show
+    #[arg(long, short = 'n', default_value_t = 20)]
+    count: u64,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("which").required(true))]
+pub(in crate::cli) struct Redrive {
+    queue: String,
+    /// As `browse` shows them. Either all of them go, or none
+    #[arg(value_name = "ID", group = "which")]
+    ids: Vec<String>,
+    /// All that are ready now, up to 1,000 at a time
+    #[arg(long, group = "which")]
+    all: bool,
+    /// The queue that they go to [default: for each, the one that it was dead-lettered from]
+    #[arg(long, value_name = "QUEUE")]
+    to: Option<String>,
+    /// Delete them instead
+    #[arg(long, conflicts_with = "to")]
+    delete: bool,
+}
+
+fn page(client: &Client, queue: &str, query: &str) -> Result<Vec<Value>, Complaint> {
+    Ok(serde_json::from_value(client.call(
+        Method::GET,
+        &["queues", client.home(), queue, "messages"],
+        query,
+        Value::Null,
+    )?)?)
+}
+
+pub(super) fn list(client: &Client, Browse { queue, state, offset, count }: Browse) -> Done {
+    let mut filter = state.map_or(String::new(), |state| format!("&state={state}"));
+    filter.extend((!client.wants_json).then(|| format!("&truncate={SHOWN_BYTES}")));
+    let mut rows = Vec::new();
+    while let left @ 1.. = count - rows.len() as u64 {
+        let query = format!("offset={}&count={}{filter}", offset.saturating_add(rows.len() as u64), left.min(PAGE_MAX));
+        match page(client, &queue, &query)? {
+            more if more.is_empty() => break,
+            more => rows.extend(more),
+        }
+    }
+    let columns = [
+        ("ID", "/id"),
+        ("STATE", "/state"),
+        ("DUE IN MS", "/due_in"),
+        ("RETURNS", "/returns"),
+        ("FROM", "/dead_lettered_from"),
+        ("KEY", "/routing_key"),
+        ("BYTES", "/payload_bytes"),
+        ("BODY", "/payload"),
+    ];
+    client.show(&rows.into(), &columns)
+}
+
+pub(super) fn redrive(client: &Client, Redrive { queue, ids, all, to, delete }: Redrive) -> Done {
+    let path = ["queues", client.home(), &queue, "messages", if delete { "delete" } else { "redrive" }];
+    let (key, verb) = if delete { ("deleted", "Deleted") } else { ("moved", "Moved") };
+    let change = |ids: Value| -> Result<u64, Complaint> {
+        Ok(client.call(Method::POST, &path, "", json!({ "ids": ids, "to": to }))?[key].as_u64().unwrap_or(0))
+    };
+    let mut done = if all { 0 } else { change(ids.into())? };
+    // Counted first, since one that is moved may die again and come back.
+    let total = if all { client.get(&path[..3])?["messages_ready"].as_u64().unwrap_or(0) } else { 0 };
+    while done < total {
+        let query = format!("state=ready&truncate=0&count={}", PAGE_MAX.min(total - done));
+        let next = page(client, &queue, &query).and_then(|rows| match rows.is_empty() {
+            true => Ok(0),
+            false => change(rows.iter().map(|row| row["id"].clone()).collect()),
+        });
+        match next.map_err(|error| format!("after {}: {error}", messages(done)))? {
+            0 => break,
+            count => done += count,
+        }
+    }
+    if client.wants_json {
+        output::json(&json!({ key: done }))
+    } else {
+        client.report(format!("{verb} {}.", messages(done)))
+    }
+}

@@ -1,0 +1,97 @@
+//! Looking through a queue's messages, and deleting or moving chosen ones.
+
+use super::call::{Call, committed};
+use super::{Problem, Reply, fields::Fields, json::joined, messages};
+use axum::{Json, response::IntoResponse};
+use lockstep_actors::operator::BROWSED_BYTES_MAX;
+use lockstep_protocol::log::{Message, Serial};
+use lockstep_protocol::machine::MessageState;
+use lockstep_protocol::peer::{Selection, Shown};
+use lockstep_protocol::{Fault, Name};
+use serde_json::{Value, json};
+
+const PAGE_DEFAULT: u64 = 100;
+
+/// For a page, and for one change.
+const MESSAGES_MAX: u64 = 1000;
+
+const STATES: [(&str, MessageState); 3] =
+    [("ready", MessageState::Ready), ("delayed", MessageState::Delayed), ("unacked", MessageState::Unacked)];
+
+pub(super) async fn list(call: Call) -> Reply {
+    let number = |key: &str, default: u64, max: u64| match call.query.get(key).map(|text| text.parse::<u64>()) {
+        None => Ok(default),
+        Some(Ok(number)) if number <= max => Ok(number),
+        _ => Err(Problem::invalid(format!("'{key}' has to be a number from 0 to {max}"))),
+    };
+    let (offset, count) = (number("offset", 0, u64::MAX)?, number("count", PAGE_DEFAULT, MESSAGES_MAX)?);
+    let shown_max = number("truncate", u32::MAX.into(), u32::MAX.into())? as usize;
+    let is_wanted = |(name, _): &&(&str, _)| call.query.get("state").is_none_or(|wanted| wanted == name);
+    let states = Vec::from_iter(STATES.iter().filter(is_wanted).map(|(_, state)| *state));
+    if states.is_empty() {
+        return Err(Problem::invalid("'state' has to be ready, delayed or unacked"));
+    }
+    let describe = |Shown { facts, wait, stored }: Shown| {
+        let state = STATES.iter().find(|(_, state)| *state == facts.state).map(|(name, _)| name);
+        let origin = parse(&stored)?.revived().map(|(queue, _)| String::from_utf8_lossy(queue));
+        let facts = json!({
+            "id": Serial::from(facts.message).to_string(), "state": state, "returns": facts.returns, "due_in": wait,
+            "dead_lettered_from": origin,
+        });
+        Ok(joined(messages::describe(&stored, true, shown_max)?, facts))
+    };
+    let shown = read(&call, Selection::Page { states, offset, count }).await?;
+    Ok(Json(shown.into_iter().map(describe).collect::<Reply<Vec<_>>>()?).into_response())
+}
+
+pub(super) async fn discard(call: Call, body: Fields) -> Reply {
+    let (ids, mut errand) = (ids(&body)?, call.errand(call.host().await?).await?);
+    let count = ids.len();
+    committed(errand.withdraw(call.name("name"), ids, &[])).await??;
+    call.one(json!({ "deleted": count }))
+}
+
+pub(super) async fn redrive(call: Call, body: Fields) -> Reply {
+    let (ids, destination) = (ids(&body)?, body.short("to")?);
+    let shown = read(&call, Selection::These(ids.clone())).await?;
+    if let Some(id) = ids.iter().find(|id| shown.iter().all(|it| Serial::from(it.facts.message) != **id)) {
+        return Err(Problem::invalid(match shown.iter().map(|it| it.stored.len()).sum() {
+            BROWSED_BYTES_MAX.. => {
+                format!("the messages come to more than {BROWSED_BYTES_MAX} bytes; move fewer at once")
+            }
+            _ => format!("message {id} is not ready or delayed in queue '{}'", call.name("name")),
+        }));
+    }
+    let mut moved = Vec::new();
+    for Shown { facts, stored, .. } in &shown {
+        let (message, id) = (parse(stored)?, Serial::from(facts.message));
+        let revived = || message.revived().map(|(queue, message)| (Name::from(queue), message));
+        let found = destination.clone().map(|queue| (queue, message)).or_else(revived);
+        moved.push(found.ok_or_else(|| {
+            Problem::invalid(format!("message {id} was never dead-lettered, so name a queue for it"))
+        })?);
+    }
+    committed(call.errand(call.host().await?).await?.withdraw(call.name("name"), ids, &moved)).await??;
+    call.one(json!({ "moved": moved.len() }))
+}
+
+/// If the caller may read the queue.
+async fn read(call: &Call, selection: Selection) -> Reply<Vec<Shown>> {
+    let host = call.host().await?;
+    committed(call.errand(host.clone()).await?.withdraw(call.name("name"), Vec::new(), &[])).await??;
+    Ok(committed(call.api.operator.browse(host.group, call.name("name"), selection)).await??)
+}
+
+fn parse(stored: &[u8]) -> Reply<Message<'_>> {
+    Ok(Message::parse(stored).map_err(Fault::from)?)
+}
+
+fn ids(body: &Fields) -> Reply<Vec<Serial>> {
+    let listed =
+        body.get("ids").and_then(Value::as_array).filter(|ids| (1..=MESSAGES_MAX).contains(&(ids.len() as u64)));
+    let listed =
+        listed.ok_or_else(|| Problem::invalid(format!("'ids' has to be a list of 1 to {MESSAGES_MAX} ids")))?;
+    let parse = |id: &Value| id.as_str().and_then(|id| id.parse().ok());
+    let ids = listed.iter().map(parse).collect::<Option<std::collections::BTreeSet<Serial>>>();
+    Ok(Vec::from_iter(ids.ok_or_else(|| Problem::invalid("an id is as browsing shows it, such as \"1042-57\""))?))
+}
