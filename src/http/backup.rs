@@ -65,7 +65,7 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
     if let Some((host, queue)) = plan.occupied.first() {
         let count = plan.occupied.len();
         return Err(Problem::invalid(format!(
-            "{count} of the backup's queues hold messages, such as '{queue}' in vhost '{host}'; purge or delete them first"
+            "{count} of the backup's queues or delaying exchanges hold messages, such as '{queue}' in vhost '{host}'; purge or delete them first"
         )));
     }
     let mut not_honoured = call.api.carry_out(plan).await?;

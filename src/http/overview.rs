@@ -12,6 +12,7 @@ pub(super) const RABBITMQ_VERSION: &str = "4.2.0";
 #[derive(Clone, Copy, Default)]
 pub(super) struct Totals {
     ready: u64,
+    delayed: u64,
     unacked: u64,
     consumers: u64,
     queues: usize,
@@ -34,9 +35,10 @@ impl Totals {
             sum = call
                 .api
                 .read(host.group, move |state| {
-                    let [ready, unacked, consumers] = state.totals();
+                    let [ready, delayed, unacked, consumers] = state.totals();
                     Self {
                         ready: sum.ready + ready,
+                        delayed: sum.delayed + delayed,
                         unacked: sum.unacked + unacked,
                         consumers: sum.consumers + consumers,
                         queues: sum.queues + state.queue_names().len(),
@@ -51,7 +53,10 @@ impl Totals {
     }
 
     pub fn depth(&self) -> Value {
-        json!({ "messages": self.ready + self.unacked, "messages_ready": self.ready, "messages_unacknowledged": self.unacked })
+        json!({
+            "messages": self.ready + self.delayed + self.unacked, "messages_ready": self.ready,
+            "messages_delayed": self.delayed, "messages_unacknowledged": self.unacked,
+        })
     }
 
     pub fn message_stats(&self) -> Value {

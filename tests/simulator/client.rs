@@ -278,7 +278,11 @@ impl World {
                     client.send(Method::BasicCancel { consumer_tag: queue.into(), no_wait: false });
                 }
                 Event::Method(Method::BasicCancelOk { .. }) => break,
-                Event::Method(Method::QueueDeclareOk { .. }) => client.send(declare(queue, true, Table::default())),
+                Event::Method(Method::QueueDeclareOk { .. }) => {
+                    // The rest may be waiting behind their groups.
+                    client.send(Method::BasicAck { tag: 0, multiple: true });
+                    client.send(declare(queue, true, Table::default()));
+                }
                 other => panic!("draining '{queue}' met {other:?}"),
             }
         }

@@ -97,12 +97,10 @@ impl Errand {
         moved: &[(Name, Message<'_>)],
     ) -> Result<(), Fault> {
         let destinations = BTreeSet::from_iter(moved.iter().map(|(queue, _)| queue.clone())).into_iter().collect();
-        let (mut records, mut stored) = (Vec::new(), Vec::new());
+        let mut records = Vec::new();
         put_command(&mut records, ChannelCommand::Withdraw(Withdrawal { queue, messages, destinations }.into()));
         for (queue, message) in moved {
-            stored.clear();
-            message.write(&mut stored);
-            put_enqueue(&mut records, std::iter::once(Placement::in_queue(queue)), &stored);
+            put_enqueue(&mut records, std::iter::once(Placement::in_queue(queue)), &message.redriven());
         }
         if let Some(reason) = self.context.alarms.reason().filter(|_| !moved.is_empty()) {
             return Err(Code::ResourceError.because(format!("publishers are blocked: {reason}")));

@@ -9,6 +9,9 @@ use rkyv::{Archive, Deserialize, Serialize};
 const HISTORY_BYTES_MAX: usize = 32 << 10;
 const KEYS_MAX: usize = 32;
 
+/// Marks the deaths that came before an operator moved the message.
+const REDRIVEN: &str = "redriven";
+
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
     Rejected,
@@ -82,7 +85,8 @@ impl Death {
         let latest = match message.deaths().find(is_same) {
             Some(earlier) => {
                 let count = earlier.get("count").and_then(Value::as_integer).unwrap_or(0).saturating_add(1);
-                earlier.iter().filter(|(name, _)| *name != b"count").collect::<Table>().with_integer("count", count)
+                let is_kept = |(name, _): &(&[u8], Value)| *name != b"count" && *name != REDRIVEN.as_bytes();
+                earlier.iter().filter(is_kept).collect::<Table>().with_integer("count", count)
             }
             None => self.first_record(message, unix_seconds),
         };
@@ -128,11 +132,27 @@ impl<'a> Message<'a> {
         Some((text(death, "queue"), Self { exchange: text(death, "exchange"), routing_key, ..*self }))
     }
 
-    /// Whether going to this queue would close a cycle in which no client had a say.
+    /// As it is stored once an operator has moved it, when it may go through all of its queues again.
+    pub fn redriven(&self) -> Vec<u8> {
+        let mark = |death: TableRef| match death.get(REDRIVEN) {
+            Some(_) => Table::from(death),
+            None => Table::from(death).with_bool(REDRIVEN, true),
+        };
+        let (history, mut stored) = (Vec::from_iter(self.deaths().map(mark)), Vec::new());
+        if history.is_empty() {
+            self.write(&mut stored);
+            return stored;
+        }
+        let others: Table = self.parsed_properties().headers().iter().filter(|(name, _)| *name != b"x-death").collect();
+        self.with_headers(&others.with_array("x-death", history.iter().map(Table::as_value)))
+    }
+
+    /// Whether going to this queue would close a cycle in which neither a client nor an operator had a say.
     pub fn would_cycle(&self, queue: &[u8]) -> bool {
-        let mut unattended =
-            self.deaths().take_while(|death| text(*death, "reason") != Reason::Rejected.word().as_bytes());
-        unattended.any(|death| text(death, "queue") == queue)
+        let is_unattended = |death: &TableRef| {
+            text(*death, "reason") != Reason::Rejected.word().as_bytes() && death.get(REDRIVEN).is_none()
+        };
+        self.deaths().take_while(is_unattended).any(|death| text(death, "queue") == queue)
     }
 }
 

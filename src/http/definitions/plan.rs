@@ -192,6 +192,9 @@ impl Plan {
             return item.required_text("name").map(drop);
         };
         let (what, exists) = (format!("exchange '{name}'"), self.state(&host).exchange_definition(&name).is_some());
+        if self.state(&host).delayed_in(&name) > 0 {
+            self.occupied.push((host.clone(), name.clone()));
+        }
         let has_plugin = self.operator.exchange_types().any(|kind| kind.as_bytes() == &*definition.kind);
         let lacks = match &definition.kind {
             kind if !has_plugin && kind.starts_with(b"x-") => {

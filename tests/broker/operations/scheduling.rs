@@ -186,6 +186,60 @@ async fn a_group_pushes_out_its_own_oldest_and_a_purge_leaves_it_held() {
     assert_eq!(channel.drain("q").await, ["a5"]);
 }
 
+fn dying_into(queue: &str, limit: &'static str, value: i32) -> lapin::types::FieldTable {
+    table([("x-dead-letter-exchange", text("")), ("x-dead-letter-routing-key", text(queue)), (limit, LongInt(value))])
+}
+
+#[tokio::test]
+async fn a_group_is_pushed_out_and_redriven_in_its_order() {
+    let node = ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    channel.declare_with("q", dying_into("dead", "x-max-length", 4)).await.unwrap();
+    channel.declare_with("dead", table([("x-delayed-retry-min", HOUR)])).await.unwrap();
+    channel.declare("other").await;
+    send_in_groups(&channel, "q", &["a1", "a2", "a3", "b1", "c1", "d1", "e1"]).await;
+    node.holds("dead", 3).await;
+    assert_eq!(column(&node.browse("dead", "").await, "payload"), json!(["a1", "a2", "a3"]));
+    channel.get("dead").await.unwrap().reject(BasicRejectOptions { requeue: true }).await.unwrap();
+    assert_eq!(channel.count("dead").await.unwrap(), 2);
+    assert_eq!(node.fetch("overview").await["queue_totals"]["messages"], 7);
+    let redrive = json!({ "ids": column(&node.browse("dead", "").await, "id"), "to": "other" });
+    node.call("POST", "queues/%2F/dead/messages/redrive", redrive).await;
+    assert_eq!(column(&node.browse("other", "").await, "payload"), json!(["a1", "a2", "a3"]));
+}
+
+#[tokio::test]
+async fn a_redriven_message_can_die_the_same_deaths_again() {
+    let node = ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    channel.declare("archive").await;
+    for (queue, next) in [("dead", "archive"), ("q", "dead")] {
+        channel.declare_with(queue, dying_into(next, "x-message-ttl", 0)).await.unwrap();
+    }
+    channel.send("", "q", "again").await;
+    node.holds("archive", 1).await;
+    printed(&mut node.cli(&["redrive", "archive", "--all", "--to", "q"]));
+    node.holds("archive", 1).await;
+    let deaths = &node.browse("archive", "").await[0]["properties"]["headers"]["x-death"];
+    assert_eq!(column(deaths, "count"), json!([2, 2]));
+}
+
+#[tokio::test]
+async fn a_promoted_copy_keeps_the_groups_that_its_queue_reads_from_another_header() {
+    let (source, standby) = (ready_node().await, ready_node().await);
+    let (_connection, channel) = source.channel().await;
+    channel.declare_with("q", table([("x-group-header", text("customer"))])).await.unwrap();
+    for body in ["a1", "a2"] {
+        send(&channel, "q", body, with("customer", text("a"))).await;
+    }
+    standby
+        .call("PUT", "parameters/mirror/%2F/m", json!({ "value": { "src-uri": source.uri(), "src-queue": "q" } }))
+        .await;
+    standby.holds("q", 2).await;
+    standby.call("DELETE", "parameters/mirror/%2F/m", Value::Null).await;
+    standby.queue_when("q", |queue| queue["groups"] == 1).await;
+}
+
 #[tokio::test]
 async fn browsing_changes_nothing_and_a_change_takes_all_of_its_messages_or_none() {
     let nodes = ready_cluster().await;

@@ -3,7 +3,7 @@
 use super::plain;
 use crate::client::{Client, Event, consume, declare, prefetch};
 use crate::world::World;
-use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::amqp091::{Method, Properties, Property, Table};
 
 const SYNC_MILLIS: u64 = 800;
 
@@ -77,4 +77,17 @@ fn a_delivery_that_a_power_cut_wiped_from_the_log_comes_again_as_a_redelivery() 
     let mut take = |queue| Vec::from_iter(world.take_all(0, queue).iter().map(|it| (it.text(), it.redelivered)));
     assert_eq!(take("q"), [("first".into(), true), ("second".into(), true), ("third".into(), false)]);
     assert_eq!(take("unused"), [("fresh".into(), false)]);
+}
+
+#[test]
+fn the_next_of_a_group_waits_for_the_sync_of_the_ack_before_it() {
+    let mut world = World::new(1, 4);
+    let (mut consumer, headers) = (world.subscriber("q", plain()), plain().with_string("x-group-id", "a"));
+    let grouped = Properties::default().with(Property::Headers, Some(headers.view().as_bytes()));
+    ["first", "second"].iter().for_each(|body| consumer.publish_with("", "q", &grouped, body.as_bytes()));
+    let first = world.delivery(&mut consumer);
+    world.slow_down_disk();
+    consumer.ack(first.tag);
+    assert_eq!(world.heard_before_sync([&mut consumer]), [vec![]]);
+    assert_eq!(world.delivery(&mut consumer).text(), "second");
 }

@@ -74,7 +74,7 @@ impl VirtualHost {
         if let Some(id) = self.queue_ids.get(&withdrawal.queue).copied().filter(|_| !picked.is_empty())
             && let Some(queue) = self.queues.get_mut(id)
         {
-            queue.withdraw(|message| is_among(&picked, message));
+            queue.withdraw(picked.len(), |message| is_among(&picked, message));
             queue.stir(id, &mut self.stirred);
         }
     }
@@ -83,5 +83,6 @@ impl VirtualHost {
 /// The chosen ones mostly lie together, so the ends of the set rule out nearly all the others.
 fn is_among(serials: &BTreeSet<Serial>, message: MessageRef) -> bool {
     let serial = message.into();
-    serials.last().is_some_and(|last| serial <= *last) && serials.contains(&serial)
+    serials.first().zip(serials.last()).is_some_and(|(first, last)| (*first..=*last).contains(&serial))
+        && serials.contains(&serial)
 }

@@ -33,7 +33,7 @@ impl VirtualHost {
             }
             if let Some(sidings) = &queue.sidings {
                 behind.push(Box::new(sidings.groups.iter().filter_map(move |it| place(id, it.message, 0, it.expires))));
-                let delayed = sidings.delayed.iter();
+                let delayed = in_log_order(sidings.delayed.iter(), |it| it.message);
                 runs.push(Box::new(
                     delayed.filter_map(move |it| Some(until(it.due, place(id, it.message, 0, now.plus(it.ttl))?))),
                 ));
@@ -56,7 +56,8 @@ impl VirtualHost {
             Reason::Due => Some(in_exchange(&death.exchange, now, it)),
             _ => place(*self.queue_ids.get(&death.queue)?, it, 1, now),
         }));
-        runs.push(Box::new(self.postponed.iter().map(move |(name, due, message)| in_exchange(name, due, message))));
+        let postponed = in_log_order(self.postponed.iter(), |(.., message)| *message);
+        runs.push(Box::new(postponed.map(move |(name, due, message)| in_exchange(name, due, message))));
         others.sort_by_key(|(message, _)| *message);
         runs.push(Box::new(others.into_iter()));
         // Each group's message in play has to be back before those that wait for it.
@@ -101,6 +102,13 @@ impl VirtualHost {
             queue.stir(id, &mut self.stirred);
         }
     }
+}
+
+/// In the order of their times, each would take a read of its whole entry.
+fn in_log_order<T>(items: impl Iterator<Item = T>, message: fn(&T) -> MessageRef) -> std::vec::IntoIter<T> {
+    let mut items = Vec::from_iter(items);
+    items.sort_unstable_by_key(message);
+    items.into_iter()
 }
 
 fn merge<'a>(runs: Vec<Run<'a>>) -> impl Iterator<Item = Placed<'a>> + Send {

@@ -154,7 +154,7 @@ impl VirtualHost {
                 }
             }
         }
-        self.unroutable += u64::from(reason == Reason::Due && !is_routed);
-        self.offer(&offer, &route.queues, step);
+        let is_taken = self.offer(&offer, &route.queues, step) && is_routed;
+        self.unroutable += u64::from(reason == Reason::Due && !is_taken);
     }
 }

@@ -129,10 +129,15 @@ impl VirtualHost {
         self.queue_counters().fold(self.deleted_counters, |sum, (_, counters)| sum + counters)
     }
 
-    /// The messages that are ready, those that are unacked, and the consumers.
-    pub fn totals(&self) -> [u64; 3] {
-        self.queues.0.values().fold([0; 3], |[ready, unacked, consumers], queue| {
-            [ready + queue.waiting(), unacked + queue.unacked, consumers + queue.consumers.len()]
+    /// The messages that are ready, delayed and unacked, and the consumers.
+    pub fn totals(&self) -> [u64; 4] {
+        self.queues.0.values().fold([0; 4], |[ready, delayed, unacked, consumers], queue| {
+            [
+                ready + queue.waiting(),
+                delayed + queue.delayed(),
+                unacked + queue.unacked,
+                consumers + queue.consumers.len(),
+            ]
         })
     }
 

@@ -6,7 +6,7 @@
 use super::arrival::{Arrival, Offer};
 use super::channel::{ChannelKey, LinkEnd};
 use super::roster::{Listed, Roster};
-use super::{Caller, VirtualHost, route::Route};
+use super::{Caller, VirtualHost, route::Route, settings::Settings};
 use crate::log::{CopyDefinition, MessageRef, Publish, Serial};
 use crate::machine::{Answer, Effect, Step};
 use crate::{Code, Epoch, Fault, LogTime, Name, QueueId};
@@ -158,8 +158,10 @@ impl VirtualHost {
         Ok(Answer::Resumed(Some(taken)))
     }
 
-    pub(super) fn copy(&mut self, key: ChannelKey, serial: Serial, arrival: Arrival, step: &mut Step) {
-        self.take_copy_event(key, step, |standby| {
+    pub(super) fn copy(&mut self, key: ChannelKey, serial: Serial, offer: &Offer, step: &mut Step) {
+        let now = step.now;
+        self.take_copy_event(key, step, |standby, settings| {
+            let arrival = offer.arrival_under(settings, now);
             let is_new = standby.messages.insert(Copied(serial, arrival));
             standby.bytes += if is_new { arrival.body_len.into() } else { 0 };
             [is_new.into(), 0]
@@ -167,19 +169,24 @@ impl VirtualHost {
     }
 
     pub(super) fn remove_copies(&mut self, key: ChannelKey, serials: &[Serial], step: &mut Step) {
-        self.take_copy_event(key, step, |standby| {
+        self.take_copy_event(key, step, |standby, _| {
             let removed = serials.iter().filter_map(|serial| standby.messages.remove(*serial));
             [0, removed.inspect(|Copied(_, arrival)| standby.bytes -= u64::from(arrival.body_len)).count() as u64]
         });
     }
 
     /// `change` gives how many messages came and went.
-    fn take_copy_event(&mut self, key: ChannelKey, step: &mut Step, change: impl FnOnce(&mut Standby) -> [u64; 2]) {
+    fn take_copy_event(
+        &mut self,
+        key: ChannelKey,
+        step: &mut Step,
+        change: impl FnOnce(&mut Standby, &Settings) -> [u64; 2],
+    ) {
         if let Some(LinkEnd::Copies(id)) = self.channels.get(key).and_then(|channel| channel.link_end.as_ref())
             && let Some(queue) = self.queues.get_mut(*id)
             && let Some(standby) = &mut queue.standby
         {
-            let [came, went] = change(standby);
+            let [came, went] = change(standby, &queue.settings);
             standby.progress.taken += 1;
             (queue.counters.enqueued, queue.counters.acked) =
                 (queue.counters.enqueued + came, queue.counters.acked + went);

@@ -184,7 +184,7 @@ impl VirtualHost {
                     self.publish_event(caller, &publish, &mut route, step)
                 }
                 (Record::Copy(serial, publish), Some(caller)) => {
-                    self.copy(caller.channel, serial, arrival::Offer::new(&publish, step).arrival, step);
+                    self.copy(caller.channel, serial, &arrival::Offer::new(&publish, step), step);
                     Ok(())
                 }
                 (Record::Publish(publish), Some(caller)) => self.publish(caller, &publish, &mut route, step),

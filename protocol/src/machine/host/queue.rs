@@ -98,6 +98,8 @@ impl Queue {
             let item = self.ready.pop(self.settings.priorities)?;
             // One that expires just now still goes out, which is what a TTL of zero asks for.
             if item.expires >= step.now {
+                // A crash must not bring back the one before it in its group.
+                step.effects.needs_sync |= item.group.is_some();
                 return Some(item);
             }
             self.discard(&item, Reason::Expired, dead_letters);
@@ -115,7 +117,8 @@ impl Queue {
                 expired => (expired, Reason::Expired),
             };
             let Some(item) = item else { return };
-            self.discard(&item, reason, dead_letters);
+            self.discard(&Item { group: None, ..item }, reason, dead_letters);
+            self.advance_group_at_head(item.group);
             step.spend();
         }
     }

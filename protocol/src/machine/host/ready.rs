@@ -136,12 +136,15 @@ impl Ready {
         *self = Self { last_place: self.last_place, ..Self::default() };
     }
 
-    /// Takes out those that are picked. Only the chunks that have one are copied.
-    pub fn extract(&mut self, mut is_picked: impl FnMut(MessageRef) -> bool) -> Vec<Item> {
+    /// Takes out those that are picked, of which there are at most `count`. Only the chunks that have one are copied.
+    pub fn extract(&mut self, count: usize, mut is_picked: impl FnMut(MessageRef) -> bool) -> Vec<Item> {
         let mut taken = Vec::new();
         self.lanes.retain(|number, lane| {
             taken.extend(lane.returned.extract_if(.., |_, item| is_picked(item.message)).map(|(_, item)| item));
             lane.fresh.retain_mut(|chunk| {
+                if taken.len() >= count {
+                    return true;
+                }
                 let picked =
                     Vec::from_iter(chunk.messages.iter().enumerate().filter(|(_, it)| is_picked(**it)).map(|it| it.0));
                 taken.extend(

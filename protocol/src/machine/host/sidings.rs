@@ -115,6 +115,17 @@ impl Queue {
         }
     }
 
+    /// For a queue that is shedding its oldest, which the next of the group may well be.
+    pub fn advance_group_at_head(&mut self, group: Option<GroupKey>) {
+        let Some(next) = group.and_then(|group| self.sidings.as_mut()?.groups.advance(group)) else { return };
+        if self.ready.iter().next().is_some_and(|head| next.message < head.message) {
+            let place = self.ready.new_place();
+            self.ready.put_back(Item { place, ..next });
+        } else {
+            self.ready.push(next);
+        }
+    }
+
     /// Brings into the line what has fallen due, and forgets old ids, for as long as the step's work lasts.
     pub fn tend_sidings(&mut self, step: &mut Step) {
         let (now, window) = (step.now, self.id_window());
@@ -155,10 +166,10 @@ impl Queue {
         count
     }
 
-    /// Removes those that are picked, of all that no consumer holds. It looks at every one.
-    pub fn withdraw(&mut self, mut is_picked: impl FnMut(MessageRef) -> bool) {
-        let mut items = self.ready.extract(&mut is_picked);
-        if let Some(sidings) = &mut self.sidings {
+    /// Removes those that are picked, of all that no consumer holds. It looks on until it has found `count`.
+    pub fn withdraw(&mut self, count: usize, mut is_picked: impl FnMut(MessageRef) -> bool) {
+        let mut items = self.ready.extract(count, &mut is_picked);
+        if let Some(sidings) = self.sidings.as_mut().filter(|_| items.len() < count) {
             let delayed = sidings.delayed.extract(|it| is_picked(it.message));
             let retrying = sidings.retrying.extract(|it| is_picked(it.item.message)).into_iter().map(|it| it.item);
             for (message, body_len) in delayed.iter().map(|it| (it.message, it.body_len)) {

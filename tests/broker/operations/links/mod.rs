@@ -11,7 +11,7 @@ use crate::process::{GUEST, Node};
 use serde_json::{Value, json};
 
 impl Node {
-    fn uri(&self) -> String {
+    pub(super) fn uri(&self) -> String {
         format!("amqp://guest:guest@{}", self.amqp)
     }
 
