@@ -68,7 +68,7 @@ pub(super) async fn redrive(call: Call, body: Fields) -> Reply {
         let revived = || message.revived().map(|(queue, message)| (Name::from(queue), message));
         let found = destination.clone().map(|queue| (queue, message)).or_else(revived);
         moved.push(found.ok_or_else(|| {
-            Problem::invalid(format!("message {id} was never dead-lettered, so name a queue for it"))
+            Problem::invalid(format!("message {id} was never dead-lettered, so it needs a queue to go 'to'"))
         })?);
     }
     committed(call.errand(call.host().await?).await?.withdraw(call.name("name"), ids, &moved)).await??;
@@ -91,7 +91,9 @@ fn ids(body: &Fields) -> Reply<Vec<Serial>> {
         body.get("ids").and_then(Value::as_array).filter(|ids| (1..=MESSAGES_MAX).contains(&(ids.len() as u64)));
     let listed =
         listed.ok_or_else(|| Problem::invalid(format!("'ids' has to be a list of 1 to {MESSAGES_MAX} ids")))?;
-    let parse = |id: &Value| id.as_str().and_then(|id| id.parse().ok());
-    let ids = listed.iter().map(parse).collect::<Option<std::collections::BTreeSet<Serial>>>();
-    Ok(Vec::from_iter(ids.ok_or_else(|| Problem::invalid("an id is as browsing shows it, such as \"1042-57\""))?))
+    let parse = |id: &Value| {
+        let refusal = || Problem::invalid(format!("{id} is not an id as browsing shows them, such as \"1042-57\""));
+        id.as_str().and_then(|id| id.parse().ok()).ok_or_else(refusal)
+    };
+    Ok(Vec::from_iter(listed.iter().map(parse).collect::<Reply<std::collections::BTreeSet<Serial>>>()?))
 }

@@ -54,7 +54,7 @@ async function submit(page, title, values) {
   const panel = page.locator("details", { has: page.getByText(title, { exact: true }) });
   if ((await panel.getAttribute("open")) === null) await panel.locator("summary").press("Enter");
   for (const [name, value] of Object.entries(values)) await panel.locator(`[name=${name}]`).fill(value);
-  await panel.getByRole("button").press("Enter");
+  await panel.locator("button[type=submit]").press("Enter");
   return panel.locator("output > div").innerText();
 }
 

@@ -130,7 +130,15 @@ impl fmt::Display for Value<'_> {
             (Some(integer), ..) => write!(f, "{integer}"),
             (_, Some(boolean), _) => write!(f, "{boolean}"),
             (.., Some(string)) => write!(f, "'{}'", Name::from(string)),
-            _ => write!(f, "a value of type '{}'", self.kind as char),
+            _ => f.write_str(match self.kind {
+                b'A' => "an array",
+                b'D' => "a decimal",
+                b'F' => "a table",
+                b'T' => "a timestamp",
+                b'V' => "no value",
+                b'x' => "a byte array",
+                _ => "a floating-point number",
+            }),
         }
     }
 }

@@ -26,14 +26,13 @@ pub(in crate::cli) struct Browse {
 }
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("which").required(true))]
 pub(in crate::cli) struct Redrive {
     queue: String,
     /// As `browse` shows them. Either all of them go, or none
-    #[arg(value_name = "ID", group = "which")]
+    #[arg(value_name = "ID", required_unless_present = "all")]
     ids: Vec<String>,
     /// All that are ready now, up to 1,000 at a time
-    #[arg(long, group = "which")]
+    #[arg(long, conflicts_with = "ids")]
     all: bool,
     /// The queue that they go to [default: for each, the one that it was dead-lettered from]
     #[arg(long, value_name = "QUEUE")]
@@ -69,11 +68,17 @@ pub(super) fn list(client: &Client, Browse { queue, state, offset, count }: Brow
         ("DUE IN MS", "/due_in"),
         ("RETURNS", "/returns"),
         ("FROM", "/dead_lettered_from"),
+        ("GROUP", "/properties/headers/x-group-id"),
         ("KEY", "/routing_key"),
         ("BYTES", "/payload_bytes"),
         ("BODY", "/payload"),
     ];
-    client.show(&rows.into(), &columns)
+    let is_full = count > 0 && rows.len() as u64 == count;
+    client.show(&rows.into(), &columns)?;
+    if is_full && !client.wants_json {
+        eprintln!("There may be more: go on with --offset {}.", offset.saturating_add(count));
+    }
+    Ok(())
 }
 
 pub(super) fn redrive(client: &Client, Redrive { queue, ids, all, to, delete }: Redrive) -> Done {
@@ -91,7 +96,9 @@ pub(super) fn redrive(client: &Client, Redrive { queue, ids, all, to, delete }: 
             true => Ok(0),
             false => change(rows.iter().map(|row| row["id"].clone()).collect()),
         });
-        match next.map_err(|error| format!("after {}: {error}", messages(done)))? {
+        let progress =
+            if done == 0 { String::new() } else { format!("{key} {}, but not the next batch: ", messages(done)) };
+        match next.map_err(|error| format!("{progress}{error}"))? {
             0 => break,
             count => done += count,
         }

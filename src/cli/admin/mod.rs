@@ -44,7 +44,7 @@ pub(super) enum Command {
     /// Export or import all but the messages, in RabbitMQ's format
     #[command(subcommand_required = true)]
     Definitions(Actions<definitions::Definitions>),
-    /// Remove a queue's ready messages
+    /// Remove a queue's ready and delayed messages
     Purge(With<OfQueue>),
     /// Publish a message, and wait until it is safe
     Publish(With<messages::Publish>),

@@ -41,11 +41,16 @@ pub(super) fn cluster(client: &Client) -> Done {
     ];
     output::table(&nodes, &columns)?;
     let [queues, consumers] = ["/object_totals/queues", "/object_totals/consumers"].map(shown);
-    let [ready, unacked] = ["/queue_totals/messages_ready", "/queue_totals/messages_unacknowledged"].map(shown);
+    let [ready, delayed, unacked] =
+        ["/queue_totals/messages_ready", "/queue_totals/messages_delayed", "/queue_totals/messages_unacknowledged"]
+            .map(shown);
     let [published, delivered] =
         ["/message_stats/publish_details/rate", "/message_stats/deliver_details/rate"].map(shown);
     writeln!(stdout(), "\nQueues: {queues}, with {consumers} consumers")?;
-    writeln!(stdout(), "Messages: {ready} ready, {unacked} unacked; {published} in and {delivered} out a second")?;
+    writeln!(
+        stdout(),
+        "Messages: {ready} ready, {delayed} delayed, {unacked} unacked; {published} in and {delivered} out a second"
+    )?;
     let alarms = overview["alarms"].as_array().into_iter().flatten();
     let alarms = alarms.map(|alarm| format!("{} on {}", cell(&alarm["resource"]), cell(&alarm["node"])));
     let leaderless = groups.iter().filter(|group| !leads(group, None)).count();

@@ -114,6 +114,7 @@ pub(super) fn queues(client: &Client, action: Option<Queues>) -> Done {
             let columns = [
                 ("TYPE", "/type"),
                 ("READY", "/messages_ready"),
+                ("DELAYED", "/messages_delayed"),
                 ("UNACKED", "/messages_unacknowledged"),
                 ("CONSUMERS", "/consumers"),
                 ("IN/S", "/message_stats/publish_details/rate"),
