@@ -1,5 +1,6 @@
 //! The measurements of `docs/performance.md`, for Linux. `cargo bench -- NAME…` runs those whose names begin so.
 
+mod amqp10;
 mod cluster;
 mod compare;
 mod embedded;
@@ -8,6 +9,9 @@ mod links;
 mod logins;
 mod neighbours;
 mod node;
+#[allow(dead_code, reason = "the tests use more of it")]
+#[path = "../../tests/common/peer.rs"]
+mod peer;
 mod perf;
 mod round_trips;
 mod scheduling;
@@ -21,6 +25,7 @@ type Measurement<'a> = Pin<Box<dyn Future<Output = Result> + 'a>>;
 #[tokio::main]
 async fn main() -> Result {
     let all: [(&str, Measurement); _] = [
+        ("amqp10", Box::pin(amqp10::run())),
         ("compare", Box::pin(compare::run())),
         ("embedded", Box::pin(embedded::run())),
         ("round-trips", Box::pin(round_trips::run())),

@@ -87,8 +87,12 @@ impl Node {
         .await
     }
 
+    pub fn pid(&self) -> Result<u32> {
+        Ok(self.process.as_ref().ok_or("it is down")?.0.id())
+    }
+
     fn kernel_says(&self, file: &str) -> Result<String> {
-        Ok(fs::read_to_string(format!("/proc/{}/{file}", self.process.as_ref().ok_or("it is down")?.0.id()))?)
+        Ok(fs::read_to_string(format!("/proc/{}/{file}", self.pid()?))?)
     }
 
     pub fn resident_bytes(&self) -> Result<f64> {
@@ -109,12 +113,9 @@ impl Node {
 
     /// The percentage of a core that it uses in the next 10 s.
     pub async fn cpu_percent(&self) -> Result<f64> {
-        let hundredths = || -> Result<f64> {
-            Ok(self.kernel_says("stat")?.split(' ').skip(13).take(2).flat_map(str::parse::<f64>).sum())
-        };
-        let before = hundredths()?;
+        let before = cpu_seconds(self.pid()?)?;
         tokio::time::sleep(Duration::from_secs(10)).await;
-        Ok((hundredths()? - before) / 10.0)
+        Ok((cpu_seconds(self.pid()?)? - before) * 10.0)
     }
 
     /// Those of the virtual hosts.
@@ -127,6 +128,11 @@ impl Node {
     pub fn disk_bytes(&self) -> f64 {
         self.files().iter().flat_map(fs::metadata).map(|file| file.blocks() as f64 * 512.0).sum()
     }
+}
+
+pub fn cpu_seconds(pid: u32) -> Result<f64> {
+    let figures = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    Ok(figures.split(' ').skip(13).take(2).flat_map(str::parse::<f64>).sum::<f64>() / 100.0)
 }
 
 /// A channel on a connection of its own, as soon as the broker takes one.

@@ -42,6 +42,14 @@ impl<T> Ledger<T> {
         self.rows[self.row_of(number)?].1.as_ref()
     }
 
+    /// The value with the lowest number that is no lower than this one.
+    #[inline]
+    pub fn first_from(&mut self, number: u64) -> Option<(u64, &mut T)> {
+        let row =
+            if self.rows.front()?.0 >= number { 0 } else { self.rows.partition_point(|(found, _)| *found < number) };
+        self.rows.range_mut(row..).find_map(|(number, value)| Some((*number, value.as_mut()?)))
+    }
+
     pub fn remove(&mut self, number: u64) -> Option<T> {
         let row = self.row_of(number)?;
         let value = self.rows[row].1.take()?;

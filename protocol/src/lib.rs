@@ -1,6 +1,7 @@
 //! Everything in Lockstep that is pure: the codecs, the log's format and the replicated state machine.
 
 pub mod amqp091;
+pub mod amqp10;
 pub mod archive;
 mod fault;
 mod ids;

@@ -13,7 +13,10 @@ pub const ENTRY_BYTES_MAX: usize = 192 << 20;
 
 const _: () = assert!(MESSAGE_BYTES_MAX < TRANSACTION_BYTES_MAX && TRANSACTION_BYTES_MAX < ENTRY_BYTES_MAX);
 
-/// Tables and arrays are checked by recursion, which this keeps off the end of the stack.
+/// For all of an AMQP 1.0 message that comes before its body. It has to fit in a 0-9-1 frame, with a dead letter's history.
+pub const SECTION_BYTES_MAX: usize = 90 << 10;
+
+/// Tables, lists and arrays are checked by recursion, which this keeps off the end of the stack.
 pub const TABLE_DEPTH_MAX: usize = 100;
 
 /// How far the machine may run ahead of a consumer's socket.

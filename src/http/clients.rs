@@ -1,9 +1,9 @@
-//! Connections, channels and consumers, on all the nodes that answer.
+//! Connections, channels, sessions and consumers, on all the nodes that answer.
 
 use super::call::{Call, Host, aside, done};
 use super::{Problem, Reply, json, login::Rank};
 use axum::http::HeaderMap;
-use lockstep_protocol::peer::{ChannelReport, ConnectionFacts, ConnectionReport};
+use lockstep_protocol::peer::{ChannelReport, ConnectionFacts, ConnectionReport, Protocol, SessionReport};
 use lockstep_protocol::{Name, machine::VirtualHost};
 use serde_json::{Value, json};
 
@@ -63,6 +63,10 @@ pub(super) async fn channel(call: Call) -> Reply {
     call.one(found.ok_or_else(|| Problem::missing(format!("no channel '{name}'")))?)
 }
 
+pub(super) async fn sessions(call: Call) -> Reply {
+    call.list(call.connections(true).await?[0].1.sessions.iter().map(describe_session))
+}
+
 pub(super) async fn consumers(call: Call) -> Reply {
     call.list(consumers_in(&call, &call.hosts().await?, None).await?)
 }
@@ -116,6 +120,10 @@ async fn everybody(call: &Call, with_channels: bool) -> Vec<Located> {
 fn describe_connection((node, report): &Located) -> Value {
     let (facts, tls) = (&report.facts, report.facts.tls.as_ref());
     let properties = json::of_table(facts.client_properties.view());
+    let (protocol, container_id) = match &facts.protocol {
+        Protocol::Amqp091 => ("AMQP 0-9-1", None),
+        Protocol::Amqp10 { container_id, .. } => ("AMQP 1-0", Some(container_id.to_text())),
+    };
     json!({
         "name": facts.name(),
         "node": node,
@@ -123,7 +131,8 @@ fn describe_connection((node, report): &Located) -> Value {
         "vhost": facts.virtual_host.to_text(),
         "state": if report.is_blocked { "blocked" } else { "running" },
         "type": "network",
-        "protocol": "AMQP 0-9-1",
+        "protocol": protocol,
+        "container_id": container_id,
         "auth_mechanism": facts.mechanism.to_text(),
         "host": facts.local.ip(),
         "port": facts.local.port(),
@@ -145,8 +154,31 @@ fn describe_connection((node, report): &Located) -> Value {
     })
 }
 
+fn describe_session(session: &SessionReport) -> Value {
+    let links = |is_incoming: bool, address: &str| {
+        Value::from_iter(session.links.iter().filter(|link| link.is_incoming == is_incoming).map(|link| {
+            json!({
+                "handle": link.handle,
+                "link_name": link.name.to_text(),
+                address: link.address.as_ref().map(Name::to_text),
+                "delivery_count": link.delivery_count,
+                "credit": link.credit,
+            })
+        }))
+    };
+    json!({
+        "channel_number": session.channel,
+        "remote_incoming_window": session.remote_incoming_window,
+        "outgoing_unsettled_deliveries": session.unsettled,
+        "incoming_links": links(true, "target_address"),
+        "outgoing_links": links(false, "source_address"),
+    })
+}
+
 fn all_channels(connections: &[Located]) -> impl Iterator<Item = Value> {
-    connections.iter().flat_map(|(node, ConnectionReport { facts, channels, .. })| {
+    // A 1.0 connection has a channel only within the broker.
+    let connections = connections.iter().filter(|(_, report)| report.facts.protocol == Protocol::Amqp091);
+    connections.flat_map(|(node, ConnectionReport { facts, channels, .. })| {
         channels.iter().map(move |channel| {
             json!({
                 "name": channel_name(facts, channel),

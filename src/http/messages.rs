@@ -46,6 +46,7 @@ pub(super) async fn publish(call: Call, body: Fields) -> Reply {
     let (exchange, routing_key) = (call.exchange("name"), required("routing_key", body.short("routing_key")?)?);
     let properties = parse_properties(&body.object("properties")?)?;
     let message = Message {
+        original: None,
         past: Past::None,
         exchange: &exchange,
         routing_key: &routing_key,

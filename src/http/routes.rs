@@ -74,6 +74,7 @@ fn management() -> Routes {
         .route("/api/connections", get(clients::connections))
         .route("/api/connections/{name}", get(clients::connection).delete(clients::close))
         .route("/api/connections/{name}/channels", get(clients::channels))
+        .route("/api/connections/{name}/sessions", get(clients::sessions))
         .route("/api/connections/username/{user}", get(clients::connections).delete(clients::close))
         .route("/api/vhosts/{vhost}/connections", get(clients::connections))
         .route("/api/vhosts/{vhost}/channels", get(clients::channels))

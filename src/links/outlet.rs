@@ -42,7 +42,7 @@ pub(super) struct Delivery {
 impl Delivery {
     fn message(&self) -> Message<'_> {
         let Self { exchange, routing_key, properties, body, .. } = self;
-        Message { past: Past::None, exchange, routing_key, properties, body }
+        Message { past: Past::None, exchange, routing_key, properties, body, original: None }
     }
 
     fn bytes(&self) -> usize {

@@ -10,6 +10,8 @@ mod embedded;
 mod limits;
 mod messaging;
 mod operations;
+#[path = "../common/peer.rs"]
+mod peer;
 mod perf;
 mod plugins;
 mod process;

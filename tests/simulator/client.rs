@@ -16,7 +16,6 @@ pub struct Client {
     unread: Vec<u8>,
     /// A method whose content is still arriving, with the length of its body.
     partial: Option<(Method, Content, Option<u64>)>,
-    has_hung_up: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -75,7 +74,7 @@ impl Client {
             put_method(&mut unsent, 0, &method);
         }
         put_method(&mut unsent, 1, &Method::ChannelOpen);
-        Some(Self { socket, unsent, unread: Vec::new(), partial: None, has_hung_up: false })
+        Some(Self { socket, unsent, unread: Vec::new(), partial: None })
     }
 
     pub fn send(&mut self, method: Method) {
@@ -101,22 +100,18 @@ impl Client {
     }
 
     pub fn flush(&mut self) {
-        let context = &mut Context::from_waker(Waker::noop());
-        if !self.unsent.is_empty()
-            && let Poll::Ready(Ok(count)) = Pin::new(&mut self.socket.writer).poll_write(context, &self.unsent)
-        {
-            self.unsent.drain(..count);
-        }
+        write_some(&mut self.socket, &mut self.unsent);
     }
 
     pub fn poll(&mut self) -> Option<Event> {
         self.flush();
         loop {
             let Some(frame) = Frame::parse(&self.unread, 1 << 20).unwrap() else {
-                if self.read_more() {
-                    continue;
+                match read_some(&mut self.socket, &mut self.unread) {
+                    Some(0) => return Some(Event::Hangup),
+                    Some(_) => continue,
+                    None => return None,
                 }
-                return self.has_hung_up.then_some(Event::Hangup);
             };
             let (len, event) = (frame.wire_len(), Self::take(&mut self.partial, frame));
             self.unread.drain(..len);
@@ -124,15 +119,6 @@ impl Client {
                 return event;
             }
         }
-    }
-
-    fn read_more(&mut self) -> bool {
-        let mut bytes = [const { std::mem::MaybeUninit::uninit() }; 4096];
-        let (mut buffer, context) = (ReadBuf::uninit(&mut bytes), &mut Context::from_waker(Waker::noop()));
-        self.has_hung_up =
-            Pin::new(&mut self.socket.reader).poll_read(context, &mut buffer).is_ready() && buffer.filled().is_empty();
-        self.unread.extend_from_slice(buffer.filled());
-        !buffer.filled().is_empty()
     }
 
     fn take(partial: &mut Option<(Method, Content, Option<u64>)>, frame: Frame) -> Option<Event> {
@@ -164,6 +150,24 @@ impl Client {
             _ => Some(Event::Returned),
         }
     }
+}
+
+pub fn write_some(socket: &mut Socket, unsent: &mut Vec<u8>) {
+    let context = &mut Context::from_waker(Waker::noop());
+    if !unsent.is_empty()
+        && let Poll::Ready(Ok(count)) = Pin::new(&mut socket.writer).poll_write(context, unsent)
+    {
+        unsent.drain(..count);
+    }
+}
+
+/// How many bytes have come, which is zero after a hang-up.
+pub fn read_some(socket: &mut Socket, unread: &mut Vec<u8>) -> Option<usize> {
+    let mut bytes = [const { std::mem::MaybeUninit::uninit() }; 4096];
+    let (mut buffer, context) = (ReadBuf::uninit(&mut bytes), &mut Context::from_waker(Waker::noop()));
+    let is_ready = Pin::new(&mut socket.reader).poll_read(context, &mut buffer).is_ready();
+    unread.extend_from_slice(buffer.filled());
+    is_ready.then_some(buffer.filled().len())
 }
 
 pub fn declare(queue: &str, passive: bool, arguments: Table) -> Method {

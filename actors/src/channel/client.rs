@@ -35,6 +35,13 @@ pub(crate) enum Input {
     Method(Method),
     /// One ack for each of these tags.
     Acks(std::ops::Range<u64>),
+    Settle(u64, Outcome),
+    /// Sets a consumer's allowance. If it is to be drained, that gets a reply behind the deliveries.
+    Allow {
+        consumer: Name,
+        through: u64,
+        drain: bool,
+    },
     /// A whole transaction, on a channel that is in no mode for them: its publish records, and its settlements by tag.
     Transaction {
         records: Vec<u8>,
@@ -129,6 +136,8 @@ pub(crate) struct Login {
     pub resizes_consumers: bool,
     /// It has other nodes to try, and so is not kept waiting on one that has no leader.
     pub is_link: bool,
+    /// It speaks AMQP 1.0: its errors end only a link, and its consumers have allowances.
+    pub has_links: bool,
     pub role: Role,
     /// It is one of the broker's own users, and so has only the rights that it has been granted.
     pub is_listed: bool,
@@ -144,9 +153,15 @@ impl Login {
             hears_blocks,
             resizes_consumers,
             is_link: false,
+            has_links: false,
             role,
             is_listed: false,
         }
+    }
+
+    /// An error only declines a request, and does not close the channel.
+    pub fn outlives_errors(&self) -> bool {
+        self.has_links || !self.role.is_user()
     }
 
     pub fn of_visitor(Visitor { user, remote, is_listed }: &Visitor, virtual_host: Name) -> Self {
@@ -162,7 +177,7 @@ pub(crate) struct Client {
     pub requests: Budget,
     pub(super) id: ConnectionId,
     pub(super) inbox: Inbox,
-    pub(super) output: Budget,
+    pub output: Budget,
     unfinished: Budget,
     rights: Mutex<Option<Arc<Rights>>>,
     pub(super) has_exclusive_queues: AtomicBool,
@@ -209,7 +224,7 @@ impl Client {
     }
 
     /// `None` if nothing but plugins restricts it.
-    pub(super) fn rights(&self) -> Option<Arc<Rights>> {
+    pub fn rights(&self) -> Option<Arc<Rights>> {
         self.login.is_listed.then(|| self.rights.lock().clone().expect("they are renewed before a channel opens"))
     }
 

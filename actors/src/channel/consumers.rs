@@ -2,10 +2,10 @@
 
 use super::outbox::Item;
 use super::requests::Request;
-use super::{Channel, Reply, State};
+use super::{Awaited, Channel, Reply, State};
 use crate::consumer::ConsumerHandle;
 use lockstep_protocol::amqp091::{Method, MethodId, REPLY_QUEUE, Table};
-use lockstep_protocol::log::{ChannelCommand, Prefetch, Subscription};
+use lockstep_protocol::log::{Allowance, ChannelCommand, Prefetch, Subscription};
 use lockstep_protocol::{Code, ConsumerId, Fault, Name, QueueId, peer::ConsumerReport};
 use ractor::ActorId;
 use std::collections::BTreeMap;
@@ -23,7 +23,10 @@ pub(super) struct Consumers {
 }
 
 pub(super) struct Consumer {
+    /// Its allowance counts what has been written, which is what a restored consumer goes on from.
     pub subscription: Subscription,
+    /// The end of the last allowance that was to be drained.
+    drained: u64,
     /// Known once the machine has answered.
     pub queue: Option<QueueId>,
     pub queue_name: Name,
@@ -32,7 +35,7 @@ pub(super) struct Consumer {
 
 impl Consumer {
     pub fn describe(&self) -> ConsumerReport {
-        let Subscription { consumer: id, tag, no_ack, prefetch, exclusive, priority } = self.subscription.clone();
+        let Subscription { consumer: id, tag, no_ack, prefetch, exclusive, priority, .. } = self.subscription.clone();
         ConsumerReport { id, tag, queue: self.queue_name.clone(), no_ack, exclusive, prefetch, priority }
     }
 }
@@ -98,12 +101,15 @@ impl Channel {
         }
         let (id, prefetch, priority) =
             (ConsumerId(self.client.replica.new_id()), self.consumers.prefetch, priority(&queue, arguments)?);
-        let subscription = Subscription { consumer: id, tag: tag.clone(), no_ack, prefetch, exclusive, priority };
+        let allowance = self.client.login.has_links.then(Allowance::default);
+        let subscription =
+            Subscription { consumer: id, tag: tag.clone(), no_ack, prefetch, exclusive, priority, allowance };
         let actor = ConsumerHandle::start(&self.client.replica, &self.myself, self.id, id);
         self.consumers.by_tag.insert(tag, id);
-        self.consumers
-            .by_id
-            .insert(id, Consumer { subscription: subscription.clone(), queue: None, queue_name: queue.clone(), actor });
+        self.consumers.by_id.insert(
+            id,
+            Consumer { subscription: subscription.clone(), drained: 0, queue: None, queue_name: queue.clone(), actor },
+        );
         self.is_known_to_machine = true;
         let command = ChannelCommand::Consume { queue, epoch: self.mint_epoch(), subscription: Box::new(subscription) };
         Ok(Request::Command(command, Reply::Consuming(id)))
@@ -114,6 +120,19 @@ impl Channel {
         match self.consumers.by_tag.remove(&consumer_tag) {
             Some(id) => Request::Command(ChannelCommand::Cancel(id), Reply::Cancelled(id)),
             None => Request::Local(Method::BasicCancelOk { consumer_tag }),
+        }
+    }
+
+    pub(super) fn allow(&mut self, tag: &Name, through: u64, drain: bool) {
+        let id = self.consumers.by_tag.get(tag).copied().unwrap_or_default();
+        if let Some(consumer) = self.consumers.by_id.get_mut(&id) {
+            consumer.subscription.allowance.iter_mut().for_each(|allowance| allowance.through = through);
+            consumer.drained = if drain { through } else { consumer.drained };
+            self.submission.command(ChannelCommand::Allow { consumer: id, through });
+        }
+        if drain {
+            self.submission.question(ChannelCommand::Drain(id));
+            self.awaiting.push_back(Awaited::of(Reply::Drained(id, through)));
         }
     }
 
@@ -154,8 +173,10 @@ impl Channel {
             self.submission.command(ChannelCommand::ReplyAddress(Some(consumer.address.clone())));
         }
         for id in removed {
-            if let Some(Consumer { subscription, queue: Some(queue), .. }) = self.consumers.active(*id) {
-                let (queue, epoch, subscription) = (*queue, self.mint_epoch(), Box::new(subscription.clone()));
+            if let Some(Consumer { subscription, queue: Some(queue), drained, .. }) = self.consumers.active(*id) {
+                let (queue, epoch, mut subscription) = (*queue, self.mint_epoch(), Box::new(subscription.clone()));
+                // A drain that is on its way will find no consumer.
+                subscription.allowance.iter_mut().for_each(|allowance| allowance.used = allowance.used.max(*drained));
                 self.submission.command(ChannelCommand::Restore { queue, epoch, subscription });
             }
         }

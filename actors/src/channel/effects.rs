@@ -93,6 +93,10 @@ impl Channel {
                 self.outbox.push(Item::Forget(id));
                 Method::BasicCancelOk { consumer_tag: self.consumers.by_id[&id].subscription.tag.clone() }
             }
+            (Reply::Drained(id, through), _) => {
+                self.outbox.push(Item::Drained(id, through));
+                Method::BasicQosOk
+            }
             (Reply::Got { no_ack }, Answer::Got { checkout, remaining }) if self.state == State::Open => {
                 return self.outbox.push(Item::deliveries(Recipient::Get { no_ack, remaining }, checkout));
             }

@@ -90,9 +90,11 @@ impl Channel {
                     let anonymous = properties.with(Property::UserId, None);
                     self.client.vet(&anonymous, message.body.len() as u64)?;
                     match properties.get(Property::UserId).filter(|_| !keeps_user) {
-                        Some(_) => {
-                            put_copy(&mut records, serial, &Message { properties: &anonymous.to_bytes(), ..message })
-                        }
+                        Some(_) => put_copy(
+                            &mut records,
+                            serial,
+                            &Message { properties: &anonymous.to_bytes(), original: None, ..message },
+                        ),
                         None => put_copy(&mut records, serial, &message),
                     }
                 }

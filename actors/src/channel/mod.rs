@@ -17,7 +17,8 @@ mod submission;
 mod vetting;
 
 pub(crate) use client::*;
-pub(crate) use presentation::parse;
+pub(crate) use presentation::{parse, present};
+pub(crate) use rights::check_publishes;
 pub(crate) use vetting::{vet_message, vet_sender};
 
 use crate::queue::Loaded;
@@ -110,6 +111,8 @@ enum Reply {
     QueueDeleted,
     Consuming(ConsumerId),
     Cancelled(ConsumerId),
+    /// With the end of its allowance.
+    Drained(ConsumerId, u64),
     Got {
         no_ack: bool,
     },
@@ -136,7 +139,7 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
     let supervisor = client.replica.supervisors.channel.clone();
     spawn(Some(&supervisor), move |myself| {
         client.replica.attach_channel(id, myself.clone());
-        let outlives_errors = !client.login.role.is_user();
+        let outlives_errors = client.login.outlives_errors();
         let sender = Sender { channel: id, connection: client.id, confirms: false, outlives_errors };
         Channel {
             submission: submission::Submission::new(sender, gate::GateHandle::start(&client, &myself, sender)),
@@ -205,6 +208,8 @@ impl Channel {
             Input::Acks(mut tags) => {
                 (tags.try_for_each(|tag| self.settle(tag, false, Outcome::Ack)), MethodId::BASIC_ACK)
             }
+            Input::Settle(tag, outcome) => (self.settle(tag, false, outcome), MethodId::default()),
+            Input::Allow { consumer, through, drain } => return self.allow(&consumer, through, drain),
             Input::Barrier => {
                 self.submission.question(ChannelCommand::Barrier);
                 return self.awaiting.push_back(Awaited::of(Reply::Fixed(Method::BasicQosOk)));

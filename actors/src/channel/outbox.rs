@@ -44,6 +44,8 @@ pub(super) enum Item {
         written: usize,
     },
     Events(Fed),
+    /// The consumer's allowance is used up to here.
+    Drained(ConsumerId, u64),
     /// Nothing more will come for this consumer.
     Forget(ConsumerId),
 }
@@ -227,6 +229,11 @@ impl Channel {
                 return (written < checkout.messages.len()).then_some(Item::Deliveries { to, checkout, written });
             }
             Item::Events(fed) => return self.write_events(fed, parcel, room).map(Item::Events),
+            Item::Drained(id, through) => {
+                let allowance = self.consumers.by_id.get_mut(&id)?.subscription.allowance.as_mut()?;
+                allowance.used = allowance.used.max(through);
+                return None;
+            }
             Item::Forget(consumer) => {
                 self.consumers.by_id.remove(&consumer);
                 return None;
@@ -265,13 +272,20 @@ impl Channel {
                 self.unacked.push(unacked);
             }
             parcel.bytes += stored.len() + 64;
-            let stored = present(stored, Some(delivery.returns).filter(|count| checkout.shows_count && *count > 0));
-            messages.push((stored, checkout.is_redelivery(delivery)));
+            let is_redelivery = checkout.is_redelivery(delivery);
+            let shows_count =
+                if self.client.login.has_links { is_redelivery } else { checkout.shows_count && delivery.returns > 0 };
+            messages.push((present(stored, shows_count.then_some(delivery.returns)), is_redelivery));
         }
         match (to, messages.last()) {
             (Recipient::Consumer(id), last) => {
                 let consumer = self.consumers.by_id.get_mut(&id).expect("it was there above");
                 let credit = consumer.actor.spend(cost);
+                consumer
+                    .subscription
+                    .allowance
+                    .iter_mut()
+                    .for_each(|allowance| allowance.used += messages.len() as u64);
                 if last.is_some() {
                     parcel.outputs.push(Output::Deliveries {
                         consumer: consumer.subscription.tag.clone(),

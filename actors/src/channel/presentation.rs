@@ -2,13 +2,11 @@
 
 use bytes::Bytes;
 use lockstep_protocol::amqp091::Table;
-use lockstep_protocol::{Name, log::Message};
-
-const COUNT: &str = "x-delivery-count";
+use lockstep_protocol::{Name, log::DELIVERY_COUNT_HEADER as COUNT, log::Message};
 
 /// Without its `BCC`, and with the count if there is one to show.
 #[inline]
-pub(super) fn present(stored: Bytes, count: Option<u32>) -> Bytes {
+pub(crate) fn present(stored: Bytes, count: Option<u32>) -> Bytes {
     let message = parse(&stored);
     if count.is_none() && !message.has_copies() {
         return stored;

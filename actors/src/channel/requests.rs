@@ -32,8 +32,7 @@ impl Channel {
         };
         let reply = match request {
             Request::Command(command, reply) => {
-                self.check_command(&command)?;
-                self.submission.question(command);
+                self.submission.question(self.screened(command)?);
                 reply
             }
             Request::Submitted(reply) => reply,

@@ -7,6 +7,16 @@ use lockstep_protocol::log::{ChannelCommand, Counted, Holder, Limit, QueueDefini
 use lockstep_protocol::{Fault, Name};
 
 impl Channel {
+    /// What is to be submitted for a command that gets an answer. A refusal too has to come in its turn.
+    pub(super) fn screened(&self, command: ChannelCommand) -> Result<ChannelCommand, Fault> {
+        match self.check_command(&command) {
+            Err(fault) if self.client.login.outlives_errors() => {
+                Ok(ChannelCommand::Refuse { fault, publishing: false })
+            }
+            verdict => verdict.map(|()| command),
+        }
+    }
+
     pub(super) fn check_command(&self, command: &ChannelCommand) -> Result<(), Fault> {
         let Some(rights) = self.client.rights() else { return Ok(()) };
         Need::of_command(command).iter().try_for_each(|need| rights.check(need))
@@ -45,7 +55,7 @@ impl Channel {
 }
 
 /// Gives how many bytes of the records are allowed, and why the next is not.
-fn check_publishes(rights: &Rights, records: &[u8]) -> (usize, Result<(), Fault>) {
+pub(crate) fn check_publishes(rights: &Rights, records: &[u8]) -> (usize, Result<(), Fault>) {
     let (mut unchecked, mut cleared, mut allowed_bytes) = (Records::new(records), None, 0);
     while let Some(Ok(Record::Publish(next))) = unchecked.next() {
         if let Err(fault) = rights.check_publish(&next.message, cleared) {

@@ -6,7 +6,7 @@ use crate::runtime::Permit;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
-use lockstep_protocol::log::{Command, Outcome, Record, Records};
+use lockstep_protocol::log::{ChannelCommand, Command, Outcome, Record, Records};
 use lockstep_protocol::{Code, Epoch, Fault};
 
 /// What the machine calls a delivery that the client knows by a tag.
@@ -98,8 +98,12 @@ impl Channel {
     }
 
     pub(super) fn commit_at_once(&mut self, mut records: Vec<u8>, settled: Vec<(u64, Outcome)>) -> Result<(), Fault> {
-        if let Some(Ok(Record::Command(Command::Channel(command)))) = Records::new(&records).next() {
-            self.check_command(&command)?;
+        if let Some(Ok(Record::Command(Command::Channel(command)))) = Records::new(&records).next()
+            && let refusal @ ChannelCommand::Refuse { .. } = self.screened(command)?
+        {
+            self.submission.question(refusal);
+            self.awaiting.push_back(Awaited::of(Reply::CommittedAtOnce(Vec::new())));
+            return Ok(());
         }
         let (mut settlements, mut deliveries) = (Settlements::default(), Vec::new());
         for (tag, outcome) in settled {

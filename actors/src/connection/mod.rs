@@ -1,78 +1,36 @@
-//! The connection actor: one AMQP 0-9-1 socket, and the frames of its channels.
+//! Clients' sockets. The protocol header chooses which connection actor serves one.
 
-mod assembly;
-mod frames;
-mod handshake;
-mod output;
-mod oversight;
+mod admission;
+mod amqp091;
+mod amqp10;
 mod relay;
 mod socket;
 
-use crate::channel::{Client, ToClient};
 use crate::context::Context;
-use crate::plugins::Presence;
 use crate::replication::Replica;
 use crate::runtime::{spawn_listener, spawn_task};
-use crate::{Acceptor, Socket, Tls, Visitor};
-use handshake::Outcome;
-use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, MethodId};
-use lockstep_protocol::peer::ConnectionFacts;
-use lockstep_protocol::{Code, Fault, Name};
+use crate::{Acceptor, Socket, Tls, Visitor, Visitors};
+use admission::Ends;
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp10::SASL_HEADER;
+use lockstep_protocol::amqp091::PROTOCOL_HEADER;
+use lockstep_protocol::peer::{ConnectionFacts, Protocol};
 use ractor::ActorCell;
 use socket::{Incoming, Outgoing};
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 use tokio::io::DuplexStream;
-use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
-/// How long a client has to take the broker's `connection.close`, and to answer it.
+const FRAME_BYTES_MAX: u32 = 128 << 10;
+const CHANNELS_MAX: u16 = 2047;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long a client has to take the broker's close, and to answer it.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Without heartbeats, the pulse only gives idle buffers back.
-const PULSE_WITHOUT_HEARTBEATS: Duration = Duration::from_secs(30);
-
-/// A pulse is half a heartbeat, and a client may miss two heartbeats.
-const SILENT_PULSES_MAX: u32 = 4;
-
 const PIPE_BYTES: usize = 256 << 10;
-
-struct Connection {
-    /// First, so that it is dropped first and the channels see that nobody is listening.
-    inbox: UnboundedReceiver<ToClient>,
-    client: Arc<Client>,
-    incoming: Incoming,
-    outgoing: Outgoing,
-    facts: Box<ConnectionFacts>,
-    channels: BTreeMap<u16, frames::Slot>,
-    /// The channels that have inputs to be sent.
-    touched: Vec<u16>,
-    /// The next frame is a publish, which has to wait.
-    is_held_up: bool,
-    is_told_blocked: bool,
-    silent_pulses: u32,
-    was_leaderless: bool,
-}
-
-/// Why a connection is over.
-enum End {
-    SocketLost,
-    ClosedByClient,
-    Fault(Fault, MethodId),
-}
-
-impl From<Fault> for End {
-    fn from(fault: Fault) -> Self {
-        Self::Fault(fault, MethodId::default())
-    }
-}
-
-impl From<std::io::Error> for End {
-    fn from(_: std::io::Error) -> Self {
-        Self::SocketLost
-    }
-}
 
 pub(crate) fn listen(
     parent: &ActorCell,
@@ -92,7 +50,7 @@ pub(crate) fn listen(
         }
         async move {
             if let Some(_place) = place
-                && let Some(socket) = Box::pin(handshake::secure(tls, socket)).await
+                && let Some(socket) = Box::pin(secure(tls, socket)).await
             {
                 serve(context, socket, None).await;
             }
@@ -113,15 +71,29 @@ pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, user: Optio
     near
 }
 
+async fn secure(tls: Option<Arc<dyn Tls>>, socket: Socket) -> Option<Socket> {
+    let (Some(tls), remote) = (tls, socket.remote) else { return Some(socket) };
+    let secured = timeout(HANDSHAKE_TIMEOUT, tls.accept(Visitors::Clients, socket)).await.ok()?;
+    // A load balancer's check only connects and hangs up.
+    if let Some(error) = secured.as_ref().err().filter(|error| error.kind() == std::io::ErrorKind::InvalidData) {
+        tracing::warn!("closing the connection from {remote}: TLS failed: {error}");
+    }
+    secured.ok()
+}
+
 async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tls }: Socket, known: Option<Visitor>) {
     let (mut incoming, mut outgoing) = (Incoming::new(reader), Outgoing::new(writer));
-    let ends = handshake::Ends { remote, local, tls, known };
-    let opened = match Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, ends)).await {
-        Ok(Outcome::Relayed(wire, name)) => return Box::pin(relay::run(context, incoming, outgoing, wire, name)).await,
-        Ok(Outcome::Opened(opened)) => Ok(opened),
-        Err(end) => Err(end),
+    let ends = Ends { remote, local, tls, known, deadline: Instant::now() + HANDSHAKE_TIMEOUT };
+    let Ok(Ok(header)) = timeout_at(ends.deadline, incoming.read_header()).await else { return };
+    let offer = match &header {
+        // Old clients of 0-9 send the second, and get on with 0-9-1.
+        PROTOCOL_HEADER | b"AMQP\x01\x01\x00\x09" => return amqp091::serve(context, incoming, outgoing, ends).await,
+        SASL_HEADER => return Box::pin(amqp10::serve(context, incoming, outgoing, ends)).await,
+        [b'A', b'M', b'Q', b'P', _, 1, 0, 0] => SASL_HEADER,
+        _ => PROTOCOL_HEADER,
     };
-    attend(context, incoming, outgoing, remote, opened).await;
+    outgoing.buffer.extend_from_slice(offer);
+    let _ = timeout(CLOSE_TIMEOUT, outgoing.flush()).await;
 }
 
 /// For a client that has logged in at another node.
@@ -132,169 +104,10 @@ pub(crate) async fn serve_relayed(
     facts: ConnectionFacts,
     is_listed: bool,
 ) {
-    let (mut outgoing, remote) = (Outgoing::new(socket.writer), facts.remote);
-    let opened = handshake::open(&context, &mut outgoing, replica, facts, is_listed);
-    attend(context, Incoming::new(socket.reader), outgoing, remote, opened).await;
-}
-
-async fn attend(
-    context: Arc<Context>,
-    mut incoming: Incoming,
-    mut outgoing: Outgoing,
-    remote: std::net::SocketAddr,
-    opened: Result<handshake::Opened, End>,
-) {
-    let mut lingering = None;
-    let end = match opened {
-        Err(end) => end,
-        Ok(handshake::Opened { replica, login, facts, place }) => {
-            let _presence = Presence::begin(context.clone(), replica.group, login.user.clone(), remote);
-            let (client, inbox) = Client::attach(context, replica.clone(), login);
-            let listing = client.list_as(facts.name());
-            let (channels, touched) = Default::default();
-            let (is_held_up, is_told_blocked, silent_pulses, was_leaderless) = Default::default();
-            let mut connection = Connection {
-                inbox,
-                client,
-                incoming,
-                outgoing,
-                facts,
-                channels,
-                touched,
-                is_held_up,
-                is_told_blocked,
-                silent_pulses,
-                was_leaderless,
-            };
-            let Err(end) = connection.run().await;
-            drop((listing, place));
-            connection.dispatch();
-            let Connection { mut inbox, client, channels, .. } = connection;
-            (incoming, outgoing) = (connection.incoming, connection.outgoing);
-            if !matches!(end, End::ClosedByClient) {
-                inbox.close();
-            }
-            drop(channels);
-            // A node that is stopping waits for this, and so for the client to have been told why.
-            lingering = Some(client).filter(|_| !replica.is_serving());
-            match end {
-                End::ClosedByClient => tokio::select! {
-                    biased;
-                    reason = replica.dismissed() => Code::ConnectionForced.because(reason).into(),
-                    end = wait_for_channels(&mut inbox) => end,
-                    () = incoming.skip_to_end() => End::SocketLost,
-                },
-                end => end,
-            }
-        }
-    };
-    if let (End::Fault(fault, _), None) = (&end, &lingering) {
-        tracing::warn!("closing the connection from {remote}: {fault}");
-    }
-    let _ = timeout(CLOSE_TIMEOUT, take_leave(end, &mut incoming, &mut outgoing)).await;
-    drop(lingering);
-}
-
-/// `connection.close-ok` promises that all that came before it has been applied.
-async fn wait_for_channels(inbox: &mut UnboundedReceiver<ToClient>) -> End {
-    while let Some(message) = inbox.recv().await {
-        if let ToClient::Ended { channel, ending: crate::channel::Ending::Lost } = message {
-            return output::channel_lost(channel).into();
-        }
-    }
-    End::ClosedByClient
-}
-
-async fn take_leave(end: End, incoming: &mut Incoming, outgoing: &mut Outgoing) -> Result<(), End> {
-    match end {
-        End::SocketLost => Ok(()),
-        End::ClosedByClient => Ok(outgoing.send(&Method::ConnectionCloseOk).await?),
-        End::Fault(fault, MethodId(class, method)) => {
-            let close =
-                Method::ConnectionClose { code: fault.code.number(), text: output::reply_text(&fault), class, method };
-            outgoing.send(&close).await?;
-            // Closing a socket with unread input resets it, and the client might never learn why.
-            match incoming.skip_to_close().await? {
-                Method::ConnectionCloseOk => Ok(()),
-                _ => Ok(outgoing.send(&Method::ConnectionCloseOk).await?),
-            }
-        }
-    }
-}
-
-impl Connection {
-    async fn run(&mut self) -> Result<std::convert::Infallible, End> {
-        let client = self.client.clone();
-        let mut dismissed = pin!(client.replica.dismissed());
-        let period = self.heartbeat().map_or(PULSE_WITHOUT_HEARTBEATS, |heartbeat| heartbeat / 2);
-        let mut pulse = interval_at(Instant::now() + period, period);
-        pulse.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        // Only now that it is listed, so that no change is missed.
-        self.review()?;
-        self.take_frames()?;
-        loop {
-            let may_read = !self.is_held_up && client.requests.has_room();
-            tokio::select! {
-                biased;
-                reason = &mut dismissed => return Err(Code::ConnectionForced.because(reason).into()),
-                _ = pulse.tick() => self.on_pulse(may_read && !self.outgoing.is_clogged())?,
-                Some(message) = self.inbox.recv() => {
-                    self.take_message(message)?;
-                    while let Ok(message) = self.inbox.try_recv() {
-                        self.take_message(message)?;
-                    }
-                }
-                progress = socket::transfer(&mut self.incoming, may_read && !self.outgoing.is_clogged(), &mut self.outgoing) => {
-                    if progress?.has_read {
-                        self.silent_pulses = 0;
-                        self.take_frames()?;
-                    }
-                }
-                () = wait_to_read(&client, self.is_held_up, self.is_told_blocked), if !may_read => self.take_frames()?,
-            }
-        }
-    }
-
-    fn heartbeat(&self) -> Option<Duration> {
-        (self.facts.heartbeat_seconds > 0).then(|| Duration::from_secs(self.facts.heartbeat_seconds.into()))
-    }
-
-    fn on_pulse(&mut self, is_reading: bool) -> Result<(), End> {
-        let is_leaderless = self.client.login.is_link && self.client.replica.status().leader.is_none();
-        if std::mem::replace(&mut self.was_leaderless, is_leaderless) && is_leaderless {
-            return Err(Code::ConnectionForced.because("this node cannot reach a majority of its cluster").into());
-        }
-        let has_written = self.outgoing.take_activity();
-        if self.silent_pulses > 0 {
-            self.incoming.shrink();
-        }
-        // A client that is not being read cannot be blamed for silence, but it can for taking nothing.
-        let is_taking = has_written || self.outgoing.is_empty();
-        self.silent_pulses = if is_reading || !is_taking { self.silent_pulses.saturating_add(1) } else { 0 };
-        match self.heartbeat() {
-            Some(_) if self.silent_pulses > SILENT_PULSES_MAX => {
-                tracing::warn!("closing the connection from {}: it has missed two heartbeats", self.facts.remote);
-                return Err(End::SocketLost);
-            }
-            None if is_reading => return Ok(()),
-            // Only a write can show that a client that is not being read has gone.
-            _ => {}
-        }
-        if !has_written && self.outgoing.is_empty() {
-            self.outgoing.buffer.extend_from_slice(HEARTBEAT_FRAME);
-        }
-        Ok(())
-    }
-}
-
-async fn wait_to_read(client: &Client, is_held_up: bool, is_told_blocked: bool) {
-    match (is_held_up, is_told_blocked) {
-        (true, true) => client.context.alarms.cleared().await,
-        (true, false) => tokio::select! {
-            biased;
-            () = client.context.alarms.raised() => {}
-            () = client.replica.publish_budget.wait_for_room() => {}
-        },
-        (false, _) => client.requests.wait_for_room().await,
+    let (incoming, outgoing) = (Incoming::new(socket.reader), Outgoing::new(socket.writer));
+    let admitted = admission::Admitted { replica, facts: facts.into(), is_listed };
+    match admitted.facts.protocol {
+        Protocol::Amqp091 => amqp091::attend(context, incoming, outgoing, admitted).await,
+        Protocol::Amqp10 { .. } => Box::pin(amqp10::attend(context, incoming, outgoing, admitted)).await,
     }
 }

@@ -1,10 +1,6 @@
 //! The two directions of a socket, with buffers that are large only while they are busy.
 
-use super::End;
-use super::handshake::FRAME_BYTES_MAX;
 use crate::runtime::Guard;
-use lockstep_protocol::Code;
-use lockstep_protocol::amqp091::{Frame, FrameKind, Method, put_method};
 use std::io::{ErrorKind, Result};
 use std::{pin::pin, task::Poll};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -79,47 +75,12 @@ impl Incoming {
         self.buffer.shrink_to(READ_BYTES_MIN);
     }
 
-    /// The next method of the handshake.
-    pub async fn read_method(&mut self) -> std::result::Result<Method, End> {
+    pub async fn read_header(&mut self) -> Result<[u8; 8]> {
         loop {
-            let Some(frame) = Frame::parse(&self.buffer, FRAME_BYTES_MAX as usize)? else {
-                self.read_some().await?;
-                continue;
-            };
-            let (method, len) = match (frame.kind, frame.channel) {
-                (FrameKind::Heartbeat, 0) => (None, frame.wire_len()),
-                (FrameKind::Method, 0) => (Some(Method::parse(frame.payload)?), frame.wire_len()),
-                _ => return Err(Code::UnexpectedFrame.because("the connection is not open yet").into()),
-            };
-            self.buffer.drain(..len);
-            match method {
-                Some(Method::ConnectionClose { .. }) => return Err(End::ClosedByClient),
-                Some(method) => return Ok(method),
-                None => {}
+            if let Some(&header) = self.buffer.first_chunk::<8>() {
+                self.buffer.drain(..header.len());
+                return Ok(header);
             }
-        }
-    }
-
-    /// Discards all up to the client's `connection.close` or `connection.close-ok`.
-    pub async fn skip_to_close(&mut self) -> Result<Method> {
-        loop {
-            let mut skipped = 0;
-            loop {
-                match Frame::parse(&self.buffer[skipped..], FRAME_BYTES_MAX as usize) {
-                    Ok(Some(frame)) => {
-                        if (frame.kind, frame.channel) == (FrameKind::Method, 0)
-                            && let Ok(method @ (Method::ConnectionClose { .. } | Method::ConnectionCloseOk)) =
-                                Method::parse(frame.payload)
-                        {
-                            return Ok(method);
-                        }
-                        skipped += frame.wire_len();
-                    }
-                    Ok(None) => break,
-                    Err(_) => skipped = self.buffer.len(),
-                }
-            }
-            self.buffer.drain(..skipped);
             self.read_some().await?;
         }
     }
@@ -160,10 +121,10 @@ impl Outgoing {
         self.unbudgeted_bytes > UNBUDGETED_BYTES_MAX
     }
 
-    /// Adds a method of the connection's own.
-    pub fn put(&mut self, channel: u16, method: &Method) {
+    /// Adds frames of the connection's own.
+    pub fn put_unbudgeted(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         let before = self.buffer.len();
-        put_method(&mut self.buffer, channel, method);
+        write(&mut self.buffer);
         self.unbudgeted_bytes += self.buffer.len() - before;
     }
 
@@ -174,11 +135,6 @@ impl Outgoing {
             self.front.shrink_to_fit();
         }
         std::mem::take(&mut self.is_active)
-    }
-
-    pub async fn send(&mut self, method: &Method) -> Result<()> {
-        self.put(0, method);
-        self.flush().await
     }
 
     pub async fn flush(&mut self) -> Result<()> {

@@ -185,7 +185,14 @@ impl Message {
         // The application is trusted with any user-id, so that it can pass a client's message on.
         vet_message(settings, &self.parsed(), self.body.len() as u64).map_err(Error::of)?;
         let (exchange, routing_key) = (short("the exchange's name", exchange)?, short("the routing key", key)?);
-        Ok(log::Message { past: Past::None, exchange, routing_key, properties: &self.properties, body: &self.body })
+        Ok(log::Message {
+            past: Past::None,
+            exchange,
+            routing_key,
+            properties: &self.properties,
+            body: &self.body,
+            original: None,
+        })
     }
 }
 

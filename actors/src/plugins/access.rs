@@ -123,11 +123,15 @@ impl Need {
 
     pub fn of_publish<'a>(message: &Message<'a>) -> impl Iterator<Item = Self> + use<'a> {
         let (exchange, keys) = (message.exchange, message.copy_keys("CC").chain(message.copy_keys("BCC")));
-        std::iter::once(message.routing_key).chain(keys).map(move |key| Self {
+        std::iter::once(message.routing_key).chain(keys).map(move |key| Self::to_publish(exchange, key))
+    }
+
+    pub fn to_publish(exchange: &[u8], key: &[u8]) -> Self {
+        Self {
             permission: Permission::Write,
             resource: Resource::Exchange(text(exchange)),
             routing_key: Some(text(key)),
-        })
+        }
     }
 
     pub fn of_command(command: &ChannelCommand) -> Vec<Self> {
@@ -177,6 +181,8 @@ impl Need {
             CheckExchange(_)
             | CheckQueue(_)
             | Cancel(_)
+            | Allow { .. }
+            | Drain(_)
             | Barrier
             | Settle(_)
             | Restore { .. }

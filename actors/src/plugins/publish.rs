@@ -5,6 +5,7 @@ use crate::auth::Principal;
 use crate::channel::{Client, parse};
 use crate::handles::{Error, Message};
 use bytes::Bytes;
+use lockstep_protocol::log;
 use std::{borrow::Cow, sync::Arc};
 
 /// A message on its way to the log. The methods of its [`Message`] can be called on it too.
@@ -58,14 +59,15 @@ impl Publish {
 
     /// Replaces the message: `publish.change(|message| message.with_header("seen", true))`.
     ///
-    /// If the result is past one of the broker's limits, the publish is refused.
+    /// If the result is past one of the broker's limits, the publish is refused. One that came by AMQP 1.0 keeps only what
+    /// AMQP 0-9-1 has of it.
     pub fn change(&mut self, change: impl FnOnce(Message) -> Message) {
         (self.message, self.is_changed) = (change(self.message.clone()), true);
     }
 
     /// Sends it to another exchange, or with another key. The user needs no permission for these, but the exchange has to exist.
     pub fn redirect(&mut self, exchange: impl Into<String>, routing_key: impl Into<String>) {
-        (self.address, self.is_changed) = (Some((exchange.into(), routing_key.into())), true);
+        self.address = Some((exchange.into(), routing_key.into()));
     }
 
     /// Keeps it out of the log. It is nacked, or if its channel takes no confirms, that is closed with the reason.
@@ -75,11 +77,13 @@ impl Publish {
 
     /// The message as it is now to be stored.
     pub(crate) fn into_stored(self, client: &Client) -> Result<Bytes, Error> {
-        if !self.is_changed {
+        if !self.is_changed && self.address.is_none() {
             return Ok(self.stored);
         }
         let ((exchange, routing_key), mut stored) = (self.address(), Vec::new());
-        self.message.addressed(&client.context.settings, exchange, routing_key)?.write(&mut stored);
+        let (changed, before) =
+            (self.message.addressed(&client.context.settings, exchange, routing_key)?, parse(&self.stored));
+        if self.is_changed { changed } else { log::Message { exchange, routing_key, ..before } }.write(&mut stored);
         Ok(stored.into())
     }
 

@@ -217,7 +217,7 @@ fn bytes_of(method: &Method) -> Vec<u8> {
     bytes
 }
 
-/// Only a connection has anything to refuse.
+/// Only a connection has anything to refuse, or speaks AMQP 1.0.
 fn request(input: Input) -> Option<Request> {
     Some(match input {
         Input::Publishes(records) => Request::Publishes(records),
@@ -227,7 +227,7 @@ fn request(input: Input) -> Option<Request> {
         Input::Transaction { records, settled } => Request::Transaction { records, settled },
         Input::Barrier => Request::Barrier,
         Input::Claim(name) => Request::Claim(name),
-        Input::Refuse(..) => return None,
+        Input::Refuse(..) | Input::Settle(..) | Input::Allow { .. } => return None,
     })
 }
 

@@ -113,7 +113,7 @@ pub(crate) async fn venue_where(
         Some(replica) => Some(Ok(replica.clone())),
         None => {
             let placement = directory.registry.as_ref()?.layout.placements.get(&group)?;
-            (group != GroupId::REGISTRY && !placement.is_home(context.id)).then(|| Err(placement.clone()))
+            (group != GroupId::REGISTRY && !placement.is_home(context.id)).then(|| Err(Box::new(placement.clone())))
         }
     };
     loop {

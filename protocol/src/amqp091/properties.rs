@@ -74,6 +74,7 @@ impl<'a> Properties<'a> {
         self.0[property as usize]
     }
 
+    #[inline]
     pub fn with(mut self, property: Property, value: Option<&'a [u8]>) -> Self {
         self.0[property as usize] = value;
         self
@@ -85,18 +86,25 @@ impl<'a> Properties<'a> {
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        let (mut out, mut flags) = (vec![0, 0], 0u16);
+        let mut out = Vec::new();
+        self.write(&mut out);
+        out
+    }
+
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>) {
+        let (start, mut flags) = (out.len(), 0u16);
+        out.extend_from_slice(&[0, 0]);
         for (number, value) in self.0.iter().enumerate() {
             let Some(value) = value else { continue };
             flags |= 0x8000 >> number;
             match SHAPES[number] {
-                Shape::Short => put_short(&mut out, value),
-                Shape::Table => put_long(&mut out, value),
+                Shape::Short => put_short(out, value),
+                Shape::Table => put_long(out, value),
                 Shape::Fixed(_) => out.extend_from_slice(value),
             }
         }
-        out[..2].copy_from_slice(&flags.to_be_bytes());
-        out
+        out[start..start + 2].copy_from_slice(&flags.to_be_bytes());
     }
 }
 

@@ -209,6 +209,12 @@ impl Table {
         self
     }
 
+    /// `write` adds the value, with its field type.
+    pub(crate) fn push_with(&mut self, name: &[u8], write: impl FnOnce(&mut Vec<u8>)) {
+        put_short(&mut self.0, name);
+        write(&mut self.0);
+    }
+
     pub fn with_string(self, name: &str, value: impl AsRef<[u8]>) -> Self {
         self.with(name, Value::string(value.as_ref()))
     }

@@ -154,6 +154,13 @@ pub enum ChannelCommand {
     Link(Box<LinkCommand>),
     /// It begins a transaction, whose other records put the messages elsewhere.
     Withdraw(Box<Withdrawal>),
+    /// Sets how far a consumer that has an [`Allowance`] may go.
+    Allow {
+        consumer: ConsumerId,
+        through: u64,
+    },
+    /// Uses up its allowance, by deliveries as far as there are any. It gets an answer.
+    Drain(ConsumerId),
 }
 
 /// Takes messages out of a queue: all of them, or none if one is not waiting there.
@@ -215,6 +222,14 @@ pub struct Subscription {
     pub prefetch: u16,
     pub exclusive: bool,
     pub priority: i64,
+    pub allowance: Option<Allowance>,
+}
+
+/// AMQP 1.0's link credit, counted from the consumer's beginning so that no change of it depends on another.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub struct Allowance {
+    pub used: u64,
+    pub through: u64,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -238,4 +253,6 @@ pub enum Outcome {
     Discard,
     /// A requeue that says the delivery failed, which only a queue's retries tell from the other.
     Fail,
+    /// A requeue that says the message was never tried, and so does not count as a delivery.
+    Release,
 }

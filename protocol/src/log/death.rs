@@ -72,7 +72,7 @@ impl Death {
             exchange: &self.exchange,
             routing_key: self.routing_key.as_deref().unwrap_or(message.routing_key),
             properties: &properties.to_bytes(),
-            body: message.body,
+            ..*message
         };
         letter.write(out);
     }

@@ -4,8 +4,13 @@ use crate::amqp091::{Properties, Property, Table, Value};
 use crate::archive::{Cursor, Malformed, put_long, put_short};
 use rkyv::{Archive, Deserialize, Serialize};
 
-/// The low half of a message's first byte says which protocol the properties are in. The high half is its [`Past`].
-const FORMAT_AMQP_091: u8 = 1;
+/// The low half of a message's first byte says which protocol it came by. The high half is its [`Past`].
+///
+/// The exchange, the key and the 0-9-1 properties follow, and then the body, or for AMQP 1.0 an [`Original`].
+pub(super) const FORMAT_AMQP_091: u8 = 1;
+pub(super) const FORMAT_AMQP_10: u8 = 2;
+
+pub const DELIVERY_COUNT_HEADER: &str = "x-delivery-count";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Past {
@@ -39,6 +44,44 @@ pub struct Message<'a> {
     /// Flags and values, as on the wire.
     pub properties: &'a [u8],
     pub body: &'a [u8],
+    /// If there is one, the body lies in it.
+    pub original: Option<Original<'a>>,
+}
+
+/// Where the body begins and its length, and then the message as its AMQP 1.0 sender sent it, behind a length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Original<'a>(&'a [u8]);
+
+pub enum OriginalBody {
+    /// Where it begins in the payload, and its length.
+    Within(usize, usize),
+    /// It was sent in pieces, and is stored once more behind the payload.
+    Joined(Vec<u8>),
+}
+
+impl<'a> Original<'a> {
+    #[inline]
+    pub(crate) fn write(out: &mut Vec<u8>, payload: &[u8], body: OriginalBody) {
+        let (start, len, joined) = match body {
+            OriginalBody::Within(start, len) => (start, len, Vec::new()),
+            OriginalBody::Joined(joined) => (payload.len(), joined.len(), joined),
+        };
+        [start, len].into_iter().for_each(|number| out.extend_from_slice(&(number as u32).to_be_bytes()));
+        put_long(out, payload);
+        out.extend_from_slice(&joined);
+    }
+
+    #[inline]
+    fn body(self) -> Result<&'a [u8], Malformed> {
+        let mut input = Cursor(self.0);
+        let (start, len, _) = (input.u32()?, input.u32()?, input.u32()?);
+        input.take(start as usize).and_then(|_| input.take(len as usize))
+    }
+
+    #[inline]
+    pub fn payload(self) -> &'a [u8] {
+        Cursor(self.0.get(8..).unwrap_or_default()).long().unwrap_or_default()
+    }
 }
 
 impl<'a> Message<'a> {
@@ -47,29 +90,34 @@ impl<'a> Message<'a> {
         let mut input = Cursor(stored);
         let first = input.u8()?;
         let past = match (first & 0xf, first >> 4) {
-            (FORMAT_AMQP_091, 0) => Past::None,
-            (FORMAT_AMQP_091, 1) => Past::Died,
-            (FORMAT_AMQP_091, 2) => Past::Rerouted,
+            (FORMAT_AMQP_091 | FORMAT_AMQP_10, 0) => Past::None,
+            (FORMAT_AMQP_091 | FORMAT_AMQP_10, 1) => Past::Died,
+            (FORMAT_AMQP_091 | FORMAT_AMQP_10, 2) => Past::Rerouted,
             _ => return Err(Malformed("message: unknown format")),
         };
+        let (exchange, routing_key, properties) = (input.short()?, input.short()?, input.long()?);
+        let original = (first & 0xf == FORMAT_AMQP_10).then_some(Original(input.0));
         Ok(Self {
             past,
-            exchange: input.short()?,
-            routing_key: input.short()?,
-            properties: input.long()?,
-            body: input.0,
+            exchange,
+            routing_key,
+            properties,
+            body: original.map_or(Ok(input.0), Original::body)?,
+            original,
         })
     }
 
     pub fn write(&self, out: &mut Vec<u8>) {
-        Self::write_address(out, self.past, self.exchange, self.routing_key);
+        let (format, rest) =
+            self.original.map_or((FORMAT_AMQP_091, self.body), |original| (FORMAT_AMQP_10, original.0));
+        Self::write_address(out, (self.past as u8) << 4 | format, self.exchange, self.routing_key);
         put_long(out, self.properties);
-        out.extend_from_slice(self.body);
+        out.extend_from_slice(rest);
     }
 
     #[inline]
-    pub(super) fn write_address(out: &mut Vec<u8>, past: Past, exchange: &[u8], routing_key: &[u8]) {
-        out.push((past as u8) << 4 | FORMAT_AMQP_091);
+    pub(super) fn write_address(out: &mut Vec<u8>, first: u8, exchange: &[u8], routing_key: &[u8]) {
+        out.push(first);
         put_short(out, exchange);
         put_short(out, routing_key);
     }

@@ -17,7 +17,7 @@ pub use command::*;
 pub use death::{Death, Reason};
 pub use link::*;
 pub use membership::*;
-pub use message::{Message, MessageRef, Past};
+pub use message::{DELIVERY_COUNT_HEADER, Message, MessageRef, Original, OriginalBody, Past};
 pub use policy::*;
 pub use record::*;
 pub use registry::*;

@@ -3,6 +3,7 @@
 //! Publishes have a layout of their own, so that they are assembled straight from frames and applied in place.
 //! Everything else is a [`Command`] in rkyv.
 
+use super::message::{FORMAT_AMQP_10, FORMAT_AMQP_091};
 use super::{Command, Message, MessageRef, Past, Serial};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long, put_long_with, put_short};
 use crate::{ChannelId, ConnectionId, Name};
@@ -214,9 +215,8 @@ pub fn put_dead_letter(out: &mut Vec<u8>, ticket: u64, write_letter: impl FnOnce
 }
 
 pub fn put_publish(out: &mut Vec<u8>, mandatory: bool, message: &Message) {
-    let draft = PublishDraft::begin(out, mandatory, message.exchange, message.routing_key);
-    put_long(out, message.properties);
-    out.extend_from_slice(message.body);
+    let draft = PublishDraft::open(out, mandatory);
+    Message { past: Past::None, ..*message }.write(out);
     draft.finish(out);
 }
 
@@ -262,9 +262,23 @@ pub struct PublishDraft {
 impl PublishDraft {
     #[inline]
     pub fn begin(out: &mut Vec<u8>, mandatory: bool, exchange: &[u8], routing_key: &[u8]) -> Self {
+        let draft = Self::open(out, mandatory);
+        Message::write_address(out, FORMAT_AMQP_091, exchange, routing_key);
+        draft
+    }
+
+    /// An [`Original`](super::Original) follows in place of the body.
+    #[inline]
+    pub(crate) fn begin_original(out: &mut Vec<u8>, mandatory: bool, exchange: &[u8], routing_key: &[u8]) -> Self {
+        let draft = Self::open(out, mandatory);
+        Message::write_address(out, FORMAT_AMQP_10, exchange, routing_key);
+        draft
+    }
+
+    #[inline]
+    fn open(out: &mut Vec<u8>, mandatory: bool) -> Self {
         let start = out.len();
         out.extend_from_slice(&[PUBLISH, 0, 0, 0, 0, mandatory.into()]);
-        Message::write_address(out, Past::None, exchange, routing_key);
         Self { start }
     }
 

@@ -113,6 +113,7 @@ pub struct Delivery {
     pub message: MessageRef,
     /// How often the message has come back to this queue.
     pub returns: u32,
+    pub is_released: bool,
 }
 
 /// An effect for the replica itself.
@@ -165,7 +166,7 @@ impl Effect {
 
 impl Checkout {
     pub fn is_redelivery(&self, delivery: &Delivery) -> bool {
-        delivery.returns > 0 || delivery.message.index <= self.doubted_through
+        delivery.returns > 0 || delivery.is_released || delivery.message.index <= self.doubted_through
     }
 }
 

@@ -49,6 +49,7 @@ struct Proposer {
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a node has one registry")]
 enum State {
     Registry(Registry),
     Host(Box<VirtualHost>),

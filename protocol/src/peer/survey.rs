@@ -83,11 +83,14 @@ pub struct ConnectionReport {
     pub bytes_sent: u64,
     pub channel_count: u64,
     pub channels: Vec<ChannelReport>,
+    /// Those of AMQP 1.0, which come with the channels.
+    pub sessions: Vec<SessionReport>,
 }
 
 /// What is settled when a connection opens.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct ConnectionFacts {
+    pub protocol: Protocol,
     pub user: Name,
     pub virtual_host: Name,
     pub remote: SocketAddr,
@@ -99,6 +102,35 @@ pub struct ConnectionFacts {
     pub frame_max: u32,
     pub heartbeat_seconds: u16,
     pub opened_wall_millis: u64,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum Protocol {
+    Amqp091,
+    Amqp10 {
+        container_id: Name,
+        /// How long the client lets the broker be silent. Zero is for ever.
+        idle_millis: u32,
+    },
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct SessionReport {
+    pub channel: u16,
+    pub remote_incoming_window: u32,
+    pub unsettled: u64,
+    pub links: Vec<LinkReport>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct LinkReport {
+    pub handle: u32,
+    pub name: Name,
+    /// The client sends on it.
+    pub is_incoming: bool,
+    pub address: Option<Name>,
+    pub delivery_count: u32,
+    pub credit: u32,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]

@@ -1,6 +1,6 @@
 //! `lockstep users`, `lockstep vhosts` and `lockstep connections`.
 
-use super::{Client, Complaint, Done};
+use super::{Client, Complaint, Done, output::rows};
 use clap::{Args, Subcommand};
 use serde_json::json;
 use std::io::{IsTerminal, Read, stdin};
@@ -87,6 +87,8 @@ pub(in crate::cli) struct Limit {
 pub(in crate::cli) enum Connections {
     /// List them, which is the default
     List,
+    /// List the links of one that speaks AMQP 1.0
+    Links { name: String },
     /// Close one, by the name in the list
     Close { name: String },
 }
@@ -175,20 +177,51 @@ pub(super) fn virtual_hosts(client: &Client, action: Option<VirtualHosts>) -> Do
 }
 
 pub(super) fn connections(client: &Client, action: Option<Connections>) -> Done {
-    let Some(Connections::Close { name }) = action else {
-        let columns = [
-            ("NAME", "/name"),
-            ("NODE", "/node"),
-            ("USER", "/user"),
-            ("VHOST", "/vhost"),
-            ("STATE", "/state"),
-            ("TLS", "/ssl"),
-            ("CHANNELS", "/channels"),
-            ("CLIENT", "/user_provided_name"),
-        ];
-        return client.list(&of_the_host(client, "connections"), &columns);
-    };
-    client.delete(&["connections", &name]).and_then(|()| client.report(format!("Closed connection '{name}'.")))
+    match action.unwrap_or(Connections::List) {
+        Connections::List => {
+            let columns = [
+                ("NAME", "/name"),
+                ("NODE", "/node"),
+                ("USER", "/user"),
+                ("VHOST", "/vhost"),
+                ("PROTOCOL", "/protocol"),
+                ("STATE", "/state"),
+                ("TLS", "/ssl"),
+                ("CHANNELS", "/channels"),
+                ("CLIENT", "/user_provided_name"),
+            ];
+            client.list(&of_the_host(client, "connections"), &columns)
+        }
+        Connections::Links { name } => list_links(client, &name),
+        Connections::Close { name } => {
+            client.delete(&["connections", &name]).and_then(|()| client.report(format!("Closed connection '{name}'.")))
+        }
+    }
+}
+
+fn list_links(client: &Client, connection: &str) -> Done {
+    let mut links = Vec::new();
+    for session in rows(&client.get(&["connections", connection, "sessions"])?) {
+        for (key, role, address) in
+            [("incoming_links", "sender", "target_address"), ("outgoing_links", "receiver", "source_address")]
+        {
+            links.extend(rows(&session[key]).map(|link| {
+                json!({
+                    "session": session["channel_number"], "name": link["link_name"], "role": role, "address": link[address],
+                    "delivery_count": link["delivery_count"], "credit": link["credit"],
+                })
+            }));
+        }
+    }
+    let columns = [
+        ("SESSION", "/session"),
+        ("NAME", "/name"),
+        ("ROLE", "/role"),
+        ("ADDRESS", "/address"),
+        ("DELIVERIES", "/delivery_count"),
+        ("CREDIT", "/credit"),
+    ];
+    client.show(&links.into(), &columns)
 }
 
 impl Limit {

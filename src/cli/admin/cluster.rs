@@ -1,6 +1,6 @@
 //! `lockstep cluster` and `lockstep replicas`.
 
-use super::output::{self, cell};
+use super::output::{self, cell, rows};
 use super::{Client, Complaint, Done};
 use hyper::Method;
 use indicatif::{HumanBytes, ProgressBar};
@@ -93,10 +93,6 @@ pub(super) fn wait_for_replicas(client: &Client, virtual_host: &str) -> Result<V
     let groups = client.get(&["replicas"])?;
     let replicas = rows(&groups).filter(|it| it["vhost"] == virtual_host).flat_map(|it| rows(&it["replicas"]));
     Ok(replicas.map(|replica| cell(&replica["node"])).collect())
-}
-
-fn rows(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn list(client: &Client) -> Done {

@@ -31,7 +31,7 @@ pub(super) enum Command {
     Queues(Actions<topology::Queues>),
     /// List, declare, bind or delete exchanges
     Exchanges(Actions<topology::Exchanges>),
-    /// List or close connections
+    /// List or close connections, or list the links of one
     Connections(Actions<access::Connections>),
     /// List or change users and their permissions
     Users(Actions<access::Users>),

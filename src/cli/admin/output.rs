@@ -26,6 +26,10 @@ impl Client {
     }
 }
 
+pub(super) fn rows(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
 pub(super) fn json(value: &Value) -> Done {
     Ok(stdout().write_all(format!("{value:#}\n").as_bytes())?)
 }

@@ -103,7 +103,7 @@ fn one_live_message_keeps_only_itself() {
         put_publish(
             &mut data,
             false,
-            &Message { past: Past::None, exchange: b"", routing_key, properties: b"\0\0", body },
+            &Message { past: Past::None, exchange: b"", routing_key, properties: b"\0\0", body, original: None },
         );
         let entry = Entry { index: number + 1, term: 1, time: LogTime(0), data: data.into() };
         machine.apply(&entry, &mut effects);

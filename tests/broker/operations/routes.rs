@@ -10,6 +10,7 @@ const ROUTES: &str = "
     management    -  GET            queues exchanges bindings consumers connections channels policies operator-policies
     management    -  GET            vhost-limits user-limits user-limits/victim connections/username/victim channels/c
     management    -  GET            connections/c/channels queues/detailed deprecated-features deprecated-features/used
+    management    -  GET            connections/c/sessions
     management    -  GET,DELETE     connections/c
     management    in GET            aliveness-test/v queues/v exchanges/v bindings/v consumers/v vhost-limits/v
     management    in GET            policies/v policies/v/p operator-policies/v operator-policies/v/p

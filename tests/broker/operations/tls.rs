@@ -1,7 +1,8 @@
 //! TLS for clients, HTTP and peers.
 
-use super::printed;
+use super::{amqp10::Wire, printed};
 use crate::eventually;
+use crate::peer::{Heard, Peer};
 use crate::process::{Node, free_address, lockstep};
 use crate::raw::{Raw, assert_closes_connection};
 use crate::start_up::complaint;
@@ -109,6 +110,23 @@ async fn a_certificate_logs_its_user_in_and_large_messages_pass() {
             node.fetch("connections?columns=user,ssl_protocol").await,
             json!([{ "user": user, "ssl_protocol": "tlsv1.3" }])
         );
+    }
+}
+
+#[tokio::test]
+async fn a_certificate_logs_a_client_of_1_0_in() {
+    let (authority, address) = (Authority::new(), free_address());
+    let node = start(authority.flags(&["--amqps-addr", &address, "--tls-user-from", "common-name"])).await;
+    for (name, answer) in
+        [(None, Heard::LoginRefused), (Some("bob"), Heard::LoginRefused), (Some("guest"), Heard::Begun)]
+    {
+        let socket = authority.connect(&address, name.map(|name| authority.issue(name))).await.unwrap();
+        let mut wire = Wire { socket, peer: Peer::new("", 0, 1) };
+        assert_eq!(wire.hear().await, answer);
+        if answer == Heard::Begun {
+            let listed = node.fetch("connections?columns=user,auth_mechanism").await;
+            assert_eq!(listed, json!([{ "user": "guest", "auth_mechanism": "EXTERNAL" }]));
+        }
     }
 }
 

@@ -163,7 +163,7 @@ fn a_drained_node_leads_nothing_and_takes_no_clients_until_it_resumes() {
     world.set_drained(drained, true);
     assert!(matches!(world.hear(&mut client), Event::Method(Method::ConnectionClose { code: 320, .. })));
     assert_ne!(world.leader(), Some(drained));
-    let mut refused = crate::client::Client::dial(&mut world, drained).unwrap();
+    let mut refused = crate::client::Client::dial(&world, drained).unwrap();
     assert!(matches!(world.hear(&mut refused), Event::Method(Method::ConnectionClose { code: 320, .. })));
     world.fill(other, "q", plain(), numbered(0..10));
     world.set_drained(drained, false);

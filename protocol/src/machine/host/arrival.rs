@@ -83,7 +83,10 @@ impl<'a> Offer<'a> {
 
     /// What it is deduplicated by.
     pub fn id(&self) -> Option<&'a [u8]> {
-        self.content.parsed_properties().get(Property::MessageId).filter(|id| self.is_new && !id.is_empty())
+        let properties = self.content.parsed_properties();
+        // A binary or long id of AMQP 1.0.
+        let in_header = || Some(self.content.original.and(properties.headers().get("x-message-id"))?.as_bytes());
+        properties.get(Property::MessageId).or_else(in_header).filter(|id| self.is_new && !id.is_empty())
     }
 
     /// As a queue with these settings takes it.

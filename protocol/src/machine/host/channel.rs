@@ -126,7 +126,7 @@ impl Channel {
             let new = Held { item, consumer, no_ack, since };
             self.prefetched += u64::from(new.is_prefetched());
             held.push(new);
-            Delivery { message: item.message, returns: item.returns }
+            Delivery { message: item.message, returns: item.returns, is_released: item.is_released }
         });
         Some(Checkout { queue, epoch, shows_count, doubted_through, first_number, messages: messages.collect() })
     }

@@ -1,6 +1,6 @@
 //! What a channel asks in order to be given messages.
 
-use super::{Caller, VirtualHost, channel::ChannelKey, wire_count};
+use super::{Caller, VirtualHost, channel::ChannelKey, consumers::Consumer, wire_count};
 use crate::log::{Prefetch, Subscription};
 use crate::machine::{Answer, Step};
 use crate::{Code, ConsumerId, Epoch, Fault, Name, QueueId};
@@ -87,11 +87,16 @@ impl VirtualHost {
         }
     }
 
-    pub(super) fn renew_credit(&mut self, key: ChannelKey, consumer: ConsumerId, bytes: u32) {
+    pub(super) fn change_consumer(
+        &mut self,
+        key: ChannelKey,
+        consumer: ConsumerId,
+        change: impl FnOnce(&mut Consumer),
+    ) {
         if let Some(&id) = self.channels.get(key).and_then(|channel| channel.consumers.get(&consumer))
             && let Some(queue) = self.queues.get_mut(id)
         {
-            queue.consumers.update((key, consumer), |consumer| consumer.renew(bytes));
+            queue.consumers.update((key, consumer), change);
             queue.stir(id, &mut self.stirred);
         }
     }

@@ -1,7 +1,7 @@
 //! A queue's consumers, and whose turn it is.
 
 use super::channel::ChannelKey;
-use crate::{ConsumerId, limits::CONSUMER_CREDIT_BYTES, log::Subscription};
+use crate::{ConsumerId, limits::CONSUMER_CREDIT_BYTES, log::Allowance, log::Subscription};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -15,6 +15,7 @@ pub(super) struct Consumer {
     pub prefetch: u16,
     /// It waits for room under its channel's shared limit.
     pub is_gated: bool,
+    pub allowance: Option<Allowance>,
     unacked: u64,
     /// In bytes. One message may overdraw it, so that none is too large to deliver.
     credit: i64,
@@ -26,16 +27,28 @@ pub(super) struct Consumer {
 
 impl Consumer {
     pub fn has_room(&self) -> bool {
-        self.credit > 0 && !self.is_gated && (self.no_ack || self.prefetch == 0 || self.unacked < self.prefetch.into())
+        self.credit > 0
+            && !self.is_gated
+            && self.allowance.is_none_or(|it| it.used < it.through)
+            && (self.no_ack || self.prefetch == 0 || self.unacked < self.prefetch.into())
     }
 
     pub fn take(&mut self, cost: u32) {
         self.unacked += 1;
+        self.allowance.iter_mut().for_each(|allowance| allowance.used += 1);
         self.credit -= i64::from(cost);
     }
 
     pub fn settle(&mut self, count: u64) {
         self.unacked = self.unacked.saturating_sub(count);
+    }
+
+    pub fn allow(&mut self, through: u64) {
+        self.allowance.iter_mut().for_each(|allowance| allowance.through = through);
+    }
+
+    pub fn drain(&mut self) {
+        self.allowance.iter_mut().for_each(|allowance| allowance.used = allowance.used.max(allowance.through));
     }
 
     /// The cap keeps credit that was on its way to a retired consumer from adding to its successor's.
@@ -86,12 +99,22 @@ impl Consumers {
     }
 
     pub fn add(&mut self, channel: ChannelKey, subscription: &Subscription) {
-        let &Subscription { consumer: id, no_ack, prefetch, priority, exclusive, .. } = subscription;
+        let &Subscription { consumer: id, no_ack, prefetch, priority, exclusive, allowance, .. } = subscription;
         self.last_ticket += 1;
         let (credit, arrival) = (CONSUMER_CREDIT_BYTES.into(), self.last_ticket);
         self.all.insert(
             (channel, id),
-            Consumer { no_ack, prefetch, is_gated: false, unacked: 0, credit, priority, arrival, ticket: None },
+            Consumer {
+                no_ack,
+                prefetch,
+                is_gated: false,
+                allowance,
+                unacked: 0,
+                credit,
+                priority,
+                arrival,
+                ticket: None,
+            },
         );
         self.is_exclusive = exclusive;
         self.choose_active();

@@ -1,11 +1,9 @@
 //! All of a virtual host's messages, as a backup takes them out and puts them back.
 
-use super::{VirtualHost, arrival::Arrival, arrival::Offer, ready::Item};
+use super::{VirtualHost, arrival::Arrival, arrival::Offer, ready::Item, timetable::merge};
 use crate::log::{Enqueue, MessageRef, Placement, Reason};
 use crate::machine::Step;
 use crate::{LogTime, QueueId};
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 
 type Placed<'a> = (MessageRef, Placement<'a>);
 type Run<'a> = Box<dyn Iterator<Item = Placed<'a>> + Send + 'a>;
@@ -33,11 +31,11 @@ impl VirtualHost {
             }
             if let Some(sidings) = &queue.sidings {
                 behind.push(Box::new(sidings.groups.iter().filter_map(move |it| place(id, it.message, 0, it.expires))));
-                let delayed = in_log_order(sidings.delayed.iter(), |it| it.message);
+                let delayed = in_log_order(sidings.delayed.unordered(), |it| it.message);
                 runs.push(Box::new(
                     delayed.filter_map(move |it| Some(until(it.due, place(id, it.message, 0, now.plus(it.ttl))?))),
                 ));
-                others.extend(sidings.retrying.iter().filter_map(|it| {
+                others.extend(sidings.retrying.unordered().filter_map(|it| {
                     Some(until(it.due, place(id, it.item.message, it.item.returns, it.item.expires)?))
                 }));
             }
@@ -61,7 +59,7 @@ impl VirtualHost {
         others.sort_by_key(|(message, _)| *message);
         runs.push(Box::new(others.into_iter()));
         // Each group's message in play has to be back before those that wait for it.
-        merge(runs).chain(merge(behind))
+        merge(runs, |(message, _)| *message).chain(merge(behind, |(message, _)| *message))
     }
 
     /// A message whose queue is not there is not dropped, but salvaged.
@@ -109,17 +107,4 @@ fn in_log_order<T>(items: impl Iterator<Item = T>, message: fn(&T) -> MessageRef
     let mut items = Vec::from_iter(items);
     items.sort_unstable_by_key(message);
     items.into_iter()
-}
-
-fn merge<'a>(runs: Vec<Run<'a>>) -> impl Iterator<Item = Placed<'a>> + Send {
-    let mut runs: Vec<_> = runs.into_iter().map(Iterator::peekable).collect();
-    let heads = runs.iter_mut().enumerate().filter_map(|(number, run)| Some(Reverse((run.peek()?.0, number))));
-    let mut heads: BinaryHeap<_> = heads.collect();
-    std::iter::from_fn(move || {
-        let Reverse((_, number)) = heads.pop()?;
-        let run = runs.get_mut(number)?;
-        let next = run.next();
-        heads.extend(run.peek().map(|(message, _)| Reverse((*message, number))));
-        next
-    })
 }

@@ -80,7 +80,7 @@ impl VirtualHost {
                 key,
                 id,
                 stream,
-                &Subscription { consumer, tag, no_ack, prefetch: window, exclusive, priority },
+                &Subscription { consumer, tag, no_ack, prefetch: window, exclusive, priority, allowance: None },
             )?;
         }
         let queue = self.queues.get_mut(id).ok_or_else(|| Code::NotFound.because("the queue has been deleted"))?;

@@ -37,6 +37,7 @@ mod settings;
 mod settle;
 mod sidings;
 mod timeouts;
+mod timetable;
 mod topic;
 
 pub use browse::{Browsed, MessageState};
@@ -215,7 +216,7 @@ impl VirtualHost {
     fn apply_host_command(&mut self, command: HostCommand, step: &mut Step) {
         match command {
             HostCommand::Credit { channel, consumer, bytes } => {
-                self.renew_credit(ChannelKey { node: step.node, id: channel }, consumer, bytes);
+                self.change_consumer(ChannelKey { node: step.node, id: channel }, consumer, |it| it.renew(bytes));
             }
             HostCommand::Define(definition) => _ = self.define(*definition, step.now),
             HostCommand::Promote(queue) => self.promote(queue, step),
@@ -241,6 +242,7 @@ impl VirtualHost {
                 self.dispatch(step);
                 self.set_prefetch(caller.channel, prefetch);
             }
+            Allow { consumer, through } => self.change_consumer(caller.channel, consumer, |it| it.allow(through)),
             ReplyAddress(address) => self.set_reply_address(caller.channel, address),
             Confirm => self.confirm(caller, step),
             Nack if caller.stream.is_some() => {
@@ -286,6 +288,10 @@ impl VirtualHost {
             }
             Cancel(consumer) => Ok(self.cancel(caller.channel, consumer, step)),
             Get { queue, epoch, no_ack } => self.get(caller, &queue, epoch, no_ack, step),
+            Drain(consumer) => {
+                self.change_consumer(caller.channel, consumer, consumers::Consumer::drain);
+                Ok(Answer::Done)
+            }
             Barrier => Ok(Answer::Done),
             Claim(name) => Ok(self.claim(caller.channel, name)),
             // These have been dealt with.
@@ -299,6 +305,7 @@ impl VirtualHost {
             | Nack
             | Link(_)
             | Withdraw(_)
+            | Allow { .. }
             | Refuse { .. } => Ok(Answer::Done),
         }
     }
@@ -361,7 +368,9 @@ fn is_plain_traffic(record: &Record) -> bool {
         record,
         Record::Publish(_)
             | Record::Sender(_)
-            | Record::Command(Command::Channel(ChannelCommand::Settle(_) | ChannelCommand::Get { .. }))
+            | Record::Command(Command::Channel(
+                ChannelCommand::Settle(_) | ChannelCommand::Get { .. } | ChannelCommand::Allow { .. }
+            ))
             | Record::Command(Command::Host(HostCommand::Credit { .. }))
     )
 }

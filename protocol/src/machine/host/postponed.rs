@@ -1,7 +1,6 @@
 //! Messages that wait in an `x-delayed-message` exchange. When one is due it is parked, to be routed as a dead letter is.
 
-use super::roster::{Listed, Roster};
-use super::{VirtualHost, sidings::take_first};
+use super::{VirtualHost, roster::Listed, timetable::Timetable};
 use crate::log::{Death, MessageRef, Reason, Serial};
 use crate::machine::Step;
 use crate::{LogTime, Name};
@@ -13,7 +12,7 @@ struct Waiting(LogTime, MessageRef);
 
 /// By exchange. None is empty.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
-pub(super) struct Postponed(BTreeMap<Name, Roster<Waiting>>);
+pub(super) struct Postponed(BTreeMap<Name, Timetable<Waiting>>);
 
 impl Listed for Waiting {
     type Key = (LogTime, Serial);
@@ -25,10 +24,7 @@ impl Listed for Waiting {
 
 impl Postponed {
     pub fn add(&mut self, exchange: &[u8], due: LogTime, message: MessageRef) {
-        match self.0.get_mut(exchange) {
-            Some(waiting) => _ = waiting.insert(Waiting(due, message)),
-            None => _ = self.0.insert(exchange.into(), Roster::from_iter([Waiting(due, message)])),
-        }
+        self.0.entry(exchange.into()).or_default().insert(Waiting(due, message));
     }
 
     pub fn forget(&mut self, exchange: &Name) {
@@ -36,17 +32,17 @@ impl Postponed {
     }
 
     pub fn len(&self) -> u64 {
-        self.0.values().map(Roster::len).sum()
+        self.0.values().map(Timetable::len).sum()
     }
 
     pub fn next_due(&self) -> Option<LogTime> {
-        self.0.values().filter_map(Roster::first).map(|Waiting(due, _)| *due).min()
+        self.0.values().filter_map(Timetable::first).map(|Waiting(due, _)| *due).min()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Name, LogTime, MessageRef)> + Send {
         self.0
             .iter()
-            .flat_map(|(name, waiting)| waiting.iter().map(move |Waiting(due, message)| (name, *due, *message)))
+            .flat_map(|(name, waiting)| waiting.unordered().map(move |Waiting(due, message)| (name, *due, *message)))
     }
 
     pub fn retain(&mut self, mut keep: impl FnMut(&Name, MessageRef) -> bool) {
@@ -57,20 +53,20 @@ impl Postponed {
     }
 
     pub fn hollow(&mut self) {
-        self.0.values_mut().for_each(Roster::hollow);
+        self.0.values_mut().for_each(Timetable::hollow);
     }
 }
 
 impl VirtualHost {
     /// How many messages wait in the exchange.
     pub fn delayed_in(&self, exchange: &[u8]) -> u64 {
-        self.postponed.0.get(exchange).map_or(0, Roster::len)
+        self.postponed.0.get(exchange).map_or(0, Timetable::len)
     }
 
     pub(super) fn park_the_due(&mut self, step: &mut Step) {
         self.postponed.0.retain(|exchange, waiting| {
             while step.has_work()
-                && let Some(Waiting(_, message)) = take_first(waiting, |Waiting(due, _)| *due <= step.now)
+                && let Some(Waiting(_, message)) = waiting.pop_first_if(|Waiting(due, _)| *due <= step.now)
             {
                 let death = Death {
                     queue: Name::default(),

@@ -129,6 +129,12 @@ impl VirtualHost {
                 Record::Publish(publish) => {
                     self.route_from_client(&publish, &mut route)?;
                     let offer = Offer::new(&publish, step);
+                    if publish.mandatory && caller.outlives_errors && route.queues.is_empty() {
+                        let name = Name::from(publish.message.routing_key);
+                        return Err(
+                            Code::NotFound.because(format!("no queue '{name}'; none of the transaction was applied"))
+                        );
+                    }
                     let takes_room =
                         |id: &&QueueId| self.queues.get(**id).is_some_and(|it| !it.has_seen(&offer, step.now));
                     let queues = route.queues.iter().filter(|_| !route.keeps(&offer, step.now));

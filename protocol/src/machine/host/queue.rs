@@ -89,7 +89,16 @@ impl Queue {
 
     #[inline]
     pub fn item_of(&self, &Arrival { message, body_len, priority, group, .. }: &Arrival, expires: LogTime) -> Item {
-        Item { message, body_len, expires, lane: self.settings.priorities.lane(priority), place: 0, returns: 0, group }
+        Item {
+            message,
+            body_len,
+            expires,
+            lane: self.settings.priorities.lane(priority),
+            place: 0,
+            returns: 0,
+            is_released: false,
+            group,
+        }
     }
 
     /// The next message that has not expired. `None` also if the step's work ran out on the way to it.
@@ -156,6 +165,13 @@ impl Queue {
                 None => self.ready.put_back(Item { returns, ..item }),
             },
         }
+    }
+
+    /// Puts back a message that was never tried.
+    pub fn release(&mut self, item: Item, now: LogTime) {
+        self.counters.returned += 1;
+        let wait = self.settings.retry.map_or(0, |retry| retry.wait(Return::Given, item.returns.max(1)));
+        self.put_back_after(Item { is_released: true, ..item }, wait, now);
     }
 
     pub fn discard(&mut self, item: &Item, reason: Reason, dead_letters: &mut DeadLetters) {

@@ -19,6 +19,8 @@ pub(super) struct Item {
     /// Its place in its lane, which it is given when it first leaves and keeps for life.
     pub place: u64,
     pub returns: u32,
+    /// It has been out, though perhaps not for a delivery that counts.
+    pub is_released: bool,
     pub group: Option<GroupKey>,
 }
 
@@ -209,7 +211,7 @@ impl Lane {
         if chunk.messages.is_empty() {
             self.fresh.pop_front();
         }
-        Some(Item { message, body_len, expires, lane, place, returns: 0, group })
+        Some(Item { message, body_len, expires, lane, place, returns: 0, is_released: false, group })
     }
 
     fn fresh_items(&self, lane: u8) -> impl Iterator<Item = Item> + Send {
@@ -223,7 +225,16 @@ impl Chunk {
     fn get(&self, position: usize, lane: u8) -> Option<Item> {
         let (message, body_len) = (*self.messages.get(position)?, *self.body_lens.get(position)?);
         let (expires, group) = (self.expiries.get(position).copied(), self.groups.get(position).copied().flatten());
-        Some(Item { message, body_len, expires: expires.unwrap_or(LogTime::NEVER), lane, place: 0, returns: 0, group })
+        Some(Item {
+            message,
+            body_len,
+            expires: expires.unwrap_or(LogTime::NEVER),
+            lane,
+            place: 0,
+            returns: 0,
+            is_released: false,
+            group,
+        })
     }
 
     fn remove(&mut self, position: usize, lane: u8) -> Option<Item> {

@@ -68,6 +68,17 @@ impl<T: Listed> Roster<T> {
         picked.into_iter().filter_map(|key| self.remove(key)).collect()
     }
 
+    /// The same, with no room to spare.
+    pub fn packed(&self) -> Self {
+        let mut items = self.iter().cloned();
+        let chunks = std::iter::from_fn(|| {
+            let mut chunk = VecDeque::with_capacity(CHUNK_LEN);
+            chunk.extend(items.by_ref().take(CHUNK_LEN));
+            (!chunk.is_empty()).then(|| chunk.into())
+        });
+        Self { chunks: chunks.collect(), len: self.len }
+    }
+
     /// Leaves one that is only to be counted.
     pub fn hollow(&mut self) {
         self.chunks = VecDeque::new();

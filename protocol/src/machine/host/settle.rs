@@ -40,6 +40,7 @@ impl VirtualHost {
                 }
                 Outcome::Requeue => queue.requeue(held.item, Some((Return::Given, now)), &mut self.dead_letters),
                 Outcome::Fail => queue.requeue(held.item, Some((Return::Failed, now)), &mut self.dead_letters),
+                Outcome::Release => queue.release(held.item, now),
                 Outcome::Discard => queue.discard(&held.item, Reason::Rejected, &mut self.dead_letters),
             }
             // A consumer is looked up once for each run of its deliveries.

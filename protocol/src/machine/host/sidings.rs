@@ -1,8 +1,8 @@
 //! What a queue keeps beside its line: delays, retries, groups and ids. A queue that uses none of them has none.
 
 use super::arrival::{Arrival, Offer, after};
-use super::roster::{Listed, Roster};
 use super::{deduplication::SeenIds, groups::Groups, queue::Queue, ready::Item};
+use super::{roster::Listed, timetable::Timetable};
 use crate::LogTime;
 use crate::log::{GroupKey, MessageRef};
 use crate::machine::Step;
@@ -10,8 +10,8 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
 pub(super) struct Sidings {
-    pub delayed: Roster<Arrival>,
-    pub retrying: Roster<Retrying>,
+    pub delayed: Timetable<Arrival>,
+    pub retrying: Timetable<Retrying>,
     /// Of the bodies of both.
     delayed_bytes: u64,
     pub groups: Groups,
@@ -35,8 +35,8 @@ impl Listed for Retrying {
 
 impl Sidings {
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
-        let items = self.retrying.iter().map(|it| &it.item).chain(self.groups.unordered());
-        self.delayed.iter().map(|arrival| arrival.message).chain(items.map(|item| item.message))
+        let items = self.retrying.unordered().map(|it| &it.item).chain(self.groups.unordered());
+        self.delayed.unordered().map(|arrival| arrival.message).chain(items.map(|item| item.message))
     }
 
     pub fn hollow(&mut self) {
@@ -130,10 +130,10 @@ impl Queue {
     pub fn tend_sidings(&mut self, step: &mut Step) {
         let (now, window) = (step.now, self.id_window());
         while let Some(sidings) = self.sidings.as_mut().filter(|_| step.has_work()) {
-            if let Some(Retrying { item, .. }) = take_first(&mut sidings.retrying, |it| it.due <= now) {
+            if let Some(Retrying { item, .. }) = sidings.retrying.pop_first_if(|it| it.due <= now) {
                 sidings.delayed_bytes -= u64::from(item.body_len);
                 self.ready.put_back(item);
-            } else if let Some(arrival) = take_first(&mut sidings.delayed, |it| it.due <= now) {
+            } else if let Some(arrival) = sidings.delayed.pop_first_if(|it| it.due <= now) {
                 sidings.delayed_bytes -= u64::from(arrival.body_len);
                 self.line_up(&arrival, now);
             } else {
@@ -158,7 +158,7 @@ impl Queue {
         if let Some(sidings) = &mut self.sidings {
             sidings.groups.clear();
             let retrying = std::mem::take(&mut sidings.retrying);
-            let in_play = self.ready.grouped().chain(retrying.iter().filter_map(|it| it.item.group));
+            let in_play = self.ready.grouped().chain(retrying.unordered().filter_map(|it| it.item.group));
             in_play.for_each(|group| _ = sidings.groups.advance(group));
             (sidings.delayed, sidings.delayed_bytes) = Default::default();
         }
@@ -185,8 +185,4 @@ impl Queue {
     fn id_window(&self) -> u64 {
         self.settings.deduplication.map_or(0, |deduplication| deduplication.window)
     }
-}
-
-pub(super) fn take_first<T: Listed>(roster: &mut Roster<T>, is_wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-    roster.first().is_some_and(is_wanted).then(|| roster.pop_first())?
 }

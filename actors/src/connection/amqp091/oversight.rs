@@ -20,6 +20,7 @@ impl Connection {
             bytes_sent: self.outgoing.total_bytes,
             channel_count: self.open_channels().count() as u64,
             channels: Vec::new(),
+            sessions: Vec::new(),
         };
         (report, self.open_channels().filter(|_| with_channels).map(ChannelHandle::describe).collect())
     }

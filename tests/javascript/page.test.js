@@ -6,6 +6,7 @@ import { once } from "node:events";
 import { createServer } from "node:http";
 import { after, before, test } from "node:test";
 import { chromium } from "playwright-core";
+import rhea from "rhea";
 import { BINARY, eventually, startCluster } from "./cluster.js";
 
 const MARKUP = `<img src=x onerror="document.title='ran'">`;
@@ -124,6 +125,18 @@ test("traffic shows in the charts, a queue's consumers and the connections, ligh
     .first()
     .click();
   await page.getByText("3 of 3").waitFor({ state: "detached" });
+});
+
+test("a connection of AMQP 1.0 leads to its links", async (context) => {
+  const { hostname: host, port } = new URL(cluster.nodes[2].amqp);
+  const connection = rhea.connect({ host, port, username: "guest", password: "guest", reconnect: false });
+  context.after(() => connection.close());
+  await once(connection.open_receiver({ name: MARKUP, source: { dynamic: true } }), "receiver_open");
+  const page = await visit(context, "connections");
+  await page.getByRole("row").filter({ hasText: "AMQP 1-0" }).getByRole("link").click();
+  await page.getByRole("heading", { name: "Receivers (1)" }).waitFor();
+  await page.getByRole("cell", { name: MARKUP, exact: true }).waitFor();
+  await capture(page, "connection");
 });
 
 test("names and bodies stay text, from declaring a queue to deleting it", async (context) => {

@@ -1,0 +1,157 @@
+//! Who a client is, whether it may use its virtual host, and which node serves it. Both protocols ask the same.
+
+use crate::auth::{self, Proof, Visitor};
+use crate::census::{Listing, Place};
+use crate::channel::{Client, Login, ToClient};
+use crate::context::Context;
+use crate::plugins::Presence;
+use crate::replication::Replica;
+use crate::visits::{Venue, Wire, venue_where};
+use lockstep_protocol::amqp091::{Table, TableRef, Value};
+use lockstep_protocol::peer::{Business, ConnectionFacts, TlsFacts};
+use lockstep_protocol::{Code, Fault, Name, log::Counted};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, timeout};
+
+const CLIENT_PROPERTY_BYTES_MAX: usize = 4096;
+
+/// How long a client is kept waiting for a majority. Less than the handshake's, so that it is told why.
+const SERVICE_TIMEOUT: Duration = Duration::from_secs(4);
+
+pub(super) struct Ends {
+    pub remote: SocketAddr,
+    pub local: SocketAddr,
+    pub tls: Option<TlsFacts>,
+    /// Who it is, if it is in this process and so need not log in.
+    pub known: Option<Visitor>,
+    /// For the handshake.
+    pub deadline: Instant,
+}
+
+pub(super) enum Outcome {
+    Here(Admitted),
+    /// Another node has taken the connection of this name, and answers its open.
+    Relayed(Wire, String),
+}
+
+pub(super) struct Admitted {
+    pub replica: Arc<Replica>,
+    pub facts: Box<ConnectionFacts>,
+    pub is_listed: bool,
+}
+
+pub(super) struct Seated {
+    pub client: Arc<Client>,
+    pub inbox: UnboundedReceiver<ToClient>,
+    pub facts: Box<ConnectionFacts>,
+    /// It is listed and counted until these are dropped.
+    pub listing: (Listing, Place),
+    pub presence: Presence,
+}
+
+impl Ends {
+    /// The user that its certificate names.
+    pub fn certified(&self) -> Option<&str> {
+        self.tls.as_ref()?.user.as_deref()
+    }
+
+    pub async fn log_in(&self, context: &Context, mechanism: &Name, response: &[u8]) -> Result<Visitor, Fault> {
+        if let Some(visitor) = &self.known {
+            return Ok(visitor.clone());
+        }
+        let (user, proof) = credentials(mechanism, response, self.certified())?;
+        let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| not_serving(context))?;
+        let refused = |refusal| Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}"));
+        auth::authenticate(context, &registry, user.clone(), proof, self.remote).await.map_err(refused)
+    }
+
+    pub async fn admit(
+        &self,
+        context: &Arc<Context>,
+        visitor: &Visitor,
+        facts: ConnectionFacts,
+    ) -> Result<Outcome, Fault> {
+        let (virtual_host, is_listed) = (&facts.virtual_host, visitor.is_listed);
+        let group = timeout(SERVICE_TIMEOUT, context.group_of(virtual_host)).await.map_err(|_| not_serving(context))?;
+        let group = group.ok_or_else(|| Code::NotAllowed.because(format!("vhost {virtual_host} not found")))?;
+        auth::admit(context, visitor, virtual_host)
+            .await
+            .map_err(|refusal| Code::NotAllowed.because(refusal.to_string()))?;
+        if context.is_drained() && self.known.is_none() {
+            return Err(Code::ConnectionForced.because("this node is drained or stopping; connect to another"));
+        }
+        let business = || Business::Connection { facts: facts.clone().into(), is_listed };
+        // A new client is better off elsewhere than waiting here for a leader.
+        let venue = timeout(SERVICE_TIMEOUT, venue_where(context, group, Replica::is_led, business)).await;
+        Ok(match venue.map_err(|_| not_serving(context))? {
+            Venue::Here(replica) => Outcome::Here(Admitted { replica, facts: facts.into(), is_listed }),
+            Venue::There(wire) => Outcome::Relayed(wire, facts.name()),
+        })
+    }
+}
+
+impl Admitted {
+    /// `describe` adds what the client has said that it understands.
+    pub fn seat(self, context: Arc<Context>, describe: impl FnOnce(Login, &Table) -> Login) -> Result<Seated, Fault> {
+        let Self { replica, mut facts, is_listed } = self;
+        let visitor = Visitor { user: facts.user.clone(), remote: facts.remote, is_listed };
+        let login = describe(Login::of_visitor(&visitor, facts.virtual_host.clone()), &facts.client_properties);
+        let place = Place::take(&context, &login, Counted::Connections)?;
+        facts.client_properties = shortened(&facts.client_properties);
+        let presence = Presence::begin(context.clone(), replica.group, login.user.clone(), facts.remote);
+        let (client, inbox) = Client::attach(context, replica, login);
+        Ok(Seated { listing: (client.list_as(facts.name()), place), client, inbox, facts, presence })
+    }
+}
+
+/// What the broker says of itself.
+pub(super) fn identity(context: &Context) -> [(&'static str, String); 5] {
+    [
+        ("cluster_id", context.cluster_id().unwrap_or_default().to_string()),
+        ("cluster_name", context.cluster_name().to_string()),
+        ("platform", "Rust".into()),
+        ("product", "Lockstep".into()),
+        ("version", env!("CARGO_PKG_VERSION").into()),
+    ]
+}
+
+/// They are kept for as long as the connection, and listed with all the others.
+fn shortened(properties: &Table) -> Table {
+    let mut bytes = 0;
+    let fits = |(name, value): &(&[u8], Value)| {
+        bytes += name.len() + value.as_bytes().len() + 6;
+        bytes <= CLIENT_PROPERTY_BYTES_MAX
+    };
+    properties.view().iter().take_while(fits).collect()
+}
+
+fn credentials<'a>(mechanism: &Name, response: &'a [u8], certified: Option<&str>) -> Result<(Name, Proof<'a>), Fault> {
+    let found = match &**mechanism {
+        b"EXTERNAL" => {
+            let missing =
+                || Code::AccessRefused.because("EXTERNAL needs TLS, with a client certificate that names a user");
+            return Ok((certified.ok_or_else(missing)?.into(), Proof::Certificate));
+        }
+        b"PLAIN" => {
+            let mut fields = response.splitn(3, |byte| *byte == 0).skip(1);
+            fields.next().zip(fields.next())
+        }
+        b"AMQPLAIN" => TableRef::checked(response)
+            .ok()
+            .and_then(|table| table.get("LOGIN")?.as_string().zip(table.get("PASSWORD")?.as_string())),
+        _ => return Err(Code::CommandInvalid.because(format!("unknown authentication mechanism '{mechanism}'"))),
+    };
+    let found = found.filter(|(user, _)| user.len() <= u8::MAX.into());
+    let (user, password) = found.ok_or_else(|| Code::SyntaxError.because(format!("malformed {mechanism} response")))?;
+    Ok((user.into(), Proof::Password(password)))
+}
+
+fn not_serving(context: &Context) -> Fault {
+    let cause = match context.alarms.of(context.id).disk {
+        true => "its disk may be full",
+        false if context.is_alone() => "it is recovering; see its log",
+        false => "it is catching up, or cannot reach a majority of its cluster",
+    };
+    Code::ConnectionForced.because(format!("this node is not serving: {cause}"))
+}

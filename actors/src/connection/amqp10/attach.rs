@@ -1,0 +1,273 @@
+//! From a client's `attach` to the broker's, which waits until the channel has found the link's node.
+
+use super::Shared;
+use super::handshake::shortened;
+use super::inbound::{Inbound, Sink};
+use super::outbound::Outbound;
+use super::requests::{Awaited, LinkId};
+use super::session::{Link, Role, Session, Stage, delete};
+use crate::channel::Input;
+use crate::plugins::Need;
+use lockstep_protocol::amqp10::{Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer};
+use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::archive::Cursor;
+use lockstep_protocol::log::{ChannelCommand, Withdrawal, put_command};
+use lockstep_protocol::{Code, Fault, Name};
+
+const NODE_CAPABILITIES: [&str; 3] = ["queue", "temporary-queue", "rabbitmq:volatile-queue"];
+const COORDINATOR_CAPABILITIES: [&str; 3] =
+    ["amqp:local-transactions", "amqp:multi-txns-per-ssn", "amqp:multi-ssns-per-txn"];
+
+/// An attach is repeated in its answer, which waits in memory.
+const ATTACH_BYTES_MAX: usize = 8 << 10;
+
+/// What the broker's `attach` repeats of the client's.
+pub(super) struct Answer {
+    name: Vec<u8>,
+    modes: [u8; 2],
+    /// The client's terminus and then the broker's, as the client sent them.
+    termini: Vec<u8>,
+    refusal: Option<Failure>,
+}
+
+impl Session {
+    pub fn attach(&mut self, attach: &Attach, shared: &mut Shared) -> Result<(), Failure> {
+        let (id, mut termini) = ((self.channel, attach.handle), Vec::new());
+        if self.links.contains_key(&attach.handle) {
+            return Err(Condition::HANDLE_IN_USE.because(format!("the handle {} is in use", attach.handle)));
+        }
+        let (theirs, ours) =
+            if attach.is_receiver { (attach.target, attach.source) } else { (attach.source, attach.target) };
+        Writer::new(&mut termini).copy(theirs).copy(ours);
+        if attach.name.len() + termini.len() > ATTACH_BYTES_MAX {
+            let cause = format!("a link's name, source and target come to more than {ATTACH_BYTES_MAX} bytes");
+            return Err(Condition::RESOURCE_LIMIT_EXCEEDED.because(cause));
+        }
+        let (name, mut address) = (shortened(attach.name), None);
+        let (role, question) = match attach.is_receiver {
+            true => {
+                let mut outbound = Outbound::new(id, attach);
+                let question = terminus(ours, Descriptor::Source).and_then(|source| {
+                    address = source.address.map(Name::from);
+                    open_source(id, attach, &source, &mut outbound, shared)
+                });
+                (Role::Outbound(outbound), question)
+            }
+            false => {
+                let mut inbound = Inbound::new(attach.initial_delivery_count);
+                let question = match ours.descriptor() {
+                    Some(Descriptor::Coordinator) => open_coordinator(ours, &mut inbound),
+                    _ => terminus(ours, Descriptor::Target).and_then(|target| {
+                        address = target.address.map(Name::from);
+                        open_target(id, &target, &mut inbound, shared)
+                    }),
+                };
+                (Role::Inbound(inbound), question)
+            }
+        };
+        let (question, refusal) =
+            question.map_or_else(|refusal| (Input::Barrier, Some(refusal)), |question| (question, None));
+        // The broker settles what it receives as it gives the outcome.
+        let modes = [attach.sender_mode, if attach.is_receiver { attach.receiver_mode } else { 0 }];
+        shared.requests.ask_with(
+            question,
+            Awaited::Attach(id, Answer { name: attach.name.into(), modes, termini, refusal }.into()),
+        );
+        let link = Link { name, address, stage: Stage::Opening, is_detached_by_client: false, own_queue: None, role };
+        self.links.insert(attach.handle, link);
+        Ok(())
+    }
+
+    pub fn take_node(&mut self, handle: u32, queue: Name, shared: &mut Shared) {
+        match self.links.get_mut(&handle) {
+            Some(link) if link.stage == Stage::Opening => {
+                if let Role::Inbound(inbound) = &mut link.role {
+                    inbound.sink =
+                        Sink::Fixed(Address { exchange: Name::default(), key: queue.clone(), is_bare: false });
+                }
+                (link.address, link.own_queue) = (Some(Address::of_queue(&queue).into()), Some(queue));
+            }
+            _ => delete(queue, shared),
+        }
+    }
+
+    pub fn answer_attach(&mut self, handle: u32, answer: Answer, fault: Option<Fault>, shared: &mut Shared) {
+        let Some(link) = self.links.get_mut(&handle) else { return };
+        let is_receiver = matches!(link.role, Role::Inbound(_));
+        // Anybody may send to another connection's exclusive queue.
+        let fault = fault.filter(|fault| !(is_receiver && fault.code == Code::ResourceLocked));
+        let (refusal, mut termini) = (answer.refusal.or(fault.map(Failure::from)), Cursor(&answer.termini));
+        let [theirs, ours] = [(); 2].map(|()| Value::read(&mut termini).unwrap_or(Value::NULL));
+        let (address, limit) = (link.address.as_deref(), shared.client.context.settings.message_bytes_max as u64);
+        let put_ours = |fields: &mut Writer| {
+            _ = fields.maybe(refusal.is_none().then_some(ours), |it, ours| put_terminus(it, ours, address))
+        };
+        shared.put(self.channel, Descriptor::Attach, |fields| {
+            fields.string(&answer.name).uint(handle).bool(is_receiver).ubyte(answer.modes[0]).ubyte(answer.modes[1]);
+            if is_receiver {
+                put_ours(fields.copy(theirs));
+                fields.null().null().null().ulong(limit).symbols(&["DELAYED_DELIVERY"]);
+            } else {
+                put_ours(fields);
+                fields.copy(theirs).null().null().uint(0);
+            }
+        });
+        match refusal {
+            Some(_) => self.close_link(handle, refusal, true, shared),
+            None if link.stage == Stage::Opening => {
+                link.stage = Stage::Open;
+                self.stirred.insert(handle);
+            }
+            None => {}
+        }
+    }
+
+    /// A dynamic node's refusal says more than that of what was to follow.
+    pub fn refuse_node(link: LinkId, fault: Fault, shared: &mut Shared) {
+        if let Some(Awaited::Attach(_, answer)) =
+            shared.requests.awaited.front_mut().filter(|it| matches!(it, Awaited::Attach(next, _) if *next == link))
+        {
+            answer.refusal = Some(fault.into());
+        }
+    }
+}
+
+fn terminus(value: Value, kind: Descriptor) -> Result<Terminus, Failure> {
+    if value.descriptor() != Some(kind) {
+        // That is how a client asks for a durable subscription that it had.
+        return Err(Condition::NOT_FOUND
+            .because(format!("the link has no '{}', and no link is kept to be resumed", kind.symbol())));
+    }
+    let terminus = Terminus::parse(value)?;
+    check_capabilities(terminus.capabilities, &NODE_CAPABILITIES)?;
+    if let Some((name, _)) = terminus.filters.pairs().next() {
+        let name = shortened(name.as_text().unwrap_or_default());
+        return Err(Condition::NOT_IMPLEMENTED.because(format!("the filter '{name}' is not implemented; no filter is")));
+    }
+    let lifetime = terminus.node_properties.entry("lifetime-policy");
+    if !lifetime.is_null() && lifetime.descriptor() != Some(Descriptor::DeleteOnClose) {
+        return Err(Condition::NOT_IMPLEMENTED.because("of the lifetime policies, only delete-on-close is implemented"));
+    }
+    Ok(terminus)
+}
+
+fn check_capabilities(wanted: Value, offered: &[&str]) -> Result<(), Failure> {
+    match wanted.symbols().find(|wanted| offered.iter().all(|offered| offered.as_bytes() != *wanted)) {
+        Some(name) => {
+            Err(Condition::NOT_IMPLEMENTED.because(format!("the capability '{}' is not implemented", shortened(name))))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Each of these three gives the question whose answer decides the attach.
+fn open_coordinator(coordinator: Value, inbound: &mut Inbound) -> Result<Input, Failure> {
+    check_capabilities(coordinator.fields::<1>()?[0], &COORDINATOR_CAPABILITIES)?;
+    inbound.sink = Sink::Coordinator;
+    Ok(Input::Barrier)
+}
+
+fn open_target(id: LinkId, target: &Terminus, inbound: &mut Inbound, shared: &mut Shared) -> Result<Input, Failure> {
+    if target.is_dynamic {
+        declare_node(id, shared);
+    }
+    let Some(address) = target.address.filter(|_| !target.is_dynamic).map(Address::parse).transpose()? else {
+        return Ok(Input::Barrier);
+    };
+    if let Some(rights) = &shared.publishing_rights {
+        rights.check(&Need::to_publish(&address.exchange, &address.key))?;
+    }
+    declare_if_bare(&address, shared);
+    let question = match address.queue() {
+        Some(queue) => declaration(queue.clone(), true, false),
+        None => {
+            let ([durable, auto_delete, internal, no_wait], (kind, arguments)) = ([false; 4], Default::default());
+            let exchange = address.exchange.clone();
+            Method::ExchangeDeclare {
+                exchange,
+                kind,
+                passive: true,
+                durable,
+                auto_delete,
+                internal,
+                no_wait,
+                arguments,
+            }
+        }
+    };
+    inbound.sink = Sink::Fixed(address);
+    Ok(Input::Method(question))
+}
+
+fn open_source(
+    id: LinkId,
+    attach: &Attach,
+    source: &Terminus,
+    outbound: &mut Outbound,
+    shared: &mut Shared,
+) -> Result<Input, Failure> {
+    let copies = match source.distribution_mode {
+        None | Some(b"move") => false,
+        Some(b"copy") if !source.is_dynamic => true,
+        Some(mode) => {
+            return Err(Condition::NOT_IMPLEMENTED
+                .because(format!("the distribution-mode '{}' is not implemented here", shortened(mode))));
+        }
+    };
+    outbound.default_outcome = State::parse(source.default_outcome)?.outcome;
+    // An empty name stands for the queue that was declared last.
+    let mut queue = Name::default();
+    if source.is_dynamic {
+        declare_node(id, shared);
+    } else {
+        let address = Address::parse(source.address.unwrap_or_default())?;
+        let of_exchange = || Condition::INVALID_FIELD.because("a source has to be a queue; bind one to the exchange");
+        queue = address.queue().ok_or_else(of_exchange)?.clone();
+        declare_if_bare(&address, shared);
+    }
+    if copies {
+        outbound.browse(queue.clone());
+        // Withdrawing nothing shows whether the client may read the queue.
+        let (mut records, (messages, destinations)) = (Vec::new(), Default::default());
+        put_command(&mut records, ChannelCommand::Withdraw(Withdrawal { queue, messages, destinations }.into()));
+        return Ok(Input::Transaction { records, settled: Vec::new() });
+    }
+    let priority = attach.properties.entry("rabbitmq:priority").as_integer();
+    let arguments =
+        priority.into_iter().fold(Table::default(), |all, priority| all.with_integer("x-priority", priority));
+    let ([no_local, no_ack, exclusive, no_wait], consumer_tag) = ([false; 4], outbound.consumer.clone());
+    Ok(Input::Method(Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments }))
+}
+
+fn declaration(queue: Name, passive: bool, exclusive: bool) -> Method {
+    let ([auto_delete, no_wait], arguments) = ([false; 2], Table::default());
+    Method::QueueDeclare { queue, passive, durable: !exclusive, exclusive, auto_delete, no_wait, arguments }
+}
+
+fn declare_node(id: LinkId, shared: &mut Shared) {
+    shared.requests.ask(declaration(Name::default(), false, true), Awaited::Node(id));
+}
+
+/// As in RabbitMQ and Artemis. If the queue is there with other arguments, or the user may not, nothing comes of it.
+fn declare_if_bare(address: &Address, shared: &mut Shared) {
+    if address.is_bare {
+        shared.requests.ask(declaration(address.key.clone(), false, false), Awaited::Nothing);
+    }
+}
+
+/// As the broker has made it: it keeps no link's state, so none is durable.
+fn put_terminus<'a, 'b>(writer: &'a mut Writer<'b>, asked: Value, address: Option<&[u8]>) -> &'a mut Writer<'b> {
+    let (Some(kind @ (Descriptor::Source | Descriptor::Target)), Ok(terminus)) =
+        (asked.descriptor(), Terminus::parse(asked))
+    else {
+        return writer.describe(Descriptor::Coordinator).list(|fields| _ = fields.symbols(&COORDINATOR_CAPABILITIES));
+    };
+    writer.describe(kind).list(|fields| {
+        fields.maybe(address, Writer::string).uint(0).null().null().bool(terminus.is_dynamic).null();
+        if kind == Descriptor::Source {
+            fields.symbol(terminus.distribution_mode.unwrap_or(b"move")).null();
+            fields.copy(terminus.default_outcome).copy(terminus.outcomes);
+        }
+        fields.copy(terminus.capabilities);
+    })
+}

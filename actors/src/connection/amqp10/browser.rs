@@ -1,0 +1,204 @@
+//! Links whose distribution-mode is `copy`. They read the replica's state, and put nothing into the log.
+
+use super::outbound::{Delivery, Waiting};
+use super::requests::LinkId;
+use super::{Connection, Shared};
+use crate::Platform;
+use crate::replication::Replica;
+use crate::runtime::{Budget, Permit};
+use bytes::Bytes;
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp10::{Condition, Failure};
+use lockstep_protocol::log::MessageRef;
+use lockstep_protocol::machine::{Browsed, Machine, MessageState};
+use std::collections::{BTreeMap, VecDeque};
+use std::{sync::Arc, time::Duration};
+
+/// How many messages are picked out in one look through the queue.
+const LOOKAHEAD: usize = 16_384;
+
+const PAGE_BYTES: usize = 256 << 10;
+
+/// How often a queue that has been browsed to its end is checked for more.
+const POLL: Duration = Duration::from_millis(200);
+
+pub(super) struct Browsing {
+    pub queue: Name,
+    pub is_draining: bool,
+    /// Absent while a page is being read.
+    cursor: Option<Cursor>,
+    /// That page's task. Its link may have gone, and another may have its handle.
+    task: Option<tokio::task::Id>,
+    /// How much of the link's credit its pages have taken.
+    used: u64,
+    /// Spent while its last page has not been written.
+    unwritten: Budget,
+}
+
+/// It goes through the ready messages in the order of the log, and so passes each once however the queue changes.
+#[derive(Default)]
+struct Cursor {
+    last: Option<MessageRef>,
+    next: VecDeque<Browsed>,
+    /// The queue's count of arrivals when it was found to have no more.
+    exhausted_at: Option<u64>,
+}
+
+pub(super) struct Page {
+    link: LinkId,
+    task: tokio::task::Id,
+    cursor: Cursor,
+    was_draining: bool,
+    messages: Result<Vec<(Bytes, bool)>, Failure>,
+}
+
+impl Browsing {
+    pub fn new(queue: Name) -> Self {
+        Self {
+            queue,
+            is_draining: false,
+            cursor: Some(Cursor::default()),
+            task: None,
+            used: 0,
+            unwritten: Budget::new(1),
+        }
+    }
+
+    pub fn go_on(&mut self, link: LinkId, allowed_through: u64, shared: &mut Shared) {
+        let (count, was_draining) = (allowed_through.saturating_sub(self.used), self.is_draining);
+        let Some(mut cursor) = self.cursor.take_if(|_| count > 0 || was_draining) else { return };
+        let (replica, platform) = (shared.client.replica.clone(), shared.client.context.platform.clone());
+        let (queue, unwritten) = (self.queue.clone(), self.unwritten.clone());
+        let task = shared.pages.spawn(async move {
+            unwritten.wait_for_room().await;
+            if cursor.exhausted_at.is_some() && !was_draining {
+                tokio::time::sleep(POLL).await;
+            }
+            let messages = cursor.read(replica, platform, queue, count).await;
+            Page { link, task: tokio::task::id(), cursor, was_draining, messages }
+        });
+        self.task = Some(task.id());
+    }
+}
+
+impl Cursor {
+    /// It gives none only at the end of the queue, or if none are wanted.
+    async fn read(
+        &mut self,
+        replica: Arc<Replica>,
+        platform: Arc<dyn Platform>,
+        queue: Name,
+        count: u64,
+    ) -> Result<Vec<(Bytes, bool)>, Failure> {
+        let mut messages = Vec::new();
+        while messages.is_empty() && count > 0 {
+            let pin = replica.pins.take(1);
+            if self.next.is_empty() && !self.look(&replica, &*platform, &queue).await? {
+                break;
+            }
+            let (replica, mut next) = (replica.clone(), std::mem::take(&mut self.next));
+            let (loaded, rest) = platform.blocking(move || (load(&replica, &mut next, count, pin), next)).await;
+            (self.next, messages) = (rest, loaded?);
+        }
+        Ok(messages)
+    }
+
+    /// Whether there are more.
+    async fn look(
+        &mut self,
+        replica: &Replica,
+        platform: &(dyn Platform + 'static),
+        queue: &Name,
+    ) -> Result<bool, Failure> {
+        let (name, known, last) = (queue.clone(), self.exhausted_at, self.last);
+        let inspect = move |state: &Machine| {
+            let arrivals = state.host()?.queue_info(&name)?.counters.enqueued;
+            Some((arrivals, (known != Some(arrivals)).then(|| state.clone())))
+        };
+        let gone = || Condition::RESOURCE_DELETED.because(format!("the queue '{queue}' has been deleted"));
+        let (arrivals, state) = replica.inspect(inspect).await.flatten().ok_or_else(gone)?;
+        if let Some(state) = state {
+            let queue = queue.clone();
+            self.next = platform.blocking(move || earliest_after(&state, &queue, last)).await;
+        }
+        self.last = self.next.back().map(|it| it.message).or(last);
+        self.exhausted_at = self.next.is_empty().then_some(arrivals);
+        Ok(!self.next.is_empty())
+    }
+}
+
+fn earliest_after(state: &Machine, queue: &Name, last: Option<MessageRef>) -> VecDeque<Browsed> {
+    let (ready, mut earliest) =
+        (state.host().and_then(|host| host.browse(queue, MessageState::Ready)), BTreeMap::new());
+    let mut bound = None;
+    for found in ready.into_iter().flatten().filter(|it| Some(it.message) > last) {
+        if bound.is_none_or(|bound| found.message < bound) {
+            earliest.insert(found.message, found);
+            bound = if earliest.len() > LOOKAHEAD { earliest.pop_last().map(|(message, _)| message) } else { bound };
+        }
+    }
+    earliest.into_values().collect()
+}
+
+/// One that has been collected since the look has been consumed, and is passed over.
+fn load(
+    replica: &Replica,
+    next: &mut VecDeque<Browsed>,
+    count: u64,
+    _pin: Permit,
+) -> Result<Vec<(Bytes, bool)>, Failure> {
+    let (mut messages, mut bytes) = (Vec::new(), 0);
+    while (messages.len() as u64) < count
+        && bytes < PAGE_BYTES
+        && let Some(Browsed { message, returns, .. }) = next.pop_front()
+    {
+        let bodies =
+            replica.load_bodies(message.index).map_err(|error| Condition::INTERNAL_ERROR.because(error.to_string()))?;
+        let stored = bodies.and_then(|bodies| bodies.get(message));
+        messages
+            .extend(stored.map(|stored| {
+                (crate::channel::present(stored, Some(returns).filter(|count| *count > 0)), returns > 0)
+            }));
+        bytes += message.cost() as usize;
+    }
+    Ok(messages)
+}
+
+impl Connection {
+    pub(super) fn take_page(
+        &mut self,
+        Page { link, task, cursor, was_draining, messages }: Page,
+    ) -> Result<(), Failure> {
+        let (channel, handle) = link;
+        let Some(session) = self.sessions.get_mut(&channel) else { return Ok(()) };
+        let Some(outbound) = session.outbound(handle) else { return Ok(()) };
+        let Some(browsing) = outbound.browsing.as_mut().filter(|browsing| browsing.task == Some(task)) else {
+            return Ok(());
+        };
+        let messages = match messages {
+            Ok(messages) => messages,
+            Err(failure) => {
+                self.fail_link(link, failure);
+                return Ok(());
+            }
+        };
+        (browsing.cursor, browsing.used) = (Some(cursor), browsing.used + messages.len() as u64);
+        let guard = Box::new(browsing.unwritten.take(1));
+        if messages.is_empty() && was_draining && std::mem::take(&mut browsing.is_draining) {
+            browsing.used = browsing.used.max(outbound.allowed_through);
+            let drained = Some(browsing.used);
+            session.backlog.push_back(Waiting::Flow { handle, drained });
+        }
+        session.stirred.insert(handle);
+        let copies = messages.into_iter().map(|(stored, is_redelivered)| Delivery {
+            handle,
+            tag: None,
+            stored,
+            is_redelivered,
+            progress: None,
+        });
+        self.deliver(link, copies, Some(guard))?;
+        self.sessions.get_mut(&channel).into_iter().for_each(|session| session.catch_up(&mut self.shared));
+        Ok(())
+    }
+}

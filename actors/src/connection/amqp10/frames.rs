@@ -1,0 +1,132 @@
+//! Takes the client's frames, and hands each to its session.
+
+use super::session::{HANDLE_MAX, Session, Stage};
+use super::{Connection, End, Hold};
+use crate::connection::FRAME_BYTES_MAX;
+use lockstep_protocol::amqp10::{Attach, Begin, Condition, Descriptor, Disposition, Flow, Frame, Transfer};
+
+/// Credit that has been given cannot be relied on to be given back, and a socket that is not read passes no settlements.
+const GRACE_BYTES: usize = 8 << 20;
+
+impl Connection {
+    /// Takes every whole frame, but stops short of one that has to wait.
+    pub(super) fn take_frames(&mut self) -> Result<(), End> {
+        let mut buffer = std::mem::take(&mut self.incoming.buffer);
+        let (mut taken, mut touched) = (0, Vec::new());
+        let result = loop {
+            let frame = match Frame::parse(&buffer[taken..], FRAME_BYTES_MAX) {
+                Ok(Some(frame)) => frame,
+                Ok(None) => break Ok(None),
+                Err(failure) => break Err(failure.into()),
+            };
+            if touched.last() != Some(&frame.channel) {
+                touched.push(frame.channel);
+            }
+            match self.take_frame(frame) {
+                Ok(None) => taken += frame.wire_len,
+                stop => break stop,
+            }
+        };
+        buffer.drain(..taken);
+        self.incoming.buffer = buffer;
+        self.hold = result?;
+        for channel in touched {
+            self.sessions.get_mut(&channel).into_iter().for_each(|session| session.catch_up(&mut self.shared));
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_blocked(&mut self, is_blocked: bool) {
+        (self.shared.is_blocked, self.grace_bytes) = (is_blocked, GRACE_BYTES);
+        self.sessions.values_mut().for_each(|session| session.renew_all_credit(&mut self.shared));
+    }
+
+    #[inline]
+    fn take_frame(&mut self, frame: Frame) -> Result<Option<Hold>, End> {
+        if frame.body.is_empty() {
+            return Ok(None);
+        }
+        let ((descriptor, value, payload), channel, shared) = (frame.split()?, frame.channel, &mut self.shared);
+        let illegal =
+            |cause| Err(Condition::ILLEGAL_STATE.because(format!("'{}' {cause}", descriptor.symbol())).into());
+        let session = match (descriptor, self.sessions.get_mut(&channel)) {
+            _ if frame.is_sasl || !(Descriptor::Begin..=Descriptor::Close).contains(&descriptor) => {
+                return illegal("has no place on an open connection");
+            }
+            (Descriptor::Close, _) => return Err(End::ClosedByClient),
+            (Descriptor::Begin, None) => return self.begin(channel, &Begin::parse(value)?).map(|()| None),
+            (Descriptor::Begin, Some(session)) if session.is_ended_by_client => return Ok(Some(Hold::Answer)),
+            (Descriptor::Begin, Some(_)) => return illegal("came on a channel that has a session"),
+            (_, Some(session)) if !session.is_ended_by_client => session,
+            _ => return illegal("came on a channel that has no session"),
+        };
+        let result = match descriptor {
+            Descriptor::End if session.stage == Stage::Closed => {
+                self.sessions.remove(&channel);
+                return Ok(None);
+            }
+            Descriptor::End => {
+                session.is_ended_by_client = true;
+                session.close(None, shared);
+                Ok(())
+            }
+            _ if session.stage != Stage::Open => Ok(()),
+            Descriptor::Transfer => {
+                let transfer = Transfer::parse(value)?;
+                if !shared.client.replica.publish_budget.has_room() {
+                    return Ok(Some(Hold::Room));
+                }
+                if shared.is_blocked && !session.is_coordinator(transfer.handle) {
+                    let Some(left) = self.grace_bytes.checked_sub(frame.wire_len) else {
+                        return Ok(Some(Hold::EndOfAlarm));
+                    };
+                    self.grace_bytes = left;
+                }
+                match session.take_transfer(&transfer, payload, shared) {
+                    Ok(Some(order)) => {
+                        self.coordinate(channel, order);
+                        return Ok(None);
+                    }
+                    result => result.map(drop),
+                }
+            }
+            Descriptor::Disposition => session.take_disposition(&Disposition::parse(value)?, shared),
+            Descriptor::Flow => session.take_flow(&Flow::parse(value)?, shared),
+            Descriptor::Attach => {
+                let attach = Attach::parse(value)?;
+                if attach.handle > HANDLE_MAX {
+                    return Err(Condition::FRAMING_ERROR
+                        .because(format!("a handle is above the handle-max of {HANDLE_MAX}"))
+                        .into());
+                }
+                if session.links.get(&attach.handle).is_some_and(|link| link.is_detached_by_client) {
+                    return Ok(Some(Hold::Answer));
+                }
+                session.attach(&attach, shared)
+            }
+            _ => {
+                let [handle, closed] = value.fields()?;
+                session.take_detach(handle.required()?, closed.flag()?, shared)
+            }
+        };
+        result.err().into_iter().for_each(|failure| session.close(Some(failure), shared));
+        self.roll_back_abandoned();
+        Ok(None)
+    }
+
+    fn begin(&mut self, channel: u16, begin: &Begin) -> Result<(), End> {
+        let limit = self.shared.facts.channel_max;
+        if channel > limit {
+            return Err(Condition::FRAMING_ERROR
+                .because(format!("a channel is above the channel-max of {limit}"))
+                .into());
+        }
+        if begin.is_answer {
+            return Err(Condition::ILLEGAL_STATE
+                .because("the broker has begun no session that could be answered")
+                .into());
+        }
+        self.sessions.insert(channel, Session::begin(channel, begin, &mut self.shared)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,245 @@
+//! Links on which the client sends. A message goes straight into the record that the log will hold.
+
+use super::Shared;
+use super::requests::{LinkId, Unconfirmed};
+use super::session::{LinkState, Role, Session, Stage};
+use super::transactions::Order;
+use crate::auth::Rights;
+use crate::channel::{Client, check_publishes};
+use crate::runtime::Permit;
+use lockstep_protocol::amqp10::{Address, Arrival, Condition, Failure, Flow, Transfer, Verdict};
+use lockstep_protocol::amqp091::{Properties, Property, is_reply_address};
+use lockstep_protocol::log::check_scheduling;
+
+/// It is renewed when half has been used.
+const CREDIT: u32 = 8192;
+
+pub(super) struct Inbound {
+    pub sink: Sink,
+    pub delivery_count: u32,
+    /// What the client may have heard of, which can be more than it was last told.
+    pub credit: u32,
+    is_paused: bool,
+    owes_echo: bool,
+    partial: Option<Box<Partial>>,
+}
+
+pub(super) enum Sink {
+    Fixed(Address),
+    /// Each message says where it goes.
+    Anonymous,
+    Coordinator,
+}
+
+#[derive(Clone, Copy)]
+struct Head {
+    id: u32,
+    is_settled: bool,
+    transaction: Option<u64>,
+}
+
+/// A delivery of many frames.
+struct Partial {
+    head: Head,
+    payload: Vec<u8>,
+    permits: Vec<Permit>,
+}
+
+impl Inbound {
+    pub fn new(delivery_count: u32) -> Self {
+        Self { sink: Sink::Anonymous, delivery_count, credit: 0, is_paused: false, owes_echo: false, partial: None }
+    }
+
+    pub fn take_flow(&mut self, flow: &Flow) {
+        if let Some(count) = flow.delivery_count {
+            self.credit = self.credit.saturating_sub(count.wrapping_sub(self.delivery_count));
+            self.delivery_count = count;
+        }
+        self.owes_echo |= flow.echo;
+    }
+
+    /// Gives what the client has to be told, if anything.
+    pub fn renew_credit(&mut self, handle: u32, is_blocked: bool) -> Option<LinkState> {
+        // A consumer that commits its settlements is what ends an alarm.
+        let is_paused = is_blocked && !matches!(self.sink, Sink::Coordinator);
+        let has_changed = std::mem::replace(&mut self.is_paused, is_paused) != is_paused;
+        let is_due = std::mem::take(&mut self.owes_echo) || has_changed || !is_paused && self.credit <= CREDIT / 2;
+        if is_due && !is_paused {
+            self.credit = CREDIT;
+        }
+        is_due.then_some(LinkState(handle, self.delivery_count, if is_paused { 0 } else { CREDIT }, false))
+    }
+
+    pub fn let_go(&mut self, id: LinkId, shared: &mut Shared) {
+        self.partial = None;
+        if let Sink::Coordinator = self.sink {
+            shared.transactions.abandon(id);
+        }
+    }
+
+    #[inline]
+    fn begin_delivery(&mut self, transfer: &Transfer) -> Result<Head, Failure> {
+        let exceeded = || Condition::TRANSFER_LIMIT_EXCEEDED.because("a transfer is beyond the link's credit");
+        self.credit = self.credit.checked_sub(1).ok_or_else(exceeded)?;
+        self.delivery_count = self.delivery_count.wrapping_add(1);
+        if transfer.format != 0 {
+            return Err(Condition::NOT_IMPLEMENTED
+                .because(format!("the message-format {} is not implemented", transfer.format)));
+        }
+        let id = transfer
+            .delivery_id
+            .ok_or_else(|| Condition::INVALID_FIELD.because("a delivery's first transfer has no delivery-id"))?;
+        Ok(Head { id, is_settled: false, transaction: None })
+    }
+
+    /// A failure ends the link.
+    #[inline]
+    fn take_transfer(
+        &mut self,
+        link: LinkId,
+        transfer: &Transfer,
+        payload: &[u8],
+        shared: &mut Shared,
+    ) -> Result<Option<Order>, Failure> {
+        let partial = self.partial.take();
+        let mut head = partial.as_ref().map_or_else(|| self.begin_delivery(transfer), |partial| Ok(partial.head))?;
+        if transfer.delivery_id.is_some_and(|id| id != head.id) {
+            return Err(Condition::INVALID_FIELD.because("a delivery began before the last one on its link had ended"));
+        }
+        if transfer.is_aborted {
+            return Ok(None);
+        }
+        head.is_settled |= transfer.is_settled;
+        head.transaction = transfer.state.transaction.map(super::transactions::parse_id).or(head.transaction);
+        let limit = shared.client.context.settings.message_bytes_max;
+        let result = if partial.as_ref().map_or(0, |partial| partial.payload.len()) + payload.len() > limit {
+            Err(Condition::MESSAGE_SIZE_EXCEEDED
+                .because(format!("the message is larger than the max-message-size of {limit} bytes")))
+        } else if partial.is_none() && !transfer.has_more {
+            self.take_message(link, head, payload, shared)
+        } else {
+            let mut partial =
+                partial.unwrap_or_else(|| Partial { head, payload: Vec::new(), permits: Vec::new() }.into());
+            partial.payload.extend_from_slice(payload);
+            if transfer.has_more {
+                partial.head = head;
+                partial.permits.extend(
+                    (!payload.is_empty())
+                        .then(|| shared.client.hold_unfinished(payload.len() + size_of::<Permit>()))
+                        .transpose()?,
+                );
+                self.partial = Some(partial);
+                return Ok(None);
+            }
+            self.take_message(link, head, &partial.payload, shared)
+        };
+        result.or_else(|failure| refuse(link, head, failure, shared).map(|()| None))
+    }
+
+    #[inline]
+    fn take_message(
+        &self,
+        link: LinkId,
+        head: Head,
+        payload: &[u8],
+        shared: &mut Shared,
+    ) -> Result<Option<Order>, Failure> {
+        let (arrival, named) = (Arrival::checked(payload)?, std::cell::OnceCell::new());
+        let address = match &self.sink {
+            Sink::Fixed(address) => address,
+            Sink::Anonymous => Address::parse(arrival.to()?).map(|address| named.get_or_init(|| address))?,
+            Sink::Coordinator => return Order::parse(link.1, head.id, payload).map(Some),
+        };
+        let Shared { client, publishing_rights: rights, requests, transactions, .. } = shared;
+        // A transaction fails for a queue that is not there, but not for an exchange that has no route.
+        let mandatory = head.transaction.is_none() || address.queue().is_some();
+        let write = |out: &mut Vec<u8>| put_publish(out, &arrival, (address, mandatory), client, rights.as_deref());
+        match head.transaction {
+            Some(id) => {
+                transactions.stage(id, client, write)?;
+                (!head.is_settled)
+                    .then(|| shared.put_disposition(link.0, true, [head.id; 2], Some(Verdict::AcceptedIn(id))));
+            }
+            None => {
+                requests.has_replies |= address.queue().is_some_and(|queue| is_reply_address(queue));
+                requests
+                    .publish(Unconfirmed { link, first_id: head.id, count: 1, is_settled: head.is_settled }, write)?;
+            }
+        }
+        Ok(None)
+    }
+}
+
+#[inline]
+fn put_publish(
+    out: &mut Vec<u8>,
+    arrival: &Arrival,
+    destination: (&Address, bool),
+    client: &Client,
+    rights: Option<&Rights>,
+) -> Result<(), Failure> {
+    let start = out.len();
+    // An application property may be called CC, and be anything.
+    let vet = |properties: &Properties| {
+        client
+            .vet(&properties.with(Property::Headers, None), 0)
+            .map_err(|fault| Condition::UNAUTHORIZED_ACCESS.because(fault.cause))?;
+        check_scheduling(properties.headers()).map_err(|fault| Condition::INVALID_FIELD.because(fault.cause))
+    };
+    arrival.put_publish(out, destination, || client.context.platform.wall_millis(), vet)?;
+    let verdict = rights.map_or(Ok(()), |rights| check_publishes(rights, &out[start..]).1);
+    Ok(verdict.inspect_err(|_| out.truncate(start))?)
+}
+
+/// Gives the failure back if it ends the link: because it is of the wire, or because the sender would not hear of it.
+fn refuse(link: LinkId, head: Head, failure: Failure, shared: &mut Shared) -> Result<(), Failure> {
+    head.transaction.into_iter().for_each(|id| shared.transactions.doom(id, &failure));
+    if !head.is_settled {
+        shared.put_disposition(link.0, true, [head.id; 2], Some(Verdict::Rejected(&failure)));
+    }
+    let is_of_the_wire = [Condition::DECODE_ERROR, Condition::MESSAGE_SIZE_EXCEEDED].contains(&failure.condition);
+    if head.is_settled || is_of_the_wire { Err(failure) } else { Ok(()) }
+}
+
+impl Session {
+    pub fn is_coordinator(&self, handle: u32) -> bool {
+        self.links
+            .get(&handle)
+            .is_some_and(|link| matches!(link.role, Role::Inbound(Inbound { sink: Sink::Coordinator, .. })))
+    }
+
+    /// Gives what a coordinator has been told to do.
+    #[inline]
+    pub fn take_transfer(
+        &mut self,
+        transfer: &Transfer,
+        payload: &[u8],
+        shared: &mut Shared,
+    ) -> Result<Option<Order>, Failure> {
+        self.count_transfer()?;
+        let (handle, link) = (transfer.handle, Self::link(&mut self.links, transfer.handle)?);
+        let result = match &mut link.role {
+            _ if link.stage > Stage::Open => {
+                Err(Condition::ILLEGAL_STATE.because("a message was sent on a link that had failed"))
+            }
+            Role::Outbound(_) => Err(Condition::ILLEGAL_STATE.because("a transfer came from a link's receiver")),
+            Role::Inbound(inbound) => {
+                let result = inbound.take_transfer((self.channel, handle), transfer, payload, shared);
+                if inbound.credit == CREDIT / 2 {
+                    self.stirred.insert(handle);
+                }
+                result
+            }
+        };
+        result.or_else(|failure| {
+            // Or it could be committed without this message.
+            transfer
+                .state
+                .transaction
+                .into_iter()
+                .for_each(|id| shared.transactions.doom(super::transactions::parse_id(id), &failure));
+            self.close_link(handle, Some(failure), true, shared);
+            Ok(None)
+        })
+    }
+}

@@ -1,0 +1,240 @@
+//! A session: its windows, and how it and its links come to an end.
+
+use super::Shared;
+use super::inbound::Inbound;
+use super::outbound::{Outbound, Waiting};
+use super::requests::Awaited;
+use super::settlement::Unsettled;
+use crate::census::Place;
+use lockstep_protocol::amqp10::{Begin, Condition, Descriptor, Failure, Flow, Writer};
+use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::{Name, ledger::Ledger, log::Counted};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+pub(super) const HANDLE_MAX: u32 = 4095;
+
+/// In frames. It is renewed as they are read: credit, and not reading, are what hold a sender back.
+const INCOMING_WINDOW: u32 = 16_384;
+
+/// Some clients keep it in a signed number.
+const OUTGOING_WINDOW: u32 = i32::MAX as u32;
+
+/// The broker uses the client's numbers for its own ends of sessions and links.
+pub(super) struct Session {
+    pub channel: u16,
+    pub stage: Stage,
+    pub is_ended_by_client: bool,
+    pub links: BTreeMap<u32, Link>,
+    next_incoming_id: u32,
+    incoming_window: u32,
+    pub next_outgoing_id: u32,
+    pub remote_window: u32,
+    /// What waits for that window, in order.
+    pub backlog: VecDeque<Waiting>,
+    /// A delivery's id is its number here, less one.
+    pub unsettled: Ledger<Unsettled>,
+    /// The links whose credit is to be looked at once the frames that have come are taken.
+    pub stirred: BTreeSet<u32>,
+    _place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) enum Stage {
+    Opening,
+    Open,
+    /// The broker's last frame waits for the channel to have answered all before it.
+    Closing,
+    /// It has been sent, and the client has yet to answer.
+    Closed,
+}
+
+pub(super) struct Link {
+    pub name: Name,
+    pub address: Option<Name>,
+    pub stage: Stage,
+    pub is_detached_by_client: bool,
+    /// A dynamic node, which lives as long as the link.
+    pub own_queue: Option<Name>,
+    pub role: Role,
+}
+
+pub(super) enum Role {
+    Inbound(Inbound),
+    Outbound(Outbound),
+}
+
+/// What a flow says of a link: its handle, delivery count and credit, and whether it was drained.
+pub(super) struct LinkState(pub u32, pub u32, pub u32, pub bool);
+
+impl Session {
+    pub fn begin(channel: u16, begin: &Begin, shared: &mut Shared) -> Result<Self, Failure> {
+        let place = Place::take(&shared.client.context, &shared.client.login, Counted::Channels)?;
+        shared.put(channel, Descriptor::Begin, |fields| {
+            fields.ushort(channel).uint(0).uint(INCOMING_WINDOW).uint(OUTGOING_WINDOW).uint(HANDLE_MAX);
+        });
+        Ok(Self {
+            channel,
+            stage: Stage::Open,
+            is_ended_by_client: false,
+            links: BTreeMap::new(),
+            next_incoming_id: begin.next_outgoing_id,
+            incoming_window: INCOMING_WINDOW,
+            next_outgoing_id: 0,
+            remote_window: begin.incoming_window,
+            backlog: VecDeque::new(),
+            unsettled: Ledger::default(),
+            stirred: BTreeSet::new(),
+            _place: place,
+        })
+    }
+
+    #[inline]
+    pub fn count_transfer(&mut self) -> Result<(), Failure> {
+        let exceeded = || Condition::WINDOW_VIOLATION.because("a transfer is beyond the incoming-window");
+        self.incoming_window = self.incoming_window.checked_sub(1).ok_or_else(exceeded)?;
+        self.next_incoming_id = self.next_incoming_id.wrapping_add(1);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn link(links: &mut BTreeMap<u32, Link>, handle: u32) -> Result<&mut Link, Failure> {
+        let link = links.get_mut(&handle).filter(|link| !link.is_detached_by_client);
+        link.ok_or_else(|| Condition::UNATTACHED_HANDLE.because(format!("no link has the handle {handle}")))
+    }
+
+    pub fn take_flow(&mut self, flow: &Flow, shared: &mut Shared) -> Result<(), Failure> {
+        let on_their_way = self.next_outgoing_id.wrapping_sub(flow.next_incoming_id);
+        if (on_their_way as i32) < 0 {
+            return Err(Condition::WINDOW_VIOLATION.because("the next-incoming-id is beyond what has been sent"));
+        }
+        self.remote_window = flow.incoming_window.saturating_sub(on_their_way);
+        let Some(handle) = flow.handle else {
+            flow.echo.then(|| self.put_flow(None, shared));
+            return Ok(());
+        };
+        let link = Self::link(&mut self.links, handle)?;
+        match &mut link.role {
+            _ if link.stage > Stage::Open => {}
+            _ if !flow.properties.entry("txn-id").is_null() => {
+                let failure = Condition::NOT_IMPLEMENTED.because("transactional acquisition is not implemented");
+                self.close_link(handle, Some(failure), true, shared);
+            }
+            Role::Inbound(inbound) => inbound.take_flow(flow),
+            Role::Outbound(outbound) => outbound.take_flow(flow, (self.channel, handle), shared),
+        }
+        self.stirred.insert(handle);
+        Ok(())
+    }
+
+    pub fn put_flow(&mut self, link: Option<LinkState>, shared: &mut Shared) {
+        self.incoming_window = INCOMING_WINDOW;
+        shared.put(self.channel, Descriptor::Flow, |fields| {
+            fields.uint(self.next_incoming_id).uint(INCOMING_WINDOW).uint(self.next_outgoing_id).uint(OUTGOING_WINDOW);
+            if let Some(LinkState(handle, count, credit, is_drained)) = link {
+                fields.uint(handle).uint(count).uint(credit).null().bool(is_drained);
+            }
+        });
+    }
+
+    /// Does once what many frames or outputs may each have called for.
+    pub fn catch_up(&mut self, shared: &mut Shared) {
+        if self.stage != Stage::Open {
+            return;
+        }
+        self.send_backlog(shared);
+        while let Some(handle) = self.stirred.pop_first() {
+            let Some(link) = self.links.get_mut(&handle) else { continue };
+            let state = match (&mut link.role, link.stage) {
+                (Role::Inbound(inbound), Stage::Open) => inbound.renew_credit(handle, shared.is_blocked),
+                (Role::Outbound(outbound), Stage::Opening | Stage::Open) => {
+                    outbound.pass_on_credit((self.channel, handle), link.stage, shared);
+                    None
+                }
+                _ => None,
+            };
+            state.into_iter().for_each(|state| self.put_flow(Some(state), shared));
+        }
+        if self.incoming_window < INCOMING_WINDOW / 2 {
+            self.put_flow(None, shared);
+        }
+    }
+
+    pub fn renew_all_credit(&mut self, shared: &mut Shared) {
+        self.stirred.extend(self.links.keys());
+        self.catch_up(shared);
+    }
+
+    pub fn take_detach(&mut self, handle: u32, is_closing: bool, shared: &mut Shared) -> Result<(), Failure> {
+        let link = Self::link(&mut self.links, handle)?;
+        link.is_detached_by_client = true;
+        match link.stage {
+            Stage::Closed => drop(self.links.remove(&handle)),
+            _ => self.close_link(handle, None, is_closing, shared),
+        }
+        Ok(())
+    }
+
+    pub fn close_link(&mut self, handle: u32, failure: Option<Failure>, is_closing: bool, shared: &mut Shared) {
+        if self.release_link(handle, shared) {
+            if let Some(failure) = &failure {
+                tracing::info!("detaching a link of {}: {failure}", shared.facts.remote);
+            }
+            shared.requests.ask_barrier(Awaited::Detach { link: (self.channel, handle), failure, is_closing });
+        }
+    }
+
+    pub fn put_detach(&mut self, handle: u32, failure: Option<&Failure>, is_closing: bool, shared: &mut Shared) {
+        shared.put(self.channel, Descriptor::Detach, |it| {
+            _ = it.uint(handle).bool(is_closing).maybe(failure, Writer::failure)
+        });
+        match self.links.get_mut(&handle) {
+            Some(link) if !link.is_detached_by_client => link.stage = Stage::Closed,
+            _ => drop(self.links.remove(&handle)),
+        }
+    }
+
+    pub fn close(&mut self, failure: Option<Failure>, shared: &mut Shared) {
+        if self.stage == Stage::Open {
+            if let Some(failure) = &failure {
+                tracing::info!("ending session {} of {}: {failure}", self.channel, shared.facts.remote);
+            }
+            self.release_links(shared);
+            self.stage = Stage::Closing;
+            shared.transactions.forget_session(self.channel);
+            shared.requests.ask_barrier(Awaited::End { channel: self.channel, failure });
+        }
+    }
+
+    pub fn release_links(&mut self, shared: &mut Shared) {
+        self.take_back(|_| true, shared);
+        for handle in Vec::from_iter(self.links.keys().copied()) {
+            self.let_go(handle, shared);
+        }
+    }
+
+    /// Whether the link had not been released before.
+    fn release_link(&mut self, handle: u32, shared: &mut Shared) -> bool {
+        let is_live = self.let_go(handle, shared);
+        if is_live && matches!(self.links[&handle].role, Role::Outbound(_)) {
+            self.take_back(|of| of == handle, shared);
+        }
+        is_live
+    }
+
+    fn let_go(&mut self, handle: u32, shared: &mut Shared) -> bool {
+        let Some(link) = self.links.get_mut(&handle).filter(|link| link.stage <= Stage::Open) else { return false };
+        link.stage = Stage::Closing;
+        match &mut link.role {
+            Role::Inbound(inbound) => inbound.let_go((self.channel, handle), shared),
+            Role::Outbound(outbound) => outbound.let_go(shared),
+        }
+        link.own_queue.take().into_iter().for_each(|queue| delete(queue, shared));
+        true
+    }
+}
+
+pub(super) fn delete(queue: Name, shared: &mut Shared) {
+    shared
+        .requests
+        .ask(Method::QueueDelete { queue, if_unused: false, if_empty: false, no_wait: false }, Awaited::Nothing);
+}

@@ -1,0 +1,197 @@
+//! Local transactions. Each is gathered here, and goes to the channel whole, so it is one entry of the log.
+
+use super::Connection;
+use super::requests::{Awaited, LinkId};
+use crate::channel::{Client, Input, check_publishes};
+use crate::runtime::Permit;
+use lockstep_protocol::amqp10::{Condition, Control, Failure, Sections, Verdict};
+use lockstep_protocol::{Fault, limits::TRANSACTION_BYTES_MAX, log::Outcome};
+use std::collections::BTreeMap;
+
+const OPEN_MAX: usize = 4096;
+
+/// The most that a settlement takes in the log.
+const SETTLEMENT_BYTES: usize = 128;
+
+#[derive(Default)]
+pub(super) struct Transactions {
+    open: BTreeMap<u64, Transaction>,
+    last_id: u64,
+    /// The deliveries of those whose coordinators have gone.
+    abandoned: Vec<Enlisted>,
+}
+
+#[derive(Default)]
+struct Transaction {
+    coordinator: LinkId,
+    records: Vec<u8>,
+    permits: Vec<Permit>,
+    enlisted: Vec<Enlisted>,
+    /// One of its messages was refused, so it cannot be committed.
+    doom: Option<Failure>,
+}
+
+pub(super) struct Enlisted {
+    /// Its session's channel and its number there, for as long as that lives.
+    pub place: Option<(u16, u64)>,
+    pub tag: u64,
+    pub outcome: Outcome,
+}
+
+/// A message to a coordinator.
+pub(super) struct Order {
+    handle: u32,
+    delivery_id: u32,
+    /// The transaction and whether it fails. A declare has none.
+    discharge: Option<(u64, bool)>,
+}
+
+/// No transaction has the id zero.
+pub(super) fn parse_id(id: &[u8]) -> u64 {
+    id.try_into().map_or(0, u64::from_be_bytes)
+}
+
+fn unknown() -> Failure {
+    Condition::UNKNOWN_TRANSACTION.because("the connection has no open transaction with this id")
+}
+
+impl Order {
+    pub fn parse(handle: u32, delivery_id: u32, payload: &[u8]) -> Result<Self, Failure> {
+        let discharge = match Control::parse(Sections::parse(payload)?.body)? {
+            Control::Declare { is_distributed: true } => {
+                return Err(Condition::NOT_IMPLEMENTED.because("distributed transactions are not implemented"));
+            }
+            Control::Declare { .. } => None,
+            Control::Discharge { transaction, fails } => Some((parse_id(transaction), fails)),
+        };
+        Ok(Self { handle, delivery_id, discharge })
+    }
+}
+
+impl Transactions {
+    pub fn stage(
+        &mut self,
+        id: u64,
+        client: &Client,
+        write: impl FnOnce(&mut Vec<u8>) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let transaction = self.open.get_mut(&id).ok_or_else(unknown)?;
+        transaction.doom.clone().map_or(Ok(()), |cause| Err(rolled_back(&cause)))?;
+        let before = transaction.records.len();
+        write(&mut transaction.records)?;
+        transaction.check_size()?;
+        transaction.permits.push(client.hold_unfinished(transaction.records.len() - before)?);
+        Ok(())
+    }
+
+    pub fn enlist(&mut self, id: u64, delivery: Enlisted) -> Result<(), Failure> {
+        self.open.get_mut(&id).ok_or_else(unknown).map(|transaction| transaction.enlisted.push(delivery))
+    }
+
+    pub fn doom(&mut self, id: u64, cause: &Failure) {
+        if let Some(transaction) = self.open.get_mut(&id) {
+            transaction.doom.get_or_insert_with(|| cause.clone());
+            (transaction.records, transaction.permits) = Default::default();
+        }
+    }
+
+    pub fn abandon(&mut self, coordinator: LinkId) {
+        let ended = self.open.extract_if(.., |_, transaction| transaction.coordinator == coordinator);
+        self.abandoned.extend(ended.flat_map(|(_, transaction)| transaction.enlisted));
+    }
+
+    pub fn forget_session(&mut self, channel: u16) {
+        for delivery in self.open.values_mut().flat_map(|it| &mut it.enlisted).chain(&mut self.abandoned) {
+            delivery.place.take_if(|(of, _)| *of == channel);
+        }
+    }
+}
+
+impl Transaction {
+    fn check_size(&self) -> Result<(), Failure> {
+        if self.records.len() + self.enlisted.len() * SETTLEMENT_BYTES > TRANSACTION_BYTES_MAX {
+            let cause = format!("the transaction is larger than the limit of {TRANSACTION_BYTES_MAX} bytes");
+            return Err(Condition::RESOURCE_LIMIT_EXCEEDED.because(cause));
+        }
+        Ok(())
+    }
+}
+
+fn rolled_back(cause: &Failure) -> Failure {
+    Condition::ROLLBACK.because(cause.to_string())
+}
+
+impl Connection {
+    pub(super) fn coordinate(&mut self, channel: u16, Order { handle, delivery_id, discharge }: Order) {
+        let (link, transactions) = ((channel, handle), &mut self.shared.transactions);
+        let result =
+            match discharge {
+                None if transactions.open.len() >= OPEN_MAX => Err(Condition::RESOURCE_LIMIT_EXCEEDED
+                    .because(format!("the connection has {OPEN_MAX} open transactions"))),
+                None => {
+                    transactions.last_id += 1;
+                    transactions
+                        .open
+                        .insert(transactions.last_id, Transaction { coordinator: link, ..Transaction::default() });
+                    Ok(Some(Verdict::Declared(transactions.last_id)))
+                }
+                Some((id, fails)) => self.discharge(link, delivery_id, id, fails).map(|()| None),
+            };
+        if let Some(verdict) =
+            result.as_ref().map_or_else(|failure| Some(Verdict::Rejected(failure)), |verdict| *verdict)
+        {
+            self.shared.put_disposition(channel, true, [delivery_id; 2], Some(verdict));
+        }
+    }
+
+    fn discharge(&mut self, link: LinkId, delivery_id: u32, id: u64, fails: bool) -> Result<(), Failure> {
+        let transaction = self.shared.transactions.open.remove(&id).ok_or_else(unknown)?;
+        // The user's rights may have changed since the messages were sent.
+        let rights = self.shared.publishing_rights.as_deref();
+        let denial = rights.and_then(|rights| check_publishes(rights, &transaction.records).1.err());
+        let cause = transaction.check_size().err().or(transaction.doom.clone()).or(denial.map(Failure::from));
+        let (Transaction { records, enlisted, .. }, awaited) =
+            (transaction, |enlisted| Awaited::Discharge { link, delivery_id, enlisted });
+        if fails || cause.is_some() {
+            self.roll_back(enlisted);
+            cause.filter(|_| !fails).map_or(Ok(()), |cause| Err(rolled_back(&cause)))?;
+            self.shared.requests.ask_barrier(awaited(Vec::new()));
+        } else {
+            let settled = enlisted.iter().map(|delivery| (delivery.tag, delivery.outcome)).collect();
+            self.shared.requests.ask_with(Input::Transaction { records, settled }, awaited(enlisted));
+        }
+        Ok(())
+    }
+
+    /// If the commit was declined, the channel has returned the deliveries to their queues.
+    pub(super) fn conclude(&mut self, channel: u16, delivery_id: u32, enlisted: Vec<Enlisted>, fault: Option<Fault>) {
+        for (channel, number) in enlisted.into_iter().filter_map(|delivery| delivery.place) {
+            self.sessions.get_mut(&channel).into_iter().for_each(|session| session.conclude(number, &mut self.shared));
+        }
+        let failure = fault.map(|fault| rolled_back(&fault.into()));
+        self.shared.put_disposition(
+            channel,
+            true,
+            [delivery_id; 2],
+            Some(failure.as_ref().map_or(Verdict::Accepted, Verdict::Rejected)),
+        );
+    }
+
+    #[inline]
+    pub(super) fn roll_back_abandoned(&mut self) {
+        if !self.shared.transactions.abandoned.is_empty() {
+            let enlisted = std::mem::take(&mut self.shared.transactions.abandoned);
+            self.roll_back(enlisted);
+        }
+    }
+
+    fn roll_back(&mut self, enlisted: Vec<Enlisted>) {
+        for Enlisted { place, tag, .. } in enlisted {
+            let restore =
+                |(channel, number)| self.sessions.get_mut(&channel).is_some_and(|session| session.restore(number));
+            if !place.is_some_and(restore) {
+                self.shared.requests.settle(tag, Outcome::Fail);
+            }
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Windows, credit and transfers, frame by frame.
+
+use super::{Wire, node_with_queue};
+use crate::client::{Shorthand, numbered};
+use crate::peer::{Heard, Peer, encode, message};
+use lockstep_protocol::amqp10::{Descriptor, Sections};
+use serde_json::json;
+
+#[tokio::test]
+async fn credit_and_the_window_both_hold_deliveries_back_and_a_drain_follows_them() {
+    let node = node_with_queue(json!({})).await;
+    node.channel().await.1.fill("q", numbered(0..4)).await;
+    let mut wire = Wire::dial(&node, Peer::new("guest:guest", 0, 1)).await;
+    wire.peer.receiver(0, "q");
+    wire.peer.flow(Some((0, 0, 3, false)));
+    assert_eq!(wire.hear().await, Heard::Begun);
+    assert_eq!(wire.message().await.text(), "0");
+    node.queue_when("q", |queue| queue["messages_ready"] == 1).await;
+    wire.peer.sender(1, "q");
+    assert_eq!(wire.hear().await, Heard::Attached(1));
+    wire.peer.window = 100;
+    wire.peer.flow(Some((0, 1, 10, true)));
+    for expected in numbered(1..4) {
+        assert_eq!(wire.message().await.text(), expected);
+    }
+    assert_eq!(wire.news().await, Heard::Flow { handle: 0, count: 11, credit: 0, is_drained: true });
+    wire.peer.send(1, None, &message("4"));
+    assert_eq!(wire.outcome().await.0, Descriptor::Accepted);
+    wire.peer.flow(Some((0, 11, 0, false)));
+    assert_eq!(wire.hear().await, Heard::Flow { handle: 0, count: 11, credit: 0, is_drained: false });
+    wire.peer.detach(0);
+    assert_eq!(wire.news().await, Heard::Detached(0, String::new()));
+    assert_eq!(node.take_all("q").await, numbered(0..5));
+}
+
+#[tokio::test]
+async fn the_bare_message_survives_many_frames_a_restart_and_dead_lettering_byte_for_byte() {
+    let mut node = node_with_queue(json!({ "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead" })).await;
+    node.call("PUT", "queues/%2F/dead", json!({ "durable": true })).await;
+    // An id in a wider form than it needs, and types that 0-9-1 lacks.
+    let mut bare = b"\0\x53\x73\xc0\x07\x01\xb1\0\0\0\x01a\0\x53\x74\xc1\x09\x02\xa1\x01c\x73\0\0\0x".to_vec();
+    bare.extend(encode(|it| {
+        it.describe(Descriptor::Data).binary(&[1; 20_000]).describe(Descriptor::Data).binary(b"more");
+        it.describe(Descriptor::Footer).map(|entries| _ = entries.symbol("x-sum").ulong(7));
+    }));
+    let mut wire = Wire::open(&node).await;
+    wire.sender(0, "q").await;
+    wire.peer.transfer(0, None, &message("aborted"), [true, false]);
+    wire.peer.transfer(0, None, b"", [false, true]);
+    let id = wire.peer.send(0, None, &bare);
+    assert_eq!(wire.news().await, Heard::Settled(id..=id, Some(Descriptor::Accepted), Vec::new()));
+    node.restart();
+    let mut wire = Wire::open(node.ready().await).await;
+    for (handle, queue, outcome) in [(0, "q", Descriptor::Rejected), (1, "dead", Descriptor::Accepted)] {
+        wire.peer.receiver(handle, queue);
+        wire.peer.flow(Some((handle, 0, 5, false)));
+        let received = wire.message().await;
+        assert!(Sections::checked(&received.payload).unwrap().bare == bare);
+        wire.peer.settle(received.id, outcome, None);
+    }
+    wire.peer.put(Descriptor::Close, |_| {});
+    assert_eq!(wire.news().await, Heard::Closed(String::new()));
+    assert_eq!([node.take_all("q").await.len(), node.take_all("dead").await.len()], [0, 0]);
+}
+
+#[tokio::test]
+async fn a_transaction_that_one_queue_refuses_changes_none() {
+    let node = node_with_queue(json!({ "x-max-length": 0, "x-overflow": "reject-publish" })).await;
+    node.call("PUT", "queues/%2F/other", json!({ "durable": true })).await;
+    node.channel().await.1.fill("other", ["before"]).await;
+    let mut wire = Wire::open(&node).await;
+    wire.peer.attach(3, Descriptor::Coordinator, |_| {});
+    wire.sender(0, "q").await;
+    wire.sender(1, "other").await;
+    wire.peer.receiver(2, "other");
+    wire.peer.flow(Some((2, 0, 1, false)));
+    let held = wire.message().await;
+    wire.peer.declare(3);
+    let (_, id) = wire.outcome().await;
+    wire.peer.settle(held.id, Descriptor::Accepted, Some(&id));
+    for handle in [1, 0] {
+        wire.peer.send(handle, Some(&id), &message("within"));
+        assert_eq!(wire.outcome().await.0, Descriptor::TransactionalState);
+    }
+    wire.peer.discharge(3, &id, false);
+    wire.fails_with("delivery amqp:transaction:rollback").await;
+    wire.peer.send(0, None, &message("alone"));
+    wire.fails_with("delivery amqp:resource-limit-exceeded").await;
+    node.holds("other", 1).await;
+    assert_eq!(node.take_all("other").await, ["before"]);
+}
+
+#[tokio::test]
+async fn an_idle_connection_is_kept_alive_and_a_deleted_queue_ends_its_links() {
+    let node = node_with_queue(json!({})).await;
+    let mut idle = Wire::dial(&node, Peer::new("guest:guest", 100, 1)).await;
+    assert_eq!([idle.hear().await, idle.hear().await], [Heard::Begun, Heard::Heartbeat]);
+    let mut wire = Wire::open(&node).await;
+    wire.peer.receiver(1, "q");
+    wire.sender(0, "q").await;
+    node.call("DELETE", "queues/%2F/q", json!(null)).await;
+    wire.fails_with("link amqp:resource-deleted").await;
+    wire.peer.send(0, None, &message("m"));
+    assert_eq!(wire.outcome().await.0, Descriptor::Released);
+    wire.fails_with("link amqp:resource-deleted").await;
+}

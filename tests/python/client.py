@@ -1,0 +1,98 @@
+"""Proton, a step at a time."""
+
+import uuid
+from collections import deque
+
+from proton import UNDESCRIBED, Array, Data, Delivery, Event, Link, Message, Terminus, symbol
+from proton.handlers import MessagingHandler, TransactionHandler
+from proton.reactor import LinkOption, Transaction
+from proton.utils import BlockingConnection
+
+from nodes import PATIENCE
+
+
+class Temporary(LinkOption):
+    """RabbitMQ makes no dynamic node without this."""
+
+    def apply(self, link: Link) -> None:
+        link.source.expiry_policy = Terminus.EXPIRE_WITH_LINK
+        link.source.capabilities.put_object(Array(UNDESCRIBED, Data.SYMBOL, symbol("temporary-queue")))
+
+
+class Receiver(MessagingHandler):
+    """It gives credit only when a message is wanted."""
+
+    def __init__(self, connection: BlockingConnection, address: str | None, options: LinkOption | None) -> None:
+        super().__init__(prefetch=0, auto_accept=False)
+        self.connection = connection
+        self.arrived: deque[tuple[Message, Delivery]] = deque()
+        name, dynamic = str(uuid.uuid4()), address is None
+        self.blocking = connection.create_receiver(address, 0, dynamic, self, name, options)
+        self.link = self.blocking.link
+
+    def on_message(self, event: Event) -> None:
+        self.arrived.append((event.message, event.delivery))
+        self.connection.container.yield_()
+
+    def on_link_flow(self, _: Event) -> None:
+        self.connection.container.yield_()
+
+    def take(self) -> tuple[Message, Delivery]:
+        if not self.arrived and not self.link.credit:
+            self.link.flow(1)
+        self.connection.wait(lambda: bool(self.arrived))
+        return self.arrived.popleft()
+
+    def accept(self) -> Message:
+        message, delivery = self.take()
+        settle(delivery, Delivery.ACCEPTED)
+        return message
+
+    def drain(self, count: int) -> list[tuple[Message, Delivery]]:
+        self.link.drain(count)
+        self.connection.wait(lambda: not self.link.draining() and not self.link.queued)
+        return [self.arrived.popleft() for _ in range(len(self.arrived))]
+
+
+class Client(TransactionHandler):
+    def __init__(self, url: str, **options: str) -> None:
+        self.connection = BlockingConnection(url, timeout=PATIENCE, allow_insecure_mechs=True, **options)
+        self.verdicts: deque[bool] = deque()
+
+    def send(self, address: str | None, *messages: Message) -> list[int]:
+        """Gives each one's outcome."""
+        sender = self.connection.create_sender(address, name=str(uuid.uuid4()))
+        return [sender.send(message, error_states=[]).remote_state for message in messages]
+
+    def receiver(self, address: str | None, options: LinkOption | None = None) -> Receiver:
+        """With no address, it has a dynamic node."""
+        return Receiver(self.connection, address, options if address else Temporary())
+
+    def declare(self) -> Transaction:
+        transaction = self.connection.container.declare_transaction(self.connection.conn, self)
+        assert self.verdict()
+        return transaction
+
+    def discharge(self, transaction: Transaction, fails: bool) -> bool:
+        transaction.discharge(fails)
+        return self.verdict()
+
+    def verdict(self) -> bool:
+        self.connection.wait(lambda: bool(self.verdicts))
+        return self.verdicts.popleft()
+
+    def on_transaction_declared(self, _: Event) -> None:
+        self.verdicts.append(True)
+        self.connection.container.yield_()
+
+    def on_transaction_commit_failed(self, _: Event) -> None:
+        self.verdicts.append(False)
+        self.connection.container.yield_()
+
+    on_transaction_committed = on_transaction_aborted = on_transaction_declared
+
+
+def settle(delivery: Delivery, outcome: int, failed: bool = False, undeliverable: bool = False) -> None:
+    delivery.local.failed, delivery.local.undeliverable = failed, undeliverable
+    delivery.update(outcome)
+    delivery.settle()

@@ -1,0 +1,72 @@
+"""Three real nodes on the loopback interface."""
+
+import base64
+import json
+import os
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TypeVar
+
+BINARY = os.environ.get("LOCKSTEP_BIN", str(Path(__file__).parents[2] / "target/debug/lockstep"))
+PATIENCE = 60
+
+T = TypeVar("T")
+
+
+def eventually(what: str, find: Callable[[], T]) -> T:
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            if found := find():
+                return found
+        time.sleep(0.02)
+    raise TimeoutError(f"gave up waiting for {what}")
+
+
+def free_addresses(count: int) -> list[str]:
+    """Below the range from which the system picks, so that a port is still free when its node restarts."""
+    found: list[str] = []
+    with ExitStack() as sockets:
+        for port in range(10_000 + os.getpid() % 50 * 100, 16_000):
+            with suppress(OSError):
+                sockets.enter_context(socket.create_server(("127.0.0.1", port)))
+                found.append(f"127.0.0.1:{port}")
+            if len(found) == count:
+                break
+    return found
+
+
+class Node:
+    def __init__(self, name: str, directory: Path, amqp: str, http: str, peers: str) -> None:
+        self.name, self.http, self.url = name, http, f"amqp://guest:guest@{amqp}"
+        self.command = [BINARY, "serve", "--node", name, "--data-dir", str(directory / name), "--peers", peers]
+        self.command += ["--amqp-addr", amqp, "--http-addr", http]
+        self.start()
+
+    def start(self) -> None:
+        environment = {"LOCKSTEP_CLUSTER_SECRET": "a secret for tests", "LOCKSTEP_LOG": "error"}
+        self.process = subprocess.Popen(self.command, env=environment, stdout=subprocess.DEVNULL)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def get(self, path: str) -> dict:
+        headers = {"Authorization": "Basic " + base64.b64encode(b"guest:guest").decode()}
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(urllib.request.Request(f"http://{self.http}/{path}", headers=headers)) as answer:
+            return json.load(answer)
+
+    def wait_until_ready(self) -> None:
+        eventually("readiness", lambda: self.get("api/alarms")["ready"])
+
+
+def start_cluster(directory: Path) -> list[Node]:
+    names, addresses = ["n1", "n2", "n3"], free_addresses(9)
+    peers = ",".join(f"{name}={addresses.pop()}" for name in names)
+    return [Node(name, directory, addresses.pop(), addresses.pop(), peers) for name in names]

@@ -1,0 +1,211 @@
+//! AMQP 1.0 under random faults. A sender repeats what it has not heard of. Workers give and drain credit at random, and
+//! pass messages on in transactions, or give them back. Each message has to be passed on once, and none may exceed the credit.
+
+use crate::client::{declare, numbered, read_some, write_some};
+use crate::faults::Nemesis;
+use crate::peer::{Heard, Peer, Received, message};
+use crate::search::search;
+use crate::world::World;
+use lockstep_actors::Socket;
+use lockstep_protocol::amqp10::Descriptor;
+use lockstep_protocol::amqp091::Table;
+use std::collections::{BTreeMap, BTreeSet};
+
+const SENDER: u32 = 0;
+const RECEIVER: u32 = 1;
+const COORDINATOR: u32 = 2;
+
+struct Line {
+    socket: Socket,
+    peer: Peer,
+    /// The broker has given the sender credit.
+    is_ready: bool,
+    is_over: bool,
+}
+
+impl Line {
+    fn dial(world: &mut World, queue: &str) -> Option<Self> {
+        let (host, window) = (world.random.usize(..world.hosts.len()), world.random.u32(1..20));
+        let mut peer = Peer::new("guest:guest", 0, window);
+        peer.attach(COORDINATOR, Descriptor::Coordinator, |_| {});
+        peer.sender(SENDER, queue);
+        Some(Self { socket: world.connect(host)?, peer, is_ready: false, is_over: false })
+    }
+
+    fn poll(&mut self) -> Option<Heard> {
+        write_some(&mut self.socket, &mut self.peer.unsent);
+        while !self.is_over {
+            match self.peer.next() {
+                Some(Heard::LoginRefused | Heard::Closed(_)) => self.is_over = true,
+                Some(Heard::Ended(error)) => panic!("the session ended: {error}"),
+                Some(Heard::Flow { handle: SENDER, credit, .. }) => self.is_ready = credit > 0,
+                Some(heard) => return Some(heard),
+                None => self.is_over = read_some(&mut self.socket, &mut self.peer.arrived)? == 0,
+            }
+        }
+        None
+    }
+}
+
+#[derive(Default)]
+struct Sender {
+    line: Option<Line>,
+    planned: usize,
+    unaccepted: BTreeSet<usize>,
+    /// By delivery id.
+    on_their_way: BTreeMap<u32, usize>,
+}
+
+impl Sender {
+    fn step(&mut self, world: &mut World, is_ending: bool) {
+        if self.line.as_ref().is_none_or(|line| line.is_over) {
+            (self.line, self.on_their_way) = (Line::dial(world, "work"), BTreeMap::new());
+        }
+        if !is_ending && self.unaccepted.len() < 8 && world.random.u8(..3) == 0 {
+            self.unaccepted.insert(self.planned);
+            self.planned += 1;
+        }
+        let Some(line) = &mut self.line else { return };
+        while let Some(heard) = line.poll() {
+            if let Heard::Settled(ids, outcome, _) = heard {
+                assert_eq!(outcome, Some(Descriptor::Accepted));
+                for id in ids {
+                    let (first, number) = self.on_their_way.pop_first().unwrap();
+                    assert_eq!(id, first, "outcomes come in order");
+                    self.unaccepted.remove(&number);
+                }
+            }
+        }
+        let next = self.on_their_way.last_key_value().map_or(0, |(_, last)| last + 1);
+        for &number in self.unaccepted.range(next..).filter(|_| line.is_ready) {
+            // Some take several frames.
+            let text = format!("{number:<0$}", if number % 5 == 0 { 9000 } else { 0 });
+            self.on_their_way.insert(line.peer.send(SENDER, None, &message(&text)), number);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Worker {
+    line: Option<Line>,
+    receiver: Receiver,
+    held: Vec<Received>,
+    is_transacting: bool,
+}
+
+#[derive(Default)]
+struct Receiver {
+    is_attached: bool,
+    is_detaching: bool,
+    is_draining: bool,
+    count: u32,
+    limit: u32,
+}
+
+impl Worker {
+    fn step(&mut self, world: &mut World, is_ending: bool) {
+        if self.line.as_ref().is_none_or(|line| line.is_over) {
+            *self = Self { line: Line::dial(world, "done"), ..Self::default() };
+        }
+        let Self { line: Some(line), receiver, held, is_transacting } = self else { return };
+        while let Some(heard) = line.poll() {
+            match heard {
+                Heard::Message(received) => {
+                    receiver.count += 1;
+                    assert!(receiver.count <= receiver.limit, "a message came beyond the credit");
+                    held.extend((!receiver.is_detaching).then_some(received));
+                }
+                Heard::Flow { handle: RECEIVER, count, credit, is_drained: true } => {
+                    assert_eq!((count, credit, receiver.is_draining), (receiver.limit, 0, true));
+                    (receiver.count, receiver.is_draining) = (count, false);
+                }
+                Heard::Flow { handle: RECEIVER, count, .. } => assert_eq!(count, receiver.count),
+                Heard::Detached(RECEIVER, _) => {
+                    (!receiver.is_detaching).then(|| line.peer.detach(RECEIVER));
+                    (*receiver, *held) = Default::default();
+                }
+                Heard::Settled(_, Some(Descriptor::Declared), id) => {
+                    for received in held.drain(..).filter(|_| line.is_ready) {
+                        line.peer.send(SENDER, Some(&id), &message(&received.text()));
+                        line.peer.settle(received.id, Descriptor::Accepted, Some(&id));
+                    }
+                    line.peer.discharge(COORDINATOR, &id, !is_ending && world.random.u8(..4) == 0);
+                }
+                Heard::Settled(_, Some(Descriptor::Accepted | Descriptor::Rejected), _) => *is_transacting = false,
+                _ => {}
+            }
+        }
+        if !line.is_ready || receiver.is_detaching {
+            return;
+        }
+        if !std::mem::replace(&mut receiver.is_attached, true) {
+            line.peer.receiver(RECEIVER, "work");
+        }
+        match world.random.u8(..if is_ending { 60 } else { 64 }) {
+            0..20 if !held.is_empty() && !std::mem::replace(is_transacting, true) => _ = line.peer.declare(COORDINATOR),
+            20..30 if !receiver.is_draining && held.len() < 8 => {
+                receiver.limit = receiver.limit.max(receiver.count + world.random.u32(1..6));
+                receiver.is_draining = world.random.u8(..3) == 0;
+                line.peer.flow(Some((RECEIVER, receiver.count, receiver.limit - receiver.count, receiver.is_draining)));
+            }
+            30..40 => line.peer.flow(None),
+            60..63 => held.pop().into_iter().for_each(|it| line.peer.settle(it.id, Descriptor::Released, None)),
+            63 => {
+                line.peer.detach(RECEIVER);
+                (receiver.is_detaching, *held) = (true, Vec::new());
+            }
+            _ => {}
+        }
+    }
+}
+
+fn run(seed: u64) {
+    let mut world = World::new([3, 3, 1][seed as usize % 3], seed);
+    let mut client = world.client(0);
+    world.ask(&mut client, declare("work", false, Table::default().with_integer("x-deduplication-window", 3_600_000)));
+    world.ask(&mut client, declare("done", false, Table::default()));
+    let (mut nemesis, mut sender, mut workers) =
+        (Nemesis::new(&mut world), Sender::default(), <[Worker; 2]>::default());
+    nemesis.spare_the_clocks();
+    world.step_millis = 1..=10;
+    let end = world.now + world.random.u64(3000..7000);
+    world.run_until("the faults to end", |world| {
+        nemesis.step(world);
+        sender.step(world, false);
+        workers.iter_mut().for_each(|worker| worker.step(world, false));
+        world.now >= end
+    });
+    world.heal();
+    let whole = world.hosts.iter().position(|host| !host.is_damaged).unwrap();
+    world.run_until("every message to be passed on", |world| {
+        sender.step(world, true);
+        workers.iter_mut().for_each(|worker| worker.step(world, true));
+        sender.unaccepted.is_empty()
+            && world.queue(whole, "done").is_some_and(|done| done.messages() >= sender.planned as u64)
+    });
+    drop(workers);
+    world.run_until_serving();
+    let mut done = world.drain(whole, "done");
+    done.sort_by_key(|text| text.parse::<usize>().unwrap());
+    assert_eq!((done, world.drain(whole, "work")), (numbered(0..sender.planned), Vec::new()));
+    world.assert_replicas_identical();
+}
+
+#[test]
+fn no_fault_loses_or_doubles_a_transactions_message_or_exceeds_a_links_credit() {
+    search("AMQP10_SEEDS", "0..9", run);
+}
+
+#[test]
+fn a_silent_client_is_closed_after_a_minute_and_its_message_returned() {
+    let mut world = World::new(1, 1);
+    world.fill(0, "work", Table::default(), ["held"]);
+    let (mut line, start) = (Line::dial(&mut world, "work").unwrap(), world.now);
+    line.peer.receiver(RECEIVER, "work");
+    line.peer.flow(Some((RECEIVER, 0, 1, false)));
+    world.find("the message", |_| line.poll().filter(|heard| matches!(heard, Heard::Message(_))));
+    world.step_millis = 100..=100;
+    world.run_until("the close", |_| line.poll().is_none() && line.is_over);
+    assert!((60_000..75_000).contains(&(world.now - start)));
+    assert_eq!(world.drain(0, "work"), ["held"]);
+}
