@@ -213,7 +213,11 @@ impl Peer {
                 let detail = detail.as_binary().map_or_else(|| error(detail).into_bytes(), Vec::from);
                 Some(Heard::Settled(second.required().unwrap()..=third.required().unwrap(), fifth.descriptor(), detail))
             }
-            Descriptor::Detach => Some(Heard::Detached(first.required().unwrap(), error(third))),
+            Descriptor::Detach => {
+                let handle = first.required().unwrap();
+                self.partial.take_if(|partial| partial.handle == handle);
+                Some(Heard::Detached(handle, error(third)))
+            }
             Descriptor::End => Some(Heard::Ended(error(first))),
             Descriptor::Close => Some(Heard::Closed(error(first))),
             _ => None,
