@@ -12,7 +12,7 @@ use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use std::io::{ErrorKind, Write};
 use std::{ffi::OsString, process::ExitCode};
 
-/// A replicated message broker for AMQP 0-9-1 clients.
+/// A replicated message broker for AMQP 0-9-1 and 1.0 clients.
 #[derive(Parser)]
 #[command(name = "lockstep", version)]
 struct Arguments {

@@ -31,6 +31,18 @@ def test_a_bare_name_makes_its_queue_and_a_copy_leaves_the_messages(client: Clie
     assert bodies(client, queue) == list(range(6))
 
 
+def test_a_browser_keeps_to_its_own_queue(client: Client, channel: BlockingChannel, declare: Declare) -> None:
+    queue = declare()
+    client.send(queue, Message("first"))
+    browser = client.receiver(queue, Copy())
+    assert browser.accept().body == "first"
+    channel.queue_delete(queue)
+    channel.queue_declare(queue, exclusive=True)
+    channel.basic_publish("", queue, b"private")
+    with pytest.raises(LinkDetached, match="resource-deleted"):
+        browser.take()
+
+
 def test_a_selector_is_refused(client: Client, declare: Declare) -> None:
     with pytest.raises(LinkDetached, match="not-implemented.*selector"):
         client.receiver(declare(), Selector("colour = 'red'"))
@@ -50,6 +62,18 @@ def test_ids_priorities_and_times_to_live(client: Client, declare: Declare) -> N
     assert client.receiver(dead).accept().body == "brief"
     outcomes = client.send(queue, *(Message(place, id=id, priority=place) for place, id in enumerate(ids * 2)))
     assert (outcomes, bodies(client, queue)) == ([Delivery.ACCEPTED] * 8, [3, 2, 1, 0])
+
+
+def test_no_priority_means_four(client: Client, declare: Declare) -> None:
+    queue = declare(max_priority=9)
+    client.send(queue, Message(3, priority=3), Message(4), Message(5, priority=5))
+    assert bodies(client, queue) == [5, 4, 3]
+
+
+def test_a_group_of_0_9_1_is_the_group_id(client: Client, channel: BlockingChannel, declare: Declare) -> None:
+    queue = declare()
+    channel.basic_publish("", queue, b"", pika.BasicProperties(app_id="app", headers={"x-group-id": "group"}))
+    assert client.receiver(queue).accept().group_id == "group"
 
 
 def test_a_group_has_one_message_out_at_a_time(client: Client, declare: Declare) -> None:
@@ -81,6 +105,9 @@ def test_a_direct_reply_reaches_a_requester_of_0_9_1(
     address = client.receiver(queue).accept().reply_to
     client.send(address, Message(b"fixed", inferred=True))
     client.send(None, Message(b"relayed", inferred=True, address=address))
-    while len(replies) < 2:
+    transaction = client.declare()
+    transaction.send(client.connection.create_sender(address).link, Message(b"committed", inferred=True))
+    assert client.discharge(transaction, fails=False)
+    while len(replies) < 3:
         channel.connection.process_data_events(1)
-    assert replies == [b"fixed", b"relayed"]
+    assert replies == [b"fixed", b"relayed", b"committed"]

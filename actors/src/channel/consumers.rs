@@ -8,7 +8,7 @@ use lockstep_protocol::amqp091::{Method, MethodId, REPLY_QUEUE, Table};
 use lockstep_protocol::log::{Allowance, ChannelCommand, Prefetch, Subscription};
 use lockstep_protocol::{Code, ConsumerId, Fault, Name, QueueId, peer::ConsumerReport};
 use ractor::ActorId;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 #[derive(Default)]
 pub(super) struct Consumers {
@@ -25,8 +25,8 @@ pub(super) struct Consumers {
 pub(super) struct Consumer {
     /// Its allowance counts what has been written, which is what a restored consumer goes on from.
     pub subscription: Subscription,
-    /// The end of the last allowance that was to be drained.
-    drained: u64,
+    /// The ends of the allowances that are being drained.
+    drains: VecDeque<u64>,
     /// Known once the machine has answered.
     pub queue: Option<QueueId>,
     pub queue_name: Name,
@@ -34,6 +34,14 @@ pub(super) struct Consumer {
 }
 
 impl Consumer {
+    pub fn end_drain(&mut self, used: Option<u64>) {
+        self.drains.pop_front();
+        self.subscription
+            .allowance
+            .iter_mut()
+            .for_each(|allowance| allowance.used = allowance.used.max(used.unwrap_or(0)));
+    }
+
     pub fn describe(&self) -> ConsumerReport {
         let Subscription { consumer: id, tag, no_ack, prefetch, exclusive, priority, .. } = self.subscription.clone();
         ConsumerReport { id, tag, queue: self.queue_name.clone(), no_ack, exclusive, prefetch, priority }
@@ -108,7 +116,13 @@ impl Channel {
         self.consumers.by_tag.insert(tag, id);
         self.consumers.by_id.insert(
             id,
-            Consumer { subscription: subscription.clone(), drained: 0, queue: None, queue_name: queue.clone(), actor },
+            Consumer {
+                subscription: subscription.clone(),
+                drains: VecDeque::new(),
+                queue: None,
+                queue_name: queue.clone(),
+                actor,
+            },
         );
         self.is_known_to_machine = true;
         let command = ChannelCommand::Consume { queue, epoch: self.mint_epoch(), subscription: Box::new(subscription) };
@@ -127,7 +141,7 @@ impl Channel {
         let id = self.consumers.by_tag.get(tag).copied().unwrap_or_default();
         if let Some(consumer) = self.consumers.by_id.get_mut(&id) {
             consumer.subscription.allowance.iter_mut().for_each(|allowance| allowance.through = through);
-            consumer.drained = if drain { through } else { consumer.drained };
+            consumer.drains.extend(drain.then_some(through));
             self.submission.command(ChannelCommand::Allow { consumer: id, through });
         }
         if drain {
@@ -173,10 +187,13 @@ impl Channel {
             self.submission.command(ChannelCommand::ReplyAddress(Some(consumer.address.clone())));
         }
         for id in removed {
-            if let Some(Consumer { subscription, queue: Some(queue), drained, .. }) = self.consumers.active(*id) {
+            if let Some(Consumer { subscription, queue: Some(queue), drains, .. }) = self.consumers.active(*id) {
                 let (queue, epoch, mut subscription) = (*queue, self.mint_epoch(), Box::new(subscription.clone()));
                 // A drain that is on its way will find no consumer.
-                subscription.allowance.iter_mut().for_each(|allowance| allowance.used = allowance.used.max(*drained));
+                subscription
+                    .allowance
+                    .iter_mut()
+                    .for_each(|allowance| allowance.used = drains.iter().copied().fold(allowance.used, u64::max));
                 self.submission.command(ChannelCommand::Restore { queue, epoch, subscription });
             }
         }

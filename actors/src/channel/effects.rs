@@ -47,9 +47,10 @@ impl Channel {
     fn decline(&mut self, fault: Fault, publishing: bool) {
         self.outbox.push(Item::Declined { fault, publishing });
         match self.awaiting.pop_front_if(|_| !publishing).map(|awaited| awaited.reply) {
-            Some(Reply::CommittedAtOnce(deliveries)) if self.state == State::Open => {
+            Some(Reply::CommittedAtOnce(_, deliveries)) if self.state == State::Open => {
                 deliveries.into_iter().for_each(|delivery| self.submission.settle(delivery, Outcome::Requeue));
             }
+            Some(Reply::Drained(id, _)) => self.outbox.push(Item::Drained(id, None)),
             // The handle cancels a consumer that was declined, like any other.
             _ => {}
         }
@@ -68,11 +69,11 @@ impl Channel {
             (Reply::QueueDeclared, Answer::Queue { name, messages, consumers }) => {
                 Method::QueueDeclareOk { queue: name, messages, consumers }
             }
-            (Reply::Committed(replies), _) => {
+            (Reply::Committed(replies) | Reply::CommittedAtOnce(replies, _), _) => {
                 replies.into_iter().for_each(|stored| self.send_reply(stored));
                 Method::TxCommitOk
             }
-            (Reply::CommittedAtOnce(_), _) => Method::TxCommitOk,
+
             (Reply::Lease, Answer::Lease(epoch)) => return self.outbox.push(Item::Lease(epoch)),
             (Reply::Link, Answer::Attached { stream, acknowledged, last, arguments }) => {
                 Method::LinkAttachOk { stream, acknowledged, last: last.unwrap_or(u64::MAX), arguments }
@@ -94,7 +95,7 @@ impl Channel {
                 Method::BasicCancelOk { consumer_tag: self.consumers.by_id[&id].subscription.tag.clone() }
             }
             (Reply::Drained(id, through), _) => {
-                self.outbox.push(Item::Drained(id, through));
+                self.outbox.push(Item::Drained(id, Some(through)));
                 Method::BasicQosOk
             }
             (Reply::Got { no_ack }, Answer::Got { checkout, remaining }) if self.state == State::Open => {

@@ -104,7 +104,8 @@ impl Channel {
             }
         }
         let limit = self.client.context.settings.message_bytes_max;
-        if reader.pending_bytes() > limit + EVENT_OVERHEAD_MAX {
+        // A 1.0 message of several data sections is stored with a joined copy of them.
+        if reader.pending_bytes() > 2 * limit + EVENT_OVERHEAD_MAX {
             return Err(
                 Code::PreconditionFailed.because(format!("a message is larger than configured max size {limit}"))
             );

@@ -101,8 +101,8 @@ enum Reply {
     Fixed(Method),
     /// With the direct replies that were waiting for the commit.
     Committed(Vec<Bytes>),
-    /// With the deliveries that go back to their queues if the commit is declined.
-    CommittedAtOnce(Vec<settle::Unacked>),
+    /// With those, and the deliveries that go back to their queues if the commit is declined.
+    CommittedAtOnce(Vec<Bytes>, Vec<settle::Unacked>),
     Lease,
     /// The answer says which.
     Link,

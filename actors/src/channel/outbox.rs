@@ -44,8 +44,8 @@ pub(super) enum Item {
         written: usize,
     },
     Events(Fed),
-    /// The consumer's allowance is used up to here.
-    Drained(ConsumerId, u64),
+    /// A drain has been answered. Unless it was declined, the consumer's allowance is used up to here.
+    Drained(ConsumerId, Option<u64>),
     /// Nothing more will come for this consumer.
     Forget(ConsumerId),
 }
@@ -230,8 +230,7 @@ impl Channel {
             }
             Item::Events(fed) => return self.write_events(fed, parcel, room).map(Item::Events),
             Item::Drained(id, through) => {
-                let allowance = self.consumers.by_id.get_mut(&id)?.subscription.allowance.as_mut()?;
-                allowance.used = allowance.used.max(through);
+                self.consumers.by_id.get_mut(&id)?.end_drain(through);
                 return None;
             }
             Item::Forget(consumer) => {

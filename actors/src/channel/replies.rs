@@ -50,11 +50,9 @@ impl Channel {
                 addressed = properties.with(Property::ReplyTo, Some(&consumer.address)).to_bytes();
                 message.properties = &addressed;
             }
-            let is_reply = message.exchange.is_empty() && requester(message.routing_key).is_some();
+            let is_reply = is_reply(&message);
             if is_reply {
-                let mut stored = Vec::new();
-                message.write(&mut stored);
-                self.publish_reply(stored.into())?;
+                self.publish_reply(stored(&message))?;
             }
             if !is_reply || message.has_copies() {
                 put_publish(&mut out, mandatory && !is_reply, &message);
@@ -99,6 +97,35 @@ impl Channel {
             self.outbox.push(Item::Reply(consumer.tag.clone(), stored));
         }
     }
+}
+
+/// Takes the direct replies out of a transaction's records.
+pub(super) fn take_out(records: &mut Vec<u8>) -> Vec<Bytes> {
+    let publishes = || {
+        Records::new(records)
+            .filter_map(|record| if let Ok(Record::Publish(publish)) = record { Some(publish) } else { None })
+    };
+    let replies: Vec<_> = publishes().filter(|it| is_reply(&it.message)).map(|it| stored(&it.message)).collect();
+    if !replies.is_empty() {
+        let mut rest = Vec::new();
+        for Publish { mandatory, message, .. } in
+            publishes().filter(|it| !is_reply(&it.message) || it.message.has_copies())
+        {
+            put_publish(&mut rest, mandatory && !is_reply(&message), &message);
+        }
+        *records = rest;
+    }
+    replies
+}
+
+fn is_reply(message: &Message) -> bool {
+    message.exchange.is_empty() && requester(message.routing_key).is_some()
+}
+
+fn stored(message: &Message) -> Bytes {
+    let mut stored = Vec::new();
+    message.write(&mut stored);
+    stored.into()
 }
 
 fn requester(address: &[u8]) -> Option<(NodeId, ChannelId)> {

@@ -102,9 +102,10 @@ impl Channel {
             && let refusal @ ChannelCommand::Refuse { .. } = self.screened(command)?
         {
             self.submission.question(refusal);
-            self.awaiting.push_back(Awaited::of(Reply::CommittedAtOnce(Vec::new())));
+            self.awaiting.push_back(Awaited::of(Reply::CommittedAtOnce(Vec::new(), Vec::new())));
             return Ok(());
         }
+        let replies = super::replies::take_out(&mut records);
         let (mut settlements, mut deliveries) = (Settlements::default(), Vec::new());
         for (tag, outcome) in settled {
             let delivery = self.unacked.remove(tag).ok_or_else(|| unknown_tag(tag))?;
@@ -113,7 +114,7 @@ impl Channel {
         }
         settlements.write(&mut records);
         self.submit_transaction(&records);
-        self.awaiting.push_back(Awaited::of(Reply::CommittedAtOnce(deliveries)));
+        self.awaiting.push_back(Awaited::of(Reply::CommittedAtOnce(replies, deliveries)));
         Ok(())
     }
 

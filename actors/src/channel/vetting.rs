@@ -31,7 +31,18 @@ pub(crate) fn vet_sender(properties: &Properties, own: &Name, may_impersonate: i
 
 #[inline]
 pub(crate) fn vet_message(settings: &Settings, properties: &Properties, body_len: u64) -> Result<(), Fault> {
-    vet_content(settings, properties, body_len).and_then(|()| check_scheduling(properties.headers()))
+    vet_content(settings, properties, body_len)?;
+    check_scheduling(properties.headers())?;
+    match properties
+        .headers()
+        .iter()
+        .find(|(name, value)| matches!(*name, b"CC" | b"BCC") && value.as_array().is_none())
+    {
+        Some((name, value)) => {
+            refuse(format!("invalid message: header '{}' must be an array, not {value}", Name::from(name)))
+        }
+        None => Ok(()),
+    }
 }
 
 #[inline]
@@ -46,16 +57,7 @@ fn vet_content(settings: &Settings, properties: &Properties, body_len: u64) -> R
             Name::from(text)
         ));
     }
-    match properties
-        .headers()
-        .iter()
-        .find(|(name, value)| matches!(*name, b"CC" | b"BCC") && value.as_array().is_none())
-    {
-        Some((name, value)) => {
-            refuse(format!("invalid message: header '{}' must be an array, not {value}", Name::from(name)))
-        }
-        None => Ok(()),
-    }
+    Ok(())
 }
 
 fn refuse(cause: String) -> Result<(), Fault> {

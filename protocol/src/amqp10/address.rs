@@ -21,9 +21,16 @@ impl Address {
             let shown = Name::from(&text[..text.len().min(200)]);
             Err(Condition::INVALID_FIELD.because(format!("the address '{shown}' {cause}")))
         };
+        if text.starts_with(b"topic://") {
+            return Err(Condition::NOT_IMPLEMENTED.because("topics are not implemented; bind a queue to an exchange"));
+        } else if text == b"/management" {
+            return Err(Condition::NOT_IMPLEMENTED.because("the /management node is not implemented; use the HTTP API"));
+        }
         let decode = |part| Name::from(&Vec::from_iter(percent_decode(part))[..]);
         let (exchange, key) = match Vec::from_iter(text.splitn(5, |byte| *byte == b'/'))[..] {
-            [[_, ..], ..] => (Name::default(), text.into()),
+            [[_, ..], ..] => {
+                (Name::default(), text.strip_prefix(b"queue://").filter(|name| !name.is_empty()).unwrap_or(text).into())
+            }
             [[], b"queues", name @ [_, ..]] => (Name::default(), decode(name)),
             [[], b"exchanges", name @ [_, ..]] => (decode(name), Name::default()),
             [[], b"exchanges", name @ [_, ..], key] => (decode(name), decode(key)),

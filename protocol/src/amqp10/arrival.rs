@@ -7,7 +7,7 @@ use super::value::code::*;
 use super::{Address, Condition, Descriptor, ENCODED_BODY, Failure, NUMBERS, Sections, Value};
 use crate::amqp091::{self, Properties, Property, Table};
 use crate::archive::{Malformed, put_long_with, put_short};
-use crate::limits::SECTION_BYTES_MAX;
+use crate::limits::{MESSAGE_BYTES_MAX, SECTION_BYTES_MAX};
 use crate::log::{DELAY_HEADER, GROUP_HEADER, Original, OriginalBody, PublishDraft};
 use std::borrow::Cow;
 
@@ -58,6 +58,13 @@ impl<'a> Arrival<'a> {
         let expiration = ttl.optional::<u32>()?.map(|millis| millis.to_string());
         let timestamp = created.as_integer().map(|millis| (millis.max(0) / 1000).to_be_bytes());
         let (body, kind) = self.body();
+        if matches!(&body, OriginalBody::Joined(joined) if self.payload.len() + joined.len() > MESSAGE_BYTES_MAX) {
+            let cause = format!(
+                "a message of several data sections is stored twice, and so is at most {} bytes",
+                MESSAGE_BYTES_MAX / 2
+            );
+            return Err(Condition::MESSAGE_SIZE_EXCEEDED.because(cause));
+        }
         let headers = headers.view().as_bytes();
         check_size(headers.len())?;
         let properties = Properties::default()

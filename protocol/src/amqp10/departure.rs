@@ -3,7 +3,7 @@
 use super::value::code::*;
 use super::{Address, Descriptor, ENCODED_BODY, NUMBERS, Sections, Value, Writer};
 use crate::amqp091::{self, Properties, Property, TableRef, parse_expiration};
-use crate::log::{DELIVERY_COUNT_HEADER, Message, Past};
+use crate::log::{DELIVERY_COUNT_HEADER, GROUP_HEADER, Message, Past};
 
 /// Writes the start of the payload, and gives the rest, which lies in the message.
 #[inline]
@@ -102,6 +102,8 @@ fn put_deaths(writer: &mut Writer, deaths: amqp091::Value) {
 
 fn put_properties(writer: &mut Writer, properties: &Properties) {
     let get = |property| properties.get(property);
+    let group =
+        properties.headers().get(GROUP_HEADER).and_then(amqp091::Value::as_string).filter(|group| is_text(group));
     writer.describe(Descriptor::Properties).list(|fields| {
         fields
             .maybe(get(Property::MessageId), put_id)
@@ -114,7 +116,7 @@ fn put_properties(writer: &mut Writer, properties: &Properties) {
             .maybe(get(Property::ContentEncoding), Writer::symbol)
             .null()
             .maybe(get(Property::Timestamp).map(unix_millis), Writer::timestamp)
-            .maybe(get(Property::AppId), Writer::string);
+            .maybe(group.or(get(Property::AppId)), Writer::string);
     });
 }
 

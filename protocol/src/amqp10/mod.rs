@@ -20,6 +20,9 @@ pub use sections::Sections;
 pub use value::Value;
 pub use writer::Writer;
 
+/// That of a message whose header gives none. Clients leave it out, so 0 would put it below every lower one.
+pub const DEFAULT_PRIORITY: u8 = 4;
+
 macro_rules! descriptors {
     ($($name:ident = $code:literal $symbol:literal,)*) => {
         /// The described types of the specification.

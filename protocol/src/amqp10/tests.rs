@@ -94,13 +94,16 @@ fn addresses() {
     let parts = |text: &str| Address::parse(text.as_bytes()).ok().map(|it| (it.exchange.to_text(), it.key.to_text()));
     for (text, exchange, key) in [
         ("a/b%20", "", "a/b%20"),
+        ("queue://q", "", "q"),
         ("/queues/a%2Fb", "", "a/b"),
         ("/exchanges/x", "x", ""),
         ("/exchanges/x/k%20", "x", "k "),
     ] {
         assert_eq!(parts(text), Some((exchange.into(), key.into())));
     }
-    for text in ["", "/queues/", "/queues/a/b", "/exchanges//k", "/topic/t", &"q".repeat(256)] {
+    for text in
+        ["", "/queues/", "/queues/a/b", "/exchanges//k", "/topic/t", "topic://t", "/management", &"q".repeat(256)]
+    {
         assert_eq!(parts(text), None, "{text}");
     }
     assert_eq!(parts(&Address::of_queue("a/ ü".as_bytes())), Some(("".into(), "a/ ü".into())));

@@ -111,13 +111,7 @@ impl<'a> Value<'a> {
     }
 
     fn check_at(self, depth: usize) -> Result<(), Malformed> {
-        let (mut inner, mut depth) = (self, depth + usize::from(self.code >= LIST));
-        while !inner.descriptors.is_empty() && depth <= TABLE_DEPTH_MAX {
-            (inner, depth) = (inner.described(), depth + 1);
-        }
-        if depth > TABLE_DEPTH_MAX {
-            return Err(Malformed("value: nested more than 100 deep"));
-        }
+        let depth = self.depth_within(depth + usize::from(self.code >= LIST))?;
         if self.code < LIST {
             return Ok(());
         }
@@ -125,13 +119,26 @@ impl<'a> Value<'a> {
         if self.is_map() && items.left % 2 == 1 {
             return Err(Malformed("map: a key has no value"));
         }
-        items.pattern.map_or(Ok(()), |pattern| Self { code: NULL, ..pattern }.check_at(depth))?;
+        // What an array's items share is looked at once, so the work is bounded by the bytes.
+        let depth = items.pattern.map_or(Ok(depth), |pattern| pattern.depth_within(depth))?;
+        if let Some(pattern) = &mut items.pattern {
+            pattern.descriptors = &[];
+            items.left *= usize::from(!(NULL..=LIST_0).contains(&pattern.code));
+        }
         while let Some(item) = items.try_next()? {
-            if item.code >= LIST || items.pattern.is_none() && !item.descriptors.is_empty() {
+            if item.code >= LIST || !item.descriptors.is_empty() {
                 item.check_at(depth)?;
             }
         }
         if items.input.0.is_empty() { Ok(()) } else { Err(Malformed("value: stray bytes at its end")) }
+    }
+
+    /// Each descriptor counts as a level.
+    fn depth_within(mut self, mut depth: usize) -> Result<usize, Malformed> {
+        while !self.descriptors.is_empty() && depth <= TABLE_DEPTH_MAX {
+            (self, depth) = (self.described(), depth + 1);
+        }
+        if depth > TABLE_DEPTH_MAX { Err(Malformed("value: nested more than 100 deep")) } else { Ok(depth) }
     }
 
     #[inline]

@@ -2,14 +2,14 @@
 
 use super::Shared;
 use super::handshake::shortened;
-use super::inbound::{Inbound, Sink};
+use super::inbound::{Inbound, Sink, no_direct_replies};
 use super::outbound::Outbound;
 use super::requests::{Awaited, LinkId};
 use super::session::{Link, Role, Session, Stage, delete};
 use crate::channel::Input;
 use crate::plugins::Need;
 use lockstep_protocol::amqp10::{Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer};
-use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::amqp091::{Method, REPLY_QUEUE, Table};
 use lockstep_protocol::archive::Cursor;
 use lockstep_protocol::log::{ChannelCommand, Withdrawal, put_command};
 use lockstep_protocol::{Code, Fault, Name};
@@ -223,6 +223,9 @@ fn open_source(
         let address = Address::parse(source.address.unwrap_or_default())?;
         let of_exchange = || Condition::INVALID_FIELD.because("a source has to be a queue; bind one to the exchange");
         queue = address.queue().ok_or_else(of_exchange)?.clone();
+        if *queue == *REPLY_QUEUE {
+            return Err(no_direct_replies());
+        }
         declare_if_bare(&address, shared);
     }
     if copies {

@@ -7,10 +7,10 @@ use crate::Platform;
 use crate::replication::Replica;
 use crate::runtime::{Budget, Permit};
 use bytes::Bytes;
-use lockstep_protocol::Name;
 use lockstep_protocol::amqp10::{Condition, Failure};
 use lockstep_protocol::log::MessageRef;
 use lockstep_protocol::machine::{Browsed, Machine, MessageState};
+use lockstep_protocol::{Name, QueueId};
 use std::collections::{BTreeMap, VecDeque};
 use std::{sync::Arc, time::Duration};
 
@@ -19,12 +19,15 @@ const LOOKAHEAD: usize = 16_384;
 
 const PAGE_BYTES: usize = 256 << 10;
 
+/// For all of a connection's links. A page may be one large message.
+pub(super) const PAGES_MAX: usize = 8;
+
 /// How often a queue that has been browsed to its end is checked for more.
 const POLL: Duration = Duration::from_millis(200);
 
 pub(super) struct Browsing {
     pub queue: Name,
-    pub is_draining: bool,
+
     /// Absent while a page is being read.
     cursor: Option<Cursor>,
     /// That page's task. Its link may have gone, and another may have its handle.
@@ -38,6 +41,8 @@ pub(super) struct Browsing {
 /// It goes through the ready messages in the order of the log, and so passes each once however the queue changes.
 #[derive(Default)]
 struct Cursor {
+    /// The user's right was checked for this queue, and not for a later one of its name.
+    queue: Option<QueueId>,
     last: Option<MessageRef>,
     next: VecDeque<Browsed>,
     /// The queue's count of arrivals when it was found to have no more.
@@ -48,34 +53,41 @@ pub(super) struct Page {
     link: LinkId,
     task: tokio::task::Id,
     cursor: Cursor,
-    was_draining: bool,
+    /// The credit that was being drained when it was begun.
+    drains_through: Option<u64>,
+    place: Permit,
     messages: Result<Vec<(Bytes, bool)>, Failure>,
 }
 
 impl Browsing {
     pub fn new(queue: Name) -> Self {
-        Self {
-            queue,
-            is_draining: false,
-            cursor: Some(Cursor::default()),
-            task: None,
-            used: 0,
-            unwritten: Budget::new(1),
-        }
+        Self { queue, cursor: Some(Cursor::default()), task: None, used: 0, unwritten: Budget::new(1) }
     }
 
-    pub fn go_on(&mut self, link: LinkId, allowed_through: u64, shared: &mut Shared) {
-        let (count, was_draining) = (allowed_through.saturating_sub(self.used), self.is_draining);
-        let Some(mut cursor) = self.cursor.take_if(|_| count > 0 || was_draining) else { return };
+    pub fn go_on(&mut self, link: LinkId, allowed_through: u64, is_draining: bool, shared: &mut Shared) {
+        let count = allowed_through.saturating_sub(self.used);
+        let Some(mut cursor) = self.cursor.take_if(|cursor| count > 0 || is_draining || cursor.queue.is_none()) else {
+            return;
+        };
         let (replica, platform) = (shared.client.replica.clone(), shared.client.context.platform.clone());
-        let (queue, unwritten) = (self.queue.clone(), self.unwritten.clone());
+        let (queue, unwritten, in_memory) =
+            (self.queue.clone(), self.unwritten.clone(), shared.pages_in_memory.clone());
         let task = shared.pages.spawn(async move {
             unwritten.wait_for_room().await;
-            if cursor.exhausted_at.is_some() && !was_draining {
+            if cursor.exhausted_at.is_some() && !is_draining {
                 tokio::time::sleep(POLL).await;
             }
+            in_memory.wait_for_room().await;
+            let place = in_memory.take(1);
             let messages = cursor.read(replica, platform, queue, count).await;
-            Page { link, task: tokio::task::id(), cursor, was_draining, messages }
+            Page {
+                link,
+                task: tokio::task::id(),
+                cursor,
+                drains_through: is_draining.then_some(allowed_through),
+                place,
+                messages,
+            }
         });
         self.task = Some(task.id());
     }
@@ -90,6 +102,9 @@ impl Cursor {
         queue: Name,
         count: u64,
     ) -> Result<Vec<(Bytes, bool)>, Failure> {
+        if self.queue.is_none() {
+            self.look(&replica, &*platform, &queue).await?;
+        }
         let mut messages = Vec::new();
         while messages.is_empty() && count > 0 {
             let pin = replica.pins.take(1);
@@ -110,13 +125,15 @@ impl Cursor {
         platform: &(dyn Platform + 'static),
         queue: &Name,
     ) -> Result<bool, Failure> {
-        let (name, known, last) = (queue.clone(), self.exhausted_at, self.last);
+        let (name, id, known, last) = (queue.clone(), self.queue, self.exhausted_at, self.last);
         let inspect = move |state: &Machine| {
-            let arrivals = state.host()?.queue_info(&name)?.counters.enqueued;
-            Some((arrivals, (known != Some(arrivals)).then(|| state.clone())))
+            let info = state.host()?.queue_info(&name).filter(|info| id.is_none_or(|id| id == info.id))?;
+            let arrivals = info.counters.enqueued;
+            Some((info.id, arrivals, (known != Some(arrivals)).then(|| state.clone())))
         };
         let gone = || Condition::RESOURCE_DELETED.because(format!("the queue '{queue}' has been deleted"));
-        let (arrivals, state) = replica.inspect(inspect).await.flatten().ok_or_else(gone)?;
+        let (id, arrivals, state) = replica.inspect(inspect).await.flatten().ok_or_else(gone)?;
+        self.queue = Some(id);
         if let Some(state) = state {
             let queue = queue.clone();
             self.next = platform.blocking(move || earliest_after(&state, &queue, last)).await;
@@ -165,26 +182,23 @@ fn load(
 }
 
 impl Connection {
-    pub(super) fn take_page(
-        &mut self,
-        Page { link, task, cursor, was_draining, messages }: Page,
-    ) -> Result<(), Failure> {
+    pub(super) fn take_page(&mut self, Page { link, task, cursor, drains_through, place, messages }: Page) {
         let (channel, handle) = link;
-        let Some(session) = self.sessions.get_mut(&channel) else { return Ok(()) };
-        let Some(outbound) = session.outbound(handle) else { return Ok(()) };
+        let Some(session) = self.sessions.get_mut(&channel) else { return };
+        let Some(outbound) = session.outbound(handle) else { return };
         let Some(browsing) = outbound.browsing.as_mut().filter(|browsing| browsing.task == Some(task)) else {
-            return Ok(());
+            return;
         };
         let messages = match messages {
             Ok(messages) => messages,
-            Err(failure) => {
-                self.fail_link(link, failure);
-                return Ok(());
-            }
+            Err(failure) => return self.fail_link(link, failure),
         };
         (browsing.cursor, browsing.used) = (Some(cursor), browsing.used + messages.len() as u64);
-        let guard = Box::new(browsing.unwritten.take(1));
-        if messages.is_empty() && was_draining && std::mem::take(&mut browsing.is_draining) {
+        let guard = Box::new([browsing.unwritten.take(1), place]);
+        if messages.is_empty()
+            && drains_through == Some(outbound.allowed_through)
+            && std::mem::take(&mut outbound.is_draining)
+        {
             browsing.used = browsing.used.max(outbound.allowed_through);
             let drained = Some(browsing.used);
             session.backlog.push_back(Waiting::Flow { handle, drained });
@@ -197,8 +211,7 @@ impl Connection {
             is_redelivered,
             progress: None,
         });
-        self.deliver(link, copies, Some(guard))?;
+        self.deliver(link, copies, Some(guard));
         self.sessions.get_mut(&channel).into_iter().for_each(|session| session.catch_up(&mut self.shared));
-        Ok(())
     }
 }

@@ -70,7 +70,9 @@ impl Connection {
                 session.close(None, shared);
                 Ok(())
             }
-            _ if session.stage != Stage::Open => Ok(()),
+            _ if session.stage != Stage::Open => {
+                Err(Condition::ILLEGAL_STATE.because("a frame came on a session that had failed"))
+            }
             Descriptor::Transfer => {
                 let transfer = Transfer::parse(value)?;
                 if !shared.client.replica.publish_budget.has_room() {
@@ -109,7 +111,14 @@ impl Connection {
                 session.take_detach(handle.required()?, closed.flag()?, shared)
             }
         };
-        result.err().into_iter().for_each(|failure| session.close(Some(failure), shared));
+        if let Err(failure) = result {
+            match descriptor {
+                Descriptor::Transfer => shared.transactions.doom_for(&Transfer::parse(value)?.state, &failure),
+                Descriptor::Disposition => shared.transactions.doom_for(&Disposition::parse(value)?.state, &failure),
+                _ => {}
+            }
+            session.close(Some(failure), shared);
+        }
         self.roll_back_abandoned();
         Ok(None)
     }

@@ -8,7 +8,7 @@ use crate::auth::Rights;
 use crate::channel::{Client, check_publishes};
 use crate::runtime::Permit;
 use lockstep_protocol::amqp10::{Address, Arrival, Condition, Failure, Flow, Transfer, Verdict};
-use lockstep_protocol::amqp091::{Properties, Property, is_reply_address};
+use lockstep_protocol::amqp091::{Properties, Property, REPLY_QUEUE, is_reply_address};
 use lockstep_protocol::log::check_scheduling;
 
 /// It is renewed when half has been used.
@@ -106,6 +106,7 @@ impl Inbound {
         if transfer.delivery_id.is_some_and(|id| id != head.id) {
             return Err(Condition::INVALID_FIELD.because("a delivery began before the last one on its link had ended"));
         }
+        shared.transactions.count_unfinished(head.transaction, -1);
         if transfer.is_aborted {
             return Ok(None);
         }
@@ -123,6 +124,7 @@ impl Inbound {
             partial.payload.extend_from_slice(payload);
             if transfer.has_more {
                 partial.head = head;
+                shared.transactions.count_unfinished(head.transaction, 1);
                 partial.permits.extend(
                     (!payload.is_empty())
                         .then(|| shared.client.hold_unfinished(payload.len() + size_of::<Permit>()))
@@ -184,11 +186,18 @@ fn put_publish(
         client
             .vet(&properties.with(Property::Headers, None), 0)
             .map_err(|fault| Condition::UNAUTHORIZED_ACCESS.because(fault.cause))?;
+        if properties.get(Property::ReplyTo) == Some(REPLY_QUEUE) {
+            return Err(no_direct_replies());
+        }
         check_scheduling(properties.headers()).map_err(|fault| Condition::INVALID_FIELD.because(fault.cause))
     };
     arrival.put_publish(out, destination, || client.context.platform.wall_millis(), vet)?;
     let verdict = rights.map_or(Ok(()), |rights| check_publishes(rights, &out[start..]).1);
     Ok(verdict.inspect_err(|_| out.truncate(start))?)
+}
+
+pub(super) fn no_direct_replies() -> Failure {
+    Condition::NOT_IMPLEMENTED.because("only a 0-9-1 client can ask for a direct reply; use a dynamic node")
 }
 
 /// Gives the failure back if it ends the link: because it is of the wire, or because the sender would not hear of it.
@@ -232,12 +241,7 @@ impl Session {
             }
         };
         result.or_else(|failure| {
-            // Or it could be committed without this message.
-            transfer
-                .state
-                .transaction
-                .into_iter()
-                .for_each(|id| shared.transactions.doom(super::transactions::parse_id(id), &failure));
+            shared.transactions.doom_for(&transfer.state, &failure);
             self.close_link(handle, Some(failure), true, shared);
             Ok(None)
         })

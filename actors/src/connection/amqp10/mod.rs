@@ -23,6 +23,7 @@ use super::{CLOSE_TIMEOUT, relay};
 use crate::auth::Rights;
 use crate::channel::{Client, Ending, Login, ToClient};
 use crate::context::Context;
+use crate::runtime::Budget;
 use lockstep_protocol::amqp10::{Condition, Descriptor, EMPTY_FRAME, Failure, Verdict, Writer, put_frame};
 use lockstep_protocol::archive::Malformed;
 use lockstep_protocol::peer::{ConnectionFacts, Protocol};
@@ -36,6 +37,9 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout, timeout_at}
 const SILENCE_MAX: Duration = Duration::from_secs(60);
 
 const PULSE_MAX: Duration = Duration::from_secs(10);
+
+/// What may wait for sessions' windows before the whole connection's deliveries do.
+const BACKLOG_BYTES_MAX: usize = 256 << 20;
 
 struct Connection {
     /// First, so that it is dropped first and the channel sees that nobody is listening.
@@ -59,7 +63,10 @@ struct Shared {
     outgoing: Outgoing,
     requests: requests::Requests,
     transactions: transactions::Transactions,
+    backlogs: Budget,
     pages: JoinSet<browser::Page>,
+    /// Counts those that are being read or written.
+    pages_in_memory: Budget,
     /// Only transactions' coordinators are given credit.
     is_blocked: bool,
 }
@@ -123,7 +130,19 @@ pub(super) async fn attend(context: Arc<Context>, mut incoming: Incoming, mut ou
     };
     let (requests, (publishing_rights, transactions, pages, is_blocked)) =
         (requests::Requests::open(&client), Default::default());
-    let shared = Shared { client, facts, publishing_rights, outgoing, requests, transactions, pages, is_blocked };
+    let (backlogs, pages_in_memory) = (Budget::new(BACKLOG_BYTES_MAX), Budget::new(browser::PAGES_MAX));
+    let shared = Shared {
+        client,
+        facts,
+        publishing_rights,
+        outgoing,
+        requests,
+        transactions,
+        backlogs,
+        pages,
+        pages_in_memory,
+        is_blocked,
+    };
     let (sessions, last_heard) = (BTreeMap::new(), Instant::now());
     let mut connection = Connection { inbox, incoming, sessions, shared, hold: None, grace_bytes: 0, last_heard };
     let Err(mut end) = connection.run().await;
@@ -210,7 +229,7 @@ impl Connection {
                         self.take_frames()?;
                     }
                 }
-                Some(page) = self.shared.pages.join_next() => self.take_page(page.map_err(|_| output::crashed())?)?,
+                Some(page) = self.shared.pages.join_next() => self.take_page(page.map_err(|_| output::crashed())?),
                 progress = socket::transfer(&mut self.incoming, may_read, &mut self.shared.outgoing) => {
                     if progress?.has_read {
                         self.last_heard = Instant::now();

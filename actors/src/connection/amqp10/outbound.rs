@@ -26,6 +26,7 @@ pub(super) struct Outbound {
     /// Both count from the link's beginning, and do not wrap.
     pub delivery_count: u64,
     pub allowed_through: u64,
+    pub is_draining: bool,
     /// The channel has yet to hear of the last change, or is to answer it.
     is_news: bool,
     owes_echo: bool,
@@ -38,6 +39,8 @@ pub(super) enum Waiting {
         handle: u32,
         drained: Option<u64>,
     },
+    /// The machine could not finish this link's drain until more of its deliveries had been written.
+    Drain(u32),
     /// To be dropped when all before it has been written.
     Guard(Guard),
 }
@@ -62,6 +65,7 @@ impl Outbound {
             message_bytes_max: attach.message_bytes_max,
             delivery_count: 0,
             allowed_through: 0,
+            is_draining: false,
             is_news: false,
             owes_echo: false,
         }
@@ -85,17 +89,17 @@ impl Outbound {
         let unseen = (self.delivery_count as u32).wrapping_sub(flow.delivery_count.unwrap_or(0)) as i32;
         let through = self.delivery_count.saturating_add_signed(i64::from(flow.credit) - i64::from(unseen));
         self.is_news |= std::mem::replace(&mut self.allowed_through, through) != through;
-        match &mut self.browsing {
-            Some(browsing) => {
-                browsing.is_draining = flow.drain;
-                self.owes_echo |= flow.echo && !flow.drain;
-            }
-            None if flow.drain => {
-                let allow = Input::Allow { consumer: self.consumer.clone(), through, drain: true };
-                shared.requests.ask_with(allow, Awaited::Flow { link, drained: Some(through) });
-                self.is_news = false;
-            }
-            None => self.owes_echo |= flow.echo,
+        self.is_draining = flow.drain;
+        self.owes_echo |= flow.echo && !flow.drain;
+        self.ask_to_drain(link, shared);
+    }
+
+    fn ask_to_drain(&mut self, link: LinkId, shared: &mut Shared) {
+        if self.is_draining && self.browsing.is_none() {
+            let through = self.allowed_through;
+            let allow = Input::Allow { consumer: self.consumer.clone(), through, drain: true };
+            shared.requests.ask_with(allow, Awaited::Flow { link, drained: Some(through) });
+            self.is_news = false;
         }
     }
 
@@ -103,7 +107,7 @@ impl Outbound {
     pub fn pass_on_credit(&mut self, link: LinkId, stage: Stage, shared: &mut Shared) {
         let through = self.allowed_through;
         match &mut self.browsing {
-            Some(browsing) if stage == Stage::Open => browsing.go_on(link, through, shared),
+            Some(browsing) if stage == Stage::Open => browsing.go_on(link, through, self.is_draining, shared),
             None if std::mem::take(&mut self.is_news) => {
                 shared.requests.tell(Input::Allow { consumer: self.consumer.clone(), through, drain: false });
             }
@@ -146,6 +150,10 @@ impl Session {
                     link.delivery_count = link.delivery_count.max(drained.unwrap_or(0));
                     let state = LinkState(handle, link.delivery_count as u32, link.credit(), drained.is_some());
                     self.put_flow(Some(state), shared);
+                }
+                Waiting::Drain(handle) => {
+                    let id = (self.channel, handle);
+                    self.outbound(handle).into_iter().for_each(|link| link.ask_to_drain(id, shared));
                 }
                 Waiting::Guard(_) if shared.outgoing.is_empty() => {}
                 Waiting::Guard(guard) => shared.outgoing.guards.push(guard),

@@ -3,7 +3,7 @@
 use super::outbound::{Delivery, Outbound, Waiting};
 use super::requests::{Awaited, Unconfirmed};
 use super::session::{Role, Session, Stage};
-use super::{Connection, inbound::Sink};
+use super::{Connection, Shared, inbound::Sink};
 use crate::channel::Output;
 use crate::runtime::Guard;
 use lockstep_protocol::amqp10::{Condition, Descriptor, Failure, Verdict, Writer};
@@ -22,7 +22,7 @@ impl Connection {
                 let deliveries = messages.into_iter().zip(first_tag..).map(|((stored, is_redelivered), tag)| {
                     Delivery { handle, tag: Some(tag), stored, is_redelivered, progress: None }
                 });
-                self.deliver((channel, handle), deliveries, credit)?;
+                self.deliver((channel, handle), deliveries, credit);
             }
             Output::Method(Method::BasicAck { tag, .. }) => self.confirm(tag, true),
             Output::Method(Method::BasicNack { tag, .. }) => self.confirm(tag, false),
@@ -56,13 +56,13 @@ impl Connection {
         (channel, handle): (u16, u32),
         deliveries: impl Iterator<Item = Delivery>,
         guard: Option<Guard>,
-    ) -> Result<(), Failure> {
+    ) {
         let Some(session) = self.sessions.get_mut(&channel).and_then(|it| it.outbound(handle).is_some().then_some(it))
         else {
             deliveries
                 .filter_map(|delivery| delivery.tag)
                 .for_each(|tag| self.shared.requests.settle(tag, Outcome::Release));
-            return Ok(());
+            return;
         };
         let mut bytes = 0;
         session
@@ -70,11 +70,12 @@ impl Connection {
             .extend(deliveries.inspect(|it| bytes += it.stored.len() + size_of::<Waiting>()).map(Waiting::Delivery));
         session.backlog.extend(guard.map(Waiting::Guard));
         session.send_backlog(&mut self.shared);
-        // They are not held against the channel's output, or one session's closed window would stop all the others.
+        // Held against the channel's output they stop all other sessions, so that is the last resort.
         if !session.backlog.is_empty() {
-            session.backlog.push_back(Waiting::Guard(Box::new(self.shared.client.hold_unfinished(bytes)?)));
+            let Shared { backlogs, client, .. } = &self.shared;
+            let budget = if backlogs.has_room() { backlogs } else { &client.output };
+            session.backlog.push_back(Waiting::Guard(Box::new(budget.take(bytes))));
         }
-        Ok(())
     }
 
     /// Of the publishes up to this number.
@@ -144,11 +145,14 @@ impl Connection {
             (Awaited::Attach((_, handle), reply), answer) => {
                 session.answer_attach(handle, *reply, answer.err(), shared)
             }
+            (Awaited::Flow { link: (_, handle), .. }, Err(_)) => session.backlog.push_back(Waiting::Drain(handle)),
             (Awaited::Flow { link: (_, handle), drained }, _) => {
                 let is_live = session.outbound(handle).is_some();
                 session.backlog.extend(is_live.then_some(Waiting::Flow { handle, drained }));
             }
-            (Awaited::Settled { channel, ids, verdict }, _) => shared.put_disposition(channel, false, ids, verdict),
+            (Awaited::Settled { channel, ids, verdict }, answer) => {
+                shared.put_disposition(channel, false, ids, answer.map_or(Some(Verdict::Released), |_| verdict))
+            }
             (Awaited::Detach { link: (_, handle), failure, is_closing }, _) => {
                 session.put_detach(handle, failure.as_ref(), is_closing, shared);
             }

@@ -33,6 +33,8 @@ pub(super) struct Session {
     pub backlog: VecDeque<Waiting>,
     /// A delivery's id is its number here, less one.
     pub unsettled: Ledger<Unsettled>,
+    /// Up to this number, a delivery that is not among those may have gone back to its queue without the client knowing.
+    pub last_taken_back: u64,
     /// The links whose credit is to be looked at once the frames that have come are taken.
     pub stirred: BTreeSet<u32>,
     _place: Place,
@@ -83,6 +85,7 @@ impl Session {
             remote_window: begin.incoming_window,
             backlog: VecDeque::new(),
             unsettled: Ledger::default(),
+            last_taken_back: 0,
             stirred: BTreeSet::new(),
             _place: place,
         })

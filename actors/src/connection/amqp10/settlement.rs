@@ -3,9 +3,10 @@
 use super::Shared;
 use super::outbound::Waiting;
 use super::requests::Awaited;
-use super::session::Session;
+use super::session::{Role, Session};
 use super::transactions::{Enlisted, parse_id};
-use lockstep_protocol::amqp10::{Disposition, Failure, Verdict};
+use crate::channel::Input;
+use lockstep_protocol::amqp10::{Condition, Disposition, Failure, Verdict};
 use lockstep_protocol::log::Outcome;
 
 #[derive(Clone, Copy)]
@@ -33,14 +34,16 @@ impl Session {
             return Ok(());
         }
         let transaction = state.transaction.map(parse_id).zip(state.outcome);
-        // Ids wrap, and the latest use of each is meant.
-        let sent = self.unsettled.last_number();
-        let start = (sent + 1).saturating_add_signed((first.wrapping_sub(sent as u32) as i32).into());
-        let (mut next, end) = (start, start + u64::from(last.wrapping_sub(first)));
+        // A receiver that settles second may forget its deliveries once it is answered, so they have to be gone by then.
+        let awaits_answer = !is_settled && transaction.is_none();
+        let (mut next, end) = self.numbers_of(first, last)?;
+        let mut taken_back = (end.min(self.last_taken_back) + 1).saturating_sub(next);
+        let mut settled = Vec::new();
         while next <= end
             && let Some((number, delivery)) = self.unsettled.first_from(next).filter(|(number, _)| *number <= end)
         {
             next = number + 1;
+            taken_back -= u64::from(number <= self.last_taken_back);
             let Unsettled { handle, tag, is_enlisted, .. } = *delivery;
             delivery.is_forgotten |= is_settled;
             match (tag, transaction) {
@@ -52,20 +55,40 @@ impl Session {
                 _ => {
                     self.unsettled.remove(number);
                     let outcome = state.outcome.or_else(|| self.outbound(handle)?.default_outcome);
-                    tag.into_iter().for_each(|tag| shared.requests.settle(tag, outcome.unwrap_or(Outcome::Release)));
+                    match (tag, outcome.unwrap_or(Outcome::Release)) {
+                        (Some(tag), outcome) if awaits_answer => settled.push((tag, outcome)),
+                        (Some(tag), outcome) => shared.requests.settle(tag, outcome),
+                        (None, _) => {}
+                    }
                 }
             }
         }
-        if !is_settled && transaction.is_none() {
-            // A receiver that settles second may forget the deliveries once it hears this, so they have to be gone.
+        if let Some((id, _)) = transaction.filter(|_| taken_back > 0) {
+            let cause = "the transaction settles a delivery that went back to its queue when its link ended";
+            shared.transactions.doom(id, &Condition::ILLEGAL_STATE.because(cause));
+        }
+        if awaits_answer {
             let verdict = match state.outcome {
+                _ if taken_back > 0 => Some(Verdict::Released),
                 Some(Outcome::Ack) => Some(Verdict::Accepted),
                 Some(Outcome::Release) => Some(Verdict::Released),
                 _ => None,
             };
-            shared.requests.ask_barrier(Awaited::Settled { channel: self.channel, ids: [first, last], verdict });
+            // Unlike a plain settlement, this is declined if the machine has taken one of them back.
+            let commit = Input::Transaction { records: Vec::new(), settled };
+            shared.requests.ask_with(commit, Awaited::Settled { channel: self.channel, ids: [first, last], verdict });
         }
         Ok(())
+    }
+
+    /// The first and last numbers that a range of ids stands for. Ids wrap, and the latest use of each is meant.
+    fn numbers_of(&self, first: u32, last: u32) -> Result<(u64, u64), Failure> {
+        let (sent, span) = (self.unsettled.last_number(), last.wrapping_sub(first) as i32);
+        if span < 0 {
+            return Err(Condition::INVALID_FIELD.because("a disposition's last comes before its first"));
+        }
+        let start = sent as i64 + 1 + i64::from(first.wrapping_sub(sent as u32) as i32);
+        Ok((start.max(1) as u64, (start + i64::from(span)).max(0) as u64))
     }
 
     /// Returns what these links hold to its queues, but for what a transaction has.
@@ -75,8 +98,14 @@ impl Session {
             next = number + 1;
             delivery.is_forgotten |= is_leaving(delivery.handle);
             if delivery.is_forgotten && !delivery.is_enlisted {
-                delivery.tag.into_iter().for_each(|tag| shared.requests.settle(tag, Outcome::Fail));
+                // Of a source's default outcomes only this one is followed here: the others would lose what nobody has handled.
+                let role = self.links.get(&delivery.handle).map(|link| &link.role);
+                let releases =
+                    matches!(role, Some(Role::Outbound(link)) if link.default_outcome == Some(Outcome::Release));
+                let outcome = if releases { Outcome::Release } else { Outcome::Fail };
+                delivery.tag.into_iter().for_each(|tag| shared.requests.settle(tag, outcome));
                 self.unsettled.remove(number);
+                self.last_taken_back = self.last_taken_back.max(number);
             }
         }
         self.backlog.retain(|waiting| match waiting {
@@ -84,7 +113,7 @@ impl Session {
                 delivery.tag.into_iter().for_each(|tag| shared.requests.settle(tag, Outcome::Release));
                 false
             }
-            Waiting::Flow { handle, .. } => !is_leaving(*handle),
+            Waiting::Flow { handle, .. } | Waiting::Drain(handle) => !is_leaving(*handle),
             _ => true,
         });
     }

@@ -4,7 +4,7 @@ use super::Connection;
 use super::requests::{Awaited, LinkId};
 use crate::channel::{Client, Input, check_publishes};
 use crate::runtime::Permit;
-use lockstep_protocol::amqp10::{Condition, Control, Failure, Sections, Verdict};
+use lockstep_protocol::amqp10::{Condition, Control, Failure, Sections, State, Verdict};
 use lockstep_protocol::{Fault, limits::TRANSACTION_BYTES_MAX, log::Outcome};
 use std::collections::BTreeMap;
 
@@ -27,6 +27,8 @@ struct Transaction {
     records: Vec<u8>,
     permits: Vec<Permit>,
     enlisted: Vec<Enlisted>,
+    /// Its messages of many frames that have begun and not ended.
+    unfinished: i32,
     /// One of its messages was refused, so it cannot be committed.
     doom: Option<Failure>,
 }
@@ -86,6 +88,15 @@ impl Transactions {
 
     pub fn enlist(&mut self, id: u64, delivery: Enlisted) -> Result<(), Failure> {
         self.open.get_mut(&id).ok_or_else(unknown).map(|transaction| transaction.enlisted.push(delivery))
+    }
+
+    pub fn count_unfinished(&mut self, id: Option<u64>, change: i32) {
+        id.and_then(|id| self.open.get_mut(&id)).into_iter().for_each(|transaction| transaction.unfinished += change);
+    }
+
+    /// For a frame that is not acted on, or its transaction could be committed without it.
+    pub fn doom_for(&mut self, state: &State, cause: &Failure) {
+        state.transaction.into_iter().for_each(|id| self.doom(parse_id(id), cause));
     }
 
     pub fn doom(&mut self, id: u64, cause: &Failure) {
@@ -149,7 +160,10 @@ impl Connection {
         // The user's rights may have changed since the messages were sent.
         let rights = self.shared.publishing_rights.as_deref();
         let denial = rights.and_then(|rights| check_publishes(rights, &transaction.records).1.err());
-        let cause = transaction.check_size().err().or(transaction.doom.clone()).or(denial.map(Failure::from));
+        let unfinished = (transaction.unfinished > 0)
+            .then(|| Condition::ILLEGAL_STATE.because("one of its messages has not come whole"));
+        let cause =
+            transaction.check_size().err().or(transaction.doom.clone()).or(unfinished).or(denial.map(Failure::from));
         let (Transaction { records, enlisted, .. }, awaited) =
             (transaction, |enlisted| Awaited::Discharge { link, delivery_id, enlisted });
         if fails || cause.is_some() {

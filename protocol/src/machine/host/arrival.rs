@@ -2,6 +2,7 @@
 
 use super::{roster::Listed, settings::Settings};
 use crate::LogTime;
+use crate::amqp10::DEFAULT_PRIORITY;
 use crate::amqp091::{Property, parse_expiration};
 use crate::log::{DELAY_HEADER, GROUP_HEADER, GroupKey, Message, MessageRef, Past, Publish, Serial, parse_delay};
 use crate::machine::Step;
@@ -55,9 +56,13 @@ impl<'a> Offer<'a> {
     pub fn new(publish: &Publish<'a>, step: &Step) -> Self {
         let (content, is_new) = (publish.message, publish.message.past == Past::None);
         let mut arrival = Arrival::plain(publish.reference(step.index), content.body.len() as u32);
+        if content.original.is_some() {
+            arrival.priority = DEFAULT_PRIORITY;
+        }
         if content.has_any([Property::Priority, Property::Expiration, Property::Headers]) {
             let properties = content.parsed_properties();
-            arrival.priority = properties.get(Property::Priority).and_then(<[u8]>::first).copied().unwrap_or(0);
+            arrival.priority =
+                properties.get(Property::Priority).and_then(<[u8]>::first).copied().unwrap_or(arrival.priority);
             arrival.ttl = properties.get(Property::Expiration).and_then(parse_expiration).unwrap_or(u64::MAX);
             for (name, value) in properties.headers().iter() {
                 if name == GROUP_HEADER.as_bytes() {

@@ -87,6 +87,17 @@ impl VirtualHost {
         }
     }
 
+    /// It is declined while the consumer's socket is behind, since the queue may well have more for it.
+    pub(super) fn drain(&mut self, key: ChannelKey, consumer: ConsumerId) -> Result<Answer, Fault> {
+        let mut is_done = true;
+        self.change_consumer(key, consumer, |it| is_done = it.drain());
+        if is_done {
+            Ok(Answer::Done)
+        } else {
+            Err(Code::ResourceError.because("the consumer has yet to take what it was sent"))
+        }
+    }
+
     pub(super) fn change_consumer(
         &mut self,
         key: ChannelKey,

@@ -47,8 +47,13 @@ impl Consumer {
         self.allowance.iter_mut().for_each(|allowance| allowance.through = through);
     }
 
-    pub fn drain(&mut self) {
-        self.allowance.iter_mut().for_each(|allowance| allowance.used = allowance.used.max(allowance.through));
+    /// Whether its allowance is now used up.
+    pub fn drain(&mut self) -> bool {
+        let Some(allowance) = &mut self.allowance else { return true };
+        if self.credit > 0 {
+            allowance.used = allowance.used.max(allowance.through);
+        }
+        allowance.used >= allowance.through
     }
 
     /// The cap keeps credit that was on its way to a retired consumer from adding to its successor's.

@@ -288,10 +288,7 @@ impl VirtualHost {
             }
             Cancel(consumer) => Ok(self.cancel(caller.channel, consumer, step)),
             Get { queue, epoch, no_ack } => self.get(caller, &queue, epoch, no_ack, step),
-            Drain(consumer) => {
-                self.change_consumer(caller.channel, consumer, consumers::Consumer::drain);
-                Ok(Answer::Done)
-            }
+            Drain(consumer) => self.drain(caller.channel, consumer),
             Barrier => Ok(Answer::Done),
             Claim(name) => Ok(self.claim(caller.channel, name)),
             // These have been dealt with.

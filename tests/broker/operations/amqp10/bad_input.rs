@@ -41,6 +41,7 @@ async fn each_fault_gets_its_condition_and_the_node_goes_on() {
         }),
         ("link amqp:not-found", |it| it.sender(1, "absent")),
         ("link amqp:not-found", |it| it.receiver(1, "absent")),
+        ("link amqp:not-implemented", |it| it.receiver(1, "amq.rabbitmq.reply-to")),
         ("link amqp:invalid-field", |it| it.attach(1, Descriptor::Target, |fields| _ = fields.string("/topic/news"))),
         ("link amqp:not-implemented: the filter 'jms-selector'", |it| {
             source(it, |fields| _ = fields.null().map(|filters| _ = filters.symbol("jms-selector").string("a = 1")));

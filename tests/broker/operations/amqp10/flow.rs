@@ -64,33 +64,6 @@ async fn the_bare_message_survives_many_frames_a_restart_and_dead_lettering_byte
 }
 
 #[tokio::test]
-async fn a_transaction_that_one_queue_refuses_changes_none() {
-    let node = node_with_queue(json!({ "x-max-length": 0, "x-overflow": "reject-publish" })).await;
-    node.call("PUT", "queues/%2F/other", json!({ "durable": true })).await;
-    node.channel().await.1.fill("other", ["before"]).await;
-    let mut wire = Wire::open(&node).await;
-    wire.peer.attach(3, Descriptor::Coordinator, |_| {});
-    wire.sender(0, "q").await;
-    wire.sender(1, "other").await;
-    wire.peer.receiver(2, "other");
-    wire.peer.flow(Some((2, 0, 1, false)));
-    let held = wire.message().await;
-    wire.peer.declare(3);
-    let (_, id) = wire.outcome().await;
-    wire.peer.settle(held.id, Descriptor::Accepted, Some(&id));
-    for handle in [1, 0] {
-        wire.peer.send(handle, Some(&id), &message("within"));
-        assert_eq!(wire.outcome().await.0, Descriptor::TransactionalState);
-    }
-    wire.peer.discharge(3, &id, false);
-    wire.fails_with("delivery amqp:transaction:rollback").await;
-    wire.peer.send(0, None, &message("alone"));
-    wire.fails_with("delivery amqp:resource-limit-exceeded").await;
-    node.holds("other", 1).await;
-    assert_eq!(node.take_all("other").await, ["before"]);
-}
-
-#[tokio::test]
 async fn an_idle_connection_is_kept_alive_and_a_deleted_queue_ends_its_links() {
     let node = node_with_queue(json!({})).await;
     let mut idle = Wire::dial(&node, Peer::new("guest:guest", 100, 1)).await;
@@ -103,4 +76,53 @@ async fn an_idle_connection_is_kept_alive_and_a_deleted_queue_ends_its_links() {
     wire.peer.send(0, None, &message("m"));
     assert_eq!(wire.outcome().await.0, Descriptor::Released);
     wire.fails_with("link amqp:resource-deleted").await;
+}
+
+#[tokio::test]
+async fn what_a_link_held_has_failed_unless_its_default_outcome_is_released() {
+    let node = node_with_queue(json!({ "x-delivery-limit": 0 })).await;
+    node.channel().await.1.fill("q", ["held"]).await;
+    let mut wire = Wire::open(&node).await;
+    for (handle, default_outcome) in [(0, Descriptor::Released), (1, Descriptor::Modified)] {
+        wire.peer.attach(handle, Descriptor::Source, |fields| {
+            fields.string("/queues/q").null().null().null().null().null().null().null();
+            fields.describe(default_outcome).list(|_| {});
+        });
+        wire.peer.flow(Some((handle, 0, 1, false)));
+        assert_eq!(wire.message().await.text(), "held");
+        wire.peer.detach(handle);
+        assert_eq!(wire.news().await, Heard::Detached(handle, String::new()));
+    }
+    assert!(node.take_all("q").await.is_empty());
+}
+
+#[tokio::test]
+async fn a_drain_gives_more_than_a_consumer_may_have_unwritten() {
+    let node = node_with_queue(json!({})).await;
+    node.channel().await.1.fill("q", vec!["x".repeat(1 << 20); 20]).await;
+    let mut wire = Wire::open(&node).await;
+    wire.peer.receiver(0, "q");
+    wire.peer.flow(Some((0, 0, 30, true)));
+    for _ in 0..20 {
+        wire.message().await;
+    }
+    assert_eq!(wire.news().await, Heard::Flow { handle: 0, count: 30, credit: 0, is_drained: true });
+}
+
+#[tokio::test]
+async fn a_range_settles_only_the_ids_that_it_names() {
+    let node = node_with_queue(json!({})).await;
+    node.channel().await.1.fill("q", numbered(0..2)).await;
+    let mut wire = Wire::open(&node).await;
+    wire.peer.receiver(0, "q");
+    wire.peer.flow(Some((0, 0, 2, false)));
+    wire.message().await;
+    wire.message().await;
+    for [first, last] in [[u32::MAX - 9, u32::MAX], [1, 0]] {
+        wire.peer.put(Descriptor::Disposition, |fields| {
+            fields.bool(true).uint(first).uint(last).bool(true).describe(Descriptor::Accepted).list(|_| {});
+        });
+    }
+    wire.fails_with("session amqp:invalid-field").await;
+    assert_eq!(node.take_all("q").await, numbered(0..2));
 }

@@ -4,6 +4,7 @@ mod bad_input;
 mod fe2o3;
 mod flow;
 mod oversight;
+mod transactions;
 
 use crate::peer::{Heard, Peer, Received};
 use crate::{process::Node, soon};

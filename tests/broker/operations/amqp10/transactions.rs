@@ -1,0 +1,84 @@
+//! A commit is all or nothing, also when the client has yet to hear of a failure.
+
+use super::{Wire, node_with_queue};
+use crate::client::Shorthand;
+use crate::peer::{Heard, message};
+use lockstep_protocol::amqp10::Descriptor;
+use serde_json::json;
+
+const COORDINATOR: u32 = 3;
+
+impl Wire {
+    async fn begin_transaction(&mut self) -> Vec<u8> {
+        self.peer.attach(COORDINATOR, Descriptor::Coordinator, |_| {});
+        self.credit_for(COORDINATOR).await;
+        self.peer.declare(COORDINATOR);
+        self.outcome().await.1
+    }
+}
+
+#[tokio::test]
+async fn a_delivery_that_timed_out_is_neither_committed_nor_said_to_be_accepted() {
+    let node = node_with_queue(json!({ "x-consumer-timeout": 100 })).await;
+    node.channel().await.1.fill("q", ["input"]).await;
+    let mut wire = Wire::open(&node).await;
+    wire.sender(0, "q").await;
+    let id = wire.begin_transaction().await;
+    wire.peer.receiver(1, "q");
+    wire.peer.flow(Some((1, 0, 1, false)));
+    let held = wire.message().await;
+    wire.fails_with("link amqp:resource-deleted").await;
+    wire.peer.send(0, Some(&id), &message("result"));
+    wire.outcome().await;
+    wire.peer.settle(held.id, Descriptor::Accepted, Some(&id));
+    wire.peer.discharge(COORDINATOR, &id, false);
+    wire.fails_with("delivery amqp:transaction:rollback").await;
+    wire.peer.put(Descriptor::Disposition, |fields| {
+        fields.bool(true).uint(held.id).null().bool(false).describe(Descriptor::Accepted).list(|_| {});
+    });
+    assert_eq!(wire.outcome().await.0, Descriptor::Released);
+    assert_eq!(node.take_all("q").await, ["input"]);
+}
+
+#[tokio::test]
+async fn a_transaction_with_half_a_message_is_rolled_back() {
+    let node = node_with_queue(json!({})).await;
+    let mut wire = Wire::open(&node).await;
+    wire.sender(0, "q").await;
+    let id = wire.begin_transaction().await;
+    wire.peer.send(0, Some(&id), &message(&format!("{:50000}", "whole")));
+    wire.outcome().await;
+    wire.peer.transfer(0, Some(&id), &message("half"), [true, false]);
+    wire.peer.detach(0);
+    assert_eq!(wire.news().await, Heard::Detached(0, String::new()));
+    wire.peer.discharge(COORDINATOR, &id, false);
+    wire.fails_with("delivery amqp:transaction:rollback").await;
+    assert!(node.take_all("q").await.is_empty());
+}
+
+#[tokio::test]
+async fn a_transaction_that_one_queue_refuses_changes_none() {
+    let node = node_with_queue(json!({ "x-max-length": 0, "x-overflow": "reject-publish" })).await;
+    node.call("PUT", "queues/%2F/other", json!({ "durable": true })).await;
+    node.channel().await.1.fill("other", ["before"]).await;
+    let mut wire = Wire::open(&node).await;
+    wire.peer.attach(3, Descriptor::Coordinator, |_| {});
+    wire.sender(0, "q").await;
+    wire.sender(1, "other").await;
+    wire.peer.receiver(2, "other");
+    wire.peer.flow(Some((2, 0, 1, false)));
+    let held = wire.message().await;
+    wire.peer.declare(3);
+    let (_, id) = wire.outcome().await;
+    wire.peer.settle(held.id, Descriptor::Accepted, Some(&id));
+    for handle in [1, 0] {
+        wire.peer.send(handle, Some(&id), &message("within"));
+        assert_eq!(wire.outcome().await.0, Descriptor::TransactionalState);
+    }
+    wire.peer.discharge(3, &id, false);
+    wire.fails_with("delivery amqp:transaction:rollback").await;
+    wire.peer.send(0, None, &message("alone"));
+    wire.fails_with("delivery amqp:resource-limit-exceeded").await;
+    node.holds("other", 1).await;
+    assert_eq!(node.take_all("other").await, ["before"]);
+}
