@@ -5,7 +5,7 @@ use crate::manifest::{OPEN_ENDED, Part};
 use crate::mark::MarkFile;
 use crate::segment::Segment;
 use crate::{Result, Tail};
-use lockstep_protocol::{LogTime, Position, log::Entry};
+use lockstep_protocol::{LogTime, Position, archive::Encode, log::Entry};
 use std::sync::Arc;
 
 /// What one sync makes durable. The fields beside the entries are those of [`Tail`].
@@ -68,7 +68,8 @@ impl Store {
                     writer.bytes = 0;
                 }
             }
-            writer.bytes += entries.iter().map(|entry| entry.weight() as u64).sum::<u64>();
+            // Each commit leaves its tail behind, which outweighs the entries of a quiet log.
+            writer.bytes += (entries.iter().map(Entry::weight).sum::<usize>() + tail.encode().len()) as u64;
             let mark = (&tail).into();
             writer.tail = tail;
             writer.mark.write(mark)
