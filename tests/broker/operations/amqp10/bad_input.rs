@@ -72,7 +72,7 @@ async fn each_fault_gets_its_condition_and_the_node_goes_on() {
             assert_eq!(wire.outcome().await.0, Descriptor::Accepted);
         }
     }
-    assert_eq!(node.take_all("q").await, ["the other link lives"; 7]);
+    assert_eq!(node.take_all("q").await, ["the other link lives"; 8]);
 }
 
 #[tokio::test]

@@ -83,10 +83,10 @@ async fn what_a_link_held_has_failed_unless_its_default_outcome_is_released() {
     let node = node_with_queue(json!({ "x-delivery-limit": 0 })).await;
     node.channel().await.1.fill("q", ["held"]).await;
     let mut wire = Wire::open(&node).await;
-    for (handle, default_outcome) in [(0, Descriptor::Released), (1, Descriptor::Modified)] {
+    for (handle, default_outcome) in [(0, Some(Descriptor::Released)), (1, None)] {
         wire.peer.attach(handle, Descriptor::Source, |fields| {
             fields.string("/queues/q").null().null().null().null().null().null().null();
-            fields.describe(default_outcome).list(|_| {});
+            default_outcome.into_iter().for_each(|outcome| _ = fields.describe(outcome).list(|_| {}));
         });
         wire.peer.flow(Some((handle, 0, 1, false)));
         assert_eq!(wire.message().await.text(), "held");
