@@ -6,7 +6,7 @@ from collections import deque
 from proton import UNDESCRIBED, Array, Data, Delivery, Event, Link, Message, Terminus, symbol
 from proton.handlers import MessagingHandler, TransactionHandler
 from proton.reactor import LinkOption, Transaction
-from proton.utils import BlockingConnection
+from proton.utils import BlockingConnection, LinkDetached
 
 from nodes import PATIENCE
 
@@ -33,6 +33,9 @@ class Receiver(MessagingHandler):
     def on_message(self, event: Event) -> None:
         self.arrived.append((event.message, event.delivery))
         self.connection.container.yield_()
+
+    def on_link_error(self, event: Event) -> None:
+        raise LinkDetached(event.link)
 
     def on_link_flow(self, _: Event) -> None:
         self.connection.container.yield_()

@@ -12,17 +12,22 @@ from client import Client
 from nodes import Node, eventually
 
 KILLS = 6
+KILLS_MAX = 100
 BATCH = 5
 
 
-def under_leader_kills(nodes: list[Node], queue: str, work: Callable[[Client, threading.Event], None]) -> None:
-    """Kills each new leader on sight. `work` is run on one connection after another, until it returns."""
+def under_leader_kills(
+    nodes: list[Node], queue: str, work: Callable[[Client, threading.Event], None], is_enough: Callable[[], bool]
+) -> None:
+    """Kills each new leader on sight, until enough is done. `work` is rerun on a new connection until it returns."""
     is_over = threading.Event()
 
     def kill_leaders() -> None:
         try:
             asked = nodes[0]
-            for _ in range(KILLS):
+            for kills in range(KILLS_MAX):
+                if kills >= KILLS and is_enough():
+                    return
                 name = eventually("a leader", lambda node=asked: node.get(f"api/queues/%2F/{queue}")["leader"])
                 leader = next(node for node in nodes if node.name == name)
                 leader.kill()
@@ -69,7 +74,7 @@ def test_a_transactional_sender_outlives_every_new_leader(cluster: list[Node], d
             if was_over:
                 return
 
-    under_leader_kills(cluster, queues[0], send)
+    under_leader_kills(cluster, queues[0], send, lambda: len(committed) > KILLS)
     first, second = contents(cluster[0], queues[0]), contents(cluster[1], queues[1])
     assert first == second == [batch for batch in sorted(set(first)) for _ in range(BATCH)]
     assert set(first) >= set(committed) and len(committed) > KILLS
@@ -82,7 +87,7 @@ def test_rollbacks_beside_another_receiver_keep_every_message_in_its_place(
     filler = Client(cluster[0].url)
     filler.send(work, *(Message(number, durable=True) for number in range(count)))
     filler.connection.close()
-    rounds = itertools.count()
+    rounds, committed = itertools.count(), threading.Event()
 
     def pass_on(client: Client, is_over: threading.Event) -> None:
         sender, receiver, rival = (
@@ -98,11 +103,13 @@ def test_rollbacks_beside_another_receiver_keep_every_message_in_its_place(
             client.connection.wait(lambda: not sender.queued)
             # Its deliveries race the returns of the rollback, and then go back with its link.
             rival.link.flow(2)
-            client.discharge(transaction, fails=next(rounds) % 10 != 1)
+            fails = next(rounds) % 10 != 1
+            if client.discharge(transaction, fails) and held and not fails:
+                committed.set()
             rival.blocking.close()
             rival = client.receiver(work)
 
-    under_leader_kills(cluster, work, pass_on)
+    under_leader_kills(cluster, work, pass_on, committed.is_set)
     eventually("the returns", lambda: cluster[0].get(f"api/queues/%2F/{work}")["messages_unacknowledged"] == 0)
     left, passed = contents(cluster[1], work), contents(cluster[2], done)
     assert passed and left == sorted(left)
