@@ -1,10 +1,11 @@
 //! A broker that runs inside the application.
 
 use crate::listen::{AMQP, AMQPS};
-use crate::{Builder, Channel, Delivery, Error, StartError, Subscribe, Subscription};
+use crate::{Channel, Delivery, Error, Subscribe, Subscription};
 use lockstep_actors::{Node, OsPlatform};
 use ractor::ActorRef;
-use std::{net::SocketAddr, sync::Arc};
+use std::net::SocketAddr;
+use std::sync::Arc;
 
 /// A running broker. Clones share it, and a process may run any number.
 ///
@@ -21,25 +22,6 @@ struct Running {
 }
 
 impl Broker {
-    /// Begins to say how a broker is to run.
-    pub fn builder() -> Builder {
-        Builder::new()
-    }
-
-    /// An empty broker in memory, on a free port of the loopback interface: one for each test of any AMQP application.
-    ///
-    /// ```
-    /// # #[tokio::main(flavor = "current_thread")]
-    /// # async fn main() -> Result<(), lockstep::StartError> {
-    /// let broker = lockstep::Broker::throwaway().await?;
-    /// assert!(broker.amqp_url().unwrap().starts_with("amqp://guest:guest@127.0.0.1:"));
-    /// # Ok(())
-    /// # }
-    /// ```
-    pub async fn throwaway() -> Result<Self, StartError> {
-        Self::builder().amqp_addr("127.0.0.1:0").start().await
-    }
-
     pub(crate) fn new(node: Node, platform: Arc<OsPlatform>, addresses: Vec<(String, SocketAddr)>) -> Self {
         Self(Arc::new(Running { node, platform, addresses, stopped: Default::default() }))
     }

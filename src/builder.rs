@@ -1,17 +1,22 @@
 //! Configuring and starting a broker.
 
+use crate::Broker;
 use crate::listen::{AMQP, AMQPS, PEERS, listen};
-use crate::{Broker, plugin::Plugin};
+use crate::plugin::Plugin;
+use crate::start_error::StartError;
 use lockstep_actors::plugins::Registered;
 use lockstep_actors::{Acceptor, Cluster, Listeners, Member, Node, OsPlatform, Secret, Settings};
 use lockstep_storage::{Disk, MemoryDisk, OsDisk};
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 /// Says how a [`Broker`] is to run. By default it runs alone and in memory, and listens nowhere.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
     pub(crate) settings: Settings,
+    pub(crate) plugins: Vec<Registered>,
     is_on_disk: bool,
     amqp_addr: Option<String>,
     peer_addr: Option<String>,
@@ -20,31 +25,11 @@ pub struct Builder {
     tls: Option<crate::Tls>,
 }
 
-/// Why a broker did not start.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum StartError {
-    /// The settings are out of range, or do not fit together.
-    #[error("{0}")]
-    Settings(String),
-    /// An address could not be listened on.
-    #[error("cannot listen on {address}: {source}")]
-    #[non_exhaustive]
-    Listen {
-        /// As it was given.
-        address: String,
-        /// What the system said.
-        source: std::io::Error,
-    },
-    /// The data directory is in use, another node's or cluster's, of a newer format, damaged, or cannot be read or written.
-    #[error("{0}")]
-    DataDir(Arc<dyn std::error::Error + Send + Sync>),
-}
-
 impl Builder {
     pub(crate) fn new() -> Self {
         Self {
             settings: Settings::new("lockstep", "/"),
+            plugins: Vec::new(),
             is_on_disk: false,
             amqp_addr: None,
             peer_addr: None,
@@ -152,7 +137,7 @@ impl Builder {
 
     /// Adds a plugin. Where several have the same kind of hook, they are asked in the order in which they were added.
     pub fn plugin<P: Plugin>(mut self, config: P::Config) -> Self {
-        self.settings.plugins.push(Registered::new::<P>(config));
+        self.plugins.push(Registered::new::<P>(config));
         self
     }
 
@@ -173,6 +158,10 @@ impl Builder {
         Ok(broker)
     }
 
+    pub(crate) fn check(&self) -> Result<(), String> {
+        self.settings.check().and_then(|()| Registered::check_all(&self.plugins))
+    }
+
     /// Reads the certificates, and checks all that can be checked without touching a port or the data.
     pub(crate) fn checked(mut self) -> Result<Self, StartError> {
         #[cfg(feature = "tls")]
@@ -182,7 +171,7 @@ impl Builder {
             self.settings.tls = Some(Arc::new(tls));
         }
         self.settings.listeners.clear();
-        self.settings.check().map_err(StartError::Settings)?;
+        self.check().map_err(StartError::Settings)?;
         let mistake = if self.settings.cluster.is_some() && !self.is_on_disk {
             "a member of a cluster needs a data_dir, to remember its votes"
         } else if self.amqps_addr.is_some() && self.settings.tls.is_none() {
@@ -194,7 +183,7 @@ impl Builder {
     }
 
     pub(crate) async fn bind(self) -> Result<Bound, StartError> {
-        let Self { mut settings, is_on_disk, amqp_addr, amqps_addr, peer_addr, .. } = self.checked()?;
+        let Self { mut settings, plugins, is_on_disk, amqp_addr, amqps_addr, peer_addr, .. } = self.checked()?;
         let peer_addr = settings.own_address().map(|own| peer_addr.unwrap_or(own.into()));
         let listeners = Listeners {
             amqp: bind(AMQP, amqp_addr, &mut settings).await?,
@@ -202,13 +191,14 @@ impl Builder {
             peers: bind(PEERS, peer_addr, &mut settings).await?,
         };
         let disk: Arc<dyn Disk> = if is_on_disk { Arc::new(OsDisk) } else { Arc::new(MemoryDisk::default()) };
-        Ok(Bound { settings, disk, listeners })
+        Ok(Bound { settings, plugins, disk, listeners })
     }
 }
 
 /// A broker that has its ports, and has not yet touched its data.
 pub(crate) struct Bound {
     pub settings: Settings,
+    pub plugins: Vec<Registered>,
     pub listeners: Listeners,
     disk: Arc<dyn Disk>,
 }
@@ -217,7 +207,7 @@ impl Bound {
     /// Does not wait for it to serve.
     pub async fn launch(self) -> Result<Broker, lockstep_storage::Error> {
         let (platform, addresses) = (Arc::new(OsPlatform::default()), self.settings.listeners.clone());
-        let node = Node::start(self.settings, platform.clone(), self.disk, self.listeners).await?;
+        let node = Node::start(self.settings, &self.plugins, platform.clone(), self.disk, self.listeners).await?;
         Ok(Broker::new(node, platform, addresses))
     }
 }
@@ -229,4 +219,25 @@ async fn bind(
 ) -> Result<Option<Arc<dyn Acceptor>>, StartError> {
     let Some(address) = address else { return Ok(None) };
     Ok(Some(Arc::new(listen(protocol, address, settings).await?)))
+}
+
+impl Broker {
+    /// Begins to say how a broker is to run.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    /// An empty broker in memory, on a free port of the loopback interface: one for each test of any AMQP application.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), lockstep::StartError> {
+    /// let broker = lockstep::Broker::throwaway().await?;
+    /// assert!(broker.amqp_url().unwrap().starts_with("amqp://guest:guest@127.0.0.1:"));
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn throwaway() -> Result<Self, StartError> {
+        Self::builder().amqp_addr("127.0.0.1:0").start().await
+    }
 }

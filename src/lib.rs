@@ -37,13 +37,14 @@ mod json;
 mod links;
 mod listen;
 pub mod plugin;
+mod start_error;
 #[cfg(feature = "tls")]
 mod text;
 #[cfg(feature = "tls")]
 mod tls;
 
 pub use broker::Broker;
-pub use builder::{Builder, StartError};
+pub use builder::Builder;
 pub use bytes::Bytes;
 #[cfg(feature = "cli")]
 pub use cli::Cli;
@@ -53,5 +54,6 @@ pub use lockstep_actors::handles::{
     Transaction, Value,
 };
 pub use ractor;
+pub use start_error::StartError;
 #[cfg(feature = "tls")]
 pub use tls::Tls;

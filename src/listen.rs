@@ -1,6 +1,6 @@
 //! Binding a port.
 
-use crate::StartError;
+use crate::start_error::StartError;
 use lockstep_actors::Settings;
 use std::io::{ErrorKind, Result};
 use std::net::SocketAddr;

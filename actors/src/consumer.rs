@@ -1,9 +1,10 @@
 //! Consumer actors, which renew a consumer's credit in the machine as its client takes the deliveries.
 
-use crate::replication::{Batch, Replica};
+use crate::replica::{Batch, Replica};
 use crate::runtime::{Address, Behaviour, Guard, spawn};
 use lockstep_protocol::limits::CONSUMER_CREDIT_BYTES;
-use lockstep_protocol::{ChannelId, ConsumerId, log::HostCommand};
+use lockstep_protocol::log::HostCommand;
+use lockstep_protocol::{ChannelId, ConsumerId};
 use ractor::{ActorCell, ActorId};
 use std::sync::Arc;
 

@@ -3,30 +3,38 @@
 //! They reach the world only through a [`Platform`] and a disk, tell time only by tokio's clock, and never depend on hash
 //! order or on an unbiased `select!`. That is what lets the simulator replay them from a seed.
 
-mod alarms;
 mod auth;
-mod census;
 mod channel;
 mod connection;
 mod consumer;
+mod content;
 mod context;
+mod credentials;
 pub mod handles;
+mod hosting;
+mod mailboxes;
 mod membership;
 mod meters;
 mod node;
 pub mod operator;
+mod orphans;
 mod peers;
 pub mod plugins;
+mod ports;
 mod queue;
+mod replica;
 mod replication;
 mod runtime;
 mod settings;
+mod siblings;
 mod supervision;
 mod visits;
 
-pub use auth::{GUEST, Refusal, Visitor, check_hash};
+pub use auth::{GUEST, Visitor};
+pub use credentials::{Refusal, check_hash};
 pub use lockstep_protocol::peer::Status;
 pub use meters::{Histogram, Meters};
-pub use node::{Listeners, Node};
+pub use node::Node;
 pub use runtime::{Acceptor, BoxFuture, OsPlatform, Platform, Socket, Tls, Visitors, family, kill_tree};
 pub use settings::{Cluster, Member, Secret, Settings};
+pub use supervision::Listeners;

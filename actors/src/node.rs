@@ -1,33 +1,27 @@
 //! A running node, seen from outside.
 
-use crate::auth::Passwords;
-use crate::census::Census;
-use crate::context::{Context, Directory};
+use crate::context::{Census, Context, Directory, Peers};
+use crate::credentials::Passwords;
 use crate::handles::Opener;
 use crate::operator::Operator;
-use crate::peers::Peers;
-use crate::plugins::Plugins;
+use crate::plugins::Registered;
 use crate::runtime::Watched;
-use crate::supervision::Root;
-use crate::{Acceptor, Platform, Settings, kill_tree, membership};
-use lockstep_protocol::{GroupId, machine::Machine, peer::Status};
+use crate::supervision::{Listeners, Root};
+use crate::{Platform, Settings, kill_tree, membership};
+use lockstep_protocol::GroupId;
+use lockstep_protocol::machine::Machine;
+use lockstep_protocol::peer::Status;
 use lockstep_storage::{DataDir, Disk, Error, Identity};
 use ractor::ActorCell;
-use std::{sync::Arc, time::Duration};
-use tokio::{sync::Semaphore, time::timeout};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 /// How long a stopping node waits for its clients to take their leave, and for their last acks to be committed.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 const GROUPS_IN_UPKEEP_MAX: usize = 8;
-
-#[derive(Clone)]
-pub struct Listeners {
-    pub amqp: Option<Arc<dyn Acceptor>>,
-    /// It needs the settings to have TLS.
-    pub amqps: Option<Arc<dyn Acceptor>>,
-    pub peers: Option<Arc<dyn Acceptor>>,
-}
 
 pub struct Node {
     context: Arc<Context>,
@@ -38,6 +32,7 @@ impl Node {
     /// Opens the data directory and starts the actors.
     pub async fn start(
         settings: Settings,
+        plugins: &[Registered],
         platform: Arc<dyn Platform>,
         disk: Arc<dyn Disk>,
         listeners: Listeners,
@@ -46,6 +41,7 @@ impl Node {
         let (path, segment_bytes) = (settings.data_dir.clone(), settings.segment_bytes);
         let data_dir = platform.blocking(move || DataDir::open(disk, &path, fresh, segment_bytes)).await?;
         let Identity { id, members, history_lost, .. } = data_dir.identity();
+        let (plugins, plugin_spawns) = Registered::install_all(plugins);
         let context = Arc::new(Context {
             history_lost: history_lost.into(),
             members: Watched::new(Arc::new(members)),
@@ -60,7 +56,7 @@ impl Node {
             throttle: Default::default(),
             meters: Default::default(),
             started: tokio::time::Instant::now(),
-            plugins: Plugins::install(&settings.plugins),
+            plugins,
             directory: Default::default(),
             failure: Default::default(),
             last_error: Default::default(),
@@ -70,7 +66,7 @@ impl Node {
             data_dir,
             id,
         });
-        Ok(Self { root: Root::start(context.clone(), listeners), context })
+        Ok(Self { root: Root::start(context.clone(), listeners, plugin_spawns), context })
     }
 
     /// Resolves once every virtual host that is at home here takes clients, for which majorities have to be up.
@@ -121,7 +117,7 @@ impl Node {
         let replicas = self.context.replicas();
         let reason = "broker forced connection closure with reason 'shutdown'";
         replicas.iter().for_each(|replica| replica.dismiss_clients(reason));
-        crate::visits::dismiss_relayed(&self.context, reason).await;
+        crate::context::dismiss_relayed(&self.context, reason).await;
         let clients_gone = async || {
             for replica in &replicas {
                 replica.clients_gone().await;

@@ -1,45 +1,19 @@
 //! Queue actors: a node's front for a queue whose messages have to be read from disk. An unused queue has none.
 
-use crate::Platform;
-use crate::channel::ToChannel;
-use crate::replication::Replica;
+use crate::mailboxes::Loaded;
+use crate::replica::{Load, Replica, ToQueues};
 use crate::runtime::{Address, Behaviour, Exit, spawn};
-use crate::supervision::Siblings;
+use crate::siblings::Siblings;
 use lockstep_protocol::{GroupId, QueueId};
 use lockstep_storage::{Bodies, Result};
 use ractor::ActorCell;
 use std::collections::BTreeMap;
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 const IDLE_MAX: Duration = Duration::from_secs(10);
 
 /// A load stops once it has read this much.
 const LOAD_BYTES: usize = 2 << 20;
-
-/// The messages of each entry that was read, or `None` for an entry that has been collected.
-pub(crate) type Loaded = BTreeMap<u64, Option<Bodies>>;
-
-pub(crate) enum ToQueues {
-    Load(Load),
-    StopIdle,
-}
-
-/// It answers when it is dropped, so a channel never waits for a queue actor that has died.
-pub(crate) struct Load {
-    pub platform: Arc<dyn Platform>,
-    pub replica: Arc<Replica>,
-    pub queue: QueueId,
-    /// The most urgent first.
-    pub indexes: Vec<u64>,
-    pub channel: Address<ToChannel>,
-    pub answer: Loaded,
-}
-
-impl Drop for Load {
-    fn drop(&mut self) {
-        self.channel.send(ToChannel::Loaded(std::mem::take(&mut self.answer)));
-    }
-}
 
 pub(crate) struct QueueSupervisor {
     myself: Address<ToQueues>,

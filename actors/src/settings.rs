@@ -1,11 +1,14 @@
 //! What a node is told when it starts.
 
 use crate::Tls;
-use crate::plugins::{Plugins, Registered};
 use lockstep_protocol::limits::{MEMBERS_MAX, MESSAGE_BYTES_DEFAULT, MESSAGE_BYTES_MAX};
 use lockstep_protocol::machine::MACHINE_VERSION;
 use lockstep_storage::SEGMENT_BYTES_DEFAULT;
-use std::{fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 const NAME_BYTES_MAX: usize = 128;
 const ADDRESS_BYTES_MAX: usize = 260;
@@ -27,7 +30,6 @@ pub struct Settings {
     pub memory_max: Option<u64>,
     /// Also sets the scale of caches, batches and the distance between checkpoints.
     pub segment_bytes: u64,
-    pub plugins: Vec<Registered>,
     pub tls: Option<Arc<dyn Tls>>,
     pub encrypts_peers: bool,
     /// The first user of a new cluster and its password, in place of `guest`.
@@ -95,7 +97,6 @@ impl Settings {
             disk_free_min: None,
             memory_max: None,
             segment_bytes: SEGMENT_BYTES_DEFAULT,
-            plugins: Vec::new(),
             tls: None,
             encrypts_peers: false,
             administrator: None,
@@ -137,7 +138,6 @@ impl Settings {
     /// Says what is wrong, and what to do about it.
     pub fn check(&self) -> Result<(), String> {
         Self::check_name(&self.name)?;
-        Plugins::check(&self.plugins)?;
         if !(1..=MESSAGE_BYTES_MAX).contains(&self.message_bytes_max) {
             return Err(format!("the maximum message size has to be from 1 to {MESSAGE_BYTES_MAX} bytes"));
         }

@@ -3,44 +3,19 @@
 //! The channel, queue, consumer and replication supervisors monitor each other. None is of use without the state of the
 //! others, so the loss of one restarts all four. Their successors begin new incarnations, which frees all that was held.
 
+use crate::connection;
 use crate::context::Context;
+use crate::context::alarms;
 use crate::plugins::PluginSupervisor;
-use crate::queue::{QueueSupervisor, ToQueues};
+use crate::plugins::Spawn;
+use crate::queue::QueueSupervisor;
+use crate::replica::Supervisors;
 use crate::replication::ReplicationSupervisor;
-use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn, spawn_task};
-use crate::{Listeners, alarms, connection};
+use crate::runtime::{Acceptor, Address, Behaviour, Exit, kill_tree, spawn, spawn_task};
+use crate::siblings::{RESTART_DELAY, Siblings, ToRoot};
 use ractor::{ActorCell, ActorId};
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
-
-/// Keeps an actor that dies at once from spinning.
-pub(crate) const RESTART_DELAY: Duration = Duration::from_millis(50);
-
-/// The supervisors under which a client's actors are started.
-#[derive(Clone)]
-pub(crate) struct Supervisors {
-    pub channel: ActorCell,
-    pub consumer: ActorCell,
-    pub queue: Address<ToQueues>,
-}
-
-/// A supervisor's part in watching the other three.
-pub(crate) struct Siblings {
-    root: Address<ToRoot>,
-    watched: Arc<std::sync::OnceLock<[ActorId; 4]>>,
-}
-
-impl Siblings {
-    /// Whether the exit is a sibling's, which is then reported.
-    pub fn report(&self, exit: &Exit) -> bool {
-        let is_sibling = self.watched.get().is_some_and(|siblings| siblings.contains(&exit.actor));
-        if is_sibling {
-            self.root.send(ToRoot::SupervisorLost(exit.actor));
-        }
-        is_sibling
-    }
-}
 
 /// Supervises actors that are not restarted, since each belongs to a client.
 struct Nursery {
@@ -62,16 +37,11 @@ impl Behaviour for Nursery {
     }
 }
 
-pub(crate) enum ToRoot {
-    /// Starts whatever is not running.
-    Mend,
-    SupervisorLost(ActorId),
-}
-
 pub(crate) struct Root {
     context: Arc<Context>,
     myself: Address<ToRoot>,
     listeners: Listeners,
+    plugin_spawns: Arc<[Spawn]>,
     supervisors: Vec<ActorCell>,
     listener: Option<ActorCell>,
     tls_listener: Option<ActorCell>,
@@ -80,11 +50,12 @@ pub(crate) struct Root {
 }
 
 impl Root {
-    pub fn start(context: Arc<Context>, listeners: Listeners) -> ActorCell {
+    pub fn start(context: Arc<Context>, listeners: Listeners, plugin_spawns: Arc<[Spawn]>) -> ActorCell {
         let root = spawn(None, |myself| Self {
             context,
             myself,
             listeners,
+            plugin_spawns,
             supervisors: Vec::new(),
             listener: None,
             tls_listener: None,
@@ -143,7 +114,8 @@ impl Behaviour for Root {
         let (context, myself) = (&self.context, &self.myself);
         self.resource_watch.get_or_insert_with(|| spawn_task(myself, alarms::watch_resources(context.clone())));
         if !context.plugins.is_empty() {
-            self.plugins.get_or_insert_with(|| PluginSupervisor::start(myself, context.clone()));
+            self.plugins
+                .get_or_insert_with(|| PluginSupervisor::start(myself, context.clone(), self.plugin_spawns.clone()));
         }
         if let Some(acceptor) = &self.listeners.amqp {
             self.listener.get_or_insert_with(|| connection::listen(myself, context.clone(), acceptor.clone(), None));
@@ -158,4 +130,12 @@ impl Behaviour for Root {
     fn on_exit(&mut self, exit: Exit) {
         self.on_loss(exit.actor);
     }
+}
+
+#[derive(Clone)]
+pub struct Listeners {
+    pub amqp: Option<Arc<dyn Acceptor>>,
+    /// It needs the settings to have TLS.
+    pub amqps: Option<Arc<dyn Acceptor>>,
+    pub peers: Option<Arc<dyn Acceptor>>,
 }

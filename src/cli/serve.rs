@@ -3,16 +3,18 @@
 use super::Complaint;
 use super::options::{LogFormat, ServeOptions};
 use crate::builder::Bound;
-use crate::http::definitions::{self, Fields, Scope};
-use crate::http::{Api, Port};
+use crate::http::definitions::Fields;
+use crate::http::{Api, Port, Scope, definitions};
 use crate::links::Links;
 use crate::listen::{AMQPS, PEERS, listen};
-use crate::{Broker, Builder, StartError};
+use crate::start_error::StartError;
+use crate::{Broker, Builder};
 use lockstep_actors::plugins::Registered;
 use lockstep_actors::{Acceptor, BoxFuture, Settings, Socket};
 use lockstep_storage::Error;
 use std::io::{ErrorKind, Write};
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::SetOnce;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -52,8 +54,8 @@ fn start_logging(options: &ServeOptions) {
 
 fn prepare(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(Builder, Option<Fields>), Complaint> {
     let mut builder = options.builder()?;
-    builder.settings.plugins = [Registered::new::<Links>(())].into_iter().chain(plugins).collect();
-    builder.settings.check()?;
+    builder.plugins = [Registered::new::<Links>(())].into_iter().chain(plugins).collect();
+    builder.check()?;
     let read = |path: &std::path::Path| {
         let bytes = crate::text::read_bytes(path, definitions::FILE_BYTES_MAX)?;
         Fields::parse(bytes).map_err(|problem| format!("{}: {problem}", path.display()))
@@ -64,7 +66,7 @@ fn prepare(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(Builder,
 async fn serve(options: &ServeOptions, builder: Builder, definitions: Option<Fields>) -> Result<(), Complaint> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (mut bound, ports) = bind(options, builder).await.map_err(|error| explain(options, error))?;
-    let (banner, is_open) = (banner(&bound.settings)?, Arc::new(SetOnce::new()));
+    let (banner, is_open) = (banner(&bound.settings, &bound.plugins)?, Arc::new(SetOnce::new()));
     if definitions.is_some() {
         for acceptor in [&mut bound.listeners.amqp, &mut bound.listeners.amqps].into_iter().flatten() {
             *acceptor = Arc::new(Held(acceptor.clone(), is_open.clone()));
@@ -157,7 +159,7 @@ impl Acceptor for Held {
     }
 }
 
-fn banner(settings: &Settings) -> std::io::Result<String> {
+fn banner(settings: &Settings, plugins: &[Registered]) -> std::io::Result<String> {
     let mut banner = format!("Lockstep {}, node {}\n", env!("CARGO_PKG_VERSION"), settings.name);
     for (protocol, address) in &settings.listeners {
         let name = match protocol.as_str() {
@@ -169,7 +171,7 @@ fn banner(settings: &Settings) -> std::io::Result<String> {
         banner += &format!("  {name:<7} {address}\n");
     }
     banner += &format!("  data    {}\n", std::path::absolute(&settings.data_dir)?.display());
-    banner.extend(settings.plugins.iter().skip(1).map(|plugin| format!("  plugin  {plugin:?}\n")));
+    banner.extend(plugins.iter().skip(1).map(|plugin| format!("  plugin  {plugin:?}\n")));
     Ok(banner)
 }
 

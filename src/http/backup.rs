@@ -1,11 +1,15 @@
 //! Taking a backup of a running cluster, and restoring one into it.
 
-use super::call::{Call, aside, committed, served};
-use super::definitions::{self, Fields, Scope};
-use super::{Problem, Reply, fields::next_piece, server::STALL_TIMEOUT};
+use super::call::{Call, aside};
+use super::definitions::{Fields, Scope};
+use super::fields::next_piece;
+use super::patience::{committed, served};
+use super::server::STALL_TIMEOUT;
+use super::{Problem, Reply, definitions};
 use crate::backup::{PREAMBLE, Part, Reader};
 use axum::body::{Body, Bytes};
-use axum::{http::header, response::IntoResponse};
+use axum::http::header;
+use axum::response::IntoResponse;
 use http_body_util::Channel;
 use lockstep_actors::operator::{Export, Import};
 use lockstep_protocol::machine::{Registry, SALVAGE_QUEUE};

@@ -1,8 +1,12 @@
 //! Looking through a queue's messages, and deleting or moving chosen ones.
 
-use super::call::{Call, committed};
-use super::{Problem, Reply, fields::Fields, json::joined, messages};
-use axum::{Json, response::IntoResponse};
+use super::call::Call;
+use super::fields::Fields;
+use super::json::joined;
+use super::patience::committed;
+use super::{Problem, Reply, messages};
+use axum::Json;
+use axum::response::IntoResponse;
 use lockstep_actors::operator::BROWSED_BYTES_MAX;
 use lockstep_protocol::log::{Message, Serial};
 use lockstep_protocol::machine::MessageState;

@@ -1,24 +1,22 @@
 //! A request from a user who has logged in, and what handlers do on their behalf.
 
 use super::login::{Caller, Rank};
+use super::patience::{committed, not_serving, served};
 use super::{Api, Problem, Reply};
 use axum::extract::{FromRequestParts, Path, Query};
-use axum::http::{StatusCode, request::Parts};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
 use axum::response::IntoResponse;
 use lockstep_actors::operator::{Answers, Errand};
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::log::{Account, RegistryCommand};
+use lockstep_protocol::machine::User;
 use lockstep_protocol::machine::{Registry, VirtualHost};
-use lockstep_protocol::{GroupId, Name, peer::NodeReport};
+use lockstep_protocol::peer::NodeReport;
+use lockstep_protocol::{GroupId, Name};
 use std::collections::BTreeMap;
-use std::{sync::Arc, time::Duration};
-use tokio::{sync::Semaphore, time::timeout};
-
-/// How long a request waits for a node that has just started.
-const READ_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// Long enough for an election, and for a new virtual host to open.
-const WRITE_TIMEOUT: Duration = Duration::from_secs(8);
+use std::sync::Arc;
+use tokio::sync::Semaphore;
 
 pub(super) struct Call {
     pub api: Arc<Api>,
@@ -68,6 +66,12 @@ impl Call {
 
     pub fn exchange(&self, key: &str) -> Name {
         Some(self.name(key)).filter(|name| **name != *b"amq.default").unwrap_or_default()
+    }
+
+    /// The one that the path names.
+    pub fn user(&self) -> Reply<&User> {
+        let name = self.name("user");
+        self.registry.users.get(&name).map(|user| &**user).ok_or_else(|| Problem::missing(format!("no user '{name}'")))
     }
 
     pub fn flag(&self, key: &str) -> bool {
@@ -177,25 +181,12 @@ fn keep_an_administrator(registry: &Registry, commands: &[RegistryCommand]) -> R
     }
 }
 
-pub(super) async fn served<T>(request: impl Future<Output = T>) -> Reply<T> {
-    timeout(READ_TIMEOUT, request).await.map_err(|_| not_serving())
-}
-
-pub(super) async fn committed<T>(request: impl Future<Output = T>) -> Reply<T> {
-    let reason = "this node cannot reach a majority of the replicas; any change may still be made once it does";
-    timeout(WRITE_TIMEOUT, request).await.map_err(|_| Problem::unavailable(reason))
-}
-
 /// For work that grows with the number of queues, which must not keep a thread from the traffic.
 pub(super) async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     // It takes memory in proportion, and goes on if its client leaves.
     static TURNS: Semaphore = Semaphore::const_new(2);
     let turn = TURNS.acquire().await;
     tokio::task::spawn_blocking(move || (work(), turn)).await.expect("it does not panic").0
-}
-
-fn not_serving() -> Problem {
-    Problem::unavailable("this node is catching up, or cannot reach a majority of its cluster")
 }
 
 pub(super) fn saved(existed: bool) -> Reply {

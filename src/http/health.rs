@@ -1,11 +1,15 @@
 //! Probes, and RabbitMQ's health checks.
 
-use super::call::{Call, committed};
+use super::call::Call;
+use super::patience::committed;
 use super::{Api, Problem, Reply};
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::{Json, extract::State, http::StatusCode};
 use serde_json::{Value, json};
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 pub(super) async fn live() -> Response {

@@ -2,7 +2,7 @@
 
 use super::call::{Call, Host, done};
 use super::fields::{Fields, required};
-use super::{Problem, Reply, login::Rank, users};
+use super::{Problem, Reply, login::Rank};
 use lockstep_protocol::log::{Counted, Holder, Limit, RegistryCommand};
 use lockstep_protocol::machine::Registry;
 use serde_json::{Value, json};
@@ -35,7 +35,7 @@ pub(super) async fn delete(call: Call) -> Reply {
 
 async fn set(call: &Call, value: i64) -> Reply {
     let holder = match call.part("user") {
-        Some(user) => users::find(call).map(|_| Holder::User(user.into()))?,
+        Some(user) => call.user().map(|_| Holder::User(user.into()))?,
         None => Holder::VirtualHost(call.host().await?.name),
     };
     call.register(&[command(holder, call.part("name").unwrap_or_default(), value)?]).await.and(done())

@@ -4,11 +4,10 @@ use super::call::Call;
 use super::json::{joined, without_nulls};
 use super::login::Rank;
 use super::{Problem, Reply, parameters};
-use crate::client::Uri;
 use crate::links::{Links, MIRROR, SHOVEL};
-use crate::plugin::Plugin;
 use lockstep_actors::operator::Operator;
-use lockstep_protocol::log::{ParameterKey, Setting};
+use lockstep_actors::plugins::Plugin;
+use lockstep_protocol::log::ParameterKey;
 use lockstep_protocol::machine::Registry;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -121,36 +120,4 @@ fn as_federation_link(link: Value) -> Value {
         "queue": link["dest_queue"], "upstream_queue": link["src_queue"],
     });
     without_nulls(joined(link, more))
-}
-
-/// Those in the value of a link's parameter.
-pub(super) fn uris_in(value: &mut Value) -> impl Iterator<Item = &mut Value> {
-    let given = value.as_object_mut().into_iter().flatten().filter(|(key, _)| key.ends_with("uri"));
-    given.flat_map(|(_, uris)| match uris {
-        Value::Array(list) => list.iter_mut(),
-        one => std::slice::from_mut(one).iter_mut(),
-    })
-}
-
-pub(super) fn hide_login(uri: &mut Value) {
-    *uri = uri.as_str().and_then(|text| Uri::parse(text).ok()).map_or("(hidden)".into(), |uri| uri.to_string().into());
-}
-
-/// The link would be refused there in any case. This says so to its author at once.
-pub(super) async fn check_local_ends(call: &Call, key: &ParameterKey, setting: &Setting) -> Reply<()> {
-    let (ParameterKey::OfHost { virtual_host: own, component, .. }, Ok(mut value)) =
-        (key, serde_json::from_str(&setting.json))
-    else {
-        return Ok(());
-    };
-    let uris = uris_in(&mut value).filter_map(|uri| Uri::parse(uri.as_str()?).ok()).filter(|uri| uri.address.is_none());
-    let mut hosts: Vec<_> = uris.map(|uri| uri.virtual_host.map_or(own.clone(), |name| name[..].into())).collect();
-    hosts.extend((**component != *SHOVEL.as_bytes()).then(|| own.clone()));
-    for host in hosts.iter().filter(|_| crate::links::COMPONENTS.contains(&&*component.to_text())) {
-        if call.registry.group_of(host).is_none() {
-            return Err(Problem::invalid(format!("a URI names vhost '{host}', which does not exist")));
-        }
-        call.enter(host).await?;
-    }
-    Ok(())
 }

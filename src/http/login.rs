@@ -1,7 +1,8 @@
 //! Who is asking, and whether their tags let them.
 
-use super::call::served;
-use super::{Api, Problem, Reply, server::Remote};
+use super::patience::served;
+use super::server::Remote;
+use super::{Api, Problem, Reply};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
@@ -9,7 +10,8 @@ use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockstep_actors::{GUEST, Refusal, Visitor};
 use lockstep_protocol::Name;
-use std::{net::IpAddr, sync::Arc};
+use std::net::IpAddr;
+use std::sync::Arc;
 
 /// What a route asks of a user's tags.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,12 +1,14 @@
 //! Publishing and getting messages.
 
-use super::call::{Call, committed};
+use super::call::Call;
 use super::fields::{Fields, required};
+use super::patience::committed;
 use super::{Problem, Reply, json};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockstep_protocol::amqp091::{Method, Properties, Property};
 use lockstep_protocol::log::{Message, Past};
-use serde_json::{Value, json};
+use serde_json::Value;
+use serde_json::json;
 
 /// A get stops at whichever it reaches first.
 const GET_COUNT_MAX: i64 = 1000;

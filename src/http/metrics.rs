@@ -1,13 +1,16 @@
 //! `/metrics`, in Prometheus's text format.
 
-use super::call::{aside, served};
+use super::call::aside;
+use super::patience::served;
 use super::{Api, Reply, replicas};
 use axum::extract::{RawQuery, State};
-use axum::{http::header, response::IntoResponse};
+use axum::http::header;
+use axum::response::IntoResponse;
 use lockstep_actors::Histogram;
 use lockstep_actors::operator::{Answers, Operator};
+use lockstep_protocol::GroupId;
 use lockstep_protocol::machine::{QueueInfo, Registry, VirtualHost};
-use lockstep_protocol::{GroupId, peer::NodeReport};
+use lockstep_protocol::peer::NodeReport;
 use serde_json::Value;
 use std::fmt::{Display, Write};
 use std::sync::Arc;

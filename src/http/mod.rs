@@ -11,6 +11,7 @@ mod exchanges;
 mod fields;
 mod health;
 mod limits;
+mod link_parameters;
 mod links;
 mod listing;
 mod login;
@@ -19,6 +20,7 @@ mod metrics;
 mod overview;
 mod page;
 mod parameters;
+mod patience;
 mod permissions;
 mod policies;
 mod problem;
@@ -30,6 +32,7 @@ mod server;
 mod users;
 mod virtual_hosts;
 
+pub(crate) use definitions::Scope;
 pub(crate) use server::Port;
 
 use crate::json;

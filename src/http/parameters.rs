@@ -54,7 +54,7 @@ pub(super) async fn put(call: Call, body: Fields) -> Reply {
     let setting = parse(&body, Some(call.caller.visitor.user.clone()))?;
     if let Some(verdict) = call.api.operator.check_parameter(&call.registry, &key, &setting) {
         verdict.map_err(|objection| Problem::invalid(objection.to_string()))?;
-        super::links::check_local_ends(&call, &key, &setting).await?;
+        super::link_parameters::check_local_ends(&call, &key, &setting).await?;
     }
     let existed = call.registry.parameters.contains_key(&key);
     call.register(&[RegistryCommand::Parameter { key, setting: Some(setting) }]).await.and(saved(existed))
@@ -118,7 +118,11 @@ fn shown(call: &Call, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
         let is_link =
             parameter.get("component").is_some_and(|it| crate::links::COMPONENTS.iter().any(|known| it == known));
         if is_link && !is_own && !call.caller.is(Rank::Administrator) {
-            parameter.get_mut("value").into_iter().flat_map(super::links::uris_in).for_each(super::links::hide_login);
+            parameter
+                .get_mut("value")
+                .into_iter()
+                .flat_map(super::link_parameters::uris_in)
+                .for_each(super::link_parameters::hide_login);
         }
     }
     parameters

@@ -1,7 +1,7 @@
 //! Permissions, for names and for routing keys.
 
 use super::call::{Call, done, saved};
-use super::{Problem, Reply, fields::Fields, users};
+use super::{Problem, Reply, fields::Fields};
 use lockstep_protocol::log::{Grant, Pattern, RegistryCommand, TopicGrant};
 use lockstep_protocol::{Name, machine::Registry};
 use serde_json::{Value, json};
@@ -25,7 +25,7 @@ pub(super) async fn put(call: Call, body: Fields) -> Reply {
 
 pub(super) async fn put_topic(call: Call, body: Fields) -> Reply {
     let command = parse_topic(&body, &call.registry, call.name("user"), call.name("vhost"))?;
-    let existed = users::find(&call)?.topic_grants.contains_key(&(call.name("vhost"), body.name("exchange")?));
+    let existed = call.user()?.topic_grants.contains_key(&(call.name("vhost"), body.name("exchange")?));
     call.register(&[command]).await.and(saved(existed))
 }
 
@@ -36,7 +36,8 @@ pub(super) async fn delete(call: Call) -> Reply {
 }
 
 pub(super) async fn delete_topics(call: Call) -> Reply {
-    let keys = users::find(&call)?
+    let keys = call
+        .user()?
         .topic_grants
         .keys()
         .filter(|(host, it)| call.matches("vhost", host) && call.matches("exchange", it));
@@ -98,7 +99,7 @@ pub(super) fn all_topics(registry: &Registry) -> impl Iterator<Item = Value> + S
 /// Those of the user and the virtual host in the path, which have to exist.
 async fn named(call: &Call, rows: impl Iterator<Item = Value>) -> Reply<Vec<Value>> {
     call.hosts().await?;
-    call.part("user").map(|_| users::find(call)).transpose()?;
+    call.part("user").map(|_| call.user()).transpose()?;
     Ok(rows
         .filter(|row| ["user", "vhost"].iter().all(|key| call.part(key).is_none_or(|name| row[key] == name)))
         .collect())

@@ -1,13 +1,18 @@
 //! Policies and operator policies.
 
-use super::call::{Call, Host, committed, done, saved};
+use super::call::{Call, Host, done, saved};
 use super::fields::{Fields, required};
-use super::json::{self, joined};
-use super::{Problem, Reply};
-use axum::{Extension, Json, http::StatusCode, response::IntoResponse};
+use super::json::joined;
+use super::patience::committed;
+use super::{Problem, Reply, json};
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use axum::{Extension, Json};
+use lockstep_protocol::Name;
 use lockstep_protocol::log::{AppliesTo, Definition, Policy, PolicyKind};
-use lockstep_protocol::{Name, machine::VirtualHost};
-use serde_json::{Value, json};
+use lockstep_protocol::machine::VirtualHost;
+use serde_json::Value;
+use serde_json::json;
 
 const TARGETS: [(&str, AppliesTo); 6] = [
     ("all", AppliesTo::All),

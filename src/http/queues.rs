@@ -1,14 +1,18 @@
 //! Queues.
 
 use super::call::{Call, Host, aside, done, saved};
-use super::json::{self, joined};
+use super::fields::Fields;
+use super::json::joined;
+use super::listing::Row;
 use super::rates::{Flow, Past};
-use super::{Problem, Reply, clients, fields::Fields, listing::Row, replicas};
+use super::replicas::describe;
+use super::{Problem, Reply, clients, json, replicas};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::log::QueueDefinition;
 use lockstep_protocol::machine::{QueueInfo, VirtualHost};
-use serde_json::{Value, json};
+use serde_json::Value;
+use serde_json::json;
 use std::borrow::Cow;
 use std::sync::Arc;
 
@@ -174,4 +178,10 @@ impl Row for Listed<'_> {
             _ => self.describe().sort_key(column),
         }
     }
+}
+
+pub(super) async fn replicas(call: Call) -> Reply {
+    let host = call.host().await?;
+    find(&call, &host).await?;
+    call.one(describe(&call, host.group))
 }

@@ -1,6 +1,8 @@
 //! Each group's replicas, and whether they agree.
 
-use super::{Reply, call::Call, json::joined, queues};
+use super::Reply;
+use super::call::Call;
+use super::json::joined;
 use lockstep_actors::operator::Answers;
 use lockstep_protocol::machine::{Layout, Registry};
 use lockstep_protocol::peer::{NodeReport, Status};
@@ -13,12 +15,6 @@ pub(super) async fn list(call: Call) -> Reply {
     let hosts = call.registry.virtual_hosts.iter().map(|(name, host)| (Some(name.to_text()), host.group));
     let groups = [(None, GroupId::REGISTRY)].into_iter().chain(hosts);
     call.list(groups.map(|(vhost, group)| joined(json!({ "vhost": vhost }), describe(&call, group))))
-}
-
-pub(super) async fn of_queue(call: Call) -> Reply {
-    let host = call.host().await?;
-    queues::find(&call, &host).await?;
-    call.one(describe(&call, host.group))
 }
 
 /// Each member that holds the group, with how its replica is if it has said.
@@ -68,7 +64,7 @@ pub(super) fn lags<'a>(statuses: &[(&'a str, Option<&Status>)]) -> Vec<(&'a str,
         .collect()
 }
 
-fn describe(call: &Call, group: GroupId) -> Value {
+pub(super) fn describe(call: &Call, group: GroupId) -> Value {
     let statuses = statuses(&call.nodes, &call.registry, group);
     let voters = voters(&call.nodes, &call.registry, group);
     let voters = Vec::from_iter(voters.into_iter().map(|node| call.api.operator.name_of(node)));

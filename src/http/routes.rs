@@ -62,7 +62,7 @@ fn management() -> Routes {
         .route("/api/queues/{vhost}/{name}/contents", delete(queues::purge))
         .route("/api/queues/{vhost}/{name}/get", post(messages::get))
         .route("/api/queues/{vhost}/{name}/bindings", get(bindings::of_queue))
-        .route("/api/queues/{vhost}/{name}/replicas", get(replicas::of_queue))
+        .route("/api/queues/{vhost}/{name}/replicas", get(queues::replicas))
         .route("/api/exchanges/{vhost}/{name}", get(exchanges::get).put(exchanges::put).delete(exchanges::delete))
         .route("/api/queues/{vhost}/{name}/messages", get(browse::list))
         .route("/api/queues/{vhost}/{name}/messages/delete", post(browse::discard))

@@ -48,17 +48,17 @@ pub(super) async fn without_permissions(call: Call) -> Reply {
 }
 
 pub(super) async fn get(call: Call) -> Reply {
-    call.one(describe(&call.registry, &call.name("user"), find(&call)?))
+    call.one(describe(&call.registry, &call.name("user"), call.user()?))
 }
 
 pub(super) async fn put(call: Call, body: Fields) -> Reply {
-    let (name, existing) = (call.name("user"), find(&call).ok());
+    let (name, existing) = (call.name("user"), call.user().ok());
     let account = parse(&body)?.account(&call.api.operator, existing).await;
     call.register(&[RegistryCommand::User { name, account: Some(account) }]).await.and(saved(existing.is_some()))
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
-    find(&call)?;
+    call.user()?;
     call.register(&[RegistryCommand::User { name: call.name("user"), account: None }]).await.and(done())
 }
 
@@ -70,11 +70,6 @@ pub(super) async fn delete_many(call: Call, body: Fields) -> Reply {
 }
 
 /// The one that the path names.
-pub(super) fn find(call: &Call) -> Reply<&User> {
-    let name = call.name("user");
-    call.registry.users.get(&name).map(|user| &**user).ok_or_else(|| Problem::missing(format!("no user '{name}'")))
-}
-
 pub(super) fn parse(fields: &Fields) -> Reply<Wanted> {
     let password = match (fields.text("password")?.filter(|it| !it.is_empty()), fields.text("password_hash")?) {
         (Some(password), _) if password.len() > PASSWORD_BYTES_MAX => {

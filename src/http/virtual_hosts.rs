@@ -1,11 +1,17 @@
 //! Virtual hosts.
 
-use super::call::{Call, Host, committed, done, saved};
-use super::{Problem, Reply, fields::Fields, json::joined, login::Rank, overview::Totals, replicas};
+use super::call::{Call, Host, done, saved};
+use super::fields::Fields;
+use super::json::joined;
+use super::login::Rank;
+use super::overview::Totals;
+use super::patience::committed;
+use super::{Problem, Reply, replicas};
 use axum::http::{Method, StatusCode};
+use lockstep_protocol::Name;
 use lockstep_protocol::limits::{MEMBERS_MAX, VIRTUAL_HOSTS_MAX};
 use lockstep_protocol::log::{Grant, HostSettings, RegistryCommand};
-use lockstep_protocol::{Name, machine::Registry};
+use lockstep_protocol::machine::Registry;
 use serde_json::{Value, json};
 
 const DESCRIPTION_BYTES_MAX: usize = 4096;

@@ -1,6 +1,6 @@
 //! A task for each of a changing set of orders.
 
-use crate::plugin::Result;
+use lockstep_actors::plugins::Result;
 use std::collections::BTreeMap;
 use tokio::{sync::watch, task::JoinSet};
 

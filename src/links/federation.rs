@@ -1,14 +1,15 @@
 //! Federation's parameters, and the links that they come to together with policies.
 
 use super::keys::{Checked, Keys, invalid};
-use super::plan::{Id, Kind, Order, Pace, Plan, Queue, Source, Tap, Target, name_at_source};
-use super::rewrite::{Rewrite, Trail};
+use super::plan::{Id, Kind, Order, Pace, Plan, Queue, Rewrite, Source, Tap, Target, Trail, name_at_source};
 use super::{UPSTREAM, UPSTREAM_SET};
 use crate::client::Uri;
-use crate::plugin::{Governed, Parameter, Resource};
 use lockstep_actors::handles::table_of;
+use lockstep_actors::plugins::{Governed, Parameter, Resource};
+use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::Table;
-use lockstep_protocol::{Name, limits::TTL_MILLIS_MAX, log::Pattern};
+use lockstep_protocol::limits::TTL_MILLIS_MAX;
+use lockstep_protocol::log::Pattern;
 use serde_json::{Map, Value};
 use std::sync::Arc;
 

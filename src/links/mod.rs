@@ -3,10 +3,11 @@
 //! Parameters and policies come to [`Plan`](plan::Plan)s, and the node that holds a virtual host's lease runs a task for each.
 //! It uses only what any plugin can.
 
-mod back_off;
 mod crew;
+mod ends;
 mod federation;
 mod keys;
+mod link;
 mod mirror;
 mod outlet;
 mod plan;
@@ -18,8 +19,8 @@ mod status;
 mod tap;
 mod task;
 
-use crate::plugin::{Context, Governed, Hooks, Parameter, Plugin, Result};
 use crew::{Crew, Orders};
+use lockstep_actors::plugins::{Context, Governed, Hooks, Parameter, Plugin, Result};
 use plan::{Id, Order};
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -1,9 +1,8 @@
 //! The destination's half of a relay: what it has been sent, and what it has confirmed.
 
+use super::ends::unexpected;
 use super::plan::Target;
-use super::relay::Start;
 use super::rewrite::Rewriter;
-use super::session::unexpected;
 use crate::client::{Client, Failure, Heard};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Properties};
@@ -156,4 +155,13 @@ impl<'a> Outlet<'a> {
         }
         Ok(())
     }
+}
+
+pub(super) struct Start {
+    pub is_feed: bool,
+    pub is_flowing: bool,
+    pub acknowledged: u64,
+    /// The destination has all up to this number.
+    pub taken: u64,
+    pub last: u64,
 }

@@ -1,11 +1,13 @@
 //! What a link is to do, whichever kind it is.
 
-use super::rewrite::Rewrite;
 use crate::client::Uri;
-use crate::plugin::Parameter;
-use lockstep_protocol::amqp091::{Method, Table};
-use lockstep_protocol::{Name, log::Quota};
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use lockstep_actors::plugins::Parameter;
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp091::{Method, Property, Table};
+use lockstep_protocol::log::Quota;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
 
 /// Leaves room for a suffix.
 const NAME_BYTES_MAX: usize = 240;
@@ -161,4 +163,21 @@ pub(super) fn name_at_source(what: &str, cluster_id: &str, virtual_host: &str, o
         )
         .into(),
     }
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Rewrite {
+    pub trail: Option<Trail>,
+    pub adds_timestamp: bool,
+    pub trusts_user_id: bool,
+    pub properties: Vec<(Property, Vec<u8>)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Trail {
+    Shovel,
+    /// A queue's messages have no limit, since they move only to where they are consumed.
+    Federation {
+        hops_max: Option<u64>,
+    },
 }

@@ -2,15 +2,18 @@
 //!
 //! All is counted in the source's numbers: a feed's, or else delivery tags.
 
-use super::outlet::{Delivery, Outlet};
+use super::ends::At;
+use super::ends::{Ending, Side, Trouble, unexpected};
+use super::link::Link;
+use super::outlet::{Delivery, Outlet, Start};
 use super::plan::Kind;
 use super::rewrite::Rewriter;
-use super::session::{At, Ending, Link, Side, Trouble, unexpected};
 use super::status::State;
 use super::tap::Binder;
 use crate::client::{Client, Failure, Heard};
 use lockstep_protocol::amqp091::{ContentHeader, Method};
-use lockstep_protocol::{limits::MESSAGE_BYTES_MAX, log::EventReader};
+use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
+use lockstep_protocol::log::EventReader;
 use std::pin::Pin;
 use std::task::Poll;
 use std::time::Duration;
@@ -21,15 +24,6 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const CONSUMER_TAG: &str = "lockstep-link";
 
 type DemandWatch = Pin<Box<dyn Future<Output = Result<(), crate::Error>> + Send>>;
-
-pub(super) struct Start {
-    pub is_feed: bool,
-    pub is_flowing: bool,
-    pub acknowledged: u64,
-    /// The destination has all up to this number.
-    pub taken: u64,
-    pub last: u64,
-}
 
 pub(super) struct Relay<'a> {
     link: &'a mut Link,

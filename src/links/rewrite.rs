@@ -1,10 +1,12 @@
 //! What a link changes of a message, and the trails in headers and bindings that keep federation from going round.
 
-use super::plan::{Kind, Plan, Target};
-use super::session::Site;
+use super::ends::Site;
+use super::plan::{Kind, Plan, Rewrite, Target, Trail};
+use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Property, Table, TableRef, Value};
-use lockstep_protocol::{Name, log::Message};
-use std::{borrow::Cow, time::SystemTime};
+use lockstep_protocol::log::Message;
+use std::borrow::Cow;
+use std::time::SystemTime;
 
 const RECEIVED_FROM: &str = "x-received-from";
 const SHOVELLED: &str = "x-shovelled";
@@ -12,23 +14,6 @@ const SHOVELLED_AT: &str = "x-shovelled-timestamp";
 
 /// A message that goes round for ever must not outgrow a frame.
 const TRAIL_LEN_MAX: usize = 100;
-
-#[derive(Clone, Default, PartialEq)]
-pub(super) struct Rewrite {
-    pub trail: Option<Trail>,
-    pub adds_timestamp: bool,
-    pub trusts_user_id: bool,
-    pub properties: Vec<(Property, Vec<u8>)>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Trail {
-    Shovel,
-    /// A queue's messages have no limit, since they move only to where they are consumed.
-    Federation {
-        hops_max: Option<u64>,
-    },
-}
 
 /// A [`Rewrite`] for one pair of connections.
 pub(super) struct Rewriter<'a> {

@@ -1,70 +1,26 @@
 //! Connecting a link's two ends, and agreeing with them where to go on from.
 
-use super::back_off::BackOff;
-use super::crew::Orders;
-use super::plan::{Kind, Order, Plan, Queue, Tap, Target, name_at_source};
-use super::relay::{Relay, Start};
+use super::ends::{At, Ending, Side, Site, Trouble, unexpected};
+use super::link::Link;
+use super::outlet::Start;
+use super::plan::{Kind, Plan, Queue, Tap, Target, name_at_source};
+use super::relay::Relay;
 use super::rewrite::Rewriter;
-use super::status::{State, Status};
-use super::tap::{self, Binder};
+use super::status::State;
+use super::tap;
+use super::tap::Binder;
 use crate::client::{Client, Failure, Greeting};
-use crate::plugin::Context;
+use lockstep_protocol::Epoch;
 use lockstep_protocol::amqp091::{LINKS_CAPABILITY, Method, Table, Value};
-use lockstep_protocol::{Epoch, Name, log::Quota};
-use parking_lot::Mutex;
-use std::sync::Arc;
+use lockstep_protocol::log::Quota;
 
 /// A connection that has gone silent is given up after two and a half of these.
 const HEARTBEAT_SECONDS: u16 = 5;
-
-pub(super) struct Link {
-    pub context: Context,
-    pub plan: Arc<Plan>,
-    pub orders: Orders<Order>,
-    pub status: Arc<Mutex<Status>>,
-    /// How many it has yet to move, if it has a quota and its source does not count for it.
-    pub quota_left: Option<u64>,
-    pub back_off: BackOff,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Side {
-    Source,
-    Destination,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("at the {}: {failure}", if *.side == Side::Source { "source" } else { "destination" })]
-pub(super) struct Trouble {
-    pub side: Side,
-    pub failure: Failure,
-}
-
-pub(super) trait At<T> {
-    fn at(self, side: Side) -> Result<T, Trouble>;
-}
 
 impl<T, E: Into<Failure>> At<T> for Result<T, E> {
     fn at(self, side: Side) -> Result<T, Trouble> {
         self.map_err(|failure| Trouble { side, failure: failure.into() })
     }
-}
-
-pub(super) enum Ending {
-    Superseded,
-    /// Its quota has been moved.
-    Finished,
-}
-
-/// Where one end is.
-pub(super) struct Site {
-    /// Without its login.
-    pub uri: String,
-    /// Empty if it is not Lockstep.
-    pub cluster_id: String,
-    pub cluster_name: String,
-    pub virtual_host: Name,
-    pub user: Name,
 }
 
 struct Attached {
@@ -75,18 +31,6 @@ struct Attached {
 }
 
 impl Link {
-    pub fn new(context: Context, plan: Arc<Plan>, orders: Orders<Order>, status: Arc<Mutex<Status>>) -> Self {
-        Self { context, plan, orders, status, quota_left: None, back_off: BackOff::new() }
-    }
-
-    pub fn is_superseded(&self) -> bool {
-        self.orders.borrow().as_ref().is_none_or(|order| order.plan != self.plan)
-    }
-
-    pub async fn superseded(&mut self) {
-        while !self.is_superseded() && self.orders.changed().await.is_ok() {}
-    }
-
     pub async fn run_session(&mut self) -> Result<Ending, Trouble> {
         use Side::{Destination, Source};
         let (plan, [from, to]) = (self.plan.clone(), self.status.lock().choices);
@@ -332,8 +276,4 @@ async fn declare(queue: &Queue, client: &mut Client) -> Result<u64, Failure> {
         answer => answer?,
     };
     if let Method::QueueDeclareOk { messages, .. } = answer { Ok(messages.into()) } else { Err(unexpected(&answer)) }
-}
-
-pub(super) fn unexpected(method: &Method) -> Failure {
-    format!("the broker sent {} out of turn", method.name()).into()
 }

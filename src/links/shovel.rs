@@ -1,9 +1,8 @@
 //! A shovel's parameter.
 
 use super::keys::{Checked, Keys, invalid, number};
-use super::plan::{Id, Kind, Plan, Queue, Source, Tap, Target, name_at_source};
-use super::rewrite::{Rewrite, Trail};
-use crate::plugin::{Objection, Parameter};
+use super::plan::{Id, Kind, Plan, Queue, Rewrite, Source, Tap, Target, Trail, name_at_source};
+use lockstep_actors::plugins::{Objection, Parameter};
 use lockstep_protocol::amqp091::{Property, parse_expiration};
 use lockstep_protocol::log::Quota;
 use serde_json::Value;

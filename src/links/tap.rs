@@ -3,9 +3,9 @@
 //! The bindings lead to an exchange of the link's own, since AMQP cannot list them: to be rid of those that are no longer
 //! wanted, that exchange is replaced. A second one stands in meanwhile, so that no message is missed.
 
+use super::ends::Site;
 use super::plan::{Bindings, Plan, Tap};
 use super::rewrite::{trail, with_step};
-use super::session::Site;
 use crate::client::{Client, Failure};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Table, Value};

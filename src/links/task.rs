@@ -1,10 +1,11 @@
 //! One link's life: sessions with rests between them, and the winding up.
 
 use super::crew::Orders;
+use super::ends::Ending;
+use super::link::Link;
 use super::plan::Order;
-use super::session::{Ending, Link};
 use super::status;
-use crate::plugin::{Context, Result};
+use lockstep_actors::plugins::{Context, Result};
 use lockstep_protocol::Name;
 use std::time::Duration;
 use tokio::time::{sleep, timeout};

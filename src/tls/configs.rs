@@ -1,10 +1,15 @@
 //! From PEM files to rustls's configurations.
 
 use super::Tls;
-use std::{path::Path, sync::Arc};
-use tokio_rustls::rustls::client::{WebPkiServerVerifier, danger::ServerCertVerifier};
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject};
-use tokio_rustls::rustls::server::{WebPkiClientVerifier, danger::ClientCertVerifier};
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use tokio_rustls::rustls::client::WebPkiServerVerifier;
+use tokio_rustls::rustls::client::danger::ServerCertVerifier;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::{CertificateError, ClientConfig, Error, RootCertStore, ServerConfig, crypto};
 
 const FILE_BYTES_MAX: usize = 4 << 20;
@@ -77,7 +82,7 @@ impl Configs {
     /// Judges the node's own certificate as its peers will. Which authorities they trust, and when, is not known here.
     pub fn check_for_peers(&self, own_address: &str) -> Result<(), String> {
         let (own, rest, now) = (&self.chain[0], &self.chain[1..], UnixTime::now());
-        let name = super::reloading::server_name(own_address).map_err(|error| error.to_string())?;
+        let name = server_name(own_address).map_err(|error| error.to_string())?;
         let (roots, provider) = (self.roots.clone(), provider());
         let as_server = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone()).build();
         let as_client = WebPkiClientVerifier::builder_with_provider(roots, provider).build();
@@ -116,4 +121,10 @@ pub(crate) fn private_key(path: &Path, text: &str) -> Result<PrivateKeyDer<'stat
 #[allow(deprecated)]
 pub(crate) fn provider() -> Arc<crypto::CryptoProvider> {
     crypto::ring::default_provider().into()
+}
+
+/// The host in `HOST:PORT`.
+pub(crate) fn server_name(address: &str) -> std::io::Result<ServerName<'static>> {
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
+    host.to_owned().try_into().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }

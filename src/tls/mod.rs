@@ -6,8 +6,8 @@ mod reloading;
 pub(crate) use reloading::Reloading;
 #[cfg(feature = "cli")]
 pub(crate) use {
+    configs::server_name,
     configs::{certificates, private_key, provider},
-    reloading::server_name,
 };
 
 use std::path::PathBuf;

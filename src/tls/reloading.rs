@@ -1,17 +1,17 @@
 //! Handshakes, with whatever the files held when they were last looked at.
 
 use super::Tls;
-use super::configs::{Configs, Texts};
+use super::configs::{Configs, Texts, server_name};
 use lockstep_actors::{BoxFuture, Socket, Visitors};
 use lockstep_protocol::peer::TlsFacts;
 use parking_lot::Mutex;
-use std::io::{Error, ErrorKind, Result};
+use std::io::Result;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
-use x509_cert::{Certificate, der::Decode};
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -115,12 +115,6 @@ impl lockstep_actors::Tls for Reloading {
             Ok(self.wrap(stream.into(), (remote, local)))
         })
     }
-}
-
-/// The host in `HOST:PORT`.
-pub(crate) fn server_name(address: &str) -> Result<ServerName<'static>> {
-    let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
-    host.to_owned().try_into().map_err(|error| Error::new(ErrorKind::InvalidData, error))
 }
 
 impl std::fmt::Debug for Reloading {

@@ -1,37 +1,18 @@
 //! Who may log in, and what they may then do.
 
-mod passwords;
 mod rights;
-mod throttle;
 
-pub use passwords::check_hash;
-pub(crate) use passwords::{Passwords, salted_sha256, slow_hash};
 pub(crate) use rights::Rights;
-pub(crate) use throttle::Throttle;
 
 use crate::context::Context;
-use crate::plugins::{Access, Login, Need, Unanswered};
+use crate::credentials::Refusal;
+use crate::ports::{Access, Login, Need, Principal};
 use lockstep_protocol::Name;
 use lockstep_protocol::machine::Registry;
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 /// Everybody knows its password.
 pub const GUEST: &str = "guest";
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    #[error("the user name or password is wrong")]
-    WrongCredentials,
-    #[error("this user can log in only from the node's own machine")]
-    LoopbackOnly,
-    #[error("too many logins from this address have failed; try again in a few seconds")]
-    Throttled,
-    #[error("{0}")]
-    Denied(String),
-    #[error(transparent)]
-    Unanswered(#[from] Unanswered),
-}
 
 pub enum Proof<'a> {
     Password(&'a [u8]),
@@ -46,21 +27,6 @@ pub struct Visitor {
     pub remote: SocketAddr,
     /// One of the broker's own users. Any other was let in by a plugin, and only plugins restrict it.
     pub is_listed: bool,
-}
-
-/// A user in a virtual host, as plugins are shown them.
-#[derive(Debug)]
-pub(crate) struct Principal {
-    pub user: String,
-    pub virtual_host: String,
-    /// Absent for a handle.
-    pub remote: Option<SocketAddr>,
-}
-
-impl Principal {
-    pub fn new(user: &Name, virtual_host: &Name, remote: Option<SocketAddr>) -> Arc<Self> {
-        Arc::new(Self { user: user.to_text(), virtual_host: virtual_host.to_text(), remote })
-    }
 }
 
 pub(crate) async fn authenticate(

@@ -16,39 +16,24 @@ mod settle;
 mod submission;
 mod vetting;
 
-pub(crate) use client::*;
-pub(crate) use presentation::{parse, present};
+pub(crate) use client::{Client, Login, *};
+pub(crate) use presentation::present;
 pub(crate) use rights::check_publishes;
-pub(crate) use vetting::{vet_message, vet_sender};
 
-use crate::queue::Loaded;
+use crate::mailboxes::ToChannel;
+use crate::mailboxes::{Ending, Inbox, Input, ToClient};
 use crate::runtime::{Address, Behaviour, Exit, Permit, spawn};
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, MethodId};
 use lockstep_protocol::ledger::Ledger;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender};
-use lockstep_protocol::{ChannelId, ConsumerId, Fault, Name, machine::Effect, peer::ChannelReport};
+use lockstep_protocol::peer::ChannelReport;
+use lockstep_protocol::{ChannelId, ConsumerId, Fault, Name};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// Roughly what a waiting reply takes in memory.
 const REPLY_BYTES: usize = 256;
-
-pub(crate) enum ToChannel {
-    Inputs(Vec<Input>, [Permit; 2]),
-    Effects(Vec<Effect>),
-    /// Empty if the load came to nothing.
-    Loaded(Loaded),
-    /// A stored message that may be a direct reply for this channel.
-    Reply(Bytes),
-    /// It is worth trying to write again.
-    Resume,
-    Close,
-    Dismissed,
-    /// Its user's rights have changed.
-    Review,
-    Describe(tokio::sync::oneshot::Sender<ChannelReport>),
-}
 
 struct Channel {
     client: Arc<Client>,
@@ -59,7 +44,7 @@ struct Channel {
     /// The requests whose replies are still to come, in order.
     awaiting: VecDeque<Awaited>,
     outbox: outbox::Outbox,
-    unacked: Ledger<settle::Unacked>,
+    unacked: Ledger<submission::Unacked>,
     transaction: Option<settle::Transaction>,
     consumers: consumers::Consumers,
     reply_consumer: Option<replies::ReplyConsumer>,
@@ -95,14 +80,14 @@ impl Awaited {
     }
 }
 
-enum Reply {
+pub(crate) enum Reply {
     /// It has no command, and waits only for the replies before it.
     Local(Method),
     Fixed(Method),
     /// With the direct replies that were waiting for the commit.
     Committed(Vec<Bytes>),
     /// With those, and the deliveries that go back to their queues if the commit is declined.
-    CommittedAtOnce(Vec<Bytes>, Vec<settle::Unacked>),
+    CommittedAtOnce(Vec<Bytes>, Vec<submission::Unacked>),
     Lease,
     /// The answer says which.
     Link,

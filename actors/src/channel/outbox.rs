@@ -1,10 +1,11 @@
 //! What is to go to the client, in order. A delivery waits here as a reference, and gets its body and tag as it leaves.
 
 use super::presentation::{address, present};
-use super::settle::Unacked;
-use super::{Channel, Output, REPLY_BYTES, ToChannel, ToClient};
-use crate::queue::{Load, Loaded, ToQueues};
-use crate::supervision::RESTART_DELAY;
+use super::submission::Unacked;
+use super::{Channel, REPLY_BYTES};
+use crate::mailboxes::{Loaded, Output, ToChannel, ToClient};
+use crate::replica::{Load, ToQueues};
+use crate::siblings::RESTART_DELAY;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::log::{Event, MessageRef, Outcome};

@@ -1,8 +1,10 @@
 //! What is changed of a stored message on its way to a client.
 
+use crate::content::parse;
 use bytes::Bytes;
+use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::Table;
-use lockstep_protocol::{Name, log::DELIVERY_COUNT_HEADER as COUNT, log::Message};
+use lockstep_protocol::log::DELIVERY_COUNT_HEADER as COUNT;
 
 /// Without its `BCC`, and with the count if there is one to show.
 #[inline]
@@ -22,9 +24,4 @@ pub(crate) fn present(stored: Bytes, count: Option<u32>) -> Bytes {
 pub(super) fn address(stored: &[u8]) -> (Name, Name) {
     let message = parse(stored);
     (message.exchange.into(), message.routing_key.into())
-}
-
-#[inline]
-pub(crate) fn parse(stored: &[u8]) -> Message<'_> {
-    Message::parse(stored).expect("only messages that have been parsed are sent to a channel")
 }

@@ -1,7 +1,8 @@
 //! Holding a channel to its user's rights, and its declarations to its virtual host's settings.
 
 use super::{Channel, State};
-use crate::{auth::Rights, plugins::Need};
+use crate::auth::Rights;
+use crate::ports::Need;
 use lockstep_protocol::amqp091::MethodId;
 use lockstep_protocol::log::{ChannelCommand, Counted, Holder, Limit, QueueDefinition, Record, Records};
 use lockstep_protocol::{Fault, Name};

@@ -1,20 +1,14 @@
 //! Publishes and settlements: at once, or gathered into a transaction.
 
 use super::requests::Request;
-use super::{Awaited, Channel, Reply, submission::Settlements};
+use super::submission::{Settlements, Unacked};
+use super::{Awaited, Channel, Reply};
 use crate::runtime::Permit;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::{ChannelCommand, Command, Outcome, Record, Records};
-use lockstep_protocol::{Code, Epoch, Fault};
-
-/// What the machine calls a delivery that the client knows by a tag.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Unacked {
-    pub epoch: Epoch,
-    pub number: u64,
-}
+use lockstep_protocol::{Code, Fault};
 
 #[derive(Default)]
 pub(super) struct Transaction {

@@ -1,7 +1,9 @@
 //! The records that a channel has made since it last submitted any. This is its one path to the log.
 
-use super::{Client, gate::GateHandle, settle::Unacked};
-use crate::{replication::Batch, runtime::Budget};
+use super::Client;
+use super::gate::GateHandle;
+use crate::replica::Batch;
+use crate::runtime::Budget;
 use lockstep_protocol::Epoch;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender, Settlement, put_command, put_sender, put_transaction};
 use std::collections::BTreeMap;
@@ -132,4 +134,11 @@ impl Submission {
         std::mem::take(&mut self.settlements).write(&mut self.records);
         &mut self.records
     }
+}
+
+/// What the machine calls a delivery that the client knows by a tag.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Unacked {
+    pub epoch: Epoch,
+    pub number: u64,
 }

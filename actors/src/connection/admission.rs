@@ -1,16 +1,20 @@
 //! Who a client is, whether it may use its virtual host, and which node serves it. Both protocols ask the same.
 
-use crate::auth::{self, Proof, Visitor};
-use crate::census::{Listing, Place};
-use crate::channel::{Client, Login, ToClient};
-use crate::context::Context;
-use crate::plugins::Presence;
-use crate::replication::Replica;
+use crate::auth;
+use crate::auth::{Proof, Visitor};
+use crate::channel::{Client, Login};
+use crate::context::{Context, Listing, Place};
+use crate::mailboxes::ToClient;
+use crate::ports::EventKind;
+use crate::replica::Replica;
 use crate::visits::{Venue, Wire, venue_where};
 use lockstep_protocol::amqp091::{Table, TableRef, Value};
+use lockstep_protocol::log::Counted;
 use lockstep_protocol::peer::{Business, ConnectionFacts, TlsFacts};
-use lockstep_protocol::{Code, Fault, Name, log::Counted};
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use lockstep_protocol::{Code, Fault, GroupId, Name};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, timeout};
 
@@ -97,7 +101,7 @@ impl Admitted {
         let Self { replica, mut facts, is_listed } = self;
         let visitor = Visitor { user: facts.user.clone(), remote: facts.remote, is_listed };
         let login = describe(Login::of_visitor(&visitor, facts.virtual_host.clone()), &facts.client_properties);
-        let place = Place::take(&context, &login, Counted::Connections)?;
+        let place = Place::take(&context, &login.user, &login.virtual_host, Counted::Connections)?;
         facts.client_properties = shortened(&facts.client_properties);
         let presence = Presence::begin(context.clone(), replica.group, login.user.clone(), facts.remote);
         let (client, inbox) = Client::attach(context, replica, login);
@@ -154,4 +158,26 @@ fn not_serving(context: &Context) -> Fault {
         false => "it is catching up, or cannot reach a majority of its cluster",
     };
     Code::ConnectionForced.because(format!("this node is not serving: {cause}"))
+}
+
+/// Announces a connection, and its end when it is dropped.
+pub(crate) struct Presence {
+    context: Arc<Context>,
+    group: GroupId,
+    user: Name,
+    remote: SocketAddr,
+}
+
+impl Presence {
+    pub fn begin(context: Arc<Context>, group: GroupId, user: Name, remote: SocketAddr) -> Self {
+        context.plugins.announce(Some(group), || EventKind::ConnectionOpened { user: user.to_text(), remote });
+        Self { context, group, user, remote }
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        let closed = || EventKind::ConnectionClosed { user: self.user.to_text(), remote: self.remote };
+        self.context.plugins.announce(Some(self.group), closed);
+    }
 }

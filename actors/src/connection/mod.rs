@@ -7,7 +7,7 @@ mod relay;
 mod socket;
 
 use crate::context::Context;
-use crate::replication::Replica;
+use crate::replica::Replica;
 use crate::runtime::{spawn_listener, spawn_task};
 use crate::{Acceptor, Socket, Tls, Visitor, Visitors};
 use admission::Ends;
@@ -17,8 +17,9 @@ use lockstep_protocol::amqp091::PROTOCOL_HEADER;
 use lockstep_protocol::peer::{ConnectionFacts, Protocol};
 use ractor::ActorCell;
 use socket::{Incoming, Outgoing};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 use tokio::io::DuplexStream;
 use tokio::time::{Instant, timeout, timeout_at};
 

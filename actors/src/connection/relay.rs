@@ -1,8 +1,8 @@
 //! Passing a client's bytes to and from the node that has its virtual host.
 
 use super::socket::{Incoming, Outgoing};
-use crate::context::Context;
-use crate::visits::{Relayed, Wire, unless_lost};
+use crate::context::{Context, Relayed};
+use crate::visits::{Wire, unless_lost};
 use std::sync::Arc;
 use tokio::io::{AsyncReadExt, BufReader, copy_buf};
 

@@ -1,10 +1,9 @@
 //! The handle to a channel.
 
 use super::session::{Answer, Session};
-use super::{
-    Confirm, Consumer, Delivery, Error, Exchange, Message, Queue, QueueStats, Subscribe, Transaction, Value, name,
-};
-use crate::channel::{Input, Output};
+use super::{Confirm, Exchange, Queue, QueueStats, name, queue_name};
+use crate::content::{Error, Message, Value};
+use crate::mailboxes::{Input, Output};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Table, is_reply_address};
 use std::sync::Arc;
@@ -141,7 +140,7 @@ impl Channel {
         let found = tokio::select! {
             biased;
             (error, _) = end.wait(Option::clone) => return Err(error),
-            found = context.inspect(*group, move |machine| machine.host()?.queue_info(&wanted)) => found,
+            found = crate::visits::inspect(context, *group, move |machine| machine.host()?.queue_info(&wanted)) => found,
         };
         let found = found.ok_or_else(|| Error::Closed("the broker has stopped".into()))?;
         let info = found.ok_or_else(|| Error::NotFound(format!("no queue '{}'", Name::from(queue))))?;
@@ -162,26 +161,6 @@ impl Channel {
             return Ok(state.reply(record));
         }
         Ok(state.publish(record))
-    }
-
-    /// Starts a consumer.
-    pub async fn consume(&self, subscribe: impl Into<Subscribe>) -> Result<Consumer, Error> {
-        Consumer::start(self, &subscribe.into()).await
-    }
-
-    /// Takes the message at the head of the queue, if there is one.
-    pub async fn get(&self, queue: &str) -> Result<Option<Delivery>, Error> {
-        Ok(match self.ask(Method::BasicGet { queue: queue_name(queue)?, no_ack: false }).await? {
-            Output::Content(Method::BasicGetOk { tag, redelivered, .. }, stored) => {
-                Some(Delivery::new(self.clone(), tag, stored, redelivered))
-            }
-            _ => None,
-        })
-    }
-
-    /// Begins publishes and acks that take effect together. A channel may have any number of transactions open.
-    pub fn transaction(&self) -> Transaction {
-        Transaction::new(self.clone())
     }
 
     /// Closes the channel for all its clones, and requeues what it holds.
@@ -232,7 +211,7 @@ impl Channel {
         Ok(())
     }
 
-    async fn ask(&self, method: Method) -> Result<Output, Error> {
+    pub async fn ask(&self, method: Method) -> Result<Output, Error> {
         self.ask_for(Input::Method(method)).await
     }
 
@@ -240,11 +219,6 @@ impl Channel {
         let answer = self.session().state().ask(input)?;
         Awaited(self, answer).take().await
     }
-}
-
-/// On the wire an empty one means the last that was declared, which here would only hide a mistake.
-pub(super) fn queue_name(text: &str) -> Result<Name, Error> {
-    if text.is_empty() { Err(Error::Invalid("the queue's name is empty".into())) } else { name(text) }
 }
 
 fn table(fields: &[(&str, Value)]) -> Result<Table, Error> {

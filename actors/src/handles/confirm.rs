@@ -1,6 +1,6 @@
 //! The outcomes of publishes.
 
-use super::Error;
+use crate::content::Error;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};
 use std::pin::Pin;

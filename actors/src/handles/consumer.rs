@@ -2,12 +2,14 @@
 
 use super::channel::Awaited;
 use super::session::Parcel;
-use super::{Channel, Error, Message, Subscribe};
-use crate::channel::{Input, parse};
+use super::{Channel, Subscribe, queue_name};
+use crate::content::{Error, Message, parse};
+use crate::mailboxes::{Input, Output};
 use crate::runtime::Guard;
 use bytes::Bytes;
 use futures_core::Stream;
-use lockstep_protocol::{Name, amqp091::Method};
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp091::Method;
 use std::borrow::Cow;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -168,5 +170,22 @@ impl std::ops::Deref for Delivery {
 impl Drop for Delivery {
     fn drop(&mut self) {
         self.settle(|tag| Method::BasicReject { tag, requeue: true });
+    }
+}
+
+impl Channel {
+    /// Starts a consumer.
+    pub async fn consume(&self, subscribe: impl Into<Subscribe>) -> Result<Consumer, Error> {
+        Consumer::start(self, &subscribe.into()).await
+    }
+
+    /// Takes the message at the head of the queue, if there is one.
+    pub async fn get(&self, queue: &str) -> Result<Option<Delivery>, Error> {
+        Ok(match self.ask(Method::BasicGet { queue: queue_name(queue)?, no_ack: false }).await? {
+            Output::Content(Method::BasicGetOk { tag, redelivered, .. }, stored) => {
+                Some(Delivery::new(self.clone(), tag, stored, redelivered))
+            }
+            _ => None,
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! Descriptions of queues, exchanges and consumers.
 
-use super::{Error, Value, name};
+use super::name;
+use crate::content::{Error, Value};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Table};
 
@@ -170,10 +171,8 @@ impl Subscribe {
 
     /// The `basic.qos` and the `basic.consume`.
     pub(super) fn methods(&self, consumer_tag: Name) -> Result<[Method; 2], Error> {
-        let (queue, arguments) = (
-            super::channel::queue_name(&self.queue)?,
-            Table::default().with_integer("x-priority", self.priority.into()),
-        );
+        let (queue, arguments) =
+            (super::queue_name(&self.queue)?, Table::default().with_integer("x-priority", self.priority.into()));
         if *queue == *lockstep_protocol::amqp091::REPLY_QUEUE {
             return Err(Error::Invalid("a handle takes its replies from a temporary queue".into()));
         }

@@ -4,27 +4,22 @@ mod channel;
 mod confirm;
 mod consumer;
 mod declarations;
-mod error;
-mod message;
 mod session;
 mod subscription;
 mod transaction;
-mod value;
 
+pub use crate::content::{Error, Message, Value, fields_of, table_of};
 pub use channel::Channel;
 pub use confirm::Confirm;
 pub use consumer::{Consumer, Delivery};
 pub use declarations::{Exchange, Queue, QueueStats, Subscribe};
-pub use error::Error;
-pub use message::Message;
-pub(crate) use session::Sessions;
 pub use subscription::Subscription;
 pub use transaction::Transaction;
-pub use value::{Value, fields_of, table_of};
 
 use crate::channel::{Login, Role};
+use crate::content::short;
 use crate::context::{Context, Directory};
-use crate::replication::Replica;
+use crate::replica::Replica;
 use crate::visits::{Line, Opened};
 use lockstep_protocol::{GroupId, Name};
 use ractor::ActorCell;
@@ -95,14 +90,11 @@ impl Opener {
     }
 }
 
-/// AMQP would cut a longer one short, and so name something else.
-fn short<'a>(what: &str, text: &'a (impl AsRef<[u8]> + ?Sized)) -> Result<&'a [u8], Error> {
-    match text.as_ref().len() {
-        0..=255 => Ok(text.as_ref()),
-        length => Err(Error::Invalid(format!("{what} is {length} bytes long, and the limit is 255"))),
-    }
-}
-
 fn name(text: &str) -> Result<Name, Error> {
     short("a name", text).map(Name::from)
+}
+
+/// On the wire an empty one means the last that was declared, which here would only hide a mistake.
+pub(super) fn queue_name(text: &str) -> Result<Name, Error> {
+    if text.is_empty() { Err(Error::Invalid("the queue's name is empty".into())) } else { name(text) }
 }

@@ -2,13 +2,15 @@
 //!
 //! Nothing that is sent through here settles itself when it is dropped, so all of it may be dropped under the lock.
 
+use super::Opener;
 use super::confirm::{Confirm, Unconfirmed};
-use super::{Error, Opener};
-use crate::channel::{Ending, Input, Output, ToClient};
+use crate::content::Error;
+use crate::mailboxes::{Ending, Input, Output, ToClient};
 use crate::runtime::{Budget, Guard, Watched, spawn_task};
 use crate::visits::Line;
 use bytes::Bytes;
-use lockstep_protocol::{GroupId, Name, amqp091::Method};
+use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::{GroupId, Name};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -24,7 +26,7 @@ const GATHERING_TURNS_MAX: usize = 16;
 /// Roughly what a request takes in memory.
 const REQUEST_BYTES: usize = 128;
 
-pub(super) struct Session {
+pub(crate) struct Session {
     pub context: Arc<crate::context::Context>,
     pub group: GroupId,
     pub publishes: Budget,
@@ -35,16 +37,6 @@ pub(super) struct Session {
     has_input: Notify,
     /// Why the channel is over, and whether all that was asked of it was applied first.
     pub end: Watched<Option<(Error, bool)>>,
-}
-
-/// A node's open sessions.
-#[derive(Default)]
-pub(crate) struct Sessions(Mutex<BTreeMap<usize, Arc<Session>>>);
-
-impl Sessions {
-    pub fn flush_all(&self) {
-        self.0.lock().values().for_each(|session| session.state.lock().flush());
-    }
 }
 
 #[derive(Default)]
@@ -89,7 +81,8 @@ impl Session {
             end: Watched::default(),
         });
         session.state().tell(Input::Method(Method::ConfirmSelect { no_wait: true }));
-        opener.context.sessions.0.lock().insert(Arc::as_ptr(&session).addr(), session.clone());
+        let listed = session.clone();
+        opener.context.sessions.add(Arc::as_ptr(&session).addr(), move || listed.state.lock().flush());
         let farewell = Farewell(session.clone(), Error::Closed("the broker has stopped".into()), false);
         spawn_task(&opener.root, run(farewell, inbox, dismissed));
         session
@@ -176,7 +169,7 @@ impl Drop for Farewell {
         state.unconfirmed.decide_through(u64::MAX, Some(error));
         (state.askers, state.consumers) = Default::default();
         drop(state);
-        session.context.sessions.0.lock().remove(&Arc::as_ptr(session).addr());
+        session.context.sessions.remove(Arc::as_ptr(session).addr());
         session.end.update(|end| *end = Some((error.clone(), *is_in_order)));
     }
 }

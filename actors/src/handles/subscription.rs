@@ -1,6 +1,7 @@
 //! An application's actor as a consumer.
 
-use super::{Channel, Consumer, Delivery, Error, Opener, Subscribe};
+use super::{Channel, Consumer, Delivery, Opener, Subscribe};
+use crate::content::Error;
 use crate::runtime::spawn_task;
 use ractor::ActorRef;
 use tokio::sync::oneshot;

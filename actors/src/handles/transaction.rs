@@ -1,10 +1,12 @@
 //! Transactions on a handle.
 
 use super::channel::Awaited;
-use super::{Channel, Delivery, Error, Message};
-use crate::channel::Input;
+use super::{Channel, Delivery};
+use crate::content::{Error, Message};
+use crate::mailboxes::Input;
 use lockstep_protocol::amqp091::is_reply_address;
-use lockstep_protocol::{limits::TRANSACTION_BYTES_MAX, log::Outcome};
+use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
+use lockstep_protocol::log::Outcome;
 
 /// Publishes and settlements that take effect together, across queues, or not at all.
 ///
@@ -68,5 +70,12 @@ impl Transaction {
         }
         self.settled.push((delivery, outcome));
         Ok(())
+    }
+}
+
+impl Channel {
+    /// Begins publishes and acks that take effect together. A channel may have any number of transactions open.
+    pub fn transaction(&self) -> Transaction {
+        Transaction::new(self.clone())
     }
 }

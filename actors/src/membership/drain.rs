@@ -1,9 +1,10 @@
 //! Handing over leadership and clients, before maintenance or a stop. It lasts until it is ended, or the node restarts.
 
-use crate::channel::ToClient;
 use crate::context::{Context, Directory};
+use crate::mailboxes::ToClient;
 use lockstep_protocol::Code;
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tokio::time::timeout;
 
@@ -23,7 +24,7 @@ pub(crate) async fn set_drained(context: &Arc<Context>, is_drained: bool) {
     for listed in context.census.connections() {
         let _ = listed.inbox.send(ToClient::Close(Code::ConnectionForced.because(reason)));
     }
-    crate::visits::dismiss_relayed(context, reason).await;
+    crate::context::dismiss_relayed(context, reason).await;
 }
 
 /// Resolves once others lead all that they can, or have had the time to.

@@ -1,11 +1,11 @@
 //! This node's place in its cluster: getting one, keeping it up to date, and stepping back from it.
 
+mod applicants;
 mod drain;
-mod enrol;
 mod steward;
 
+pub(crate) use applicants::consider_applicant;
 pub(crate) use drain::{set_drained, step_aside};
-pub(crate) use enrol::{consider_applicant, enrol};
 pub(crate) use steward::keep_house;
 
 use crate::context::Context;

@@ -1,12 +1,13 @@
 //! Telling the registry what this node is, and as its leader, who has gone silent.
 
 use crate::context::Context;
-use crate::replication::Batch;
+use crate::replica::Batch;
 use lockstep_protocol::GroupId;
 use lockstep_protocol::log::{LayoutCommand, RegistryCommand};
 use lockstep_storage::DataDir;
 use std::collections::BTreeMap;
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 const INTERVAL: Duration = Duration::from_secs(1);

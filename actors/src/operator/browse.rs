@@ -2,7 +2,7 @@
 
 use super::Operator;
 use crate::context::Context;
-use crate::replication::Replica;
+use crate::replica::Replica;
 use crate::visits::{Venue, venue};
 use lockstep_protocol::log::Serial;
 use lockstep_protocol::machine::{Browsed, Machine, MessageState};

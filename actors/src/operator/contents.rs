@@ -2,14 +2,16 @@
 
 use super::Operator;
 use crate::context::Context;
-use crate::replication::{Batch, Replica};
+use crate::replica::{Batch, Replica};
 use crate::runtime::Permit;
 use crate::visits::{Venue, Wire, venue};
 use lockstep_protocol::amqp091::Properties;
 use lockstep_protocol::log::{Record, Records, put_enqueue};
 use lockstep_protocol::machine::Machine;
-use lockstep_protocol::{Code, Fault, GroupId, peer::Business};
-use std::{io, sync::Arc};
+use lockstep_protocol::peer::Business;
+use lockstep_protocol::{Code, Fault, GroupId};
+use std::io;
+use std::sync::Arc;
 use tokio::sync::mpsc;
 
 const BATCH_BYTES: usize = 256 << 10;

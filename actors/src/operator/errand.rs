@@ -2,8 +2,10 @@
 
 use super::Operator;
 use crate::auth::Visitor;
-use crate::channel::{Ending, Input, Login, Output, ToClient, vet_message, vet_sender};
+use crate::channel::Login;
+use crate::content::{vet_message, vet_sender};
 use crate::context::Context;
+use crate::mailboxes::{Ending, Input, Output, ToClient};
 use crate::visits::Line;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, Properties};

@@ -12,20 +12,25 @@ pub use contents::{Export, Import};
 pub(crate) use contents::{serve_export, serve_import};
 pub use errand::{Errand, Got};
 
-use crate::auth::{self, Proof, Refusal, Visitor};
+use crate::auth::{Proof, Visitor};
 use crate::context::Context;
+use crate::credentials::Refusal;
+use crate::orphans::promote_orphans;
 use crate::peers::survey;
-use crate::plugins::{Objection, Parameter};
-use crate::replication::{Batch, promote_orphans};
-use crate::{Meters, Settings, visits};
+use crate::ports::{Objection, Parameter};
+use crate::replica::Batch;
+use crate::{Meters, Settings, auth, visits};
+use lockstep_protocol::archive::Decode;
 use lockstep_protocol::log::{
     Definition, HostCommand, Members, ParameterKey, PasswordHash, RegistryCommand, Setting, Standing,
 };
 use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, Machine, Placement, Registry};
 use lockstep_protocol::peer::{ConnectionReport, NodeReport, Question, Status};
-use lockstep_protocol::{GroupId, Name, NodeId, archive::Decode};
+use lockstep_protocol::{GroupId, Name, NodeId};
 use std::collections::BTreeMap;
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::time::timeout;
 
 /// How long a member that has a link and does not answer holds up a request.
@@ -143,7 +148,7 @@ impl Operator {
         // The founding comes first.
         self.registry().await;
         for commands in commands.chunks(COMMANDS_PER_BATCH) {
-            self.0.commit(GroupId::REGISTRY, || Batch::of_all(commands.iter().cloned())).await;
+            self.0.register(commands).await;
         }
         if commands.iter().any(|command| matches!(command, RegistryCommand::Parameter { setting: None, .. })) {
             promote_orphans(&self.0).await;
@@ -156,13 +161,13 @@ impl Operator {
     pub async fn define(&self, group: GroupId, definitions: &[Definition]) {
         for definitions in definitions.chunks(COMMANDS_PER_BATCH) {
             let commands = || definitions.iter().map(|definition| HostCommand::Define(definition.clone().into()));
-            self.0.commit(group, || Batch::of_all(commands())).await;
+            visits::commit(&self.0, group, || Batch::of_all(commands())).await;
         }
     }
 
     /// Resolves once something new has been committed.
     pub async fn barrier(&self, group: GroupId) {
-        self.0.commit(group, Batch::default).await;
+        visits::commit(&self.0, group, Batch::default).await;
     }
 
     /// Reads a group's state, or an outline of it. It holds up the applying, so a long look is better taken at a clone.
@@ -171,7 +176,7 @@ impl Operator {
         group: GroupId,
         read: impl FnOnce(&Machine) -> T + Send + 'static,
     ) -> Option<T> {
-        self.0.inspect(group, read).await
+        visits::inspect(&self.0, group, read).await
     }
 
     /// Asks every member how it is, and catches up with what they have applied.

@@ -1,12 +1,15 @@
 //! Dialling a peer, and the sending end of a lane.
 
-use super::{Lane, LaneKind, PING_INTERVAL, Queue, SILENCE_MAX, handshake, ping, silence};
+use super::{SILENCE_MAX, handshake, silence};
 use crate::Socket;
-use crate::context::Context;
-use crate::replication::PeerEvent;
-use lockstep_protocol::{NodeId, peer::Purpose};
+use crate::context::{Context, Lane, LaneKind, PING_INTERVAL, Queue, ping};
+use crate::replica::PeerEvent;
+use lockstep_protocol::NodeId;
+use lockstep_protocol::peer::Purpose;
+use std::convert::Infallible;
 use std::io::{ErrorKind, Result};
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter};
 use tokio::time::{Instant, timeout, timeout_at};
 

@@ -1,15 +1,16 @@
 //! The receiving end of a lane.
 
-use super::{PING_INTERVAL, SILENCE_MAX, handshake, silence, survey};
+use super::{SILENCE_MAX, handshake, silence, survey};
 use crate::Socket;
-use crate::context::Context;
-use crate::replication::PeerEvent;
+use crate::context::{Context, PING_INTERVAL};
+use crate::replica::PeerEvent;
 use bytes::BufMut;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::peer::{Alarms, FRAME_BYTES_MAX, Frame, Head, Purpose};
 use std::convert::Infallible;
 use std::io::{Error, ErrorKind, Result};
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::time::{sleep, timeout};
 
@@ -19,17 +20,18 @@ struct Hangup<'a>(&'a Context, NodeId);
 impl Drop for Hangup<'_> {
     fn drop(&mut self) {
         // An absent node's disk is no reason to block anybody. If it is there, its next ping says so again.
-        crate::alarms::note(self.0, self.1, Alarms::default());
+        crate::context::alarms::note(self.0, self.1, Alarms::default());
         self.0.census.hear(self.1, Vec::new());
     }
 }
 
-pub(crate) async fn receive(context: Arc<Context>, socket: Socket) {
+/// Serves a lane. A visit is given back, once the peer has proved who it is.
+pub(crate) async fn receive(context: Arc<Context>, socket: Socket) -> Option<(NodeId, Socket)> {
     let remote = socket.remote;
     let handshake = Box::pin(handshake::as_acceptor(&context, socket));
     let (peer, mut socket) = match timeout(2 * SILENCE_MAX, handshake).await {
         Ok(Ok((peer, Purpose::Lane, socket))) => (peer, socket),
-        Ok(Ok((peer, Purpose::Visit, socket))) => return Box::pin(crate::visits::host(context, peer, socket)).await,
+        Ok(Ok((peer, Purpose::Visit, socket))) => return Some((peer, socket)),
         Ok(Err(error)) if error.kind() == ErrorKind::PermissionDenied => {
             let refusal = format!("refused a peer at {}: {error}", remote.ip());
             let mut refusals = context.peers.refusals.lock();
@@ -38,16 +40,16 @@ pub(crate) async fn receive(context: Arc<Context>, socket: Socket) {
                 refusals.push_front(refusal);
                 refusals.truncate(lockstep_protocol::limits::MEMBERS_MAX);
             }
-            return;
+            return None;
         }
-        _ => return,
+        _ => return None,
     };
     context.peers.link(peer).lanes.iter().for_each(|lane| lane.beckoned.notify_one());
     let _hangup = Hangup(&context, peer);
     let Err(error) = tokio::select! {
         biased;
         // It then dials again, and so learns that it has been removed.
-        () = context.members.wait(|members| (!members.all.contains_key(&peer)).then_some(())) => return,
+        () = context.members.wait(|members| (!members.all.contains_key(&peer)).then_some(())) => return None,
         result = send_pongs(&mut socket.writer) => result,
         result = read_frames(&context, peer, &mut socket.reader) => result,
     };
@@ -56,6 +58,7 @@ pub(crate) async fn receive(context: Arc<Context>, socket: Socket) {
         ErrorKind::InvalidData => tracing::warn!("dropped a link from node {}: {error}", context.name_of(peer)),
         _ => context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Reset)),
     }
+    None
 }
 
 async fn send_pongs(writer: &mut (impl AsyncWrite + Unpin)) -> Result<Infallible> {
@@ -84,7 +87,7 @@ async fn read_frames(context: &Arc<Context>, peer: NodeId, reader: impl AsyncRea
         match frame.head {
             Head::Ping { alarms, is_drained } => {
                 link.is_drained.store(is_drained, Ordering::Relaxed);
-                crate::alarms::hear(context, peer, alarms);
+                crate::context::alarms::hear(context, peer, alarms);
             }
             Head::Usage(usage) => context.census.hear(peer, usage),
             Head::Ask { id, question } => survey::on_question(context.clone(), peer, id, question),

@@ -1,23 +1,19 @@
 //! Asking every member a question, and answering theirs.
 
-use crate::channel::ToClient;
 use crate::context::Context;
+use crate::mailboxes::ToClient;
 use bytes::Bytes;
 use lockstep_protocol::archive::{Decode, Encode};
 use lockstep_protocol::log::Counted;
 use lockstep_protocol::peer::{ConnectionReport, Frame, Head, NodeReport, Question};
 use lockstep_protocol::{Code, GroupId, NodeId};
-use parking_lot::Mutex;
-use std::collections::BTreeMap;
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout, timeout_at};
 
 /// No asker waits for longer.
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
-
-#[derive(Default)]
-pub(super) struct Asked(Mutex<BTreeMap<u64, oneshot::Sender<Bytes>>>);
 
 /// Each member's answer, in the order of their names. One that has no link is not waited for.
 pub(crate) async fn survey<T: Decode>(
@@ -110,7 +106,7 @@ fn describe_node(context: &Context) -> NodeReport {
 }
 
 async fn describe_connections(context: &Context, with_channels: bool) -> Vec<ConnectionReport> {
-    let ask = |listed: crate::census::Listed| {
+    let ask = |listed: crate::context::Listed| {
         let (asker, answer) = oneshot::channel();
         let _ = listed.inbox.send(ToClient::Describe { with_channels, asker });
         answer

@@ -1,13 +1,12 @@
 //! Polling a plugin's code on a thread that the broker can do without. Code that blocks then holds up only its plugin.
 
-use crate::{BoxFuture, Platform, runtime::Budget};
+use crate::ports::THREADS_MAX;
+use crate::runtime::Budget;
+use crate::{BoxFuture, Platform};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use tokio::sync::{Notify, oneshot};
-
-/// A plugin uses one at a time. The rest are those that its earlier runs are still blocking.
-pub(super) const THREADS_MAX: usize = 16;
 
 #[derive(Default)]
 struct Bell(Notify);

@@ -1,11 +1,14 @@
 //! A plugin's handle to the broker, and its services.
 
-use super::{Result, host};
-use crate::handles::{Channel, Delivery, Error, Opener, Subscribe, Subscription};
-use crate::runtime::spawn_task;
-use crate::supervision::RESTART_DELAY;
+use super::Result;
+use crate::content::Error;
+use crate::handles::{Channel, Delivery, Opener, Subscribe, Subscription};
+use crate::ports::Report;
+use crate::runtime::{kill_tree, spawn_task};
+use crate::siblings::RESTART_DELAY;
 use lockstep_protocol::Name;
 use ractor::{ActorCell, ActorRef};
+use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 /// A plugin's handle to the broker. All that is started through it ends with the plugin, and so at each restart.
@@ -84,7 +87,7 @@ impl Context {
             let result = service.await;
             let is_stopping = context.opener.context.directory.read(|directory| directory.is_stopping);
             if let (Err(error), false) = (result, is_stopping) {
-                host::fail(context.name, context.actor(), error);
+                fail(context.name, context.actor(), error);
             }
         });
     }
@@ -171,4 +174,22 @@ impl std::fmt::Debug for Context {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Context").field("plugin", &self.name).finish_non_exhaustive()
     }
+}
+
+impl Context {
+    /// Adds to what `GET /api/plugin-reports/{plugin}` gathers from all nodes. `describe` gives JSON, and must not block.
+    pub fn report(&self, describe: impl Fn() -> String + Send + Sync + 'static) -> Report {
+        let reports = &self.opener.context.plugins.reports;
+        let mut all = reports.0.lock();
+        let key = (self.name, all.range(..(self.name, u64::MAX)).next_back().map_or(0, |((_, number), _)| number + 1));
+        all.insert(key, Arc::new(describe));
+        Report(reports.clone(), key)
+    }
+}
+
+/// Ends a plugin with all that it has started. Its supervisor starts it again.
+pub(super) fn fail(name: &str, actor: &ActorCell, cause: impl ToString) {
+    // The cause may quote what a client sent.
+    tracing::error!("the plugin '{name}' failed: {}", Name::from(cause.to_string()));
+    kill_tree(actor);
 }

@@ -1,17 +1,15 @@
 //! What a plugin is, and how it says what it wants to be asked.
 
-use super::events::Feed;
-use super::parameters::{Component, Objection, Parameter};
-use super::port::{Desk, Item, Port};
-use super::{Access, Context, Event, Login, Ports, Publish, Route};
+use super::{Context, Result};
 use crate::BoxFuture;
-use std::{sync::Arc, time::Duration};
+use crate::ports::{
+    Access, Component, Desk, Event, Feed, Item, Login, Objection, Parameter, Port, Ports, Publish, Route,
+};
+use std::sync::Arc;
+use std::time::Duration;
 
 /// Logins come one from each connection, so those that are waiting share a call, up to this many.
 const LOGINS_PER_CALL: usize = 32;
-
-/// What a plugin's code returns. An error ends the plugin, as a panic does, and it is then started again.
-pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// The state of a plugin's actor. Each node that has the plugin runs one, and calls its hooks one at a time.
 pub trait Plugin: Send + Sized + 'static {
@@ -100,7 +98,10 @@ impl<P: Plugin> Hooks<P> {
     pub fn events(&mut self, hook: impl for<'a> Hook<'a, P, Event> + Send + Sync + 'static) -> &mut Self {
         let (feed, hook) = (Arc::new(Feed::new(self.desk.clone())), Arc::new(hook));
         self.ports.followers.push(feed.clone());
-        self.handlers.push(Box::new(move |node| Some(turn(hook.clone(), feed.take(node)?, drop))));
+        self.handlers.push(Box::new(move |node| {
+            let events = feed.take(node.directory.read(|directory| directory.registry.clone()))?;
+            Some(turn(hook.clone(), events, drop))
+        }));
         self
     }
 

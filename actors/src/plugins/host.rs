@@ -1,24 +1,19 @@
 //! A plugin's actor: it holds the state, and calls the hooks one at a time.
 
 use super::aside::aside;
+use super::context::fail;
 use super::hooks::Handler;
-use super::port::Desk;
 use super::{Context, Plugin, Result};
 use crate::BoxFuture;
 use crate::context::Context as Node;
 use crate::handles::Opener;
-use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn};
-use lockstep_protocol::Name;
+use crate::ports::{Desk, ToHost};
+use crate::runtime::{Address, Behaviour, Exit, spawn};
 use ractor::ActorCell;
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
-
-pub(super) enum ToHost {
-    Start,
-    /// Some hook may have a call waiting.
-    Work,
-}
 
 struct Host<P: Plugin> {
     node: Arc<Node>,
@@ -40,13 +35,6 @@ pub(super) fn start<P: Plugin>(
     let host = spawn(Some(parent), move |myself| Host { node, myself, desk, handlers, config, state: None });
     host.send(ToHost::Start);
     ActorCell::clone(&host)
-}
-
-/// Ends a plugin with all that it has started. Its supervisor starts it again.
-pub(super) fn fail(name: &str, actor: &ActorCell, cause: impl ToString) {
-    // The cause may quote what a client sent.
-    tracing::error!("the plugin '{name}' failed: {}", Name::from(cause.to_string()));
-    kill_tree(actor);
 }
 
 impl<P: Plugin> Host<P> {

@@ -1,83 +1,38 @@
 //! Plugins: the application's own code, in actors under the plugin supervisor.
-//!
-//! The broker calls a hook through a [`Port`], which outlives the plugin's restarts. So a call that finds the plugin down
-//! waits, and is refused if it waits too long. It is never let through.
 
-mod access;
 mod aside;
 mod context;
-mod events;
 mod hooks;
 mod host;
-mod login;
 mod parameters;
-mod port;
-mod publish;
-mod reports;
-mod route;
 mod supervisor;
 mod topology;
 
-pub use access::{Access, Permission, Resource};
+pub use crate::ports::{
+    Access, Binding, Event, EventKind, ExchangeInfo, Login, Objection, Parameter, Permission, Publish, Report,
+    Resource, Route, Unanswered,
+};
 pub use context::{Context, Lease};
-pub use events::{Event, EventKind};
-pub use hooks::{Hook, Hooks, Plugin, Result};
-pub use login::Login;
-pub use parameters::{Objection, Parameter};
-pub use publish::Publish;
-pub use reports::Report;
-pub use route::{Binding, ExchangeInfo, Route};
+pub use hooks::{Hook, Hooks, Plugin};
+pub(crate) use supervisor::PluginSupervisor;
 pub use topology::Governed;
 
-pub(crate) use access::Need;
-pub(crate) use events::Presence;
-pub use port::Unanswered;
-pub(crate) use port::{BATCH_MAX, Port};
-pub(crate) use supervisor::PluginSupervisor;
-
-use crate::runtime::Watched;
-use lockstep_protocol::{GroupId, machine::BUILT_IN_EXCHANGE_TYPES};
-use port::Desk;
+use crate::ports::{Desk, Plugins, Ports};
+use lockstep_protocol::machine::BUILT_IN_EXCHANGE_TYPES;
 use ractor::ActorCell;
 use std::sync::Arc;
 
-/// A plugin with its configuration, as a node's settings list it.
+/// A plugin with its configuration, ready to be installed on a node.
 #[derive(Clone)]
 pub struct Registered {
     name: &'static str,
     install: Arc<Install>,
 }
 
-type Install = dyn Fn(&mut Ports) -> Installed + Send + Sync;
+type Install = dyn Fn(&mut Ports) -> (Arc<Desk>, Spawn) + Send + Sync;
 
-/// A plugin on one running node.
-struct Installed {
-    desk: Arc<Desk>,
-    spawn: Box<Spawn>,
-}
-
-type Spawn = dyn Fn(&ActorCell, Arc<crate::context::Context>) -> ActorCell + Send + Sync;
-
-/// Every plugin's hooks, in the order in which the plugins were added.
-#[derive(Default)]
-pub(crate) struct Ports {
-    pub authenticators: Vec<Arc<Port<Login>>>,
-    pub authorizers: Vec<Arc<Port<Access>>>,
-    pub interceptors: Vec<Arc<Port<Publish>>>,
-    pub exchange_types: Vec<(String, Arc<Port<Route>>)>,
-    pub components: Vec<parameters::Component>,
-    followers: Vec<Arc<events::Feed>>,
-}
-
-#[derive(Default)]
-pub(crate) struct Plugins {
-    pub ports: Ports,
-    installed: Vec<Installed>,
-    served: parking_lot::Mutex<std::collections::BTreeSet<GroupId>>,
-    /// Counts the leases that have been given up, so that a standby knows when to try again.
-    pub vacancies: Watched<u64>,
-    pub reports: reports::Reports,
-}
+/// Starts a plugin's actor on one running node.
+pub(crate) type Spawn = Box<dyn Fn(&ActorCell, Arc<crate::context::Context>) -> ActorCell + Send + Sync>;
 
 impl Registered {
     pub fn new<P: Plugin>(config: P::Config) -> Self {
@@ -90,7 +45,7 @@ impl Registered {
                 let desk = desk.clone();
                 move |parent: &_, node| host::start::<P>(parent, node, desk.clone(), handlers.clone(), config.clone())
             };
-            Installed { desk, spawn: Box::new(spawn) }
+            (desk, Box::new(spawn) as Spawn)
         };
         Self { name: P::NAME, install: Arc::new(install) }
     }
@@ -103,15 +58,16 @@ impl std::fmt::Debug for Registered {
     }
 }
 
-impl Plugins {
-    pub fn install(registered: &[Registered]) -> Self {
+impl Registered {
+    /// Gives their hooks, and what starts each.
+    pub(crate) fn install_all(registered: &[Self]) -> (Plugins, Arc<[Spawn]>) {
         let mut ports = Ports::default();
-        let installed = registered.iter().map(|plugin| (plugin.install)(&mut ports)).collect();
-        Self { ports, installed, ..Self::default() }
+        let (desks, spawns): (_, Vec<_>) = registered.iter().map(|plugin| (plugin.install)(&mut ports)).unzip();
+        (Plugins::new(ports, desks), spawns.into())
     }
 
     /// Says what is wrong with a list of plugins.
-    pub fn check(registered: &[Registered]) -> std::result::Result<(), String> {
+    pub fn check_all(registered: &[Self]) -> std::result::Result<(), String> {
         let is_plain = |name: &str| {
             (1..=64).contains(&name.len()) && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it))
         };
@@ -123,14 +79,15 @@ impl Plugins {
                 return Err(format!("the plugin '{name}' was added twice"));
             }
         }
-        let Self { ports: Ports { exchange_types: kinds, components, .. }, installed, .. } = Self::install(registered);
+        let (Plugins { ports: Ports { exchange_types: kinds, components, .. }, desks, .. }, _) =
+            Self::install_all(registered);
         for (place, component) in components.iter().enumerate() {
             if components[..place].iter().any(|earlier| earlier.name == component.name) {
                 return Err(format!("two plugins have the parameters '{}'", component.name));
             }
         }
-        if let Some(odd) = installed.iter().find(|it| !(1..=3_600_000).contains(&it.desk.timeout().as_millis())) {
-            return Err(format!("the timeout of the plugin '{}' has to be from 1 ms to an hour", odd.desk.name));
+        if let Some(odd) = desks.iter().find(|it| !(1..=3_600_000).contains(&it.timeout().as_millis())) {
+            return Err(format!("the timeout of the plugin '{}' has to be from 1 ms to an hour", odd.name));
         }
         for (place, (kind, _)) in kinds.iter().enumerate() {
             if !is_plain(kind) || !kind.starts_with("x-") {
@@ -142,45 +99,7 @@ impl Plugins {
         }
         Ok(())
     }
-
-    pub fn is_empty(&self) -> bool {
-        self.installed.is_empty()
-    }
-
-    pub fn exchange_type(&self, kind: &[u8]) -> Option<&Arc<Port<Route>>> {
-        self.ports.exchange_types.iter().find(|(name, _)| name.as_bytes() == kind).map(|(_, port)| port)
-    }
-
-    /// `describe` is called only if some plugin follows events.
-    pub fn announce(&self, group: Option<GroupId>, describe: impl FnOnce() -> EventKind) {
-        if !self.ports.followers.is_empty() {
-            let kind = describe();
-            self.ports.followers.iter().for_each(|feed| feed.push(group, kind.clone()));
-        }
-    }
-
-    /// Changes are not announced between one incarnation of a replica and the next.
-    pub fn on_service(&self, group: GroupId) {
-        if !self.served.lock().insert(group) {
-            self.announce(Some(group), || EventKind::Missed { count: None });
-        }
-    }
-
-    /// Refuses all that waits for a plugin, now and later.
-    pub fn close(&self) {
-        self.installed.iter().for_each(|plugin| plugin.desk.state.update(|state| state.is_closed = true));
-    }
-
-    /// Events wait for the registry, which names their virtual hosts.
-    pub fn on_registry(&self) {
-        self.installed.iter().for_each(|plugin| plugin.desk.wake());
-    }
-
-    /// Resolves once each plugin has started, has failed to, or has been at it for as long as a hook may take.
-    pub async fn first_starts(&self) {
-        for Installed { desk, .. } in &self.installed {
-            let tried = desk.state.wait(|state| state.has_tried.then_some(()));
-            let _ = tokio::time::timeout(desk.timeout(), tried).await;
-        }
-    }
 }
+
+/// What a plugin's code returns. An error ends the plugin, as a panic does, and it is then started again.
+pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;

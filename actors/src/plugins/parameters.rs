@@ -2,75 +2,8 @@
 
 use super::Context;
 use crate::context::Directory;
-use crate::replication::Batch;
-use lockstep_protocol::GroupId;
-use lockstep_protocol::log::{ParameterKey, RegistryCommand, Setting};
-use lockstep_protocol::machine::Registry;
-
-/// What is set at `/api/parameters/{component}/{vhost}/{name}`. It is replicated.
-#[derive(Clone, PartialEq)]
-#[non_exhaustive]
-pub struct Parameter {
-    /// Where it was set.
-    pub virtual_host: String,
-    /// Its kind.
-    pub component: String,
-    /// Unique among those of its component in its virtual host.
-    pub name: String,
-    /// Its value.
-    pub json: String,
-    /// The user who set it. Absent if a node was started with it.
-    pub author: Option<String>,
-    /// Whether that is an administrator, or absent.
-    pub is_privileged: bool,
-    /// It is new whenever the value or the author has changed.
-    pub revision: u64,
-}
-
-/// Why a [`Parameter`] cannot be acted on. The text is shown to users, so it must hold no secret.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Objection {
-    /// It is wrong. It is refused, and so is a definitions file that has it.
-    #[error("{0}")]
-    Invalid(String),
-    /// It asks for something that the plugin lacks. It is refused, but from a definitions file it is kept and listed.
-    #[error("{0}")]
-    Unsupported(String),
-}
-
-pub(crate) struct Component {
-    pub plugin: &'static str,
-    pub name: String,
-    pub check: fn(&Parameter) -> Result<(), Objection>,
-}
-
-impl Parameter {
-    /// `None` for a global one.
-    pub(crate) fn of(registry: &Registry, key: &ParameterKey, setting: &Setting, revision: u64) -> Option<Self> {
-        let ParameterKey::OfHost { virtual_host, component, name } = key else { return None };
-        let is_administrator = |user| registry.users.get(user).is_some_and(|it| it.account.has_tag("administrator"));
-        Some(Self {
-            virtual_host: virtual_host.to_text(),
-            component: component.to_text(),
-            name: name.to_text(),
-            json: setting.json.clone(),
-            author: setting.author.as_ref().map(|author| author.to_text()),
-            is_privileged: setting.author.as_ref().is_none_or(is_administrator),
-            revision,
-        })
-    }
-}
-
-/// The value may hold a password.
-impl std::fmt::Debug for Parameter {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Parameter")
-            .field("component", &self.component)
-            .field("name", &self.name)
-            .finish_non_exhaustive()
-    }
-}
+use crate::ports::Parameter;
+use lockstep_protocol::log::{ParameterKey, RegistryCommand};
 
 impl Context {
     /// The parameters of this plugin's [components](super::Hooks::parameters) in all virtual hosts, once they are not `known`.
@@ -97,9 +30,6 @@ impl Context {
     pub async fn delete_parameter(&self, Parameter { virtual_host, component, name, revision, .. }: &Parameter) {
         let [virtual_host, component, name] = [virtual_host, component, name].map(|text| text.as_str().into());
         let (node, key) = (&self.opener.context, ParameterKey::OfHost { virtual_host, component, name });
-        node.commit(GroupId::REGISTRY, || {
-            Batch::of(RegistryCommand::Withdraw { key: key.clone(), revision: *revision })
-        })
-        .await;
+        node.register(&[RegistryCommand::Withdraw { key, revision: *revision }]).await;
     }
 }

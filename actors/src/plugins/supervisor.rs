@@ -1,10 +1,12 @@
 //! The plugin supervisor, which restarts each plugin by itself, with back-off.
 
+use super::Spawn;
 use crate::context::Context;
 use crate::runtime::{Address, Behaviour, Exit, spawn};
-use crate::supervision::RESTART_DELAY;
+use crate::siblings::RESTART_DELAY;
 use ractor::{ActorCell, ActorId};
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::time::Instant;
 
 const RESTART_DELAY_MAX: Duration = Duration::from_secs(10);
@@ -12,6 +14,7 @@ const RESTART_DELAY_MAX: Duration = Duration::from_secs(10);
 pub(crate) struct PluginSupervisor {
     context: Arc<Context>,
     myself: Address<usize>,
+    spawns: Arc<[Spawn]>,
     runs: Vec<Run>,
 }
 
@@ -25,10 +28,10 @@ struct Run {
 }
 
 impl PluginSupervisor {
-    pub fn start(parent: &ActorCell, context: Arc<Context>) -> ActorCell {
-        let count = context.plugins.installed.len();
+    pub fn start(parent: &ActorCell, context: Arc<Context>, spawns: Arc<[Spawn]>) -> ActorCell {
+        let count = spawns.len();
         let runs = vec![Run { actor: None, since: Instant::now(), restart_delay: RESTART_DELAY, answered: 0 }; count];
-        let supervisor = spawn(Some(parent), |myself| Self { context, myself, runs });
+        let supervisor = spawn(Some(parent), |myself| Self { context, myself, spawns, runs });
         (0..count).for_each(|place| supervisor.send(place));
         ActorCell::clone(&supervisor)
     }
@@ -40,14 +43,14 @@ impl Behaviour for PluginSupervisor {
 
     async fn handle(&mut self, place: usize) {
         if !self.context.directory.read(|directory| directory.is_stopping) {
-            let actor = (self.context.plugins.installed[place].spawn)(&self.myself, self.context.clone());
+            let actor = self.spawns[place](&self.myself, self.context.clone());
             (self.runs[place].actor, self.runs[place].since) = (Some(actor.get_id()), Instant::now());
         }
     }
 
     fn on_exit(&mut self, exit: Exit) {
         let Some(place) = self.runs.iter().position(|run| run.actor == Some(exit.actor)) else { return };
-        let (run, desk) = (&mut self.runs[place], &self.context.plugins.installed[place].desk);
+        let (run, desk) = (&mut self.runs[place], &self.context.plugins.desks[place]);
         let has_answered = desk.state.update(|state| {
             (state.address, state.has_tried) = (None, true);
             std::mem::replace(&mut run.answered, state.answered) != state.answered

@@ -1,8 +1,9 @@
 //! What a plugin can watch of its virtual host.
 
-use super::{Context, Resource};
-use crate::handles::{Error, Value, fields_of};
-use crate::replication::Replica;
+use super::Context;
+use crate::content::{Error, Value, fields_of};
+use crate::ports::Resource;
+use crate::replica::Replica;
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{Policy, PolicyKind};
 use lockstep_protocol::machine::VirtualHost;

@@ -1,55 +1,22 @@
 //! The machine actor: it applies committed entries, and sends their effects on.
 
-use super::keeper::ToKeeper;
-use super::raft::ToRaft;
+use super::registry;
 use super::unsynced::{ByChannel, Unsynced};
-use super::{Replica, registry};
-use crate::channel::{ToChannel, ToClient};
 use crate::context::Context;
-use crate::plugins::EventKind;
+use crate::mailboxes::{ToChannel, ToClient};
+use crate::ports::EventKind;
+use crate::replica::{Applied, Replica, ToApplier, ToKeeper, ToRaft};
 use crate::runtime::{Address, Behaviour, spawn};
+use lockstep_protocol::Code;
 use lockstep_protocol::log::Entry;
 use lockstep_protocol::machine::{Effects, Machine, Notice};
-use lockstep_protocol::{Code, Incarnation, LogTime, NodeId, Position};
 use lockstep_storage::Result;
 use ractor::ActorCell;
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 /// How much is applied before the effects go out and other actors get a turn.
 const ROUND_BYTES: usize = 1 << 20;
-
-pub(super) enum ToApplier {
-    /// All up to this index is committed, and on this node's disk.
-    Committed(u64),
-    /// The next entries of a group of one, which only a crash can keep from being committed.
-    Appended(Vec<Entry>),
-    Inspect(Box<dyn FnOnce(&Machine) + Send>),
-    /// Asks for [`Applied::messages_shed`] afresh, which takes a look at every queue.
-    Recount,
-    /// The state is known to be wrong.
-    Halt,
-}
-
-/// What Raft needs to know of the machine.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Applied {
-    pub position: Position,
-    pub time: LogTime,
-    pub machine_version: u32,
-    /// This node's registered incarnation, and the number of its last applied proposal.
-    pub incarnation: Option<Incarnation>,
-    pub number: u64,
-    /// The peers whose clients hold something.
-    pub holders: Vec<(NodeId, Incarnation)>,
-    /// The ticket of the last parked dead letter.
-    pub last_parked: Option<u64>,
-    pub deadline: Option<LogTime>,
-    pub last_checkpoint: u64,
-    /// The weight of the entries since then, not counting those that only compare checkpoints.
-    pub bytes_since_checkpoint: u64,
-    /// How many fewer messages there are than at that checkpoint.
-    pub messages_shed: u64,
-}
 
 struct Applier {
     context: Arc<Context>,

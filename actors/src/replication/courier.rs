@@ -1,7 +1,7 @@
 //! Turns parked messages into dead letters. It is asked to while this replica leads.
 
-use super::{Batch, Replica};
 use crate::context::Context;
+use crate::replica::{Batch, Replica};
 use crate::runtime::{Address, Behaviour, Budget, spawn};
 use lockstep_protocol::log::{Death, Message, MessageRef, put_dead_letter};
 use lockstep_protocol::machine::Machine;

@@ -1,28 +1,20 @@
 //! Supervises one group's replica. Whatever goes wrong in it, the cure is the same: a new incarnation from the disk.
 
-use super::replica::{Actors, Replica};
 use super::{applier, courier, keeper, raft, registry, source, writer};
 use crate::context::Context;
+use crate::replica::ToRaft;
+use crate::replica::{Actors, Replica, Supervisors, ToGroup};
 use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn};
-use crate::supervision::{RESTART_DELAY, Supervisors};
+use crate::siblings::RESTART_DELAY;
 use lockstep_protocol::{GroupId, Incarnation};
 use lockstep_storage::{DataDir, Error, Recovered, Snapshot, Store};
 use ractor::ActorCell;
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tokio::time::Instant;
 
 const RESTART_DELAY_MAX: Duration = Duration::from_secs(5);
-
-pub(super) enum ToGroup {
-    Open,
-    Failed(Incarnation, Error),
-    /// This incarnation can no longer serve, for this reason.
-    Spent(Incarnation, &'static str),
-    Install(Incarnation, Snapshot),
-    /// The state that was agreed on at this index cannot be had from anybody.
-    VerdictLost(Incarnation, u64),
-}
 
 struct Group {
     context: Arc<Context>,
@@ -82,7 +74,9 @@ impl Group {
 
     fn run(&mut self, store: Arc<Store>, recovered: Recovered, set_aside: Vec<u64>) {
         let (context, parent) = (&self.context, &*self.myself);
-        let replica = Arc::new(Replica::new(context, self.id, store, self.myself.clone(), self.supervisors.clone()));
+        let (incarnation, owner) = (Incarnation(u64::from_be_bytes(context.platform.random())), self.myself.clone());
+        let replica =
+            Arc::new(Replica::new(&context.settings, incarnation, self.id, store, owner, self.supervisors.clone()));
         let Recovered { tail, log_start, machine, uncommitted } = recovered;
         let writer = writer::start(parent, context.clone(), replica.clone());
         let log = raft::Log::new(replica.clone(), tail, log_start, uncommitted);
@@ -95,7 +89,7 @@ impl Group {
         };
         let cells = [&*actors.raft, writer.actor(), &actors.applier, &actors.keeper, &actors.source, &actors.courier];
         let cells = cells.into_iter().cloned().collect();
-        replica.actors.get_or_init(|| actors).raft.send(raft::ToRaft::Start);
+        replica.actors.get_or_init(|| actors).raft.send(ToRaft::Start);
         context.directory.update(|directory| {
             if directory.is_stopping {
                 replica.dismiss_clients("the node is stopping");

@@ -1,20 +1,23 @@
 //! Writes checkpoints, compares them with the peers', and acts on the verdict: it collects, or has the state replaced.
 
-use super::applier::ToApplier;
-use super::raft::ToRaft;
-use super::transfer::{self, Answer, Need};
-use super::{Replica, verdict::Tally};
+use super::transfer;
+use super::transfer::Need;
+use super::verdict::Tally;
 use crate::context::Context;
-use crate::plugins::EventKind;
+use crate::ports::EventKind;
+use crate::replica::{Answer, Replica, ToApplier, ToKeeper, ToRaft};
 use crate::runtime::{Address, Behaviour, Exit, spawn, spawn_task};
 use lockstep_protocol::log::GroupCommand;
-use lockstep_protocol::{Digest, NodeId, machine::Machine};
+use lockstep_protocol::machine::Machine;
+use lockstep_protocol::{Digest, NodeId};
 use lockstep_storage::{Checkpoint, Collected, Error, Result, Store};
 use ractor::ActorCell;
 use std::collections::BTreeSet;
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
-use tokio::{sync::mpsc, time::Instant};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
 
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -23,27 +26,6 @@ const SPLIT_PATIENCE: Duration = Duration::from_secs(10);
 
 /// For how long after a collection the store may keep space to reuse. Under load, the next comes sooner.
 const SPARE_SPACE_TIME: Duration = Duration::from_secs(4);
-
-pub(super) enum ToKeeper {
-    Checkpoint(Box<Machine>),
-    Report {
-        node: NodeId,
-        checkpoint: u64,
-        digest: Digest,
-    },
-    Adopt {
-        node: NodeId,
-        checkpoint: u64,
-        digest: Digest,
-    },
-    /// The leader's log starts after this index, which this replica has not reached.
-    Behind {
-        leader: NodeId,
-        index: u64,
-    },
-    Fetched(Answer),
-    Review,
-}
 
 struct Keeper {
     context: Arc<Context>,

@@ -1,28 +1,22 @@
 //! The replication supervisor, with a [`group`] for each Raft group and the links to the peers.
 
 mod applier;
-mod cache;
 mod courier;
 mod group;
 mod keeper;
-mod orphans;
 mod raft;
 mod registry;
-mod replica;
 mod source;
 mod transfer;
 mod unsynced;
 mod verdict;
 mod writer;
 
-pub(crate) use orphans::promote_orphans;
-pub(crate) use replica::{Batch, PeerEvent, Replica};
-
-use crate::context::Context;
-use crate::peers::{self, LaneKind};
+use crate::context::{Context, LaneKind};
+use crate::replica::Supervisors;
 use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn, spawn_listener, spawn_task};
-use crate::supervision::{RESTART_DELAY, Siblings, Supervisors};
-use crate::{Acceptor, membership};
+use crate::siblings::{RESTART_DELAY, Siblings};
+use crate::{Acceptor, membership, peers};
 use lockstep_protocol::{GroupId, NodeId};
 use ractor::ActorCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -112,11 +106,11 @@ impl Behaviour for ReplicationSupervisor {
             Child::MemberFollower => spawn_task(myself, follow_members(context, myself.clone())),
             Child::Steward => spawn_task(myself, membership::keep_house(context)),
             Child::UsageReporter if context.settings.cluster.is_none() => return,
-            Child::UsageReporter => spawn_task(myself, crate::census::report_usage(context)),
-            Child::OrphanWatch => spawn_task(myself, orphans::watch(context)),
+            Child::UsageReporter => spawn_task(myself, crate::context::report_usage(context)),
+            Child::OrphanWatch => spawn_task(myself, crate::orphans::watch(context)),
             Child::PeerListener => {
                 let Some(acceptor) = self.acceptor.clone() else { return };
-                spawn_listener(myself, acceptor, move |socket| peers::receive(context.clone(), socket))
+                spawn_listener(myself, acceptor, move |socket| crate::hosting::serve_peer(context.clone(), socket))
             }
         };
         self.children.insert(child, actor);
@@ -135,7 +129,7 @@ impl Behaviour for ReplicationSupervisor {
 
 /// Starts the registry's replica once this node is a member, and keeps lanes to the others.
 async fn follow_members(context: Arc<Context>, supervisor: Address<Order>) {
-    membership::enrol(&context).await;
+    peers::enrol(&context).await;
     supervisor.send(Order::Start(Child::Group(GroupId::REGISTRY)));
     let lanes = |peer| [LaneKind::Control, LaneKind::Bulk].map(|kind| Child::Lane(peer, kind));
     let mut known = Vec::new();

@@ -1,16 +1,19 @@
 //! Acting on what the registry says: founding the cluster, starting and removing its groups, and remembering its members.
 
-use super::{Batch, Child, Order};
-use crate::auth::{GUEST, salted_sha256, slow_hash};
+use super::{Child, Order};
+use crate::auth::GUEST;
 use crate::context::Context;
+use crate::credentials::{salted_sha256, slow_hash};
 use crate::membership;
+use crate::replica::Batch;
 use crate::runtime::Address;
 use lockstep_protocol::log::{Members, RegistryCommand, Seats, Standing};
 use lockstep_protocol::machine::Registry;
 use lockstep_protocol::{GroupId, NodeId};
 use lockstep_storage::{DataDir, Error, Identity};
 use std::collections::BTreeSet;
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tokio::time::timeout;
 
@@ -139,6 +142,5 @@ async fn carry_out(
 async fn is_still_unwanted(context: &Arc<Context>, group: GroupId) -> bool {
     let is_held =
         |registry: &Registry| registry.layout.placements.get(&group).is_some_and(|it| it.holders.contains(&context.id));
-    timeout(RETRY_INTERVAL, context.commit(GroupId::REGISTRY, Batch::default)).await.is_ok()
-        && context.registered(is_held) == Some(false)
+    timeout(RETRY_INTERVAL, context.register(&[])).await.is_ok() && context.registered(is_held) == Some(false)
 }

@@ -1,14 +1,14 @@
 //! Serves snapshots to peers. They pull one piece at a time, so nothing is kept here for them but a pin.
 
-use super::Replica;
 use crate::context::Context;
+use crate::replica::{Replica, Request};
 use crate::runtime::{Address, Behaviour, spawn};
 use bytes::Bytes;
-use lockstep_protocol::NodeId;
 use lockstep_protocol::peer::{Fetch, Fetched, Frame, Head};
 use lockstep_storage::{Error, Result};
 use ractor::ActorCell;
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::time::Instant;
 
 /// The most that is asked for or sent at once, unless one entry's messages are more.
@@ -16,12 +16,6 @@ pub(super) const PIECE_BYTES: usize = 4 << 20;
 
 /// How long after a peer's last request nothing is collected.
 pub(super) const PIN: Duration = Duration::from_secs(10);
-
-pub(super) struct Request {
-    pub peer: NodeId,
-    pub id: u64,
-    pub fetch: Fetch,
-}
 
 struct Source {
     context: Arc<Context>,

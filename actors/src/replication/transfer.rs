@@ -1,14 +1,15 @@
 //! Fetches a snapshot from a peer: an agreed checkpoint, and then the messages that it needs.
 
 use super::source::{PIECE_BYTES, PIN};
-use super::{Replica, group::ToGroup};
 use crate::context::Context;
+use crate::replica::{Answer, Replica, ToGroup};
 use bytes::Bytes;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::log::MessageRef;
 use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched, Head};
 use lockstep_storage::{Snapshot, Store};
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -22,8 +23,6 @@ const VERDICT_PATIENCE: Duration = Duration::from_secs(20);
 
 /// Messages are stored in parts of about this size.
 const PART_BYTES: usize = 16 << 20;
-
-pub(super) type Answer = (u64, Fetched, Vec<Bytes>);
 
 #[derive(Clone, Copy)]
 pub(super) enum Need {

@@ -1,7 +1,7 @@
 //! The log writer. All that gathers during one sync shares the next, and syncs are reported in the order of the log.
 
-use super::{Replica, raft::ToRaft};
 use crate::context::Context;
+use crate::replica::{Replica, ToRaft};
 use crate::runtime::{Address, Behaviour, spawn};
 use lockstep_storage::Append;
 use parking_lot::Mutex;

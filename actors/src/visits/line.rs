@@ -1,10 +1,11 @@
 //! A client with one channel and no frames, whose channel actor is on this node or on another.
 
-use super::{Relayed, Venue, Wire, receive, send, unless_lost, venue};
+use super::{Venue, Wire, receive, send, unless_lost, venue};
 use crate::Socket;
-use crate::channel::{ChannelHandle, Client, Ending, Inbox, Input, Login, Output, ToClient};
-use crate::context::Context;
-use crate::replication::Replica;
+use crate::channel::{ChannelHandle, Client, Login};
+use crate::context::{Context, Relayed};
+use crate::mailboxes::{Ending, Inbox, Input, Output, ToClient};
+use crate::replica::Replica;
 use crate::runtime::{Budget, Guard, Permit};
 use lockstep_protocol::amqp091::{Method, MethodId};
 use lockstep_protocol::peer::{Business, Request, Requests, Response, seal};
@@ -122,7 +123,7 @@ async fn pump(
     let stop = async {
         context.directory.wait(|directory| directory.is_stopping.then_some(())).await;
         let _ = inbox.send(ToClient::Close(Code::ConnectionForced.because("the broker has been shut down")));
-        tokio::time::sleep(super::FAREWELL_TIME).await;
+        tokio::time::sleep(crate::context::FAREWELL_TIME).await;
         Ok(Ending::Lost)
     };
     let work = async {
@@ -140,7 +141,12 @@ async fn pump(
 }
 
 /// The other end of [`pump`].
-pub(super) async fn serve(context: Arc<Context>, socket: Socket, replica: Arc<Replica>, login: Login) -> Result<()> {
+pub(crate) async fn serve_line(
+    context: Arc<Context>,
+    socket: Socket,
+    replica: Arc<Replica>,
+    login: Login,
+) -> Result<()> {
     let Socket { mut reader, mut writer, .. } = socket;
     let (line, mut inbox) = match Line::here(context, replica, login) {
         Ok(opened) => opened,

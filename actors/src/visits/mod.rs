@@ -1,43 +1,27 @@
 //! Working with a virtual host of which this node has no replica, through a node that has one.
 
-mod host;
 mod line;
 
-pub(crate) use host::host;
-pub(crate) use line::{Line, Opened};
+pub(crate) use line::{Line, Opened, serve_line};
 
 use crate::context::{Context, Directory};
-use crate::replication::Replica;
-use crate::runtime::Watched;
+use crate::replica::Batch;
+use crate::replica::Replica;
 use crate::{Socket, peers};
 use lockstep_protocol::archive::{Decode, Encode};
+use lockstep_protocol::machine::Machine;
 use lockstep_protocol::machine::Placement;
-use lockstep_protocol::peer::{Business, Head, Question, Visit, seal, unseal};
+use lockstep_protocol::peer::{Business, Visit, seal, unseal};
 use lockstep_protocol::{GroupId, NodeId};
-use parking_lot::Mutex;
-use std::collections::BTreeMap;
 use std::io::{Error, ErrorKind, Result};
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
 /// How long a host waits for its replica to have a leader, before the visitor tries another.
-const HOST_PATIENCE: Duration = Duration::from_millis(700);
+pub(crate) const HOST_PATIENCE: Duration = Duration::from_millis(700);
 const RETRY_DELAY: Duration = Duration::from_millis(50);
-
-/// For a connection that was dismissed to pass the reason on.
-const FAREWELL_TIME: Duration = Duration::from_millis(500);
-
-#[derive(Default)]
-pub(crate) struct Visits {
-    /// This node's clients that are passed on: by number, their host and the name of those that are connections.
-    relayed: Watched<BTreeMap<u64, (NodeId, Option<String>)>>,
-    /// How far some member has been seen to have applied each group.
-    furthest: Mutex<BTreeMap<GroupId, u64>>,
-}
-
-/// A client counts as passed on while this lives.
-pub(crate) struct Relayed(Arc<Context>, u64);
 
 pub(crate) enum Venue {
     Here(Arc<Replica>),
@@ -48,54 +32,6 @@ pub(crate) enum Venue {
 pub(crate) struct Wire {
     pub peer: NodeId,
     pub socket: Socket,
-}
-
-impl Visits {
-    pub fn relayed_count(&self) -> u64 {
-        self.relayed.read(|relayed| relayed.len() as u64)
-    }
-
-    pub async fn ended(&self) {
-        self.relayed.wait(|relayed| relayed.is_empty().then_some(())).await;
-    }
-
-    pub fn furthest(&self, group: GroupId) -> u64 {
-        self.furthest.lock().get(&group).copied().unwrap_or(0)
-    }
-
-    pub fn note_furthest(&self, furthest: BTreeMap<GroupId, u64>) {
-        *self.furthest.lock() = furthest;
-    }
-}
-
-impl Relayed {
-    pub fn new(context: &Arc<Context>, host: NodeId, connection: Option<String>) -> Self {
-        context.visits.relayed.update(|relayed| {
-            let number = relayed.last_key_value().map_or(0, |(last, _)| last + 1);
-            relayed.insert(number, (host, connection));
-            Self(context.clone(), number)
-        })
-    }
-}
-
-impl Drop for Relayed {
-    fn drop(&mut self) {
-        self.0.visits.relayed.update(|relayed| relayed.remove(&self.1));
-    }
-}
-
-/// Only their hosts know where a frame ends, so it is they who close them.
-pub(crate) async fn dismiss_relayed(context: &Context, reason: &str) {
-    let mut by_host = BTreeMap::<_, Vec<_>>::new();
-    for (host, name) in context.visits.relayed.read(Clone::clone).into_values() {
-        by_host.entry(host).or_default().extend(name);
-    }
-    for (host, connections) in by_host {
-        context.peers.send(host, Head::Ask { id: 0, question: Question::Close { connections, reason: reason.into() } });
-    }
-    let are_gone =
-        |relayed: &BTreeMap<_, (_, Option<_>)>| relayed.values().all(|(_, name)| name.is_none()).then_some(());
-    let _ = timeout(FAREWELL_TIME, context.visits.relayed.wait(are_gone)).await;
 }
 
 /// Waits until this node's replica serves. If the group is not at home here, another node that takes the visit will do.
@@ -169,7 +105,7 @@ pub(crate) async fn unless_lost<T>(
     }
 }
 
-async fn send(writer: &mut (impl AsyncWrite + Unpin), sealed: Vec<u8>) -> Result<()> {
+pub(crate) async fn send(writer: &mut (impl AsyncWrite + Unpin), sealed: Vec<u8>) -> Result<()> {
     writer.write_all(&sealed).await?;
     writer.flush().await
 }
@@ -180,4 +116,29 @@ async fn receive<T: Decode>(reader: &mut (impl AsyncRead + Unpin)) -> Result<T> 
     let mut bytes = Vec::with_capacity(length.min(1 << 20) as usize);
     reader.take(length.into()).read_to_end(&mut bytes).await?;
     unseal(&bytes).map_err(|error| Error::new(ErrorKind::InvalidData, error))
+}
+
+/// Proposes something that does no harm twice, and resolves once it has been applied: here, if there is a replica.
+pub(crate) async fn commit(context: &Arc<Context>, group: GroupId, batch: impl Fn() -> Batch) {
+    loop {
+        let is_done = match venue(context, group, || Business::Commit(batch().parts.concat())).await {
+            Venue::Here(replica) => replica.commit(batch()).await,
+            Venue::There(mut wire) => wire.answer::<()>(context).await.is_ok(),
+        };
+        if is_done {
+            return;
+        }
+    }
+}
+
+/// Reads a group's state, or without a replica an outline of it. `None` if the replica stops meanwhile.
+pub(crate) async fn inspect<T: Send + 'static>(
+    context: &Arc<Context>,
+    group: GroupId,
+    read: impl FnOnce(&Machine) -> T + Send + 'static,
+) -> Option<T> {
+    match venue(context, group, || Business::Outline(context.visits.furthest(group))).await {
+        Venue::Here(replica) => replica.inspect(read).await,
+        Venue::There(mut wire) => wire.answer(context).await.ok().map(|outline| read(&outline)),
+    }
 }

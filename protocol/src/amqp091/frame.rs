@@ -2,7 +2,7 @@
 
 use super::{Method, MethodId};
 use crate::archive::{Cursor, put_long_with, put_short};
-use crate::{Code, Fault, log::Message};
+use crate::{Code, Fault};
 
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\0\0\x09\x01";
 pub const HEARTBEAT_FRAME: &[u8; 8] = b"\x08\0\0\0\0\0\0\xce";
@@ -88,14 +88,21 @@ pub fn put_method(out: &mut Vec<u8>, channel: u16, method: &Method) {
 
 /// Writes `basic.deliver` without building a [`Method`].
 #[inline]
-pub fn put_deliver(out: &mut Vec<u8>, channel: u16, consumer: &[u8], tag: u64, redelivered: bool, message: &Message) {
+pub fn put_deliver(
+    out: &mut Vec<u8>,
+    channel: u16,
+    consumer: &[u8],
+    tag: u64,
+    redelivered: bool,
+    [exchange, routing_key]: [&[u8]; 2],
+) {
     put_frame(out, FrameKind::Method, channel, |out| {
         out.extend_from_slice(&MethodId::BASIC_DELIVER.to_bytes());
         put_short(out, consumer);
         out.extend_from_slice(&tag.to_be_bytes());
         out.push(redelivered.into());
-        put_short(out, message.exchange);
-        put_short(out, message.routing_key);
+        put_short(out, exchange);
+        put_short(out, routing_key);
     });
 }
 

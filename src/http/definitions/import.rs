@@ -1,24 +1,18 @@
 //! Importing definitions: all of them are tried on copies of the state first, so that an invalid file changes nothing.
 
-use super::{Fields, plan::Plan};
-use crate::http::call::{aside, committed};
+use super::Fields;
+use super::plan::{Plan, Scope};
+use crate::http::call::aside;
+use crate::http::patience::committed;
 use crate::http::{Api, Problem, Reply};
+use lockstep_protocol::GroupId;
 use lockstep_protocol::log::RegistryCommand;
 use lockstep_protocol::machine::{Registry, VirtualHost};
-use lockstep_protocol::{GroupId, Name};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// For all of a file, once it is known that there is a majority.
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(600);
-
-#[derive(Default)]
-pub(crate) struct Scope {
-    /// Everything goes into this virtual host, whatever the file says.
-    pub only: Option<Name>,
-    /// Who gets permissions in the virtual hosts that are added, unless the file has permissions of its own.
-    pub by: Option<Name>,
-}
 
 impl Api {
     /// Gives a line for each thing that is not honoured.

@@ -5,14 +5,15 @@ mod import;
 mod plan;
 
 pub(super) use export::export;
-pub(crate) use import::Scope;
+pub(crate) use fields::Fields;
+pub(crate) use plan::Scope;
 
 use super::call::{Call, aside, done};
-use super::{Problem, Reply, fields, json::joined};
+use super::json::joined;
+use super::{Problem, Reply, fields};
 use axum::extract::Request;
 use axum::http::header;
 use axum::response::IntoResponse;
-pub(crate) use fields::Fields;
 use serde_json::json;
 
 /// Some 400,000 queues, each with a binding.

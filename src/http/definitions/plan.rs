@@ -1,6 +1,7 @@
 //! What a definitions file comes to, given what exists.
 
-use super::{Fields, Scope, export::NOT_EXPORTED};
+use super::Fields;
+use super::export::NOT_EXPORTED;
 use crate::http::{
     Problem, Reply, bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts,
 };
@@ -293,4 +294,12 @@ impl Plan {
     fn note(&mut self, what: &str, host: &Name, fate: &str) {
         self.not_honoured.push(format!("{what} in vhost '{host}': {fate}"));
     }
+}
+
+#[derive(Default)]
+pub(crate) struct Scope {
+    /// Everything goes into this virtual host, whatever the file says.
+    pub only: Option<Name>,
+    /// Who gets permissions in the virtual hosts that are added, unless the file has permissions of its own.
+    pub by: Option<Name>,
 }

@@ -75,7 +75,7 @@ impl Workload {
         world.fill(0, "pin", Table::default(), [PIN]);
         let seats = casts.iter().map(|cast| Seat { cast: *cast, client: None, role: None }).collect();
         let mut history = History::default();
-        history.has_plugins = !world.hosts[0].settings.plugins.is_empty();
+        history.has_plugins = !world.hosts[0].plugins.is_empty();
         history.is_of_lone_node = world.hosts.len() == 1;
         Self { seats, history, is_winding_down: false }
     }

@@ -4,6 +4,7 @@ use super::disk::{Drive, Mount};
 use super::network::{self, Network, Port};
 use super::panics::INJECTED;
 use fastrand::Rng;
+use lockstep_actors::plugins::Registered;
 use lockstep_actors::{BoxFuture, Cluster, Listeners, Node, Platform, Settings, Socket};
 use lockstep_storage::Error;
 use parking_lot::{Mutex, MutexGuard};
@@ -19,6 +20,7 @@ pub struct Host {
     pub number: usize,
     pub drive: Drive,
     pub settings: Settings,
+    pub plugins: Vec<Registered>,
     /// What happens to the drive if its fuse blows.
     pub fuse_cuts_power: bool,
     /// Its monotonic clock's speed, in percent.
@@ -63,6 +65,7 @@ impl Host {
     pub fn new(
         number: usize,
         settings: Settings,
+        plugins: Vec<Registered>,
         joining: Cluster,
         network: Arc<Mutex<Network>>,
         mut random: Rng,
@@ -75,6 +78,7 @@ impl Host {
             number,
             drive,
             settings,
+            plugins,
             fuse_cuts_power: false,
             pace: 100,
             is_damaged: false,
@@ -115,7 +119,13 @@ impl Host {
         let platform = Arc::new(VirtualPlatform { host, is_alive, conditions, network });
         let listeners = Listeners { amqp: Some(clients), amqps: None, peers: Some(peers) };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        let node = match runtime.block_on(Node::start(self.settings.clone(), platform, Arc::new(mount), listeners)) {
+        let node = match runtime.block_on(Node::start(
+            self.settings.clone(),
+            &self.plugins,
+            platform,
+            Arc::new(mount),
+            listeners,
+        )) {
             Err(Error::Unfit { objection, .. }) if objection.contains("was removed") => {
                 self.is_outside = true;
                 return self.start();

@@ -78,12 +78,12 @@ impl World {
                 node_timeout: Duration::from_millis(NODE_TIMEOUT_MILLIS),
                 disk_free_min: Some(256 << 10),
                 segment_bytes,
-                plugins: plugins.into(),
+
                 ..Settings::new(format!("n{number}"), DATA_DIR)
             };
             let contacts = (0..nodes + spares).map(|number| number.to_string()).collect();
             let joining = Cluster { address: Some(number.to_string()), contacts, ..Cluster::new(SECRET) };
-            Host::new(number, settings, joining, network.clone(), random.fork())
+            Host::new(number, settings, plugins.into(), joining, network.clone(), random.fork())
         };
         let mut hosts: Vec<Host> = (0..nodes + spares).map(host).collect();
         hosts[nodes..].iter_mut().for_each(|host| host.is_outside = true);

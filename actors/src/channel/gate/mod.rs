@@ -7,9 +7,10 @@ mod exchanges;
 mod items;
 mod screening;
 
-use super::{Client, Role, ToChannel};
-use crate::auth::Principal;
-use crate::replication::Batch;
+use super::{Client, Role};
+use crate::mailboxes::ToChannel;
+use crate::ports::Principal;
+use crate::replica::Batch;
 use crate::runtime::{Address, Behaviour, Permit, spawn};
 use items::Item;
 use lockstep_protocol::log::{ChannelCommand, Sender, put_command, put_sender};

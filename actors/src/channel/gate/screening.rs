@@ -3,7 +3,7 @@
 use super::Gate;
 use super::items::{Content, Item, Refusal};
 use crate::channel::Role;
-use crate::plugins::{Access, BATCH_MAX, Need, Publish};
+use crate::ports::{Access, BATCH_MAX, Need, Publish};
 use lockstep_protocol::Name;
 use std::collections::BTreeMap;
 
@@ -61,7 +61,7 @@ impl Gate {
                     refusal_of(&publish, port.plugin())?;
                     let is_invalid =
                         |error| format!("the plugin '{}' made the message invalid: {error}", port.plugin());
-                    publish.into_stored(&self.client).map_err(is_invalid).map_err(Refusal::Refused)
+                    publish.into_stored(&self.client.context.settings).map_err(is_invalid).map_err(Refusal::Refused)
                 });
                 match (changed, &mut item.content) {
                     (Ok(changed), Content::Publish { stored, .. }) => *stored = changed,

@@ -1,11 +1,14 @@
 //! Gathers one channel's frames into inputs. A publish's frames go straight into the record that the log will hold.
 
-use crate::channel::{Client, Input};
+use crate::channel::Client;
+use crate::mailboxes::Input;
 use crate::runtime::Permit;
 use lockstep_protocol::amqp091::{
     ContentHeader, Method, MethodId, Properties, Property, PublishMethod, REPLY_QUEUE, is_reply_address,
 };
-use lockstep_protocol::{Code, Fault, archive::put_long, log::PublishDraft};
+use lockstep_protocol::archive::put_long;
+use lockstep_protocol::log::PublishDraft;
+use lockstep_protocol::{Code, Fault};
 
 /// What is set aside on the word of a content header, before any of the body has come.
 const RESERVE_BYTES_MAX: usize = 256 << 10;

@@ -2,10 +2,11 @@
 
 use super::assembly::{Assembly, Gathered};
 use super::{Connection, End};
-use crate::census::Place;
 use crate::channel::ChannelHandle;
+use crate::context::Place;
 use lockstep_protocol::amqp091::{Frame, FrameKind, Method, MethodId, PublishMethod};
-use lockstep_protocol::{Code, Fault, log::Counted};
+use lockstep_protocol::log::Counted;
+use lockstep_protocol::{Code, Fault};
 
 pub(super) enum Slot {
     Open(ChannelHandle, Assembly, #[expect(dead_code)] Place),
@@ -121,7 +122,12 @@ impl Connection {
                     .because(format!("the connection already has its negotiated channel_max of {limit} channels")));
             }
             (None, Some(Method::ChannelOpen)) => {
-                let place = Place::take(&self.client.context, &self.client.login, Counted::Channels)?;
+                let place = Place::take(
+                    &self.client.context,
+                    &self.client.login.user,
+                    &self.client.login.virtual_host,
+                    Counted::Channels,
+                )?;
                 self.channels.insert(number, Slot::Open(self.client.open_channel(number), Assembly::default(), place));
                 self.outgoing.put(number, &Method::ChannelOpenOk);
             }

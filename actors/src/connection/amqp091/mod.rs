@@ -8,15 +8,19 @@ mod output;
 mod oversight;
 
 use super::admission::{Admitted, Ends, Outcome, Seated};
-use super::socket::{self, Incoming, Outgoing};
-use super::{CLOSE_TIMEOUT, relay};
-use crate::channel::{Client, ToClient};
+use super::socket::{Incoming, Outgoing};
+use super::{CLOSE_TIMEOUT, relay, socket};
+use crate::channel::Client;
 use crate::context::Context;
+use crate::mailboxes::ToClient;
 use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, MethodId};
 use lockstep_protocol::peer::ConnectionFacts;
 use lockstep_protocol::{Code, Fault};
 use std::collections::BTreeMap;
-use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout, timeout_at};
 
@@ -129,7 +133,7 @@ async fn part(end: End, remote: Option<SocketAddr>, incoming: &mut Incoming, out
 /// `connection.close-ok` promises that all that came before it has been applied.
 async fn wait_for_channels(inbox: &mut UnboundedReceiver<ToClient>) -> End {
     while let Some(message) = inbox.recv().await {
-        if let ToClient::Ended { channel, ending: crate::channel::Ending::Lost } = message {
+        if let ToClient::Ended { channel, ending: crate::mailboxes::Ending::Lost } = message {
             return output::channel_lost(channel).into();
         }
     }

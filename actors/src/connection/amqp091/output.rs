@@ -2,7 +2,8 @@
 
 use super::frames::Slot;
 use super::{Connection, End};
-use crate::channel::{Ending, Output, ToClient, parse};
+use crate::content::parse;
+use crate::mailboxes::{Ending, Output, ToClient};
 use lockstep_protocol::amqp091::{Method, MethodId, put_content, put_deliver, put_link_events, put_method};
 use lockstep_protocol::{Code, Fault, Name};
 
@@ -39,7 +40,7 @@ impl Connection {
                 self.outgoing.guards.extend(credit);
                 for ((stored, redelivered), tag) in messages.iter().zip(first_tag..) {
                     let message = parse(stored);
-                    put_deliver(out, channel, &consumer, tag, *redelivered, &message);
+                    put_deliver(out, channel, &consumer, tag, *redelivered, [message.exchange, message.routing_key]);
                     put_content(out, channel, message.properties, message.body, frame_max);
                 }
             }

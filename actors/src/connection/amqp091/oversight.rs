@@ -1,7 +1,9 @@
 //! What operators do to a connection: change its rights, and look at it.
 
-use super::{Connection, frames::Slot};
-use crate::channel::{ChannelHandle, Description};
+use super::Connection;
+use super::frames::Slot;
+use crate::channel::ChannelHandle;
+use crate::mailboxes::Description;
 use lockstep_protocol::peer::ConnectionReport;
 use lockstep_protocol::{Code, Fault};
 

@@ -3,11 +3,12 @@
 use super::Shared;
 use super::handshake::shortened;
 use super::inbound::{Inbound, Sink, no_direct_replies};
+use super::link::{LinkId, Stage};
 use super::outbound::Outbound;
-use super::requests::{Awaited, LinkId};
-use super::session::{Link, Role, Session, Stage, delete};
-use crate::channel::Input;
-use crate::plugins::Need;
+use super::requests::{Answer, Awaited};
+use super::session::{Link, Role, Session, delete};
+use crate::mailboxes::Input;
+use crate::ports::Need;
 use lockstep_protocol::amqp10::{Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer};
 use lockstep_protocol::amqp091::{Method, REPLY_QUEUE, Table};
 use lockstep_protocol::archive::Cursor;
@@ -20,15 +21,6 @@ const COORDINATOR_CAPABILITIES: [&str; 3] =
 
 /// An attach is repeated in its answer, which waits in memory.
 const ATTACH_BYTES_MAX: usize = 8 << 10;
-
-/// What the broker's `attach` repeats of the client's.
-pub(super) struct Answer {
-    name: Vec<u8>,
-    modes: [u8; 2],
-    /// The client's terminus and then the broker's, as the client sent them.
-    termini: Vec<u8>,
-    refusal: Option<Failure>,
-}
 
 impl Session {
     pub fn attach(&mut self, attach: &Attach, shared: &mut Shared) -> Result<(), Failure> {

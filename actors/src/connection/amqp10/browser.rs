@@ -1,10 +1,10 @@
 //! Links whose distribution-mode is `copy`. They read the replica's state, and put nothing into the log.
 
-use super::outbound::{Delivery, Waiting};
-use super::requests::LinkId;
+use super::deliveries::{Delivery, Waiting};
+use super::link::LinkId;
 use super::{Connection, Shared};
 use crate::Platform;
-use crate::replication::Replica;
+use crate::replica::Replica;
 use crate::runtime::{Budget, Permit};
 use bytes::Bytes;
 use lockstep_protocol::amqp10::{Condition, Failure};
@@ -12,7 +12,8 @@ use lockstep_protocol::log::MessageRef;
 use lockstep_protocol::machine::{Browsed, Machine, MessageState};
 use lockstep_protocol::{Name, QueueId};
 use std::collections::{BTreeMap, VecDeque};
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 /// How many messages are picked out in one look through the queue.
 const LOOKAHEAD: usize = 16_384;

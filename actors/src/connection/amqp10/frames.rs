@@ -1,6 +1,7 @@
 //! Takes the client's frames, and hands each to its session.
 
-use super::session::{HANDLE_MAX, Session, Stage};
+use super::link::Stage;
+use super::session::{HANDLE_MAX, Session};
 use super::{Connection, End, Hold};
 use crate::connection::FRAME_BYTES_MAX;
 use lockstep_protocol::amqp10::{Attach, Begin, Condition, Descriptor, Disposition, Flow, Frame, Transfer};

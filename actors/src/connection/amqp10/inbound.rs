@@ -1,8 +1,8 @@
 //! Links on which the client sends. A message goes straight into the record that the log will hold.
 
 use super::Shared;
-use super::requests::{LinkId, Unconfirmed};
-use super::session::{LinkState, Role, Session, Stage};
+use super::link::{LinkId, LinkState};
+use super::requests::Unconfirmed;
 use super::transactions::Order;
 use crate::auth::Rights;
 use crate::channel::{Client, check_publishes};
@@ -12,7 +12,7 @@ use lockstep_protocol::amqp091::{Properties, Property, REPLY_QUEUE, is_reply_add
 use lockstep_protocol::log::check_scheduling;
 
 /// It is renewed when half has been used.
-const CREDIT: u32 = 8192;
+pub(super) const CREDIT: u32 = 8192;
 
 pub(super) struct Inbound {
     pub sink: Sink,
@@ -94,7 +94,7 @@ impl Inbound {
 
     /// A failure ends the link.
     #[inline]
-    fn take_transfer(
+    pub fn take_transfer(
         &mut self,
         link: LinkId,
         transfer: &Transfer,
@@ -208,42 +208,4 @@ fn refuse(link: LinkId, head: Head, failure: Failure, shared: &mut Shared) -> Re
     }
     let is_of_the_wire = [Condition::DECODE_ERROR, Condition::MESSAGE_SIZE_EXCEEDED].contains(&failure.condition);
     if head.is_settled || is_of_the_wire { Err(failure) } else { Ok(()) }
-}
-
-impl Session {
-    pub fn is_coordinator(&self, handle: u32) -> bool {
-        self.links
-            .get(&handle)
-            .is_some_and(|link| matches!(link.role, Role::Inbound(Inbound { sink: Sink::Coordinator, .. })))
-    }
-
-    /// Gives what a coordinator has been told to do.
-    #[inline]
-    pub fn take_transfer(
-        &mut self,
-        transfer: &Transfer,
-        payload: &[u8],
-        shared: &mut Shared,
-    ) -> Result<Option<Order>, Failure> {
-        self.count_transfer()?;
-        let (handle, link) = (transfer.handle, Self::link(&mut self.links, transfer.handle)?);
-        let result = match &mut link.role {
-            _ if link.stage > Stage::Open => {
-                Err(Condition::ILLEGAL_STATE.because("a message was sent on a link that had failed"))
-            }
-            Role::Outbound(_) => Err(Condition::ILLEGAL_STATE.because("a transfer came from a link's receiver")),
-            Role::Inbound(inbound) => {
-                let result = inbound.take_transfer((self.channel, handle), transfer, payload, shared);
-                if inbound.credit == CREDIT / 2 {
-                    self.stirred.insert(handle);
-                }
-                result
-            }
-        };
-        result.or_else(|failure| {
-            shared.transactions.doom_for(&transfer.state, &failure);
-            self.close_link(handle, Some(failure), true, shared);
-            Ok(None)
-        })
-    }
 }

@@ -1,14 +1,18 @@
 //! From the channel's outputs to frames.
 
-use super::outbound::{Delivery, Outbound, Waiting};
+use super::deliveries::{Delivery, Waiting};
+use super::inbound::Sink;
+use super::link::Stage;
+use super::outbound::Outbound;
 use super::requests::{Awaited, Unconfirmed};
-use super::session::{Role, Session, Stage};
-use super::{Connection, Shared, inbound::Sink};
-use crate::channel::Output;
+use super::session::{Role, Session};
+use super::{Connection, Shared};
+use crate::mailboxes::Output;
 use crate::runtime::Guard;
+use lockstep_protocol::Fault;
 use lockstep_protocol::amqp10::{Condition, Descriptor, Failure, Verdict, Writer};
 use lockstep_protocol::amqp091::Method;
-use lockstep_protocol::{Fault, log::Outcome};
+use lockstep_protocol::log::Outcome;
 
 pub(super) fn crashed() -> Failure {
     Condition::INTERNAL_ERROR.because("an actor of the connection crashed; its messages have been returned")

@@ -1,8 +1,10 @@
 //! What operators do to a connection: change its rights, and look at it.
 
 use super::Connection;
-use super::session::{Link, Role, Session, Stage};
-use crate::{channel::Description, plugins::Need};
+use super::link::Stage;
+use super::session::{Link, Role, Session};
+use crate::mailboxes::Description;
+use crate::ports::Need;
 use lockstep_protocol::amqp10::{Condition, Failure};
 use lockstep_protocol::peer::{ConnectionReport, LinkReport, SessionReport};
 

@@ -1,8 +1,8 @@
 //! What the connection asks of its channel, and what it does with each answer.
 
-use super::attach::Answer;
-use super::transactions::Enlisted;
-use crate::channel::{ChannelHandle, Client, Input};
+use super::link::LinkId;
+use crate::channel::{ChannelHandle, Client};
+use crate::mailboxes::Input;
 use lockstep_protocol::amqp10::{Failure, Verdict};
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::log::Outcome;
@@ -13,9 +13,6 @@ use std::sync::Arc;
 const REQUEST_BYTES: usize = 256;
 
 const RESERVE_BYTES_MAX: usize = 256 << 10;
-
-/// A session's channel, and a link's handle.
-pub(super) type LinkId = (u16, u32);
 
 pub(super) struct Requests {
     pub channel: ChannelHandle,
@@ -168,4 +165,20 @@ impl Requests {
         }
         self.inputs.append(&mut self.settlements);
     }
+}
+
+/// What the broker's `attach` repeats of the client's.
+pub(super) struct Answer {
+    pub name: Vec<u8>,
+    pub modes: [u8; 2],
+    /// The client's terminus and then the broker's, as the client sent them.
+    pub termini: Vec<u8>,
+    pub refusal: Option<Failure>,
+}
+
+pub(super) struct Enlisted {
+    /// Its session's channel and its number there, for as long as that lives.
+    pub place: Option<(u16, u64)>,
+    pub tag: u64,
+    pub outcome: Outcome,
 }

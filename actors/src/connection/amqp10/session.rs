@@ -1,14 +1,17 @@
 //! A session: its windows, and how it and its links come to an end.
 
 use super::Shared;
+use super::deliveries::{Unsettled, Waiting};
 use super::inbound::Inbound;
-use super::outbound::{Outbound, Waiting};
+use super::link::{LinkState, Stage};
+use super::outbound::Outbound;
 use super::requests::Awaited;
-use super::settlement::Unsettled;
-use crate::census::Place;
+use crate::context::Place;
+use lockstep_protocol::Name;
 use lockstep_protocol::amqp10::{Begin, Condition, Descriptor, Failure, Flow, Writer};
 use lockstep_protocol::amqp091::Method;
-use lockstep_protocol::{Name, ledger::Ledger, log::Counted};
+use lockstep_protocol::ledger::Ledger;
+use lockstep_protocol::log::Counted;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 pub(super) const HANDLE_MAX: u32 = 4095;
@@ -40,16 +43,6 @@ pub(super) struct Session {
     _place: Place,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub(super) enum Stage {
-    Opening,
-    Open,
-    /// The broker's last frame waits for the channel to have answered all before it.
-    Closing,
-    /// It has been sent, and the client has yet to answer.
-    Closed,
-}
-
 pub(super) struct Link {
     pub name: Name,
     pub address: Option<Name>,
@@ -65,12 +58,14 @@ pub(super) enum Role {
     Outbound(Outbound),
 }
 
-/// What a flow says of a link: its handle, delivery count and credit, and whether it was drained.
-pub(super) struct LinkState(pub u32, pub u32, pub u32, pub bool);
-
 impl Session {
     pub fn begin(channel: u16, begin: &Begin, shared: &mut Shared) -> Result<Self, Failure> {
-        let place = Place::take(&shared.client.context, &shared.client.login, Counted::Channels)?;
+        let place = Place::take(
+            &shared.client.context,
+            &shared.client.login.user,
+            &shared.client.login.virtual_host,
+            Counted::Channels,
+        )?;
         shared.put(channel, Descriptor::Begin, |fields| {
             fields.ushort(channel).uint(0).uint(INCOMING_WINDOW).uint(OUTGOING_WINDOW).uint(HANDLE_MAX);
         });

@@ -1,30 +1,13 @@
 //! What becomes of the deliveries that a session has sent.
 
 use super::Shared;
-use super::outbound::Waiting;
-use super::requests::Awaited;
+use super::deliveries::{Unsettled, Waiting};
+use super::requests::{Awaited, Enlisted};
 use super::session::{Role, Session};
-use super::transactions::{Enlisted, parse_id};
-use crate::channel::Input;
+use super::transactions::parse_id;
+use crate::mailboxes::Input;
 use lockstep_protocol::amqp10::{Condition, Disposition, Failure, Verdict};
 use lockstep_protocol::log::Outcome;
-
-#[derive(Clone, Copy)]
-pub(super) struct Unsettled {
-    handle: u32,
-    /// The channel's. A copy has none.
-    tag: Option<u64>,
-    /// A transaction has its outcome.
-    is_enlisted: bool,
-    /// The client has settled it, or left its link, so it cannot be given another.
-    is_forgotten: bool,
-}
-
-impl Unsettled {
-    pub fn new(handle: u32, tag: Option<u64>) -> Self {
-        Self { handle, tag, is_enlisted: false, is_forgotten: false }
-    }
-}
 
 impl Session {
     pub fn take_disposition(&mut self, disposition: &Disposition, shared: &mut Shared) -> Result<(), Failure> {

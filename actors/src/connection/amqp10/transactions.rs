@@ -1,11 +1,15 @@
 //! Local transactions. Each is gathered here, and goes to the channel whole, so it is one entry of the log.
 
 use super::Connection;
-use super::requests::{Awaited, LinkId};
-use crate::channel::{Client, Input, check_publishes};
+use super::link::LinkId;
+use super::requests::{Awaited, Enlisted};
+use crate::channel::{Client, check_publishes};
+use crate::mailboxes::Input;
 use crate::runtime::Permit;
+use lockstep_protocol::Fault;
 use lockstep_protocol::amqp10::{Condition, Control, Failure, Sections, State, Verdict};
-use lockstep_protocol::{Fault, limits::TRANSACTION_BYTES_MAX, log::Outcome};
+use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
+use lockstep_protocol::log::Outcome;
 use std::collections::BTreeMap;
 
 const OPEN_MAX: usize = 4096;
@@ -31,13 +35,6 @@ struct Transaction {
     unfinished: i32,
     /// One of its messages was refused, so it cannot be committed.
     doom: Option<Failure>,
-}
-
-pub(super) struct Enlisted {
-    /// Its session's channel and its number there, for as long as that lives.
-    pub place: Option<(u16, u64)>,
-    pub tag: u64,
-    pub outcome: Outcome,
 }
 
 /// A message to a coordinator.

@@ -1,8 +1,10 @@
 //! When to stand for election: after a timeout, or at once when there is good reason to think that nobody leads.
 
-use super::{Driver, ToRaft};
+use super::Driver;
+use crate::replica::ToRaft;
 use lockstep_protocol::NodeId;
-use std::{ops::Range, time::Duration};
+use std::ops::Range;
+use std::time::Duration;
 
 /// How long a follower waits for a silent leader.
 pub(super) const PATIENCE_TICKS: Range<usize> = 5..8;

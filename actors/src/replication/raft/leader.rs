@@ -1,11 +1,12 @@
 //! A leader's duties beyond Raft's. All are commands, and none is remembered, so a leader may die at any point.
 
 use super::followers::Follower;
-use super::{APPEND_BYTES_MAX, APPENDS_IN_FLIGHT_MAX, Driver, TICK, ToRaft, wire};
-use crate::replication::applier::{Applied, ToApplier};
+use super::{APPEND_BYTES_MAX, APPENDS_IN_FLIGHT_MAX, Driver, TICK, wire};
+use crate::replica::{Applied, ToApplier, ToRaft};
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
-use lockstep_protocol::{Incarnation, LogTime, NodeId, peer::RaftMessage};
+use lockstep_protocol::peer::RaftMessage;
+use lockstep_protocol::{Incarnation, LogTime, NodeId};
 use raft::eraftpb::{Message, MessageType};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;

@@ -1,11 +1,11 @@
 //! The log as raft-rs sees it. It never reads the disk: what is not in memory is asked for, and offered later.
 
-use crate::replication::{Replica, cache::run_of};
+use crate::replica::{Replica, run_of};
 use lockstep_protocol::Position;
 use lockstep_protocol::log::{Entry, Seats};
 use lockstep_storage::Tail;
-use raft::eraftpb::{self, ConfState, HardState};
-use raft::{Error, GetEntriesContext, RaftState, StorageError};
+use raft::eraftpb::{ConfState, HardState};
+use raft::{Error, GetEntriesContext, RaftState, StorageError, eraftpb};
 use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;

@@ -15,20 +15,18 @@ mod wire;
 
 pub(super) use log::Log;
 
-use super::applier::{Applied, ToApplier};
-use super::keeper::ToKeeper;
 use super::writer::WriterHandle;
-use super::{Batch, PeerEvent, Replica};
 use crate::context::Context;
-use crate::plugins::EventKind;
+use crate::ports::EventKind;
+use crate::replica::{Applied, PeerEvent, Replica, ToApplier, ToKeeper, ToRaft};
 use crate::runtime::{Address, Behaviour, spawn};
 use bytes::Bytes;
-use lockstep_protocol::log::{Entry, GroupCommand};
 use lockstep_protocol::peer::{RaftKind, RaftMessage};
 use lockstep_protocol::{GroupId, NodeId, Position};
 use ractor::ActorCell;
 use raft::{Config, RawNode, StateRole};
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -41,35 +39,6 @@ const APPENDS_IN_FLIGHT_MAX: usize = 64;
 const UNSYNCED_BYTES_MAX: usize = 64 << 20;
 
 const CACHE_IDLE_TICKS: u64 = 100;
-
-pub(super) enum ToRaft {
-    Start,
-    Tick,
-    /// A step of an election that does not wait for a timeout.
-    Hurry,
-    /// The machine's next deadline may have come.
-    Deadline,
-    /// Goes to the back of the mailbox, so that all that is waiting shares one round.
-    Flush,
-    Submit(Batch),
-    /// The batches that could wait have done so for long enough.
-    WaitOver,
-    Upkeep(GroupCommand),
-    Message(NodeId, RaftMessage, Vec<Bytes>),
-    Forwarded {
-        proposal: Bytes,
-        oldest: u64,
-    },
-    Peer(NodeId, PeerEvent),
-    Synced(u64),
-    Applied(Applied),
-    /// Old entries from this index, for a follower.
-    Read(u64, Vec<Entry>),
-    Collected(Position),
-    /// This replica's machine is wrong, so another should lead.
-    Yield,
-    HandOver,
-}
 
 struct Driver {
     context: Arc<Context>,

@@ -1,15 +1,16 @@
 //! Gets this incarnation's batches into the log, once each and in order, whoever leads.
 
-use super::{Driver, ToRaft};
+use super::Driver;
 use crate::context::Context;
 use crate::meters::Histogram;
-use crate::replication::{Batch, applier::Applied, group::ToGroup};
+use crate::replica::{Applied, Batch, ToGroup, ToRaft};
 use crate::runtime::Guard;
 use bytes::Bytes;
 use lockstep_protocol::log::{GroupCommand, Origin, put_command};
 use lockstep_protocol::peer::{Frame, Head};
 use lockstep_protocol::{GroupId, Incarnation};
-use std::{collections::VecDeque, time::Duration};
+use std::collections::VecDeque;
+use std::time::Duration;
 use tokio::time::Instant;
 
 /// With this many proposals unapplied, batches wait and share an entry, until they come to `ENTRY_BYTES`.

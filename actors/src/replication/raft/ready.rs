@@ -1,10 +1,12 @@
 //! Carrying out what Raft has decided: writing, sending, and releasing committed entries.
 
-use super::{APPEND_BYTES_MAX, Driver, ToRaft, wire};
-use crate::replication::{applier::ToApplier, writer::WriterHandle};
+use super::{APPEND_BYTES_MAX, Driver, wire};
+use crate::replica::{ToApplier, ToRaft};
+use crate::replication::writer::WriterHandle;
 use crate::runtime::spawn_task;
+use lockstep_protocol::log::Entry;
 use lockstep_protocol::peer::{Frame, Head, RaftKind};
-use lockstep_protocol::{GroupId, Incarnation, NodeId, Position, log::Entry};
+use lockstep_protocol::{GroupId, Incarnation, NodeId, Position};
 use lockstep_storage::Append;
 use raft::eraftpb::{Message, MessageType};
 use raft::{Ready, SnapshotStatus};
@@ -175,7 +177,7 @@ impl Driver {
 
 /// Sent when it is dropped, so that a read that dies is not waited for.
 struct ReadAnswer {
-    replica: std::sync::Arc<crate::replication::Replica>,
+    replica: std::sync::Arc<crate::replica::Replica>,
     first: u64,
     entries: Vec<Entry>,
 }

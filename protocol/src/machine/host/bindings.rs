@@ -1,7 +1,7 @@
 //! Bindings, which both their ends know of, and the auto-delete exchanges that go with their last one.
 
 use super::declare_exchange::refuse_default;
-use super::exchange::{Bound, Target};
+use super::target::{Bound, Target};
 use super::{Caller, VirtualHost};
 use crate::log::{Binding, Destination};
 use crate::machine::{Answer, Change};

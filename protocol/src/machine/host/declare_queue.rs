@@ -1,9 +1,13 @@
 //! Declaring, purging and deleting queues.
 
 use super::arguments::{check_same, check_same_arguments, refuse_reserved};
-use super::{Caller, Owner, VirtualHost, consumers::Consumers, exchange::Target, queue::Queue, wire_count};
+use super::consumers::Consumers;
+use super::queue::Queue;
+use super::target::Target;
+use super::{Caller, Owner, VirtualHost, wire_count};
+use crate::log::QueueDefinition;
 use crate::machine::{Answer, Change, Effect, Step};
-use crate::{Code, Fault, LogTime, Name, QueueId, log::QueueDefinition};
+use crate::{Code, Fault, LogTime, Name, QueueId};
 use std::sync::Arc;
 
 impl VirtualHost {

@@ -1,11 +1,13 @@
 //! One exchange, and which of its bindings a message matches.
 
 use super::arguments::{Shape, invalid};
+use super::hashing::Buckets;
 use super::headers::{HeadersMode, headers_match};
-use super::{hashing::Buckets, topic::Topics};
+use super::target::{Bound, Target};
+use super::topic::Topics;
 use crate::amqp091::Table;
 use crate::log::{ExchangeDefinition, Message};
-use crate::{Code, Fault, Name, QueueId};
+use crate::{Code, Fault, Name};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,16 +16,6 @@ pub const BUILT_IN_EXCHANGE_TYPES: [&str; 7] =
 
 const DELAYING: &str = "x-delayed-message";
 pub(super) const DELAYED_TYPE: &str = "x-delayed-type";
-
-/// A binding as its target knows it: the source, the key and the arguments.
-pub(super) type Bound = (Name, Name, Table);
-
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
-pub(super) enum Target {
-    Queue(QueueId),
-    Exchange(Name),
-}
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
 enum Kind {

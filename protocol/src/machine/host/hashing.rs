@@ -1,9 +1,11 @@
 //! The exchange type `x-consistent-hash`.
 
-use super::arguments::{self, Shape};
-use super::exchange::Target;
+use super::arguments;
+use super::arguments::Shape;
+use super::target::Target;
 use crate::amqp091::{Property, Table};
-use crate::{Code, Fault, Name, log::Message};
+use crate::log::Message;
+use crate::{Code, Fault, Name};
 use rkyv::{Archive, Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 

@@ -1,6 +1,7 @@
 //! A virtual host as an operator sees it.
 
-use super::{VirtualHost, exchange::Target};
+use super::VirtualHost;
+use super::target::Target;
 use crate::log::{Binding, Destination, ExchangeDefinition, QueueDefinition};
 use crate::{ConsumerId, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};

@@ -3,61 +3,18 @@
 //! The count of the events that have been taken moves in the same entry as they do. An event that cannot be taken fails the
 //! channel, so none overtakes it.
 
-use super::arrival::{Arrival, Offer};
+use super::arrival::Offer;
 use super::channel::{ChannelKey, LinkEnd};
-use super::roster::{Listed, Roster};
-use super::{Caller, VirtualHost, route::Route, settings::Settings};
-use crate::log::{CopyDefinition, MessageRef, Publish, Serial};
+use super::route::Route;
+use super::settings::Settings;
+use super::standby::{Copied, Progress, Standby};
+use super::{Caller, VirtualHost};
+use crate::log::{CopyDefinition, Publish, Serial};
 use crate::machine::{Answer, Effect, Step};
-use crate::{Code, Epoch, Fault, LogTime, Name, QueueId};
-use rkyv::{Archive, Deserialize, Serialize};
+use crate::{Code, Epoch, Fault, Name, QueueId};
 
 /// Past this, the stream that has gone longest without being resumed is forgotten.
 const STREAMS_MAX: usize = 10_000;
-
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
-pub(super) struct Progress {
-    pub writer: Option<ChannelKey>,
-    taken: u64,
-    resumed: LogTime,
-}
-
-/// What a queue holds while it is the copy of another.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
-pub(super) struct Standby {
-    stream: Epoch,
-    pub progress: Progress,
-    pub owner: (Name, Name),
-    origin: Name,
-    messages: Roster<Copied>,
-    /// Of the bodies.
-    pub bytes: u64,
-}
-
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
-struct Copied(Serial, Arrival);
-
-impl Listed for Copied {
-    type Key = Serial;
-
-    fn key(&self) -> Serial {
-        self.0
-    }
-}
-
-impl Standby {
-    pub fn hollow(&mut self) {
-        self.messages.hollow();
-    }
-
-    pub fn len(&self) -> u64 {
-        self.messages.len()
-    }
-
-    pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
-        self.messages.iter().map(|Copied(_, arrival)| arrival.message)
-    }
-}
 
 impl VirtualHost {
     /// The nil stream is one that nobody will resume, so it is not remembered.

@@ -8,6 +8,7 @@ mod channel;
 mod consume;
 mod consumers;
 mod contents;
+mod dead_lettering;
 mod dead_letters;
 mod declare_exchange;
 mod declare_queue;
@@ -30,12 +31,16 @@ mod postponed;
 mod publish;
 mod queue;
 mod ready;
+mod release;
 mod roster;
 mod route;
 mod salvage;
+mod scheduling;
 mod settings;
 mod settle;
 mod sidings;
+mod standby;
+mod target;
 mod timeouts;
 mod timetable;
 mod topic;
@@ -77,7 +82,7 @@ pub struct VirtualHost {
     deadlines: BTreeSet<(LogTime, QueueId)>,
     leases: leases::Leases,
     /// How far the streams of links have been taken, and the queues that are copies, by their owners.
-    streams: BTreeMap<Epoch, link_destination::Progress>,
+    streams: BTreeMap<Epoch, standby::Progress>,
     copies: BTreeMap<(Name, Name), QueueId>,
     /// Counts the changes to queues, exchanges, bindings and policies. The last of the first three are announced at the end of the entry.
     topology_version: u64,

@@ -1,6 +1,7 @@
 //! Exchanges of a plugin's type. The machine keeps their bindings, and is told the queues of each message.
 
-use super::{VirtualHost, exchange::Target};
+use super::VirtualHost;
+use super::target::Target;
 use crate::amqp091::Table;
 use crate::log::ExchangeDefinition;
 use crate::{Code, Fault, Name};

@@ -1,19 +1,16 @@
 //! One queue: how messages come into it, and every way in which they leave but delivery.
 
 use super::arrival::Arrival;
+use super::channel::{ChannelKey, Source};
 use super::consumers::Consumers;
 use super::dead_letters::{DeadLetters, Undelivered};
-use super::exchange::Bound;
 use super::feed::Feeds;
-use super::link_destination::Standby;
 use super::ready::{Item, Ready};
 use super::settings::{Overflow, Return, Settings};
 use super::sidings::Sidings;
-use super::{
-    Counters, Owner,
-    channel::{ChannelKey, Source},
-    wire_count,
-};
+use super::standby::Standby;
+use super::target::Bound;
+use super::{Counters, Owner, wire_count};
 use crate::log::{Death, MessageRef, QueueDefinition, Reason};
 use crate::machine::{Answer, Step};
 use crate::{LogTime, Name, QueueId};

@@ -1,6 +1,8 @@
 //! Which queues a message goes to.
 
-use super::{VirtualHost, arrival::Offer, exchange::Target};
+use super::VirtualHost;
+use super::arrival::Offer;
+use super::target::Target;
 use crate::log::{Message, Publish};
 use crate::{Code, Fault, LogTime, Name, QueueId};
 use std::collections::BTreeSet;

@@ -35,7 +35,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(super) fn of(Fault { code, cause }: Fault) -> Self {
+    pub(crate) fn of(Fault { code, cause }: Fault) -> Self {
         match code {
             Code::NotFound => Self::NotFound(cause),
             Code::AccessRefused => Self::Forbidden(cause),

@@ -1,9 +1,10 @@
 //! Which permissions each request needs. They are the same as in RabbitMQ.
 
 use super::port::Item;
-use crate::auth::Principal;
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp091::Table;
 use lockstep_protocol::log::{ChannelCommand, Destination, LinkCommand, Message};
-use lockstep_protocol::{Name, amqp091::Table};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 /// Something that a user is about to do. It is allowed unless a plugin denies it.
@@ -199,4 +200,19 @@ impl Need {
 
 fn text(name: &[u8]) -> String {
     String::from_utf8_lossy(name).into()
+}
+
+/// A user in a virtual host, as plugins are shown them.
+#[derive(Debug)]
+pub(crate) struct Principal {
+    pub user: String,
+    pub virtual_host: String,
+    /// Absent for a handle.
+    pub remote: Option<SocketAddr>,
+}
+
+impl Principal {
+    pub fn new(user: &Name, virtual_host: &Name, remote: Option<SocketAddr>) -> Arc<Self> {
+        Arc::new(Self { user: user.to_text(), virtual_host: virtual_host.to_text(), remote })
+    }
 }

@@ -1,7 +1,8 @@
 //! Hashing passwords slowly, and still checking them quickly.
 
-use super::{Refusal, throttle::Guess};
-use crate::Platform;
+use super::Refusal;
+use super::throttle::{Fingerprint, Guess};
+use crate::runtime::Platform;
 use argon2::{Argon2, Params, PasswordHasher, PasswordVerifier};
 use hmac::{Hmac, KeyInit, Mac};
 use lockstep_protocol::Name;
@@ -23,9 +24,6 @@ const ARGON2_PASSES_MAX: u32 = 16;
 /// Past this many, deleted users are forgotten by forgetting everybody.
 const VERIFIED_MAX: usize = 200_000;
 
-/// Stands for a password together with the hash that it was tried against. It is of no use outside this process.
-pub(super) type Fingerprint = [u8; 32];
-
 pub(crate) struct Passwords {
     key: [u8; 32],
     /// Each user's hash, with the password that was found to match it.
@@ -45,12 +43,12 @@ impl Passwords {
         platform.blocking(move || (slow_hash(salt, &password), turn)).await.0
     }
 
-    pub(super) fn fingerprint(&self, hash: Option<&PasswordHash>, password: &[u8]) -> Fingerprint {
+    pub(crate) fn fingerprint(&self, hash: Option<&PasswordHash>, password: &[u8]) -> Fingerprint {
         let mac = Hmac::<Sha256>::new_from_slice(&self.key).expect("HMAC takes a key of any length");
         mac.chain_update(hash.map_or(&[][..], |hash| &hash.bytes)).chain_update(password).finalize().into_bytes().into()
     }
 
-    pub(super) async fn verify(
+    pub(crate) async fn verify(
         &self,
         platform: &(dyn Platform + 'static),
         user: &Name,

@@ -1,10 +1,10 @@
 //! Where calls to a hook wait for their plugin.
 
-use super::host::ToHost;
 use crate::runtime::{Address, Budget, Watched};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::oneshot;
 
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(3);
@@ -13,14 +13,14 @@ const TIMEOUT_DEFAULT: Duration = Duration::from_secs(3);
 pub(crate) const BATCH_MAX: usize = 1024;
 
 /// What outlives a plugin's restarts.
-pub(super) struct Desk {
+pub(crate) struct Desk {
     pub name: &'static str,
     pub state: Watched<DeskState>,
     pub threads: Budget,
 }
 
 #[derive(Default)]
-pub(super) struct DeskState {
+pub(crate) struct DeskState {
     pub timeout: Duration,
     pub address: Option<Address<ToHost>>,
     /// Its first start has ended, well or badly.
@@ -39,7 +39,7 @@ pub(crate) struct Port<T> {
 type Caller<T> = oneshot::Sender<Vec<T>>;
 
 /// Those whose items share a batch, each with how many are its own.
-pub(super) struct Callers<T>(Arc<Desk>, Vec<(usize, Caller<T>)>);
+pub(crate) struct Callers<T>(Arc<Desk>, Vec<(usize, Caller<T>)>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the plugin '{0}' failed, or did not answer in time")]
@@ -52,7 +52,7 @@ pub(crate) trait Item: Send + 'static {
 
 impl Desk {
     pub fn new(name: &'static str) -> Self {
-        let desk = Self { name, state: Watched::default(), threads: Budget::new(super::aside::THREADS_MAX) };
+        let desk = Self { name, state: Watched::default(), threads: Budget::new(THREADS_MAX) };
         desk.state.update(|state| state.timeout = TIMEOUT_DEFAULT);
         desk
     }
@@ -78,7 +78,7 @@ impl Desk {
 }
 
 impl<T: Item> Port<T> {
-    pub(super) fn new(desk: Arc<Desk>) -> Self {
+    pub(crate) fn new(desk: Arc<Desk>) -> Self {
         Self { desk, calls: Mutex::default() }
     }
 
@@ -118,7 +118,7 @@ impl<T: Item> Port<T> {
     }
 
     /// The oldest call, and those behind it for as long as the batch has fewer than `merged_max` items.
-    pub(super) fn take(&self, merged_max: usize) -> Option<(Vec<T>, Callers<T>)> {
+    pub(crate) fn take(&self, merged_max: usize) -> Option<(Vec<T>, Callers<T>)> {
         let (mut calls, mut batch, mut callers) = (self.calls.lock(), Vec::new(), Vec::new());
         while let Some((mut items, caller)) =
             calls.pop_front_if(|(items, _)| batch.is_empty() || batch.len() + items.len() <= merged_max)
@@ -149,3 +149,12 @@ impl<T: Item> Callers<T> {
         }
     }
 }
+
+pub(crate) enum ToHost {
+    Start,
+    /// Some hook may have a call waiting.
+    Work,
+}
+
+/// A plugin uses one at a time. The rest are those that its earlier runs are still blocking.
+pub(crate) const THREADS_MAX: usize = 16;

@@ -3,15 +3,17 @@
 //! Connecting writes nothing to any log. Nodes tell each other their counts instead, so clients that arrive at several
 //! nodes in the same moment can pass a limit together.
 
-use crate::channel::{Inbox, Login, ToClient};
-use crate::context::Context;
+use super::Context;
+use crate::mailboxes::{Inbox, ToClient};
 use crate::runtime::Budget;
 use lockstep_protocol::log::{Counted, Holder, Limit};
+use lockstep_protocol::machine::Registry;
 use lockstep_protocol::peer::Head;
-use lockstep_protocol::{Code, Fault, Name, NodeId, machine::Registry};
+use lockstep_protocol::{Code, Fault, Name, NodeId};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::Notify;
 
 /// A report may be lost, so it is repeated.
@@ -94,8 +96,8 @@ impl Drop for Listing {
 }
 
 impl Place {
-    pub fn take(context: &Arc<Context>, login: &Login, counted: Counted) -> Result<Self, Fault> {
-        let holders = [Holder::User(login.user.clone()), Holder::VirtualHost(login.virtual_host.clone())];
+    pub fn take(context: &Arc<Context>, user: &Name, virtual_host: &Name, counted: Counted) -> Result<Self, Fault> {
+        let holders = [Holder::User(user.clone()), Holder::VirtualHost(virtual_host.clone())];
         let limits = holders.map(|holder| Limit { holder, counted });
         let maxima = limits.each_ref().map(|limit| context.limit(limit));
         let mut state = context.census.state.lock();

@@ -1,7 +1,9 @@
 //! Headers and arguments, as an application sees them.
 
-use super::{Error, short};
-use lockstep_protocol::amqp091::{self, Table, TableRef};
+use super::error::Error;
+use super::short;
+use lockstep_protocol::amqp091;
+use lockstep_protocol::amqp091::{Table, TableRef};
 use lockstep_protocol::limits::TABLE_DEPTH_MAX;
 
 /// The value of a header or an argument. It converts from `bool`, integers, `f64` and strings.
@@ -49,7 +51,7 @@ conversions! {
 }
 
 impl Value {
-    pub(super) fn read(value: amqp091::Value) -> Self {
+    pub(crate) fn read(value: amqp091::Value) -> Self {
         let bytes = value.as_bytes();
         let unsigned = |bytes: &[u8]| bytes.iter().fold(0, |number, byte| number << 8 | u64::from(*byte));
         match (value.kind(), value.as_integer()) {
@@ -74,7 +76,7 @@ impl Value {
     }
 
     /// The table with this value under the name, in place of any that it had.
-    pub(super) fn set_in(&self, table: TableRef, name: &str) -> Result<Table, Error> {
+    pub(crate) fn set_in(&self, table: TableRef, name: &str) -> Result<Table, Error> {
         let (name, (kind, bytes)) = (short("a field's name", name)?, self.encode(1)?);
         let others: Table = table.iter().filter(|(other, _)| *other != name).collect();
         Ok(others.with(name, amqp091::Value::of(kind, &bytes)))

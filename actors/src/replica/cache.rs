@@ -1,6 +1,6 @@
 //! Committed entries in memory, so that a consumer that keeps up and a follower that keeps up cost no reads.
 
-use crate::Settings;
+use crate::settings::Settings;
 use lockstep_protocol::log::Entry;
 use lockstep_storage::Bodies;
 use parking_lot::Mutex;
@@ -28,7 +28,7 @@ struct State {
 }
 
 impl Cache {
-    pub(super) fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings) -> Self {
         Self {
             recent_bytes_max: settings.scaled(RECENT_BYTES_MAX),
             loaded_bytes_max: settings.scaled(LOADED_BYTES_MAX),
@@ -36,7 +36,7 @@ impl Cache {
         }
     }
 
-    pub(super) fn extend(&self, entries: impl Iterator<Item = Entry>) {
+    pub fn extend(&self, entries: impl Iterator<Item = Entry>) {
         let state = &mut *self.state.lock();
         state.is_in_use = true;
         for entry in entries {
@@ -49,7 +49,7 @@ impl Cache {
     }
 
     /// Entries from `first` to at most `last`, stopping once they reach `bytes_max`. None if `first` is not here.
-    pub(super) fn entries(&self, first: u64, last: u64, bytes_max: usize) -> Vec<Entry> {
+    pub fn entries(&self, first: u64, last: u64, bytes_max: usize) -> Vec<Entry> {
         run_of(&self.state.lock().recent, first, last, bytes_max).cloned().collect()
     }
 
@@ -60,7 +60,7 @@ impl Cache {
         recent.or_else(|| state.loaded.get(&index).cloned())
     }
 
-    pub(super) fn keep_loaded(&self, index: u64, bodies: Bodies) {
+    pub fn keep_loaded(&self, index: u64, bodies: Bodies) {
         let state = &mut *self.state.lock();
         state.is_in_use = true;
         if state.loaded.contains_key(&index) {
@@ -79,7 +79,7 @@ impl Cache {
     }
 
     /// Gives the memory back if nothing has been used since the last call.
-    pub(super) fn clear_if_idle(&self) {
+    pub fn clear_if_idle(&self) {
         let mut state = self.state.lock();
         if !std::mem::take(&mut state.is_in_use) {
             *state = State::default();
@@ -88,7 +88,7 @@ impl Cache {
 }
 
 /// Of entries without gaps, those from `first` to at most `last`, until they reach `bytes_max`.
-pub(super) fn run_of(
+pub(crate) fn run_of(
     entries: &VecDeque<Entry>,
     first: u64,
     last: u64,

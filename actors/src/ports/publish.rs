@@ -1,12 +1,13 @@
 //! A publish, as a plugin sees it.
 
+use super::access::Principal;
 use super::port::Item;
-use crate::auth::Principal;
-use crate::channel::{Client, parse};
-use crate::handles::{Error, Message};
+use crate::Settings;
+use crate::content::{Error, Message, parse};
 use bytes::Bytes;
 use lockstep_protocol::log;
-use std::{borrow::Cow, sync::Arc};
+use std::borrow::Cow;
+use std::sync::Arc;
 
 /// A message on its way to the log. The methods of its [`Message`] can be called on it too.
 #[derive(Debug)]
@@ -76,13 +77,12 @@ impl Publish {
     }
 
     /// The message as it is now to be stored.
-    pub(crate) fn into_stored(self, client: &Client) -> Result<Bytes, Error> {
+    pub(crate) fn into_stored(self, settings: &Settings) -> Result<Bytes, Error> {
         if !self.is_changed && self.address.is_none() {
             return Ok(self.stored);
         }
         let ((exchange, routing_key), mut stored) = (self.address(), Vec::new());
-        let (changed, before) =
-            (self.message.addressed(&client.context.settings, exchange, routing_key)?, parse(&self.stored));
+        let (changed, before) = (self.message.addressed(settings, exchange, routing_key)?, parse(&self.stored));
         if self.is_changed { changed } else { log::Message { exchange, routing_key, ..before } }.write(&mut stored);
         Ok(stored.into())
     }

@@ -1,11 +1,14 @@
 //! A message, as an application builds and reads it.
 
-use super::{Error, Value, short};
-use crate::Settings;
-use crate::channel::vet_message;
+use super::error::Error;
+use super::short;
+use super::value::Value;
+use super::vetting::vet_message;
+use crate::settings::Settings;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Properties, Property, Table, parse_expiration};
-use lockstep_protocol::log::{self, Past, put_publish};
+use lockstep_protocol::log;
+use lockstep_protocol::log::{Past, put_publish};
 use std::time::Duration;
 
 /// AMQP sends them in one frame, and every client takes one of this size.
@@ -156,7 +159,7 @@ impl Message {
     }
 
     /// Gives what writes its record.
-    pub(super) fn record<'a>(
+    pub(crate) fn record<'a>(
         &'a self,
         settings: &Settings,
         exchange: &'a str,

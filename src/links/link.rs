@@ -1,8 +1,13 @@
 //! What a link does between a failure and its next try.
 
-use super::session::{Link, Side, Trouble};
-use super::status::State;
+use super::crew::Orders;
+use super::ends::{Side, Trouble};
+use super::plan::{Order, Plan};
+use super::status::{State, Status};
+use lockstep_actors::plugins::Context;
 use lockstep_protocol::Name;
+use parking_lot::Mutex;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
@@ -53,5 +58,29 @@ impl Link {
         (status.state, status.last_error, status.lag) = (State::Failed, Some(cause.into()), None);
         status.failures += 1;
         status.forwarded
+    }
+}
+
+pub(super) struct Link {
+    pub context: Context,
+    pub plan: Arc<Plan>,
+    pub orders: Orders<Order>,
+    pub status: Arc<Mutex<Status>>,
+    /// How many it has yet to move, if it has a quota and its source does not count for it.
+    pub quota_left: Option<u64>,
+    pub back_off: BackOff,
+}
+
+impl Link {
+    pub fn new(context: Context, plan: Arc<Plan>, orders: Orders<Order>, status: Arc<Mutex<Status>>) -> Self {
+        Self { context, plan, orders, status, quota_left: None, back_off: BackOff::new() }
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        self.orders.borrow().as_ref().is_none_or(|order| order.plan != self.plan)
+    }
+
+    pub async fn superseded(&mut self) {
+        while !self.is_superseded() && self.orders.changed().await.is_ok() {}
     }
 }

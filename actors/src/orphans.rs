@@ -1,11 +1,12 @@
 //! A copy belongs to a runtime parameter, which is in another group's log. Every node sees to it that none outlasts its own.
 
-use super::Batch;
 use crate::context::{Context, Directory};
+use crate::replica::Batch;
 use lockstep_protocol::log::{HostCommand, ParameterKey};
 use lockstep_protocol::machine::{Machine, Registry};
 use lockstep_protocol::{GroupId, Name, QueueId};
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 /// A node that has yet to hear of a deletion may make the copy after it, so each change is followed by two looks.
@@ -14,7 +15,7 @@ const LOOK_DELAYS: [Duration; 2] = [Duration::from_millis(200), Duration::from_s
 /// A virtual host without a majority must not hold up the others.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-pub(super) async fn watch(context: Arc<Context>) {
+pub(crate) async fn watch(context: Arc<Context>) {
     let mut seen = None;
     loop {
         let outline = |directory: &Directory| {
@@ -44,11 +45,12 @@ pub(crate) async fn promote_orphans(context: &Arc<Context>) -> bool {
         if !copies.is_empty() && !orphans().await.is_empty() {
             let promote = async {
                 // The parameter may only be new.
-                context.commit(GroupId::REGISTRY, Batch::default).await;
+                context.register(&[]).await;
                 let orphans = orphans().await;
-                context
-                    .commit(replica.group, || Batch::of_all(orphans.iter().copied().map(HostCommand::Promote)))
-                    .await;
+                crate::visits::commit(context, replica.group, || {
+                    Batch::of_all(orphans.iter().copied().map(HostCommand::Promote))
+                })
+                .await;
             };
             is_done &= timeout(PATIENCE, promote).await.is_ok();
         }

@@ -1,18 +1,30 @@
 //! What a node's actors share. It outlives every restart among them.
 
-use crate::alarms::AlarmBoard;
-use crate::auth::{Passwords, Throttle};
-use crate::census::Census;
+pub(crate) mod alarms;
+mod census;
+mod lanes;
+mod relays;
+mod sessions;
+
+pub(crate) use census::{Census, Listed, Listing, Place};
+pub(crate) use lanes::{Lane, LaneKind, PING_INTERVAL, Peers, Queue, ping};
+pub(crate) use relays::{Relayed, dismiss_relayed};
+
+use crate::credentials::{Passwords, Throttle};
 use crate::meters::Meters;
-use crate::peers::Peers;
-use crate::replication::{Batch, Replica};
+use crate::replica::{Batch, Replica};
 use crate::runtime::Watched;
-use crate::visits::{self, Venue, Visits};
 use crate::{Platform, Settings};
+use alarms::AlarmBoard;
+pub(crate) use census::report_usage;
+use lockstep_protocol::log::RegistryCommand;
 use lockstep_protocol::log::{Limit, Members};
-use lockstep_protocol::machine::{Machine, Registry};
-use lockstep_protocol::{GroupId, NodeId, peer::Business};
+use lockstep_protocol::machine::Registry;
+use lockstep_protocol::{GroupId, NodeId};
 use lockstep_storage::{DataDir, Error};
+pub(crate) use relays::FAREWELL_TIME;
+use relays::Visits;
+use sessions::Sessions;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -32,14 +44,14 @@ pub(crate) struct Context {
     pub is_drained: AtomicBool,
     pub visits: Visits,
     pub peers: Peers,
-    pub sessions: crate::handles::Sessions,
+    pub sessions: Sessions,
     pub alarms: AlarmBoard,
     pub census: Census,
     pub passwords: Passwords,
     pub throttle: Throttle,
     pub meters: Meters,
     pub started: tokio::time::Instant,
-    pub plugins: crate::plugins::Plugins,
+    pub plugins: crate::ports::Plugins,
     pub directory: Watched<Directory>,
     /// The identity's flag of the same name, where it can be read without waiting for the disk.
     pub history_lost: AtomicBool,
@@ -114,36 +126,16 @@ impl Context {
         self.registered(|registry| registry.limits.get(limit).copied())?
     }
 
-    /// Proposes something that does no harm twice, and resolves once it has been applied: here, if there is a replica.
-    pub async fn commit(self: &Arc<Self>, group: GroupId, batch: impl Fn() -> Batch) {
-        loop {
-            let is_done = match visits::venue(self, group, || Business::Commit(batch().parts.concat())).await {
-                Venue::Here(replica) => replica.commit(batch()).await,
-                Venue::There(mut wire) => wire.answer::<()>(self).await.is_ok(),
-            };
-            if is_done {
-                return;
-            }
-        }
-    }
-
-    /// Reads a group's state, or without a replica an outline of it. `None` if the replica stops meanwhile.
-    pub async fn inspect<T: Send + 'static>(
-        self: &Arc<Self>,
-        group: GroupId,
-        read: impl FnOnce(&Machine) -> T + Send + 'static,
-    ) -> Option<T> {
-        match visits::venue(self, group, || Business::Outline(self.visits.furthest(group))).await {
-            Venue::Here(replica) => replica.inspect(read).await,
-            Venue::There(mut wire) => wire.answer(self).await.ok().map(|outline| read(&outline)),
-        }
+    /// Proposes commands that do no harm twice, and resolves once this node has applied them. With none, it catches up.
+    pub async fn register(&self, commands: &[RegistryCommand]) {
+        while !self.serving_replica(GroupId::REGISTRY).await.commit(Batch::of_all(commands.iter().cloned())).await {}
     }
 
     /// A virtual host may just have been added through another node, so only the log can say that there is none.
     pub async fn group_of(self: &Arc<Self>, virtual_host: &[u8]) -> Option<GroupId> {
         let look_up = async || self.registry().await.group_of(virtual_host);
         if look_up().await.is_none() {
-            self.commit(GroupId::REGISTRY, Batch::default).await;
+            self.register(&[]).await;
         }
         look_up().await
     }

@@ -1,12 +1,14 @@
 //! What plugins can follow.
 
 use super::port::{BATCH_MAX, Desk};
-use crate::context::Context;
 use lockstep_protocol::log::Destination;
-use lockstep_protocol::{GroupId, Name, machine::Change};
+use lockstep_protocol::machine::Change;
+use lockstep_protocol::machine::Registry;
+use lockstep_protocol::{GroupId, Name};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
-use std::{net::SocketAddr, sync::Arc};
+use std::net::SocketAddr;
+use std::sync::Arc;
 
 /// Nothing waits for a plugin that is slow or down, so beyond this many it misses events.
 const WAITING_MAX: usize = 65_536;
@@ -95,7 +97,7 @@ impl EventKind {
 }
 
 /// The events that one hook has yet to hear.
-pub(super) struct Feed {
+pub(crate) struct Feed {
     desk: Arc<Desk>,
     waiting: Mutex<VecDeque<(Option<GroupId>, EventKind)>>,
 }
@@ -117,34 +119,11 @@ impl Feed {
         }
     }
 
-    pub fn take(&self, context: &Context) -> Option<Vec<Event>> {
-        let registry = context.directory.read(|directory| directory.registry.clone());
+    pub fn take(&self, registry: Option<Arc<Registry>>) -> Option<Vec<Event>> {
         let name_of = |group| registry.as_ref()?.name_of(group).map(Name::to_text);
         let mut waiting = self.waiting.lock();
         let events = std::iter::from_fn(|| waiting.pop_front_if(|(group, _)| group.is_none() || registry.is_some()));
         let events = events.map(|(group, kind)| Event { virtual_host: group.and_then(name_of), kind });
         Some(events.take(BATCH_MAX).collect::<Vec<_>>()).filter(|events| !events.is_empty())
-    }
-}
-
-/// Announces a connection, and its end when it is dropped.
-pub(crate) struct Presence {
-    context: Arc<Context>,
-    group: GroupId,
-    user: Name,
-    remote: SocketAddr,
-}
-
-impl Presence {
-    pub fn begin(context: Arc<Context>, group: GroupId, user: Name, remote: SocketAddr) -> Self {
-        context.plugins.announce(Some(group), || EventKind::ConnectionOpened { user: user.to_text(), remote });
-        Self { context, group, user, remote }
-    }
-}
-
-impl Drop for Presence {
-    fn drop(&mut self) {
-        let closed = || EventKind::ConnectionClosed { user: self.user.to_text(), remote: self.remote };
-        self.context.plugins.announce(Some(self.group), closed);
     }
 }

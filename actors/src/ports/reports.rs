@@ -1,6 +1,5 @@
 //! What plugins have to say of themselves, for any node to show.
 
-use super::Context;
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,28 +7,17 @@ use std::sync::Arc;
 type Describe = Arc<dyn Fn() -> String + Send + Sync>;
 
 #[derive(Clone, Default)]
-pub(crate) struct Reports(Arc<Mutex<BTreeMap<(&'static str, u64), Describe>>>);
+pub(crate) struct Reports(pub Arc<Mutex<BTreeMap<(&'static str, u64), Describe>>>);
 
 /// Keeps a [report](Context::report) on show until it is dropped.
 #[must_use]
-pub struct Report(Reports, (&'static str, u64));
+pub struct Report(pub(crate) Reports, pub(crate) (&'static str, u64));
 
 impl Reports {
     pub fn of(&self, plugin: &str) -> Vec<String> {
         let own =
             Vec::from_iter(self.0.lock().iter().filter(|((name, _), _)| *name == plugin).map(|(_, it)| it.clone()));
         own.into_iter().map(|describe| describe()).collect()
-    }
-}
-
-impl Context {
-    /// Adds to what `GET /api/plugin-reports/{plugin}` gathers from all nodes. `describe` gives JSON, and must not block.
-    pub fn report(&self, describe: impl Fn() -> String + Send + Sync + 'static) -> Report {
-        let reports = &self.opener.context.plugins.reports;
-        let mut all = reports.0.lock();
-        let key = (self.name, all.range(..(self.name, u64::MAX)).next_back().map_or(0, |((_, number), _)| number + 1));
-        all.insert(key, Arc::new(describe));
-        Report(reports.clone(), key)
     }
 }
 

@@ -1,8 +1,10 @@
 //! A message at a plugin's exchange.
 
-use super::{Publish, port::Item};
-use crate::handles::Value;
-use lockstep_protocol::{Name, machine::PluginExchange};
+use super::port::Item;
+use super::publish::Publish;
+use crate::content::Value;
+use lockstep_protocol::Name;
+use lockstep_protocol::machine::PluginExchange;
 use std::sync::Arc;
 
 /// A message whose queues are to be chosen. The reading methods of its [`Publish`] can be called on it too.

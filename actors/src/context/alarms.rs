@@ -1,7 +1,7 @@
 //! Blocking publishers while any member is short of disk or memory.
 
-use crate::context::Context;
-use crate::plugins::EventKind;
+use super::Context;
+use crate::ports::EventKind;
 use crate::runtime::Watched;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::peer::{Alarms, Resources};

@@ -3,7 +3,7 @@
 //! They are counted for each address and user, so that neither a stranger nor a neighbour behind one proxy locks a user
 //! out. Nor does a client that keeps trying an old password, since a repeat is no new guess.
 
-use super::{Refusal, passwords::Fingerprint};
+use super::Refusal;
 use lockstep_protocol::Name;
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -37,14 +37,14 @@ struct Record {
     last_wrong: Fingerprint,
 }
 
-pub(super) struct Guess<'a> {
+pub(crate) struct Guess<'a> {
     throttle: &'a Throttle,
     of_user: Key,
     pub fingerprint: Fingerprint,
 }
 
 impl Throttle {
-    pub(super) fn guess(&self, from: IpAddr, user: &Name, fingerprint: Fingerprint) -> Guess<'_> {
+    pub(crate) fn guess(&self, from: IpAddr, user: &Name, fingerprint: Fingerprint) -> Guess<'_> {
         // One machine may have a whole /64.
         let source = match from.to_canonical() {
             IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
@@ -116,6 +116,9 @@ impl Guess<'_> {
         }
     }
 }
+
+/// Stands for a password together with the hash that it was tried against. It is of no use outside this process.
+pub(crate) type Fingerprint = [u8; 32];
 
 #[cfg(test)]
 mod tests {

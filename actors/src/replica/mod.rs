@@ -1,17 +1,20 @@
 //! One incarnation of this node's replica of a group: what its actors share, and its face to the rest of the node.
 
-use super::applier::ToApplier;
-use super::cache::Cache;
-use super::group::ToGroup;
-use super::keeper::ToKeeper;
-use super::raft::ToRaft;
-use super::source::Request;
-use crate::channel::{Inbox, ToChannel};
-use crate::context::Context;
-use crate::runtime::{Address, Budget, Guard, Watched};
-use crate::supervision::Supervisors;
+mod batch;
+mod cache;
+mod orders;
+
+pub(crate) use batch::Batch;
+pub(crate) use cache::run_of;
+pub(crate) use orders::{
+    Actors, Answer, Applied, Load, PeerEvent, Request, Supervisors, ToApplier, ToGroup, ToKeeper, ToQueues, ToRaft,
+};
+
+use crate::Settings;
+use crate::mailboxes::{Inbox, ToChannel};
+use crate::runtime::{Address, Budget, Watched};
 use bytes::Bytes;
-use lockstep_protocol::log::{Command, put_command};
+use cache::Cache;
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::{Frame, Head, Status};
 use lockstep_protocol::{ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
@@ -32,37 +35,29 @@ pub(crate) struct Replica {
     pub cache: Cache,
     pub publish_budget: Budget,
     pub supervisors: Supervisors,
-    pub(super) owner: Address<ToGroup>,
-    pub(super) actors: OnceLock<Actors>,
-    pub(super) status: Mutex<Status>,
+    pub owner: Address<ToGroup>,
+    pub actors: OnceLock<Actors>,
+    pub status: Mutex<Status>,
     /// It moves before any client hears of the entry.
-    pub(super) applied: Watched<u64>,
+    pub applied: Watched<u64>,
     /// The entry that is being applied, or zero.
-    pub(super) applying: AtomicU64,
-    pub(super) leads: AtomicBool,
+    pub applying: AtomicU64,
+    pub leads: AtomicBool,
     /// Nothing is collected while a backup has taken from this.
     pub pins: Budget,
     /// Some follower still needs the entries after this one.
-    pub(super) needed_after: AtomicU64,
+    pub needed_after: AtomicU64,
     /// The last checkpoint that was applied, so that a keeper that lags can skip the others.
-    pub(super) latest_checkpoint: AtomicU64,
+    pub latest_checkpoint: AtomicU64,
     /// Until then a peer is fetching the base checkpoint, which therefore has to stay.
-    pub(super) pinned_until: Mutex<Option<tokio::time::Instant>>,
-    pub(super) clients: Mutex<Clients>,
+    pub pinned_until: Mutex<Option<tokio::time::Instant>>,
+    pub clients: Mutex<Clients>,
     admission: Watched<Admission>,
     last_id: AtomicU64,
 }
 
-pub(super) struct Actors {
-    pub raft: Address<ToRaft>,
-    pub applier: Address<ToApplier>,
-    pub keeper: Address<ToKeeper>,
-    pub source: Address<Request>,
-    pub courier: Address<u64>,
-}
-
 #[derive(Default)]
-pub(super) struct Clients {
+pub(crate) struct Clients {
     pub channels: BTreeMap<ChannelId, Address<ToChannel>>,
     pub connections: BTreeMap<ConnectionId, Inbox>,
 }
@@ -75,62 +70,19 @@ enum Admission {
     Ended(String),
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum PeerEvent {
-    /// What was sent to the peer before now may have been lost.
-    Connected,
-    /// The peer's end of a link was closed, as happens when its process dies.
-    Reset,
-}
-
-/// Records for the log. They are applied once, whole, and in the order in which they were submitted.
-#[derive(Default)]
-pub(crate) struct Batch {
-    pub parts: Vec<Vec<u8>>,
-    /// Dropped when the records have been applied, or never will be by this incarnation.
-    pub guards: Vec<Guard>,
-    /// Nothing is held up by it, so it is not worth a sync of its own.
-    pub can_wait: bool,
-}
-
-impl Batch {
-    pub fn of(command: impl Into<Command>) -> Self {
-        Self::of_all([command])
-    }
-
-    pub fn of_records(records: Vec<u8>) -> Self {
-        Self { parts: vec![records], ..Self::default() }
-    }
-
-    pub fn of_all<C: Into<Command>>(commands: impl IntoIterator<Item = C>) -> Self {
-        let mut records = Vec::new();
-        commands.into_iter().for_each(|command| put_command(&mut records, command));
-        Self::of_records(records)
-    }
-
-    pub fn guarded(mut self, guard: impl Send + 'static) -> Self {
-        self.guards.push(Box::new(guard));
-        self
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.parts.iter().map(Vec::len).sum()
-    }
-}
-
 impl Replica {
-    pub(super) fn new(
-        context: &Context,
+    pub fn new(
+        settings: &Settings,
+        incarnation: Incarnation,
         group: GroupId,
         store: Arc<Store>,
         owner: Address<ToGroup>,
         supervisors: Supervisors,
     ) -> Self {
-        let incarnation = Incarnation(u64::from_be_bytes(context.platform.random()));
         Self {
             status: Mutex::new(Status { incarnation, agreed: store.base().map(|base| base.info), ..Status::default() }),
-            cache: Cache::new(&context.settings),
-            publish_budget: Budget::new(context.settings.scaled(PUBLISH_BYTES_MAX)),
+            cache: Cache::new(settings),
+            publish_budget: Budget::new(settings.scaled(PUBLISH_BYTES_MAX)),
             actors: OnceLock::new(),
             applied: Watched::default(),
             applying: AtomicU64::new(0),
@@ -150,7 +102,7 @@ impl Replica {
         }
     }
 
-    pub(super) fn actors(&self) -> &Actors {
+    pub fn actors(&self) -> &Actors {
         self.actors.get().expect("the actors are set before any of them gets a message")
     }
 
@@ -247,7 +199,7 @@ impl Replica {
         self.actors().raft.send(ToRaft::HandOver);
     }
 
-    pub(super) fn start_serving(&self) {
+    pub fn start_serving(&self) {
         self.admission.update(|admission| {
             if matches!(admission, Admission::Starting) {
                 *admission = Admission::Serving;

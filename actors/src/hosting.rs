@@ -1,20 +1,22 @@
 //! Serving a visit with this node's replica.
 
-use super::{HOST_PATIENCE, Wire, line, unless_lost};
 use crate::channel::Login;
+use crate::connection;
 use crate::context::{Context, Directory};
 use crate::operator::{browse, serve_export, serve_import};
-use crate::replication::{Batch, Replica};
-use crate::{Socket, connection};
-use lockstep_protocol::NodeId;
+use crate::replica::{Batch, Replica};
+use crate::runtime::Socket;
+use crate::visits::{HOST_PATIENCE, Wire, unless_lost};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::{Business, Visit};
 use std::io::{ErrorKind, Result};
 use std::sync::Arc;
 use tokio::time::timeout;
 
-pub(crate) async fn host(context: Arc<Context>, peer: NodeId, socket: Socket) {
-    if let Err(error) = unless_lost(&context, peer, attend(&context, Wire { peer, socket })).await {
+/// Takes a connection to the peer port, which is a lane or a visit.
+pub(crate) async fn serve_peer(context: Arc<Context>, socket: Socket) {
+    let Some((peer, socket)) = crate::peers::receive(context.clone(), socket).await else { return };
+    if let Err(error) = Box::pin(unless_lost(&context, peer, attend(&context, Wire { peer, socket }))).await {
         tracing::debug!("a visit from node {} ended: {error}", context.name_of(peer));
     }
 }
@@ -36,13 +38,13 @@ async fn attend(context: &Arc<Context>, mut wire: Wire) -> Result<()> {
         }
         Business::Channel { user, virtual_host, is_listed, role } => {
             let login = Login { user, is_listed, ..Login::of_handle(virtual_host, role) };
-            line::serve(context.clone(), wire.socket, replica, login).await
+            crate::visits::serve_line(context.clone(), wire.socket, replica, login).await
         }
         Business::Outline(index) => {
             let _ = timeout(HOST_PATIENCE, replica.reach(index)).await;
             let state = replica.inspect(Machine::clone).await.ok_or(ErrorKind::Interrupted)?;
             let outline = context.platform.blocking(|| lockstep_protocol::peer::seal(&state.outline())).await;
-            super::send(&mut wire.socket.writer, outline).await
+            crate::visits::send(&mut wire.socket.writer, outline).await
         }
         Business::Commit(records) => match replica.commit(Batch::of_records(records)).await {
             true => wire.send(&()).await,

@@ -1,0 +1,141 @@
+//! A session's transfers, in and out.
+
+use super::Shared;
+use super::deliveries::{Delivery, Unsettled, Waiting};
+use super::inbound::{CREDIT, Inbound, Sink};
+use super::link::{LinkState, Stage};
+use super::outbound::Outbound;
+use super::session::{Role, Session};
+use super::transactions::Order;
+use crate::content::parse;
+use lockstep_protocol::amqp10::{Condition, Descriptor, Failure, Transfer, put_departure, put_frame_with};
+use lockstep_protocol::log::Outcome;
+
+impl Session {
+    pub fn is_coordinator(&self, handle: u32) -> bool {
+        self.links
+            .get(&handle)
+            .is_some_and(|link| matches!(link.role, Role::Inbound(Inbound { sink: Sink::Coordinator, .. })))
+    }
+
+    /// Gives what a coordinator has been told to do.
+    #[inline]
+    pub fn take_transfer(
+        &mut self,
+        transfer: &Transfer,
+        payload: &[u8],
+        shared: &mut Shared,
+    ) -> Result<Option<Order>, Failure> {
+        self.count_transfer()?;
+        let (handle, link) = (transfer.handle, Self::link(&mut self.links, transfer.handle)?);
+        let result = match &mut link.role {
+            _ if link.stage > Stage::Open => {
+                Err(Condition::ILLEGAL_STATE.because("a message was sent on a link that had failed"))
+            }
+            Role::Outbound(_) => Err(Condition::ILLEGAL_STATE.because("a transfer came from a link's receiver")),
+            Role::Inbound(inbound) => {
+                let result = inbound.take_transfer((self.channel, handle), transfer, payload, shared);
+                if inbound.credit == CREDIT / 2 {
+                    self.stirred.insert(handle);
+                }
+                result
+            }
+        };
+        result.or_else(|failure| {
+            shared.transactions.doom_for(&transfer.state, &failure);
+            self.close_link(handle, Some(failure), true, shared);
+            Ok(None)
+        })
+    }
+}
+
+/// The most that a transfer's frame takes beside its payload.
+const TRANSFER_BYTES_MAX: usize = 48;
+
+impl Session {
+    pub fn outbound(&mut self, handle: u32) -> Option<&mut Outbound> {
+        match self.links.get_mut(&handle).filter(|link| link.stage == Stage::Open).map(|link| &mut link.role) {
+            Some(Role::Outbound(outbound)) => Some(outbound),
+            _ => None,
+        }
+    }
+
+    /// As far as the client's window allows.
+    pub fn send_backlog(&mut self, shared: &mut Shared) {
+        let mut head = Vec::new();
+        while let Some(waiting) = self.backlog.pop_front() {
+            match waiting {
+                Waiting::Delivery(mut delivery) => {
+                    if self.remote_window == 0 || !self.send(&mut delivery, &mut head, shared) {
+                        return self.backlog.push_front(Waiting::Delivery(delivery));
+                    }
+                }
+                Waiting::Flow { handle, drained } => {
+                    let Some(link) = self.outbound(handle) else { continue };
+                    link.delivery_count = link.delivery_count.max(drained.unwrap_or(0));
+                    let state = LinkState(handle, link.delivery_count as u32, link.credit(), drained.is_some());
+                    self.put_flow(Some(state), shared);
+                }
+                Waiting::Drain(handle) => {
+                    let id = (self.channel, handle);
+                    self.outbound(handle).into_iter().for_each(|link| link.ask_to_drain(id, shared));
+                }
+                Waiting::Guard(_) if shared.outgoing.is_empty() => {}
+                Waiting::Guard(guard) => shared.outgoing.guards.push(guard),
+            }
+        }
+    }
+
+    /// Whether it is done with. `head` is only a buffer.
+    #[inline]
+    fn send(&mut self, delivery: &mut Delivery, head: &mut Vec<u8>, shared: &mut Shared) -> bool {
+        let (handle, tag, number) = (delivery.handle, delivery.tag, self.unsettled.last_number());
+        let mut give_back = || tag.into_iter().for_each(|tag| shared.requests.settle(tag, Outcome::Release));
+        let Some(link) = self.outbound(handle) else {
+            give_back();
+            return true;
+        };
+        head.clear();
+        let tail = put_departure(head, &parse(&delivery.stored), delivery.is_redelivered);
+        let (total, is_settled) = (head.len() + tail.len(), link.is_presettled);
+        if let Some(limit) = link.message_bytes_max.filter(|limit| total as u64 > *limit) {
+            give_back();
+            let cause = format!("a message of {total} bytes is larger than the link's max-message-size of {limit}");
+            self.close_link(handle, Some(Condition::MESSAGE_SIZE_EXCEEDED.because(cause)), true, shared);
+            return true;
+        }
+        let (id, mut sent) = delivery.progress.unwrap_or((number as u32, 0));
+        if delivery.progress.is_none() {
+            link.delivery_count += 1;
+            _ = if is_settled { self.unsettled.skip() } else { self.unsettled.push(Unsettled::new(handle, tag)) };
+        }
+        while sent < total && self.remote_window > 0 {
+            let end = total.min(sent + shared.facts.frame_max as usize - TRANSFER_BYTES_MAX);
+            let parts = [
+                &head[sent.min(head.len())..end.min(head.len())],
+                &tail[sent.saturating_sub(head.len())..end.saturating_sub(head.len())],
+            ];
+            put_frame_with(
+                &mut shared.outgoing.buffer,
+                self.channel,
+                Descriptor::Transfer,
+                |fields| {
+                    _ = fields
+                        .uint(handle)
+                        .uint(id)
+                        .binary(&id.to_be_bytes())
+                        .uint(0)
+                        .bool(is_settled)
+                        .bool(end < total)
+                },
+                parts,
+            );
+            (sent, self.remote_window, self.next_outgoing_id) =
+                (end, self.remote_window - 1, self.next_outgoing_id.wrapping_add(1));
+        }
+        // One that is not settled in advance is among the unsettled from now on.
+        (delivery.progress, delivery.tag) = (Some((id, sent)), tag.filter(|_| is_settled));
+        delivery.tag.take_if(|_| sent == total).into_iter().for_each(|tag| shared.requests.settle(tag, Outcome::Ack));
+        sent == total
+    }
+}

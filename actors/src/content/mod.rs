@@ -1,0 +1,26 @@
+//! Messages as applications and plugins see them, and what is checked of any message.
+
+mod error;
+mod message;
+mod value;
+mod vetting;
+
+pub use error::Error;
+pub use message::Message;
+pub use value::{Value, fields_of, table_of};
+pub(crate) use vetting::{vet_content, vet_message, vet_sender};
+
+use lockstep_protocol::log;
+
+/// AMQP would cut a longer one short, and so name something else.
+pub(crate) fn short<'a>(what: &str, text: &'a (impl AsRef<[u8]> + ?Sized)) -> Result<&'a [u8], Error> {
+    match text.as_ref().len() {
+        0..=255 => Ok(text.as_ref()),
+        length => Err(Error::Invalid(format!("{what} is {length} bytes long, and the limit is 255"))),
+    }
+}
+
+#[inline]
+pub(crate) fn parse(stored: &[u8]) -> log::Message<'_> {
+    log::Message::parse(stored).expect("only messages that have been parsed are sent to a channel")
+}

@@ -1,0 +1,74 @@
+//! This node's clients that another node serves.
+
+use super::Context;
+use crate::runtime::Watched;
+use lockstep_protocol::peer::{Head, Question};
+use lockstep_protocol::{GroupId, NodeId};
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::AsyncReadExt;
+use tokio::time::timeout;
+
+/// For a connection that was dismissed to pass the reason on.
+pub(crate) const FAREWELL_TIME: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(crate) struct Visits {
+    /// This node's clients that are passed on: by number, their host and the name of those that are connections.
+    relayed: Watched<BTreeMap<u64, (NodeId, Option<String>)>>,
+    /// How far some member has been seen to have applied each group.
+    furthest: Mutex<BTreeMap<GroupId, u64>>,
+}
+
+/// A client counts as passed on while this lives.
+pub(crate) struct Relayed(pub Arc<Context>, u64);
+
+impl Visits {
+    pub fn relayed_count(&self) -> u64 {
+        self.relayed.read(|relayed| relayed.len() as u64)
+    }
+
+    pub async fn ended(&self) {
+        self.relayed.wait(|relayed| relayed.is_empty().then_some(())).await;
+    }
+
+    pub fn furthest(&self, group: GroupId) -> u64 {
+        self.furthest.lock().get(&group).copied().unwrap_or(0)
+    }
+
+    pub fn note_furthest(&self, furthest: BTreeMap<GroupId, u64>) {
+        *self.furthest.lock() = furthest;
+    }
+}
+
+impl Relayed {
+    pub fn new(context: &Arc<Context>, host: NodeId, connection: Option<String>) -> Self {
+        context.visits.relayed.update(|relayed| {
+            let number = relayed.last_key_value().map_or(0, |(last, _)| last + 1);
+            relayed.insert(number, (host, connection));
+            Self(context.clone(), number)
+        })
+    }
+}
+
+impl Drop for Relayed {
+    fn drop(&mut self) {
+        self.0.visits.relayed.update(|relayed| relayed.remove(&self.1));
+    }
+}
+
+/// Only their hosts know where a frame ends, so it is they who close them.
+pub(crate) async fn dismiss_relayed(context: &Context, reason: &str) {
+    let mut by_host = BTreeMap::<_, Vec<_>>::new();
+    for (host, name) in context.visits.relayed.read(Clone::clone).into_values() {
+        by_host.entry(host).or_default().extend(name);
+    }
+    for (host, connections) in by_host {
+        context.peers.send(host, Head::Ask { id: 0, question: Question::Close { connections, reason: reason.into() } });
+    }
+    let are_gone =
+        |relayed: &BTreeMap<_, (_, Option<_>)>| relayed.values().all(|(_, name)| name.is_none()).then_some(());
+    let _ = timeout(FAREWELL_TIME, context.visits.relayed.wait(are_gone)).await;
+}
