@@ -4,6 +4,8 @@ pub mod amqp091;
 pub mod amqp10;
 pub mod archive;
 mod fault;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod ids;
 pub mod ledger;
 pub mod limits;
@@ -11,6 +13,8 @@ pub mod log;
 pub mod machine;
 mod name;
 pub mod peer;
+#[cfg(test)]
+mod recorded;
 
 pub use fault::{Code, Fault};
 pub use ids::*;

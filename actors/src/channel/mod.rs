@@ -80,7 +80,7 @@ impl Awaited {
     }
 }
 
-pub(crate) enum Reply {
+enum Reply {
     /// It has no command, and waits only for the replies before it.
     Local(Method),
     Fixed(Method),

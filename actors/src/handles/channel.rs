@@ -211,7 +211,7 @@ impl Channel {
         Ok(())
     }
 
-    pub async fn ask(&self, method: Method) -> Result<Output, Error> {
+    pub(super) async fn ask(&self, method: Method) -> Result<Output, Error> {
         self.ask_for(Input::Method(method)).await
     }
 

@@ -26,7 +26,7 @@ const GATHERING_TURNS_MAX: usize = 16;
 /// Roughly what a request takes in memory.
 const REQUEST_BYTES: usize = 128;
 
-pub(crate) struct Session {
+pub(super) struct Session {
     pub context: Arc<crate::context::Context>,
     pub group: GroupId,
     pub publishes: Budget,

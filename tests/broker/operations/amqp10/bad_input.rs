@@ -6,6 +6,8 @@ use lockstep_protocol::amqp10::{Descriptor, SASL_HEADER, Writer};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+type Misbehaviour = fn(&mut Peer);
+
 /// Lists within lists.
 fn nested(depth: u32) -> Vec<u8> {
     let heads =
@@ -26,7 +28,7 @@ fn source(peer: &mut Peer, later_fields: impl FnOnce(&mut Writer)) {
 #[tokio::test]
 async fn each_fault_gets_its_condition_and_the_node_goes_on() {
     let node = node_with_queue(json!({})).await;
-    let cases: [(&str, fn(&mut Peer)); _] = [
+    let cases: [(&str, Misbehaviour); _] = [
         ("connection amqp:connection:framing-error", |it| it.unsent.extend(b"\xff\xff\xff\xff\x02\0\0\0")),
         ("connection amqp:connection:framing-error", |it| it.unsent.extend(b"\0\0\0\x08\x01\0\0\0")),
         ("connection amqp:decode-error", |it| it.unsent.extend(b"\0\0\0\x0c\x02\0\0\0\0\x53\x12\xd0")),

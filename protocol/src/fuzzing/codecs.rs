@@ -1,0 +1,90 @@
+//! What is read from a socket.
+
+use crate::amqp10::{self, Address, Arrival, Sections, put_departure};
+use crate::amqp091::{self, ContentHeader, Method, Properties, PublishMethod, TableRef};
+use crate::archive::{Decode, Encode};
+use crate::log::{Death, Message, Past, Reason, Record, Records, check_scheduling};
+use crate::peer::{self, ConnectionReport, Hello, NodeReport, Requests, Response, Shown, Visit};
+
+pub fn amqp091(bytes: &[u8]) {
+    if let Ok(Some(frame)) = amqp091::Frame::parse(bytes, 4096) {
+        assert!(frame.wire_len() <= bytes.len());
+    }
+    if let Ok(method) = Method::parse(bytes) {
+        let mut written = Vec::new();
+        method.write(&mut written);
+        assert_eq!(Method::parse(&written), Ok(method));
+    }
+    let _ = (PublishMethod::parse(bytes), ContentHeader::parse(bytes));
+    for (_, value) in TableRef::checked(bytes).iter().flat_map(|table| table.iter()) {
+        let _ = (value.to_string(), value.as_number(), value.equivalent(value));
+    }
+    if let Ok(properties) = Properties::checked(bytes) {
+        let _ = check_scheduling(properties.headers());
+        let (exchange, routing_key, body) = (&b"x"[..], &b"k"[..], &b"body"[..]);
+        follow(&Message { past: Past::None, exchange, routing_key, properties: bytes, body, original: None });
+    }
+}
+
+pub fn amqp10(bytes: &[u8]) {
+    use amqp10::{Attach, Begin, Disposition, Flow, Frame, Open, Terminus, Transfer};
+    if let Ok(Some(frame)) = Frame::parse(bytes, 4096) {
+        assert!(frame.wire_len <= bytes.len());
+    }
+    if let Ok((_, fields, _)) = (Frame { is_sasl: false, channel: 0, body: bytes, wire_len: 0 }).split() {
+        let _ = (Begin::parse(fields), Flow::parse(fields), Transfer::parse(fields), Disposition::parse(fields));
+        let _ = Open::parse(fields)
+            .map(|open| TableRef::checked(open.properties.to_table().view().as_bytes()).map(drop).unwrap());
+        let _ = Attach::parse(fields).map(|attach| [attach.source, attach.target].map(Terminus::parse));
+    }
+    let _ = (Address::parse(bytes), Sections::parse(bytes).map(|it| amqp10::Control::parse(it.body)));
+    let (mut record, address) = (Vec::new(), Address::parse(b"q").unwrap());
+    let stored =
+        Arrival::checked(bytes).and_then(|it| it.put_publish(&mut record, (&address, false), || 1, |_| Ok(())));
+    if stored.is_ok() {
+        let Some(Ok(Record::Publish(publish))) = Records::new(&record).next() else { panic!("it is no publish") };
+        follow(&publish.message);
+        let departed = departure(&publish.message);
+        assert_eq!(Sections::checked(&departed).unwrap().bare, Sections::checked(bytes).unwrap().bare);
+    }
+}
+
+/// A message that was taken has to be well formed in both protocols, also as a dead letter and once it is redriven.
+fn follow(message: &Message) {
+    let death = Death { queue: "q".into(), reason: Reason::Expired, exchange: "d".into(), routing_key: None };
+    let mut letter = Vec::new();
+    death.write_letter(message, 1, &mut letter);
+    let letter = Message::parse(&letter).unwrap();
+    let redriven = letter.redriven();
+    for message in [*message, letter, Message::parse(&redriven).unwrap()] {
+        Properties::checked(message.properties).unwrap();
+        let _ = (message.would_cycle(b"q"), message.revived(), message.copy_keys("CC").count());
+        Sections::checked(&departure(&message)).unwrap();
+    }
+}
+
+fn departure(message: &Message) -> Vec<u8> {
+    let mut out = Vec::new();
+    let rest = put_departure(&mut out, message, false);
+    [&out, rest].concat()
+}
+
+pub fn peer_frames(bytes: &[u8]) {
+    let frame = [&crc32fast::hash(bytes).to_be_bytes(), bytes].concat();
+    let _ = peer::Frame::parse(&frame.into());
+    reopen::<peer::Head>(bytes);
+    reopen::<Hello>(bytes);
+    reopen::<Visit>(bytes);
+    reopen::<Requests>(bytes);
+    reopen::<Vec<Response>>(bytes);
+    reopen::<Vec<Shown>>(bytes);
+    reopen::<NodeReport>(bytes);
+    reopen::<Vec<ConnectionReport>>(bytes);
+}
+
+fn reopen<T: Decode + Encode>(bytes: &[u8]) {
+    if let Ok(value) = T::decode(bytes) {
+        let again: T = peer::unseal(&peer::seal(&value)[4..]).unwrap();
+        assert_eq!(again.encode(), value.encode());
+    }
+}

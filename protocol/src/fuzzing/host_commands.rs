@@ -1,0 +1,224 @@
+//! Any record that a virtual host can be sent.
+
+use super::dice::Dice;
+use crate::amqp091::{Properties, Property};
+use crate::log::*;
+use crate::{ChannelId, Code, ConnectionId, ConsumerId, Epoch, QueueId};
+
+/// What the log so far gives a record to refer to.
+#[derive(Default)]
+pub struct Known {
+    pub index: u64,
+    pub messages: Vec<MessageRef>,
+    /// Each with its channel, and the number of its latest delivery.
+    pub epochs: Vec<(ChannelId, Epoch, u64)>,
+}
+
+impl Dice<'_> {
+    /// A channel's records.
+    pub fn put_records(&mut self, out: &mut Vec<u8>, known: &Known) {
+        let channel = ChannelId(self.id());
+        let (connection, confirms, outlives_errors) = (ConnectionId(channel.0 / 2), self.flag(), !self.one_in(12));
+        put_sender(out, Sender { channel, connection, confirms, outlives_errors });
+        for _ in 0..=self.below(5) {
+            match self.below(32) {
+                0..12 => self.with_message(|dice, message| put_publish(out, dice.flag(), message)),
+                12..16 => put_command(out, self.settlement(channel, known)),
+                16..27 => put_command(out, self.channel_command(known)),
+                27 => put_command(out, self.host_command()),
+                28 => put_command(out, ChannelCommand::Link(self.link_command(known).into())),
+                29 => self.put_transaction(out, channel, known),
+                _ => self.put_placed(out, known),
+            }
+        }
+    }
+
+    fn with_message(&mut self, write: impl FnOnce(&mut Self, &Message)) {
+        let (headers, priority, expiration) = (self.fields(), [self.number() as u8], self.number().to_string());
+        let properties = Properties::default()
+            .with(Property::Headers, Some(headers.view().as_bytes()))
+            .with(Property::Priority, self.flag().then_some(&priority))
+            .with(Property::Expiration, self.one_in(6).then_some(expiration.as_bytes()))
+            .with(Property::MessageId, self.maybe(|dice| dice.word().as_bytes()));
+        let message = Message {
+            past: Past::None,
+            exchange: self.exchange().as_bytes(),
+            routing_key: self.key().as_bytes(),
+            properties: &properties.to_bytes(),
+            body: &b"body"[..self.below(5)],
+            original: None,
+        };
+        write(self, &message);
+    }
+
+    fn put_placed(&mut self, out: &mut Vec<u8>, known: &Known) {
+        self.with_message(|dice, message| {
+            let mut stored = Vec::new();
+            message.write(&mut stored);
+            match dice.below(3) {
+                0 => put_copy(out, dice.serial(known), message),
+                1 => put_routed_publish(out, dice.flag(), &dice.several::<_, Vec<_>>(2, Self::name), &stored),
+                _ => put_enqueue(out, dice.several::<_, Vec<_>>(2, Self::placement).into_iter(), &stored),
+            }
+        });
+    }
+
+    fn placement(&mut self) -> Placement<'static> {
+        let (queue, returns, is_exchange) = (self.word().as_bytes(), self.number() as u32, self.one_in(4));
+        Placement { queue, returns, time_left: self.number(), delay: self.number(), is_exchange }
+    }
+
+    fn put_transaction(&mut self, out: &mut Vec<u8>, channel: ChannelId, known: &Known) {
+        let mut records = Vec::new();
+        if self.one_in(3) {
+            let (queue, messages) = (self.name(), self.several(2, |dice| dice.serial(known)));
+            let withdrawal = Withdrawal { queue, messages, destinations: Vec::new() };
+            put_command(&mut records, ChannelCommand::Withdraw(withdrawal.into()));
+        }
+        for _ in 0..self.below(4) {
+            match self.below(4) {
+                0 => put_command(&mut records, self.settlement(channel, known)),
+                1 => self.put_placed(&mut records, known),
+                _ => self.with_message(|dice, message| put_publish(&mut records, dice.flag(), message)),
+            }
+        }
+        put_transaction(out, &records);
+    }
+
+    fn serial(&mut self, known: &Known) -> Serial {
+        let live = known.messages.get(self.below(known.messages.len() + 1)).copied();
+        live.unwrap_or(MessageRef { index: known.index, offset: 0, len: 0 }).into()
+    }
+
+    fn settlement(&mut self, channel: ChannelId, known: &Known) -> ChannelCommand {
+        use Outcome::*;
+        let own = known.epochs.iter().rev().filter(|(holder, ..)| *holder == channel).nth(self.below(3));
+        let (_, epoch, latest) = own.copied().unwrap_or_else(|| (channel, self.epoch(), 1));
+        let run = |dice: &mut Self| (latest.wrapping_sub(dice.number()), dice.number().min(100) as u16);
+        let runs = vec![run(self), run(self)];
+        ChannelCommand::Settle(Settlement { epoch, outcome: self.pick(&[Ack, Requeue, Discard, Fail, Release]), runs })
+    }
+
+    fn channel_command(&mut self, known: &Known) -> ChannelCommand {
+        use ChannelCommand::*;
+        let (name, consumer) = (self.name(), ConsumerId(self.id()));
+        let epoch = Epoch(uuid::Uuid::from_u64_pair(known.index, self.0.len() as u64));
+        match self.below(48) {
+            0..10 => DeclareQueue {
+                name,
+                definition: self.queue(),
+                generated: false,
+                queues_max: self.one_in(8).then_some(2),
+            },
+            10..13 => DeclareExchange { name, definition: self.exchange_definition(), has_plugin: self.flag() },
+            13..18 => Bind(self.binding().into()),
+            18..23 => Consume { queue: name, epoch, subscription: self.subscription(consumer) },
+            23..28 => Get { queue: name, epoch, no_ack: self.one_in(4) },
+            28..30 => Cancel(consumer),
+            30 => DeleteExchange { name, if_unused: self.flag() },
+            31 => DeleteQueue { name, if_unused: self.flag(), if_empty: self.flag() },
+            32 => Purge(name),
+            33 => Unbind(self.binding().into()),
+            34 => Restore { queue: QueueId(self.number()), epoch, subscription: self.subscription(consumer) },
+            35 => Prefetch(crate::log::Prefetch {
+                shared: self.number() as u16,
+                each: self.maybe(|it| it.number() as u16),
+            }),
+            36 => Allow { consumer, through: self.number() },
+            37 => Drain(consumer),
+            38 => Claim(name),
+            39 => ReplyAddress(self.flag().then_some(name)),
+            40 => CheckQueue(name),
+            41 => CheckExchange(name),
+            42 => Barrier,
+            43 => Confirm,
+            44 => Nack,
+            45 => Refuse { fault: Code::AccessRefused.because("no"), publishing: self.flag() },
+            _ => Close,
+        }
+    }
+
+    fn host_command(&mut self) -> HostCommand {
+        let name = self.name();
+        let definition = match self.below(9) {
+            0 => {
+                let (channel, consumer) = (ChannelId(self.id()), ConsumerId(self.id()));
+                return HostCommand::Credit { channel, consumer, bytes: self.number() as u32 };
+            }
+            1 => return HostCommand::CloseConnection(ConnectionId(self.number())),
+            2 => return HostCommand::Promote(QueueId(self.number())),
+            3 => Definition::Exchange { name, definition: self.exchange_definition(), has_plugin: self.flag() },
+            4 => Definition::Queue { name, definition: self.queue() },
+            5 => Definition::Binding(self.binding()),
+            _ => {
+                let kind = self.pick(&[PolicyKind::User, PolicyKind::Operator]);
+                Definition::Policy { kind, name, policy: self.maybe(Self::policy) }
+            }
+        };
+        HostCommand::Define(definition.into())
+    }
+
+    fn link_command(&mut self, known: &Known) -> LinkCommand {
+        let (stream, number) = (self.epoch(), self.number());
+        match self.below(10) {
+            0..3 => {
+                let taking = self.flag().then(|| Taking {
+                    consumer: ConsumerId(self.id()),
+                    priority: number as i64,
+                    is_flowing: !self.one_in(4),
+                    quota: self.pick(&[Quota::Unlimited, Quota::QueueLength, Quota::Count(number)]),
+                    revision: self.id(),
+                });
+                let (queue, feed, window) = (self.name(), self.name(), self.number() as u16);
+                LinkCommand::Attach(Attachment { queue, feed, stream, window, taking })
+            }
+            3 => LinkCommand::Acknowledge(number),
+            4 => LinkCommand::Flow(self.flag()),
+            5 => LinkCommand::Count,
+            6 => LinkCommand::Release,
+            7 => LinkCommand::Resume { stream, acknowledged: number },
+            8 => {
+                let copy = CopyDefinition { queue: self.name(), owner: ("m".into(), self.name()), origin: "o".into() };
+                LinkCommand::ResumeCopy { stream, acknowledged: number, copy }
+            }
+            _ => LinkCommand::Remove(self.several(3, |dice| dice.serial(known))),
+        }
+    }
+
+    fn queue(&mut self) -> QueueDefinition {
+        let (durable, exclusive, auto_delete) = (!self.one_in(8), self.one_in(8), self.one_in(8));
+        QueueDefinition { durable, exclusive, auto_delete, arguments: self.settings("x-") }
+    }
+
+    fn exchange_definition(&mut self) -> ExchangeDefinition {
+        let kinds = ["direct", "fanout", "topic", "headers", "x-consistent-hash", "x-delayed-message", "x-plugin"];
+        let arguments = self.fields().with_string("x-delayed-type", self.pick(&kinds[..5]));
+        let (durable, auto_delete, internal) = (!self.one_in(8), self.one_in(4), self.one_in(8));
+        ExchangeDefinition { kind: self.pick(&kinds).into(), durable, auto_delete, internal, arguments }
+    }
+
+    fn binding(&mut self) -> Binding {
+        let destination = if self.one_in(4) { Destination::Exchange } else { Destination::Queue }(self.name());
+        let source = self.pick(&["a", "b", "c", "amq.topic", "amq.fanout"]).into();
+        Binding { source, destination, key: self.key().into(), arguments: self.fields() }
+    }
+
+    fn subscription(&mut self, consumer: ConsumerId) -> Box<Subscription> {
+        Box::new(Subscription {
+            consumer,
+            tag: self.name(),
+            no_ack: self.one_in(4),
+            prefetch: self.number() as u16,
+            exclusive: self.one_in(8),
+            priority: self.number() as i64,
+            allowance: self.one_in(4).then(|| Allowance { used: self.number(), through: self.number() }),
+        })
+    }
+
+    fn policy(&mut self) -> Policy {
+        use AppliesTo::*;
+        let applies_to = self.pick(&[All, Queues, ClassicQueues, QuorumQueues, Exchanges, Streams]);
+        let pattern = self.pick(&["", "a", "^[bc]$", "^(?!a)"]).into();
+        Policy { pattern, applies_to, priority: self.number() as i64, definition: self.settings("") }
+    }
+}

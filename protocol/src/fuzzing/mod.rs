@@ -1,0 +1,27 @@
+//! The bodies of the fuzz targets in `fuzz/`. Each takes any bytes, and panics if it finds a fault.
+
+mod codecs;
+mod dice;
+mod host_commands;
+mod registry_commands;
+mod script;
+mod stored;
+
+pub use codecs::{amqp10, amqp091, peer_frames};
+pub use script::Script;
+pub use stored::{checkpoints, entries, machine};
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_target_finds_a_fault_in_seeded_bytes() {
+        let mut random = fastrand::Rng::with_seed(12);
+        for _ in 0..100 {
+            let mut bytes = vec![0; random.usize(..4000)];
+            random.fill(&mut bytes);
+            [amqp091, amqp10, peer_frames, entries, checkpoints, machine].into_iter().for_each(|target| target(&bytes));
+        }
+    }
+}

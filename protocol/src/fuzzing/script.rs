@@ -1,0 +1,99 @@
+//! A log that is made up from bytes, as its machine applies it.
+
+use super::dice::Dice;
+use super::host_commands::Known;
+use crate::log::*;
+use crate::machine::{Answer, Effect, Effects, Machine};
+use crate::{Digest, GroupId, Incarnation, LogTime, NodeId};
+
+const NODES: [NodeId; 2] = [NodeId(1), NodeId(2)];
+
+/// Gives each entry once it has applied it, with the effects for the node that proposed it.
+pub struct Script<'a> {
+    pub machine: Machine,
+    pub log: Vec<Entry>,
+    dice: Dice<'a>,
+    known: Known,
+}
+
+impl<'a> Script<'a> {
+    pub fn new(group: GroupId, bytes: &'a [u8]) -> Self {
+        Self { machine: Machine::new(group), log: Vec::new(), dice: Dice(bytes), known: Known::default() }
+    }
+
+    pub fn stored(&self, message: MessageRef) -> Message<'_> {
+        let data = &self.log[message.index as usize - 1].data;
+        Message::parse(&data[message.offset as usize..][..message.len as usize]).expect("it refers to a message")
+    }
+
+    fn proposal(&mut self, node: NodeId) -> Vec<u8> {
+        let (mut out, registered) = (Vec::new(), self.machine.incarnation(node));
+        let upkeep = match registered {
+            _ if !self.machine.seats().includes(node) => Some(GroupCommand::Seat(Seats::of(NODES).into())),
+            None => Some(GroupCommand::Register { replaces: None, alone: false }),
+            Some(incarnation) => self.dice.one_in(12).then(|| self.upkeep(node, incarnation)),
+        };
+        let incarnation = match (&upkeep, registered) {
+            (Some(GroupCommand::Register { .. }), _) | (_, None) => Incarnation(self.known.index),
+            (_, Some(incarnation)) => incarnation,
+        };
+        let number = if upkeep.is_some() { Origin::UNNUMBERED } else { self.machine.applied_number(node) + 1 };
+        Origin { node, incarnation, number }.write(&mut out);
+        match (upkeep, self.machine.host()) {
+            (Some(command), _) => put_command(&mut out, command),
+            (None, None) => put_command(&mut out, self.dice.registry_command()),
+            (None, Some(host)) => {
+                for (ticket, death, message) in host.parked().take(self.dice.below(4)) {
+                    put_dead_letter(&mut out, ticket, |out| death.write_letter(&self.stored(message), 0, out));
+                }
+                self.dice.put_records(&mut out, &self.known);
+            }
+        }
+        out
+    }
+
+    fn upkeep(&mut self, node: NodeId, incarnation: Incarnation) -> GroupCommand {
+        let (checkpoint, digest) = (self.dice.number(), Digest(1));
+        match self.dice.below(12) {
+            0 => GroupCommand::Register { replaces: Some(incarnation), alone: self.dice.flag() },
+            1 => GroupCommand::NodeLost { node, incarnation },
+            2 => GroupCommand::Seat(Seats::of([node]).into()),
+            3 => GroupCommand::Checkpoint,
+            4 => GroupCommand::Report { checkpoint, digest },
+            5 => GroupCommand::Adopt { checkpoint, digest },
+            6 => GroupCommand::Upgrade(crate::machine::MACHINE_VERSION),
+            _ => GroupCommand::Tick,
+        }
+    }
+
+    /// Applies an entry, and gives the effects for its proposer.
+    pub fn apply(machine: &mut Machine, entry: &Entry) -> Effects {
+        let origin = Origin::parse(&entry.data).map(|(origin, _)| (origin.node, origin.incarnation));
+        let (node, incarnation) = origin.unwrap_or_default();
+        let mut effects = Effects::new(node, incarnation);
+        machine.apply(entry, &mut effects);
+        effects
+    }
+}
+
+impl Iterator for Script<'_> {
+    type Item = (Entry, Effects);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.dice.0.first()?;
+        self.known.index += 1;
+        let node = NODES[usize::from(self.dice.one_in(8))];
+        let time = LogTime(self.machine.time().0 + self.dice.pick(&[0, 0, 0, 0, 0, 1, 1, 2, 3, 200_000]));
+        let entry = Entry { index: self.known.index, term: 1, time, data: self.proposal(node).into() };
+        let effects = Self::apply(&mut self.machine, &entry);
+        for (channel, effect) in effects.channels.iter().flat_map(|(id, all)| all.iter().map(move |it| (*id, it))) {
+            if let Effect::Delivered(_, checkout) | Effect::Answered(Answer::Got { checkout, .. }) = effect {
+                let latest = checkout.first_number + checkout.messages.len() as u64 - 1;
+                self.known.epochs.push((channel, checkout.epoch, latest));
+            }
+        }
+        self.known.messages = self.machine.live_messages().take(100).collect();
+        self.log.push(entry.clone());
+        Some((entry, effects))
+    }
+}

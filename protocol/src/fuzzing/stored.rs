@@ -1,0 +1,78 @@
+//! The machine, and what it reads from a disk or a peer.
+
+use super::script::Script;
+use crate::GroupId;
+use crate::archive::{Decode, Encode};
+use crate::log::{Entry, EventReader, Origin};
+use crate::machine::{Machine, MessageState};
+
+/// Well-formed commands in any order. A twin that is often restored from a checkpoint has to do just the same.
+pub fn machine(bytes: &[u8]) {
+    let (mut script, group) = script_of(bytes);
+    let mut twin = Machine::new(group);
+    for (entry, effects) in script.by_ref() {
+        if entry.index % 16 == 0 {
+            twin = Machine::decode(&twin.encode()).expect("a checkpoint opens");
+        }
+        let repeated = Script::apply(&mut twin, &entry);
+        assert_eq!((effects.channels, effects.notices), (repeated.channels, repeated.notices));
+    }
+    assert!(script.machine.encode() == twin.encode(), "the twin's state differs");
+    twin.live_messages().for_each(|message| _ = script.stored(message));
+    check_counts(&twin);
+}
+
+/// A proposal of any bytes, or a real one with some bytes changed, for a machine that has some state.
+pub fn entries(bytes: &[u8]) {
+    let (story, damage) = bytes.split_at(bytes.len() * 3 / 4);
+    let (mut script, group) = script_of(story);
+    script.by_ref().for_each(drop);
+    let Some((last, earlier)) = script.log.split_last() else { return };
+    let mut machine = Machine::new(group);
+    earlier.iter().for_each(|entry| drop(Script::apply(&mut machine, entry)));
+    for data in [[&last.data[..Origin::ENCODED_LEN], damage].concat(), patched(last.data.to_vec(), damage)] {
+        let mut machine = machine.clone();
+        Script::apply(&mut machine, &Entry { data: data.into(), ..*last });
+        check_counts(&machine);
+    }
+    let mut events = EventReader::default();
+    events.feed(bytes.into());
+    while let Ok(Some(_)) = events.take() {}
+}
+
+/// A checkpoint of any bytes, or a real one with some bytes changed. Its digest would have refused either.
+pub fn checkpoints(bytes: &[u8]) {
+    let (story, damage) = bytes.split_at(bytes.len() * 3 / 4);
+    let mut script = script_of(story).0;
+    script.by_ref().for_each(drop);
+    for state in [bytes.into(), patched(script.machine.encode(), damage)] {
+        if let Ok(machine) = Machine::decode(&state) {
+            Machine::decode(&machine.encode()).expect("what opens can be saved again");
+        }
+    }
+}
+
+fn script_of(bytes: &[u8]) -> (Script<'_>, GroupId) {
+    let group = if bytes.first().is_some_and(|first| first % 8 == 7) { GroupId::REGISTRY } else { GroupId(1) };
+    (Script::new(group, bytes.get(1..).unwrap_or_default()), group)
+}
+
+fn patched(mut bytes: Vec<u8>, damage: &[u8]) -> Vec<u8> {
+    let Some((count, patches)) = damage.split_first() else { return bytes };
+    for [high, low, byte] in patches.as_chunks().0.iter().take(usize::from(count % 8)) {
+        let place = usize::from(u16::from_be_bytes([*high, *low])) % bytes.len();
+        bytes[place] = *byte;
+    }
+    bytes
+}
+
+fn check_counts(machine: &Machine) {
+    let Some(host) = machine.host() else { return };
+    for name in host.queue_names() {
+        let info = host.queue_info(name).expect("it is listed");
+        let count = |state| host.browse(name, state).expect("it is listed").count() as u64;
+        assert_eq!([info.delayed, info.unacked], [MessageState::Delayed, MessageState::Unacked].map(count), "{name}");
+        assert!(count(MessageState::Ready) <= info.messages(), "{name}");
+    }
+    host.contents(machine.time()).for_each(drop);
+}
