@@ -1,0 +1,109 @@
+//! Blocking publishers while any member is short of disk or memory.
+
+use super::Context;
+use crate::ports::EventKind;
+use crate::runtime::Watched;
+use lockstep_protocol::NodeId;
+use lockstep_protocol::peer::{Alarms, Resources};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Enough for what is on its way to the log when the alarm goes off, a checkpoint and a compaction.
+const DISK_FREE_MIN: u64 = 256 << 20;
+
+/// Faster than publishers can fill a disk. It sets how soon the next look has to be.
+const FILL_BYTES_PER_MILLI: u64 = 1 << 20;
+
+/// The members that have an alarm.
+#[derive(Default)]
+pub(crate) struct AlarmBoard {
+    board: Watched<BTreeMap<NodeId, Alarms>>,
+    /// What this node had at the last look.
+    pub resources: parking_lot::Mutex<Resources>,
+}
+
+impl AlarmBoard {
+    pub fn of(&self, node: NodeId) -> Alarms {
+        self.board.read(|board| board.get(&node).copied().unwrap_or_default())
+    }
+
+    fn set(&self, node: NodeId, alarms: Alarms) {
+        self.board.update(|board| match alarms == Alarms::default() {
+            true => board.remove(&node),
+            false => board.insert(node, alarms),
+        });
+    }
+
+    /// Why publishers are blocked, in RabbitMQ's words.
+    pub fn reason(&self) -> Option<&'static str> {
+        self.board.read(|board| match (board.values().any(|it| it.disk), board.values().any(|it| it.memory)) {
+            (true, true) => Some("low on disk & memory"),
+            (true, false) => Some("low on disk"),
+            (false, true) => Some("low on memory"),
+            (false, false) => None,
+        })
+    }
+
+    pub async fn raised(&self) {
+        self.board.wait(|board| (!board.is_empty()).then_some(())).await;
+    }
+
+    pub async fn cleared(&self) {
+        self.board.wait(|board| board.is_empty().then_some(())).await;
+    }
+}
+
+pub(crate) fn hear(context: &Context, peer: NodeId, alarms: Alarms) {
+    if alarms == context.alarms.of(peer) {
+        return;
+    }
+    let name = context.name_of(peer);
+    match alarms {
+        Alarms { disk: true, .. } => tracing::warn!("node {name} is low on disk; publishers are blocked"),
+        Alarms { memory: true, .. } => tracing::warn!("node {name} is low on memory; publishers are blocked"),
+        _ => tracing::info!("node {name} is no longer short of disk or memory"),
+    }
+    note(context, peer, alarms);
+}
+
+pub(crate) fn note(context: &Context, node: NodeId, alarms @ Alarms { disk, memory }: Alarms) {
+    if context.alarms.of(node) != alarms {
+        context.alarms.set(node, alarms);
+        context.plugins.announce(None, || EventKind::Alarm { node: context.name_of(node), disk, memory });
+    }
+}
+
+pub(crate) async fn watch_resources(context: Arc<Context>) {
+    let (settings, platform) = (&context.settings, context.platform.clone());
+    let memory_max = settings.memory_max.unwrap_or_else(|| platform.memory_total() / 5 * 3);
+    loop {
+        let platform = platform.clone();
+        let (space, memory) = context.on_disk(move |data_dir| (data_dir.space(), platform.memory_used())).await;
+        let before = context.alarms.of(context.id);
+        let disk = space.ok().map(|it| (it.free, settings.disk_free_min.unwrap_or(DISK_FREE_MIN.min(it.total / 8))));
+        let (disk_free, disk_free_min) = disk.unwrap_or_default();
+        *context.alarms.resources.lock() = Resources { memory_used: memory, memory_max, disk_free, disk_free_min };
+        let spare = disk.map(|(free, limit)| free.saturating_sub(limit));
+        let alarms = Alarms { disk: spare.map_or(before.disk, |spare| spare == 0), memory: memory > memory_max };
+        if let (false, true, Some((free, limit))) = (before.disk, alarms.disk, disk) {
+            tracing::warn!(
+                "low on disk: {free} bytes are free, and --disk-free-limit is {limit}; publishers are blocked"
+            );
+        }
+        if alarms.memory && !before.memory {
+            tracing::warn!(
+                "low on memory: {memory} bytes are in use, and --memory-limit is {memory_max}; publishers are blocked"
+            );
+        }
+        if alarms == Alarms::default() && before != alarms {
+            tracing::info!("no longer short of disk or memory");
+        }
+        if alarms != before {
+            note(&context, context.id, alarms);
+            context.peers.announce(&context);
+        }
+        let millis = if alarms.disk { 200 } else { (spare.unwrap_or(0) / FILL_BYTES_PER_MILLI).clamp(20, 1000) };
+        tokio::time::sleep(Duration::from_millis(millis)).await;
+    }
+}

@@ -1,0 +1,261 @@
+//! One incarnation of this node's replica of a group: what its actors share, and its face to the rest of the node.
+
+mod batch;
+mod cache;
+mod orders;
+
+pub(crate) use batch::Batch;
+pub(crate) use cache::run_of;
+pub(crate) use orders::{
+    Actors, Answer, Applied, Load, PeerEvent, Request, Supervisors, ToApplier, ToGroup, ToKeeper, ToQueues, ToRaft,
+};
+
+use crate::Settings;
+use crate::mailboxes::{Inbox, ToChannel};
+use crate::runtime::{Address, Budget, Watched};
+use bytes::Bytes;
+use cache::Cache;
+use lockstep_protocol::machine::Machine;
+use lockstep_protocol::peer::{Frame, Head, Status};
+use lockstep_protocol::{ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
+use lockstep_storage::{Bodies, Error, Store};
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use tokio::sync::oneshot;
+
+/// How much may be published and not yet applied. Acks wait behind it, so it is no more than keeps the disk busy.
+const PUBLISH_BYTES_MAX: usize = 8 << 20;
+
+pub(crate) struct Replica {
+    pub group: GroupId,
+    pub incarnation: Incarnation,
+    pub store: Arc<Store>,
+    pub cache: Cache,
+    pub publish_budget: Budget,
+    pub supervisors: Supervisors,
+    pub owner: Address<ToGroup>,
+    pub actors: OnceLock<Actors>,
+    pub status: Mutex<Status>,
+    /// It moves before any client hears of the entry.
+    pub applied: Watched<u64>,
+    /// The entry that is being applied, or zero.
+    pub applying: AtomicU64,
+    pub leads: AtomicBool,
+    /// Nothing is collected while a backup has taken from this.
+    pub pins: Budget,
+    /// Some follower still needs the entries after this one.
+    pub needed_after: AtomicU64,
+    /// The last checkpoint that was applied, so that a keeper that lags can skip the others.
+    pub latest_checkpoint: AtomicU64,
+    /// Until then a peer is fetching the base checkpoint, which therefore has to stay.
+    pub pinned_until: Mutex<Option<tokio::time::Instant>>,
+    pub clients: Mutex<Clients>,
+    admission: Watched<Admission>,
+    last_id: AtomicU64,
+}
+
+#[derive(Default)]
+pub(crate) struct Clients {
+    pub channels: BTreeMap<ChannelId, Address<ToChannel>>,
+    pub connections: BTreeMap<ConnectionId, Inbox>,
+}
+
+#[derive(Default)]
+enum Admission {
+    #[default]
+    Starting,
+    Serving,
+    Ended(String),
+}
+
+impl Replica {
+    pub fn new(
+        settings: &Settings,
+        incarnation: Incarnation,
+        group: GroupId,
+        store: Arc<Store>,
+        owner: Address<ToGroup>,
+        supervisors: Supervisors,
+    ) -> Self {
+        Self {
+            status: Mutex::new(Status { incarnation, agreed: store.base().map(|base| base.info), ..Status::default() }),
+            cache: Cache::new(settings),
+            publish_budget: Budget::new(settings.scaled(PUBLISH_BYTES_MAX)),
+            actors: OnceLock::new(),
+            applied: Watched::default(),
+            applying: AtomicU64::new(0),
+            leads: false.into(),
+            pins: Budget::new(1),
+            needed_after: AtomicU64::new(0),
+            latest_checkpoint: AtomicU64::new(0),
+            pinned_until: Mutex::new(None),
+            clients: Mutex::default(),
+            admission: Watched::default(),
+            last_id: AtomicU64::new(0),
+            group,
+            incarnation,
+            store,
+            supervisors,
+            owner,
+        }
+    }
+
+    pub fn actors(&self) -> &Actors {
+        self.actors.get().expect("the actors are set before any of them gets a message")
+    }
+
+    pub fn submit(&self, batch: Batch) {
+        self.actors().raft.send(ToRaft::Submit(batch));
+    }
+
+    /// Resolves when all that has been submitted is applied, or this incarnation is over.
+    pub async fn caught_up(&self) {
+        let (guard, dropped) = oneshot::channel::<()>();
+        self.submit(Batch::default().guarded(guard));
+        let _ = dropped.await;
+    }
+
+    /// Whether it has been applied. If not, it may still be.
+    pub async fn commit(&self, batch: Batch) -> bool {
+        self.submit(batch);
+        self.caught_up().await;
+        self.is_serving()
+    }
+
+    pub async fn inspect<T: Send + 'static>(&self, read: impl FnOnce(&Machine) -> T + Send + 'static) -> Option<T> {
+        let (sender, answer) = oneshot::channel();
+        self.actors().applier.send(ToApplier::Inspect(Box::new(move |machine| drop(sender.send(read(machine))))));
+        answer.await.ok()
+    }
+
+    /// The messages of an applied entry, unless they have been collected. It may wait for the disk.
+    pub fn load_bodies(&self, index: u64) -> Result<Option<Bodies>, Error> {
+        match self.cache.bodies(index) {
+            None => Ok(self.store.bodies(index)?.inspect(|bodies| self.cache.keep_loaded(index, bodies.clone()))),
+            cached => Ok(cached),
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let (is_serving, applied) = (self.is_serving(), self.applied.read(|applied| *applied));
+        Status { is_serving, applied, ..self.status.lock().clone() }
+    }
+
+    /// Resolves once this index has been applied, which it may never be.
+    pub async fn reach(&self, index: u64) {
+        self.applied.wait(|applied| (*applied >= index).then_some(())).await;
+    }
+
+    /// Ends this incarnation. The next one reopens the store, which verifies it if it was found damaged.
+    pub fn fail(&self, error: Error) {
+        self.owner.send(ToGroup::Failed(self.incarnation, error));
+    }
+
+    pub fn on_peer(&self, peer: NodeId, event: PeerEvent) {
+        self.actors().raft.send(ToRaft::Peer(peer, event));
+    }
+
+    pub fn on_frame(&self, peer: NodeId, Frame { head, blobs }: Frame) {
+        let actors = self.actors();
+        match head {
+            Head::Raft(_, message) => actors.raft.send(ToRaft::Message(peer, message, blobs)),
+            Head::Propose { oldest, .. } => {
+                blobs.into_iter().for_each(|proposal| actors.raft.send(ToRaft::Forwarded { proposal, oldest }));
+            }
+            Head::Fetch { id, request, .. } => actors.source.send(Request { peer, id, fetch: request }),
+            Head::Fetched { id, answer, .. } => actors.keeper.send(ToKeeper::Fetched((id, answer, blobs))),
+            Head::Reply { channel, .. } => blobs.into_iter().for_each(|stored| self.pass_reply(channel, stored)),
+            Head::Ping { .. } | Head::Usage(_) | Head::Ask { .. } | Head::Told { .. } => {}
+        }
+    }
+
+    pub fn pass_reply(&self, channel: ChannelId, stored: Bytes) {
+        if let Some(channel) = self.clients.lock().channels.get(&channel) {
+            channel.send(ToChannel::Reply(stored));
+        }
+    }
+
+    /// A number for a connection, channel or consumer.
+    pub fn new_id(&self) -> u64 {
+        self.last_id.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.admission.read(|admission| matches!(admission, Admission::Serving))
+    }
+
+    /// It serves, and has a leader.
+    pub fn is_led(&self) -> bool {
+        self.is_serving() && self.status.lock().leader.is_some()
+    }
+
+    pub fn leads(&self) -> bool {
+        self.leads.load(Ordering::Relaxed)
+    }
+
+    pub fn hand_over(&self) {
+        self.actors().raft.send(ToRaft::HandOver);
+    }
+
+    pub fn start_serving(&self) {
+        self.admission.update(|admission| {
+            if matches!(admission, Admission::Starting) {
+                *admission = Admission::Serving;
+            }
+        });
+    }
+
+    /// Closes every connection with 320, and takes no more. The first reason stands.
+    pub fn dismiss_clients(&self, reason: &str) {
+        let count = self.clients.lock().connections.len();
+        if count > 0 && self.is_serving() {
+            tracing::info!("closing {count} connections and handles: {reason}");
+        }
+        self.admission.update(|admission| {
+            if !matches!(admission, Admission::Ended(_)) {
+                *admission = Admission::Ended(reason.into());
+            }
+        });
+        self.clients.lock().channels.values().for_each(|channel| channel.send(ToChannel::Dismissed));
+    }
+
+    /// Resolves with the reason why the clients were dismissed.
+    pub async fn dismissed(&self) -> String {
+        let reason =
+            |admission: &Admission| if let Admission::Ended(why) = admission { Some(why.clone()) } else { None };
+        self.admission.wait(reason).await
+    }
+
+    /// Resolves once the dismissed clients have left, and their last commands have been applied.
+    pub async fn clients_gone(&self) {
+        let had_clients = self.last_id.load(Ordering::Relaxed) > 0;
+        self.admission.wait(|_| self.clients.lock().connections.is_empty().then_some(())).await;
+        if had_clients {
+            self.caught_up().await;
+        }
+    }
+
+    pub fn attach_connection(&self, id: ConnectionId, inbox: Inbox) {
+        self.clients.lock().connections.insert(id, inbox);
+    }
+
+    pub fn detach_connection(&self, id: ConnectionId) {
+        self.clients.lock().connections.remove(&id);
+        if !self.is_serving() {
+            self.admission.update(|_| ());
+        }
+    }
+
+    pub fn attach_channel(&self, id: ChannelId, channel: Address<ToChannel>) {
+        self.clients.lock().channels.insert(id, channel.clone());
+        if !self.is_serving() {
+            channel.send(ToChannel::Dismissed);
+        }
+    }
+
+    pub fn detach_channel(&self, id: ChannelId) {
+        self.clients.lock().channels.remove(&id);
+    }
+}
