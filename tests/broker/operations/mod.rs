@@ -6,6 +6,7 @@ mod backup;
 mod commands;
 mod configuration;
 mod definitions;
+mod formats;
 mod links;
 mod logins;
 mod members;

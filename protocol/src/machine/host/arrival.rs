@@ -48,7 +48,7 @@ impl Arrival {
 
 /// The log's clock counts whole milliseconds, so up to one may have passed unseen.
 pub(super) fn after(now: LogTime, delay: u64) -> LogTime {
-    if delay == 0 { now } else { now.plus(delay + 1) }
+    if delay == 0 { now } else { now.plus(delay).plus(1) }
 }
 
 impl<'a> Offer<'a> {

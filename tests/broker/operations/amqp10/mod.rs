@@ -23,7 +23,7 @@ impl Wire {
     }
 
     /// With a session begun.
-    async fn open(node: &Node) -> Self {
+    pub async fn open(node: &Node) -> Self {
         Self::open_as(node, super::ADMIN).await
     }
 
@@ -66,19 +66,19 @@ impl<Socket: AsyncRead + AsyncWrite + Unpin> Wire<Socket> {
         }
     }
 
-    async fn sender(&mut self, handle: u32, queue: &str) {
+    pub async fn sender(&mut self, handle: u32, queue: &str) {
         self.peer.sender(handle, queue);
         self.credit_for(handle).await;
     }
 
-    async fn outcome(&mut self) -> (Descriptor, Vec<u8>) {
+    pub async fn outcome(&mut self) -> (Descriptor, Vec<u8>) {
         match self.news().await {
             Heard::Settled(_, Some(outcome), detail) => (outcome, detail),
             other => panic!("expected an outcome, heard {other:?}"),
         }
     }
 
-    async fn message(&mut self) -> Received {
+    pub async fn message(&mut self) -> Received {
         match self.news().await {
             Heard::Message(received) => received,
             other => panic!("expected a message, heard {other:?}"),
