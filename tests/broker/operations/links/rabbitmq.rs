@@ -1,6 +1,7 @@
 //! Links to and from a real RabbitMQ, run by either broker.
 //!
-//! It needs one that is new and has its shovel and federation plugins, at `RABBITMQ_URI` and `RABBITMQ_HTTP` (`HOST:PORT`).
+//! It needs one that is new and has the plugins `rabbitmq_shovel` and `rabbitmq_federation_management`,
+//! at `RABBITMQ_URI` and `RABBITMQ_HTTP` (`HOST:PORT`).
 
 use super::super::{basic, ready_node};
 use crate::client::{Shorthand, body, next, numbered, table, text};
