@@ -1,4 +1,4 @@
-//! What a link does between a failure and its next try.
+//! One link, and what it does between a failure and its next try.
 
 use super::crew::Orders;
 use super::ends::{Side, Trouble};
@@ -28,7 +28,29 @@ impl BackOff {
     }
 }
 
+pub(super) struct Link {
+    pub context: Context,
+    pub plan: Arc<Plan>,
+    pub orders: Orders<Order>,
+    pub status: Arc<Mutex<Status>>,
+    /// How many it has yet to move, if it has a quota and its source does not count for it.
+    pub quota_left: Option<u64>,
+    pub back_off: BackOff,
+}
+
 impl Link {
+    pub fn new(context: Context, plan: Arc<Plan>, orders: Orders<Order>, status: Arc<Mutex<Status>>) -> Self {
+        Self { context, plan, orders, status, quota_left: None, back_off: BackOff::new() }
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        self.orders.borrow().as_ref().is_none_or(|order| order.plan != self.plan)
+    }
+
+    pub async fn superseded(&mut self) {
+        while !self.is_superseded() && self.orders.changed().await.is_ok() {}
+    }
+
     /// Notes the failure, and waits unless the plan is superseded.
     pub async fn rest_after(&mut self, trouble: &Trouble) {
         let (plan, cause) = (self.plan.clone(), Name::from(trouble.to_string()).to_string());
@@ -58,29 +80,5 @@ impl Link {
         (status.state, status.last_error, status.lag) = (State::Failed, Some(cause.into()), None);
         status.failures += 1;
         status.forwarded
-    }
-}
-
-pub(super) struct Link {
-    pub context: Context,
-    pub plan: Arc<Plan>,
-    pub orders: Orders<Order>,
-    pub status: Arc<Mutex<Status>>,
-    /// How many it has yet to move, if it has a quota and its source does not count for it.
-    pub quota_left: Option<u64>,
-    pub back_off: BackOff,
-}
-
-impl Link {
-    pub fn new(context: Context, plan: Arc<Plan>, orders: Orders<Order>, status: Arc<Mutex<Status>>) -> Self {
-        Self { context, plan, orders, status, quota_left: None, back_off: BackOff::new() }
-    }
-
-    pub fn is_superseded(&self) -> bool {
-        self.orders.borrow().as_ref().is_none_or(|order| order.plan != self.plan)
-    }
-
-    pub async fn superseded(&mut self) {
-        while !self.is_superseded() && self.orders.changed().await.is_ok() {}
     }
 }

@@ -1,4 +1,4 @@
-//! What passes between channels and the client that they serve. No frames do, so a client need not be a socket.
+//! A client, as its channels share it, and its handle to each.
 
 pub(crate) use lockstep_protocol::peer::Role;
 

@@ -1,4 +1,4 @@
-//! What is checked of a message before it enters the log.
+//! What is checked of one client's messages.
 
 use super::Client;
 use crate::content::{vet_content, vet_message, vet_sender};

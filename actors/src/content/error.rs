@@ -2,7 +2,7 @@
 
 use lockstep_protocol::{Code, Fault};
 
-/// Why something that was asked of a [`Channel`](super::Channel) was not done.
+/// Why something that was asked of a [`Channel`](crate::handles::Channel) was not done.
 ///
 /// Only [`Closed`](Self::Closed) ends the channel. After any other, it goes on working.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -179,11 +179,7 @@ impl std::fmt::Debug for Context {
 impl Context {
     /// Adds to what `GET /api/plugin-reports/{plugin}` gathers from all nodes. `describe` gives JSON, and must not block.
     pub fn report(&self, describe: impl Fn() -> String + Send + Sync + 'static) -> Report {
-        let reports = &self.opener.context.plugins.reports;
-        let mut all = reports.0.lock();
-        let key = (self.name, all.range(..(self.name, u64::MAX)).next_back().map_or(0, |((_, number), _)| number + 1));
-        all.insert(key, Arc::new(describe));
-        Report(reports.clone(), key)
+        self.opener.context.plugins.reports.add(self.name, Arc::new(describe))
     }
 }
 

@@ -7,13 +7,20 @@ use std::sync::Arc;
 type Describe = Arc<dyn Fn() -> String + Send + Sync>;
 
 #[derive(Clone, Default)]
-pub(crate) struct Reports(pub Arc<Mutex<BTreeMap<(&'static str, u64), Describe>>>);
+pub(crate) struct Reports(Arc<Mutex<BTreeMap<(&'static str, u64), Describe>>>);
 
-/// Keeps a [report](Context::report) on show until it is dropped.
+/// Keeps a [report](crate::plugins::Context::report) on show until it is dropped.
 #[must_use]
-pub struct Report(pub(crate) Reports, pub(crate) (&'static str, u64));
+pub struct Report(Reports, (&'static str, u64));
 
 impl Reports {
+    pub fn add(&self, plugin: &'static str, describe: Describe) -> Report {
+        let mut all = self.0.lock();
+        let key = (plugin, all.range(..(plugin, u64::MAX)).next_back().map_or(0, |((_, number), _)| number + 1));
+        all.insert(key, describe);
+        Report(self.clone(), key)
+    }
+
     pub fn of(&self, plugin: &str) -> Vec<String> {
         let own =
             Vec::from_iter(self.0.lock().iter().filter(|((name, _), _)| *name == plugin).map(|(_, it)| it.clone()));

@@ -6,9 +6,9 @@ use crate::mailboxes::{Loaded, ToChannel};
 use crate::runtime::{Address, Platform};
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand};
-use lockstep_protocol::machine::Machine;
+use lockstep_protocol::machine::{Finding, Machine};
 use lockstep_protocol::peer::{Fetch, Fetched, RaftMessage};
-use lockstep_protocol::{Digest, Incarnation, LogTime, NodeId, Position, QueueId};
+use lockstep_protocol::{Incarnation, LogTime, NodeId, Position, QueueId};
 use lockstep_storage::{Error, Snapshot};
 use ractor::ActorCell;
 use std::sync::Arc;
@@ -103,16 +103,8 @@ pub(crate) struct Applied {
 
 pub(crate) enum ToKeeper {
     Checkpoint(Box<Machine>),
-    Report {
-        node: NodeId,
-        checkpoint: u64,
-        digest: Digest,
-    },
-    Adopt {
-        node: NodeId,
-        checkpoint: u64,
-        digest: Digest,
-    },
+    Report(Finding),
+    Adopt(Finding),
     /// The leader's log starts after this index, which this replica has not reached.
     Behind {
         leader: NodeId,

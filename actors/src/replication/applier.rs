@@ -140,7 +140,7 @@ impl Applier {
             self.machine.apply(entry, &mut self.effects);
             self.replica.applying.store(0, Ordering::Relaxed);
         }
-        let only_compares = |notice: &Notice| matches!(notice, Notice::Report { .. } | Notice::Adopt { .. });
+        let only_compares = |notice: &Notice| matches!(notice, Notice::Report(_) | Notice::Adopt(_));
         if !entry.data.is_empty() && !self.effects.notices.iter().any(only_compares) {
             self.bytes_since_checkpoint += entry.weight() as u64;
         }
@@ -155,8 +155,8 @@ impl Applier {
                 self.replica.latest_checkpoint.store(self.machine.position().index, Ordering::Relaxed);
                 keeper.send(ToKeeper::Checkpoint(Box::new(self.machine.clone())));
             }
-            Notice::Report { node, checkpoint, digest } => keeper.send(ToKeeper::Report { node, checkpoint, digest }),
-            Notice::Adopt { node, checkpoint, digest } => keeper.send(ToKeeper::Adopt { node, checkpoint, digest }),
+            Notice::Report(finding) => keeper.send(ToKeeper::Report(finding)),
+            Notice::Adopt(finding) => keeper.send(ToKeeper::Adopt(finding)),
             Notice::StaleSettlement { count } => {
                 tracing::warn!("dropped {count} stale acks: their messages had been taken back after a timeout");
                 plugins.announce(group, || EventKind::StaleAcks { count });

@@ -8,6 +8,7 @@ use crate::ports::EventKind;
 use crate::replica::{Answer, Replica, ToApplier, ToKeeper, ToRaft};
 use crate::runtime::{Address, Behaviour, Exit, spawn, spawn_task};
 use lockstep_protocol::log::GroupCommand;
+use lockstep_protocol::machine::Finding;
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::{Digest, NodeId};
 use lockstep_storage::{Checkpoint, Collected, Error, Result, Store};
@@ -118,12 +119,12 @@ impl Keeper {
     async fn act(&mut self, message: ToKeeper) -> Result<()> {
         match message {
             ToKeeper::Checkpoint(state) => return self.begin_round(state.into()).await,
-            ToKeeper::Report { node, checkpoint, digest } => {
+            ToKeeper::Report(Finding { node, checkpoint, digest }) => {
                 let Some(round) = self.round.as_mut().filter(|round| round.index == checkpoint) else { return Ok(()) };
                 round.tally.report(node, digest);
                 return self.heed_tally().await;
             }
-            ToKeeper::Adopt { node, checkpoint, digest } => {
+            ToKeeper::Adopt(Finding { node, checkpoint, digest }) => {
                 if self.round.as_mut().is_some_and(|round| round.index == checkpoint && round.tally.adopt(digest)) {
                     let (group, name) = (self.replica.group, self.context.name_of(node));
                     tracing::error!(

@@ -120,16 +120,8 @@ pub struct Delivery {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
     Checkpoint,
-    Report {
-        node: NodeId,
-        checkpoint: u64,
-        digest: Digest,
-    },
-    Adopt {
-        node: NodeId,
-        checkpoint: u64,
-        digest: Digest,
-    },
+    Report(Finding),
+    Adopt(Finding),
     /// One of this incarnation's channels settled deliveries that it no longer held.
     StaleSettlement {
         count: u64,
@@ -142,6 +134,14 @@ pub enum Notice {
     Topology(Change),
     /// A lease is free to be claimed.
     Vacancy,
+}
+
+/// The digest that a node found at a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Finding {
+    pub node: NodeId,
+    pub checkpoint: u64,
+    pub digest: Digest,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -161,10 +161,10 @@ impl Machine {
             GroupCommand::Upgrade(version) => self.version = self.version.max(version),
             GroupCommand::Checkpoint => step.effects.notices.push(Notice::Checkpoint),
             GroupCommand::Report { checkpoint, digest } => {
-                step.effects.notices.push(Notice::Report { node: origin.node, checkpoint, digest });
+                step.effects.notices.push(Notice::Report(Finding { node: origin.node, checkpoint, digest }));
             }
             GroupCommand::Adopt { checkpoint, digest } => {
-                step.effects.notices.push(Notice::Adopt { node: origin.node, checkpoint, digest });
+                step.effects.notices.push(Notice::Adopt(Finding { node: origin.node, checkpoint, digest }));
             }
         }
     }

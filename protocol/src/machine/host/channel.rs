@@ -1,4 +1,4 @@
-//! What a channel holds, and every way in which it lets go of all of it.
+//! What a channel holds.
 
 use super::ready::Item;
 use crate::ledger::Ledger;
