@@ -1,21 +1,30 @@
-//! Serving a visit with this node's replica.
+//! The peer port, and serving a visit with this node's replica.
 
 use crate::channel::Login;
 use crate::connection;
 use crate::context::{Context, Directory};
 use crate::operator::{browse, serve_export, serve_import};
 use crate::replica::{Batch, Replica};
-use crate::runtime::Socket;
+use crate::runtime::{Acceptor, Lobby, Socket, Ticket, spawn_listener};
 use crate::visits::{HOST_PATIENCE, Wire, unless_lost};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::{Business, Visit};
+use ractor::ActorCell;
 use std::io::{ErrorKind, Result};
 use std::sync::Arc;
 use tokio::time::timeout;
 
+const STRANGERS_MAX: usize = 128;
+
+pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, acceptor: Arc<dyn Acceptor>) -> ActorCell {
+    let lobby = Lobby::default();
+    let serve = move |socket, ticket| serve_peer(context.clone(), socket, ticket);
+    spawn_listener(parent, acceptor, lobby.clone(), move || lobby.count() >= STRANGERS_MAX, serve)
+}
+
 /// Takes a connection to the peer port, which is a lane or a visit.
-pub(crate) async fn serve_peer(context: Arc<Context>, socket: Socket) {
-    let Some((peer, socket)) = crate::peers::receive(context.clone(), socket).await else { return };
+async fn serve_peer(context: Arc<Context>, socket: Socket, ticket: Ticket) {
+    let Some((peer, socket)) = crate::peers::receive(context.clone(), socket, ticket).await else { return };
     if let Err(error) = Box::pin(unless_lost(&context, peer, attend(&context, Wire { peer, socket }))).await {
         tracing::debug!("a visit from node {} ended: {error}", context.name_of(peer));
     }

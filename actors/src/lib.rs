@@ -35,6 +35,8 @@ pub use credentials::{Refusal, check_hash};
 pub use lockstep_protocol::peer::Status;
 pub use meters::{Histogram, Meters};
 pub use node::Node;
-pub use runtime::{Acceptor, BoxFuture, OsPlatform, Platform, Socket, Tls, Visitors, family, kill_tree};
+pub use runtime::{
+    Acceptor, BoxFuture, Lobby, OsPlatform, Platform, Socket, Stay, Ticket, Tls, Visitors, family, kill_tree,
+};
 pub use settings::{Cluster, Member, Secret, Settings};
 pub use supervision::Listeners;

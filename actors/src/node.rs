@@ -140,7 +140,7 @@ impl Node {
     }
 
     pub fn operator(&self) -> Operator {
-        Operator(self.context.clone())
+        Operator(self.context.clone(), self.root.clone())
     }
 
     /// `None` while the group's replica is being restarted.

@@ -21,7 +21,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 /// An eighth of the limit, within these bounds, is kept for segments, peers and HTTP.
-const RESERVED_FILES: [u64; 2] = [512, 16_384];
+const RESERVED_FILES: [u64; 2] = [1024, 16_384];
 
 pub(super) fn run(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(), Complaint> {
     start_logging(options);

@@ -54,7 +54,8 @@ const OF_THIS_NODE: [Family<NodeReport>; 6] = [
     ("disk_free_limit_bytes", "Publishers are blocked with less free", |node| node.resources.disk_free_min),
 ];
 
-const OF_THE_PROCESS: [Family<Operator>; 4] = [
+const OF_THE_PROCESS: [Family<Operator>; 5] = [
+    ("actors", "Actors that are alive", |node| node.actor_count() as u64),
     ("ready", "Whether every group serves here and has a leader", |node| node.is_ready().into()),
     ("elections_total", "Elections that this node has won", |node| node.meters().elections.get()),
     ("digest_mismatches_total", "Replicas that were found to differ", |node| node.meters().digest_mismatches.get()),

@@ -1,10 +1,13 @@
 //! HTTP connections, and their limits.
 
-use axum::http::{HeaderValue, header};
-use axum::{Extension, Router, extract::State, middleware::map_response_with_state, response::Response};
+use axum::http::{HeaderValue, Request, header};
+use axum::{Router, extract::State, middleware::map_response_with_state, response::Response};
+use hyper::body::Incoming;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use lockstep_actors::{Acceptor, Socket, Tls, Visitors};
+use lockstep_actors::{Acceptor, Lobby, Socket, Ticket, Tls, Visitors};
+use parking_lot::Mutex;
 use std::io::{ErrorKind, Result};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -36,40 +39,47 @@ pub(super) struct Remote(pub SocketAddr);
 
 pub(super) async fn accept(port: Port, router: Router) {
     let (mut connections, places) = (JoinSet::new(), Arc::new(Semaphore::new(CONNECTIONS_MAX)));
-    let router = router.layer(map_response_with_state(places.clone(), make_room));
+    let (router, lobby) = (router.layer(map_response_with_state(places.clone(), close_if_crowded)), Lobby::default());
     loop {
         let Ok(socket) = Acceptor::accept(&port.listener).await else {
             // Without descriptors, every try fails at once.
             sleep(Duration::from_millis(50)).await;
             continue;
         };
-        // Further clients wait in the kernel's backlog, and the time limits soon make room for them.
+        // Further clients wait in the kernel's backlog.
+        lobby.make_room(|| places.available_permits() == 0).await;
         let place = places.clone().acquire_owned().await;
         let (router, tls) = (router.clone(), port.tls.clone());
         while connections.try_join_next().is_some() {}
-        connections.spawn(async move {
+        let (ticket, stay) = lobby.enter();
+        connections.spawn(stay.with(async move {
             let (remote, _place) = (socket.remote, place);
-            if let Err(error) = serve(socket, tls, router).await {
+            if let Err(error) = serve(socket, ticket, tls, router).await {
                 tracing::debug!("an HTTP connection from {remote} ended: {error}");
             }
-        });
+        }));
     }
 }
 
 /// While the port is crowded no connection is kept alive, so that everybody gets a turn.
-async fn make_room(State(places): State<Arc<Semaphore>>, mut response: Response) -> Response {
+async fn close_if_crowded(State(places): State<Arc<Semaphore>>, mut response: Response) -> Response {
     if places.available_permits() < CONNECTIONS_MAX / 4 {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
 }
 
-async fn serve(mut socket: Socket, tls: Option<Arc<dyn Tls>>, router: Router) -> Result<()> {
+async fn serve(mut socket: Socket, ticket: Ticket, tls: Option<Arc<dyn Tls>>, router: Router) -> Result<()> {
     if let Some(tls) = tls {
         socket = timeout(HEAD_TIMEOUT, tls.accept(Visitors::Http, socket)).await??;
     }
     let io = TokioIo::new(tokio::io::join(socket.reader, Impatient { writer: socket.writer, stall: None }));
-    let service = TowerToHyperService::new(tower_layer::Layer::layer(&Extension(Remote(socket.remote)), router));
+    let (router, ticket) = (TowerToHyperService::new(router), Mutex::new(Some(ticket)));
+    let service = service_fn(|mut request: Request<Incoming>| {
+        ticket.lock().take();
+        request.extensions_mut().insert(Remote(socket.remote));
+        router.call(request)
+    });
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(HEAD_BYTES_MAX);
     http.serve_connection(io, service).await.map_err(std::io::Error::other)

@@ -3,7 +3,7 @@
 use crate::client::{Shorthand, refusal};
 use crate::process::{GUEST, Node};
 use crate::raw::{Raw, assert_closes_connection};
-use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, PROTOCOL_HEADER, Properties, Property, Table};
+use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, PROTOCOL_HEADER, Table};
 
 #[tokio::test]
 async fn malformed_frames_close_only_their_own_connection() {
@@ -105,23 +105,7 @@ async fn the_api_wants_a_password_and_a_queue_that_exists() {
 }
 
 #[tokio::test]
-async fn bodies_that_never_end_are_bounded_for_a_connection() {
-    let node = Node::alone();
-    let mut raw = Raw::open(&node).await;
-    for channel in 2..=34 {
-        raw.ask(channel, Method::ChannelOpen).await;
-        let (exchange, routing_key) = Default::default();
-        raw.send(channel, Method::BasicPublish { exchange, routing_key, mandatory: false, immediate: false }).await;
-        let announces_16_mib = b"\0\0\0\x0e\0\x3c\0\0\0\0\0\0\x01\0\0\0\0\0\xce";
-        raw.write(&[&[2, 0, channel as u8][..], announces_16_mib].concat()).await;
-    }
-    assert!(
-        matches!(raw.method().await, Method::ChannelClose { code: 406, text, .. } if text.to_text().contains("unfinished"))
-    );
-}
-
-#[tokio::test]
-async fn the_limits_on_channels_nesting_and_handshake_time_are_enforced() {
+async fn a_client_is_held_to_the_channels_that_it_asked_for_and_to_the_handshakes_time() {
     let node = Node::alone();
     let mut raw = Raw::open(&node).await;
     let silent = Raw::connect(&node).await;
@@ -129,28 +113,5 @@ async fn the_limits_on_channels_nesting_and_handshake_time_are_enforced() {
         assert_eq!(raw.ask(channel, Method::ChannelOpen).await, Method::ChannelOpenOk);
     }
     assert_closes_connection(&raw.ask(101, Method::ChannelOpen).await, 530, "channel_max");
-
-    let nested = (0..100).fold(Table::default(), |inner, _| Table::default().with("k", inner.as_value()));
-    let mut raw = Raw::open(&node).await;
-    raw.publish_with(
-        "q",
-        &Properties::default().with(Property::Headers, Some(nested.view().as_bytes())).to_bytes(),
-        b"",
-    )
-    .await;
-    assert_closes_connection(&raw.method().await, 501, "nested");
     assert!(silent.rest().await.is_empty());
-}
-
-#[tokio::test]
-async fn a_transaction_past_its_limit_is_refused_before_the_commit() {
-    let node = Node::alone();
-    let mut raw = Raw::open(&node).await;
-    raw.ask(1, Method::TxSelect).await;
-    for _ in 0..10 {
-        raw.publish("q", &vec![0; 16 << 20]).await;
-    }
-    assert!(
-        matches!(raw.method().await, Method::ChannelClose { code: 406, text, .. } if text.to_text().contains("transaction"))
-    );
 }

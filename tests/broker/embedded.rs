@@ -248,3 +248,21 @@ async fn an_embedded_member_trades_messages_with_a_client_of_two_processes_throu
     }
     broker.shutdown().await;
 }
+
+#[tokio::test]
+async fn a_handle_delays_groups_and_unbinds() {
+    let (_broker, channel) = with_queue(&[]).await;
+    channel.bind_exchange("amq.direct", "amq.fanout", "").await.unwrap();
+    channel.bind("q", "amq.direct", "k").await.unwrap();
+    let publish = async |message: Message| channel.publish("amq.fanout", "k", message.mandatory()).await.unwrap().await;
+    publish(Message::new("late").with_delay(Duration::from_secs(3600))).await.unwrap();
+    for body in ["first", "second"] {
+        publish(Message::new(body).with_group("g")).await.unwrap();
+    }
+    let first = channel.get("q").await.unwrap().unwrap();
+    assert!(first.body() == "first" && channel.get("q").await.unwrap().is_none());
+    first.ack();
+    assert_eq!(drain(&channel, "q").await, ["second"]);
+    channel.unbind_exchange("amq.direct", "amq.fanout", "").await.unwrap();
+    assert!(matches!(publish(Message::new("astray")).await, Err(Error::Unroutable)));
+}

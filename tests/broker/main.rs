@@ -7,7 +7,6 @@ mod consumers;
 mod damage;
 mod dead_letters;
 mod embedded;
-mod limits;
 mod messaging;
 mod operations;
 #[path = "../common/peer.rs"]
@@ -15,6 +14,7 @@ mod peer;
 mod perf;
 mod plugins;
 mod process;
+mod queue_settings;
 mod raw;
 mod routing;
 mod start_up;

@@ -22,6 +22,8 @@ pub struct Node {
     pub secret: String,
     pub flags: Vec<String>,
     pub program: PathBuf,
+    /// Arguments for the shell's `ulimit`.
+    pub caps: &'static [&'static str],
     directory: TempDir,
     process: Option<Child>,
 }
@@ -70,6 +72,7 @@ impl Node {
             secret: "a secret for tests".into(),
             flags: Vec::new(),
             program: env!("CARGO_BIN_EXE_lockstep").into(),
+            caps: &[],
             directory: TempDir::new().unwrap(),
             process: None,
         }
@@ -109,6 +112,11 @@ impl Node {
 
     pub fn command(&self) -> Command {
         let mut command = isolated(&self.program);
+        if !self.caps.is_empty() {
+            let caps = String::from_iter(self.caps.iter().map(|cap| format!("ulimit {cap}; ")));
+            command = isolated("/bin/sh".as_ref());
+            command.args(["-c", &format!(r#"{caps}exec "$0" "$@""#)]).arg(&self.program);
+        }
         command.args(["serve", "--node", &self.name, "--amqp-addr", &self.amqp]).args(&self.flags);
         command.env("LOCKSTEP_HTTP_ADDR", &self.http).env("LOCKSTEP_DATA_DIR", self.data_dir());
         if let Some(peers) = &self.peers {

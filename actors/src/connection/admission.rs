@@ -7,6 +7,7 @@ use crate::context::{Context, Listing, Place};
 use crate::mailboxes::ToClient;
 use crate::ports::EventKind;
 use crate::replica::Replica;
+use crate::runtime::{Permit, Ticket};
 use crate::visits::{Venue, Wire, venue_where};
 use lockstep_protocol::amqp091::{Table, TableRef, Value};
 use lockstep_protocol::log::Counted;
@@ -27,10 +28,17 @@ pub(super) struct Ends {
     pub remote: SocketAddr,
     pub local: SocketAddr,
     pub tls: Option<TlsFacts>,
-    /// Who it is, if it is in this process and so need not log in.
-    pub known: Option<Visitor>,
+    pub standing: Standing,
     /// For the handshake.
     pub deadline: Instant,
+}
+
+/// What a connection takes of the node's room for them, until it is dropped.
+pub(super) enum Standing {
+    /// It is in this process, and so need not log in.
+    Within(Visitor),
+    Stranger(#[expect(dead_code, reason = "it is only held")] Ticket),
+    Admitted(#[expect(dead_code, reason = "it is only held")] Permit),
 }
 
 pub(super) enum Outcome {
@@ -43,6 +51,8 @@ pub(super) struct Admitted {
     pub replica: Arc<Replica>,
     pub facts: Box<ConnectionFacts>,
     pub is_listed: bool,
+    /// Why this node cannot take a client that another has admitted.
+    pub refusal: Option<Fault>,
 }
 
 pub(super) struct Seated {
@@ -61,7 +71,7 @@ impl Ends {
     }
 
     pub async fn log_in(&self, context: &Context, mechanism: &Name, response: &[u8]) -> Result<Visitor, Fault> {
-        if let Some(visitor) = &self.known {
+        if let Standing::Within(visitor) = &self.standing {
             return Ok(visitor.clone());
         }
         let (user, proof) = credentials(mechanism, response, self.certified())?;
@@ -71,7 +81,7 @@ impl Ends {
     }
 
     pub async fn admit(
-        &self,
+        &mut self,
         context: &Arc<Context>,
         visitor: &Visitor,
         facts: ConnectionFacts,
@@ -82,14 +92,18 @@ impl Ends {
         auth::admit(context, visitor, virtual_host)
             .await
             .map_err(|refusal| Code::NotAllowed.because(refusal.to_string()))?;
-        if context.is_drained() && self.known.is_none() {
-            return Err(Code::ConnectionForced.because("this node is drained or stopping; connect to another"));
+        if let Standing::Stranger(_) = self.standing {
+            if context.is_drained() {
+                return Err(Code::ConnectionForced.because("this node is drained or stopping; connect to another"));
+            }
+            let is_relayed = context.replica(group).is_none();
+            self.standing = Standing::Admitted(context.census.take_descriptors(1 + usize::from(is_relayed))?);
         }
         let business = || Business::Connection { facts: facts.clone().into(), is_listed };
         // A new client is better off elsewhere than waiting here for a leader.
         let venue = timeout(SERVICE_TIMEOUT, venue_where(context, group, Replica::is_led, business)).await;
         Ok(match venue.map_err(|_| not_serving(context))? {
-            Venue::Here(replica) => Outcome::Here(Admitted { replica, facts: facts.into(), is_listed }),
+            Venue::Here(replica) => Outcome::Here(Admitted { replica, facts: facts.into(), is_listed, refusal: None }),
             Venue::There(wire) => Outcome::Relayed(wire, facts.name()),
         })
     }
@@ -98,7 +112,8 @@ impl Ends {
 impl Admitted {
     /// `describe` adds what the client has said that it understands.
     pub fn seat(self, context: Arc<Context>, describe: impl FnOnce(Login, &Table) -> Login) -> Result<Seated, Fault> {
-        let Self { replica, mut facts, is_listed } = self;
+        let Self { replica, mut facts, is_listed, refusal } = self;
+        refusal.map_or(Ok(()), Err)?;
         let visitor = Visitor { user: facts.user.clone(), remote: facts.remote, is_listed };
         let login = describe(Login::of_visitor(&visitor, facts.virtual_host.clone()), &facts.client_properties);
         let place = Place::take(&context, &login.user, &login.virtual_host, Counted::Connections)?;

@@ -10,7 +10,7 @@ use crate::context::Context;
 use crate::replica::Replica;
 use crate::runtime::{spawn_listener, spawn_task};
 use crate::{Acceptor, Socket, Tls, Visitor, Visitors};
-use admission::Ends;
+use admission::{Ends, Standing};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp10::SASL_HEADER;
 use lockstep_protocol::amqp091::PROTOCOL_HEADER;
@@ -18,7 +18,6 @@ use lockstep_protocol::peer::{ConnectionFacts, Protocol};
 use ractor::ActorCell;
 use socket::{Incoming, Outgoing};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use tokio::io::DuplexStream;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -26,6 +25,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 const FRAME_BYTES_MAX: u32 = 128 << 10;
 const CHANNELS_MAX: u16 = 2047;
 
+/// Anybody can have this much held for them.
+const HANDSHAKE_FRAME_BYTES_MAX: u32 = 32 << 10;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long a client has to take the broker's close, and to answer it.
@@ -39,24 +40,21 @@ pub(crate) fn listen(
     acceptor: Arc<dyn Acceptor>,
     tls: Option<Arc<dyn Tls>>,
 ) -> ActorCell {
-    let is_full = AtomicBool::new(false);
-    spawn_listener(parent, acceptor, move |socket| {
-        let (context, tls, sockets) = (context.clone(), tls.clone(), &context.census.sockets);
-        let place = sockets.has_room().then(|| sockets.take(1));
-        if !is_full.swap(place.is_none(), Ordering::Relaxed) && place.is_none() {
-            tracing::warn!(
-                "refusing connections beyond {}; raise the limit on open files",
-                context.settings.connections_max
-            );
-        }
-        async move {
-            if let Some(_place) = place
-                && let Some(socket) = Box::pin(secure(tls, socket)).await
-            {
-                serve(context, socket, None).await;
+    let (lobby, crowded) = (context.census.lobby.clone(), context.clone());
+    spawn_listener(
+        parent,
+        acceptor,
+        lobby,
+        move || crowded.census.is_crowded(),
+        move |socket, ticket| {
+            let (context, tls) = (context.clone(), tls.clone());
+            async move {
+                if let Some(socket) = Box::pin(secure(tls, socket)).await {
+                    serve(context, socket, Standing::Stranger(ticket)).await;
+                }
             }
-        }
-    })
+        },
+    )
 }
 
 /// A connection that stays in this process. With no user, only plugins restrict it.
@@ -68,7 +66,7 @@ pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, user: Optio
     let (remote, local) = (([0, a, b, c], u16::from_be_bytes([d, e])).into(), ([0; 4], 0).into());
     let visitor = Visitor { is_listed: user.is_some(), user: user.unwrap_or_default(), remote };
     let socket = Socket { reader: Box::new(reader), writer: Box::new(writer), remote, local, tls: None };
-    spawn_task(parent, serve(context, socket, Some(visitor)));
+    spawn_task(parent, serve(context, socket, Standing::Within(visitor)));
     near
 }
 
@@ -82,9 +80,9 @@ async fn secure(tls: Option<Arc<dyn Tls>>, socket: Socket) -> Option<Socket> {
     secured.ok()
 }
 
-async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tls }: Socket, known: Option<Visitor>) {
+async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tls }: Socket, standing: Standing) {
     let (mut incoming, mut outgoing) = (Incoming::new(reader), Outgoing::new(writer));
-    let ends = Ends { remote, local, tls, known, deadline: Instant::now() + HANDSHAKE_TIMEOUT };
+    let ends = Ends { remote, local, tls, standing, deadline: Instant::now() + HANDSHAKE_TIMEOUT };
     let Ok(Ok(header)) = timeout_at(ends.deadline, incoming.read_header()).await else { return };
     let offer = match &header {
         // Old clients of 0-9 send the second, and get on with 0-9-1.
@@ -106,7 +104,9 @@ pub(crate) async fn serve_relayed(
     is_listed: bool,
 ) {
     let (incoming, outgoing) = (Incoming::new(socket.reader), Outgoing::new(socket.writer));
-    let admitted = admission::Admitted { replica, facts: facts.into(), is_listed };
+    let descriptor = context.census.take_descriptors(1);
+    let admitted =
+        admission::Admitted { replica, facts: facts.into(), is_listed, refusal: descriptor.as_ref().err().cloned() };
     match admitted.facts.protocol {
         Protocol::Amqp091 => amqp091::attend(context, incoming, outgoing, admitted).await,
         Protocol::Amqp10 { .. } => Box::pin(amqp10::attend(context, incoming, outgoing, admitted)).await,

@@ -5,7 +5,7 @@
 
 use super::Context;
 use crate::mailboxes::{Inbox, ToClient};
-use crate::runtime::Budget;
+use crate::runtime::{Budget, Lobby, Permit};
 use lockstep_protocol::log::{Counted, Holder, Limit};
 use lockstep_protocol::machine::Registry;
 use lockstep_protocol::peer::Head;
@@ -19,9 +19,15 @@ use tokio::sync::Notify;
 /// A report may be lost, so it is repeated.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
+const STRANGERS_MAX: usize = 16_384;
+
+/// So many are let in beyond the limit on connections, to be told of it.
+const SURPLUS_STRANGERS: usize = 64;
+
 pub(crate) struct Census {
-    /// One for each socket, from before its handshake.
-    pub sockets: Budget,
+    pub lobby: Lobby,
+    /// Those of the clients that have been admitted.
+    descriptors: Budget,
     state: Mutex<State>,
     has_news: Notify,
 }
@@ -48,8 +54,23 @@ pub(crate) struct Listing(Arc<Context>, u64);
 pub(crate) struct Place(Arc<Context>, Box<[Limit; 2]>);
 
 impl Census {
-    pub fn new(sockets_max: usize) -> Self {
-        Self { sockets: Budget::new(sockets_max), state: Mutex::default(), has_news: Notify::new() }
+    pub fn new(descriptors_max: usize) -> Self {
+        let (lobby, state, has_news) = Default::default();
+        Self { lobby, descriptors: Budget::new(descriptors_max), state, has_news }
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.lobby.count() >= self.descriptors.room().saturating_add(SURPLUS_STRANGERS).min(STRANGERS_MAX)
+    }
+
+    pub fn take_descriptors(&self, count: usize) -> Result<Permit, Fault> {
+        match self.descriptors.room() {
+            room if room >= count => Ok(self.descriptors.take(count)),
+            room => Err(Code::NotAllowed.because(format!(
+                "the node's connection limit ({}) is reached; raise its limit on open files",
+                room + self.descriptors.used()
+            ))),
+        }
     }
 
     pub fn connections(&self) -> Vec<Listed> {

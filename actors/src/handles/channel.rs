@@ -89,8 +89,13 @@ impl Channel {
         self.ask(Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments }).await.map(drop)
     }
 
+    /// Removes the binding that [`bind`](Self::bind) made, if there is one.
+    pub async fn unbind(&self, queue: &str, exchange: &str, key: &str) -> Result<(), Error> {
+        self.unbind_with(queue, exchange, key, &[]).await
+    }
+
     /// Removes the binding that was made with this key and these arguments, if there is one.
-    pub async fn unbind(
+    pub async fn unbind_with(
         &self,
         queue: &str,
         exchange: &str,

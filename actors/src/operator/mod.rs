@@ -27,6 +27,7 @@ use lockstep_protocol::log::{
 use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, Machine, Placement, Registry};
 use lockstep_protocol::peer::{ConnectionReport, NodeReport, Question, Status};
 use lockstep_protocol::{GroupId, Name, NodeId};
+use ractor::ActorCell;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -43,7 +44,7 @@ const LISTING_PATIENCE: Duration = Duration::from_secs(3);
 const COMMANDS_PER_BATCH: usize = 1000;
 
 #[derive(Clone)]
-pub struct Operator(pub(crate) Arc<Context>);
+pub struct Operator(pub(crate) Arc<Context>, pub(crate) ActorCell);
 
 /// What each member has said, in the order of their names. `None` for one that did not answer.
 pub type Answers<T> = Vec<(String, Option<T>)>;
@@ -51,6 +52,10 @@ pub type Answers<T> = Vec<(String, Option<T>)>;
 impl Operator {
     pub fn settings(&self) -> &Settings {
         &self.0.settings
+    }
+
+    pub fn actor_count(&self) -> usize {
+        crate::family(&self.1).len()
     }
 
     /// The latest that this node has heard of.

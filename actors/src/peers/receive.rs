@@ -1,9 +1,9 @@
 //! The receiving end of a lane.
 
 use super::{SILENCE_MAX, handshake, silence, survey};
-use crate::Socket;
 use crate::context::{Context, PING_INTERVAL};
 use crate::replica::PeerEvent;
+use crate::{Socket, Ticket};
 use bytes::BufMut;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::peer::{Alarms, FRAME_BYTES_MAX, Frame, Head, Purpose};
@@ -26,7 +26,7 @@ impl Drop for Hangup<'_> {
 }
 
 /// Serves a lane. A visit is given back, once the peer has proved who it is.
-pub(crate) async fn receive(context: Arc<Context>, socket: Socket) -> Option<(NodeId, Socket)> {
+pub(crate) async fn receive(context: Arc<Context>, socket: Socket, ticket: Ticket) -> Option<(NodeId, Socket)> {
     let remote = socket.remote;
     let handshake = Box::pin(handshake::as_acceptor(&context, socket));
     let (peer, mut socket) = match timeout(2 * SILENCE_MAX, handshake).await {
@@ -44,6 +44,7 @@ pub(crate) async fn receive(context: Arc<Context>, socket: Socket) -> Option<(No
         }
         _ => return None,
     };
+    drop(ticket);
     context.peers.link(peer).lanes.iter().for_each(|lane| lane.beckoned.notify_one());
     let _hangup = Hangup(&context, peer);
     let Err(error) = tokio::select! {

@@ -7,7 +7,8 @@ mod orders;
 pub(crate) use batch::Batch;
 pub(crate) use cache::run_of;
 pub(crate) use orders::{
-    Actors, Answer, Applied, Load, PeerEvent, Request, Supervisors, ToApplier, ToGroup, ToKeeper, ToQueues, ToRaft,
+    Actors, Applied, FetchAnswer, FetchRequest, Load, PeerEvent, Supervisors, ToApplier, ToGroup, ToKeeper, ToQueues,
+    ToRaft,
 };
 
 use crate::Settings;
@@ -164,7 +165,7 @@ impl Replica {
             Head::Propose { oldest, .. } => {
                 blobs.into_iter().for_each(|proposal| actors.raft.send(ToRaft::Forwarded { proposal, oldest }));
             }
-            Head::Fetch { id, request, .. } => actors.source.send(Request { peer, id, fetch: request }),
+            Head::Fetch { id, request, .. } => actors.source.send(FetchRequest { peer, id, fetch: request }),
             Head::Fetched { id, answer, .. } => actors.keeper.send(ToKeeper::Fetched((id, answer, blobs))),
             Head::Reply { channel, .. } => blobs.into_iter().for_each(|stored| self.pass_reply(channel, stored)),
             Head::Ping { .. } | Head::Usage(_) | Head::Ask { .. } | Head::Told { .. } => {}

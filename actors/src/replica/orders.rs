@@ -17,7 +17,7 @@ pub(crate) struct Actors {
     pub raft: Address<ToRaft>,
     pub applier: Address<ToApplier>,
     pub keeper: Address<ToKeeper>,
-    pub source: Address<Request>,
+    pub source: Address<FetchRequest>,
     pub courier: Address<u64>,
 }
 
@@ -110,13 +110,13 @@ pub(crate) enum ToKeeper {
         leader: NodeId,
         index: u64,
     },
-    Fetched(Answer),
+    Fetched(FetchAnswer),
     Review,
 }
 
-pub(crate) type Answer = (u64, Fetched, Vec<Bytes>);
+pub(crate) type FetchAnswer = (u64, Fetched, Vec<Bytes>);
 
-pub(crate) struct Request {
+pub(crate) struct FetchRequest {
     pub peer: NodeId,
     pub id: u64,
     pub fetch: Fetch,

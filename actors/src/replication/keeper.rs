@@ -5,7 +5,7 @@ use super::transfer::Need;
 use super::verdict::Tally;
 use crate::context::Context;
 use crate::ports::EventKind;
-use crate::replica::{Answer, Replica, ToApplier, ToKeeper, ToRaft};
+use crate::replica::{FetchAnswer, Replica, ToApplier, ToKeeper, ToRaft};
 use crate::runtime::{Address, Behaviour, Exit, spawn, spawn_task};
 use lockstep_protocol::log::GroupCommand;
 use lockstep_protocol::machine::Finding;
@@ -37,7 +37,7 @@ struct Keeper {
     agreed: Option<Saved>,
     collected: Collected,
     spare_space_until: Option<Instant>,
-    transfer: Option<(ActorCell, mpsc::UnboundedSender<Answer>)>,
+    transfer: Option<(ActorCell, mpsc::UnboundedSender<FetchAnswer>)>,
     transfers_begun: u32,
     /// The checkpoint at which this replica was found to be wrong, and when.
     diverged_at: Option<(u64, Instant)>,

@@ -14,7 +14,7 @@ mod writer;
 
 use crate::context::{Context, LaneKind};
 use crate::replica::Supervisors;
-use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn, spawn_listener, spawn_task};
+use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn, spawn_task};
 use crate::siblings::{RESTART_DELAY, Siblings};
 use crate::{Acceptor, membership, peers};
 use lockstep_protocol::{GroupId, NodeId};
@@ -110,7 +110,7 @@ impl Behaviour for ReplicationSupervisor {
             Child::OrphanWatch => spawn_task(myself, crate::orphans::watch(context)),
             Child::PeerListener => {
                 let Some(acceptor) = self.acceptor.clone() else { return };
-                spawn_listener(myself, acceptor, move |socket| crate::hosting::serve_peer(context.clone(), socket))
+                crate::hosting::listen(myself, context, acceptor)
             }
         };
         self.children.insert(child, actor);

@@ -1,7 +1,7 @@
 //! Serves snapshots to peers. They pull one piece at a time, so nothing is kept here for them but a pin.
 
 use crate::context::Context;
-use crate::replica::{Replica, Request};
+use crate::replica::{FetchRequest, Replica};
 use crate::runtime::{Address, Behaviour, spawn};
 use bytes::Bytes;
 use lockstep_protocol::peer::{Fetch, Fetched, Frame, Head};
@@ -22,14 +22,14 @@ struct Source {
     replica: Arc<Replica>,
 }
 
-pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Replica>) -> Address<Request> {
+pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Replica>) -> Address<FetchRequest> {
     spawn(Some(parent), |_| Source { context, replica })
 }
 
 impl Behaviour for Source {
-    type Message = Request;
+    type Message = FetchRequest;
 
-    async fn handle(&mut self, Request { peer, id, fetch }: Request) {
+    async fn handle(&mut self, FetchRequest { peer, id, fetch }: FetchRequest) {
         let (answer, blobs) = match self.find(fetch).await {
             Ok(Some(found)) => {
                 *self.replica.pinned_until.lock() = Some(Instant::now() + PIN);

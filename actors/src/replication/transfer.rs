@@ -2,7 +2,7 @@
 
 use super::source::{PIECE_BYTES, PIN};
 use crate::context::Context;
-use crate::replica::{Answer, Replica, ToGroup};
+use crate::replica::{FetchAnswer, Replica, ToGroup};
 use bytes::Bytes;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::log::MessageRef;
@@ -45,7 +45,7 @@ enum Failure {
 struct Transfer {
     context: Arc<Context>,
     replica: Arc<Replica>,
-    answers: UnboundedReceiver<Answer>,
+    answers: UnboundedReceiver<FetchAnswer>,
     /// Messages up to this index are looked for on this node's own disk first.
     trusted_through: u64,
     patience: Duration,
@@ -57,7 +57,7 @@ pub(super) async fn run(
     replica: Arc<Replica>,
     need: Need,
     attempt: u32,
-    answers: UnboundedReceiver<Answer>,
+    answers: UnboundedReceiver<FetchAnswer>,
 ) {
     let seats = replica.status().seats;
     let (peers, at_least, trusted_through) = match need {

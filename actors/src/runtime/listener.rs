@@ -1,6 +1,6 @@
 //! Accepting connections, each of which becomes a child of the listener.
 
-use super::{Acceptor, Address, Behaviour, Exit, Socket, spawn, spawn_task};
+use super::{Acceptor, Address, Behaviour, Exit, Lobby, Socket, Ticket, spawn, spawn_task};
 use ractor::{ActorCell, ActorId};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,14 +11,20 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 pub(crate) fn spawn_listener<F: Future<Output = ()> + Send + 'static>(
     parent: &ActorCell,
     acceptor: Arc<dyn Acceptor>,
-    serve: impl Fn(Socket) -> F + Send + 'static,
+    lobby: Lobby,
+    is_full: impl Fn() -> bool + Send + Sync + 'static,
+    serve: impl Fn(Socket, Ticket) -> F + Send + 'static,
 ) -> ActorCell {
     let listener = spawn(Some(parent), move |myself: Address<std::convert::Infallible>| {
         let parent = ActorCell::clone(&myself);
         let accepting = spawn_task(&myself, async move {
             loop {
                 match acceptor.accept().await {
-                    Ok(socket) => drop(spawn_task(&parent, serve(socket))),
+                    Ok(socket) => {
+                        lobby.make_room(&is_full).await;
+                        let (ticket, stay) = lobby.enter();
+                        spawn_task(&parent, stay.with(serve(socket, ticket)));
+                    }
                     Err(error) if error.kind() == std::io::ErrorKind::NotConnected => {}
                     Err(error) => {
                         tracing::warn!("cannot accept a connection: {error}");

@@ -7,6 +7,7 @@ mod commands;
 mod configuration;
 mod definitions;
 mod formats;
+mod limits;
 mod links;
 mod logins;
 mod members;

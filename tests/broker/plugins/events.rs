@@ -40,7 +40,7 @@ async fn events_come_in_order_and_only_for_what_changed() {
         channel.declare_queue("q").await.unwrap();
         channel.bind("q", "x", key).await.unwrap();
     }
-    channel.unbind("q", "x", "a", &[]).await.unwrap();
+    channel.unbind("q", "x", "a").await.unwrap();
     channel.delete_queue("q").await.unwrap();
     connect(&broker, "guest:guest").await.unwrap().close(200, "".into()).await.unwrap();
     for expected in [

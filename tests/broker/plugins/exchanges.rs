@@ -45,7 +45,7 @@ async fn each_publish_is_routed_by_the_bindings_before_it_and_once_to_each_queue
         poll_once(handle.bind(queue, "find", key)).await;
     }
     handle.publish("find", "", "cat and dog").await.unwrap();
-    poll_once(handle.unbind("other", "find", "dog", &[])).await;
+    poll_once(handle.unbind("other", "find", "dog")).await;
     handle.publish("find", "", "dog").await.unwrap().await.unwrap();
     assert_eq!(early.await, Err(Error::Unroutable));
 

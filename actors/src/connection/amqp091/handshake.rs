@@ -31,7 +31,7 @@ pub(super) async fn perform(
     context: &Arc<Context>,
     incoming: &mut Incoming,
     outgoing: &mut Outgoing,
-    ends: &Ends,
+    ends: &mut Ends,
 ) -> Result<Outcome, End> {
     let mechanisms = if ends.certified().is_some() { "PLAIN AMQPLAIN EXTERNAL" } else { "PLAIN AMQPLAIN" }.into();
     let (properties, locales) = (server_properties(context), "en_US".into());

@@ -1,8 +1,8 @@
 //! Reading and writing the connection's own methods.
 
 use super::End;
-use crate::connection::FRAME_BYTES_MAX;
 use crate::connection::socket::{Incoming, Outgoing};
+use crate::connection::{FRAME_BYTES_MAX, HANDSHAKE_FRAME_BYTES_MAX};
 use lockstep_protocol::Code;
 use lockstep_protocol::amqp091::{Frame, FrameKind, Method, put_method};
 use std::io::Result;
@@ -11,7 +11,7 @@ impl Incoming {
     /// The next method of the handshake.
     pub(super) async fn read_method(&mut self) -> std::result::Result<Method, End> {
         loop {
-            let Some(frame) = Frame::parse(&self.buffer, FRAME_BYTES_MAX as usize)? else {
+            let Some(frame) = Frame::parse(&self.buffer, HANDSHAKE_FRAME_BYTES_MAX as usize)? else {
                 self.read_some().await?;
                 continue;
             };

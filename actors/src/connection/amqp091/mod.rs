@@ -66,9 +66,9 @@ impl From<std::io::Error> for End {
     }
 }
 
-pub(super) async fn serve(context: Arc<Context>, mut incoming: Incoming, mut outgoing: Outgoing, ends: Ends) {
+pub(super) async fn serve(context: Arc<Context>, mut incoming: Incoming, mut outgoing: Outgoing, mut ends: Ends) {
     let handshake =
-        timeout_at(ends.deadline, Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, &ends)));
+        timeout_at(ends.deadline, Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, &mut ends)));
     match handshake.await.unwrap_or(Err(End::SocketLost)) {
         Ok(Outcome::Here(admitted)) => attend(context, incoming, outgoing, admitted).await,
         Ok(Outcome::Relayed(wire, name)) => Box::pin(relay::run(context, incoming, outgoing, wire, name)).await,

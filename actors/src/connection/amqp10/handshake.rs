@@ -4,7 +4,7 @@ use super::{End, SILENCE_MAX};
 use crate::Visitor;
 use crate::connection::admission::{Ends, Outcome, identity};
 use crate::connection::socket::{Incoming, Outgoing};
-use crate::connection::{CHANNELS_MAX, FRAME_BYTES_MAX};
+use crate::connection::{CHANNELS_MAX, FRAME_BYTES_MAX, HANDSHAKE_FRAME_BYTES_MAX};
 use crate::context::Context;
 use lockstep_protocol::amqp10::{
     Condition, Descriptor, FRAME_BYTES_MIN, Failure, Frame, Open, PROTOCOL_HEADER, SASL_HEADER, Value, put_frame,
@@ -26,7 +26,7 @@ pub(super) async fn perform(
     context: &Arc<Context>,
     incoming: &mut Incoming,
     outgoing: &mut Outgoing,
-    ends: &Ends,
+    ends: &mut Ends,
 ) -> Result<Outcome, End> {
     let login = log_in(context, incoming, outgoing, ends).await;
     let code = match &login {
@@ -87,7 +87,7 @@ async fn read<T>(
     take: impl FnOnce(Value) -> Result<T, Failure>,
 ) -> Result<T, End> {
     loop {
-        let Some(frame) = Frame::parse(&incoming.buffer, FRAME_BYTES_MAX)? else {
+        let Some(frame) = Frame::parse(&incoming.buffer, HANDSHAKE_FRAME_BYTES_MAX)? else {
             incoming.read_some().await?;
             continue;
         };

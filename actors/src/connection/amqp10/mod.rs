@@ -111,8 +111,8 @@ impl From<std::io::Error> for End {
     }
 }
 
-pub(super) async fn serve(context: Arc<Context>, mut incoming: Incoming, mut outgoing: Outgoing, ends: Ends) {
-    let handshake = timeout_at(ends.deadline, handshake::perform(&context, &mut incoming, &mut outgoing, &ends));
+pub(super) async fn serve(context: Arc<Context>, mut incoming: Incoming, mut outgoing: Outgoing, mut ends: Ends) {
+    let handshake = timeout_at(ends.deadline, handshake::perform(&context, &mut incoming, &mut outgoing, &mut ends));
     match handshake.await.unwrap_or(Err(End::SocketLost)) {
         Ok(Outcome::Here(admitted)) => attend(context, incoming, outgoing, admitted).await,
         Ok(Outcome::Relayed(wire, name)) => relay::run(context, incoming, outgoing, wire, name).await,

@@ -9,13 +9,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 type Misbehaviour = fn(&mut Peer);
 
 /// Lists within lists.
-fn nested(depth: u32) -> Vec<u8> {
+pub(super) fn nested(depth: u32) -> Vec<u8> {
     let heads =
         (0..depth).rev().map(|within| [&[0xd0][..], &(within * 9 + 5).to_be_bytes(), &1u32.to_be_bytes()].concat());
     heads.flatten().chain([0x45]).collect()
 }
 
-fn value_section(value: &[u8]) -> Vec<u8> {
+pub(super) fn value_section(value: &[u8]) -> Vec<u8> {
     [&encode(|it| _ = it.describe(Descriptor::Value)), value].concat()
 }
 

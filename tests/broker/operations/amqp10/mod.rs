@@ -3,6 +3,7 @@
 mod bad_input;
 mod fe2o3;
 mod flow;
+mod limits;
 mod oversight;
 mod transactions;
 
@@ -18,7 +19,7 @@ pub(super) struct Wire<Socket = TcpStream> {
 }
 
 impl Wire {
-    async fn dial(node: &Node, peer: Peer) -> Self {
+    pub async fn dial(node: &Node, peer: Peer) -> Self {
         Self { socket: TcpStream::connect(&node.amqp).await.unwrap(), peer }
     }
 
@@ -98,7 +99,7 @@ impl<Socket: AsyncRead + AsyncWrite + Unpin> Wire<Socket> {
         }
     }
 
-    async fn fails_with(&mut self, start: &str) {
+    pub async fn fails_with(&mut self, start: &str) {
         let failure = self.failure().await;
         assert!(failure.starts_with(start), "expected {start:?}, heard {failure:?}");
     }
