@@ -11,12 +11,14 @@ from pika.adapters.blocking_connection import BlockingChannel
 from proton import ProtonException
 
 from client import Client
-from nodes import Node, start_cluster
+from nodes import Node, members
 
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory: pytest.TempPathFactory) -> Iterator[list[Node]]:
-    nodes = start_cluster(tmp_path_factory.mktemp("nodes"))
+    nodes = members(tmp_path_factory.mktemp("nodes"))
+    for node in nodes:
+        node.start()
     try:
         for node in nodes:
             node.wait_until_ready()

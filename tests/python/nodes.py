@@ -42,31 +42,38 @@ def free_addresses(count: int) -> list[str]:
 
 
 class Node:
-    def __init__(self, name: str, directory: Path, amqp: str, http: str, peers: str) -> None:
+    """It has not been started."""
+
+    def __init__(self, name: str, directory: Path, amqp: str, http: str, peers: dict[str, str]) -> None:
         self.name, self.http, self.url = name, http, f"amqp://guest:guest@{amqp}"
-        self.command = [BINARY, "serve", "--node", name, "--data-dir", str(directory / name), "--peers", peers]
-        self.command += ["--amqp-addr", amqp, "--http-addr", http]
-        self.start()
+        self.peer_address, self.data_dir = peers[name], directory / name
+        self.command = [BINARY, "serve", "--node", name, "--data-dir", str(self.data_dir), "--amqp-addr", amqp]
+        self.command += ["--http-addr", http, "--peers", ",".join(map("=".join, peers.items()))]
+        self.group: int | None = None
 
     def start(self) -> None:
         environment = {"LOCKSTEP_CLUSTER_SECRET": "a secret for tests", "LOCKSTEP_LOG": "error"}
-        self.process = subprocess.Popen(self.command, env=environment, stdout=subprocess.DEVNULL)
+        self.process = subprocess.Popen(self.command, env=environment, stdout=subprocess.DEVNULL, group=self.group)
 
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
 
-    def get(self, path: str) -> dict:
+    def call(self, method: str, path: str, body: object = None) -> bytes:
         headers = {"Authorization": "Basic " + base64.b64encode(b"guest:guest").decode()}
+        data = None if body is None else json.dumps(body).encode()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(urllib.request.Request(f"http://{self.http}/{path}", headers=headers)) as answer:
-            return json.load(answer)
+        with direct.open(urllib.request.Request(f"http://{self.http}/{path}", data, headers, method=method)) as answer:
+            return answer.read()
+
+    def get(self, path: str) -> dict:
+        return json.loads(self.call("GET", path))
 
     def wait_until_ready(self) -> None:
         eventually("readiness", lambda: self.get("api/alarms")["ready"])
 
 
-def start_cluster(directory: Path) -> list[Node]:
+def members(directory: Path) -> list[Node]:
     names, addresses = ["n1", "n2", "n3"], free_addresses(9)
-    peers = ",".join(f"{name}={addresses.pop()}" for name in names)
+    peers = {name: addresses.pop() for name in names}
     return [Node(name, directory, addresses.pop(), addresses.pop(), peers) for name in names]
