@@ -93,7 +93,7 @@ async fn stand_by(context: Context, mut parameters: Orders<Vec<Parameter>>) -> R
 
 /// Runs a virtual host's links, until it has no parameters left and they have been wound up.
 async fn own(context: &Context, epoch: u64, parameters: &mut Orders<Vec<Parameter>>) -> Result {
-    let (host, (cluster_id, _), mut governed) = (context.clone(), context.cluster().await, Vec::new());
+    let (host, cluster_id, mut governed) = (context.clone(), context.cluster_id().await, Vec::new());
     let mut links = Crew::new(move |_: &Id, orders| task::run(host.clone(), epoch, orders));
     loop {
         let current = parameters.borrow_and_update().clone().unwrap_or_default();

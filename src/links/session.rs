@@ -88,7 +88,7 @@ impl Link {
         if user == b"guest"
             && !plan.parameter.is_privileged
             && author != Some("guest")
-            && cluster_id == self.context.cluster().await.0
+            && cluster_id == self.context.cluster_id().await
         {
             return Err("only an administrator's link may be guest in its own cluster; use amqp:// with no host")
                 .at(side);
@@ -106,7 +106,7 @@ impl Link {
     }
 
     async fn attach(&self, source: &mut Client, flowing: bool) -> Result<Attached, Trouble> {
-        let (plan, (cluster_id, _)) = (&*self.plan, self.context.cluster().await);
+        let (plan, cluster_id) = (&*self.plan, self.context.cluster_id().await);
         let own = plan.id.subject.as_ref().map_or(plan.id.name.clone(), |(own, _)| format!("{}:{own}", plan.id.name));
         let attach = Method::LinkAttach {
             queue: plan.source.queue.name.clone(),

@@ -27,7 +27,7 @@ const VERIFIED_MAX: usize = 200_000;
 pub(crate) struct Passwords {
     key: [u8; 32],
     /// Each user's hash, with the password that was found to match it.
-    verified: Mutex<BTreeMap<Name, (PasswordHash, Fingerprint)>>,
+    verified: Arc<Mutex<BTreeMap<Name, (PasswordHash, Fingerprint)>>>,
     /// One slow hash at a time, so that logins take at most one core from the traffic. The hashing holds the turn, since
     /// it goes on if its caller leaves.
     turn: Arc<Semaphore>,
@@ -35,7 +35,7 @@ pub(crate) struct Passwords {
 
 impl Passwords {
     pub fn new(platform: &(dyn Platform + 'static)) -> Self {
-        Self { key: platform.random(), verified: Mutex::default(), turn: Semaphore::new(1).into() }
+        Self { key: platform.random(), verified: Arc::default(), turn: Semaphore::new(1).into() }
     }
 
     pub async fn hash(&self, platform: &(dyn Platform + 'static), password: Vec<u8>) -> PasswordHash {
@@ -74,16 +74,21 @@ impl Passwords {
             return verdict(is_right);
         }
         guess.check_before_hashing()?;
-        let (stored, password) = (hash.clone(), password.to_vec());
-        let (is_right, _turn) =
-            guess.counted_if_abandoned(platform.blocking(move || (matches(&stored, &password), turn))).await;
-        if is_right {
-            let mut verified = self.verified.lock();
-            if verified.len() >= VERIFIED_MAX {
-                verified.clear();
+        let (user, hash, password) = (user.clone(), hash.clone(), password.to_vec());
+        let (verified, fingerprint) = (self.verified.clone(), guess.fingerprint);
+        // It notes a match itself, so that a client that gave up or was turned out gets in at its next try.
+        let work = move || {
+            let is_right = matches(&hash, &password);
+            if is_right {
+                let mut verified = verified.lock();
+                if verified.len() >= VERIFIED_MAX {
+                    verified.clear();
+                }
+                verified.insert(user, (hash, fingerprint));
             }
-            verified.insert(user.clone(), (hash.clone(), guess.fingerprint));
-        }
+            (is_right, turn)
+        };
+        let (is_right, _turn) = guess.counted_if_abandoned(platform.blocking(work)).await;
         // Before the next in line has its turn.
         guess.settle(verdict(is_right))
     }

@@ -5,7 +5,7 @@
 
 use super::admission::{admit, refusal};
 use crate::context::Context;
-use crate::{Socket, Visitors, membership};
+use crate::{Socket, Ticket, Visitors, membership};
 use hmac::{Hmac, KeyInit, Mac};
 use lockstep_protocol::NodeId;
 use lockstep_protocol::archive::{Decode, Encode, put_long};
@@ -56,13 +56,18 @@ pub(super) async fn as_dialler(
     admit(context, hello).await.map(|_| opened)
 }
 
-pub(super) async fn as_acceptor(context: &Arc<Context>, mut opened: Socket) -> Result<(NodeId, Purpose, Socket)> {
+pub(super) async fn as_acceptor(
+    context: &Arc<Context>,
+    mut opened: Socket,
+    ticket: Ticket,
+) -> Result<(NodeId, Purpose, Socket)> {
     if let Some(tls) = context.settings.peer_tls() {
         opened = tls.accept(Visitors::Peers, opened).await.map_err(tls_refusal)?;
     }
     let socket = &mut opened;
     let [own, other] = trade_openings(context, socket).await?;
     let hello = read_hello(context, socket, DIALLER, [other, own]).await?;
+    drop(ticket);
     let (peer, purpose) = (hello.from, hello.purpose);
     let refusal = match purpose {
         Purpose::Join => membership::consider_applicant(context, peer, hello.profile.clone()).await.err(),

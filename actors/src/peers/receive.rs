@@ -28,7 +28,7 @@ impl Drop for Hangup<'_> {
 /// Serves a lane. A visit is given back, once the peer has proved who it is.
 pub(crate) async fn receive(context: Arc<Context>, socket: Socket, ticket: Ticket) -> Option<(NodeId, Socket)> {
     let remote = socket.remote;
-    let handshake = Box::pin(handshake::as_acceptor(&context, socket));
+    let handshake = Box::pin(handshake::as_acceptor(&context, socket, ticket));
     let (peer, mut socket) = match timeout(2 * SILENCE_MAX, handshake).await {
         Ok(Ok((peer, Purpose::Lane, socket))) => (peer, socket),
         Ok(Ok((peer, Purpose::Visit, socket))) => return Some((peer, socket)),
@@ -44,7 +44,6 @@ pub(crate) async fn receive(context: Arc<Context>, socket: Socket, ticket: Ticke
         }
         _ => return None,
     };
-    drop(ticket);
     context.peers.link(peer).lanes.iter().for_each(|lane| lane.beckoned.notify_one());
     let _hangup = Hangup(&context, peer);
     let Err(error) = tokio::select! {

@@ -35,10 +35,10 @@ impl Context {
         &self.opener.context.settings.name
     }
 
-    /// The cluster's id, which never changes, and its name.
-    pub async fn cluster(&self) -> (String, String) {
+    /// The cluster's id, which never changes.
+    pub async fn cluster_id(&self) -> String {
         self.opener.context.registry().await;
-        (self.opener.context.cluster_id().unwrap_or_default(), self.opener.context.cluster_name())
+        self.opener.context.cluster_id().unwrap_or_default()
     }
 
     /// The same handle for another virtual host. The one that a plugin is started with is for `/`.

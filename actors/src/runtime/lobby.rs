@@ -54,7 +54,7 @@ impl Lobby {
             }
             let oldest = self.0.strangers.lock().values().next().map(|it| (it.since, it.dismissal.clone()));
             let Some((since, dismissal)) = oldest else { return };
-            if timeout_at(since + GRACE, has_left).await.is_err() && self.dismiss(&dismissal) {
+            if timeout_at(since + GRACE, has_left).await.is_err() && is_full() && self.dismiss(&dismissal) {
                 dismissal.closed().await;
             }
         }
@@ -75,8 +75,9 @@ impl Stay {
         async move {
             tokio::select! {
                 biased;
-                () = serving => {}
+                // First, so that a stranger who has been turned out begins nothing more.
                 Ok(()) = self.0.changed() => {}
+                () = serving => {}
             }
         }
     }
@@ -111,5 +112,17 @@ mod tests {
         assert_eq!((guests.each_ref().map(|it| it.is_finished()), began.elapsed()), ([false, true, false], GRACE));
         lobby.make_room(|| true).await;
         assert_eq!(guests.each_ref().map(|it| it.is_finished()), [false, true, true]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn nobody_goes_if_room_has_come_during_the_grace() {
+        let (lobby, began) = (Lobby::default(), Instant::now());
+        let (ticket, stay) = lobby.enter();
+        let guest = tokio::spawn(stay.with(async {
+            let _kept = ticket;
+            pending().await
+        }));
+        lobby.make_room(|| began.elapsed() < GRACE / 2).await;
+        assert_eq!((lobby.count(), guest.is_finished()), (1, false));
     }
 }
