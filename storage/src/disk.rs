@@ -119,7 +119,7 @@ impl File for fs::File {
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
         // A sector that stays unreadable is damage, for which the cure is not to try again.
         let is_io = |error: &io::Error| error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error());
-        match self.read_exact_at(out, offset).or_else(|_| self.read_exact_at(out, offset)) {
+        match read_at_speed(self, offset, out).or_else(|_| self.read_exact_at(out, offset)) {
             Err(error) if is_io(&error) => Err(io::Error::new(io::ErrorKind::InvalidData, error)),
             result => result,
         }
@@ -135,5 +135,43 @@ impl File for fs::File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
+    }
+}
+
+/// On AMD's Zen the kernel copies five times slower to a place that is 1 to 31 bytes further into its page than the source
+/// is. redb's buffers lie 16 bytes in, so those are filled further along and moved back.
+fn read_at_speed(file: &fs::File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    const PAGE: u64 = 4 << 10;
+    const SHIFT: usize = 64;
+    const WORTH_A_SECOND_READ: usize = 16 << 10;
+
+    let lead = (out.as_ptr().addr() as u64).wrapping_sub(offset) % PAGE;
+    if out.len() < WORTH_A_SECOND_READ || !(1..32).contains(&lead) {
+        return file.read_exact_at(out, offset);
+    }
+    let front_len = out.len() - SHIFT;
+    file.read_exact_at(&mut out[SHIFT..], offset)?;
+    out.copy_within(SHIFT.., 0);
+    file.read_exact_at(&mut out[front_len..], offset + front_len as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_read_gives_the_same_wherever_its_buffer_lies() {
+        const LEN: usize = 20_000;
+        let stored: Vec<u8> = (0..LEN + 100).map(|at| (at % 251) as u8).collect();
+        let file = tempfile::tempfile().unwrap();
+        File::write(&file, 0, &stored).unwrap();
+        let mut room = vec![0; 4096 + LEN];
+        for start in 0..4096 {
+            let out = &mut room[start..][..LEN];
+            out.fill(0);
+            File::read(&file, 100, out).unwrap();
+            assert!(out == &stored[100..], "at {start}");
+            assert_eq!(File::read(&file, 101, out).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+        }
     }
 }
