@@ -26,7 +26,7 @@ async fn alternate(source: &Node, numbers: std::ops::Range<usize>) {
     connection.close(200, "".into()).await.unwrap();
 }
 
-/// `LINK_MESSAGES=1000000` runs it in full.
+/// `LINK_MESSAGES=1000000` runs it in full, which takes about ten minutes with a release build of the nodes.
 #[tokio::test]
 async fn a_copy_that_acknowledges_in_fives_ends_equal_to_its_source_through_kills_on_both_sides() {
     const ROUNDS: usize = 8;
