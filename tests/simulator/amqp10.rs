@@ -125,7 +125,8 @@ impl Worker {
                     (*receiver, *held) = Default::default();
                 }
                 Heard::Settled(_, Some(Descriptor::Declared), id) => {
-                    for received in held.drain(..).filter(|_| line.is_ready) {
+                    // An alarm may have taken the credit away, and then they wait for a later transaction.
+                    for received in held.extract_if(.., |_| line.is_ready) {
                         line.peer.send(SENDER, Some(&id), &message(&received.text()));
                         line.peer.settle(received.id, Descriptor::Accepted, Some(&id));
                     }
