@@ -78,6 +78,8 @@ fn run(seed: u64) {
     });
     workload.wind_down(&mut world);
     log::note(format_args!("every host is to be a member"));
+    // A snapshot's pieces are tiny here and each takes a round trip, so with longer steps one can take a minute.
+    world.step_millis = 1..=10;
     world.gather();
     workload.judge(&mut world);
 }
