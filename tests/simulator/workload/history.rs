@@ -198,7 +198,9 @@ impl History {
         // What a channel publishes arrives without gaps, so a message vouches for those before it.
         let last_applied: BTreeMap<_, _> = applied.iter().map(|id| (self.sent[*id].stream, *id)).collect();
         for (id, sent) in self.sent.iter().enumerate() {
-            let is_due = sent.fate != Fate::Refused && last_applied.get(&sent.stream) >= Some(&id);
+            // The client may have gone before it heard that a plugin's fault had refused it.
+            let may_be_refused = sent.fate == Fate::Refused || self.has_plugins && !applied.contains(&id);
+            let is_due = !may_be_refused && last_applied.get(&sent.stream) >= Some(&id);
             let is_owed = |queue: &Queue| is_due && !queue.is_lossy && (!queue.may_refuse || applied.contains(&id));
             for queue in sent.route.queues.iter().filter(|queue| is_owed(topology::queue(queue))) {
                 let is_accounted_for =
