@@ -24,14 +24,14 @@ pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, acceptor: Arc<dy
 
 /// Takes a connection to the peer port, which is a lane or a visit.
 async fn serve_peer(context: Arc<Context>, socket: Socket, ticket: Ticket) {
-    let Some((peer, socket)) = crate::peers::receive(context.clone(), socket, ticket).await else { return };
-    if let Err(error) = Box::pin(unless_lost(&context, peer, attend(&context, Wire { peer, socket }))).await {
+    let Some(wire @ Wire { peer, .. }) = crate::peers::receive(context.clone(), socket, ticket).await else { return };
+    if let Err(error) = Box::pin(unless_lost(&context, peer, attend(&context, wire))).await {
         tracing::debug!("a visit from node {} ended: {error}", context.name_of(peer));
     }
 }
 
 async fn attend(context: &Arc<Context>, mut wire: Wire) -> Result<()> {
-    let Visit { group, business } = wire.answer(context).await?;
+    let Visit::Group { group, business } = wire.answer(context).await?;
     let is_fit = if matches!(business, Business::Outline(_)) { Replica::is_serving } else { Replica::is_led };
     // The visitor's rights are read from this node's registry.
     let find = |directory: &Directory| {
@@ -47,19 +47,20 @@ async fn attend(context: &Arc<Context>, mut wire: Wire) -> Result<()> {
         }
         Business::Channel { user, virtual_host, is_listed, role } => {
             let login = Login { user, is_listed, ..Login::of_handle(virtual_host, role) };
-            crate::visits::serve_line(context.clone(), wire.socket, replica, login).await
+            crate::visits::serve_line(context.clone(), wire, replica, login).await
         }
         Business::Outline(index) => {
             let _ = timeout(HOST_PATIENCE, replica.reach(index)).await;
             let state = replica.inspect(Machine::clone).await.ok_or(ErrorKind::Interrupted)?;
-            let outline = context.platform.blocking(|| lockstep_protocol::peer::seal(&state.outline())).await;
-            crate::visits::send(&mut wire.socket.writer, outline).await
+            wire.send(&context.platform.blocking(move || state.outline()).await).await
         }
-        Business::Commit(records) => match replica.commit(Batch::of_records(records)).await {
-            true => wire.send(&()).await,
-            false => Err(ErrorKind::Interrupted.into()),
-        },
-        Business::Browse(queue, selection) => wire.send(&browse(context, replica, queue, selection).await).await,
+        Business::Commit { records, version } => {
+            match replica.commit(Batch { version, ..Batch::of_records(records) }).await {
+                true => wire.send(&()).await,
+                false => Err(ErrorKind::Interrupted.into()),
+            }
+        }
+        Business::Browse { queue, selection } => wire.send(&browse(context, replica, queue, selection).await).await,
         Business::Export => serve_export(replica, wire).await,
         Business::Import => serve_import(context, replica, wire).await,
     }

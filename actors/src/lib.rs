@@ -38,5 +38,7 @@ pub use node::Node;
 pub use runtime::{
     Acceptor, BoxFuture, Lobby, OsPlatform, Platform, Socket, Stay, Ticket, Tls, Visitors, family, kill_tree,
 };
+#[cfg(feature = "next-version")]
+pub use settings::RUNS_NEXT_VERSION;
 pub use settings::{Cluster, Member, Secret, Settings};
 pub use supervision::Listeners;

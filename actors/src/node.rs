@@ -69,10 +69,13 @@ impl Node {
         Ok(Self { root: Root::start(context.clone(), listeners, plugin_spawns), context })
     }
 
-    /// Resolves once every virtual host that is at home here takes clients, for which majorities have to be up.
+    /// Resolves once every virtual host that is at home here takes clients, or is stopped for good. Majorities have to be up.
     pub async fn serving(&self) {
         let all_serve = |directory: &Directory| {
-            let serves = |group| directory.replicas.get(&group).is_some_and(|replica| replica.is_serving());
+            let serves = |group| {
+                directory.replicas.get(&group).is_some_and(|it| it.is_serving())
+                    || directory.stopped.contains_key(&group)
+            };
             let mut placements = directory.registry.as_ref()?.layout.placements.iter();
             placements.all(|(group, placement)| !placement.is_home(self.context.id) || serves(*group)).then_some(())
         };

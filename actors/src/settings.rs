@@ -2,7 +2,7 @@
 
 use crate::Tls;
 use lockstep_protocol::limits::{MEMBERS_MAX, MESSAGE_BYTES_DEFAULT, MESSAGE_BYTES_MAX};
-use lockstep_protocol::machine::MACHINE_VERSION;
+
 use lockstep_storage::SEGMENT_BYTES_DEFAULT;
 use std::fmt;
 use std::net::SocketAddr;
@@ -12,6 +12,18 @@ use std::time::Duration;
 
 const NAME_BYTES_MAX: usize = 128;
 const ADDRESS_BYTES_MAX: usize = 260;
+
+/// Has this process's nodes run the made-up next version.
+#[cfg(feature = "next-version")]
+pub static RUNS_NEXT_VERSION: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+
+fn latest_version() -> u32 {
+    #[cfg(feature = "next-version")]
+    if RUNS_NEXT_VERSION.load(std::sync::atomic::Ordering::Relaxed) {
+        return lockstep_protocol::READABLE_VERSION;
+    }
+    lockstep_protocol::VERSION
+}
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -36,7 +48,7 @@ pub struct Settings {
     pub administrator: Option<(String, Secret)>,
     /// Each protocol with where it listens, for those who ask.
     pub listeners: Vec<(String, SocketAddr)>,
-    /// The latest that it can run. Only a simulated upgrade changes it.
+    /// The latest format version that it can run. Only a test of upgrades changes it.
     pub machine_version: u32,
 }
 
@@ -101,7 +113,7 @@ impl Settings {
             encrypts_peers: false,
             administrator: None,
             listeners: Vec::new(),
-            machine_version: MACHINE_VERSION,
+            machine_version: latest_version(),
         }
     }
 

@@ -1,5 +1,6 @@
-//! rkyv, always with validation.
+//! Turning values into bytes and back: rkyv, always with validation, and fields behind lengths.
 
+use crate::Unreadable;
 use rkyv::api::high::{HighDeserializer, HighSerializer, HighValidator};
 use rkyv::{Archive, Deserialize, Serialize, bytecheck::CheckBytes, rancor::Error, ser::allocator::ArenaHandle};
 
@@ -8,24 +9,38 @@ use rkyv::{Archive, Deserialize, Serialize, bytecheck::CheckBytes, rancor::Error
 #[error("malformed {0}")]
 pub struct Malformed(pub &'static str);
 
-pub trait Encode: for<'a> Serialize<HighSerializer<Vec<u8>, ArenaHandle<'a>, Error>> + Sized {
+pub trait Encode {
+    /// Appends the value. Its bytes are the same wherever they stand, since nothing is aligned.
+    fn encode_into(&self, out: &mut Vec<u8>);
+
+    /// The first format version in which the value may be written.
+    fn version(&self) -> u32 {
+        crate::BASE_VERSION
+    }
+
     fn encode(&self) -> Vec<u8> {
-        rkyv::api::high::to_bytes_in(self, Vec::new()).expect("a bounded value serialises into memory")
+        let mut out = Vec::new();
+        self.encode_into(&mut out);
+        out
     }
 }
 
-impl<T: for<'a> Serialize<HighSerializer<Vec<u8>, ArenaHandle<'a>, Error>>> Encode for T {}
+impl<T: for<'a> Serialize<HighSerializer<Vec<u8>, ArenaHandle<'a>, Error>>> Encode for T {
+    fn encode_into(&self, out: &mut Vec<u8>) {
+        *out = rkyv::api::high::to_bytes_in(self, std::mem::take(out)).expect("a bounded value serialises into memory");
+    }
+}
 
 pub trait Decode: Sized {
-    fn decode(bytes: &[u8]) -> Result<Self, Malformed>;
+    fn decode(bytes: &[u8]) -> Result<Self, Unreadable>;
 }
 
 impl<T: Archive> Decode for T
 where
     T::Archived: for<'a> CheckBytes<HighValidator<'a, Error>> + Deserialize<T, HighDeserializer<Error>>,
 {
-    fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
-        rkyv::from_bytes::<T, Error>(bytes).map_err(|_| Malformed(std::any::type_name::<T>()))
+    fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
+        rkyv::from_bytes::<T, Error>(bytes).map_err(|_| Malformed(std::any::type_name::<T>()).into())
     }
 }
 

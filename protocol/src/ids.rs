@@ -55,6 +55,14 @@ impl LogTime {
     }
 }
 
+/// Names a channel among all of a virtual host's.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
+pub struct ChannelKey {
+    pub node: NodeId,
+    pub id: ChannelId,
+}
+
 /// A place in a Raft log, ordered as elections order logs: by term, then by index.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {

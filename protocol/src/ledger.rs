@@ -1,10 +1,9 @@
 //! Outstanding deliveries by number.
 
-use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::VecDeque;
 
 /// Numbers values from 1 and never reuses a number. Removal in order, the usual case, costs no search.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 pub struct Ledger<T> {
     /// Sorted by number. The first is never vacant.
     rows: VecDeque<(u64, Option<T>)>,
@@ -19,6 +18,20 @@ impl<T> Default for Ledger<T> {
 }
 
 impl<T> Ledger<T> {
+    /// An empty one that has given out the numbers up to this one.
+    pub fn after(last_number: u64) -> Self {
+        Self { last_number, ..Self::default() }
+    }
+
+    /// Adds a value under a number that has been given out, and is above all that are here. `None` for any other.
+    pub fn append(&mut self, number: u64, value: T) -> Option<()> {
+        let fits = number <= self.last_number && self.rows.back().is_none_or(|(last, _)| *last < number);
+        fits.then(|| {
+            self.occupied += 1;
+            self.rows.push_back((number, Some(value)));
+        })
+    }
+
     pub fn push(&mut self, value: T) -> u64 {
         self.last_number += 1;
         self.occupied += 1;

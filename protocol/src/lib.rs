@@ -3,19 +3,27 @@
 pub mod amqp091;
 pub mod amqp10;
 pub mod archive;
+pub mod checkpoint;
+mod command;
 mod fault;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod ids;
+mod kinds;
 pub mod ledger;
 pub mod limits;
 pub mod log;
 pub mod machine;
+mod message;
 mod name;
 pub mod peer;
 #[cfg(test)]
 mod recorded;
+mod version;
+mod version1;
 
 pub use fault::{Code, Fault};
 pub use ids::*;
+pub use kinds::List;
 pub use name::Name;
+pub use version::{BASE_VERSION, READABLE_VERSION, Unreadable, VERSION, Version};

@@ -1,14 +1,19 @@
-//! A machine's state in a file: the machine in rkyv, then the 128-bit XXH3 of that, which is the digest that replicas compare.
+//! A machine's state in a file: its records, and then their 128-bit XXH3, which is the digest that replicas compare.
+//!
+//! The file is written and read as a stream, so that a large state is never in memory twice.
 
 use crate::error::At;
 use crate::pace::Pace;
 use crate::{Disk, Error, File, Result};
 use lockstep_protocol::machine::Machine;
-use lockstep_protocol::{Digest, archive::Decode, peer::CheckpointInfo};
-use rkyv::{Archive, Deserialize, Serialize, rancor, ser::writer::IoWriter};
-use std::io::{self, BufWriter, Write};
+use lockstep_protocol::{Digest, peer::CheckpointInfo};
+use rkyv::{Archive, Deserialize, Serialize};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
-use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+use xxhash_rust::xxh3::Xxh3;
+
+const BUFFER_BYTES: usize = 256 << 10;
+const DIGEST_BYTES: usize = 16;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
 pub struct Checkpoint {
@@ -16,32 +21,55 @@ pub struct Checkpoint {
     pub info: CheckpointInfo,
 }
 
-/// Streams to the file, so that a large state is never in memory twice.
 struct Sink<'a> {
     file: &'a dyn File,
+    buffer: Vec<u8>,
     len: u64,
     pace: Pace<'a>,
-    hasher: Xxh3,
-    /// rkyv would hide the error's kind.
-    failure: Option<io::Error>,
 }
 
-impl Write for Sink<'_> {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        if self.failure.is_none() {
-            self.failure = self.file.write(self.len, data).err();
+impl Sink<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.buffer.extend_from_slice(bytes);
+        if self.buffer.len() < BUFFER_BYTES {
+            return Ok(());
         }
-        if self.failure.is_none() && self.len % self.pace.step_bytes + data.len() as u64 >= self.pace.step_bytes {
-            self.failure = self.file.sync().err();
+        let ends_step = self.len % self.pace.step_bytes + self.buffer.len() as u64 >= self.pace.step_bytes;
+        self.flush()?;
+        if ends_step {
+            self.file.sync()?;
             self.pace.rest();
         }
-        self.hasher.update(data);
-        self.len += data.len() as u64;
-        Ok(data.len())
+        Ok(())
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        self.file.write(self.len, &self.buffer)?;
+        self.len += self.buffer.len() as u64;
+        self.buffer.clear();
         Ok(())
+    }
+}
+
+/// Reads a file up to its digest, and hashes what it reads.
+struct Source<'a> {
+    file: &'a dyn File,
+    offset: u64,
+    end: u64,
+    hasher: Xxh3,
+    /// The machine's reader only learns that a read failed.
+    failure: Option<io::Error>,
+}
+
+impl Read for Source<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let count = (self.end - self.offset).min(out.len() as u64) as usize;
+        if let Err(error) = self.file.read(self.offset, &mut out[..count]) {
+            return Err(self.failure.insert(error).kind().into());
+        }
+        self.hasher.update(&out[..count]);
+        self.offset += count as u64;
+        Ok(count)
     }
 }
 
@@ -58,13 +86,18 @@ impl Checkpoint {
         let path = directory.join(Self::name_of(number));
         let write = || {
             let file = disk.create(&path)?;
-            let mut sink = Sink { file: &*file, len: 0, pace, hasher: Xxh3::new(), failure: None };
-            let writer = IoWriter::new(BufWriter::with_capacity(256 << 10, &mut sink));
-            let writer = rkyv::api::high::to_bytes_in::<_, rancor::Error>(machine, writer).map_err(io::Error::other)?;
-            writer.into_inner().flush()?;
-            let digest = Digest(sink.hasher.digest128());
-            sink.write_all(&digest.0.to_be_bytes())?;
-            sink.failure.map_or_else(|| file.sync(), Err)?;
+            let mut sink = Sink { file: &*file, buffer: Vec::new(), len: 0, pace };
+            let (mut hasher, mut result) = (Xxh3::new(), Ok(()));
+            machine.write(|bytes| {
+                hasher.update(bytes);
+                if result.is_ok() {
+                    result = sink.write(bytes);
+                }
+            });
+            result?;
+            let digest = Digest(hasher.digest128());
+            sink.buffer.extend_from_slice(&digest.0.to_be_bytes());
+            sink.flush().and_then(|()| file.sync())?;
             Ok(CheckpointInfo { position: machine.position(), time: machine.time(), digest, len: sink.len })
         };
         Ok(Self { file: number, info: write().at(&path)? })
@@ -79,10 +112,21 @@ impl Checkpoint {
     }
 }
 
+/// A file whose digest is right is never called damaged, so that a later release's is not thrown away.
 pub(crate) fn read(disk: &dyn Disk, path: &Path) -> Result<(Machine, Digest)> {
-    let bytes = disk.open(path).and_then(|file| file.read_all()).expected_at(path)?;
-    let whole = bytes.split_last_chunk().filter(|(state, digest)| xxh3_128(state) == u128::from_be_bytes(**digest));
-    let (state, digest) = whole.ok_or_else(|| Error::damaged(path, "its digest is wrong"))?;
-    let machine = Machine::decode(state).map_err(|error| Error::damaged(path, error))?;
-    Ok((machine, Digest(u128::from_be_bytes(*digest))))
+    let read = || {
+        let (file, mut stored) = (disk.open(path)?, [0; DIGEST_BYTES]);
+        let end = file.size()?.saturating_sub(DIGEST_BYTES as u64);
+        let mut source = Source { file: &*file, offset: 0, end, hasher: Xxh3::new(), failure: None };
+        let machine = Machine::read(BufReader::with_capacity(BUFFER_BYTES, &mut source));
+        let rest = io::copy(&mut source, &mut io::sink());
+        source.failure.map_or(rest, Err)?;
+        file.read(end, &mut stored)?;
+        Ok((machine, source.hasher.digest128(), u128::from_be_bytes(stored)))
+    };
+    match read().expected_at(path)? {
+        (_, found, stored) if found != stored => Err(Error::damaged(path, "its digest is wrong")),
+        (Err(cause), ..) => Err(Error::Unreadable { path: path.into(), cause }),
+        (Ok(machine), digest, _) => Ok((machine, Digest(digest))),
+    }
 }

@@ -1,9 +1,10 @@
 //! The directory as a whole: its lock, whose it is, and its groups.
 
 use crate::error::At;
+use crate::migration::migrate;
 use crate::store::{Opening, Recovered, Snapshot, Store};
 use crate::{Disk, Error, Identity, Result, Space, small_file};
-use lockstep_protocol::{GroupId, log::Seats};
+use lockstep_protocol::{BASE_VERSION, GroupId, Version, log::Seats};
 use parking_lot::Mutex;
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
@@ -56,19 +57,17 @@ impl DataDir {
         let is_new = !names.iter().any(|name| name == IDENTITY || name.starts_with(GROUP_PREFIX));
         let file = path.join(IDENTITY);
         let have = std::mem::take(&mut fresh.members.machine_version);
-        let mut found = small_file::read::<Identity>(&*disk, &file);
+        let mut found = small_file::read_with_version::<Identity>(&*disk, &file);
         if let Err(error @ Error::Damaged { .. }) = &found
-            && let Ok(copy) = small_file::read::<Identity>(&*disk, &path.join(IDENTITY_COPY))
+            && let Ok((copy, version)) = small_file::read_with_version::<Identity>(&*disk, &path.join(IDENTITY_COPY))
         {
             tracing::warn!("{error}; using its copy");
             let copy = Identity { groups: names.iter().filter_map(|name| group_of(name)).collect(), ..copy };
-            found = small_file::replace(&*disk, &file, &copy).map(|()| copy);
+            found = small_file::replace_with_version(&*disk, &file, &copy, version).map(|()| (copy, version));
         }
-        let identity = match found {
-            Ok(found) if found.members.machine_version > have => {
-                return Err(Error::TooOld { needed: found.members.machine_version, have });
-            }
-            Ok(found) if let Some(objection) = found.objection_to(&fresh) => {
+        let (identity, version) = match found {
+            Ok((_, version)) if version > have.max(BASE_VERSION) => return Err(Error::TooOld(Version::of(version))),
+            Ok((found, _)) if let Some(objection) = found.objection_to(&fresh) => {
                 return Err(Error::Unfit { path: path.into(), objection });
             }
             Ok(found) => found,
@@ -76,13 +75,18 @@ impl DataDir {
                 if !is_new {
                     tracing::warn!("{error}; writing a new one");
                 }
-                small_file::replace(&*disk, &file, &fresh)?;
-                fresh
+                fresh.save(&*disk, &file)?;
+                (fresh, BASE_VERSION)
             }
             Err(error) => return Err(error),
         };
         let open = Mutex::new(Some(Open { stores: BTreeMap::new(), removed: BTreeSet::new(), _lock: lock }));
-        Ok(Self { disk, path: path.into(), segment_bytes, identity: Mutex::new(identity), open })
+        let directory = Self { disk, path: path.into(), segment_bytes, identity: Mutex::new(identity.clone()), open };
+        if version < BASE_VERSION {
+            let mark = || identity.save(&*directory.disk, &file);
+            migrate(path, &identity, |group| directory.opening(group), mark)?;
+        }
+        Ok(directory)
     }
 
     pub fn identity(&self) -> Identity {
@@ -95,10 +99,10 @@ impl DataDir {
         let mut changed = identity.clone();
         change(&mut changed);
         if changed.founders.len() <= 1 && changed.has_had_peers && changed.members != identity.members {
-            small_file::replace(&*self.disk, &self.path.join(IDENTITY_COPY), &changed)?;
+            changed.save(&*self.disk, &self.path.join(IDENTITY_COPY))?;
         }
         if changed != *identity {
-            small_file::replace(&*self.disk, &self.path.join(IDENTITY), &changed)?;
+            changed.save(&*self.disk, &self.path.join(IDENTITY))?;
             *identity = changed;
         }
         Ok(())
@@ -115,8 +119,18 @@ impl DataDir {
     ) -> Result<(Arc<Store>, Recovered)> {
         let mut open = self.open.lock();
         let stores = &mut open.as_mut().filter(|open| !open.removed.contains(&group)).ok_or(Error::Closed)?.stores;
+        let opening = self.opening(group);
+        let synced = stores.get(&group).map(|previous| previous.close());
+        let (store, recovered) = Store::open(Opening { synced, founders, snapshot, ..opening })?;
+        let store = Arc::new(store);
+        stores.insert(group, store.clone());
+        self.update_identity(|identity| _ = identity.groups.insert(group))?;
+        Ok((store, recovered))
+    }
+
+    fn opening(&self, group: GroupId) -> Opening {
         let identity = self.identity();
-        let (store, recovered) = Store::open(Opening {
+        Opening {
             disk: self.disk.clone(),
             directory: self.path.join(format!("{GROUP_PREFIX}{group}")),
             group,
@@ -124,14 +138,10 @@ impl DataDir {
             has_peers: identity.has_peers() && !identity.unshared.contains(&group),
             existed: identity.groups.contains(&group),
             history_lost: identity.history_lost || identity.forgotten.contains(&group),
-            synced: stores.get(&group).map(|previous| previous.close()),
-            founders,
-            snapshot,
-        })?;
-        let store = Arc::new(store);
-        stores.insert(group, store.clone());
-        self.update_identity(|identity| _ = identity.groups.insert(group))?;
-        Ok((store, recovered))
+            synced: None,
+            founders: None,
+            snapshot: None,
+        }
     }
 
     /// The groups that have files here, or should have.

@@ -1,3 +1,4 @@
+use lockstep_protocol::{GroupId, Unreadable, Version};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -11,14 +12,13 @@ pub enum Error {
     Damaged { path: PathBuf, cause: String },
     #[error("the data directory {} is in use by another process; stop that one, or choose another --data-dir", .0.display())]
     Locked(PathBuf),
-    #[error(
-        "{} has format version {found}, and this Lockstep reads up to {}; upgrade Lockstep",
-        path.display(),
-        crate::FORMAT_VERSION
-    )]
-    Newer { path: PathBuf, found: u32 },
-    #[error("the cluster runs machine version {needed}, and this Lockstep has only {have}; upgrade it")]
-    TooOld { needed: u32, have: u32 },
+    /// The file is whole, so it is left as it is.
+    #[error("cannot read {}: {cause}", path.display())]
+    Unreadable { path: PathBuf, cause: Unreadable },
+    #[error("cannot read entry {index} of group {group}: {cause}")]
+    UnreadableEntry { group: GroupId, index: u64, cause: Unreadable },
+    #[error("the cluster runs format version {}, which needs {}; upgrade this node", .0.number, .0.needed_release())]
+    TooOld(Version),
     #[error("the data directory {} {objection}", path.display())]
     Unfit { path: PathBuf, objection: String },
     #[error("this node has been removed from its cluster")]

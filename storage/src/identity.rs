@@ -1,9 +1,11 @@
 //! Whose a data directory is, and whether a node may start on it.
 
+use crate::{Disk, Result, small_file};
 use lockstep_protocol::log::Members;
-use lockstep_protocol::{GroupId, NodeId};
+use lockstep_protocol::{BASE_VERSION, GroupId, NodeId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use uuid::Uuid;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
@@ -38,6 +40,11 @@ impl Identity {
 
     pub fn is_removed(&self) -> bool {
         !self.is_applicant() && !self.members.all.contains_key(&self.id)
+    }
+
+    /// Its header names the version that the cluster has switched on, which keeps older releases out of the directory.
+    pub(crate) fn save(&self, disk: &dyn Disk, path: &Path) -> Result<()> {
+        small_file::replace_with_version(disk, path, self, self.members.machine_version.max(BASE_VERSION))
     }
 
     pub(crate) fn has_peers(&self) -> bool {

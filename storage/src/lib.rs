@@ -12,6 +12,7 @@ mod identity;
 mod manifest;
 mod mark;
 mod memory;
+mod migration;
 mod pace;
 mod repair;
 mod segment;
@@ -29,9 +30,6 @@ pub use memory::MemoryDisk;
 pub use repair::{Rescue, Salvaged, repair, set_aside};
 pub use store::{Append, Collected, Recovered, Snapshot, Store};
 pub use tail::Tail;
-
-/// The version of every file in a data directory.
-pub const FORMAT_VERSION: u32 = 1;
 
 /// A segment is sealed at this size, unless a checkpoint sealed it earlier.
 pub const SEGMENT_BYTES_DEFAULT: u64 = 64 << 20;

@@ -5,7 +5,7 @@
 
 use crate::error::At;
 use crate::{Disk, File, Result, Tail, small_file};
-use lockstep_protocol::Position;
+use lockstep_protocol::{BASE_VERSION, Position};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -36,7 +36,9 @@ impl MarkFile {
     /// Opens the file, and replaces it unless it was `found` to hold `mark`.
     pub fn open(disk: &dyn Disk, directory: &Path, found: Option<Mark>, mark: Mark) -> Result<Self> {
         let path = directory.join(MARK);
-        if found != Some(mark) {
+        // A write in place is atomic only if it leaves the length alone, and the header of version 1 is shorter.
+        let length = small_file::encode(&mark, BASE_VERSION).len() as u64;
+        if found != Some(mark) || disk.open(&path).and_then(|file| file.size()).at(&path)? != length {
             small_file::replace(disk, &path, &mark)?;
         }
         Ok(Self { file: disk.open(&path).at(&path)?, path, written: mark })
@@ -44,7 +46,7 @@ impl MarkFile {
 
     /// Overwrites the mark in place: it fits in a sector. Only a new term or vote is worth a second sync.
     pub fn write(&mut self, mark: Mark) -> Result<()> {
-        self.file.write(0, &small_file::encode(&mark)).at(&self.path)?;
+        self.file.write(0, &small_file::encode(&mark, BASE_VERSION)).at(&self.path)?;
         if (mark.term, mark.vote) != (self.written.term, self.written.vote) {
             self.file.sync().at(&self.path)?;
         }

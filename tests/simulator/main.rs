@@ -12,6 +12,7 @@ mod peer;
 mod scheduling;
 mod search;
 mod stories;
+mod upgrades;
 mod workload;
 mod world;
 

@@ -2,6 +2,7 @@
 
 use crate::faults::Nemesis;
 use crate::search::search;
+use crate::upgrades::Upgrader;
 use crate::workload::{EVERY_ROLE, Workload};
 use crate::world::{GROUP, World, log};
 use lockstep_protocol::log::{LayoutCommand, RegistryCommand, Standing};
@@ -65,13 +66,14 @@ fn run(seed: u64) {
     let mut world = World::with_spares(founders, 5 - founders, seed, &[]);
     let mut workload = Workload::begin(&mut world, EVERY_ROLE);
     workload.history.is_of_lone_node = least == 1;
-    let mut nemesis = Nemesis::new(&mut world);
+    let (mut nemesis, mut upgrader) = (Nemesis::new(&mut world), Upgrader::new(&mut world));
     nemesis.may_damage = least >= 3;
     let mut operator = Operator { least, removed: BTreeSet::new(), next_act: 0 };
     world.step_millis = 1..=[10, 20, 40][world.random.usize(..3)];
     let end = world.now + world.random.u64(6000..16_000);
     world.run_until("the faults to end", |world| {
         nemesis.step(world);
+        upgrader.step(world);
         operator.step(world);
         workload.step(world);
         world.now >= end

@@ -1,6 +1,7 @@
 //! Random clients under random faults.
 
 use crate::faults::Nemesis;
+use crate::upgrades::Upgrader;
 use crate::workload::{EVERY_ROLE, Workload, world_with_plugin};
 use crate::world::{World, log};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,11 +13,12 @@ fn run(seed: u64) -> Vec<String> {
     let build = if seed.is_multiple_of(5) { world_with_plugin } else { World::new };
     let mut world = build([3, 3, 1, 3, 5, 3][seed as usize % 6], seed);
     let mut workload = Workload::begin(&mut world, EVERY_ROLE);
-    let mut nemesis = Nemesis::new(&mut world);
+    let (mut nemesis, mut upgrader) = (Nemesis::new(&mut world), Upgrader::new(&mut world));
     world.step_millis = 1..=[10, 20, 40][world.random.usize(..3)];
     let end = world.now + world.random.u64(2000..8000);
     world.run_until("the faults to end", |world| {
         nemesis.step(world);
+        upgrader.step(world);
         workload.step(world);
         world.now >= end
     });

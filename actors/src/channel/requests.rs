@@ -80,6 +80,13 @@ impl Channel {
                 let binding = binding(source, Destination::Exchange(destination), routing_key, arguments);
                 (Unbind(binding), Reply::Fixed(Method::ExchangeUnbindOk), no_wait)
             }
+            #[cfg(feature = "next-version")]
+            Method::QueueDeclare { ref queue, passive: true, no_wait, .. }
+                if let Some(name) = queue.strip_prefix(b"volume-of:")
+                    && self.client.context.settings.machine_version >= 3 =>
+            {
+                (CheckVolume(name.into()), Reply::QueueDeclared, no_wait)
+            }
             Method::QueueDeclare { queue, passive: true, no_wait, .. } => {
                 let name = self.queue_name(queue)?;
                 (CheckQueue(self.last_queue.insert(name).clone()), Reply::QueueDeclared, no_wait)

@@ -4,8 +4,9 @@ use super::{Channel, State};
 use crate::auth::Rights;
 use crate::ports::Need;
 use lockstep_protocol::amqp091::MethodId;
+use lockstep_protocol::archive::Encode;
 use lockstep_protocol::log::{ChannelCommand, Counted, Holder, Limit, QueueDefinition, Record, Records};
-use lockstep_protocol::{Fault, Name};
+use lockstep_protocol::{Code, Fault, Name, Version};
 
 impl Channel {
     /// What is to be submitted for a command that gets an answer. A refusal too has to come in its turn.
@@ -19,6 +20,11 @@ impl Channel {
     }
 
     pub(super) fn check_command(&self, command: &ChannelCommand) -> Result<(), Fault> {
+        // To wait for the upgrade would stall all that the client sends after this, perhaps for days.
+        if !self.client.replica.runs(command.version()) {
+            let release = Version::of(command.version()).needed_release();
+            return Err(Code::PreconditionFailed.because(format!("this needs {release} on every node of the cluster")));
+        }
         let Some(rights) = self.client.rights() else { return Ok(()) };
         Need::of_command(command).iter().try_for_each(|need| rights.check(need))
     }

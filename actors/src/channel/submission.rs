@@ -5,6 +5,7 @@ use super::gate::GateHandle;
 use crate::replica::Batch;
 use crate::runtime::Budget;
 use lockstep_protocol::Epoch;
+use lockstep_protocol::archive::Encode;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender, Settlement, put_command, put_sender, put_transaction};
 use std::collections::BTreeMap;
 
@@ -85,12 +86,17 @@ impl Submission {
     /// A command that gets no answer.
     pub fn command(&mut self, command: ChannelCommand) {
         self.has_unanswered = true;
-        put_command(self.next_record(), command);
+        self.put(command);
     }
 
     pub fn question(&mut self, command: ChannelCommand) {
-        put_command(self.next_record(), command);
+        self.put(command);
         self.has_unanswered = false;
+    }
+
+    fn put(&mut self, command: ChannelCommand) {
+        self.batch.version = self.batch.version.max(command.version());
+        put_command(self.next_record(), command);
     }
 
     pub fn transaction(&mut self, records: &[u8]) {

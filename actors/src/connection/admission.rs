@@ -92,6 +92,7 @@ impl Ends {
         auth::admit(context, visitor, virtual_host)
             .await
             .map_err(|refusal| Code::NotAllowed.because(refusal.to_string()))?;
+        context.why_stopped(group).map_or(Ok(()), |reason| Err(Code::ConnectionForced.because(reason)))?;
         if let Standing::Stranger(_) = self.standing {
             if context.is_drained() {
                 return Err(Code::ConnectionForced.because("this node is drained or stopping; connect to another"));

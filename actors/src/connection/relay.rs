@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, BufReader, copy_buf};
 const BUFFER_BYTES: usize = 32 << 10;
 
 pub(super) async fn run(context: Arc<Context>, incoming: Incoming, outgoing: Outgoing, wire: Wire, name: String) {
-    let (Wire { peer, socket: mut host }, (early, client)) = (wire, incoming.into_parts());
+    let (Wire { peer, socket: mut host, .. }, (early, client)) = (wire, incoming.into_parts());
     let (_relayed, mut to_client) = (Relayed::new(&context, peer, Some(name)), outgoing.into_writer());
     let mut from_client = BufReader::with_capacity(BUFFER_BYTES, early.as_slice().chain(client));
     let mut from_host = BufReader::with_capacity(BUFFER_BYTES, host.reader);

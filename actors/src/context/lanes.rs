@@ -4,6 +4,7 @@ use super::Context;
 use crate::runtime::Watched;
 use bytes::Bytes;
 use lockstep_protocol::NodeId;
+use lockstep_protocol::archive::Encode;
 use lockstep_protocol::peer::{Frame, Head, RaftKind};
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};
@@ -55,10 +56,17 @@ pub(crate) struct Lane {
     pub beckoned: Notify,
 }
 
-#[derive(Default)]
 pub(crate) struct Queue {
+    /// The latest format version that the peer and this node share.
+    version: u32,
     frames: VecDeque<Frame>,
     bytes: usize,
+}
+
+impl Queue {
+    pub fn speaking(version: u32) -> Self {
+        Self { version, frames: VecDeque::new(), bytes: 0 }
+    }
 }
 
 impl Peers {
@@ -97,11 +105,11 @@ impl Peers {
         self.missed_by.wait(|addresses| addresses.first().map(drop)).await;
     }
 
-    /// Whether the frame was queued.
+    /// Whether the frame was queued. One of a kind that the peer does not know is not.
     pub fn send(&self, to: NodeId, frame: impl Into<Frame>) -> bool {
         let frame = frame.into();
         let kind = match &frame.head {
-            Head::Raft(_, message) if message.kind != RaftKind::Append => LaneKind::Control,
+            Head::Raft { message, .. } if message.kind != RaftKind::Append => LaneKind::Control,
             Head::Ping { .. } | Head::Usage(_) | Head::Ask { .. } => LaneKind::Control,
             Head::Told { .. } if frame.weight() < CONTROL_ANSWER_BYTES_MAX => LaneKind::Control,
             _ => LaneKind::Bulk,
@@ -128,7 +136,8 @@ impl Link {
 impl Lane {
     pub fn push(&self, frame: Frame) -> bool {
         let mut queue = self.queue.lock();
-        let Some(queue) = queue.as_mut().filter(|queue| queue.bytes < LANE_BYTES_MAX) else { return false };
+        let takes_it = |queue: &&mut Queue| queue.bytes < LANE_BYTES_MAX && frame.head.version() <= queue.version;
+        let Some(queue) = queue.as_mut().filter(takes_it) else { return false };
         queue.bytes += frame.weight();
         queue.frames.push_back(frame);
         self.filled.notify_one();

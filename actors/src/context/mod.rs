@@ -66,6 +66,8 @@ pub(crate) struct Directory {
     /// This node's copy, from the time when it has first caught up.
     pub registry: Option<Arc<Registry>>,
     pub replicas: BTreeMap<GroupId, Arc<Replica>>,
+    /// The replicas that have met something which this release cannot read, each with what to tell its clients.
+    pub stopped: BTreeMap<GroupId, String>,
     pub is_stopping: bool,
 }
 
@@ -97,6 +99,10 @@ impl Context {
 
     pub fn replica(&self, group: GroupId) -> Option<Arc<Replica>> {
         self.directory.read(|directory| directory.replicas.get(&group).cloned())
+    }
+
+    pub fn why_stopped(&self, group: GroupId) -> Option<String> {
+        self.directory.read(|directory| directory.stopped.get(&group).cloned())
     }
 
     pub fn replicas(&self) -> Vec<Arc<Replica>> {

@@ -10,8 +10,8 @@ pub(crate) use steward::keep_house;
 
 use crate::context::Context;
 use crate::{Platform, Settings};
-use lockstep_protocol::NodeId;
 use lockstep_protocol::log::{Members, Profile};
+use lockstep_protocol::{NodeId, Version};
 use lockstep_storage::{DataDir, Error, Identity};
 use std::sync::Arc;
 use uuid::Uuid;
@@ -52,13 +52,18 @@ pub(crate) fn profile(settings: &Settings, identity: &Identity) -> Profile {
     }
 }
 
+/// Stops the node if its cluster has switched on a version that it lacks.
+pub(crate) fn check_version(context: &Context, needed: Version) -> Result<(), Error> {
+    if needed.number <= context.settings.machine_version {
+        return Ok(());
+    }
+    context.fail(Error::TooOld(needed.clone()));
+    Err(Error::TooOld(needed))
+}
+
 /// Takes in a list of the members, unless it has a later one. The node stops if it is not on it, or is too old.
 pub(crate) async fn adopt(context: &Arc<Context>, cluster: Option<Uuid>, members: Members) -> Result<(), Error> {
-    let (needed, have) = (members.machine_version, context.settings.machine_version);
-    if needed > have {
-        context.fail(Error::TooOld { needed, have });
-        return Err(Error::TooOld { needed, have });
-    }
+    check_version(context, Version::of(members.machine_version))?;
     let members = Arc::new(members);
     let news = members.clone();
     let save = move |data_dir: &DataDir| {

@@ -17,7 +17,7 @@ pub const BROWSED_BYTES_MAX: usize = 32 << 20;
 impl Operator {
     /// In the queue's order. It may stop short, at [`BROWSED_BYTES_MAX`].
     pub async fn browse(&self, group: GroupId, queue: Name, selection: Selection) -> Result<Vec<Shown>, Fault> {
-        match venue(&self.0, group, || Business::Browse(queue.clone(), selection.clone())).await {
+        match venue(&self.0, group, || Business::Browse { queue: queue.clone(), selection: selection.clone() }).await {
             Venue::Here(replica) => browse(&self.0, replica, queue, selection).await,
             Venue::There(mut wire) => wire.answer(&self.0).await.map_err(|_| super::contents::stopped())?,
         }

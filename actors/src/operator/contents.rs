@@ -44,7 +44,7 @@ impl Operator {
         match venue(&self.0, group, || Business::Export).await {
             Venue::Here(replica) => Export::of(replica).await,
             Venue::There(mut wire) => {
-                Some(Export { state: wire.answer(&self.0).await.ok()?, source: Source::There(self.0.clone(), wire) })
+                Some(Export { state: wire.outline(&self.0).await?, source: Source::There(self.0.clone(), wire) })
             }
         }
     }
@@ -58,7 +58,7 @@ pub(crate) async fn serve_export(replica: Arc<Replica>, mut wire: Wire) -> io::R
     // Another replica may have told the visitor of more than this one has applied.
     replica.caught_up().await;
     let export = Export::of(replica).await.ok_or(io::ErrorKind::Interrupted)?;
-    wire.send(&export.state.clone().outline()).await?;
+    wire.send(&export.state.outline()).await?;
     let (sender, mut pieces) = mpsc::channel::<Piece>(BATCHES_IN_FLIGHT);
     tokio::task::spawn_blocking(move || {
         let give = |piece| sender.blocking_send(piece).map_err(|_| String::new());

@@ -121,10 +121,13 @@ impl Operator {
             is_needed && !self.0.replica(**group).is_some_and(|replica| replica.is_led())
         };
         let standing = registry.layout.members.all.get(&self.0.id).map(|own| own.standing);
-        match registry.layout.placements.iter().find(is_unwell).map(|(group, _)| registry.name_of(*group)) {
+        match registry.layout.placements.iter().find(is_unwell).map(|(group, _)| (*group, registry.name_of(*group))) {
             _ if self.0.is_drained() => Some("this node is drained".into()),
-            Some(Some(name)) => Some(format!("vhost '{name}' is catching up here, or has no majority")),
-            Some(None) => Some("this node cannot reach a majority of its cluster".into()),
+            Some((group, Some(name))) => Some(match self.0.why_stopped(group) {
+                Some(reason) => format!("vhost '{name}': {reason}"),
+                None => format!("vhost '{name}' is catching up here, or has no majority"),
+            }),
+            Some((_, None)) => Some("this node cannot reach a majority of its cluster".into()),
             None => (standing == Some(Standing::Joining)).then(|| "this node is joining".into()),
         }
     }

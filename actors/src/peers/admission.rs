@@ -45,8 +45,8 @@ async fn learn_members(context: &Arc<Context>, identity: &Identity, hello: &Hell
         return Ok(());
     }
     let is_listed = all.get(&context.id).is_some_and(|member| member.profile.name == *own);
-    let is_too_old = members.machine_version > context.settings.machine_version;
-    if is_listed || is_too_old || identity.cluster.is_some() {
+    membership::check_version(context, hello.version.clone()).map_err(Error::other)?;
+    if is_listed || identity.cluster.is_some() {
         let adopted = membership::adopt(context, hello.cluster, members.clone()).await;
         return adopted.or_else(|error| {
             if context.members().revision < members.revision { Err(Error::other(error)) } else { Ok(()) }

@@ -1,6 +1,6 @@
 //! Dialling a peer, and the sending end of a lane.
 
-use super::{SILENCE_MAX, handshake, silence};
+use super::{SILENCE_MAX, Wire, handshake, silence};
 use crate::Socket;
 use crate::context::{Context, Lane, LaneKind, PING_INTERVAL, Queue, ping};
 use crate::replica::PeerEvent;
@@ -35,12 +35,12 @@ pub(crate) async fn keep_lane(context: Arc<Context>, peer: NodeId, kind: LaneKin
         let (addresses, name) = (addresses(&context, peer), context.name_of(peer));
         let (address, is_best) = (&addresses[failures % addresses.len()], failures % addresses.len() == 0);
         let error = match dial(&context, address, Purpose::Lane, Some(peer)).await {
-            Ok(Socket { mut reader, writer, .. }) => {
+            Ok(Wire { version, socket: Socket { mut reader, writer, .. }, .. }) => {
                 if kind == LaneKind::Control {
                     tracing::info!("connected to node {name}");
                 }
                 (retry, last_complaint) = (RETRY_MIN, String::new());
-                *lane.queue.lock() = Some(Queue::default());
+                *lane.queue.lock() = Some(Queue::speaking(version));
                 (*link.dialled.lock(), failures) = (address.clone(), 0);
                 let connected = Connected(&context, lane);
                 context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Connected));
@@ -85,7 +85,7 @@ fn addresses(context: &Context, peer: NodeId) -> Vec<String> {
 }
 
 /// Opens a connection for a visit to a peer that is within reach.
-pub(crate) async fn call(context: &Arc<Context>, peer: NodeId) -> Result<Socket> {
+pub(crate) async fn call(context: &Arc<Context>, peer: NodeId) -> Result<Wire> {
     let address = context.peers.link(peer).dialled.lock().clone();
     dial(context, &address, Purpose::Visit, Some(peer)).await
 }
@@ -95,7 +95,7 @@ pub(crate) async fn apply(context: &Arc<Context>, address: &str) -> Result<()> {
     dial(context, address, Purpose::Join, None).await.map(drop)
 }
 
-async fn dial(context: &Arc<Context>, address: &str, purpose: Purpose, peer: Option<NodeId>) -> Result<Socket> {
+async fn dial(context: &Arc<Context>, address: &str, purpose: Purpose, peer: Option<NodeId>) -> Result<Wire> {
     if address.is_empty() {
         return Err(std::io::Error::other("it is no longer a member"));
     }
@@ -116,6 +116,8 @@ async fn send_frames(context: &Context, lane: &Lane, writer: impl AsyncWrite + U
     loop {
         if Instant::now() >= next_ping {
             lane.push(ping(context).into());
+            #[cfg(feature = "next-version")]
+            lane.push(lockstep_protocol::peer::Head::Greeting.into());
             next_ping = Instant::now() + PING_INTERVAL;
         }
         let Some(frame) = lane.pop() else {

@@ -3,13 +3,14 @@
 //! Each side sends the versions that it speaks and a nonce. Then the dialler, and after it the acceptor, sends a hello with an HMAC over its role, both
 //! openings and that hello. Only TLS, if the nodes use it, protects the frames after it.
 
+use super::Wire;
 use super::admission::{admit, refusal};
 use crate::context::Context;
 use crate::{Socket, Ticket, Visitors, membership};
 use hmac::{Hmac, KeyInit, Mac};
-use lockstep_protocol::NodeId;
 use lockstep_protocol::archive::{Decode, Encode, put_long};
 use lockstep_protocol::peer::{HELLO_BYTES_MAX, Hello, PEER_PREAMBLE, Purpose, Versions};
+use lockstep_protocol::{NodeId, Version};
 use lockstep_storage::DataDir;
 use sha2::Sha256;
 use std::io::{Error, ErrorKind, Result};
@@ -36,12 +37,12 @@ pub(super) async fn as_dialler(
     address: &str,
     purpose: Purpose,
     to: Option<NodeId>,
-) -> Result<Socket> {
+) -> Result<Wire> {
     if let Some(tls) = context.settings.peer_tls() {
         opened = tls.connect(address, opened).await.map_err(tls_refusal)?;
     }
     let socket = &mut opened;
-    let openings = trade_openings(context, socket).await?;
+    let (openings, version) = trade_openings(context, socket).await?;
     send_hello(context, socket, openings, Greeting { role: DIALLER, purpose, to, refusal: None }).await?;
     let hello = read_hello(context, socket, ACCEPTOR, openings).await.map_err(|error| match error.kind() {
         ErrorKind::UnexpectedEof => refusal("it hung up on our proof; check that LOCKSTEP_CLUSTER_SECRET is the same"),
@@ -53,19 +54,16 @@ pub(super) async fn as_dialler(
     if to.is_some_and(|peer| peer != hello.from) {
         return Err(refusal(format!("another node, {:?}, answers at that address", hello.profile.name)));
     }
-    admit(context, hello).await.map(|_| opened)
+    let peer = hello.from;
+    admit(context, hello).await.map(|()| Wire { peer, version, socket: opened })
 }
 
-pub(super) async fn as_acceptor(
-    context: &Arc<Context>,
-    mut opened: Socket,
-    ticket: Ticket,
-) -> Result<(NodeId, Purpose, Socket)> {
+pub(super) async fn as_acceptor(context: &Arc<Context>, mut opened: Socket, ticket: Ticket) -> Result<(Purpose, Wire)> {
     if let Some(tls) = context.settings.peer_tls() {
         opened = tls.accept(Visitors::Peers, opened).await.map_err(tls_refusal)?;
     }
     let socket = &mut opened;
-    let [own, other] = trade_openings(context, socket).await?;
+    let ([own, other], version) = trade_openings(context, socket).await?;
     let hello = read_hello(context, socket, DIALLER, [other, own]).await?;
     drop(ticket);
     let (peer, purpose) = (hello.from, hello.purpose);
@@ -78,7 +76,7 @@ pub(super) async fn as_acceptor(
     if purpose != Purpose::Join {
         admit(context, hello).await?;
     }
-    Ok((peer, purpose, opened))
+    Ok((purpose, Wire { peer, version, socket: opened }))
 }
 
 fn tls_refusal(error: Error) -> Error {
@@ -90,9 +88,11 @@ fn tls_refusal(error: Error) -> Error {
     }
 }
 
-async fn trade_openings(context: &Context, socket: &mut Socket) -> Result<Openings> {
+/// Gives the latest version that both speak, too.
+async fn trade_openings(context: &Context, socket: &mut Socket) -> Result<(Openings, u32)> {
+    let ours = Versions::through(context.settings.machine_version);
     let (mut own, mut other, mut preamble) = (context.platform.random(), [0; 34], [0; 8]);
-    own[..2].copy_from_slice(&[Versions::OWN.oldest, Versions::OWN.latest]);
+    own[..2].copy_from_slice(&[ours.oldest, ours.latest]);
     socket.writer.write_all(&[&PEER_PREAMBLE[..], &own].concat()).await?;
     socket.writer.flush().await?;
     socket.reader.read_exact(&mut preamble).await?;
@@ -100,15 +100,23 @@ async fn trade_openings(context: &Context, socket: &mut Socket) -> Result<Openin
         return Err(refusal("that is no member's --peer-addr, or only one of us has --peer-tls"));
     }
     socket.reader.read_exact(&mut other).await?;
-    let (ours, theirs) = (Versions::OWN, Versions { oldest: other[0], latest: other[1] });
-    if ours.shared_with(theirs).is_none() {
-        let older = if ours.latest < theirs.oldest { "this node" } else { "it" };
-        return Err(refusal(format!(
-            "it speaks versions {} to {} of the peer protocol, and this node {} to {}; {older} is too old",
-            theirs.oldest, theirs.latest, ours.oldest, ours.latest
-        )));
-    }
-    Ok([own, other])
+    let theirs = Versions { oldest: other[0], latest: other[1] };
+    let version = ours.shared_with(theirs).ok_or_else(|| match theirs.latest {
+        1 => refusal(format!(
+            "it runs Lockstep 0.1.0, which cannot be in a cluster with {}; stop every node, and start each with the new \
+             release, on the directory that it has",
+            env!("CARGO_PKG_VERSION")
+        )),
+        _ => refusal(format!(
+            "it speaks versions {} to {} of the peer protocol, and this node {} to {}; upgrade {}",
+            theirs.oldest,
+            theirs.latest,
+            ours.oldest,
+            ours.latest,
+            if ours.latest < theirs.oldest { "this node" } else { "it" }
+        )),
+    })?;
+    Ok(([own, other], version))
 }
 
 fn proof(context: &Context, role: u8, openings: Openings, hello: &[u8]) -> Hmac<Sha256> {
@@ -128,6 +136,7 @@ async fn send_hello(context: &Arc<Context>, socket: &mut Socket, openings: Openi
         // An identity that could not be saved is behind.
         cluster: identity.cluster.or(context.registered(|registry| registry.cluster).flatten()),
         members: (*members).clone(),
+        version: Version::of(members.machine_version),
         purpose,
         to,
         refusal,

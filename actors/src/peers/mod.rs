@@ -14,8 +14,18 @@ pub(crate) use dial::{call, keep_lane};
 pub(crate) use receive::receive;
 pub(crate) use survey::survey;
 
+use crate::Socket;
 pub(crate) use join::enrol;
+use lockstep_protocol::NodeId;
 use std::time::Duration;
+
+/// A connection to a peer that has proved who it is, from either end.
+pub(crate) struct Wire {
+    pub peer: NodeId,
+    /// The latest format version that both ends speak. Nothing of a later one is sent.
+    pub version: u32,
+    pub socket: Socket,
+}
 
 /// After this a connection is given up. TCP's own retries would keep a healed partition waiting for much longer.
 const SILENCE_MAX: Duration = Duration::from_secs(3);

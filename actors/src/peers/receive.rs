@@ -1,11 +1,12 @@
 //! The receiving end of a lane.
 
-use super::{SILENCE_MAX, handshake, silence, survey};
+use super::{SILENCE_MAX, Wire, handshake, silence, survey};
 use crate::context::{Context, PING_INTERVAL};
 use crate::replica::PeerEvent;
 use crate::{Socket, Ticket};
 use bytes::BufMut;
 use lockstep_protocol::NodeId;
+use lockstep_protocol::archive::Encode;
 use lockstep_protocol::peer::{Alarms, FRAME_BYTES_MAX, Frame, Head, Purpose};
 use std::convert::Infallible;
 use std::io::{Error, ErrorKind, Result};
@@ -26,12 +27,12 @@ impl Drop for Hangup<'_> {
 }
 
 /// Serves a lane. A visit is given back, once the peer has proved who it is.
-pub(crate) async fn receive(context: Arc<Context>, socket: Socket, ticket: Ticket) -> Option<(NodeId, Socket)> {
+pub(crate) async fn receive(context: Arc<Context>, socket: Socket, ticket: Ticket) -> Option<Wire> {
     let remote = socket.remote;
     let handshake = Box::pin(handshake::as_acceptor(&context, socket, ticket));
-    let (peer, mut socket) = match timeout(2 * SILENCE_MAX, handshake).await {
-        Ok(Ok((peer, Purpose::Lane, socket))) => (peer, socket),
-        Ok(Ok((peer, Purpose::Visit, socket))) => return Some((peer, socket)),
+    let Wire { peer, version, mut socket } = match timeout(2 * SILENCE_MAX, handshake).await {
+        Ok(Ok((Purpose::Lane, wire))) => wire,
+        Ok(Ok((Purpose::Visit, wire))) => return Some(wire),
         Ok(Err(error)) if error.kind() == ErrorKind::PermissionDenied => {
             let refusal = format!("refused a peer at {}: {error}", remote.ip());
             let mut refusals = context.peers.refusals.lock();
@@ -51,7 +52,7 @@ pub(crate) async fn receive(context: Arc<Context>, socket: Socket, ticket: Ticke
         // It then dials again, and so learns that it has been removed.
         () = context.members.wait(|members| (!members.all.contains_key(&peer)).then_some(())) => return None,
         result = send_pongs(&mut socket.writer) => result,
-        result = read_frames(&context, peer, &mut socket.reader) => result,
+        result = read_frames(&context, peer, version, &mut socket.reader) => result,
     };
     match error.kind() {
         ErrorKind::TimedOut => {}
@@ -69,7 +70,12 @@ async fn send_pongs(writer: &mut (impl AsyncWrite + Unpin)) -> Result<Infallible
     }
 }
 
-async fn read_frames(context: &Arc<Context>, peer: NodeId, reader: impl AsyncRead + Unpin) -> Result<Infallible> {
+async fn read_frames(
+    context: &Arc<Context>,
+    peer: NodeId,
+    version: u32,
+    reader: impl AsyncRead + Unpin,
+) -> Result<Infallible> {
     let (mut reader, link) = (BufReader::with_capacity(16 << 10, reader), context.peers.link(peer));
     loop {
         let length = timeout(SILENCE_MAX, reader.read_u32()).await.map_err(|_| silence())?? as usize;
@@ -84,7 +90,12 @@ async fn read_frames(context: &Arc<Context>, peer: NodeId, reader: impl AsyncRea
         }
         let frame =
             Frame::parse(&bytes.into_inner().into()).map_err(|error| Error::new(ErrorKind::InvalidData, error))?;
+        if frame.head.version() > version {
+            return Err(Error::new(ErrorKind::InvalidData, format!("it sent a frame that version {version} lacks")));
+        }
         match frame.head {
+            #[cfg(feature = "next-version")]
+            Head::Greeting => {}
             Head::Ping { alarms, is_drained } => {
                 link.is_drained.store(is_drained, Ordering::Relaxed);
                 crate::context::alarms::hear(context, peer, alarms);
@@ -92,7 +103,7 @@ async fn read_frames(context: &Arc<Context>, peer: NodeId, reader: impl AsyncRea
             Head::Usage(usage) => context.census.hear(peer, usage),
             Head::Ask { id, question } => survey::on_question(context.clone(), peer, id, question),
             Head::Told { id } => survey::on_answer(context, id, frame.blobs),
-            Head::Raft(group, _)
+            Head::Raft { group, .. }
             | Head::Propose { group, .. }
             | Head::Reply { group, .. }
             | Head::Fetch { group, .. }

@@ -157,6 +157,8 @@ impl Need {
             }
             DeleteExchange { name, .. } => vec![need(Configure, exchange(name))],
             DeleteQueue { name, .. } => vec![need(Configure, queue(name))],
+            #[cfg(feature = "next-version")]
+            CheckVolume(_) => Vec::new(),
             Purge(name) | Consume { queue: name, .. } | Get { queue: name, .. } => vec![Self::to_consume(name)],
             Bind(binding) | Unbind(binding) => {
                 let keyed = |need| Self { routing_key: Some(text(&binding.key)), ..need };

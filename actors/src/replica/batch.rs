@@ -1,6 +1,7 @@
 //! What is proposed.
 
 use crate::runtime::Guard;
+use lockstep_protocol::archive::Encode;
 use lockstep_protocol::log::{Command, put_command};
 
 /// Records for the log. They are applied once, whole, and in the order in which they were submitted.
@@ -11,6 +12,8 @@ pub(crate) struct Batch {
     pub guards: Vec<Guard>,
     /// Nothing is held up by it, so it is not worth a sync of its own.
     pub can_wait: bool,
+    /// The latest format version that any of its commands needs.
+    pub version: u32,
 }
 
 impl Batch {
@@ -23,9 +26,12 @@ impl Batch {
     }
 
     pub fn of_all<C: Into<Command>>(commands: impl IntoIterator<Item = C>) -> Self {
-        let mut records = Vec::new();
-        commands.into_iter().for_each(|command| put_command(&mut records, command));
-        Self::of_records(records)
+        let (mut records, mut version) = (Vec::new(), 0);
+        for command in commands.into_iter().map(Into::<Command>::into) {
+            version = command.version().max(version);
+            put_command(&mut records, command);
+        }
+        Self { version, ..Self::of_records(records) }
     }
 
     pub fn guarded(mut self, guard: impl Send + 'static) -> Self {

@@ -18,7 +18,7 @@ use bytes::Bytes;
 use cache::Cache;
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::{Frame, Head, Status};
-use lockstep_protocol::{ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
+use lockstep_protocol::{BASE_VERSION, ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
 use lockstep_storage::{Bodies, Error, Store};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -41,6 +41,8 @@ pub(crate) struct Replica {
     pub status: Mutex<Status>,
     /// It moves before any client hears of the entry.
     pub applied: Watched<u64>,
+    /// The format version that the applied log has switched on.
+    pub version: Watched<u32>,
     /// The entry that is being applied, or zero.
     pub applying: AtomicU64,
     pub leads: AtomicBool,
@@ -86,6 +88,7 @@ impl Replica {
             publish_budget: Budget::new(settings.scaled(PUBLISH_BYTES_MAX)),
             actors: OnceLock::new(),
             applied: Watched::default(),
+            version: Watched::default(),
             applying: AtomicU64::new(0),
             leads: false.into(),
             pins: Budget::new(1),
@@ -107,7 +110,13 @@ impl Replica {
         self.actors.get().expect("the actors are set before any of them gets a message")
     }
 
+    /// Whether a command of this format version may be proposed. One that came too early would stop older replicas.
+    pub fn runs(&self, version: u32) -> bool {
+        version <= BASE_VERSION || self.version.read(|running| version <= *running)
+    }
+
     pub fn submit(&self, batch: Batch) {
+        assert!(self.runs(batch.version), "a command of version {} has to wait until that is on", batch.version);
         self.actors().raft.send(ToRaft::Submit(batch));
     }
 
@@ -118,8 +127,15 @@ impl Replica {
         let _ = dropped.await;
     }
 
-    /// Whether it has been applied. If not, it may still be.
+    /// Whether it has been applied. If not, it may still be. It is held back until its version has been switched on.
     pub async fn commit(&self, batch: Batch) -> bool {
+        if !self.runs(batch.version) {
+            tokio::select! {
+                biased;
+                () = self.version.wait(|running| (batch.version <= *running).then_some(())) => {}
+                _ = self.dismissed() => return false,
+            }
+        }
         self.submit(batch);
         self.caught_up().await;
         self.is_serving()
@@ -141,7 +157,8 @@ impl Replica {
 
     pub fn status(&self) -> Status {
         let (is_serving, applied) = (self.is_serving(), self.applied.read(|applied| *applied));
-        Status { is_serving, applied, ..self.status.lock().clone() }
+        let machine_version = self.version.read(|version| *version);
+        Status { is_serving, applied, machine_version, ..self.status.lock().clone() }
     }
 
     /// Resolves once this index has been applied, which it may never be.
@@ -161,14 +178,15 @@ impl Replica {
     pub fn on_frame(&self, peer: NodeId, Frame { head, blobs }: Frame) {
         let actors = self.actors();
         match head {
-            Head::Raft(_, message) => actors.raft.send(ToRaft::Message(peer, message, blobs)),
+            Head::Raft { message, .. } => actors.raft.send(ToRaft::Message(peer, message, blobs)),
             Head::Propose { oldest, .. } => {
                 blobs.into_iter().for_each(|proposal| actors.raft.send(ToRaft::Forwarded { proposal, oldest }));
             }
             Head::Fetch { id, request, .. } => actors.source.send(FetchRequest { peer, id, fetch: request }),
             Head::Fetched { id, answer, .. } => actors.keeper.send(ToKeeper::Fetched((id, answer, blobs))),
             Head::Reply { channel, .. } => blobs.into_iter().for_each(|stored| self.pass_reply(channel, stored)),
-            Head::Ping { .. } | Head::Usage(_) | Head::Ask { .. } | Head::Told { .. } => {}
+            // The others are for the node.
+            _ => {}
         }
     }
 

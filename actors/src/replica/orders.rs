@@ -85,7 +85,7 @@ pub(crate) enum ToApplier {
 pub(crate) struct Applied {
     pub position: Position,
     pub time: LogTime,
-    pub machine_version: u32,
+
     /// This node's registered incarnation, and the number of its last applied proposal.
     pub incarnation: Option<Incarnation>,
     pub number: u64,

@@ -7,10 +7,10 @@ use crate::mailboxes::{ToChannel, ToClient};
 use crate::ports::EventKind;
 use crate::replica::{Applied, Replica, ToApplier, ToKeeper, ToRaft};
 use crate::runtime::{Address, Behaviour, spawn};
-use lockstep_protocol::Code;
 use lockstep_protocol::log::Entry;
 use lockstep_protocol::machine::{Effects, Machine, Notice};
-use lockstep_storage::Result;
+use lockstep_protocol::{Code, Unreadable, Version};
+use lockstep_storage::{Error, Result};
 use ractor::ActorCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -40,6 +40,7 @@ pub(super) fn start(
     set_aside: Vec<u64>,
 ) -> Address<ToApplier> {
     replica.latest_checkpoint.store(machine.position().index, Ordering::Relaxed);
+    replica.version.update(|version| *version = machine.version());
     spawn(Some(parent), move |_| Applier {
         effects: Effects::new(context.id, replica.incarnation),
         messages_at_checkpoint: message_count(&machine),
@@ -66,12 +67,13 @@ impl Behaviour for Applier {
         match message {
             _ if self.is_halted => {}
             ToApplier::Committed(last) => {
-                if let Err(error) = self.apply_through(last).await {
-                    self.is_halted = true;
-                    self.replica.fail(error);
-                }
+                let result = self.apply_through(last).await;
+                self.halt_unless(result);
             }
-            ToApplier::Appended(entries) => entries.iter().for_each(|entry| self.run_ahead(entry)),
+            ToApplier::Appended(entries) => {
+                let result = entries.iter().try_for_each(|entry| self.run_ahead(entry));
+                self.halt_unless(result);
+            }
             ToApplier::Inspect(read) => read(&self.machine),
             ToApplier::Recount => {
                 self.messages_shed = self.messages_at_checkpoint.saturating_sub(message_count(&self.machine));
@@ -85,6 +87,12 @@ impl Behaviour for Applier {
 }
 
 impl Applier {
+    fn halt_unless(&mut self, result: Result<()>) {
+        if let Err(error) = result {
+            self.is_halted = true;
+            self.replica.fail(error);
+        }
+    }
     async fn apply_through(&mut self, last: u64) -> Result<()> {
         while let Some(outcome) = self.unsynced.release_through(last) {
             let index = outcome.applied.position.index;
@@ -103,13 +111,7 @@ impl Applier {
                 assert!(!entries.is_empty(), "entry {first} was collected before it was applied");
             }
             for entry in &entries {
-                self.apply(entry);
-                let (needed, have) = (self.machine.version(), self.context.settings.machine_version);
-                if needed > have {
-                    self.is_halted = true;
-                    self.context.fail(lockstep_storage::Error::TooOld { needed, have });
-                    return Ok(());
-                }
+                self.apply(entry)?;
                 std::mem::take(&mut self.effects.notices).into_iter().for_each(|notice| self.heed(notice));
             }
             self.share_registry();
@@ -123,27 +125,40 @@ impl Applier {
         }
     }
 
-    fn run_ahead(&mut self, entry: &Entry) {
+    fn run_ahead(&mut self, entry: &Entry) -> Result<()> {
         assert_eq!(entry.index, self.machine.position().index + 1);
-        self.apply(entry);
+        self.apply(entry)?;
         let summary = self.summary();
         let early = self.unsynced.hold(&mut self.effects, summary);
         self.send_effects(early);
+        Ok(())
     }
 
-    fn apply(&mut self, entry: &Entry) {
+    fn apply(&mut self, entry: &Entry) -> Result<()> {
+        let before = self.machine.version();
         if self.set_aside.contains(&entry.index) {
             tracing::warn!("passing over entry {} of group {}, which was set aside", entry.index, self.replica.group);
             self.machine.pass_over(entry);
         } else {
             self.replica.applying.store(entry.index, Ordering::Relaxed);
-            self.machine.apply(entry, &mut self.effects);
+            let applied = self.machine.apply(entry, &mut self.effects);
             self.replica.applying.store(0, Ordering::Relaxed);
+            applied.map_err(|cause| self.unreadable(entry, cause))?;
+        }
+        if self.machine.version() != before {
+            let version = Version::of(self.machine.version()).check(self.context.settings.machine_version);
+            let version = version.map_err(|cause| self.unreadable(entry, cause))?;
+            self.replica.version.update(|running| *running = version.number);
         }
         let only_compares = |notice: &Notice| matches!(notice, Notice::Report(_) | Notice::Adopt(_));
         if !entry.data.is_empty() && !self.effects.notices.iter().any(only_compares) {
             self.bytes_since_checkpoint += entry.weight() as u64;
         }
+        Ok(())
+    }
+
+    fn unreadable(&self, entry: &Entry, cause: Unreadable) -> Error {
+        Error::UnreadableEntry { group: self.replica.group, index: entry.index, cause }
     }
 
     fn heed(&mut self, notice: Notice) {
@@ -215,7 +230,7 @@ impl Applier {
         Applied {
             position: machine.position(),
             time: machine.time(),
-            machine_version: machine.version(),
+
             incarnation: machine.incarnation(own),
             number: machine.applied_number(own),
             holders: holders.filter_map(|peer| Some((peer, machine.incarnation(peer)?))).collect(),

@@ -1,4 +1,5 @@
-//! Supervises one group's replica. Whatever goes wrong in it, the cure is the same: a new incarnation from the disk.
+//! Supervises one group's replica. The cure for whatever goes wrong in it is a new incarnation from the disk, unless
+//! the replica has met something that this release cannot read.
 
 use super::{applier, courier, keeper, raft, registry, source, writer};
 use crate::context::Context;
@@ -6,7 +7,7 @@ use crate::replica::ToRaft;
 use crate::replica::{Actors, Replica, Supervisors, ToGroup};
 use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn};
 use crate::siblings::RESTART_DELAY;
-use lockstep_protocol::{GroupId, Incarnation};
+use lockstep_protocol::{GroupId, Incarnation, Version};
 use lockstep_storage::{DataDir, Error, Recovered, Snapshot, Store};
 use ractor::ActorCell;
 use std::sync::Arc;
@@ -59,14 +60,14 @@ impl Group {
         let have = self.context.settings.machine_version;
         match opened {
             Ok((_, Recovered { machine, .. })) if machine.version() > have => {
-                self.context.fail(Error::TooOld { needed: machine.version(), have });
+                self.stop(Error::TooOld(Version::of(machine.version())));
             }
             Ok((store, recovered)) => {
                 let set_aside = identity.set_aside.range((id, 0)..=(id, u64::MAX)).map(|(_, index)| *index);
                 self.run(store, recovered, set_aside.collect());
             }
             Err(Error::Closed) => {}
-            Err(error @ Error::Newer { .. }) => self.context.fail(error),
+            Err(error @ Error::Unreadable { .. }) => self.stop(error),
             Err(error @ Error::Damaged { .. }) if self.context.is_alone() => self.context.fail(error),
             Err(error) => self.restart_after(error),
         }
@@ -94,9 +95,23 @@ impl Group {
             if directory.is_stopping {
                 replica.dismiss_clients("the node is stopping");
             }
+            directory.stopped.remove(&self.id);
             directory.replicas.insert(self.id, replica.clone())
         });
         self.running = Some(Running { context: context.clone(), replica, actors: cells, since: Instant::now() });
+    }
+
+    /// For what this release cannot read, which no restart would change. The files stay as they are.
+    fn stop(&mut self, error: Error) {
+        let reason = format!("this node has stopped its replica of the virtual host: {error}");
+        if let Some(running) = self.running.take() {
+            running.replica.dismiss_clients(&reason);
+        }
+        if self.id == GroupId::REGISTRY {
+            return self.context.fail(error);
+        }
+        tracing::error!("stopping the replica of group {}: {error}", self.id);
+        self.context.directory.update(|directory| directory.stopped.insert(self.id, reason));
     }
 
     fn restart_after(&mut self, error: Error) {
@@ -124,6 +139,11 @@ impl Behaviour for Group {
     async fn handle(&mut self, message: ToGroup) {
         match message {
             ToGroup::Open => self.open(None).await,
+            ToGroup::Failed(incarnation, error @ (Error::Unreadable { .. } | Error::UnreadableEntry { .. })) => {
+                if self.replica(incarnation).is_some() {
+                    self.stop(error);
+                }
+            }
             ToGroup::Failed(incarnation, error) => {
                 if let Some(replica) = self.replica(incarnation) {
                     replica.dismiss_clients("this node's disk has failed it; see its log");

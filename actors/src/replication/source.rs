@@ -52,7 +52,7 @@ impl Source {
         let blobs = match fetch {
             Fetch::Describe { at_least } => {
                 let base = store.base().map(|base| base.info).filter(|info| info.position.index >= at_least);
-                return Ok(base.map(|info| (Fetched::Described(info, self.replica.status().term), Vec::new())));
+                return Ok(base.map(|info| (Fetched::Described { info, term: self.replica.status().term }, Vec::new())));
             }
             Fetch::Checkpoint { index, offset } => {
                 let len = self.context.settings.scaled(PIECE_BYTES) as u64;

@@ -71,7 +71,7 @@ pub(super) async fn run(
     let mut lacking = usize::from(seats.voters.contains(&context.id));
     for peer in peers {
         let described = transfer.ask(peer, Fetch::Describe { at_least }).await;
-        let Ok((Fetched::Described(info, term), _)) = described else {
+        let Ok((Fetched::Described { info, term }, _)) = described else {
             lacking += usize::from(seats.voters.contains(&peer) && matches!(described, Err(Failure::Unavailable)));
             continue;
         };
@@ -86,6 +86,10 @@ pub(super) async fn run(
                 tracing::info!("installing the snapshot of group {group}");
                 replica.owner.send(ToGroup::Install(replica.incarnation, snapshot));
                 // Until the group ends this incarnation, no other transfer must start.
+                return std::future::pending().await;
+            }
+            Err(Failure::Disk(error @ lockstep_storage::Error::Unreadable { .. })) => {
+                replica.fail(error);
                 return std::future::pending().await;
             }
             Err(failure) => {

@@ -8,8 +8,8 @@ use crate::mailboxes::{Ending, Inbox, Input, Output, ToClient};
 use crate::replica::Replica;
 use crate::runtime::{Budget, Guard, Permit};
 use lockstep_protocol::amqp091::{Method, MethodId};
-use lockstep_protocol::peer::{Business, Request, Requests, Response, seal};
-use lockstep_protocol::{Code, Fault, GroupId};
+use lockstep_protocol::peer::{Business, Request, Requests, Response};
+use lockstep_protocol::{Code, Fault, GroupId, List};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::io::{Error, Result};
@@ -77,7 +77,8 @@ impl Line {
         match &self.end {
             End::Here(channel, _) => channel.send(inputs, permits),
             End::There(Parting(sender, _)) => {
-                let _ = sender.send((Requests::Batch(inputs.into_iter().filter_map(request).collect()), Some(permits)));
+                let _ = sender
+                    .send((Requests::Batch(List(inputs.into_iter().filter_map(request).collect())), Some(permits)));
             }
         }
     }
@@ -96,20 +97,20 @@ impl Line {
 
 async fn pump(
     relayed: Relayed,
-    Wire { peer, socket: Socket { mut reader, mut writer, .. } }: Wire,
+    Wire { peer, version, socket: Socket { mut reader, mut writer, .. } }: Wire,
     (sender, mut outgoing): (UnboundedSender<Outgoing>, UnboundedReceiver<Outgoing>),
     inbox: Inbox,
 ) {
     let (context, budget) = (&relayed.0, Budget::new(BUFFER_BYTES));
     let write = async {
         while let Some((requests, _permits)) = outgoing.recv().await {
-            send(&mut writer, seal(&requests)).await?;
+            send(&mut writer, version, &requests).await?;
         }
         unreachable!("the receipts' sender outlives this")
     };
     let read = async {
         loop {
-            let (responses, mut outputs): (Vec<Response>, _) = (receive(&mut reader).await?, Vec::new());
+            let (List(responses), mut outputs) = (receive(&mut reader).await?, Vec::new());
             for response in responses {
                 if let Response::Ended(fault) = response {
                     return Ok(fault.map_or(Ending::Closed, |fault| Ending::Failed(fault, MethodId::default())));
@@ -141,16 +142,11 @@ async fn pump(
 }
 
 /// The other end of [`pump`].
-pub(crate) async fn serve_line(
-    context: Arc<Context>,
-    socket: Socket,
-    replica: Arc<Replica>,
-    login: Login,
-) -> Result<()> {
-    let Socket { mut reader, mut writer, .. } = socket;
+pub(crate) async fn serve_line(context: Arc<Context>, wire: Wire, replica: Arc<Replica>, login: Login) -> Result<()> {
+    let Wire { version, socket: Socket { mut reader, mut writer, .. }, .. } = wire;
     let (line, mut inbox) = match Line::here(context, replica, login) {
         Ok(opened) => opened,
-        Err(fault) => return send(&mut writer, seal(&vec![Response::Ended(Some(fault))])).await,
+        Err(fault) => return send(&mut writer, version, &List(vec![Response::Ended(Some(fault))])).await,
     };
     let (credits, dismissed) = (Mutex::<BTreeMap<u64, Guard>>::default(), line.dismissed());
     let take = async {
@@ -158,7 +154,7 @@ pub(crate) async fn serve_line(
         loop {
             match (receive(&mut reader).await?, &line) {
                 (Requests::Taken(receipt), _) => drop(credits.lock().remove(&receipt)),
-                (Requests::Batch(requests), Some(line)) => {
+                (Requests::Batch(List(requests)), Some(line)) => {
                     let (count, bytes) = (requests.len(), requests.iter().map(published_bytes).sum());
                     if bytes > 0 {
                         line.publishes.wait_for_room().await;
@@ -187,7 +183,7 @@ pub(crate) async fn serve_line(
                         last_receipt
                     };
                     let responses = Vec::from_iter(outputs.into_iter().filter_map(|it| response(it, &mut keep)));
-                    send(&mut writer, seal(&responses)).await?;
+                    send(&mut writer, version, &List(responses)).await?;
                 }
                 Some(ToClient::Ended { ending: Ending::Failed(fault, _), .. } | ToClient::Close(fault)) => {
                     break Some(fault);
@@ -199,7 +195,7 @@ pub(crate) async fn serve_line(
                 None => break None,
             }
         };
-        send(&mut writer, seal(&vec![Response::Ended(fault)])).await
+        send(&mut writer, version, &List(vec![Response::Ended(fault)])).await
     };
     tokio::select! {
         biased;
@@ -253,7 +249,7 @@ fn input(request: Request) -> std::result::Result<Input, Fault> {
 fn response(output: Output, keep: impl FnOnce(Guard) -> u64) -> Option<Response> {
     Some(match output {
         Output::Method(method) => Response::Method(bytes_of(&method)),
-        Output::Content(method, stored) => Response::Content(bytes_of(&method), stored.into()),
+        Output::Content(method, stored) => Response::Content { method: bytes_of(&method), stored: stored.into() },
         Output::Deliveries { consumer, first_tag, messages, credit } => {
             let messages = messages.into_iter().map(|(stored, is_redelivered)| (stored.into(), is_redelivered));
             Response::Deliveries { consumer, first_tag, messages: messages.collect(), receipt: credit.map(keep) }
@@ -267,7 +263,7 @@ fn response(output: Output, keep: impl FnOnce(Guard) -> u64) -> Option<Response>
 fn output(response: Response, receipts: &UnboundedSender<Outgoing>) -> std::result::Result<Output, Fault> {
     Ok(match response {
         Response::Method(bytes) => Output::Method(Method::parse(&bytes)?),
-        Response::Content(bytes, stored) => Output::Content(Method::parse(&bytes)?, stored.into()),
+        Response::Content { method, stored } => Output::Content(Method::parse(&method)?, stored.into()),
         Response::Deliveries { consumer, first_tag, messages, receipt } => {
             let messages = messages.into_iter().map(|(stored, is_redelivered)| (stored.into(), is_redelivered));
             let credit = receipt.map(|it| Box::new(Parting(receipts.clone(), Requests::Taken(it))) as Guard);

@@ -2,12 +2,13 @@
 
 mod line;
 
+pub(crate) use crate::peers::Wire;
 pub(crate) use line::{Line, Opened, serve_line};
 
 use crate::context::{Context, Directory};
+use crate::peers;
 use crate::replica::Batch;
 use crate::replica::Replica;
-use crate::{Socket, peers};
 use lockstep_protocol::archive::{Decode, Encode};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::machine::Placement;
@@ -26,12 +27,6 @@ const RETRY_DELAY: Duration = Duration::from_millis(50);
 pub(crate) enum Venue {
     Here(Arc<Replica>),
     There(Wire),
-}
-
-/// The connection of a visit, from either end.
-pub(crate) struct Wire {
-    pub peer: NodeId,
-    pub socket: Socket,
 }
 
 /// Waits until this node's replica serves. If the group is not at home here, another node that takes the visit will do.
@@ -58,7 +53,7 @@ pub(crate) async fn venue_where(
             Err(placement) => placement,
         };
         for peer in hosts(context, &placement) {
-            let visit = Box::pin(knock(context, peer, Visit { group, business: business() }));
+            let visit = Box::pin(knock(context, peer, Visit::Group { group, business: business() }));
             if let Ok(Ok(Some(wire))) = timeout(2 * HOST_PATIENCE, visit).await {
                 return Venue::There(wire);
             }
@@ -77,14 +72,18 @@ pub(crate) fn hosts(context: &Context, placement: &Placement) -> Vec<NodeId> {
 }
 
 async fn knock(context: &Arc<Context>, peer: NodeId, visit: Visit) -> Result<Option<Wire>> {
-    let mut wire = Wire { peer, socket: peers::call(context, peer).await? };
+    let mut wire = peers::call(context, peer).await?;
     wire.send(&visit).await?;
     Ok(wire.answer::<bool>(context).await?.then_some(wire))
 }
 
 impl Wire {
     pub fn send<T: Encode>(&mut self, value: &T) -> impl Future<Output = Result<()>> + use<'_, T> {
-        send(&mut self.socket.writer, seal(value))
+        send(&mut self.socket.writer, self.version, value)
+    }
+
+    pub async fn outline(&mut self, context: &Context) -> Option<Machine> {
+        Machine::read(&self.answer::<Vec<u8>>(context).await.ok()?[..]).ok()
     }
 
     pub async fn answer<T: Decode>(&mut self, context: &Context) -> Result<T> {
@@ -105,9 +104,17 @@ pub(crate) async fn unless_lost<T>(
     }
 }
 
-pub(crate) async fn send(writer: &mut (impl AsyncWrite + Unpin), sealed: Vec<u8>) -> Result<()> {
-    writer.write_all(&sealed).await?;
-    writer.flush().await
+/// Fails for a value of a kind that the peer, which speaks `version`, does not know.
+fn send<'a, W: AsyncWrite + Unpin, T: Encode>(
+    writer: &'a mut W,
+    version: u32,
+    value: &T,
+) -> impl Future<Output = Result<()>> + use<'a, W, T> {
+    let sealed = (value.version() <= version).then(|| seal(value));
+    async move {
+        writer.write_all(&sealed.ok_or_else(|| Error::other("the other node has yet to be upgraded"))?).await?;
+        writer.flush().await
+    }
 }
 
 /// It takes memory only as the bytes arrive.
@@ -121,7 +128,11 @@ async fn receive<T: Decode>(reader: &mut (impl AsyncRead + Unpin)) -> Result<T> 
 /// Proposes something that does no harm twice, and resolves once it has been applied: here, if there is a replica.
 pub(crate) async fn commit(context: &Arc<Context>, group: GroupId, batch: impl Fn() -> Batch) {
     loop {
-        let is_done = match venue(context, group, || Business::Commit(batch().parts.concat())).await {
+        let business = || {
+            let Batch { parts, version, .. } = batch();
+            Business::Commit { records: parts.concat(), version }
+        };
+        let is_done = match venue(context, group, business).await {
             Venue::Here(replica) => replica.commit(batch()).await,
             Venue::There(mut wire) => wire.answer::<()>(context).await.is_ok(),
         };
@@ -139,6 +150,6 @@ pub(crate) async fn inspect<T: Send + 'static>(
 ) -> Option<T> {
     match venue(context, group, || Business::Outline(context.visits.furthest(group))).await {
         Venue::Here(replica) => replica.inspect(read).await,
-        Venue::There(mut wire) => wire.answer(context).await.ok().map(|outline| read(&outline)),
+        Venue::There(mut wire) => wire.outline(context).await.map(|outline| read(&outline)),
     }
 }

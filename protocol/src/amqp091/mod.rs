@@ -19,6 +19,12 @@ pub fn is_reply_address(name: &[u8]) -> bool {
     name.strip_prefix(REPLY_QUEUE).is_some_and(|rest| rest.starts_with(b"."))
 }
 
+impl From<crate::Unreadable> for Fault {
+    fn from(error: crate::Unreadable) -> Self {
+        Code::FrameError.because(error.to_string())
+    }
+}
+
 impl From<Malformed> for Fault {
     fn from(error: Malformed) -> Self {
         Code::FrameError.because(error.to_string())

@@ -76,7 +76,7 @@ pub fn peer_frames(bytes: &[u8]) {
     reopen::<Hello>(bytes);
     reopen::<Visit>(bytes);
     reopen::<Requests>(bytes);
-    reopen::<Vec<Response>>(bytes);
+    reopen::<crate::List<Response>>(bytes);
     reopen::<Vec<Shown>>(bytes);
     reopen::<NodeReport>(bytes);
     reopen::<Vec<ConnectionReport>>(bytes);

@@ -4,7 +4,7 @@ use super::dice::Dice;
 use super::host_commands::Known;
 use crate::log::*;
 use crate::machine::{Answer, Effect, Effects, Machine};
-use crate::{Digest, GroupId, Incarnation, LogTime, NodeId};
+use crate::{Digest, GroupId, Incarnation, LogTime, NodeId, Unreadable, VERSION, Version};
 
 const NODES: [NodeId; 2] = [NodeId(1), NodeId(2)];
 
@@ -61,18 +61,17 @@ impl<'a> Script<'a> {
             3 => GroupCommand::Checkpoint,
             4 => GroupCommand::Report { checkpoint, digest },
             5 => GroupCommand::Adopt { checkpoint, digest },
-            6 => GroupCommand::Upgrade(crate::machine::MACHINE_VERSION),
+            6 => GroupCommand::Upgrade(Version::of(VERSION)),
             _ => GroupCommand::Tick,
         }
     }
 
     /// Applies an entry, and gives the effects for its proposer.
-    pub fn apply(machine: &mut Machine, entry: &Entry) -> Effects {
+    pub fn apply(machine: &mut Machine, entry: &Entry) -> Result<Effects, Unreadable> {
         let origin = Origin::parse(&entry.data).map(|(origin, _)| (origin.node, origin.incarnation));
         let (node, incarnation) = origin.unwrap_or_default();
         let mut effects = Effects::new(node, incarnation);
-        machine.apply(entry, &mut effects);
-        effects
+        machine.apply(entry, &mut effects).map(|()| effects)
     }
 }
 
@@ -85,7 +84,7 @@ impl Iterator for Script<'_> {
         let node = NODES[usize::from(self.dice.one_in(8))];
         let time = LogTime(self.machine.time().0 + self.dice.pick(&[0, 0, 0, 0, 0, 1, 1, 2, 3, 200_000]));
         let entry = Entry { index: self.known.index, term: 1, time, data: self.proposal(node).into() };
-        let effects = Self::apply(&mut self.machine, &entry);
+        let effects = Self::apply(&mut self.machine, &entry).expect("it is well formed");
         for (channel, effect) in effects.channels.iter().flat_map(|(id, all)| all.iter().map(move |it| (*id, it))) {
             if let Effect::Delivered(_, checkout) | Effect::Answered(Answer::Got { checkout, .. }) = effect {
                 let latest = checkout.first_number + checkout.messages.len() as u64 - 1;

@@ -2,7 +2,7 @@
 
 use super::script::Script;
 use crate::GroupId;
-use crate::archive::{Decode, Encode};
+
 use crate::log::{Entry, EventReader, Origin};
 use crate::machine::{Machine, MessageState};
 
@@ -11,13 +11,14 @@ pub fn machine(bytes: &[u8]) {
     let (mut script, group) = script_of(bytes);
     let mut twin = Machine::new(group);
     for (entry, effects) in script.by_ref() {
-        if entry.index % 16 == 0 {
-            twin = Machine::decode(&twin.encode()).expect("a checkpoint opens");
+        if entry.index % 4 == 0 {
+            twin = Machine::read(&twin.to_bytes()[..]).expect("a checkpoint opens");
         }
-        let repeated = Script::apply(&mut twin, &entry);
+        let repeated = Script::apply(&mut twin, &entry).expect("it is well formed");
         assert_eq!((effects.channels, effects.notices), (repeated.channels, repeated.notices));
     }
-    assert!(script.machine.encode() == twin.encode(), "the twin's state differs");
+    assert!(script.machine.to_bytes() == twin.to_bytes(), "the twin's state differs");
+    assert_eq!(shown(&Machine::read(&twin.outline()[..]).expect("an outline opens")), shown(&script.machine));
     twin.live_messages().for_each(|message| _ = script.stored(message));
     check_counts(&twin);
 }
@@ -32,8 +33,9 @@ pub fn entries(bytes: &[u8]) {
     earlier.iter().for_each(|entry| drop(Script::apply(&mut machine, entry)));
     for data in [[&last.data[..Origin::ENCODED_LEN], damage].concat(), patched(last.data.to_vec(), damage)] {
         let mut machine = machine.clone();
-        Script::apply(&mut machine, &Entry { data: data.into(), ..*last });
-        check_counts(&machine);
+        if Script::apply(&mut machine, &Entry { data: data.into(), ..*last }).is_ok() {
+            check_counts(&machine);
+        }
     }
     let mut events = EventReader::default();
     events.feed(bytes.into());
@@ -45,9 +47,9 @@ pub fn checkpoints(bytes: &[u8]) {
     let (story, damage) = bytes.split_at(bytes.len() * 3 / 4);
     let mut script = script_of(story).0;
     script.by_ref().for_each(drop);
-    for state in [bytes.into(), patched(script.machine.encode(), damage)] {
-        if let Ok(machine) = Machine::decode(&state) {
-            Machine::decode(&machine.encode()).expect("what opens can be saved again");
+    for state in [bytes.into(), patched(script.machine.to_bytes(), damage)] {
+        if let Ok(machine) = Machine::read(&state[..]) {
+            Machine::read(&machine.to_bytes()[..]).expect("what opens can be saved again");
         }
     }
 }
@@ -64,6 +66,14 @@ fn patched(mut bytes: Vec<u8>, damage: &[u8]) -> Vec<u8> {
         bytes[place] = *byte;
     }
     bytes
+}
+
+/// What a node that has only an outline shows of a virtual host.
+fn shown(machine: &Machine) -> Option<impl PartialEq + std::fmt::Debug + use<>> {
+    let host = machine.host()?;
+    let queues = Vec::from_iter(host.queue_names().map(|name| (host.queue_info(name), host.is_starved(name))));
+    let bindings = Vec::from_iter(host.exchanges().flat_map(|(name, _)| host.bindings_from(name)));
+    Some((queues, bindings, host.message_count(), host.counters(), host.copies().count()))
 }
 
 fn check_counts(machine: &Machine) {

@@ -3,32 +3,18 @@
 //! An [`Entry`] carries one proposal: an [`Origin`], then [`Record`]s. Messages lie in their records exactly as they are
 //! later delivered, so the log is also the store of bodies and a [`MessageRef`] is all that the machine keeps.
 
-mod command;
-mod death;
-mod link;
-mod membership;
-mod message;
-mod policy;
 mod record;
-mod registry;
-mod scheduling;
 
-pub use command::*;
-pub use death::{Death, Reason};
-pub use link::*;
-pub use membership::*;
-pub use message::{DELIVERY_COUNT_HEADER, Message, MessageRef, Original, OriginalBody, Past};
-pub use policy::*;
+pub use crate::command::*;
+pub use crate::message::*;
 pub use record::*;
-pub use registry::*;
-pub use scheduling::*;
 
 use crate::archive::{Cursor, Malformed};
-use crate::{Incarnation, LogTime, NodeId, Position};
+use crate::{Incarnation, LogTime, NodeId, Position, Unreadable, Version};
 use bytes::Bytes;
 
-/// The first byte of every proposal.
-pub const ENTRY_VERSION: u8 = 1;
+/// The first byte of every proposal: the version in which its layout last changed.
+const ENTRY_VERSION: u8 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -48,6 +34,16 @@ impl Entry {
     /// Roughly what the entry takes in memory.
     pub fn weight(&self) -> usize {
         self.data.len() + 128
+    }
+
+    /// The machine runs at least this version from this entry on.
+    pub fn version(&self) -> u32 {
+        self.data.first().map_or(0, |version| u32::from(*version))
+    }
+
+    /// Fails if any of the entry cannot be read.
+    pub fn check(&self) -> Result<(), Unreadable> {
+        if self.data.is_empty() { Ok(()) } else { Origin::parse(&self.data)?.1.check(crate::READABLE_VERSION) }
     }
 
     /// It is an incarnation's own, and not the group's upkeep.
@@ -91,10 +87,12 @@ impl Origin {
         }
     }
 
-    pub fn parse(proposal: &[u8]) -> Result<(Self, Records<'_>), Malformed> {
+    pub fn parse(proposal: &[u8]) -> Result<(Self, Records<'_>), Unreadable> {
         let mut input = Cursor(proposal);
-        if input.u8()? != ENTRY_VERSION {
-            return Err(Malformed("entry: unknown version"));
+        match input.u8()? {
+            0 => return Err(Malformed("entry: it has no version").into()),
+            1..=ENTRY_VERSION => {}
+            later => return Err(Unreadable::TooNew(Version::of(later.into()))),
         }
         let origin = Self { node: NodeId(input.u64()?), incarnation: Incarnation(input.u64()?), number: input.u64()? };
         Ok((origin, Records::at(input.0, Self::ENCODED_LEN)))

@@ -1,21 +1,23 @@
 //! The records of a proposal: a kind byte, a length, and a payload.
 //!
 //! Publishes have a layout of their own, so that they are assembled straight from frames and applied in place.
-//! Everything else is a [`Command`] in rkyv.
+//! Everything else is a [`Command`] of a numbered kind.
 
-use super::message::{FORMAT_AMQP_10, FORMAT_AMQP_091};
-use super::{Command, Message, MessageRef, Past, Serial};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long, put_long_with, put_short};
-use crate::{ChannelId, ConnectionId, Name};
+use crate::command::{Command, Serial};
+use crate::kinds::put_field;
+use crate::message::{FORMAT_AMQP_10, FORMAT_AMQP_091, Message, MessageRef, Past};
+use crate::{ChannelId, ConnectionId, Name, Unreadable, Version, version1};
 
 const SENDER: u8 = 1;
 const PUBLISH: u8 = 2;
-const COMMAND: u8 = 3;
+const VERSION_1_COMMAND: u8 = 3;
 const TRANSACTION: u8 = 4;
 const DEAD_LETTER: u8 = 5;
 const ROUTED_PUBLISH: u8 = 6;
 const ENQUEUE: u8 = 7;
 const COPY: u8 = 8;
+const COMMAND: u8 = 9;
 
 const HEADER_LEN: usize = 5;
 
@@ -117,6 +119,20 @@ pub enum Record<'a> {
     Copy(Serial, Publish<'a>),
 }
 
+impl Record<'_> {
+    /// Fails unless all of the record can be read, and may stand in a log that runs this version.
+    #[inline]
+    pub fn check(&self, version: u32) -> Result<(), Unreadable> {
+        match self {
+            Self::Command(command) if command.version() > version.max(crate::BASE_VERSION) => {
+                Err(Unreadable::TooNew(Version::of(command.version())))
+            }
+            Self::Transaction(records) => records.clone().check_members(version),
+            _ => Ok(()),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Records<'a> {
     input: Cursor<'a>,
@@ -132,6 +148,19 @@ impl<'a> Records<'a> {
         Self { input: Cursor(bytes), offset }
     }
 
+    /// Checks each of the records, as [`Record::check`] does.
+    pub fn check(mut self, version: u32) -> Result<(), Unreadable> {
+        self.try_for_each(|record| record?.check(version))
+    }
+
+    /// A transaction within a transaction is refused unread, so no nesting can exhaust the stack.
+    fn check_members(mut self, version: u32) -> Result<(), Unreadable> {
+        self.try_for_each(|record| match record? {
+            Record::Transaction(_) => Ok(()),
+            record => record.check(version),
+        })
+    }
+
     /// Where the next record begins.
     pub fn offset(&self) -> usize {
         self.offset
@@ -145,7 +174,7 @@ impl<'a> Records<'a> {
     }
 
     #[inline]
-    fn read(&mut self) -> Result<Record<'a>, Malformed> {
+    fn read(&mut self) -> Result<Record<'a>, Unreadable> {
         let (kind, payload) = (self.input.u8()?, self.input.long()?);
         let start = self.offset + HEADER_LEN;
         self.offset = start + payload.len();
@@ -163,6 +192,7 @@ impl<'a> Records<'a> {
                 outlives_errors: fields.u8()? != 0,
             }),
             COMMAND => Record::Command(Command::decode(payload)?),
+            VERSION_1_COMMAND => Record::Command(version1::read_command(payload)?),
             TRANSACTION => Record::Transaction(Self::at(payload, start)),
             DEAD_LETTER => Record::DeadLetter(DeadLetter { ticket: fields.u64()?, letter: self.ending_in(fields.0)? }),
             ENQUEUE => {
@@ -170,13 +200,13 @@ impl<'a> Records<'a> {
                 Record::Enqueue(Enqueue { placements, publish: self.ending_in(fields.0)? })
             }
             COPY => Record::Copy(Serial::read(&mut fields)?, self.ending_in(fields.0)?),
-            _ => return Err(Malformed("record: unknown kind")),
+            _ => return Err(Unreadable::UnknownKind { of: "log record", kind }),
         })
     }
 }
 
 impl<'a> Iterator for Records<'a> {
-    type Item = Result<Record<'a>, Malformed>;
+    type Item = Result<Record<'a>, Unreadable>;
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
@@ -198,7 +228,7 @@ pub fn put_sender(out: &mut Vec<u8>, sender: Sender) {
 
 pub fn put_command(out: &mut Vec<u8>, command: impl Into<Command>) {
     out.push(COMMAND);
-    put_long(out, &command.into().encode());
+    put_field(out, &command.into());
 }
 
 pub fn put_transaction(out: &mut Vec<u8>, records: &[u8]) {

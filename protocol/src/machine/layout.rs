@@ -1,21 +1,21 @@
 //! Which nodes should hold each group. It only states the aim, and hears from each group when that has been reached.
 
+use super::saving::stored_as;
 use crate::limits::{MEMBERS_MAX, REPLICAS_DEFAULT};
 use crate::log::{LayoutCommand, Member, Members, Profile, Standing};
 use crate::{GroupId, NodeId};
-use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
 type Nodes = BTreeSet<NodeId>;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layout {
     pub members: Members,
     /// The registry's own among them.
     pub placements: BTreeMap<GroupId, Placement>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Placement {
     /// How many replicas it has, where there are enough nodes.
     pub count: u8,
@@ -33,6 +33,10 @@ pub struct Placement {
     founders: Nodes,
     departed: Nodes,
 }
+
+stored_as!(Placement, crate::checkpoint::Placement, {
+    count, wanted, revision, settled, holders, is_moving, leader, founders, departed
+});
 
 impl Placement {
     /// The first voters, for one of them that is sure to have promised nothing in this group.

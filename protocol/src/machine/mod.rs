@@ -8,8 +8,10 @@
 mod effects;
 mod host;
 mod layout;
+mod records;
 mod registry;
 mod salvage;
+mod saving;
 
 pub use effects::*;
 pub use host::{
@@ -20,19 +22,13 @@ pub use layout::{Layout, Placement};
 pub use registry::{HostEntry, Registry, User};
 
 use crate::log::{Command, Entry, GroupCommand, MessageRef, Origin, Record, Records, Seats};
-use crate::{GroupId, Incarnation, LogTime, NodeId, Position};
-use rkyv::{Archive, Deserialize, Serialize};
+use crate::{GroupId, Incarnation, LogTime, NodeId, Position, READABLE_VERSION, Unreadable};
 use std::collections::BTreeMap;
 
-/// The latest that this build has. It goes up whenever the same log would give another result.
-pub const MACHINE_VERSION: u32 = 1;
-
-/// Every log begins in it, so that replicas of any age agree until a command switches a later one on.
-const FIRST_MACHINE_VERSION: u32 = 1;
-
 /// Cloning is cheap: what is large is shared until it changes, so a checkpoint can be written off-thread.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 pub struct Machine {
+    /// The format version that the log has reached. It only goes up.
     version: u32,
     position: Position,
     time: LogTime,
@@ -42,13 +38,13 @@ pub struct Machine {
     state: State,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 struct Proposer {
     incarnation: Incarnation,
     applied: u64,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "a node has one registry")]
 enum State {
     Registry(Registry),
@@ -57,6 +53,9 @@ enum State {
 
 /// What the code that applies one entry needs to know.
 struct Step<'a> {
+    /// The format version in which the entry runs. A stored log has to replay as it first ran, so a changed behaviour
+    /// is an `if` on this.
+    version: u32,
     index: u64,
     now: LogTime,
     /// The proposer.
@@ -69,8 +68,16 @@ struct Step<'a> {
 const WORK_PER_ENTRY: u32 = 20_000;
 
 impl<'a> Step<'a> {
-    fn new(index: u64, now: LogTime, node: NodeId, effects: &'a mut Effects) -> Self {
-        Self { index, now, node, effects, work_left: WORK_PER_ENTRY }
+    /// For the entry at which the machine stands.
+    fn new(machine: &Machine, node: NodeId, effects: &'a mut Effects) -> Self {
+        let (version, index, now) = (machine.version, machine.position.index, machine.time);
+        Self { version, index, now, node, effects, work_left: WORK_PER_ENTRY }
+    }
+
+    /// Takes a record as it was read, unless any of it is unknown in this step's version.
+    #[inline]
+    fn accept<'r>(&self, record: Result<Record<'r>, Unreadable>) -> Result<Record<'r>, Unreadable> {
+        record.and_then(|record| record.check(self.version).map(|()| record))
     }
 
     fn has_work(&self) -> bool {
@@ -92,30 +99,40 @@ impl Machine {
             _ => State::Host(VirtualHost::fresh().into()),
         };
         let (position, time, seats, proposers) = Default::default();
-        Self { version: FIRST_MACHINE_VERSION, position, time, seats, proposers, state }
+        // Every log begins in version 1, and leaves it with its first entry of a later one.
+        Self { version: 1, position, time, seats, proposers, state }
     }
 
-    pub fn apply(&mut self, entry: &Entry, effects: &mut Effects) {
-        self.pass_over(entry);
-        let Ok((origin, records)) = Origin::parse(&entry.data) else { return };
+    /// After an error the machine and the effects hold part of the entry, and have to be thrown away.
+    pub fn apply(&mut self, entry: &Entry, effects: &mut Effects) -> Result<(), Unreadable> {
+        let Some((origin, records)) = self.enter(entry)? else { return Ok(()) };
         effects.tune(|node| self.incarnation(node));
-        let step = &mut Step::new(entry.index, self.time, origin.node, effects);
+        let step = &mut Step::new(self, origin.node, effects);
         step.work_left += entry.data.len() as u32;
         if let State::Host(host) = &mut self.state {
             host.wake(step);
         }
         if origin.number == Origin::UNNUMBERED {
-            self.apply_upkeep(origin, records, step);
+            self.apply_upkeep(origin, records, step)?;
         } else if self.take_turn(origin) {
             match &mut self.state {
-                State::Registry(registry) => registry.apply(records, false),
-                State::Host(host) => host.apply(records, step),
+                State::Registry(registry) => registry.apply(records, false, step)?,
+                State::Host(host) => host.apply(records, step)?,
             }
         }
         if let State::Host(host) = &mut self.state {
             host.dispatch(step);
             host.announce_changes(step);
         }
+        Ok(())
+    }
+
+    /// Moves on to an entry, and gives its proposal if it has one.
+    fn enter<'a>(&mut self, entry: &'a Entry) -> Result<Option<(Origin, Records<'a>)>, Unreadable> {
+        let proposal = (!entry.data.is_empty()).then(|| Origin::parse(&entry.data)).transpose()?;
+        self.pass_over(entry);
+        self.version = self.version.max(entry.version());
+        Ok(proposal)
     }
 
     /// In place of applying it. Its incarnation's later proposals then wait for a turn that never comes.
@@ -133,8 +150,9 @@ impl Machine {
         }
     }
 
-    fn apply_upkeep(&mut self, origin: Origin, mut records: Records, step: &mut Step) {
-        let Some(Ok(Record::Command(Command::Group(command)))) = records.next() else { return };
+    fn apply_upkeep(&mut self, origin: Origin, mut records: Records, step: &mut Step) -> Result<(), Unreadable> {
+        let first = records.next().map(|record| step.accept(record)).transpose()?;
+        let Some(Record::Command(Command::Group(command))) = first else { return Ok(()) };
         match command {
             GroupCommand::Register { replaces, alone }
                 if replaces == self.incarnation(origin.node) && self.seats.includes(origin.node) =>
@@ -158,7 +176,9 @@ impl Machine {
                 }
                 self.seats = *seats;
             }
-            GroupCommand::Upgrade(version) => self.version = self.version.max(version),
+            GroupCommand::Upgrade(version) => {
+                self.version = self.version.max(version.check(READABLE_VERSION)?.number);
+            }
             GroupCommand::Checkpoint => step.effects.notices.push(Notice::Checkpoint),
             GroupCommand::Report { checkpoint, digest } => {
                 step.effects.notices.push(Notice::Report(Finding { node: origin.node, checkpoint, digest }));
@@ -167,6 +187,7 @@ impl Machine {
                 step.effects.notices.push(Notice::Adopt(Finding { node: origin.node, checkpoint, digest }));
             }
         }
+        Ok(())
     }
 
     pub fn version(&self) -> u32 {
@@ -175,12 +196,6 @@ impl Machine {
 
     pub fn seats(&self) -> &Seats {
         &self.seats
-    }
-
-    /// A copy for a node that has no replica to look at. It has the counts of messages, and not the messages.
-    pub fn outline(mut self) -> Self {
-        self.host_mut().into_iter().for_each(VirtualHost::hollow);
-        self
     }
 
     pub fn position(&self) -> Position {
@@ -213,3 +228,6 @@ impl Machine {
         self.host().into_iter().flat_map(VirtualHost::live_messages)
     }
 }
+
+#[cfg(test)]
+mod tests;

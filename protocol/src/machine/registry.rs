@@ -1,20 +1,20 @@
 //! The cluster's own group: its id, members, users, virtual hosts, limits and parameters.
 
-use super::Layout;
+use super::{Layout, Step};
+use crate::checkpoint::RegistryRecord;
 use crate::limits::VIRTUAL_HOSTS_MAX;
 use crate::log::{
     Account, Command, Grant, Holder, HostSettings, Limit, Members, ParameterKey, Record, Records, RegistryCommand,
     Setting, TopicGrant,
 };
-use crate::{GroupId, Name};
-use rkyv::{Archive, Deserialize, Serialize};
+use crate::{GroupId, Name, Unreadable};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use uuid::Uuid;
 
 const FIRST_VIRTUAL_HOST: GroupId = GroupId(1);
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Registry {
     /// Absent until the cluster has been founded.
     pub cluster: Option<Uuid>,
@@ -32,7 +32,7 @@ pub struct Registry {
     last_group: GroupId,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct User {
     pub account: Account,
     /// By virtual host.
@@ -41,7 +41,7 @@ pub struct User {
     pub topic_grants: BTreeMap<(Name, Name), Arc<TopicGrant>>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct HostEntry {
     pub group: GroupId,
     pub settings: HostSettings,
@@ -79,15 +79,16 @@ impl Registry {
     }
 
     /// After a hole in the log, the next group's number is not known, so no virtual host is added.
-    pub(super) fn apply(&mut self, records: Records, follows_hole: bool) {
+    pub(super) fn apply(&mut self, records: Records, follows_hole: bool, step: &Step) -> Result<(), Unreadable> {
         for record in records {
-            let Ok(Record::Command(Command::Registry(command))) = record else { continue };
+            let Record::Command(Command::Registry(command)) = step.accept(record)? else { continue };
             match *command {
                 RegistryCommand::VirtualHost { name, .. }
                     if follows_hole && !self.virtual_hosts.contains_key(&name) => {}
                 command => self.change(command),
             }
         }
+        Ok(())
     }
 
     pub fn change(&mut self, command: RegistryCommand) {
@@ -204,6 +205,77 @@ impl Registry {
 
     fn user_in(&mut self, user: &Name, virtual_host: &Name) -> Option<&mut User> {
         self.users.get_mut(user).filter(|_| self.virtual_hosts.contains_key(virtual_host)).map(Arc::make_mut)
+    }
+}
+
+impl Registry {
+    pub(super) fn save(&self, out: &mut dyn FnMut(RegistryRecord)) {
+        let Self {
+            cluster,
+            cluster_name,
+            first_name,
+            users,
+            virtual_hosts,
+            limits,
+            parameters,
+            layout: Layout { members, placements },
+            last_revision,
+            last_group,
+        } = self.clone();
+        out(RegistryRecord::Cluster { id: cluster, name: cluster_name, first_name, last_revision, last_group });
+        out(RegistryRecord::Members(members));
+        for (group, placement) in placements {
+            out(RegistryRecord::Placement { group, placement: placement.into() });
+        }
+        for (name, HostEntry { group, settings }) in virtual_hosts {
+            out(RegistryRecord::VirtualHost { name, group, settings });
+        }
+        for (name, user) in users {
+            let User { account, grants, topic_grants } = Arc::unwrap_or_clone(user);
+            out(RegistryRecord::User { name: name.clone(), account });
+            for (virtual_host, grant) in grants {
+                out(RegistryRecord::Grant { user: name.clone(), virtual_host, grant });
+            }
+            for ((virtual_host, exchange), grant) in topic_grants {
+                let grant = Arc::unwrap_or_clone(grant);
+                out(RegistryRecord::TopicGrant { user: name.clone(), virtual_host, exchange, grant });
+            }
+        }
+        limits.into_iter().for_each(|(limit, value)| out(RegistryRecord::Limit { limit, value }));
+        for (key, (setting, revision)) in parameters {
+            out(RegistryRecord::Parameter { key, setting, revision });
+        }
+    }
+
+    /// `None` if the record refers to a user that is not there.
+    pub(super) fn restore(&mut self, record: RegistryRecord) -> Option<()> {
+        match record {
+            RegistryRecord::Cluster { id, name, first_name, last_revision, last_group } => {
+                (self.cluster, self.cluster_name, self.first_name) = (id, name, first_name);
+                (self.last_revision, self.last_group) = (last_revision, last_group);
+            }
+            RegistryRecord::Members(members) => self.layout.members = members,
+            RegistryRecord::Placement { group, placement } => {
+                _ = self.layout.placements.insert(group, placement.into())
+            }
+            RegistryRecord::VirtualHost { name, group, settings } => {
+                self.virtual_hosts.insert(name, HostEntry { group, settings });
+            }
+            RegistryRecord::User { name, account } => {
+                self.users.insert(name, Arc::new(User { account, ..User::default() }));
+            }
+            RegistryRecord::Grant { user, virtual_host, grant } => {
+                Arc::make_mut(self.users.get_mut(&user)?).grants.insert(virtual_host, grant);
+            }
+            RegistryRecord::TopicGrant { user, virtual_host, exchange, grant } => {
+                Arc::make_mut(self.users.get_mut(&user)?).topic_grants.insert((virtual_host, exchange), grant.into());
+            }
+            RegistryRecord::Limit { limit, value } => _ = self.limits.insert(limit, value),
+            RegistryRecord::Parameter { key, setting, revision } => {
+                _ = self.parameters.insert(key, (setting, revision))
+            }
+        }
+        Some(())
     }
 }
 

@@ -1,31 +1,36 @@
 //! What `lockstep repair` may do to a state, beside applying entries.
 
 use super::{Effects, Machine, Registry, State, Step, VirtualHost};
-use crate::log::{Entry, Origin, Seats};
-use crate::{Incarnation, NodeId};
+use crate::log::{Entry, Seats};
+use crate::{Incarnation, NodeId, Unreadable};
 
 impl Machine {
     /// Applies what is safe to of an entry that comes after a hole in the log.
-    pub fn salvage(&mut self, entry: &Entry) {
-        self.pass_over(entry);
-        let Ok((origin, records)) = Origin::parse(&entry.data) else { return };
+    pub fn salvage(&mut self, entry: &Entry) -> Result<(), Unreadable> {
+        let Some((origin, records)) = self.enter(entry)? else { return Ok(()) };
+        records.clone().check(self.version)?;
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
+        let step = &mut Step::new(self, origin.node, effects);
+
         match &mut self.state {
-            State::Registry(registry) => registry.apply(records, true),
-            State::Host(host) => {
-                host.salvage(records, &mut None, &mut Step::new(entry.index, self.time, origin.node, effects))
-            }
+            State::Registry(registry) => registry.apply(records, true, step)?,
+            State::Host(host) => host.salvage(records, &mut None, step),
         }
+        Ok(())
     }
 
     /// Takes back all that any channel or link holds.
     pub fn release_all(&mut self) {
-        let State::Host(host) = &mut self.state else { return };
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
-        for &node in self.proposers.keys() {
-            host.forget_node(node, false, &mut Step::new(self.position.index, self.time, node, effects));
-        }
-        host.end_links(&mut Step::new(self.position.index, self.time, NodeId(0), effects));
+        let step = &mut Step::new(self, NodeId(0), effects);
+        let State::Host(host) = &mut self.state else { return };
+        self.proposers.keys().for_each(|node| host.forget_node(*node, false, step));
+        host.end_links(step);
+    }
+
+    /// For a state whose log has a hole, which may have held the command that switched its cluster's version on.
+    pub fn assume_version(&mut self, version: u32) {
+        self.version = self.version.max(version);
     }
 
     /// Moves past lost entries, so that their indexes are not used again.

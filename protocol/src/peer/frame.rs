@@ -1,7 +1,9 @@
 //! The frames of an established link.
 
 use super::Question;
-use crate::archive::{Cursor, Decode, Encode, Malformed, put_long};
+use crate::Unreadable;
+use crate::archive::{Cursor, Decode, Malformed};
+use crate::kinds::{kinds, put_field};
 use crate::log::Limit;
 use crate::{
     ChannelId, Digest, GroupId, Incarnation, LogTime, NodeId, Position, limits::ENTRY_BYTES_MAX, log::MessageRef,
@@ -17,46 +19,32 @@ pub struct Frame {
     pub blobs: Vec<Bytes>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
-pub enum Head {
-    /// Keeps a link alive.
-    Ping {
-        alarms: Alarms,
-        /// It is not to be handed any leadership.
-        is_drained: bool,
-    },
-    /// One blob for each entry.
-    Raft(GroupId, RaftMessage),
-    /// A proposal for the leader, as the one blob. `oldest` is the sender's first unapplied number.
-    Propose {
-        group: GroupId,
-        oldest: u64,
-    },
-    Fetch {
-        group: GroupId,
-        id: u64,
-        request: Fetch,
-    },
-    Fetched {
-        group: GroupId,
-        id: u64,
-        answer: Fetched,
-    },
-    /// A direct reply for one of the receiver's channels, as the one blob.
-    Reply {
-        group: GroupId,
-        channel: ChannelId,
-    },
-    Ask {
-        id: u64,
-        question: Question,
-    },
-    /// The answer is the one blob.
-    Told {
-        id: u64,
-    },
-    /// How many the sender's clients have of all that is limited.
-    Usage(Vec<(Limit, u64)>),
+kinds! {
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum Head {
+        /// Keeps a link alive.
+        Ping {
+            alarms: Alarms,
+            /// It is not to be handed any leadership.
+            is_drained: bool,
+        } = 1,
+        /// One blob for each entry.
+        Raft { group: GroupId, message: RaftMessage } = 2,
+        /// A proposal for the leader, as the one blob. `oldest` is the sender's first unapplied number.
+        Propose { group: GroupId, oldest: u64 } = 3,
+        Fetch { group: GroupId, id: u64, request: Fetch } = 4,
+        Fetched { group: GroupId, id: u64, answer: Fetched } = 5,
+        /// A direct reply for one of the receiver's channels, as the one blob.
+        Reply { group: GroupId, channel: ChannelId } = 6,
+        Ask { id: u64, question: Question } = 7,
+        /// The answer is the one blob.
+        Told { id: u64 } = 8,
+        /// How many the sender's clients have of all that is limited.
+        Usage(Vec<(Limit, u64)>) = 9,
+        /// Goes with each ping, and does nothing.
+        #[cfg(feature = "next-version")]
+        Greeting = 200 since 3,
+    }
 }
 
 /// The resources that a node is short of.
@@ -107,26 +95,23 @@ pub struct RaftMessage {
     pub voters: Vec<NodeId>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
-pub enum Fetch {
-    /// Which agreed checkpoint, at this index or later, can be had?
-    Describe {
-        at_least: u64,
-    },
-    Checkpoint {
-        index: u64,
-        offset: u64,
-    },
-    Messages(Vec<MessageRef>),
-}
+kinds! {
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum Fetch {
+        /// Which agreed checkpoint, at this index or later, can be had?
+        Describe { at_least: u64 } = 1,
+        Checkpoint { index: u64, offset: u64 } = 2,
+        Messages(Vec<MessageRef>) = 3,
+    }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
-pub enum Fetched {
-    /// With the sender's term, which is no lower than the one in which the checkpoint was committed.
-    Described(CheckpointInfo, u64),
-    /// The blobs: one piece of the checkpoint, or one for each message.
-    Data,
-    Unavailable,
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum Fetched {
+        /// With the sender's term, which is no lower than the one in which the checkpoint was committed.
+        Described { info: CheckpointInfo, term: u64 } = 1,
+        /// The blobs: one piece of the checkpoint, or one for each message.
+        Data = 2,
+        Unavailable = 3,
+    }
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
@@ -153,7 +138,7 @@ impl Frame {
     pub fn write_prefix(&self, out: &mut Vec<u8>) {
         let start = out.len();
         out.extend_from_slice(&[0; 8]);
-        put_long(out, &self.head.encode());
+        put_field(out, &self.head);
         out.extend_from_slice(&(self.blobs.len() as u32).to_be_bytes());
         self.blobs.iter().for_each(|blob| out.extend_from_slice(&(blob.len() as u32).to_be_bytes()));
 
@@ -166,16 +151,16 @@ impl Frame {
     }
 
     /// Parses what follows a frame's length.
-    pub fn parse(bytes: &Bytes) -> Result<Self, Malformed> {
+    pub fn parse(bytes: &Bytes) -> Result<Self, Unreadable> {
         let mut input = Cursor(bytes);
         if input.u32()? != crc32fast::hash(input.0) {
-            return Err(Malformed("peer frame: wrong CRC"));
+            return Err(Malformed("peer frame: wrong CRC").into());
         }
         let head = Head::decode(input.long()?)?;
         let count = input.u32()? as usize;
         let mut lengths = Cursor(input.take(count.saturating_mul(4))?);
         let blobs = (0..count).map(|_| Ok(bytes.slice_ref(input.take(lengths.u32()? as usize)?)));
-        Ok(Self { head, blobs: blobs.collect::<Result<_, _>>()? })
+        Ok(Self { head, blobs: blobs.collect::<Result<_, Malformed>>()? })
     }
 }
 

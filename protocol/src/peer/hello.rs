@@ -1,7 +1,7 @@
 //! How two nodes introduce themselves.
 
-use crate::NodeId;
 use crate::log::{Members, Profile};
+use crate::{BASE_VERSION, NodeId, Version};
 use rkyv::{Archive, Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -11,7 +11,7 @@ pub const PEER_PREAMBLE: &[u8; 8] = b"LOCKSTEP";
 /// Read before the other side is trusted, so it is kept small.
 pub const HELLO_BYTES_MAX: usize = 32 << 10;
 
-/// The versions of this protocol that a node speaks.
+/// The format versions that a node speaks. Two nodes send each other only what the latest that they share has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Versions {
     pub oldest: u8,
@@ -19,11 +19,14 @@ pub struct Versions {
 }
 
 impl Versions {
-    pub const OWN: Self = Self { oldest: 1, latest: 1 };
+    /// The versions of a node whose latest is this one.
+    pub fn through(latest: u32) -> Self {
+        Self { oldest: BASE_VERSION as u8, latest: latest as u8 }
+    }
 
     /// The latest that both speak.
-    pub fn shared_with(self, other: Self) -> Option<u8> {
-        Some(self.latest.min(other.latest)).filter(|version| *version >= self.oldest.max(other.oldest))
+    pub fn shared_with(self, other: Self) -> Option<u32> {
+        Some(self.latest.min(other.latest)).filter(|version| *version >= self.oldest.max(other.oldest)).map(u32::from)
     }
 }
 
@@ -47,6 +50,8 @@ pub struct Hello {
     pub to: Option<NodeId>,
     /// As far as the sender knows them.
     pub members: Members,
+    /// The version that those members have switched on, so that a receiver that is too old can name the release.
+    pub version: Version,
     /// Absent until the sender has learnt it.
     pub cluster: Option<Uuid>,
     /// The directory that the sender has known the receiver to have.

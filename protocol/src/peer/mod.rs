@@ -1,6 +1,6 @@
 //! What nodes say to each other.
 //!
-//! On the wire a frame is its length, a CRC of the rest, the length of the head, the head in rkyv, and then its blobs.
+//! On the wire a frame is its length, a CRC of the rest, the length of the head, the head, and then its blobs.
 //! Blobs carry entries and bodies, which are neither copied into the head nor out of the frame.
 
 mod frame;

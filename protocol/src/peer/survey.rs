@@ -2,24 +2,27 @@
 
 use super::{Alarms, CheckpointInfo};
 use crate::amqp091::Table;
+use crate::kinds::kinds;
 use crate::{ConsumerId, GroupId, Incarnation, Name, log::Seats};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
-pub enum Question {
-    /// Gets a [`NodeReport`].
-    Node,
-    /// Gets the [`ConnectionReport`]s.
-    Connections { with_channels: bool },
-    /// Closes the connections with these names, and gets `()`.
-    Close { connections: Vec<String>, reason: String },
-    /// Gets `()`, once the registry has been applied up to this index.
-    Reach(u64),
-    /// Gets what the plugin of this name reports, as strings.
-    Reports(String),
-    /// Begins or ends a drain, and gets `()`.
-    Drain(bool),
+kinds! {
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum Question {
+        /// Gets a [`NodeReport`].
+        Node = 1,
+        /// Gets the [`ConnectionReport`]s.
+        Connections { with_channels: bool } = 2,
+        /// Closes the connections with these names, and gets `()`.
+        Close { connections: Vec<String>, reason: String } = 3,
+        /// Gets `()`, once the registry has been applied up to this index.
+        Reach(u64) = 4,
+        /// Gets what the plugin of this name reports, as strings.
+        Reports(String) = 5,
+        /// Begins or ends a drain, and gets `()`.
+        Drain(bool) = 6,
+    }
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]

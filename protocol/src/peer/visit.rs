@@ -1,49 +1,48 @@
 //! What a node that has no replica of a virtual host asks of one that has, each on a connection of its own.
 //!
-//! Every value is sent as its length, its CRC and its rkyv. A [`Visit`] is answered with whether it is taken.
+//! Every value is sent as its length, its CRC and its encoding. A [`Visit`] is answered with whether it is taken.
 
 use super::ConnectionFacts;
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with};
+use crate::kinds::kinds;
 use crate::log::{Outcome, Serial};
 use crate::machine::{Browsed, MessageState};
-use crate::{Fault, GroupId, Name};
+use crate::{Fault, GroupId, List, Name, Unreadable};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
-pub struct Visit {
-    pub group: GroupId,
-    pub business: Business,
-}
+kinds! {
+    #[derive(Clone, Debug)]
+    pub enum Visit {
+        Group { group: GroupId, business: Business } = 1,
+    }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
-pub enum Business {
-    /// A client that has logged in and sent `connection.open`. Its bytes follow, both ways.
-    Connection { facts: Box<ConnectionFacts>, is_listed: bool },
-    /// [`Requests`] go one way, and lists of [`Response`]s the other.
-    Channel { user: Name, virtual_host: Name, is_listed: bool, role: Role },
-    /// Gets an outline of the machine, if possible as of this index.
-    Outline(u64),
-    /// Gets `()` once these records, which do no harm twice, have been applied.
-    Commit(Vec<u8>),
-    /// Gets an outline, and then each batch of its messages with its count as `Ok(Some(_))`, up to `Ok(None)` or an error.
-    Export,
-    /// Takes batches up to `None`, and answers each with a result.
-    Import,
-    /// Gets the [`Shown`] messages, or why not.
-    Browse(Name, Selection),
-}
+    /// What a visit to a group is for.
+    #[derive(Clone, Debug)]
+    pub enum Business {
+        /// A client that has logged in and sent `connection.open`. Its bytes follow, both ways.
+        Connection { facts: Box<ConnectionFacts>, is_listed: bool } = 1,
+        /// [`Requests`] go one way, and lists of [`Response`]s the other.
+        Channel { user: Name, virtual_host: Name, is_listed: bool, role: Role } = 2,
+        /// Gets an outline of the machine, if possible as of this index.
+        Outline(u64) = 3,
+        /// Gets `()` once these records, which do no harm twice and need this version, have been applied.
+        Commit { records: Vec<u8>, version: u32 } = 4,
+        /// Gets an outline, and then each batch of its messages with its count as `Ok(Some(_))`, up to `Ok(None)` or an error.
+        Export = 5,
+        /// Takes batches up to `None`, and answers each with a result.
+        Import = 6,
+        /// Gets the [`Shown`] messages, or why not.
+        Browse { queue: Name, selection: Selection } = 7,
+    }
 
-/// Which of a queue's messages to show.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
-pub enum Selection {
-    Page {
-        states: Vec<MessageState>,
-        offset: u64,
-        count: u64,
-    },
-    /// Those of them that are ready or delayed.
-    These(Vec<Serial>),
+    /// Which of a queue's messages to show.
+    #[derive(Clone, Debug)]
+    pub enum Selection {
+        Page { states: Vec<MessageState>, offset: u64, count: u64 } = 1,
+        /// Those of them that are ready or delayed.
+        These(Vec<Serial>) = 2,
+    }
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
@@ -75,43 +74,37 @@ impl Role {
     }
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
-pub enum Requests {
-    Batch(Vec<Request>),
-    /// The deliveries with this receipt have been taken, so their consumer may have more.
-    Taken(u64),
-    Close,
-}
+kinds! {
+    #[derive(Clone, Debug)]
+    pub enum Requests {
+        Batch(List<Request>) = 1,
+        /// The deliveries with this receipt have been taken, so their consumer may have more.
+        Taken(u64) = 2,
+        Close = 3,
+    }
 
-/// A channel's input. Methods are as on the wire, without their frames.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
-pub enum Request {
-    Publishes(Vec<u8>),
-    PublishesWithReplies(Vec<u8>),
-    Method(Vec<u8>),
-    Acks(std::ops::Range<u64>),
-    Transaction { records: Vec<u8>, settled: Vec<(u64, Outcome)> },
-    Barrier,
-    Claim(Name),
-}
+    /// A channel's input. Methods are as on the wire, without their frames.
+    #[derive(Clone, Debug)]
+    pub enum Request {
+        Publishes(Vec<u8>) = 1,
+        PublishesWithReplies(Vec<u8>) = 2,
+        Method(Vec<u8>) = 3,
+        Acks(std::ops::Range<u64>) = 4,
+        Transaction { records: Vec<u8>, settled: Vec<(u64, Outcome)> } = 5,
+        Barrier = 6,
+        Claim(Name) = 7,
+    }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
-pub enum Response {
-    Method(Vec<u8>),
-    Content(Vec<u8>, Vec<u8>),
-    Deliveries {
-        consumer: Name,
-        first_tag: u64,
-        messages: Vec<(Vec<u8>, bool)>,
-        receipt: Option<u64>,
-    },
-    Lease(Option<u64>),
-    Declined {
-        fault: Fault,
-        publishing: bool,
-    },
-    /// The last. With no fault, all that was asked has been applied.
-    Ended(Option<Fault>),
+    #[derive(Clone, Debug)]
+    pub enum Response {
+        Method(Vec<u8>) = 1,
+        Content { method: Vec<u8>, stored: Vec<u8> } = 2,
+        Deliveries { consumer: Name, first_tag: u64, messages: Vec<(Vec<u8>, bool)>, receipt: Option<u64> } = 3,
+        Lease(Option<u64>) = 4,
+        Declined { fault: Fault, publishing: bool } = 5,
+        /// The last. With no fault, all that was asked has been applied.
+        Ended(Option<Fault>) = 6,
+    }
 }
 
 pub fn seal(value: &impl Encode) -> Vec<u8> {
@@ -124,7 +117,11 @@ pub fn seal(value: &impl Encode) -> Vec<u8> {
 }
 
 /// Parses what follows the length.
-pub fn unseal<T: Decode>(bytes: &[u8]) -> Result<T, Malformed> {
+pub fn unseal<T: Decode>(bytes: &[u8]) -> Result<T, Unreadable> {
     let mut input = Cursor(bytes);
-    if input.u32()? == crc32fast::hash(input.0) { T::decode(input.0) } else { Err(Malformed("visit: wrong CRC")) }
+    if input.u32()? == crc32fast::hash(input.0) {
+        T::decode(input.0)
+    } else {
+        Err(Malformed("visit: wrong CRC").into())
+    }
 }

@@ -10,7 +10,7 @@ use crate::data_dir::{GROUP_PREFIX, IDENTITY, LOCK, UNFINISHED, group_of};
 use crate::error::At;
 use crate::{Bodies, DataDir, Disk, Error, Identity, Result, SEGMENT_BYTES_DEFAULT, small_file};
 use lockstep_protocol::log::{Members, MessageRef, Profile};
-use lockstep_protocol::machine::{Effects, MACHINE_VERSION, Machine};
+use lockstep_protocol::machine::{Effects, Machine};
 use lockstep_protocol::{GroupId, Incarnation, Name, NodeId};
 use remains::{Remains, unless_damaged};
 use std::collections::{BTreeMap, BTreeSet};
@@ -56,14 +56,12 @@ pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, rescue: Rescue) -> 
         (None, Rescue::Lone(node)) => Identity { node: node.clone(), id: NodeId(1), ..Identity::default() },
         (None, Rescue::Survivor(_)) => return Err(refuse("its identity file is damaged; choose another survivor")),
     };
-    if old.members.machine_version > MACHINE_VERSION {
-        return Err(Error::TooOld { needed: old.members.machine_version, have: MACHINE_VERSION });
-    }
+
     groups.append(&mut old.groups);
     groups.insert(GroupId::REGISTRY);
     let replay = |group| {
         let mut remains = Remains::survey(&*disk, &from.join(format!("{GROUP_PREFIX}{group}")))?;
-        Ok((replay(group, &mut remains, &old.set_aside)?, remains))
+        Ok((replay(group, &mut remains, &old)?, remains))
     };
     let mut replayed = groups.iter().copied().map(replay).collect::<Result<Vec<_>>>()?;
     let is_member = old.members.all.len() > 1 || replayed.iter().any(|(it, _)| it.state.seats().all().count() > 1);
@@ -115,7 +113,7 @@ pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, rescue: Rescue) -> 
     Ok((identity, replayed.into_iter().map(|(salvaged, _)| salvaged).collect()))
 }
 
-fn replay(group: GroupId, remains: &mut Remains, set_aside: &BTreeSet<(GroupId, u64)>) -> Result<Salvaged> {
+fn replay(group: GroupId, remains: &mut Remains, identity: &Identity) -> Result<Salvaged> {
     let mut state = remains.checkpoint.take().unwrap_or_else(|| Machine::new(group));
     let (mut lost_entries, mut has_skipped_acks) = (Vec::new(), false);
     let (mut next, mut effects) = (state.position().index + 1, Effects::new(NodeId(0), Incarnation(0)));
@@ -133,14 +131,14 @@ fn replay(group: GroupId, remains: &mut Remains, set_aside: &BTreeSet<(GroupId, 
         if index > next {
             lost_entries.push(next..=index - 1);
             state.release_all();
+            state.assume_version(identity.members.machine_version);
             has_skipped_acks = true;
         }
-        if set_aside.contains(&(group, index)) {
-            state.pass_over(&entry)
-        } else if has_skipped_acks {
-            state.salvage(&entry)
+        if identity.set_aside.contains(&(group, index)) {
+            state.pass_over(&entry);
         } else {
-            state.apply(&entry, &mut effects)
+            let applied = if has_skipped_acks { state.salvage(&entry) } else { state.apply(&entry, &mut effects) };
+            applied.map_err(|cause| Error::UnreadableEntry { group, index, cause })?;
         }
         effects.notices.clear();
         next = index + 1;

@@ -14,7 +14,7 @@ pub fn set_aside(disk: &dyn Disk, path: &Path, group: GroupId, index: u64) -> Re
         return Err(refuse("it is not a data directory; check --data-dir"));
     }
     let _lock = disk.lock(&path.join(LOCK)).at(path)?.ok_or_else(|| Error::Locked(path.into()))?;
-    let mut identity: Identity = small_file::read(disk, &path.join(IDENTITY))?;
+    let (mut identity, version): (Identity, _) = small_file::read_with_version(disk, &path.join(IDENTITY))?;
     if !identity.groups.contains(&group) {
         return Err(refuse("it has no replica of that group"));
     }
@@ -27,5 +27,5 @@ pub fn set_aside(disk: &dyn Disk, path: &Path, group: GroupId, index: u64) -> Re
         return Err(refuse("that entry changes the group's replicas, which cannot be left out"));
     }
     identity.set_aside.insert((group, index));
-    small_file::replace(disk, &path.join(IDENTITY), &identity).map(|()| entry)
+    small_file::replace_with_version(disk, &path.join(IDENTITY), &identity, version).map(|()| entry)
 }

@@ -17,6 +17,8 @@ use std::sync::Arc;
 /// How many segments' worth of the newest data is verified at each start. The rest is verified as it is read.
 const VERIFIED_SEGMENTS: u64 = 2;
 
+const READ_BYTES: usize = 4 << 20;
+
 pub(crate) struct Opening {
     pub disk: Arc<dyn Disk>,
     pub directory: PathBuf,
@@ -107,6 +109,22 @@ impl Store {
 }
 
 impl Opening {
+    /// Reads the base checkpoint, and shows `look` each entry after it. No file changes.
+    pub fn for_each_unapplied(mut self, mut look: impl FnMut(&Entry) -> Result<()>) -> Result<()> {
+        let names = self.disk.list(&self.directory).expected_at(&self.directory)?;
+        let mark = small_file::read::<Mark>(&*self.disk, &self.directory.join(MARK)).ok();
+        let (manifest, Recovered { tail, .. }) = self.recover(&names, mark)?;
+        for part in manifest.parts.iter().filter(|part| !part.thin) {
+            let (mut next, last) = (part.first.max(manifest.base_index() + 1), part.last.min(tail.last_index));
+            let segment = self.segment(part);
+            while next <= last {
+                let entries = whole_entries(&segment, next..=last, READ_BYTES)?;
+                entries.iter().try_for_each(&mut look)?;
+                next += entries.len() as u64;
+            }
+        }
+        Ok(())
+    }
     fn recover(&mut self, names: &[String], mark: Option<Mark>) -> Result<(Manifest, Recovered)> {
         let mut manifest: Manifest = small_file::read(&*self.disk, &self.directory.join(MANIFEST))?;
         // The last process may have died between a change and its sync, and what is seen here will be built upon.

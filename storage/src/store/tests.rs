@@ -106,7 +106,7 @@ fn one_live_message_keeps_only_itself() {
             &Message { past: Past::None, exchange: b"", routing_key, properties: b"\0\0", body, original: None },
         );
         let entry = Entry { index: number + 1, term: 1, time: LogTime(0), data: data.into() };
-        machine.apply(&entry, &mut effects);
+        machine.apply(&entry, &mut effects).unwrap();
         append(&store, &[entry]);
     }
     let checkpoint = store.write_checkpoint(&machine).unwrap();

@@ -55,15 +55,15 @@ async fn grown<const N: usize>() -> [Node; N] {
 }
 
 #[derive(Default)]
-struct Load {
-    addresses: parking_lot::Mutex<Vec<String>>,
+pub(super) struct Load {
+    pub addresses: parking_lot::Mutex<Vec<String>>,
     confirmed: AtomicUsize,
-    is_over: AtomicBool,
+    pub is_over: AtomicBool,
 }
 
 impl Load {
     /// Publishes numbers, each once, through any node that takes it. Gives those that were confirmed.
-    async fn publish(self: Arc<Self>) -> Vec<String> {
+    pub async fn publish(self: Arc<Self>) -> Vec<String> {
         let (mut confirmed, mut numbers, mut turns) = (Vec::new(), 0.., 0..);
         while !self.is_over.load(SeqCst) {
             let addresses = self.addresses.lock().clone();
@@ -94,7 +94,7 @@ impl Load {
         confirmed
     }
 
-    async fn goes_on(&self) {
+    pub async fn goes_on(&self) {
         let before = self.confirmed.load(SeqCst);
         eventually("more confirms", async || (self.confirmed.load(SeqCst) > before + 100).then_some(())).await;
     }

@@ -1,4 +1,4 @@
-//! Nodes that join, leave, come back and are upgraded.
+//! Nodes that join, leave and come back.
 
 use super::plain;
 use crate::client::{Event, numbered};
@@ -7,7 +7,6 @@ use lockstep_protocol::GroupId;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::log::LayoutCommand::{AddReplica, Remove, RemoveReplica};
 use lockstep_protocol::log::{HostSettings, RegistryCommand};
-use lockstep_storage::Error;
 
 /// A lone founder with ten messages, which the others have joined.
 fn grown(nodes: usize, seed: u64) -> World {
@@ -168,39 +167,6 @@ fn a_drained_node_leads_nothing_and_takes_no_clients_until_it_resumes() {
     world.fill(other, "q", plain(), numbered(0..10));
     world.set_drained(drained, false);
     assert_eq!(world.drain(drained, "q"), numbered(0..10));
-}
-
-#[test]
-fn a_new_machine_version_is_switched_on_by_the_last_upgrade_and_an_old_node_then_touches_nothing() {
-    let mut world = World::with_spares(3, 1, 7, &[]);
-    world.fill(0, "q", plain(), numbered(0..10));
-    let versions = |world: &World| {
-        let of_host = |host: usize| {
-            [GroupId::REGISTRY, GROUP].map(|it| world.inspect_group(host, it, |machine| machine.version()))
-        };
-        [0, 1, 2].map(of_host).concat()
-    };
-    for host in 0..3 {
-        world.run_for(3000);
-        assert_eq!(versions(&world), [Some(1); 6]);
-        world.hosts[host].kill();
-        world.hosts[host].settings.machine_version = 2;
-        world.hosts[host].start().unwrap();
-    }
-    world.run_until("the new version", |world| versions(world) == [Some(2); 6]);
-
-    world.hosts[3].start().unwrap();
-    while world.hosts[3].failure().is_none() {
-        world.step();
-    }
-    assert!(matches!(*world.hosts[3].failure().unwrap(), Error::TooOld { needed: 2, have: 1 }));
-    world.hosts[3].kill();
-    world.hosts[0].kill();
-    world.hosts[0].settings.machine_version = 1;
-    let files = world.hosts[0].drive.lock().files();
-    assert!(matches!(world.hosts[0].start(), Err(Error::TooOld { needed: 2, have: 1 })));
-    assert_eq!((world.hosts[0].drive.lock().files(), world.layout(1).unwrap().members.all.len()), (files, 3));
-    assert_eq!(world.drain(1, "q"), numbered(0..10));
 }
 
 #[test]

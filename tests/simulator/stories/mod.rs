@@ -10,6 +10,7 @@ mod plugins;
 mod recovery;
 mod resources;
 mod time;
+mod upgrades;
 
 use crate::client::{Client, Event};
 use crate::world::World;

@@ -6,6 +6,7 @@ use super::panics::INJECTED;
 use fastrand::Rng;
 use lockstep_actors::plugins::Registered;
 use lockstep_actors::{BoxFuture, Cluster, Listeners, Node, Platform, Settings, Socket};
+use lockstep_protocol::{READABLE_VERSION, Unreadable};
 use lockstep_storage::Error;
 use parking_lot::{Mutex, MutexGuard};
 use std::sync::Arc;
@@ -28,6 +29,8 @@ pub struct Host {
     pub is_damaged: bool,
     /// It has been removed or has yet to join, and starts with an empty disk.
     pub is_outside: bool,
+    /// If its node stops for lack of a version that the cluster has switched on, it is started with that version.
+    pub is_upgraded_when_too_old: bool,
     joining: Cluster,
     pub process: Option<Process>,
     conditions: Arc<Mutex<Conditions>>,
@@ -83,6 +86,7 @@ impl Host {
             pace: 100,
             is_damaged: false,
             is_outside: false,
+            is_upgraded_when_too_old: false,
             joining,
             process: None,
             conditions,
@@ -130,10 +134,20 @@ impl Host {
                 self.is_outside = true;
                 return self.start();
             }
+            Err(error) if self.upgrade_after(&error) => return self.start(),
             node => node?,
         };
         self.process = Some(Process { node: node.into(), amqp, paused_millis: None, is_stopping: false, runtime });
         Ok(())
+    }
+
+    /// Whether that is the cure for the error.
+    fn upgrade_after(&mut self, error: &Error) -> bool {
+        let is_too_old =
+            matches!(error, Error::TooOld(_) | Error::UnreadableEntry { cause: Unreadable::TooNew(_), .. });
+        let upgrades = is_too_old && self.is_upgraded_when_too_old && self.settings.machine_version < READABLE_VERSION;
+        self.settings.machine_version += u32::from(upgrades);
+        upgrades
     }
 
     pub fn use_join_flags(&mut self) {
@@ -191,6 +205,11 @@ impl Host {
         }
         if !process.amqp.1.load(Ordering::Relaxed) {
             if self.fuse_cuts_power { self.cut_power() } else { self.kill() }
+        }
+        if self.failure().is_some_and(|error| self.upgrade_after(&error)) {
+            self.kill();
+            // A start that the disk fails is made up for when the faults end.
+            let _ = self.start();
         }
         if self.failure().is_some_and(|error| matches!(*error, Error::Removed)) {
             self.kill();

@@ -14,7 +14,7 @@ use lockstep_actors::{Cluster, Member, Settings, Socket, Status, operator::Opera
 use lockstep_protocol::limits::REPLICAS_DEFAULT;
 use lockstep_protocol::log::{Definition, Grant, Policy, PolicyKind, RegistryCommand};
 use lockstep_protocol::machine::{Machine, QueueInfo};
-use lockstep_protocol::{Digest, Fault, GroupId, archive::Encode};
+use lockstep_protocol::{Digest, Fault, GroupId};
 use lockstep_storage::Error;
 use network::Network;
 use parking_lot::{Mutex, MutexGuard};
@@ -301,7 +301,7 @@ impl World {
     /// Compares the states themselves, and not what the replicas say of them.
     pub fn assert_replicas_identical(&mut self) {
         let states = self.find("the replicas to reach one index", |world| {
-            let read = |host| world.inspect(host, |machine| (machine.position(), machine.encode()));
+            let read = |host| world.inspect(host, |machine| (machine.position(), machine.to_bytes()));
             let states: Vec<_> = (0..world.hosts.len()).map(read).collect::<Option<_>>()?;
             states.iter().all(|(position, _)| *position == states[0].0).then_some(states)
         });

@@ -6,7 +6,7 @@ use crate::replica::{Applied, ToApplier, ToRaft};
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
 use lockstep_protocol::peer::RaftMessage;
-use lockstep_protocol::{Incarnation, LogTime, NodeId};
+use lockstep_protocol::{Incarnation, LogTime, NodeId, Version};
 use raft::eraftpb::{Message, MessageType};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
@@ -180,6 +180,14 @@ impl Driver {
             office.timer = None;
         }
         self.watch_deadline();
+    }
+
+    /// Switches on the format version that every member has.
+    pub(super) fn consider_upgrade(&mut self) {
+        let version = self.context.members().machine_version;
+        if !self.replica.runs(version) {
+            self.propose_upkeep(GroupCommand::Upgrade(Version::of(version)));
+        }
     }
 
     pub(super) fn call_courier(&mut self) {

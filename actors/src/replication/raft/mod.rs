@@ -217,6 +217,8 @@ impl Driver {
             self.clock.take_office();
             self.context.meters.elections.add(1);
             self.record_founders();
+            // A new virtual host then runs the cluster's version from its first client on.
+            self.consider_upgrade();
         }
         if before.0 != reign.0 {
             self.clock.forget_voters();

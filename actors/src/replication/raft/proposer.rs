@@ -201,9 +201,7 @@ impl Driver {
             let cause = "it has lost its seat, or another process has registered under this node's name";
             self.replica.owner.send(ToGroup::Spent(self.replica.incarnation, cause));
         }
-        if self.applied.as_ref().is_none_or(|last| last.machine_version != applied.machine_version) {
-            self.replica.status.lock().machine_version = applied.machine_version;
-        }
+
         self.applied = Some(applied);
         self.consider_checkpoint();
         self.call_courier();

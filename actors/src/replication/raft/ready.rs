@@ -131,7 +131,8 @@ impl Driver {
         };
         let Some((message, blobs)) = wire::from_raft(message, stamp) else { return };
         let (kind, is_refusal) = (message.kind, message.rejected.is_some());
-        let is_sent = self.context.peers.send(peer, Frame { head: Head::Raft(self.replica.group, message), blobs });
+        let is_sent =
+            self.context.peers.send(peer, Frame { head: Head::Raft { group: self.replica.group, message }, blobs });
         match kind {
             // The follower fetches it in its own time. Meanwhile the offer is repeated with each heartbeat.
             RaftKind::SnapshotOffer => self.node.report_snapshot(peer.0, SnapshotStatus::Failure),

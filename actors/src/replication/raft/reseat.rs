@@ -24,14 +24,16 @@ enum Step {
 impl Driver {
     /// `recent_commit` is how far a replica has to have come to count as caught up.
     pub(super) fn reseat(&mut self, recent_commit: u64) {
-        let Some(applied) = self.applied.as_ref().filter(|it| it.position.term == self.node.raft.term) else { return };
+        if self.applied.as_ref().is_none_or(|it| it.position.term != self.node.raft.term) {
+            return;
+        }
         // Without an entry of this term committed, seats that an earlier leader left in some other log could still prevail.
         if !self.proposer.is_registered() || !self.is_seating_committed() || self.node.raft.lead_transferee.is_some() {
             return;
         }
-        let (is_retry_due, version) = (self.ticks.is_multiple_of(RETRY_TICKS), self.context.members().machine_version);
-        if is_retry_due && applied.machine_version < version {
-            self.propose_upkeep(GroupCommand::Upgrade(version));
+        let is_retry_due = self.ticks.is_multiple_of(RETRY_TICKS);
+        if is_retry_due {
+            self.consider_upgrade();
         }
         let aim = self.placement(|it| {
             it.is_moving.then(|| (self.next_step(&it.wanted, it.revision, recent_commit), it.revision))

@@ -1,15 +1,15 @@
 //! What is read from a message on its way into queues.
 
-use super::{roster::Listed, settings::Settings};
+use super::{roster::Listed, settings::Settings, timetable::Timed};
 use crate::LogTime;
 use crate::amqp10::DEFAULT_PRIORITY;
 use crate::amqp091::{Property, parse_expiration};
 use crate::log::{DELAY_HEADER, GROUP_HEADER, GroupKey, Message, MessageRef, Past, Publish, Serial, parse_delay};
 use crate::machine::Step;
-use rkyv::{Archive, Deserialize, Serialize};
+use crate::machine::saving::stored_as;
 
 /// What a queue needs to know of a new message. One that is delayed waits as this, so it is kept to 48 bytes.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Arrival {
     pub message: MessageRef,
     /// Zero if the message does not say.
@@ -20,6 +20,8 @@ pub(super) struct Arrival {
     pub body_len: u32,
     pub priority: u8,
 }
+
+stored_as!(Arrival, crate::checkpoint::Arrival, { message, due, ttl, group, body_len, priority });
 
 const _: () = assert!(size_of::<Arrival>() <= 48);
 
@@ -37,6 +39,12 @@ impl Listed for Arrival {
 
     fn key(&self) -> Self::Key {
         (self.due, self.message.into())
+    }
+}
+
+impl Timed for Arrival {
+    fn message(&self) -> MessageRef {
+        self.message
     }
 }
 

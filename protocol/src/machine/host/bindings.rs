@@ -75,7 +75,7 @@ impl VirtualHost {
         }
     }
 
-    fn inbound(&mut self, target: &Target) -> Option<&mut BTreeSet<Bound>> {
+    pub(super) fn inbound(&mut self, target: &Target) -> Option<&mut BTreeSet<Bound>> {
         match target {
             Target::Queue(id) => Some(Arc::make_mut(&mut self.queues.get_mut(*id)?.bindings)),
             Target::Exchange(name) => Some(&mut Arc::make_mut(self.exchanges.get_mut(name)?).inbound),

@@ -2,6 +2,7 @@
 
 use super::{Caller, VirtualHost, queue::Queue, ready::Item};
 use crate::log::{MessageRef, Serial, Withdrawal};
+use crate::machine::Step;
 use crate::{Code, Fault, LogTime, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -69,12 +70,20 @@ impl VirtualHost {
         })
     }
 
-    pub(super) fn withdraw(&mut self, withdrawal: &Withdrawal) {
-        let picked = BTreeSet::from_iter(withdrawal.messages.iter().copied());
+    pub(super) fn withdraw(&mut self, withdrawal: &Withdrawal, step: &Step) {
+        let mut picked = BTreeSet::from_iter(withdrawal.messages.iter().copied());
         if let Some(id) = self.queue_ids.get(&withdrawal.queue).copied().filter(|_| !picked.is_empty())
             && let Some(queue) = self.queues.get_mut(id)
         {
-            queue.withdraw(picked.len(), |message| is_among(&picked, message));
+            // The order decides which group's next message is ready first. In version 1 it depended on where the
+            // queue's chunks began, and so did whether a message that was there twice went twice.
+            let mut items = queue.withdraw(picked.len(), |message| {
+                is_among(&picked, message) && (step.version < 2 || picked.remove(&message.into()))
+            });
+            if step.version >= 2 {
+                items.sort_by_key(|item| item.message);
+            }
+            items.iter().for_each(|item| queue.let_go(item));
             queue.stir(id, &mut self.stirred);
         }
     }

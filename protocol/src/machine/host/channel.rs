@@ -1,22 +1,16 @@
 //! What a channel holds.
 
 use super::ready::Item;
+use crate::checkpoint::{ChannelRecord, chunks};
 use crate::ledger::Ledger;
 use crate::log::MessageRef;
+use crate::machine::saving::stored_as;
 use crate::machine::{Checkout, Delivery};
-use crate::{ChannelId, ConsumerId, Epoch, LogTime, Name, NodeId, QueueId};
-use rkyv::{Archive, Deserialize, Serialize};
+use crate::{ConsumerId, Epoch, LogTime, Name, QueueId};
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
-pub(super) struct ChannelKey {
-    pub node: NodeId,
-    pub id: ChannelId,
-}
-
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Channel {
     pub failed: bool,
     /// The live epochs. One whose queue was deleted stays until it has been settled.
@@ -34,7 +28,7 @@ pub(super) struct Channel {
     pub link_end: Option<LinkEnd>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum LinkEnd {
     /// A queue's feed of this name.
     Reads(QueueId, Name),
@@ -43,13 +37,13 @@ pub(super) enum LinkEnd {
 }
 
 /// A channel-queue pair.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Pair {
     pub queue: QueueId,
     pub held: Ledger<Held>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Held {
     pub item: Item,
     /// Absent for a get.
@@ -64,6 +58,8 @@ pub(super) struct Source {
     pub shows_count: bool,
     pub doubted_through: u64,
 }
+
+stored_as!(Held, crate::checkpoint::Held, { item, consumer, no_ack, since });
 
 impl Held {
     pub fn is_prefetched(&self) -> bool {
@@ -132,5 +128,63 @@ impl Channel {
 
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
         self.pairs.values().flat_map(|pair| pair.held.iter().map(|(_, held)| held.item.message))
+    }
+}
+
+impl Channel {
+    pub fn save(&self, out: &mut dyn FnMut(ChannelRecord)) {
+        // Its consumers are saved with their queues.
+        let Self {
+            failed,
+            pairs,
+            epochs,
+            shared_prefetch,
+            prefetched,
+            gated,
+            reply_address,
+            leases,
+            link_end,
+            consumers: _,
+        } = self;
+        let (failed, shared_prefetch, prefetched) = (*failed, *shared_prefetch, *prefetched);
+        out(ChannelRecord::Open { failed, shared_prefetch, prefetched, gated: gated.iter().copied().collect() });
+        epochs.iter().for_each(|(&queue, &epoch)| out(ChannelRecord::Epoch { queue, epoch }));
+        for (&epoch, Pair { queue, held }) in pairs {
+            out(ChannelRecord::Pair { epoch, queue: *queue, last_number: held.last_number() });
+            let deliveries = held.iter().map(|(number, held)| (number, held.clone().into()));
+            chunks(deliveries).for_each(|deliveries| out(ChannelRecord::Held { epoch, deliveries }));
+        }
+        reply_address.iter().for_each(|address| out(ChannelRecord::ReplyAddress(address.clone())));
+        leases.iter().for_each(|name| out(ChannelRecord::Lease(name.clone())));
+        match link_end.clone() {
+            Some(LinkEnd::Reads(queue, feed)) => out(ChannelRecord::ReadsFeed { queue, feed }),
+            Some(LinkEnd::Writes(stream)) => out(ChannelRecord::WritesStream(stream)),
+            Some(LinkEnd::Copies(queue)) => out(ChannelRecord::WritesCopy(queue)),
+            None => {}
+        }
+    }
+
+    /// `None` if the record does not fit those before it.
+    pub fn restore(&mut self, record: ChannelRecord) -> Option<()> {
+        match record {
+            ChannelRecord::Open { failed, shared_prefetch, prefetched, gated } => {
+                (self.failed, self.shared_prefetch) = (failed, shared_prefetch);
+                (self.prefetched, self.gated) = (prefetched, gated.into());
+            }
+            ChannelRecord::Epoch { queue, epoch } => _ = self.epochs.insert(queue, epoch),
+            ChannelRecord::Pair { epoch, queue, last_number } => {
+                self.pairs.insert(epoch, Pair { queue, held: Ledger::after(last_number) });
+            }
+            ChannelRecord::Held { epoch, deliveries } => {
+                let ledger = &mut self.pairs.get_mut(&epoch)?.held;
+                deliveries.into_iter().try_for_each(|(number, held)| ledger.append(number, held.into()))?;
+            }
+            ChannelRecord::ReplyAddress(address) => self.reply_address = Some(address),
+            ChannelRecord::Lease(name) => self.leases.push(name),
+            ChannelRecord::ReadsFeed { queue, feed } => self.link_end = Some(LinkEnd::Reads(queue, feed)),
+            ChannelRecord::WritesStream(stream) => self.link_end = Some(LinkEnd::Writes(stream)),
+            ChannelRecord::WritesCopy(queue) => self.link_end = Some(LinkEnd::Copies(queue)),
+        }
+        Some(())
     }
 }

@@ -1,9 +1,9 @@
 //! What a channel asks in order to be given messages.
 
-use super::{Caller, VirtualHost, channel::ChannelKey, consumers::Consumer, wire_count};
+use super::{Caller, VirtualHost, consumers::Consumer, wire_count};
 use crate::log::{Prefetch, Subscription};
 use crate::machine::{Answer, Step};
-use crate::{Code, ConsumerId, Epoch, Fault, Name, QueueId};
+use crate::{ChannelKey, Code, ConsumerId, Epoch, Fault, Name, QueueId};
 
 impl VirtualHost {
     pub(super) fn consume(

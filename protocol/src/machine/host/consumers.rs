@@ -1,14 +1,14 @@
 //! A queue's consumers, and whose turn it is.
 
-use super::channel::ChannelKey;
-use crate::{ConsumerId, limits::CONSUMER_CREDIT_BYTES, log::Allowance, log::Subscription};
-use rkyv::{Archive, Deserialize, Serialize};
+use crate::checkpoint::ConsumerRecord;
+use crate::machine::saving::stored_as;
+use crate::{ChannelKey, ConsumerId, limits::CONSUMER_CREDIT_BYTES, log::Allowance, log::Subscription};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 pub(super) type ConsumerKey = (ChannelKey, ConsumerId);
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Consumer {
     pub no_ack: bool,
     /// Zero is no limit.
@@ -24,6 +24,10 @@ pub(super) struct Consumer {
     /// Its place in the line, while it has room.
     ticket: Option<u64>,
 }
+
+stored_as!(Consumer, crate::checkpoint::Consumer, {
+    no_ack, prefetch, is_gated, allowance, unacked, credit, priority, arrival, ticket
+});
 
 impl Consumer {
     pub fn has_room(&self) -> bool {
@@ -62,7 +66,7 @@ impl Consumer {
     }
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Consumers {
     all: BTreeMap<ConsumerKey, Consumer>,
     /// Those with room, so that a delivery costs the same however many have none. The priority is inverted.
@@ -73,7 +77,7 @@ pub(super) struct Consumers {
     single: Option<Single>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Single {
     /// As in RabbitMQ, only a quorum queue does.
     heeds_priority: bool,
@@ -85,6 +89,37 @@ struct Single {
 impl Consumers {
     pub fn new(is_single: bool, heeds_priority: bool) -> Self {
         Self { single: is_single.then_some(Single { heeds_priority, ..Single::default() }), ..Self::default() }
+    }
+
+    pub fn save(&self, out: &mut dyn FnMut(ConsumerRecord)) {
+        let &Self { ref all, last_ticket, is_exclusive, ref single, line: _ } = self;
+        if (last_ticket, is_exclusive) != (0, false) {
+            out(ConsumerRecord::Turns { last_ticket, is_exclusive });
+        }
+        for (&(channel, id), consumer) in all {
+            out(ConsumerRecord::Consumer { channel, id, consumer: consumer.clone().into() });
+        }
+        if let Some(Single { active: active @ Some(_), heir, heeds_priority: _ }) = *single {
+            out(ConsumerRecord::Single { active, heir });
+        }
+    }
+
+    /// `None` if the record does not fit the queue's definition.
+    pub fn restore(&mut self, record: ConsumerRecord) -> Option<()> {
+        match record {
+            ConsumerRecord::Turns { last_ticket, is_exclusive } => {
+                (self.last_ticket, self.is_exclusive) = (last_ticket, is_exclusive);
+            }
+            ConsumerRecord::Consumer { channel, id, consumer } => {
+                self.line.extend(consumer.ticket.map(|ticket| ((!consumer.priority, ticket), (channel, id))));
+                self.all.insert((channel, id), consumer.into());
+            }
+            ConsumerRecord::Single { active, heir } => {
+                let single = self.single.as_mut()?;
+                (single.active, single.heir) = (active, heir);
+            }
+        }
+        Some(())
     }
 
     pub fn len(&self) -> u64 {

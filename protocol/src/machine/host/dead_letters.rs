@@ -3,15 +3,15 @@
 //! The machine has no headers to rewrite, so it parks the message under a ticket, and the leader answers with the letter.
 //! Only the next ticket is honoured, so a letter moves once and in order however many leaders answer.
 
+use crate::checkpoint::{HostRecord, chunks};
 use crate::log::{Death, MessageRef, Reason};
 use crate::{LogTime, Name};
-use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::VecDeque;
 
 const RETRY_MILLIS: std::ops::RangeInclusive<u64> = 250..=30_000;
 
 /// The dead letters that a queue keeps because nothing took them.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Undelivered {
     pub messages: VecDeque<(MessageRef, Reason)>,
     /// Of the whole messages, properties included.
@@ -51,7 +51,7 @@ impl Undelivered {
     }
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct DeadLetters {
     /// Neighbours that died alike share a run. None is empty.
     runs: VecDeque<(Death, VecDeque<MessageRef>)>,
@@ -80,6 +80,15 @@ impl DeadLetters {
 
     pub fn iter(&self) -> impl Iterator<Item = (&Death, MessageRef)> {
         self.runs.iter().flat_map(|(death, messages)| messages.iter().map(move |message| (death, *message)))
+    }
+
+    /// Neighbouring runs that died alike count as one, as they would be had they been parked without a gap.
+    pub fn save(&self, out: &mut dyn FnMut(HostRecord)) {
+        let mut letters = self.iter().peekable();
+        while let Some(&(death, _)) = letters.peek() {
+            let alike = std::iter::from_fn(|| letters.next_if(|(next, _)| *next == death).map(|(_, message)| message));
+            chunks(alike).for_each(|messages| out(HostRecord::Parked { death: death.clone(), messages }));
+        }
     }
 
     pub fn retain(&mut self, mut keep: impl FnMut(&Death, MessageRef) -> bool) {

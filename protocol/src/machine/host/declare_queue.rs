@@ -80,14 +80,27 @@ impl VirtualHost {
         now: LogTime,
     ) -> QueueId {
         self.last_queue.0 += 1;
-        let (id, settings) = (self.last_queue, self.policies.settings(&name, &definition));
+        let id = self.last_queue;
+        self.insert_queue(id, name, definition, owner, now);
+        self.queues.get_or_default(id).stir(id, &mut self.stirred);
+        id
+    }
+
+    pub(super) fn insert_queue(
+        &mut self,
+        id: QueueId,
+        name: Name,
+        definition: QueueDefinition,
+        owner: Option<Owner>,
+        last_used: LogTime,
+    ) {
+        let settings = self.policies.settings(&name, &definition);
         let is_single = definition.arguments.get("x-single-active-consumer").and_then(|it| it.as_bool()) == Some(true);
         self.exclusive_queues.extend(owner.map(|owner| (owner, id)));
         Arc::make_mut(&mut self.queue_ids).insert(name.clone(), id);
-        let (queue, consumers) = (self.queues.get_or_default(id), Consumers::new(is_single, definition.is_quorum()));
-        *queue = Queue { name, definition, settings, owner, consumers, last_used: now, ..Queue::default() };
-        queue.stir(id, &mut self.stirred);
-        id
+        let consumers = Consumers::new(is_single, definition.is_quorum());
+        let queue = Queue { name, definition, settings, owner, consumers, last_used, ..Queue::default() };
+        self.queues.0.insert(id, Arc::new(queue));
     }
 
     pub(super) fn check_queue(&mut self, caller: Caller, name: &Name, now: LogTime) -> Result<Answer, Fault> {

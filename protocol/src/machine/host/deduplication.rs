@@ -3,7 +3,8 @@
 use super::roster::{Listed, Roster};
 use super::settings::Deduplication;
 use crate::LogTime;
-use rkyv::{Archive, Deserialize, Serialize};
+use crate::checkpoint::{DeduplicationRecord, chunks};
+use crate::machine::saving::Detail;
 use xxhash_rust::xxh3::xxh3_128;
 
 /// Of 128 bits, so that no two ids are taken for one. A `u128` would be padded.
@@ -15,13 +16,13 @@ const EVICTED_AT_ONCE: usize = 2;
 /// Ids are forgotten in sweeps this far apart, and are already ignored once their time is up.
 const SWEEP_MILLIS: u64 = 1000;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug)]
 struct ById(Hash, LogTime);
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug)]
 struct ByAge(LogTime, Hash);
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct SeenIds {
     by_id: Roster<ById>,
     by_age: Roster<ByAge>,
@@ -53,7 +54,7 @@ fn hash(id: &[u8]) -> Hash {
 
 impl SeenIds {
     pub fn len(&self) -> u64 {
-        self.by_id.len()
+        self.by_age.len()
     }
 
     pub fn has(&self, id: &[u8], window: u64, now: LogTime) -> bool {
@@ -90,9 +91,31 @@ impl SeenIds {
         }
     }
 
-    pub fn hollow(&mut self) {
-        self.by_id.hollow();
-        self.by_age.hollow();
+    pub fn save(&self, detail: Detail, out: &mut dyn FnMut(DeduplicationRecord)) {
+        let &Self { ref by_age, duplicates, evicted, by_id: _ } = self;
+        if (duplicates, evicted) != (0, 0) {
+            out(DeduplicationRecord::Counters { duplicates, evicted });
+        }
+        if detail == Detail::Whole {
+            chunks(by_age.iter().map(|&ByAge(seen, hash)| (seen, hash))).map(DeduplicationRecord::Ids).for_each(out);
+        }
+    }
+
+    pub fn restore(&mut self, record: DeduplicationRecord) {
+        match record {
+            DeduplicationRecord::Counters { duplicates, evicted } => {
+                (self.duplicates, self.evicted) = (duplicates, evicted)
+            }
+            DeduplicationRecord::Ids(ids) => self.by_age.extend(ids.into_iter().map(|(seen, hash)| ByAge(seen, hash))),
+        }
+    }
+
+    pub fn restore_count(&mut self, count: u64) {
+        self.by_age = Roster::counted(count);
+    }
+
+    pub fn finish_restoring(&mut self) {
+        self.by_id = Roster::of_unordered(self.by_age.iter().map(|&ByAge(seen, hash)| ById(hash, seen)));
     }
 
     fn forget_oldest(&mut self) -> Option<LogTime> {

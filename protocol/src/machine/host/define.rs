@@ -22,6 +22,12 @@ impl VirtualHost {
                 self.declare_queue(caller, name, definition, generated, now).map(drop)
             }
             Definition::Binding(binding) => self.bind(caller, binding).map(drop),
+            #[cfg(feature = "next-version")]
+            Definition::ResetVolume(name) => {
+                let id = self.accessible_queue(caller, &name)?;
+                self.queues.get_mut(id).into_iter().for_each(|queue| queue.volume = 0);
+                Ok(())
+            }
         }
     }
 }

@@ -1,11 +1,8 @@
 //! What follows from a change to a queue, or from the passing of time: deliveries first, and then what has to go.
 
-use super::{
-    VirtualHost,
-    channel::{ChannelKey, LinkEnd},
-};
+use super::{VirtualHost, channel::LinkEnd};
 use crate::machine::{Effect, Step};
-use crate::{LogTime, QueueId};
+use crate::{ChannelKey, LogTime, QueueId};
 
 /// The rest keep their deadlines, and so their turn for the next tick.
 const WOKEN_PER_ENTRY: usize = 2000;

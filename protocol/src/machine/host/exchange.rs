@@ -6,9 +6,9 @@ use super::headers::{HeadersMode, headers_match};
 use super::target::{Bound, Target};
 use super::topic::Topics;
 use crate::amqp091::Table;
+use crate::checkpoint::HostRecord;
 use crate::log::{ExchangeDefinition, Message};
 use crate::{Code, Fault, Name};
-use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
 pub const BUILT_IN_EXCHANGE_TYPES: [&str; 7] =
@@ -17,7 +17,7 @@ pub const BUILT_IN_EXCHANGE_TYPES: [&str; 7] =
 const DELAYING: &str = "x-delayed-message";
 pub(super) const DELAYED_TYPE: &str = "x-delayed-type";
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 enum Kind {
     Direct,
     Fanout,
@@ -28,7 +28,7 @@ enum Kind {
     Plugin,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Exchange {
     pub definition: ExchangeDefinition,
     /// Takes what no binding does.
@@ -60,7 +60,34 @@ impl Exchange {
             _ if has_plugin => Kind::Plugin,
             _ => return Err(Code::PreconditionFailed.because(format!("unknown exchange type '{}'", definition.kind))),
         };
-        Ok(Self { definition, alternate: None, inbound: BTreeSet::new(), kind, bindings: BTreeMap::new() })
+        Ok(Self::of_kind(definition, kind))
+    }
+
+    /// An exchange of a plugin's type stays one, even if a later release has a type of that name built in.
+    pub fn restored(definition: ExchangeDefinition, is_plugins: bool) -> Option<Self> {
+        if is_plugins { Some(Self::of_kind(definition, Kind::Plugin)) } else { Self::new("", definition, false).ok() }
+    }
+
+    fn of_kind(definition: ExchangeDefinition, kind: Kind) -> Self {
+        Self { definition, alternate: None, inbound: BTreeSet::new(), kind, bindings: BTreeMap::new() }
+    }
+
+    pub fn save_bindings(&self, name: &Name, out: &mut dyn FnMut(HostRecord)) {
+        for (key, target, arguments) in self.bindings() {
+            let (key, target, arguments) = (key.clone(), target.clone().into(), arguments.clone());
+            out(HostRecord::Binding { source: name.clone(), key, target, arguments });
+        }
+        let Kind::ConsistentHash(buckets) = &self.kind else { return };
+        for (target, weight) in buckets.targets.iter().cloned() {
+            out(HostRecord::HashTarget { exchange: name.clone(), target: target.into(), weight });
+        }
+    }
+
+    /// `None` for an exchange of another type.
+    pub fn restore_hash_target(&mut self, target: Target, weight: u32) -> Option<()> {
+        let Kind::ConsistentHash(buckets) = &mut self.kind else { return None };
+        buckets.targets.push((target, weight));
+        Some(())
     }
 
     pub fn is_plugins(&self) -> bool {
@@ -81,13 +108,20 @@ impl Exchange {
 
     pub fn bind(&mut self, key: Name, target: Target, arguments: Table) -> Result<(), Fault> {
         match &mut self.kind {
-            Kind::Topic(topics) => topics.insert(&key),
             Kind::Headers => _ = HeadersMode::of(arguments.view())?,
             Kind::ConsistentHash(buckets) => buckets.add(&target, &key)?,
-            Kind::Direct | Kind::Fanout | Kind::Plugin => {}
+            Kind::Direct | Kind::Fanout | Kind::Topic(_) | Kind::Plugin => {}
+        }
+        self.insert_binding(key, target, arguments);
+        Ok(())
+    }
+
+    /// Adds a binding that has been checked, and whose share of a consistent hash is seen to.
+    pub fn insert_binding(&mut self, key: Name, target: Target, arguments: Table) {
+        if let Kind::Topic(topics) = &mut self.kind {
+            topics.insert(&key);
         }
         self.bindings.entry(key).or_default().insert((target, arguments));
-        Ok(())
     }
 
     /// Whether there was such a binding.

@@ -3,23 +3,27 @@
 //! One that watches notes only which messages it has yet to send, and which of those that it sent have gone. So however
 //! long its mirror is away, it pins no body beyond its window, and takes no more memory than the queue has.
 
-use super::{channel::ChannelKey, consumers::Consumer, ready::Item, roster::Roster};
+use super::{consumers::Consumer, ready::Item, roster::Roster};
+use crate::checkpoint::{FeedRecord, chunks};
 use crate::limits::CONSUMER_CREDIT_BYTES;
 use crate::log::{MessageRef, Serial};
+use crate::machine::saving::stored_as;
 use crate::machine::{Effect, Fed, FeedEvent, Step};
-use crate::{ConsumerId, Epoch, LogTime, Name, QueueId};
-use rkyv::{Archive, Deserialize, Serialize};
+use crate::{ChannelKey, ConsumerId, Epoch, LogTime, Name, QueueId};
 use std::collections::{BTreeMap, VecDeque};
 
 const REMOVALS_PER_EVENT: usize = 1024;
 
+/// The bytes of a feed's window that naming one removed message takes.
+const REMOVAL_COST: u32 = 16;
+
 /// A feed that has had no reader for this long is forgotten, unless it has taken messages.
 const ABSENCE_MILLIS_MAX: u64 = 24 * 3_600_000;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Feeds(pub BTreeMap<Name, Feed>);
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Feed {
     pub stream: Epoch,
     pub reader: Option<Reader>,
@@ -33,7 +37,7 @@ pub(super) struct Feed {
     pub watch: Option<Watch>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Reader {
     pub channel: ChannelKey,
     pub consumer: Option<ConsumerId>,
@@ -41,7 +45,7 @@ pub(super) struct Reader {
     pub is_flowing: bool,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Entry {
     /// It counts as unacked in its queue.
     Taken(Item),
@@ -49,11 +53,13 @@ pub(super) enum Entry {
     Removed(Vec<Serial>),
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Watch {
     pub unsent: Roster<MessageRef>,
     removed: Roster<MessageRef>,
 }
+
+stored_as!(Reader, crate::checkpoint::Reader, { channel, consumer, window, is_flowing });
 
 impl Entry {
     pub fn message(&self) -> Option<MessageRef> {
@@ -65,7 +71,7 @@ impl Entry {
 
     pub fn cost(&self) -> u32 {
         match self {
-            Self::Removed(serials) => size_of_val(&serials[..]) as u32,
+            Self::Removed(serials) => serials.len() as u32 * REMOVAL_COST,
             _ => self.message().map_or(0, |message| message.cost()),
         }
     }
@@ -129,6 +135,38 @@ impl Feed {
             (None, Some(_)) => patience.map_or(LogTime::NEVER, |millis| self.absent_since.plus(millis)),
             (None, None) => self.absent_since.plus(ABSENCE_MILLIS_MAX),
         }
+    }
+
+    pub fn save(&self, out: &mut dyn FnMut(FeedRecord)) {
+        let &Self { stream, reader, absent_since, acknowledged, ref outbox, quota, ref watch, outbox_cost: _ } = self;
+        let (reader, is_watching) = (reader.map(Into::into), watch.is_some());
+        out(FeedRecord::Open { stream, reader, absent_since, acknowledged, quota, is_watching });
+        for entry in outbox {
+            out(match entry.clone() {
+                Entry::Taken(item) => FeedRecord::Taken(item.into()),
+                Entry::Seen(message) => FeedRecord::Seen(message),
+                Entry::Removed(serials) => FeedRecord::Removed(serials),
+            });
+        }
+        let Some(Watch { unsent, removed }) = watch else { return };
+        chunks(unsent.iter().copied()).map(FeedRecord::UnsentMessages).for_each(&mut *out);
+        chunks(removed.iter().copied()).map(FeedRecord::UnsentRemovals).for_each(out);
+    }
+
+    /// `None` if the record does not fit those before it.
+    pub fn restore(&mut self, record: FeedRecord) -> Option<()> {
+        match record {
+            FeedRecord::Open { stream, reader, absent_since, acknowledged, quota, is_watching } => {
+                let (reader, watch) = (reader.map(Into::into), is_watching.then(Watch::default));
+                *self = Self { stream, reader, absent_since, acknowledged, quota, watch, ..Self::default() };
+            }
+            FeedRecord::Taken(item) => self.push(Entry::Taken(item.into())),
+            FeedRecord::Seen(message) => self.push(Entry::Seen(message)),
+            FeedRecord::Removed(serials) => self.push(Entry::Removed(serials)),
+            FeedRecord::UnsentMessages(messages) => self.watch.as_mut()?.unsent.extend(messages),
+            FeedRecord::UnsentRemovals(messages) => self.watch.as_mut()?.removed.extend(messages),
+        }
+        Some(())
     }
 
     fn fill_window(&mut self) {

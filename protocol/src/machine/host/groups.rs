@@ -4,17 +4,17 @@
 
 use super::ready::Item;
 use super::roster::{Listed, Roster};
+use crate::checkpoint::{GroupRecord, chunks};
 use crate::log::GroupKey;
-use rkyv::{Archive, Deserialize, Serialize};
 
 /// Its `place` is its number among all that wait here.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug)]
 struct Behind(Item);
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug)]
 struct ByAge(u64, Option<GroupKey>);
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Groups {
     in_play: Roster<GroupKey>,
     behind: Roster<Behind>,
@@ -112,10 +112,32 @@ impl Groups {
         self.behind.iter().map(|Behind(item)| item)
     }
 
-    pub fn hollow(&mut self) {
-        self.in_play.hollow();
-        self.behind.hollow();
-        self.by_age.hollow();
+    pub fn save(&self, out: &mut dyn FnMut(GroupRecord)) {
+        let &Self { ref in_play, ref behind, last_place, by_age: _, bytes: _ } = self;
+        if last_place > 0 {
+            out(GroupRecord::LastPlace(last_place));
+        }
+        chunks(in_play.iter().copied()).map(GroupRecord::InPlay).for_each(&mut *out);
+        chunks(behind.iter().map(|&Behind(item)| item.into())).map(GroupRecord::Behind).for_each(out);
+    }
+
+    pub fn restore(&mut self, record: GroupRecord) {
+        match record {
+            GroupRecord::LastPlace(place) => self.last_place = place,
+            GroupRecord::InPlay(groups) => self.in_play.extend(groups),
+            GroupRecord::Behind(items) => {
+                self.bytes += items.iter().map(|item| u64::from(item.body_len)).sum::<u64>();
+                self.behind.extend(items.into_iter().map(|item| Behind(item.into())));
+            }
+        }
+    }
+
+    pub fn restore_counts(&mut self, groups: u64, (messages, bytes): (u64, u64)) {
+        (self.in_play, self.behind, self.bytes) = (Roster::counted(groups), Roster::counted(messages), bytes);
+    }
+
+    pub fn finish_restoring(&mut self) {
+        self.by_age = Roster::of_unordered(self.behind.iter().map(|Behind(item)| ByAge(item.place, item.group)));
     }
 
     fn take(&mut self, ByAge(place, group): ByAge) -> Option<Item> {

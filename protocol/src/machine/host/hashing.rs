@@ -6,19 +6,18 @@ use super::target::Target;
 use crate::amqp091::{Property, Table};
 use crate::log::Message;
 use crate::{Code, Fault, Name};
-use rkyv::{Archive, Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 const WEIGHT_MAX: u32 = 1_000_000;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Buckets {
     hashed: Hashed,
     /// In the order of their first bindings, each with as many buckets as that binding's key says.
-    targets: Vec<(Target, u32)>,
+    pub targets: Vec<(Target, u32)>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 enum Hashed {
     RoutingKey,
     Header(Name),

@@ -3,8 +3,8 @@
 use super::VirtualHost;
 use super::target::Target;
 use crate::log::{Binding, Destination, ExchangeDefinition, QueueDefinition};
+use crate::machine::saving::stored_as;
 use crate::{ConsumerId, Name, NodeId, QueueId};
-use rkyv::{Archive, Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueueInfo {
@@ -42,7 +42,7 @@ pub struct IdCounts {
 }
 
 /// What has happened in a queue, or in all that a virtual host has had. They are state, so every node has the same.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counters {
     pub enqueued: u64,
     /// To consumers and gets.
@@ -51,6 +51,8 @@ pub struct Counters {
     /// Requeued, or taken back from a channel.
     pub returned: u64,
 }
+
+stored_as!(Counters, crate::checkpoint::Counters, { enqueued, delivered, acked, returned });
 
 impl std::ops::Add for Counters {
     type Output = Self;
@@ -106,18 +108,6 @@ impl VirtualHost {
     pub fn is_starved(&self, queue: &[u8]) -> bool {
         let queue = self.queue_ids.get(queue).and_then(|id| self.queues.get(*id));
         queue.is_some_and(|queue| queue.ready.len() == 0 && queue.consumers.first_priority() >= Some(0))
-    }
-
-    /// Drops what grows with the number of messages, and keeps all that is read here.
-    pub(in crate::machine) fn hollow(&mut self) {
-        (self.channels, self.dead_letters) = Default::default();
-        self.postponed.hollow();
-        for queue in self.queues.0.values_mut().map(std::sync::Arc::make_mut) {
-            queue.feeds = Default::default();
-            queue.ready.hollow();
-            queue.sidings.iter_mut().for_each(|sidings| sidings.hollow());
-            queue.standby.iter_mut().for_each(|standby| standby.hollow());
-        }
     }
 
     /// In order of id.

@@ -2,16 +2,16 @@
 //!
 //! A channel holds the lease, and fails when its node is lost. What it asks after that is ignored, which is the fence.
 
-use super::{VirtualHost, channel::ChannelKey};
+use super::VirtualHost;
+use crate::ChannelKey;
 use crate::Name;
 use crate::machine::{Answer, Notice, Step};
-use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeSet;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Leases {
-    held: BTreeSet<Name>,
-    last_epoch: u64,
+    pub held: BTreeSet<Name>,
+    pub last_epoch: u64,
 }
 
 impl Leases {

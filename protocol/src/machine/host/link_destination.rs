@@ -4,14 +4,14 @@
 //! channel, so none overtakes it.
 
 use super::arrival::Offer;
-use super::channel::{ChannelKey, LinkEnd};
+use super::channel::LinkEnd;
 use super::route::Route;
 use super::settings::Settings;
 use super::standby::{Copied, Progress, Standby};
 use super::{Caller, VirtualHost};
 use crate::log::{CopyDefinition, Publish, Serial};
 use crate::machine::{Answer, Effect, Step};
-use crate::{Code, Epoch, Fault, Name, QueueId};
+use crate::{ChannelKey, Code, Epoch, Fault, Name, QueueId};
 
 /// Past this, the stream that has gone longest without being resumed is forgotten.
 const STREAMS_MAX: usize = 10_000;
@@ -118,10 +118,7 @@ impl VirtualHost {
     pub(super) fn copy(&mut self, key: ChannelKey, serial: Serial, offer: &Offer, step: &mut Step) {
         let now = step.now;
         self.take_copy_event(key, step, |standby, settings| {
-            let arrival = offer.arrival_under(settings, now);
-            let is_new = standby.messages.insert(Copied(serial, arrival));
-            standby.bytes += if is_new { arrival.body_len.into() } else { 0 };
-            [is_new.into(), 0]
+            [standby.insert(serial, offer.arrival_under(settings, now)).into(), 0]
         });
     }
 

@@ -1,12 +1,12 @@
 //! A channel as the reader of a [feed](super::feed).
 
-use super::channel::{ChannelKey, LinkEnd};
+use super::channel::LinkEnd;
 use super::dead_letters::DeadLetters;
 use super::feed::{Entry, Feed, Reader, Watch};
 use super::{Caller, VirtualHost, consumers::Consumer, queue::Queue};
 use crate::log::{Attachment, MessageRef, Quota, Subscription, Taking};
 use crate::machine::{Answer, Effect, Step};
-use crate::{Code, Fault, LogTime, Name, QueueId};
+use crate::{ChannelKey, Code, Fault, LogTime, Name, QueueId};
 
 const FEEDS_MAX: usize = 1024;
 

@@ -1,10 +1,10 @@
 //! What the two ends of a link have in common.
 
-use super::channel::{ChannelKey, LinkEnd};
+use super::channel::LinkEnd;
 use super::{Caller, VirtualHost};
 use crate::log::LinkCommand;
 use crate::machine::{Effect, Step};
-use crate::{Code, Fault, LogTime};
+use crate::{ChannelKey, Code, Fault, LogTime};
 
 impl VirtualHost {
     pub(super) fn apply_link_command(

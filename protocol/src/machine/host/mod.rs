@@ -30,7 +30,9 @@ mod policies;
 mod postponed;
 mod publish;
 mod queue;
+mod queue_records;
 mod ready;
+mod records;
 mod release;
 mod roster;
 mod route;
@@ -54,15 +56,14 @@ pub use salvage::SALVAGE_QUEUE;
 use super::{Answer, Change, Effect, Notice, Step};
 use crate::amqp091::{REPLY_QUEUE, is_reply_address};
 use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, Record, Records, Sender};
-use crate::{ChannelId, Code, ConnectionId, Epoch, Fault, LogTime, Name, NodeId, QueueId};
-use channel::{Channel, ChannelKey};
+use crate::{ChannelId, ChannelKey, Code, ConnectionId, Epoch, Fault, LogTime, Name, NodeId, QueueId, Unreadable};
+use channel::Channel;
 use exchange::Exchange;
 use queue::Queue;
-use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct VirtualHost {
     exchanges: BTreeMap<Name, Arc<Exchange>>,
     queues: Shared<QueueId, Queue>,
@@ -86,7 +87,6 @@ pub struct VirtualHost {
     copies: BTreeMap<(Name, Name), QueueId>,
     /// Counts the changes to queues, exchanges, bindings and policies. The last of the first three are announced at the end of the entry.
     topology_version: u64,
-    #[rkyv(with = rkyv::with::Skip)]
     changes: Vec<Change>,
     /// Queues that have changed, and channels that may have room under their shared limits. Empty between entries.
     stirred: Vec<QueueId>,
@@ -94,8 +94,7 @@ pub struct VirtualHost {
 }
 
 /// The connection to which an exclusive queue belongs.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Owner {
     node: NodeId,
     connection: ConnectionId,
@@ -113,7 +112,7 @@ pub(super) struct Caller {
 }
 
 /// A map whose values are copied only if they change while a checkpoint holds them.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 struct Shared<K: Ord, V>(BTreeMap<K, Arc<V>>);
 
 impl<K: Ord, V> Default for Shared<K, V> {
@@ -150,10 +149,11 @@ impl VirtualHost {
         Self { exchanges: declare_exchange::standard_exchanges(), ..Self::default() }
     }
 
-    pub(super) fn apply(&mut self, mut records: Records, step: &mut Step) {
+    pub(super) fn apply(&mut self, records: Records, step: &mut Step) -> Result<(), Unreadable> {
         let mut caller = None;
         let mut route = route::Route::default();
-        while let Some(Ok(record)) = records.next() {
+        for record in records {
+            let record = step.accept(record)?;
             let publishing = matches!(
                 record,
                 Record::Publish(_) | Record::Command(Command::Channel(ChannelCommand::Refuse { publishing: true, .. }))
@@ -216,6 +216,7 @@ impl VirtualHost {
                 }
             }
         }
+        Ok(())
     }
 
     fn apply_host_command(&mut self, command: HostCommand, step: &mut Step) {
@@ -294,6 +295,11 @@ impl VirtualHost {
             Cancel(consumer) => Ok(self.cancel(caller.channel, consumer, step)),
             Get { queue, epoch, no_ack } => self.get(caller, &queue, epoch, no_ack, step),
             Drain(consumer) => self.drain(caller.channel, consumer),
+            #[cfg(feature = "next-version")]
+            CheckVolume(name) => {
+                let volume = self.queues.get(self.accessible_queue(caller, &name)?).map_or(0, |queue| queue.volume);
+                Ok(Answer::Queue { name, messages: wire_count(volume), consumers: 0 })
+            }
             Barrier => Ok(Answer::Done),
             Claim(name) => Ok(self.claim(caller.channel, name)),
             // These have been dealt with.

@@ -3,9 +3,9 @@
 use super::settings::{COMPARED, Settings, UNCOMPARED};
 use super::{VirtualHost, arguments::Shape};
 use crate::amqp091::Table;
+use crate::checkpoint::HostRecord;
 use crate::log::{AppliesTo, Policy, PolicyKind, QueueDefinition};
 use crate::{Code, Fault, LogTime, Name};
-use rkyv::{Archive, Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ const ONLY_CHECKED: [&[u8]; 7] = [
     b"max-in-memory-bytes",
 ];
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Policies(BTreeMap<(PolicyKind, Name), Policy>);
 
 impl Policy {
@@ -65,6 +65,15 @@ fn shape_of(key: &[u8]) -> Option<Shape> {
 type Named<'a> = (&'a Name, &'a Policy);
 
 impl Policies {
+    pub fn save(&self, out: &mut dyn FnMut(HostRecord)) {
+        for ((kind, name), policy) in &self.0 {
+            out(HostRecord::Policy { kind: *kind, name: name.clone(), policy: policy.clone() });
+        }
+    }
+
+    pub fn restore(&mut self, kind: PolicyKind, name: Name, policy: Policy) {
+        self.0.insert((kind, name), policy);
+    }
     pub fn settings(&self, name: &[u8], definition: &QueueDefinition) -> Settings {
         Settings::of(definition, self.of_queue(name, definition).map(|it| it.map(|(_, policy)| &policy.definition)))
     }

@@ -1,17 +1,19 @@
 //! Messages that wait in an `x-delayed-message` exchange. When one is due it is parked, to be routed as a dead letter is.
 
-use super::{VirtualHost, roster::Listed, timetable::Timetable};
+use super::timetable::{Timed, Timetable};
+use super::{VirtualHost, roster::Listed};
+use crate::checkpoint::{HostRecord, chunks};
 use crate::log::{Death, MessageRef, Reason, Serial};
 use crate::machine::Step;
+use crate::machine::saving::Detail;
 use crate::{LogTime, Name};
-use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug)]
 struct Waiting(LogTime, MessageRef);
 
 /// By exchange. None is empty.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Postponed(BTreeMap<Name, Timetable<Waiting>>);
 
 impl Listed for Waiting {
@@ -19,6 +21,12 @@ impl Listed for Waiting {
 
     fn key(&self) -> Self::Key {
         (self.0, self.1.into())
+    }
+}
+
+impl Timed for Waiting {
+    fn message(&self) -> MessageRef {
+        self.1
     }
 }
 
@@ -52,8 +60,18 @@ impl Postponed {
         });
     }
 
-    pub fn hollow(&mut self) {
-        self.0.values_mut().for_each(Timetable::hollow);
+    pub fn save(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
+        for (exchange, waiting) in &self.0 {
+            match detail {
+                Detail::Outline => out(HostRecord::DelayedCount { exchange: exchange.clone(), count: waiting.len() }),
+                Detail::Whole => chunks(waiting.iter().map(|&Waiting(due, message)| (due, message)))
+                    .for_each(|messages| out(HostRecord::Delayed { exchange: exchange.clone(), messages })),
+            }
+        }
+    }
+
+    pub fn restore_count(&mut self, exchange: Name, count: u64) {
+        self.0.insert(exchange, Timetable::counted(count));
     }
 }
 

@@ -40,6 +40,10 @@ impl VirtualHost {
 
     fn return_if_unroutable(&mut self, caller: Caller, publish: &Publish, route: &Route, step: &mut Step) {
         self.unroutable += u64::from(route.queues.is_empty());
+        #[cfg(feature = "next-version")]
+        if step.version >= 3 {
+            self.unroutable += u64::from(route.queues.is_empty());
+        }
         if route.queues.is_empty() && publish.mandatory && step.effects.concerns(caller.channel.node) {
             step.send(caller.channel, Effect::Returned(Bytes::copy_from_slice(publish.stored)));
         }
@@ -77,6 +81,10 @@ impl VirtualHost {
         if let Some(queue) = self.queues.get_mut(id)
             && queue.admits_once(offer, step)
         {
+            #[cfg(feature = "next-version")]
+            if step.version >= 3 {
+                queue.volume += u64::from(offer.arrival.body_len);
+            }
             queue.push(&offer.arrival_under(&queue.settings, step.now), step.now);
             queue.stir(id, &mut self.stirred);
         }
@@ -106,7 +114,9 @@ impl VirtualHost {
                     let offer = Offer::new(&enqueue.publish, step).again(step.now);
                     self.destinations(&enqueue)?.into_iter().for_each(|id| self.enqueue(&offer, id, step));
                 }
-                Record::Command(Command::Channel(ChannelCommand::Withdraw(withdrawal))) => self.withdraw(&withdrawal),
+                Record::Command(Command::Channel(ChannelCommand::Withdraw(withdrawal))) => {
+                    self.withdraw(&withdrawal, step)
+                }
                 Record::Command(Command::Channel(ChannelCommand::Settle(settlement))) => {
                     self.settle(caller.channel, &settlement, step);
                 }

@@ -1,7 +1,7 @@
 //! One queue: how messages come into it, and every way in which they leave but delivery.
 
 use super::arrival::Arrival;
-use super::channel::{ChannelKey, Source};
+use super::channel::Source;
 use super::consumers::Consumers;
 use super::dead_letters::{DeadLetters, Undelivered};
 use super::feed::Feeds;
@@ -13,11 +13,10 @@ use super::target::Bound;
 use super::{Counters, Owner, wire_count};
 use crate::log::{Death, MessageRef, QueueDefinition, Reason};
 use crate::machine::{Answer, Step};
-use crate::{LogTime, Name, QueueId};
-use rkyv::{Archive, Deserialize, Serialize};
+use crate::{ChannelKey, LogTime, Name, QueueId};
 use std::collections::BTreeSet;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Queue {
     pub name: Name,
     pub definition: QueueDefinition,
@@ -46,6 +45,9 @@ pub(super) struct Queue {
     pub feeds: Feeds,
     /// Present while it is a mirror's copy. It then has nothing ready.
     pub standby: Option<Box<Standby>>,
+    /// The bytes that have been enqueued since version 3 was switched on.
+    #[cfg(feature = "next-version")]
+    pub volume: u64,
 }
 
 impl Queue {

@@ -1,8 +1,9 @@
 //! The messages that wait in a queue, in order.
 
 use super::settings::Priorities;
+use crate::checkpoint::{self, ReadyRecord, chunks};
+use crate::machine::saving::stored_as;
 use crate::{LogTime, log::GroupKey, log::MessageRef};
-use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use std::sync::Arc;
 const CHUNK_LEN: usize = 1024;
 
 /// A message with all that its queue knows of it. Only those outside the plain line take this much room.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Item {
     pub message: MessageRef,
     pub body_len: u32,
@@ -24,7 +25,9 @@ pub(super) struct Item {
     pub group: Option<GroupKey>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+stored_as!(Item, checkpoint::Item, { message, body_len, expires, lane, place, returns, is_released, group });
+
+#[derive(Clone, Debug, Default)]
 pub(super) struct Ready {
     /// By priority. None is empty.
     lanes: BTreeMap<u8, Lane>,
@@ -35,7 +38,7 @@ pub(super) struct Ready {
     bytes: u64,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Lane {
     /// By place. All of them come before the fresh ones.
     returned: BTreeMap<u64, Item>,
@@ -43,7 +46,7 @@ struct Lane {
     fresh: VecDeque<Arc<Chunk>>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Chunk {
     messages: VecDeque<MessageRef>,
     body_lens: VecDeque<u32>,
@@ -54,9 +57,46 @@ struct Chunk {
 }
 
 impl Ready {
-    /// Leaves one that is only to be counted.
-    pub fn hollow(&mut self) {
-        self.lanes.clear();
+    /// One that is only to be counted, with this many messages and bytes.
+    pub fn counted((len, bytes): (u64, u64)) -> Self {
+        Self { len, bytes, ..Self::default() }
+    }
+
+    pub fn save(&self, out: &mut dyn FnMut(ReadyRecord)) {
+        let &Self { ref lanes, last_place, streak, len: _, bytes: _ } = self;
+        if (last_place, streak) != (0, 0) {
+            out(ReadyRecord::Order { last_place, streak });
+        }
+        chunks(self.returned().map(|item| (*item).into())).map(ReadyRecord::Returned).for_each(&mut *out);
+        for (&lane, messages) in lanes {
+            // The chunks in memory begin where their history left them, so they are cut afresh.
+            let mut items = messages.fresh_items(lane).peekable();
+            while items.peek().is_some() {
+                let mut chunk = Chunk::default();
+                items.by_ref().take(checkpoint::CHUNK_LEN).for_each(|item| chunk.push(item));
+                let Chunk { messages, body_lens, expiries, groups } = chunk;
+                let (messages, body_lens) = (messages.into(), body_lens.into());
+                out(ReadyRecord::Fresh { lane, messages, body_lens, expiries: expiries.into(), groups: groups.into() });
+            }
+        }
+    }
+
+    /// `None` if the record's columns do not fit each other.
+    pub fn restore(&mut self, record: ReadyRecord) -> Option<()> {
+        match record {
+            ReadyRecord::Order { last_place, streak } => (self.last_place, self.streak) = (last_place, streak),
+            ReadyRecord::Returned(items) => items.into_iter().for_each(|item| self.put_back(item.into())),
+            ReadyRecord::Fresh { lane, messages, body_lens, expiries, groups } => {
+                let len = messages.len();
+                (len > 0 && body_lens.len() == len && expiries.len().max(groups.len()) <= len).then_some(())?;
+                self.len += len as u64;
+                self.bytes += body_lens.iter().copied().map(u64::from).sum::<u64>();
+                let (messages, body_lens) = (messages.into(), body_lens.into());
+                let chunk = Chunk { messages, body_lens, expiries: expiries.into(), groups: groups.into() };
+                self.lanes.entry(lane).or_default().fresh.push_back(chunk.into());
+            }
+        }
+        Some(())
     }
 
     pub fn len(&self) -> u64 {
@@ -70,23 +110,13 @@ impl Ready {
 
     /// At the back, as one that has never left.
     #[inline]
-    pub fn push(&mut self, Item { message, body_len, expires, lane, group, .. }: Item) {
-        (self.len, self.bytes) = (self.len + 1, self.bytes + u64::from(body_len));
-        let fresh = &mut self.lanes.entry(lane).or_default().fresh;
-        if fresh.back().is_none_or(|chunk| chunk.messages.len() == CHUNK_LEN) {
+    pub fn push(&mut self, item: Item) {
+        (self.len, self.bytes) = (self.len + 1, self.bytes + u64::from(item.body_len));
+        let fresh = &mut self.lanes.entry(item.lane).or_default().fresh;
+        if fresh.back().is_none_or(|chunk| chunk.messages.len() >= CHUNK_LEN) {
             fresh.push_back(Arc::default());
         }
-        let Some(chunk) = fresh.back_mut().map(Arc::make_mut) else { return };
-        if expires != LogTime::NEVER {
-            chunk.expiries.resize(chunk.messages.len(), LogTime::NEVER);
-            chunk.expiries.push_back(expires);
-        }
-        if group.is_some() {
-            chunk.groups.resize(chunk.messages.len(), None);
-            chunk.groups.push_back(group);
-        }
-        chunk.messages.push_back(message);
-        chunk.body_lens.push_back(body_len);
+        fresh.back_mut().into_iter().for_each(|chunk| Arc::make_mut(chunk).push(item));
     }
 
     pub fn put_back(&mut self, item: Item) {
@@ -222,6 +252,19 @@ impl Lane {
 }
 
 impl Chunk {
+    #[inline]
+    fn push(&mut self, Item { message, body_len, expires, group, .. }: Item) {
+        if expires != LogTime::NEVER {
+            self.expiries.resize(self.messages.len(), LogTime::NEVER);
+            self.expiries.push_back(expires);
+        }
+        if group.is_some() {
+            self.groups.resize(self.messages.len(), None);
+            self.groups.push_back(group);
+        }
+        self.messages.push_back(message);
+        self.body_lens.push_back(body_len);
+    }
     fn get(&self, position: usize, lane: u8) -> Option<Item> {
         let (message, body_len) = (*self.messages.get(position)?, *self.body_lens.get(position)?);
         let (expires, group) = (self.expiries.get(position).copied(), self.groups.get(position).copied().flatten());

@@ -1,6 +1,6 @@
 //! Every way in which a channel lets go of all that it holds.
 
-use super::channel::{Channel, ChannelKey, Pair};
+use super::channel::{Channel, Pair};
 use super::queue::Queue;
 use super::settings::Return;
 use super::{Owner, VirtualHost};
@@ -8,7 +8,7 @@ use crate::fault::Fault;
 use crate::machine::Step;
 use crate::machine::effects::{Answer, Effect, Notice};
 use crate::name::Name;
-use crate::{Code, ConnectionId, ConsumerId, NodeId, QueueId};
+use crate::{ChannelKey, Code, ConnectionId, ConsumerId, NodeId, QueueId};
 use std::sync::Arc;
 
 impl VirtualHost {

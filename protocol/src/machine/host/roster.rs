@@ -1,7 +1,6 @@
 //! An ordered set that is cheap to clone and takes little more memory than its items.
 
 use crate::log::{MessageRef, Serial};
-use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -22,7 +21,7 @@ impl Listed for MessageRef {
     }
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Roster<T> {
     /// None is empty.
     chunks: VecDeque<Arc<VecDeque<T>>>,
@@ -35,10 +34,16 @@ impl<T> Default for Roster<T> {
     }
 }
 
+impl<T: Listed> Extend<T> for Roster<T> {
+    fn extend<I: IntoIterator<Item = T>>(&mut self, items: I) {
+        items.into_iter().for_each(|item| _ = self.insert(item));
+    }
+}
+
 impl<T: Listed> FromIterator<T> for Roster<T> {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
         let mut roster = Self::default();
-        items.into_iter().for_each(|item| _ = roster.insert(item));
+        roster.extend(items);
         roster
     }
 }
@@ -79,9 +84,16 @@ impl<T: Listed> Roster<T> {
         Self { chunks: chunks.collect(), len: self.len }
     }
 
-    /// Leaves one that is only to be counted.
-    pub fn hollow(&mut self) {
-        self.chunks = VecDeque::new();
+    /// One that is only to be counted.
+    pub fn counted(len: u64) -> Self {
+        Self { len, ..Self::default() }
+    }
+
+    /// Faster than adding the items one by one, where they come in no order.
+    pub fn of_unordered(items: impl Iterator<Item = T>) -> Self {
+        let mut items = Vec::from_iter(items);
+        items.sort_unstable_by_key(T::key);
+        items.into_iter().collect()
     }
 
     /// Whether it was not there already.

@@ -58,9 +58,13 @@ impl Queue {
         if delay == 0 {
             return self.ready.put_back(item);
         }
+        self.retry_at(Retrying { due: after(now, delay), item });
+    }
+
+    pub fn retry_at(&mut self, retrying: Retrying) {
         let sidings = self.sidings.get_or_insert_default();
-        sidings.delayed_bytes += u64::from(item.body_len);
-        sidings.retrying.insert(Retrying { due: after(now, delay), item });
+        sidings.delayed_bytes += u64::from(retrying.item.body_len);
+        sidings.retrying.insert(retrying);
     }
 
     /// Gives the message back unless it has to wait for another of its group.
@@ -128,7 +132,9 @@ impl Queue {
     }
 
     /// Removes those that are picked, of all that no consumer holds. It looks on until it has found `count`.
-    pub fn withdraw(&mut self, count: usize, mut is_picked: impl FnMut(MessageRef) -> bool) {
+    ///
+    /// Gives those that had become ready, for the caller to [let go](Self::let_go).
+    pub fn withdraw(&mut self, count: usize, mut is_picked: impl FnMut(MessageRef) -> bool) -> Vec<Item> {
         let mut items = self.ready.extract(count, &mut is_picked);
         if let Some(sidings) = self.sidings.as_mut().filter(|_| items.len() < count) {
             let delayed = sidings.delayed.extract(|it| is_picked(it.message));
@@ -140,7 +146,7 @@ impl Queue {
             items.extend(retrying.inspect(|item| sidings.delayed_bytes -= u64::from(item.body_len)));
             items.extend(sidings.groups.extract(|item| is_picked(item.message)));
         }
-        items.iter().for_each(|item| self.let_go(item));
+        items
     }
 
     fn id_window(&self) -> u64 {

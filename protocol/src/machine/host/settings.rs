@@ -4,7 +4,6 @@ use super::arguments::{self, Shape};
 use crate::amqp091::{Table, Value};
 use crate::limits::{REMEMBERED_IDS_DEFAULT, REMEMBERED_IDS_MAX, TTL_MILLIS_MAX};
 use crate::{Fault, Name, log::QueueDefinition};
-use rkyv::{Archive, Deserialize, Serialize};
 
 /// As in RabbitMQ 4, for a queue of type `quorum`.
 const DELIVERY_LIMIT_DEFAULT: u64 = 20;
@@ -55,7 +54,7 @@ const NOT_OF_CLASSIC: [&str; 5] = [
 const NOT_OF_QUORUM: [&str; 3] = ["x-max-priority", "x-queue-mode", "x-queue-version"];
 
 /// Times are in milliseconds.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Settings {
     pub message_ttl: Option<u64>,
     pub expires: Option<u64>,
@@ -79,13 +78,13 @@ pub(super) struct Settings {
     pub retry: Option<Retry>,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Deduplication {
     pub window: u64,
     pub ids_max: u64,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Retry {
     /// Absent if both kinds wait.
     only: Option<Return>,
@@ -94,7 +93,7 @@ pub(super) struct Retry {
 }
 
 /// How a message came back, as RabbitMQ 4.3 tells them apart.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Return {
     /// By `basic.nack` or `basic.recover`.
     Given,
@@ -108,7 +107,7 @@ impl Retry {
     }
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Overflow {
     #[default]
     DropHead,
@@ -116,7 +115,7 @@ pub(super) enum Overflow {
     RefuseAndDeadLetter,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Priorities {
     #[default]
     Ignored,

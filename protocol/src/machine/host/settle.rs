@@ -1,6 +1,7 @@
 //! Acks, rejects and requeues.
 
-use super::{VirtualHost, channel::ChannelKey, settings::Return};
+use super::{VirtualHost, settings::Return};
+use crate::ChannelKey;
 use crate::LogTime;
 use crate::log::{Outcome, Reason, Settlement};
 use crate::machine::{Notice, Step};

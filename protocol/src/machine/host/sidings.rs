@@ -5,12 +5,11 @@ use super::deduplication::SeenIds;
 use super::groups::Groups;
 use super::ready::Item;
 use super::roster::Listed;
-use super::timetable::Timetable;
+use super::timetable::{Timed, Timetable};
 use crate::LogTime;
 use crate::log::MessageRef;
-use rkyv::{Archive, Deserialize, Serialize};
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Sidings {
     pub delayed: Timetable<Arrival>,
     pub retrying: Timetable<Retrying>,
@@ -21,7 +20,7 @@ pub(super) struct Sidings {
 }
 
 /// It is still its group's message in play, and keeps its place in the line.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Retrying {
     pub due: LogTime,
     pub item: Item,
@@ -35,16 +34,20 @@ impl Listed for Retrying {
     }
 }
 
+impl Timed for Retrying {
+    fn message(&self) -> MessageRef {
+        self.item.message
+    }
+}
+
 impl Sidings {
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
         let items = self.retrying.unordered().map(|it| &it.item).chain(self.groups.unordered());
         self.delayed.unordered().map(|arrival| arrival.message).chain(items.map(|item| item.message))
     }
 
-    pub fn hollow(&mut self) {
-        self.delayed.hollow();
-        self.retrying.hollow();
-        self.groups.hollow();
-        self.ids.hollow();
+    pub fn finish_restoring(&mut self) {
+        self.groups.finish_restoring();
+        self.ids.finish_restoring();
     }
 }

@@ -1,22 +1,23 @@
 //! What a link's destination remembers: how far a stream has come, and a mirror's copy.
 
 use super::arrival::Arrival;
-use super::channel::ChannelKey;
 use super::roster::{Listed, Roster};
 use crate::log::{MessageRef, Serial};
+use crate::machine::saving::stored_as;
 use crate::name::Name;
-use crate::{Epoch, LogTime};
-use rkyv::{Archive, Deserialize, Serialize};
+use crate::{ChannelKey, Epoch, LogTime};
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Progress {
     pub writer: Option<ChannelKey>,
     pub taken: u64,
     pub resumed: LogTime,
 }
 
+stored_as!(Progress, crate::checkpoint::Progress, { writer, taken, resumed });
+
 /// What a queue holds while it is the copy of another.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Standby {
     pub stream: Epoch,
     pub progress: Progress,
@@ -27,7 +28,7 @@ pub(super) struct Standby {
     pub bytes: u64,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Copied(pub Serial, pub Arrival);
 
 impl Listed for Copied {
@@ -39,8 +40,11 @@ impl Listed for Copied {
 }
 
 impl Standby {
-    pub fn hollow(&mut self) {
-        self.messages.hollow();
+    /// Whether the message was not there already.
+    pub fn insert(&mut self, serial: Serial, arrival: Arrival) -> bool {
+        let is_new = self.messages.insert(Copied(serial, arrival));
+        self.bytes += if is_new { arrival.body_len.into() } else { 0 };
+        is_new
     }
 
     pub fn len(&self) -> u64 {

@@ -1,9 +1,9 @@
 //! Taking messages back from a consumer that has held one for too long.
 
-use super::{VirtualHost, channel::ChannelKey, queue::Queue};
+use super::{VirtualHost, queue::Queue};
 use crate::log::{Outcome, Settlement};
 use crate::machine::{Effect, Step};
-use crate::{LogTime, QueueId};
+use crate::{ChannelKey, LogTime, QueueId};
 use std::collections::BTreeSet;
 
 impl Queue {

@@ -3,14 +3,20 @@
 //! In one roster, each addition would fall in another chunk, and so all would be copied while a checkpoint shares them.
 
 use super::roster::{Listed, Roster};
-use rkyv::{Archive, Deserialize, Serialize};
+use crate::log::MessageRef;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 const RUN_LEN: u64 = 32 << 10;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug)]
+/// A message that waits for a time.
+pub(super) trait Timed: Listed {
+    fn message(&self) -> MessageRef;
+}
+
+#[derive(Clone, Debug)]
 pub(super) struct Timetable<T> {
+    last_added: Option<MessageRef>,
     recent: Roster<T>,
     /// Nothing is added to these, and none is empty. The last has the lowest item.
     sealed: Vec<Roster<T>>,
@@ -19,23 +25,28 @@ pub(super) struct Timetable<T> {
 
 impl<T> Default for Timetable<T> {
     fn default() -> Self {
-        Self { recent: Roster::default(), sealed: Vec::new(), len: 0 }
+        Self { last_added: None, recent: Roster::default(), sealed: Vec::new(), len: 0 }
     }
 }
 
-impl<T: Listed> Timetable<T> {
+impl<T: Timed> Timetable<T> {
+    /// One that is only to be counted.
+    pub fn counted(len: u64) -> Self {
+        Self { len, ..Self::default() }
+    }
     pub fn len(&self) -> u64 {
         self.len
     }
 
     /// Whether it was added, which it is not if it has just been.
     pub fn insert(&mut self, item: T) -> bool {
-        let is_new = self.recent.insert(item);
-        self.len += u64::from(is_new);
-        if self.recent.len() >= RUN_LEN {
+        // A run ends only between messages, so whether a repeat is noticed does not depend on where the runs end.
+        if self.last_added.replace(item.message()) != Some(item.message()) && self.recent.len() >= RUN_LEN {
             let run = std::mem::take(&mut self.recent).packed();
             self.file(run);
         }
+        let is_new = self.recent.insert(item);
+        self.len += u64::from(is_new);
         is_new
     }
 
@@ -63,7 +74,7 @@ impl<T: Listed> Timetable<T> {
         merge(self.runs().map(Roster::iter).collect(), |item| item.key())
     }
 
-    /// Takes out those that are picked. It looks at every one.
+    /// Takes out those that are picked, and gives them in order. It looks at every one.
     pub fn extract(&mut self, mut is_picked: impl FnMut(&T) -> bool) -> Vec<T> {
         let mut taken = self.recent.extract(&mut is_picked);
         for mut run in std::mem::take(&mut self.sealed) {
@@ -71,12 +82,8 @@ impl<T: Listed> Timetable<T> {
             self.file(run);
         }
         self.len -= taken.len() as u64;
+        taken.sort_by_key(T::key);
         taken
-    }
-
-    /// Leaves one that is only to be counted.
-    pub fn hollow(&mut self) {
-        (self.recent, self.sealed) = Default::default();
     }
 
     fn runs(&self) -> impl Iterator<Item = &Roster<T>> {
@@ -113,8 +120,13 @@ pub(super) fn merge<I: Iterator, K: Ord>(runs: Vec<I>, key: impl Fn(&I::Item) ->
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::log::MessageRef;
     use std::collections::BTreeSet;
+
+    impl Timed for MessageRef {
+        fn message(&self) -> MessageRef {
+            *self
+        }
+    }
 
     #[test]
     fn it_gives_its_items_in_order_across_runs() {
@@ -122,13 +134,13 @@ mod tests {
             (fastrand::Rng::with_seed(9), Timetable::default(), BTreeSet::new());
         for offset in 0..4 * RUN_LEN as u32 {
             let message = MessageRef { index: random.u64(..1000) + u64::from(offset) / 256, offset, len: 0 };
-            assert_eq!(timetable.insert(message), model.insert(message));
+            assert_eq!((timetable.insert(message), timetable.insert(message)), (model.insert(message), false));
             if offset % 4 == 0 {
                 assert_eq!(timetable.pop_first_if(|_| true), model.pop_first());
             }
         }
         let is_picked = |message: &MessageRef| message.offset.is_multiple_of(7);
-        assert_eq!(timetable.extract(is_picked).len(), model.extract_if(.., is_picked).count());
+        assert!(timetable.extract(is_picked).into_iter().eq(model.extract_if(.., is_picked)));
         assert!(timetable.sealed.len() > 1 && timetable.len() == model.len() as u64 && timetable.iter().eq(&model));
         assert!(std::iter::from_fn(|| timetable.pop_first_if(|_| true)).eq(model));
     }

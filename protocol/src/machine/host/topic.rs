@@ -1,12 +1,11 @@
 //! Topic patterns in a trie.
 
 use crate::Name;
-use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 const ROOT: u64 = 0;
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Node {
     children: BTreeMap<Name, u64>,
     /// The pattern that ends here.
@@ -15,7 +14,7 @@ struct Node {
     repeats: bool,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Topics {
     nodes: BTreeMap<u64, Node>,
     last_node: u64,

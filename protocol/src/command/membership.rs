@@ -1,0 +1,122 @@
+//! Who is in a cluster, and who holds each of its groups.
+
+use crate::kinds::kinds;
+use crate::{GroupId, NodeId};
+use rkyv::{Archive, Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use uuid::Uuid;
+
+/// The nodes that have one group's log. They count from the moment that their entry is in it, committed or not.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct Seats {
+    pub voters: BTreeSet<NodeId>,
+    pub learners: BTreeSet<NodeId>,
+    /// Of the placement that they are on their way to, so that a leader with an older one leaves them alone.
+    pub revision: u64,
+}
+
+/// The cluster's members. Nodes pass it on when they meet, and the higher revision stands.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct Members {
+    /// Zero until the cluster has been founded.
+    pub revision: u64,
+    /// The highest that all of them have had at one time.
+    pub machine_version: u32,
+    pub all: BTreeMap<NodeId, Member>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct Member {
+    pub profile: Profile,
+    pub standing: Standing,
+    /// It has been silent for long enough that no move waits for it.
+    pub is_absent: bool,
+}
+
+/// What a node says of itself.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct Profile {
+    pub name: String,
+    /// Empty for a node that takes no peers.
+    pub address: String,
+    /// Absent for a founder that has yet to say.
+    pub directory: Option<Uuid>,
+    pub machine_version: u32,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Standing {
+    #[default]
+    Full,
+    /// It has yet to vote in the registry, and is given no virtual host until then.
+    Joining,
+    Leaving,
+}
+
+kinds! {
+    /// A change to what the cluster should be. The groups' leaders then bring it about. None does harm twice.
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum LayoutCommand {
+        /// `replaces` is the member that has this name, which then leaves. Naming it keeps a late copy from unseating another.
+        Admit { node: NodeId, profile: Profile, replaces: Option<NodeId> } = 1,
+        Describe { node: NodeId, profile: Profile } = 2,
+        Absence { node: NodeId, is_absent: bool } = 3,
+        Remove(NodeId) = 4,
+        AddReplica { group: GroupId, node: NodeId } = 5,
+        RemoveReplica { group: GroupId, node: NodeId } = 6,
+        Rebalance = 7,
+        /// The group's seats are as this revision of its placement wants them.
+        Settled { group: GroupId, revision: u64 } = 8,
+    }
+}
+
+impl Seats {
+    pub fn of(voters: impl IntoIterator<Item = NodeId>) -> Self {
+        Self { voters: voters.into_iter().collect(), ..Self::default() }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = NodeId> {
+        self.voters.iter().chain(&self.learners).copied()
+    }
+
+    pub fn includes(&self, node: NodeId) -> bool {
+        self.voters.contains(&node) || self.learners.contains(&node)
+    }
+
+    pub fn majority(&self) -> usize {
+        self.voters.len() / 2 + 1
+    }
+
+    pub fn is_only(&self, node: NodeId) -> bool {
+        self.all().eq([node])
+    }
+}
+
+impl Members {
+    pub fn founders(profiles: impl IntoIterator<Item = (NodeId, Profile)>) -> Self {
+        let all = profiles.into_iter().map(|(node, profile)| (node, Member { profile, ..Member::default() }));
+        Self { all: all.collect(), ..Self::default() }
+    }
+
+    /// Where a node has come back with an empty disk, this is the new one.
+    pub fn named(&self, name: &str) -> Option<NodeId> {
+        let namesakes = self.all.iter().filter(|(_, member)| member.profile.name == name);
+        namesakes.min_by_key(|(_, member)| member.standing == Standing::Leaving).map(|(node, _)| *node)
+    }
+
+    /// No two members have the same.
+    pub fn label(&self, node: NodeId) -> String {
+        match self.all.get(&node).map(|member| &member.profile.name) {
+            Some(name) if self.named(name) == Some(node) => name.clone(),
+            Some(name) => format!("{name}~{:04x}", node.0 as u16),
+            None => format!("~{:04x}", node.0 as u16),
+        }
+    }
+
+    /// In the order of their labels.
+    pub fn labelled(&self) -> Vec<(String, NodeId)> {
+        let mut labelled: Vec<_> = self.all.keys().map(|node| (self.label(*node), *node)).collect();
+        labelled.sort();
+        labelled
+    }
+}

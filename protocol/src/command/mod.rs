@@ -1,0 +1,242 @@
+//! Everything but a publish that can change a machine. Commands are stored in logs, so a released one never changes.
+
+mod link;
+mod membership;
+mod policy;
+mod registry;
+
+pub use link::*;
+pub use membership::*;
+pub use policy::*;
+pub use registry::*;
+
+use crate::amqp091::Table;
+use crate::kinds::kinds;
+use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId, Version};
+use rkyv::{Archive, Deserialize, Serialize};
+
+kinds! {
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum Command {
+        Group(GroupCommand) = 1,
+        Registry(Box<RegistryCommand>) = 2,
+        Host(HostCommand) = 3,
+        Channel(ChannelCommand) = 4,
+    }
+}
+
+macro_rules! wrap {
+    ($($variant:ident($type:ty)),*) => {$(
+        impl From<$type> for Command {
+            fn from(command: $type) -> Self {
+                Self::$variant(command.into())
+            }
+        }
+    )*};
+}
+
+wrap!(Group(GroupCommand), Registry(RegistryCommand), Host(HostCommand), Channel(ChannelCommand));
+
+kinds! {
+    /// The upkeep of any group. These are proposed unnumbered.
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum GroupCommand {
+        /// Begins the proposer's incarnation. Naming its predecessor keeps a late copy from unseating its successor.
+        Register {
+            replaces: Option<Incarnation>,
+            /// The group has no other member, so this is a restart of the whole broker.
+            alone: bool,
+        } = 1,
+        /// The leader has not heard from this incarnation for too long.
+        NodeLost { node: NodeId, incarnation: Incarnation } = 2,
+        /// Every replica saves its state at this index.
+        Checkpoint = 3,
+        /// The digest that the proposer found at a checkpoint.
+        Report { checkpoint: u64, digest: Digest } = 4,
+        /// No digest has a majority, so the proposer's is the right one.
+        Adopt { checkpoint: u64, digest: Digest } = 5,
+        /// Only brings the time, for a deadline that has fallen due.
+        Tick = 6,
+        /// They differ from the last ones by at most one voter.
+        Seat(Box<Seats>) = 7,
+        /// Switches on a later format version, for the entries after this one.
+        Upgrade(Version) = 8,
+    }
+
+    /// What a node asks of a virtual host outside any channel's order.
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum HostCommand {
+        /// A consumer's socket has taken this many bytes.
+        Credit { channel: ChannelId, consumer: ConsumerId, bytes: u32 } = 1,
+        /// Deletes the connection's exclusive queues.
+        CloseConnection(ConnectionId) = 2,
+        /// One that a channel would be refused is ignored.
+        Define(Box<Definition>) = 3,
+        /// Makes this copy an ordinary queue.
+        Promote(QueueId) = 4,
+    }
+
+    /// What an operator declares. It does no harm twice.
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum Definition {
+        /// `None` deletes it.
+        Policy { kind: PolicyKind, name: Name, policy: Option<Policy> } = 1,
+        Exchange { name: Name, definition: ExchangeDefinition, has_plugin: bool } = 2,
+        Queue { name: Name, definition: QueueDefinition } = 3,
+        Binding(Binding) = 4,
+        /// Sets a queue's volume back to zero.
+        #[cfg(feature = "next-version")]
+        ResetVolume(Name) = 200 since 3,
+    }
+
+    /// What a channel asks. Those before `Settle` get exactly one answer, or fail the channel.
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum ChannelCommand {
+        DeclareExchange {
+            name: Name,
+            definition: ExchangeDefinition,
+            /// The channel's node has a plugin for its type.
+            has_plugin: bool,
+        } = 1,
+        CheckExchange(Name) = 2,
+        DeleteExchange { name: Name, if_unused: bool } = 3,
+        DeclareQueue {
+            name: Name,
+            definition: QueueDefinition,
+            /// The channel made the name up, so it may begin with `amq.`.
+            generated: bool,
+            /// The virtual host's limit, which the registry holds.
+            queues_max: Option<u64>,
+        } = 4,
+        CheckQueue(Name) = 5,
+        DeleteQueue { name: Name, if_unused: bool, if_empty: bool } = 6,
+        Purge(Name) = 7,
+        Bind(Box<Binding>) = 8,
+        Unbind(Box<Binding>) = 9,
+        /// `epoch`, here and below, is fresh. It is used if the pair has no live epoch.
+        Consume { queue: Name, epoch: Epoch, subscription: Box<Subscription> } = 10,
+        Cancel(ConsumerId) = 11,
+        Get { queue: Name, epoch: Epoch, no_ack: bool } = 12,
+        /// Does nothing but get an answer, which shows that all before it has been applied.
+        Barrier = 13,
+        /// Asks for the lease of this name, which the channel then holds until it is closed or its node is lost.
+        Claim(Name) = 14,
+        Settle(Settlement) = 15,
+        /// Brings back a consumer whose epoch was retired while its channel lived on.
+        Restore { queue: QueueId, epoch: Epoch, subscription: Box<Subscription> } = 16,
+        Prefetch(Prefetch) = 17,
+        /// Says where direct replies reach the channel, so that others can ask whether it is still there.
+        ReplyAddress(Option<Name>) = 18,
+        /// Stands in the order of confirms for a direct reply, which is not in the log.
+        Confirm = 19,
+        Close = 20,
+        /// Stands in the order of confirms for a publish that a plugin refused.
+        Nack = 21,
+        /// Stands for a publish, a transaction or a question that a plugin refused, and fails as that would have.
+        Refuse { fault: Fault, publishing: bool } = 22,
+        Link(Box<LinkCommand>) = 23,
+        /// It begins a transaction, whose other records put the messages elsewhere.
+        Withdraw(Box<Withdrawal>) = 24,
+        /// Sets how far a consumer that has an [`Allowance`] may go.
+        Allow { consumer: ConsumerId, through: u64 } = 25,
+        /// Uses up its allowance, by deliveries as far as there are any. It gets an answer.
+        Drain(ConsumerId) = 26,
+        /// Is answered like `CheckQueue`, with the queue's volume in place of its length.
+        #[cfg(feature = "next-version")]
+        CheckVolume(Name) = 200 since 3,
+    }
+}
+
+/// Takes messages out of a queue: all of them, or none if one is not waiting there.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Withdrawal {
+    pub queue: Name,
+    pub messages: Vec<Serial>,
+    /// The queues that they go to, for the sake of the rights that this takes.
+    pub destinations: Vec<Name>,
+}
+
+/// Zero is no limit.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub struct Prefetch {
+    /// For all the channel's consumers together.
+    pub shared: u16,
+    /// A new limit for each of the consumers that are running.
+    pub each: Option<u16>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct ExchangeDefinition {
+    pub kind: Name,
+    pub durable: bool,
+    pub auto_delete: bool,
+    pub internal: bool,
+    pub arguments: Table,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct QueueDefinition {
+    pub durable: bool,
+    pub exclusive: bool,
+    pub auto_delete: bool,
+    pub arguments: Table,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Binding {
+    pub source: Name,
+    pub destination: Destination,
+    pub key: Name,
+    pub arguments: Table,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum Destination {
+    Queue(Name),
+    Exchange(Name),
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Subscription {
+    pub consumer: ConsumerId,
+    pub tag: Name,
+    /// The channel settles each delivery itself, once it has passed it on.
+    pub no_ack: bool,
+    /// Zero is no limit.
+    pub prefetch: u16,
+    pub exclusive: bool,
+    pub priority: i64,
+    pub allowance: Option<Allowance>,
+}
+
+/// AMQP 1.0's link credit, counted from the consumer's beginning so that no change of it depends on another.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub struct Allowance {
+    pub used: u64,
+    pub through: u64,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Settlement {
+    pub epoch: Epoch,
+    pub outcome: Outcome,
+    /// Runs of delivery numbers: the first, and how many.
+    pub runs: Vec<(u64, u16)>,
+}
+
+impl Settlement {
+    pub fn numbers(&self) -> impl Iterator<Item = u64> {
+        self.runs.iter().flat_map(|&(first, count)| first..first.saturating_add(count.into()))
+    }
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outcome {
+    Ack,
+    Requeue,
+    Discard,
+    /// A requeue that says the delivery failed, which only a queue's retries tell from the other.
+    Fail,
+    /// A requeue that says the message was never tried, and so does not count as a delivery.
+    Release,
+}

@@ -1,0 +1,105 @@
+//! A machine as the records of a checkpoint, and back. Each part of the state saves and restores its own.
+
+use super::saving::Detail;
+use super::{Machine, Proposer, Registry, State, VirtualHost};
+use crate::archive::{Cursor, Encode};
+use crate::checkpoint::{MISPLACED, Record, read_record, read_up_to};
+use crate::kinds::put_field;
+use crate::{BASE_VERSION, READABLE_VERSION, Unreadable, Version, version1};
+use std::io::Read;
+
+/// The longest header: a magic word, a version and a release behind a short length.
+const HEADER_BYTES_MAX: u64 = 8 + 4 + 1 + 255;
+
+impl Machine {
+    /// Gives `write` the bytes of a checkpoint, a record at a time. Equal states give equal bytes.
+    pub fn write(&self, write: impl FnMut(&[u8])) {
+        self.write_in(Detail::Whole, write);
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.write(|bytes| out.extend_from_slice(bytes));
+        out
+    }
+
+    /// The bytes of a state for a node that has no replica to look at. It has the counts of messages, and no messages.
+    pub fn outline(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.write_in(Detail::Outline, |bytes| out.extend_from_slice(bytes));
+        out
+    }
+
+    /// Reads a checkpoint of any version up to this build's, or an outline, to the end of `input`.
+    pub fn read(mut input: impl Read) -> Result<Self, Unreadable> {
+        let (mut start, mut buffer, mut machine) = (Vec::new(), Vec::new(), None);
+        read_up_to(&mut input, HEADER_BYTES_MAX, &mut start)?;
+        let mut after_header = Cursor(&start);
+        let header = Version::take_header(&mut after_header);
+        let mut input = after_header.0.chain(input);
+        if let Some(version) = header {
+            let version = version.check(READABLE_VERSION)?.number;
+            while let Some(record) = read_record(&mut input, &mut buffer)? {
+                if record.version() > version {
+                    return Err(Unreadable::TooNew(Version::of(record.version())));
+                }
+                Self::restore(&mut machine, record)?;
+            }
+        } else {
+            // A checkpoint of version 1 has no header, and can only be read whole.
+            read_up_to(&mut input, u64::MAX, &mut buffer)?;
+            let mut result = Ok(());
+            version1::read_checkpoint(buffer, |record| {
+                result = result.clone().and_then(|()| Self::restore(&mut machine, record));
+            })?;
+            result?;
+        }
+        let mut machine = machine.ok_or(MISPLACED)?;
+        machine.host_mut().into_iter().for_each(VirtualHost::finish_restoring);
+        Ok(machine)
+    }
+
+    fn write_in(&self, detail: Detail, mut write: impl FnMut(&[u8])) {
+        let mut bytes = Vec::new();
+        Version::of(self.version.max(BASE_VERSION)).put_header(&mut bytes);
+        self.save(detail, &mut |record| {
+            put_field(&mut bytes, &record);
+            write(&bytes);
+            bytes.clear();
+        });
+    }
+
+    fn save(&self, detail: Detail, out: &mut dyn FnMut(Record)) {
+        let &Self { version, position, time, ref seats, ref proposers, ref state } = self;
+        out(Record::Group { is_registry: self.registry().is_some(), version, position, time, seats: seats.clone() });
+        for (&node, &Proposer { incarnation, applied }) in proposers {
+            out(Record::Proposer { node, incarnation, applied });
+        }
+        match state {
+            State::Registry(registry) => registry.save(&mut |record| out(Record::Registry(record))),
+            State::Host(host) => host.save(detail, &mut |record| out(Record::Host(record))),
+        }
+    }
+
+    fn restore(machine: &mut Option<Self>, record: Record) -> Result<(), Unreadable> {
+        match (record, machine) {
+            (Record::Group { is_registry, version, position, time, seats }, machine @ None) => {
+                let version = Version::of(version).check(READABLE_VERSION)?.number;
+                let state =
+                    if is_registry { State::Registry(Registry::default()) } else { State::Host(Box::default()) };
+                *machine = Some(Self { version, position, time, seats, proposers: [].into(), state });
+            }
+            (Record::Proposer { node, incarnation, applied }, Some(machine)) => {
+                machine.proposers.insert(node, Proposer { incarnation, applied });
+            }
+            (Record::Registry(record), Some(Self { state: State::Registry(registry), .. })) => {
+                registry.restore(record).ok_or(MISPLACED)?;
+            }
+            (Record::Host(record), Some(Self { state: State::Host(host), .. })) => {
+                host.restore(record).ok_or(MISPLACED)?;
+            }
+            _ => return Err(MISPLACED.into()),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! A hash of what an entry's effects say, which neither a renaming nor a reworded error changes.
+
+use crate::machine::{Answer, Checkout, Effect, Effects, FeedEvent};
+use xxhash_rust::xxh3::xxh3_64;
+
+pub fn hash(effects: &Effects) -> u64 {
+    let of_channels = effects.channels.iter().map(|(id, all)| format!("{id}:{}", joined(all, describe)));
+    xxh3_64(String::from_iter(of_channels).as_bytes())
+}
+
+fn joined<'a, T: 'a>(items: impl IntoIterator<Item = &'a T>, describe: impl Fn(&T) -> String) -> String {
+    items.into_iter().map(|item| describe(item) + ";").collect()
+}
+
+fn describe(effect: &Effect) -> String {
+    match effect {
+        Effect::Confirmed(count) => format!("confirmed {count}"),
+        Effect::Refused(count) => format!("refused {count}"),
+        Effect::Returned(stored) => format!("returned {}", xxh3_64(stored)),
+        Effect::Delivered(consumer, checkout) => format!("delivered {consumer} {}", describe_checkout(checkout)),
+        Effect::Fed(fed) => {
+            let events = joined(&fed.events, |event| match event {
+                FeedEvent::Message(message) => format!("{}-{}", message.index, message.offset),
+                FeedEvent::Removed(serials) => format!("removed {}", joined(serials, ToString::to_string)),
+            });
+            format!("fed {} {} {events}", fed.queue, fed.first_number)
+        }
+        Effect::Answered(answer) => describe_answer(answer),
+        Effect::Cancelled(consumer) => format!("cancelled {consumer}"),
+        Effect::TimedOut(consumer, millis) => format!("timed out {consumer} {millis}"),
+        Effect::Retired(consumers) => format!("retired {}", joined(consumers, ToString::to_string)),
+        Effect::Failed { fault, publishing } => format!("failed {} {publishing}", fault.code.number()),
+        Effect::Declined { fault, publishing } => format!("declined {} {publishing}", fault.code.number()),
+        Effect::Closed => "closed".into(),
+    }
+}
+
+fn describe_answer(answer: &Answer) -> String {
+    match answer {
+        Answer::Done => "done".into(),
+        Answer::Queue { name, messages, consumers } => format!("queue {name} {messages} {consumers}"),
+        Answer::Removed(count) => format!("removed {count}"),
+        Answer::Consuming(queue) => format!("consuming {queue}"),
+        Answer::Got { checkout, remaining } => format!("got {} {remaining}", describe_checkout(checkout)),
+        Answer::Empty => "empty".into(),
+        Answer::Lease(number) => format!("lease {number:?}"),
+        Answer::Attached { stream, acknowledged, last, .. } => format!("attached {stream} {acknowledged} {last:?}"),
+        Answer::Unacknowledged(count) => format!("unacknowledged {count}"),
+        Answer::Resumed(taken) => format!("resumed {taken:?}"),
+    }
+}
+
+fn describe_checkout(checkout: &Checkout) -> String {
+    let messages = joined(&checkout.messages, |it| {
+        format!("{}-{} {} {}", it.message.index, it.message.offset, it.returns, checkout.is_redelivery(it))
+    });
+    format!("{} {} {} {} {messages}", checkout.queue, checkout.epoch, checkout.shows_count, checkout.first_number)
+}

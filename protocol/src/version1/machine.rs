@@ -1,0 +1,110 @@
+//! A checkpoint of version 1, and the registry in it.
+
+use super::host::VirtualHost;
+use crate::archive::Decode;
+use crate::checkpoint::{Placement, Record, RegistryRecord};
+use crate::command::{Account, Grant, HostSettings, Limit, Members, ParameterKey, Seats, Setting, TopicGrant};
+use crate::{GroupId, Incarnation, LogTime, Name, NodeId, Position, Unreadable};
+use rkyv::{Archive, Deserialize};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use uuid::Uuid;
+
+#[derive(Archive, Deserialize)]
+struct Machine {
+    version: u32,
+    position: Position,
+    time: LogTime,
+    seats: Seats,
+    proposers: BTreeMap<NodeId, Proposer>,
+    state: State,
+}
+
+#[derive(Archive, Deserialize)]
+struct Proposer {
+    incarnation: Incarnation,
+    applied: u64,
+}
+
+#[derive(Archive, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "a box would change the format")]
+enum State {
+    Registry(Registry),
+    Host(Box<VirtualHost>),
+}
+
+#[derive(Archive, Deserialize)]
+struct Registry {
+    cluster: Option<Uuid>,
+    cluster_name: Option<String>,
+    first_name: String,
+    users: BTreeMap<Name, Arc<User>>,
+    virtual_hosts: BTreeMap<Name, HostEntry>,
+    limits: BTreeMap<Limit, u64>,
+    parameters: BTreeMap<ParameterKey, (Setting, u64)>,
+    layout: Layout,
+    last_revision: u64,
+    last_group: GroupId,
+}
+
+#[derive(Archive, Deserialize)]
+struct User {
+    account: Account,
+    grants: BTreeMap<Name, Grant>,
+    topic_grants: BTreeMap<(Name, Name), Arc<TopicGrant>>,
+}
+
+#[derive(Archive, Deserialize)]
+struct HostEntry {
+    group: GroupId,
+    settings: HostSettings,
+}
+
+#[derive(Archive, Deserialize)]
+struct Layout {
+    members: Members,
+    placements: BTreeMap<GroupId, Placement>,
+}
+
+/// Gives records that restore the same state. They need not be those that the state would then be saved as.
+pub(crate) fn read_checkpoint(bytes: Vec<u8>, mut out: impl FnMut(Record)) -> Result<(), Unreadable> {
+    let Machine { version, position, time, seats, proposers, state } = Machine::decode(&bytes)?;
+    drop(bytes);
+    out(Record::Group { is_registry: matches!(state, State::Registry(_)), version, position, time, seats });
+    for (node, Proposer { incarnation, applied }) in proposers {
+        out(Record::Proposer { node, incarnation, applied });
+    }
+    match state {
+        State::Registry(registry) => registry.convert(&mut |record| out(Record::Registry(record))),
+        State::Host(host) => host.convert(&mut |record| out(Record::Host(record))),
+    }
+    Ok(())
+}
+
+impl Registry {
+    fn convert(self, out: &mut dyn FnMut(RegistryRecord)) {
+        let Self { cluster: id, cluster_name: name, first_name, last_revision, last_group, .. } = self;
+        out(RegistryRecord::Cluster { id, name, first_name, last_revision, last_group });
+        out(RegistryRecord::Members(self.layout.members));
+        for (group, placement) in self.layout.placements {
+            out(RegistryRecord::Placement { group, placement });
+        }
+        for (name, HostEntry { group, settings }) in self.virtual_hosts {
+            out(RegistryRecord::VirtualHost { name, group, settings });
+        }
+        for (name, user) in self.users {
+            out(RegistryRecord::User { name: name.clone(), account: user.account.clone() });
+            for (virtual_host, grant) in user.grants.clone() {
+                out(RegistryRecord::Grant { user: name.clone(), virtual_host, grant });
+            }
+            for ((virtual_host, exchange), grant) in user.topic_grants.clone() {
+                let grant = Arc::unwrap_or_clone(grant);
+                out(RegistryRecord::TopicGrant { user: name.clone(), virtual_host, exchange, grant });
+            }
+        }
+        self.limits.into_iter().for_each(|(limit, value)| out(RegistryRecord::Limit { limit, value }));
+        for (key, (setting, revision)) in self.parameters {
+            out(RegistryRecord::Parameter { key, setting, revision });
+        }
+    }
+}

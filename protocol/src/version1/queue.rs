@@ -1,0 +1,283 @@
+//! A queue in a checkpoint of version 1. Its indexes and settings are read only because they lie between the other fields.
+
+use crate::amqp091::Table;
+use crate::checkpoint::{
+    Arrival, Consumer, ConsumerRecord, Counters, DeduplicationRecord, FeedRecord, GroupRecord, HostRecord, Item,
+    Progress, QueueRecord, Reader, ReadyRecord, chunks,
+};
+use crate::command::{QueueDefinition, Serial};
+use crate::message::{GroupKey, MessageRef, Reason};
+use crate::{ChannelKey, ConnectionId, ConsumerId, Epoch, LogTime, Name, NodeId, QueueId};
+use rkyv::{Archive, Deserialize};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+pub(super) type Bound = (Name, Name, Table);
+
+#[derive(Archive, Deserialize)]
+pub(super) struct Queue {
+    name: Name,
+    definition: QueueDefinition,
+    settings: Settings,
+    owner: Option<(NodeId, ConnectionId)>,
+    ready: Ready,
+    sidings: Option<Box<Sidings>>,
+    unacked: u64,
+    undelivered: Undelivered,
+    consumers: Consumers,
+    channels: BTreeSet<ChannelKey>,
+    bindings: Arc<BTreeSet<Bound>>,
+    last_used: LogTime,
+    is_draining: bool,
+    next_timeout: LogTime,
+    deadline: Option<LogTime>,
+    is_stirred: bool,
+    doubted_through: u64,
+    counters: Counters,
+    feeds: BTreeMap<Name, Feed>,
+    standby: Option<Box<Standby>>,
+}
+
+#[derive(Archive, Deserialize)]
+struct Settings {
+    message_ttl: Option<u64>,
+    expires: Option<u64>,
+    max_length: Option<u64>,
+    max_bytes: Option<u64>,
+    overflow: u8,
+    dead_letter_exchange: Option<Name>,
+    dead_letter_routing_key: Option<Name>,
+    keeps_dead_letters: bool,
+    delivery_limit: Option<u64>,
+    shows_delivery_count: bool,
+    priorities: Priorities,
+    consumer_timeout: Option<u64>,
+    default_delay: Option<u64>,
+    deduplication: Option<(u64, u64)>,
+    group_header: Option<Name>,
+    retry: Option<(Option<u8>, u64, u64)>,
+}
+
+#[derive(Archive, Deserialize)]
+enum Priorities {
+    Ignored,
+    Strict(u8),
+    TwoToOne,
+}
+
+#[derive(Archive, Deserialize)]
+struct Ready {
+    lanes: BTreeMap<u8, Lane>,
+    last_place: u64,
+    streak: u8,
+    len: u64,
+    bytes: u64,
+}
+
+#[derive(Archive, Deserialize)]
+struct Lane {
+    returned: BTreeMap<u64, Item>,
+    fresh: VecDeque<Arc<Chunk>>,
+}
+
+#[derive(Archive, Deserialize, Clone)]
+struct Chunk {
+    messages: Vec<MessageRef>,
+    body_lens: Vec<u32>,
+    expiries: Vec<LogTime>,
+    groups: Vec<Option<GroupKey>>,
+}
+
+#[derive(Archive, Deserialize)]
+struct Sidings {
+    delayed: Timetable<Arrival>,
+    retrying: Timetable<(LogTime, Item)>,
+    delayed_bytes: u64,
+    groups: Groups,
+    ids: SeenIds,
+}
+
+#[derive(Archive, Deserialize)]
+pub(super) struct Timetable<T> {
+    recent: Roster<T>,
+    sealed: Vec<Roster<T>>,
+    len: u64,
+}
+
+#[derive(Archive, Deserialize)]
+struct Roster<T> {
+    chunks: VecDeque<Arc<VecDeque<T>>>,
+    len: u64,
+}
+
+#[derive(Archive, Deserialize)]
+struct Groups {
+    in_play: Roster<GroupKey>,
+    behind: Roster<Item>,
+    by_age: Roster<(u64, Option<GroupKey>)>,
+    last_place: u64,
+    bytes: u64,
+}
+
+#[derive(Archive, Deserialize)]
+struct SeenIds {
+    by_id: Roster<([u64; 2], LogTime)>,
+    by_age: Roster<(LogTime, [u64; 2])>,
+    duplicates: u64,
+    evicted: u64,
+}
+
+#[derive(Archive, Deserialize)]
+struct Undelivered {
+    messages: VecDeque<(MessageRef, Reason)>,
+    bytes: u64,
+    retried: VecDeque<MessageRef>,
+    next_try: LogTime,
+    interval: u64,
+}
+
+#[derive(Archive, Deserialize)]
+struct Consumers {
+    all: BTreeMap<(ChannelKey, ConsumerId), Consumer>,
+    line: BTreeMap<(i64, u64), (ChannelKey, ConsumerId)>,
+    last_ticket: u64,
+    is_exclusive: bool,
+    single: Option<Single>,
+}
+
+#[derive(Archive, Deserialize)]
+struct Single {
+    heeds_priority: bool,
+    active: Option<(ChannelKey, ConsumerId)>,
+    heir: Option<(ChannelKey, ConsumerId)>,
+}
+
+#[derive(Archive, Deserialize)]
+struct Feed {
+    stream: Epoch,
+    reader: Option<Reader>,
+    absent_since: LogTime,
+    acknowledged: u64,
+    outbox: VecDeque<Entry>,
+    outbox_cost: u64,
+    quota: Option<(u64, u64)>,
+    watch: Option<Watch>,
+}
+
+#[derive(Archive, Deserialize)]
+enum Entry {
+    Taken(Item),
+    Seen(MessageRef),
+    Removed(Vec<Serial>),
+}
+
+#[derive(Archive, Deserialize)]
+struct Watch {
+    unsent: Roster<MessageRef>,
+    removed: Roster<MessageRef>,
+}
+
+#[derive(Archive, Deserialize)]
+struct Standby {
+    stream: Epoch,
+    progress: Progress,
+    owner: (Name, Name),
+    origin: Name,
+    messages: Roster<(Serial, Arrival)>,
+    bytes: u64,
+}
+
+impl<T: Clone> Roster<T> {
+    fn items(&self) -> impl Iterator<Item = T> {
+        self.chunks.iter().flat_map(|chunk| chunk.iter().cloned())
+    }
+}
+
+impl<T: Clone> Timetable<T> {
+    pub fn items(&self) -> impl Iterator<Item = T> {
+        self.sealed.iter().chain([&self.recent]).flat_map(Roster::items)
+    }
+}
+
+impl Queue {
+    pub fn convert(&self, id: QueueId, out: &mut dyn FnMut(HostRecord)) {
+        let &Self { owner, last_used, deadline, next_timeout, is_draining, doubted_through, .. } = self;
+        out(HostRecord::Queue { id, name: self.name.clone(), definition: self.definition.clone(), owner, last_used });
+        let out = &mut |record| out(HostRecord::OfQueue { id, record });
+        out(QueueRecord::Counters(self.counters));
+        out(QueueRecord::Times { deadline, next_timeout, is_draining, doubted_through });
+        out(QueueRecord::Unacked(self.unacked));
+        out(QueueRecord::Channels(self.channels.iter().copied().collect()));
+        self.consumers.convert(&mut |record| out(QueueRecord::Consumers(record)));
+        self.ready.convert(&mut |record| out(QueueRecord::Ready(record)));
+        self.sidings.iter().for_each(|sidings| sidings.convert(out));
+        let Undelivered { messages, retried, next_try, interval, .. } = &self.undelivered;
+        out(QueueRecord::Undelivered(messages.clone().into()));
+        out(QueueRecord::UndeliveredRetried(retried.clone().into()));
+        out(QueueRecord::UndeliveredTimer { next_try: *next_try, interval: *interval });
+        for (name, feed) in &self.feeds {
+            feed.convert(&mut |record| out(QueueRecord::Feed { name: name.clone(), record }));
+        }
+        if let Some(Standby { stream, progress, owner, origin, messages, .. }) = self.standby.as_deref() {
+            out(QueueRecord::Copy {
+                stream: *stream,
+                progress: *progress,
+                owner: owner.clone(),
+                origin: origin.clone(),
+            });
+            chunks(messages.items()).map(QueueRecord::Copied).for_each(out);
+        }
+    }
+}
+
+impl Consumers {
+    fn convert(&self, out: &mut dyn FnMut(ConsumerRecord)) {
+        out(ConsumerRecord::Turns { last_ticket: self.last_ticket, is_exclusive: self.is_exclusive });
+        self.all.iter().for_each(|(&(channel, id), &consumer)| out(ConsumerRecord::Consumer { channel, id, consumer }));
+        self.single.iter().for_each(|&Single { active, heir, .. }| out(ConsumerRecord::Single { active, heir }));
+    }
+}
+
+impl Ready {
+    fn convert(&self, out: &mut dyn FnMut(ReadyRecord)) {
+        out(ReadyRecord::Order { last_place: self.last_place, streak: self.streak });
+        for (&lane, Lane { returned, fresh }) in &self.lanes {
+            chunks(returned.values().copied()).map(ReadyRecord::Returned).for_each(&mut *out);
+            // Each chunk stays one, since a withdrawal in an entry of version 1 depends on where they begin.
+            for Chunk { messages, body_lens, expiries, groups } in fresh.iter().map(|chunk| Chunk::clone(chunk)) {
+                out(ReadyRecord::Fresh { lane, messages, body_lens, expiries, groups });
+            }
+        }
+    }
+}
+
+impl Sidings {
+    fn convert(&self, out: &mut dyn FnMut(QueueRecord)) {
+        let Self { delayed, retrying, groups, ids, .. } = self;
+        chunks(delayed.items()).map(QueueRecord::Delayed).for_each(&mut *out);
+        chunks(retrying.items()).map(QueueRecord::Retrying).for_each(&mut *out);
+        out(QueueRecord::Groups(GroupRecord::LastPlace(groups.last_place)));
+        chunks(groups.in_play.items()).map(GroupRecord::InPlay).map(QueueRecord::Groups).for_each(&mut *out);
+        chunks(groups.behind.items()).map(GroupRecord::Behind).map(QueueRecord::Groups).for_each(&mut *out);
+        let &SeenIds { duplicates, evicted, .. } = ids;
+        out(QueueRecord::Deduplication(DeduplicationRecord::Counters { duplicates, evicted }));
+        chunks(ids.by_age.items()).map(DeduplicationRecord::Ids).map(QueueRecord::Deduplication).for_each(out);
+    }
+}
+
+impl Feed {
+    fn convert(&self, out: &mut dyn FnMut(FeedRecord)) {
+        let &Self { stream, reader, absent_since, acknowledged, quota, .. } = self;
+        out(FeedRecord::Open { stream, reader, absent_since, acknowledged, quota, is_watching: self.watch.is_some() });
+        for entry in &self.outbox {
+            out(match entry {
+                Entry::Taken(item) => FeedRecord::Taken(*item),
+                Entry::Seen(message) => FeedRecord::Seen(*message),
+                Entry::Removed(serials) => FeedRecord::Removed(serials.clone()),
+            });
+        }
+        let Some(Watch { unsent, removed }) = &self.watch else { return };
+        chunks(unsent.items()).map(FeedRecord::UnsentMessages).for_each(&mut *out);
+        chunks(removed.items()).map(FeedRecord::UnsentRemovals).for_each(out);
+    }
+}

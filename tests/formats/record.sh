@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Builds Lockstep 0.1.0 from its commit, and has it write the recordings of format version 1:
+# `protocol/recorded/version-1.logs`, and the data directories and the backup in `tests/formats/1`.
+#
+# The seeds are those that between them give every kind of state. `SEEDS="$(seq 3000)"` gives a wider check.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+root=$PWD release=$PWD/target/release-0.1.0
+
+mkdir -p "$release"
+git archive 565049e | tar -x -C "$release"
+mkdir -p "$release/protocol/src/recorded"
+cp protocol/src/recorded/{effects,record}.rs "$release/protocol/src/recorded"
+cat >"$release/protocol/src/recorded.rs" <<'RUST'
+mod effects;
+mod record;
+
+#[test]
+fn record() {
+    let [seeds, path] = ["SEEDS", "RECORDING"].map(|name| std::env::var(name).unwrap());
+    let seeds = seeds.split_whitespace().map(|seed| seed.parse().unwrap());
+    std::fs::write(path, record::logs(seeds, crate::archive::Encode::encode)).unwrap();
+}
+RUST
+SEEDS=${SEEDS:-1188 2213 2467 2858 2915 2982} RECORDING=$root/protocol/recorded/version-1.logs \
+    cargo test --locked --manifest-path "$release/Cargo.toml" -p lockstep-protocol recorded::record
+
+if [[ -z ${RELEASED_BIN:-} ]]; then
+    cargo build --locked --manifest-path "$release/Cargo.toml"
+    RELEASED_BIN=$release/target/debug/lockstep
+fi
+RELEASED_BIN=$RELEASED_BIN RECORDING=$root/tests/formats/1 cargo test --test broker record_a_release -- --ignored
