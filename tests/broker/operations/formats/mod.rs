@@ -48,7 +48,7 @@ impl Node {
             rows.iter().find(|row| row["node"] == self.name).unwrap()[key].as_u64()
         };
         let applied = own(&self.replicas_of(queue).await, "last_applied");
-        self.channel().await.1.declare("activity").await;
+        self.channel().await.1.count(queue).await.unwrap();
         eventually("the replicas to agree", async || {
             let report = self.replicas_of(queue).await;
             (report["agreement"] == "agreed" && own(&report, "snapshot_index") > applied).then_some(())
