@@ -15,6 +15,7 @@ mod peer;
 mod perf;
 mod round_trips;
 mod scheduling;
+mod upgrade;
 
 use std::pin::Pin;
 use std::time::{Duration, Instant};
@@ -43,6 +44,7 @@ async fn main() -> Result {
         ("scheduling-memory", Box::pin(scheduling::memory())),
         ("scheduling-groups", Box::pin(scheduling::groups())),
         ("steady", Box::pin(growth::steady_load())),
+        ("upgrade", Box::pin(upgrade::run())),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();
     if wanted.is_empty() || wanted.iter().any(|start| !all.iter().any(|(name, _)| name.starts_with(start))) {

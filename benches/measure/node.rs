@@ -4,6 +4,7 @@ use crate::perf::{LOCKSTEP, Process};
 use crate::{Result, eventually};
 use lapin::{Channel, Connection};
 use serde_json::Value;
+use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::MetadataExt;
@@ -18,7 +19,9 @@ pub struct Node {
     pub name: String,
     pub amqp: String,
     pub http: String,
-    command: Command,
+    /// What the next start runs.
+    pub binary: PathBuf,
+    arguments: Vec<OsString>,
     process: Option<Process>,
     directory: TempDir,
 }
@@ -26,19 +29,24 @@ pub struct Node {
 impl Node {
     /// Resolves once each of them serves.
     pub async fn cluster<const N: usize>() -> Result<[Self; N]> {
+        Self::cluster_of(LOCKSTEP.as_ref()).await
+    }
+
+    pub async fn cluster_of<const N: usize>(binary: &Path) -> Result<[Self; N]> {
         let listeners = (0..3 * N).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<std::io::Result<Vec<_>>>()?;
         let addresses: Vec<_> = listeners.into_iter().flat_map(|it| it.local_addr()).map(|it| it.to_string()).collect();
         let peers: Vec<_> = (0..N).map(|number| format!("n{number}={}", addresses[3 * number])).collect();
         let mut nodes = Vec::new();
         for (number, own) in addresses.chunks(3).enumerate() {
             let (name, amqp, http) = (format!("n{number}"), own[1].clone(), own[2].clone());
-            let (directory, mut command) = (tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?, Command::new(LOCKSTEP));
-            command.args(["serve", "--log", "error", "--node", &name, "--amqp-addr", &amqp, "--http-addr", &http]);
-            command.arg("--data-dir").arg(directory.path()).stdout(Stdio::null());
+            let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+            let flags = ["serve", "--log", "error", "--node", &name, "--amqp-addr", &amqp, "--http-addr", &http];
+            let mut arguments = Vec::from(flags.map(OsString::from));
+            arguments.extend(["--data-dir".into(), directory.path().into()]);
             if N > 1 {
-                command.args(["--peers", &peers.join(",")]).env("LOCKSTEP_CLUSTER_SECRET", "a secret for benchmarks");
+                arguments.extend(["--peers".into(), peers.join(",").into()]);
             }
-            nodes.push(Self { name, amqp, http, command, process: None, directory });
+            nodes.push(Self { name, amqp, http, binary: binary.into(), arguments, process: None, directory });
         }
         nodes.iter_mut().try_for_each(Self::start)?;
         for node in &nodes {
@@ -48,7 +56,12 @@ impl Node {
     }
 
     pub fn start(&mut self) -> Result {
-        self.process = Some(Process(self.command.spawn()?));
+        let mut command = Command::new(&self.binary);
+        command.args(&self.arguments).stdout(Stdio::null());
+        if self.arguments.contains(&"--peers".into()) {
+            command.env("LOCKSTEP_CLUSTER_SECRET", "a secret for benchmarks");
+        }
+        self.process = Some(Process(command.spawn()?));
         Ok(())
     }
 

@@ -16,7 +16,9 @@ pub(crate) fn migrate(
     mark: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     for &group in &identity.groups {
-        let checked = opening(group).for_each_unapplied(|entry| match entry.check() {
+        let opening = opening(group);
+        let has_peers = opening.has_peers;
+        let checked = opening.for_each_unapplied(|entry| match entry.check() {
             Err(cause) if !identity.set_aside.contains(&(group, entry.index)) => {
                 Err(Error::UnreadableEntry { group, index: entry.index, cause })
             }
@@ -24,7 +26,7 @@ pub(crate) fn migrate(
         });
         match checked {
             // The replica finds this again when it opens, and then mends itself from its peers.
-            Err(Error::Damaged { .. }) if identity.has_peers() => {}
+            Err(Error::Damaged { .. }) if has_peers => {}
             result => result?,
         }
     }

@@ -127,8 +127,8 @@ impl Submission {
         }
         match &self.gate {
             _ if batch.parts.is_empty() => {}
-            Some(gate) => gate.submit(client, batch),
-            None => client.replica.submit(batch),
+            Some(gate) if client.replica.runs(batch.version) => gate.submit(client, batch),
+            _ => client.replica.submit(batch),
         }
         self.is_sender_stated = false;
     }

@@ -16,6 +16,7 @@ use crate::mailboxes::{Inbox, ToChannel};
 use crate::runtime::{Address, Budget, Watched};
 use bytes::Bytes;
 use cache::Cache;
+use lockstep_protocol::log::Records;
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::{Frame, Head, Status};
 use lockstep_protocol::{BASE_VERSION, ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
@@ -112,11 +113,17 @@ impl Replica {
 
     /// Whether a command of this format version may be proposed. One that came too early would stop older replicas.
     pub fn runs(&self, version: u32) -> bool {
-        version <= BASE_VERSION || self.version.read(|running| version <= *running)
+        version <= BASE_VERSION || version <= self.version()
+    }
+
+    fn version(&self) -> u32 {
+        self.version.read(|running| BASE_VERSION.max(*running))
     }
 
     pub fn submit(&self, batch: Batch) {
         assert!(self.runs(batch.version), "a command of version {} has to wait until that is on", batch.version);
+        // Records that were put together by hand say nothing of their version, so the tests read them all.
+        debug_assert!(batch.parts.iter().all(|part| Records::new(part).check(self.version()).is_ok()));
         self.actors().raft.send(ToRaft::Submit(batch));
     }
 

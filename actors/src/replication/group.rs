@@ -184,6 +184,13 @@ impl Behaviour for Group {
     }
 }
 
+/// The virtual host may have moved off this node, whose clients are then relayed.
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.context.directory.update(|directory| directory.stopped.remove(&self.id));
+    }
+}
+
 impl Drop for Running {
     fn drop(&mut self) {
         self.replica.dismiss_clients("this node's replica of the virtual host is restarting");

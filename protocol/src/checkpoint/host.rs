@@ -22,7 +22,7 @@ kinds! {
             of_deleted_queues: Counters,
         } = 1,
         Policy { kind: PolicyKind, name: Name, policy: Policy } = 2,
-        Exchange { name: Name, definition: ExchangeDefinition, is_plugins: bool } = 3,
+        Exchange { name: Name, definition: ExchangeDefinition, is_plugin_type: bool } = 3,
         Queue {
             id: QueueId,
             name: Name,

@@ -29,6 +29,7 @@ pub const MISPLACED: Malformed = Malformed("checkpoint: a record does not fit th
 
 kinds! {
     #[derive(Clone, Debug)]
+    #[expect(clippy::large_enum_variant, reason = "records are handled one at a time")]
     pub enum Record {
         /// The first record.
         Group { is_registry: bool, version: u32, position: Position, time: LogTime, seats: Seats } = 1,

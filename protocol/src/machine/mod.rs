@@ -131,8 +131,17 @@ impl Machine {
     fn enter<'a>(&mut self, entry: &'a Entry) -> Result<Option<(Origin, Records<'a>)>, Unreadable> {
         let proposal = (!entry.data.is_empty()).then(|| Origin::parse(&entry.data)).transpose()?;
         self.pass_over(entry);
-        self.version = self.version.max(entry.version());
+        self.raise_version(entry.version());
         Ok(proposal)
+    }
+
+    /// A repair calls it too, since a hole in the log may have held the command that switched the version on.
+    pub fn raise_version(&mut self, version: u32) {
+        if version > self.version {
+            self.version = version;
+            let now = self.time;
+            self.host_mut().into_iter().for_each(|host| host.set_version(version, now));
+        }
     }
 
     /// In place of applying it. Its incarnation's later proposals then wait for a turn that never comes.
@@ -177,7 +186,8 @@ impl Machine {
                 self.seats = *seats;
             }
             GroupCommand::Upgrade(version) => {
-                self.version = self.version.max(version.check(READABLE_VERSION)?.number);
+                self.raise_version(version.check(READABLE_VERSION)?.number);
+                step.version = self.version;
             }
             GroupCommand::Checkpoint => step.effects.notices.push(Notice::Checkpoint),
             GroupCommand::Report { checkpoint, digest } => {

@@ -87,7 +87,9 @@ impl Machine {
                 let version = Version::of(version).check(READABLE_VERSION)?.number;
                 let state =
                     if is_registry { State::Registry(Registry::default()) } else { State::Host(Box::default()) };
-                *machine = Some(Self { version, position, time, seats, proposers: [].into(), state });
+                machine
+                    .insert(Self { version: 1, position, time, seats, proposers: [].into(), state })
+                    .raise_version(version);
             }
             (Record::Proposer { node, incarnation, applied }, Some(machine)) => {
                 machine.proposers.insert(node, Proposer { incarnation, applied });

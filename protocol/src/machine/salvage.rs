@@ -28,11 +28,6 @@ impl Machine {
         host.end_links(step);
     }
 
-    /// For a state whose log has a hole, which may have held the command that switched its cluster's version on.
-    pub fn assume_version(&mut self, version: u32) {
-        self.version = self.version.max(version);
-    }
-
     /// Moves past lost entries, so that their indexes are not used again.
     pub fn skip_to(&mut self, index: u64) {
         self.position.index = self.position.index.max(index);

@@ -5,7 +5,8 @@ use crate::log::Pattern;
 
 #[test]
 fn patterns_match_the_names_that_they_did() {
-    let cases: &[(&str, &[&[u8]], &[&[u8]])] = &[
+    type Names<'a> = &'a [&'a [u8]];
+    let cases: &[(&str, Names, Names)] = &[
         ("", &[b"", b"a"], &[]),
         ("orders", &[b"eu.orders.1"], &[b"Orders"]),
         (r"^orders\.", &[b"orders.1"], &[b"orders-1", b"x\norders.1"]),

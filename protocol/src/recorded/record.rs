@@ -22,7 +22,7 @@ pub fn logs(seeds: impl Iterator<Item = u64>, save: fn(&Machine) -> Vec<u8>) -> 
             );
             put_long(&mut out, &entry.data);
             let is_due = entry.index.is_multiple_of(ENTRIES_PER_CHECKPOINT);
-            put_long(&mut out, &is_due.then(|| save(&script.machine)).unwrap_or_default());
+            put_long(&mut out, &if is_due { save(&script.machine) } else { Vec::new() });
         }
     }
     out

@@ -150,8 +150,8 @@ impl VirtualHost {
             out(HostRecord::Policy { kind, name, policy });
         }
         for (name, exchange) in &self.exchanges {
-            let (definition, is_plugins) = (exchange.definition.clone(), matches!(exchange.kind, Kind::Plugin));
-            out(HostRecord::Exchange { name: name.clone(), definition, is_plugins });
+            let (definition, is_plugin_type) = (exchange.definition.clone(), matches!(exchange.kind, Kind::Plugin));
+            out(HostRecord::Exchange { name: name.clone(), definition, is_plugin_type });
         }
         self.queues.into_iter().for_each(|(id, queue)| queue.convert(id, out));
         self.exchanges.iter().for_each(|(name, exchange)| exchange.convert_bindings(name, out));

@@ -131,7 +131,7 @@ fn replay(group: GroupId, remains: &mut Remains, identity: &Identity) -> Result<
         if index > next {
             lost_entries.push(next..=index - 1);
             state.release_all();
-            state.assume_version(identity.members.machine_version);
+            state.raise_version(identity.members.machine_version);
             has_skipped_acks = true;
         }
         if identity.set_aside.contains(&(group, index)) {

@@ -132,8 +132,7 @@ fn a_migration_that_is_cut_off_anywhere_leaves_the_old_files_or_is_done_and_the_
 
         world.heal();
         world.run_until_serving();
-        let count =
-            |world: &World, group| world.inspect_group(0, group, |it| it.live_messages().count());
+        let count = |world: &World, group| world.inspect_group(0, group, |it| it.live_messages().count());
         world.run_until("both virtual hosts", |world| count(world, GroupId(2)).is_some_and(|count| count > 10));
         assert_eq!(world.queue(0, "long").unwrap().ready, 2500, "at step {fuse}");
         let mut client = world.client(0);

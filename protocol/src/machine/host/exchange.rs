@@ -64,8 +64,12 @@ impl Exchange {
     }
 
     /// An exchange of a plugin's type stays one, even if a later release has a type of that name built in.
-    pub fn restored(definition: ExchangeDefinition, is_plugins: bool) -> Option<Self> {
-        if is_plugins { Some(Self::of_kind(definition, Kind::Plugin)) } else { Self::new("", definition, false).ok() }
+    pub fn restored(definition: ExchangeDefinition, is_plugin_type: bool) -> Option<Self> {
+        if is_plugin_type {
+            Some(Self::of_kind(definition, Kind::Plugin))
+        } else {
+            Self::new("", definition, false).ok()
+        }
     }
 
     fn of_kind(definition: ExchangeDefinition, kind: Kind) -> Self {
@@ -90,7 +94,7 @@ impl Exchange {
         Some(())
     }
 
-    pub fn is_plugins(&self) -> bool {
+    pub fn is_plugin_type(&self) -> bool {
         matches!(self.kind, Kind::Plugin)
     }
 

@@ -23,7 +23,7 @@ pub struct PluginExchange {
 impl VirtualHost {
     pub fn router(&self, exchange: &[u8]) -> Option<Router> {
         let exchange = self.exchanges.get(exchange)?;
-        if !exchange.is_plugins() {
+        if !exchange.is_plugin_type() {
             return Some(Router::Machine);
         }
         let bindings = exchange.bindings().filter_map(|(key, target, arguments)| match target {
@@ -35,7 +35,7 @@ impl VirtualHost {
 
     /// No plugin can be asked about a message that is already in the machine.
     pub(super) fn refuse_plugin_exchange(&self, name: Option<&[u8]>, role: &str) -> Result<(), Fault> {
-        match name.filter(|name| self.exchanges.get(*name).is_some_and(|exchange| exchange.is_plugins())) {
+        match name.filter(|name| self.exchanges.get(*name).is_some_and(|exchange| exchange.is_plugin_type())) {
             Some(name) => Err(Code::PreconditionFailed
                 .because(format!("exchange '{}' is of a plugin's type, so it cannot be {role}", Name::from(name)))),
             None => Ok(()),

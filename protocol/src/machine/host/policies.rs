@@ -31,7 +31,11 @@ const ONLY_CHECKED: [&[u8]; 7] = [
 ];
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Policies(BTreeMap<(PolicyKind, Name), Policy>);
+pub(super) struct Policies {
+    all: BTreeMap<(PolicyKind, Name), Policy>,
+    /// The machine's format version, on which the meaning of a key or an argument depends.
+    version: u32,
+}
 
 impl Policy {
     /// Those that are only remembered, since nothing here acts on them.
@@ -66,16 +70,17 @@ type Named<'a> = (&'a Name, &'a Policy);
 
 impl Policies {
     pub fn save(&self, out: &mut dyn FnMut(HostRecord)) {
-        for ((kind, name), policy) in &self.0 {
+        for ((kind, name), policy) in &self.all {
             out(HostRecord::Policy { kind: *kind, name: name.clone(), policy: policy.clone() });
         }
     }
 
     pub fn restore(&mut self, kind: PolicyKind, name: Name, policy: Policy) {
-        self.0.insert((kind, name), policy);
+        self.all.insert((kind, name), policy);
     }
     pub fn settings(&self, name: &[u8], definition: &QueueDefinition) -> Settings {
-        Settings::of(definition, self.of_queue(name, definition).map(|it| it.map(|(_, policy)| &policy.definition)))
+        let policies = self.of_queue(name, definition).map(|it| it.map(|(_, policy)| &policy.definition));
+        Settings::of(definition, policies, self.version)
     }
 
     pub fn alternate_exchange(&self, name: &[u8], arguments: &Table) -> Option<Name> {
@@ -97,7 +102,7 @@ impl Policies {
     }
 
     fn of_kind(&self, kind: PolicyKind) -> impl Iterator<Item = Named<'_>> {
-        self.0.iter().filter(move |((found, _), _)| *found == kind).map(|((_, name), policy)| (name, policy))
+        self.all.iter().filter(move |((found, _), _)| *found == kind).map(|((_, name), policy)| (name, policy))
     }
 
     /// Of equals, the first by name.
@@ -131,15 +136,26 @@ impl VirtualHost {
     ) -> Result<(), Fault> {
         policy.iter().try_for_each(|policy| policy.check(kind))?;
         // What follows looks at every queue, and definitions are imported again at each start.
-        if self.policies.0.get(&(kind, name.clone())) == policy.as_ref() {
+        if self.policies.all.get(&(kind, name.clone())) == policy.as_ref() {
             return Ok(());
         }
         self.topology_version += 1;
-        let policies = &mut Arc::make_mut(&mut self.policies).0;
+        let policies = &mut Arc::make_mut(&mut self.policies).all;
         match policy {
             Some(policy) => policies.insert((kind, name), policy),
             None => policies.remove(&(kind, name)),
         };
+        self.renew_settings(now);
+        Ok(())
+    }
+
+    /// Gives every queue the settings that it would have in this version, as it does when a checkpoint is read.
+    pub(in crate::machine) fn set_version(&mut self, version: u32, now: LogTime) {
+        Arc::make_mut(&mut self.policies).version = version;
+        self.renew_settings(now);
+    }
+
+    fn renew_settings(&mut self, now: LogTime) {
         for (name, exchange) in &mut self.exchanges {
             let alternate = self.policies.alternate_exchange(name, &exchange.definition.arguments);
             if exchange.alternate != alternate {
@@ -155,6 +171,5 @@ impl VirtualHost {
                 queue.stir(*id, &mut self.stirred);
             }
         }
-        Ok(())
     }
 }

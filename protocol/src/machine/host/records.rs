@@ -45,8 +45,8 @@ impl VirtualHost {
         });
         policies.save(out);
         for (name, exchange) in exchanges {
-            let (definition, is_plugins) = (exchange.definition.clone(), exchange.is_plugins());
-            out(HostRecord::Exchange { name: name.clone(), definition, is_plugins });
+            let (definition, is_plugin_type) = (exchange.definition.clone(), exchange.is_plugin_type());
+            out(HostRecord::Exchange { name: name.clone(), definition, is_plugin_type });
         }
         for (&id, queue) in &queues.0 {
             let (name, definition, last_used) = (queue.name.clone(), queue.definition.clone(), queue.last_used);
@@ -90,8 +90,8 @@ impl VirtualHost {
                 self.deleted_counters = of_deleted_queues.into();
             }
             HostRecord::Policy { kind, name, policy } => Arc::make_mut(&mut self.policies).restore(kind, name, policy),
-            HostRecord::Exchange { name, definition, is_plugins } => {
-                let mut exchange = Exchange::restored(definition, is_plugins)?;
+            HostRecord::Exchange { name, definition, is_plugin_type } => {
+                let mut exchange = Exchange::restored(definition, is_plugin_type)?;
                 exchange.alternate = self.policies.alternate_exchange(&name, &exchange.definition.arguments);
                 self.exchanges.insert(name, Arc::new(exchange));
             }

@@ -43,7 +43,7 @@ impl VirtualHost {
         if exchange.is_some_and(|exchange| exchange.definition.internal) {
             return Err(Code::AccessRefused.because(format!("cannot publish to internal exchange '{}'", name())));
         }
-        let Some(exchange) = exchange.filter(|exchange| exchange.is_plugins()) else {
+        let Some(exchange) = exchange.filter(|exchange| exchange.is_plugin_type()) else {
             self.route(message, route);
             return Ok(());
         };

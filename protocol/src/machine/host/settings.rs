@@ -162,7 +162,8 @@ impl QueueDefinition {
 
 impl Settings {
     /// Of limits the lowest holds. Otherwise an argument comes before a policy.
-    pub fn of(definition: &QueueDefinition, policies: [Option<&Table>; 2]) -> Self {
+    pub fn of(definition: &QueueDefinition, policies: [Option<&Table>; 2], version: u32) -> Self {
+        let _ = version;
         let values = |argument: &'static str| {
             let by_policy =
                 policies.into_iter().flatten().filter_map(|policy| policy.get(argument.trim_start_matches("x-")));
