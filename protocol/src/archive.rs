@@ -1,13 +1,10 @@
 //! Turning values into bytes and back: rkyv, always with validation, and fields behind lengths.
 
+pub use crate::version::Malformed;
+
 use crate::Unreadable;
 use rkyv::api::high::{HighDeserializer, HighSerializer, HighValidator};
 use rkyv::{Archive, Deserialize, Serialize, bytecheck::CheckBytes, rancor::Error, ser::allocator::ArenaHandle};
-
-/// Bytes that are not what their format says.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("malformed {0}")]
-pub struct Malformed(pub &'static str);
 
 pub trait Encode {
     /// Appends the value. Its bytes are the same wherever they stand, since nothing is aligned.

@@ -1,6 +1,5 @@
 //! Format versions. One number covers all that is stored and sent, and what each entry does to the machine.
 
-use crate::archive::{Cursor, Malformed, put_short};
 use rkyv::{Archive, Deserialize, Serialize};
 
 /// The latest version that this release runs.
@@ -20,8 +19,6 @@ const RELEASES: &[&str] = &[
 /// The latest version that this build can read. It is later than [`VERSION`] only in a test of upgrades.
 pub const READABLE_VERSION: u32 = RELEASES.len() as u32;
 
-const MAGIC: &[u8; 8] = b"LOCKSTEP";
-
 /// A format version, and the first release that has it.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct Version {
@@ -29,6 +26,11 @@ pub struct Version {
     /// Empty if this build does not know the release, and has not been told it.
     pub release: String,
 }
+
+/// Bytes that are not what their format says.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("malformed {0}")]
+pub struct Malformed(pub &'static str);
 
 /// Why something that was stored or sent cannot be used. It is never passed over.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -57,25 +59,5 @@ impl Version {
             "" => format!("a later release than Lockstep {}", env!("CARGO_PKG_VERSION")),
             release => format!("Lockstep {} or later", release.escape_debug()),
         }
-    }
-
-    /// Begins a file. The header is the same in all later versions, so that any release can say what a file needs.
-    pub fn put_header(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(MAGIC);
-        out.extend_from_slice(&self.number.to_be_bytes());
-        if self.number > 1 {
-            put_short(out, self.release.as_bytes());
-        }
-    }
-
-    /// Takes a file's header, if it has one. The header of version 1 names no release.
-    pub fn take_header(input: &mut Cursor) -> Option<Self> {
-        let mut rest = Cursor(input.0.strip_prefix(MAGIC)?);
-        let version = match rest.u32().ok()? {
-            1 => Self::of(1),
-            number => Self { number, release: String::from_utf8_lossy(rest.short().ok()?).into() },
-        };
-        *input = rest;
-        Some(version)
     }
 }
