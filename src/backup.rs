@@ -4,8 +4,8 @@ use lockstep_protocol::Name;
 use lockstep_protocol::archive::{Cursor, put_long};
 use lockstep_protocol::limits::ENTRY_BYTES_MAX;
 
-/// The last byte is the format's version.
-pub(crate) const PREAMBLE: &[u8; 8] = b"LOCKBAK\x01";
+/// The last byte is the format's version. Version 1 is the same, but has fewer kinds of record.
+pub(crate) const PREAMBLE: &[u8; 8] = b"LOCKBAK\x02";
 
 const HEAD_BYTES: usize = 5;
 
@@ -67,7 +67,7 @@ impl Reader {
         if self.offset == 0 {
             match self.buffer.first_chunk() {
                 None => return Ok(None),
-                Some(PREAMBLE) => self.take(PREAMBLE.len()),
+                Some(PREAMBLE | b"LOCKBAK\x01") => self.take(PREAMBLE.len()),
                 Some([name @ .., version]) if PREAMBLE.starts_with(name) => {
                     return Err(format!("the backup has format version {version}; upgrade Lockstep"));
                 }

@@ -2,7 +2,8 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockstep_actors::handles::{self, Error, fields_of, table_of};
-use lockstep_protocol::amqp091::{Table, TableRef};
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp091::{self, Table, TableRef};
 use serde_json::{Map, Value};
 
 pub(crate) fn of_table(table: TableRef) -> Value {
@@ -11,6 +12,31 @@ pub(crate) fn of_table(table: TableRef) -> Value {
 
 pub(crate) fn to_table(object: Map<String, Value>) -> Result<Table, Error> {
     table_of(to_fields(object))
+}
+
+/// Arguments and policies hold names, which are written so that [`as_arguments`] gives the same bytes back.
+pub(crate) fn of_arguments(table: TableRef) -> Value {
+    let fields = table.iter().zip(fields_of(table)).map(|((name, stored), (_, value))| {
+        let text = (stored.kind() == b'S').then(|| Name::from(stored.as_bytes()).to_text().into());
+        (Name::from(name).to_text(), text.unwrap_or_else(|| of_value(value)))
+    });
+    fields.collect()
+}
+
+/// For a table that has been made from JSON.
+pub(crate) fn as_arguments(table: TableRef) -> Table {
+    let bytes = |text| Name::from_text(&String::from_utf8_lossy(text));
+    let fields: Vec<_> =
+        table.iter().map(|(name, it)| (bytes(name), it, (it.kind() == b'S').then(|| bytes(it.as_bytes())))).collect();
+    fields
+        .iter()
+        .map(|(name, value, text)| (&**name, text.as_ref().map_or(*value, |it| amqp091::Value::of(b'S', it))))
+        .collect()
+}
+
+/// Some tools write every number with a fraction, such as 1.0.
+pub(crate) fn whole_number(value: &Value) -> Option<i64> {
+    value.as_i64().or_else(|| value.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 9e15).map(|it| it as i64))
 }
 
 /// One object with the fields of both.

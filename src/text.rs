@@ -1,4 +1,4 @@
-//! Text in whichever Unicode encoding an editor saved it.
+//! Reading text files, and wording what is wrong with them.
 
 use std::{io::Read, path::Path};
 
@@ -13,13 +13,15 @@ pub(crate) fn read_bytes(path: &Path, bytes_max: usize) -> Result<Vec<u8>, Strin
 }
 
 pub(crate) fn read(path: &Path, bytes_max: usize) -> Result<String, String> {
-    decode(read_bytes(path, bytes_max)?).map_err(|cause| format!("{}: {cause}", path.display()))
+    decode(&read_bytes(path, bytes_max)?).map_err(|cause| format!("{}: {cause}", path.display()))
 }
 
-pub(crate) fn decode(bytes: Vec<u8>) -> Result<String, &'static str> {
-    let mut text = decode_any(bytes).ok_or("it is not text in UTF-8 or UTF-16; save it as UTF-8")?;
-    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
-    Ok(text)
+/// UTF-8, or whatever a byte-order mark says.
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, &'static str> {
+    match encoding_rs::UTF_8.decode(bytes) {
+        (text, _, false) => Ok(text.into()),
+        _ => Err("it is not text in UTF-8, or in UTF-16 with a byte-order mark; save it as UTF-8"),
+    }
 }
 
 #[cfg(feature = "cli")]
@@ -46,15 +48,4 @@ pub(crate) fn hint(text: &str, line: usize) -> String {
             _ => None,
         });
     odd.map_or(String::new(), |(character, what)| format!("; the line has {what}, U+{:04X}", u32::from(character)))
-}
-
-/// Without a byte-order mark, UTF-16 shows in the zero half of the first character.
-fn decode_any(bytes: Vec<u8>) -> Option<String> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
 }

@@ -33,20 +33,25 @@ async fn serve_peer(context: Arc<Context>, socket: Socket, ticket: Ticket) {
 async fn attend(context: &Arc<Context>, mut wire: Wire) -> Result<()> {
     let Visit::Group { group, business } = wire.answer(context).await?;
     let is_fit = if matches!(business, Business::Outline(_)) { Replica::is_serving } else { Replica::is_led };
+    let needs_plugins = matches!(business, Business::Connection { .. } | Business::Channel { .. });
     // The visitor's rights are read from this node's registry.
     let find = |directory: &Directory| {
-        directory.replicas.get(&group).filter(|replica| is_fit(replica) && directory.registry.is_some()).cloned()
+        directory
+            .registry
+            .as_ref()
+            .filter(|registry| !needs_plugins || context.missing_plugin_in(registry).is_none())?;
+        directory.replicas.get(&group).filter(|replica| is_fit(replica)).cloned()
     };
     let replica = timeout(HOST_PATIENCE, context.directory.wait(find)).await;
     wire.send(&replica.is_ok()).await?;
     let replica = replica?;
     match business {
         Business::Connection { facts, is_listed } => {
-            Box::pin(connection::serve_relayed(context.clone(), wire.socket, replica, *facts, is_listed)).await;
+            Box::pin(connection::serve_relayed(context.clone(), wire, replica, *facts, is_listed)).await;
             Ok(())
         }
         Business::Channel { user, virtual_host, is_listed, role } => {
-            let login = Login { user, is_listed, ..Login::of_handle(virtual_host, role) };
+            let login = Login { user, is_listed, relay: Some(wire.peer), ..Login::of_handle(virtual_host, role) };
             crate::visits::serve_line(context.clone(), wire, replica, login).await
         }
         Business::Outline(index) => {

@@ -31,12 +31,13 @@ mod supervision;
 mod visits;
 
 pub use auth::{GUEST, Visitor};
-pub use credentials::{Refusal, check_hash};
+pub use credentials::{Refusal, check_hash, is_hash_of};
 pub use lockstep_protocol::peer::Status;
 pub use meters::{Histogram, Meters};
 pub use node::Node;
+pub use ports::Extensions;
 pub use runtime::{
-    Acceptor, BoxFuture, Lobby, OsPlatform, Platform, Socket, Stay, Ticket, Tls, Visitors, family, kill_tree,
+    Acceptor, BoxFuture, End, Lobby, OsPlatform, Platform, Socket, Stay, Ticket, Tls, Visitors, family, kill_tree,
 };
 #[cfg(feature = "next-version")]
 pub use settings::RUNS_NEXT_VERSION;

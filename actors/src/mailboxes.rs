@@ -18,6 +18,8 @@ pub(crate) enum ToChannel {
     Loaded(Loaded),
     /// A stored message that may be a direct reply for this channel.
     Reply(Bytes),
+    /// The direct replies that the gate has taken out of the channel's transaction of this number.
+    HoldReplies(u64, Vec<Bytes>),
     /// It is worth trying to write again.
     Resume,
     Close,
@@ -111,7 +113,7 @@ pub(crate) enum ToClient {
         ending: Ending,
     },
     Close(Fault),
-    /// Its user's rights may have changed. This and the next go only to connections that are listed.
+    /// Its user's rights, or its replica's majority, may have changed. This and the next go only to connections that are listed.
     Review,
     Describe {
         with_channels: bool,

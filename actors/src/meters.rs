@@ -54,6 +54,10 @@ impl Histogram {
         }))
     }
 
+    pub(crate) fn count(&self) -> u64 {
+        self.buckets.iter().map(Counter::get).sum()
+    }
+
     pub fn total(&self) -> Duration {
         Duration::from_micros(self.micros.get())
     }

@@ -135,6 +135,12 @@ impl Settings {
         self.cluster.iter().flat_map(|it| &it.contacts).filter(|contact| Some(&***contact) != self.own_address())
     }
 
+    /// It is the one that founds the cluster, should all the others in the list be empty too.
+    pub(crate) fn is_first_contact(&self) -> bool {
+        let first = self.cluster.as_ref().and_then(|cluster| cluster.contacts.first());
+        self.founders().is_empty() && first.is_some_and(|first| Some(&**first) == self.own_address())
+    }
+
     pub(crate) fn peer_tls(&self) -> Option<&dyn Tls> {
         self.tls.as_deref().filter(|_| self.encrypts_peers)
     }

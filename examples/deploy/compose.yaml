@@ -5,7 +5,9 @@ x-node: &node
   build:
     context: ../..
     dockerfile: examples/deploy/Dockerfile
-  restart: on-failure
+  restart: unless-stopped
+  # A node blocks its publishers at 60% of this.
+  mem_limit: 2g
   environment:
     LOCKSTEP_PEERS: n1=n1:7672,n2=n2:7672,n3=n3:7672
     LOCKSTEP_PEER_ADDR: 0.0.0.0:7672

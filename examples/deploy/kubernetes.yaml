@@ -80,6 +80,9 @@ spec:
             - name: LOCKSTEP_ADMIN_PASSWORD
               valueFrom:
                 secretKeyRef: { name: lockstep, key: admin-password }
+          resources:
+            # A node blocks its publishers at 60% of this.
+            limits: { memory: 2Gi }
           livenessProbe:
             httpGet: { path: /health/live, port: 15672 }
           readinessProbe:

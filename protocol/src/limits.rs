@@ -36,6 +36,5 @@ pub const MEMBERS_MAX: usize = 15;
 
 pub const REPLICAS_DEFAULT: u8 = 3;
 
-/// How many message ids a queue remembers, unless it says otherwise, and the most that it can say.
-pub const REMEMBERED_IDS_DEFAULT: u64 = 1_000_000;
+/// The highest limit that a queue can set on the message ids that it remembers.
 pub const REMEMBERED_IDS_MAX: u64 = 100_000_000;

@@ -10,12 +10,12 @@ use crate::listen::{AMQPS, PEERS, listen};
 use crate::start_error::StartError;
 use crate::{Broker, Builder};
 use lockstep_actors::plugins::Registered;
-use lockstep_actors::{Acceptor, BoxFuture, Settings, Socket};
+use lockstep_actors::{Acceptor, BoxFuture, Settings, Socket, Tls};
 use lockstep_storage::Error;
 use std::io::{ErrorKind, Write};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::SetOnce;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
@@ -36,7 +36,13 @@ pub(super) fn run(options: &ServeOptions, plugins: Vec<Registered>) -> Result<()
 
 pub(super) fn check(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(), Complaint> {
     start_logging(options);
-    drop(prepare(options, plugins)?);
+    let (builder, file) = prepare(options, plugins)?;
+    if let Some((path, file)) = options.definitions.as_ref().zip(file) {
+        let checked = definitions::check(file, Registered::extensions(&builder.plugins));
+        for line in checked.map_err(|problem| format!("{}: {problem}", path.display()))? {
+            writeln!(std::io::stdout(), "{}: {line}", path.display())?;
+        }
+    }
     Ok(writeln!(std::io::stdout(), "The configuration is valid.")?)
 }
 
@@ -65,6 +71,7 @@ fn prepare(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(Builder,
 
 async fn serve(options: &ServeOptions, builder: Builder, definitions: Option<Fields>) -> Result<(), Complaint> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hangup = signal(SignalKind::hangup())?;
     let (mut bound, ports) = bind(options, builder).await.map_err(|error| explain(options, error))?;
     let (banner, is_open) = (banner(&bound.settings, &bound.plugins)?, Arc::new(SetOnce::new()));
     if definitions.is_some() {
@@ -86,14 +93,26 @@ async fn serve(options: &ServeOptions, builder: Builder, definitions: Option<Fie
         std::future::pending().await
     };
     let result = tokio::select! {
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-        result = failure(&broker) => result,
-        () = api.clone().serve(ports) => Ok(()),
-        result = open => result,
-    };
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+            () = reload_on(hangup, api.operator.settings().tls.clone()) => Ok(()),
+    result = failure(&broker) => result,
+            () = api.clone().serve(ports) => Ok(()),
+            result = open => result,
+        };
     broker.shutdown().await;
     result.inspect(|()| tracing::info!("stopped"))
+}
+
+/// Never returns. Only the certificates can change while a node runs.
+async fn reload_on(mut hangup: Signal, tls: Option<Arc<dyn Tls>>) {
+    while hangup.recv().await.is_some() {
+        tracing::info!("SIGHUP: reading any certificates again; other settings change at a restart");
+        if let Some(tls) = tls.clone() {
+            let _ = tokio::task::spawn_blocking(move || tls.reload()).await;
+        }
+    }
+    std::future::pending().await
 }
 
 /// To be removed is an orderly end. The API goes on for a moment, for whoever is asking this node whether that is done.

@@ -210,10 +210,10 @@ impl Client {
         timeout(REPLY_TIMEOUT, closed).await.map_err(|_| "there was no reply to connection.close")?
     }
 
-    /// Keeps the heartbeats going while something else is done.
+    /// Keeps the heartbeats going while something else is done, and reads on, since RabbitMQ drops a client that does not.
     pub async fn beside<T>(&mut self, work: impl Future<Output = T>) -> T {
         let keep_alive = async {
-            while self.transfer(false).await.is_ok() {}
+            while self.transfer(true).await.is_ok() {}
             std::future::pending().await
         };
         tokio::select! {

@@ -9,6 +9,8 @@ const FORM: &str =
 const OPTIONS: &str =
     "heartbeat, connection_timeout, auth_mechanism, cacertfile, certfile, keyfile, server_name_indication, verify";
 
+const ESCAPED: &percent_encoding::AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
 /// They tune what is not worth tuning here.
 const IDLE_OPTIONS: [&str; 6] =
     ["channel_max", "frame_max", "fail_if_no_peer_cert", "depth", "versions", "customize_hostname_check"];
@@ -85,7 +87,14 @@ impl Uri {
         })
     }
 
-    /// The virtual host that it is used in.
+    /// `text` has to be a URI that names none.
+    pub fn text_with_virtual_host(text: &str, name: &[u8]) -> String {
+        let (start, query) = text.trim().split_at(text.trim().find('?').unwrap_or(text.trim().len()));
+        let start = start.strip_suffix('/').filter(|it| it.contains("://")).unwrap_or(start);
+        format!("{start}/{}{query}", percent_encode(name, ESCAPED))
+    }
+
+    /// In this cluster.
     pub fn here() -> Self {
         Self::parse("amqp://").expect("it is well formed")
     }
@@ -98,7 +107,7 @@ impl Uri {
 impl fmt::Display for Uri {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "amqp{}://{}", if self.tls.is_some() { "s" } else { "" }, self.address.as_deref().unwrap_or(""))?;
-        const ESCAPED: &percent_encoding::AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
         self.virtual_host.iter().try_for_each(|name| write!(f, "/{}", percent_encode(name, ESCAPED)))
     }
 }

@@ -64,7 +64,9 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
     };
     let _turn = call.api.importing.lock().await;
     call.confirm_rank().await?;
-    let plan = call.api.plan(aside(|| Fields::parse(json)).await?, Scope::default()).await?;
+    let plan =
+        call.api.plan(aside(|| Fields::parse(json)).await?, Scope { is_restore: true, ..Scope::default() }).await?;
+    let paused = plan.paused.clone();
     // A second restore would otherwise double every message.
     if let Some((host, queue)) = plan.occupied.first() {
         let count = plan.occupied.len();
@@ -84,7 +86,7 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
             ));
         }
     }
-    call.one(json!({ "messages": messages, "not_honoured": not_honoured }))
+    call.one(json!({ "messages": messages, "paused": paused, "not_honoured": not_honoured }))
 }
 
 async fn put_messages(call: &Call, mut upload: Upload) -> Reply<u64> {

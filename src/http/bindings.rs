@@ -86,7 +86,7 @@ pub(super) async fn delete(call: Call) -> Reply {
 }
 
 pub(super) fn parse(fields: &Fields, source: Name, destination: Destination) -> Reply<Binding> {
-    let (key, arguments) = (fields.short("routing_key")?.unwrap_or_default(), fields.table("arguments")?.sorted());
+    let (key, arguments) = (fields.short("routing_key")?.unwrap_or_default(), fields.arguments("arguments")?.sorted());
     Ok(Binding { source, destination, key, arguments })
 }
 
@@ -101,7 +101,7 @@ pub(super) fn declared(binding: &Binding) -> Value {
         "destination": destination.to_text(),
         "destination_type": kind,
         "routing_key": binding.key.to_text(),
-        "arguments": json::of_table(binding.arguments.view()),
+        "arguments": json::of_arguments(binding.arguments.view()),
     })
 }
 
@@ -145,7 +145,8 @@ async fn named(call: &Call, host: &Host) -> Reply<Vec<Binding>> {
 async fn find(call: &Call, host: &Host) -> Reply<Binding> {
     let (wanted, bindings) = (call.part("properties_key").unwrap_or_default(), named(call, host).await?);
     // Some tools put the routing key there.
-    let is_plainly = |binding: &&Binding| *binding.key == *wanted.as_bytes() && binding.arguments == Table::default();
+    let is_plainly =
+        |binding: &&Binding| binding.key == Name::from_text(wanted) && binding.arguments == Table::default();
     let found = bindings.iter().find(|binding| properties_key(binding) == wanted).or(bindings.iter().find(is_plainly));
     found.cloned().ok_or_else(|| Problem::missing("there is no such binding"))
 }
@@ -166,7 +167,7 @@ fn escape(name: &[u8]) -> String {
 impl Row for Listed<'_> {
     fn name(&self) -> Cow<'_, str> {
         let (Destination::Queue(name) | Destination::Exchange(name)) = &self.1.destination;
-        String::from_utf8_lossy(name)
+        name.to_text().into()
     }
 
     fn describe(&self) -> Value {

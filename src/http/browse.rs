@@ -19,8 +19,12 @@ const PAGE_DEFAULT: u64 = 100;
 /// For a page, and for one change.
 const MESSAGES_MAX: u64 = 1000;
 
-const STATES: [(&str, MessageState); 3] =
-    [("ready", MessageState::Ready), ("delayed", MessageState::Delayed), ("unacked", MessageState::Unacked)];
+const STATES: [(&str, MessageState); 4] = [
+    ("ready", MessageState::Ready),
+    ("delayed", MessageState::Delayed),
+    ("unacked", MessageState::Unacked),
+    ("dead", MessageState::Undelivered),
+];
 
 pub(super) async fn list(call: Call) -> Reply {
     let number = |key: &str, default: u64, max: u64| match call.query.get(key).map(|text| text.parse::<u64>()) {
@@ -33,11 +37,11 @@ pub(super) async fn list(call: Call) -> Reply {
     let is_wanted = |(name, _): &&(&str, _)| call.query.get("state").is_none_or(|wanted| wanted == name);
     let states = Vec::from_iter(STATES.iter().filter(is_wanted).map(|(_, state)| *state));
     if states.is_empty() {
-        return Err(Problem::invalid("'state' has to be ready, delayed or unacked"));
+        return Err(Problem::invalid("'state' has to be ready, delayed, unacked or dead"));
     }
     let describe = |Shown { facts, wait, stored }: Shown| {
         let state = STATES.iter().find(|(_, state)| *state == facts.state).map(|(name, _)| name);
-        let origin = parse(&stored)?.revived().map(|(queue, _)| String::from_utf8_lossy(queue));
+        let origin = parse(&stored)?.revived().map(|(queue, _)| Name::from(queue).to_text());
         let facts = json!({
             "id": Serial::from(facts.message).to_string(), "state": state, "returns": facts.returns, "due_in": wait,
             "dead_lettered_from": origin,
@@ -63,7 +67,7 @@ pub(super) async fn redrive(call: Call, body: Fields) -> Reply {
             BROWSED_BYTES_MAX.. => {
                 format!("the messages come to more than {BROWSED_BYTES_MAX} bytes; move fewer at once")
             }
-            _ => format!("message {id} is not ready or delayed in queue '{}'", call.name("name")),
+            _ => format!("message {id} is not waiting in queue '{}'", call.name("name")),
         }));
     }
     let mut moved = Vec::new();

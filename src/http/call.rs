@@ -41,7 +41,9 @@ impl FromRequestParts<Arc<Api>> for Call {
         let path = Path::<BTreeMap<String, String>>::from_request_parts(parts, api).await;
         let Path(path) = path.map_err(|error| Problem::invalid(error.body_text()))?;
         let Query(query) = Query::try_from_uri(&parts.uri).map_err(|error| Problem::invalid(error.body_text()))?;
-        if let Some((key, _)) = path.iter().find(|(key, value)| value.len() > 255 && *key != "properties_key") {
+        if let Some((key, _)) =
+            path.iter().find(|(key, value)| Name::from_text(value).len() > 255 && *key != "properties_key")
+        {
             return Err(Problem::invalid(format!("the {key} in the path is longer than 255 bytes")));
         }
         let (caller, nodes) = (parts.extensions.remove().expect("the route has a rank"), api.operator.nodes().await);
@@ -56,12 +58,12 @@ impl Call {
     }
 
     pub fn name(&self, key: &str) -> Name {
-        self.part(key).expect("the route has it").into()
+        Name::from_text(self.part(key).expect("the route has it"))
     }
 
     /// Whether the path leaves this part open, or has this name in it.
     pub fn matches(&self, key: &str, name: &Name) -> bool {
-        self.part(key).is_none_or(|wanted| wanted.as_bytes() == &**name)
+        self.part(key).is_none_or(|wanted| Name::from_text(wanted) == *name)
     }
 
     pub fn exchange(&self, key: &str) -> Name {
@@ -191,6 +193,16 @@ pub(super) async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + '
 
 pub(super) fn saved(existed: bool) -> Reply {
     Ok(if existed { StatusCode::NO_CONTENT } else { StatusCode::CREATED }.into_response())
+}
+
+/// Only this status can carry a body, which says what of the change has no effect.
+pub(super) fn saved_but(existed: bool, not_honoured: Vec<String>) -> Reply {
+    match not_honoured.is_empty() {
+        true => saved(existed),
+        false => {
+            Ok((StatusCode::CREATED, axum::Json(serde_json::json!({ "not_honoured": not_honoured }))).into_response())
+        }
+    }
 }
 
 pub(super) fn done() -> Reply {

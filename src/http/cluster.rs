@@ -32,13 +32,14 @@ pub(super) async fn get(call: Call) -> Reply {
             "leads": replicas().filter(|(_, status)| status.leader.as_ref() == Some(&name)).count(),
             "connections": report.map(|report| report.connections),
             "relayed": report.map(|report| report.relayed),
-            "name": name,
-        })
+            "plugins": call.registry.plugins.by_node.get(&id).cloned().unwrap_or_default(),
+"name": name, })
     });
     let moving = placements.iter().filter(|(_, placement)| placement.is_moving);
     call.one(json!({
         "machine_version": members.machine_version,
-        "nodes": Value::from_iter(nodes),
+        "required_plugins": call.registry.plugins.required,
+    "nodes": Value::from_iter(nodes),
         "moves": Value::from_iter(moving.map(|(group, placement)| describe_move(&call, *group, placement))),
     }))
 }
@@ -119,6 +120,17 @@ pub(super) async fn drain(call: Call, method: Method) -> Reply {
         true => done(),
         false => Err(Problem::unavailable(format!("node {} does not answer", call.name("name")))),
     }
+}
+
+pub(super) async fn waive(call: Call, method: Method) -> Reply {
+    let name = call.name("name").to_text();
+    if !call.registry.plugins.by_node.values().any(|names| names.contains(&name)) {
+        return Err(Problem::missing(format!(
+            "no member runs a plugin '{}' that could be required",
+            call.name("name")
+        )));
+    }
+    call.register(&[RegistryCommand::WaivePlugin { name, is_waived: method == Method::PUT }]).await.and(done())
 }
 
 impl Call {

@@ -52,7 +52,7 @@ pub(super) fn parse(fields: &Fields) -> Reply<ExchangeDefinition> {
         durable: flag("durable")?,
         auto_delete: flag("auto_delete")?,
         internal: flag("internal")?,
-        arguments: fields.table("arguments")?,
+        arguments: fields.arguments("arguments")?,
     })
 }
 
@@ -64,7 +64,7 @@ pub(super) fn declared(name: &Name, definition: &ExchangeDefinition) -> Value {
         "durable": definition.durable,
         "auto_delete": definition.auto_delete,
         "internal": definition.internal,
-        "arguments": json::of_table(definition.arguments.view()),
+        "arguments": json::of_arguments(definition.arguments.view()),
     })
 }
 

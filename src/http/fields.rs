@@ -60,7 +60,7 @@ pub(super) async fn next_piece(body: &mut Body) -> Reply<Option<Bytes>> {
 
 impl Fields {
     pub fn parse(bytes: Vec<u8>) -> Reply<Self> {
-        let text = crate::text::decode(bytes).map_err(Problem::invalid)?;
+        let text = crate::text::decode(&bytes).map_err(Problem::invalid)?;
         match serde_json::from_str(&text) {
             Ok(value) => Self::of(value),
             Err(error) => {
@@ -98,7 +98,7 @@ impl Fields {
 
     pub fn short(&self, key: &str) -> Reply<Option<Name>> {
         self.read(key, "a string of up to 255 bytes", |value| {
-            value.as_str().filter(|it| it.len() <= 255).map(Name::from)
+            value.as_str().map(Name::from_text).filter(|name| name.len() <= 255)
         })
     }
 
@@ -112,7 +112,7 @@ impl Fields {
     }
 
     pub fn integer(&self, key: &str) -> Reply<Option<i64>> {
-        self.read(key, "an integer", |value| value.as_i64().or_else(|| value.as_str()?.parse().ok()))
+        self.read(key, "an integer", |value| json::whole_number(value).or_else(|| value.as_str()?.parse().ok()))
     }
 
     /// RabbitMQ writes some objects, and all empty ones, as lists of pairs.
@@ -132,6 +132,17 @@ impl Fields {
             ..=TABLE_BYTES_MAX => Ok(table),
             _ => Err(Problem::invalid(format!("'{key}' is larger than the limit of {TABLE_BYTES_MAX} bytes"))),
         }
+    }
+
+    pub fn arguments(&self, key: &str) -> Reply<Table> {
+        Ok(json::as_arguments(self.table(key)?.view()))
+    }
+
+    /// The arguments of a queue or the keys of a policy, where no number has a fraction.
+    pub fn settings(&self, key: &str) -> Reply<Table> {
+        let whole = |(name, value): (String, Value)| (name, json::whole_number(&value).map_or(value, Value::from));
+        let settings = Value::from_iter(self.object(key)?.0.into_iter().map(whole));
+        Self(Map::from_iter([(key.into(), settings)])).arguments(key)
     }
 
     /// A list, or one string with commas.

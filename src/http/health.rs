@@ -1,6 +1,7 @@
 //! Probes, and RabbitMQ's health checks.
 
 use super::call::Call;
+use super::json::without_nulls;
 use super::patience::committed;
 use super::{Api, Problem, Reply};
 use axum::Json;
@@ -87,11 +88,16 @@ pub(super) fn alarms(call: &Call, only: Option<&str>) -> Vec<Value> {
     let reports = call.nodes.iter().filter_map(|(node, report)| Some((node, report.as_ref()?)));
     let raised = reports.filter(|(node, _)| only.is_none_or(|only| only == *node)).flat_map(|(node, report)| {
         let is_diverged = report.replicas.iter().any(|(_, status)| status.is_diverged);
-        let alarms = [("disk", report.alarms.disk), ("memory", report.alarms.memory), ("divergence", is_diverged)];
-        alarms
-            .into_iter()
-            .filter(|(_, is_raised)| *is_raised)
-            .map(move |(resource, _)| json!({ "node": node, "resource": resource }))
+        let alarms = [
+            ("disk", report.alarms.disk),
+            ("memory", report.alarms.memory),
+            ("divergence", is_diverged),
+            ("certificate", report.certificate_alarm.is_some()),
+        ];
+        alarms.into_iter().filter(|(_, is_raised)| *is_raised).map(move |(resource, _)| {
+            let reason = report.certificate_alarm.as_ref().filter(|_| resource == "certificate");
+            without_nulls(json!({ "node": node, "resource": resource, "reason": reason }))
+        })
     });
     raised.collect()
 }

@@ -35,7 +35,7 @@ pub(super) async fn delete(call: Call) -> Reply {
 
 async fn set(call: &Call, value: i64) -> Reply {
     let holder = match call.part("user") {
-        Some(user) => call.user().map(|_| Holder::User(user.into()))?,
+        Some(_) => call.user().map(|_| Holder::User(call.name("user")))?,
         None => Holder::VirtualHost(call.host().await?.name),
     };
     call.register(&[command(holder, call.part("name").unwrap_or_default(), value)?]).await.and(done())

@@ -4,18 +4,9 @@ use super::Reply;
 use super::call::Call;
 use super::problem::Problem;
 use crate::client::Uri;
-use crate::links::SHOVEL;
+use crate::links::{SHOVEL, uris_in, virtual_host_of};
 use lockstep_protocol::log::{ParameterKey, Setting};
 use serde_json::Value;
-
-/// Those in the value of a link's parameter.
-pub(super) fn uris_in(value: &mut Value) -> impl Iterator<Item = &mut Value> {
-    let given = value.as_object_mut().into_iter().flatten().filter(|(key, _)| key.ends_with("uri"));
-    given.flat_map(|(_, uris)| match uris {
-        Value::Array(list) => list.iter_mut(),
-        one => std::slice::from_mut(one).iter_mut(),
-    })
-}
 
 pub(super) fn hide_login(uri: &mut Value) {
     *uri = uri.as_str().and_then(|text| Uri::parse(text).ok()).map_or("(hidden)".into(), |uri| uri.to_string().into());
@@ -29,7 +20,7 @@ pub(super) async fn check_local_ends(call: &Call, key: &ParameterKey, setting: &
         return Ok(());
     };
     let uris = uris_in(&mut value).filter_map(|uri| Uri::parse(uri.as_str()?).ok()).filter(|uri| uri.address.is_none());
-    let mut hosts: Vec<_> = uris.map(|uri| uri.virtual_host.map_or(own.clone(), |name| name[..].into())).collect();
+    let mut hosts: Vec<_> = uris.map(|uri| virtual_host_of(&uri, &component.to_text(), own)).collect();
     hosts.extend((**component != *SHOVEL.as_bytes()).then(|| own.clone()));
     for host in hosts.iter().filter(|_| crate::links::COMPONENTS.contains(&&*component.to_text())) {
         if call.registry.group_of(host).is_none() {

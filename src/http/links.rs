@@ -68,9 +68,9 @@ pub(super) async fn all(operator: &Operator, registry: &Registry) -> Vec<Value> 
             && [SHOVEL, MIRROR].contains(&&*component.to_text())
         {
             let named = json!({ "vhost": virtual_host.to_text(), "kind": component.to_text(), "name": name.to_text() });
-            let idle = || match operator.check_parameter(registry, key, setting) {
+            let idle = || match operator.extensions().check_parameter(registry, key, setting) {
                 Some(Err(objection)) => json!({ "state": "failed", "last_error": objection.to_string() }),
-                _ => json!({ "state": "starting" }),
+                _ => json!({ "state": if registry.paused.contains(key) { "paused" } else { "starting" } }),
             };
             all.insert(identity(&named), running.remove(&identity(&named)).unwrap_or_else(|| joined(named, idle())));
         }
@@ -96,7 +96,7 @@ async fn of_kind(call: &Call, kind: &'static str) -> Reply<impl Iterator<Item = 
 fn standing<'a>(link: &'a Value, failed: &'a str) -> (&'a str, &'a Value) {
     match link["state"].as_str() {
         Some("failed") => (failed, &link["last_error"]),
-        Some("starting") => ("starting", &Value::Null),
+        Some(state @ ("starting" | "paused")) => (state, &Value::Null),
         _ => ("running", &Value::Null),
     }
 }

@@ -71,13 +71,23 @@ async fn identify(api: &Api, headers: &HeaderMap, remote: std::net::SocketAddr) 
     if *user == *GUEST.as_bytes() && !text(headers, "host").is_none_or(is_loopback_name) {
         return Err(Problem::denied("guest can log in only at localhost or a loopback address"));
     }
+    // A proxy on this machine makes every client look local.
+    if *user == *GUEST.as_bytes()
+        && ["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|it| headers.contains_key(*it))
+    {
+        return Err(Problem::denied("guest cannot log in through a proxy"));
+    }
     let registry = served(api.operator.registry()).await.map_err(|problem| match &api.operator.unreachable()[..] {
         [] => problem,
         names => Problem::unavailable(format!("this node has no majority: it cannot reach {}", names.join(", "))),
     })?;
     let visitor = api.operator.authenticate(user.clone(), &password, remote).await.map_err(|refusal| {
-        if refusal == Refusal::Throttled {
-            return Problem::new(StatusCode::TOO_MANY_REQUESTS, "too_many_requests", refusal.to_string());
+        match &refusal {
+            Refusal::Throttled => {
+                return Problem::new(StatusCode::TOO_MANY_REQUESTS, "too_many_requests", refusal.to_string());
+            }
+            Refusal::Unavailable(reason) => return Problem::unavailable(reason),
+            _ => {}
         }
         tracing::warn!("refused an HTTP login from {remote} for user '{user}': {refusal}");
         // A plugin's reason is for the log.

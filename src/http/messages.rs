@@ -1,10 +1,11 @@
 //! Publishing and getting messages.
 
-use super::call::Call;
+use super::call::{Call, done};
 use super::fields::{Fields, required};
 use super::patience::committed;
 use super::{Problem, Reply, json};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Properties, Property};
 use lockstep_protocol::log::{Message, Past};
 use serde_json::Value;
@@ -61,16 +62,9 @@ pub(super) async fn publish(call: Call, body: Fields) -> Reply {
 
 pub(super) async fn get(call: Call, body: Fields) -> Reply {
     let (host, count) = (call.host().await?, required("count", body.integer("count")?)?);
-    let (tag, multiple) = (0, true);
     let settlement = match body.required_text("ackmode")? {
-        "ack_requeue_false" => Method::BasicAck { tag, multiple },
-        "ack_requeue_true" | "reject_requeue_true" => Method::BasicNack { tag, multiple, requeue: true },
-        "reject_requeue_false" => Method::BasicNack { tag, multiple, requeue: false },
-        _ => {
-            return Err(Problem::invalid(
-                "'ackmode' has to be ack_requeue_ or reject_requeue_, and then true or false",
-            ));
-        }
+        "hold" => call.api.receipts.check_room().map(|()| None)?,
+        mode => Some(settlement(mode)?),
     };
     let allows_text = match body.text("encoding")?.unwrap_or("auto") {
         encoding @ ("auto" | "base64") => encoding == "auto",
@@ -86,8 +80,33 @@ pub(super) async fn get(call: Call, body: Fields) -> Reply {
         let facts = json!({ "redelivered": got.is_redelivered, "message_count": got.remaining });
         messages.push(json::joined(describe(&got.stored, allows_text, shown_max)?, facts));
     }
-    committed(errand.settle(settlement)).await??;
+    match settlement {
+        Some(settlement) => committed(errand.settle(settlement)).await??,
+        None if messages.is_empty() => {}
+        None => {
+            let receipt = call.api.receipts.issue(call.caller.visitor.user.clone(), errand).to_string();
+            messages.iter_mut().for_each(|message| message["receipt"] = receipt.clone().into());
+        }
+    }
     Ok(axum::response::IntoResponse::into_response(axum::Json(messages)))
+}
+
+/// Of all the messages that one `get` holds.
+pub(super) async fn settle(call: Call, body: Fields) -> Reply {
+    let settlement = settlement(body.required_text("ackmode")?)?;
+    let mut errand = call.api.receipts.redeem(&call.caller.visitor.user, body.required_text("receipt")?)?;
+    committed(errand.settle(settlement)).await??;
+    done()
+}
+
+fn settlement(mode: &str) -> Reply<Method> {
+    let (tag, multiple) = (0, true);
+    match mode {
+        "ack_requeue_false" => Ok(Method::BasicAck { tag, multiple }),
+        "ack_requeue_true" | "reject_requeue_true" => Ok(Method::BasicNack { tag, multiple, requeue: true }),
+        "reject_requeue_false" => Ok(Method::BasicNack { tag, multiple, requeue: false }),
+        _ => Err(Problem::invalid("'ackmode' has to be ack_requeue_ or reject_requeue_, and then true or false")),
+    }
 }
 
 pub(super) fn describe(stored: &[u8], allows_text: bool, shown_max: usize) -> Reply<Value> {
@@ -99,15 +118,15 @@ pub(super) fn describe(stored: &[u8], allows_text: bool, shown_max: usize) -> Re
     let parsed = message.parsed_properties();
     let properties = PROPERTIES.into_iter().filter_map(|(name, property, shape)| {
         let value: Value = match (parsed.get(property)?, shape) {
-            (bytes, Shape::Text) => String::from_utf8_lossy(bytes).into(),
+            (bytes, Shape::Text) => Name::from(bytes).to_text().into(),
             (_, Shape::Table) => json::of_table(parsed.headers()),
             (bytes, Shape::Number(_)) => bytes.iter().fold(0, |number, byte| number << 8 | u64::from(*byte)).into(),
         };
         Some((name, value))
     });
     Ok(json!({
-        "exchange": String::from_utf8_lossy(message.exchange),
-        "routing_key": String::from_utf8_lossy(message.routing_key),
+        "exchange": Name::from(message.exchange).to_text(),
+        "routing_key": Name::from(message.routing_key).to_text(),
         "properties": Value::from_iter(properties),
         "payload": payload,
         "payload_encoding": encoding,

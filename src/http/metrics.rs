@@ -8,9 +8,9 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use lockstep_actors::Histogram;
 use lockstep_actors::operator::{Answers, Operator};
-use lockstep_protocol::GroupId;
 use lockstep_protocol::machine::{QueueInfo, Registry, VirtualHost};
 use lockstep_protocol::peer::NodeReport;
+use lockstep_protocol::{GroupId, Name};
 use serde_json::Value;
 use std::fmt::{Display, Write};
 use std::sync::Arc;
@@ -18,8 +18,10 @@ use std::sync::Arc;
 /// A name without its prefix, a meaning, and how to read it. One that ends in `_total` is a counter.
 type Family<T> = (&'static str, &'static str, fn(&T) -> u64);
 
-const OF_QUEUES: [Family<QueueInfo>; 14] = [
-    ("queue_messages", "Messages that are ready, delayed or unacked", QueueInfo::messages),
+const OF_QUEUES: [Family<QueueInfo>; 16] = [
+    ("queue_messages", "Messages in any state", QueueInfo::messages),
+    ("queue_messages_dlx", "Dead letters that nothing has taken yet", |queue| queue.undelivered),
+    ("queue_messages_awaiting_room", "Delayed messages that are due, while it is full", |queue| queue.overdue),
     ("queue_messages_ready", "Messages that wait for a consumer", |queue| queue.ready),
     ("queue_messages_unacked", "Messages that are delivered and not settled", |queue| queue.unacked),
     ("queue_messages_delayed", "Messages that wait for their time, or for a retry", |queue| queue.delayed),
@@ -37,7 +39,7 @@ const OF_QUEUES: [Family<QueueInfo>; 14] = [
 
 const OF_HOSTS: [Family<VirtualHost>; 7] = [
     ("vhost_queues", "Queues", |host| host.queue_names().len() as u64),
-    ("vhost_messages", "Messages that are ready, delayed or unacked", VirtualHost::message_count),
+    ("vhost_messages", "Messages in any state", VirtualHost::message_count),
     ("vhost_messages_published_total", "Messages that entered a queue", |host| host.counters().enqueued),
     ("vhost_messages_delivered_total", "Deliveries and gets", |host| host.counters().delivered),
     ("vhost_messages_acked_total", "Messages that were acked", |host| host.counters().acked),
@@ -85,7 +87,7 @@ pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) 
     }
     let links = super::links::all(&api.operator, &registry).await.into_iter().map(|link| {
         let labels = ["vhost", "kind", "name", "src_queue", "src_exchange", "dest_queue", "dest_exchange"];
-        let labels = labels.iter().filter_map(|key| Some(label(key, link[*key].as_str()?.as_bytes())));
+        let labels = labels.iter().filter_map(|key| Some(label(key, &Name::from_text(link[*key].as_str()?))));
         (Vec::from_iter(labels).join(","), link)
     });
     let links: Vec<_> = links.collect();
@@ -103,6 +105,7 @@ pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) 
         });
         let queues: Vec<_> = queues.collect();
         out.families(&OF_QUEUES, || queues.iter().map(|(labels, queue)| (&**labels, queue)));
+        out.fates(&queues);
         out.0
     };
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], aside(write).await).into_response())
@@ -113,6 +116,9 @@ impl Exposition {
         let own = || nodes.iter().filter(|(name, _)| *name == operator.settings().name).flat_map(|(_, report)| report);
         self.families(&OF_THIS_NODE, || own().map(|report| ("", report)));
         self.families(&OF_THE_PROCESS, || [("", operator)].into_iter());
+        let expiry: Family<u64> =
+            ("certificate_expiry_seconds", "When this node's certificate expires, since 1970", |it| *it);
+        self.families(&[expiry], || own().filter_map(|report| Some(("", report.certificate_expiry.as_ref()?))));
         self.histogram("sync_seconds", "Writes to a log, with their syncs", &operator.meters().syncs);
         self.histogram("commit_seconds", "From proposing an entry here to applying it", &operator.meters().commits);
     }
@@ -122,12 +128,21 @@ impl Exposition {
         nodes.iter().for_each(|(node, report)| {
             self.sample("node_up", &label("node", node.as_bytes()), u8::from(report.is_some()))
         });
-        self.head("alarm", "Whether the member is short of the resource, which blocks publishers", "gauge");
-        for (node, alarms) in
-            nodes.iter().filter_map(|(node, report)| Some((label("node", node.as_bytes()), report.as_ref()?.alarms)))
+        self.head(
+            "alarm",
+            "Whether the member is short of disk or memory, or has trouble with its certificate",
+            "gauge",
+        );
+        for (node, report) in nodes.iter().filter_map(|(node, it)| Some((label("node", node.as_bytes()), it.as_ref()?)))
         {
-            self.sample("alarm", &format!("{node},resource=\"disk\""), u8::from(alarms.disk));
-            self.sample("alarm", &format!("{node},resource=\"memory\""), u8::from(alarms.memory));
+            let alarms = [
+                ("disk", report.alarms.disk),
+                ("memory", report.alarms.memory),
+                ("certificate", report.certificate_alarm.is_some()),
+            ];
+            for (resource, is_raised) in alarms {
+                self.sample("alarm", &format!("{node},resource=\"{resource}\""), u8::from(is_raised));
+            }
         }
         let hosts = registry.virtual_hosts.iter().map(|(name, host)| (&**name, host.group));
         let mut rows = Vec::new();
@@ -148,6 +163,19 @@ impl Exposition {
             ("replica_diverged", "Whether it differs from the others, and is being repaired", |values| values[3]),
         ];
         self.families(&families, || rows.iter().map(|(labels, values)| (&**labels, values)));
+    }
+
+    fn fates(&mut self, queues: &[(String, QueueInfo)]) {
+        self.head(
+            "queue_fates_total",
+            "Messages that were dead-lettered, dropped, refused or kept, by reason",
+            "counter",
+        );
+        for (labels, queue) in queues {
+            for ((fate, reason), count) in queue.fates.iter().map(|(fate, count)| (fate.words(), count)) {
+                self.sample("queue_fates_total", &format!("{labels},fate=\"{fate}\",reason=\"{reason}\""), count);
+            }
+        }
     }
 
     fn families<'a, T: 'a, I: Iterator<Item = (&'a str, &'a T)>>(
@@ -185,8 +213,7 @@ impl Exposition {
     }
 }
 
-/// Bytes that are not text are written out, so that two such names do not become one series.
 fn label(name: &str, value: &[u8]) -> String {
-    let text = std::str::from_utf8(value).map_or_else(|_| value.escape_ascii().to_string(), String::from);
+    let text = Name::from(value).to_text();
     format!("{name}=\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
 }

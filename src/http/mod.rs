@@ -26,6 +26,7 @@ mod policies;
 mod problem;
 mod queues;
 mod rates;
+mod receipts;
 mod replicas;
 mod routes;
 mod server;
@@ -49,13 +50,15 @@ pub(crate) struct Api {
     /// Until the definitions that the node was started with are in place, it is not ready.
     pub is_set_up: AtomicBool,
     rates: rates::Rates,
+    receipts: receipts::Receipts,
     /// An import is checked against the state before it, so two must not overlap.
     importing: tokio::sync::Mutex<()>,
 }
 
 impl Api {
     pub fn new(operator: Operator) -> Arc<Self> {
-        Arc::new(Self { operator, is_set_up: false.into(), rates: Default::default(), importing: Default::default() })
+        let (is_set_up, rates, receipts, importing) = Default::default();
+        Arc::new(Self { operator, is_set_up, rates, receipts, importing })
     }
 
     /// Never returns.

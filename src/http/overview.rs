@@ -3,6 +3,7 @@
 use super::call::{Call, Host, done};
 use super::{Problem, Reply, fields::Fields, json::joined, login::Rank, rates::Flow};
 use lockstep_protocol::log::RegistryCommand;
+use lockstep_protocol::machine;
 use lockstep_protocol::peer::NodeReport;
 use serde_json::{Value, json};
 
@@ -11,10 +12,7 @@ pub(super) const RABBITMQ_VERSION: &str = "4.2.0";
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Totals {
-    ready: u64,
-    delayed: u64,
-    unacked: u64,
-    consumers: u64,
+    counts: machine::Totals,
     queues: usize,
     exchanges: usize,
     unroutable: u64,
@@ -34,18 +32,12 @@ impl Totals {
             let past = call.api.rates.past(host.group);
             sum = call
                 .api
-                .read(host.group, move |state| {
-                    let [ready, delayed, unacked, consumers] = state.totals();
-                    Self {
-                        ready: sum.ready + ready,
-                        delayed: sum.delayed + delayed,
-                        unacked: sum.unacked + unacked,
-                        consumers: sum.consumers + consumers,
-                        queues: sum.queues + state.queue_names().len(),
-                        exchanges: sum.exchanges + state.exchanges().len() + 1,
-                        unroutable: sum.unroutable + state.unroutable(),
-                        flow: sum.flow.plus(Flow::since(past.as_ref(), None, state.counters())),
-                    }
+                .read(host.group, move |state| Self {
+                    counts: sum.counts + state.totals(),
+                    queues: sum.queues + state.queue_names().len(),
+                    exchanges: sum.exchanges + state.exchanges().len() + 1,
+                    unroutable: sum.unroutable + state.unroutable(),
+                    flow: sum.flow.plus(Flow::since(past.as_ref(), None, state.counters())),
                 })
                 .await?;
         }
@@ -54,8 +46,11 @@ impl Totals {
 
     pub fn depth(&self) -> Value {
         json!({
-            "messages": self.ready + self.delayed + self.unacked, "messages_ready": self.ready,
-            "messages_delayed": self.delayed, "messages_unacknowledged": self.unacked,
+                    "messages": self.counts.messages(),
+        "messages_ready": self.counts.ready,
+        "messages_delayed": self.counts.delayed,
+        "messages_unacknowledged": self.counts.unacked,
+        "messages_dlx": self.counts.undelivered,
         })
     }
 
@@ -79,8 +74,11 @@ pub(super) async fn get(call: Call) -> Reply {
             json!({ "node": node, "protocol": protocol, "ip_address": address.ip(), "port": address.port() })
         })
     });
-    let exchange_types =
-        operator.exchange_types().map(|name| json!({ "name": name, "description": "", "enabled": true }));
+    let exchange_types = operator
+        .extensions()
+        .exchange_types
+        .into_iter()
+        .map(|name| json!({ "name": name, "description": "", "enabled": true }));
     call.one(json!({
         "product_name": "Lockstep",
         "product_version": version,
@@ -98,7 +96,7 @@ pub(super) async fn get(call: Call) -> Reply {
         "message_stats": totals.message_stats(),
         "queue_totals": totals.depth(),
         "object_totals": {
-            "connections": connections, "channels": channels, "consumers": totals.consumers,
+            "connections": connections, "channels": channels, "consumers": totals.counts.consumers,
             "queues": totals.queues, "exchanges": totals.exchanges,
         },
     }))
@@ -128,7 +126,9 @@ fn describe_node((name, report): &(String, Option<NodeReport>)) -> Value {
         "disk_free": report.resources.disk_free,
         "disk_free_limit": report.resources.disk_free_min,
         "disk_free_alarm": report.alarms.disk,
-        "sockets_used": report.connections,
+        "certificate_expiry": report.certificate_expiry,
+    "certificate_alarm": report.certificate_alarm,
+    "sockets_used": report.connections,
         "sockets_total": report.connections_max,
         "enabled_plugins": [],
         "rates_mode": "basic",

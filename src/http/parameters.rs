@@ -4,8 +4,7 @@ use super::call::{Call, done, saved};
 use super::fields::{Fields, required};
 use super::login::Rank;
 use super::{Problem, Reply};
-use crate::plugin::Objection;
-use lockstep_actors::operator::Operator;
+use crate::links::{COMPONENTS, uris_in, with_ends_of_first_release};
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{ParameterKey, RegistryCommand, Setting};
 use lockstep_protocol::machine::Registry;
@@ -20,6 +19,9 @@ pub(super) const CLUSTER_NAME: &str = "cluster_name";
 
 /// Names the user as whom a link acts. RabbitMQ passes over it.
 pub(super) const AUTHOR: &str = "user";
+
+/// Marks one that waits to be resumed. An import keeps it so.
+pub(super) const PAUSED: &str = "paused";
 
 pub(super) async fn list(call: Call) -> Reply {
     let hosts = call.hosts().await?;
@@ -52,7 +54,7 @@ pub(super) async fn put(call: Call, body: Fields) -> Reply {
     };
     elsewhere.map_or(Ok(()), |path| Err(Problem::invalid(format!("set it at /api/{path}"))))?;
     let setting = parse(&body, Some(call.caller.visitor.user.clone()))?;
-    if let Some(verdict) = call.api.operator.check_parameter(&call.registry, &key, &setting) {
+    if let Some(verdict) = call.api.operator.extensions().check_parameter(&call.registry, &key, &setting) {
         verdict.map_err(|objection| Problem::invalid(objection.to_string()))?;
         super::link_parameters::check_local_ends(&call, &key, &setting).await?;
     }
@@ -62,6 +64,12 @@ pub(super) async fn put(call: Call, body: Fields) -> Reply {
 
 pub(super) async fn delete(call: Call) -> Reply {
     remove(&call, key(&call).await?).await
+}
+
+pub(super) async fn resume(call: Call) -> Reply {
+    let key = key(&call).await?;
+    find(&call, &key)?;
+    call.register(&[RegistryCommand::Pause { key, is_paused: false }]).await.and(done())
 }
 
 pub(super) async fn remove(call: &Call, key: ParameterKey) -> Reply {
@@ -76,38 +84,42 @@ pub(super) fn parse(fields: &Fields, author: Option<Name>) -> Reply<Setting> {
     }
 }
 
-/// For an import. Gives why nothing will come of it, if nothing will.
-pub(super) fn idleness(
-    operator: &Operator,
-    registry: &Registry,
-    key: &ParameterKey,
-    setting: &Setting,
-) -> Reply<Option<String>> {
-    match operator.check_parameter(registry, key, setting) {
-        None => Ok(Some("nothing here acts on it".into())),
-        Some(Ok(())) => Ok(None),
-        Some(Err(Objection::Unsupported(cause))) => Ok(Some(format!("it does not run: {cause}"))),
-        Some(Err(objection)) => Err(Problem::invalid(objection.to_string())),
+/// What is stored, in the words that would mean the same if it were set today.
+pub(super) fn current(registry: &Registry, key: &ParameterKey) -> Option<Setting> {
+    let (setting, revision) = registry.parameters.get(key)?;
+    Some(if registry.is_of_version_1(*revision) { of_first_release(key, setting.clone()) } else { setting.clone() })
+}
+
+pub(super) fn of_first_release(key: &ParameterKey, setting: Setting) -> Setting {
+    match key {
+        ParameterKey::OfHost { virtual_host, component, .. } if COMPONENTS.contains(&&*component.to_text()) => {
+            Setting { json: with_ends_of_first_release(&setting.json, &component.to_text(), virtual_host), ..setting }
+        }
+        _ => setting,
     }
 }
 
 /// As a definitions file has them, passwords and all.
 pub(super) fn declared(registry: &Registry, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
-    let describe = |(key, (setting, _)): (&ParameterKey, &(Setting, u64))| {
-        let value: Value = serde_json::from_str(&setting.json).unwrap_or_default();
-        let (virtual_host, component, name) = match key {
-            ParameterKey::Global(name) => return json!({ "name": name.to_text(), "value": value }),
-            ParameterKey::OfHost { virtual_host, component, name } => (virtual_host, component, name),
-        };
-        let mut parameter = json!({ "vhost": virtual_host.to_text(), "component": component.to_text(), "name": name.to_text(), "value": value });
-        if let Some(author) =
-            setting.author.as_ref().filter(|_| crate::links::COMPONENTS.contains(&&*component.to_text()))
-        {
-            parameter[AUTHOR] = author.to_text().into();
-        }
-        parameter
+    registry.parameters.keys().filter(|key| is_wanted(key)).filter_map(|key| describe(registry, key)).collect()
+}
+
+fn describe(registry: &Registry, key: &ParameterKey) -> Option<Value> {
+    let setting = current(registry, key)?;
+    let value: Value = serde_json::from_str(&setting.json).unwrap_or_default();
+    let (virtual_host, component, name) = match key {
+        ParameterKey::Global(name) => return Some(json!({ "name": name.to_text(), "value": value })),
+        ParameterKey::OfHost { virtual_host, component, name } => (virtual_host, component.to_text(), name),
     };
-    registry.parameters.iter().filter(|(key, _)| is_wanted(key)).map(describe).collect()
+    let mut parameter =
+        json!({ "vhost": virtual_host.to_text(), "component": component, "name": name.to_text(), "value": value });
+    if let Some(author) = setting.author.filter(|_| COMPONENTS.contains(&&*component)) {
+        parameter[AUTHOR] = author.to_text().into();
+    }
+    if registry.paused.contains(key) {
+        parameter[PAUSED] = true.into();
+    }
+    Some(parameter)
 }
 
 /// A link's logins are shown only to the user who set it, and to administrators.
@@ -115,14 +127,9 @@ fn shown(call: &Call, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
     let mut parameters = declared(&call.registry, is_wanted);
     for parameter in parameters.iter_mut().filter_map(Value::as_object_mut) {
         let is_own = parameter.remove(AUTHOR).is_some_and(|author| author == call.caller.visitor.user.to_text());
-        let is_link =
-            parameter.get("component").is_some_and(|it| crate::links::COMPONENTS.iter().any(|known| it == known));
+        let is_link = parameter.get("component").is_some_and(|it| COMPONENTS.iter().any(|known| it == known));
         if is_link && !is_own && !call.caller.is(Rank::Administrator) {
-            parameter
-                .get_mut("value")
-                .into_iter()
-                .flat_map(super::link_parameters::uris_in)
-                .for_each(super::link_parameters::hide_login);
+            parameter.get_mut("value").into_iter().flat_map(uris_in).for_each(super::link_parameters::hide_login);
         }
     }
     parameters
@@ -131,8 +138,8 @@ fn shown(call: &Call, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
 async fn key(call: &Call) -> Reply<ParameterKey> {
     let name = call.name("name");
     Ok(match call.part("component") {
-        Some(component) => {
-            ParameterKey::OfHost { virtual_host: call.host().await?.name, component: component.into(), name }
+        Some(_) => {
+            ParameterKey::OfHost { virtual_host: call.host().await?.name, component: call.name("component"), name }
         }
         None => ParameterKey::Global(name),
     })

@@ -1,13 +1,12 @@
 //! Policies and operator policies.
 
-use super::call::{Call, Host, done, saved};
+use super::call::{Call, Host, done, saved_but};
 use super::fields::{Fields, required};
 use super::json::joined;
 use super::patience::committed;
 use super::{Problem, Reply, json};
-use axum::http::StatusCode;
-use axum::response::IntoResponse;
-use axum::{Extension, Json};
+use axum::Extension;
+use lockstep_actors::Extensions;
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{AppliesTo, Definition, Policy, PolicyKind};
 use lockstep_protocol::machine::VirtualHost;
@@ -37,11 +36,11 @@ pub(super) async fn get(call: Call, Extension(kind): Extension<PolicyKind>) -> R
 
 pub(super) async fn put(call: Call, Extension(kind): Extension<PolicyKind>, body: Fields) -> Reply {
     let (policy, existed) = (parse(&body, kind)?, find(&call, kind).await.is_ok());
-    let (name, idle) = (call.name("name"), idle_keys(&policy));
+    let extensions = call.api.operator.extensions();
+    refuse_unknown_keys(&policy, &extensions)?;
+    let idle = idleness(&policy, &extensions).map(|idle| format!("policy '{}': {idle}", call.name("name")));
     set(&call, kind, Some(policy)).await?;
-    let Some(idle) = idle else { return saved(existed) };
-    // A misspelt key must not pass unseen, and only this status can carry a body.
-    Ok((StatusCode::CREATED, Json(json!({ "not_honoured": [format!("policy '{name}': {idle}")] }))).into_response())
+    saved_but(existed, idle.into_iter().collect())
 }
 
 pub(super) async fn delete(call: Call, Extension(kind): Extension<PolicyKind>) -> Reply {
@@ -64,14 +63,29 @@ pub(super) fn parse(fields: &Fields, kind: PolicyKind) -> Reply<Policy> {
         pattern: fields.required_text("pattern")?.into(),
         applies_to: TARGETS.iter().find(|(name, _)| *name == target).ok_or_else(unknown)?.1,
         priority: fields.integer("priority")?.unwrap_or(0),
-        definition: fields.table("definition")?,
+        definition: fields.settings("definition")?,
     };
     Ok(policy.check(kind).map(|()| policy)?)
 }
 
+/// A misspelt key would look as if it worked.
+pub(super) fn refuse_unknown_keys(policy: &Policy, extensions: &Extensions) -> Reply<()> {
+    let Some(key) = idle_keys(policy, extensions).find(|key| Policy::known_keys().all(|known| known != key)) else {
+        return Ok(());
+    };
+    let nearest = crate::text::closest(key.to_lowercase().trim_start_matches("x-"), Policy::known_keys());
+    let advice = nearest.map_or(String::new(), |nearest| format!("; did you mean '{nearest}'?"));
+    Err(Problem::invalid(format!("invalid policy: there is no key '{key}'{advice}")))
+}
+
+fn idle_keys(policy: &Policy, extensions: &Extensions) -> impl Iterator<Item = String> {
+    let keys = policy.idle_keys().map(|key| Name::from(key).to_string());
+    keys.filter(|key| !extensions.policy_prefixes.iter().any(|prefix| key.starts_with(prefix)))
+}
+
 /// A sentence on what of it has no effect, if anything.
-pub(super) fn idle_keys(policy: &Policy) -> Option<String> {
-    let keys: Vec<_> = policy.idle_keys().map(|key| Name::from(key).to_string()).collect();
+pub(super) fn idleness(policy: &Policy, extensions: &Extensions) -> Option<String> {
+    let keys: Vec<_> = idle_keys(policy, extensions).collect();
     match policy.applies_to {
         AppliesTo::Streams => Some("it is kept, but there are no streams for it to apply to".into()),
         _ => (!keys.is_empty()).then(|| format!("these keys are kept, but have no effect: {}", keys.join(", "))),
@@ -86,16 +100,21 @@ pub(super) fn declared(state: &VirtualHost, kind: PolicyKind) -> impl Iterator<I
             "pattern": policy.pattern.text(),
             "apply-to": TARGETS.iter().find(|(_, target)| *target == policy.applies_to).map(|(name, _)| name),
             "priority": policy.priority,
-            "definition": json::of_table(policy.definition.view()),
+            "definition": json::of_arguments(policy.definition.view()),
         })
     })
 }
 
 async fn in_host(call: &Call, host: &Host, kind: PolicyKind) -> Reply<Vec<Value>> {
-    let home = json!({ "vhost": host.name.to_text() });
-    call.api
-        .read(host.group, move |state| declared(state, kind).map(|policy| joined(policy, home.clone())).collect())
-        .await
+    let (home, extensions) = (host.name.to_text(), call.api.operator.extensions());
+    let read = move |state: &VirtualHost| {
+        let rows = declared(state, kind).zip(state.policies(kind)).map(|(row, (_, policy))| {
+            let idle = Some(Vec::from_iter(idle_keys(policy, &extensions))).filter(|keys| !keys.is_empty());
+            joined(row, json!({ "vhost": home, "keys_without_effect": idle }))
+        });
+        rows.collect()
+    };
+    call.api.read(host.group, read).await
 }
 
 async fn find(call: &Call, kind: PolicyKind) -> Reply<Value> {

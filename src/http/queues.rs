@@ -86,7 +86,7 @@ pub(super) async fn find(call: &Call, host: &Host) -> Reply<QueueInfo> {
 pub(super) fn parse(fields: &Fields) -> Reply<QueueDefinition> {
     let (durable, auto_delete) =
         (fields.flag("durable")?.unwrap_or(false), fields.flag("auto_delete")?.unwrap_or(false));
-    Ok(QueueDefinition { durable, exclusive: false, auto_delete, arguments: fields.table("arguments")? })
+    Ok(QueueDefinition { durable, exclusive: false, auto_delete, arguments: fields.settings("arguments")? })
 }
 
 /// As a definitions file has it.
@@ -95,7 +95,7 @@ pub(super) fn declared(name: &Name, definition: &QueueDefinition) -> Value {
         "name": name.to_text(),
         "durable": definition.durable,
         "auto_delete": definition.auto_delete,
-        "arguments": json::of_table(definition.arguments.view()),
+        "arguments": json::of_arguments(definition.arguments.view()),
     })
 }
 
@@ -131,38 +131,43 @@ impl Listed<'_> {
 
 impl Row for Listed<'_> {
     fn name(&self) -> Cow<'_, str> {
-        String::from_utf8_lossy(self.name)
+        self.name.to_text().into()
     }
 
     fn describe(&self) -> Value {
         let info = self.info();
         let [by_operator, by_user] = self.state.policies_of_queue(self.name, &info.definition);
-        let mut effective = by_user.map_or(json!({}), |(_, policy)| json::of_table(policy.definition.view()));
-        let limits = by_operator.map(|(_, policy)| json::of_table(policy.definition.view())).unwrap_or_default();
+        let mut effective = by_user.map_or(json!({}), |(_, policy)| json::of_arguments(policy.definition.view()));
+        let limits = by_operator.map(|(_, policy)| json::of_arguments(policy.definition.view())).unwrap_or_default();
         for (key, limit) in limits.as_object().into_iter().flatten() {
             if effective[key].as_u64().is_none_or(|own| limit.as_u64().is_some_and(|limit| limit < own)) {
                 effective[key] = limit.clone();
             }
         }
         let counted = json!({
-            "type": Name::from(info.definition.kind()).to_text(),
-            "exclusive": info.definition.exclusive,
-            "owner_node": info.owner.map(|node| self.home.api.operator.name_of(node)),
-            "policy": by_user.map(|(name, _)| name.to_text()),
-            "operator_policy": by_operator.map(|(name, _)| name.to_text()),
-            "effective_policy_definition": effective,
-            "consumers": info.consumers,
-            "mirror": info.copied_by.as_ref().map(Name::to_text),
-            "messages": info.messages(),
-            "messages_ready": info.ready,
-            "messages_unacknowledged": info.unacked,
-            "messages_delayed": info.delayed,
-            "groups": info.groups,
-            "deduplication": { "ids": info.ids.remembered, "duplicates": info.ids.duplicates, "evicted": info.ids.evicted },
-            "messages_dlx": info.undelivered,
-            "message_bytes_ready": info.ready_bytes,
-            "message_stats": Flow::since(self.home.past.as_ref(), Some(info.id), info.counters).describe(),
-        });
+                    "type": Name::from(info.definition.kind()).to_text(),
+                    "exclusive": info.definition.exclusive,
+                    "owner_node": info.owner.map(|node| self.home.api.operator.name_of(node)),
+                    "policy": by_user.map(|(name, _)| name.to_text()),
+                    "operator_policy": by_operator.map(|(name, _)| name.to_text()),
+                    "effective_policy_definition": effective,
+                    "consumers": info.consumers,
+                    "mirror": info.copied_by.as_ref().map(Name::to_text),
+                    "messages": info.messages(),
+                    "messages_ready": info.ready,
+                    "messages_unacknowledged": info.unacked,
+                    "messages_delayed": info.delayed,
+                    "groups": info.groups,
+                    "deduplication": { "ids": info.ids.remembered, "duplicates": info.ids.duplicates, "evicted": info.ids.evicted },
+                    "messages_dlx": info.undelivered,
+        "messages_awaiting_room": info.overdue,
+        "fates": Value::from_iter(info.fates.iter().map(|(fate, count)| {
+            let (fate, reason) = fate.words();
+            json!({ "fate": fate, "reason": reason, "count": count })
+        })),
+                    "message_bytes_ready": info.ready_bytes,
+                    "message_stats": Flow::since(self.home.past.as_ref(), Some(info.id), info.counters).describe(),
+                });
         joined(joined(declared(self.name, &info.definition), counted), self.home.fields.clone())
     }
 

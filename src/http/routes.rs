@@ -9,7 +9,8 @@ use axum::http::{HeaderValue, header};
 use axum::response::Response;
 use axum::routing::{MethodRouter, delete, get, post, put};
 use axum::{Extension, Router, middleware};
-use lockstep_protocol::log::PolicyKind;
+use lockstep_protocol::{Name, log::PolicyKind};
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use std::sync::Arc;
 
 type Routes = Router<Arc<Api>>;
@@ -36,7 +37,10 @@ fn finish(routes: Routes, api: &Arc<Api>) -> Router {
     let routes = routes.fallback(async || Problem::missing("Not Found"));
     let routes = routes.layer(middleware::map_response(with_safeguards)).with_state(api.clone());
     // RabbitMQ's clients often end a path with a slash, which has to go before a route is chosen.
-    Router::new().fallback_service(routes).layer(middleware::map_request(without_final_slash))
+    Router::new()
+        .fallback_service(routes)
+        .layer(middleware::map_request(without_final_slash))
+        .layer(middleware::map_request(with_names_as_text))
 }
 
 fn probes() -> Routes {
@@ -61,6 +65,7 @@ fn management() -> Routes {
         .route("/api/queues/{vhost}/{name}", get(queues::get).put(queues::put).delete(queues::delete))
         .route("/api/queues/{vhost}/{name}/contents", delete(queues::purge))
         .route("/api/queues/{vhost}/{name}/get", post(messages::get))
+        .route("/api/queues/{vhost}/{name}/settle", post(messages::settle))
         .route("/api/queues/{vhost}/{name}/bindings", get(bindings::of_queue))
         .route("/api/queues/{vhost}/{name}/replicas", get(queues::replicas))
         .route("/api/exchanges/{vhost}/{name}", get(exchanges::get).put(exchanges::put).delete(exchanges::delete))
@@ -109,6 +114,7 @@ fn policymaker() -> Routes {
             "/api/parameters/{component}/{vhost}/{name}",
             get(parameters::get).put(parameters::put).delete(parameters::delete),
         )
+        .route("/api/parameters/{component}/{vhost}/{name}/resume", post(parameters::resume))
         .route("/api/shovels/vhost/{vhost}/{name}", delete(links::delete_shovel))
         .route("/api/global-parameters", get(parameters::list_global))
         .route("/api/global-parameters/{name}", get(parameters::get).put(parameters::put).delete(parameters::delete));
@@ -131,6 +137,7 @@ fn administrator() -> Routes {
         .route("/api/cluster/nodes/{name}", delete(cluster::remove))
         .route("/api/cluster/nodes/{name}/drain", put(cluster::drain).delete(cluster::drain))
         .route("/api/cluster/rebalance", post(cluster::rebalance))
+        .route("/api/cluster/plugins/{name}/waiver", put(cluster::waive).delete(cluster::waive))
         .route("/api/replicas/{vhost}/{name}", put(cluster::place).delete(cluster::place))
         .route("/api/vhosts/{vhost}", get(virtual_hosts::get).put(virtual_hosts::put).delete(virtual_hosts::delete))
         .route("/api/vhosts/{vhost}/deletion/protection", post(virtual_hosts::protect).delete(virtual_hosts::protect))
@@ -177,6 +184,22 @@ async fn without_final_slash(mut request: axum::extract::Request) -> axum::extra
     if let Some(path) = path.strip_suffix('/').filter(|path| !path.is_empty() && request.method().is_safe())
         && let Ok(uri) = format!("{path}?{query}").parse()
     {
+        *request.uri_mut() = uri;
+    }
+    request
+}
+
+/// A name that is not UTF-8 may be in a path as its own bytes, and handlers know it by its text.
+async fn with_names_as_text(mut request: axum::extract::Request) -> axum::extract::Request {
+    let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
+    let as_text = |part: &str| match percent_decode_str(part).decode_utf8() {
+        Ok(_) => part.into(),
+        Err(_) => {
+            let name = Name::from(&Vec::from_iter(percent_decode_str(part))[..]);
+            utf8_percent_encode(&name.to_text(), NON_ALPHANUMERIC).to_string()
+        }
+    };
+    if let Ok(uri) = format!("{}?{query}", Vec::from_iter(path.split('/').map(as_text)).join("/")).parse() {
         *request.uri_mut() = uri;
     }
     request

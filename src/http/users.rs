@@ -1,9 +1,9 @@
 //! Users.
 
-use super::call::{Call, done, saved};
+use super::call::{Call, done, saved_but};
 use super::{Problem, Reply, fields::Fields, json::joined, limits};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use lockstep_actors::{check_hash, operator::Operator};
+use lockstep_actors::{check_hash, is_hash_of, operator::Operator};
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{Account, HashAlgorithm, Holder, PasswordHash, RegistryCommand};
 use lockstep_protocol::machine::{Registry, User};
@@ -13,6 +13,9 @@ use serde_json::{Value, json};
 const HIDDEN: &str = "(hidden)";
 
 const PASSWORD_BYTES_MAX: usize = 4096;
+
+/// Those that give rights. A user may have others too.
+const TAGS: [&str; 5] = ["administrator", "monitoring", "policymaker", "management", "impersonator"];
 
 const ALGORITHMS: [(&str, HashAlgorithm); 4] = [
     ("rabbit_password_hashing_sha256", HashAlgorithm::Sha256),
@@ -53,8 +56,12 @@ pub(super) async fn get(call: Call) -> Reply {
 
 pub(super) async fn put(call: Call, body: Fields) -> Reply {
     let (name, existing) = (call.name("user"), call.user().ok());
-    let account = parse(&body)?.account(&call.api.operator, existing).await;
-    call.register(&[RegistryCommand::User { name, account: Some(account) }]).await.and(saved(existing.is_some()))
+    let wanted = parse(&body)?;
+    let doubts = wanted.doubtful_tags(&name);
+    let account = wanted.account(&call.api.operator, existing).await;
+    call.register(&[RegistryCommand::User { name, account: Some(account) }])
+        .await
+        .and(saved_but(existing.is_some(), doubts))
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
@@ -63,7 +70,7 @@ pub(super) async fn delete(call: Call) -> Reply {
 }
 
 pub(super) async fn delete_many(call: Call, body: Fields) -> Reply {
-    let delete = |name: &Value| Some(RegistryCommand::User { name: name.as_str()?.into(), account: None });
+    let delete = |name: &Value| Some(RegistryCommand::User { name: Name::from_text(name.as_str()?), account: None });
     let commands = body.get("users").and_then(Value::as_array).and_then(|names| names.iter().map(delete).collect());
     let commands: Vec<_> = commands.ok_or_else(|| Problem::invalid("'users' has to be a list of names"))?;
     call.register(&commands).await.and(done())
@@ -104,6 +111,27 @@ fn parse_hash(encoded: &str, algorithm: Option<&str>) -> Reply<PasswordHash> {
 }
 
 impl Wanted {
+    /// It may take as long as a slow hash does.
+    pub fn has_password(&self, password: &str) -> bool {
+        match &self.password {
+            Password::Plain(text) => text == password,
+            Password::Hashed(Some(hash)) => is_hash_of(hash, password.as_bytes()),
+            _ => false,
+        }
+    }
+
+    /// A sentence for each tag that looks like one that gives rights, and is not.
+    pub fn doubtful_tags(&self, user: &Name) -> Vec<String> {
+        let others = self.tags.iter().flatten().filter(|tag| !TAGS.contains(&tag.as_str()));
+        let doubt = |tag: &String| {
+            let nearest = crate::text::closest(&tag.to_lowercase(), TAGS.into_iter())?;
+            Some(format!(
+                "user '{user}': the tag '{}' gives no rights; did you mean '{nearest}'?",
+                Name::from(tag.as_str())
+            ))
+        };
+        others.filter_map(doubt).collect()
+    }
     /// What was not asked for stays as it is.
     pub async fn account(self, operator: &Operator, existing: Option<&User>) -> Account {
         let Account { password, tags } = existing.map(|user| user.account.clone()).unwrap_or_default();

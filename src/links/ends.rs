@@ -23,6 +23,8 @@ pub(super) trait At<T> {
 
 pub(super) enum Ending {
     Superseded,
+    /// A source that is to be drained has nothing more to give, as far as its consumer can tell.
+    Idle,
     /// Its quota has been moved.
     Finished,
 }

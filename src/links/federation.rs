@@ -116,7 +116,7 @@ impl Upstream<'_> {
         let arguments = table_of(subject.arguments.clone()).ok()?;
         let (kind, names, source, target) = match &subject.resource {
             Resource::Exchange(name) => {
-                let (own, exchange) = (Name::from(&**name), self.exchange.clone().unwrap_or(name.as_str().into()));
+                let (own, exchange) = (Name::from_text(name), self.exchange.clone().unwrap_or(Name::from_text(name)));
                 let what = format!("federation: {exchange}");
                 let link = format!("{name}:{}", self.parameter.name);
                 let name = name_at_source(&what, cluster_id, &self.parameter.virtual_host, &link);
@@ -140,7 +140,7 @@ impl Upstream<'_> {
             // It would only pull what is on its way to another cluster.
             Resource::Queue(_) if arguments.get("x-internal-purpose").is_some() => return None,
             Resource::Queue(name) => {
-                let (own, name) = (Name::from(&**name), self.queue.clone().unwrap_or(name.as_str().into()));
+                let (own, name) = (Name::from_text(name), self.queue.clone().unwrap_or(Name::from_text(name)));
                 // So the upstream's own consumers come first, and the link is not taken for a demand there.
                 let consumer_arguments =
                     Table::default().with_integer("x-priority", -1).with_string("x-purpose", "federation");
@@ -164,7 +164,7 @@ impl Upstream<'_> {
             target,
         };
         let bindings =
-            subject.bindings.iter().filter_map(|(key, it)| Some((key.as_str().into(), table_of(it.clone()).ok()?)));
+            subject.bindings.iter().filter_map(|(key, it)| Some((Name::from_text(key), table_of(it.clone()).ok()?)));
         Some(Order { plan: plan.into(), bindings: Arc::new(bindings.collect()) })
     }
 }

@@ -49,7 +49,7 @@ impl Keys {
     /// It may be empty.
     pub fn short(&mut self, key: &'static str) -> Checked<Option<Name>> {
         self.read(key, "a string of up to 255 bytes", |value| {
-            value.as_str().filter(|it| it.len() <= 255).map(Name::from)
+            value.as_str().map(Name::from_text).filter(|name| name.len() <= 255)
         })
     }
 
@@ -84,7 +84,9 @@ impl Keys {
 
     pub fn table(&mut self, key: &'static str) -> Checked<Table> {
         match crate::json::to_table(self.object(key)?) {
-            Ok(table) if table.view().as_bytes().len() <= TABLE_BYTES_MAX => Ok(table),
+            Ok(table) if table.view().as_bytes().len() <= TABLE_BYTES_MAX => {
+                Ok(crate::json::as_arguments(table.view()))
+            }
             Ok(_) => invalid(format!("'{key}' is larger than the limit of {TABLE_BYTES_MAX} bytes")),
             Err(error) => invalid(format!("'{key}': {error}")),
         }
@@ -153,5 +155,8 @@ impl Keys {
 
 /// Forms send it as a string.
 pub(super) fn number(value: &Value) -> Option<u64> {
-    value.as_u64().or_else(|| value.as_str()?.trim().parse().ok())
+    crate::json::whole_number(value)
+        .and_then(|it| it.try_into().ok())
+        .or(value.as_u64())
+        .or_else(|| value.as_str()?.trim().parse().ok())
 }

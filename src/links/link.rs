@@ -35,12 +35,14 @@ pub(super) struct Link {
     pub status: Arc<Mutex<Status>>,
     /// How many it has yet to move, if it has a quota and its source does not count for it.
     pub quota_left: Option<u64>,
+    /// The last session ended as [`Idle`](super::ends::Ending::Idle).
+    pub seems_drained: bool,
     pub back_off: BackOff,
 }
 
 impl Link {
     pub fn new(context: Context, plan: Arc<Plan>, orders: Orders<Order>, status: Arc<Mutex<Status>>) -> Self {
-        Self { context, plan, orders, status, quota_left: None, back_off: BackOff::new() }
+        Self { context, plan, orders, status, quota_left: None, seems_drained: false, back_off: BackOff::new() }
     }
 
     pub fn is_superseded(&self) -> bool {

@@ -11,6 +11,7 @@ mod link;
 mod mirror;
 mod outlet;
 mod plan;
+mod prefetch;
 mod relay;
 mod rewrite;
 mod session;
@@ -18,9 +19,13 @@ mod shovel;
 mod status;
 mod tap;
 mod task;
+mod uris;
+
+pub(crate) use uris::{name_virtual_hosts, uris_in, virtual_host_of, with_ends_of_first_release};
 
 use crew::{Crew, Orders};
 use lockstep_actors::plugins::{Context, Governed, Hooks, Parameter, Plugin, Result};
+use lockstep_protocol::Name;
 use plan::{Id, Order};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -28,7 +33,7 @@ use std::time::Duration;
 pub(crate) const SHOVEL: &str = "shovel";
 pub(crate) const MIRROR: &str = "mirror";
 const UPSTREAM: &str = "federation-upstream";
-const UPSTREAM_SET: &str = "federation-upstream-set";
+pub(crate) const UPSTREAM_SET: &str = "federation-upstream-set";
 pub(crate) const COMPONENTS: [&str; 4] = [SHOVEL, MIRROR, UPSTREAM, UPSTREAM_SET];
 
 /// While a virtual host's replica restarts, or the virtual host is being deleted.
@@ -68,7 +73,13 @@ async fn follow_parameters(context: Context) -> Result {
             tended = hosts.tend() => tended.map(|()| known.clone())?,
         };
         let mut by_host = BTreeMap::<_, Vec<_>>::new();
-        known.iter().for_each(|it| by_host.entry(it.virtual_host.clone()).or_default().push(it.clone()));
+        for mut parameter in known.iter().cloned() {
+            if parameter.is_of_first_release {
+                let own = Name::from_text(&parameter.virtual_host);
+                parameter.json = with_ends_of_first_release(&parameter.json, &parameter.component, &own);
+            }
+            by_host.entry(parameter.virtual_host.clone()).or_default().push(parameter);
+        }
         hosts.assign(by_host);
     }
 }

@@ -9,7 +9,7 @@ use lockstep_protocol::amqp091::{Method, Properties};
 use lockstep_protocol::log::{Event, Message, Past};
 use std::collections::{BTreeSet, VecDeque};
 
-/// With this much waiting for the destination, the source is not read. It is more than a feed sends ahead.
+/// No more than this is framed for a destination that is not reading. It is more than a feed sends ahead.
 const WAITING_BYTES_MAX: usize = 12 << 20;
 
 pub(super) struct Outlet<'a> {
@@ -24,8 +24,12 @@ pub(super) struct Outlet<'a> {
     pub confirmed: u64,
     /// RabbitMQ may confirm out of order.
     confirmed_early: BTreeSet<u64>,
+    /// From a plain source, whose prefetch bounds them.
     unconfirmed: VecDeque<Delivery>,
-    unconfirmed_bytes: usize,
+    /// How many of those have been sent over this connection.
+    sent: usize,
+    /// After a failure one message goes alone. If it fails again, those behind it have not been doubled.
+    is_probing: bool,
 }
 
 pub(super) struct Delivery {
@@ -59,33 +63,47 @@ impl<'a> Outlet<'a> {
             confirmed: start.taken,
             confirmed_early: BTreeSet::new(),
             unconfirmed: VecDeque::new(),
-            unconfirmed_bytes: 0,
+            sent: 0,
+            is_probing: false,
             client,
             rewriter,
         }
     }
 
     pub fn has_room(&self) -> bool {
-        self.client.unwritten().max(self.unconfirmed_bytes) < WAITING_BYTES_MAX
+        self.client.unwritten() < WAITING_BYTES_MAX
     }
 
-    /// Sends all that has not been confirmed again, over another connection.
-    pub fn start_over(&mut self, client: Client) -> Result<(), Failure> {
+    /// The mean size of the last `count` messages that are held.
+    pub fn message_bytes(&self, count: usize) -> Option<usize> {
+        let latest = self.unconfirmed.iter().rev().take(count).map(Delivery::bytes);
+        let count = latest.len();
+        latest.sum::<usize>().checked_div(count)
+    }
+
+    /// Has all that has not been confirmed sent again, over another connection.
+    pub fn start_over(&mut self, client: Client) {
         (self.client, self.base, self.confirmed_early) = (client, self.confirmed, BTreeSet::new());
-        let mut deliveries = std::mem::take(&mut self.unconfirmed);
-        self.unconfirmed_bytes = 0;
-        deliveries.retain(|delivery| delivery.tag > self.confirmed);
-        deliveries.into_iter().try_for_each(|delivery| self.send(delivery))
+        self.unconfirmed.retain(|delivery| delivery.tag > self.confirmed);
+        (self.sent, self.is_probing) = (0, !self.unconfirmed.is_empty());
     }
 
     pub fn take_delivery(&mut self, delivery: Delivery) -> Result<(), Failure> {
-        if self.is_due(delivery.tag)? { self.send(delivery) } else { Ok(()) }
+        if self.is_due(delivery.tag)? {
+            self.unconfirmed.push_back(delivery);
+        }
+        Ok(())
     }
 
-    fn send(&mut self, delivery: Delivery) -> Result<(), Failure> {
-        self.publish(&delivery.message())?;
-        self.unconfirmed_bytes += delivery.bytes();
-        self.unconfirmed.push_back(delivery);
+    /// As many deliveries as there is room for.
+    pub fn send_waiting(&mut self) -> Result<(), Failure> {
+        while self.has_room()
+            && !(self.is_probing && self.sent > 0)
+            && let Some(delivery) = self.unconfirmed.get(self.sent)
+        {
+            publish(&mut self.client, &self.rewriter, &delivery.message())?;
+            self.sent += 1;
+        }
         Ok(())
     }
 
@@ -109,23 +127,11 @@ impl<'a> Outlet<'a> {
         match (self.is_due(number)?, &mut self.events, event) {
             (false, ..) => {}
             (true, Some(events), _) => event.write(number, events),
-            (true, None, Event::Message(_, stored)) => self.publish(&Message::parse(stored)?)?,
-            (true, None, Event::Removed(_)) => return Err("the broker sent a removal out of turn".into()),
+            (true, None, Event::Message(_, stored)) => {
+                publish(&mut self.client, &self.rewriter, &Message::parse(stored)?)?
+            }
+            (true, None, _) => return Err("the broker sent a mirror's event out of turn".into()),
         }
-        Ok(())
-    }
-
-    fn publish(&mut self, message: &Message) -> Result<(), Failure> {
-        Properties::checked(message.properties)?;
-        let Some(properties) = self.rewriter.properties(message) else {
-            self.client.send(&Method::LinkSkip);
-            return Ok(());
-        };
-        let (exchange, routing_key) = self.rewriter.address(message);
-        // There the key names one queue, and it is a mistake if that is missing.
-        let mandatory = exchange.is_empty();
-        self.client.send(&Method::BasicPublish { exchange, routing_key, mandatory, immediate: false });
-        self.client.send_content(&properties, message.body);
         Ok(())
     }
 
@@ -143,18 +149,45 @@ impl<'a> Outlet<'a> {
                     }
                 }
                 Heard::Method(Method::BasicNack { .. }) => return Err("the broker refused a message".into()),
-                Heard::Method(Method::BasicReturn { .. }) => {
-                    return Err("the queue that a message is for is missing".into());
+                Heard::Method(Method::BasicReturn { exchange, routing_key, .. }) => {
+                    return Err(match exchange.is_empty() {
+                        true => format!("no queue '{routing_key}'"),
+                        false => format!("exchange '{exchange}' routes the key '{routing_key}' to no queue"),
+                    }
+                    .into());
                 }
                 Heard::Method(method) => return Err(unexpected(&method)),
                 _ => return Err("the broker sent content out of turn".into()),
             }
         }
-        while let Some(delivery) = self.unconfirmed.pop_front_if(|delivery| delivery.tag <= self.confirmed) {
-            self.unconfirmed_bytes -= delivery.bytes();
+        while self.unconfirmed.pop_front_if(|delivery| delivery.tag <= self.confirmed).is_some() {
+            (self.sent, self.is_probing) = (self.sent.saturating_sub(1), false);
         }
         Ok(())
     }
+}
+
+fn publish(client: &mut Client, rewriter: &Rewriter, message: &Message) -> Result<(), Failure> {
+    Properties::checked(message.properties)?;
+    let Some(properties) = rewriter.properties(message) else {
+        client.send(&Method::LinkSkip);
+        return Ok(());
+    };
+    let (exchange, routing_key) = rewriter.address(message);
+    let mandatory = exchange.is_empty() || rewriter.needs_a_queue(message);
+    client.send(&Method::BasicPublish { exchange, routing_key, mandatory, immediate: false });
+    client.send_content(&properties, message.body);
+    Ok(())
+}
+
+/// How far a link is that ends when its plain source is empty.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Drain {
+    No,
+    Consuming,
+    /// Only a `basic.get` on a channel that holds nothing shows for sure that the queue is empty.
+    Confirming,
+    Confirmed,
 }
 
 pub(super) struct Start {
@@ -164,4 +197,5 @@ pub(super) struct Start {
     /// The destination has all up to this number.
     pub taken: u64,
     pub last: u64,
+    pub drain: Drain,
 }

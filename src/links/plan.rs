@@ -104,6 +104,13 @@ pub(super) struct Pace {
     pub reconnect_delay_max: Duration,
 }
 
+impl Plan {
+    pub fn is_circular(&self) -> bool {
+        self.source_uris == self.destination_uris
+            && matches!(&self.target, Target::Queue(queue) if queue.name == self.source.queue.name)
+    }
+}
+
 impl Kind {
     pub fn word(self) -> &'static str {
         match self {

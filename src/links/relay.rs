@@ -5,8 +5,9 @@
 use super::ends::At;
 use super::ends::{Ending, Side, Trouble, unexpected};
 use super::link::Link;
-use super::outlet::{Delivery, Outlet, Start};
+use super::outlet::{Delivery, Drain, Outlet, Start};
 use super::plan::Kind;
+use super::prefetch::Consumer;
 use super::rewrite::Rewriter;
 use super::status::State;
 use super::tap::Binder;
@@ -21,7 +22,6 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 
 const LAG_INTERVAL: Duration = Duration::from_secs(1);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
-const CONSUMER_TAG: &str = "lockstep-link";
 
 type DemandWatch = Pin<Box<dyn Future<Output = Result<(), crate::Error>> + Send>>;
 
@@ -30,7 +30,9 @@ pub(super) struct Relay<'a> {
     source: Client,
     outlet: Outlet<'a>,
     binder: Option<Binder<'a>>,
-    is_feed: bool,
+    /// Absent if the source is a feed.
+    consumer: Option<Consumer>,
+    drain: Drain,
     is_flowing: bool,
     events: EventReader,
     delivery: Option<Delivery>,
@@ -49,14 +51,16 @@ impl<'a> Relay<'a> {
         binder: Option<Binder<'a>>,
     ) -> Self {
         let outlet = Outlet::new(client, rewriter, &link.plan.target, &start);
-        let Start { is_feed, is_flowing, acknowledged, .. } = start;
+        let Start { is_feed, is_flowing, acknowledged, last, drain, .. } = start;
+        let consumer = (!is_feed).then(|| Consumer::new(last.clamp(1, link.plan.pace.prefetch.into()) as u16));
         let (events, delivery, is_lag_settled, is_lag_asked) = Default::default();
         Self {
             link,
             source,
             outlet,
             binder,
-            is_feed,
+            consumer,
+            drain,
             is_flowing,
             events,
             delivery,
@@ -67,17 +71,28 @@ impl<'a> Relay<'a> {
     }
 
     pub async fn run(mut self) -> Result<Ending, Trouble> {
-        let mut ending = self.relay().await;
+        if self.drain == Drain::Confirming {
+            self.source.send(&Method::BasicGet { queue: self.link.plan.source.queue.name.clone(), no_ack: false });
+        }
+        let mut ending = match self.relay().await {
+            // A queue with a single active consumer refuses every get, so its two counts of 0 have to do.
+            Err(Trouble { failure: Failure::ChannelClosed { code: 405, .. }, side: Side::Source })
+                if self.drain == Drain::Confirming =>
+            {
+                Ok(Ending::Finished)
+            }
+            ending => ending,
+        };
         // Giving the messages back would count against their delivery limit at each try, until the source dropped them.
         while let Err(trouble @ Trouble { side: Side::Destination, .. }) = &ending
-            && !self.is_feed
+            && self.consumer.is_some()
         {
             self.acknowledge(true);
             self.source.beside(self.link.rest_after(trouble)).await;
             ending = match self.source.beside(self.link.reopen_destination()).await {
                 _ if self.link.is_superseded() => Ok(Ending::Superseded),
                 Ok(client) => {
-                    self.outlet.start_over(client).at(Side::Source)?;
+                    self.outlet.start_over(client);
                     self.relay().await
                 }
                 // No message is taken again before the destination is back.
@@ -107,24 +122,29 @@ impl<'a> Relay<'a> {
             if !is_superseded {
                 self.take_from_source().at(Side::Source)?;
             }
+            self.fit_prefetch();
             let before = self.outlet.confirmed;
             self.outlet.take_confirms().at(Side::Destination)?;
+            self.outlet.send_waiting().at(Side::Source)?;
             // The acks make room for more, so the demand has to be looked at first.
             if self.outlet.confirmed > before && self.is_flowing && demand.is_some() {
                 demand = self.follow_demand().await?;
             }
             let is_drained = self.outlet.confirmed >= self.outlet.received.min(self.outlet.last);
             self.acknowledge(is_drained);
-            if self.acknowledged >= self.outlet.last {
+            if self.acknowledged >= self.outlet.last || self.drain == Drain::Confirmed {
                 return Ok(Ending::Finished);
             } else if is_superseded && is_drained {
                 return Ok(Ending::Superseded);
             }
-            let may_read = !is_superseded && self.outlet.has_room();
+            let may_read = !is_superseded && (self.consumer.is_some() || self.outlet.has_room());
             tokio::select! {
                 biased;
                 _ = self.link.orders.changed(), if !is_superseded => is_superseded = self.follow_orders(),
-                _ = lag_timer.tick() => self.ask_for_lag(),
+                _ = lag_timer.tick() => match self.drain {
+                    Drain::Consuming if self.is_lag_settled => return Ok(Ending::Idle),
+                    _ => self.ask_for_lag(),
+                },
                 Some(changed) = async { Some(demand.as_mut()?.await) } => {
                     changed.at(Side::Destination)?;
                     demand = self.follow_demand().await?;
@@ -146,7 +166,7 @@ impl<'a> Relay<'a> {
     /// A federated queue pulls only while it has idle consumers. Gives what resolves when that changes.
     async fn follow_demand(&mut self) -> Result<Option<DemandWatch>, Trouble> {
         let (Kind::FederatedQueue, Some((queue, _))) = (self.link.plan.id.kind, &self.link.plan.id.subject) else {
-            self.set_flow(true);
+            self.set_flow(self.drain != Drain::Confirming);
             return Ok(None);
         };
         let (context, queue) = (self.link.context.clone(), queue.to_text());
@@ -159,16 +179,20 @@ impl<'a> Relay<'a> {
         if std::mem::replace(&mut self.is_flowing, active) == active {
             return;
         }
-        let (source, consumer_tag, no_wait) = (&self.link.plan.source, CONSUMER_TAG.into(), false);
-        self.source.send(&match (self.is_feed, active) {
-            (true, _) => Method::LinkFlow { active },
-            (false, false) => Method::BasicCancel { consumer_tag, no_wait },
-            (false, true) => {
-                let ([no_local, no_ack, exclusive], queue) = ([false; 3], source.queue.name.clone());
-                let arguments = source.consumer_arguments.clone();
-                Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments }
-            }
-        });
+        match (&mut self.consumer, active) {
+            (None, _) => self.source.send(&Method::LinkFlow { active }),
+            (Some(consumer), false) => self.source.send(&consumer.cancellation()),
+            (Some(consumer), true) => consumer.start(&mut self.source, &self.link.plan.source, self.outlet.received),
+        }
+    }
+
+    fn fit_prefetch(&mut self) {
+        if let Some(consumer) =
+            self.consumer.as_mut().filter(|it| self.is_flowing && it.is_full(self.acknowledged, self.outlet.received))
+            && let Some(bytes) = self.outlet.message_bytes(consumer.prefetch.into())
+        {
+            consumer.fit(&mut self.source, &self.link.plan.source, self.outlet.received, bytes);
+        }
     }
 
     fn take_from_source(&mut self) -> Result<(), Failure> {
@@ -181,7 +205,17 @@ impl<'a> Relay<'a> {
                     }
                     None
                 }
-                (Heard::Method(Method::BasicDeliver { tag, exchange, routing_key, .. }), None) => {
+                (Heard::Method(Method::BasicGetEmpty { .. }), None) if self.drain == Drain::Confirming => {
+                    self.drain = Drain::Confirmed;
+                    Some(0)
+                }
+                (
+                    Heard::Method(
+                        Method::BasicDeliver { tag, exchange, routing_key, .. }
+                        | Method::BasicGetOk { tag, exchange, routing_key, .. },
+                    ),
+                    None,
+                ) => {
                     let (properties, body, body_len) = Default::default();
                     self.delivery = Some(Delivery { tag, exchange, routing_key, properties, body, body_len });
                     None
@@ -200,7 +234,10 @@ impl<'a> Relay<'a> {
                     body.extend_from_slice(part);
                     None
                 }
-                (Heard::Method(Method::BasicConsumeOk { .. } | Method::BasicCancelOk { .. }), None) => None,
+                (
+                    Heard::Method(Method::BasicConsumeOk { .. } | Method::BasicCancelOk { .. } | Method::BasicQosOk),
+                    None,
+                ) => None,
                 (Heard::Method(Method::LinkCountOk { unacknowledged }), None) => Some(unacknowledged),
                 (Heard::Method(Method::QueueDeclareOk { messages, .. }), None) => {
                     Some(u64::from(messages) + self.outlet.received - self.acknowledged)
@@ -212,6 +249,10 @@ impl<'a> Relay<'a> {
             lag.into_iter().for_each(|lag| self.link.status.lock().lag = Some(lag));
             if let Some(it) = self.delivery.take_if(|delivery| delivery.body_len == Some(delivery.body.len())) {
                 self.outlet.take_delivery(it)?;
+                if self.drain == Drain::Confirming {
+                    self.drain = Drain::Consuming;
+                    self.set_flow(true);
+                }
             }
         }
         self.outlet.frame_events();
@@ -221,12 +262,14 @@ impl<'a> Relay<'a> {
     /// In whole batches, and with `all` the rest too, so that none is left waiting for more to come.
     fn acknowledge(&mut self, all: bool) {
         let (safe, before) = (self.outlet.confirmed.min(self.outlet.received), self.acknowledged);
-        let batch = self.link.plan.pace.ack_batch;
+        let pace = self.link.plan.pace;
+        let lowered = self.consumer.as_ref().map(|it| it.prefetch).filter(|prefetch| *prefetch < pace.prefetch);
+        let batch = lowered.map_or(pace.ack_batch, |prefetch| pace.ack_batch.min(prefetch.div_ceil(2).into()));
         while safe >= self.acknowledged + batch || all && safe > self.acknowledged {
             self.acknowledged = safe.min(self.acknowledged + batch);
-            self.source.send(&match self.is_feed {
-                true => Method::LinkAck { through: self.acknowledged },
-                false => Method::BasicAck { tag: self.acknowledged, multiple: true },
+            self.source.send(&match self.consumer {
+                None => Method::LinkAck { through: self.acknowledged },
+                Some(_) => Method::BasicAck { tag: self.acknowledged, multiple: true },
             });
         }
         let count = self.acknowledged - before;
@@ -240,7 +283,7 @@ impl<'a> Relay<'a> {
     fn ask_for_lag(&mut self) {
         if !self.is_lag_settled && self.is_flowing && !self.is_lag_asked {
             self.is_lag_asked = true;
-            self.source.send(&if self.is_feed {
+            self.source.send(&if self.consumer.is_none() {
                 Method::LinkCount
             } else {
                 self.link.plan.source.queue.declaration(true)

@@ -87,6 +87,16 @@ impl<'a> Rewriter<'a> {
         }
     }
 
+    /// Whether a message that its exchange routes nowhere has to wait. Federation drops what nobody is bound for any more.
+    pub fn needs_a_queue(&self, message: &Message) -> bool {
+        // RabbitMQ's delay plugin returns every message that it takes, since it routes none at once.
+        let may_be_delayed = || {
+            let delay = message.parsed_properties().headers().get("x-delay");
+            delay.is_some_and(|delay| delay.as_integer().is_none_or(|millis| millis > 0))
+        };
+        self.plan.id.kind == Kind::Shovel && !(self.destination.cluster_id.is_empty() && may_be_delayed())
+    }
+
     /// `None` if the message has come far enough, or has been at the destination before.
     pub fn properties<'m>(&self, message: &Message<'m>) -> Option<Cow<'m, [u8]>> {
         let Rewrite { trail: kind, adds_timestamp, trusts_user_id, properties: given } = &self.plan.rewrite;

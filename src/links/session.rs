@@ -2,16 +2,18 @@
 
 use super::ends::{At, Ending, Side, Site, Trouble, unexpected};
 use super::link::Link;
-use super::outlet::Start;
+use super::outlet::{Drain, Start};
 use super::plan::{Kind, Plan, Queue, Tap, Target, name_at_source};
 use super::relay::Relay;
 use super::rewrite::Rewriter;
 use super::status::State;
 use super::tap;
 use super::tap::Binder;
+use super::uris::virtual_host_of;
 use crate::client::{Client, Failure, Greeting};
 use lockstep_protocol::Epoch;
-use lockstep_protocol::amqp091::{LINKS_CAPABILITY, Method, Table, Value};
+use lockstep_protocol::Name;
+use lockstep_protocol::amqp091::{LINK_IDS_CAPABILITY, LINKS_CAPABILITY, Method, Table, Value};
 use lockstep_protocol::log::Quota;
 
 /// A connection that has gone silent is given up after two and a half of these.
@@ -66,8 +68,9 @@ impl Link {
     async fn connect(&self, side: Side, choice: usize) -> Result<(Client, Site), Trouble> {
         let (plan, author) = (&*self.plan, self.plan.parameter.author.as_deref());
         let uri = &if side == Side::Source { &plan.source_uris } else { &plan.destination_uris }[choice];
-        let usual_host = if uri.address.is_some() { "/" } else { &plan.parameter.virtual_host };
-        let virtual_host = uri.virtual_host.as_deref().unwrap_or(usual_host.as_bytes());
+        let own = Name::from_text(&plan.parameter.virtual_host);
+        let is_own_end = side == Side::Destination && plan.id.kind != Kind::Shovel;
+        let virtual_host = &*if is_own_end { own } else { virtual_host_of(uri, &plan.parameter.component, &own) };
         let (product, capability, heartbeat) = ("Lockstep", Some(LINKS_CAPABILITY), HEARTBEAT_SECONDS);
         let greeting = Greeting { product, connection_name: plan.to_string(), capability, heartbeat };
         let (client, user) = match &uri.address {
@@ -148,7 +151,10 @@ impl Link {
         };
         match source.beside(destination.call(&resume)).await.at(Side::Destination)? {
             Method::LinkResumeOk { taken, lost: false } if taken >= acknowledged => {
-                Ok(Start { is_feed: true, is_flowing: flowing, acknowledged, taken, last })
+                if self.plan.id.kind == Kind::Mirror && source.broker_can(LINK_IDS_CAPABILITY) {
+                    source.send(&Method::LinkWatchIds);
+                }
+                Ok(Start { is_feed: true, is_flowing: flowing, acknowledged, taken, last, drain: Drain::No })
             }
             _ => {
                 source.call(&Method::LinkRelease).await.at(Side::Source)?;
@@ -171,14 +177,15 @@ impl Link {
             source.renew_channel().await.at(Side::Source)?;
         }
         select_confirms(destination).await?;
-        let last = match self.plan.source.quota {
-            Quota::Unlimited => u64::MAX,
-            Quota::QueueLength => *self.quota_left.get_or_insert(waiting),
-            Quota::Count(count) => *self.quota_left.get_or_insert(count),
+        let seems_drained = std::mem::take(&mut self.seems_drained) && waiting == 0;
+        let (last, drain) = match self.plan.source.quota {
+            Quota::Unlimited => (u64::MAX, Drain::No),
+            Quota::QueueLength if self.plan.is_circular() => (*self.quota_left.get_or_insert(waiting), Drain::No),
+            // A busy quorum queue gives its length as 0, so no count is trusted.
+            Quota::QueueLength => (u64::MAX, if seems_drained { Drain::Confirming } else { Drain::Consuming }),
+            Quota::Count(count) => (*self.quota_left.get_or_insert(count), Drain::No),
         };
-        let prefetch_count = last.clamp(1, self.plan.pace.prefetch.into()) as u16;
-        source.call(&Method::BasicQos { prefetch_size: 0, prefetch_count, global: false }).await.at(Side::Source)?;
-        Ok(Start { is_feed: false, is_flowing: false, acknowledged: 0, taken: 0, last })
+        Ok(Start { is_feed: false, is_flowing: false, acknowledged: 0, taken: 0, last, drain })
     }
 
     /// For a session whose source remembers nothing.

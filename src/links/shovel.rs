@@ -35,12 +35,12 @@ pub(super) fn plan(parameter: &Parameter, cluster_id: &str) -> Checked<Plan> {
     // A misspelt key also makes the right one missing, and is the better clue.
     keys.finish()?;
     let (source_uris, source, destination_uris) = (source_uris?, source?, destination_uris?);
-    let is_own_source = matches!(&target, Target::Queue(queue) if queue.name == source.queue.name);
-    if is_own_source && source_uris == destination_uris && source.quota == Quota::Unlimited {
-        return invalid("it would move a queue's messages into the same queue for ever");
-    }
     let (id, parameter) = (Id::of(Kind::Shovel, parameter), parameter.clone());
-    Ok(Plan { id, parameter, source_uris, source, destination_uris, target, pace, rewrite })
+    let plan = Plan { id, parameter, source_uris, source, destination_uris, target, pace, rewrite };
+    match plan.is_circular() && plan.source.quota == Quota::Unlimited {
+        true => invalid("it would move a queue's messages into the same queue for ever"),
+        false => Ok(plan),
+    }
 }
 
 fn source(keys: &mut Keys, parameter: &Parameter, cluster_id: &str) -> Checked<Source> {
@@ -49,8 +49,11 @@ fn source(keys: &mut Keys, parameter: &Parameter, cluster_id: &str) -> Checked<S
     let (consumer_arguments, quotas) =
         (keys.table("src-consumer-args"), ["src-delete-after", "delete-after"].map(|key| quota(keys, key)));
     let ([quota, older], arguments) = (quotas, arguments?);
+    let quota = quota?.or(older?).unwrap_or(Quota::Unlimited);
+    // One that made an empty queue under a mistaken name would report that it had moved the backlog.
+    let may_declare = is_predeclared != Ok(true) && quota == Quota::Unlimited;
     let (queue, tap) = match (queue?, exchange?) {
-        (Some(name), None) => (Queue { name, arguments: Some(arguments).filter(|_| is_predeclared != Ok(true)) }, None),
+        (Some(name), None) => (Queue { name, arguments: may_declare.then_some(arguments) }, None),
         (None, Some(exchange)) => {
             let key = key.clone()?.unwrap_or_default();
             let name = name_at_source("shovel", cluster_id, &parameter.virtual_host, &parameter.name);
@@ -63,12 +66,7 @@ fn source(keys: &mut Keys, parameter: &Parameter, cluster_id: &str) -> Checked<S
         _ => return invalid("give either 'src-queue' or 'src-exchange'"),
     };
     key.and(is_predeclared)?;
-    Ok(Source {
-        queue,
-        consumer_arguments: consumer_arguments?,
-        quota: quota?.or(older?).unwrap_or(Quota::Unlimited),
-        tap,
-    })
+    Ok(Source { queue, consumer_arguments: consumer_arguments?, quota, tap })
 }
 
 fn quota(keys: &mut Keys, key: &'static str) -> Checked<Option<Quota>> {

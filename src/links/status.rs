@@ -10,6 +10,8 @@ use std::sync::Arc;
 pub(super) enum State {
     #[default]
     Starting,
+    /// It has been restored from a backup, and not yet resumed.
+    Paused,
     Running,
     /// The destination is not taking publishes.
     Blocked,
@@ -45,26 +47,27 @@ fn describe(plan: &Plan, epoch: u64, status: &Status) -> Value {
         Target::Exchange { exchange, .. } => (None, exchange.as_ref().map(|name| name.to_text())),
     };
     json!({
-        "kind": plan.id.kind.word(),
-        "name": plan.id.name,
-        "vhost": plan.parameter.virtual_host,
-        "epoch": epoch,
-        "state": match status.state {
-            State::Starting => "starting",
-            State::Running => "running",
-            State::Blocked => "blocked",
-            State::Failed => "failed",
-        },
-        "last_error": status.last_error,
-        "lag": status.lag,
-        "forwarded": status.forwarded,
-        "failures": status.failures,
-        "exactly_once": status.is_exactly_once.or((plan.id.kind == Kind::Mirror).then_some(true)),
-        "src_uri": plan.source_uris[status.choices[0]].to_string(),
-        "src_queue": exchange.is_none().then(|| plan.source.queue.name.to_text()),
-        "src_exchange": exchange,
-        "dest_uri": plan.destination_uris[status.choices[1]].to_string(),
-        "dest_queue": queue,
-        "dest_exchange": target,
-    })
+            "kind": plan.id.kind.word(),
+            "name": plan.id.name,
+            "vhost": plan.parameter.virtual_host,
+            "epoch": epoch,
+            "state": match status.state {
+                State::Starting => "starting",
+                State::Paused => "paused",
+    State::Running => "running",
+                State::Blocked => "blocked",
+                State::Failed => "failed",
+            },
+            "last_error": status.last_error,
+            "lag": status.lag,
+            "forwarded": status.forwarded,
+            "failures": status.failures,
+            "exactly_once": status.is_exactly_once.or((plan.id.kind == Kind::Mirror).then_some(true)),
+            "src_uri": plan.source_uris[status.choices[0]].to_string(),
+            "src_queue": exchange.is_none().then(|| plan.source.queue.name.to_text()),
+            "src_exchange": exchange,
+            "dest_uri": plan.destination_uris[status.choices[1]].to_string(),
+            "dest_queue": queue,
+            "dest_exchange": target,
+        })
 }

@@ -4,7 +4,7 @@ use super::crew::Orders;
 use super::ends::Ending;
 use super::link::Link;
 use super::plan::Order;
-use super::status;
+use super::status::{self, State};
 use lockstep_actors::plugins::{Context, Result};
 use lockstep_protocol::Name;
 use std::time::Duration;
@@ -19,6 +19,11 @@ pub(super) async fn run(context: Context, epoch: u64, mut orders: Orders<Order>)
     while let Some(plan) = current(&orders) {
         let (status, report) = status::report(&context, plan.clone(), epoch);
         let mut link = Link::new(context.clone(), plan.clone(), orders.clone(), status);
+        if plan.parameter.is_paused {
+            link.status.lock().state = State::Paused;
+            link.superseded().await;
+            continue;
+        }
         let is_superseded = |order: &Option<Order>| order.as_ref().is_none_or(|order| order.plan != plan);
         let superseded = async {
             let _ = orders.wait_for(is_superseded).await;
@@ -45,6 +50,7 @@ async fn keep_running(link: &mut Link) {
     while !link.is_superseded() {
         match link.run_session().await {
             Ok(Ending::Superseded) => {}
+            Ok(Ending::Idle) => link.seems_drained = true,
             Ok(Ending::Finished) => {
                 tracing::info!("{} has moved all that it was to, and deletes itself", link.plan);
                 link.context.delete_parameter(&link.plan.parameter).await;

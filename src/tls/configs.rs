@@ -4,6 +4,7 @@ use super::Tls;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::{ops::RangeInclusive, time::SystemTime};
 use tokio_rustls::rustls::client::WebPkiServerVerifier;
 use tokio_rustls::rustls::client::danger::ServerCertVerifier;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -11,6 +12,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName,
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::{CertificateError, ClientConfig, Error, RootCertStore, ServerConfig, crypto};
+use x509_cert::{Certificate, der::Decode};
 
 const FILE_BYTES_MAX: usize = 4 << 20;
 
@@ -79,6 +81,22 @@ impl Tls {
 }
 
 impl Configs {
+    /// When the node's own certificate is valid.
+    pub fn validity(&self) -> Option<RangeInclusive<SystemTime>> {
+        let own = Certificate::from_der(&self.chain[0]).ok()?;
+        let validity = own.tbs_certificate().validity();
+        let [from, until] =
+            [validity.not_before, validity.not_after].map(|it| SystemTime::UNIX_EPOCH + it.to_unix_duration());
+        Some(from..=until)
+    }
+
+    pub fn check_validity(&self) -> Result<(), String> {
+        match (self.validity(), SystemTime::now()) {
+            (Some(validity), now) if now < *validity.start() => Err("the certificate is not valid yet".into()),
+            (Some(validity), now) if now > *validity.end() => Err("the certificate has expired".into()),
+            _ => Ok(()),
+        }
+    }
     /// Judges the node's own certificate as its peers will. Which authorities they trust, and when, is not known here.
     pub fn check_for_peers(&self, own_address: &str) -> Result<(), String> {
         let (own, rest, now) = (&self.chain[0], &self.chain[1..], UnixTime::now());

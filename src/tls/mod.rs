@@ -49,7 +49,7 @@ impl Tls {
         Self { names_users_by_subject: true, ..self }
     }
 
-    /// Uses TLS between the members too. All of them have to, each with a certificate that names the host in its address.
+    /// Has the members check each other's certificates, beside the cluster's secret. All of them have to, each with a certificate that names the host in its address.
     pub fn encrypt_peers(self) -> Self {
         Self { encrypts_peers: true, ..self }
     }

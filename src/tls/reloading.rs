@@ -7,56 +7,54 @@ use lockstep_protocol::peer::TlsFacts;
 use parking_lot::Mutex;
 use std::io::Result;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::SystemTime;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
 
-const LOOK_INTERVAL: Duration = Duration::from_secs(1);
-
 pub(crate) struct Reloading {
     tls: Tls,
+    /// Where its peers know the node, if they check its certificate.
+    own_address: Option<String>,
     loaded: Mutex<Loaded>,
 }
 
 struct Loaded {
     configs: Arc<Configs>,
-    /// Good or bad, so that a complaint is made once.
-    last_read: std::result::Result<Texts, String>,
-    last_look: Instant,
+    texts: Texts,
+    /// Why what the files hold now has not been taken.
+    refusal: Option<String>,
 }
 
 impl Reloading {
     /// `own_address` is where its peers know the node, if it has any.
     pub fn load(tls: Tls, own_address: Option<&str>) -> std::result::Result<Self, String> {
-        let texts = tls.read()?;
-        let configs = tls.configs(&texts)?;
-        own_address.filter(|_| tls.encrypts_peers).map_or(Ok(()), |address| configs.check_for_peers(address))?;
-        let loaded = Loaded { configs: configs.into(), last_read: Ok(texts), last_look: Instant::now() };
-        Ok(Self { tls, loaded: loaded.into() })
+        let (texts, own_address) = (tls.read()?, own_address.filter(|_| tls.encrypts_peers).map(String::from));
+        let configs = checked(&tls, &texts, own_address.as_deref())?.into();
+        Ok(Self { tls, own_address, loaded: Loaded { configs, texts, refusal: None }.into() })
     }
 
-    /// A certificate and its key are not replaced in one step, so what does not fit is only passed over.
     fn configs(&self) -> Arc<Configs> {
-        let loaded = &mut *self.loaded.lock();
-        if loaded.last_look.elapsed() >= LOOK_INTERVAL {
-            let read = self.tls.read();
-            if read != loaded.last_read {
-                match read.as_ref().map_err(String::clone).and_then(|texts| self.tls.configs(texts)) {
-                    Ok(configs) => {
-                        tracing::info!("the TLS certificates have been reloaded");
-                        loaded.configs = configs.into();
-                    }
-                    Err(cause) => tracing::warn!("keeping the TLS certificates as they were: {cause}"),
-                }
-            }
-            (loaded.last_read, loaded.last_look) = (read, Instant::now());
-        }
-        loaded.configs.clone()
+        self.loaded.lock().configs.clone()
     }
 
-    fn wrap(&self, stream: TlsStream<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>, ends: Ends) -> Socket {
+    fn take_changes(&self) -> std::result::Result<(), String> {
+        let texts = self.tls.read()?;
+        if texts != self.loaded.lock().texts {
+            let configs = checked(&self.tls, &texts, self.own_address.as_deref())?;
+            configs.check_validity()?;
+            *self.loaded.lock() = Loaded { configs: configs.into(), texts, refusal: None };
+            tracing::info!("the TLS certificates have been reloaded");
+        }
+        Ok(())
+    }
+
+    fn wrap(
+        &self,
+        stream: TlsStream<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>,
+        ends: Ends,
+    ) -> Result<Socket> {
         let session = stream.get_ref().1;
         let certificate = session.peer_certificates().and_then(|chain| Certificate::from_der(chain.first()?).ok());
         let subject = certificate.as_ref().map(|certificate| certificate.tbs_certificate().subject());
@@ -75,9 +73,14 @@ impl Reloading {
             subject: subject.map(ToString::to_string),
             user: user.filter(|user| (1..=255).contains(&user.len())),
         };
-        let (reader, writer) = tokio::io::split(stream);
-        Socket { reader: Box::new(reader), writer: Box::new(writer), remote: ends.0, local: ends.1, tls: Some(facts) }
+        Socket::over_tls(stream, ends.0, ends.1, Some(facts))
     }
+}
+
+/// What a start and a reload both ask of the files.
+fn checked(tls: &Tls, texts: &Texts, own_address: Option<&str>) -> std::result::Result<Configs, String> {
+    let configs = tls.configs(texts)?;
+    own_address.map_or(Ok(()), |address| configs.check_for_peers(address)).map(|()| configs)
 }
 
 /// The remote one and the local one.
@@ -96,12 +99,24 @@ impl lockstep_actors::Tls for Reloading {
             Visitors::Peers => &configs.for_peers,
         };
         let accept = TlsAcceptor::from(config.clone()).accept(tokio::io::join(reader, writer));
-        Box::pin(async move { Ok(self.wrap(accept.await?.into(), (remote, local))) })
+        Box::pin(async move { self.wrap(accept.await?.into(), (remote, local)) })
     }
 
     fn expiry(&self) -> Option<SystemTime> {
-        let own = Certificate::from_der(&self.configs().chain[0]).ok()?;
-        Some(SystemTime::UNIX_EPOCH + own.tbs_certificate().validity().not_after.to_unix_duration())
+        self.configs().validity().map(|validity| *validity.end())
+    }
+
+    fn reload(&self) {
+        let refusal =
+            self.take_changes().err().map(|cause| format!("keeping the TLS certificates as they were: {cause}"));
+        if std::mem::replace(&mut self.loaded.lock().refusal, refusal.clone()) != refusal {
+            refusal.iter().for_each(|refusal| tracing::warn!("{refusal}"));
+        }
+    }
+
+    fn alarm(&self) -> Option<String> {
+        let refusal = self.loaded.lock().refusal.clone();
+        refusal.or_else(|| self.configs().check_validity().err())
     }
 
     fn connect<'a>(
@@ -112,7 +127,7 @@ impl lockstep_actors::Tls for Reloading {
         Box::pin(async move {
             let connector = TlsConnector::from(self.configs().to_peers.clone());
             let stream = connector.connect(server_name(address)?, tokio::io::join(reader, writer)).await?;
-            Ok(self.wrap(stream.into(), (remote, local)))
+            self.wrap(stream.into(), (remote, local))
         })
     }
 }

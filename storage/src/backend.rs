@@ -3,19 +3,52 @@
 use crate::File;
 use parking_lot::{Mutex, MutexGuard};
 use redb::{BackendError, StorageBackend};
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 /// The file of a segment that is being written. It may be longer than redb knows, and hold an earlier segment's pages.
 ///
-/// That is safe because redb reaches a page only through a checksum, and after a crash takes the length from the file.
+/// redb reads zeros wherever it has not written, as its contract asks. After a crash it reaches a page only through a
+/// checksum, and takes the length from the file.
 #[derive(Debug)]
 pub struct Growing {
     file: Arc<dyn File>,
     /// Then writes fail, which spares a doomed file its closing commit.
     abandoned: AtomicBool,
     state: Mutex<Extent>,
+    /// Under a lock of its own, since a read must not wait for a sync.
+    written: Mutex<Ranges>,
+}
+
+/// The ends of ranges of bytes, by their starts. None touches another.
+#[derive(Debug, Default)]
+struct Ranges(BTreeMap<u64, u64>);
+
+impl Ranges {
+    fn insert(&mut self, mut start: u64, mut end: u64) {
+        while let Some((&from, &to)) = self.0.range(..=end).next_back().filter(|(_, to)| **to >= start) {
+            self.0.remove(&from);
+            (start, end) = (start.min(from), end.max(to));
+        }
+        self.0.insert(start, end);
+    }
+
+    fn truncate(&mut self, len: u64) {
+        self.0.split_off(&len);
+        self.0.values_mut().next_back().into_iter().for_each(|end| *end = len.min(*end));
+    }
+
+    /// Zeroes whatever lies outside the ranges, of the bytes that were read at `offset`.
+    fn blank_gaps(&self, offset: u64, bytes: &mut [u8]) {
+        let mut unchecked = bytes.len();
+        for (start, end) in self.0.range(..offset + bytes.len() as u64).rev().take_while(|(_, end)| **end > offset) {
+            bytes[unchecked.min((end - offset) as usize)..unchecked].fill(0);
+            unchecked = start.saturating_sub(offset) as usize;
+        }
+        bytes[..unchecked].fill(0);
+    }
 }
 
 #[derive(Debug)]
@@ -28,7 +61,7 @@ struct Extent {
 impl Growing {
     pub fn new(file: Arc<dyn File>) -> io::Result<Arc<Self>> {
         let state = Extent { len: 0, file_len: file.size()?, has_unsynced: true }.into();
-        Ok(Arc::new(Self { file, abandoned: false.into(), state }))
+        Ok(Arc::new(Self { file, abandoned: false.into(), state, written: Mutex::default() }))
     }
 
     pub fn abandon(&self) {
@@ -71,7 +104,9 @@ impl StorageBackend for Writable {
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        Ok(self.0.file.read(offset, out)?)
+        self.0.file.read(offset, out)?;
+        self.0.written.lock().blank_gaps(offset, out);
+        Ok(())
     }
 
     /// redb would shrink a file that it has just doubled, and pay a sync to grow it again.
@@ -83,6 +118,7 @@ impl StorageBackend for Writable {
             extent.file_len = len;
         }
         extent.len = len;
+        self.0.written.lock().truncate(len);
         Ok(())
     }
 
@@ -98,6 +134,7 @@ impl StorageBackend for Writable {
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
         let _extent = self.0.change()?;
+        self.0.written.lock().insert(offset, offset + data.len() as u64);
         Ok(self.0.file.write(offset, data)?)
     }
 }
@@ -124,6 +161,32 @@ impl StorageBackend for ReadOnly {
 
     fn write(&self, _: u64, _: &[u8]) -> Result<(), BackendError> {
         self.sync_data()
+    }
+}
+
+/// Writes back whatever is read of a file.
+#[derive(Debug)]
+pub struct Rewriting(pub Arc<dyn File>);
+
+impl File for Rewriting {
+    fn size(&self) -> io::Result<u64> {
+        self.0.size()
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        self.0.read(offset, out).and_then(|()| self.0.write(offset, out))
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
+        self.0.write(offset, data)
+    }
+
+    fn resize(&self, size: u64) -> io::Result<()> {
+        self.0.resize(size)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.0.sync()
     }
 }
 
@@ -189,5 +252,29 @@ impl StorageBackend for Overlay {
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
         self.changes.lock().writes.push((offset, data.to_vec()));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Disk, MemoryDisk};
+
+    #[test]
+    fn a_reused_file_shows_redb_nothing_of_its_past() {
+        let file = MemoryDisk::default().create("spare".as_ref()).unwrap();
+        file.write(0, &[9; 12]).unwrap();
+        let backend = Writable(Growing::new(file).unwrap());
+        backend.set_len(12).unwrap();
+        for (offset, data) in [(2, &[1, 1][..]), (7, &[2, 2, 2, 2]), (3, &[3, 3])] {
+            backend.write(offset, data).unwrap();
+        }
+        backend.set_len(9).and_then(|()| backend.set_len(12)).unwrap();
+        let expected = [0, 0, 1, 3, 3, 0, 0, 2, 2, 0, 0, 0];
+        for (start, end) in (0..12).flat_map(|start| (start..=12).map(move |end| (start, end))) {
+            let mut read = vec![7; end - start];
+            backend.read(start as u64, &mut read).unwrap();
+            assert_eq!(read, expected[start..end]);
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The directory as a whole: its lock, whose it is, and its groups.
 
 use crate::error::At;
+use crate::generations::{GENERATIONS, Generations};
 use crate::migration::migrate;
 use crate::store::{Opening, Recovered, Snapshot, Store};
 use crate::{Disk, Error, Identity, Result, Space, small_file};
@@ -23,6 +24,8 @@ pub struct DataDir {
     path: PathBuf,
     segment_bytes: u64,
     identity: Mutex<Identity>,
+    /// `None` once closed.
+    generations: Mutex<Option<Generations>>,
     /// The latest store of each group, and the lock on the directory. `None` once closed.
     open: Mutex<Option<Open>>,
 }
@@ -81,7 +84,9 @@ impl DataDir {
             Err(error) => return Err(error),
         };
         let open = Mutex::new(Some(Open { stores: BTreeMap::new(), removed: BTreeSet::new(), _lock: lock }));
-        let directory = Self { disk, path: path.into(), segment_bytes, identity: Mutex::new(identity.clone()), open };
+        let generations = Mutex::new(Some(Generations::read(&*disk, path, &names)?));
+        let directory =
+            Self { disk, path: path.into(), segment_bytes, identity: Mutex::new(identity.clone()), generations, open };
         if version < BASE_VERSION {
             let mark = || identity.save(&*directory.disk, &file);
             migrate(path, &identity, |group| directory.opening(group), mark)?;
@@ -106,6 +111,19 @@ impl DataDir {
             *identity = changed;
         }
         Ok(())
+    }
+
+    pub fn generations(&self) -> Generations {
+        self.generations.lock().clone().unwrap_or_default()
+    }
+
+    /// Gives them as they then are on the disk.
+    pub fn update_generations(&self, change: impl FnOnce(&mut Generations)) -> Result<Generations> {
+        let mut generations = self.generations.lock();
+        let mut changed = generations.clone().ok_or(Error::Closed)?;
+        change(&mut changed);
+        small_file::replace(&*self.disk, &self.path.join(GENERATIONS), &changed)?;
+        Ok(generations.insert(changed).clone())
     }
 
     /// Opens a group's store, after closing the one that was open and installing `snapshot` if there is one.
@@ -176,6 +194,7 @@ impl DataDir {
 
     /// Waits for the work under way, and releases the directory.
     pub fn close(&self) {
+        self.generations.lock().take();
         if let Some(open) = self.open.lock().take() {
             open.stores.values().for_each(|store| drop(store.close()));
         }

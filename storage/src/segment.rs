@@ -3,7 +3,7 @@
 //! Its one table maps (index, piece) to bytes. An entry is its data, then its term, time and a CRC, since redb verifies
 //! nothing when it reads. Each commit ends with the log's [`Tail`]. A segment is written by one process and never again.
 
-use crate::backend::{Growing, Overlay, ReadOnly, Writable};
+use crate::backend::{Growing, Overlay, ReadOnly, Rewriting, Writable};
 use crate::error::At;
 use crate::manifest::file_number;
 use crate::{Disk, Error, File, Result, Tail};
@@ -165,6 +165,20 @@ impl Segment {
         }
     }
 
+    /// Makes sure that what can be read of it is on the disk.
+    ///
+    /// After a failed sync Linux keeps the pages and marks them clean, so that only writing them again gets them there.
+    pub fn write_again(&self) -> Result<()> {
+        assert!(self.verifies, "it is verifying that reads every page");
+        let file = self.disk.open(&self.path).expected_at(&self.path)?;
+        let handle = self.open(Arc::new(Rewriting(file.clone())))?;
+        self.guarded(|| {
+            drop(handle);
+            Ok(())
+        })?;
+        file.sync().at(&self.path)
+    }
+
     /// Closes it as a crash would.
     pub fn abandon(&self) {
         self.file.iter().for_each(|file| file.abandon());
@@ -177,7 +191,7 @@ impl Segment {
             drop(handle);
             let mut exclusive = self.handle.write();
             if matches!(*exclusive, Handle::Closed) {
-                *exclusive = self.open()?;
+                *exclusive = self.open(self.disk.open(&self.path).expected_at(&self.path)?)?;
             }
             handle = RwLockWriteGuard::downgrade(exclusive);
         }
@@ -191,8 +205,7 @@ impl Segment {
         })
     }
 
-    fn open(&self) -> Result<Handle> {
-        let file = self.disk.open(&self.path).expected_at(&self.path)?;
+    fn open(&self, file: Arc<dyn File>) -> Result<Handle> {
         self.guarded(|| match self.builder().open_read_only_with_backend(ReadOnly(file.clone())) {
             Ok(database) => Ok(Handle::Sealed(database)),
             Err(

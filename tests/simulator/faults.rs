@@ -1,6 +1,6 @@
 //! Faults that strike at random. Each seed has its own mix, since a fault that is always there hides the others.
 
-use crate::world::{DATA_DIR, MEMORY, World, log};
+use crate::world::{DATA_DIR, Image, MEMORY, World, log};
 use lockstep_actors::kill_tree;
 use lockstep_storage::Error;
 
@@ -29,11 +29,12 @@ pub enum Fault {
     BadSector,
     DeleteFile,
     Wipe,
+    /// The data directory goes back to how it was before the faults began.
+    OldCopy,
 }
-
 use Fault::*;
 
-const ALL: [Fault; 22] = [
+const ALL: [Fault; 23] = [
     Isolate,
     Split,
     OneWay,
@@ -56,6 +57,7 @@ const ALL: [Fault; 22] = [
     BadSector,
     DeleteFile,
     Wipe,
+    OldCopy,
 ];
 
 pub struct Nemesis {
@@ -65,13 +67,21 @@ pub struct Nemesis {
     endings: Vec<(u64, Fault, usize)>,
     /// Data can be recovered only while all its other copies are whole, so a run loses at most one.
     pub may_damage: bool,
+    /// Of each host's drive.
+    old_copies: Vec<Image>,
 }
 
 impl Nemesis {
     pub fn new(world: &mut World) -> Self {
         let mut mix: Vec<_> = (0..world.random.usize(1..8)).map(|_| ALL[world.random.usize(..ALL.len())]).collect();
         mix.push([Kill, CutPower, Isolate][world.random.usize(..3)]);
-        Self { mix, next_strike: world.now + 500, endings: Vec::new(), may_damage: world.hosts.len() > 1 }
+        let old_copies = world.hosts.iter().map(|host| host.drive.lock().image()).collect();
+        if mix.contains(&OldCopy) {
+            // Peers notice a copy only once they have heard of a later state, which a busy node tells them each second.
+            world.fill(0, "before-the-faults", Default::default(), [""]);
+            world.run_for(2500);
+        }
+        Self { mix, old_copies, next_strike: world.now + 500, endings: Vec::new(), may_damage: world.hosts.len() > 1 }
     }
 
     /// For a run whose promises are about time.
@@ -90,11 +100,16 @@ impl Nemesis {
             let fault = self.mix[world.random.usize(..self.mix.len())];
             let anyone = world.random.usize(..world.hosts.len());
             let host = world.leader().filter(|_| world.random.bool()).unwrap_or(anyone);
-            if matches!(fault, FlipBit | BadSector | DeleteFile | Wipe) && !std::mem::take(&mut self.may_damage) {
+            if matches!(fault, FlipBit | BadSector | DeleteFile | Wipe | OldCopy)
+                && !std::mem::take(&mut self.may_damage)
+            {
                 return;
             }
             log::note(format_args!("{fault:?} strikes n{host}"));
             strike(world, fault, host);
+            if fault == OldCopy {
+                world.hosts[host].drive.lock().restore(self.old_copies[host].clone());
+            }
             let longest = [100, 1000, 4000][world.random.usize(..3)];
             self.endings.push((now + world.random.u64(..longest), fault, host));
         }
@@ -117,7 +132,7 @@ fn strike(world: &mut World, fault: Fault, number: usize) {
         Delay => _ = world.network().delays.insert((number, other), random.u64(..1500)),
         Reset => world.network().reset((number, other)),
         Pause => host.set_paused(true),
-        Kill => host.kill(),
+        Kill | OldCopy => host.kill(),
         CutPower => host.cut_power(),
         CutAllPower => world.hosts.iter_mut().for_each(|host| host.cut_power()),
         DieAtDisk => {
@@ -161,7 +176,7 @@ fn end(world: &mut World, fault: Fault, number: usize) {
         IoErrors => host.drive.lock().error_odds = None,
         FullDisk => host.drive.lock().free_pages = None,
         LowMemory => host.conditions().memory_used = 0,
-        Kill | CutPower | DieAtDisk | Wipe => restart(world, number),
+        Kill | CutPower | DieAtDisk | Wipe | OldCopy => restart(world, number),
         CutAllPower => (0..world.hosts.len()).for_each(|number| restart(world, number)),
         // Some damage comes to light only at a start.
         FlipBit | BadSector | DeleteFile if world.random.bool() => {

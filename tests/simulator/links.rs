@@ -47,7 +47,7 @@ fn run(seed: u64) -> Vec<String> {
     let policy = Definition::Policy { kind: PolicyKind::User, name: "federated".into(), policy };
     world.operate(0, |operator| async move { operator.define(SECOND_GROUP, &[policy]).await });
     world.run_until("the links to run", |world| {
-        world.inspect(0, |machine| machine.host().unwrap().totals()[3]) == Some(2)
+        world.inspect(0, |machine| machine.host().unwrap().totals().consumers) == Some(2)
     });
 
     let (mut nemesis, mut traffic, end) = (Nemesis::new(&mut world), Traffic::default(), world.now + 8000);

@@ -36,6 +36,7 @@ pub(crate) async fn authenticate(
     proof: Proof<'_>,
     remote: SocketAddr,
 ) -> Result<Visitor, Refusal> {
+    context.missing_plugin_in(registry).map_or(Ok(()), |reason| Err(Refusal::Unavailable(reason)))?;
     let is_listed = registry.users.contains_key(&user);
     let verdict = match proof {
         Proof::Password(password) => check_password(context, registry, &user, password, remote).await,
@@ -55,7 +56,7 @@ async fn check_password(
 ) -> Result<(), Refusal> {
     let hash = registry.users.get(user).and_then(|user| user.account.password.as_ref());
     let guess = context.throttle.guess(remote.ip(), user, context.passwords.fingerprint(hash, password));
-    guess.check()?;
+    guess.wait_for_turn().await?;
     for port in &context.plugins.ports.authenticators {
         // A name that is not text could pass for another, and an empty one for the broker itself.
         let name = std::str::from_utf8(user).ok().filter(|name| !name.is_empty()).ok_or(Refusal::WrongCredentials)?;

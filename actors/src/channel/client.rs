@@ -9,10 +9,11 @@ use crate::replica::{Batch, Replica};
 use crate::runtime::{Address, Budget, Permit};
 use lockstep_protocol::log::HostCommand;
 use lockstep_protocol::peer::ChannelReport;
-use lockstep_protocol::{Code, ConnectionId, Fault, Name};
+use lockstep_protocol::{Code, ConnectionId, Fault, Name, NodeId};
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 
 /// Requests that are not yet applied, and replies that are not yet passed on. Past it the client is not read.
@@ -23,6 +24,9 @@ const OUTPUT_BYTES_MAX: usize = 1 << 20;
 
 /// Open transactions and bodies that have not all arrived. Waiting would not free them, so past it a channel fails.
 const UNFINISHED_BYTES_MAX: usize = 512 << 20;
+
+/// For how long a relayed client's lost socket may yet turn out to be the loss of its relay.
+pub(crate) const RELAY_DOUBT: Duration = Duration::from_millis(200);
 
 /// Who the client is, and what it has said that it understands.
 #[derive(Clone, Debug)]
@@ -40,6 +44,8 @@ pub(crate) struct Login {
     pub role: Role,
     /// It is one of the broker's own users, and so has only the rights that it has been granted.
     pub is_listed: bool,
+    /// The node through which it comes, if that is another.
+    pub relay: Option<NodeId>,
 }
 
 impl Login {
@@ -55,6 +61,7 @@ impl Login {
             has_links: false,
             role,
             is_listed: false,
+            relay: None,
         }
     }
 
@@ -80,6 +87,7 @@ pub(crate) struct Client {
     unfinished: Budget,
     rights: Mutex<Option<Arc<Rights>>>,
     pub(super) has_exclusive_queues: AtomicBool,
+    is_dismissed: AtomicBool,
 }
 
 impl Client {
@@ -105,17 +113,41 @@ impl Client {
                 unfinished,
                 has_exclusive_queues,
                 rights: Mutex::default(),
+                is_dismissed: false.into(),
             }),
             receiver,
         )
     }
 
     pub fn list_as(&self, name: String) -> Listing {
-        Listing::new(self.context.clone(), Listed { name, user: self.login.user.clone(), inbox: self.inbox.clone() })
+        let (user, group, inbox) = (self.login.user.clone(), self.replica.group, self.inbox.clone());
+        Listing::new(self.context.clone(), Listed { name, user, group, inbox })
+    }
+
+    /// Says that the broker is ending the connection, for no fault of the client's. It has to come before the channels close.
+    pub fn dismiss(&self) {
+        self.is_dismissed.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether a channel's end is the broker's doing, so that it counts against none of the messages that it holds.
+    pub(super) fn is_dismissed(&self) -> bool {
+        let is_gone = |relay| !self.context.peers.reaches(relay) || self.context.peers.is_drained(relay);
+        self.is_dismissed.load(Ordering::Relaxed)
+            || !self.replica.is_serving()
+            || self.context.is_drained()
+            || self.login.relay.is_some_and(is_gone)
+    }
+
+    /// To be awaited when the socket has been lost, before the channels close.
+    pub async fn wait_for_news_of_relay(&self) {
+        if self.login.relay.is_some() {
+            tokio::time::sleep(RELAY_DOUBT).await;
+        }
     }
 
     /// Has to be called before a user's first channel opens. Fails if the user may no longer be here.
     pub fn renew_rights(&self) -> Result<(), String> {
+        self.context.missing_plugin().map_or(Ok(()), Err)?;
         let Login { user, virtual_host, is_listed: true, .. } = &self.login else { return Ok(()) };
         let rights = self.context.registered(|registry| Rights::of(registry, user, virtual_host));
         *self.rights.lock() = Some(rights.expect("a user has been found in it")?.into());

@@ -47,7 +47,8 @@ impl Channel {
     fn decline(&mut self, fault: Fault, publishing: bool) {
         self.outbox.push(Item::Declined { fault, publishing });
         match self.awaiting.pop_front_if(|_| !publishing).map(|awaited| awaited.reply) {
-            Some(Reply::CommittedAtOnce(_, deliveries)) if self.state == State::Open => {
+            Some(Reply::Committed(number, deliveries)) if self.state == State::Open => {
+                self.held_replies.remove(&number);
                 deliveries.into_iter().for_each(|delivery| self.submission.settle(delivery, Outcome::Requeue));
             }
             Some(Reply::Drained(id, _)) => self.outbox.push(Item::Drained(id, None)),
@@ -69,8 +70,12 @@ impl Channel {
             (Reply::QueueDeclared, Answer::Queue { name, messages, consumers }) => {
                 Method::QueueDeclareOk { queue: name, messages, consumers }
             }
-            (Reply::Committed(replies) | Reply::CommittedAtOnce(replies, _), _) => {
-                replies.into_iter().for_each(|stored| self.send_reply(stored));
+            (Reply::Committed(number, _), _) => {
+                self.held_replies
+                    .remove(&number)
+                    .into_iter()
+                    .flatten()
+                    .for_each(|stored| self.client.send_reply(stored));
                 Method::TxCommitOk
             }
 

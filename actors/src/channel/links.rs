@@ -49,6 +49,7 @@ impl Channel {
             Method::LinkEvents { bytes } => return self.copy_events(bytes).map(|()| None),
             Method::LinkAck { through } => link(LinkCommand::Acknowledge(through)),
             Method::LinkFlow { active } => link(LinkCommand::Flow(active)),
+            Method::LinkWatchIds => link(LinkCommand::WatchIds),
             Method::LinkSkip if self.submission.confirms() => ChannelCommand::Confirm,
             other => return Err(unexpected(&other)),
         };
@@ -98,6 +99,7 @@ impl Channel {
                         None => put_copy(&mut records, serial, &message),
                     }
                 }
+                Event::Ids(ids) => put_command(&mut records, ChannelCommand::Link(LinkCommand::Remember(ids).into())),
                 Event::Removed(serials) => {
                     put_command(&mut records, ChannelCommand::Link(LinkCommand::Remove(serials).into()));
                 }

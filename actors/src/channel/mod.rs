@@ -4,6 +4,7 @@
 
 mod client;
 mod consumers;
+mod direct;
 mod effects;
 mod gate;
 mod links;
@@ -29,7 +30,7 @@ use lockstep_protocol::ledger::Ledger;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender};
 use lockstep_protocol::peer::ChannelReport;
 use lockstep_protocol::{ChannelId, ConsumerId, Fault, Name};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 /// Roughly what a waiting reply takes in memory.
@@ -48,6 +49,8 @@ struct Channel {
     transaction: Option<settle::Transaction>,
     consumers: consumers::Consumers,
     reply_consumer: Option<replies::ReplyConsumer>,
+    /// The direct replies that wait for a commit, by the number of their transaction.
+    held_replies: BTreeMap<u64, Vec<Bytes>>,
     link_end: Option<Box<links::LinkEnd>>,
     /// What an empty queue name stands for.
     last_queue: Option<Name>,
@@ -84,10 +87,8 @@ enum Reply {
     /// It has no command, and waits only for the replies before it.
     Local(Method),
     Fixed(Method),
-    /// With the direct replies that were waiting for the commit.
-    Committed(Vec<Bytes>),
-    /// With those, and the deliveries that go back to their queues if the commit is declined.
-    CommittedAtOnce(Vec<Bytes>, Vec<submission::Unacked>),
+    /// With the transaction's number, and the deliveries that go back to their queues if the commit is declined.
+    Committed(u64, Vec<submission::Unacked>),
     Lease,
     /// The answer says which.
     Link,
@@ -136,6 +137,7 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
             transaction: None,
             consumers: consumers::Consumers::default(),
             reply_consumer: None,
+            held_replies: BTreeMap::new(),
             link_end: None,
             last_queue: None,
             is_known_to_machine: false,
@@ -159,6 +161,7 @@ impl Behaviour for Channel {
             ToChannel::Effects(effects) => effects.into_iter().for_each(|effect| self.take_effect(effect)),
             ToChannel::Loaded(loaded) => self.take_loaded(loaded),
             ToChannel::Reply(stored) => self.take_reply(stored),
+            ToChannel::HoldReplies(transaction, replies) => drop(self.held_replies.insert(transaction, replies)),
             ToChannel::Resume => self.outbox.resume(),
             ToChannel::Close => self.close(),
             ToChannel::Review => self.review(),
@@ -233,12 +236,16 @@ impl Channel {
     }
 
     fn close(&mut self) {
+        self.end_with(if self.client.is_dismissed() { ChannelCommand::Dismiss } else { ChannelCommand::Close });
+    }
+
+    fn end_with(&mut self, command: ChannelCommand) {
         if self.state != State::Open {
             return;
         }
         self.outbox.take_back_deliveries();
         if self.is_known_to_machine || !self.awaiting.is_empty() || self.submission.has_unanswered() {
-            self.submission.command(ChannelCommand::Close);
+            self.submission.command(command);
             self.state = State::Closing;
         } else {
             self.state = State::Closed;
@@ -249,7 +256,7 @@ impl Channel {
 /// A death ends in a command, which follows all that the channel had submitted.
 impl Drop for Channel {
     fn drop(&mut self) {
-        self.close();
+        self.end_with(ChannelCommand::Dismiss);
         self.submission.submit(&self.client, 0);
         self.client.replica.detach_channel(self.id);
     }

@@ -314,6 +314,7 @@ impl Channel {
             && let Some(event) = fed.events.front_mut()
         {
             match event {
+                FeedEvent::Ids(ids) => Event::Ids(std::mem::take(ids)).write(fed.first_number, &mut out),
                 FeedEvent::Removed(serials) => {
                     Event::Removed(std::mem::take(serials)).write(fed.first_number, &mut out)
                 }

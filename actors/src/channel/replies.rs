@@ -6,8 +6,7 @@ use super::{Channel, State};
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, Property, REPLY_QUEUE};
 use lockstep_protocol::log::{ChannelCommand, Message, Publish, Record, Records, put_publish};
-use lockstep_protocol::peer::{Frame, Head};
-use lockstep_protocol::{ChannelId, Code, Fault, Name, NodeId};
+use lockstep_protocol::{Code, Fault, Name};
 
 pub(super) struct ReplyConsumer {
     pub tag: Name,
@@ -50,41 +49,18 @@ impl Channel {
                 addressed = properties.with(Property::ReplyTo, Some(&consumer.address)).to_bytes();
                 message.properties = &addressed;
             }
-            let is_reply = is_reply(&message);
-            if is_reply {
-                self.publish_reply(stored(&message))?;
+            put_publish(&mut out, mandatory, &message);
+            // A reply waits for its transaction's commit, and for the plugins' hooks.
+            if self.transaction.is_none() && !self.submission.has_gate() {
+                super::direct::take_out(&mut out).into_iter().for_each(|stored| self.client.send_reply(stored));
             }
-            if !is_reply || message.has_copies() {
-                put_publish(&mut out, mandatory && !is_reply, &message);
+            if !out.is_empty() {
                 self.publish(out)?;
             } else if self.submission.confirms() {
                 self.submission.command(ChannelCommand::Confirm);
             }
         }
         Ok(())
-    }
-
-    fn publish_reply(&mut self, stored: Bytes) -> Result<(), Fault> {
-        match &mut self.transaction {
-            Some(transaction) => {
-                transaction.permits.push(self.client.hold_unfinished(stored.len())?);
-                transaction.replies.push(stored);
-            }
-            None => self.send_reply(stored),
-        }
-        Ok(())
-    }
-
-    pub(super) fn send_reply(&self, stored: Bytes) {
-        let Some((node, channel)) = requester(&super::presentation::address(&stored).1) else { return };
-        let (context, replica) = (&self.client.context, &self.client.replica);
-        if node == context.id {
-            replica.pass_reply(channel, stored);
-        } else {
-            context
-                .peers
-                .send(node, Frame { head: Head::Reply { group: replica.group, channel }, blobs: vec![stored] });
-        }
     }
 
     pub(super) fn take_reply(&mut self, stored: Bytes) {
@@ -97,39 +73,4 @@ impl Channel {
             self.outbox.push(Item::Reply(consumer.tag.clone(), stored));
         }
     }
-}
-
-/// Takes the direct replies out of a transaction's records.
-pub(super) fn take_out(records: &mut Vec<u8>) -> Vec<Bytes> {
-    let publishes = || {
-        Records::new(records)
-            .filter_map(|record| if let Ok(Record::Publish(publish)) = record { Some(publish) } else { None })
-    };
-    let replies: Vec<_> = publishes().filter(|it| is_reply(&it.message)).map(|it| stored(&it.message)).collect();
-    if !replies.is_empty() {
-        let mut rest = Vec::new();
-        for Publish { mandatory, message, .. } in
-            publishes().filter(|it| !is_reply(&it.message) || it.message.has_copies())
-        {
-            put_publish(&mut rest, mandatory && !is_reply(&message), &message);
-        }
-        *records = rest;
-    }
-    replies
-}
-
-fn is_reply(message: &Message) -> bool {
-    message.exchange.is_empty() && requester(message.routing_key).is_some()
-}
-
-fn stored(message: &Message) -> Bytes {
-    let mut stored = Vec::new();
-    message.write(&mut stored);
-    stored.into()
-}
-
-fn requester(address: &[u8]) -> Option<(NodeId, ChannelId)> {
-    let rest = std::str::from_utf8(address.strip_prefix(REPLY_QUEUE)?).ok()?.strip_prefix('.')?;
-    let mut numbers = rest.split('.').map_while(|number| number.parse().ok());
-    Some((NodeId(numbers.next()?), ChannelId(numbers.next()?)))
 }

@@ -4,7 +4,7 @@ use super::requests::Request;
 use super::submission::{Settlements, Unacked};
 use super::{Awaited, Channel, Reply};
 use crate::runtime::Permit;
-use bytes::Bytes;
+
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::{ChannelCommand, Command, Outcome, Record, Records};
@@ -13,7 +13,7 @@ use lockstep_protocol::{Code, Fault};
 #[derive(Default)]
 pub(super) struct Transaction {
     pub publishes: Vec<u8>,
-    pub replies: Vec<Bytes>,
+
     pub permits: Vec<Permit>,
     /// By tag, so that a rollback can put them back.
     settled: Vec<(u64, Unacked, Outcome)>,
@@ -79,42 +79,50 @@ impl Channel {
     }
 
     pub(super) fn commit(&mut self) -> Result<Request, Fault> {
-        let Transaction { publishes: mut records, settled, replies, .. } = self.end_transaction()?;
-        let mut settlements = Settlements::default();
-        settled.into_iter().for_each(|(_, delivery, outcome)| settlements.add(delivery, outcome));
-        settlements.write(&mut records);
-        check_size(records.len())?;
-        if records.is_empty() && replies.is_empty() {
+        let Transaction { publishes, settled, .. } = self.end_transaction()?;
+        if publishes.is_empty() && settled.is_empty() {
             return Ok(Request::Local(Method::TxCommitOk));
         }
-        self.submit_transaction(&records);
-        Ok(Request::Submitted(Reply::Committed(replies)))
+        let mut settlements = Settlements::default();
+        settled.into_iter().for_each(|(_, delivery, outcome)| settlements.add(delivery, outcome));
+        let number = self.submit_transaction(publishes, settlements, check_size)?;
+        Ok(Request::Submitted(Reply::Committed(number, Vec::new())))
     }
 
-    pub(super) fn commit_at_once(&mut self, mut records: Vec<u8>, settled: Vec<(u64, Outcome)>) -> Result<(), Fault> {
+    pub(super) fn commit_at_once(&mut self, records: Vec<u8>, settled: Vec<(u64, Outcome)>) -> Result<(), Fault> {
         if let Some(Ok(Record::Command(Command::Channel(command)))) = Records::new(&records).next()
             && let refusal @ ChannelCommand::Refuse { .. } = self.screened(command)?
         {
             self.submission.question(refusal);
-            self.awaiting.push_back(Awaited::of(Reply::CommittedAtOnce(Vec::new(), Vec::new())));
+            self.awaiting.push_back(Awaited::of(Reply::Fixed(Method::TxCommitOk)));
             return Ok(());
         }
-        let replies = super::replies::take_out(&mut records);
+
         let (mut settlements, mut deliveries) = (Settlements::default(), Vec::new());
         for (tag, outcome) in settled {
             let delivery = self.unacked.remove(tag).ok_or_else(|| unknown_tag(tag))?;
             settlements.add(delivery, outcome);
             deliveries.push(delivery);
         }
-        settlements.write(&mut records);
-        self.submit_transaction(&records);
-        self.awaiting.push_back(Awaited::of(Reply::CommittedAtOnce(replies, deliveries)));
+        let number = self.submit_transaction(records, settlements, |_| Ok(()))?;
+        self.awaiting.push_back(Awaited::of(Reply::Committed(number, deliveries)));
         Ok(())
     }
 
-    fn submit_transaction(&mut self, records: &[u8]) {
-        self.submission.transaction(records);
+    /// Gives its number, if `check` lets its size pass. A gate takes the direct replies out itself, once the hooks have seen them.
+    fn submit_transaction(
+        &mut self,
+        mut records: Vec<u8>,
+        settlements: Settlements,
+        check: fn(usize) -> Result<(), Fault>,
+    ) -> Result<u64, Fault> {
+        let replies = if self.submission.has_gate() { Vec::new() } else { super::direct::take_out(&mut records) };
+        settlements.write(&mut records);
+        check(records.len())?;
+        let number = self.submission.transaction(&records);
         self.submission.guard(self.client.replica.publish_budget.take(records.len()));
+        self.held_replies.extend((!replies.is_empty()).then_some((number, replies)));
+        Ok(number)
     }
 
     pub(super) fn roll_back(&mut self) -> Result<Request, Fault> {

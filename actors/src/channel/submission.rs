@@ -22,6 +22,7 @@ pub(super) struct Submission {
     unapplied_acks: Budget,
     /// Something has been submitted since the last command that gets an answer.
     has_unanswered: bool,
+    transactions: u64,
 }
 
 /// Settlements that may be applied together, as runs of numbers.
@@ -56,7 +57,12 @@ impl Submission {
             acks: 0,
             unapplied_acks: Budget::new(usize::MAX),
             has_unanswered: false,
+            transactions: 0,
         }
+    }
+
+    pub fn has_gate(&self) -> bool {
+        self.gate.is_some()
     }
 
     pub fn confirms(&self) -> bool {
@@ -99,9 +105,11 @@ impl Submission {
         put_command(self.next_record(), command);
     }
 
-    pub fn transaction(&mut self, records: &[u8]) {
+    /// Gives its number among the channel's transactions.
+    pub fn transaction(&mut self, records: &[u8]) -> u64 {
         put_transaction(self.next_record(), records);
-        self.has_unanswered = false;
+        (self.has_unanswered, self.transactions) = (false, self.transactions + 1);
+        self.transactions
     }
 
     pub fn guard(&mut self, guard: impl Send + 'static) {

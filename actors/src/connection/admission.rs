@@ -4,6 +4,7 @@ use crate::auth;
 use crate::auth::{Proof, Visitor};
 use crate::channel::{Client, Login};
 use crate::context::{Context, Listing, Place};
+use crate::credentials::Refusal;
 use crate::mailboxes::ToClient;
 use crate::ports::EventKind;
 use crate::replica::Replica;
@@ -12,7 +13,7 @@ use crate::visits::{Venue, Wire, venue_where};
 use lockstep_protocol::amqp091::{Table, TableRef, Value};
 use lockstep_protocol::log::Counted;
 use lockstep_protocol::peer::{Business, ConnectionFacts, TlsFacts};
-use lockstep_protocol::{Code, Fault, GroupId, Name};
+use lockstep_protocol::{Code, Fault, GroupId, Name, NodeId};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,6 +52,7 @@ pub(super) struct Admitted {
     pub replica: Arc<Replica>,
     pub facts: Box<ConnectionFacts>,
     pub is_listed: bool,
+    pub relay: Option<NodeId>,
     /// Why this node cannot take a client that another has admitted.
     pub refusal: Option<Fault>,
 }
@@ -76,7 +78,10 @@ impl Ends {
         }
         let (user, proof) = credentials(mechanism, response, self.certified())?;
         let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| not_serving(context))?;
-        let refused = |refusal| Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}"));
+        let refused = |refusal| match refusal {
+            Refusal::Unavailable(reason) => Code::ConnectionForced.because(reason),
+            _ => Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")),
+        };
         auth::authenticate(context, &registry, user.clone(), proof, self.remote).await.map_err(refused)
     }
 
@@ -104,7 +109,9 @@ impl Ends {
         // A new client is better off elsewhere than waiting here for a leader.
         let venue = timeout(SERVICE_TIMEOUT, venue_where(context, group, Replica::is_led, business)).await;
         Ok(match venue.map_err(|_| not_serving(context))? {
-            Venue::Here(replica) => Outcome::Here(Admitted { replica, facts: facts.into(), is_listed, refusal: None }),
+            Venue::Here(replica) => {
+                Outcome::Here(Admitted { replica, facts: facts.into(), is_listed, relay: None, refusal: None })
+            }
             Venue::There(wire) => Outcome::Relayed(wire, facts.name()),
         })
     }
@@ -113,10 +120,11 @@ impl Ends {
 impl Admitted {
     /// `describe` adds what the client has said that it understands.
     pub fn seat(self, context: Arc<Context>, describe: impl FnOnce(Login, &Table) -> Login) -> Result<Seated, Fault> {
-        let Self { replica, mut facts, is_listed, refusal } = self;
+        let Self { replica, mut facts, is_listed, relay, refusal } = self;
         refusal.map_or(Ok(()), Err)?;
         let visitor = Visitor { user: facts.user.clone(), remote: facts.remote, is_listed };
-        let login = describe(Login::of_visitor(&visitor, facts.virtual_host.clone()), &facts.client_properties);
+        let login = Login { relay, ..Login::of_visitor(&visitor, facts.virtual_host.clone()) };
+        let login = describe(login, &facts.client_properties);
         let place = Place::take(&context, &login.user, &login.virtual_host, Counted::Connections)?;
         facts.client_properties = shortened(&facts.client_properties);
         let presence = Presence::begin(context.clone(), replica.group, login.user.clone(), facts.remote);

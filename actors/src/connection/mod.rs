@@ -9,6 +9,7 @@ mod socket;
 use crate::context::Context;
 use crate::replica::Replica;
 use crate::runtime::{spawn_listener, spawn_task};
+use crate::visits::Wire;
 use crate::{Acceptor, Socket, Tls, Visitor, Visitors};
 use admission::{Ends, Standing};
 use lockstep_protocol::Name;
@@ -32,6 +33,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a client has to take the broker's close, and to answer it.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// How long a client whose own close has been answered has to hang up. Some report an error if the broker does first.
+const HANG_UP_TIMEOUT: Duration = Duration::from_secs(3);
 const PIPE_BYTES: usize = 256 << 10;
 
 pub(crate) fn listen(
@@ -65,7 +68,7 @@ pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, user: Optio
     let [a, b, c, d, e] = context.platform.random();
     let (remote, local) = (([0, a, b, c], u16::from_be_bytes([d, e])).into(), ([0; 4], 0).into());
     let visitor = Visitor { is_listed: user.is_some(), user: user.unwrap_or_default(), remote };
-    let socket = Socket { reader: Box::new(reader), writer: Box::new(writer), remote, local, tls: None };
+    let socket = Socket::plain(reader, writer, remote, local);
     spawn_task(parent, serve(context, socket, Standing::Within(visitor)));
     near
 }
@@ -80,7 +83,7 @@ async fn secure(tls: Option<Arc<dyn Tls>>, socket: Socket) -> Option<Socket> {
     secured.ok()
 }
 
-async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tls }: Socket, standing: Standing) {
+async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tls, .. }: Socket, standing: Standing) {
     let (mut incoming, mut outgoing) = (Incoming::new(reader), Outgoing::new(writer));
     let ends = Ends { remote, local, tls, standing, deadline: Instant::now() + HANDSHAKE_TIMEOUT };
     let Ok(Ok(header)) = timeout_at(ends.deadline, incoming.read_header()).await else { return };
@@ -98,15 +101,15 @@ async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tl
 /// For a client that has logged in at another node.
 pub(crate) async fn serve_relayed(
     context: Arc<Context>,
-    socket: Socket,
+    Wire { peer, socket, .. }: Wire,
     replica: Arc<Replica>,
     facts: ConnectionFacts,
     is_listed: bool,
 ) {
     let (incoming, outgoing) = (Incoming::new(socket.reader), Outgoing::new(socket.writer));
     let descriptor = context.census.take_descriptors(1);
-    let admitted =
-        admission::Admitted { replica, facts: facts.into(), is_listed, refusal: descriptor.as_ref().err().cloned() };
+    let refusal = descriptor.as_ref().err().cloned();
+    let admitted = admission::Admitted { replica, facts: facts.into(), is_listed, relay: Some(peer), refusal };
     match admitted.facts.protocol {
         Protocol::Amqp091 => amqp091::attend(context, incoming, outgoing, admitted).await,
         Protocol::Amqp10 { .. } => Box::pin(amqp10::attend(context, incoming, outgoing, admitted)).await,

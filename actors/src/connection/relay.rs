@@ -4,27 +4,37 @@ use super::socket::{Incoming, Outgoing};
 use crate::context::{Context, Relayed};
 use crate::visits::{Wire, unless_lost};
 use std::sync::Arc;
-use tokio::io::{AsyncReadExt, BufReader, copy_buf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const BUFFER_BYTES: usize = 32 << 10;
 
 pub(super) async fn run(context: Arc<Context>, incoming: Incoming, outgoing: Outgoing, wire: Wire, name: String) {
     let (Wire { peer, socket: mut host, .. }, (early, client)) = (wire, incoming.into_parts());
     let (_relayed, mut to_client) = (Relayed::new(&context, peer, Some(name)), outgoing.into_writer());
-    let mut from_client = BufReader::with_capacity(BUFFER_BYTES, early.as_slice().chain(client));
-    let mut from_host = BufReader::with_capacity(BUFFER_BYTES, host.reader);
+
     let up = async {
         // If the host has hung up, what it said last has yet to reach the client.
-        if copy_buf(&mut from_client, &mut host.writer).await.is_err() {
+        if pass_on(early.as_slice().chain(client), &mut host.writer).await.is_err() {
             tokio::time::sleep(super::CLOSE_TIMEOUT).await;
         }
     };
     let both_ways = async {
         tokio::select! {
             biased;
-            result = copy_buf(&mut from_host, &mut to_client) => result.map(drop),
+            result = pass_on(&mut host.reader, &mut to_client) => result,
             () = up => Ok(()),
         }
     };
     let _ = unless_lost(&context, peer, both_ways).await;
+}
+
+/// tokio's `copy_buf` would leave bytes in a TLS session's buffer, and its `copy` takes only 8 KiB at a time.
+async fn pass_on(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> std::io::Result<()> {
+    let mut buffer = Vec::with_capacity(BUFFER_BYTES);
+    while from.read_buf(&mut buffer).await? > 0 {
+        to.write_all(&buffer).await?;
+        to.flush().await?;
+        buffer.clear();
+    }
+    Ok(())
 }

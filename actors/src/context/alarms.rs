@@ -8,12 +8,16 @@ use lockstep_protocol::peer::{Alarms, Resources};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::time::Instant;
 
 /// Enough for what is on its way to the log when the alarm goes off, a checkpoint and a compaction.
 const DISK_FREE_MIN: u64 = 256 << 20;
 
 /// Faster than publishers can fill a disk. It sets how soon the next look has to be.
 const FILL_BYTES_PER_MILLI: u64 = 1 << 20;
+
+/// How often the node looks at its certificate's files.
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The members that have an alarm.
 #[derive(Default)]
@@ -77,7 +81,12 @@ pub(crate) fn note(context: &Context, node: NodeId, alarms @ Alarms { disk, memo
 pub(crate) async fn watch_resources(context: Arc<Context>) {
     let (settings, platform) = (&context.settings, context.platform.clone());
     let memory_max = settings.memory_max.unwrap_or_else(|| platform.memory_total() / 5 * 3);
+    let mut last_reload = Instant::now();
     loop {
+        if let Some(tls) = settings.tls.clone().filter(|_| last_reload.elapsed() >= RELOAD_INTERVAL) {
+            platform.blocking(move || tls.reload()).await;
+            last_reload = Instant::now();
+        }
         let platform = platform.clone();
         let (space, memory) = context.on_disk(move |data_dir| (data_dir.space(), platform.memory_used())).await;
         let before = context.alarms.of(context.id);

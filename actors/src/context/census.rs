@@ -9,7 +9,7 @@ use crate::runtime::{Budget, Lobby, Permit};
 use lockstep_protocol::log::{Counted, Holder, Limit};
 use lockstep_protocol::machine::Registry;
 use lockstep_protocol::peer::Head;
-use lockstep_protocol::{Code, Fault, Name, NodeId};
+use lockstep_protocol::{Code, Fault, GroupId, Name, NodeId};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -44,6 +44,7 @@ struct State {
 pub(crate) struct Listed {
     pub name: String,
     pub user: Name,
+    pub group: GroupId,
     pub inbox: Inbox,
 }
 
@@ -92,6 +93,12 @@ impl Census {
             }
         }
         self.has_news.notify_one();
+    }
+
+    /// Has a virtual host's connections look at whether its replica has a majority.
+    pub fn review_group(&self, group: GroupId) {
+        let state = self.state.lock();
+        state.connections.values().filter(|it| it.group == group).for_each(|it| _ = it.inbox.send(ToClient::Review));
     }
 
     pub fn hear(&self, peer: NodeId, usage: Vec<(Limit, u64)>) {

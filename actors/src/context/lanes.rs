@@ -9,7 +9,7 @@ use lockstep_protocol::peer::{Frame, Head, RaftKind};
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 use tokio::sync::{Notify, oneshot};
 
@@ -33,6 +33,12 @@ pub(crate) struct Peers {
     pub missed_by: Watched<Vec<String>>,
     /// What was last logged about refused connections, since a refused node keeps trying.
     pub refusals: Mutex<VecDeque<String>>,
+    /// A node with which this one shares no version has called, since the last look.
+    pub has_unreadable_caller: AtomicBool,
+    /// The members that have been admitted since the start, each with whether it knew of a founded cluster.
+    pub met: Watched<BTreeMap<NodeId, bool>>,
+    /// Held while generations are compared, so that no second connection gets past an old copy meanwhile.
+    pub comparing: tokio::sync::Mutex<()>,
     pub asked: Asked,
 }
 
@@ -45,6 +51,9 @@ pub(crate) struct Link {
     /// Where it last answered.
     pub dialled: Mutex<String>,
     pub is_drained: AtomicBool,
+    /// The generations that go in each direction's pings. Zero is none yet.
+    pub told: AtomicU64,
+    pub heard: AtomicU64,
 }
 
 #[derive(Default)]
@@ -80,6 +89,20 @@ impl Peers {
 
     pub fn reaches(&self, peer: NodeId) -> bool {
         self.links.read(|links| links.get(&peer).is_some_and(|link| link.is_up()))
+    }
+
+    pub fn reached(&self) -> Vec<NodeId> {
+        self.links.read(reached)
+    }
+
+    pub async fn reaches_others_than(&self, known: &[NodeId]) {
+        self.links.wait(|links| (reached(links) != known).then_some(())).await;
+    }
+
+    /// The generations that peers have told this process.
+    pub fn heard(&self) -> BTreeMap<NodeId, u64> {
+        let heard = |(peer, link): (&NodeId, &Arc<Link>)| (*peer, link.heard.load(Ordering::SeqCst));
+        self.links.read(|links| links.iter().map(heard).filter(|(_, generation)| *generation > 0).collect())
     }
 
     pub fn is_drained(&self, peer: NodeId) -> bool {
@@ -119,12 +142,19 @@ impl Peers {
 
     /// Tells them now what the next ping would.
     pub fn announce(&self, context: &Context) {
-        context.peer_ids().into_iter().for_each(|peer| _ = self.send(peer, ping(context)));
+        for link in self.links.read(BTreeMap::clone).into_values() {
+            link.lanes[LaneKind::Control as usize].push(ping(context, &link).into());
+        }
     }
 }
 
-pub(crate) fn ping(context: &Context) -> Head {
-    Head::Ping { alarms: context.alarms.of(context.id), is_drained: context.is_drained() }
+fn reached(links: &BTreeMap<NodeId, Arc<Link>>) -> Vec<NodeId> {
+    links.iter().filter(|(_, link)| link.is_up()).map(|(peer, _)| *peer).collect()
+}
+
+pub(crate) fn ping(context: &Context, link: &Link) -> Head {
+    let generation = link.told.load(Ordering::SeqCst);
+    Head::Ping { alarms: context.alarms.of(context.id), is_drained: context.is_drained(), generation }
 }
 
 impl Link {

@@ -7,7 +7,7 @@ mod relays;
 mod sessions;
 
 pub(crate) use census::{Census, Listed, Listing, Place};
-pub(crate) use lanes::{Lane, LaneKind, PING_INTERVAL, Peers, Queue, ping};
+pub(crate) use lanes::{Lane, LaneKind, Link, PING_INTERVAL, Peers, Queue, ping};
 pub(crate) use relays::{Relayed, dismiss_relayed};
 
 use crate::credentials::{Passwords, Throttle};
@@ -126,6 +126,16 @@ impl Context {
     pub fn cluster_name(&self) -> String {
         let name = |registry: &Registry| registry.cluster_name.clone().unwrap_or_else(|| registry.first_name.clone());
         self.registered(name).unwrap_or_else(|| format!("lockstep@{}", self.settings.name))
+    }
+
+    /// Why this node serves no clients, if it lacks a plugin that its cluster requires.
+    pub fn missing_plugin(&self) -> Option<String> {
+        self.registered(|registry| self.missing_plugin_in(registry))?
+    }
+
+    pub fn missing_plugin_in(&self, registry: &Registry) -> Option<String> {
+        let name = registry.plugins.missing(self.id, &self.plugins.gating)?;
+        Some(format!("this node lacks the plugin '{name}', which its cluster requires"))
     }
 
     pub fn limit(&self, limit: &Limit) -> Option<u64> {

@@ -3,8 +3,8 @@
 mod passwords;
 mod throttle;
 
-pub use passwords::check_hash;
 pub(crate) use passwords::{Passwords, salted_sha256, slow_hash};
+pub use passwords::{check_hash, is_hash_of};
 pub(crate) use throttle::Throttle;
 
 use crate::ports::Unanswered;
@@ -19,6 +19,9 @@ pub enum Refusal {
     Throttled,
     #[error("{0}")]
     Denied(String),
+    /// This node takes nobody, and another may.
+    #[error("{0}")]
+    Unavailable(String),
     #[error(transparent)]
     Unanswered(#[from] Unanswered),
 }

@@ -58,7 +58,7 @@ impl Passwords {
     ) -> Result<(), Refusal> {
         let verdict = |is_right| if is_right { Ok(()) } else { Err(Refusal::WrongCredentials) };
         if hash.algorithm != HashAlgorithm::Argon2 {
-            return verdict(matches(hash, password));
+            return verdict(is_hash_of(hash, password));
         }
         let recall = || {
             let verified = self.verified.lock();
@@ -78,7 +78,7 @@ impl Passwords {
         let (verified, fingerprint) = (self.verified.clone(), guess.fingerprint);
         // It notes a match itself, so that a client that gave up or was turned out gets in at its next try.
         let work = move || {
-            let is_right = matches(&hash, &password);
+            let is_right = is_hash_of(&hash, &password);
             if is_right {
                 let mut verified = verified.lock();
                 if verified.len() >= VERIFIED_MAX {
@@ -126,7 +126,8 @@ pub fn check_hash(hash: &PasswordHash) -> Result<(), String> {
     }
 }
 
-fn matches(hash: &PasswordHash, password: &[u8]) -> bool {
+/// It may take as long as a slow hash does.
+pub fn is_hash_of(hash: &PasswordHash, password: &[u8]) -> bool {
     let Some((salt, digest)) = hash.bytes.split_at_checked(SALT_BYTES) else { return false };
     let found = match hash.algorithm {
         HashAlgorithm::Sha256 => salted::<Sha256>(salt, password),

@@ -1,13 +1,15 @@
 //! Limits on failed logins.
 //!
 //! They are counted for each address and user, so that neither a stranger nor a neighbour behind one proxy locks a user
-//! out. Nor does a client that keeps trying an old password, since a repeat is no new guess.
+//! out. Nor does a client that keeps trying an old password, since a repeat is no new guess. A password that this node
+//! has accepted before still gets in, after the same wait that tells a guesser nothing sooner.
 
 use super::Refusal;
 use lockstep_protocol::Name;
 use parking_lot::Mutex;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -26,15 +28,25 @@ const FOR_AN_ADDRESS: Allowance = Allowance { burst: 100, interval: Duration::fr
 const MEMORY: Duration = Duration::from_secs(30);
 
 const RECORDS_MAX: usize = 65_536;
+/// Past its allowance, every login of an address and user waits this long, and only so many wait at a time.
+const SLOWED_DELAY: Duration = Duration::from_secs(2);
+const SLOWED_MAX: usize = 256;
+/// Past this many, the passwords that are no longer in use are forgotten by forgetting all.
+const ACCEPTED_MAX: usize = 200_000;
 
 type Key = (IpAddr, Option<Name>);
 
 #[derive(Default)]
-pub(crate) struct Throttle(Mutex<BTreeMap<Key, Record>>);
+pub(crate) struct Throttle {
+    records: Mutex<BTreeMap<Key, Record>>,
+    accepted: Mutex<BTreeSet<(Option<Name>, Fingerprint)>>,
+}
 
 struct Record {
     forgiven_at: Instant,
     last_wrong: Fingerprint,
+    /// Each login that is waiting has a clone.
+    slowed: Arc<()>,
 }
 
 pub(crate) struct Guess<'a> {
@@ -55,8 +67,22 @@ impl Throttle {
 }
 
 impl Guess<'_> {
-    pub fn check(&self) -> Result<(), Refusal> {
-        self.check_against(&self.of_user, &FOR_ONE_USER)
+    pub async fn wait_for_turn(&self) -> Result<(), Refusal> {
+        if self.check_against(&self.of_user, &FOR_ONE_USER).is_ok() {
+            return Ok(());
+        }
+        let place = self.throttle.records.lock().get(&self.of_user).map(|record| record.slowed.clone());
+        let _place = place.filter(|place| Arc::strong_count(place) <= SLOWED_MAX + 1).ok_or(Refusal::Throttled)?;
+        tokio::time::sleep(SLOWED_DELAY).await;
+        if self.was_accepted() { Ok(()) } else { Err(Refusal::Throttled) }
+    }
+
+    fn check(&self) -> Result<(), Refusal> {
+        if self.was_accepted() { Ok(()) } else { self.check_against(&self.of_user, &FOR_ONE_USER) }
+    }
+
+    fn was_accepted(&self) -> bool {
+        self.throttle.accepted.lock().contains(&(self.of_user.1.clone(), self.fingerprint))
     }
 
     pub fn check_before_hashing(&self) -> Result<(), Refusal> {
@@ -65,7 +91,7 @@ impl Guess<'_> {
 
     pub fn has_failed_before(&self) -> bool {
         let is_same = |record: &Record| record.last_wrong == self.fingerprint && record.forgiven_at.elapsed() < MEMORY;
-        self.throttle.0.lock().get(&self.of_user).is_some_and(is_same)
+        self.throttle.records.lock().get(&self.of_user).is_some_and(is_same)
     }
 
     /// Counts a failure. Guesses that were made together must not all be answered, so it checks again first.
@@ -74,6 +100,15 @@ impl Guess<'_> {
         if verdict.as_ref().is_err_and(|refusal| *refusal != Refusal::Throttled) && !self.has_failed_before() {
             self.count(self.fingerprint);
         }
+        let (mut accepted, password) = (self.throttle.accepted.lock(), (self.of_user.1.clone(), self.fingerprint));
+        if accepted.len() >= ACCEPTED_MAX {
+            accepted.clear();
+        }
+        if verdict.is_ok() {
+            accepted.insert(password)
+        } else {
+            accepted.remove(&password)
+        };
         verdict
     }
 
@@ -94,7 +129,7 @@ impl Guess<'_> {
     }
 
     fn count(&self, last_wrong: Fingerprint) {
-        let (mut records, now) = (self.throttle.0.lock(), Instant::now());
+        let (mut records, now) = (self.throttle.records.lock(), Instant::now());
         if records.len() >= RECORDS_MAX {
             // Those with the least against them go first, so a flood does not clear an attacker's record.
             let mut times: Vec<_> = records.values().map(|record| record.forgiven_at).collect();
@@ -104,13 +139,14 @@ impl Guess<'_> {
         for (key, allowance) in [(self.of_user.clone(), FOR_ONE_USER), ((self.of_user.0, None), FOR_AN_ADDRESS)] {
             let since = records.get(&key).map_or(now, |record| record.forgiven_at.max(now));
             let forgiven_at = (since + allowance.interval).min(now + allowance.interval * allowance.burst);
-            records.insert(key, Record { forgiven_at, last_wrong });
+            let slowed = records.remove(&key).map(|record| record.slowed).unwrap_or_default();
+            records.insert(key, Record { forgiven_at, last_wrong, slowed });
         }
     }
 
     fn check_against(&self, key: &Key, allowance: &Allowance) -> Result<(), Refusal> {
         let limit = Instant::now() + allowance.interval * (allowance.burst - 1);
-        match self.throttle.0.lock().get(key) {
+        match self.throttle.records.lock().get(key) {
             Some(record) if record.forgiven_at > limit => Err(Refusal::Throttled),
             _ => Ok(()),
         }
@@ -148,5 +184,17 @@ mod tests {
         assert_eq!([attempt("2001:db8::3", "bob", 0), attempt("192.0.2.1", "ann", 0)], [Ok(()), Ok(())]);
         tokio::time::advance(FOR_ONE_USER.interval).await;
         assert_eq!(attempt("2001:db8::3", "ann", 0), Ok(()));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_accepted_password_gets_past_a_guesser_and_no_sooner_than_a_wrong_one_is_refused() {
+        let throttle = Throttle::default();
+        let guess = |password| throttle.guess([192, 0, 2, 1].into(), &"ann".into(), [password; 32]);
+        guess(0).settle(Ok(())).unwrap();
+        for (password, expected) in [(0, Ok(())), (99, Err(Refusal::Throttled))] {
+            (1..=20).for_each(|wrong| _ = guess(wrong).settle(Err(Refusal::WrongCredentials)));
+            let began = Instant::now();
+            assert_eq!((guess(password).wait_for_turn().await, began.elapsed()), (expected, SLOWED_DELAY));
+        }
     }
 }

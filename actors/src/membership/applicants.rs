@@ -12,12 +12,20 @@ use tokio::time::timeout;
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(2);
 const NO_MAJORITY: &str = "it cannot reach a majority of its cluster";
 
+/// Why an empty node that asks may not found a cluster, beside what the hello says of the members.
+pub(crate) fn answer_inquiry(context: &Context) -> Option<String> {
+    context.settings.is_first_contact().then(|| "which is first in its own --join too; give all the same list".into())
+}
+
 /// Makes it a member, or says why not.
 pub(crate) async fn consider_applicant(context: &Arc<Context>, node: NodeId, profile: Profile) -> Result<(), String> {
     let (members, name) = (context.members(), profile.name.clone());
     if members.all.contains_key(&node) || profile.machine_version < members.machine_version {
         // The answer shows it that it is a member, or too old to be one.
         return Ok(());
+    }
+    if members.all.is_empty() {
+        return Err("it is waiting to join too".into());
     }
     let replaces = members.named(&name);
     if replaces.is_some_and(|old| old == context.id || context.peers.reaches(old)) {

@@ -4,7 +4,7 @@ mod applicants;
 mod drain;
 mod steward;
 
-pub(crate) use applicants::consider_applicant;
+pub(crate) use applicants::{answer_inquiry, consider_applicant};
 pub(crate) use drain::{set_drained, step_aside};
 pub(crate) use steward::keep_house;
 

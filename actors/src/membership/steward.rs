@@ -35,8 +35,15 @@ pub(crate) async fn keep_house(context: Arc<Context>) {
                 commands.push(LayoutCommand::Absence { node, is_absent });
             }
         }
+        let mut commands = Vec::from_iter(commands.into_iter().map(RegistryCommand::Layout));
+        let names = context.plugins.gating.clone();
+        if members.contains_key(&context.id)
+            && registry.plugins.by_node.get(&context.id).cloned().unwrap_or_default() != names
+        {
+            commands.push(RegistryCommand::Plugins { node: context.id, names });
+        }
         if !commands.is_empty() {
-            replica.commit(Batch::of_all(commands.into_iter().map(RegistryCommand::Layout))).await;
+            replica.commit(Batch::of_all(commands)).await;
         } else if context.settings.cluster.is_none() {
             return std::future::pending().await;
         }

@@ -65,7 +65,7 @@ fn choose(state: &Machine, queue: &Name, selection: Selection) -> Option<Vec<Bro
         Selection::These(serials) => {
             let serials = BTreeSet::from_iter(serials);
             let is_chosen = |it: &Browsed| serials.contains(&Serial::from(it.message));
-            let waiting = all(&[MessageState::Ready, MessageState::Delayed])?;
+            let waiting = all(&[MessageState::Undelivered, MessageState::Ready, MessageState::Delayed])?;
             let mut chosen = Vec::from_iter(waiting.filter(is_chosen).take(serials.len()));
             // One that waits for a retry is ahead of the rest of its group.
             chosen.sort_by_key(|it| !(it.state == MessageState::Delayed && it.returns > 0));

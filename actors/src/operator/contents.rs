@@ -6,7 +6,7 @@ use crate::replica::{Batch, Replica};
 use crate::runtime::Permit;
 use crate::visits::{Venue, Wire, venue};
 use lockstep_protocol::amqp091::Properties;
-use lockstep_protocol::log::{Record, Records, put_enqueue};
+use lockstep_protocol::log::{Command, HostCommand, Record, Records, put_command, put_enqueue};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::Business;
 use lockstep_protocol::{Code, Fault, GroupId};
@@ -99,6 +99,8 @@ impl Export {
                 }
             },
         };
+        // The ids go last, or a restore that stopped would turn away the retries of messages that it lacks.
+        let ids = self.state.host().into_iter().flat_map(|host| host.remembered_ids(self.state.time()));
         let mut contents = self.state.host().into_iter().flat_map(|host| host.contents(self.state.time())).peekable();
         let (mut records, mut count, mut entry) = (Vec::new(), 0, (0, None));
         while let Some((message, first)) = contents.next() {
@@ -115,6 +117,10 @@ impl Export {
                 take(std::mem::take(&mut records), std::mem::take(&mut count))?;
             }
         }
+        for command in ids {
+            put_command(&mut records, command);
+            take(std::mem::take(&mut records), 0)?;
+        }
         Ok(())
     }
 }
@@ -127,10 +133,13 @@ impl Import {
             Venue::There(wire) => return ask(&self.context, wire, Some(records)).await,
         };
         for record in Records::new(&records) {
-            let Record::Enqueue(enqueue) = record? else {
-                return Err(Code::PreconditionFailed.because("it holds something other than messages"));
-            };
-            Properties::checked(enqueue.publish.message.properties)?;
+            match record? {
+                Record::Enqueue(enqueue) => drop(Properties::checked(enqueue.publish.message.properties)?),
+                Record::Command(Command::Host(HostCommand::Remember { .. })) => {}
+                _ => {
+                    return Err(Code::PreconditionFailed.because("it holds something other than messages and their ids"));
+                }
+            }
         }
         self.context.alarms.cleared().await;
         replica.publish_budget.wait_for_room().await;

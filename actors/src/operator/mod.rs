@@ -17,14 +17,12 @@ use crate::context::Context;
 use crate::credentials::Refusal;
 use crate::orphans::promote_orphans;
 use crate::peers::survey;
-use crate::ports::{Objection, Parameter};
-use crate::replica::Batch;
+use crate::ports::Extensions;
+use crate::replica::{Batch, NO_MAJORITY};
 use crate::{Meters, Settings, auth, visits};
 use lockstep_protocol::archive::Decode;
-use lockstep_protocol::log::{
-    Definition, HostCommand, Members, ParameterKey, PasswordHash, RegistryCommand, Setting, Standing,
-};
-use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, Machine, Placement, Registry};
+use lockstep_protocol::log::{Definition, HostCommand, Members, PasswordHash, RegistryCommand, Standing};
+use lockstep_protocol::machine::{Machine, Placement, Registry};
 use lockstep_protocol::peer::{ConnectionReport, NodeReport, Question, Status};
 use lockstep_protocol::{GroupId, Name, NodeId};
 use ractor::ActorCell;
@@ -81,8 +79,8 @@ impl Operator {
         &self.0.meters
     }
 
-    pub fn exchange_types(&self) -> impl Iterator<Item = &str> {
-        BUILT_IN_EXCHANGE_TYPES.into_iter().chain(self.0.plugins.ports.exchange_types.iter().map(|(kind, _)| &**kind))
+    pub fn extensions(&self) -> Extensions {
+        Extensions::of(&self.0.plugins.ports)
     }
 
     /// This node's copy, once it has caught up since the start.
@@ -116,6 +114,9 @@ impl Operator {
         let Some(registry) = self.0.directory.read(|directory| directory.registry.clone()) else {
             return Some("this node is starting or catching up, or cannot reach a majority of its cluster".into());
         };
+        if let reason @ Some(_) = self.0.missing_plugin_in(&registry) {
+            return reason;
+        }
         let is_unwell = |(group, placement): &(&GroupId, &Placement)| {
             let is_needed = **group == GroupId::REGISTRY || placement.is_home(self.0.id);
             is_needed && !self.0.replica(**group).is_some_and(|replica| replica.is_led())
@@ -127,7 +128,7 @@ impl Operator {
                 Some(reason) => format!("vhost '{name}': {reason}"),
                 None => format!("vhost '{name}' is catching up here, or has no majority"),
             }),
-            Some((_, None)) => Some("this node cannot reach a majority of its cluster".into()),
+            Some((_, None)) => Some(NO_MAJORITY.into()),
             None => (standing == Some(Standing::Joining)).then(|| "this node is joining".into()),
         }
     }
@@ -222,18 +223,6 @@ impl Operator {
 
     pub async fn reports(&self, plugin: &str) -> Answers<Vec<String>> {
         self.ask(Question::Reports(plugin.into())).await
-    }
-
-    /// `None` if no plugin acts on such a parameter.
-    pub fn check_parameter(
-        &self,
-        registry: &Registry,
-        key: &ParameterKey,
-        setting: &Setting,
-    ) -> Option<Result<(), Objection>> {
-        let parameter = Parameter::of(registry, key, setting, 0)?;
-        let component = self.0.plugins.ports.components.iter().find(|it| it.name == parameter.component)?;
-        Some((component.check)(&parameter))
     }
 
     pub async fn close_connections(&self, connections: Vec<String>, reason: String) {

@@ -36,7 +36,11 @@ pub(super) async fn admit(context: &Arc<Context>, hello: Hello) -> Result<()> {
         return Err(ErrorKind::NotFound.into());
     }
     *context.peers.link(hello.from).address.lock() = Some(hello.profile.address.clone());
-    compare_directories(context, &identity, hello).await
+    let (peer, generation, has_cluster) = (hello.from, hello.your_generation, hello.members.revision > 0);
+    compare_directories(context, &identity, hello).await?;
+    super::generations::compare(context, peer, generation).await.map_err(Error::other)?;
+    context.peers.met.update(|met| met.insert(peer, has_cluster));
+    Ok(())
 }
 
 async fn learn_members(context: &Arc<Context>, identity: &Identity, hello: &Hello) -> Result<()> {

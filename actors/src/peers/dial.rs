@@ -2,10 +2,10 @@
 
 use super::{SILENCE_MAX, Wire, handshake, silence};
 use crate::Socket;
-use crate::context::{Context, Lane, LaneKind, PING_INTERVAL, Queue, ping};
+use crate::context::{Context, Lane, LaneKind, Link, PING_INTERVAL, Queue, ping};
 use crate::replica::PeerEvent;
 use lockstep_protocol::NodeId;
-use lockstep_protocol::peer::Purpose;
+use lockstep_protocol::peer::{Hello, Purpose};
 use std::convert::Infallible;
 use std::io::{ErrorKind, Result};
 use std::sync::Arc;
@@ -40,14 +40,14 @@ pub(crate) async fn keep_lane(context: Arc<Context>, peer: NodeId, kind: LaneKin
                     tracing::info!("connected to node {name}");
                 }
                 (retry, last_complaint) = (RETRY_MIN, String::new());
-                *lane.queue.lock() = Some(Queue::speaking(version));
+                context.peers.links.update(|_| *lane.queue.lock() = Some(Queue::speaking(version)));
                 (*link.dialled.lock(), failures) = (address.clone(), 0);
                 let connected = Connected(&context, lane);
                 context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Connected));
                 let Err(error) = tokio::select! {
                     biased;
                     result = hear_pongs(&mut reader) => result,
-                    result = send_frames(&context, lane, writer) => result,
+                    result = send_frames(&context, &link, lane, writer) => result,
                 };
                 drop(connected);
                 error
@@ -95,13 +95,22 @@ pub(crate) async fn apply(context: &Arc<Context>, address: &str) -> Result<()> {
     dial(context, address, Purpose::Join, None).await.map(drop)
 }
 
+/// Asks the node at this address what it holds.
+pub(super) async fn inquire(context: &Arc<Context>, address: &str) -> Result<Hello> {
+    let greeting = handshake::greet(context, connect(context, address).await?, address, Purpose::Inquiry, None);
+    timeout(HANDSHAKE_TIMEOUT, Box::pin(greeting)).await.map_err(|_| silence())?.map(|(hello, _)| hello)
+}
+
 async fn dial(context: &Arc<Context>, address: &str, purpose: Purpose, peer: Option<NodeId>) -> Result<Wire> {
+    let handshake = handshake::as_dialler(context, connect(context, address).await?, address, purpose, peer);
+    timeout(HANDSHAKE_TIMEOUT, Box::pin(handshake)).await.map_err(|_| silence())?
+}
+
+async fn connect(context: &Context, address: &str) -> Result<Socket> {
     if address.is_empty() {
         return Err(std::io::Error::other("it is no longer a member"));
     }
-    let socket = timeout(CONNECT_TIMEOUT, context.platform.connect(address)).await.map_err(|_| silence())??;
-    let handshake = handshake::as_dialler(context, socket, address, purpose, peer);
-    timeout(HANDSHAKE_TIMEOUT, Box::pin(handshake)).await.map_err(|_| silence())?
+    timeout(CONNECT_TIMEOUT, context.platform.connect(address)).await.map_err(|_| silence())?
 }
 
 async fn hear_pongs(reader: &mut (impl AsyncRead + Unpin)) -> Result<Infallible> {
@@ -110,12 +119,17 @@ async fn hear_pongs(reader: &mut (impl AsyncRead + Unpin)) -> Result<Infallible>
     }
 }
 
-async fn send_frames(context: &Context, lane: &Lane, writer: impl AsyncWrite + Unpin) -> Result<Infallible> {
+async fn send_frames(
+    context: &Context,
+    link: &Link,
+    lane: &Lane,
+    writer: impl AsyncWrite + Unpin,
+) -> Result<Infallible> {
     let (mut writer, mut prefix) = (BufWriter::with_capacity(32 << 10, writer), Vec::new());
     let mut next_ping = Instant::now();
     loop {
         if Instant::now() >= next_ping {
-            lane.push(ping(context).into());
+            lane.push(ping(context, link).into());
             #[cfg(feature = "next-version")]
             lane.push(lockstep_protocol::peer::Head::Greeting.into());
             next_ping = Instant::now() + PING_INTERVAL;

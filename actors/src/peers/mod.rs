@@ -5,12 +5,16 @@
 
 mod admission;
 mod dial;
+mod founding;
+mod generations;
 mod handshake;
 mod join;
 mod receive;
 mod survey;
 
 pub(crate) use dial::{call, keep_lane};
+pub(crate) use founding::await_founders;
+pub(crate) use generations::keep_generations;
 pub(crate) use receive::receive;
 pub(crate) use survey::survey;
 

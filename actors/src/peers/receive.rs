@@ -96,7 +96,8 @@ async fn read_frames(
         match frame.head {
             #[cfg(feature = "next-version")]
             Head::Greeting => {}
-            Head::Ping { alarms, is_drained } => {
+            Head::Ping { alarms, is_drained, generation } => {
+                link.heard.fetch_max(generation, Ordering::SeqCst);
                 link.is_drained.store(is_drained, Ordering::Relaxed);
                 crate::context::alarms::hear(context, peer, alarms);
             }

@@ -89,7 +89,11 @@ async fn answer(context: &Arc<Context>, question: Question) -> Vec<u8> {
 }
 
 fn describe_node(context: &Context) -> NodeReport {
+    let tls = context.settings.tls.as_deref();
     NodeReport {
+        certificate_expiry: tls
+            .and_then(|tls| Some(tls.expiry()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs())),
+        certificate_alarm: tls.and_then(|tls| tls.alarm()),
         version: env!("CARGO_PKG_VERSION").into(),
         process_id: std::process::id(),
         uptime_millis: context.started.elapsed().as_millis() as u64,

@@ -44,7 +44,7 @@ impl Context {
     /// The same handle for another virtual host. The one that a plugin is started with is for `/`.
     #[must_use]
     pub fn in_virtual_host(&self, name: &str) -> Self {
-        Self { name: self.name, opener: Opener { virtual_host: name.into(), ..self.opener.clone() } }
+        Self { name: self.name, opener: Opener { virtual_host: Name::from_text(name), ..self.opener.clone() } }
     }
 
     /// Connects to `HOST:PORT` over TCP.
@@ -57,7 +57,7 @@ impl Context {
     ///
     /// It has that user's rights and limits, and hooks see it as they see any client. With no user, it needs no permissions.
     pub fn connect_as(&self, user: Option<&str>) -> impl AsyncRead + AsyncWrite + Send + Unpin + use<> {
-        crate::connection::open_within(self.actor(), self.opener.context.clone(), user.map(Name::from))
+        crate::connection::open_within(self.actor(), self.opener.context.clone(), user.map(Name::from_text))
     }
 
     /// The plugin's actor. If an actor that is linked to it fails, the plugin is restarted.

@@ -117,6 +117,12 @@ impl<P: Plugin> Hooks<P> {
         self
     }
 
+    /// Lets policies have keys that begin with `prefix`. The broker refuses a key that it does not know, as a likely typo.
+    pub fn policy_keys(&mut self, prefix: impl Into<String>) -> &mut Self {
+        self.ports.policy_prefixes.push(prefix.into());
+        self
+    }
+
     /// Sets how long the broker waits for any of this plugin's hooks, from 1 ms to an hour. The default is 3 s.
     pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
         self.desk.state.update(|state| state.timeout = timeout);

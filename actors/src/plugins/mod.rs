@@ -17,7 +17,7 @@ pub use hooks::{Hook, Hooks, Plugin};
 pub(crate) use supervisor::PluginSupervisor;
 pub use topology::Governed;
 
-use crate::ports::{Desk, Plugins, Ports};
+use crate::ports::{Desk, Extensions, Plugins, Ports};
 use lockstep_protocol::machine::BUILT_IN_EXCHANGE_TYPES;
 use ractor::ActorCell;
 use std::sync::Arc;
@@ -64,6 +64,11 @@ impl Registered {
         let mut ports = Ports::default();
         let (desks, spawns): (_, Vec<_>) = registered.iter().map(|plugin| (plugin.install)(&mut ports)).unzip();
         (Plugins::new(ports, desks), spawns.into())
+    }
+
+    /// What they add to definitions, found without starting them.
+    pub fn extensions(registered: &[Self]) -> Extensions {
+        Extensions::of(&Self::install_all(registered).0.ports)
     }
 
     /// Says what is wrong with a list of plugins.

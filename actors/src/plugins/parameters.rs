@@ -3,6 +3,7 @@
 use super::Context;
 use crate::context::Directory;
 use crate::ports::Parameter;
+use lockstep_protocol::Name;
 use lockstep_protocol::log::{ParameterKey, RegistryCommand};
 
 impl Context {
@@ -28,7 +29,7 @@ impl Context {
 
     /// Deletes the parameter from the cluster, unless it has been changed since it was read.
     pub async fn delete_parameter(&self, Parameter { virtual_host, component, name, revision, .. }: &Parameter) {
-        let [virtual_host, component, name] = [virtual_host, component, name].map(|text| text.as_str().into());
+        let [virtual_host, component, name] = [virtual_host, component, name].map(|text| Name::from_text(text));
         let (node, key) = (&self.opener.context, ParameterKey::OfHost { virtual_host, component, name });
         node.register(&[RegistryCommand::Withdraw { key, revision: *revision }]).await;
     }

@@ -36,7 +36,7 @@ pub struct Governed {
 impl Context {
     /// All whose policy has a key that begins so, once they are not `known`.
     ///
-    /// Exclusive queues, internal exchanges and names that are not UTF-8 are left out.
+    /// Exclusive queues and internal exchanges are left out. A byte of a name that is not UTF-8 is written as in the HTTP API.
     pub async fn governed(&self, key_prefix: &'static str, known: &[Governed]) -> Result<Vec<Governed>, Error> {
         let replica = self.opener.replica().await?;
         loop {
@@ -54,13 +54,13 @@ impl Context {
 
     /// Whether the queue is empty while a consumer has room. One with a priority below zero does not count.
     pub async fn has_demand(&self, queue: &str) -> Result<bool, Error> {
-        let queue = Name::from(queue);
+        let queue = Name::from_text(queue);
         look(&*self.opener.replica().await?, move |host| host.is_starved(&queue)).await
     }
 
     /// Resolves once [`has_demand`](Self::has_demand) is not `known`.
     pub async fn demand_changed(&self, queue: &str, known: bool) -> Result<(), Error> {
-        let queue = Name::from(queue);
+        let queue = Name::from_text(queue);
         watch(&*self.opener.replica().await?, move |host| host.is_starved(&queue) != known).await
     }
 }
@@ -98,12 +98,12 @@ fn governed(host: &VirtualHost, key_prefix: &str) -> Vec<Governed> {
     if !host.policies(PolicyKind::User).any(|policy| has_key(&policy)) {
         return Vec::new();
     }
-    let text = |name: &[u8]| String::from_utf8(name.into()).ok();
+
     let exchanges = host.exchanges().filter(|(_, definition)| !definition.internal).filter_map(|(name, definition)| {
         let (_, policy) = host.policy_of_exchange(name).filter(has_key)?;
-        let bindings = host.bindings_from(name).filter_map(|it| Some((text(&it.key)?, fields_of(it.arguments.view()))));
+        let bindings = host.bindings_from(name).map(|it| (it.key.to_text(), fields_of(it.arguments.view())));
         Some(Governed {
-            resource: Resource::Exchange(text(name)?),
+            resource: Resource::Exchange(name.to_text()),
             kind: definition.kind.to_text(),
             is_durable: definition.durable,
             arguments: fields_of(definition.arguments.view()),
@@ -116,7 +116,7 @@ fn governed(host: &VirtualHost, key_prefix: &str) -> Vec<Governed> {
         let [_, policy] = host.policies_of_queue(name, &definition);
         Some(Governed {
             policy: fields_of(policy.filter(has_key)?.1.definition.view()),
-            resource: Resource::Queue(text(name)?),
+            resource: Resource::Queue(name.to_text()),
             kind: String::new(),
             is_durable: definition.durable,
             arguments: fields_of(definition.arguments.view()),

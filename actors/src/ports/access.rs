@@ -193,6 +193,7 @@ impl Need {
             | ReplyAddress(_)
             | Confirm
             | Close
+            | Dismiss
             | Claim(_)
             | Nack
             | Refuse { .. } => Vec::new(),

@@ -5,6 +5,7 @@
 
 mod access;
 mod events;
+mod extensions;
 mod login;
 mod parameter;
 mod port;
@@ -16,6 +17,7 @@ pub use access::{Access, Permission, Resource};
 pub(crate) use access::{Need, Principal};
 pub(crate) use events::Feed;
 pub use events::{Event, EventKind};
+pub use extensions::Extensions;
 pub use login::Login;
 pub(crate) use parameter::Component;
 pub use parameter::{Objection, Parameter};
@@ -27,6 +29,7 @@ pub use route::{Binding, ExchangeInfo, Route};
 
 use crate::runtime::Watched;
 use lockstep_protocol::GroupId;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 /// Every plugin's hooks, in the order in which the plugins were added.
@@ -38,13 +41,17 @@ pub(crate) struct Ports {
     pub exchange_types: Vec<(String, Arc<Port<Route>>)>,
     pub components: Vec<Component>,
     pub followers: Vec<Arc<Feed>>,
+    /// How the keys that plugins read in policies begin.
+    pub policy_prefixes: Vec<String>,
 }
 
 #[derive(Default)]
 pub(crate) struct Plugins {
     pub ports: Ports,
     pub desks: Vec<Arc<Desk>>,
-    served: parking_lot::Mutex<std::collections::BTreeSet<GroupId>>,
+    /// The names of those that can refuse a client, and so have to be on every member.
+    pub gating: BTreeSet<String>,
+    served: parking_lot::Mutex<BTreeSet<GroupId>>,
     /// Counts the leases that have been given up, so that a standby knows when to try again.
     pub vacancies: Watched<u64>,
     pub reports: reports::Reports,
@@ -52,7 +59,10 @@ pub(crate) struct Plugins {
 
 impl Plugins {
     pub fn new(ports: Ports, desks: Vec<Arc<Desk>>) -> Self {
-        Self { ports, desks, ..Self::default() }
+        let gating = (ports.authenticators.iter().map(|port| port.plugin()))
+            .chain(ports.authorizers.iter().map(|port| port.plugin()))
+            .chain(ports.interceptors.iter().map(|port| port.plugin()));
+        Self { gating: gating.map(String::from).collect(), ports, desks, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -21,6 +21,10 @@ pub struct Parameter {
     pub is_privileged: bool,
     /// It is new whenever the value or the author has changed.
     pub revision: u64,
+    /// Nothing is to act on it until an operator resumes it. A parameter is paused when it is restored from a backup.
+    pub is_paused: bool,
+    /// It was set in Lockstep 0.1.0, and so should go on meaning what it meant there.
+    pub is_of_first_release: bool,
 }
 
 /// Why a [`Parameter`] cannot be acted on. The text is shown to users, so it must hold no secret.
@@ -35,6 +39,7 @@ pub enum Objection {
     Unsupported(String),
 }
 
+#[derive(Clone)]
 pub(crate) struct Component {
     pub plugin: &'static str,
     pub name: String,
@@ -54,6 +59,8 @@ impl Parameter {
             author: setting.author.as_ref().map(|author| author.to_text()),
             is_privileged: setting.author.as_ref().is_none_or(is_administrator),
             revision,
+            is_paused: registry.paused.contains(key),
+            is_of_first_release: registry.is_of_version_1(revision),
         })
     }
 }

@@ -47,6 +47,7 @@ pub(crate) struct Replica {
     /// The entry that is being applied, or zero.
     pub applying: AtomicU64,
     pub leads: AtomicBool,
+    pub majority: Mutex<Majority>,
     /// Nothing is collected while a backup has taken from this.
     pub pins: Budget,
     /// Some follower still needs the entries after this one.
@@ -65,6 +66,18 @@ pub(crate) struct Clients {
     pub channels: BTreeMap<ChannelId, Address<ToChannel>>,
     pub connections: BTreeMap<ConnectionId, Inbox>,
 }
+
+/// Whether a replica can reach a majority of its group, as far as its connections need to know.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Majority {
+    Present,
+    /// It has had no leader for longer than an election takes.
+    Missing,
+    /// That has lasted for so long that its clients are better off at another node.
+    Lost,
+}
+
+pub(crate) const NO_MAJORITY: &str = "this node cannot reach a majority of its cluster";
 
 #[derive(Default)]
 enum Admission {
@@ -92,6 +105,7 @@ impl Replica {
             version: Watched::default(),
             applying: AtomicU64::new(0),
             leads: false.into(),
+            majority: Majority::Present.into(),
             pins: Budget::new(1),
             needed_after: AtomicU64::new(0),
             latest_checkpoint: AtomicU64::new(0),
@@ -176,6 +190,12 @@ impl Replica {
     /// Ends this incarnation. The next one reopens the store, which verifies it if it was found damaged.
     pub fn fail(&self, error: Error) {
         self.owner.send(ToGroup::Failed(self.incarnation, error));
+    }
+
+    /// Dismisses the clients, and makes way for the next incarnation.
+    pub fn restart(&self, reason: &'static str) {
+        self.dismiss_clients(reason);
+        self.owner.send(ToGroup::Spent(self.incarnation, reason));
     }
 
     pub fn on_peer(&self, peer: NodeId, event: PeerEvent) {

@@ -7,7 +7,7 @@ use crate::mailboxes::{ToChannel, ToClient};
 use crate::ports::EventKind;
 use crate::replica::{Applied, Replica, ToApplier, ToKeeper, ToRaft};
 use crate::runtime::{Address, Behaviour, spawn};
-use lockstep_protocol::log::Entry;
+use lockstep_protocol::log::{Entry, Fate};
 use lockstep_protocol::machine::{Effects, Machine, Notice};
 use lockstep_protocol::{Code, Unreadable, Version};
 use lockstep_storage::{Error, Result};
@@ -177,6 +177,14 @@ impl Applier {
                 plugins.announce(group, || EventKind::StaleAcks { count });
             }
             Notice::Topology(change) => plugins.announce(group, || EventKind::of(change)),
+            Notice::FirstFate { queue, fate } => {
+                let host = self.context.registered(|registry| registry.name_of(self.replica.group).cloned());
+                let text = format!(
+                    "queue '{queue}' in vhost '{}' {fate}; any more are only counted",
+                    host.flatten().unwrap_or_default()
+                );
+                if let Fate::DeadLettered(_) = fate { tracing::info!("{text}") } else { tracing::warn!("{text}") }
+            }
             Notice::Vacancy => plugins.vacancies.update(|count| *count += 1),
             Notice::ExclusiveQueueLost { connection, queue } => {
                 if let Some(inbox) = self.replica.clients.lock().connections.get(&connection) {
@@ -216,6 +224,21 @@ impl Applier {
             let old = self.context.directory.update(|directory| directory.registry.replace(Arc::new(registry.clone())));
             old.iter().for_each(|old| self.context.census.review(old, registry));
             self.context.plugins.on_registry();
+            let was_whole = old.is_none_or(|old| self.context.missing_plugin_in(&old).is_none());
+            self.context
+                .missing_plugin()
+                .filter(|_| was_whole)
+                .iter()
+                .for_each(|reason| self.turn_clients_away(reason));
+        }
+    }
+
+    fn turn_clients_away(&self, reason: &str) {
+        tracing::error!(
+            "{reason}, so it serves no clients; start it with that plugin, or see `lockstep cluster waive-plugin --help`"
+        );
+        for replica in self.context.replicas().iter().filter(|replica| !replica.clients.lock().connections.is_empty()) {
+            replica.restart("this node lacks a plugin that its cluster requires");
         }
     }
 

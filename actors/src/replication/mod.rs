@@ -32,6 +32,7 @@ pub(crate) enum Child {
     RegistryFollower,
     MemberFollower,
     Steward,
+    GenerationCounter,
     UsageReporter,
     OrphanWatch,
 }
@@ -76,6 +77,7 @@ impl ReplicationSupervisor {
             Child::Steward,
             Child::RegistryFollower,
             Child::PeerListener,
+            Child::GenerationCounter,
             Child::UsageReporter,
             Child::OrphanWatch,
         ];
@@ -105,7 +107,8 @@ impl Behaviour for ReplicationSupervisor {
             Child::RegistryFollower => spawn_task(myself, registry::follow(context, myself.clone())),
             Child::MemberFollower => spawn_task(myself, follow_members(context, myself.clone())),
             Child::Steward => spawn_task(myself, membership::keep_house(context)),
-            Child::UsageReporter if context.settings.cluster.is_none() => return,
+            Child::GenerationCounter | Child::UsageReporter if context.settings.cluster.is_none() => return,
+            Child::GenerationCounter => spawn_task(myself, peers::keep_generations(context)),
             Child::UsageReporter => spawn_task(myself, crate::context::report_usage(context)),
             Child::OrphanWatch => spawn_task(myself, crate::orphans::watch(context)),
             Child::PeerListener => {
@@ -130,7 +133,14 @@ impl Behaviour for ReplicationSupervisor {
 /// Starts the registry's replica once this node is a member, and keeps lanes to the others.
 async fn follow_members(context: Arc<Context>, supervisor: Address<Order>) {
     peers::enrol(&context).await;
-    supervisor.send(Order::Start(Child::Group(GroupId::REGISTRY)));
+    let start_registry = async {
+        peers::await_founders(&context).await;
+        supervisor.send(Order::Start(Child::Group(GroupId::REGISTRY)));
+    };
+    tokio::join!(biased; start_registry, keep_lanes(&context, &supervisor));
+}
+
+async fn keep_lanes(context: &Context, supervisor: &Address<Order>) {
     let lanes = |peer| [LaneKind::Control, LaneKind::Bulk].map(|kind| Child::Lane(peer, kind));
     let mut known = Vec::new();
     loop {

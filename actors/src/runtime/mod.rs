@@ -2,6 +2,8 @@
 
 mod actor;
 mod budget;
+mod cgroup;
+mod encryption;
 mod listener;
 mod lobby;
 mod os;
@@ -15,7 +17,7 @@ pub(crate) use budget::{Budget, Permit};
 pub(crate) use listener::spawn_listener;
 pub use lobby::{Lobby, Stay, Ticket};
 pub use os::OsPlatform;
-pub use platform::{Acceptor, BoxFuture, Platform, Socket, Tls, Visitors};
+pub use platform::{Acceptor, BoxFuture, End, Platform, Socket, Tls, Visitors};
 pub(crate) use watched::Watched;
 
 /// Travels with a batch, and does its work by being dropped when the batch is done with.

@@ -1,8 +1,9 @@
 //! The real world.
 
-use super::{Acceptor, BoxFuture, Platform, Socket, threads::Threads};
+use super::{Acceptor, BoxFuture, End, Platform, Socket, cgroup, encryption::Encryption, threads::Threads};
 use parking_lot::Mutex;
 use std::io;
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::net::{TcpListener, TcpStream};
@@ -16,6 +17,8 @@ pub struct OsPlatform {
     system: Mutex<System>,
     disk_threads: Threads,
     plugin_threads: Threads,
+    /// A node without peers needs no key.
+    encryption: LazyLock<Result<Encryption, tokio_rustls::rustls::Error>>,
 }
 
 impl Default for OsPlatform {
@@ -23,7 +26,7 @@ impl Default for OsPlatform {
         let disk_threads = Threads::new("lockstep-disk", DISK_THREADS_MAX);
         // Each plugin has a limit of its own, so that one that blocks takes nothing from the others.
         let plugin_threads = Threads::new("lockstep-plugin", usize::MAX);
-        Self { system: Mutex::default(), disk_threads, plugin_threads }
+        Self { system: Mutex::default(), disk_threads, plugin_threads, encryption: LazyLock::new(Encryption::new) }
     }
 }
 
@@ -68,6 +71,11 @@ impl Platform for OsPlatform {
         Box::pin(async move { socket(TcpStream::connect(address).await?) })
     }
 
+    fn encrypt(&self, end: End, socket: Socket) -> BoxFuture<'static, io::Result<Socket>> {
+        let encryption = (*self.encryption).clone().map_err(io::Error::other);
+        Box::pin(async move { encryption?.begin(end, socket).await })
+    }
+
     fn memory_used(&self) -> u64 {
         let (mut system, Ok(pid)) = (self.system.lock(), sysinfo::get_current_pid()) else { return 0 };
         let memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
@@ -78,10 +86,8 @@ impl Platform for OsPlatform {
     fn memory_total(&self) -> u64 {
         let mut system = self.system.lock();
         system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-        match system.total_memory() {
-            0 => u64::MAX,
-            total => system.cgroup_limits().map_or(total, |limits| limits.total_memory),
-        }
+        let total = Some(system.total_memory()).filter(|total| *total > 0);
+        total.into_iter().chain(cgroup::memory_limit("/".as_ref())).min().unwrap_or(u64::MAX)
     }
 }
 
@@ -95,5 +101,5 @@ fn socket(stream: TcpStream) -> io::Result<Socket> {
     stream.set_nodelay(true)?;
     let (remote, local) = (stream.peer_addr()?, stream.local_addr()?);
     let (reader, writer) = stream.into_split();
-    Ok(Socket { reader: Box::new(reader), writer: Box::new(writer), remote, local, tls: None })
+    Ok(Socket::plain(reader, writer, remote, local))
 }

@@ -3,6 +3,7 @@
 use lockstep_protocol::peer::TlsFacts;
 use std::{io, net::SocketAddr, pin::Pin};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::TlsStream;
 use uuid::Uuid;
 
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
@@ -12,7 +13,47 @@ pub struct Socket {
     pub writer: Box<dyn AsyncWrite + Send + Unpin>,
     pub remote: SocketAddr,
     pub local: SocketAddr,
+    /// Present if it is encrypted with the operator's certificates.
     pub tls: Option<TlsFacts>,
+    /// Both ends of a TLS session have the same, and no other session has it.
+    pub binding: Option<[u8; 32]>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum End {
+    Dialler = 1,
+    Acceptor = 2,
+}
+
+impl Socket {
+    pub fn plain(
+        reader: impl AsyncRead + Send + Unpin + 'static,
+        writer: impl AsyncWrite + Send + Unpin + 'static,
+        remote: SocketAddr,
+        local: SocketAddr,
+    ) -> Self {
+        Self { reader: Box::new(reader), writer: Box::new(writer), remote, local, tls: None, binding: None }
+    }
+
+    pub fn over_tls(
+        stream: TlsStream<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>,
+        remote: SocketAddr,
+        local: SocketAddr,
+        tls: Option<TlsFacts>,
+    ) -> io::Result<Self> {
+        // RFC 9266's.
+        const LABEL: &[u8] = b"EXPORTER-Channel-Binding";
+        let binding = match &stream {
+            TlsStream::Client(stream) => stream.get_ref().1.export_keying_material([0; 32], LABEL, None),
+            TlsStream::Server(stream) => stream.get_ref().1.export_keying_material([0; 32], LABEL, None),
+        };
+        let (reader, writer) = tokio::io::split(stream);
+        Ok(Self {
+            tls,
+            binding: Some(binding.map_err(io::Error::other)?),
+            ..Self::plain(reader, writer, remote, local)
+        })
+    }
 }
 
 /// Who connects to a port, which decides what is asked of their certificates.
@@ -27,6 +68,12 @@ pub trait Tls: std::fmt::Debug + Send + Sync {
     fn accept(&self, visitors: Visitors, socket: Socket) -> BoxFuture<'_, io::Result<Socket>>;
     /// Of the node's own certificate.
     fn expiry(&self) -> Option<std::time::SystemTime>;
+    /// Reads the files again, and takes what they hold if it is fit. It may wait for the disk.
+    fn reload(&self);
+
+    /// What is wrong with the certificate, or with the files that would replace it.
+    fn alarm(&self) -> Option<String>;
+
     /// To a peer, whose certificate has to name the host of `address`.
     fn connect<'a>(&'a self, address: &'a str, socket: Socket) -> BoxFuture<'a, io::Result<Socket>>;
 }
@@ -44,6 +91,9 @@ pub trait Platform: Send + Sync {
     /// Runs a plugin's code, which may never return.
     fn run_plugin(&self, job: Box<dyn FnOnce() + Send>);
     fn connect(&self, address: &str) -> BoxFuture<'static, io::Result<Socket>>;
+    /// Encrypts a connection between peers, without finding out who is at its other end.
+    fn encrypt(&self, end: End, socket: Socket) -> BoxFuture<'static, io::Result<Socket>>;
+
     /// The bytes of memory that this process has resident.
     fn memory_used(&self) -> u64;
     /// The bytes of memory that the machine or container has.

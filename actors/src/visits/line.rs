@@ -152,7 +152,11 @@ pub(crate) async fn serve_line(context: Arc<Context>, wire: Wire, replica: Arc<R
     let take = async {
         let mut line = Some(line);
         loop {
-            match (receive(&mut reader).await?, &line) {
+            let requests = receive(&mut reader).await;
+            if requests.is_err() {
+                tokio::time::sleep(crate::channel::RELAY_DOUBT).await;
+            }
+            match (requests?, &line) {
                 (Requests::Taken(receipt), _) => drop(credits.lock().remove(&receipt)),
                 (Requests::Batch(List(requests)), Some(line)) => {
                     let (count, bytes) = (requests.len(), requests.iter().map(published_bytes).sum());

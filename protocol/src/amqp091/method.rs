@@ -278,6 +278,7 @@ methods! {
     200 80 "link.resume-copy" LinkResumeCopy
         { stream: Epoch, acknowledged: u64, queue: Name, component: Name, parameter: Name, origin: Name }
     200 90 "link.skip" LinkSkip
+    200 100 "link.watch-ids" LinkWatchIds
 }
 
 #[cfg(test)]

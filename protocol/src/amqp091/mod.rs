@@ -33,3 +33,6 @@ impl From<Malformed> for Fault {
 
 /// A broker that has this capability understands the class `link`. A client that has it is a link.
 pub const LINKS_CAPABILITY: &str = "lockstep_links_1";
+
+/// A broker that has this capability understands `link.watch-ids`.
+pub const LINK_IDS_CAPABILITY: &str = "lockstep_links_2";

@@ -85,13 +85,19 @@ impl<'a> Value<'a> {
 
     /// The same, also as text or as a whole floating-point number, which is how some clients send one.
     pub fn as_number(self) -> Option<i64> {
-        let float = match self.kind {
-            b'S' => return std::str::from_utf8(self.bytes).ok()?.trim().parse().ok(),
-            b'd' => f64::from_be_bytes(self.bytes.try_into().ok()?),
-            b'f' => f32::from_be_bytes(self.bytes.try_into().ok()?).into(),
-            _ => return self.as_integer(),
-        };
-        (float.fract() == 0.0).then_some(float as i64)
+        match (self.kind, self.as_float()) {
+            (b'S', _) => std::str::from_utf8(self.bytes).ok()?.trim().parse().ok(),
+            (_, Some(float)) => (float.fract() == 0.0).then_some(float as i64),
+            _ => self.as_integer(),
+        }
+    }
+
+    pub fn as_float(self) -> Option<f64> {
+        match self.kind {
+            b'd' => Some(f64::from_be_bytes(self.bytes.try_into().ok()?)),
+            b'f' => Some(f32::from_be_bytes(self.bytes.try_into().ok()?).into()),
+            _ => None,
+        }
     }
 
     pub fn as_bool(self) -> Option<bool> {

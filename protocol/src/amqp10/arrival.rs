@@ -7,7 +7,7 @@ use super::value::code::*;
 use super::{Address, Condition, Descriptor, ENCODED_BODY, Failure, NUMBERS, Sections, Value};
 use crate::amqp091::{self, Properties, Property, Table};
 use crate::archive::{Malformed, put_long_with, put_short};
-use crate::limits::{MESSAGE_BYTES_MAX, SECTION_BYTES_MAX};
+use crate::limits::{MESSAGE_BYTES_MAX, SECTION_BYTES_MAX, TTL_MILLIS_MAX};
 use crate::log::{DELAY_HEADER, GROUP_HEADER, Original, OriginalBody, PublishDraft};
 use std::borrow::Cow;
 
@@ -34,12 +34,12 @@ impl<'a> Arrival<'a> {
         self.properties[2].optional()?.ok_or_else(missing)
     }
 
-    /// Adds its publish record, if `vet` lets its properties pass.
+    /// Adds its publish record, if `vet` lets its properties pass. It is mandatory, since a sender hears of no route.
     #[inline]
     pub fn put_publish(
         &self,
         out: &mut Vec<u8>,
-        (address, mandatory): (&Address, bool),
+        address: &Address,
         wall_millis: impl FnOnce() -> u64,
         vet: impl FnOnce(&Properties) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
@@ -80,9 +80,12 @@ impl<'a> Arrival<'a> {
             .with(Property::Timestamp, timestamp.as_ref().map(|bytes| &bytes[..]))
             .with(Property::Kind, short(kind))
             .with(Property::UserId, user_id.optional::<&[u8]>()?.filter(|user| !user.is_empty()))
-            .with(Property::AppId, short(group.optional()?));
+            .with(
+                Property::AppId,
+                short(self.sections.annotations.entry("x-basic-app-id").as_text().or(group.optional()?)),
+            );
         vet(&properties)?;
-        let draft = PublishDraft::begin_original(out, mandatory, &address.exchange, &address.key);
+        let draft = PublishDraft::begin_original(out, true, &address.exchange, &address.key);
         put_long_with(out, |out| properties.write(out));
         Original::write(out, self.payload, body);
         draft.finish(out);
@@ -112,7 +115,7 @@ impl<'a> Arrival<'a> {
         for (name, value) in annotations.pairs().filter_map(|(key, value)| Some((short(key.as_text())?, value))) {
             match name {
                 b"x-cc" => put_field(&mut headers, b"CC", value),
-                // The first is a property. The others are what a receiver was told, and is passing on.
+                // The first are properties. The others are what a receiver was told, and is passing on.
                 _ if name.starts_with(b"x-basic-")
                     || matches!(name, b"x-exchange" | b"x-routing-key" | b"x-opt-deaths") => {}
                 _ if name.starts_with(b"x-") => put_field(&mut headers, name, value),
@@ -124,22 +127,17 @@ impl<'a> Arrival<'a> {
         }
         let millis = |name| match annotations.entry(name) {
             value if value.is_null() => Ok(None),
-            value => value
-                .as_integer()
-                .or_else(|| headers.get(name)?.as_number())
-                .filter(|millis| *millis >= 0)
-                .map(Some)
-                .ok_or_else(|| {
-                    Condition::INVALID_FIELD
-                        .because(format!("the annotation '{name}' has to be whole milliseconds, from 0"))
-                }),
+            value => value.as_integer().or_else(|| headers.get(name)?.as_number()).map(Some).ok_or_else(|| {
+                Condition::INVALID_FIELD.because(format!("the annotation '{name}' has to be whole milliseconds"))
+            }),
         };
         if !annotations.is_null() && headers.get(DELAY_HEADER).is_none() {
-            let until = millis(DELIVERY_TIME)?.map(|time| (time - wall_millis() as i64).max(0));
-            headers = until
-                .or(millis(DELIVERY_DELAY)?)
-                .into_iter()
-                .fold(headers, |all, delay| all.with_integer(DELAY_HEADER, delay));
+            let until = millis(DELIVERY_TIME)?.map(|time| time.saturating_sub(wall_millis() as i64));
+            let delay = until.or(millis(DELIVERY_DELAY)?).map(|delay| delay.max(0));
+            if delay > Some(TTL_MILLIS_MAX as i64) {
+                return Err(Condition::INVALID_FIELD.because(format!("a delay is at most {TTL_MILLIS_MAX} ms")));
+            }
+            headers = delay.into_iter().fold(headers, |all, delay| all.with_integer(DELAY_HEADER, delay));
         }
         let group = group.as_text().filter(|_| headers.get(GROUP_HEADER).is_none());
         Ok(group.into_iter().fold(headers, |headers, group| headers.with_string(GROUP_HEADER, group)))

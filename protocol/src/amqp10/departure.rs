@@ -74,8 +74,11 @@ fn put_annotations(entries: &mut Writer, message: &Message, properties: &Propert
             _ => {}
         }
     }
-    if let Some(kind) = properties.get(Property::Kind).filter(|_| original.is_none()) {
-        entries.symbol("x-basic-type").string(kind);
+    // RabbitMQ makes the app-id a group-id, which would order all of an application's messages if they were sent on.
+    for (property, name) in [(Property::Kind, "x-basic-type"), (Property::AppId, "x-basic-app-id")] {
+        if let Some(text) = properties.get(property).filter(|_| original.is_none()) {
+            entries.symbol(name).string(text);
+        }
     }
     entries.symbol("x-exchange").string(message.exchange).symbol("x-routing-key").string(message.routing_key);
 }
@@ -116,7 +119,7 @@ fn put_properties(writer: &mut Writer, properties: &Properties) {
             .maybe(get(Property::ContentEncoding), Writer::symbol)
             .null()
             .maybe(get(Property::Timestamp).map(unix_millis), Writer::timestamp)
-            .maybe(group.or(get(Property::AppId)), Writer::string);
+            .maybe(group, Writer::string);
     });
 }
 

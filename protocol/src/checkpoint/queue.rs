@@ -1,8 +1,8 @@
 //! The records of one queue. Each is written only where it differs from a queue that has just been declared.
 
-use crate::command::{Allowance, Serial};
+use crate::command::{Allowance, IdHash, Serial};
 use crate::kinds::kinds;
-use crate::message::{GroupKey, MessageRef, Reason};
+use crate::message::{Fate, GroupKey, MessageRef, Reason};
 use crate::{ChannelKey, ConsumerId, Epoch, LogTime, Name};
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -32,6 +32,9 @@ kinds! {
         Copied(Vec<(Serial, Arrival)>) = 16,
         /// Stands for all of the queue's messages and ids in an outline.
         Counts(Box<Counts>) = 17,
+        Fate { fate: Fate, count: u64 } = 18,
+        /// The next of the messages that have fallen due in an exchange, and wait for room.
+        Overdue(Vec<Arrival>) = 19,
         /// The bytes that have been enqueued.
         #[cfg(feature = "next-version")]
         Volume(u64) = 200 since 3,
@@ -73,7 +76,7 @@ kinds! {
     pub enum DeduplicationRecord {
         Counters { duplicates: u64, evicted: u64 } = 1,
         /// When each id was first seen, and its hash. The oldest come first.
-        Ids(Vec<(LogTime, [u64; 2])>) = 2,
+        Ids(Vec<(i64, IdHash)>) = 2,
     }
 
     #[derive(Clone, Debug)]
@@ -94,6 +97,11 @@ kinds! {
         /// The messages, and the removals, of which a mirror has yet to be told.
         UnsentMessages(Vec<MessageRef>) = 5,
         UnsentRemovals(Vec<MessageRef>) = 6,
+        /// The next unacknowledged event: ids, each with the time at which it was first seen.
+        Ids(Vec<(i64, IdHash)>) = 7,
+        /// The mirror has asked for the queue's ids. Those of which it has yet to be told follow.
+        WatchesIds = 8,
+        UnsentIds(Vec<(i64, IdHash)>) = 9,
     }
 }
 
@@ -164,6 +172,7 @@ pub struct Progress {
 pub struct Counts {
     pub ready: (u64, u64),
     pub delayed: (u64, u64),
+    pub overdue: (u64, u64),
     pub behind: (u64, u64),
     pub copied: (u64, u64),
     pub groups: u64,

@@ -26,6 +26,11 @@ kinds! {
         TopicGrant { user: Name, virtual_host: Name, exchange: Name, grant: TopicGrant } = 7,
         Limit { limit: Limit, value: u64 } = 8,
         Parameter { key: ParameterKey, setting: Setting, revision: u64 } = 9,
+        Paused(ParameterKey) = 10,
+        /// The parameters up to this revision were set in version 1.
+        LastRevisionOfVersion1(u64) = 11,
+        Plugins { node: NodeId, names: BTreeSet<String> } = 12,
+        RequiredPlugins { required: BTreeSet<String>, waived: BTreeSet<String> } = 13,
     }
 }
 

@@ -29,6 +29,10 @@ kinds! {
         ResumeCopy { stream: Epoch, acknowledged: u64, copy: CopyDefinition } = 7,
         /// One event of such a stream.
         Remove(Vec<Serial>) = 8,
+        /// Asks that a feed which watches its queue also carry the queue's deduplication ids.
+        WatchIds = 9,
+        /// One event of a copy's stream.
+        Remember(Vec<AgedId>) = 10,
     }
 }
 
@@ -78,15 +82,23 @@ pub struct Serial {
     offset: u32,
 }
 
-/// An event on the wire: a length, its number, a kind, and then a serial with a stored message, or only serials.
+/// The hash of a message's id. It has 128 bits, so that no two ids are taken for one. A `u128` would be padded.
+pub type IdHash = [u64; 2];
+
+/// An id with the milliseconds since it was first seen, since each log has a clock of its own.
+pub type AgedId = (u64, IdHash);
+
+/// An event on the wire: a length, its number, a kind, and then a serial with a stored message, or serials, or ids.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event<'a> {
     Message(Serial, &'a [u8]),
     Removed(Vec<Serial>),
+    Ids(Vec<AgedId>),
 }
 
 const MESSAGE: u8 = 1;
 const REMOVED: u8 = 2;
+const IDS: u8 = 3;
 
 impl Quota {
     pub fn to_wire(self) -> i64 {
@@ -149,21 +161,33 @@ impl<'a> Event<'a> {
                     out.push(REMOVED);
                     serials.iter().for_each(|serial| serial.write(out));
                 }
+                Self::Ids(ids) => {
+                    out.push(IDS);
+                    out.extend(ids.iter().flat_map(|&(age, [high, low])| [age, high, low]).flat_map(u64::to_be_bytes));
+                }
             }
         });
     }
 
     fn parse(mut input: Cursor<'a>) -> Result<(u64, Self), Malformed> {
-        let (number, mut serials) = (input.u64()?, Vec::new());
-        match input.u8()? {
-            MESSAGE => return Ok((number, Self::Message(Serial::read(&mut input)?, input.0))),
-            REMOVED => {}
+        let (number, mut serials, mut ids) = (input.u64()?, Vec::new(), Vec::new());
+        let event = match input.u8()? {
+            MESSAGE => Self::Message(Serial::read(&mut input)?, input.0),
+            REMOVED => {
+                while !input.0.is_empty() {
+                    serials.push(Serial::read(&mut input)?);
+                }
+                Self::Removed(serials)
+            }
+            IDS => {
+                while !input.0.is_empty() {
+                    ids.push((input.u64()?, [input.u64()?, input.u64()?]));
+                }
+                Self::Ids(ids)
+            }
             _ => return Err(Malformed("link event: unknown kind")),
-        }
-        while !input.0.is_empty() {
-            serials.push(Serial::read(&mut input)?);
-        }
-        Ok((number, Self::Removed(serials)))
+        };
+        Ok((number, event))
     }
 }
 
@@ -204,7 +228,11 @@ mod tests {
     #[test]
     fn events_come_out_whole_wherever_they_are_cut() {
         let serial = |index| Serial { index, offset: 7 };
-        let events = [Event::Message(serial(1), b"stored"), Event::Removed(vec![serial(1), serial(2)])];
+        let events = [
+            Event::Message(serial(1), b"stored"),
+            Event::Removed(vec![serial(1), serial(2)]),
+            Event::Ids(vec![(3, [4, 5])]),
+        ];
         let mut wire = Vec::new();
         events.iter().zip(5..).for_each(|(event, number)| event.write(number, &mut wire));
         for size in 1..=wire.len() {

@@ -74,6 +74,8 @@ kinds! {
         Define(Box<Definition>) = 3,
         /// Makes this copy an ordinary queue.
         Promote(QueueId) = 4,
+        /// Gives a queue the deduplication ids that a backup has for it.
+        Remember { queue: Name, ids: Vec<AgedId> } = 5,
     }
 
     /// What an operator declares. It does no harm twice.
@@ -141,6 +143,8 @@ kinds! {
         Allow { consumer: ConsumerId, through: u64 } = 25,
         /// Uses up its allowance, by deliveries as far as there are any. It gets an answer.
         Drain(ConsumerId) = 26,
+        /// A `Close` that is the broker's doing, so that the messages which it returns count towards no limit.
+        Dismiss = 27,
         /// Is answered like `CheckQueue`, with the queue's volume in place of its length.
         #[cfg(feature = "next-version")]
         CheckVolume(Name) = 200 since 3,

@@ -1,9 +1,10 @@
 //! What the cluster's own group is told: users, their rights, virtual hosts and parameters.
 
 use super::{LayoutCommand, Members, Pattern, QueueDefinition};
-use crate::Name;
 use crate::kinds::kinds;
+use crate::{Name, NodeId};
 use rkyv::{Archive, Deserialize, Serialize};
+use std::collections::BTreeSet;
 use uuid::Uuid;
 
 kinds! {
@@ -25,6 +26,11 @@ kinds! {
         /// Removes a parameter, unless it has been set anew.
         Withdraw { key: ParameterKey, revision: u64 } = 9,
         Layout(LayoutCommand) = 10,
+        /// It may come just before the parameter is set, so that nothing acts on that in between.
+        Pause { key: ParameterKey, is_paused: bool } = 11,
+        /// The plugins that a member runs, of those whose hooks can refuse a client.
+        Plugins { node: NodeId, names: BTreeSet<String> } = 12,
+        WaivePlugin { name: String, is_waived: bool } = 13,
     }
 }
 

@@ -65,7 +65,14 @@ impl Dice<'_> {
 
     fn placement(&mut self) -> Placement<'static> {
         let (queue, returns, is_exchange) = (self.word().as_bytes(), self.number() as u32, self.one_in(4));
-        Placement { queue, returns, time_left: self.number(), delay: self.number(), is_exchange }
+        Placement {
+            queue,
+            returns,
+            time_left: self.number(),
+            delay: self.number(),
+            is_exchange,
+            is_released: self.one_in(4),
+        }
     }
 
     fn put_transaction(&mut self, out: &mut Vec<u8>, channel: ChannelId, known: &Known) {
@@ -134,13 +141,15 @@ impl Dice<'_> {
             43 => Confirm,
             44 => Nack,
             45 => Refuse { fault: Code::AccessRefused.because("no"), publishing: self.flag() },
+            46 => Dismiss,
             _ => Close,
         }
     }
 
     fn host_command(&mut self) -> HostCommand {
         let name = self.name();
-        let definition = match self.below(9) {
+        let definition = match self.below(10) {
+            9 => return HostCommand::Remember { queue: name, ids: self.ids() },
             0 => {
                 let (channel, consumer) = (ChannelId(self.id()), ConsumerId(self.id()));
                 return HostCommand::Credit { channel, consumer, bytes: self.number() as u32 };
@@ -160,7 +169,9 @@ impl Dice<'_> {
 
     fn link_command(&mut self, known: &Known) -> LinkCommand {
         let (stream, number) = (self.epoch(), self.number());
-        match self.below(10) {
+        match self.below(12) {
+            10 => LinkCommand::WatchIds,
+            11 => LinkCommand::Remember(self.ids()),
             0..3 => {
                 let taking = self.flag().then(|| Taking {
                     consumer: ConsumerId(self.id()),
@@ -183,6 +194,10 @@ impl Dice<'_> {
             }
             _ => LinkCommand::Remove(self.several(3, |dice| dice.serial(known))),
         }
+    }
+
+    fn ids(&mut self) -> Vec<AgedId> {
+        self.several(3, |dice| (dice.number(), [dice.number(), 0]))
     }
 
     fn queue(&mut self) -> QueueDefinition {

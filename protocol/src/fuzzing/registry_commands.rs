@@ -7,7 +7,12 @@ use crate::{GroupId, NodeId};
 impl Dice<'_> {
     pub fn registry_command(&mut self) -> RegistryCommand {
         let (user, virtual_host) = (self.name(), self.name());
-        match self.below(16) {
+        match self.below(20) {
+            16 => RegistryCommand::Pause { key: self.parameter_key(), is_paused: self.flag() },
+            17 | 18 => {
+                RegistryCommand::Plugins { node: NodeId(self.id()), names: self.several(2, |dice| dice.word().into()) }
+            }
+            19 => RegistryCommand::WaivePlugin { name: self.word().into(), is_waived: self.flag() },
             0 => {
                 let founders = (1..=self.id()).map(|node| (NodeId(node), self.profile()));
                 let founders = Members::founders(founders);

@@ -85,12 +85,14 @@ pub struct Placement<'a> {
     /// For how much longer it is delayed, in milliseconds.
     pub delay: u64,
     pub is_exchange: bool,
+    /// It has been delivered, whether or not that counts among its returns.
+    pub is_released: bool,
 }
 
 impl<'a> Placement<'a> {
     /// As for a message that has just come to this queue.
     pub fn in_queue(queue: &'a [u8]) -> Self {
-        Self { queue, returns: 0, time_left: u64::MAX, delay: 0, is_exchange: false }
+        Self { queue, returns: 0, time_left: u64::MAX, delay: 0, is_exchange: false, is_released: false }
     }
 }
 
@@ -102,7 +104,8 @@ impl<'a> Iterator for Placements<'a> {
 
     fn next(&mut self) -> Option<Placement<'a>> {
         let (queue, returns, time_left) = (self.0.short().ok()?, self.0.u32().ok()?, self.0.u64().ok()?);
-        Some(Placement { queue, returns, time_left, delay: self.0.u64().ok()?, is_exchange: self.0.u8().ok()? != 0 })
+        let (delay, flags) = (self.0.u64().ok()?, self.0.u8().ok()?);
+        Some(Placement { queue, returns, time_left, delay, is_exchange: flags & 1 != 0, is_released: flags & 2 != 0 })
     }
 }
 
@@ -271,12 +274,12 @@ pub fn put_enqueue<'a>(out: &mut Vec<u8>, placements: impl Iterator<Item = Place
     out.push(ENQUEUE);
     put_long_with(out, |out| {
         put_long_with(out, |out| {
-            for Placement { queue, returns, time_left, delay, is_exchange } in placements {
+            for Placement { queue, returns, time_left, delay, is_exchange, is_released } in placements {
                 put_short(out, queue);
                 out.extend_from_slice(&returns.to_be_bytes());
                 out.extend_from_slice(&time_left.to_be_bytes());
                 out.extend_from_slice(&delay.to_be_bytes());
-                out.push(is_exchange.into());
+                out.push(u8::from(is_exchange) | u8::from(is_released) << 1);
             }
         });
         out.extend_from_slice(stored);

@@ -1,7 +1,7 @@
 //! What applying an entry asks the world to do.
 
 use crate::amqp091::Table;
-use crate::log::{Binding, MessageRef, Serial};
+use crate::log::{AgedId, Binding, Fate, MessageRef, Serial};
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use bytes::Bytes;
 use std::collections::{BTreeMap, VecDeque};
@@ -93,6 +93,7 @@ pub struct Fed {
 pub enum FeedEvent {
     Message(MessageRef),
     Removed(Vec<Serial>),
+    Ids(Vec<AgedId>),
 }
 
 /// Messages that a channel now holds, numbered upward from `first_number`.
@@ -132,6 +133,10 @@ pub enum Notice {
         queue: Name,
     },
     Topology(Change),
+    FirstFate {
+        queue: Name,
+        fate: Fate,
+    },
     /// A lease is free to be claimed.
     Vacancy,
 }

@@ -8,6 +8,7 @@
 mod effects;
 mod host;
 mod layout;
+mod plugins;
 mod records;
 mod registry;
 mod salvage;
@@ -15,10 +16,11 @@ mod saving;
 
 pub use effects::*;
 pub use host::{
-    BUILT_IN_EXCHANGE_TYPES, Browsed, Counters, MessageState, PluginExchange, QueueInfo, Router, SALVAGE_QUEUE,
+    BUILT_IN_EXCHANGE_TYPES, Browsed, Counters, MessageState, PluginExchange, QueueInfo, Router, SALVAGE_QUEUE, Totals,
     VirtualHost,
 };
 pub use layout::{Layout, Placement};
+pub use plugins::Plugins;
 pub use registry::{HostEntry, Registry, User};
 
 use crate::log::{Command, Entry, GroupCommand, MessageRef, Origin, Record, Records, Seats};
@@ -138,6 +140,9 @@ impl Machine {
     /// A repair calls it too, since a hole in the log may have held the command that switched the version on.
     pub fn raise_version(&mut self, version: u32) {
         if version > self.version {
+            if let (1, State::Registry(registry)) = (self.version, &mut self.state) {
+                registry.leave_version_1();
+            }
             self.version = version;
             let now = self.time;
             self.host_mut().into_iter().for_each(|host| host.set_version(version, now));

@@ -1,6 +1,6 @@
 //! The cluster's own group: its id, members, users, virtual hosts, limits and parameters.
 
-use super::{Layout, Step};
+use super::{Layout, Plugins, Step};
 use crate::checkpoint::RegistryRecord;
 use crate::limits::VIRTUAL_HOSTS_MAX;
 use crate::log::{
@@ -8,7 +8,7 @@ use crate::log::{
     Setting, TopicGrant,
 };
 use crate::{GroupId, Name, Unreadable};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use uuid::Uuid;
 
@@ -27,8 +27,14 @@ pub struct Registry {
     pub limits: BTreeMap<Limit, u64>,
     /// Each with a revision, which is new whenever it has changed.
     pub parameters: BTreeMap<ParameterKey, (Setting, u64)>,
+    /// The parameters that nothing acts on until an operator resumes them.
+    pub paused: BTreeSet<ParameterKey>,
     pub layout: Layout,
+    pub plugins: Plugins,
     last_revision: u64,
+    last_revision_of_version_1: u64,
+/// It follows from the machine's version, and so is not stored.
+has_left_version_1: bool,
     last_group: GroupId,
 }
 
@@ -78,6 +84,15 @@ impl Registry {
         self.last_group
     }
 
+    /// Whether the parameter of this revision was set in version 1, and so means what it meant there.
+    pub fn is_of_version_1(&self, revision: u64) -> bool {
+        revision > 0 && (revision <= self.last_revision_of_version_1 || !self.has_left_version_1)
+    }
+
+    pub(super) fn leave_version_1(&mut self) {
+        (self.last_revision_of_version_1, self.has_left_version_1) = (self.last_revision, true);
+    }
+
     /// After a hole in the log, the next group's number is not known, so no virtual host is added.
     pub(super) fn apply(&mut self, records: Records, follows_hole: bool, step: &Step) -> Result<(), Unreadable> {
         for record in records {
@@ -103,7 +118,22 @@ impl Registry {
                 self.first_name.extend(founders.labelled().first().map(|(name, _)| format!("lockstep@{name}")));
                 self.start_over_with(founders);
             }
-            RegistryCommand::Layout(command) => self.layout.change(command),
+            RegistryCommand::Layout(command) => {
+                self.layout.change(command);
+                self.plugins.review(&self.layout.members);
+            }
+            RegistryCommand::Plugins { node, names } => {
+                self.plugins.by_node.insert(node, names);
+                self.plugins.review(&self.layout.members);
+            }
+            RegistryCommand::WaivePlugin { name, is_waived } => {
+                if is_waived {
+                    self.plugins.waived.insert(name)
+                } else {
+                    self.plugins.waived.remove(&name)
+                };
+                self.plugins.review(&self.layout.members);
+            }
             RegistryCommand::Found { .. } => {}
             RegistryCommand::ClusterName(name) => self.cluster_name = name,
             RegistryCommand::VirtualHost { name, settings: Some(settings) } => self.put_virtual_host(name, settings),
@@ -130,11 +160,18 @@ impl Registry {
             RegistryCommand::Withdraw { key, revision } => {
                 if self.parameters.get(&key).is_some_and(|(_, current)| *current == revision) {
                     self.parameters.remove(&key);
+                    self.paused.remove(&key);
                 }
             }
             RegistryCommand::Parameter { key: ParameterKey::OfHost { virtual_host, .. }, .. }
+            | RegistryCommand::Pause { key: ParameterKey::OfHost { virtual_host, .. }, .. }
                 if !self.virtual_hosts.contains_key(&virtual_host) => {}
+            RegistryCommand::Pause { key, is_paused: true } => _ = self.paused.insert(key),
+            RegistryCommand::Pause { key, is_paused: false } => _ = self.paused.remove(&key),
             RegistryCommand::Parameter { key, setting } => {
+                if setting.is_none() {
+                    self.paused.remove(&key);
+                }
                 if self.parameters.get(&key).map(|(old, _)| old) != setting.as_ref() {
                     self.last_revision += 1;
                     set(&mut self.parameters, key, setting.map(|setting| (setting, self.last_revision)));
@@ -171,6 +208,7 @@ impl Registry {
     /// Gives every group to these members alone.
     pub fn start_over_with(&mut self, founders: Members) {
         self.layout = Layout::found(founders, self.groups());
+        self.plugins.review(&self.layout.members);
     }
 
     fn put_virtual_host(&mut self, name: Name, mut settings: HostSettings) {
@@ -194,8 +232,10 @@ impl Registry {
                 user.topic_grants.retain(|(host, _), _| *host != name);
             }
         }
-        self.parameters
-            .retain(|key, _| !matches!(key, ParameterKey::OfHost { virtual_host, .. } if *virtual_host == name));
+        let stays =
+            |key: &ParameterKey| !matches!(key, ParameterKey::OfHost { virtual_host, .. } if *virtual_host == name);
+        self.parameters.retain(|key, _| stays(key));
+        self.paused.retain(stays);
         self.forget_limits(&Holder::VirtualHost(name));
     }
 
@@ -218,10 +258,11 @@ impl Registry {
             virtual_hosts,
             limits,
             parameters,
+            paused,
             layout: Layout { members, placements },
+            plugins,
             last_revision,
-            last_group,
-        } = self.clone();
+            last_revision_of_version_1, has_left_version_1: _, last_group, } = self.clone();
         out(RegistryRecord::Cluster { id: cluster, name: cluster_name, first_name, last_revision, last_group });
         out(RegistryRecord::Members(members));
         for (group, placement) in placements {
@@ -245,6 +286,11 @@ impl Registry {
         for (key, (setting, revision)) in parameters {
             out(RegistryRecord::Parameter { key, setting, revision });
         }
+        paused.into_iter().map(RegistryRecord::Paused).for_each(&mut *out);
+        if last_revision_of_version_1 > 0 {
+            out(RegistryRecord::LastRevisionOfVersion1(last_revision_of_version_1));
+        }
+        plugins.save(out);
     }
 
     /// `None` if the record refers to a user that is not there.
@@ -269,6 +315,12 @@ impl Registry {
             }
             RegistryRecord::TopicGrant { user, virtual_host, exchange, grant } => {
                 Arc::make_mut(self.users.get_mut(&user)?).topic_grants.insert((virtual_host, exchange), grant.into());
+            }
+            RegistryRecord::Paused(key) => _ = self.paused.insert(key),
+            RegistryRecord::LastRevisionOfVersion1(revision) => self.last_revision_of_version_1 = revision,
+            RegistryRecord::Plugins { node, names } => _ = self.plugins.by_node.insert(node, names),
+            RegistryRecord::RequiredPlugins { required, waived } => {
+                (self.plugins.required, self.plugins.waived) = (required, waived)
             }
             RegistryRecord::Limit { limit, value } => _ = self.limits.insert(limit, value),
             RegistryRecord::Parameter { key, setting, revision } => {

@@ -91,7 +91,7 @@ fn neither_the_records_nor_a_withdrawal_depend_on_where_the_chunks_in_memory_beg
 #[derive(Default)]
 struct TwinOfSeenIds {
     lookups: u64,
-    seen: BTreeMap<[u64; 2], LogTime>,
+    seen: BTreeMap<[u64; 2], i64>,
 }
 
 impl TwinOfSeenIds {

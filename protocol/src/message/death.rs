@@ -12,7 +12,7 @@ const KEYS_MAX: usize = 32;
 /// Marks the deaths that came before an operator moved the message.
 const REDRIVEN: &str = "redriven";
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
     Rejected,
     DeliveryLimit,
@@ -33,7 +33,7 @@ pub struct Death {
 }
 
 impl Reason {
-    fn word(self) -> &'static str {
+    pub(super) fn word(self) -> &'static str {
         match self {
             Self::Rejected => "rejected",
             Self::DeliveryLimit => "delivery_limit",

@@ -1,9 +1,11 @@
 //! A message as it is stored.
 
 mod death;
+mod fate;
 mod scheduling;
 
 pub use death::{Death, Reason};
+pub use fate::Fate;
 pub use scheduling::*;
 
 use crate::amqp091::{Properties, Property, Table, Value};

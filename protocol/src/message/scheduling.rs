@@ -26,25 +26,25 @@ impl GroupKey {
     }
 }
 
-/// In milliseconds, if it is a delay that is allowed.
-pub fn parse_delay(value: Value) -> Option<u64> {
-    u64::try_from(value.as_number()?).ok().filter(|millis| *millis <= TTL_MILLIS_MAX)
+/// In milliseconds. As with RabbitMQ's plugin, a value that is no usable delay is not an error.
+///
+/// That plugin hands a message on with its delay negated, which says that it has waited.
+pub fn parse_delay(value: Value, version: u32) -> Option<u64> {
+    let millis = match version {
+        ..2 => u64::try_from(value.as_number()?).ok()?,
+        _ => value.as_number().or(value.as_float().map(|millis| millis as i64))?.max(0) as u64,
+    };
+    Some(millis).filter(|millis| *millis <= TTL_MILLIS_MAX)
 }
 
 /// A header with no value counts as absent.
 #[inline]
 pub fn check_scheduling(headers: TableRef) -> Result<(), Fault> {
-    for (name, value) in headers.iter().filter(|(_, value)| !value.is_void()) {
-        let (name, expected) = if name == DELAY_HEADER.as_bytes() && parse_delay(value).is_none() {
-            (DELAY_HEADER, format!("whole milliseconds, from 0 to {TTL_MILLIS_MAX}"))
-        } else if name == GROUP_HEADER.as_bytes() && value.as_string().is_none() && value.as_number().is_none() {
-            (GROUP_HEADER, "a string or an integer".into())
-        } else {
-            continue;
-        };
-        return Err(
-            Code::PreconditionFailed.because(format!("invalid header '{name}': expected {expected}, got {value}"))
-        );
+    let is_group = |(name, value): &(&[u8], Value)| *name == GROUP_HEADER.as_bytes() && !value.is_void();
+    match headers.iter().filter(is_group).find(|(_, value)| value.as_string().is_none() && value.as_number().is_none())
+    {
+        Some((_, value)) => Err(Code::PreconditionFailed
+            .because(format!("invalid header '{GROUP_HEADER}': expected a string or an integer, got {value}"))),
+        None => Ok(()),
     }
-    Ok(())
 }

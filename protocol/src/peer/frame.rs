@@ -27,6 +27,8 @@ kinds! {
             alarms: Alarms,
             /// It is not to be handed any leadership.
             is_drained: bool,
+            /// The sender's latest for this peer that is on its disk, or zero.
+            generation: u64,
         } = 1,
         /// One blob for each entry.
         Raft { group: GroupId, message: RaftMessage } = 2,

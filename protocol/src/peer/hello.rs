@@ -38,6 +38,8 @@ pub enum Purpose {
     Visit,
     /// The dialler asks to be a member. Nothing follows.
     Join,
+    /// The dialler is empty, and asks what the acceptor holds. Nothing follows.
+    Inquiry,
 }
 
 /// Sent by each side with its proof that it knows the secret.
@@ -56,6 +58,8 @@ pub struct Hello {
     pub cluster: Option<Uuid>,
     /// The directory that the sender has known the receiver to have.
     pub your_directory: Option<Uuid>,
-    /// Why the receiver may not join.
+    /// The latest generation that the sender has heard from the receiver.
+    pub your_generation: u64,
+    /// Why the receiver may not join, or found a cluster.
     pub refusal: Option<String>,
 }

@@ -32,6 +32,10 @@ pub struct NodeReport {
     pub uptime_millis: u64,
     pub resources: Resources,
     pub alarms: Alarms,
+    /// When its certificate expires, in seconds since 1970.
+    pub certificate_expiry: Option<u64>,
+    /// What is wrong with its certificate, or with the files that would replace it.
+    pub certificate_alarm: Option<String>,
     pub is_drained: bool,
     /// Its clients that it passes on to other nodes.
     pub relayed: u64,

@@ -40,7 +40,7 @@ kinds! {
     #[derive(Clone, Debug)]
     pub enum Selection {
         Page { states: Vec<MessageState>, offset: u64, count: u64 } = 1,
-        /// Those of them that are ready or delayed.
+        /// Those of them that are not unacked.
         These(Vec<Serial>) = 2,
     }
 }

@@ -22,6 +22,9 @@ fn describe(effect: &Effect) -> String {
             let events = joined(&fed.events, |event| match event {
                 FeedEvent::Message(message) => format!("{}-{}", message.index, message.offset),
                 FeedEvent::Removed(serials) => format!("removed {}", joined(serials, ToString::to_string)),
+                // Version 1 is recorded with this file too, and has no other event.
+                #[allow(unreachable_patterns)]
+                later => format!("{later:?}"),
             });
             format!("fed {} {} {events}", fed.queue, fed.first_number)
         }

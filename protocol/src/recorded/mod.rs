@@ -89,6 +89,7 @@ fn a_frame_and_a_hello_are_written_as_they_were() {
         version: Version::of(2),
         cluster: id,
         your_directory: None,
+        your_generation: 19,
         refusal: Some("no".into()),
         profile,
     };

@@ -261,7 +261,10 @@ impl Sidings {
         chunks(groups.behind.items()).map(GroupRecord::Behind).map(QueueRecord::Groups).for_each(&mut *out);
         let &SeenIds { duplicates, evicted, .. } = ids;
         out(QueueRecord::Deduplication(DeduplicationRecord::Counters { duplicates, evicted }));
-        chunks(ids.by_age.items()).map(DeduplicationRecord::Ids).map(QueueRecord::Deduplication).for_each(out);
+        chunks(ids.by_age.items().map(|(seen, hash)| (seen.0 as i64, hash)))
+            .map(DeduplicationRecord::Ids)
+            .map(QueueRecord::Deduplication)
+            .for_each(out);
     }
 }
 

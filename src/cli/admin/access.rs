@@ -93,6 +93,11 @@ pub(in crate::cli) enum Connections {
     Close { name: String },
 }
 
+fn put_user(client: &Client, name: &str, user: serde_json::Value, sentence: &str) -> Done {
+    let answer = client.call(hyper::Method::PUT, &["users", name], "", user)?;
+    if answer.is_null() { client.report(sentence) } else { super::definitions::conclude(client, sentence, &answer) }
+}
+
 pub(super) fn users(client: &Client, action: Option<Users>) -> Done {
     match action.unwrap_or(Users::List) {
         Users::List => client.list(&["users"], &[("NAME", "/name"), ("TAGS", "/tags"), ("LIMITS", "/limits")]),
@@ -101,8 +106,8 @@ pub(super) fn users(client: &Client, action: Option<Users>) -> Done {
                 return Err(format!("the user {name:?} exists; `users password` and `users tags` change one").into());
             }
             let password = if no_password { String::new() } else { password()? };
-            client.put(&["users", &name], json!({ "password": password, "tags": tags }))?;
-            client.report(format!("Added user '{name}'. `lockstep users grant` lets them into a virtual host."))
+            let added = format!("Added user '{name}'. `lockstep users grant` lets them into a virtual host.");
+            put_user(client, &name, json!({ "password": password, "tags": tags }), &added)
         }
         Users::Password { name } => {
             let tags = client.get(&["users", &name])?["tags"].take();
@@ -112,8 +117,7 @@ pub(super) fn users(client: &Client, action: Option<Users>) -> Done {
         Users::Tags { name, mut tags } => {
             tags.retain(|tag| !tag.is_empty());
             client.get(&["users", &name])?;
-            client.put(&["users", &name], json!({ "tags": tags }))?;
-            client.report(format!("Changed the tags of '{name}'."))
+            put_user(client, &name, json!({ "tags": tags }), &format!("Changed the tags of '{name}'."))
         }
         Users::Delete { name } => {
             client.delete(&["users", &name]).and_then(|()| client.report(format!("Deleted user '{name}'.")))
@@ -245,7 +249,7 @@ fn password() -> Result<String, Complaint> {
     } else {
         let mut bytes = Vec::new();
         stdin().take(1 << 20).read_to_end(&mut bytes)?;
-        crate::text::decode(bytes)?.trim_end_matches(['\r', '\n']).into()
+        crate::text::decode(&bytes)?.trim_end_matches(['\r', '\n']).into()
     };
     if password.is_empty() {
         Err("the password is empty; type it, or pipe it to standard input".into())

@@ -77,7 +77,14 @@ pub(super) fn restore(client: &Client, path: &Path) -> Done {
             text::messages(answer["messages"].as_u64().unwrap_or(0))
         ),
         &answer,
-    )
+    )?;
+    for link in output::rows(&answer["paused"]) {
+        client.report(format!("Paused: {}", output::cell(link)))?;
+    }
+    match output::rows(&answer["paused"]).next() {
+    Some(_) => client.report("They would take messages from their sources. If this cluster replaces the old one, run `lockstep links resume --all`."),
+    None => Ok(()),
+}
 }
 
 fn check(path: &Path) -> Done {

@@ -14,8 +14,8 @@ const SHOWN_BYTES: u64 = 60;
 #[derive(clap::Args)]
 pub(in crate::cli) struct Browse {
     queue: String,
-    /// [default: all three, in this order]
-    #[arg(long, value_parser = ["ready", "delayed", "unacked"])]
+    /// A dead one waits for its dead-letter exchange [default: all, in this order]
+    #[arg(long, value_parser = ["ready", "delayed", "unacked", "dead"])]
     state: Option<String>,
     /// How many to pass over
     #[arg(long, default_value_t = 0)]

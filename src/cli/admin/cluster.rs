@@ -22,6 +22,15 @@ pub(in crate::cli) enum Members {
     Resume { name: String },
     /// Even out the replicas and the leaders, and wait until the replicas have moved
     Rebalance,
+    /// Let members serve without a plugin that the cluster requires, so that it can be taken out one node at a time
+    ///
+    /// Clients of those members pass none of its hooks. The waiver ends when no member runs the plugin any more.
+    WaivePlugin {
+        name: String,
+        /// Require it again
+        #[arg(long)]
+        undo: bool,
+    },
 }
 
 #[derive(clap::Subcommand)]
@@ -64,6 +73,11 @@ pub(super) fn members(client: &Client, action: Option<Members>) -> Done {
         Members::Resume { name } => {
             client.delete(&["cluster", "nodes", &name, "drain"])?;
             client.report(format!("Node {name} takes clients again."))
+        }
+        Members::WaivePlugin { name, undo } => {
+            let (method, state) = if undo { (Method::DELETE, "no longer waived") } else { (Method::PUT, "waived") };
+            client.call(method, &["cluster", "plugins", &name, "waiver"], "", Value::Null)?;
+            client.report(format!("Plugin '{name}' is {state}."))
         }
         Members::Rebalance => {
             client.call(Method::POST, &["cluster", "rebalance"], "", Value::Null)?;
@@ -111,6 +125,9 @@ fn list(client: &Client) -> Done {
         ("MACHINE", "/machine_version"),
     ];
     output::table(&cluster["nodes"], &columns)?;
+    if rows(&cluster["required_plugins"]).next().is_some() {
+        writeln!(stdout(), "Required plugins: {}", cell(&cluster["required_plugins"]))?;
+    }
     Ok(rows(&cluster["moves"]).try_for_each(|it| writeln!(stdout(), "Moving {}", progress(it)))?)
 }
 

@@ -1,7 +1,10 @@
 //! `lockstep links`.
 
-use super::{Client, Done, pair};
+use super::{Client, Done, output::rows, pair};
+use crate::links::name_virtual_hosts;
 use clap::{Subcommand, ValueEnum};
+use hyper::Method;
+use lockstep_protocol::Name;
 use serde_json::{Value, json};
 
 #[derive(Subcommand)]
@@ -18,6 +21,15 @@ pub(in crate::cli) enum Links {
     },
     /// Stop a link and delete it
     Delete { kind: Kind, name: String },
+    /// Start links that a restore has left paused
+    Resume {
+        #[arg(required_unless_present = "all", requires = "name")]
+        kind: Option<Kind>,
+        name: Option<String>,
+        /// All of them, in every virtual host unless --vhost names one
+        #[arg(long, conflicts_with = "kind")]
+        all: bool,
+    },
     /// End a mirror, and make its copy an ordinary queue
     Promote {
         /// The mirror, or its copy
@@ -39,9 +51,16 @@ pub(super) fn run(client: &Client, action: Option<Links>) -> Done {
     match action.unwrap_or(Links::List) {
         Links::List => list(client),
         Links::Set { kind, name, settings } => {
-            client.put(&["parameters", &word(kind), client.home(), &name], json!({ "value": value_of(&settings)? }))?;
+            let mut value = value_of(&settings)?;
+            // To the API, as to RabbitMQ, a shovel's `amqp://` is the virtual host `/`.
+            if let (Kind::Shovel, Some(own)) = (kind, client.vhost.as_deref().filter(|name| *name != "/")) {
+                name_virtual_hosts(&mut value, |uri| uri.address.is_none().then(|| Name::from_text(own)));
+            }
+            client.put(&["parameters", &word(kind), client.home(), &name], json!({ "value": value }))?;
             client.report(format!("Set {} '{name}'.", word(kind)))
         }
+        Links::Resume { kind: Some(kind), name: Some(name), .. } => resume(client, [&word(kind), client.home(), &name]),
+        Links::Resume { .. } => resume_all(client),
         Links::Delete { kind, name } => {
             client.delete(&["parameters", &word(kind), client.home(), &name])?;
             client.report(format!("Deleted {} '{name}'.", word(kind)))
@@ -56,6 +75,22 @@ pub(super) fn run(client: &Client, action: Option<Links>) -> Done {
             client.delete(&["parameters", "mirror", client.home(), mirror])?;
             client.report(format!("Ended mirror '{mirror}'. Its copy is an ordinary queue now."))
         }
+    }
+}
+
+fn resume(client: &Client, [component, virtual_host, name]: [&str; 3]) -> Done {
+    client.call(Method::POST, &["parameters", component, virtual_host, name, "resume"], "", Value::Null)?;
+    client.report(format!("Resumed {component} '{name}' in vhost '{virtual_host}'."))
+}
+
+fn resume_all(client: &Client) -> Done {
+    let parameters = client.get(&["parameters"])?;
+    let is_wanted = |it: &&Value| it["paused"] == true && client.vhost.as_ref().is_none_or(|name| it["vhost"] == *name);
+    match Vec::from_iter(rows(&parameters).filter(is_wanted)) {
+        paused if paused.is_empty() => client.report("No link is paused."),
+        paused => paused.iter().try_for_each(|it| {
+            resume(client, ["component", "vhost", "name"].map(|key| it[key].as_str().unwrap_or_default()))
+        }),
     }
 }
 
@@ -90,7 +125,7 @@ fn value_of(settings: &[String]) -> Result<Value, super::Complaint> {
         [one] if one == "-" => {
             let mut bytes = Vec::new();
             std::io::Read::read_to_end(&mut std::io::Read::take(std::io::stdin(), 1 << 20), &mut bytes)?;
-            parse(&crate::text::decode(bytes)?)
+            parse(&crate::text::decode(&bytes)?)
         }
         [one] if one.trim_start().starts_with(['{', '[']) => parse(one),
         pairs => {

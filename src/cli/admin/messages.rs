@@ -44,6 +44,14 @@ pub(in crate::cli) struct Consume {
     requeue: bool,
 }
 
+#[derive(clap::Args)]
+pub(in crate::cli) struct Purge {
+    queue: String,
+    /// Also if dead letters wait in it for their exchange
+    #[arg(long)]
+    force: bool,
+}
+
 /// The API takes numbers as strings too.
 fn property(text: &str) -> Result<(String, Value), &'static str> {
     text.split_once('=').map(|(key, value)| (key.trim().replace('-', "_"), value.into())).ok_or("expected KEY=VALUE")
@@ -64,27 +72,45 @@ pub(super) fn publish(client: &Client, Publish { key, body, exchange, header, pr
     }
 }
 
-/// A message is removed before it is printed, so they are taken one at a time.
+/// A message is removed only once it has been written out. They are taken one at a time, so that few have to go back.
 pub(super) fn consume(client: &Client, Consume { queue, count, follow, requeue }: Consume) -> Done {
+    let post = |action, body| client.call(Method::POST, &["queues", client.home(), &queue, action], "", body);
     let mut left = count.unwrap_or(u64::MAX);
+    if requeue {
+        let messages = post("get", json!({ "count": left.min(PEEK_MAX), "ackmode": "ack_requeue_true" }))?;
+        return output::rows(&messages).try_for_each(|message| print(client, message));
+    }
     while left > 0 {
-        let request = json!({ "count": if requeue { left.min(PEEK_MAX) } else { 1 }, "ackmode": format!("ack_requeue_{requeue}"), "encoding": "auto" });
-        let answer = client.call(Method::POST, &["queues", client.home(), &queue, "get"], "", request)?;
-        let messages = answer.as_array().map_or(&[][..], Vec::as_slice);
-        messages.iter().try_for_each(|message| print(client, message))?;
-        match messages.len() as u64 {
-            0 if follow => std::thread::sleep(POLL_INTERVAL),
-            taken if taken == 0 || requeue => break,
-            taken => left -= taken,
-        }
+        let Value::Object(mut message) = post("get", json!({ "count": 1, "ackmode": "hold" }))?[0].take() else {
+            if !follow {
+                break;
+            }
+            std::thread::sleep(POLL_INTERVAL);
+            continue;
+        };
+        let receipt = message.remove("receipt");
+        let printed = print(client, &message.into());
+        let settled =
+            post("settle", json!({ "receipt": receipt, "ackmode": format!("ack_requeue_{}", printed.is_err()) }));
+        printed?;
+        settled.map_err(|cause| format!("the last message was printed, and may still be in the queue: {cause}"))?;
+        left -= 1;
     }
     Ok(())
 }
 
-pub(super) fn purge(client: &Client, queue: &str) -> Done {
-    client
-        .delete(&["queues", client.home(), queue, "contents"])
-        .and_then(|()| client.report(format!("Purged queue '{queue}'.")))
+pub(super) fn purge(client: &Client, Purge { queue, force }: Purge) -> Done {
+    let found = client.get(&["queues", client.home(), &queue])?;
+    let [ready, delayed, dead] =
+        ["messages_ready", "messages_delayed", "messages_dlx"].map(|key| found[key].as_u64().unwrap_or(0));
+    let amounts = format!("{ready} ready, {delayed} delayed and {dead} dead-lettered messages");
+    if dead > 0 && !force {
+        return Err(format!(
+            "a purge would take {amounts}; the last wait for their dead-letter exchange, and `lockstep browse --state dead` shows them; give --force to take them all"
+        ).into());
+    }
+    client.delete(&["queues", client.home(), &queue, "contents"])?;
+    client.report(format!("Purged queue '{queue}', which had {amounts}."))
 }
 
 fn print(client: &Client, message: &Value) -> Done {
@@ -96,5 +122,5 @@ fn print(client: &Client, message: &Value) -> Done {
         (false, false) => body,
     };
     line.push(b'\n');
-    Ok(stdout().write_all(&line)?)
+    Ok(stdout().write_all(&line).and_then(|()| stdout().flush())?)
 }

@@ -39,13 +39,13 @@ pub(super) enum Command {
     Vhosts(Actions<access::VirtualHosts>),
     /// List, set or delete policies
     Policies(Actions<topology::Policies>),
-    /// List, set or delete shovels, federation upstreams and mirrors
+    /// List, set, resume or delete shovels, federation upstreams and mirrors
     Links(Actions<links::Links>),
     /// Export or import all but the messages, in RabbitMQ's format
     #[command(subcommand_required = true)]
     Definitions(Actions<definitions::Definitions>),
-    /// Remove a queue's ready and delayed messages
-    Purge(With<OfQueue>),
+    /// Remove the messages of a queue that no consumer holds
+    Purge(With<messages::Purge>),
     /// Publish a message, and wait until it is safe
     Publish(With<messages::Publish>),
     /// Print a queue's messages, and remove them
@@ -121,7 +121,7 @@ pub(super) fn run(command: Command) -> Done {
         Command::Policies(it) => topology::policies(&to(it.target)?, it.action),
         Command::Links(it) => links::run(&to(it.target)?, it.action),
         Command::Definitions(it) => definitions::run(&to(it.target)?, it.action.expect("it is required")),
-        Command::Purge(it) => messages::purge(&to(it.target)?, &it.arguments.queue),
+        Command::Purge(it) => messages::purge(&to(it.target)?, it.arguments),
         Command::Publish(it) => messages::publish(&to(it.target)?, it.arguments),
         Command::Consume(it) => messages::consume(&to(it.target)?, it.arguments),
         Command::Browse(it) => browse::list(&to(it.target)?, it.arguments),

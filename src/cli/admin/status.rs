@@ -44,15 +44,20 @@ pub(super) fn cluster(client: &Client) -> Done {
     let [ready, delayed, unacked] =
         ["/queue_totals/messages_ready", "/queue_totals/messages_delayed", "/queue_totals/messages_unacknowledged"]
             .map(shown);
+    let dead = overview["queue_totals"]["messages_dlx"].as_u64().filter(|count| *count > 0);
+    let dead = dead.map_or(String::new(), |count| format!(", {count} dead letters waiting for their exchange"));
     let [published, delivered] =
         ["/message_stats/publish_details/rate", "/message_stats/deliver_details/rate"].map(shown);
     writeln!(stdout(), "\nQueues: {queues}, with {consumers} consumers")?;
     writeln!(
         stdout(),
-        "Messages: {ready} ready, {delayed} delayed, {unacked} unacked; {published} in and {delivered} out a second"
+        "Messages: {ready} ready, {delayed} delayed, {unacked} unacked{dead}; {published} in and {delivered} out a second"
     )?;
     let alarms = overview["alarms"].as_array().into_iter().flatten();
-    let alarms = alarms.map(|alarm| format!("{} on {}", cell(&alarm["resource"]), cell(&alarm["node"])));
+    let alarms = alarms.map(|alarm| {
+        let reason = alarm.get("reason").map_or(String::new(), |reason| format!(" ({})", cell(reason)));
+        format!("{} on {}{reason}", cell(&alarm["resource"]), cell(&alarm["node"]))
+    });
     let leaderless = groups.iter().filter(|group| !leads(group, None)).count();
     let alarms: Vec<_> =
         alarms.chain((leaderless > 0).then(|| format!("{leaderless} groups have no leader"))).collect();

@@ -116,6 +116,7 @@ pub(super) fn queues(client: &Client, action: Option<Queues>) -> Done {
                 ("READY", "/messages_ready"),
                 ("DELAYED", "/messages_delayed"),
                 ("UNACKED", "/messages_unacknowledged"),
+                ("DEAD", "/messages_dlx"),
                 ("CONSUMERS", "/consumers"),
                 ("IN/S", "/message_stats/publish_details/rate"),
                 ("OUT/S", "/message_stats/deliver_details/rate"),
@@ -196,6 +197,7 @@ pub(super) fn policies(client: &Client, action: Option<Policies>) -> Done {
                 ("APPLY TO", "/apply-to"),
                 ("PRIORITY", "/priority"),
                 ("DEFINITION", "/definition"),
+                ("WITHOUT EFFECT", "/keys_without_effect"),
             ];
             client.list(&client.everywhere(whose.path()), &[&PLACE[..], &columns].concat())
         }

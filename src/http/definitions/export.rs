@@ -4,12 +4,9 @@ use crate::http::json::joined;
 use crate::http::overview::RABBITMQ_VERSION;
 use crate::http::{bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts};
 use lockstep_protocol::Name;
-use lockstep_protocol::log::{Binding, Destination, Holder, ParameterKey, PolicyKind};
+use lockstep_protocol::log::{Destination, Holder, ParameterKey, PolicyKind};
 use lockstep_protocol::machine::{Registry, VirtualHost};
 use serde_json::{Value, json};
-
-/// A list of what the file lacks, which an import passes on.
-pub(super) const NOT_EXPORTED: &str = "not_exported";
 
 /// The file of a single virtual host does not name it, so that it can be imported into another.
 pub(in crate::http) fn export<'a>(
@@ -26,15 +23,6 @@ pub(in crate::http) fn export<'a>(
         "parameters": [], "policies": [], "queues": [], "exchanges": [], "bindings": [],
     });
     for (name, state) in states {
-        for line in binary_names(state)
-            .map(|what| format!("{what} in vhost '{name}': left out, since JSON cannot hold a name that is not UTF-8"))
-        {
-            tracing::warn!("not exported: {line}");
-            match &mut file[NOT_EXPORTED] {
-                Value::Array(lines) => lines.push(line.into()),
-                absent => *absent = json!([line]),
-            }
-        }
         for (section, rows) in sections(registry, name, state) {
             let placed = rows.into_iter().map(|mut row| {
                 row["vhost"] = name.to_text().into();
@@ -62,8 +50,7 @@ pub(in crate::http) fn export<'a>(
 
 /// Without what belongs to a connection, and what every virtual host has.
 fn sections(registry: &Registry, name: &Name, state: &VirtualHost) -> [(&'static str, Vec<Value>); 5] {
-    let shared =
-        |queue: &Name| state.queue_info(queue).map(|info| info.definition).filter(|it| !it.exclusive && is_text(queue));
+    let shared = |queue: &Name| state.queue_info(queue).map(|info| info.definition).filter(|it| !it.exclusive);
     let queues = state.queue_names().filter_map(|name| {
         let definition = shared(name)?;
         let mut queue = queues::declared(name, &definition);
@@ -71,9 +58,8 @@ fn sections(registry: &Registry, name: &Name, state: &VirtualHost) -> [(&'static
         queue["arguments"]["x-queue-type"] = Name::from(definition.kind()).to_text().into();
         Some(queue)
     });
-    let exchanges = state.exchanges().filter(|(name, _)| !name.starts_with(b"amq.") && is_text(name));
+    let exchanges = state.exchanges().filter(|(name, _)| !name.starts_with(b"amq."));
     let bindings = bindings::all(state)
-        .filter(has_text_names)
         .filter(|it| !matches!(&it.destination, Destination::Queue(queue) if shared(queue).is_none()));
 
     let is_own = |key: &ParameterKey| matches!(key, ParameterKey::OfHost { virtual_host, .. } if virtual_host == name);
@@ -93,21 +79,4 @@ fn sections(registry: &Registry, name: &Name, state: &VirtualHost) -> [(&'static
         ("exchanges", exchanges.map(|(name, definition)| exchanges::declared(name, definition)).collect()),
         ("bindings", bindings.map(|binding| bindings::declared(&binding)).collect()),
     ]
-}
-
-fn binary_names(state: &VirtualHost) -> impl Iterator<Item = String> {
-    let queues = state.queue_names().filter(|name| !is_text(name)).map(|name| format!("queue '{name}'"));
-    let exchanges = state.exchanges().filter(|(name, _)| !is_text(name)).map(|(name, _)| format!("exchange '{name}'"));
-    let bindings =
-        bindings::all(state).filter(|it| !has_text_names(it)).map(|it| format!("a binding to '{}'", it.source));
-    queues.chain(exchanges).chain(bindings)
-}
-
-fn has_text_names(binding: &Binding) -> bool {
-    let (Destination::Queue(destination) | Destination::Exchange(destination)) = &binding.destination;
-    [&binding.source, destination, &binding.key].into_iter().all(is_text)
-}
-
-fn is_text(name: &Name) -> bool {
-    std::str::from_utf8(name).is_ok()
 }

@@ -30,8 +30,8 @@ impl Api {
         {
             states.insert(name.clone(), self.read(host.group, VirtualHost::clone).await?);
         }
-        let operator = self.operator.clone();
-        aside(move || Plan::of(file, scope, registry, states, operator)).await
+        let extensions = self.operator.extensions();
+        aside(move || Plan::of(file, scope, registry, states, extensions)).await
     }
 
     pub(in crate::http) async fn carry_out(&self, plan: Plan) -> Reply<Vec<String>> {

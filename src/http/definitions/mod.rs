@@ -1,9 +1,11 @@
 //! Definitions: all but the messages, in the format of RabbitMQ's files.
 
+mod check;
 mod export;
 mod import;
 mod plan;
 
+pub(crate) use check::check;
 pub(super) use export::export;
 pub(crate) use fields::Fields;
 pub(crate) use plan::Scope;
@@ -38,8 +40,10 @@ pub(super) async fn post(call: Call, request: Request) -> Reply {
     let boundary = boundary.map(|(_, boundary)| boundary.trim_matches('"').to_owned());
     let body = fields::read_body(request.into_body(), FILE_BYTES_MAX).await?;
     let body = boundary.map_or(Ok(None), |boundary| uploaded(&body, &boundary).map(Some))?.unwrap_or(body);
-    let (file, scope) =
-        (aside(|| Fields::parse(body)).await?, Scope { only, by: Some(call.caller.visitor.user.clone()) });
+    let (file, scope) = (
+        aside(|| Fields::parse(body)).await?,
+        Scope { only, by: Some(call.caller.visitor.user.clone()), is_restore: false },
+    );
     call.confirm_rank().await?;
     // It goes on if the client hangs up, so that it is not left half done.
     let api = call.api.clone();

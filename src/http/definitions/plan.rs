@@ -1,11 +1,12 @@
 //! What a definitions file comes to, given what exists.
 
 use super::Fields;
-use super::export::NOT_EXPORTED;
 use crate::http::{
     Problem, Reply, bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts,
 };
-use lockstep_actors::operator::Operator;
+use crate::links::UPSTREAM_SET;
+use crate::plugin::Objection;
+use lockstep_actors::{Extensions, GUEST, is_hash_of};
 use lockstep_protocol::log::{Account, Definition, Destination, Holder, ParameterKey, PolicyKind, RegistryCommand};
 use lockstep_protocol::machine::{Registry, VirtualHost};
 use lockstep_protocol::{LogTime, Name};
@@ -41,6 +42,9 @@ const REMARKS: [&str; 9] = [
     "description",
 ];
 
+/// Lockstep 0.1.0 lists there what its file lacks, which an import passes on.
+const NOT_EXPORTED: &str = "not_exported";
+
 /// In the file of one virtual host.
 const OF_THE_HOST: [&str; 2] = ["metadata", "limits"];
 
@@ -51,13 +55,18 @@ pub(in crate::http) struct Plan {
     pub(super) not_honoured: Vec<String>,
     /// The queues of the file that hold messages already, with their virtual hosts.
     pub occupied: Vec<(Name, Name)>,
+    /// A line for each parameter that waits to be resumed.
+    pub paused: Vec<String>,
     scope: Scope,
     /// As they will be.
     registry: Registry,
     states: BTreeMap<Name, VirtualHost>,
-    operator: Operator,
+    extensions: Extensions,
     /// The author of the parameters that name none.
     importer: Option<Name>,
+    is_of_first_release: bool,
+    /// The tags of the file's `guest`, if it has been left out and there is no other.
+    absent_guest: Option<Vec<String>>,
 }
 
 impl Plan {
@@ -66,7 +75,7 @@ impl Plan {
         mut scope: Scope,
         registry: Registry,
         states: BTreeMap<Name, VirtualHost>,
-        operator: Operator,
+        extensions: Extensions,
     ) -> Reply<Self> {
         if !SECTIONS.iter().any(|(section, ..)| file.contains_key(*section)) {
             return Err(Problem::invalid("it is not a definitions file: it has no users, vhosts, queues or the like"));
@@ -77,9 +86,22 @@ impl Plan {
         }
         let importer = scope.by.clone();
         scope.by.take_if(|_| file.contains_key("permissions"));
-        let (users, commands, definitions, not_honoured, occupied) = Default::default();
-        let mut plan =
-            Self { users, commands, definitions, not_honoured, occupied, scope, registry, states, operator, importer };
+        let says = |key, text: &str| file.get(key).is_some_and(|value| value == text);
+        let mut plan = Self {
+            users: Vec::new(),
+            commands: Vec::new(),
+            definitions: BTreeMap::new(),
+            not_honoured: Vec::new(),
+            occupied: Vec::new(),
+            paused: Vec::new(),
+            is_of_first_release: says("product_name", "Lockstep") && says("product_version", "0.1.0"),
+            absent_guest: None,
+            scope,
+            registry,
+            states,
+            extensions,
+            importer,
+        };
         let of_the_host = Fields(OF_THE_HOST.iter().filter_map(|key| file.remove_entry(*key)).collect());
         if let Some(name) = plan.scope.only.clone() {
             plan.settle_host(&of_the_host, name)?;
@@ -110,12 +132,29 @@ impl Plan {
     }
 
     fn user(&mut self, item: &Fields) -> Reply<()> {
-        let name = item.name("name")?;
-        self.users.push((name.clone(), users::parse(item)?));
+        let (name, wanted) = (item.name("name")?, users::parse(item)?);
+        if *name == *GUEST.as_bytes() && wanted.has_password(GUEST) && !self.has_well_known_guest() {
+            self.not_honoured.push(format!("user '{name}': left out, since everybody knows its password"));
+            self.absent_guest =
+                Some(item.tags()?.unwrap_or_default()).filter(|_| !self.registry.users.contains_key(&name));
+            return Ok(());
+        }
+        self.not_honoured.extend(wanted.doubtful_tags(&name));
+        self.users.push((name.clone(), wanted));
         let old = self.registry.users.get(&name).map(|user| user.account.tags.clone());
         let account = Account { password: None, tags: item.tags()?.or(old).unwrap_or_default() };
         self.registry.change(RegistryCommand::User { name: name.clone(), account: Some(account) });
         self.limits(&item.object("limits")?, Holder::User(name))
+    }
+
+    fn has_well_known_guest(&self) -> bool {
+        let hash = self.registry.users.get(GUEST.as_bytes()).and_then(|user| user.account.password.as_ref());
+        hash.is_some_and(|hash| is_hash_of(hash, GUEST.as_bytes()))
+    }
+
+    /// The tags that the user of a permission or a parameter would have had, if that is a `guest` who was left out.
+    fn absent_user(&self, item: &Fields) -> Option<&[String]> {
+        self.absent_guest.as_deref().filter(|_| item.get("user").is_some_and(|user| user == GUEST))
     }
 
     fn virtual_host(&mut self, item: &Fields) -> Reply<()> {
@@ -135,10 +174,16 @@ impl Plan {
     }
 
     fn permission(&mut self, item: &Fields) -> Reply<()> {
+        if self.absent_user(item).is_some() {
+            return Ok(());
+        }
         permissions::parse(item, &self.registry, item.name("user")?, item.name("vhost")?).map(|it| self.register(it))
     }
 
     fn topic_permission(&mut self, item: &Fields) -> Reply<()> {
+        if self.absent_user(item).is_some() {
+            return Ok(());
+        }
         permissions::parse_topic(item, &self.registry, item.name("user")?, item.name("vhost")?)
             .map(|it| self.register(it))
     }
@@ -162,17 +207,40 @@ impl Plan {
             parameters::OPERATOR_POLICY => {
                 self.set_policy(virtual_host, PolicyKind::Operator, name, &item.object("value")?)
             }
-            _ => {
-                let setting = parameters::parse(item, item.short(parameters::AUTHOR)?.or(self.importer.clone()))?;
-                let what = format!("{component} '{name}'");
-                let key = ParameterKey::OfHost { virtual_host: virtual_host.clone(), component, name };
-                if let Some(cause) = parameters::idleness(&self.operator, &self.registry, &key, &setting)? {
-                    self.note(&what, &virtual_host, &format!("it is kept, but {cause}"));
-                }
-                self.register(RegistryCommand::Parameter { key, setting: Some(setting) });
-                Ok(())
-            }
+            _ => self.set_parameter(item, virtual_host, component, name),
         }
+    }
+
+    fn set_parameter(&mut self, item: &Fields, host: Name, component: Name, name: Name) -> Reply<()> {
+        let is_by_absent_administrator =
+            self.absent_user(item).is_some_and(|tags| tags.iter().any(|it| it == "administrator"));
+        let author = item.short(parameters::AUTHOR)?.filter(|_| !is_by_absent_administrator).or(self.importer.clone());
+        let (what, starts_nothing) = (format!("{component} '{name}'"), *component == *UPSTREAM_SET.as_bytes());
+        let key = ParameterKey::OfHost { virtual_host: host.clone(), component, name };
+        let mut setting = parameters::parse(item, author)?;
+        if self.is_of_first_release {
+            setting = parameters::of_first_release(&key, setting);
+        }
+        let is_new = parameters::current(&self.registry, &key).is_none_or(|current| current != setting);
+        match self.extensions.check_parameter(&self.registry, &key, &setting) {
+            None => self.note(&what, &host, "it is kept, but nothing here acts on it"),
+            Some(Err(Objection::Unsupported(cause))) => {
+                self.note(&what, &host, &format!("it is kept, but it does not run: {cause}"))
+            }
+            Some(Err(objection)) => return Err(Problem::invalid(objection.to_string())),
+            // The cluster that the backup is of may still be running, with links to the same sources.
+            Some(Ok(()))
+                if is_new
+                    && !starts_nothing
+                    && (self.scope.is_restore || item.flag(parameters::PAUSED)? == Some(true)) =>
+            {
+                self.paused.push(format!("{what} in vhost '{host}'"));
+                self.register(RegistryCommand::Pause { key: key.clone(), is_paused: true });
+            }
+            Some(Ok(())) => {}
+        }
+        self.register(RegistryCommand::Parameter { key, setting: Some(setting) });
+        Ok(())
     }
 
     fn policy(&mut self, item: &Fields) -> Reply<()> {
@@ -181,7 +249,13 @@ impl Plan {
 
     fn set_policy(&mut self, host: Name, kind: PolicyKind, name: Name, fields: &Fields) -> Reply<()> {
         let policy = policies::parse(fields, kind)?;
-        policies::idle_keys(&policy).iter().for_each(|idle| self.note(&format!("policy '{name}'"), &host, idle));
+        // What a cluster has had must not keep it from starting, or from being restored.
+        if !self.scope.is_restore && !self.state(&host).policies(kind).any(|stored| stored == (&name, &policy)) {
+            policies::refuse_unknown_keys(&policy, &self.extensions)?;
+        }
+        policies::idleness(&policy, &self.extensions)
+            .iter()
+            .for_each(|idle| self.note(&format!("policy '{name}'"), &host, idle));
         // It has been checked, and trying it would take a look at every queue.
         self.definitions.entry(host).or_default().push(Definition::Policy { kind, name, policy: Some(policy) });
         Ok(())
@@ -196,7 +270,7 @@ impl Plan {
         if self.state(&host).delayed_in(&name) > 0 {
             self.occupied.push((host.clone(), name.clone()));
         }
-        let has_plugin = self.operator.exchange_types().any(|kind| kind.as_bytes() == &*definition.kind);
+        let has_plugin = self.extensions.exchange_types.iter().any(|kind| kind.as_bytes() == &*definition.kind);
         let lacks = match &definition.kind {
             kind if !has_plugin && kind.starts_with(b"x-") => {
                 format!("there is no type '{kind}'")
@@ -302,4 +376,5 @@ pub(crate) struct Scope {
     pub only: Option<Name>,
     /// Who gets permissions in the virtual hosts that are added, unless the file has permissions of its own.
     pub by: Option<Name>,
+    pub is_restore: bool,
 }

@@ -76,7 +76,8 @@ impl Store {
             }
             result => result?,
         };
-        if opening.history_lost {
+        // Nobody can overrule a group of one, or catch it up.
+        if opening.history_lost && (opening.has_peers || recovered.tail.last_index == 0) {
             recovered.tail.floor = Position::UNKNOWN;
         }
 
@@ -142,6 +143,10 @@ impl Opening {
             && synced.term_at(part.first).is_some_and(|term| tail.term_at(part.first) == Some(term))
         {
             tail = synced;
+        }
+        // The mark follows each commit that was synced, so a commit that it lacks may be one whose sync failed.
+        if let Some((_, segment)) = open.as_ref().filter(|_| mark.is_none_or(|mark| mark.sequence < tail.sequence)) {
+            segment.write_again()?;
         }
         if let Some(mark) = mark.filter(|mark| mark.sequence > tail.sequence) {
             let path = open.as_ref().map_or(self.directory.join(MANIFEST), |(_, segment)| segment.path().into());

@@ -135,5 +135,5 @@ async fn ready_node() -> Node {
 fn variants(text: &str) -> [Vec<u8>; 4] {
     let marked = format!("\u{feff}\t{}\r\n\r\n", text.replace('\n', "  \r\n  "));
     let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
-    [text.into(), marked.clone().into(), utf16(&marked, u16::to_le_bytes), utf16(text, u16::to_be_bytes)]
+    [text.into(), marked.clone().into(), utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes)]
 }

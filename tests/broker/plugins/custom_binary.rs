@@ -24,7 +24,7 @@ async fn its_plugin_gets_its_section_however_the_file_was_saved() {
         CONFIG.into(),
         marked.clone().into_bytes(),
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        CONFIG.encode_utf16().flat_map(u16::to_be_bytes).collect::<Vec<_>>(),
+        marked.encode_utf16().flat_map(u16::to_be_bytes).collect::<Vec<_>>(),
     ] {
         let mut node = configured(contents);
         node.start();

@@ -36,7 +36,13 @@ pub struct DriveState {
     /// Files of this kind cannot be created.
     pub failing_suffix: Option<&'static str>,
     pub fails_removals: bool,
+    /// The next sync of a file of this kind fails as Linux's does.
+    pub failing_sync: Option<&'static str>,
 }
+
+/// The files of a drive at one moment, as a volume snapshot has them.
+#[derive(Clone)]
+pub struct Image(BTreeMap<PathBuf, Inode>, BTreeSet<PathBuf>);
 
 /// A file gets a name, loses one, or both at once.
 #[derive(Debug)]
@@ -45,7 +51,7 @@ struct NameChange {
     gained: Option<(PathBuf, SharedInode)>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Inode {
     len: u64,
     pages: BTreeMap<u64, Page>,
@@ -54,6 +60,8 @@ struct Inode {
     durable_len: u64,
     /// What is on the platter, for each page that has changed since the last sync.
     durable_pages: BTreeMap<u64, Option<Page>>,
+    /// The same for pages that a failed sync has marked as clean. No sync writes one until it has changed again.
+    unwritten_pages: BTreeMap<u64, Option<Page>>,
 }
 
 /// One process's view of the drive.
@@ -81,6 +89,7 @@ impl Drive {
             free_pages,
             failing_suffix: None,
             fails_removals: false,
+            failing_sync: None,
         })))
     }
 
@@ -107,6 +116,19 @@ impl DriveState {
         }
         self.names = self.durable_names.clone();
         self.names.values().for_each(|inode| inode.lock().lose_unsynced(&mut is_kept));
+    }
+
+    pub fn image(&self) -> Image {
+        Image(
+            self.names.iter().map(|(path, inode)| (path.clone(), inode.lock().clone())).collect(),
+            self.directories.clone(),
+        )
+    }
+
+    pub fn restore(&mut self, Image(files, directories): Image) {
+        self.names = files.into_iter().map(|(path, inode)| (path, Arc::new(inode.into()))).collect();
+        self.directories = directories;
+        self.write_back();
     }
 
     /// As the kernel does in time.
@@ -161,11 +183,13 @@ impl NameChange {
 impl Inode {
     fn page_mut(&mut self, number: u64) -> &mut Page {
         self.bad_page.take_if(|bad| *bad == number);
+        self.durable_pages.extend(self.unwritten_pages.remove_entry(&number));
         self.durable_pages.entry(number).or_insert_with(|| self.pages.get(&number).cloned());
         self.pages.entry(number).or_insert_with(|| Box::new([0; PAGE]))
     }
 
     fn resize(&mut self, len: u64) {
+        self.durable_pages.extend(self.unwritten_pages.split_off(&len.div_ceil(PAGE as u64)));
         for (number, page) in self.pages.split_off(&len.div_ceil(PAGE as u64)) {
             self.durable_pages.entry(number).or_insert(Some(page));
         }
@@ -180,7 +204,12 @@ impl Inode {
         self.durable_pages.clear();
     }
 
+    fn mark_clean(&mut self) {
+        self.unwritten_pages.append(&mut self.durable_pages);
+    }
+
     fn lose_unsynced(&mut self, mut is_kept: impl FnMut() -> bool) {
+        self.durable_pages.append(&mut self.unwritten_pages);
         for (number, old) in std::mem::take(&mut self.durable_pages) {
             let old = old.unwrap_or_else(|| Box::new([0; PAGE]));
             let page = self.pages.entry(number).or_insert_with(|| old.clone());
@@ -326,16 +355,29 @@ impl File for OpenFile {
 
     fn sync(&self) -> Result<()> {
         let error = match self.0.milestone() {
-            Ok(_drive) => {
+            Ok(mut drive) => {
+                let is_named = |suffix: &str| {
+                    drive
+                        .names
+                        .iter()
+                        .any(|(path, it)| Arc::ptr_eq(it, &self.1) && path.extension() == Some(suffix.as_ref()))
+                };
+                if drive.failing_sync.is_some_and(is_named) {
+                    drive.failing_sync = None;
+                    self.1.lock().mark_clean();
+                    return Err(Error::other("injected I/O error"));
+                }
                 self.1.lock().sync();
                 return Ok(());
             }
             Err(error) => error,
         };
-        // A kernel may forget the pages that it failed to write.
+        // A kernel may forget the pages that it failed to write, or go on showing them as if it had written them.
         let mut drive = self.0.drive.lock();
-        if self.0.is_alive.load(Ordering::Relaxed) && drive.random.bool() {
-            self.1.lock().lose_unsynced(|| drive.random.bool());
+        match self.0.is_alive.load(Ordering::Relaxed).then(|| drive.random.u8(..3)) {
+            Some(0) => self.1.lock().lose_unsynced(|| drive.random.bool()),
+            Some(1) => self.1.lock().mark_clean(),
+            _ => {}
         }
         Err(error)
     }

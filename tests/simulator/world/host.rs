@@ -5,7 +5,7 @@ use super::network::{self, Network, Port};
 use super::panics::INJECTED;
 use fastrand::Rng;
 use lockstep_actors::plugins::Registered;
-use lockstep_actors::{BoxFuture, Cluster, Listeners, Node, Platform, Settings, Socket};
+use lockstep_actors::{BoxFuture, Cluster, End, Listeners, Node, Platform, Settings, Socket};
 use lockstep_protocol::{READABLE_VERSION, Unreadable};
 use lockstep_storage::Error;
 use parking_lot::{Mutex, MutexGuard};
@@ -273,6 +273,11 @@ impl Platform for VirtualPlatform {
     fn connect(&self, address: &str) -> BoxFuture<'static, std::io::Result<Socket>> {
         drop(self.call());
         self.network.lock().dial(self.host, address, self.is_alive.clone())
+    }
+
+    /// A real handshake would draw on randomness that no seed replays, and the network forges what it can read.
+    fn encrypt(&self, _: End, socket: Socket) -> BoxFuture<'static, std::io::Result<Socket>> {
+        Box::pin(async move { Ok(Socket { binding: Some([0; 32]), ..socket }) })
     }
 
     fn memory_used(&self) -> u64 {

@@ -7,6 +7,7 @@ mod membership;
 mod network;
 mod panics;
 
+pub use disk::Image;
 pub use host::{Host, MEMORY};
 
 use fastrand::Rng;

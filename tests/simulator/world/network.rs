@@ -84,12 +84,13 @@ impl Network {
     pub fn connect(&mut self, (from, to): Link, is_alive: Arc<AtomicBool>, port: &Port) -> Result<Socket> {
         let (there, back) = (SharedPipe::default(), SharedPipe::default());
         self.pipes.extend([((from, to), there.clone()), ((to, from), back.clone())]);
-        let end = |input, output, is_alive| Socket {
-            reader: Box::new(Reader(input)),
-            writer: Box::new(Writer(output, is_alive)),
-            remote: ([127, 0, 0, 1], 1).into(),
-            local: ([127, 0, 0, 1], 2).into(),
-            tls: None,
+        let end = |input, output, is_alive| {
+            Socket::plain(
+                Reader(input),
+                Writer(output, is_alive),
+                ([127, 0, 0, 1], 1).into(),
+                ([127, 0, 0, 1], 2).into(),
+            )
         };
         port.0.send(end(there.clone(), back.clone(), port.1.clone())).map_err(|_| ErrorKind::ConnectionRefused)?;
         Ok(end(back, there, is_alive))

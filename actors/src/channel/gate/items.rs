@@ -29,6 +29,8 @@ pub(super) enum Content {
     Copy(Serial, Bytes),
     /// The record of a message that an operator moves, which the hooks saw when it was published.
     Moved(Vec<u8>),
+    /// Stands for a direct reply, which does not go into the log.
+    Replied,
     /// The next so many items are one transaction.
     Transaction(usize),
 }
@@ -74,7 +76,7 @@ impl Item {
             Content::Copy(serial, stored) => put_copy(out, *serial, &parse(stored)),
             Content::Moved(record) => out.extend_from_slice(record),
             Content::Sender(sender) => put_sender(out, *sender),
-            Content::Transaction(_) => {}
+            Content::Replied | Content::Transaction(_) => {}
         }
     }
 }
@@ -147,6 +149,7 @@ pub(super) fn write(mut items: &[Item], sender: &mut Sender) -> impl Iterator<It
                     Ok(records) => put_transaction(&mut out, &records),
                     Err(refusal) => put_command(&mut out, refusal.command(*sender, false)),
                 },
+                (Content::Replied, _) if sender.confirms => put_command(&mut out, ChannelCommand::Confirm),
                 (content, Some(refusal)) => {
                     put_command(&mut out, refusal.command(*sender, matches!(content, Content::Publish { .. })));
                 }

@@ -5,6 +5,7 @@
 
 mod exchanges;
 mod items;
+mod replies;
 mod screening;
 
 use super::{Client, Role};
@@ -44,6 +45,8 @@ struct Gate {
     /// As of the last record that was written.
     sender: Sender,
     exchanges: exchanges::Exchanges,
+    /// How many the channel has submitted.
+    transactions: u64,
     has_ended: bool,
 }
 
@@ -61,6 +64,7 @@ impl GateHandle {
             principal: Principal::new(&client.login.user, &client.login.virtual_host, role.remote()),
             waiting: shared,
             exchanges: Default::default(),
+            transactions: 0,
             has_ended: false,
             client,
             channel,
@@ -99,6 +103,7 @@ impl Behaviour for Gate {
         let mut items = items::read(parts);
         self.authorize(&mut items).await;
         self.intercept(&mut items).await;
+        self.send_replies(&mut items);
         // A publish has to be routed by the bindings that were made just before it.
         for run in items.chunk_by_mut(|earlier, later| !earlier.changes_routes() || later.changes_routes()) {
             self.route(run).await;
@@ -130,7 +135,7 @@ impl Drop for Gate {
             self.channel.send(ToChannel::Dismissed);
             let mut records = Vec::new();
             put_sender(&mut records, self.sender);
-            put_command(&mut records, ChannelCommand::Close);
+            put_command(&mut records, ChannelCommand::Dismiss);
             self.client.replica.submit(Batch::of_records(records));
         }
     }

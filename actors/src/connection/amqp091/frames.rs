@@ -53,14 +53,8 @@ impl Connection {
     }
 
     fn may_publish(&mut self) -> bool {
-        let reason = self.client.context.alarms.reason();
-        if std::mem::replace(&mut self.is_told_blocked, reason.is_some()) != reason.is_some()
-            && self.client.login.hears_blocks
-        {
-            let blocked = reason.map(|reason| Method::ConnectionBlocked { reason: reason.into() });
-            self.outgoing.put(0, &blocked.unwrap_or(Method::ConnectionUnblocked));
-        }
-        reason.is_none() && self.client.replica.publish_budget.has_room()
+        self.note_blocks(self.client.context.alarms.reason(), self.is_cut_off);
+        self.alarm.is_none() && self.client.replica.publish_budget.has_room()
     }
 
     #[inline]

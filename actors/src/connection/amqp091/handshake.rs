@@ -6,7 +6,7 @@ use crate::connection::admission::{Ends, Outcome, identity};
 use crate::connection::socket::{Incoming, Outgoing};
 use crate::connection::{CHANNELS_MAX, FRAME_BYTES_MAX};
 use crate::context::Context;
-use lockstep_protocol::amqp091::{LINKS_CAPABILITY, Method, MethodId, Table};
+use lockstep_protocol::amqp091::{LINK_IDS_CAPABILITY, LINKS_CAPABILITY, Method, MethodId, Table};
 use lockstep_protocol::peer::{ConnectionFacts, Protocol};
 use lockstep_protocol::{Code, Fault};
 use std::sync::Arc;
@@ -14,8 +14,9 @@ use std::sync::Arc;
 const FRAME_BYTES_MIN: u32 = 4 << 10;
 const HEARTBEAT_SECONDS: u16 = 60;
 
-const CAPABILITIES: [&str; 10] = [
+const CAPABILITIES: [&str; 11] = [
     LINKS_CAPABILITY,
+    LINK_IDS_CAPABILITY,
     "exchange_exchange_bindings",
     "consumer_priorities",
     "direct_reply_to",

@@ -9,10 +9,11 @@ mod oversight;
 
 use super::admission::{Admitted, Ends, Outcome, Seated};
 use super::socket::{Incoming, Outgoing};
-use super::{CLOSE_TIMEOUT, relay, socket};
+use super::{CLOSE_TIMEOUT, HANG_UP_TIMEOUT, relay, socket};
 use crate::channel::Client;
 use crate::context::Context;
 use crate::mailboxes::ToClient;
+use crate::replica::NO_MAJORITY;
 use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, MethodId};
 use lockstep_protocol::peer::ConnectionFacts;
 use lockstep_protocol::{Code, Fault};
@@ -42,7 +43,9 @@ struct Connection {
     touched: Vec<u16>,
     /// The next frame is a publish, which has to wait.
     is_held_up: bool,
-    is_told_blocked: bool,
+    /// The client is blocked for either of these: the alarm that its last publish met, or a replica without a majority.
+    alarm: Option<&'static str>,
+    is_cut_off: bool,
     silent_pulses: u32,
     was_leaderless: bool,
 }
@@ -84,7 +87,7 @@ pub(super) async fn attend(context: Arc<Context>, mut incoming: Incoming, mut ou
     };
     outgoing.put(0, &Method::ConnectionOpenOk);
     let (channels, touched) = Default::default();
-    let (is_held_up, is_told_blocked, silent_pulses, was_leaderless) = Default::default();
+    let (is_held_up, alarm, is_cut_off, silent_pulses, was_leaderless) = Default::default();
     let mut connection = Connection {
         inbox,
         client,
@@ -94,7 +97,8 @@ pub(super) async fn attend(context: Arc<Context>, mut incoming: Incoming, mut ou
         channels,
         touched,
         is_held_up,
-        is_told_blocked,
+        alarm,
+        is_cut_off,
         silent_pulses,
         was_leaderless,
     };
@@ -102,6 +106,11 @@ pub(super) async fn attend(context: Arc<Context>, mut incoming: Incoming, mut ou
     drop(listing);
     connection.dispatch();
     let Connection { mut inbox, client, channels, mut incoming, mut outgoing, .. } = connection;
+    match &end {
+        End::Fault(Fault { code: Code::ConnectionForced | Code::InternalError, .. }, _) => client.dismiss(),
+        End::SocketLost => client.wait_for_news_of_relay().await,
+        _ => {}
+    }
     if !matches!(end, End::ClosedByClient) {
         inbox.close();
     }
@@ -127,7 +136,10 @@ async fn part(end: End, remote: Option<SocketAddr>, incoming: &mut Incoming, out
     if let (End::Fault(fault, _), Some(remote)) = (&end, remote) {
         tracing::warn!("closing the connection from {remote}: {fault}");
     }
-    let _ = timeout(CLOSE_TIMEOUT, take_leave(end, incoming, outgoing)).await;
+    let is_clients_wish = matches!(end, End::ClosedByClient);
+    if matches!(timeout(CLOSE_TIMEOUT, take_leave(end, incoming, outgoing)).await, Ok(Ok(()))) && is_clients_wish {
+        let _ = timeout(HANG_UP_TIMEOUT, incoming.skip_to_end()).await;
+    }
 }
 
 /// `connection.close-ok` promises that all that came before it has been applied.
@@ -185,7 +197,7 @@ impl Connection {
                         self.take_frames()?;
                     }
                 }
-                () = wait_to_read(&client, self.is_held_up, self.is_told_blocked), if !may_read => self.take_frames()?,
+                () = wait_to_read(&client, self.is_held_up, self.alarm.is_some()), if !may_read => self.take_frames()?,
             }
         }
     }
@@ -197,7 +209,7 @@ impl Connection {
     fn on_pulse(&mut self, is_reading: bool) -> Result<(), End> {
         let is_leaderless = self.client.login.is_link && self.client.replica.status().leader.is_none();
         if std::mem::replace(&mut self.was_leaderless, is_leaderless) && is_leaderless {
-            return Err(Code::ConnectionForced.because("this node cannot reach a majority of its cluster").into());
+            return Err(Code::ConnectionForced.because(NO_MAJORITY).into());
         }
         let has_written = self.outgoing.take_activity();
         if self.silent_pulses > 0 {
@@ -222,8 +234,8 @@ impl Connection {
     }
 }
 
-async fn wait_to_read(client: &Client, is_held_up: bool, is_told_blocked: bool) {
-    match (is_held_up, is_told_blocked) {
+async fn wait_to_read(client: &Client, is_held_up: bool, has_met_alarm: bool) {
+    match (is_held_up, has_met_alarm) {
         (true, true) => client.context.alarms.cleared().await,
         (true, false) => tokio::select! {
             biased;

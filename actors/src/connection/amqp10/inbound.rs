@@ -153,9 +153,7 @@ impl Inbound {
             Sink::Coordinator => return Order::parse(link.1, head.id, payload).map(Some),
         };
         let Shared { client, publishing_rights: rights, requests, transactions, .. } = shared;
-        // A transaction fails for a queue that is not there, but not for an exchange that has no route.
-        let mandatory = head.transaction.is_none() || address.queue().is_some();
-        let write = |out: &mut Vec<u8>| put_publish(out, &arrival, (address, mandatory), client, rights.as_deref());
+        let write = |out: &mut Vec<u8>| put_publish(out, &arrival, address, client, rights.as_deref());
         match head.transaction {
             Some(id) => {
                 transactions.stage(id, client, write)?;
@@ -176,7 +174,7 @@ impl Inbound {
 fn put_publish(
     out: &mut Vec<u8>,
     arrival: &Arrival,
-    destination: (&Address, bool),
+    destination: &Address,
     client: &Client,
     rights: Option<&Rights>,
 ) -> Result<(), Failure> {

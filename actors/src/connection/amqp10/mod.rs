@@ -22,7 +22,7 @@ mod transfers;
 
 use super::admission::{Admitted, Ends, Outcome, Seated};
 use super::socket::{Incoming, Outgoing};
-use super::{CLOSE_TIMEOUT, relay, socket};
+use super::{CLOSE_TIMEOUT, HANG_UP_TIMEOUT, relay, socket};
 use crate::auth::Rights;
 use crate::channel::{Client, Login};
 use crate::context::Context;
@@ -165,6 +165,13 @@ pub(super) async fn attend(context: Arc<Context>, mut incoming: Incoming, mut ou
         shared: Shared { client, mut outgoing, requests, pages, .. },
         ..
     } = connection;
+    match &end {
+        End::Failed(it) if [Condition::CONNECTION_FORCED, Condition::INTERNAL_ERROR].contains(&it.condition) => {
+            client.dismiss()
+        }
+        End::SocketLost => client.wait_for_news_of_relay().await,
+        _ => {}
+    }
     if !matches!(end, End::ClosedByClient) {
         inbox.close();
     }
@@ -197,11 +204,11 @@ async fn part(end: End, remote: Option<SocketAddr>, incoming: &mut Incoming, out
     put_frame(&mut outgoing.buffer, 0, Descriptor::Close, |fields| _ = fields.maybe(failure.as_ref(), Writer::failure));
     let farewell = async {
         // Closing a socket with unread input resets it, and the client might never learn why.
-        if outgoing.flush().await.is_ok() && failure.is_some() {
+        if outgoing.flush().await.is_ok() {
             incoming.skip_to_end().await;
         }
     };
-    let _ = timeout(CLOSE_TIMEOUT, farewell).await;
+    let _ = timeout(if failure.is_some() { CLOSE_TIMEOUT } else { HANG_UP_TIMEOUT }, farewell).await;
 }
 
 impl Connection {

@@ -5,12 +5,16 @@ use super::link::Stage;
 use super::session::{Link, Role, Session};
 use crate::mailboxes::Description;
 use crate::ports::Need;
+use crate::replica::{Majority, NO_MAJORITY};
 use lockstep_protocol::amqp10::{Condition, Failure};
 use lockstep_protocol::peer::{ConnectionReport, LinkReport, SessionReport};
 
 impl Connection {
     /// The channel looks at the consumers, and each publish is checked as it comes.
     pub(super) fn review(&mut self) -> Result<(), Failure> {
+        if *self.shared.client.replica.majority.lock() == Majority::Lost {
+            return Err(Condition::CONNECTION_FORCED.because(NO_MAJORITY));
+        }
         self.shared.client.renew_rights().map_err(|cause| Condition::UNAUTHORIZED_ACCESS.because(cause))?;
         let Some(rights) = self.shared.client.rights() else { return Ok(()) };
         self.dispatch();
@@ -30,7 +34,7 @@ impl Connection {
         let sessions = || self.sessions.values().filter(|session| session.stage == Stage::Open);
         let report = ConnectionReport {
             facts: *self.shared.facts.clone(),
-            is_blocked: self.shared.is_blocked,
+            is_blocked: self.shared.is_blocked || *self.shared.client.replica.majority.lock() != Majority::Present,
             bytes_received: self.incoming.total_bytes,
             bytes_sent: self.shared.outgoing.total_bytes,
             channel_count: sessions().count() as u64,

@@ -81,11 +81,11 @@ impl Session {
             next = number + 1;
             delivery.is_forgotten |= is_leaving(delivery.handle);
             if delivery.is_forgotten && !delivery.is_enlisted {
-                // Of a source's default outcomes only this one is followed here: the others would lose what nobody has handled.
+                // Much of it may be prefetch that nobody saw, so it counts only if the source asked for that. Its other
+                // default outcomes are not followed, since they would lose what nobody has handled.
                 let role = self.links.get(&delivery.handle).map(|link| &link.role);
-                let releases =
-                    matches!(role, Some(Role::Outbound(link)) if link.default_outcome == Some(Outcome::Release));
-                let outcome = if releases { Outcome::Release } else { Outcome::Fail };
+                let fails = matches!(role, Some(Role::Outbound(link)) if link.default_outcome == Some(Outcome::Fail));
+                let outcome = if fails { Outcome::Fail } else { Outcome::Release };
                 delivery.tag.into_iter().for_each(|tag| shared.requests.settle(tag, outcome));
                 self.unsettled.remove(number);
                 self.last_taken_back = self.last_taken_back.max(number);

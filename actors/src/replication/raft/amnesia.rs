@@ -30,12 +30,15 @@ impl Driver {
         self.last() < self.amnesia.floor
     }
 
-    /// A lost directory comes to light only when a peer that knew the old one connects.
+    /// A lost directory, or an old copy of one, comes to light only when a peer that knows better connects.
     pub(super) fn check_history(&mut self) {
         if self.proposer.is_registered() {
             // The registration came after all that earlier incarnations had acknowledged, and it is in this log.
             self.amnesia.floor = Position::default();
-        } else if self.amnesia.floor != Position::UNKNOWN && self.context.history_lost.load(Ordering::SeqCst) {
+        } else if self.amnesia.floor != Position::UNKNOWN && self.context.history_lost.load(Ordering::SeqCst)
+            // Nobody can overrule a group of one, or catch it up.
+            && !(self.is_alone() && self.last().index > 0)
+        {
             self.amnesia.floor = Position::UNKNOWN;
             self.node.raft.become_follower(self.node.raft.term, raft::INVALID_ID);
             self.follow_reign();

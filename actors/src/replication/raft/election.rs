@@ -1,7 +1,7 @@
 //! When to stand for election: after a timeout, or at once when there is good reason to think that nobody leads.
 
 use super::Driver;
-use crate::replica::ToRaft;
+use crate::replica::{Majority, ToRaft};
 use lockstep_protocol::NodeId;
 use std::ops::Range;
 use std::time::Duration;
@@ -13,6 +13,9 @@ pub(super) const PATIENCE_TICKS: Range<usize> = 5..8;
 pub(super) const DOUBLINGS_MAX: usize = 3;
 
 const COMPLAINT_TICKS: usize = 20;
+/// After so long without a leader, connections are told that they are blocked, and then they are closed.
+const BLOCKING_TICKS: usize = 10;
+const CLOSING_TICKS: usize = 300;
 
 /// In a hurry, members take turns of this length, so that they do not split the vote.
 const TURN: Duration = Duration::from_millis(20);
@@ -54,11 +57,23 @@ impl Election {
 }
 
 impl Driver {
+    /// Connections stay for as long as what they hold may still be theirs.
+    pub(super) fn tell_of_majority(&self) {
+        let majority = match self.election.leaderless_ticks {
+            ..BLOCKING_TICKS => Majority::Present,
+            ticks if ticks < CLOSING_TICKS.max(self.node_timeout_ticks() as usize) => Majority::Missing,
+            _ => Majority::Lost,
+        };
+        if std::mem::replace(&mut *self.replica.majority.lock(), majority) != majority {
+            self.context.census.review_group(self.replica.group);
+        }
+    }
+
     pub(super) fn tick_election(&mut self) {
         self.election.leaderless_ticks += usize::from(self.leader().is_none());
         if self.election.leaderless_ticks == COMPLAINT_TICKS {
             tracing::warn!(
-                "group {} has no leader: its clients wait until a majority can be reached",
+                "group {} has no leader: its clients are blocked until a majority can be reached",
                 self.replica.group
             );
         }

@@ -180,6 +180,7 @@ impl Driver {
         self.writes.stalled_ticks += u64::from(!self.writes.is_idle());
         self.tick_election();
         self.follow_reign();
+        self.tell_of_majority();
         self.seek_witnesses();
         self.register();
         self.proposer.tick();
@@ -226,6 +227,7 @@ impl Driver {
         }
         if self.leader().is_some() {
             self.election.succeed();
+            self.tell_of_majority();
         }
         self.proposer.start_over();
     }

@@ -30,7 +30,7 @@ const _: () = assert!(size_of::<Arrival>() <= 48);
 pub(super) struct Offer<'a> {
     pub arrival: Arrival,
     pub content: Message<'a>,
-    /// It has been in no queue here. Any other has been delayed and deduplicated once, and must not be again.
+    /// It has been in no queue here. Any other has been delayed and deduplicated once, and no queue does that again.
     pub is_new: bool,
 }
 
@@ -76,7 +76,7 @@ impl<'a> Offer<'a> {
                 if name == GROUP_HEADER.as_bytes() {
                     arrival.group = GroupKey::of(value);
                 } else if let Some(delay) =
-                    (is_new && name == DELAY_HEADER.as_bytes()).then(|| parse_delay(value)).flatten()
+                    (is_new && name == DELAY_HEADER.as_bytes()).then(|| parse_delay(value, step.version)).flatten()
                 {
                     arrival.due = after(step.now, delay);
                 }
@@ -87,6 +87,13 @@ impl<'a> Offer<'a> {
 
     pub fn undelayed(self, now: LogTime) -> Self {
         Self { arrival: Arrival { due: now, ..self.arrival }, ..self }
+    }
+
+    /// For a dead letter that passes through a delaying exchange.
+    pub fn delayed_again(self, step: &Step) -> Self {
+        let delay =
+            self.content.parsed_properties().headers().get(DELAY_HEADER).and_then(|it| parse_delay(it, step.version));
+        Self { arrival: Arrival { due: after(step.now, delay.unwrap_or(0)), ..self.arrival }, ..self }
     }
 
     /// For one that an operator has moved or restored.

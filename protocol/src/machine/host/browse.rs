@@ -1,6 +1,6 @@
 //! Looking through a queue without touching it, and taking chosen messages out of it.
 
-use super::{Caller, VirtualHost, queue::Queue, ready::Item};
+use super::{Caller, VirtualHost, lane::Item, queue::Queue};
 use crate::log::{MessageRef, Serial, Withdrawal};
 use crate::machine::Step;
 use crate::{Code, Fault, LogTime, QueueId};
@@ -12,6 +12,8 @@ pub enum MessageState {
     Ready,
     Delayed,
     Unacked,
+    /// A dead letter that nothing has taken yet.
+    Undelivered,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
@@ -39,10 +41,16 @@ impl VirtualHost {
             }
             MessageState::Delayed => {
                 let retrying = sidings.clone().flat_map(|it| it.retrying.iter());
-                let delayed = sidings.flat_map(|it| it.delayed.iter()).map(move |it| of(it.message, 0, Some(it.due)));
+                let delayed = sidings
+                    .flat_map(|it| it.overdue.messages.iter().chain(it.delayed.iter()))
+                    .map(move |it| of(it.message, 0, Some(it.due)));
                 Box::new(retrying.map(move |it| of(it.item.message, it.item.returns, Some(it.due))).chain(delayed))
             }
             MessageState::Unacked => Box::new(self.held_of(id, queue).map(of_item)),
+            MessageState::Undelivered => {
+                let letters = queue.undelivered.messages().chain(queue.undelivered.retried.iter().copied());
+                Box::new(letters.map(move |message| of(message, 0, None)))
+            }
         })
     }
 
@@ -54,19 +62,22 @@ impl VirtualHost {
     }
 
     /// Changes nothing.
-    pub(super) fn check_withdrawal(&self, caller: Caller, withdrawal: &Withdrawal) -> Result<(), Fault> {
+    pub(super) fn check_withdrawal(&self, caller: Caller, withdrawal: &Withdrawal, step: &Step) -> Result<(), Fault> {
         let Withdrawal { queue: name, messages, .. } = withdrawal;
         if messages.is_empty() {
             return self.accessible_queue(caller, name).map(drop);
         }
         let mut missing = BTreeSet::from_iter(messages.iter().copied());
-        for message in self.queues.get(self.consumable_queue(caller, name)?).into_iter().flat_map(Queue::unheld) {
+        let queue = self.queues.get(self.consumable_queue(caller, name)?);
+        let undelivered =
+            queue.filter(|_| step.version >= 2).into_iter().flat_map(|queue| queue.undelivered.messages());
+        for message in queue.into_iter().flat_map(Queue::unheld).chain(undelivered) {
             if is_among(&missing, message) && missing.remove(&message.into()) && missing.is_empty() {
                 break;
             }
         }
         missing.first().map_or(Ok(()), |id| {
-            Err(Code::PreconditionFailed.because(format!("message {id} is not ready or delayed in queue '{name}'")))
+            Err(Code::PreconditionFailed.because(format!("message {id} is not waiting in queue '{name}'")))
         })
     }
 
@@ -82,6 +93,9 @@ impl VirtualHost {
             });
             if step.version >= 2 {
                 items.sort_by_key(|item| item.message);
+                if !picked.is_empty() {
+                    queue.undelivered.retain(|message| !picked.remove(&message.into()));
+                }
             }
             items.iter().for_each(|item| queue.let_go(item));
             queue.stir(id, &mut self.stirred);

@@ -1,6 +1,6 @@
 //! What a channel holds.
 
-use super::ready::Item;
+use super::lane::Item;
 use crate::checkpoint::{ChannelRecord, chunks};
 use crate::ledger::Ledger;
 use crate::log::MessageRef;

@@ -8,6 +8,7 @@ use crate::log::{Death, MessageRef, Reason};
 use crate::{LogTime, Name};
 use std::collections::VecDeque;
 
+/// The intervals between tries double between these bounds.
 const RETRY_MILLIS: std::ops::RangeInclusive<u64> = 250..=30_000;
 
 /// The dead letters that a queue keeps because nothing took them.
@@ -27,6 +28,11 @@ impl Undelivered {
         self.messages.len() as u64
     }
 
+    /// Those that are being tried again will mostly be back, so an operator is shown them too.
+    pub fn with_retried(&self) -> u64 {
+        self.len() + self.retried.len() as u64
+    }
+
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -42,7 +48,6 @@ impl Undelivered {
     pub fn retain(&mut self, mut keep: impl FnMut(MessageRef) -> bool) {
         self.messages.retain(|(message, _)| keep(*message));
         self.bytes = self.messages().map(|message| u64::from(message.len)).sum();
-        self.retried.clear();
     }
 
     pub fn postpone(&mut self, now: LogTime) {

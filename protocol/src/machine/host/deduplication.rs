@@ -2,54 +2,65 @@
 
 use super::roster::{Listed, Roster};
 use super::settings::Deduplication;
-use crate::LogTime;
+use super::{VirtualHost, queue::Queue};
 use crate::checkpoint::{DeduplicationRecord, chunks};
+use crate::log::{AgedId, HostCommand, IdHash};
 use crate::machine::saving::Detail;
+use crate::{LogTime, Name};
 use xxhash_rust::xxh3::xxh3_128;
-
-/// Of 128 bits, so that no two ids are taken for one. A `u128` would be padded.
-type Hash = [u64; 2];
 
 /// A publish forgets this many old ids at most, so that a lower limit takes hold without a pause.
 const EVICTED_AT_ONCE: usize = 2;
-
 /// Ids are forgotten in sweeps this far apart, and are already ignored once their time is up.
 const SWEEP_MILLIS: u64 = 1000;
 
-#[derive(Clone, Copy, Debug)]
-struct ById(Hash, LogTime);
+/// A time of the log. It is negative for an id from a backup or a mirror that is older than this log.
+type Seen = i64;
 
 #[derive(Clone, Copy, Debug)]
-struct ByAge(LogTime, Hash);
+struct ById(IdHash, Seen);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ByAge(pub Seen, pub IdHash);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct SeenIds {
     by_id: Roster<ById>,
-    by_age: Roster<ByAge>,
+    pub by_age: Roster<ByAge>,
     pub duplicates: u64,
     /// How many were forgotten before their time, for the sake of the limit.
     pub evicted: u64,
 }
 
 impl Listed for ById {
-    type Key = Hash;
+    type Key = IdHash;
 
-    fn key(&self) -> Hash {
+    fn key(&self) -> IdHash {
         self.0
     }
 }
 
 impl Listed for ByAge {
-    type Key = (LogTime, Hash);
+    type Key = (Seen, IdHash);
 
     fn key(&self) -> Self::Key {
         (self.0, self.1)
     }
 }
 
-fn hash(id: &[u8]) -> Hash {
-    let hash = xxh3_128(id);
-    [(hash >> 64) as u64, hash as u64]
+impl ByAge {
+    pub fn of(id: &[u8], now: LogTime) -> Self {
+        let hash = xxh3_128(id);
+        Self(now.0 as Seen, [(hash >> 64) as u64, hash as u64])
+    }
+
+    pub fn aged(self, now: LogTime) -> AgedId {
+        (age(self.0, now), self.1)
+    }
+}
+
+fn age(seen: Seen, now: LogTime) -> u64 {
+    now.0.saturating_sub_signed(seen)
 }
 
 impl SeenIds {
@@ -57,36 +68,38 @@ impl SeenIds {
         self.by_age.len()
     }
 
-    pub fn has(&self, id: &[u8], window: u64, now: LogTime) -> bool {
-        let hash = hash(id);
-        self.by_id.first_from(hash).is_some_and(|ById(found, seen)| *found == hash && now <= seen.plus(window))
+    pub fn has(&self, hash: IdHash, window: u64, now: LogTime) -> bool {
+        self.by_id.first_from(hash).is_some_and(|ById(found, seen)| *found == hash && age(*seen, now) <= window)
     }
 
-    /// Whether the id is new. Its window runs from then, whatever duplicates come.
-    pub fn admit(&mut self, id: &[u8], Deduplication { window, ids_max }: Deduplication, now: LogTime) -> bool {
-        if self.has(id, window, now) {
-            self.duplicates += 1;
+    /// Whether the id is new. Its window runs from when it was first seen, whatever duplicates come.
+    fn insert(
+        &mut self,
+        ByAge(seen, hash): ByAge,
+        Deduplication { window, ids_max }: Deduplication,
+        now: LogTime,
+    ) -> bool {
+        if self.has(hash, window, now) {
             return false;
         }
-        let hash = hash(id);
         self.by_id.remove(hash).into_iter().for_each(|ById(_, seen)| _ = self.by_age.remove((seen, hash)));
         for _ in 0..EVICTED_AT_ONCE {
             if self.len() >= ids_max {
-                self.evicted += u64::from(self.forget_oldest().is_some_and(|seen| now <= seen.plus(window)));
+                self.evicted += u64::from(self.forget_oldest().is_some_and(|seen| age(seen, now) <= window));
             }
         }
-        self.by_id.insert(ById(hash, now));
-        self.by_age.insert(ByAge(now, hash));
-        true
+        self.by_id.insert(ById(hash, seen));
+        self.by_age.insert(ByAge(seen, hash))
     }
 
     pub fn next_sweep(&self, window: u64) -> LogTime {
-        self.by_age.first().map_or(LogTime::NEVER, |ByAge(seen, _)| seen.plus(window + SWEEP_MILLIS))
+        let after = |ByAge(seen, _): &ByAge| LogTime((window + SWEEP_MILLIS).saturating_add_signed(*seen));
+        self.by_age.first().map_or(LogTime::NEVER, after)
     }
 
     /// For as long as `spend` allows.
     pub fn sweep(&mut self, window: u64, now: LogTime, mut spend: impl FnMut() -> bool) {
-        while self.by_age.first().is_some_and(|ByAge(seen, _)| seen.plus(window) < now) && spend() {
+        while self.by_age.first().is_some_and(|ByAge(seen, _)| age(*seen, now) > window) && spend() {
             self.forget_oldest();
         }
     }
@@ -97,7 +110,7 @@ impl SeenIds {
             out(DeduplicationRecord::Counters { duplicates, evicted });
         }
         if detail == Detail::Whole {
-            chunks(by_age.iter().map(|&ByAge(seen, hash)| (seen, hash))).map(DeduplicationRecord::Ids).for_each(out);
+            chunks(by_age.iter().map(ByAge::key)).map(DeduplicationRecord::Ids).for_each(out);
         }
     }
 
@@ -118,9 +131,48 @@ impl SeenIds {
         self.by_id = Roster::of_unordered(self.by_age.iter().map(|&ByAge(seen, hash)| ById(hash, seen)));
     }
 
-    fn forget_oldest(&mut self) -> Option<LogTime> {
+    fn forget_oldest(&mut self) -> Option<Seen> {
         let ByAge(seen, hash) = self.by_age.pop_first()?;
         self.by_id.remove(hash);
         Some(seen)
+    }
+}
+
+impl Queue {
+    /// Whether the id is new.
+    pub fn remember(&mut self, id: ByAge, deduplication: Deduplication, now: LogTime) -> bool {
+        let ids = &mut self.sidings.get_or_insert_default().ids;
+        let is_new = ids.insert(id, deduplication, now);
+        if is_new {
+            self.feeds.note_id(id, ids.by_age.first());
+        }
+        is_new
+    }
+
+    /// Takes the ids of a backup, or of a mirror's source.
+    pub fn remember_all(&mut self, ids: &[AgedId], now: LogTime) {
+        let Some(deduplication) = self.settings.deduplication else { return };
+        for &(age, hash) in ids.iter().filter(|(age, _)| *age <= deduplication.window) {
+            self.remember(ByAge((now.0 as Seen).saturating_sub_unsigned(age), hash), deduplication, now);
+        }
+    }
+}
+
+impl VirtualHost {
+    /// The commands that give another virtual host the ids of this one's queues. Exclusive queues are left out.
+    pub fn remembered_ids(&self, now: LogTime) -> impl Iterator<Item = HostCommand> {
+        self.queues.0.values().filter(|queue| queue.owner.is_none()).flat_map(move |queue| {
+            let ids = queue.sidings.iter().flat_map(|sidings| sidings.ids.by_age.iter());
+            chunks(ids.map(move |id| id.aged(now))).map(|ids| HostCommand::Remember { queue: queue.name.clone(), ids })
+        })
+    }
+
+    pub(super) fn remember(&mut self, queue: &Name, ids: &[AgedId], now: LogTime) {
+        if let Some(&id) = self.queue_ids.get(queue)
+            && let Some(queue) = self.queues.get_mut(id)
+        {
+            queue.remember_all(ids, now);
+            queue.stir(id, &mut self.stirred);
+        }
     }
 }

@@ -74,6 +74,10 @@ impl VirtualHost {
         queue.note_draining(step.now);
         queue.shed(&mut self.dead_letters, step);
         queue.retry_undelivered(step.now, &mut self.dead_letters);
+        if queue.admit_overdue(step) {
+            queue.stir(id, &mut self.stirred);
+        }
+        queue.announce_fates(step);
         queue.feeds.report(id, step);
         let deadline = queue.next_deadline(step.now);
         if deadline != queue.deadline {

@@ -3,7 +3,8 @@
 //! One that watches notes only which messages it has yet to send, and which of those that it sent have gone. So however
 //! long its mirror is away, it pins no body beyond its window, and takes no more memory than the queue has.
 
-use super::{consumers::Consumer, ready::Item, roster::Roster};
+use super::roster::{Listed, Roster};
+use super::{consumers::Consumer, deduplication::ByAge, lane::Item};
 use crate::checkpoint::{FeedRecord, chunks};
 use crate::limits::CONSUMER_CREDIT_BYTES;
 use crate::log::{MessageRef, Serial};
@@ -12,10 +13,10 @@ use crate::machine::{Effect, Fed, FeedEvent, Step};
 use crate::{ChannelKey, ConsumerId, Epoch, LogTime, Name, QueueId};
 use std::collections::{BTreeMap, VecDeque};
 
-const REMOVALS_PER_EVENT: usize = 1024;
-
-/// The bytes of a feed's window that naming one removed message takes.
+/// How many removals or ids one event names, and the bytes of a feed's window that each takes.
+const NAMED_PER_EVENT: usize = 1024;
 const REMOVAL_COST: u32 = 16;
+const ID_COST: u32 = 24;
 
 /// A feed that has had no reader for this long is forgotten, unless it has taken messages.
 const ABSENCE_MILLIS_MAX: u64 = 24 * 3_600_000;
@@ -51,12 +52,15 @@ pub(super) enum Entry {
     Taken(Item),
     Seen(MessageRef),
     Removed(Vec<Serial>),
+    Ids(Vec<ByAge>),
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Watch {
     pub unsent: Roster<MessageRef>,
     removed: Roster<MessageRef>,
+    /// Absent unless the mirror has asked for them, which one of version 1 cannot.
+    pub unsent_ids: Option<Roster<ByAge>>,
 }
 
 stored_as!(Reader, crate::checkpoint::Reader, { channel, consumer, window, is_flowing });
@@ -65,21 +69,23 @@ impl Entry {
     pub fn message(&self) -> Option<MessageRef> {
         match self {
             Self::Taken(Item { message, .. }) | Self::Seen(message) => Some(*message),
-            Self::Removed(_) => None,
+            Self::Removed(_) | Self::Ids(_) => None,
         }
     }
 
     pub fn cost(&self) -> u32 {
         match self {
             Self::Removed(serials) => serials.len() as u32 * REMOVAL_COST,
+            Self::Ids(ids) => ids.len() as u32 * ID_COST,
             _ => self.message().map_or(0, |message| message.cost()),
         }
     }
 
-    fn event(&self) -> FeedEvent {
+    fn event(&self, now: LogTime) -> FeedEvent {
         match self {
             Self::Taken(Item { message, .. }) | Self::Seen(message) => FeedEvent::Message(*message),
             Self::Removed(serials) => FeedEvent::Removed(serials.clone()),
+            Self::Ids(ids) => FeedEvent::Ids(ids.iter().map(|id| id.aged(now)).collect()),
         }
     }
 }
@@ -115,7 +121,8 @@ impl Feed {
     pub fn send_after(&self, number: u64, queue: QueueId, step: &mut Step) {
         let Some(Reader { channel, .. }) = self.reader.filter(|_| number < self.last_number()) else { return };
         if step.effects.concerns(channel.node) {
-            let events = self.outbox.iter().skip((number - self.acknowledged) as usize).map(Entry::event).collect();
+            let events =
+                self.outbox.iter().skip((number - self.acknowledged) as usize).map(|it| it.event(step.now)).collect();
             step.send(channel, Effect::Fed(Fed { queue, first_number: number + 1, events }));
         }
     }
@@ -125,7 +132,11 @@ impl Feed {
     }
 
     pub fn unsent(&self) -> Option<u64> {
-        self.watch.as_ref().map(|watch| watch.unsent.len() + watch.removed.len())
+        self.watch.as_ref().map(|watch| {
+            watch.unsent.len()
+                + watch.removed.len()
+                + watch.unsent_ids.as_ref().map_or(0, |ids| ids.len().div_ceil(NAMED_PER_EVENT as u64))
+        })
     }
 
     /// When it is given up. `patience` is how long others who want its messages have to wait for them.
@@ -146,16 +157,25 @@ impl Feed {
                 Entry::Taken(item) => FeedRecord::Taken(item.into()),
                 Entry::Seen(message) => FeedRecord::Seen(message),
                 Entry::Removed(serials) => FeedRecord::Removed(serials),
+                Entry::Ids(ids) => FeedRecord::Ids(ids.iter().map(ByAge::key).collect()),
             });
         }
-        let Some(Watch { unsent, removed }) = watch else { return };
+        let Some(Watch { unsent, removed, unsent_ids }) = watch else { return };
+        if let Some(ids) = unsent_ids {
+            out(FeedRecord::WatchesIds);
+            chunks(ids.iter().map(ByAge::key)).map(FeedRecord::UnsentIds).for_each(&mut *out);
+        }
         chunks(unsent.iter().copied()).map(FeedRecord::UnsentMessages).for_each(&mut *out);
         chunks(removed.iter().copied()).map(FeedRecord::UnsentRemovals).for_each(out);
     }
 
     /// `None` if the record does not fit those before it.
     pub fn restore(&mut self, record: FeedRecord) -> Option<()> {
+        let by_age = |ids: Vec<_>| ids.into_iter().map(|(seen, hash)| ByAge(seen, hash));
         match record {
+            FeedRecord::Ids(ids) => self.push(Entry::Ids(by_age(ids).collect())),
+            FeedRecord::WatchesIds => self.watch.as_mut()?.unsent_ids = Some(Roster::default()),
+            FeedRecord::UnsentIds(ids) => self.watch.as_mut()?.unsent_ids.as_mut()?.extend(by_age(ids)),
             FeedRecord::Open { stream, reader, absent_since, acknowledged, quota, is_watching } => {
                 let (reader, watch) = (reader.map(Into::into), is_watching.then(Watch::default));
                 *self = Self { stream, reader, absent_since, acknowledged, quota, watch, ..Self::default() };
@@ -172,14 +192,21 @@ impl Feed {
     fn fill_window(&mut self) {
         let window = self.reader.map_or(0, |reader| reader.window.into());
         while self.outbox.len() < window && self.outbox_cost < CONSUMER_CREDIT_BYTES.into() {
-            let Some(Watch { unsent, removed }) = &mut self.watch else { return };
-            let serials = std::iter::from_fn(|| removed.pop_first()).take(REMOVALS_PER_EVENT).map(Serial::from);
-            let removals = Some(Vec::from_iter(serials)).filter(|serials| !serials.is_empty());
-            let Some(entry) = removals.map(Entry::Removed).or_else(|| unsent.pop_first().map(Entry::Seen)) else {
-                return;
-            };
+            let Some(entry) = self.watch.as_mut().and_then(Watch::next_event) else { return };
             self.push(entry);
         }
+    }
+}
+
+impl Watch {
+    /// Ids go last. A copy that had an id without its message would drop the publisher's retry of that message.
+    fn next_event(&mut self) -> Option<Entry> {
+        fn some<T: Listed>(roster: &mut Roster<T>) -> Option<impl Iterator<Item = T>> {
+            (roster.len() > 0).then(|| std::iter::from_fn(|| roster.pop_first()).take(NAMED_PER_EVENT))
+        }
+        (some(&mut self.removed).map(|messages| Entry::Removed(messages.map(Serial::from).collect())))
+            .or_else(|| self.unsent.pop_first().map(Entry::Seen))
+            .or_else(|| some(self.unsent_ids.as_mut()?).map(|ids| Entry::Ids(ids.collect())))
     }
 }
 
@@ -188,6 +215,18 @@ impl Feeds {
     pub fn note_arrival(&mut self, message: MessageRef) {
         if !self.0.is_empty() {
             self.watches().for_each(|watch| _ = watch.unsent.insert(message));
+        }
+    }
+
+    /// Each new id also clears out two that the queue has forgotten, so an absent mirror's ids stay bounded.
+    pub fn note_id(&mut self, id: ByAge, oldest: Option<&ByAge>) {
+        for unsent in self.watches().filter_map(|watch| watch.unsent_ids.as_mut()) {
+            unsent.insert(id);
+            for _ in 0..2 {
+                if unsent.first().map(ByAge::key) < oldest.map(ByAge::key) {
+                    unsent.pop_first();
+                }
+            }
         }
     }
 

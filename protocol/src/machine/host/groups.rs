@@ -2,10 +2,10 @@
 //!
 //! So the line holds only what can be delivered, and no delivery ever looks past a group that is busy.
 
-use super::ready::Item;
+use super::lane::Item;
 use super::roster::{Listed, Roster};
 use crate::checkpoint::{GroupRecord, chunks};
-use crate::log::GroupKey;
+use crate::{LogTime, log::GroupKey};
 
 /// Its `place` is its number among all that wait here.
 #[derive(Clone, Copy, Debug)]
@@ -14,13 +14,27 @@ struct Behind(Item);
 #[derive(Clone, Copy, Debug)]
 struct ByAge(u64, Option<GroupKey>);
 
+#[derive(Clone, Copy, Debug)]
+struct ByExpiry(LogTime, ByAge);
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Groups {
     in_play: Roster<GroupKey>,
     behind: Roster<Behind>,
     by_age: Roster<ByAge>,
+    /// Only those that expire before one that came earlier. So the first to expire is the oldest, or the first of these.
+    early: Roster<ByExpiry>,
+    latest_expiry: LogTime,
     last_place: u64,
     bytes: u64,
+}
+
+impl Listed for ByExpiry {
+    type Key = (LogTime, u64);
+
+    fn key(&self) -> Self::Key {
+        (self.0, self.1.0)
+    }
 }
 
 impl Listed for GroupKey {
@@ -68,7 +82,11 @@ impl Groups {
         }
         (self.last_place, self.bytes) = (self.last_place + 1, self.bytes + u64::from(item.body_len));
         self.behind.insert(Behind(Item { place: self.last_place, ..item }));
+        if self.by_age.len() == 0 {
+            self.latest_expiry = item.expires;
+        }
         self.by_age.insert(ByAge(self.last_place, item.group));
+        self.note_expiry(ByExpiry(item.expires, ByAge(self.last_place, item.group)));
         None
     }
 
@@ -90,7 +108,28 @@ impl Groups {
         self.take(*self.by_age.first()?).map(|item| Item { group: None, ..item })
     }
 
-    /// Likewise.
+    pub fn next_expiry(&self, version: u32) -> Option<LogTime> {
+        self.first_to_expire(version).map(|ByExpiry(time, _)| time)
+    }
+
+    /// It comes without its group too.
+    pub fn pop_expired(&mut self, now: LogTime, version: u32) -> Option<Item> {
+        let ByExpiry(_, first) = self.first_to_expire(version).filter(|ByExpiry(time, _)| *time <= now)?;
+        self.take(first).map(|item| Item { group: None, ..item })
+    }
+
+    /// In version 1 only the oldest could expire.
+    fn first_to_expire(&self, version: u32) -> Option<ByExpiry> {
+        let oldest = self.oldest().map(|item| ByExpiry(item.expires, ByAge(item.place, item.group)));
+        oldest.into_iter().chain(self.early.first().copied().filter(|_| version >= 2)).min_by_key(ByExpiry::key)
+    }
+
+    /// To be called for each message, the oldest first.
+    fn note_expiry(&mut self, expiry: ByExpiry) {
+        if expiry.0 < self.latest_expiry { _ = self.early.insert(expiry) } else { self.latest_expiry = expiry.0 }
+    }
+
+    /// They come without their groups too.
     pub fn extract(&mut self, mut is_picked: impl FnMut(&Item) -> bool) -> Vec<Item> {
         let picked = self.behind.iter().filter(|Behind(item)| is_picked(item));
         let picked = Vec::from_iter(picked.map(|Behind(item)| ByAge(item.place, item.group)));
@@ -99,7 +138,7 @@ impl Groups {
 
     /// The groups that are in play stay so.
     pub fn clear(&mut self) {
-        (self.behind, self.by_age, self.bytes) = Default::default();
+        (self.behind, self.by_age, self.early, self.bytes) = Default::default();
     }
 
     /// The oldest first.
@@ -113,7 +152,7 @@ impl Groups {
     }
 
     pub fn save(&self, out: &mut dyn FnMut(GroupRecord)) {
-        let &Self { ref in_play, ref behind, last_place, by_age: _, bytes: _ } = self;
+        let &Self { ref in_play, ref behind, last_place, by_age: _, early: _, latest_expiry: _, bytes: _ } = self;
         if last_place > 0 {
             out(GroupRecord::LastPlace(last_place));
         }
@@ -137,12 +176,17 @@ impl Groups {
     }
 
     pub fn finish_restoring(&mut self) {
-        self.by_age = Roster::of_unordered(self.behind.iter().map(|Behind(item)| ByAge(item.place, item.group)));
+        let mut all =
+            Vec::from_iter(self.unordered().map(|item| ByExpiry(item.expires, ByAge(item.place, item.group))));
+        all.sort_unstable_by_key(|ByExpiry(_, by_age)| by_age.key());
+        self.by_age = all.iter().map(|ByExpiry(_, by_age)| *by_age).collect();
+        all.into_iter().for_each(|expiry| self.note_expiry(expiry));
     }
 
     fn take(&mut self, ByAge(place, group): ByAge) -> Option<Item> {
         self.by_age.remove(place);
         let Behind(item) = self.behind.remove((group, place))?;
+        self.early.remove((item.expires, place));
         self.bytes -= u64::from(item.body_len);
         Some(item)
     }

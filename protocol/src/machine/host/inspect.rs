@@ -2,7 +2,7 @@
 
 use super::VirtualHost;
 use super::target::Target;
-use crate::log::{Binding, Destination, ExchangeDefinition, QueueDefinition};
+use crate::log::{Binding, Destination, ExchangeDefinition, Fate, QueueDefinition};
 use crate::machine::saving::stored_as;
 use crate::{ConsumerId, Name, NodeId, QueueId};
 
@@ -15,8 +15,10 @@ pub struct QueueInfo {
     /// The mirror whose copy it is.
     pub copied_by: Option<Name>,
     pub unacked: u64,
-    /// Those that wait for their time, or for a retry.
+    /// Those that wait for their time, for a retry, or for room.
     pub delayed: u64,
+    /// The last of those: they have fallen due in a delaying exchange.
+    pub overdue: u64,
     /// The ordered groups that have a message.
     pub groups: u64,
     pub ids: IdCounts,
@@ -30,6 +32,37 @@ pub struct QueueInfo {
     /// If only one consumer is served at a time.
     pub single_active: Option<(NodeId, ConsumerId)>,
     pub counters: Counters,
+    pub fates: Vec<(Fate, u64)>,
+}
+
+/// Of all the queues of a virtual host.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Totals {
+    pub ready: u64,
+    pub delayed: u64,
+    pub unacked: u64,
+    pub undelivered: u64,
+    pub consumers: u64,
+}
+
+impl Totals {
+    pub fn messages(&self) -> u64 {
+        self.ready + self.delayed + self.unacked + self.undelivered
+    }
+}
+
+impl std::ops::Add for Totals {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            ready: self.ready + other.ready,
+            delayed: self.delayed + other.delayed,
+            unacked: self.unacked + other.unacked,
+            undelivered: self.undelivered + other.undelivered,
+            consumers: self.consumers + other.consumers,
+        }
+    }
 }
 
 /// How a queue's deduplication is doing.
@@ -89,6 +122,8 @@ impl VirtualHost {
             copied_by: queue.standby.as_ref().map(|standby| standby.owner.1.clone()),
             unacked: queue.unacked,
             delayed: queue.delayed(),
+            overdue: queue.overdue(),
+            fates: queue.fates.counts.iter().map(|(fate, count)| (*fate, *count)).collect(),
             groups: queue.sidings.as_ref().map_or(0, |sidings| sidings.groups.count()),
             ids: queue.sidings.as_ref().map_or_else(IdCounts::default, |it| IdCounts {
                 remembered: it.ids.len(),
@@ -96,7 +131,7 @@ impl VirtualHost {
                 evicted: it.ids.evicted,
             }),
             consumers: queue.consumers.len(),
-            undelivered: queue.undelivered.len(),
+            undelivered: queue.undelivered.with_retried(),
             consumer_timeout: queue.settings.consumer_timeout,
             owner: queue.owner.map(|owner| owner.node),
             single_active: queue.consumers.single_active().map(|(channel, consumer)| (channel.node, consumer)),
@@ -120,16 +155,15 @@ impl VirtualHost {
         self.queue_counters().fold(self.deleted_counters, |sum, (_, counters)| sum + counters)
     }
 
-    /// The messages that are ready, delayed and unacked, and the consumers.
-    pub fn totals(&self) -> [u64; 4] {
-        self.queues.0.values().fold([0; 4], |[ready, delayed, unacked, consumers], queue| {
-            [
-                ready + queue.waiting(),
-                delayed + queue.delayed(),
-                unacked + queue.unacked,
-                consumers + queue.consumers.len(),
-            ]
-        })
+    pub fn totals(&self) -> Totals {
+        let each = self.queues.0.values().map(|queue| Totals {
+            ready: queue.waiting(),
+            delayed: queue.delayed(),
+            unacked: queue.unacked,
+            undelivered: queue.undelivered.with_retried(),
+            consumers: queue.consumers.len(),
+        });
+        each.fold(Totals::default(), |sum, totals| sum + totals)
     }
 
     /// How many publishes have found no queue.

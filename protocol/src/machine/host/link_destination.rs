@@ -5,11 +5,11 @@
 
 use super::arrival::Offer;
 use super::channel::LinkEnd;
-use super::route::Route;
+use super::route::{Route, no_route};
 use super::settings::Settings;
 use super::standby::{Copied, Progress, Standby};
 use super::{Caller, VirtualHost};
-use crate::log::{CopyDefinition, Publish, Serial};
+use crate::log::{AgedId, CopyDefinition, Publish, Serial};
 use crate::machine::{Answer, Effect, Step};
 use crate::{ChannelKey, Code, Epoch, Fault, Name, QueueId};
 
@@ -45,7 +45,7 @@ impl VirtualHost {
     ) -> Result<(), Fault> {
         self.route_from_client(publish, route)?;
         if route.queues.is_empty() && publish.mandatory {
-            return Err(Code::NotFound.because(format!("no queue '{}'", Name::from(publish.message.routing_key))));
+            return Err(Code::NotFound.because(no_route(&publish.message)));
         }
         // It has waited at its source.
         let offer = Offer::new(publish, step).undelayed(step.now);
@@ -105,7 +105,10 @@ impl VirtualHost {
         }
         self.copies.insert(owner.clone(), id);
         if let Some(queue) = self.queues.get_mut(id) {
-            queue.standby.take_if(|_| is_new);
+            // A copy that begins afresh lacks its messages, so their ids must not turn a publisher's retry away.
+            if queue.standby.take_if(|_| is_new).is_some() && step.version >= 2 {
+                queue.sidings.iter_mut().for_each(|sidings| sidings.ids = Default::default());
+            }
             let standby =
                 queue.standby.get_or_insert_with(|| Standby { stream, owner, origin, ..Standby::default() }.into());
             standby.progress.writer = Some(caller.channel);
@@ -127,6 +130,16 @@ impl VirtualHost {
             let removed = serials.iter().filter_map(|serial| standby.messages.remove(*serial));
             [0, removed.inspect(|Copied(_, arrival)| standby.bytes -= u64::from(arrival.body_len)).count() as u64]
         });
+    }
+
+    pub(super) fn copy_ids(&mut self, key: ChannelKey, ids: &[AgedId], step: &mut Step) {
+        if let Some(&LinkEnd::Copies(id)) = self.channels.get(key).and_then(|channel| channel.link_end.as_ref())
+            && let Some(queue) = self.queues.get_mut(id)
+        {
+            queue.remember_all(ids, step.now);
+            queue.stir(id, &mut self.stirred);
+        }
+        self.take_copy_event(key, step, |_, _| [0, 0]);
     }
 
     /// `change` gives how many messages came and went.

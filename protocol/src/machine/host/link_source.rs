@@ -52,7 +52,7 @@ impl Queue {
     pub fn end_feed(&mut self, name: &Name, dead_letters: &mut DeadLetters) {
         for item in self.feeds.0.remove(name).iter().flat_map(Feed::taken) {
             self.unacked -= 1;
-            self.requeue(item, None, dead_letters);
+            if self.settings.version < 2 { self.requeue(item, None, dead_letters) } else { self.take_back(item) }
         }
     }
 }
@@ -85,7 +85,7 @@ impl VirtualHost {
         }
         let queue = self.queues.get_mut(id).ok_or_else(|| Code::NotFound.because("the queue has been deleted"))?;
         queue.stir(id, &mut self.stirred);
-        let length = queue.length();
+        let length = queue.length() + if step.version < 2 { 0 } else { queue.delayed() };
         let Some(feed) = queue.feeds.0.get_mut(&name) else { return Ok(()) };
         let (consumer, is_flowing) = (taking.map(|it| it.consumer), taking.is_some_and(|it| it.is_flowing));
         feed.reader = Some(Reader { channel: key, consumer, window, is_flowing });
@@ -140,6 +140,15 @@ impl VirtualHost {
             *flag = is_flowing;
             let consumer = *consumer;
             queue.consumers.update((key, consumer), |consumer| consumer.is_gated = !feed.may_take());
+        }
+    }
+
+    pub(super) fn watch_ids(&mut self, key: ChannelKey) {
+        if let Some((queue, name)) = self.read_by(key)
+            && let Some(watch) = queue.feeds.0.get_mut(&name).and_then(|feed| feed.watch.as_mut())
+        {
+            let all = || queue.sidings.as_ref().map(|sidings| sidings.ids.by_age.clone()).unwrap_or_default();
+            watch.unsent_ids.get_or_insert_with(all);
         }
     }
 

@@ -27,6 +27,14 @@ impl VirtualHost {
                 self.remove_copies(key, &serials, step);
                 return Ok(());
             }
+            LinkCommand::Remember(ids) => {
+                self.copy_ids(key, &ids, step);
+                return Ok(());
+            }
+            LinkCommand::WatchIds => {
+                self.watch_ids(key);
+                return Ok(());
+            }
             LinkCommand::Count => self.count_unacknowledged(key),
             LinkCommand::Release => self.release_feed(key, step),
             _ if self.channels.get(key).is_some_and(|channel| channel.link_end.is_some()) => {

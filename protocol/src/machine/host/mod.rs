@@ -16,15 +16,18 @@ mod deduplication;
 mod define;
 mod dispatch;
 mod exchange;
+mod fates;
 mod feed;
 mod groups;
 mod hashing;
 mod headers;
 mod inspect;
+mod lane;
 mod leases;
 mod link_destination;
 mod link_source;
 mod links;
+mod overdue;
 mod plugin_exchanges;
 mod policies;
 mod postponed;
@@ -49,7 +52,7 @@ mod topic;
 
 pub use browse::{Browsed, MessageState};
 pub use exchange::BUILT_IN_EXCHANGE_TYPES;
-pub use inspect::{Counters, QueueInfo};
+pub use inspect::{Counters, QueueInfo, Totals};
 pub use plugin_exchanges::{PluginExchange, Router};
 pub use salvage::SALVAGE_QUEUE;
 
@@ -180,9 +183,14 @@ impl VirtualHost {
                     self.move_dead_letter(&letter, step);
                     Ok(())
                 }
-                (Record::Command(Command::Channel(ChannelCommand::Close)), Some(caller)) => {
+                (
+                    Record::Command(Command::Channel(end @ (ChannelCommand::Close | ChannelCommand::Dismiss))),
+                    Some(caller),
+                ) => {
                     route.forget();
-                    self.close_channel(caller.channel, step);
+                    let cause =
+                        if end == ChannelCommand::Close { release::Cause::Client } else { release::Cause::Broker };
+                    self.close_channel(caller.channel, cause, step);
                     Ok(())
                 }
                 (_, Some(caller)) if self.channels.get(caller.channel).is_some_and(|channel| channel.failed) => Ok(()),
@@ -226,6 +234,7 @@ impl VirtualHost {
             }
             HostCommand::Define(definition) => _ = self.define(*definition, step.now),
             HostCommand::Promote(queue) => self.promote(queue, step),
+            HostCommand::Remember { queue, ids } => self.remember(&queue, &ids, step.now),
             HostCommand::CloseConnection(connection) => {
                 let owner = Owner { node: step.node, connection };
                 for (_, queue) in self.exclusive_queues_between(owner, owner) {
@@ -310,6 +319,7 @@ impl VirtualHost {
             | ReplyAddress(_)
             | Confirm
             | Close
+            | Dismiss
             | Nack
             | Link(_)
             | Withdraw(_)
@@ -345,10 +355,9 @@ impl VirtualHost {
         ready.chain(held).chain(self.dead_letters.iter().map(|(_, message)| message)).chain(postponed)
     }
 
-    /// Ready, delayed or unacked.
+    /// Ready, delayed, unacked or kept as dead letters.
     pub fn message_count(&self) -> u64 {
-        self.queues.0.values().map(|queue| queue.waiting() + queue.delayed() + queue.unacked).sum::<u64>()
-            + self.postponed.len()
+        self.totals().messages() + self.postponed.len()
     }
 }
 

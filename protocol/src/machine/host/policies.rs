@@ -30,6 +30,26 @@ const ONLY_CHECKED: [&[u8]; 7] = [
     b"max-in-memory-bytes",
 ];
 
+/// What a release of RabbitMQ, or a plugin that came with it, has taken in a policy, and means nothing here.
+const OF_RABBITMQ_ONLY: [&str; 13] = [
+    "ha-mode",
+    "ha-params",
+    "ha-sync-mode",
+    "ha-sync-batch-size",
+    "ha-promote-on-shutdown",
+    "ha-promote-on-failure",
+    "queue-master-locator",
+    "initial-cluster-size",
+    "target-group-size",
+    "stream-filter-size-bytes",
+    "consumer-disconnected-timeout",
+    "shards-per-node",
+    "routing-key",
+];
+/// These are only arguments, here and in RabbitMQ.
+const NOT_OF_POLICIES: [&str; 4] =
+    ["queue-type", "quorum-initial-group-size", "max-priority", "single-active-consumer"];
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Policies {
     all: BTreeMap<(PolicyKind, Name), Policy>,
@@ -38,6 +58,13 @@ pub(super) struct Policies {
 }
 
 impl Policy {
+    /// The keys that a new policy may have, beside plugins'. The machine takes any, since stored policies have others.
+    pub fn known_keys() -> impl Iterator<Item = &'static str> {
+        let own =
+            COMPARED.iter().chain(UNCOMPARED).chain(&OF_POLICIES_ONLY).map(|(name, _)| name.trim_start_matches("x-"));
+        own.filter(|key| !NOT_OF_POLICIES.contains(key)).chain(OF_RABBITMQ_ONLY)
+    }
+
     /// Those that are only remembered, since nothing here acts on them.
     pub fn idle_keys(&self) -> impl Iterator<Item = &[u8]> {
         let keys = self.definition.view().iter().map(|(key, _)| key);

@@ -1,8 +1,7 @@
 //! Putting a message into queues, and doing so for a whole transaction at once.
 
-use super::settings::Overflow;
-use super::{Caller, VirtualHost, arrival::Offer, route::Route};
-use crate::log::{ChannelCommand, Command, Enqueue, Publish, Reason, Record, Records};
+use super::{Caller, VirtualHost, arrival::Offer, route::Route, route::no_route};
+use crate::log::{ChannelCommand, Command, Enqueue, Fate, Publish, Reason, Record, Records};
 use crate::machine::{Answer, Effect, Step};
 use crate::{Code, Fault, Name, QueueId};
 use bytes::Bytes;
@@ -55,10 +54,14 @@ impl VirtualHost {
         for &id in queues {
             if !self.refuses(offer, id, step) {
                 self.enqueue(offer, id, step);
-            } else if let Some(queue) = self.queues.get(id) {
+            } else if let Some(queue) = self.queues.get_mut(id) {
                 is_taken = false;
-                if queue.settings.overflow == Overflow::RefuseAndDeadLetter {
-                    queue.bury(offer.arrival.message, Reason::MaxLength, &mut self.dead_letters);
+                match queue.dead_letters_refusals() {
+                    true => queue.bury(offer.arrival.message, Reason::MaxLength, &mut self.dead_letters),
+                    false => queue.count(Fate::Refused),
+                }
+                if step.version >= 2 {
+                    queue.stir(id, &mut self.stirred);
                 }
             }
         }
@@ -139,11 +142,11 @@ impl VirtualHost {
                 Record::Publish(publish) => {
                     self.route_from_client(&publish, &mut route)?;
                     let offer = Offer::new(&publish, step);
-                    if publish.mandatory && caller.outlives_errors && route.queues.is_empty() {
-                        let name = Name::from(publish.message.routing_key);
-                        return Err(
-                            Code::NotFound.because(format!("no queue '{name}'; none of the transaction was applied"))
-                        );
+                    // What waits in its exchange is routed when it is due.
+                    let is_routed_later = step.version >= 2 && route.keeps(&offer, step.now);
+                    if publish.mandatory && caller.outlives_errors && route.queues.is_empty() && !is_routed_later {
+                        let cause = no_route(&publish.message);
+                        return Err(Code::NotFound.because(format!("{cause}; none of the transaction was applied")));
                     }
                     let takes_room =
                         |id: &&QueueId| self.queues.get(**id).is_some_and(|it| !it.has_seen(&offer, step.now));
@@ -154,7 +157,7 @@ impl VirtualHost {
                     self.destinations(&moved)?.into_iter().for_each(|id| demand(id, &moved.publish))
                 }
                 Record::Command(Command::Channel(ChannelCommand::Withdraw(withdrawal))) => {
-                    self.check_withdrawal(caller, &withdrawal)?;
+                    self.check_withdrawal(caller, &withdrawal, step)?;
                 }
                 Record::Command(Command::Channel(ChannelCommand::Settle(settlement))) => {
                     stale += self.stale_in(caller.channel, &settlement);

@@ -4,14 +4,16 @@ use super::arrival::Arrival;
 use super::channel::Source;
 use super::consumers::Consumers;
 use super::dead_letters::{DeadLetters, Undelivered};
+use super::fates::Fates;
 use super::feed::Feeds;
-use super::ready::{Item, Ready};
+use super::lane::Item;
+use super::ready::Ready;
 use super::settings::{Overflow, Return, Settings};
 use super::sidings::Sidings;
 use super::standby::Standby;
 use super::target::Bound;
 use super::{Counters, Owner, wire_count};
-use crate::log::{Death, MessageRef, QueueDefinition, Reason};
+use crate::log::{MessageRef, QueueDefinition, Reason};
 use crate::machine::{Answer, Step};
 use crate::{ChannelKey, LogTime, Name, QueueId};
 use std::collections::BTreeSet;
@@ -42,6 +44,7 @@ pub(super) struct Queue {
     /// See [`Checkout::doubted_through`](crate::machine::Checkout).
     pub doubted_through: u64,
     pub counters: Counters,
+    pub fates: Fates,
     pub feeds: Feeds,
     /// Present while it is a mirror's copy. It then has nothing ready.
     pub standby: Option<Box<Standby>>,
@@ -63,19 +66,31 @@ impl Queue {
         self.length() + self.standby.as_ref().map_or(0, |standby| standby.len())
     }
 
-    /// Whether the queue would refuse that many more messages, with that many bytes. The delayed ones have their room kept.
+    /// The messages and bytes that count against a limit which refuses. The delayed ones have their room kept.
+    pub fn occupancy(&self) -> (u64, u64) {
+        (
+            self.length() + self.delayed() + self.undelivered.len(),
+            self.bytes() + self.delayed_bytes() + self.undelivered.bytes(),
+        )
+    }
+
+    /// Whether the queue would refuse that many more messages, with that many bytes.
     pub fn would_refuse(&self, count: u64, bytes: u64) -> bool {
         self.standby.is_some()
-            || self.settings.overflow != Overflow::DropHead
-                && self.settings.is_exceeded_by(
-                    self.length() + self.delayed() + self.undelivered.len() + count,
-                    self.bytes() + self.delayed_bytes() + self.undelivered.bytes() + bytes,
-                )
+            || self.settings.overflow != Overflow::DropHead && {
+                let (held, held_bytes) = self.occupancy();
+                self.settings.is_exceeded_by(held + count, held_bytes + bytes)
+            }
+    }
+
+    #[inline]
+    pub fn note_arrival(&mut self, message: MessageRef) {
+        self.counters.enqueued += 1;
+        self.feeds.note_arrival(message);
     }
 
     pub fn push(&mut self, arrival: &Arrival, now: LogTime) {
-        self.counters.enqueued += 1;
-        self.feeds.note_arrival(arrival.message);
+        self.note_arrival(arrival.message);
         if arrival.due > now { self.delay(*arrival) } else { self.line_up(arrival, now) }
     }
 
@@ -132,10 +147,8 @@ impl Queue {
     }
 
     fn pop_expired(&mut self, now: LogTime) -> Option<Item> {
-        self.ready.pop_expired(now).or_else(|| {
-            let groups = &mut self.sidings.as_mut()?.groups;
-            groups.oldest().is_some_and(|item| item.expires <= now).then(|| groups.pop_oldest())?
-        })
+        let version = self.settings.version;
+        self.ready.pop_expired(now, version).or_else(|| self.sidings.as_mut()?.groups.pop_expired(now, version))
     }
 
     /// The head of the line, unless an older message waits behind its group. So a busy group pushes out its own.
@@ -157,13 +170,19 @@ impl Queue {
         let returns = item.returns.saturating_add(1);
         match self.settings.delivery_limit {
             Some(limit) if u64::from(returns) > limit => self.discard(&item, Reason::DeliveryLimit, dead_letters),
-            _ => match self.settings.retry.zip(how) {
-                Some((retry, (how, now))) => {
-                    self.put_back_after(Item { returns, ..item }, retry.wait(how, returns), now)
+            _ => match how {
+                Some((how, now)) => {
+                    self.put_back_after(Item { returns, ..item }, self.settings.wait(how, returns), now)
                 }
                 None => self.ready.put_back(Item { returns, ..item }),
             },
         }
+    }
+
+    /// Puts back a message that the broker has taken from its holder. That counts towards no limit, and it does not wait.
+    pub fn take_back(&mut self, item: Item) {
+        self.counters.returned += 1;
+        self.ready.put_back(Item { is_released: true, ..item });
     }
 
     /// Puts back a message that was never tried.
@@ -185,14 +204,6 @@ impl Queue {
         self.advance_group(item.group);
     }
 
-    /// Dead-letters a message that has left the queue, or drops it if there is no exchange for that.
-    pub fn bury(&self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) {
-        if let Some(exchange) = self.settings.dead_letter_exchange.clone() {
-            let routing_key = self.settings.dead_letter_routing_key.clone();
-            dead_letters.park(Death { queue: self.name.clone(), reason, exchange, routing_key }, message);
-        }
-    }
-
     pub fn note_draining(&mut self, now: LogTime) {
         let is_draining = self.settings.expires.is_some() && self.unacked > 0 && self.definition.is_quorum();
         if std::mem::replace(&mut self.is_draining, is_draining) {
@@ -210,11 +221,17 @@ impl Queue {
     /// When the queue has to be looked at again, even if nothing happens to it.
     pub fn next_deadline(&self, now: LogTime) -> Option<LogTime> {
         let timeout = self.settings.consumer_timeout.map_or(LogTime::NEVER, |_| self.next_timeout);
-        let earliest = self.ready.next_expiry().min(self.unused_until()).min(timeout).min(self.undelivered.next_try());
+        let earliest = self
+            .ready
+            .next_expiry(self.settings.version)
+            .min(self.unused_until())
+            .min(timeout)
+            .min(self.undelivered.next_try());
         let earliest = earliest.min(self.next_in_sidings());
         let earliest = self.feed_expiries(self.consumers.len() > 0).fold(earliest, |time, (_, it)| time.min(it));
         // A consumer is left waiting beside a message only when the step's work ran out.
-        let is_unfinished = self.is_too_long() || self.consumers.is_waiting() && self.ready.len() > 0;
+        let is_unfinished =
+            self.is_too_long() || self.has_room_for_overdue() || self.consumers.is_waiting() && self.ready.len() > 0;
         if is_unfinished { Some(now) } else { Some(earliest).filter(|time| *time != LogTime::NEVER) }
     }
 

@@ -26,6 +26,7 @@ impl Queue {
             deadline,
             doubted_through,
             counters,
+            ref fates,
             ref feeds,
             ref standby,
             #[cfg(feature = "next-version")]
@@ -46,6 +47,7 @@ impl Queue {
         if (deadline, next_timeout, is_draining, doubted_through) != (None, LogTime(0), false, 0) {
             out(QueueRecord::Times { deadline, next_timeout, is_draining, doubted_through });
         }
+        fates.counts.iter().for_each(|(&fate, &count)| out(QueueRecord::Fate { fate, count }));
         if unacked > 0 {
             out(QueueRecord::Unacked(unacked));
         }
@@ -69,6 +71,9 @@ impl Queue {
         ready.save(&mut |record| out(QueueRecord::Ready(record)));
         if let Some(sidings) = sidings {
             chunks(sidings.delayed.iter().map(|it| (*it).into())).map(QueueRecord::Delayed).for_each(&mut *out);
+            chunks(sidings.overdue.messages.iter().map(|it| (*it).into()))
+                .map(QueueRecord::Overdue)
+                .for_each(&mut *out);
             let retrying = sidings.retrying.iter().map(|it| (it.due, it.item.into()));
             chunks(retrying).map(QueueRecord::Retrying).for_each(&mut *out);
             sidings.groups.save(&mut |record| out(QueueRecord::Groups(record)));
@@ -89,6 +94,11 @@ impl Queue {
                 (self.is_draining, self.doubted_through) = (is_draining, doubted_through);
             }
             QueueRecord::Unacked(count) => self.unacked = count,
+            QueueRecord::Fate { fate, count } => _ = self.fates.counts.insert(fate, count),
+            QueueRecord::Overdue(arrivals) => {
+                let overdue = &mut self.sidings.get_or_insert_default().overdue;
+                arrivals.into_iter().for_each(|arrival| overdue.insert(arrival.into()));
+            }
             QueueRecord::Channels(channels) => self.channels.extend(channels),
             QueueRecord::Consumers(record) => self.consumers.restore(record)?,
             QueueRecord::Ready(record) => self.ready.restore(record)?,
@@ -123,19 +133,28 @@ impl Queue {
     }
 
     fn counts(&self) -> Counts {
-        let (behind, groups, ids) = (self.sidings.as_deref())
-            .map(|it| ((it.groups.len(), it.groups.bytes()), it.groups.count(), it.ids.len()))
+        let (behind, overdue, groups, ids) = (self.sidings.as_deref())
+            .map(|it| {
+                (
+                    (it.groups.len(), it.groups.bytes()),
+                    (self.overdue(), it.overdue.bytes),
+                    it.groups.count(),
+                    it.ids.len(),
+                )
+            })
             .unwrap_or_default();
         let copied = self.standby.as_ref().map(|standby| (standby.len(), standby.bytes)).unwrap_or_default();
-        let (ready, delayed) = ((self.ready.len(), self.ready.bytes()), (self.delayed(), self.delayed_bytes()));
-        Counts { ready, delayed, behind, copied, groups, ids }
+        let (ready, delayed) =
+            ((self.ready.len(), self.ready.bytes()), (self.delayed() - overdue.0, self.delayed_bytes() - overdue.1));
+        Counts { ready, delayed, overdue, behind, copied, groups, ids }
     }
 
-    fn restore_counts(&mut self, Counts { ready, delayed, behind, copied, groups, ids }: Counts) {
+    fn restore_counts(&mut self, Counts { ready, delayed, overdue, behind, copied, groups, ids }: Counts) {
         self.ready = Ready::counted(ready);
-        if (delayed.0, groups, ids) != (0, 0, 0) {
+        if (delayed.0, overdue.0, groups, ids) != (0, 0, 0, 0) {
             let sidings = self.sidings.get_or_insert_default();
             (sidings.delayed, sidings.delayed_bytes) = (Timetable::counted(delayed.0), delayed.1);
+            (sidings.overdue.messages, sidings.overdue.bytes) = (Timetable::counted(overdue.0), overdue.1);
             sidings.groups.restore_counts(groups, behind);
             sidings.ids.restore_count(ids);
         }

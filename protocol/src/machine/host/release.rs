@@ -11,14 +11,21 @@ use crate::name::Name;
 use crate::{ChannelKey, Code, ConnectionId, ConsumerId, NodeId, QueueId};
 use std::sync::Arc;
 
+/// Whose doing it is that a channel lets go. Only a client's counts against the messages that it held.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cause {
+    Client,
+    Broker,
+}
+
 impl VirtualHost {
-    pub(super) fn close_channel(&mut self, key: ChannelKey, step: &mut Step) {
-        self.release(key, step);
+    pub(super) fn close_channel(&mut self, key: ChannelKey, cause: Cause, step: &mut Step) {
+        self.release(key, cause, step);
         step.send(key, Effect::Closed);
     }
 
     pub(super) fn fail_channel(&mut self, key: ChannelKey, fault: Fault, publishing: bool, step: &mut Step) {
-        self.release(key, step);
+        self.release(key, Cause::Client, step);
         self.channels.get_or_default(key).failed = true;
         step.send(key, Effect::Failed { fault, publishing });
     }
@@ -53,9 +60,10 @@ impl VirtualHost {
             if self.channels.get(key).is_some_and(Channel::is_fenced) {
                 let fault =
                     Code::ResourceLocked.because("its lease or its link was taken back while this node was cut off");
+                self.release(key, Cause::Broker, step);
                 self.fail_channel(key, fault, false, step);
             } else if self.channels.get(key).is_some_and(|channel| !channel.failed) {
-                let consumers = self.release(key, step);
+                let consumers = self.release(key, Cause::Broker, step);
                 step.send(key, Effect::Retired(consumers));
             }
         }
@@ -91,7 +99,7 @@ impl VirtualHost {
     }
 
     /// Retires the channel's epochs and returns their messages to their original places. Gives the consumers it had.
-    fn release(&mut self, key: ChannelKey, step: &mut Step) -> Vec<ConsumerId> {
+    fn release(&mut self, key: ChannelKey, cause: Cause, step: &mut Step) -> Vec<ConsumerId> {
         self.leave_link(key, step.now);
         let consumers =
             self.channels.get(key).map_or(Vec::new(), |channel| channel.consumers.keys().copied().collect());
@@ -106,7 +114,10 @@ impl VirtualHost {
             queue.channels.remove(&key);
             for held in held.into_values() {
                 queue.unacked -= 1;
-                queue.requeue(held.item, Some((Return::Failed, step.now)), &mut self.dead_letters);
+                match cause {
+                    Cause::Broker if step.version >= 2 => queue.take_back(held.item),
+                    _ => queue.requeue(held.item, Some((Return::Failed, step.now)), &mut self.dead_letters),
+                }
             }
             queue.stir(id, &mut self.stirred);
         }

@@ -15,6 +15,18 @@ pub(super) struct Route<'a> {
     pub queues: Vec<QueueId>,
     /// The exchange that a client named is an `x-delayed-message` one.
     delays: bool,
+    /// Those of the queues to which the way leads through such an exchange.
+    pub behind_delays: BTreeSet<QueueId>,
+}
+
+/// Why a message that has to reach a queue cannot.
+pub(super) fn no_route(message: &Message) -> String {
+    let [exchange, key] = [message.exchange, message.routing_key].map(Name::from);
+    if exchange.is_empty() {
+        format!("no queue '{key}'")
+    } else {
+        format!("exchange '{exchange}' routes the key '{key}' to no queue")
+    }
 }
 
 impl Route<'_> {
@@ -72,21 +84,26 @@ impl VirtualHost {
         let keys = || std::iter::once(message.routing_key).chain(copies.iter().copied());
         route.address = copies.is_empty().then_some((message.exchange, message.routing_key));
         route.queues.clear();
-        let (mut next, mut pending, mut passed) = (Some(message.exchange), Vec::new(), BTreeSet::new());
-        while let Some(name) = next {
+        route.behind_delays.clear();
+        let (mut next, mut pending, mut passed) = (Some((message.exchange, false)), Vec::new(), BTreeSet::new());
+        while let Some((name, is_delayed)) = next {
             if name.is_empty() {
                 route.queues.extend(keys().filter_map(|key| self.queue_ids.get(key)));
             } else if let Some(exchange) = self.exchanges.get(name) {
+                let is_delayed = is_delayed || exchange.delays();
                 let mut go_on = |name| {
                     if name != message.exchange && passed.insert(name) {
-                        pending.push(name);
+                        pending.push((name, is_delayed));
                     }
                 };
                 let mut is_routed = false;
                 exchange.route(message, keys(), |target| {
                     is_routed = true;
                     match target {
-                        Target::Queue(id) => route.queues.push(*id),
+                        Target::Queue(id) => {
+                            route.queues.push(*id);
+                            route.behind_delays.extend(is_delayed.then_some(*id));
+                        }
                         Target::Exchange(name) => go_on(&**name),
                     }
                 });

@@ -86,6 +86,7 @@ impl VirtualHost {
         for queue in self.queues.0.values_mut().map(std::sync::Arc::make_mut) {
             let name = queue.name.clone();
             queue.withdraw(usize::MAX, |message| !keep(&name, message)).iter().for_each(|item| queue.let_go(item));
+            queue.undelivered.retried.clear();
             queue.undelivered.retain(|message| keep(&queue.name, message));
         }
         self.postponed.retain(&mut keep);

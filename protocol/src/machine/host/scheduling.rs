@@ -1,8 +1,9 @@
 //! Moving messages between a queue's sidings and its line.
 
 use super::arrival::{Arrival, Offer, after};
+use super::deduplication::ByAge;
+use super::lane::Item;
 use super::queue::Queue;
-use super::ready::Item;
 use super::sidings::{Retrying, Sidings};
 use crate::LogTime;
 use crate::log::{GroupKey, MessageRef};
@@ -20,11 +21,13 @@ impl Queue {
     }
 
     pub fn delayed(&self) -> u64 {
-        self.sidings.as_ref().map_or(0, |sidings| sidings.delayed.len() + sidings.retrying.len())
+        self.sidings
+            .as_ref()
+            .map_or(0, |sidings| sidings.delayed.len() + sidings.retrying.len() + sidings.overdue.messages.len())
     }
 
     pub fn delayed_bytes(&self) -> u64 {
-        self.sidings.as_ref().map_or(0, |sidings| sidings.delayed_bytes)
+        self.sidings.as_ref().map_or(0, |sidings| sidings.delayed_bytes + sidings.overdue.bytes)
     }
 
     /// All that no consumer holds.
@@ -34,7 +37,9 @@ impl Queue {
 
     pub fn has_seen(&self, offer: &Offer, now: LogTime) -> bool {
         let known = self.settings.deduplication.zip(self.sidings.as_ref());
-        known.is_some_and(|(it, sidings)| offer.id().is_some_and(|id| sidings.ids.has(id, it.window, now)))
+        known.is_some_and(|(it, sidings)| {
+            offer.id().is_some_and(|id| sidings.ids.has(ByAge::of(id, now).1, it.window, now))
+        })
     }
 
     /// Whether it is no duplicate.
@@ -45,7 +50,9 @@ impl Queue {
         };
         // If it were delivered and then lost in a crash, its id would be too, and the second copy would get in.
         step.effects.needs_sync = true;
-        self.sidings.get_or_insert_default().ids.admit(id, deduplication, step.now)
+        let is_new = self.remember(ByAge::of(id, step.now), deduplication, step.now);
+        self.sidings.get_or_insert_default().ids.duplicates += u64::from(!is_new);
+        is_new
     }
 
     pub fn delay(&mut self, arrival: Arrival) {
@@ -58,7 +65,9 @@ impl Queue {
         if delay == 0 {
             return self.ready.put_back(item);
         }
-        self.retry_at(Retrying { due: after(now, delay), item });
+        // One that expires meanwhile is brought back to do so on time.
+        let latest = if self.settings.version < 2 { LogTime::NEVER } else { item.expires.plus(1) };
+        self.retry_at(Retrying { due: after(now, delay).min(latest), item });
     }
 
     pub fn retry_at(&mut self, retrying: Retrying) {
@@ -112,8 +121,11 @@ impl Queue {
         let Some(Sidings { delayed, retrying, groups, ids, .. }) = self.sidings.as_deref() else {
             return LogTime::NEVER;
         };
-        let times =
-            [delayed.first().map(|it| it.due), retrying.first().map(|it| it.due), groups.oldest().map(|it| it.expires)];
+        let times = [
+            delayed.first().map(|it| it.due),
+            retrying.first().map(|it| it.due),
+            groups.next_expiry(self.settings.version),
+        ];
         times.into_iter().flatten().fold(ids.next_sweep(self.id_window()), LogTime::min)
     }
 
@@ -125,7 +137,7 @@ impl Queue {
             let retrying = std::mem::take(&mut sidings.retrying);
             let in_play = self.ready.grouped().chain(retrying.unordered().filter_map(|it| it.item.group));
             in_play.for_each(|group| _ = sidings.groups.advance(group));
-            (sidings.delayed, sidings.delayed_bytes) = Default::default();
+            (sidings.delayed, sidings.delayed_bytes, sidings.overdue) = Default::default();
         }
         self.ready.clear();
         count
@@ -143,6 +155,7 @@ impl Queue {
                 sidings.delayed_bytes -= u64::from(body_len);
                 self.feeds.note_removal(message);
             }
+            sidings.overdue.extract(&mut is_picked).iter().for_each(|it| self.feeds.note_removal(it.message));
             items.extend(retrying.inspect(|item| sidings.delayed_bytes -= u64::from(item.body_len)));
             items.extend(sidings.groups.extract(|item| is_picked(item.message)));
         }

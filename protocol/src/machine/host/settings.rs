@@ -2,11 +2,14 @@
 
 use super::arguments::{self, Shape};
 use crate::amqp091::{Table, Value};
-use crate::limits::{REMEMBERED_IDS_DEFAULT, REMEMBERED_IDS_MAX, TTL_MILLIS_MAX};
-use crate::{Fault, Name, log::QueueDefinition};
+use crate::limits::{REMEMBERED_IDS_MAX, TTL_MILLIS_MAX};
+use crate::{Fault, Name, log::QueueDefinition, log::Reason};
 
 /// As in RabbitMQ 4, for a queue of type `quorum`.
-const DELIVERY_LIMIT_DEFAULT: u64 = 20;
+pub(super) const DELIVERY_LIMIT_DEFAULT: u32 = 20;
+/// Past that limit, a message that has no dead-letter exchange to go to waits a second longer each time.
+const SLOWED: Retry = Retry { only: None, min: 1000, max: 30_000 };
+const REMEMBERED_IDS_OF_VERSION_1: u64 = 1_000_000;
 
 /// A redeclaration has to repeat these. Those that mean nothing here are still checked, as RabbitMQ checks them.
 pub(super) const COMPARED: &[(&str, Shape)] = &[
@@ -56,6 +59,8 @@ const NOT_OF_QUORUM: [&str; 3] = ["x-max-priority", "x-queue-mode", "x-queue-ver
 /// Times are in milliseconds.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Settings {
+    /// The format version in which the queue runs.
+    pub version: u32,
     pub message_ttl: Option<u64>,
     pub expires: Option<u64>,
     pub max_length: Option<u64>,
@@ -67,6 +72,8 @@ pub(super) struct Settings {
     pub keeps_dead_letters: bool,
     /// How often a message may come back.
     pub delivery_limit: Option<u64>,
+    /// Nobody has chosen the queue's delivery limit, so it must cost no message.
+    pub has_default_limit: bool,
     pub shows_delivery_count: bool,
     pub priorities: Priorities,
     pub consumer_timeout: Option<u64>,
@@ -163,7 +170,6 @@ impl QueueDefinition {
 impl Settings {
     /// Of limits the lowest holds. Otherwise an argument comes before a policy.
     pub fn of(definition: &QueueDefinition, policies: [Option<&Table>; 2], version: u32) -> Self {
-        let _ = version;
         let values = |argument: &'static str| {
             let by_policy =
                 policies.into_iter().flatten().filter_map(|policy| policy.get(argument.trim_start_matches("x-")));
@@ -173,7 +179,10 @@ impl Settings {
         let first = |argument| values(argument).find_map(|value| u64::try_from(value.as_number()?).ok());
         let word = |argument| values(argument).find_map(Value::as_string);
         let (is_quorum, has_limit) = (definition.is_quorum(), values("x-delivery-limit").next().is_some());
+        let default_limit_applies = is_quorum && (version < 2 || word("x-dead-letter-exchange").is_some());
         Self {
+            version,
+            has_default_limit: is_quorum && !has_limit && version >= 2,
             message_ttl: lowest("x-message-ttl"),
             expires: lowest("x-expires"),
             max_length: lowest("x-max-length"),
@@ -191,7 +200,7 @@ impl Settings {
             delivery_limit: if has_limit {
                 lowest("x-delivery-limit")
             } else {
-                is_quorum.then_some(DELIVERY_LIMIT_DEFAULT)
+                default_limit_applies.then_some(DELIVERY_LIMIT_DEFAULT.into())
             },
             shows_delivery_count: is_quorum || has_limit,
             priorities: match definition.arguments.get("x-max-priority").and_then(Value::as_integer) {
@@ -203,7 +212,11 @@ impl Settings {
             default_delay: first("x-default-delay"),
             deduplication: first("x-deduplication-window").map(|window| Deduplication {
                 window,
-                ids_max: lowest("x-deduplication-max-ids").unwrap_or(REMEMBERED_IDS_DEFAULT),
+                ids_max: lowest("x-deduplication-max-ids").unwrap_or(if version < 2 {
+                    REMEMBERED_IDS_OF_VERSION_1
+                } else {
+                    u64::MAX
+                }),
             }),
             group_header: word("x-group-header").map(Name::from),
             retry: first("x-delayed-retry-min").and_then(|min| {
@@ -216,6 +229,17 @@ impl Settings {
                 Some(Retry { only, min, max: first("x-delayed-retry-max").unwrap_or(min) })
             }),
         }
+    }
+
+    /// Whether a dead letter that nothing takes is kept.
+    pub fn keeps(&self, reason: Reason) -> bool {
+        self.keeps_dead_letters || self.has_default_limit && reason == Reason::DeliveryLimit
+    }
+
+    /// For how long a message waits that has come back so often.
+    pub fn wait(&self, how: Return, returns: u32) -> u64 {
+        let excess = if self.has_default_limit { returns.saturating_sub(DELIVERY_LIMIT_DEFAULT) } else { 0 };
+        SLOWED.wait(how, excess).max(self.retry.map_or(0, |retry| retry.wait(how, returns)))
     }
 
     pub fn is_exceeded_by(&self, length: u64, bytes: u64) -> bool {

@@ -3,7 +3,8 @@
 use super::arrival::Arrival;
 use super::deduplication::SeenIds;
 use super::groups::Groups;
-use super::ready::Item;
+use super::lane::Item;
+use super::overdue::Overdue;
 use super::roster::Listed;
 use super::timetable::{Timed, Timetable};
 use crate::LogTime;
@@ -15,6 +16,7 @@ pub(super) struct Sidings {
     pub retrying: Timetable<Retrying>,
     /// Of the bodies of both.
     pub delayed_bytes: u64,
+    pub overdue: Overdue,
     pub groups: Groups,
     pub ids: SeenIds,
 }
@@ -43,7 +45,11 @@ impl Timed for Retrying {
 impl Sidings {
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
         let items = self.retrying.unordered().map(|it| &it.item).chain(self.groups.unordered());
-        self.delayed.unordered().map(|arrival| arrival.message).chain(items.map(|item| item.message))
+        self.delayed
+            .unordered()
+            .chain(self.overdue.messages.unordered())
+            .map(|arrival| arrival.message)
+            .chain(items.map(|item| item.message))
     }
 
     pub fn finish_restoring(&mut self) {

@@ -1,0 +1,67 @@
+//! The URIs in a link's parameter, and the virtual host that one without any leads to.
+
+use super::{SHOVEL, UPSTREAM};
+use crate::client::Uri;
+use lockstep_protocol::Name;
+use serde_json::Value;
+
+pub(crate) fn uris_in(value: &mut Value) -> impl Iterator<Item = &mut Value> {
+    let given = value.as_object_mut().into_iter().flatten().filter(|(key, _)| key.ends_with("uri"));
+    given.flat_map(|(_, uris)| match uris {
+        Value::Array(list) => list.iter_mut(),
+        one => std::slice::from_mut(one).iter_mut(),
+    })
+}
+
+/// For a link that is set in `own`. Shovels and federation are as RabbitMQ has them.
+pub(crate) fn virtual_host_of(uri: &Uri, component: &str, own: &Name) -> Name {
+    match (&uri.virtual_host, component) {
+        (Some(name), _) => name[..].into(),
+        (None, SHOVEL) => "/".into(),
+        (None, UPSTREAM) => own.clone(),
+        (None, _) => in_first_release(uri, own),
+    }
+}
+
+fn in_first_release(uri: &Uri, own: &Name) -> Name {
+    if uri.address.is_some() { "/".into() } else { own.clone() }
+}
+
+/// A value that was written for Lockstep 0.1.0, with the virtual hosts named wherever it would now lead to others.
+pub(crate) fn with_ends_of_first_release(json: &str, component: &str, own: &Name) -> String {
+    let Ok(mut value) = serde_json::from_str::<Value>(json) else { return json.into() };
+    name_virtual_hosts(&mut value, |uri| {
+        Some(in_first_release(uri, own)).filter(|then| *then != virtual_host_of(uri, component, own))
+    });
+    value.to_string()
+}
+
+/// Gives each URI that names no virtual host the one that is chosen for it, if any.
+pub(crate) fn name_virtual_hosts(value: &mut Value, choose: impl Fn(&Uri) -> Option<Name>) {
+    for given in uris_in(value) {
+        if let Some(text) = given.as_str()
+            && let Ok(uri @ Uri { virtual_host: None, .. }) = Uri::parse(text)
+            && let Some(name) = choose(&uri)
+        {
+            *given = Uri::text_with_virtual_host(text, &name).into();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn what_the_first_release_stored_keeps_its_ends() {
+        let upgraded = |component, value: Value| -> Value {
+            serde_json::from_str(&with_ends_of_first_release(&value.to_string(), component, &"a b".into())).unwrap()
+        };
+        let shovel = json!({ "src-uri": ["amqp://u:p@far", "amqp:///other"], "dest-uri": "amqp://?heartbeat=3" });
+        let expected = json!({ "src-uri": shovel["src-uri"], "dest-uri": "amqp:///a%20b?heartbeat=3" });
+        assert_eq!(upgraded(SHOVEL, shovel), expected);
+        let upstream = json!({ "uri": ["amqp://u:p@far/", "amqp://"] });
+        assert_eq!(upgraded(UPSTREAM, upstream), json!({ "uri": ["amqp://u:p@far/%2F", "amqp://"] }));
+    }
+}

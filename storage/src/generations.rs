@@ -1,0 +1,57 @@
+//! Numbers by which a node's peers can tell that its directory is an old copy, such as a restored volume snapshot.
+//!
+//! A node raises its generation for each peer from time to time, and tells the peer once that is on disk. So a peer that
+//! has heard a higher one than the directory has told knows of a past that the directory lacks.
+
+use crate::{Disk, Error, Result, small_file};
+use lockstep_protocol::NodeId;
+use rkyv::{Archive, Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::path::Path;
+
+pub(crate) const GENERATIONS: &str = "generations";
+
+/// More than a node raises a generation by in a hundred years.
+const LEAP: u64 = 1 << 32;
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct Generations {
+    /// The lowest that any peer's is.
+    floor: u64,
+    /// Each peer has its own, since an old copy could otherwise catch up in the company of a peer that knows no better.
+    told: BTreeMap<NodeId, u64>,
+    pub heard: BTreeMap<NodeId, u64>,
+}
+
+impl Generations {
+    pub fn told(&self, peer: NodeId) -> u64 {
+        self.told.get(&peer).map_or(self.floor, |told| self.floor.max(*told))
+    }
+
+    pub fn raise(&mut self, peer: NodeId) {
+        self.told.insert(peer, self.told(peer) + 1);
+    }
+
+    /// Goes past all that the forgotten past can have told any peer, given what one of them heard.
+    pub fn leap_past(&mut self, heard: u64) {
+        self.floor = self.floor.max(heard) + LEAP;
+    }
+
+    pub fn retain(&mut self, is_member: impl Fn(NodeId) -> bool) {
+        [&mut self.told, &mut self.heard].into_iter().for_each(|all| all.retain(|peer, _| is_member(*peer)));
+    }
+
+    /// A damaged file is no sign of an old copy, so its successor begins past anything that it can have held.
+    pub(crate) fn read(disk: &dyn Disk, directory: &Path, names: &[String]) -> Result<Self> {
+        if !names.iter().any(|name| name == GENERATIONS) {
+            return Ok(Self::default());
+        }
+        match small_file::read(disk, &directory.join(GENERATIONS)) {
+            Err(error @ Error::Damaged { .. }) => {
+                tracing::warn!("{error}; writing a new one");
+                Ok(Self { floor: 1 << 62, ..Self::default() })
+            }
+            result => result,
+        }
+    }
+}
