@@ -11,7 +11,7 @@ pub(crate) fn of_table(table: TableRef) -> Value {
 }
 
 pub(crate) fn to_table(object: Map<String, Value>) -> Result<Table, Error> {
-    table_of(to_fields(object))
+    table_of(to_fields(object)?)
 }
 
 /// Arguments and policies hold names, which are written so that [`as_arguments`] gives the same bytes back.
@@ -71,17 +71,21 @@ fn of_value(value: handles::Value) -> Value {
     }
 }
 
-fn to_fields(object: Map<String, Value>) -> Vec<(String, handles::Value)> {
-    object.into_iter().map(|(name, value)| (name, to_value(value))).collect()
+fn to_fields(object: Map<String, Value>) -> Result<Vec<(String, handles::Value)>, Error> {
+    object.into_iter().map(|(name, value)| Ok((name, to_value(value)?))).collect()
 }
 
-fn to_value(value: Value) -> handles::Value {
-    match value {
+fn to_value(value: Value) -> Result<handles::Value, Error> {
+    Ok(match value {
         Value::Null => handles::Value::Null,
         Value::Bool(value) => value.into(),
-        Value::Number(number) => number.as_i64().map_or(number.as_f64().unwrap_or_default().into(), Into::into),
+        Value::Number(number) => match number.as_i64() {
+            Some(integer) => integer.into(),
+            None if number.is_u64() => return Err(Error::Invalid(format!("a whole number is at most {}", i64::MAX))),
+            None => number.as_f64().unwrap_or_default().into(),
+        },
         Value::String(text) => text.into(),
-        Value::Array(values) => handles::Value::Array(values.into_iter().map(to_value).collect()),
-        Value::Object(object) => handles::Value::Table(to_fields(object)),
-    }
+        Value::Array(values) => handles::Value::Array(values.into_iter().map(to_value).collect::<Result<_, _>>()?),
+        Value::Object(object) => handles::Value::Table(to_fields(object)?),
+    })
 }

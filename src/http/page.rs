@@ -19,6 +19,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
         "api.js",
         "dom.js",
         "format.js",
+        "json.js",
         "table.js",
         "chart.js",
         "form.js",

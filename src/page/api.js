@@ -1,5 +1,7 @@
 // The HTTP API. The login lives in this tab and goes out only as a header, so no other site can have it sent.
 
+import { parse } from "./json.js";
+
 /** @typedef {Record<string, any>} Item An object as the API describes it. */
 
 const LOGIN = "lockstep.login";
@@ -31,6 +33,14 @@ export function get(path, query = {}) {
   return request("GET", path, undefined, query);
 }
 
+/** @param {string[]} path */
+export function exists(path) {
+  return get(path).then(
+    () => true,
+    (error) => (error instanceof Refusal && error.status === 404 ? false : Promise.reject(error)),
+  );
+}
+
 /**
  * @param {string} method @param {string[]} path @param {Item} [body] @param {Record<string, string>} [query]
  * @returns {Promise<any>}
@@ -51,7 +61,10 @@ export async function request(method, path, body, query = {}) {
   }).catch(() => {
     throw new Refusal(0, "This node does not answer. What is shown may be out of date.");
   });
-  const answer = await response.json().catch(() => null);
+  const answer = await response
+    .text()
+    .then(parse)
+    .catch(() => null);
   if (!response.ok) throw new Refusal(response.status, answer?.reason ?? response.statusText);
   return answer;
 }

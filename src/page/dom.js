@@ -23,18 +23,28 @@ export function h(tag, attributes = {}, ...children) {
 
 /**
  * Makes the children of `shown` like those of `wanted`, leaving alone what is the same, so that the focus and a
- * selection stay. What is marked `data-keep` belongs to the user, and is not touched.
+ * selection stay. What is marked `data-keep` belongs to the user, and is not touched. What has a `data-key` is only
+ * ever updated to what has the same, so that a focused button never comes to act on something else.
  * @param {Element} shown @param {Element} wanted
  */
 export function update(shown, wanted) {
-  const [olds, news] = [[...shown.childNodes], [...wanted.childNodes]];
-  for (const surplus of olds.slice(news.length)) surplus.remove();
-  news.forEach((next, place) => {
-    const old = olds[place];
-    if (!old) shown.append(next);
-    else if (old instanceof Element && next instanceof Element && isSameKind(old, next)) updateElement(old, next);
-    else if (!old.isEqualNode(next)) old.replaceWith(next);
+  const olds = Map.groupBy([...shown.childNodes], keyOf);
+  const pairs = [...wanted.childNodes].map((next) => ({ next, old: olds.get(keyOf(next))?.shift() }));
+  for (const surplus of [...olds.values()].flat()) surplus.remove();
+  pairs.forEach(({ old, next }, place) => {
+    let kept = old ?? next;
+    if (old instanceof Element && next instanceof Element && isSameKind(old, next)) updateElement(old, next);
+    else if (old && !old.isEqualNode(next)) {
+      old.replaceWith(next);
+      kept = next;
+    }
+    if (shown.childNodes[place] !== kept) shown.insertBefore(kept, shown.childNodes[place] ?? null);
   });
+}
+
+/** @param {Node} node */
+function keyOf(node) {
+  return node instanceof Element ? (node.getAttribute("data-key") ?? node.getAttribute("data-keep")) : null;
 }
 
 /** @param {Element} old @param {Element} next */

@@ -1,7 +1,10 @@
 // Forms, and buttons that destroy something.
 
+import { exists, request } from "./api.js";
 import { h, refresh } from "./dom.js";
+import { parse } from "./json.js";
 
+/** @import { Item } from "./api.js" */
 /** @import { Child } from "./dom.js" */
 /**
  * @typedef {object} Field
@@ -15,27 +18,59 @@ import { h, refresh } from "./dom.js";
  */
 /** @typedef {(values: Record<string, string>) => Promise<Child>} Submit Gives what is to be shown. */
 
-/** @param {string} action @param {Field[]} fields @param {Submit} submit */
-export function form(action, fields, submit) {
+/**
+ * It is emptied once it has been sent, unless it only asks.
+ * @param {string} action @param {Field[]} fields @param {Submit} submit
+ */
+export function form(action, fields, submit, isQuery = false) {
   const outcome = h("output");
+  let isSending = false;
   const onsubmit = async (/** @type {SubmitEvent & { target: HTMLFormElement }} */ event) => {
     event.preventDefault();
+    if (isSending) return;
+    isSending = true;
     const values = Object.fromEntries([...new FormData(event.target)].map(([name, value]) => [name, String(value)]));
     outcome.replaceChildren();
     try {
-      outcome.append(h("div", {}, await submit(values)));
+      const result = await submit(values);
+      if (!isQuery) event.target.reset();
+      outcome.append(h("div", {}, result));
       refresh();
     } catch (error) {
       outcome.append(h("div", { class: "bad" }, reason(error)));
     }
+    isSending = false;
   };
-  const button = h("div", { class: "row" }, h("button", { type: "submit" }, action));
+  // The first click of a double click may have been answered before the second.
+  const onclick = (/** @type {MouseEvent} */ event) => event.detail <= 1;
+  const button = h("div", { class: "row" }, h("button", { type: "submit", onclick }, action));
   return h("form", { onsubmit, "aria-label": action }, fields.map(labelled), button, outcome);
 }
 
-/** A form that is folded away. @param {string} title @param {string} action @param {Field[]} fields @param {Submit} submit */
-export function panel(title, action, fields, submit) {
-  return h("details", { class: "card", "data-keep": title }, h("summary", {}, title), form(action, fields, submit));
+/** A form that is folded away. @param {string} title @param {Parameters<typeof form>} parts */
+export function panel(title, ...parts) {
+  return h("details", { class: "card", "data-keep": title }, h("summary", {}, title), form(...parts));
+}
+
+/** Asks before it replaces, and says which it did. @param {string} subject @param {string[]} path @param {Item} body */
+export async function addOrReplace(subject, path, body) {
+  const isThere = await exists(path);
+  if (isThere && !confirm(`Replace ${subject}?`)) throw new Error(`Left ${subject} as it was.`);
+  const answer = await request("PUT", path, body);
+  const done = `${isThere ? "Replaced" : "Added"} ${subject}.`;
+  return answer ? h("span", { class: "warn" }, `${done} But note ${answer.not_honoured}`) : done;
+}
+
+/** For what cannot be replaced. @param {string} subject @param {string[]} path @param {Item} body */
+export async function add(subject, path, body) {
+  if (await exists(path)) throw new Error(`There already is ${subject}.`);
+  await request("PUT", path, body);
+  return `Added ${subject}.`;
+}
+
+/** @param {string} kind @param {string} name @param {string} vhost */
+export function named(kind, name, vhost) {
+  return `the ${kind} ${name} in the virtual host ${vhost}`;
 }
 
 /** @param {Field} field */
@@ -56,24 +91,32 @@ function labelled({ name, label, type, choices, value, example, isRequired }) {
   return h("label", {}, label, h("input", { ...common, type, value }));
 }
 
-/** @param {string} action @param {string} subject @param {() => Promise<unknown>} act */
-export function dangerButton(action, subject, act) {
-  const onclick = async () => {
-    if (confirm(`${action} ${subject}?`)) await act().then(refresh, (error) => alert(reason(error)));
+/**
+ * @param {string} action @param {string} subject @param {() => Promise<unknown>} act
+ * @param {() => Promise<string>} [detail] The rest of the question, as things stand when the button is pressed.
+ */
+export function dangerButton(action, subject, act, detail = async () => "") {
+  const onclick = async (/** @type {MouseEvent} */ event) => {
+    try {
+      if (event.detail <= 1 && confirm(`${action} ${subject}${await detail()}?`)) await act().then(refresh);
+    } catch (error) {
+      alert(reason(error));
+    }
   };
-  return h("button", { type: "button", class: "bad", "aria-label": `${action} ${subject}`, onclick }, action);
+  const label = `${action} ${subject}`;
+  return h("button", { type: "button", class: "bad", "aria-label": label, "data-key": label, onclick }, action);
 }
 
-/** @param {string} label @param {string} text @returns {import("./api.js").Item} */
+/** @param {string} label @param {string} text @returns {Item} */
 export function object(label, text) {
   try {
-    return JSON.parse(text.trim() || "{}");
+    return parse(text.trim() || "{}");
   } catch (error) {
     throw new Error(`${label}: ${reason(error)}`);
   }
 }
 
-/** @param {import("./api.js").Item[]} hosts @returns {Field} */
+/** @param {Item[]} hosts @returns {Field} */
 export function hostField(hosts) {
   return { name: "vhost", label: "Virtual host", choices: hosts.map((host) => host.name) };
 }

@@ -2,6 +2,9 @@
 
 /** @import { Item } from "./api.js" */
 
+/** Control characters, other than those that lay text out. */
+const UNPRINTABLE = /[^\P{Cc}\t\n\r]/u;
+
 /** @param {number | null | undefined} value */
 export function count(value) {
   return value?.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 }) ?? "–";
@@ -28,7 +31,7 @@ export function duration(millis) {
 /** @param {Item} object */
 export function settings(object) {
   const pair = (/** @type {[string, unknown]} */ [key, value]) =>
-    `${key}: ${typeof value === "string" ? value : JSON.stringify(value)}`;
+    `${key}: ${typeof value === "string" && !UNPRINTABLE.test(value) ? value : JSON.stringify(value)}`;
   return Object.entries(object).map(pair).join(", ");
 }
 
@@ -36,4 +39,25 @@ export function settings(object) {
 export function features(item) {
   const flags = ["durable", "exclusive", "auto_delete", "internal"].filter((flag) => item[flag]);
   return flags.join(", ").replace("_", "-");
+}
+
+/** The bytes of a body in hexadecimal, unless it is printable text. @param {Item} message */
+export function hexadecimal({ payload, payload_encoding }) {
+  if (payload_encoding === "string" && !UNPRINTABLE.test(payload)) return null;
+  const all =
+    payload_encoding === "string"
+      ? new TextEncoder().encode(payload)
+      : Uint8Array.from(atob(payload), (it) => it.charCodeAt(0));
+  return Array.from(all, (byte) => byte.toString(16).padStart(2, "0").toUpperCase()).join(" ");
+}
+
+/** For a question. @param {Item} holder A queue or a virtual host. @param {boolean} [hasUnacked] */
+export function contents(holder, hasUnacked = true) {
+  const amounts = [
+    `${count(holder.messages_ready)} ready`,
+    `${count(holder.messages_delayed)} delayed`,
+    hasUnacked && `${count(holder.messages_unacknowledged)} unacked`,
+    holder.messages_dlx > 0 && `${count(holder.messages_dlx)} dead-lettered`,
+  ];
+  return `, with its ${new Intl.ListFormat("en").format(amounts.filter((it) => it !== false))} messages`;
 }

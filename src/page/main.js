@@ -94,10 +94,11 @@ async function gather() {
 /** @returns {Promise<string[]>} */
 async function alarms() {
   const { alarms, ready } = await get(["alarms"]);
-  const describe = (/** @type {Item} */ { node, resource }) =>
-    resource === "divergence"
-      ? `A replica on ${node} differs from the others, and is being repaired.`
-      : `Node ${node} is low on ${resource}. Publishers are blocked.`;
+  const describe = (/** @type {Item} */ { node, resource, reason }) => {
+    if (resource === "divergence") return `A replica on ${node} differs from the others, and is being repaired.`;
+    if (resource === "certificate") return `The certificate of node ${node} needs attention: ${reason}`;
+    return `Node ${node} is low on ${resource}. Publishers are blocked.`;
+  };
   return [
     ...alarms.map(describe),
     ...(ready ? [] : ["This node is catching up, or cannot reach a majority of its cluster."]),

@@ -11,6 +11,9 @@ import { count } from "./format.js";
 
 const PAGE_SIZE = 50;
 
+/** What tells one row of any list from another. */
+const IDENTITY = ["vhost", "kind", "name", "user", "source", "destination_type", "destination", "properties_key"];
+
 /** @param {string} title @param {string} key @returns {Column} */
 export function text(title, key) {
   return { title, cell: (item) => item[key], sort: key };
@@ -27,7 +30,7 @@ export function table(items, columns, place) {
   const row = (/** @type {Item} */ item) =>
     h(
       "tr",
-      {},
+      { "data-key": JSON.stringify(IDENTITY.map((key) => item[key])) },
       columns.map((column) => h("td", { class: column.isNumber && "number" }, column.cell(item))),
     );
   const head = h(

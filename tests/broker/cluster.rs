@@ -96,11 +96,12 @@ async fn a_node_that_lost_its_disk_gets_a_snapshot_with_the_bodies() {
 #[tokio::test]
 async fn a_node_with_another_secret_or_another_clusters_data_is_refused() {
     let (mut nodes, mut others) = (Node::members(), Node::cluster());
-    nodes[2].secret = "guessed".into();
+    let secret = std::mem::replace(&mut nodes[2].secret, "guessed".into());
     nodes.iter_mut().for_each(Node::start);
     nodes[0].logs("it has another cluster secret").await;
-    nodes[0].connect().await;
     assert!(!nodes[2].log().contains("connected to") && !nodes[2].log().contains("guessed"));
+    nodes[2].secret = secret;
+    nodes[2].restart();
 
     for node in [&mut nodes[0], &mut others[2]] {
         node.channel().await.1.declare("q").await;

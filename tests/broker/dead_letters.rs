@@ -37,7 +37,10 @@ async fn a_message_that_comes_back_too_often_is_dead_lettered_with_its_count_kep
     channel.declare("dead").await;
     channel.declare_with("q", with(dead_letters_to("dead"), "x-delivery-limit", 2)).await.unwrap();
     channel.fill("q", ["poison"]).await;
-    assert_eq!(header(&channel.get("q").await.unwrap(), "x-delivery-count"), None);
+    let first = channel.get("q").await.unwrap();
+    assert_eq!(header(&first, "x-delivery-count"), None);
+    first.reject(BasicRejectOptions { requeue: true }).await.unwrap();
+    channel.get("q").await.unwrap();
     node.restart();
 
     let (_connection, channel) = node.channel().await;
@@ -55,10 +58,11 @@ async fn a_message_that_comes_back_too_often_is_dead_lettered_with_its_count_kep
 }
 
 #[tokio::test]
-async fn a_quorum_queue_allows_twenty_returns_unless_told_otherwise() {
+async fn a_quorum_queue_dead_letters_after_twenty_returns_unless_told_otherwise() {
     let node = Node::alone();
     let (_connection, channel) = node.channel().await;
-    let quorum = || table([("x-queue-type", text("quorum"))]);
+    let quorum = || with(dead_letters_to("dead"), "x-queue-type", text("quorum"));
+    channel.declare("dead").await;
     for (queue, arguments, expected) in [
         ("default", quorum(), 21),
         ("unlimited", with(quorum(), "x-delivery-limit", -1), 30),
@@ -73,6 +77,7 @@ async fn a_quorum_queue_allows_twenty_returns_unless_told_otherwise() {
         }
         assert_eq!(deliveries, expected);
     }
+    assert_eq!(deaths(&next(&mut channel.subscribe("dead").await).await), ["default delivery_limit 1"]);
     let (code, text) = refusal(channel.declare_with("bad", with(quorum(), "x-delivery-limit", true)).await);
     assert!(code == 406 && text.contains("x-delivery-limit"), "{text}");
 }

@@ -59,6 +59,13 @@ async function submit(page, title, values) {
   return panel.locator("output > div").innerText();
 }
 
+/** @param {import("playwright-core").Page} page @param {string} name A queue, which is declared first. */
+async function openQueue(page, name) {
+  await cluster.api("PUT", `queues/%2F/${name}`, {});
+  await page.goto(`${cluster.nodes[0].url}/#/queues/%2F/${name}`);
+  await page.getByRole("heading", { name: `Queue ${name}` }).waitFor();
+}
+
 test("a wrong login is told so, and a user sees only the views that are theirs", async (context) => {
   const refused = await visit(context, "", "nobody");
   await refused.getByText("the user name or password is wrong").waitFor();
@@ -155,7 +162,7 @@ test("names and bodies stay text, from declaring a queue to deleting it", async 
   assert.deepEqual([await page.locator("main img").count(), await page.title()], [0, `Queue ${MARKUP} · Lockstep`]);
   await capture(page, "queue");
   await submit(page, "Browse messages", { to: "orders" });
-  await page.getByRole("button", { name: /^Move message .* to orders/ }).click();
+  await page.getByRole("button", { name: /^Move message/ }).click();
   await page.locator("pre").waitFor({ state: "detached" });
   assert.equal((await cluster.api("GET", `queues/%2F/${encodeURIComponent(MARKUP)}`)).messages, 0);
   await page.getByRole("button", { name: /^Unbind/ }).click();
@@ -169,26 +176,112 @@ test("users, permissions and policies are set through their forms", async (conte
   const page = await visit(context, "users");
   assert.equal(
     await submit(page, "Add or change a user", { name: "bob", password: "bob", tags: "monitoring" }),
-    "Saved.",
+    "Added the user bob.",
   );
-  assert.equal(await submit(page, "Set permissions", { user: "bob", read: "^orders$" }), "Set.");
+  assert.equal(
+    await submit(page, "Set permissions", { user: "bob", read: "^orders$" }),
+    "Added the permissions of bob in the virtual host /.",
+  );
   await page.getByRole("cell", { name: "^orders$" }).waitFor();
   await capture(page, "users");
   await page.getByRole("link", { name: "Policies" }).click();
   const policy = { name: "bounded", pattern: "^orders$", definition: '{"max-length": 5}' };
-  assert.equal(await submit(page, "Set a policy", policy), "Set.");
+  assert.equal(await submit(page, "Set a policy", policy), "Added the policy bounded in the virtual host /.");
+  assert.match(
+    await submit(page, "Set a policy", { ...policy, definition: '{"max-lenght": 5}' }),
+    /did you mean 'max-length'/,
+  );
   assert.match(await submit(page, "Set an operator policy", { ...policy, definition: "{" }), /^Definition: /);
   await page.getByRole("cell", { name: "max-length: 5" }).waitFor();
   await capture(page, "policies");
+});
+
+test("a form starts clean, says whether it adds or replaces, and is sent once by a double click", async (context) => {
+  const [page, title] = [await visit(context, "users"), "Add or change a user"];
+  await submit(page, title, { name: "root", password: "root", tags: "administrator" });
+  assert.equal(await submit(page, title, { name: "intern", password: "intern" }), "Added the user intern.");
+  assert.deepEqual((await cluster.api("GET", "users/intern")).tags, []);
+  assert.equal(await submit(page, title, { name: "intern", password: "other" }), "Replaced the user intern.");
+
+  await openQueue(page, "once");
+  await page.getByText("Publish a test message").click();
+  for (const delay of [0, 200]) {
+    await page.locator("[name=payload]").fill(`after ${delay}`);
+    await page.getByRole("button", { name: "Publish" }).dblclick({ delay });
+    await page.getByText("Published.").waitFor();
+  }
+  await submit(page, "Publish a test message", { payload: "last" });
+  const messages = await cluster.api("GET", "queues/%2F/once/messages");
+  assert.deepEqual(
+    messages.map((it) => it.payload),
+    ["after 0", "after 200", "last"],
+  );
+});
+
+test("a focused button stays with its connection when an earlier one leaves", async (context) => {
+  const { hostname: host, port } = new URL(cluster.nodes[1].amqp);
+  const clients = [];
+  for (const container_id of ["early", "chosen", "bystander"]) {
+    clients.push(rhea.connect({ host, port, container_id, username: "guest", password: "guest", reconnect: false }));
+    await once(
+      clients
+        .at(-1)
+        .on("error", () => {})
+        .on("disconnected", () => {}),
+      "connection_open",
+    );
+  }
+  context.after(() => clients[2].close());
+  const page = await visit(context, "connections?sort=connected_at");
+  const row = (/** @type {string} */ name) => page.getByRole("row").filter({ hasText: name });
+  await row("chosen").getByRole("button").focus();
+  clients[0].close();
+  await row("early").waitFor({ state: "detached" });
+  await page.keyboard.press("Enter");
+  await row("chosen").waitFor({ state: "detached" });
+  assert.equal(await row("bystander").count(), 1);
+});
+
+test("an action takes what the form has now, and its question names what would go", async (context) => {
+  const [page, questions] = [await visit(context, "queues"), []];
+  page.on("dialog", (dialog) => questions.push(dialog.message()));
+  for (const name of ["then", "now"]) await cluster.api("PUT", `queues/%2F/${name}`, {});
+  await openQueue(page, "asked");
+  await submit(page, "Publish a test message", { payload: "moved" });
+  await submit(page, "Publish a test message", { payload: "later", headers: '{"x-delay": 600000}' });
+  await submit(page, "Browse messages", { to: "then" });
+  await page.locator("[name=to]").fill("now");
+  await page.getByRole("button", { name: /^Move/ }).click();
+  await page.locator("pre").waitFor({ state: "detached" });
+  assert.equal((await cluster.api("GET", "queues/%2F/now")).messages, 1);
+  await page.getByRole("button", { name: /^Purge/ }).click();
+  await eventually("the purge", async () => (await cluster.api("GET", "queues/%2F/asked")).messages === 0);
+  assert.match(questions[0], /of the queue asked in the virtual host \/ to the queue now\?$/);
+  assert.equal(questions[1], "Purge the queue asked in the virtual host /, with its 0 ready and 1 delayed messages?");
+});
+
+test("a large number stays exact, and a body that is not text is shown as bytes", async (context) => {
+  const page = await visit(context, "queues");
+  await openQueue(page, "exact");
+  await submit(page, "Publish a test message", { payload: "text", headers: '{"id": 1234567890123456789}' });
+  for (const payload of ["AAAAKg==", "/wA="]) {
+    await cluster.api("POST", "exchanges/%2F/amq.default/publish", {
+      routing_key: "exact",
+      payload,
+      payload_encoding: "base64",
+    });
+  }
+  assert.match(await submit(page, "Browse messages", {}), /"id":1234567890123456789\}/);
+  assert.deepEqual(await page.locator("pre").allInnerTexts(), ["text", "00 00 00 2A", "FF 00"]);
 });
 
 test("a link is set, shows its state without its password, and is deleted", async (context) => {
   const page = await visit(context, "links");
   const shovel = { "src-uri": "amqp://", "src-queue": MARKUP, "dest-uri": "amqp://", "dest-queue": "archive" };
   assert.match(await submit(page, "Set a link", { name: "move", value: "{}" }), /is missing/);
-  assert.equal(await submit(page, "Set a link", { name: "move", value: JSON.stringify(shovel) }), "Set.");
+  assert.match(await submit(page, "Set a link", { name: "move", value: JSON.stringify(shovel) }), /^Added/);
   const refused = { ...shovel, "src-uri": "amqp://ann:hunter2@127.0.0.1:1" };
-  assert.equal(await submit(page, "Set a link", { name: "stuck", value: JSON.stringify(refused) }), "Set.");
+  assert.match(await submit(page, "Set a link", { name: "stuck", value: JSON.stringify(refused) }), /^Added/);
   await page.getByText("running", { exact: true }).waitFor();
   await page.getByRole("cell", { name: /cannot connect/ }).waitFor();
   assert.ok(!(await page.locator("table").innerText()).includes("hunter2"));

@@ -81,6 +81,14 @@ impl Client {
         put_method(&mut self.unsent, 1, &method);
     }
 
+    pub fn close_connection(&mut self) {
+        put_method(
+            &mut self.unsent,
+            0,
+            &Method::ConnectionClose { code: 200, text: Name::default(), class: 0, method: 0 },
+        );
+    }
+
     pub fn publish(&mut self, exchange: &str, key: &str, body: impl AsRef<[u8]>) {
         self.publish_with(exchange, key, &Properties::default(), body.as_ref());
     }

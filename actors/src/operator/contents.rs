@@ -137,7 +137,9 @@ impl Import {
                 Record::Enqueue(enqueue) => drop(Properties::checked(enqueue.publish.message.properties)?),
                 Record::Command(Command::Host(HostCommand::Remember { .. })) => {}
                 _ => {
-                    return Err(Code::PreconditionFailed.because("it holds something other than messages and their ids"));
+                    return Err(
+                        Code::PreconditionFailed.because("it holds something other than messages and their ids")
+                    );
                 }
             }
         }

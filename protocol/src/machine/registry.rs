@@ -33,8 +33,8 @@ pub struct Registry {
     pub plugins: Plugins,
     last_revision: u64,
     last_revision_of_version_1: u64,
-/// It follows from the machine's version, and so is not stored.
-has_left_version_1: bool,
+    /// It follows from the machine's version, and so is not stored.
+    has_left_version_1: bool,
     last_group: GroupId,
 }
 
@@ -262,7 +262,10 @@ impl Registry {
             layout: Layout { members, placements },
             plugins,
             last_revision,
-            last_revision_of_version_1, has_left_version_1: _, last_group, } = self.clone();
+            last_revision_of_version_1,
+            has_left_version_1: _,
+            last_group,
+        } = self.clone();
         out(RegistryRecord::Cluster { id: cluster, name: cluster_name, first_name, last_revision, last_group });
         out(RegistryRecord::Members(members));
         for (group, placement) in placements {

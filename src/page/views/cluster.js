@@ -50,6 +50,7 @@ function nodeCard(node) {
     "Disk free": bytes(node.disk_free),
     Connections: count(node.sockets_used),
     "Up for": duration(node.uptime),
+    ...(node.certificate_expiry && { "Certificate expires in": duration(node.certificate_expiry * 1000 - Date.now()) }),
   };
   return card("", h("h2", { class: "row spread" }, node.name, state), facts && list(facts));
 }

@@ -1,6 +1,6 @@
 import { get, request } from "../api.js";
 import { badge, card, h, link, view } from "../dom.js";
-import { dangerButton } from "../form.js";
+import { dangerButton, named } from "../form.js";
 import { bytes, duration } from "../format.js";
 import { number, pagedTable, table, text } from "../table.js";
 
@@ -19,7 +19,10 @@ const COLUMNS = [
   { title: "Open for", cell: (it) => duration(Date.now() - it.connected_at), isNumber: true, sort: "connected_at" },
   {
     title: "",
-    cell: (it) => dangerButton("Close", `the connection ${it.name}`, () => request("DELETE", ["connections", it.name])),
+    cell: (it) =>
+      dangerButton("Close", named("connection", `${it.name} of ${it.user}`, it.vhost), () =>
+        request("DELETE", ["connections", it.name]),
+      ),
   },
 ];
 

@@ -1,7 +1,7 @@
 import { get, request } from "../api.js";
 import { address, card, grid, h, link, list, view } from "../dom.js";
-import { dangerButton, hostField, object, panel } from "../form.js";
-import { features, settings } from "../format.js";
+import { add, dangerButton, hostField, named, object, panel } from "../form.js";
+import { count, features, settings } from "../format.js";
 import { pagedTable, table, text } from "../table.js";
 import { publishPanel } from "./messages.js";
 
@@ -40,11 +40,14 @@ export async function exchanges(place) {
     { name: "type", label: "Type", choices: ["direct", "fanout", "topic", "headers", "x-consistent-hash"] },
     { name: "options", label: "Arguments, in JSON", example: '{"alternate-exchange": "unrouted"}' },
   ];
-  const add = panel("Add an exchange", "Add", fields, async ({ vhost, name, type, options }) => {
-    await request("PUT", ["exchanges", vhost, name], { type, durable: true, arguments: object("Arguments", options) });
-    return link(["exchanges", vhost, name], `Added ${name}.`);
+  const adder = panel("Add an exchange", "Add", fields, async ({ vhost, name, type, options }) => {
+    const [path, exchange] = [
+      ["exchanges", vhost, name],
+      { type, durable: true, arguments: object("Arguments", options) },
+    ];
+    return link(path, await add(named("exchange", name, vhost), path, exchange));
   });
-  return view("Exchanges", listed, add);
+  return view("Exchanges", listed, adder);
 }
 
 /** @param {string} title @param {Item[]} all */
@@ -71,7 +74,12 @@ async function one(vhost, name) {
     Features: features(exchange),
     Arguments: settings(exchange.arguments),
     Policy: exchange.policy,
+    ...(exchange.messages_delayed > 0 && { "Delayed messages": count(exchange.messages_delayed) }),
   });
+  const loss = () =>
+    get(path).then((now) =>
+      now.messages_delayed > 0 ? `, with its ${count(now.messages_delayed)} delayed messages` : "",
+    );
   const remove = () => request("DELETE", path).then(() => location.assign(address(["exchanges"])));
   const fields = [
     { name: "queue", label: "Queue", isRequired: true },
@@ -88,7 +96,7 @@ async function one(vhost, name) {
       card(
         "Settings",
         facts,
-        !name.startsWith("amq.") && h("p", {}, dangerButton("Delete", `the exchange ${name}`, remove)),
+        !name.startsWith("amq.") && h("p", {}, dangerButton("Delete", named("exchange", name, vhost), remove, loss)),
       ),
       bindings("Bindings to it", inward),
     ),
@@ -104,7 +112,11 @@ function exchangeLink(vhost, name) {
 }
 
 /** @param {Item} binding */
-function unbindButton({ vhost, source, destination_type, destination, properties_key }) {
+function unbindButton({ vhost, source, destination_type, destination, routing_key, properties_key }) {
   const path = ["bindings", vhost, "e", source, destination_type[0], destination, properties_key];
-  return dangerButton("Unbind", `${destination} from ${source}`, () => request("DELETE", path));
+  return dangerButton(
+    "Unbind",
+    `${destination} by the key "${routing_key}" from ${named("exchange", source, vhost)}`,
+    () => request("DELETE", path),
+  );
 }

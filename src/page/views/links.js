@@ -1,6 +1,6 @@
 import { get, request } from "../api.js";
 import { badge, card, h, view } from "../dom.js";
-import { dangerButton, hostField, object, panel } from "../form.js";
+import { addOrReplace, dangerButton, hostField, named, object, panel } from "../form.js";
 import { count } from "../format.js";
 import { table, text } from "../table.js";
 
@@ -27,7 +27,7 @@ const COLUMNS = [
 export async function links(place) {
   const mayChange = place.is("policymaker");
   const [hosts, all] = await Promise.all([get(["vhosts"]), get(["links"])]);
-  const columns = mayChange ? [...COLUMNS, { title: "", cell: remover, isNumber: true }] : COLUMNS;
+  const columns = mayChange ? [...COLUMNS, { title: "", cell: actions, isNumber: true }] : COLUMNS;
   return view("Links", card("", table(all, columns)), mayChange && setter(hosts));
 }
 
@@ -37,10 +37,17 @@ function end(name, uri) {
 }
 
 /** @param {Item} link */
-function remover({ kind, vhost, name }) {
+function actions({ kind, vhost, name, state, src_uri }) {
   const component = kind === "federation" ? "federation-upstream" : kind;
-  const remove = () => request("DELETE", ["parameters", component, vhost, name]);
-  return dangerButton(kind === "mirror" ? "Promote" : "Delete", `the ${component} ${name}`, remove);
+  const [path, subject] = [["parameters", component, vhost, name], named(component, name, vhost)];
+  const resume = () => request("POST", [...path, "resume"]);
+  return h(
+    "div",
+    { class: "row" },
+    state === "paused" &&
+      dangerButton("Resume", subject, resume, async () => `, which reads from ${src_uri ?? "its source"}`),
+    dangerButton(kind === "mirror" ? "Promote" : "Delete", subject, () => request("DELETE", path)),
+  );
 }
 
 /** @param {Item[]} hosts */
@@ -53,8 +60,7 @@ function setter(hosts) {
     { name: "name", label: "Name", isRequired: true },
     { name: "value", label: "Settings, in JSON", type: "lines", example, isRequired: true },
   ];
-  return panel("Set a link", "Set", fields, async ({ vhost, kind, name, value }) => {
-    await request("PUT", ["parameters", kind, vhost, name], { value: object("Settings", value) });
-    return "Set.";
-  });
+  return panel("Set a link", "Set", fields, async ({ vhost, kind, name, value }) =>
+    addOrReplace(named(kind, name, vhost), ["parameters", kind, vhost, name], { value: object("Settings", value) }),
+  );
 }

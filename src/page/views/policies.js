@@ -1,6 +1,6 @@
 import { get, request } from "../api.js";
-import { card, h, view } from "../dom.js";
-import { dangerButton, hostField, object, panel } from "../form.js";
+import { badge, card, h, view } from "../dom.js";
+import { addOrReplace, dangerButton, hostField, named, object, panel } from "../form.js";
 import { settings } from "../format.js";
 import { number, table, text } from "../table.js";
 
@@ -24,16 +24,21 @@ export async function policies(place) {
 /** @param {string} path @param {boolean} mayChange @returns {import("../table.js").Column[]} */
 function columns(path, mayChange) {
   const remove = (/** @type {Item} */ { vhost, name }) =>
-    mayChange && dangerButton("Delete", `the policy ${name}`, () => request("DELETE", [path, vhost, name]));
+    mayChange && dangerButton("Delete", named("policy", name, vhost), () => request("DELETE", [path, vhost, name]));
   return [
     text("Name", "name"),
     text("Virtual host", "vhost"),
     text("Pattern", "pattern"),
     text("Applies to", "apply-to"),
     number("Priority", "priority"),
-    { title: "Definition", cell: (policy) => settings(policy.definition) },
+    { title: "Definition", cell: definition },
     { title: "", cell: remove, isNumber: true },
   ];
+}
+
+/** @param {Item} policy */
+function definition({ definition, keys_without_effect: idle }) {
+  return h("div", {}, settings(definition), idle && h("div", {}, badge("warn", `without effect: ${idle.join(", ")}`)));
 }
 
 /** @param {string} path @param {string} action @param {Item[]} hosts */
@@ -51,8 +56,10 @@ function setter(path, action, hosts) {
     { name: "priority", label: "Priority", type: "number", value: "0" },
     { name: "definition", label: "Definition, in JSON", example: '{"max-length": 1000}', isRequired: true },
   ];
-  return panel(action, "Set", fields, async ({ vhost, name, definition, ...rest }) => {
-    const answer = await request("PUT", [path, vhost, name], { ...rest, definition: object("Definition", definition) });
-    return answer ? h("span", { class: "warn" }, `Set, but note ${answer.not_honoured}`) : "Set.";
-  });
+  return panel(action, "Set", fields, async ({ vhost, name, definition, ...rest }) =>
+    addOrReplace(named("policy", name, vhost), [path, vhost, name], {
+      ...rest,
+      definition: object("Definition", definition),
+    }),
+  );
 }

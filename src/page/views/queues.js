@@ -1,8 +1,8 @@
 import { get, request } from "../api.js";
 import { charts } from "../chart.js";
 import { address, badge, card, figures, grid, h, link, list, view } from "../dom.js";
-import { dangerButton, hostField, object, panel } from "../form.js";
-import { bytes, count, features, rate, settings } from "../format.js";
+import { add, dangerButton, hostField, named, object, panel } from "../form.js";
+import { bytes, contents, count, features, rate, settings } from "../format.js";
 import { number, pagedTable, table, text } from "../table.js";
 import { replicas } from "./cluster.js";
 import { bindings } from "./exchanges.js";
@@ -18,6 +18,7 @@ const COLUMNS = [
   { title: "Policy", cell: (queue) => queue.policy },
   number("Ready", "messages_ready"),
   number("Unacked", "messages_unacknowledged"),
+  number("Dead", "messages_dlx"),
   number("Consumers", "consumers"),
   { title: "In / s", cell: (queue) => rate(queue, "publish"), isNumber: true },
   { title: "Out / s", cell: (queue) => rate(queue, "deliver"), isNumber: true },
@@ -34,6 +35,13 @@ const CONSUMERS = [
   number("Prefetch", "prefetch_count"),
 ];
 
+/** @type {Column[]} */
+const FATES = [
+  { title: "Fate", cell: (it) => it.fate.replaceAll("_", "-") },
+  { title: "Reason", cell: (it) => it.reason.replaceAll("_", " ") },
+  number("Messages", "count"),
+];
+
 /** @param {import("../main.js").Place} place */
 export async function queues(place) {
   if (place.path.length > 2) return one(place.path[1], place.path[2]);
@@ -43,11 +51,11 @@ export async function queues(place) {
     { name: "name", label: "Name", isRequired: true },
     { name: "options", label: "Arguments, in JSON", example: '{"x-max-length": 1000}' },
   ];
-  const add = panel("Add a queue", "Add", fields, async ({ vhost, name, options }) => {
-    await request("PUT", ["queues", vhost, name], { durable: true, arguments: object("Arguments", options) });
-    return link(["queues", vhost, name], `Added ${name}.`);
+  const adder = panel("Add a queue", "Add", fields, async ({ vhost, name, options }) => {
+    const [path, queue] = [["queues", vhost, name], { durable: true, arguments: object("Arguments", options) }];
+    return link(path, await add(named("queue", name, vhost), path, queue));
   });
-  return view("Queues", listed, add);
+  return view("Queues", listed, adder);
 }
 
 /** @param {string} vhost @param {string} name */
@@ -64,11 +72,12 @@ async function one(vhost, name) {
     Deduplication: queue.deduplication.ids + queue.deduplication.duplicates > 0 ? settings(queue.deduplication) : "",
   });
   const remove = () => request("DELETE", path).then(() => location.assign(address(["queues"])));
+  const [subject, purge] = [named("queue", name, vhost), () => request("DELETE", [...path, "contents"])];
   const actions = h(
     "p",
     { class: "row" },
-    dangerButton("Purge", `the queue ${name}`, () => request("DELETE", [...path, "contents"])),
-    dangerButton("Delete", `the queue ${name}`, remove),
+    dangerButton("Purge", subject, purge, async () => contents(await get(path), false)),
+    dangerButton("Delete", subject, remove, async () => contents(await get(path))),
   );
   return view(
     `Queue ${name}`,
@@ -76,12 +85,15 @@ async function one(vhost, name) {
       Ready: count(queue.messages_ready),
       Delayed: count(queue.messages_delayed),
       Unacked: count(queue.messages_unacknowledged),
+      ...(queue.messages_awaiting_room > 0 && { "Due, and waiting for room": count(queue.messages_awaiting_room) }),
+      ...(queue.messages_dlx > 0 && { "Dead letters that wait": count(queue.messages_dlx) }),
       "Ready bodies": bytes(queue.message_bytes_ready),
       Consumers: count(queue.consumers),
     }),
     charts(address(path), queue, queue.message_stats),
     grid(card("Settings", facts, actions), bindings("Bindings", bound)),
     card("Consumers", table(queue.consumer_details, CONSUMERS)),
+    card("Dead-lettered, dropped and refused", table(queue.fates, FATES)),
     replicas(group),
     publishPanel(vhost, "amq.default", name),
     browsePanel(vhost, name),

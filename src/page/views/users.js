@@ -1,7 +1,7 @@
 import { get, request } from "../api.js";
 import { card, view } from "../dom.js";
-import { dangerButton, panel } from "../form.js";
-import { count, settings } from "../format.js";
+import { add, addOrReplace, dangerButton, panel } from "../form.js";
+import { contents, count, settings } from "../format.js";
 import { pagedTable, table, text } from "../table.js";
 
 /** @import { Column } from "../table.js" */
@@ -30,9 +30,7 @@ const PERMISSIONS = [
   {
     title: "",
     cell: ({ user, vhost }) =>
-      dangerButton("Revoke", `the permissions of ${user} in ${vhost}`, () =>
-        request("DELETE", ["permissions", vhost, user]),
-      ),
+      dangerButton("Revoke", permissionsOf(user, vhost), () => request("DELETE", ["permissions", vhost, user])),
     isNumber: true,
   },
 ];
@@ -46,8 +44,11 @@ const HOSTS = [
   {
     title: "",
     cell: ({ name }) =>
-      dangerButton("Delete", `the virtual host ${name}, with all its messages`, () =>
-        request("DELETE", ["vhosts", name]),
+      dangerButton(
+        "Delete",
+        `the virtual host ${name}`,
+        () => request("DELETE", ["vhosts", name]),
+        async () => contents(await get(["vhosts", name])),
       ),
     isNumber: true,
   },
@@ -85,17 +86,20 @@ export async function users(place) {
     "Users",
     listed,
     panel("Add or change a user", "Save", USER_FIELDS, ({ name, password, tags }) =>
-      request("PUT", ["users", name], { password: password || undefined, tags: tags || undefined }).then(
-        () => "Saved.",
-      ),
+      addOrReplace(`the user ${name}`, ["users", name], { password: password || undefined, tags: tags || undefined }),
     ),
     card("Permissions", table(theirs, PERMISSIONS)),
     panel("Set permissions", "Set", grantFields, ({ user, vhost, ...grant }) =>
-      request("PUT", ["permissions", vhost, user], grant).then(() => "Set."),
+      addOrReplace(permissionsOf(user, vhost), ["permissions", vhost, user], grant),
     ),
     card("Virtual hosts", table(hosts, HOSTS)),
     panel("Add a virtual host", "Add", [{ name: "name", label: "Name", isRequired: true }], ({ name }) =>
-      request("PUT", ["vhosts", name], {}).then(() => "Added."),
+      add(`the virtual host ${name}`, ["vhosts", name], {}),
     ),
   );
+}
+
+/** @param {string} user @param {string} vhost */
+function permissionsOf(user, vhost) {
+  return `the permissions of ${user} in the virtual host ${vhost}`;
 }

@@ -108,8 +108,34 @@ async fn neither_a_binary_name_nor_a_stuck_dead_letter_loses_or_holds_up_a_messa
     let (_connection, channel) = target.channel().await;
     channel.declare("later").await;
     let report = printed(target.cli(&["restore"]).arg(&file));
-    assert!(report.contains("not UTF-8") && report.contains("1 message whose queue was not there"), "{report}");
+    assert!(!report.contains("Not honoured"), "{report}");
     channel.fill("delay", ["next"]).await;
     target.queue_when("later", |queue| queue["messages"] == 2).await;
-    assert_eq!(channel.drain("lockstep.salvaged").await, ["orphan"]);
+    let listed = target.fetch("queues?sort=name").await[2]["name"].take();
+    assert_eq!(printed(&mut target.cli(&["consume", listed.as_str().unwrap()])), "orphan\n");
+    assert_eq!(target.fetch(&format!("queues/%2F/{}/bindings", "%FF".repeat(100))).await[1]["destination"], listed);
+}
+
+#[tokio::test]
+async fn a_restored_link_takes_nothing_until_it_is_resumed() {
+    let (production, mut scratch, file) =
+        (ready_node().await, ready_node().await, tempfile::NamedTempFile::new().unwrap());
+    let shovel = json!({ "src-uri": production.uri(), "src-queue": "in", "dest-uri": "amqp://", "dest-queue": "out" });
+    production.call("PUT", "parameters/shovel/%2F/s", json!({ "value": shovel })).await;
+    production.queue_when("in", |queue| queue["consumers"] == 1).await;
+    printed(production.cli(&["backup"]).arg(file.path()));
+    assert!(printed(scratch.cli(&["restore"]).arg(file.path())).contains("Paused: shovel 's'"));
+    scratch.restart();
+    let is_paused =
+        async || Some(scratch.ready().await.fetch("links").await[0].take()).filter(|it| it["node"].is_string());
+    assert_eq!(crate::eventually("the link", is_paused).await["state"], "paused");
+    let (_connection, channel) = production.channel().await;
+    channel.fill("in", numbered(0..20)).await;
+    production.holds("out", 20).await;
+
+    production.call("DELETE", "parameters/shovel/%2F/s", serde_json::Value::Null).await;
+    production.queue_when("in", |queue| queue["consumers"] == 0).await;
+    channel.fill("in", ["after the drill"]).await;
+    assert_eq!(printed(&mut scratch.cli(&["links", "resume", "--all"])), "Resumed shovel 's' in vhost '/'.\n");
+    scratch.holds("out", 1).await;
 }

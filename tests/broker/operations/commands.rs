@@ -50,7 +50,7 @@ async fn an_operator_sets_up_a_shop_and_passes_messages_through_it() {
     run("publish orders m");
     run("purge orders");
     assert_eq!(column(&serde_json::from_str(&run("queues list ord --json")).unwrap(), "messages"), json!([0]));
-    assert!(run("policies set typo . {\"max-lenght\":1}").contains("no effect: max-lenght"));
+    assert!(run("policies set old . {\"ha-mode\":\"all\"}").contains("no effect: ha-mode"));
     assert!(run("status").contains("Alarms: none"));
 }
 
@@ -87,4 +87,38 @@ async fn quorum_status_shows_each_replica_and_says_whether_they_agree() {
     third.kill();
     eventually("the absence", async || says("Not answering: n3").await).await;
     assert!(complaint(&mut asked.cli(&["quorum-status", "other"])).contains("no queue 'other'"));
+}
+
+#[tokio::test]
+async fn consume_removes_only_what_it_has_written_out() {
+    let node = ready_node().await;
+    node.call("PUT", "queues/%2F/q", Value::Null).await;
+    printed(&mut node.cli(&["publish", "q", "precious"]));
+    let output = node.cli(&["consume", "q"]).stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap();
+    assert!(!output.status.success());
+    assert_eq!(printed(&mut node.cli(&["consume", "q"])), "precious\n");
+    node.holds("q", 0).await;
+}
+
+#[tokio::test]
+async fn a_policy_with_a_key_that_nobody_has_is_refused_with_the_nearest() {
+    let node = ready_node().await;
+    for key in ["dead-letter-exchnage", "x-dead-letter-exchange"] {
+        let policy = json!({ "vhost": "/", "name": "p", "pattern": "", "definition": { key: "dead" } });
+        for (method, path, body) in
+            [("PUT", "policies/%2F/p", policy.clone()), ("POST", "definitions", json!({ "policies": [policy] }))]
+        {
+            let (status, answer) = node.call_as(super::ADMIN, method, path, body).await;
+            assert!(status == 400 && answer.to_string().contains("did you mean 'dead-letter-exchange'?"), "{answer}");
+        }
+    }
+    assert_eq!(node.fetch("policies").await, json!([]));
+}
+
+#[tokio::test]
+async fn a_hangup_does_not_stop_a_node() {
+    let node = ready_node().await;
+    node.signal("HUP");
+    node.logs("SIGHUP").await;
+    node.connect().await;
 }

@@ -50,3 +50,32 @@ fn a_wrong_key_or_value_is_named_and_the_right_key_suggested() {
         assert!(text.contains(cause) && !text.contains("31337"), "{text}");
     }
 }
+
+#[test]
+fn definitions_are_checked_as_far_as_they_can_be_without_a_cluster() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let check = |text: &str| {
+        std::fs::write(&file, text).unwrap();
+        let mut command = lockstep();
+        command.args(["config", "check", "--definitions"]).arg(file.path());
+        command
+    };
+    for (text, cause) in [
+        (r#"{"a": 1}"#, "not a definitions file"),
+        (r#"{"queues": [{"vhost": "/", "name": "q", "arguments": {"x-message-ttl": "soon"}}]}"#, "queues[0]"),
+        (r#"{"policies": [{"vhost": "/", "name": "p", "pattern": "(", "definition": {}}]}"#, "its pattern"),
+        (r#"{"parameters": [{"vhost": "/", "component": "shovel", "name": "s", "value": {}}]}"#, "is missing"),
+    ] {
+        let text = complaint(&mut check(text));
+        assert!(text.contains(cause), "{text}");
+    }
+    let report = printed(&mut check(
+        r#"{"users": [{"name": "ann", "tags": "Management,ops"}],
+        "policies": [{"vhost": "shop", "name": "p", "pattern": "", "priority": 1.0, "definition": {"max-length": 5.0}}]}"#,
+    ));
+    let lines = Vec::from_iter(report.lines());
+    assert!(
+        lines.len() == 3 && lines[0].contains("vhost 'shop'") && lines[1].contains("did you mean 'management'?"),
+        "{report}"
+    );
+}

@@ -46,7 +46,7 @@ async fn each_of_rabbitmqs_hashes_logs_in() {
 }
 
 #[tokio::test]
-async fn guessing_is_cut_off_and_troubles_no_other_user() {
+async fn guessing_is_cut_off_and_troubles_nobody_who_has_a_password() {
     let node = ready_node().await;
     node.add_user("ann", "management").await;
     assert_eq!(node.call_as("ann:ann", "GET", "whoami", Value::Null).await.0, 200);
@@ -57,6 +57,26 @@ async fn guessing_is_cut_off_and_troubles_no_other_user() {
     }
     assert!(answered >= 10);
     node.log_in("guest:guest").await.unwrap();
+    assert_eq!(node.call_as("ann:ann", "GET", "whoami", Value::Null).await.0, 200);
+}
+
+#[tokio::test]
+async fn neither_an_import_nor_a_restore_brings_guest_back_and_no_proxy_makes_it_local() {
+    let (old, mut node, file) = (ready_node().await, Node::new("solo"), tempfile::NamedTempFile::new().unwrap());
+    let proxied = basic(super::ADMIN) + "X-Forwarded-For: 192.0.2.1\r\n";
+    assert_eq!(old.request("GET", "/api/whoami", &proxied, b"").await.unwrap().0, 401);
+    std::fs::write(&file, "root").unwrap();
+    node.flags =
+        ["--admin-user", "root", "--admin-password-file", file.path().to_str().unwrap()].map(String::from).into();
+    node.start();
+    let (status, answer) =
+        node.ready().await.call_as("root:root", "POST", "definitions", old.fetch("definitions").await).await;
+    assert!(status == 200 && answer["not_honoured"][0].as_str().unwrap().contains("'guest': left out"), "{answer}");
+    super::printed(old.cli(&["backup"]).arg(file.path()));
+    let report =
+        super::printed(node.cli(&["restore", "--url", &format!("http://root:root@{}", node.http)]).arg(file.path()));
+    assert!(report.contains("'guest': left out"), "{report}");
+    assert_eq!(refusal(node.log_in("guest:guest").await).0, 403);
 }
 
 #[tokio::test]

@@ -80,20 +80,93 @@ async fn a_delaying_exchange_routes_by_the_bindings_of_the_time_when_the_delay_e
 }
 
 #[tokio::test]
+async fn a_delay_that_is_not_positive_or_is_no_time_is_none() {
+    let node = ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    declare_delaying(&channel, "fanout").await.unwrap();
+    channel.declare("q").await;
+    channel.bind("q", "later", "").await;
+    for value in [LongInt(-10_000), LongLongInt(i64::MAX), text("soon"), text("-5"), Double(0.5), Boolean(true)] {
+        for exchange in ["", "later"] {
+            assert!(
+                soon(channel.send_with(exchange, "q", "now", with("x-delay", value.clone())).await)
+                    .await
+                    .unwrap()
+                    .is_ack()
+            );
+            assert_eq!(channel.drain("q").await, ["now"], "{value:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_delaying_exchange_delays_a_dead_letter_each_time() {
+    let node = ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    declare_delaying(&channel, "fanout").await.unwrap();
+    channel.declare_with("work", table([("x-dead-letter-exchange", text("later"))])).await.unwrap();
+    channel.bind("work", "later", "").await;
+    send(&channel, "work", "retried", with("x-delay", LongInt(400))).await;
+    let mut consumer = channel.subscribe("work").await;
+    let mut delivery = next(&mut consumer).await;
+    for _ in 0..2 {
+        let began = Instant::now();
+        delivery.reject(Default::default()).await.unwrap();
+        delivery = next(&mut consumer).await;
+        assert!(began.elapsed() >= Duration::from_millis(400));
+    }
+}
+
+#[tokio::test]
+async fn what_falls_due_for_a_full_queue_waits_for_room() {
+    let mut node = ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    declare_delaying(&channel, "fanout").await.unwrap();
+    channel
+        .declare_with("q", table([("x-max-length", LongInt(2)), ("x-overflow", text("reject-publish"))]))
+        .await
+        .unwrap();
+    channel.bind("q", "later", "").await;
+    for body in numbered(0..5) {
+        assert!(
+            soon(channel.send_with("later", "", &body, with("x-delay", LongInt(50))).await).await.unwrap().is_ack()
+        );
+    }
+    node.queue_when("q", |queue| queue["messages_ready"] == 2 && queue["messages_awaiting_room"] == 3).await;
+    node.restart();
+    assert_eq!(node.channel().await.1.drain("q").await, numbered(0..5));
+}
+
+#[tokio::test]
+async fn a_backup_and_a_mirror_carry_the_ids_of_messages_that_have_gone() {
+    let ([source, restored, standby], file) =
+        ([ready_node().await, ready_node().await, ready_node().await], tempfile::NamedTempFile::new().unwrap());
+    let id = |id: &str| BasicProperties::default().with_message_id(id.into());
+    let (_connection, channel) = source.channel().await;
+    channel.declare_with("q", table([("x-deduplication-window", HOUR)])).await.unwrap();
+    send(&channel, "q", "paid", id("paid")).await;
+    assert_eq!(channel.drain("q").await, ["paid"]);
+    printed(source.cli(&["backup"]).arg(file.path()));
+    printed(restored.cli(&["restore"]).arg(file.path()));
+    let mirror = json!({ "value": { "src-uri": source.uri(), "src-queue": "q" } });
+    standby.call("PUT", "parameters/mirror/%2F/m", mirror).await;
+    standby.queue_when("q", |queue| queue["deduplication"]["ids"] == 1).await;
+    printed(&mut standby.cli(&["links", "promote", "m"]));
+    for node in [restored, standby] {
+        let (_connection, channel) = node.channel().await;
+        for body in ["paid", "new"] {
+            send(&channel, "q", body, id(body)).await;
+        }
+        assert_eq!(channel.drain("q").await, ["new"]);
+    }
+}
+
+#[tokio::test]
 async fn a_bad_value_is_refused_by_its_name() {
     let node = ready_node().await;
-    let headers = [
-        ("x-delay", LongInt(-1)),
-        ("x-delay", LongLongInt(i64::MAX)),
-        ("x-delay", text("soon")),
-        ("x-delay", Double(0.5)),
-        ("x-group-id", Boolean(true)),
-    ];
-    for (name, value) in headers {
-        let (_connection, channel) = node.channel().await;
-        let (code, reason) = refusal(soon(channel.send_with("", "q", "", with(name, value)).await).await);
-        assert!(code == 406 && reason.contains(name), "{reason}");
-    }
+    let (_connection, channel) = node.channel().await;
+    let (code, reason) = refusal(soon(channel.send_with("", "q", "", with("x-group-id", Boolean(true))).await).await);
+    assert!(code == 406 && reason.contains("x-group-id"), "{reason}");
     for (name, value) in [
         ("x-deduplication-window", LongInt(0)),
         ("x-delayed-retry-min", text("1s")),

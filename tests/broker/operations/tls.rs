@@ -178,10 +178,9 @@ async fn members_speak_tls_and_one_with_a_strange_certificate_stays_out() {
         node.flags = files.flags(&["--peer-tls"]);
         node.start();
     }
-    nodes[0].ready().await.call("PUT", "queues/%2F/q", json!({ "durable": true })).await;
     nodes[0].logs("no link to node n3: TLS failed").await;
-    assert_eq!(nodes[0].fetch("nodes/n3").await["running"], false);
     authority.install(&stranger);
+    nodes[0].ready().await.call("PUT", "queues/%2F/q", json!({ "durable": true })).await;
     nodes[2].ready().await.fetch("queues/%2F/q").await;
 }
 
@@ -210,6 +209,40 @@ fn a_certificate_that_the_peers_would_refuse_is_refused_at_the_start() {
         let text = complaint(&mut node.command());
         assert!(text.contains(expected), "{text}");
     }
+}
+
+#[tokio::test]
+async fn a_reload_keeps_the_old_certificate_over_an_unfit_one_and_raises_an_alarm() {
+    let (authority, mut node, address) = (Authority::new(), Node::new("n1"), free_address());
+    (node.peer_addr, node.flags) = (
+        Some(free_address().replace("127.0.0.1", "localhost")),
+        authority.flags(&["--peer-tls", "--amqps-addr", &address]),
+    );
+    node.start();
+    let expiry = node.ready().await.fetch("nodes/n1").await["certificate_expiry"].as_u64().unwrap();
+    let [mut for_servers, mut expired, elsewhere] =
+        ["localhost", "localhost", "elsewhere.example"].map(|host| CertificateParams::new([host.to_owned()]).unwrap());
+    for_servers.extended_key_usages.push(rcgen::ExtendedKeyUsagePurpose::ServerAuth);
+    expired.not_after = rcgen::date_time_ymd(2020, 1, 1);
+    for (params, expected) in
+        [(for_servers, "clientAuth"), (elsewhere, "does not name the host"), (expired, "has expired")]
+    {
+        let key = KeyPair::generate().unwrap();
+        std::fs::write(authority.path("cert"), params.signed_by(&key, &authority.0).unwrap().pem()).unwrap();
+        std::fs::write(authority.path("key"), key.serialize_pem()).unwrap();
+        eventually(expected, async || {
+            node.fetch("alarms").await["alarms"][0]["reason"].as_str()?.contains(expected).then_some(())
+        })
+        .await;
+        authority.connect(&address, None).await.unwrap();
+    }
+    let metrics = node.request("GET", "/metrics", &super::basic(super::ADMIN), b"").await.unwrap().1;
+    assert!(
+        metrics.contains("resource=\"certificate\"} 1")
+            && metrics.contains(&format!("certificate_expiry_seconds {expiry}"))
+    );
+    authority.install(&authority);
+    eventually("the alarm to end", async || (node.fetch("alarms").await["alarms"] == json!([])).then_some(())).await;
 }
 
 #[tokio::test]

@@ -127,3 +127,22 @@ async fn a_plugin_cannot_be_added_twice() {
     let started = Broker::builder().plugin::<Censor>(()).plugin::<Censor>(()).start().await;
     assert!(matches!(started, Err(StartError::Settings(cause)) if cause.contains("'censor' was added twice")));
 }
+
+#[tokio::test]
+async fn a_direct_reply_passes_the_hooks() {
+    let (broker, _handle) = broker_with::<Censor>(()).await;
+    let connection = connect(&broker, "guest:guest").await.unwrap();
+    let (requester, responder) = (confirming(&connection).await, confirming(&connection).await);
+    let (name, no_ack) =
+        ("amq.rabbitmq.reply-to", lapin::options::BasicConsumeOptions { no_ack: true, ..Default::default() });
+    let mut replies = requester.basic_consume(name.into(), "".into(), no_ack, Default::default()).await.unwrap();
+    soon(requester.send_with("", "q", "ask", lapin::BasicProperties::default().with_reply_to(name.into())).await)
+        .await
+        .unwrap();
+    let address = responder.get("q").await.unwrap().properties.reply_to().clone().unwrap();
+    for body in ["bad", "good"] {
+        assert_eq!(soon(responder.send("", address.as_str(), body).await).await.unwrap().is_nack(), body == "bad");
+    }
+    let reply = crate::client::next(&mut replies).await;
+    assert!(reply.data == b"good" && crate::dead_letters::header(&reply, "signed").is_some());
+}

@@ -91,3 +91,34 @@ fn the_next_of_a_group_waits_for_the_sync_of_the_ack_before_it() {
     assert_eq!(world.heard_before_sync([&mut consumer]), [vec![]]);
     assert_eq!(world.delivery(&mut consumer).text(), "second");
 }
+
+#[test]
+fn what_a_failed_sync_left_only_in_the_kernel_is_on_disk_before_anything_builds_on_it() {
+    for seed in 0..8 {
+        let mut world = World::new(1, seed);
+        world.fill(0, "q", plain().with_string("x-queue-type", "quorum"), ["before"]);
+        let mut publisher = world.confirming_client(0);
+        world.hosts[0].drive.lock().failing_sync = Some("log");
+        publisher.publish("", "q", "unconfirmed");
+        assert!(matches!(world.hear(&mut publisher), Event::Method(Method::ConnectionClose { .. })));
+        world.hosts[0].kill();
+        world.heal();
+        let mut publisher = world.confirming_client(0);
+        publisher.publish("", "q", "after");
+        world.hear_confirm(&mut publisher, 1);
+        world.hosts[0].cut_power();
+        world.heal();
+        assert_eq!(world.drain(0, "q"), ["before", "unconfirmed", "after"]);
+    }
+}
+
+#[test]
+fn a_client_that_has_closed_is_the_first_to_hang_up_within_a_time_limit() {
+    let mut world = World::new(1, 5);
+    let mut client = world.client(0);
+    client.close_connection();
+    assert_eq!(world.hear(&mut client), Event::Method(Method::ConnectionCloseOk));
+    let began = world.now;
+    assert_eq!(world.hear(&mut client), Event::Hangup);
+    assert!((2900..3500).contains(&(world.now - began)));
+}

@@ -136,6 +136,52 @@ fn a_node_that_lost_data_does_not_vote_a_confirmed_message_away() {
     }
 }
 
+/// As above, but nothing is missing from the directory, so only its peers can tell.
+#[test]
+fn an_old_copy_of_a_directory_does_not_vote_a_confirmed_message_away() {
+    let mut world = World::new(3, 6);
+    let [leader, restored, behind] = world.roles();
+    world.fill(leader, "q", plain(), [""; 0]);
+    world.run_for(1000);
+    let copy = world.hosts[restored].drive.lock().image();
+    world.fill(leader, "other", plain(), [""]);
+    world.run_for(2500);
+    world.isolate(behind);
+    world.fill(leader, "q", plain(), ["confirmed"]);
+    world.hosts[leader].kill();
+    world.hosts[restored].kill();
+    world.hosts[restored].drive.lock().restore(copy);
+    world.network().blocked.clear();
+    world.hosts[restored].start().unwrap();
+    world.run_for(10_000);
+    assert_eq!((world.leader(), log::count("to be an old copy")), (None, 1));
+    world.heal();
+    assert_eq!(world.drain(restored, "q"), ["confirmed"]);
+    world.assert_replicas_identical();
+}
+
+#[test]
+fn a_cut_off_nodes_clients_are_blocked_at_once_and_closed_after_thirty_seconds() {
+    let mut world = World::new(3, 2);
+    let [cut_off] = world.roles();
+    let mut client = world.client(cut_off);
+    for heals in [true, false] {
+        world.isolate(cut_off);
+        let began = world.now;
+        assert!(
+            matches!(world.hear(&mut client), Event::Method(Method::ConnectionBlocked { reason }) if reason.to_text().contains("majority"))
+        );
+        assert!(world.now - began < 3000);
+        if heals {
+            world.heal();
+            assert_eq!(world.hear(&mut client), Event::Method(Method::ConnectionUnblocked));
+        } else {
+            assert!(matches!(world.hear(&mut client), Event::Method(Method::ConnectionClose { code: 320, .. })));
+            assert!((30_000..33_000).contains(&(world.now - began)));
+        }
+    }
+}
+
 #[test]
 fn each_kind_of_actor_is_killed_under_load() {
     let mut world = World::new(3, 8);

@@ -79,11 +79,11 @@ async fn an_idle_connection_is_kept_alive_and_a_deleted_queue_ends_its_links() {
 }
 
 #[tokio::test]
-async fn what_a_link_held_has_failed_unless_its_default_outcome_is_released() {
+async fn what_a_link_has_prefetched_counts_towards_no_limit() {
     let node = node_with_queue(json!({ "x-delivery-limit": 0 })).await;
     node.channel().await.1.fill("q", ["held"]).await;
     let mut wire = Wire::open(&node).await;
-    for (handle, default_outcome) in [(0, Some(Descriptor::Released)), (1, None)] {
+    for (handle, default_outcome) in [(0, Some(Descriptor::Released)), (1, None), (2, Some(Descriptor::Accepted))] {
         wire.peer.attach(handle, Descriptor::Source, |fields| {
             fields.string("/queues/q").null().null().null().null().null().null().null();
             default_outcome.into_iter().for_each(|outcome| _ = fields.describe(outcome).list(|_| {}));
@@ -93,7 +93,27 @@ async fn what_a_link_held_has_failed_unless_its_default_outcome_is_released() {
         wire.peer.detach(handle);
         assert_eq!(wire.news().await, Heard::Detached(handle, String::new()));
     }
-    assert!(node.take_all("q").await.is_empty());
+    assert_eq!(node.take_all("q").await, ["held"]);
+}
+
+#[tokio::test]
+async fn the_messages_of_one_application_are_in_no_group_when_they_are_sent_on() {
+    let node = node_with_queue(json!({})).await;
+    let (_connection, channel) = node.channel().await;
+    channel.declare("next").await;
+    let mut wire = Wire::open(&node).await;
+    wire.sender(0, "next").await;
+    wire.peer.receiver(1, "q");
+    wire.peer.flow(Some((1, 0, 2, false)));
+    for body in ["first", "second"] {
+        channel.send_with("", "q", body, lapin::BasicProperties::default().with_app_id("shop".into())).await;
+        let payload = wire.message().await.payload;
+        wire.peer.send(0, None, &payload);
+        assert_eq!(wire.outcome().await.0, Descriptor::Accepted);
+    }
+    for _ in 0..2 {
+        assert_eq!(channel.get("next").await.unwrap().properties.app_id(), &Some("shop".into()));
+    }
 }
 
 #[tokio::test]

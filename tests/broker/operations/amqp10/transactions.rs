@@ -82,3 +82,21 @@ async fn a_transaction_that_one_queue_refuses_changes_none() {
     node.holds("other", 1).await;
     assert_eq!(node.take_all("other").await, ["before"]);
 }
+
+#[tokio::test]
+async fn a_transaction_with_a_message_that_reaches_no_queue_is_rolled_back() {
+    let node = node_with_queue(json!({})).await;
+    let mut wire = Wire::open(&node).await;
+    wire.sender(0, "q").await;
+    wire.peer.attach(1, Descriptor::Target, |fields| _ = fields.string("/exchanges/amq.direct/unbound"));
+    wire.credit_for(1).await;
+    let id = wire.begin_transaction().await;
+    for handle in [0, 1] {
+        wire.peer.send(handle, Some(&id), &message("within"));
+        wire.outcome().await;
+    }
+    wire.peer.discharge(COORDINATOR, &id, false);
+    let failure = wire.failure().await;
+    assert!(failure.contains("amqp:transaction:rollback") && failure.contains("'unbound' to no queue"), "{failure}");
+    assert!(node.take_all("q").await.is_empty());
+}

@@ -125,6 +125,7 @@ async fn a_backup_of_version_1_is_restored_whole() {
     let (recorded, node) = ([Node::new("solo")], ready_node().await);
     let mut then = unpack("1/backup.tar.gz", &recorded);
     printed(node.cli(&["restore"]).arg(recorded[0].data_dir().join("backup")));
+    printed(&mut node.cli(&["links", "resume", "--all"]));
     for host in content::HOSTS.map(content::escaped) {
         // A message's id is its place in the log, which is new.
         let queues = then[&host].as_object_mut().unwrap().values_mut();

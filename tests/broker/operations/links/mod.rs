@@ -2,6 +2,7 @@
 
 mod federation;
 mod mirrors;
+mod plain_ends;
 mod rabbitmq;
 mod safeguards;
 mod shovels;

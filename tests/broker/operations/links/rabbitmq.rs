@@ -129,3 +129,53 @@ async fn neither_a_full_destination_nor_an_auto_delete_source_loses_a_message() 
     assert_eq!(receive(&here, "capped", 20).await, numbered(0..20));
     assert_eq!(receive(&there, "passed", 20).await, numbered(0..20));
 }
+
+#[tokio::test]
+#[ignore = "it needs a RabbitMQ"]
+async fn a_destination_that_stalls_for_longer_than_rabbitmq_waits_to_write_costs_no_delivery() {
+    let ([node, rabbitmq], mut stalled) = (brokers().await, Node::alone_with(&["--memory-limit=1"]));
+    let (_connection, there) = rabbitmq.channel().await;
+    let fragile = table([("x-queue-type", text("quorum")), ("x-delivery-limit", AMQPValue::LongInt(1))]);
+    there.declare_with("large", fragile).await.unwrap();
+    there.fill("large", numbered(0..200).iter().map(|number| format!("{number}{}", " ".repeat(256 << 10)))).await;
+    let value = json!({ "src-uri": rabbitmq.uri(), "src-queue": "large", "dest-uri": stalled.ready().await.uri(), "dest-queue": "large" });
+    node.set_link("shovel", "large", value).await;
+    // RabbitMQ gives a write 30 s, and the second return would drop the messages.
+    tokio::time::sleep(std::time::Duration::from_secs(75)).await;
+    assert_eq!(node.link_when("large", |_| true).await["failures"], 0);
+    stalled.flags.clear();
+    stalled.restart();
+    assert_eq!(receive(&stalled.channel().await.1, "large", 200).await, numbered(0..200));
+}
+
+#[tokio::test]
+#[ignore = "it needs a RabbitMQ"]
+async fn a_uri_without_a_virtual_host_leads_to_the_same_one_in_both_brokers() {
+    let brokers = brokers().await;
+    for (number, broker) in brokers.iter().enumerate() {
+        let host = format!("own-{number}");
+        for broker in &brokers {
+            put(broker, &format!("vhosts/{host}"), json!({})).await;
+        }
+        let (shovelled, federated) = (format!("shovelled-{number}"), format!("pulled-{number}"));
+        let shovel =
+            json!({ "src-uri": "amqp://", "src-queue": shovelled, "dest-uri": "amqp://", "dest-queue": "nowhere" });
+        put(broker, &format!("parameters/shovel/{host}/s"), json!({ "value": shovel })).await;
+        let upstream = json!({ "value": { "uri": brokers[1 - number].uri() } });
+        put(broker, &format!("parameters/federation-upstream/{host}/u"), upstream).await;
+        put(
+            broker,
+            &format!("policies/{host}/p"),
+            json!({ "pattern": "^pulled", "definition": { "federation-upstream": "u" } }),
+        )
+        .await;
+        put(broker, &format!("queues/{host}/{federated}"), json!({ "durable": true })).await;
+        for (broker, path) in
+            [(broker, format!("%2F/{shovelled}")), (&brokers[1 - number], format!("{host}/{federated}"))]
+        {
+            let look = async || broker.http_get(&format!("/api/queues/{path}"), crate::process::GUEST).await;
+            eventually(&path, async || look().await.filter(|(status, _)| *status == 200)).await;
+        }
+        broker.call("DELETE", &format!("vhosts/{host}"), Value::Null).await;
+    }
+}

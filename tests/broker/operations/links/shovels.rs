@@ -143,3 +143,31 @@ async fn a_change_keeps_what_it_has_collected_and_a_missing_queue_loses_nothing(
     node.holds("out", 2).await;
     assert_eq!(channel.drain("out").await, ["before", "after"]);
 }
+
+#[tokio::test]
+async fn a_uri_without_a_virtual_host_leads_where_rabbitmqs_would_unless_the_first_release_wrote_it() {
+    let [node, upstream] = two_nodes().await;
+    let parameter = |component, vhost, value: Value| json!({ "component": component, "vhost": vhost, "name": vhost, "value": value });
+    for (vhost, product) in [("new", "RabbitMQ"), ("old", "Lockstep")] {
+        upstream.call("PUT", &format!("vhosts/{vhost}"), Value::Null).await;
+        let file = json!({
+            "product_name": product, "product_version": "0.1.0", "vhosts": [{ "name": vhost }],
+            "parameters": [
+                parameter("shovel", vhost, between("amqp://", "amqp://", json!({ "src-queue": format!("shovelled-{vhost}") }))),
+                parameter("federation-upstream", vhost, json!({ "uri": upstream.uri() })),
+            ],
+            "policies": [{ "vhost": vhost, "name": "p", "pattern": "^federated", "definition": { "federation-upstream": vhost } }],
+            "queues": [{ "vhost": vhost, "name": format!("federated-{vhost}") }],
+        });
+        node.call("POST", "definitions", file).await;
+    }
+    for (broker, path) in [
+        (&node, "%2F/shovelled-new"),
+        (&node, "old/shovelled-old"),
+        (&upstream, "new/federated-new"),
+        (&upstream, "%2F/federated-old"),
+    ] {
+        let look = async || broker.http_get(&format!("/api/queues/{path}"), crate::process::GUEST).await;
+        eventually(path, async || look().await.filter(|(status, _)| *status == 200)).await;
+    }
+}
