@@ -44,7 +44,8 @@ async fn a_message_that_comes_back_too_often_is_dead_lettered_with_its_count_kep
     node.restart();
 
     let (_connection, channel) = node.channel().await;
-    for count in [1, 2] {
+    // The restart's return shows in the count, and is left out of the limit.
+    for count in [2, 3] {
         let delivery = channel.get("q").await.unwrap();
         assert_eq!(header(&delivery, "x-delivery-count"), Some(AMQPValue::LongLongInt(count)));
         delivery.reject(BasicRejectOptions { requeue: true }).await.unwrap();

@@ -34,8 +34,8 @@ fn run(seed: u64) -> Vec<String> {
     };
     world.bind_to_fanout("/", &["reference", "in", "watched"]);
     world.bind_to_fanout(FAR, &["federated"]);
-    let pull = json!({ "src-uri": everywhere, "src-queue": "in", "dest-uri": "amqp://", "dest-queue": "between" });
-    let push = json!({ "src-uri": "amqp://", "src-queue": "between", "dest-uri": everywhere, "dest-queue": "out" });
+    let pull = json!({ "src-uri": everywhere, "src-queue": "in", "dest-uri": "amqp:///far", "dest-queue": "between" });
+    let push = json!({ "src-uri": "amqp:///far", "src-queue": "between", "dest-uri": everywhere, "dest-queue": "out" });
     let mirror = json!({ "src-uri": everywhere, "src-queue": "watched", "dest-queue": "copy" });
     for (component, name, value) in [("shovel", "pull", pull), ("shovel", "push", push), ("mirror", "m", mirror)] {
         world.set_parameter(component, name, Some(paced(value, "src-prefetch-count")));
@@ -184,7 +184,9 @@ impl Traffic {
 
 impl World {
     fn uris(&self) -> Value {
-        (0..self.hosts.len()).map(|host| format!("amqp://{host}:5672?heartbeat=1&connection_timeout=1000")).collect()
+        (0..self.hosts.len())
+            .map(|host| format!("amqp://{host}:5672/%2F?heartbeat=1&connection_timeout=1000"))
+            .collect()
     }
 
     fn bind_to_fanout(&mut self, virtual_host: &str, queues: &[&str]) {

@@ -13,7 +13,6 @@ use lockstep_protocol::{Code, Fault};
 #[derive(Default)]
 pub(super) struct Transaction {
     pub publishes: Vec<u8>,
-
     pub permits: Vec<Permit>,
     /// By tag, so that a rollback can put them back.
     settled: Vec<(u64, Unacked, Outcome)>,
@@ -25,7 +24,12 @@ impl Channel {
             Some(transaction) => {
                 check_size(transaction.publishes.len() + records.len())?;
                 transaction.permits.push(self.client.hold_unfinished(records.len())?);
-                transaction.publishes.extend_from_slice(&records);
+                // Doubling would reserve far more than a transaction may hold.
+                let (publishes, needed) = (&mut transaction.publishes, records.len());
+                if publishes.capacity() - publishes.len() < needed {
+                    publishes.reserve_exact(publishes.len().min(TRANSACTION_BYTES_MAX - publishes.len()).max(needed));
+                }
+                publishes.extend_from_slice(&records);
             }
             None => self.submission.publishes(records),
         }

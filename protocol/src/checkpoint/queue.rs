@@ -114,6 +114,8 @@ pub struct Item {
     pub lane: u8,
     pub place: u64,
     pub returns: u32,
+    /// Those of the returns that the broker caused.
+    pub excused: u32,
     pub is_released: bool,
     pub group: Option<GroupKey>,
 }

@@ -1,8 +1,8 @@
 //! A virtual host in a checkpoint of version 1. Its indexes are read only because they lie between the other fields.
 
-use super::queue::{Bound, Queue, Timetable};
+use super::queue::{Bound, Item, Queue, Timetable};
 use crate::amqp091::Table;
-use crate::checkpoint::{self, ChannelRecord, Counters, Held, HostRecord, Progress, chunks};
+use crate::checkpoint::{self, ChannelRecord, Counters, HostRecord, Progress, chunks};
 use crate::command::{ExchangeDefinition, Policy, PolicyKind};
 use crate::message::{Death, MessageRef};
 use crate::{ChannelKey, ConnectionId, ConsumerId, Epoch, LogTime, Name, NodeId, QueueId};
@@ -108,6 +108,14 @@ struct Pair {
     held: Ledger,
 }
 
+#[derive(Archive, Deserialize, Clone, Copy)]
+struct Held {
+    item: Item,
+    consumer: Option<ConsumerId>,
+    no_ack: bool,
+    since: LogTime,
+}
+
 #[derive(Archive, Deserialize)]
 struct Ledger {
     rows: VecDeque<(u64, Option<Held>)>,
@@ -202,7 +210,10 @@ impl Channel {
         self.epochs.iter().for_each(|(&queue, &epoch)| out(ChannelRecord::Epoch { queue, epoch }));
         for (&epoch, Pair { queue, held }) in &self.pairs {
             out(ChannelRecord::Pair { epoch, queue: *queue, last_number: held.last_number });
-            let deliveries = held.rows.iter().filter_map(|(number, held)| Some((*number, held.clone()?)));
+            let deliveries = held.rows.iter().filter_map(|&(number, held)| {
+                let Held { item, consumer, no_ack, since } = held?;
+                Some((number, checkpoint::Held { item: item.convert(), consumer, no_ack, since }))
+            });
             chunks(deliveries).for_each(|deliveries| out(ChannelRecord::Held { epoch, deliveries }));
         }
         self.reply_address.iter().cloned().map(ChannelRecord::ReplyAddress).for_each(&mut *out);

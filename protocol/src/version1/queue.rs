@@ -2,7 +2,7 @@
 
 use crate::amqp091::Table;
 use crate::checkpoint::{
-    Arrival, Consumer, ConsumerRecord, Counters, DeduplicationRecord, FeedRecord, GroupRecord, HostRecord, Item,
+    self, Arrival, Consumer, ConsumerRecord, Counters, DeduplicationRecord, FeedRecord, GroupRecord, HostRecord,
     Progress, QueueRecord, Reader, ReadyRecord, chunks,
 };
 use crate::command::{QueueDefinition, Serial};
@@ -72,6 +72,18 @@ struct Ready {
     streak: u8,
     len: u64,
     bytes: u64,
+}
+
+#[derive(Archive, Deserialize, Clone, Copy)]
+pub(super) struct Item {
+    message: MessageRef,
+    body_len: u32,
+    expires: LogTime,
+    lane: u8,
+    place: u64,
+    returns: u32,
+    is_released: bool,
+    group: Option<GroupKey>,
 }
 
 #[derive(Archive, Deserialize)]
@@ -199,6 +211,13 @@ impl<T: Clone> Timetable<T> {
     }
 }
 
+impl Item {
+    pub fn convert(self) -> checkpoint::Item {
+        let Self { message, body_len, expires, lane, place, returns, is_released, group } = self;
+        checkpoint::Item { message, body_len, expires, lane, place, returns, excused: 0, is_released, group }
+    }
+}
+
 impl Queue {
     pub fn convert(&self, id: QueueId, out: &mut dyn FnMut(HostRecord)) {
         let &Self { owner, last_used, deadline, next_timeout, is_draining, doubted_through, .. } = self;
@@ -242,7 +261,7 @@ impl Ready {
     fn convert(&self, out: &mut dyn FnMut(ReadyRecord)) {
         out(ReadyRecord::Order { last_place: self.last_place, streak: self.streak });
         for (&lane, Lane { returned, fresh }) in &self.lanes {
-            chunks(returned.values().copied()).map(ReadyRecord::Returned).for_each(&mut *out);
+            chunks(returned.values().map(|item| item.convert())).map(ReadyRecord::Returned).for_each(&mut *out);
             // Each chunk stays one, since a withdrawal in an entry of version 1 depends on where they begin.
             for Chunk { messages, body_lens, expiries, groups } in fresh.iter().map(|chunk| Chunk::clone(chunk)) {
                 out(ReadyRecord::Fresh { lane, messages, body_lens, expiries, groups });
@@ -255,10 +274,15 @@ impl Sidings {
     fn convert(&self, out: &mut dyn FnMut(QueueRecord)) {
         let Self { delayed, retrying, groups, ids, .. } = self;
         chunks(delayed.items()).map(QueueRecord::Delayed).for_each(&mut *out);
-        chunks(retrying.items()).map(QueueRecord::Retrying).for_each(&mut *out);
+        chunks(retrying.items().map(|(due, item)| (due, item.convert())))
+            .map(QueueRecord::Retrying)
+            .for_each(&mut *out);
         out(QueueRecord::Groups(GroupRecord::LastPlace(groups.last_place)));
         chunks(groups.in_play.items()).map(GroupRecord::InPlay).map(QueueRecord::Groups).for_each(&mut *out);
-        chunks(groups.behind.items()).map(GroupRecord::Behind).map(QueueRecord::Groups).for_each(&mut *out);
+        chunks(groups.behind.items().map(Item::convert))
+            .map(GroupRecord::Behind)
+            .map(QueueRecord::Groups)
+            .for_each(&mut *out);
         let &SeenIds { duplicates, evicted, .. } = ids;
         out(QueueRecord::Deduplication(DeduplicationRecord::Counters { duplicates, evicted }));
         chunks(ids.by_age.items().map(|(seen, hash)| (seen.0 as i64, hash)))
@@ -274,7 +298,7 @@ impl Feed {
         out(FeedRecord::Open { stream, reader, absent_since, acknowledged, quota, is_watching: self.watch.is_some() });
         for entry in &self.outbox {
             out(match entry {
-                Entry::Taken(item) => FeedRecord::Taken(*item),
+                Entry::Taken(item) => FeedRecord::Taken(item.convert()),
                 Entry::Seen(message) => FeedRecord::Seen(*message),
                 Entry::Removed(serials) => FeedRecord::Removed(serials.clone()),
             });

@@ -81,7 +81,9 @@ pub(super) fn consume(client: &Client, Consume { queue, count, follow, requeue }
         return output::rows(&messages).try_for_each(|message| print(client, message));
     }
     while left > 0 {
-        let Value::Object(mut message) = post("get", json!({ "count": 1, "ackmode": "hold" }))?[0].take() else {
+        let Some(Value::Object(mut message)) =
+            post("get", json!({ "count": 1, "ackmode": "hold" }))?.get_mut(0).map(Value::take)
+        else {
             if !follow {
                 break;
             }

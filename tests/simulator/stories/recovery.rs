@@ -37,7 +37,9 @@ fn a_consumer_on_a_cut_off_node_loses_its_messages_in_time_and_goes_on_after_the
     assert!((NODE_TIMEOUT_MILLIS..NODE_TIMEOUT_MILLIS + 2000).contains(&(world.now - start)));
     assert_eq!(world.drain(other, "q"), ["held"]);
     world.fill(other, "q", plain(), ["later"]);
+    assert!(matches!(world.hear(&mut consumer), Event::Method(Method::ConnectionBlocked { .. })));
     world.heal();
+    assert_eq!(world.hear(&mut consumer), Event::Method(Method::ConnectionUnblocked));
     assert_eq!(world.delivery(&mut consumer).text(), "later");
 }
 

@@ -86,6 +86,8 @@ fn a_leader_is_elected_on_disks_that_are_slower_than_the_election_timeout() {
     let mut publisher = world.confirming_client(other);
     world.hosts[leader].kill();
     publisher.publish("", "anywhere", "");
+    assert!(matches!(world.hear(&mut publisher), Event::Method(Method::ConnectionBlocked { .. })));
+    assert_eq!(world.hear(&mut publisher), Event::Method(Method::ConnectionUnblocked));
     world.hear_confirm(&mut publisher, 1);
 }
 

@@ -19,8 +19,8 @@ impl VirtualHost {
             Some((message, Placement { returns, time_left, ..Placement::in_queue(queue) }))
         };
         let place_item = move |id, item: &Item, is_held: bool| {
-            let (message, placement) = place(id, item.message, item.returns, item.expires)?;
-            Some((message, Placement { is_released: item.is_released || is_held, ..placement }))
+            let (message, placement) = place(id, item.message, item.failures(), item.expires)?;
+            Some((message, Placement { is_released: item.is_released || item.excused > 0 || is_held, ..placement }))
         };
         // One that expired could be dropped, which the default delivery limit must not lead to.
         let place_letter = move |id, message, reason| match self.queues.get(id)?.settings.has_default_limit {

@@ -19,12 +19,20 @@ pub(super) struct Item {
     /// Its place in its lane, which it is given when it first leaves and keeps for life.
     pub place: u64,
     pub returns: u32,
+    /// Those of the returns that the broker caused. They show in its `x-delivery-count`, and count towards no limit.
+    pub excused: u32,
     /// It has been out, though perhaps not for a delivery that counts.
     pub is_released: bool,
     pub group: Option<GroupKey>,
 }
 
-stored_as!(Item, checkpoint::Item, { message, body_len, expires, lane, place, returns, is_released, group });
+stored_as!(Item, checkpoint::Item, { message, body_len, expires, lane, place, returns, excused, is_released, group });
+
+impl Item {
+    pub fn failures(&self) -> u32 {
+        self.returns.saturating_sub(self.excused)
+    }
+}
 
 /// The order in which messages expire. It depends on the messages alone, so every replica finds the same one first.
 pub(super) type Expiry = (LogTime, MessageRef);
@@ -243,7 +251,7 @@ impl Chunk {
         let (message, body_len) = (*self.messages.get(position)?, *self.body_lens.get(position)?);
         let expires = self.expiries.get(position).copied().unwrap_or(LogTime::NEVER);
         let group = self.groups.get(position).copied().flatten();
-        Some(Item { message, body_len, expires, lane, place: 0, returns: 0, is_released: false, group })
+        Some(Item { message, body_len, expires, lane, place: 0, returns: 0, excused: 0, is_released: false, group })
     }
 
     #[inline]
@@ -302,6 +310,7 @@ mod tests {
                 lane: 0,
                 place: index,
                 returns: 0,
+                excused: 0,
                 is_released: false,
                 group: None,
             };

@@ -110,6 +110,7 @@ impl Queue {
             lane: self.settings.priorities.lane(priority),
             place: 0,
             returns: 0,
+            excused: 0,
             is_released: false,
             group,
         }
@@ -167,28 +168,30 @@ impl Queue {
     /// Puts a message back in its place, unless it has come back too often. `how` says whether and when that was a try.
     pub fn requeue(&mut self, item: Item, how: Option<(Return, LogTime)>, dead_letters: &mut DeadLetters) {
         self.counters.returned += 1;
-        let returns = item.returns.saturating_add(1);
-        match self.settings.delivery_limit {
-            Some(limit) if u64::from(returns) > limit => self.discard(&item, Reason::DeliveryLimit, dead_letters),
-            _ => match how {
-                Some((how, now)) => {
-                    self.put_back_after(Item { returns, ..item }, self.settings.wait(how, returns), now)
-                }
-                None => self.ready.put_back(Item { returns, ..item }),
-            },
+        let item = Item { returns: item.returns.saturating_add(1), ..item };
+        match (self.settings.delivery_limit, how) {
+            (Some(limit), _) if u64::from(item.failures()) > limit => {
+                self.discard(&item, Reason::DeliveryLimit, dead_letters)
+            }
+            (_, Some((how, now))) => self.put_back_after(item, self.settings.wait(how, item.failures()), now),
+            (_, None) => self.ready.put_back(item),
         }
     }
 
     /// Puts back a message that the broker has taken from its holder. That counts towards no limit, and it does not wait.
     pub fn take_back(&mut self, item: Item) {
         self.counters.returned += 1;
-        self.ready.put_back(Item { is_released: true, ..item });
+        self.ready.put_back(Item {
+            returns: item.returns.saturating_add(1),
+            excused: item.excused.saturating_add(1),
+            ..item
+        });
     }
 
     /// Puts back a message that was never tried.
     pub fn release(&mut self, item: Item, now: LogTime) {
         self.counters.returned += 1;
-        let wait = self.settings.retry.map_or(0, |retry| retry.wait(Return::Given, item.returns.max(1)));
+        let wait = self.settings.retry.map_or(0, |retry| retry.wait(Return::Given, item.failures().max(1)));
         self.put_back_after(Item { is_released: true, ..item }, wait, now);
     }
 

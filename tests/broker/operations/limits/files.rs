@@ -18,7 +18,7 @@ fn a_file_is_read_up_to_its_limit_and_an_endless_one_is_refused() {
     std::fs::write(&key, identity.signing_key.serialize_pem()).and(std::fs::write(&empty, "")).unwrap();
     let cases: [(&[&str], &str, usize); _] = [
         (&["--config"], "", 16 << 20),
-        (&["--definitions"], "{}", 128 << 20),
+        (&["--definitions"], r#"{"users": []}"#, 128 << 20),
         (&["--admin-user", "admin", "--admin-password-file"], "a password", 64 << 10),
         (&["--tls-key", &key, "--amqps-addr", "127.0.0.1:0", "--tls-cert"], &identity.cert.pem(), 4 << 20),
     ];
