@@ -40,6 +40,14 @@ pub(super) struct Site {
     pub user: Name,
 }
 
+impl Site {
+    /// RabbitMQ's clusters are told apart by their names alone.
+    pub fn is_same_host(&self, other: &Self) -> bool {
+        (&self.cluster_id, &self.cluster_name, &self.virtual_host)
+            == (&other.cluster_id, &other.cluster_name, &other.virtual_host)
+    }
+}
+
 pub(super) fn unexpected(method: &Method) -> Failure {
     format!("the broker sent {} out of turn", method.name()).into()
 }

@@ -134,7 +134,8 @@ impl Upstream<'_> {
                     Kind::FederatedExchange,
                     (own.clone(), exchange),
                     source,
-                    Target::Exchange { exchange: Some(own), key: None },
+                    // What arrives unroutable was asked for by a binding that has gone since.
+                    Target::Exchange { exchange: Some(own), key: None, drops_unroutable: true },
                 )
             }
             // It would only pull what is on its way to another cluster.

@@ -7,7 +7,7 @@ use crate::client::{Client, Failure, Heard};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Properties};
 use lockstep_protocol::log::{Event, Message, Past};
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 /// No more than this is framed for a destination that is not reading. It is more than a feed sends ahead.
 const WAITING_BYTES_MAX: usize = 12 << 20;
@@ -17,7 +17,7 @@ pub(super) struct Outlet<'a> {
     rewriter: Rewriter<'a>,
     /// For a copy: the events that have yet to be framed.
     events: Option<Vec<u8>>,
-    /// A confirm's tag counts from this number.
+    /// The tags of a feed's confirms count from this number.
     base: u64,
     pub last: u64,
     pub received: u64,
@@ -26,8 +26,13 @@ pub(super) struct Outlet<'a> {
     confirmed_early: BTreeSet<u64>,
     /// From a plain source, whose prefetch bounds them.
     unconfirmed: VecDeque<Delivery>,
-    /// How many of those have been sent over this connection.
+    /// How many of those need not be sent over this connection any more.
     sent: usize,
+    /// Absent for a feed. By the tag of each confirm that is awaited, the number that it vouches for, unless it has been returned.
+    awaited: Option<BTreeMap<u64, Option<u64>>>,
+    last_tag: u64,
+    /// It ends the connection once the confirms of all the others are in, so that those are not sent again.
+    refusal: Option<String>,
     /// After a failure one message goes alone. If it fails again, those behind it have not been doubled.
     is_probing: bool,
 }
@@ -64,6 +69,9 @@ impl<'a> Outlet<'a> {
             confirmed_early: BTreeSet::new(),
             unconfirmed: VecDeque::new(),
             sent: 0,
+            awaited: (!start.is_feed).then(BTreeMap::new),
+            last_tag: 0,
+            refusal: None,
             is_probing: false,
             client,
             rewriter,
@@ -83,8 +91,8 @@ impl<'a> Outlet<'a> {
 
     /// Has all that has not been confirmed sent again, over another connection.
     pub fn start_over(&mut self, client: Client) {
-        (self.client, self.base, self.confirmed_early) = (client, self.confirmed, BTreeSet::new());
         self.unconfirmed.retain(|delivery| delivery.tag > self.confirmed);
+        (self.client, self.awaited, self.last_tag, self.refusal) = (client, Some(BTreeMap::new()), 0, None);
         (self.sent, self.is_probing) = (0, !self.unconfirmed.is_empty());
     }
 
@@ -98,10 +106,15 @@ impl<'a> Outlet<'a> {
     /// As many deliveries as there is room for.
     pub fn send_waiting(&mut self) -> Result<(), Failure> {
         while self.has_room()
-            && !(self.is_probing && self.sent > 0)
+            && self.refusal.is_none()
+            && let Some(awaited) = self.awaited.as_mut().filter(|awaited| !self.is_probing || awaited.is_empty())
             && let Some(delivery) = self.unconfirmed.get(self.sent)
         {
-            publish(&mut self.client, &self.rewriter, &delivery.message())?;
+            if !self.confirmed_early.contains(&delivery.tag) {
+                publish(&mut self.client, &self.rewriter, &delivery.message())?;
+                self.last_tag += 1;
+                awaited.insert(self.last_tag, Some(delivery.tag));
+            }
             self.sent += 1;
         }
         Ok(())
@@ -138,32 +151,62 @@ impl<'a> Outlet<'a> {
     pub fn take_confirms(&mut self) -> Result<(), Failure> {
         while let Some(heard) = self.client.hear()? {
             match heard {
-                Heard::Method(Method::BasicAck { tag, multiple }) if tag <= self.received.saturating_sub(self.base) => {
-                    self.confirmed_early.insert(self.base + tag);
-                    self.confirmed = self.confirmed.max(if multiple { self.base + tag } else { 0 });
-                    while let Some(next) =
-                        self.confirmed_early.first().copied().filter(|next| *next <= self.confirmed + 1)
-                    {
-                        self.confirmed_early.remove(&next);
-                        self.confirmed = self.confirmed.max(next);
-                    }
+                Heard::Method(Method::BasicAck { tag, multiple }) => self.take_ack(tag, multiple)?,
+                Heard::Method(Method::BasicNack { tag, multiple, .. }) => {
+                    self.answered(tag, multiple);
+                    self.refusal.get_or_insert("the broker refused a message".into());
                 }
-                Heard::Method(Method::BasicNack { .. }) => return Err("the broker refused a message".into()),
                 Heard::Method(Method::BasicReturn { exchange, routing_key, .. }) => {
-                    return Err(match exchange.is_empty() {
-                        true => format!("no queue '{routing_key}'"),
-                        false => format!("exchange '{exchange}' routes the key '{routing_key}' to no queue"),
-                    }
-                    .into());
+                    self.take_return((exchange, routing_key))
                 }
                 Heard::Method(method) => return Err(unexpected(&method)),
+                _ if self.refusal.is_some() => {}
                 _ => return Err("the broker sent content out of turn".into()),
             }
         }
         while self.unconfirmed.pop_front_if(|delivery| delivery.tag <= self.confirmed).is_some() {
             (self.sent, self.is_probing) = (self.sent.saturating_sub(1), false);
         }
+        let is_all_answered = self.awaited.as_ref().is_none_or(BTreeMap::is_empty);
+        self.refusal.take_if(|_| is_all_answered).map_or(Ok(()), |refusal| Err(refusal.into()))
+    }
+
+    fn take_ack(&mut self, tag: u64, multiple: bool) -> Result<(), Failure> {
+        if self.awaited.is_some() {
+            let numbers = self.answered(tag, multiple);
+            self.confirmed_early.extend(numbers);
+        } else if tag <= self.received.saturating_sub(self.base) && self.refusal.is_none() {
+            self.confirmed_early.insert(self.base + tag);
+            self.confirmed = self.confirmed.max(if multiple { self.base + tag } else { 0 });
+        } else {
+            return Err("the broker sent a confirm out of turn".into());
+        }
+        while let Some(next) = self.confirmed_early.first().copied().filter(|next| *next <= self.confirmed + 1) {
+            self.confirmed_early.remove(&next);
+            self.confirmed = self.confirmed.max(next);
+        }
         Ok(())
+    }
+
+    /// Gives the numbers of those that had not been returned.
+    fn answered(&mut self, tag: u64, multiple: bool) -> Vec<u64> {
+        let tags = if multiple { 0..=tag } else { tag..=tag };
+        let answered = self.awaited.iter_mut().flat_map(|awaited| awaited.extract_if(tags.clone(), |_, _| true));
+        answered.filter_map(|(_, number)| number).collect()
+    }
+
+    /// A return does not say which message it is, so none with that address counts as taken.
+    fn take_return(&mut self, address: (Name, Name)) {
+        let first = self.unconfirmed.front().map_or(0, |delivery| delivery.tag);
+        for number in self.awaited.iter_mut().flat_map(BTreeMap::values_mut) {
+            number.take_if(|number| {
+                self.rewriter.address(&self.unconfirmed[(*number - first) as usize].message()) == address
+            });
+        }
+        self.refusal.get_or_insert(match address {
+            (exchange, key) if exchange.is_empty() => format!("no queue '{key}'"),
+            (exchange, key) => format!("exchange '{exchange}' routes the key '{key}' to no queue"),
+        });
     }
 }
 
@@ -174,7 +217,7 @@ fn publish(client: &mut Client, rewriter: &Rewriter, message: &Message) -> Resul
         return Ok(());
     };
     let (exchange, routing_key) = rewriter.address(message);
-    let mandatory = exchange.is_empty() || rewriter.needs_a_queue(message);
+    let mandatory = exchange.is_empty() || rewriter.needs_a_queue();
     client.send(&Method::BasicPublish { exchange, routing_key, mandatory, immediate: false });
     client.send_content(&properties, message.body);
     Ok(())

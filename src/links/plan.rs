@@ -92,6 +92,8 @@ pub(super) enum Target {
     Exchange {
         exchange: Option<Name>,
         key: Option<Name>,
+        /// Otherwise a message that reaches no queue waits.
+        drops_unroutable: bool,
     },
     /// It is declared with the source's arguments.
     Copy(Name),
@@ -102,13 +104,6 @@ pub(super) struct Pace {
     pub prefetch: u16,
     pub ack_batch: u64,
     pub reconnect_delay_max: Duration,
-}
-
-impl Plan {
-    pub fn is_circular(&self) -> bool {
-        self.source_uris == self.destination_uris
-            && matches!(&self.target, Target::Queue(queue) if queue.name == self.source.queue.name)
-    }
 }
 
 impl Kind {

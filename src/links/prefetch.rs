@@ -23,7 +23,12 @@ pub(super) struct Consumer {
 
 impl Consumer {
     pub fn new(prefetch_max: u16) -> Self {
-        Self { prefetch: FIRST_PREFETCH.min(prefetch_max), prefetch_max, generation: 0, began_after: 0 }
+        Self {
+            prefetch: if prefetch_max / 4 > FIRST_PREFETCH { FIRST_PREFETCH } else { prefetch_max },
+            prefetch_max,
+            generation: 0,
+            began_after: 0,
+        }
     }
 
     pub fn start(&mut self, client: &mut Client, source: &Source, received: u64) {
@@ -39,17 +44,17 @@ impl Consumer {
     }
 
     /// Only while it has no credit can a consumer be replaced without two of them taking turns, which could reorder.
-    pub fn is_full(&self, acknowledged: u64, received: u64) -> bool {
-        received - acknowledged.max(self.began_after) >= self.prefetch.into()
+    /// Its own predecessor has to hold nothing by then, so that windows do not pile up.
+    pub fn is_replaceable(&self, acknowledged: u64, received: u64) -> bool {
+        acknowledged >= self.began_after && received - acknowledged >= self.prefetch.into()
     }
 
     /// The old one is cancelled second, since an auto-delete queue goes with its last consumer.
     pub fn fit(&mut self, client: &mut Client, source: &Source, received: u64, message_bytes: usize) {
         let fitting = (HELD_BYTES / message_bytes.max(1)).clamp(1, self.prefetch_max.into()) as u16;
-        let is_near = fitting / 2 < self.prefetch && self.prefetch / 2 < fitting && fitting < self.prefetch_max;
-        if fitting != self.prefetch && !is_near {
+        if fitting / 2 >= self.prefetch || self.prefetch / 2 >= fitting {
             let cancellation = self.cancellation();
-            self.prefetch = fitting;
+            self.prefetch = fitting.min(self.prefetch_max - self.prefetch).max(1);
             self.start(client, source, received);
             client.send(&cancellation);
         }

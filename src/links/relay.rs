@@ -95,11 +95,7 @@ impl<'a> Relay<'a> {
                     self.outlet.start_over(client);
                     self.relay().await
                 }
-                // No message is taken again before the destination is back.
-                Err(trouble) => {
-                    ending = Err(trouble);
-                    break;
-                }
+                Err(trouble) => Err(trouble),
             };
         }
         if ending.as_ref().is_err_and(|trouble| trouble.side == Side::Source) {
@@ -187,8 +183,10 @@ impl<'a> Relay<'a> {
     }
 
     fn fit_prefetch(&mut self) {
-        if let Some(consumer) =
-            self.consumer.as_mut().filter(|it| self.is_flowing && it.is_full(self.acknowledged, self.outlet.received))
+        if let Some(consumer) = self
+            .consumer
+            .as_mut()
+            .filter(|it| self.is_flowing && it.is_replaceable(self.acknowledged, self.outlet.received))
             && let Some(bytes) = self.outlet.message_bytes(consumer.prefetch.into())
         {
             consumer.fit(&mut self.source, &self.link.plan.source, self.outlet.received, bytes);

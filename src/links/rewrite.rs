@@ -80,21 +80,15 @@ impl<'a> Rewriter<'a> {
     pub fn address(&self, message: &Message) -> (Name, Name) {
         match &self.plan.target {
             Target::Queue(super::plan::Queue { name, .. }) | Target::Copy(name) => (Name::default(), name.clone()),
-            Target::Exchange { exchange, key } => (
+            Target::Exchange { exchange, key, .. } => (
                 exchange.clone().unwrap_or_else(|| message.exchange.into()),
                 key.clone().unwrap_or_else(|| message.routing_key.into()),
             ),
         }
     }
 
-    /// Whether a message that its exchange routes nowhere has to wait. Federation drops what nobody is bound for any more.
-    pub fn needs_a_queue(&self, message: &Message) -> bool {
-        // RabbitMQ's delay plugin returns every message that it takes, since it routes none at once.
-        let may_be_delayed = || {
-            let delay = message.parsed_properties().headers().get("x-delay");
-            delay.is_some_and(|delay| delay.as_integer().is_none_or(|millis| millis > 0))
-        };
-        self.plan.id.kind == Kind::Shovel && !(self.destination.cluster_id.is_empty() && may_be_delayed())
+    pub fn needs_a_queue(&self) -> bool {
+        matches!(self.plan.target, Target::Exchange { drops_unroutable: false, .. })
     }
 
     /// `None` if the message has come far enough, or has been at the destination before.

@@ -54,7 +54,7 @@ impl Link {
         let start = match [&source, &destination].map(|end| end.broker_can(LINKS_CAPABILITY)) {
             [true, true] => self.resume(&mut source, &source_site, &mut destination, is_flowing).await?,
             _ if plan.id.kind == Kind::Mirror => Err("a mirror's source has to be Lockstep").at(Source)?,
-            _ => self.begin_plainly(&mut source, &mut destination, waiting).await?,
+            _ => self.begin_plainly([&mut source, &mut destination], waiting, source_site.is_same_host(&site)).await?,
         };
         {
             let mut status = self.status.lock();
@@ -166,13 +166,15 @@ impl Link {
     /// With only AMQP 0-9-1 at one end, nothing is remembered: what was not acked is delivered again.
     async fn begin_plainly(
         &mut self,
-        source: &mut Client,
-        destination: &mut Client,
-        waiting: u64,
+        [source, destination]: [&mut Client; 2],
+        mut waiting: u64,
+        may_come_back: bool,
     ) -> Result<Start, Trouble> {
         if source.broker_can(LINKS_CAPABILITY) {
             // The destination may have been Lockstep before.
-            self.attach(source, false).await?;
+            let Attached { acknowledged, last, .. } = self.attach(source, false).await?;
+            // This count has the delayed messages too. It matters only for `queue-length`.
+            waiting = last.saturating_sub(acknowledged);
             source.call(&Method::LinkRelease).await.at(Side::Source)?;
             source.renew_channel().await.at(Side::Source)?;
         }
@@ -180,7 +182,8 @@ impl Link {
         let seems_drained = std::mem::take(&mut self.seems_drained) && waiting == 0;
         let (last, drain) = match self.plan.source.quota {
             Quota::Unlimited => (u64::MAX, Drain::No),
-            Quota::QueueLength if self.plan.is_circular() => (*self.quota_left.get_or_insert(waiting), Drain::No),
+            // A queue to which its messages can find their way back would never be empty.
+            Quota::QueueLength if may_come_back && waiting > 0 => (*self.quota_left.get_or_insert(waiting), Drain::No),
             // A busy quorum queue gives its length as 0, so no count is trusted.
             Quota::QueueLength => (u64::MAX, if seems_drained { Drain::Confirming } else { Drain::Consuming }),
             Quota::Count(count) => (*self.quota_left.get_or_insert(count), Drain::No),

@@ -35,12 +35,12 @@ pub(super) fn plan(parameter: &Parameter, cluster_id: &str) -> Checked<Plan> {
     // A misspelt key also makes the right one missing, and is the better clue.
     keys.finish()?;
     let (source_uris, source, destination_uris) = (source_uris?, source?, destination_uris?);
-    let (id, parameter) = (Id::of(Kind::Shovel, parameter), parameter.clone());
-    let plan = Plan { id, parameter, source_uris, source, destination_uris, target, pace, rewrite };
-    match plan.is_circular() && plan.source.quota == Quota::Unlimited {
-        true => invalid("it would move a queue's messages into the same queue for ever"),
-        false => Ok(plan),
+    let is_own_source = matches!(&target, Target::Queue(queue) if queue.name == source.queue.name);
+    if is_own_source && source_uris == destination_uris && source.quota == Quota::Unlimited {
+        return invalid("it would move a queue's messages into the same queue for ever");
     }
+    let (id, parameter) = (Id::of(Kind::Shovel, parameter), parameter.clone());
+    Ok(Plan { id, parameter, source_uris, source, destination_uris, target, pace, rewrite })
 }
 
 fn source(keys: &mut Keys, parameter: &Parameter, cluster_id: &str) -> Checked<Source> {
@@ -81,12 +81,13 @@ fn target(keys: &mut Keys) -> Checked<Target> {
     let (queue, exchange, key) =
         (keys.name("dest-queue")?, keys.short("dest-exchange")?, keys.short("dest-exchange-key")?);
     let (arguments, is_predeclared) = (keys.table("dest-queue-args")?, keys.flag("dest-predeclared")?);
+    let drops_unroutable = keys.flag("dest-drop-unroutable")?;
     match queue {
         Some(_) if exchange.as_ref().is_some_and(|name| !name.is_empty()) => {
             invalid("give 'dest-queue' or 'dest-exchange', and not both")
         }
         Some(name) => Ok(Target::Queue(Queue { name, arguments: (!is_predeclared).then_some(arguments) })),
-        None => Ok(Target::Exchange { exchange, key }),
+        None => Ok(Target::Exchange { exchange, key, drops_unroutable }),
     }
 }
 

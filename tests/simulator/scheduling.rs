@@ -181,7 +181,8 @@ impl Run {
             );
         }
         for (&(number, count), rejected) in &self.rejected {
-            let wait = RETRY_MAX.min(RETRY_MIN * (count + 1));
+            // The count has the broker's own returns too, which lengthen no wait.
+            let wait = RETRY_MAX.min(RETRY_MIN * self.rejected.range((number, 0)..=(number, count)).count() as u64);
             let again = self.delivered.get(&(number, count + 1));
             assert!(
                 again.is_none_or(|again| again + STEP_MAX >= rejected + wait),

@@ -14,6 +14,9 @@ const NO_MAJORITY: &str = "it cannot reach a majority of its cluster";
 
 /// Why an empty node that asks may not found a cluster, beside what the hello says of the members.
 pub(crate) fn answer_inquiry(context: &Context) -> Option<String> {
+    if !context.peers.missed_by().is_empty() {
+        return Some("which a standing cluster is calling for".into());
+    }
     context.settings.is_first_contact().then(|| "which is first in its own --join too; give all the same list".into())
 }
 

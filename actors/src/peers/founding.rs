@@ -46,7 +46,7 @@ pub(crate) async fn await_founders(context: &Arc<Context>) {
     }
 }
 
-/// For a node that was told of no peer. Whether a cluster calls for a member of its name before it would found one.
+/// Whether a cluster calls for a member of this node's name before it would found one.
 pub(super) async fn is_missed(context: &Context) -> bool {
     loop {
         if timeout(CALLERS_TIME, context.peers.missed_by_some()).await.is_ok() {

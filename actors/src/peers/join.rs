@@ -27,6 +27,10 @@ pub(crate) async fn enrol(context: &Arc<Context>) {
         }
         context.members.update(|members| *members = Arc::default());
     }
+    // Its list may lack members that joined later, and those call for it.
+    if context.members().all.is_empty() && context.settings.is_first_contact() && !would_found_alone {
+        founding::is_missed(context).await;
+    }
     let (mut complaints, mut last_unsure) = (BTreeMap::new(), Vec::new());
     while context.members().all.is_empty() {
         if context.settings.is_first_contact() && context.peers.missed_by().is_empty() && !would_found_alone {

@@ -3,7 +3,10 @@
 use super::{Client, Done, output, pair};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::Method;
-use lockstep_protocol::{Name, limits::MESSAGE_BYTES_MAX};
+use lockstep_protocol::{
+    Name,
+    limits::{MEMBERS_MAX, MESSAGE_BYTES_MAX},
+};
 use serde_json::{Value, json};
 use std::io::{IsTerminal, Write, stdout};
 use std::time::Duration;
@@ -12,6 +15,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The most that the API gets at once.
 const PEEK_MAX: u64 = 1000;
+const SETTLE_TRIES: usize = 2 * MEMBERS_MAX;
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Publish {
@@ -92,8 +96,15 @@ pub(super) fn consume(client: &Client, Consume { queue, count, follow, requeue }
         };
         let receipt = message.remove("receipt");
         let printed = print(client, &message.into());
-        let settled =
-            post("settle", json!({ "receipt": receipt, "ackmode": format!("ack_requeue_{}", printed.is_err()) }));
+        let settlement = json!({ "receipt": receipt, "ackmode": format!("ack_requeue_{}", printed.is_err()) });
+        // Only one node knows the receipt, and a load balancer may take each request to another.
+        let retry = |outcome: Result<_, _>, _| match outcome {
+            Err::<_, super::Complaint>(cause) if cause.to_string().contains("no such receipt") => {
+                post("settle", settlement.clone())
+            }
+            outcome => outcome,
+        };
+        let settled = (1..SETTLE_TRIES).fold(post("settle", settlement.clone()), retry);
         printed?;
         settled.map_err(|cause| format!("the last message was printed, and may still be in the queue: {cause}"))?;
         left -= 1;

@@ -112,3 +112,31 @@ async fn a_message_that_its_exchange_routes_nowhere_waits_and_the_status_says_fo
         assert_eq!(destination.take_all(name).await, numbered(0..50));
     }
 }
+
+#[tokio::test]
+async fn those_behind_a_message_that_waits_arrive_once_and_a_delayed_one_is_waited_for() {
+    let (node, destination) = (ready_node().await, ready_node().await);
+    let (disguise, (_one, here), (_other, there)) =
+        (Disguise::of(&destination).await, node.channel().await, destination.channel().await);
+    for channel in [&here, &there] {
+        channel.declare("q").await;
+    }
+    here.bind("q", "amq.fanout", "").await;
+    there.bind("q", "amq.direct", "bound").await;
+    for (number, body) in numbered(0..10).iter().enumerate() {
+        here.send("amq.fanout", if number == 3 { "unbound" } else { "bound" }, body).await;
+    }
+    let delayed = lapin::BasicProperties::default().with_headers(crate::client::table([("x-delay", 5000.into())]));
+    here.send_with("amq.fanout", "bound", "delayed", delayed).await.await.unwrap();
+    let value = json!({
+        "src-uri": "amqp://", "src-queue": "q", "src-delete-after": "queue-length",
+        "dest-uri": [disguise.uri, format!("amqp://{}", crate::process::free_address())], "dest-exchange": "amq.direct", "reconnect-delay": 1,
+    });
+    node.set_link("shovel", "s", value).await;
+    node.link_when("s", |link| link["failures"].as_u64() > Some(3)).await;
+    assert_eq!(node.fetch("queues/%2F/q").await["message_stats"]["redeliver"], 0);
+    there.bind("q", "amq.direct", "unbound").await;
+    eventually("its end", async || (node.fetch("parameters/shovel").await == json!([])).then_some(())).await;
+    destination.holds("q", 11).await;
+    node.holds("q", 0).await;
+}
