@@ -82,7 +82,11 @@ impl From<String> for Name {
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.to_text().chars().try_for_each(|c| if c.is_control() { c.escape_default().fmt(f) } else { c.fmt(f) })
+        // Text is shown as it is, since it may be the text of another name.
+        std::str::from_utf8(self)
+            .map_or_else(|_| self.to_text(), String::from)
+            .chars()
+            .try_for_each(|c| if c.is_control() { c.escape_default().fmt(f) } else { c.fmt(f) })
     }
 }
 

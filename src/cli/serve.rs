@@ -93,13 +93,13 @@ async fn serve(options: &ServeOptions, builder: Builder, definitions: Option<Fie
         std::future::pending().await
     };
     let result = tokio::select! {
-            _ = terminate.recv() => Ok(()),
-            _ = interrupt.recv() => Ok(()),
-            () = reload_on(hangup, api.operator.settings().tls.clone()) => Ok(()),
-    result = failure(&broker) => result,
-            () = api.clone().serve(ports) => Ok(()),
-            result = open => result,
-        };
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        () = reload_on(hangup, api.operator.settings().tls.clone()) => Ok(()),
+        result = failure(&broker) => result,
+        () = api.clone().serve(ports) => Ok(()),
+        result = open => result,
+    };
     broker.shutdown().await;
     result.inspect(|()| tracing::info!("stopped"))
 }

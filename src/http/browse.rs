@@ -74,7 +74,8 @@ pub(super) async fn redrive(call: Call, body: Fields) -> Reply {
     for Shown { facts, stored, .. } in &shown {
         let (message, id) = (parse(stored)?, Serial::from(facts.message));
         let revived = || message.revived().map(|(queue, message)| (Name::from(queue), message));
-        let found = destination.clone().map(|queue| (queue, message)).or_else(revived);
+        let own = (facts.state == MessageState::Undelivered).then(|| call.name("name"));
+        let found = destination.clone().or(own).map(|queue| (queue, message)).or_else(revived);
         moved.push(found.ok_or_else(|| {
             Problem::invalid(format!("message {id} was never dead-lettered, so it needs a queue to go 'to'"))
         })?);

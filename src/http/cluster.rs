@@ -33,13 +33,13 @@ pub(super) async fn get(call: Call) -> Reply {
             "connections": report.map(|report| report.connections),
             "relayed": report.map(|report| report.relayed),
             "plugins": call.registry.plugins.by_node.get(&id).cloned().unwrap_or_default(),
-"name": name, })
+            "name": name, })
     });
     let moving = placements.iter().filter(|(_, placement)| placement.is_moving);
     call.one(json!({
         "machine_version": members.machine_version,
         "required_plugins": call.registry.plugins.required,
-    "nodes": Value::from_iter(nodes),
+        "nodes": Value::from_iter(nodes),
         "moves": Value::from_iter(moving.map(|(group, placement)| describe_move(&call, *group, placement))),
     }))
 }

@@ -6,8 +6,8 @@ use super::patience::committed;
 use super::{Problem, Reply, json};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{Method, Properties, Property};
-use lockstep_protocol::log::{Message, Past};
+use lockstep_protocol::amqp091::{Properties, Property};
+use lockstep_protocol::log::{Message, Outcome, Past};
 use serde_json::Value;
 use serde_json::json;
 
@@ -99,12 +99,12 @@ pub(super) async fn settle(call: Call, body: Fields) -> Reply {
     done()
 }
 
-fn settlement(mode: &str) -> Reply<Method> {
-    let (tag, multiple) = (0, true);
+fn settlement(mode: &str) -> Reply<Outcome> {
     match mode {
-        "ack_requeue_false" => Ok(Method::BasicAck { tag, multiple }),
-        "ack_requeue_true" | "reject_requeue_true" => Ok(Method::BasicNack { tag, multiple, requeue: true }),
-        "reject_requeue_false" => Ok(Method::BasicNack { tag, multiple, requeue: false }),
+        "ack_requeue_false" => Ok(Outcome::Ack),
+        "ack_requeue_true" | "reject_requeue_true" => Ok(Outcome::Requeue),
+        "reject_requeue_false" => Ok(Outcome::Discard),
+        "release" => Ok(Outcome::Release),
         _ => Err(Problem::invalid("'ackmode' has to be ack_requeue_ or reject_requeue_, and then true or false")),
     }
 }

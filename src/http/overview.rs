@@ -46,11 +46,11 @@ impl Totals {
 
     pub fn depth(&self) -> Value {
         json!({
-                    "messages": self.counts.messages(),
-        "messages_ready": self.counts.ready,
-        "messages_delayed": self.counts.delayed,
-        "messages_unacknowledged": self.counts.unacked,
-        "messages_dlx": self.counts.undelivered,
+            "messages": self.counts.messages(),
+            "messages_ready": self.counts.ready,
+            "messages_delayed": self.counts.delayed,
+            "messages_unacknowledged": self.counts.unacked,
+            "messages_dlx": self.counts.undelivered,
         })
     }
 
@@ -127,8 +127,8 @@ fn describe_node((name, report): &(String, Option<NodeReport>)) -> Value {
         "disk_free_limit": report.resources.disk_free_min,
         "disk_free_alarm": report.alarms.disk,
         "certificate_expiry": report.certificate_expiry,
-    "certificate_alarm": report.certificate_alarm,
-    "sockets_used": report.connections,
+        "certificate_alarm": report.certificate_alarm,
+        "sockets_used": report.connections,
         "sockets_total": report.connections_max,
         "enabled_plugins": [],
         "rates_mode": "basic",

@@ -145,29 +145,29 @@ impl Row for Listed<'_> {
             }
         }
         let counted = json!({
-                    "type": Name::from(info.definition.kind()).to_text(),
-                    "exclusive": info.definition.exclusive,
-                    "owner_node": info.owner.map(|node| self.home.api.operator.name_of(node)),
-                    "policy": by_user.map(|(name, _)| name.to_text()),
-                    "operator_policy": by_operator.map(|(name, _)| name.to_text()),
-                    "effective_policy_definition": effective,
-                    "consumers": info.consumers,
-                    "mirror": info.copied_by.as_ref().map(Name::to_text),
-                    "messages": info.messages(),
-                    "messages_ready": info.ready,
-                    "messages_unacknowledged": info.unacked,
-                    "messages_delayed": info.delayed,
-                    "groups": info.groups,
-                    "deduplication": { "ids": info.ids.remembered, "duplicates": info.ids.duplicates, "evicted": info.ids.evicted },
-                    "messages_dlx": info.undelivered,
-        "messages_awaiting_room": info.overdue,
-        "fates": Value::from_iter(info.fates.iter().map(|(fate, count)| {
-            let (fate, reason) = fate.words();
-            json!({ "fate": fate, "reason": reason, "count": count })
-        })),
-                    "message_bytes_ready": info.ready_bytes,
-                    "message_stats": Flow::since(self.home.past.as_ref(), Some(info.id), info.counters).describe(),
-                });
+            "type": Name::from(info.definition.kind()).to_text(),
+            "exclusive": info.definition.exclusive,
+            "owner_node": info.owner.map(|node| self.home.api.operator.name_of(node)),
+            "policy": by_user.map(|(name, _)| name.to_text()),
+            "operator_policy": by_operator.map(|(name, _)| name.to_text()),
+            "effective_policy_definition": effective,
+            "consumers": info.consumers,
+            "mirror": info.copied_by.as_ref().map(Name::to_text),
+            "messages": info.messages(),
+            "messages_ready": info.ready,
+            "messages_unacknowledged": info.unacked,
+            "messages_delayed": info.delayed,
+            "groups": info.groups,
+            "deduplication": { "ids": info.ids.remembered, "duplicates": info.ids.duplicates, "evicted": info.ids.evicted },
+            "messages_dlx": info.undelivered,
+            "messages_awaiting_room": info.overdue,
+            "fates": Value::from_iter(info.fates.iter().map(|(fate, count)| {
+                let (fate, reason) = fate.words();
+                json!({ "fate": fate, "reason": reason, "count": count })
+            })),
+            "message_bytes_ready": info.ready_bytes,
+            "message_stats": Flow::since(self.home.past.as_ref(), Some(info.id), info.counters).describe(),
+        });
         joined(joined(declared(self.name, &info.definition), counted), self.home.fields.clone())
     }
 

@@ -203,7 +203,7 @@ impl<'a> Relay<'a> {
                     }
                     None
                 }
-                (Heard::Method(Method::BasicGetEmpty { .. }), None) if self.drain == Drain::Confirming => {
+                (Heard::Method(Method::BasicGetEmpty), None) if self.drain == Drain::Confirming => {
                     self.drain = Drain::Confirmed;
                     Some(0)
                 }

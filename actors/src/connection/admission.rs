@@ -112,7 +112,7 @@ impl Ends {
             Venue::Here(replica) => {
                 Outcome::Here(Admitted { replica, facts: facts.into(), is_listed, relay: None, refusal: None })
             }
-            Venue::There(wire) => Outcome::Relayed(wire, facts.name()),
+            Venue::There(wire) => Outcome::Relayed(*wire, facts.name()),
         })
     }
 }

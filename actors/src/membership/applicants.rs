@@ -10,7 +10,8 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(2);
-const NO_MAJORITY: &str = "it cannot reach a majority of its cluster";
+const NO_MAJORITY: &str =
+    "it cannot reach a majority of its cluster; if those have lost their data, see `lockstep recover --help`";
 
 /// Why an empty node that asks may not found a cluster, beside what the hello says of the members.
 pub(crate) fn answer_inquiry(context: &Context) -> Option<String> {

@@ -27,7 +27,7 @@ pub struct Export {
 
 enum Source {
     Here { replica: Arc<Replica>, _pin: Permit },
-    There(Arc<Context>, Wire),
+    There(Arc<Context>, Box<Wire>),
 }
 
 /// A batch of records with how many places in queues it fills, or the end.

@@ -10,7 +10,7 @@ use crate::visits::Line;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, Properties};
 use lockstep_protocol::log::{
-    ChannelCommand, Message, Placement, Serial, Withdrawal, put_command, put_enqueue, put_publish,
+    ChannelCommand, Message, Outcome, Placement, Serial, Withdrawal, put_command, put_enqueue, put_publish,
 };
 use lockstep_protocol::{Code, Fault, GroupId, Name};
 use std::collections::{BTreeSet, VecDeque};
@@ -25,6 +25,8 @@ pub struct Errand {
     context: Arc<Context>,
     user: Name,
     may_impersonate: bool,
+    /// Of the last message that it has got.
+    last_tag: u64,
 }
 
 pub struct Got {
@@ -39,7 +41,15 @@ impl Operator {
         let (user, registry) = (visitor.user.clone(), self.registry().await);
         let listed = registry.users.get(&user).filter(|_| visitor.is_listed);
         let may_impersonate = listed.is_some_and(|user| user.account.has_tag("impersonator"));
-        Ok(Errand { inbox, outputs: VecDeque::new(), line, context: self.0.clone(), user, may_impersonate })
+        Ok(Errand {
+            inbox,
+            outputs: VecDeque::new(),
+            line,
+            context: self.0.clone(),
+            user,
+            may_impersonate,
+            last_tag: 0,
+        })
     }
 }
 
@@ -82,7 +92,8 @@ impl Errand {
     pub async fn get(&mut self, queue: Name) -> Result<Option<Got>, Fault> {
         self.send(Input::Method(Method::BasicGet { queue, no_ack: false }), 0);
         Ok(match self.next().await? {
-            Output::Content(Method::BasicGetOk { redelivered, messages, .. }, stored) => {
+            Output::Content(Method::BasicGetOk { tag, redelivered, messages, .. }, stored) => {
+                self.last_tag = tag;
                 Some(Got { stored, is_redelivered: redelivered, remaining: messages })
             }
             _ => None,
@@ -111,9 +122,9 @@ impl Errand {
         self.next().await.map(drop)
     }
 
-    /// Sends a method that has no reply, and resolves once it has been applied.
-    pub async fn settle(&mut self, method: Method) -> Result<(), Fault> {
-        self.send(Input::Method(method), 0);
+    /// Of all that it has got. Resolves once that has been applied.
+    pub async fn settle(&mut self, outcome: Outcome) -> Result<(), Fault> {
+        self.line.send((1..=self.last_tag).map(|tag| Input::Settle(tag, outcome)).collect(), 0, 0);
         self.send(Input::Barrier, 0);
         self.next().await.map(drop)
     }

@@ -55,7 +55,7 @@ impl Line {
             Venue::There(wire) => {
                 let ((sender, outgoing), (inbox, receiver)) = (unbounded_channel(), unbounded_channel());
                 let relayed = Relayed::new(context, wire.peer, None);
-                tokio::spawn(pump(relayed, wire, (sender.clone(), outgoing), inbox));
+                tokio::spawn(pump(relayed, *wire, (sender.clone(), outgoing), inbox));
                 let [requests, publishes] = [BUFFER_BYTES; 2].map(Budget::new);
                 Ok((Self { requests, publishes, end: End::There(Parting(sender, Requests::Close)) }, receiver))
             }

@@ -26,7 +26,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 pub(crate) enum Venue {
     Here(Arc<Replica>),
-    There(Wire),
+    There(Box<Wire>),
 }
 
 /// Waits until this node's replica serves. If the group is not at home here, another node that takes the visit will do.
@@ -55,7 +55,7 @@ pub(crate) async fn venue_where(
         for peer in hosts(context, &placement) {
             let visit = Box::pin(knock(context, peer, Visit::Group { group, business: business() }));
             if let Ok(Ok(Some(wire))) = timeout(2 * HOST_PATIENCE, visit).await {
-                return Venue::There(wire);
+                return Venue::There(wire.into());
             }
         }
         sleep(RETRY_DELAY).await;

@@ -43,7 +43,8 @@ impl std::fmt::Display for Fate {
             Self::Dropped(_) => write!(f, "has dropped a message ({reason}), since it has no dead-letter exchange"),
             Self::NotTaken => write!(
                 f,
-                "has dropped a dead letter: its dead-letter exchange is missing, or leads to no queue, to a full one or round a cycle"
+                "has dropped a dead letter: its dead-letter exchange is missing, \
+                 or leads to no queue, to a full one or round a cycle"
             ),
             Self::Refused => write!(f, "has refused a message, since it is full or is a mirror's copy"),
             Self::Kept => {

@@ -82,9 +82,12 @@ pub(super) fn restore(client: &Client, path: &Path) -> Done {
         client.report(format!("Paused: {}", output::cell(link)))?;
     }
     match output::rows(&answer["paused"]).next() {
-    Some(_) => client.report("They would take messages from their sources. If this cluster replaces the old one, run `lockstep links resume --all`."),
-    None => Ok(()),
-}
+        Some(_) => client.report(
+            "They would take messages from their sources. If this cluster replaces the old one, \
+             run `lockstep links resume --all`. A mirror fills its copy afresh once that queue has been purged.",
+        ),
+        None => Ok(()),
+    }
 }
 
 fn check(path: &Path) -> Done {

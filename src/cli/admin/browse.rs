@@ -31,9 +31,12 @@ pub(in crate::cli) struct Redrive {
     /// As `browse` shows them. Either all of them go, or none
     #[arg(value_name = "ID", required_unless_present = "all")]
     ids: Vec<String>,
-    /// All that are ready now, up to 1,000 at a time
+    /// All that are in the state now, up to 1,000 at a time
     #[arg(long, conflicts_with = "ids")]
     all: bool,
+    /// For --all
+    #[arg(long, default_value = "ready", value_parser = ["ready", "delayed", "dead"])]
+    state: String,
     /// The queue that they go to [default: for each, the one that it was dead-lettered from]
     #[arg(long, value_name = "QUEUE")]
     to: Option<String>,
@@ -81,7 +84,7 @@ pub(super) fn list(client: &Client, Browse { queue, state, offset, count }: Brow
     Ok(())
 }
 
-pub(super) fn redrive(client: &Client, Redrive { queue, ids, all, to, delete }: Redrive) -> Done {
+pub(super) fn redrive(client: &Client, Redrive { queue, ids, all, state, to, delete }: Redrive) -> Done {
     let path = ["queues", client.home(), &queue, "messages", if delete { "delete" } else { "redrive" }];
     let (key, verb) = if delete { ("deleted", "Deleted") } else { ("moved", "Moved") };
     let change = |ids: Value| -> Result<u64, Complaint> {
@@ -89,9 +92,10 @@ pub(super) fn redrive(client: &Client, Redrive { queue, ids, all, to, delete }: 
     };
     let mut done = if all { 0 } else { change(ids.into())? };
     // Counted first, since one that is moved may die again and come back.
-    let total = if all { client.get(&path[..3])?["messages_ready"].as_u64().unwrap_or(0) } else { 0 };
+    let counted_in = if state == "dead" { "messages_dlx".into() } else { format!("messages_{state}") };
+    let total = if all { client.get(&path[..3])?[counted_in].as_u64().unwrap_or(0) } else { 0 };
     while done < total {
-        let query = format!("state=ready&truncate=0&count={}", PAGE_MAX.min(total - done));
+        let query = format!("state={state}&truncate=0&count={}", PAGE_MAX.min(total - done));
         let next = page(client, &queue, &query).and_then(|rows| match rows.is_empty() {
             true => Ok(0),
             false => change(rows.iter().map(|row| row["id"].clone()).collect()),

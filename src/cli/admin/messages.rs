@@ -96,7 +96,8 @@ pub(super) fn consume(client: &Client, Consume { queue, count, follow, requeue }
         };
         let receipt = message.remove("receipt");
         let printed = print(client, &message.into());
-        let settlement = json!({ "receipt": receipt, "ackmode": format!("ack_requeue_{}", printed.is_err()) });
+        let settlement =
+            json!({ "receipt": receipt, "ackmode": if printed.is_ok() { "ack_requeue_false" } else { "release" } });
         // Only one node knows the receipt, and a load balancer may take each request to another.
         let retry = |outcome: Result<_, _>, _| match outcome {
             Err::<_, super::Complaint>(cause) if cause.to_string().contains("no such receipt") => {
@@ -119,8 +120,10 @@ pub(super) fn purge(client: &Client, Purge { queue, force }: Purge) -> Done {
     let amounts = format!("{ready} ready, {delayed} delayed and {dead} dead-lettered messages");
     if dead > 0 && !force {
         return Err(format!(
-            "a purge would take {amounts}; the last wait for their dead-letter exchange, and `lockstep browse --state dead` shows them; give --force to take them all"
-        ).into());
+            "a purge would take {amounts}; the last wait for their dead-letter exchange, \
+             and `lockstep browse --state dead` shows them; give --force to take them all"
+        )
+        .into());
     }
     client.delete(&["queues", client.home(), &queue, "contents"])?;
     client.report(format!("Purged queue '{queue}', which had {amounts}."))
@@ -135,5 +138,7 @@ fn print(client: &Client, message: &Value) -> Done {
         (false, false) => body,
     };
     line.push(b'\n');
-    Ok(stdout().write_all(&line).and_then(|()| stdout().flush())?)
+    let written = stdout().write_all(&line).and_then(|()| stdout().flush());
+    Ok(written
+        .map_err(|error| std::io::Error::new(error.kind(), format!("cannot write to standard output: {error}")))?)
 }

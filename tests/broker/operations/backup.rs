@@ -112,6 +112,7 @@ async fn neither_a_binary_name_nor_a_stuck_dead_letter_loses_or_holds_up_a_messa
     channel.fill("delay", ["next"]).await;
     target.queue_when("later", |queue| queue["messages"] == 2).await;
     let listed = target.fetch("queues?sort=name").await[2]["name"].take();
+    assert!(printed(&mut target.cli(&["queues"])).contains(&format!(" {} ", listed.as_str().unwrap())));
     assert_eq!(printed(&mut target.cli(&["consume", listed.as_str().unwrap()])), "orphan\n");
     assert_eq!(target.fetch(&format!("queues/%2F/{}/bindings", "%FF".repeat(100))).await[1]["destination"], listed);
 }

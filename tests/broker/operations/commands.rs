@@ -92,7 +92,7 @@ async fn quorum_status_shows_each_replica_and_says_whether_they_agree() {
 #[tokio::test]
 async fn consume_removes_only_what_it_has_written_out() {
     let node = ready_node().await;
-    node.call("PUT", "queues/%2F/q", Value::Null).await;
+    node.call("PUT", "queues/%2F/q", json!({ "arguments": { "x-delivery-limit": 0 } })).await;
     printed(&mut node.cli(&["publish", "q", "precious"]));
     let output = node.cli(&["consume", "q"]).stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap();
     assert!(!output.status.success());

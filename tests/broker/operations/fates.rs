@@ -82,6 +82,8 @@ async fn dead_letters_that_wait_are_counted_browsable_and_logged_and_a_purge_say
     assert_eq!(printed(&mut node.cli(&["queues"])).lines().nth(1).unwrap().split_whitespace().nth(6), Some("10"));
     assert_eq!(column(&node.fetch("queues/%2F/q/messages").await, "state"), json!(vec!["dead"; 10]));
     assert!(complaint(&mut node.cli(&["purge", "q"])).contains("0 delayed and 10 dead-lettered"));
+    assert_eq!(printed(&mut node.cli(&["redrive", "q", "--all", "--state", "dead"])), "Moved 10 messages.\n");
+    node.queue_when("q", |queue| queue["messages_dlx"] == 10).await;
     assert!(printed(&mut node.cli(&["purge", "q", "--force"])).contains("10 dead-lettered"));
     node.holds("q", 0).await;
 }

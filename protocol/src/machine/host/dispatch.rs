@@ -77,7 +77,7 @@ impl VirtualHost {
         if queue.admit_overdue(step) {
             queue.stir(id, &mut self.stirred);
         }
-        queue.announce_fates(step);
+        queue.fates.announce(&queue.name, step);
         queue.feeds.report(id, step);
         let deadline = queue.next_deadline(step.now);
         if deadline != queue.deadline {

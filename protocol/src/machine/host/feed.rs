@@ -4,7 +4,7 @@
 //! long its mirror is away, it pins no body beyond its window, and takes no more memory than the queue has.
 
 use super::roster::{Listed, Roster};
-use super::{consumers::Consumer, deduplication::ByAge, lane::Item};
+use super::{consumers::Consumer, lane::Item, seen_ids::ByAge};
 use crate::checkpoint::{FeedRecord, chunks};
 use crate::limits::CONSUMER_CREDIT_BYTES;
 use crate::log::{MessageRef, Serial};

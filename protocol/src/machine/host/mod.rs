@@ -41,6 +41,7 @@ mod roster;
 mod route;
 mod salvage;
 mod scheduling;
+mod seen_ids;
 mod settings;
 mod settle;
 mod sidings;

@@ -2,31 +2,11 @@
 //!
 //! Their publishers were given confirms long ago, so a refusal would reach nobody.
 
-use super::arrival::{Arrival, Offer};
+use super::arrival::Offer;
 use super::queue::Queue;
 use super::settings::Overflow;
-use super::timetable::Timetable;
-use crate::log::{Fate, MessageRef};
+use crate::log::Fate;
 use crate::machine::Step;
-
-#[derive(Clone, Debug, Default)]
-pub(super) struct Overdue {
-    pub messages: Timetable<Arrival>,
-    /// Of the bodies.
-    pub bytes: u64,
-}
-
-impl Overdue {
-    pub fn insert(&mut self, arrival: Arrival) {
-        self.bytes += u64::from(arrival.body_len) * u64::from(self.messages.insert(arrival));
-    }
-
-    pub fn extract(&mut self, mut is_picked: impl FnMut(MessageRef) -> bool) -> Vec<Arrival> {
-        let taken = self.messages.extract(|it| is_picked(it.message));
-        self.bytes -= taken.iter().map(|it| u64::from(it.body_len)).sum::<u64>();
-        taken
-    }
-}
 
 impl Queue {
     pub fn overdue(&self) -> u64 {

@@ -13,7 +13,7 @@ use super::sidings::Sidings;
 use super::standby::Standby;
 use super::target::Bound;
 use super::{Counters, Owner, wire_count};
-use crate::log::{MessageRef, QueueDefinition, Reason};
+use crate::log::{Fate, MessageRef, QueueDefinition, Reason};
 use crate::machine::{Answer, Step};
 use crate::{ChannelKey, LogTime, Name, QueueId};
 use std::collections::BTreeSet;
@@ -193,6 +193,13 @@ impl Queue {
         self.counters.returned += 1;
         let wait = self.settings.retry.map_or(0, |retry| retry.wait(Return::Given, item.failures().max(1)));
         self.put_back_after(Item { is_released: true, ..item }, wait, now);
+    }
+
+    /// The queue has to be stirred, for the first of each to be announced.
+    pub fn count(&mut self, fate: Fate) {
+        if self.settings.version >= 2 {
+            self.fates.count(fate);
+        }
     }
 
     pub fn discard(&mut self, item: &Item, reason: Reason, dead_letters: &mut DeadLetters) {

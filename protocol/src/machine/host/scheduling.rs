@@ -1,9 +1,9 @@
 //! Moving messages between a queue's sidings and its line.
 
 use super::arrival::{Arrival, Offer, after};
-use super::deduplication::ByAge;
 use super::lane::Item;
 use super::queue::Queue;
+use super::seen_ids::ByAge;
 use super::sidings::{Retrying, Sidings};
 use crate::LogTime;
 use crate::log::{GroupKey, MessageRef};

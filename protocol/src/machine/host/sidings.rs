@@ -1,11 +1,10 @@
 //! What a queue keeps beside its line: delays, retries, groups and ids. A queue that uses none of them has none.
 
 use super::arrival::Arrival;
-use super::deduplication::SeenIds;
 use super::groups::Groups;
 use super::lane::Item;
-use super::overdue::Overdue;
 use super::roster::Listed;
+use super::seen_ids::SeenIds;
 use super::timetable::{Timed, Timetable};
 use crate::LogTime;
 use crate::log::MessageRef;
@@ -55,5 +54,25 @@ impl Sidings {
     pub fn finish_restoring(&mut self) {
         self.groups.finish_restoring();
         self.ids.finish_restoring();
+    }
+}
+
+/// The messages that have fallen due in a delaying exchange, and wait for room.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Overdue {
+    pub messages: Timetable<Arrival>,
+    /// Of the bodies.
+    pub bytes: u64,
+}
+
+impl Overdue {
+    pub fn insert(&mut self, arrival: Arrival) {
+        self.bytes += u64::from(arrival.body_len) * u64::from(self.messages.insert(arrival));
+    }
+
+    pub fn extract(&mut self, mut is_picked: impl FnMut(MessageRef) -> bool) -> Vec<Arrival> {
+        let taken = self.messages.extract(|it| is_picked(it.message));
+        self.bytes -= taken.iter().map(|it| u64::from(it.body_len)).sum::<u64>();
+        taken
     }
 }
