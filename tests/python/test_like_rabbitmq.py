@@ -125,11 +125,13 @@ def test_from_0_9_1_to_1_0(client: Client, channel: BlockingChannel, declare: De
     channel.basic_publish("", queue, b"body", properties)
     message = client.receiver(f"/queues/{queue}").accept()
     expected = {"body": b"body", "inferred": True, "durable": True, "priority": 3, "ttl": 60, "id": UUID}
-    expected |= {"correlation_id": "c", "user_id": b"guest", "group_id": "app", "creation_time": 1_700_000_000}
+    expected |= {"correlation_id": "c", "user_id": b"guest", "creation_time": 1_700_000_000}
     expected |= {"content_type": "text/plain", "content_encoding": "gzip", "reply_to": "/queues/a%20b"}
     assert {name: getattr(message, name) for name in expected} == expected
     assert message.properties == {"text": "é", "int": 1}
     annotations = {"x-list": [1, "a"], "x-table": {"a": True}, "x-basic-type": "kind"}
+    # RabbitMQ has the app-id as the group-id, and Lockstep in an annotation.
+    assert (message.group_id or message.annotations.pop("x-basic-app-id")) == "app"
     assert message.annotations == annotations | {"x-exchange": "", "x-routing-key": queue}
 
 

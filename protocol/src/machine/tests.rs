@@ -87,6 +87,15 @@ fn neither_the_records_nor_a_withdrawal_depend_on_where_the_chunks_in_memory_beg
     assert!(restored.to_bytes() == worn.to_bytes());
 }
 
+#[test]
+fn no_id_is_forgotten_within_its_window_unless_a_limit_is_set() {
+    let mut machine = host_with_groups(1);
+    let ids = Vec::from_iter((0..1_000_000).map(|number| (0, [0, number])));
+    try_apply(&mut machine, 2, |out| put_command(out, HostCommand::Remember { queue: "q".into(), ids })).unwrap();
+    let counts = machine.host().unwrap().queue_info(b"q").unwrap().ids;
+    assert_eq!((counts.remembered, counts.evicted), (1_000_002, 0));
+}
+
 /// A queue's remembered ids as a later release might keep them: in another shape, and with one more field.
 #[derive(Default)]
 struct TwinOfSeenIds {

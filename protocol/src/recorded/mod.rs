@@ -14,8 +14,8 @@ use crate::peer::{Frame, Head, Hello, Purpose, RaftKind, RaftMessage};
 use crate::{GroupId, Incarnation, LogTime, NodeId, Position, VERSION, Version};
 use std::path::{Path, PathBuf};
 
-/// Between them they give every kind of record.
-const SEEDS: [u64; 6] = [1188, 2213, 2467, 2858, 2915, 2982];
+/// Between them they give every kind of record that the first 6,000 seeds give.
+const SEEDS: [u64; 7] = [7, 113, 310, 622, 921, 2218, 4685];
 
 fn directory() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("recorded")

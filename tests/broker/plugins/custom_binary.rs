@@ -46,6 +46,7 @@ fn a_wrong_file_is_refused_with_the_place_and_without_the_value() {
         (b"[plugins.token]", "there is no plugin \"token\"; this binary has tokens"),
         (b"[plugin.tokens]", "\"plugin\" is not a setting"),
         (b"# \xe4", "save it as UTF-8"),
+        (b"#\0\n\0", "is not valid TOML"),
     ] {
         let node = configured(contents);
         let text = complaint(&mut node.command());
