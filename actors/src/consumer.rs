@@ -1,6 +1,6 @@
 //! Consumer actors, which renew a consumer's credit in the machine as its client takes the deliveries.
 
-use crate::replica::{Batch, Replica};
+use crate::replica::{Batch, Order, Replica};
 use crate::runtime::{Address, Behaviour, Guard, spawn};
 use lockstep_protocol::limits::CONSUMER_CREDIT_BYTES;
 use lockstep_protocol::log::HostCommand;
@@ -22,7 +22,8 @@ impl Behaviour for Consumer {
     type Message = u32;
 
     async fn handle(&mut self, bytes: u32) {
-        self.replica.submit(Batch::of(HostCommand::Credit { channel: self.channel, consumer: self.id, bytes }));
+        let credit = HostCommand::Credit { channel: self.channel, consumer: self.id, bytes };
+        self.replica.submit(Batch::of(credit).in_order(Order::Free));
     }
 }
 

@@ -6,7 +6,7 @@ use crate::context::{Context, Directory};
 use crate::operator::{browse, serve_export, serve_import};
 use crate::replica::{Batch, Replica};
 use crate::runtime::{Acceptor, Lobby, Socket, Ticket, spawn_listener};
-use crate::visits::{HOST_PATIENCE, Wire, unless_lost};
+use crate::visits::{HOST_PATIENCE, Wire, summarise, unless_lost};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::{Business, Visit};
 use ractor::ActorCell;
@@ -32,7 +32,11 @@ async fn serve_peer(context: Arc<Context>, socket: Socket, ticket: Ticket) {
 
 async fn attend(context: &Arc<Context>, mut wire: Wire) -> Result<()> {
     let Visit::Group { group, business } = wire.answer(context).await?;
-    let is_fit = if matches!(business, Business::Outline(_)) { Replica::is_serving } else { Replica::is_led };
+    let is_fit = if matches!(business, Business::Outline { .. } | Business::Summary { .. }) {
+        Replica::is_serving
+    } else {
+        Replica::is_led
+    };
     let needs_plugins = matches!(business, Business::Connection { .. } | Business::Channel { .. });
     // The visitor's rights are read from this node's registry.
     let find = |directory: &Directory| {
@@ -54,10 +58,14 @@ async fn attend(context: &Arc<Context>, mut wire: Wire) -> Result<()> {
             let login = Login { user, is_listed, relay: Some(wire.peer), ..Login::of_handle(virtual_host, role) };
             crate::visits::serve_line(context.clone(), wire, replica, login).await
         }
-        Business::Outline(index) => {
+        Business::Summary { index, with_queues } => {
+            let _ = timeout(HOST_PATIENCE, replica.reach(index)).await;
+            wire.send(&summarise(context, &replica, with_queues).await.ok_or(ErrorKind::Interrupted)?).await
+        }
+        Business::Outline { index, subject } => {
             let _ = timeout(HOST_PATIENCE, replica.reach(index)).await;
             let state = replica.inspect(Machine::clone).await.ok_or(ErrorKind::Interrupted)?;
-            wire.send(&context.platform.blocking(move || state.outline()).await).await
+            wire.send(&context.platform.blocking(move || state.outline(&subject)).await).await
         }
         Business::Commit { records, version } => {
             match replica.commit(Batch { version, ..Batch::of_records(records) }).await {

@@ -37,9 +37,13 @@ pub use meters::{Histogram, Meters};
 pub use node::Node;
 pub use ports::Extensions;
 pub use runtime::{
-    Acceptor, BoxFuture, End, Lobby, OsPlatform, Platform, Socket, Stay, Ticket, Tls, Visitors, family, kill_tree,
+    Acceptor, BoxFuture, End, Lobby, OsPlatform, Pass, Platform, Socket, Stay, Ticket, Tls, Visitors, family, kill_tree,
 };
 #[cfg(feature = "next-version")]
 pub use settings::RUNS_NEXT_VERSION;
 pub use settings::{Cluster, Member, Secret, Settings};
 pub use supervision::Listeners;
+
+/// The target of the trace events that say what became of single settlements and refused publishes.
+#[doc(hidden)]
+pub const OUTCOMES: &str = "lockstep::outcomes";

@@ -3,7 +3,7 @@
 use crate::runtime::{Guard, Permit};
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, MethodId};
-use lockstep_protocol::log::Outcome;
+use lockstep_protocol::log::{Outcome, Span};
 use lockstep_protocol::machine::Effect;
 use lockstep_protocol::peer::{ChannelReport, ConnectionReport};
 use lockstep_protocol::{Fault, Name};
@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use tokio::sync::{mpsc, oneshot};
 
 pub(crate) enum ToChannel {
+    /// With what they take of the client's budget for requests, and of the one that publishers share.
     Inputs(Vec<Input>, [Permit; 2]),
     Effects(Vec<Effect>),
     /// Empty if the load came to nothing.
@@ -29,8 +30,8 @@ pub(crate) enum ToChannel {
     Describe(tokio::sync::oneshot::Sender<ChannelReport>),
 }
 
-/// The messages of each entry that was read, or `None` for an entry that has been collected.
-pub(crate) type Loaded = BTreeMap<u64, Option<Bodies>>;
+/// The messages of each span that was read, or `None` for one that has been collected.
+pub(crate) type Loaded = BTreeMap<Span, Option<Bodies>>;
 
 pub(crate) type Inbox = mpsc::UnboundedSender<ToClient>;
 

@@ -16,6 +16,10 @@ pub struct Meters {
     /// That this node has won.
     pub elections: Counter,
     pub digest_mismatches: Counter,
+    /// Checkpoints at which a counter did not match what it counts.
+    pub failed_audits: Counter,
+    /// The times that the machine has sent a connection's records back, to be proposed in smaller pieces.
+    pub deferrals: Counter,
     pub failed_logins: Counter,
 }
 

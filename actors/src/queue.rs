@@ -4,7 +4,7 @@ use crate::mailboxes::Loaded;
 use crate::replica::{Load, Replica, ToQueues};
 use crate::runtime::{Address, Behaviour, Exit, spawn};
 use crate::siblings::Siblings;
-use lockstep_protocol::{GroupId, QueueId};
+use lockstep_protocol::{GroupId, QueueId, log::Span};
 use lockstep_storage::{Bodies, Result};
 use ractor::ActorCell;
 use std::collections::BTreeMap;
@@ -69,20 +69,20 @@ impl Behaviour for Queue {
     type Message = Load;
 
     async fn handle(&mut self, mut load: Load) {
-        let (replica, indexes) = (load.replica.clone(), std::mem::take(&mut load.indexes));
-        match load.platform.blocking(move || read(&replica, indexes)).await {
+        let (replica, spans) = (load.replica.clone(), std::mem::take(&mut load.spans));
+        match load.platform.blocking(move || read(&replica, spans)).await {
             Ok(loaded) => load.answer = loaded,
             Err(error) => load.replica.fail(error),
         }
     }
 }
 
-fn read(replica: &Replica, indexes: Vec<u64>) -> Result<Loaded> {
+fn read(replica: &Replica, spans: Vec<Span>) -> Result<Loaded> {
     let (mut loaded, mut bytes) = (Loaded::new(), 0);
-    for index in indexes {
-        let bodies = replica.load_bodies(index)?;
+    for span in spans {
+        let bodies = replica.load_bodies(span)?;
         bytes += bodies.as_ref().map_or(0, Bodies::weight);
-        loaded.insert(index, bodies);
+        loaded.insert(span, bodies);
         if bytes >= LOAD_BYTES {
             break;
         }

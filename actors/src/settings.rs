@@ -50,6 +50,8 @@ pub struct Settings {
     pub listeners: Vec<(String, SocketAddr)>,
     /// The latest format version that it can run. Only a test of upgrades changes it.
     pub machine_version: u32,
+    /// The work that each of its entries may take before records are deferred. Only the simulator lowers it.
+    pub allowance: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -114,6 +116,7 @@ impl Settings {
             administrator: None,
             listeners: Vec::new(),
             machine_version: latest_version(),
+            allowance: lockstep_protocol::limits::ALLOWANCE_DEFAULT,
         }
     }
 

@@ -29,7 +29,7 @@ pub async fn messages() -> Result {
 }
 
 pub async fn queues() -> Result {
-    for count in [10_000, 100_000] {
+    for count in [5000, 50_000] {
         let [mut node] = Node::cluster().await?;
         let ((_connection, channel), empty, start) = (node.channel().await?, node.resident_bytes()?, Instant::now());
         for number in 1..=count {
@@ -51,7 +51,7 @@ pub async fn queues() -> Result {
 }
 
 pub async fn virtual_hosts() -> Result {
-    for count in [10, 100] {
+    for count in [30, 300] {
         let mut nodes = Node::cluster::<3>().await?;
         let (empty, start) = (nodes[0].resident_bytes()?, Instant::now());
         let use_each = async |node: &Node| -> Result {

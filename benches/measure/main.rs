@@ -5,6 +5,7 @@ mod cluster;
 mod compare;
 mod embedded;
 mod growth;
+mod heavy;
 mod links;
 mod logins;
 mod neighbours;
@@ -13,8 +14,10 @@ mod node;
 #[path = "../../tests/common/peer.rs"]
 mod peer;
 mod perf;
+mod raw;
 mod round_trips;
 mod scheduling;
+mod snapshot;
 mod upgrade;
 
 use std::pin::Pin;
@@ -36,6 +39,16 @@ async fn main() -> Result {
         ("growth-connections", Box::pin(growth::connections())),
         ("neighbours-backlog", Box::pin(neighbours::of_a_backlog())),
         ("neighbours-catch-up", Box::pin(neighbours::of_a_catch_up())),
+        ("neighbours-fan-out", Box::pin(heavy::fan_out())),
+        ("neighbours-headers", Box::pin(heavy::headers())),
+        ("neighbours-hash", Box::pin(heavy::consistent_hash())),
+        ("neighbours-policies", Box::pin(heavy::policies())),
+        ("neighbours-lists", Box::pin(heavy::lists())),
+        ("neighbours-expiry", Box::pin(heavy::expiry())),
+        ("neighbours-requeue", Box::pin(heavy::requeue())),
+        ("neighbours-browser", Box::pin(heavy::browser())),
+        ("neighbours-churn", Box::pin(heavy::churn())),
+        ("snapshot", Box::pin(snapshot::run())),
         ("cluster-scale-out", Box::pin(cluster::scale_out())),
         ("cluster-rolling-restart", Box::pin(cluster::rolling_restart())),
         ("links", Box::pin(links::run())),

@@ -2,7 +2,8 @@
 
 use crate::node::Node;
 use crate::{Result, eventually, perf};
-use std::{path::PathBuf, time::Duration};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 pub async fn of_a_backlog() -> Result {
     let nodes = Node::cluster::<3>().await?;
@@ -50,16 +51,21 @@ pub async fn of_a_catch_up() -> Result {
 }
 
 /// Sends 1,000 messages a second through another queue, from a second before the work until a second after it.
-async fn beside(node: &Node, what: &str, work: impl AsyncFnOnce() -> Result) -> Result {
+pub async fn beside(node: &Node, what: &str, work: impl AsyncFnOnce() -> Result) -> Result {
     let probe = perf::start(&node.uri(), "-u probe -s 1024 -c 1000 -q 1000 -r 1000")?;
     pause(1).await?;
+    let began = Instant::now();
     work().await?;
+    let time = began.elapsed();
     pause(1).await?;
     probe.signal("TERM")?;
     let p99 = |line: &str| line.split("delivery").nth(1)?.split(' ').nth(2)?.split('/').nth(2)?.parse().ok();
     let mut seconds: Vec<f64> = probe.output()?.lines().map(|line| p99(line).unwrap_or(f64::INFINITY)).collect();
     let (whole, worst) = (seconds.pop().ok_or("it said nothing")?, seconds.iter().copied().fold(0.0, f64::max));
-    println!("beside {what}: p99 {whole} ms over {} s, and {worst} ms in the worst second", seconds.len());
+    println!(
+        "beside {what}, which took {time:.2?}: p99 {whole} ms over {} s, and {worst} ms in the worst second",
+        seconds.len()
+    );
     Ok(())
 }
 

@@ -33,10 +33,25 @@ impl Node {
     }
 
     pub async fn cluster_of<const N: usize>(binary: &Path) -> Result<[Self; N]> {
+        Self::found(binary, async |address| Ok(address)).await
+    }
+
+    /// `lead_to` gives the address at which a node's peers reach the one on which it listens.
+    pub async fn distant_cluster<const N: usize>(lead_to: impl AsyncFn(String) -> Result<String>) -> Result<[Self; N]> {
+        Self::found(LOCKSTEP.as_ref(), lead_to).await
+    }
+
+    async fn found<const N: usize>(
+        binary: &Path,
+        lead_to: impl AsyncFn(String) -> Result<String>,
+    ) -> Result<[Self; N]> {
         let listeners = (0..3 * N).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<std::io::Result<Vec<_>>>()?;
-        let addresses: Vec<_> = listeners.into_iter().flat_map(|it| it.local_addr()).map(|it| it.to_string()).collect();
-        let peers: Vec<_> = (0..N).map(|number| format!("n{number}={}", addresses[3 * number])).collect();
-        let mut nodes = Vec::new();
+        let addresses: Vec<_> = listeners.iter().flat_map(|it| it.local_addr()).map(|it| it.to_string()).collect();
+        let (mut peers, mut nodes) = (Vec::new(), Vec::new());
+        for number in 0..N {
+            peers.push(format!("n{number}={}", lead_to(addresses[3 * number].clone()).await?));
+        }
+        drop(listeners);
         for (number, own) in addresses.chunks(3).enumerate() {
             let (name, amqp, http) = (format!("n{number}"), own[1].clone(), own[2].clone());
             let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
@@ -44,7 +59,12 @@ impl Node {
             let mut arguments = Vec::from(flags.map(OsString::from));
             arguments.extend(["--data-dir".into(), directory.path().into()]);
             if N > 1 {
-                arguments.extend(["--peers".into(), peers.join(",").into()]);
+                arguments.extend([
+                    "--peers".into(),
+                    peers.join(",").into(),
+                    "--peer-addr".into(),
+                    own[0].clone().into(),
+                ]);
             }
             nodes.push(Self { name, amqp, http, binary: binary.into(), arguments, process: None, directory });
         }
@@ -93,6 +113,11 @@ impl Node {
         request(&self.http, method, path, body)
     }
 
+    /// Reads an answer without parsing it.
+    pub fn download(&self, path: &str) -> Result {
+        exchange(&self.http, "GET", path, "").map(drop)
+    }
+
     pub async fn queue_when(&self, name: &str, check: impl Fn(&Value) -> bool) -> Result<Value> {
         eventually("a queue's state", async || {
             self.http("GET", &format!("queues/%2F/{name}?columns=consumers,leader,messages")).ok().filter(&check)
@@ -109,9 +134,17 @@ impl Node {
     }
 
     pub fn resident_bytes(&self) -> Result<f64> {
+        self.memory("VmRSS:")
+    }
+
+    pub fn peak_bytes(&self) -> Result<f64> {
+        self.memory("VmHWM:")
+    }
+
+    fn memory(&self, label: &str) -> Result<f64> {
         let status = self.kernel_says("status")?;
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
-        Ok(kib.ok_or("there is no VmRSS")?.trim().parse::<f64>()? * 1024.0)
+        let kib = status.lines().find_map(|line| line.strip_prefix(label)?.strip_suffix("kB"));
+        Ok(kib.ok_or(format!("there is no {label}"))?.trim().parse::<f64>()? * 1024.0)
     }
 
     /// To the device, since it started.
@@ -138,6 +171,11 @@ impl Node {
         groups.flat_map(|group| entries(&group)).collect()
     }
 
+    /// It has to be down.
+    pub fn remove_messages(&self) -> Result {
+        Ok(self.files().iter().try_for_each(fs::remove_file)?)
+    }
+
     pub fn disk_bytes(&self) -> f64 {
         self.files().iter().flat_map(fs::metadata).map(|file| file.blocks() as f64 * 512.0).sum()
     }
@@ -158,17 +196,19 @@ pub async fn channel(uri: &str) -> Result<(Connection, Channel)> {
 
 /// The body of a successful answer, as guest.
 pub fn request(address: &str, method: &str, path: &str, body: &str) -> Result<Value> {
+    Ok(serde_json::from_str(&exchange(address, method, &format!("/api/{path}"), body)?).unwrap_or_default())
+}
+
+fn exchange(address: &str, method: &str, path: &str, body: &str) -> Result<String> {
     let (mut socket, mut response) = (TcpStream::connect(address)?, String::new());
     let headers = format!(
         "Authorization: Basic Z3Vlc3Q6Z3Vlc3Q=\r\nContent-Type: application/json\r\nContent-Length: {}",
         body.len()
     );
-    socket.write_all(format!("{method} /api/{path} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())?;
+    socket.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())?;
     socket.read_to_string(&mut response)?;
     match response.split_once("\r\n\r\n") {
-        Some((head, body)) if head.split(' ').nth(1).is_some_and(|status| status.starts_with('2')) => {
-            Ok(serde_json::from_str(body).unwrap_or_default())
-        }
+        Some((head, body)) if head.split(' ').nth(1).is_some_and(|status| status.starts_with('2')) => Ok(body.into()),
         _ => Err(response.into()),
     }
 }

@@ -91,11 +91,10 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// Writes what [`Cursor::short`] reads, cut to 255 bytes.
+/// Writes what [`Cursor::short`] reads. Whoever takes the bytes in has to refuse more than 255.
 #[inline]
 pub fn put_short(out: &mut Vec<u8>, bytes: &[u8]) {
-    let bytes = &bytes[..bytes.len().min(255)];
-    out.push(bytes.len() as u8);
+    out.push(u8::try_from(bytes.len()).expect("a short string that was cut would name something else"));
     out.extend_from_slice(bytes);
 }
 

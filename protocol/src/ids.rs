@@ -47,6 +47,12 @@ impl GroupId {
     pub const REGISTRY: Self = Self(0);
 }
 
+/// Records that come from no connection keep their order under these.
+impl ConnectionId {
+    pub const OPERATOR: Self = Self(0);
+    pub const DEAD_LETTERS: Self = Self(u64::MAX);
+}
+
 impl LogTime {
     pub const NEVER: Self = Self(u64::MAX);
 

@@ -18,20 +18,6 @@ impl<T> Default for Ledger<T> {
 }
 
 impl<T> Ledger<T> {
-    /// An empty one that has given out the numbers up to this one.
-    pub fn after(last_number: u64) -> Self {
-        Self { last_number, ..Self::default() }
-    }
-
-    /// Adds a value under a number that has been given out, and is above all that are here. `None` for any other.
-    pub fn append(&mut self, number: u64, value: T) -> Option<()> {
-        let fits = number <= self.last_number && self.rows.back().is_none_or(|(last, _)| *last < number);
-        fits.then(|| {
-            self.occupied += 1;
-            self.rows.push_back((number, Some(value)));
-        })
-    }
-
     pub fn push(&mut self, value: T) -> u64 {
         self.last_number += 1;
         self.occupied += 1;
@@ -97,14 +83,6 @@ impl<T> Ledger<T> {
         self.occupied = self.rows.len() as u64;
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {
-        self.rows.iter().filter_map(|(number, value)| Some((*number, value.as_ref()?)))
-    }
-
-    pub fn into_values(self) -> impl Iterator<Item = T> {
-        self.rows.into_iter().filter_map(|(_, value)| value)
-    }
-
     fn row_of(&self, number: u64) -> Option<usize> {
         if self.rows.front()?.0 == number {
             return Some(0);
@@ -131,7 +109,7 @@ mod tests {
             }
             assert!(ledger.rows.len() <= 2 * model.len() + 65);
         }
-        assert!(ledger.iter().eq(model.iter().map(|(number, value)| (*number, value))));
+        assert!(ledger.len() == model.len() && model.iter().all(|(number, value)| ledger.get(*number) == Some(value)));
         let first = ledger.pop_through(1).unwrap();
         ledger.restore([first]);
         assert_eq!(ledger.get(1), Some(&0));

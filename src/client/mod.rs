@@ -7,7 +7,8 @@ pub(crate) use tls::{NO_VERIFICATION, connector};
 pub(crate) use uri::{TlsOptions, Uri};
 
 use lockstep_protocol::amqp091::{
-    Frame, FrameKind, HEARTBEAT_FRAME, Method, PROTOCOL_HEADER, Table, Value, put_content, put_link_events, put_method,
+    Frame, FrameKind, HEARTBEAT_FRAME, Method, PROTOCOL_HEADER, Table, Value, content_header_bytes, put_content,
+    put_link_events, put_method,
 };
 use lockstep_protocol::{Fault, Name, archive::Malformed};
 use std::pin::{Pin, pin};
@@ -168,8 +169,22 @@ impl Client {
         put_method(&mut self.output, CHANNEL, method);
     }
 
-    pub fn send_content(&mut self, properties: &[u8], body: &[u8]) {
+    /// Sends nothing if the properties do not fit in a frame.
+    pub fn publish(&mut self, method: &Method, properties: &[u8], body: &[u8]) -> Result<(), Failure> {
+        self.check_frame("a message's properties", content_header_bytes(properties))?;
+        self.send(method);
         put_content(&mut self.output, CHANNEL, properties, body, self.frame_max);
+        Ok(())
+    }
+
+    fn check_frame(&self, what: &str, bytes: usize) -> Result<(), Failure> {
+        match bytes > self.frame_max {
+            true => {
+                Err(format!("a frame for {what} takes {bytes} bytes, and the broker's frame_max is {}", self.frame_max)
+                    .into())
+            }
+            false => Ok(()),
+        }
     }
 
     pub fn send_events(&mut self, bytes: &[u8]) {
@@ -182,7 +197,9 @@ impl Client {
 
     /// Messages that come before the reply are dropped.
     pub async fn call(&mut self, method: &Method) -> Result<Method, Failure> {
+        let before = self.output.len();
         self.send(method);
+        self.check_frame(method.name(), self.output.len() - before).inspect_err(|_| self.output.truncate(before))?;
         timeout(REPLY_TIMEOUT, self.reply()).await.map_err(|_| format!("there was no reply to {}", method.name()))?
     }
 

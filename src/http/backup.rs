@@ -4,7 +4,7 @@ use super::call::{Call, aside};
 use super::definitions::{Fields, Scope};
 use super::fields::next_piece;
 use super::patience::{committed, served};
-use super::server::STALL_TIMEOUT;
+use super::stalls::STALL_TIMEOUT;
 use super::{Problem, Reply, definitions};
 use crate::backup::{PREAMBLE, Part, Reader};
 use axum::body::{Body, Bytes};
@@ -12,7 +12,7 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use http_body_util::Channel;
 use lockstep_actors::operator::{Export, Import};
-use lockstep_protocol::machine::{Registry, SALVAGE_QUEUE};
+use lockstep_protocol::machine::{Registry, SALVAGE_QUEUE, Subject};
 use lockstep_protocol::{GroupId, Name};
 use serde_json::json;
 
@@ -78,7 +78,8 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
     let advice = "the restore stopped part of the way, so purge its queues before the next try";
     let messages = put_messages(&call, upload).await.map_err(|problem| problem.at(advice))?;
     for (name, host) in &call.api.operator.registry().await.virtual_hosts {
-        if let Ok(Some(queue)) = call.api.read(host.group, |state| state.queue_info(SALVAGE_QUEUE.as_bytes())).await {
+        let state = call.api.state(host.group, Subject::TheseQueues(vec![SALVAGE_QUEUE.into()])).await;
+        if let Some(queue) = state.ok().and_then(|state| state.queue_info(SALVAGE_QUEUE.as_bytes())) {
             let count = queue.messages();
             not_honoured.push(format!(
                 "{} whose queue was not there went to '{SALVAGE_QUEUE}' in vhost '{name}'",

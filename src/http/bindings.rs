@@ -5,9 +5,10 @@ use super::json::{self, joined};
 use super::{Problem, Reply, exchanges, fields::Fields, listing::Row, queues};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Table};
 use lockstep_protocol::log::{Binding, Destination};
-use lockstep_protocol::{Name, machine::VirtualHost};
+use lockstep_protocol::machine::{Subject, VirtualHost};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde_json::{Value, json};
 use std::borrow::Cow;
@@ -17,7 +18,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 struct Listed<'a>(&'a Host, Binding);
 
 pub(super) async fn list(call: Call) -> Reply {
-    let states = call.states().await?;
+    let states = call.states(Subject::Everything).await?;
     aside(move || {
         call.list(states.iter().flat_map(|(host, state)| {
             state.queue_names().map(implicit).chain(all(state)).map(move |it| Listed(host, it))
@@ -30,22 +31,25 @@ pub(super) async fn of_queue(call: Call) -> Reply {
     let host = call.host().await?;
     queues::find(&call, &host).await?;
     let bindings = to(&call, &host, Destination::Queue(call.name("name"))).await?;
-    call.list(bindings.into_iter().map(|binding| Listed(&host, binding)))
+    aside(move || call.list(bindings.into_iter().map(|binding| Listed(&host, binding)))).await
 }
 
 pub(super) async fn of_exchange(call: Call) -> Reply {
     let (host, name) = (call.host().await?, call.exchange("name"));
     exchanges::find(&call, &host).await?;
-    let from = |state: &VirtualHost, name: Name| match name.is_empty() {
-        true => state.queue_names().map(implicit).collect(),
-        false => state.bindings_from(&name).collect(),
-    };
     let bindings = match call.part("end") {
-        Some("source") => call.api.read(host.group, move |state| from(state, name)).await?,
+        Some("source") if name.is_empty() => {
+            let state = call.api.state(host.group, Subject::Queues).await?;
+            aside(move || state.queue_names().map(implicit).collect()).await
+        }
+        Some("source") => {
+            let state = call.api.state(host.group, Subject::BindingsFrom(name.clone())).await?;
+            aside(move || state.bindings_from(&name).collect()).await
+        }
         Some("destination") => to(&call, &host, Destination::Exchange(name)).await?,
         _ => return Err(Problem::missing("an exchange's bindings are under 'source' and 'destination'")),
     };
-    call.list(bindings.into_iter().map(|binding| Listed(&host, binding)))
+    aside(move || call.list(bindings.into_iter().map(|binding| Listed(&host, binding)))).await
 }
 
 pub(super) async fn between(call: Call) -> Reply {
@@ -124,7 +128,8 @@ fn destination(call: &Call) -> Reply<Destination> {
 }
 
 async fn to(call: &Call, host: &Host, destination: Destination) -> Reply<Vec<Binding>> {
-    let read = move |state: &VirtualHost| {
+    let state = call.api.state(host.group, Subject::BindingsTo(destination.clone())).await?;
+    let read = move || {
         let own = if let Destination::Queue(name) = &destination {
             state.queue_info(name).map(|_| implicit(name))
         } else {
@@ -132,7 +137,7 @@ async fn to(call: &Call, host: &Host, destination: Destination) -> Reply<Vec<Bin
         };
         own.into_iter().chain(state.bindings_to(&destination)).collect()
     };
-    call.api.read(host.group, read).await
+    Ok(aside(read).await)
 }
 
 /// Those between the two ends that the path names.

@@ -1,7 +1,7 @@
 //! A request from a user who has logged in, and what handlers do on their behalf.
 
 use super::login::{Caller, Rank};
-use super::patience::{committed, not_serving, served};
+use super::patience::{READ_TIMEOUT, committed, not_serving, served};
 use super::{Api, Problem, Reply};
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::StatusCode;
@@ -11,12 +11,15 @@ use lockstep_actors::operator::{Answers, Errand};
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::log::{Account, RegistryCommand};
 use lockstep_protocol::machine::User;
-use lockstep_protocol::machine::{Registry, VirtualHost};
+use lockstep_protocol::machine::{Registry, Subject, VirtualHost};
 use lockstep_protocol::peer::NodeReport;
 use lockstep_protocol::{GroupId, Name};
+use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout};
 
 pub(super) struct Call {
     pub api: Arc<Api>,
@@ -26,6 +29,8 @@ pub(super) struct Call {
     pub registry: Arc<Registry>,
     pub query: BTreeMap<String, String>,
     path: BTreeMap<String, String>,
+    /// The virtual hosts that the answer leaves out, because they are not serving.
+    pub left_out: Mutex<Vec<Name>>,
 }
 
 #[derive(Clone)]
@@ -47,7 +52,15 @@ impl FromRequestParts<Arc<Api>> for Call {
             return Err(Problem::invalid(format!("the {key} in the path is longer than 255 bytes")));
         }
         let (caller, nodes) = (parts.extensions.remove().expect("the route has a rank"), api.operator.nodes().await);
-        Ok(Self { api: api.clone(), caller, nodes, registry: api.operator.registry().await, query, path })
+        Ok(Self {
+            api: api.clone(),
+            caller,
+            nodes,
+            registry: api.operator.registry().await,
+            query,
+            path,
+            left_out: Mutex::default(),
+        })
     }
 }
 
@@ -114,13 +127,41 @@ impl Call {
         self.api.operator.admit(&self.caller.visitor, virtual_host).await.map_err(|it| Problem::denied(it.to_string()))
     }
 
-    /// Copies of their states, which can be looked through without holding them up.
-    pub async fn states(&self) -> Reply<Vec<(Host, VirtualHost)>> {
-        let mut states = Vec::new();
-        for host in self.hosts().await? {
-            states.push((host.clone(), self.api.read(host.group, VirtualHost::clone).await?));
+    /// The states of [`Self::hosts`], without those that are not serving, unless that is all of them.
+    pub async fn states(&self, subject: Subject) -> Reply<Vec<(Host, VirtualHost)>> {
+        let hosts = self.hosts().await?;
+        let states = self.read_each(&hosts, |host| self.api.operator.look_at(host.group, subject.clone())).await;
+        match hosts.first() {
+            Some(first) if states.is_empty() => Err(unavailable(&first.name)),
+            _ => Ok(states),
         }
-        Ok(states)
+    }
+
+    /// Leaves out those that are not serving, and notes them.
+    pub async fn read_each<T, F: Future<Output = Option<T>>>(
+        &self,
+        hosts: &[Host],
+        read: impl Fn(&Host) -> F,
+    ) -> Vec<(Host, T)> {
+        let (mut found, mut patience) = (Vec::new(), READ_TIMEOUT);
+        for host in hosts {
+            // One that serves elsewhere may be about to here. All such share one wait.
+            let is_here = self.api.operator.is_serving(host.group);
+            let is_worth_asking = hosts.len() == 1 || self.is_served_anywhere(host.group);
+            let (began, limit) = (Instant::now(), if is_here { READ_TIMEOUT } else { patience });
+            let answer = if is_worth_asking { timeout(limit, read(host)).await.ok().flatten() } else { None };
+            patience = patience.saturating_sub(if is_here { Duration::ZERO } else { began.elapsed() });
+            match answer {
+                Some(answer) => found.push((host.clone(), answer)),
+                None => self.left_out.lock().push(host.name.clone()),
+            }
+        }
+        found
+    }
+
+    pub fn is_served_anywhere(&self, group: GroupId) -> bool {
+        let mut statuses = super::replicas::statuses(&self.nodes, &self.registry, group).into_iter();
+        statuses.any(|(_, status)| status.is_some_and(|it| it.is_serving))
     }
 
     pub async fn errand(&self, host: Host) -> Reply<Errand> {
@@ -150,20 +191,17 @@ impl Call {
 }
 
 impl Api {
-    pub(super) async fn read<T: Send + 'static>(
-        &self,
-        group: GroupId,
-        read: impl FnOnce(&VirtualHost) -> T + Send + 'static,
-    ) -> Reply<T> {
-        match served(self.operator.inspect(group, |machine| machine.host().map(read))).await {
-            Ok(Some(Some(found))) => Ok(found),
-            _ => Err(self.operator.registry().await.name_of(group).map_or_else(not_serving, |name| {
-                Problem::unavailable(format!(
-                    "vhost '{name}' is catching up or has no majority; see `lockstep replicas`"
-                ))
-            })),
+    /// A copy, which can be looked through without holding the virtual host up. It may have no more than the subject.
+    pub(super) async fn state(&self, group: GroupId, subject: Subject) -> Reply<VirtualHost> {
+        match served(self.operator.look_at(group, subject)).await {
+            Ok(Some(state)) => Ok(state),
+            _ => Err(self.operator.registry().await.name_of(group).map_or_else(not_serving, unavailable)),
         }
     }
+}
+
+fn unavailable(name: &Name) -> Problem {
+    Problem::unavailable(format!("vhost '{name}' is catching up or has no majority; see `lockstep replicas`"))
 }
 
 /// The only way back would be a restart with definitions.

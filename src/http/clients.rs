@@ -4,7 +4,7 @@ use super::call::{Call, Host, aside, done};
 use super::{Problem, Reply, json, login::Rank};
 use axum::http::HeaderMap;
 use lockstep_protocol::peer::{ChannelReport, ConnectionFacts, ConnectionReport, Protocol, SessionReport};
-use lockstep_protocol::{Name, machine::VirtualHost};
+use lockstep_protocol::{Name, machine::Subject};
 use serde_json::{Value, json};
 
 /// With its node.
@@ -82,11 +82,14 @@ pub(super) async fn consumers_in(call: &Call, hosts: &[Host], queue: Option<&Nam
                 consumers.extend(wanted.map(|consumer| (node, &report.facts, channel, consumer)));
             }
         }
-        let queues: Vec<_> = consumers.iter().map(|(.., consumer)| consumer.queue.clone()).collect();
-        let read = move |state: &VirtualHost| Vec::from_iter(queues.iter().map(|it| state.queue_info(it)));
-        for ((node, facts, channel, consumer), info) in
-            consumers.into_iter().zip(call.api.read(host.group, read).await?)
-        {
+        if consumers.is_empty() {
+            continue;
+        }
+        let subject = Subject::TheseQueues(consumers.iter().map(|(.., consumer)| consumer.queue.clone()).collect());
+        let look = |host: &Host| call.api.operator.look_at(host.group, subject.clone());
+        let Some((_, state)) = call.read_each(std::slice::from_ref(host), look).await.pop() else { continue };
+        for (node, facts, channel, consumer) in consumers {
+            let info = state.queue_info(&consumer.queue);
             let single = info.as_ref().and_then(|info| info.single_active);
             let is_active = single.is_none_or(|(at, id)| id == consumer.id && call.api.operator.name_of(at) == *node);
             described.push(json!({

@@ -4,11 +4,12 @@ use super::call::{Call, Host, aside, done, saved};
 use super::json::{self, joined};
 use super::{Problem, Reply, fields::Fields};
 use lockstep_protocol::amqp091::{Method, Table};
-use lockstep_protocol::{Name, log::ExchangeDefinition, machine::VirtualHost};
+use lockstep_protocol::machine::{Subject, VirtualHost};
+use lockstep_protocol::{Name, log::ExchangeDefinition};
 use serde_json::{Value, json};
 
 pub(super) async fn list(call: Call) -> Reply {
-    let states = call.states().await?;
+    let states = call.states(Subject::Exchanges).await?;
     aside(move || {
         let default = Name::default();
         call.list(states.iter().flat_map(|(host, state)| {
@@ -40,9 +41,9 @@ pub(super) async fn delete(call: Call) -> Reply {
 
 /// The one that the path names.
 pub(super) async fn find(call: &Call, host: &Host) -> Reply<Value> {
-    let (name, home) = (call.exchange("name"), host.clone());
-    let read = move |state: &VirtualHost| describe(&home, state, &name).ok_or_else(|| format!("no exchange '{name}'"));
-    call.api.read(host.group, read).await?.map_err(Problem::missing)
+    let name = call.exchange("name");
+    let state = call.api.state(host.group, Subject::Exchange(name.clone())).await?;
+    describe(host, &state, &name).ok_or_else(|| Problem::missing(format!("no exchange '{name}'")))
 }
 
 pub(super) fn parse(fields: &Fields) -> Reply<ExchangeDefinition> {

@@ -1,6 +1,6 @@
 //! A JSON object in a request. No complaint quotes a value, which may be a secret.
 
-use super::{Api, Problem, Reply, json, server::STALL_TIMEOUT};
+use super::{Api, Problem, Reply, json, stalls::STALL_TIMEOUT};
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;

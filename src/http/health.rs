@@ -1,6 +1,6 @@
 //! Probes, and RabbitMQ's health checks.
 
-use super::call::Call;
+use super::call::{Call, Host};
 use super::json::without_nulls;
 use super::patience::committed;
 use super::{Api, Problem, Reply};
@@ -23,7 +23,10 @@ pub(super) async fn ready(State(api): State<Arc<Api>>) -> Response {
 
 /// Unlike the checks it succeeds whatever it finds.
 pub(super) async fn summary(call: Call) -> Reply {
-    call.one(json!({ "alarms": alarms(&call, None), "ready": is_ready(&call.api) }))
+    let is_unavailable =
+        |host: &&Host| !call.api.operator.is_serving(host.group) || !call.is_served_anywhere(host.group);
+    let unavailable = Value::from_iter(call.hosts().await?.iter().filter(is_unavailable).map(|it| it.name.to_text()));
+    call.one(json!({ "alarms": alarms(&call, None), "ready": is_ready(&call.api), "unavailable_vhosts": unavailable }))
 }
 
 /// It passes only if something can be committed.

@@ -2,13 +2,18 @@
 
 use super::{Problem, Reply, call::Call};
 use axum::Json;
-use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use lockstep_protocol::Name;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use serde_json::{Value, json};
 use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::fmt::Write;
 
+pub(crate) const LEFT_OUT_HEADER: &str = "lockstep-unavailable-vhosts";
+/// Proxies refuse long headers.
+const LEFT_OUT_BYTES_MAX: usize = 2000;
 const PAGE_SIZE_DEFAULT: usize = 100;
 const PAGE_SIZE_MAX: usize = 500;
 
@@ -34,7 +39,26 @@ impl Row for Value {
 
 impl Call {
     pub fn one(&self, object: Value) -> Reply {
-        Ok(Json(self.columns(object)).into_response())
+        Ok(self.marked(Json(self.columns(object))))
+    }
+
+    /// Names in a header the virtual hosts that are left out, as far as they fit.
+    fn marked(&self, response: impl IntoResponse) -> Response {
+        let (left_out, mut response, mut names) = (self.left_out.lock(), response.into_response(), String::new());
+        for name in left_out.iter() {
+            if names.len() < LEFT_OUT_BYTES_MAX {
+                let _ = write!(
+                    names,
+                    "{}{}",
+                    if names.is_empty() { "" } else { ", " },
+                    percent_encode(name, NON_ALPHANUMERIC)
+                );
+            }
+        }
+        if let Some(names) = HeaderValue::from_str(&names).ok().filter(|_| !left_out.is_empty()) {
+            response.headers_mut().insert(LEFT_OUT_HEADER, names);
+        }
+        response
     }
 
     pub fn list<R: Row>(&self, rows: impl IntoIterator<Item = R>) -> Reply {
@@ -62,7 +86,7 @@ impl Call {
             for (number, row) in rows.iter().enumerate() {
                 let _ = write!(text, "{}{}", if number == 0 { "" } else { "," }, described(row));
             }
-            return Ok(([(header::CONTENT_TYPE, "application/json")], text + "]").into_response());
+            return Ok(self.marked(([(header::CONTENT_TYPE, "application/json")], text + "]")));
         }
         let (page, page_size) = self.page()?;
         let page_count = rows.len().div_ceil(page_size);
@@ -74,8 +98,9 @@ impl Call {
         let page = json!({
             "total_count": total_count, "filtered_count": rows.len(), "item_count": items.len(),
             "page": page, "page_size": page_size, "page_count": page_count, "items": items,
+            "unavailable_vhosts": Value::from_iter(self.left_out.lock().iter().map(Name::to_text)),
         });
-        Ok(Json(page).into_response())
+        Ok(self.marked(Json(page)))
     }
 
     fn page(&self) -> Reply<(usize, usize)> {

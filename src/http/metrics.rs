@@ -8,7 +8,7 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use lockstep_actors::Histogram;
 use lockstep_actors::operator::{Answers, Operator};
-use lockstep_protocol::machine::{QueueInfo, Registry, VirtualHost};
+use lockstep_protocol::machine::{QueueInfo, Registry, Subject, Summary};
 use lockstep_protocol::peer::NodeReport;
 use lockstep_protocol::{GroupId, Name};
 use serde_json::Value;
@@ -37,14 +37,15 @@ const OF_QUEUES: [Family<QueueInfo>; 16] = [
     ("queue_messages_requeued_total", "Messages that came back", |queue| queue.counters.returned),
 ];
 
-const OF_HOSTS: [Family<VirtualHost>; 7] = [
-    ("vhost_queues", "Queues", |host| host.queue_names().len() as u64),
-    ("vhost_messages", "Messages in any state", VirtualHost::message_count),
-    ("vhost_messages_published_total", "Messages that entered a queue", |host| host.counters().enqueued),
-    ("vhost_messages_delivered_total", "Deliveries and gets", |host| host.counters().delivered),
-    ("vhost_messages_acked_total", "Messages that were acked", |host| host.counters().acked),
-    ("unroutable_messages_total", "Publishes that found no queue", VirtualHost::unroutable),
-    ("stale_acks_dropped_total", "Acks of messages that had been taken back", VirtualHost::stale_settlements),
+const OF_HOSTS: [Family<Summary>; 8] = [
+    ("vhost_queues", "Queues", |host| host.queues),
+    ("vhost_messages", "Messages in any state", |host| host.messages),
+    ("vhost_messages_parked", "Dead letters that have yet to be rewritten and routed", |host| host.parked),
+    ("vhost_messages_published_total", "Messages that entered a queue", |host| host.counters.enqueued),
+    ("vhost_messages_delivered_total", "Deliveries and gets", |host| host.counters.delivered),
+    ("vhost_messages_acked_total", "Messages that were acked", |host| host.counters.acked),
+    ("unroutable_messages_total", "Publishes that found no queue", |host| host.unroutable),
+    ("stale_acks_dropped_total", "Acks of messages that had been taken back", |host| host.stale_settlements),
 ];
 
 const OF_THIS_NODE: [Family<NodeReport>; 6] = [
@@ -56,11 +57,13 @@ const OF_THIS_NODE: [Family<NodeReport>; 6] = [
     ("disk_free_limit_bytes", "Publishers are blocked with less free", |node| node.resources.disk_free_min),
 ];
 
-const OF_THE_PROCESS: [Family<Operator>; 5] = [
+const OF_THE_PROCESS: [Family<Operator>; 7] = [
     ("actors", "Actors that are alive", |node| node.actor_count() as u64),
     ("ready", "Whether every group serves here and has a leader", |node| node.is_ready().into()),
     ("elections_total", "Elections that this node has won", |node| node.meters().elections.get()),
     ("digest_mismatches_total", "Replicas that were found to differ", |node| node.meters().digest_mismatches.get()),
+    ("failed_audits_total", "Checkpoints at which a counter was wrong", |node| node.meters().failed_audits.get()),
+    ("deferrals_total", "Times that costly requests were put behind others", |node| node.meters().deferrals.get()),
     ("failed_logins_total", "Over AMQP and HTTP", |node| node.meters().failed_logins.get()),
 ];
 
@@ -78,11 +81,17 @@ struct Exposition(String);
 
 /// It answers without a majority, which is when it is needed most.
 pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) -> Reply {
-    let (nodes, mut states) = (api.operator.nodes().await, Vec::new());
+    let (nodes, mut summaries, mut states) = (api.operator.nodes().await, Vec::new(), Vec::new());
+    let has_queues = query.is_none_or(|query| query.split('&').all(|pair| pair != "queues=false"));
     let registry = served(api.operator.registry()).await.unwrap_or_default();
     for (name, host) in &registry.virtual_hosts {
-        if api.operator.is_serving(host.group) {
-            states.extend(api.read(host.group, VirtualHost::clone).await.map(|state| (label("vhost", name), state)));
+        if api.operator.is_serving(host.group)
+            && let Ok(Some((_, summary))) = served(api.operator.summary(host.group, false)).await
+        {
+            summaries.push((label("vhost", name), summary));
+            if has_queues {
+                states.extend(api.state(host.group, Subject::Queues).await.map(|state| (label("vhost", name), state)));
+            }
         }
     }
     let links = super::links::all(&api.operator, &registry).await.into_iter().map(|link| {
@@ -91,14 +100,13 @@ pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) 
         (Vec::from_iter(labels).join(","), link)
     });
     let links: Vec<_> = links.collect();
-    let has_queues = query.is_none_or(|query| query.split('&').all(|pair| pair != "queues=false"));
     let write = move || {
         let mut out = Exposition::default();
         out.node(&api.operator, &nodes);
         out.cluster(&registry, &nodes);
-        out.families(&OF_HOSTS, || states.iter().map(|(labels, state)| (&**labels, state)));
+        out.families(&OF_HOSTS, || summaries.iter().map(|(labels, summary)| (&**labels, summary)));
         out.families(&OF_LINKS, || links.iter().map(|(labels, link)| (&**labels, link)));
-        let queues = states.iter().filter(|_| has_queues).flat_map(|(host, state)| {
+        let queues = states.iter().flat_map(|(host, state)| {
             state
                 .queue_names()
                 .filter_map(move |name| Some((format!("{host},{}", label("queue", name)), state.queue_info(name)?)))

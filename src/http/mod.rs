@@ -30,10 +30,12 @@ mod receipts;
 mod replicas;
 mod routes;
 mod server;
+mod stalls;
 mod users;
 mod virtual_hosts;
 
 pub(crate) use definitions::Scope;
+pub(crate) use listing::LEFT_OUT_HEADER;
 pub(crate) use server::Port;
 
 use crate::json;

@@ -13,35 +13,29 @@ pub(super) const RABBITMQ_VERSION: &str = "4.2.0";
 #[derive(Clone, Copy, Default)]
 pub(super) struct Totals {
     counts: machine::Totals,
-    queues: usize,
-    exchanges: usize,
+    queues: u64,
+    exchanges: u64,
     unroutable: u64,
+    parked: u64,
     flow: Flow,
 }
 
 impl Totals {
     /// Without those that are not serving, so that the rest can still be seen.
-    pub async fn of(call: &Call, hosts: &[Host]) -> Reply<Self> {
-        let mut sum = Self::default();
-        let is_serving = |host: &&Host| {
-            let mut statuses = super::replicas::statuses(&call.nodes, &call.registry, host.group).into_iter();
-            call.api.operator.is_serving(host.group)
-                && statuses.any(|(_, status)| status.is_some_and(|it| it.is_serving))
-        };
-        for host in hosts.iter().filter(is_serving) {
-            let past = call.api.rates.past(host.group);
-            sum = call
-                .api
-                .read(host.group, move |state| Self {
-                    counts: sum.counts + state.totals(),
-                    queues: sum.queues + state.queue_names().len(),
-                    exchanges: sum.exchanges + state.exchanges().len() + 1,
-                    unroutable: sum.unroutable + state.unroutable(),
-                    flow: sum.flow.plus(Flow::since(past.as_ref(), None, state.counters())),
-                })
-                .await?;
-        }
-        Ok(sum)
+    pub async fn of(call: &Call, hosts: &[Host]) -> Self {
+        let operator = &call.api.operator;
+        let is_serving = |host: &Host| operator.is_serving(host.group) && call.is_served_anywhere(host.group);
+        let (serving, others): (Vec<_>, Vec<_>) = hosts.iter().cloned().partition(is_serving);
+        call.left_out.lock().extend(others.into_iter().map(|host| host.name));
+        let summaries = call.read_each(&serving, |host| operator.summary(host.group, false)).await;
+        summaries.into_iter().fold(Self::default(), |sum, (host, (_, summary))| Self {
+            counts: sum.counts + summary.totals,
+            queues: sum.queues + summary.queues,
+            exchanges: sum.exchanges + summary.exchanges + 1,
+            unroutable: sum.unroutable + summary.unroutable,
+            parked: sum.parked + summary.parked,
+            flow: sum.flow.plus(Flow::since(call.api.rates.past(host.group).as_ref(), None, summary.counters)),
+        })
     }
 
     pub fn depth(&self) -> Value {
@@ -51,6 +45,7 @@ impl Totals {
             "messages_delayed": self.counts.delayed,
             "messages_unacknowledged": self.counts.unacked,
             "messages_dlx": self.counts.undelivered,
+            "messages_parked": self.parked,
         })
     }
 
@@ -60,7 +55,7 @@ impl Totals {
 }
 
 pub(super) async fn get(call: Call) -> Reply {
-    let totals = Totals::of(&call, &call.hosts_seen_by(Rank::Monitoring).await?).await?;
+    let totals = Totals::of(&call, &call.hosts_seen_by(Rank::Monitoring).await?).await;
     let (operator, version) = (&call.api.operator, env!("CARGO_PKG_VERSION"));
     let reports = || call.nodes.iter().filter_map(|(name, report)| Some((name, report.as_ref()?)));
     let (connections, channels) = match call.caller.is(Rank::Monitoring) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 /// How long a request waits for a node that has just started.
-const READ_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Long enough for an election, and for a new virtual host to open.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(8);

@@ -9,7 +9,7 @@ use axum::Extension;
 use lockstep_actors::Extensions;
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{AppliesTo, Definition, Policy, PolicyKind};
-use lockstep_protocol::machine::VirtualHost;
+use lockstep_protocol::machine::{Subject, VirtualHost};
 use serde_json::Value;
 use serde_json::json;
 
@@ -23,11 +23,7 @@ const TARGETS: [(&str, AppliesTo); 6] = [
 ];
 
 pub(super) async fn list(call: Call, Extension(kind): Extension<PolicyKind>) -> Reply {
-    let mut rows = Vec::new();
-    for host in call.hosts().await? {
-        rows.extend(in_host(&call, &host, kind).await?);
-    }
-    call.list(rows)
+    call.list(call.states(Subject::Policies).await?.iter().flat_map(|(host, state)| rows(&call, host, state, kind)))
 }
 
 pub(super) async fn get(call: Call, Extension(kind): Extension<PolicyKind>) -> Reply {
@@ -105,20 +101,18 @@ pub(super) fn declared(state: &VirtualHost, kind: PolicyKind) -> impl Iterator<I
     })
 }
 
-async fn in_host(call: &Call, host: &Host, kind: PolicyKind) -> Reply<Vec<Value>> {
-    let (home, extensions) = (host.name.to_text(), call.api.operator.extensions());
-    let read = move |state: &VirtualHost| {
-        let rows = declared(state, kind).zip(state.policies(kind)).map(|(row, (_, policy))| {
-            let idle = Some(Vec::from_iter(idle_keys(policy, &extensions))).filter(|keys| !keys.is_empty());
-            joined(row, json!({ "vhost": home, "keys_without_effect": idle }))
-        });
-        rows.collect()
-    };
-    call.api.read(host.group, read).await
+fn rows(call: &Call, host: &Host, state: &VirtualHost, kind: PolicyKind) -> Vec<Value> {
+    let extensions = call.api.operator.extensions();
+    let rows = declared(state, kind).zip(state.policies(kind)).map(|(row, (_, policy))| {
+        let idle = Some(Vec::from_iter(idle_keys(policy, &extensions))).filter(|keys| !keys.is_empty());
+        joined(row, json!({ "vhost": host.name.to_text(), "keys_without_effect": idle }))
+    });
+    rows.collect()
 }
 
 async fn find(call: &Call, kind: PolicyKind) -> Reply<Value> {
-    let (name, policies) = (call.name("name"), in_host(call, &call.host().await?, kind).await?);
-    let found = policies.into_iter().find(|policy| policy["name"] == name.to_text());
+    let (name, host) = (call.name("name"), call.host().await?);
+    let state = call.api.state(host.group, Subject::Policies).await?;
+    let found = rows(call, &host, &state, kind).into_iter().find(|policy| policy["name"] == name.to_text());
     found.ok_or_else(|| Problem::missing(format!("no policy '{name}'")))
 }

@@ -10,7 +10,7 @@ use super::{Problem, Reply, clients, json, replicas};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::log::QueueDefinition;
-use lockstep_protocol::machine::{QueueInfo, VirtualHost};
+use lockstep_protocol::machine::{QueueInfo, Subject, VirtualHost};
 use serde_json::Value;
 use serde_json::json;
 use std::borrow::Cow;
@@ -30,7 +30,7 @@ struct Listed<'a> {
 }
 
 pub(super) async fn list(call: Call) -> Reply {
-    let states = call.states().await?;
+    let states = call.states(Subject::Queues).await?;
     aside(move || {
         let homes: Vec<_> = states.iter().map(|(host, state)| (Home::new(&call, host), state)).collect();
         call.list(
@@ -43,11 +43,9 @@ pub(super) async fn list(call: Call) -> Reply {
 pub(super) async fn get(call: Call) -> Reply {
     let host = call.host().await?;
     let (home, name) = (Home::new(&call, &host), call.name("name"));
-    let read = move |state: &VirtualHost| {
-        let info = state.queue_info(&name).ok_or_else(|| missing(&name))?;
-        Reply::Ok((Listed { home: &home, state, name: &name }.describe(), info))
-    };
-    let (mut queue, info) = call.api.read(host.group, read).await??;
+    let state = &call.api.state(host.group, Subject::TheseQueues(vec![name.clone()])).await?;
+    let info = state.queue_info(&name).ok_or_else(|| missing(&name))?;
+    let mut queue = Listed { home: &home, state, name: &name }.describe();
     let is_wanted = call.query.get("columns").is_none_or(|columns| columns.contains("consumer_details"));
     queue["consumer_details"] = match info.consumers > 0 && is_wanted {
         true => clients::consumers_in(&call, &[host], Some(&call.name("name"))).await?.into(),
@@ -80,7 +78,8 @@ pub(super) async fn purge(call: Call) -> Reply {
 /// The one that the path names.
 pub(super) async fn find(call: &Call, host: &Host) -> Reply<QueueInfo> {
     let name = call.name("name");
-    call.api.read(host.group, move |state| state.queue_info(&name).ok_or_else(|| missing(&name))).await?
+    let state = call.api.state(host.group, Subject::TheseQueues(vec![name.clone()])).await?;
+    state.queue_info(&name).ok_or_else(|| missing(&name))
 }
 
 pub(super) fn parse(fields: &Fields) -> Reply<QueueDefinition> {

@@ -1,7 +1,7 @@
 //! Messages a second, from the counters in the machines and samples of what they were.
 
 use lockstep_actors::operator::Operator;
-use lockstep_protocol::machine::{Counters, Machine};
+use lockstep_protocol::machine::{Counters, Summary};
 use lockstep_protocol::{GroupId, QueueId};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 /// A rate is measured from the sample before the last, and so over one to two of these.
 const INTERVAL: Duration = Duration::from_secs(5);
 
-/// A sample from another node costs an outline of its virtual host, so it is taken only for this long after a request.
+/// A sample from another node costs a visit, so it is taken only for this long after a request.
 const INTEREST: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -49,7 +49,7 @@ impl Rates {
                 let sample = match last.as_ref().filter(|last| Some(last.sample.applied) == applied) {
                     Some(unchanged) => Some(unchanged.sample.clone()),
                     None if !operator.is_serving(group) && last.is_some() => None,
-                    None => timeout(INTERVAL / 10, operator.inspect(group, Sample::of)).await.ok().flatten().flatten(),
+                    None => timeout(INTERVAL / 10, operator.summary(group, true)).await.ok().flatten().map(Sample::of),
                 };
                 let Some(now) = sample.map(|sample| Past { taken: Instant::now(), sample }) else { continue };
                 samples.insert(group, [last.unwrap_or_else(|| now.clone()), now]);
@@ -66,10 +66,8 @@ impl Rates {
 }
 
 impl Sample {
-    fn of(machine: &Machine) -> Option<Arc<Self>> {
-        let host = machine.host()?;
-        let queues = host.queue_counters().filter(|(_, counters)| *counters != Counters::default()).collect();
-        Some(Arc::new(Self { applied: machine.position().index, total: host.counters(), queues }))
+    fn of((applied, summary): (u64, Summary)) -> Arc<Self> {
+        Arc::new(Self { applied, total: summary.counters, queues: summary.of_queues })
     }
 }
 

@@ -1,5 +1,6 @@
 //! HTTP connections, and their limits.
 
+use super::stalls::{Delay, Impatient, Upload};
 use axum::http::{HeaderValue, Request, header};
 use axum::{Router, extract::State, middleware::map_response_with_state, response::Response};
 use hyper::body::Incoming;
@@ -7,13 +8,9 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use lockstep_actors::{Acceptor, Lobby, Socket, Ticket, Tls, Visitors};
-use parking_lot::Mutex;
-use std::io::{ErrorKind, Result};
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::io::Result;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
-use tokio::io::AsyncWrite;
-use tokio::time::{Sleep, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet};
 
 /// For each port. They fit within the descriptors that AMQP clients cannot take.
@@ -21,9 +18,6 @@ const CONNECTIONS_MAX: usize = 128;
 
 /// For the TLS handshake and for a request's headers, and so also how long an idle connection is kept.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// How long a client may send none of a body, or take none of a response.
-pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 const HEAD_BYTES_MAX: usize = 64 << 10;
 
@@ -47,8 +41,11 @@ pub(super) async fn accept(port: Port, router: Router) {
             continue;
         };
         // Further clients wait in the kernel's backlog.
-        lobby.make_room(|| places.available_permits() == 0).await;
-        let place = places.clone().acquire_owned().await;
+        let place = tokio::select! {
+        biased;
+        place = places.clone().acquire_owned() => place,
+        never = lobby.keep_making_room(|| places.available_permits() == 0) => match never {},
+        };
         let (router, tls) = (router.clone(), port.tls.clone());
         while connections.try_join_next().is_some() {}
         let (ticket, stay) = lobby.enter();
@@ -73,49 +70,14 @@ async fn serve(mut socket: Socket, ticket: Ticket, tls: Option<Arc<dyn Tls>>, ro
     if let Some(tls) = tls {
         socket = timeout(HEAD_TIMEOUT, tls.accept(Visitors::Http, socket)).await??;
     }
-    let io = TokioIo::new(tokio::io::join(socket.reader, Impatient { writer: socket.writer, stall: None }));
-    let (router, ticket) = (TowerToHyperService::new(router), Mutex::new(Some(ticket)));
+    let (router, delay) = (TowerToHyperService::new(router), Delay::new(ticket));
+    let io = TokioIo::new(tokio::io::join(socket.reader, Impatient::new(socket.writer, delay.clone())));
     let service = service_fn(|mut request: Request<Incoming>| {
-        ticket.lock().take();
+        delay.end();
         request.extensions_mut().insert(Remote(socket.remote));
-        router.call(request)
+        router.call(request.map(|body| Upload { body, delay: delay.clone() }))
     });
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(HEAD_BYTES_MAX);
     http.serve_connection(io, service).await.map_err(std::io::Error::other)
-}
-
-/// Gives up on a client that takes nothing.
-struct Impatient {
-    writer: Box<dyn AsyncWrite + Send + Unpin>,
-    stall: Option<Pin<Box<Sleep>>>,
-}
-
-impl Impatient {
-    fn watch<T>(&mut self, context: &mut Context, polled: Poll<Result<T>>) -> Poll<Result<T>> {
-        if polled.is_ready() {
-            self.stall = None;
-            return polled;
-        }
-        ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(STALL_TIMEOUT))).as_mut().poll(context));
-        Poll::Ready(Err(ErrorKind::TimedOut.into()))
-    }
-}
-
-impl AsyncWrite for Impatient {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<Result<usize>> {
-        let polled = Pin::new(&mut self.writer).poll_write(context, bytes);
-        self.watch(context, polled)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
-        let polled = Pin::new(&mut self.writer).poll_flush(context);
-        // hyper flushes between writes that make no progress.
-        if polled.is_ready() { polled } else { self.watch(context, polled) }
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
-        let polled = Pin::new(&mut self.writer).poll_shutdown(context);
-        self.watch(context, polled)
-    }
 }

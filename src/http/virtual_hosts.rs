@@ -19,13 +19,13 @@ const DESCRIPTION_BYTES_MAX: usize = 4096;
 pub(super) async fn list(call: Call) -> Reply {
     let mut rows = Vec::new();
     for host in call.hosts_seen_by(Rank::Monitoring).await? {
-        rows.push(describe(&call, host).await?);
+        rows.push(describe(&call, host).await);
     }
     call.list(rows)
 }
 
 pub(super) async fn get(call: Call) -> Reply {
-    call.one(describe(&call, call.host().await?).await?)
+    call.one(describe(&call, call.host().await?).await)
 }
 
 pub(super) async fn put(call: Call, body: Fields) -> Reply {
@@ -121,13 +121,13 @@ pub(super) fn declared(name: &Name, settings: &HostSettings) -> Value {
     joined(json!({ "name": name.to_text(), "metadata": metadata }), metadata)
 }
 
-async fn describe(call: &Call, host: Host) -> Reply<Value> {
-    let totals = Totals::of(call, std::slice::from_ref(&host)).await?;
+async fn describe(call: &Call, host: Host) -> Value {
+    let totals = Totals::of(call, std::slice::from_ref(&host)).await;
     let states = replicas::statuses(&call.nodes, &call.registry, host.group).into_iter().map(|(node, status)| {
         (node, status.map_or("nodedown", |status| if status.is_serving { "running" } else { "stopped" }))
     });
     let state = json!({ "replicas": call.registry.layout.placements[&host.group].count, "tracing": false, "cluster_state": Value::from_iter(states), "message_stats": totals.message_stats() });
-    Ok(joined(joined(declared(&host.name, &call.registry.virtual_hosts[&host.name].settings), totals.depth()), state))
+    joined(joined(declared(&host.name, &call.registry.virtual_hosts[&host.name].settings), totals.depth()), state)
 }
 
 fn too_many() -> Problem {

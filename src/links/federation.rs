@@ -113,7 +113,13 @@ fn chosen<'a>(parameters: &'a [Parameter], policy: &Table) -> Vec<Upstream<'a>> 
 
 impl Upstream<'_> {
     fn order(&self, subject: &Governed, cluster_id: &str) -> Option<Order> {
-        let arguments = table_of(subject.arguments.clone()).ok()?;
+        let table = |fields: &Vec<_>| {
+            let table = table_of(fields.clone());
+            table
+                .inspect_err(|error| tracing::warn!("federation leaves out part of {:?}: {error}", subject.resource))
+                .ok()
+        };
+        let arguments = table(&subject.arguments)?;
         let (kind, names, source, target) = match &subject.resource {
             Resource::Exchange(name) => {
                 let (own, exchange) = (Name::from_text(name), self.exchange.clone().unwrap_or(Name::from_text(name)));
@@ -164,8 +170,7 @@ impl Upstream<'_> {
             source,
             target,
         };
-        let bindings =
-            subject.bindings.iter().filter_map(|(key, it)| Some((Name::from_text(key), table_of(it.clone()).ok()?)));
+        let bindings = subject.bindings.iter().filter_map(|(key, it)| Some((Name::from_text(key), table(it)?)));
         Some(Order { plan: plan.into(), bindings: Arc::new(bindings.collect()) })
     }
 }

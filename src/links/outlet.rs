@@ -218,9 +218,11 @@ fn publish(client: &mut Client, rewriter: &Rewriter, message: &Message) -> Resul
     };
     let (exchange, routing_key) = rewriter.address(message);
     let mandatory = exchange.is_empty() || rewriter.needs_a_queue();
-    client.send(&Method::BasicPublish { exchange, routing_key, mandatory, immediate: false });
-    client.send_content(&properties, message.body);
-    Ok(())
+    client.publish(
+        &Method::BasicPublish { exchange, routing_key, mandatory, immediate: false },
+        &properties,
+        message.body,
+    )
 }
 
 /// How far a link is that ends when its plain source is empty.

@@ -55,12 +55,14 @@ impl Ranges {
 struct Extent {
     len: u64,
     file_len: u64,
+    /// The file may be longer than `file_len`.
+    has_failed_to_trim: bool,
     has_unsynced: bool,
 }
 
 impl Growing {
     pub fn new(file: Arc<dyn File>) -> io::Result<Arc<Self>> {
-        let state = Extent { len: 0, file_len: file.size()?, has_unsynced: true }.into();
+        let state = Extent { len: 0, file_len: file.size()?, has_failed_to_trim: false, has_unsynced: true }.into();
         Ok(Arc::new(Self { file, abandoned: false.into(), state, written: Mutex::default() }))
     }
 
@@ -76,10 +78,11 @@ impl Growing {
     /// Gives back what lies beyond the segment's own pages.
     pub fn trim(&self) -> io::Result<()> {
         let mut extent = self.change()?;
-        if extent.file_len > extent.len {
+        if extent.file_len > extent.len || extent.has_failed_to_trim {
             // Whether or not this works, no more than that is counted on.
-            extent.file_len = extent.len;
+            (extent.file_len, extent.has_failed_to_trim) = (extent.len, true);
             self.file.resize(extent.len)?;
+            extent.has_failed_to_trim = false;
         }
         Ok(())
     }
@@ -183,6 +186,10 @@ impl File for Rewriting {
 
     fn resize(&self, size: u64) -> io::Result<()> {
         self.0.resize(size)
+    }
+
+    fn allocate(&self, size: u64) -> io::Result<()> {
+        self.0.allocate(size)
     }
 
     fn sync(&self) -> io::Result<()> {

@@ -1,43 +1,89 @@
-//! The messages of one entry.
+//! The messages of one entry, or of some of its blocks.
 
 use bytes::Bytes;
 use lockstep_protocol::LogTime;
 use lockstep_protocol::archive::{Cursor, put_long};
-use lockstep_protocol::log::{Entry, MessageRef};
+use lockstep_protocol::log::{BLOCK_BYTES, Entry, MessageRef, Span};
 
-/// A whole entry, or what is left of one that has been thinned out.
 #[derive(Clone, Debug)]
-pub enum Bodies {
+pub struct Bodies {
+    span: Span,
+    content: Content,
+}
+
+#[derive(Clone, Debug)]
+enum Content {
+    /// From the start of the first block.
     Whole(Bytes),
-    /// Each surviving message with the offset that it had, in order.
+    /// What is left of an entry that has been thinned out: each message with the offset that it had, in order.
     Thin(std::sync::Arc<[(u32, Bytes)]>),
 }
 
 impl Bodies {
+    #[inline]
+    pub fn of_entry(entry: &Entry) -> Self {
+        Self::new(Span::whole(entry.index), entry.data.clone(), false)
+    }
+
+    #[inline]
+    pub(crate) fn new(span: Span, data: Bytes, is_thin: bool) -> Self {
+        let thin = || thin_messages(&data).map(|(offset, message)| (offset, data.slice_ref(message))).collect();
+        Self { span, content: if is_thin { Content::Thin(thin()) } else { Content::Whole(data) } }
+    }
+
+    /// The blocks that it has, which may be more than were asked for.
+    pub fn span(&self) -> Span {
+        self.span
+    }
+
+    /// Whether it has the messages of this span, but for those that have been collected.
+    #[inline]
+    pub fn covers(&self, span: Span) -> bool {
+        let last = if matches!(self.content, Content::Thin(_)) { span.first_block } else { span.last_block };
+        self.span.index == span.index && self.span.first_block <= span.first_block && last <= self.span.last_block
+    }
+
     /// `None` for a message that has been collected.
     #[inline]
     pub fn get(&self, message: MessageRef) -> Option<Bytes> {
-        let range = message.offset as usize..message.offset as usize + message.len as usize;
-        match self {
-            Self::Whole(data) => (range.end <= data.len()).then(|| data.slice(range)),
-            Self::Thin(messages) => {
+        match &self.content {
+            Content::Whole(data) => {
+                let start = message.offset.checked_sub(self.span.first_block * BLOCK_BYTES)? as usize;
+                let end = start + message.len as usize;
+                (end <= data.len()).then(|| data.slice(start..end))
+            }
+            Content::Thin(messages) => {
                 let position = messages.binary_search_by_key(&message.offset, |(offset, _)| *offset).ok()?;
                 Some(messages[position].1.clone())
             }
         }
     }
 
-    pub fn weight(&self) -> usize {
-        128 + match self {
-            Self::Whole(data) => data.len(),
-            Self::Thin(messages) => messages.iter().map(|(_, message)| message.len() + 48).sum(),
-        }
+    pub(crate) fn thinned(&self) -> Option<&[(u32, Bytes)]> {
+        if let Content::Thin(messages) = &self.content { Some(messages) } else { None }
     }
 
-    pub(crate) fn from_thin(data: &Bytes) -> Self {
-        let mut input = Cursor(data);
-        Self::Thin(std::iter::from_fn(|| Some((input.u32().ok()?, data.slice_ref(input.long().ok()?)))).collect())
+    pub fn weight(&self) -> usize {
+        128 + match &self.content {
+            Content::Whole(data) => data.len(),
+            Content::Thin(messages) => messages.iter().map(|(_, message)| message.len() + 48).sum(),
+        }
     }
+}
+
+fn thin_messages(data: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
+    let mut input = Cursor(data);
+    std::iter::from_fn(move || Some((input.u32().ok()?, input.long().ok()?)))
+}
+
+/// Where each block of a thin entry but the last ends. A message stays in the block in which it first began.
+pub(crate) fn thin_block_ends(data: &[u8]) -> Vec<usize> {
+    let (mut ends, mut position) = (Vec::new(), 0);
+    for (offset, message) in thin_messages(data) {
+        ends.resize((offset / BLOCK_BYTES) as usize, position);
+        position += 8 + message.len();
+    }
+    ends
 }
 
 /// Packs messages, sorted by reference, into one thin entry for each index.

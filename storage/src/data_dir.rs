@@ -3,6 +3,7 @@
 use crate::error::At;
 use crate::generations::{GENERATIONS, Generations};
 use crate::migration::migrate;
+use crate::reserve::Reserve;
 use crate::store::{Opening, Recovered, Snapshot, Store};
 use crate::{Disk, Error, Identity, Result, Space, small_file};
 use lockstep_protocol::{BASE_VERSION, GroupId, Version, log::Seats};
@@ -21,6 +22,7 @@ pub(crate) const GROUP_PREFIX: &str = "group-";
 
 pub struct DataDir {
     disk: Arc<dyn Disk>,
+    reserve: Arc<Reserve>,
     path: PathBuf,
     segment_bytes: u64,
     identity: Mutex<Identity>,
@@ -56,6 +58,8 @@ impl DataDir {
     ) -> Result<Self> {
         disk.create_directory(path).at(path)?;
         let lock = disk.lock(&path.join(LOCK)).at(path)?.ok_or_else(|| Error::Locked(path.into()))?;
+        let reserve = Reserve::open(disk, path);
+        let disk = reserve.disk();
         let names = disk.list(path).at(path)?;
         let is_new = !names.iter().any(|name| name == IDENTITY || name.starts_with(GROUP_PREFIX));
         let file = path.join(IDENTITY);
@@ -85,8 +89,15 @@ impl DataDir {
         };
         let open = Mutex::new(Some(Open { stores: BTreeMap::new(), removed: BTreeSet::new(), _lock: lock }));
         let generations = Mutex::new(Some(Generations::read(&*disk, path, &names)?));
-        let directory =
-            Self { disk, path: path.into(), segment_bytes, identity: Mutex::new(identity.clone()), generations, open };
+        let directory = Self {
+            disk,
+            reserve,
+            path: path.into(),
+            segment_bytes,
+            identity: Mutex::new(identity.clone()),
+            generations,
+            open,
+        };
         if version < BASE_VERSION {
             let mark = || identity.save(&*directory.disk, &file);
             migrate(path, &identity, |group| directory.opening(group), mark)?;
@@ -188,8 +199,21 @@ impl DataDir {
         self.open.lock().iter_mut().for_each(|open| _ = open.removed.remove(&group));
     }
 
+    /// What is free beside the reserve, which it brings to its proper size if it can.
     pub fn space(&self) -> Result<Space> {
-        self.disk.space(&self.path).at(&self.path)
+        // The lock is held while a group opens, which can take long.
+        if let Some(open) = self.open.try_lock()
+            && let Some(Open { stores, .. }) = &*open
+        {
+            self.reserve.adjust(stores.values().map(|store| store.size()), self.segment_bytes);
+        }
+        let space = self.disk.space(&self.path).at(&self.path)?;
+        Ok(Space { free: space.free.saturating_sub(self.reserve.shortfall()), ..space })
+    }
+
+    /// Whether the disk has been found full since the last call.
+    pub fn take_news_of_shortage(&self) -> bool {
+        self.reserve.take_news()
     }
 
     /// Waits for the work under way, and releases the directory.

@@ -40,6 +40,8 @@ pub trait File: Debug + Send + Sync {
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()>;
     fn write(&self, offset: u64, data: &[u8]) -> io::Result<()>;
     fn resize(&self, size: u64) -> io::Result<()>;
+    /// Grows the file to this size, and unlike `resize` takes the space for it at once.
+    fn allocate(&self, size: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 
     fn read_all(&self) -> io::Result<Vec<u8>> {
@@ -131,6 +133,10 @@ impl File for fs::File {
 
     fn resize(&self, size: u64) -> io::Result<()> {
         self.set_len(size)
+    }
+
+    fn allocate(&self, size: u64) -> io::Result<()> {
+        Ok(rustix::fs::fallocate(self, rustix::fs::FallocateFlags::empty(), 0, size)?)
     }
 
     fn sync(&self) -> io::Result<()> {

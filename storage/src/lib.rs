@@ -3,6 +3,7 @@
 //! Every call here may block on the disk.
 
 mod backend;
+mod block;
 mod bodies;
 mod checkpoint;
 mod data_dir;
@@ -16,6 +17,7 @@ mod memory;
 mod migration;
 mod pace;
 mod repair;
+mod reserve;
 mod segment;
 mod small_file;
 mod store;
@@ -30,7 +32,7 @@ pub use generations::Generations;
 pub use identity::Identity;
 pub use memory::MemoryDisk;
 pub use repair::{Rescue, Salvaged, repair, set_aside};
-pub use store::{Append, Collected, Recovered, Snapshot, Store};
+pub use store::{Append, Candidate, Collected, Recovered, Snapshot, Store};
 pub use tail::Tail;
 
 /// A segment is sealed at this size, unless a checkpoint sealed it earlier.

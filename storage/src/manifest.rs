@@ -19,7 +19,7 @@ pub struct Manifest {
     pub parts: Vec<Part>,
     /// The end of the log, while no part is open-ended.
     pub tail: Tail,
-    /// The files of a damaged store, which are kept until their replacement has caught up.
+    /// The files of a damaged store, and of a snapshot that is not complete. They are kept until the replica has caught up.
     pub set_aside: Vec<String>,
 }
 

@@ -96,6 +96,10 @@ impl File for MemoryFile {
         Ok(())
     }
 
+    fn allocate(&self, size: u64) -> Result<()> {
+        self.resize(size)
+    }
+
     fn sync(&self) -> Result<()> {
         Ok(())
     }

@@ -17,6 +17,12 @@ impl<'a> Pace<'a> {
         Self { step_bytes: (segment_bytes / 64).max(16 << 10), step_began: Instant::now(), is_hurried }
     }
 
+    /// For a job that a replica is waiting for. It takes longer steps, and no rests.
+    pub fn hurried(segment_bytes: u64) -> Self {
+        static ALWAYS: AtomicBool = AtomicBool::new(true);
+        Self::new(4 * segment_bytes, &ALWAYS)
+    }
+
     /// Somebody is waiting for the job to end.
     pub fn is_hurried(&self) -> bool {
         self.is_hurried.load(Ordering::Relaxed)

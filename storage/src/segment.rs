@@ -1,22 +1,25 @@
 //! One redb file of entries.
 //!
-//! Its one table maps (index, piece) to bytes. An entry is its data, then its term, time and a CRC, since redb verifies
-//! nothing when it reads. Each commit ends with the log's [`Tail`]. A segment is written by one process and never again.
+//! Its one table maps (index, piece) to bytes, and an entry is one or more [blocks](crate::block) of pieces. Each commit
+//! ends with the log's [`Tail`]. A segment is written by one process and never again.
 
 use crate::backend::{Growing, Overlay, ReadOnly, Rewriting, Writable};
+use crate::block::{self, Assembly, PIECES_PER_BLOCK, crc};
 use crate::error::At;
 use crate::manifest::file_number;
-use crate::{Disk, Error, File, Result, Tail};
-use lockstep_protocol::archive::{Cursor, Decode, Encode};
-use lockstep_protocol::{LogTime, log::Entry};
+use crate::{Bodies, Disk, Error, File, Result, Tail};
+use lockstep_protocol::archive::{Decode, Encode};
+use lockstep_protocol::log::{Entry, Span};
 use parking_lot::{RwLock, RwLockWriteGuard};
-use redb::{Database, ReadOnlyDatabase, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
-use std::ops::RangeInclusive;
+use redb::{AccessGuard, Database, ReadOnlyDatabase, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
+use std::iter::Peekable;
+use std::ops::{Range, RangeInclusive};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 type Key = (u64, u32);
+type Row<'a> = std::result::Result<(AccessGuard<'a, Key>, AccessGuard<'a, &'static [u8]>), redb::StorageError>;
 const ENTRIES: TableDefinition<Key, &[u8]> = TableDefinition::new("entries");
 pub const TAIL_PIECE: u32 = u32::MAX;
 
@@ -29,8 +32,6 @@ const WRITE_CACHE_BYTES: usize = 4 << 20;
 /// redb rounds a page up to a power of two, so pieces just under one waste the least.
 pub const PIECE_BYTES: RangeInclusive<usize> = 4 << 10..=256 << 10;
 const PAGE_OVERHEAD: usize = 64;
-
-const TRAILER_LEN: usize = 20;
 
 enum Handle {
     Closed,
@@ -87,17 +88,18 @@ impl Segment {
         self.guarded(|| {
             let transaction = database.begin_write()?;
             let mut table = transaction.open_table(ENTRIES)?;
-            for entry in entries {
-                let (mut rest, mut piece) = (&entry.data[..], 0);
+            for (index, block) in entries
+                .iter()
+                .flat_map(|entry| block::split(self.number, entry, self.is_thin()).map(|block| (entry.index, block)))
+            {
+                let (mut rest, mut piece) = (block.data, block.number * PIECES_PER_BLOCK);
                 while rest.len() + PAGE_OVERHEAD >= *PIECE_BYTES.start() {
                     let page = (1 << (rest.len() + PAGE_OVERHEAD).ilog2()).min(*PIECE_BYTES.end());
                     let (front, back) = rest.split_at(page - PAGE_OVERHEAD);
-                    table.insert((entry.index, piece), front)?;
+                    table.insert((index, piece), front)?;
                     (rest, piece) = (back, piece + 1);
                 }
-                let stamp = [entry.term.to_be_bytes(), entry.time.0.to_be_bytes()].concat();
-                let crc = crc(self.number, entry.index, &[&entry.data, &stamp]);
-                table.insert((entry.index, piece), &[rest, &stamp, &crc].concat()[..])?;
+                table.insert((index, piece), &[rest, &block.trailer].concat()[..])?;
             }
             if let Some(tail) = tail {
                 let encoded = tail.encode();
@@ -112,34 +114,67 @@ impl Segment {
     /// The entries that are here, in order, stopping once they reach `bytes_max`.
     pub fn entries(&self, indexes: RangeInclusive<u64>, bytes_max: usize) -> Result<Vec<Entry>> {
         self.read(|table| {
-            let rows = table.range((*indexes.start(), 0)..(*indexes.end(), TAIL_PIECE))?;
-            let (mut entries, mut pieces, mut bytes) = (Vec::new(), Vec::new(), 0);
-            let mut rows = rows.peekable();
+            let mut rows = table.range((*indexes.start(), 0)..(*indexes.end(), TAIL_PIECE))?.peekable();
+            let (mut entries, mut bytes) = (Vec::new(), 0);
             while bytes < bytes_max
-                && let Some(row) = rows.next()
+                && let Some(assembly) = self.assemble(&mut rows)?
             {
-                let (key, value) = row?;
-                let (index, piece) = key.value();
-                if piece == TAIL_PIECE {
-                    continue;
-                }
-                pieces.push(value);
-                if !matches!(rows.peek(), Some(Ok((next, _))) if next.value() == (index, piece + 1)) {
-                    if let Some(Err(_)) = rows.peek() {
-                        rows.next().transpose()?;
-                    }
-                    let entry = assemble(
-                        self.number,
-                        index,
-                        pieces.iter().map(|piece| piece.value()).collect::<Vec<_>>().concat(),
-                    )?;
-                    pieces.clear();
-                    bytes += entry.weight();
-                    entries.push(entry);
-                }
+                let entry = assembly.into_entry().map_err(corrupted)?;
+                bytes += entry.weight();
+                entries.push(entry);
             }
             Ok(entries)
         })
+    }
+
+    /// The messages in these blocks of an entry, or in all of it if it is stored as one. `None` if it is not here.
+    pub fn bodies(&self, Span { index, first_block, last_block }: Span) -> Result<Option<Bodies>> {
+        // A thin entry keeps each message whole, in the block in which it began.
+        let last_block = if self.is_thin() { first_block } else { last_block };
+        let pieces = first_block * PIECES_PER_BLOCK..(last_block + 1) * PIECES_PER_BLOCK;
+        self.read(|table| {
+            let read = |pieces: Range<u32>| {
+                self.assemble(&mut table.range((index, pieces.start)..(index, pieces.end))?.peekable())
+            };
+            let assembly = match read(pieces)? {
+                Some(part) if part.covers(first_block..=last_block) => Some(part),
+                _ => read(0..TAIL_PIECE)?.map(Assembly::whole).transpose().map_err(corrupted)?,
+            };
+            Ok(assembly.map(|assembly| assembly.into_bodies(self.is_thin())))
+        })
+    }
+
+    /// The indexes of its first and last rows.
+    pub fn extent(&self) -> Result<RangeInclusive<u64>> {
+        self.read(|table| {
+            let (first, last) = table.first()?.zip(table.last()?).ok_or_else(|| corrupted("it is empty"))?;
+            Ok(first.0.value().0..=last.0.value().0)
+        })
+    }
+
+    /// Whether its writer died without closing it. It has to have been read.
+    pub fn is_recovered(&self) -> bool {
+        matches!(*self.handle.read(), Handle::Recovered(_))
+    }
+
+    pub fn is_thin(&self) -> bool {
+        self.path.extension().is_some_and(|extension| extension == "bodies")
+    }
+
+    /// Takes the blocks of the next entry off the rows.
+    fn assemble<'a>(&self, rows: &mut Peekable<impl Iterator<Item = Row<'a>>>) -> RedbResult<Option<Assembly>> {
+        let key_of = |row: &Row| row.as_ref().ok().map(|(key, _)| key.value());
+        while rows.next_if(|row| key_of(row).is_some_and(|(_, piece)| piece == TAIL_PIECE)).is_some() {}
+        let Some(first) = rows.next().transpose()? else { return Ok(None) };
+        let (index, mut pieces) = (first.0.value().0, vec![first]);
+        // An error is taken too, so that it is not mistaken for the end of the entry.
+        while let Some(row) =
+            rows.next_if(|row| key_of(row).is_none_or(|key| key < (index, TAIL_PIECE) && key.0 == index))
+        {
+            pieces.push(row?);
+        }
+        let pieces = Vec::from_iter(pieces.iter().map(|(key, value)| (key.value().1, value.value())));
+        Assembly::of(self.number, index, &pieces).map(Some).map_err(corrupted)
     }
 
     pub fn tail(&self) -> Result<Tail> {
@@ -157,12 +192,13 @@ impl Segment {
     /// Frees the memory of an open segment. A writable one gets its closing commit, and is quick to open from then on.
     pub fn close(&self) -> Result<()> {
         match std::mem::replace(&mut *self.handle.write(), Handle::Closed) {
-            Handle::Writable(database) => self.guarded(|| Ok(database.close()?)).and(self.trim()),
+            Handle::Writable(database) => self.guarded(|| Ok(database.close()?)),
             other => self.guarded(|| {
                 drop(other);
                 Ok(())
             }),
         }
+        .and(self.trim())
     }
 
     /// Makes sure that what can be read of it is on the disk.
@@ -246,24 +282,4 @@ type RedbResult<T> = std::result::Result<T, redb::Error>;
 
 fn corrupted(cause: impl ToString) -> redb::Error {
     redb::Error::Corrupted(cause.to_string())
-}
-
-/// Covers the index, so that a damaged key is noticed, and the number, so that nothing passes from a reused file's past.
-fn crc(segment: u64, index: u64, parts: &[&[u8]]) -> [u8; 4] {
-    let mut hasher = crc32fast::Hasher::new();
-    [segment, index].iter().for_each(|number| hasher.update(&number.to_be_bytes()));
-    parts.iter().for_each(|part| hasher.update(part));
-    hasher.finalize().to_be_bytes()
-}
-
-pub fn assemble(segment: u64, index: u64, mut stored: Vec<u8>) -> RedbResult<Entry> {
-    let wrong_crc = || corrupted(format!("entry {index} has the wrong CRC"));
-    let data_len = stored.len().checked_sub(TRAILER_LEN).ok_or_else(wrong_crc)?;
-    let mut trailer = Cursor(&stored[data_len..]);
-    let (term, time) = (trailer.u64().map_err(corrupted)?, LogTime(trailer.u64().map_err(corrupted)?));
-    if trailer.0 != crc(segment, index, &[&stored[..stored.len() - 4]]) {
-        return Err(wrong_crc());
-    }
-    stored.truncate(data_len);
-    Ok(Entry { index, term, time, data: stored.into() })
 }

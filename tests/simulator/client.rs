@@ -77,6 +77,11 @@ impl Client {
         Some(Self { socket, unsent, unread: Vec::new(), partial: None })
     }
 
+    /// What the broker knows it by.
+    pub fn address(&self) -> std::net::SocketAddr {
+        self.socket.local
+    }
+
     pub fn send(&mut self, method: Method) {
         put_method(&mut self.unsent, 1, &method);
     }
@@ -114,7 +119,7 @@ impl Client {
     pub fn poll(&mut self) -> Option<Event> {
         self.flush();
         loop {
-            let Some(frame) = Frame::parse(&self.unread, 1 << 20).unwrap() else {
+            let Some(frame) = Frame::parse(&self.unread, FRAME_MAX).unwrap() else {
                 match read_some(&mut self.socket, &mut self.unread) {
                     Some(0) => return Some(Event::Hangup),
                     Some(_) => continue,
@@ -301,6 +306,16 @@ impl World {
         client.send(Method::BasicAck { tag: 0, multiple: true });
         self.ask(&mut client, close());
         taken
+    }
+
+    pub fn delete_queues(&mut self, host: usize, queues: &[&str]) {
+        let (mut client, [if_unused, if_empty, no_wait]) = (self.client(host), [false; 3]);
+        queues
+            .iter()
+            .for_each(|name| client.send(Method::QueueDelete { queue: (*name).into(), if_unused, if_empty, no_wait }));
+        queues
+            .iter()
+            .for_each(|_| assert!(matches!(self.hear(&mut client), Event::Method(Method::QueueDeleteOk { .. }))));
     }
 
     pub fn drain(&mut self, host: usize, queue: &str) -> Vec<String> {

@@ -2,17 +2,15 @@
 //!
 //! `SIM_LOG=1` prints what the nodes log and the faults that strike them. `docs/guarantees.md` has the commands.
 
-mod amqp10;
 mod client;
 mod faults;
-mod links;
-mod membership;
+mod features;
 #[path = "../common/peer.rs"]
 mod peer;
-mod scheduling;
+
 mod search;
 mod stories;
-mod upgrades;
+
 mod workload;
 mod world;
 

@@ -5,7 +5,7 @@ pub(crate) use lockstep_protocol::peer::Role;
 use crate::auth::{Rights, Visitor};
 use crate::context::{Context, Listed, Listing};
 use crate::mailboxes::{Inbox, Input, ToChannel, ToClient};
-use crate::replica::{Batch, Replica};
+use crate::replica::{Batch, Order, Replica};
 use crate::runtime::{Address, Budget, Permit};
 use lockstep_protocol::log::HostCommand;
 use lockstep_protocol::peer::ChannelReport;
@@ -41,6 +41,8 @@ pub(crate) struct Login {
     pub is_link: bool,
     /// It speaks AMQP 1.0: its errors end only a link, and its consumers have allowances.
     pub has_links: bool,
+    /// The largest frame that it takes, if a message's properties have to fit in one.
+    pub frame_max: Option<u32>,
     pub role: Role,
     /// It is one of the broker's own users, and so has only the rights that it has been granted.
     pub is_listed: bool,
@@ -59,6 +61,7 @@ impl Login {
             resizes_consumers,
             is_link: false,
             has_links: false,
+            frame_max: None,
             role,
             is_listed: false,
             relay: None,
@@ -119,6 +122,14 @@ impl Client {
         )
     }
 
+    pub(super) fn order(&self) -> Order {
+        Order::Client(self.id, self.requests.clone())
+    }
+
+    pub(super) fn submit(&self, batch: Batch) {
+        self.replica.submit(batch.in_order(self.order()));
+    }
+
     pub fn list_as(&self, name: String) -> Listing {
         let (user, group, inbox) = (self.login.user.clone(), self.replica.group, self.inbox.clone());
         Listing::new(self.context.clone(), Listed { name, user, group, inbox })
@@ -177,7 +188,7 @@ impl Client {
 impl Drop for Client {
     fn drop(&mut self) {
         if self.has_exclusive_queues.load(Ordering::Relaxed) {
-            self.replica.submit(Batch::of(HostCommand::CloseConnection(self.id)).guarded(self.inbox.clone()));
+            self.submit(Batch::of(HostCommand::CloseConnection(self.id)).guarded(self.inbox.clone()));
         }
         self.replica.detach_connection(self.id);
     }

@@ -112,7 +112,7 @@ impl Channel {
                 Code::PreconditionFailed.because(format!("a message is larger than configured max size {limit}"))
             );
         }
-        self.submission.guard(self.client.replica.publish_budget.take(records.len()));
+        self.submission.charge(self.client.replica.publish_budget.take(records.len()));
         self.submission.publishes(records);
         Ok(())
     }

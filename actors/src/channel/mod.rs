@@ -154,9 +154,10 @@ impl Behaviour for Channel {
 
     async fn handle(&mut self, message: ToChannel) {
         match message {
-            ToChannel::Inputs(inputs, permits) => {
+            ToChannel::Inputs(inputs, [requested, published]) => {
                 inputs.into_iter().for_each(|input| self.take_input(input));
-                self.submission.guard(permits);
+                self.submission.guard(requested);
+                self.submission.charge(published);
             }
             ToChannel::Effects(effects) => effects.into_iter().for_each(|effect| self.take_effect(effect)),
             ToChannel::Loaded(loaded) => self.take_loaded(loaded),

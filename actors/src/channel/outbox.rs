@@ -3,12 +3,13 @@
 use super::presentation::{address, present};
 use super::submission::Unacked;
 use super::{Channel, REPLY_BYTES};
-use crate::mailboxes::{Loaded, Output, ToChannel, ToClient};
+use crate::content::parse;
+use crate::mailboxes::{Ending, Loaded, Output, ToChannel, ToClient};
 use crate::replica::{Load, ToQueues};
 use crate::siblings::RESTART_DELAY;
 use bytes::Bytes;
-use lockstep_protocol::amqp091::Method;
-use lockstep_protocol::log::{Event, MessageRef, Outcome};
+use lockstep_protocol::amqp091::{Method, MethodId, content_header_bytes};
+use lockstep_protocol::log::{ChannelCommand, Event, MessageRef, Outcome, Span};
 use lockstep_protocol::machine::{Checkout, Fed, FeedEvent};
 use lockstep_protocol::{Code, ConsumerId, Fault, Name, QueueId};
 use lockstep_storage::Bodies;
@@ -17,8 +18,8 @@ use std::collections::VecDeque;
 /// How much is passed on at a time, so that the client can write one parcel while the next is made.
 const PARCEL_BYTES: usize = 256 << 10;
 
-/// How many entries a load may name, and how many deliveries are looked through to find them.
-const LOAD_ENTRIES_MAX: usize = 256;
+/// How many spans a load may name, and how many deliveries are looked through to find them.
+const LOAD_SPANS_MAX: usize = 256;
 const LOAD_LOOKAHEAD: usize = 8192;
 
 /// A requester that leaves this much unread loses further direct replies, since their senders cannot be held back.
@@ -66,14 +67,18 @@ pub(super) struct Outbox {
     loaded: Loaded,
     /// For room or for a load. Its end comes as a message.
     is_waiting: bool,
+    /// Something could not be written, and so nothing after it is.
+    is_cut_off: bool,
 }
 
 #[derive(Default)]
 struct Parcel {
     outputs: Vec<Output>,
     bytes: usize,
-    /// The entry of the last delivery, which the next is likely to share.
-    entry: Option<(u64, Option<Bodies>)>,
+    /// Those of the last delivery, which the next is likely to share.
+    bodies: Option<(Span, Option<Bodies>)>,
+    /// Why the next message cannot be given to this client.
+    misfit: Option<Fault>,
 }
 
 impl Item {
@@ -90,21 +95,24 @@ impl Item {
         }
     }
 
-    /// The entries that hold the bodies that it has yet to write.
-    fn unwritten(&self) -> impl Iterator<Item = u64> {
+    /// Where the bodies are that it has yet to write.
+    fn unwritten(&self) -> impl Iterator<Item = Span> {
         let (deliveries, events) = match self {
             Self::Deliveries { checkout, written, .. } => (&checkout.messages[*written..], None),
             Self::Events(fed) => (&[][..], Some(&fed.events)),
             _ => Default::default(),
         };
         let of_event =
-            |event: &FeedEvent| if let FeedEvent::Message(message) = event { Some(message.index) } else { None };
-        deliveries.iter().map(|it| it.message.index).chain(events.into_iter().flatten().filter_map(of_event))
+            |event: &FeedEvent| if let FeedEvent::Message(message) = event { Some(message.span()) } else { None };
+        deliveries.iter().map(|it| it.message.span()).chain(events.into_iter().flatten().filter_map(of_event))
     }
 }
 
 impl Outbox {
     pub fn push(&mut self, item: Item) {
+        if self.is_cut_off {
+            return;
+        }
         if let Item::Reply(_, stored) = &item {
             self.direct_reply_bytes += REPLY_BYTES + stored.len();
         }
@@ -175,7 +183,10 @@ impl Channel {
                 && let Some(item) = self.outbox.items.pop_front()
             {
                 self.outbox.reply_bytes -= item.reply_bytes();
-                if let Some(rest) = self.write_item(item, &mut parcel, room) {
+                let rest = self.write_item(item, &mut parcel, room);
+                if let Some(fault) = parcel.misfit.take() {
+                    self.end_for_misfit(fault);
+                } else if let Some(rest) = rest {
                     self.outbox.reply_bytes += rest.reply_bytes();
                     self.outbox.items.push_front(rest);
                     if parcel.bytes < room {
@@ -191,12 +202,40 @@ impl Channel {
         }
         // Keeping the next one means that a load is never in vain, however long the wait for room.
         let next = self.outbox.items.front().and_then(|item| item.unwritten().next());
-        self.outbox.loaded.retain(|index, _| Some(*index) == next);
+        self.outbox.loaded.retain(|span, _| Some(*span) == next);
+    }
+
+    /// It is no fault of the messages, so their return counts towards no limit. No later confirm may pass a lost return.
+    fn end_for_misfit(&mut self, fault: Fault) {
+        if !matches!(self.last_word.ending, Ending::Failed(..)) {
+            self.last_word.ending = Ending::Failed(fault, MethodId::default());
+        }
+        self.end_with(ChannelCommand::Dismiss);
+        self.outbox = Outbox { is_cut_off: true, ..Outbox::default() };
+    }
+
+    #[inline]
+    fn fits(&self, stored: &Bytes, parcel: &mut Parcel) -> bool {
+        let is_small = self.client.login.frame_max.is_none_or(|limit| content_header_bytes(stored) <= limit as usize);
+        is_small || self.has_frame_for("a message's properties", content_header_bytes(parse(stored).properties), parcel)
+    }
+
+    /// Notes a misfit if not.
+    fn has_frame_for(&self, what: &str, bytes: usize, parcel: &mut Parcel) -> bool {
+        let Some(limit) = self.client.login.frame_max.filter(|limit| bytes > *limit as usize) else { return true };
+        let cause = format!("{what} need a frame of {bytes} bytes, and this connection's frame_max is {limit}");
+        parcel.misfit = Some(Code::PreconditionFailed.because(cause));
+        false
     }
 
     /// Gives back what could not be written, for want of room or of a body.
     fn write_item(&mut self, item: Item, parcel: &mut Parcel, room: usize) -> Option<Item> {
         let output = match item {
+            Item::Method(Method::LinkAttachOk { arguments, .. })
+                if !self.has_frame_for("the queue's arguments", arguments.view().as_bytes().len() + 64, parcel) =>
+            {
+                return None;
+            }
             Item::Method(method) => Output::Method(method),
             Item::Lease(epoch) => Output::Lease(epoch),
             Item::Declined { fault, publishing } => Output::Declined { fault, publishing },
@@ -210,16 +249,17 @@ impl Channel {
             }
             Item::Reply(consumer, stored) => {
                 self.outbox.direct_reply_bytes -= REPLY_BYTES + stored.len();
+                let stored = Some(present(stored, None)).filter(|stored| self.fits(stored, parcel))?;
                 parcel.bytes += stored.len();
                 Output::Deliveries {
                     consumer,
                     first_tag: self.unacked.skip(),
-                    messages: vec![(present(stored, None), false)],
+                    messages: vec![(stored, false)],
                     credit: None,
                 }
             }
             Item::Returned(stored) => {
-                let stored = present(stored, None);
+                let stored = Some(present(stored, None)).filter(|stored| self.fits(stored, parcel))?;
                 let (exchange, routing_key) = address(&stored);
                 let (code, text) = (Code::NoRoute.number(), Code::NoRoute.word().into());
                 parcel.bytes += stored.len();
@@ -264,6 +304,14 @@ impl Channel {
             (count, cost) = (count + 1, cost + delivery.message.cost());
             // It has been collected, so it was taken back, and the effect that says so is on its way.
             let Some(stored) = found else { continue };
+            let is_redelivery = checkout.is_redelivery(delivery);
+            let shows_count =
+                if self.client.login.has_links { is_redelivery } else { checkout.shows_count && delivery.returns > 0 };
+            let stored = present(stored, shows_count.then_some(delivery.returns));
+            if !self.fits(&stored, parcel) {
+                count -= 1;
+                break;
+            }
             let unacked = Unacked { epoch: checkout.epoch, number };
             if no_ack {
                 self.unacked.skip();
@@ -272,10 +320,7 @@ impl Channel {
                 self.unacked.push(unacked);
             }
             parcel.bytes += stored.len() + 64;
-            let is_redelivery = checkout.is_redelivery(delivery);
-            let shows_count =
-                if self.client.login.has_links { is_redelivery } else { checkout.shows_count && delivery.returns > 0 };
-            messages.push((present(stored, shows_count.then_some(delivery.returns)), is_redelivery));
+            messages.push((stored, is_redelivery));
         }
         match (to, messages.last()) {
             (Recipient::Consumer(id), last) => {
@@ -337,19 +382,19 @@ impl Channel {
 
     /// `None` if it has to be loaded, and `Some(None)` if it has been collected.
     fn body_of(&self, message: MessageRef, parcel: &mut Parcel) -> Option<Option<Bytes>> {
-        let index = message.index;
-        if parcel.entry.as_ref().is_none_or(|(known, _)| *known != index) {
-            let loaded = self.outbox.loaded.get(&index).cloned();
-            parcel.entry = Some((index, loaded.or_else(|| self.client.replica.cache.bodies(index).map(Some))?));
+        let span = message.span();
+        if parcel.bodies.as_ref().is_none_or(|(known, _)| *known != span) {
+            let loaded = self.outbox.loaded.get(&span).cloned();
+            parcel.bodies = Some((span, loaded.or_else(|| self.client.replica.cache.bodies(span).map(Some))?));
         }
-        parcel.entry.as_ref().map(|(_, bodies)| bodies.as_ref()?.get(message))
+        parcel.bodies.as_ref().map(|(_, bodies)| bodies.as_ref()?.get(message))
     }
 
     fn load(&mut self) {
-        let mut indexes = Vec::new();
-        for index in self.outbox.items.iter().take(LOAD_LOOKAHEAD).flat_map(Item::unwritten).take(LOAD_LOOKAHEAD) {
-            if indexes.last() != Some(&index) && indexes.len() < LOAD_ENTRIES_MAX {
-                indexes.push(index);
+        let mut spans = Vec::new();
+        for span in self.outbox.items.iter().take(LOAD_LOOKAHEAD).flat_map(Item::unwritten).take(LOAD_LOOKAHEAD) {
+            if spans.last() != Some(&span) && spans.len() < LOAD_SPANS_MAX {
+                spans.push(span);
             }
         }
         let queue = match self.outbox.items.front() {
@@ -358,7 +403,7 @@ impl Channel {
             _ => QueueId::default(),
         };
         let (platform, replica) = (self.client.context.platform.clone(), self.client.replica.clone());
-        let load = Load { platform, replica, queue, indexes, channel: self.myself.clone(), answer: Loaded::new() };
+        let load = Load { platform, replica, queue, spans, channel: self.myself.clone(), answer: Loaded::new() };
         self.client.replica.supervisors.queue.send(ToQueues::Load(load));
         self.outbox.is_waiting = true;
     }

@@ -3,6 +3,7 @@
 use super::requests::Request;
 use super::submission::{Settlements, Unacked};
 use super::{Awaited, Channel, Reply};
+use crate::OUTCOMES;
 use crate::runtime::Permit;
 
 use lockstep_protocol::amqp091::Method;
@@ -46,6 +47,7 @@ impl Channel {
             let next =
                 if multiple { self.unacked.pop_through(last) } else { self.unacked.remove(tag).map(|it| (tag, it)) };
             let Some((tag, delivery)) = next else { return Ok(()) };
+            tracing::trace!(target: OUTCOMES, client = self.client.login.role.remote().map(tracing::field::display), tag, epoch = %delivery.epoch, number = delivery.number, "settled");
             match &mut self.transaction {
                 Some(transaction) => transaction.settled.push((tag, delivery, outcome)),
                 None => self.submission.settle(delivery, outcome),
@@ -89,7 +91,7 @@ impl Channel {
         }
         let mut settlements = Settlements::default();
         settled.into_iter().for_each(|(_, delivery, outcome)| settlements.add(delivery, outcome));
-        let number = self.submit_transaction(publishes, settlements, check_size)?;
+        let number = self.submit_transaction(publishes, settlements)?;
         Ok(Request::Submitted(Reply::Committed(number, Vec::new())))
     }
 
@@ -108,23 +110,22 @@ impl Channel {
             settlements.add(delivery, outcome);
             deliveries.push(delivery);
         }
-        let number = self.submit_transaction(records, settlements, |_| Ok(()))?;
+        let number = self.submit_transaction(records, settlements).unwrap_or_else(|fault| {
+            // Its turn comes as a refusal, which returns the deliveries.
+            self.submission.question(ChannelCommand::Refuse { fault, publishing: false });
+            0
+        });
         self.awaiting.push_back(Awaited::of(Reply::Committed(number, deliveries)));
         Ok(())
     }
 
-    /// Gives its number, if `check` lets its size pass. A gate takes the direct replies out itself, once the hooks have seen them.
-    fn submit_transaction(
-        &mut self,
-        mut records: Vec<u8>,
-        settlements: Settlements,
-        check: fn(usize) -> Result<(), Fault>,
-    ) -> Result<u64, Fault> {
+    /// Gives its number, unless it is too large. A gate takes the direct replies out itself, once the hooks have seen them.
+    fn submit_transaction(&mut self, mut records: Vec<u8>, settlements: Settlements) -> Result<u64, Fault> {
         let replies = if self.submission.has_gate() { Vec::new() } else { super::direct::take_out(&mut records) };
         settlements.write(&mut records);
-        check(records.len())?;
+        check_size(records.len())?;
         let number = self.submission.transaction(&records);
-        self.submission.guard(self.client.replica.publish_budget.take(records.len()));
+        self.submission.charge(self.client.replica.publish_budget.take(records.len()));
         self.held_replies.extend((!replies.is_empty()).then_some((number, replies)));
         Ok(number)
     }

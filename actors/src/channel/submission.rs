@@ -3,11 +3,14 @@
 use super::Client;
 use super::gate::GateHandle;
 use crate::replica::Batch;
-use crate::runtime::Budget;
+use crate::runtime::{Budget, Permit};
 use lockstep_protocol::Epoch;
 use lockstep_protocol::archive::Encode;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender, Settlement, put_command, put_sender, put_transaction};
 use std::collections::BTreeMap;
+
+/// A record is applied in one step, and a run may be one delivery.
+const RUNS_PER_SETTLEMENT: usize = 4096;
 
 pub(super) struct Submission {
     sender: Sender,
@@ -31,16 +34,14 @@ pub(super) struct Settlements(BTreeMap<(Epoch, Outcome), Vec<(u64, u16)>>);
 
 impl Settlements {
     pub fn add(&mut self, Unacked { epoch, number }: Unacked, outcome: Outcome) {
-        let runs = self.0.entry((epoch, outcome)).or_default();
-        match runs.last_mut() {
-            Some((first, count)) if *first + u64::from(*count) == number && *count < u16::MAX => *count += 1,
-            _ => runs.push((number, 1)),
-        }
+        Settlement::add_to(self.0.entry((epoch, outcome)).or_default(), number);
     }
 
     pub fn write(self, out: &mut Vec<u8>) {
         for ((epoch, outcome), runs) in self.0 {
-            put_command(out, ChannelCommand::Settle(Settlement { epoch, outcome, runs }));
+            for runs in runs.chunks(RUNS_PER_SETTLEMENT) {
+                put_command(out, ChannelCommand::Settle(Settlement { epoch, outcome, runs: runs.into() }));
+            }
         }
     }
 }
@@ -116,6 +117,11 @@ impl Submission {
         self.batch.guards.push(Box::new(guard));
     }
 
+    /// For a permit of the budget that publishers share.
+    pub fn charge(&mut self, permit: Permit) {
+        self.batch.permits.push(permit);
+    }
+
     /// Acks alone can wait to share the next sync, while no more than `spare_prefetch` of them are unapplied.
     pub fn submit(&mut self, client: &Client, spare_prefetch: usize) {
         if self.acks > 0 {
@@ -136,7 +142,7 @@ impl Submission {
         match &self.gate {
             _ if batch.parts.is_empty() => {}
             Some(gate) if client.replica.runs(batch.version) => gate.submit(client, batch),
-            _ => client.replica.submit(batch),
+            _ => client.submit(batch),
         }
         self.is_sender_stated = false;
     }

@@ -5,15 +5,17 @@ use crate::ports::EventKind;
 use crate::runtime::Watched;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::peer::{Alarms, Resources};
+use lockstep_storage::DataDir;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 /// Enough for what is on its way to the log when the alarm goes off, a checkpoint and a compaction.
 const DISK_FREE_MIN: u64 = 256 << 20;
 
-/// Faster than publishers can fill a disk. It sets how soon the next look has to be.
+/// Faster than publishers can fill a disk or memory. It sets how soon the next look has to be.
 const FILL_BYTES_PER_MILLI: u64 = 1 << 20;
 
 /// How often the node looks at its certificate's files.
@@ -25,11 +27,20 @@ pub(crate) struct AlarmBoard {
     board: Watched<BTreeMap<NodeId, Alarms>>,
     /// What this node had at the last look.
     pub resources: parking_lot::Mutex<Resources>,
+    urged: Notify,
 }
 
 impl AlarmBoard {
     pub fn of(&self, node: NodeId) -> Alarms {
         self.board.read(|board| board.get(&node).copied().unwrap_or_default())
+    }
+
+    pub fn is_any_low_on_memory(&self) -> bool {
+        self.board.read(|board| board.values().any(|it| it.memory))
+    }
+
+    pub fn look_now(&self) {
+        self.urged.notify_one();
     }
 
     fn set(&self, node: NodeId, alarms: Alarms) {
@@ -88,7 +99,13 @@ pub(crate) async fn watch_resources(context: Arc<Context>) {
             last_reload = Instant::now();
         }
         let platform = platform.clone();
-        let (space, memory) = context.on_disk(move |data_dir| (data_dir.space(), platform.memory_used())).await;
+        let look = move |data_dir: &DataDir| {
+            if platform.memory_used() > memory_max {
+                platform.release_memory();
+            }
+            (data_dir.space(), platform.memory_used())
+        };
+        let (space, memory) = context.on_disk(look).await;
         let before = context.alarms.of(context.id);
         let disk = space.ok().map(|it| (it.free, settings.disk_free_min.unwrap_or(DISK_FREE_MIN.min(it.total / 8))));
         let (disk_free, disk_free_min) = disk.unwrap_or_default();
@@ -112,7 +129,8 @@ pub(crate) async fn watch_resources(context: Arc<Context>) {
             note(&context, context.id, alarms);
             context.peers.announce(&context);
         }
-        let millis = if alarms.disk { 200 } else { (spare.unwrap_or(0) / FILL_BYTES_PER_MILLI).clamp(20, 1000) };
-        tokio::time::sleep(Duration::from_millis(millis)).await;
+        let headroom = spare.unwrap_or(0).min(memory_max.saturating_sub(memory));
+        let millis = if alarms.disk || alarms.memory { 200 } else { (headroom / FILL_BYTES_PER_MILLI).clamp(20, 1000) };
+        let _ = tokio::time::timeout(Duration::from_millis(millis), context.alarms.urged.notified()).await;
     }
 }

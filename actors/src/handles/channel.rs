@@ -6,6 +6,7 @@ use crate::content::{Error, Message, Value};
 use crate::mailboxes::{Input, Output};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Table, is_reply_address};
+use lockstep_protocol::machine::Subject;
 use std::sync::Arc;
 
 /// Declares, publishes and consumes. What is asked of one channel, or of its clones, is done in that order.
@@ -145,9 +146,9 @@ impl Channel {
         let found = tokio::select! {
             biased;
             (error, _) = end.wait(Option::clone) => return Err(error),
-            found = crate::visits::inspect(context, *group, move |machine| machine.host()?.queue_info(&wanted)) => found,
+            found = crate::visits::look_at(context, *group, Subject::TheseQueues(vec![wanted.clone()])) => found,
         };
-        let found = found.ok_or_else(|| Error::Closed("the broker has stopped".into()))?;
+        let found = found.ok_or_else(|| Error::Closed("the broker has stopped".into()))?.queue_info(&wanted);
         let info = found.ok_or_else(|| Error::NotFound(format!("no queue '{}'", Name::from(queue))))?;
         Ok(QueueStats { ready: info.ready, delayed: info.delayed, unacked: info.unacked, consumers: info.consumers })
     }

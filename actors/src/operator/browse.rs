@@ -2,7 +2,7 @@
 
 use super::Operator;
 use crate::context::Context;
-use crate::replica::Replica;
+use crate::replica::{Order, Replica};
 use crate::visits::{Venue, venue};
 use lockstep_protocol::log::Serial;
 use lockstep_protocol::machine::{Browsed, Machine, MessageState};
@@ -32,7 +32,7 @@ pub(crate) async fn browse(
 ) -> Result<Vec<Shown>, Fault> {
     let pin = replica.pins.take(1);
     // This replica may be behind the one that the caller last heard from, and an idle log's time stands still.
-    replica.caught_up().await;
+    replica.caught_up(Order::Free).await;
     let state = replica.inspect(Machine::clone).await.ok_or_else(super::contents::stopped)?;
     let read = move || {
         let (_pin, mut shown, mut bytes) = (pin, Vec::new(), 0);
@@ -42,10 +42,9 @@ pub(crate) async fn browse(
             if bytes >= BROWSED_BYTES_MAX {
                 break;
             }
-            let bodies = replica
-                .load_bodies(facts.message.index)
-                .map_err(|error| Code::InternalError.because(error.to_string()))?;
-            let stored = bodies.and_then(|bodies| bodies.get(facts.message)).ok_or_else(super::contents::stopped)?;
+            let stored =
+                replica.load_message(facts.message).map_err(|error| Code::InternalError.because(error.to_string()))?;
+            let stored = stored.ok_or_else(super::contents::stopped)?;
             bytes += stored.len();
             let wait = facts.due.map(|due| due.0.saturating_sub(state.time().0));
             shown.push(Shown { facts, wait, stored: stored.to_vec() });

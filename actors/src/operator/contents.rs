@@ -2,14 +2,18 @@
 
 use super::Operator;
 use crate::context::Context;
-use crate::replica::{Batch, Replica};
+use crate::replica::{Batch, Order, Replica};
 use crate::runtime::Permit;
 use crate::visits::{Venue, Wire, venue};
 use lockstep_protocol::amqp091::Properties;
+use lockstep_protocol::limits::RECORD_BYTES_MAX;
+use lockstep_protocol::log::split_records;
 use lockstep_protocol::log::{Command, HostCommand, Record, Records, put_command, put_enqueue};
 use lockstep_protocol::machine::Machine;
+use lockstep_protocol::machine::Subject;
 use lockstep_protocol::peer::Business;
 use lockstep_protocol::{Code, Fault, GroupId};
+use lockstep_storage::Bodies;
 use std::io;
 use std::sync::Arc;
 use tokio::sync::mpsc;
@@ -56,9 +60,9 @@ impl Operator {
 
 pub(crate) async fn serve_export(replica: Arc<Replica>, mut wire: Wire) -> io::Result<()> {
     // Another replica may have told the visitor of more than this one has applied.
-    replica.caught_up().await;
+    replica.caught_up(Order::Free).await;
     let export = Export::of(replica).await.ok_or(io::ErrorKind::Interrupted)?;
-    wire.send(&export.state.outline()).await?;
+    wire.send(&export.state.outline(&Subject::Everything)).await?;
     let (sender, mut pieces) = mpsc::channel::<Piece>(BATCHES_IN_FLIGHT);
     tokio::task::spawn_blocking(move || {
         let give = |piece| sender.blocking_send(piece).map_err(|_| String::new());
@@ -102,15 +106,14 @@ impl Export {
         // The ids go last, or a restore that stopped would turn away the retries of messages that it lacks.
         let ids = self.state.host().into_iter().flat_map(|host| host.remembered_ids(self.state.time()));
         let mut contents = self.state.host().into_iter().flat_map(|host| host.contents(self.state.time())).peekable();
-        let (mut records, mut count, mut entry) = (Vec::new(), 0, (0, None));
+        let (mut records, mut count, mut bodies) = (Vec::new(), 0, None::<Bodies>);
         while let Some((message, first)) = contents.next() {
-            if entry.0 != message.index {
+            if bodies.as_ref().is_none_or(|bodies| !bodies.covers(message.span())) {
                 // Past the cache, which belongs to the consumers.
-                let bodies = replica.store.bodies(message.index).map_err(|error| error.to_string())?;
-                entry = (message.index, bodies);
+                bodies = replica.store.bodies(message.span()).map_err(|error| error.to_string())?;
             }
             let stored =
-                entry.1.as_ref().and_then(|bodies| bodies.get(message)).ok_or("a message is no longer there")?;
+                bodies.as_ref().and_then(|bodies| bodies.get(message)).ok_or("a message is no longer there")?;
             let others = std::iter::from_fn(|| contents.next_if(|(next, _)| *next == message).map(|(_, it)| it));
             put_enqueue(&mut records, std::iter::once(first).chain(others).inspect(|_| count += 1), &stored);
             if records.len() >= BATCH_BYTES || contents.peek().is_none() {
@@ -132,6 +135,9 @@ impl Import {
             Venue::Here(replica) => replica,
             Venue::There(wire) => return ask(&self.context, wire, Some(records)).await,
         };
+        if split_records(&records).any(|(record, _)| record.len() > RECORD_BYTES_MAX) {
+            return Err(Code::PreconditionFailed.because(format!("it holds a record of over {RECORD_BYTES_MAX} bytes")));
+        }
         for record in Records::new(&records) {
             match record? {
                 Record::Enqueue(enqueue) => drop(Properties::checked(enqueue.publish.message.properties)?),

@@ -22,7 +22,7 @@ use crate::replica::{Batch, NO_MAJORITY};
 use crate::{Meters, Settings, auth, visits};
 use lockstep_protocol::archive::Decode;
 use lockstep_protocol::log::{Definition, HostCommand, Members, PasswordHash, RegistryCommand, Standing};
-use lockstep_protocol::machine::{Machine, Placement, Registry};
+use lockstep_protocol::machine::{Placement, Registry, Subject, Summary, VirtualHost};
 use lockstep_protocol::peer::{ConnectionReport, NodeReport, Question, Status};
 use lockstep_protocol::{GroupId, Name, NodeId};
 use ractor::ActorCell;
@@ -170,7 +170,7 @@ impl Operator {
     pub async fn define(&self, group: GroupId, definitions: &[Definition]) {
         for definitions in definitions.chunks(COMMANDS_PER_BATCH) {
             let commands = || definitions.iter().map(|definition| HostCommand::Define(definition.clone().into()));
-            visits::commit(&self.0, group, || Batch::of_all(commands())).await;
+            visits::commit(&self.0, group, || Batch::of_all(commands().chain([HostCommand::AwaitPolicies]))).await;
         }
     }
 
@@ -179,13 +179,14 @@ impl Operator {
         visits::commit(&self.0, group, Batch::default).await;
     }
 
-    /// Reads a group's state, or an outline of it. It holds up the applying, so a long look is better taken at a clone.
-    pub async fn inspect<T: Send + 'static>(
-        &self,
-        group: GroupId,
-        read: impl FnOnce(&Machine) -> T + Send + 'static,
-    ) -> Option<T> {
-        visits::inspect(&self.0, group, read).await
+    /// A copy of a virtual host, which holds up nothing. Without a replica here it has only the subject, and no messages.
+    pub async fn look_at(&self, group: GroupId, subject: Subject) -> Option<VirtualHost> {
+        visits::look_at(&self.0, group, subject).await
+    }
+
+    /// With the index as of which it is.
+    pub async fn summary(&self, group: GroupId, with_queues: bool) -> Option<(u64, Summary)> {
+        visits::summary(&self.0, group, with_queues).await
     }
 
     /// Asks every member how it is, and catches up with what they have applied.

@@ -1,19 +1,48 @@
 //! What is proposed.
 
-use crate::runtime::Guard;
+use crate::runtime::{Budget, Guard, Permit};
+use lockstep_protocol::ConnectionId;
 use lockstep_protocol::archive::Encode;
 use lockstep_protocol::log::{Command, put_command};
 
-/// Records for the log. They are applied once, whole, and in the order in which they were submitted.
+/// Records for the log. They are applied once, and in turn with the others of their [`Order`].
 #[derive(Default)]
 pub(crate) struct Batch {
     pub parts: Vec<Vec<u8>>,
     /// Dropped when the records have been applied, or never will be by this incarnation.
     pub guards: Vec<Guard>,
+    /// Of the budget that all publishers share. They are dropped like the guards, or sooner if the records are deferred.
+    pub permits: Vec<Permit>,
+    pub order: Order,
     /// Nothing is held up by it, so it is not worth a sync of its own.
     pub can_wait: bool,
     /// The latest format version that any of its commands needs.
     pub version: u32,
+}
+
+/// The records behind which a batch has to stay if the machine defers them. It has to be the one that the machine sees.
+#[derive(Clone, Default)]
+pub(crate) enum Order {
+    /// With the budget that is charged for what is deferred.
+    Client(ConnectionId, Budget),
+    #[default]
+    Operator,
+    DeadLetters,
+    /// For credit, which is never deferred.
+    Free,
+    /// For a batch that has only guards.
+    BehindAll,
+}
+
+impl Order {
+    pub fn connection(&self) -> Option<ConnectionId> {
+        match self {
+            Self::Client(connection, _) => Some(*connection),
+            Self::Operator => Some(ConnectionId::OPERATOR),
+            Self::DeadLetters => Some(ConnectionId::DEAD_LETTERS),
+            Self::Free | Self::BehindAll => None,
+        }
+    }
 }
 
 impl Batch {
@@ -39,7 +68,7 @@ impl Batch {
         self
     }
 
-    pub fn bytes(&self) -> usize {
-        self.parts.iter().map(Vec::len).sum()
+    pub fn in_order(self, order: Order) -> Self {
+        Self { order, ..self }
     }
 }

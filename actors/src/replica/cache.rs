@@ -1,7 +1,7 @@
 //! Committed entries in memory, so that a consumer that keeps up and a follower that keeps up cost no reads.
 
 use crate::settings::Settings;
-use lockstep_protocol::log::Entry;
+use lockstep_protocol::log::{Entry, Span};
 use lockstep_storage::Bodies;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};
@@ -20,9 +20,9 @@ struct State {
     /// The end of the committed log, without gaps.
     recent: VecDeque<Entry>,
     recent_bytes: usize,
-    /// Older entries that were read for a delivery, and the order in which they were.
-    loaded: BTreeMap<u64, Bodies>,
-    load_order: VecDeque<u64>,
+    /// The blocks of older entries that were read for a delivery, and the order in which they were.
+    loaded: BTreeMap<Span, Bodies>,
+    load_order: VecDeque<Span>,
     loaded_bytes: usize,
     is_in_use: bool,
 }
@@ -53,23 +53,30 @@ impl Cache {
         run_of(&self.state.lock().recent, first, last, bytes_max).cloned().collect()
     }
 
-    pub fn bodies(&self, index: u64) -> Option<Bodies> {
+    pub fn bodies(&self, span @ Span { index, .. }: Span) -> Option<Bodies> {
         let mut state = self.state.lock();
         state.is_in_use = true;
-        let recent = run_of(&state.recent, index, index, 1).next().map(|entry| Bodies::Whole(entry.data.clone()));
-        recent.or_else(|| state.loaded.get(&index).cloned())
+        let recent = run_of(&state.recent, index, index, 1).next().map(Bodies::of_entry);
+        recent.or_else(|| {
+            let earlier = state.loaded.range(..=Span { last_block: u32::MAX, ..span }).rev();
+            earlier
+                .take_while(|(loaded, _)| loaded.index == index)
+                .map(|(_, bodies)| bodies)
+                .find(|it| it.covers(span))
+                .cloned()
+        })
     }
 
-    pub fn keep_loaded(&self, index: u64, bodies: Bodies) {
-        let state = &mut *self.state.lock();
+    pub fn keep_loaded(&self, bodies: Bodies) {
+        let (state, span) = (&mut *self.state.lock(), bodies.span());
         state.is_in_use = true;
-        if state.loaded.contains_key(&index) {
+        if state.loaded.contains_key(&span) {
             return;
         }
         let weight = bodies.weight();
         state.loaded_bytes += weight;
-        state.loaded.insert(index, bodies);
-        state.load_order.push_back(index);
+        state.loaded.insert(span, bodies);
+        state.load_order.push_back(span);
         // An entry that is larger than the cache would otherwise be read again for each of its messages.
         while state.loaded_bytes > self.loaded_bytes_max.max(2 * weight)
             && let Some(oldest) = state.load_order.pop_front()

@@ -4,7 +4,7 @@ mod batch;
 mod cache;
 mod orders;
 
-pub(crate) use batch::Batch;
+pub(crate) use batch::{Batch, Order};
 pub(crate) use cache::run_of;
 pub(crate) use orders::{
     Actors, Applied, FetchAnswer, FetchRequest, Load, PeerEvent, Supervisors, ToApplier, ToGroup, ToKeeper, ToQueues,
@@ -16,7 +16,7 @@ use crate::mailboxes::{Inbox, ToChannel};
 use crate::runtime::{Address, Budget, Watched};
 use bytes::Bytes;
 use cache::Cache;
-use lockstep_protocol::log::Records;
+use lockstep_protocol::log::{MessageRef, Records, Span};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::{Frame, Head, Status};
 use lockstep_protocol::{BASE_VERSION, ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
@@ -141,10 +141,10 @@ impl Replica {
         self.actors().raft.send(ToRaft::Submit(batch));
     }
 
-    /// Resolves when all that has been submitted is applied, or this incarnation is over.
-    pub async fn caught_up(&self) {
+    /// Resolves when all that has been submitted in this order is applied, or this incarnation is over.
+    pub async fn caught_up(&self, order: Order) {
         let (guard, dropped) = oneshot::channel::<()>();
-        self.submit(Batch::default().guarded(guard));
+        self.submit(Batch::default().in_order(order).guarded(guard));
         let _ = dropped.await;
     }
 
@@ -157,8 +157,9 @@ impl Replica {
                 _ = self.dismissed() => return false,
             }
         }
+        let order = batch.order.clone();
         self.submit(batch);
-        self.caught_up().await;
+        self.caught_up(order).await;
         self.is_serving()
     }
 
@@ -168,12 +169,17 @@ impl Replica {
         answer.await.ok()
     }
 
-    /// The messages of an applied entry, unless they have been collected. It may wait for the disk.
-    pub fn load_bodies(&self, index: u64) -> Result<Option<Bodies>, Error> {
-        match self.cache.bodies(index) {
-            None => Ok(self.store.bodies(index)?.inspect(|bodies| self.cache.keep_loaded(index, bodies.clone()))),
+    /// The messages in these blocks of an applied entry, unless they have been collected. It may wait for the disk.
+    pub fn load_bodies(&self, span: Span) -> Result<Option<Bodies>, Error> {
+        match self.cache.bodies(span) {
+            None => Ok(self.store.bodies(span)?.inspect(|bodies| self.cache.keep_loaded(bodies.clone()))),
             cached => Ok(cached),
         }
+    }
+
+    /// `None` if it has been collected.
+    pub fn load_message(&self, message: MessageRef) -> Result<Option<Bytes>, Error> {
+        Ok(self.load_bodies(message.span())?.and_then(|bodies| bodies.get(message)))
     }
 
     pub fn status(&self) -> Status {
@@ -279,7 +285,7 @@ impl Replica {
         let had_clients = self.last_id.load(Ordering::Relaxed) > 0;
         self.admission.wait(|_| self.clients.lock().connections.is_empty().then_some(())).await;
         if had_clients {
-            self.caught_up().await;
+            self.caught_up(Order::BehindAll).await;
         }
     }
 

@@ -5,10 +5,10 @@ use super::batch::Batch;
 use crate::mailboxes::{Loaded, ToChannel};
 use crate::runtime::{Address, Platform};
 use bytes::Bytes;
-use lockstep_protocol::log::{Entry, GroupCommand};
+use lockstep_protocol::log::{Entry, GroupCommand, Span};
 use lockstep_protocol::machine::{Finding, Machine};
 use lockstep_protocol::peer::{Fetch, Fetched, RaftMessage};
-use lockstep_protocol::{Incarnation, LogTime, NodeId, Position, QueueId};
+use lockstep_protocol::{ConnectionId, Incarnation, LogTime, NodeId, Position, QueueId};
 use lockstep_storage::{Error, Snapshot};
 use ractor::ActorCell;
 use std::sync::Arc;
@@ -59,6 +59,8 @@ pub(crate) enum ToRaft {
     },
     Peer(NodeId, PeerEvent),
     Synced(u64),
+    /// The machine has not applied these of the connection's records. It comes ahead of the `Applied` for their entry.
+    Deferred(ConnectionId, Vec<u8>),
     Applied(Applied),
     /// Old entries from this index, for a follower.
     Read(u64, Vec<Entry>),
@@ -133,7 +135,7 @@ pub(crate) struct Load {
     pub replica: Arc<Replica>,
     pub queue: QueueId,
     /// The most urgent first.
-    pub indexes: Vec<u64>,
+    pub spans: Vec<Span>,
     pub channel: Address<ToChannel>,
     pub answer: Loaded,
 }

@@ -2,6 +2,7 @@
 
 use super::registry;
 use super::unsynced::{ByChannel, Unsynced};
+use crate::OUTCOMES;
 use crate::context::Context;
 use crate::mailboxes::{ToChannel, ToClient};
 use crate::ports::EventKind;
@@ -172,7 +173,13 @@ impl Applier {
             }
             Notice::Report(finding) => keeper.send(ToKeeper::Report(finding)),
             Notice::Adopt(finding) => keeper.send(ToKeeper::Adopt(finding)),
-            Notice::StaleSettlement { count } => {
+            Notice::Deferred { connection, records } => {
+                self.replica.actors().raft.send(ToRaft::Deferred(connection, records))
+            }
+            Notice::StaleSettlement { count, epoch, numbers } => {
+                numbers.iter().for_each(
+                    |run| tracing::trace!(target: OUTCOMES, %epoch, first = run.start, end = run.end, "stale"),
+                );
                 tracing::warn!("dropped {count} stale acks: their messages had been taken back after a timeout");
                 plugins.announce(group, || EventKind::StaleAcks { count });
             }

@@ -1,7 +1,7 @@
 //! Turns parked messages into dead letters. It is asked to while this replica leads.
 
 use crate::context::Context;
-use crate::replica::{Batch, Replica};
+use crate::replica::{Batch, Order, Replica};
 use crate::runtime::{Address, Behaviour, Budget, spawn};
 use lockstep_protocol::log::{Death, Message, MessageRef, put_dead_letter};
 use lockstep_protocol::machine::Machine;
@@ -42,9 +42,16 @@ impl Behaviour for Courier {
             self.last_answered = *ticket;
             let (replica, unix_seconds) = (self.replica.clone(), self.context.platform.wall_millis() / 1000);
             match self.context.platform.blocking(move || write_letters(&replica, &parked, unix_seconds)).await {
-                Ok(records) => {
+                Ok((records, unread)) => {
+                    // One that has been collected was moved by an earlier leader. Any other would hold up all behind it.
+                    let first_ticket = |machine: &Machine| Some(machine.host()?.parked().next()?.0);
+                    if let Some((ticket, message)) = unread
+                        && self.replica.inspect(first_ticket).await.flatten().is_some_and(|first| first <= ticket)
+                    {
+                        return self.replica.fail(self.replica.store.report_lost(message));
+                    }
                     let permit = self.in_flight.take(records.len());
-                    self.replica.submit(Batch::of_records(records).guarded(permit));
+                    self.replica.submit(Batch::of_records(records).in_order(Order::DeadLetters).guarded(permit));
                 }
                 Err(error) => return self.replica.fail(error),
             }
@@ -64,17 +71,23 @@ fn next_batch(machine: &Machine, after: u64, bytes_max: usize) -> Vec<Parked> {
     batch.map(|(ticket, death, message)| (ticket, death.clone(), message)).collect()
 }
 
-fn write_letters(replica: &Replica, parked: &[Parked], unix_seconds: u64) -> Result<Vec<u8>> {
-    let mut records = Vec::new();
-    for neighbours in parked.chunk_by(|left, right| left.2.index == right.2.index) {
-        let bodies = replica.load_bodies(neighbours[0].2.index)?;
+/// Gives the records, and the last ticket whose message could not be read.
+fn write_letters(
+    replica: &Replica,
+    parked: &[Parked],
+    unix_seconds: u64,
+) -> Result<(Vec<u8>, Option<(u64, MessageRef)>)> {
+    let (mut records, mut unread) = (Vec::new(), None);
+    for neighbours in parked.chunk_by(|left, right| left.2.span() == right.2.span()) {
+        let bodies = replica.load_bodies(neighbours[0].2.span())?;
         for (ticket, death, reference) in neighbours {
-            // One that has been collected was moved by an earlier leader.
-            let stored = bodies.as_ref().and_then(|bodies| bodies.get(*reference));
-            if let Some(Ok(message)) = stored.as_deref().map(Message::parse) {
-                put_dead_letter(&mut records, *ticket, |out| death.write_letter(&message, unix_seconds, out));
+            match bodies.as_ref().and_then(|bodies| bodies.get(*reference)).as_deref().map(Message::parse) {
+                Some(Ok(message)) => {
+                    put_dead_letter(&mut records, *ticket, |out| death.write_letter(&message, unix_seconds, out))
+                }
+                _ => unread = Some((*ticket, *reference)),
             }
         }
     }
-    Ok(records)
+    Ok((records, unread))
 }

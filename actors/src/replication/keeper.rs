@@ -10,7 +10,7 @@ use crate::runtime::{Address, Behaviour, Exit, spawn, spawn_task};
 use lockstep_protocol::log::GroupCommand;
 use lockstep_protocol::machine::Finding;
 use lockstep_protocol::machine::Machine;
-use lockstep_protocol::{Digest, NodeId};
+use lockstep_protocol::{Digest, GroupId, NodeId};
 use lockstep_storage::{Checkpoint, Collected, Error, Result, Store};
 use ractor::ActorCell;
 use std::collections::BTreeSet;
@@ -172,8 +172,12 @@ impl Keeper {
 
     async fn write_candidate(&mut self) -> Result<()> {
         if let Some(state) = self.round.as_ref().and_then(|round| round.unwritten.clone()) {
-            let written = state.clone();
-            match (self.on_disk(move |store| store.write_checkpoint(&written)).await, &mut self.round) {
+            let (written, context, group) = (state.clone(), self.context.clone(), self.replica.group);
+            let write = move |store: &Store| {
+                audit(&context, group, &written);
+                store.write_checkpoint(&written)
+            };
+            match (self.on_disk(write).await, &mut self.round) {
                 (Ok(checkpoint), Some(round)) => {
                     (round.unwritten, round.digest) = (None, Some(checkpoint.info.digest));
                     round.candidate = Some(Saved { checkpoint, state });
@@ -271,5 +275,16 @@ impl Keeper {
             let task = transfer::run(self.context.clone(), self.replica.clone(), need, self.transfers_begun, answers);
             self.transfer = Some((spawn_task(&self.myself, task), sender));
         }
+    }
+}
+
+/// Every replica would miscount alike, so there is nobody to fetch a better state from.
+fn audit(context: &Context, group: GroupId, state: &Machine) {
+    if let Some(Err(miscount)) = state.host().map(|host| host.audit()) {
+        tracing::error!(
+            "group {group} fails its audit at entry {}: {miscount}; please report this",
+            state.position().index
+        );
+        context.meters.failed_audits.add(1);
     }
 }

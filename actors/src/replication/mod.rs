@@ -4,6 +4,7 @@ mod applier;
 mod courier;
 mod group;
 mod keeper;
+mod pipeline;
 mod raft;
 mod registry;
 mod source;

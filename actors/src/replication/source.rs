@@ -1,4 +1,4 @@
-//! Serves snapshots to peers. They pull one piece at a time, so nothing is kept here for them but a pin.
+//! Serves snapshots to peers. They pull them piece by piece, so nothing is kept here for them but a pin.
 
 use crate::context::Context;
 use crate::replica::{FetchRequest, Replica};
@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::Instant;
 
-/// The most that is asked for or sent at once, unless one entry's messages are more.
-pub(super) const PIECE_BYTES: usize = 4 << 20;
+/// The most that one request asks for, unless one message is more.
+pub(super) const PIECE_BYTES: usize = 1 << 20;
 
 /// How long after a peer's last request nothing is collected.
 pub(super) const PIN: Duration = Duration::from_secs(10);
@@ -57,6 +57,10 @@ impl Source {
             Fetch::Checkpoint { index, offset } => {
                 let len = self.context.settings.scaled(PIECE_BYTES) as u64;
                 platform.blocking(move || store.read_checkpoint(index, offset, len)).await?.map(|piece| vec![piece])
+            }
+            Fetch::Digest(references) => {
+                let digest = platform.blocking(move || store.digest(&references)).await?;
+                return Ok(digest.map(|digest| (Fetched::Digest(digest), Vec::new())));
             }
             Fetch::Messages(references) => platform.blocking(move || store.messages(&references)).await?,
         };

@@ -1,21 +1,20 @@
 //! Fetches a snapshot from a peer: an agreed checkpoint, and then the messages that it needs.
 
+use super::pipeline::{Failure, Pipeline};
 use super::source::{PIECE_BYTES, PIN};
 use crate::context::Context;
 use crate::replica::{FetchAnswer, Replica, ToGroup};
 use bytes::Bytes;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::log::MessageRef;
-use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched, Head};
-use lockstep_storage::{Snapshot, Store};
+use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched};
+use lockstep_storage::{Candidate, Snapshot, Store};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
-/// It grows with each attempt, so that a piece that takes longer gets through in the end.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
-const ANSWER_TIMEOUT_MAX: Duration = Duration::from_secs(60);
 const RETRY_DELAY: Duration = Duration::from_millis(300);
 
 /// How long a diverged replica waits for some peer to have the agreed state.
@@ -32,23 +31,15 @@ pub(super) enum Need {
     Repair { index: u64, since: Instant },
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error("the peer stopped answering")]
-    Peer,
-    #[error("the peer no longer has it")]
-    Unavailable,
-    #[error(transparent)]
-    Disk(#[from] lockstep_storage::Error),
-}
-
 struct Transfer {
     context: Arc<Context>,
     replica: Arc<Replica>,
-    answers: UnboundedReceiver<FetchAnswer>,
-    /// Messages up to this index are looked for on this node's own disk first.
+    pipeline: Pipeline,
+    need: Need,
+    /// This node's own log is right up to this index.
     trusted_through: u64,
-    patience: Duration,
+    /// The bytes of messages that are done, and of all that are needed.
+    progress: (u64, u64),
 }
 
 /// Makes one attempt. While the need lasts, the keeper starts another.
@@ -64,20 +55,28 @@ pub(super) async fn run(
         Need::CatchUp { leader, index } => (vec![leader], index, replica.status().applied),
         Need::Repair { index, .. } => (seats.all().filter(|node| *node != context.id).collect(), index, 0),
     };
-    let patience = ANSWER_TIMEOUT_MAX.min(ANSWER_TIMEOUT * attempt);
-    let mut transfer =
-        Transfer { context: context.clone(), replica: replica.clone(), answers, trusted_through, patience };
+    let pipeline = Pipeline::new(context.clone(), replica.group, answers, attempt);
+    let mut transfer = Transfer {
+        context: context.clone(),
+        replica: replica.clone(),
+        pipeline,
+        need,
+        trusted_through,
+        progress: (0, 0),
+    };
+    // The parts that it adopts must stay.
+    let pin = replica.pins.take(1);
     // The voters that lack it: this one, and those that say so.
     let mut lacking = usize::from(seats.voters.contains(&context.id));
     for peer in peers {
-        let described = transfer.ask(peer, Fetch::Describe { at_least }).await;
-        let Ok((Fetched::Described { info, term }, _)) = described else {
+        let described = transfer.pipeline.describe(peer, at_least).await;
+        let Ok((info, term)) = described else {
             lacking += usize::from(seats.voters.contains(&peer) && matches!(described, Err(Failure::Unavailable)));
             continue;
         };
         let (group, name, index) = (replica.group, context.name_of(peer), info.position.index);
         tracing::info!("fetching a snapshot of group {group} at entry {index} from node {name}");
-        match transfer.fetch(peer, info, term).await {
+        match transfer.fetch(info, term).await {
             Ok(snapshot) if matches!(need, Need::CatchUp { .. }) && replica.status().applied >= at_least => {
                 let _ = transfer.on_disk(move |store| store.discard_snapshot(&snapshot)).await;
                 return;
@@ -92,6 +91,10 @@ pub(super) async fn run(
                 replica.fail(error);
                 return std::future::pending().await;
             }
+            Err(Failure::NoRoom) => {
+                replica.restart("the snapshot does not fit beside its outdated log, which it gives up");
+                return std::future::pending().await;
+            }
             Err(failure) => {
                 tracing::warn!("cannot fetch the snapshot of group {group} from node {name}: {failure}");
                 if let Failure::Disk(_) = failure {
@@ -101,6 +104,7 @@ pub(super) async fn run(
             }
         }
     }
+    drop(pin);
     // Those who had it may have died before they saved it. Waiting for them would leave a majority that does not serve.
     if let Need::Repair { index, since } = need
         && lacking >= seats.majority()
@@ -112,22 +116,6 @@ pub(super) async fn run(
 }
 
 impl Transfer {
-    async fn ask(&mut self, peer: NodeId, request: Fetch) -> Result<(Fetched, Vec<Bytes>), Failure> {
-        let patience = if matches!(request, Fetch::Describe { .. }) { ANSWER_TIMEOUT } else { self.patience };
-        let id = u64::from_be_bytes(self.context.platform.random());
-        if !self.context.peers.send(peer, Head::Fetch { group: self.replica.group, id, request }) {
-            return Err(Failure::Peer);
-        }
-        loop {
-            match timeout(patience, self.answers.recv()).await {
-                Ok(Some((answered, ..))) if answered != id => {}
-                Ok(Some((_, Fetched::Unavailable, _))) => return Err(Failure::Unavailable),
-                Ok(None) | Err(_) => return Err(Failure::Peer),
-                Ok(Some((_, answer, blobs))) => return Ok((answer, blobs)),
-            }
-        }
-    }
-
     async fn on_disk<T: Send + 'static>(
         &self,
         job: impl FnOnce(&Store) -> lockstep_storage::Result<T> + Send + 'static,
@@ -136,88 +124,177 @@ impl Transfer {
         Ok(self.context.platform.blocking(move || job(&store)).await?)
     }
 
-    async fn fetch(&mut self, peer: NodeId, info: CheckpointInfo, term: u64) -> Result<Snapshot, Failure> {
+    async fn fetch(&mut self, info: CheckpointInfo, term: u64) -> Result<Snapshot, Failure> {
         let mut snapshot = self.on_disk(move |store| store.begin_snapshot(info, term)).await?;
-        let fetched = match self.fetch_checkpoint(peer, info, &snapshot).await {
-            Ok(needed) => self.fetch_messages(peer, info, &needed, &mut snapshot).await,
-            Err(failure) => Err(failure),
-        };
-        if let Err(failure) = fetched {
+        if let Err(failure) = self.fill(info, &mut snapshot).await {
             self.on_disk(move |store| store.discard_snapshot(&snapshot)).await?;
             return Err(failure);
         }
         Ok(snapshot)
     }
 
+    async fn fill(&mut self, info: CheckpointInfo, snapshot: &mut Snapshot) -> Result<(), Failure> {
+        let needed = self.fetch_checkpoint(info, snapshot).await?;
+        self.progress = (0, cost_of(&needed));
+        let gaps = self.adopt(info.position.index, &needed, snapshot).await?;
+        let share = (100 * self.progress.0).checked_div(self.progress.1).unwrap_or(100);
+        tracing::info!("{share}% of the snapshot of group {} is here already", self.replica.group);
+        let (begun, missing) = (snapshot.clone(), self.progress.1 - self.progress.0);
+        if !self.on_disk(move |store| store.make_room(&begun, missing)).await?
+            && matches!(self.need, Need::CatchUp { .. })
+        {
+            self.on_disk(Store::give_up_log).await?;
+            return Err(Failure::NoRoom);
+        }
+        self.fetch_messages(info.position.index, gaps, snapshot).await
+    }
+
+    /// Gives the messages that it needs.
     async fn fetch_checkpoint(
         &mut self,
-        peer: NodeId,
         info: CheckpointInfo,
         snapshot: &Snapshot,
     ) -> Result<Vec<MessageRef>, Failure> {
-        let mut offset = 0;
-        while offset < info.len {
-            let (_, mut blobs) = self.ask(peer, Fetch::Checkpoint { index: info.position.index, offset }).await?;
-            let piece = blobs.pop().filter(|piece| !piece.is_empty()).ok_or(Failure::Peer)?;
-            let (snapshot, len) = (snapshot.clone(), piece.len() as u64);
+        let (index, step) = (info.position.index, self.piece_bytes());
+        let mut unasked = (0..info.len).step_by(step);
+        for offset in unasked.clone() {
+            while self.pipeline.has_room()
+                && let Some(offset) = unasked.next()
+            {
+                self.pipeline.ask(Fetch::Checkpoint { index, offset }, step)?;
+            }
+            let is_as_asked = |piece: &Bytes| piece.len() as u64 == (info.len - offset).min(step as u64);
+            let piece = self.pipeline.next().await?.1.pop().filter(is_as_asked).ok_or(Failure::Peer)?;
+            let snapshot = snapshot.clone();
             self.on_disk(move |store| store.receive_checkpoint(&snapshot, offset, &piece)).await?;
-            offset += len;
         }
         let snapshot = snapshot.clone();
         self.on_disk(move |store| store.needed_messages(&snapshot)).await
     }
 
+    /// Takes in the files here that have what is needed of their entries. Gives the runs of messages between those.
+    async fn adopt<'a>(
+        &mut self,
+        index: u64,
+        mut needed: &'a [MessageRef],
+        snapshot: &mut Snapshot,
+    ) -> Result<Vec<&'a [MessageRef]>, Failure> {
+        let mut gaps = Vec::new();
+        for candidate in self.on_disk(move |store| store.candidates(index)).await? {
+            let (first, last) = candidate.indexes().into_inner();
+            let (before, onward) = needed.split_at(needed.partition_point(|it| it.index < first));
+            let (within, after) = onward.split_at(onward.partition_point(|it| it.index <= last));
+            if !within.is_empty() && self.has_all(candidate, within, index).await? {
+                snapshot.adopt(candidate, within);
+                self.advance(within);
+                gaps.push(before);
+                needed = after;
+            }
+        }
+        gaps.push(needed);
+        Ok(gaps)
+    }
+
+    async fn has_all(&mut self, candidate: Candidate, messages: &[MessageRef], index: u64) -> Result<bool, Failure> {
+        let (step, is_trusted) =
+            (self.piece_bytes(), !candidate.is_set_aside && *candidate.indexes().end() <= self.trusted_through);
+        let runs = Vec::from_iter(pieces(messages, step).map(Vec::from));
+        let (own, runs) = self.on_disk(move |store| Ok((store.digests_in(candidate, &runs)?, runs))).await?;
+        self.pipeline.renew_pin(index)?;
+        let Some(own) = own else { return Ok(false) };
+        let (mut unasked, mut are_same) = (runs.into_iter(), true);
+        for own in own.into_iter().filter(|_| !is_trusted) {
+            while self.pipeline.has_room()
+                && let Some(run) = unasked.next()
+            {
+                self.pipeline.ask(Fetch::Digest(run), step)?;
+            }
+            are_same &= self.pipeline.next().await?.0 == Fetched::Digest(own);
+        }
+        Ok(are_same)
+    }
+
     async fn fetch_messages(
         &mut self,
-        peer: NodeId,
-        info: CheckpointInfo,
-        mut needed: &[MessageRef],
+        index: u64,
+        gaps: Vec<&[MessageRef]>,
         snapshot: &mut Snapshot,
     ) -> Result<(), Failure> {
-        let (piece_bytes, part_bytes) =
-            (self.context.settings.scaled(PIECE_BYTES), self.context.settings.scaled(PART_BYTES));
-        let bytes = needed.iter().map(|reference| u64::from(reference.cost())).sum();
-        self.on_disk(move |store| store.make_room(bytes)).await?;
-        let mut done = 0;
-        while !needed.is_empty() {
-            let (mut part, mut messages) = (take_entries(&mut needed, part_bytes), Vec::new());
-            while !part.is_empty() {
-                let references = take_entries(&mut part, piece_bytes);
-                messages.extend(references.iter().copied().zip(self.messages(peer, references).await?));
-                done += references.iter().map(|reference| u64::from(reference.cost())).sum::<u64>();
-                self.replica.status.lock().fetched = Some((done, bytes));
+        let (step, part_bytes) = (self.piece_bytes(), self.context.settings.scaled(PART_BYTES));
+        let parts = Vec::from_iter(gaps.into_iter().flat_map(|gap| parts(gap, part_bytes)));
+        let mut unasked = parts.iter().flat_map(|part| pieces(part, step)).collect::<VecDeque<_>>();
+        for part in parts {
+            let mut messages = Vec::with_capacity(part.len());
+            for piece in pieces(part, step) {
+                while self.pipeline.has_room()
+                    && let Some(next) = unasked.pop_front()
+                {
+                    self.ask_for(next).await?;
+                }
+                let (_, blobs) = self.pipeline.next().await?;
+                if !blobs.iter().map(Bytes::len).eq(piece.iter().map(|reference| reference.len as usize)) {
+                    return Err(Failure::Peer);
+                }
+                messages.extend(piece.iter().copied().zip(blobs));
+                self.advance(piece);
             }
             let mut grown = snapshot.clone();
             *snapshot =
                 self.on_disk(move |store| store.receive_messages(&mut grown, &messages).map(|()| grown)).await?;
-            // Renews the pin, in case all of that part was found here.
-            self.ask(peer, Fetch::Describe { at_least: info.position.index }).await?;
+            self.pipeline.renew_pin(index)?;
         }
         Ok(())
     }
 
-    async fn messages(&mut self, peer: NodeId, references: &[MessageRef]) -> Result<Vec<Bytes>, Failure> {
-        if references.iter().all(|reference| reference.index <= self.trusted_through) {
-            let wanted = references.to_vec();
-            if let Ok(Some(messages)) = self.on_disk(move |store| store.messages(&wanted)).await {
-                return Ok(messages);
-            }
+    async fn ask_for(&mut self, piece: &[MessageRef]) -> Result<(), Failure> {
+        let (wanted, bytes) = (piece.to_vec(), piece.iter().map(weight_of).sum());
+        if piece.iter().all(|reference| reference.index <= self.trusted_through)
+            && let Ok(Some(messages)) = self.on_disk(move |store| store.messages(&wanted)).await
+        {
+            self.pipeline.supply(messages, bytes);
+            return Ok(());
         }
-        let (_, messages) = self.ask(peer, Fetch::Messages(references.to_vec())).await?;
-        let is_as_asked = messages.iter().map(Bytes::len).eq(references.iter().map(|reference| reference.len as usize));
-        if is_as_asked { Ok(messages) } else { Err(Failure::Peer) }
+        self.pipeline.ask(Fetch::Messages(piece.to_vec()), bytes)
+    }
+
+    fn advance(&mut self, done: &[MessageRef]) {
+        self.progress.0 += cost_of(done);
+        self.replica.status.lock().fetched = Some(self.progress);
+    }
+
+    fn piece_bytes(&self) -> usize {
+        self.context.settings.scaled(PIECE_BYTES)
     }
 }
 
-/// Takes the references of whole entries off the front: those of one, and more while they fit in `bytes_max`.
-fn take_entries<'a>(references: &mut &'a [MessageRef], bytes_max: usize) -> &'a [MessageRef] {
-    let (mut count, mut bytes) = (0, 0);
-    for entry in references.chunk_by(|left, right| left.index == right.index) {
-        bytes += entry.iter().map(|reference| reference.len as usize + size_of::<(MessageRef, Bytes)>()).sum::<usize>();
-        if count > 0 && bytes > bytes_max {
-            break;
-        }
-        count += entry.len();
-    }
-    references.split_off(..count).unwrap_or_default()
+fn cost_of(references: &[MessageRef]) -> u64 {
+    references.iter().map(|reference| u64::from(reference.cost())).sum()
+}
+
+fn weight_of(reference: &MessageRef) -> usize {
+    reference.len as usize + size_of::<(MessageRef, Bytes)>()
+}
+
+/// Runs that each come to `bytes`, unless they are the last.
+fn pieces(references: &[MessageRef], bytes: usize) -> impl Iterator<Item = &[MessageRef]> {
+    runs(references, bytes, |_, _| true)
+}
+
+/// The same, but each has all the messages of its entries.
+fn parts(references: &[MessageRef], bytes: usize) -> impl Iterator<Item = &[MessageRef]> {
+    runs(references, bytes, |left, right| left.index != right.index)
+}
+
+fn runs(
+    references: &[MessageRef],
+    bytes: usize,
+    may_end: fn(&MessageRef, &MessageRef) -> bool,
+) -> impl Iterator<Item = &[MessageRef]> {
+    let mut sum = 0;
+    references.chunk_by(move |left, right| {
+        sum += weight_of(left);
+        let ends = sum >= bytes && may_end(left, right);
+        sum *= usize::from(!ends);
+        !ends
+    })
 }

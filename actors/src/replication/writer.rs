@@ -63,8 +63,11 @@ impl Behaviour for Writer {
             store.append(&append).map(|()| number)
         };
         let began = tokio::time::Instant::now();
-        match self.context.platform.blocking(write).await.inspect(|_| self.context.meters.syncs.record(began.elapsed()))
-        {
+        let written = self.context.platform.blocking(write).await;
+        if self.context.data_dir.take_news_of_shortage() {
+            self.context.alarms.look_now();
+        }
+        match written.inspect(|_| self.context.meters.syncs.record(began.elapsed())) {
             Ok(number) => self.replica.actors().raft.send(ToRaft::Synced(number)),
             Err(error) => {
                 self.has_failed = true;

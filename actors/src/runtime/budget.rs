@@ -55,6 +55,10 @@ impl Budget {
 }
 
 impl Permit {
+    pub fn budget(&self) -> Budget {
+        self.budget.clone()
+    }
+
     fn grow(&mut self, bytes: usize) {
         self.bytes += bytes;
         self.budget.0.used.fetch_add(bytes, SeqCst);

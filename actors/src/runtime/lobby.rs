@@ -19,6 +19,7 @@ pub struct Lobby(Arc<Shared>);
 #[derive(Default)]
 struct Shared {
     strangers: Mutex<BTreeMap<u64, Stranger>>,
+    has_entered: Notify,
     has_left: Notify,
 }
 
@@ -28,7 +29,14 @@ struct Stranger {
 }
 
 /// Dropped by whoever learns who the stranger is. After that it cannot be turned out.
-pub struct Ticket(Lobby, u64);
+pub struct Ticket(Pass, u64);
+
+/// Lets a socket become a stranger again, for as long as it keeps the server waiting.
+#[derive(Clone)]
+pub struct Pass {
+    lobby: Lobby,
+    dismissal: watch::Sender<bool>,
+}
 
 pub struct Stay(watch::Receiver<bool>);
 
@@ -39,10 +47,7 @@ impl Lobby {
 
     pub fn enter(&self) -> (Ticket, Stay) {
         let (dismissal, is_dismissed) = watch::channel(false);
-        let mut strangers = self.0.strangers.lock();
-        let number = strangers.last_key_value().map_or(0, |(last, _)| last + 1);
-        strangers.insert(number, Stranger { since: Instant::now(), dismissal });
-        (Ticket(self.clone(), number), Stay(is_dismissed))
+        (Pass { lobby: self.clone(), dismissal }.enter(), Stay(is_dismissed))
     }
 
     /// Resolves when `is_full` no longer holds, or no stranger is left to be turned out.
@@ -60,10 +65,35 @@ impl Lobby {
         }
     }
 
+    /// Turns strangers out, whenever they come, for as long as `is_full` holds. It never resolves.
+    pub async fn keep_making_room(&self, is_full: impl Fn() -> bool) -> std::convert::Infallible {
+        loop {
+            let has_entered = self.0.has_entered.notified();
+            self.make_room(&is_full).await;
+            has_entered.await;
+        }
+    }
+
     fn dismiss(&self, dismissal: &watch::Sender<bool>) -> bool {
         let strangers = self.0.strangers.lock();
         let is_still_there = strangers.values().next().is_some_and(|it| it.dismissal.same_channel(dismissal));
         is_still_there && dismissal.send(true).is_ok()
+    }
+}
+
+impl Pass {
+    pub fn enter(&self) -> Ticket {
+        let mut strangers = self.lobby.0.strangers.lock();
+        let number = strangers.last_key_value().map_or(0, |(last, _)| last + 1);
+        strangers.insert(number, Stranger { since: Instant::now(), dismissal: self.dismissal.clone() });
+        self.lobby.0.has_entered.notify_waiters();
+        Ticket(self.clone(), number)
+    }
+}
+
+impl Ticket {
+    pub fn pass(&self) -> Pass {
+        self.0.clone()
     }
 }
 
@@ -85,7 +115,7 @@ impl Stay {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let Self(Lobby(shared), number) = self;
+        let Self(Pass { lobby: Lobby(shared), .. }, number) = self;
         shared.strangers.lock().remove(number);
         shared.has_left.notify_waiters();
     }

@@ -15,7 +15,7 @@ pub(crate) use actor::{Address, Behaviour, Exit, spawn, spawn_task};
 pub use actor::{family, kill_tree};
 pub(crate) use budget::{Budget, Permit};
 pub(crate) use listener::spawn_listener;
-pub use lobby::{Lobby, Stay, Ticket};
+pub use lobby::{Lobby, Pass, Stay, Ticket};
 pub use os::OsPlatform;
 pub use platform::{Acceptor, BoxFuture, End, Platform, Socket, Tls, Visitors};
 pub(crate) use watched::Watched;

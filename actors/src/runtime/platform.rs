@@ -96,6 +96,8 @@ pub trait Platform: Send + Sync {
 
     /// The bytes of memory that this process has resident.
     fn memory_used(&self) -> u64;
+    /// Has the allocator give what is free back to the system.
+    fn release_memory(&self) {}
     /// The bytes of memory that the machine or container has.
     fn memory_total(&self) -> u64;
 }

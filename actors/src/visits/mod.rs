@@ -10,8 +10,7 @@ use crate::peers;
 use crate::replica::Batch;
 use crate::replica::Replica;
 use lockstep_protocol::archive::{Decode, Encode};
-use lockstep_protocol::machine::Machine;
-use lockstep_protocol::machine::Placement;
+use lockstep_protocol::machine::{Machine, Placement, Subject, Summary, VirtualHost};
 use lockstep_protocol::peer::{Business, Visit, seal, unseal};
 use lockstep_protocol::{GroupId, NodeId};
 use std::io::{Error, ErrorKind, Result};
@@ -83,7 +82,8 @@ impl Wire {
     }
 
     pub async fn outline(&mut self, context: &Context) -> Option<Machine> {
-        Machine::read(&self.answer::<Vec<u8>>(context).await.ok()?[..]).ok()
+        let bytes = self.answer::<Vec<u8>>(context).await.ok()?;
+        context.platform.blocking(move || Machine::read(&bytes[..]).ok()).await
     }
 
     pub async fn answer<T: Decode>(&mut self, context: &Context) -> Result<T> {
@@ -142,14 +142,23 @@ pub(crate) async fn commit(context: &Arc<Context>, group: GroupId, batch: impl F
     }
 }
 
-/// Reads a group's state, or without a replica an outline of it. `None` if the replica stops meanwhile.
-pub(crate) async fn inspect<T: Send + 'static>(
-    context: &Arc<Context>,
-    group: GroupId,
-    read: impl FnOnce(&Machine) -> T + Send + 'static,
-) -> Option<T> {
-    match venue(context, group, || Business::Outline(context.visits.furthest(group))).await {
-        Venue::Here(replica) => replica.inspect(read).await,
-        Venue::There(mut wire) => wire.outline(context).await.map(|outline| read(&outline)),
+/// Without a replica here it gives an outline of the subject. `None` if the replica stops meanwhile.
+pub(crate) async fn look_at(context: &Arc<Context>, group: GroupId, subject: Subject) -> Option<VirtualHost> {
+    let business = || Business::Outline { index: context.visits.furthest(group), subject: subject.clone() };
+    match venue(context, group, business).await {
+        Venue::Here(replica) => replica.inspect(|machine| machine.host().cloned()).await?,
+        Venue::There(mut wire) => wire.outline(context).await?.host_mut().map(std::mem::take),
     }
+}
+
+pub(crate) async fn summary(context: &Arc<Context>, group: GroupId, with_queues: bool) -> Option<(u64, Summary)> {
+    match venue(context, group, || Business::Summary { index: context.visits.furthest(group), with_queues }).await {
+        Venue::Here(replica) => summarise(context, &replica, with_queues).await,
+        Venue::There(mut wire) => wire.answer(context).await.ok(),
+    }
+}
+
+pub(crate) async fn summarise(context: &Context, replica: &Replica, with_queues: bool) -> Option<(u64, Summary)> {
+    let state = replica.inspect(Machine::clone).await?;
+    context.platform.blocking(move || Some((state.position().index, state.host()?.summary(with_queues)))).await
 }

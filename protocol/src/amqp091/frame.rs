@@ -116,6 +116,11 @@ pub fn put_link_events(out: &mut Vec<u8>, channel: u16, bytes: &[u8], frame_max:
     }
 }
 
+/// The size of the frame that holds a message's properties, which cannot be split.
+pub fn content_header_bytes(properties: &[u8]) -> usize {
+    FRAME_OVERHEAD + 12 + properties.len()
+}
+
 /// Writes a content header, and the body in frames that fit `frame_max`.
 #[inline]
 pub fn put_content(out: &mut Vec<u8>, channel: u16, properties: &[u8], body: &[u8], frame_max: usize) {

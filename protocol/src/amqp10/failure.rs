@@ -29,6 +29,7 @@ impl Condition {
     pub const PRECONDITION_FAILED: Self = Self("amqp:precondition-failed");
     pub const RESOURCE_DELETED: Self = Self("amqp:resource-deleted");
     pub const ILLEGAL_STATE: Self = Self("amqp:illegal-state");
+    pub const FRAME_SIZE_TOO_SMALL: Self = Self("amqp:frame-size-too-small");
     pub const CONNECTION_FORCED: Self = Self("amqp:connection:forced");
     pub const FRAMING_ERROR: Self = Self("amqp:connection:framing-error");
     pub const WINDOW_VIOLATION: Self = Self("amqp:session:window-violation");

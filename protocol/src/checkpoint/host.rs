@@ -46,6 +46,14 @@ kinds! {
         LinkProgress { stream: Epoch, progress: Progress } = 13,
         /// The queues and channels that the next entry has to look at. Only a repair leaves any.
         Pending { queues: Vec<QueueId>, channels: Vec<ChannelKey> } = 14,
+        /// A policy has changed, and the exchanges and queues from these on still go by what it was before.
+        PolicyChange {
+            kind: PolicyKind,
+            name: Name,
+            before: Option<Policy>,
+            next_exchange: Option<Name>,
+            next_queue: QueueId,
+        } = 15,
     }
 
     #[derive(Clone, Debug)]

@@ -18,7 +18,8 @@ pub use registry::*;
 use crate::archive::{Decode, Malformed};
 use crate::command::Seats;
 use crate::kinds::kinds;
-use crate::{Incarnation, LogTime, NodeId, Position, Unreadable};
+use crate::{ConnectionId, Incarnation, LogTime, NodeId, Position, Unreadable};
+use std::collections::BTreeSet;
 use std::io::Read;
 
 /// A long list is written in records of this many items, counted from its head.
@@ -33,7 +34,13 @@ kinds! {
     pub enum Record {
         /// The first record.
         Group { is_registry: bool, version: u32, position: Position, time: LogTime, seats: Seats } = 1,
-        Proposer { node: NodeId, incarnation: Incarnation, applied: u64 } = 2,
+        Proposer {
+            node: NodeId,
+            incarnation: Incarnation,
+            applied: u64,
+            allowance: u32,
+            deferred: BTreeSet<ConnectionId>,
+        } = 2,
         Registry(RegistryRecord) = 3,
         Host(HostRecord) = 4,
     }

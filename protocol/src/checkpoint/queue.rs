@@ -1,6 +1,6 @@
 //! The records of one queue. Each is written only where it differs from a queue that has just been declared.
 
-use crate::command::{Allowance, IdHash, Serial};
+use crate::command::{Allowance, IdHash, Outcome, Serial};
 use crate::kinds::kinds;
 use crate::message::{Fate, GroupKey, MessageRef, Reason};
 use crate::{ChannelKey, ConsumerId, Epoch, LogTime, Name};
@@ -35,6 +35,8 @@ kinds! {
         Fate { fate: Fate, count: u64 } = 18,
         /// The next of the messages that have fallen due in an exchange, and wait for room.
         Overdue(Vec<Arrival>) = 19,
+        /// The next of the deliveries that their channels have let go of. With no outcome, the broker took them back.
+        Settling { outcome: Option<Outcome>, items: Vec<Item> } = 20,
         /// The bytes that have been enqueued.
         #[cfg(feature = "next-version")]
         Volume(u64) = 200 since 3,

@@ -46,6 +46,8 @@ kinds! {
             replaces: Option<Incarnation>,
             /// The group has no other member, so this is a restart of the whole broker.
             alone: bool,
+            /// The work that each of its entries may take, beyond what their bytes allow.
+            allowance: u32,
         } = 1,
         /// The leader has not heard from this incarnation for too long.
         NodeLost { node: NodeId, incarnation: Incarnation } = 2,
@@ -76,6 +78,10 @@ kinds! {
         Promote(QueueId) = 4,
         /// Gives a queue the deduplication ids that a backup has for it.
         Remember { queue: Name, ids: Vec<AgedId> } = 5,
+        /// The connection's records that were deferred follow, from the first on.
+        Resume(ConnectionId) = 6,
+        /// Is deferred until the last change of policy has reached every queue.
+        AwaitPolicies = 7,
     }
 
     /// What an operator declares. It does no harm twice.
@@ -229,8 +235,16 @@ pub struct Settlement {
 }
 
 impl Settlement {
-    pub fn numbers(&self) -> impl Iterator<Item = u64> {
-        self.runs.iter().flat_map(|&(first, count)| first..first.saturating_add(count.into()))
+    pub fn ranges(&self) -> impl Iterator<Item = std::ops::Range<u64>> {
+        self.runs.iter().map(|&(first, count)| first..first.saturating_add(count.into()))
+    }
+
+    #[inline]
+    pub fn add_to(runs: &mut Vec<(u64, u16)>, number: u64) {
+        match runs.last_mut() {
+            Some((first, count)) if *first + u64::from(*count) == number && *count < u16::MAX => *count += 1,
+            _ => runs.push((number, 1)),
+        }
     }
 }
 

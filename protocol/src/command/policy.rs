@@ -71,6 +71,16 @@ impl Pattern {
         &self.text
     }
 
+    /// The units of work that matching one name is charged. It goes by the text, so that it is the same in every release.
+    pub fn cost(&self) -> u64 {
+        let may_backtrack = self.text.as_bytes().windows(2).any(|pair| match pair {
+            [b'(', b'?'] | [b'+' | b'*' | b'?' | b'}', b'+'] => true,
+            [b'\\', next] => next.is_ascii_alphanumeric() && !b"dswDSW".contains(next),
+            _ => false,
+        });
+        self.text.len() as u64 / 16 + if may_backtrack { 128 } else { 2 }
+    }
+
     pub fn check(&self) -> Result<(), String> {
         self.compiled().as_ref().map(drop).map_err(Clone::clone)
     }

@@ -148,7 +148,8 @@ impl Dice<'_> {
 
     fn host_command(&mut self) -> HostCommand {
         let name = self.name();
-        let definition = match self.below(10) {
+        let definition = match self.below(11) {
+            10 => return HostCommand::AwaitPolicies,
             9 => return HostCommand::Remember { queue: name, ids: self.ids() },
             0 => {
                 let (channel, consumer) = (ChannelId(self.id()), ConsumerId(self.id()));

@@ -2,9 +2,10 @@
 
 use super::dice::Dice;
 use super::host_commands::Known;
+use crate::limits::ALLOWANCE_DEFAULT;
 use crate::log::*;
-use crate::machine::{Answer, Effect, Effects, Machine};
-use crate::{Digest, GroupId, Incarnation, LogTime, NodeId, Unreadable, VERSION, Version};
+use crate::machine::{Answer, Effect, Effects, Machine, Notice};
+use crate::{ConnectionId, Digest, GroupId, Incarnation, LogTime, NodeId, Unreadable, VERSION, Version};
 
 const NODES: [NodeId; 2] = [NodeId(1), NodeId(2)];
 
@@ -14,11 +15,18 @@ pub struct Script<'a> {
     pub log: Vec<Entry>,
     dice: Dice<'a>,
     known: Known,
+    deferred: Vec<ConnectionId>,
 }
 
 impl<'a> Script<'a> {
     pub fn new(group: GroupId, bytes: &'a [u8]) -> Self {
-        Self { machine: Machine::new(group), log: Vec::new(), dice: Dice(bytes), known: Known::default() }
+        Self {
+            machine: Machine::new(group),
+            log: Vec::new(),
+            dice: Dice(bytes),
+            known: Known::default(),
+            deferred: Vec::new(),
+        }
     }
 
     pub fn stored(&self, message: MessageRef) -> Message<'_> {
@@ -30,7 +38,7 @@ impl<'a> Script<'a> {
         let (mut out, registered) = (Vec::new(), self.machine.incarnation(node));
         let upkeep = match registered {
             _ if !self.machine.seats().includes(node) => Some(GroupCommand::Seat(Seats::of(NODES).into())),
-            None => Some(GroupCommand::Register { replaces: None, alone: false }),
+            None => Some(GroupCommand::Register { replaces: None, alone: false, allowance: self.allowance() }),
             Some(incarnation) => self.dice.one_in(12).then(|| self.upkeep(node, incarnation)),
         };
         let incarnation = match (&upkeep, registered) {
@@ -43,6 +51,9 @@ impl<'a> Script<'a> {
             (Some(command), _) => put_command(&mut out, command),
             (None, None) => put_command(&mut out, self.dice.registry_command()),
             (None, Some(host)) => {
+                for connection in self.deferred.extract_if(.., |_| !self.dice.one_in(4)) {
+                    put_command(&mut out, HostCommand::Resume(connection));
+                }
                 for (ticket, death, message) in host.parked().take(self.dice.below(4)) {
                     put_dead_letter(&mut out, ticket, |out| death.write_letter(&self.stored(message), 0, out));
                 }
@@ -52,10 +63,19 @@ impl<'a> Script<'a> {
         out
     }
 
+    /// The lower ones have records deferred.
+    fn allowance(&mut self) -> u32 {
+        self.dice.pick(&[ALLOWANCE_DEFAULT, ALLOWANCE_DEFAULT, 200, 20])
+    }
+
     fn upkeep(&mut self, node: NodeId, incarnation: Incarnation) -> GroupCommand {
         let (checkpoint, digest) = (self.dice.number(), Digest(1));
         match self.dice.below(12) {
-            0 => GroupCommand::Register { replaces: Some(incarnation), alone: self.dice.flag() },
+            0 => GroupCommand::Register {
+                replaces: Some(incarnation),
+                alone: self.dice.flag(),
+                allowance: self.allowance(),
+            },
             1 => GroupCommand::NodeLost { node, incarnation },
             2 => GroupCommand::Seat(Seats::of([node]).into()),
             3 => GroupCommand::Checkpoint,
@@ -91,6 +111,10 @@ impl Iterator for Script<'_> {
                 self.known.epochs.push((channel, checkout.epoch, latest));
             }
         }
+        self.deferred.extend(effects.notices.iter().filter_map(|notice| match notice {
+            Notice::Deferred { connection, .. } => Some(*connection),
+            _ => None,
+        }));
         self.known.messages = self.machine.live_messages().take(100).collect();
         self.log.push(entry.clone());
         Some((entry, effects))

@@ -4,7 +4,7 @@ use super::script::Script;
 use crate::GroupId;
 
 use crate::log::{Entry, EventReader, Origin};
-use crate::machine::{Machine, MessageState};
+use crate::machine::{Machine, MessageState, Subject};
 
 /// Well-formed commands in any order. A twin that is often restored from a checkpoint has to do just the same.
 pub fn machine(bytes: &[u8]) {
@@ -12,13 +12,18 @@ pub fn machine(bytes: &[u8]) {
     let mut twin = Machine::new(group);
     for (entry, effects) in script.by_ref() {
         if entry.index % 4 == 0 {
+            // Reading works the sums out afresh, so it would hide a miscount.
+            twin.host().into_iter().for_each(|host| assert_eq!(host.audit(), Ok(())));
             twin = Machine::read(&twin.to_bytes()[..]).expect("a checkpoint opens");
         }
         let repeated = Script::apply(&mut twin, &entry).expect("it is well formed");
         assert_eq!((effects.channels, effects.notices), (repeated.channels, repeated.notices));
     }
     assert!(script.machine.to_bytes() == twin.to_bytes(), "the twin's state differs");
-    assert_eq!(shown(&Machine::read(&twin.outline()[..]).expect("an outline opens")), shown(&script.machine));
+    assert_eq!(
+        shown(&Machine::read(&twin.outline(&Subject::Everything)[..]).expect("an outline opens")),
+        shown(&script.machine)
+    );
     twin.live_messages().for_each(|message| _ = script.stored(message));
     check_counts(&twin);
 }
@@ -78,6 +83,7 @@ fn shown(machine: &Machine) -> Option<impl PartialEq + std::fmt::Debug + use<>> 
 
 fn check_counts(machine: &Machine) {
     let Some(host) = machine.host() else { return };
+    assert_eq!(host.audit(), Ok(()));
     for name in host.queue_names() {
         let info = host.queue_info(name).expect("it is listed");
         let count = |state| host.browse(name, state).expect("it is listed").count() as u64;

@@ -164,6 +164,13 @@ impl<'a> Records<'a> {
         })
     }
 
+    /// The next record, with its encoding.
+    #[inline]
+    pub fn next_with_bytes(&mut self) -> Option<(Result<Record<'a>, Unreadable>, &'a [u8])> {
+        let before = self.input.0;
+        self.next().map(|record| (record, &before[..before.len() - self.input.0.len()]))
+    }
+
     /// Where the next record begins.
     pub fn offset(&self) -> usize {
         self.offset
@@ -218,6 +225,30 @@ impl<'a> Iterator for Records<'a> {
         }
         Some(self.read().inspect_err(|_| self.input = Cursor(&[])))
     }
+}
+
+/// What a record is, as far as its first bytes say.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RecordKind {
+    Sender,
+    /// Or a transaction that begins with one, and so publishes nothing.
+    Command,
+    Messages,
+}
+
+/// The encoding of each record that is there whole. Nothing in them is checked.
+pub fn split_records(bytes: &[u8]) -> impl Iterator<Item = (&[u8], RecordKind)> {
+    let mut input = Cursor(bytes);
+    std::iter::from_fn(move || {
+        let before = input.0;
+        let (kind, payload) = (input.u8().ok()?, input.long().ok()?);
+        let kind = match (kind, payload.first()) {
+            (SENDER, _) => RecordKind::Sender,
+            (COMMAND, _) | (TRANSACTION, Some(&COMMAND) | None) => RecordKind::Command,
+            _ => RecordKind::Messages,
+        };
+        Some((&before[..HEADER_LEN + payload.len()], kind))
+    })
 }
 
 pub fn put_sender(out: &mut Vec<u8>, sender: Sender) {

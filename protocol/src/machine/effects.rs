@@ -126,6 +126,13 @@ pub enum Notice {
     /// One of this incarnation's channels settled deliveries that it no longer held.
     StaleSettlement {
         count: u64,
+        epoch: Epoch,
+        numbers: Vec<std::ops::Range<u64>>,
+    },
+    /// These of this incarnation's records were not applied, and no later one of the connection is until it resumes.
+    Deferred {
+        connection: ConnectionId,
+        records: Vec<u8>,
     },
     /// One of this incarnation's connections lost an exclusive queue while the node was away.
     ExclusiveQueueLost {

@@ -13,19 +13,22 @@ mod records;
 mod registry;
 mod salvage;
 mod saving;
+mod step;
 
 pub use effects::*;
 pub use host::{
-    BUILT_IN_EXCHANGE_TYPES, Browsed, Counters, MessageState, PluginExchange, QueueInfo, Router, SALVAGE_QUEUE, Totals,
-    VirtualHost,
+    BUILT_IN_EXCHANGE_TYPES, Browsed, Counters, MessageState, PluginExchange, QueueInfo, Router, SALVAGE_QUEUE,
+    Subject, Summary, Totals, VirtualHost,
 };
 pub use layout::{Layout, Placement};
 pub use plugins::Plugins;
 pub use registry::{HostEntry, Registry, User};
 
 use crate::log::{Command, Entry, GroupCommand, MessageRef, Origin, Record, Records, Seats};
-use crate::{GroupId, Incarnation, LogTime, NodeId, Position, READABLE_VERSION, Unreadable};
-use std::collections::BTreeMap;
+use crate::{ConnectionId, GroupId, Incarnation, LogTime, NodeId, Position, READABLE_VERSION, Unreadable};
+use host::Admission;
+use std::collections::{BTreeMap, BTreeSet};
+use step::{Step, WORK_PER_QUEUE};
 
 /// Cloning is cheap: what is large is shared until it changes, so a checkpoint can be written off-thread.
 #[derive(Clone, Debug)]
@@ -44,6 +47,10 @@ pub struct Machine {
 struct Proposer {
     incarnation: Incarnation,
     applied: u64,
+    /// The work that each of its entries may take, beyond what their bytes allow.
+    allowance: u32,
+    /// The connections whose records go back to it.
+    deferred: BTreeSet<ConnectionId>,
 }
 
 #[derive(Clone, Debug)]
@@ -53,44 +60,9 @@ enum State {
     Host(Box<VirtualHost>),
 }
 
-/// What the code that applies one entry needs to know.
-struct Step<'a> {
-    /// The format version in which the entry runs. A stored log has to replay as it first ran, so a changed behaviour
-    /// is an `if` on this.
-    version: u32,
-    index: u64,
-    now: LogTime,
-    /// The proposer.
-    node: NodeId,
-    effects: &'a mut Effects,
-    work_left: u32,
-}
-
-/// How many messages an entry may expire or drop, beyond one for each of its bytes. A tick goes on from there.
-const WORK_PER_ENTRY: u32 = 20_000;
-
-impl<'a> Step<'a> {
-    /// For the entry at which the machine stands.
-    fn new(machine: &Machine, node: NodeId, effects: &'a mut Effects) -> Self {
-        let (version, index, now) = (machine.version, machine.position.index, machine.time);
-        Self { version, index, now, node, effects, work_left: WORK_PER_ENTRY }
-    }
-
-    /// Takes a record as it was read, unless any of it is unknown in this step's version.
-    #[inline]
-    fn accept<'r>(&self, record: Result<Record<'r>, Unreadable>) -> Result<Record<'r>, Unreadable> {
-        record.and_then(|record| record.check(self.version).map(|()| record))
-    }
-
-    fn has_work(&self) -> bool {
-        self.work_left > 0
-    }
-
-    /// Whether there was any left to spend.
-    fn spend(&mut self) -> bool {
-        let had_work = self.has_work();
-        self.work_left -= u32::from(had_work);
-        had_work
+impl Proposer {
+    fn is_next(&self, origin: Origin) -> bool {
+        self.incarnation == origin.incarnation && self.applied + 1 == origin.number
     }
 }
 
@@ -109,17 +81,19 @@ impl Machine {
     pub fn apply(&mut self, entry: &Entry, effects: &mut Effects) -> Result<(), Unreadable> {
         let Some((origin, records)) = self.enter(entry)? else { return Ok(()) };
         effects.tune(|node| self.incarnation(node));
-        let step = &mut Step::new(self, origin.node, effects);
-        step.work_left += entry.data.len() as u32;
+        let step = &mut Step::of_entry(self.version, entry, self.time, origin.node, effects);
         if let State::Host(host) = &mut self.state {
             host.wake(step);
         }
         if origin.number == Origin::UNNUMBERED {
             self.apply_upkeep(origin, records, step)?;
-        } else if self.take_turn(origin) {
+        } else if let Some(proposer) = self.proposers.get_mut(&origin.node).filter(|it| it.is_next(origin)) {
+            proposer.applied = origin.number;
             match &mut self.state {
                 State::Registry(registry) => registry.apply(records, false, step)?,
-                State::Host(host) => host.apply(records, step)?,
+                State::Host(host) => {
+                    host.apply(records, Admission::new(proposer.allowance, &mut proposer.deferred), step)?
+                }
             }
         }
         if let State::Host(host) = &mut self.state {
@@ -154,24 +128,17 @@ impl Machine {
         (self.position, self.time) = (entry.position(), self.time.max(entry.time));
     }
 
-    fn take_turn(&mut self, origin: Origin) -> bool {
-        match self.proposers.get_mut(&origin.node) {
-            Some(proposer) if proposer.incarnation == origin.incarnation && proposer.applied + 1 == origin.number => {
-                proposer.applied = origin.number;
-                true
-            }
-            _ => false,
-        }
-    }
-
     fn apply_upkeep(&mut self, origin: Origin, mut records: Records, step: &mut Step) -> Result<(), Unreadable> {
         let first = records.next().map(|record| step.accept(record)).transpose()?;
         let Some(Record::Command(Command::Group(command))) = first else { return Ok(()) };
         match command {
-            GroupCommand::Register { replaces, alone }
+            GroupCommand::Register { replaces, alone, allowance }
                 if replaces == self.incarnation(origin.node) && self.seats.includes(origin.node) =>
             {
-                self.proposers.insert(origin.node, Proposer { incarnation: origin.incarnation, applied: 0 });
+                self.proposers.insert(
+                    origin.node,
+                    Proposer { incarnation: origin.incarnation, applied: 0, allowance, deferred: BTreeSet::new() },
+                );
                 if let State::Host(host) = &mut self.state {
                     host.forget_node(origin.node, alone, step);
                 }
@@ -246,3 +213,5 @@ impl Machine {
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod work_tests;

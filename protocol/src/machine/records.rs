@@ -1,7 +1,7 @@
 //! A machine as the records of a checkpoint, and back. Each part of the state saves and restores its own.
 
 use super::saving::Detail;
-use super::{Machine, Proposer, Registry, State, VirtualHost};
+use super::{Machine, Proposer, Registry, State, Subject, VirtualHost};
 use crate::archive::{Cursor, Encode};
 use crate::checkpoint::{MISPLACED, Record, read_record, read_up_to};
 use crate::kinds::put_field;
@@ -24,9 +24,10 @@ impl Machine {
     }
 
     /// The bytes of a state for a node that has no replica to look at. It has the counts of messages, and no messages.
-    pub fn outline(&self) -> Vec<u8> {
-        let mut out = Vec::new();
-        self.write_in(Detail::Outline, |bytes| out.extend_from_slice(bytes));
+    pub fn outline(&self, subject: &Subject) -> Vec<u8> {
+        let (mut part, mut out) = (self.clone(), Vec::new());
+        part.host_mut().into_iter().for_each(|host| *host = host.narrowed_to(subject));
+        part.write_in(Detail::Outline, |bytes| out.extend_from_slice(bytes));
         out
     }
 
@@ -72,8 +73,8 @@ impl Machine {
     fn save(&self, detail: Detail, out: &mut dyn FnMut(Record)) {
         let &Self { version, position, time, ref seats, ref proposers, ref state } = self;
         out(Record::Group { is_registry: self.registry().is_some(), version, position, time, seats: seats.clone() });
-        for (&node, &Proposer { incarnation, applied }) in proposers {
-            out(Record::Proposer { node, incarnation, applied });
+        for (&node, &Proposer { incarnation, applied, allowance, ref deferred }) in proposers {
+            out(Record::Proposer { node, incarnation, applied, allowance, deferred: deferred.clone() });
         }
         match state {
             State::Registry(registry) => registry.save(&mut |record| out(Record::Registry(record))),
@@ -91,8 +92,8 @@ impl Machine {
                     .insert(Self { version: 1, position, time, seats, proposers: [].into(), state })
                     .raise_version(version);
             }
-            (Record::Proposer { node, incarnation, applied }, Some(machine)) => {
-                machine.proposers.insert(node, Proposer { incarnation, applied });
+            (Record::Proposer { node, incarnation, applied, allowance, deferred }, Some(machine)) => {
+                machine.proposers.insert(node, Proposer { incarnation, applied, allowance, deferred });
             }
             (Record::Registry(record), Some(Self { state: State::Registry(registry), .. })) => {
                 registry.restore(record).ok_or(MISPLACED)?;

@@ -10,7 +10,8 @@ impl Machine {
         let Some((origin, records)) = self.enter(entry)? else { return Ok(()) };
         records.clone().check(self.version)?;
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
-        let step = &mut Step::new(self, origin.node, effects);
+        let step = &mut Step::unbounded(self.version, entry.index, self.time, effects);
+        step.node = origin.node;
 
         match &mut self.state {
             State::Registry(registry) => registry.apply(records, true, step)?,
@@ -22,7 +23,7 @@ impl Machine {
     /// Takes back all that any channel or link holds.
     pub fn release_all(&mut self) {
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
-        let step = &mut Step::new(self, NodeId(0), effects);
+        let step = &mut Step::unbounded(self.version, self.position.index, self.time, effects);
         let State::Host(host) = &mut self.state else { return };
         self.proposers.keys().for_each(|node| host.forget_node(*node, false, step));
         host.end_links(step);

@@ -10,14 +10,19 @@ use crate::{ChannelId, ConnectionId, Epoch, GroupId, Incarnation, LogTime, NodeI
 use std::collections::BTreeMap;
 use xxhash_rust::xxh3::xxh3_128;
 
-const NODE: NodeId = NodeId(1);
+pub(super) const NODE: NodeId = NodeId(1);
 
-fn try_apply(machine: &mut Machine, number: u64, write: impl FnOnce(&mut Vec<u8>)) -> Result<(), Unreadable> {
+pub(super) fn try_apply(
+    machine: &mut Machine,
+    number: u64,
+    write: impl FnOnce(&mut Vec<u8>),
+) -> Result<Effects, Unreadable> {
     let (mut data, index) = (Vec::new(), machine.position().index + 1);
     Origin { node: NODE, incarnation: Incarnation(1), number }.write(&mut data);
     write(&mut data);
     let entry = Entry { index, term: 1, time: LogTime(index), data: data.into() };
-    machine.apply(&entry, &mut Effects::new(NODE, Incarnation(1)))
+    let mut effects = Effects::new(NODE, Incarnation(1));
+    machine.apply(&entry, &mut effects).map(|()| effects)
 }
 
 fn try_as_client(machine: &mut Machine, write: impl FnOnce(&mut Vec<u8>)) -> Result<(), Unreadable> {
@@ -28,16 +33,23 @@ fn try_as_client(machine: &mut Machine, write: impl FnOnce(&mut Vec<u8>)) -> Res
         );
         write(out);
     })
+    .map(drop)
+}
+
+pub(super) fn host_with_allowance(allowance: u32) -> Machine {
+    let mut machine = Machine::new(GroupId(1));
+    for command in [
+        GroupCommand::Seat(Seats::of([NODE]).into()),
+        GroupCommand::Register { replaces: None, alone: true, allowance },
+    ] {
+        try_apply(&mut machine, Origin::UNNUMBERED, |out| put_command(out, command)).unwrap();
+    }
+    machine
 }
 
 /// A virtual host with the queue `q`, which has two messages of each of so many groups, each with an id.
 fn host_with_groups(groups: usize) -> Machine {
-    let mut machine = Machine::new(GroupId(1));
-    for command in
-        [GroupCommand::Seat(Seats::of([NODE]).into()), GroupCommand::Register { replaces: None, alone: true }]
-    {
-        try_apply(&mut machine, Origin::UNNUMBERED, |out| put_command(out, command)).unwrap();
-    }
+    let mut machine = host_with_allowance(u32::MAX);
     let definition = QueueDefinition {
         arguments: Table::default().with_integer("x-deduplication-window", 1_000_000),
         ..QueueDefinition::default()
@@ -165,7 +177,7 @@ fn no_record_that_cannot_be_read_is_passed_over() {
         let host = || host_with_groups(1);
         assert_eq!(try_as_client(&mut host(), |out| out.extend(record)), expected);
         assert_eq!(try_as_client(&mut host(), |out| put_transaction(out, record)), expected);
-        assert_eq!(try_apply(&mut host(), Origin::UNNUMBERED, |out| out.extend(record)), expected);
+        assert_eq!(try_apply(&mut host(), Origin::UNNUMBERED, |out| out.extend(record)).map(drop), expected);
         let mut registry = Machine { state: Machine::new(GroupId::REGISTRY).state, ..host() };
         assert_eq!(try_as_client(&mut registry, |out| out.extend(record)), expected);
     }

@@ -128,8 +128,10 @@ impl<'a> Message<'a> {
     pub fn revived(&self) -> Option<(&'a [u8], Self)> {
         let death = self.deaths().next()?;
         let key = death.get("routing-keys").and_then(|keys| keys.as_array()?.next()?.as_string());
-        let routing_key = key.unwrap_or(self.routing_key);
-        Some((text(death, "queue"), Self { exchange: text(death, "exchange"), routing_key, ..*self }))
+        let names @ [queue, exchange, routing_key] =
+            [text(death, "queue"), text(death, "exchange"), key.unwrap_or(self.routing_key)];
+        // A mirror's source or a backup may have put anything there.
+        names.iter().all(|name| name.len() <= 255).then_some((queue, Self { exchange, routing_key, ..*self }))
     }
 
     /// As it is stored once an operator has moved it, when it may go through all of its queues again.

@@ -37,7 +37,30 @@ pub struct MessageRef {
     pub len: u32,
 }
 
+/// A large entry is stored, read and cached in blocks of this size.
+pub const BLOCK_BYTES: u32 = 1 << 20;
+
+/// The blocks of an entry in which a message lies. Nearly every entry has just one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Span {
+    pub index: u64,
+    pub first_block: u32,
+    pub last_block: u32,
+}
+
+impl Span {
+    #[inline]
+    pub fn whole(index: u64) -> Self {
+        Self { index, first_block: 0, last_block: u32::MAX }
+    }
+}
+
 impl MessageRef {
+    #[inline]
+    pub fn span(&self) -> Span {
+        let last = self.offset.saturating_add(self.len.saturating_sub(1));
+        Span { index: self.index, first_block: self.offset / BLOCK_BYTES, last_block: last / BLOCK_BYTES }
+    }
     /// What delivering this message takes from a consumer's credit.
     pub fn cost(&self) -> u32 {
         self.len.saturating_add(crate::limits::DELIVERY_OVERHEAD_BYTES)

@@ -104,6 +104,8 @@ kinds! {
         Describe { at_least: u64 } = 1,
         Checkpoint { index: u64, offset: u64 } = 2,
         Messages(Vec<MessageRef>) = 3,
+        /// The digest of these messages, by which the asker can tell whether its own are the same.
+        Digest(Vec<MessageRef>) = 4,
     }
 
     #[derive(Clone, Debug, PartialEq)]
@@ -113,6 +115,7 @@ kinds! {
         /// The blobs: one piece of the checkpoint, or one for each message.
         Data = 2,
         Unavailable = 3,
+        Digest(Digest) = 4,
     }
 }
 

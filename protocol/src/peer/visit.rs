@@ -6,7 +6,7 @@ use super::ConnectionFacts;
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with};
 use crate::kinds::kinds;
 use crate::log::{Outcome, Serial};
-use crate::machine::{Browsed, MessageState};
+use crate::machine::{Browsed, MessageState, Subject};
 use crate::{Fault, GroupId, List, Name, Unreadable};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
@@ -24,8 +24,8 @@ kinds! {
         Connection { facts: Box<ConnectionFacts>, is_listed: bool } = 1,
         /// [`Requests`] go one way, and lists of [`Response`]s the other.
         Channel { user: Name, virtual_host: Name, is_listed: bool, role: Role } = 2,
-        /// Gets an outline of the machine, if possible as of this index.
-        Outline(u64) = 3,
+        /// Gets an outline of that part of the machine, if possible as of this index.
+        Outline { index: u64, subject: Subject } = 3,
         /// Gets `()` once these records, which do no harm twice and need this version, have been applied.
         Commit { records: Vec<u8>, version: u32 } = 4,
         /// Gets an outline, and then each batch of its messages with its count as `Ok(Some(_))`, up to `Ok(None)` or an error.
@@ -34,6 +34,8 @@ kinds! {
         Import = 6,
         /// Gets the [`Shown`] messages, or why not.
         Browse { queue: Name, selection: Selection } = 7,
+        /// Gets the virtual host's sums, if possible as of this index.
+        Summary { index: u64, with_queues: bool } = 8,
     }
 
     /// Which of a queue's messages to show.

@@ -32,7 +32,7 @@ impl From<GroupCommand> for command::GroupCommand {
     fn from(command: GroupCommand) -> Self {
         use GroupCommand::*;
         match command {
-            Register { replaces, alone } => Self::Register { replaces, alone },
+            Register { replaces, alone } => Self::Register { replaces, alone, allowance: u32::MAX },
             NodeLost { node, incarnation } => Self::NodeLost { node, incarnation },
             Seat(seats) => Self::Seat(seats),
             // The digests of version 1 were of the machine's layout in memory, so none can be compared any more.

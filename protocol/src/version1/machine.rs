@@ -72,7 +72,7 @@ pub(crate) fn read_checkpoint(bytes: Vec<u8>, mut out: impl FnMut(Record)) -> Re
     drop(bytes);
     out(Record::Group { is_registry: matches!(state, State::Registry(_)), version, position, time, seats });
     for (node, Proposer { incarnation, applied }) in proposers {
-        out(Record::Proposer { node, incarnation, applied });
+        out(Record::Proposer { node, incarnation, applied, allowance: u32::MAX, deferred: [].into() });
     }
     match state {
         State::Registry(registry) => registry.convert(&mut |record| out(Record::Registry(record))),

@@ -9,9 +9,9 @@ use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper::{Method, Request, Uri, body::Incoming, header};
 use hyper_util::rt::TokioIo;
 use lockstep_protocol::Name;
-use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode, percent_decode_str, utf8_percent_encode};
 use serde_json::Value;
-use std::{cell::RefCell, time::Duration};
+use std::{borrow::Cow, cell::RefCell, time::Duration};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::{net::TcpStream, runtime::Runtime, time::timeout};
 use tokio_rustls::TlsConnector;
@@ -133,6 +133,10 @@ impl Client {
             .map_err(|error| format!("no HTTP answer from {}: {error}; check the scheme and port", self.address))?
             .into_parts();
         self.connection.replace(Some(connection));
+        if let Some(names) = head.headers.get(crate::http::LEFT_OUT_HEADER) {
+            let names = Name::from(&*Cow::from(percent_decode(names.as_bytes())));
+            eprintln!("warning: these vhosts are not serving, and are left out: {names}");
+        }
         if head.status.is_success() {
             return Ok(body);
         }

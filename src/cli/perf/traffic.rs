@@ -56,8 +56,7 @@ pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), Com
             // The time for which the broker held a message up counts as latency. A timer's lateness does not.
             let stamp = due(sent).max(awake_since);
             body[4..STAMP_BYTES].copy_from_slice(&stamp.to_be_bytes());
-            client.send(&publish);
-            client.send_content(&properties, &body);
+            client.publish(&publish, &properties, &body)?;
             unconfirmed.extend(options.confirm.map(|_| (sent + 1, stamp)));
             sent += 1;
         }

@@ -7,7 +7,7 @@ use crate::http::patience::committed;
 use crate::http::{Api, Problem, Reply};
 use lockstep_protocol::GroupId;
 use lockstep_protocol::log::RegistryCommand;
-use lockstep_protocol::machine::{Registry, VirtualHost};
+use lockstep_protocol::machine::{Registry, Subject};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ impl Api {
         for (name, host) in
             registry.virtual_hosts.iter().filter(|(name, _)| scope.only.as_ref().is_none_or(|it| it == *name))
         {
-            states.insert(name.clone(), self.read(host.group, VirtualHost::clone).await?);
+            states.insert(name.clone(), self.state(host.group, Subject::Everything).await?);
         }
         let extensions = self.operator.extensions();
         aside(move || Plan::of(file, scope, registry, states, extensions)).await

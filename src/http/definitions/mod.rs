@@ -16,13 +16,18 @@ use super::{Problem, Reply, fields};
 use axum::extract::Request;
 use axum::http::header;
 use axum::response::IntoResponse;
+use lockstep_protocol::machine::Subject;
 use serde_json::json;
 
 /// Some 400,000 queues, each with a binding.
 pub(crate) const FILE_BYTES_MAX: usize = 128 << 20;
 
 pub(super) async fn get(call: Call) -> Reply {
-    let (states, is_whole) = (call.states().await?, call.part("vhost").is_none());
+    // A file that lacked a virtual host would pass for a whole one.
+    let (mut states, is_whole) = (Vec::new(), call.part("vhost").is_none());
+    for host in call.hosts().await? {
+        states.push((host.clone(), call.api.state(host.group, Subject::Everything).await?));
+    }
     let write = move || {
         let file = export(&call.registry, states.iter().map(|(host, state)| (&host.name, state)), is_whole);
         joined(file, json!({ "original_cluster_name": call.api.operator.cluster_name() })).to_string()

@@ -3,7 +3,8 @@
 //! This relies on redb's documented leaf layout: a type byte, padding, a count, the end of each value, the keys, and the
 //! values. Pages that were freed may still be found, so a piece can have several candidates. The entry's CRC picks.
 
-use crate::segment::{PIECE_BYTES, TAIL_PIECE, assemble};
+use crate::block::{Assembly, PIECES_PER_BLOCK};
+use crate::segment::{PIECE_BYTES, TAIL_PIECE};
 use lockstep_protocol::log::Entry;
 use std::collections::BTreeMap;
 
@@ -48,15 +49,16 @@ fn leaf(page: &[u8]) -> impl Iterator<Item = (u64, u32, &[u8])> {
 }
 
 fn put_together(segment: u64, index: u64, pieces: &Pieces) -> Option<Entry> {
-    let in_a_row: Vec<_> = pieces.iter().zip(0..).take_while(|((piece, _), expected)| *piece == expected).collect();
-    let ways = in_a_row.iter().fold(1usize, |ways, ((_, candidates), _)| ways.saturating_mul(candidates.len()));
+    let ways = pieces.values().fold(1usize, |ways, candidates| ways.saturating_mul(candidates.len()));
     (0..ways.min(ATTEMPTS_MAX)).find_map(|mut way| {
-        let mut stored = Vec::new();
-        for ((_, candidates), _) in &in_a_row {
-            stored.extend_from_slice(candidates[way % candidates.len()]);
-            way /= candidates.len();
+        let (mut chosen, mut next) = (Vec::new(), 0);
+        for (&piece, candidates) in pieces {
+            if piece == next || piece % PIECES_PER_BLOCK == 0 {
+                chosen.push((piece, candidates[way % candidates.len()]));
+                (way, next) = (way / candidates.len(), piece + 1);
+            }
         }
-        assemble(segment, index, stored).ok()
+        Assembly::of(segment, index, &chosen).and_then(Assembly::into_entry).ok()
     })
 }
 

@@ -8,7 +8,7 @@ pub use set_aside::set_aside;
 
 use crate::data_dir::{GROUP_PREFIX, IDENTITY, LOCK, UNFINISHED, group_of};
 use crate::error::At;
-use crate::{Bodies, DataDir, Disk, Error, Identity, Result, SEGMENT_BYTES_DEFAULT, small_file};
+use crate::{DataDir, Disk, Error, Identity, Result, SEGMENT_BYTES_DEFAULT, small_file};
 use lockstep_protocol::log::{Members, MessageRef, Profile};
 use lockstep_protocol::machine::{Effects, Machine};
 use lockstep_protocol::{GroupId, Incarnation, Name, NodeId};
@@ -121,7 +121,9 @@ fn replay(group: GroupId, remains: &mut Remains, identity: &Identity) -> Result<
     for index in remains.indexes().into_iter().filter(|index| *index >= start) {
         let Some(entry) = remains.whole(index)? else {
             // Only a lost checkpoint knew which queues these were in.
-            if let (Some(Bodies::Thin(messages)), Some(host)) = (remains.bodies(index)?, state.host_mut()) {
+            if let (Some(bodies), Some(host)) = (remains.bodies(index)?, state.host_mut())
+                && let Some(messages) = bodies.thinned()
+            {
                 for (offset, message) in messages.iter() {
                     host.adopt_orphan(MessageRef { index, offset: *offset, len: message.len() as u32 });
                 }
@@ -177,12 +179,12 @@ fn save(salvaged: &mut Salvaged, remains: &mut Remains, copy: &DataDir) -> Resul
             bytes += reference.cost() as usize;
         }
         if bytes >= PART_BYTES && !messages.is_empty() {
-            parts.push(store.write_thin(&std::mem::take(&mut messages))?);
+            parts.push(store.write_thin(&std::mem::take(&mut messages), store.pace())?);
             bytes = 0;
         }
     }
     if !messages.is_empty() {
-        parts.push(store.write_thin(&messages)?);
+        parts.push(store.write_thin(&messages, store.pace())?);
     }
     if let Some(host) = salvaged.state.host_mut() {
         salvaged.lost_messages = host.drop_lost(|message| lost.contains(&message));

@@ -5,7 +5,8 @@ use crate::error::At;
 use crate::manifest::{MANIFEST, Manifest, Part, file_number};
 use crate::mark::{MARK, Mark};
 use crate::{Bodies, Disk, Error, Result, checkpoint, small_file};
-use lockstep_protocol::{log::Entry, machine::Machine};
+use lockstep_protocol::log::{Entry, Span};
+use lockstep_protocol::machine::Machine;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -71,9 +72,7 @@ impl<'a> Remains<'a> {
     }
 
     pub fn bodies(&mut self, index: u64) -> Result<Option<Bodies>> {
-        let bodies = |(is_whole, entry): (bool, Entry)| {
-            if is_whole { Bodies::Whole(entry.data) } else { Bodies::from_thin(&entry.data) }
-        };
+        let bodies = |(is_whole, entry): (bool, Entry)| Bodies::new(Span::whole(index), entry.data, !is_whole);
         Ok(self.find(index)?.map(bodies))
     }
 

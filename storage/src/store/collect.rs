@@ -3,6 +3,7 @@
 use super::Store;
 use crate::bodies::thin_entries;
 use crate::manifest::{Manifest, Part};
+use crate::pace::Pace;
 use crate::{Checkpoint, Error, Result};
 use lockstep_protocol::log::{Entry, MessageRef};
 use lockstep_protocol::{Position, machine::Machine};
@@ -50,7 +51,9 @@ impl Store {
             let keep_after = keep_after.max(self.oldest_worth_keeping(&manifest, live.iter().sum()));
             let mut collected = Collected { log_start: manifest.log_start, counted, ..Collected::default() };
             let (mut dropped, mut made) = (Vec::new(), Vec::new());
-            let mut copy_budget = self.segment_bytes;
+            // A copy that does not fit would be begun again and again, and free nothing.
+            let free = self.disk.space(&self.directory).map_or(0, |space| space.free);
+            let mut copy_budget = self.segment_bytes.min(self.segment_bytes / 32 + free / 2);
             let mut run: Vec<(Part, u64)> = Vec::new();
             let mut runs = Vec::new();
 
@@ -116,7 +119,7 @@ impl Store {
                 })?;
                 self.remove_gently(dead);
             }
-            self.close_sealed(&collected);
+            collected.unfinished |= !self.close_sealed(&collected);
             Ok(collected)
         })
     }
@@ -138,18 +141,17 @@ impl Store {
         references.dedup();
         let lost = || Error::damaged(&self.directory, format!("a message in entries {first} to {last} is missing"));
         let messages = self.read_messages(&references)?.ok_or_else(lost)?;
-        let part = self.write_thin(&references.into_iter().zip(messages).collect::<Vec<_>>())?;
+        let part = self.write_thin(&references.into_iter().zip(messages).collect::<Vec<_>>(), self.pace())?;
         Ok(Part { first, last, ..part })
     }
 
     /// Writes messages, sorted by reference and at least one, into a new part that is not yet in the manifest.
-    pub(crate) fn write_thin(&self, messages: &[(MessageRef, bytes::Bytes)]) -> Result<Part> {
+    pub(crate) fn write_thin(&self, messages: &[(MessageRef, bytes::Bytes)], mut pace: Pace) -> Result<Part> {
         let entries = thin_entries(messages);
         let bytes = messages.iter().map(|(reference, _)| u64::from(reference.len) + MESSAGE_OVERHEAD).sum();
         let (first, last) = (entries[0].index, entries[entries.len() - 1].index);
         let part = Part { file: self.new_file(), first, last, thin: true, bytes };
         let written = self.create_segment(&part).and_then(|segment| {
-            let mut pace = self.pace();
             let (mut bytes, step_bytes) = (0, pace.step_bytes);
             let ends_step = |entry: &Entry| {
                 bytes = bytes % step_bytes + entry.weight() as u64;
@@ -164,17 +166,21 @@ impl Store {
         written.map(|()| part).inspect_err(|_| self.remove([part.name()]))
     }
 
-    /// Closes the sealed segments that look set to stay. One that fails to close is recovered when it is opened.
-    fn close_sealed(&self, collected: &Collected) {
-        let manifest = self.manifest();
+    /// Closes the sealed segments that look set to stay. Whether all have given back the space that they had to spare.
+    fn close_sealed(&self, collected: &Collected) -> bool {
+        let (manifest, mut are_closed) = (self.manifest(), true);
         let stays = |part: &&Part| part.last <= manifest.base_index() && !collected.sparse.contains(&part.file);
         for part in manifest.parts.iter().filter(stays) {
             let Some(segment) = self.segments.lock().writable.get(&part.file).cloned() else { continue };
-            if let Err(error) = segment.close() {
-                tracing::warn!("{error}");
+            match segment.close() {
+                Ok(()) => drop(self.segments.lock().writable.remove(&part.file)),
+                Err(error) => {
+                    tracing::warn!("{error}");
+                    are_closed = false;
+                }
             }
-            self.segments.lock().writable.remove(&part.file);
         }
+        are_closed
     }
 }
 

@@ -1,5 +1,6 @@
 //! One group's files. Appending, reading and collecting may each run on a thread of their own.
 
+mod adopt;
 mod append;
 mod collect;
 mod open;
@@ -9,6 +10,7 @@ mod spares;
 #[cfg(test)]
 mod tests;
 
+pub use adopt::Candidate;
 pub use append::Append;
 pub use collect::Collected;
 pub(crate) use open::Opening;
@@ -30,6 +32,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 /// Left behind by a read that found damage, so that the next opening verifies everything.
 const SUSPECT: &str = "suspect";
+
+/// Left behind when a snapshot does not fit beside the log, so that the next opening sets the log aside.
+const OUTDATED: &str = "outdated";
 
 pub struct Store {
     disk: Arc<dyn Disk>,
@@ -60,6 +65,12 @@ impl Store {
     /// The checkpoint that recovery starts from, and that peers can fetch.
     pub fn base(&self) -> Option<Checkpoint> {
         self.manifest().base
+    }
+
+    /// The bytes of its sealed segments, and of its checkpoint.
+    pub(crate) fn size(&self) -> (u64, u64) {
+        let manifest = self.manifest();
+        (manifest.parts.iter().map(|part| part.bytes).sum(), manifest.base.map_or(0, |base| base.info.len))
     }
 
     /// Saves a state. It counts for nothing until it is passed to [`Self::collect`].
@@ -97,7 +108,7 @@ impl Store {
         result
     }
 
-    fn pace(&self) -> Pace<'_> {
+    pub(crate) fn pace(&self) -> Pace<'_> {
         Pace::new(self.segment_bytes, &self.is_closing)
     }
 

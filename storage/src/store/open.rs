@@ -2,7 +2,7 @@
 
 use super::append::Writer;
 use super::read::whole_entries;
-use super::{SUSPECT, Snapshot, Store, save};
+use super::{OUTDATED, SUSPECT, Snapshot, Store, save};
 use crate::error::At;
 use crate::manifest::{MANIFEST, Manifest, OPEN_ENDED, Part, file_number};
 use crate::mark::{MARK, Mark, MarkFile};
@@ -74,6 +74,9 @@ impl Store {
                 tracing::error!("{error}; setting this replica's files aside and fetching its state from the peers");
                 opening.start_afresh(&names, mark)?
             }
+            Ok(_) if opening.has_peers && names.iter().any(|name| name == OUTDATED) => {
+                opening.start_afresh(&names, mark)?
+            }
             result => result?,
         };
         // Nobody can overrule a group of one, or catch it up.
@@ -81,6 +84,10 @@ impl Store {
             recovered.tail.floor = Position::UNKNOWN;
         }
 
+        if names.iter().any(|name| name == OUTDATED) {
+            // Durably, since it must not come back once the store has caught up.
+            disk.remove(&directory.join(OUTDATED)).and_then(|()| disk.sync_directory(&directory)).at(&directory)?;
+        }
         let open_bytes = match manifest.open_part().map(|part| directory.join(part.name())) {
             Some(path) => disk.open(&path).and_then(|file| file.size()).at(&path)?,
             None => 0,

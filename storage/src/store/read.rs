@@ -5,9 +5,12 @@ use crate::manifest::Part;
 use crate::segment::Segment;
 use crate::{Bodies, Error, Result};
 use bytes::Bytes;
-use lockstep_protocol::log::{Entry, MessageRef};
+use lockstep_protocol::Digest;
+use lockstep_protocol::log::{Entry, MessageRef, Span};
+use std::convert::Infallible;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use xxhash_rust::xxh3::Xxh3;
 
 const READABLE_SEGMENTS_MAX: usize = 16;
 
@@ -22,9 +25,9 @@ impl Store {
         self.operate(|| Ok(self.in_part_with(first, read)?.unwrap_or_default()))
     }
 
-    /// The messages of a synced entry, unless all of them have been collected.
-    pub fn bodies(&self, index: u64) -> Result<Option<Bodies>> {
-        self.operate(|| self.read_bodies(index))
+    /// The messages in these blocks of a synced entry, and perhaps more, unless all of them have been collected.
+    pub fn bodies(&self, span: Span) -> Result<Option<Bodies>> {
+        self.operate(|| self.read_bodies(span))
     }
 
     /// Each of the messages, or `None` if one has been collected. Sorted references read each entry once.
@@ -33,24 +36,29 @@ impl Store {
     }
 
     pub(super) fn read_messages(&self, references: &[MessageRef]) -> Result<Option<Vec<Bytes>>> {
+        // A copy, so that a small message does not keep a large entry in memory.
         let mut messages = Vec::with_capacity(references.len());
-        for neighbours in references.chunk_by(|left, right| left.index == right.index) {
-            let Some(bodies) = self.read_bodies(neighbours[0].index)? else { return Ok(None) };
-            for reference in neighbours {
-                let Some(message) = bodies.get(*reference) else { return Ok(None) };
-                // A copy, so that a small message does not keep a large entry in memory.
-                messages.push(Bytes::copy_from_slice(&message));
-            }
-        }
-        Ok(Some(messages))
+        let keep = |message: Bytes| messages.push(Bytes::copy_from_slice(&message));
+        Ok(for_each_message(references, |span| self.read_bodies(span), keep)?.then_some(messages))
     }
 
-    fn read_bodies(&self, index: u64) -> Result<Option<Bodies>> {
-        let read = |part: &Part, segment: &Segment| match part.thin {
-            true => Ok(segment.entries(index..=index, 1)?.pop().map(|entry| Bodies::from_thin(&entry.data))),
-            false => Ok(whole_entries(segment, index..=index, 1)?.pop().map(|entry| Bodies::Whole(entry.data))),
+    /// The error for a message that is needed and cannot be read. The next opening verifies everything.
+    pub fn report_lost(&self, MessageRef { index, offset, .. }: MessageRef) -> Error {
+        let lost = Error::damaged(&self.directory, format!("the message at byte {offset} of entry {index} is missing"));
+        self.operate(|| Err::<Infallible, _>(lost)).unwrap_err()
+    }
+
+    /// Of the messages, or `None` if one has been collected.
+    pub fn digest(&self, references: &[MessageRef]) -> Result<Option<Digest>> {
+        self.operate(|| digest_of(references, |span| self.read_bodies(span)))
+    }
+
+    fn read_bodies(&self, span: Span) -> Result<Option<Bodies>> {
+        let read = |part: &Part, segment: &Segment| match segment.bodies(span)? {
+            None if !part.thin => Err(missing(segment, span.index)),
+            bodies => Ok(bodies),
         };
-        Ok(self.in_part_with(index, read)?.flatten())
+        Ok(self.in_part_with(span.index, read)?.flatten())
     }
 
     fn in_part_with<T>(&self, index: u64, read: impl Fn(&Part, &Segment) -> Result<T>) -> Result<Option<T>> {
@@ -85,14 +93,42 @@ impl Store {
 pub(super) fn whole_entries(segment: &Segment, indexes: RangeInclusive<u64>, bytes_max: usize) -> Result<Vec<Entry>> {
     let entries = segment.entries(indexes.clone(), bytes_max)?;
     let mut expected = indexes.enumerate();
-    let missing = expected.find(|(position, index)| match entries.get(*position) {
+    let gap = expected.find(|(position, index)| match entries.get(*position) {
         Some(entry) => entry.index != *index,
         None => true,
     });
-    match missing {
-        Some((position, index)) if position < entries.len() || entries.is_empty() => {
-            Err(Error::damaged(segment.path(), format!("entry {index} is missing")))
-        }
+    match gap {
+        Some((position, index)) if position < entries.len() || entries.is_empty() => Err(missing(segment, index)),
         _ => Ok(entries),
     }
+}
+
+fn missing(segment: &Segment, index: u64) -> Error {
+    Error::damaged(segment.path(), format!("entry {index} is missing"))
+}
+
+/// Whether all of them were there.
+fn for_each_message(
+    references: &[MessageRef],
+    read: impl Fn(Span) -> Result<Option<Bodies>>,
+    mut take: impl FnMut(Bytes),
+) -> Result<bool> {
+    let mut bodies: Option<Bodies> = None;
+    for reference in references {
+        if bodies.as_ref().is_none_or(|bodies| !bodies.covers(reference.span())) {
+            bodies = read(reference.span())?;
+        }
+        let Some(message) = bodies.as_ref().and_then(|bodies| bodies.get(*reference)) else { return Ok(false) };
+        take(message);
+    }
+    Ok(true)
+}
+
+pub(super) fn digest_of(
+    references: &[MessageRef],
+    read: impl Fn(Span) -> Result<Option<Bodies>>,
+) -> Result<Option<Digest>> {
+    let mut hasher = Xxh3::new();
+    let are_there = for_each_message(references, read, |message| hasher.update(&message))?;
+    Ok(are_there.then(|| Digest(hasher.digest128())))
 }

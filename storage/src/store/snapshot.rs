@@ -1,19 +1,23 @@
 //! A checkpoint with its messages, on its way from one replica to another.
 
-use super::Store;
+use super::{OUTDATED, Store};
 use crate::error::At;
 use crate::manifest::{Manifest, Part};
+use crate::pace::Pace;
 use crate::{Checkpoint, Result, Tail};
 use bytes::Bytes;
 use lockstep_protocol::{log::MessageRef, peer::CheckpointInfo};
+use std::collections::BTreeSet;
 
-/// The files received so far. They take effect when the group is reopened with them, and are otherwise swept up.
+/// The files received or [adopted](super::adopt) so far. They take effect when the group is reopened with them.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     checkpoint: Checkpoint,
-    parts: Vec<Part>,
+    pub(super) parts: Vec<Part>,
     /// Leaders of earlier terms may lack the checkpoint, so they must not be followed once it is installed.
     term: u64,
+    /// Its parts are then in the manifest, or set aside. A repair's are not.
+    is_fetched: bool,
 }
 
 impl Store {
@@ -41,7 +45,7 @@ impl Store {
             let checkpoint = Checkpoint { file: self.new_file(), info };
             let path = self.directory.join(checkpoint.name());
             self.disk.create(&path).at(&path)?;
-            Ok(Snapshot { checkpoint, parts: Vec::new(), term: term.max(info.position.term) })
+            Ok(Snapshot { checkpoint, parts: Vec::new(), term: term.max(info.position.term), is_fetched: true })
         })
     }
 
@@ -59,33 +63,47 @@ impl Store {
         Ok(references)
     }
 
-    /// Gives up the files that were set aside as damaged, if a snapshot of this size would not fit well beside them.
-    pub fn make_room(&self, bytes: u64) -> Result<()> {
+    /// Gives up what is set aside and not part of the snapshot, if so many more bytes would not fit well beside it.
+    ///
+    /// Gives whether they fit, or else could not be made to by giving up the log too.
+    pub fn make_room(&self, snapshot: &Snapshot, bytes: u64) -> Result<bool> {
         self.operate(|| {
-            if self.manifest().set_aside.is_empty()
-                || self.disk.space(&self.directory).at(&self.directory)?.free > 2 * bytes
-            {
-                return Ok(());
+            let free = || self.disk.space(&self.directory).map(|space| space.free).at(&self.directory);
+            let adopted = BTreeSet::from_iter(snapshot.parts.iter().map(Part::name));
+            if self.manifest().set_aside.iter().any(|name| !adopted.contains(name)) && free()? <= 2 * bytes {
+                tracing::warn!(
+                    "removing the files that were set aside in {}, to make room for their replacement",
+                    self.directory.display()
+                );
+                self.edit(|manifest| manifest.set_aside.retain(|name| adopted.contains(name)))?;
             }
-            tracing::warn!(
-                "removing the damaged files in {}, to make room for their replacement",
-                self.directory.display()
-            );
-            self.edit(|manifest| manifest.set_aside.clear())
+            let manifest = self.manifest();
+            let outdated = manifest.parts.iter().filter(|part| !adopted.contains(&part.name())).map(|part| part.bytes);
+            let shortfall = (bytes + bytes / 8).saturating_sub(free()?);
+            Ok(shortfall == 0 || outdated.sum::<u64>() < shortfall)
         })
     }
 
-    /// Stores the next of the needed messages. Those of one entry must come in one call.
-    pub fn receive_messages(&self, snapshot: &mut Snapshot, messages: &[(MessageRef, Bytes)]) -> Result<()> {
-        if !messages.is_empty() {
-            snapshot.parts.push(self.operate(|| self.write_thin(messages))?);
-        }
-        Ok(())
+    /// Has the next opening set the log aside, as it would a damaged one. Only for a log that a majority has left behind.
+    pub fn give_up_log(&self) -> Result<()> {
+        let path = self.directory.join(OUTDATED);
+        self.operate(|| self.disk.create(&path).map(drop).at(&path))
     }
 
+    /// Stores some of the needed messages, at least one. They are all that lie in their range of entries.
+    pub fn receive_messages(&self, snapshot: &mut Snapshot, messages: &[(MessageRef, Bytes)]) -> Result<()> {
+        self.operate(|| {
+            let part = self.write_thin(messages, Pace::hurried(self.segment_bytes))?;
+            snapshot.parts.push(part);
+            // So it outlasts a restart, and the next try can adopt it.
+            self.edit(|manifest| manifest.set_aside.push(part.name()))
+        })
+    }
+
+    /// Its messages stay for the next try, until the replica has caught up.
     pub fn discard_snapshot(&self, snapshot: &Snapshot) -> Result<()> {
         self.operate(|| {
-            self.remove(snapshot.parts.iter().map(Part::name).chain([snapshot.checkpoint.name()]));
+            self.remove([snapshot.checkpoint.name()]);
             Ok(())
         })
     }
@@ -93,15 +111,20 @@ impl Store {
 
 impl Snapshot {
     pub(crate) fn of(checkpoint: Checkpoint, parts: Vec<Part>) -> Self {
-        Self { checkpoint, parts, term: checkpoint.info.position.term }
+        Self { checkpoint, parts, term: checkpoint.info.position.term, is_fetched: false }
     }
 
     /// Replaces the history up to the snapshot. The log after it is kept if it continues from there.
-    pub(super) fn install(self, manifest: &mut Manifest, tail: &mut Tail) {
-        let position = self.checkpoint.info.position;
-        if position.index < manifest.base_index() {
+    pub(super) fn install(mut self, manifest: &mut Manifest, tail: &mut Tail) {
+        let (position, names) = (self.checkpoint.info.position, BTreeSet::from_iter(manifest.names()));
+        // A collection that was under way may have dropped an adopted part.
+        let is_whole = !self.is_fetched || self.parts.iter().all(|part| names.contains(&part.name()));
+        if position.index < manifest.base_index() || !is_whole {
             return;
         }
+        let adopted = BTreeSet::from_iter(self.parts.iter().map(Part::name));
+        manifest.set_aside.retain(|name| !adopted.contains(name));
+        self.parts.sort_by_key(|part| part.first);
         if tail.term_at(position.index) == Some(position.term) {
             manifest.parts.retain(|part| part.last > position.index);
             if let Some(straddling) = manifest.parts.first_mut() {

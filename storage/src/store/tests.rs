@@ -42,17 +42,39 @@ fn damage(path: &Path, entry: &Entry) {
 fn entries_of_every_size_come_back_and_a_conflicting_suffix_is_replaced() {
     let directory = tempfile::tempdir().unwrap();
     let (store, _) = open(directory.path(), &[]).unwrap();
-    let sizes = [0, 1, 4031, 4032, 4033, 8128, 70_000, 600_000, 5, 6];
+    let sizes = [0, 1, 4031, 4032, 4033, 8128, 1 << 20, 2_600_000, 5, 6];
     let mut entries: Vec<_> = sizes.iter().zip(1..).map(|(size, index)| entry(index, 1, *size)).collect();
     entries.chunks(3).for_each(|chunk| append(&store, chunk));
-    entries.truncate(7);
-    entries.push(entry(8, 2, 10));
-    append(&store, &entries[7..]);
+    entries.truncate(8);
+    entries.push(entry(9, 2, 10));
+    append(&store, &entries[8..]);
     drop(store);
 
     let (_, recovered) = open(directory.path(), &[]).unwrap();
     assert_eq!(recovered.uncommitted, entries);
-    assert_eq!((recovered.tail.last(), recovered.tail.vote), (Position { term: 2, index: 8 }, 2));
+    assert_eq!((recovered.tail.last(), recovered.tail.vote), (Position { term: 2, index: 9 }, 2));
+}
+
+#[test]
+fn a_small_message_of_a_large_entry_is_read_without_the_rest_before_and_after_thinning() {
+    let directory = tempfile::tempdir().unwrap();
+    let (store, _) = open(directory.path(), &[]).unwrap();
+    let large = entry(1, 1, 6 << 20);
+    append(&store, std::slice::from_ref(&large));
+    let places = [(100, 1 << 20), (2 << 20, 900_000), ((4 << 20) - 50, 100), (5 << 20, 10)];
+    let messages = places.map(|(offset, len)| {
+        (MessageRef { index: 1, offset, len }, large.data.slice(offset as usize..(offset + len) as usize))
+    });
+    let check = || {
+        for (reference, message) in &messages {
+            let bodies = store.bodies(reference.span()).unwrap().unwrap();
+            assert!(bodies.get(*reference).unwrap() == message && bodies.weight() < (2 << 20) + 1000);
+        }
+    };
+    check();
+    let thin = store.write_thin(&messages, store.pace()).unwrap();
+    store.edit(|manifest| manifest.parts = vec![thin]).unwrap();
+    check();
 }
 
 #[test]
@@ -87,7 +109,7 @@ fn one_live_message_keeps_only_itself() {
         let mut data = Vec::new();
         Origin { node: NodeId(1), incarnation: Incarnation(1), number }.write(&mut data);
         if number == 0 {
-            put_command(&mut data, GroupCommand::Register { replaces: None, alone: true });
+            put_command(&mut data, GroupCommand::Register { replaces: None, alone: true, allowance: u32::MAX });
         }
         put_sender(
             &mut data,

@@ -1,5 +1,6 @@
 //! Faults at chosen moments, each told as a client would report it.
 
+mod deferrals;
 mod divergence;
 mod five_failures;
 mod handles;
@@ -9,6 +10,7 @@ mod operators;
 mod plugins;
 mod recovery;
 mod resources;
+mod snapshots;
 mod time;
 mod upgrades;
 

@@ -37,7 +37,8 @@ fn a_failed_write_is_never_confirmed_and_freeing_space_is_enough_to_go_on() {
             let mut drive = host.drive.lock();
             if is_full { drive.free_pages = Some(0) } else { drive.error_odds = Some(1) }
         }
-        publisher.publish("", "q", " ".repeat(30_000));
+        // More than the reserve has.
+        publisher.publish("", "q", " ".repeat(600_000));
         assert!(matches!(world.hear(&mut publisher), Event::Method(Method::ConnectionClose { code: 320, .. })));
         world.run_for(20_000);
         world.heal();
@@ -206,4 +207,47 @@ fn an_election_in_an_idle_group_is_followed_by_a_checkpoint() {
     world.run_until("a checkpoint in it", |world| {
         (0..3).all(|host| world.status(host).and_then(|it| it.agreed).is_some_and(|it| it.position.term > term))
     });
+}
+
+#[test]
+fn a_disk_that_something_else_keeps_full_is_drained_after_a_restart() {
+    for (nodes, seed) in [1, 3].into_iter().flat_map(|nodes| (0..3).map(move |seed| (nodes, seed))) {
+        let mut world = World::new(nodes, seed);
+        let padding = " ".repeat(world.hosts[0].settings.segment_bytes as usize / 16);
+        world.fill(0, "q", plain(), numbered(0..100).iter().map(|number| format!("{number}{padding}")));
+        world.wait_for_checkpoint();
+        world.run_for(1100);
+        let before = world.hosts[0].drive.lock().used_bytes();
+        for host in &mut world.hosts {
+            host.kill();
+            host.drive.lock().free_pages = Some(0);
+            host.start().unwrap();
+        }
+        let (mut consumer, mut count) = (world.client(0), 0);
+        world.ask(&mut consumer, prefetch(1));
+        world.ask(&mut consumer, consume("q", false));
+        world.run_until("the last message", |world| {
+            world.hosts.iter().for_each(|host| host.drive.lock().free_pages = Some(0));
+            while let Some(event) = consumer.poll() {
+                let Event::Delivery(delivery) = event else { panic!("{event:?}") };
+                assert_eq!(delivery.text(), count.to_string());
+                consumer.ack(delivery.tag);
+                count += 1;
+            }
+            count == 100
+        });
+        world.run_until("the space to come back", |world| world.hosts[0].drive.lock().used_bytes() < before / 2);
+    }
+}
+
+#[test]
+fn a_file_that_could_not_be_trimmed_is_trimmed_later_without_a_restart() {
+    let mut world =
+        (0..).map(|seed| World::new(1, seed)).find(|it| it.hosts[0].settings.segment_bytes == 128 << 10).unwrap();
+    world.hosts[0].drive.lock().fails_trims = true;
+    world.outrun_followers(0);
+    world.run_for(20_000);
+    let held = world.hosts[0].drive.lock().used_bytes();
+    world.hosts[0].drive.lock().fails_trims = false;
+    world.run_until("the space to come back", |world| world.hosts[0].drive.lock().used_bytes() < held - (32 << 10));
 }

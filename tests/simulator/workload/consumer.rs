@@ -4,6 +4,7 @@ use super::history::{Order, Receipt};
 use super::topology::{self, Queue};
 use super::{Role, Stage};
 use crate::client::{Event, close, consume};
+use crate::world::traces::Tag;
 use lockstep_protocol::amqp091::{Method, Table};
 use std::collections::BTreeMap;
 
@@ -12,7 +13,7 @@ pub struct Consumer {
     state: State,
     held: BTreeMap<u64, Receipt>,
     /// Those that the reply to a close will vouch for.
-    acked: Vec<Receipt>,
+    acked: Vec<(Receipt, Tag)>,
     last_tag: u64,
     order: Order,
     /// One step in this many, it does something.
@@ -49,12 +50,13 @@ impl Consumer {
         let Some(&tag) = stage.random.choice(self.held.keys()) else { return };
         let (multiple, choice) = (stage.random.u8(..4) == 0, stage.random.u8(..8));
         let first = if multiple { 0 } else { tag };
-        for (_, receipt) in self.held.extract_if(first..=tag, |_, _| true) {
+        for (tag, receipt) in self.held.extract_if(first..=tag, |_, _| true) {
+            let tag = (stage.client.address(), tag);
             if choice > 2 {
-                self.acked.push(receipt);
+                self.acked.push((receipt, tag));
             }
             if choice > 2 || choice == 0 && !self.queue.has_dead_letters {
-                stage.history.may_remove(receipt.0);
+                stage.history.tries_to_remove(receipt.0, tag);
             }
         }
         stage.client.send(match choice {
@@ -116,7 +118,7 @@ impl Role for Consumer {
             Event::Method(Method::BasicCancel { .. }) => (self.state == State::Subscribed).then_some(State::Idle),
             Event::Method(Method::ChannelClose { code: 403, .. }) => return stage.hangs_up = true,
             Event::Method(Method::ChannelCloseOk) => {
-                self.acked.drain(..).for_each(|receipt| stage.history.acked(receipt));
+                self.acked.drain(..).for_each(|(receipt, tag)| stage.history.acked(receipt, tag));
                 stage.hangs_up = true;
                 None
             }

@@ -3,6 +3,7 @@
 use super::Stage;
 use super::topology::{self, DEAD, PRIORITIES, Queue, ROUTES, Route};
 use crate::client::Delivery;
+use crate::world::traces::{Tag, Traces};
 use lockstep_protocol::amqp091::{Properties, Property};
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -44,10 +45,12 @@ pub enum Fate {
 struct Trail {
     /// The `x-delivery-count` of each delivery.
     counts: BTreeSet<i64>,
-    /// A client has tried to ack or discard it.
-    may_be_gone: bool,
-    /// The first delivery whose ack the broker is known to have received.
-    acked: Option<i64>,
+    /// Each time that a client has tried to ack or discard it.
+    removals: Vec<Tag>,
+    /// A transaction that acked it was applied.
+    is_transacted: bool,
+    /// The deliveries whose acks the broker is known to have received.
+    acked: Vec<(i64, Tag)>,
     is_left: bool,
 }
 
@@ -72,11 +75,17 @@ impl Stage<'_> {
         let longest = [10, 10, 300, 300, 300, 6000][self.random.usize(..6)];
         let (id, padding) = (self.history.sent.len(), self.random.usize(..longest));
         self.history.sent.push(Sent { stream, route, padding, fate: Fate::Unknown });
-        let priority = [(id % PRIORITIES) as u8];
-        let properties = Properties::default().with(Property::Priority, Some(&priority));
+        let (priority, name) = ([(id % PRIORITIES) as u8], message_id(id));
+        let properties = Properties::default()
+            .with(Property::Priority, Some(&priority))
+            .with(Property::MessageId, Some(name.as_bytes()));
         self.client.publish_with(route.exchange, route.key, &properties, &body(id, padding));
         id
     }
+}
+
+fn message_id(id: usize) -> String {
+    format!("m{id}")
 }
 
 fn body(id: usize, padding: usize) -> Vec<u8> {
@@ -112,12 +121,12 @@ impl History {
         self.transactions.push(Transaction { published, acked });
     }
 
-    pub fn may_remove(&mut self, copy: Copy) {
-        self.trail(copy).may_be_gone = true;
+    pub fn tries_to_remove(&mut self, copy: Copy, tag: Tag) {
+        self.trail(copy).removals.push(tag);
     }
 
-    pub fn acked(&mut self, (copy, count): Receipt) {
-        self.trail(copy).acked.get_or_insert(count);
+    pub fn acked(&mut self, (copy, count): Receipt, tag: Tag) {
+        self.trail(copy).acked.push((count, tag));
     }
 
     fn trail(&mut self, copy: Copy) -> &mut Trail {
@@ -169,8 +178,7 @@ impl History {
         }
     }
 
-    /// `stale_acks` is how many settlements the broker says that it dropped.
-    pub fn judge(&mut self, stale_acks: u64) {
+    pub fn judge(&mut self, traces: &Traces) {
         let seen: BTreeSet<_> = self.copies.keys().map(|(id, _)| *id).collect();
         // A delivery ahead of the sync does not show that the publish outlived a crash, unless it was a transaction's.
         let is_proof = |((_, queue), trail): &(&Copy, &Trail)| {
@@ -191,7 +199,7 @@ impl History {
                 applied.extend(published);
                 for (copy, count) in acked {
                     assert!(!self.trail(copy).outlived(count), "a torn transaction: {copy:?} was not settled");
-                    self.may_remove(copy);
+                    self.trail(copy).is_transacted = true;
                 }
             }
         }
@@ -199,12 +207,16 @@ impl History {
         let last_applied: BTreeMap<_, _> = applied.iter().map(|id| (self.sent[*id].stream, *id)).collect();
         for (id, sent) in self.sent.iter().enumerate() {
             // The client may have gone before it heard that a plugin's fault had refused it.
-            let may_be_refused = sent.fate == Fate::Refused || self.has_plugins && !applied.contains(&id);
+            let may_be_refused = sent.fate == Fate::Refused || traces.was_nacked(&message_id(id));
             let is_due = !may_be_refused && last_applied.get(&sent.stream) >= Some(&id);
             let is_owed = |queue: &Queue| is_due && !queue.is_lossy && (!queue.may_refuse || applied.contains(&id));
             for queue in sent.route.queues.iter().filter(|queue| is_owed(topology::queue(queue))) {
-                let is_accounted_for =
-                    self.copies.get(&(id, *queue)).is_some_and(|trail| trail.is_left || trail.may_be_gone);
+                let is_accounted_for = self.copies.get(&(id, *queue)).is_some_and(|trail| {
+                    // A stale settlement removes nothing.
+                    trail.is_left
+                        || trail.is_transacted
+                        || trail.removals.iter().any(|tag| traces.was_stale(*tag) == Some(false))
+                });
                 assert!(
                     is_accounted_for,
                     "message {id} ({:?}) is gone from '{queue}', and no client settled it",
@@ -212,13 +224,11 @@ impl History {
                 );
             }
         }
-        let undead: Vec<_> = self
-            .copies
-            .iter()
-            .filter(|(_, trail)| trail.acked.is_some_and(|count| trail.outlived(count)))
-            .map(|(copy, _)| copy)
-            .collect();
-        assert!(undead.len() as u64 <= stale_acks, "{undead:?} were acked and came back, with {stale_acks} stale acks");
+        for (copy, trail) in &self.copies {
+            for &(count, tag) in trail.acked.iter().filter(|(count, _)| trail.outlived(*count)) {
+                assert_eq!(traces.was_stale(tag), Some(true), "{copy:?} came back after an ack of delivery {count}");
+            }
+        }
     }
 
     pub fn summary(&self) -> String {

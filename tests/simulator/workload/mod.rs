@@ -6,16 +6,14 @@
 mod administration;
 mod caller;
 mod consumer;
+pub mod detour;
 mod history;
-mod plugin;
 mod publisher;
 mod topology;
 mod transactor;
 
-pub use plugin::world_with_plugin;
-
 use crate::client::{Client, Event, declare};
-use crate::world::{World, log};
+use crate::world::{World, log, traces};
 use fastrand::Rng;
 use history::History;
 use lockstep_protocol::amqp091::{Method, Table};
@@ -75,7 +73,7 @@ impl Workload {
         world.fill(0, "pin", Table::default(), [PIN]);
         let seats = casts.iter().map(|cast| Seat { cast: *cast, client: None, role: None }).collect();
         let mut history = History::default();
-        history.has_plugins = !world.hosts[0].plugins.is_empty();
+        history.has_plugins = world.has_detour;
         history.is_of_lone_node = world.hosts.len() == 1;
         Self { seats, history, is_winding_down: false }
     }
@@ -202,9 +200,7 @@ impl Workload {
             });
             self.history.drained(queue, &world.take_all(healthy, queue.name));
         }
-        let stale = world
-            .find("a count", |world| world.inspect(healthy, |machine| machine.host().unwrap().stale_settlements()));
-        self.history.judge(stale);
+        self.history.judge(&traces::take());
         // The drain's own acks are stale if an election held them up past a consumer timeout.
         for queue in QUEUES {
             world.ask(&mut client, Method::QueuePurge { queue: queue.name.into(), no_wait: false });

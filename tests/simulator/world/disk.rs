@@ -36,6 +36,7 @@ pub struct DriveState {
     /// Files of this kind cannot be created.
     pub failing_suffix: Option<&'static str>,
     pub fails_removals: bool,
+    pub fails_trims: bool,
     /// The next sync of a file of this kind fails as Linux's does.
     pub failing_sync: Option<&'static str>,
 }
@@ -57,6 +58,8 @@ struct Inode {
     pages: BTreeMap<u64, Page>,
     /// It cannot be read until it is written again.
     bad_page: Option<u64>,
+    /// The pages that it has taken without writing them, as only the reserve does.
+    allocated: u64,
     durable_len: u64,
     /// What is on the platter, for each page that has changed since the last sync.
     durable_pages: BTreeMap<u64, Option<Page>>,
@@ -89,6 +92,7 @@ impl Drive {
             free_pages,
             failing_suffix: None,
             fails_removals: false,
+            fails_trims: false,
             failing_sync: None,
         })))
     }
@@ -103,8 +107,9 @@ impl DriveState {
         self.names.values().map(|inode| (inode.lock().pages.len() * PAGE) as u64).sum()
     }
 
+    /// Those that hold something.
     pub fn files(&self) -> Vec<PathBuf> {
-        self.names.keys().cloned().collect()
+        self.names.keys().filter(|path| !path.ends_with("reserve")).cloned().collect()
     }
 
     /// Each unsynced sector, length and change of names is kept or lost on its own.
@@ -162,7 +167,13 @@ impl DriveState {
         self.write_back();
     }
 
+    fn give_back(&mut self, pages: u64) {
+        self.free_pages = self.free_pages.map(|free| free + pages);
+    }
+
     fn change_name(&mut self, change: NameChange) {
+        let replaced = change.gained.as_ref().and_then(|(path, _)| self.names.get(path));
+        self.give_back(replaced.map_or(0, |inode| inode.lock().taken_pages()));
         change.apply(&mut self.names);
         self.unsynced_names.push(change);
     }
@@ -188,7 +199,12 @@ impl Inode {
         self.pages.entry(number).or_insert_with(|| Box::new([0; PAGE]))
     }
 
+    fn taken_pages(&self) -> u64 {
+        self.pages.len() as u64 + self.allocated
+    }
+
     fn resize(&mut self, len: u64) {
+        self.allocated = self.allocated.min(len.div_ceil(PAGE as u64));
         self.durable_pages.extend(self.unwritten_pages.split_off(&len.div_ceil(PAGE as u64)));
         for (number, page) in self.pages.split_off(&len.div_ceil(PAGE as u64)) {
             self.durable_pages.entry(number).or_insert(Some(page));
@@ -273,8 +289,8 @@ impl Disk for Mount {
         if drive.fails_removals {
             return Err(Error::other("injected I/O error"));
         }
-        let freed = drive.names.get(path).ok_or(ErrorKind::NotFound)?.lock().pages.len() as u64;
-        drive.free_pages = drive.free_pages.map(|free| free + freed);
+        let freed = drive.names.get(path).ok_or(ErrorKind::NotFound)?.lock().taken_pages();
+        drive.give_back(freed);
         drive.change_name(NameChange { lost: Some(path.into()), gained: None });
         Ok(())
     }
@@ -350,7 +366,23 @@ impl File for OpenFile {
     }
 
     fn resize(&self, size: u64) -> Result<()> {
-        self.0.operation().map(|_drive| self.1.lock().resize(size))
+        let (mut drive, mut inode) = (self.0.operation()?, self.1.lock());
+        if drive.fails_trims && size < inode.len {
+            return Err(Error::other("injected I/O error"));
+        }
+        let before = inode.taken_pages();
+        inode.resize(size);
+        drive.give_back(before - inode.taken_pages());
+        Ok(())
+    }
+
+    fn allocate(&self, size: u64) -> Result<()> {
+        let (mut drive, mut inode, pages) = (self.0.operation()?, self.1.lock(), size.div_ceil(PAGE as u64));
+        if let Some(free) = &mut drive.free_pages {
+            *free = free.checked_sub(pages - inode.allocated).ok_or(ErrorKind::StorageFull)?;
+        }
+        (inode.allocated, inode.len) = (pages, size);
+        Ok(())
     }
 
     fn sync(&self) -> Result<()> {

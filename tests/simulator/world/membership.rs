@@ -40,11 +40,12 @@ impl World {
         is_settled.then(|| hosts.iter().copied().filter(holds).collect())
     }
 
-    /// Makes every host a member with a replica of `/`, whatever has been asked before.
-    pub fn gather(&mut self) {
+    /// Makes every host a member with a replica of `/` and of these, whatever has been asked before.
+    pub fn gather(&mut self, others: &[&str]) {
         let all = Vec::from_iter(0..self.hosts.len());
         let settings = Some(HostSettings { replicas: Some(all.len() as u8), ..HostSettings::default() });
-        let command = [RegistryCommand::VirtualHost { name: "/".into(), settings }];
+        let place = |name: &&str| RegistryCommand::VirtualHost { name: (*name).into(), settings: settings.clone() };
+        let command = Vec::from_iter(["/"].iter().chain(others).map(place));
         // Long enough for a proposal that a fault held up to be sent again.
         let (mut next_try, mut since, patience) = (0, self.now, self.now.min(5000));
         self.run_until("every host to be a member", |world| {

@@ -6,13 +6,14 @@ pub mod log;
 mod membership;
 mod network;
 mod panics;
+pub mod traces;
 
 pub use disk::Image;
 pub use host::{Host, MEMORY};
 
 use fastrand::Rng;
 use lockstep_actors::{Cluster, Member, Settings, Socket, Status, operator::Operator, plugins::Registered};
-use lockstep_protocol::limits::REPLICAS_DEFAULT;
+use lockstep_protocol::limits::{ALLOWANCE_DEFAULT, REPLICAS_DEFAULT};
 use lockstep_protocol::log::{Definition, Grant, Policy, PolicyKind, RegistryCommand};
 use lockstep_protocol::machine::{Machine, QueueInfo};
 use lockstep_protocol::{Digest, Fault, GroupId};
@@ -42,27 +43,57 @@ pub struct World {
     pub step_millis: RangeInclusive<u64>,
     /// Unless a story has made the replicas differ, any difference fails the run.
     pub expects_divergence: bool,
+    /// Every publish passes a plugin, and a fault in that refuses whatever was being shown to it.
+    pub has_detour: bool,
     network: Arc<Mutex<Network>>,
     digests: BTreeMap<(GroupId, u64), Digest>,
+}
+
+/// The hosts after the founders are down, and join when they are started.
+pub struct Shape {
+    pub founders: usize,
+    pub spares: usize,
+    pub plugins: Vec<Registered>,
+    pub allowance: u32,
+}
+
+impl Shape {
+    pub fn of(founders: usize) -> Self {
+        Self { founders, spares: 0, plugins: Vec::new(), allowance: ALLOWANCE_DEFAULT }
+    }
+}
+
+impl std::fmt::Display for Shape {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { founders, spares, plugins, allowance } = self;
+        write!(f, "{founders} founders, {spares} spares, {} plugins, an allowance of {allowance}", plugins.len())
+    }
 }
 
 impl World {
     /// A cluster that is serving, with segments so small that a few messages fill one.
     pub fn new(nodes: usize, seed: u64) -> Self {
-        Self::with_plugins(nodes, seed, &[])
+        Self::of(&Shape::of(nodes), seed)
     }
 
-    /// Every node has a replica of `/`.
     pub fn with_plugins(nodes: usize, seed: u64, plugins: &[Registered]) -> Self {
-        let mut world = Self::with_spares(nodes, 0, seed, plugins);
-        if nodes > REPLICAS_DEFAULT.into() {
-            world.gather();
+        Self::of(&Shape { plugins: plugins.into(), ..Shape::of(nodes) }, seed)
+    }
+
+    /// Without spares, every node has a replica of `/`.
+    pub fn of(shape: &Shape, seed: u64) -> Self {
+        let mut world = Self::founded(shape, seed);
+        if shape.spares == 0 && shape.founders > REPLICAS_DEFAULT.into() {
+            world.gather(&[]);
         }
         world
     }
 
-    /// The hosts after the founders are down, and join when they are started.
-    pub fn with_spares(nodes: usize, spares: usize, seed: u64, plugins: &[Registered]) -> Self {
+    pub fn with_spares(founders: usize, spares: usize, seed: u64, plugins: &[Registered]) -> Self {
+        Self::founded(&Shape { spares, plugins: plugins.into(), ..Shape::of(founders) }, seed)
+    }
+
+    fn founded(&Shape { founders: nodes, spares, ref plugins, allowance }: &Shape, seed: u64) -> Self {
         panics::watch();
         log::begin();
         let (mut random, network) = (Rng::with_seed(seed), Arc::<Mutex<Network>>::default());
@@ -79,17 +110,25 @@ impl World {
                 node_timeout: Duration::from_millis(NODE_TIMEOUT_MILLIS),
                 disk_free_min: Some(256 << 10),
                 segment_bytes,
-
+                allowance,
                 ..Settings::new(format!("n{number}"), DATA_DIR)
             };
             let contacts = (0..nodes + spares).map(|number| number.to_string()).collect();
             let joining = Cluster { address: Some(number.to_string()), contacts, ..Cluster::new(SECRET) };
-            Host::new(number, settings, plugins.into(), joining, network.clone(), random.fork())
+            Host::new(number, settings, plugins.clone(), joining, network.clone(), random.fork())
         };
         let mut hosts: Vec<Host> = (0..nodes + spares).map(host).collect();
         hosts[nodes..].iter_mut().for_each(|host| host.is_outside = true);
-        let mut world =
-            Self { now: 0, random, hosts, step_millis: 1..=10, expects_divergence: false, network, digests: [].into() };
+        let mut world = Self {
+            now: 0,
+            random,
+            hosts,
+            step_millis: 1..=10,
+            expects_divergence: false,
+            has_detour: false,
+            network,
+            digests: [].into(),
+        };
         world.hosts[..nodes].iter_mut().for_each(|host| host.start().unwrap());
         let is_led = |world: &Self, host| world.status(host).is_some_and(|it| it.is_serving && it.leader.is_some());
         world
@@ -116,6 +155,7 @@ impl World {
         log::speak_as(self.now, None);
         self.network.lock().step(self.now, &mut self.random);
         panics::assert_none();
+        log::assert_no_failed_audit();
         if !self.expects_divergence {
             self.compare_checkpoints();
         }
@@ -162,6 +202,11 @@ impl World {
     pub fn run_until_serving(&mut self) {
         let is_serving = |world: &Self, host| world.status(host).is_some_and(|it| it.is_serving && it.leader.is_some());
         self.run_until("every node to serve", |world| (0..world.hosts.len()).all(|host| is_serving(world, host)));
+    }
+
+    /// One that will close no connection for coming upon damage.
+    pub fn whole_host(&self) -> usize {
+        self.hosts.iter().position(|host| !host.is_damaged).unwrap()
     }
 
     pub fn status(&self, host: usize) -> Option<Status> {

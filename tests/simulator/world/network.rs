@@ -5,6 +5,7 @@ use lockstep_actors::{Acceptor, BoxFuture, Socket};
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{ErrorKind, Result};
+use std::net::Ipv4Addr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -34,6 +35,8 @@ pub struct Network {
     /// By host and address.
     ports: BTreeMap<(usize, String), Port>,
     dials: Vec<Dial>,
+    /// Each has an address of its own.
+    last_caller: u32,
     pipes: Vec<(Link, SharedPipe)>,
 }
 
@@ -84,16 +87,12 @@ impl Network {
     pub fn connect(&mut self, (from, to): Link, is_alive: Arc<AtomicBool>, port: &Port) -> Result<Socket> {
         let (there, back) = (SharedPipe::default(), SharedPipe::default());
         self.pipes.extend([((from, to), there.clone()), ((to, from), back.clone())]);
-        let end = |input, output, is_alive| {
-            Socket::plain(
-                Reader(input),
-                Writer(output, is_alive),
-                ([127, 0, 0, 1], 1).into(),
-                ([127, 0, 0, 1], 2).into(),
-            )
-        };
-        port.0.send(end(there.clone(), back.clone(), port.1.clone())).map_err(|_| ErrorKind::ConnectionRefused)?;
-        Ok(end(back, there, is_alive))
+        self.last_caller += 1;
+        let (caller, listener) =
+            ((Ipv4Addr::from(0x7f00_0000 + self.last_caller), 1).into(), ([127, 0, 0, 1], 2).into());
+        let accepted = Socket::plain(Reader(there.clone()), Writer(back.clone(), port.1.clone()), caller, listener);
+        port.0.send(accepted).map_err(|_| ErrorKind::ConnectionRefused)?;
+        Ok(Socket::plain(Reader(back), Writer(there, is_alive), listener, caller))
     }
 
     /// Breaks the connections between two hosts, with all that is on its way.

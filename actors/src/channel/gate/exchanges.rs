@@ -33,7 +33,7 @@ impl Gate {
         // Another node may have confirmed a declaration or a binding that has yet to be applied here.
         let is_ours = |name: &&[u8]| !matches!(self.exchanges.known.get(*name), Some(None));
         if std::mem::take(&mut self.exchanges.is_behind) || !client.context.is_alone() && names.iter().any(is_ours) {
-            client.replica.caught_up().await;
+            client.replica.caught_up(client.order()).await;
             self.look_up(&names).await;
         }
         for (kind, port) in kinds {

@@ -2,6 +2,7 @@
 
 use crate::content::parse;
 use bytes::Bytes;
+use lockstep_protocol::amqp091::Property;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::{
     ChannelCommand, Command, Message, Record, Records, Sender, Serial, put_command, put_copy, put_enqueue, put_publish,
@@ -151,6 +152,16 @@ pub(super) fn write(mut items: &[Item], sender: &mut Sender) -> impl Iterator<It
                 },
                 (Content::Replied, _) if sender.confirms => put_command(&mut out, ChannelCommand::Confirm),
                 (content, Some(refusal)) => {
+                    if let Content::Publish { stored, .. } = content {
+                        let id = || {
+                            parse(stored)
+                                .parsed_properties()
+                                .get(Property::MessageId)
+                                .map(Name::from)
+                                .unwrap_or_default()
+                        };
+                        tracing::trace!(target: crate::OUTCOMES, message_id = %id(), "refused");
+                    }
                     put_command(&mut out, refusal.command(*sender, matches!(content, Content::Publish { .. })));
                 }
                 (_, None) => item.write(&mut out),

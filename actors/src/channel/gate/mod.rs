@@ -110,7 +110,7 @@ impl Behaviour for Gate {
             self.submit(run).await;
             self.exchanges.is_behind |= run.last().is_some_and(Item::changes_routes);
         }
-        self.client.replica.submit(Batch::default().guarded(permits));
+        self.client.submit(Batch::default().guarded(permits));
     }
 }
 
@@ -122,8 +122,8 @@ impl Gate {
             if items.iter().any(|item| item.message().is_some()) {
                 replica.publish_budget.wait_for_room().await;
             }
-            let permit = replica.publish_budget.take(records.len());
-            replica.submit(Batch::of_records(records).guarded(permit));
+            let permits = vec![replica.publish_budget.take(records.len())];
+            self.client.submit(Batch { permits, ..Batch::of_records(records) });
         }
     }
 }
@@ -136,7 +136,7 @@ impl Drop for Gate {
             let mut records = Vec::new();
             put_sender(&mut records, self.sender);
             put_command(&mut records, ChannelCommand::Dismiss);
-            self.client.replica.submit(Batch::of_records(records));
+            self.client.submit(Batch::of_records(records));
         }
     }
 }

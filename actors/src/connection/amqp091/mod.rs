@@ -10,7 +10,7 @@ mod oversight;
 use super::admission::{Admitted, Ends, Outcome, Seated};
 use super::socket::{Incoming, Outgoing};
 use super::{CLOSE_TIMEOUT, HANG_UP_TIMEOUT, relay, socket};
-use crate::channel::Client;
+use crate::channel::{Client, Login};
 use crate::context::Context;
 use crate::mailboxes::ToClient;
 use crate::replica::NO_MAJORITY;
@@ -80,8 +80,9 @@ pub(super) async fn serve(context: Arc<Context>, mut incoming: Incoming, mut out
 }
 
 pub(super) async fn attend(context: Arc<Context>, mut incoming: Incoming, mut outgoing: Outgoing, admitted: Admitted) {
-    let remote = admitted.facts.remote;
-    let Seated { client, inbox, facts, listing, presence } = match admitted.seat(context, handshake::describe) {
+    let (remote, frame_max) = (admitted.facts.remote, Some(admitted.facts.frame_max));
+    let describe = |login, properties: &_| handshake::describe(Login { frame_max, ..login }, properties);
+    let Seated { client, inbox, facts, listing, presence } = match admitted.seat(context, describe) {
         Ok(seated) => seated,
         Err(fault) => return part(handshake::refusal_to_open(fault), Some(remote), &mut incoming, &mut outgoing).await,
     };

@@ -9,14 +9,16 @@ use crate::runtime::{Budget, Permit};
 use bytes::Bytes;
 use lockstep_protocol::amqp10::{Condition, Failure};
 use lockstep_protocol::log::MessageRef;
-use lockstep_protocol::machine::{Browsed, Machine, MessageState};
+use lockstep_protocol::machine::{Machine, MessageState};
 use lockstep_protocol::{Name, QueueId};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// How many messages are picked out in one look through the queue.
-const LOOKAHEAD: usize = 16_384;
+/// How many messages are picked out in the first look through the queue. Each further look takes twice as many, up to
+/// a share of the queue, so that a long one is looked through only so often.
+const LOOKAHEAD_MIN: usize = 16_384;
+const LOOKS_PER_QUEUE: u64 = 16;
 
 const PAGE_BYTES: usize = 256 << 10;
 
@@ -25,6 +27,8 @@ pub(super) const PAGES_MAX: usize = 8;
 
 /// How often a queue that has been browsed to its end is checked for more.
 const POLL: Duration = Duration::from_millis(200);
+/// A look at a long queue is followed by a longer pause, which keeps the looking to a tenth of the time.
+const POLL_PER_MESSAGE: Duration = Duration::from_nanos(200);
 
 pub(super) struct Browsing {
     pub queue: Name,
@@ -45,7 +49,10 @@ struct Cursor {
     /// The user's right was checked for this queue, and not for a later one of its name.
     queue: Option<QueueId>,
     last: Option<MessageRef>,
-    next: VecDeque<Browsed>,
+    next: VecDeque<(MessageRef, u32)>,
+    /// How many the last look picked out, and how many there were. Each comes with its number of returns.
+    picked: usize,
+    length: u64,
     /// The queue's count of arrivals when it was found to have no more.
     exhausted_at: Option<u64>,
 }
@@ -75,8 +82,9 @@ impl Browsing {
             (self.queue.clone(), self.unwritten.clone(), shared.pages_in_memory.clone());
         let task = shared.pages.spawn(async move {
             unwritten.wait_for_room().await;
-            if cursor.exhausted_at.is_some() && !is_draining {
-                tokio::time::sleep(POLL).await;
+            if cursor.next.is_empty() && cursor.queue.is_some() && cursor.picked < LOOKAHEAD_MIN && !is_draining {
+                let pause = POLL_PER_MESSAGE.saturating_mul(cursor.length.try_into().unwrap_or(u32::MAX));
+                tokio::time::sleep(if cursor.exhausted_at.is_some() { pause.max(POLL) } else { pause }).await;
             }
             in_memory.wait_for_room().await;
             let place = in_memory.take(1);
@@ -130,49 +138,55 @@ impl Cursor {
         let inspect = move |state: &Machine| {
             let info = state.host()?.queue_info(&name).filter(|info| id.is_none_or(|id| id == info.id))?;
             let arrivals = info.counters.enqueued;
-            Some((info.id, arrivals, (known != Some(arrivals)).then(|| state.clone())))
+            Some((info.id, arrivals, info.ready, (known != Some(arrivals)).then(|| state.clone())))
         };
         let gone = || Condition::RESOURCE_DELETED.because(format!("the queue '{queue}' has been deleted"));
-        let (id, arrivals, state) = replica.inspect(inspect).await.flatten().ok_or_else(gone)?;
+        let (id, arrivals, length, state) = replica.inspect(inspect).await.flatten().ok_or_else(gone)?;
         self.queue = Some(id);
         if let Some(state) = state {
+            let count = (2 * self.picked).min((length / LOOKS_PER_QUEUE) as usize).max(LOOKAHEAD_MIN);
             let queue = queue.clone();
-            self.next = platform.blocking(move || earliest_after(&state, &queue, last)).await;
+            self.next = platform.blocking(move || earliest_after(&state, &queue, last, count)).await;
+            (self.picked, self.length) = (self.next.len(), length);
         }
-        self.last = self.next.back().map(|it| it.message).or(last);
+        self.last = self.next.back().map(|(message, _)| *message).or(last);
         self.exhausted_at = self.next.is_empty().then_some(arrivals);
         Ok(!self.next.is_empty())
     }
 }
 
-fn earliest_after(state: &Machine, queue: &Name, last: Option<MessageRef>) -> VecDeque<Browsed> {
+fn earliest_after(
+    state: &Machine,
+    queue: &Name,
+    last: Option<MessageRef>,
+    count: usize,
+) -> VecDeque<(MessageRef, u32)> {
     let (ready, mut earliest) =
-        (state.host().and_then(|host| host.browse(queue, MessageState::Ready)), BTreeMap::new());
-    let mut bound = None;
-    for found in ready.into_iter().flatten().filter(|it| Some(it.message) > last) {
-        if bound.is_none_or(|bound| found.message < bound) {
-            earliest.insert(found.message, found);
-            bound = if earliest.len() > LOOKAHEAD { earliest.pop_last().map(|(message, _)| message) } else { bound };
+        (state.host().and_then(|host| host.browse(queue, MessageState::Ready)), BinaryHeap::new());
+    for found in ready.into_iter().flatten().filter(|it| Some(it.message) > last).map(|it| (it.message, it.returns)) {
+        if earliest.len() < count {
+            earliest.push(found);
+        } else if let Some(mut latest) = earliest.peek_mut().filter(|latest| found < **latest) {
+            *latest = found;
         }
     }
-    earliest.into_values().collect()
+    earliest.into_sorted_vec().into()
 }
 
 /// One that has been collected since the look has been consumed, and is passed over.
 fn load(
     replica: &Replica,
-    next: &mut VecDeque<Browsed>,
+    next: &mut VecDeque<(MessageRef, u32)>,
     count: u64,
     _pin: Permit,
 ) -> Result<Vec<(Bytes, bool)>, Failure> {
     let (mut messages, mut bytes) = (Vec::new(), 0);
     while (messages.len() as u64) < count
         && bytes < PAGE_BYTES
-        && let Some(Browsed { message, returns, .. }) = next.pop_front()
+        && let Some((message, returns)) = next.pop_front()
     {
-        let bodies =
-            replica.load_bodies(message.index).map_err(|error| Condition::INTERNAL_ERROR.because(error.to_string()))?;
-        let stored = bodies.and_then(|bodies| bodies.get(message));
+        let stored =
+            replica.load_message(message).map_err(|error| Condition::INTERNAL_ERROR.because(error.to_string()))?;
         messages
             .extend(stored.map(|stored| {
                 (crate::channel::present(stored, Some(returns).filter(|count| *count > 0)), returns > 0)

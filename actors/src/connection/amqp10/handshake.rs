@@ -144,11 +144,13 @@ pub(super) fn shortened(name: &[u8]) -> Name {
 }
 
 /// A refusal too has to follow an `open`.
-pub(super) fn put_open(context: &Context, outgoing: &mut Outgoing, is_accepted: bool) {
+pub(super) fn put_open(context: &Context, outgoing: &mut Outgoing, frame_max: u32, is_accepted: bool) {
+    // The cluster's name may not fit in the smallest frames.
+    let fits = |(_, value): &&(&str, String)| value.len() <= 40 || frame_max >= 2 * FRAME_BYTES_MIN;
     put_frame(&mut outgoing.buffer, 0, Descriptor::Open, |fields| {
         fields.string(context.name_of(context.id)).null().uint(FRAME_BYTES_MAX).ushort(CHANNELS_MAX - 1);
         fields.uint(SILENCE_MAX.as_millis() as u32 / 2).null().null().symbols(&CAPABILITIES).null().map(|entries| {
-            identity(context).iter().for_each(|(name, value)| _ = entries.symbol(name).string(value));
+            identity(context).iter().filter(fits).for_each(|(name, value)| _ = entries.symbol(name).string(value));
             // Qpid JMS and Artemis's clients then wait for the reason.
             if !is_accepted {
                 entries.symbol("amqp:connection-establishment-failed").bool(true);

@@ -76,6 +76,8 @@ struct Shared {
     pages_in_memory: Budget,
     /// Only transactions' coordinators are given credit.
     is_blocked: bool,
+    /// Why a frame could not be sent. No later one is, and the connection ends.
+    misfit: Option<Failure>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -117,16 +119,16 @@ pub(super) async fn serve(context: Arc<Context>, mut incoming: Incoming, mut out
         Ok(Outcome::Here(admitted)) => attend(context, incoming, outgoing, admitted).await,
         Ok(Outcome::Relayed(wire, name)) => relay::run(context, incoming, outgoing, wire, name).await,
         Err(end) => {
-            handshake::put_open(&context, &mut outgoing, false);
+            handshake::put_open(&context, &mut outgoing, 0, false);
             part(end, Some(ends.remote), &mut incoming, &mut outgoing).await;
         }
     }
 }
 
 pub(super) async fn attend(context: Arc<Context>, mut incoming: Incoming, mut outgoing: Outgoing, admitted: Admitted) {
-    let remote = admitted.facts.remote;
+    let (remote, frame_max) = (admitted.facts.remote, admitted.facts.frame_max);
     let seated = admitted.seat(context.clone(), |login, _| Login { has_links: true, ..login });
-    handshake::put_open(&context, &mut outgoing, seated.is_ok());
+    handshake::put_open(&context, &mut outgoing, frame_max, seated.is_ok());
     let seated = seated.map_err(Failure::from).and_then(|seated| {
         let renewed = seated.client.renew_rights();
         renewed.map(|()| seated).map_err(|cause| Condition::UNAUTHORIZED_ACCESS.because(cause))
@@ -149,6 +151,7 @@ pub(super) async fn attend(context: Arc<Context>, mut incoming: Incoming, mut ou
         pages,
         pages_in_memory,
         is_blocked,
+        misfit: None,
     };
     let (sessions, last_heard) = (BTreeMap::new(), Instant::now());
     let mut connection = Connection { inbox, incoming, sessions, shared, hold: None, grace_bytes: 0, last_heard };
@@ -222,6 +225,7 @@ impl Connection {
         self.review()?;
         self.take_frames()?;
         loop {
+            self.shared.misfit.clone().map_or(Ok(()), Err)?;
             self.dispatch();
             let has_room = self.hold.is_none() && client.requests.has_room();
             let may_read = has_room && !self.shared.outgoing.is_clogged();
@@ -334,7 +338,16 @@ impl Connection {
 
 impl Shared {
     fn put(&mut self, channel: u16, descriptor: Descriptor, fill: impl FnOnce(&mut Writer)) {
+        let (start, limit) = (self.outgoing.buffer.len(), self.facts.frame_max as usize);
         self.outgoing.put_unbudgeted(|out| put_frame(out, channel, descriptor, fill));
+        let bytes = self.outgoing.buffer.len() - start;
+        if bytes > limit {
+            let cause = format!("an answer needs a frame of {bytes} bytes, and the client's max-frame-size is {limit}");
+            self.misfit.get_or_insert(Condition::FRAME_SIZE_TOO_SMALL.because(cause));
+        }
+        if self.misfit.is_some() {
+            self.outgoing.buffer.truncate(start);
+        }
     }
 
     /// Settles a run of deliveries, which the broker either received or sent.

@@ -1,12 +1,14 @@
 //! The Raft actor, and all that knows of raft-rs. It never waits for the disk or the machine, so its ticks stay on time.
 
 mod amnesia;
+mod backlog;
 mod clock;
 mod election;
 mod followers;
 mod leader;
 mod log;
 mod logger;
+mod pending;
 mod proposer;
 mod ready;
 mod reseat;
@@ -21,7 +23,8 @@ use crate::ports::EventKind;
 use crate::replica::{Applied, PeerEvent, Replica, ToApplier, ToKeeper, ToRaft};
 use crate::runtime::{Address, Behaviour, spawn};
 use bytes::Bytes;
-use lockstep_protocol::peer::{RaftKind, RaftMessage};
+use lockstep_protocol::limits::ENTRY_BYTES_MAX;
+use lockstep_protocol::peer::{FRAME_BYTES_MAX, RaftKind, RaftMessage};
 use lockstep_protocol::{GroupId, NodeId, Position};
 use ractor::ActorCell;
 use raft::{Config, RawNode, StateRole};
@@ -33,6 +36,7 @@ const TICK: Duration = Duration::from_millis(100);
 
 /// The most that one append carries, unless one entry is more.
 const APPEND_BYTES_MAX: usize = 1 << 20;
+const _: () = assert!(APPEND_BYTES_MAX + ENTRY_BYTES_MAX + (8 << 20) <= FRAME_BYTES_MAX);
 const APPENDS_IN_FLIGHT_MAX: usize = 64;
 
 /// Past this, what peers send for the log is dropped. They send it again.
@@ -86,7 +90,7 @@ pub(super) fn start(
     replica.status.lock().seats = log.seating().1.clone();
     spawn(Some(parent), move |myself| Driver {
         writes: ready::Writes::new(writer, log.tail().floor),
-        proposer: proposer::Proposer::new(&context, replica.incarnation),
+        proposer: proposer::Proposer::new(&context, &replica),
         election: election::Election::default(),
         amnesia: amnesia::Amnesia::new(log.tail().floor),
         seating: seats::Seating::of(&log),
@@ -131,6 +135,10 @@ impl Behaviour for Driver {
             ToRaft::Forwarded { .. } => {}
             ToRaft::Peer(peer, event) => self.on_peer(peer, event),
             ToRaft::Synced(number) => self.on_synced(number),
+            ToRaft::Deferred(connection, records) => {
+                self.context.meters.deferrals.add(1);
+                self.proposer.take_back(connection, records);
+            }
             ToRaft::Applied(applied) => self.on_applied(applied),
             ToRaft::Read(first, entries) => self.on_read(first, entries),
             ToRaft::Collected(start) => self.node.mut_store().start_after(start),
@@ -183,7 +191,7 @@ impl Driver {
         self.tell_of_majority();
         self.seek_witnesses();
         self.register();
-        self.proposer.tick();
+        self.proposer.tick(&self.context, &self.replica);
         self.tick_office();
         self.heed_placement();
         let is_due = self.ticks.is_multiple_of(CACHE_IDLE_TICKS) || self.context.alarms.of(self.context.id).memory;

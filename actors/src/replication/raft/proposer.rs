@@ -1,14 +1,16 @@
 //! Gets this incarnation's batches into the log, once each and in order, whoever leads.
 
 use super::Driver;
+use super::backlog::Backlogs;
+use super::pending::Pending;
 use crate::context::Context;
 use crate::meters::Histogram;
-use crate::replica::{Applied, Batch, ToGroup, ToRaft};
-use crate::runtime::Guard;
+use crate::replica::{Applied, Batch, Replica, ToGroup, ToRaft};
 use bytes::Bytes;
-use lockstep_protocol::log::{GroupCommand, Origin, put_command};
+use lockstep_protocol::limits::{ENTRY_BYTES_MAX, RECORD_BYTES_MAX};
+use lockstep_protocol::log::{BLOCK_BYTES, GroupCommand, Origin, put_command};
 use lockstep_protocol::peer::{Frame, Head};
-use lockstep_protocol::{GroupId, Incarnation};
+use lockstep_protocol::{ConnectionId, GroupId};
 use std::collections::VecDeque;
 use std::time::Duration;
 use tokio::time::Instant;
@@ -17,6 +19,9 @@ use tokio::time::Instant;
 const UNAPPLIED_SMALL_MAX: usize = 8;
 const ENTRY_BYTES: usize = 256 << 10;
 
+/// A larger batch is cut. With its origin, an entry then fits in one block, unless it is one record.
+const CUT_BYTES: usize = BLOCK_BYTES as usize - (4 << 10);
+const _: () = assert!(CUT_BYTES + RECORD_BYTES_MAX <= ENTRY_BYTES_MAX);
 /// A group of one answers some requests ahead of the sync, so a client that takes one step at a time needs more of them.
 const UNAPPLIED_TINY_MAX: usize = 64;
 const TINY_BYTES: usize = 4 << 10;
@@ -34,7 +39,9 @@ pub(super) struct Proposer {
     /// With the number of the last proposal made.
     origin: Origin,
     entry_bytes: usize,
-    waiting: VecDeque<Batch>,
+    cut_bytes: usize,
+    backlogs: Backlogs,
+    waiting: VecDeque<Pending>,
     waiting_bytes: usize,
     /// Something that is waiting should go now.
     is_urgent: bool,
@@ -52,13 +59,16 @@ struct Proposal {
     number: u64,
     data: Bytes,
     made: Instant,
-    _guards: Vec<Guard>,
+    /// Without their records.
+    batches: Vec<Pending>,
 }
 
 impl Proposer {
-    pub fn new(context: &Context, incarnation: Incarnation) -> Self {
+    pub fn new(context: &Context, replica: &Replica) -> Self {
         Self {
-            origin: Origin { node: context.id, incarnation, number: 0 },
+            origin: Origin { node: context.id, incarnation: replica.incarnation, number: 0 },
+            cut_bytes: context.settings.scaled(CUT_BYTES),
+            backlogs: Backlogs::new(context.settings.scaled(ENTRY_BYTES), &replica.publish_budget),
             entry_bytes: context.settings.scaled(ENTRY_BYTES),
             waiting: VecDeque::new(),
             waiting_bytes: 0,
@@ -85,7 +95,26 @@ impl Proposer {
         (self.sent, self.stalled_ticks, self.next_registration_tick) = (0, 0, 0);
     }
 
-    pub fn tick(&mut self) {
+    /// The connection's later batches must not overtake these records.
+    pub fn take_back(&mut self, connection: ConnectionId, records: Vec<u8>) {
+        if self.backlogs.take_back(connection, records, self.origin.number) {
+            self.waiting_bytes = 0;
+            std::mem::take(&mut self.waiting).into_iter().for_each(|pending| self.line_up(pending));
+            self.is_urgent &= !self.waiting.is_empty();
+        }
+    }
+
+    fn line_up(&mut self, pending: Pending) {
+        if let Some(pending) = self.backlogs.hold(pending) {
+            self.waiting_bytes += pending.bytes();
+            self.waiting.push_back(pending);
+        }
+    }
+
+    pub fn tick(&mut self, context: &Context, replica: &Replica) {
+        if context.alarms.is_any_low_on_memory() {
+            self.backlogs.drop_abandoned(|connection| !replica.clients.lock().connections.contains_key(&connection));
+        }
         self.stalled_ticks = if self.unapplied.is_empty() { 0 } else { self.stalled_ticks + 1 };
         if self.stalled_ticks >= self.stall_limit {
             self.stall_limit = STALL_TICKS_MAX.min(2 * self.stall_limit);
@@ -99,34 +128,53 @@ impl Proposer {
             || is_alone && self.unapplied.len() < UNAPPLIED_TINY_MAX && are_tiny()
     }
 
-    fn seal(&mut self, is_alone: bool) {
+    fn seal(&mut self, is_alone: bool, is_low_on_memory: impl FnOnce() -> bool) {
         while self.is_urgent && self.has_room_for_small(is_alone) || self.waiting_bytes >= self.entry_bytes {
-            let (mut count, mut bytes) = (0, 0);
-            while bytes < self.entry_bytes && count < self.waiting.len() {
-                (count, bytes) = (count + 1, bytes + self.waiting[count].bytes());
-            }
-            self.waiting_bytes -= bytes;
-            self.origin.number += 1;
-            let (mut data, mut guards) = (Vec::with_capacity(Origin::ENCODED_LEN + bytes), Vec::new());
-            self.origin.write(&mut data);
-            for mut batch in self.waiting.drain(..count) {
-                batch.parts.iter().for_each(|part| data.extend_from_slice(part));
-                guards.append(&mut batch.guards);
+            let (mut batches, mut bytes) = (Vec::new(), 0);
+            while bytes < self.entry_bytes
+                && let Some(mut next) =
+                    self.waiting.pop_front_if(|next| bytes == 0 || bytes + next.bytes() <= self.cut_bytes)
+            {
+                self.waiting_bytes -= next.bytes();
+                if let Some(rest) = next.split_off(self.cut_bytes, None) {
+                    self.waiting_bytes += rest.bytes();
+                    self.waiting.push_front(rest);
+                }
+                bytes += next.bytes();
+                batches.push(next);
             }
             self.is_urgent &= !self.waiting.is_empty();
-            self.unapplied.push_back(Proposal {
-                number: self.origin.number,
-                data: data.into(),
-                made: Instant::now(),
-                _guards: guards,
-            });
+            self.propose(batches);
         }
+        if let Some(pieces) = self.backlogs.next_pieces(self.origin.number + 1, is_low_on_memory) {
+            self.propose(pieces);
+        }
+    }
+
+    fn propose(&mut self, mut batches: Vec<Pending>) {
+        let bytes = Origin::ENCODED_LEN + batches.iter().map(Pending::bytes).sum::<usize>();
+        assert!(bytes <= ENTRY_BYTES_MAX, "whoever makes a record has to refuse one of {bytes} bytes");
+        let mut data = Vec::with_capacity(bytes);
+        self.origin.number += 1;
+        self.origin.write(&mut data);
+        batches.iter_mut().for_each(|batch| batch.move_records_to(&mut data));
+        self.unapplied.push_back(Proposal {
+            number: self.origin.number,
+            data: data.into(),
+            made: Instant::now(),
+            batches,
+        });
     }
 
     fn release_through(&mut self, number: u64, commits: &Histogram) {
         while let Some(proposal) = self.unapplied.pop_front_if(|proposal| proposal.number <= number) {
             commits.record(proposal.made.elapsed());
             (self.sent, self.stalled_ticks, self.stall_limit) = (self.sent.saturating_sub(1), 0, STALL_TICKS);
+            proposal.batches.into_iter().for_each(|batch| self.backlogs.release(batch));
+        }
+        for pending in self.backlogs.see_applied(number) {
+            self.line_up(pending);
+            self.is_urgent = true;
         }
     }
 }
@@ -137,16 +185,16 @@ impl Driver {
         if batch.can_wait && !std::mem::replace(&mut proposer.is_timer_set, true) {
             self.myself.send_after(COMPANY_WAIT, ToRaft::WaitOver);
         }
-        proposer.is_urgent |= !batch.can_wait;
-        proposer.waiting_bytes += batch.bytes();
-        proposer.waiting.push_back(batch);
+        let (can_wait, before) = (batch.can_wait, proposer.waiting.len());
+        proposer.line_up(batch.into());
+        proposer.is_urgent |= !can_wait && proposer.waiting.len() > before;
     }
 
     pub(super) fn send_proposals(&mut self) {
         if !self.proposer.is_registered {
             return self.register();
         }
-        self.proposer.seal(self.is_alone());
+        self.proposer.seal(self.is_alone(), || self.context.alarms.is_any_low_on_memory());
         let Some(oldest) = self.proposer.unapplied.front().map(|proposal| proposal.number) else { return };
         while let Some(proposal) = self.proposer.unapplied.get(self.proposer.sent)
             && self.send_to_leader(proposal.data.clone(), oldest)
@@ -184,7 +232,8 @@ impl Driver {
             return;
         }
         self.proposer.next_registration_tick = self.ticks + REGISTER_RETRY_TICKS;
-        self.propose_upkeep(GroupCommand::Register { replaces: applied.incarnation, alone: self.is_alone() });
+        let (alone, allowance) = (self.is_alone(), self.context.settings.allowance);
+        self.propose_upkeep(GroupCommand::Register { replaces: applied.incarnation, alone, allowance });
     }
 
     pub(super) fn on_applied(&mut self, applied: Applied) {

@@ -101,6 +101,11 @@ impl<'a> Offer<'a> {
         Self { is_new: false, ..self.undelayed(now) }
     }
 
+    /// Of one look through its properties.
+    pub fn reading_cost(&self) -> u64 {
+        4 + self.content.properties.len() as u64 / 64
+    }
+
     /// What it is deduplicated by.
     pub fn id(&self) -> Option<&'a [u8]> {
         let properties = self.content.parsed_properties();

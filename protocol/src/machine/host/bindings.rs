@@ -1,13 +1,16 @@
 //! Bindings, which both their ends know of, and the auto-delete exchanges that go with their last one.
 
 use super::declare_exchange::refuse_default;
+use super::shared_map::SharedSet;
 use super::target::{Bound, Target};
 use super::{Caller, VirtualHost};
 use crate::log::{Binding, Destination};
 use crate::machine::{Answer, Change};
 use crate::{Code, Fault, Name};
-use std::collections::BTreeSet;
 use std::sync::Arc;
+
+/// Of a binding that goes with its queue or its exchange.
+pub(super) const UNBINDING_COST: u64 = 16;
 
 impl VirtualHost {
     pub(super) fn bind(&mut self, caller: Caller, binding: Binding) -> Result<Answer, Fault> {
@@ -23,7 +26,7 @@ impl VirtualHost {
         if let Some(exchange) = self.exchanges.get_mut(&source) {
             Arc::make_mut(exchange).bind(key.clone(), target.clone(), arguments.clone())?;
         }
-        if self.inbound(&target).is_some_and(|inbound| inbound.insert((source, key, arguments))) {
+        if self.inbound(&target).is_some_and(|inbound| inbound.add((source, key, arguments))) {
             self.note(Change::Bound(binding));
         }
         Ok(Answer::Done)
@@ -36,7 +39,7 @@ impl VirtualHost {
             target => target?,
         };
         let bound = (binding.source.clone(), binding.key.clone(), binding.arguments.sorted());
-        if self.inbound(&target).is_some_and(|inbound| inbound.remove(&bound)) {
+        if self.inbound(&target).is_some_and(|inbound| inbound.remove(&bound).is_some()) {
             self.note(Change::Unbound(binding));
             let unused = self.unbind_sources(&target, [bound]);
             self.remove_exchanges(unused);
@@ -64,7 +67,7 @@ impl VirtualHost {
                     inbound.remove(&(name.clone(), key.clone(), arguments.clone()));
                 }
             }
-            names.extend(self.unbind_sources(&Target::Exchange(name), exchange.inbound.iter().cloned()));
+            names.extend(self.unbind_sources(&Target::Exchange(name), exchange.inbound.keys().cloned()));
         }
     }
 
@@ -75,9 +78,9 @@ impl VirtualHost {
         }
     }
 
-    pub(super) fn inbound(&mut self, target: &Target) -> Option<&mut BTreeSet<Bound>> {
+    pub(super) fn inbound(&mut self, target: &Target) -> Option<&mut SharedSet<Bound>> {
         match target {
-            Target::Queue(id) => Some(Arc::make_mut(&mut self.queues.get_mut(*id)?.bindings)),
+            Target::Queue(id) => Some(&mut self.queues.get_mut(*id)?.bindings),
             Target::Exchange(name) => Some(&mut Arc::make_mut(self.exchanges.get_mut(name)?).inbound),
         }
     }

@@ -57,18 +57,24 @@ impl VirtualHost {
     /// By consumers, gets and links.
     pub(super) fn held_of<'a>(&'a self, id: QueueId, queue: &'a Queue) -> impl Iterator<Item = Item> {
         let pairs = queue.channels.iter().filter_map(|key| self.channels.get(*key)).flat_map(|it| it.pairs.values());
-        let held = pairs.filter(move |pair| pair.queue == id).flat_map(|pair| pair.held.iter().map(|(_, it)| it.item));
-        held.chain(queue.feeds.taken())
+        let held = pairs.filter(move |pair| pair.queue == id).flat_map(|pair| pair.held.values().map(|it| it.item));
+        held.chain(queue.feeds.taken()).chain(queue.settling.items().map(|(_, item)| item))
     }
 
     /// Changes nothing.
-    pub(super) fn check_withdrawal(&self, caller: Caller, withdrawal: &Withdrawal, step: &Step) -> Result<(), Fault> {
+    pub(super) fn check_withdrawal(
+        &self,
+        caller: Caller,
+        withdrawal: &Withdrawal,
+        step: &mut Step,
+    ) -> Result<(), Fault> {
         let Withdrawal { queue: name, messages, .. } = withdrawal;
         if messages.is_empty() {
             return self.accessible_queue(caller, name).map(drop);
         }
         let mut missing = BTreeSet::from_iter(messages.iter().copied());
         let queue = self.queues.get(self.consumable_queue(caller, name)?);
+        step.cost += queue.map_or(0, |queue| queue.occupancy().0 / 4);
         let undelivered =
             queue.filter(|_| step.version >= 2).into_iter().flat_map(|queue| queue.undelivered.messages());
         for message in queue.into_iter().flat_map(Queue::unheld).chain(undelivered) {

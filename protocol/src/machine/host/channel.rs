@@ -1,22 +1,24 @@
 //! What a channel holds.
 
 use super::lane::Item;
+use super::shared_map::SharedMap;
 use crate::checkpoint::{ChannelRecord, chunks};
-use crate::ledger::Ledger;
 use crate::log::MessageRef;
 use crate::machine::saving::stored_as;
 use crate::machine::{Checkout, Delivery};
 use crate::{ConsumerId, Epoch, LogTime, Name, QueueId};
-use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
+
+/// By their numbers.
+pub(super) type Deliveries = SharedMap<u64, Held>;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Channel {
     pub failed: bool,
     /// The live epochs. One whose queue was deleted stays until it has been settled.
-    pub pairs: BTreeMap<Epoch, Pair>,
-    pub epochs: BTreeMap<QueueId, Epoch>,
-    pub consumers: BTreeMap<ConsumerId, QueueId>,
+    pub pairs: SharedMap<Epoch, Pair>,
+    pub epochs: SharedMap<QueueId, Epoch>,
+    pub consumers: SharedMap<ConsumerId, QueueId>,
     /// Zero is no limit.
     pub shared_prefetch: u16,
     /// How many of the deliveries that it holds count toward that limit.
@@ -40,7 +42,9 @@ pub(super) enum LinkEnd {
 #[derive(Clone, Debug)]
 pub(super) struct Pair {
     pub queue: QueueId,
-    pub held: Ledger<Held>,
+    /// Numbers count from 1, and none is used again.
+    pub last_number: u64,
+    pub held: Deliveries,
 }
 
 #[derive(Clone, Debug)]
@@ -92,9 +96,9 @@ impl Channel {
 
     /// Gives the pair an epoch, unless it has one.
     pub fn pair(&mut self, queue: QueueId, fresh: Epoch) {
-        if let Entry::Vacant(vacancy) = self.epochs.entry(queue) {
-            vacancy.insert(fresh);
-            self.pairs.entry(fresh).or_insert(Pair { queue, held: Ledger::default() });
+        if !self.epochs.contains_key(&queue) {
+            self.epochs.insert(queue, fresh);
+            self.pairs.get_or_insert_with(fresh, || Pair { queue, last_number: 0, held: Deliveries::default() });
         }
     }
 
@@ -115,19 +119,20 @@ impl Channel {
         items: impl Iterator<Item = Item>,
     ) -> Option<Checkout> {
         let epoch = *self.epochs.get(&queue)?;
-        let held = &mut self.pairs.get_mut(&epoch)?.held;
-        let first_number = held.last_number() + 1;
-        let messages = items.map(|item| {
+        let Pair { held, last_number, .. } = self.pairs.get_mut(&epoch)?;
+        let (first_number, mut messages) = (*last_number + 1, Vec::new());
+        held.append(items.map(|item| {
             let new = Held { item, consumer, no_ack, since };
             self.prefetched += u64::from(new.is_prefetched());
-            held.push(new);
-            Delivery { message: item.message, returns: item.returns, is_released: item.is_released }
-        });
-        Some(Checkout { queue, epoch, shows_count, doubted_through, first_number, messages: messages.collect() })
+            messages.push(Delivery { message: item.message, returns: item.returns, is_released: item.is_released });
+            *last_number += 1;
+            (*last_number, new)
+        }));
+        Some(Checkout { queue, epoch, shows_count, doubted_through, first_number, messages })
     }
 
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
-        self.pairs.values().flat_map(|pair| pair.held.iter().map(|(_, held)| held.item.message))
+        self.pairs.values().flat_map(|pair| pair.held.values().map(|held| held.item.message))
     }
 }
 
@@ -149,9 +154,9 @@ impl Channel {
         let (failed, shared_prefetch, prefetched) = (*failed, *shared_prefetch, *prefetched);
         out(ChannelRecord::Open { failed, shared_prefetch, prefetched, gated: gated.iter().copied().collect() });
         epochs.iter().for_each(|(&queue, &epoch)| out(ChannelRecord::Epoch { queue, epoch }));
-        for (&epoch, Pair { queue, held }) in pairs {
-            out(ChannelRecord::Pair { epoch, queue: *queue, last_number: held.last_number() });
-            let deliveries = held.iter().map(|(number, held)| (number, held.clone().into()));
+        for (&epoch, &Pair { queue, last_number, ref held }) in pairs.iter() {
+            out(ChannelRecord::Pair { epoch, queue, last_number });
+            let deliveries = held.iter().map(|(number, held)| (*number, held.clone().into()));
             chunks(deliveries).for_each(|deliveries| out(ChannelRecord::Held { epoch, deliveries }));
         }
         reply_address.iter().for_each(|address| out(ChannelRecord::ReplyAddress(address.clone())));
@@ -173,11 +178,14 @@ impl Channel {
             }
             ChannelRecord::Epoch { queue, epoch } => _ = self.epochs.insert(queue, epoch),
             ChannelRecord::Pair { epoch, queue, last_number } => {
-                self.pairs.insert(epoch, Pair { queue, held: Ledger::after(last_number) });
+                self.pairs.insert(epoch, Pair { queue, last_number, held: Deliveries::default() });
             }
             ChannelRecord::Held { epoch, deliveries } => {
-                let ledger = &mut self.pairs.get_mut(&epoch)?.held;
-                deliveries.into_iter().try_for_each(|(number, held)| ledger.append(number, held.into()))?;
+                let Pair { held, last_number, .. } = self.pairs.get_mut(&epoch)?;
+                for (number, delivery) in deliveries {
+                    (held.last_key() < Some(&number) && number <= *last_number)
+                        .then(|| held.insert(number, delivery.into()))?;
+                }
             }
             ChannelRecord::ReplyAddress(address) => self.reply_address = Some(address),
             ChannelRecord::Lease(name) => self.leases.push(name),

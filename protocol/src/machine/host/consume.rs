@@ -12,6 +12,7 @@ impl VirtualHost {
         id: QueueId,
         epoch: Epoch,
         subscription: &Subscription,
+        step: &mut Step,
     ) -> Result<Answer, Fault> {
         let queue = self.queues.get_mut(id).ok_or_else(|| Code::NotFound.because("the queue has been deleted"))?;
         if !queue.consumers.admits(subscription) || queue.standby.is_some() {
@@ -25,6 +26,7 @@ impl VirtualHost {
         channel.consumers.insert(subscription.consumer, id);
         queue.channels.insert(key);
         queue.consumers.add(key, subscription);
+        step.cost += queue.consumers.cost_of_change();
         queue.stir(id, &mut self.stirred);
         Ok(Answer::Consuming(id))
     }
@@ -35,6 +37,7 @@ impl VirtualHost {
             && let Some(queue) = self.queues.get_mut(id)
         {
             queue.consumers.remove((key, consumer));
+            step.cost += queue.consumers.cost_of_change();
             queue.last_used = step.now;
             queue.stir(id, &mut self.stirred);
             if queue.definition.auto_delete && queue.consumers.len() == 0 {
@@ -57,7 +60,7 @@ impl VirtualHost {
         queue.last_used = step.now;
         queue.stir(id, &mut self.stirred);
         queue.end_abandoned_feeds(true, step.now, &mut self.dead_letters);
-        // It must not say that the queue is empty while there is more to expire, so it goes on past the step's work.
+        // It must not say that the queue is empty while there is more to expire. From version 2 on it has waited for most of that.
         let item = loop {
             match queue.pop(&mut self.dead_letters, step) {
                 Some(item) => break item,
@@ -79,7 +82,7 @@ impl VirtualHost {
         channel.shared_prefetch = prefetch.shared;
         self.ungated.push(key);
         let Some(count) = prefetch.each else { return };
-        for (&consumer, &id) in &channel.consumers {
+        for (&consumer, &id) in channel.consumers.iter() {
             if let Some(queue) = self.queues.get_mut(id) {
                 queue.consumers.update((key, consumer), |consumer| consumer.prefetch = count);
                 queue.stir(id, &mut self.stirred);

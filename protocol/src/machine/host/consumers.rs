@@ -130,6 +130,15 @@ impl Consumers {
         self.all.keys().copied()
     }
 
+    pub fn unacked(&self) -> impl Iterator<Item = (ConsumerKey, u64)> {
+        self.all.iter().map(|(key, consumer)| (*key, consumer.unacked))
+    }
+
+    /// Of adding or removing one. Choosing the single active one takes a look at all.
+    pub fn cost_of_change(&self) -> u64 {
+        16 + self.single.as_ref().map_or(0, |_| self.len() / 4)
+    }
+
     pub fn single_active(&self) -> Option<ConsumerKey> {
         self.single.as_ref()?.active
     }

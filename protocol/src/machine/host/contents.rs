@@ -2,7 +2,7 @@
 
 use super::settings::DELIVERY_LIMIT_DEFAULT;
 use super::{VirtualHost, arrival::Arrival, arrival::Offer, lane::Item, timetable::merge};
-use crate::log::{Enqueue, MessageRef, Placement, Reason};
+use crate::log::{Enqueue, MessageRef, Outcome, Placement, Reason};
 use crate::machine::Step;
 use crate::{LogTime, QueueId};
 
@@ -35,7 +35,7 @@ impl VirtualHost {
         };
         // Fresh messages, which may be millions, are in order already.
         let (mut runs, mut behind, mut others) = (Vec::<Run>::new(), Vec::<Run>::new(), Vec::new());
-        for (&id, queue) in &self.queues.0 {
+        for (&id, queue) in self.queues.0.iter() {
             for lane in queue.ready.fresh() {
                 runs.push(Box::new(lane.filter_map(move |it| place(id, it.message, 0, it.expires))));
             }
@@ -53,7 +53,10 @@ impl VirtualHost {
                 );
             }
             others.extend(queue.ready.returned().filter_map(|it| place_item(id, it, false)));
-            others.extend(queue.feeds.taken().filter_map(|it| place_item(id, &it, true)));
+            let settling = queue.settling.items().filter(|(outcome, _)| *outcome != Some(Outcome::Ack));
+            others.extend(
+                queue.feeds.taken().chain(settling.map(|(_, item)| item)).filter_map(|it| place_item(id, &it, true)),
+            );
             let copied = queue.standby.iter().flat_map(|standby| standby.messages());
             others.extend(copied.filter_map(|message| place(id, message, 0, LogTime::NEVER)));
             others.extend(
@@ -61,7 +64,7 @@ impl VirtualHost {
             );
         }
         for pair in self.channels.0.values().flat_map(|channel| channel.pairs.values()) {
-            others.extend(pair.held.iter().filter_map(|(_, held)| place_item(pair.queue, &held.item, true)));
+            others.extend(pair.held.values().filter_map(|held| place_item(pair.queue, &held.item, true)));
         }
         let parked = self.dead_letters.iter();
         others.extend(parked.filter_map(|(death, it)| match death.reason {
@@ -77,10 +80,11 @@ impl VirtualHost {
     }
 
     /// A message whose queue is not there is not dropped, but salvaged.
-    pub(super) fn place(&mut self, enqueue: &Enqueue, step: &Step) {
+    pub(super) fn place(&mut self, enqueue: &Enqueue, step: &mut Step) {
         let (offer, now) = (Offer::new(&enqueue.publish, step).again(step.now), step.now);
         let message = offer.arrival.message;
         for Placement { queue, returns, time_left, delay, is_exchange, is_released } in enqueue.placements {
+            step.enqueued(1);
             if is_exchange {
                 match self.exchanges.contains_key(queue) {
                     true => self.postponed.add(queue, now.plus(delay), message),

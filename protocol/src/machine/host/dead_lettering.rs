@@ -21,10 +21,20 @@ impl Queue {
 
     /// Whether the queue has an exchange to park it for.
     fn park(&self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) -> bool {
-        let Some(exchange) = self.settings.dead_letter_exchange.clone() else { return false };
-        let routing_key = self.settings.dead_letter_routing_key.clone();
-        dead_letters.park(Death { queue: self.name.clone(), reason, exchange, routing_key }, message);
+        let Some(exchange) = &self.settings.dead_letter_exchange else { return false };
+        dead_letters.park((&self.name, reason, exchange, self.settings.dead_letter_routing_key.as_ref()), message);
         true
+    }
+
+    /// The number of parked letters at which the queue stops adding to them for now.
+    pub fn parked_max(&self, dead_letters: &DeadLetters, step: &Step) -> u64 {
+        self.settings.dead_letter_exchange.as_ref().map_or(u64::MAX, |_| dead_letters.len_max(step))
+    }
+
+    /// Whether it is so full that another message would make a dead letter.
+    pub fn would_park(&self) -> bool {
+        self.settings.dead_letter_exchange.is_some() && self.is_too_long()
+            || self.dead_letters_refusals() && self.would_refuse(1, 0)
     }
 
     pub fn retry_undelivered(&mut self, now: LogTime, dead_letters: &mut DeadLetters) {
@@ -37,8 +47,9 @@ impl Queue {
     fn bury_again(&mut self, count: usize, dead_letters: &mut DeadLetters) {
         let has_nowhere_to_go = self.settings.dead_letter_exchange.is_none() && self.settings.version >= 2;
         for _ in 0..count {
-            let is_free_to_go = |(_, reason): &mut (_, Reason)| !(has_nowhere_to_go && self.settings.keeps(*reason));
-            let Some((message, reason)) = self.undelivered.messages.pop_front_if(is_free_to_go) else { return };
+            let is_free_to_go = |(_, reason): &&(_, Reason)| !(has_nowhere_to_go && self.settings.keeps(*reason));
+            let Some(&(message, reason)) = self.undelivered.messages.first().filter(is_free_to_go) else { return };
+            self.undelivered.messages.pop_first();
             self.undelivered.bytes -= u64::from(message.len);
             self.undelivered.retried.extend(self.settings.keeps(reason).then_some(message));
             if !self.park(message, reason, dead_letters) {
@@ -63,7 +74,7 @@ impl Queue {
             if self.undelivered.next_try <= now {
                 self.undelivered.postpone(now);
             }
-            self.undelivered.messages.push_back((original, reason));
+            self.undelivered.messages.push((original, reason));
             (!is_retry).then(|| self.count(Fate::Kept));
         } else if is_retry {
             // Each that gets through at last lets two more try, so a backlog clears quickly.
@@ -77,7 +88,7 @@ impl Queue {
 impl VirtualHost {
     /// The last ticket, while any letter is parked.
     pub fn last_parked(&self) -> Option<u64> {
-        (self.dead_letters.len > 0).then_some(self.dead_letters.last_moved + self.dead_letters.len)
+        (self.dead_letters.len() > 0).then_some(self.dead_letters.last_moved + self.dead_letters.len())
     }
 
     /// The parked letters in order, with their tickets.
@@ -87,15 +98,18 @@ impl VirtualHost {
     }
 
     pub(super) fn move_dead_letter(&mut self, DeadLetter { ticket, letter }: &DeadLetter, step: &mut Step) {
-        let Some((origin, reason, original)) = self.dead_letters.take(*ticket) else { return };
-        let (mut route, offer) = (Route::default(), Offer::new(letter, step).undelayed(step.now));
+        let Some((death, original)) = self.dead_letters.take(*ticket) else { return };
+        let (origin, reason) = (&death.queue, death.reason);
+        let (mut route, offer) = (Route::new(step), Offer::new(letter, step).undelayed(step.now));
         self.route(&letter.message, &mut route);
+        // Each queue is looked for in the letter's history.
+        step.cost += route.take_cost() + (1 + route.queues.len() as u64) * offer.reading_cost();
         let is_routed = !route.queues.is_empty();
         route.queues.retain(|id| self.queues.get(*id).is_some_and(|queue| !letter.message.would_cycle(&queue.name)));
         // In version 1 a letter that a cycle ended counted as taken.
         let is_routed = if step.version < 2 { is_routed } else { !route.queues.is_empty() };
 
-        let origin = self.queue_ids.get(&origin).copied();
+        let origin = self.queue_ids.get(origin).copied();
         let may_keep =
             |queue: &Queue| queue.settings.keeps(reason) || step.version >= 2 && !queue.undelivered.retried.is_empty();
         if let Some(id) = origin.filter(|id| self.queues.get(*id).is_some_and(may_keep)) {

@@ -3,10 +3,14 @@
 //! The machine has no headers to rewrite, so it parks the message under a ticket, and the leader answers with the letter.
 //! Only the next ticket is honoured, so a letter moves once and in order however many leaders answer.
 
+use super::chunks::Chunks;
 use crate::checkpoint::{HostRecord, chunks};
+use crate::limits::PARKED_MAX;
 use crate::log::{Death, MessageRef, Reason};
+use crate::machine::{Step, WORK_PER_QUEUE};
 use crate::{LogTime, Name};
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 /// The intervals between tries double between these bounds.
 const RETRY_MILLIS: std::ops::RangeInclusive<u64> = 250..=30_000;
@@ -14,7 +18,7 @@ const RETRY_MILLIS: std::ops::RangeInclusive<u64> = 250..=30_000;
 /// The dead letters that a queue keeps because nothing took them.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Undelivered {
-    pub messages: VecDeque<(MessageRef, Reason)>,
+    pub messages: Chunks<(MessageRef, Reason), 1024>,
     /// Of the whole messages, properties included.
     pub bytes: u64,
     /// Those that have been parked again, in order.
@@ -25,7 +29,7 @@ pub(super) struct Undelivered {
 
 impl Undelivered {
     pub fn len(&self) -> u64 {
-        self.messages.len() as u64
+        self.messages.len()
     }
 
     /// Those that are being tried again will mostly be back, so an operator is shown them too.
@@ -58,36 +62,52 @@ impl Undelivered {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct DeadLetters {
-    /// Neighbours that died alike share a run. None is empty.
-    runs: VecDeque<(Death, VecDeque<MessageRef>)>,
+    /// Neighbours that died alike share their death.
+    parked: Chunks<(Arc<Death>, MessageRef), 1024>,
     pub last_moved: u64,
-    pub len: u64,
 }
 
+/// The fields of a [`Death`].
+type Cause<'a> = (&'a Name, Reason, &'a Name, Option<&'a Name>);
+
 impl DeadLetters {
-    pub fn park(&mut self, death: Death, message: MessageRef) {
-        self.len += 1;
-        match self.runs.back_mut() {
-            Some((last, messages)) if *last == death => messages.push_back(message),
-            _ => self.runs.push_back((death, [message].into())),
-        }
+    pub fn len(&self) -> u64 {
+        self.parked.len()
     }
 
-    pub fn take(&mut self, ticket: u64) -> Option<(Name, Reason, MessageRef)> {
-        let (death, messages) = self.runs.front_mut().filter(|_| ticket == self.last_moved + 1)?;
-        let taken = (death.queue.clone(), death.reason, messages.pop_front()?);
-        if messages.is_empty() {
-            self.runs.pop_front();
-        }
-        (self.last_moved, self.len) = (ticket, self.len - 1);
+    /// From here on a queue adds only a few at a time, so that a flood from one leaves room for the others.
+    pub fn is_crowded(&self) -> bool {
+        self.len() >= PARKED_MAX / 2
+    }
+
+    /// How many there may be when a queue or an exchange has had its turn.
+    pub fn len_max(&self, step: &Step) -> u64 {
+        let share = (self.len() + u64::from(WORK_PER_QUEUE)).clamp(PARKED_MAX / 2, PARKED_MAX);
+        if step.is_bounded { share } else { u64::MAX }
+    }
+
+    pub fn park(&mut self, cause @ (queue, reason, exchange, routing_key): Cause, message: MessageRef) {
+        let is_alike = |it: &&Arc<Death>| (&it.queue, it.reason, &it.exchange, it.routing_key.as_ref()) == cause;
+        let death = self.parked.last().map(|(death, _)| death).filter(is_alike).cloned().unwrap_or_else(|| {
+            Death { queue: queue.clone(), reason, exchange: exchange.clone(), routing_key: routing_key.cloned() }.into()
+        });
+        self.parked.push((death, message));
+    }
+
+    pub fn restore(&mut self, death: Death, messages: Vec<MessageRef>) {
+        self.parked.append(std::iter::repeat(Arc::new(death)).zip(messages));
+    }
+
+    pub fn take(&mut self, ticket: u64) -> Option<(Arc<Death>, MessageRef)> {
+        let taken = (ticket == self.last_moved + 1).then(|| self.parked.pop_first())??;
+        self.last_moved = ticket;
         Some(taken)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Death, MessageRef)> {
-        self.runs.iter().flat_map(|(death, messages)| messages.iter().map(move |message| (death, *message)))
+        self.parked.iter().map(|(death, message)| (&**death, *message))
     }
 
-    /// Neighbouring runs that died alike count as one, as they would be had they been parked without a gap.
     pub fn save(&self, out: &mut dyn FnMut(HostRecord)) {
         let mut letters = self.iter().peekable();
         while let Some(&(death, _)) = letters.peek() {
@@ -97,10 +117,6 @@ impl DeadLetters {
     }
 
     pub fn retain(&mut self, mut keep: impl FnMut(&Death, MessageRef) -> bool) {
-        self.runs.retain_mut(|(death, messages)| {
-            messages.retain(|message| keep(death, *message));
-            !messages.is_empty()
-        });
-        self.len = self.iter().count() as u64;
+        self.parked.retain(|(death, message)| keep(death, *message));
     }
 }

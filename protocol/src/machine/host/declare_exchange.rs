@@ -1,16 +1,16 @@
 //! Declaring and deleting exchanges.
 
 use super::arguments::{self, Shape, check_same, refuse_reserved};
-use super::{VirtualHost, exchange::DELAYED_TYPE, exchange::Exchange};
+use super::shared_map::SharedMap;
+use super::{VirtualHost, bindings::UNBINDING_COST, exchange::DELAYED_TYPE, exchange::Exchange};
 use crate::log::ExchangeDefinition;
-use crate::machine::{Answer, Change};
+use crate::machine::{Answer, Change, Step};
 use crate::{Code, Fault, Name, amqp091::Table};
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 const ARGUMENTS: &[(&str, Shape)] = &[("alternate-exchange", Shape::Name), (DELAYED_TYPE, Shape::Name)];
 
-pub(super) fn standard_exchanges() -> BTreeMap<Name, Arc<Exchange>> {
+pub(super) fn standard_exchanges() -> SharedMap<Name, Arc<Exchange>> {
     let standard = |(name, kind, internal): (&str, &str, bool)| {
         let (kind, arguments) = (kind.into(), Table::default());
         let definition = ExchangeDefinition { kind, durable: true, auto_delete: false, internal, arguments };
@@ -25,7 +25,9 @@ pub(super) fn standard_exchanges() -> BTreeMap<Name, Arc<Exchange>> {
         ("amq.rabbitmq.log", "topic", true),
         ("amq.rabbitmq.trace", "topic", true),
     ];
-    exchanges.into_iter().filter_map(standard).collect()
+    let mut all = SharedMap::default();
+    exchanges.into_iter().filter_map(standard).for_each(|(name, exchange)| _ = all.insert(name, exchange));
+    all
 }
 
 pub(super) fn refuse_default(name: &[u8]) -> Result<(), Fault> {
@@ -46,6 +48,7 @@ impl VirtualHost {
         name: Name,
         definition: ExchangeDefinition,
         has_plugin: bool,
+        step: &mut Step,
     ) -> Result<Answer, Fault> {
         let what = format!("exchange '{name}'");
         let mut exchange = Exchange::new(&what, definition, has_plugin)?;
@@ -63,7 +66,8 @@ impl VirtualHost {
             let alternate = new.arguments.get("alternate-exchange").and_then(|name| name.as_string());
             self.refuse_plugin_exchange(alternate, "an alternate exchange")?;
             self.note(Change::ExchangeDeclared { name: name.clone(), kind: new.kind.clone() });
-            exchange.alternate = self.policies.alternate_exchange(&name, &new.arguments);
+            exchange.alternate = self.policies_for_exchange(&name).alternate_exchange(&name, &new.arguments);
+            step.cost += self.policies.cost();
             self.exchanges.insert(name, Arc::new(exchange));
         }
         Ok(Answer::Done)
@@ -74,12 +78,13 @@ impl VirtualHost {
         self.exchange(name).map(|_| Answer::Done)
     }
 
-    pub(super) fn delete_exchange(&mut self, name: Name, if_unused: bool) -> Result<Answer, Fault> {
+    pub(super) fn delete_exchange(&mut self, name: Name, if_unused: bool, step: &mut Step) -> Result<Answer, Fault> {
         refuse_default(&name)?;
         refuse_reserved("exchange", &name)?;
         if if_unused && self.exchanges.get(&name).is_some_and(|exchange| !exchange.is_unused()) {
             return Err(Code::PreconditionFailed.because(format!("exchange '{name}' in use")));
         }
+        step.cost += self.exchanges.get(&name).map_or(0, |exchange| exchange.binding_count() * UNBINDING_COST);
         self.remove_exchanges(vec![name]);
         Ok(Answer::Done)
     }

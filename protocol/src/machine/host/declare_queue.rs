@@ -1,6 +1,7 @@
 //! Declaring, purging and deleting queues.
 
 use super::arguments::{check_same, check_same_arguments, refuse_reserved};
+use super::bindings::UNBINDING_COST;
 use super::consumers::Consumers;
 use super::queue::Queue;
 use super::target::Target;
@@ -9,6 +10,9 @@ use crate::log::QueueDefinition;
 use crate::machine::{Answer, Change, Effect, Step};
 use crate::{Code, Fault, LogTime, Name, QueueId};
 use std::sync::Arc;
+
+/// Of checking a queue's arguments.
+const DECLARING_COST: u64 = 32;
 
 impl VirtualHost {
     /// The queue of this name, unless it is exclusive to another connection.
@@ -45,8 +49,10 @@ impl VirtualHost {
         name: Name,
         definition: QueueDefinition,
         generated: bool,
-        now: LogTime,
+        step: &mut Step,
     ) -> Result<Answer, Fault> {
+        let now = step.now;
+        step.cost += DECLARING_COST;
         if !generated {
             refuse_reserved("queue", &name)?;
         }
@@ -69,6 +75,7 @@ impl VirtualHost {
         let owner = definition.exclusive.then_some(caller.owner);
         self.note(Change::QueueDeclared(name.clone()));
         self.add_queue(name.clone(), definition, owner, now);
+        step.cost += self.policies.cost();
         Ok(Answer::Queue { name, messages: 0, consumers: 0 })
     }
 
@@ -94,10 +101,10 @@ impl VirtualHost {
         owner: Option<Owner>,
         last_used: LogTime,
     ) {
-        let settings = self.policies.settings(&name, &definition);
+        let settings = self.policies_for_queue(id).settings(&name, &definition);
         let is_single = definition.arguments.get("x-single-active-consumer").and_then(|it| it.as_bool()) == Some(true);
         self.exclusive_queues.extend(owner.map(|owner| (owner, id)));
-        Arc::make_mut(&mut self.queue_ids).insert(name.clone(), id);
+        self.queue_ids.insert(name.clone(), id);
         let consumers = Consumers::new(is_single, definition.is_quorum());
         let queue = Queue { name, definition, settings, owner, consumers, last_used, ..Queue::default() };
         self.queues.0.insert(id, Arc::new(queue));
@@ -118,6 +125,7 @@ impl VirtualHost {
         }
         let Some(queue) = self.queues.get_mut(id) else { return Ok(Answer::Removed(0)) };
         queue.stir(id, &mut self.stirred);
+        step.cost += queue.sidings.as_ref().map_or(0, |sidings| 4 * sidings.groups.count()) + queue.length() / 64;
         Ok(Answer::Removed(wire_count(queue.clear() + std::mem::take(&mut queue.undelivered).len())))
     }
 
@@ -146,14 +154,15 @@ impl VirtualHost {
 
     pub(super) fn remove_queue(&mut self, id: QueueId, step: &mut Step) -> Option<Arc<Queue>> {
         let queue = self.queues.0.remove(&id)?;
-        Arc::make_mut(&mut self.queue_ids).remove(&queue.name);
+        self.queue_ids.remove(&queue.name);
         self.deleted_counters = self.deleted_counters + queue.counters;
         self.note(Change::QueueDeleted(queue.name.clone()));
         if let Some(owner) = queue.owner {
             self.exclusive_queues.remove(&(owner, id));
         }
         queue.deadline.iter().for_each(|time| _ = self.deadlines.remove(&(*time, id)));
-        let unused = self.unbind_sources(&Target::Queue(id), queue.bindings.iter().cloned());
+        step.cost += (queue.bindings.len() + queue.channels.len()) as u64 * UNBINDING_COST + queue.length() / 64;
+        let unused = self.unbind_sources(&Target::Queue(id), queue.bindings.keys().cloned());
         self.remove_exchanges(unused);
         for (key, consumer) in queue.consumers.keys() {
             self.channels.get_or_default(key).forget(consumer);

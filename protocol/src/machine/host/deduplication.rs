@@ -5,7 +5,7 @@ use super::settings::Deduplication;
 use super::{VirtualHost, queue::Queue};
 use crate::checkpoint::chunks;
 use crate::log::{AgedId, HostCommand};
-use crate::{LogTime, Name};
+use crate::{LogTime, Name, machine::Step};
 
 impl Queue {
     /// Whether the id is new.
@@ -36,11 +36,11 @@ impl VirtualHost {
         })
     }
 
-    pub(super) fn remember(&mut self, queue: &Name, ids: &[AgedId], now: LogTime) {
+    pub(super) fn remember(&mut self, queue: &Name, ids: &[AgedId], step: &mut Step) {
         if let Some(&id) = self.queue_ids.get(queue)
             && let Some(queue) = self.queues.get_mut(id)
         {
-            queue.remember_all(ids, now);
+            queue.remember_all(ids, step.now);
             queue.stir(id, &mut self.stirred);
         }
     }

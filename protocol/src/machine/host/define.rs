@@ -2,24 +2,34 @@
 
 use super::{Caller, VirtualHost};
 use crate::log::{Definition, Sender};
-use crate::{ChannelId, ConnectionId, Fault, LogTime, NodeId};
+use crate::machine::{Effects, Step};
+use crate::{ChannelId, ConnectionId, Fault, Incarnation, LogTime, NodeId};
 
 impl VirtualHost {
     /// Trying it on a copy of the state shows what would become of it.
     pub fn define(&mut self, definition: Definition, now: LogTime) -> Result<(), Fault> {
-        let sender =
-            Sender { channel: ChannelId(0), connection: ConnectionId(0), confirms: false, outlives_errors: true };
+        let effects = &mut Effects::new(NodeId(0), Incarnation(0));
+        self.apply_definition(definition, &mut Step::unbounded(self.policies.version, 0, now, effects))
+    }
+
+    pub(super) fn apply_definition(&mut self, definition: Definition, step: &mut Step) -> Result<(), Fault> {
+        let sender = Sender {
+            channel: ChannelId(0),
+            connection: ConnectionId::OPERATOR,
+            confirms: false,
+            outlives_errors: true,
+        };
         // No node has this id, so it owns no exclusive queue.
         let caller = Caller::new(NodeId(0), sender);
         match definition {
-            Definition::Policy { kind, name, policy } => self.set_policy(kind, name, policy, now),
+            Definition::Policy { kind, name, policy } => self.set_policy((kind, name), policy, step),
             Definition::Exchange { name, definition, has_plugin } => {
-                self.declare_exchange(name, definition, has_plugin).map(drop)
+                self.declare_exchange(name, definition, has_plugin, step).map(drop)
             }
             Definition::Queue { name, definition } => {
                 // One that a client had the broker name can be exported like any other.
                 let generated = name.starts_with(b"amq.gen-");
-                self.declare_queue(caller, name, definition, generated, now).map(drop)
+                self.declare_queue(caller, name, definition, generated, step).map(drop)
             }
             Definition::Binding(binding) => self.bind(caller, binding).map(drop),
             #[cfg(feature = "next-version")]

@@ -10,15 +10,18 @@ const WOKEN_PER_ENTRY: usize = 2000;
 impl VirtualHost {
     /// When an entry is next needed, even if no client makes one.
     pub fn next_deadline(&self) -> Option<LogTime> {
-        self.deadlines.first().map(|(time, _)| *time).into_iter().chain(self.postponed.next_due()).min()
+        let of_queues = self.deadlines.first().map(|((time, _), ())| *time);
+        [of_queues, self.postponed.next_due(), self.renewal.as_ref().map(|_| LogTime(0))].into_iter().flatten().min()
     }
 
     /// Stirs the queues whose time has come.
     pub(in crate::machine) fn wake(&mut self, step: &mut Step) {
+        self.go_on_renewing(step);
         self.park_the_due(step);
-        while self.deadlines.first().is_some_and(|(time, _)| *time <= step.now)
-            && self.stirred.len() < WOKEN_PER_ENTRY
-            && let Some((_, id)) = self.deadlines.pop_first()
+        let woken_max = WOKEN_PER_ENTRY + if step.is_bounded { self.stirred.len() } else { 0 };
+        while self.deadlines.first().is_some_and(|((time, _), ())| *time <= step.now)
+            && self.stirred.len() < woken_max
+            && let Some(((_, id), ())) = self.deadlines.pop_first()
         {
             if let Some(queue) = self.queues.get_mut(id) {
                 queue.deadline = None;
@@ -27,15 +30,20 @@ impl VirtualHost {
         }
     }
 
-    /// Delivers all that can be delivered. Credit bounds the deliveries, and the step's work bounds the rest.
+    /// Delivers what can be delivered and drops what has to go, as far as the step's work and deliveries last.
     pub(in crate::machine) fn dispatch(&mut self, step: &mut Step) {
+        let mut is_first_turn = true;
         while !self.ungated.is_empty() || !self.stirred.is_empty() {
             for channel in std::mem::take(&mut self.ungated) {
                 self.share_room(channel, step);
             }
             for id in std::mem::take(&mut self.stirred) {
+                if is_first_turn {
+                    step.begin_turn();
+                }
                 self.tend(id, step);
             }
+            is_first_turn = false;
         }
     }
 
@@ -57,6 +65,7 @@ impl VirtualHost {
     pub(super) fn tend(&mut self, id: QueueId, step: &mut Step) {
         let Some(queue) = self.queues.get_mut(id) else { return };
         queue.is_stirred = false;
+        queue.go_on_settling(&mut self.dead_letters, step);
         queue.note_draining(step.now);
         if queue.unused_until() <= step.now {
             self.remove_queue(id, step);
@@ -89,13 +98,17 @@ impl VirtualHost {
     }
 
     fn deliver(&mut self, id: QueueId, step: &mut Step) {
-        let Some(queue) = self.queues.get_mut(id).filter(|queue| queue.consumers.is_waiting()) else { return };
+        let Some(queue) = self.queues.get_mut(id).filter(|queue| queue.consumers.is_waiting() && !queue.is_settling())
+        else {
+            return;
+        };
         let (mut consumers, source, now) = (std::mem::take(&mut queue.consumers), queue.source(id), step.now);
         let mut is_dry = queue.ready.len() == 0;
-        while !is_dry && consumers.is_waiting() {
+        while !is_dry && consumers.is_waiting() && step.deliveries_left > 0 {
+            let before = queue.counters.delivered;
             consumers.take_turn(|(key, consumer_id), consumer, is_alone| {
                 let channel = self.channels.get_or_default(key);
-                let (no_ack, turn) = (consumer.no_ack, if is_alone { usize::MAX } else { 1 });
+                let (no_ack, turn) = (consumer.no_ack, if is_alone { step.deliveries_left } else { 1 });
                 if let Some(LinkEnd::Reads(_, name)) = channel.link_end.as_ref().filter(|_| !queue.feeds.0.is_empty())
                     && let Some(feed) = queue.feeds.0.get(name)
                     && feed.reader.is_some_and(|reader| (reader.channel, reader.consumer) == (key, Some(consumer_id)))
@@ -123,6 +136,7 @@ impl VirtualHost {
                     None => consumer.is_gated = true,
                 }
             });
+            step.delivered(queue.counters.delivered - before);
         }
         queue.consumers = consumers;
     }

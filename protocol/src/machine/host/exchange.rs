@@ -2,14 +2,16 @@
 
 use super::arguments::{Shape, invalid};
 use super::hashing::Buckets;
-use super::headers::{HeadersMode, headers_match};
+use super::headers::{HeaderIndex, HeadersMode};
+use super::shared_map::SharedSet;
+use super::steps::Steps;
 use super::target::{Bound, Target};
 use super::topic::Topics;
 use crate::amqp091::Table;
 use crate::checkpoint::HostRecord;
 use crate::log::{ExchangeDefinition, Message};
 use crate::{Code, Fault, Name};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 pub const BUILT_IN_EXCHANGE_TYPES: [&str; 7] =
     ["direct", "fanout", "topic", "headers", "x-consistent-hash", DELAYING, "x-federation-upstream"];
@@ -22,7 +24,7 @@ enum Kind {
     Direct,
     Fanout,
     Topic(Topics),
-    Headers,
+    Headers(HeaderIndex),
     ConsistentHash(Buckets),
     /// The queues are chosen before the message enters the log.
     Plugin,
@@ -34,10 +36,10 @@ pub(super) struct Exchange {
     /// Takes what no binding does.
     pub alternate: Option<Name>,
     /// The bindings of other exchanges to this one.
-    pub inbound: BTreeSet<Bound>,
+    pub inbound: SharedSet<Bound>,
     kind: Kind,
-    /// For each key, the targets bound with it and the bindings' arguments.
-    bindings: BTreeMap<Name, BTreeSet<(Target, Table)>>,
+    /// The key, the target and the arguments.
+    bindings: SharedSet<(Name, Target, Table)>,
 }
 
 impl Exchange {
@@ -55,7 +57,7 @@ impl Exchange {
             // RabbitMQ's federation declares the second, and counts the hops again at its own end.
             b"fanout" | b"x-federation-upstream" => Kind::Fanout,
             b"topic" => Kind::Topic(Topics::default()),
-            b"headers" => Kind::Headers,
+            b"headers" => Kind::Headers(HeaderIndex::default()),
             b"x-consistent-hash" => Kind::ConsistentHash(Buckets::new(what, &definition.arguments)?),
             _ if has_plugin => Kind::Plugin,
             _ => return Err(Code::PreconditionFailed.because(format!("unknown exchange type '{}'", definition.kind))),
@@ -73,7 +75,11 @@ impl Exchange {
     }
 
     fn of_kind(definition: ExchangeDefinition, kind: Kind) -> Self {
-        Self { definition, alternate: None, inbound: BTreeSet::new(), kind, bindings: BTreeMap::new() }
+        Self { definition, alternate: None, inbound: SharedSet::default(), kind, bindings: SharedSet::default() }
+    }
+
+    pub fn without_bindings(&self) -> Option<Self> {
+        Self::restored(self.definition.clone(), self.is_plugin_type())
     }
 
     pub fn save_bindings(&self, name: &Name, out: &mut dyn FnMut(HostRecord)) {
@@ -82,15 +88,15 @@ impl Exchange {
             out(HostRecord::Binding { source: name.clone(), key, target, arguments });
         }
         let Kind::ConsistentHash(buckets) = &self.kind else { return };
-        for (target, weight) in buckets.targets.iter().cloned() {
-            out(HostRecord::HashTarget { exchange: name.clone(), target: target.into(), weight });
+        for (target, weight) in buckets.weights() {
+            out(HostRecord::HashTarget { exchange: name.clone(), target: target.clone().into(), weight });
         }
     }
 
     /// `None` for an exchange of another type.
     pub fn restore_hash_target(&mut self, target: Target, weight: u32) -> Option<()> {
         let Kind::ConsistentHash(buckets) = &mut self.kind else { return None };
-        buckets.targets.push((target, weight));
+        buckets.push(target, weight);
         Some(())
     }
 
@@ -107,12 +113,22 @@ impl Exchange {
     }
 
     pub fn bindings(&self) -> impl Iterator<Item = (&Name, &Target, &Table)> {
-        self.bindings.iter().flat_map(|(key, bound)| bound.iter().map(move |(target, table)| (key, target, table)))
+        self.bindings.keys().map(|(key, target, arguments)| (key, target, arguments))
+    }
+
+    /// At both of its ends.
+    pub fn binding_count(&self) -> u64 {
+        (self.bindings.len() + self.inbound.len()) as u64
+    }
+
+    fn bound_with<'a, 'k>(&'a self, key: &'k [u8]) -> impl Iterator<Item = &'a Target> + use<'a, 'k> {
+        let onward = self.bindings.iter_from(move |(other, ..)| **other < *key);
+        onward.take_while(move |((other, ..), ())| **other == *key).map(|((_, target, _), ())| target)
     }
 
     pub fn bind(&mut self, key: Name, target: Target, arguments: Table) -> Result<(), Fault> {
         match &mut self.kind {
-            Kind::Headers => _ = HeadersMode::of(arguments.view())?,
+            Kind::Headers(_) => _ = HeadersMode::of(arguments.view())?,
             Kind::ConsistentHash(buckets) => buckets.add(&target, &key)?,
             Kind::Direct | Kind::Fanout | Kind::Topic(_) | Kind::Plugin => {}
         }
@@ -122,33 +138,39 @@ impl Exchange {
 
     /// Adds a binding that has been checked, and whose share of a consistent hash is seen to.
     pub fn insert_binding(&mut self, key: Name, target: Target, arguments: Table) {
-        if let Kind::Topic(topics) = &mut self.kind {
-            topics.insert(&key);
+        let binding = (key, target, arguments);
+        if self.bindings.contains_key(&binding) {
+            return;
         }
-        self.bindings.entry(key).or_default().insert((target, arguments));
+        let (key, target, arguments) = &binding;
+        match &mut self.kind {
+            Kind::Topic(topics) => topics.insert(key),
+            Kind::Headers(index) => index.insert(target, arguments.view()),
+            Kind::ConsistentHash(buckets) => buckets.count_binding(target),
+            Kind::Direct | Kind::Fanout | Kind::Plugin => {}
+        }
+        self.bindings.add(binding);
     }
 
     /// Whether there was such a binding.
     pub fn unbind(&mut self, key: &Name, target: &Target, arguments: Table) -> bool {
-        let Some(bound) = self.bindings.get_mut(key) else { return false };
-        let existed = bound.remove(&(target.clone(), arguments));
-        if bound.is_empty() {
-            self.bindings.remove(key);
-            if let Kind::Topic(topics) = &mut self.kind {
-                topics.remove(key);
-            }
+        let binding = (key.clone(), target.clone(), arguments);
+        if self.bindings.remove(&binding).is_none() {
+            return false;
         }
-        if let Kind::ConsistentHash(buckets) = &mut self.kind
-            && self.bindings.values().flatten().all(|(other, _)| other != target)
-        {
-            buckets.remove(target);
+        let is_key_in_use = self.bound_with(key).next().is_some();
+        match &mut self.kind {
+            Kind::Topic(topics) if !is_key_in_use => topics.remove(key),
+            Kind::Headers(index) => index.remove(target, binding.2.view()),
+            Kind::ConsistentHash(buckets) => buckets.forget_binding(target),
+            Kind::Direct | Kind::Fanout | Kind::Topic(_) | Kind::Plugin => {}
         }
-        existed
+        true
     }
 
     /// Whether two messages with one routing key may go different ways.
     pub fn reads_properties(&self) -> bool {
-        matches!(self.kind, Kind::Headers)
+        matches!(self.kind, Kind::Headers(_))
             || matches!(&self.kind, Kind::ConsistentHash(buckets) if buckets.reads_properties())
     }
 
@@ -157,22 +179,25 @@ impl Exchange {
         &'a self,
         message: &Message,
         keys: impl Iterator<Item = &'k [u8]>,
-        found: impl FnMut(&'a Target),
+        steps: &mut Steps,
+        mut found: impl FnMut(&'a Target),
     ) {
-        let bound_with = |key: &[u8]| self.bindings.get(key).into_iter().flatten().map(|(target, _)| target);
+        let mut follow = |key: &[u8], steps: &mut Steps| {
+            steps.look_up(1);
+            self.bound_with(key).for_each(|target| found(steps.follow(target)));
+        };
         match &self.kind {
-            Kind::Direct => keys.flat_map(bound_with).for_each(found),
-            Kind::Fanout => self.bindings().map(|(_, target, _)| target).for_each(found),
+            Kind::Direct => keys.for_each(|key| follow(key, steps)),
             Kind::Topic(topics) => {
-                let patterns: BTreeSet<_> = keys.flat_map(|key| topics.matches(key)).collect();
-                patterns.into_iter().flat_map(|pattern| bound_with(pattern)).for_each(found);
+                let patterns: BTreeSet<_> = keys.flat_map(|key| topics.matches(key, steps)).collect();
+                patterns.into_iter().for_each(|pattern| follow(pattern, steps));
             }
-            Kind::Headers => {
-                let headers = message.parsed_properties().headers();
-                let matching = self.bindings().filter(|(.., wanted)| headers_match(wanted.view(), headers));
-                matching.map(|(_, target, _)| target).for_each(found);
+            Kind::Fanout => self.bindings().for_each(|(_, target, _)| found(steps.follow(target))),
+            Kind::Headers(index) => index.matches(message.parsed_properties().headers(), steps, found),
+            Kind::ConsistentHash(buckets) => {
+                steps.look_up(2 + message.properties.len() / 128);
+                buckets.pick(message).into_iter().for_each(found);
             }
-            Kind::ConsistentHash(buckets) => buckets.pick(message).into_iter().for_each(found),
             Kind::Plugin => {}
         }
     }

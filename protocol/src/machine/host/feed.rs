@@ -32,7 +32,7 @@ pub(super) struct Feed {
     pub acknowledged: u64,
     /// The events after that one.
     pub outbox: VecDeque<Entry>,
-    outbox_cost: u64,
+    pub outbox_cost: u64,
     /// The number at which it stops taking, and the revision of the link for which that was worked out.
     pub quota: Option<(u64, u64)>,
     pub watch: Option<Watch>,

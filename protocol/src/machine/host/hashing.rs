@@ -2,6 +2,8 @@
 
 use super::arguments;
 use super::arguments::Shape;
+use super::chunks::Chunks;
+use super::shared_map::SharedMap;
 use super::target::Target;
 use crate::amqp091::{Property, Table};
 use crate::log::Message;
@@ -14,7 +16,9 @@ const WEIGHT_MAX: u32 = 1_000_000;
 pub(super) struct Buckets {
     hashed: Hashed,
     /// In the order of their first bindings, each with as many buckets as that binding's key says.
-    pub targets: Vec<(Target, u32)>,
+    /// The number is where its buckets end.
+    targets: Chunks<(Target, u64), 1024>,
+    binding_counts: SharedMap<Target, u32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,7 +44,7 @@ impl Buckets {
                 return Err(arguments::invalid(what, "hash-property", "it cannot go with hash-header"));
             }
         };
-        Ok(Self { hashed, targets: Vec::new() })
+        Ok(Self { hashed, targets: Chunks::default(), binding_counts: SharedMap::default() })
     }
 
     pub fn reads_properties(&self) -> bool {
@@ -53,14 +57,42 @@ impl Buckets {
             Code::PreconditionFailed
                 .because(format!("the binding key must be an integer from 1 to {WEIGHT_MAX}, not '{key}'"))
         })?;
-        if self.targets.iter().all(|(known, _)| known != target) {
-            self.targets.push((target.clone(), weight));
+        if !self.binding_counts.contains_key(target) {
+            self.push(target.clone(), weight);
         }
         Ok(())
     }
 
-    pub fn remove(&mut self, target: &Target) {
-        self.targets.retain(|(known, _)| known != target);
+    pub fn push(&mut self, target: Target, weight: u32) {
+        self.targets.push((target, self.total() + u64::from(weight)));
+    }
+
+    pub fn weights(&self) -> impl Iterator<Item = (&Target, u32)> {
+        self.targets
+            .iter()
+            .scan(0, |start, (target, end)| Some((target, (end - std::mem::replace(start, *end)) as u32)))
+    }
+
+    pub fn count_binding(&mut self, target: &Target) {
+        self.binding_counts.count_in(target.clone());
+    }
+
+    /// A target's buckets go with its last binding, and the later ones move up.
+    pub fn forget_binding(&mut self, target: &Target) {
+        let is_last = self.binding_counts.count_out(target);
+        let Some((_, weight)) = self.weights().take_while(|_| is_last).find(|(known, _)| *known == target) else {
+            return;
+        };
+        let mut later = self.targets.iter_mut().skip_while(|(known, _)| known != target);
+        let end = later.next().map_or(0, |(_, end)| *end);
+        later.for_each(|(_, end)| *end -= u64::from(weight));
+        // It is still the first that ends after its own start.
+        let start = end - u64::from(weight);
+        self.targets.remove_at(self.targets.seek(|(_, end)| *end <= start));
+    }
+
+    fn total(&self) -> u64 {
+        self.targets.last().map_or(0, |(_, end)| *end)
     }
 
     pub fn pick(&self, message: &Message) -> Option<&Target> {
@@ -72,13 +104,8 @@ impl Buckets {
             Hashed::MessageId => property(Property::MessageId),
             Hashed::Timestamp => property(Property::Timestamp),
         };
-        let total = self.targets.iter().map(|(_, weight)| u64::from(*weight)).sum();
-        let (bucket, mut end) = (jump(xxh3_64(hashed.unwrap_or_default()), total), 0);
-        let owner = self.targets.iter().find(|(_, weight)| {
-            end += u64::from(*weight);
-            bucket < end
-        });
-        owner.map(|(target, _)| target)
+        let bucket = jump(xxh3_64(hashed.unwrap_or_default()), self.total());
+        self.targets.at(self.targets.seek(|(_, end)| *end <= bucket)).map(|(target, _)| target)
     }
 }
 

@@ -5,6 +5,7 @@ use super::target::Target;
 use crate::log::{Binding, Destination, ExchangeDefinition, Fate, QueueDefinition};
 use crate::machine::saving::stored_as;
 use crate::{ConsumerId, Name, NodeId, QueueId};
+use rkyv::{Archive, Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueueInfo {
@@ -35,8 +36,25 @@ pub struct QueueInfo {
     pub fates: Vec<(Fate, u64)>,
 }
 
+/// The sums of a virtual host.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct Summary {
+    pub totals: Totals,
+    /// With those that wait in delaying exchanges.
+    pub messages: u64,
+    /// Dead letters, and messages that have fallen due in an exchange, which the leader has yet to pass on.
+    pub parked: u64,
+    pub queues: u64,
+    pub exchanges: u64,
+    pub unroutable: u64,
+    pub stale_settlements: u64,
+    pub counters: Counters,
+    /// If they are asked for: in order, without those that have counted nothing.
+    pub of_queues: Vec<(QueueId, Counters)>,
+}
+
 /// Of all the queues of a virtual host.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
 pub struct Totals {
     pub ready: u64,
     pub delayed: u64,
@@ -75,7 +93,7 @@ pub struct IdCounts {
 }
 
 /// What has happened in a queue, or in all that a virtual host has had. They are state, so every node has the same.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counters {
     pub enqueued: u64,
     /// To consumers and gets.
@@ -108,7 +126,7 @@ impl QueueInfo {
 
 impl VirtualHost {
     /// In order.
-    pub fn queue_names(&self) -> impl ExactSizeIterator<Item = &Name> {
+    pub fn queue_names(&self) -> impl Iterator<Item = &Name> {
         self.queue_ids.keys()
     }
 
@@ -145,8 +163,24 @@ impl VirtualHost {
         queue.is_some_and(|queue| queue.ready.len() == 0 && queue.consumers.first_priority() >= Some(0))
     }
 
-    /// In order of id.
-    pub fn queue_counters(&self) -> impl Iterator<Item = (QueueId, Counters)> {
+    /// It takes a look at every queue.
+    pub fn summary(&self, with_queues: bool) -> Summary {
+        let totals = self.totals();
+        let counted = self.queue_counters().filter(|(_, counters)| *counters != Counters::default());
+        Summary {
+            totals,
+            messages: totals.messages() + self.postponed.len(),
+            parked: self.dead_letters.len(),
+            queues: self.queue_ids.len() as u64,
+            exchanges: self.exchanges.len() as u64,
+            unroutable: self.unroutable,
+            stale_settlements: self.stale_settlements,
+            counters: self.counters(),
+            of_queues: if with_queues { counted.collect() } else { Vec::new() },
+        }
+    }
+
+    fn queue_counters(&self) -> impl Iterator<Item = (QueueId, Counters)> {
         self.queues.0.iter().map(|(id, queue)| (*id, queue.counters))
     }
 
@@ -177,7 +211,7 @@ impl VirtualHost {
     }
 
     /// In order, without the default one.
-    pub fn exchanges(&self) -> impl ExactSizeIterator<Item = (&Name, &ExchangeDefinition)> {
+    pub fn exchanges(&self) -> impl Iterator<Item = (&Name, &ExchangeDefinition)> {
         self.exchanges.iter().map(|(name, exchange)| (name, &exchange.definition))
     }
 
@@ -198,10 +232,10 @@ impl VirtualHost {
 
     pub fn bindings_to(&self, destination: &Destination) -> impl Iterator<Item = Binding> {
         let inbound = match destination {
-            Destination::Queue(name) => self.queue_ids.get(name).and_then(|id| Some(&*self.queues.get(*id)?.bindings)),
+            Destination::Queue(name) => self.queue_ids.get(name).and_then(|id| Some(&self.queues.get(*id)?.bindings)),
             Destination::Exchange(name) => self.exchanges.get(name).map(|exchange| &exchange.inbound),
         };
-        let inbound = inbound.into_iter().flatten().cloned();
+        let inbound = inbound.into_iter().flat_map(|all| all.keys()).cloned();
         inbound.map(|(source, key, arguments)| Binding { source, destination: destination.clone(), key, arguments })
     }
 }

@@ -1,9 +1,10 @@
 //! The ready messages of one priority, in order, and which of them expires first.
 
+use super::shared_map::{SharedMap, SharedSet};
 use crate::checkpoint::{self, ReadyRecord};
 use crate::machine::saving::stored_as;
 use crate::{LogTime, log::GroupKey, log::MessageRef};
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 /// A checkpoint shares the chunks, so a change copies at most this many messages.
@@ -40,9 +41,9 @@ pub(super) type Expiry = (LogTime, MessageRef);
 #[derive(Clone, Debug, Default)]
 pub(super) struct Lane {
     /// By place. All of them come before the fresh ones.
-    returned: BTreeMap<u64, Item>,
+    returned: SharedMap<u64, Item>,
     /// The places of those that expire.
-    returned_expiries: BTreeSet<(Expiry, u64)>,
+    returned_expiries: SharedSet<(Expiry, u64)>,
     /// None is empty.
     fresh: VecDeque<Arc<Chunk>>,
     /// The first expiry and the number of each chunk but the front one, so that a delivery changes nothing here.
@@ -89,7 +90,7 @@ impl Lane {
     }
 
     pub fn pop_returned(&mut self) -> Option<Item> {
-        self.take_returned(*self.returned.first_key_value()?.0)
+        self.take_returned(*self.returned.first()?.0)
     }
 
     #[inline]
@@ -99,17 +100,19 @@ impl Lane {
 
     pub fn head_expiry(&self) -> LogTime {
         let fresh = || self.fresh.front()?.expiries.front().copied();
-        self.returned.first_key_value().map(|(_, item)| item.expires).or_else(fresh).unwrap_or(LogTime::NEVER)
+        self.returned.first().map(|(_, item)| item.expires).or_else(fresh).unwrap_or(LogTime::NEVER)
     }
 
     pub fn first_expiry(&self) -> Option<Expiry> {
-        let indexed = [&self.returned_expiries, &self.chunk_expiries].map(|index| index.first().map(|it| it.0));
+        let indexed = [self.returned_expiries.keys().next(), self.chunk_expiries.first()].map(|first| Some(first?.0));
         indexed.into_iter().chain(self.fresh.front().map(|chunk| chunk.first_expiry)).flatten().min()
     }
 
     pub fn take_first_to_expire(&mut self, lane: u8) -> Option<Item> {
         let first = self.first_expiry()?;
-        if let Some(&(_, place)) = self.returned_expiries.first().filter(|(expiry, _)| *expiry == first) {
+        if let Some(&(_, place)) =
+            self.returned_expiries.first().map(|(first, ())| first).filter(|(expiry, _)| *expiry == first)
+        {
             return self.take_returned(place);
         }
         let place = match self

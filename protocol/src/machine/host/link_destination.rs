@@ -25,12 +25,12 @@ impl VirtualHost {
             return Answer::Resumed(Some(acknowledged));
         }
         let idle = self.streams.iter().filter(|(known, it)| it.writer.is_none() && **known != stream);
-        if self.streams.len() >= STREAMS_MAX
-            && let Some((&oldest, _)) = idle.min_by_key(|(_, progress)| progress.resumed)
-        {
+        let looked_at = if self.streams.len() >= STREAMS_MAX { usize::MAX } else { 0 };
+        if let Some((&oldest, _)) = idle.take(looked_at).min_by_key(|(_, progress)| progress.resumed) {
             self.streams.remove(&oldest);
+            step.cost += STREAMS_MAX as u64 / 8;
         }
-        let progress = self.streams.entry(stream).or_default();
+        let progress = self.streams.get_or_insert_with(stream, Progress::default);
         *progress = Progress { writer: Some(key), taken: progress.taken.max(acknowledged), resumed: step.now };
         Answer::Resumed(Some(progress.taken))
     }
@@ -167,6 +167,7 @@ impl VirtualHost {
         let Some(standby) = queue.standby.take() else { return };
         self.copies.remove(&standby.owner);
         let counters = queue.counters;
+        step.enqueued(standby.len());
         standby.messages.iter().for_each(|Copied(_, arrival)| queue.push(arrival, step.now));
         (queue.counters, queue.doubted_through, queue.last_used) = (counters, step.index, step.now);
         queue.stir(id, &mut self.stirred);

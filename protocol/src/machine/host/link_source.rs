@@ -67,6 +67,7 @@ impl VirtualHost {
         if self.feed(id, &name).is_none_or(|feed| feed.watch.is_some() == taking.is_some()) {
             self.check_room_for_feed(id, taking.is_none())?;
             let watch = taking.is_none().then(|| self.begin_watch(id));
+            step.cost += watch.as_ref().map_or(0, |watch| watch.unsent.len());
             if let Some(queue) = self.queues.get_mut(id) {
                 queue.end_feed(&name, &mut self.dead_letters);
                 let feed = queue.feeds.0.entry(name.clone()).or_default();
@@ -81,6 +82,7 @@ impl VirtualHost {
                 id,
                 stream,
                 &Subscription { consumer, tag, no_ack, prefetch: window, exclusive, priority, allowance: None },
+                step,
             )?;
         }
         let queue = self.queues.get_mut(id).ok_or_else(|| Code::NotFound.because("the queue has been deleted"))?;

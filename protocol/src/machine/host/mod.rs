@@ -1,10 +1,13 @@
 //! One virtual host: its exchanges, queues, channels, consumers and deliveries.
 
+mod admission;
 mod arguments;
 mod arrival;
+mod audit;
 mod bindings;
 mod browse;
 mod channel;
+mod chunks;
 mod consume;
 mod consumers;
 mod contents;
@@ -21,6 +24,7 @@ mod feed;
 mod groups;
 mod hashing;
 mod headers;
+mod hold_ups;
 mod inspect;
 mod lane;
 mod leases;
@@ -37,6 +41,7 @@ mod queue_records;
 mod ready;
 mod records;
 mod release;
+mod renewal;
 mod roster;
 mod route;
 mod salvage;
@@ -44,36 +49,49 @@ mod scheduling;
 mod seen_ids;
 mod settings;
 mod settle;
+mod settling;
+mod shared_map;
 mod sidings;
 mod standby;
+mod steps;
+mod subject;
 mod target;
 mod timeouts;
 mod timetable;
 mod topic;
 
+pub(super) use admission::Admission;
 pub use browse::{Browsed, MessageState};
 pub use exchange::BUILT_IN_EXCHANGE_TYPES;
-pub use inspect::{Counters, QueueInfo, Totals};
+pub use inspect::{Counters, QueueInfo, Summary, Totals};
 pub use plugin_exchanges::{PluginExchange, Router};
 pub use salvage::SALVAGE_QUEUE;
+pub use subject::Subject;
 
 use super::{Answer, Change, Effect, Notice, Step};
 use crate::amqp091::{REPLY_QUEUE, is_reply_address};
 use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, Record, Records, Sender};
-use crate::{ChannelId, ChannelKey, Code, ConnectionId, Epoch, Fault, LogTime, Name, NodeId, QueueId, Unreadable};
+use crate::{ChannelKey, Code, ConnectionId, Epoch, Fault, LogTime, Name, NodeId, QueueId, Unreadable};
 use channel::Channel;
 use exchange::Exchange;
 use queue::Queue;
-use std::collections::{BTreeMap, BTreeSet};
+use shared_map::{Shared, SharedMap, SharedSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
+
+/// What any command is charged, and each change to the topology. A unit of work takes about 50 ns.
+const COMMAND_COST: u64 = 16;
+const CHANGE_COST: u64 = 64;
+/// Of a queue that has to be looked at when the entry ends.
+const STIRRING_COST: u64 = 8;
 
 #[derive(Clone, Debug, Default)]
 pub struct VirtualHost {
-    exchanges: BTreeMap<Name, Arc<Exchange>>,
+    exchanges: SharedMap<Name, Arc<Exchange>>,
     queues: Shared<QueueId, Queue>,
-    queue_ids: Arc<BTreeMap<Name, QueueId>>,
+    queue_ids: SharedMap<Name, QueueId>,
     last_queue: QueueId,
-    exclusive_queues: BTreeSet<(Owner, QueueId)>,
+    exclusive_queues: SharedSet<(Owner, QueueId)>,
     /// Only channels that consume, get or have failed are here.
     channels: Shared<ChannelKey, Channel>,
     dead_letters: dead_letters::DeadLetters,
@@ -82,12 +100,13 @@ pub struct VirtualHost {
     unroutable: u64,
     /// What the queues that are gone had counted.
     deleted_counters: Counters,
-    policies: Arc<policies::Policies>,
-    reply_addresses: BTreeSet<Name>,
-    deadlines: BTreeSet<(LogTime, QueueId)>,
+    policies: policies::Policies,
+    renewal: Option<renewal::Renewal>,
+    reply_addresses: SharedSet<Name>,
+    deadlines: SharedSet<(LogTime, QueueId)>,
     leases: leases::Leases,
     /// How far the streams of links have been taken, and the queues that are copies, by their owners.
-    streams: BTreeMap<Epoch, standby::Progress>,
+    streams: SharedMap<Epoch, standby::Progress>,
     copies: BTreeMap<(Name, Name), QueueId>,
     /// Counts the changes to queues, exchanges, bindings and policies. The last of the first three are announced at the end of the entry.
     topology_version: u64,
@@ -115,33 +134,6 @@ pub(super) struct Caller {
     stream: Option<Epoch>,
 }
 
-/// A map whose values are copied only if they change while a checkpoint holds them.
-#[derive(Clone, Debug)]
-struct Shared<K: Ord, V>(BTreeMap<K, Arc<V>>);
-
-impl<K: Ord, V> Default for Shared<K, V> {
-    fn default() -> Self {
-        Self(BTreeMap::new())
-    }
-}
-
-impl<K: Ord, V: Clone> Shared<K, V> {
-    fn get(&self, key: K) -> Option<&V> {
-        self.0.get(&key).map(Arc::as_ref)
-    }
-
-    fn get_mut(&mut self, key: K) -> Option<&mut V> {
-        self.0.get_mut(&key).map(Arc::make_mut)
-    }
-
-    fn get_or_default(&mut self, key: K) -> &mut V
-    where
-        V: Default,
-    {
-        Arc::make_mut(self.0.entry(key).or_default())
-    }
-}
-
 impl Step<'_> {
     fn send(&mut self, channel: ChannelKey, effect: Effect) {
         self.effects.send(channel.node, channel.id, effect);
@@ -153,79 +145,96 @@ impl VirtualHost {
         Self { exchanges: declare_exchange::standard_exchanges(), ..Self::default() }
     }
 
-    pub(super) fn apply(&mut self, records: Records, step: &mut Step) -> Result<(), Unreadable> {
-        let mut caller = None;
-        let mut route = route::Route::default();
-        for record in records {
+    pub(super) fn apply<'a>(
+        &mut self,
+        mut records: Records<'a>,
+        mut admission: Admission<'a>,
+        step: &mut Step,
+    ) -> Result<(), Unreadable> {
+        let (mut caller, mut route) = (None::<Caller>, route::Route::new(step));
+        while let Some((record, bytes)) = records.next_with_bytes() {
             let record = step.accept(record)?;
-            let publishing = matches!(
-                record,
-                Record::Publish(_) | Record::Command(Command::Channel(ChannelCommand::Refuse { publishing: true, .. }))
-            );
             step.effects.needs_sync |= !is_plain_traffic(&record);
-            let result = match (record, caller) {
-                (Record::Sender(sender), _) => {
+            if let Some(connection) = admission::connection_of(&record, caller.map(|it| it.owner.connection))
+                && (!admission.admits(connection, step)
+                    || step.is_bounded && self.holds_up(&record, caller, &mut route, step))
+            {
+                let is_a_channels = admission::connection_of(&record, None).is_none();
+                admission.defer(connection, bytes, is_a_channels, step);
+                continue;
+            }
+            admission.count_applied(bytes);
+            match record {
+                Record::Sender(sender) => {
                     let named = Caller::new(step.node, sender);
                     let stream = self.channels.get(named.channel).and_then(Channel::written_stream);
                     step.effects.needs_sync |= stream.is_some();
                     caller = Some(Caller { stream, ..named });
-                    Ok(())
+                    admission.note_sender(bytes);
                 }
-                (Record::Command(Command::Host(command)), _) => {
-                    route.forget();
-                    self.apply_host_command(command, step);
-                    Ok(())
-                }
-                (Record::Enqueue(enqueue), _) => {
-                    self.place(&enqueue, step);
-                    Ok(())
-                }
-                (Record::DeadLetter(letter), _) => {
-                    self.move_dead_letter(&letter, step);
-                    Ok(())
-                }
-                (
-                    Record::Command(Command::Channel(end @ (ChannelCommand::Close | ChannelCommand::Dismiss))),
-                    Some(caller),
-                ) => {
-                    route.forget();
-                    let cause =
-                        if end == ChannelCommand::Close { release::Cause::Client } else { release::Cause::Broker };
-                    self.close_channel(caller.channel, cause, step);
-                    Ok(())
-                }
-                (_, Some(caller)) if self.channels.get(caller.channel).is_some_and(|channel| channel.failed) => Ok(()),
-                (Record::Publish(publish), Some(caller)) if caller.stream.is_some() => {
-                    self.publish_event(caller, &publish, &mut route, step)
-                }
-                (Record::Copy(serial, publish), Some(caller)) => {
-                    self.copy(caller.channel, serial, &arrival::Offer::new(&publish, step), step);
-                    Ok(())
-                }
-                (Record::Publish(publish), Some(caller)) => self.publish(caller, &publish, &mut route, step),
-                (Record::Transaction(records), Some(caller)) => {
-                    route.forget();
-                    self.commit(caller, records, step)
-                }
-                (Record::Command(Command::Channel(command)), Some(caller)) => {
-                    route.forget();
-                    self.apply_channel_command(caller, command, step)
-                }
-                _ => Ok(()),
-            };
-            if let (Err(fault), Some(caller)) = (result, caller) {
-                route.forget();
-                if !caller.outlives_errors {
-                    self.fail_channel(caller.channel, fault, publishing, step);
-                    continue;
-                }
-                step.send(caller.channel, Effect::Declined { fault, publishing });
-                if publishing && caller.confirms {
-                    step.send(caller.channel, Effect::Refused(1));
+                Record::Command(Command::Host(HostCommand::Resume(connection))) => admission.resume(connection),
+                record => {
+                    let (stirred, changes) = (self.stirred.len(), self.changes.len());
+                    self.apply_record(record, caller, &mut route, step);
+                    step.cost += self.stirred.len().saturating_sub(stirred) as u64 * STIRRING_COST
+                        + (self.changes.len() - changes) as u64 * CHANGE_COST
+                        + route.take_cost();
                 }
             }
         }
         Ok(())
+    }
+
+    #[inline]
+    fn apply_record<'a>(
+        &mut self,
+        record: Record<'a>,
+        caller: Option<Caller>,
+        route: &mut route::Route<'a>,
+        step: &mut Step,
+    ) {
+        let publishing = matches!(
+            record,
+            Record::Publish(_) | Record::Command(Command::Channel(ChannelCommand::Refuse { publishing: true, .. }))
+        );
+        if matches!(record, Record::Command(_) | Record::Transaction(_)) {
+            route.forget();
+            step.cost += COMMAND_COST;
+        }
+        let (caller, result) = match (record, caller) {
+            (Record::Command(Command::Host(command)), _) => return self.apply_host_command(command, step),
+            (Record::Enqueue(enqueue), _) => return self.place(&enqueue, step),
+            (Record::DeadLetter(letter), _) => return self.move_dead_letter(&letter, step),
+            (
+                Record::Command(Command::Channel(end @ (ChannelCommand::Close | ChannelCommand::Dismiss))),
+                Some(caller),
+            ) => {
+                let cause = if end == ChannelCommand::Close { release::Cause::Client } else { release::Cause::Broker };
+                return self.close_channel(caller.channel, cause, step);
+            }
+            (_, Some(caller)) if self.channels.get(caller.channel).is_some_and(|channel| channel.failed) => return,
+            (Record::Publish(publish), Some(caller)) if caller.stream.is_some() => {
+                (caller, self.publish_event(caller, &publish, route, step))
+            }
+            (Record::Copy(serial, publish), Some(caller)) => {
+                return self.copy(caller.channel, serial, &arrival::Offer::new(&publish, step), step);
+            }
+            (Record::Publish(publish), Some(caller)) => (caller, self.publish(caller, &publish, route, step)),
+            (Record::Transaction(records), Some(caller)) => (caller, self.commit(caller, records, step)),
+            (Record::Command(Command::Channel(command)), Some(caller)) => {
+                (caller, self.apply_channel_command(caller, command, step))
+            }
+            _ => return,
+        };
+        let Err(fault) = result else { return };
+        route.forget();
+        if !caller.outlives_errors {
+            return self.fail_channel(caller.channel, fault, publishing, step);
+        }
+        step.send(caller.channel, Effect::Declined { fault, publishing });
+        if publishing && caller.confirms {
+            step.send(caller.channel, Effect::Refused(1));
+        }
     }
 
     fn apply_host_command(&mut self, command: HostCommand, step: &mut Step) {
@@ -233,15 +242,13 @@ impl VirtualHost {
             HostCommand::Credit { channel, consumer, bytes } => {
                 self.change_consumer(ChannelKey { node: step.node, id: channel }, consumer, |it| it.renew(bytes));
             }
-            HostCommand::Define(definition) => _ = self.define(*definition, step.now),
+            HostCommand::Define(definition) => _ = self.apply_definition(*definition, step),
             HostCommand::Promote(queue) => self.promote(queue, step),
-            HostCommand::Remember { queue, ids } => self.remember(&queue, &ids, step.now),
+            HostCommand::Remember { queue, ids } => self.remember(&queue, &ids, step),
             HostCommand::CloseConnection(connection) => {
-                let owner = Owner { node: step.node, connection };
-                for (_, queue) in self.exclusive_queues_between(owner, owner) {
-                    self.remove_queue(queue, step);
-                }
+                self.remove_exclusive_queues(Owner { node: step.node, connection }, step);
             }
+            HostCommand::Resume(_) | HostCommand::AwaitPolicies => {}
         }
     }
 
@@ -250,7 +257,7 @@ impl VirtualHost {
         match command {
             Settle(settlement) => self.settle(caller.channel, &settlement, step),
             Restore { queue, epoch, subscription } => {
-                if self.consume(caller.channel, queue, epoch, &subscription).is_err() {
+                if self.consume(caller.channel, queue, epoch, &subscription, step).is_err() {
                     step.send(caller.channel, Effect::Cancelled(subscription.consumer));
                 }
             }
@@ -284,15 +291,17 @@ impl VirtualHost {
     fn answer(&mut self, caller: Caller, question: ChannelCommand, step: &mut Step) -> Result<Answer, Fault> {
         use ChannelCommand::*;
         match question {
-            DeclareExchange { name, definition, has_plugin } => self.declare_exchange(name, definition, has_plugin),
+            DeclareExchange { name, definition, has_plugin } => {
+                self.declare_exchange(name, definition, has_plugin, step)
+            }
             CheckExchange(name) => self.check_exchange(&name),
-            DeleteExchange { name, if_unused } => self.delete_exchange(name, if_unused),
+            DeleteExchange { name, if_unused } => self.delete_exchange(name, if_unused, step),
             DeclareQueue { name, .. } | CheckQueue(name) if name == REPLY_QUEUE.into() || is_reply_address(&name) => {
                 self.check_reply_address(name)
             }
             DeclareQueue { name, definition, generated, queues_max } => {
                 self.check_room_for_queue(&name, queues_max)?;
-                self.declare_queue(caller, name, definition, generated, step.now)
+                self.declare_queue(caller, name, definition, generated, step)
             }
             CheckQueue(name) => self.check_queue(caller, &name, step.now),
             Purge(name) => self.purge(caller, &name, step),
@@ -300,7 +309,7 @@ impl VirtualHost {
             Unbind(binding) => self.unbind(caller, *binding),
             Consume { queue, epoch, subscription } => {
                 let queue = self.consumable_queue(caller, &queue)?;
-                self.consume(caller.channel, queue, epoch, &subscription)
+                self.consume(caller.channel, queue, epoch, &subscription, step)
             }
             Cancel(consumer) => Ok(self.cancel(caller.channel, consumer, step)),
             Get { queue, epoch, no_ack } => self.get(caller, &queue, epoch, no_ack, step),
@@ -342,14 +351,16 @@ impl VirtualHost {
         self.topology_version
     }
 
-    fn exclusive_queues_between(&self, first: Owner, last: Owner) -> Vec<(Owner, QueueId)> {
-        self.exclusive_queues.range((first, QueueId(0))..=(last, QueueId(u64::MAX))).copied().collect()
+    fn exclusive_queues_between(&self, first: Owner, last: Owner) -> impl Iterator<Item = (Owner, QueueId)> {
+        let onward = self.exclusive_queues.iter_from(move |(owner, _)| *owner < first).map(|(queue, ())| *queue);
+        onward.take_while(move |(owner, _)| *owner <= last)
     }
 
     pub(super) fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
         let ready = self.queues.0.values().flat_map(|queue| {
             let copied = queue.standby.iter().flat_map(|standby| standby.messages());
-            queue.unheld().chain(queue.undelivered.messages()).chain(queue.feeds.messages()).chain(copied)
+            let out = queue.feeds.messages().chain(queue.settling.items().map(|(_, item)| item.message));
+            queue.unheld().chain(queue.undelivered.messages()).chain(out).chain(copied)
         });
         let held = self.channels.0.values().flat_map(|channel| channel.messages());
         let postponed = self.postponed.iter().map(|(.., message)| message);
@@ -371,12 +382,6 @@ impl Caller {
             outlives_errors,
             stream: None,
         }
-    }
-}
-
-impl ChannelKey {
-    fn all_of(node: NodeId) -> std::ops::RangeInclusive<Self> {
-        Self { node, id: ChannelId(0) }..=Self { node, id: ChannelId(u64::MAX) }
     }
 }
 

@@ -1,13 +1,13 @@
 //! Which policies apply to what.
 
 use super::settings::{COMPARED, Settings, UNCOMPARED};
-use super::{VirtualHost, arguments::Shape};
+use super::{VirtualHost, arguments::Shape, shared_map::SharedMap};
 use crate::amqp091::Table;
 use crate::checkpoint::HostRecord;
 use crate::log::{AppliesTo, Policy, PolicyKind, QueueDefinition};
-use crate::{Code, Fault, LogTime, Name};
+use crate::{Code, Fault, Name};
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+
 use std::sync::Arc;
 
 /// What only the declaration can choose, since a queue cannot change it while it holds messages or has consumers.
@@ -52,9 +52,11 @@ const NOT_OF_POLICIES: [&str; 4] =
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Policies {
-    all: BTreeMap<(PolicyKind, Name), Policy>,
+    all: SharedMap<(PolicyKind, Name), Arc<Policy>>,
+    /// Of matching a name against all of them.
+    matching_cost: u64,
     /// The machine's format version, on which the meaning of a key or an argument depends.
-    version: u32,
+    pub version: u32,
 }
 
 impl Policy {
@@ -97,13 +99,27 @@ type Named<'a> = (&'a Name, &'a Policy);
 
 impl Policies {
     pub fn save(&self, out: &mut dyn FnMut(HostRecord)) {
-        for ((kind, name), policy) in &self.all {
-            out(HostRecord::Policy { kind: *kind, name: name.clone(), policy: policy.clone() });
+        for ((kind, name), policy) in self.all.iter() {
+            out(HostRecord::Policy { kind: *kind, name: name.clone(), policy: Policy::clone(policy) });
         }
     }
 
-    pub fn restore(&mut self, kind: PolicyKind, name: Name, policy: Policy) {
-        self.all.insert((kind, name), policy);
+    pub fn get(&self, key: &(PolicyKind, Name)) -> Option<&Policy> {
+        self.all.get(key).map(Arc::as_ref)
+    }
+
+    /// `None` deletes it.
+    pub fn set(&mut self, key: (PolicyKind, Name), policy: Option<Policy>) {
+        self.matching_cost -= self.all.remove(&key).map_or(0, |old| old.pattern.cost());
+        if let Some(policy) = policy {
+            self.matching_cost += policy.pattern.cost();
+            self.all.insert(key, policy.into());
+        }
+    }
+
+    /// Of working out one queue's settings.
+    pub fn cost(&self) -> u64 {
+        32 + self.matching_cost
     }
     pub fn settings(&self, name: &[u8], definition: &QueueDefinition) -> Settings {
         let policies = self.of_queue(name, definition).map(|it| it.map(|(_, policy)| &policy.definition));
@@ -129,7 +145,7 @@ impl Policies {
     }
 
     fn of_kind(&self, kind: PolicyKind) -> impl Iterator<Item = Named<'_>> {
-        self.all.iter().filter(move |((found, _), _)| *found == kind).map(|((_, name), policy)| (name, policy))
+        self.all.iter().filter(move |((found, _), _)| *found == kind).map(|((_, name), policy)| (name, &**policy))
     }
 
     /// Of equals, the first by name.
@@ -152,51 +168,5 @@ impl VirtualHost {
 
     pub fn policy_of_exchange(&self, name: &[u8]) -> Option<Named<'_>> {
         self.policies.of_exchange(name)
-    }
-
-    pub(super) fn set_policy(
-        &mut self,
-        kind: PolicyKind,
-        name: Name,
-        policy: Option<Policy>,
-        now: LogTime,
-    ) -> Result<(), Fault> {
-        policy.iter().try_for_each(|policy| policy.check(kind))?;
-        // What follows looks at every queue, and definitions are imported again at each start.
-        if self.policies.all.get(&(kind, name.clone())) == policy.as_ref() {
-            return Ok(());
-        }
-        self.topology_version += 1;
-        let policies = &mut Arc::make_mut(&mut self.policies).all;
-        match policy {
-            Some(policy) => policies.insert((kind, name), policy),
-            None => policies.remove(&(kind, name)),
-        };
-        self.renew_settings(now);
-        Ok(())
-    }
-
-    /// Gives every queue the settings that it would have in this version, as it does when a checkpoint is read.
-    pub(in crate::machine) fn set_version(&mut self, version: u32, now: LogTime) {
-        Arc::make_mut(&mut self.policies).version = version;
-        self.renew_settings(now);
-    }
-
-    fn renew_settings(&mut self, now: LogTime) {
-        for (name, exchange) in &mut self.exchanges {
-            let alternate = self.policies.alternate_exchange(name, &exchange.definition.arguments);
-            if exchange.alternate != alternate {
-                Arc::make_mut(exchange).alternate = alternate;
-            }
-        }
-        for (id, queue) in &mut self.queues.0 {
-            let settings = self.policies.settings(&queue.name, &queue.definition);
-            if queue.settings != settings {
-                let queue = Arc::make_mut(queue);
-                // A new policy must not delete a queue for having been unused before it.
-                (queue.settings, queue.last_used, queue.next_timeout) = (settings, now, now);
-                queue.stir(*id, &mut self.stirred);
-            }
-        }
     }
 }

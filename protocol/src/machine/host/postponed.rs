@@ -3,7 +3,7 @@
 use super::timetable::{Timed, Timetable};
 use super::{VirtualHost, roster::Listed};
 use crate::checkpoint::{HostRecord, chunks};
-use crate::log::{Death, MessageRef, Reason, Serial};
+use crate::log::{MessageRef, Reason, Serial};
 use crate::machine::Step;
 use crate::machine::saving::Detail;
 use crate::{LogTime, Name};
@@ -82,17 +82,13 @@ impl VirtualHost {
     }
 
     pub(super) fn park_the_due(&mut self, step: &mut Step) {
+        let parked_max = self.dead_letters.len_max(step);
         self.postponed.0.retain(|exchange, waiting| {
             while step.has_work()
+                && self.dead_letters.len() < parked_max
                 && let Some(Waiting(_, message)) = waiting.pop_first_if(|Waiting(due, _)| *due <= step.now)
             {
-                let death = Death {
-                    queue: Name::default(),
-                    reason: Reason::Due,
-                    exchange: exchange.clone(),
-                    routing_key: None,
-                };
-                self.dead_letters.park(death, message);
+                self.dead_letters.park((&Name::default(), Reason::Due, exchange, None), message);
                 step.spend();
             }
             waiting.len() > 0

@@ -1,11 +1,15 @@
 //! Putting a message into queues, and doing so for a whole transaction at once.
 
 use super::{Caller, VirtualHost, arrival::Offer, route::Route, route::no_route};
+use crate::limits::{ROUTING_STEPS_MAX, TRANSACTION_COPIES_MAX};
 use crate::log::{ChannelCommand, Command, Enqueue, Fate, Publish, Reason, Record, Records};
 use crate::machine::{Answer, Effect, Step};
 use crate::{Code, Fault, Name, QueueId};
 use bytes::Bytes;
 use std::collections::BTreeMap;
+
+/// The steps of routing that each of a transaction's messages has for itself. Further ones share the limit of one message.
+const OWN_STEPS: u64 = 256;
 
 impl VirtualHost {
     pub(super) fn publish<'a>(
@@ -56,6 +60,7 @@ impl VirtualHost {
                 self.enqueue(offer, id, step);
             } else if let Some(queue) = self.queues.get_mut(id) {
                 is_taken = false;
+                step.cost += 4;
                 match queue.dead_letters_refusals() {
                     true => queue.bury(offer.arrival.message, Reason::MaxLength, &mut self.dead_letters),
                     false => queue.count(Fate::Refused),
@@ -81,9 +86,14 @@ impl VirtualHost {
     }
 
     pub(super) fn enqueue(&mut self, offer: &Offer, id: QueueId, step: &mut Step) {
-        if let Some(queue) = self.queues.get_mut(id)
-            && queue.admits_once(offer, step)
-        {
+        let Some(queue) = self.queues.get_mut(id) else { return };
+        step.enqueued(1);
+        let (settings, arrival) = (&queue.settings, &offer.arrival);
+        let waits = arrival.due > step.now || settings.default_delay.is_some();
+        if waits || arrival.group.is_some() || settings.group_header.is_some() || settings.deduplication.is_some() {
+            step.cost += offer.reading_cost();
+        }
+        if queue.admits_once(offer, step) {
             #[cfg(feature = "next-version")]
             if step.version >= 3 {
                 queue.volume += u64::from(offer.arrival.body_len);
@@ -102,11 +112,12 @@ impl VirtualHost {
     pub(super) fn commit(&mut self, caller: Caller, records: Records, step: &mut Step) -> Result<(), Fault> {
         self.dispatch(step);
         self.check_transaction(caller, records.clone(), step)?;
-        let mut route = Route::default();
+        let mut route = Route::new(step);
         for record in records.flatten() {
             match record {
                 Record::Publish(publish) => {
                     self.route_from_client(&publish, &mut route)?;
+                    step.cost += route.take_cost();
                     let offer = Offer::new(&publish, step);
                     if !self.postpone(&offer, &route, step) {
                         route.queues.iter().for_each(|id| self.enqueue(&offer, *id, step));
@@ -132,7 +143,9 @@ impl VirtualHost {
 
     /// Finds every reason to refuse before anything is changed.
     fn check_transaction(&mut self, caller: Caller, records: Records, step: &mut Step) -> Result<(), Fault> {
-        let (mut route, mut stale, mut demands) = (Route::default(), 0, BTreeMap::<_, (u64, u64)>::new());
+        let (mut route, mut stale, mut demands) = (Route::new(step), Vec::new(), BTreeMap::<_, (u64, u64)>::new());
+        let (mut copies, mut steps) = (0, 0);
+        let refuse = |cause: &str| Err(Code::PreconditionFailed.because(format!("{cause}; none of it was applied")));
         let mut demand = |id, publish: &Publish| {
             let (count, bytes) = demands.entry(id).or_default();
             (*count, *bytes) = (*count + 1, *bytes + publish.message.body.len() as u64);
@@ -142,14 +155,28 @@ impl VirtualHost {
                 Record::Publish(publish) => {
                     self.route_from_client(&publish, &mut route)?;
                     let offer = Offer::new(&publish, step);
+                    let taken = route.take_steps();
+                    copies += route.queues.len().saturating_sub(1) as u64;
+                    steps += taken.saturating_sub(OWN_STEPS);
+                    step.cost += route.queues.len() as u64 + taken / 4;
+                    if step.is_bounded && copies > TRANSACTION_COPIES_MAX {
+                        return refuse(&format!(
+                            "the transaction fans out to more than the limit of {TRANSACTION_COPIES_MAX} copies"
+                        ));
+                    } else if step.is_bounded && steps > ROUTING_STEPS_MAX {
+                        return refuse(&format!(
+                            "routing the transaction takes more than the limit of {ROUTING_STEPS_MAX} steps"
+                        ));
+                    }
                     // What waits in its exchange is routed when it is due.
                     let is_routed_later = step.version >= 2 && route.keeps(&offer, step.now);
                     if publish.mandatory && caller.outlives_errors && route.queues.is_empty() && !is_routed_later {
                         let cause = no_route(&publish.message);
                         return Err(Code::NotFound.because(format!("{cause}; none of the transaction was applied")));
                     }
-                    let takes_room =
-                        |id: &&QueueId| self.queues.get(**id).is_some_and(|it| !it.has_seen(&offer, step.now));
+                    let takes_room = |id: &&QueueId| {
+                        self.queues.get(**id).is_some_and(|it| it.may_refuse() && !it.has_seen(&offer, step.now))
+                    };
                     let queues = route.queues.iter().filter(|_| !route.keeps(&offer, step.now));
                     queues.filter(takes_room).for_each(|id| demand(*id, &publish));
                 }
@@ -160,14 +187,15 @@ impl VirtualHost {
                     self.check_withdrawal(caller, &withdrawal, step)?;
                 }
                 Record::Command(Command::Channel(ChannelCommand::Settle(settlement))) => {
-                    stale += self.stale_in(caller.channel, &settlement);
+                    stale.push((settlement.epoch, self.stale_in(caller.channel, &settlement)));
                 }
                 _ => return Err(Code::InternalError.because("a transaction holds only publishes and settlements")),
             }
         }
-        let refuse = |cause: &str| Err(Code::PreconditionFailed.because(format!("{cause}; none of it was applied")));
-        if stale > 0 {
-            self.count_stale(caller.channel, stale, step);
+        if stale
+            .into_iter()
+            .fold(false, |any, (epoch, numbers)| self.count_stale(caller.channel, epoch, numbers, step) | any)
+        {
             return refuse("the transaction settles deliveries that were taken back after a timeout");
         }
         let full = demands

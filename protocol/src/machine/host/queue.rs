@@ -9,6 +9,8 @@ use super::feed::Feeds;
 use super::lane::Item;
 use super::ready::Ready;
 use super::settings::{Overflow, Return, Settings};
+use super::settling::Settling;
+use super::shared_map::SharedSet;
 use super::sidings::Sidings;
 use super::standby::Standby;
 use super::target::Bound;
@@ -27,11 +29,12 @@ pub(super) struct Queue {
     pub ready: Ready,
     pub sidings: Option<Box<Sidings>>,
     pub unacked: u64,
+    pub settling: Settling,
     pub undelivered: Undelivered,
     pub consumers: Consumers,
     /// The channels that have an epoch with this queue.
     pub channels: BTreeSet<ChannelKey>,
-    pub bindings: std::sync::Arc<BTreeSet<Bound>>,
+    pub bindings: SharedSet<Bound>,
     /// When it was last declared or got from, or lost a consumer.
     pub last_used: LogTime,
     /// As in RabbitMQ, a quorum queue is in use for as long as any of its messages is held.
@@ -72,6 +75,10 @@ impl Queue {
             self.length() + self.delayed() + self.undelivered.len(),
             self.bytes() + self.delayed_bytes() + self.undelivered.bytes(),
         )
+    }
+
+    pub fn may_refuse(&self) -> bool {
+        self.standby.is_some() || self.settings.overflow != Overflow::DropHead
     }
 
     /// Whether the queue would refuse that many more messages, with that many bytes.
@@ -116,8 +123,9 @@ impl Queue {
         }
     }
 
-    /// The next message that has not expired. `None` also if the step's work ran out on the way to it.
+    /// The next message that has not expired. `None` also if the work, or the room for dead letters, ran out on the way to it.
     pub fn pop(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) -> Option<Item> {
+        let mut parked_max = None;
         loop {
             let item = self.ready.pop(self.settings.priorities)?;
             // One that expires just now still goes out, which is what a TTL of zero asks for.
@@ -126,8 +134,9 @@ impl Queue {
                 step.effects.needs_sync |= item.group.is_some();
                 return Some(item);
             }
+            let parked_max = *parked_max.get_or_insert_with(|| self.parked_max(dead_letters, step));
             self.discard(&item, Reason::Expired, dead_letters);
-            if !step.spend() {
+            if !step.spend() || dead_letters.len() >= parked_max {
                 return None;
             }
         }
@@ -135,7 +144,8 @@ impl Queue {
 
     /// Removes what has expired, and then what is over the limits, for as long as the step's work lasts.
     pub fn shed(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
-        while step.has_work() {
+        let parked_max = self.parked_max(dead_letters, step);
+        while step.has_work() && dead_letters.len() < parked_max {
             let (item, reason) = match self.pop_expired(step.now) {
                 None if self.is_too_long() => (self.pop_oldest(), Reason::MaxLength),
                 expired => (expired, Reason::Expired),
@@ -161,7 +171,7 @@ impl Queue {
         }
     }
 
-    fn is_too_long(&self) -> bool {
+    pub fn is_too_long(&self) -> bool {
         self.settings.overflow == Overflow::DropHead && self.settings.is_exceeded_by(self.length(), self.bytes())
     }
 
@@ -240,8 +250,10 @@ impl Queue {
         let earliest = earliest.min(self.next_in_sidings());
         let earliest = self.feed_expiries(self.consumers.len() > 0).fold(earliest, |time, (_, it)| time.min(it));
         // A consumer is left waiting beside a message only when the step's work ran out.
-        let is_unfinished =
-            self.is_too_long() || self.has_room_for_overdue() || self.consumers.is_waiting() && self.ready.len() > 0;
+        let is_unfinished = self.is_settling()
+            || self.is_too_long()
+            || self.has_room_for_overdue()
+            || self.consumers.is_waiting() && self.ready.len() > 0;
         if is_unfinished { Some(now) } else { Some(earliest).filter(|time| *time != LogTime::NEVER) }
     }
 

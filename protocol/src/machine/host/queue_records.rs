@@ -18,6 +18,7 @@ impl Queue {
             ref ready,
             ref sidings,
             unacked,
+            ref settling,
             ref undelivered,
             ref consumers,
             ref channels,
@@ -68,6 +69,7 @@ impl Queue {
             return out(QueueRecord::Counts(self.counts().into()));
         }
         chunks(channels.iter().copied()).map(QueueRecord::Channels).for_each(&mut *out);
+        settling.save(out);
         ready.save(&mut |record| out(QueueRecord::Ready(record)));
         if let Some(sidings) = sidings {
             chunks(sidings.delayed.iter().map(|it| (*it).into())).map(QueueRecord::Delayed).for_each(&mut *out);
@@ -94,6 +96,7 @@ impl Queue {
                 (self.is_draining, self.doubted_through) = (is_draining, doubted_through);
             }
             QueueRecord::Unacked(count) => self.unacked = count,
+            QueueRecord::Settling { outcome, items } => self.settling.restore(outcome, items),
             QueueRecord::Fate { fate, count } => _ = self.fates.counts.insert(fate, count),
             QueueRecord::Overdue(arrivals) => {
                 let overdue = &mut self.sidings.get_or_insert_default().overdue;
@@ -110,7 +113,7 @@ impl Queue {
             QueueRecord::Deduplication(record) => self.sidings.get_or_insert_default().ids.restore(record),
             QueueRecord::Undelivered(messages) => {
                 self.undelivered.bytes += messages.iter().map(|(message, _)| u64::from(message.len)).sum::<u64>();
-                self.undelivered.messages.extend(messages);
+                self.undelivered.messages.append(messages.into_iter());
             }
             QueueRecord::UndeliveredRetried(messages) => self.undelivered.retried.extend(messages),
             QueueRecord::UndeliveredTimer { next_try, interval } => {

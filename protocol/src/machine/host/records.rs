@@ -1,6 +1,7 @@
 //! A virtual host as the records of a checkpoint, and back.
 
 use super::exchange::Exchange;
+use super::renewal::Renewal;
 use super::target::Target;
 use super::{Owner, VirtualHost};
 use crate::checkpoint::HostRecord;
@@ -20,6 +21,7 @@ impl VirtualHost {
             unroutable,
             deleted_counters,
             policies,
+            renewal,
             reply_addresses,
             leases,
             streams,
@@ -44,11 +46,12 @@ impl VirtualHost {
             of_deleted_queues: (*deleted_counters).into(),
         });
         policies.save(out);
-        for (name, exchange) in exchanges {
+        renewal.iter().for_each(|renewal| out(renewal.save()));
+        for (name, exchange) in exchanges.iter() {
             let (definition, is_plugin_type) = (exchange.definition.clone(), exchange.is_plugin_type());
             out(HostRecord::Exchange { name: name.clone(), definition, is_plugin_type });
         }
-        for (&id, queue) in &queues.0 {
+        for (&id, queue) in queues.0.iter() {
             let (name, definition, last_used) = (queue.name.clone(), queue.definition.clone(), queue.last_used);
             let owner = queue.owner.map(|owner| (owner.node, owner.connection));
             out(HostRecord::Queue { id, name, definition, owner, last_used });
@@ -60,11 +63,11 @@ impl VirtualHost {
             return;
         }
         dead_letters.save(out);
-        for (&key, channel) in &channels.0 {
+        for (&key, channel) in channels.0.iter() {
             channel.save(&mut |record| out(HostRecord::OfChannel { key, record }));
         }
-        reply_addresses.iter().for_each(|address| out(HostRecord::ReplyAddress(address.clone())));
-        for (&stream, progress) in streams {
+        reply_addresses.keys().for_each(|address| out(HostRecord::ReplyAddress(address.clone())));
+        for (&stream, progress) in streams.iter() {
             out(HostRecord::LinkProgress { stream, progress: progress.clone().into() });
         }
         if !stirred.is_empty() || !ungated.is_empty() {
@@ -89,10 +92,15 @@ impl VirtualHost {
                 (self.stale_settlements, self.unroutable) = (stale_settlements, unroutable);
                 self.deleted_counters = of_deleted_queues.into();
             }
-            HostRecord::Policy { kind, name, policy } => Arc::make_mut(&mut self.policies).restore(kind, name, policy),
+            HostRecord::Policy { kind, name, policy } => self.policies.set((kind, name), Some(policy)),
+            HostRecord::PolicyChange { kind, name, before, next_exchange, next_queue } => {
+                self.renewal =
+                    Some(Renewal::restored(&self.policies, ((kind, name), before), next_exchange, next_queue));
+            }
             HostRecord::Exchange { name, definition, is_plugin_type } => {
                 let mut exchange = Exchange::restored(definition, is_plugin_type)?;
-                exchange.alternate = self.policies.alternate_exchange(&name, &exchange.definition.arguments);
+                exchange.alternate =
+                    self.policies_for_exchange(&name).alternate_exchange(&name, &exchange.definition.arguments);
                 self.exchanges.insert(name, Arc::new(exchange));
             }
             HostRecord::Queue { id, name, definition, owner, last_used } => {
@@ -102,7 +110,7 @@ impl VirtualHost {
             HostRecord::OfQueue { id, record } => self.queues.get_mut(id)?.restore(record)?,
             HostRecord::Binding { source, key, target, arguments } => {
                 let target = Target::from(target);
-                self.inbound(&target)?.insert((source.clone(), key.clone(), arguments.clone()));
+                self.inbound(&target)?.add((source.clone(), key.clone(), arguments.clone()));
                 Arc::make_mut(self.exchanges.get_mut(&source)?).insert_binding(key, target, arguments);
             }
             HostRecord::HashTarget { exchange, target, weight } => {
@@ -112,11 +120,9 @@ impl VirtualHost {
                 messages.into_iter().for_each(|(due, message)| self.postponed.add(&exchange, due, message));
             }
             HostRecord::DelayedCount { exchange, count } => self.postponed.restore_count(exchange, count),
-            HostRecord::Parked { death, messages } => {
-                messages.into_iter().for_each(|message| self.dead_letters.park(death.clone(), message));
-            }
+            HostRecord::Parked { death, messages } => self.dead_letters.restore(death, messages),
             HostRecord::OfChannel { key, record } => self.channels.get_or_default(key).restore(record)?,
-            HostRecord::ReplyAddress(address) => _ = self.reply_addresses.insert(address),
+            HostRecord::ReplyAddress(address) => _ = self.reply_addresses.add(address),
             HostRecord::LinkProgress { stream, progress } => _ = self.streams.insert(stream, progress.into()),
             HostRecord::Pending { queues, channels } => {
                 for id in &queues {
@@ -130,8 +136,7 @@ impl VirtualHost {
 
     /// Builds the indexes that no record holds.
     pub(in crate::machine) fn finish_restoring(&mut self) {
-        for (&id, queue) in &mut self.queues.0 {
-            let queue = Arc::make_mut(queue);
+        for (id, queue) in self.queues.iter_mut() {
             queue.sidings.iter_mut().for_each(|sidings| sidings.finish_restoring());
             self.deadlines.extend(queue.deadline.map(|time| (time, id)));
             self.copies.extend(queue.standby.as_ref().map(|standby| (standby.owner.clone(), id)));

@@ -2,13 +2,17 @@
 
 use super::VirtualHost;
 use super::arrival::Offer;
+use super::steps::Steps;
 use super::target::Target;
+use crate::limits::ROUTING_STEPS_MAX;
 use crate::log::{Message, Publish};
+use crate::machine::Step;
 use crate::{Code, Fault, LogTime, Name, QueueId};
 use std::collections::BTreeSet;
 
+const STEPS_PER_WORK: u64 = 4;
+
 /// The queues of the last message, which the next one usually shares.
-#[derive(Default)]
 pub(super) struct Route<'a> {
     /// The exchange and key that led to `queues`, if nothing else had a say.
     address: Option<(&'a [u8], &'a [u8])>,
@@ -17,6 +21,7 @@ pub(super) struct Route<'a> {
     delays: bool,
     /// Those of the queues to which the way leads through such an exchange.
     pub behind_delays: BTreeSet<QueueId>,
+    steps: Steps,
 }
 
 /// Why a message that has to reach a queue cannot.
@@ -30,6 +35,26 @@ pub(super) fn no_route(message: &Message) -> String {
 }
 
 impl Route<'_> {
+    pub fn new(step: &Step) -> Self {
+        let steps = Steps { taken: 0, is_limited: step.is_bounded };
+        Self { address: None, queues: Vec::new(), delays: false, behind_delays: BTreeSet::new(), steps }
+    }
+
+    /// Those that finding the queues has taken, once.
+    #[inline]
+    pub fn take_steps(&mut self) -> u64 {
+        std::mem::take(&mut self.steps.taken)
+    }
+
+    #[inline]
+    pub fn take_cost(&mut self) -> u64 {
+        self.take_steps() / STEPS_PER_WORK
+    }
+
+    fn check_steps(&self) -> Result<(), Fault> {
+        let cause = || format!("routing the message takes more than the limit of {ROUTING_STEPS_MAX} steps");
+        if self.steps.are_spent() { Err(Code::PreconditionFailed.because(cause())) } else { Ok(()) }
+    }
     /// Whether the message waits in its exchange, to be routed afresh when it is due.
     #[inline]
     pub fn keeps(&self, offer: &Offer, now: LogTime) -> bool {
@@ -57,7 +82,7 @@ impl VirtualHost {
         }
         let Some(exchange) = exchange.filter(|exchange| exchange.is_plugin_type()) else {
             self.route(message, route);
-            return Ok(());
+            return route.check_steps();
         };
         let chosen = publish.chosen.ok_or_else(|| {
             let (name, kind) = (name(), &exchange.definition.kind);
@@ -71,22 +96,26 @@ impl VirtualHost {
             self.route(message, route);
         }
         route.forget();
-        Ok(())
+        route.check_steps()
     }
 
-    /// Each exchange is passed once, so bindings may form cycles. One that is missing leads nowhere.
+    /// Each exchange is passed once, so bindings may form cycles. One that is missing leads nowhere, and so does a way that takes too many steps.
     pub(super) fn route<'a>(&self, message: &Message<'a>, route: &mut Route<'a>) {
-        let copies = if message.has_copies() {
+        let mut copies = if message.has_copies() {
             message.copy_keys("CC").chain(message.copy_keys("BCC")).collect()
         } else {
             Vec::new()
         };
+        copies.sort_unstable();
+        copies.dedup();
+        route.steps.taken = 0;
         let keys = || std::iter::once(message.routing_key).chain(copies.iter().copied());
         route.address = copies.is_empty().then_some((message.exchange, message.routing_key));
         route.queues.clear();
         route.behind_delays.clear();
         let (mut next, mut pending, mut passed) = (Some((message.exchange, false)), Vec::new(), BTreeSet::new());
-        while let Some((name, is_delayed)) = next {
+        while let Some((name, is_delayed)) = next.filter(|_| !route.steps.are_spent()) {
+            route.steps.look_up(1 + copies.len());
             if name.is_empty() {
                 route.queues.extend(keys().filter_map(|key| self.queue_ids.get(key)));
             } else if let Some(exchange) = self.exchanges.get(name) {
@@ -97,7 +126,7 @@ impl VirtualHost {
                     }
                 };
                 let mut is_routed = false;
-                exchange.route(message, keys(), |target| {
+                exchange.route(message, keys(), &mut route.steps, |target| {
                     is_routed = true;
                     match target {
                         Target::Queue(id) => {
@@ -111,6 +140,9 @@ impl VirtualHost {
                 route.address = route.address.filter(|_| !exchange.reads_properties());
             }
             next = pending.pop();
+        }
+        if route.steps.are_spent() {
+            (route.address, route.queues) = (None, Vec::new());
         }
         route.queues.sort_unstable();
         route.queues.dedup();

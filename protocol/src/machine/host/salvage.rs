@@ -19,7 +19,7 @@ impl VirtualHost {
                 (Record::Sender(sender), _) => *caller = Some(Caller::new(step.node, sender)),
                 (Record::Transaction(records), _) => self.salvage(records, caller, step),
                 (Record::Publish(publish), _) => {
-                    let (mut route, offer) = (Route::default(), Offer::new(&publish, step));
+                    let (mut route, offer) = (Route::new(step), Offer::new(&publish, step));
                     let _ = self.route_from_client(&publish, &mut route);
                     route.queues.iter().for_each(|id| self.enqueue(&offer, *id, step));
                     // The hole may have held a binding.
@@ -66,7 +66,8 @@ impl VirtualHost {
     /// What links had of a queue may have holes too, so it goes back into the queue. No channel may be left.
     pub(in crate::machine) fn end_links(&mut self, step: &mut Step) {
         Vec::from_iter(self.copies.values().copied()).into_iter().for_each(|id| self.promote(id, step));
-        for queue in self.queues.0.values_mut().map(std::sync::Arc::make_mut) {
+        for (_, queue) in self.queues.iter_mut() {
+            queue.go_on_settling(&mut self.dead_letters, step);
             for name in Vec::from_iter(queue.feeds.0.keys().cloned()) {
                 queue.end_feed(&name, &mut self.dead_letters);
             }
@@ -83,7 +84,7 @@ impl VirtualHost {
             }
             !is_lost
         };
-        for queue in self.queues.0.values_mut().map(std::sync::Arc::make_mut) {
+        for (_, queue) in self.queues.iter_mut() {
             let name = queue.name.clone();
             queue.withdraw(usize::MAX, |message| !keep(&name, message)).iter().for_each(|item| queue.let_go(item));
             queue.undelivered.retried.clear();

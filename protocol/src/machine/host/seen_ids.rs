@@ -67,6 +67,10 @@ impl SeenIds {
         self.by_age.len()
     }
 
+    pub fn by_id_len(&self) -> u64 {
+        self.by_id.len()
+    }
+
     pub fn has(&self, hash: IdHash, window: u64, now: LogTime) -> bool {
         self.by_id.first_from(hash).is_some_and(|ById(found, seen)| *found == hash && age(*seen, now) <= window)
     }

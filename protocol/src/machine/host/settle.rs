@@ -1,70 +1,90 @@
 //! Acks, rejects and requeues.
 
-use super::{VirtualHost, settings::Return};
-use crate::ChannelKey;
-use crate::LogTime;
-use crate::log::{Outcome, Reason, Settlement};
+use super::VirtualHost;
+use crate::log::Settlement;
 use crate::machine::{Notice, Step};
+use crate::{ChannelKey, Epoch};
+use std::ops::Range;
+
+/// So many deliveries are taken from their channel for one unit of work.
+const SETTLED_PER_WORK: u64 = 4;
 
 impl VirtualHost {
     /// Settles what the channel holds under this epoch. Whatever else is named is dropped and counted.
     pub(super) fn settle(&mut self, key: ChannelKey, settlement: &Settlement, step: &mut Step) {
-        let stale = settlement.numbers().count() as u64 - self.settle_held(key, settlement, step.now);
-        if stale > 0 {
-            self.count_stale(key, stale, step);
-        }
+        let stale = self.settle_held(key, settlement, step).unwrap_or_else(|| settlement.ranges().collect());
+        self.count_stale(key, settlement.epoch, stale, step);
     }
 
-    fn settle_held(&mut self, key: ChannelKey, settlement: &Settlement, now: LogTime) -> u64 {
-        let Some(channel) = self.channels.get_mut(key) else { return 0 };
-        let Some(pair) = channel.pairs.get_mut(&settlement.epoch) else { return 0 };
-        let id = pair.queue;
+    /// Gives the numbers that the channel did not hold, if the epoch is live.
+    fn settle_held(&mut self, key: ChannelKey, settlement: &Settlement, step: &mut Step) -> Option<Vec<Range<u64>>> {
+        let channel = self.channels.get_mut(key)?;
+        let pair = channel.pairs.get_mut(&settlement.epoch)?;
         if !channel.gated.is_empty() {
             self.ungated.push(key);
         }
-        let settled = settlement.numbers().filter_map(|number| pair.held.remove(number));
-        let mut settled = settled.inspect(|held| channel.prefetched -= u64::from(held.is_prefetched())).peekable();
-        let Some(queue) = self.queues.get_mut(id) else {
-            let count = settled.count() as u64;
-            if pair.held.is_empty() {
-                channel.pairs.remove(&settlement.epoch);
+        let (id, mut stale) = (pair.queue, Vec::new());
+        let mut queue = self.queues.get_mut(id);
+        // A consumer is looked up once for each run of its deliveries.
+        let mut by_consumer = Vec::<(_, u64)>::new();
+        for numbers in settlement.ranges() {
+            let run = pair.held.take_range(numbers.clone());
+            step.cost += 2 + run.len() as u64 / SETTLED_PER_WORK;
+            if (run.len() as u64) < numbers.end - numbers.start {
+                stale.extend(gaps(numbers, run.keys().copied()));
             }
-            return count;
-        };
-        let (mut count, mut run) = (0, 0);
-        while let Some(held) = settled.next() {
-            (count, run) = (count + 1, run + 1);
-            match settlement.outcome {
-                Outcome::Ack => {
-                    queue.counters.acked += 1;
-                    queue.let_go(&held.item);
+            for held in run.values() {
+                channel.prefetched -= u64::from(held.is_prefetched());
+                match by_consumer.last_mut() {
+                    Some((consumer, count)) if *consumer == held.consumer => *count += 1,
+                    _ => by_consumer.push((held.consumer, 1)),
                 }
-                Outcome::Requeue => queue.requeue(held.item, Some((Return::Given, now)), &mut self.dead_letters),
-                Outcome::Fail => queue.requeue(held.item, Some((Return::Failed, now)), &mut self.dead_letters),
-                Outcome::Release => queue.release(held.item, now),
-                Outcome::Discard => queue.discard(&held.item, Reason::Rejected, &mut self.dead_letters),
             }
-            // A consumer is looked up once for each run of its deliveries.
-            if settled.peek().is_none_or(|next| next.consumer != held.consumer) {
-                let run = std::mem::take(&mut run);
-                if let Some(consumer) = held.consumer {
-                    queue.consumers.update((key, consumer), |consumer| consumer.settle(run));
-                }
+            if let Some(queue) = &mut queue {
+                queue.settle(run, Some(settlement.outcome), &mut self.dead_letters, step);
             }
         }
-        queue.unacked -= count;
-        queue.stir(id, &mut self.stirred);
-        count
+        if let Some(queue) = queue {
+            for (consumer, count) in by_consumer.into_iter().filter_map(|(consumer, count)| Some((consumer?, count))) {
+                queue.consumers.update((key, consumer), |consumer| consumer.settle(count));
+            }
+            queue.stir(id, &mut self.stirred);
+        } else if pair.held.is_empty() {
+            channel.pairs.remove(&settlement.epoch);
+        }
+        Some(stale)
     }
 
-    /// How many of the named deliveries the channel does not hold.
-    pub(super) fn stale_in(&self, key: ChannelKey, settlement: &Settlement) -> u64 {
+    /// Those of the named deliveries that the channel does not hold.
+    pub(super) fn stale_in(&self, key: ChannelKey, settlement: &Settlement) -> Vec<Range<u64>> {
         let pair = self.channels.get(key).and_then(|channel| channel.pairs.get(&settlement.epoch));
-        settlement.numbers().filter(|number| pair.is_none_or(|pair| pair.held.get(*number).is_none())).count() as u64
+        let stale = settlement.ranges().flat_map(|Range { start, end }| {
+            let held = pair.into_iter().flat_map(move |pair| pair.held.iter_from(move |number| *number < start));
+            gaps(start..end, held.map(|(number, _)| *number).take_while(move |number| *number < end))
+        });
+        stale.collect()
     }
 
-    pub(super) fn count_stale(&mut self, key: ChannelKey, count: u64, step: &mut Step) {
-        self.stale_settlements += count;
-        step.effects.notify(key.node, Notice::StaleSettlement { count });
+    /// Whether there were any.
+    pub(super) fn count_stale(
+        &mut self,
+        key: ChannelKey,
+        epoch: Epoch,
+        numbers: Vec<Range<u64>>,
+        step: &mut Step,
+    ) -> bool {
+        let count: u64 = numbers.iter().map(|run| run.end - run.start).sum();
+        if count > 0 {
+            self.stale_settlements += count;
+            step.effects.notify(key.node, Notice::StaleSettlement { count, epoch, numbers });
+        }
+        count > 0
     }
+}
+
+/// The parts of a range that lie between these of its numbers.
+fn gaps(range: Range<u64>, numbers: impl Iterator<Item = u64>) -> impl Iterator<Item = Range<u64>> {
+    let mut next = range.start;
+    let all = numbers.chain([range.end]).map(move |end| std::mem::replace(&mut next, end.saturating_add(1))..end);
+    all.filter(|gap| !gap.is_empty())
 }

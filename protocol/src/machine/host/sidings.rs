@@ -1,4 +1,6 @@
 //! What a queue keeps beside its line: delays, retries, groups and ids. A queue that uses none of them has none.
+//!
+//! An empty one is not saved, so nothing that the machine does may depend on whether a queue has one.
 
 use super::arrival::Arrival;
 use super::groups::Groups;

@@ -39,7 +39,7 @@ impl VirtualHost {
             pair.held
                 .iter()
                 .filter(|(_, held)| !held.no_ack)
-                .map(|(number, held)| (number, held, held.since.plus(timeout)))
+                .map(|(number, held)| (*number, held, held.since.plus(timeout)))
         };
         if let Some((.., due)) = held().next().filter(|(.., due)| *due > step.now) {
             return Some(due);
@@ -49,7 +49,7 @@ impl VirtualHost {
         let (mut runs, mut next) = (Vec::new(), None);
         for (number, held, due) in held() {
             match due <= step.now || held.consumer.is_some_and(|consumer| late.contains(&consumer)) {
-                true => runs.push((number, 1)),
+                true => Settlement::add_to(&mut runs, number),
                 false => next = next.or(Some(due)),
             }
         }

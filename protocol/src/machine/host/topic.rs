@@ -1,13 +1,14 @@
 //! Topic patterns in a trie.
 
+use super::shared_map::SharedMap;
+use super::steps::Steps;
 use crate::Name;
-use std::collections::BTreeMap;
 
 const ROOT: u64 = 0;
 
 #[derive(Clone, Debug, Default)]
 struct Node {
-    children: BTreeMap<Name, u64>,
+    children: SharedMap<Name, u64>,
     /// The pattern that ends here.
     pattern: Option<Name>,
     /// Reached by `#`, and so takes any number of further words.
@@ -16,7 +17,7 @@ struct Node {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Topics {
-    nodes: BTreeMap<u64, Node>,
+    nodes: SharedMap<u64, Node>,
     last_node: u64,
 }
 
@@ -28,13 +29,13 @@ impl Topics {
     pub fn insert(&mut self, pattern: &Name) {
         let mut at = ROOT;
         for word in words(pattern) {
-            at = *self.nodes.entry(at).or_default().children.entry(word.into()).or_insert_with(|| {
+            at = *self.nodes.get_or_insert_with(at, Node::default).children.get_or_insert_with(word.into(), || {
                 self.last_node += 1;
                 self.last_node
             });
-            self.nodes.entry(at).or_default().repeats = word == b"#";
+            self.node(at).repeats = word == b"#";
         }
-        self.nodes.entry(at).or_default().pattern = Some(pattern.clone());
+        self.node(at).pattern = Some(pattern.clone());
     }
 
     pub fn remove(&mut self, pattern: &Name) {
@@ -44,21 +45,29 @@ impl Topics {
             path.push((at, word));
             at = child;
         }
-        self.nodes.entry(at).or_default().pattern = None;
+        self.node(at).pattern = None;
         while let Some((parent, word)) = path.pop()
             && self.nodes.get(&at).is_some_and(|node| node.pattern.is_none() && node.children.is_empty())
         {
             self.nodes.remove(&at);
-            self.nodes.entry(parent).or_default().children.remove(word);
+            self.node(parent).children.remove(word);
             at = parent;
+        }
+        // Matching is charged by the node, so an emptied trie has to be the same as a new one.
+        if self.nodes.get(&ROOT).is_some_and(|root| root.pattern.is_none() && root.children.is_empty()) {
+            self.nodes.remove(&ROOT);
         }
     }
 
     /// Follows all paths together, word by word, so that no arrangement of `#` makes it backtrack.
-    pub fn matches(&self, key: &[u8]) -> impl Iterator<Item = &Name> {
+    pub fn matches<'a>(&'a self, key: &[u8], steps: &mut Steps) -> impl Iterator<Item = &'a Name> + use<'a> {
         let (mut reached, mut next) = (Vec::new(), Vec::new());
         self.enter(ROOT, &mut reached);
         for word in words(key) {
+            steps.look_up(2 * reached.len());
+            if steps.are_spent() {
+                reached.clear();
+            }
             for (id, node) in reached.drain(..) {
                 // What a `#` leads to from here has been reached already, and stays by the last line.
                 let children =
@@ -80,6 +89,10 @@ impl Topics {
             reached.push((id, node));
             at = node.children.get(&b"#"[..]).copied();
         }
+    }
+
+    fn node(&mut self, id: u64) -> &mut Node {
+        self.nodes.get_or_insert_with(id, Node::default)
     }
 
     fn child(&self, id: u64, word: &[u8]) -> Option<u64> {
@@ -120,7 +133,11 @@ mod tests {
             }
             let key_words: Vec<_> = words(&key).collect();
             let expected = patterns.iter().filter(|p| plainly_matches(&words(p).collect::<Vec<_>>(), &key_words));
-            assert_eq!(topics.matches(&key).collect::<BTreeSet<_>>(), expected.collect(), "{key}");
+            assert_eq!(
+                topics.matches(&key, &mut Steps::default()).collect::<BTreeSet<_>>(),
+                expected.collect(),
+                "{key}"
+            );
         }
         patterns.iter().for_each(|pattern| topics.remove(pattern));
         assert_eq!(topics.nodes.len(), 1);

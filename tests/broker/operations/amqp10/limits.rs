@@ -77,3 +77,14 @@ async fn of_a_connection() {
     wire.fails_with("session amqp:resource-limit-exceeded").await;
     bystander.is_unharmed().await;
 }
+
+#[tokio::test]
+async fn an_answer_that_would_outgrow_the_clients_frames_ends_the_connection() {
+    let node = super::node_with_queue(json!({})).await;
+    let mut wire = Wire::open(&node).await;
+    wire.peer.put(Descriptor::Attach, |fields| {
+        fields.string("n".repeat(5000)).uint(0).bool(true).null().null();
+        fields.describe(Descriptor::Source).list(|source| _ = source.string("q"));
+    });
+    wire.fails_with("connection amqp:frame-size-too-small").await;
+}

@@ -100,3 +100,25 @@ async fn a_transaction_with_a_message_that_reaches_no_queue_is_rolled_back() {
     assert!(failure.contains("amqp:transaction:rollback") && failure.contains("'unbound' to no queue"), "{failure}");
     assert!(node.take_all("q").await.is_empty());
 }
+
+#[tokio::test]
+async fn two_commits_in_one_write_that_together_exceed_a_peer_frame_are_both_replicated() {
+    let nodes = super::super::ready_cluster().await;
+    nodes[0].call("PUT", "queues/%2F/q", json!({ "durable": true })).await;
+    let mut wire = Wire::open(&nodes[0]).await;
+    wire.sender(0, "q").await;
+    let first = wire.begin_transaction().await;
+    wire.peer.declare(COORDINATOR);
+    let (ids, body) = ([first, wire.outcome().await.1], message(&" ".repeat(11 << 20)));
+    for id in ids.iter().flat_map(|id| [id; 10]) {
+        wire.peer.send(0, Some(id), &body);
+        wire.outcome().await;
+    }
+    ids.iter().for_each(|id| _ = wire.peer.discharge(COORDINATOR, id, false));
+    for _ in &ids {
+        assert_eq!(wire.outcome().await.0, Descriptor::Accepted);
+    }
+    for node in &nodes {
+        node.holds("q", 20).await;
+    }
+}

@@ -142,6 +142,23 @@ async fn an_entry_that_cannot_be_read_stops_only_its_virtual_host_and_says_what_
         let (status, reason) = node.request("GET", "/health/ready", "", b"").await.unwrap();
         assert!(status == 503 && reason.contains(need), "{reason}");
 
+        // Lists give the rest and say so, but an export is whole or nothing.
+        let (page, alarms) = (node.fetch("queues?page=1").await, node.fetch("alarms").await);
+        assert_eq!((&page["items"][0]["name"], &page["total_count"]), (&json!("served"), &json!(1)));
+        assert_eq!([&page["unavailable_vhosts"], &alarms["unavailable_vhosts"]], [&json!(["/"]); 2]);
+        let listed = node.cli(&["queues"]).output().unwrap();
+        assert!(listed.status.success() && String::from_utf8_lossy(&listed.stderr).contains("are left out: /"));
+        for (path, status) in [
+            ("exchanges", 200),
+            ("bindings", 200),
+            ("policies", 200),
+            ("consumers", 200),
+            ("queues/%2F", 503),
+            ("definitions", 503),
+        ] {
+            assert_eq!(node.call_as("guest:guest", "GET", path, serde_json::Value::Null).await.0, status, "{path}");
+        }
+
         // The entry and all before it are still there, for an operator who chooses to go on without it.
         let log = node.log();
         let index = log.split("cannot read entry ").nth(1).unwrap().split(' ').next().unwrap();

@@ -142,3 +142,12 @@ async fn a_client_that_asks_and_never_reads_is_no_longer_read() {
     );
     bystander.is_unharmed().await;
 }
+
+#[tokio::test]
+async fn uploads_that_stall_after_logging_in_do_not_fill_the_http_port() {
+    let node = capped_node().await;
+    let head =
+        format!("PUT /api/queues/%2F/q HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n{}\r\n{{", basic(ADMIN));
+    let _stalled = soon(stall(&node.http, head.as_bytes())).await;
+    assert_eq!(soon(node.request("GET", "/health/live", "", b"")).await.unwrap().0, 200);
+}

@@ -4,6 +4,7 @@ mod amqp091;
 mod api;
 mod crowds;
 mod files;
+mod frames;
 mod memory;
 
 use crate::client::Shorthand;

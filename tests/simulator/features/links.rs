@@ -2,9 +2,9 @@
 //!
 //! All that is published goes to `reference` too, which shows what the links should have made of it.
 
-use crate::client::{Client, Delivery, Event, close, consume, declare, prefetch};
-use crate::faults::Nemesis;
-use crate::world::{GROUP, SECOND_GROUP, World, log};
+use super::Feature;
+use crate::client::{Client, Delivery, Event, close, consume, declare, declare_exchange, prefetch};
+use crate::world::{GROUP, SECOND_GROUP, Shape, World, log};
 use lockstep::plugin::Links;
 use lockstep_actors::plugins::Registered;
 use lockstep_protocol::amqp091::{Method, Table};
@@ -12,20 +12,15 @@ use lockstep_protocol::log::{AppliesTo, Definition, ParameterKey, Policy, Policy
 use lockstep_protocol::{GroupId, machine::QueueInfo};
 use serde_json::{Value, json};
 
-const FAR: &str = "far";
+pub(super) const FAR: &str = "far";
+const FANOUT: &str = "spread";
 
-#[test]
-fn no_fault_makes_a_link_lose_repeat_or_reorder() {
-    crate::search::search("LINK_SEEDS", "0..8", |seed| drop(run(seed)));
+pub(super) fn plugin() -> Registered {
+    Registered::new::<Links>(())
 }
 
-#[test]
-fn a_seed_with_links_replays_exactly() {
-    run(101).iter().zip(&run(101)).for_each(|(first, second)| assert_eq!(first, second));
-}
-
-fn run(seed: u64) -> Vec<String> {
-    let mut world = with_links([3, 1, 3, 3][seed as usize % 4], seed);
+pub(super) fn begin(world: &mut World) -> Box<dyn Feature> {
+    world.add_virtual_host(0, FAR);
     let (everywhere, pace) = (world.uris(), [(1, 1), (7, 5), (100, 5)][world.random.usize(..3)]);
     let paced = |mut value: Value, prefetch_key: &str| {
         (value[prefetch_key], value["ack-batch-size"], value["reconnect-delay"]) =
@@ -42,26 +37,21 @@ fn run(seed: u64) -> Vec<String> {
     }
     world.set_parameter("federation-upstream", "up", Some(paced(json!({ "uri": everywhere }), "prefetch-count")));
     let definition = Table::default().with_string("federation-upstream", "up");
-    let policy =
-        Some(Policy { pattern: "^amq.fanout$".into(), applies_to: AppliesTo::Exchanges, priority: 0, definition });
+    let policy = Some(Policy { pattern: "^spread$".into(), applies_to: AppliesTo::Exchanges, priority: 0, definition });
     let policy = Definition::Policy { kind: PolicyKind::User, name: "federated".into(), policy };
     world.operate(0, |operator| async move { operator.define(SECOND_GROUP, &[policy]).await });
     world.run_until("the links to run", |world| {
         world.inspect(0, |machine| machine.host().unwrap().totals().consumers) == Some(2)
     });
 
-    let (mut nemesis, mut traffic, end) = (Nemesis::new(&mut world), Traffic::default(), world.now + 8000);
-    world.step_millis = 1..=[10, 20, 40][world.random.usize(..3)];
-    world.run_until("the faults to end", |world| {
-        nemesis.step(world);
-        traffic.step(world);
-        world.now >= end
-    });
-    log::note(format_args!("all faults end"));
-    drop(traffic);
-    world.heal();
+    Box::new(Traffic::default())
+}
+
+fn judge(world: &mut World) {
+    // What the publisher left behind may be on its way to a new leader.
+    world.step_millis = 10..=40;
     world.run_for(5000);
-    let whole = world.hosts.iter().position(|host| !host.is_damaged).unwrap();
+    let whole = world.whole_host();
     // Once this is through, so is all before it.
     world.publish_safely(whole, "last");
     let count = |world: &World, group, queue| Some(world.queue_in(whole, group, queue)?.messages());
@@ -85,7 +75,15 @@ fn run(seed: u64) -> Vec<String> {
     assert_eq!(take(FAR, "federated"), reference, "the federated exchange");
     assert_eq!(take(FAR, "copy"), take("/", "watched"), "the mirror");
     log::note(format_args!("the links carried {} messages", reference.len()));
-    log::lines()
+    let deletion = [RegistryCommand::VirtualHost { name: FAR.into(), settings: None }];
+    world.operate(whole, |operator| async move { operator.register(&deletion).await });
+    let channels = |world: &World| world.queue(whole, "in").map(|queue| queue.consumers);
+    world.run_until("the links to end", |world| channels(world) == Some(0));
+    let names = world.find("the queues", |world| {
+        world.inspect(whole, |it| Vec::from_iter(it.host().unwrap().queue_names().map(|name| name.to_text())))
+    });
+    let is_own = |name: &&str| ["reference", "in", "out", "watched"].contains(name) || name.starts_with("federation: ");
+    world.delete_queues(whole, &Vec::from_iter(names.iter().map(String::as_str).filter(is_own)));
 }
 
 #[test]
@@ -142,7 +140,7 @@ fn what_an_absent_link_has_taken_waits_for_it_until_another_consumer_has_waited_
 }
 
 fn with_links(nodes: usize, seed: u64) -> World {
-    let mut world = World::with_plugins(nodes, seed, &[Registered::new::<Links>(())]);
+    let mut world = World::of(&Shape { plugins: vec![plugin()], ..Shape::of(nodes) }, seed);
     world.add_virtual_host(0, FAR);
     world
 }
@@ -154,7 +152,12 @@ struct Traffic {
     sent: usize,
 }
 
-impl Traffic {
+impl Feature for Traffic {
+    fn judge(self: Box<Self>, world: &mut World) {
+        drop(self);
+        judge(world);
+    }
+
     fn step(&mut self, world: &mut World) {
         let Some(client) = &mut self.client else {
             let host = world.random.usize(..world.hosts.len());
@@ -166,7 +169,7 @@ impl Traffic {
         };
         for _ in 0..world.random.usize(..3) {
             self.sent += 1;
-            client.publish("amq.fanout", "", format!("{}{}", self.sent, " ".repeat(world.random.usize(..300))));
+            client.publish(FANOUT, "", format!("{}{}", self.sent, " ".repeat(world.random.usize(..300))));
         }
         if world.random.u16(..400) == 0 {
             client.send(Method::QueuePurge { queue: "watched".into(), no_wait: true });
@@ -191,10 +194,10 @@ impl World {
 
     fn bind_to_fanout(&mut self, virtual_host: &str, queues: &[&str]) {
         let mut client = self.client_in(0, virtual_host);
+        self.ask(&mut client, declare_exchange(FANOUT, "fanout", Table::default()));
         for queue in queues {
             self.ask(&mut client, declare(queue, false, Table::default()));
-            let (queue, exchange, (routing_key, arguments)) =
-                ((*queue).into(), "amq.fanout".into(), Default::default());
+            let (queue, exchange, (routing_key, arguments)) = ((*queue).into(), FANOUT.into(), Default::default());
             self.ask(&mut client, Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments });
         }
     }
@@ -213,7 +216,7 @@ impl World {
 
     fn publish_safely(&mut self, host: usize, body: &str) {
         let mut client = self.client(host);
-        client.publish("amq.fanout", "", body);
+        client.publish(FANOUT, "", body);
         self.ask(&mut client, close());
     }
 

@@ -34,9 +34,12 @@ impl Detour {
     }
 }
 
-pub fn world_with_plugin(nodes: usize, seed: u64) -> World {
-    let mut world = World::with_plugins(nodes, seed, &[Registered::new::<Detour>(())]);
+pub fn plugin() -> Registered {
+    Registered::new::<Detour>(())
+}
+
+pub fn declare(world: &mut World) {
     let mut client = world.client(0);
     world.ask(&mut client, declare_exchange("detour", "x-detour", Default::default()));
-    world
+    world.has_detour = true;
 }

@@ -1,10 +1,10 @@
 //! AMQP 1.0 under random faults. A sender repeats what it has not heard of. Workers give and drain credit at random, and
 //! pass messages on in transactions, or give them back. Each message has to be passed on once, and none may exceed the credit.
 
+use super::{Feature, TIMED_STEP_MAX};
 use crate::client::{declare, numbered, read_some, write_some};
-use crate::faults::Nemesis;
 use crate::peer::{Heard, Peer, Received, message};
-use crate::search::search;
+
 use crate::world::World;
 use lockstep_actors::Socket;
 use lockstep_protocol::amqp10::Descriptor;
@@ -59,7 +59,7 @@ struct Sender {
 impl Sender {
     fn step(&mut self, world: &mut World, is_ending: bool) {
         if self.line.as_ref().is_none_or(|line| line.is_over) {
-            (self.line, self.on_their_way) = (Line::dial(world, "work"), BTreeMap::new());
+            (self.line, self.on_their_way) = (Line::dial(world, "inbox"), BTreeMap::new());
         }
         if !is_ending && self.unaccepted.len() < 8 && world.random.u8(..3) == 0 {
             self.unaccepted.insert(self.planned);
@@ -68,11 +68,14 @@ impl Sender {
         let Some(line) = &mut self.line else { return };
         while let Some(heard) = line.poll() {
             if let Heard::Settled(ids, outcome, _) = heard {
-                assert_eq!(outcome, Some(Descriptor::Accepted));
+                let is_refused = world.has_detour && outcome == Some(Descriptor::Rejected);
+                assert!(is_refused || outcome == Some(Descriptor::Accepted), "a message was settled as {outcome:?}");
                 for id in ids {
                     let (first, number) = self.on_their_way.pop_first().unwrap();
                     assert_eq!(id, first, "outcomes come in order");
-                    self.unaccepted.remove(&number);
+                    if !is_refused {
+                        self.unaccepted.remove(&number);
+                    }
                 }
             }
         }
@@ -105,7 +108,7 @@ struct Receiver {
 impl Worker {
     fn step(&mut self, world: &mut World, is_ending: bool) {
         if self.line.as_ref().is_none_or(|line| line.is_over) {
-            *self = Self { line: Line::dial(world, "done"), ..Self::default() };
+            *self = Self { line: Line::dial(world, "outbox"), ..Self::default() };
         }
         let Self { line: Some(line), receiver, held, is_transacting } = self else { return };
         while let Some(heard) = line.poll() {
@@ -140,7 +143,7 @@ impl Worker {
             return;
         }
         if !std::mem::replace(&mut receiver.is_attached, true) {
-            line.peer.receiver(RECEIVER, "work");
+            line.peer.receiver(RECEIVER, "inbox");
         }
         match world.random.u8(..if is_ending { 60 } else { 64 }) {
             0..20 if !held.is_empty() && !std::mem::replace(is_transacting, true) => _ = line.peer.declare(COORDINATOR),
@@ -160,53 +163,53 @@ impl Worker {
     }
 }
 
-fn run(seed: u64) {
-    let mut world = World::new([3, 3, 1][seed as usize % 3], seed);
-    let mut client = world.client(0);
-    world.ask(&mut client, declare("work", false, Table::default().with_integer("x-deduplication-window", 3_600_000)));
-    world.ask(&mut client, declare("done", false, Table::default()));
-    let (mut nemesis, mut sender, mut workers) =
-        (Nemesis::new(&mut world), Sender::default(), <[Worker; 2]>::default());
-    nemesis.spare_the_clocks();
-    world.step_millis = 1..=10;
-    let end = world.now + world.random.u64(3000..7000);
-    world.run_until("the faults to end", |world| {
-        nemesis.step(world);
-        sender.step(world, false);
-        workers.iter_mut().for_each(|worker| worker.step(world, false));
-        world.now >= end
-    });
-    world.heal();
-    let whole = world.hosts.iter().position(|host| !host.is_damaged).unwrap();
-    world.run_until("every message to be passed on", |world| {
-        sender.step(world, true);
-        workers.iter_mut().for_each(|worker| worker.step(world, true));
-        sender.unaccepted.is_empty()
-            && world.queue(whole, "done").is_some_and(|done| done.messages() >= sender.planned as u64)
-    });
-    drop(workers);
-    world.run_until_serving();
-    let mut done = world.drain(whole, "done");
-    done.sort_by_key(|text| text.parse::<usize>().unwrap());
-    assert_eq!((done, world.drain(whole, "work")), (numbered(0..sender.planned), Vec::new()));
-    world.assert_replicas_identical();
+#[derive(Default)]
+struct Clients {
+    sender: Sender,
+    workers: [Worker; 2],
 }
 
-#[test]
-fn no_fault_loses_or_doubles_a_transactions_message_or_exceeds_a_links_credit() {
-    search("AMQP10_SEEDS", "0..9", run);
+pub(super) fn begin(world: &mut World) -> Box<dyn Feature> {
+    let mut client = world.client(0);
+    world.ask(&mut client, declare("inbox", false, Table::default().with_integer("x-deduplication-window", 3_600_000)));
+    world.ask(&mut client, declare("outbox", false, Table::default()));
+    Box::new(Clients::default())
+}
+
+impl Feature for Clients {
+    fn step(&mut self, world: &mut World) {
+        self.sender.step(world, false);
+        self.workers.iter_mut().for_each(|worker| worker.step(world, false));
+    }
+
+    fn judge(self: Box<Self>, world: &mut World) {
+        let (Self { mut sender, mut workers }, whole) = (*self, world.whole_host());
+        world.step_millis = 1..=TIMED_STEP_MAX;
+        world.run_until("every message to be passed on", |world| {
+            sender.step(world, true);
+            workers.iter_mut().for_each(|worker| worker.step(world, true));
+            sender.unaccepted.is_empty()
+                && world.queue(whole, "outbox").is_some_and(|done| done.messages() >= sender.planned as u64)
+        });
+        drop(workers);
+        world.run_until_serving();
+        let mut done = world.drain(whole, "outbox");
+        done.sort_by_key(|text| text.parse::<usize>().unwrap());
+        assert_eq!((done, world.drain(whole, "inbox")), (numbered(0..sender.planned), Vec::new()));
+        world.delete_queues(whole, &["inbox", "outbox"]);
+    }
 }
 
 #[test]
 fn a_silent_client_is_closed_after_a_minute_and_its_message_returned() {
     let mut world = World::new(1, 1);
-    world.fill(0, "work", Table::default(), ["held"]);
-    let (mut line, start) = (Line::dial(&mut world, "work").unwrap(), world.now);
-    line.peer.receiver(RECEIVER, "work");
+    world.fill(0, "inbox", Table::default(), ["held"]);
+    let (mut line, start) = (Line::dial(&mut world, "inbox").unwrap(), world.now);
+    line.peer.receiver(RECEIVER, "inbox");
     line.peer.flow(Some((RECEIVER, 0, 1, false)));
     world.find("the message", |_| line.poll().filter(|heard| matches!(heard, Heard::Message(_))));
     world.step_millis = 100..=100;
     world.run_until("the close", |_| line.poll().is_none() && line.is_over);
     assert!((60_000..75_000).contains(&(world.now - start)));
-    assert_eq!(world.drain(0, "work"), ["held"]);
+    assert_eq!(world.drain(0, "inbox"), ["held"]);
 }

@@ -1,22 +1,22 @@
 //! An operator who rolls the nodes to the made-up next version amid the faults, and now and then takes one back.
 
+use super::Feature;
 use crate::world::{GROUP, World, log};
 use lockstep_protocol::log::Definition;
 use lockstep_protocol::{READABLE_VERSION, VERSION};
 use std::time::Duration;
 
-pub struct Upgrader {
+struct Upgrader {
     next_act: u64,
 }
 
-impl Upgrader {
-    /// It acts in every third run.
-    pub fn new(world: &mut World) -> Self {
-        world.hosts.iter_mut().for_each(|host| host.is_upgraded_when_too_old = true);
-        Self { next_act: if world.random.u8(..3) == 0 { world.now } else { u64::MAX } }
-    }
+pub(super) fn begin(world: &mut World) -> Box<dyn Feature> {
+    world.hosts.iter_mut().for_each(|host| host.is_upgraded_when_too_old = true);
+    Box::new(Upgrader { next_act: world.now })
+}
 
-    pub fn step(&mut self, world: &mut World) {
+impl Feature for Upgrader {
+    fn step(&mut self, world: &mut World) {
         if world.now < self.next_act {
             return;
         }

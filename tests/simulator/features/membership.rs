@@ -1,21 +1,18 @@
 //! An operator who adds, removes, drains and restarts nodes at random, amid all the other faults.
 
-use crate::faults::Nemesis;
-use crate::search::search;
-use crate::upgrades::Upgrader;
-use crate::workload::{EVERY_ROLE, Workload};
+use super::Feature;
 use crate::world::{GROUP, World, log};
 use lockstep_protocol::log::{LayoutCommand, RegistryCommand, Standing};
 use std::collections::BTreeSet;
 
-struct Operator {
+pub struct Operator {
     /// With fewer replicas than this, the damage that a run may do would lose data.
     least: usize,
     removed: BTreeSet<lockstep_protocol::NodeId>,
     next_act: u64,
 }
 
-impl Operator {
+impl Feature for Operator {
     fn step(&mut self, world: &mut World) {
         if world.now < self.next_act {
             return;
@@ -35,6 +32,12 @@ impl Operator {
             }
             _ => self.change_layout(world, asked, host).unwrap_or(()),
         }
+    }
+}
+
+impl Operator {
+    pub fn new(least: usize) -> Self {
+        Self { least, removed: BTreeSet::new(), next_act: 0 }
     }
 
     fn change_layout(&mut self, world: &mut World, asked: usize, host: usize) -> Option<()> {
@@ -59,34 +62,4 @@ impl Operator {
         world.register(asked, &[RegistryCommand::Layout(command)]);
         Some(())
     }
-}
-
-fn run(seed: u64) {
-    let (founders, least) = [(3, 3), (1, 1), (3, 1), (4, 3)][seed as usize % 4];
-    let mut world = World::with_spares(founders, 5 - founders, seed, &[]);
-    let mut workload = Workload::begin(&mut world, EVERY_ROLE);
-    workload.history.is_of_lone_node = least == 1;
-    let (mut nemesis, mut upgrader) = (Nemesis::new(&mut world), Upgrader::new(&mut world));
-    nemesis.may_damage = least >= 3;
-    let mut operator = Operator { least, removed: BTreeSet::new(), next_act: 0 };
-    world.step_millis = 1..=[10, 20, 40][world.random.usize(..3)];
-    let end = world.now + world.random.u64(6000..16_000);
-    world.run_until("the faults to end", |world| {
-        nemesis.step(world);
-        upgrader.step(world);
-        operator.step(world);
-        workload.step(world);
-        world.now >= end
-    });
-    workload.wind_down(&mut world);
-    log::note(format_args!("every host is to be a member"));
-    // A snapshot's pieces are tiny here and each takes a round trip, so with longer steps one can take a minute.
-    world.step_millis = 1..=10;
-    world.gather();
-    workload.judge(&mut world);
-}
-
-#[test]
-fn no_change_of_members_breaks_a_promise() {
-    search("MEMBER_SEEDS", "0..8", run);
 }

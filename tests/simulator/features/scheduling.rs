@@ -3,9 +3,8 @@
 //! A publisher sends again all that it has not heard of. Workers pass messages on in transactions, or reject them. An
 //! operator moves the dead ones. Each message has to end in exactly one place.
 
+use super::{Feature, TIMED_STEP_MAX};
 use crate::client::{Client, Event, consume, declare, declare_exchange, prefetch};
-use crate::faults::Nemesis;
-use crate::search::search;
 use crate::world::{GROUP, World};
 use lockstep_actors::Visitor;
 use lockstep_protocol::amqp091::{Method, Properties, Property, Table};
@@ -18,7 +17,7 @@ const RETRY_MIN: u64 = 60;
 const RETRY_MAX: u64 = 150;
 
 /// The nodes' clocks move one after the other, so one may be a step ahead of the world's.
-const STEP_MAX: u64 = 10;
+const STEP_MAX: u64 = TIMED_STEP_MAX;
 
 struct Planned {
     group: Option<u64>,
@@ -44,6 +43,7 @@ struct Run {
     /// The queue refuses what it has no room for, and does not drop its head.
     refuses: bool,
     is_ending: bool,
+    workers: Vec<Worker>,
     plans: Vec<Planned>,
     publisher: Option<Client>,
     /// The messages that the publisher's connection has sent and not heard of, with their tags.
@@ -166,7 +166,7 @@ impl Run {
         }
     }
 
-    fn judge(&self, [done, dead, buried]: [Vec<usize>; 3]) {
+    fn check(&self, [done, dead, buried]: [Vec<usize>; 3], has_detour: bool) {
         let all = [&done[..], &dead, &buried].concat();
         let distinct = BTreeSet::from_iter(all.iter().copied());
         assert_eq!(distinct.len(), all.len(), "a message has ended twice");
@@ -174,7 +174,7 @@ impl Run {
             assert!(distinct.contains(&number), "message {number} is lost");
         }
         // One that was refused, unheard, comes behind later ones when it is sent again.
-        for group in (0..4).filter(|_| !self.refuses) {
+        for group in (0..4).filter(|_| !self.refuses && !has_detour) {
             assert!(
                 done.iter().filter(|number| self.plans[**number].group == Some(group)).is_sorted(),
                 "group {group}"
@@ -199,11 +199,11 @@ fn bury(world: &mut World) {
     let operator = process.node.operator();
     process.runtime.spawn(async move {
         let page = Selection::Page { states: vec![MessageState::Ready], offset: 0, count: 3 };
-        let shown = operator.browse(GROUP, "dead".into(), page).await.ok()?;
+        let shown = operator.browse(GROUP, "spent".into(), page).await.ok()?;
         let moved = Vec::from_iter(shown.iter().map(|it| ("buried".into(), Message::parse(&it.stored).unwrap())));
         let visitor = Visitor { user: "operator".into(), remote: ([127, 0, 0, 1], 1).into(), is_listed: false };
         let mut errand = operator.errand(&visitor, "/".into(), GROUP).await.ok()?;
-        errand.withdraw("dead".into(), shown.iter().map(|it| it.facts.message.into()).collect(), &moved).await.ok()
+        errand.withdraw("spent".into(), shown.iter().map(|it| it.facts.message.into()).collect(), &moved).await.ok()
     });
 }
 
@@ -217,7 +217,7 @@ fn declare_all(world: &mut World, refuses: bool) {
         .with_integer("x-max-length", 25)
         .with_string("x-overflow", if refuses { "reject-publish" } else { "drop-head" })
         .with_string("x-dead-letter-exchange", "")
-        .with_string("x-dead-letter-routing-key", "dead");
+        .with_string("x-dead-letter-routing-key", "spent");
     let mut client = world.client(0);
     let (queue, exchange, routing_key) = ("work".into(), "later".into(), "work".into());
     let methods = [
@@ -226,56 +226,51 @@ fn declare_all(world: &mut World, refuses: bool) {
         Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments: Table::default() },
     ];
     for method in
-        methods.into_iter().chain(["done", "dead", "buried"].map(|name| declare(name, false, Table::default())))
+        methods.into_iter().chain(["done", "spent", "buried"].map(|name| declare(name, false, Table::default())))
     {
         world.ask(&mut client, method);
     }
 }
 
-fn run(seed: u64) {
-    let mut world = World::new([3, 3, 1][seed as usize % 3], seed);
-    let (mut run, mut workers) = (Run { refuses: seed % 2 == 1, ..Run::default() }, <[Worker; 2]>::default());
-    declare_all(&mut world, run.refuses);
-    let mut nemesis = Nemesis::new(&mut world);
-    nemesis.spare_the_clocks();
-    world.step_millis = 1..=STEP_MAX;
-    let mut step = |run: &mut Run, world: &mut World| {
-        run.publish(world);
-        workers.iter_mut().for_each(|worker| run.work(world, worker));
-    };
-    let end = world.now + world.random.u64(3000..7000);
-    world.run_until("the faults to end", |world| {
-        nemesis.step(world);
-        step(&mut run, world);
-        if world.random.u8(..) < 4 {
-            bury(world);
-        }
-        world.now >= end
-    });
-    world.heal();
-    run.is_ending = true;
-    // Past the longest delay, and the time in which a proposal that a fault held up is sent again.
-    let mut busy_at = world.now;
-    world.run_until("every message to come to its end", |world| {
-        step(&mut run, world);
-        if run.plans.iter().any(|plan| plan.outcome.is_none()) || run.delivered.values().any(|when| *when == world.now)
-        {
-            busy_at = world.now;
-        }
-        world.now > busy_at + 5000
-    });
-    world.run_until_serving();
-    let whole = world.hosts.iter().position(|host| !host.is_damaged).unwrap();
-    let work = world.find("the queue", |world| world.queue(whole, "work"));
-    assert_eq!((work.messages(), work.groups), (0, 0));
-    run.judge(
-        ["done", "dead", "buried"]
-            .map(|queue| world.drain(whole, queue).iter().map(|it| it.parse().unwrap()).collect()),
-    );
-    world.assert_replicas_identical();
+pub(super) fn begin(world: &mut World) -> Box<dyn Feature> {
+    let refuses = world.random.bool();
+    declare_all(world, refuses);
+    Box::new(Run { refuses, workers: <[Worker; 2]>::default().into(), ..Run::default() })
 }
 
-#[test]
-fn no_fault_makes_a_message_early_or_double_or_takes_it_out_of_its_groups_order() {
-    search("SCHEDULE_SEEDS", "0..9", run);
+impl Feature for Run {
+    fn step(&mut self, world: &mut World) {
+        self.publish(world);
+        let mut workers = std::mem::take(&mut self.workers);
+        workers.iter_mut().for_each(|worker| self.work(world, worker));
+        self.workers = workers;
+        if !self.is_ending && world.random.u8(..) < 4 {
+            bury(world);
+        }
+    }
+
+    fn judge(mut self: Box<Self>, world: &mut World) {
+        (self.is_ending, world.step_millis) = (true, 1..=STEP_MAX);
+        // Past the longest delay, and the time in which a proposal that a fault held up is sent again.
+        let mut busy_at = world.now;
+        world.run_until("every message to come to its end", |world| {
+            self.step(world);
+            if self.plans.iter().any(|plan| plan.outcome.is_none())
+                || self.delivered.values().any(|when| *when == world.now)
+            {
+                (busy_at, world.step_millis) = (world.now, 1..=STEP_MAX);
+            } else if world.now > busy_at + 1000 {
+                world.step_millis = STEP_MAX..=STEP_MAX;
+            }
+            world.now > busy_at + 5000
+        });
+        world.run_until_serving();
+        let whole = world.whole_host();
+        let work = world.find("the queue", |world| world.queue(whole, "work"));
+        assert_eq!((work.messages(), work.groups), (0, 0));
+        let ends = ["done", "spent", "buried"]
+            .map(|queue| world.drain(whole, queue).iter().map(|it| it.parse().unwrap()).collect());
+        self.check(ends, world.has_detour);
+        world.delete_queues(whole, &["work", "done", "spent", "buried"]);
+    }
 }

@@ -1,0 +1,111 @@
+//! The requests for a snapshot that are on their way to one peer. Their answers are taken in order.
+
+use crate::context::Context;
+use crate::replica::FetchAnswer;
+use bytes::Bytes;
+use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched, Head};
+use lockstep_protocol::{GroupId, NodeId};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::timeout;
+
+/// It grows with each attempt, so that a piece that takes longer gets through in the end.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+const ANSWER_TIMEOUT_MAX: Duration = Duration::from_secs(60);
+/// How much may be asked for and not yet taken. It keeps a disk busy across a round trip of 50 ms.
+const WINDOW_BYTES: usize = 48 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Failure {
+    #[error("the peer stopped answering")]
+    Peer,
+    #[error("the peer no longer has it")]
+    Unavailable,
+    #[error("there is no room for it")]
+    NoRoom,
+    #[error(transparent)]
+    Disk(#[from] lockstep_storage::Error),
+}
+
+pub(super) struct Pipeline {
+    context: Arc<Context>,
+    group: GroupId,
+    peer: NodeId,
+    answers: UnboundedReceiver<FetchAnswer>,
+    patience: Duration,
+    requests: VecDeque<Request>,
+    bytes: usize,
+}
+
+struct Request {
+    id: u64,
+    bytes: usize,
+    answer: Option<(Fetched, Vec<Bytes>)>,
+}
+
+impl Pipeline {
+    pub fn new(context: Arc<Context>, group: GroupId, answers: UnboundedReceiver<FetchAnswer>, attempt: u32) -> Self {
+        let patience = ANSWER_TIMEOUT_MAX.min(ANSWER_TIMEOUT * attempt);
+        Self { context, group, peer: NodeId::default(), answers, patience, requests: VecDeque::new(), bytes: 0 }
+    }
+
+    /// Begins afresh with this peer. Gives its checkpoint and its term.
+    pub async fn describe(&mut self, peer: NodeId, at_least: u64) -> Result<(CheckpointInfo, u64), Failure> {
+        (self.peer, self.requests, self.bytes) = (peer, VecDeque::new(), 0);
+        self.ask(Fetch::Describe { at_least }, 0)?;
+        match timeout(ANSWER_TIMEOUT, self.next()).await.map_err(|_| Failure::Peer)?? {
+            (Fetched::Described { info, term }, _) => Ok((info, term)),
+            _ => Err(Failure::Peer),
+        }
+    }
+
+    /// Keeps the peer from collecting while nothing else is asked of it.
+    pub fn renew_pin(&self, at_least: u64) -> Result<(), Failure> {
+        self.send(Fetch::Describe { at_least }).map(drop)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.bytes < self.context.settings.scaled(WINDOW_BYTES)
+    }
+
+    /// `bytes` is about the size of the answer.
+    pub fn ask(&mut self, request: Fetch, bytes: usize) -> Result<(), Failure> {
+        self.requests.push_back(Request { id: self.send(request)?, bytes, answer: None });
+        self.bytes += bytes;
+        Ok(())
+    }
+
+    /// Puts messages that were found on this node in the place of an answer.
+    pub fn supply(&mut self, messages: Vec<Bytes>, bytes: usize) {
+        self.requests.push_back(Request { id: 0, bytes, answer: Some((Fetched::Data, messages)) });
+        self.bytes += bytes;
+    }
+
+    /// The answer to the oldest request.
+    pub async fn next(&mut self) -> Result<(Fetched, Vec<Bytes>), Failure> {
+        loop {
+            if let Some(Request { bytes, answer: Some(answer), .. }) =
+                self.requests.pop_front_if(|it| it.answer.is_some())
+            {
+                self.bytes -= bytes;
+                return if answer.0 == Fetched::Unavailable { Err(Failure::Unavailable) } else { Ok(answer) };
+            }
+            let (id, fetched, blobs) =
+                timeout(self.patience, self.answers.recv()).await.ok().flatten().ok_or(Failure::Peer)?;
+            if let Some(request) = self.requests.iter_mut().find(|request| request.id == id) {
+                request.answer = Some((fetched, blobs));
+            }
+        }
+    }
+
+    fn send(&self, request: Fetch) -> Result<u64, Failure> {
+        let id = u64::from_be_bytes(self.context.platform.random());
+        self.context
+            .peers
+            .send(self.peer, Head::Fetch { group: self.group, id, request })
+            .then_some(id)
+            .ok_or(Failure::Peer)
+    }
+}

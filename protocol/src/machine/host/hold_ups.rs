@@ -1,0 +1,96 @@
+//! Records that have to wait for work that takes several entries. They are [deferred](super::admission), so that a
+//! client never sees that work half done.
+
+use super::{Caller, Owner, VirtualHost, route::Route};
+use crate::QueueId;
+use crate::log::{ChannelCommand, Command, Definition, HostCommand, LinkCommand, Record};
+use crate::machine::Step;
+
+/// Of deleting a queue, beside its bindings.
+const REMOVAL_WORK: u64 = 32;
+
+impl VirtualHost {
+    /// It may do some of the work that the record waits for.
+    pub(super) fn holds_up<'a>(
+        &mut self,
+        record: &Record<'a>,
+        caller: Option<Caller>,
+        route: &mut Route<'a>,
+        step: &mut Step,
+    ) -> bool {
+        match record {
+            Record::Publish(publish) => {
+                self.dead_letters.is_crowded()
+                    && self.route_from_client(publish, route).is_ok()
+                    && route.queues.iter().filter_map(|id| self.queues.get(*id)).any(|queue| queue.would_park())
+            }
+            Record::Transaction(records) => {
+                let is_withdrawal = |first: &Record| matches!(first, Record::Command(_));
+                let looked_at = match records.clone().next() {
+                    _ if self.dead_letters.is_crowded() => usize::MAX,
+                    Some(Ok(first)) if is_withdrawal(&first) => 1,
+                    _ => 0,
+                };
+                let members = records.clone().take(looked_at).flatten();
+                let is_a_channels =
+                    |it: &Record| matches!(it, Record::Publish(_) | Record::Command(Command::Channel(_)));
+                members.filter(is_a_channels).any(|it| self.holds_up(&it, caller, route, step))
+            }
+            Record::Command(Command::Channel(command)) => {
+                route.forget();
+                self.holds_up_command(command, caller, step)
+            }
+            Record::Command(Command::Host(HostCommand::Define(definition))) => {
+                self.renewal.is_some() && matches!(**definition, Definition::Policy { .. })
+            }
+            Record::Command(Command::Host(HostCommand::AwaitPolicies)) => self.renewal.is_some(),
+            Record::Command(Command::Host(HostCommand::CloseConnection(connection))) => {
+                route.forget();
+                !self.remove_exclusive_queues(Owner { node: step.node, connection: *connection }, step)
+            }
+            _ => false,
+        }
+    }
+
+    fn holds_up_command(&mut self, command: &ChannelCommand, caller: Option<Caller>, step: &mut Step) -> bool {
+        use ChannelCommand::*;
+        let id = match command {
+            Get { queue: name, .. }
+            | Purge(name)
+            | CheckQueue(name)
+            | DeclareQueue { name, .. }
+            | DeleteQueue { name, .. } => self.queue_ids.get(name),
+            Withdraw(withdrawal) => self.queue_ids.get(&withdrawal.queue),
+            Link(link) if let LinkCommand::Attach(attachment) = &**link => self.queue_ids.get(&attachment.queue),
+            Drain(consumer) => caller.and_then(|caller| self.channels.get(caller.channel)?.consumers.get(consumer)),
+            _ => None,
+        };
+        let Some(&id) = id else { return false };
+        let now = step.now;
+        let is_behind = |host: &Self, id: QueueId| {
+            host.queues.get(id).is_some_and(|queue| match command {
+                _ if queue.is_settling() => true,
+                Get { .. } => queue.ready.next_expiry(queue.settings.version) < now,
+                Drain(_) => queue.consumers.is_waiting() && queue.ready.len() > 0,
+                _ => false,
+            })
+        };
+        is_behind(self, id) && {
+            self.queues.get_mut(id).into_iter().for_each(|queue| queue.stir(id, &mut self.stirred));
+            self.dispatch(step);
+            is_behind(self, id)
+        }
+    }
+
+    /// As many as there is work for, and at least one. Whether that was all of them.
+    pub(super) fn remove_exclusive_queues(&mut self, owner: Owner, step: &mut Step) -> bool {
+        let next = |host: &Self| host.exclusive_queues_between(owner, owner).next().map(|(_, id)| id);
+        while let Some(id) = next(self) {
+            self.remove_queue(id, step);
+            if !step.goes_on_after(REMOVAL_WORK) {
+                break;
+            }
+        }
+        next(self).is_none()
+    }
+}

@@ -1,0 +1,109 @@
+//! Deliveries that their channel has let go of, on their way back into their queue or out of it.
+//!
+//! A close can return millions, which takes several entries. Until the last is back the queue delivers nothing, so the
+//! order is what it would have been after one step.
+
+use super::channel::{Deliveries, Held};
+use super::dead_letters::DeadLetters;
+use super::lane::Item;
+use super::queue::Queue;
+use super::settings::Return;
+use crate::LogTime;
+use crate::checkpoint::{self, QueueRecord, chunks};
+use crate::log::{Outcome, Reason};
+use crate::machine::Step;
+use std::collections::VecDeque;
+
+/// Each run has an outcome, unless the broker has taken it back. None is empty, and all count as unacked.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Settling(VecDeque<(Option<Outcome>, Deliveries)>);
+
+impl Settling {
+    pub fn items(&self) -> impl Iterator<Item = (Option<Outcome>, Item)> {
+        self.0.iter().flat_map(|(outcome, run)| run.values().map(|held| (*outcome, held.item)))
+    }
+
+    /// Neighbouring runs with one outcome count as one.
+    pub fn save(&self, out: &mut dyn FnMut(QueueRecord)) {
+        let mut all = self.items().peekable();
+        while let Some(&(outcome, _)) = all.peek() {
+            let alike = std::iter::from_fn(|| all.next_if(|(next, _)| *next == outcome).map(|(_, item)| item.into()));
+            chunks(alike).for_each(|items| out(QueueRecord::Settling { outcome, items }));
+        }
+    }
+
+    pub fn restore(&mut self, outcome: Option<Outcome>, items: Vec<checkpoint::Item>) {
+        let held =
+            |item: checkpoint::Item| Held { item: item.into(), consumer: None, no_ack: false, since: LogTime(0) };
+        let mut run = Deliveries::default();
+        run.append((0..).zip(items.into_iter().map(held)));
+        self.0.extend((!run.is_empty()).then_some((outcome, run)));
+    }
+
+    fn pop(&mut self) -> Option<(Option<Outcome>, Item)> {
+        let (outcome, run) = self.0.front_mut()?;
+        let next = (*outcome, run.pop_first()?.1.item);
+        if run.is_empty() {
+            self.0.pop_front();
+        }
+        Some(next)
+    }
+}
+
+impl Queue {
+    pub fn is_settling(&self) -> bool {
+        !self.settling.0.is_empty()
+    }
+
+    /// The queue has to be stirred.
+    pub fn settle(
+        &mut self,
+        run: Deliveries,
+        outcome: Option<Outcome>,
+        dead_letters: &mut DeadLetters,
+        step: &mut Step,
+    ) {
+        let has_groups = self.sidings.as_ref().is_some_and(|sidings| sidings.groups.count() > 0);
+        if outcome == Some(Outcome::Ack) && !has_groups && self.feeds.0.is_empty() {
+            // Nothing here follows a single message.
+            self.unacked -= run.len() as u64;
+            self.counters.acked += run.len() as u64;
+        } else if !run.is_empty() {
+            self.settling.0.push_back((outcome, run));
+            self.go_on_settling(dead_letters, step);
+        }
+    }
+
+    /// For as long as the step's work lasts, and there is room for dead letters.
+    pub fn go_on_settling(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
+        let (parked_max, now) = (self.parked_max(dead_letters, step), step.now);
+        while self.is_settling()
+            && (dead_letters.len() < parked_max || !self.may_park_next())
+            && (!step.is_bounded || step.spend())
+            && let Some((outcome, item)) = self.settling.pop()
+        {
+            self.unacked -= 1;
+            match outcome {
+                None => self.take_back(item),
+                Some(Outcome::Ack) => {
+                    self.counters.acked += 1;
+                    self.let_go(&item);
+                }
+                Some(Outcome::Requeue) => self.requeue(item, Some((Return::Given, now)), dead_letters),
+                Some(Outcome::Fail) => self.requeue(item, Some((Return::Failed, now)), dead_letters),
+                Some(Outcome::Release) => self.release(item, now),
+                Some(Outcome::Discard) => self.discard(&item, Reason::Rejected, dead_letters),
+            }
+        }
+    }
+
+    fn may_park_next(&self) -> bool {
+        self.settling.items().next().is_some_and(|(outcome, item)| match outcome {
+            Some(Outcome::Discard) => true,
+            Some(Outcome::Requeue | Outcome::Fail) => {
+                self.settings.delivery_limit.is_some_and(|limit| u64::from(item.failures()) >= limit)
+            }
+            _ => false,
+        })
+    }
+}

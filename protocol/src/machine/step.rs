@@ -1,0 +1,90 @@
+//! What the code that applies one entry needs to know, and how much it may still do.
+
+use super::Effects;
+use crate::log::{Entry, Record};
+use crate::{LogTime, NodeId, Unreadable};
+
+/// How many messages an entry may expire, drop or return, beyond what it brings. A tick goes on from there.
+const WORK_PER_ENTRY: u32 = 20_000;
+const DELIVERIES_PER_ENTRY: usize = 64 << 10;
+/// What a queue may do of each when others have used that up, so that none waits for another's flood to end.
+pub(super) const WORK_PER_QUEUE: u32 = 16;
+
+pub(super) struct Step<'a> {
+    /// The format version in which the entry runs. A stored log has to replay as it first ran, so a changed behaviour
+    /// is an `if` on this.
+    pub version: u32,
+    pub index: u64,
+    pub now: LogTime,
+    /// The proposer.
+    pub node: NodeId,
+    pub effects: &'a mut Effects,
+    /// Whether work may be left for later entries. Version 1 left only expiries, and a repair has no later entry.
+    pub is_bounded: bool,
+    /// What the entry's records have been charged.
+    pub cost: u64,
+    pub deliveries_left: usize,
+    work_left: u32,
+}
+
+impl<'a> Step<'a> {
+    pub fn of_entry(version: u32, entry: &Entry, now: LogTime, node: NodeId, effects: &'a mut Effects) -> Self {
+        let (step, bytes) = (Self::unbounded(version, entry.index, now, effects), entry.data.len() as u32);
+        match version {
+            ..2 => Self { node, work_left: WORK_PER_ENTRY + bytes, ..step },
+            _ => Self { node, is_bounded: true, deliveries_left: DELIVERIES_PER_ENTRY, ..step },
+        }
+    }
+
+    pub fn unbounded(version: u32, index: u64, now: LogTime, effects: &'a mut Effects) -> Self {
+        let (node, deliveries_left, work_left) = (NodeId(0), usize::MAX, WORK_PER_ENTRY);
+        Self { version, index, now, node, effects, is_bounded: false, cost: 0, deliveries_left, work_left }
+    }
+
+    /// Takes a record as it was read, unless any of it is unknown in this step's version.
+    #[inline]
+    pub fn accept<'r>(&self, record: Result<Record<'r>, Unreadable>) -> Result<Record<'r>, Unreadable> {
+        record.and_then(|record| record.check(self.version).map(|()| record))
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.work_left > 0
+    }
+
+    /// Whether there was any left to spend.
+    pub fn spend(&mut self) -> bool {
+        let had_work = self.has_work();
+        self.work_left -= u32::from(had_work);
+        had_work
+    }
+
+    /// Spends on something that version 1 did all at once. Whether there is more to spend.
+    pub fn goes_on_after(&mut self, work: u64) -> bool {
+        if self.is_bounded {
+            self.work_left = self.work_left.saturating_sub(work.try_into().unwrap_or(u32::MAX));
+        }
+        !self.is_bounded || self.has_work()
+    }
+
+    /// A message that enters a queue pays for its own delivery, and for the one that it pushes out.
+    #[inline]
+    pub fn enqueued(&mut self, count: u64) {
+        self.cost += count;
+        if self.is_bounded {
+            self.work_left = self.work_left.saturating_add(count as u32);
+            self.deliveries_left += count as usize;
+        }
+    }
+
+    pub fn delivered(&mut self, count: u64) {
+        self.cost += count / 2;
+        self.deliveries_left -= count as usize;
+    }
+
+    pub fn begin_turn(&mut self) {
+        if self.is_bounded {
+            self.work_left = self.work_left.max(WORK_PER_QUEUE);
+            self.deliveries_left = self.deliveries_left.max(WORK_PER_QUEUE as usize);
+        }
+    }
+}

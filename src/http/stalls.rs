@@ -1,0 +1,121 @@
+//! Clients that keep the server waiting. When the port is full, the one that has done so for longest makes way.
+
+use axum::body::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use lockstep_actors::{Pass, Ticket};
+use parking_lot::Mutex;
+use std::io::{ErrorKind, Result};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+use tokio::io::AsyncWrite;
+use tokio::time::{Sleep, sleep};
+
+/// How long a client may send none of a body, or take none of a response.
+pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// Less than this does not end a delay, or a trickle would keep its place for ever.
+const PROGRESS_BYTES_MIN: usize = 4 << 10;
+
+/// A connection's place in the lobby, which it has while the server is waiting for it.
+#[derive(Clone)]
+pub(super) struct Delay {
+    pass: Pass,
+    /// With the bytes that have moved since it was given.
+    ticket: Arc<Mutex<Option<(Ticket, usize)>>>,
+}
+
+impl Delay {
+    pub fn new(ticket: Ticket) -> Self {
+        Self { pass: ticket.pass(), ticket: Arc::new(Some((ticket, 0)).into()) }
+    }
+
+    pub fn end(&self) {
+        self.ticket.lock().take();
+    }
+
+    fn begin(&self) {
+        self.ticket.lock().get_or_insert_with(|| (self.pass.enter(), 0));
+    }
+
+    fn note_progress(&self, bytes: usize) {
+        self.ticket.lock().take_if(|(_, moved)| {
+            *moved += bytes;
+            *moved >= PROGRESS_BYTES_MIN
+        });
+    }
+}
+
+pub(super) struct Upload {
+    pub body: Incoming,
+    pub delay: Delay,
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let polled = Pin::new(&mut self.body).poll_frame(context);
+        match &polled {
+            Poll::Pending => self.delay.begin(),
+            Poll::Ready(Some(Ok(frame))) if !self.is_end_stream() => {
+                self.delay.note_progress(frame.data_ref().map_or(0, Bytes::len));
+            }
+            Poll::Ready(_) => self.delay.end(),
+        }
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// Gives up on a client that takes nothing.
+pub(super) struct Impatient {
+    delay: Delay,
+    writer: Box<dyn AsyncWrite + Send + Unpin>,
+    stall: Option<Pin<Box<Sleep>>>,
+}
+
+impl Impatient {
+    pub fn new(writer: Box<dyn AsyncWrite + Send + Unpin>, delay: Delay) -> Self {
+        Self { delay, writer, stall: None }
+    }
+
+    fn watch<T>(&mut self, context: &mut Context, polled: Poll<Result<T>>) -> Poll<Result<T>> {
+        if polled.is_ready() {
+            self.stall = None;
+            return polled;
+        }
+        self.delay.begin();
+        ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(STALL_TIMEOUT))).as_mut().poll(context));
+        Poll::Ready(Err(ErrorKind::TimedOut.into()))
+    }
+}
+
+impl AsyncWrite for Impatient {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<Result<usize>> {
+        let polled = Pin::new(&mut self.writer).poll_write(context, bytes);
+        if let Poll::Ready(Ok(count)) = polled {
+            self.delay.note_progress(count);
+        }
+        self.watch(context, polled)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
+        let polled = Pin::new(&mut self.writer).poll_flush(context);
+        // hyper flushes between writes that make no progress.
+        if polled.is_ready() { polled } else { self.watch(context, polled) }
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
+        let polled = Pin::new(&mut self.writer).poll_shutdown(context);
+        self.watch(context, polled)
+    }
+}

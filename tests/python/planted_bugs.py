@@ -1,0 +1,180 @@
+"""Shows that the simulator's search has teeth: it plants a bug for each promise of docs/guarantees.md, and looks for each.
+
+    python3 tests/python/planted_bugs.py [NAME...]
+
+The bugs go into a copy of the source under target/, which is built once. Each is switched on by a variable.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+COPY = ROOT / "target" / "planted"
+SEEDS = 4000
+HOST = "protocol/src/machine/host"
+RAFT = "actors/src/replication/raft"
+
+
+@dataclass(frozen=True)
+class Bug:
+    name: str
+    path: str
+    right: str
+    # BUG stands for whether this one is switched on.
+    wrong: str
+
+
+BUGS = [
+    Bug("unsynced-confirm", "storage/src/backend.rs", "self.0.file.sync()?;", "if !BUG { self.0.file.sync()?; }"),
+    Bug("merged-outcomes", "actors/src/channel/outbox.rs", "*is_taken == same", "*is_taken == same || BUG"),
+    Bug(
+        "repeated-proposal",
+        "protocol/src/machine/mod.rs",
+        "self.applied + 1 == origin.number",
+        "(self.applied + 1 == origin.number || BUG && self.applied >= origin.number)",
+    ),
+    Bug(
+        "overtaken-deferral",
+        f"{RAFT}/backlog.rs",
+        "self.held.push_front(pending));",
+        "if BUG { self.held.push_back(pending) } else { self.held.push_front(pending) });",
+    ),
+    Bug(
+        "reused-epoch",
+        "actors/src/channel/requests.rs",
+        "Epoch(self.client.context.platform.uuid())",
+        "Epoch(if BUG { uuid::Uuid::from_u128(self.id.0.into()) } else { self.client.context.platform.uuid() })",
+    ),
+    Bug(
+        "torn-transaction",
+        f"{HOST}/publish.rs",
+        "self.stale_in(caller.channel, &settlement)",
+        "if BUG { Vec::new() } else { self.stale_in(caller.channel, &settlement) }",
+    ),
+    Bug(
+        "returned-out-of-place",
+        f"{HOST}/lane.rs",
+        "pub fn put_back(&mut self, item: Item) {",
+        "pub fn put_back(&mut self, mut item: Item) { if BUG { item.place = !item.place; }",
+    ),
+    Bug(
+        "dead-letter-moved-twice",
+        f"{HOST}/dead_letters.rs",
+        "pub fn take(&mut self, ticket: u64) -> Option<(Arc<Death>, MessageRef)> {",
+        "pub fn take(&mut self, mut ticket: u64) -> Option<(Arc<Death>, MessageRef)> {"
+        " if BUG { ticket = self.last_moved + 1; }",
+    ),
+    Bug("early-delay", f"{HOST}/arrival.rs", "now.plus(delay).plus(1)", "now.plus(delay >> u8::from(BUG)).plus(1)"),
+    Bug(
+        "forgotten-link-position",
+        f"{HOST}/link_destination.rs",
+        "progress.taken.max(acknowledged)",
+        "if BUG { acknowledged } else { progress.taken.max(acknowledged) }",
+    ),
+    Bug(
+        "dropped-dead-letter",
+        f"{HOST}/dead_lettering.rs",
+        "let is_kept = !is_taken &&",
+        "let is_kept = !BUG && !is_taken &&",
+    ),
+    Bug(
+        "vote-without-a-log",
+        f"{RAFT}/mod.rs",
+        "amnesia::Amnesia::new(log.tail().floor)",
+        "amnesia::Amnesia::new(if BUG { Position::default() } else { log.tail().floor })",
+    ),
+    Bug("proposal-never-resent", f"{RAFT}/proposer.rs", "pub fn start_over(&mut self) {", "pub fn start_over(&mut self) { if BUG { return; }"),
+    Bug(
+        "replica-removed-early",
+        "actors/src/replication/registry.rs",
+        "(!it.holders.contains(&context.id))",
+        "(!if BUG { &it.wanted } else { &it.holders }.contains(&context.id))",
+    ),
+    Bug(
+        "count-on-one-replica",
+        f"{HOST}/publish.rs",
+        "if caller.confirms {",
+        "self.unroutable += u64::from(!is_taken && step.effects.concerns(step.node) && BUG); if caller.confirms {",
+    ),
+    Bug("command-before-its-version", "actors/src/replica/mod.rs", "version <= BASE_VERSION ||", "BUG || version <= BASE_VERSION ||"),
+    Bug(
+        "dead-channel-keeps-messages",
+        "actors/src/channel/mod.rs",
+        "self.end_with(ChannelCommand::Dismiss);",
+        "if !BUG { self.end_with(ChannelCommand::Dismiss); }",
+    ),
+    Bug(
+        "pinned-segment",
+        "storage/src/store/collect.rs",
+        "&& live < copy_budget",
+        "&& live < copy_budget && !BUG",
+    ),
+    Bug(
+        "miscounted-bytes",
+        f"{HOST}/dead_lettering.rs",
+        "self.undelivered.bytes -= u64::from(message.len);",
+        "if !BUG { self.undelivered.bytes -= u64::from(message.len); }",
+    ),
+]
+
+
+def planted(path: str) -> bytes:
+    """The file with all of its bugs in it."""
+    text = (ROOT / path).read_bytes()
+    for bug in (bug for bug in BUGS if bug.path == path):
+        if text.count(bug.right.encode()) != 1:
+            raise ValueError(f"the place for {bug.name} is not in {path} exactly once")
+        switch = f'std::env::var("PLANTED").is_ok_and(|it| it == "{bug.name}")'
+        text = text.replace(bug.right.encode(), bug.wrong.replace("BUG", switch).encode())
+    return text
+
+
+def build() -> str:
+    """Gives the path of the simulator."""
+    listed = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    for path in subprocess.check_output(listed, cwd=ROOT, text=True).splitlines():
+        copy = COPY / path
+        if (ROOT / path).exists() and (not copy.exists() or copy.read_bytes() != planted(path)):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(planted(path))
+    command = ["cargo", "test", "--release", "--test", "simulator", "--no-run"]
+    built = subprocess.run(command, cwd=COPY, stderr=subprocess.PIPE, text=True, check=False)
+    found = re.search(r"Executable .*\((.*)\)", built.stderr)
+    if not found:
+        sys.exit(built.stderr)
+    return str(COPY / found[1])
+
+
+def first_failure(simulator: str, bug: str, seeds: int) -> tuple[int, str] | None:
+    """The first seed that is seen to fail, and what the judge says of it."""
+    variables = {**os.environ, "PLANTED": bug, "SEEDS": f"0..{seeds}"}
+    command, lines = [simulator, "no_seed_breaks", "--nocapture"], [""]
+    with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
+        for line in run.stderr or []:
+            if failed := re.match(r"seed (\d+) failed", line):
+                run.kill()
+                verdicts = (after for before, after in zip(lines, lines[1:], strict=False) if "panicked at" in before)
+                return int(failed[1]), next(verdicts, "").strip()[:100]
+            lines.append(line)
+    return None
+
+
+def main() -> None:
+    simulator, missed = build(), []
+    if failure := first_failure(simulator, "", 100):
+        sys.exit(f"seed {failure[0]} fails without a bug: {failure[1]}")
+    for bug in (bug for bug in BUGS if bug.name in sys.argv[1:] or len(sys.argv) == 1):
+        began, failure = time.monotonic(), first_failure(simulator, bug.name, SEEDS)
+        result = f"seed {failure[0]}: {failure[1]}" if failure else f"NOT FOUND in {SEEDS} seeds"
+        print(f"{bug.name:<28} {time.monotonic() - began:4.0f} s  {result}", flush=True)
+        missed += [] if failure else [bug.name]
+    sys.exit(f"missed: {', '.join(missed)}" if missed else None)
+
+
+if __name__ == "__main__":
+    main()
