@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 const RESERVE: &str = "reserve";
-/// What a new segment takes before it holds anything, with the manifest that names it.
-const GROUP_BYTES: u64 = 128 << 10;
+/// An empty segment takes up to 72 KiB, and a group may have to begin three before it can collect one.
+const GROUP_BYTES: u64 = 256 << 10;
 /// It is given up in small steps, since whatever has filled the disk would take any that is left over.
-const STEP_BYTES: u64 = 16 << 10;
+const STEP_BYTES: u64 = 4 << 10;
 
 #[derive(Debug)]
 pub struct Reserve {
@@ -29,8 +29,17 @@ struct State {
     bytes: u64,
     /// What it had before anything was drawn from it.
     full_bytes: u64,
-    /// How often it has been drawn on while it was full.
+    /// It has been drawn on, or is larger than what is free beside it.
+    is_short: bool,
+    /// How often that has begun.
     shortages: u64,
+}
+
+impl State {
+    fn set_short(&mut self, is_short: bool) {
+        self.shortages += u64::from(is_short && !self.is_short);
+        self.is_short = is_short;
+    }
 }
 
 /// What a file is to the reserve, which decides how much of it the file may take.
@@ -47,8 +56,9 @@ impl Reserve {
     pub fn open(disk: Arc<dyn Disk>, directory: &Path) -> Arc<Self> {
         let file = disk.open(&directory.join(RESERVE)).ok();
         let bytes = file.as_ref().and_then(|file| file.size().ok()).unwrap_or(0);
-        let state = State { file, bytes, full_bytes: bytes, shortages: 0 }.into();
-        Arc::new(Self { disk, directory: directory.into(), state, has_news: false.into() })
+        let mut state = State { file, bytes, full_bytes: bytes, ..State::default() };
+        state.set_short(disk.space(directory).is_ok_and(|space| space.free < bytes));
+        Arc::new(Self { disk, directory: directory.into(), state: state.into(), has_news: false.into() })
     }
 
     /// The same disk, on which a write that finds no room draws on the reserve.
@@ -84,6 +94,20 @@ impl Reserve {
             }
         }
         state.full_bytes = state.full_bytes.min(wanted).max(state.bytes);
+        state.set_short(state.bytes < state.full_bytes || free < state.bytes);
+    }
+
+    /// Takes back what was drawn as soon as a file has given some up, ahead of whatever has filled the disk.
+    fn refill(&self) {
+        let state = &mut *self.state.lock();
+        if state.bytes < state.full_bytes
+            && let Ok(space) = self.disk.space(&self.directory)
+        {
+            let bytes = state.full_bytes.min(state.bytes + space.free);
+            if bytes > state.bytes && self.resize(state, bytes).is_ok() {
+                state.bytes = bytes;
+            }
+        }
     }
 
     fn resize(&self, state: &mut State, bytes: u64) -> Result<()> {
@@ -105,7 +129,7 @@ impl Reserve {
     fn draw(&self, claim: Claim, bytes: u64) -> bool {
         self.has_news.store(true, Ordering::Relaxed);
         let state = &mut *self.state.lock();
-        state.shortages += u64::from(state.bytes == state.full_bytes);
+        state.set_short(true);
         let kept = match claim {
             Claim::Log(shortage) if shortage == Some(state.shortages) => 0,
             Claim::Log(_) | Claim::Copy => state.full_bytes / 2,
@@ -123,7 +147,7 @@ impl Reserve {
     fn claim_of(&self, path: &Path) -> Claim {
         let state = self.state.lock();
         match path.extension().and_then(|extension| extension.to_str()) {
-            Some("log") => Claim::Log((state.bytes < state.full_bytes).then_some(state.shortages)),
+            Some("log") => Claim::Log(state.is_short.then_some(state.shortages)),
             Some("bodies") => Claim::Copy,
             Some("checkpoint") => Claim::Checkpoint,
             _ => Claim::Small,
@@ -161,11 +185,11 @@ impl Disk for Drawing {
     }
 
     fn rename(&self, from: &Path, to: &Path) -> Result<()> {
-        self.0.drawing(Claim::Small, 0, || self.0.disk.rename(from, to))
+        self.0.drawing(Claim::Small, 0, || self.0.disk.rename(from, to)).inspect(|()| self.0.refill())
     }
 
     fn remove(&self, path: &Path) -> Result<()> {
-        self.0.drawing(Claim::Small, 0, || self.0.disk.remove(path))
+        self.0.drawing(Claim::Small, 0, || self.0.disk.remove(path)).inspect(|()| self.0.refill())
     }
 
     fn list(&self, directory: &Path) -> Result<Vec<String>> {
@@ -207,7 +231,7 @@ impl File for DrawingFile {
     }
 
     fn resize(&self, size: u64) -> Result<()> {
-        self.reserve.drawing(self.claim, 0, || self.file.resize(size))
+        self.reserve.drawing(self.claim, 0, || self.file.resize(size)).inspect(|()| self.reserve.refill())
     }
 
     fn allocate(&self, size: u64) -> Result<()> {

@@ -62,8 +62,8 @@ impl Store {
                     writer.segment = Some(segment);
                 }
                 sealed => {
-                    // After a restart, nothing would know that the space is there.
-                    sealed.filter(|segment| segment.is_oversized()).map_or(Ok(()), |segment| segment.trim())?;
+                    // After a restart, nothing would know that the space is there. Collecting tries again if this fails.
+                    let _ = sealed.filter(|segment| segment.is_oversized()).map(|segment| segment.trim());
                     writer.segment = Some(self.roll(first, &entries, &tail, writer.bytes)?);
                     writer.bytes = 0;
                 }

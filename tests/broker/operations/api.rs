@@ -77,7 +77,7 @@ async fn lists_are_filtered_sorted_paged_and_cut_to_columns() {
     }
     let page = node.fetch("queues/%2F/?page=1&page_size=2&name=JOBS.&sort=messages&sort_reverse=true&columns=name,message_stats.publish").await;
     let items = json!([{ "name": "jobs.b", "message_stats": { "publish": 10 } }, { "name": "Jobs.a", "message_stats": { "publish": 2 } }]);
-    let counts = json!({ "total_count": 4, "filtered_count": 3, "item_count": 2, "page": 1, "page_size": 2, "page_count": 2, "items": items });
+    let counts = json!({ "total_count": 4, "filtered_count": 3, "item_count": 2, "page": 1, "page_size": 2, "page_count": 2, "items": items, "unavailable_vhosts": [] });
     assert_eq!(page, counts);
     assert_eq!(column(&node.fetch("queues?name=%5Bcx%5D$&use_regex=true").await, "name"), json!(["jobs.c", "jobsx"]));
     for query in ["page=3&page_size=2", "page=0", "page=1&page_size=501", "name=(&use_regex=true"] {

@@ -44,13 +44,15 @@ pub(super) fn begin(world: &mut World) -> Box<dyn Feature> {
         world.inspect(0, |machine| machine.host().unwrap().totals().consumers) == Some(2)
     });
 
-    Box::new(Traffic::default())
+    // A link that takes one message at a time would be left minutes behind.
+    Box::new(Traffic { client: None, sent: 0, odds: if pace.0 == 1 { 20 } else { 5 } })
 }
 
 fn judge(world: &mut World) {
     // What the publisher left behind may be on its way to a new leader.
     world.step_millis = 10..=40;
     world.run_for(5000);
+    world.step_millis = 5..=20;
     let whole = world.whole_host();
     // Once this is through, so is all before it.
     world.publish_safely(whole, "last");
@@ -146,10 +148,11 @@ fn with_links(nodes: usize, seed: u64) -> World {
 }
 
 /// A publisher, and a consumer that takes some of `watched` out of order.
-#[derive(Default)]
 struct Traffic {
     client: Option<Client>,
     sent: usize,
+    /// It publishes in one step of this many.
+    odds: u8,
 }
 
 impl Feature for Traffic {
@@ -167,7 +170,7 @@ impl Feature for Traffic {
                 .iter_mut()
                 .for_each(|it| [prefetch(20), consume("watched", false)].into_iter().for_each(|ask| it.send(ask)));
         };
-        for _ in 0..world.random.usize(..3) {
+        for _ in 0..world.random.usize(1..4) * usize::from(world.random.u8(..self.odds) == 0) {
             self.sent += 1;
             client.publish(FANOUT, "", format!("{}{}", self.sent, " ".repeat(world.random.usize(..300))));
         }

@@ -244,8 +244,23 @@ fn a_disk_that_something_else_keeps_full_is_drained_after_a_restart() {
 fn a_file_that_could_not_be_trimmed_is_trimmed_later_without_a_restart() {
     let mut world =
         (0..).map(|seed| World::new(1, seed)).find(|it| it.hosts[0].settings.segment_bytes == 128 << 10).unwrap();
+    let padding = " ".repeat(32 << 10);
+    world.run_until("a spare file", |world| {
+        world.fill(0, "q", plain(), [&padding; 2]);
+        world.drain(0, "q");
+        world.hosts[0]
+            .drive
+            .lock()
+            .files()
+            .iter()
+            .filter(|file| file.extension().is_some_and(|it| it == "spare"))
+            .count()
+            > 0
+    });
+    // The next segment takes that file over, with all that it held.
     world.hosts[0].drive.lock().fails_trims = true;
-    world.outrun_followers(0);
+    world.fill(0, "q", plain(), [&padding; 2]);
+    world.drain(0, "q");
     world.run_for(20_000);
     let held = world.hosts[0].drive.lock().used_bytes();
     world.hosts[0].drive.lock().fails_trims = false;

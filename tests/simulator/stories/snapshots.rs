@@ -93,5 +93,5 @@ fn a_replica_gives_up_an_outdated_log_that_leaves_no_room_for_the_snapshot() {
     drop(drive);
     world.hosts[short].start().unwrap();
     assert_eq!(world.drain(short, "new"), numbered(0..COUNT));
-    assert_eq!(log::count("does not fit beside its outdated log"), 2);
+    assert_eq!(log::count("does not fit beside its outdated log"), 1);
 }

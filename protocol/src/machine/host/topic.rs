@@ -140,6 +140,6 @@ mod tests {
             );
         }
         patterns.iter().for_each(|pattern| topics.remove(pattern));
-        assert_eq!(topics.nodes.len(), 1);
+        assert!(topics.nodes.is_empty());
     }
 }
