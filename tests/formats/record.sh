@@ -19,7 +19,7 @@ mod record;
 fn record() {
     let [seeds, path] = ["SEEDS", "RECORDING"].map(|name| std::env::var(name).unwrap());
     let seeds = seeds.split_whitespace().map(|seed| seed.parse().unwrap());
-    std::fs::write(path, record::logs(seeds, crate::archive::Encode::encode)).unwrap();
+    std::fs::write(path, record::logs(seeds, crate::archive::Encode::encode, effects::hash)).unwrap();
 }
 RUST
 SEEDS=${SEEDS:-1188 2213 2467 2858 2915 2982} RECORDING=$root/protocol/recorded/version-1.logs \

@@ -220,7 +220,7 @@ impl State {
 
     fn end_run(&mut self) {
         if !self.records.is_empty() {
-            self.publish_bytes += self.records.capacity();
+            self.publish_bytes += crate::replica::weight_of_publishes(&self.records);
             self.inputs.push(Input::Publishes(std::mem::take(&mut self.records)));
         }
     }

@@ -29,6 +29,13 @@ use tokio::sync::oneshot;
 
 /// How much may be published and not yet applied. Acks wait behind it, so it is no more than keeps the disk busy.
 const PUBLISH_BYTES_MAX: usize = 8 << 20;
+/// A message counts as at least this much of it, since all that is ahead of a publish has to be applied before it.
+const MESSAGE_WEIGHT_MIN: usize = 512;
+
+/// What a run of publish records takes of the budget that publishers share.
+pub(crate) fn weight_of_publishes(records: &Vec<u8>) -> usize {
+    records.capacity().max(lockstep_protocol::log::split_records(records).count() * MESSAGE_WEIGHT_MIN)
+}
 
 pub(crate) struct Replica {
     pub group: GroupId,

@@ -15,9 +15,12 @@ use lockstep_storage::{Error, Result};
 use ractor::ActorCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
+use tokio::time::Instant;
 
 /// How much is applied before the effects go out and other actors get a turn.
 const ROUND_BYTES: usize = 1 << 20;
+const ROUND_TIME: Duration = Duration::from_millis(1);
 
 struct Applier {
     context: Arc<Context>,
@@ -111,9 +114,13 @@ impl Applier {
                 entries = self.context.platform.blocking(move || store.entries(first..=last, ROUND_BYTES)).await?;
                 assert!(!entries.is_empty(), "entry {first} was collected before it was applied");
             }
+            let round_end = Instant::now() + ROUND_TIME;
             for entry in &entries {
                 self.apply(entry)?;
                 std::mem::take(&mut self.effects.notices).into_iter().for_each(|notice| self.heed(notice));
+                if Instant::now() > round_end {
+                    break;
+                }
             }
             self.share_registry();
             self.effects.needs_sync = false;

@@ -12,6 +12,8 @@ use std::sync::Arc;
 /// How much is read for one batch, and how much may be on its way to the log.
 const BATCH_BYTES: usize = 1 << 20;
 const IN_FLIGHT_BYTES: usize = 4 << 20;
+/// A letter counts as at least this much, since a small one takes as long to route.
+const LETTER_BYTES_MIN: usize = 2 << 10;
 
 type Parked = (u64, Death, MessageRef);
 
@@ -40,6 +42,7 @@ impl Behaviour for Courier {
                 self.replica.inspect(move |machine| next_batch(machine, after, bytes)).await.unwrap_or_default();
             let Some((ticket, ..)) = parked.last() else { return };
             self.last_answered = *ticket;
+            let least_bytes = parked.len() * LETTER_BYTES_MIN;
             let (replica, unix_seconds) = (self.replica.clone(), self.context.platform.wall_millis() / 1000);
             match self.context.platform.blocking(move || write_letters(&replica, &parked, unix_seconds)).await {
                 Ok((records, unread)) => {
@@ -50,7 +53,7 @@ impl Behaviour for Courier {
                     {
                         return self.replica.fail(self.replica.store.report_lost(message));
                     }
-                    let permit = self.in_flight.take(records.len());
+                    let permit = self.in_flight.take(records.len().max(least_bytes));
                     self.replica.submit(Batch::of_records(records).in_order(Order::DeadLetters).guarded(permit));
                 }
                 Err(error) => return self.replica.fail(error),
@@ -65,7 +68,7 @@ fn next_batch(machine: &Machine, after: u64, bytes_max: usize) -> Vec<Parked> {
         machine.host().into_iter().flat_map(|host| host.parked()).skip_while(|(ticket, ..)| *ticket <= after);
     let batch = unanswered.take_while(|(.., message)| {
         let has_room = bytes < bytes_max;
-        bytes += message.cost() as usize;
+        bytes += LETTER_BYTES_MIN.max(message.cost() as usize);
         has_room
     });
     batch.map(|(ticket, death, message)| (ticket, death.clone(), message)).collect()

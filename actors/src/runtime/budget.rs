@@ -37,6 +37,11 @@ impl Budget {
         self.room() > 0
     }
 
+    /// Small amounts may overdraw it, so that a light user is not kept waiting by a heavy one that takes all the room.
+    pub fn has_room_for(&self, bytes: usize) -> bool {
+        self.has_room() || bytes <= self.0.limit / 128 && self.used() / 2 < self.0.limit
+    }
+
     pub async fn wait_for_room(&self) {
         loop {
             let freed = self.0.freed.notified();

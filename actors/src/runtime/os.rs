@@ -83,6 +83,17 @@ impl Platform for OsPlatform {
         system.process(pid).map_or(0, |process| process.memory())
     }
 
+    /// glibc keeps freed blocks that lie below a used one, which held an embedded broker in its memory alarm for good.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[expect(unsafe_code, reason = "the standard library has no way to ask for this")]
+    fn release_memory(&self) {
+        // SAFETY: this is glibc's signature, and the function may be called at any time with any argument.
+        unsafe extern "C" {
+            safe fn malloc_trim(pad: usize) -> std::ffi::c_int;
+        }
+        malloc_trim(0);
+    }
+
     fn memory_total(&self) -> u64 {
         let mut system = self.system.lock();
         system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());

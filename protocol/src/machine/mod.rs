@@ -82,6 +82,9 @@ impl Machine {
         let Some((origin, records)) = self.enter(entry)? else { return Ok(()) };
         effects.tune(|node| self.incarnation(node));
         let step = &mut Step::of_entry(self.version, entry, self.time, origin.node, effects);
+        if origin.number == Origin::UNNUMBERED {
+            step.ask_for_all_work();
+        }
         if let State::Host(host) = &mut self.state {
             host.wake(step);
         }

@@ -5,7 +5,10 @@ use crate::log::{Entry, Record};
 use crate::{LogTime, NodeId, Unreadable};
 
 /// How many messages an entry may expire, drop or return, beyond what it brings. A tick goes on from there.
-const WORK_PER_ENTRY: u32 = 20_000;
+const WORK_PER_ENTRY: u32 = 4096;
+/// How much of that a client's entry does unasked. Several are applied in a row, and none may be slowed by another's job.
+const UNASKED_WORK: u32 = 128;
+const WORK_IN_VERSION_1: u32 = 20_000;
 const DELIVERIES_PER_ENTRY: usize = 64 << 10;
 /// What a queue may do of each when others have used that up, so that none waits for another's flood to end.
 pub(super) const WORK_PER_QUEUE: u32 = 16;
@@ -25,20 +28,58 @@ pub(super) struct Step<'a> {
     pub cost: u64,
     pub deliveries_left: usize,
     work_left: u32,
+    /// What its records may still ask for.
+    work_in_reserve: u32,
 }
 
 impl<'a> Step<'a> {
     pub fn of_entry(version: u32, entry: &Entry, now: LogTime, node: NodeId, effects: &'a mut Effects) -> Self {
         let (step, bytes) = (Self::unbounded(version, entry.index, now, effects), entry.data.len() as u32);
         match version {
-            ..2 => Self { node, work_left: WORK_PER_ENTRY + bytes, ..step },
-            _ => Self { node, is_bounded: true, deliveries_left: DELIVERIES_PER_ENTRY, ..step },
+            ..2 => Self { node, work_left: WORK_IN_VERSION_1 + bytes, ..step },
+            _ => {
+                let (work_left, work_in_reserve) = (UNASKED_WORK, WORK_PER_ENTRY - UNASKED_WORK);
+                Self {
+                    node,
+                    is_bounded: true,
+                    deliveries_left: DELIVERIES_PER_ENTRY,
+                    work_left,
+                    work_in_reserve,
+                    ..step
+                }
+            }
         }
     }
 
     pub fn unbounded(version: u32, index: u64, now: LogTime, effects: &'a mut Effects) -> Self {
-        let (node, deliveries_left, work_left) = (NodeId(0), usize::MAX, WORK_PER_ENTRY);
-        Self { version, index, now, node, effects, is_bounded: false, cost: 0, deliveries_left, work_left }
+        let (node, deliveries_left, work_left) = (NodeId(0), usize::MAX, WORK_IN_VERSION_1);
+        Self {
+            version,
+            index,
+            now,
+            node,
+            effects,
+            is_bounded: false,
+            cost: 0,
+            deliveries_left,
+            work_left,
+            work_in_reserve: 0,
+        }
+    }
+
+    /// For a job that a record of this entry begins or waits for.
+    pub fn ask_for_work(&mut self, work: u64) {
+        let granted = work.min(self.work_in_reserve.into()) as u32;
+        (self.work_left, self.work_in_reserve) =
+            (self.work_left.saturating_add(granted), self.work_in_reserve - granted);
+    }
+
+    pub fn ask_for_all_work(&mut self) {
+        self.ask_for_work(u64::MAX);
+    }
+
+    pub fn work_left(&self) -> u32 {
+        self.work_left
     }
 
     /// Takes a record as it was read, unless any of it is unknown in this step's version.

@@ -41,6 +41,10 @@ impl Run {
         }
     }
 
+    fn tick(&mut self) {
+        try_apply(&mut self.machine, Origin::UNNUMBERED, |out| put_command(out, GroupCommand::Tick)).unwrap();
+    }
+
     fn begin(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         self.entry(|out| {
             put_sender(out, CLIENT);
@@ -61,6 +65,9 @@ impl Run {
                 out.extend(records);
             });
             most = most.max(count(self).abs_diff(before));
+            if self.host().next_deadline().is_some_and(|due| due <= self.machine.time()) {
+                self.tick();
+            }
         }
         assert_eq!(self.host().audit(), Ok(()));
         most
@@ -133,22 +140,19 @@ fn a_transaction_that_fans_out_past_the_limit_is_refused_whole() {
 
 #[test]
 fn header_bindings_that_do_not_match_cost_a_message_nothing() {
-    let (mut run, headers) =
-        (Run::new(), |shop| Table::default().with_string("kind", "order").with_integer("shop", shop));
-    run.ask(|out| {
-        declare(out, "q", Table::default());
-        (0..2000).for_each(|shop| bind(out, "q", "amq.headers", headers(shop)));
-    });
-    let matching = headers(7);
-    run.begin(|out| {
-        publish(
-            out,
-            1000,
-            "amq.headers",
-            Properties::default().with(Property::Headers, Some(matching.view().as_bytes())),
-        )
-    });
-    assert_eq!((run.ready("q"), run.deferred.len()), (1000, 0));
+    let headers = |shop| Table::default().with_string("kind", "order").with_integer("shop", shop);
+    let admitted_beside = |bindings| {
+        let (mut run, matching) = (Run::new(), headers(7));
+        run.ask(|out| {
+            declare(out, "q", Table::default());
+            (0..bindings).for_each(|shop| bind(out, "q", "amq.headers", headers(shop)));
+        });
+        let properties = Properties::default().with(Property::Headers, Some(matching.view().as_bytes()));
+        run.begin(|out| publish(out, 1000, "amq.headers", properties));
+        run.ready("q")
+    };
+    assert!(admitted_beside(8) >= 250);
+    assert_eq!(admitted_beside(2000), admitted_beside(8));
 }
 
 #[test]
@@ -174,13 +178,13 @@ fn a_get_waits_for_many_expiries_and_is_given_the_message_behind_them() {
     let mut run = Run::new();
     run.ask(|out| {
         declare(out, "q", Table::default());
-        publish(out, 70_000, "", Properties::default().with(Property::Expiration, Some(b"1")));
+        publish(out, 30_000, "", Properties::default().with(Property::Expiration, Some(b"1")));
         publish(out, 1, "", Properties::default());
     });
     run.entry(|_| {});
     run.begin(get);
     assert!(run.ready("q") > 20_000 && !run.deferred.is_empty());
-    assert!(run.finish(|run| run.ready("q")) < 21_000);
+    assert!(run.finish(|run| run.ready("q")) < 4200);
     assert!(matches!(run.effects.last(), Some(Effect::Answered(Answer::Got { remaining: 0, .. }))));
 }
 
@@ -204,7 +208,7 @@ fn a_close_returns_many_messages_over_several_entries_and_none_is_delivered_out_
         put_command(out, ChannelCommand::Close);
         get(out);
     });
-    assert!((1..21_000).contains(&run.ready("q")) && !run.deferred.is_empty());
+    assert!((1..4200).contains(&run.ready("q")) && !run.deferred.is_empty());
     run.finish(|_| 0);
     let Some(Effect::Answered(Answer::Got { checkout, remaining: 29_999 })) = run.effects.last() else { panic!() };
     assert_eq!(checkout.messages[0].message, first);
@@ -221,7 +225,7 @@ fn dead_letters_wait_in_their_queue_while_too_many_are_parked() {
         );
         publish(out, 70_000, "", Properties::default());
     });
-    (0..10).for_each(|_| run.entry(|_| {}));
+    (0..20).for_each(|_| run.tick());
     let parked = run.host().summary(false).parked;
     assert!((PARKED_MAX / 2..=PARKED_MAX).contains(&parked) && parked + run.ready("q") == 70_000);
 }

@@ -3,6 +3,7 @@
 //! A version that has no recording yet makes its own, and fails once so that the new files are noticed.
 
 mod effects;
+mod notices;
 mod patterns;
 mod record;
 
@@ -14,8 +15,8 @@ use crate::peer::{Frame, Head, Hello, Purpose, RaftKind, RaftMessage};
 use crate::{GroupId, Incarnation, LogTime, NodeId, Position, VERSION, Version};
 use std::path::{Path, PathBuf};
 
-/// Between them they give every kind of record that the first 6,000 seeds give.
-const SEEDS: [u64; 7] = [7, 113, 310, 622, 921, 2218, 4685];
+/// Between them they give every kind of record and notice that the first 3,000 seeds give.
+const SEEDS: [u64; 10] = [24, 46, 91, 188, 278, 500, 515, 712, 774, 2138];
 
 fn directory() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("recorded")
@@ -31,6 +32,7 @@ fn recording(name: &str, make: impl FnOnce() -> Vec<u8>) -> Vec<u8> {
 /// Replays each log from its start, and from each of its checkpoints, as replicas that were stopped there would.
 fn replay(recording: &[u8], version: u32) {
     let (mut input, mut replicas) = (Cursor(recording), Vec::new());
+    let hash = if version == 1 { effects::hash } else { notices::hash };
     while !input.0.is_empty() {
         let [group, index, time, expected] = [(); 4].map(|()| input.u64().unwrap());
         let entry = Entry { index, term: 1, time: LogTime(time), data: input.long().unwrap().to_vec().into() };
@@ -40,7 +42,7 @@ fn replay(recording: &[u8], version: u32) {
         }
         for machine in &mut replicas {
             let effects = Script::apply(machine, &entry).unwrap();
-            assert!(effects::hash(&effects) == expected, "other effects {place}: {effects:?}");
+            assert!(hash(&effects) == expected, "other effects {place}: {effects:?}");
         }
         let checkpoint = input.long().unwrap();
         if !checkpoint.is_empty() {
@@ -55,7 +57,7 @@ fn replay(recording: &[u8], version: u32) {
 
 #[test]
 fn every_recorded_log_gives_the_effects_and_the_states_that_it_gave_from_each_of_its_checkpoints() {
-    recording(&format!("version-{VERSION}.logs"), || record::logs(SEEDS.into_iter(), Machine::to_bytes));
+    recording(&format!("version-{VERSION}.logs"), || record::logs(SEEDS.into_iter(), Machine::to_bytes, notices::hash));
     for version in 1..=VERSION {
         replay(&std::fs::read(directory().join(format!("version-{version}.logs"))).unwrap(), version);
     }

@@ -2,6 +2,7 @@
 
 use crate::channel::Client;
 use crate::mailboxes::Input;
+use crate::replica::weight_of_publishes;
 use crate::runtime::Permit;
 use lockstep_protocol::amqp091::{
     ContentHeader, Method, MethodId, Properties, Property, PublishMethod, REPLY_QUEUE, is_reply_address,
@@ -164,7 +165,7 @@ impl Assembly {
             partial.reserve(self.last_run_bytes);
             partial.extend(self.records.drain(whole..));
         }
-        self.publish_bytes += self.records.capacity();
+        self.publish_bytes += weight_of_publishes(&self.records);
         let records = std::mem::replace(&mut self.records, partial);
         self.inputs.push(if self.has_replies {
             Input::PublishesWithReplies(records)

@@ -33,7 +33,7 @@ impl Connection {
                 && is_method
                 && matches!(MethodId::of(frame.payload), MethodId::BASIC_PUBLISH | MethodId::LINK_EVENTS)
             {
-                may_publish = self.may_publish();
+                may_publish = self.may_publish(buffer.len() - taken);
                 if !may_publish {
                     self.is_held_up = true;
                     break Ok(());
@@ -52,9 +52,9 @@ impl Connection {
         result
     }
 
-    fn may_publish(&mut self) -> bool {
+    fn may_publish(&mut self, unread_bytes: usize) -> bool {
         self.note_blocks(self.client.context.alarms.reason(), self.is_cut_off);
-        self.alarm.is_none() && self.client.replica.publish_budget.has_room()
+        self.alarm.is_none() && self.client.replica.publish_budget.has_room_for(unread_bytes)
     }
 
     #[inline]

@@ -23,7 +23,7 @@ impl Connection {
             if touched.last() != Some(&frame.channel) {
                 touched.push(frame.channel);
             }
-            match self.take_frame(frame) {
+            match self.take_frame(frame, buffer.len()) {
                 Ok(None) => taken += frame.wire_len,
                 stop => break stop,
             }
@@ -43,7 +43,7 @@ impl Connection {
     }
 
     #[inline]
-    fn take_frame(&mut self, frame: Frame) -> Result<Option<Hold>, End> {
+    fn take_frame(&mut self, frame: Frame, read_bytes: usize) -> Result<Option<Hold>, End> {
         if frame.body.is_empty() {
             return Ok(None);
         }
@@ -76,7 +76,7 @@ impl Connection {
             }
             Descriptor::Transfer => {
                 let transfer = Transfer::parse(value)?;
-                if !shared.client.replica.publish_budget.has_room() {
+                if !shared.client.replica.publish_budget.has_room_for(read_bytes) {
                     return Ok(Some(Hold::Room));
                 }
                 if shared.is_blocked && !session.is_coordinator(transfer.handle) {

@@ -156,7 +156,7 @@ impl Requests {
         let records = std::mem::take(&mut self.records);
         if !records.is_empty() {
             self.last_run_bytes = RESERVE_BYTES_MAX.min(records.len());
-            self.publish_bytes += records.capacity();
+            self.publish_bytes += crate::replica::weight_of_publishes(&records);
             self.inputs.push(if self.has_replies {
                 Input::PublishesWithReplies(records)
             } else {

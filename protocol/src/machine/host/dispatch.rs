@@ -4,8 +4,9 @@ use super::{VirtualHost, channel::LinkEnd};
 use crate::machine::{Effect, Step};
 use crate::{ChannelKey, LogTime, QueueId};
 
-/// The rest keep their deadlines, and so their turn for the next tick.
-const WOKEN_PER_ENTRY: usize = 2000;
+/// Of waking a queue. Those for which there is no work keep their deadlines, and so their turn for the next tick.
+const WAKING_WORK: u32 = 8;
+const WOKEN_IN_VERSION_1: usize = 2000;
 
 impl VirtualHost {
     /// When an entry is next needed, even if no client makes one.
@@ -16,9 +17,10 @@ impl VirtualHost {
 
     /// Stirs the queues whose time has come.
     pub(in crate::machine) fn wake(&mut self, step: &mut Step) {
+        let woken_max = (step.work_left() / WAKING_WORK) as usize;
         self.go_on_renewing(step);
         self.park_the_due(step);
-        let woken_max = WOKEN_PER_ENTRY + if step.is_bounded { self.stirred.len() } else { 0 };
+        let woken_max = if step.is_bounded { self.stirred.len() + woken_max } else { WOKEN_IN_VERSION_1 };
         while self.deadlines.first().is_some_and(|((time, _), ())| *time <= step.now)
             && self.stirred.len() < woken_max
             && let Some(((_, id), ())) = self.deadlines.pop_first()

@@ -195,7 +195,7 @@ impl Exchange {
             Kind::Fanout => self.bindings().for_each(|(_, target, _)| found(steps.follow(target))),
             Kind::Headers(index) => index.matches(message.parsed_properties().headers(), steps, found),
             Kind::ConsistentHash(buckets) => {
-                steps.look_up(2 + message.properties.len() / 128);
+                steps.look_up(4 + message.properties.len() / 128);
                 buckets.pick(message).into_iter().for_each(found);
             }
             Kind::Plugin => {}

@@ -76,6 +76,7 @@ impl VirtualHost {
             })
         };
         is_behind(self, id) && {
+            step.ask_for_all_work();
             self.queues.get_mut(id).into_iter().for_each(|queue| queue.stir(id, &mut self.stirred));
             self.dispatch(step);
             is_behind(self, id)
@@ -86,6 +87,7 @@ impl VirtualHost {
     pub(super) fn remove_exclusive_queues(&mut self, owner: Owner, step: &mut Step) -> bool {
         let next = |host: &Self| host.exclusive_queues_between(owner, owner).next().map(|(_, id)| id);
         while let Some(id) = next(self) {
+            step.ask_for_work(REMOVAL_WORK);
             self.remove_queue(id, step);
             if !step.goes_on_after(REMOVAL_WORK) {
                 break;

@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 /// A checkpoint shares the chunks, so a change copies at most this many messages.
 const CHUNK_LEN: usize = 1024;
+/// A shared chunk of this many is not added to, or a fan-out after a checkpoint would copy one for each of its queues.
+const SHARED_CHUNK_LEN: usize = 32;
 
 /// A message with all that its queue knows of it. Only those outside the plain line take this much room.
 #[derive(Clone, Copy, Debug)]
@@ -78,7 +80,8 @@ impl Lane {
 
     #[inline]
     pub fn push(&mut self, item: Item) {
-        if self.fresh.back().is_none_or(|chunk| chunk.messages.len() >= CHUNK_LEN) {
+        let len_max = |chunk: &Arc<Chunk>| if Arc::strong_count(chunk) > 1 { SHARED_CHUNK_LEN } else { CHUNK_LEN };
+        if self.fresh.back().is_none_or(|chunk| chunk.messages.len() >= len_max(chunk)) {
             self.fresh.push_back(Chunk { number: self.next_number(), ..Chunk::default() }.into());
         }
         self.change_chunk(self.fresh.len() - 1, |chunk| chunk.push(item));

@@ -1,5 +1,6 @@
 //! Putting a message into queues, and doing so for a whole transaction at once.
 
+use super::queue::Queue;
 use super::{Caller, VirtualHost, arrival::Offer, route::Route, route::no_route};
 use crate::limits::{ROUTING_STEPS_MAX, TRANSACTION_COPIES_MAX};
 use crate::log::{ChannelCommand, Command, Enqueue, Fate, Publish, Reason, Record, Records};
@@ -10,6 +11,9 @@ use std::collections::BTreeMap;
 
 /// The steps of routing that each of a transaction's messages has for itself. Further ones share the limit of one message.
 const OWN_STEPS: u64 = 256;
+/// Of each further queue that a message enters, and of the first arrival at a queue in an entry, which finds it in no cache.
+const COPY_COST: u64 = 2;
+const FIRST_ARRIVAL_COST: u64 = 12;
 
 impl VirtualHost {
     pub(super) fn publish<'a>(
@@ -55,8 +59,11 @@ impl VirtualHost {
     /// Gives the message to those of the queues that have room. Whether all of them had.
     pub(super) fn offer(&mut self, offer: &Offer, queues: &[QueueId], step: &mut Step) -> bool {
         let mut is_taken = true;
+        step.cost += queues.len().saturating_sub(1) as u64 * COPY_COST;
         for &id in queues {
-            if !self.refuses(offer, id, step) {
+            if let Some(queue) = self.queues.get_mut(id).filter(|queue| !queue.may_refuse()) {
+                queue.enqueue(offer, id, &mut self.stirred, step);
+            } else if !self.refuses(offer, id, step) {
                 self.enqueue(offer, id, step);
             } else if let Some(queue) = self.queues.get_mut(id) {
                 is_taken = false;
@@ -86,24 +93,12 @@ impl VirtualHost {
     }
 
     pub(super) fn enqueue(&mut self, offer: &Offer, id: QueueId, step: &mut Step) {
-        let Some(queue) = self.queues.get_mut(id) else { return };
-        step.enqueued(1);
-        let (settings, arrival) = (&queue.settings, &offer.arrival);
-        let waits = arrival.due > step.now || settings.default_delay.is_some();
-        if waits || arrival.group.is_some() || settings.group_header.is_some() || settings.deduplication.is_some() {
-            step.cost += offer.reading_cost();
-        }
-        if queue.admits_once(offer, step) {
-            #[cfg(feature = "next-version")]
-            if step.version >= 3 {
-                queue.volume += u64::from(offer.arrival.body_len);
-            }
-            queue.push(&offer.arrival_under(&queue.settings, step.now), step.now);
-            queue.stir(id, &mut self.stirred);
+        if let Some(queue) = self.queues.get_mut(id) {
+            queue.enqueue(offer, id, &mut self.stirred, step);
         }
     }
 
-    /// Those of a message that an operator moves.
+    /// The queues into which an operator moves a message.
     fn destinations(&self, enqueue: &Enqueue) -> Result<Vec<QueueId>, Fault> {
         let missing = |name| Code::NotFound.because(format!("no queue '{}'", Name::from(name)));
         enqueue.placements.map(|it| self.queue_ids.get(it.queue).copied().ok_or_else(|| missing(it.queue))).collect()
@@ -202,5 +197,41 @@ impl VirtualHost {
             .iter()
             .find_map(|(id, (count, bytes))| self.queues.get(*id).filter(|it| it.would_refuse(*count, *bytes)));
         full.map_or(Ok(()), |queue| refuse(&format!("queue '{}' has no room for the transaction", queue.name)))
+    }
+}
+
+impl Queue {
+    #[inline]
+    fn enqueue(&mut self, offer: &Offer, id: QueueId, stirred: &mut Vec<QueueId>, step: &mut Step) {
+        step.enqueued(1);
+        if std::mem::replace(&mut self.last_arrival, step.index) != step.index {
+            step.cost += FIRST_ARRIVAL_COST;
+        }
+        let (settings, arrival) = (&self.settings, &offer.arrival);
+        let waits = arrival.due > step.now || settings.default_delay.is_some();
+        let is_scheduled =
+            waits || arrival.group.is_some() || settings.group_header.is_some() || settings.deduplication.is_some();
+        let expires = arrival.ttl != u64::MAX || settings.message_ttl.is_some();
+        if is_scheduled {
+            step.cost += offer.reading_cost();
+        }
+        if self.admits_once(offer, step) {
+            #[cfg(feature = "next-version")]
+            if step.version >= 3 {
+                self.volume += u64::from(offer.arrival.body_len);
+            }
+            self.push(&offer.arrival_under(&self.settings, step.now), step.now);
+            // Most of a wide fan-out only lengthens queues, and a second look at each would double its cost.
+            let has_readers = self.consumers.is_waiting() || !self.feeds.0.is_empty();
+            if is_scheduled
+                || expires
+                || self.deadline.is_some()
+                || has_readers
+                || self.is_too_long()
+                || !step.is_bounded
+            {
+                self.stir(id, stirred);
+            }
+        }
     }
 }

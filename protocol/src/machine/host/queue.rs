@@ -44,6 +44,8 @@ pub(super) struct Queue {
     /// Its entry among the host's deadlines.
     pub deadline: Option<LogTime>,
     pub is_stirred: bool,
+    /// The entry that last brought it a message. It counts only within that entry, and so is not stored.
+    pub last_arrival: u64,
     /// See [`Checkout::doubted_through`](crate::machine::Checkout).
     pub doubted_through: u64,
     pub counters: Counters,

@@ -39,6 +39,7 @@ impl Queue {
             last_used: _,
             bindings: _,
             is_stirred: _,
+            last_arrival: _,
             // These follow from the definition and the policies.
             settings: _,
         } = self;

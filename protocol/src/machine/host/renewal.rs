@@ -67,6 +67,7 @@ impl VirtualHost {
         if self.policies.get(&changed) == policy.as_ref() {
             return Ok(());
         }
+        step.ask_for_all_work();
         self.go_on_renewing(step);
         self.topology_version += 1;
         let before = self.policies.clone();

@@ -10,7 +10,8 @@ use crate::machine::Step;
 use crate::{Code, Fault, LogTime, Name, QueueId};
 use std::collections::BTreeSet;
 
-const STEPS_PER_WORK: u64 = 4;
+/// A direct exchange takes this many, which a message's bytes pay for. Each further step is a unit of work.
+const USUAL_STEPS: u64 = 17;
 
 /// The queues of the last message, which the next one usually shares.
 pub(super) struct Route<'a> {
@@ -48,7 +49,7 @@ impl Route<'_> {
 
     #[inline]
     pub fn take_cost(&mut self) -> u64 {
-        self.take_steps() / STEPS_PER_WORK
+        self.take_steps().saturating_sub(USUAL_STEPS)
     }
 
     fn check_steps(&self) -> Result<(), Fault> {

@@ -69,6 +69,7 @@ impl Queue {
             self.unacked -= run.len() as u64;
             self.counters.acked += run.len() as u64;
         } else if !run.is_empty() {
+            step.ask_for_work(run.len() as u64);
             self.settling.0.push_back((outcome, run));
             self.go_on_settling(dead_letters, step);
         }
