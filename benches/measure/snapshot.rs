@@ -13,15 +13,19 @@ const DELAY: Duration = Duration::from_millis(20);
 const READ_BYTES: usize = 1 << 20;
 
 pub async fn run() -> Result {
-    for mebibytes in [100, 1024] {
+    for (mebibytes, is_log_cut) in [(100, true), (1024, true), (1024, false)] {
         let mut nodes = Node::distant_cluster::<3>(async |address| Ok(delay(address).await?)).await?;
         let [source, _, emptied] = &mut nodes;
+        if is_log_cut {
+            perf::rate(&source.uri(), "-u gone -s 1024 -c 10000 -q 10000 -C 150000")?;
+            crate::eventually("a collection", async || (source.disk_bytes() < 16.0 * MIB).then_some(())).await?;
+        }
         emptied.kill();
         emptied.remove_messages()?;
         let count = mebibytes * 1024;
         perf::rate(&source.uri(), &format!("-u backlog -y 0 -s 1024 -c 10000 -C {count}"))?;
-        // Until then the log is kept for it, and it would not need a snapshot.
-        tokio::time::sleep(Duration::from_secs(10)).await;
+        // The checkpoint that follows the load is the snapshot.
+        tokio::time::sleep(Duration::from_secs(15)).await;
         let (disk, began) = (disk_rate(mebibytes)?, Instant::now());
         emptied.start()?;
         let serves = async || emptied.http("GET", "health/checks/is-in-service").ok();
@@ -29,8 +33,10 @@ pub async fn run() -> Result {
         let (time, memory) = (began.elapsed(), emptied.peak_bytes()? / MIB);
         emptied.queue_when("backlog", |queue| queue["messages"] == count).await?;
         let rate = mebibytes as f64 / time.as_secs_f64();
+        let has_bodies = emptied.files().iter().any(|file| file.extension().is_some_and(|it| it == "bodies"));
+        let way = if has_bodies { "a snapshot" } else { "the log" };
         println!(
-            "{mebibytes} MiB in {time:.2?} from its start: {rate:.0} MiB/s, with {memory:.0} MiB of memory; the disk writes {disk:.0}"
+            "{mebibytes} MiB from {way} in {time:.2?} from its start: {rate:.0} MiB/s, with {memory:.0} MiB of memory; the disk writes {disk:.0}"
         );
     }
     Ok(())

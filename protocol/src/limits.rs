@@ -17,7 +17,7 @@ const _: () = assert!(MESSAGE_BYTES_MAX < TRANSACTION_BYTES_MAX && TRANSACTION_B
 const _: () = assert!(RECORD_BYTES_MAX + (1 << 20) < ENTRY_BYTES_MAX);
 
 /// The work that one entry's records may take beyond what their bytes allow. A unit takes about 50 ns.
-pub const ALLOWANCE_DEFAULT: u32 = 20_000;
+pub const ALLOWANCE_DEFAULT: u32 = 16_000;
 /// Of one message: one for each binding that it follows, and eight for each search among an exchange's.
 pub const ROUTING_STEPS_MAX: u64 = 4_000_000;
 /// A transaction is one step, so this bounds the copies that its messages have in queues beyond one each.

@@ -101,7 +101,9 @@ async function alarms() {
   };
   return [
     ...alarms.map(describe),
-    ...(unavailable.length ? [`These virtual hosts are not serving, and are left out: ${unavailable.join(", ")}.`] : []),
+    ...(unavailable.length
+      ? [`These virtual hosts are not serving, and are left out: ${unavailable.join(", ")}.`]
+      : []),
     ...(ready ? [] : ["This node is catching up, or cannot reach a majority of its cluster."]),
   ];
 }

@@ -205,7 +205,8 @@ impl DataDir {
         if let Some(open) = self.open.try_lock()
             && let Some(Open { stores, .. }) = &*open
         {
-            self.reserve.adjust(stores.values().map(|store| store.size()), self.segment_bytes);
+            let are_all = self.identity().groups.iter().all(|group| stores.contains_key(group));
+            self.reserve.adjust(stores.values().map(|store| store.size()), are_all, self.segment_bytes);
         }
         let space = self.disk.space(&self.path).at(&self.path)?;
         Ok(Space { free: space.free.saturating_sub(self.reserve.shortfall()), ..space })

@@ -76,8 +76,9 @@ impl Reserve {
         self.has_news.swap(false, Ordering::Relaxed)
     }
 
-    /// Sizes it for stores with these bytes of segments and of checkpoints, as far as there is room.
-    pub fn adjust(&self, stores: impl Iterator<Item = (u64, u64)>, segment_bytes: u64) {
+    /// Sizes it for stores with these bytes of segments and of checkpoints, as far as there is room. Unless those are
+    /// all the stores, it does not shrink.
+    pub fn adjust(&self, stores: impl Iterator<Item = (u64, u64)>, are_all: bool, segment_bytes: u64) {
         let can_fill = |space: &Space| space.total < u64::MAX;
         let Some(Space { free, total }) = self.disk.space(&self.directory).ok().filter(can_fill) else { return };
         let (stored, fixed) = stores.fold((0, 0), |(stored, fixed), (segments, checkpoint)| {
@@ -85,8 +86,9 @@ impl Reserve {
         });
         let wanted = (fixed + (segment_bytes / 16 + stored).min(segment_bytes / 2)).min(total / 16);
         let state = &mut *self.state.lock();
+        let wanted = if are_all { wanted } else { wanted.max(state.full_bytes) };
         // It leaves half of what is free, which the logs may be needing just now.
-        let bytes = (wanted + wanted / 8).min(state.bytes + free / 2);
+        let bytes = (wanted + wanted / 8).min(total / 16).min(state.bytes + free / 2);
         if state.bytes < wanted && bytes >= state.bytes + STEP_BYTES || state.bytes > 2 * wanted {
             match self.resize(state, bytes) {
                 Ok(()) => state.bytes = bytes,

@@ -1,4 +1,4 @@
-"""Shows that the simulator's search has teeth: it plants a bug for each promise of docs/guarantees.md, and looks for each.
+"""Plants a bug for each promise of docs/guarantees.md, and shows that the simulator's search finds each.
 
     python3 tests/python/planted_bugs.py [NAME...]
 
@@ -88,7 +88,12 @@ BUGS = [
         "amnesia::Amnesia::new(log.tail().floor)",
         "amnesia::Amnesia::new(if BUG { Position::default() } else { log.tail().floor })",
     ),
-    Bug("proposal-never-resent", f"{RAFT}/proposer.rs", "pub fn start_over(&mut self) {", "pub fn start_over(&mut self) { if BUG { return; }"),
+    Bug(
+        "proposal-never-resent",
+        f"{RAFT}/proposer.rs",
+        "pub fn start_over(&mut self) {",
+        "pub fn start_over(&mut self) { if BUG { return; }",
+    ),
     Bug(
         "replica-removed-early",
         "actors/src/replication/registry.rs",
@@ -101,7 +106,12 @@ BUGS = [
         "if caller.confirms {",
         "self.unroutable += u64::from(!is_taken && step.effects.concerns(step.node) && BUG); if caller.confirms {",
     ),
-    Bug("command-before-its-version", "actors/src/replica/mod.rs", "version <= BASE_VERSION ||", "BUG || version <= BASE_VERSION ||"),
+    Bug(
+        "command-before-its-version",
+        "actors/src/replica/mod.rs",
+        "version <= BASE_VERSION ||",
+        "BUG || version <= BASE_VERSION ||",
+    ),
     Bug(
         "dead-channel-keeps-messages",
         "actors/src/channel/mod.rs",
@@ -129,7 +139,10 @@ def planted(path: str) -> bytes:
     for bug in (bug for bug in BUGS if bug.path == path):
         if text.count(bug.right.encode()) != 1:
             raise ValueError(f"the place for {bug.name} is not in {path} exactly once")
-        switch = f'std::env::var("PLANTED").is_ok_and(|it| it == "{bug.name}")'
+        is_on = f'std::env::var("PLANTED").is_ok_and(|it| it == "{bug.name}")'
+        switch = (
+            f"(*{{ static ON: std::sync::OnceLock<bool> = std::sync::OnceLock::new(); ON.get_or_init(|| {is_on}) }})"
+        )
         text = text.replace(bug.right.encode(), bug.wrong.replace("BUG", switch).encode())
     return text
 

@@ -164,7 +164,12 @@ impl Behaviour for Channel {
             ToChannel::Reply(stored) => self.take_reply(stored),
             ToChannel::HoldReplies(transaction, replies) => drop(self.held_replies.insert(transaction, replies)),
             ToChannel::Resume => self.outbox.resume(),
-            ToChannel::Close => self.close(),
+            ToChannel::Close => {
+                self.close();
+                // A client that hangs up while it waits for the close must not keep the channel alive.
+                let inbox = self.client.inbox.clone();
+                self.myself.send_when(async move { inbox.closed().await }, ToChannel::Resume);
+            }
             ToChannel::Review => self.review(),
             ToChannel::Describe(asker) => return drop(asker.send(self.describe())),
             ToChannel::Dismissed => return self.myself.stop(None),

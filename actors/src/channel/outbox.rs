@@ -220,6 +220,13 @@ impl Channel {
         is_small || self.has_frame_for("a message's properties", content_header_bytes(parse(stored).properties), parcel)
     }
 
+    /// A channel may consume from many queues, and its operator has to find the message.
+    fn name_the_queue(&self, to: Recipient, parcel: &mut Parcel) {
+        if let (Recipient::Consumer(id), Some(fault)) = (to, &mut parcel.misfit) {
+            fault.cause += &format!("; it is in queue '{}'", self.consumers.by_id[&id].queue_name);
+        }
+    }
+
     /// Notes a misfit if not.
     fn has_frame_for(&self, what: &str, bytes: usize, parcel: &mut Parcel) -> bool {
         let Some(limit) = self.client.login.frame_max.filter(|limit| bytes > *limit as usize) else { return true };
@@ -309,6 +316,7 @@ impl Channel {
                 if self.client.login.has_links { is_redelivery } else { checkout.shows_count && delivery.returns > 0 };
             let stored = present(stored, shows_count.then_some(delivery.returns));
             if !self.fits(&stored, parcel) {
+                self.name_the_queue(to, parcel);
                 count -= 1;
                 break;
             }

@@ -141,7 +141,7 @@ impl Transfer {
         tracing::info!("{share}% of the snapshot of group {} is here already", self.replica.group);
         let (begun, missing) = (snapshot.clone(), self.progress.1 - self.progress.0);
         if !self.on_disk(move |store| store.make_room(&begun, missing)).await?
-            && matches!(self.need, Need::CatchUp { .. })
+            && matches!(self.need, Need::CatchUp { index, .. } if self.replica.status().applied < index)
         {
             self.on_disk(Store::give_up_log).await?;
             return Err(Failure::NoRoom);

@@ -67,6 +67,10 @@ impl<'a> Arrival<'a> {
         }
         let headers = headers.view().as_bytes();
         check_size(headers.len())?;
+        let user_id = user_id.optional::<&[u8]>()?.filter(|user| !user.is_empty());
+        if short(user_id) != user_id {
+            return Err(Condition::INVALID_FIELD.because("the user-id is longer than the limit of 255 bytes"));
+        }
         let properties = Properties::default()
             .with(Property::ContentType, short(content_type.optional()?))
             .with(Property::ContentEncoding, short(encoding.optional()?))
@@ -79,7 +83,7 @@ impl<'a> Arrival<'a> {
             .with(Property::MessageId, message_id.as_deref())
             .with(Property::Timestamp, timestamp.as_ref().map(|bytes| &bytes[..]))
             .with(Property::Kind, short(kind))
-            .with(Property::UserId, user_id.optional::<&[u8]>()?.filter(|user| !user.is_empty()))
+            .with(Property::UserId, user_id)
             .with(
                 Property::AppId,
                 short(self.sections.annotations.entry("x-basic-app-id").as_text().or(group.optional()?)),

@@ -108,3 +108,15 @@ fn addresses() {
     }
     assert_eq!(parts(&Address::of_queue("a/ ü".as_bytes())), Some(("".into(), "a/ ü".into())));
 }
+
+#[test]
+fn a_user_id_that_does_not_fit_is_refused() {
+    let with_user = |user: &[u8]| {
+        record_of(&written(|writer| {
+            writer.describe(Descriptor::Properties).list(|fields| _ = fields.null().binary(user));
+            writer.describe(Descriptor::Data).binary(b"");
+        }))
+    };
+    assert!(with_user(&[b'u'; 255]).is_ok());
+    assert_eq!(with_user(&[b'u'; 256]).unwrap_err().condition, Condition::INVALID_FIELD);
+}

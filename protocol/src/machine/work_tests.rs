@@ -102,6 +102,16 @@ fn get(out: &mut Vec<u8>) {
     put_command(out, ChannelCommand::Get { queue: "q".into(), epoch: Epoch::default(), no_ack: false });
 }
 
+fn consume(out: &mut Vec<u8>) {
+    let (tag, [no_ack, exclusive]) = (Name::default(), [false; 2]);
+    let subscription =
+        Subscription { consumer: ConsumerId(1), tag, no_ack, prefetch: 0, exclusive, priority: 0, allowance: None };
+    put_command(
+        out,
+        ChannelCommand::Consume { queue: "q".into(), epoch: Epoch::default(), subscription: subscription.into() },
+    );
+}
+
 fn with_fan_out(queues: usize) -> Run {
     let mut run = Run::new();
     run.ask(|out| {
@@ -151,7 +161,7 @@ fn header_bindings_that_do_not_match_cost_a_message_nothing() {
         run.begin(|out| publish(out, 1000, "amq.headers", properties));
         run.ready("q")
     };
-    assert!(admitted_beside(8) >= 250);
+    assert!(admitted_beside(8) >= 200);
     assert_eq!(admitted_beside(2000), admitted_beside(8));
 }
 
@@ -189,18 +199,25 @@ fn a_get_waits_for_many_expiries_and_is_given_the_message_behind_them() {
 }
 
 #[test]
+fn a_light_clients_entry_does_little_of_a_long_job() {
+    let mut run = Run::new();
+    run.ask(|out| {
+        declare(out, "q", Table::default().with_integer("x-message-ttl", 1));
+        publish(out, 10_000, "", Properties::default());
+    });
+    let before = run.ready("q");
+    run.entry(|_| {});
+    assert!(before > 5000 && (1..200).contains(&(before - run.ready("q"))));
+}
+
+#[test]
 fn a_close_returns_many_messages_over_several_entries_and_none_is_delivered_out_of_its_place() {
     let mut run = Run::new();
-    let (tag, [no_ack, exclusive]) = (Name::default(), [false; 2]);
-    let subscription =
-        Subscription { consumer: ConsumerId(1), tag, no_ack, prefetch: 0, exclusive, priority: 0, allowance: None };
+
     run.ask(|out| {
         declare(out, "q", Table::default());
         publish(out, 30_000, "", Properties::default());
-        put_command(
-            out,
-            ChannelCommand::Consume { queue: "q".into(), epoch: Epoch::default(), subscription: subscription.into() },
-        );
+        consume(out);
     });
     let first = run.host().browse(b"q", super::MessageState::Unacked).unwrap().next().unwrap().message;
     assert_eq!(run.ready("q"), 0);
@@ -225,7 +242,32 @@ fn dead_letters_wait_in_their_queue_while_too_many_are_parked() {
         );
         publish(out, 70_000, "", Properties::default());
     });
-    (0..20).for_each(|_| run.tick());
+    (0..60).for_each(|_| run.tick());
     let parked = run.host().summary(false).parked;
     assert!((PARKED_MAX / 2..=PARKED_MAX).contains(&parked) && parked + run.ready("q") == 70_000);
+}
+
+#[test]
+fn messages_that_were_rejected_are_dead_lettered_though_their_queue_goes_before_they_are_settled() {
+    let mut run = Run::new();
+    let arguments = Table::default().with_string("x-dead-letter-exchange", "amq.fanout");
+    let definition = QueueDefinition { arguments, auto_delete: true, ..QueueDefinition::default() };
+    run.ask(|out| {
+        put_command(
+            out,
+            ChannelCommand::DeclareQueue { name: "q".into(), definition, generated: false, queues_max: None },
+        );
+        publish(out, 10_000, "", Properties::default());
+        consume(out);
+    });
+    let Some(Effect::Delivered(_, checkout)) = run.effects.last() else { panic!() };
+    let runs = vec![(checkout.first_number, 10_000)];
+    run.begin(|out| {
+        put_command(
+            out,
+            ChannelCommand::Settle(Settlement { epoch: Epoch::default(), outcome: Outcome::Discard, runs }),
+        );
+        put_command(out, ChannelCommand::Cancel(ConsumerId(1)));
+    });
+    assert_eq!((run.host().queue_info(b"q").is_none(), run.host().summary(false).parked), (true, 10_000));
 }

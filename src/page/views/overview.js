@@ -17,7 +17,9 @@ export async function overview(place) {
     ),
     figures({
       Messages: count(all.queue_totals.messages),
-      ...(all.queue_totals.messages_parked > 0 && { "Dead letters on their way": count(all.queue_totals.messages_parked) }),
+      ...(all.queue_totals.messages_parked > 0 && {
+        "Dead letters on their way": count(all.queue_totals.messages_parked),
+      }),
       Queues: count(totals.queues),
       Exchanges: count(totals.exchanges),
       Connections: count(totals.connections),

@@ -72,10 +72,10 @@ impl Store {
         let (manifest, mut recovered) = match opening.recover(&names, mark) {
             Err(error @ Error::Damaged { .. }) if opening.has_peers => {
                 tracing::error!("{error}; setting this replica's files aside and fetching its state from the peers");
-                opening.start_afresh(&names, mark)?
+                opening.start_afresh(&names, mark, None)?
             }
-            Ok(_) if opening.has_peers && names.iter().any(|name| name == OUTDATED) => {
-                opening.start_afresh(&names, mark)?
+            Ok((_, Recovered { tail, .. })) if opening.has_peers && names.iter().any(|name| name == OUTDATED) => {
+                opening.start_afresh(&names, mark, Some(tail.last().max(tail.floor)))?
             }
             result => result?,
         };
@@ -207,11 +207,18 @@ impl Opening {
     }
 
     /// Begins an empty store that remembers what it can of its promises. No file is removed.
-    fn start_afresh(&self, names: &[String], mark: Option<Mark>) -> Result<(Manifest, Recovered)> {
+    ///
+    /// `log_end` is where the log that is given up ended, if that could be read.
+    fn start_afresh(
+        &self,
+        names: &[String],
+        mark: Option<Mark>,
+        log_end: Option<Position>,
+    ) -> Result<(Manifest, Recovered)> {
         let tail = match mark {
             Some(Mark { sequence, term, vote, reached }) => {
                 // Only the mark's term and vote are synced, so the log may have reached any entry of that term.
-                let floor = reached.max(Position { term, index: u64::MAX });
+                let floor = reached.max(log_end.unwrap_or(Position { term, index: u64::MAX }));
                 Tail { sequence, term, vote, floor, ..Tail::default() }
             }
             None => Tail { floor: Position::UNKNOWN, ..Tail::default() },

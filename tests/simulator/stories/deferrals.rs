@@ -62,18 +62,31 @@ fn the_memory_alarm_stops_a_burst_that_has_been_read_and_it_goes_on_afterwards()
 
 #[test]
 fn a_client_that_is_lost_during_the_alarm_gives_back_what_it_held_and_its_ack_does_not_pass_its_publishes() {
-    let (mut world, mut client, [leader, follower]) = begin_burst(2, |world, client| {
-        world.fill(0, "work", plain(), ["held"]);
-        world.get(client, "work");
-        world.hosts.iter().for_each(|host| host.conditions().memory_used = MEMORY / 5 * 3);
-        world.run_for(1100);
-    });
-    client.ack(1);
+    for says_goodbye in [false, true] {
+        let (mut world, mut client, [leader, follower]) = begin_burst(2, |world, client| {
+            world.fill(0, "work", plain(), ["held"]);
+            world.get(client, "work");
+            world.hosts.iter().for_each(|host| host.conditions().memory_used = MEMORY / 5 * 3);
+            world.run_for(1100);
+        });
+        client.ack(1);
+        says_goodbye.then(|| client.send(close()));
+        world.hosts[leader].conditions().memory_used = MEMORY;
+        client.flush();
+        world.run_for(1000);
+        drop(client);
+        world.wait_for_ready(follower, "work", 1);
+        let found = world.drain(follower, "q0");
+        assert!(found.len() < BURST && found == numbered(0..found.len()));
+    }
+}
+
+#[test]
+fn dead_letters_that_fan_out_go_on_during_the_memory_alarm() {
+    let outlet = plain().with_string("x-dead-letter-exchange", "amq.fanout").with_integer("x-message-ttl", 20_000);
+    let (mut world, _client, [leader, follower]) =
+        begin_burst(3, |world, _| world.fill(0, "brief", outlet, numbered(0..200)));
+    world.wait_for_ready(follower, "q39", BURST as u64);
     world.hosts[leader].conditions().memory_used = MEMORY;
-    client.flush();
-    world.run_for(1000);
-    drop(client);
-    world.wait_for_ready(follower, "work", 1);
-    let found = world.drain(follower, "q0");
-    assert!(found.len() < BURST && found == numbered(0..found.len()));
+    world.wait_for_ready(follower, "q39", BURST as u64 + 200);
 }

@@ -92,6 +92,9 @@ fn a_replica_gives_up_an_outdated_log_that_leaves_no_room_for_the_snapshot() {
     drive.free_pages = Some(drive.used_bytes() / 4096 / 2);
     drop(drive);
     world.hosts[short].start().unwrap();
+    // It still knows how far its log went, so its vote elects the other follower.
+    world.run_until("it to give up its log", |_| log::count("does not fit beside its outdated log") > 0);
+    world.hosts[leader].kill();
     assert_eq!(world.drain(short, "new"), numbered(0..COUNT));
     assert_eq!(log::count("does not fit beside its outdated log"), 1);
 }

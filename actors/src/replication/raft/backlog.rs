@@ -18,6 +18,8 @@ const FIRST_PIECE_SHARE: usize = 16;
 const CHARGE_PER_BYTE: usize = 8;
 /// When the backlogs come to so many entries, the rest counts against the budget that all publishers share.
 const UNCHARGED_ENTRIES: usize = 512;
+const RETRIED_ENTRIES_PER_TICK: usize = 2;
+const PAUSE_TICKS_MAX: usize = 50;
 
 pub(super) struct Backlogs {
     all: BTreeMap<ConnectionId, Backlog>,
@@ -40,6 +42,8 @@ struct Backlog {
     last_turn: u64,
     sent_bytes: Option<usize>,
     piece_bytes: usize,
+    /// Until its next piece may go.
+    pause_ticks: usize,
     /// Absent unless it is a client's.
     charge: Option<Permit>,
     /// Its client was gone at the last look.
@@ -108,14 +112,15 @@ impl Backlogs {
         }
         // Fan-out multiplies what a publish takes, so the alarm has to stop even those that have been read.
         let may_go = is_low_on_memory().then_some((|kind| kind != RecordKind::Messages) as fn(RecordKind) -> bool);
-        let ready = self.all.iter().filter(|(_, backlog)| backlog.awaited.is_none());
+        let ready = self.all.iter().filter(|(_, backlog)| backlog.awaited.is_none() && backlog.pause_ticks == 0);
         let mut turns = Vec::from_iter(ready.map(|(connection, backlog)| (backlog.last_turn, *connection)));
         turns.sort_unstable();
         let (mut pieces, mut bytes) = (Vec::<Pending>::new(), 0);
         for (_, connection) in turns {
             let Some(backlog) = self.all.get_mut(&connection).filter(|_| bytes < self.entry_bytes) else { break };
             let (before, order) = (backlog.bytes, backlog.order(connection));
-            let piece = backlog.take_piece(may_go);
+            // Dead letters go on, since queues that are being drained wait for them.
+            let piece = backlog.take_piece(may_go.filter(|_| connection != ConnectionId::DEAD_LETTERS));
             if piece.is_empty() && !backlog.held.is_empty() {
                 continue;
             }
@@ -128,6 +133,10 @@ impl Backlogs {
         }
         self.proposed = (!pieces.is_empty()).then_some(number);
         self.proposed.map(|_| pieces)
+    }
+
+    pub fn tick(&mut self) {
+        self.all.values_mut().for_each(|backlog| backlog.pause_ticks = backlog.pause_ticks.saturating_sub(1));
     }
 
     /// For a memory alarm. What a lost client has left waiting is dropped, as it would be if it had not been read, so
@@ -187,6 +196,8 @@ impl Backlog {
         if let Some(sent) = sent {
             let applied = sent.saturating_sub(returned.iter().map(Pending::bytes).sum());
             self.piece_bytes = (applied + applied / 4).min(entry_bytes);
+            // Each try of a large record that has to wait is written to every replica's log.
+            self.pause_ticks = ((sent - applied) / (RETRIED_ENTRIES_PER_TICK * entry_bytes)).min(PAUSE_TICKS_MAX);
         }
         returned.into_iter().rev().for_each(|pending| self.held.push_front(pending));
         false

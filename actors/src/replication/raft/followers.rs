@@ -1,8 +1,10 @@
 //! What a leader knows of its followers, and which of them it hands over to.
 
 use super::Driver;
-use lockstep_protocol::peer::RaftMessage;
+use lockstep_protocol::peer::{RaftKind, RaftMessage};
 use lockstep_protocol::{GroupId, NodeId};
+use std::time::Duration;
+use tokio::time::Instant;
 
 /// After so many ticks of silence a follower is not counted on.
 const PRESENCE_TICKS: u64 = 3;
@@ -17,16 +19,22 @@ pub(super) struct Follower {
     pub is_whole: bool,
     would_lead: bool,
     steady_ticks: u64,
+    /// When the last heartbeat went out, until it is answered.
+    heartbeat_sent: Option<Instant>,
+    pub round_trip: Duration,
 }
 
 impl Follower {
     pub fn tick(&mut self) {
-        self.silent_ticks += 1;
+        (self.silent_ticks, self.heartbeat_sent) = (self.silent_ticks + 1, Some(Instant::now()));
         self.steady_ticks = if self.is_present() && self.would_lead { self.steady_ticks + 1 } else { 0 };
     }
 
     pub fn hear(&mut self, message: &RaftMessage) {
         (self.silent_ticks, self.is_whole, self.would_lead) = (0, message.is_whole, message.would_lead);
+        if let Some(sent) = self.heartbeat_sent.take_if(|_| matches!(message.kind, RaftKind::HeartbeatResponse)) {
+            self.round_trip = sent.elapsed();
+        }
     }
 
     pub fn is_present(&self) -> bool {

@@ -37,6 +37,8 @@ const VERDICT_TICKS: u64 = 15 * TICKS_PER_SECOND;
 
 /// A follower that lags takes its backlog in small syncs, so that it does not hold up others on its disk or link.
 const LAGGING_APPENDS_IN_FLIGHT: usize = 4;
+/// It has one more on its way for each so much of its round trip, or distance alone would leave its disk idle.
+const MILLIS_PER_APPEND: usize = 2;
 
 #[derive(Default)]
 pub(super) struct Office {
@@ -134,6 +136,7 @@ impl Driver {
         let load = std::mem::take(&mut office.bytes_since_tick) / self.context.settings.scaled(APPEND_BYTES_MAX);
         let paced = if log.committed < appended { usize::MAX } else { LAGGING_APPENDS_IN_FLIGHT + 2 * load };
         for peer in self.peers() {
+            let paced = paced.saturating_add(self.follower(peer).round_trip.as_millis() as usize / MILLIS_PER_APPEND);
             let window = APPENDS_IN_FLIGHT_MAX.min(if self.matched(peer) < committed { paced } else { usize::MAX });
             self.node.raft.adjust_max_inflight_msgs(peer.0, window);
         }

@@ -5,7 +5,7 @@ use super::backlog::Backlogs;
 use super::pending::Pending;
 use crate::context::Context;
 use crate::meters::Histogram;
-use crate::replica::{Applied, Batch, Replica, ToGroup, ToRaft};
+use crate::replica::{Applied, Batch, Order, Replica, ToGroup, ToRaft};
 use bytes::Bytes;
 use lockstep_protocol::limits::{ENTRY_BYTES_MAX, RECORD_BYTES_MAX};
 use lockstep_protocol::log::{BLOCK_BYTES, GroupCommand, Origin, put_command};
@@ -41,6 +41,8 @@ pub(super) struct Proposer {
     entry_bytes: usize,
     cut_bytes: usize,
     backlogs: Backlogs,
+    /// The rest of such a backlog may have been lined up after a batch that has to be behind all others.
+    has_ended_backlog: bool,
     waiting: VecDeque<Pending>,
     waiting_bytes: usize,
     /// Something that is waiting should go now.
@@ -70,6 +72,7 @@ impl Proposer {
             cut_bytes: context.settings.scaled(CUT_BYTES),
             backlogs: Backlogs::new(context.settings.scaled(ENTRY_BYTES), &replica.publish_budget),
             entry_bytes: context.settings.scaled(ENTRY_BYTES),
+            has_ended_backlog: false,
             waiting: VecDeque::new(),
             waiting_bytes: 0,
             is_urgent: false,
@@ -112,6 +115,7 @@ impl Proposer {
     }
 
     pub fn tick(&mut self, context: &Context, replica: &Replica) {
+        self.backlogs.tick();
         if context.alarms.is_any_low_on_memory() {
             self.backlogs.drop_abandoned(|connection| !replica.clients.lock().connections.contains_key(&connection));
         }
@@ -170,11 +174,18 @@ impl Proposer {
         while let Some(proposal) = self.unapplied.pop_front_if(|proposal| proposal.number <= number) {
             commits.record(proposal.made.elapsed());
             (self.sent, self.stalled_ticks, self.stall_limit) = (self.sent.saturating_sub(1), 0, STALL_TICKS);
-            proposal.batches.into_iter().for_each(|batch| self.backlogs.release(batch));
+            for batch in proposal.batches {
+                if matches!(batch.order, Order::BehindAll) && std::mem::take(&mut self.has_ended_backlog) {
+                    self.line_up(batch);
+                    self.is_urgent = true;
+                } else {
+                    self.backlogs.release(batch);
+                }
+            }
         }
         for pending in self.backlogs.see_applied(number) {
             self.line_up(pending);
-            self.is_urgent = true;
+            (self.is_urgent, self.has_ended_backlog) = (true, true);
         }
     }
 }

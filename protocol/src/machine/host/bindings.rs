@@ -51,6 +51,7 @@ impl VirtualHost {
     pub(super) fn unbind_sources(&mut self, target: &Target, bindings: impl IntoIterator<Item = Bound>) -> Vec<Name> {
         let unused = bindings.into_iter().filter_map(|(source, key, arguments)| {
             let exchange = Arc::make_mut(self.exchanges.get_mut(&source)?);
+            self.unbinding_cost += exchange.cost_of_unbinding();
             (exchange.unbind(&key, target, arguments) && exchange.definition.auto_delete && exchange.is_unused())
                 .then_some(source)
         });

@@ -20,7 +20,7 @@ impl Queue {
     }
 
     /// Whether the queue has an exchange to park it for.
-    fn park(&self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) -> bool {
+    pub fn park(&self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) -> bool {
         let Some(exchange) = &self.settings.dead_letter_exchange else { return false };
         dead_letters.park((&self.name, reason, exchange, self.settings.dead_letter_routing_key.as_ref()), message);
         true

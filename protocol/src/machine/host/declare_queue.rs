@@ -154,6 +154,7 @@ impl VirtualHost {
 
     pub(super) fn remove_queue(&mut self, id: QueueId, step: &mut Step) -> Option<Arc<Queue>> {
         let queue = self.queues.0.remove(&id)?;
+        queue.park_settling(&mut self.dead_letters);
         self.queue_ids.remove(&queue.name);
         self.deleted_counters = self.deleted_counters + queue.counters;
         self.note(Change::QueueDeleted(queue.name.clone()));

@@ -201,4 +201,9 @@ impl Exchange {
             Kind::Plugin => {}
         }
     }
+
+    /// A consistent hash moves all its later buckets.
+    pub fn cost_of_unbinding(&self) -> u64 {
+        if let Kind::ConsistentHash(buckets) = &self.kind { buckets.target_count() / 8 } else { 0 }
+    }
 }

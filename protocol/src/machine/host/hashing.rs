@@ -91,6 +91,10 @@ impl Buckets {
         self.targets.remove_at(self.targets.seek(|(_, end)| *end <= start));
     }
 
+    pub fn target_count(&self) -> u64 {
+        self.targets.len()
+    }
+
     fn total(&self) -> u64 {
         self.targets.last().map_or(0, |(_, end)| *end)
     }

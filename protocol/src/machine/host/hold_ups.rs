@@ -1,6 +1,7 @@
 //! Records that have to wait for work that takes several entries. They are [deferred](super::admission), so that a
 //! client never sees that work half done.
 
+use super::publish::TransactionLoad;
 use super::{Caller, Owner, VirtualHost, route::Route};
 use crate::QueueId;
 use crate::log::{ChannelCommand, Command, Definition, HostCommand, LinkCommand, Record};
@@ -34,7 +35,16 @@ impl VirtualHost {
                 let members = records.clone().take(looked_at).flatten();
                 let is_a_channels =
                     |it: &Record| matches!(it, Record::Publish(_) | Record::Command(Command::Channel(_)));
-                members.filter(is_a_channels).any(|it| self.holds_up(&it, caller, route, step))
+                let mut load = TransactionLoad::default();
+                for member in members.filter(is_a_channels) {
+                    if self.holds_up(&member, caller, route, step) {
+                        return true;
+                    } else if load.add(route, step).is_err() {
+                        // It is going to be refused.
+                        break;
+                    }
+                }
+                false
             }
             Record::Command(Command::Channel(command)) => {
                 route.forget();

@@ -111,6 +111,8 @@ pub struct VirtualHost {
     /// Counts the changes to queues, exchanges, bindings and policies. The last of the first three are announced at the end of the entry.
     topology_version: u64,
     changes: Vec<Change>,
+    /// Of the record that is being applied.
+    unbinding_cost: u64,
     /// Queues that have changed, and channels that may have room under their shared limits. Empty between entries.
     stirred: Vec<QueueId>,
     ungated: Vec<ChannelKey>,
@@ -175,9 +177,11 @@ impl VirtualHost {
                 Record::Command(Command::Host(HostCommand::Resume(connection))) => admission.resume(connection),
                 record => {
                     let (stirred, changes) = (self.stirred.len(), self.changes.len());
+                    self.unbinding_cost = 0;
                     self.apply_record(record, caller, &mut route, step);
                     step.cost += self.stirred.len().saturating_sub(stirred) as u64 * STIRRING_COST
                         + (self.changes.len() - changes) as u64 * CHANGE_COST
+                        + self.unbinding_cost
                         + route.take_cost();
                 }
             }

@@ -15,6 +15,30 @@ const OWN_STEPS: u64 = 256;
 const COPY_COST: u64 = 2;
 const FIRST_ARRIVAL_COST: u64 = 12;
 
+/// What routing a transaction has come to so far.
+#[derive(Default)]
+pub(super) struct TransactionLoad {
+    copies: u64,
+    steps: u64,
+}
+
+impl TransactionLoad {
+    /// Counts the message that has just been routed. An error names the limit that has been passed.
+    pub fn add(&mut self, route: &mut Route, step: &mut Step) -> Result<(), String> {
+        let taken = route.take_steps();
+        self.copies += route.queues.len().saturating_sub(1) as u64;
+        self.steps += taken.saturating_sub(OWN_STEPS);
+        step.cost += route.queues.len() as u64 + taken / 4;
+        if step.is_bounded && self.copies > TRANSACTION_COPIES_MAX {
+            Err(format!("the transaction fans out to more than the limit of {TRANSACTION_COPIES_MAX} copies"))
+        } else if step.is_bounded && self.steps > ROUTING_STEPS_MAX {
+            Err(format!("routing the transaction takes more than the limit of {ROUTING_STEPS_MAX} steps"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
 impl VirtualHost {
     pub(super) fn publish<'a>(
         &mut self,
@@ -139,7 +163,7 @@ impl VirtualHost {
     /// Finds every reason to refuse before anything is changed.
     fn check_transaction(&mut self, caller: Caller, records: Records, step: &mut Step) -> Result<(), Fault> {
         let (mut route, mut stale, mut demands) = (Route::new(step), Vec::new(), BTreeMap::<_, (u64, u64)>::new());
-        let (mut copies, mut steps) = (0, 0);
+        let mut load = TransactionLoad::default();
         let refuse = |cause: &str| Err(Code::PreconditionFailed.because(format!("{cause}; none of it was applied")));
         let mut demand = |id, publish: &Publish| {
             let (count, bytes) = demands.entry(id).or_default();
@@ -150,19 +174,7 @@ impl VirtualHost {
                 Record::Publish(publish) => {
                     self.route_from_client(&publish, &mut route)?;
                     let offer = Offer::new(&publish, step);
-                    let taken = route.take_steps();
-                    copies += route.queues.len().saturating_sub(1) as u64;
-                    steps += taken.saturating_sub(OWN_STEPS);
-                    step.cost += route.queues.len() as u64 + taken / 4;
-                    if step.is_bounded && copies > TRANSACTION_COPIES_MAX {
-                        return refuse(&format!(
-                            "the transaction fans out to more than the limit of {TRANSACTION_COPIES_MAX} copies"
-                        ));
-                    } else if step.is_bounded && steps > ROUTING_STEPS_MAX {
-                        return refuse(&format!(
-                            "routing the transaction takes more than the limit of {ROUTING_STEPS_MAX} steps"
-                        ));
-                    }
+                    load.add(&mut route, step).or_else(|cause| refuse(&cause))?;
                     // What waits in its exchange is routed when it is due.
                     let is_routed_later = step.version >= 2 && route.keeps(&offer, step.now);
                     if publish.mandatory && caller.outlives_errors && route.queues.is_empty() && !is_routed_later {

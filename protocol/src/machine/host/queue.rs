@@ -20,6 +20,9 @@ use crate::machine::{Answer, Step};
 use crate::{ChannelKey, LogTime, Name, QueueId};
 use std::collections::BTreeSet;
 
+/// Of finding the next message to expire, which can be anywhere in its chunk.
+const EXPIRY_SEARCH_WORK: u64 = 2;
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Queue {
     pub name: Name,
@@ -156,6 +159,7 @@ impl Queue {
             self.discard(&Item { group: None, ..item }, reason, dead_letters);
             self.advance_group_at_head(item.group);
             step.spend();
+            step.goes_on_after(if reason == Reason::Expired { EXPIRY_SEARCH_WORK } else { 0 });
         }
     }
 

@@ -35,6 +35,7 @@ impl VirtualHost {
             copies: _,
             // Effects of the entry that is being applied.
             changes: _,
+            unbinding_cost: _,
         } = self;
         out(HostRecord::Totals {
             last_queue: *last_queue,

@@ -98,13 +98,25 @@ impl Queue {
         }
     }
 
+    /// For a queue that is being removed. What its consumers have rejected is still owed to its dead-letter exchange.
+    pub fn park_settling(&self, dead_letters: &mut DeadLetters) {
+        if self.settings.dead_letter_exchange.is_some() {
+            let dying =
+                self.settling.items().filter_map(|(outcome, item)| Some((self.death_of(outcome, &item)?, item)));
+            dying.for_each(|(reason, item)| _ = self.park(item.message, reason, dead_letters));
+        }
+    }
+
     fn may_park_next(&self) -> bool {
-        self.settling.items().next().is_some_and(|(outcome, item)| match outcome {
-            Some(Outcome::Discard) => true,
-            Some(Outcome::Requeue | Outcome::Fail) => {
-                self.settings.delivery_limit.is_some_and(|limit| u64::from(item.failures()) >= limit)
-            }
-            _ => false,
-        })
+        self.settling.items().next().is_some_and(|(outcome, item)| self.death_of(outcome, &item).is_some())
+    }
+
+    fn death_of(&self, outcome: Option<Outcome>, item: &Item) -> Option<Reason> {
+        let is_at_limit = self.settings.delivery_limit.is_some_and(|limit| u64::from(item.failures()) >= limit);
+        match outcome? {
+            Outcome::Discard => Some(Reason::Rejected),
+            Outcome::Requeue | Outcome::Fail if is_at_limit => Some(Reason::DeliveryLimit),
+            _ => None,
+        }
     }
 }

@@ -45,6 +45,8 @@ async fn so_does_one_whose_headers_have_grown_by_its_death() {
 
     let mut consumer = Raw::open(&node).await;
     consumer.consume("dead").await;
-    assert_misfit(&consumer.method().await);
+    let close = consumer.method().await;
+    assert_misfit(&close);
+    assert!(matches!(close, Method::ChannelClose { text, .. } if text.ends_with(b"in queue 'dead'")));
     assert_eq!(next(&mut channel.subscribe("dead").await).await.data, b"grown");
 }
