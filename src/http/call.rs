@@ -160,7 +160,7 @@ impl Call {
     }
 
     pub fn is_served_anywhere(&self, group: GroupId) -> bool {
-        let mut statuses = super::replicas::statuses(&self.nodes, &self.registry, group).into_iter();
+        let mut statuses = super::holders::statuses(&self.nodes, &self.registry, group).into_iter();
         statuses.any(|(_, status)| status.is_some_and(|it| it.is_serving))
     }
 

@@ -45,8 +45,9 @@ pub(super) async fn get(call: Call) -> Reply {
 }
 
 fn describe_move(call: &Call, group: GroupId, placement: &Placement) -> Value {
-    let (statuses, name_of) =
-        (replicas::statuses(&call.nodes, &call.registry, group), |node: &NodeId| call.api.operator.name_of(*node));
+    let (statuses, name_of) = (super::holders::statuses(&call.nodes, &call.registry, group), |node: &NodeId| {
+        call.api.operator.name_of(*node)
+    });
     let lags = replicas::lags(&statuses);
     let arriving = placement.wanted.difference(&placement.settled).map(name_of).map(|name| {
         let place = statuses.iter().position(|(node, _)| *node == name);

@@ -155,7 +155,7 @@ impl Exposition {
         let hosts = registry.virtual_hosts.iter().map(|(name, host)| (&**name, host.group));
         let mut rows = Vec::new();
         for (host, group) in [(&[][..], GroupId::REGISTRY)].into_iter().chain(hosts) {
-            let statuses = replicas::statuses(nodes, registry, group);
+            let statuses = super::holders::statuses(nodes, registry, group);
             for (&(node, status), (_, lag)) in statuses.iter().zip(replicas::lags(&statuses)) {
                 let labels = format!("{},{}", label("vhost", host), label("node", node.as_bytes()));
                 let values = status.zip(lag).map(|(it, lag)| {

@@ -10,6 +10,7 @@ pub(crate) mod definitions;
 mod exchanges;
 mod fields;
 mod health;
+mod holders;
 mod limits;
 mod link_parameters;
 mod links;

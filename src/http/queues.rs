@@ -6,7 +6,7 @@ use super::json::joined;
 use super::listing::Row;
 use super::rates::{Flow, Past};
 use super::replicas::describe;
-use super::{Problem, Reply, clients, json, replicas};
+use super::{Problem, Reply, clients, json};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::log::QueueDefinition;
@@ -105,7 +105,7 @@ fn missing(name: &Name) -> Problem {
 impl Home {
     fn new(call: &Call, host: &Host) -> Self {
         let operator = &call.api.operator;
-        let statuses = replicas::statuses(&call.nodes, &call.registry, host.group);
+        let statuses = super::holders::statuses(&call.nodes, &call.registry, host.group);
         let latest = || statuses.iter().filter_map(|(_, status)| *status).max_by_key(|status| status.term).cloned();
         let leader = operator.status(host.group).or_else(latest).and_then(|status| status.leader);
         let online =

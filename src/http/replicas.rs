@@ -2,9 +2,10 @@
 
 use super::Reply;
 use super::call::Call;
+use super::holders::statuses;
 use super::json::joined;
 use lockstep_actors::operator::Answers;
-use lockstep_protocol::machine::{Layout, Registry};
+use lockstep_protocol::machine::Registry;
 use lockstep_protocol::peer::{NodeReport, Status};
 use lockstep_protocol::{GroupId, NodeId};
 use serde_json::{Value, json};
@@ -15,22 +16,6 @@ pub(super) async fn list(call: Call) -> Reply {
     let hosts = call.registry.virtual_hosts.iter().map(|(name, host)| (Some(name.to_text()), host.group));
     let groups = [(None, GroupId::REGISTRY)].into_iter().chain(hosts);
     call.list(groups.map(|(vhost, group)| joined(json!({ "vhost": vhost }), describe(&call, group))))
-}
-
-/// Each member that holds the group, with how its replica is if it has said.
-pub(super) fn statuses<'a>(
-    nodes: &'a Answers<NodeReport>,
-    registry: &Registry,
-    group: GroupId,
-) -> Vec<(&'a str, Option<&'a Status>)> {
-    let find = |replicas: &'_ [(GroupId, Status)]| replicas.binary_search_by_key(&group, |(group, _)| *group).ok();
-    let Layout { members, placements } = &registry.layout;
-    let holders = placements.get(&group).map(|it| Vec::from_iter(it.holders.iter().map(|node| members.label(*node))));
-    nodes
-        .iter()
-        .filter(|(node, _)| holders.as_ref().is_none_or(|holders| holders.contains(node)))
-        .map(|(node, report)| (&**node, report.as_ref().and_then(|it| Some(&it.replicas[find(&it.replicas)?].1))))
-        .collect()
 }
 
 /// As the log that reaches furthest has them.

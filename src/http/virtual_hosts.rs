@@ -6,7 +6,7 @@ use super::json::joined;
 use super::login::Rank;
 use super::overview::Totals;
 use super::patience::committed;
-use super::{Problem, Reply, replicas};
+use super::{Problem, Reply};
 use axum::http::{Method, StatusCode};
 use lockstep_protocol::Name;
 use lockstep_protocol::limits::{MEMBERS_MAX, VIRTUAL_HOSTS_MAX};
@@ -123,7 +123,7 @@ pub(super) fn declared(name: &Name, settings: &HostSettings) -> Value {
 
 async fn describe(call: &Call, host: Host) -> Value {
     let totals = Totals::of(call, std::slice::from_ref(&host)).await;
-    let states = replicas::statuses(&call.nodes, &call.registry, host.group).into_iter().map(|(node, status)| {
+    let states = super::holders::statuses(&call.nodes, &call.registry, host.group).into_iter().map(|(node, status)| {
         (node, status.map_or("nodedown", |status| if status.is_serving { "running" } else { "stopped" }))
     });
     let state = json!({ "replicas": call.registry.layout.placements[&host.group].count, "tracing": false, "cluster_state": Value::from_iter(states), "message_stats": totals.message_stats() });

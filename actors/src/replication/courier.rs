@@ -16,6 +16,7 @@ const IN_FLIGHT_BYTES: usize = 4 << 20;
 const LETTER_BYTES_MIN: usize = 2 << 10;
 
 type Parked = (u64, Death, MessageRef);
+type Unread = (u64, MessageRef);
 
 struct Courier {
     context: Arc<Context>,
@@ -75,11 +76,7 @@ fn next_batch(machine: &Machine, after: u64, bytes_max: usize) -> Vec<Parked> {
 }
 
 /// Gives the records, and the last ticket whose message could not be read.
-fn write_letters(
-    replica: &Replica,
-    parked: &[Parked],
-    unix_seconds: u64,
-) -> Result<(Vec<u8>, Option<(u64, MessageRef)>)> {
+fn write_letters(replica: &Replica, parked: &[Parked], unix_seconds: u64) -> Result<(Vec<u8>, Option<Unread>)> {
     let (mut records, mut unread) = (Vec::new(), None);
     for neighbours in parked.chunk_by(|left, right| left.2.span() == right.2.span()) {
         let bodies = replica.load_bodies(neighbours[0].2.span())?;

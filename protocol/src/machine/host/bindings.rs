@@ -9,9 +9,6 @@ use crate::machine::{Answer, Change};
 use crate::{Code, Fault, Name};
 use std::sync::Arc;
 
-/// Of a binding that goes with its queue or its exchange.
-pub(super) const UNBINDING_COST: u64 = 16;
-
 impl VirtualHost {
     pub(super) fn bind(&mut self, caller: Caller, binding: Binding) -> Result<Answer, Fault> {
         let Binding { source, destination, key, arguments } = binding.clone();

@@ -2,7 +2,7 @@
 
 use super::arguments::{self, Shape, check_same, refuse_reserved};
 use super::shared_map::SharedMap;
-use super::{VirtualHost, bindings::UNBINDING_COST, exchange::DELAYED_TYPE, exchange::Exchange};
+use super::{UNBINDING_COST, VirtualHost, exchange::DELAYED_TYPE, exchange::Exchange};
 use crate::log::ExchangeDefinition;
 use crate::machine::{Answer, Change, Step};
 use crate::{Code, Fault, Name, amqp091::Table};

@@ -1,7 +1,7 @@
 //! Declaring, purging and deleting queues.
 
+use super::UNBINDING_COST;
 use super::arguments::{check_same, check_same_arguments, refuse_reserved};
-use super::bindings::UNBINDING_COST;
 use super::consumers::Consumers;
 use super::queue::Queue;
 use super::target::Target;

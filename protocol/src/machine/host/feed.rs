@@ -202,7 +202,7 @@ impl Watch {
     /// Ids go last. A copy that had an id without its message would drop the publisher's retry of that message.
     fn next_event(&mut self) -> Option<Entry> {
         fn some<T: Listed>(roster: &mut Roster<T>) -> Option<impl Iterator<Item = T>> {
-            (roster.len() > 0).then(|| std::iter::from_fn(|| roster.pop_first()).take(NAMED_PER_EVENT))
+            (!roster.is_empty()).then(|| std::iter::from_fn(|| roster.pop_first()).take(NAMED_PER_EVENT))
         }
         (some(&mut self.removed).map(|messages| Entry::Removed(messages.map(Serial::from).collect())))
             .or_else(|| self.unsent.pop_first().map(Entry::Seen))

@@ -82,7 +82,7 @@ impl Groups {
         }
         (self.last_place, self.bytes) = (self.last_place + 1, self.bytes + u64::from(item.body_len));
         self.behind.insert(Behind(Item { place: self.last_place, ..item }));
-        if self.by_age.len() == 0 {
+        if self.by_age.is_empty() {
             self.latest_expiry = item.expires;
         }
         self.by_age.insert(ByAge(self.last_place, item.group));

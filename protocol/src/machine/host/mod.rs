@@ -31,6 +31,7 @@ mod leases;
 mod link_destination;
 mod link_source;
 mod links;
+mod outcomes;
 mod overdue;
 mod plugin_exchanges;
 mod policies;
@@ -84,6 +85,8 @@ const COMMAND_COST: u64 = 16;
 const CHANGE_COST: u64 = 64;
 /// Of a queue that has to be looked at when the entry ends.
 const STIRRING_COST: u64 = 8;
+/// Of a binding that goes with its queue or its exchange.
+const UNBINDING_COST: u64 = 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct VirtualHost {

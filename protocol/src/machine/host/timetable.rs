@@ -97,7 +97,7 @@ impl<T: Timed> Timetable<T> {
 
     fn file(&mut self, run: Roster<T>) {
         let head = |run: &Roster<T>| run.first().map(T::key);
-        if run.len() > 0 {
+        if !run.is_empty() {
             self.sealed.insert(self.sealed.partition_point(|other| head(other) > head(&run)), run);
         }
     }
