@@ -31,6 +31,7 @@ mod supervision;
 mod visits;
 
 pub use auth::{GUEST, Visitor};
+pub use channel::is_channel;
 pub use credentials::{Refusal, check_hash, is_hash_of};
 pub use lockstep_protocol::peer::Status;
 pub use meters::{Histogram, Meters};

@@ -245,3 +245,20 @@ impl File for DrawingFile {
         self.file.sync()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_does_not_shrink_while_some_stores_have_yet_to_open() {
+        let directory = tempfile::tempdir().unwrap();
+        let size_for = |stores: usize, are_all| {
+            let reserve = Reserve::open(Arc::new(crate::OsDisk), directory.path());
+            reserve.adjust(std::iter::repeat_n((0, 0), stores), are_all, 0);
+            directory.path().join(RESERVE).metadata().unwrap().len()
+        };
+        let full = size_for(8, true);
+        assert!(full >= 8 * GROUP_BYTES && size_for(1, false) >= full && size_for(1, true) < full / 4);
+    }
+}

@@ -1,7 +1,7 @@
 //! Faults that strike at random. Each seed has its own mix, since a fault that is always there hides the others.
 
 use crate::world::{DATA_DIR, Image, MEMORY, World, log};
-use lockstep_actors::kill_tree;
+use lockstep_actors::{is_channel, kill_tree};
 use lockstep_storage::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,6 +24,8 @@ pub enum Fault {
     StepClock,
     SkewClock,
     KillActor,
+    /// A channel is a small share of the actors, and the one whose death leaves most to clear up.
+    KillChannel,
     Panic,
     FlipBit,
     BadSector,
@@ -34,7 +36,7 @@ pub enum Fault {
 }
 use Fault::*;
 
-const ALL: [Fault; 23] = [
+const ALL: [Fault; 24] = [
     Isolate,
     Split,
     OneWay,
@@ -52,6 +54,7 @@ const ALL: [Fault; 23] = [
     StepClock,
     SkewClock,
     KillActor,
+    KillChannel,
     Panic,
     FlipBit,
     BadSector,
@@ -147,6 +150,7 @@ fn strike(world: &mut World, fault: Fault, number: usize) {
         SkewClock => host.pace = random.u64(60..160),
         Panic => host.conditions().panic_fuse = Some(random.u32(..40)),
         KillActor => random.choice(world.actors(number)).iter().for_each(kill_tree),
+        KillChannel => world.actors(number).iter().filter(|it| is_channel(it) && random.bool()).for_each(kill_tree),
         FlipBit | BadSector | DeleteFile => {
             host.is_damaged = true;
             let mut drive = host.drive.lock();
@@ -183,7 +187,7 @@ fn end(world: &mut World, fault: Fault, number: usize) {
             world.hosts[number].kill();
             restart(world, number);
         }
-        Reset | StepClock | SkewClock | KillActor | Panic | FlipBit | BadSector | DeleteFile => {}
+        Reset | StepClock | SkewClock | KillActor | KillChannel | Panic | FlipBit | BadSector | DeleteFile => {}
     }
 }
 

@@ -119,6 +119,12 @@ impl Drop for LastWord {
     }
 }
 
+/// For the simulator, which kills channels.
+#[doc(hidden)]
+pub fn is_channel(actor: &ractor::ActorCell) -> bool {
+    actor.is_message_type_of::<ToChannel>() == Some(true)
+}
+
 fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
     let id = ChannelId(client.replica.new_id());
     let last_word = LastWord { inbox: client.inbox.clone(), number, ending: Ending::Closed, is_in_order: false };

@@ -271,3 +271,18 @@ fn messages_that_were_rejected_are_dead_lettered_though_their_queue_goes_before_
     });
     assert_eq!((run.host().queue_info(b"q").is_none(), run.host().summary(false).parked), (true, 10_000));
 }
+
+#[test]
+fn a_transaction_is_looked_through_only_as_far_as_its_limit() {
+    let (mut run, mut records) = (with_fan_out(1000), Vec::new());
+    run.ask(|out| {
+        declare(out, "q", Table::default().with_integer("x-message-ttl", 1));
+        publish(out, 10_000, "", Properties::default());
+    });
+    publish(&mut records, 1002, "amq.fanout", Properties::default());
+    // It would have to wait for the expiries, were it reached.
+    get(&mut records);
+    run.begin(|out| put_transaction(out, &records));
+    assert!(run.deferred.is_empty() && run.ready("q") > 0);
+    assert!(matches!(run.effects.last(), Some(Effect::Declined { .. })));
+}

@@ -230,3 +230,25 @@ fn ends_something(record: &[u8]) -> bool {
             )))
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use lockstep_protocol::log::put_transaction;
+
+    #[test]
+    fn a_large_record_that_keeps_coming_back_is_not_proposed_at_every_tick() {
+        let (mut backlogs, mut record) = (Backlogs::new(1000, &Budget::new(1)), Vec::new());
+        put_transaction(&mut record, &[0; 20_000]);
+        backlogs.take_back(ConnectionId(1), record.clone(), 1);
+        backlogs.see_applied(1);
+        assert!(backlogs.next_pieces(2, || false).is_some());
+        backlogs.take_back(ConnectionId(1), record, 2);
+        backlogs.see_applied(2);
+        let is_proposed = |_: &usize| {
+            backlogs.tick();
+            backlogs.next_pieces(3, || false).is_some()
+        };
+        assert_eq!((1..100).find(is_proposed), Some(10));
+    }
+}
