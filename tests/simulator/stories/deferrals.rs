@@ -95,7 +95,7 @@ fn dead_letters_that_fan_out_go_on_during_the_memory_alarm() {
 fn a_node_that_is_told_to_stop_first_applies_the_burst_that_it_has_read() {
     for seed in 0..3 {
         let (mut world, _client, [leader, follower]) = begin_burst(seed, |_, _| {});
-        world.run_until("most of the burst", |world| arrived(world, follower) > BURST / 4 * 3);
+        world.run_until("most of the burst", |world| arrived(world, follower) > BURST - 30);
         assert!(arrived(&world, follower) < BURST);
         world.hosts[follower].terminate();
         world.run_until("the node to stop", |world| world.hosts[follower].process.is_none());
