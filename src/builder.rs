@@ -4,7 +4,7 @@ use crate::Broker;
 use crate::listen::{AMQP, AMQPS, PEERS, listen};
 use crate::plugin::Plugin;
 use crate::start_error::StartError;
-use lockstep_actors::plugins::Registered;
+use lockstep_actors::plugin::Registered;
 use lockstep_actors::{Acceptor, Cluster, Listeners, Member, Node, OsPlatform, Secret, Settings};
 use lockstep_storage::{Disk, MemoryDisk, OsDisk};
 use std::path::PathBuf;

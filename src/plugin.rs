@@ -37,7 +37,7 @@
 //! # }
 //! ```
 
-pub use lockstep_actors::plugins::{
+pub use lockstep_actors::plugin::{
     Access, Binding, Context, Event, EventKind, ExchangeInfo, Governed, Hook, Hooks, Lease, Login, Objection,
     Parameter, Permission, Plugin, Publish, Report, Resource, Result, Route,
 };

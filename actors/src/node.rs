@@ -1,13 +1,14 @@
 //! A running node, seen from outside.
 
-use crate::context::{Census, Context, Directory, Peers};
-use crate::credentials::Passwords;
+use crate::cluster::membership;
 use crate::handles::Opener;
 use crate::operator::Operator;
-use crate::plugins::Registered;
+use crate::plugin::Registered;
+use crate::root::{Listeners, Root};
 use crate::runtime::Watched;
-use crate::supervision::{Listeners, Root};
-use crate::{Platform, Settings, kill_tree, membership};
+use crate::shared::context::{Census, Context, Directory, Peers};
+use crate::shared::credentials::Passwords;
+use crate::{Platform, Settings, kill_tree};
 use lockstep_protocol::GroupId;
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::peer::Status;
@@ -120,7 +121,7 @@ impl Node {
         let replicas = self.context.replicas();
         let reason = "broker forced connection closure with reason 'shutdown'";
         replicas.iter().for_each(|replica| replica.dismiss_clients(reason));
-        crate::context::dismiss_relayed(&self.context, reason).await;
+        crate::shared::context::dismiss_relayed(&self.context, reason).await;
         let clients_gone = async || {
             for replica in &replicas {
                 replica.clients_gone().await;

@@ -3,6 +3,7 @@
 pub mod amqp091;
 pub mod amqp10;
 pub mod archive;
+pub mod channel;
 pub mod checkpoint;
 mod command;
 mod fault;

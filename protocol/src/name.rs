@@ -29,6 +29,11 @@ impl Name {
         text
     }
 
+    /// RabbitMQ takes them out of the names in declarations, which forgives a name that was read from a file.
+    pub fn without_line_breaks(&self) -> Self {
+        Self(self.0.iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect())
+    }
+
     pub fn from_text(text: &str) -> Self {
         let mut parts = text.split(ESCAPE);
         let mut bytes = Vec::from(parts.next().unwrap_or_default());

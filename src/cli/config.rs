@@ -3,7 +3,7 @@
 use super::{Complaint, options::ServeOptions};
 use crate::{plugin::Plugin, text};
 use clap::{Arg, Args};
-use lockstep_actors::plugins::Registered;
+use lockstep_actors::plugin::Registered;
 use serde::de::{DeserializeOwned, value::UnitDeserializer};
 use std::path::Path;
 use toml::{Table, Value};

@@ -9,7 +9,7 @@ use crate::links::Links;
 use crate::listen::{AMQPS, PEERS, listen};
 use crate::start_error::StartError;
 use crate::{Broker, Builder};
-use lockstep_actors::plugins::Registered;
+use lockstep_actors::plugin::Registered;
 use lockstep_actors::{Acceptor, BoxFuture, Settings, Socket, Tls};
 use lockstep_storage::Error;
 use std::io::{ErrorKind, Write};

@@ -6,7 +6,8 @@ use super::{Problem, Reply, exchanges, fields::Fields, listing::Row, queues};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::amqp091::Table;
+use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{Binding, Destination};
 use lockstep_protocol::machine::{Subject, VirtualHost};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
@@ -66,27 +67,14 @@ pub(super) async fn post(call: Call, body: Fields) -> Reply {
     let binding = parse(&body, call.exchange("source"), destination(&call)?)?;
     let (Destination::Queue(name) | Destination::Exchange(name)) = &binding.destination;
     let location = format!("{}/{}", escape(name), escape(properties_key(&binding).as_bytes()));
-    let (Binding { source, destination, key: routing_key, arguments }, no_wait) = (binding, false);
-    let bind = match destination {
-        Destination::Queue(queue) => Method::QueueBind { queue, exchange: source, routing_key, no_wait, arguments },
-        Destination::Exchange(destination) => {
-            Method::ExchangeBind { destination, source, routing_key, no_wait, arguments }
-        }
-    };
-    call.perform(call.host().await?, bind).await?;
+    call.perform(call.host().await?, Request::Bind(binding.into())).await?;
     Ok((StatusCode::CREATED, [(header::LOCATION, location)]).into_response())
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
     let host = call.host().await?;
-    let Binding { source, destination, key: routing_key, arguments } = find(&call, &host).await?;
-    let unbind = match destination {
-        Destination::Queue(queue) => Method::QueueUnbind { queue, exchange: source, routing_key, arguments },
-        Destination::Exchange(destination) => {
-            Method::ExchangeUnbind { destination, source, routing_key, no_wait: false, arguments }
-        }
-    };
-    call.perform(host, unbind).await.and(done())
+    let binding = find(&call, &host).await?;
+    call.perform(host, Request::Unbind(binding.into())).await.and(done())
 }
 
 pub(super) fn parse(fields: &Fields, source: Name, destination: Destination) -> Reply<Binding> {

@@ -53,9 +53,9 @@ pub(super) async fn list(call: Call) -> Reply {
 }
 
 pub(super) async fn discard(call: Call, body: Fields) -> Reply {
-    let (ids, mut errand) = (ids(&body)?, call.errand(call.host().await?).await?);
+    let (ids, mut channel) = (ids(&body)?, call.channel(call.host().await?).await?);
     let count = ids.len();
-    committed(errand.withdraw(call.name("name"), ids, &[])).await??;
+    committed(channel.withdraw(call.name("name"), ids, &[])).await??;
     call.one(json!({ "deleted": count }))
 }
 
@@ -80,14 +80,14 @@ pub(super) async fn redrive(call: Call, body: Fields) -> Reply {
             Problem::invalid(format!("message {id} was never dead-lettered, so it needs a queue to go 'to'"))
         })?);
     }
-    committed(call.errand(call.host().await?).await?.withdraw(call.name("name"), ids, &moved)).await??;
+    committed(call.channel(call.host().await?).await?.withdraw(call.name("name"), ids, &moved)).await??;
     call.one(json!({ "moved": moved.len() }))
 }
 
 /// If the caller may read the queue.
 async fn read(call: &Call, selection: Selection) -> Reply<Vec<Shown>> {
     let host = call.host().await?;
-    committed(call.errand(host.clone()).await?.withdraw(call.name("name"), Vec::new(), &[])).await??;
+    committed(call.channel(host.clone()).await?.withdraw(call.name("name"), Vec::new(), &[])).await??;
     Ok(committed(call.api.operator.browse(host.group, call.name("name"), selection)).await??)
 }
 

@@ -7,8 +7,8 @@ use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::IntoResponse;
-use lockstep_actors::operator::{Answers, Errand};
-use lockstep_protocol::amqp091::Method;
+use lockstep_actors::operator::{Answers, ApiChannel};
+use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{Account, RegistryCommand};
 use lockstep_protocol::machine::User;
 use lockstep_protocol::machine::{Registry, Subject, VirtualHost};
@@ -164,14 +164,14 @@ impl Call {
         statuses.any(|(_, status)| status.is_some_and(|it| it.is_serving))
     }
 
-    pub async fn errand(&self, host: Host) -> Reply<Errand> {
+    pub async fn channel(&self, host: Host) -> Reply<ApiChannel> {
         self.enter(&host.name).await?;
-        Ok(served(self.api.operator.errand(&self.caller.visitor, host.name, host.group)).await??)
+        Ok(served(self.api.operator.channel(&self.caller.visitor, host.name, host.group)).await??)
     }
 
     /// Does what an AMQP client of the same user could.
-    pub async fn perform(&self, host: Host, method: Method) -> Reply<Method> {
-        Ok(committed(self.errand(host).await?.call(method)).await??)
+    pub async fn perform(&self, host: Host, request: Request) -> Reply<()> {
+        Ok(committed(self.channel(host).await?.call(request)).await?.map(drop)?)
     }
 
     pub async fn register(&self, commands: &[RegistryCommand]) -> Reply<()> {

@@ -3,7 +3,8 @@
 use super::call::{Call, Host, aside, done, saved};
 use super::json::{self, joined};
 use super::{Problem, Reply, fields::Fields};
-use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::amqp091::Table;
+use lockstep_protocol::channel::Request;
 use lockstep_protocol::machine::{Subject, VirtualHost};
 use lockstep_protocol::{Name, log::ExchangeDefinition};
 use serde_json::{Value, json};
@@ -25,18 +26,15 @@ pub(super) async fn get(call: Call) -> Reply {
 }
 
 pub(super) async fn put(call: Call, body: Fields) -> Reply {
-    let (host, ExchangeDefinition { kind, durable, auto_delete, internal, arguments }) =
-        (call.host().await?, parse(&body)?);
-    let (exchange, existed, [passive, no_wait]) = (call.exchange("name"), find(&call, &host).await.is_ok(), [false; 2]);
-    let declare =
-        Method::ExchangeDeclare { exchange, kind, passive, durable, auto_delete, internal, no_wait, arguments };
-    call.perform(host, declare).await.and(saved(existed))
+    let (host, definition) = (call.host().await?, parse(&body)?);
+    let (name, existed) = (call.exchange("name"), find(&call, &host).await.is_ok());
+    call.perform(host, Request::DeclareExchange { name, definition }).await.and(saved(existed))
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
     let (host, exchange, if_unused) = (call.host().await?, call.exchange("name"), call.flag("if-unused"));
     find(&call, &host).await?;
-    call.perform(host, Method::ExchangeDelete { exchange, if_unused, no_wait: false }).await.and(done())
+    call.perform(host, Request::DeleteExchange { name: exchange, if_unused }).await.and(done())
 }
 
 /// The one that the path names.

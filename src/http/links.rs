@@ -6,7 +6,7 @@ use super::login::Rank;
 use super::{Problem, Reply, parameters};
 use crate::links::{Links, MIRROR, SHOVEL};
 use lockstep_actors::operator::Operator;
-use lockstep_actors::plugins::Plugin;
+use lockstep_actors::plugin::Plugin;
 use lockstep_protocol::log::ParameterKey;
 use lockstep_protocol::machine::Registry;
 use serde_json::{Value, json};

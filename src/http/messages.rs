@@ -56,7 +56,7 @@ pub(super) async fn publish(call: Call, body: Fields) -> Reply {
         properties: &properties,
         body: &payload,
     };
-    let routed = committed(call.errand(host).await?.publish(&message)).await??;
+    let routed = committed(call.channel(host).await?.publish(&message)).await??;
     call.one(json!({ "routed": routed }))
 }
 
@@ -71,20 +71,20 @@ pub(super) async fn get(call: Call, body: Fields) -> Reply {
         _ => return Err(Problem::invalid("'encoding' has to be auto or base64")),
     };
     let shown_max = body.integer("truncate")?.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX);
-    let (mut errand, mut messages, mut bytes) = (call.errand(host).await?, Vec::new(), 0);
+    let (mut channel, mut messages, mut bytes) = (call.channel(host).await?, Vec::new(), 0);
     while (messages.len() as i64) < count.min(GET_COUNT_MAX)
         && bytes < GET_BYTES_MAX
-        && let Some(got) = committed(errand.get(call.name("name"))).await??
+        && let Some(got) = committed(channel.get(call.name("name"))).await??
     {
         bytes += got.stored.len();
         let facts = json!({ "redelivered": got.is_redelivered, "message_count": got.remaining });
         messages.push(json::joined(describe(&got.stored, allows_text, shown_max)?, facts));
     }
     match settlement {
-        Some(settlement) => committed(errand.settle(settlement)).await??,
+        Some(settlement) => committed(channel.settle(settlement)).await??,
         None if messages.is_empty() => {}
         None => {
-            let receipt = call.api.receipts.issue(call.caller.visitor.user.clone(), errand).to_string();
+            let receipt = call.api.receipts.issue(call.caller.visitor.user.clone(), channel).to_string();
             messages.iter_mut().for_each(|message| message["receipt"] = receipt.clone().into());
         }
     }
@@ -94,8 +94,8 @@ pub(super) async fn get(call: Call, body: Fields) -> Reply {
 /// Of all the messages that one `get` holds.
 pub(super) async fn settle(call: Call, body: Fields) -> Reply {
     let settlement = settlement(body.required_text("ackmode")?)?;
-    let mut errand = call.api.receipts.redeem(&call.caller.visitor.user, body.required_text("receipt")?)?;
-    committed(errand.settle(settlement)).await??;
+    let mut channel = call.api.receipts.redeem(&call.caller.visitor.user, body.required_text("receipt")?)?;
+    committed(channel.settle(settlement)).await??;
     done()
 }
 

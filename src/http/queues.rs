@@ -8,7 +8,7 @@ use super::rates::{Flow, Past};
 use super::replicas::describe;
 use super::{Problem, Reply, clients, json};
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::QueueDefinition;
 use lockstep_protocol::machine::{QueueInfo, Subject, VirtualHost};
 use serde_json::Value;
@@ -55,24 +55,19 @@ pub(super) async fn get(call: Call) -> Reply {
 }
 
 pub(super) async fn put(call: Call, body: Fields) -> Reply {
-    let (host, QueueDefinition { durable, auto_delete, arguments, .. }) = (call.host().await?, parse(&body)?);
-    let (existed, [passive, exclusive, no_wait]) = (find(&call, &host).await.is_ok(), [false; 3]);
-    let queue = call.name("name");
-    call.perform(host, Method::QueueDeclare { queue, passive, durable, exclusive, auto_delete, no_wait, arguments })
-        .await?;
-    saved(existed)
+    let (host, definition) = (call.host().await?, QueueDefinition { exclusive: false, ..parse(&body)? });
+    let existed = find(&call, &host).await.is_ok();
+    call.perform(host, Request::declare_queue(call.name("name"), definition)).await.and(saved(existed))
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
     let (host, if_unused, if_empty) = (call.host().await?, call.flag("if-unused"), call.flag("if-empty"));
     find(&call, &host).await?;
-    call.perform(host, Method::QueueDelete { queue: call.name("name"), if_unused, if_empty, no_wait: false })
-        .await
-        .and(done())
+    call.perform(host, Request::DeleteQueue { name: call.name("name"), if_unused, if_empty }).await.and(done())
 }
 
 pub(super) async fn purge(call: Call) -> Reply {
-    call.perform(call.host().await?, Method::QueuePurge { queue: call.name("name"), no_wait: false }).await.and(done())
+    call.perform(call.host().await?, Request::Purge(call.name("name"))).await.and(done())
 }
 
 /// The one that the path names.

@@ -1,7 +1,7 @@
 //! Messages that a `get` holds until its client has put them somewhere safe and says so.
 
 use super::{Problem, Reply};
-use lockstep_actors::operator::Errand;
+use lockstep_actors::operator::ApiChannel;
 use lockstep_protocol::Name;
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -19,7 +19,7 @@ pub(super) struct Receipts(Arc<Mutex<BTreeMap<Uuid, Hold>>>);
 
 struct Hold {
     user: Name,
-    errand: Errand,
+    channel: ApiChannel,
     timer: AbortHandle,
 }
 
@@ -32,17 +32,17 @@ impl Receipts {
         }
     }
 
-    pub fn issue(&self, user: Name, errand: Errand) -> Uuid {
+    pub fn issue(&self, user: Name, channel: ApiChannel) -> Uuid {
         let (receipt, holds) = (Uuid::new_v4(), self.0.clone());
         let timer = tokio::spawn(async move {
             tokio::time::sleep(HOLD_TIMEOUT).await;
             holds.lock().remove(&receipt);
         });
-        self.0.lock().insert(receipt, Hold { user, errand, timer: timer.abort_handle() });
+        self.0.lock().insert(receipt, Hold { user, channel, timer: timer.abort_handle() });
         receipt
     }
 
-    pub fn redeem(&self, user: &Name, receipt: &str) -> Reply<Errand> {
+    pub fn redeem(&self, user: &Name, receipt: &str) -> Reply<ApiChannel> {
         let mut holds = self.0.lock();
         let receipt = receipt.parse().ok().filter(|it| holds.get(it).is_some_and(|hold| hold.user == *user));
         let hold = receipt.and_then(|receipt| holds.remove(&receipt)).ok_or_else(|| {
@@ -52,6 +52,6 @@ impl Receipts {
             ))
         })?;
         hold.timer.abort();
-        Ok(hold.errand)
+        Ok(hold.channel)
     }
 }

@@ -1,6 +1,6 @@
 //! A task for each of a changing set of orders.
 
-use lockstep_actors::plugins::Result;
+use lockstep_actors::plugin::Result;
 use std::collections::BTreeMap;
 use tokio::{sync::watch, task::JoinSet};
 

@@ -5,7 +5,7 @@ use super::plan::{Id, Kind, Order, Pace, Plan, Queue, Rewrite, Source, Tap, Targ
 use super::{UPSTREAM, UPSTREAM_SET};
 use crate::client::Uri;
 use lockstep_actors::handles::table_of;
-use lockstep_actors::plugins::{Governed, Parameter, Resource};
+use lockstep_actors::plugin::{Governed, Parameter, Resource};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::Table;
 use lockstep_protocol::limits::TTL_MILLIS_MAX;

@@ -2,7 +2,7 @@
 
 use super::plan::Pace;
 use crate::client::{NO_VERIFICATION, Uri};
-use lockstep_actors::plugins::{Objection, Parameter};
+use lockstep_actors::plugin::{Objection, Parameter};
 use lockstep_protocol::{Name, amqp091::Table};
 use serde_json::{Map, Value};
 use std::{ops::RangeInclusive, time::Duration};

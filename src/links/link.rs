@@ -4,7 +4,7 @@ use super::crew::Orders;
 use super::ends::{Side, Trouble};
 use super::plan::{Order, Plan};
 use super::status::{State, Status};
-use lockstep_actors::plugins::Context;
+use lockstep_actors::plugin::Context;
 use lockstep_protocol::Name;
 use parking_lot::Mutex;
 use std::sync::Arc;

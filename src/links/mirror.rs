@@ -3,7 +3,7 @@
 use super::keys::{Checked, Keys};
 use super::plan::{Id, Kind, Plan, Queue, Source, Target};
 use crate::client::Uri;
-use lockstep_actors::plugins::Parameter;
+use lockstep_actors::plugin::Parameter;
 
 pub(super) fn plan(parameter: &Parameter) -> Checked<Plan> {
     let mut keys = Keys::of(parameter)?;

@@ -24,7 +24,7 @@ mod uris;
 pub(crate) use uris::{name_virtual_hosts, uris_in, virtual_host_of, with_ends_of_first_release};
 
 use crew::{Crew, Orders};
-use lockstep_actors::plugins::{Context, Governed, Hooks, Parameter, Plugin, Result};
+use lockstep_actors::plugin::{Context, Governed, Hooks, Parameter, Plugin, Result};
 use lockstep_protocol::Name;
 use plan::{Id, Order};
 use std::collections::BTreeMap;

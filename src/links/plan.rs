@@ -1,7 +1,7 @@
 //! What a link is to do, whichever kind it is.
 
 use crate::client::Uri;
-use lockstep_actors::plugins::Parameter;
+use lockstep_actors::plugin::Parameter;
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Property, Table};
 use lockstep_protocol::log::Quota;

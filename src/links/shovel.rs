@@ -2,7 +2,7 @@
 
 use super::keys::{Checked, Keys, invalid, number};
 use super::plan::{Id, Kind, Plan, Queue, Rewrite, Source, Tap, Target, Trail, name_at_source};
-use lockstep_actors::plugins::{Objection, Parameter};
+use lockstep_actors::plugin::{Objection, Parameter};
 use lockstep_protocol::amqp091::{Property, parse_expiration};
 use lockstep_protocol::log::Quota;
 use serde_json::Value;

@@ -1,7 +1,7 @@
 //! How a link is doing, for the API.
 
 use super::plan::{Kind, Plan, Target};
-use lockstep_actors::plugins::{Context, Report};
+use lockstep_actors::plugin::{Context, Report};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use std::sync::Arc;

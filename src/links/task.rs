@@ -5,7 +5,7 @@ use super::ends::Ending;
 use super::link::Link;
 use super::plan::Order;
 use super::status::{self, State};
-use lockstep_actors::plugins::{Context, Result};
+use lockstep_actors::plugin::{Context, Result};
 use lockstep_protocol::Name;
 use std::time::Duration;
 use tokio::time::{sleep, timeout};

@@ -4,9 +4,9 @@ mod rights;
 
 pub(crate) use rights::Rights;
 
-use crate::context::Context;
-use crate::credentials::Refusal;
-use crate::ports::{Access, Login, Need, Principal};
+use crate::shared::context::Context;
+use crate::shared::credentials::Refusal;
+use crate::shared::ports::{Access, Login, Need, Principal};
 use lockstep_protocol::Name;
 use lockstep_protocol::machine::Registry;
 use std::net::SocketAddr;

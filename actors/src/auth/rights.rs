@@ -1,6 +1,6 @@
 //! What one of the broker's own users may do in a virtual host.
 
-use crate::ports::{Need, Permission, Resource};
+use crate::shared::ports::{Need, Permission, Resource};
 use lockstep_protocol::log::{Message, Pattern, TopicGrant};
 use lockstep_protocol::machine::{Registry, User};
 use lockstep_protocol::{Code, Fault, Name};

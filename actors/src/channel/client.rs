@@ -2,11 +2,16 @@
 
 pub(crate) use lockstep_protocol::peer::Role;
 
+use super::{Requests, Unfinished};
 use crate::auth::{Rights, Visitor};
-use crate::context::{Context, Listed, Listing};
-use crate::mailboxes::{Inbox, Input, ToChannel, ToClient};
-use crate::replica::{Batch, Order, Replica};
+use crate::consumer::Format;
 use crate::runtime::{Address, Budget, Permit};
+use crate::shared::content::vet_sender;
+use crate::shared::content::{vet_content, vet_message};
+use crate::shared::context::{Context, Listed, Listing};
+use crate::shared::mailboxes::{Inbox, ToChannel, ToClient};
+use crate::shared::replica::{Batch, Order, Replica};
+use lockstep_protocol::amqp091::Properties;
 use lockstep_protocol::log::HostCommand;
 use lockstep_protocol::peer::ChannelReport;
 use lockstep_protocol::{Code, ConnectionId, Fault, Name, NodeId};
@@ -22,9 +27,6 @@ const REQUEST_BYTES_MAX: usize = 8 << 20;
 /// What has been passed on and not yet taken. Past it deliveries wait as references.
 const OUTPUT_BYTES_MAX: usize = 1 << 20;
 
-/// Open transactions and bodies that have not all arrived. Waiting would not free them, so past it a channel fails.
-const UNFINISHED_BYTES_MAX: usize = 512 << 20;
-
 /// For how long a relayed client's lost socket may yet turn out to be the loss of its relay.
 pub(crate) const RELAY_DOUBT: Duration = Duration::from_millis(200);
 
@@ -34,15 +36,11 @@ pub(crate) struct Login {
     pub user: Name,
     pub virtual_host: Name,
     pub hears_cancels: bool,
-    pub hears_blocks: bool,
-    /// It expects `basic.qos` to change the consumers that are running, and not only later ones.
-    pub resizes_consumers: bool,
-    /// It has other nodes to try, and so is not kept waiting on one that has no leader.
-    pub is_link: bool,
-    /// It speaks AMQP 1.0: its errors end only a link, and its consumers have allowances.
-    pub has_links: bool,
-    /// The largest frame that it takes, if a message's properties have to fit in one.
-    pub frame_max: Option<u32>,
+    /// It is a shovel, a federation link or a mirror. It has other nodes to try, and passes on what it is given.
+    pub is_broker: bool,
+    /// An error only declines a request, and does not close the channel.
+    pub outlives_errors: bool,
+    pub format: Format,
     pub role: Role,
     /// It is one of the broker's own users, and so has only the rights that it has been granted.
     pub is_listed: bool,
@@ -52,25 +50,9 @@ pub(crate) struct Login {
 
 impl Login {
     pub fn of_handle(virtual_host: Name, role: Role) -> Self {
-        let [hears_cancels, hears_blocks, resizes_consumers] = [true, false, false];
-        Self {
-            user: Name::default(),
-            virtual_host,
-            hears_cancels,
-            hears_blocks,
-            resizes_consumers,
-            is_link: false,
-            has_links: false,
-            frame_max: None,
-            role,
-            is_listed: false,
-            relay: None,
-        }
-    }
-
-    /// An error only declines a request, and does not close the channel.
-    pub fn outlives_errors(&self) -> bool {
-        self.has_links || !self.role.is_user()
+        let (user, is_broker, format, is_listed, relay) = Default::default();
+        let outlives_errors = !role.is_user();
+        Self { user, virtual_host, hears_cancels: true, is_broker, outlives_errors, format, role, is_listed, relay }
     }
 
     pub fn of_visitor(Visitor { user, remote, is_listed }: &Visitor, virtual_host: Name) -> Self {
@@ -87,7 +69,7 @@ pub(crate) struct Client {
     pub(super) id: ConnectionId,
     pub(super) inbox: Inbox,
     pub output: Budget,
-    unfinished: Budget,
+    pub unfinished: Unfinished,
     rights: Mutex<Option<Arc<Rights>>>,
     pub(super) has_exclusive_queues: AtomicBool,
     is_dismissed: AtomicBool,
@@ -103,7 +85,7 @@ impl Client {
         replica.attach_connection(id, inbox.clone());
         let (requests, output) =
             (Budget::new(REQUEST_BYTES_MAX), Budget::new(context.settings.scaled(OUTPUT_BYTES_MAX)));
-        let (unfinished, has_exclusive_queues) = (Budget::new(UNFINISHED_BYTES_MAX), AtomicBool::new(false));
+        let (unfinished, has_exclusive_queues) = Default::default();
         (
             Arc::new(Self {
                 context,
@@ -170,13 +152,17 @@ impl Client {
         self.login.is_listed.then(|| self.rights.lock().clone().expect("they are renewed before a channel opens"))
     }
 
-    pub fn hold_unfinished(&self, bytes: usize) -> Result<Permit, Fault> {
-        if self.unfinished.room() < bytes {
-            return Err(Code::PreconditionFailed.because(format!(
-                "the connection's open transactions and unfinished messages exceed {UNFINISHED_BYTES_MAX} bytes"
-            )));
-        }
-        Ok(self.unfinished.take(bytes))
+    /// Only a connection from within the node has no user.
+    pub(super) fn may_impersonate(&self) -> bool {
+        self.rights().map_or(self.login.user.is_empty(), |rights| rights.may_impersonate())
+    }
+
+    #[inline]
+    pub fn vet(&self, properties: &Properties, body_len: u64) -> Result<(), Fault> {
+        // A shovel cannot mend what another broker has let in, and the machine ignores a header that it cannot read.
+        let vet = if self.login.is_broker { vet_content } else { vet_message };
+        vet(&self.context.settings, properties, body_len)?;
+        vet_sender(properties, &self.login.user, || self.may_impersonate())
     }
 
     /// `number` is what the client calls the channel.
@@ -198,8 +184,9 @@ impl Drop for Client {
 pub(crate) struct ChannelHandle(Address<ToChannel>);
 
 impl ChannelHandle {
-    pub fn send(&self, inputs: Vec<Input>, permits: [Permit; 2]) {
-        self.0.send(ToChannel::Inputs(inputs, permits));
+    pub fn send(&self, client: &Client, Requests { list, request_bytes, publish_bytes }: Requests) {
+        let permits = [client.requests.take(request_bytes), client.replica.publish_budget.take(publish_bytes)];
+        self.0.send(ToChannel::Requests(list, permits));
     }
 
     pub fn review(&self) {

@@ -1,51 +1,33 @@
-//! A channel's consumers, from `basic.consume` until their last delivery has been written.
+//! A channel's consumers and browsers by name, from their start until their last delivery has left.
 
-use super::outbox::Item;
-use super::requests::Request;
-use super::{Awaited, Channel, Reply, State};
-use crate::consumer::ConsumerHandle;
-use lockstep_protocol::amqp091::{Method, MethodId, REPLY_QUEUE, Table};
-use lockstep_protocol::log::{Allowance, ChannelCommand, Prefetch, Subscription};
-use lockstep_protocol::{Code, ConsumerId, Fault, Name, QueueId, peer::ConsumerReport};
+use super::outbox::{Item, Recipient};
+use super::requests::Expected;
+use super::{Channel, State};
+use crate::consumer::{Browser, ConsumerHandle, PAGES_MAX, Subscriber};
+use crate::runtime::{Budget, Guard};
+use crate::shared::mailboxes::ToChannel;
+use lockstep_protocol::amqp091::REPLY_QUEUE;
+use lockstep_protocol::channel::{Event, Label};
+use lockstep_protocol::log::{ChannelCommand, Prefetch, Subscription, Withdrawal, put_command};
+use lockstep_protocol::{Code, ConsumerId, Fault, Name};
 use ractor::ActorId;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 #[derive(Default)]
 pub(super) struct Consumers {
-    pub by_id: BTreeMap<ConsumerId, Consumer>,
-    /// Only those that have not been cancelled.
+    pub by_id: BTreeMap<ConsumerId, Subscriber>,
+    /// The consumers that have not been cancelled.
     by_tag: BTreeMap<Name, ConsumerId>,
-    /// For the consumers that are yet to come.
+    /// The consumer that delivers the channel's gets and feed events.
+    pub unnamed: Option<ConsumerHandle>,
+    browsers: BTreeMap<Name, Browser>,
+    /// Counts the browsers' pages that are being read or written.
+    pages: Option<Budget>,
+    /// The limit for each consumer that is yet to come.
     pub prefetch: u16,
     pub shared_prefetch: u16,
     /// The lowest limit that was ever set.
     tightest_prefetch: Option<u16>,
-}
-
-pub(super) struct Consumer {
-    /// Its allowance counts what has been written, which is what a restored consumer goes on from.
-    pub subscription: Subscription,
-    /// The ends of the allowances that are being drained.
-    drains: VecDeque<u64>,
-    /// Known once the machine has answered.
-    pub queue: Option<QueueId>,
-    pub queue_name: Name,
-    pub actor: ConsumerHandle,
-}
-
-impl Consumer {
-    pub fn end_drain(&mut self, used: Option<u64>) {
-        self.drains.pop_front();
-        self.subscription
-            .allowance
-            .iter_mut()
-            .for_each(|allowance| allowance.used = allowance.used.max(used.unwrap_or(0)));
-    }
-
-    pub fn describe(&self) -> ConsumerReport {
-        let Subscription { consumer: id, tag, no_ack, prefetch, exclusive, priority, .. } = self.subscription.clone();
-        ConsumerReport { id, tag, queue: self.queue_name.clone(), no_ack, exclusive, prefetch, priority }
-    }
 }
 
 impl Consumers {
@@ -54,32 +36,32 @@ impl Consumers {
         self.tightest_prefetch.map_or(usize::MAX, |limit| usize::from(limit / 2).saturating_sub(unacked))
     }
 
-    pub fn all_active(&self) -> impl Iterator<Item = &Consumer> {
+    pub fn all_active(&self) -> impl Iterator<Item = &Subscriber> {
         self.by_tag.values().filter_map(|id| self.by_id.get(id))
     }
 
-    fn active(&self, id: ConsumerId) -> Option<&Consumer> {
-        self.by_id.get(&id).filter(|consumer| self.by_tag.get(&consumer.subscription.tag) == Some(&id))
+    /// The queues that are being consumed from or browsed.
+    pub fn queues(&self) -> impl Iterator<Item = &Name> {
+        self.all_active().map(|it| &it.queue_name).chain(self.browsers.values().map(|it| &it.queue))
     }
 
-    /// Frees the consumer's tag and gives it, unless the client has cancelled the consumer itself.
-    fn deactivate(&mut self, id: ConsumerId) -> Option<Name> {
-        let tag = self.active(id)?.subscription.tag.clone();
-        self.by_tag.remove_entry(&tag).map(|(tag, _)| tag)
+    pub fn known(&mut self, id: ConsumerId) -> &mut Subscriber {
+        self.by_id.get_mut(&id).expect("a consumer is forgotten only after its last effect")
+    }
+
+    fn active(&self, id: ConsumerId) -> Option<&Subscriber> {
+        self.by_id.get(&id).filter(|consumer| self.by_tag.get(&consumer.subscription.tag) == Some(&id))
     }
 }
 
 impl Channel {
-    pub(super) fn qos(&mut self, size: u32, count: u16, global: bool) -> Result<Request, Fault> {
-        if size != 0 {
-            return Err(Code::NotImplemented.because(format!("prefetch_size!=0 ({size})")));
-        }
+    pub(super) fn set_prefetch(&mut self, count: u16, is_shared: bool, resizes_consumers: bool) -> Expected {
         let consumers = &mut self.consumers;
         consumers.tightest_prefetch = consumers.tightest_prefetch.into_iter().chain((count > 0).then_some(count)).min();
         // As in RabbitMQ, a limit for each consumer lifts the shared one.
-        let shared = if global { count } else { 0 };
-        let each = (!global && self.client.login.resizes_consumers && !consumers.by_id.is_empty()).then_some(count);
-        if !global {
+        let shared = if is_shared { count } else { 0 };
+        let each = (!is_shared && resizes_consumers && !consumers.by_id.is_empty()).then_some(count);
+        if !is_shared {
             consumers.prefetch = count;
         }
         if let Some(count) = each {
@@ -89,89 +71,91 @@ impl Channel {
             self.is_known_to_machine = true;
             self.submission.command(ChannelCommand::Prefetch(Prefetch { shared, each }));
         }
-        Ok(Request::Local(Method::BasicQosOk))
+        Expected::Nothing
     }
 
-    pub(super) fn consume(
-        &mut self,
-        queue: Name,
-        tag: Name,
-        no_ack: bool,
-        exclusive: bool,
-        arguments: &Table,
-    ) -> Result<Request, Fault> {
-        let tag = if tag.is_empty() { self.generate_name("amq.ctag-") } else { tag };
-        if self.consumers.by_tag.contains_key(&tag) || self.reply_consumer.as_ref().is_some_and(|it| it.tag == tag) {
-            return Err(Code::NotAllowed.because(format!("attempt to reuse consumer tag '{tag}'")));
-        }
+    fn check_unused(&self, tag: &Name) -> Result<(), Fault> {
+        let is_used = self.consumers.by_tag.contains_key(tag)
+            || self.consumers.browsers.contains_key(tag)
+            || self.reply_consumer.as_ref().is_some_and(|it| it.tag == *tag);
+        if is_used { Err(Code::NotAllowed.because(format!("attempt to reuse consumer tag '{tag}'"))) } else { Ok(()) }
+    }
+
+    pub(super) fn subscribe(&mut self, queue: Name, subscription: Subscription) -> Result<Expected, Fault> {
+        let (id, tag) = (subscription.consumer, subscription.tag.clone());
+        self.check_unused(&tag)?;
         if *queue == *REPLY_QUEUE {
-            return self.consume_replies(tag, no_ack);
+            return self.consume_replies(tag, subscription.no_ack);
         }
-        let (id, prefetch, priority) =
-            (ConsumerId(self.client.replica.new_id()), self.consumers.prefetch, priority(&queue, arguments)?);
-        let allowance = self.client.login.has_links.then(Allowance::default);
-        let subscription =
-            Subscription { consumer: id, tag: tag.clone(), no_ack, prefetch, exclusive, priority, allowance };
-        let actor = ConsumerHandle::start(&self.client.replica, &self.myself, self.id, id);
         self.consumers.by_tag.insert(tag, id);
-        self.consumers.by_id.insert(
-            id,
-            Consumer {
-                subscription: subscription.clone(),
-                drains: VecDeque::new(),
-                queue: None,
-                queue_name: queue.clone(),
-                actor,
-            },
-        );
+        self.consumers.by_id.insert(id, Subscriber::new(&self.outlet, queue.clone(), subscription.clone()));
         self.is_known_to_machine = true;
-        let command = ChannelCommand::Consume { queue, epoch: self.mint_epoch(), subscription: Box::new(subscription) };
-        Ok(Request::Command(command, Reply::Consuming(id)))
+        self.ask(ChannelCommand::Consume { queue, epoch: self.mint_epoch(), subscription: subscription.into() })?;
+        Ok(Expected::Subscribed(id))
     }
 
-    pub(super) fn cancel(&mut self, consumer_tag: Name) -> Request {
-        self.cancel_replies(&consumer_tag);
-        match self.consumers.by_tag.remove(&consumer_tag) {
-            Some(id) => Request::Command(ChannelCommand::Cancel(id), Reply::Cancelled(id)),
-            None => Request::Local(Method::BasicCancelOk { consumer_tag }),
+    pub(super) fn browse(&mut self, queue: Name, tag: Name) -> Result<Expected, Fault> {
+        self.check_unused(&tag)?;
+        let id = ConsumerId(self.client.replica.new_id());
+        self.consumers.browsers.insert(tag, Browser::new(id, queue.clone()));
+        // Withdrawing nothing shows whether the queue is there, and whether the plugins let the user read it.
+        let (mut records, (messages, destinations)) = (Vec::new(), Default::default());
+        put_command(&mut records, ChannelCommand::Withdraw(Withdrawal { queue, messages, destinations }.into()));
+        self.commit_at_once(records, Vec::new()).and(Ok(Expected::Browsing(id)))
+    }
+
+    pub(super) fn start_browser(&mut self, id: ConsumerId) {
+        let Consumers { browsers, pages, .. } = &mut self.consumers;
+        if let Some((tag, browser)) = browsers.iter_mut().find(|(_, browser)| browser.id == id) {
+            let pages = pages.get_or_insert_with(|| Budget::new(PAGES_MAX)).clone();
+            browser.start(tag.clone(), &self.outlet, self.client.context.platform.clone(), pages);
         }
     }
 
-    pub(super) fn allow(&mut self, tag: &Name, through: u64, drain: bool) {
-        let id = self.consumers.by_tag.get(tag).copied().unwrap_or_default();
-        if let Some(consumer) = self.consumers.by_id.get_mut(&id) {
-            consumer.subscription.allowance.iter_mut().for_each(|allowance| allowance.through = through);
-            consumer.drains.extend(drain.then_some(through));
-            self.submission.command(ChannelCommand::Allow { consumer: id, through });
+    pub(super) fn take_browsed(&mut self, id: ConsumerId, event: Event, guard: Option<Guard>) {
+        if self.state == State::Open && self.consumers.browsers.values().any(|browser| browser.id == id) {
+            self.outbox.push(Item::Event(event, guard));
         }
-        if drain {
+    }
+
+    pub(super) fn cancel(&mut self, tag: &Name) -> Result<Expected, Fault> {
+        self.cancel_replies(tag);
+        self.consumers.browsers.remove(tag);
+        let Some(id) = self.consumers.by_tag.remove(tag) else { return Ok(Expected::Nothing) };
+        self.ask(ChannelCommand::Cancel(id)).and(Ok(Expected::Cancelled(id)))
+    }
+
+    pub(super) fn allow(&mut self, tag: &Name, through: u64, drain: bool) -> Option<Expected> {
+        self.consumers.browsers.get(tag).inspect(|browser| browser.allow(through, drain));
+        let id = *self.consumers.by_tag.get(tag)?;
+        self.consumers.known(id).allow(through, drain);
+        self.submission.command(ChannelCommand::Allow { consumer: id, through });
+        drain.then(|| {
             self.submission.question(ChannelCommand::Drain(id));
-            self.awaiting.push_back(Awaited::of(Reply::Drained(id, through)));
-        }
+            Expected::Drained(id, through)
+        })
     }
 
-    /// The broker has ended the consumer.
+    /// Tells the client that the broker has ended a consumer, unless the client has cancelled it itself.
     pub(super) fn end_consumer(&mut self, id: ConsumerId) {
-        let Some(consumer_tag) = self.consumers.deactivate(id) else { return };
+        let Some(consumer) = self.consumers.active(id).map(|it| it.subscription.tag.clone()) else { return };
+        self.consumers.by_tag.remove(&consumer);
         if self.client.login.hears_cancels {
-            self.outbox.push(Item::Method(Method::BasicCancel { consumer_tag, no_wait: true }));
+            self.outbox.push(Event::Cancelled { consumer, fault: None });
         }
         self.outbox.push(Item::Forget(id));
     }
 
     pub(super) fn time_out(&mut self, id: ConsumerId, millis: u64) {
-        self.outbox.take_back_deliveries_to(id);
+        self.take_back(|recipient| recipient == Recipient::Consumer(id));
         let Some(consumer) = self.consumers.active(id).filter(|_| self.state == State::Open) else { return };
-        let cause = format!(
-            "consumer '{}' held a message for over {millis} ms, its queue's consumer timeout",
-            consumer.subscription.tag
-        );
+        let cause = consumer.timeout_cause(millis);
         if self.client.login.hears_cancels {
             tracing::warn!("{cause}; it is cancelled");
             self.end_consumer(id);
         } else {
-            // It would otherwise wait for ever.
-            self.fail(Code::PreconditionFailed.because(cause), MethodId::default());
+            // The client would otherwise wait for ever.
+            self.fail(Code::PreconditionFailed.because(cause), Label::default());
         }
     }
 
@@ -187,34 +171,20 @@ impl Channel {
             self.submission.command(ChannelCommand::ReplyAddress(Some(consumer.address.clone())));
         }
         for id in removed {
-            if let Some(Consumer { subscription, queue: Some(queue), drains, .. }) = self.consumers.active(*id) {
-                let (queue, epoch, mut subscription) = (*queue, self.mint_epoch(), Box::new(subscription.clone()));
-                // A drain that is on its way will find no consumer.
-                subscription
-                    .allowance
-                    .iter_mut()
-                    .for_each(|allowance| allowance.used = drains.iter().copied().fold(allowance.used, u64::max));
-                self.submission.command(ChannelCommand::Restore { queue, epoch, subscription });
+            if let Some(command) = self.consumers.active(*id).and_then(|it| it.restoration(self.mint_epoch())) {
+                self.submission.command(command);
             }
         }
     }
 
-    pub(super) fn replace_consumer_actor(&mut self, dead: ActorId) {
-        if let Some((id, consumer)) = self.consumers.by_id.iter_mut().find(|(_, it)| it.actor.actor() == dead)
-            && self.client.replica.is_serving()
-        {
-            consumer.actor = ConsumerHandle::start(&self.client.replica, &self.myself, self.id, *id);
-            consumer.actor.renew_in_full();
+    /// A consumer goes on from its backlog. A browser has lost its place in the queue, and so is cancelled.
+    pub(super) fn recover_from(&mut self, dead: ActorId) {
+        let Consumers { by_id, unnamed, browsers, .. } = &mut self.consumers;
+        by_id.values_mut().map(|it| &mut it.handle).chain(unnamed).for_each(|handle| handle.recover_from(dead));
+        for (consumer, _) in browsers.extract_if(.., |_, it| it.actor.as_ref().is_some_and(|it| it.get_id() == dead)) {
+            let fault = Some(Code::InternalError.because("the browser crashed"));
+            self.outbox.push(Event::Cancelled { consumer, fault });
         }
+        self.outlet.channel.send(ToChannel::Resume);
     }
-}
-
-fn priority(queue: &Name, arguments: &Table) -> Result<i64, Fault> {
-    let invalid =
-        |name, cause| Code::PreconditionFailed.because(format!("invalid arg '{name}' for queue '{queue}': {cause}"));
-    if arguments.get("x-stream-offset").is_some() {
-        return Err(invalid("x-stream-offset", "it is not a stream".into()));
-    }
-    let Some(value) = arguments.get("x-priority") else { return Ok(0) };
-    value.as_integer().ok_or_else(|| invalid("x-priority", format!("expected an integer, got {value}")))
 }

@@ -1,7 +1,7 @@
 //! Telling a direct reply from other publishes, and sending it to its requester's channel, on whichever node.
 
 use super::Client;
-use crate::content::parse;
+use crate::shared::content::parse;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::REPLY_QUEUE;
 use lockstep_protocol::log::{Message, Publish, Record, Records, put_publish};

@@ -1,116 +1,103 @@
-//! From the machine's effects to what the client is told.
+//! Turns the machine's effects on a channel into the events that its client hears.
 
 use super::outbox::{Item, Recipient};
-use super::{Awaited, Channel, Reply, State};
-use lockstep_protocol::amqp091::{Method, MethodId};
+use super::requests::Expected;
+use super::{Channel, State};
+use crate::consumer::Job;
+use lockstep_protocol::channel::{Event, Reply};
+use lockstep_protocol::log::Outcome;
 use lockstep_protocol::machine::{Answer, Effect};
-use lockstep_protocol::{Code, Fault, log::Outcome};
+use lockstep_protocol::{Code, Fault};
 
 impl Channel {
     pub(super) fn take_effect(&mut self, effect: Effect) {
         match effect {
             _ if self.state == State::Closed => {}
-            Effect::Confirmed(count) => self.outbox.push(Item::Outcomes { count: count.into(), is_taken: true }),
-            Effect::Refused(count) => self.outbox.push(Item::Outcomes { count: count.into(), is_taken: false }),
-            Effect::Returned(message) => self.outbox.push(Item::Returned(message)),
-            Effect::Delivered(consumer, checkout) if self.state == State::Open => {
-                self.outbox.push(Item::deliveries(Recipient::Consumer(consumer), checkout));
+            Effect::Confirmed(count) => self.outbox.push(Event::Confirmed { count: count.into(), is_taken: true }),
+            Effect::Refused(count) => self.outbox.push(Event::Confirmed { count: count.into(), is_taken: false }),
+            Effect::Returned(message) => self.outbox.push(Event::Returned(message)),
+            // The close that is on its way returns the messages.
+            Effect::Delivered(..) | Effect::Fed(_) if self.state != State::Open => {}
+            Effect::Delivered(id, checkout) => {
+                self.outbox.push(Item::Job(Recipient::Consumer(id), Job::Deliver(checkout)))
             }
-            Effect::Fed(fed) if self.state == State::Open => self.outbox.push(Item::Events(fed)),
-            // The close that is on its way returns them.
-            Effect::Delivered(..) | Effect::Fed(_) => {}
+            Effect::Fed(fed) => self.outbox.push(Item::Job(Recipient::Feed, Job::Feed(fed))),
             Effect::Answered(answer) => {
-                let awaited = self.awaiting.pop_front().expect("the machine answers only what it was asked");
-                self.answer(awaited, answer);
+                let (_, expected) = self.awaiting.pop_front().expect("the machine answers only what it was asked");
+                self.answer(expected, answer);
                 self.release_local_replies();
             }
             Effect::Cancelled(consumer) => self.end_consumer(consumer),
             Effect::TimedOut(consumer, millis) => self.time_out(consumer, millis),
             Effect::Retired(consumers) => {
-                self.outbox.take_back_deliveries();
+                self.take_back(|_| true);
                 self.restore(&consumers);
             }
             Effect::Failed { mut fault, publishing } => {
                 if fault.code == Code::NotFound {
                     fault.cause += &format!(" in vhost '{}'", self.client.login.virtual_host);
                 }
-                let asked = self.awaiting.front().filter(|_| !publishing).map(|awaited| awaited.method);
+                let asked = self.awaiting.front().filter(|_| !publishing).map(|(label, _)| *label);
                 self.is_known_to_machine = true;
-                self.fail(fault, asked.unwrap_or(MethodId::BASIC_PUBLISH));
+                self.fail(fault, asked.unwrap_or(self.publish_label));
                 self.state = State::Closed;
             }
-            Effect::Declined { fault, publishing } => self.decline(fault, publishing),
+            Effect::Declined { fault, publishing: true } => self.outbox.push(Event::PublishDeclined(fault)),
+            Effect::Declined { fault, publishing: false } => self.decline(fault),
             Effect::Closed => self.state = State::Closed,
         }
     }
 
-    fn decline(&mut self, fault: Fault, publishing: bool) {
-        self.outbox.push(Item::Declined { fault, publishing });
-        match self.awaiting.pop_front_if(|_| !publishing).map(|awaited| awaited.reply) {
-            Some(Reply::Committed(number, deliveries)) if self.state == State::Open => {
-                self.held_replies.remove(&number);
-                deliveries.into_iter().for_each(|delivery| self.submission.settle(delivery, Outcome::Requeue));
+    /// A client cancels a consumer or a browser that was declined, like any other.
+    fn decline(&mut self, fault: Fault) {
+        match self.awaiting.pop_front().map(|(_, expected)| expected) {
+            Some(Expected::Drained(id, _)) => self.outbox.push(Item::Drained(id, None)),
+            expected => {
+                if let (Some(Expected::Committed(number, deliveries)), State::Open) = (expected, &self.state) {
+                    self.held_replies.remove(&number);
+                    deliveries.into_iter().for_each(|delivery| self.submission.settle(delivery, Outcome::Requeue));
+                }
+                self.outbox.push(Event::Declined(fault));
             }
-            Some(Reply::Drained(id, _)) => self.outbox.push(Item::Drained(id, None)),
-            // The handle cancels a consumer that was declined, like any other.
-            _ => {}
         }
         self.release_local_replies();
     }
 
     pub(super) fn release_local_replies(&mut self) {
-        while let Some(awaited) = self.awaiting.pop_front_if(|awaited| matches!(awaited.reply, Reply::Local(_))) {
-            self.answer(awaited, Answer::Done);
+        while self.awaiting.pop_front_if(|(_, expected)| matches!(expected, Expected::Nothing)).is_some() {
+            self.outbox.push(Event::Reply(Reply::Done));
         }
     }
 
-    fn answer(&mut self, Awaited { reply, no_wait, .. }: Awaited, answer: Answer) {
-        let method = match (reply, answer) {
-            (Reply::Local(method) | Reply::Fixed(method), _) => method,
-            (Reply::QueueDeclared, Answer::Queue { name, messages, consumers }) => {
-                Method::QueueDeclareOk { queue: name, messages, consumers }
+    fn answer(&mut self, expected: Expected, answer: Answer) {
+        match (expected, answer) {
+            (Expected::Committed(number, _), _) => {
+                self.held_replies.remove(&number).into_iter().flatten().for_each(|it| self.client.send_reply(it));
             }
-            (Reply::Committed(number, _), _) => {
-                self.held_replies
-                    .remove(&number)
-                    .into_iter()
-                    .flatten()
-                    .for_each(|stored| self.client.send_reply(stored));
-                Method::TxCommitOk
+            (Expected::Subscribed(id), Answer::Consuming(queue)) => self.consumers.known(id).queue = Some(queue),
+            (Expected::Browsing(id), _) => self.start_browser(id),
+            (Expected::Cancelled(id), _) => self.outbox.push(Item::Forget(id)),
+            (Expected::Drained(id, through), _) => return self.outbox.push(Item::Drained(id, Some(through))),
+            (Expected::Got { no_ack }, Answer::Got { checkout, remaining }) if self.state == State::Open => {
+                return self.outbox.push(Item::Job(Recipient::Get { no_ack, remaining }, Job::Deliver(checkout)));
             }
-
-            (Reply::Lease, Answer::Lease(epoch)) => return self.outbox.push(Item::Lease(epoch)),
-            (Reply::Link, Answer::Attached { stream, acknowledged, last, arguments }) => {
-                Method::LinkAttachOk { stream, acknowledged, last: last.unwrap_or(u64::MAX), arguments }
-            }
-            (Reply::Link, Answer::Unacknowledged(unacknowledged)) => Method::LinkCountOk { unacknowledged },
-            (Reply::Link, Answer::Resumed(taken)) => {
-                Method::LinkResumeOk { taken: taken.unwrap_or(0), lost: taken.is_none() }
-            }
-            (Reply::QueuePurged, Answer::Removed(messages)) => Method::QueuePurgeOk { messages },
-            (Reply::QueueDeleted, Answer::Removed(messages)) => Method::QueueDeleteOk { messages },
-            (Reply::Consuming(id), Answer::Consuming(queue)) => {
-                let consumer =
-                    self.consumers.by_id.get_mut(&id).expect("a consumer is forgotten after its last answer");
-                consumer.queue = Some(queue);
-                Method::BasicConsumeOk { consumer_tag: consumer.subscription.tag.clone() }
-            }
-            (Reply::Cancelled(id), _) => {
-                self.outbox.push(Item::Forget(id));
-                Method::BasicCancelOk { consumer_tag: self.consumers.by_id[&id].subscription.tag.clone() }
-            }
-            (Reply::Drained(id, through), _) => {
-                self.outbox.push(Item::Drained(id, Some(through)));
-                Method::BasicQosOk
-            }
-            (Reply::Got { no_ack }, Answer::Got { checkout, remaining }) if self.state == State::Open => {
-                return self.outbox.push(Item::deliveries(Recipient::Get { no_ack, remaining }, checkout));
-            }
-            (Reply::Got { .. }, _) => Method::BasicGetEmpty,
-            (_, answer) => unreachable!("{answer:?} does not fit what was asked"),
-        };
-        if !no_wait {
-            self.outbox.push(Item::Method(method));
+            (_, answer) => return self.outbox.push(Event::Reply(reply_of(answer))),
         }
+        self.outbox.push(Event::Reply(Reply::Done));
+    }
+}
+
+fn reply_of(answer: Answer) -> Reply {
+    match answer {
+        Answer::Done | Answer::Consuming(_) => Reply::Done,
+        Answer::Queue { name, messages, consumers } => Reply::Queue { name, messages, consumers },
+        Answer::Removed(count) => Reply::Removed(count),
+        Answer::Got { .. } | Answer::Empty => Reply::Got(None),
+        Answer::Lease(token) => Reply::Lease(token),
+        Answer::Attached { stream, acknowledged, last, arguments } => {
+            Reply::Attached { stream, acknowledged, last, arguments }
+        }
+        Answer::Unacknowledged(count) => Reply::Unacknowledged(count),
+        Answer::Resumed(taken) => Reply::Resumed(taken),
     }
 }

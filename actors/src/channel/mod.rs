@@ -1,31 +1,33 @@
-//! The channel actor. It turns a client's requests into commands, and their effects into replies, each in order.
+//! The channel actor, which turns a client's requests into commands and their effects into events, each in order.
 //!
-//! It decides nothing about a queue: it only keeps what the wire needs, such as delivery tags.
+//! It knows no protocol and decides nothing about a queue. It keeps only what a client needs, such as delivery tags.
 
+mod batch;
 mod client;
 mod consumers;
 mod direct;
 mod effects;
+mod feeds;
 mod gate;
-mod links;
 mod outbox;
-mod presentation;
 mod replies;
 mod requests;
 mod rights;
 mod settle;
+mod staging;
 mod submission;
-mod vetting;
 
-pub(crate) use client::{Client, Login, *};
-pub(crate) use presentation::present;
+pub(crate) use batch::{Gatherer, RESERVE_BYTES_MAX, Requests};
+pub(crate) use client::{ChannelHandle, Client, Login, RELAY_DOUBT, Role};
 pub(crate) use rights::check_publishes;
+pub(crate) use staging::{Staged, Unfinished, check_transaction_size};
 
-use crate::mailboxes::ToChannel;
-use crate::mailboxes::{Ending, Inbox, Input, ToClient};
+use crate::consumer::{Outlet, Subscriber};
 use crate::runtime::{Address, Behaviour, Exit, Permit, spawn};
+use crate::shared::mailboxes::{Ending, Inbox, ToChannel, ToClient};
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, MethodId};
+use lockstep_protocol::channel::Label;
 use lockstep_protocol::ledger::Ledger;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender};
 use lockstep_protocol::peer::ChannelReport;
@@ -38,12 +40,13 @@ const REPLY_BYTES: usize = 256;
 
 struct Channel {
     client: Arc<Client>,
-    id: ChannelId,
-    myself: Address<ToChannel>,
+    outlet: Arc<Outlet>,
     state: State,
     submission: submission::Submission,
     /// The requests whose replies are still to come, in order.
-    awaiting: VecDeque<Awaited>,
+    awaiting: VecDeque<(Label, requests::Expected)>,
+    /// The label of the last publish, for a failure that the machine finds.
+    publish_label: Label,
     outbox: outbox::Outbox,
     unacked: Ledger<submission::Unacked>,
     transaction: Option<settle::Transaction>,
@@ -51,9 +54,7 @@ struct Channel {
     reply_consumer: Option<replies::ReplyConsumer>,
     /// The direct replies that wait for a commit, by the number of their transaction.
     held_replies: BTreeMap<u64, Vec<Bytes>>,
-    link_end: Option<Box<links::LinkEnd>>,
-    /// What an empty queue name stands for.
-    last_queue: Option<Name>,
+    feed_end: Option<Box<feeds::FeedEnd>>,
     /// The machine keeps something for this channel until it is closed.
     is_known_to_machine: bool,
     /// Charges the waiting replies to the client.
@@ -68,40 +69,6 @@ enum State {
     Closing,
     /// No more effects will come. The actor stops when the outbox is empty.
     Closed,
-}
-
-struct Awaited {
-    method: MethodId,
-    reply: Reply,
-    no_wait: bool,
-}
-
-impl Awaited {
-    /// For a request that is no method.
-    fn of(reply: Reply) -> Self {
-        Self { method: MethodId::default(), reply, no_wait: false }
-    }
-}
-
-enum Reply {
-    /// It has no command, and waits only for the replies before it.
-    Local(Method),
-    Fixed(Method),
-    /// With the transaction's number, and the deliveries that go back to their queues if the commit is declined.
-    Committed(u64, Vec<submission::Unacked>),
-    Lease,
-    /// The answer says which.
-    Link,
-    QueueDeclared,
-    QueuePurged,
-    QueueDeleted,
-    Consuming(ConsumerId),
-    Cancelled(ConsumerId),
-    /// With the end of its allowance.
-    Drained(ConsumerId, u64),
-    Got {
-        no_ack: bool,
-    },
 }
 
 /// Tells the client that the channel has ended, however it did.
@@ -131,7 +98,8 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
     let supervisor = client.replica.supervisors.channel.clone();
     spawn(Some(&supervisor), move |myself| {
         client.replica.attach_channel(id, myself.clone());
-        let outlives_errors = client.login.outlives_errors();
+        let outlives_errors = client.login.outlives_errors;
+        let (replica, output, format) = (client.replica.clone(), client.output.clone(), client.login.format);
         let sender = Sender { channel: id, connection: client.id, confirms: false, outlives_errors };
         Channel {
             submission: submission::Submission::new(sender, gate::GateHandle::start(&client, &myself, sender)),
@@ -144,12 +112,11 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
             consumers: consumers::Consumers::default(),
             reply_consumer: None,
             held_replies: BTreeMap::new(),
-            link_end: None,
-            last_queue: None,
+            feed_end: None,
+            publish_label: Label::default(),
             is_known_to_machine: false,
+            outlet: Arc::new(Outlet { replica, channel: myself, channel_id: id, output, format }),
             client,
-            id,
-            myself,
             last_word,
         }
     })
@@ -160,13 +127,19 @@ impl Behaviour for Channel {
 
     async fn handle(&mut self, message: ToChannel) {
         match message {
-            ToChannel::Inputs(inputs, [requested, published]) => {
-                inputs.into_iter().for_each(|input| self.take_input(input));
+            ToChannel::Requests(requests, [requested, published]) => {
+                for (request, label) in requests {
+                    if self.state == State::Open
+                        && let Err(fault) = self.take_request(request, label)
+                    {
+                        self.fail(fault, label);
+                    }
+                }
                 self.submission.guard(requested);
                 self.submission.charge(published);
             }
             ToChannel::Effects(effects) => effects.into_iter().for_each(|effect| self.take_effect(effect)),
-            ToChannel::Loaded(loaded) => self.take_loaded(loaded),
+            ToChannel::Browsed(id, event, guard) => self.take_browsed(id, event, guard),
             ToChannel::Reply(stored) => self.take_reply(stored),
             ToChannel::HoldReplies(transaction, replies) => drop(self.held_replies.insert(transaction, replies)),
             ToChannel::Resume => self.outbox.resume(),
@@ -174,11 +147,11 @@ impl Behaviour for Channel {
                 self.close();
                 // A client that hangs up while it waits for the close must not keep the channel alive.
                 let inbox = self.client.inbox.clone();
-                self.myself.send_when(async move { inbox.closed().await }, ToChannel::Resume);
+                self.outlet.channel.send_when(async move { inbox.closed().await }, ToChannel::Resume);
             }
             ToChannel::Review => self.review(),
             ToChannel::Describe(asker) => return drop(asker.send(self.describe())),
-            ToChannel::Dismissed => return self.myself.stop(None),
+            ToChannel::Dismissed => return self.outlet.channel.stop(None),
         }
         self.write_outbox();
         let spare = if self.outbox.is_empty() { self.consumers.spare_prefetch(self.unacked.len()) } else { 0 };
@@ -187,49 +160,16 @@ impl Behaviour for Channel {
         let is_abandoned = self.state != State::Open && self.client.inbox.is_closed();
         if self.state == State::Closed && self.outbox.is_empty() || is_abandoned {
             self.last_word.is_in_order = true;
-            self.myself.stop(None);
+            self.outlet.channel.stop(None);
         }
     }
 
     fn on_exit(&mut self, exit: Exit) {
-        self.replace_consumer_actor(exit.actor);
+        self.recover_from(exit.actor);
     }
 }
 
 impl Channel {
-    fn take_input(&mut self, input: Input) {
-        let (result, method) = match input {
-            _ if self.state != State::Open => return,
-            Input::Publishes(records) => (self.publish_allowed(records, Self::publish), MethodId::BASIC_PUBLISH),
-            Input::PublishesWithReplies(records) => {
-                (self.publish_allowed(records, Self::publish_with_replies), MethodId::BASIC_PUBLISH)
-            }
-            Input::Transaction { records, settled } => (self.commit_at_once(records, settled), MethodId::default()),
-            Input::Acks(mut tags) => {
-                (tags.try_for_each(|tag| self.settle(tag, false, Outcome::Ack)), MethodId::BASIC_ACK)
-            }
-            Input::Settle(tag, outcome) => (self.settle(tag, false, outcome), MethodId::default()),
-            Input::Allow { consumer, through, drain } => return self.allow(&consumer, through, drain),
-            Input::Barrier => {
-                self.submission.question(ChannelCommand::Barrier);
-                return self.awaiting.push_back(Awaited::of(Reply::Fixed(Method::BasicQosOk)));
-            }
-            Input::Claim(name) => {
-                self.is_known_to_machine = true;
-                self.submission.question(ChannelCommand::Claim(name));
-                return self.awaiting.push_back(Awaited::of(Reply::Lease));
-            }
-            Input::Refuse(fault, method) => (Err(fault), method),
-            Input::Method(method) => {
-                let id = method.id();
-                (self.request(method), id)
-            }
-        };
-        if let Err(fault) = result {
-            self.fail(fault, method);
-        }
-    }
-
     fn describe(&self) -> ChannelReport {
         ChannelReport {
             number: self.last_word.number,
@@ -238,12 +178,12 @@ impl Channel {
             prefetch: self.consumers.prefetch,
             shared_prefetch: self.consumers.shared_prefetch,
             unacked: self.unacked.len() as u64,
-            consumers: self.consumers.all_active().map(consumers::Consumer::describe).collect(),
+            consumers: self.consumers.all_active().map(Subscriber::describe).collect(),
         }
     }
 
-    fn fail(&mut self, fault: Fault, method: MethodId) {
-        self.last_word.ending = Ending::Failed(fault, method);
+    fn fail(&mut self, fault: Fault, label: Label) {
+        self.last_word.ending = Ending::Failed(fault, label);
         self.close();
     }
 
@@ -255,7 +195,7 @@ impl Channel {
         if self.state != State::Open {
             return;
         }
-        self.outbox.take_back_deliveries();
+        self.take_back(|_| true);
         if self.is_known_to_machine || !self.awaiting.is_empty() || self.submission.has_unanswered() {
             self.submission.command(command);
             self.state = State::Closing;
@@ -270,6 +210,6 @@ impl Drop for Channel {
     fn drop(&mut self) {
         self.end_with(ChannelCommand::Dismiss);
         self.submission.submit(&self.client, 0);
-        self.client.replica.detach_channel(self.id);
+        self.client.replica.detach_channel(self.outlet.channel_id);
     }
 }

@@ -1,10 +1,11 @@
 //! Direct reply-to. A reply goes straight to the requester's channel, on whichever node, and is never stored.
 
 use super::outbox::Item;
-use super::requests::Request;
+use super::requests::Expected;
 use super::{Channel, State};
 use bytes::Bytes;
 use lockstep_protocol::amqp091::{Method, Property, REPLY_QUEUE};
+use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{ChannelCommand, Message, Publish, Record, Records, put_publish};
 use lockstep_protocol::{Code, Fault, Name};
 
@@ -15,19 +16,19 @@ pub(super) struct ReplyConsumer {
 }
 
 impl Channel {
-    pub(super) fn consume_replies(&mut self, tag: Name, no_ack: bool) -> Result<Request, Fault> {
+    pub(super) fn consume_replies(&mut self, tag: Name, no_ack: bool) -> Result<Expected, Fault> {
         if !no_ack {
             return Err(Code::PreconditionFailed.because("reply consumer cannot acknowledge"));
         }
         if self.reply_consumer.is_some() {
             return Err(Code::PreconditionFailed.because("reply consumer already set"));
         }
-        let address =
-            self.generate_name(&format!("{}.{}.{}.", Name::from(REPLY_QUEUE), self.client.context.id, self.id));
+        let (context, id) = (&self.client.context, self.outlet.channel_id);
+        let address = context.platform.generate_name(&format!("{}.{}.{id}.", Name::from(REPLY_QUEUE), context.id));
         self.is_known_to_machine = true;
         self.submission.command(ChannelCommand::ReplyAddress(Some(address.clone())));
-        self.reply_consumer = Some(ReplyConsumer { tag: tag.clone(), address });
-        Ok(Request::Local(Method::BasicConsumeOk { consumer_tag: tag }))
+        self.reply_consumer = Some(ReplyConsumer { tag, address });
+        Ok(Expected::Nothing)
     }
 
     pub(super) fn cancel_replies(&mut self, tag: &Name) {
@@ -70,7 +71,7 @@ impl Channel {
             && self.state == State::Open
             && self.outbox.has_room_for_replies()
         {
-            self.outbox.push(Item::Reply(consumer.tag.clone(), stored));
+            self.outbox.push(Item::DirectReply(consumer.tag.clone(), stored));
         }
     }
 }

@@ -2,9 +2,10 @@
 
 use super::{Channel, State};
 use crate::auth::Rights;
-use crate::ports::Need;
+use crate::shared::ports::Need;
 use lockstep_protocol::amqp091::MethodId;
 use lockstep_protocol::archive::Encode;
+use lockstep_protocol::channel::Label;
 use lockstep_protocol::log::{ChannelCommand, Counted, Holder, Limit, QueueDefinition, Record, Records};
 use lockstep_protocol::{Code, Fault, Name, Version};
 
@@ -12,9 +13,7 @@ impl Channel {
     /// What is to be submitted for a command that gets an answer. A refusal too has to come in its turn.
     pub(super) fn screened(&self, command: ChannelCommand) -> Result<ChannelCommand, Fault> {
         match self.check_command(&command) {
-            Err(fault) if self.client.login.outlives_errors() => {
-                Ok(ChannelCommand::Refuse { fault, publishing: false })
-            }
+            Err(fault) if self.client.login.outlives_errors => Ok(ChannelCommand::Refuse { fault, publishing: false }),
             verdict => verdict.map(|()| command),
         }
     }
@@ -30,11 +29,8 @@ impl Channel {
     }
 
     /// Passes on the publishes up to the first that is not allowed.
-    pub(super) fn publish_allowed(
-        &mut self,
-        mut records: Vec<u8>,
-        publish: fn(&mut Self, Vec<u8>) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+    pub(super) fn publish_allowed(&mut self, mut records: Vec<u8>, has_replies: bool) -> Result<(), Fault> {
+        let publish = if has_replies { Self::publish_with_replies } else { Self::publish };
         let Some(rights) = self.client.rights().filter(|rights| !rights.may_publish_anything()) else {
             return publish(self, records);
         };
@@ -46,10 +42,10 @@ impl Channel {
     /// Neither a consumer nor an open transaction may go on with what its user no longer may do.
     pub(super) fn review(&mut self) {
         let Some(rights) = self.client.rights().filter(|_| self.state == State::Open) else { return };
-        let refusal = self.consumers.all_active().find_map(|it| rights.check(&Need::to_consume(&it.queue_name)).err());
-        let refusal = refusal.or_else(|| check_publishes(&rights, &self.transaction.as_ref()?.publishes).1.err());
-        let refusal = refusal.or_else(|| self.check_command(&self.link_end.as_ref()?.opening).err());
-        refusal.into_iter().for_each(|fault| self.fail(fault, MethodId::default()));
+        let refusal = self.consumers.queues().find_map(|queue| rights.check(&Need::to_consume(queue)).err());
+        let refusal = refusal.or_else(|| check_publishes(&rights, &self.transaction.as_ref()?.records).1.err());
+        let refusal = refusal.or_else(|| self.check_command(&self.feed_end.as_ref()?.opening).err());
+        refusal.into_iter().for_each(|fault| self.fail(fault, Label::default()));
     }
 
     pub(super) fn queue_declaration(&self, name: Name, definition: QueueDefinition, generated: bool) -> ChannelCommand {

@@ -2,8 +2,8 @@
 
 use super::Client;
 use super::gate::GateHandle;
-use crate::replica::Batch;
 use crate::runtime::{Budget, Permit};
+use crate::shared::replica::Batch;
 use lockstep_protocol::Epoch;
 use lockstep_protocol::archive::Encode;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender, Settlement, put_command, put_sender, put_transaction};

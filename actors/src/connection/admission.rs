@@ -1,15 +1,16 @@
 //! Who a client is, whether it may use its virtual host, and which node serves it. Both protocols ask the same.
 
+use super::adapter::Identity;
 use crate::auth;
 use crate::auth::{Proof, Visitor};
 use crate::channel::{Client, Login};
-use crate::context::{Context, Listing, Place};
-use crate::credentials::Refusal;
-use crate::mailboxes::ToClient;
-use crate::ports::EventKind;
-use crate::replica::Replica;
+use crate::cluster::forward::{Venue, Wire, venue_where};
 use crate::runtime::{Permit, Ticket};
-use crate::visits::{Venue, Wire, venue_where};
+use crate::shared::context::{Context, Listing, Place};
+use crate::shared::credentials::Refusal;
+use crate::shared::mailboxes::ToClient;
+use crate::shared::ports::EventKind;
+use crate::shared::replica::Replica;
 use lockstep_protocol::amqp091::{Table, TableRef, Value};
 use lockstep_protocol::log::Counted;
 use lockstep_protocol::peer::{Business, ConnectionFacts, TlsFacts};
@@ -25,15 +26,6 @@ const CLIENT_PROPERTY_BYTES_MAX: usize = 4096;
 /// How long a client is kept waiting for a majority. Less than the handshake's, so that it is told why.
 const SERVICE_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub(super) struct Ends {
-    pub remote: SocketAddr,
-    pub local: SocketAddr,
-    pub tls: Option<TlsFacts>,
-    pub standing: Standing,
-    /// For the handshake.
-    pub deadline: Instant,
-}
-
 /// What a connection takes of the node's room for them, until it is dropped.
 pub(super) enum Standing {
     /// It is in this process, and so need not log in.
@@ -44,8 +36,8 @@ pub(super) enum Standing {
 
 pub(super) enum Outcome {
     Here(Admitted),
-    /// Another node has taken the connection of this name, and answers its open.
-    Relayed(Wire, String),
+    /// Another node has taken the connection, and answers its open.
+    Relayed(Wire),
 }
 
 pub(super) struct Admitted {
@@ -60,92 +52,91 @@ pub(super) struct Admitted {
 pub(super) struct Seated {
     pub client: Arc<Client>,
     pub inbox: UnboundedReceiver<ToClient>,
-    pub facts: Box<ConnectionFacts>,
     /// It is listed and counted until these are dropped.
     pub listing: (Listing, Place),
     pub presence: Presence,
 }
 
-impl Ends {
-    /// The user that its certificate names.
-    pub fn certified(&self) -> Option<&str> {
-        self.tls.as_ref()?.user.as_deref()
+pub(super) async fn log_in(
+    context: &Context,
+    standing: &Standing,
+    facts: &ConnectionFacts,
+    response: &[u8],
+) -> Result<Visitor, Fault> {
+    if let Standing::Within(visitor) = standing {
+        return Ok(visitor.clone());
     }
+    let (user, proof) = credentials(&facts.mechanism, response, facts.certified())?;
+    let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| not_serving(context))?;
+    let refused = |refusal| match refusal {
+        Refusal::Unavailable(reason) => Code::ConnectionForced.because(reason),
+        _ => Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")),
+    };
+    auth::authenticate(context, &registry, user.clone(), proof, facts.remote).await.map_err(refused)
+}
 
-    pub async fn log_in(&self, context: &Context, mechanism: &Name, response: &[u8]) -> Result<Visitor, Fault> {
-        if let Standing::Within(visitor) = &self.standing {
-            return Ok(visitor.clone());
+pub(super) async fn admit(
+    context: &Arc<Context>,
+    standing: &mut Standing,
+    visitor: &Visitor,
+    facts: &ConnectionFacts,
+) -> Result<Outcome, Fault> {
+    let (virtual_host, is_listed) = (&facts.virtual_host, visitor.is_listed);
+    let group = timeout(SERVICE_TIMEOUT, context.group_of(virtual_host)).await.map_err(|_| not_serving(context))?;
+    let group = group.ok_or_else(|| Code::NotAllowed.because(format!("vhost {virtual_host} not found")))?;
+    auth::admit(context, visitor, virtual_host)
+        .await
+        .map_err(|refusal| Code::NotAllowed.because(refusal.to_string()))?;
+    context.why_stopped(group).map_or(Ok(()), |reason| Err(Code::ConnectionForced.because(reason)))?;
+    if let Standing::Stranger(_) = standing {
+        if context.is_drained() {
+            return Err(Code::ConnectionForced.because("this node is drained or stopping; connect to another"));
         }
-        let (user, proof) = credentials(mechanism, response, self.certified())?;
-        let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| not_serving(context))?;
-        let refused = |refusal| match refusal {
-            Refusal::Unavailable(reason) => Code::ConnectionForced.because(reason),
-            _ => Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")),
-        };
-        auth::authenticate(context, &registry, user.clone(), proof, self.remote).await.map_err(refused)
+        let is_relayed = context.replica(group).is_none();
+        *standing = Standing::Admitted(context.census.take_descriptors(1 + usize::from(is_relayed))?);
     }
-
-    pub async fn admit(
-        &mut self,
-        context: &Arc<Context>,
-        visitor: &Visitor,
-        facts: ConnectionFacts,
-    ) -> Result<Outcome, Fault> {
-        let (virtual_host, is_listed) = (&facts.virtual_host, visitor.is_listed);
-        let group = timeout(SERVICE_TIMEOUT, context.group_of(virtual_host)).await.map_err(|_| not_serving(context))?;
-        let group = group.ok_or_else(|| Code::NotAllowed.because(format!("vhost {virtual_host} not found")))?;
-        auth::admit(context, visitor, virtual_host)
-            .await
-            .map_err(|refusal| Code::NotAllowed.because(refusal.to_string()))?;
-        context.why_stopped(group).map_or(Ok(()), |reason| Err(Code::ConnectionForced.because(reason)))?;
-        if let Standing::Stranger(_) = self.standing {
-            if context.is_drained() {
-                return Err(Code::ConnectionForced.because("this node is drained or stopping; connect to another"));
-            }
-            let is_relayed = context.replica(group).is_none();
-            self.standing = Standing::Admitted(context.census.take_descriptors(1 + usize::from(is_relayed))?);
+    let business = || Business::Connection { facts: facts.clone().into(), is_listed };
+    // A new client is better off elsewhere than waiting here for a leader.
+    let venue = timeout(SERVICE_TIMEOUT, venue_where(context, group, Replica::is_led, business)).await;
+    Ok(match venue.map_err(|_| not_serving(context))? {
+        Venue::Here(replica) => {
+            Outcome::Here(Admitted { replica, facts: facts.clone().into(), is_listed, relay: None, refusal: None })
         }
-        let business = || Business::Connection { facts: facts.clone().into(), is_listed };
-        // A new client is better off elsewhere than waiting here for a leader.
-        let venue = timeout(SERVICE_TIMEOUT, venue_where(context, group, Replica::is_led, business)).await;
-        Ok(match venue.map_err(|_| not_serving(context))? {
-            Venue::Here(replica) => {
-                Outcome::Here(Admitted { replica, facts: facts.into(), is_listed, relay: None, refusal: None })
-            }
-            Venue::There(wire) => Outcome::Relayed(*wire, facts.name()),
-        })
-    }
+        Venue::There(wire) => Outcome::Relayed(*wire),
+    })
 }
 
 impl Admitted {
-    /// `describe` adds what the client has said that it understands.
-    pub fn seat(self, context: Arc<Context>, describe: impl FnOnce(Login, &Table) -> Login) -> Result<Seated, Fault> {
-        let Self { replica, mut facts, is_listed, relay, refusal } = self;
-        refusal.map_or(Ok(()), Err)?;
-        let visitor = Visitor { user: facts.user.clone(), remote: facts.remote, is_listed };
-        let login = Login { relay, ..Login::of_visitor(&visitor, facts.virtual_host.clone()) };
-        let login = describe(login, &facts.client_properties);
-        let place = Place::take(&context, &login.user, &login.virtual_host, Counted::Connections)?;
-        facts.client_properties = shortened(&facts.client_properties);
+    /// `complete` adds what the client has said that it understands.
+    pub fn seat(
+        &self,
+        context: &Arc<Context>,
+        complete: fn(Login, &ConnectionFacts) -> Login,
+    ) -> Result<Seated, Fault> {
+        let Self { replica, facts, is_listed, relay, refusal } = self;
+        refusal.clone().map_or(Ok(()), Err)?;
+        let visitor = Visitor { user: facts.user.clone(), remote: facts.remote, is_listed: *is_listed };
+        let login = complete(Login { relay: *relay, ..Login::of_visitor(&visitor, facts.virtual_host.clone()) }, facts);
+        let place = Place::take(context, &login.user, &login.virtual_host, Counted::Connections)?;
         let presence = Presence::begin(context.clone(), replica.group, login.user.clone(), facts.remote);
-        let (client, inbox) = Client::attach(context, replica, login);
-        Ok(Seated { listing: (client.list_as(facts.name()), place), client, inbox, facts, presence })
+        let (client, inbox) = Client::attach(context.clone(), replica.clone(), login);
+        Ok(Seated { listing: (client.list_as(facts.name()), place), client, inbox, presence })
     }
 }
 
-/// What the broker says of itself.
-pub(super) fn identity(context: &Context) -> [(&'static str, String); 5] {
-    [
+pub(super) fn identity(context: &Context) -> Identity {
+    let properties = [
         ("cluster_id", context.cluster_id().unwrap_or_default().to_string()),
         ("cluster_name", context.cluster_name().to_string()),
         ("platform", "Rust".into()),
         ("product", "Lockstep".into()),
         ("version", env!("CARGO_PKG_VERSION").into()),
-    ]
+    ];
+    Identity { node: context.name_of(context.id), properties }
 }
 
-/// They are kept for as long as the connection, and listed with all the others.
-fn shortened(properties: &Table) -> Table {
+/// Cuts a client's properties, which are kept for as long as the connection, and listed with all the others.
+pub(super) fn shortened(properties: &Table) -> Table {
     let mut bytes = 0;
     let fits = |(name, value): &(&[u8], Value)| {
         bytes += name.len() + value.as_bytes().len() + 6;

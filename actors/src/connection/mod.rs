@@ -1,23 +1,33 @@
-//! Clients' sockets. The protocol header chooses which connection actor serves one.
+//! Clients' connections: the listener, one driver, and an adapter for each protocol.
+//!
+//! The protocol header chooses the adapter. A new protocol needs a codec, an [`adapter::Adapter`], and a line here.
 
+mod adapter;
 mod admission;
 mod amqp091;
 mod amqp10;
+mod driver;
+mod opening;
 mod relay;
 mod socket;
+#[cfg(test)]
+mod tests;
 
-use crate::context::Context;
-use crate::replica::Replica;
+use crate::cluster::forward::Wire;
 use crate::runtime::{spawn_listener, spawn_task};
-use crate::visits::Wire;
+use crate::shared::context::Context;
+use crate::shared::replica::Replica;
 use crate::{Acceptor, Socket, Tls, Visitor, Visitors};
-use admission::{Ends, Standing};
+use admission::{Admitted, Standing};
+use amqp10::Amqp10;
+use amqp091::Amqp091;
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp10::SASL_HEADER;
 use lockstep_protocol::amqp091::PROTOCOL_HEADER;
 use lockstep_protocol::peer::{ConnectionFacts, Protocol};
+use opening::Opening;
 use ractor::ActorCell;
-use socket::{Incoming, Outgoing};
+use socket::Duplex;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::DuplexStream;
@@ -84,21 +94,29 @@ async fn secure(tls: Option<Arc<dyn Tls>>, socket: Socket) -> Option<Socket> {
 }
 
 async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tls, .. }: Socket, standing: Standing) {
-    let (mut incoming, mut outgoing) = (Incoming::new(reader), Outgoing::new(writer));
-    let ends = Ends { remote, local, tls, standing, deadline: Instant::now() + HANDSHAKE_TIMEOUT };
-    let Ok(Ok(header)) = timeout_at(ends.deadline, incoming.read_header()).await else { return };
-    let offer = match &header {
-        // Old clients of 0-9 send the second, and get on with 0-9-1.
-        PROTOCOL_HEADER | b"AMQP\x01\x01\x00\x09" => return amqp091::serve(context, incoming, outgoing, ends).await,
-        SASL_HEADER => return Box::pin(amqp10::serve(context, incoming, outgoing, ends)).await,
-        [b'A', b'M', b'Q', b'P', _, 1, 0, 0] => SASL_HEADER,
-        _ => PROTOCOL_HEADER,
+    let (mut socket, deadline) = (Duplex::new(reader, writer), Instant::now() + HANDSHAKE_TIMEOUT);
+    let header = loop {
+        if let Some(header) = socket.take(take_header) {
+            break header;
+        }
+        let Ok(Ok(())) = timeout_at(deadline, socket.read_some()).await else { return };
     };
-    outgoing.buffer.extend_from_slice(offer);
-    let _ = timeout(CLOSE_TIMEOUT, outgoing.flush()).await;
+    let opening =
+        Opening { context, socket, facts: ConnectionFacts::of(remote, local, tls).into(), standing, deadline };
+    match &header {
+        // Old clients of 0-9 send the second, and get on with 0-9-1.
+        PROTOCOL_HEADER | b"AMQP\x01\x01\x00\x09" => Box::pin(opening.serve::<Amqp091>()).await,
+        SASL_HEADER => Box::pin(opening.serve::<Amqp10>()).await,
+        [b'A', b'M', b'Q', b'P', _, 1, 0, 0] => opening.offer(SASL_HEADER).await,
+        _ => opening.offer(PROTOCOL_HEADER).await,
+    }
 }
 
-/// For a client that has logged in at another node.
+fn take_header(input: &mut &[u8]) -> Option<[u8; 8]> {
+    input.split_off(..8)?.try_into().ok()
+}
+
+/// Serves a client that has logged in at another node.
 pub(crate) async fn serve_relayed(
     context: Arc<Context>,
     Wire { peer, socket, .. }: Wire,
@@ -106,12 +124,11 @@ pub(crate) async fn serve_relayed(
     facts: ConnectionFacts,
     is_listed: bool,
 ) {
-    let (incoming, outgoing) = (Incoming::new(socket.reader), Outgoing::new(socket.writer));
-    let descriptor = context.census.take_descriptors(1);
+    let (socket, descriptor) = (Duplex::new(socket.reader, socket.writer), context.census.take_descriptors(1));
     let refusal = descriptor.as_ref().err().cloned();
-    let admitted = admission::Admitted { replica, facts: facts.into(), is_listed, relay: Some(peer), refusal };
+    let admitted = Admitted { replica, facts: facts.into(), is_listed, relay: Some(peer), refusal };
     match admitted.facts.protocol {
-        Protocol::Amqp091 => amqp091::attend(context, incoming, outgoing, admitted).await,
-        Protocol::Amqp10 { .. } => Box::pin(amqp10::attend(context, incoming, outgoing, admitted)).await,
+        Protocol::Amqp091 => Box::pin(driver::serve::<Amqp091>(context, socket, admitted)).await,
+        Protocol::Amqp10 { .. } => Box::pin(driver::serve::<Amqp10>(context, socket, admitted)).await,
     }
 }

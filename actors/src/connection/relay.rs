@@ -1,16 +1,17 @@
 //! Passing a client's bytes to and from the node that has its virtual host.
 
-use super::socket::{Incoming, Outgoing};
-use crate::context::{Context, Relayed};
-use crate::visits::{Wire, unless_lost};
+use super::socket::Duplex;
+use crate::cluster::forward::{Wire, unless_lost};
+use crate::shared::context::{Context, Relayed};
 use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const BUFFER_BYTES: usize = 32 << 10;
 
-pub(super) async fn run(context: Arc<Context>, incoming: Incoming, outgoing: Outgoing, wire: Wire, name: String) {
-    let (Wire { peer, socket: mut host, .. }, (early, client)) = (wire, incoming.into_parts());
-    let (_relayed, mut to_client) = (Relayed::new(&context, peer, Some(name)), outgoing.into_writer());
+pub(super) async fn run(context: Arc<Context>, socket: Duplex, wire: Wire, name: String) {
+    let (Wire { peer, socket: mut host, .. }, Duplex { input: early, reader: client, writer: mut to_client, .. }) =
+        (wire, socket);
+    let _relayed = Relayed::new(&context, peer, Some(name));
 
     let up = async {
         // If the host has hung up, what it said last has yet to reach the client.

@@ -2,10 +2,11 @@
 
 use super::session::{Answer, Session};
 use super::{Confirm, Exchange, Queue, QueueStats, name, queue_name};
-use crate::content::{Error, Message, Value};
-use crate::mailboxes::{Input, Output};
+use crate::shared::content::{Error, Message, Value};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Table, is_reply_address};
+use lockstep_protocol::channel::{Reply, Request};
+use lockstep_protocol::log::{Binding, Destination};
 use lockstep_protocol::machine::Subject;
 use std::sync::Arc;
 
@@ -36,7 +37,7 @@ impl std::fmt::Debug for Channel {
 pub(super) struct Awaited<'a>(pub &'a Channel, pub Answer);
 
 impl Awaited<'_> {
-    pub async fn take(mut self) -> Result<Output, Error> {
+    pub async fn take(mut self) -> Result<Reply, Error> {
         (&mut self.1).await.unwrap_or_else(|_| Err(self.0.session().error().expect("only closing drops an asker")))
     }
 }
@@ -44,8 +45,8 @@ impl Awaited<'_> {
 impl Drop for Awaited<'_> {
     fn drop(&mut self) {
         self.1.close();
-        if let Ok(Ok(Output::Content(Method::BasicGetOk { tag, .. }, _))) = self.1.try_recv() {
-            self.0.session().state().requeue(tag..tag + 1);
+        if let Ok(Ok(Reply::Got(Some(got)))) = self.1.try_recv() {
+            self.0.session().state().requeue(got.tag, 1);
         }
     }
 }
@@ -62,7 +63,7 @@ impl Channel {
     /// Creates a queue, or checks that the one of that name is the same. Gives its name.
     pub async fn declare_queue(&self, queue: impl Into<Queue>) -> Result<String, Error> {
         match self.ask(queue.into().declaration()?).await? {
-            Output::Method(Method::QueueDeclareOk { queue, .. }) => Ok(queue.to_text()),
+            Reply::Queue { name, .. } => Ok(name.to_text()),
             _ => unreachable!("a declaration gets its own reply"),
         }
     }
@@ -85,9 +86,9 @@ impl Channel {
         key: &str,
         arguments: &[(&str, Value)],
     ) -> Result<(), Error> {
-        let (queue, exchange, routing_key, arguments) =
-            (queue_name(queue)?, name(exchange)?, name(key)?, table(arguments)?);
-        self.ask(Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments }).await.map(drop)
+        self.ask(Request::Bind(binding(Destination::Queue(queue_name(queue)?), exchange, key, arguments)?))
+            .await
+            .map(drop)
     }
 
     /// Removes the binding that [`bind`](Self::bind) made, if there is one.
@@ -103,50 +104,47 @@ impl Channel {
         key: &str,
         arguments: &[(&str, Value)],
     ) -> Result<(), Error> {
-        let (queue, exchange, routing_key, arguments) =
-            (queue_name(queue)?, name(exchange)?, name(key)?, table(arguments)?);
-        self.ask(Method::QueueUnbind { queue, exchange, routing_key, arguments }).await.map(drop)
+        self.ask(Request::Unbind(binding(Destination::Queue(queue_name(queue)?), exchange, key, arguments)?))
+            .await
+            .map(drop)
     }
 
     /// Has the exchange `source` route to the exchange `destination` what matches the key.
     pub async fn bind_exchange(&self, destination: &str, source: &str, key: &str) -> Result<(), Error> {
-        let (destination, source, routing_key, arguments) =
-            (name(destination)?, name(source)?, name(key)?, Table::default());
-        self.ask(Method::ExchangeBind { destination, source, routing_key, no_wait: false, arguments }).await.map(drop)
+        self.ask(Request::Bind(binding(Destination::Exchange(name(destination)?), source, key, &[])?)).await.map(drop)
     }
 
     /// Removes such a binding, if there is one.
     pub async fn unbind_exchange(&self, destination: &str, source: &str, key: &str) -> Result<(), Error> {
-        let (destination, source, routing_key, arguments) =
-            (name(destination)?, name(source)?, name(key)?, Table::default());
-        self.ask(Method::ExchangeUnbind { destination, source, routing_key, no_wait: false, arguments }).await.map(drop)
+        self.ask(Request::Unbind(binding(Destination::Exchange(name(destination)?), source, key, &[])?)).await.map(drop)
     }
 
     /// Removes the queue's ready messages, and gives their number.
     pub async fn purge(&self, queue: &str) -> Result<u64, Error> {
-        self.ask(Method::QueuePurge { queue: queue_name(queue)?, no_wait: false }).await.map(removed)
+        self.ask(Request::Purge(queue_name(queue)?)).await.map(removed)
     }
 
     /// Deletes the queue, if there is one, and gives the number of ready messages that it had.
     pub async fn delete_queue(&self, queue: &str) -> Result<u64, Error> {
-        let [if_unused, if_empty, no_wait] = [false; 3];
-        self.ask(Method::QueueDelete { queue: queue_name(queue)?, if_unused, if_empty, no_wait }).await.map(removed)
+        self.ask(Request::DeleteQueue { name: queue_name(queue)?, if_unused: false, if_empty: false })
+            .await
+            .map(removed)
     }
 
     /// Deletes the exchange, if there is one, with its bindings.
     pub async fn delete_exchange(&self, exchange: &str) -> Result<(), Error> {
-        self.ask(Method::ExchangeDelete { exchange: name(exchange)?, if_unused: false, no_wait: false }).await.map(drop)
+        self.ask(Request::DeleteExchange { name: name(exchange)?, if_unused: false }).await.map(drop)
     }
 
     /// What is in the queue, once all that this channel has asked is done. It does not count as a use of the queue.
     pub async fn stats(&self, queue: &str) -> Result<QueueStats, Error> {
         let wanted = queue_name(queue)?;
-        self.ask_for(Input::Barrier).await?;
+        self.ask(Request::Barrier).await?;
         let Session { context, group, end, .. } = self.session();
         let found = tokio::select! {
             biased;
             (error, _) = end.wait(Option::clone) => return Err(error),
-            found = crate::visits::look_at(context, *group, Subject::TheseQueues(vec![wanted.clone()])) => found,
+            found = crate::cluster::forward::look_at(context, *group, Subject::TheseQueues(vec![wanted.clone()])) => found,
         };
         let found = found.ok_or_else(|| Error::Closed("the broker has stopped".into()))?.queue_info(&wanted);
         let info = found.ok_or_else(|| Error::NotFound(format!("no queue '{}'", Name::from(queue))))?;
@@ -180,8 +178,8 @@ impl Channel {
 
     /// Gives the lease's epoch, unless another channel holds it.
     pub(crate) async fn claim(&self, name: Name) -> Result<Option<u64>, Error> {
-        match self.ask_for(Input::Claim(name)).await? {
-            Output::Lease(epoch) => Ok(epoch),
+        match self.ask(Request::Claim(name)).await? {
+            Reply::Lease(epoch) => Ok(epoch),
             _ => unreachable!("a claim gets its own reply"),
         }
     }
@@ -217,23 +215,22 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) async fn ask(&self, method: Method) -> Result<Output, Error> {
-        self.ask_for(Input::Method(method)).await
-    }
-
-    async fn ask_for(&self, input: Input) -> Result<Output, Error> {
-        let answer = self.session().state().ask(input)?;
+    pub(super) async fn ask(&self, request: Request) -> Result<Reply, Error> {
+        let answer = self.session().state().ask(request)?;
         Awaited(self, answer).take().await
     }
 }
 
-fn table(fields: &[(&str, Value)]) -> Result<Table, Error> {
-    fields.iter().try_fold(Table::default(), |table, (name, value)| value.set_in(table.view(), name))
+fn binding(destination: Destination, source: &str, key: &str, fields: &[(&str, Value)]) -> Result<Box<Binding>, Error> {
+    let (source, key) = (name(source)?, name(key)?);
+    let arguments =
+        fields.iter().try_fold(Table::default(), |table, (name, value)| value.set_in(table.view(), name))?;
+    Ok(Box::new(Binding { source, destination, key, arguments }))
 }
 
-fn removed(reply: Output) -> u64 {
+fn removed(reply: Reply) -> u64 {
     match reply {
-        Output::Method(Method::QueuePurgeOk { messages } | Method::QueueDeleteOk { messages }) => messages.into(),
+        Reply::Removed(count) => count.into(),
         _ => unreachable!("a purge or a delete gets its own reply"),
     }
 }

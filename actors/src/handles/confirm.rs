@@ -1,6 +1,6 @@
 //! The outcomes of publishes.
 
-use crate::content::Error;
+use crate::shared::content::Error;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};
 use std::pin::Pin;
@@ -52,11 +52,13 @@ impl Unconfirmed {
         }
     }
 
-    pub fn decide_through(&mut self, last: u64, error: Option<&Error>) {
-        while self.decided < last.min(self.published) {
+    /// Gives the next `count` publishes their outcome.
+    pub fn decide(&mut self, count: u64, error: Option<&Error>) {
+        let last = self.published.min(self.decided.saturating_add(count));
+        while self.decided < last {
             let record = self.records[0].clone();
             let outcomes = &mut *record.lock();
-            let count = u64::from(PUBLISHES_PER_RECORD - outcomes.decided).min(last.min(self.published) - self.decided);
+            let count = u64::from(PUBLISHES_PER_RECORD - outcomes.decided).min(last - self.decided);
             let end = outcomes.decided + count as u32;
             if let Some(error) = error {
                 (outcomes.decided..end)

@@ -3,13 +3,14 @@
 use super::channel::Awaited;
 use super::session::Parcel;
 use super::{Channel, Subscribe, queue_name};
-use crate::content::{Error, Message, parse};
-use crate::mailboxes::{Input, Output};
 use crate::runtime::Guard;
+use crate::shared::content::{Error, Message, parse};
 use bytes::Bytes;
 use futures_core::Stream;
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::channel::{Reply, Request};
+use lockstep_protocol::log::Outcome;
 use std::borrow::Cow;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -47,12 +48,12 @@ pub struct Delivery {
 impl Consumer {
     pub(super) async fn start(channel: &Channel, subscribe: &Subscribe) -> Result<Self, Error> {
         let tag = Name::from(channel.session().new_tag().to_string());
-        let ([qos, consume], (sender, parcels)) = (subscribe.methods(tag.clone())?, mpsc::unbounded_channel());
+        let ([qos, consume], (sender, parcels)) = (subscribe.requests(tag.clone())?, mpsc::unbounded_channel());
         let answer = {
             let mut state = channel.session().state();
-            state.ask(Input::Method(qos))?;
+            state.ask(qos)?;
             state.consumers.insert(tag.clone(), sender);
-            state.ask(Input::Method(consume))?
+            state.ask(consume)?
         };
         // From here on, dropping this future drops the consumer, which cancels it.
         let (messages, credit) = Default::default();
@@ -100,10 +101,10 @@ impl Drop for Consumer {
     fn drop(&mut self) {
         let mut state = self.channel.session().state();
         state.consumers.remove(&self.tag);
-        state.tell(Input::Method(Method::BasicCancel { consumer_tag: self.tag.clone(), no_wait: true }));
-        state.requeue(self.next_tag..self.next_tag + self.messages.len() as u64);
+        state.ask_and_forget(Request::Cancel(self.tag.clone()));
+        state.requeue(self.next_tag, self.messages.len());
         while let Ok(Parcel { first_tag, messages, .. }) = self.parcels.try_recv() {
-            state.requeue(first_tag..first_tag + messages.len() as u64);
+            state.requeue(first_tag, messages.len());
         }
     }
 }
@@ -141,7 +142,7 @@ impl Delivery {
 
     /// Removes it from its queue.
     pub fn ack(mut self) {
-        self.settle(|tag| Method::BasicAck { tag, multiple: false });
+        self.settle(Outcome::Ack);
     }
 
     /// Puts it back in its place, to be delivered again.
@@ -149,12 +150,12 @@ impl Delivery {
 
     /// Dead-letters it, or drops it if its queue has no dead-letter exchange.
     pub fn reject(mut self) {
-        self.settle(|tag| Method::BasicReject { tag, requeue: false });
+        self.settle(Outcome::Discard);
     }
 
-    fn settle(&mut self, method: impl FnOnce(u64) -> Method) {
+    fn settle(&mut self, outcome: Outcome) {
         if let Some(tag) = self.tag.take() {
-            self.channel.session().state().tell(Input::Method(method(tag)));
+            self.channel.session().state().tell(Request::settle(tag, outcome));
         }
     }
 }
@@ -169,7 +170,7 @@ impl std::ops::Deref for Delivery {
 
 impl Drop for Delivery {
     fn drop(&mut self) {
-        self.settle(|tag| Method::BasicReject { tag, requeue: true });
+        self.settle(Outcome::Fail);
     }
 }
 
@@ -181,11 +182,8 @@ impl Channel {
 
     /// Takes the message at the head of the queue, if there is one.
     pub async fn get(&self, queue: &str) -> Result<Option<Delivery>, Error> {
-        Ok(match self.ask(Method::BasicGet { queue: queue_name(queue)?, no_ack: false }).await? {
-            Output::Content(Method::BasicGetOk { tag, redelivered, .. }, stored) => {
-                Some(Delivery::new(self.clone(), tag, stored, redelivered))
-            }
-            _ => None,
-        })
+        let reply = self.ask(Request::Get { queue: queue_name(queue)?, no_ack: false }).await?;
+        let Reply::Got(Some(got)) = reply else { return Ok(None) };
+        Ok(Some(Delivery::new(self.clone(), got.tag, got.stored, got.is_redelivered)))
     }
 }

@@ -1,9 +1,11 @@
 //! Descriptions of queues, exchanges and consumers.
 
 use super::name;
-use crate::content::{Error, Value};
+use crate::shared::content::{Error, Value};
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::channel::Request;
+use lockstep_protocol::log::{ExchangeDefinition, QueueDefinition};
 
 /// A queue to declare. A name converts into a durable one.
 #[derive(Clone, Debug)]
@@ -75,18 +77,10 @@ impl Queue {
         Self { arguments: set(self.arguments, name, value.into()), ..self }
     }
 
-    pub(super) fn declaration(self) -> Result<Method, Error> {
+    pub(super) fn declaration(self) -> Result<Request, Error> {
         let Self { name: queue, is_exclusive: exclusive, is_auto_delete: auto_delete, arguments } = self;
-        let (queue, arguments) = (name(&queue)?, arguments?);
-        Ok(Method::QueueDeclare {
-            queue,
-            passive: false,
-            durable: !exclusive,
-            exclusive,
-            auto_delete,
-            no_wait: false,
-            arguments,
-        })
+        let (name, arguments) = (name(&queue)?, arguments?);
+        Ok(Request::declare_queue(name, QueueDefinition { durable: !exclusive, exclusive, auto_delete, arguments }))
     }
 }
 
@@ -132,19 +126,11 @@ impl Exchange {
         Self { arguments: set(self.arguments, name, value.into()), ..self }
     }
 
-    pub(super) fn declaration(self) -> Result<Method, Error> {
+    pub(super) fn declaration(self) -> Result<Request, Error> {
         let Self { name: exchange, kind, is_internal: internal, is_auto_delete: auto_delete, arguments } = self;
-        let (exchange, kind, arguments) = (name(&exchange)?, name(&kind)?, arguments?);
-        Ok(Method::ExchangeDeclare {
-            exchange,
-            kind,
-            passive: false,
-            durable: true,
-            auto_delete,
-            internal,
-            no_wait: false,
-            arguments,
-        })
+        let (name, kind, arguments) = (name(&exchange)?, name(&kind)?, arguments?);
+        let definition = ExchangeDefinition { kind, durable: true, auto_delete, internal, arguments };
+        Ok(Request::DeclareExchange { name, definition })
     }
 }
 
@@ -169,25 +155,14 @@ impl Subscribe {
         Self { is_exclusive: true, ..self }
     }
 
-    /// The `basic.qos` and the `basic.consume`.
-    pub(super) fn methods(&self, consumer_tag: Name) -> Result<[Method; 2], Error> {
-        let (queue, arguments) =
-            (super::queue_name(&self.queue)?, Table::default().with_integer("x-priority", self.priority.into()));
+    pub(super) fn requests(&self, consumer: Name) -> Result<[Request; 2], Error> {
+        let (queue, exclusive, priority) = (super::queue_name(&self.queue)?, self.is_exclusive, self.priority.into());
         if *queue == *lockstep_protocol::amqp091::REPLY_QUEUE {
             return Err(Error::Invalid("a handle takes its replies from a temporary queue".into()));
         }
-        let [no_local, no_ack, no_wait] = [false; 3];
         Ok([
-            Method::BasicQos { prefetch_size: 0, prefetch_count: self.prefetch, global: false },
-            Method::BasicConsume {
-                queue,
-                consumer_tag,
-                no_local,
-                no_ack,
-                exclusive: self.is_exclusive,
-                no_wait,
-                arguments,
-            },
+            Request::Prefetch { count: self.prefetch, is_shared: false, resizes_consumers: false },
+            Request::Subscribe { queue, consumer, no_ack: false, exclusive, priority, has_allowance: false },
         ])
     }
 }

@@ -8,7 +8,7 @@ mod session;
 mod subscription;
 mod transaction;
 
-pub use crate::content::{Error, Message, Value, fields_of, table_of};
+pub use crate::shared::content::{Error, Message, Value, fields_of, table_of};
 pub use channel::Channel;
 pub use confirm::Confirm;
 pub use consumer::{Consumer, Delivery};
@@ -17,10 +17,10 @@ pub use subscription::Subscription;
 pub use transaction::Transaction;
 
 use crate::channel::{Login, Role};
-use crate::content::short;
-use crate::context::{Context, Directory};
-use crate::replica::Replica;
-use crate::visits::{Line, Opened};
+use crate::cluster::forward::{ChannelRef, Opened};
+use crate::shared::content::short;
+use crate::shared::context::{Context, Directory};
+use crate::shared::replica::Replica;
 use lockstep_protocol::{GroupId, Name};
 use ractor::ActorCell;
 use std::sync::Arc;
@@ -40,7 +40,7 @@ pub struct Opener {
 impl Opener {
     /// Waits until the virtual host serves, here or through another node.
     pub async fn channel(&self) -> Result<Channel, Error> {
-        let open = |group| async move { (group, Line::open(&self.context, group, self.login()).await) };
+        let open = |group| async move { (group, ChannelRef::open(&self.context, group, self.login()).await) };
         let (group, opened) = self.unless_gone(open).await?;
         self.channel_on(group, opened)
     }
@@ -48,7 +48,7 @@ impl Opener {
     /// Waits until this node has a replica of its own.
     pub(crate) async fn local_channel(&self) -> Result<Channel, Error> {
         let replica = self.replica().await?;
-        self.channel_on(replica.group, Line::here(self.context.clone(), replica, self.login()))
+        self.channel_on(replica.group, ChannelRef::here(self.context.clone(), replica, self.login()))
     }
 
     pub(crate) async fn replica(&self) -> Result<Arc<Replica>, Error> {

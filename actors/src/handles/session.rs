@@ -4,12 +4,15 @@
 
 use super::Opener;
 use super::confirm::{Confirm, Unconfirmed};
-use crate::content::Error;
-use crate::mailboxes::{Ending, Input, Output, ToClient};
+use crate::channel::Gatherer;
+use crate::cluster::forward::ChannelRef;
 use crate::runtime::{Budget, Guard, Watched, spawn_task};
-use crate::visits::Line;
+use crate::shared::content::Error;
+use crate::shared::mailboxes::{Ending, ToClient};
 use bytes::Bytes;
 use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::channel::{Event, Reply, Request};
+use lockstep_protocol::log::Outcome;
 use lockstep_protocol::{GroupId, Name};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::{BTreeMap, VecDeque};
@@ -23,11 +26,8 @@ const BATCH_BYTES: usize = 64 << 10;
 /// How often the session gives way to a task that is still adding to the batch. tokio makes that yield now and then.
 const GATHERING_TURNS_MAX: usize = 16;
 
-/// Roughly what a request takes in memory.
-const REQUEST_BYTES: usize = 128;
-
 pub(super) struct Session {
-    pub context: Arc<crate::context::Context>,
+    pub context: Arc<crate::shared::context::Context>,
     pub group: GroupId,
     pub publishes: Budget,
     last_tag: AtomicU64,
@@ -42,14 +42,12 @@ pub(super) struct Session {
 #[derive(Default)]
 pub(super) struct State {
     /// Absent once the channel is closing.
-    open: Option<Line>,
-    inputs: Vec<Input>,
-    records: Vec<u8>,
-    publish_bytes: usize,
+    open: Option<ChannelRef>,
+    gatherer: Gatherer,
     /// Changes whenever a handle may have added something.
     uses: u64,
     unconfirmed: Unconfirmed,
-    askers: VecDeque<oneshot::Sender<Result<Output, Error>>>,
+    askers: VecDeque<oneshot::Sender<Result<Reply, Error>>>,
     pub consumers: BTreeMap<Name, mpsc::UnboundedSender<Parcel>>,
     error: Option<Error>,
 }
@@ -61,15 +59,21 @@ pub(super) struct Parcel {
     pub credit: Option<Guard>,
 }
 
-pub(super) type Answer = oneshot::Receiver<Result<Output, Error>>;
+pub(super) type Answer = oneshot::Receiver<Result<Reply, Error>>;
 
 /// Fails all who still wait, however the session's task ends.
 struct Farewell(Arc<Session>, Error, bool);
 
 impl Session {
-    pub fn open(opener: &Opener, group: GroupId, line: Line, inbox: mpsc::UnboundedReceiver<ToClient>) -> Arc<Self> {
-        let (requests, publishes, dismissed) = (line.requests.clone(), line.publishes.clone(), line.dismissed());
-        let state = State { open: Some(line), ..State::default() };
+    pub fn open(
+        opener: &Opener,
+        group: GroupId,
+        channel: ChannelRef,
+        inbox: mpsc::UnboundedReceiver<ToClient>,
+    ) -> Arc<Self> {
+        let (requests, publishes, dismissed) =
+            (channel.requests.clone(), channel.publishes.clone(), channel.dismissed());
+        let state = State { open: Some(channel), ..State::default() };
         let session = Arc::new(Self {
             context: opener.context.clone(),
             group,
@@ -80,7 +84,7 @@ impl Session {
             has_input: Notify::new(),
             end: Watched::default(),
         });
-        session.state().tell(Input::Method(Method::ConfirmSelect { no_wait: true }));
+        session.state().ask_and_forget(Request::SelectConfirms);
         let listed = session.clone();
         opener.context.sessions.add(Arc::as_ptr(&session).addr(), move || listed.state.lock().flush());
         let farewell = Farewell(session.clone(), Error::Closed("the broker has stopped".into()), false);
@@ -92,7 +96,7 @@ impl Session {
     pub fn state(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         state.uses += 1;
-        if state.inputs.is_empty() && state.records.is_empty() {
+        if state.gatherer.is_empty() {
             self.has_input.notify_one();
         }
         state
@@ -142,16 +146,16 @@ async fn run(
             message = inbox.recv() => message,
         };
         match message {
-            Some(ToClient::Outputs { outputs, .. }) => {
+            Some(ToClient::Events { events, .. }) => {
                 let mut state = session.state();
-                outputs.into_iter().for_each(|output| state.take(output));
+                events.into_iter().for_each(|(event, credit)| state.take(event, credit));
             }
             Some(ToClient::Ended { ending: Ending::Closed, .. }) => {}
             Some(ToClient::Ended { ending: Ending::Failed(fault, _), .. } | ToClient::Close(fault)) => {
                 break fault.cause;
             }
             Some(ToClient::Ended { ending: Ending::Lost, .. }) => break "its actor crashed".into(),
-            Some(ToClient::Review | ToClient::Describe { .. }) => {}
+            Some(ToClient::Review | ToClient::Alarm | ToClient::Describe { .. }) => {}
             None => {
                 farewell.2 = true;
                 break "the application closed it".into();
@@ -166,7 +170,7 @@ impl Drop for Farewell {
         let Self(session, error, is_in_order) = self;
         let mut state = session.state.lock();
         state.close(error.clone());
-        state.unconfirmed.decide_through(u64::MAX, Some(error));
+        state.unconfirmed.decide(u64::MAX, Some(error));
         (state.askers, state.consumers) = Default::default();
         drop(state);
         session.context.sessions.remove(Arc::as_ptr(session).addr());
@@ -180,56 +184,48 @@ impl State {
     }
 
     pub fn publish(&mut self, write_record: impl FnOnce(&mut Vec<u8>)) -> Confirm {
-        write_record(&mut self.records);
-        if self.records.len() >= BATCH_BYTES {
+        write_record(self.gatherer.records());
+        if self.gatherer.records().len() >= BATCH_BYTES {
             self.flush();
         }
         self.unconfirmed.push()
     }
 
     pub fn reply(&mut self, write_record: impl FnOnce(&mut Vec<u8>)) -> Confirm {
-        let mut record = Vec::new();
-        write_record(&mut record);
-        self.publish_bytes += record.len();
-        self.tell(Input::PublishesWithReplies(record));
+        let mut records = Vec::new();
+        write_record(&mut records);
+        self.tell(Request::Publish { records, has_replies: true });
         self.unconfirmed.push()
     }
 
-    /// Sends what has no answer. On a closed channel there is nothing left to settle or cancel.
-    pub fn tell(&mut self, input: Input) {
+    /// Sends a request that gets no reply. On a closed channel there is nothing left to settle or cancel.
+    pub fn tell(&mut self, request: Request) {
         if self.open.is_some() {
-            self.end_run();
-            match input {
-                Input::Method(method) => Input::push_method(&mut self.inputs, method),
-                input => self.inputs.push(input),
-            }
+            self.gatherer.push(request);
         }
     }
 
-    pub fn ask(&mut self, input: Input) -> Result<Answer, Error> {
+    pub fn ask(&mut self, request: Request) -> Result<Answer, Error> {
         self.check_open()?;
         let (asker, answer) = oneshot::channel();
         self.askers.push_back(asker);
-        self.tell(input);
+        self.tell(request);
         Ok(answer)
     }
 
-    pub fn requeue(&mut self, tags: std::ops::Range<u64>) {
-        tags.for_each(|tag| self.tell(Input::Method(Method::BasicNack { tag, multiple: false, requeue: true })));
+    pub fn ask_and_forget(&mut self, request: Request) {
+        let _ = self.ask(request);
     }
 
-    fn end_run(&mut self) {
-        if !self.records.is_empty() {
-            self.publish_bytes += crate::replica::weight_of_publishes(&self.records);
-            self.inputs.push(Input::Publishes(std::mem::take(&mut self.records)));
+    pub fn requeue(&mut self, first: u64, count: usize) {
+        if count > 0 {
+            self.tell(Request::Settle { first, count: count as u64, outcome: Outcome::Requeue });
         }
     }
 
     pub fn flush(&mut self) {
-        self.end_run();
-        if let Some(line) = self.open.as_ref().filter(|_| !self.inputs.is_empty()) {
-            let requested = self.inputs.len() * REQUEST_BYTES;
-            line.send(std::mem::take(&mut self.inputs), requested, std::mem::take(&mut self.publish_bytes));
+        if let Some((channel, requests)) = self.open.as_ref().zip(self.gatherer.take()) {
+            channel.send(requests);
         }
     }
 
@@ -239,29 +235,28 @@ impl State {
         self.error.get_or_insert(error);
     }
 
-    fn take(&mut self, output: Output) {
-        match output {
-            Output::Method(Method::BasicAck { tag, .. }) => self.unconfirmed.decide_through(tag, None),
-            Output::Method(Method::BasicNack { tag, .. }) => self.unconfirmed.decide_through(tag, Some(&Error::Full)),
-            Output::Content(Method::BasicReturn { .. }, _) => self.unconfirmed.fail_next(Error::Unroutable),
-            Output::Declined { fault, publishing: true } => self.unconfirmed.fail_next(Error::of(fault)),
-            Output::Declined { fault, .. } => self.answer(Err(Error::of(fault))),
-            Output::Method(Method::BasicCancel { consumer_tag, .. }) => drop(self.consumers.remove(&consumer_tag)),
-            Output::Deliveries { consumer, first_tag, messages, credit } => {
-                let tags = first_tag..first_tag + messages.len() as u64;
-                let parcel = Parcel { first_tag, messages, credit };
+    fn take(&mut self, event: Event, credit: Option<Guard>) {
+        match event {
+            Event::Confirmed { count, is_taken } => self.unconfirmed.decide(count, (!is_taken).then_some(&Error::Full)),
+            Event::Returned(_) => self.unconfirmed.fail_next(Error::Unroutable),
+            Event::PublishDeclined(fault) => self.unconfirmed.fail_next(Error::of(fault)),
+            Event::Reply(reply) => self.answer(Ok(reply)),
+            Event::Declined(fault) => self.answer(Err(Error::of(fault))),
+            Event::Cancelled { consumer, .. } => drop(self.consumers.remove(&consumer)),
+            Event::Delivered { consumer, first_tag, messages } => {
+                let (count, parcel) = (messages.len(), Parcel { first_tag, messages, credit });
                 if self.consumers.get(&consumer).is_none_or(|consumer| consumer.send(parcel).is_err()) {
-                    self.requeue(tags);
+                    self.requeue(first_tag, count);
                 }
             }
-            reply => self.answer(Ok(reply)),
+            Event::Browsed { .. } | Event::Drained { .. } | Event::FeedEvents(_) => unreachable!("none is asked for"),
         }
     }
 
-    fn answer(&mut self, answer: Result<Output, Error>) {
+    fn answer(&mut self, answer: Result<Reply, Error>) {
         let asker = self.askers.pop_front().expect("the channel answers only what it was asked");
-        if let Err(Ok(Output::Content(Method::BasicGetOk { tag, .. }, _))) = asker.send(answer) {
-            self.requeue(tag..tag + 1);
+        if let Err(Ok(Reply::Got(Some(got)))) = asker.send(answer) {
+            self.requeue(got.tag, 1);
         }
     }
 }

@@ -1,8 +1,8 @@
 //! An application's actor as a consumer.
 
 use super::{Channel, Consumer, Delivery, Opener, Subscribe};
-use crate::content::Error;
 use crate::runtime::spawn_task;
+use crate::shared::content::Error;
 use ractor::ActorRef;
 use tokio::sync::oneshot;
 

@@ -2,9 +2,10 @@
 
 use super::channel::Awaited;
 use super::{Channel, Delivery};
-use crate::content::{Error, Message};
-use crate::mailboxes::Input;
+use crate::channel::Staged;
+use crate::shared::content::{Error, Message};
 use lockstep_protocol::amqp091::is_reply_address;
+use lockstep_protocol::channel::Request;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::Outcome;
 
@@ -15,13 +16,12 @@ use lockstep_protocol::log::Outcome;
 #[must_use = "nothing happens until it is committed"]
 pub struct Transaction {
     channel: Channel,
-    records: Vec<u8>,
-    settled: Vec<(Delivery, Outcome)>,
+    staged: Staged<(Delivery, Outcome)>,
 }
 
 impl Transaction {
     pub(super) fn new(channel: Channel) -> Self {
-        Self { channel, records: Vec::new(), settled: Vec::new() }
+        Self { channel, staged: Staged::default() }
     }
 
     /// Adds a publish. A transaction holds up to 160 MiB.
@@ -29,18 +29,14 @@ impl Transaction {
         if exchange.is_empty() && is_reply_address(key.as_bytes()) {
             return Err(Error::Invalid("a direct reply is not stored, so it cannot be in a transaction".into()));
         }
-        let (message, before) = (message.into(), self.records.len());
-        let session = self.channel.session();
+        let (message, session) = (message.into(), self.channel.session());
         session.state().check_open()?;
         let record = message.record(&session.context.settings, exchange, key, false)?;
-        record(&mut self.records);
-        if self.records.len() > TRANSACTION_BYTES_MAX {
-            self.records.truncate(before);
-            return Err(Error::Invalid(format!(
-                "the transaction would exceed the limit of {TRANSACTION_BYTES_MAX} bytes"
-            )));
-        }
-        Ok(())
+        let write = |out: &mut Vec<u8>| {
+            record(out);
+            Ok(())
+        };
+        self.staged.publish(None, write).map_err(Error::of)
     }
 
     /// Adds the ack of a delivery, which has to be from the same channel.
@@ -55,11 +51,13 @@ impl Transaction {
 
     /// Resolves once all of it is synced to disk on a majority of the nodes.
     pub async fn commit(mut self) -> Result<(), Error> {
-        if !self.records.is_empty() {
+        if !self.staged.records.is_empty() {
             self.channel.wait_to_publish().await?;
         }
-        let settled = self.settled.iter_mut().filter_map(|(delivery, outcome)| Some((delivery.tag.take()?, *outcome)));
-        let commit = Input::Transaction { records: std::mem::take(&mut self.records), settled: settled.collect() };
+        let settled =
+            self.staged.settled.iter_mut().filter_map(|(delivery, outcome)| Some((delivery.tag.take()?, *outcome)));
+        let commit =
+            Request::Transaction { records: std::mem::take(&mut self.staged.records), settled: settled.collect() };
         let answer = self.channel.session().state().ask(commit)?;
         Awaited(&self.channel, answer).take().await.map(drop)
     }
@@ -68,7 +66,7 @@ impl Transaction {
         if !delivery.channel.is_same(&self.channel) {
             return Err(Error::Invalid("the delivery is from another channel than the transaction".into()));
         }
-        self.settled.push((delivery, outcome));
+        self.staged.settled.push((delivery, outcome));
         Ok(())
     }
 }

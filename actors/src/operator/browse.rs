@@ -1,9 +1,9 @@
 //! Reading a queue's messages where they lie.
 
 use super::Operator;
-use crate::context::Context;
-use crate::replica::{Order, Replica};
-use crate::visits::{Venue, venue};
+use crate::cluster::forward::{Venue, venue};
+use crate::shared::context::Context;
+use crate::shared::replica::{Order, Replica};
 use lockstep_protocol::log::Serial;
 use lockstep_protocol::machine::{Browsed, Machine, MessageState};
 use lockstep_protocol::peer::{Business, Selection, Shown};

@@ -1,10 +1,10 @@
 //! Taking a copy of a virtual host's messages while it runs, and putting them into another.
 
 use super::Operator;
-use crate::context::Context;
-use crate::replica::{Batch, Order, Replica};
+use crate::cluster::forward::{Venue, Wire, venue};
 use crate::runtime::Permit;
-use crate::visits::{Venue, Wire, venue};
+use crate::shared::context::Context;
+use crate::shared::replica::{Batch, Order, Replica};
 use lockstep_protocol::amqp091::Properties;
 use lockstep_protocol::limits::RECORD_BYTES_MAX;
 use lockstep_protocol::log::split_records;

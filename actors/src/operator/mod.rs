@@ -1,25 +1,26 @@
-//! What the management API does with a node. Nothing here checks whether the caller may, but for an [`Errand`].
+//! What the management API does with a node. Nothing here checks whether the caller may, but for an [`ApiChannel`].
 //!
 //! Whatever needs a majority waits for one, so callers set a time limit.
 
 mod browse;
+mod channel;
 mod contents;
-mod errand;
 
 pub use browse::BROWSED_BYTES_MAX;
 pub(crate) use browse::browse;
+pub use channel::ApiChannel;
 pub use contents::{Export, Import};
 pub(crate) use contents::{serve_export, serve_import};
-pub use errand::{Errand, Got};
 
 use crate::auth::{Proof, Visitor};
-use crate::context::Context;
-use crate::credentials::Refusal;
-use crate::orphans::promote_orphans;
-use crate::peers::survey;
-use crate::ports::Extensions;
-use crate::replica::{Batch, NO_MAJORITY};
-use crate::{Meters, Settings, auth, visits};
+use crate::cluster::forward;
+use crate::cluster::orphans::promote_orphans;
+use crate::cluster::peers::survey;
+use crate::shared::context::Context;
+use crate::shared::credentials::Refusal;
+use crate::shared::ports::Extensions;
+use crate::shared::replica::{Batch, NO_MAJORITY};
+use crate::{Meters, Settings, auth};
 use lockstep_protocol::archive::Decode;
 use lockstep_protocol::log::{Definition, HostCommand, Members, PasswordHash, RegistryCommand, Standing};
 use lockstep_protocol::machine::{Placement, Registry, Subject, Summary, VirtualHost};
@@ -100,7 +101,7 @@ impl Operator {
     fn is_elsewhere(&self, group: GroupId) -> bool {
         let is_elsewhere = |registry: &Registry| {
             let placement = registry.layout.placements.get(&group).filter(|it| !it.is_home(self.0.id));
-            group != GroupId::REGISTRY && placement.is_some_and(|it| !visits::hosts(&self.0, it).is_empty())
+            group != GroupId::REGISTRY && placement.is_some_and(|it| !forward::hosts(&self.0, it).is_empty())
         };
         self.0.registered(is_elsewhere) == Some(true)
     }
@@ -170,23 +171,23 @@ impl Operator {
     pub async fn define(&self, group: GroupId, definitions: &[Definition]) {
         for definitions in definitions.chunks(COMMANDS_PER_BATCH) {
             let commands = || definitions.iter().map(|definition| HostCommand::Define(definition.clone().into()));
-            visits::commit(&self.0, group, || Batch::of_all(commands().chain([HostCommand::AwaitPolicies]))).await;
+            forward::commit(&self.0, group, || Batch::of_all(commands().chain([HostCommand::AwaitPolicies]))).await;
         }
     }
 
     /// Resolves once something new has been committed.
     pub async fn barrier(&self, group: GroupId) {
-        visits::commit(&self.0, group, Batch::default).await;
+        forward::commit(&self.0, group, Batch::default).await;
     }
 
     /// A copy of a virtual host, which holds up nothing. Without a replica here it has only the subject, and no messages.
     pub async fn look_at(&self, group: GroupId, subject: Subject) -> Option<VirtualHost> {
-        visits::look_at(&self.0, group, subject).await
+        forward::look_at(&self.0, group, subject).await
     }
 
     /// With the index as of which it is.
     pub async fn summary(&self, group: GroupId, with_queues: bool) -> Option<(u64, Summary)> {
-        visits::summary(&self.0, group, with_queues).await
+        forward::summary(&self.0, group, with_queues).await
     }
 
     /// Asks every member how it is, and catches up with what they have applied.

@@ -3,11 +3,11 @@
 use super::registry;
 use super::unsynced::{ByChannel, Unsynced};
 use crate::OUTCOMES;
-use crate::context::Context;
-use crate::mailboxes::{ToChannel, ToClient};
-use crate::ports::EventKind;
-use crate::replica::{Applied, Replica, ToApplier, ToKeeper, ToRaft};
 use crate::runtime::{Address, Behaviour, spawn};
+use crate::shared::context::Context;
+use crate::shared::mailboxes::{ToChannel, ToClient};
+use crate::shared::ports::EventKind;
+use crate::shared::replica::{Applied, Replica, ToApplier, ToKeeper, ToRaft};
 use lockstep_protocol::log::{Entry, Fate};
 use lockstep_protocol::machine::{Effects, Machine, Notice};
 use lockstep_protocol::{Code, Unreadable, Version};

@@ -1,8 +1,8 @@
 //! Turns parked messages into dead letters. It is asked to while this replica leads.
 
-use crate::context::Context;
-use crate::replica::{Batch, Order, Replica};
 use crate::runtime::{Address, Behaviour, Budget, spawn};
+use crate::shared::context::Context;
+use crate::shared::replica::{Batch, Order, Replica};
 use lockstep_protocol::log::{Death, Message, MessageRef, put_dead_letter};
 use lockstep_protocol::machine::Machine;
 use lockstep_storage::Result;

@@ -2,11 +2,11 @@
 //! the replica has met something that this release cannot read.
 
 use super::{applier, courier, keeper, raft, registry, source, writer};
-use crate::context::Context;
-use crate::replica::ToRaft;
-use crate::replica::{Actors, Replica, Supervisors, ToGroup};
+use crate::runtime::RESTART_DELAY;
 use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn};
-use crate::siblings::RESTART_DELAY;
+use crate::shared::context::Context;
+use crate::shared::replica::ToRaft;
+use crate::shared::replica::{Actors, Replica, Supervisors, ToGroup};
 use lockstep_protocol::{GroupId, Incarnation, Version};
 use lockstep_storage::{DataDir, Error, Recovered, Snapshot, Store};
 use ractor::ActorCell;

@@ -3,13 +3,12 @@
 use super::transfer;
 use super::transfer::Need;
 use super::verdict::Tally;
-use crate::context::Context;
-use crate::ports::EventKind;
-use crate::replica::{FetchAnswer, Replica, ToApplier, ToKeeper, ToRaft};
 use crate::runtime::{Address, Behaviour, Exit, spawn, spawn_task};
+use crate::shared::context::Context;
+use crate::shared::ports::EventKind;
+use crate::shared::replica::{Replica, ToApplier, ToKeeper, ToRaft};
 use lockstep_protocol::log::GroupCommand;
-use lockstep_protocol::machine::Finding;
-use lockstep_protocol::machine::Machine;
+use lockstep_protocol::machine::{Finding, Machine};
 use lockstep_protocol::{Digest, GroupId, NodeId};
 use lockstep_storage::{Checkpoint, Collected, Error, Result, Store};
 use ractor::ActorCell;
@@ -37,7 +36,7 @@ struct Keeper {
     agreed: Option<Saved>,
     collected: Collected,
     spare_space_until: Option<Instant>,
-    transfer: Option<(ActorCell, mpsc::UnboundedSender<FetchAnswer>)>,
+    transfer: Option<ActorCell>,
     transfers_begun: u32,
     /// The checkpoint at which this replica was found to be wrong, and when.
     diverged_at: Option<(u64, Instant)>,
@@ -103,7 +102,7 @@ impl Behaviour for Keeper {
     }
 
     fn on_exit(&mut self, exit: Exit) {
-        if self.transfer.take_if(|(actor, _)| actor.get_id() == exit.actor).is_some() {
+        if self.transfer.take_if(|actor| actor.get_id() == exit.actor).is_some() {
             self.replica.status.lock().fetched = None;
         }
     }
@@ -134,11 +133,6 @@ impl Keeper {
                 }
             }
             ToKeeper::Behind { leader, index } => self.fetch(Need::CatchUp { leader, index }),
-            ToKeeper::Fetched(answer) => {
-                if let Some((_, answers)) = &self.transfer {
-                    let _ = answers.send(answer);
-                }
-            }
             ToKeeper::Review => {
                 self.is_review_due = false;
                 self.write_candidate().await?;
@@ -270,10 +264,9 @@ impl Keeper {
 
     fn fetch(&mut self, need: Need) {
         if self.transfer.is_none() {
-            let (sender, answers) = mpsc::unbounded_channel();
             self.transfers_begun += 1;
-            let task = transfer::run(self.context.clone(), self.replica.clone(), need, self.transfers_begun, answers);
-            self.transfer = Some((spawn_task(&self.myself, task), sender));
+            let task = transfer::run(self.context.clone(), self.replica.clone(), need, self.transfers_begun);
+            self.transfer = Some(spawn_task(&self.myself, task));
         }
     }
 }

@@ -4,6 +4,7 @@ mod applier;
 mod courier;
 mod group;
 mod keeper;
+mod peer_port;
 mod pipeline;
 mod raft;
 mod registry;
@@ -13,11 +14,11 @@ mod unsynced;
 mod verdict;
 mod writer;
 
-use crate::context::{Context, LaneKind};
-use crate::replica::Supervisors;
-use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn, spawn_task};
-use crate::siblings::{RESTART_DELAY, Siblings};
-use crate::{Acceptor, membership, peers};
+use crate::Acceptor;
+use crate::cluster::{membership, peers};
+use crate::runtime::{Address, Behaviour, Exit, RESTART_DELAY, Siblings, kill_tree, spawn, spawn_task};
+use crate::shared::context::{Context, LaneKind};
+use crate::shared::replica::Supervisors;
 use lockstep_protocol::{GroupId, NodeId};
 use ractor::ActorCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -110,11 +111,11 @@ impl Behaviour for ReplicationSupervisor {
             Child::Steward => spawn_task(myself, membership::keep_house(context)),
             Child::GenerationCounter | Child::UsageReporter if context.settings.cluster.is_none() => return,
             Child::GenerationCounter => spawn_task(myself, peers::keep_generations(context)),
-            Child::UsageReporter => spawn_task(myself, crate::context::report_usage(context)),
-            Child::OrphanWatch => spawn_task(myself, crate::orphans::watch(context)),
+            Child::UsageReporter => spawn_task(myself, crate::shared::context::report_usage(context)),
+            Child::OrphanWatch => spawn_task(myself, crate::cluster::orphans::watch(context)),
             Child::PeerListener => {
                 let Some(acceptor) = self.acceptor.clone() else { return };
-                crate::hosting::listen(myself, context, acceptor)
+                peer_port::listen(myself, context, acceptor)
             }
         };
         self.children.insert(child, actor);

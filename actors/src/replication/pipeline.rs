@@ -1,14 +1,16 @@
 //! The requests for a snapshot that are on their way to one peer. Their answers are taken in order.
 
-use crate::context::Context;
-use crate::replica::FetchAnswer;
+use crate::cluster::peers;
+use crate::shared::context::Context;
 use bytes::Bytes;
-use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched, Head};
+use lockstep_protocol::archive::{Decode, Encode};
+use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched, Head, Question};
 use lockstep_protocol::{GroupId, NodeId};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 /// It grows with each attempt, so that a piece that takes longer gets through in the end.
@@ -33,22 +35,16 @@ pub(super) struct Pipeline {
     context: Arc<Context>,
     group: GroupId,
     peer: NodeId,
-    answers: UnboundedReceiver<FetchAnswer>,
     patience: Duration,
-    requests: VecDeque<Request>,
+    /// Each with about the size of its answer.
+    requests: VecDeque<(oneshot::Receiver<Vec<Bytes>>, usize)>,
     bytes: usize,
-}
-
-struct Request {
-    id: u64,
-    bytes: usize,
-    answer: Option<(Fetched, Vec<Bytes>)>,
 }
 
 impl Pipeline {
-    pub fn new(context: Arc<Context>, group: GroupId, answers: UnboundedReceiver<FetchAnswer>, attempt: u32) -> Self {
+    pub fn new(context: Arc<Context>, group: GroupId, attempt: u32) -> Self {
         let patience = ANSWER_TIMEOUT_MAX.min(ANSWER_TIMEOUT * attempt);
-        Self { context, group, peer: NodeId::default(), answers, patience, requests: VecDeque::new(), bytes: 0 }
+        Self { context, group, peer: NodeId::default(), patience, requests: VecDeque::new(), bytes: 0 }
     }
 
     /// Begins afresh with this peer. Gives its checkpoint and its term.
@@ -72,40 +68,31 @@ impl Pipeline {
 
     /// `bytes` is about the size of the answer.
     pub fn ask(&mut self, request: Fetch, bytes: usize) -> Result<(), Failure> {
-        self.requests.push_back(Request { id: self.send(request)?, bytes, answer: None });
+        self.requests.push_back((self.send(request)?, bytes));
         self.bytes += bytes;
         Ok(())
     }
 
     /// Puts messages that were found on this node in the place of an answer.
     pub fn supply(&mut self, messages: Vec<Bytes>, bytes: usize) {
-        self.requests.push_back(Request { id: 0, bytes, answer: Some((Fetched::Data, messages)) });
+        let (found, answer) = oneshot::channel();
+        let _ = found.send([Fetched::Data.encode().into()].into_iter().chain(messages).collect());
+        self.requests.push_back((answer, bytes));
         self.bytes += bytes;
     }
 
     /// The answer to the oldest request.
     pub async fn next(&mut self) -> Result<(Fetched, Vec<Bytes>), Failure> {
-        loop {
-            if let Some(Request { bytes, answer: Some(answer), .. }) =
-                self.requests.pop_front_if(|it| it.answer.is_some())
-            {
-                self.bytes -= bytes;
-                return if answer.0 == Fetched::Unavailable { Err(Failure::Unavailable) } else { Ok(answer) };
-            }
-            let (id, fetched, blobs) =
-                timeout(self.patience, self.answers.recv()).await.ok().flatten().ok_or(Failure::Peer)?;
-            if let Some(request) = self.requests.iter_mut().find(|request| request.id == id) {
-                request.answer = Some((fetched, blobs));
-            }
+        let (answer, bytes) = self.requests.pop_front().ok_or(Failure::Peer)?;
+        self.bytes -= bytes;
+        let mut blobs = timeout(self.patience, answer).await.ok().and_then(Result::ok).unwrap_or_default().into_iter();
+        match blobs.next().and_then(|head| Fetched::decode(&head).ok()).ok_or(Failure::Peer)? {
+            Fetched::Unavailable => Err(Failure::Unavailable),
+            fetched => Ok((fetched, blobs.collect())),
         }
     }
 
-    fn send(&self, request: Fetch) -> Result<u64, Failure> {
-        let id = u64::from_be_bytes(self.context.platform.random());
-        self.context
-            .peers
-            .send(self.peer, Head::Fetch { group: self.group, id, request })
-            .then_some(id)
-            .ok_or(Failure::Peer)
+    fn send(&self, request: Fetch) -> Result<oneshot::Receiver<Vec<Bytes>>, Failure> {
+        peers::ask(&self.context, self.peer, Question::Fetch { group: self.group, request }).ok_or(Failure::Peer)
     }
 }

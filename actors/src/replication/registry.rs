@@ -2,11 +2,11 @@
 
 use super::{Child, Order};
 use crate::auth::GUEST;
-use crate::context::Context;
-use crate::credentials::{salted_sha256, slow_hash};
-use crate::membership;
-use crate::replica::Batch;
+use crate::cluster::membership;
 use crate::runtime::Address;
+use crate::shared::context::Context;
+use crate::shared::credentials::{salted_sha256, slow_hash};
+use crate::shared::replica::Batch;
 use lockstep_protocol::log::{Members, RegistryCommand, Seats, Standing};
 use lockstep_protocol::machine::Registry;
 use lockstep_protocol::{GroupId, NodeId};

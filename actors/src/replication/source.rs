@@ -1,8 +1,8 @@
 //! Serves snapshots to peers. They pull them piece by piece, so nothing is kept here for them but a pin.
 
-use crate::context::Context;
-use crate::replica::{FetchRequest, Replica};
 use crate::runtime::{Address, Behaviour, spawn};
+use crate::shared::context::Context;
+use crate::shared::replica::{FetchRequest, Replica};
 use bytes::Bytes;
 use lockstep_protocol::peer::{Fetch, Fetched, Frame, Head};
 use lockstep_storage::{Error, Result};
@@ -29,8 +29,8 @@ pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Repl
 impl Behaviour for Source {
     type Message = FetchRequest;
 
-    async fn handle(&mut self, FetchRequest { peer, id, fetch }: FetchRequest) {
-        let (answer, blobs) = match self.find(fetch).await {
+    async fn handle(&mut self, FetchRequest { fetch, asker }: FetchRequest) {
+        let answer = match self.find(fetch).await {
             Ok(Some(found)) => {
                 *self.replica.pinned_until.lock() = Some(Instant::now() + PIN);
                 found
@@ -42,7 +42,7 @@ impl Behaviour for Source {
             }
             Ok(None) => (Fetched::Unavailable, Vec::new()),
         };
-        self.context.peers.send(peer, Frame { head: Head::Fetched { group: self.replica.group, id, answer }, blobs });
+        let _ = asker.send(answer);
     }
 }
 

@@ -2,8 +2,8 @@
 
 use super::pipeline::{Failure, Pipeline};
 use super::source::{PIECE_BYTES, PIN};
-use crate::context::Context;
-use crate::replica::{FetchAnswer, Replica, ToGroup};
+use crate::shared::context::Context;
+use crate::shared::replica::{Replica, ToGroup};
 use bytes::Bytes;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::log::MessageRef;
@@ -43,19 +43,13 @@ struct Transfer {
 }
 
 /// Makes one attempt. While the need lasts, the keeper starts another.
-pub(super) async fn run(
-    context: Arc<Context>,
-    replica: Arc<Replica>,
-    need: Need,
-    attempt: u32,
-    answers: UnboundedReceiver<FetchAnswer>,
-) {
+pub(super) async fn run(context: Arc<Context>, replica: Arc<Replica>, need: Need, attempt: u32) {
     let seats = replica.status().seats;
     let (peers, at_least, trusted_through) = match need {
         Need::CatchUp { leader, index } => (vec![leader], index, replica.status().applied),
         Need::Repair { index, .. } => (seats.all().filter(|node| *node != context.id).collect(), index, 0),
     };
-    let pipeline = Pipeline::new(context.clone(), replica.group, answers, attempt);
+    let pipeline = Pipeline::new(context.clone(), replica.group, attempt);
     let mut transfer = Transfer {
         context: context.clone(),
         replica: replica.clone(),

@@ -1,6 +1,6 @@
 //! What has come of entries that a group of one applied ahead of their syncs, and may be told only after them.
 
-use crate::replica::Applied;
+use crate::shared::replica::Applied;
 use lockstep_protocol::ChannelId;
 use lockstep_protocol::machine::{Effect, Effects, Notice};
 use std::collections::{BTreeMap, VecDeque};

@@ -1,8 +1,8 @@
 //! The log writer. All that gathers during one sync shares the next, and syncs are reported in the order of the log.
 
-use crate::context::Context;
-use crate::replica::{Replica, ToRaft};
 use crate::runtime::{Address, Behaviour, spawn};
+use crate::shared::context::Context;
+use crate::shared::replica::{Replica, ToRaft};
 use lockstep_storage::Append;
 use parking_lot::Mutex;
 use ractor::ActorCell;

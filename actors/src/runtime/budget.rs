@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use tokio::sync::Notify;
 
 /// Taking never fails, so nothing is too large to pass. Producers wait for room before they produce more.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Budget(Arc<Shared>);
 
+#[derive(Debug)]
 struct Shared {
     limit: usize,
     used: AtomicUsize,
@@ -15,6 +16,7 @@ struct Shared {
 }
 
 /// Gives its bytes back when it is dropped.
+#[derive(Debug)]
 pub(crate) struct Permit {
     budget: Budget,
     bytes: usize,
@@ -64,7 +66,16 @@ impl Permit {
         self.budget.clone()
     }
 
-    fn grow(&mut self, bytes: usize) {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Takes over the bytes of another permit of the same budget.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
+    pub fn grow(&mut self, bytes: usize) {
         self.bytes += bytes;
         self.budget.0.used.fetch_add(bytes, SeqCst);
     }

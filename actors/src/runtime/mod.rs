@@ -8,6 +8,7 @@ mod listener;
 mod lobby;
 mod os;
 mod platform;
+mod siblings;
 mod threads;
 mod watched;
 
@@ -18,6 +19,7 @@ pub(crate) use listener::spawn_listener;
 pub use lobby::{Lobby, Pass, Stay, Ticket};
 pub use os::OsPlatform;
 pub use platform::{Acceptor, BoxFuture, End, Platform, Socket, Tls, Visitors};
+pub(crate) use siblings::{RESTART_DELAY, Siblings, ToRoot};
 pub(crate) use watched::Watched;
 
 /// Travels with a batch, and does its work by being dropped when the batch is done with.

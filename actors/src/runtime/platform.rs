@@ -1,7 +1,10 @@
 //! All that a node needs from the world, but for its disk.
 
+use lockstep_protocol::Name;
 use lockstep_protocol::peer::TlsFacts;
-use std::{io, net::SocketAddr, pin::Pin};
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsStream;
 use uuid::Uuid;
@@ -107,6 +110,13 @@ impl dyn Platform + '_ {
         let mut bytes = [0; N];
         self.fill_random(&mut bytes);
         bytes
+    }
+
+    /// A name that can be neither guessed nor repeated.
+    pub(crate) fn generate_name(&self, prefix: &str) -> Name {
+        const ALPHABET: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
+        let suffix = self.random::<22>().map(|byte| ALPHABET[usize::from(byte % 64)]);
+        Name::from(&[prefix.as_bytes(), &suffix].concat()[..])
     }
 
     pub fn uuid(&self) -> Uuid {

@@ -2,6 +2,7 @@
 
 use super::{Table, TableRef};
 use crate::archive::{Cursor, Malformed, put_long, put_short};
+use crate::channel::Label;
 use crate::{Code, Epoch, Fault, Name};
 use uuid::Uuid;
 
@@ -10,6 +11,7 @@ use uuid::Uuid;
 pub struct MethodId(pub u16, pub u16);
 
 impl MethodId {
+    pub const CONNECTION_OPEN: Self = Self(10, 40);
     pub const BASIC_PUBLISH: Self = Self(60, 40);
     pub const BASIC_ACK: Self = Self(60, 80);
     pub const BASIC_DELIVER: Self = Self(60, 60);
@@ -24,6 +26,18 @@ impl MethodId {
     #[inline]
     pub fn to_bytes(self) -> [u8; 4] {
         (u32::from(self.0) << 16 | u32::from(self.1)).to_be_bytes()
+    }
+}
+
+impl From<MethodId> for Label {
+    fn from(id: MethodId) -> Self {
+        Self(u32::from_be_bytes(id.to_bytes()))
+    }
+}
+
+impl From<Label> for MethodId {
+    fn from(label: Label) -> Self {
+        Self::of(&label.0.to_be_bytes())
     }
 }
 

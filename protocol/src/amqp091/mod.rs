@@ -3,11 +3,13 @@
 mod frame;
 mod method;
 mod properties;
+mod reply_code;
 mod table;
 
 pub use frame::*;
 pub use method::{Method, MethodId, PublishMethod};
 pub use properties::{Properties, Property, parse_expiration};
+pub use reply_code::*;
 pub use table::{Table, TableRef, Value};
 
 use crate::{Code, Fault, archive::Malformed};

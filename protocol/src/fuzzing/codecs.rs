@@ -4,7 +4,7 @@ use crate::amqp10::{self, Address, Arrival, Sections, put_departure};
 use crate::amqp091::{self, ContentHeader, Method, Properties, PublishMethod, TableRef};
 use crate::archive::{Decode, Encode};
 use crate::log::{Death, Message, Past, Reason, Record, Records, check_scheduling};
-use crate::peer::{self, ConnectionReport, Hello, NodeReport, Requests, Response, Shown, Visit};
+use crate::peer::{self, ChannelInput, ChannelOutput, ConnectionReport, Hello, NodeReport, Shown, Visit};
 
 pub fn amqp091(bytes: &[u8]) {
     if let Ok(Some(frame)) = amqp091::Frame::parse(bytes, 4096) {
@@ -74,8 +74,8 @@ pub fn peer_frames(bytes: &[u8]) {
     reopen::<peer::Head>(bytes);
     reopen::<Hello>(bytes);
     reopen::<Visit>(bytes);
-    reopen::<Requests>(bytes);
-    reopen::<crate::List<Response>>(bytes);
+    reopen::<ChannelInput>(bytes);
+    reopen::<crate::List<ChannelOutput>>(bytes);
     reopen::<Vec<Shown>>(bytes);
     reopen::<NodeReport>(bytes);
     reopen::<Vec<ConnectionReport>>(bytes);

@@ -34,12 +34,11 @@ kinds! {
         Raft { group: GroupId, message: RaftMessage } = 2,
         /// A proposal for the leader, as the one blob. `oldest` is the sender's first unapplied number.
         Propose { group: GroupId, oldest: u64 } = 3,
-        Fetch { group: GroupId, id: u64, request: Fetch } = 4,
-        Fetched { group: GroupId, id: u64, answer: Fetched } = 5,
+
         /// A direct reply for one of the receiver's channels, as the one blob.
         Reply { group: GroupId, channel: ChannelId } = 6,
         Ask { id: u64, question: Question } = 7,
-        /// The answer is the one blob.
+        /// The answer is the first blob.
         Told { id: u64 } = 8,
         /// How many the sender's clients have of all that is limited.
         Usage(Vec<(Limit, u64)>) = 9,

@@ -22,6 +22,8 @@ kinds! {
         Reports(String) = 5,
         /// Begins or ends a drain, and gets `()`.
         Drain(bool) = 6,
+        /// Gets a [`Fetched`](super::Fetched), followed by its blobs.
+        Fetch { group: GroupId, request: super::Fetch } = 7,
     }
 }
 
@@ -173,6 +175,31 @@ pub struct ConsumerReport {
 }
 
 impl ConnectionFacts {
+    /// What is known of a connection before its handshake.
+    pub fn of(remote: SocketAddr, local: SocketAddr, tls: Option<TlsFacts>) -> Self {
+        let (user, virtual_host, mechanism, client_properties) = Default::default();
+        let (protocol, (channel_max, frame_max, heartbeat_seconds, opened_wall_millis)) =
+            (Protocol::Amqp091, Default::default());
+        Self {
+            protocol,
+            user,
+            virtual_host,
+            remote,
+            local,
+            mechanism,
+            tls,
+            client_properties,
+            channel_max,
+            frame_max,
+            heartbeat_seconds,
+            opened_wall_millis,
+        }
+    }
+
+    /// The user that the client's certificate names.
+    pub fn certified(&self) -> Option<&str> {
+        self.tls.as_ref()?.user.as_deref()
+    }
     /// As in RabbitMQ.
     pub fn name(&self) -> String {
         format!("{} -> {}", self.remote, self.local)

@@ -4,6 +4,7 @@
 
 use super::ConnectionFacts;
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with};
+use crate::channel::{Event, Request};
 use crate::kinds::kinds;
 use crate::log::{Outcome, Serial};
 use crate::machine::{Browsed, MessageState, Subject};
@@ -22,7 +23,7 @@ kinds! {
     pub enum Business {
         /// A client that has logged in and sent `connection.open`. Its bytes follow, both ways.
         Connection { facts: Box<ConnectionFacts>, is_listed: bool } = 1,
-        /// [`Requests`] go one way, and lists of [`Response`]s the other.
+        /// [`ChannelInput`] go one way, and lists of [`ChannelOutput`]s the other.
         Channel { user: Name, virtual_host: Name, is_listed: bool, role: Role } = 2,
         /// Gets an outline of that part of the machine, if possible as of this index.
         Outline { index: u64, subject: Subject } = 3,
@@ -78,34 +79,19 @@ impl Role {
 
 kinds! {
     #[derive(Clone, Debug)]
-    pub enum Requests {
+    pub enum ChannelInput {
         Batch(List<Request>) = 1,
         /// The deliveries with this receipt have been taken, so their consumer may have more.
         Taken(u64) = 2,
         Close = 3,
     }
 
-    /// A channel's input. Methods are as on the wire, without their frames.
     #[derive(Clone, Debug)]
-    pub enum Request {
-        Publishes(Vec<u8>) = 1,
-        PublishesWithReplies(Vec<u8>) = 2,
-        Method(Vec<u8>) = 3,
-        Acks(std::ops::Range<u64>) = 4,
-        Transaction { records: Vec<u8>, settled: Vec<(u64, Outcome)> } = 5,
-        Barrier = 6,
-        Claim(Name) = 7,
-    }
-
-    #[derive(Clone, Debug)]
-    pub enum Response {
-        Method(Vec<u8>) = 1,
-        Content { method: Vec<u8>, stored: Vec<u8> } = 2,
-        Deliveries { consumer: Name, first_tag: u64, messages: Vec<(Vec<u8>, bool)>, receipt: Option<u64> } = 3,
-        Lease(Option<u64>) = 4,
-        Declined { fault: Fault, publishing: bool } = 5,
+    pub enum ChannelOutput {
+        /// With a receipt if its consumer's credit waits for it to be taken.
+        Event { event: Event, receipt: Option<u64> } = 1,
         /// The last. With no fault, all that was asked has been applied.
-        Ended(Option<Fault>) = 6,
+        Ended(Option<Fault>) = 2,
     }
 }
 

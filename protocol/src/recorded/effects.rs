@@ -32,8 +32,12 @@ fn describe(effect: &Effect) -> String {
         Effect::Cancelled(consumer) => format!("cancelled {consumer}"),
         Effect::TimedOut(consumer, millis) => format!("timed out {consumer} {millis}"),
         Effect::Retired(consumers) => format!("retired {}", joined(consumers, ToString::to_string)),
-        Effect::Failed { fault, publishing } => format!("failed {} {publishing}", fault.code.number()),
-        Effect::Declined { fault, publishing } => format!("declined {} {publishing}", fault.code.number()),
+        Effect::Failed { fault, publishing } => {
+            format!("failed {} {publishing}", crate::amqp091::reply_code(fault.code).0)
+        }
+        Effect::Declined { fault, publishing } => {
+            format!("declined {} {publishing}", crate::amqp091::reply_code(fault.code).0)
+        }
         Effect::Closed => "closed".into(),
     }
 }

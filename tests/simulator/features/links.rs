@@ -6,7 +6,7 @@ use super::Feature;
 use crate::client::{Client, Delivery, Event, close, consume, declare, declare_exchange, prefetch};
 use crate::world::{GROUP, SECOND_GROUP, Shape, World, log};
 use lockstep::plugin::Links;
-use lockstep_actors::plugins::Registered;
+use lockstep_actors::plugin::Registered;
 use lockstep_protocol::amqp091::{Method, Table};
 use lockstep_protocol::log::{AppliesTo, Definition, ParameterKey, Policy, PolicyKind, RegistryCommand, Setting};
 use lockstep_protocol::{GroupId, machine::QueueInfo};

@@ -9,7 +9,7 @@ mod upgrades;
 pub use membership::Operator;
 
 use crate::world::World;
-use lockstep_actors::plugins::Registered;
+use lockstep_actors::plugin::Registered;
 
 /// Clients or an operator that act amid the faults, on queues of their own.
 pub trait Feature {

@@ -202,8 +202,8 @@ fn bury(world: &mut World) {
         let shown = operator.browse(GROUP, "spent".into(), page).await.ok()?;
         let moved = Vec::from_iter(shown.iter().map(|it| ("buried".into(), Message::parse(&it.stored).unwrap())));
         let visitor = Visitor { user: "operator".into(), remote: ([127, 0, 0, 1], 1).into(), is_listed: false };
-        let mut errand = operator.errand(&visitor, "/".into(), GROUP).await.ok()?;
-        errand.withdraw("spent".into(), shown.iter().map(|it| it.facts.message.into()).collect(), &moved).await.ok()
+        let mut channel = operator.channel(&visitor, "/".into(), GROUP).await.ok()?;
+        channel.withdraw("spent".into(), shown.iter().map(|it| it.facts.message.into()).collect(), &moved).await.ok()
     });
 }
 

@@ -4,7 +4,7 @@ use super::plain;
 use crate::client::{Event as Heard, consume, declare_exchange};
 use crate::faults::Nemesis;
 use crate::world::{MEMORY, World};
-use lockstep_actors::plugins::{Context, Event, EventKind, Hooks, Plugin, Publish, Registered, Result, Route};
+use lockstep_actors::plugin::{Context, Event, EventKind, Hooks, Plugin, Publish, Registered, Result, Route};
 use lockstep_protocol::amqp091::Method;
 use parking_lot::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};

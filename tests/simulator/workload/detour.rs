@@ -2,7 +2,7 @@
 
 use crate::client::declare_exchange;
 use crate::world::World;
-use lockstep_actors::plugins::{Context, Hooks, Plugin, Publish, Registered, Result, Route};
+use lockstep_actors::plugin::{Context, Hooks, Plugin, Publish, Registered, Result, Route};
 
 struct Detour;
 

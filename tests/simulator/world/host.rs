@@ -4,7 +4,7 @@ use super::disk::{Drive, Mount};
 use super::network::{self, Network, Port};
 use super::panics::INJECTED;
 use fastrand::Rng;
-use lockstep_actors::plugins::Registered;
+use lockstep_actors::plugin::Registered;
 use lockstep_actors::{BoxFuture, Cluster, End, Listeners, Node, Platform, Settings, Socket};
 use lockstep_protocol::{READABLE_VERSION, Unreadable};
 use lockstep_storage::Error;

@@ -12,7 +12,9 @@ pub use disk::Image;
 pub use host::{Host, MEMORY};
 
 use fastrand::Rng;
-use lockstep_actors::{Cluster, Member, Settings, Socket, Status, operator::Operator, plugins::Registered};
+use lockstep_actors::operator::Operator;
+use lockstep_actors::plugin::Registered;
+use lockstep_actors::{Cluster, Member, Settings, Socket, Status};
 use lockstep_protocol::limits::{ALLOWANCE_DEFAULT, REPLICAS_DEFAULT};
 use lockstep_protocol::log::{Definition, Grant, Policy, PolicyKind, RegistryCommand};
 use lockstep_protocol::machine::{Machine, QueueInfo};
@@ -22,7 +24,9 @@ use network::Network;
 use parking_lot::{Mutex, MutexGuard};
 use ractor::ActorCell;
 use std::collections::BTreeMap;
-use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
 
 /// The virtual host `/`.
 pub const GROUP: GroupId = GroupId(1);

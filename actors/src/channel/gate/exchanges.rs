@@ -3,7 +3,7 @@
 use super::Gate;
 use super::items::{Content, Item, Refusal};
 use super::screening::refusal_of;
-use crate::ports::{ExchangeInfo, Route};
+use crate::shared::ports::{ExchangeInfo, Route};
 use lockstep_protocol::Name;
 use lockstep_protocol::machine::{Machine, Router};
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,6 +1,6 @@
 //! A channel's records, taken apart for the hooks and put together again.
 
-use crate::content::parse;
+use crate::shared::content::parse;
 use bytes::Bytes;
 use lockstep_protocol::amqp091::Property;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;

@@ -9,10 +9,10 @@ mod replies;
 mod screening;
 
 use super::{Client, Role};
-use crate::mailboxes::ToChannel;
-use crate::ports::Principal;
-use crate::replica::Batch;
 use crate::runtime::{Address, Behaviour, Permit, spawn};
+use crate::shared::mailboxes::ToChannel;
+use crate::shared::ports::Principal;
+use crate::shared::replica::Batch;
 use items::Item;
 use lockstep_protocol::log::{ChannelCommand, Sender, put_command, put_sender};
 use parking_lot::Mutex;

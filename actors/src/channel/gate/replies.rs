@@ -3,7 +3,7 @@
 use super::Gate;
 use super::items::{Content, Item};
 use crate::channel::direct::is_reply;
-use crate::mailboxes::ToChannel;
+use crate::shared::mailboxes::ToChannel;
 use bytes::Bytes;
 
 impl Gate {

@@ -3,7 +3,7 @@
 use super::Gate;
 use super::items::{Content, Item, Refusal};
 use crate::channel::Role;
-use crate::ports::{Access, BATCH_MAX, Need, Publish};
+use crate::shared::ports::{Access, BATCH_MAX, Need, Publish};
 use lockstep_protocol::Name;
 use std::collections::BTreeMap;
 

@@ -1,15 +1,13 @@
-//! From `connection.start` to `connection.open`.
+//! The handshake of AMQP 0-9-1, from `connection.start` to `connection.open`.
 
-use super::End;
-use crate::channel::Login;
-use crate::connection::admission::{Ends, Outcome, identity};
-use crate::connection::socket::{Incoming, Outgoing};
-use crate::connection::{CHANNELS_MAX, FRAME_BYTES_MAX};
-use crate::context::Context;
-use lockstep_protocol::amqp091::{LINK_IDS_CAPABILITY, LINKS_CAPABILITY, Method, MethodId, Table};
-use lockstep_protocol::peer::{ConnectionFacts, Protocol};
+use super::Exception;
+use crate::connection::adapter::{End, Handshake, Identity, Need};
+use crate::connection::{CHANNELS_MAX, FRAME_BYTES_MAX, HANDSHAKE_FRAME_BYTES_MAX};
+use lockstep_protocol::amqp091::{
+    Frame, FrameKind, LINK_IDS_CAPABILITY, LINKS_CAPABILITY, Method, MethodId, Table, put_method,
+};
+use lockstep_protocol::peer::ConnectionFacts;
 use lockstep_protocol::{Code, Fault};
-use std::sync::Arc;
 
 const FRAME_BYTES_MIN: u32 = 4 << 10;
 const HEARTBEAT_SECONDS: u16 = 60;
@@ -28,73 +26,85 @@ const CAPABILITIES: [&str; 11] = [
     "per_consumer_qos",
 ];
 
-pub(super) async fn perform(
-    context: &Arc<Context>,
-    incoming: &mut Incoming,
-    outgoing: &mut Outgoing,
-    ends: &mut Ends,
-) -> Result<Outcome, End> {
-    let mechanisms = if ends.certified().is_some() { "PLAIN AMQPLAIN EXTERNAL" } else { "PLAIN AMQPLAIN" }.into();
-    let (properties, locales) = (server_properties(context), "en_US".into());
-    outgoing.send(&Method::ConnectionStart { major: 0, minor: 9, properties, mechanisms, locales }).await?;
-    let (client_properties, mechanism, response) = match incoming.read_method().await? {
-        Method::ConnectionStartOk { properties, mechanism, response, .. } => (properties, mechanism, response),
-        other => return Err(unexpected("connection.start-ok", &other)),
-    };
-    let visitor = ends.log_in(context, &mechanism, &response).await?;
+/// The name of the method that is expected next.
+pub(in crate::connection) struct Negotiation(&'static str);
 
-    let (channel_max, frame_max, heartbeat) = (CHANNELS_MAX, FRAME_BYTES_MAX, HEARTBEAT_SECONDS);
-    outgoing.send(&Method::ConnectionTune { channel_max, frame_max, heartbeat }).await?;
-    let (channel_max, frame_max, heartbeat_seconds) = match incoming.read_method().await? {
-        Method::ConnectionTuneOk { channel_max, frame_max, heartbeat } => {
-            tune(channel_max, frame_max, heartbeat).map_err(|fault| End::Fault(fault, MethodId(10, 31)))?
+const START_OK: &str = "connection.start-ok";
+const TUNE_OK: &str = "connection.tune-ok";
+const OPEN: &str = "connection.open";
+
+impl Handshake<Exception> for Negotiation {
+    fn begin(identity: &Identity, facts: &ConnectionFacts, out: &mut Vec<u8>) -> Self {
+        let capabilities = CAPABILITIES.iter().fold(Table::default(), |table, name| table.with_bool(name, true));
+        let properties = Table::default().with("capabilities", capabilities.as_value());
+        let properties = identity.properties.iter().fold(properties, |all, (name, value)| all.with_string(name, value));
+        let mechanisms = if facts.certified().is_some() { "PLAIN AMQPLAIN EXTERNAL" } else { "PLAIN AMQPLAIN" }.into();
+        put_method(
+            out,
+            0,
+            &Method::ConnectionStart { major: 0, minor: 9, properties, mechanisms, locales: "en_US".into() },
+        );
+        Self(START_OK)
+    }
+
+    fn advance(
+        &mut self,
+        input: &mut &[u8],
+        facts: &mut ConnectionFacts,
+        _: &mut Vec<u8>,
+    ) -> Result<Need, End<Exception>> {
+        while let Some(frame) = Frame::parse(input, HANDSHAKE_FRAME_BYTES_MAX as usize)? {
+            *input = &input[frame.wire_len()..];
+            let method = match (frame.kind, frame.channel) {
+                (FrameKind::Heartbeat, 0) => continue,
+                (FrameKind::Method, 0) => Method::parse(frame.payload)?,
+                _ => return Err(Code::UnexpectedFrame.because("the connection is not open yet").into()),
+            };
+            let (id, name) = (method.id(), method.name());
+            let refuse = |fault| End::Failed(Exception(fault, id));
+            match (self.0, method) {
+                (_, Method::ConnectionClose { .. }) => return Err(End::ClosedByClient),
+                (START_OK, Method::ConnectionStartOk { properties, mechanism, response, .. }) => {
+                    (facts.client_properties, facts.mechanism, self.0) = (properties, mechanism, TUNE_OK);
+                    return Ok(Need::Login(response));
+                }
+                (TUNE_OK, Method::ConnectionTuneOk { channel_max, frame_max, heartbeat }) => {
+                    (facts.channel_max, facts.frame_max) = tune(channel_max, frame_max).map_err(refuse)?;
+                    (facts.heartbeat_seconds, self.0) = (heartbeat, OPEN);
+                }
+                (OPEN, Method::ConnectionOpen { virtual_host, .. }) => {
+                    facts.virtual_host = virtual_host;
+                    return Ok(Need::Open);
+                }
+                (expected, _) => {
+                    return Err(refuse(Code::CommandInvalid.because(format!("expected '{expected}', got '{name}'"))));
+                }
+            }
         }
-        other => return Err(unexpected("connection.tune-ok", &other)),
-    };
-    let virtual_host = match incoming.read_method().await? {
-        Method::ConnectionOpen { virtual_host, .. } => virtual_host,
-        other => return Err(unexpected("connection.open", &other)),
-    };
-    let facts = ConnectionFacts {
-        opened_wall_millis: context.platform.wall_millis(),
-        user: visitor.user.clone(),
-        protocol: Protocol::Amqp091,
-        client_properties,
-        virtual_host,
-        remote: ends.remote,
-        local: ends.local,
-        mechanism,
-        tls: ends.tls.clone(),
-        channel_max,
-        frame_max,
-        heartbeat_seconds,
-    };
-    ends.admit(context, &visitor, facts).await.map_err(refusal_to_open)
-}
+        Ok(Need::Input)
+    }
 
-pub(super) fn refusal_to_open(fault: Fault) -> End {
-    if fault.code == Code::NotAllowed { End::Fault(fault, MethodId(10, 40)) } else { fault.into() }
-}
+    fn take_login(
+        &mut self,
+        verdict: Result<(), Fault>,
+        _: &ConnectionFacts,
+        out: &mut Vec<u8>,
+    ) -> Result<(), End<Exception>> {
+        let (channel_max, frame_max, heartbeat) = (CHANNELS_MAX, FRAME_BYTES_MAX, HEARTBEAT_SECONDS);
+        Ok(verdict.map(|()| put_method(out, 0, &Method::ConnectionTune { channel_max, frame_max, heartbeat }))?)
+    }
 
-fn server_properties(context: &Context) -> Table {
-    let capabilities = CAPABILITIES.iter().fold(Table::default(), |table, name| table.with_bool(name, true));
-    let properties = Table::default().with("capabilities", capabilities.as_value());
-    identity(context).iter().fold(properties, |properties, (name, value)| properties.with_string(name, value))
-}
+    fn put_open(_: &Identity, _: &ConnectionFacts, is_accepted: bool, out: &mut Vec<u8>) {
+        is_accepted.then(|| put_method(out, 0, &Method::ConnectionOpenOk));
+    }
 
-pub(super) fn describe(login: Login, properties: &Table) -> Login {
-    let capabilities = properties.get("capabilities").and_then(|value| value.as_table()).unwrap_or_default();
-    let has = |name| capabilities.get(name).and_then(|value| value.as_bool()) == Some(true);
-    // kombu, which runs on py-amqp, expects the specification's meaning from any broker that is not called RabbitMQ.
-    let product = properties.get("product").and_then(|value| value.as_string());
-    let resizes_consumers = product == Some(b"py-amqp");
-    let (hears_cancels, hears_blocks) = (has("consumer_cancel_notify"), has("connection.blocked"));
-    let is_link = has(LINKS_CAPABILITY);
-    Login { hears_cancels, hears_blocks, resizes_consumers, is_link, ..login }
+    fn refusal_to_open(fault: Fault) -> Exception {
+        if fault.code == Code::NotAllowed { Exception(fault, MethodId::CONNECTION_OPEN) } else { fault.into() }
+    }
 }
 
 /// Zero asks for no limit, and gets the broker's.
-fn tune(channel_max: u16, frame_max: u32, heartbeat: u16) -> Result<(u16, u32, u16), Fault> {
+fn tune(channel_max: u16, frame_max: u32) -> Result<(u16, u32), Fault> {
     if frame_max != 0 && !(FRAME_BYTES_MIN..=FRAME_BYTES_MAX).contains(&frame_max) {
         return Err(Code::NotAllowed
             .because(format!("negotiated frame_max = {frame_max} is outside {FRAME_BYTES_MIN} to {FRAME_BYTES_MAX}")));
@@ -103,9 +113,5 @@ fn tune(channel_max: u16, frame_max: u32, heartbeat: u16) -> Result<(u16, u32, u
         return Err(Code::NotAllowed.because(format!("negotiated channel_max = {channel_max} is above {CHANNELS_MAX}")));
     }
     let channel_max = if channel_max == 0 { CHANNELS_MAX } else { channel_max };
-    Ok((channel_max, if frame_max == 0 { FRAME_BYTES_MAX } else { frame_max }, heartbeat))
-}
-
-fn unexpected(expected: &str, got: &Method) -> End {
-    End::Fault(Code::CommandInvalid.because(format!("expected '{expected}', got '{}'", got.name())), got.id())
+    Ok((channel_max, if frame_max == 0 { FRAME_BYTES_MAX } else { frame_max }))
 }

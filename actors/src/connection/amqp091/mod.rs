@@ -1,248 +1,191 @@
-//! The connection actor: one AMQP 0-9-1 socket, and the frames of its channels.
+//! The adapter for AMQP 0-9-1. Each of the client's channels is one of the broker's.
 
 mod assembly;
+mod events;
 mod frames;
 mod handshake;
-mod methods;
-mod output;
-mod oversight;
+mod requests;
 
-use super::admission::{Admitted, Ends, Outcome, Seated};
-use super::socket::{Incoming, Outgoing};
-use super::{CLOSE_TIMEOUT, HANG_UP_TIMEOUT, relay, socket};
-use crate::channel::{Client, Login};
-use crate::context::Context;
-use crate::mailboxes::ToClient;
-use crate::replica::NO_MAJORITY;
-use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, MethodId};
-use lockstep_protocol::peer::ConnectionFacts;
-use lockstep_protocol::{Code, Fault};
-use std::collections::BTreeMap;
-use std::net::SocketAddr;
-use std::pin::pin;
-use std::sync::Arc;
+use super::FRAME_BYTES_MAX;
+use super::adapter::{Adapter, End, Heartbeats, Io, Wait};
+use crate::channel::Login;
+use crate::consumer::Format;
+use crate::runtime::Guard;
+use crate::shared::replica::NO_MAJORITY;
+use lockstep_protocol::amqp091::{
+    Frame, FrameKind, HEARTBEAT_FRAME, LINKS_CAPABILITY, Method, MethodId, content_header_bytes, put_method, reply_of,
+    reply_text,
+};
+use lockstep_protocol::channel::{Event, Label};
+use lockstep_protocol::peer::{ConnectionFacts, ConnectionReport};
+use lockstep_protocol::{Code, Fault, Name};
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
-use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout, timeout_at};
 
-/// Without heartbeats, the pulse only gives idle buffers back.
-const PULSE_WITHOUT_HEARTBEATS: Duration = Duration::from_secs(30);
+/// Without heartbeats, a period only gives idle buffers back.
+const PERIOD_WITHOUT_HEARTBEATS: Duration = Duration::from_secs(30);
 
-/// A pulse is half a heartbeat, and a client may miss two heartbeats.
-const SILENT_PULSES_MAX: u32 = 4;
-
-struct Connection {
-    /// First, so that it is dropped first and the channels see that nobody is listening.
-    inbox: UnboundedReceiver<ToClient>,
-    client: Arc<Client>,
-    incoming: Incoming,
-    outgoing: Outgoing,
-    facts: Box<ConnectionFacts>,
-    channels: BTreeMap<u16, frames::Slot>,
-    /// The channels that have inputs to be sent.
+pub(super) struct Amqp091 {
+    io: Io,
+    channels: BTreeMap<u16, Channel>,
+    /// The channels that may have gathered requests.
     touched: Vec<u16>,
-    /// The next frame is a publish, which has to wait.
-    is_held_up: bool,
     /// The client is blocked for either of these: the alarm that its last publish met, or a replica without a majority.
     alarm: Option<&'static str>,
     is_cut_off: bool,
-    silent_pulses: u32,
-    was_leaderless: bool,
+    hears_blocks: bool,
+    /// The client expects `basic.qos` to change the consumers that are running, and not only later ones.
+    resizes_consumers: bool,
 }
 
-/// Why a connection is over.
-enum End {
-    SocketLost,
-    ClosedByClient,
-    Fault(Fault, MethodId),
+#[derive(Default)]
+struct Channel {
+    stage: Stage,
+    assembly: assembly::Assembly,
+    /// The method that answers each request that awaits its reply, unless the client wants none.
+    awaited: VecDeque<Option<Method>>,
+    last_confirmed: u64,
+    /// The queue that an empty name stands for.
+    last_queue: Option<Name>,
+    resizes_consumers: bool,
 }
 
-impl From<Fault> for End {
+#[derive(Default)]
+enum Stage {
+    /// The guard counts the channel against its limits.
+    Open(#[expect(dead_code, reason = "it is only held")] Guard),
+    /// The client has closed the channel, whose actor is still at work.
+    Closing,
+    /// The broker has closed the channel, and the client has yet to answer.
+    #[default]
+    Failed,
+}
+
+/// A fault that closes the connection, with the method that caused it.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", reply_text(.0))]
+pub(super) struct Exception(Fault, MethodId);
+
+impl From<Fault> for Exception {
     fn from(fault: Fault) -> Self {
-        Self::Fault(fault, MethodId::default())
+        Self(fault, MethodId::default())
     }
 }
 
-impl From<std::io::Error> for End {
-    fn from(_: std::io::Error) -> Self {
-        Self::SocketLost
-    }
-}
+impl Adapter for Amqp091 {
+    type Error = Exception;
+    type Handshake = handshake::Negotiation;
 
-pub(super) async fn serve(context: Arc<Context>, mut incoming: Incoming, mut outgoing: Outgoing, mut ends: Ends) {
-    let handshake =
-        timeout_at(ends.deadline, Box::pin(handshake::perform(&context, &mut incoming, &mut outgoing, &mut ends)));
-    match handshake.await.unwrap_or(Err(End::SocketLost)) {
-        Ok(Outcome::Here(admitted)) => attend(context, incoming, outgoing, admitted).await,
-        Ok(Outcome::Relayed(wire, name)) => Box::pin(relay::run(context, incoming, outgoing, wire, name)).await,
-        Err(end) => part(end, Some(ends.remote), &mut incoming, &mut outgoing).await,
-    }
-}
+    const RIGHTS_LOST: Code = Code::ConnectionForced;
 
-pub(super) async fn attend(context: Arc<Context>, mut incoming: Incoming, mut outgoing: Outgoing, admitted: Admitted) {
-    let (remote, frame_max) = (admitted.facts.remote, Some(admitted.facts.frame_max));
-    let describe = |login, properties: &_| handshake::describe(Login { frame_max, ..login }, properties);
-    let Seated { client, inbox, facts, listing, presence } = match admitted.seat(context, describe) {
-        Ok(seated) => seated,
-        Err(fault) => return part(handshake::refusal_to_open(fault), Some(remote), &mut incoming, &mut outgoing).await,
-    };
-    outgoing.put(0, &Method::ConnectionOpenOk);
-    let (channels, touched) = Default::default();
-    let (is_held_up, alarm, is_cut_off, silent_pulses, was_leaderless) = Default::default();
-    let mut connection = Connection {
-        inbox,
-        client,
-        incoming,
-        outgoing,
-        facts,
-        channels,
-        touched,
-        is_held_up,
-        alarm,
-        is_cut_off,
-        silent_pulses,
-        was_leaderless,
-    };
-    let Err(end) = connection.run().await;
-    drop(listing);
-    connection.dispatch();
-    let Connection { mut inbox, client, channels, mut incoming, mut outgoing, .. } = connection;
-    match &end {
-        End::Fault(Fault { code: Code::ConnectionForced | Code::InternalError, .. }, _) => client.dismiss(),
-        End::SocketLost => client.wait_for_news_of_relay().await,
-        _ => {}
+    fn complete(login: Login, facts: &ConnectionFacts) -> Login {
+        let format =
+            Format { frame_max: Some(facts.frame_max), frame_overhead: content_header_bytes(&[]), ..login.format };
+        let [hears_cancels, is_broker] =
+            ["consumer_cancel_notify", LINKS_CAPABILITY].map(|it| has_capability(facts, it));
+        Login { hears_cancels, is_broker, format, ..login }
     }
-    if !matches!(end, End::ClosedByClient) {
-        inbox.close();
-    }
-    drop(channels);
-    let replica = client.replica.clone();
-    // A node that is stopping waits for this, and so for the client to have been told why.
-    let lingering = Some(client).filter(|_| !replica.is_serving());
-    let end = match end {
-        End::ClosedByClient => tokio::select! {
-            biased;
-            reason = replica.dismissed() => Code::ConnectionForced.because(reason).into(),
-            end = wait_for_channels(&mut inbox) => end,
-            () = incoming.skip_to_end() => End::SocketLost,
-        },
-        end => end,
-    };
-    drop((presence, replica, inbox));
-    part(end, lingering.is_none().then_some(remote), &mut incoming, &mut outgoing).await;
-}
 
-/// A fault is logged if the client is named.
-async fn part(end: End, remote: Option<SocketAddr>, incoming: &mut Incoming, outgoing: &mut Outgoing) {
-    if let (End::Fault(fault, _), Some(remote)) = (&end, remote) {
-        tracing::warn!("closing the connection from {remote}: {fault}");
-    }
-    let is_clients_wish = matches!(end, End::ClosedByClient);
-    if matches!(timeout(CLOSE_TIMEOUT, take_leave(end, incoming, outgoing)).await, Ok(Ok(()))) && is_clients_wish {
-        let _ = timeout(HANG_UP_TIMEOUT, incoming.skip_to_end()).await;
-    }
-}
-
-/// `connection.close-ok` promises that all that came before it has been applied.
-async fn wait_for_channels(inbox: &mut UnboundedReceiver<ToClient>) -> End {
-    while let Some(message) = inbox.recv().await {
-        if let ToClient::Ended { channel, ending: crate::mailboxes::Ending::Lost } = message {
-            return output::channel_lost(channel).into();
-        }
-    }
-    End::ClosedByClient
-}
-
-async fn take_leave(end: End, incoming: &mut Incoming, outgoing: &mut Outgoing) -> Result<(), End> {
-    match end {
-        End::SocketLost => Ok(()),
-        End::ClosedByClient => Ok(outgoing.send(&Method::ConnectionCloseOk).await?),
-        End::Fault(fault, MethodId(class, method)) => {
-            let close =
-                Method::ConnectionClose { code: fault.code.number(), text: output::reply_text(&fault), class, method };
-            outgoing.send(&close).await?;
-            // Closing a socket with unread input resets it, and the client might never learn why.
-            match incoming.skip_to_close().await? {
-                Method::ConnectionCloseOk => Ok(()),
-                _ => Ok(outgoing.send(&Method::ConnectionCloseOk).await?),
-            }
-        }
-    }
-}
-
-impl Connection {
-    async fn run(&mut self) -> Result<std::convert::Infallible, End> {
-        let client = self.client.clone();
-        let mut dismissed = pin!(client.replica.dismissed());
-        let period = self.heartbeat().map_or(PULSE_WITHOUT_HEARTBEATS, |heartbeat| heartbeat / 2);
-        let mut pulse = interval_at(Instant::now() + period, period);
-        pulse.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        // Only now that it is listed, so that no change is missed.
-        self.review()?;
-        self.take_frames()?;
-        loop {
-            let may_read = !self.is_held_up && client.requests.has_room();
-            tokio::select! {
-                biased;
-                reason = &mut dismissed => return Err(Code::ConnectionForced.because(reason).into()),
-                _ = pulse.tick() => self.on_pulse(may_read && !self.outgoing.is_clogged())?,
-                Some(message) = self.inbox.recv() => {
-                    self.take_message(message)?;
-                    while let Ok(message) = self.inbox.try_recv() {
-                        self.take_message(message)?;
-                    }
-                }
-                progress = socket::transfer(&mut self.incoming, may_read && !self.outgoing.is_clogged(), &mut self.outgoing) => {
-                    if progress?.has_read {
-                        self.silent_pulses = 0;
-                        self.take_frames()?;
-                    }
-                }
-                () = wait_to_read(&client, self.is_held_up, self.alarm.is_some()), if !may_read => self.take_frames()?,
-            }
+    fn heartbeats(facts: &ConnectionFacts) -> Heartbeats {
+        let interval = Some(Duration::from_secs(facts.heartbeat_seconds.into())).filter(|it| !it.is_zero());
+        Heartbeats {
+            frame: HEARTBEAT_FRAME,
+            period: interval.map_or(PERIOD_WITHOUT_HEARTBEATS, |interval| interval / 2),
+            is_expected_by_client: interval.is_some(),
+            silence_max: interval.map(|interval| 2 * interval),
         }
     }
 
-    fn heartbeat(&self) -> Option<Duration> {
-        (self.facts.heartbeat_seconds > 0).then(|| Duration::from_secs(self.facts.heartbeat_seconds.into()))
+    fn silence(facts: &ConnectionFacts) -> End<Exception> {
+        tracing::warn!("closing the connection from {}: it has missed two heartbeats", facts.remote);
+        End::Lost
     }
 
-    fn on_pulse(&mut self, is_reading: bool) -> Result<(), End> {
-        let is_leaderless = self.client.login.is_link && self.client.replica.status().leader.is_none();
-        if std::mem::replace(&mut self.was_leaderless, is_leaderless) && is_leaderless {
-            return Err(Code::ConnectionForced.because(NO_MAJORITY).into());
-        }
-        let has_written = self.outgoing.take_activity();
-        if self.silent_pulses > 0 {
-            self.incoming.shrink();
-        }
-        // A client that is not being read cannot be blamed for silence, but it can for taking nothing.
-        let is_taking = has_written || self.outgoing.is_empty();
-        self.silent_pulses = if is_reading || !is_taking { self.silent_pulses.saturating_add(1) } else { 0 };
-        match self.heartbeat() {
-            Some(_) if self.silent_pulses > SILENT_PULSES_MAX => {
-                tracing::warn!("closing the connection from {}: it has missed two heartbeats", self.facts.remote);
-                return Err(End::SocketLost);
-            }
-            None if is_reading => return Ok(()),
-            // Only a write can show that a client that is not being read has gone.
-            _ => {}
-        }
-        if !has_written && self.outgoing.is_empty() {
-            self.outgoing.buffer.extend_from_slice(HEARTBEAT_FRAME);
-        }
+    fn new(io: Io) -> Self {
+        // kombu, which runs on py-amqp, expects the specification's meaning from any broker that is not called RabbitMQ.
+        let product = io.facts.client_properties.get("product").and_then(|value| value.as_string());
+        let (hears_blocks, resizes_consumers) =
+            (has_capability(&io.facts, "connection.blocked"), product == Some(b"py-amqp"));
+        let (channels, touched, alarm, is_cut_off) = Default::default();
+        Self { io, channels, touched, alarm, is_cut_off, hears_blocks, resizes_consumers }
+    }
+
+    fn io(&mut self) -> &mut Io {
+        &mut self.io
+    }
+
+    fn take_input(&mut self, input: &mut &[u8]) -> Result<Option<Wait>, End<Exception>> {
+        self.take_frames(input)
+    }
+
+    fn take_event(&mut self, channel: u16, event: Event, guard: Option<Guard>) -> Result<(), End<Exception>> {
+        self.put_event(channel, event);
+        self.io.output.guards.extend(guard);
         Ok(())
     }
+
+    fn end_channel(&mut self, channel: u16, fault: Option<(Fault, Label)>) -> Result<(), End<Exception>> {
+        self.put_end(channel, fault).map_err(End::Failed)
+    }
+
+    fn review(&mut self) {
+        self.note_blocks(self.alarm, !self.io.broker.has_majority());
+    }
+
+    fn flush(&mut self) -> Result<(), End<Exception>> {
+        self.dispatch();
+        Ok(())
+    }
+
+    fn describe(&self, report: &mut ConnectionReport, _: bool) {
+        report.is_blocked = self.why_blocked().is_some();
+        report.channel_count = self.channels.values().filter(|it| matches!(it.stage, Stage::Open(_))).count() as u64;
+    }
+
+    fn put_close(error: Option<&Exception>, out: &mut Vec<u8>) {
+        let close = error.map_or(Method::ConnectionCloseOk, |Exception(fault, MethodId(class, method))| {
+            let (code, text) = reply_of(fault);
+            Method::ConnectionClose { code, text, class: *class, method: *method }
+        });
+        put_method(out, 0, &close);
+    }
+
+    fn skip_to_close(input: &mut &[u8], out: &mut Vec<u8>) -> bool {
+        while let Ok(Some(frame)) = Frame::parse(input, FRAME_BYTES_MAX as usize).inspect_err(|_| *input = &[]) {
+            *input = &input[frame.wire_len()..];
+            match ((frame.kind, frame.channel) == (FrameKind::Method, 0)).then(|| Method::parse(frame.payload)) {
+                Some(Ok(Method::ConnectionClose { .. })) => put_method(out, 0, &Method::ConnectionCloseOk),
+                Some(Ok(Method::ConnectionCloseOk)) => {}
+                _ => continue,
+            }
+            return true;
+        }
+        false
+    }
 }
 
-async fn wait_to_read(client: &Client, is_held_up: bool, has_met_alarm: bool) {
-    match (is_held_up, has_met_alarm) {
-        (true, true) => client.context.alarms.cleared().await,
-        (true, false) => tokio::select! {
-            biased;
-            () = client.context.alarms.raised() => {}
-            () = client.replica.publish_budget.wait_for_room() => {}
-        },
-        (false, _) => client.requests.wait_for_room().await,
+impl Amqp091 {
+    /// Adds a method of the connection's own.
+    fn put(&mut self, channel: u16, method: &Method) {
+        self.io.output.put_unbudgeted(|out| put_method(out, channel, method));
     }
+
+    /// Tells the client if these block or unblock it.
+    fn note_blocks(&mut self, alarm: Option<&'static str>, is_cut_off: bool) {
+        let was_blocked = self.why_blocked().is_some();
+        (self.alarm, self.is_cut_off) = (alarm, is_cut_off);
+        if self.why_blocked().is_some() != was_blocked && self.hears_blocks {
+            let blocked = self.why_blocked().map(|reason| Method::ConnectionBlocked { reason: reason.into() });
+            self.put(0, &blocked.unwrap_or(Method::ConnectionUnblocked));
+        }
+    }
+
+    fn why_blocked(&self) -> Option<&'static str> {
+        self.is_cut_off.then_some(NO_MAJORITY).or(self.alarm)
+    }
+}
+
+fn has_capability(facts: &ConnectionFacts, name: &str) -> bool {
+    let capabilities = facts.client_properties.get("capabilities").and_then(|value| value.as_table());
+    capabilities.and_then(|all| all.get(name)?.as_bool()) == Some(true)
 }

@@ -7,12 +7,12 @@ use super::link::{LinkId, Stage};
 use super::outbound::Outbound;
 use super::requests::{Answer, Awaited};
 use super::session::{Link, Role, Session, delete};
-use crate::mailboxes::Input;
-use crate::ports::Need;
+use crate::shared::ports::Need;
 use lockstep_protocol::amqp10::{Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer};
 use lockstep_protocol::amqp091::{Method, REPLY_QUEUE, Table};
 use lockstep_protocol::archive::Cursor;
-use lockstep_protocol::log::{ChannelCommand, Withdrawal, put_command};
+use lockstep_protocol::channel::Request;
+use lockstep_protocol::log::{ChannelCommand, QueueDefinition, Withdrawal, put_command};
 use lockstep_protocol::{Code, Fault, Name};
 
 const NODE_CAPABILITIES: [&str; 3] = ["queue", "temporary-queue", "rabbitmq:volatile-queue"];
@@ -58,13 +58,12 @@ impl Session {
             }
         };
         let (question, refusal) =
-            question.map_or_else(|refusal| (Input::Barrier, Some(refusal)), |question| (question, None));
+            question.map_or_else(|refusal| (Request::Barrier, Some(refusal)), |question| (question, None));
         // The broker settles what it receives as it gives the outcome.
         let modes = [attach.sender_mode, if attach.is_receiver { attach.receiver_mode } else { 0 }];
-        shared.requests.ask_with(
-            question,
-            Awaited::Attach(id, Answer { name: attach.name.into(), modes, termini, refusal }.into()),
-        );
+        shared
+            .requests
+            .ask(question, Awaited::Attach(id, Answer { name: attach.name.into(), modes, termini, refusal }.into()));
         let link = Link { name, address, stage: Stage::Opening, is_detached_by_client: false, own_queue: None, role };
         self.links.insert(attach.handle, link);
         Ok(())
@@ -90,7 +89,7 @@ impl Session {
         let fault = fault.filter(|fault| !(is_receiver && fault.code == Code::ResourceLocked));
         let (refusal, mut termini) = (answer.refusal.or(fault.map(Failure::from)), Cursor(&answer.termini));
         let [theirs, ours] = [(); 2].map(|()| Value::read(&mut termini).unwrap_or(Value::NULL));
-        let (address, limit) = (link.address.as_deref(), shared.client.context.settings.message_bytes_max as u64);
+        let (address, limit) = (link.address.as_deref(), shared.io.broker.message_bytes_max() as u64);
         let put_ours = |fields: &mut Writer| {
             _ = fields.maybe(refusal.is_none().then_some(ours), |it, ours| put_terminus(it, ours, address))
         };
@@ -153,42 +152,29 @@ fn check_capabilities(wanted: Value, offered: &[&str]) -> Result<(), Failure> {
 }
 
 /// Each of these three gives the question whose answer decides the attach.
-fn open_coordinator(coordinator: Value, inbound: &mut Inbound) -> Result<Input, Failure> {
+fn open_coordinator(coordinator: Value, inbound: &mut Inbound) -> Result<Request, Failure> {
     check_capabilities(coordinator.fields::<1>()?[0], &COORDINATOR_CAPABILITIES)?;
     inbound.sink = Sink::Coordinator;
-    Ok(Input::Barrier)
+    Ok(Request::Barrier)
 }
 
-fn open_target(id: LinkId, target: &Terminus, inbound: &mut Inbound, shared: &mut Shared) -> Result<Input, Failure> {
+fn open_target(id: LinkId, target: &Terminus, inbound: &mut Inbound, shared: &mut Shared) -> Result<Request, Failure> {
     if target.is_dynamic {
         declare_node(id, shared);
     }
     let Some(address) = target.address.filter(|_| !target.is_dynamic).map(Address::parse).transpose()? else {
-        return Ok(Input::Barrier);
+        return Ok(Request::Barrier);
     };
     if let Some(rights) = &shared.publishing_rights {
         rights.check(&Need::to_publish(&address.exchange, &address.key))?;
     }
     declare_if_bare(&address, shared);
     let question = match address.queue() {
-        Some(queue) => declaration(queue.clone(), true, false),
-        None => {
-            let ([durable, auto_delete, internal, no_wait], (kind, arguments)) = ([false; 4], Default::default());
-            let exchange = address.exchange.clone();
-            Method::ExchangeDeclare {
-                exchange,
-                kind,
-                passive: true,
-                durable,
-                auto_delete,
-                internal,
-                no_wait,
-                arguments,
-            }
-        }
+        Some(queue) => Request::CheckQueue(queue.clone()),
+        None => Request::CheckExchange(address.exchange.clone()),
     };
     inbound.sink = Sink::Fixed(address);
-    Ok(Input::Method(question))
+    Ok(question)
 }
 
 fn open_source(
@@ -197,7 +183,7 @@ fn open_source(
     source: &Terminus,
     outbound: &mut Outbound,
     shared: &mut Shared,
-) -> Result<Input, Failure> {
+) -> Result<Request, Failure> {
     let copies = match source.distribution_mode {
         None | Some(b"move") => false,
         Some(b"copy") if !source.is_dynamic => true,
@@ -207,46 +193,41 @@ fn open_source(
         }
     };
     outbound.default_outcome = State::parse(source.default_outcome)?.outcome;
-    // An empty name stands for the queue that was declared last.
-    let mut queue = Name::default();
-    if source.is_dynamic {
-        declare_node(id, shared);
+    let queue = if source.is_dynamic {
+        declare_node(id, shared)
     } else {
         let address = Address::parse(source.address.unwrap_or_default())?;
         let of_exchange = || Condition::INVALID_FIELD.because("a source has to be a queue; bind one to the exchange");
-        queue = address.queue().ok_or_else(of_exchange)?.clone();
+        let queue = address.queue().ok_or_else(of_exchange)?.clone();
         if *queue == *REPLY_QUEUE {
             return Err(no_direct_replies());
         }
         declare_if_bare(&address, shared);
-    }
+        queue
+    };
+    let consumer = outbound.consumer.clone();
     if copies {
-        outbound.browse(queue.clone());
-        // Withdrawing nothing shows whether the client may read the queue.
-        let (mut records, (messages, destinations)) = (Vec::new(), Default::default());
-        put_command(&mut records, ChannelCommand::Withdraw(Withdrawal { queue, messages, destinations }.into()));
-        return Ok(Input::Transaction { records, settled: Vec::new() });
+        return Ok(Request::Browse { queue, consumer });
     }
-    let priority = attach.properties.entry("rabbitmq:priority").as_integer();
-    let arguments =
-        priority.into_iter().fold(Table::default(), |all, priority| all.with_integer("x-priority", priority));
-    let ([no_local, no_ack, exclusive, no_wait], consumer_tag) = ([false; 4], outbound.consumer.clone());
-    Ok(Input::Method(Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments }))
+    let priority = attach.properties.entry("rabbitmq:priority").as_integer().unwrap_or(0);
+    Ok(Request::Subscribe { queue, consumer, no_ack: false, exclusive: false, priority, has_allowance: true })
 }
 
-fn declaration(queue: Name, passive: bool, exclusive: bool) -> Method {
-    let ([auto_delete, no_wait], arguments) = ([false; 2], Table::default());
-    Method::QueueDeclare { queue, passive, durable: !exclusive, exclusive, auto_delete, no_wait, arguments }
-}
-
-fn declare_node(id: LinkId, shared: &mut Shared) {
-    shared.requests.ask(declaration(Name::default(), false, true), Awaited::Node(id));
+/// Declares a dynamic node, and gives its name.
+fn declare_node(id: LinkId, shared: &mut Shared) -> Name {
+    let (name, definition) =
+        (shared.io.broker.generate_name("amq.gen-"), QueueDefinition { exclusive: true, ..Default::default() });
+    shared
+        .requests
+        .ask(Request::DeclareQueue { name: name.clone(), definition, is_generated: true }, Awaited::Node(id));
+    name
 }
 
 /// As in RabbitMQ and Artemis. If the queue is there with other arguments, or the user may not, nothing comes of it.
 fn declare_if_bare(address: &Address, shared: &mut Shared) {
     if address.is_bare {
-        shared.requests.ask(declaration(address.key.clone(), false, false), Awaited::Nothing);
+        let definition = QueueDefinition { durable: true, ..QueueDefinition::default() };
+        shared.requests.ask(Request::declare_queue(address.key.clone(), definition), Awaited::Nothing);
     }
 }
 

@@ -1,49 +1,48 @@
 //! Takes the client's frames, and hands each to its session.
 
+use super::Amqp10;
 use super::link::Stage;
+use super::requests::Awaited;
 use super::session::{HANDLE_MAX, Session};
-use super::{Connection, End, Hold};
 use crate::connection::FRAME_BYTES_MAX;
-use lockstep_protocol::amqp10::{Attach, Begin, Condition, Descriptor, Disposition, Flow, Frame, Transfer};
+use crate::connection::adapter::{End, Wait};
+use lockstep_protocol::amqp10::{Attach, Begin, Condition, Descriptor, Disposition, Failure, Flow, Frame, Transfer};
 
 /// Credit that has been given cannot be relied on to be given back, and a socket that is not read passes no settlements.
 const GRACE_BYTES: usize = 8 << 20;
 
-impl Connection {
+impl Amqp10 {
     /// Takes every whole frame, but stops short of one that has to wait.
-    pub(super) fn take_frames(&mut self) -> Result<(), End> {
-        let mut buffer = std::mem::take(&mut self.incoming.buffer);
-        let (mut taken, mut touched) = (0, Vec::new());
-        let result = loop {
-            let frame = match Frame::parse(&buffer[taken..], FRAME_BYTES_MAX) {
-                Ok(Some(frame)) => frame,
-                Ok(None) => break Ok(None),
-                Err(failure) => break Err(failure.into()),
-            };
+    pub(super) fn take_frames(&mut self, input: &mut &[u8]) -> Result<Option<Wait>, End<Failure>> {
+        let (read_bytes, mut touched, mut wait) = (input.len(), Vec::new(), None);
+        while !self.is_closing
+            && wait.is_none()
+            && let Some(frame) = Frame::parse(input, FRAME_BYTES_MAX)?
+        {
             if touched.last() != Some(&frame.channel) {
                 touched.push(frame.channel);
             }
-            match self.take_frame(frame, buffer.len()) {
-                Ok(None) => taken += frame.wire_len,
-                stop => break stop,
-            }
-        };
-        buffer.drain(..taken);
-        self.incoming.buffer = buffer;
-        self.hold = result?;
+            wait = self.take_frame(frame, read_bytes)?;
+            *input = &input[if wait.is_none() { frame.wire_len } else { 0 }..];
+        }
+        if self.is_closing {
+            *input = &[];
+        }
         for channel in touched {
             self.sessions.get_mut(&channel).into_iter().for_each(|session| session.catch_up(&mut self.shared));
         }
-        Ok(())
+        Ok(wait)
     }
 
     pub(super) fn set_blocked(&mut self, is_blocked: bool) {
-        (self.shared.is_blocked, self.grace_bytes) = (is_blocked, GRACE_BYTES);
-        self.sessions.values_mut().for_each(|session| session.renew_all_credit(&mut self.shared));
+        if std::mem::replace(&mut self.shared.is_blocked, is_blocked) != is_blocked {
+            self.grace_bytes = GRACE_BYTES;
+            self.sessions.values_mut().for_each(|session| session.renew_all_credit(&mut self.shared));
+        }
     }
 
     #[inline]
-    fn take_frame(&mut self, frame: Frame, read_bytes: usize) -> Result<Option<Hold>, End> {
+    fn take_frame(&mut self, frame: Frame, read_bytes: usize) -> Result<Option<Wait>, End<Failure>> {
         if frame.body.is_empty() {
             return Ok(None);
         }
@@ -54,9 +53,15 @@ impl Connection {
             _ if frame.is_sasl || !(Descriptor::Begin..=Descriptor::Close).contains(&descriptor) => {
                 return illegal("has no place on an open connection");
             }
-            (Descriptor::Close, _) => return Err(End::ClosedByClient),
+            (Descriptor::Close, _) => {
+                self.sessions.values_mut().for_each(|session| session.release_links(shared));
+                shared.requests.ask_barrier(Awaited::Nothing);
+                self.is_closing = true;
+                return Ok(None);
+            }
             (Descriptor::Begin, None) => return self.begin(channel, &Begin::parse(value)?).map(|()| None),
-            (Descriptor::Begin, Some(session)) if session.is_ended_by_client => return Ok(Some(Hold::Answer)),
+            // The number is that of a session which is still closing.
+            (Descriptor::Begin, Some(session)) if session.is_ended_by_client => return Ok(Some(Wait::News)),
             (Descriptor::Begin, Some(_)) => return illegal("came on a channel that has a session"),
             (_, Some(session)) if !session.is_ended_by_client => session,
             _ => return illegal("came on a channel that has no session"),
@@ -76,12 +81,12 @@ impl Connection {
             }
             Descriptor::Transfer => {
                 let transfer = Transfer::parse(value)?;
-                if !shared.client.replica.publish_budget.has_room_for(read_bytes) {
-                    return Ok(Some(Hold::Room));
+                if !shared.io.broker.has_room_to_publish(read_bytes) {
+                    return Ok(Some(Wait::RoomToPublish));
                 }
                 if shared.is_blocked && !session.is_coordinator(transfer.handle) {
                     let Some(left) = self.grace_bytes.checked_sub(frame.wire_len) else {
-                        return Ok(Some(Hold::EndOfAlarm));
+                        return Ok(Some(Wait::News));
                     };
                     self.grace_bytes = left;
                 }
@@ -103,7 +108,7 @@ impl Connection {
                         .into());
                 }
                 if session.links.get(&attach.handle).is_some_and(|link| link.is_detached_by_client) {
-                    return Ok(Some(Hold::Answer));
+                    return Ok(Some(Wait::News));
                 }
                 session.attach(&attach, shared)
             }
@@ -124,8 +129,8 @@ impl Connection {
         Ok(None)
     }
 
-    fn begin(&mut self, channel: u16, begin: &Begin) -> Result<(), End> {
-        let limit = self.shared.facts.channel_max;
+    fn begin(&mut self, channel: u16, begin: &Begin) -> Result<(), End<Failure>> {
+        let limit = self.shared.io.facts.channel_max;
         if channel > limit {
             return Err(Condition::FRAMING_ERROR
                 .because(format!("a channel is above the channel-max of {limit}"))

@@ -6,6 +6,7 @@ use super::requests::Unconfirmed;
 use super::transactions::Order;
 use crate::auth::Rights;
 use crate::channel::{Client, check_publishes};
+use crate::connection::adapter::{Broker, Io};
 use crate::runtime::Permit;
 use lockstep_protocol::amqp10::{Address, Arrival, Condition, Failure, Flow, Transfer, Verdict};
 use lockstep_protocol::amqp091::{Properties, Property, REPLY_QUEUE, is_reply_address};
@@ -42,7 +43,7 @@ struct Head {
 struct Partial {
     head: Head,
     payload: Vec<u8>,
-    permits: Vec<Permit>,
+    permit: Option<Permit>,
 }
 
 impl Inbound {
@@ -112,24 +113,19 @@ impl Inbound {
         }
         head.is_settled |= transfer.is_settled;
         head.transaction = transfer.state.transaction.map(super::transactions::parse_id).or(head.transaction);
-        let limit = shared.client.context.settings.message_bytes_max;
+        let limit = shared.io.broker.message_bytes_max();
         let result = if partial.as_ref().map_or(0, |partial| partial.payload.len()) + payload.len() > limit {
             Err(Condition::MESSAGE_SIZE_EXCEEDED
                 .because(format!("the message is larger than the max-message-size of {limit} bytes")))
         } else if partial.is_none() && !transfer.has_more {
             self.take_message(link, head, payload, shared)
         } else {
-            let mut partial =
-                partial.unwrap_or_else(|| Partial { head, payload: Vec::new(), permits: Vec::new() }.into());
+            let mut partial = partial.unwrap_or_else(|| Partial { head, payload: Vec::new(), permit: None }.into());
             partial.payload.extend_from_slice(payload);
             if transfer.has_more {
                 partial.head = head;
                 shared.transactions.count_unfinished(head.transaction, 1);
-                partial.permits.extend(
-                    (!payload.is_empty())
-                        .then(|| shared.client.hold_unfinished(payload.len() + size_of::<Permit>()))
-                        .transpose()?,
-                );
+                shared.io.broker.unfinished().hold(&mut partial.permit, payload.len())?;
                 self.partial = Some(partial);
                 return Ok(None);
             }
@@ -152,16 +148,16 @@ impl Inbound {
             Sink::Anonymous => Address::parse(arrival.to()?).map(|address| named.get_or_init(|| address))?,
             Sink::Coordinator => return Order::parse(link.1, head.id, payload).map(Some),
         };
-        let Shared { client, publishing_rights: rights, requests, transactions, .. } = shared;
-        let write = |out: &mut Vec<u8>| put_publish(out, &arrival, address, client, rights.as_deref());
+        let Shared { io: Io { broker, .. }, publishing_rights: rights, requests, transactions, .. } = shared;
+        let write = |out: &mut Vec<u8>| put_publish(out, &arrival, address, &**broker, rights.as_deref());
         match head.transaction {
             Some(id) => {
-                transactions.stage(id, client, write)?;
+                transactions.stage(id, broker.unfinished(), write)?;
                 (!head.is_settled)
                     .then(|| shared.put_disposition(link.0, true, [head.id; 2], Some(Verdict::AcceptedIn(id))));
             }
             None => {
-                requests.has_replies |= address.queue().is_some_and(|queue| is_reply_address(queue));
+                requests.gatherer.has_replies |= address.queue().is_some_and(|queue| is_reply_address(queue));
                 requests
                     .publish(Unconfirmed { link, first_id: head.id, count: 1, is_settled: head.is_settled }, write)?;
             }
@@ -175,13 +171,13 @@ fn put_publish(
     out: &mut Vec<u8>,
     arrival: &Arrival,
     destination: &Address,
-    client: &Client,
+    broker: &dyn Broker,
     rights: Option<&Rights>,
 ) -> Result<(), Failure> {
     let start = out.len();
     // An application property may be called CC, and be anything.
     let vet = |properties: &Properties| {
-        client
+        broker
             .vet(&properties.with(Property::Headers, None), 0)
             .map_err(|fault| Condition::UNAUTHORIZED_ACCESS.because(fault.cause))?;
         if properties.get(Property::ReplyTo) == Some(REPLY_QUEUE) {
@@ -189,7 +185,7 @@ fn put_publish(
         }
         check_scheduling(properties.headers()).map_err(|fault| Condition::INVALID_FIELD.because(fault.cause))
     };
-    arrival.put_publish(out, destination, || client.context.platform.wall_millis(), vet)?;
+    arrival.put_publish(out, destination, || broker.wall_millis(), vet)?;
     let verdict = rights.map_or(Ok(()), |rights| check_publishes(rights, &out[start..]).1);
     Ok(verdict.inspect_err(|_| out.truncate(start))?)
 }

@@ -6,10 +6,12 @@ use super::inbound::Inbound;
 use super::link::{LinkState, Stage};
 use super::outbound::Outbound;
 use super::requests::Awaited;
-use crate::context::Place;
+use crate::runtime::Guard;
+use crate::shared::context::Place;
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp10::{Begin, Condition, Descriptor, Failure, Flow, Writer};
 use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::channel::Request;
 use lockstep_protocol::ledger::Ledger;
 use lockstep_protocol::log::Counted;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -40,7 +42,8 @@ pub(super) struct Session {
     pub last_taken_back: u64,
     /// The links whose credit is to be looked at once the frames that have come are taken.
     pub stirred: BTreeSet<u32>,
-    _place: Place,
+    /// Counts the session against the limits on channels.
+    _counted: Guard,
 }
 
 pub(super) struct Link {
@@ -60,12 +63,7 @@ pub(super) enum Role {
 
 impl Session {
     pub fn begin(channel: u16, begin: &Begin, shared: &mut Shared) -> Result<Self, Failure> {
-        let place = Place::take(
-            &shared.client.context,
-            &shared.client.login.user,
-            &shared.client.login.virtual_host,
-            Counted::Channels,
-        )?;
+        let counted = shared.io.broker.count_channel()?;
         shared.put(channel, Descriptor::Begin, |fields| {
             fields.ushort(channel).uint(0).uint(INCOMING_WINDOW).uint(OUTGOING_WINDOW).uint(HANDLE_MAX);
         });
@@ -82,7 +80,7 @@ impl Session {
             unsettled: Ledger::default(),
             last_taken_back: 0,
             stirred: BTreeSet::new(),
-            _place: place,
+            _counted: counted,
         })
     }
 
@@ -118,7 +116,7 @@ impl Session {
                 self.close_link(handle, Some(failure), true, shared);
             }
             Role::Inbound(inbound) => inbound.take_flow(flow),
-            Role::Outbound(outbound) => outbound.take_flow(flow, (self.channel, handle), shared),
+            Role::Outbound(outbound) => outbound.take_flow(flow, shared),
         }
         self.stirred.insert(handle);
         Ok(())
@@ -145,7 +143,7 @@ impl Session {
             let state = match (&mut link.role, link.stage) {
                 (Role::Inbound(inbound), Stage::Open) => inbound.renew_credit(handle, shared.is_blocked),
                 (Role::Outbound(outbound), Stage::Opening | Stage::Open) => {
-                    outbound.pass_on_credit((self.channel, handle), link.stage, shared);
+                    outbound.pass_on_credit((self.channel, handle), shared);
                     None
                 }
                 _ => None,
@@ -175,7 +173,7 @@ impl Session {
     pub fn close_link(&mut self, handle: u32, failure: Option<Failure>, is_closing: bool, shared: &mut Shared) {
         if self.release_link(handle, shared) {
             if let Some(failure) = &failure {
-                tracing::info!("detaching a link of {}: {failure}", shared.facts.remote);
+                tracing::info!("detaching a link of {}: {failure}", shared.io.facts.remote);
             }
             shared.requests.ask_barrier(Awaited::Detach { link: (self.channel, handle), failure, is_closing });
         }
@@ -194,7 +192,7 @@ impl Session {
     pub fn close(&mut self, failure: Option<Failure>, shared: &mut Shared) {
         if self.stage == Stage::Open {
             if let Some(failure) = &failure {
-                tracing::info!("ending session {} of {}: {failure}", self.channel, shared.facts.remote);
+                tracing::info!("ending session {} of {}: {failure}", self.channel, shared.io.facts.remote);
             }
             self.release_links(shared);
             self.stage = Stage::Closing;
@@ -232,7 +230,5 @@ impl Session {
 }
 
 pub(super) fn delete(queue: Name, shared: &mut Shared) {
-    shared
-        .requests
-        .ask(Method::QueueDelete { queue, if_unused: false, if_empty: false, no_wait: false }, Awaited::Nothing);
+    shared.requests.ask(Request::DeleteQueue { name: queue, if_unused: false, if_empty: false }, Awaited::Nothing);
 }

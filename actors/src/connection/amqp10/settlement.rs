@@ -5,8 +5,8 @@ use super::deliveries::{Unsettled, Waiting};
 use super::requests::{Awaited, Enlisted};
 use super::session::{Role, Session};
 use super::transactions::parse_id;
-use crate::mailboxes::Input;
 use lockstep_protocol::amqp10::{Condition, Disposition, Failure, Verdict};
+use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
 
 impl Session {
@@ -58,8 +58,8 @@ impl Session {
                 _ => None,
             };
             // Unlike a plain settlement, this is declined if the machine has taken one of them back.
-            let commit = Input::Transaction { records: Vec::new(), settled };
-            shared.requests.ask_with(commit, Awaited::Settled { channel: self.channel, ids: [first, last], verdict });
+            let commit = Request::Transaction { records: Vec::new(), settled };
+            shared.requests.ask(commit, Awaited::Settled { channel: self.channel, ids: [first, last], verdict });
         }
         Ok(())
     }

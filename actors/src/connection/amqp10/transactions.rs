@@ -1,13 +1,13 @@
 //! Local transactions. Each is gathered here, and goes to the channel whole, so it is one entry of the log.
 
-use super::Connection;
+use super::Amqp10;
 use super::link::LinkId;
 use super::requests::{Awaited, Enlisted};
-use crate::channel::{Client, check_publishes};
-use crate::mailboxes::Input;
+use crate::channel::{Client, Staged, Unfinished, check_publishes, check_transaction_size};
 use crate::runtime::Permit;
 use lockstep_protocol::Fault;
 use lockstep_protocol::amqp10::{Condition, Control, Failure, Sections, State, Verdict};
+use lockstep_protocol::channel::Request;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::Outcome;
 use std::collections::BTreeMap;
@@ -28,9 +28,7 @@ pub(super) struct Transactions {
 #[derive(Default)]
 struct Transaction {
     coordinator: LinkId,
-    records: Vec<u8>,
-    permits: Vec<Permit>,
-    enlisted: Vec<Enlisted>,
+    staged: Staged<Enlisted>,
     /// Its messages of many frames that have begun and not ended.
     unfinished: i32,
     /// One of its messages was refused, so it cannot be committed.
@@ -71,20 +69,17 @@ impl Transactions {
     pub fn stage(
         &mut self,
         id: u64,
-        client: &Client,
+        budget: &Unfinished,
         write: impl FnOnce(&mut Vec<u8>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let transaction = self.open.get_mut(&id).ok_or_else(unknown)?;
         transaction.doom.clone().map_or(Ok(()), |cause| Err(rolled_back(&cause)))?;
-        let before = transaction.records.len();
-        write(&mut transaction.records)?;
-        transaction.check_size()?;
-        transaction.permits.push(client.hold_unfinished(transaction.records.len() - before)?);
-        Ok(())
+        let settlements = transaction.staged.settled.len();
+        transaction.staged.publish(Some(budget), |out| write(out).and_then(|()| check_size(out.len(), settlements)))
     }
 
     pub fn enlist(&mut self, id: u64, delivery: Enlisted) -> Result<(), Failure> {
-        self.open.get_mut(&id).ok_or_else(unknown).map(|transaction| transaction.enlisted.push(delivery))
+        self.open.get_mut(&id).ok_or_else(unknown).map(|transaction| transaction.staged.settled.push(delivery))
     }
 
     pub fn count_unfinished(&mut self, id: Option<u64>, change: i32) {
@@ -99,37 +94,32 @@ impl Transactions {
     pub fn doom(&mut self, id: u64, cause: &Failure) {
         if let Some(transaction) = self.open.get_mut(&id) {
             transaction.doom.get_or_insert_with(|| cause.clone());
-            (transaction.records, transaction.permits) = Default::default();
+            transaction.staged.drop_publishes();
         }
     }
 
     pub fn abandon(&mut self, coordinator: LinkId) {
         let ended = self.open.extract_if(.., |_, transaction| transaction.coordinator == coordinator);
-        self.abandoned.extend(ended.flat_map(|(_, transaction)| transaction.enlisted));
+        self.abandoned.extend(ended.flat_map(|(_, transaction)| transaction.staged.settled));
     }
 
     pub fn forget_session(&mut self, channel: u16) {
-        for delivery in self.open.values_mut().flat_map(|it| &mut it.enlisted).chain(&mut self.abandoned) {
+        for delivery in self.open.values_mut().flat_map(|it| &mut it.staged.settled).chain(&mut self.abandoned) {
             delivery.place.take_if(|(of, _)| *of == channel);
         }
     }
 }
 
-impl Transaction {
-    fn check_size(&self) -> Result<(), Failure> {
-        if self.records.len() + self.enlisted.len() * SETTLEMENT_BYTES > TRANSACTION_BYTES_MAX {
-            let cause = format!("the transaction is larger than the limit of {TRANSACTION_BYTES_MAX} bytes");
-            return Err(Condition::RESOURCE_LIMIT_EXCEEDED.because(cause));
-        }
-        Ok(())
-    }
+fn check_size(record_bytes: usize, settlements: usize) -> Result<(), Failure> {
+    let verdict = check_transaction_size(record_bytes + settlements * SETTLEMENT_BYTES);
+    verdict.map_err(|fault| Condition::RESOURCE_LIMIT_EXCEEDED.because(fault.cause))
 }
 
 fn rolled_back(cause: &Failure) -> Failure {
     Condition::ROLLBACK.because(cause.to_string())
 }
 
-impl Connection {
+impl Amqp10 {
     pub(super) fn coordinate(&mut self, channel: u16, Order { handle, delivery_id, discharge }: Order) {
         let (link, transactions) = ((channel, handle), &mut self.shared.transactions);
         let result =
@@ -154,22 +144,25 @@ impl Connection {
 
     fn discharge(&mut self, link: LinkId, delivery_id: u32, id: u64, fails: bool) -> Result<(), Failure> {
         let transaction = self.shared.transactions.open.remove(&id).ok_or_else(unknown)?;
+        let Staged { records, settled: enlisted, .. } = transaction.staged;
         // The user's rights may have changed since the messages were sent.
         let rights = self.shared.publishing_rights.as_deref();
-        let denial = rights.and_then(|rights| check_publishes(rights, &transaction.records).1.err());
+        let denial = rights.and_then(|rights| check_publishes(rights, &records).1.err());
         let unfinished = (transaction.unfinished > 0)
             .then(|| Condition::ILLEGAL_STATE.because("one of its messages has not come whole"));
-        let cause =
-            transaction.check_size().err().or(transaction.doom.clone()).or(unfinished).or(denial.map(Failure::from));
-        let (Transaction { records, enlisted, .. }, awaited) =
-            (transaction, |enlisted| Awaited::Discharge { link, delivery_id, enlisted });
+        let cause = check_size(records.len(), enlisted.len())
+            .err()
+            .or(transaction.doom)
+            .or(unfinished)
+            .or(denial.map(Failure::from));
+        let awaited = |enlisted| Awaited::Discharge { link, delivery_id, enlisted };
         if fails || cause.is_some() {
             self.roll_back(enlisted);
             cause.filter(|_| !fails).map_or(Ok(()), |cause| Err(rolled_back(&cause)))?;
             self.shared.requests.ask_barrier(awaited(Vec::new()));
         } else {
             let settled = enlisted.iter().map(|delivery| (delivery.tag, delivery.outcome)).collect();
-            self.shared.requests.ask_with(Input::Transaction { records, settled }, awaited(enlisted));
+            self.shared.requests.ask(Request::Transaction { records, settled }, awaited(enlisted));
         }
         Ok(())
     }

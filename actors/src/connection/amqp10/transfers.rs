@@ -7,7 +7,7 @@ use super::link::{LinkState, Stage};
 use super::outbound::Outbound;
 use super::session::{Role, Session};
 use super::transactions::Order;
-use crate::content::parse;
+use crate::shared::content::parse;
 use lockstep_protocol::amqp10::{Condition, Descriptor, Failure, Transfer, put_departure, put_frame_with};
 use lockstep_protocol::log::Outcome;
 
@@ -76,12 +76,8 @@ impl Session {
                     let state = LinkState(handle, link.delivery_count as u32, link.credit(), drained.is_some());
                     self.put_flow(Some(state), shared);
                 }
-                Waiting::Drain(handle) => {
-                    let id = (self.channel, handle);
-                    self.outbound(handle).into_iter().for_each(|link| link.ask_to_drain(id, shared));
-                }
-                Waiting::Guard(_) if shared.outgoing.is_empty() => {}
-                Waiting::Guard(guard) => shared.outgoing.guards.push(guard),
+                Waiting::Drain(handle) => self.outbound(handle).into_iter().for_each(|link| link.ask_to_drain(shared)),
+                Waiting::Guard(guard) => shared.io.output.guards.push(guard),
             }
         }
     }
@@ -110,13 +106,13 @@ impl Session {
             _ = if is_settled { self.unsettled.skip() } else { self.unsettled.push(Unsettled::new(handle, tag)) };
         }
         while sent < total && self.remote_window > 0 {
-            let end = total.min(sent + shared.facts.frame_max as usize - TRANSFER_BYTES_MAX);
+            let end = total.min(sent + shared.io.facts.frame_max as usize - TRANSFER_BYTES_MAX);
             let parts = [
                 &head[sent.min(head.len())..end.min(head.len())],
                 &tail[sent.saturating_sub(head.len())..end.saturating_sub(head.len())],
             ];
             put_frame_with(
-                &mut shared.outgoing.buffer,
+                &mut shared.io.output.bytes,
                 self.channel,
                 Descriptor::Transfer,
                 |fields| {

@@ -4,8 +4,8 @@
 //! a time. So other clients' entries go between them, and wait for no more than one.
 
 use super::pending::Pending;
-use crate::replica::{Batch, Order};
 use crate::runtime::{Budget, Permit};
+use crate::shared::replica::{Batch, Order};
 use lockstep_protocol::ConnectionId;
 use lockstep_protocol::log::{ChannelCommand, Command, HostCommand, Record, RecordKind, Records};
 use parking_lot::Mutex;

@@ -1,7 +1,7 @@
 //! When to stand for election: after a timeout, or at once when there is good reason to think that nobody leads.
 
 use super::Driver;
-use crate::replica::{Majority, ToRaft};
+use crate::shared::replica::{Majority, ToRaft};
 use lockstep_protocol::NodeId;
 use std::ops::Range;
 use std::time::Duration;

@@ -2,7 +2,7 @@
 
 use super::followers::Follower;
 use super::{APPEND_BYTES_MAX, APPENDS_IN_FLIGHT_MAX, Driver, TICK, wire};
-use crate::replica::{Applied, ToApplier, ToRaft};
+use crate::shared::replica::{Applied, ToApplier, ToRaft};
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
 use lockstep_protocol::peer::RaftMessage;

@@ -1,6 +1,6 @@
 //! The log as raft-rs sees it. It never reads the disk: what is not in memory is asked for, and offered later.
 
-use crate::replica::{Replica, run_of};
+use crate::shared::replica::{Replica, run_of};
 use lockstep_protocol::Position;
 use lockstep_protocol::log::{Entry, Seats};
 use lockstep_storage::Tail;

@@ -18,10 +18,10 @@ mod wire;
 pub(super) use log::Log;
 
 use super::writer::WriterHandle;
-use crate::context::Context;
-use crate::ports::EventKind;
-use crate::replica::{Applied, PeerEvent, Replica, ToApplier, ToKeeper, ToRaft};
 use crate::runtime::{Address, Behaviour, spawn};
+use crate::shared::context::Context;
+use crate::shared::ports::EventKind;
+use crate::shared::replica::{Applied, PeerEvent, Replica, ToApplier, ToKeeper, ToRaft};
 use bytes::Bytes;
 use lockstep_protocol::limits::ENTRY_BYTES_MAX;
 use lockstep_protocol::peer::{FRAME_BYTES_MAX, RaftKind, RaftMessage};

@@ -1,7 +1,7 @@
 //! A batch in the proposer's hands, where it can be cut between its records.
 
-use crate::replica::{Batch, Order};
 use crate::runtime::{Guard, Permit};
+use crate::shared::replica::{Batch, Order};
 use bytes::Bytes;
 use lockstep_protocol::log::{RecordKind, split_records};
 use std::collections::VecDeque;

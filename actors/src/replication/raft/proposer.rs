@@ -3,9 +3,9 @@
 use super::Driver;
 use super::backlog::Backlogs;
 use super::pending::Pending;
-use crate::context::Context;
-use crate::meters::Histogram;
-use crate::replica::{Applied, Batch, Order, Replica, ToGroup, ToRaft};
+use crate::shared::context::Context;
+use crate::shared::meters::Histogram;
+use crate::shared::replica::{Applied, Batch, Order, Replica, ToGroup, ToRaft};
 use bytes::Bytes;
 use lockstep_protocol::limits::{ENTRY_BYTES_MAX, RECORD_BYTES_MAX};
 use lockstep_protocol::log::{BLOCK_BYTES, GroupCommand, Origin, put_command};

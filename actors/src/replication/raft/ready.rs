@@ -1,9 +1,9 @@
 //! Carrying out what Raft has decided: writing, sending, and releasing committed entries.
 
 use super::{APPEND_BYTES_MAX, Driver, wire};
-use crate::replica::{ToApplier, ToRaft};
 use crate::replication::writer::WriterHandle;
 use crate::runtime::spawn_task;
+use crate::shared::replica::{ToApplier, ToRaft};
 use lockstep_protocol::log::Entry;
 use lockstep_protocol::peer::{Frame, Head, RaftKind};
 use lockstep_protocol::{GroupId, Incarnation, NodeId, Position};
@@ -178,7 +178,7 @@ impl Driver {
 
 /// Sent when it is dropped, so that a read that dies is not waited for.
 struct ReadAnswer {
-    replica: std::sync::Arc<crate::replica::Replica>,
+    replica: std::sync::Arc<crate::shared::replica::Replica>,
     first: u64,
     entries: Vec<Entry>,
 }

@@ -3,7 +3,7 @@
 //! Each step follows from the log and the placement alone, so the next leader goes on where this one died.
 
 use super::Driver;
-use crate::replica::Batch;
+use crate::shared::replica::Batch;
 use lockstep_protocol::log::{GroupCommand, LayoutCommand, RegistryCommand, Seats};
 use lockstep_protocol::{GroupId, NodeId};
 use std::collections::BTreeSet;

@@ -3,8 +3,8 @@
 //! raft-rs would have them count when they are applied, so it is only told the result, and never sees a change as one.
 
 use super::{Driver, Log};
-use crate::replica::ToGroup;
 use crate::replication::MOVED;
+use crate::shared::replica::ToGroup;
 use bytes::Bytes;
 use lockstep_protocol::log::{GroupCommand, Seats, seats_in};
 use lockstep_protocol::machine::Placement;

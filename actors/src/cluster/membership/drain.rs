@@ -1,0 +1,43 @@
+//! Handing over leadership and clients, before maintenance or a stop. It lasts until it is ended, or the node restarts.
+
+use crate::shared::context::{Context, Directory};
+use crate::shared::mailboxes::ToClient;
+use lockstep_protocol::Code;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+use tokio::time::timeout;
+
+/// Enough for a second try, after an heir that did not stand.
+const HANDOVER_TIMEOUT: Duration = Duration::from_millis(1500);
+
+pub(crate) async fn set_drained(context: &Arc<Context>, is_drained: bool) {
+    if !is_drained {
+        if context.is_drained.swap(false, Ordering::Relaxed) {
+            tracing::info!("taking clients again");
+        }
+        return context.peers.announce(context);
+    }
+    tracing::info!("draining: handing over leadership and closing connections");
+    step_aside(context).await;
+    let reason = "this node is being drained for maintenance; connect to another";
+    for listed in context.census.connections() {
+        let _ = listed.inbox.send(ToClient::Close(Code::ConnectionForced.because(reason)));
+    }
+    crate::shared::context::dismiss_relayed(context, reason).await;
+}
+
+/// Resolves once others lead all that they can, or have had the time to.
+pub(crate) async fn step_aside(context: &Context) {
+    context.is_drained.store(true, Ordering::Relaxed);
+    context.peers.announce(context);
+    let mut led = context.replicas();
+    led.retain(|replica| {
+        let is_heir = |node| node != context.id && context.peers.reaches(node) && !context.peers.is_drained(node);
+        replica.leads() && replica.status().seats.voters.into_iter().any(is_heir)
+    });
+    led.iter().for_each(|replica| replica.hand_over());
+    // Its vote may be needed until the heir has won.
+    let has_heirs = |_: &Directory| led.iter().all(|it| !it.leads() && it.status().leader.is_some()).then_some(());
+    let _ = timeout(HANDOVER_TIMEOUT, context.directory.wait(has_heirs)).await;
+}

@@ -1,0 +1,8 @@
+//! This node among the others: its peer connections, its membership, and the requests that it forwards.
+//!
+//! The replication supervisor runs the tasks that are defined here.
+
+pub(crate) mod forward;
+pub(crate) mod membership;
+pub(crate) mod orphans;
+pub(crate) mod peers;

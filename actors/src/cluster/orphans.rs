@@ -1,0 +1,67 @@
+//! A copy belongs to a runtime parameter, which is in another group's log. Every node sees to it that none outlasts its own.
+
+use crate::shared::context::{Context, Directory};
+use crate::shared::replica::Batch;
+use lockstep_protocol::log::{HostCommand, ParameterKey};
+use lockstep_protocol::machine::{Machine, Registry};
+use lockstep_protocol::{GroupId, Name, QueueId};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::{sleep, timeout};
+
+/// A node that has yet to hear of a deletion may make the copy after it, so each change is followed by two looks.
+const LOOK_DELAYS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(3)];
+
+/// A virtual host without a majority must not hold up the others.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub(crate) async fn watch(context: Arc<Context>) {
+    let mut seen = None;
+    loop {
+        let outline = |directory: &Directory| {
+            let serving = directory.replicas.values().filter(|replica| replica.is_serving());
+            let parameters = directory.registry.as_ref()?.parameters.values().map(|(_, revision)| *revision);
+            Some(Vec::from_iter(serving.map(|replica| replica.incarnation.0).chain(parameters)))
+        };
+        seen =
+            Some(context.directory.wait(|directory| outline(directory).filter(|it| Some(it) != seen.as_ref())).await);
+        for delay in LOOK_DELAYS {
+            sleep(delay).await;
+            if !promote_orphans(&context).await {
+                seen = None;
+            }
+        }
+    }
+}
+
+/// Whether all that there were have been promoted.
+pub(crate) async fn promote_orphans(context: &Arc<Context>) -> bool {
+    let mut is_done = true;
+    for replica in context.replicas().into_iter().filter(|replica| replica.is_serving()) {
+        let list =
+            |machine: &Machine| Some(Vec::from_iter(machine.host()?.copies().map(|(owner, id)| (owner.clone(), id))));
+        let copies = replica.inspect(list).await.flatten().unwrap_or_default();
+        let orphans = async || orphans(&*context.registry().await, replica.group, &copies);
+        if !copies.is_empty() && !orphans().await.is_empty() {
+            let promote = async {
+                // The parameter may only be new.
+                context.register(&[]).await;
+                let orphans = orphans().await;
+                crate::cluster::forward::commit(context, replica.group, || {
+                    Batch::of_all(orphans.iter().copied().map(HostCommand::Promote))
+                })
+                .await;
+            };
+            is_done &= timeout(PATIENCE, promote).await.is_ok();
+        }
+    }
+    is_done
+}
+
+fn orphans(registry: &Registry, group: GroupId, copies: &[((Name, Name), QueueId)]) -> Vec<QueueId> {
+    let Some(virtual_host) = registry.name_of(group) else { return Vec::new() };
+    let is_owned = |(component, name)| {
+        registry.parameters.contains_key(&ParameterKey::OfHost { virtual_host: virtual_host.clone(), component, name })
+    };
+    copies.iter().filter(|(owner, _)| !is_owned(owner.clone())).map(|(_, id)| *id).collect()
+}

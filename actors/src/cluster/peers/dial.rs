@@ -1,0 +1,149 @@
+//! Dialling a peer, and the sending end of a lane.
+
+use super::{SILENCE_MAX, Wire, handshake, silence};
+use crate::Socket;
+use crate::shared::context::{Context, Lane, LaneKind, Link, PING_INTERVAL, Queue, ping};
+use crate::shared::replica::PeerEvent;
+use lockstep_protocol::NodeId;
+use lockstep_protocol::peer::{Hello, Purpose};
+use std::convert::Infallible;
+use std::io::{ErrorKind, Result};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter};
+use tokio::time::{Instant, timeout, timeout_at};
+
+const RETRY_MIN: Duration = Duration::from_millis(25);
+const RETRY_MAX: Duration = Duration::from_millis(500);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Frames are queued only while this lives.
+struct Connected<'a>(&'a Context, &'a Lane);
+
+impl Drop for Connected<'_> {
+    fn drop(&mut self) {
+        self.0.peers.links.update(|_| *self.1.queue.lock() = None);
+    }
+}
+
+pub(crate) async fn keep_lane(context: Arc<Context>, peer: NodeId, kind: LaneKind) {
+    let link = context.peers.link(peer);
+    let lane = &link.lanes[kind as usize];
+    let (mut retry, mut last_complaint, mut failures) = (RETRY_MIN, String::new(), 0);
+    loop {
+        let (addresses, name) = (addresses(&context, peer), context.name_of(peer));
+        let (address, is_best) = (&addresses[failures % addresses.len()], failures % addresses.len() == 0);
+        let error = match dial(&context, address, Purpose::Lane, Some(peer)).await {
+            Ok(Wire { version, socket: Socket { mut reader, writer, .. }, .. }) => {
+                if kind == LaneKind::Control {
+                    tracing::info!("connected to node {name}");
+                }
+                (retry, last_complaint) = (RETRY_MIN, String::new());
+                context.peers.links.update(|_| *lane.queue.lock() = Some(Queue::speaking(version)));
+                (*link.dialled.lock(), failures) = (address.clone(), 0);
+                let connected = Connected(&context, lane);
+                context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Connected));
+                let Err(error) = tokio::select! {
+                    biased;
+                    result = hear_pongs(&mut reader) => result,
+                    result = send_frames(&context, &link, lane, writer) => result,
+                };
+                drop(connected);
+                error
+            }
+            Err(error) => {
+                failures += 1;
+                error
+            }
+        };
+        let complaint = if error.kind() == ErrorKind::UnexpectedEof { "it hung up".into() } else { error.to_string() };
+        if kind == LaneKind::Control && is_best && complaint != last_complaint {
+            tracing::warn!("no link to node {name}: {complaint}");
+            last_complaint = complaint;
+        }
+        let _ = timeout(retry, lane.beckoned.notified()).await;
+        retry = RETRY_MAX.min(retry * 2);
+    }
+}
+
+/// Where the peer may be, the likeliest first. There is at least one.
+fn addresses(context: &Context, peer: NodeId) -> Vec<String> {
+    let profile = context.members().all.get(&peer).map(|member| member.profile.clone()).unwrap_or_default();
+    let heard = context.peers.link(peer).address.lock().clone();
+    let configured = context.settings.address_of(&profile.name).map(String::from);
+    // If all have moved at once, only the flags can say where to.
+    let is_stranded = !context.peer_ids().into_iter().any(|peer| context.peers.reaches(peer));
+    let contacts = context.settings.contacts().filter(|_| is_stranded).cloned();
+    let mut addresses = Vec::new();
+    for address in configured.into_iter().chain(heard).chain([profile.address]).chain(contacts) {
+        if !addresses.contains(&address) {
+            addresses.push(address);
+        }
+    }
+    addresses
+}
+
+/// Opens a connection for a visit to a peer that is within reach.
+pub(crate) async fn call(context: &Arc<Context>, peer: NodeId) -> Result<Wire> {
+    let address = context.peers.link(peer).dialled.lock().clone();
+    dial(context, &address, Purpose::Visit, Some(peer)).await
+}
+
+/// Asks the member at this address to let this node join.
+pub(crate) async fn apply(context: &Arc<Context>, address: &str) -> Result<()> {
+    dial(context, address, Purpose::Join, None).await.map(drop)
+}
+
+/// Asks the node at this address what it holds.
+pub(super) async fn inquire(context: &Arc<Context>, address: &str) -> Result<Hello> {
+    let greeting = handshake::greet(context, connect(context, address).await?, address, Purpose::Inquiry, None);
+    timeout(HANDSHAKE_TIMEOUT, Box::pin(greeting)).await.map_err(|_| silence())?.map(|(hello, _)| hello)
+}
+
+async fn dial(context: &Arc<Context>, address: &str, purpose: Purpose, peer: Option<NodeId>) -> Result<Wire> {
+    let handshake = handshake::as_dialler(context, connect(context, address).await?, address, purpose, peer);
+    timeout(HANDSHAKE_TIMEOUT, Box::pin(handshake)).await.map_err(|_| silence())?
+}
+
+async fn connect(context: &Context, address: &str) -> Result<Socket> {
+    if address.is_empty() {
+        return Err(std::io::Error::other("it is no longer a member"));
+    }
+    timeout(CONNECT_TIMEOUT, context.platform.connect(address)).await.map_err(|_| silence())?
+}
+
+async fn hear_pongs(reader: &mut (impl AsyncRead + Unpin)) -> Result<Infallible> {
+    loop {
+        timeout(SILENCE_MAX, reader.read_u8()).await.map_err(|_| silence())??;
+    }
+}
+
+async fn send_frames(
+    context: &Context,
+    link: &Link,
+    lane: &Lane,
+    writer: impl AsyncWrite + Unpin,
+) -> Result<Infallible> {
+    let (mut writer, mut prefix) = (BufWriter::with_capacity(32 << 10, writer), Vec::new());
+    let mut next_ping = Instant::now();
+    loop {
+        if Instant::now() >= next_ping {
+            lane.push(ping(context, link).into());
+            #[cfg(feature = "next-version")]
+            lane.push(lockstep_protocol::peer::Head::Greeting.into());
+            next_ping = Instant::now() + PING_INTERVAL;
+        }
+        let Some(frame) = lane.pop() else {
+            writer.flush().await?;
+            let _ = timeout_at(next_ping, lane.filled.notified()).await;
+            continue;
+        };
+        prefix.clear();
+        frame.write_prefix(&mut prefix);
+        writer.write_all(&prefix).await?;
+        for blob in &frame.blobs {
+            writer.write_all(blob).await?;
+        }
+    }
+}

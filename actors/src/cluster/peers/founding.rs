@@ -1,0 +1,95 @@
+//! When a node with an empty directory may found a cluster: only once every peer that it was told of holds nothing.
+//!
+//! Empty directories may belong to a cluster whose other members are down, and would otherwise found a second one.
+
+use super::dial::inquire;
+use crate::shared::context::Context;
+use lockstep_protocol::log::{Members, Profile};
+use lockstep_storage::{DataDir, Error};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::{Instant, timeout};
+
+/// Long enough for a member that misses a node of this name to give up on one try, and make the next.
+const CALLERS_TIME: Duration = Duration::from_secs(3);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+/// Founders that are started together meet sooner than this.
+const QUIET_TIME: Duration = Duration::from_secs(1);
+
+/// For one of several founders. Resolves once it has met all the others, or a member of a cluster that stands.
+pub(crate) async fn await_founders(context: &Arc<Context>) {
+    let identity = context.on_disk(DataDir::identity).await;
+    if !identity.groups.is_empty() || identity.founders.len() <= 1 {
+        return;
+    }
+    let is_further = |contact: &&String| context.settings.founders().iter().all(|it| it.address != **contact);
+    let mut contacts = Vec::from_iter(context.settings.contacts().filter(is_further).cloned());
+    let (began, mut last_awaited) = (Instant::now(), Vec::new());
+    loop {
+        for contact in std::mem::take(&mut contacts) {
+            if !inquire(context, &contact).await.is_ok_and(|hello| hello.members.revision == 0) {
+                contacts.push(contact);
+            }
+        }
+        let met = context.peers.met.read(BTreeMap::clone);
+        let unmet = context.peer_ids().into_iter().filter(|peer| !met.contains_key(peer));
+        let awaited = Vec::from_iter(unmet.map(|peer| context.name_of(peer)).chain(contacts.clone()));
+        if awaited.is_empty() || met.values().any(|has_cluster| *has_cluster) {
+            return;
+        }
+        if awaited != last_awaited && began.elapsed() > QUIET_TIME {
+            say_awaited(&awaited);
+            last_awaited = awaited;
+        }
+        let _ = timeout(RETRY_DELAY, context.peers.met.wait(|now| (*now != met).then_some(()))).await;
+    }
+}
+
+/// Whether a cluster calls for a member of this node's name before it would found one.
+pub(super) async fn is_missed(context: &Context) -> bool {
+    loop {
+        if timeout(CALLERS_TIME, context.peers.missed_by_some()).await.is_ok() {
+            return true;
+        }
+        // A caller of another release cannot say what it wants, and may be this node's cluster.
+        if !context.peers.has_unreadable_caller.swap(false, std::sync::atomic::Ordering::Relaxed) {
+            return false;
+        }
+    }
+}
+
+/// For the node that is first in its own list of contacts. Gives those that have not said that they wait to join.
+pub(super) async fn unsure_contacts(context: &Arc<Context>) -> Vec<String> {
+    let mut unsure = Vec::new();
+    for contact in context.settings.contacts() {
+        match inquire(context, contact).await {
+            Ok(hello) if hello.members.all.is_empty() => {
+                unsure.extend(hello.refusal.map(|why| format!("{contact} ({why})")))
+            }
+            _ => unsure.push(contact.clone()),
+        }
+    }
+    unsure
+}
+
+/// Makes an applicant the only founder of a cluster.
+pub(super) async fn found_alone(context: &Arc<Context>) -> Result<(), Error> {
+    let (name, address) = (context.settings.name.clone(), context.settings.own_address().unwrap_or_default().into());
+    let members = Members::founders([(context.id, Profile { name: name.clone(), address, ..Profile::default() })]);
+    let founders = members.clone();
+    // Its contacts count as peers, so that its flags still fit if it restarts before they have joined.
+    let found = move |data_dir: &DataDir| {
+        data_dir.update_identity(|it| (it.founders, it.members, it.has_had_peers) = (vec![name], founders, true))
+    };
+    context.on_disk(found).await?;
+    context.members.update(|known| *known = members.into());
+    Ok(())
+}
+
+pub(super) fn say_awaited(awaited: &[String]) {
+    tracing::warn!(
+        "this node is empty, and founds a cluster only if all its peers are; waiting to hear that from {}",
+        awaited.join(", ")
+    );
+}

@@ -1,0 +1,140 @@
+//! Asking other nodes questions over the peer connections, and answering theirs.
+//!
+//! A question or its answer may be lost, so whoever asks sets a time limit.
+
+use crate::shared::context::Context;
+use crate::shared::mailboxes::ToClient;
+use crate::shared::replica::FetchRequest;
+use bytes::Bytes;
+use lockstep_protocol::archive::{Decode, Encode};
+use lockstep_protocol::log::Counted;
+use lockstep_protocol::peer::{ConnectionReport, Frame, Head, NodeReport, Question};
+use lockstep_protocol::{Code, GroupId, NodeId};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout, timeout_at};
+
+/// No asker waits for longer, unless it is fetching a snapshot.
+const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
+
+/// Gives `None` if the question cannot be sent. The answer's encoding comes first, and then any blobs that it has.
+pub(crate) fn ask(context: &Context, peer: NodeId, question: Question) -> Option<oneshot::Receiver<Vec<Bytes>>> {
+    let (id, (asker, answer)) = (u64::from_be_bytes(context.platform.random()), oneshot::channel());
+    let mut asked = context.peers.asked.lock();
+    asked.retain(|_, asker| !asker.is_closed());
+    asked.insert(id, asker);
+    drop(asked);
+    context.peers.send(peer, Head::Ask { id, question }).then_some(answer)
+}
+
+/// Each member's answer, in the order of their names. One that has no link is not waited for.
+pub(crate) async fn survey<T: Decode>(
+    context: &Arc<Context>,
+    question: Question,
+    is_asked: impl Fn(NodeId) -> bool,
+    patience: Duration,
+) -> Vec<(String, Option<T>)> {
+    let (deadline, members) = (Instant::now() + patience, context.members().labelled());
+    let ask_peer =
+        |member| (member != context.id && is_asked(member)).then(|| ask(context, member, question.clone()))?;
+    let pending = Vec::from_iter(members.iter().map(|(_, member)| ask_peer(*member)));
+    let mut own = if is_asked(context.id) { answer(context, question).await } else { None };
+    let mut answers = Vec::new();
+    for ((name, member), answer) in members.into_iter().zip(pending) {
+        let blobs = match answer {
+            Some(answer) => timeout_at(deadline, answer).await.ok().and_then(Result::ok),
+            None => own.take_if(|_| member == context.id),
+        };
+        answers.push((name, blobs));
+    }
+    answers.into_iter().map(|(name, blobs)| (name, blobs.and_then(|it| T::decode(it.first()?).ok()))).collect()
+}
+
+pub(super) fn on_question(context: Arc<Context>, peer: NodeId, id: u64, question: Question) {
+    tokio::spawn(async move {
+        if let Some(blobs) = answer(&context, question).await {
+            context.peers.send(peer, Frame { head: Head::Told { id }, blobs });
+        }
+    });
+}
+
+pub(super) fn on_answer(context: &Context, id: u64, blobs: Vec<Bytes>) {
+    if let Some(asker) = context.peers.asked.lock().remove(&id) {
+        let _ = asker.send(blobs);
+    }
+}
+
+async fn answer(context: &Arc<Context>, question: Question) -> Option<Vec<Bytes>> {
+    let Question::Fetch { group, request: fetch } = question else {
+        return Some(vec![timeout(ANSWER_TIME_MAX, answer_for_node(context, question)).await.ok()?.into()]);
+    };
+    let (asker, answer) = oneshot::channel();
+    context.replica(group)?.actors().source.send(FetchRequest { fetch, asker });
+    let (fetched, blobs) = answer.await.ok()?;
+    Some([fetched.encode().into()].into_iter().chain(blobs).collect())
+}
+
+async fn answer_for_node(context: &Arc<Context>, question: Question) -> Vec<u8> {
+    match question {
+        Question::Fetch { .. } => unreachable!("a replica answers that"),
+        Question::Node => describe_node(context).encode(),
+        Question::Connections { with_channels } => describe_connections(context, with_channels).await.encode(),
+        Question::Close { connections, reason } => {
+            let names = std::collections::BTreeSet::from_iter(connections);
+            for listed in context.census.connections().into_iter().filter(|listed| names.contains(&listed.name)) {
+                let _ = listed.inbox.send(ToClient::Close(Code::ConnectionForced.because(&reason)));
+            }
+            ().encode()
+        }
+        Question::Drain(is_drained) => {
+            crate::cluster::membership::set_drained(context, is_drained).await;
+            ().encode()
+        }
+        Question::Reports(plugin) => context.plugins.reports.of(&plugin).encode(),
+        Question::Reach(index) => {
+            if let Some(replica) = context.replica(GroupId::REGISTRY) {
+                replica.reach(index).await;
+            }
+            ().encode()
+        }
+    }
+}
+
+fn describe_node(context: &Context) -> NodeReport {
+    let tls = context.settings.tls.as_deref();
+    NodeReport {
+        certificate_expiry: tls
+            .and_then(|tls| Some(tls.expiry()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs())),
+        certificate_alarm: tls.and_then(|tls| tls.alarm()),
+        version: env!("CARGO_PKG_VERSION").into(),
+        process_id: std::process::id(),
+        uptime_millis: context.started.elapsed().as_millis() as u64,
+        resources: *context.alarms.resources.lock(),
+        alarms: context.alarms.of(context.id),
+        is_drained: context.is_drained(),
+        relayed: context.visits.relayed_count(),
+        connections: context.census.count(Counted::Connections),
+        connections_max: context.settings.connections_max as u64,
+        channels: context.census.count(Counted::Channels),
+        listeners: context.settings.listeners.clone(),
+        replicas: context.replicas().iter().map(|replica| (replica.group, replica.status())).collect(),
+    }
+}
+
+async fn describe_connections(context: &Context, with_channels: bool) -> Vec<ConnectionReport> {
+    let ask = |listed: crate::shared::context::Listed| {
+        let (asker, answer) = oneshot::channel();
+        let _ = listed.inbox.send(ToClient::Describe { with_channels, asker });
+        answer
+    };
+    let (pending, mut reports): (Vec<_>, _) = (context.census.connections().into_iter().map(ask).collect(), Vec::new());
+    for answer in pending {
+        let Ok((mut report, channels)) = answer.await else { continue };
+        for channel in channels {
+            report.channels.extend(channel.await);
+        }
+        reports.push(report);
+    }
+    reports
+}

@@ -1,0 +1,114 @@
+//! The receiving end of a lane.
+
+use super::{SILENCE_MAX, Wire, handshake, questions, silence, survey};
+use crate::shared::context::{Context, PING_INTERVAL};
+use crate::shared::replica::PeerEvent;
+use crate::{Socket, Ticket};
+use bytes::BufMut;
+use lockstep_protocol::NodeId;
+use lockstep_protocol::archive::Encode;
+use lockstep_protocol::peer::{Alarms, FRAME_BYTES_MAX, Frame, Head, Purpose};
+use std::convert::Infallible;
+use std::io::{Error, ErrorKind, Result};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::time::{sleep, timeout};
+
+/// The link is over, however this end of it stopped.
+struct Hangup<'a>(&'a Context, NodeId);
+
+impl Drop for Hangup<'_> {
+    fn drop(&mut self) {
+        // An absent node's disk is no reason to block anybody. If it is there, its next ping says so again.
+        crate::shared::context::alarms::note(self.0, self.1, Alarms::default());
+        self.0.census.hear(self.1, Vec::new());
+    }
+}
+
+/// Serves a lane. A visit is given back, once the peer has proved who it is.
+pub(crate) async fn receive(context: Arc<Context>, socket: Socket, ticket: Ticket) -> Option<Wire> {
+    let remote = socket.remote;
+    let handshake = Box::pin(handshake::as_acceptor(&context, socket, ticket));
+    let Wire { peer, version, mut socket } = match timeout(2 * SILENCE_MAX, handshake).await {
+        Ok(Ok((Purpose::Lane, wire))) => wire,
+        Ok(Ok((Purpose::Visit, wire))) => return Some(wire),
+        Ok(Err(error)) if error.kind() == ErrorKind::PermissionDenied => {
+            let refusal = format!("refused a peer at {}: {error}", remote.ip());
+            let mut refusals = context.peers.refusals.lock();
+            if !refusals.contains(&refusal) {
+                tracing::warn!("{refusal}");
+                refusals.push_front(refusal);
+                refusals.truncate(lockstep_protocol::limits::MEMBERS_MAX);
+            }
+            return None;
+        }
+        _ => return None,
+    };
+    context.peers.link(peer).lanes.iter().for_each(|lane| lane.beckoned.notify_one());
+    let _hangup = Hangup(&context, peer);
+    let Err(error) = tokio::select! {
+        biased;
+        // It then dials again, and so learns that it has been removed.
+        () = context.members.wait(|members| (!members.all.contains_key(&peer)).then_some(())) => return None,
+        result = send_pongs(&mut socket.writer) => result,
+        result = read_frames(&context, peer, version, &mut socket.reader) => result,
+    };
+    match error.kind() {
+        ErrorKind::TimedOut => {}
+        ErrorKind::InvalidData => tracing::warn!("dropped a link from node {}: {error}", context.name_of(peer)),
+        _ => context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Reset)),
+    }
+    None
+}
+
+async fn send_pongs(writer: &mut (impl AsyncWrite + Unpin)) -> Result<Infallible> {
+    loop {
+        writer.write_u8(0).await?;
+        writer.flush().await?;
+        sleep(PING_INTERVAL).await;
+    }
+}
+
+async fn read_frames(
+    context: &Arc<Context>,
+    peer: NodeId,
+    version: u32,
+    reader: impl AsyncRead + Unpin,
+) -> Result<Infallible> {
+    let (mut reader, link) = (BufReader::with_capacity(16 << 10, reader), context.peers.link(peer));
+    loop {
+        let length = timeout(SILENCE_MAX, reader.read_u32()).await.map_err(|_| silence())?? as usize;
+        if length > FRAME_BYTES_MAX {
+            return Err(Error::new(ErrorKind::InvalidData, format!("it sent a frame of {length} bytes")));
+        }
+        let mut bytes = Vec::with_capacity(length).limit(length);
+        while bytes.has_remaining_mut() {
+            if timeout(SILENCE_MAX, reader.read_buf(&mut bytes)).await.map_err(|_| silence())?? == 0 {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+        }
+        let frame =
+            Frame::parse(&bytes.into_inner().into()).map_err(|error| Error::new(ErrorKind::InvalidData, error))?;
+        if frame.head.version() > version {
+            return Err(Error::new(ErrorKind::InvalidData, format!("it sent a frame that version {version} lacks")));
+        }
+        match frame.head {
+            #[cfg(feature = "next-version")]
+            Head::Greeting => {}
+            Head::Ping { alarms, is_drained, generation } => {
+                link.heard.fetch_max(generation, Ordering::SeqCst);
+                link.is_drained.store(is_drained, Ordering::Relaxed);
+                crate::shared::context::alarms::hear(context, peer, alarms);
+            }
+            Head::Usage(usage) => context.census.hear(peer, usage),
+            Head::Ask { id, question } => questions::on_question(context.clone(), peer, id, question),
+            Head::Told { id } => questions::on_answer(context, id, frame.blobs),
+            Head::Raft { group, .. } | Head::Propose { group, .. } | Head::Reply { group, .. } => {
+                if let Some(replica) = context.replica(group) {
+                    replica.on_frame(peer, frame);
+                }
+            }
+        }
+    }
+}

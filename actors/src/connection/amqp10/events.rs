@@ -1,0 +1,180 @@
+//! Turns the channel's events into frames.
+
+use super::deliveries::{Delivery, Waiting};
+use super::inbound::Sink;
+use super::link::{LinkId, Stage};
+use super::outbound::Outbound;
+use super::requests::{Awaited, Unconfirmed};
+use super::session::{Role, Session};
+use super::{Amqp10, Shared};
+use crate::connection::adapter::Output;
+use crate::runtime::Guard;
+use bytes::Bytes;
+use lockstep_protocol::amqp10::{Condition, Descriptor, Failure, Verdict, Writer};
+use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::channel::{Event, Reply};
+use lockstep_protocol::log::Outcome;
+use lockstep_protocol::{Code, Fault};
+
+impl Amqp10 {
+    pub(super) fn put_event(&mut self, event: Event, guard: Option<Guard>) {
+        match event {
+            Event::Delivered { consumer, first_tag, messages } => {
+                self.deliver(&consumer, Some(first_tag), messages, guard)
+            }
+            Event::Browsed { consumer, messages } => self.deliver(&consumer, None, messages, guard),
+            Event::Confirmed { count, is_taken } => self.confirm(count, is_taken),
+            Event::Returned(_) => self.shared.requests.mishap = Some(None),
+            Event::PublishDeclined(fault) => self.shared.requests.mishap = Some(Some(fault.into())),
+            Event::Drained { consumer, through } => {
+                let link @ (_, handle) = Outbound::link_of(&consumer);
+                self.enqueue(
+                    link,
+                    through.map_or(Waiting::Drain(handle), |_| Waiting::Flow { handle, drained: through }),
+                );
+            }
+            Event::Cancelled { consumer, fault } => {
+                let cause =
+                    "the queue has been deleted, or has ended the link for holding a message past its consumer timeout";
+                let failure = match fault {
+                    None => Condition::RESOURCE_DELETED.because(cause),
+                    Some(Fault { code: Code::NotFound, cause }) => Condition::RESOURCE_DELETED.because(cause),
+                    Some(fault) => fault.into(),
+                };
+                self.fail_link(Outbound::link_of(&consumer), failure);
+            }
+            Event::Reply(reply) => self.take_answer(Ok(reply)),
+            Event::Declined(fault) => self.take_answer(Err(fault)),
+            Event::FeedEvents(_) => unreachable!("no feed is asked for"),
+        }
+        self.roll_back_abandoned();
+    }
+
+    /// Puts a flow behind the deliveries of an outbound link, unless that has ended.
+    fn enqueue(&mut self, (channel, handle): LinkId, waiting: Waiting) {
+        if let Some(session) = self.sessions.get_mut(&channel) {
+            let is_live = session.outbound(handle).is_some();
+            session.backlog.extend(is_live.then_some(waiting));
+            session.catch_up(&mut self.shared);
+        }
+    }
+
+    fn fail_link(&mut self, (channel, handle): (u16, u32), failure: Failure) {
+        self.sessions
+            .get_mut(&channel)
+            .into_iter()
+            .for_each(|session| session.close_link(handle, Some(failure.clone()), true, &mut self.shared));
+    }
+
+    /// A browser's copies have no tags.
+    fn deliver(&mut self, consumer: &[u8], first_tag: Option<u64>, messages: Vec<(Bytes, bool)>, guard: Option<Guard>) {
+        let (channel, handle) = Outbound::link_of(consumer);
+        let deliveries = messages.into_iter().zip(0..).map(|((stored, is_redelivered), place)| Delivery {
+            handle,
+            tag: first_tag.map(|first| first + place),
+            stored,
+            is_redelivered,
+            progress: None,
+        });
+        let Some(session) = self.sessions.get_mut(&channel).and_then(|it| it.outbound(handle).is_some().then_some(it))
+        else {
+            deliveries
+                .filter_map(|delivery| delivery.tag)
+                .for_each(|tag| self.shared.requests.settle(tag, Outcome::Release));
+            return;
+        };
+        let mut bytes = 0;
+        session
+            .backlog
+            .extend(deliveries.inspect(|it| bytes += it.stored.len() + size_of::<Waiting>()).map(Waiting::Delivery));
+        session.backlog.extend(guard.map(Waiting::Guard));
+        session.send_backlog(&mut self.shared);
+        // Held against the channel's output they stop all other sessions, so that is the last resort.
+        if !session.backlog.is_empty() {
+            let Shared { backlogs, io, .. } = &self.shared;
+            let guard =
+                if backlogs.has_room() { Box::new(backlogs.take(bytes)) } else { io.broker.charge_output(bytes) };
+            session.backlog.push_back(Waiting::Guard(guard));
+        }
+    }
+
+    /// Gives the next `left` publishes their outcome.
+    fn confirm(&mut self, mut left: u64, is_taken: bool) {
+        while left > 0
+            && let Some(run) = self.shared.requests.unconfirmed.front_mut()
+        {
+            let mishap = self.shared.requests.mishap.take();
+            let count = if mishap.is_some() { 1 } else { left.min(run.count.into()) as u32 };
+            let Unconfirmed { link, first_id, is_settled, .. } = *run;
+            (run.first_id, run.count, left) =
+                (first_id.wrapping_add(count), run.count - count, left - u64::from(count));
+            self.shared.requests.unconfirmed.pop_front_if(|run| run.count == 0);
+            let full = (!is_taken)
+                .then(|| Condition::RESOURCE_LIMIT_EXCEEDED.because("a queue is full, or takes no messages"));
+            let verdict = match (&mishap, &full) {
+                (Some(Some(failure)), _) | (None, Some(failure)) => Verdict::Rejected(failure),
+                (Some(None), _) => Verdict::Released,
+                (None, None) => Verdict::Accepted,
+            };
+            if !is_settled {
+                self.shared.put_disposition(link.0, true, [first_id, first_id.wrapping_add(count - 1)], Some(verdict));
+            }
+            mishap.into_iter().for_each(|mishap| self.review_target(link, mishap, is_settled));
+        }
+    }
+
+    /// Ends a link whose node has gone, or whose sender would not otherwise hear of a failure.
+    fn review_target(&mut self, (channel, handle): (u16, u32), mishap: Option<Failure>, is_settled: bool) {
+        let role = self.sessions.get(&channel).and_then(|session| session.links.get(&handle)).map(|link| &link.role);
+        let Some(Role::Inbound(inbound)) = role else { return };
+        let failure = match (&inbound.sink, mishap) {
+            (Sink::Fixed(address), None) if address.queue().is_some() => {
+                Condition::RESOURCE_DELETED.because(format!("the queue '{}' has been deleted", address.key))
+            }
+            (Sink::Fixed(_), Some(failure)) if failure.condition == Condition::NOT_FOUND => {
+                Condition::RESOURCE_DELETED.because(failure.description)
+            }
+            (_, Some(failure)) if is_settled => failure,
+            _ => return,
+        };
+        self.fail_link((channel, handle), failure);
+    }
+
+    fn take_answer(&mut self, answer: Result<Reply, Fault>) {
+        let awaited = self.shared.requests.awaited.pop_front().expect("the channel answers only what it was asked");
+        let channel = match awaited {
+            Awaited::Nothing => return,
+            Awaited::Echo(link) => return self.enqueue(link, Waiting::Flow { handle: link.1, drained: None }),
+            Awaited::Discharge { link, delivery_id, enlisted } => {
+                return self.conclude(link.0, delivery_id, enlisted, answer.err());
+            }
+            Awaited::Node(link) | Awaited::Attach(link, _) | Awaited::Detach { link, .. } => link.0,
+            Awaited::Settled { channel, .. } | Awaited::End { channel, .. } => channel,
+        };
+        let Self { sessions, shared, .. } = self;
+        let Some(session) = sessions.get_mut(&channel) else { return };
+        match (awaited, answer) {
+            (Awaited::Node((_, handle)), Ok(Reply::Queue { name: queue, .. })) => {
+                session.take_node(handle, queue, shared)
+            }
+            (Awaited::Node(link), Err(fault)) => Session::refuse_node(link, fault, shared),
+            (Awaited::Nothing | Awaited::Echo(_) | Awaited::Node(_) | Awaited::Discharge { .. }, _) => {}
+            (Awaited::Attach((_, handle), reply), answer) => {
+                session.answer_attach(handle, *reply, answer.err(), shared)
+            }
+            (Awaited::Settled { channel, ids, verdict }, answer) => {
+                shared.put_disposition(channel, false, ids, answer.map_or(Some(Verdict::Released), |_| verdict))
+            }
+            (Awaited::Detach { link: (_, handle), failure, is_closing }, _) => {
+                session.put_detach(handle, failure.as_ref(), is_closing, shared);
+            }
+            (Awaited::End { channel, failure }, _) => {
+                shared.put(channel, Descriptor::End, |fields| _ = fields.maybe(failure.as_ref(), Writer::failure));
+                session.stage = Stage::Closed;
+                session.is_ended_by_client.then(|| sessions.remove(&channel));
+                return;
+            }
+        }
+        session.catch_up(shared);
+    }
+}

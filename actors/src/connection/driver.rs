@@ -1,0 +1,257 @@
+//! The connection driver, which runs any protocol's adapter on an open connection.
+//!
+//! It owns the socket, the heartbeats and the channels' handles. It reads only while the client's requests have room,
+//! and it answers a client's close only once all that came before it has been applied.
+
+use super::adapter::{Adapter, Call, End, Handshake, Heartbeats, Io, Output, Wait};
+use super::admission::{Admitted, Seated, identity, shortened};
+use super::socket::Duplex;
+use super::{CLOSE_TIMEOUT, HANG_UP_TIMEOUT};
+use crate::channel::{ChannelHandle, Client};
+use crate::shared::context::Context;
+use crate::shared::mailboxes::{Description, Ending, ToClient};
+use crate::shared::replica::{Majority, NO_MAJORITY};
+use lockstep_protocol::peer::ConnectionReport;
+use lockstep_protocol::{Code, Fault};
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+
+/// Channels keep within their budget, so only the connection's own replies to a client that never reads come to this.
+const UNBUDGETED_BYTES_MAX: usize = 1 << 20;
+
+struct Driver<A> {
+    /// It is dropped first, so that the channels see that nobody is listening.
+    inbox: UnboundedReceiver<ToClient>,
+    channels: BTreeMap<u16, ChannelHandle>,
+    adapter: A,
+    client: Arc<Client>,
+    socket: Duplex,
+    wait: Option<Wait>,
+    silent_periods: u32,
+    was_leaderless: bool,
+}
+
+/// Serves a client that has been admitted, from the answer to its open until its socket is closed.
+pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex, admitted: Admitted) {
+    let (remote, mut output) = (admitted.facts.remote, Output::default());
+    let seated = admitted.seat(&context, A::complete);
+    A::Handshake::put_open(&identity(&context), &admitted.facts, seated.is_ok(), &mut output.bytes);
+    let Seated { client, inbox, listing, presence } = match seated {
+        Ok(seated) => seated,
+        Err(fault) => {
+            return close::<A>(End::Failed(A::Handshake::refusal_to_open(fault)), Some(remote), socket, output).await;
+        }
+    };
+    let mut adapter = A::new(Io { broker: client.clone(), facts: { admitted }.facts, output, calls: Vec::new() });
+    let facts = &mut adapter.io().facts;
+    facts.client_properties = shortened(&facts.client_properties);
+    let (channels, wait, silent_periods, was_leaderless) = Default::default();
+    let mut driver = Driver { inbox, channels, adapter, client, socket, wait, silent_periods, was_leaderless };
+    let Err(mut end) = driver.run().await;
+    drop(listing);
+    let _ = driver.flush();
+    if let End::Lost = end {
+        driver.client.wait_for_news_of_relay().await;
+    }
+    let Driver { mut inbox, channels, mut adapter, client, .. } = driver;
+    (socket, output) = (driver.socket, std::mem::take(&mut adapter.io().output));
+    if !matches!(end, End::ClosedByClient) {
+        inbox.close();
+    }
+    drop((channels, adapter));
+    let replica = client.replica.clone();
+    // A node that is stopping waits for this, and so for the client to have been told why.
+    let lingering = Some(client).filter(|_| !replica.is_serving());
+    if let End::ClosedByClient = end {
+        end = tokio::select! {
+            biased;
+            reason = replica.dismissed() => Code::ConnectionForced.because(reason).into(),
+            lost = wait_for_channels(&mut inbox) => lost.map_or(End::ClosedByClient, End::from),
+            () = socket.skip_to_end() => End::Lost,
+        };
+    }
+    drop((presence, replica, inbox));
+    close::<A>(end, lingering.is_none().then_some(remote), socket, output).await;
+}
+
+/// Says the protocol's last words. An error is logged if the client is named.
+pub(super) async fn close<A: Adapter>(
+    end: End<A::Error>,
+    remote: Option<SocketAddr>,
+    mut socket: Duplex,
+    mut output: Output,
+) {
+    let error = match end {
+        End::Lost => return,
+        End::ClosedByClient => None,
+        End::Failed(error) => Some(error),
+    };
+    if let Some((error, remote)) = error.as_ref().zip(remote) {
+        tracing::warn!("closing the connection from {remote}: {error}");
+    }
+    A::put_close(error.as_ref(), &mut output.bytes);
+    let is_clients_wish = error.is_none();
+    let last_words = async {
+        socket.write_all(&mut output).await?;
+        // Closing a socket with unread input resets it, and the client might never learn why.
+        while is_clients_wish | !socket.take(|input| A::skip_to_close(input, &mut output.bytes)) {
+            socket.read_some().await?;
+        }
+        socket.write_all(&mut output).await
+    };
+    let _ = timeout(if is_clients_wish { HANG_UP_TIMEOUT } else { CLOSE_TIMEOUT }, last_words).await;
+}
+
+/// Resolves once every channel has ended, or with the fault of one whose last requests may not have been applied.
+async fn wait_for_channels(inbox: &mut UnboundedReceiver<ToClient>) -> Option<Fault> {
+    loop {
+        if let ToClient::Ended { channel, ending: Ending::Lost } = inbox.recv().await? {
+            return Some(channel_lost(channel));
+        }
+    }
+}
+
+fn channel_lost(channel: u16) -> Fault {
+    Code::InternalError.because(format!("channel {channel} crashed; its messages have been returned"))
+}
+
+impl<A: Adapter> Driver<A> {
+    async fn run(&mut self) -> Result<Infallible, End<A::Error>> {
+        let (client, heartbeats) = (self.client.clone(), A::heartbeats(&self.adapter.io().facts));
+        let mut dismissed = pin!(client.replica.dismissed());
+        let mut periods = interval_at(Instant::now() + heartbeats.period, heartbeats.period);
+        periods.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // The connection is listed by now, so no later change is missed.
+        self.review()?;
+        self.take_input()?;
+        loop {
+            self.flush()?;
+            let (output, has_room) = (&mut self.adapter.io().output, self.wait.is_none() && client.requests.has_room());
+            let may_read = has_room && output.unbudgeted <= UNBUDGETED_BYTES_MAX;
+            tokio::select! {
+                biased;
+                reason = &mut dismissed => return Err(self.give_up(Code::ConnectionForced.because(reason))),
+                _ = periods.tick() => self.beat(&heartbeats, may_read)?,
+                Some(message) = self.inbox.recv() => {
+                    self.take_message(message)?;
+                    while let Ok(message) = self.inbox.try_recv() {
+                        self.take_message(message)?;
+                    }
+                    if self.wait.is_some() {
+                        self.take_input()?;
+                    }
+                }
+                has_read = self.socket.transfer(may_read, output) => {
+                    if has_read? {
+                        self.silent_periods = 0;
+                        self.take_input()?;
+                    }
+                }
+                () = wait_to_read(&client, self.wait), if !has_room => self.take_input()?,
+            }
+        }
+    }
+
+    fn take_input(&mut self) -> Result<(), End<A::Error>> {
+        self.wait = self.socket.take(|input| self.adapter.take_input(input))?;
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<(), End<A::Error>> {
+        let result = self.adapter.flush();
+        for (number, call) in self.adapter.io().calls.drain(..) {
+            match call {
+                Call::Open => drop(self.channels.insert(number, self.client.open_channel(number))),
+                Call::Send(requests) => drop(self.channels.get(&number).map(|it| it.send(&self.client, requests))),
+                Call::Close => drop(self.channels.remove(&number)),
+            }
+        }
+        result
+    }
+
+    fn take_message(&mut self, message: ToClient) -> Result<(), End<A::Error>> {
+        match message {
+            ToClient::Events { channel, events, permit } => {
+                events.into_iter().try_for_each(|(event, guard)| self.adapter.take_event(channel, event, guard))?;
+                self.adapter.io().output.guards.push(Box::new(permit));
+            }
+            ToClient::Ended { channel, ending } => match (self.channels.remove(&channel), ending).1 {
+                Ending::Closed => self.adapter.end_channel(channel, None)?,
+                Ending::Failed(fault, label) => self.adapter.end_channel(channel, Some((fault, label)))?,
+                Ending::Lost if self.client.replica.is_serving() => return Err(self.give_up(channel_lost(channel))),
+                // The connection is about to hear why it is dismissed.
+                Ending::Lost => {}
+            },
+            ToClient::Close(fault) => return Err(self.give_up(fault)),
+            ToClient::Review => self.review()?,
+            ToClient::Alarm => self.adapter.review(),
+            ToClient::Describe { with_channels, asker } => drop(asker.send(self.describe(with_channels))),
+        }
+        Ok(())
+    }
+
+    fn review(&mut self) -> Result<(), End<A::Error>> {
+        if *self.client.replica.majority.lock() == Majority::Lost {
+            return Err(self.give_up(Code::ConnectionForced.because(NO_MAJORITY)));
+        }
+        self.client.renew_rights().map_err(|cause| self.give_up(A::RIGHTS_LOST.because(cause)))?;
+        self.flush()?;
+        self.channels.values().for_each(ChannelHandle::review);
+        self.adapter.review();
+        Ok(())
+    }
+
+    /// Ends the connection. If that is the broker's doing, it counts against none of the messages that the client holds.
+    fn give_up(&self, fault: Fault) -> End<A::Error> {
+        if matches!(fault.code, Code::ConnectionForced | Code::InternalError) {
+            self.client.dismiss();
+        }
+        fault.into()
+    }
+
+    fn describe(&mut self, with_channels: bool) -> Description {
+        let (facts, (bytes_received, bytes_sent)) = (*self.adapter.io().facts.clone(), self.socket.totals());
+        let (is_blocked, channel_count, channels, sessions) = Default::default();
+        let mut report =
+            ConnectionReport { facts, is_blocked, bytes_received, bytes_sent, channel_count, channels, sessions };
+        self.adapter.describe(&mut report, with_channels);
+        (report, self.channels.values().filter(|_| with_channels).map(ChannelHandle::describe).collect())
+    }
+
+    /// Silence is counted in periods and not in time, so a node that was paused does not blame its clients.
+    fn beat(&mut self, heartbeats: &Heartbeats, is_reading: bool) -> Result<(), End<A::Error>> {
+        let is_leaderless = self.client.login.is_broker && self.client.replica.status().leader.is_none();
+        if std::mem::replace(&mut self.was_leaderless, is_leaderless) && is_leaderless {
+            return Err(self.give_up(Code::ConnectionForced.because(NO_MAJORITY)));
+        }
+        let Io { output, facts, .. } = self.adapter.io();
+        let (has_written, is_idle) = (self.socket.take_activity(output), self.socket.has_written_all(output));
+        if self.silent_periods > 0 {
+            self.socket.shrink_input();
+        }
+        // A client that is not being read cannot be blamed for silence, but it can for taking nothing.
+        let is_silent = is_reading || !(has_written || is_idle);
+        self.silent_periods = if is_silent { self.silent_periods.saturating_add(1) } else { 0 };
+        if heartbeats.silence_max.is_some_and(|limit| heartbeats.period * self.silent_periods > limit) {
+            return Err(A::silence(facts));
+        }
+        // Only a write can show that a client that is not being read has gone.
+        if !has_written && is_idle && (heartbeats.is_expected_by_client || !is_reading) {
+            self.socket.put_heartbeat(heartbeats.frame);
+        }
+        Ok(())
+    }
+}
+
+async fn wait_to_read(client: &Client, wait: Option<Wait>) {
+    match wait {
+        None => client.requests.wait_for_room().await,
+        Some(Wait::RoomToPublish) => client.replica.publish_budget.wait_for_room().await,
+        Some(Wait::News) => std::future::pending().await,
+    }
+}

@@ -1,0 +1,68 @@
+//! Drives any protocol's handshake: it reads and writes for it, logs the client in, and finds the node that serves it.
+
+use super::adapter::{Adapter, End, Handshake, Need, Output};
+use super::admission::{Outcome, Standing, admit, identity, log_in};
+use super::socket::Duplex;
+use super::{CLOSE_TIMEOUT, driver, relay};
+use crate::shared::context::Context;
+use lockstep_protocol::peer::ConnectionFacts;
+use std::sync::Arc;
+use tokio::time::{Instant, timeout, timeout_at};
+
+/// A connection whose protocol header has been read.
+pub(super) struct Opening {
+    pub context: Arc<Context>,
+    pub socket: Duplex,
+    pub facts: Box<ConnectionFacts>,
+    pub standing: Standing,
+    pub deadline: Instant,
+}
+
+impl Opening {
+    /// Tells a client which protocol header it should have sent.
+    pub async fn offer(mut self, header: &[u8]) {
+        let mut output = Output { bytes: header.into(), ..Output::default() };
+        let _ = timeout(CLOSE_TIMEOUT, self.socket.write_all(&mut output)).await;
+    }
+
+    pub async fn serve<A: Adapter>(mut self) {
+        let mut output = Output::default();
+        let outcome = timeout_at(self.deadline, Box::pin(self.shake_hands::<A>(&mut output))).await;
+        let Self { context, mut socket, facts, standing: _standing, .. } = self;
+        match outcome.unwrap_or(Err(End::Lost)) {
+            Ok(Outcome::Here(admitted)) => {
+                drop(facts);
+                driver::serve::<A>(context, socket, admitted).await;
+            }
+            Ok(Outcome::Relayed(wire)) => Box::pin(relay::run(context, socket, wire, facts.name())).await,
+            // The handshake may have written its own refusal.
+            Err(End::Lost) => drop(timeout(CLOSE_TIMEOUT, socket.write_all(&mut output)).await),
+            Err(end) => {
+                A::Handshake::put_open(&identity(&context), &facts, false, &mut output.bytes);
+                Box::pin(driver::close::<A>(end, Some(facts.remote), socket, output)).await;
+            }
+        }
+    }
+
+    async fn shake_hands<A: Adapter>(&mut self, output: &mut Output) -> Result<Outcome, End<A::Error>> {
+        let Self { context, socket, facts, standing, .. } = self;
+        let (mut handshake, mut visitor) = (A::Handshake::begin(&identity(context), facts, &mut output.bytes), None);
+        loop {
+            let need = socket.take(|input| handshake.advance(input, facts, &mut output.bytes))?;
+            socket.write_all(output).await?;
+            match need {
+                Need::Input => socket.read_some().await?,
+                Need::Login(response) => {
+                    let verdict = log_in(context, standing, facts, &response).await;
+                    handshake.take_login(verdict.map(|found| visitor = Some(found)), facts, &mut output.bytes)?;
+                }
+                Need::Open => {
+                    let visitor = visitor.expect("a handshake ends if its login fails");
+                    (facts.user, facts.opened_wall_millis) = (visitor.user.clone(), context.platform.wall_millis());
+                    let outcome = admit(context, standing, &visitor, facts).await;
+                    return outcome.map_err(|fault| End::Failed(A::Handshake::refusal_to_open(fault)));
+                }
+            }
+        }
+    }
+}

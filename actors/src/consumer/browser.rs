@@ -1,0 +1,193 @@
+//! The browser actor, which gives a client copies of a queue's ready messages. It puts nothing into the log.
+//!
+//! It goes through the messages in the order of the log, and so passes each once however the queue changes.
+
+use super::{Outlet, present};
+use crate::queue::{Body, BodyReader};
+use crate::runtime::{Budget, Guard, Platform, Watched, spawn_task};
+use crate::shared::mailboxes::ToChannel;
+use bytes::Bytes;
+use lockstep_protocol::channel::Event;
+use lockstep_protocol::log::MessageRef;
+use lockstep_protocol::machine::{Machine, MessageState};
+use lockstep_protocol::{Code, ConsumerId, Fault, Name, QueueId};
+use ractor::ActorCell;
+use std::collections::{BinaryHeap, VecDeque};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How many messages are picked out in the first look through the queue. Each further look takes twice as many, up to
+/// a share of the queue, so that a long one is looked through only so often.
+const LOOKAHEAD_MIN: usize = 16_384;
+const LOOKS_PER_QUEUE: u64 = 16;
+
+const PAGE_BYTES: usize = 256 << 10;
+
+/// How many pages all of a channel's browsers may have in memory. A page may be one large message.
+pub(crate) const PAGES_MAX: usize = 8;
+
+/// How often a queue that has been browsed to its end is checked for more.
+const POLL: Duration = Duration::from_millis(200);
+/// A look at a long queue is followed by a longer pause, which keeps the looking to a tenth of the time.
+const POLL_PER_MESSAGE: Duration = Duration::from_nanos(200);
+
+/// A channel's end of a browser. The actor ends when this is dropped.
+pub(crate) struct Browser {
+    pub id: ConsumerId,
+    pub queue: Name,
+    allowance: Arc<Watched<Allowance>>,
+    /// Absent until the user's right to read the queue has been checked.
+    pub actor: Option<ActorCell>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Allowance {
+    through: u64,
+    is_draining: bool,
+}
+
+struct Cursor {
+    outlet: Arc<Outlet>,
+    platform: Arc<dyn Platform>,
+    name: Name,
+    /// The user's right was checked for this queue, and not for a later one of its name.
+    queue: Option<QueueId>,
+    last: Option<MessageRef>,
+    /// The messages that have been picked out, each with its number of returns.
+    next: VecDeque<(MessageRef, u32)>,
+    /// How many messages the last look picked out, and how many there were.
+    picked: usize,
+    length: u64,
+    /// The queue's count of arrivals when it was found to have no more.
+    exhausted_at: Option<u64>,
+}
+
+impl Browser {
+    pub fn new(id: ConsumerId, queue: Name) -> Self {
+        Self { id, queue, allowance: Arc::default(), actor: None }
+    }
+
+    pub fn allow(&self, through: u64, is_draining: bool) {
+        self.allowance.update(|allowance| *allowance = Allowance { through, is_draining });
+    }
+
+    pub fn start(&mut self, consumer: Name, outlet: &Arc<Outlet>, platform: Arc<dyn Platform>, pages: Budget) {
+        let (id, name, allowance) = (self.id, self.queue.clone(), self.allowance.clone());
+        let (queue, last, next, picked, length, exhausted_at) = Default::default();
+        let mut cursor =
+            Cursor { outlet: outlet.clone(), platform, name, queue, last, next, picked, length, exhausted_at };
+        let channel = outlet.channel.clone();
+        let actor = spawn_task(&outlet.replica.supervisors.consumer, async move {
+            let send = |event, guard| channel.send(ToChannel::Browsed(id, event, guard));
+            let Err(fault) = browse(&mut cursor, &consumer, &allowance, pages, send).await;
+            send(Event::Cancelled { consumer, fault: Some(fault) }, None);
+            // The channel ends the actor, and would take an exit of its own for a crash.
+            std::future::pending().await
+        });
+        outlet.channel.monitor(self.actor.insert(actor).clone());
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        self.actor.iter().for_each(ActorCell::kill);
+    }
+}
+
+async fn browse(
+    cursor: &mut Cursor,
+    consumer: &Name,
+    allowance: &Watched<Allowance>,
+    pages: Budget,
+    send: impl Fn(Event, Option<Guard>),
+) -> Result<Infallible, Fault> {
+    let (mut used, unwritten) = (0, Budget::new(1));
+    cursor.look().await?;
+    loop {
+        unwritten.wait_for_room().await;
+        let wanted = allowance.wait(|it| (it.through > used || it.is_draining).then_some(*it)).await;
+        if cursor.next.is_empty() && cursor.picked < LOOKAHEAD_MIN && !wanted.is_draining {
+            let pause = POLL_PER_MESSAGE.saturating_mul(cursor.length.try_into().unwrap_or(u32::MAX));
+            tokio::time::sleep(if cursor.exhausted_at.is_some() { pause.max(POLL) } else { pause }).await;
+        }
+        pages.wait_for_room().await;
+        let guard = Box::new([pages.take(1), unwritten.take(1)]);
+        let messages = cursor.read_page(wanted.through.saturating_sub(used)).await?;
+        used += messages.len() as u64;
+        if !messages.is_empty() {
+            send(Event::Browsed { consumer: consumer.clone(), messages }, Some(guard));
+        } else if allowance.update(|it| *it == wanted && std::mem::take(&mut it.is_draining)) {
+            used = used.max(wanted.through);
+            send(Event::Drained { consumer: consumer.clone(), through: Some(used) }, None);
+        }
+    }
+}
+
+impl Cursor {
+    /// Gives no messages only at the end of the queue, or if none are wanted.
+    async fn read_page(&mut self, count: u64) -> Result<Vec<(Bytes, bool)>, Fault> {
+        let (mut messages, mut bytes, mut bodies) = (Vec::new(), 0, BodyReader::new(self.outlet.replica.clone()));
+        while (messages.len() as u64) < count && bytes < PAGE_BYTES {
+            if self.next.is_empty() && (!messages.is_empty() || !self.look().await?) {
+                break;
+            }
+            let (message, returns) = self.next[0];
+            match bodies.get(message) {
+                Body::Stored(stored) => {
+                    messages.push((present(stored, (returns > 0).then_some(returns)), returns > 0));
+                    bytes += message.cost() as usize;
+                }
+                // The message has been consumed since the look.
+                Body::Collected => {}
+                Body::OnDisk => {
+                    let load = bodies.load(self.queue.unwrap_or_default(), self.next.iter().map(|(it, _)| *it));
+                    bodies.keep(load.await);
+                    continue;
+                }
+            }
+            self.next.pop_front();
+        }
+        Ok(messages)
+    }
+
+    /// Picks out the next messages, and gives whether there are any.
+    async fn look(&mut self) -> Result<bool, Fault> {
+        let (name, id, known, last) = (self.name.clone(), self.queue, self.exhausted_at, self.last);
+        let inspect = move |state: &Machine| {
+            let info = state.host()?.queue_info(&name).filter(|info| id.is_none_or(|id| id == info.id))?;
+            let arrivals = info.counters.enqueued;
+            Some((info.id, arrivals, info.ready, (known != Some(arrivals)).then(|| state.clone())))
+        };
+        let gone = || Code::NotFound.because(format!("the queue '{}' has been deleted", self.name));
+        let (id, arrivals, length, state) = self.outlet.replica.inspect(inspect).await.flatten().ok_or_else(gone)?;
+        self.queue = Some(id);
+        if let Some(state) = state {
+            let count = (2 * self.picked).min((length / LOOKS_PER_QUEUE) as usize).max(LOOKAHEAD_MIN);
+            let queue = self.name.clone();
+            self.next = self.platform.blocking(move || earliest_after(&state, &queue, last, count)).await;
+            (self.picked, self.length) = (self.next.len(), length);
+        }
+        self.last = self.next.back().map(|(message, _)| *message).or(last);
+        self.exhausted_at = self.next.is_empty().then_some(arrivals);
+        Ok(!self.next.is_empty())
+    }
+}
+
+fn earliest_after(
+    state: &Machine,
+    queue: &Name,
+    last: Option<MessageRef>,
+    count: usize,
+) -> VecDeque<(MessageRef, u32)> {
+    let (ready, mut earliest) =
+        (state.host().and_then(|host| host.browse(queue, MessageState::Ready)), BinaryHeap::new());
+    for found in ready.into_iter().flatten().filter(|it| Some(it.message) > last).map(|it| (it.message, it.returns)) {
+        if earliest.len() < count {
+            earliest.push(found);
+        } else if let Some(mut latest) = earliest.peek_mut().filter(|latest| found < **latest) {
+            *latest = found;
+        }
+    }
+    earliest.into_sorted_vec().into()
+}

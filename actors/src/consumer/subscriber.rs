@@ -1,0 +1,59 @@
+//! A consumer as its client knows it: its subscription, its allowance, and what becomes of it at a timeout.
+
+use super::{ConsumerHandle, Outlet};
+use lockstep_protocol::log::{ChannelCommand, Subscription};
+use lockstep_protocol::peer::ConsumerReport;
+use lockstep_protocol::{Epoch, Name, QueueId};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+pub(crate) struct Subscriber {
+    /// The allowance in here counts what has gone to the client, which is what a restored consumer goes on from.
+    pub subscription: Subscription,
+    /// The ends of the allowances that are being drained.
+    drains: VecDeque<u64>,
+    /// Known once the machine has answered.
+    pub queue: Option<QueueId>,
+    pub queue_name: Name,
+    pub handle: ConsumerHandle,
+}
+
+impl Subscriber {
+    pub fn new(outlet: &Arc<Outlet>, queue_name: Name, subscription: Subscription) -> Self {
+        let handle = ConsumerHandle::new(outlet, Some(subscription.consumer));
+        Self { subscription, drains: VecDeque::new(), queue: None, queue_name, handle }
+    }
+
+    pub fn allow(&mut self, through: u64, drain: bool) {
+        self.subscription.allowance.iter_mut().for_each(|allowance| allowance.through = through);
+        self.drains.extend(drain.then_some(through));
+    }
+
+    pub fn count_deliveries(&mut self, count: usize) {
+        self.subscription.allowance.iter_mut().for_each(|allowance| allowance.used += count as u64);
+    }
+
+    pub fn end_drain(&mut self, through: Option<u64>) {
+        self.drains.pop_front();
+        self.subscription.allowance.iter_mut().for_each(|it| it.used = it.used.max(through.unwrap_or(0)));
+    }
+
+    /// The command that brings the consumer back after its epoch was retired.
+    pub fn restoration(&self, epoch: Epoch) -> Option<ChannelCommand> {
+        let mut subscription = Box::new(self.subscription.clone());
+        // A drain that is on its way will find no consumer.
+        subscription.allowance.iter_mut().for_each(|it| it.used = self.drains.iter().copied().fold(it.used, u64::max));
+        Some(ChannelCommand::Restore { queue: self.queue?, epoch, subscription })
+    }
+
+    /// The machine measures the timeout, so that every replica takes the messages back at the same entry.
+    pub fn timeout_cause(&self, millis: u64) -> String {
+        let tag = &self.subscription.tag;
+        format!("consumer '{tag}' held a message for over {millis} ms, its queue's consumer timeout")
+    }
+
+    pub fn describe(&self) -> ConsumerReport {
+        let Subscription { consumer: id, tag, no_ack, prefetch, exclusive, priority, .. } = self.subscription.clone();
+        ConsumerReport { id, tag, queue: self.queue_name.clone(), no_ack, exclusive, prefetch, priority }
+    }
+}

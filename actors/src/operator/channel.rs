@@ -1,0 +1,133 @@
+//! A channel that is opened for one request of the API, with its user's rights and under the eyes of the plugins.
+
+use super::Operator;
+use crate::auth::Visitor;
+use crate::channel::Login;
+use crate::cluster::forward::ChannelRef;
+use crate::shared::content::{vet_message, vet_sender};
+use crate::shared::context::Context;
+use crate::shared::mailboxes::{Ending, ToClient};
+use bytes::Bytes;
+use lockstep_protocol::amqp091::{Method, Properties};
+use lockstep_protocol::channel::{Event, Got, Reply, Request};
+use lockstep_protocol::log::{
+    ChannelCommand, Message, Outcome, Placement, Serial, Withdrawal, put_command, put_enqueue, put_publish,
+};
+use lockstep_protocol::{Code, Fault, GroupId, Name};
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+/// Dropping it returns whatever it holds to its queue.
+pub struct ApiChannel {
+    inbox: UnboundedReceiver<ToClient>,
+    events: VecDeque<Event>,
+    channel: ChannelRef,
+    context: Arc<Context>,
+    user: Name,
+    may_impersonate: bool,
+    /// Of the last message that it has got.
+    last_tag: u64,
+}
+
+impl Operator {
+    pub async fn channel(&self, visitor: &Visitor, virtual_host: Name, group: GroupId) -> Result<ApiChannel, Fault> {
+        let (channel, inbox) = ChannelRef::open(&self.0, group, Login::of_visitor(visitor, virtual_host)).await?;
+        let (user, registry) = (visitor.user.clone(), self.registry().await);
+        let listed = registry.users.get(&user).filter(|_| visitor.is_listed);
+        let may_impersonate = listed.is_some_and(|user| user.account.has_tag("impersonator"));
+        Ok(ApiChannel {
+            inbox,
+            events: VecDeque::new(),
+            channel,
+            context: self.0.clone(),
+            user,
+            may_impersonate,
+            last_tag: 0,
+        })
+    }
+}
+
+impl ApiChannel {
+    /// Makes a request that gets a reply.
+    pub async fn call(&mut self, request: Request) -> Result<Reply, Fault> {
+        self.channel.send([request].into_iter().collect());
+        match self.next().await? {
+            Event::Reply(reply) => Ok(reply),
+            _ => unreachable!("the channel has no consumer, and its publishes have been confirmed"),
+        }
+    }
+
+    /// Whether some queue took it. It is safe when this returns.
+    pub async fn publish(&mut self, message: &Message<'_>) -> Result<bool, Fault> {
+        let properties = Properties::checked(message.properties)?;
+        vet_message(&self.context.settings, &properties, message.body.len() as u64)?;
+        vet_sender(&properties, &self.user, || self.may_impersonate)?;
+        if let Some(reason) = self.context.alarms.reason() {
+            return Err(Code::ResourceError.because(format!("publishers are blocked: {reason}")));
+        }
+        self.channel.publishes.wait_for_room().await;
+        let mut records = Vec::new();
+        put_publish(&mut records, true, message);
+        self.channel
+            .send([Request::SelectConfirms, Request::Publish { records, has_replies: true }].into_iter().collect());
+        let mut is_routed = true;
+        loop {
+            match self.next().await? {
+                Event::Reply(_) => {}
+                Event::Returned(_) => is_routed = false,
+                Event::Confirmed { is_taken: true, .. } => return Ok(is_routed),
+                _ => {
+                    return Err(Code::PreconditionFailed
+                        .because("a full queue, a mirror's copy or a plugin refused the message"));
+                }
+            }
+        }
+    }
+
+    pub async fn get(&mut self, queue: Name) -> Result<Option<Got>, Fault> {
+        let Reply::Got(Some(got)) = self.call(Request::Get { queue, no_ack: false }).await? else { return Ok(None) };
+        self.last_tag = got.tag;
+        Ok(Some(got))
+    }
+
+    /// Takes the messages out of the queue, and puts each of `moved` into the queue beside it: all of that or nothing.
+    ///
+    /// With no messages, it only finds out whether the user may read the queue.
+    pub async fn withdraw(
+        &mut self,
+        queue: Name,
+        messages: Vec<Serial>,
+        moved: &[(Name, Message<'_>)],
+    ) -> Result<(), Fault> {
+        let destinations = BTreeSet::from_iter(moved.iter().map(|(queue, _)| queue.clone())).into_iter().collect();
+        let mut records = Vec::new();
+        put_command(&mut records, ChannelCommand::Withdraw(Withdrawal { queue, messages, destinations }.into()));
+        for (queue, message) in moved {
+            put_enqueue(&mut records, std::iter::once(Placement::in_queue(queue)), &message.redriven());
+        }
+        if let Some(reason) = self.context.alarms.reason().filter(|_| !moved.is_empty()) {
+            return Err(Code::ResourceError.because(format!("publishers are blocked: {reason}")));
+        }
+        self.call(Request::Transaction { records, settled: Vec::new() }).await.map(drop)
+    }
+
+    /// Settles every message that it has got, and resolves once that has been applied.
+    pub async fn settle(&mut self, outcome: Outcome) -> Result<(), Fault> {
+        self.channel.send([Request::Settle { first: 1, count: self.last_tag, outcome }].into_iter().collect());
+        self.call(Request::Barrier).await.map(drop)
+    }
+
+    async fn next(&mut self) -> Result<Event, Fault> {
+        loop {
+            if let Some(event) = self.events.pop_front() {
+                return Ok(event);
+            }
+            match self.inbox.recv().await {
+                Some(ToClient::Events { events, .. }) => self.events.extend(events.into_iter().map(|(event, _)| event)),
+                Some(ToClient::Ended { ending: Ending::Failed(fault, _), .. }) => return Err(fault),
+                _ => return Err(Code::ConnectionForced.because("this node's replica of the virtual host has stopped")),
+            }
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! A plugin's handle to the broker, and its services.
+
+use super::Result;
+use crate::handles::{Channel, Delivery, Opener, Subscribe, Subscription};
+use crate::runtime::RESTART_DELAY;
+use crate::runtime::{kill_tree, spawn_task};
+use crate::shared::content::Error;
+use crate::shared::ports::Report;
+use lockstep_protocol::Name;
+use ractor::{ActorCell, ActorRef};
+use std::sync::Arc;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+/// A plugin's handle to the broker. All that is started through it ends with the plugin, and so at each restart.
+#[derive(Clone)]
+pub struct Context {
+    pub(super) name: &'static str,
+    pub(super) opener: Opener,
+}
+
+/// The right to be the one instance of a service in the cluster.
+#[derive(Debug)]
+pub struct Lease {
+    epoch: u64,
+    channel: Channel,
+}
+
+impl Context {
+    pub(super) fn new(name: &'static str, opener: Opener) -> Self {
+        Self { name, opener }
+    }
+
+    /// The name of this node.
+    pub fn node(&self) -> &str {
+        &self.opener.context.settings.name
+    }
+
+    /// The cluster's id, which never changes.
+    pub async fn cluster_id(&self) -> String {
+        self.opener.context.registry().await;
+        self.opener.context.cluster_id().unwrap_or_default()
+    }
+
+    /// The same handle for another virtual host. The one that a plugin is started with is for `/`.
+    #[must_use]
+    pub fn in_virtual_host(&self, name: &str) -> Self {
+        Self { name: self.name, opener: Opener { virtual_host: Name::from_text(name), ..self.opener.clone() } }
+    }
+
+    /// Connects to `HOST:PORT` over TCP.
+    pub async fn connect(&self, address: &str) -> std::io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>> {
+        let socket = self.opener.context.platform.connect(address).await?;
+        Ok(tokio::io::join(socket.reader, socket.writer))
+    }
+
+    /// Gives an AMQP connection to this node that stays in the process. Whatever login is sent on it, it is this user's.
+    ///
+    /// It has that user's rights and limits, and hooks see it as they see any client. With no user, it needs no permissions.
+    pub fn connect_as(&self, user: Option<&str>) -> impl AsyncRead + AsyncWrite + Send + Unpin + use<> {
+        crate::connection::open_within(self.actor(), self.opener.context.clone(), user.map(Name::from_text))
+    }
+
+    /// The plugin's actor. If an actor that is linked to it fails, the plugin is restarted.
+    pub fn actor(&self) -> &ActorCell {
+        &self.opener.root
+    }
+
+    /// Opens a channel to the virtual host, once that serves. What it publishes is not intercepted.
+    pub async fn channel(&self) -> std::result::Result<Channel, Error> {
+        self.opener.channel().await
+    }
+
+    /// Sends a queue's messages to an actor, as the broker's method of this name does.
+    pub async fn subscribe<M: ractor::Message>(
+        &self,
+        subscribe: impl Into<Subscribe>,
+        actor: ActorRef<M>,
+        wrap: impl Fn(Delivery) -> M + Send + Sync + 'static,
+    ) -> std::result::Result<Subscription, Error> {
+        self.opener.subscribe(subscribe.into(), actor, wrap).await
+    }
+
+    /// Runs a service on this node. If it fails or panics, the plugin is restarted. Like any task, it must not block.
+    pub fn spawn(&self, service: impl Future<Output = Result> + Send + 'static) {
+        let context = self.clone();
+        spawn_task(self.actor(), async move {
+            let result = service.await;
+            let is_stopping = context.opener.context.directory.read(|directory| directory.is_stopping);
+            if let (Err(error), false) = (result, is_stopping) {
+                fail(context.name, context.actor(), error);
+            }
+        });
+    }
+
+    /// Runs a service on just one of the nodes that ask for it by this name, and moves it when that node is lost.
+    ///
+    /// A clone of `service` is called each time that this node gets the lease, and its future is dropped when the node learns that it
+    /// has lost it. One that returns `Ok` keeps the lease, so that it is not run again until a failover.
+    pub fn spawn_singleton<F: Future<Output = Result> + Send>(
+        &self,
+        name: &str,
+        service: impl FnOnce(Lease) -> F + Clone + Send + 'static,
+    ) {
+        let (context, name) = (self.clone(), name.to_owned());
+        self.spawn(async move {
+            loop {
+                let lease = context.lease(&name).await?;
+                let (name, channel) = (Name::from(format!("{}/{name}", context.name)), lease.channel.clone());
+                tracing::info!("the service '{name}' runs on this node, in epoch {}", lease.epoch);
+                let result = tokio::select! {
+                    biased;
+                    () = channel.ended() => Ok(()),
+                    result = service.clone()(lease) => result,
+                };
+                // To be refused once the lease has gone is no fault of the service's.
+                result.or_else(|error| if channel.is_closed() { Ok(()) } else { Err(error) })?;
+                channel.ended().await;
+                tracing::info!("the service '{name}' has left this node");
+                tokio::time::sleep(RESTART_DELAY).await;
+            }
+        });
+    }
+
+    /// Waits until this node is the one that holds the lease of this name in the virtual host. Dropping it gives it up.
+    ///
+    /// Only a node that has a replica of the virtual host can hold it.
+    pub async fn lease(&self, name: &str) -> std::result::Result<Lease, Error> {
+        let name = Name::from(format!("{}/{name}", self.name));
+        loop {
+            let channel = self.opener.local_channel().await?;
+            if let Ok(epoch) = self.wait_for_lease(&channel, &name).await {
+                return Ok(Lease { epoch, channel });
+            }
+            tokio::time::sleep(RESTART_DELAY).await;
+        }
+    }
+
+    async fn wait_for_lease(&self, channel: &Channel, name: &Name) -> std::result::Result<u64, Error> {
+        let vacancies = &self.opener.context.plugins.vacancies;
+        loop {
+            let seen = vacancies.read(|count| *count);
+            if let Some(epoch) = channel.claim(name.clone()).await? {
+                return Ok(epoch);
+            }
+            tokio::select! {
+                biased;
+                () = channel.ended() => {}
+                () = vacancies.wait(|count| (*count != seen).then_some(())) => {}
+            }
+        }
+    }
+}
+
+impl Lease {
+    /// Higher than that of any earlier holder. Give it to other systems, so that they can refuse a holder that is stale.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// Resolves when this node learns that it no longer holds it.
+    pub async fn lost(&self) {
+        self.channel.ended().await;
+    }
+
+    /// The channel that holds the lease. Once the lease has moved, nothing that was asked of this channel takes effect.
+    ///
+    /// Closing it gives the lease up.
+    pub fn channel(&self) -> &Channel {
+        &self.channel
+    }
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Context").field("plugin", &self.name).finish_non_exhaustive()
+    }
+}
+
+impl Context {
+    /// Adds to what `GET /api/plugin-reports/{plugin}` gathers from all nodes. `describe` gives JSON, and must not block.
+    pub fn report(&self, describe: impl Fn() -> String + Send + Sync + 'static) -> Report {
+        self.opener.context.plugins.reports.add(self.name, Arc::new(describe))
+    }
+}
+
+/// Ends a plugin with all that it has started. Its supervisor starts it again.
+pub(super) fn fail(name: &str, actor: &ActorCell, cause: impl ToString) {
+    // The cause may quote what a client sent.
+    tracing::error!("the plugin '{name}' failed: {}", Name::from(cause.to_string()));
+    kill_tree(actor);
+}

@@ -1,0 +1,110 @@
+//! Plugins: the application's own code, in actors under the plugin supervisor.
+
+mod aside;
+mod context;
+mod hooks;
+mod host;
+mod parameters;
+mod supervisor;
+mod topology;
+
+pub use crate::shared::ports::{
+    Access, Binding, Event, EventKind, ExchangeInfo, Login, Objection, Parameter, Permission, Publish, Report,
+    Resource, Route, Unanswered,
+};
+pub use context::{Context, Lease};
+pub use hooks::{Hook, Hooks, Plugin};
+pub(crate) use supervisor::PluginSupervisor;
+pub use topology::Governed;
+
+use crate::shared::ports::{Desk, Extensions, Plugins, Ports};
+use lockstep_protocol::machine::BUILT_IN_EXCHANGE_TYPES;
+use ractor::ActorCell;
+use std::sync::Arc;
+
+/// A plugin with its configuration, ready to be installed on a node.
+#[derive(Clone)]
+pub struct Registered {
+    name: &'static str,
+    install: Arc<Install>,
+}
+
+type Install = dyn Fn(&mut Ports) -> (Arc<Desk>, Spawn) + Send + Sync;
+
+/// Starts a plugin's actor on one running node.
+pub(crate) type Spawn = Box<dyn Fn(&ActorCell, Arc<crate::shared::context::Context>) -> ActorCell + Send + Sync>;
+
+impl Registered {
+    pub fn new<P: Plugin>(config: P::Config) -> Self {
+        let install = move |ports: &mut Ports| {
+            let mut hooks = Hooks::<P>::new(std::mem::take(ports));
+            P::hooks(&mut hooks, &config);
+            let (desk, handlers, config) = (hooks.desk, Arc::<[_]>::from(hooks.handlers), config.clone());
+            *ports = hooks.ports;
+            let spawn = {
+                let desk = desk.clone();
+                move |parent: &_, node| host::start::<P>(parent, node, desk.clone(), handlers.clone(), config.clone())
+            };
+            (desk, Box::new(spawn) as Spawn)
+        };
+        Self { name: P::NAME, install: Arc::new(install) }
+    }
+}
+
+/// A configuration may hold secrets.
+impl std::fmt::Debug for Registered {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+impl Registered {
+    /// Gives their hooks, and what starts each.
+    pub(crate) fn install_all(registered: &[Self]) -> (Plugins, Arc<[Spawn]>) {
+        let mut ports = Ports::default();
+        let (desks, spawns): (_, Vec<_>) = registered.iter().map(|plugin| (plugin.install)(&mut ports)).unzip();
+        (Plugins::new(ports, desks), spawns.into())
+    }
+
+    /// What they add to definitions, found without starting them.
+    pub fn extensions(registered: &[Self]) -> Extensions {
+        Extensions::of(&Self::install_all(registered).0.ports)
+    }
+
+    /// Says what is wrong with a list of plugins.
+    pub fn check_all(registered: &[Self]) -> std::result::Result<(), String> {
+        let is_plain = |name: &str| {
+            (1..=64).contains(&name.len()) && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it))
+        };
+        for (place, Registered { name, .. }) in registered.iter().enumerate() {
+            if !is_plain(name) {
+                return Err(format!("the plugin's name {name:?} is not 1 to 64 letters, digits, - or _"));
+            }
+            if registered[..place].iter().any(|earlier| earlier.name == *name) {
+                return Err(format!("the plugin '{name}' was added twice"));
+            }
+        }
+        let (Plugins { ports: Ports { exchange_types: kinds, components, .. }, desks, .. }, _) =
+            Self::install_all(registered);
+        for (place, component) in components.iter().enumerate() {
+            if components[..place].iter().any(|earlier| earlier.name == component.name) {
+                return Err(format!("two plugins have the parameters '{}'", component.name));
+            }
+        }
+        if let Some(odd) = desks.iter().find(|it| !(1..=3_600_000).contains(&it.timeout().as_millis())) {
+            return Err(format!("the timeout of the plugin '{}' has to be from 1 ms to an hour", odd.name));
+        }
+        for (place, (kind, _)) in kinds.iter().enumerate() {
+            if !is_plain(kind) || !kind.starts_with("x-") {
+                return Err(format!("the exchange type {kind:?} is not x- and then up to 62 letters, digits, - or _"));
+            }
+            if BUILT_IN_EXCHANGE_TYPES.contains(&&**kind) || kinds[..place].iter().any(|(earlier, _)| earlier == kind) {
+                return Err(format!("there is already an exchange type '{kind}'"));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What a plugin's code returns. An error ends the plugin, as a panic does, and it is then started again.
+pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;

@@ -1,0 +1,141 @@
+//! The top of the tree.
+//!
+//! The channel, queue, consumer and replication supervisors monitor each other. None is of use without the state of the
+//! others, so the loss of one restarts all four. Their successors begin new incarnations, which frees all that was held.
+
+use crate::connection;
+use crate::plugin::PluginSupervisor;
+use crate::plugin::Spawn;
+use crate::queue::QueueSupervisor;
+use crate::replication::ReplicationSupervisor;
+use crate::runtime::{Acceptor, Address, Behaviour, Exit, kill_tree, spawn, spawn_task};
+use crate::runtime::{RESTART_DELAY, Siblings, ToRoot};
+use crate::shared::context::Context;
+use crate::shared::context::alarms;
+use crate::shared::replica::Supervisors;
+use ractor::{ActorCell, ActorId};
+use std::convert::Infallible;
+use std::sync::Arc;
+
+/// Supervises actors that are not restarted, since each belongs to a client.
+struct Nursery {
+    kind: &'static str,
+    siblings: Siblings,
+}
+
+impl Behaviour for Nursery {
+    type Message = Infallible;
+
+    async fn handle(&mut self, _: Infallible) {}
+
+    fn on_exit(&mut self, exit: Exit) {
+        if !self.siblings.report(&exit)
+            && let Some(crash) = exit.crash
+        {
+            tracing::error!("a {} crashed: {crash}", self.kind);
+        }
+    }
+}
+
+pub(crate) struct Root {
+    context: Arc<Context>,
+    myself: Address<ToRoot>,
+    listeners: Listeners,
+    plugin_spawns: Arc<[Spawn]>,
+    supervisors: Vec<ActorCell>,
+    listener: Option<ActorCell>,
+    tls_listener: Option<ActorCell>,
+    resource_watch: Option<ActorCell>,
+    plugins: Option<ActorCell>,
+}
+
+impl Root {
+    pub fn start(context: Arc<Context>, listeners: Listeners, plugin_spawns: Arc<[Spawn]>) -> ActorCell {
+        let root = spawn(None, |myself| Self {
+            context,
+            myself,
+            listeners,
+            plugin_spawns,
+            supervisors: Vec::new(),
+            listener: None,
+            tls_listener: None,
+            resource_watch: None,
+            plugins: None,
+        });
+        root.send(ToRoot::Mend);
+        ActorCell::clone(&root)
+    }
+
+    fn start_supervisors(&mut self) {
+        let watched = Arc::<std::sync::OnceLock<_>>::default();
+        let siblings = || Siblings { root: self.myself.clone(), watched: watched.clone() };
+        let nursery = |kind| {
+            let siblings = siblings();
+            ActorCell::clone(&spawn(Some(&self.myself), move |_| Nursery { kind, siblings }))
+        };
+        let queue = QueueSupervisor::start(&self.myself, siblings(), self.context.platform.clone());
+        let clients = Supervisors { channel: nursery("channel"), consumer: nursery("consumer"), queue };
+        let (context, acceptor) = (self.context.clone(), self.listeners.peers.clone());
+        let replication = ReplicationSupervisor::start(&self.myself, siblings(), context, clients.clone(), acceptor);
+
+        let all = [clients.channel, clients.consumer, ActorCell::clone(&clients.queue), replication];
+        let _ = watched.set(all.each_ref().map(ActorCell::get_id));
+        for watcher in &all {
+            all.iter().filter(|other| *other != watcher).for_each(|other| watcher.monitor(other.clone()));
+        }
+        self.supervisors = all.into();
+    }
+
+    fn on_loss(&mut self, actor: ActorId) {
+        if self.supervisors.iter().any(|supervisor| supervisor.get_id() == actor) {
+            tracing::error!("a supervisor died; restarting all four");
+            self.context.replicas().iter().for_each(|replica| replica.dismiss_clients("the node is restarting"));
+            self.supervisors.drain(..).for_each(|supervisor| kill_tree(&supervisor));
+        } else if [&mut self.listener, &mut self.tls_listener, &mut self.resource_watch, &mut self.plugins]
+            .into_iter()
+            .all(|child| child.take_if(|child| child.get_id() == actor).is_none())
+        {
+            return;
+        }
+        self.myself.send_after(RESTART_DELAY, ToRoot::Mend);
+    }
+}
+
+impl Behaviour for Root {
+    type Message = ToRoot;
+
+    async fn handle(&mut self, message: ToRoot) {
+        if let ToRoot::SupervisorLost(actor) = message {
+            return self.on_loss(actor);
+        }
+        if self.supervisors.is_empty() {
+            self.start_supervisors();
+        }
+        let (context, myself) = (&self.context, &self.myself);
+        self.resource_watch.get_or_insert_with(|| spawn_task(myself, alarms::watch_resources(context.clone())));
+        if !context.plugins.is_empty() {
+            self.plugins
+                .get_or_insert_with(|| PluginSupervisor::start(myself, context.clone(), self.plugin_spawns.clone()));
+        }
+        if let Some(acceptor) = &self.listeners.amqp {
+            self.listener.get_or_insert_with(|| connection::listen(myself, context.clone(), acceptor.clone(), None));
+        }
+        if let Some((acceptor, tls)) = self.listeners.amqps.as_ref().zip(context.settings.tls.as_ref()) {
+            self.tls_listener.get_or_insert_with(|| {
+                connection::listen(myself, context.clone(), acceptor.clone(), Some(tls.clone()))
+            });
+        }
+    }
+
+    fn on_exit(&mut self, exit: Exit) {
+        self.on_loss(exit.actor);
+    }
+}
+
+#[derive(Clone)]
+pub struct Listeners {
+    pub amqp: Option<Arc<dyn Acceptor>>,
+    /// It needs the settings to have TLS.
+    pub amqps: Option<Arc<dyn Acceptor>>,
+    pub peers: Option<Arc<dyn Acceptor>>,
+}

@@ -1,0 +1,169 @@
+//! What a node's actors share. It outlives every restart among them.
+
+pub(crate) mod alarms;
+mod census;
+mod lanes;
+mod relays;
+mod sessions;
+
+pub(crate) use census::{Census, Listed, Listing, Place};
+pub(crate) use lanes::{Lane, LaneKind, Link, PING_INTERVAL, Peers, Queue, ping};
+pub(crate) use relays::{Relayed, dismiss_relayed};
+
+use crate::runtime::Watched;
+use crate::shared::credentials::{Passwords, Throttle};
+use crate::shared::meters::Meters;
+use crate::shared::replica::{Batch, Replica};
+use crate::{Platform, Settings};
+use alarms::AlarmBoard;
+pub(crate) use census::report_usage;
+use lockstep_protocol::log::RegistryCommand;
+use lockstep_protocol::log::{Limit, Members};
+use lockstep_protocol::machine::Registry;
+use lockstep_protocol::{GroupId, NodeId};
+use lockstep_storage::{DataDir, Error};
+pub(crate) use relays::FAREWELL_TIME;
+use relays::Visits;
+use sessions::Sessions;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use tokio::sync::Semaphore;
+
+pub(crate) struct Context {
+    pub settings: Settings,
+    pub platform: Arc<dyn Platform>,
+    pub data_dir: DataDir,
+    /// Turns at opening a group, and at its checkpoints. Many groups at once would leave no thread for the logs' syncs.
+    pub opening: Semaphore,
+    pub upkeep: Semaphore,
+    pub id: NodeId,
+    /// The latest that this node has heard of, which may be ahead of its copy of the registry.
+    pub members: Watched<Arc<Members>>,
+    /// It takes no clients and hands leadership on.
+    pub is_drained: AtomicBool,
+    pub visits: Visits,
+    pub peers: Peers,
+    pub sessions: Sessions,
+    pub alarms: AlarmBoard,
+    pub census: Census,
+    pub passwords: Passwords,
+    pub throttle: Throttle,
+    pub meters: Meters,
+    pub started: tokio::time::Instant,
+    pub plugins: crate::shared::ports::Plugins,
+    pub directory: Watched<Directory>,
+    /// The identity's flag of the same name, where it can be read without waiting for the disk.
+    pub history_lost: AtomicBool,
+    /// Why the node cannot go on.
+    pub failure: Watched<Option<Arc<Error>>>,
+    /// What last made a replica restart.
+    pub last_error: Watched<Option<Arc<Error>>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Directory {
+    /// This node's copy, from the time when it has first caught up.
+    pub registry: Option<Arc<Registry>>,
+    pub replicas: BTreeMap<GroupId, Arc<Replica>>,
+    /// The replicas that have met something which this release cannot read, each with what to tell its clients.
+    pub stopped: BTreeMap<GroupId, String>,
+    pub is_stopping: bool,
+}
+
+impl Context {
+    pub fn members(&self) -> Arc<Members> {
+        self.members.read(Arc::clone)
+    }
+
+    pub fn peer_ids(&self) -> Vec<NodeId> {
+        self.members.read(|members| members.all.keys().copied().filter(|id| *id != self.id).collect())
+    }
+
+    pub fn name_of(&self, node: NodeId) -> String {
+        self.members.read(|members| members.label(node))
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.members.read(|members| members.all.len() == 1)
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.is_drained.load(Ordering::Relaxed)
+    }
+
+    /// Stops the node, for a reason that only its operator can mend. The first one stands.
+    pub fn fail(&self, error: Error) {
+        self.failure.update(|failure| _ = failure.get_or_insert(Arc::new(error)));
+    }
+
+    pub fn replica(&self, group: GroupId) -> Option<Arc<Replica>> {
+        self.directory.read(|directory| directory.replicas.get(&group).cloned())
+    }
+
+    pub fn why_stopped(&self, group: GroupId) -> Option<String> {
+        self.directory.read(|directory| directory.stopped.get(&group).cloned())
+    }
+
+    pub fn replicas(&self) -> Vec<Arc<Replica>> {
+        self.directory.read(|directory| directory.replicas.values().cloned().collect())
+    }
+
+    pub async fn registry(&self) -> Arc<Registry> {
+        self.directory.wait(|directory| directory.registry.clone()).await
+    }
+
+    /// Reads the registry without waiting for it.
+    pub fn registered<T>(&self, read: impl FnOnce(&Registry) -> T) -> Option<T> {
+        self.directory.read(|directory| directory.registry.clone()).map(|registry| read(&registry))
+    }
+
+    /// Absent until this node has first caught up.
+    pub fn cluster_id(&self) -> Option<String> {
+        self.registered(|registry| registry.cluster)?.map(|id| id.to_string())
+    }
+
+    pub fn cluster_name(&self) -> String {
+        let name = |registry: &Registry| registry.cluster_name.clone().unwrap_or_else(|| registry.first_name.clone());
+        self.registered(name).unwrap_or_else(|| format!("lockstep@{}", self.settings.name))
+    }
+
+    /// Why this node serves no clients, if it lacks a plugin that its cluster requires.
+    pub fn missing_plugin(&self) -> Option<String> {
+        self.registered(|registry| self.missing_plugin_in(registry))?
+    }
+
+    pub fn missing_plugin_in(&self, registry: &Registry) -> Option<String> {
+        let name = registry.plugins.missing(self.id, &self.plugins.gating)?;
+        Some(format!("this node lacks the plugin '{name}', which its cluster requires"))
+    }
+
+    pub fn limit(&self, limit: &Limit) -> Option<u64> {
+        self.registered(|registry| registry.limits.get(limit).copied())?
+    }
+
+    /// Proposes commands that do no harm twice, and resolves once this node has applied them. With none, it catches up.
+    pub async fn register(&self, commands: &[RegistryCommand]) {
+        while !self.serving_replica(GroupId::REGISTRY).await.commit(Batch::of_all(commands.iter().cloned())).await {}
+    }
+
+    /// A virtual host may just have been added through another node, so only the log can say that there is none.
+    pub async fn group_of(self: &Arc<Self>, virtual_host: &[u8]) -> Option<GroupId> {
+        let look_up = async || self.registry().await.group_of(virtual_host);
+        if look_up().await.is_none() {
+            self.register(&[]).await;
+        }
+        look_up().await
+    }
+
+    /// Waits for a replica of the group that takes clients.
+    pub async fn serving_replica(&self, group: GroupId) -> Arc<Replica> {
+        let serving = |directory: &Directory| directory.replicas.get(&group).filter(|it| it.is_serving()).cloned();
+        self.directory.wait(serving).await
+    }
+
+    pub async fn on_disk<T: Send + 'static>(self: &Arc<Self>, job: impl FnOnce(&DataDir) -> T + Send + 'static) -> T {
+        let context = self.clone();
+        self.platform.blocking(move || job(&context.data_dir)).await
+    }
+}

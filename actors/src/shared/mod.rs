@@ -1,0 +1,12 @@
+//! What the actors share: the node's context, each replica's face, the mailboxes, and the queues of the plugins' hooks.
+//!
+//! Nothing in here starts an actor or knows of a protocol, so every other folder may use it.
+
+pub(crate) mod content;
+pub(crate) mod context;
+pub(crate) mod credentials;
+pub(crate) mod mailboxes;
+pub(crate) mod meters;
+pub(crate) mod ports;
+pub(crate) mod replica;
+pub(crate) mod settings;
