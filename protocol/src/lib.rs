@@ -21,6 +21,7 @@ mod name;
 pub mod peer;
 #[cfg(test)]
 mod recorded;
+mod sequence;
 mod version;
 mod version1;
 
@@ -28,4 +29,5 @@ pub use fault::{Code, Fault};
 pub use ids::*;
 pub use kinds::List;
 pub use name::Name;
+pub use sequence::Sequence;
 pub use version::{BASE_VERSION, READABLE_VERSION, Unreadable, VERSION, Version};

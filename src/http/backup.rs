@@ -48,7 +48,7 @@ fn write(
 ) -> Result<(), String> {
     let states = || exports.iter().filter_map(|(name, export)| Some((name, export.state.host()?)));
     let (messages, json) =
-        (states().map(|(_, state)| state.message_count()).sum(), definitions::export(registry, states(), true));
+        (states().map(|(_, state)| state.summary(false).messages).sum(), definitions::export(registry, states(), true));
     send([&PREAMBLE[..], &Part::Definitions { messages, json: json.to_string().into() }.encode()].concat())?;
     for (name, export) in exports {
         send(Part::Host(name).encode())?;

@@ -99,7 +99,7 @@ pub(super) fn declared(binding: &Binding) -> Value {
 
 /// Those that are stored.
 pub(super) fn all(state: &VirtualHost) -> impl Iterator<Item = Binding> {
-    state.exchanges().flat_map(|(name, _)| state.bindings_from(name))
+    state.topology().exchanges().flat_map(|(name, _)| state.bindings_from(name))
 }
 
 fn implicit(queue: &Name) -> Binding {

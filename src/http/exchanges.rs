@@ -14,7 +14,7 @@ pub(super) async fn list(call: Call) -> Reply {
     aside(move || {
         let default = Name::default();
         call.list(states.iter().flat_map(|(host, state)| {
-            let names = [&default].into_iter().chain(state.exchanges().map(|(name, _)| name));
+            let names = [&default].into_iter().chain(state.topology().exchanges().map(|(name, _)| name));
             names.filter_map(|name| describe(host, state, name))
         }))
     })
@@ -72,10 +72,13 @@ fn describe(host: &Host, state: &VirtualHost, name: &Name) -> Option<Value> {
     let default = ExchangeDefinition { kind, durable: true, auto_delete: false, internal: false, arguments };
     let (definition, policy) = match name.is_empty() {
         true => (&default, None),
-        false => (state.exchange_definition(name)?, state.policy_of_exchange(name).map(|(name, _)| name.to_text())),
+        false => (
+            state.topology().exchange_definition(name)?,
+            state.topology().policy_of_exchange(name).map(|(name, _)| name.to_text()),
+        ),
     };
     Some(joined(
         declared(name, definition),
-        json!({ "vhost": host.name.to_text(), "policy": policy, "messages_delayed": state.delayed_in(name) }),
+        json!({ "vhost": host.name.to_text(), "policy": policy, "messages_delayed": state.topology().delayed_in(name) }),
     ))
 }

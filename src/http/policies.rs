@@ -90,7 +90,7 @@ pub(super) fn idleness(policy: &Policy, extensions: &Extensions) -> Option<Strin
 
 /// As a definitions file has them.
 pub(super) fn declared(state: &VirtualHost, kind: PolicyKind) -> impl Iterator<Item = Value> {
-    state.policies(kind).map(|(name, policy)| {
+    state.topology().policies(kind).map(|(name, policy)| {
         json!({
             "name": name.to_text(),
             "pattern": policy.pattern.text(),
@@ -103,7 +103,7 @@ pub(super) fn declared(state: &VirtualHost, kind: PolicyKind) -> impl Iterator<I
 
 fn rows(call: &Call, host: &Host, state: &VirtualHost, kind: PolicyKind) -> Vec<Value> {
     let extensions = call.api.operator.extensions();
-    let rows = declared(state, kind).zip(state.policies(kind)).map(|(row, (_, policy))| {
+    let rows = declared(state, kind).zip(state.topology().policies(kind)).map(|(row, (_, policy))| {
         let idle = Some(Vec::from_iter(idle_keys(policy, &extensions))).filter(|keys| !keys.is_empty());
         joined(row, json!({ "vhost": host.name.to_text(), "keys_without_effect": idle }))
     });

@@ -130,7 +130,7 @@ impl Row for Listed<'_> {
 
     fn describe(&self) -> Value {
         let info = self.info();
-        let [by_operator, by_user] = self.state.policies_of_queue(self.name, &info.definition);
+        let [by_operator, by_user] = self.state.topology().policies_of_queue(self.name, &info.definition);
         let mut effective = by_user.map_or(json!({}), |(_, policy)| json::of_arguments(policy.definition.view()));
         let limits = by_operator.map(|(_, policy)| json::of_arguments(policy.definition.view())).unwrap_or_default();
         for (key, limit) in limits.as_object().into_iter().flatten() {

@@ -4,9 +4,9 @@ use super::ends::unexpected;
 use super::plan::Target;
 use super::rewrite::Rewriter;
 use crate::client::{Client, Failure, Heard};
-use lockstep_protocol::Name;
 use lockstep_protocol::amqp091::{Method, Properties};
 use lockstep_protocol::log::{Event, Message, Past};
+use lockstep_protocol::{Name, Sequence};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 /// No more than this is framed for a destination that is not reading. It is more than a feed sends ahead.
@@ -20,7 +20,7 @@ pub(super) struct Outlet<'a> {
     /// The tags of a feed's confirms count from this number.
     base: u64,
     pub last: u64,
-    pub received: u64,
+    pub received: Sequence,
     pub confirmed: u64,
     /// RabbitMQ may confirm out of order.
     confirmed_early: BTreeSet<u64>,
@@ -64,7 +64,7 @@ impl<'a> Outlet<'a> {
             events: matches!(target, Target::Copy(_)).then(Vec::new),
             base: start.taken,
             last: start.last,
-            received: start.acknowledged,
+            received: Sequence::after(start.acknowledged),
             confirmed: start.taken,
             confirmed_early: BTreeSet::new(),
             unconfirmed: VecDeque::new(),
@@ -129,10 +129,9 @@ impl<'a> Outlet<'a> {
 
     /// Counts what has come. Whether the destination has yet to get it.
     fn is_due(&mut self, number: u64) -> Result<bool, Failure> {
-        if number != self.received + 1 {
-            return Err(format!("message {number} came after {}", self.received).into());
+        if !self.received.take(number) {
+            return Err(format!("message {number} came after {}", self.received.last()).into());
         }
-        self.received = number;
         Ok(number > self.base && number <= self.last)
     }
 
@@ -175,7 +174,7 @@ impl<'a> Outlet<'a> {
         if self.awaited.is_some() {
             let numbers = self.answered(tag, multiple);
             self.confirmed_early.extend(numbers);
-        } else if tag <= self.received.saturating_sub(self.base) && self.refusal.is_none() {
+        } else if tag <= self.received.last().saturating_sub(self.base) && self.refusal.is_none() {
             self.confirmed_early.insert(self.base + tag);
             self.confirmed = self.confirmed.max(if multiple { self.base + tag } else { 0 });
         } else {

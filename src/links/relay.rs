@@ -126,7 +126,7 @@ impl<'a> Relay<'a> {
             if self.outlet.confirmed > before && self.is_flowing && demand.is_some() {
                 demand = self.follow_demand().await?;
             }
-            let is_drained = self.outlet.confirmed >= self.outlet.received.min(self.outlet.last);
+            let is_drained = self.outlet.confirmed >= self.outlet.received.last().min(self.outlet.last);
             self.acknowledge(is_drained);
             if self.acknowledged >= self.outlet.last || self.drain == Drain::Confirmed {
                 return Ok(Ending::Finished);
@@ -178,7 +178,9 @@ impl<'a> Relay<'a> {
         match (&mut self.consumer, active) {
             (None, _) => self.source.send(&Method::LinkFlow { active }),
             (Some(consumer), false) => self.source.send(&consumer.cancellation()),
-            (Some(consumer), true) => consumer.start(&mut self.source, &self.link.plan.source, self.outlet.received),
+            (Some(consumer), true) => {
+                consumer.start(&mut self.source, &self.link.plan.source, self.outlet.received.last())
+            }
         }
     }
 
@@ -186,10 +188,10 @@ impl<'a> Relay<'a> {
         if let Some(consumer) = self
             .consumer
             .as_mut()
-            .filter(|it| self.is_flowing && it.is_replaceable(self.acknowledged, self.outlet.received))
+            .filter(|it| self.is_flowing && it.is_replaceable(self.acknowledged, self.outlet.received.last()))
             && let Some(bytes) = self.outlet.message_bytes(consumer.prefetch.into())
         {
-            consumer.fit(&mut self.source, &self.link.plan.source, self.outlet.received, bytes);
+            consumer.fit(&mut self.source, &self.link.plan.source, self.outlet.received.last(), bytes);
         }
     }
 
@@ -238,7 +240,7 @@ impl<'a> Relay<'a> {
                 ) => None,
                 (Heard::Method(Method::LinkCountOk { unacknowledged }), None) => Some(unacknowledged),
                 (Heard::Method(Method::QueueDeclareOk { messages, .. }), None) => {
-                    Some(u64::from(messages) + self.outlet.received - self.acknowledged)
+                    Some(u64::from(messages) + self.outlet.received.last() - self.acknowledged)
                 }
                 (Heard::Method(method), _) => return Err(unexpected(&method)),
                 _ => return Err("the broker sent content out of turn".into()),
@@ -259,7 +261,7 @@ impl<'a> Relay<'a> {
 
     /// In whole batches, and with `all` the rest too, so that none is left waiting for more to come.
     fn acknowledge(&mut self, all: bool) {
-        let (safe, before) = (self.outlet.confirmed.min(self.outlet.received), self.acknowledged);
+        let (safe, before) = (self.outlet.confirmed.min(self.outlet.received.last()), self.acknowledged);
         let pace = self.link.plan.pace;
         let lowered = self.consumer.as_ref().map(|it| it.prefetch).filter(|prefetch| *prefetch < pace.prefetch);
         let batch = lowered.map_or(pace.ack_batch, |prefetch| pace.ack_batch.min(prefetch.div_ceil(2).into()));

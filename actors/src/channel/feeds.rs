@@ -2,11 +2,10 @@
 
 use super::Channel;
 use super::requests::Expected;
-use lockstep_protocol::amqp091::{Method, Properties, Property};
-use lockstep_protocol::channel::{Reply, Request};
+use lockstep_protocol::amqp091::{Properties, Property};
 use lockstep_protocol::log::{
-    Attachment, ChannelCommand, CopyDefinition, Event, EventReader, LinkCommand, Message, ParameterKey, Quota, Taking,
-    put_command, put_copy,
+    Attachment, ChannelCommand, CopyDefinition, Event, EventReader, LinkCommand, Message, ParameterKey, put_command,
+    put_copy,
 };
 use lockstep_protocol::{Code, ConsumerId, Fault, Name};
 

@@ -26,12 +26,11 @@ use crate::consumer::{Outlet, Subscriber};
 use crate::runtime::{Address, Behaviour, Exit, Permit, spawn};
 use crate::shared::mailboxes::{Ending, Inbox, ToChannel, ToClient};
 use bytes::Bytes;
-use lockstep_protocol::amqp091::{Method, MethodId};
 use lockstep_protocol::channel::Label;
 use lockstep_protocol::ledger::Ledger;
-use lockstep_protocol::log::{ChannelCommand, Outcome, Sender};
+use lockstep_protocol::log::{ChannelCommand, Sender};
 use lockstep_protocol::peer::ChannelReport;
-use lockstep_protocol::{ChannelId, ConsumerId, Fault, Name};
+use lockstep_protocol::{ChannelId, Fault};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 

@@ -4,8 +4,7 @@ use super::outbox::Item;
 use super::requests::Expected;
 use super::{Channel, State};
 use bytes::Bytes;
-use lockstep_protocol::amqp091::{Method, Property, REPLY_QUEUE};
-use lockstep_protocol::channel::Request;
+use lockstep_protocol::amqp091::{Property, REPLY_QUEUE};
 use lockstep_protocol::log::{ChannelCommand, Message, Publish, Record, Records, put_publish};
 use lockstep_protocol::{Code, Fault, Name};
 

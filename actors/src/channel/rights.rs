@@ -3,7 +3,6 @@
 use super::{Channel, State};
 use crate::auth::Rights;
 use crate::shared::ports::Need;
-use lockstep_protocol::amqp091::MethodId;
 use lockstep_protocol::archive::Encode;
 use lockstep_protocol::channel::Label;
 use lockstep_protocol::log::{ChannelCommand, Counted, Holder, Limit, QueueDefinition, Record, Records};

@@ -13,13 +13,13 @@ use crate::shared::ports::EventKind;
 use crate::shared::replica::Replica;
 use lockstep_protocol::amqp091::{Table, TableRef, Value};
 use lockstep_protocol::log::Counted;
-use lockstep_protocol::peer::{Business, ConnectionFacts, TlsFacts};
+use lockstep_protocol::peer::{Business, ConnectionFacts};
 use lockstep_protocol::{Code, Fault, GroupId, Name, NodeId};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 const CLIENT_PROPERTY_BYTES_MAX: usize = 4096;
 

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use lockstep_protocol::amqp091::Table;
 use lockstep_protocol::log::DELIVERY_COUNT_HEADER as COUNT;
 use lockstep_protocol::machine::{Checkout, Delivery};
-use lockstep_protocol::{Code, Fault, Name};
+use lockstep_protocol::{Code, Fault};
 
 /// Gives the message without its `BCC` header, and with the delivery count if there is one to show.
 #[inline]

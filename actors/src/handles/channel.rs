@@ -4,7 +4,7 @@ use super::session::{Answer, Session};
 use super::{Confirm, Exchange, Queue, QueueStats, name, queue_name};
 use crate::shared::content::{Error, Message, Value};
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{Method, Table, is_reply_address};
+use lockstep_protocol::amqp091::{Table, is_reply_address};
 use lockstep_protocol::channel::{Reply, Request};
 use lockstep_protocol::log::{Binding, Destination};
 use lockstep_protocol::machine::Subject;

@@ -8,7 +8,6 @@ use crate::shared::content::{Error, Message, parse};
 use bytes::Bytes;
 use futures_core::Stream;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::channel::{Reply, Request};
 use lockstep_protocol::log::Outcome;
 use std::borrow::Cow;

@@ -3,7 +3,7 @@
 use super::name;
 use crate::shared::content::{Error, Value};
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::amqp091::Table;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{ExchangeDefinition, QueueDefinition};
 

@@ -10,7 +10,6 @@ use crate::runtime::{Budget, Guard, Watched, spawn_task};
 use crate::shared::content::Error;
 use crate::shared::mailboxes::{Ending, ToClient};
 use bytes::Bytes;
-use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::channel::{Event, Reply, Request};
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::{GroupId, Name};

@@ -6,7 +6,6 @@ use crate::channel::Staged;
 use crate::shared::content::{Error, Message};
 use lockstep_protocol::amqp091::is_reply_address;
 use lockstep_protocol::channel::Request;
-use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::Outcome;
 
 /// Publishes and settlements that take effect together, across queues, or not at all.

@@ -7,8 +7,7 @@ use crate::cluster::forward::ChannelRef;
 use crate::shared::content::{vet_message, vet_sender};
 use crate::shared::context::Context;
 use crate::shared::mailboxes::{Ending, ToClient};
-use bytes::Bytes;
-use lockstep_protocol::amqp091::{Method, Properties};
+use lockstep_protocol::amqp091::Properties;
 use lockstep_protocol::channel::{Event, Got, Reply, Request};
 use lockstep_protocol::log::{
     ChannelCommand, Message, Outcome, Placement, Serial, Withdrawal, put_command, put_enqueue, put_publish,

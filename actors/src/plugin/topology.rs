@@ -41,14 +41,14 @@ impl Context {
         let replica = self.opener.replica().await?;
         loop {
             let (began, host) = (Instant::now(), look(&replica, VirtualHost::clone).await?);
-            let version = host.topology_version();
+            let version = host.topology().version();
             let found = self.opener.context.platform.blocking(move || governed(&host, key_prefix)).await;
             if found != known {
                 return Ok(found);
             }
             // A look costs more with every queue, so that it is kept to a tenth of the time.
             sleep(10 * began.elapsed()).await;
-            watch(&replica, move |host| host.topology_version() != version).await?;
+            watch(&replica, move |host| host.topology().version() != version).await?;
         }
     }
 
@@ -95,25 +95,26 @@ fn governed(host: &VirtualHost, key_prefix: &str) -> Vec<Governed> {
     let has_key = |(_, policy): &(&Name, &Policy)| {
         policy.definition.view().iter().any(|(key, _)| key.starts_with(key_prefix.as_bytes()))
     };
-    if !host.policies(PolicyKind::User).any(|policy| has_key(&policy)) {
+    if !host.topology().policies(PolicyKind::User).any(|policy| has_key(&policy)) {
         return Vec::new();
     }
 
-    let exchanges = host.exchanges().filter(|(_, definition)| !definition.internal).filter_map(|(name, definition)| {
-        let (_, policy) = host.policy_of_exchange(name).filter(has_key)?;
-        let bindings = host.bindings_from(name).map(|it| (it.key.to_text(), fields_of(it.arguments.view())));
-        Some(Governed {
-            resource: Resource::Exchange(name.to_text()),
-            kind: definition.kind.to_text(),
-            is_durable: definition.durable,
-            arguments: fields_of(definition.arguments.view()),
-            policy: fields_of(policy.definition.view()),
-            bindings: bindings.collect(),
-        })
-    });
+    let exchanges =
+        host.topology().exchanges().filter(|(_, definition)| !definition.internal).filter_map(|(name, definition)| {
+            let (_, policy) = host.topology().policy_of_exchange(name).filter(has_key)?;
+            let bindings = host.bindings_from(name).map(|it| (it.key.to_text(), fields_of(it.arguments.view())));
+            Some(Governed {
+                resource: Resource::Exchange(name.to_text()),
+                kind: definition.kind.to_text(),
+                is_durable: definition.durable,
+                arguments: fields_of(definition.arguments.view()),
+                policy: fields_of(policy.definition.view()),
+                bindings: bindings.collect(),
+            })
+        });
     let queues = host.queue_names().filter_map(|name| {
         let definition = host.queue_info(name).map(|it| it.definition).filter(|it| !it.exclusive)?;
-        let [_, policy] = host.policies_of_queue(name, &definition);
+        let [_, policy] = host.topology().policies_of_queue(name, &definition);
         Some(Governed {
             policy: fields_of(policy.filter(has_key)?.1.definition.view()),
             resource: Resource::Queue(name.to_text()),

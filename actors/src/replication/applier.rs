@@ -61,7 +61,7 @@ pub(super) fn start(
 }
 
 fn message_count(machine: &Machine) -> u64 {
-    machine.host().map_or(0, |host| host.message_count())
+    machine.host().map_or(0, |host| host.summary(false).messages)
 }
 
 impl Behaviour for Applier {
@@ -271,7 +271,7 @@ impl Applier {
             incarnation: machine.incarnation(own),
             number: machine.applied_number(own),
             holders: holders.filter_map(|peer| Some((peer, machine.incarnation(peer)?))).collect(),
-            last_parked: machine.host().and_then(|host| host.last_parked()),
+            last_parked: machine.host().and_then(|host| host.dead_letters().last_parked()),
             deadline: machine.host().and_then(|host| host.next_deadline()),
             last_checkpoint: self.replica.latest_checkpoint.load(Ordering::Relaxed),
             bytes_since_checkpoint: self.bytes_since_checkpoint,

@@ -48,7 +48,7 @@ impl Behaviour for Courier {
             match self.context.platform.blocking(move || write_letters(&replica, &parked, unix_seconds)).await {
                 Ok((records, unread)) => {
                     // One that has been collected was moved by an earlier leader. Any other would hold up all behind it.
-                    let first_ticket = |machine: &Machine| Some(machine.host()?.parked().next()?.0);
+                    let first_ticket = |machine: &Machine| Some(machine.host()?.dead_letters().parked().next()?.0);
                     if let Some((ticket, message)) = unread
                         && self.replica.inspect(first_ticket).await.flatten().is_some_and(|first| first <= ticket)
                     {
@@ -65,8 +65,11 @@ impl Behaviour for Courier {
 
 fn next_batch(machine: &Machine, after: u64, bytes_max: usize) -> Vec<Parked> {
     let mut bytes = 0;
-    let unanswered =
-        machine.host().into_iter().flat_map(|host| host.parked()).skip_while(|(ticket, ..)| *ticket <= after);
+    let unanswered = machine
+        .host()
+        .into_iter()
+        .flat_map(|host| host.dead_letters().parked())
+        .skip_while(|(ticket, ..)| *ticket <= after);
     let batch = unanswered.take_while(|(.., message)| {
         let has_room = bytes < bytes_max;
         bytes += LETTER_BYTES_MIN.max(message.cost() as usize);

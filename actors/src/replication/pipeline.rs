@@ -4,12 +4,11 @@ use crate::cluster::peers;
 use crate::shared::context::Context;
 use bytes::Bytes;
 use lockstep_protocol::archive::{Decode, Encode};
-use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched, Head, Question};
+use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched, Question};
 use lockstep_protocol::{GroupId, NodeId};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 

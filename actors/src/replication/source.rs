@@ -4,7 +4,7 @@ use crate::runtime::{Address, Behaviour, spawn};
 use crate::shared::context::Context;
 use crate::shared::replica::{FetchRequest, Replica};
 use bytes::Bytes;
-use lockstep_protocol::peer::{Fetch, Fetched, Frame, Head};
+use lockstep_protocol::peer::{Fetch, Fetched};
 use lockstep_storage::{Error, Result};
 use ractor::ActorCell;
 use std::sync::Arc;

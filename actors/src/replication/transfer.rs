@@ -12,7 +12,6 @@ use lockstep_storage::{Candidate, Snapshot, Store};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep};
 
 const RETRY_DELAY: Duration = Duration::from_millis(300);

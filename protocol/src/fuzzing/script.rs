@@ -54,7 +54,7 @@ impl<'a> Script<'a> {
                 for connection in self.deferred.extract_if(.., |_| !self.dice.one_in(4)) {
                     put_command(&mut out, HostCommand::Resume(connection));
                 }
-                for (ticket, death, message) in host.parked().take(self.dice.below(4)) {
+                for (ticket, death, message) in host.dead_letters().parked().take(self.dice.below(4)) {
                     put_dead_letter(&mut out, ticket, |out| death.write_letter(&self.stored(message), 0, out));
                 }
                 self.dice.put_records(&mut out, &self.known);

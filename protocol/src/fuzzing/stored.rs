@@ -77,8 +77,8 @@ fn patched(mut bytes: Vec<u8>, damage: &[u8]) -> Vec<u8> {
 fn shown(machine: &Machine) -> Option<impl PartialEq + std::fmt::Debug + use<>> {
     let host = machine.host()?;
     let queues = Vec::from_iter(host.queue_names().map(|name| (host.queue_info(name), host.is_starved(name))));
-    let bindings = Vec::from_iter(host.exchanges().flat_map(|(name, _)| host.bindings_from(name)));
-    Some((queues, bindings, host.message_count(), host.counters(), host.copies().count()))
+    let bindings = Vec::from_iter(host.topology().exchanges().flat_map(|(name, _)| host.bindings_from(name)));
+    Some((queues, bindings, host.summary(false).messages, host.summary(false).counters, host.copies().count()))
 }
 
 fn check_counts(machine: &Machine) {

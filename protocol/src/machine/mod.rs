@@ -5,26 +5,36 @@
 #![forbid(clippy::disallowed_types, clippy::disallowed_methods, clippy::iter_over_hash_type)]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing))]
 
-mod effects;
+// The parts of the state. Each may use only those that are listed before it.
+mod collections;
+
+mod dead_letters;
+mod links;
+
+mod queue;
+
+mod session;
+mod topology;
+
+// The two kinds of group.
+mod cluster;
 mod host;
-mod layout;
-mod plugins;
+
+mod arguments;
+mod effects;
 mod records;
-mod registry;
 mod salvage;
 mod saving;
 mod step;
 
+pub use cluster::{HostEntry, Layout, Placement, Plugins, Registry, User};
 pub use effects::*;
-pub use host::{
-    BUILT_IN_EXCHANGE_TYPES, Browsed, Counters, MessageState, PluginExchange, QueueInfo, Router, SALVAGE_QUEUE,
-    Subject, Summary, Totals, VirtualHost,
-};
-pub use layout::{Layout, Placement};
-pub use plugins::Plugins;
-pub use registry::{HostEntry, Registry, User};
+pub use host::{PluginExchange, Router, SALVAGE_QUEUE, Subject, Summary, VirtualHost};
+pub use queue::{Browsed, Counters, MessageState, QueueInfo, Totals};
+pub use topology::BUILT_IN_EXCHANGE_TYPES;
 
 use crate::log::{Command, Entry, GroupCommand, MessageRef, Origin, Record, Records, Seats};
+use crate::sequence::Sequence;
 use crate::{ConnectionId, GroupId, Incarnation, LogTime, NodeId, Position, READABLE_VERSION, Unreadable};
 use host::Admission;
 use std::collections::{BTreeMap, BTreeSet};
@@ -46,7 +56,7 @@ pub struct Machine {
 #[derive(Clone, Debug)]
 struct Proposer {
     incarnation: Incarnation,
-    applied: u64,
+    applied: Sequence,
     /// The work that each of its entries may take, beyond what their bytes allow.
     allowance: u32,
     /// The connections whose records go back to it.
@@ -58,12 +68,6 @@ struct Proposer {
 enum State {
     Registry(Registry),
     Host(Box<VirtualHost>),
-}
-
-impl Proposer {
-    fn is_next(&self, origin: Origin) -> bool {
-        self.incarnation == origin.incarnation && self.applied + 1 == origin.number
-    }
 }
 
 impl Machine {
@@ -90,8 +94,10 @@ impl Machine {
         }
         if origin.number == Origin::UNNUMBERED {
             self.apply_upkeep(origin, records, step)?;
-        } else if let Some(proposer) = self.proposers.get_mut(&origin.node).filter(|it| it.is_next(origin)) {
-            proposer.applied = origin.number;
+        } else if let Some(proposer) = self.proposers.get_mut(&origin.node)
+            && proposer.incarnation == origin.incarnation
+            && proposer.applied.take(origin.number)
+        {
             match &mut self.state {
                 State::Registry(registry) => registry.apply(records, false, step)?,
                 State::Host(host) => {
@@ -100,8 +106,7 @@ impl Machine {
             }
         }
         if let State::Host(host) = &mut self.state {
-            host.dispatch(step);
-            host.announce_changes(step);
+            host.end_entry(step);
         }
         Ok(())
     }
@@ -140,7 +145,12 @@ impl Machine {
             {
                 self.proposers.insert(
                     origin.node,
-                    Proposer { incarnation: origin.incarnation, applied: 0, allowance, deferred: BTreeSet::new() },
+                    Proposer {
+                        incarnation: origin.incarnation,
+                        applied: Sequence::default(),
+                        allowance,
+                        deferred: BTreeSet::new(),
+                    },
                 );
                 if let State::Host(host) = &mut self.state {
                     host.forget_node(origin.node, alone, step);
@@ -197,7 +207,7 @@ impl Machine {
 
     /// The number of the last applied proposal of the node's present incarnation.
     pub fn applied_number(&self, node: NodeId) -> u64 {
-        self.proposers.get(&node).map_or(0, |proposer| proposer.applied)
+        self.proposers.get(&node).map_or(0, |proposer| proposer.applied.last())
     }
 
     pub fn registry(&self) -> Option<&Registry> {

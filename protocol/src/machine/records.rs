@@ -5,6 +5,7 @@ use super::{Machine, Proposer, Registry, State, Subject, VirtualHost};
 use crate::archive::{Cursor, Encode};
 use crate::checkpoint::{MISPLACED, Record, read_record, read_up_to};
 use crate::kinds::put_field;
+use crate::sequence::Sequence;
 use crate::{BASE_VERSION, READABLE_VERSION, Unreadable, Version, version1};
 use std::io::Read;
 
@@ -74,7 +75,7 @@ impl Machine {
         let &Self { version, position, time, ref seats, ref proposers, ref state } = self;
         out(Record::Group { is_registry: self.registry().is_some(), version, position, time, seats: seats.clone() });
         for (&node, &Proposer { incarnation, applied, allowance, ref deferred }) in proposers {
-            out(Record::Proposer { node, incarnation, applied, allowance, deferred: deferred.clone() });
+            out(Record::Proposer { node, incarnation, applied: applied.last(), allowance, deferred: deferred.clone() });
         }
         match state {
             State::Registry(registry) => registry.save(&mut |record| out(Record::Registry(record))),
@@ -93,7 +94,9 @@ impl Machine {
                     .raise_version(version);
             }
             (Record::Proposer { node, incarnation, applied, allowance, deferred }, Some(machine)) => {
-                machine.proposers.insert(node, Proposer { incarnation, applied, allowance, deferred });
+                machine
+                    .proposers
+                    .insert(node, Proposer { incarnation, applied: Sequence::after(applied), allowance, deferred });
             }
             (Record::Registry(record), Some(Self { state: State::Registry(registry), .. })) => {
                 registry.restore(record).ok_or(MISPLACED)?;

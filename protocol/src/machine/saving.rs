@@ -2,7 +2,7 @@
 
 /// How much of a state is saved.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Detail {
+pub enum Detail {
     Whole,
     /// Counts stand for all that grows with the number of messages.
     Outline,

@@ -1,8 +1,8 @@
 //! What the code that applies one entry needs to know, and how much it may still do.
 
-use super::Effects;
+use super::{Effect, Effects};
 use crate::log::{Entry, Record};
-use crate::{LogTime, NodeId, Unreadable};
+use crate::{ChannelKey, LogTime, NodeId, Unreadable};
 
 /// How many messages an entry may expire, drop or return, beyond what it brings. A tick goes on from there.
 const WORK_PER_ENTRY: u32 = 4096;
@@ -13,7 +13,7 @@ const DELIVERIES_PER_ENTRY: usize = 64 << 10;
 /// What a queue may do of each when others have used that up, so that none waits for another's flood to end.
 pub(super) const WORK_PER_QUEUE: u32 = 16;
 
-pub(super) struct Step<'a> {
+pub struct Step<'a> {
     /// The format version in which the entry runs. A stored log has to replay as it first ran, so a changed behaviour
     /// is an `if` on this.
     pub version: u32,
@@ -88,6 +88,10 @@ impl<'a> Step<'a> {
         record.and_then(|record| record.check(self.version).map(|()| record))
     }
 
+    pub fn send(&mut self, channel: ChannelKey, effect: Effect) {
+        self.effects.send(channel.node, channel.id, effect);
+    }
+
     pub fn has_work(&self) -> bool {
         self.work_left > 0
     }
@@ -128,4 +132,9 @@ impl<'a> Step<'a> {
             self.deliveries_left = self.deliveries_left.max(WORK_PER_QUEUE as usize);
         }
     }
+}
+
+/// Counts go out in 32 bits.
+pub fn wire_count(count: u64) -> u32 {
+    u32::try_from(count).unwrap_or(u32::MAX)
 }

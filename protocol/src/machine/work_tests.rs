@@ -180,7 +180,7 @@ fn a_policy_reaches_many_queues_over_several_entries_and_all_by_the_time_that_it
     });
     assert_eq!([run.ready("q0"), run.ready("q1999")], [1, 2]);
     run.finish(|_| 0);
-    assert_eq!(run.host().totals().ready, 2000);
+    assert_eq!(run.host().summary(false).totals.ready, 2000);
 }
 
 #[test]

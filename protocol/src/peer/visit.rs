@@ -6,7 +6,7 @@ use super::ConnectionFacts;
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with};
 use crate::channel::{Event, Request};
 use crate::kinds::kinds;
-use crate::log::{Outcome, Serial};
+use crate::log::Serial;
 use crate::machine::{Browsed, MessageState, Subject};
 use crate::{Fault, GroupId, List, Name, Unreadable};
 use rkyv::{Archive, Deserialize, Serialize};

@@ -58,7 +58,7 @@ fn sections(registry: &Registry, name: &Name, state: &VirtualHost) -> [(&'static
         queue["arguments"]["x-queue-type"] = Name::from(definition.kind()).to_text().into();
         Some(queue)
     });
-    let exchanges = state.exchanges().filter(|(name, _)| !name.starts_with(b"amq."));
+    let exchanges = state.topology().exchanges().filter(|(name, _)| !name.starts_with(b"amq."));
     let bindings = bindings::all(state)
         .filter(|it| !matches!(&it.destination, Destination::Queue(queue) if shared(queue).is_none()));
 

@@ -250,7 +250,9 @@ impl Plan {
     fn set_policy(&mut self, host: Name, kind: PolicyKind, name: Name, fields: &Fields) -> Reply<()> {
         let policy = policies::parse(fields, kind)?;
         // What a cluster has had must not keep it from starting, or from being restored.
-        if !self.scope.is_restore && !self.state(&host).policies(kind).any(|stored| stored == (&name, &policy)) {
+        if !self.scope.is_restore
+            && !self.state(&host).topology().policies(kind).any(|stored| stored == (&name, &policy))
+        {
             policies::refuse_unknown_keys(&policy, &self.extensions)?;
         }
         policies::idleness(&policy, &self.extensions)
@@ -266,8 +268,9 @@ impl Plan {
         let Some(name) = item.short("name")?.filter(|name| !name.is_empty()) else {
             return item.required_text("name").map(drop);
         };
-        let (what, exists) = (format!("exchange '{name}'"), self.state(&host).exchange_definition(&name).is_some());
-        if self.state(&host).delayed_in(&name) > 0 {
+        let (what, exists) =
+            (format!("exchange '{name}'"), self.state(&host).topology().exchange_definition(&name).is_some());
+        if self.state(&host).topology().delayed_in(&name) > 0 {
             self.occupied.push((host.clone(), name.clone()));
         }
         let has_plugin = self.extensions.exchange_types.iter().any(|kind| kind.as_bytes() == &*definition.kind);
@@ -315,10 +318,13 @@ impl Plan {
         };
         let what = format!("the binding of '{name}' to '{source}'");
         let state = self.state(&host);
-        let has_destination =
-            if is_queue { state.queue_info(&name).is_some() } else { state.exchange_definition(&name).is_some() };
+        let has_destination = if is_queue {
+            state.queue_info(&name).is_some()
+        } else {
+            state.topology().exchange_definition(&name).is_some()
+        };
         // rabbitmqctl exports all bindings, but neither exclusive queues nor internal exchanges.
-        let absent = match source.is_empty() || state.exchange_definition(&source).is_some() {
+        let absent = match source.is_empty() || state.topology().exchange_definition(&source).is_some() {
             true => (!has_destination).then_some(&name),
             false => Some(&source),
         };

@@ -41,7 +41,7 @@ pub(super) fn begin(world: &mut World) -> Box<dyn Feature> {
     let policy = Definition::Policy { kind: PolicyKind::User, name: "federated".into(), policy };
     world.operate(0, |operator| async move { operator.define(SECOND_GROUP, &[policy]).await });
     world.run_until("the links to run", |world| {
-        world.inspect(0, |machine| machine.host().unwrap().totals().consumers) == Some(2)
+        world.inspect(0, |machine| machine.host().unwrap().summary(false).totals.consumers) == Some(2)
     });
 
     // A link that takes one message at a time would be left minutes behind.

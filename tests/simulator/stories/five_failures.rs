@@ -74,7 +74,7 @@ fn acks_from_before_a_partition_settle_nothing_after_it() {
         world.ask(&mut client, close());
 
         assert_eq!(world.drain(other, "q"), ["first", "second", "third"]);
-        assert_eq!(world.inspect(other, |machine| machine.host().unwrap().stale_settlements()), Some(2));
+        assert_eq!(world.inspect(other, |machine| machine.host().unwrap().summary(false).stale_settlements), Some(2));
         assert!(log::count("stale acks") > 0);
         world.assert_replicas_identical();
     }

@@ -192,7 +192,7 @@ impl Workload {
             world.ask(&mut client, declare(queue.name, true, Table::default()));
             world.run_until("the dead letters to move", |world| {
                 let is_moving = |host: &VirtualHost| {
-                    host.last_parked().is_some()
+                    host.dead_letters().last_parked().is_some()
                         || queue.name == DEAD
                             && QUEUES.iter().any(|it| host.queue_info(it.name.as_bytes()).unwrap().undelivered > 0)
                 };

@@ -63,10 +63,10 @@ impl Gate {
         let known_version = *version;
         let read = move |machine: &Machine| {
             let host = machine.host()?;
-            let is_current = host.topology_version() == known_version;
+            let is_current = host.topology().version() == known_version;
             let missing = wanted.into_iter().filter(|(_, is_known)| !(is_current && *is_known));
             let found = missing.filter_map(|(name, _)| Some((host.router(&name)?, name)));
-            Some((host.topology_version(), found.collect::<Vec<_>>()))
+            Some((host.topology().version(), found.collect::<Vec<_>>()))
         };
         // If the replica has ended, nothing that is submitted will be applied.
         let Some((current, found)) = self.client.replica.inspect(read).await.flatten() else { return };

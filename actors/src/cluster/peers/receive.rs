@@ -1,6 +1,6 @@
 //! The receiving end of a lane.
 
-use super::{SILENCE_MAX, Wire, handshake, questions, silence, survey};
+use super::{SILENCE_MAX, Wire, handshake, questions, silence};
 use crate::shared::context::{Context, PING_INTERVAL};
 use crate::shared::replica::PeerEvent;
 use crate::{Socket, Ticket};

@@ -1,11 +1,10 @@
 //! Puts one channel's publishes together. Their frames go straight into the record that the log will hold.
 
-use crate::channel::{Client, Gatherer, RESERVE_BYTES_MAX, Requests};
+use crate::channel::{Gatherer, RESERVE_BYTES_MAX, Requests};
 use crate::connection::adapter::Broker;
 use crate::runtime::Permit;
-use crate::shared::replica::weight_of_publishes;
 use lockstep_protocol::amqp091::{
-    ContentHeader, Method, MethodId, Properties, Property, PublishMethod, REPLY_QUEUE, is_reply_address,
+    ContentHeader, MethodId, Properties, Property, PublishMethod, REPLY_QUEUE, is_reply_address,
 };
 use lockstep_protocol::archive::put_long;
 use lockstep_protocol::channel::Request;

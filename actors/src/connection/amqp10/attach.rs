@@ -9,10 +9,10 @@ use super::requests::{Answer, Awaited};
 use super::session::{Link, Role, Session, delete};
 use crate::shared::ports::Need;
 use lockstep_protocol::amqp10::{Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer};
-use lockstep_protocol::amqp091::{Method, REPLY_QUEUE, Table};
+use lockstep_protocol::amqp091::REPLY_QUEUE;
 use lockstep_protocol::archive::Cursor;
 use lockstep_protocol::channel::Request;
-use lockstep_protocol::log::{ChannelCommand, QueueDefinition, Withdrawal, put_command};
+use lockstep_protocol::log::QueueDefinition;
 use lockstep_protocol::{Code, Fault, Name};
 
 const NODE_CAPABILITIES: [&str; 3] = ["queue", "temporary-queue", "rabbitmq:volatile-queue"];

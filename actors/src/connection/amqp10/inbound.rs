@@ -5,7 +5,7 @@ use super::link::{LinkId, LinkState};
 use super::requests::Unconfirmed;
 use super::transactions::Order;
 use crate::auth::Rights;
-use crate::channel::{Client, check_publishes};
+use crate::channel::check_publishes;
 use crate::connection::adapter::{Broker, Io};
 use crate::runtime::Permit;
 use lockstep_protocol::amqp10::{Address, Arrival, Condition, Failure, Flow, Transfer, Verdict};

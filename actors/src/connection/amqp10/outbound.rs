@@ -2,11 +2,10 @@
 
 use super::Shared;
 use super::handshake::shortened;
-use super::link::{LinkId, Stage};
+use super::link::LinkId;
 use super::requests::Awaited;
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp10::{Attach, Flow};
-use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
 

@@ -2,13 +2,11 @@
 
 use super::link::LinkId;
 use crate::channel;
-use crate::channel::{ChannelHandle, Client, Gatherer};
+use crate::channel::Gatherer;
 use lockstep_protocol::amqp10::{Failure, Verdict};
-use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 #[derive(Default)]
 pub(super) struct Requests {

@@ -7,13 +7,10 @@ use super::link::{LinkState, Stage};
 use super::outbound::Outbound;
 use super::requests::Awaited;
 use crate::runtime::Guard;
-use crate::shared::context::Place;
 use lockstep_protocol::Name;
 use lockstep_protocol::amqp10::{Begin, Condition, Descriptor, Failure, Flow, Writer};
-use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::ledger::Ledger;
-use lockstep_protocol::log::Counted;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 pub(super) const HANDLE_MAX: u32 = 4095;

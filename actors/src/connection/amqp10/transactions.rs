@@ -3,12 +3,10 @@
 use super::Amqp10;
 use super::link::LinkId;
 use super::requests::{Awaited, Enlisted};
-use crate::channel::{Client, Staged, Unfinished, check_publishes, check_transaction_size};
-use crate::runtime::Permit;
+use crate::channel::{Staged, Unfinished, check_publishes, check_transaction_size};
 use lockstep_protocol::Fault;
 use lockstep_protocol::amqp10::{Condition, Control, Failure, Sections, State, Verdict};
 use lockstep_protocol::channel::Request;
-use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::Outcome;
 use std::collections::BTreeMap;
 

@@ -6,7 +6,7 @@ use crate::shared::replica::{Applied, ToApplier, ToRaft};
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
 use lockstep_protocol::peer::RaftMessage;
-use lockstep_protocol::{Incarnation, LogTime, NodeId, Version};
+use lockstep_protocol::{Incarnation, LogTime, NodeId, Sequence, Version};
 use raft::eraftpb::{Message, MessageType};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
@@ -42,8 +42,8 @@ const MILLIS_PER_APPEND: usize = 2;
 
 #[derive(Default)]
 pub(super) struct Office {
-    /// The number that each proposer's next proposal should have. It only saves space: the machine checks again.
-    expected: BTreeMap<NodeId, (Incarnation, u64)>,
+    /// Each proposer's proposals that have been appended. It only saves space: the machine checks again.
+    appended: BTreeMap<NodeId, (Incarnation, Sequence)>,
     pub followers: BTreeMap<NodeId, Follower>,
     /// The commit index at the start of the last second, and of this one.
     recent_commits: [u64; 2],
@@ -69,8 +69,9 @@ impl Driver {
     pub(super) fn accept(&mut self, proposal: Bytes, oldest: u64) {
         let (Some(office), Ok((origin, _))) = (&mut self.office, Origin::parse(&proposal)) else { return };
         let is_numbered = origin.number != Origin::UNNUMBERED;
-        let known = office.expected.get(&origin.node).filter(|(incarnation, _)| *incarnation == origin.incarnation);
-        if is_numbered && origin.number != known.map_or(oldest, |(_, next)| oldest.max(*next)) {
+        let known = office.appended.get(&origin.node).filter(|(incarnation, _)| *incarnation == origin.incarnation);
+        let mut sequence = Sequence::after(known.map_or(0, |(_, it)| it.last()).max(oldest.saturating_sub(1)));
+        if is_numbered && !sequence.take(origin.number) {
             return;
         }
         office.bytes_since_tick += proposal.len();
@@ -78,7 +79,7 @@ impl Driver {
         let (msg_type, from) = (MessageType::MsgPropose, self.context.id.0);
         let appended = self.node.step(Message { msg_type, from, entries: vec![entry].into(), ..Message::default() });
         if appended.is_ok() && is_numbered {
-            office.expected.insert(origin.node, (origin.incarnation, origin.number + 1));
+            office.appended.insert(origin.node, (origin.incarnation, sequence));
         }
     }
 

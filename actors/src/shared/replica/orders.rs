@@ -2,8 +2,7 @@
 
 use super::Replica;
 use super::batch::Batch;
-use crate::runtime::{Address, Platform};
-use crate::shared::mailboxes::ToChannel;
+use crate::runtime::Address;
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Span};
 use lockstep_protocol::machine::{Finding, Machine};

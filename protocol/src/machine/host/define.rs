@@ -9,7 +9,7 @@ impl VirtualHost {
     /// Trying it on a copy of the state shows what would become of it.
     pub fn define(&mut self, definition: Definition, now: LogTime) -> Result<(), Fault> {
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
-        self.apply_definition(definition, &mut Step::unbounded(self.policies.version, 0, now, effects))
+        self.apply_definition(definition, &mut Step::unbounded(self.topology.format_version(), 0, now, effects))
     }
 
     pub(super) fn apply_definition(&mut self, definition: Definition, step: &mut Step) -> Result<(), Fault> {
@@ -22,19 +22,21 @@ impl VirtualHost {
         // No node has this id, so it owns no exclusive queue.
         let caller = Caller::new(NodeId(0), sender);
         match definition {
-            Definition::Policy { kind, name, policy } => self.set_policy((kind, name), policy, step),
+            Definition::Policy { kind, name, policy } => {
+                self.topology.set_policy(&mut self.queues, (kind, name), policy, step)
+            }
             Definition::Exchange { name, definition, has_plugin } => {
-                self.declare_exchange(name, definition, has_plugin, step).map(drop)
+                self.topology.declare_exchange(name, definition, has_plugin, step).map(drop)
             }
             Definition::Queue { name, definition } => {
                 // One that a client had the broker name can be exported like any other.
                 let generated = name.starts_with(b"amq.gen-");
                 self.declare_queue(caller, name, definition, generated, step).map(drop)
             }
-            Definition::Binding(binding) => self.bind(caller, binding).map(drop),
+            Definition::Binding(binding) => self.topology.bind(&self.queues, caller.owner, binding).map(drop),
             #[cfg(feature = "next-version")]
             Definition::ResetVolume(name) => {
-                let id = self.accessible_queue(caller, &name)?;
+                let id = self.queues.accessible(caller.owner, &name)?;
                 self.queues.get_mut(id).into_iter().for_each(|queue| queue.volume = 0);
                 Ok(())
             }

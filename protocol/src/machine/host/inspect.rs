@@ -1,40 +1,15 @@
-//! A virtual host as an operator sees it.
+//! A virtual host as an operator, a plugin or the replica's own actors see it. Nothing here changes it.
 
 use super::VirtualHost;
-use super::target::Target;
-use crate::log::{Binding, Destination, ExchangeDefinition, Fate, QueueDefinition};
-use crate::machine::saving::stored_as;
-use crate::{ConsumerId, Name, NodeId, QueueId};
+use crate::amqp091::Table;
+use crate::command::ExchangeDefinition;
+use crate::log::{Binding, Destination};
+use crate::machine::dead_letters::DeadLetters;
+use crate::machine::queue::{Counters, Queue, first_miscount};
+use crate::machine::topology::{Target, Topology};
+use crate::machine::{Browsed, MessageState, QueueInfo, Totals};
+use crate::{Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct QueueInfo {
-    pub id: QueueId,
-    pub definition: QueueDefinition,
-    pub ready: u64,
-    pub ready_bytes: u64,
-    /// The mirror whose copy it is.
-    pub copied_by: Option<Name>,
-    pub unacked: u64,
-    /// Those that wait for their time, for a retry, or for room.
-    pub delayed: u64,
-    /// The last of those: they have fallen due in a delaying exchange.
-    pub overdue: u64,
-    /// The ordered groups that have a message.
-    pub groups: u64,
-    pub ids: IdCounts,
-    pub consumers: u64,
-    /// Dead letters that nothing has taken yet.
-    pub undelivered: u64,
-    /// In milliseconds.
-    pub consumer_timeout: Option<u64>,
-    /// Where the connection is to which it is exclusive.
-    pub owner: Option<NodeId>,
-    /// If only one consumer is served at a time.
-    pub single_active: Option<(NodeId, ConsumerId)>,
-    pub counters: Counters,
-    pub fates: Vec<(Fate, u64)>,
-}
 
 /// The sums of a virtual host.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
@@ -53,177 +28,75 @@ pub struct Summary {
     pub of_queues: Vec<(QueueId, Counters)>,
 }
 
-/// Of all the queues of a virtual host.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
-pub struct Totals {
-    pub ready: u64,
-    pub delayed: u64,
-    pub unacked: u64,
-    pub undelivered: u64,
-    pub consumers: u64,
+/// What chooses an exchange's queues.
+#[derive(Debug)]
+pub enum Router {
+    Machine,
+    Plugin(PluginExchange),
 }
 
-impl Totals {
-    pub fn messages(&self) -> u64 {
-        self.ready + self.delayed + self.unacked + self.undelivered
-    }
-}
-
-impl std::ops::Add for Totals {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            ready: self.ready + other.ready,
-            delayed: self.delayed + other.delayed,
-            unacked: self.unacked + other.unacked,
-            undelivered: self.undelivered + other.undelivered,
-            consumers: self.consumers + other.consumers,
-        }
-    }
-}
-
-/// How a queue's deduplication is doing.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct IdCounts {
-    pub remembered: u64,
-    pub duplicates: u64,
-    /// Forgotten within their window, for the sake of the limit.
-    pub evicted: u64,
-}
-
-/// What has happened in a queue, or in all that a virtual host has had. They are state, so every node has the same.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
-pub struct Counters {
-    pub enqueued: u64,
-    /// To consumers and gets.
-    pub delivered: u64,
-    pub acked: u64,
-    /// Requeued, or taken back from a channel.
-    pub returned: u64,
-}
-
-stored_as!(Counters, crate::checkpoint::Counters, { enqueued, delivered, acked, returned });
-
-impl std::ops::Add for Counters {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            enqueued: self.enqueued + other.enqueued,
-            delivered: self.delivered + other.delivered,
-            acked: self.acked + other.acked,
-            returned: self.returned + other.returned,
-        }
-    }
-}
-
-impl QueueInfo {
-    pub fn messages(&self) -> u64 {
-        self.ready + self.delayed + self.unacked + self.undelivered
-    }
+#[derive(Debug)]
+pub struct PluginExchange {
+    pub definition: ExchangeDefinition,
+    /// The queue, the key and the arguments.
+    pub bindings: Vec<(Name, Name, Table)>,
 }
 
 impl VirtualHost {
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    pub fn dead_letters(&self) -> &DeadLetters {
+        &self.dead_letters
+    }
+
     /// In order.
     pub fn queue_names(&self) -> impl Iterator<Item = &Name> {
-        self.queue_ids.keys()
+        self.queues.names()
     }
 
     pub fn queue_info(&self, name: &[u8]) -> Option<QueueInfo> {
-        let id = *self.queue_ids.get(name)?;
-        self.queues.get(id).map(|queue| QueueInfo {
-            id,
-            definition: queue.definition.clone(),
-            ready: queue.waiting(),
-            ready_bytes: queue.bytes() + queue.standby.as_ref().map_or(0, |standby| standby.bytes),
-            copied_by: queue.standby.as_ref().map(|standby| standby.owner.1.clone()),
-            unacked: queue.unacked,
-            delayed: queue.delayed(),
-            overdue: queue.overdue(),
-            fates: queue.fates.counts.iter().map(|(fate, count)| (*fate, *count)).collect(),
-            groups: queue.sidings.as_ref().map_or(0, |sidings| sidings.groups.count()),
-            ids: queue.sidings.as_ref().map_or_else(IdCounts::default, |it| IdCounts {
-                remembered: it.ids.len(),
-                duplicates: it.ids.duplicates,
-                evicted: it.ids.evicted,
-            }),
-            consumers: queue.consumers.len(),
-            undelivered: queue.undelivered.with_retried(),
-            consumer_timeout: queue.settings.consumer_timeout,
-            owner: queue.owner.map(|owner| owner.node),
-            single_active: queue.consumers.single_active().map(|(channel, consumer)| (channel.node, consumer)),
-            counters: queue.counters,
-        })
+        let id = self.queues.id_of(name)?;
+        Some(self.queues.get(id)?.info(id))
     }
 
-    /// Whether it is empty while a consumer has room, not counting those with a priority below zero.
+    /// Whether the queue is empty while a consumer has room, not counting those with a priority below zero.
     pub fn is_starved(&self, queue: &[u8]) -> bool {
-        let queue = self.queue_ids.get(queue).and_then(|id| self.queues.get(*id));
-        queue.is_some_and(|queue| queue.ready.len() == 0 && queue.consumers.first_priority() >= Some(0))
+        self.queues.named(queue).is_some_and(Queue::is_starved)
+    }
+
+    pub fn browse(&self, name: &[u8], state: MessageState) -> Option<Box<dyn Iterator<Item = Browsed> + '_>> {
+        let (id, queue) = self.queues.id_of(name).zip(self.queues.named(name))?;
+        Some(queue.browse(state, self.sessions.held_of(id, queue.channels().clone())))
     }
 
     /// It takes a look at every queue.
     pub fn summary(&self, with_queues: bool) -> Summary {
-        let totals = self.totals();
-        let counted = self.queue_counters().filter(|(_, counters)| *counters != Counters::default());
+        let counters = || self.queues.iter().map(|(id, queue)| (id, queue.counters()));
+        let totals = self.queues.iter().fold(Totals::default(), |sum, (_, queue)| sum + queue.totals());
         Summary {
             totals,
-            messages: totals.messages() + self.postponed.len(),
+            messages: totals.messages() + self.topology.delayed().len(),
             parked: self.dead_letters.len(),
-            queues: self.queue_ids.len() as u64,
-            exchanges: self.exchanges.len() as u64,
+            queues: self.queues.len() as u64,
+            exchanges: self.topology.exchanges().count() as u64,
             unroutable: self.unroutable,
-            stale_settlements: self.stale_settlements,
-            counters: self.counters(),
-            of_queues: if with_queues { counted.collect() } else { Vec::new() },
+            stale_settlements: self.sessions.totals().1,
+            counters: counters().fold(self.queues.history().1, |sum, (_, counters)| sum + counters),
+            of_queues: counters().take_while(|_| with_queues).filter(|(_, it)| *it != Counters::default()).collect(),
         }
     }
 
-    fn queue_counters(&self) -> impl Iterator<Item = (QueueId, Counters)> {
-        self.queues.0.iter().map(|(id, queue)| (*id, queue.counters))
-    }
-
-    /// Of all queues, deleted ones included.
-    pub fn counters(&self) -> Counters {
-        self.queue_counters().fold(self.deleted_counters, |sum, (_, counters)| sum + counters)
-    }
-
-    pub fn totals(&self) -> Totals {
-        let each = self.queues.0.values().map(|queue| Totals {
-            ready: queue.waiting(),
-            delayed: queue.delayed(),
-            unacked: queue.unacked,
-            undelivered: queue.undelivered.with_retried(),
-            consumers: queue.consumers.len(),
-        });
-        each.fold(Totals::default(), |sum, totals| sum + totals)
-    }
-
-    /// How many publishes have found no queue.
-    pub fn unroutable(&self) -> u64 {
-        self.unroutable
-    }
-
-    /// The number of deliveries that were settled after their epoch had been retired.
-    pub fn stale_settlements(&self) -> u64 {
-        self.stale_settlements
-    }
-
-    /// In order, without the default one.
-    pub fn exchanges(&self) -> impl Iterator<Item = (&Name, &ExchangeDefinition)> {
-        self.exchanges.iter().map(|(name, exchange)| (name, &exchange.definition))
-    }
-
-    pub fn exchange_definition(&self, name: &[u8]) -> Option<&ExchangeDefinition> {
-        self.exchanges.get(name).map(|exchange| &exchange.definition)
+    /// The queues that are copies, each with the component and the name of the parameter that it belongs to.
+    pub fn copies(&self) -> impl Iterator<Item = (&(Name, Name), QueueId)> {
+        self.links.copies().iter().map(|(owner, id)| (owner, *id))
     }
 
     pub fn bindings_from(&self, source: &Name) -> impl Iterator<Item = Binding> {
-        let bindings = self.exchanges.get(source).into_iter().flat_map(|exchange| exchange.bindings());
-        bindings.filter_map(|(key, target, arguments)| {
+        self.topology.bindings_from(source).filter_map(|(key, target, arguments)| {
             let destination = match target {
-                Target::Queue(id) => Destination::Queue(self.queues.get(*id)?.name.clone()),
+                Target::Queue(id) => Destination::Queue(self.queues.get(*id)?.name().clone()),
                 Target::Exchange(name) => Destination::Exchange(name.clone()),
             };
             Some(Binding { source: source.clone(), destination, key: key.clone(), arguments: arguments.clone() })
@@ -231,11 +104,34 @@ impl VirtualHost {
     }
 
     pub fn bindings_to(&self, destination: &Destination) -> impl Iterator<Item = Binding> {
-        let inbound = match destination {
-            Destination::Queue(name) => self.queue_ids.get(name).and_then(|id| Some(&self.queues.get(*id)?.bindings)),
-            Destination::Exchange(name) => self.exchanges.get(name).map(|exchange| &exchange.inbound),
+        let target = match destination {
+            Destination::Queue(name) => self.queues.id_of(name).map(Target::Queue),
+            Destination::Exchange(name) => Some(Target::Exchange(name.clone())),
         };
-        let inbound = inbound.into_iter().flat_map(|all| all.keys()).cloned();
+        let inbound = target.into_iter().flat_map(|target| self.topology.bindings_to(&target)).cloned();
         inbound.map(|(source, key, arguments)| Binding { source, destination: destination.clone(), key, arguments })
+    }
+
+    pub fn router(&self, exchange: &Name) -> Option<Router> {
+        let definition = self.topology.exchange_definition(exchange)?;
+        if !self.topology.is_plugin_type(exchange) {
+            return Some(Router::Machine);
+        }
+        let bindings = self.bindings_from(exchange).filter_map(|Binding { destination, key, arguments, .. }| {
+            if let Destination::Queue(queue) = destination { Some((queue, key, arguments)) } else { None }
+        });
+        Some(Router::Plugin(PluginExchange { definition: definition.clone(), bindings: bindings.collect() }))
+    }
+
+    /// Names the first counter that is wrong. It looks at every message, since replicas that miscount alike have equal digests.
+    pub fn audit(&self) -> Result<(), String> {
+        let mut holdings = self.sessions.audit()?;
+        for (id, queue) in self.queues.iter() {
+            first_miscount(queue.checks(&holdings.remove(&id).unwrap_or_default()), || {
+                format!("queue '{}'", queue.name())
+            })?;
+        }
+        let checks = self.queues.audit_indexes().into_iter().chain([self.topology.audit_indexes()]);
+        first_miscount(checks.map(|(what, counted, found)| (what, counted as u64, found as u64)), || "it".into())
     }
 }

@@ -1,10 +1,16 @@
-//! What the two ends of a link have in common.
+//! A channel as one end of a feed: its reader at the source, or its writer at the destination.
+//!
+//! An event that the destination cannot take fails the channel, so that no later event overtakes it.
 
-use super::channel::LinkEnd;
 use super::{Caller, VirtualHost};
-use crate::log::LinkCommand;
-use crate::machine::{Effect, Step};
-use crate::{ChannelKey, Code, Fault, LogTime};
+use crate::command::{Attachment, CopyDefinition};
+use crate::log::{LinkCommand, Publish, Serial, Subscription, Taking};
+use crate::machine::queue::{Offer, Queue};
+use crate::machine::session::LinkEnd;
+use crate::machine::step::Step;
+use crate::machine::topology::{Route, no_route};
+use crate::machine::{Answer, Effect};
+use crate::{ChannelKey, Code, Epoch, Fault, LogTime, Name, QueueId};
 
 impl VirtualHost {
     pub(super) fn apply_link_command(
@@ -16,68 +22,171 @@ impl VirtualHost {
         let key = caller.channel;
         let answer = match command {
             LinkCommand::Acknowledge(through) => {
-                self.acknowledge(key, through);
-                return Ok(());
+                self.with_feed(key, |it, name| it.acknowledge(name, through)).and(None)
             }
-            LinkCommand::Flow(is_flowing) => {
-                self.set_flow(key, is_flowing);
-                return Ok(());
+            LinkCommand::Flow(is_flowing) => self.with_feed(key, |it, name| it.set_flow(name, is_flowing)).and(None),
+            LinkCommand::WatchIds => self.with_feed(key, Queue::watch_ids).and(None),
+            LinkCommand::Count => {
+                Some(Answer::Unacknowledged(self.with_feed(key, |it, name| it.count_unacknowledged(name)).unwrap_or(0)))
             }
+            LinkCommand::Release => Some(self.release_feed(key)),
             LinkCommand::Remove(serials) => {
-                self.remove_copies(key, &serials, step);
-                return Ok(());
+                self.take_copy_event(key, None, &serials, step);
+                None
             }
             LinkCommand::Remember(ids) => {
-                self.copy_ids(key, &ids, step);
-                return Ok(());
+                let copy = self.copy_written_by(key).and_then(|id| self.queues.change(id));
+                copy.into_iter().for_each(|queue| queue.remember_all(&ids, step.now));
+                self.take_copy_event(key, None, &[], step);
+                None
             }
-            LinkCommand::WatchIds => {
-                self.watch_ids(key);
-                return Ok(());
-            }
-            LinkCommand::Count => self.count_unacknowledged(key),
-            LinkCommand::Release => self.release_feed(key, step),
-            _ if self.channels.get(key).is_some_and(|channel| channel.link_end.is_some()) => {
+            _ if self.sessions.link_end(key).is_some() => {
                 return Err(Code::PreconditionFailed.because("the channel is the end of a link already"));
             }
             LinkCommand::Attach(attachment) => return self.attach(caller, attachment, step),
-            LinkCommand::Resume { stream, acknowledged } => self.resume(key, stream, acknowledged, step),
+            LinkCommand::Resume { stream, acknowledged } => {
+                self.displace(self.links.writer_of(stream), step);
+                self.sessions.set_link_end(key, LinkEnd::Writes(stream));
+                Some(Answer::Resumed(Some(self.links.resume(key, stream, acknowledged, step))))
+            }
             LinkCommand::ResumeCopy { stream, acknowledged, copy } => {
-                self.resume_copy(caller, (stream, acknowledged), copy, step)?
+                Some(Answer::Resumed(self.resume_copy(caller, (stream, acknowledged), copy, step)?))
             }
         };
-        step.send(key, Effect::Answered(answer));
+        answer.into_iter().for_each(|answer| step.send(key, Effect::Answered(answer)));
         Ok(())
     }
 
-    /// The fence: whatever else the channel has asked for is ignored.
-    pub(super) fn displace(&mut self, key: ChannelKey, step: &mut Step) {
-        self.fail_channel(
-            key,
-            Code::ResourceLocked.because("another instance of the link has taken over"),
-            false,
-            step,
-        );
+    /// Fails the channel that a new one replaces. That is the fence: whatever else it has asked for is ignored.
+    fn displace(&mut self, old: Option<ChannelKey>, step: &mut Step) {
+        let fault = || Code::ResourceLocked.because("another instance of the link has taken over");
+        old.into_iter().for_each(|key| self.fail_channel(key, fault(), false, step));
     }
 
     pub(super) fn leave_link(&mut self, key: ChannelKey, now: LogTime) {
-        match self.channels.get_mut(key).and_then(|channel| channel.link_end.take()) {
-            Some(LinkEnd::Reads(id, name)) => {
-                let Some(queue) = self.queues.get_mut(id) else { return };
-                queue.stir(id, &mut self.stirred);
-                queue
-                    .feeds
-                    .0
-                    .get_mut(&name)
-                    .into_iter()
-                    .for_each(|feed| (feed.reader, feed.absent_since) = (None, now));
-            }
-            Some(LinkEnd::Writes(stream)) => self.streams.get_mut(&stream).into_iter().for_each(|it| it.writer = None),
-            Some(LinkEnd::Copies(id)) => {
-                let standby = self.queues.get_mut(id).and_then(|queue| queue.standby.as_mut());
-                standby.into_iter().for_each(|standby| standby.progress.writer = None);
-            }
+        match self.sessions.take_link_end(key) {
+            Some(LinkEnd::Reads(id, name)) => self.queues.change(id).into_iter().for_each(|it| it.detach(&name, now)),
+            Some(LinkEnd::Writes(stream)) => self.links.forget_writer(stream),
+            Some(LinkEnd::Copies(id)) => self.queues.get_mut(id).into_iter().for_each(Queue::forget_copy_writer),
             None => {}
         }
+    }
+
+    /// Calls `change` with the queue and the name of the feed that the channel reads, if it reads one.
+    fn with_feed<T>(&mut self, key: ChannelKey, change: impl FnOnce(&mut Queue, &Name) -> T) -> Option<T> {
+        let Some(LinkEnd::Reads(id, name)) = self.sessions.link_end(key) else { return None };
+        Some(change(self.queues.change(*id)?, name))
+    }
+
+    fn attach(&mut self, caller: Caller, mut attachment: Attachment, step: &mut Step) -> Result<(), Fault> {
+        attachment.window = attachment.window.max(1);
+        let Attachment { ref queue, feed: ref name, stream, window: prefetch, taking } = attachment;
+        let (id, key) = (self.queues.consumable(caller.owner, queue)?, caller.channel);
+        self.displace(self.queues.get(id).and_then(|queue| Some(queue.reader_of(name)?.0)), step);
+        if let Some(queue) = self.queues.get_mut(id)
+            && !queue.has_feed(name, taking.is_none())?
+        {
+            let in_channels = self.sessions.held_of(id, queue.channels().clone());
+            queue.begin_feed(&attachment, in_channels, &mut self.dead_letters, step);
+        }
+        if let Some(Taking { consumer, priority, .. }) = taking {
+            let (tag, [no_ack, exclusive]) = (name.clone(), [false; 2]);
+            let subscription = Subscription { consumer, tag, no_ack, prefetch, exclusive, priority, allowance: None };
+            self.sessions.consume(&mut self.queues, (key, id, stream), &subscription, step)?;
+        }
+        let queue = self.queues.change(id).ok_or_else(|| Code::NotFound.because("the queue has been deleted"))?;
+        queue.attach(id, key, &attachment, step);
+        self.sessions.set_link_end(key, LinkEnd::Reads(id, attachment.feed));
+        Ok(())
+    }
+
+    fn release_feed(&mut self, key: ChannelKey) -> Answer {
+        if let Some(LinkEnd::Reads(id, name)) = self.sessions.link_end(key).cloned() {
+            self.sessions.take_link_end(key);
+            let consumer = self.queues.change(id).and_then(|queue| queue.release_feed(&name, &mut self.dead_letters));
+            consumer.into_iter().for_each(|consumer| _ = self.sessions.forget_consumer((key, consumer)));
+        }
+        Answer::Done
+    }
+
+    /// All of its queues take the message or none does, since it will be offered again.
+    pub(super) fn publish_event<'a>(
+        &mut self,
+        caller: Caller,
+        publish: &Publish<'a>,
+        route: &mut Route<'a>,
+        step: &mut Step,
+    ) -> Result<(), Fault> {
+        self.topology.route_from_client(&self.queues, publish, route)?;
+        if route.queues.is_empty() && publish.mandatory {
+            return Err(Code::NotFound.because(no_route(&publish.message)));
+        }
+        // It has waited at its source.
+        let offer = Offer::new(publish, step).undelayed(step.now);
+        if let Some(full) = route.queues.iter().find(|id| self.refuses(&offer, **id, step)) {
+            let name = self.queues.get(*full).map(|queue| queue.name().clone()).unwrap_or_default();
+            return Err(Code::PreconditionFailed.because(format!("queue '{name}' is full")));
+        }
+        route.queues.iter().for_each(|id| self.queues.enqueue(*id, &offer, step));
+        self.unroutable += u64::from(route.queues.is_empty());
+        self.confirm(caller, step);
+        Ok(())
+    }
+
+    /// Also counts an event, if the channel writes a feed.
+    pub(super) fn confirm(&mut self, caller: Caller, step: &mut Step) {
+        caller.stream.into_iter().for_each(|stream| self.links.count_event(stream));
+        step.send(caller.channel, Effect::Confirmed(1));
+    }
+
+    /// Gives how many events the copy has taken, unless it lacks some that its source has dropped as acknowledged.
+    fn resume_copy(
+        &mut self,
+        caller: Caller,
+        (stream, acknowledged): (Epoch, u64),
+        copy: CopyDefinition,
+        step: &mut Step,
+    ) -> Result<Option<u64>, Fault> {
+        let id = self.queues.accessible(caller.owner, &copy.queue)?;
+        let taken = self.queues.get(id).map(|queue| queue.check_copy(stream, &copy)).transpose()?;
+        if taken < Some(acknowledged) {
+            return Ok(None);
+        }
+        self.displace(self.queues.get(id).and_then(Queue::copy_writer), step);
+        if let Some(earlier) = self.links.copies().get(&copy.owner).copied().filter(|earlier| *earlier != id) {
+            self.promote(earlier, step);
+        }
+        self.links.set_copy(&copy.owner, Some(id));
+        self.queues.change(id).into_iter().for_each(|it| it.resume_copy(caller.channel, stream, copy.clone(), step));
+        self.sessions.set_link_end(caller.channel, LinkEnd::Copies(id));
+        Ok(taken)
+    }
+
+    fn copy_written_by(&self, key: ChannelKey) -> Option<QueueId> {
+        if let Some(LinkEnd::Copies(id)) = self.sessions.link_end(key) { Some(*id) } else { None }
+    }
+
+    pub(super) fn take_copy_event(
+        &mut self,
+        key: ChannelKey,
+        added: Option<(Serial, &Offer)>,
+        removed: &[Serial],
+        step: &mut Step,
+    ) {
+        let copy = self.copy_written_by(key).and_then(|id| self.queues.get_mut(id));
+        if copy.is_some_and(|queue| queue.take_copy_event(added, removed, step.now)) {
+            step.send(key, Effect::Confirmed(1));
+        }
+    }
+
+    pub(super) fn promote(&mut self, id: QueueId, step: &mut Step) {
+        let Some((owner, writer)) = self.queues.get(id).and_then(|it| Some((it.copy_owner()?, it.copy_writer())))
+        else {
+            return;
+        };
+        self.links.set_copy(owner, None);
+        self.queues.change(id).into_iter().for_each(|queue| queue.promote(step));
+        let fault = || Code::ResourceLocked.because("the copy has been promoted");
+        writer.into_iter().for_each(|writer| self.fail_channel(writer, fault(), false, step));
     }
 }

@@ -1,9 +1,10 @@
 //! Putting a message into queues, and doing so for a whole transaction at once.
 
-use super::queue::Queue;
-use super::{Caller, VirtualHost, arrival::Offer, route::Route, route::no_route};
+use super::{Caller, VirtualHost};
 use crate::limits::{ROUTING_STEPS_MAX, TRANSACTION_COPIES_MAX};
 use crate::log::{ChannelCommand, Command, Enqueue, Fate, Publish, Reason, Record, Records};
+use crate::machine::queue::Offer;
+use crate::machine::topology::{Route, no_route};
 use crate::machine::{Answer, Effect, Step};
 use crate::{Code, Fault, Name, QueueId};
 use bytes::Bytes;
@@ -11,9 +12,8 @@ use std::collections::BTreeMap;
 
 /// The steps of routing that each of a transaction's messages has for itself. Further ones share the limit of one message.
 const OWN_STEPS: u64 = 256;
-/// Of each further queue that a message enters, and of the first arrival at a queue in an entry, which finds it in no cache.
+/// The work of each further queue that a message enters.
 const COPY_COST: u64 = 2;
-const FIRST_ARRIVAL_COST: u64 = 12;
 
 /// What routing a transaction has come to so far.
 #[derive(Default)]
@@ -47,7 +47,7 @@ impl VirtualHost {
         route: &mut Route<'a>,
         step: &mut Step,
     ) -> Result<(), Fault> {
-        self.route_from_client(publish, route)?;
+        self.topology.route_from_client(&self.queues, publish, route)?;
         let (offer, mut is_taken) = (Offer::new(publish, step), true);
         if !self.postpone(&offer, route, step) {
             is_taken = self.offer(&offer, &route.queues, step);
@@ -59,14 +59,11 @@ impl VirtualHost {
         Ok(())
     }
 
-    /// Whether its exchange keeps it for now.
+    /// Gives whether the message's exchange keeps it for now.
     #[inline]
     fn postpone(&mut self, offer: &Offer, route: &Route, step: &Step) -> bool {
-        let is_kept = route.keeps(offer, step.now);
-        if is_kept {
-            self.postponed.add(offer.content.exchange, offer.arrival.due, offer.arrival.message);
-        }
-        is_kept
+        route.keeps(offer, step.now)
+            && self.topology.delay(offer.content.exchange, offer.arrival.due, offer.arrival.message)
     }
 
     fn return_if_unroutable(&mut self, caller: Caller, publish: &Publish, route: &Route, step: &mut Step) {
@@ -85,19 +82,17 @@ impl VirtualHost {
         let mut is_taken = true;
         step.cost += queues.len().saturating_sub(1) as u64 * COPY_COST;
         for &id in queues {
-            if let Some(queue) = self.queues.get_mut(id).filter(|queue| !queue.may_refuse()) {
-                queue.enqueue(offer, id, &mut self.stirred, step);
+            if self.queues.enqueue_if(id, offer, step, |queue| !queue.may_refuse()) {
+                continue;
             } else if !self.refuses(offer, id, step) {
-                self.enqueue(offer, id, step);
-            } else if let Some(queue) = self.queues.get_mut(id) {
+                self.queues.enqueue(id, offer, step);
+            } else if let Some(queue) = if step.version < 2 { self.queues.get_mut(id) } else { self.queues.change(id) }
+            {
                 is_taken = false;
                 step.cost += 4;
                 match queue.dead_letters_refusals() {
                     true => queue.bury(offer.arrival.message, Reason::MaxLength, &mut self.dead_letters),
                     false => queue.count(Fate::Refused),
-                }
-                if step.version >= 2 {
-                    queue.stir(id, &mut self.stirred);
                 }
             }
         }
@@ -111,21 +106,15 @@ impl VirtualHost {
             |host: &Self| host.queues.get(id).is_some_and(|it| it.would_refuse(1, bytes) && !it.has_seen(offer, now));
         // Deliveries that are only waiting for the end of the entry must not make it look full.
         refuses(self) && {
-            self.tend(id, step);
+            self.process(id, step);
             refuses(self)
-        }
-    }
-
-    pub(super) fn enqueue(&mut self, offer: &Offer, id: QueueId, step: &mut Step) {
-        if let Some(queue) = self.queues.get_mut(id) {
-            queue.enqueue(offer, id, &mut self.stirred, step);
         }
     }
 
     /// The queues into which an operator moves a message.
     fn destinations(&self, enqueue: &Enqueue) -> Result<Vec<QueueId>, Fault> {
         let missing = |name| Code::NotFound.because(format!("no queue '{}'", Name::from(name)));
-        enqueue.placements.map(|it| self.queue_ids.get(it.queue).copied().ok_or_else(|| missing(it.queue))).collect()
+        enqueue.placements.map(|it| self.queues.id_of(it.queue).ok_or_else(|| missing(it.queue))).collect()
     }
 
     pub(super) fn commit(&mut self, caller: Caller, records: Records, step: &mut Step) -> Result<(), Fault> {
@@ -135,17 +124,17 @@ impl VirtualHost {
         for record in records.flatten() {
             match record {
                 Record::Publish(publish) => {
-                    self.route_from_client(&publish, &mut route)?;
+                    self.topology.route_from_client(&self.queues, &publish, &mut route)?;
                     step.cost += route.take_cost();
                     let offer = Offer::new(&publish, step);
                     if !self.postpone(&offer, &route, step) {
-                        route.queues.iter().for_each(|id| self.enqueue(&offer, *id, step));
+                        route.queues.iter().for_each(|id| self.queues.enqueue(*id, &offer, step));
                         self.return_if_unroutable(caller, &publish, &route, step);
                     }
                 }
                 Record::Enqueue(enqueue) => {
                     let offer = Offer::new(&enqueue.publish, step).again(step.now);
-                    self.destinations(&enqueue)?.into_iter().for_each(|id| self.enqueue(&offer, id, step));
+                    self.destinations(&enqueue)?.into_iter().for_each(|id| self.queues.enqueue(id, &offer, step));
                 }
                 Record::Command(Command::Channel(ChannelCommand::Withdraw(withdrawal))) => {
                     self.withdraw(&withdrawal, step)
@@ -172,7 +161,7 @@ impl VirtualHost {
         for record in records {
             match record? {
                 Record::Publish(publish) => {
-                    self.route_from_client(&publish, &mut route)?;
+                    self.topology.route_from_client(&self.queues, &publish, &mut route)?;
                     let offer = Offer::new(&publish, step);
                     load.add(&mut route, step).or_else(|cause| refuse(&cause))?;
                     // What waits in its exchange is routed when it is due.
@@ -194,56 +183,20 @@ impl VirtualHost {
                     self.check_withdrawal(caller, &withdrawal, step)?;
                 }
                 Record::Command(Command::Channel(ChannelCommand::Settle(settlement))) => {
-                    stale.push((settlement.epoch, self.stale_in(caller.channel, &settlement)));
+                    stale.push((settlement.epoch, self.sessions.stale_in(caller.channel, &settlement)));
                 }
                 _ => return Err(Code::InternalError.because("a transaction holds only publishes and settlements")),
             }
         }
         if stale
             .into_iter()
-            .fold(false, |any, (epoch, numbers)| self.count_stale(caller.channel, epoch, numbers, step) | any)
+            .fold(false, |any, (epoch, numbers)| self.sessions.count_stale(caller.channel, epoch, numbers, step) | any)
         {
             return refuse("the transaction settles deliveries that were taken back after a timeout");
         }
         let full = demands
             .iter()
             .find_map(|(id, (count, bytes))| self.queues.get(*id).filter(|it| it.would_refuse(*count, *bytes)));
-        full.map_or(Ok(()), |queue| refuse(&format!("queue '{}' has no room for the transaction", queue.name)))
-    }
-}
-
-impl Queue {
-    #[inline]
-    fn enqueue(&mut self, offer: &Offer, id: QueueId, stirred: &mut Vec<QueueId>, step: &mut Step) {
-        step.enqueued(1);
-        if std::mem::replace(&mut self.last_arrival, step.index) != step.index {
-            step.cost += FIRST_ARRIVAL_COST;
-        }
-        let (settings, arrival) = (&self.settings, &offer.arrival);
-        let waits = arrival.due > step.now || settings.default_delay.is_some();
-        let is_scheduled =
-            waits || arrival.group.is_some() || settings.group_header.is_some() || settings.deduplication.is_some();
-        let expires = arrival.ttl != u64::MAX || settings.message_ttl.is_some();
-        if is_scheduled {
-            step.cost += offer.reading_cost();
-        }
-        if self.admits_once(offer, step) {
-            #[cfg(feature = "next-version")]
-            if step.version >= 3 {
-                self.volume += u64::from(offer.arrival.body_len);
-            }
-            self.push(&offer.arrival_under(&self.settings, step.now), step.now);
-            // Most of a wide fan-out only lengthens queues, and a second look at each would double its cost.
-            let has_readers = self.consumers.is_waiting() || !self.feeds.0.is_empty();
-            if is_scheduled
-                || expires
-                || self.deadline.is_some()
-                || has_readers
-                || self.is_too_long()
-                || !step.is_bounded
-            {
-                self.stir(id, stirred);
-            }
-        }
+        full.map_or(Ok(()), |queue| refuse(&format!("queue '{}' has no room for the transaction", queue.name())))
     }
 }

@@ -3,9 +3,12 @@
 //! After a hole, a delivery's number may stand for another message than it did. So from there on nothing is settled:
 //! messages may come back that had been acked, but none goes missing that had not.
 
-use super::{Caller, VirtualHost, arrival::Arrival, arrival::Offer, route::Route};
+use super::{Caller, VirtualHost};
 use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, QueueDefinition, Record, Records};
-use crate::{LogTime, Name, machine::Step};
+use crate::machine::Step;
+use crate::machine::queue::{Arrival, Offer};
+use crate::machine::topology::Route;
+use crate::{LogTime, Name};
 use std::collections::BTreeMap;
 
 /// Takes the messages whose own queues are no longer known.
@@ -20,8 +23,8 @@ impl VirtualHost {
                 (Record::Transaction(records), _) => self.salvage(records, caller, step),
                 (Record::Publish(publish), _) => {
                     let (mut route, offer) = (Route::new(step), Offer::new(&publish, step));
-                    let _ = self.route_from_client(&publish, &mut route);
-                    route.queues.iter().for_each(|id| self.enqueue(&offer, *id, step));
+                    let _ = self.topology.route_from_client(&self.queues, &publish, &mut route);
+                    route.queues.iter().for_each(|id| self.queues.enqueue(*id, &offer, step));
                     // The hole may have held a binding.
                     if route.queues.is_empty() || !publish.message.exchange.is_empty() {
                         self.adopt_orphan(offer.arrival.message);
@@ -49,7 +52,7 @@ impl VirtualHost {
     }
 
     pub fn adopt_orphan(&mut self, message: MessageRef) {
-        let id = self.queue_ids.get(SALVAGE_QUEUE.as_bytes()).copied().unwrap_or_else(|| {
+        let id = self.queues.id_of(SALVAGE_QUEUE.as_bytes()).unwrap_or_else(|| {
             self.add_queue(
                 SALVAGE_QUEUE.into(),
                 QueueDefinition { durable: true, ..QueueDefinition::default() },
@@ -57,20 +60,18 @@ impl VirtualHost {
                 LogTime::NEVER,
             )
         });
-        if let Some(queue) = self.queues.get_mut(id) {
-            queue.push(&Arrival::plain(message, message.len), LogTime::NEVER);
-            queue.stir(id, &mut self.stirred);
-        }
+        self.queues
+            .change(id)
+            .into_iter()
+            .for_each(|queue| queue.push(&Arrival::plain(message, message.len), LogTime::NEVER));
     }
 
     /// What links had of a queue may have holes too, so it goes back into the queue. No channel may be left.
     pub(in crate::machine) fn end_links(&mut self, step: &mut Step) {
-        Vec::from_iter(self.copies.values().copied()).into_iter().for_each(|id| self.promote(id, step));
-        for (_, queue) in self.queues.iter_mut() {
+        Vec::from_iter(self.links.copies().values().copied()).into_iter().for_each(|id| self.promote(id, step));
+        for queue in self.queues.iter_mut() {
             queue.go_on_settling(&mut self.dead_letters, step);
-            for name in Vec::from_iter(queue.feeds.0.keys().cloned()) {
-                queue.end_feed(&name, &mut self.dead_letters);
-            }
+            queue.end_all_feeds(&mut self.dead_letters);
         }
     }
 
@@ -84,13 +85,11 @@ impl VirtualHost {
             }
             !is_lost
         };
-        for (_, queue) in self.queues.iter_mut() {
-            let name = queue.name.clone();
-            queue.withdraw(usize::MAX, |message| !keep(&name, message)).iter().for_each(|item| queue.let_go(item));
-            queue.undelivered.retried.clear();
-            queue.undelivered.retain(|message| keep(&queue.name, message));
+        for queue in self.queues.iter_mut() {
+            let name = queue.name().clone();
+            queue.retain(|message| keep(&name, message));
         }
-        self.postponed.retain(&mut keep);
+        self.topology.retain_delayed(&mut keep);
         self.dead_letters.retain(|death, message| keep(&death.queue, message));
         counts
     }

@@ -1,11 +1,10 @@
 //! The part of a virtual host that a read is about, which is all that a node without a replica has to fetch.
 
 use super::VirtualHost;
-use super::target::Target;
 use crate::Name;
 use crate::kinds::kinds;
 use crate::log::{Binding, Destination};
-use std::sync::Arc;
+use crate::machine::topology::Target;
 
 kinds! {
     /// Each comes with the policies.
@@ -26,14 +25,16 @@ kinds! {
 impl VirtualHost {
     /// A state that is fit only to be saved as an outline.
     pub(in crate::machine) fn narrowed_to(&self, subject: &Subject) -> Self {
-        let mut part = Self { policies: self.policies.clone(), ..Self::default() };
+        let mut part = Self { topology: self.topology.with_only_policies(), ..Self::default() };
         match subject {
             Subject::Everything => return self.clone(),
             Subject::Policies => {}
             Subject::Queues => part.queues = self.queues.clone(),
-            Subject::TheseQueues(names) => names.iter().for_each(|name| _ = part.copy_queue(self, name)),
-            Subject::Exchanges => self.exchanges.keys().for_each(|name| _ = part.copy_exchange(self, name)),
-            Subject::Exchange(name) => _ = part.copy_exchange(self, name),
+            Subject::TheseQueues(names) => names.iter().for_each(|name| _ = part.queues.share(&self.queues, name)),
+            Subject::Exchanges => {
+                self.topology.exchanges().for_each(|(name, _)| _ = part.topology.share_exchange(&self.topology, name))
+            }
+            Subject::Exchange(name) => _ = part.topology.share_exchange(&self.topology, name),
             Subject::BindingsFrom(name) => self.bindings_from(name).for_each(|it| _ = part.copy_binding(self, it)),
             Subject::BindingsTo(destination) => {
                 part.copy_destination(self, destination);
@@ -43,32 +44,16 @@ impl VirtualHost {
         part
     }
 
-    fn copy_queue(&mut self, from: &Self, name: &Name) -> Option<Target> {
-        let id = *from.queue_ids.get(name)?;
-        self.queues.0.insert(id, from.queues.0.get(&id)?.clone());
-        Some(Target::Queue(id))
-    }
-
-    fn copy_exchange(&mut self, from: &Self, name: &Name) -> Option<Target> {
-        if !self.exchanges.contains_key(name) {
-            self.exchanges.insert(name.clone(), Arc::new(from.exchanges.get(name)?.without_bindings()?));
-            if let count @ 1.. = from.delayed_in(name) {
-                self.postponed.restore_count(name.clone(), count);
-            }
-        }
-        Some(Target::Exchange(name.clone()))
-    }
-
     fn copy_destination(&mut self, from: &Self, destination: &Destination) -> Option<Target> {
         match destination {
-            Destination::Queue(name) => self.copy_queue(from, name),
-            Destination::Exchange(name) => self.copy_exchange(from, name),
+            Destination::Queue(name) => self.queues.share(&from.queues, name).map(Target::Queue),
+            Destination::Exchange(name) => self.topology.share_exchange(&from.topology, name),
         }
     }
 
     fn copy_binding(&mut self, from: &Self, Binding { source, destination, key, arguments }: Binding) -> Option<()> {
-        let target = self.copy_exchange(from, &source).and(self.copy_destination(from, &destination))?;
-        Arc::make_mut(self.exchanges.get_mut(&source)?).insert_binding(key, target, arguments);
-        Some(())
+        let target =
+            self.topology.share_exchange(&from.topology, &source).and(self.copy_destination(from, &destination))?;
+        self.topology.share_binding(&source, key, target, arguments)
     }
 }

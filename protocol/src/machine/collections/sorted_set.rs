@@ -1,0 +1,96 @@
+//! An ordered set that is cheap to clone and takes little more memory than its items.
+
+use super::chunks::{Chunks, Place};
+use crate::log::{MessageRef, Serial};
+
+pub trait Listed: Clone {
+    type Key: Copy + Ord;
+
+    fn key(&self) -> Self::Key;
+}
+
+impl Listed for MessageRef {
+    type Key = Serial;
+
+    fn key(&self) -> Serial {
+        (*self).into()
+    }
+}
+
+pub type Roster<T> = Chunks<T, 1024>;
+
+impl<T: Listed> Extend<T> for Roster<T> {
+    fn extend<I: IntoIterator<Item = T>>(&mut self, items: I) {
+        items.into_iter().for_each(|item| _ = self.insert(item));
+    }
+}
+
+impl<T: Listed> FromIterator<T> for Roster<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
+        let mut roster = Self::default();
+        roster.extend(items);
+        roster
+    }
+}
+
+impl<T: Listed> Roster<T> {
+    /// The first whose key is no lower.
+    pub fn first_from(&self, key: T::Key) -> Option<&T> {
+        self.at(self.seek(|item| item.key() < key))
+    }
+
+    /// Takes out those that are picked. It looks at every one.
+    pub fn extract(&mut self, mut is_picked: impl FnMut(&T) -> bool) -> Vec<T> {
+        let picked = Vec::from_iter(self.iter().filter(|item| is_picked(item)).map(T::key));
+        picked.into_iter().filter_map(|key| self.remove(key)).collect()
+    }
+
+    /// The same, with no room to spare.
+    pub fn packed(&self) -> Self {
+        let mut packed = Self::default();
+        packed.append(self.iter().cloned());
+        packed
+    }
+
+    /// Faster than adding the items one by one, where they come in no order.
+    pub fn of_unordered(items: impl Iterator<Item = T>) -> Self {
+        let mut items = Vec::from_iter(items);
+        items.sort_unstable_by_key(T::key);
+        items.into_iter().collect()
+    }
+
+    /// Whether it was not there already.
+    pub fn insert(&mut self, item: T) -> bool {
+        self.find(item.key()).map_err(|place| self.insert_at(place, item)).is_err()
+    }
+
+    pub fn remove(&mut self, key: T::Key) -> Option<T> {
+        self.remove_at(self.find(key).ok()?)
+    }
+
+    fn find(&self, key: T::Key) -> Result<Place, Place> {
+        let place = self.seek(|item| item.key() < key);
+        if self.at(place).is_some_and(|item| item.key() == key) { Ok(place) } else { Err(place) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn it_behaves_as_an_ordered_set() {
+        let (mut random, mut roster, mut model) = (fastrand::Rng::with_seed(8), Roster::default(), BTreeSet::new());
+        for step in 0..30_000 {
+            let index = if random.bool() { step } else { random.u64(..=step) };
+            let message = MessageRef { index, offset: 0, len: 0 };
+            match random.u8(..8) {
+                0 => assert_eq!(roster.pop_first(), model.pop_first()),
+                1 | 2 => assert_eq!(roster.remove(message.into()), model.take(&message)),
+                _ => assert_eq!(roster.insert(message), model.insert(message)),
+            }
+        }
+        assert!(roster.len() > 4096 && roster.len() == model.len() as u64 && roster.iter().eq(&model));
+    }
+}

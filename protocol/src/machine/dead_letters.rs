@@ -1,0 +1,92 @@
+//! Dead letters on their way.
+//!
+//! The machine has no headers to rewrite, so it parks the message under a ticket, and the leader answers with the letter.
+//! Only the next ticket is honoured, so a letter moves once and in order however many leaders answer.
+
+use super::collections::Chunks;
+use crate::Name;
+use crate::checkpoint::{HostRecord, chunks};
+use crate::limits::PARKED_MAX;
+use crate::log::{Death, MessageRef, Reason};
+use crate::machine::{Step, WORK_PER_QUEUE};
+use crate::sequence::Sequence;
+use std::sync::Arc;
+
+#[derive(Clone, Debug, Default)]
+pub struct DeadLetters {
+    /// Neighbours that died alike share their death.
+    parked: Chunks<(Arc<Death>, MessageRef), 1024>,
+    /// The tickets of the letters that have been moved.
+    moved: Sequence,
+}
+
+/// The fields of a [`Death`].
+type Cause<'a> = (&'a Name, Reason, &'a Name, Option<&'a Name>);
+
+impl DeadLetters {
+    /// The state after the letter with this ticket has been moved.
+    pub fn after(last_moved: u64) -> Self {
+        Self { moved: Sequence::after(last_moved), ..Self::default() }
+    }
+
+    pub fn last_moved(&self) -> u64 {
+        self.moved.last()
+    }
+
+    /// The last ticket, while any letter is parked.
+    pub fn last_parked(&self) -> Option<u64> {
+        (self.len() > 0).then_some(self.last_moved() + self.len())
+    }
+
+    /// The parked letters in order, with their tickets.
+    pub fn parked(&self) -> impl Iterator<Item = (u64, &Death, MessageRef)> {
+        (self.last_moved() + 1..).zip(self.iter()).map(|(ticket, (death, message))| (ticket, death, message))
+    }
+
+    pub fn len(&self) -> u64 {
+        self.parked.len()
+    }
+
+    /// From here on a queue adds only a few at a time, so that a flood from one leaves room for the others.
+    pub fn is_crowded(&self) -> bool {
+        self.len() >= PARKED_MAX / 2
+    }
+
+    /// How many there may be when a queue or an exchange has had its turn.
+    pub(super) fn len_max(&self, step: &Step) -> u64 {
+        let share = (self.len() + u64::from(WORK_PER_QUEUE)).clamp(PARKED_MAX / 2, PARKED_MAX);
+        if step.is_bounded { share } else { u64::MAX }
+    }
+
+    pub fn park(&mut self, cause @ (queue, reason, exchange, routing_key): Cause, message: MessageRef) {
+        let is_alike = |it: &&Arc<Death>| (&it.queue, it.reason, &it.exchange, it.routing_key.as_ref()) == cause;
+        let death = self.parked.last().map(|(death, _)| death).filter(is_alike).cloned().unwrap_or_else(|| {
+            Death { queue: queue.clone(), reason, exchange: exchange.clone(), routing_key: routing_key.cloned() }.into()
+        });
+        self.parked.push((death, message));
+    }
+
+    pub fn restore(&mut self, death: Death, messages: Vec<MessageRef>) {
+        self.parked.append(std::iter::repeat(Arc::new(death)).zip(messages));
+    }
+
+    pub fn take(&mut self, ticket: u64) -> Option<(Arc<Death>, MessageRef)> {
+        (self.len() > 0 && self.moved.take(ticket)).then(|| self.parked.pop_first())?
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Death, MessageRef)> {
+        self.parked.iter().map(|(death, message)| (&**death, *message))
+    }
+
+    pub fn save(&self, out: &mut dyn FnMut(HostRecord)) {
+        let mut letters = self.iter().peekable();
+        while let Some(&(death, _)) = letters.peek() {
+            let alike = std::iter::from_fn(|| letters.next_if(|(next, _)| *next == death).map(|(_, message)| message));
+            chunks(alike).for_each(|messages| out(HostRecord::Parked { death: death.clone(), messages }));
+        }
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(&Death, MessageRef) -> bool) {
+        self.parked.retain(|(death, message)| keep(death, *message));
+    }
+}

@@ -1,0 +1,259 @@
+//! All of a virtual host's queues, with the indexes over them: by name, by owner, by deadline, and those that have changed.
+
+use super::consumers::Consumers;
+use super::{Counters, Offer, Queue, Settings};
+use crate::log::QueueDefinition;
+use crate::machine::arguments::{check_same, check_same_arguments};
+use crate::machine::collections::{Shared, SharedMap, SharedSet};
+use crate::machine::dead_letters::DeadLetters;
+use crate::machine::step::Step;
+use crate::{Code, ConnectionId, Fault, LogTime, Name, NodeId, QueueId};
+use std::sync::Arc;
+
+/// The work of waking a queue. Those for which there is none left keep their deadlines, and so their turn.
+const WAKING_WORK: u32 = 8;
+const WOKEN_IN_VERSION_1: usize = 2000;
+
+#[derive(Clone, Debug, Default)]
+pub struct Queues {
+    all: Shared<QueueId, Queue>,
+    ids: SharedMap<Name, QueueId>,
+    last_id: QueueId,
+    exclusive: SharedSet<(Owner, QueueId)>,
+    deadlines: SharedSet<(LogTime, QueueId)>,
+    /// The queues that have yet to be processed. It is empty between entries.
+    changed: Vec<QueueId>,
+    /// What the queues that are gone had counted.
+    of_deleted: Counters,
+}
+
+/// The connection to which an exclusive queue belongs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Owner {
+    pub node: NodeId,
+    pub connection: ConnectionId,
+}
+
+impl Queues {
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    #[inline]
+    pub fn id_of(&self, name: &[u8]) -> Option<QueueId> {
+        self.ids.get(name).copied()
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        self.ids.keys()
+    }
+
+    #[inline]
+    pub fn get(&self, id: QueueId) -> Option<&Queue> {
+        self.all.get(id)
+    }
+
+    pub fn named(&self, name: &[u8]) -> Option<&Queue> {
+        self.get(self.id_of(name)?)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (QueueId, &Queue)> {
+        self.iter_from(QueueId(0))
+    }
+
+    pub fn iter_from(&self, first: QueueId) -> impl Iterator<Item = (QueueId, &Queue)> {
+        self.all.0.iter_from(move |id| *id < first).map(|(id, queue)| (*id, &**queue))
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Queue> {
+        self.all.iter_mut().map(|(_, queue)| queue)
+    }
+
+    /// Gives the queue for a change that leaves it nothing to do.
+    #[inline]
+    pub fn get_mut(&mut self, id: QueueId) -> Option<&mut Queue> {
+        self.all.get_mut(id)
+    }
+
+    /// Gives the queue, and has it processed before the entry ends.
+    #[inline]
+    pub fn change(&mut self, id: QueueId) -> Option<&mut Queue> {
+        let queue = self.all.get_mut(id)?;
+        self.changed.extend((!std::mem::replace(&mut queue.is_stirred, true)).then_some(id));
+        Some(queue)
+    }
+
+    pub fn changed(&self) -> &[QueueId] {
+        &self.changed
+    }
+
+    pub fn take_changed(&mut self) -> Vec<QueueId> {
+        std::mem::take(&mut self.changed)
+    }
+
+    /// Adds the message to the queue if `is_fit` holds of that, and gives whether it does.
+    #[inline]
+    pub fn enqueue_if(&mut self, id: QueueId, offer: &Offer, step: &mut Step, is_fit: fn(&Queue) -> bool) -> bool {
+        let Some(queue) = self.all.get_mut(id).filter(|queue| is_fit(queue)) else { return false };
+        if queue.enqueue(offer, step) && !std::mem::replace(&mut queue.is_stirred, true) {
+            self.changed.push(id);
+        }
+        true
+    }
+
+    pub fn enqueue(&mut self, id: QueueId, offer: &Offer, step: &mut Step) {
+        self.enqueue_if(id, offer, step, |_| true);
+    }
+
+    /// The queue of this name, unless it is exclusive to another connection.
+    pub fn accessible(&self, asker: Owner, name: &Name) -> Result<QueueId, Fault> {
+        let id = self.id_of(name).ok_or_else(|| Code::NotFound.because(format!("no queue '{name}'")))?;
+        match self.get(id).and_then(Queue::owner) {
+            Some(owner) if owner != asker => Err(locked(name)),
+            _ => Ok(id),
+        }
+    }
+
+    /// The same, unless it is a mirror's copy.
+    pub fn consumable(&self, asker: Owner, name: &Name) -> Result<QueueId, Fault> {
+        let id = self.accessible(asker, name)?;
+        let Some((component, owner)) = self.get(id).and_then(Queue::copy_owner) else { return Ok(id) };
+        let cause = format!("queue '{name}' is the copy that {component} '{owner}' keeps; promote it first");
+        Err(Code::ResourceLocked.because(cause))
+    }
+
+    /// Gives whether the queue exists. It fails if the one that does is not the one that is declared.
+    pub fn check_declaration(&self, asker: Owner, name: &Name, new: &QueueDefinition) -> Result<bool, Fault> {
+        let what = format!("queue '{name}'");
+        new.check_arguments(&what)?;
+        let Some(Queue { definition: old, owner, .. }) = self.named(name) else { return Ok(false) };
+        if *owner != new.exclusive.then_some(asker) {
+            return Err(locked(name));
+        }
+        // An exclusive queue never outlasts its connection, whatever it says.
+        check_same(&what, "durable", new.durable && !new.exclusive, old.durable && !old.exclusive)?;
+        check_same(&what, "auto_delete", new.auto_delete, old.auto_delete)?;
+        check_same(&what, "x-queue-type", Name::from(new.kind()), Name::from(old.kind()))?;
+        check_same_arguments(&what, &new.arguments, &old.arguments, &old.compared()).and(Ok(true))
+    }
+
+    pub fn new_id(&mut self) -> QueueId {
+        self.last_id.0 += 1;
+        self.last_id
+    }
+
+    pub fn insert(&mut self, id: QueueId, queue: Queue) {
+        self.exclusive.extend(queue.owner.map(|owner| (owner, id)));
+        self.ids.insert(queue.name.clone(), id);
+        self.all.0.insert(id, Arc::new(queue));
+    }
+
+    pub fn remove(&mut self, id: QueueId) -> Option<Arc<Queue>> {
+        let queue = self.all.0.remove(&id)?;
+        self.ids.remove(&queue.name);
+        self.of_deleted = self.of_deleted + queue.counters;
+        queue.owner.iter().for_each(|owner| _ = self.exclusive.remove(&(*owner, id)));
+        queue.deadline.iter().for_each(|time| _ = self.deadlines.remove(&(*time, id)));
+        Some(queue)
+    }
+
+    /// Shares a queue of another state, for a summary of the topology.
+    pub fn share(&mut self, from: &Self, name: &Name) -> Option<QueueId> {
+        let id = from.id_of(name)?;
+        self.all.0.insert(id, from.all.0.get(&id)?.clone());
+        Some(id)
+    }
+
+    pub fn exclusive_between(&self, first: Owner, last: Owner) -> impl Iterator<Item = (Owner, QueueId)> {
+        let onward = self.exclusive.iter_from(move |(owner, _)| *owner < first).map(|(queue, ())| *queue);
+        onward.take_while(move |(owner, _)| *owner <= last)
+    }
+
+    pub fn next_deadline(&self) -> Option<LogTime> {
+        self.deadlines.first().map(|((time, _), ())| *time)
+    }
+
+    /// Marks the queues whose time has come as changed, as far as `work` goes.
+    pub fn wake(&mut self, work: u32, step: &Step) {
+        let woken_max =
+            if step.is_bounded { self.changed.len() + (work / WAKING_WORK) as usize } else { WOKEN_IN_VERSION_1 };
+        while self.next_deadline().is_some_and(|time| time <= step.now)
+            && self.changed.len() < woken_max
+            && let Some(((_, id), ())) = self.deadlines.pop_first()
+        {
+            self.change(id).into_iter().for_each(|queue| queue.deadline = None);
+        }
+    }
+
+    /// Ends the processing of a queue: drops what has to go, and notes when it has to be looked at again.
+    pub fn finish_processing(&mut self, id: QueueId, dead_letters: &mut DeadLetters, step: &mut Step) {
+        let Some(queue) = self.all.get_mut(id) else { return };
+        queue.note_draining(step.now);
+        queue.shed(dead_letters, step);
+        queue.retry_undelivered(step.now, dead_letters);
+        if queue.admit_overdue(step) && !std::mem::replace(&mut queue.is_stirred, true) {
+            self.changed.push(id);
+        }
+        queue.fates.announce(&queue.name, step);
+        queue.feeds.report(id, step);
+        let deadline = queue.next_deadline(step.now);
+        if deadline != queue.deadline {
+            std::mem::replace(&mut queue.deadline, deadline)
+                .iter()
+                .for_each(|time| _ = self.deadlines.remove(&(*time, id)));
+            self.deadlines.extend(deadline.map(|time| (time, id)));
+        }
+    }
+
+    /// The last id that was given out, and what the queues that are gone had counted.
+    pub fn history(&self) -> (QueueId, Counters) {
+        (self.last_id, self.of_deleted)
+    }
+
+    pub fn restore_history(&mut self, last_id: QueueId, of_deleted: Counters) {
+        (self.last_id, self.of_deleted) = (last_id, of_deleted);
+    }
+
+    pub fn restore_changed(&mut self, changed: Vec<QueueId>) {
+        changed.iter().for_each(|id| _ = self.change(*id));
+        self.changed = changed;
+    }
+
+    /// Builds the indexes that no record holds.
+    pub fn finish_restoring(&mut self) {
+        for (id, queue) in self.all.iter_mut() {
+            queue.sidings.iter_mut().for_each(|sidings| sidings.finish_restoring());
+            self.deadlines.extend(queue.deadline.map(|time| (time, id)));
+        }
+    }
+
+    pub fn audit_indexes(&self) -> [(&'static str, usize, usize); 3] {
+        let count = |has: fn(&Queue) -> bool| self.iter().filter(|(_, queue)| has(queue)).count();
+        [
+            ("queue names", self.ids.len(), count(|_| true)),
+            ("exclusive queues", self.exclusive.len(), count(|it| it.owner.is_some())),
+            ("deadlines", self.deadlines.len(), count(|it| it.deadline.is_some())),
+        ]
+    }
+}
+
+impl Queue {
+    pub fn new(
+        name: Name,
+        definition: QueueDefinition,
+        owner: Option<Owner>,
+        settings: Settings,
+        now: LogTime,
+    ) -> Self {
+        let is_single = definition.arguments.get("x-single-active-consumer").and_then(|it| it.as_bool()) == Some(true);
+        let consumers = Consumers::new(is_single, definition.is_quorum());
+        Self { name, definition, settings, owner, consumers, last_used: now, ..Self::default() }
+    }
+}
+
+fn locked(name: &Name) -> Fault {
+    Code::ResourceLocked.because(format!(
+        "cannot obtain exclusive access to locked queue '{name}'. It was declared on another connection, \
+         or with another value of 'exclusive'"
+    ))
+}

@@ -1,0 +1,82 @@
+//! Checks a queue's counters against the collections that they count.
+
+use super::feed::Feed;
+use super::{Item, Queue};
+use crate::{ChannelKey, ConsumerId};
+use std::collections::BTreeMap;
+
+/// What the channels hold of a queue.
+#[derive(Default)]
+pub struct Holdings {
+    pub all: u64,
+    pub grouped: u64,
+    pub by_consumer: BTreeMap<(ChannelKey, ConsumerId), u64>,
+}
+
+/// What is counted, the counter, and what it should be.
+type Check = (&'static str, u64, u64);
+
+pub fn first_miscount(checks: impl IntoIterator<Item = Check>, owner: impl Fn() -> String) -> Result<(), String> {
+    match checks.into_iter().find(|(_, counted, found)| counted != found) {
+        Some((what, counted, found)) => Err(format!("{} counts {counted} {what}, and has {found}", owner())),
+        None => Ok(()),
+    }
+}
+
+fn count<T>(items: impl Iterator<Item = T>) -> u64 {
+    items.count() as u64
+}
+
+fn sum(lengths: impl Iterator<Item = u32>) -> u64 {
+    lengths.map(u64::from).sum()
+}
+
+impl Queue {
+    pub fn checks(&self, holdings: &Holdings) -> Vec<Check> {
+        let (ready, bytes) =
+            self.ready.iter().fold((0, 0), |(all, bytes), it| (all + 1, bytes + u64::from(it.body_len)));
+        let unchannelled = || self.feeds.taken().chain(self.settling.items().map(|(_, item)| item));
+        let mut checks = vec![
+            ("ready messages", self.ready.len(), ready),
+            ("ready bytes", self.ready.bytes(), bytes),
+            ("unacked messages", self.unacked, holdings.all + count(unchannelled())),
+            ("bytes of dead letters", self.undelivered.bytes, sum(self.undelivered.messages().map(|it| it.len))),
+        ];
+        let of_feed = |key| {
+            let reads = |feed: &&Feed| feed.reader.is_some_and(|it| (it.channel, it.consumer) == key);
+            count(self.feeds.0.values().filter(reads).flat_map(Feed::taken))
+        };
+        // It may hold more, from an earlier consumer of its id. With fewer, it would never get its room back.
+        checks.extend(self.consumers.unacked().map(|(key @ (channel, id), unacked)| {
+            let held = holdings.by_consumer.get(&key).copied().unwrap_or(0) + of_feed((channel, Some(id)));
+            ("messages that a consumer holds", unacked, unacked.min(held))
+        }));
+        checks.extend(self.feeds.0.values().map(|feed| {
+            ("bytes in a link's window", feed.outbox_cost, sum(feed.outbox.iter().map(|entry| entry.cost())))
+        }));
+        checks.extend(self.standby.iter().map(|standby| {
+            ("copied bytes", standby.bytes, sum(standby.messages.iter().map(|copied| copied.1.body_len)))
+        }));
+        if let Some(sidings) = &self.sidings {
+            let (delayed, overdue) = (|| sidings.delayed.unordered(), || sidings.overdue.messages.unordered());
+            let retrying = || sidings.retrying.unordered().map(|it| it.item);
+            let is_grouped = |item: &Item| item.group.is_some();
+            let in_play = count(self.ready.grouped()) + count(retrying().chain(unchannelled()).filter(is_grouped));
+            let waiting_bytes = sum(delayed().map(|it| it.body_len).chain(retrying().map(|it| it.body_len)));
+            checks.extend([
+                ("delayed messages", self.delayed(), count(delayed().chain(overdue())) + count(retrying())),
+                ("delayed bytes", sidings.delayed_bytes, waiting_bytes),
+                ("overdue bytes", sidings.overdue.bytes, sum(overdue().map(|it| it.body_len))),
+                ("ordered groups", sidings.groups.count(), in_play + holdings.grouped),
+                ("messages behind their groups", sidings.groups.len(), count(sidings.groups.iter())),
+                (
+                    "bytes behind their groups",
+                    sidings.groups.bytes(),
+                    sum(sidings.groups.unordered().map(|it| it.body_len)),
+                ),
+                ("ids", sidings.ids.len(), sidings.ids.by_id_len()),
+            ]);
+        }
+        checks
+    }
+}

@@ -1,0 +1,235 @@
+//! A queue's consumers, and whose turn it is.
+
+use crate::checkpoint::ConsumerRecord;
+use crate::machine::saving::stored_as;
+use crate::{ChannelKey, ConsumerId, limits::CONSUMER_CREDIT_BYTES, log::Allowance, log::Subscription};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+pub type ConsumerKey = (ChannelKey, ConsumerId);
+
+#[derive(Clone, Debug)]
+pub struct Consumer {
+    pub no_ack: bool,
+    /// Zero is no limit.
+    pub prefetch: u16,
+    /// It waits for room under its channel's shared limit.
+    pub is_gated: bool,
+    pub allowance: Option<Allowance>,
+    unacked: u64,
+    /// In bytes. One message may overdraw it, so that none is too large to deliver.
+    credit: i64,
+    priority: i64,
+    arrival: u64,
+    /// Its place in the line, while it has room.
+    ticket: Option<u64>,
+}
+
+stored_as!(Consumer, crate::checkpoint::Consumer, {
+    no_ack, prefetch, is_gated, allowance, unacked, credit, priority, arrival, ticket
+});
+
+impl Consumer {
+    pub fn has_room(&self) -> bool {
+        self.credit > 0
+            && !self.is_gated
+            && self.allowance.is_none_or(|it| it.used < it.through)
+            && (self.no_ack || self.prefetch == 0 || self.unacked < self.prefetch.into())
+    }
+
+    pub fn take(&mut self, cost: u32) {
+        self.unacked += 1;
+        self.allowance.iter_mut().for_each(|allowance| allowance.used += 1);
+        self.credit -= i64::from(cost);
+    }
+
+    pub fn settle(&mut self, count: u64) {
+        self.unacked = self.unacked.saturating_sub(count);
+    }
+
+    pub fn allow(&mut self, through: u64) {
+        self.allowance.iter_mut().for_each(|allowance| allowance.through = through);
+    }
+
+    /// Whether its allowance is now used up.
+    pub fn drain(&mut self) -> bool {
+        let Some(allowance) = &mut self.allowance else { return true };
+        if self.credit > 0 {
+            allowance.used = allowance.used.max(allowance.through);
+        }
+        allowance.used >= allowance.through
+    }
+
+    /// The cap keeps credit that was on its way to a retired consumer from adding to its successor's.
+    pub fn renew(&mut self, bytes: u32) {
+        self.credit = (self.credit + i64::from(bytes)).min(CONSUMER_CREDIT_BYTES.into());
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Consumers {
+    all: BTreeMap<ConsumerKey, Consumer>,
+    /// Those with room, so that a delivery costs the same however many have none. The priority is inverted.
+    line: BTreeMap<(i64, u64), ConsumerKey>,
+    last_ticket: u64,
+    is_exclusive: bool,
+    /// Present if only one is to be served at a time.
+    single: Option<Single>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Single {
+    /// As in RabbitMQ, only a quorum queue does.
+    heeds_priority: bool,
+    active: Option<ConsumerKey>,
+    /// One of higher priority, which takes over when the active one has settled all that it holds.
+    heir: Option<ConsumerKey>,
+}
+
+impl Consumers {
+    pub fn new(is_single: bool, heeds_priority: bool) -> Self {
+        Self { single: is_single.then_some(Single { heeds_priority, ..Single::default() }), ..Self::default() }
+    }
+
+    pub fn save(&self, out: &mut dyn FnMut(ConsumerRecord)) {
+        let &Self { ref all, last_ticket, is_exclusive, ref single, line: _ } = self;
+        if (last_ticket, is_exclusive) != (0, false) {
+            out(ConsumerRecord::Turns { last_ticket, is_exclusive });
+        }
+        for (&(channel, id), consumer) in all {
+            out(ConsumerRecord::Consumer { channel, id, consumer: consumer.clone().into() });
+        }
+        if let Some(Single { active: active @ Some(_), heir, heeds_priority: _ }) = *single {
+            out(ConsumerRecord::Single { active, heir });
+        }
+    }
+
+    /// `None` if the record does not fit the queue's definition.
+    pub fn restore(&mut self, record: ConsumerRecord) -> Option<()> {
+        match record {
+            ConsumerRecord::Turns { last_ticket, is_exclusive } => {
+                (self.last_ticket, self.is_exclusive) = (last_ticket, is_exclusive);
+            }
+            ConsumerRecord::Consumer { channel, id, consumer } => {
+                self.line.extend(consumer.ticket.map(|ticket| ((!consumer.priority, ticket), (channel, id))));
+                self.all.insert((channel, id), consumer.into());
+            }
+            ConsumerRecord::Single { active, heir } => {
+                let single = self.single.as_mut()?;
+                (single.active, single.heir) = (active, heir);
+            }
+        }
+        Some(())
+    }
+
+    pub fn len(&self) -> u64 {
+        self.all.len() as u64
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = ConsumerKey> {
+        self.all.keys().copied()
+    }
+
+    pub fn unacked(&self) -> impl Iterator<Item = (ConsumerKey, u64)> {
+        self.all.iter().map(|(key, consumer)| (*key, consumer.unacked))
+    }
+
+    /// Of adding or removing one. Choosing the single active one takes a look at all.
+    pub fn cost_of_change(&self) -> u64 {
+        16 + self.single.as_ref().map_or(0, |_| self.len() / 4)
+    }
+
+    pub fn single_active(&self) -> Option<ConsumerKey> {
+        self.single.as_ref()?.active
+    }
+
+    pub fn admits(&self, subscription: &Subscription) -> bool {
+        !self.is_exclusive && (!subscription.exclusive || self.all.is_empty() && self.single.is_none())
+    }
+
+    pub fn add(&mut self, channel: ChannelKey, subscription: &Subscription) {
+        let &Subscription { consumer: id, no_ack, prefetch, priority, exclusive, allowance, .. } = subscription;
+        self.last_ticket += 1;
+        let (credit, arrival) = (CONSUMER_CREDIT_BYTES.into(), self.last_ticket);
+        self.all.insert(
+            (channel, id),
+            Consumer {
+                no_ack,
+                prefetch,
+                is_gated: false,
+                allowance,
+                unacked: 0,
+                credit,
+                priority,
+                arrival,
+                ticket: None,
+            },
+        );
+        self.is_exclusive = exclusive;
+        self.choose_active();
+        self.take_place((channel, id));
+    }
+
+    pub fn remove(&mut self, key: ConsumerKey) {
+        if let Some(Consumer { priority, ticket: Some(ticket), .. }) = self.all.remove(&key) {
+            self.line.remove(&(!priority, ticket));
+        }
+        self.is_exclusive &= !self.all.is_empty();
+        self.choose_active();
+    }
+
+    pub fn update(&mut self, key: ConsumerKey, change: impl FnOnce(&mut Consumer)) {
+        let Some(consumer) = self.all.get_mut(&key) else { return };
+        change(consumer);
+        if consumer.unacked == 0 && self.single.as_ref().is_some_and(|it| it.active == Some(key) && it.heir.is_some()) {
+            self.choose_active();
+        }
+        self.take_place(key);
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        !self.line.is_empty()
+    }
+
+    /// Of the first in line.
+    pub fn first_priority(&self) -> Option<i64> {
+        self.line.first_key_value().map(|((rank, _), _)| !rank)
+    }
+
+    /// Serves the first in line. `serve` is told whether it has no equal there, and so may take all it has room for.
+    pub fn take_turn(&mut self, serve: impl FnOnce(ConsumerKey, &mut Consumer, bool)) {
+        let Some(((rank, _), key)) = self.line.pop_first() else { return };
+        let is_alone = self.line.first_key_value().is_none_or(|((next, _), _)| *next != rank);
+        self.update(key, |consumer| {
+            consumer.ticket = None;
+            serve(key, consumer, is_alone);
+        });
+    }
+
+    /// Puts a consumer at the back of the line if it has got room, and takes it out if it has lost that.
+    fn take_place(&mut self, key: ConsumerKey) {
+        let Some(consumer) = self.all.get_mut(&key) else { return };
+        let is_due =
+            consumer.has_room() && self.single.as_ref().is_none_or(|it| it.active == Some(key) && it.heir.is_none());
+        if is_due && consumer.ticket.is_none() {
+            self.last_ticket += 1;
+            consumer.ticket = Some(self.last_ticket);
+            self.line.insert((!consumer.priority, self.last_ticket), key);
+        } else if let Some(ticket) = consumer.ticket.take_if(|_| !is_due) {
+            self.line.remove(&(!consumer.priority, ticket));
+        }
+    }
+
+    fn choose_active(&mut self) {
+        let Some(single) = &mut self.single else { return };
+        let best = self
+            .all
+            .iter()
+            .max_by_key(|(_, it)| (single.heeds_priority.then_some(it.priority), Reverse(it.arrival)))
+            .map(|(key, _)| *key);
+        let before = single.active;
+        let is_busy = before.and_then(|key| self.all.get(&key)).is_some_and(|active| active.unacked > 0);
+        (single.active, single.heir) = if is_busy && best != before { (before, best) } else { (best, None) };
+        [before, best].into_iter().flatten().for_each(|key| self.take_place(key));
+    }
+}

@@ -1,0 +1,88 @@
+//! Parking dead letters, and taking them back once the leader has rewritten them.
+
+use super::Queue;
+use crate::LogTime;
+use crate::log::{Fate, MessageRef, Reason};
+use crate::machine::Step;
+use crate::machine::dead_letters::DeadLetters;
+
+/// While nothing takes a queue's dead letters, this many are tried again at a time.
+const RETRIED_AT_ONCE: usize = 16;
+
+impl Queue {
+    /// Dead-letters a message that has left the queue, or drops it if there is no exchange for that.
+    pub fn bury(&mut self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) {
+        let is_parked = self.park(message, reason, dead_letters);
+        self.count(if is_parked { Fate::DeadLettered(reason) } else { Fate::Dropped(reason) });
+    }
+
+    /// Whether the queue has an exchange to park it for.
+    pub fn park(&self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) -> bool {
+        let Some(exchange) = &self.settings.dead_letter_exchange else { return false };
+        dead_letters.park((&self.name, reason, exchange, self.settings.dead_letter_routing_key.as_ref()), message);
+        true
+    }
+
+    /// The number of parked letters at which the queue stops adding to them for now.
+    pub fn parked_max(&self, dead_letters: &DeadLetters, step: &Step) -> u64 {
+        self.settings.dead_letter_exchange.as_ref().map_or(u64::MAX, |_| dead_letters.len_max(step))
+    }
+
+    /// Whether it is so full that another message would make a dead letter.
+    pub fn would_park(&self) -> bool {
+        self.settings.dead_letter_exchange.is_some() && self.is_too_long()
+            || self.dead_letters_refusals() && self.would_refuse(1, 0)
+    }
+
+    /// Whether the outcome of routing one of its dead letters concerns the queue.
+    pub fn follows_letter(&self, reason: Reason, step: &Step) -> bool {
+        self.settings.keeps(reason) || step.version >= 2 && !self.undelivered.retried.is_empty()
+    }
+
+    pub fn retry_undelivered(&mut self, now: LogTime, dead_letters: &mut DeadLetters) {
+        if self.undelivered.next_try() <= now {
+            self.undelivered.postpone(now);
+            self.bury_again(RETRIED_AT_ONCE, dead_letters);
+        }
+    }
+
+    fn bury_again(&mut self, count: usize, dead_letters: &mut DeadLetters) {
+        let has_nowhere_to_go = self.settings.dead_letter_exchange.is_none() && self.settings.version >= 2;
+        for _ in 0..count {
+            let is_free_to_go = |(_, reason): &&(_, Reason)| !(has_nowhere_to_go && self.settings.keeps(*reason));
+            let Some(&(message, reason)) = self.undelivered.messages.first().filter(is_free_to_go) else { return };
+            self.undelivered.messages.pop_first();
+            self.undelivered.bytes -= u64::from(message.len);
+            self.undelivered.retried.extend(self.settings.keeps(reason).then_some(message));
+            if !self.park(message, reason, dead_letters) {
+                self.count(Fate::Dropped(reason));
+            }
+        }
+    }
+
+    /// Sees to one of the queue's dead letters that has been routed. Whether the queue keeps it, to try it again.
+    pub fn keeps_back(
+        &mut self,
+        (original, reason): (MessageRef, Reason),
+        is_taken: bool,
+        dead_letters: &mut DeadLetters,
+        now: LogTime,
+    ) -> bool {
+        let earlier = self.undelivered.retried.iter().position(|retried| *retried == original);
+        let is_retry = earlier.map(|position| self.undelivered.retried.drain(..=position)).is_some();
+        let is_kept = !is_taken && self.settings.keeps(reason);
+        if is_kept {
+            self.undelivered.bytes += u64::from(original.len);
+            if self.undelivered.next_try <= now {
+                self.undelivered.postpone(now);
+            }
+            self.undelivered.messages.push((original, reason));
+            (!is_retry).then(|| self.count(Fate::Kept));
+        } else if is_retry {
+            // Each that gets through at last lets two more try, so a backlog clears quickly.
+            self.undelivered.interval = 0;
+            self.bury_again(2, dead_letters);
+        }
+        is_kept
+    }
+}

@@ -1,0 +1,166 @@
+//! A queue as its channels see it: consumers come and go, take their turns, and hold messages until they settle them.
+
+use super::consumers::Consumer;
+use super::{ConsumerKey, Item, Queue};
+use crate::log::Subscription;
+use crate::machine::collections::SharedMap;
+use crate::machine::dead_letters::DeadLetters;
+use crate::machine::saving::stored_as;
+use crate::machine::step::Step;
+use crate::{ChannelKey, Code, ConsumerId, Fault, LogTime, QueueId};
+use std::collections::BTreeSet;
+
+/// Unsettled deliveries, by their numbers.
+pub type Deliveries = SharedMap<u64, Held>;
+
+#[derive(Clone, Debug)]
+pub struct Held {
+    pub item: Item,
+    /// Absent for a get.
+    pub consumer: Option<ConsumerId>,
+    pub no_ack: bool,
+    pub since: LogTime,
+}
+
+#[derive(Clone, Copy)]
+pub struct Source {
+    pub queue: QueueId,
+    pub shows_count: bool,
+    pub doubted_through: u64,
+}
+
+stored_as!(Held, crate::checkpoint::Held, { item, consumer, no_ack, since });
+
+impl Held {
+    pub fn is_prefetched(&self) -> bool {
+        self.consumer.is_some() && !self.no_ack
+    }
+}
+
+impl Queue {
+    pub fn check_admits(&self, subscription: &Subscription) -> Result<(), Fault> {
+        match self.consumers.admits(subscription) && self.standby.is_none() {
+            true => Ok(()),
+            false => Err(Code::AccessRefused.because(format!("queue '{}' in exclusive use", self.name))),
+        }
+    }
+
+    pub fn add_consumer(&mut self, key: ChannelKey, subscription: &Subscription, step: &mut Step) {
+        self.channels.insert(key);
+        self.consumers.add(key, subscription);
+        step.cost += self.consumers.cost_of_change();
+    }
+
+    /// Gives whether the queue is to be deleted, because it is auto-delete and that was its last consumer.
+    pub fn remove_consumer(&mut self, key: ConsumerKey, step: &mut Step) -> bool {
+        self.consumers.remove(key);
+        step.cost += self.consumers.cost_of_change();
+        self.last_used = step.now;
+        self.definition.auto_delete && self.consumers.len() == 0
+    }
+
+    pub fn update_consumer(&mut self, key: ConsumerKey, change: impl FnOnce(&mut Consumer)) {
+        self.consumers.update(key, change);
+    }
+
+    pub fn consumers(&self) -> impl Iterator<Item = ConsumerKey> {
+        self.consumers.keys()
+    }
+
+    pub fn channels(&self) -> &BTreeSet<ChannelKey> {
+        &self.channels
+    }
+
+    pub fn forget_channel(&mut self, key: ChannelKey) {
+        self.channels.remove(&key);
+    }
+
+    pub fn has_ready(&self) -> bool {
+        self.ready.len() > 0
+    }
+
+    /// Whether a consumer has room beside a ready message, which happens only when a step's work ran out.
+    pub fn has_deliveries_due(&self) -> bool {
+        self.consumers.is_waiting() && self.has_ready()
+    }
+
+    pub fn has_expiries_due(&self, now: LogTime) -> bool {
+        self.ready.next_expiry(self.settings.version) < now
+    }
+
+    /// Takes the message for a channel's get.
+    pub fn get(&mut self, key: ChannelKey, dead_letters: &mut DeadLetters, step: &mut Step) -> Option<Item> {
+        self.last_used = step.now;
+        self.end_abandoned_feeds(true, step.now, dead_letters);
+        // It must not look empty while there is more to expire. From version 2 on the get has waited for most of that.
+        let item = loop {
+            match self.pop(dead_letters, step) {
+                None if self.has_ready() => {}
+                item => break item?,
+            }
+        };
+        step.effects.needs_sync |= self.channels.insert(key);
+        self.note_checkout(1, step.now);
+        Some(item)
+    }
+
+    pub fn note_checkout(&mut self, count: u64, now: LogTime) {
+        self.unacked += count;
+        self.counters.delivered += count;
+        if let Some(timeout) = self.settings.consumer_timeout {
+            self.next_timeout = self.next_timeout.min(now.plus(timeout));
+        }
+    }
+
+    /// Begins the processing of the queue. Gives whether it stays, which it does not if it has been unused for too long.
+    pub fn begin_processing(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) -> bool {
+        self.is_stirred = false;
+        self.go_on_settling(dead_letters, step);
+        self.note_draining(step.now);
+        if self.unused_until() <= step.now {
+            return false;
+        }
+        self.tend_sidings(step);
+        if !self.feeds.0.is_empty() {
+            self.end_abandoned_feeds(self.consumers.len() > 0, step.now, dead_letters);
+        }
+        true
+    }
+
+    /// The consumer timeout, if a delivery may have passed it.
+    pub fn timeout_to_check(&self, now: LogTime) -> Option<u64> {
+        self.settings.consumer_timeout.filter(|_| self.next_timeout <= now)
+    }
+
+    /// Checking costs a look at every channel, so it is not done at every millisecond at which something falls due.
+    pub fn set_next_timeout(&mut self, next: Option<LogTime>, timeout: u64, now: LogTime) {
+        self.next_timeout = next.map_or(LogTime::NEVER, |next| next.max(now.plus(1000.min(timeout / 10))));
+    }
+
+    /// Has `serve` give each consumer in turn up to so many messages, until it says that the queue has run dry.
+    pub fn take_turns(
+        &mut self,
+        step: &mut Step,
+        mut serve: impl FnMut(&mut Self, ConsumerKey, &mut Consumer, usize, &mut Step) -> bool,
+    ) {
+        if !self.has_deliveries_due() || self.is_settling() {
+            return;
+        }
+        let (mut consumers, mut is_dry) = (std::mem::take(&mut self.consumers), false);
+        while !is_dry && consumers.is_waiting() && step.deliveries_left > 0 {
+            let before = self.counters.delivered;
+            consumers.take_turn(|key, consumer, is_alone| {
+                is_dry = serve(self, key, consumer, if is_alone { step.deliveries_left } else { 1 }, step);
+            });
+            step.delivered(self.counters.delivered - before);
+        }
+        self.consumers = consumers;
+    }
+
+    /// A group of one delivers ahead of its syncs, but only under an epoch that is on disk. A clean stop leaves none.
+    pub fn doubt_lost_deliveries(&mut self, index: u64) {
+        if !self.channels.is_empty() && !self.settings.shows_delivery_count {
+            self.doubted_through = index;
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Ordered groups. Each has one message in play, in its queue's line or out with a consumer, and the rest wait here.
+//!
+//! So the line holds only what can be delivered, and no delivery ever looks past a group that is busy.
+
+use super::Item;
+use crate::LogTime;
+use crate::checkpoint::{GroupRecord, chunks};
+use crate::log::GroupKey;
+use crate::machine::collections::{Listed, Roster};
+
+/// Its `place` is its number among all that wait here.
+#[derive(Clone, Copy, Debug)]
+struct Behind(Item);
+
+#[derive(Clone, Copy, Debug)]
+struct ByAge(u64, Option<GroupKey>);
+
+#[derive(Clone, Copy, Debug)]
+struct ByExpiry(LogTime, ByAge);
+
+#[derive(Clone, Debug, Default)]
+pub struct Groups {
+    in_play: Roster<GroupKey>,
+    behind: Roster<Behind>,
+    by_age: Roster<ByAge>,
+    /// Only those that expire before one that came earlier. So the first to expire is the oldest, or the first of these.
+    early: Roster<ByExpiry>,
+    latest_expiry: LogTime,
+    last_place: u64,
+    bytes: u64,
+}
+
+impl Listed for ByExpiry {
+    type Key = (LogTime, u64);
+
+    fn key(&self) -> Self::Key {
+        (self.0, self.1.0)
+    }
+}
+
+impl Listed for GroupKey {
+    type Key = Self;
+
+    fn key(&self) -> Self {
+        *self
+    }
+}
+
+impl Listed for Behind {
+    type Key = (Option<GroupKey>, u64);
+
+    fn key(&self) -> Self::Key {
+        (self.0.group, self.0.place)
+    }
+}
+
+impl Listed for ByAge {
+    type Key = u64;
+
+    fn key(&self) -> u64 {
+        self.0
+    }
+}
+
+impl Groups {
+    pub fn count(&self) -> u64 {
+        self.in_play.len()
+    }
+
+    /// Of the messages that wait here.
+    pub fn len(&self) -> u64 {
+        self.behind.len()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Gives the message back if it is its group's turn.
+    pub fn enter(&mut self, group: GroupKey, item: Item) -> Option<Item> {
+        if self.in_play.insert(group) {
+            return Some(item);
+        }
+        (self.last_place, self.bytes) = (self.last_place + 1, self.bytes + u64::from(item.body_len));
+        self.behind.insert(Behind(Item { place: self.last_place, ..item }));
+        if self.by_age.is_empty() {
+            self.latest_expiry = item.expires;
+        }
+        self.by_age.insert(ByAge(self.last_place, item.group));
+        self.note_expiry(ByExpiry(item.expires, ByAge(self.last_place, item.group)));
+        None
+    }
+
+    /// The group's message in play has gone for good. Gives the next.
+    pub fn advance(&mut self, group: GroupKey) -> Option<Item> {
+        let next = self.behind.first_from((Some(group), 0)).filter(|Behind(item)| item.group == Some(group));
+        match next.map(|Behind(item)| item.place) {
+            Some(place) => self.take(ByAge(place, Some(group))),
+            None => self.in_play.remove(group).and(None),
+        }
+    }
+
+    pub fn oldest(&self) -> Option<&Item> {
+        self.iter().next()
+    }
+
+    /// What is taken out here was never in play, so it comes without its group.
+    pub fn pop_oldest(&mut self) -> Option<Item> {
+        self.take(*self.by_age.first()?).map(|item| Item { group: None, ..item })
+    }
+
+    pub fn next_expiry(&self, version: u32) -> Option<LogTime> {
+        self.first_to_expire(version).map(|ByExpiry(time, _)| time)
+    }
+
+    /// It comes without its group too.
+    pub fn pop_expired(&mut self, now: LogTime, version: u32) -> Option<Item> {
+        let ByExpiry(_, first) = self.first_to_expire(version).filter(|ByExpiry(time, _)| *time <= now)?;
+        self.take(first).map(|item| Item { group: None, ..item })
+    }
+
+    /// In version 1 only the oldest could expire.
+    fn first_to_expire(&self, version: u32) -> Option<ByExpiry> {
+        let oldest = self.oldest().map(|item| ByExpiry(item.expires, ByAge(item.place, item.group)));
+        oldest.into_iter().chain(self.early.first().copied().filter(|_| version >= 2)).min_by_key(ByExpiry::key)
+    }
+
+    /// To be called for each message, the oldest first.
+    fn note_expiry(&mut self, expiry: ByExpiry) {
+        if expiry.0 < self.latest_expiry { _ = self.early.insert(expiry) } else { self.latest_expiry = expiry.0 }
+    }
+
+    /// They come without their groups too.
+    pub fn extract(&mut self, mut is_picked: impl FnMut(&Item) -> bool) -> Vec<Item> {
+        let picked = self.behind.iter().filter(|Behind(item)| is_picked(item));
+        let picked = Vec::from_iter(picked.map(|Behind(item)| ByAge(item.place, item.group)));
+        picked.into_iter().filter_map(|it| self.take(it)).map(|item| Item { group: None, ..item }).collect()
+    }
+
+    /// The groups that are in play stay so.
+    pub fn clear(&mut self) {
+        (self.behind, self.by_age, self.early, self.bytes) = Default::default();
+    }
+
+    /// The oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &Item> + Send {
+        self.by_age.iter().filter_map(|ByAge(place, group)| Some(&self.behind.first_from((*group, *place))?.0))
+    }
+
+    /// Faster, and by group.
+    pub fn unordered(&self) -> impl Iterator<Item = &Item> {
+        self.behind.iter().map(|Behind(item)| item)
+    }
+
+    pub fn save(&self, out: &mut dyn FnMut(GroupRecord)) {
+        let &Self { ref in_play, ref behind, last_place, by_age: _, early: _, latest_expiry: _, bytes: _ } = self;
+        if last_place > 0 {
+            out(GroupRecord::LastPlace(last_place));
+        }
+        chunks(in_play.iter().copied()).map(GroupRecord::InPlay).for_each(&mut *out);
+        chunks(behind.iter().map(|&Behind(item)| item.into())).map(GroupRecord::Behind).for_each(out);
+    }
+
+    pub fn restore(&mut self, record: GroupRecord) {
+        match record {
+            GroupRecord::LastPlace(place) => self.last_place = place,
+            GroupRecord::InPlay(groups) => self.in_play.extend(groups),
+            GroupRecord::Behind(items) => {
+                self.bytes += items.iter().map(|item| u64::from(item.body_len)).sum::<u64>();
+                self.behind.extend(items.into_iter().map(|item| Behind(item.into())));
+            }
+        }
+    }
+
+    pub fn restore_counts(&mut self, groups: u64, (messages, bytes): (u64, u64)) {
+        (self.in_play, self.behind, self.bytes) = (Roster::counted(groups), Roster::counted(messages), bytes);
+    }
+
+    pub fn finish_restoring(&mut self) {
+        let mut all =
+            Vec::from_iter(self.unordered().map(|item| ByExpiry(item.expires, ByAge(item.place, item.group))));
+        all.sort_unstable_by_key(|ByExpiry(_, by_age)| by_age.key());
+        self.by_age = all.iter().map(|ByExpiry(_, by_age)| *by_age).collect();
+        all.into_iter().for_each(|expiry| self.note_expiry(expiry));
+    }
+
+    fn take(&mut self, ByAge(place, group): ByAge) -> Option<Item> {
+        self.by_age.remove(place);
+        let Behind(item) = self.behind.remove((group, place))?;
+        self.early.remove((item.expires, place));
+        self.bytes -= u64::from(item.body_len);
+        Some(item)
+    }
+}

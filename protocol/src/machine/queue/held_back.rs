@@ -1,0 +1,79 @@
+//! What a queue keeps beside its line: delays, retries, groups and ids. A queue that uses none of them has none.
+//!
+//! An empty one is not saved, so nothing that the machine does may depend on whether a queue has one.
+
+use super::Item;
+use super::arrival::Arrival;
+use super::groups::Groups;
+use super::seen_ids::SeenIds;
+use crate::LogTime;
+use crate::log::MessageRef;
+use crate::machine::collections::{Listed, Timed, Timetable};
+
+#[derive(Clone, Debug, Default)]
+pub struct Sidings {
+    pub delayed: Timetable<Arrival>,
+    pub retrying: Timetable<Retrying>,
+    /// Of the bodies of both.
+    pub delayed_bytes: u64,
+    pub overdue: Overdue,
+    pub groups: Groups,
+    pub ids: SeenIds,
+}
+
+/// It is still its group's message in play, and keeps its place in the line.
+#[derive(Clone, Copy, Debug)]
+pub struct Retrying {
+    pub due: LogTime,
+    pub item: Item,
+}
+
+impl Listed for Retrying {
+    type Key = (LogTime, u64);
+
+    fn key(&self) -> Self::Key {
+        (self.due, self.item.place)
+    }
+}
+
+impl Timed for Retrying {
+    fn message(&self) -> MessageRef {
+        self.item.message
+    }
+}
+
+impl Sidings {
+    pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
+        let items = self.retrying.unordered().map(|it| &it.item).chain(self.groups.unordered());
+        self.delayed
+            .unordered()
+            .chain(self.overdue.messages.unordered())
+            .map(|arrival| arrival.message)
+            .chain(items.map(|item| item.message))
+    }
+
+    pub fn finish_restoring(&mut self) {
+        self.groups.finish_restoring();
+        self.ids.finish_restoring();
+    }
+}
+
+/// The messages that have fallen due in a delaying exchange, and wait for room.
+#[derive(Clone, Debug, Default)]
+pub struct Overdue {
+    pub messages: Timetable<Arrival>,
+    /// Of the bodies.
+    pub bytes: u64,
+}
+
+impl Overdue {
+    pub fn insert(&mut self, arrival: Arrival) {
+        self.bytes += u64::from(arrival.body_len) * u64::from(self.messages.insert(arrival));
+    }
+
+    pub fn extract(&mut self, mut is_picked: impl FnMut(MessageRef) -> bool) -> Vec<Arrival> {
+        let taken = self.messages.extract(|it| is_picked(it.message));
+        self.bytes -= taken.iter().map(|it| u64::from(it.body_len)).sum::<u64>();
+        taken
+    }
+}

@@ -1,0 +1,345 @@
+//! The ready messages of one priority, in order, and which of them expires first.
+
+use crate::checkpoint::ReadyRecord;
+use crate::log::{GroupKey, MessageRef};
+use crate::machine::collections::{SharedMap, SharedSet};
+use crate::machine::saving::stored_as;
+use crate::{LogTime, checkpoint};
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+/// A checkpoint shares the chunks, so a change copies at most this many messages.
+const CHUNK_LEN: usize = 1024;
+/// A shared chunk of this many is not added to, or a fan-out after a checkpoint would copy one for each of its queues.
+const SHARED_CHUNK_LEN: usize = 32;
+
+/// A message with all that its queue knows of it. Only those outside the plain line take this much room.
+#[derive(Clone, Copy, Debug)]
+pub struct Item {
+    pub message: MessageRef,
+    pub body_len: u32,
+    pub expires: LogTime,
+    pub lane: u8,
+    /// Its place in its lane, which it is given when it first leaves and keeps for life.
+    pub place: u64,
+    pub returns: u32,
+    /// Those of the returns that the broker caused. They show in its `x-delivery-count`, and count towards no limit.
+    pub excused: u32,
+    /// It has been out, though perhaps not for a delivery that counts.
+    pub is_released: bool,
+    pub group: Option<GroupKey>,
+}
+
+stored_as!(Item, checkpoint::Item, { message, body_len, expires, lane, place, returns, excused, is_released, group });
+
+impl Item {
+    pub fn failures(&self) -> u32 {
+        self.returns.saturating_sub(self.excused)
+    }
+}
+
+/// The order in which messages expire. It depends on the messages alone, so every replica finds the same one first.
+pub type Expiry = (LogTime, MessageRef);
+
+#[derive(Clone, Debug, Default)]
+pub struct Lane {
+    /// By place. All of them come before the fresh ones.
+    returned: SharedMap<u64, Item>,
+    /// The places of those that expire.
+    returned_expiries: SharedSet<(Expiry, u64)>,
+    /// None is empty.
+    fresh: VecDeque<Arc<Chunk>>,
+    /// The first expiry and the number of each chunk but the front one, so that a delivery changes nothing here.
+    chunk_expiries: BTreeSet<(Expiry, u64)>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Chunk {
+    /// Higher than that of the chunk before it.
+    number: u64,
+    messages: VecDeque<MessageRef>,
+    body_lens: VecDeque<u32>,
+    /// It stops at the last message that expires, so a queue without TTLs pays nothing.
+    expiries: VecDeque<LogTime>,
+    /// Likewise.
+    groups: VecDeque<Option<GroupKey>>,
+    first_expiry: Option<Expiry>,
+    /// A message may expire before one that is ahead of it, so finding the first takes a search.
+    is_unordered: bool,
+}
+
+impl Item {
+    fn expiry(&self) -> Option<Expiry> {
+        (self.expires != LogTime::NEVER).then_some((self.expires, self.message))
+    }
+}
+
+impl Lane {
+    pub fn is_empty(&self) -> bool {
+        self.fresh.is_empty() && self.returned.is_empty()
+    }
+
+    #[inline]
+    pub fn push(&mut self, item: Item) {
+        let len_max = |chunk: &Arc<Chunk>| if Arc::strong_count(chunk) > 1 { SHARED_CHUNK_LEN } else { CHUNK_LEN };
+        if self.fresh.back().is_none_or(|chunk| chunk.messages.len() >= len_max(chunk)) {
+            self.fresh.push_back(Chunk { number: self.next_number(), ..Chunk::default() }.into());
+        }
+        self.change_chunk(self.fresh.len() - 1, |chunk| chunk.push(item));
+    }
+
+    pub fn put_back(&mut self, item: Item) {
+        self.returned_expiries.extend(item.expiry().map(|expiry| (expiry, item.place)));
+        self.returned.insert(item.place, item);
+    }
+
+    pub fn pop_returned(&mut self) -> Option<Item> {
+        self.take_returned(*self.returned.first()?.0)
+    }
+
+    #[inline]
+    pub fn pop_fresh(&mut self, lane: u8) -> Option<Item> {
+        self.change_chunk(0, |chunk| chunk.remove(0, lane))?
+    }
+
+    pub fn head_expiry(&self) -> LogTime {
+        let fresh = || self.fresh.front()?.expiries.front().copied();
+        self.returned.first().map(|(_, item)| item.expires).or_else(fresh).unwrap_or(LogTime::NEVER)
+    }
+
+    pub fn first_expiry(&self) -> Option<Expiry> {
+        let indexed = [self.returned_expiries.keys().next(), self.chunk_expiries.first()].map(|first| Some(first?.0));
+        indexed.into_iter().chain(self.fresh.front().map(|chunk| chunk.first_expiry)).flatten().min()
+    }
+
+    pub fn take_first_to_expire(&mut self, lane: u8) -> Option<Item> {
+        let first = self.first_expiry()?;
+        if let Some(&(_, place)) =
+            self.returned_expiries.first().map(|(first, ())| first).filter(|(expiry, _)| *expiry == first)
+        {
+            return self.take_returned(place);
+        }
+        let place = match self
+            .chunk_expiries
+            .first()
+            .filter(|_| self.fresh.front().is_some_and(|it| it.first_expiry != Some(first)))
+        {
+            Some((_, number)) => self.fresh.binary_search_by_key(number, |chunk| chunk.number).ok()?,
+            None => 0,
+        };
+        self.change_chunk(place, |chunk| {
+            let position = chunk.expiries().position(|expiry| expiry == first)?;
+            chunk.remove(position, lane)
+        })?
+    }
+
+    /// Adds those that are picked to `taken`, until it has `count`. Only the chunks that have one are copied.
+    pub fn extract(
+        &mut self,
+        lane: u8,
+        count: usize,
+        is_picked: &mut impl FnMut(MessageRef) -> bool,
+        taken: &mut Vec<Item>,
+    ) {
+        let places = Vec::from_iter(self.returned().filter(|item| is_picked(item.message)).map(|item| item.place));
+        taken.extend(places.into_iter().filter_map(|place| self.take_returned(place)));
+        let mut place = 0;
+        while let Some(chunk) = self.fresh.get(place).filter(|_| taken.len() < count) {
+            let picked =
+                Vec::from_iter(chunk.messages.iter().enumerate().filter(|(_, it)| is_picked(**it)).map(|it| it.0));
+            let survives = picked.len() < chunk.messages.len();
+            if !picked.is_empty() {
+                self.change_chunk(place, |chunk| {
+                    taken.extend(picked.into_iter().rev().filter_map(|at| chunk.remove(at, lane)))
+                });
+            }
+            place += usize::from(survives);
+        }
+    }
+
+    pub fn returned(&self) -> impl Iterator<Item = &Item> {
+        self.returned.values()
+    }
+
+    pub fn fresh_items(&self, lane: u8) -> impl Iterator<Item = Item> + Send {
+        self.fresh
+            .iter()
+            .flat_map(move |chunk| (0..chunk.messages.len()).filter_map(move |position| chunk.get(position, lane)))
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
+        self.returned()
+            .map(|item| item.message)
+            .chain(self.fresh.iter().flat_map(|chunk| chunk.messages.iter().copied()))
+    }
+
+    pub fn grouped(&self) -> impl Iterator<Item = GroupKey> {
+        let fresh = self.fresh.iter().flat_map(|chunk| chunk.groups.iter().copied());
+        self.returned().map(|item| item.group).chain(fresh).flatten()
+    }
+
+    /// The chunks in memory begin where their history left them, so they are cut afresh.
+    pub fn save_fresh(&self, lane: u8, out: &mut dyn FnMut(ReadyRecord)) {
+        let mut items = self.fresh_items(lane).peekable();
+        while items.peek().is_some() {
+            let mut chunk = Chunk::default();
+            items.by_ref().take(checkpoint::CHUNK_LEN).for_each(|item| chunk.push(item));
+            let Chunk { messages, body_lens, expiries, groups, .. } = chunk;
+            let (messages, body_lens) = (messages.into(), body_lens.into());
+            out(ReadyRecord::Fresh { lane, messages, body_lens, expiries: expiries.into(), groups: groups.into() });
+        }
+    }
+
+    /// `None` if the columns do not fit each other.
+    pub fn restore_fresh(
+        &mut self,
+        messages: Vec<MessageRef>,
+        body_lens: Vec<u32>,
+        expiries: Vec<LogTime>,
+        groups: Vec<Option<GroupKey>>,
+    ) -> Option<()> {
+        let (len, number) = (messages.len(), self.next_number());
+        (len > 0 && body_lens.len() == len && expiries.len().max(groups.len()) <= len).then_some(())?;
+        self.fresh.push_back(Chunk { number, ..Chunk::default() }.into());
+        self.change_chunk(self.fresh.len() - 1, |chunk| {
+            (chunk.messages, chunk.body_lens) = (messages.into(), body_lens.into());
+            (chunk.expiries, chunk.groups) = (expiries.into(), groups.into());
+            chunk.search_expiries();
+        })
+    }
+
+    fn next_number(&self) -> u64 {
+        self.fresh.back().map_or(0, |chunk| chunk.number + 1)
+    }
+
+    fn take_returned(&mut self, place: u64) -> Option<Item> {
+        let item = self.returned.remove(&place)?;
+        item.expiry().into_iter().for_each(|expiry| _ = self.returned_expiries.remove(&(expiry, place)));
+        Some(item)
+    }
+
+    /// Keeps the index in step with the change, and drops the chunk if that leaves it empty.
+    #[inline]
+    fn change_chunk<T>(&mut self, place: usize, change: impl FnOnce(&mut Chunk) -> T) -> Option<T> {
+        let chunk = Arc::make_mut(self.fresh.get_mut(place)?);
+        let (before, result) = (chunk.first_expiry, change(chunk));
+        if place > 0 && chunk.first_expiry != before {
+            before.into_iter().for_each(|expiry| _ = self.chunk_expiries.remove(&(expiry, chunk.number)));
+            self.chunk_expiries.extend(chunk.first_expiry.map(|expiry| (expiry, chunk.number)));
+        }
+        if chunk.messages.is_empty() {
+            self.fresh.remove(place);
+            let front = self.fresh.front().and_then(|chunk| Some((chunk.first_expiry?, chunk.number)));
+            front.iter().for_each(|entry| _ = self.chunk_expiries.remove(entry));
+        }
+        Some(result)
+    }
+}
+
+impl Chunk {
+    #[inline]
+    fn push(&mut self, Item { message, body_len, expires, group, .. }: Item) {
+        if expires != LogTime::NEVER {
+            self.expiries.resize(self.messages.len(), LogTime::NEVER);
+            self.is_unordered |= self.expiries.back().zip(self.messages.back()) > Some((&expires, &message));
+            self.first_expiry = self.first_expiry.into_iter().chain([(expires, message)]).min();
+            self.expiries.push_back(expires);
+        }
+        if group.is_some() {
+            self.groups.resize(self.messages.len(), None);
+            self.groups.push_back(group);
+        }
+        self.messages.push_back(message);
+        self.body_lens.push_back(body_len);
+    }
+
+    #[inline]
+    fn get(&self, position: usize, lane: u8) -> Option<Item> {
+        let (message, body_len) = (*self.messages.get(position)?, *self.body_lens.get(position)?);
+        let expires = self.expiries.get(position).copied().unwrap_or(LogTime::NEVER);
+        let group = self.groups.get(position).copied().flatten();
+        Some(Item { message, body_len, expires, lane, place: 0, returns: 0, excused: 0, is_released: false, group })
+    }
+
+    #[inline]
+    fn remove(&mut self, position: usize, lane: u8) -> Option<Item> {
+        let item = self.get(position, lane)?;
+        remove(&mut self.messages, position);
+        remove(&mut self.body_lens, position);
+        remove(&mut self.expiries, position);
+        remove(&mut self.groups, position);
+        match self.first_expiry {
+            first if first.is_none() || first != item.expiry() => {}
+            _ if self.is_unordered => self.search_expiries(),
+            _ => self.first_expiry = { self.expiries().next() }.filter(|(time, _)| *time != LogTime::NEVER),
+        }
+        Some(item)
+    }
+
+    fn expiries(&self) -> impl Iterator<Item = Expiry> {
+        self.expiries.iter().copied().zip(self.messages.iter().copied())
+    }
+
+    fn search_expiries(&mut self) {
+        let first = self.expiries().min().filter(|(time, _)| *time != LogTime::NEVER);
+        (self.first_expiry, self.is_unordered) = (first, !self.expiries().is_sorted());
+    }
+}
+
+/// A delivery takes the front, for which `VecDeque::remove` does needless work.
+#[inline]
+fn remove<T>(column: &mut VecDeque<T>, position: usize) {
+    if position == 0 {
+        column.pop_front()
+    } else {
+        column.remove(position)
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_to_expire_is_found_wherever_it_waits() {
+        let (mut random, mut lane, mut model) = (fastrand::Rng::with_seed(4), Lane::default(), BTreeSet::new());
+        for index in 0..20_000 {
+            let message = MessageRef { index, offset: 0, len: 0 };
+            let expires = match (index / 2500 % 2, random.u8(..4)) {
+                (0, _) => LogTime(index + 5000),
+                (_, 0) => LogTime::NEVER,
+                _ => LogTime(index + random.u64(..10_000)),
+            };
+            let item = Item {
+                message,
+                body_len: 0,
+                expires,
+                lane: 0,
+                place: index,
+                returns: 0,
+                excused: 0,
+                is_released: false,
+                group: None,
+            };
+            if random.u8(..20) == 0 {
+                lane.put_back(item)
+            } else {
+                lane.push(item)
+            }
+            model.extend(item.expiry());
+            let mut taken = Vec::new();
+            match random.u16(..1000) {
+                0 => lane.extract(0, usize::MAX, &mut |message| message.index.is_multiple_of(97), &mut taken),
+                1..250 => taken.extend(lane.pop_returned().or_else(|| lane.pop_fresh(0))),
+                250..500 => {
+                    taken.extend(lane.take_first_to_expire(0));
+                    assert_eq!(taken.first().and_then(Item::expiry), model.first().copied());
+                }
+                _ => {}
+            }
+            taken.iter().filter_map(Item::expiry).for_each(|expiry| assert!(model.remove(&expiry)));
+            assert_eq!(lane.first_expiry(), model.first().copied());
+        }
+        assert!(lane.fresh.len() > 4);
+    }
+}

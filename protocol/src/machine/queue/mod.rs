@@ -1,0 +1,376 @@
+//! The queues of a virtual host: their messages, their consumers, and the feeds that read them.
+//!
+//! A queue's fields are private to this folder. Whoever may have given a queue something to deliver, drop or wait for
+//! reaches it through [`Queues::change`], so that it is processed before the entry ends.
+
+mod all;
+mod arrival;
+mod audit;
+mod backup;
+mod browse;
+mod consumers;
+mod dead_lettering;
+mod deduplication;
+mod delivery;
+mod fates;
+mod feed;
+mod feed_reader;
+mod groups;
+mod held_back;
+mod inspect;
+mod level;
+mod mirror_copy;
+mod outcomes;
+mod overdue;
+mod ready;
+mod records;
+mod scheduling;
+mod seen_ids;
+mod settings;
+mod settling;
+mod undelivered;
+
+pub use all::{Owner, Queues};
+pub use arrival::{Arrival, Offer};
+pub use audit::{Holdings, first_miscount};
+pub use backup::{Contents, Placed, in_log_order, until};
+pub use browse::{Browsed, MessageState};
+pub use consumers::{Consumer, ConsumerKey};
+pub use delivery::{Deliveries, Held, Source};
+pub use inspect::{Counters, QueueInfo, Totals};
+pub use level::Item;
+pub use settings::{COMPARED, Settings, UNCOMPARED};
+
+use super::dead_letters::DeadLetters;
+use super::step::wire_count;
+use crate::log::{Fate, MessageRef, QueueDefinition, Reason};
+use crate::machine::{Answer, Step};
+use crate::{ChannelKey, Code, Fault, LogTime, Name, QueueId};
+use consumers::Consumers;
+use fates::Fates;
+use feed::Feeds;
+use held_back::Sidings;
+use mirror_copy::Standby;
+use ready::Ready;
+use settings::{Overflow, Return};
+use settling::Settling;
+use std::collections::BTreeSet;
+use undelivered::Undelivered;
+
+/// Of finding the next message to expire, which can be anywhere in its chunk.
+const EXPIRY_SEARCH_WORK: u64 = 2;
+
+/// The work of the first arrival at a queue in an entry, which finds it in no cache.
+const FIRST_ARRIVAL_COST: u64 = 12;
+
+#[derive(Clone, Debug, Default)]
+pub struct Queue {
+    name: Name,
+    definition: QueueDefinition,
+    settings: Settings,
+    owner: Option<Owner>,
+    ready: Ready,
+    sidings: Option<Box<Sidings>>,
+    unacked: u64,
+    settling: Settling,
+    undelivered: Undelivered,
+    consumers: Consumers,
+    /// The channels that have an epoch with this queue.
+    channels: BTreeSet<ChannelKey>,
+    /// When it was last declared or got from, or lost a consumer.
+    last_used: LogTime,
+    /// As in RabbitMQ, a quorum queue is in use for as long as any of its messages is held.
+    is_draining: bool,
+    /// No delivery times out before this.
+    next_timeout: LogTime,
+    /// Its entry among the deadlines of [`Queues`].
+    deadline: Option<LogTime>,
+    /// It is among the queues that are to be processed when the entry ends.
+    is_stirred: bool,
+    /// The entry that last brought it a message. It counts only within that entry, and so is not stored.
+    last_arrival: u64,
+    /// See [`Checkout::doubted_through`](crate::machine::Checkout).
+    doubted_through: u64,
+    counters: Counters,
+    fates: Fates,
+    feeds: Feeds,
+    /// Present while it is a mirror's copy. It then has nothing ready.
+    standby: Option<Box<Standby>>,
+    /// The bytes that have been enqueued since version 3 was switched on.
+    #[cfg(feature = "next-version")]
+    pub volume: u64,
+}
+
+impl Queue {
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    pub fn definition(&self) -> &QueueDefinition {
+        &self.definition
+    }
+
+    pub fn owner(&self) -> Option<Owner> {
+        self.owner
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn note_use(&mut self, now: LogTime) {
+        self.last_used = now;
+    }
+
+    /// A new policy must not delete a queue for having been unused before it.
+    pub fn set_settings(&mut self, settings: Settings, now: LogTime) {
+        (self.settings, self.last_used, self.next_timeout) = (settings, now, now);
+    }
+
+    /// Gives whether the queue has to be processed when the entry ends.
+    #[inline]
+    fn enqueue(&mut self, offer: &Offer, step: &mut Step) -> bool {
+        step.enqueued(1);
+        if std::mem::replace(&mut self.last_arrival, step.index) != step.index {
+            step.cost += FIRST_ARRIVAL_COST;
+        }
+        let (settings, arrival) = (&self.settings, &offer.arrival);
+        let waits = arrival.due > step.now || settings.default_delay.is_some();
+        let is_scheduled =
+            waits || arrival.group.is_some() || settings.group_header.is_some() || settings.deduplication.is_some();
+        let expires = arrival.ttl != u64::MAX || settings.message_ttl.is_some();
+        if is_scheduled {
+            step.cost += offer.reading_cost();
+        }
+        self.admits_once(offer, step) && {
+            #[cfg(feature = "next-version")]
+            if step.version >= 3 {
+                self.volume += u64::from(offer.arrival.body_len);
+            }
+            self.push(&offer.arrival_under(&self.settings, step.now), step.now);
+            // Most of a wide fan-out only lengthens queues, and a second look at each would double its cost.
+            let has_readers = self.consumers.is_waiting() || !self.feeds.0.is_empty();
+            is_scheduled || expires || self.deadline.is_some() || has_readers || self.is_too_long() || !step.is_bounded
+        }
+    }
+
+    /// Gives the number of messages that it removed.
+    pub fn purge(&mut self, step: &mut Step) -> u64 {
+        step.cost += self.sidings.as_ref().map_or(0, |sidings| 4 * sidings.groups.count()) + self.length() / 64;
+        self.clear() + std::mem::take(&mut self.undelivered).len()
+    }
+
+    /// Gives the number of messages that a deletion would remove.
+    pub fn check_deletion(&self, if_unused: bool, if_empty: bool) -> Result<u64, Fault> {
+        let refuse = |why| Err(Code::PreconditionFailed.because(format!("queue '{}' {why}", self.name)));
+        match self.waiting() + self.delayed() + self.undelivered.len() {
+            _ if if_unused && self.consumers.len() > 0 => refuse("in use"),
+            1.. if if_empty => refuse("not empty"),
+            messages => Ok(messages),
+        }
+    }
+
+    /// How many messages are ready, or would be if it were not a copy.
+    pub fn waiting(&self) -> u64 {
+        self.length() + self.standby.as_ref().map_or(0, |standby| standby.len())
+    }
+
+    /// The messages and bytes that count against a limit which refuses. The delayed ones have their room kept.
+    pub fn occupancy(&self) -> (u64, u64) {
+        (
+            self.length() + self.delayed() + self.undelivered.len(),
+            self.bytes() + self.delayed_bytes() + self.undelivered.bytes(),
+        )
+    }
+
+    pub fn may_refuse(&self) -> bool {
+        self.standby.is_some() || self.settings.overflow != Overflow::DropHead
+    }
+
+    /// Whether the queue would refuse that many more messages, with that many bytes.
+    pub fn would_refuse(&self, count: u64, bytes: u64) -> bool {
+        self.standby.is_some()
+            || self.settings.overflow != Overflow::DropHead && {
+                let (held, held_bytes) = self.occupancy();
+                self.settings.is_exceeded_by(held + count, held_bytes + bytes)
+            }
+    }
+
+    #[inline]
+    pub fn note_arrival(&mut self, message: MessageRef) {
+        self.counters.enqueued += 1;
+        self.feeds.note_arrival(message);
+    }
+
+    pub fn push(&mut self, arrival: &Arrival, now: LogTime) {
+        self.note_arrival(arrival.message);
+        if arrival.due > now { self.delay(*arrival) } else { self.line_up(arrival, now) }
+    }
+
+    /// Its TTL begins here.
+    #[inline]
+    pub fn line_up(&mut self, arrival: &Arrival, now: LogTime) {
+        let expires = now.plus(arrival.ttl.min(self.settings.message_ttl.unwrap_or(u64::MAX)));
+        self.enter_group(self.item_of(arrival, expires)).into_iter().for_each(|item| self.ready.push(item));
+    }
+
+    #[inline]
+    pub fn item_of(&self, &Arrival { message, body_len, priority, group, .. }: &Arrival, expires: LogTime) -> Item {
+        Item {
+            message,
+            body_len,
+            expires,
+            lane: self.settings.priorities.lane(priority),
+            place: 0,
+            returns: 0,
+            excused: 0,
+            is_released: false,
+            group,
+        }
+    }
+
+    /// The next message that has not expired. `None` also if the work, or the room for dead letters, ran out on the way to it.
+    pub fn pop(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) -> Option<Item> {
+        let mut parked_max = None;
+        loop {
+            let item = self.ready.pop(self.settings.priorities)?;
+            // One that expires just now still goes out, which is what a TTL of zero asks for.
+            if item.expires >= step.now {
+                // A crash must not bring back the one before it in its group.
+                step.effects.needs_sync |= item.group.is_some();
+                return Some(item);
+            }
+            let parked_max = *parked_max.get_or_insert_with(|| self.parked_max(dead_letters, step));
+            self.discard(&item, Reason::Expired, dead_letters);
+            if !step.spend() || dead_letters.len() >= parked_max {
+                return None;
+            }
+        }
+    }
+
+    /// Removes what has expired, and then what is over the limits, for as long as the step's work lasts.
+    pub fn shed(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
+        let parked_max = self.parked_max(dead_letters, step);
+        while step.has_work() && dead_letters.len() < parked_max {
+            let (item, reason) = match self.pop_expired(step.now) {
+                None if self.is_too_long() => (self.pop_oldest(), Reason::MaxLength),
+                expired => (expired, Reason::Expired),
+            };
+            let Some(item) = item else { return };
+            self.discard(&Item { group: None, ..item }, reason, dead_letters);
+            self.advance_group_at_head(item.group);
+            step.spend();
+            step.goes_on_after(if reason == Reason::Expired { EXPIRY_SEARCH_WORK } else { 0 });
+        }
+    }
+
+    fn pop_expired(&mut self, now: LogTime) -> Option<Item> {
+        let version = self.settings.version;
+        self.ready.pop_expired(now, version).or_else(|| self.sidings.as_mut()?.groups.pop_expired(now, version))
+    }
+
+    /// The head of the line, unless an older message waits behind its group. So a busy group pushes out its own.
+    fn pop_oldest(&mut self) -> Option<Item> {
+        let is_older = |behind: &Item| self.ready.iter().next().is_none_or(|head| behind.message < head.message);
+        match self.sidings.as_mut().filter(|sidings| sidings.groups.oldest().is_some_and(is_older)) {
+            Some(sidings) => sidings.groups.pop_oldest(),
+            None => self.ready.pop(self.settings.priorities),
+        }
+    }
+
+    pub fn is_too_long(&self) -> bool {
+        self.settings.overflow == Overflow::DropHead && self.settings.is_exceeded_by(self.length(), self.bytes())
+    }
+
+    /// Puts a message back in its place, unless it has come back too often. `how` says whether and when that was a try.
+    pub fn requeue(&mut self, item: Item, how: Option<(Return, LogTime)>, dead_letters: &mut DeadLetters) {
+        self.counters.returned += 1;
+        let item = Item { returns: item.returns.saturating_add(1), ..item };
+        match (self.settings.delivery_limit, how) {
+            (Some(limit), _) if u64::from(item.failures()) > limit => {
+                self.discard(&item, Reason::DeliveryLimit, dead_letters)
+            }
+            (_, Some((how, now))) => self.put_back_after(item, self.settings.wait(how, item.failures()), now),
+            (_, None) => self.ready.put_back(item),
+        }
+    }
+
+    /// Puts back a message that the broker has taken from its holder. That counts towards no limit, and it does not wait.
+    pub fn take_back(&mut self, item: Item) {
+        self.counters.returned += 1;
+        self.ready.put_back(Item {
+            returns: item.returns.saturating_add(1),
+            excused: item.excused.saturating_add(1),
+            ..item
+        });
+    }
+
+    /// Puts back a message that was never tried.
+    pub fn release(&mut self, item: Item, now: LogTime) {
+        self.counters.returned += 1;
+        let wait = self.settings.retry.map_or(0, |retry| retry.wait(Return::Given, item.failures().max(1)));
+        self.put_back_after(Item { is_released: true, ..item }, wait, now);
+    }
+
+    /// The queue has to be stirred, for the first of each to be announced.
+    pub fn count(&mut self, fate: Fate) {
+        if self.settings.version >= 2 {
+            self.fates.count(fate);
+        }
+    }
+
+    pub fn discard(&mut self, item: &Item, reason: Reason, dead_letters: &mut DeadLetters) {
+        self.let_go(item);
+        self.bury(item.message, reason, dead_letters);
+    }
+
+    /// The message has left the queue for good.
+    #[inline]
+    pub fn let_go(&mut self, item: &Item) {
+        self.feeds.note_removal(item.message);
+        self.advance_group(item.group);
+    }
+
+    pub fn note_draining(&mut self, now: LogTime) {
+        let is_draining = self.settings.expires.is_some() && self.unacked > 0 && self.definition.is_quorum();
+        if std::mem::replace(&mut self.is_draining, is_draining) {
+            self.last_used = now;
+        }
+    }
+
+    pub fn unused_until(&self) -> LogTime {
+        self.settings
+            .expires
+            .filter(|_| self.consumers.len() == 0 && !self.is_draining && self.standby.is_none())
+            .map_or(LogTime::NEVER, |after| self.last_used.plus(after))
+    }
+
+    /// When the queue has to be looked at again, even if nothing happens to it.
+    pub fn next_deadline(&self, now: LogTime) -> Option<LogTime> {
+        let timeout = self.settings.consumer_timeout.map_or(LogTime::NEVER, |_| self.next_timeout);
+        let earliest = self
+            .ready
+            .next_expiry(self.settings.version)
+            .min(self.unused_until())
+            .min(timeout)
+            .min(self.undelivered.next_try());
+        let earliest = earliest.min(self.next_in_sidings());
+        let earliest = self.feed_expiries(self.consumers.len() > 0).fold(earliest, |time, (_, it)| time.min(it));
+        // A consumer is left waiting beside a message only when the step's work ran out.
+        let is_unfinished = self.is_settling()
+            || self.is_too_long()
+            || self.has_room_for_overdue()
+            || self.consumers.is_waiting() && self.ready.len() > 0;
+        if is_unfinished { Some(now) } else { Some(earliest).filter(|time| *time != LogTime::NEVER) }
+    }
+
+    /// What a checkout says of the queue.
+    pub fn source(&self, id: QueueId) -> Source {
+        Source { queue: id, shows_count: self.settings.shows_delivery_count, doubted_through: self.doubted_through }
+    }
+
+    pub fn summary(&self) -> Answer {
+        let (messages, consumers) = (wire_count(self.waiting()), wire_count(self.consumers.len()));
+        Answer::Queue { name: self.name.clone(), messages, consumers }
+    }
+}

@@ -1,0 +1,55 @@
+//! Messages that have fallen due in a delaying exchange, and wait for room in a queue that refuses publishes.
+//!
+//! Their publishers were given confirms long ago, so a refusal would reach nobody.
+
+use super::Queue;
+use super::arrival::Offer;
+use super::settings::Overflow;
+use crate::log::Fate;
+use crate::machine::Step;
+
+impl Queue {
+    pub fn overdue(&self) -> u64 {
+        self.sidings.as_ref().map_or(0, |sidings| sidings.overdue.messages.len())
+    }
+
+    /// Whether it is the queue's own setting that what it refuses is dead-lettered.
+    pub fn dead_letters_refusals(&self) -> bool {
+        self.settings.overflow == Overflow::RefuseAndDeadLetter && self.settings.dead_letter_exchange.is_some()
+    }
+
+    pub fn keep_overdue(&mut self, offer: &Offer, step: &mut Step) {
+        if self.admits_once(offer, step) {
+            let arrival = offer.arrival_under(&self.settings, step.now);
+            self.note_arrival(arrival.message);
+            self.count(Fate::Overdue);
+            self.sidings.get_or_insert_default().overdue.insert(arrival);
+        }
+    }
+
+    /// An empty queue has room for any one message, or one that is over the limit by itself would wait for ever.
+    pub fn has_room_for_overdue(&self) -> bool {
+        let Some(overdue) = self.sidings.as_ref().map(|sidings| &sidings.overdue) else { return false };
+        overdue.messages.first().is_some_and(|next| {
+            let (count, bytes) = self.occupancy();
+            let (count, bytes) = (count - overdue.messages.len(), bytes - overdue.bytes);
+            count == 0
+                || self.settings.overflow == Overflow::DropHead
+                || !self.settings.is_exceeded_by(count + 1, bytes + u64::from(next.body_len))
+        })
+    }
+
+    /// Lines up as many as there is room and work for. Whether there were any.
+    pub fn admit_overdue(&mut self, step: &mut Step) -> bool {
+        let before = self.overdue();
+        while self.has_room_for_overdue()
+            && step.spend()
+            && let Some(overdue) = self.sidings.as_mut().map(|sidings| &mut sidings.overdue)
+            && let Some(arrival) = overdue.messages.pop_first_if(|_| true)
+        {
+            overdue.bytes -= u64::from(arrival.body_len);
+            self.line_up(&arrival, step.now);
+        }
+        self.overdue() < before
+    }
+}

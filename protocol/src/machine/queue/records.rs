@@ -1,0 +1,183 @@
+//! One queue as the records of a checkpoint, and back.
+
+use super::held_back::Retrying;
+use super::mirror_copy::{Copied, Standby};
+use super::ready::Ready;
+use super::undelivered::Undelivered;
+use super::{Counters, Queue};
+use crate::checkpoint::{Counts, HostRecord, QueueRecord, chunks};
+use crate::machine::collections::{Roster, Timetable};
+use crate::machine::saving::Detail;
+use crate::{LogTime, QueueId};
+
+impl Queue {
+    pub fn declaration(&self, id: QueueId) -> HostRecord {
+        let (name, definition, last_used) = (self.name.clone(), self.definition.clone(), self.last_used);
+        HostRecord::Queue { id, name, definition, owner: self.owner.map(|it| (it.node, it.connection)), last_used }
+    }
+
+    /// All but what the record that declares the queue holds.
+    pub fn save(&self, detail: Detail, out: &mut dyn FnMut(QueueRecord)) {
+        let &Self {
+            ref ready,
+            ref sidings,
+            unacked,
+            ref settling,
+            ref undelivered,
+            ref consumers,
+            ref channels,
+            is_draining,
+            next_timeout,
+            deadline,
+            doubted_through,
+            counters,
+            ref fates,
+            ref feeds,
+            ref standby,
+            #[cfg(feature = "next-version")]
+            volume,
+            // The declaration has these, or they last only for an entry.
+            name: _,
+            definition: _,
+            owner: _,
+            last_used: _,
+            is_stirred: _,
+            last_arrival: _,
+            // These follow from the definition and the policies.
+            settings: _,
+        } = self;
+        if counters != Counters::default() {
+            out(QueueRecord::Counters(counters.into()));
+        }
+        if (deadline, next_timeout, is_draining, doubted_through) != (None, LogTime(0), false, 0) {
+            out(QueueRecord::Times { deadline, next_timeout, is_draining, doubted_through });
+        }
+        fates.counts.iter().for_each(|(&fate, &count)| out(QueueRecord::Fate { fate, count }));
+        if unacked > 0 {
+            out(QueueRecord::Unacked(unacked));
+        }
+        #[cfg(feature = "next-version")]
+        if volume > 0 {
+            out(QueueRecord::Volume(volume));
+        }
+        consumers.save(&mut |record| out(QueueRecord::Consumers(record)));
+        undelivered.save(out);
+        if let Some(Standby { stream, progress, owner, origin, messages: _, bytes: _ }) = standby.as_deref() {
+            let (progress, owner, origin) = (progress.clone().into(), owner.clone(), origin.clone());
+            out(QueueRecord::Copy { stream: *stream, progress, owner, origin });
+        }
+        if let Some(sidings) = sidings {
+            sidings.ids.save(detail, &mut |record| out(QueueRecord::Deduplication(record)));
+        }
+        if detail == Detail::Outline {
+            return out(QueueRecord::Counts(self.counts().into()));
+        }
+        chunks(channels.iter().copied()).map(QueueRecord::Channels).for_each(&mut *out);
+        settling.save(out);
+        ready.save(&mut |record| out(QueueRecord::Ready(record)));
+        if let Some(sidings) = sidings {
+            chunks(sidings.delayed.iter().map(|it| (*it).into())).map(QueueRecord::Delayed).for_each(&mut *out);
+            chunks(sidings.overdue.messages.iter().map(|it| (*it).into()))
+                .map(QueueRecord::Overdue)
+                .for_each(&mut *out);
+            let retrying = sidings.retrying.iter().map(|it| (it.due, it.item.into()));
+            chunks(retrying).map(QueueRecord::Retrying).for_each(&mut *out);
+            sidings.groups.save(&mut |record| out(QueueRecord::Groups(record)));
+        }
+        for (name, feed) in &feeds.0 {
+            feed.save(&mut |record| out(QueueRecord::Feed { name: name.clone(), record }));
+        }
+        let copied = standby.iter().flat_map(|standby| standby.messages.iter());
+        chunks(copied.map(|&Copied(serial, arrival)| (serial, arrival.into()))).map(QueueRecord::Copied).for_each(out);
+    }
+
+    /// `None` if the record does not fit those before it.
+    pub fn restore(&mut self, record: QueueRecord) -> Option<()> {
+        match record {
+            QueueRecord::Counters(counters) => self.counters = counters.into(),
+            QueueRecord::Times { deadline, next_timeout, is_draining, doubted_through } => {
+                (self.deadline, self.next_timeout) = (deadline, next_timeout);
+                (self.is_draining, self.doubted_through) = (is_draining, doubted_through);
+            }
+            QueueRecord::Unacked(count) => self.unacked = count,
+            QueueRecord::Settling { outcome, items } => self.settling.restore(outcome, items),
+            QueueRecord::Fate { fate, count } => _ = self.fates.counts.insert(fate, count),
+            QueueRecord::Overdue(arrivals) => {
+                let overdue = &mut self.sidings.get_or_insert_default().overdue;
+                arrivals.into_iter().for_each(|arrival| overdue.insert(arrival.into()));
+            }
+            QueueRecord::Channels(channels) => self.channels.extend(channels),
+            QueueRecord::Consumers(record) => self.consumers.restore(record)?,
+            QueueRecord::Ready(record) => self.ready.restore(record)?,
+            QueueRecord::Delayed(arrivals) => arrivals.into_iter().for_each(|arrival| self.delay(arrival.into())),
+            QueueRecord::Retrying(items) => {
+                items.into_iter().for_each(|(due, item)| self.retry_at(Retrying { due, item: item.into() }));
+            }
+            QueueRecord::Groups(record) => self.sidings.get_or_insert_default().groups.restore(record),
+            QueueRecord::Deduplication(record) => self.sidings.get_or_insert_default().ids.restore(record),
+            QueueRecord::Undelivered(messages) => {
+                self.undelivered.bytes += messages.iter().map(|(message, _)| u64::from(message.len)).sum::<u64>();
+                self.undelivered.messages.append(messages.into_iter());
+            }
+            QueueRecord::UndeliveredRetried(messages) => self.undelivered.retried.extend(messages),
+            QueueRecord::UndeliveredTimer { next_try, interval } => {
+                (self.undelivered.next_try, self.undelivered.interval) = (next_try, interval);
+            }
+            QueueRecord::Feed { name, record } => self.feeds.0.entry(name).or_default().restore(record)?,
+            QueueRecord::Copy { stream, progress, owner, origin } => {
+                self.standby =
+                    Some(Standby { stream, progress: progress.into(), owner, origin, ..Standby::default() }.into());
+            }
+            QueueRecord::Copied(messages) => {
+                let standby = self.standby.as_mut()?;
+                messages.into_iter().for_each(|(serial, arrival)| _ = standby.insert(serial, arrival.into()));
+            }
+            QueueRecord::Counts(counts) => self.restore_counts(*counts),
+            #[cfg(feature = "next-version")]
+            QueueRecord::Volume(volume) => self.volume = volume,
+        }
+        Some(())
+    }
+
+    fn counts(&self) -> Counts {
+        let (behind, overdue, groups, ids) = (self.sidings.as_deref())
+            .map(|it| {
+                (
+                    (it.groups.len(), it.groups.bytes()),
+                    (self.overdue(), it.overdue.bytes),
+                    it.groups.count(),
+                    it.ids.len(),
+                )
+            })
+            .unwrap_or_default();
+        let copied = self.standby.as_ref().map(|standby| (standby.len(), standby.bytes)).unwrap_or_default();
+        let (ready, delayed) =
+            ((self.ready.len(), self.ready.bytes()), (self.delayed() - overdue.0, self.delayed_bytes() - overdue.1));
+        Counts { ready, delayed, overdue, behind, copied, groups, ids }
+    }
+
+    fn restore_counts(&mut self, Counts { ready, delayed, overdue, behind, copied, groups, ids }: Counts) {
+        self.ready = Ready::counted(ready);
+        if (delayed.0, overdue.0, groups, ids) != (0, 0, 0, 0) {
+            let sidings = self.sidings.get_or_insert_default();
+            (sidings.delayed, sidings.delayed_bytes) = (Timetable::counted(delayed.0), delayed.1);
+            (sidings.overdue.messages, sidings.overdue.bytes) = (Timetable::counted(overdue.0), overdue.1);
+            sidings.groups.restore_counts(groups, behind);
+            sidings.ids.restore_count(ids);
+        }
+        if let Some(standby) = &mut self.standby {
+            (standby.messages, standby.bytes) = (Roster::counted(copied.0), copied.1);
+        }
+    }
+}
+
+impl Undelivered {
+    fn save(&self, out: &mut dyn FnMut(QueueRecord)) {
+        let &Self { ref messages, ref retried, next_try, interval, bytes: _ } = self;
+        chunks(messages.iter().copied()).map(QueueRecord::Undelivered).for_each(&mut *out);
+        chunks(retried.iter().copied()).map(QueueRecord::UndeliveredRetried).for_each(&mut *out);
+        if (next_try, interval) != (LogTime(0), 0) {
+            out(QueueRecord::UndeliveredTimer { next_try, interval });
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The dead letters that a queue keeps because nothing took them, and when they are tried again.
+
+use crate::LogTime;
+use crate::log::{MessageRef, Reason};
+use crate::machine::collections::Chunks;
+use std::collections::VecDeque;
+
+/// The intervals between tries double between these bounds.
+const RETRY_MILLIS: std::ops::RangeInclusive<u64> = 250..=30_000;
+
+#[derive(Clone, Debug, Default)]
+pub struct Undelivered {
+    pub messages: Chunks<(MessageRef, Reason), 1024>,
+    /// Of the whole messages, properties included.
+    pub bytes: u64,
+    /// Those that have been parked again, in order.
+    pub retried: VecDeque<MessageRef>,
+    pub next_try: LogTime,
+    pub interval: u64,
+}
+
+impl Undelivered {
+    pub fn len(&self) -> u64 {
+        self.messages.len()
+    }
+
+    /// Those that are being tried again will mostly be back, so an operator is shown them too.
+    pub fn with_retried(&self) -> u64 {
+        self.len() + self.retried.len() as u64
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn next_try(&self) -> LogTime {
+        if self.messages.is_empty() { LogTime::NEVER } else { self.next_try }
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
+        self.messages.iter().map(|(message, _)| *message)
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(MessageRef) -> bool) {
+        self.messages.retain(|(message, _)| keep(*message));
+        self.bytes = self.messages().map(|message| u64::from(message.len)).sum();
+    }
+
+    pub fn postpone(&mut self, now: LogTime) {
+        self.interval = (2 * self.interval).clamp(*RETRY_MILLIS.start(), *RETRY_MILLIS.end());
+        self.next_try = now.plus(self.interval);
+    }
+}

@@ -1,0 +1,167 @@
+//! What a channel holds.
+
+use crate::checkpoint::{ChannelRecord, chunks};
+use crate::machine::collections::SharedMap;
+use crate::machine::queue::{Deliveries, Held, Item, Source};
+use crate::machine::{Checkout, Delivery};
+use crate::{ConsumerId, Epoch, LogTime, Name, QueueId};
+use std::collections::VecDeque;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Channel {
+    pub failed: bool,
+    /// The live epochs. One whose queue was deleted stays until it has been settled.
+    pub pairs: SharedMap<Epoch, Pair>,
+    pub epochs: SharedMap<QueueId, Epoch>,
+    pub consumers: SharedMap<ConsumerId, QueueId>,
+    /// Zero is no limit.
+    pub shared_prefetch: u16,
+    /// How many of the deliveries that it holds count toward that limit.
+    pub prefetched: u64,
+    /// The consumers that wait for room under it, in turn.
+    pub gated: VecDeque<ConsumerId>,
+    pub reply_address: Option<Name>,
+    pub leases: Vec<Name>,
+    pub link_end: Option<LinkEnd>,
+}
+
+#[derive(Clone, Debug)]
+pub enum LinkEnd {
+    /// A queue's feed of this name.
+    Reads(QueueId, Name),
+    Writes(Epoch),
+    Copies(QueueId),
+}
+
+/// A channel-queue pair.
+#[derive(Clone, Debug)]
+pub(super) struct Pair {
+    pub queue: QueueId,
+    /// Numbers count from 1, and none is used again.
+    pub last_number: u64,
+    pub held: Deliveries,
+}
+
+impl Channel {
+    /// What it holds cannot be given back to it after its node's absence.
+    pub fn is_fenced(&self) -> bool {
+        !self.leases.is_empty() || self.link_end.is_some()
+    }
+
+    pub fn shared_room(&self) -> usize {
+        match self.shared_prefetch {
+            0 => usize::MAX,
+            limit => u64::from(limit).saturating_sub(self.prefetched) as usize,
+        }
+    }
+
+    /// Gives the consumer's queue.
+    pub fn forget(&mut self, consumer: ConsumerId) -> Option<QueueId> {
+        self.gated.retain(|gated| *gated != consumer);
+        self.consumers.remove(&consumer)
+    }
+
+    /// Gives the pair an epoch, unless it has one.
+    pub fn pair(&mut self, queue: QueueId, fresh: Epoch) {
+        if !self.epochs.contains_key(&queue) {
+            self.epochs.insert(queue, fresh);
+            self.pairs.get_or_insert_with(fresh, || Pair { queue, last_number: 0, held: Deliveries::default() });
+        }
+    }
+
+    /// Forgets a deleted queue, but for the deliveries that are still to be settled.
+    pub fn unpair(&mut self, queue: QueueId) {
+        if let Some(epoch) = self.epochs.remove(&queue)
+            && self.pairs.get(&epoch).is_some_and(|pair| pair.held.is_empty())
+        {
+            self.pairs.remove(&epoch);
+        }
+    }
+
+    pub fn check_out(
+        &mut self,
+        Source { queue, shows_count, doubted_through }: Source,
+        (consumer, no_ack): (Option<ConsumerId>, bool),
+        since: LogTime,
+        items: impl Iterator<Item = Item>,
+    ) -> Option<Checkout> {
+        let epoch = *self.epochs.get(&queue)?;
+        let Pair { held, last_number, .. } = self.pairs.get_mut(&epoch)?;
+        let (first_number, mut messages) = (*last_number + 1, Vec::new());
+        held.append(items.map(|item| {
+            let new = Held { item, consumer, no_ack, since };
+            self.prefetched += u64::from(new.is_prefetched());
+            messages.push(Delivery { message: item.message, returns: item.returns, is_released: item.is_released });
+            *last_number += 1;
+            (*last_number, new)
+        }));
+        Some(Checkout { queue, epoch, shows_count, doubted_through, first_number, messages })
+    }
+}
+
+impl Channel {
+    pub fn save(&self, out: &mut dyn FnMut(ChannelRecord)) {
+        // Its consumers are saved with their queues.
+        let Self {
+            failed,
+            pairs,
+            epochs,
+            shared_prefetch,
+            prefetched,
+            gated,
+            reply_address,
+            leases,
+            link_end,
+            consumers: _,
+        } = self;
+        let (failed, shared_prefetch, prefetched) = (*failed, *shared_prefetch, *prefetched);
+        out(ChannelRecord::Open { failed, shared_prefetch, prefetched, gated: gated.iter().copied().collect() });
+        epochs.iter().for_each(|(&queue, &epoch)| out(ChannelRecord::Epoch { queue, epoch }));
+        for (&epoch, &Pair { queue, last_number, ref held }) in pairs.iter() {
+            out(ChannelRecord::Pair { epoch, queue, last_number });
+            let deliveries = held.iter().map(|(number, held)| (*number, held.clone().into()));
+            chunks(deliveries).for_each(|deliveries| out(ChannelRecord::Held { epoch, deliveries }));
+        }
+        reply_address.iter().for_each(|address| out(ChannelRecord::ReplyAddress(address.clone())));
+        leases.iter().for_each(|name| out(ChannelRecord::Lease(name.clone())));
+        match link_end.clone() {
+            Some(LinkEnd::Reads(queue, feed)) => out(ChannelRecord::ReadsFeed { queue, feed }),
+            Some(LinkEnd::Writes(stream)) => out(ChannelRecord::WritesStream(stream)),
+            Some(LinkEnd::Copies(queue)) => out(ChannelRecord::WritesCopy(queue)),
+            None => {}
+        }
+    }
+
+    /// `None` if the record does not fit those before it.
+    pub fn restore(&mut self, record: ChannelRecord) -> Option<()> {
+        match record {
+            ChannelRecord::Open { failed, shared_prefetch, prefetched, gated } => {
+                (self.failed, self.shared_prefetch) = (failed, shared_prefetch);
+                (self.prefetched, self.gated) = (prefetched, gated.into());
+            }
+            ChannelRecord::Epoch { queue, epoch } => _ = self.epochs.insert(queue, epoch),
+            ChannelRecord::Pair { epoch, queue, last_number } => {
+                self.pairs.insert(epoch, Pair { queue, last_number, held: Deliveries::default() });
+            }
+            ChannelRecord::Held { epoch, deliveries } => {
+                let Pair { held, last_number, .. } = self.pairs.get_mut(&epoch)?;
+                for (number, delivery) in deliveries {
+                    (held.last_key() < Some(&number) && number <= *last_number)
+                        .then(|| held.insert(number, delivery.into()))?;
+                }
+            }
+            ChannelRecord::ReplyAddress(address) => self.reply_address = Some(address),
+            ChannelRecord::Lease(name) => self.leases.push(name),
+            ChannelRecord::ReadsFeed { queue, feed } => self.link_end = Some(LinkEnd::Reads(queue, feed)),
+            ChannelRecord::WritesStream(stream) => self.link_end = Some(LinkEnd::Writes(stream)),
+            ChannelRecord::WritesCopy(queue) => self.link_end = Some(LinkEnd::Copies(queue)),
+        }
+        Some(())
+    }
+}
+
+impl LinkEnd {
+    pub fn written_stream(&self) -> Option<Epoch> {
+        if let Self::Writes(stream) = self { Some(*stream) } else { None }
+    }
+}

@@ -1,0 +1,135 @@
+//! Consumers and gets, and checking messages out to their channels.
+
+use super::{LinkEnd, Sessions};
+use crate::log::{Prefetch, Subscription};
+use crate::machine::dead_letters::DeadLetters;
+use crate::machine::queue::{Consumer, ConsumerKey, Queue, Queues};
+use crate::machine::step::{Step, wire_count};
+use crate::machine::{Answer, Effect};
+use crate::{ChannelKey, Code, ConsumerId, Epoch, Fault, QueueId};
+
+impl Sessions {
+    pub fn consume(
+        &mut self,
+        queues: &mut Queues,
+        (key, id, epoch): (ChannelKey, QueueId, Epoch),
+        subscription: &Subscription,
+        step: &mut Step,
+    ) -> Result<Answer, Fault> {
+        queues
+            .get(id)
+            .ok_or_else(|| Code::NotFound.because("the queue has been deleted"))?
+            .check_admits(subscription)?;
+        let channel = self.channels.get_or_default(key);
+        if channel.consumers.contains_key(&subscription.consumer) {
+            return Err(Code::NotAllowed.because("the consumer exists already"));
+        }
+        channel.pair(id, epoch);
+        channel.consumers.insert(subscription.consumer, id);
+        queues.change(id).into_iter().for_each(|queue| queue.add_consumer(key, subscription, step));
+        Ok(Answer::Consuming(id))
+    }
+
+    pub fn consumers_of(&self, key: ChannelKey) -> Vec<ConsumerId> {
+        self.channels.get(key).map_or(Vec::new(), |channel| channel.consumers.keys().copied().collect())
+    }
+
+    pub fn queue_of(&self, (key, consumer): ConsumerKey) -> Option<QueueId> {
+        self.channels.get(key)?.consumers.get(&consumer).copied()
+    }
+
+    /// Gives the consumer's queue. What the consumer holds stays with its channel.
+    pub fn forget_consumer(&mut self, (key, consumer): ConsumerKey) -> Option<QueueId> {
+        self.channels.get_mut(key)?.forget(consumer)
+    }
+
+    pub fn change_consumer(&self, queues: &mut Queues, key: ConsumerKey, change: impl FnOnce(&mut Consumer)) {
+        if let Some(queue) = self.queue_of(key).and_then(|id| queues.change(id)) {
+            queue.update_consumer(key, change);
+        }
+    }
+
+    /// It is declined while the consumer's socket is behind, since the queue may well have more for it.
+    pub fn drain(&self, queues: &mut Queues, key: ConsumerKey) -> Result<Answer, Fault> {
+        let mut is_done = true;
+        self.change_consumer(queues, key, |consumer| is_done = consumer.drain());
+        let is_behind = || Code::ResourceError.because("the consumer has yet to take what it was sent");
+        is_done.then_some(Answer::Done).ok_or_else(is_behind)
+    }
+
+    pub fn set_prefetch(&mut self, queues: &mut Queues, key: ChannelKey, Prefetch { shared, each }: Prefetch) {
+        self.channels.get_or_default(key).shared_prefetch = shared;
+        self.ungated.push(key);
+        let Some(count) = each else { return };
+        for consumer in self.consumers_of(key) {
+            self.change_consumer(queues, (key, consumer), |consumer| consumer.prefetch = count);
+        }
+    }
+
+    pub fn get(
+        &mut self,
+        (queues, dead_letters): (&mut Queues, &mut DeadLetters),
+        (key, id, epoch): (ChannelKey, QueueId, Epoch),
+        no_ack: bool,
+        step: &mut Step,
+    ) -> Option<Answer> {
+        let queue = queues.change(id)?;
+        let (item, channel) = (queue.get(key, dead_letters, step)?, self.channels.get_or_default(key));
+        channel.pair(id, epoch);
+        let checkout = channel.check_out(queue.source(id), (None, no_ack), step.now, std::iter::once(item))?;
+        Some(Answer::Got { checkout, remaining: wire_count(queue.length()) })
+    }
+
+    pub fn has_room_to_share(&self) -> bool {
+        !self.ungated.is_empty()
+    }
+
+    /// Gives the room under each channel's shared limit to its consumers in turn, so that no queue starves another.
+    pub fn share_room(&mut self, queues: &mut Queues, dead_letters: &mut DeadLetters, step: &mut Step) {
+        for key in std::mem::take(&mut self.ungated) {
+            while let Some(channel) = self.channels.get_mut(key).filter(|channel| channel.shared_room() > 0)
+                && let Some(consumer) = channel.gated.pop_front()
+            {
+                if let Some((id, queue)) =
+                    channel.consumers.get(&consumer).and_then(|id| Some((*id, queues.change(*id)?)))
+                {
+                    queue.update_consumer((key, consumer), |consumer| consumer.is_gated = false);
+                    self.deliver(id, queue, dead_letters, step);
+                }
+            }
+        }
+    }
+
+    /// Checks the queue's ready messages out to its consumers, as far as they and the step have room.
+    pub fn deliver(&mut self, id: QueueId, queue: &mut Queue, dead_letters: &mut DeadLetters, step: &mut Step) {
+        queue.take_turns(step, |queue, (key, consumer_id), consumer, turn, step| {
+            let channel = self.channels.get_or_default(key);
+            if let Some(LinkEnd::Reads(_, name)) = &channel.link_end
+                && queue.reader_of(name) == Some((key, Some(consumer_id)))
+            {
+                return queue.fill_feed((id, name), consumer, turn, dead_letters, step);
+            }
+            let (no_ack, source, now, mut is_dry) = (consumer.no_ack, queue.source(id), step.now, false);
+            let room = if no_ack { usize::MAX } else { channel.shared_room() };
+            if room == 0 {
+                consumer.is_gated = true;
+                channel.gated.push_back(consumer_id);
+                return false;
+            }
+            let items = std::iter::from_fn(|| {
+                let item = consumer.has_room().then(|| queue.pop(dead_letters, step))?;
+                is_dry = item.is_none() || !queue.has_ready();
+                item.inspect(|item| consumer.take(item.message.cost()))
+            });
+            match channel.check_out(source, (Some(consumer_id), no_ack), now, items.take(turn.min(room))) {
+                Some(checkout) if checkout.messages.is_empty() => {}
+                Some(checkout) => {
+                    queue.note_checkout(checkout.messages.len() as u64, now);
+                    step.send(key, Effect::Delivered(consumer_id, checkout));
+                }
+                None => consumer.is_gated = true,
+            }
+            is_dry
+        });
+    }
+}

@@ -1,0 +1,172 @@
+//! The sessions of a virtual host: what each channel consumes from, holds and leases.
+//!
+//! A delivery is held under the epoch of its channel-queue pair, and a settlement under any other epoch is dropped.
+
+mod channel;
+mod consume;
+mod records;
+mod settle;
+mod timeouts;
+
+use super::collections::{Shared, SharedSet};
+use super::dead_letters::DeadLetters;
+use super::queue::{Holdings, Item, Queue, Queues, first_miscount};
+use super::step::Step;
+use super::{Answer, Effect, Notice};
+use crate::log::Outcome;
+use crate::{ChannelKey, Code, Fault, Name, NodeId, QueueId};
+pub use channel::LinkEnd;
+use channel::{Channel, Pair};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+/// The work of a queue that a closing channel has had an epoch with.
+const PAIR_COST: u64 = 8;
+
+#[derive(Clone, Debug, Default)]
+pub struct Sessions {
+    /// Only channels that consume, get or have failed are here.
+    channels: Shared<ChannelKey, Channel>,
+    reply_addresses: SharedSet<Name>,
+    /// A channel holds a lease until it closes or its node is lost. What it asks after that is ignored, which is the fence.
+    leases: BTreeSet<Name>,
+    last_fencing_token: u64,
+    stale_settlements: u64,
+    /// The channels that may have room again under their shared limits. It is empty between entries.
+    ungated: Vec<ChannelKey>,
+}
+
+impl Sessions {
+    #[inline]
+    pub fn has_failed(&self, key: ChannelKey) -> bool {
+        self.channels.get(key).is_some_and(|channel| channel.failed)
+    }
+
+    pub fn mark_failed(&mut self, key: ChannelKey) {
+        self.channels.get_or_default(key).failed = true;
+    }
+
+    /// What it holds cannot be given back to it after its node's absence.
+    pub fn is_fenced(&self, key: ChannelKey) -> bool {
+        self.channels.get(key).is_some_and(Channel::is_fenced)
+    }
+
+    pub fn is_live(&self, key: ChannelKey) -> bool {
+        self.channels.get(key).is_some_and(|channel| !channel.failed)
+    }
+
+    #[inline]
+    pub fn link_end(&self, key: ChannelKey) -> Option<&LinkEnd> {
+        self.channels.get(key)?.link_end.as_ref()
+    }
+
+    pub fn set_link_end(&mut self, key: ChannelKey, end: LinkEnd) {
+        self.channels.get_or_default(key).link_end = Some(end);
+    }
+
+    pub fn take_link_end(&mut self, key: ChannelKey) -> Option<LinkEnd> {
+        self.channels.get_mut(key)?.link_end.take()
+    }
+
+    pub fn claim(&mut self, key: ChannelKey, name: Name) -> Answer {
+        Answer::Lease(self.leases.insert(name.clone()).then(|| {
+            self.channels.get_or_default(key).leases.push(name);
+            self.last_fencing_token += 1;
+            self.last_fencing_token
+        }))
+    }
+
+    pub fn set_reply_address(&mut self, key: ChannelKey, address: Option<Name>) {
+        if let Some(old) = std::mem::replace(&mut self.channels.get_or_default(key).reply_address, address.clone()) {
+            self.reply_addresses.remove(&old);
+        }
+        self.reply_addresses.extend(address);
+    }
+
+    /// Declaring an address is how a server asks whether the client is still waiting for its reply.
+    pub fn check_reply_address(&self, name: Name) -> Result<Answer, Fault> {
+        match &*name == crate::amqp091::REPLY_QUEUE || self.reply_addresses.contains_key(&name) {
+            true => Ok(Answer::Queue { name, messages: 0, consumers: 1 }),
+            false => Err(Code::NotFound.because(format!("no queue '{name}'"))),
+        }
+    }
+
+    pub fn channels_of(&self, node: NodeId) -> Vec<ChannelKey> {
+        self.of_node(node).map(|(key, _)| key).collect()
+    }
+
+    /// Whether the node's channels hold anything.
+    pub fn is_held_by(&self, node: NodeId) -> bool {
+        self.of_node(node).any(|(_, it)| !it.pairs.is_empty() || it.reply_address.is_some() || it.is_fenced())
+    }
+
+    fn of_node(&self, node: NodeId) -> impl Iterator<Item = (ChannelKey, &Channel)> {
+        let onward = self.channels.0.iter_from(move |key| key.node < node);
+        onward.take_while(move |(key, _)| key.node == node).map(|(key, channel)| (*key, &**channel))
+    }
+
+    /// Forgets a channel that has no consumers left. That retires its epochs, and settles what it held with `outcome`.
+    pub fn remove(
+        &mut self,
+        key: ChannelKey,
+        outcome: Option<Outcome>,
+        (queues, dead_letters): (&mut Queues, &mut DeadLetters),
+        step: &mut Step,
+    ) {
+        let Some(channel) = self.channels.0.remove(&key) else { return };
+        channel.reply_address.iter().for_each(|address| _ = self.reply_addresses.remove(address));
+        for name in &channel.leases {
+            self.leases.remove(name);
+            step.effects.announce(Notice::Vacancy);
+        }
+        let mut pairs = Arc::unwrap_or_clone(channel).pairs;
+        while let Some((_, Pair { queue: id, held, .. })) = pairs.pop_first() {
+            step.cost += PAIR_COST;
+            let Some(queue) = queues.change(id) else { continue };
+            queue.forget_channel(key);
+            queue.settle(held, outcome, dead_letters, step);
+        }
+    }
+
+    /// Cancels the consumers of a queue that has been deleted.
+    pub fn forget_queue(&mut self, id: QueueId, queue: &Queue, step: &mut Step) {
+        for (key, consumer) in queue.consumers() {
+            self.channels.get_or_default(key).forget(consumer);
+            step.send(key, Effect::Cancelled(consumer));
+        }
+        queue.channels().iter().for_each(|key| self.channels.get_or_default(*key).unpair(id));
+    }
+
+    /// Every delivery that a channel holds, with its queue.
+    pub fn all_held(&self) -> impl Iterator<Item = (QueueId, &Item)> {
+        let pairs = self.channels.0.values().flat_map(|channel| channel.pairs.values());
+        pairs.flat_map(|pair| pair.held.values().map(|held| (pair.queue, &held.item)))
+    }
+
+    /// What these channels hold of one queue.
+    pub fn held_of(&self, id: QueueId, channels: BTreeSet<ChannelKey>) -> impl Iterator<Item = Item> {
+        let pairs = channels.into_iter().filter_map(|key| self.channels.get(key)).flat_map(|it| it.pairs.values());
+        pairs.filter(move |pair| pair.queue == id).flat_map(|pair| pair.held.values().map(|held| held.item))
+    }
+
+    /// Checks each channel's count, and gives what the channels hold of each queue.
+    pub fn audit(&self) -> Result<BTreeMap<QueueId, Holdings>, String> {
+        let mut holdings = BTreeMap::<QueueId, Holdings>::new();
+        for (&key, channel) in self.channels.0.iter() {
+            let mut prefetched = 0;
+            for pair in channel.pairs.values() {
+                let of_queue = holdings.entry(pair.queue).or_default();
+                for held in pair.held.values() {
+                    prefetched += u64::from(held.is_prefetched());
+                    of_queue.all += 1;
+                    of_queue.grouped += u64::from(held.item.group.is_some());
+                    held.consumer.into_iter().for_each(|id| *of_queue.by_consumer.entry((key, id)).or_default() += 1);
+                }
+            }
+            first_miscount([("prefetched messages", channel.prefetched, prefetched)], || {
+                format!("channel {}", key.id)
+            })?;
+        }
+        Ok(holdings)
+    }
+}

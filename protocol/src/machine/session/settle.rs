@@ -1,0 +1,97 @@
+//! Acks, rejects and requeues.
+
+use super::Sessions;
+use crate::log::Settlement;
+use crate::machine::dead_letters::DeadLetters;
+use crate::machine::queue::Queues;
+use crate::machine::{Notice, Step};
+use crate::{ChannelKey, Epoch};
+use std::ops::Range;
+
+/// So many deliveries are taken from their channel for one unit of work.
+const SETTLED_PER_WORK: u64 = 4;
+
+impl Sessions {
+    /// Settles what the channel holds under this epoch. Whatever else is named is dropped and counted.
+    pub fn settle(
+        &mut self,
+        parts: (&mut Queues, &mut DeadLetters),
+        key: ChannelKey,
+        settlement: &Settlement,
+        step: &mut Step,
+    ) {
+        let stale = self.settle_held(parts, key, settlement, step).unwrap_or_else(|| settlement.ranges().collect());
+        self.count_stale(key, settlement.epoch, stale, step);
+    }
+
+    /// Gives the numbers that the channel did not hold, if the epoch is live.
+    fn settle_held(
+        &mut self,
+        (queues, dead_letters): (&mut Queues, &mut DeadLetters),
+        key: ChannelKey,
+        settlement: &Settlement,
+        step: &mut Step,
+    ) -> Option<Vec<Range<u64>>> {
+        let channel = self.channels.get_mut(key)?;
+        let pair = channel.pairs.get_mut(&settlement.epoch)?;
+        if !channel.gated.is_empty() {
+            self.ungated.push(key);
+        }
+        let (id, mut stale) = (pair.queue, Vec::new());
+        let mut queue = queues.change(id);
+        // A consumer is looked up once for each run of its deliveries.
+        let mut by_consumer = Vec::<(_, u64)>::new();
+        for numbers in settlement.ranges() {
+            let run = pair.held.take_range(numbers.clone());
+            step.cost += 2 + run.len() as u64 / SETTLED_PER_WORK;
+            if (run.len() as u64) < numbers.end - numbers.start {
+                stale.extend(gaps(numbers, run.keys().copied()));
+            }
+            for held in run.values() {
+                channel.prefetched -= u64::from(held.is_prefetched());
+                match by_consumer.last_mut() {
+                    Some((consumer, count)) if *consumer == held.consumer => *count += 1,
+                    _ => by_consumer.push((held.consumer, 1)),
+                }
+            }
+            if let Some(queue) = &mut queue {
+                queue.settle(run, Some(settlement.outcome), dead_letters, step);
+            }
+        }
+        if let Some(queue) = queue {
+            for (consumer, count) in by_consumer.into_iter().filter_map(|(consumer, count)| Some((consumer?, count))) {
+                queue.update_consumer((key, consumer), |consumer| consumer.settle(count));
+            }
+        } else if pair.held.is_empty() {
+            channel.pairs.remove(&settlement.epoch);
+        }
+        Some(stale)
+    }
+
+    /// Those of the named deliveries that the channel does not hold.
+    pub fn stale_in(&self, key: ChannelKey, settlement: &Settlement) -> Vec<Range<u64>> {
+        let pair = self.channels.get(key).and_then(|channel| channel.pairs.get(&settlement.epoch));
+        let stale = settlement.ranges().flat_map(|Range { start, end }| {
+            let held = pair.into_iter().flat_map(move |pair| pair.held.iter_from(move |number| *number < start));
+            gaps(start..end, held.map(|(number, _)| *number).take_while(move |number| *number < end))
+        });
+        stale.collect()
+    }
+
+    /// Whether there were any.
+    pub fn count_stale(&mut self, key: ChannelKey, epoch: Epoch, numbers: Vec<Range<u64>>, step: &mut Step) -> bool {
+        let count: u64 = numbers.iter().map(|run| run.end - run.start).sum();
+        if count > 0 {
+            self.stale_settlements += count;
+            step.effects.notify(key.node, Notice::StaleSettlement { count, epoch, numbers });
+        }
+        count > 0
+    }
+}
+
+/// The parts of a range that lie between these of its numbers.
+fn gaps(range: Range<u64>, numbers: impl Iterator<Item = u64>) -> impl Iterator<Item = Range<u64>> {
+    let mut next = range.start;
+    let all = numbers.chain([range.end]).map(move |end| std::mem::replace(&mut next, end.saturating_add(1))..end);
+    all.filter(|gap| !gap.is_empty())
+}

@@ -1,0 +1,120 @@
+//! Bindings, which are found from both their ends, and the auto-delete exchanges that go with their last one.
+
+use super::exchanges::refuse_default;
+use super::target::Bound;
+use super::{Target, Topology};
+use crate::amqp091::Table;
+use crate::log::{Binding, Destination};
+use crate::machine::queue::{Owner, Queues};
+use crate::machine::step::Step;
+use crate::machine::{Answer, Change};
+use crate::{Code, Fault, Name, QueueId};
+use std::sync::Arc;
+
+/// The work of a binding that goes with its queue or its exchange.
+pub const UNBINDING_COST: u64 = 16;
+
+impl Topology {
+    /// Each binding's key, target and arguments.
+    pub(in crate::machine) fn bindings_from(
+        &self,
+        source: &[u8],
+    ) -> impl Iterator<Item = (&Name, &Target, &Table)> + use<'_> {
+        self.exchanges.get(source).into_iter().flat_map(|exchange| exchange.bindings())
+    }
+
+    /// Each binding's source, key and arguments.
+    pub(in crate::machine) fn bindings_to(&self, target: &Target) -> impl Iterator<Item = &Bound> + use<'_> {
+        let (first, target) = (target.clone(), target.clone());
+        let onward = self.inbound.iter_from(move |(other, _)| *other < first);
+        onward.map_while(move |((other, bound), ())| (*other == target).then_some(bound))
+    }
+
+    pub(in crate::machine) fn bind(
+        &mut self,
+        queues: &Queues,
+        asker: Owner,
+        binding: Binding,
+    ) -> Result<Answer, Fault> {
+        let Binding { source, destination, key, arguments } = binding.clone();
+        self.check_exchange(&source)?;
+        let (target, arguments) = (self.target(queues, asker, destination)?, arguments.sorted());
+        if let Target::Exchange(other) = &target {
+            [&source, other]
+                .into_iter()
+                .try_for_each(|it| self.refuse_plugin_exchange(Some(it), "bound to an exchange"))?;
+        }
+        if let Some(exchange) = self.exchanges.get_mut(&source) {
+            Arc::make_mut(exchange).bind(key.clone(), target.clone(), arguments.clone())?;
+        }
+        if self.inbound.add((target, (source, key, arguments))) {
+            self.note(Change::Bound(binding));
+        }
+        Ok(Answer::Done)
+    }
+
+    pub(in crate::machine) fn unbind(
+        &mut self,
+        queues: &Queues,
+        asker: Owner,
+        binding: Binding,
+    ) -> Result<Answer, Fault> {
+        refuse_default(&binding.source)?;
+        let target = match self.target(queues, asker, binding.destination.clone()) {
+            Err(fault) if fault.code == Code::NotFound => return Ok(Answer::Done),
+            target => target?,
+        };
+        let bound = (binding.source.clone(), binding.key.clone(), binding.arguments.sorted());
+        if self.inbound.contains_key(&(target.clone(), bound.clone())) {
+            self.note(Change::Unbound(binding));
+            let unused = self.remove_bindings(&target, vec![bound]);
+            self.remove_exchanges(unused);
+        }
+        Ok(Answer::Done)
+    }
+
+    /// Removes the bindings of a queue that has been deleted.
+    pub(in crate::machine) fn unbind_queue(&mut self, id: QueueId, step: &mut Step) {
+        let bindings = Vec::from_iter(self.bindings_to(&Target::Queue(id)).cloned());
+        step.cost += bindings.len() as u64 * UNBINDING_COST;
+        let unused = self.remove_bindings(&Target::Queue(id), bindings);
+        self.remove_exchanges(unused);
+    }
+
+    /// Gives those of the bindings' sources that should now delete themselves.
+    fn remove_bindings(&mut self, target: &Target, bindings: Vec<Bound>) -> Vec<Name> {
+        let unused = bindings.into_iter().filter_map(|bound| {
+            self.inbound.remove(&(target.clone(), bound.clone()));
+            let (source, key, arguments) = bound;
+            let exchange = Arc::make_mut(self.exchanges.get_mut(&source)?);
+            self.cost += exchange.cost_of_unbinding();
+            (exchange.unbind(&key, target, arguments) && exchange.definition.auto_delete && exchange.is_unused())
+                .then_some(source)
+        });
+        unused.collect()
+    }
+
+    pub(in crate::machine) fn remove_exchanges(&mut self, mut names: Vec<Name>) {
+        while let Some(name) = names.pop() {
+            let Some(exchange) = self.exchanges.remove(&name) else { continue };
+            self.postponed.forget(&name);
+            self.note(Change::ExchangeDeleted(name.clone()));
+            for (key, target, arguments) in exchange.bindings() {
+                self.inbound.remove(&(target.clone(), (name.clone(), key.clone(), arguments.clone())));
+            }
+            let target = Target::Exchange(name);
+            names.extend(self.remove_bindings(&target, self.bindings_to(&target).cloned().collect()));
+        }
+    }
+
+    fn target(&self, queues: &Queues, asker: Owner, destination: Destination) -> Result<Target, Fault> {
+        match destination {
+            Destination::Queue(name) => queues.accessible(asker, &name).map(Target::Queue),
+            Destination::Exchange(name) => self.check_exchange(&name).map(|_| Target::Exchange(name)),
+        }
+    }
+
+    pub(in crate::machine) fn audit_indexes(&self) -> (&'static str, usize, usize) {
+        ("bindings", self.inbound.len(), self.exchanges.values().map(|exchange| exchange.bindings().count()).sum())
+    }
+}

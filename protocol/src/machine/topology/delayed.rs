@@ -1,0 +1,108 @@
+//! Messages that wait in an `x-delayed-message` exchange. When one is due it is parked, to be routed as a dead letter is.
+
+use super::Topology;
+use crate::checkpoint::{HostRecord, chunks};
+use crate::log::{MessageRef, Reason, Serial};
+use crate::machine::Step;
+use crate::machine::collections::{Listed, Timed, Timetable};
+use crate::machine::dead_letters::DeadLetters;
+use crate::machine::saving::Detail;
+use crate::{LogTime, Name};
+use std::collections::BTreeMap;
+
+#[derive(Clone, Copy, Debug)]
+struct Waiting(LogTime, MessageRef);
+
+/// By exchange. None is empty.
+#[derive(Clone, Debug, Default)]
+pub struct Postponed(BTreeMap<Name, Timetable<Waiting>>);
+
+impl Listed for Waiting {
+    type Key = (LogTime, Serial);
+
+    fn key(&self) -> Self::Key {
+        (self.0, self.1.into())
+    }
+}
+
+impl Timed for Waiting {
+    fn message(&self) -> MessageRef {
+        self.1
+    }
+}
+
+impl Postponed {
+    pub fn add(&mut self, exchange: &[u8], due: LogTime, message: MessageRef) {
+        self.0.entry(exchange.into()).or_default().insert(Waiting(due, message));
+    }
+
+    pub fn forget(&mut self, exchange: &Name) {
+        self.0.remove(exchange);
+    }
+
+    pub fn len(&self) -> u64 {
+        self.0.values().map(Timetable::len).sum()
+    }
+
+    pub fn next_due(&self) -> Option<LogTime> {
+        self.0.values().filter_map(Timetable::first).map(|Waiting(due, _)| *due).min()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Name, LogTime, MessageRef)> + Send {
+        self.0
+            .iter()
+            .flat_map(|(name, waiting)| waiting.unordered().map(move |Waiting(due, message)| (name, *due, *message)))
+    }
+
+    pub fn save(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
+        for (exchange, waiting) in &self.0 {
+            match detail {
+                Detail::Outline => out(HostRecord::DelayedCount { exchange: exchange.clone(), count: waiting.len() }),
+                Detail::Whole => chunks(waiting.iter().map(|&Waiting(due, message)| (due, message)))
+                    .for_each(|messages| out(HostRecord::Delayed { exchange: exchange.clone(), messages })),
+            }
+        }
+    }
+
+    pub fn restore_count(&mut self, exchange: Name, count: u64) {
+        self.0.insert(exchange, Timetable::counted(count));
+    }
+}
+
+impl Topology {
+    /// Gives whether the exchange is there to keep the message.
+    pub(in crate::machine) fn delay(&mut self, exchange: &[u8], due: LogTime, message: MessageRef) -> bool {
+        self.exchanges.contains_key(exchange).then(|| self.postponed.add(exchange, due, message)).is_some()
+    }
+
+    pub(in crate::machine) fn delayed(&self) -> &Postponed {
+        &self.postponed
+    }
+
+    /// For a repair: drops the delayed messages that `keep` refuses.
+    pub(in crate::machine) fn retain_delayed(&mut self, mut keep: impl FnMut(&Name, MessageRef) -> bool) {
+        self.postponed.0.retain(|name, waiting| {
+            waiting.extract(|Waiting(_, message)| !keep(name, *message));
+            waiting.len() > 0
+        });
+    }
+
+    /// How many messages wait in the exchange.
+    pub fn delayed_in(&self, exchange: &[u8]) -> u64 {
+        self.postponed.0.get(exchange).map_or(0, Timetable::len)
+    }
+
+    pub(in crate::machine) fn park_the_due(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
+        let parked_max = dead_letters.len_max(step);
+        self.postponed.0.retain(|exchange, waiting| {
+            while step.has_work()
+                && dead_letters.len() < parked_max
+                && let Some(Waiting(_, message)) = waiting.pop_first_if(|Waiting(due, _)| *due <= step.now)
+            {
+                dead_letters.park((&Name::default(), Reason::Due, exchange, None), message);
+                step.spend();
+            }
+            waiting.len() > 0
+        });
+    }
+}

@@ -1,0 +1,202 @@
+//! One exchange, and which of its bindings a message matches.
+
+use super::hashing::Buckets;
+use super::headers::{HeaderIndex, HeadersMode};
+use super::steps::Steps;
+use super::target::Target;
+use super::topic::Topics;
+use crate::amqp091::Table;
+use crate::checkpoint::HostRecord;
+use crate::log::{ExchangeDefinition, Message};
+use crate::machine::arguments::{Shape, invalid};
+use crate::machine::collections::SharedSet;
+use crate::{Code, Fault, Name};
+use std::collections::BTreeSet;
+
+pub const BUILT_IN_EXCHANGE_TYPES: [&str; 7] =
+    ["direct", "fanout", "topic", "headers", "x-consistent-hash", DELAYING, "x-federation-upstream"];
+
+const DELAYING: &str = "x-delayed-message";
+pub(super) const DELAYED_TYPE: &str = "x-delayed-type";
+
+#[derive(Clone, Debug)]
+enum Kind {
+    Direct,
+    Fanout,
+    Topic(Topics),
+    Headers(HeaderIndex),
+    ConsistentHash(Buckets),
+    /// The queues are chosen before the message enters the log.
+    Plugin,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Exchange {
+    pub definition: ExchangeDefinition,
+    /// Takes what no binding does.
+    pub alternate: Option<Name>,
+    kind: Kind,
+    /// The key, the target and the arguments.
+    bindings: SharedSet<(Name, Target, Table)>,
+}
+
+impl Exchange {
+    pub fn new(what: &str, definition: ExchangeDefinition, has_plugin: bool) -> Result<Self, Fault> {
+        let mut kind = &*definition.kind;
+        if kind == DELAYING.as_bytes() {
+            let named =
+                definition.arguments.get(DELAYED_TYPE).ok_or_else(|| invalid(what, DELAYED_TYPE, "it is missing"))?;
+            let shape = Shape::OneOf(&["direct", "fanout", "topic", "headers", "x-consistent-hash"]);
+            shape.check(named).map_err(|cause| invalid(what, DELAYED_TYPE, cause))?;
+            kind = named.as_bytes();
+        }
+        let kind = match kind {
+            b"direct" => Kind::Direct,
+            // RabbitMQ's federation declares the second, and counts the hops again at its own end.
+            b"fanout" | b"x-federation-upstream" => Kind::Fanout,
+            b"topic" => Kind::Topic(Topics::default()),
+            b"headers" => Kind::Headers(HeaderIndex::default()),
+            b"x-consistent-hash" => Kind::ConsistentHash(Buckets::new(what, &definition.arguments)?),
+            _ if has_plugin => Kind::Plugin,
+            _ => return Err(Code::PreconditionFailed.because(format!("unknown exchange type '{}'", definition.kind))),
+        };
+        Ok(Self::of_kind(definition, kind))
+    }
+
+    /// An exchange of a plugin's type stays one, even if a later release has a type of that name built in.
+    pub fn restored(definition: ExchangeDefinition, is_plugin_type: bool) -> Option<Self> {
+        if is_plugin_type {
+            Some(Self::of_kind(definition, Kind::Plugin))
+        } else {
+            Self::new("", definition, false).ok()
+        }
+    }
+
+    fn of_kind(definition: ExchangeDefinition, kind: Kind) -> Self {
+        Self { definition, alternate: None, kind, bindings: SharedSet::default() }
+    }
+
+    pub fn without_bindings(&self) -> Option<Self> {
+        Self::restored(self.definition.clone(), self.is_plugin_type())
+    }
+
+    pub fn save_bindings(&self, name: &Name, out: &mut dyn FnMut(HostRecord)) {
+        for (key, target, arguments) in self.bindings() {
+            let (key, target, arguments) = (key.clone(), target.clone().into(), arguments.clone());
+            out(HostRecord::Binding { source: name.clone(), key, target, arguments });
+        }
+        let Kind::ConsistentHash(buckets) = &self.kind else { return };
+        for (target, weight) in buckets.weights() {
+            out(HostRecord::HashTarget { exchange: name.clone(), target: target.clone().into(), weight });
+        }
+    }
+
+    /// `None` for an exchange of another type.
+    pub fn restore_hash_target(&mut self, target: Target, weight: u32) -> Option<()> {
+        let Kind::ConsistentHash(buckets) = &mut self.kind else { return None };
+        buckets.push(target, weight);
+        Some(())
+    }
+
+    pub fn is_plugin_type(&self) -> bool {
+        matches!(self.kind, Kind::Plugin)
+    }
+
+    pub fn delays(&self) -> bool {
+        *self.definition.kind == *DELAYING.as_bytes()
+    }
+
+    pub fn is_unused(&self) -> bool {
+        self.bindings.is_empty()
+    }
+
+    pub fn bindings(&self) -> impl Iterator<Item = (&Name, &Target, &Table)> {
+        self.bindings.keys().map(|(key, target, arguments)| (key, target, arguments))
+    }
+
+    fn bound_with<'a, 'k>(&'a self, key: &'k [u8]) -> impl Iterator<Item = &'a Target> + use<'a, 'k> {
+        let onward = self.bindings.iter_from(move |(other, ..)| **other < *key);
+        onward.take_while(move |((other, ..), ())| **other == *key).map(|((_, target, _), ())| target)
+    }
+
+    pub fn bind(&mut self, key: Name, target: Target, arguments: Table) -> Result<(), Fault> {
+        match &mut self.kind {
+            Kind::Headers(_) => _ = HeadersMode::of(arguments.view())?,
+            Kind::ConsistentHash(buckets) => buckets.add(&target, &key)?,
+            Kind::Direct | Kind::Fanout | Kind::Topic(_) | Kind::Plugin => {}
+        }
+        self.insert_binding(key, target, arguments);
+        Ok(())
+    }
+
+    /// Adds a binding that has been checked, and whose share of a consistent hash is seen to.
+    pub fn insert_binding(&mut self, key: Name, target: Target, arguments: Table) {
+        let binding = (key, target, arguments);
+        if self.bindings.contains_key(&binding) {
+            return;
+        }
+        let (key, target, arguments) = &binding;
+        match &mut self.kind {
+            Kind::Topic(topics) => topics.insert(key),
+            Kind::Headers(index) => index.insert(target, arguments.view()),
+            Kind::ConsistentHash(buckets) => buckets.count_binding(target),
+            Kind::Direct | Kind::Fanout | Kind::Plugin => {}
+        }
+        self.bindings.add(binding);
+    }
+
+    /// Whether there was such a binding.
+    pub fn unbind(&mut self, key: &Name, target: &Target, arguments: Table) -> bool {
+        let binding = (key.clone(), target.clone(), arguments);
+        if self.bindings.remove(&binding).is_none() {
+            return false;
+        }
+        let is_key_in_use = self.bound_with(key).next().is_some();
+        match &mut self.kind {
+            Kind::Topic(topics) if !is_key_in_use => topics.remove(key),
+            Kind::Headers(index) => index.remove(target, binding.2.view()),
+            Kind::ConsistentHash(buckets) => buckets.forget_binding(target),
+            Kind::Direct | Kind::Fanout | Kind::Topic(_) | Kind::Plugin => {}
+        }
+        true
+    }
+
+    /// Whether two messages with one routing key may go different ways.
+    pub fn reads_properties(&self) -> bool {
+        matches!(self.kind, Kind::Headers(_))
+            || matches!(&self.kind, Kind::ConsistentHash(buckets) if buckets.reads_properties())
+    }
+
+    /// Reports each matching target, perhaps more than once.
+    pub fn route<'a, 'k>(
+        &'a self,
+        message: &Message,
+        keys: impl Iterator<Item = &'k [u8]>,
+        steps: &mut Steps,
+        mut found: impl FnMut(&'a Target),
+    ) {
+        let mut follow = |key: &[u8], steps: &mut Steps| {
+            steps.look_up(1);
+            self.bound_with(key).for_each(|target| found(steps.follow(target)));
+        };
+        match &self.kind {
+            Kind::Direct => keys.for_each(|key| follow(key, steps)),
+            Kind::Topic(topics) => {
+                let patterns: BTreeSet<_> = keys.flat_map(|key| topics.matches(key, steps)).collect();
+                patterns.into_iter().for_each(|pattern| follow(pattern, steps));
+            }
+            Kind::Fanout => self.bindings().for_each(|(_, target, _)| found(steps.follow(target))),
+            Kind::Headers(index) => index.matches(message.parsed_properties().headers(), steps, found),
+            Kind::ConsistentHash(buckets) => {
+                steps.look_up(4 + message.properties.len() / 128);
+                buckets.pick(message).into_iter().for_each(found);
+            }
+            Kind::Plugin => {}
+        }
+    }
+
+    /// A consistent hash moves all its later buckets.
+    pub fn cost_of_unbinding(&self) -> u64 {
+        if let Kind::ConsistentHash(buckets) = &self.kind { buckets.target_count() / 8 } else { 0 }
+    }
+}

@@ -1,0 +1,126 @@
+//! Declaring and deleting exchanges.
+
+use super::exchange::{DELAYED_TYPE, Exchange};
+use super::target::Target;
+use super::{Topology, UNBINDING_COST};
+use crate::amqp091::Table;
+use crate::log::ExchangeDefinition;
+use crate::machine::arguments::{Shape, check_same, refuse_reserved};
+use crate::machine::collections::SharedMap;
+use crate::machine::{Answer, Change, Step, arguments};
+use crate::{Code, Fault, Name};
+use std::sync::Arc;
+
+const ARGUMENTS: &[(&str, Shape)] = &[("alternate-exchange", Shape::Name), (DELAYED_TYPE, Shape::Name)];
+
+fn standard_exchanges() -> SharedMap<Name, Arc<Exchange>> {
+    let standard = |(name, kind, internal): (&str, &str, bool)| {
+        let (kind, arguments) = (kind.into(), Table::default());
+        let definition = ExchangeDefinition { kind, durable: true, auto_delete: false, internal, arguments };
+        Some((name.into(), Arc::new(Exchange::new(name, definition, false).ok()?)))
+    };
+    let exchanges = [
+        ("amq.direct", "direct", false),
+        ("amq.fanout", "fanout", false),
+        ("amq.topic", "topic", false),
+        ("amq.headers", "headers", false),
+        ("amq.match", "headers", false),
+        ("amq.rabbitmq.log", "topic", true),
+        ("amq.rabbitmq.trace", "topic", true),
+    ];
+    let mut all = SharedMap::default();
+    exchanges.into_iter().filter_map(standard).for_each(|(name, exchange)| _ = all.insert(name, exchange));
+    all
+}
+
+pub(super) fn refuse_default(name: &[u8]) -> Result<(), Fault> {
+    if name.is_empty() {
+        return Err(Code::AccessRefused.because("operation not permitted on the default exchange"));
+    }
+    Ok(())
+}
+
+impl Topology {
+    pub(in crate::machine) fn standard() -> Self {
+        Self { exchanges: standard_exchanges(), ..Self::default() }
+    }
+
+    /// In order, without the default exchange.
+    pub fn exchanges(&self) -> impl Iterator<Item = (&Name, &ExchangeDefinition)> {
+        self.exchanges.iter().map(|(name, exchange)| (name, &exchange.definition))
+    }
+
+    pub fn exchange_definition(&self, name: &[u8]) -> Option<&ExchangeDefinition> {
+        self.exchanges.get(name).map(|exchange| &exchange.definition)
+    }
+
+    pub(in crate::machine) fn is_plugin_type(&self, name: &[u8]) -> bool {
+        self.exchanges.get(name).is_some_and(|exchange| exchange.is_plugin_type())
+    }
+
+    /// No plugin can be asked about a message that is already in the machine.
+    pub(in crate::machine) fn refuse_plugin_exchange(&self, name: Option<&[u8]>, role: &str) -> Result<(), Fault> {
+        match name.filter(|name| self.is_plugin_type(name)) {
+            Some(name) => Err(Code::PreconditionFailed
+                .because(format!("exchange '{}' is of a plugin's type, so it cannot be {role}", Name::from(name)))),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn exchange(&self, name: &[u8]) -> Result<&Exchange, Fault> {
+        let missing = || Code::NotFound.because(format!("no exchange '{}'", Name::from(name)));
+        self.exchanges.get(name).map(Arc::as_ref).ok_or_else(missing)
+    }
+
+    pub(in crate::machine) fn declare_exchange(
+        &mut self,
+        name: Name,
+        definition: ExchangeDefinition,
+        has_plugin: bool,
+        step: &mut Step,
+    ) -> Result<Answer, Fault> {
+        let what = format!("exchange '{name}'");
+        let mut exchange = Exchange::new(&what, definition, has_plugin)?;
+        refuse_default(&name)?;
+        let new = &exchange.definition;
+        if let Some(old) = self.exchanges.get(&name).map(|existing| &existing.definition) {
+            check_same(&what, "type", &new.kind, &old.kind)?;
+            check_same(&what, "durable", new.durable, old.durable)?;
+            check_same(&what, "auto_delete", new.auto_delete, old.auto_delete)?;
+            check_same(&what, "internal", new.internal, old.internal)?;
+            arguments::check_same_arguments(&what, &new.arguments, &old.arguments, ARGUMENTS)?;
+        } else {
+            refuse_reserved("exchange", &name)?;
+            arguments::check(&what, &new.arguments, ARGUMENTS)?;
+            let alternate = new.arguments.get("alternate-exchange").and_then(|name| name.as_string());
+            self.refuse_plugin_exchange(alternate, "an alternate exchange")?;
+            self.note(Change::ExchangeDeclared { name: name.clone(), kind: new.kind.clone() });
+            exchange.alternate = self.policies_for_exchange(&name).alternate_exchange(&name, &new.arguments);
+            step.cost += self.policies.cost();
+            self.exchanges.insert(name, Arc::new(exchange));
+        }
+        Ok(Answer::Done)
+    }
+
+    pub(in crate::machine) fn check_exchange(&self, name: &Name) -> Result<Answer, Fault> {
+        refuse_default(name)?;
+        self.exchange(name).map(|_| Answer::Done)
+    }
+
+    pub(in crate::machine) fn delete_exchange(
+        &mut self,
+        name: Name,
+        if_unused: bool,
+        step: &mut Step,
+    ) -> Result<Answer, Fault> {
+        refuse_default(&name)?;
+        refuse_reserved("exchange", &name)?;
+        if if_unused && self.exchanges.get(&name).is_some_and(|exchange| !exchange.is_unused()) {
+            return Err(Code::PreconditionFailed.because(format!("exchange '{name}' in use")));
+        }
+        let count = self.bindings_from(&name).count() + self.bindings_to(&Target::Exchange(name.clone())).count();
+        step.cost += count as u64 * UNBINDING_COST;
+        self.remove_exchanges(vec![name]);
+        Ok(Answer::Done)
+    }
+}

@@ -1,0 +1,71 @@
+//! The topology of a virtual host: its exchanges, bindings and policies, and routing by them.
+//!
+//! Routing only names queues and never changes one, so that the two could be put on different logs.
+
+mod bindings;
+mod delayed;
+mod exchange;
+mod exchanges;
+mod hashing;
+mod headers;
+mod policies;
+mod policy_change;
+mod records;
+mod route;
+mod steps;
+mod target;
+mod topic;
+
+pub use bindings::UNBINDING_COST;
+pub use exchange::BUILT_IN_EXCHANGE_TYPES;
+pub use route::{Route, no_route};
+pub use target::Target;
+
+use super::collections::{SharedMap, SharedSet};
+use super::step::Step;
+use super::{Change, Notice};
+use crate::{LogTime, Name};
+use std::sync::Arc;
+
+/// The work of each change to the topology.
+const CHANGE_COST: u64 = 64;
+
+#[derive(Clone, Debug, Default)]
+pub struct Topology {
+    exchanges: SharedMap<Name, Arc<exchange::Exchange>>,
+    /// Every binding again, by its target.
+    inbound: SharedSet<(Target, target::Bound)>,
+    postponed: delayed::Postponed,
+    policies: policies::Policies,
+    renewal: Option<policy_change::Renewal>,
+    /// Counts the changes to queues, exchanges, bindings and policies.
+    version: u64,
+    /// The changes that are announced at the end of the entry.
+    changes: Vec<Change>,
+    /// The work of the changes since it was last taken.
+    cost: u64,
+}
+
+impl Topology {
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub(super) fn note(&mut self, change: Change) {
+        (self.version, self.cost) = (self.version + 1, self.cost + CHANGE_COST);
+        self.changes.push(change);
+    }
+
+    pub(super) fn take_cost(&mut self) -> u64 {
+        std::mem::take(&mut self.cost)
+    }
+
+    pub(super) fn announce_changes(&mut self, step: &mut Step) {
+        self.changes.drain(..).for_each(|change| step.effects.announce(Notice::Topology(change)));
+    }
+
+    /// When an entry is next needed, for a delayed message or to go on with a change of policy.
+    pub(super) fn next_deadline(&self) -> Option<LogTime> {
+        self.renewal.as_ref().map(|_| LogTime(0)).or_else(|| self.postponed.next_due())
+    }
+}

@@ -1,0 +1,173 @@
+//! Which policies apply to what.
+
+use super::Topology;
+use crate::amqp091::Table;
+use crate::checkpoint::HostRecord;
+use crate::log::{AppliesTo, Policy, PolicyKind, QueueDefinition};
+use crate::machine::arguments::Shape;
+use crate::machine::collections::SharedMap;
+use crate::machine::queue::{COMPARED, Settings, UNCOMPARED};
+use crate::{Code, Fault, Name};
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+/// What only the declaration can choose, since a queue cannot change it while it holds messages or has consumers.
+const FIXED: [&[u8]; 2] = [b"max-priority", b"single-active-consumer"];
+
+const OF_POLICIES_ONLY: [(&str, Shape); 4] = [
+    ("alternate-exchange", Shape::Name),
+    ("federation-upstream", Shape::Name),
+    ("federation-upstream-set", Shape::Name),
+    ("federation-upstream-pattern", Shape::Name),
+];
+
+const ONLY_CHECKED: [&[u8]; 7] = [
+    b"queue-type",
+    b"queue-mode",
+    b"queue-version",
+    b"queue-leader-locator",
+    b"quorum-initial-group-size",
+    b"max-in-memory-length",
+    b"max-in-memory-bytes",
+];
+
+/// What a release of RabbitMQ, or a plugin that came with it, has taken in a policy, and means nothing here.
+const OF_RABBITMQ_ONLY: [&str; 13] = [
+    "ha-mode",
+    "ha-params",
+    "ha-sync-mode",
+    "ha-sync-batch-size",
+    "ha-promote-on-shutdown",
+    "ha-promote-on-failure",
+    "queue-master-locator",
+    "initial-cluster-size",
+    "target-group-size",
+    "stream-filter-size-bytes",
+    "consumer-disconnected-timeout",
+    "shards-per-node",
+    "routing-key",
+];
+/// These are only arguments, here and in RabbitMQ.
+const NOT_OF_POLICIES: [&str; 4] =
+    ["queue-type", "quorum-initial-group-size", "max-priority", "single-active-consumer"];
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Policies {
+    all: SharedMap<(PolicyKind, Name), Arc<Policy>>,
+    /// Of matching a name against all of them.
+    matching_cost: u64,
+    /// The machine's format version, on which the meaning of a key or an argument depends.
+    pub version: u32,
+}
+
+impl Policy {
+    /// The keys that a new policy may have, beside plugins'. The machine takes any, since stored policies have others.
+    pub fn known_keys() -> impl Iterator<Item = &'static str> {
+        let own =
+            COMPARED.iter().chain(UNCOMPARED).chain(&OF_POLICIES_ONLY).map(|(name, _)| name.trim_start_matches("x-"));
+        own.filter(|key| !NOT_OF_POLICIES.contains(key)).chain(OF_RABBITMQ_ONLY)
+    }
+
+    /// Those that are only remembered, since nothing here acts on them.
+    pub fn idle_keys(&self) -> impl Iterator<Item = &[u8]> {
+        let keys = self.definition.view().iter().map(|(key, _)| key);
+        keys.filter(|key| ONLY_CHECKED.contains(key) || matches!(shape_of(key), None | Some(Shape::OfStreams)))
+    }
+
+    pub fn check(&self, kind: PolicyKind) -> Result<(), Fault> {
+        let invalid = |cause: String| Code::PreconditionFailed.because(format!("invalid policy: {cause}"));
+        self.pattern.check().map_err(|cause| invalid(format!("its pattern: {cause}")))?;
+        for (key, value) in self.definition.view().iter() {
+            let Some(shape) = shape_of(key) else { continue };
+            let checked = match shape {
+                Shape::OfStreams => Ok(()),
+                _ if FIXED.contains(&key) => Err("only a queue's arguments can set it".into()),
+                Shape::Name if kind == PolicyKind::Operator => Err("an operator policy cannot set it".into()),
+                shape => shape.check(value),
+            };
+            checked.map_err(|cause| invalid(format!("key '{}': {cause}", Name::from(key))))?;
+        }
+        Ok(())
+    }
+}
+
+fn shape_of(key: &[u8]) -> Option<Shape> {
+    let mut known = COMPARED.iter().chain(UNCOMPARED).chain(&OF_POLICIES_ONLY);
+    known.find(|(name, _)| name.trim_start_matches("x-").as_bytes() == key).map(|(_, shape)| *shape)
+}
+
+type Named<'a> = (&'a Name, &'a Policy);
+
+impl Policies {
+    pub fn save(&self, out: &mut dyn FnMut(HostRecord)) {
+        for ((kind, name), policy) in self.all.iter() {
+            out(HostRecord::Policy { kind: *kind, name: name.clone(), policy: Policy::clone(policy) });
+        }
+    }
+
+    pub fn get(&self, key: &(PolicyKind, Name)) -> Option<&Policy> {
+        self.all.get(key).map(Arc::as_ref)
+    }
+
+    /// `None` deletes it.
+    pub fn set(&mut self, key: (PolicyKind, Name), policy: Option<Policy>) {
+        self.matching_cost -= self.all.remove(&key).map_or(0, |old| old.pattern.cost());
+        if let Some(policy) = policy {
+            self.matching_cost += policy.pattern.cost();
+            self.all.insert(key, policy.into());
+        }
+    }
+
+    /// Of working out one queue's settings.
+    pub fn cost(&self) -> u64 {
+        32 + self.matching_cost
+    }
+    pub fn settings(&self, name: &[u8], definition: &QueueDefinition) -> Settings {
+        let policies = self.of_queue(name, definition).map(|it| it.map(|(_, policy)| &policy.definition));
+        Settings::of(definition, policies, self.version)
+    }
+
+    pub fn alternate_exchange(&self, name: &[u8], arguments: &Table) -> Option<Name> {
+        [Some(arguments), self.of_exchange(name).map(|(_, policy)| &policy.definition)]
+            .into_iter()
+            .find_map(|table| table?.get("alternate-exchange")?.as_string())
+            .filter(|name| !name.is_empty())
+            .map(Name::from)
+    }
+
+    fn of_queue(&self, name: &[u8], definition: &QueueDefinition) -> [Option<Named<'_>>; 2] {
+        let own_kind = if definition.is_quorum() { AppliesTo::QuorumQueues } else { AppliesTo::ClassicQueues };
+        let targets = [AppliesTo::All, AppliesTo::Queues, own_kind];
+        [PolicyKind::Operator, PolicyKind::User].map(|kind| self.best(kind, &targets, name))
+    }
+
+    fn of_exchange(&self, name: &[u8]) -> Option<Named<'_>> {
+        self.best(PolicyKind::User, &[AppliesTo::All, AppliesTo::Exchanges], name)
+    }
+
+    fn of_kind(&self, kind: PolicyKind) -> impl Iterator<Item = Named<'_>> {
+        self.all.iter().filter(move |((found, _), _)| *found == kind).map(|((_, name), policy)| (name, &**policy))
+    }
+
+    /// Of equals, the first by name.
+    fn best(&self, kind: PolicyKind, targets: &[AppliesTo], name: &[u8]) -> Option<Named<'_>> {
+        let matching =
+            self.of_kind(kind).filter(|(_, it)| targets.contains(&it.applies_to) && it.pattern.matches(name));
+        matching.min_by_key(|(_, policy)| Reverse(policy.priority))
+    }
+}
+
+impl Topology {
+    pub fn policies(&self, kind: PolicyKind) -> impl Iterator<Item = Named<'_>> {
+        self.policies.of_kind(kind)
+    }
+
+    /// The operator's and the user's.
+    pub fn policies_of_queue(&self, name: &[u8], definition: &QueueDefinition) -> [Option<Named<'_>>; 2] {
+        self.policies.of_queue(name, definition)
+    }
+
+    pub fn policy_of_exchange(&self, name: &[u8]) -> Option<Named<'_>> {
+        self.policies.of_exchange(name)
+    }
+}

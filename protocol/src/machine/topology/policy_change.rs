@@ -1,0 +1,150 @@
+//! Giving exchanges and queues their new settings after a change of policy, over as many entries as that takes.
+
+use super::Topology;
+use super::policies::Policies;
+use crate::checkpoint::HostRecord;
+use crate::log::{Policy, PolicyKind, QueueDefinition};
+use crate::machine::Step;
+use crate::machine::queue::{Queue, Queues, Settings};
+use crate::{Fault, LogTime, Name, QueueId};
+use std::sync::Arc;
+
+/// The exchanges come first, and each kind in order. Those that it has not reached go by the policies of before.
+#[derive(Clone, Debug)]
+pub(super) struct Renewal {
+    changed: (PolicyKind, Name),
+    before: Policies,
+    /// Absent once all have been reached.
+    next_exchange: Option<Name>,
+    next_queue: QueueId,
+}
+
+impl Renewal {
+    pub fn save(&self) -> HostRecord {
+        let (Self { next_exchange, next_queue, .. }, (kind, name)) = (self.clone(), self.changed.clone());
+        let before = self.before.get(&self.changed).cloned();
+        HostRecord::PolicyChange { kind, name, before, next_exchange, next_queue }
+    }
+
+    /// `policies` are those after the change.
+    pub fn restored(
+        policies: &Policies,
+        (changed, policy): ((PolicyKind, Name), Option<Policy>),
+        next_exchange: Option<Name>,
+        next_queue: QueueId,
+    ) -> Self {
+        let mut before = policies.clone();
+        before.set(changed.clone(), policy);
+        Self { changed, before, next_exchange, next_queue }
+    }
+
+    /// Whether the name matches the policy as it was or as it is. If not, nothing changes for it.
+    fn concerns(&self, after: &Policies, name: &[u8], step: &mut Step) -> bool {
+        let patterns = [&self.before, after].into_iter().filter_map(|it| Some(&it.get(&self.changed)?.pattern));
+        let concerns = patterns.inspect(|it| _ = step.goes_on_after(it.cost())).any(|pattern| pattern.matches(name));
+        step.goes_on_after(if concerns { after.cost() } else { 1 });
+        concerns
+    }
+}
+
+impl Topology {
+    /// What the arguments and the policies come to for a queue that is being added.
+    pub(in crate::machine) fn settings_for(&self, id: QueueId, name: &Name, definition: &QueueDefinition) -> Settings {
+        self.renewal
+            .as_ref()
+            .filter(|it| id >= it.next_queue)
+            .map_or(&self.policies, |it| &it.before)
+            .settings(name, definition)
+    }
+
+    /// The work of finding those settings.
+    pub(in crate::machine) fn cost_of_settings(&self) -> u64 {
+        self.policies.cost()
+    }
+
+    pub(in crate::machine) fn format_version(&self) -> u32 {
+        self.policies.version
+    }
+
+    pub(in crate::machine) fn is_renewing(&self) -> bool {
+        self.renewal.is_some()
+    }
+
+    pub(super) fn policies_for_exchange(&self, name: &Name) -> &Policies {
+        let is_ahead = |renewal: &&Renewal| renewal.next_exchange.as_ref().is_some_and(|next| name >= next);
+        self.renewal.as_ref().filter(is_ahead).map_or(&self.policies, |it| &it.before)
+    }
+
+    pub(in crate::machine) fn set_policy(
+        &mut self,
+        queues: &mut Queues,
+        changed: (PolicyKind, Name),
+        policy: Option<Policy>,
+        step: &mut Step,
+    ) -> Result<(), Fault> {
+        policy.iter().try_for_each(|policy| policy.check(changed.0))?;
+        // What follows looks at every queue, and definitions are imported again at each start.
+        if self.policies.get(&changed) == policy.as_ref() {
+            return Ok(());
+        }
+        step.ask_for_all_work();
+        self.go_on_renewing(queues, step);
+        self.version += 1;
+        let before = self.policies.clone();
+        self.policies.set(changed.clone(), policy);
+        self.renewal = Some(Renewal { changed, before, next_exchange: Some(Name::default()), next_queue: QueueId(0) });
+        self.go_on_renewing(queues, step);
+        Ok(())
+    }
+
+    /// For as long as the step's work lasts.
+    pub(in crate::machine) fn go_on_renewing(&mut self, queues: &mut Queues, step: &mut Step) {
+        let Some(mut renewal) = self.renewal.take() else { return };
+        while step.goes_on_after(0) {
+            if let Some(first) = renewal.next_exchange.take() {
+                let mut names = self.exchanges.iter_from(|name| *name < first).map(|(name, _)| name.clone());
+                let (name, next) = (names.next(), names.next());
+                drop(names);
+                renewal.next_exchange = next;
+                if let Some(name) = name.filter(|name| renewal.concerns(&self.policies, name, step)) {
+                    self.renew_exchange(&name);
+                }
+                continue;
+            }
+            let first = renewal.next_queue;
+            let Some((id, queue)) = queues.iter_from(first).next() else { return };
+            renewal.next_queue = QueueId(id.0 + 1);
+            if renewal.concerns(&self.policies, queue.name(), step) {
+                self.renew_queue(queues, id, step.now);
+            }
+        }
+        self.renewal = Some(renewal);
+    }
+
+    /// Gives every queue the settings that it would have in this version, as it does when a checkpoint is read.
+    pub(in crate::machine) fn set_version(&mut self, queues: &mut Queues, version: u32, now: LogTime) {
+        self.policies.version = version;
+        if self.renewal.take().is_some() {
+            Vec::from_iter(self.exchanges.keys().cloned()).iter().for_each(|name| self.renew_exchange(name));
+        }
+        Vec::from_iter(queues.iter().map(|(id, _)| id)).into_iter().for_each(|id| self.renew_queue(queues, id, now));
+    }
+
+    fn renew_exchange(&mut self, name: &Name) {
+        let Some(exchange) = self.exchanges.get_mut(name) else { return };
+        let alternate = self.policies.alternate_exchange(name, &exchange.definition.arguments);
+        if exchange.alternate != alternate {
+            Arc::make_mut(exchange).alternate = alternate;
+        }
+    }
+
+    fn renew_queue(&self, queues: &mut Queues, id: QueueId, now: LogTime) {
+        let renewed =
+            |it: &Queue| Some(self.policies.settings(it.name(), it.definition())).filter(|new| new != it.settings());
+        if let Some(settings) = queues.get(id).and_then(renewed)
+            && let Some(queue) = queues.change(id)
+        {
+            queue.set_settings(settings, now);
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Which queues a message goes to.
+
+use super::Topology;
+use super::steps::Steps;
+use super::target::Target;
+use crate::limits::ROUTING_STEPS_MAX;
+use crate::log::{Message, Publish};
+use crate::machine::Step;
+use crate::machine::queue::{Offer, Queues};
+use crate::{Code, Fault, LogTime, Name, QueueId};
+use std::collections::BTreeSet;
+
+/// A direct exchange takes this many, which a message's bytes pay for. Each further step is a unit of work.
+const USUAL_STEPS: u64 = 17;
+
+/// The queues of the last message, which the next one usually shares.
+pub struct Route<'a> {
+    /// The exchange and key that led to `queues`, if nothing else had a say.
+    address: Option<(&'a [u8], &'a [u8])>,
+    pub queues: Vec<QueueId>,
+    /// The exchange that a client named is an `x-delayed-message` one.
+    delays: bool,
+    /// Those of the queues to which the way leads through such an exchange.
+    pub behind_delays: BTreeSet<QueueId>,
+    steps: Steps,
+}
+
+/// Why a message that has to reach a queue cannot.
+pub fn no_route(message: &Message) -> String {
+    let [exchange, key] = [message.exchange, message.routing_key].map(Name::from);
+    if exchange.is_empty() {
+        format!("no queue '{key}'")
+    } else {
+        format!("exchange '{exchange}' routes the key '{key}' to no queue")
+    }
+}
+
+impl Route<'_> {
+    pub fn new(step: &Step) -> Self {
+        let steps = Steps { taken: 0, is_limited: step.is_bounded };
+        Self { address: None, queues: Vec::new(), delays: false, behind_delays: BTreeSet::new(), steps }
+    }
+
+    /// Those that finding the queues has taken, once.
+    #[inline]
+    pub fn take_steps(&mut self) -> u64 {
+        std::mem::take(&mut self.steps.taken)
+    }
+
+    #[inline]
+    pub fn take_cost(&mut self) -> u64 {
+        self.take_steps().saturating_sub(USUAL_STEPS)
+    }
+
+    fn check_steps(&self) -> Result<(), Fault> {
+        let cause = || format!("routing the message takes more than the limit of {ROUTING_STEPS_MAX} steps");
+        if self.steps.are_spent() { Err(Code::PreconditionFailed.because(cause())) } else { Ok(()) }
+    }
+    /// Whether the message waits in its exchange, to be routed afresh when it is due.
+    #[inline]
+    pub fn keeps(&self, offer: &Offer, now: LogTime) -> bool {
+        self.delays && offer.arrival.due > now
+    }
+
+    /// To be called whenever the topology may have changed.
+    pub fn forget(&mut self) {
+        self.address = None;
+    }
+}
+
+impl Topology {
+    #[inline]
+    pub(in crate::machine) fn route_from_client<'a>(
+        &self,
+        queues: &Queues,
+        publish: &Publish<'a>,
+        route: &mut Route<'a>,
+    ) -> Result<(), Fault> {
+        let message = &publish.message;
+        if route.address == Some((message.exchange, message.routing_key)) && !message.has_copies() {
+            return Ok(());
+        }
+        let exchange = (!message.exchange.is_empty()).then(|| self.exchange(message.exchange)).transpose()?;
+        route.delays = exchange.is_some_and(|exchange| exchange.delays());
+        let name = || Name::from(message.exchange);
+        if exchange.is_some_and(|exchange| exchange.definition.internal) {
+            return Err(Code::AccessRefused.because(format!("cannot publish to internal exchange '{}'", name())));
+        }
+        let Some(exchange) = exchange.filter(|exchange| exchange.is_plugin_type()) else {
+            self.route(queues, message, route);
+            return route.check_steps();
+        };
+        let chosen = publish.chosen.ok_or_else(|| {
+            let (name, kind) = (name(), &exchange.definition.kind);
+            Code::PreconditionFailed
+                .because(format!("exchange '{name}' is of type '{kind}', for which this node has no plugin"))
+        })?;
+        route.queues.clear();
+        route.queues.extend(chosen.filter_map(|name| queues.id_of(name)));
+        if route.queues.is_empty() {
+            // It matches nothing here, and so goes on to the alternate exchange.
+            self.route(queues, message, route);
+        }
+        route.forget();
+        route.check_steps()
+    }
+
+    /// Each exchange is passed once, so bindings may form cycles. One that is missing leads nowhere, and so does a way that takes too many steps.
+    pub(in crate::machine) fn route<'a>(&self, queues: &Queues, message: &Message<'a>, route: &mut Route<'a>) {
+        let mut copies = if message.has_copies() {
+            message.copy_keys("CC").chain(message.copy_keys("BCC")).collect()
+        } else {
+            Vec::new()
+        };
+        copies.sort_unstable();
+        copies.dedup();
+        route.steps.taken = 0;
+        let keys = || std::iter::once(message.routing_key).chain(copies.iter().copied());
+        route.address = copies.is_empty().then_some((message.exchange, message.routing_key));
+        route.queues.clear();
+        route.behind_delays.clear();
+        let (mut next, mut pending, mut passed) = (Some((message.exchange, false)), Vec::new(), BTreeSet::new());
+        while let Some((name, is_delayed)) = next.filter(|_| !route.steps.are_spent()) {
+            route.steps.look_up(1 + copies.len());
+            if name.is_empty() {
+                route.queues.extend(keys().filter_map(|key| queues.id_of(key)));
+            } else if let Some(exchange) = self.exchanges.get(name) {
+                let is_delayed = is_delayed || exchange.delays();
+                let mut go_on = |name| {
+                    if name != message.exchange && passed.insert(name) {
+                        pending.push((name, is_delayed));
+                    }
+                };
+                let mut is_routed = false;
+                exchange.route(message, keys(), &mut route.steps, |target| {
+                    is_routed = true;
+                    match target {
+                        Target::Queue(id) => {
+                            route.queues.push(*id);
+                            route.behind_delays.extend(is_delayed.then_some(*id));
+                        }
+                        Target::Exchange(name) => go_on(&**name),
+                    }
+                });
+                exchange.alternate.iter().filter(|_| !is_routed).for_each(|name| go_on(&**name));
+                route.address = route.address.filter(|_| !exchange.reads_properties());
+            }
+            next = pending.pop();
+        }
+        if route.steps.are_spent() {
+            (route.address, route.queues) = (None, Vec::new());
+        }
+        route.queues.sort_unstable();
+        route.queues.dedup();
+    }
+}
