@@ -1,9 +1,10 @@
 //! Between AMQP's tables and JSON.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use lockstep_actors::handles::{self, Error, fields_of, table_of};
-use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{self, Table, TableRef};
+use lockstep_actors::handles;
+use lockstep_actors::handles::{Error, fields_of, table_of};
+use lockstep_protocol::message::{Table, TableRef};
+use lockstep_protocol::{Name, message as stored};
 use serde_json::{Map, Value};
 
 pub(crate) fn of_table(table: TableRef) -> Value {
@@ -30,7 +31,7 @@ pub(crate) fn as_arguments(table: TableRef) -> Table {
         table.iter().map(|(name, it)| (bytes(name), it, (it.kind() == b'S').then(|| bytes(it.as_bytes())))).collect();
     fields
         .iter()
-        .map(|(name, value, text)| (&**name, text.as_ref().map_or(*value, |it| amqp091::Value::of(b'S', it))))
+        .map(|(name, value, text)| (&**name, text.as_ref().map_or(*value, |it| stored::Value::of(b'S', it))))
         .collect()
 }
 

@@ -32,8 +32,8 @@ pub(crate) fn messages(count: u64) -> String {
 /// The known word that was probably meant.
 #[cfg(feature = "cli")]
 pub(crate) fn closest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let likeness = |known: &str| strsim::jaro_winkler(word, known);
-    known.max_by(|left, right| likeness(left).total_cmp(&likeness(right))).filter(|best| likeness(best) > 0.7)
+    let similarity = |known: &str| strsim::jaro_winkler(word, known);
+    known.max_by(|left, right| similarity(left).total_cmp(&similarity(right))).filter(|best| similarity(best) > 0.7)
 }
 
 /// What is to be added to a complaint about a line, if a character in it is not what it looks like.

@@ -24,17 +24,18 @@ mod cluster;
 mod runtime;
 mod shared;
 
-pub use auth::{GUEST, Visitor};
+pub use auth::{Authenticated, GUEST};
 pub use channel::is_channel;
 pub use lockstep_protocol::peer::Status;
 pub use node::Node;
 pub use root::Listeners;
 pub use runtime::{
-    Acceptor, BoxFuture, End, Lobby, OsPlatform, Pass, Platform, Socket, Stay, Ticket, Tls, Visitors, family, kill_tree,
+    Acceptor, BoxFuture, End, Evictable, Eviction, OsPlatform, PendingHandshakes, PendingSocket, Platform, PortKind,
+    Socket, Tls, family, kill_tree,
 };
 pub use shared::credentials::{Refusal, check_hash, is_hash_of};
+pub use shared::hooks::Extensions;
 pub use shared::meters::{Histogram, Meters};
-pub use shared::ports::Extensions;
 #[cfg(feature = "next-version")]
 pub use shared::settings::RUNS_NEXT_VERSION;
 pub use shared::settings::{Cluster, Member, Secret, Settings};

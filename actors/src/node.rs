@@ -6,7 +6,7 @@ use crate::operator::Operator;
 use crate::plugin::Registered;
 use crate::root::{Listeners, Root};
 use crate::runtime::Watched;
-use crate::shared::context::{Census, Context, Directory, Peers};
+use crate::shared::context::{ClientTable, Context, Directory, Peers};
 use crate::shared::credentials::Passwords;
 use crate::{Platform, Settings, kill_tree};
 use lockstep_protocol::GroupId;
@@ -22,7 +22,7 @@ use tokio::time::timeout;
 /// How long a stopping node waits for its clients to take their leave, and for their last acks to be committed.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
-const GROUPS_IN_UPKEEP_MAX: usize = 8;
+const GROUPS_IN_HOUSEKEEPING_MAX: usize = 8;
 
 pub struct Node {
     context: Arc<Context>,
@@ -47,12 +47,12 @@ impl Node {
             history_lost: history_lost.into(),
             members: Watched::new(Arc::new(members)),
             is_drained: false.into(),
-            visits: Default::default(),
+            relayed_clients: Default::default(),
             peers: Peers::default(),
             opening: Semaphore::new(1),
-            upkeep: Semaphore::new(GROUPS_IN_UPKEEP_MAX),
+            housekeeping: Semaphore::new(GROUPS_IN_HOUSEKEEPING_MAX),
             alarms: Default::default(),
-            census: Census::new(settings.connections_max),
+            client_table: ClientTable::new(settings.connections_max),
             passwords: Passwords::new(&*platform),
             throttle: Default::default(),
             meters: Default::default(),
@@ -77,7 +77,7 @@ impl Node {
                 directory.replicas.get(&group).is_some_and(|it| it.is_serving())
                     || directory.stopped.contains_key(&group)
             };
-            let mut placements = directory.registry.as_ref()?.layout.placements.iter();
+            let mut placements = directory.metadata.as_ref()?.placements.groups.iter();
             placements.all(|(group, placement)| !placement.is_home(self.context.id) || serves(*group)).then_some(())
         };
         self.context.directory.wait(all_serve).await;
@@ -114,7 +114,7 @@ impl Node {
 
     /// Hands its leaderships on, closes the clients' connections, stops every actor and releases the data directory.
     pub async fn shutdown(&self) {
-        membership::step_aside(&self.context).await;
+        membership::transfer_leadership(&self.context).await;
         // A handle sends its last requests on when its task next runs, and a dismissed channel would not take them.
         self.context.sessions.flush_all();
         self.context.directory.update(|directory| directory.is_stopping = true);
@@ -126,7 +126,7 @@ impl Node {
             for replica in &replicas {
                 replica.clients_gone().await;
             }
-            self.context.visits.ended().await;
+            self.context.relayed_clients.ended().await;
         };
         if timeout(SHUTDOWN_GRACE / 2, clients_gone()).await.is_err() {
             // Acks may be waiting behind a publish that some plugin has yet to see.

@@ -18,12 +18,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 /// Supervises actors that are not restarted, since each belongs to a client.
-struct Nursery {
+struct TemporarySupervisor {
     kind: &'static str,
     siblings: Siblings,
 }
 
-impl Behaviour for Nursery {
+impl Behaviour for TemporarySupervisor {
     type Message = Infallible;
 
     async fn handle(&mut self, _: Infallible) {}
@@ -62,19 +62,20 @@ impl Root {
             resource_watch: None,
             plugins: None,
         });
-        root.send(ToRoot::Mend);
+        root.send(ToRoot::StartMissing);
         ActorCell::clone(&root)
     }
 
     fn start_supervisors(&mut self) {
         let watched = Arc::<std::sync::OnceLock<_>>::default();
         let siblings = || Siblings { root: self.myself.clone(), watched: watched.clone() };
-        let nursery = |kind| {
+        let temporary_supervisor = |kind| {
             let siblings = siblings();
-            ActorCell::clone(&spawn(Some(&self.myself), move |_| Nursery { kind, siblings }))
+            ActorCell::clone(&spawn(Some(&self.myself), move |_| TemporarySupervisor { kind, siblings }))
         };
         let queue = QueueSupervisor::start(&self.myself, siblings(), self.context.platform.clone());
-        let clients = Supervisors { channel: nursery("channel"), consumer: nursery("consumer"), queue };
+        let clients =
+            Supervisors { channel: temporary_supervisor("channel"), consumer: temporary_supervisor("consumer"), queue };
         let (context, acceptor) = (self.context.clone(), self.listeners.peers.clone());
         let replication = ReplicationSupervisor::start(&self.myself, siblings(), context, clients.clone(), acceptor);
 
@@ -97,7 +98,7 @@ impl Root {
         {
             return;
         }
-        self.myself.send_after(RESTART_DELAY, ToRoot::Mend);
+        self.myself.send_after(RESTART_DELAY, ToRoot::StartMissing);
     }
 }
 

@@ -3,14 +3,14 @@
 //! RabbitMQ is measured too if `RABBITMQ_URI` and `RABBITMQ_PID` say where it is.
 
 use crate::node::{Node, channel, cpu_seconds};
-use crate::peer::{self, Heard, Peer};
-use crate::{Result, perf};
+use crate::peer::{Heard, Peer};
+use crate::{Result, peer, perf};
 use fe2o3_amqp::link::receiver::CreditMode;
 use fe2o3_amqp::types::messaging::{Data, Header, Message};
 use fe2o3_amqp::{Connection, Receiver, Sender, Session};
 use futures_lite::StreamExt;
 use lapin::BasicProperties;
-use lockstep_protocol::amqp10::Descriptor;
+use lockstep_protocol::wire::amqp10::Descriptor;
 use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::net::TcpStream;

@@ -6,8 +6,9 @@ use crate::peer::{Heard, Peer};
 use crate::raw::Raw;
 use crate::{Result, eventually};
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp10::Descriptor;
-use lockstep_protocol::amqp091::{Method, Properties, Property, Table};
+use lockstep_protocol::message::{Properties, Property, Table};
+use lockstep_protocol::wire::amqp10::Descriptor;
+use lockstep_protocol::wire::amqp091::Method;
 use std::io::{Read, Write};
 use std::time::{Duration, Instant};
 
@@ -190,13 +191,16 @@ pub async fn browser() -> Result {
 pub async fn churn() -> Result {
     let nothing = async |_: &mut Raw, _| Ok(());
     at_two_sizes((2000, "connections with an exclusive queue each, 16 at a time"), nothing, async |node, _, count| {
-        let visit = || {
+        let forwarded = || {
             let mut raw = Raw::open(&node.amqp)?;
             raw.declare("", true, Table::default()).and_then(|()| raw.close())
         };
         std::thread::scope(|scope| {
-            let visits = || (0..count / 16).try_for_each(|_| visit()).map_err(|error| error.to_string());
-            Ok([(); 16].map(|()| scope.spawn(visits)).into_iter().try_for_each(|it| it.join().expect("it ends"))?)
+            let relayed_clients = || (0..count / 16).try_for_each(|_| forwarded()).map_err(|error| error.to_string());
+            Ok([(); 16]
+                .map(|()| scope.spawn(relayed_clients))
+                .into_iter()
+                .try_for_each(|it| it.join().expect("it ends"))?)
         })
     })
     .await?;

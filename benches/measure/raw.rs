@@ -2,9 +2,8 @@
 
 use crate::Result;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{
-    Frame, FrameKind, Method, PROTOCOL_HEADER, Properties, Table, put_content, put_method,
-};
+use lockstep_protocol::message::{Properties, Table};
+use lockstep_protocol::wire::amqp091::{Frame, FrameKind, Method, PROTOCOL_HEADER, put_content, put_method};
 use std::io::{Read, Write};
 use std::net::TcpStream;
 

@@ -7,7 +7,8 @@ use futures_lite::StreamExt;
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel};
-use lockstep_protocol::amqp091::{Method, PROTOCOL_HEADER, Properties, Property, Table, put_content, put_method};
+use lockstep_protocol::message::{Properties, Property, Table};
+use lockstep_protocol::wire::amqp091::{Method, PROTOCOL_HEADER, put_content, put_method};
 use std::io::Write;
 use std::time::{Duration, Instant};
 

@@ -3,10 +3,11 @@
 //! Every protocol adapter, the HTTP API and the embedded handles speak these types and nothing else. A channel carries out
 //! its requests in order, and its events keep that order. They can be encoded, so the channel may be on another node.
 
-use crate::amqp091::Table;
+use crate::ids::FeedId;
 use crate::kinds::kinds;
-use crate::log::{Binding, ExchangeDefinition, LinkCommand, Outcome, QueueDefinition};
-use crate::{Epoch, Fault, Name};
+use crate::log::{Binding, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition};
+use crate::message::Table;
+use crate::{Fault, Name};
 use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -94,7 +95,7 @@ kinds! {
         /// Asks for the lease of this name.
         Claim(Name) = 42,
         /// The channel fills in the ids of an attachment. Acknowledging, pausing and watching ids get no reply.
-        Feed(Box<LinkCommand>) = 43,
+        Feed(Box<FeedCommand>) = 43,
     }
 
     #[derive(Clone, Debug, PartialEq)]
@@ -131,7 +132,7 @@ kinds! {
         /// The lease's fencing token, unless another channel holds it.
         Lease(Option<u64>) = 5,
         /// `last` is the number at which the feed stops taking, and `arguments` are its queue's.
-        Attached { stream: Epoch, acknowledged: u64, last: Option<u64>, arguments: Table } = 6,
+        Attached { feed_id: FeedId, acknowledged: u64, last: Option<u64>, arguments: Table } = 6,
         Unacknowledged(u64) = 7,
         /// How many of the feed's events have been taken, unless some are missing that the source no longer has.
         Resumed(Option<u64>) = 8,

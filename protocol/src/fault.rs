@@ -4,7 +4,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 /// What kind of thing went wrong. Each protocol maps it to a code of its own. Its order is stored, so it never changes.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Code {
+pub enum Cause {
     NoRoute,
     ConnectionForced,
     AccessRefused,
@@ -22,15 +22,15 @@ pub enum Code {
     InternalError,
 }
 
-impl Code {
-    pub fn because(self, cause: impl Into<String>) -> Fault {
-        Fault { code: self, cause: cause.into() }
+impl Cause {
+    pub fn because(self, text: impl Into<String>) -> Fault {
+        Fault { cause: self, text: text.into() }
     }
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{cause}")]
+#[error("{text}")]
 pub struct Fault {
-    pub code: Code,
-    pub cause: String,
+    pub cause: Cause,
+    pub text: String,
 }

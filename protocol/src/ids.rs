@@ -42,9 +42,12 @@ ids! {
     Digest(u128);
 }
 
+/// Names a feed: the numbered events that a queue keeps for one shovel, federation link or mirror.
+pub type FeedId = Epoch;
+
 impl GroupId {
     /// The group that holds users and the list of virtual hosts.
-    pub const REGISTRY: Self = Self(0);
+    pub const METADATA: Self = Self(0);
 }
 
 /// Records that come from no connection keep their order under these.

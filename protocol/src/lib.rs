@@ -1,7 +1,5 @@
 //! Everything in Lockstep that is pure: the codecs, the log's format and the replicated state machine.
 
-pub mod amqp091;
-pub mod amqp10;
 pub mod archive;
 pub mod channel;
 pub mod checkpoint;
@@ -16,7 +14,7 @@ pub mod ledger;
 pub mod limits;
 pub mod log;
 pub mod machine;
-mod message;
+pub mod message;
 mod name;
 pub mod peer;
 #[cfg(test)]
@@ -24,8 +22,9 @@ mod recorded;
 mod sequence;
 mod version;
 mod version1;
+pub mod wire;
 
-pub use fault::{Code, Fault};
+pub use fault::{Cause, Fault};
 pub use ids::*;
 pub use kinds::List;
 pub use name::Name;

@@ -80,11 +80,11 @@ fn copy(from: PathBuf, into: Option<PathBuf>, rescue: Rescue) -> Result<(), Comp
     let beside = || std::ffi::OsString::from_iter([from.as_os_str(), suffix.as_ref()]).into();
     let into = std::path::absolute::<PathBuf>(into.unwrap_or_else(beside))?;
     let (identity, groups) = lockstep_storage::repair(Arc::new(OsDisk), &from, &into, rescue)?;
-    let registry = groups.iter().find_map(|group| group.state.registry());
+    let metadata = groups.iter().find_map(|group| group.state.metadata());
     let mut out = std::io::stdout();
     for group in &groups {
-        let host = registry.and_then(|registry| registry.name_of(group.group));
-        match (group.state.registry(), host) {
+        let host = metadata.and_then(|metadata| metadata.name_of(group.group));
+        match (group.state.metadata(), host) {
             (Some(_), _) => writeln!(out, "users and virtual hosts:")?,
             (None, Some(name)) => writeln!(out, "virtual host '{name}':")?,
             (None, None) => writeln!(out, "the virtual host in group {}:", group.group)?,

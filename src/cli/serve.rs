@@ -158,7 +158,7 @@ async fn set_up(
         tracing::info!("imported {}", path.display());
     }
     if let Some((user, _)) = &api.operator.settings().administrator
-        && !api.operator.registry().await.users.contains_key(user.as_bytes())
+        && !api.operator.metadata().await.users.contains_key(user.as_bytes())
     {
         tracing::warn!("there is no user {user:?}: --admin-user counts only when a cluster first starts");
     }

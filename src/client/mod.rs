@@ -6,11 +6,13 @@ mod uri;
 pub(crate) use tls::{NO_VERIFICATION, connector};
 pub(crate) use uri::{TlsOptions, Uri};
 
-use lockstep_protocol::amqp091::{
-    Frame, FrameKind, HEARTBEAT_FRAME, Method, PROTOCOL_HEADER, Table, Value, content_header_bytes, put_content,
-    put_link_events, put_method,
+use lockstep_protocol::archive::Malformed;
+use lockstep_protocol::message::{Table, Value};
+use lockstep_protocol::wire::amqp091::{
+    Frame, FrameKind, HEARTBEAT_FRAME, Method, PROTOCOL_HEADER, content_header_bytes, put_content, put_feed_events,
+    put_method,
 };
-use lockstep_protocol::{Fault, Name, archive::Malformed};
+use lockstep_protocol::{Fault, Name};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -188,7 +190,7 @@ impl Client {
     }
 
     pub fn send_events(&mut self, bytes: &[u8]) {
-        put_link_events(&mut self.output, CHANNEL, bytes, self.frame_max);
+        put_feed_events(&mut self.output, CHANNEL, bytes, self.frame_max);
     }
 
     pub fn unwritten(&self) -> usize {
@@ -243,7 +245,7 @@ impl Client {
     async fn reply(&mut self) -> Result<Method, Failure> {
         loop {
             match self.hear()? {
-                Some(Heard::Method(Method::BasicDeliver { .. } | Method::LinkEvents { .. })) => {}
+                Some(Heard::Method(Method::BasicDeliver { .. } | Method::FeedEvents { .. })) => {}
                 Some(Heard::Method(method)) => return Ok(method),
                 Some(_) => {}
                 None => self.transfer(true).await?,

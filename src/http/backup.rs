@@ -12,7 +12,7 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use http_body_util::Channel;
 use lockstep_actors::operator::{Export, Import};
-use lockstep_protocol::machine::{Registry, SALVAGE_QUEUE, Subject};
+use lockstep_protocol::machine::{Metadata, SALVAGE_QUEUE, Subject};
 use lockstep_protocol::{GroupId, Name};
 use serde_json::json;
 
@@ -21,7 +21,7 @@ const PARTS_IN_FLIGHT: usize = 4;
 pub(super) async fn take(call: Call) -> Reply {
     // A node that is cut off would give an old state.
     let catch_up = async |group| committed(call.api.operator.barrier(group)).await;
-    catch_up(GroupId::REGISTRY).await?;
+    catch_up(GroupId::METADATA).await?;
     let mut exports = Vec::new();
     for host in call.hosts().await? {
         catch_up(host.group).await?;
@@ -33,7 +33,7 @@ pub(super) async fn take(call: Call) -> Reply {
     tokio::task::spawn_blocking(move || {
         let send =
             |bytes: Vec<u8>| runtime.block_on(sender.send_data(bytes.into())).map_err(|_| "the client left".into());
-        if let Err(cause) = write(&call.registry, exports, send) {
+        if let Err(cause) = write(&call.metadata, exports, send) {
             tracing::warn!("a backup failed: {cause}");
             sender.abort(cause);
         }
@@ -42,13 +42,13 @@ pub(super) async fn take(call: Call) -> Reply {
 }
 
 fn write(
-    registry: &Registry,
+    metadata: &Metadata,
     exports: Vec<(Name, Export)>,
     mut send: impl FnMut(Vec<u8>) -> Result<(), String>,
 ) -> Result<(), String> {
     let states = || exports.iter().filter_map(|(name, export)| Some((name, export.state.host()?)));
     let (messages, json) =
-        (states().map(|(_, state)| state.summary(false).messages).sum(), definitions::export(registry, states(), true));
+        (states().map(|(_, state)| state.summary(false).messages).sum(), definitions::export(metadata, states(), true));
     send([&PREAMBLE[..], &Part::Definitions { messages, json: json.to_string().into() }.encode()].concat())?;
     for (name, export) in exports {
         send(Part::Host(name).encode())?;
@@ -77,7 +77,7 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
     let mut not_honoured = call.api.carry_out(plan).await?;
     let advice = "the restore stopped part of the way, so purge its queues before the next try";
     let messages = put_messages(&call, upload).await.map_err(|problem| problem.at(advice))?;
-    for (name, host) in &call.api.operator.registry().await.virtual_hosts {
+    for (name, host) in &call.api.operator.metadata().await.virtual_hosts {
         let state = call.api.state(host.group, Subject::TheseQueues(vec![SALVAGE_QUEUE.into()])).await;
         if let Some(queue) = state.ok().and_then(|state| state.queue_info(SALVAGE_QUEUE.as_bytes())) {
             let count = queue.messages();
@@ -91,7 +91,7 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
 }
 
 async fn put_messages(call: &Call, mut upload: Upload) -> Reply<u64> {
-    let (registry, mut import, mut total) = (call.api.operator.registry().await, None::<Import>, 0u64);
+    let (metadata, mut import, mut total) = (call.api.operator.metadata().await, None::<Import>, 0u64);
     while let Some(part) = upload.next().await? {
         if let (Part::Messages { count, records }, Some(import)) = (&part, &mut import) {
             unless_stalled(import.put(records.clone())).await??;
@@ -102,7 +102,7 @@ async fn put_messages(call: &Call, mut upload: Upload) -> Reply<u64> {
             unless_stalled(import.finish()).await??;
         }
         match part {
-            Part::Host(name) if let Some(group) = registry.group_of(&name) => {
+            Part::Host(name) if let Some(group) = metadata.group_of(&name) => {
                 import = Some(unless_stalled(call.api.operator.import(group)).await?);
             }
             Part::End => {}

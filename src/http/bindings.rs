@@ -1,15 +1,17 @@
 //! Bindings. That of each queue to the default exchange is shown, though nothing stores it.
 
 use super::call::{Call, Host, aside, done};
-use super::json::{self, joined};
-use super::{Problem, Reply, exchanges, fields::Fields, listing::Row, queues};
+use super::fields::Fields;
+use super::json::joined;
+use super::listing::Row;
+use super::{Problem, Reply, exchanges, json, queues};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::Table;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{Binding, Destination};
 use lockstep_protocol::machine::{Subject, VirtualHost};
+use lockstep_protocol::message::Table;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde_json::{Value, json};
 use std::borrow::Cow;

@@ -9,9 +9,9 @@ use axum::http::request::Parts;
 use axum::response::IntoResponse;
 use lockstep_actors::operator::{Answers, ApiChannel};
 use lockstep_protocol::channel::Request;
-use lockstep_protocol::log::{Account, RegistryCommand};
+use lockstep_protocol::log::{Account, MetadataCommand};
 use lockstep_protocol::machine::User;
-use lockstep_protocol::machine::{Registry, Subject, VirtualHost};
+use lockstep_protocol::machine::{Metadata, Subject, VirtualHost};
 use lockstep_protocol::peer::NodeReport;
 use lockstep_protocol::{GroupId, Name};
 use parking_lot::Mutex;
@@ -26,7 +26,7 @@ pub(super) struct Call {
     pub caller: Caller,
     /// As the members were when the request came. This node has caught up with them.
     pub nodes: Answers<NodeReport>,
-    pub registry: Arc<Registry>,
+    pub metadata: Arc<Metadata>,
     pub query: BTreeMap<String, String>,
     path: BTreeMap<String, String>,
     /// The virtual hosts that the answer leaves out, because they are not serving.
@@ -56,7 +56,7 @@ impl FromRequestParts<Arc<Api>> for Call {
             api: api.clone(),
             caller,
             nodes,
-            registry: api.operator.registry().await,
+            metadata: api.operator.metadata().await,
             query,
             path,
             left_out: Mutex::default(),
@@ -86,7 +86,7 @@ impl Call {
     /// The one that the path names.
     pub fn user(&self) -> Reply<&User> {
         let name = self.name("user");
-        self.registry.users.get(&name).map(|user| &**user).ok_or_else(|| Problem::missing(format!("no user '{name}'")))
+        self.metadata.users.get(&name).map(|user| &**user).ok_or_else(|| Problem::missing(format!("no user '{name}'")))
     }
 
     pub fn flag(&self, key: &str) -> bool {
@@ -96,7 +96,7 @@ impl Call {
     /// The one in the path, if the caller may see into it.
     pub async fn host(&self) -> Reply<Host> {
         let name = self.name("vhost");
-        let group = self.registry.group_of(&name).ok_or_else(|| Problem::missing(format!("no vhost '{name}'")))?;
+        let group = self.metadata.group_of(&name).ok_or_else(|| Problem::missing(format!("no vhost '{name}'")))?;
         self.admit(&name).await.map(|()| Host { name, group })
     }
 
@@ -111,7 +111,7 @@ impl Call {
             return Ok(vec![self.host().await?]);
         }
         let mut hosts = Vec::new();
-        for (name, host) in &self.registry.virtual_hosts {
+        for (name, host) in &self.metadata.virtual_hosts {
             if self.caller.is(rank) || self.admit(name).await.is_ok() {
                 hosts.push(Host { name: name.clone(), group: host.group });
             }
@@ -124,7 +124,11 @@ impl Call {
     }
 
     pub async fn enter(&self, virtual_host: &Name) -> Reply<()> {
-        self.api.operator.admit(&self.caller.visitor, virtual_host).await.map_err(|it| Problem::denied(it.to_string()))
+        self.api
+            .operator
+            .admit(&self.caller.authenticated, virtual_host)
+            .await
+            .map_err(|it| Problem::denied(it.to_string()))
     }
 
     /// The states of [`Self::hosts`], without those that are not serving, unless that is all of them.
@@ -160,13 +164,13 @@ impl Call {
     }
 
     pub fn is_served_anywhere(&self, group: GroupId) -> bool {
-        let mut statuses = super::holders::statuses(&self.nodes, &self.registry, group).into_iter();
+        let mut statuses = super::holders::statuses(&self.nodes, &self.metadata, group).into_iter();
         statuses.any(|(_, status)| status.is_some_and(|it| it.is_serving))
     }
 
     pub async fn channel(&self, host: Host) -> Reply<ApiChannel> {
         self.enter(&host.name).await?;
-        Ok(served(self.api.operator.channel(&self.caller.visitor, host.name, host.group)).await??)
+        Ok(served(self.api.operator.channel(&self.caller.authenticated, host.name, host.group)).await??)
     }
 
     /// Does what an AMQP client of the same user could.
@@ -174,16 +178,18 @@ impl Call {
         Ok(committed(self.channel(host).await?.call(request)).await?.map(drop)?)
     }
 
-    pub async fn register(&self, commands: &[RegistryCommand]) -> Reply<()> {
+    pub async fn register(&self, commands: &[MetadataCommand]) -> Reply<()> {
         self.confirm_rank().await?;
-        keep_an_administrator(&self.registry, commands)?;
+        keep_an_administrator(&self.metadata, commands)?;
         committed(self.api.operator.register(commands)).await
     }
 
     /// A body can take long to arrive, and the caller may have lost their tags meanwhile.
     pub async fn confirm_rank(&self) -> Reply<()> {
-        let (Caller { visitor, tags }, registry) = (&self.caller, self.api.operator.registry().await);
-        match !visitor.is_listed || registry.users.get(&visitor.user).is_some_and(|user| user.account.tags == *tags) {
+        let (Caller { authenticated, tags }, metadata) = (&self.caller, self.api.operator.metadata().await);
+        match !authenticated.is_listed
+            || metadata.users.get(&authenticated.user).is_some_and(|user| user.account.tags == *tags)
+        {
             true => Ok(()),
             false => Err(Problem::denied("the user has been changed or deleted during this request")),
         }
@@ -195,7 +201,7 @@ impl Api {
     pub(super) async fn state(&self, group: GroupId, subject: Subject) -> Reply<VirtualHost> {
         match served(self.operator.look_at(group, subject)).await {
             Ok(Some(state)) => Ok(state),
-            _ => Err(self.operator.registry().await.name_of(group).map_or_else(not_serving, unavailable)),
+            _ => Err(self.operator.metadata().await.name_of(group).map_or_else(not_serving, unavailable)),
         }
     }
 }
@@ -205,13 +211,13 @@ fn unavailable(name: &Name) -> Problem {
 }
 
 /// The only way back would be a restart with definitions.
-fn keep_an_administrator(registry: &Registry, commands: &[RegistryCommand]) -> Reply<()> {
+fn keep_an_administrator(metadata: &Metadata, commands: &[MetadataCommand]) -> Reply<()> {
     let can_administer = |account: &Account| account.has_tag("administrator") && account.password.is_some();
     let mut users: BTreeMap<_, _> =
-        registry.users.iter().map(|(name, it)| (name, can_administer(&it.account))).collect();
+        metadata.users.iter().map(|(name, it)| (name, can_administer(&it.account))).collect();
     let had_one = users.values().any(|can| *can);
     for command in commands {
-        if let RegistryCommand::User { name, account } = command {
+        if let MetadataCommand::User { name, account } = command {
             users.insert(name, account.as_ref().is_some_and(can_administer));
         }
     }

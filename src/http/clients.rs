@@ -18,7 +18,7 @@ impl Call {
         }
         let mut connections = everybody(self, with_channels).await;
         connections.retain(|(_, ConnectionReport { facts, .. })| {
-            (self.caller.is(Rank::Monitoring) || facts.user == self.caller.visitor.user)
+            (self.caller.is(Rank::Monitoring) || facts.user == self.caller.authenticated.user)
                 && self.matches("vhost", &facts.virtual_host)
                 && self.matches("user", &facts.user)
                 && self.part("name").is_none_or(|name| name == facts.name())
@@ -41,8 +41,8 @@ pub(super) async fn connection(call: Call) -> Reply {
 
 pub(super) async fn close(call: Call, headers: HeaderMap) -> Reply {
     let connections = call.connections(false).await?;
-    let is_own = |(_, report): &Located| report.facts.user == call.caller.visitor.user;
-    let names_another = !call.matches("user", &call.caller.visitor.user) || !connections.iter().all(is_own);
+    let is_own = |(_, report): &Located| report.facts.user == call.caller.authenticated.user;
+    let names_another = !call.matches("user", &call.caller.authenticated.user) || !connections.iter().all(is_own);
     if names_another && !call.caller.is(Rank::Administrator) {
         return Err(Problem::denied("only an administrator can close another user's connection"));
     }

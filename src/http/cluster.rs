@@ -4,7 +4,7 @@ use super::call::{Call, done};
 use super::{Problem, Reply, replicas};
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
-use lockstep_protocol::log::{LayoutCommand, RegistryCommand, Standing};
+use lockstep_protocol::log::{MetadataCommand, PlacementCommand, Standing};
 use lockstep_protocol::machine::Placement;
 use lockstep_protocol::peer::NodeReport;
 use lockstep_protocol::{GroupId, NodeId};
@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use std::collections::BTreeSet;
 
 pub(super) async fn get(call: Call) -> Reply {
-    let (members, placements) = (call.api.operator.members(), &call.registry.layout.placements);
+    let (members, placements) = (call.api.operator.members(), &call.metadata.placements.groups);
     let nodes = members.labelled().into_iter().map(|(name, id)| {
         let (member, report) = (&members.all[&id], call.report_of(id));
-        let replicas = || report.iter().flat_map(|it| &it.replicas).filter(|(group, _)| *group != GroupId::REGISTRY);
+        let replicas = || report.iter().flat_map(|it| &it.replicas).filter(|(group, _)| *group != GroupId::METADATA);
         let state = match member.standing {
             Standing::Leaving => "leaving",
             _ if report.is_none() => "down",
@@ -23,7 +23,7 @@ pub(super) async fn get(call: Call) -> Reply {
             Standing::Full if report.is_some_and(|report| report.is_drained) => "drained",
             Standing::Full => "running",
         };
-        let held = placements.iter().filter(|(group, it)| **group != GroupId::REGISTRY && it.wanted.contains(&id));
+        let held = placements.iter().filter(|(group, it)| **group != GroupId::METADATA && it.wanted.contains(&id));
         json!({
             "state": state,
             "address": member.profile.address,
@@ -32,20 +32,20 @@ pub(super) async fn get(call: Call) -> Reply {
             "leads": replicas().filter(|(_, status)| status.leader.as_ref() == Some(&name)).count(),
             "connections": report.map(|report| report.connections),
             "relayed": report.map(|report| report.relayed),
-            "plugins": call.registry.plugins.by_node.get(&id).cloned().unwrap_or_default(),
+            "plugins": call.metadata.plugins.by_node.get(&id).cloned().unwrap_or_default(),
             "name": name, })
     });
     let moving = placements.iter().filter(|(_, placement)| placement.is_moving);
     call.one(json!({
         "machine_version": members.machine_version,
-        "required_plugins": call.registry.plugins.required,
+        "required_plugins": call.metadata.plugins.required,
         "nodes": Value::from_iter(nodes),
         "moves": Value::from_iter(moving.map(|(group, placement)| describe_move(&call, *group, placement))),
     }))
 }
 
 fn describe_move(call: &Call, group: GroupId, placement: &Placement) -> Value {
-    let (statuses, name_of) = (super::holders::statuses(&call.nodes, &call.registry, group), |node: &NodeId| {
+    let (statuses, name_of) = (super::holders::statuses(&call.nodes, &call.metadata, group), |node: &NodeId| {
         call.api.operator.name_of(*node)
     });
     let lags = replicas::lags(&statuses);
@@ -60,7 +60,7 @@ fn describe_move(call: &Call, group: GroupId, placement: &Placement) -> Value {
         })
     });
     json!({
-        "vhost": call.registry.name_of(group).map(|name| name.to_text()),
+        "vhost": call.metadata.name_of(group).map(|name| name.to_text()),
         "to": Value::from_iter(arriving),
         "from": Value::from_iter(placement.holders.difference(&placement.wanted).map(name_of)),
     })
@@ -68,40 +68,40 @@ fn describe_move(call: &Call, group: GroupId, placement: &Placement) -> Value {
 
 pub(super) async fn remove(call: Call) -> Reply {
     let node = call.member()?;
-    let mut after = call.registry.layout.clone();
-    after.change(LayoutCommand::Remove(node));
+    let mut after = call.metadata.placements.clone();
+    after.change(PlacementCommand::Remove(node));
     if after.members.all.get(&node).is_some_and(|member| member.standing != Standing::Leaving) {
         return Err(Problem::invalid("it is the cluster's only member"));
     }
-    for (group, placement) in &after.placements {
+    for (group, placement) in &after.groups {
         let mut wanted = placement.wanted.clone();
         if wanted.remove(&node) || placement.holders.contains(&node) {
             call.check_majorities(*group, &wanted)?;
         }
     }
-    call.change(LayoutCommand::Remove(node)).await
+    call.change(PlacementCommand::Remove(node)).await
 }
 
 pub(super) async fn place(call: Call, method: Method) -> Reply {
-    let (group, node, layout) = (call.host().await?.group, call.member()?, &call.registry.layout);
-    let (name, mut wanted) = (call.name("name"), layout.placements[&group].wanted.clone());
+    let (group, node, placements) = (call.host().await?.group, call.member()?, &call.metadata.placements);
+    let (name, mut wanted) = (call.name("name"), placements.groups[&group].wanted.clone());
     let command = match method {
         Method::PUT if !wanted.insert(node) => return done(),
-        Method::PUT if !layout.is_available(node) || call.report_of(node).is_none() => {
+        Method::PUT if !placements.is_available(node) || call.report_of(node).is_none() => {
             return Err(Problem::invalid(format!("node {name} is down, joining or leaving")));
         }
-        Method::PUT => LayoutCommand::AddReplica { group, node },
+        Method::PUT => PlacementCommand::AddReplica { group, node },
         _ if !wanted.remove(&node) => {
             return Err(Problem::missing(format!("node {name} has no replica of it that is to stay")));
         }
-        _ => LayoutCommand::RemoveReplica { group, node },
+        _ => PlacementCommand::RemoveReplica { group, node },
     };
     call.check_majorities(group, &wanted)?;
     call.change(command).await
 }
 
 pub(super) async fn rebalance(call: Call) -> Reply {
-    let members = &call.registry.layout.members;
+    let members = &call.metadata.placements.members;
     for (node, member) in &members.all {
         let obstacle = match member.standing {
             Standing::Joining => "is still joining",
@@ -113,7 +113,7 @@ pub(super) async fn rebalance(call: Call) -> Reply {
         };
         return Err(Problem::invalid(format!("node {} {obstacle}; see `lockstep cluster`", members.label(*node))));
     }
-    call.change(LayoutCommand::Rebalance).await
+    call.change(PlacementCommand::Rebalance).await
 }
 
 pub(super) async fn drain(call: Call, method: Method) -> Reply {
@@ -125,13 +125,13 @@ pub(super) async fn drain(call: Call, method: Method) -> Reply {
 
 pub(super) async fn waive(call: Call, method: Method) -> Reply {
     let name = call.name("name").to_text();
-    if !call.registry.plugins.by_node.values().any(|names| names.contains(&name)) {
+    if !call.metadata.plugins.by_node.values().any(|names| names.contains(&name)) {
         return Err(Problem::missing(format!(
             "no member runs a plugin '{}' that could be required",
             call.name("name")
         )));
     }
-    call.register(&[RegistryCommand::WaivePlugin { name, is_waived: method == Method::PUT }]).await.and(done())
+    call.register(&[MetadataCommand::WaivePlugin { name, is_waived: method == Method::PUT }]).await.and(done())
 }
 
 impl Call {
@@ -149,11 +149,11 @@ impl Call {
 
     /// The leader would only wait, so this is what tells an operator why.
     pub(super) fn check_majorities(&self, group: GroupId, wanted: &BTreeSet<NodeId>) -> Reply<()> {
-        let whose = self.registry.name_of(group).map_or("the cluster".into(), |name| format!("vhost '{name}'"));
+        let whose = self.metadata.name_of(group).map_or("the cluster".into(), |name| format!("vhost '{name}'"));
         if wanted.is_empty() {
             return Err(Problem::invalid(format!("{whose} would have no replica left")));
         }
-        let voters = replicas::voters(&self.nodes, &self.registry, group);
+        let voters = replicas::voters(&self.nodes, &self.metadata, group);
         for (voters, verb) in [(&voters, "has"), (wanted, "would have")] {
             let down = voters.iter().filter(|node| self.report_of(**node).is_none());
             let down = Vec::from_iter(down.map(|node| self.api.operator.name_of(*node)));
@@ -167,7 +167,7 @@ impl Call {
         Ok(())
     }
 
-    async fn change(&self, command: LayoutCommand) -> Reply {
-        self.register(&[RegistryCommand::Layout(command)]).await.map(|()| StatusCode::ACCEPTED.into_response())
+    async fn change(&self, command: PlacementCommand) -> Reply {
+        self.register(&[MetadataCommand::Placements(command)]).await.map(|()| StatusCode::ACCEPTED.into_response())
     }
 }

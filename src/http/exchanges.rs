@@ -1,12 +1,14 @@
 //! Exchanges.
 
 use super::call::{Call, Host, aside, done, saved};
-use super::json::{self, joined};
-use super::{Problem, Reply, fields::Fields};
-use lockstep_protocol::amqp091::Table;
+use super::fields::Fields;
+use super::json::joined;
+use super::{Problem, Reply, json};
+use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
+use lockstep_protocol::log::ExchangeDefinition;
 use lockstep_protocol::machine::{Subject, VirtualHost};
-use lockstep_protocol::{Name, log::ExchangeDefinition};
+use lockstep_protocol::message::Table;
 use serde_json::{Value, json};
 
 pub(super) async fn list(call: Call) -> Reply {

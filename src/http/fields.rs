@@ -1,11 +1,13 @@
 //! A JSON object in a request. No complaint quotes a value, which may be a secret.
 
-use super::{Api, Problem, Reply, json, stalls::STALL_TIMEOUT};
+use super::stalls::STALL_TIMEOUT;
+use super::{Api, Problem, Reply, json};
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use http_body_util::BodyExt;
-use lockstep_protocol::{Name, amqp091::Table};
+use lockstep_protocol::Name;
+use lockstep_protocol::message::Table;
 use serde_json::{Map, Value};
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -2,17 +2,17 @@
 
 use lockstep_actors::operator::Answers;
 use lockstep_protocol::GroupId;
-use lockstep_protocol::machine::{Layout, Registry};
+use lockstep_protocol::machine::{Metadata, Placements};
 use lockstep_protocol::peer::{NodeReport, Status};
 
 /// Each member that holds the group, with how its replica is if it has said.
 pub(super) fn statuses<'a>(
     nodes: &'a Answers<NodeReport>,
-    registry: &Registry,
+    metadata: &Metadata,
     group: GroupId,
 ) -> Vec<(&'a str, Option<&'a Status>)> {
     let find = |replicas: &'_ [(GroupId, Status)]| replicas.binary_search_by_key(&group, |(group, _)| *group).ok();
-    let Layout { members, placements } = &registry.layout;
+    let Placements { members, groups: placements } = &metadata.placements;
     let holders = placements.get(&group).map(|it| Vec::from_iter(it.holders.iter().map(|node| members.label(*node))));
     nodes
         .iter()

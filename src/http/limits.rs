@@ -3,25 +3,25 @@
 use super::call::{Call, Host, done};
 use super::fields::{Fields, required};
 use super::{Problem, Reply, login::Rank};
-use lockstep_protocol::log::{Counted, Holder, Limit, RegistryCommand};
-use lockstep_protocol::machine::Registry;
+use lockstep_protocol::log::{Counted, Holder, Limit, MetadataCommand};
+use lockstep_protocol::machine::Metadata;
 use serde_json::{Value, json};
 
 const NAMES: [(&str, Counted); 3] =
     [("max-connections", Counted::Connections), ("max-channels", Counted::Channels), ("max-queues", Counted::Queues)];
 
 pub(super) async fn of_hosts(call: Call) -> Reply {
-    let describe = |host: Host| json!({ "vhost": host.name.to_text(), "value": declared(&call.registry, Holder::VirtualHost(host.name)) });
+    let describe = |host: Host| json!({ "vhost": host.name.to_text(), "value": declared(&call.metadata, Holder::VirtualHost(host.name)) });
     call.list(call.hosts_seen_by(Rank::Monitoring).await?.into_iter().map(describe).filter(has_any))
 }
 
 pub(super) async fn of_users(call: Call) -> Reply {
     let is_seen = |name: &&_| {
-        call.matches("user", name) && (call.caller.is(Rank::Monitoring) || **name == call.caller.visitor.user)
+        call.matches("user", name) && (call.caller.is(Rank::Monitoring) || **name == call.caller.authenticated.user)
     };
-    let users = call.registry.users.keys().filter(is_seen);
+    let users = call.metadata.users.keys().filter(is_seen);
     let rows = users
-        .map(|name| json!({ "user": name.to_text(), "value": declared(&call.registry, Holder::User(name.clone())) }));
+        .map(|name| json!({ "user": name.to_text(), "value": declared(&call.metadata, Holder::User(name.clone())) }));
     call.list(rows.filter(has_any))
 }
 
@@ -42,24 +42,24 @@ async fn set(call: &Call, value: i64) -> Reply {
 }
 
 /// An object of limits by name.
-pub(super) fn parse(limits: &Fields, holder: &Holder) -> Reply<Vec<RegistryCommand>> {
+pub(super) fn parse(limits: &Fields, holder: &Holder) -> Reply<Vec<MetadataCommand>> {
     limits.0.keys().map(|name| command(holder.clone(), name, limits.integer(name)?.unwrap_or(-1))).collect()
 }
 
 /// A negative value is no limit.
-fn command(holder: Holder, name: &str, value: i64) -> Reply<RegistryCommand> {
+fn command(holder: Holder, name: &str, value: i64) -> Reply<MetadataCommand> {
     match (NAMES.iter().find(|(known, _)| *known == name), &holder) {
         (Some((_, Counted::Queues)), Holder::User(_)) | (None, _) => Err(Problem::invalid(format!(
             "there is no limit {name:?}; there are max-connections, max-channels and, for a virtual host, max-queues"
         ))),
         (Some(&(_, counted)), _) => {
-            Ok(RegistryCommand::Limit { limit: Limit { holder, counted }, value: value.try_into().ok() })
+            Ok(MetadataCommand::Limit { limit: Limit { holder, counted }, value: value.try_into().ok() })
         }
     }
 }
 
-pub(super) fn declared(registry: &Registry, holder: Holder) -> Value {
-    let value = |counted| registry.limits.get(&Limit { holder: holder.clone(), counted }).copied();
+pub(super) fn declared(metadata: &Metadata, holder: Holder) -> Value {
+    let value = |counted| metadata.limits.get(&Limit { holder: holder.clone(), counted }).copied();
     NAMES.into_iter().filter_map(|(name, counted)| Some((name, value(counted)?))).collect()
 }
 

@@ -23,7 +23,7 @@ pub(super) async fn check_local_ends(call: &Call, key: &ParameterKey, setting: &
     let mut hosts: Vec<_> = uris.map(|uri| virtual_host_of(&uri, &component.to_text(), own)).collect();
     hosts.extend((**component != *SHOVEL.as_bytes()).then(|| own.clone()));
     for host in hosts.iter().filter(|_| crate::links::COMPONENTS.contains(&&*component.to_text())) {
-        if call.registry.group_of(host).is_none() {
+        if call.metadata.group_of(host).is_none() {
             return Err(Problem::invalid(format!("a URI names vhost '{host}', which does not exist")));
         }
         call.enter(host).await?;

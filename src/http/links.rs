@@ -8,7 +8,7 @@ use crate::links::{Links, MIRROR, SHOVEL};
 use lockstep_actors::operator::Operator;
 use lockstep_actors::plugin::Plugin;
 use lockstep_protocol::log::ParameterKey;
-use lockstep_protocol::machine::Registry;
+use lockstep_protocol::machine::Metadata;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
@@ -52,7 +52,7 @@ async fn reports(operator: &Operator, plugin: &str) -> impl Iterator<Item = (Str
 }
 
 /// In all virtual hosts. A shovel or a mirror that no node runs is there too.
-pub(super) async fn all(operator: &Operator, registry: &Registry) -> Vec<Value> {
+pub(super) async fn all(operator: &Operator, metadata: &Metadata) -> Vec<Value> {
     let mut running: Vec<_> =
         reports(operator, Links::NAME).await.map(|(node, it)| joined(it, json!({ "node": node }))).collect();
     // A node that was cut off may not know yet that another has taken over.
@@ -63,14 +63,14 @@ pub(super) async fn all(operator: &Operator, registry: &Registry) -> Vec<Value> 
     };
     let mut running: BTreeMap<_, _> = running.into_iter().map(|link| (identity(&link), link)).collect();
     let mut all: BTreeMap<_, _> = running.extract_if(.., |_, link| link["kind"] == FEDERATION).collect();
-    for (key, (setting, _)) in &registry.parameters {
+    for (key, (setting, _)) in &metadata.parameters {
         if let ParameterKey::OfHost { virtual_host, component, name } = key
             && [SHOVEL, MIRROR].contains(&&*component.to_text())
         {
             let named = json!({ "vhost": virtual_host.to_text(), "kind": component.to_text(), "name": name.to_text() });
-            let idle = || match operator.extensions().check_parameter(registry, key, setting) {
+            let idle = || match operator.extensions().check_parameter(metadata, key, setting) {
                 Some(Err(objection)) => json!({ "state": "failed", "last_error": objection.to_string() }),
-                _ => json!({ "state": if registry.paused.contains(key) { "paused" } else { "starting" } }),
+                _ => json!({ "state": if metadata.paused.contains(key) { "paused" } else { "starting" } }),
             };
             all.insert(identity(&named), running.remove(&identity(&named)).unwrap_or_else(|| joined(named, idle())));
         }
@@ -83,7 +83,7 @@ async fn visible(call: &Call) -> Reply<Vec<Value>> {
         return Err(Problem::denied("this needs the tag 'monitoring' or 'policymaker'"));
     }
     let (hosts, mut links) =
-        (call.hosts_seen_by(Rank::Monitoring).await?, all(&call.api.operator, &call.registry).await);
+        (call.hosts_seen_by(Rank::Monitoring).await?, all(&call.api.operator, &call.metadata).await);
     links.retain(|link| hosts.iter().any(|host| link["vhost"] == host.name.to_text()));
     Ok(links)
 }

@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use lockstep_actors::{GUEST, Refusal, Visitor};
+use lockstep_actors::{Authenticated, GUEST, Refusal};
 use lockstep_protocol::Name;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub(super) enum Rank {
 
 #[derive(Clone)]
 pub(super) struct Caller {
-    pub visitor: Visitor,
+    pub authenticated: Authenticated,
     pub tags: Vec<String>,
 }
 
@@ -77,11 +77,11 @@ async fn identify(api: &Api, headers: &HeaderMap, remote: std::net::SocketAddr) 
     {
         return Err(Problem::denied("guest cannot log in through a proxy"));
     }
-    let registry = served(api.operator.registry()).await.map_err(|problem| match &api.operator.unreachable()[..] {
+    let metadata = served(api.operator.metadata()).await.map_err(|problem| match &api.operator.unreachable()[..] {
         [] => problem,
         names => Problem::unavailable(format!("this node has no majority: it cannot reach {}", names.join(", "))),
     })?;
-    let visitor = api.operator.authenticate(user.clone(), &password, remote).await.map_err(|refusal| {
+    let authenticated = api.operator.authenticate(user.clone(), &password, remote).await.map_err(|refusal| {
         match &refusal {
             Refusal::Throttled => {
                 return Problem::new(StatusCode::TOO_MANY_REQUESTS, "too_many_requests", refusal.to_string());
@@ -93,12 +93,12 @@ async fn identify(api: &Api, headers: &HeaderMap, remote: std::net::SocketAddr) 
         // A plugin's reason is for the log.
         Problem::denied(if let Refusal::Denied(_) = refusal { Refusal::WrongCredentials } else { refusal }.to_string())
     })?;
-    let tags = match registry.users.get(&user) {
+    let tags = match metadata.users.get(&user) {
         Some(user) => user.account.tags.clone(),
-        None if visitor.is_listed => Vec::new(),
+        None if authenticated.is_listed => Vec::new(),
         None => vec!["management".into()],
     };
-    Ok(Caller { visitor, tags })
+    Ok(Caller { authenticated, tags })
 }
 
 /// A browser that has been given the password sends it also with a form that another site submits.

@@ -6,10 +6,9 @@ use super::patience::committed;
 use super::{Problem, Reply, json};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{Properties, Property};
-use lockstep_protocol::log::{Message, Outcome, Past};
-use serde_json::Value;
-use serde_json::json;
+use lockstep_protocol::log::Outcome;
+use lockstep_protocol::message::{Message, Past, Properties, Property};
+use serde_json::{Value, json};
 
 /// A get stops at whichever it reaches first.
 const GET_COUNT_MAX: i64 = 1000;
@@ -84,7 +83,7 @@ pub(super) async fn get(call: Call, body: Fields) -> Reply {
         Some(settlement) => committed(channel.settle(settlement)).await??,
         None if messages.is_empty() => {}
         None => {
-            let receipt = call.api.receipts.issue(call.caller.visitor.user.clone(), channel).to_string();
+            let receipt = call.api.receipts.issue(call.caller.authenticated.user.clone(), channel).to_string();
             messages.iter_mut().for_each(|message| message["receipt"] = receipt.clone().into());
         }
     }
@@ -94,7 +93,7 @@ pub(super) async fn get(call: Call, body: Fields) -> Reply {
 /// Of all the messages that one `get` holds.
 pub(super) async fn settle(call: Call, body: Fields) -> Reply {
     let settlement = settlement(body.required_text("ackmode")?)?;
-    let mut channel = call.api.receipts.redeem(&call.caller.visitor.user, body.required_text("receipt")?)?;
+    let mut channel = call.api.receipts.take(&call.caller.authenticated.user, body.required_text("receipt")?)?;
     committed(channel.settle(settlement)).await??;
     done()
 }

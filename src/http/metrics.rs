@@ -8,7 +8,7 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use lockstep_actors::Histogram;
 use lockstep_actors::operator::{Answers, Operator};
-use lockstep_protocol::machine::{QueueInfo, Registry, Subject, Summary};
+use lockstep_protocol::machine::{Metadata, QueueInfo, Subject, Summary};
 use lockstep_protocol::peer::NodeReport;
 use lockstep_protocol::{GroupId, Name};
 use serde_json::Value;
@@ -83,8 +83,8 @@ struct Exposition(String);
 pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) -> Reply {
     let (nodes, mut summaries, mut states) = (api.operator.nodes().await, Vec::new(), Vec::new());
     let has_queues = query.is_none_or(|query| query.split('&').all(|pair| pair != "queues=false"));
-    let registry = served(api.operator.registry()).await.unwrap_or_default();
-    for (name, host) in &registry.virtual_hosts {
+    let metadata = served(api.operator.metadata()).await.unwrap_or_default();
+    for (name, host) in &metadata.virtual_hosts {
         if api.operator.is_serving(host.group)
             && let Ok(Some((_, summary))) = served(api.operator.summary(host.group, false)).await
         {
@@ -94,7 +94,7 @@ pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) 
             }
         }
     }
-    let links = super::links::all(&api.operator, &registry).await.into_iter().map(|link| {
+    let links = super::links::all(&api.operator, &metadata).await.into_iter().map(|link| {
         let labels = ["vhost", "kind", "name", "src_queue", "src_exchange", "dest_queue", "dest_exchange"];
         let labels = labels.iter().filter_map(|key| Some(label(key, &Name::from_text(link[*key].as_str()?))));
         (Vec::from_iter(labels).join(","), link)
@@ -103,7 +103,7 @@ pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) 
     let write = move || {
         let mut out = Exposition::default();
         out.node(&api.operator, &nodes);
-        out.cluster(&registry, &nodes);
+        out.cluster(&metadata, &nodes);
         out.families(&OF_HOSTS, || summaries.iter().map(|(labels, summary)| (&**labels, summary)));
         out.families(&OF_LINKS, || links.iter().map(|(labels, link)| (&**labels, link)));
         let queues = states.iter().flat_map(|(host, state)| {
@@ -131,7 +131,7 @@ impl Exposition {
         self.histogram("commit_seconds", "From proposing an entry here to applying it", &operator.meters().commits);
     }
 
-    fn cluster(&mut self, registry: &Registry, nodes: &Answers<NodeReport>) {
+    fn cluster(&mut self, metadata: &Metadata, nodes: &Answers<NodeReport>) {
         self.head("node_up", "Whether the member answers this node", "gauge");
         nodes.iter().for_each(|(node, report)| {
             self.sample("node_up", &label("node", node.as_bytes()), u8::from(report.is_some()))
@@ -152,10 +152,10 @@ impl Exposition {
                 self.sample("alarm", &format!("{node},resource=\"{resource}\""), u8::from(is_raised));
             }
         }
-        let hosts = registry.virtual_hosts.iter().map(|(name, host)| (&**name, host.group));
+        let hosts = metadata.virtual_hosts.iter().map(|(name, host)| (&**name, host.group));
         let mut rows = Vec::new();
-        for (host, group) in [(&[][..], GroupId::REGISTRY)].into_iter().chain(hosts) {
-            let statuses = super::holders::statuses(nodes, registry, group);
+        for (host, group) in [(&[][..], GroupId::METADATA)].into_iter().chain(hosts) {
+            let statuses = super::holders::statuses(nodes, metadata, group);
             for (&(node, status), (_, lag)) in statuses.iter().zip(replicas::lags(&statuses)) {
                 let labels = format!("{},{}", label("vhost", host), label("node", node.as_bytes()));
                 let values = status.zip(lag).map(|(it, lag)| {

@@ -2,7 +2,7 @@
 
 use super::call::{Call, Host, done};
 use super::{Problem, Reply, fields::Fields, json::joined, login::Rank, rates::Flow};
-use lockstep_protocol::log::RegistryCommand;
+use lockstep_protocol::log::MetadataCommand;
 use lockstep_protocol::machine;
 use lockstep_protocol::peer::NodeReport;
 use serde_json::{Value, json};
@@ -138,7 +138,7 @@ pub(super) async fn cluster_name(call: Call) -> Reply {
 }
 
 pub(super) async fn rename(call: Call, body: Fields) -> Reply {
-    call.register(&[RegistryCommand::ClusterName(Some(body.name("name")?.to_text()))]).await.and(done())
+    call.register(&[MetadataCommand::ClusterName(Some(body.name("name")?.to_text()))]).await.and(done())
 }
 
 /// For lists that tools ask for, of things that Lockstep has none of.

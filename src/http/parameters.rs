@@ -6,8 +6,8 @@ use super::login::Rank;
 use super::{Problem, Reply};
 use crate::links::{COMPONENTS, uris_in, with_ends_of_first_release};
 use lockstep_protocol::Name;
-use lockstep_protocol::log::{ParameterKey, RegistryCommand, Setting};
-use lockstep_protocol::machine::Registry;
+use lockstep_protocol::log::{MetadataCommand, ParameterKey, Setting};
+use lockstep_protocol::machine::Metadata;
 use serde_json::{Value, json};
 
 const VALUE_BYTES_MAX: usize = 127 << 10;
@@ -53,13 +53,13 @@ pub(super) async fn put(call: Call, body: Fields) -> Reply {
         },
     };
     elsewhere.map_or(Ok(()), |path| Err(Problem::invalid(format!("set it at /api/{path}"))))?;
-    let setting = parse(&body, Some(call.caller.visitor.user.clone()))?;
-    if let Some(verdict) = call.api.operator.extensions().check_parameter(&call.registry, &key, &setting) {
+    let setting = parse(&body, Some(call.caller.authenticated.user.clone()))?;
+    if let Some(verdict) = call.api.operator.extensions().check_parameter(&call.metadata, &key, &setting) {
         verdict.map_err(|objection| Problem::invalid(objection.to_string()))?;
         super::link_parameters::check_local_ends(&call, &key, &setting).await?;
     }
-    let existed = call.registry.parameters.contains_key(&key);
-    call.register(&[RegistryCommand::Parameter { key, setting: Some(setting) }]).await.and(saved(existed))
+    let existed = call.metadata.parameters.contains_key(&key);
+    call.register(&[MetadataCommand::Parameter { key, setting: Some(setting) }]).await.and(saved(existed))
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
@@ -69,12 +69,12 @@ pub(super) async fn delete(call: Call) -> Reply {
 pub(super) async fn resume(call: Call) -> Reply {
     let key = key(&call).await?;
     find(&call, &key)?;
-    call.register(&[RegistryCommand::Pause { key, is_paused: false }]).await.and(done())
+    call.register(&[MetadataCommand::Pause { key, is_paused: false }]).await.and(done())
 }
 
 pub(super) async fn remove(call: &Call, key: ParameterKey) -> Reply {
     find(call, &key)?;
-    call.register(&[RegistryCommand::Parameter { key, setting: None }]).await.and(done())
+    call.register(&[MetadataCommand::Parameter { key, setting: None }]).await.and(done())
 }
 
 pub(super) fn parse(fields: &Fields, author: Option<Name>) -> Reply<Setting> {
@@ -85,9 +85,9 @@ pub(super) fn parse(fields: &Fields, author: Option<Name>) -> Reply<Setting> {
 }
 
 /// What is stored, in the words that would mean the same if it were set today.
-pub(super) fn current(registry: &Registry, key: &ParameterKey) -> Option<Setting> {
-    let (setting, revision) = registry.parameters.get(key)?;
-    Some(if registry.is_of_version_1(*revision) { of_first_release(key, setting.clone()) } else { setting.clone() })
+pub(super) fn current(metadata: &Metadata, key: &ParameterKey) -> Option<Setting> {
+    let (setting, revision) = metadata.parameters.get(key)?;
+    Some(if metadata.is_of_version_1(*revision) { of_first_release(key, setting.clone()) } else { setting.clone() })
 }
 
 pub(super) fn of_first_release(key: &ParameterKey, setting: Setting) -> Setting {
@@ -100,12 +100,12 @@ pub(super) fn of_first_release(key: &ParameterKey, setting: Setting) -> Setting 
 }
 
 /// As a definitions file has them, passwords and all.
-pub(super) fn declared(registry: &Registry, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
-    registry.parameters.keys().filter(|key| is_wanted(key)).filter_map(|key| describe(registry, key)).collect()
+pub(super) fn declared(metadata: &Metadata, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
+    metadata.parameters.keys().filter(|key| is_wanted(key)).filter_map(|key| describe(metadata, key)).collect()
 }
 
-fn describe(registry: &Registry, key: &ParameterKey) -> Option<Value> {
-    let setting = current(registry, key)?;
+fn describe(metadata: &Metadata, key: &ParameterKey) -> Option<Value> {
+    let setting = current(metadata, key)?;
     let value: Value = serde_json::from_str(&setting.json).unwrap_or_default();
     let (virtual_host, component, name) = match key {
         ParameterKey::Global(name) => return Some(json!({ "name": name.to_text(), "value": value })),
@@ -116,7 +116,7 @@ fn describe(registry: &Registry, key: &ParameterKey) -> Option<Value> {
     if let Some(author) = setting.author.filter(|_| COMPONENTS.contains(&&*component)) {
         parameter[AUTHOR] = author.to_text().into();
     }
-    if registry.paused.contains(key) {
+    if metadata.paused.contains(key) {
         parameter[PAUSED] = true.into();
     }
     Some(parameter)
@@ -124,9 +124,9 @@ fn describe(registry: &Registry, key: &ParameterKey) -> Option<Value> {
 
 /// A link's logins are shown only to the user who set it, and to administrators.
 fn shown(call: &Call, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
-    let mut parameters = declared(&call.registry, is_wanted);
+    let mut parameters = declared(&call.metadata, is_wanted);
     for parameter in parameters.iter_mut().filter_map(Value::as_object_mut) {
-        let is_own = parameter.remove(AUTHOR).is_some_and(|author| author == call.caller.visitor.user.to_text());
+        let is_own = parameter.remove(AUTHOR).is_some_and(|author| author == call.caller.authenticated.user.to_text());
         let is_link = parameter.get("component").is_some_and(|it| COMPONENTS.iter().any(|known| it == known));
         if is_link && !is_own && !call.caller.is(Rank::Administrator) {
             parameter.get_mut("value").into_iter().flat_map(uris_in).for_each(super::link_parameters::hide_login);

@@ -2,16 +2,16 @@
 
 use super::call::{Call, done, saved};
 use super::{Problem, Reply, fields::Fields};
-use lockstep_protocol::log::{Grant, Pattern, RegistryCommand, TopicGrant};
-use lockstep_protocol::{Name, machine::Registry};
+use lockstep_protocol::log::{Grant, MetadataCommand, Pattern, TopicGrant};
+use lockstep_protocol::{Name, machine::Metadata};
 use serde_json::{Value, json};
 
 pub(super) async fn list(call: Call) -> Reply {
-    call.list(named(&call, all(&call.registry)).await?)
+    call.list(named(&call, all(&call.metadata)).await?)
 }
 
 pub(super) async fn list_topics(call: Call) -> Reply {
-    call.list(named(&call, all_topics(&call.registry)).await?)
+    call.list(named(&call, all_topics(&call.metadata)).await?)
 }
 
 pub(super) async fn get(call: Call) -> Reply {
@@ -19,12 +19,12 @@ pub(super) async fn get(call: Call) -> Reply {
 }
 
 pub(super) async fn put(call: Call, body: Fields) -> Reply {
-    let command = parse(&body, &call.registry, call.name("user"), call.name("vhost"))?;
+    let command = parse(&body, &call.metadata, call.name("user"), call.name("vhost"))?;
     call.register(&[command]).await.and(saved(find(&call).await.is_ok()))
 }
 
 pub(super) async fn put_topic(call: Call, body: Fields) -> Reply {
-    let command = parse_topic(&body, &call.registry, call.name("user"), call.name("vhost"))?;
+    let command = parse_topic(&body, &call.metadata, call.name("user"), call.name("vhost"))?;
     let existed = call.user()?.topic_grants.contains_key(&(call.name("vhost"), body.name("exchange")?));
     call.register(&[command]).await.and(saved(existed))
 }
@@ -32,7 +32,7 @@ pub(super) async fn put_topic(call: Call, body: Fields) -> Reply {
 pub(super) async fn delete(call: Call) -> Reply {
     find(&call).await?;
     let (user, virtual_host) = (call.name("user"), call.name("vhost"));
-    call.register(&[RegistryCommand::Grant { user, virtual_host, grant: None }]).await.and(done())
+    call.register(&[MetadataCommand::Grant { user, virtual_host, grant: None }]).await.and(done())
 }
 
 pub(super) async fn delete_topics(call: Call) -> Reply {
@@ -41,7 +41,7 @@ pub(super) async fn delete_topics(call: Call) -> Reply {
         .topic_grants
         .keys()
         .filter(|(host, it)| call.matches("vhost", host) && call.matches("exchange", it));
-    let delete = |(virtual_host, exchange)| RegistryCommand::TopicGrant {
+    let delete = |(virtual_host, exchange)| MetadataCommand::TopicGrant {
         user: call.name("user"),
         virtual_host,
         exchange,
@@ -53,20 +53,20 @@ pub(super) async fn delete_topics(call: Call) -> Reply {
     }
 }
 
-pub(super) fn parse(fields: &Fields, registry: &Registry, user: Name, virtual_host: Name) -> Reply<RegistryCommand> {
-    check_holders(registry, &user, &virtual_host)?;
+pub(super) fn parse(fields: &Fields, metadata: &Metadata, user: Name, virtual_host: Name) -> Reply<MetadataCommand> {
+    check_holders(metadata, &user, &virtual_host)?;
     let pattern = |key| checked(key, fields.required_text(key)?.into());
     let grant = Some(Grant { configure: pattern("configure")?, write: pattern("write")?, read: pattern("read")? });
-    Ok(RegistryCommand::Grant { user, virtual_host, grant })
+    Ok(MetadataCommand::Grant { user, virtual_host, grant })
 }
 
 pub(super) fn parse_topic(
     fields: &Fields,
-    registry: &Registry,
+    metadata: &Metadata,
     user: Name,
     virtual_host: Name,
-) -> Reply<RegistryCommand> {
-    check_holders(registry, &user, &virtual_host)?;
+) -> Reply<MetadataCommand> {
+    check_holders(metadata, &user, &virtual_host)?;
     let (write, read) = (fields.required_text("write")?, fields.required_text("read")?);
     let filled = |key, template| checked(key, Pattern::filled(template, &user.to_text(), &virtual_host.to_text()));
     let grant = Some(TopicGrant {
@@ -74,11 +74,11 @@ pub(super) fn parse_topic(
         write: write.into(),
         read: read.into(),
     });
-    Ok(RegistryCommand::TopicGrant { user, virtual_host, exchange: fields.name("exchange")?, grant })
+    Ok(MetadataCommand::TopicGrant { user, virtual_host, exchange: fields.name("exchange")?, grant })
 }
 
-pub(super) fn all(registry: &Registry) -> impl Iterator<Item = Value> + Send {
-    registry.users.iter().flat_map(|(name, user)| {
+pub(super) fn all(metadata: &Metadata) -> impl Iterator<Item = Value> + Send {
+    metadata.users.iter().flat_map(|(name, user)| {
         user.grants.iter().map(|(host, Grant { configure, write, read })| {
             let (user, vhost) = (name.to_text(), host.to_text());
             json!({ "user": user, "vhost": vhost, "configure": configure.text(), "write": write.text(), "read": read.text() })
@@ -86,8 +86,8 @@ pub(super) fn all(registry: &Registry) -> impl Iterator<Item = Value> + Send {
     })
 }
 
-pub(super) fn all_topics(registry: &Registry) -> impl Iterator<Item = Value> + Send {
-    registry.users.iter().flat_map(|(name, user)| {
+pub(super) fn all_topics(metadata: &Metadata) -> impl Iterator<Item = Value> + Send {
+    metadata.users.iter().flat_map(|(name, user)| {
         user.topic_grants.iter().map(|((host, exchange), grant)| {
             let TopicGrant { write, read, .. } = &**grant;
             let (user, vhost) = (name.to_text(), host.to_text());
@@ -106,11 +106,11 @@ async fn named(call: &Call, rows: impl Iterator<Item = Value>) -> Reply<Vec<Valu
 }
 
 async fn find(call: &Call) -> Reply<Value> {
-    named(call, all(&call.registry)).await?.pop().ok_or_else(|| Problem::missing("the user has no permissions there"))
+    named(call, all(&call.metadata)).await?.pop().ok_or_else(|| Problem::missing("the user has no permissions there"))
 }
 
-fn check_holders(registry: &Registry, user: &Name, virtual_host: &Name) -> Reply<()> {
-    match (registry.users.contains_key(user), registry.virtual_hosts.contains_key(virtual_host)) {
+fn check_holders(metadata: &Metadata, user: &Name, virtual_host: &Name) -> Reply<()> {
+    match (metadata.users.contains_key(user), metadata.virtual_hosts.contains_key(virtual_host)) {
         (true, true) => Ok(()),
         (false, _) => Err(Problem::invalid(format!("no user '{user}'"))),
         (_, false) => Err(Problem::invalid(format!("no vhost '{virtual_host}'"))),

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::{Cause, Fault};
 use serde_json::json;
 
 #[derive(Debug, thiserror::Error)]
@@ -43,12 +43,12 @@ impl Problem {
 }
 
 impl From<Fault> for Problem {
-    fn from(Fault { code, cause }: Fault) -> Self {
-        match code {
-            Code::AccessRefused => Self::denied(cause),
-            Code::NotFound => Self::missing(cause),
-            Code::ConnectionForced | Code::ResourceError => Self::unavailable(cause),
-            _ => Self::invalid(cause),
+    fn from(Fault { cause, text }: Fault) -> Self {
+        match cause {
+            Cause::AccessRefused => Self::denied(text),
+            Cause::NotFound => Self::missing(text),
+            Cause::ConnectionForced | Cause::ResourceError => Self::unavailable(text),
+            _ => Self::invalid(text),
         }
     }
 }

@@ -100,7 +100,7 @@ fn missing(name: &Name) -> Problem {
 impl Home {
     fn new(call: &Call, host: &Host) -> Self {
         let operator = &call.api.operator;
-        let statuses = super::holders::statuses(&call.nodes, &call.registry, host.group);
+        let statuses = super::holders::statuses(&call.nodes, &call.metadata, host.group);
         let latest = || statuses.iter().filter_map(|(_, status)| *status).max_by_key(|status| status.term).cloned();
         let leader = operator.status(host.group).or_else(latest).and_then(|status| status.leader);
         let online =

@@ -41,9 +41,9 @@ pub(super) struct Flow([(u64, f64); 4]);
 impl Rates {
     pub async fn sample(&self, operator: &Operator) {
         loop {
-            let (registry, mut samples) = (operator.registry().await, BTreeMap::new());
+            let (metadata, mut samples) = (operator.metadata().await, BTreeMap::new());
             let is_wanted = self.last_asked.lock().is_some_and(|asked| asked.elapsed() < INTEREST);
-            for group in registry.groups().filter(|group| is_wanted || operator.status(*group).is_some()) {
+            for group in metadata.groups().filter(|group| is_wanted || operator.status(*group).is_some()) {
                 let last = self.samples.lock().get(&group).map(|[_, last]| last.clone());
                 let applied = operator.status(group).filter(|status| status.is_serving).map(|status| status.applied);
                 let sample = match last.as_ref().filter(|last| Some(last.sample.applied) == applied) {

@@ -42,7 +42,7 @@ impl Receipts {
         receipt
     }
 
-    pub fn redeem(&self, user: &Name, receipt: &str) -> Reply<ApiChannel> {
+    pub fn take(&self, user: &Name, receipt: &str) -> Reply<ApiChannel> {
         let mut holds = self.0.lock();
         let receipt = receipt.parse().ok().filter(|it| holds.get(it).is_some_and(|hold| hold.user == *user));
         let hold = receipt.and_then(|receipt| holds.remove(&receipt)).ok_or_else(|| {

@@ -5,7 +5,7 @@ use super::call::Call;
 use super::holders::statuses;
 use super::json::joined;
 use lockstep_actors::operator::Answers;
-use lockstep_protocol::machine::Registry;
+use lockstep_protocol::machine::Metadata;
 use lockstep_protocol::peer::{NodeReport, Status};
 use lockstep_protocol::{GroupId, NodeId};
 use serde_json::{Value, json};
@@ -13,26 +13,26 @@ use std::collections::BTreeSet;
 
 /// The registry comes first, with no virtual host.
 pub(super) async fn list(call: Call) -> Reply {
-    let hosts = call.registry.virtual_hosts.iter().map(|(name, host)| (Some(name.to_text()), host.group));
-    let groups = [(None, GroupId::REGISTRY)].into_iter().chain(hosts);
+    let hosts = call.metadata.virtual_hosts.iter().map(|(name, host)| (Some(name.to_text()), host.group));
+    let groups = [(None, GroupId::METADATA)].into_iter().chain(hosts);
     call.list(groups.map(|(vhost, group)| joined(json!({ "vhost": vhost }), describe(&call, group))))
 }
 
 /// As the log that reaches furthest has them.
-pub(super) fn voters(nodes: &Answers<NodeReport>, registry: &Registry, group: GroupId) -> BTreeSet<NodeId> {
-    let known = statuses(nodes, registry, group).into_iter().filter_map(|(_, status)| status);
-    match known.filter(|status| !status.seats.voters.is_empty()).max_by_key(|status| status.committed) {
-        Some(status) => status.seats.voters.clone(),
-        None => registry.layout.placements.get(&group).map(|placement| placement.settled.clone()).unwrap_or_default(),
+pub(super) fn voters(nodes: &Answers<NodeReport>, metadata: &Metadata, group: GroupId) -> BTreeSet<NodeId> {
+    let known = statuses(nodes, metadata, group).into_iter().filter_map(|(_, status)| status);
+    match known.filter(|status| !status.configuration.voters.is_empty()).max_by_key(|status| status.committed) {
+        Some(status) => status.configuration.voters.clone(),
+        None => metadata.placements.groups.get(&group).map(|placement| placement.settled.clone()).unwrap_or_default(),
     }
 }
 
 /// Whether some group would have no majority without the member.
 pub(super) fn is_critical(call: &Call, member: &str) -> bool {
-    call.registry.layout.placements.keys().any(|group| {
-        let voters = voters(&call.nodes, &call.registry, *group);
+    call.metadata.placements.groups.keys().any(|group| {
+        let voters = voters(&call.nodes, &call.metadata, *group);
         let voters = Vec::from_iter(voters.into_iter().map(|node| call.api.operator.name_of(node)));
-        let mut others = statuses(&call.nodes, &call.registry, *group);
+        let mut others = statuses(&call.nodes, &call.metadata, *group);
         others.retain(|(node, status)| {
             *node != member && voters.iter().any(|voter| voter == node) && status.is_some_and(|it| it.is_serving)
         });
@@ -50,8 +50,8 @@ pub(super) fn lags<'a>(statuses: &[(&'a str, Option<&Status>)]) -> Vec<(&'a str,
 }
 
 pub(super) fn describe(call: &Call, group: GroupId) -> Value {
-    let statuses = statuses(&call.nodes, &call.registry, group);
-    let voters = voters(&call.nodes, &call.registry, group);
+    let statuses = statuses(&call.nodes, &call.metadata, group);
+    let voters = voters(&call.nodes, &call.metadata, group);
     let voters = Vec::from_iter(voters.into_iter().map(|node| call.api.operator.name_of(node)));
     let rows = statuses.iter().zip(lags(&statuses)).map(|(&(node, status), (_, lag))| {
         let role = match status {

@@ -7,7 +7,7 @@ use hyper::body::Incoming;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use lockstep_actors::{Acceptor, Lobby, Socket, Ticket, Tls, Visitors};
+use lockstep_actors::{Acceptor, Evictable, PendingHandshakes, PortKind, Socket, Tls};
 use std::io::Result;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
@@ -33,7 +33,8 @@ pub(super) struct Remote(pub SocketAddr);
 
 pub(super) async fn accept(port: Port, router: Router) {
     let (mut connections, places) = (JoinSet::new(), Arc::new(Semaphore::new(CONNECTIONS_MAX)));
-    let (router, lobby) = (router.layer(map_response_with_state(places.clone(), close_if_crowded)), Lobby::default());
+    let (router, handshakes) =
+        (router.layer(map_response_with_state(places.clone(), close_if_crowded)), PendingHandshakes::default());
     loop {
         let Ok(socket) = Acceptor::accept(&port.listener).await else {
             // Without descriptors, every try fails at once.
@@ -44,14 +45,14 @@ pub(super) async fn accept(port: Port, router: Router) {
         let place = tokio::select! {
         biased;
         place = places.clone().acquire_owned() => place,
-        never = lobby.keep_making_room(|| places.available_permits() == 0) => match never {},
+        never = handshakes.keep_making_room(|| places.available_permits() == 0) => match never {},
         };
         let (router, tls) = (router.clone(), port.tls.clone());
         while connections.try_join_next().is_some() {}
-        let (ticket, stay) = lobby.enter();
-        connections.spawn(stay.with(async move {
+        let (evictable, eviction) = handshakes.enter();
+        connections.spawn(eviction.with(async move {
             let (remote, _place) = (socket.remote, place);
-            if let Err(error) = serve(socket, ticket, tls, router).await {
+            if let Err(error) = serve(socket, evictable, tls, router).await {
                 tracing::debug!("an HTTP connection from {remote} ended: {error}");
             }
         }));
@@ -66,11 +67,11 @@ async fn close_if_crowded(State(places): State<Arc<Semaphore>>, mut response: Re
     response
 }
 
-async fn serve(mut socket: Socket, ticket: Ticket, tls: Option<Arc<dyn Tls>>, router: Router) -> Result<()> {
+async fn serve(mut socket: Socket, evictable: Evictable, tls: Option<Arc<dyn Tls>>, router: Router) -> Result<()> {
     if let Some(tls) = tls {
-        socket = timeout(HEAD_TIMEOUT, tls.accept(Visitors::Http, socket)).await??;
+        socket = timeout(HEAD_TIMEOUT, tls.accept(PortKind::Http, socket)).await??;
     }
-    let (router, delay) = (TowerToHyperService::new(router), Delay::new(ticket));
+    let (router, delay) = (TowerToHyperService::new(router), Delay::new(evictable));
     let io = TokioIo::new(tokio::io::join(socket.reader, Impatient::new(socket.writer, delay.clone())));
     let service = service_fn(|mut request: Request<Incoming>| {
         delay.end();

@@ -2,7 +2,7 @@
 
 use axum::body::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use lockstep_actors::{Pass, Ticket};
+use lockstep_actors::{Evictable, PendingSocket};
 use parking_lot::Mutex;
 use std::io::{ErrorKind, Result};
 use std::pin::Pin;
@@ -20,26 +20,26 @@ const PROGRESS_BYTES_MIN: usize = 4 << 10;
 /// A connection's place in the lobby, which it has while the server is waiting for it.
 #[derive(Clone)]
 pub(super) struct Delay {
-    pass: Pass,
+    socket: PendingSocket,
     /// With the bytes that have moved since it was given.
-    ticket: Arc<Mutex<Option<(Ticket, usize)>>>,
+    evictable: Arc<Mutex<Option<(Evictable, usize)>>>,
 }
 
 impl Delay {
-    pub fn new(ticket: Ticket) -> Self {
-        Self { pass: ticket.pass(), ticket: Arc::new(Some((ticket, 0)).into()) }
+    pub fn new(evictable: Evictable) -> Self {
+        Self { socket: evictable.socket(), evictable: Arc::new(Some((evictable, 0)).into()) }
     }
 
     pub fn end(&self) {
-        self.ticket.lock().take();
+        self.evictable.lock().take();
     }
 
     fn begin(&self) {
-        self.ticket.lock().get_or_insert_with(|| (self.pass.enter(), 0));
+        self.evictable.lock().get_or_insert_with(|| (self.socket.enter(), 0));
     }
 
     fn note_progress(&self, bytes: usize) {
-        self.ticket.lock().take_if(|(_, moved)| {
+        self.evictable.lock().take_if(|(_, moved)| {
             *moved += bytes;
             *moved >= PROGRESS_BYTES_MIN
         });

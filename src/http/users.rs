@@ -5,8 +5,8 @@ use super::{Problem, Reply, fields::Fields, json::joined, limits};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockstep_actors::{check_hash, is_hash_of, operator::Operator};
 use lockstep_protocol::Name;
-use lockstep_protocol::log::{Account, HashAlgorithm, Holder, PasswordHash, RegistryCommand};
-use lockstep_protocol::machine::{Registry, User};
+use lockstep_protocol::log::{Account, HashAlgorithm, Holder, MetadataCommand, PasswordHash};
+use lockstep_protocol::machine::{Metadata, User};
 use serde_json::{Value, json};
 
 /// Stands for a hash everywhere but in definitions. Sent back, it leaves the password as it is.
@@ -37,21 +37,21 @@ enum Password {
 }
 
 pub(super) async fn whoami(call: Call) -> Reply {
-    let visitor = &call.caller.visitor;
-    call.one(json!({ "name": visitor.user.to_text(), "tags": call.caller.tags, "is_internal_user": visitor.is_listed }))
+    let authenticated = &call.caller.authenticated;
+    call.one(json!({ "name": authenticated.user.to_text(), "tags": call.caller.tags, "is_internal_user": authenticated.is_listed }))
 }
 
 pub(super) async fn list(call: Call) -> Reply {
-    call.list(call.registry.users.iter().map(|(name, user)| describe(&call.registry, name, user)))
+    call.list(call.metadata.users.iter().map(|(name, user)| describe(&call.metadata, name, user)))
 }
 
 pub(super) async fn without_permissions(call: Call) -> Reply {
-    let users = call.registry.users.iter().filter(|(_, user)| user.grants.is_empty());
-    call.list(users.map(|(name, user)| describe(&call.registry, name, user)))
+    let users = call.metadata.users.iter().filter(|(_, user)| user.grants.is_empty());
+    call.list(users.map(|(name, user)| describe(&call.metadata, name, user)))
 }
 
 pub(super) async fn get(call: Call) -> Reply {
-    call.one(describe(&call.registry, &call.name("user"), call.user()?))
+    call.one(describe(&call.metadata, &call.name("user"), call.user()?))
 }
 
 pub(super) async fn put(call: Call, body: Fields) -> Reply {
@@ -59,18 +59,18 @@ pub(super) async fn put(call: Call, body: Fields) -> Reply {
     let wanted = parse(&body)?;
     let doubts = wanted.doubtful_tags(&name);
     let account = wanted.account(&call.api.operator, existing).await;
-    call.register(&[RegistryCommand::User { name, account: Some(account) }])
+    call.register(&[MetadataCommand::User { name, account: Some(account) }])
         .await
         .and(saved_but(existing.is_some(), doubts))
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
     call.user()?;
-    call.register(&[RegistryCommand::User { name: call.name("user"), account: None }]).await.and(done())
+    call.register(&[MetadataCommand::User { name: call.name("user"), account: None }]).await.and(done())
 }
 
 pub(super) async fn delete_many(call: Call, body: Fields) -> Reply {
-    let delete = |name: &Value| Some(RegistryCommand::User { name: Name::from_text(name.as_str()?), account: None });
+    let delete = |name: &Value| Some(MetadataCommand::User { name: Name::from_text(name.as_str()?), account: None });
     let commands = body.get("users").and_then(Value::as_array).and_then(|names| names.iter().map(delete).collect());
     let commands: Vec<_> = commands.ok_or_else(|| Problem::invalid("'users' has to be a list of names"))?;
     call.register(&commands).await.and(done())
@@ -145,7 +145,7 @@ impl Wanted {
 }
 
 /// As a definitions file has it, with its hash.
-pub(super) fn declared(registry: &Registry, name: &Name, user: &User) -> Value {
+pub(super) fn declared(metadata: &Metadata, name: &Name, user: &User) -> Value {
     let hash = user.account.password.as_ref();
     let algorithm = ALGORITHMS.iter().find(|(_, known)| hash.is_none_or(|hash| hash.algorithm == *known));
     json!({
@@ -153,13 +153,13 @@ pub(super) fn declared(registry: &Registry, name: &Name, user: &User) -> Value {
         "password_hash": hash.map_or(String::new(), |hash| BASE64_STANDARD.encode(&hash.bytes)),
         "hashing_algorithm": algorithm.map(|(name, _)| name),
         "tags": user.account.tags,
-        "limits": limits::declared(registry, Holder::User(name.clone())),
+        "limits": limits::declared(metadata, Holder::User(name.clone())),
     })
 }
 
-fn describe(registry: &Registry, name: &Name, user: &User) -> Value {
+fn describe(metadata: &Metadata, name: &Name, user: &User) -> Value {
     joined(
-        declared(registry, name, user),
+        declared(metadata, name, user),
         json!({ "password_hash": user.account.password.as_ref().map_or("", |_| HIDDEN) }),
     )
 }

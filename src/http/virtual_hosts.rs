@@ -10,8 +10,8 @@ use super::{Problem, Reply};
 use axum::http::{Method, StatusCode};
 use lockstep_protocol::Name;
 use lockstep_protocol::limits::{MEMBERS_MAX, VIRTUAL_HOSTS_MAX};
-use lockstep_protocol::log::{Grant, HostSettings, RegistryCommand};
-use lockstep_protocol::machine::Registry;
+use lockstep_protocol::log::{Grant, HostSettings, MetadataCommand};
+use lockstep_protocol::machine::Metadata;
 use serde_json::{Value, json};
 
 const DESCRIPTION_BYTES_MAX: usize = 4096;
@@ -30,52 +30,52 @@ pub(super) async fn get(call: Call) -> Reply {
 
 pub(super) async fn put(call: Call, body: Fields) -> Reply {
     let (name, operator) = (call.name("vhost"), &call.api.operator);
-    let existed = call.registry.virtual_hosts.contains_key(&name);
-    let (command, lacks) = parse(&body, &call.registry, name.clone())?;
+    let existed = call.metadata.virtual_hosts.contains_key(&name);
+    let (command, lacks) = parse(&body, &call.metadata, name.clone())?;
     lacks.map_or(Ok(()), |lacks| Err(Problem::invalid(lacks)))?;
-    if let Some(group) = call.registry.group_of(&name) {
-        let mut after = Registry::clone(&call.registry);
+    if let Some(group) = call.metadata.group_of(&name) {
+        let mut after = Metadata::clone(&call.metadata);
         after.change(command.clone());
-        let wanted = &after.layout.placements[&group].wanted;
-        if *wanted != call.registry.layout.placements[&group].wanted {
+        let wanted = &after.placements.groups[&group].wanted;
+        if *wanted != call.metadata.placements.groups[&group].wanted {
             call.check_majorities(group, wanted)?;
         }
     }
-    let grant = (!existed).then(|| granted_to(&call.caller.visitor.user, &name));
+    let grant = (!existed).then(|| granted_to(&call.caller.authenticated.user, &name));
     call.register(&Vec::from_iter([command].into_iter().chain(grant))).await?;
-    committed(operator.barrier(operator.registry().await.group_of(&name).ok_or_else(too_many)?)).await?;
+    committed(operator.barrier(operator.metadata().await.group_of(&name).ok_or_else(too_many)?)).await?;
     saved(existed)
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
     let name = call.host().await?.name;
-    if call.registry.virtual_hosts[&name].settings.is_protected_from_deletion {
+    if call.metadata.virtual_hosts[&name].settings.is_protected_from_deletion {
         let reason = format!("vhost '{name}' is protected from deletion");
         return Err(Problem::new(StatusCode::PRECONDITION_FAILED, "precondition_failed", reason));
     }
-    call.register(&[RegistryCommand::VirtualHost { name, settings: None }]).await.and(done())
+    call.register(&[MetadataCommand::VirtualHost { name, settings: None }]).await.and(done())
 }
 
 pub(super) async fn protect(call: Call, method: Method) -> Reply {
     let name = call.host().await?.name;
-    let old = call.registry.virtual_hosts[&name].settings.clone();
+    let old = call.metadata.virtual_hosts[&name].settings.clone();
     let settings = Some(HostSettings { is_protected_from_deletion: method == Method::POST, ..old });
-    call.register(&[RegistryCommand::VirtualHost { name, settings }]).await.and(done())
+    call.register(&[MetadataCommand::VirtualHost { name, settings }]).await.and(done())
 }
 
 /// As in RabbitMQ, whoever adds a virtual host may use it.
-pub(super) fn granted_to(user: &Name, virtual_host: &Name) -> RegistryCommand {
-    RegistryCommand::Grant { user: user.clone(), virtual_host: virtual_host.clone(), grant: Some(Grant::everything()) }
+pub(super) fn granted_to(user: &Name, virtual_host: &Name) -> MetadataCommand {
+    MetadataCommand::Grant { user: user.clone(), virtual_host: virtual_host.clone(), grant: Some(Grant::everything()) }
 }
 
 /// What is not given stays as it is. With the command comes what Lockstep lacks for it, if anything.
 pub(super) fn parse(
     fields: &Fields,
-    registry: &Registry,
+    metadata: &Metadata,
     name: Name,
-) -> Reply<(RegistryCommand, Option<&'static str>)> {
-    let old = match registry.virtual_hosts.get(&name) {
-        None if registry.virtual_hosts.len() >= VIRTUAL_HOSTS_MAX => return Err(too_many()),
+) -> Reply<(MetadataCommand, Option<&'static str>)> {
+    let old = match metadata.virtual_hosts.get(&name) {
+        None if metadata.virtual_hosts.len() >= VIRTUAL_HOSTS_MAX => return Err(too_many()),
         host => host.map(|host| host.settings.clone()).unwrap_or_default(),
     };
     let fields = Fields(fields.object("metadata")?.0.into_iter().chain(fields.0.clone()).collect());
@@ -107,7 +107,7 @@ pub(super) fn parse(
         defaults_to_quorum,
         is_protected_from_deletion,
     };
-    Ok((RegistryCommand::VirtualHost { name, settings: Some(settings) }, lacks))
+    Ok((MetadataCommand::VirtualHost { name, settings: Some(settings) }, lacks))
 }
 
 /// As a definitions file has it.
@@ -123,11 +123,11 @@ pub(super) fn declared(name: &Name, settings: &HostSettings) -> Value {
 
 async fn describe(call: &Call, host: Host) -> Value {
     let totals = Totals::of(call, std::slice::from_ref(&host)).await;
-    let states = super::holders::statuses(&call.nodes, &call.registry, host.group).into_iter().map(|(node, status)| {
+    let states = super::holders::statuses(&call.nodes, &call.metadata, host.group).into_iter().map(|(node, status)| {
         (node, status.map_or("nodedown", |status| if status.is_serving { "running" } else { "stopped" }))
     });
-    let state = json!({ "replicas": call.registry.layout.placements[&host.group].count, "tracing": false, "cluster_state": Value::from_iter(states), "message_stats": totals.message_stats() });
-    joined(joined(declared(&host.name, &call.registry.virtual_hosts[&host.name].settings), totals.depth()), state)
+    let state = json!({ "replicas": call.metadata.placements.groups[&host.group].count, "tracing": false, "cluster_state": Value::from_iter(states), "message_stats": totals.message_stats() });
+    joined(joined(declared(&host.name, &call.metadata.virtual_hosts[&host.name].settings), totals.depth()), state)
 }
 
 fn too_many() -> Problem {

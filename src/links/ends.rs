@@ -2,7 +2,7 @@
 
 use crate::client::Failure;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Side {

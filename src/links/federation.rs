@@ -1,15 +1,15 @@
 //! Federation's parameters, and the links that they come to together with policies.
 
 use super::keys::{Checked, Keys, invalid};
-use super::plan::{Id, Kind, Order, Pace, Plan, Queue, Rewrite, Source, Tap, Target, Trail, name_at_source};
+use super::plan::{Id, Intake, Kind, Order, Pace, Plan, Queue, Rewrite, Source, Target, Trail, name_at_source};
 use super::{UPSTREAM, UPSTREAM_SET};
 use crate::client::Uri;
 use lockstep_actors::handles::table_of;
 use lockstep_actors::plugin::{Governed, Parameter, Resource};
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::Table;
 use lockstep_protocol::limits::TTL_MILLIS_MAX;
 use lockstep_protocol::log::Pattern;
+use lockstep_protocol::message::Table;
 use serde_json::{Map, Value};
 use std::sync::Arc;
 
@@ -126,7 +126,7 @@ impl Upstream<'_> {
                 let what = format!("federation: {exchange}");
                 let link = format!("{name}:{}", self.parameter.name);
                 let name = name_at_source(&what, cluster_id, &self.parameter.virtual_host, &link);
-                let tap = Tap::Federated {
+                let intake = Intake::Federated {
                     exchange: exchange.clone(),
                     kind: subject.kind.as_str().into(),
                     is_durable: subject.is_durable,
@@ -134,8 +134,10 @@ impl Upstream<'_> {
                     hops_max: self.hops_max,
                     outlives_link: self.leaves_queue,
                 };
-                let source =
-                    Source { tap: Some(tap), ..Source::of(Queue { name, arguments: Some(self.arguments.clone()) }) };
+                let source = Source {
+                    intake: Some(intake),
+                    ..Source::of(Queue { name, arguments: Some(self.arguments.clone()) })
+                };
                 (
                     Kind::FederatedExchange,
                     (own.clone(), exchange),

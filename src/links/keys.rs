@@ -3,9 +3,11 @@
 use super::plan::Pace;
 use crate::client::{NO_VERIFICATION, Uri};
 use lockstep_actors::plugin::{Objection, Parameter};
-use lockstep_protocol::{Name, amqp091::Table};
+use lockstep_protocol::Name;
+use lockstep_protocol::message::Table;
 use serde_json::{Map, Value};
-use std::{ops::RangeInclusive, time::Duration};
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
 const URIS_MAX: usize = 32;
 const TABLE_BYTES_MAX: usize = 16 << 10;

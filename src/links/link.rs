@@ -1,9 +1,9 @@
 //! One link, and what it does between a failure and its next try.
 
-use super::crew::Orders;
 use super::ends::{Side, Trouble};
 use super::plan::{Order, Plan};
 use super::status::{State, Status};
+use super::task_set::Orders;
 use lockstep_actors::plugin::Context;
 use lockstep_protocol::Name;
 use parking_lot::Mutex;

@@ -3,9 +3,9 @@
 //! Parameters and policies come to [`Plan`](plan::Plan)s, and the node that holds a virtual host's lease runs a task for each.
 //! It uses only what any plugin can.
 
-mod crew;
 mod ends;
 mod federation;
+mod intake;
 mod keys;
 mod link;
 mod mirror;
@@ -17,18 +17,18 @@ mod rewrite;
 mod session;
 mod shovel;
 mod status;
-mod tap;
 mod task;
+mod task_set;
 mod uris;
 
 pub(crate) use uris::{name_virtual_hosts, uris_in, virtual_host_of, with_ends_of_first_release};
 
-use crew::{Crew, Orders};
 use lockstep_actors::plugin::{Context, Governed, Hooks, Parameter, Plugin, Result};
 use lockstep_protocol::Name;
 use plan::{Id, Order};
 use std::collections::BTreeMap;
 use std::time::Duration;
+use task_set::{Orders, TaskSet};
 
 pub(crate) const SHOVEL: &str = "shovel";
 pub(crate) const MIRROR: &str = "mirror";
@@ -64,13 +64,13 @@ impl Plugin for Links {
 
 async fn follow_parameters(context: Context) -> Result {
     let node = context.clone();
-    let mut hosts = Crew::new(move |name: &String, orders| stand_by(node.in_virtual_host(name), orders));
+    let mut hosts = TaskSet::new(move |name: &String, orders| stand_by(node.in_virtual_host(name), orders));
     let mut known = Vec::new();
     loop {
         known = tokio::select! {
             biased;
             parameters = context.parameters(&known) => parameters,
-            tended = hosts.tend() => tended.map(|()| known.clone())?,
+            tended = hosts.next_finished() => tended.map(|()| known.clone())?,
         };
         let mut by_host = BTreeMap::<_, Vec<_>>::new();
         for mut parameter in known.iter().cloned() {
@@ -105,7 +105,7 @@ async fn stand_by(context: Context, mut parameters: Orders<Vec<Parameter>>) -> R
 /// Runs a virtual host's links, until it has no parameters left and they have been wound up.
 async fn own(context: &Context, epoch: u64, parameters: &mut Orders<Vec<Parameter>>) -> Result {
     let (host, cluster_id, mut governed) = (context.clone(), context.cluster_id().await, Vec::new());
-    let mut links = Crew::new(move |_: &Id, orders| task::run(host.clone(), epoch, orders));
+    let mut links = TaskSet::new(move |_: &Id, orders| task::run(host.clone(), epoch, orders));
     loop {
         let current = parameters.borrow_and_update().clone().unwrap_or_default();
         let federates = current.iter().any(|parameter| parameter.component == UPSTREAM);
@@ -117,7 +117,7 @@ async fn own(context: &Context, epoch: u64, parameters: &mut Orders<Vec<Paramete
         tokio::select! {
             biased;
             changed = parameters.changed() => changed?,
-            tended = links.tend() => tended?,
+            tended = links.next_finished() => tended?,
             found = context.governed(UPSTREAM, &governed), if federates => match found {
                 Ok(found) => governed = found,
                 Err(_) => tokio::time::sleep(RETRY_DELAY).await,

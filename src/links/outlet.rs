@@ -4,8 +4,9 @@ use super::ends::unexpected;
 use super::plan::Target;
 use super::rewrite::Rewriter;
 use crate::client::{Client, Failure, Heard};
-use lockstep_protocol::amqp091::{Method, Properties};
-use lockstep_protocol::log::{Event, Message, Past};
+use lockstep_protocol::log::Event;
+use lockstep_protocol::message::{Message, Past, Properties};
+use lockstep_protocol::wire::amqp091::Method;
 use lockstep_protocol::{Name, Sequence};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -212,7 +213,7 @@ impl<'a> Outlet<'a> {
 fn publish(client: &mut Client, rewriter: &Rewriter, message: &Message) -> Result<(), Failure> {
     Properties::checked(message.properties)?;
     let Some(properties) = rewriter.properties(message) else {
-        client.send(&Method::LinkSkip);
+        client.send(&Method::FeedSkip);
         return Ok(());
     };
     let (exchange, routing_key) = rewriter.address(message);

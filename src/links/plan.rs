@@ -3,8 +3,9 @@
 use crate::client::Uri;
 use lockstep_actors::plugin::Parameter;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{Method, Property, Table};
 use lockstep_protocol::log::Quota;
+use lockstep_protocol::message::{Property, Table};
+use lockstep_protocol::wire::amqp091::Method;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -58,7 +59,7 @@ pub(super) struct Source {
     pub consumer_arguments: Table,
     pub quota: Quota,
     /// The exchange that fills the queue, which is then the link's own.
-    pub tap: Option<Tap>,
+    pub intake: Option<Intake>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -69,7 +70,7 @@ pub(super) struct Queue {
 }
 
 #[derive(Clone, PartialEq)]
-pub(super) enum Tap {
+pub(super) enum Intake {
     Key {
         exchange: Name,
         key: Name,
@@ -124,7 +125,7 @@ impl Id {
 
 impl Source {
     pub fn of(queue: Queue) -> Self {
-        Self { queue, consumer_arguments: Table::default(), quota: Quota::Unlimited, tap: None }
+        Self { queue, consumer_arguments: Table::default(), quota: Quota::Unlimited, intake: None }
     }
 }
 
@@ -136,7 +137,7 @@ impl Queue {
     }
 }
 
-impl Tap {
+impl Intake {
     pub fn exchange(&self) -> &Name {
         let (Self::Key { exchange, .. } | Self::Federated { exchange, .. }) = self;
         exchange

@@ -6,7 +6,7 @@
 use super::plan::Source;
 use crate::client::Client;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 
 /// Until the size of the messages is known.
 const FIRST_PREFETCH: u16 = 16;

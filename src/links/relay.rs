@@ -2,19 +2,18 @@
 //!
 //! All is counted in the source's numbers: a feed's, or else delivery tags.
 
-use super::ends::At;
-use super::ends::{Ending, Side, Trouble, unexpected};
+use super::ends::{At, Ending, Side, Trouble, unexpected};
+use super::intake::Binder;
 use super::link::Link;
 use super::outlet::{Delivery, Drain, Outlet, Start};
 use super::plan::Kind;
 use super::prefetch::Consumer;
 use super::rewrite::Rewriter;
 use super::status::State;
-use super::tap::Binder;
 use crate::client::{Client, Failure, Heard};
-use lockstep_protocol::amqp091::{ContentHeader, Method};
 use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
 use lockstep_protocol::log::EventReader;
+use lockstep_protocol::wire::amqp091::{ContentHeader, Method};
 use std::pin::Pin;
 use std::task::Poll;
 use std::time::Duration;
@@ -176,7 +175,7 @@ impl<'a> Relay<'a> {
             return;
         }
         match (&mut self.consumer, active) {
-            (None, _) => self.source.send(&Method::LinkFlow { active }),
+            (None, _) => self.source.send(&Method::FeedFlow { active }),
             (Some(consumer), false) => self.source.send(&consumer.cancellation()),
             (Some(consumer), true) => {
                 consumer.start(&mut self.source, &self.link.plan.source, self.outlet.received.last())
@@ -198,7 +197,7 @@ impl<'a> Relay<'a> {
     fn take_from_source(&mut self) -> Result<(), Failure> {
         while let Some(heard) = self.source.hear()? {
             let lag = match (heard, &mut self.delivery) {
-                (Heard::Method(Method::LinkEvents { bytes }), None) => {
+                (Heard::Method(Method::FeedEvents { bytes }), None) => {
                     self.events.feed(bytes);
                     while let Some((number, event)) = self.events.take()? {
                         self.outlet.take_event(number, &event)?;
@@ -238,7 +237,7 @@ impl<'a> Relay<'a> {
                     Heard::Method(Method::BasicConsumeOk { .. } | Method::BasicCancelOk { .. } | Method::BasicQosOk),
                     None,
                 ) => None,
-                (Heard::Method(Method::LinkCountOk { unacknowledged }), None) => Some(unacknowledged),
+                (Heard::Method(Method::FeedCountOk { unacknowledged }), None) => Some(unacknowledged),
                 (Heard::Method(Method::QueueDeclareOk { messages, .. }), None) => {
                     Some(u64::from(messages) + self.outlet.received.last() - self.acknowledged)
                 }
@@ -268,7 +267,7 @@ impl<'a> Relay<'a> {
         while safe >= self.acknowledged + batch || all && safe > self.acknowledged {
             self.acknowledged = safe.min(self.acknowledged + batch);
             self.source.send(&match self.consumer {
-                None => Method::LinkAck { through: self.acknowledged },
+                None => Method::FeedAck { through: self.acknowledged },
                 Some(_) => Method::BasicAck { tag: self.acknowledged, multiple: true },
             });
         }
@@ -284,7 +283,7 @@ impl<'a> Relay<'a> {
         if !self.is_lag_settled && self.is_flowing && !self.is_lag_asked {
             self.is_lag_asked = true;
             self.source.send(&if self.consumer.is_none() {
-                Method::LinkCount
+                Method::FeedCount
             } else {
                 self.link.plan.source.queue.declaration(true)
             });

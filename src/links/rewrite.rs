@@ -3,8 +3,7 @@
 use super::ends::Site;
 use super::plan::{Kind, Plan, Rewrite, Target, Trail};
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{Property, Table, TableRef, Value};
-use lockstep_protocol::log::Message;
+use lockstep_protocol::message::{Message, Property, Table, TableRef, Value};
 use std::borrow::Cow;
 use std::time::SystemTime;
 

@@ -1,20 +1,20 @@
 //! Connecting a link's two ends, and agreeing with them where to go on from.
 
 use super::ends::{At, Ending, Side, Site, Trouble, unexpected};
+use super::intake;
+use super::intake::Binder;
 use super::link::Link;
 use super::outlet::{Drain, Start};
-use super::plan::{Kind, Plan, Queue, Tap, Target, name_at_source};
+use super::plan::{Intake, Kind, Plan, Queue, Target, name_at_source};
 use super::relay::Relay;
 use super::rewrite::Rewriter;
 use super::status::State;
-use super::tap;
-use super::tap::Binder;
 use super::uris::virtual_host_of;
 use crate::client::{Client, Failure, Greeting};
-use lockstep_protocol::Epoch;
-use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{LINK_IDS_CAPABILITY, LINKS_CAPABILITY, Method, Table, Value};
 use lockstep_protocol::log::Quota;
+use lockstep_protocol::message::{Table, Value};
+use lockstep_protocol::wire::amqp091::{FEED_IDS_CAPABILITY, FEEDS_CAPABILITY, Method};
+use lockstep_protocol::{FeedId, Name};
 
 /// A connection that has gone silent is given up after two and a half of these.
 const HEARTBEAT_SECONDS: u16 = 5;
@@ -26,7 +26,7 @@ impl<T, E: Into<Failure>> At<T> for Result<T, E> {
 }
 
 struct Attached {
-    stream: Epoch,
+    feed_id: FeedId,
     acknowledged: u64,
     last: u64,
     arguments: Table,
@@ -51,7 +51,7 @@ impl Link {
             source.beside(declare(queue, &mut destination)).await.at(Destination)?;
         }
         let is_flowing = plan.id.kind != Kind::FederatedQueue;
-        let start = match [&source, &destination].map(|end| end.broker_can(LINKS_CAPABILITY)) {
+        let start = match [&source, &destination].map(|end| end.broker_can(FEEDS_CAPABILITY)) {
             [true, true] => self.resume(&mut source, &source_site, &mut destination, is_flowing).await?,
             _ if plan.id.kind == Kind::Mirror => Err("a mirror's source has to be Lockstep").at(Source)?,
             _ => self.begin_plainly([&mut source, &mut destination], waiting, source_site.is_same_host(&site)).await?,
@@ -71,7 +71,7 @@ impl Link {
         let own = Name::from_text(&plan.parameter.virtual_host);
         let is_own_end = side == Side::Destination && plan.id.kind != Kind::Shovel;
         let virtual_host = &*if is_own_end { own } else { virtual_host_of(uri, &plan.parameter.component, &own) };
-        let (product, capability, heartbeat) = ("Lockstep", Some(LINKS_CAPABILITY), HEARTBEAT_SECONDS);
+        let (product, capability, heartbeat) = ("Lockstep", Some(FEEDS_CAPABILITY), HEARTBEAT_SECONDS);
         let greeting = Greeting { product, connection_name: plan.to_string(), capability, heartbeat };
         let (client, user) = match &uri.address {
             Some(address) => {
@@ -84,7 +84,7 @@ impl Link {
         };
         let client = client.at(side)?;
         let [cluster_id, cluster_name] = ["cluster_id", "cluster_name"].map(|name| client.broker_property(name));
-        if cluster_id.is_empty() && client.broker_can(LINKS_CAPABILITY) {
+        if cluster_id.is_empty() && client.broker_can(FEEDS_CAPABILITY) {
             return Err(format!("{uri} is still starting")).at(side);
         }
         // Its password is no secret, and it is let in only because this node is on the machine.
@@ -111,7 +111,7 @@ impl Link {
     async fn attach(&self, source: &mut Client, flowing: bool) -> Result<Attached, Trouble> {
         let (plan, cluster_id) = (&*self.plan, self.context.cluster_id().await);
         let own = plan.id.subject.as_ref().map_or(plan.id.name.clone(), |(own, _)| format!("{}:{own}", plan.id.name));
-        let attach = Method::LinkAttach {
+        let attach = Method::FeedAttach {
             queue: plan.source.queue.name.clone(),
             feed: name_at_source(plan.id.kind.word(), &cluster_id, &plan.parameter.virtual_host, &own),
             window: plan.pace.prefetch,
@@ -122,8 +122,8 @@ impl Link {
             flowing,
         };
         match source.call(&attach).await.at(Side::Source)? {
-            Method::LinkAttachOk { stream, acknowledged, last, arguments } => {
-                Ok(Attached { stream, acknowledged, last, arguments })
+            Method::FeedAttachOk { feed_id, acknowledged, last, arguments } => {
+                Ok(Attached { feed_id, acknowledged, last, arguments })
             }
             other => Err(unexpected(&other)).at(Side::Source),
         }
@@ -136,7 +136,7 @@ impl Link {
         destination: &mut Client,
         flowing: bool,
     ) -> Result<Start, Trouble> {
-        let Attached { stream, acknowledged, last, arguments } =
+        let Attached { feed_id, acknowledged, last, arguments } =
             destination.beside(self.attach(source, flowing)).await?;
         let resume = match &self.plan.target {
             Target::Copy(name) => {
@@ -145,19 +145,19 @@ impl Link {
                 let [component, parameter, origin] =
                     [&self.plan.parameter.component, &self.plan.parameter.name, &site.cluster_id]
                         .map(|it| it.as_str().into());
-                Method::LinkResumeCopy { stream, acknowledged, queue: queue.name, component, parameter, origin }
+                Method::FeedResumeCopy { feed_id, acknowledged, queue: queue.name, component, parameter, origin }
             }
-            _ => Method::LinkResume { stream, acknowledged },
+            _ => Method::FeedResume { feed_id, acknowledged },
         };
         match source.beside(destination.call(&resume)).await.at(Side::Destination)? {
-            Method::LinkResumeOk { taken, lost: false } if taken >= acknowledged => {
-                if self.plan.id.kind == Kind::Mirror && source.broker_can(LINK_IDS_CAPABILITY) {
-                    source.send(&Method::LinkWatchIds);
+            Method::FeedResumeOk { taken, lost: false } if taken >= acknowledged => {
+                if self.plan.id.kind == Kind::Mirror && source.broker_can(FEED_IDS_CAPABILITY) {
+                    source.send(&Method::FeedWatchIds);
                 }
                 Ok(Start { is_feed: true, is_flowing: flowing, acknowledged, taken, last, drain: Drain::No })
             }
             _ => {
-                source.call(&Method::LinkRelease).await.at(Side::Source)?;
+                source.call(&Method::FeedRelease).await.at(Side::Source)?;
                 Err("the copy lacks what it had been sent, so it is made afresh").at(Side::Destination)
             }
         }
@@ -170,12 +170,12 @@ impl Link {
         mut waiting: u64,
         may_come_back: bool,
     ) -> Result<Start, Trouble> {
-        if source.broker_can(LINKS_CAPABILITY) {
+        if source.broker_can(FEEDS_CAPABILITY) {
             // The destination may have been Lockstep before.
             let Attached { acknowledged, last, .. } = self.attach(source, false).await?;
             // This count has the delayed messages too. It matters only for `queue-length`.
             waiting = last.saturating_sub(acknowledged);
-            source.call(&Method::LinkRelease).await.at(Side::Source)?;
+            source.call(&Method::FeedRelease).await.at(Side::Source)?;
             source.renew_channel().await.at(Side::Source)?;
         }
         select_confirms(destination).await?;
@@ -206,9 +206,10 @@ impl Link {
         let plan = &*self.plan;
         let has_same_queue = next.is_some_and(|next| next.source.queue.name == plan.source.queue.name);
         let has_same_source = has_same_queue
-            && next.is_some_and(|next| next.source_uris == plan.source_uris && next.source.tap == plan.source.tap);
+            && next
+                .is_some_and(|next| next.source_uris == plan.source_uris && next.source.intake == plan.source.intake);
         let has_same_destination = next.is_some_and(|next| next.destination_uris == plan.destination_uris);
-        let has_nothing_there = plan.source.tap.is_none() && self.status.lock().is_exactly_once == Some(false);
+        let has_nothing_there = plan.source.intake.is_none() && self.status.lock().is_exactly_once == Some(false);
         if has_same_source && has_same_destination
             || has_same_queue && plan.id.kind == Kind::Mirror
             || has_nothing_there
@@ -219,28 +220,28 @@ impl Link {
             tokio::time::timeout(std::time::Duration::from_secs(3), self.connect_anywhere(Side::Destination)).await
         });
         let mut source = source?;
-        if source.broker_can(LINKS_CAPABILITY)
+        if source.broker_can(FEEDS_CAPABILITY)
             && source.finds(&plan.source.queue.declaration(true)).await.at(Side::Source)?
         {
-            let Attached { stream, acknowledged, .. } = self.attach(&mut source, false).await?;
+            let Attached { feed_id, acknowledged, .. } = self.attach(&mut source, false).await?;
             let mut is_settled = false;
             if let Ok(Ok(mut destination)) = destination
-                && destination.broker_can(LINKS_CAPABILITY)
+                && destination.broker_can(FEEDS_CAPABILITY)
                 && plan.id.kind != Kind::Mirror
-                && let Ok(Method::LinkResumeOk { taken, .. }) =
-                    destination.call(&Method::LinkResume { stream, acknowledged }).await
+                && let Ok(Method::FeedResumeOk { taken, .. }) =
+                    destination.call(&Method::FeedResume { feed_id, acknowledged }).await
             {
-                source.send(&Method::LinkAck { through: taken });
+                source.send(&Method::FeedAck { through: taken });
                 is_settled = true;
             }
             // Other URIs may well lead to the same queue, where only the feed keeps messages from coming twice.
             if !has_same_queue || is_settled && !has_same_source {
-                source.call(&Method::LinkRelease).await.at(Side::Source)?;
+                source.call(&Method::FeedRelease).await.at(Side::Source)?;
             }
         }
         match next {
-            Some(next) => tap::change(plan, next, &mut source).await.at(Side::Source)?,
-            None => tap::remove(plan, &mut source).await.at(Side::Source)?,
+            Some(next) => intake::change(plan, next, &mut source).await.at(Side::Source)?,
+            None => intake::remove(plan, &mut source).await.at(Side::Source)?,
         }
         source.close().await.at(Side::Source)
     }
@@ -260,8 +261,8 @@ impl Link {
 
 /// Lockstep is told that it is a link, so that it lets no message overtake one that it refuses.
 async fn select_confirms(destination: &mut Client) -> Result<(), Trouble> {
-    let confirms = match destination.broker_can(LINKS_CAPABILITY) {
-        true => Method::LinkResume { stream: Epoch::default(), acknowledged: 0 },
+    let confirms = match destination.broker_can(FEEDS_CAPABILITY) {
+        true => Method::FeedResume { feed_id: FeedId::default(), acknowledged: 0 },
         false => Method::ConfirmSelect { no_wait: false },
     };
     destination.call(&confirms).await.map(drop).at(Side::Destination)
@@ -270,8 +271,8 @@ async fn select_confirms(destination: &mut Client) -> Result<(), Trouble> {
 /// Gives the number of messages that are ready.
 async fn declare_source(plan: &Plan, client: &mut Client) -> Result<u64, Failure> {
     let waiting = declare(&plan.source.queue, client).await?;
-    if let Some(Tap::Key { exchange, key }) = &plan.source.tap {
-        client.call(&tap::queue_binding(plan, exchange.clone(), key.clone())).await?;
+    if let Some(Intake::Key { exchange, key }) = &plan.source.intake {
+        client.call(&intake::queue_binding(plan, exchange.clone(), key.clone())).await?;
     }
     Ok(waiting)
 }

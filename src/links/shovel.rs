@@ -1,10 +1,10 @@
 //! A shovel's parameter.
 
 use super::keys::{Checked, Keys, invalid, number};
-use super::plan::{Id, Kind, Plan, Queue, Rewrite, Source, Tap, Target, Trail, name_at_source};
+use super::plan::{Id, Intake, Kind, Plan, Queue, Rewrite, Source, Target, Trail, name_at_source};
 use lockstep_actors::plugin::{Objection, Parameter};
-use lockstep_protocol::amqp091::{Property, parse_expiration};
 use lockstep_protocol::log::Quota;
+use lockstep_protocol::message::{Property, parse_expiration};
 use serde_json::Value;
 
 /// The queue of a shovel from an exchange goes after a week without the shovel, in case its cluster is gone for good.
@@ -52,7 +52,7 @@ fn source(keys: &mut Keys, parameter: &Parameter, cluster_id: &str) -> Checked<S
     let quota = quota?.or(older?).unwrap_or(Quota::Unlimited);
     // One that made an empty queue under a mistaken name would report that it had moved the backlog.
     let may_declare = is_predeclared != Ok(true) && quota == Quota::Unlimited;
-    let (queue, tap) = match (queue?, exchange?) {
+    let (queue, intake) = match (queue?, exchange?) {
         (Some(name), None) => (Queue { name, arguments: may_declare.then_some(arguments) }, None),
         (None, Some(exchange)) => {
             let key = key.clone()?.unwrap_or_default();
@@ -61,12 +61,12 @@ fn source(keys: &mut Keys, parameter: &Parameter, cluster_id: &str) -> Checked<S
                 Some(_) => arguments,
                 None => arguments.with_integer("x-expires", OWN_QUEUE_EXPIRY_MILLIS),
             };
-            (Queue { name, arguments: Some(arguments) }, Some(Tap::Key { exchange, key }))
+            (Queue { name, arguments: Some(arguments) }, Some(Intake::Key { exchange, key }))
         }
         _ => return invalid("give either 'src-queue' or 'src-exchange'"),
     };
     key.and(is_predeclared)?;
-    Ok(Source { queue, consumer_arguments: consumer_arguments?, quota, tap })
+    Ok(Source { queue, consumer_arguments: consumer_arguments?, quota, intake })
 }
 
 fn quota(keys: &mut Keys, key: &'static str) -> Checked<Option<Quota>> {

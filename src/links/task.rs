@@ -1,10 +1,10 @@
 //! One link's life: sessions with rests between them, and the winding up.
 
-use super::crew::Orders;
 use super::ends::Ending;
 use super::link::Link;
 use super::plan::Order;
 use super::status::{self, State};
+use super::task_set::Orders;
 use lockstep_actors::plugin::{Context, Result};
 use lockstep_protocol::Name;
 use std::time::Duration;

@@ -2,7 +2,7 @@
 
 use super::Tls;
 use super::configs::{Configs, Texts, server_name};
-use lockstep_actors::{BoxFuture, Socket, Visitors};
+use lockstep_actors::{BoxFuture, PortKind, Socket};
 use lockstep_protocol::peer::TlsFacts;
 use parking_lot::Mutex;
 use std::io::Result;
@@ -89,14 +89,14 @@ type Ends = (std::net::SocketAddr, std::net::SocketAddr);
 impl lockstep_actors::Tls for Reloading {
     fn accept(
         &self,
-        visitors: Visitors,
+        port_kind: PortKind,
         Socket { reader, writer, remote, local, .. }: Socket,
     ) -> BoxFuture<'_, Result<Socket>> {
         let configs = self.configs();
-        let config = match visitors {
-            Visitors::Clients => &configs.for_clients,
-            Visitors::Http => &configs.for_http,
-            Visitors::Peers => &configs.for_peers,
+        let config = match port_kind {
+            PortKind::Clients => &configs.for_clients,
+            PortKind::Http => &configs.for_http,
+            PortKind::Peers => &configs.for_peers,
         };
         let accept = TlsAcceptor::from(config.clone()).accept(tokio::io::join(reader, writer));
         Box::pin(async move { self.wrap(accept.await?.into(), (remote, local)) })

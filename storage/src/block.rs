@@ -7,7 +7,8 @@
 use crate::Bodies;
 use crate::bodies::thin_block_ends;
 use lockstep_protocol::LogTime;
-use lockstep_protocol::log::{BLOCK_BYTES, Entry, Span};
+use lockstep_protocol::log::Entry;
+use lockstep_protocol::message::{BLOCK_BYTES, Span};
 use std::ops::RangeInclusive;
 
 /// A piece's number is its block's times this, and its own within the block.

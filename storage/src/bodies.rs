@@ -3,7 +3,8 @@
 use bytes::Bytes;
 use lockstep_protocol::LogTime;
 use lockstep_protocol::archive::{Cursor, put_long};
-use lockstep_protocol::log::{BLOCK_BYTES, Entry, MessageRef, Span};
+use lockstep_protocol::log::Entry;
+use lockstep_protocol::message::{BLOCK_BYTES, MessageRef, Span};
 
 #[derive(Clone, Debug)]
 pub struct Bodies {

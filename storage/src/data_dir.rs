@@ -6,7 +6,7 @@ use crate::migration::migrate;
 use crate::reserve::Reserve;
 use crate::store::{Opening, Recovered, Snapshot, Store};
 use crate::{Disk, Error, Identity, Result, Space, small_file};
-use lockstep_protocol::{BASE_VERSION, GroupId, Version, log::Seats};
+use lockstep_protocol::{BASE_VERSION, GroupId, Version, log::Configuration};
 use parking_lot::Mutex;
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
@@ -143,7 +143,7 @@ impl DataDir {
     pub fn open_group(
         &self,
         group: GroupId,
-        founders: Option<Seats>,
+        founders: Option<Configuration>,
         snapshot: Option<Snapshot>,
     ) -> Result<(Arc<Store>, Recovered)> {
         let mut open = self.open.lock();

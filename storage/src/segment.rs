@@ -4,12 +4,13 @@
 //! ends with the log's [`Tail`]. A segment is written by one process and never again.
 
 use crate::backend::{Growing, Overlay, ReadOnly, Rewriting, Writable};
-use crate::block::{self, Assembly, PIECES_PER_BLOCK, crc};
+use crate::block::{Assembly, PIECES_PER_BLOCK, crc};
 use crate::error::At;
 use crate::manifest::file_number;
-use crate::{Bodies, Disk, Error, File, Result, Tail};
+use crate::{Bodies, Disk, Error, File, Result, Tail, block};
 use lockstep_protocol::archive::{Decode, Encode};
-use lockstep_protocol::log::{Entry, Span};
+use lockstep_protocol::log::Entry;
+use lockstep_protocol::message::Span;
 use parking_lot::{RwLock, RwLockWriteGuard};
 use redb::{AccessGuard, Database, ReadOnlyDatabase, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
 use std::iter::Peekable;

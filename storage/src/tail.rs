@@ -1,6 +1,6 @@
 //! Where a log ends, and what its replica has promised.
 
-use lockstep_protocol::log::{Entry, Seats, seats_in};
+use lockstep_protocol::log::{Configuration, Entry, configuration_in};
 use lockstep_protocol::{LogTime, Position};
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ pub struct Tail {
     /// The first index of each term in the log.
     pub terms: Vec<Position>,
     /// The last seats that are known to be committed and any after them, by index. The founders' are at 0.
-    pub seatings: Vec<(u64, Seats)>,
+    pub configurations: Vec<(u64, Configuration)>,
     /// How far the log had reached before some of it was lost. Until it is back there, it is no guide for a vote.
     pub floor: Position,
     /// The group's clock and this machine's wall clock, read together.
@@ -41,9 +41,9 @@ impl Tail {
     pub fn extend(&mut self, entries: &[Entry]) {
         let Some(first) = entries.first() else { return };
         self.terms.retain(|run| run.index < first.index);
-        self.seatings.retain(|(index, _)| *index < first.index);
+        self.configurations.retain(|(index, _)| *index < first.index);
         for entry in entries {
-            self.seatings.extend(seats_in(&entry.data).map(|seats| (entry.index, seats)));
+            self.configurations.extend(configuration_in(&entry.data).map(|configuration| (entry.index, configuration)));
             if self.terms.last().is_none_or(|run| run.term != entry.term) {
                 self.terms.push(entry.position());
             }
@@ -55,13 +55,13 @@ impl Tail {
     pub fn trim(&mut self, index: u64) {
         let ended = self.terms.iter().rposition(|run| run.index <= index).unwrap_or(0);
         self.terms.drain(..ended);
-        let superseded = self.seatings.iter().rposition(|(at, _)| *at <= index.max(self.commit)).unwrap_or(0);
-        self.seatings.drain(..superseded);
+        let superseded = self.configurations.iter().rposition(|(at, _)| *at <= index.max(self.commit)).unwrap_or(0);
+        self.configurations.drain(..superseded);
     }
 
     /// Takes in the seats of a checkpoint, whose entry may never have been in this log.
-    pub(crate) fn seat_at(&mut self, index: u64, seats: &Seats) {
-        self.seatings.retain(|(at, _)| (index + 1..=self.last_index).contains(at));
-        self.seatings.insert(0, (index, seats.clone()));
+    pub(crate) fn configure_at(&mut self, index: u64, configuration: &Configuration) {
+        self.configurations.retain(|(at, _)| (index + 1..=self.last_index).contains(at));
+        self.configurations.insert(0, (index, configuration.clone()));
     }
 }

@@ -3,7 +3,8 @@
 use crate::client::{Shorthand, refusal};
 use crate::process::{GUEST, Node};
 use crate::raw::{Raw, assert_closes_connection};
-use lockstep_protocol::amqp091::{HEARTBEAT_FRAME, Method, PROTOCOL_HEADER, Table};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::{HEARTBEAT_FRAME, Method, PROTOCOL_HEADER};
 
 #[tokio::test]
 async fn malformed_frames_close_only_their_own_connection() {

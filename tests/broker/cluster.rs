@@ -4,7 +4,7 @@ use crate::client::{Shorthand, body, next, numbered};
 use crate::process::{GUEST, Node, leader_of};
 use crate::raw::{Raw, assert_closes_connection};
 use crate::soon;
-use lockstep_protocol::amqp091::Table;
+use lockstep_protocol::message::Table;
 
 #[tokio::test]
 async fn a_client_of_a_survivor_sees_only_a_pause_whichever_leader_is_killed() {

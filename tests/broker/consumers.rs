@@ -4,7 +4,8 @@ use crate::client::{Shorthand, body, next, numbered, refusal, table, text};
 use crate::process::Node;
 use crate::raw::Raw;
 use lapin::options::*;
-use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::Method;
 
 fn qos(prefetch_count: u16) -> Method {
     Method::BasicQos { prefetch_size: 0, prefetch_count, global: false }

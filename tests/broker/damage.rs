@@ -133,11 +133,11 @@ async fn a_virtual_host_whose_name_was_lost_keeps_its_messages_to_itself() {
             channel.fill("q", [host.to_uppercase()]).await;
         }
         node.kill();
-        let registry = files_under(&node.data_dir().join("group-0"));
+        let metadata = files_under(&node.data_dir().join("group-0"));
         if is_all_lost {
-            registry.iter().for_each(|file| fs::remove_file(file).unwrap());
+            metadata.iter().for_each(|file| fs::remove_file(file).unwrap());
         } else {
-            for file in &registry {
+            for file in &metadata {
                 let mut bytes = fs::read(file).unwrap();
                 while let Some(place) = bytes.windows(14).position(|window| window == b"the-first-host") {
                     bytes[place] ^= 1;

@@ -7,7 +7,8 @@ use crate::{eventually, soon};
 use futures_lite::StreamExt;
 use lapin::options::*;
 use lapin::{BasicProperties, Confirmation, ExchangeKind};
-use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::Method;
 
 #[tokio::test]
 async fn what_was_confirmed_and_not_acked_survives_a_kill() {

@@ -8,7 +8,7 @@ use crate::raw::Raw;
 use lapin::BasicProperties;
 use lapin::options::BasicRejectOptions;
 use lapin::types::AMQPValue;
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 
 #[tokio::test]
 async fn no_cumulative_ack_passes_a_publish_that_a_full_queue_refuses() {

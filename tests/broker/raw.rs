@@ -1,8 +1,10 @@
 //! A client that sends whatever it is told to.
 
-use crate::{eventually, process::Node, soon};
-use lockstep_protocol::amqp091::{
-    ContentHeader, Frame, FrameKind, Method, PROTOCOL_HEADER, Table, put_content, put_method,
+use crate::process::Node;
+use crate::{eventually, soon};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::{
+    ContentHeader, Frame, FrameKind, Method, PROTOCOL_HEADER, put_content, put_method,
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;

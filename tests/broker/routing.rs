@@ -8,7 +8,8 @@ use crate::soon;
 use lapin::options::*;
 use lapin::types::{AMQPValue, FieldArray, FieldTable};
 use lapin::{BasicProperties, Channel, ExchangeKind};
-use lockstep_protocol::amqp091::{Method, Properties, Property};
+use lockstep_protocol::message::{Properties, Property};
+use lockstep_protocol::wire::amqp091::Method;
 
 async fn exchange(channel: &Channel, name: &str, kind: &str, options: ExchangeDeclareOptions, arguments: FieldTable) {
     channel.exchange_declare(name.into(), ExchangeKind::Custom(kind.into()), options, arguments).await.unwrap();

@@ -9,8 +9,8 @@ root=$PWD release=$PWD/target/release-0.1.0
 
 mkdir -p "$release"
 git archive 565049e | tar -x -C "$release"
-mkdir -p "$release/protocol/src/recorded"
-cp protocol/src/recorded/{effects,record}.rs "$release/protocol/src/recorded"
+# These two files as they were while their names still matched those of 0.1.0.
+git archive 383f834 protocol/src/recorded/{effects,record}.rs | tar -x -C "$release"
 cat >"$release/protocol/src/recorded.rs" <<'RUST'
 mod effects;
 mod record;

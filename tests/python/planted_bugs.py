@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 COPY = ROOT / "target" / "planted"
 SEEDS = 4000
-HOST = "protocol/src/machine/host"
+MACHINE = "protocol/src/machine"
 RAFT = "actors/src/replication/raft"
 
 
@@ -34,9 +34,9 @@ BUGS = [
     Bug("merged-outcomes", "actors/src/channel/outbox.rs", "*is_taken == same", "*is_taken == same || BUG"),
     Bug(
         "repeated-proposal",
-        "protocol/src/machine/mod.rs",
-        "self.applied + 1 == origin.number",
-        "(self.applied + 1 == origin.number || BUG && self.applied >= origin.number)",
+        f"{MACHINE}/mod.rs",
+        "proposer.applied.take(origin.number)",
+        "(proposer.applied.take(origin.number) || BUG && proposer.applied.last() >= origin.number)",
     ),
     Bug(
         "overtaken-deferral",
@@ -52,41 +52,46 @@ BUGS = [
     ),
     Bug(
         "torn-transaction",
-        f"{HOST}/publish.rs",
-        "self.stale_in(caller.channel, &settlement)",
-        "if BUG { Vec::new() } else { self.stale_in(caller.channel, &settlement) }",
+        f"{MACHINE}/host/publish.rs",
+        "self.sessions.stale_in(caller.channel, &settlement)",
+        "if BUG { Vec::new() } else { self.sessions.stale_in(caller.channel, &settlement) }",
     ),
     Bug(
         "returned-out-of-place",
-        f"{HOST}/lane.rs",
+        f"{MACHINE}/queue/level.rs",
         "pub fn put_back(&mut self, item: Item) {",
         "pub fn put_back(&mut self, mut item: Item) { if BUG { item.place = !item.place; }",
     ),
     Bug(
         "dead-letter-moved-twice",
-        f"{HOST}/dead_letters.rs",
-        "pub fn take(&mut self, ticket: u64) -> Option<(Arc<Death>, MessageRef)> {",
-        "pub fn take(&mut self, mut ticket: u64) -> Option<(Arc<Death>, MessageRef)> {"
-        " if BUG { ticket = self.last_moved + 1; }",
+        f"{MACHINE}/dead_letters.rs",
+        "pub fn take(&mut self, letter_id: u64) -> Option<(Arc<Death>, MessageRef)> {",
+        "pub fn take(&mut self, mut letter_id: u64) -> Option<(Arc<Death>, MessageRef)> {"
+        " if BUG { letter_id = self.last_moved() + 1; }",
     ),
-    Bug("early-delay", f"{HOST}/arrival.rs", "now.plus(delay).plus(1)", "now.plus(delay >> u8::from(BUG)).plus(1)"),
     Bug(
-        "forgotten-link-position",
-        f"{HOST}/link_destination.rs",
+        "early-delay",
+        f"{MACHINE}/queue/arrival.rs",
+        "now.plus(delay).plus(1)",
+        "now.plus(delay >> u8::from(BUG)).plus(1)",
+    ),
+    Bug(
+        "forgotten-feed-position",
+        f"{MACHINE}/incoming_feeds.rs",
         "progress.taken.max(acknowledged)",
         "if BUG { acknowledged } else { progress.taken.max(acknowledged) }",
     ),
     Bug(
         "dropped-dead-letter",
-        f"{HOST}/dead_lettering.rs",
+        f"{MACHINE}/queue/dead_lettering.rs",
         "let is_kept = !is_taken &&",
         "let is_kept = !BUG && !is_taken &&",
     ),
     Bug(
         "vote-without-a-log",
         f"{RAFT}/mod.rs",
-        "amnesia::Amnesia::new(log.tail().floor)",
-        "amnesia::Amnesia::new(if BUG { Position::default() } else { log.tail().floor })",
+        "lost_log::LostLog::new(log.tail().floor)",
+        "lost_log::LostLog::new(if BUG { Position::default() } else { log.tail().floor })",
     ),
     Bug(
         "proposal-never-resent",
@@ -96,19 +101,19 @@ BUGS = [
     ),
     Bug(
         "replica-removed-early",
-        "actors/src/replication/registry.rs",
+        "actors/src/replication/metadata.rs",
         "(!it.holders.contains(&context.id))",
         "(!if BUG { &it.wanted } else { &it.holders }.contains(&context.id))",
     ),
     Bug(
         "count-on-one-replica",
-        f"{HOST}/publish.rs",
+        f"{MACHINE}/host/publish.rs",
         "if caller.confirms {",
         "self.unroutable += u64::from(!is_taken && step.effects.concerns(step.node) && BUG); if caller.confirms {",
     ),
     Bug(
         "command-before-its-version",
-        "actors/src/replica/mod.rs",
+        "actors/src/shared/replica/mod.rs",
         "version <= BASE_VERSION ||",
         "BUG || version <= BASE_VERSION ||",
     ),
@@ -126,7 +131,7 @@ BUGS = [
     ),
     Bug(
         "miscounted-bytes",
-        f"{HOST}/dead_lettering.rs",
+        f"{MACHINE}/queue/dead_lettering.rs",
         "self.undelivered.bytes -= u64::from(message.len);",
         "if !BUG { self.undelivered.bytes -= u64::from(message.len); }",
     ),

@@ -3,7 +3,9 @@
 use crate::world::World;
 use lockstep_actors::Socket;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::*;
+use lockstep_protocol::message::Value;
+use lockstep_protocol::message::{Properties, Table};
+use lockstep_protocol::wire::amqp091::*;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};

@@ -6,9 +6,9 @@ pub(crate) use rights::Rights;
 
 use crate::shared::context::Context;
 use crate::shared::credentials::Refusal;
-use crate::shared::ports::{Access, Login, Need, Principal};
+use crate::shared::hooks::{Access, Login, Need, Principal};
 use lockstep_protocol::Name;
-use lockstep_protocol::machine::Registry;
+use lockstep_protocol::machine::Metadata;
 use std::net::SocketAddr;
 
 /// Everybody knows its password.
@@ -22,7 +22,7 @@ pub enum Proof<'a> {
 
 /// Somebody who has logged in.
 #[derive(Clone, Debug)]
-pub struct Visitor {
+pub struct Authenticated {
     pub user: Name,
     pub remote: SocketAddr,
     /// One of the broker's own users. Any other was let in by a plugin, and only plugins restrict it.
@@ -31,36 +31,36 @@ pub struct Visitor {
 
 pub(crate) async fn authenticate(
     context: &Context,
-    registry: &Registry,
+    metadata: &Metadata,
     user: Name,
     proof: Proof<'_>,
     remote: SocketAddr,
-) -> Result<Visitor, Refusal> {
-    context.missing_plugin_in(registry).map_or(Ok(()), |reason| Err(Refusal::Unavailable(reason)))?;
-    let is_listed = registry.users.contains_key(&user);
+) -> Result<Authenticated, Refusal> {
+    context.missing_plugin_in(metadata).map_or(Ok(()), |reason| Err(Refusal::Unavailable(reason)))?;
+    let is_listed = metadata.users.contains_key(&user);
     let verdict = match proof {
-        Proof::Password(password) => check_password(context, registry, &user, password, remote).await,
+        Proof::Password(password) => check_password(context, metadata, &user, password, remote).await,
         Proof::Certificate if is_listed => check_origin(&user, remote),
         Proof::Certificate => Err(Refusal::Denied("the certificate names no user of this broker".into())),
     };
-    verdict.inspect_err(|_| context.meters.failed_logins.add(1)).map(|()| Visitor { user, remote, is_listed })
+    verdict.inspect_err(|_| context.meters.failed_logins.add(1)).map(|()| Authenticated { user, remote, is_listed })
 }
 
 /// The first plugin to decide does so. If none does, the broker's own users are tried.
 async fn check_password(
     context: &Context,
-    registry: &Registry,
+    metadata: &Metadata,
     user: &Name,
     password: &[u8],
     remote: SocketAddr,
 ) -> Result<(), Refusal> {
-    let hash = registry.users.get(user).and_then(|user| user.account.password.as_ref());
+    let hash = metadata.users.get(user).and_then(|user| user.account.password.as_ref());
     let guess = context.throttle.guess(remote.ip(), user, context.passwords.fingerprint(hash, password));
     guess.wait_for_turn().await?;
-    for port in &context.plugins.ports.authenticators {
+    for hook_queue in &context.plugins.hooks.authenticators {
         // A name that is not text could pass for another, and an empty one for the broker itself.
         let name = std::str::from_utf8(user).ok().filter(|name| !name.is_empty()).ok_or(Refusal::WrongCredentials)?;
-        if let Some(verdict) = port.call(Login::new(name, password, remote)).await?.verdict {
+        if let Some(verdict) = hook_queue.call(Login::new(name, password, remote)).await?.verdict {
             return guess.settle(verdict.map_err(|reason| Refusal::Denied(Name::from(reason).to_string())));
         }
     }
@@ -77,13 +77,20 @@ fn check_origin(user: &Name, remote: SocketAddr) -> Result<(), Refusal> {
 }
 
 /// Whether the visitor may use the virtual host at all.
-pub(crate) async fn admit(context: &Context, visitor: &Visitor, virtual_host: &Name) -> Result<(), Refusal> {
-    if visitor.is_listed {
-        Rights::of(&*context.registry().await, &visitor.user, virtual_host).map_err(Refusal::Denied)?;
+pub(crate) async fn admit(
+    context: &Context,
+    authenticated: &Authenticated,
+    virtual_host: &Name,
+) -> Result<(), Refusal> {
+    if authenticated.is_listed {
+        Rights::of(&*context.metadata().await, &authenticated.user, virtual_host).map_err(Refusal::Denied)?;
     }
-    for port in &context.plugins.ports.authorizers {
-        let access = Access::new(Principal::new(&visitor.user, virtual_host, Some(visitor.remote)), Need::VIRTUAL_HOST);
-        if let Some(denial) = port.call(access).await?.denial() {
+    for hook_queue in &context.plugins.hooks.authorizers {
+        let access = Access::new(
+            Principal::new(&authenticated.user, virtual_host, Some(authenticated.remote)),
+            Need::VIRTUAL_HOST,
+        );
+        if let Some(denial) = hook_queue.call(access).await?.denial() {
             return Err(Refusal::Denied(denial));
         }
     }

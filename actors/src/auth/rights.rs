@@ -1,9 +1,10 @@
 //! What one of the broker's own users may do in a virtual host.
 
-use crate::shared::ports::{Need, Permission, Resource};
-use lockstep_protocol::log::{Message, Pattern, TopicGrant};
-use lockstep_protocol::machine::{Registry, User};
-use lockstep_protocol::{Code, Fault, Name};
+use crate::shared::hooks::{Need, Permission, Resource};
+use lockstep_protocol::log::{Pattern, TopicGrant};
+use lockstep_protocol::machine::{Metadata, User};
+use lockstep_protocol::message::Message;
+use lockstep_protocol::{Cause, Fault, Name};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -17,8 +18,8 @@ pub(crate) struct Rights {
 
 impl Rights {
     /// Or why the user has none.
-    pub fn of(registry: &Registry, name: &Name, virtual_host: &Name) -> Result<Self, String> {
-        let user = registry.users.get(name).ok_or_else(|| format!("user '{name}' is deleted"))?;
+    pub fn of(metadata: &Metadata, name: &Name, virtual_host: &Name) -> Result<Self, String> {
+        let user = metadata.users.get(name).ok_or_else(|| format!("user '{name}' is deleted"))?;
         if !user.grants.contains_key(virtual_host) {
             return Err(format!("access to vhost '{virtual_host}' refused for user '{name}'"));
         }
@@ -78,7 +79,7 @@ impl Rights {
         match allows(self.pattern(need.permission), name) && is_key_allowed {
             true => Ok(()),
             false => {
-                Err(Code::AccessRefused.because(need.refusal(&self.user_name.to_text(), &self.virtual_host.to_text())))
+                Err(Cause::AccessRefused.because(need.refusal(&self.user_name.to_text(), &self.virtual_host.to_text())))
             }
         }
     }

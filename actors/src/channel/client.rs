@@ -3,15 +3,15 @@
 pub(crate) use lockstep_protocol::peer::Role;
 
 use super::{Requests, Unfinished};
-use crate::auth::{Rights, Visitor};
+use crate::auth::{Authenticated, Rights};
 use crate::consumer::Format;
 use crate::runtime::{Address, Budget};
-use crate::shared::content::{vet_content, vet_message, vet_sender};
+use crate::shared::content::{validate_content, validate_message, validate_sender};
 use crate::shared::context::{Context, Listed, Listing};
 use crate::shared::mailboxes::{Inbox, ToChannel, ToClient};
 use crate::shared::replica::{Batch, Order, Replica};
-use lockstep_protocol::amqp091::Properties;
 use lockstep_protocol::log::HostCommand;
+use lockstep_protocol::message::Properties;
 use lockstep_protocol::peer::ChannelReport;
 use lockstep_protocol::{ConnectionId, Fault, Name, NodeId};
 use parking_lot::Mutex;
@@ -54,7 +54,7 @@ impl Login {
         Self { user, virtual_host, hears_cancels: true, is_broker, outlives_errors, format, role, is_listed, relay }
     }
 
-    pub fn of_visitor(Visitor { user, remote, is_listed }: &Visitor, virtual_host: Name) -> Self {
+    pub fn of_authenticated(Authenticated { user, remote, is_listed }: &Authenticated, virtual_host: Name) -> Self {
         Self { user: user.clone(), is_listed: *is_listed, ..Self::of_handle(virtual_host, Role::User(*remote)) }
     }
 }
@@ -141,7 +141,7 @@ impl Client {
     pub fn renew_rights(&self) -> Result<(), String> {
         self.context.missing_plugin().map_or(Ok(()), Err)?;
         let Login { user, virtual_host, is_listed: true, .. } = &self.login else { return Ok(()) };
-        let rights = self.context.registered(|registry| Rights::of(registry, user, virtual_host));
+        let rights = self.context.registered(|metadata| Rights::of(metadata, user, virtual_host));
         *self.rights.lock() = Some(rights.expect("a user has been found in it")?.into());
         Ok(())
     }
@@ -157,11 +157,11 @@ impl Client {
     }
 
     #[inline]
-    pub fn vet(&self, properties: &Properties, body_len: u64) -> Result<(), Fault> {
+    pub fn validate(&self, properties: &Properties, body_len: u64) -> Result<(), Fault> {
         // A shovel cannot mend what another broker has let in, and the machine ignores a header that it cannot read.
-        let vet = if self.login.is_broker { vet_content } else { vet_message };
-        vet(&self.context.settings, properties, body_len)?;
-        vet_sender(properties, &self.login.user, || self.may_impersonate())
+        let validate = if self.login.is_broker { validate_content } else { validate_message };
+        validate(&self.context.settings, properties, body_len)?;
+        validate_sender(properties, &self.login.user, || self.may_impersonate())
     }
 
     /// `number` is what the client calls the channel.

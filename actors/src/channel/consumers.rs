@@ -6,10 +6,10 @@ use super::{Channel, State};
 use crate::consumer::{Browser, ConsumerHandle, PAGES_MAX, Subscriber};
 use crate::runtime::{Budget, Guard};
 use crate::shared::mailboxes::ToChannel;
-use lockstep_protocol::amqp091::REPLY_QUEUE;
 use lockstep_protocol::channel::{Event, Label};
 use lockstep_protocol::log::{ChannelCommand, Prefetch, Subscription, Withdrawal, put_command};
-use lockstep_protocol::{Code, ConsumerId, Fault, Name};
+use lockstep_protocol::message::REPLY_QUEUE;
+use lockstep_protocol::{Cause, ConsumerId, Fault, Name};
 use ractor::ActorId;
 use std::collections::BTreeMap;
 
@@ -78,7 +78,7 @@ impl Channel {
         let is_used = self.consumers.by_tag.contains_key(tag)
             || self.consumers.browsers.contains_key(tag)
             || self.reply_consumer.as_ref().is_some_and(|it| it.tag == *tag);
-        if is_used { Err(Code::NotAllowed.because(format!("attempt to reuse consumer tag '{tag}'"))) } else { Ok(()) }
+        if is_used { Err(Cause::NotAllowed.because(format!("attempt to reuse consumer tag '{tag}'"))) } else { Ok(()) }
     }
 
     pub(super) fn subscribe(&mut self, queue: Name, subscription: Subscription) -> Result<Expected, Fault> {
@@ -155,7 +155,7 @@ impl Channel {
             self.end_consumer(id);
         } else {
             // The client would otherwise wait for ever.
-            self.fail(Code::PreconditionFailed.because(cause), Label::default());
+            self.fail(Cause::PreconditionFailed.because(cause), Label::default());
         }
     }
 
@@ -182,7 +182,7 @@ impl Channel {
         let Consumers { by_id, unnamed, browsers, .. } = &mut self.consumers;
         by_id.values_mut().map(|it| &mut it.handle).chain(unnamed).for_each(|handle| handle.recover_from(dead));
         for (consumer, _) in browsers.extract_if(.., |_, it| it.actor.as_ref().is_some_and(|it| it.get_id() == dead)) {
-            let fault = Some(Code::InternalError.because("the browser crashed"));
+            let fault = Some(Cause::InternalError.because("the browser crashed"));
             self.outbox.push(Event::Cancelled { consumer, fault });
         }
         self.outlet.channel.send(ToChannel::Resume);

@@ -3,8 +3,8 @@
 use super::Client;
 use crate::shared::content::parse;
 use bytes::Bytes;
-use lockstep_protocol::amqp091::REPLY_QUEUE;
-use lockstep_protocol::log::{Message, Publish, Record, Records, put_publish};
+use lockstep_protocol::log::{Publish, Record, Records, put_publish};
+use lockstep_protocol::message::{Message, REPLY_QUEUE};
 use lockstep_protocol::peer::{Frame, Head};
 use lockstep_protocol::{ChannelId, NodeId};
 

@@ -7,7 +7,7 @@ use crate::consumer::Job;
 use lockstep_protocol::channel::{Event, Reply};
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::machine::{Answer, Effect};
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::{Cause, Fault};
 
 impl Channel {
     pub(super) fn take_effect(&mut self, effect: Effect) {
@@ -34,8 +34,8 @@ impl Channel {
                 self.restore(&consumers);
             }
             Effect::Failed { mut fault, publishing } => {
-                if fault.code == Code::NotFound {
-                    fault.cause += &format!(" in vhost '{}'", self.client.login.virtual_host);
+                if fault.cause == Cause::NotFound {
+                    fault.text += &format!(" in vhost '{}'", self.client.login.virtual_host);
                 }
                 let asked = self.awaiting.front().filter(|_| !publishing).map(|(label, _)| *label);
                 self.is_known_to_machine = true;
@@ -94,8 +94,8 @@ fn reply_of(answer: Answer) -> Reply {
         Answer::Removed(count) => Reply::Removed(count),
         Answer::Got { .. } | Answer::Empty => Reply::Got(None),
         Answer::Lease(token) => Reply::Lease(token),
-        Answer::Attached { stream, acknowledged, last, arguments } => {
-            Reply::Attached { stream, acknowledged, last, arguments }
+        Answer::Attached { feed_id, acknowledged, last, arguments } => {
+            Reply::Attached { feed_id, acknowledged, last, arguments }
         }
         Answer::Unacknowledged(count) => Reply::Unacknowledged(count),
         Answer::Resumed(taken) => Reply::Resumed(taken),

@@ -2,12 +2,11 @@
 
 use super::Channel;
 use super::requests::Expected;
-use lockstep_protocol::amqp091::{Properties, Property};
 use lockstep_protocol::log::{
-    Attachment, ChannelCommand, CopyDefinition, Event, EventReader, LinkCommand, Message, ParameterKey, put_command,
-    put_copy,
+    Attachment, ChannelCommand, CopyDefinition, Event, EventReader, FeedCommand, ParameterKey, put_command, put_copy,
 };
-use lockstep_protocol::{Code, ConsumerId, Fault, Name};
+use lockstep_protocol::message::{Message, Properties, Property};
+use lockstep_protocol::{Cause, ConsumerId, Fault, Name};
 
 /// What an event may have beside its body.
 const EVENT_OVERHEAD_MAX: usize = 1 << 20;
@@ -21,33 +20,33 @@ pub(super) struct FeedEnd {
 
 impl Channel {
     /// Gives `None` for a command that gets no reply.
-    pub(super) fn take_feed_command(&mut self, mut command: LinkCommand) -> Result<Option<Expected>, Fault> {
+    pub(super) fn take_feed_command(&mut self, mut command: FeedCommand) -> Result<Option<Expected>, Fault> {
         let events = match &mut command {
-            LinkCommand::Attach(Attachment { stream, taking, .. }) => {
+            FeedCommand::Attach(Attachment { feed_id, taking, .. }) => {
                 taking.iter_mut().for_each(|taking| taking.consumer = ConsumerId(self.client.replica.new_id()));
-                *stream = self.mint_epoch();
+                *feed_id = self.mint_epoch();
                 None
             }
-            LinkCommand::Resume { .. } => self.select_confirms().and(Ok(None))?,
-            LinkCommand::ResumeCopy { copy: CopyDefinition { owner: (component, parameter), .. }, .. } => {
+            FeedCommand::Resume { .. } => self.select_confirms().and(Ok(None))?,
+            FeedCommand::ResumeCopy { copy: CopyDefinition { owner: (component, parameter), .. }, .. } => {
                 self.check_owner(component, parameter)?;
                 self.select_confirms().and(Ok(Some(EventReader::default())))?
             }
             _ if self.feed_end.is_none() => return Err(out_of_place()),
-            LinkCommand::Count | LinkCommand::Release => {
-                return self.ask(ChannelCommand::Link(command.into())).map(Some);
+            FeedCommand::Count | FeedCommand::Release => {
+                return self.ask(ChannelCommand::Feed(command.into())).map(Some);
             }
-            LinkCommand::Acknowledge(_) | LinkCommand::Flow(_) | LinkCommand::WatchIds => {
-                self.submission.command(ChannelCommand::Link(command.into()));
+            FeedCommand::Acknowledge(_) | FeedCommand::Flow(_) | FeedCommand::WatchIds => {
+                self.submission.command(ChannelCommand::Feed(command.into()));
                 return Ok(None);
             }
             // These come only as events of a copy.
-            LinkCommand::Remove(_) | LinkCommand::Remember(_) => return Err(out_of_place()),
+            FeedCommand::Remove(_) | FeedCommand::Remember(_) => return Err(out_of_place()),
         };
         if self.feed_end.is_some() {
-            return Err(Code::PreconditionFailed.because("the channel has been the end of a feed already"));
+            return Err(Cause::PreconditionFailed.because("the channel has been the end of a feed already"));
         }
-        let opening = ChannelCommand::Link(command.into());
+        let opening = ChannelCommand::Feed(command.into());
         (self.is_known_to_machine, self.feed_end) = (true, Some(FeedEnd { opening: opening.clone(), events }.into()));
         self.ask(opening).map(Some)
     }
@@ -63,15 +62,15 @@ impl Channel {
     /// Only what acts on a parameter may make a queue its copy.
     fn check_owner(&self, component: &Name, name: &Name) -> Result<(), Fault> {
         let (login, component, name) = (&self.client.login, component.clone(), name.clone());
-        let refusal = Code::AccessRefused.because(format!("this user has set no {component} '{name}'"));
+        let refusal = Cause::AccessRefused.because(format!("this user has set no {component} '{name}'"));
         let key = ParameterKey::OfHost { virtual_host: login.virtual_host.clone(), component, name };
-        let author = self.client.context.registered(|registry| Some(registry.parameters.get(&key)?.0.author.clone()));
+        let author = self.client.context.registered(|metadata| Some(metadata.parameters.get(&key)?.0.author.clone()));
         author.flatten().filter(|author| author.clone().unwrap_or_default() == login.user).map(drop).ok_or(refusal)
     }
 
     pub(super) fn copy_events(&mut self, bytes: Vec<u8>) -> Result<(), Fault> {
         let reader = self.feed_end.as_mut().and_then(|end| end.events.as_mut());
-        let reader = reader.ok_or_else(|| Code::CommandInvalid.because("the channel writes no copy"))?;
+        let reader = reader.ok_or_else(|| Cause::CommandInvalid.because("the channel writes no copy"))?;
         // Otherwise its source could pass a message off as any user's here.
         let keeps_user =
             self.client.may_impersonate() || self.client.rights().is_some_and(|rights| rights.may_administer());
@@ -83,7 +82,7 @@ impl Channel {
                     let message = Message::parse(stored)?;
                     let properties = Properties::checked(message.properties)?;
                     let anonymous = properties.with(Property::UserId, None);
-                    self.client.vet(&anonymous, message.body.len() as u64)?;
+                    self.client.validate(&anonymous, message.body.len() as u64)?;
                     match properties.get(Property::UserId).filter(|_| !keeps_user) {
                         Some(_) => put_copy(
                             &mut records,
@@ -93,9 +92,9 @@ impl Channel {
                         None => put_copy(&mut records, serial, &message),
                     }
                 }
-                Event::Ids(ids) => put_command(&mut records, ChannelCommand::Link(LinkCommand::Remember(ids).into())),
+                Event::Ids(ids) => put_command(&mut records, ChannelCommand::Feed(FeedCommand::Remember(ids).into())),
                 Event::Removed(serials) => {
-                    put_command(&mut records, ChannelCommand::Link(LinkCommand::Remove(serials).into()));
+                    put_command(&mut records, ChannelCommand::Feed(FeedCommand::Remove(serials).into()));
                 }
             }
         }
@@ -103,7 +102,7 @@ impl Channel {
         // A 1.0 message of several data sections is stored with a joined copy of them.
         if reader.pending_bytes() > 2 * limit + EVENT_OVERHEAD_MAX {
             return Err(
-                Code::PreconditionFailed.because(format!("a message is larger than configured max size {limit}"))
+                Cause::PreconditionFailed.because(format!("a message is larger than configured max size {limit}"))
             );
         }
         self.submission.charge(self.client.replica.publish_budget.take(records.len()));
@@ -113,5 +112,5 @@ impl Channel {
 }
 
 fn out_of_place() -> Fault {
-    Code::CommandInvalid.because("the channel is not that end of a feed")
+    Cause::CommandInvalid.because("the channel is not that end of a feed")
 }

@@ -8,7 +8,7 @@ mod consumers;
 mod direct;
 mod effects;
 mod feeds;
-mod gate;
+mod hook_runner;
 mod outbox;
 mod replies;
 mod requests;
@@ -101,7 +101,10 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
         let (replica, output, format) = (client.replica.clone(), client.output.clone(), client.login.format);
         let sender = Sender { channel: id, connection: client.id, confirms: false, outlives_errors };
         Channel {
-            submission: submission::Submission::new(sender, gate::GateHandle::start(&client, &myself, sender)),
+            submission: submission::Submission::new(
+                sender,
+                hook_runner::HookRunnerHandle::start(&client, &myself, sender),
+            ),
             replies: client.requests.take(0),
             state: State::Open,
             awaiting: VecDeque::new(),

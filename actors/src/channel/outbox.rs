@@ -232,9 +232,9 @@ impl Channel {
                 }
                 (Prepared::FeedEvents(bytes), _) => (Event::FeedEvents(bytes), None),
                 // A channel may consume from many queues, and its operator has to find the message.
-                (Prepared::TooLarge(Fault { code, cause }), Recipient::Consumer(id)) => {
+                (Prepared::TooLarge(Fault { cause, text }), Recipient::Consumer(id)) => {
                     return Err(
-                        code.because(format!("{cause}; it is in queue '{}'", self.consumers.known(id).queue_name))
+                        cause.because(format!("{text}; it is in queue '{}'", self.consumers.known(id).queue_name))
                     );
                 }
                 (Prepared::TooLarge(fault), _) => return Err(fault),

@@ -4,9 +4,9 @@ use super::outbox::Item;
 use super::requests::Expected;
 use super::{Channel, State};
 use bytes::Bytes;
-use lockstep_protocol::amqp091::{Property, REPLY_QUEUE};
-use lockstep_protocol::log::{ChannelCommand, Message, Publish, Record, Records, put_publish};
-use lockstep_protocol::{Code, Fault, Name};
+use lockstep_protocol::log::{ChannelCommand, Publish, Record, Records, put_publish};
+use lockstep_protocol::message::{Message, Property, REPLY_QUEUE};
+use lockstep_protocol::{Cause, Fault, Name};
 
 pub(super) struct ReplyConsumer {
     pub tag: Name,
@@ -17,10 +17,10 @@ pub(super) struct ReplyConsumer {
 impl Channel {
     pub(super) fn consume_replies(&mut self, tag: Name, no_ack: bool) -> Result<Expected, Fault> {
         if !no_ack {
-            return Err(Code::PreconditionFailed.because("reply consumer cannot acknowledge"));
+            return Err(Cause::PreconditionFailed.because("reply consumer cannot acknowledge"));
         }
         if self.reply_consumer.is_some() {
-            return Err(Code::PreconditionFailed.because("reply consumer already set"));
+            return Err(Cause::PreconditionFailed.because("reply consumer already set"));
         }
         let (context, id) = (&self.client.context, self.outlet.channel_id);
         let address = context.platform.generate_name(&format!("{}.{}.{id}.", Name::from(REPLY_QUEUE), context.id));
@@ -45,13 +45,13 @@ impl Channel {
             if properties.get(Property::ReplyTo) == Some(REPLY_QUEUE) {
                 let consumer = self.reply_consumer.as_ref();
                 let consumer =
-                    consumer.ok_or_else(|| Code::PreconditionFailed.because("fast reply consumer does not exist"))?;
+                    consumer.ok_or_else(|| Cause::PreconditionFailed.because("fast reply consumer does not exist"))?;
                 addressed = properties.with(Property::ReplyTo, Some(&consumer.address)).to_bytes();
                 message.properties = &addressed;
             }
             put_publish(&mut out, mandatory, &message);
             // A reply waits for its transaction's commit, and for the plugins' hooks.
-            if self.transaction.is_none() && !self.submission.has_gate() {
+            if self.transaction.is_none() && !self.submission.has_hook_runner() {
                 super::direct::take_out(&mut out).into_iter().for_each(|stored| self.client.send_reply(stored));
             }
             if !out.is_empty() {

@@ -2,11 +2,11 @@
 
 use super::{Channel, State};
 use crate::auth::Rights;
-use crate::shared::ports::Need;
+use crate::shared::hooks::Need;
 use lockstep_protocol::archive::Encode;
 use lockstep_protocol::channel::Label;
 use lockstep_protocol::log::{ChannelCommand, Counted, Holder, Limit, QueueDefinition, Record, Records};
-use lockstep_protocol::{Code, Fault, Name, Version};
+use lockstep_protocol::{Cause, Fault, Name, Version};
 
 impl Channel {
     /// What is to be submitted for a command that gets an answer. A refusal too has to come in its turn.
@@ -21,7 +21,7 @@ impl Channel {
         // To wait for the upgrade would stall all that the client sends after this, perhaps for days.
         if !self.client.replica.runs(command.version()) {
             let release = Version::of(command.version()).needed_release();
-            return Err(Code::PreconditionFailed.because(format!("this needs {release} on every node of the cluster")));
+            return Err(Cause::PreconditionFailed.because(format!("this needs {release} on every node of the cluster")));
         }
         let Some(rights) = self.client.rights() else { return Ok(()) };
         Need::of_command(command).iter().try_for_each(|need| rights.check(need))
@@ -49,7 +49,7 @@ impl Channel {
 
     pub(super) fn queue_declaration(&self, name: Name, definition: QueueDefinition, generated: bool) -> ChannelCommand {
         let (context, virtual_host) = (&self.client.context, &self.client.login.virtual_host);
-        let settings = context.registered(|registry| Some(registry.virtual_hosts.get(virtual_host)?.settings.clone()));
+        let settings = context.registered(|metadata| Some(metadata.virtual_hosts.get(virtual_host)?.settings.clone()));
         let definition = settings.flatten().unwrap_or_default().complete(definition);
         let limit = Limit { holder: Holder::VirtualHost(virtual_host.clone()), counted: Counted::Queues };
         ChannelCommand::DeclareQueue { name, definition, generated, queues_max: context.limit(&limit) }

@@ -6,7 +6,7 @@ use super::{Channel, Staged, check_transaction_size};
 use crate::OUTCOMES;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::{ChannelCommand, Command, Outcome, Record, Records};
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::{Cause, Fault};
 
 /// Each settlement has its tag, so that a rollback can put the delivery back.
 pub(super) type Transaction = Staged<(u64, Unacked, Outcome)>;
@@ -63,7 +63,7 @@ impl Channel {
 
     pub(super) fn select_confirms(&mut self) -> Result<Expected, Fault> {
         if self.transaction.is_some() {
-            return Err(Code::PreconditionFailed.because("cannot switch from tx to confirm mode"));
+            return Err(Cause::PreconditionFailed.because("cannot switch from tx to confirm mode"));
         }
         self.submission.start_confirming();
         Ok(Expected::Nothing)
@@ -71,7 +71,7 @@ impl Channel {
 
     pub(super) fn select_transactions(&mut self) -> Result<Expected, Fault> {
         if self.submission.confirms() {
-            return Err(Code::PreconditionFailed.because("cannot switch from confirm to tx mode"));
+            return Err(Cause::PreconditionFailed.because("cannot switch from confirm to tx mode"));
         }
         self.transaction.get_or_insert_default();
         Ok(Expected::Nothing)
@@ -110,7 +110,8 @@ impl Channel {
 
     /// Gives its number, unless it is too large. A gate takes the direct replies out itself, once the hooks have seen them.
     fn submit_transaction(&mut self, mut records: Vec<u8>, settlements: Settlements) -> Result<u64, Fault> {
-        let replies = if self.submission.has_gate() { Vec::new() } else { super::direct::take_out(&mut records) };
+        let replies =
+            if self.submission.has_hook_runner() { Vec::new() } else { super::direct::take_out(&mut records) };
         settlements.write(&mut records);
         check_transaction_size(records.len())?;
         let number = self.submission.transaction(&records);
@@ -129,10 +130,10 @@ impl Channel {
 
     fn end_transaction(&mut self) -> Result<Transaction, Fault> {
         let transaction = self.transaction.as_mut().map(std::mem::take);
-        transaction.ok_or_else(|| Code::PreconditionFailed.because("channel is not transactional"))
+        transaction.ok_or_else(|| Cause::PreconditionFailed.because("channel is not transactional"))
     }
 }
 
 fn unknown_tag(tag: u64) -> Fault {
-    Code::PreconditionFailed.because(format!("unknown delivery tag {tag}"))
+    Cause::PreconditionFailed.because(format!("unknown delivery tag {tag}"))
 }

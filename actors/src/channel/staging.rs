@@ -2,7 +2,7 @@
 
 use crate::runtime::{Budget, Permit};
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::{Cause, Fault};
 
 /// Waiting would not free any of this, so past it a request fails.
 const UNFINISHED_BYTES_MAX: usize = 512 << 20;
@@ -29,7 +29,7 @@ impl Unfinished {
     /// Charges `bytes` more to the permit, which frees them when it is dropped.
     pub fn hold(&self, permit: &mut Option<Permit>, bytes: usize) -> Result<(), Fault> {
         if self.0.room() < bytes {
-            return Err(Code::PreconditionFailed.because(format!(
+            return Err(Cause::PreconditionFailed.because(format!(
                 "the connection's open transactions and unfinished messages exceed {UNFINISHED_BYTES_MAX} bytes"
             )));
         }
@@ -66,5 +66,5 @@ impl<S> Staged<S> {
 
 pub(crate) fn check_transaction_size(bytes: usize) -> Result<(), Fault> {
     let cause = || format!("the transaction is larger than the limit of {TRANSACTION_BYTES_MAX} bytes");
-    if bytes > TRANSACTION_BYTES_MAX { Err(Code::PreconditionFailed.because(cause())) } else { Ok(()) }
+    if bytes > TRANSACTION_BYTES_MAX { Err(Cause::PreconditionFailed.because(cause())) } else { Ok(()) }
 }

@@ -1,7 +1,7 @@
 //! The records that a channel has made since it last submitted any. This is its one path to the log.
 
 use super::Client;
-use super::gate::GateHandle;
+use super::hook_runner::HookRunnerHandle;
 use crate::runtime::{Budget, Permit};
 use crate::shared::replica::Batch;
 use lockstep_protocol::Epoch;
@@ -14,7 +14,7 @@ const RUNS_PER_SETTLEMENT: usize = 4096;
 
 pub(super) struct Submission {
     sender: Sender,
-    gate: Option<GateHandle>,
+    hook_runner: Option<HookRunnerHandle>,
     batch: Batch,
     /// The records after the batch's last part.
     records: Vec<u8>,
@@ -47,10 +47,10 @@ impl Settlements {
 }
 
 impl Submission {
-    pub fn new(sender: Sender, gate: Option<GateHandle>) -> Self {
+    pub fn new(sender: Sender, hook_runner: Option<HookRunnerHandle>) -> Self {
         Self {
             sender,
-            gate,
+            hook_runner,
             batch: Batch::default(),
             records: Vec::new(),
             is_sender_stated: false,
@@ -62,8 +62,8 @@ impl Submission {
         }
     }
 
-    pub fn has_gate(&self) -> bool {
-        self.gate.is_some()
+    pub fn has_hook_runner(&self) -> bool {
+        self.hook_runner.is_some()
     }
 
     pub fn confirms(&self) -> bool {
@@ -139,9 +139,9 @@ impl Submission {
         if !self.records.is_empty() {
             batch.parts.push(std::mem::take(&mut self.records));
         }
-        match &self.gate {
+        match &self.hook_runner {
             _ if batch.parts.is_empty() => {}
-            Some(gate) if client.replica.runs(batch.version) => gate.submit(client, batch),
+            Some(hook_runner) if client.replica.runs(batch.version) => hook_runner.submit(client, batch),
             _ => client.submit(batch),
         }
         self.is_sender_stated = false;

@@ -3,7 +3,7 @@
 use crate::shared::context::{Context, Directory};
 use crate::shared::replica::Batch;
 use lockstep_protocol::log::{HostCommand, ParameterKey};
-use lockstep_protocol::machine::{Machine, Registry};
+use lockstep_protocol::machine::{Machine, Metadata};
 use lockstep_protocol::{GroupId, Name, QueueId};
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,13 +18,17 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub(crate) async fn watch(context: Arc<Context>) {
     let mut seen = None;
     loop {
-        let outline = |directory: &Directory| {
+        let topology_summary = |directory: &Directory| {
             let serving = directory.replicas.values().filter(|replica| replica.is_serving());
-            let parameters = directory.registry.as_ref()?.parameters.values().map(|(_, revision)| *revision);
+            let parameters = directory.metadata.as_ref()?.parameters.values().map(|(_, revision)| *revision);
             Some(Vec::from_iter(serving.map(|replica| replica.incarnation.0).chain(parameters)))
         };
-        seen =
-            Some(context.directory.wait(|directory| outline(directory).filter(|it| Some(it) != seen.as_ref())).await);
+        seen = Some(
+            context
+                .directory
+                .wait(|directory| topology_summary(directory).filter(|it| Some(it) != seen.as_ref()))
+                .await,
+        );
         for delay in LOOK_DELAYS {
             sleep(delay).await;
             if !promote_orphans(&context).await {
@@ -41,7 +45,7 @@ pub(crate) async fn promote_orphans(context: &Arc<Context>) -> bool {
         let list =
             |machine: &Machine| Some(Vec::from_iter(machine.host()?.copies().map(|(owner, id)| (owner.clone(), id))));
         let copies = replica.inspect(list).await.flatten().unwrap_or_default();
-        let orphans = async || orphans(&*context.registry().await, replica.group, &copies);
+        let orphans = async || orphans(&*context.metadata().await, replica.group, &copies);
         if !copies.is_empty() && !orphans().await.is_empty() {
             let promote = async {
                 // The parameter may only be new.
@@ -58,10 +62,10 @@ pub(crate) async fn promote_orphans(context: &Arc<Context>) -> bool {
     is_done
 }
 
-fn orphans(registry: &Registry, group: GroupId, copies: &[((Name, Name), QueueId)]) -> Vec<QueueId> {
-    let Some(virtual_host) = registry.name_of(group) else { return Vec::new() };
+fn orphans(metadata: &Metadata, group: GroupId, copies: &[((Name, Name), QueueId)]) -> Vec<QueueId> {
+    let Some(virtual_host) = metadata.name_of(group) else { return Vec::new() };
     let is_owned = |(component, name)| {
-        registry.parameters.contains_key(&ParameterKey::OfHost { virtual_host: virtual_host.clone(), component, name })
+        metadata.parameters.contains_key(&ParameterKey::OfHost { virtual_host: virtual_host.clone(), component, name })
     };
     copies.iter().filter(|(owner, _)| !is_owned(owner.clone())).map(|(_, id)| *id).collect()
 }

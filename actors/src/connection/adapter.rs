@@ -8,11 +8,11 @@ use crate::channel::{Client, Login, Requests, Unfinished};
 use crate::runtime::Guard;
 use crate::shared::context::Place;
 use crate::shared::replica::Majority;
-use lockstep_protocol::amqp091::Properties;
 use lockstep_protocol::channel::{Event, Label};
 use lockstep_protocol::log::Counted;
+use lockstep_protocol::message::Properties;
 use lockstep_protocol::peer::{ConnectionFacts, ConnectionReport};
-use lockstep_protocol::{Code, Fault, Name};
+use lockstep_protocol::{Cause, Fault, Name};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ pub(super) trait Adapter: Send + Sized {
     type Handshake: Handshake<Self::Error>;
 
     /// The cause that a client is given when its user is deleted or loses the virtual host.
-    const RIGHTS_LOST: Code;
+    const RIGHTS_LOST: Cause;
 
     /// Adds what the protocol and the client's properties ask of its channels.
     fn complete(login: Login, facts: &ConnectionFacts) -> Login;
@@ -146,7 +146,7 @@ impl Output {
 
 /// What an adapter may ask of the broker without waiting.
 pub(super) trait Broker: Send + Sync {
-    fn vet(&self, properties: &Properties, body_len: u64) -> Result<(), Fault>;
+    fn validate(&self, properties: &Properties, body_len: u64) -> Result<(), Fault>;
     fn message_bytes_max(&self) -> usize;
     /// The user's rights, unless they allow any publish.
     fn publishing_rights(&self) -> Option<Arc<Rights>>;
@@ -164,8 +164,8 @@ pub(super) trait Broker: Send + Sync {
 }
 
 impl Broker for Client {
-    fn vet(&self, properties: &Properties, body_len: u64) -> Result<(), Fault> {
-        Client::vet(self, properties, body_len)
+    fn validate(&self, properties: &Properties, body_len: u64) -> Result<(), Fault> {
+        Client::validate(self, properties, body_len)
     }
 
     fn message_bytes_max(&self) -> usize {

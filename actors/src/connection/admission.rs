@@ -2,19 +2,19 @@
 
 use super::adapter::Identity;
 use crate::auth;
-use crate::auth::{Proof, Visitor};
+use crate::auth::{Authenticated, Proof};
 use crate::channel::{Client, Login};
-use crate::cluster::forward::{Venue, Wire, venue_where};
-use crate::runtime::{Permit, Ticket};
+use crate::cluster::forward::{ForwardTarget, PeerSocket, target_where};
+use crate::runtime::{Evictable, Permit};
 use crate::shared::context::{Context, Listing, Place};
 use crate::shared::credentials::Refusal;
+use crate::shared::hooks::EventKind;
 use crate::shared::mailboxes::ToClient;
-use crate::shared::ports::EventKind;
 use crate::shared::replica::Replica;
-use lockstep_protocol::amqp091::{Table, TableRef, Value};
 use lockstep_protocol::log::Counted;
-use lockstep_protocol::peer::{Business, ConnectionFacts};
-use lockstep_protocol::{Code, Fault, GroupId, Name, NodeId};
+use lockstep_protocol::message::{Table, TableRef, Value};
+use lockstep_protocol::peer::{ConnectionFacts, Operation};
+use lockstep_protocol::{Cause, Fault, GroupId, Name, NodeId};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,15 +29,15 @@ const SERVICE_TIMEOUT: Duration = Duration::from_secs(4);
 /// What a connection takes of the node's room for them, until it is dropped.
 pub(super) enum Standing {
     /// It is in this process, and so need not log in.
-    Within(Visitor),
-    Stranger(#[expect(dead_code, reason = "it is only held")] Ticket),
+    Within(Authenticated),
+    Pending(#[expect(dead_code, reason = "it is only held")] Evictable),
     Admitted(#[expect(dead_code, reason = "it is only held")] Permit),
 }
 
 pub(super) enum Outcome {
     Here(Admitted),
     /// Another node has taken the connection, and answers its open.
-    Relayed(Wire),
+    Relayed(PeerSocket),
 }
 
 pub(super) struct Admitted {
@@ -49,7 +49,7 @@ pub(super) struct Admitted {
     pub refusal: Option<Fault>,
 }
 
-pub(super) struct Seated {
+pub(super) struct LocalClient {
     pub client: Arc<Client>,
     pub inbox: UnboundedReceiver<ToClient>,
     /// It is listed and counted until these are dropped.
@@ -62,65 +62,68 @@ pub(super) async fn log_in(
     standing: &Standing,
     facts: &ConnectionFacts,
     response: &[u8],
-) -> Result<Visitor, Fault> {
-    if let Standing::Within(visitor) = standing {
-        return Ok(visitor.clone());
+) -> Result<Authenticated, Fault> {
+    if let Standing::Within(authenticated) = standing {
+        return Ok(authenticated.clone());
     }
     let (user, proof) = credentials(&facts.mechanism, response, facts.certified())?;
-    let registry = timeout(SERVICE_TIMEOUT, context.registry()).await.map_err(|_| not_serving(context))?;
+    let metadata = timeout(SERVICE_TIMEOUT, context.metadata()).await.map_err(|_| not_serving(context))?;
     let refused = |refusal| match refusal {
-        Refusal::Unavailable(reason) => Code::ConnectionForced.because(reason),
-        _ => Code::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")),
+        Refusal::Unavailable(reason) => Cause::ConnectionForced.because(reason),
+        _ => Cause::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")),
     };
-    auth::authenticate(context, &registry, user.clone(), proof, facts.remote).await.map_err(refused)
+    auth::authenticate(context, &metadata, user.clone(), proof, facts.remote).await.map_err(refused)
 }
 
 pub(super) async fn admit(
     context: &Arc<Context>,
     standing: &mut Standing,
-    visitor: &Visitor,
+    authenticated: &Authenticated,
     facts: &ConnectionFacts,
 ) -> Result<Outcome, Fault> {
-    let (virtual_host, is_listed) = (&facts.virtual_host, visitor.is_listed);
+    let (virtual_host, is_listed) = (&facts.virtual_host, authenticated.is_listed);
     let group = timeout(SERVICE_TIMEOUT, context.group_of(virtual_host)).await.map_err(|_| not_serving(context))?;
-    let group = group.ok_or_else(|| Code::NotAllowed.because(format!("vhost {virtual_host} not found")))?;
-    auth::admit(context, visitor, virtual_host)
+    let group = group.ok_or_else(|| Cause::NotAllowed.because(format!("vhost {virtual_host} not found")))?;
+    auth::admit(context, authenticated, virtual_host)
         .await
-        .map_err(|refusal| Code::NotAllowed.because(refusal.to_string()))?;
-    context.why_stopped(group).map_or(Ok(()), |reason| Err(Code::ConnectionForced.because(reason)))?;
-    if let Standing::Stranger(_) = standing {
+        .map_err(|refusal| Cause::NotAllowed.because(refusal.to_string()))?;
+    context.why_stopped(group).map_or(Ok(()), |reason| Err(Cause::ConnectionForced.because(reason)))?;
+    if let Standing::Pending(_) = standing {
         if context.is_drained() {
-            return Err(Code::ConnectionForced.because("this node is drained or stopping; connect to another"));
+            return Err(Cause::ConnectionForced.because("this node is drained or stopping; connect to another"));
         }
         let is_relayed = context.replica(group).is_none();
-        *standing = Standing::Admitted(context.census.take_descriptors(1 + usize::from(is_relayed))?);
+        *standing = Standing::Admitted(context.client_table.take_descriptors(1 + usize::from(is_relayed))?);
     }
-    let business = || Business::Connection { facts: facts.clone().into(), is_listed };
+    let operation = || Operation::Connection { facts: facts.clone().into(), is_listed };
     // A new client is better off elsewhere than waiting here for a leader.
-    let venue = timeout(SERVICE_TIMEOUT, venue_where(context, group, Replica::is_led, business)).await;
-    Ok(match venue.map_err(|_| not_serving(context))? {
-        Venue::Here(replica) => {
+    let target = timeout(SERVICE_TIMEOUT, target_where(context, group, Replica::is_led, operation)).await;
+    Ok(match target.map_err(|_| not_serving(context))? {
+        ForwardTarget::Here(replica) => {
             Outcome::Here(Admitted { replica, facts: facts.clone().into(), is_listed, relay: None, refusal: None })
         }
-        Venue::There(wire) => Outcome::Relayed(*wire),
+        ForwardTarget::There(peer_socket) => Outcome::Relayed(*peer_socket),
     })
 }
 
 impl Admitted {
     /// `complete` adds what the client has said that it understands.
-    pub fn seat(
+    pub fn admit_here(
         &self,
         context: &Arc<Context>,
         complete: fn(Login, &ConnectionFacts) -> Login,
-    ) -> Result<Seated, Fault> {
+    ) -> Result<LocalClient, Fault> {
         let Self { replica, facts, is_listed, relay, refusal } = self;
         refusal.clone().map_or(Ok(()), Err)?;
-        let visitor = Visitor { user: facts.user.clone(), remote: facts.remote, is_listed: *is_listed };
-        let login = complete(Login { relay: *relay, ..Login::of_visitor(&visitor, facts.virtual_host.clone()) }, facts);
+        let authenticated = Authenticated { user: facts.user.clone(), remote: facts.remote, is_listed: *is_listed };
+        let login = complete(
+            Login { relay: *relay, ..Login::of_authenticated(&authenticated, facts.virtual_host.clone()) },
+            facts,
+        );
         let place = Place::take(context, &login.user, &login.virtual_host, Counted::Connections)?;
         let presence = Presence::begin(context.clone(), replica.group, login.user.clone(), facts.remote);
         let (client, inbox) = Client::attach(context.clone(), replica.clone(), login);
-        Ok(Seated { listing: (client.list_as(facts.name()), place), client, inbox, presence })
+        Ok(LocalClient { listing: (client.list_as(facts.name()), place), client, inbox, presence })
     }
 }
 
@@ -149,7 +152,7 @@ fn credentials<'a>(mechanism: &Name, response: &'a [u8], certified: Option<&str>
     let found = match &**mechanism {
         b"EXTERNAL" => {
             let missing =
-                || Code::AccessRefused.because("EXTERNAL needs TLS, with a client certificate that names a user");
+                || Cause::AccessRefused.because("EXTERNAL needs TLS, with a client certificate that names a user");
             return Ok((certified.ok_or_else(missing)?.into(), Proof::Certificate));
         }
         b"PLAIN" => {
@@ -159,10 +162,11 @@ fn credentials<'a>(mechanism: &Name, response: &'a [u8], certified: Option<&str>
         b"AMQPLAIN" => TableRef::checked(response)
             .ok()
             .and_then(|table| table.get("LOGIN")?.as_string().zip(table.get("PASSWORD")?.as_string())),
-        _ => return Err(Code::CommandInvalid.because(format!("unknown authentication mechanism '{mechanism}'"))),
+        _ => return Err(Cause::CommandInvalid.because(format!("unknown authentication mechanism '{mechanism}'"))),
     };
     let found = found.filter(|(user, _)| user.len() <= u8::MAX.into());
-    let (user, password) = found.ok_or_else(|| Code::SyntaxError.because(format!("malformed {mechanism} response")))?;
+    let (user, password) =
+        found.ok_or_else(|| Cause::SyntaxError.because(format!("malformed {mechanism} response")))?;
     Ok((user.into(), Proof::Password(password)))
 }
 
@@ -172,7 +176,7 @@ fn not_serving(context: &Context) -> Fault {
         false if context.is_alone() => "it is recovering; see its log",
         false => "it is catching up, or cannot reach a majority of its cluster",
     };
-    Code::ConnectionForced.because(format!("this node is not serving: {cause}"))
+    Cause::ConnectionForced.because(format!("this node is not serving: {cause}"))
 }
 
 /// Announces a connection, and its end when it is dropped.

@@ -4,7 +4,7 @@
 //! and it answers a client's close only once all that came before it has been applied.
 
 use super::adapter::{Adapter, Call, End, Handshake, Heartbeats, Io, Output, Wait};
-use super::admission::{Admitted, Seated, identity, shortened};
+use super::admission::{Admitted, LocalClient, identity, shortened};
 use super::socket::Duplex;
 use super::{CLOSE_TIMEOUT, HANG_UP_TIMEOUT};
 use crate::channel::{ChannelHandle, Client};
@@ -12,7 +12,7 @@ use crate::shared::context::Context;
 use crate::shared::mailboxes::{Description, Ending, ToClient};
 use crate::shared::replica::{Majority, NO_MAJORITY};
 use lockstep_protocol::peer::ConnectionReport;
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::{Cause, Fault};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -39,10 +39,10 @@ struct Driver<A> {
 /// Serves a client that has been admitted, from the answer to its open until its socket is closed.
 pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex, admitted: Admitted) {
     let (remote, mut output) = (admitted.facts.remote, Output::default());
-    let seated = admitted.seat(&context, A::complete);
-    A::Handshake::put_open(&identity(&context), &admitted.facts, seated.is_ok(), &mut output.bytes);
-    let Seated { client, inbox, listing, presence } = match seated {
-        Ok(seated) => seated,
+    let local = admitted.admit_here(&context, A::complete);
+    A::Handshake::put_open(&identity(&context), &admitted.facts, local.is_ok(), &mut output.bytes);
+    let LocalClient { client, inbox, listing, presence } = match local {
+        Ok(local) => local,
         Err(fault) => {
             return close::<A>(End::Failed(A::Handshake::refusal_to_open(fault)), Some(remote), socket, output).await;
         }
@@ -70,7 +70,7 @@ pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex,
     if let End::ClosedByClient = end {
         end = tokio::select! {
             biased;
-            reason = replica.dismissed() => Code::ConnectionForced.because(reason).into(),
+            reason = replica.dismissed() => Cause::ConnectionForced.because(reason).into(),
             lost = wait_for_channels(&mut inbox) => lost.map_or(End::ClosedByClient, End::from),
             () = socket.skip_to_end() => End::Lost,
         };
@@ -95,16 +95,16 @@ pub(super) async fn close<A: Adapter>(
         tracing::warn!("closing the connection from {remote}: {error}");
     }
     A::put_close(error.as_ref(), &mut output.bytes);
-    let is_clients_wish = error.is_none();
+    let is_closed_by_client = error.is_none();
     let last_words = async {
         socket.write_all(&mut output).await?;
         // Closing a socket with unread input resets it, and the client might never learn why.
-        while is_clients_wish | !socket.take(|input| A::skip_to_close(input, &mut output.bytes)) {
+        while is_closed_by_client | !socket.take(|input| A::skip_to_close(input, &mut output.bytes)) {
             socket.read_some().await?;
         }
         socket.write_all(&mut output).await
     };
-    let _ = timeout(if is_clients_wish { HANG_UP_TIMEOUT } else { CLOSE_TIMEOUT }, last_words).await;
+    let _ = timeout(if is_closed_by_client { HANG_UP_TIMEOUT } else { CLOSE_TIMEOUT }, last_words).await;
 }
 
 /// Resolves once every channel has ended, or with the fault of one whose last requests may not have been applied.
@@ -117,7 +117,7 @@ async fn wait_for_channels(inbox: &mut UnboundedReceiver<ToClient>) -> Option<Fa
 }
 
 fn channel_lost(channel: u16) -> Fault {
-    Code::InternalError.because(format!("channel {channel} crashed; its messages have been returned"))
+    Cause::InternalError.because(format!("channel {channel} crashed; its messages have been returned"))
 }
 
 impl<A: Adapter> Driver<A> {
@@ -135,7 +135,7 @@ impl<A: Adapter> Driver<A> {
             let may_read = has_room && output.unbudgeted <= UNBUDGETED_BYTES_MAX;
             tokio::select! {
                 biased;
-                reason = &mut dismissed => return Err(self.give_up(Code::ConnectionForced.because(reason))),
+                reason = &mut dismissed => return Err(self.give_up(Cause::ConnectionForced.because(reason))),
                 _ = periods.tick() => self.beat(&heartbeats, may_read)?,
                 Some(message) = self.inbox.recv() => {
                     self.take_message(message)?;
@@ -197,7 +197,7 @@ impl<A: Adapter> Driver<A> {
 
     fn review(&mut self) -> Result<(), End<A::Error>> {
         if *self.client.replica.majority.lock() == Majority::Lost {
-            return Err(self.give_up(Code::ConnectionForced.because(NO_MAJORITY)));
+            return Err(self.give_up(Cause::ConnectionForced.because(NO_MAJORITY)));
         }
         self.client.renew_rights().map_err(|cause| self.give_up(A::RIGHTS_LOST.because(cause)))?;
         self.flush()?;
@@ -208,7 +208,7 @@ impl<A: Adapter> Driver<A> {
 
     /// Ends the connection. If that is the broker's doing, it counts against none of the messages that the client holds.
     fn give_up(&self, fault: Fault) -> End<A::Error> {
-        if matches!(fault.code, Code::ConnectionForced | Code::InternalError) {
+        if matches!(fault.cause, Cause::ConnectionForced | Cause::InternalError) {
             self.client.dismiss();
         }
         fault.into()
@@ -227,7 +227,7 @@ impl<A: Adapter> Driver<A> {
     fn beat(&mut self, heartbeats: &Heartbeats, is_reading: bool) -> Result<(), End<A::Error>> {
         let is_leaderless = self.client.login.is_broker && self.client.replica.status().leader.is_none();
         if std::mem::replace(&mut self.was_leaderless, is_leaderless) && is_leaderless {
-            return Err(self.give_up(Code::ConnectionForced.because(NO_MAJORITY)));
+            return Err(self.give_up(Cause::ConnectionForced.because(NO_MAJORITY)));
         }
         let Io { output, facts, .. } = self.adapter.io();
         let (has_written, is_idle) = (self.socket.take_activity(output), self.socket.has_written_all(output));

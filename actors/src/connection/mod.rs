@@ -13,18 +13,18 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
-use crate::cluster::forward::Wire;
+use crate::cluster::forward::PeerSocket;
 use crate::runtime::{spawn_listener, spawn_task};
 use crate::shared::context::Context;
 use crate::shared::replica::Replica;
-use crate::{Acceptor, Socket, Tls, Visitor, Visitors};
+use crate::{Acceptor, Authenticated, PortKind, Socket, Tls};
 use admission::{Admitted, Standing};
 use amqp10::Amqp10;
 use amqp091::Amqp091;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp10::SASL_HEADER;
-use lockstep_protocol::amqp091::PROTOCOL_HEADER;
 use lockstep_protocol::peer::{ConnectionFacts, Protocol};
+use lockstep_protocol::wire::amqp10::SASL_HEADER;
+use lockstep_protocol::wire::amqp091::PROTOCOL_HEADER;
 use opening::Opening;
 use ractor::ActorCell;
 use socket::Duplex;
@@ -53,17 +53,17 @@ pub(crate) fn listen(
     acceptor: Arc<dyn Acceptor>,
     tls: Option<Arc<dyn Tls>>,
 ) -> ActorCell {
-    let (lobby, crowded) = (context.census.lobby.clone(), context.clone());
+    let (handshakes, crowded) = (context.client_table.handshakes.clone(), context.clone());
     spawn_listener(
         parent,
         acceptor,
-        lobby,
-        move || crowded.census.is_crowded(),
-        move |socket, ticket| {
+        handshakes,
+        move || crowded.client_table.is_crowded(),
+        move |socket, evictable| {
             let (context, tls) = (context.clone(), tls.clone());
             async move {
                 if let Some(socket) = Box::pin(secure(tls, socket)).await {
-                    serve(context, socket, Standing::Stranger(ticket)).await;
+                    serve(context, socket, Standing::Pending(evictable)).await;
                 }
             }
         },
@@ -77,15 +77,15 @@ pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, user: Optio
     // No packet can come from such an address, and it gives the connection a name of its own.
     let [a, b, c, d, e] = context.platform.random();
     let (remote, local) = (([0, a, b, c], u16::from_be_bytes([d, e])).into(), ([0; 4], 0).into());
-    let visitor = Visitor { is_listed: user.is_some(), user: user.unwrap_or_default(), remote };
+    let authenticated = Authenticated { is_listed: user.is_some(), user: user.unwrap_or_default(), remote };
     let socket = Socket::plain(reader, writer, remote, local);
-    spawn_task(parent, serve(context, socket, Standing::Within(visitor)));
+    spawn_task(parent, serve(context, socket, Standing::Within(authenticated)));
     near
 }
 
 async fn secure(tls: Option<Arc<dyn Tls>>, socket: Socket) -> Option<Socket> {
     let (Some(tls), remote) = (tls, socket.remote) else { return Some(socket) };
-    let secured = timeout(HANDSHAKE_TIMEOUT, tls.accept(Visitors::Clients, socket)).await.ok()?;
+    let secured = timeout(HANDSHAKE_TIMEOUT, tls.accept(PortKind::Clients, socket)).await.ok()?;
     // A load balancer's check only connects and hangs up.
     if let Some(error) = secured.as_ref().err().filter(|error| error.kind() == std::io::ErrorKind::InvalidData) {
         tracing::warn!("closing the connection from {remote}: TLS failed: {error}");
@@ -119,12 +119,12 @@ fn take_header(input: &mut &[u8]) -> Option<[u8; 8]> {
 /// Serves a client that has logged in at another node.
 pub(crate) async fn serve_relayed(
     context: Arc<Context>,
-    Wire { peer, socket, .. }: Wire,
+    PeerSocket { peer, socket, .. }: PeerSocket,
     replica: Arc<Replica>,
     facts: ConnectionFacts,
     is_listed: bool,
 ) {
-    let (socket, descriptor) = (Duplex::new(socket.reader, socket.writer), context.census.take_descriptors(1));
+    let (socket, descriptor) = (Duplex::new(socket.reader, socket.writer), context.client_table.take_descriptors(1));
     let refusal = descriptor.as_ref().err().cloned();
     let admitted = Admitted { replica, facts: facts.into(), is_listed, relay: Some(peer), refusal };
     match admitted.facts.protocol {

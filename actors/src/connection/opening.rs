@@ -34,7 +34,7 @@ impl Opening {
                 drop(facts);
                 driver::serve::<A>(context, socket, admitted).await;
             }
-            Ok(Outcome::Relayed(wire)) => Box::pin(relay::run(context, socket, wire, facts.name())).await,
+            Ok(Outcome::Relayed(peer_socket)) => Box::pin(relay::run(context, socket, peer_socket, facts.name())).await,
             // The handshake may have written its own refusal.
             Err(End::Lost) => drop(timeout(CLOSE_TIMEOUT, socket.write_all(&mut output)).await),
             Err(end) => {
@@ -46,7 +46,8 @@ impl Opening {
 
     async fn shake_hands<A: Adapter>(&mut self, output: &mut Output) -> Result<Outcome, End<A::Error>> {
         let Self { context, socket, facts, standing, .. } = self;
-        let (mut handshake, mut visitor) = (A::Handshake::begin(&identity(context), facts, &mut output.bytes), None);
+        let (mut handshake, mut authenticated) =
+            (A::Handshake::begin(&identity(context), facts, &mut output.bytes), None);
         loop {
             let need = socket.take(|input| handshake.advance(input, facts, &mut output.bytes))?;
             socket.write_all(output).await?;
@@ -54,12 +55,13 @@ impl Opening {
                 Need::Input => socket.read_some().await?,
                 Need::Login(response) => {
                     let verdict = log_in(context, standing, facts, &response).await;
-                    handshake.take_login(verdict.map(|found| visitor = Some(found)), facts, &mut output.bytes)?;
+                    handshake.take_login(verdict.map(|found| authenticated = Some(found)), facts, &mut output.bytes)?;
                 }
                 Need::Open => {
-                    let visitor = visitor.expect("a handshake ends if its login fails");
-                    (facts.user, facts.opened_wall_millis) = (visitor.user.clone(), context.platform.wall_millis());
-                    let outcome = admit(context, standing, &visitor, facts).await;
+                    let authenticated = authenticated.expect("a handshake ends if its login fails");
+                    (facts.user, facts.opened_wall_millis) =
+                        (authenticated.user.clone(), context.platform.wall_millis());
+                    let outcome = admit(context, standing, &authenticated, facts).await;
                     return outcome.map_err(|fault| End::Failed(A::Handshake::refusal_to_open(fault)));
                 }
             }

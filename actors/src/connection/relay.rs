@@ -1,16 +1,16 @@
 //! Passing a client's bytes to and from the node that has its virtual host.
 
 use super::socket::Duplex;
-use crate::cluster::forward::{Wire, unless_lost};
+use crate::cluster::forward::{PeerSocket, unless_lost};
 use crate::shared::context::{Context, Relayed};
 use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const BUFFER_BYTES: usize = 32 << 10;
 
-pub(super) async fn run(context: Arc<Context>, socket: Duplex, wire: Wire, name: String) {
-    let (Wire { peer, socket: mut host, .. }, Duplex { input: early, reader: client, writer: mut to_client, .. }) =
-        (wire, socket);
+pub(super) async fn run(context: Arc<Context>, socket: Duplex, peer_socket: PeerSocket, name: String) {
+    let (PeerSocket { peer, socket: mut host, .. }, Duplex { input: early, reader: client, writer: mut to_client, .. }) =
+        (peer_socket, socket);
     let _relayed = Relayed::new(&context, peer, Some(name));
 
     let up = async {

@@ -6,12 +6,14 @@ use super::amqp091::Amqp091;
 use crate::auth::Rights;
 use crate::channel::Unfinished;
 use crate::runtime::Guard;
-use lockstep_protocol::amqp10::{Descriptor, put_frame};
-use lockstep_protocol::amqp091::{Method, Properties, put_content, put_method};
 use lockstep_protocol::channel::{Event, Label, Reply, Request};
 use lockstep_protocol::log::Outcome;
+use lockstep_protocol::message::Properties;
 use lockstep_protocol::peer::ConnectionFacts;
-use lockstep_protocol::{Code, Fault, Name, amqp10, amqp091};
+use lockstep_protocol::wire::amqp10::{Descriptor, put_frame};
+use lockstep_protocol::wire::amqp091::{Method, put_content, put_method};
+use lockstep_protocol::wire::{amqp10, amqp091};
+use lockstep_protocol::{Cause, Fault, Name};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,7 +25,7 @@ struct FakeBroker {
 }
 
 impl Broker for FakeBroker {
-    fn vet(&self, _: &Properties, _: u64) -> Result<(), Fault> {
+    fn validate(&self, _: &Properties, _: u64) -> Result<(), Fault> {
         Ok(())
     }
 
@@ -135,10 +137,10 @@ fn acks_in_order_are_one_request_and_an_empty_name_is_the_last_declared_queue() 
 fn a_fault_closes_the_channel_or_the_connection_and_names_the_method() {
     let mut adapter = open::<Amqp091>(Arc::default());
     let (_, label) = feed(&mut adapter, &frames([Method::ChannelOpen, Method::TxCommit]), 4096).remove(0);
-    adapter.end_channel(1, Some((Code::PreconditionFailed.because("no"), label))).unwrap();
+    adapter.end_channel(1, Some((Cause::PreconditionFailed.because("no"), label))).unwrap();
     let close = Method::ChannelClose { code: 406, text: "PRECONDITION_FAILED - no".into(), class: 90, method: 20 };
     assert_eq!(adapter.io().output.bytes, frames([Method::ChannelOpenOk, close]));
-    let end = adapter.end_channel(1, Some((Code::NotImplemented.because("never"), label)));
+    let end = adapter.end_channel(1, Some((Cause::NotImplemented.because("never"), label)));
     assert!(matches!(end, Err(End::Failed(error)) if error.to_string() == "NOT_IMPLEMENTED - never"));
 }
 
@@ -176,7 +178,7 @@ fn a_handshake_of_1_0_does_not_pass_a_refused_login() {
     let mut input = &bytes[..];
     assert_eq!(handshake.advance(&mut input, &mut facts, &mut out).unwrap(), Need::Login(b"\0a\0b".into()));
     assert_eq!(input, amqp10::PROTOCOL_HEADER);
-    assert!(matches!(handshake.take_login(Err(Code::AccessRefused.because("no")), &facts, &mut out), Err(End::Lost)));
+    assert!(matches!(handshake.take_login(Err(Cause::AccessRefused.because("no")), &facts, &mut out), Err(End::Lost)));
 }
 
 #[test]

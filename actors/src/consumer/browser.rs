@@ -8,9 +8,9 @@ use crate::runtime::{Budget, Guard, Platform, Watched, spawn_task};
 use crate::shared::mailboxes::ToChannel;
 use bytes::Bytes;
 use lockstep_protocol::channel::Event;
-use lockstep_protocol::log::MessageRef;
 use lockstep_protocol::machine::{Machine, MessageState};
-use lockstep_protocol::{Code, ConsumerId, Fault, Name, QueueId};
+use lockstep_protocol::message::MessageRef;
+use lockstep_protocol::{Cause, ConsumerId, Fault, Name, QueueId};
 use ractor::ActorCell;
 use std::collections::{BinaryHeap, VecDeque};
 use std::convert::Infallible;
@@ -159,7 +159,7 @@ impl Cursor {
             let arrivals = info.counters.enqueued;
             Some((info.id, arrivals, info.ready, (known != Some(arrivals)).then(|| state.clone())))
         };
-        let gone = || Code::NotFound.because(format!("the queue '{}' has been deleted", self.name));
+        let gone = || Cause::NotFound.because(format!("the queue '{}' has been deleted", self.name));
         let (id, arrivals, length, state) = self.outlet.replica.inspect(inspect).await.flatten().ok_or_else(gone)?;
         self.queue = Some(id);
         if let Some(state) = state {

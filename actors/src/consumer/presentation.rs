@@ -2,10 +2,9 @@
 
 use crate::shared::content::parse;
 use bytes::Bytes;
-use lockstep_protocol::amqp091::Table;
-use lockstep_protocol::log::DELIVERY_COUNT_HEADER as COUNT;
 use lockstep_protocol::machine::{Checkout, Delivery};
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::message::{DELIVERY_COUNT_HEADER as COUNT, Table};
+use lockstep_protocol::{Cause, Fault};
 
 /// Gives the message without its `BCC` header, and with the delivery count if there is one to show.
 #[inline]
@@ -53,6 +52,6 @@ impl Format {
     pub fn check_frame(self, what: &str, bytes: usize) -> Result<(), Fault> {
         let Some(limit) = self.frame_max.filter(|limit| bytes > *limit as usize) else { return Ok(()) };
         let cause = format!("{what} need a frame of {bytes} bytes, and this connection's frame_max is {limit}");
-        Err(Code::PreconditionFailed.because(cause))
+        Err(Cause::PreconditionFailed.because(cause))
     }
 }

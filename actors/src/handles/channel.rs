@@ -4,10 +4,10 @@ use super::session::{Answer, Session};
 use super::{Confirm, Exchange, Queue, QueueStats, name, queue_name};
 use crate::shared::content::{Error, Message, Value};
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{Table, is_reply_address};
 use lockstep_protocol::channel::{Reply, Request};
 use lockstep_protocol::log::{Binding, Destination};
 use lockstep_protocol::machine::Subject;
+use lockstep_protocol::message::{Table, is_reply_address};
 use std::sync::Arc;
 
 /// Declares, publishes and consumes. What is asked of one channel, or of its clones, is done in that order.

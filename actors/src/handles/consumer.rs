@@ -1,7 +1,7 @@
 //! Consumers and their deliveries.
 
 use super::channel::Awaited;
-use super::session::Parcel;
+use super::session::Submission;
 use super::{Channel, Subscribe, queue_name};
 use crate::runtime::Guard;
 use crate::shared::content::{Error, Message, parse};
@@ -22,7 +22,7 @@ use tokio::sync::mpsc;
 pub struct Consumer {
     channel: Channel,
     tag: Name,
-    parcels: mpsc::UnboundedReceiver<Parcel>,
+    submissions: mpsc::UnboundedReceiver<Submission>,
     next_tag: u64,
     messages: std::vec::IntoIter<(Bytes, bool)>,
     /// It makes the parcel count toward the consumer's credit until it is used up. The lock only makes it `Sync`.
@@ -47,7 +47,7 @@ pub struct Delivery {
 impl Consumer {
     pub(super) async fn start(channel: &Channel, subscribe: &Subscribe) -> Result<Self, Error> {
         let tag = Name::from(channel.session().new_tag().to_string());
-        let ([qos, consume], (sender, parcels)) = (subscribe.requests(tag.clone())?, mpsc::unbounded_channel());
+        let ([qos, consume], (sender, submissions)) = (subscribe.requests(tag.clone())?, mpsc::unbounded_channel());
         let answer = {
             let mut state = channel.session().state();
             state.ask(qos)?;
@@ -56,7 +56,8 @@ impl Consumer {
         };
         // From here on, dropping this future drops the consumer, which cancels it.
         let (messages, credit) = Default::default();
-        let consumer = Self { channel: channel.clone(), tag, parcels, next_tag: 0, messages, credit, has_ended: false };
+        let consumer =
+            Self { channel: channel.clone(), tag, submissions, next_tag: 0, messages, credit, has_ended: false };
         Awaited(channel, answer).take().await?;
         Ok(consumer)
     }
@@ -82,10 +83,10 @@ impl Stream for Consumer {
                 ))));
             }
             *self.credit.get_mut() = None;
-            let parcel = ready!(self.parcels.poll_recv(context));
+            let submission = ready!(self.submissions.poll_recv(context));
             // What a closed channel held has gone back to its queue.
-            match (parcel, self.channel.session().error()) {
-                (Some(Parcel { first_tag, messages, credit }), None) => {
+            match (submission, self.channel.session().error()) {
+                (Some(Submission { first_tag, messages, credit }), None) => {
                     (self.next_tag, self.messages, self.credit) = (first_tag, messages.into_iter(), credit.into());
                 }
                 (_, error) => {
@@ -102,7 +103,7 @@ impl Drop for Consumer {
         state.consumers.remove(&self.tag);
         state.ask_and_forget(Request::Cancel(self.tag.clone()));
         state.requeue(self.next_tag, self.messages.len());
-        while let Ok(Parcel { first_tag, messages, .. }) = self.parcels.try_recv() {
+        while let Ok(Submission { first_tag, messages, .. }) = self.submissions.try_recv() {
             state.requeue(first_tag, messages.len());
         }
     }

@@ -3,9 +3,9 @@
 use super::name;
 use crate::shared::content::{Error, Value};
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::Table;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{ExchangeDefinition, QueueDefinition};
+use lockstep_protocol::message::Table;
 
 /// A queue to declare. A name converts into a durable one.
 #[derive(Clone, Debug)]
@@ -157,7 +157,7 @@ impl Subscribe {
 
     pub(super) fn requests(&self, consumer: Name) -> Result<[Request; 2], Error> {
         let (queue, exclusive, priority) = (super::queue_name(&self.queue)?, self.is_exclusive, self.priority.into());
-        if *queue == *lockstep_protocol::amqp091::REPLY_QUEUE {
+        if *queue == *lockstep_protocol::message::REPLY_QUEUE {
             return Err(Error::Invalid("a handle takes its replies from a temporary queue".into()));
         }
         Ok([

@@ -69,9 +69,9 @@ impl Opener {
         let deleted = || Error::NotFound(format!("the virtual host '{}' has been deleted", self.virtual_host));
         let context = &self.context;
         let in_group = async {
-            let group = context.registry().await.group_of(&self.virtual_host).ok_or_else(deleted)?;
+            let group = context.metadata().await.group_of(&self.virtual_host).ok_or_else(deleted)?;
             let is_gone = |directory: &Directory| {
-                (directory.registry.as_ref()?.group_of(&self.virtual_host) != Some(group)).then_some(())
+                (directory.metadata.as_ref()?.group_of(&self.virtual_host) != Some(group)).then_some(())
             };
             tokio::select! {
                 biased;

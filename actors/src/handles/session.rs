@@ -47,11 +47,11 @@ pub(super) struct State {
     uses: u64,
     unconfirmed: Unconfirmed,
     askers: VecDeque<oneshot::Sender<Result<Reply, Error>>>,
-    pub consumers: BTreeMap<Name, mpsc::UnboundedSender<Parcel>>,
+    pub consumers: BTreeMap<Name, mpsc::UnboundedSender<Submission>>,
     error: Option<Error>,
 }
 
-pub(super) struct Parcel {
+pub(super) struct Submission {
     pub first_tag: u64,
     pub messages: Vec<(Bytes, bool)>,
     /// The consumer gets more once this is dropped.
@@ -61,7 +61,7 @@ pub(super) struct Parcel {
 pub(super) type Answer = oneshot::Receiver<Result<Reply, Error>>;
 
 /// Fails all who still wait, however the session's task ends.
-struct Farewell(Arc<Session>, Error, bool);
+struct FailOnDrop(Arc<Session>, Error, bool);
 
 impl Session {
     pub fn open(
@@ -86,7 +86,7 @@ impl Session {
         session.state().ask_and_forget(Request::SelectConfirms);
         let listed = session.clone();
         opener.context.sessions.add(Arc::as_ptr(&session).addr(), move || listed.state.lock().flush());
-        let farewell = Farewell(session.clone(), Error::Closed("the broker has stopped".into()), false);
+        let farewell = FailOnDrop(session.clone(), Error::Closed("the broker has stopped".into()), false);
         spawn_task(&opener.root, run(farewell, inbox, dismissed));
         session
     }
@@ -127,7 +127,7 @@ impl Session {
 }
 
 async fn run(
-    mut farewell: Farewell,
+    mut farewell: FailOnDrop,
     mut inbox: mpsc::UnboundedReceiver<ToClient>,
     dismissed: impl Future<Output = String>,
 ) {
@@ -151,7 +151,7 @@ async fn run(
             }
             Some(ToClient::Ended { ending: Ending::Closed, .. }) => {}
             Some(ToClient::Ended { ending: Ending::Failed(fault, _), .. } | ToClient::Close(fault)) => {
-                break fault.cause;
+                break fault.text;
             }
             Some(ToClient::Ended { ending: Ending::Lost, .. }) => break "its actor crashed".into(),
             Some(ToClient::Review | ToClient::Alarm | ToClient::Describe { .. }) => {}
@@ -164,7 +164,7 @@ async fn run(
     farewell.1 = Error::Closed(cause);
 }
 
-impl Drop for Farewell {
+impl Drop for FailOnDrop {
     fn drop(&mut self) {
         let Self(session, error, is_in_order) = self;
         let mut state = session.state.lock();
@@ -243,8 +243,8 @@ impl State {
             Event::Declined(fault) => self.answer(Err(Error::of(fault))),
             Event::Cancelled { consumer, .. } => drop(self.consumers.remove(&consumer)),
             Event::Delivered { consumer, first_tag, messages } => {
-                let (count, parcel) = (messages.len(), Parcel { first_tag, messages, credit });
-                if self.consumers.get(&consumer).is_none_or(|consumer| consumer.send(parcel).is_err()) {
+                let (count, submission) = (messages.len(), Submission { first_tag, messages, credit });
+                if self.consumers.get(&consumer).is_none_or(|consumer| consumer.send(submission).is_err()) {
                     self.requeue(first_tag, count);
                 }
             }

@@ -4,9 +4,9 @@ use super::channel::Awaited;
 use super::{Channel, Delivery};
 use crate::channel::Staged;
 use crate::shared::content::{Error, Message};
-use lockstep_protocol::amqp091::is_reply_address;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
+use lockstep_protocol::message::is_reply_address;
 
 /// Publishes and settlements that take effect together, across queues, or not at all.
 ///

@@ -1,13 +1,13 @@
 //! Reading a queue's messages where they lie.
 
 use super::Operator;
-use crate::cluster::forward::{Venue, venue};
+use crate::cluster::forward::{ForwardTarget, target};
 use crate::shared::context::Context;
 use crate::shared::replica::{Order, Replica};
 use lockstep_protocol::log::Serial;
 use lockstep_protocol::machine::{Browsed, Machine, MessageState};
-use lockstep_protocol::peer::{Business, Selection, Shown};
-use lockstep_protocol::{Code, Fault, GroupId, Name};
+use lockstep_protocol::peer::{Operation, Selection, Shown};
+use lockstep_protocol::{Cause, Fault, GroupId, Name};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -17,9 +17,12 @@ pub const BROWSED_BYTES_MAX: usize = 32 << 20;
 impl Operator {
     /// In the queue's order. It may stop short, at [`BROWSED_BYTES_MAX`].
     pub async fn browse(&self, group: GroupId, queue: Name, selection: Selection) -> Result<Vec<Shown>, Fault> {
-        match venue(&self.0, group, || Business::Browse { queue: queue.clone(), selection: selection.clone() }).await {
-            Venue::Here(replica) => browse(&self.0, replica, queue, selection).await,
-            Venue::There(mut wire) => wire.answer(&self.0).await.map_err(|_| super::contents::stopped())?,
+        match target(&self.0, group, || Operation::Browse { queue: queue.clone(), selection: selection.clone() }).await
+        {
+            ForwardTarget::Here(replica) => browse(&self.0, replica, queue, selection).await,
+            ForwardTarget::There(mut peer_socket) => {
+                peer_socket.answer(&self.0).await.map_err(|_| super::contents::stopped())?
+            }
         }
     }
 }
@@ -37,13 +40,13 @@ pub(crate) async fn browse(
     let read = move || {
         let (_pin, mut shown, mut bytes) = (pin, Vec::new(), 0);
         let chosen =
-            choose(&state, &queue, selection).ok_or_else(|| Code::NotFound.because(format!("no queue '{queue}'")))?;
+            choose(&state, &queue, selection).ok_or_else(|| Cause::NotFound.because(format!("no queue '{queue}'")))?;
         for facts in chosen {
             if bytes >= BROWSED_BYTES_MAX {
                 break;
             }
             let stored =
-                replica.load_message(facts.message).map_err(|error| Code::InternalError.because(error.to_string()))?;
+                replica.load_message(facts.message).map_err(|error| Cause::InternalError.because(error.to_string()))?;
             let stored = stored.ok_or_else(super::contents::stopped)?;
             bytes += stored.len();
             let wait = facts.due.map(|due| due.0.saturating_sub(state.time().0));

@@ -1,18 +1,18 @@
 //! A channel that is opened for one request of the API, with its user's rights and under the eyes of the plugins.
 
 use super::Operator;
-use crate::auth::Visitor;
+use crate::auth::Authenticated;
 use crate::channel::Login;
 use crate::cluster::forward::ChannelRef;
-use crate::shared::content::{vet_message, vet_sender};
+use crate::shared::content::{validate_message, validate_sender};
 use crate::shared::context::Context;
 use crate::shared::mailboxes::{Ending, ToClient};
-use lockstep_protocol::amqp091::Properties;
 use lockstep_protocol::channel::{Event, Got, Reply, Request};
 use lockstep_protocol::log::{
-    ChannelCommand, Message, Outcome, Placement, Serial, Withdrawal, put_command, put_enqueue, put_publish,
+    ChannelCommand, MessageStatus, Outcome, Serial, Withdrawal, put_command, put_enqueue, put_publish,
 };
-use lockstep_protocol::{Code, Fault, GroupId, Name};
+use lockstep_protocol::message::{Message, Properties};
+use lockstep_protocol::{Cause, Fault, GroupId, Name};
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -30,10 +30,16 @@ pub struct ApiChannel {
 }
 
 impl Operator {
-    pub async fn channel(&self, visitor: &Visitor, virtual_host: Name, group: GroupId) -> Result<ApiChannel, Fault> {
-        let (channel, inbox) = ChannelRef::open(&self.0, group, Login::of_visitor(visitor, virtual_host)).await?;
-        let (user, registry) = (visitor.user.clone(), self.registry().await);
-        let listed = registry.users.get(&user).filter(|_| visitor.is_listed);
+    pub async fn channel(
+        &self,
+        authenticated: &Authenticated,
+        virtual_host: Name,
+        group: GroupId,
+    ) -> Result<ApiChannel, Fault> {
+        let (channel, inbox) =
+            ChannelRef::open(&self.0, group, Login::of_authenticated(authenticated, virtual_host)).await?;
+        let (user, metadata) = (authenticated.user.clone(), self.metadata().await);
+        let listed = metadata.users.get(&user).filter(|_| authenticated.is_listed);
         let may_impersonate = listed.is_some_and(|user| user.account.has_tag("impersonator"));
         Ok(ApiChannel {
             inbox,
@@ -60,10 +66,10 @@ impl ApiChannel {
     /// Whether some queue took it. It is safe when this returns.
     pub async fn publish(&mut self, message: &Message<'_>) -> Result<bool, Fault> {
         let properties = Properties::checked(message.properties)?;
-        vet_message(&self.context.settings, &properties, message.body.len() as u64)?;
-        vet_sender(&properties, &self.user, || self.may_impersonate)?;
+        validate_message(&self.context.settings, &properties, message.body.len() as u64)?;
+        validate_sender(&properties, &self.user, || self.may_impersonate)?;
         if let Some(reason) = self.context.alarms.reason() {
-            return Err(Code::ResourceError.because(format!("publishers are blocked: {reason}")));
+            return Err(Cause::ResourceError.because(format!("publishers are blocked: {reason}")));
         }
         self.channel.publishes.wait_for_room().await;
         let mut records = Vec::new();
@@ -77,7 +83,7 @@ impl ApiChannel {
                 Event::Returned(_) => is_routed = false,
                 Event::Confirmed { is_taken: true, .. } => return Ok(is_routed),
                 _ => {
-                    return Err(Code::PreconditionFailed
+                    return Err(Cause::PreconditionFailed
                         .because("a full queue, a mirror's copy or a plugin refused the message"));
                 }
             }
@@ -103,10 +109,10 @@ impl ApiChannel {
         let mut records = Vec::new();
         put_command(&mut records, ChannelCommand::Withdraw(Withdrawal { queue, messages, destinations }.into()));
         for (queue, message) in moved {
-            put_enqueue(&mut records, std::iter::once(Placement::in_queue(queue)), &message.redriven());
+            put_enqueue(&mut records, std::iter::once(MessageStatus::in_queue(queue)), &message.redriven());
         }
         if let Some(reason) = self.context.alarms.reason().filter(|_| !moved.is_empty()) {
-            return Err(Code::ResourceError.because(format!("publishers are blocked: {reason}")));
+            return Err(Cause::ResourceError.because(format!("publishers are blocked: {reason}")));
         }
         self.call(Request::Transaction { records, settled: Vec::new() }).await.map(drop)
     }
@@ -125,7 +131,7 @@ impl ApiChannel {
             match self.inbox.recv().await {
                 Some(ToClient::Events { events, .. }) => self.events.extend(events.into_iter().map(|(event, _)| event)),
                 Some(ToClient::Ended { ending: Ending::Failed(fault, _), .. }) => return Err(fault),
-                _ => return Err(Code::ConnectionForced.because("this node's replica of the virtual host has stopped")),
+                _ => return Err(Cause::ConnectionForced.because("this node's replica of the virtual host has stopped")),
             }
         }
     }

@@ -1,18 +1,16 @@
 //! Taking a copy of a virtual host's messages while it runs, and putting them into another.
 
 use super::Operator;
-use crate::cluster::forward::{Venue, Wire, venue};
+use crate::cluster::forward::{ForwardTarget, PeerSocket, target};
 use crate::runtime::Permit;
 use crate::shared::context::Context;
 use crate::shared::replica::{Batch, Order, Replica};
-use lockstep_protocol::amqp091::Properties;
 use lockstep_protocol::limits::RECORD_BYTES_MAX;
-use lockstep_protocol::log::split_records;
-use lockstep_protocol::log::{Command, HostCommand, Record, Records, put_command, put_enqueue};
-use lockstep_protocol::machine::Machine;
-use lockstep_protocol::machine::Subject;
-use lockstep_protocol::peer::Business;
-use lockstep_protocol::{Code, Fault, GroupId};
+use lockstep_protocol::log::{Command, HostCommand, Record, Records, put_command, put_enqueue, split_records};
+use lockstep_protocol::machine::{Machine, Subject};
+use lockstep_protocol::message::Properties;
+use lockstep_protocol::peer::Operation;
+use lockstep_protocol::{Cause, Fault, GroupId};
 use lockstep_storage::Bodies;
 use std::io;
 use std::sync::Arc;
@@ -31,7 +29,7 @@ pub struct Export {
 
 enum Source {
     Here { replica: Arc<Replica>, _pin: Permit },
-    There(Arc<Context>, Box<Wire>),
+    There(Arc<Context>, Box<PeerSocket>),
 }
 
 /// A batch of records with how many places in queues it fills, or the end.
@@ -40,48 +38,53 @@ type Piece = Result<Option<(Vec<u8>, u64)>, String>;
 /// All goes through one incarnation, so that what arrives has neither gaps nor repeats.
 pub struct Import {
     context: Arc<Context>,
-    venue: Venue,
+    target: ForwardTarget,
 }
 
 impl Operator {
     pub async fn export(&self, group: GroupId) -> Option<Export> {
-        match venue(&self.0, group, || Business::Export).await {
-            Venue::Here(replica) => Export::of(replica).await,
-            Venue::There(mut wire) => {
-                Some(Export { state: wire.outline(&self.0).await?, source: Source::There(self.0.clone(), wire) })
-            }
+        match target(&self.0, group, || Operation::Export).await {
+            ForwardTarget::Here(replica) => Export::of(replica).await,
+            ForwardTarget::There(mut peer_socket) => Some(Export {
+                state: peer_socket.topology_summary(&self.0).await?,
+                source: Source::There(self.0.clone(), peer_socket),
+            }),
         }
     }
 
     pub async fn import(&self, group: GroupId) -> Import {
-        Import { context: self.0.clone(), venue: venue(&self.0, group, || Business::Import).await }
+        Import { context: self.0.clone(), target: target(&self.0, group, || Operation::Import).await }
     }
 }
 
-pub(crate) async fn serve_export(replica: Arc<Replica>, mut wire: Wire) -> io::Result<()> {
+pub(crate) async fn serve_export(replica: Arc<Replica>, mut peer_socket: PeerSocket) -> io::Result<()> {
     // Another replica may have told the visitor of more than this one has applied.
     replica.caught_up(Order::Free).await;
     let export = Export::of(replica).await.ok_or(io::ErrorKind::Interrupted)?;
-    wire.send(&export.state.outline(&Subject::Everything)).await?;
+    peer_socket.send(&export.state.topology_summary(&Subject::Everything)).await?;
     let (sender, mut pieces) = mpsc::channel::<Piece>(BATCHES_IN_FLIGHT);
     tokio::task::spawn_blocking(move || {
         let give = |piece| sender.blocking_send(piece).map_err(|_| String::new());
         give(export.read(|records, count| give(Ok(Some((records, count))))).map(|()| None))
     });
     while let Some(piece) = pieces.recv().await {
-        wire.send(&piece).await?;
+        peer_socket.send(&piece).await?;
     }
     Ok(())
 }
 
-pub(crate) async fn serve_import(context: &Arc<Context>, replica: Arc<Replica>, mut wire: Wire) -> io::Result<()> {
-    let mut import = Import { context: context.clone(), venue: Venue::Here(replica) };
-    while let Some(records) = wire.answer(context).await? {
+pub(crate) async fn serve_import(
+    context: &Arc<Context>,
+    replica: Arc<Replica>,
+    mut peer_socket: PeerSocket,
+) -> io::Result<()> {
+    let mut import = Import { context: context.clone(), target: ForwardTarget::Here(replica) };
+    while let Some(records) = peer_socket.answer(context).await? {
         let result = import.put(records).await;
-        wire.send(&result).await?;
+        peer_socket.send(&result).await?;
     }
     let result = import.finish().await;
-    wire.send(&result).await
+    peer_socket.send(&result).await
 }
 
 impl Export {
@@ -95,9 +98,9 @@ impl Export {
     pub fn read(mut self, mut take: impl FnMut(Vec<u8>, u64) -> Result<(), String>) -> Result<(), String> {
         let replica = match &mut self.source {
             Source::Here { replica, .. } => replica,
-            Source::There(context, wire) => loop {
-                let piece = tokio::runtime::Handle::current().block_on(wire.answer::<Piece>(context));
-                match piece.map_err(|_| format!("node {} was lost", context.name_of(wire.peer)))?? {
+            Source::There(context, peer_socket) => loop {
+                let piece = tokio::runtime::Handle::current().block_on(peer_socket.answer::<Piece>(context));
+                match piece.map_err(|_| format!("node {} was lost", context.name_of(peer_socket.peer)))?? {
                     Some((records, count)) => take(records, count)?,
                     None => return Ok(()),
                 }
@@ -131,12 +134,14 @@ impl Export {
 impl Import {
     /// Takes a batch that an export gave. It waits while publishers would.
     pub async fn put(&mut self, records: Vec<u8>) -> Result<(), Fault> {
-        let replica = match &mut self.venue {
-            Venue::Here(replica) => replica,
-            Venue::There(wire) => return ask(&self.context, wire, Some(records)).await,
+        let replica = match &mut self.target {
+            ForwardTarget::Here(replica) => replica,
+            ForwardTarget::There(peer_socket) => return ask(&self.context, peer_socket, Some(records)).await,
         };
         if split_records(&records).any(|(record, _)| record.len() > RECORD_BYTES_MAX) {
-            return Err(Code::PreconditionFailed.because(format!("it holds a record of over {RECORD_BYTES_MAX} bytes")));
+            return Err(
+                Cause::PreconditionFailed.because(format!("it holds a record of over {RECORD_BYTES_MAX} bytes"))
+            );
         }
         for record in Records::new(&records) {
             match record? {
@@ -144,7 +149,7 @@ impl Import {
                 Record::Command(Command::Host(HostCommand::Remember { .. })) => {}
                 _ => {
                     return Err(
-                        Code::PreconditionFailed.because("it holds something other than messages and their ids")
+                        Cause::PreconditionFailed.because("it holds something other than messages and their ids")
                     );
                 }
             }
@@ -158,18 +163,18 @@ impl Import {
 
     /// Resolves once all of it is safe.
     pub async fn finish(mut self) -> Result<(), Fault> {
-        match &mut self.venue {
-            Venue::Here(replica) => replica.commit(Batch::default()).await.then_some(()).ok_or_else(stopped),
-            Venue::There(wire) => ask(&self.context, wire, None).await,
+        match &mut self.target {
+            ForwardTarget::Here(replica) => replica.commit(Batch::default()).await.then_some(()).ok_or_else(stopped),
+            ForwardTarget::There(peer_socket) => ask(&self.context, peer_socket, None).await,
         }
     }
 }
 
-async fn ask(context: &Context, wire: &mut Wire, records: Option<Vec<u8>>) -> Result<(), Fault> {
-    wire.send(&records).await.map_err(|_| stopped())?;
-    wire.answer(context).await.map_err(|_| stopped())?
+async fn ask(context: &Context, peer_socket: &mut PeerSocket, records: Option<Vec<u8>>) -> Result<(), Fault> {
+    peer_socket.send(&records).await.map_err(|_| stopped())?;
+    peer_socket.answer(context).await.map_err(|_| stopped())?
 }
 
 pub(super) fn stopped() -> Fault {
-    Code::ConnectionForced.because("the replica of the virtual host has stopped")
+    Cause::ConnectionForced.because("the replica of the virtual host has stopped")
 }

@@ -12,18 +12,18 @@ pub use channel::ApiChannel;
 pub use contents::{Export, Import};
 pub(crate) use contents::{serve_export, serve_import};
 
-use crate::auth::{Proof, Visitor};
+use crate::auth::{Authenticated, Proof};
 use crate::cluster::forward;
 use crate::cluster::orphans::promote_orphans;
 use crate::cluster::peers::survey;
 use crate::shared::context::Context;
 use crate::shared::credentials::Refusal;
-use crate::shared::ports::Extensions;
+use crate::shared::hooks::Extensions;
 use crate::shared::replica::{Batch, NO_MAJORITY};
 use crate::{Meters, Settings, auth};
 use lockstep_protocol::archive::Decode;
-use lockstep_protocol::log::{Definition, HostCommand, Members, PasswordHash, RegistryCommand, Standing};
-use lockstep_protocol::machine::{Placement, Registry, Subject, Summary, VirtualHost};
+use lockstep_protocol::log::{Definition, HostCommand, Members, MetadataCommand, PasswordHash, Standing};
+use lockstep_protocol::machine::{Metadata, Placement, Subject, Summary, VirtualHost};
 use lockstep_protocol::peer::{ConnectionReport, NodeReport, Question, Status};
 use lockstep_protocol::{GroupId, Name, NodeId};
 use ractor::ActorCell;
@@ -81,12 +81,12 @@ impl Operator {
     }
 
     pub fn extensions(&self) -> Extensions {
-        Extensions::of(&self.0.plugins.ports)
+        Extensions::of(&self.0.plugins.hooks)
     }
 
     /// This node's copy, once it has caught up since the start.
-    pub async fn registry(&self) -> Arc<Registry> {
-        self.0.registry().await
+    pub async fn metadata(&self) -> Arc<Metadata> {
+        self.0.metadata().await
     }
 
     pub fn status(&self, group: GroupId) -> Option<Status> {
@@ -99,9 +99,9 @@ impl Operator {
     }
 
     fn is_elsewhere(&self, group: GroupId) -> bool {
-        let is_elsewhere = |registry: &Registry| {
-            let placement = registry.layout.placements.get(&group).filter(|it| !it.is_home(self.0.id));
-            group != GroupId::REGISTRY && placement.is_some_and(|it| !forward::hosts(&self.0, it).is_empty())
+        let is_elsewhere = |metadata: &Metadata| {
+            let placement = metadata.placements.groups.get(&group).filter(|it| !it.is_home(self.0.id));
+            group != GroupId::METADATA && placement.is_some_and(|it| !forward::hosts(&self.0, it).is_empty())
         };
         self.0.registered(is_elsewhere) == Some(true)
     }
@@ -112,18 +112,18 @@ impl Operator {
 
     /// Why clients are better off elsewhere. A group that is at home here needs a leader, which it soon loses without a majority.
     pub fn unreadiness(&self) -> Option<String> {
-        let Some(registry) = self.0.directory.read(|directory| directory.registry.clone()) else {
+        let Some(metadata) = self.0.directory.read(|directory| directory.metadata.clone()) else {
             return Some("this node is starting or catching up, or cannot reach a majority of its cluster".into());
         };
-        if let reason @ Some(_) = self.0.missing_plugin_in(&registry) {
+        if let reason @ Some(_) = self.0.missing_plugin_in(&metadata) {
             return reason;
         }
         let is_unwell = |(group, placement): &(&GroupId, &Placement)| {
-            let is_needed = **group == GroupId::REGISTRY || placement.is_home(self.0.id);
+            let is_needed = **group == GroupId::METADATA || placement.is_home(self.0.id);
             is_needed && !self.0.replica(**group).is_some_and(|replica| replica.is_led())
         };
-        let standing = registry.layout.members.all.get(&self.0.id).map(|own| own.standing);
-        match registry.layout.placements.iter().find(is_unwell).map(|(group, _)| (*group, registry.name_of(*group))) {
+        let standing = metadata.placements.members.all.get(&self.0.id).map(|own| own.standing);
+        match metadata.placements.groups.iter().find(is_unwell).map(|(group, _)| (*group, metadata.name_of(*group))) {
             _ if self.0.is_drained() => Some("this node is drained".into()),
             Some((group, Some(name))) => Some(match self.0.why_stopped(group) {
                 Some(reason) => format!("vhost '{name}': {reason}"),
@@ -140,13 +140,13 @@ impl Operator {
         answers.iter().any(|(_, answer)| answer.is_some())
     }
 
-    pub async fn authenticate(&self, user: Name, password: &[u8], from: SocketAddr) -> Result<Visitor, Refusal> {
-        auth::authenticate(&self.0, &*self.registry().await, user, Proof::Password(password), from).await
+    pub async fn authenticate(&self, user: Name, password: &[u8], from: SocketAddr) -> Result<Authenticated, Refusal> {
+        auth::authenticate(&self.0, &*self.metadata().await, user, Proof::Password(password), from).await
     }
 
     /// Whether the visitor may use the virtual host at all.
-    pub async fn admit(&self, visitor: &Visitor, virtual_host: &Name) -> Result<(), Refusal> {
-        auth::admit(&self.0, visitor, virtual_host).await
+    pub async fn admit(&self, authenticated: &Authenticated, virtual_host: &Name) -> Result<(), Refusal> {
+        auth::admit(&self.0, authenticated, virtual_host).await
     }
 
     pub async fn hash_password(&self, password: Vec<u8>) -> PasswordHash {
@@ -154,16 +154,16 @@ impl Operator {
     }
 
     /// Resolves once this node and every other that can be reached act on the changes.
-    pub async fn register(&self, commands: &[RegistryCommand]) {
+    pub async fn register(&self, commands: &[MetadataCommand]) {
         // The founding comes first.
-        self.registry().await;
+        self.metadata().await;
         for commands in commands.chunks(COMMANDS_PER_BATCH) {
             self.0.register(commands).await;
         }
-        if commands.iter().any(|command| matches!(command, RegistryCommand::Parameter { setting: None, .. })) {
+        if commands.iter().any(|command| matches!(command, MetadataCommand::Parameter { setting: None, .. })) {
             promote_orphans(&self.0).await;
         }
-        let index = self.status(GroupId::REGISTRY).map_or(0, |status| status.applied);
+        let index = self.status(GroupId::METADATA).map_or(0, |status| status.applied);
         self.ask::<()>(Question::Reach(index)).await;
     }
 
@@ -200,7 +200,7 @@ impl Operator {
             let index = furthest.entry(*group).or_default();
             *index = status.applied.max(*index);
         }
-        self.0.visits.note_furthest(furthest.clone());
+        self.0.relayed_clients.note_furthest(furthest.clone());
         let catch_up = async {
             for (group, index) in furthest {
                 if let Some(replica) = self.0.replica(group).filter(|replica| replica.is_serving()) {

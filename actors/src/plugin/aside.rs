@@ -1,7 +1,7 @@
 //! Polling a plugin's code on a thread that the broker can do without. Code that blocks then holds up only its plugin.
 
 use crate::runtime::Budget;
-use crate::shared::ports::THREADS_MAX;
+use crate::shared::hooks::THREADS_MAX;
 use crate::{BoxFuture, Platform};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -9,9 +9,9 @@ use std::task::{Context, Poll, Wake, Waker};
 use tokio::sync::{Notify, oneshot};
 
 #[derive(Default)]
-struct Bell(Notify);
+struct Wakeup(Notify);
 
-impl Wake for Bell {
+impl Wake for Wakeup {
     fn wake(self: Arc<Self>) {
         self.0.notify_one();
     }
@@ -23,9 +23,9 @@ pub(super) async fn aside<T: Send + 'static>(
     threads: &Budget,
     mut future: BoxFuture<'static, super::Result<T>>,
 ) -> super::Result<T> {
-    let bell = Arc::<Bell>::default();
+    let wakeup = Arc::<Wakeup>::default();
     loop {
-        let (waker, runtime) = (Waker::from(bell.clone()), tokio::runtime::Handle::current());
+        let (waker, runtime) = (Waker::from(wakeup.clone()), tokio::runtime::Handle::current());
         if !threads.has_room() {
             return Err(format!("{THREADS_MAX} threads are still blocked in its code").into());
         }
@@ -44,6 +44,6 @@ pub(super) async fn aside<T: Send + 'static>(
                 return Err(format!("it panicked: {}", text.unwrap_or("?")).into());
             }
         };
-        bell.0.notified().await;
+        wakeup.0.notified().await;
     }
 }

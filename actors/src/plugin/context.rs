@@ -5,7 +5,7 @@ use crate::handles::{Channel, Delivery, Opener, Subscribe, Subscription};
 use crate::runtime::RESTART_DELAY;
 use crate::runtime::{kill_tree, spawn_task};
 use crate::shared::content::Error;
-use crate::shared::ports::Report;
+use crate::shared::hooks::Report;
 use lockstep_protocol::Name;
 use ractor::{ActorCell, ActorRef};
 use std::sync::Arc;
@@ -37,7 +37,7 @@ impl Context {
 
     /// The cluster's id, which never changes.
     pub async fn cluster_id(&self) -> String {
-        self.opener.context.registry().await;
+        self.opener.context.metadata().await;
         self.opener.context.cluster_id().unwrap_or_default()
     }
 

@@ -2,8 +2,9 @@
 
 use super::{Context, Result};
 use crate::BoxFuture;
-use crate::shared::ports::{
-    Access, Component, Desk, Event, Feed, Item, Login, Objection, Parameter, Port, Ports, Publish, Route,
+use crate::shared::hooks::{
+    Access, Component, Event, Feed, HookQueue, HookQueues, Item, Login, Objection, Parameter, PluginSlot, Publish,
+    Route,
 };
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,8 +47,8 @@ where
 ///
 /// If a hook fails, panics or takes too long, all of its batch is refused and the plugin is restarted.
 pub struct Hooks<P> {
-    pub(super) desk: Arc<Desk>,
-    pub(super) ports: Ports,
+    pub(super) slot: Arc<PluginSlot>,
+    pub(super) queues: HookQueues,
     pub(super) handlers: Vec<Handler<P>>,
 }
 
@@ -58,14 +59,14 @@ pub(super) type Handler<P> = Box<dyn Fn(&crate::shared::context::Context) -> Opt
 pub(super) type Turn<P> = Box<dyn FnOnce(P) -> BoxFuture<'static, Result<P>> + Send>;
 
 impl<P: Plugin> Hooks<P> {
-    pub(super) fn new(ports: Ports) -> Self {
-        Self { desk: Arc::new(Desk::new(P::NAME)), ports, handlers: Vec::new() }
+    pub(super) fn new(queues: HookQueues) -> Self {
+        Self { slot: Arc::new(PluginSlot::new(P::NAME)), queues, handlers: Vec::new() }
     }
 
     /// Sees each publish before it enters the log, and may change or refuse it.
     pub fn intercept(&mut self, hook: impl for<'a> Hook<'a, P, Publish> + Send + Sync + 'static) -> &mut Self {
-        let port = self.port(1, hook);
-        self.ports.interceptors.push(port);
+        let hook_queue = self.hook_queue(1, hook);
+        self.queues.interceptors.push(hook_queue);
         self
     }
 
@@ -75,31 +76,31 @@ impl<P: Plugin> Hooks<P> {
         name: impl Into<String>,
         hook: impl for<'a> Hook<'a, P, Route> + Send + Sync + 'static,
     ) -> &mut Self {
-        let port = self.port(1, hook);
-        self.ports.exchange_types.push((name.into(), port));
+        let hook_queue = self.hook_queue(1, hook);
+        self.queues.exchange_types.push((name.into(), hook_queue));
         self
     }
 
     /// Decides on logins, ahead of the broker's own users.
     pub fn authenticate(&mut self, hook: impl for<'a> Hook<'a, P, Login> + Send + Sync + 'static) -> &mut Self {
-        let port = self.port(LOGINS_PER_CALL, hook);
-        self.ports.authenticators.push(port);
+        let hook_queue = self.hook_queue(LOGINS_PER_CALL, hook);
+        self.queues.authenticators.push(hook_queue);
         self
     }
 
     /// Sees what each logged-in user is about to do, and may deny it.
     pub fn authorize(&mut self, hook: impl for<'a> Hook<'a, P, Access> + Send + Sync + 'static) -> &mut Self {
-        let port = self.port(LOGINS_PER_CALL, hook);
-        self.ports.authorizers.push(port);
+        let hook_queue = self.hook_queue(LOGINS_PER_CALL, hook);
+        self.queues.authorizers.push(hook_queue);
         self
     }
 
     /// Hears what happens in the broker, in order. Like any hook, it keeps the plugin's others waiting while it runs.
     pub fn events(&mut self, hook: impl for<'a> Hook<'a, P, Event> + Send + Sync + 'static) -> &mut Self {
-        let (feed, hook) = (Arc::new(Feed::new(self.desk.clone())), Arc::new(hook));
-        self.ports.followers.push(feed.clone());
+        let (feed, hook) = (Arc::new(Feed::new(self.slot.clone())), Arc::new(hook));
+        self.queues.followers.push(feed.clone());
         self.handlers.push(Box::new(move |node| {
-            let events = feed.take(node.directory.read(|directory| directory.registry.clone()))?;
+            let events = feed.take(node.directory.read(|directory| directory.metadata.clone()))?;
             Some(turn(hook.clone(), events, drop))
         }));
         self
@@ -113,34 +114,34 @@ impl<P: Plugin> Hooks<P> {
         component: impl Into<String>,
         check: fn(&Parameter) -> std::result::Result<(), Objection>,
     ) -> &mut Self {
-        self.ports.components.push(Component { plugin: P::NAME, name: component.into(), check });
+        self.queues.components.push(Component { plugin: P::NAME, name: component.into(), check });
         self
     }
 
     /// Lets policies have keys that begin with `prefix`. The broker refuses a key that it does not know, as a likely typo.
     pub fn policy_keys(&mut self, prefix: impl Into<String>) -> &mut Self {
-        self.ports.policy_prefixes.push(prefix.into());
+        self.queues.policy_prefixes.push(prefix.into());
         self
     }
 
     /// Sets how long the broker waits for any of this plugin's hooks, from 1 ms to an hour. The default is 3 s.
     pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
-        self.desk.state.update(|state| state.timeout = timeout);
+        self.slot.state.update(|state| state.timeout = timeout);
         self
     }
 
-    fn port<T: Item>(
+    fn hook_queue<T: Item>(
         &mut self,
         merged_max: usize,
         hook: impl for<'a> Hook<'a, P, T> + Send + Sync + 'static,
-    ) -> Arc<Port<T>> {
-        let (port, hook) = (Arc::new(Port::new(self.desk.clone())), Arc::new(hook));
-        let calls = port.clone();
+    ) -> Arc<HookQueue<T>> {
+        let (hook_queue, hook) = (Arc::new(HookQueue::new(self.slot.clone())), Arc::new(hook));
+        let calls = hook_queue.clone();
         self.handlers.push(Box::new(move |_| {
             let (batch, callers) = calls.take(merged_max)?;
             Some(turn(hook.clone(), batch, |batch| callers.answer(batch)))
         }));
-        port
+        hook_queue
     }
 }
 

@@ -8,7 +8,7 @@ use crate::BoxFuture;
 use crate::handles::Opener;
 use crate::runtime::{Address, Behaviour, Exit, spawn};
 use crate::shared::context::Context as Node;
-use crate::shared::ports::{Desk, ToHost};
+use crate::shared::hooks::{PluginSlot, ToHost};
 use ractor::ActorCell;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +18,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 struct Host<P: Plugin> {
     node: Arc<Node>,
     myself: Address<ToHost>,
-    desk: Arc<Desk>,
+    slot: Arc<PluginSlot>,
     handlers: Arc<[Handler<P>]>,
     config: P::Config,
     /// Absent until it has started, and once it has failed.
@@ -28,11 +28,11 @@ struct Host<P: Plugin> {
 pub(super) fn start<P: Plugin>(
     parent: &ActorCell,
     node: Arc<Node>,
-    desk: Arc<Desk>,
+    slot: Arc<PluginSlot>,
     handlers: Arc<[Handler<P>]>,
     config: P::Config,
 ) -> ActorCell {
-    let host = spawn(Some(parent), move |myself| Host { node, myself, desk, handlers, config, state: None });
+    let host = spawn(Some(parent), move |myself| Host { node, myself, slot, handlers, config, state: None });
     host.send(ToHost::Start);
     ActorCell::clone(&host)
 }
@@ -46,15 +46,15 @@ impl<P: Plugin> Host<P> {
             virtual_host: crate::handles::VIRTUAL_HOST.into(),
         };
         let (context, config) = (Context::new(P::NAME, opener), self.config.clone());
-        let limit = START_TIMEOUT.max(self.desk.timeout());
+        let limit = START_TIMEOUT.max(self.slot.timeout());
         self.run("its start", limit, Box::pin(async { P::start(context, config).await })).await?;
-        self.desk.state.update(|state| (state.address, state.has_tried) = (Some(self.myself.clone()), true));
-        self.desk.wake();
+        self.slot.state.update(|state| (state.address, state.has_tried) = (Some(self.myself.clone()), true));
+        self.slot.wake();
         Ok(())
     }
 
     async fn run(&mut self, what: &str, limit: Duration, code: BoxFuture<'static, Result<P>>) -> Result {
-        let done = tokio::time::timeout(limit, aside(&*self.node.platform, &self.desk.threads, code)).await;
+        let done = tokio::time::timeout(limit, aside(&*self.node.platform, &self.slot.threads, code)).await;
         self.state = Some(done.map_err(|_| format!("{what} took longer than {limit:?}"))??);
         Ok(())
     }
@@ -67,7 +67,7 @@ impl<P: Plugin> Host<P> {
                 && let Some(turn) = handler(&self.node)
                 && let Some(state) = self.state.take()
             {
-                self.run("a hook", self.desk.timeout(), turn(state)).await?;
+                self.run("a hook", self.slot.timeout(), turn(state)).await?;
                 has_worked = true;
             }
         }

@@ -8,7 +8,7 @@ mod parameters;
 mod supervisor;
 mod topology;
 
-pub use crate::shared::ports::{
+pub use crate::shared::hooks::{
     Access, Binding, Event, EventKind, ExchangeInfo, Login, Objection, Parameter, Permission, Publish, Report,
     Resource, Route, Unanswered,
 };
@@ -17,7 +17,7 @@ pub use hooks::{Hook, Hooks, Plugin};
 pub(crate) use supervisor::PluginSupervisor;
 pub use topology::Governed;
 
-use crate::shared::ports::{Desk, Extensions, Plugins, Ports};
+use crate::shared::hooks::{Extensions, HookQueues, PluginSlot, Plugins};
 use lockstep_protocol::machine::BUILT_IN_EXCHANGE_TYPES;
 use ractor::ActorCell;
 use std::sync::Arc;
@@ -29,23 +29,23 @@ pub struct Registered {
     install: Arc<Install>,
 }
 
-type Install = dyn Fn(&mut Ports) -> (Arc<Desk>, Spawn) + Send + Sync;
+type Install = dyn Fn(&mut HookQueues) -> (Arc<PluginSlot>, Spawn) + Send + Sync;
 
 /// Starts a plugin's actor on one running node.
 pub(crate) type Spawn = Box<dyn Fn(&ActorCell, Arc<crate::shared::context::Context>) -> ActorCell + Send + Sync>;
 
 impl Registered {
     pub fn new<P: Plugin>(config: P::Config) -> Self {
-        let install = move |ports: &mut Ports| {
-            let mut hooks = Hooks::<P>::new(std::mem::take(ports));
+        let install = move |queues: &mut HookQueues| {
+            let mut hooks = Hooks::<P>::new(std::mem::take(queues));
             P::hooks(&mut hooks, &config);
-            let (desk, handlers, config) = (hooks.desk, Arc::<[_]>::from(hooks.handlers), config.clone());
-            *ports = hooks.ports;
+            let (slot, handlers, config) = (hooks.slot, Arc::<[_]>::from(hooks.handlers), config.clone());
+            *queues = hooks.queues;
             let spawn = {
-                let desk = desk.clone();
-                move |parent: &_, node| host::start::<P>(parent, node, desk.clone(), handlers.clone(), config.clone())
+                let slot = slot.clone();
+                move |parent: &_, node| host::start::<P>(parent, node, slot.clone(), handlers.clone(), config.clone())
             };
-            (desk, Box::new(spawn) as Spawn)
+            (slot, Box::new(spawn) as Spawn)
         };
         Self { name: P::NAME, install: Arc::new(install) }
     }
@@ -61,14 +61,14 @@ impl std::fmt::Debug for Registered {
 impl Registered {
     /// Gives their hooks, and what starts each.
     pub(crate) fn install_all(registered: &[Self]) -> (Plugins, Arc<[Spawn]>) {
-        let mut ports = Ports::default();
-        let (desks, spawns): (_, Vec<_>) = registered.iter().map(|plugin| (plugin.install)(&mut ports)).unzip();
-        (Plugins::new(ports, desks), spawns.into())
+        let mut hooks = HookQueues::default();
+        let (slots, spawns): (_, Vec<_>) = registered.iter().map(|plugin| (plugin.install)(&mut hooks)).unzip();
+        (Plugins::new(hooks, slots), spawns.into())
     }
 
     /// What they add to definitions, found without starting them.
     pub fn extensions(registered: &[Self]) -> Extensions {
-        Extensions::of(&Self::install_all(registered).0.ports)
+        Extensions::of(&Self::install_all(registered).0.hooks)
     }
 
     /// Says what is wrong with a list of plugins.
@@ -84,14 +84,14 @@ impl Registered {
                 return Err(format!("the plugin '{name}' was added twice"));
             }
         }
-        let (Plugins { ports: Ports { exchange_types: kinds, components, .. }, desks, .. }, _) =
+        let (Plugins { hooks: HookQueues { exchange_types: kinds, components, .. }, slots, .. }, _) =
             Self::install_all(registered);
         for (place, component) in components.iter().enumerate() {
             if components[..place].iter().any(|earlier| earlier.name == component.name) {
                 return Err(format!("two plugins have the parameters '{}'", component.name));
             }
         }
-        if let Some(odd) = desks.iter().find(|it| !(1..=3_600_000).contains(&it.timeout().as_millis())) {
+        if let Some(odd) = slots.iter().find(|it| !(1..=3_600_000).contains(&it.timeout().as_millis())) {
             return Err(format!("the timeout of the plugin '{}' has to be from 1 ms to an hour", odd.name));
         }
         for (place, (kind, _)) in kinds.iter().enumerate() {

@@ -2,28 +2,27 @@
 
 use super::Context;
 use crate::shared::context::Directory;
-use crate::shared::ports::Parameter;
+use crate::shared::hooks::Parameter;
 use lockstep_protocol::Name;
-use lockstep_protocol::log::{ParameterKey, RegistryCommand};
+use lockstep_protocol::log::{MetadataCommand, ParameterKey};
 
 impl Context {
     /// The parameters of this plugin's [components](super::Hooks::parameters) in all virtual hosts, once they are not `known`.
     pub async fn parameters(&self, known: &[Parameter]) -> Vec<Parameter> {
         let (node, mut seen) = (&self.opener.context, None);
         let is_own = |parameter: &Parameter| {
-            node.plugins.ports.components.iter().any(|it| it.plugin == self.name && it.name == parameter.component)
+            node.plugins.hooks.components.iter().any(|it| it.plugin == self.name && it.name == parameter.component)
         };
         loop {
-            let is_news = |registry: &_| seen.as_ref().is_none_or(|seen| !std::sync::Arc::ptr_eq(seen, registry));
-            let registry =
-                node.directory.wait(|directory: &Directory| directory.registry.clone().filter(is_news)).await;
-            let all = registry.parameters.iter();
-            let all = all.filter_map(|(key, (setting, revision))| Parameter::of(&registry, key, setting, *revision));
+            let is_new = |metadata: &_| seen.as_ref().is_none_or(|seen| !std::sync::Arc::ptr_eq(seen, metadata));
+            let metadata = node.directory.wait(|directory: &Directory| directory.metadata.clone().filter(is_new)).await;
+            let all = metadata.parameters.iter();
+            let all = all.filter_map(|(key, (setting, revision))| Parameter::of(&metadata, key, setting, *revision));
             let found: Vec<_> = all.filter(is_own).collect();
             if found != known {
                 return found;
             }
-            seen = Some(registry);
+            seen = Some(metadata);
         }
     }
 
@@ -31,6 +30,6 @@ impl Context {
     pub async fn delete_parameter(&self, Parameter { virtual_host, component, name, revision, .. }: &Parameter) {
         let [virtual_host, component, name] = [virtual_host, component, name].map(|text| Name::from_text(text));
         let (node, key) = (&self.opener.context, ParameterKey::OfHost { virtual_host, component, name });
-        node.register(&[RegistryCommand::Withdraw { key, revision: *revision }]).await;
+        node.register(&[MetadataCommand::Withdraw { key, revision: *revision }]).await;
     }
 }

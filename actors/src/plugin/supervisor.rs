@@ -50,8 +50,8 @@ impl Behaviour for PluginSupervisor {
 
     fn on_exit(&mut self, exit: Exit) {
         let Some(place) = self.runs.iter().position(|run| run.actor == Some(exit.actor)) else { return };
-        let (run, desk) = (&mut self.runs[place], &self.context.plugins.desks[place]);
-        let has_answered = desk.state.update(|state| {
+        let (run, slot) = (&mut self.runs[place], &self.context.plugins.slots[place]);
+        let has_answered = slot.state.update(|state| {
             (state.address, state.has_tried) = (None, true);
             std::mem::replace(&mut run.answered, state.answered) != state.answered
         });
@@ -59,7 +59,7 @@ impl Behaviour for PluginSupervisor {
         if has_answered || run.since.elapsed() > RESTART_DELAY_MAX {
             run.restart_delay = RESTART_DELAY;
         }
-        tracing::info!("restarting the plugin '{}' in {:?}", desk.name, run.restart_delay);
+        tracing::info!("restarting the plugin '{}' in {:?}", slot.name, run.restart_delay);
         self.myself.send_after(run.restart_delay, place);
         (run.actor, run.restart_delay) = (None, RESTART_DELAY_MAX.min(2 * run.restart_delay));
     }

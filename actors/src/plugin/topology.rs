@@ -2,7 +2,7 @@
 
 use super::Context;
 use crate::shared::content::{Error, Value, fields_of};
-use crate::shared::ports::Resource;
+use crate::shared::hooks::Resource;
 use crate::shared::replica::Replica;
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{Policy, PolicyKind};

@@ -4,7 +4,7 @@
 
 use crate::runtime::{Address, Behaviour, Platform, spawn};
 use crate::shared::replica::{Load, Loaded, Replica};
-use lockstep_protocol::log::Span;
+use lockstep_protocol::message::Span;
 use lockstep_storage::{Bodies, Result};
 use ractor::ActorCell;
 use std::sync::Arc;

@@ -4,7 +4,7 @@ use crate::runtime::{BoxFuture, RESTART_DELAY};
 use crate::shared::replica::{Load, Loaded, Replica, ToQueues};
 use bytes::Bytes;
 use lockstep_protocol::QueueId;
-use lockstep_protocol::log::{MessageRef, Span};
+use lockstep_protocol::message::{MessageRef, Span};
 use lockstep_storage::Bodies;
 use std::sync::Arc;
 use tokio::sync::oneshot;

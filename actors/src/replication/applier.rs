@@ -1,16 +1,17 @@
 //! The machine actor: it applies committed entries, and sends their effects on.
 
-use super::registry;
+use super::metadata;
 use super::unsynced::{ByChannel, Unsynced};
 use crate::OUTCOMES;
 use crate::runtime::{Address, Behaviour, spawn};
 use crate::shared::context::Context;
+use crate::shared::hooks::EventKind;
 use crate::shared::mailboxes::{ToChannel, ToClient};
-use crate::shared::ports::EventKind;
-use crate::shared::replica::{Applied, Replica, ToApplier, ToKeeper, ToRaft};
-use lockstep_protocol::log::{Entry, Fate};
+use crate::shared::replica::{Applied, Replica, ToApplier, ToCheckpointer, ToRaft};
+use lockstep_protocol::log::Entry;
 use lockstep_protocol::machine::{Effects, Machine, Notice};
-use lockstep_protocol::{Code, Unreadable, Version};
+use lockstep_protocol::message::Fate;
+use lockstep_protocol::{Cause, Unreadable, Version};
 use lockstep_storage::{Error, Result};
 use ractor::ActorCell;
 use std::sync::Arc;
@@ -30,7 +31,7 @@ struct Applier {
     unsynced: Unsynced,
     bytes_since_checkpoint: u64,
     messages_at_checkpoint: u64,
-    messages_shed: u64,
+    messages_removed: u64,
     set_aside: Vec<u64>,
     is_halted: bool,
     has_proposed_founding: bool,
@@ -48,7 +49,7 @@ pub(super) fn start(
     spawn(Some(parent), move |_| Applier {
         effects: Effects::new(context.id, replica.incarnation),
         messages_at_checkpoint: message_count(&machine),
-        messages_shed: 0,
+        messages_removed: 0,
         unsynced: Unsynced::default(),
         context,
         replica,
@@ -80,7 +81,7 @@ impl Behaviour for Applier {
             }
             ToApplier::Inspect(read) => read(&self.machine),
             ToApplier::Recount => {
-                self.messages_shed = self.messages_at_checkpoint.saturating_sub(message_count(&self.machine));
+                self.messages_removed = self.messages_at_checkpoint.saturating_sub(message_count(&self.machine));
                 if self.unsynced.is_empty() {
                     self.report(self.summary());
                 }
@@ -100,7 +101,7 @@ impl Applier {
     async fn apply_through(&mut self, last: u64) -> Result<()> {
         while let Some(outcome) = self.unsynced.release_through(last) {
             let index = outcome.applied.position.index;
-            outcome.notices.into_iter().for_each(|notice| self.heed(notice));
+            outcome.notices.into_iter().for_each(|notice| self.take_notice(notice));
             self.tell(outcome.channels, outcome.applied);
             if index == last {
                 return Ok(());
@@ -117,12 +118,12 @@ impl Applier {
             let round_end = Instant::now() + ROUND_TIME;
             for entry in &entries {
                 self.apply(entry)?;
-                std::mem::take(&mut self.effects.notices).into_iter().for_each(|notice| self.heed(notice));
+                std::mem::take(&mut self.effects.notices).into_iter().for_each(|notice| self.take_notice(notice));
                 if Instant::now() > round_end {
                     break;
                 }
             }
-            self.share_registry();
+            self.share_metadata();
             self.effects.needs_sync = false;
             let channels = std::mem::take(&mut self.effects.channels);
             self.tell(channels, self.summary());
@@ -169,17 +170,18 @@ impl Applier {
         Error::UnreadableEntry { group: self.replica.group, index: entry.index, cause }
     }
 
-    fn heed(&mut self, notice: Notice) {
-        let (keeper, plugins, group) = (&self.replica.actors().keeper, &self.context.plugins, Some(self.replica.group));
+    fn take_notice(&mut self, notice: Notice) {
+        let (checkpointer, plugins, group) =
+            (&self.replica.actors().checkpointer, &self.context.plugins, Some(self.replica.group));
         match notice {
             Notice::Checkpoint => {
-                (self.messages_at_checkpoint, self.messages_shed) = (message_count(&self.machine), 0);
+                (self.messages_at_checkpoint, self.messages_removed) = (message_count(&self.machine), 0);
                 self.bytes_since_checkpoint = 0;
                 self.replica.latest_checkpoint.store(self.machine.position().index, Ordering::Relaxed);
-                keeper.send(ToKeeper::Checkpoint(Box::new(self.machine.clone())));
+                checkpointer.send(ToCheckpointer::Checkpoint(Box::new(self.machine.clone())));
             }
-            Notice::Report(finding) => keeper.send(ToKeeper::Report(finding)),
-            Notice::Adopt(finding) => keeper.send(ToKeeper::Adopt(finding)),
+            Notice::Report(finding) => checkpointer.send(ToCheckpointer::Report(finding)),
+            Notice::Adopt(finding) => checkpointer.send(ToCheckpointer::Adopt(finding)),
             Notice::Deferred { connection, records } => {
                 self.replica.actors().raft.send(ToRaft::Deferred(connection, records))
             }
@@ -192,18 +194,18 @@ impl Applier {
             }
             Notice::Topology(change) => plugins.announce(group, || EventKind::of(change)),
             Notice::FirstFate { queue, fate } => {
-                let host = self.context.registered(|registry| registry.name_of(self.replica.group).cloned());
+                let host = self.context.registered(|metadata| metadata.name_of(self.replica.group).cloned());
                 let text = format!(
                     "queue '{queue}' in vhost '{}' {fate}; any more are only counted",
                     host.flatten().unwrap_or_default()
                 );
                 if let Fate::DeadLettered(_) = fate { tracing::info!("{text}") } else { tracing::warn!("{text}") }
             }
-            Notice::Vacancy => plugins.vacancies.update(|count| *count += 1),
+            Notice::LeaseFreed => plugins.vacancies.update(|count| *count += 1),
             Notice::ExclusiveQueueLost { connection, queue } => {
                 if let Some(inbox) = self.replica.clients.lock().connections.get(&connection) {
                     let cause = format!("exclusive queue '{queue}' was deleted while this node was cut off");
-                    let _ = inbox.send(ToClient::Close(Code::ConnectionForced.because(cause)));
+                    let _ = inbox.send(ToClient::Close(Cause::ConnectionForced.because(cause)));
                 }
             }
         }
@@ -224,20 +226,20 @@ impl Applier {
         }
     }
 
-    fn share_registry(&mut self) {
-        let Some(registry) = self.machine.registry() else { return };
+    fn share_metadata(&mut self) {
+        let Some(metadata) = self.machine.metadata() else { return };
         // Until then this is a replay, which could bring back a user that has been deleted.
         if self.machine.incarnation(self.context.id) != Some(self.replica.incarnation) {
             return;
         }
-        if registry.cluster.is_none() {
+        if metadata.cluster.is_none() {
             if !std::mem::replace(&mut self.has_proposed_founding, true) {
-                self.replica.submit(registry::founding(&self.context));
+                self.replica.submit(metadata::founding(&self.context));
             }
-        } else if self.context.directory.read(|directory| directory.registry.as_deref() != Some(registry)) {
-            let old = self.context.directory.update(|directory| directory.registry.replace(Arc::new(registry.clone())));
-            old.iter().for_each(|old| self.context.census.review(old, registry));
-            self.context.plugins.on_registry();
+        } else if self.context.directory.read(|directory| directory.metadata.as_deref() != Some(metadata)) {
+            let old = self.context.directory.update(|directory| directory.metadata.replace(Arc::new(metadata.clone())));
+            old.iter().for_each(|old| self.context.client_table.review(old, metadata));
+            self.context.plugins.on_metadata();
             let was_whole = old.is_none_or(|old| self.context.missing_plugin_in(&old).is_none());
             self.context
                 .missing_plugin()
@@ -262,7 +264,7 @@ impl Applier {
 
     fn summary(&self) -> Applied {
         let (machine, own) = (&self.machine, self.context.id);
-        let peers = machine.seats().all().filter(|node| *node != own);
+        let peers = machine.configuration().all().filter(|node| *node != own);
         let holders = peers.filter(|peer| machine.host().is_some_and(|host| host.is_held_by(*peer)));
         Applied {
             position: machine.position(),
@@ -275,7 +277,7 @@ impl Applier {
             deadline: machine.host().and_then(|host| host.next_deadline()),
             last_checkpoint: self.replica.latest_checkpoint.load(Ordering::Relaxed),
             bytes_since_checkpoint: self.bytes_since_checkpoint,
-            messages_shed: self.messages_shed,
+            messages_removed: self.messages_removed,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Supervises one group's replica. The cure for whatever goes wrong in it is a new incarnation from the disk, unless
 //! the replica has met something that this release cannot read.
 
-use super::{applier, courier, keeper, raft, registry, source, writer};
+use super::{applier, checkpointer, dead_letter_worker, metadata, raft, snapshot_sender, writer};
 use crate::runtime::RESTART_DELAY;
 use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn};
 use crate::shared::context::Context;
@@ -54,7 +54,7 @@ impl Group {
         let id = self.id;
         let turn = self.context.opening.acquire().await;
         let identity = self.context.on_disk(DataDir::identity).await;
-        let founders = registry::founders(&self.context, &identity, id);
+        let founders = metadata::founders(&self.context, &identity, id);
         let opened = self.context.on_disk(move |data_dir| data_dir.open_group(id, founders, snapshot)).await;
         drop(turn);
         let have = self.context.settings.machine_version;
@@ -84,11 +84,18 @@ impl Group {
         let actors = Actors {
             raft: raft::start(parent, context.clone(), replica.clone(), log, writer.clone()),
             applier: applier::start(parent, context.clone(), replica.clone(), machine, set_aside),
-            keeper: keeper::start(parent, context.clone(), replica.clone(), self.lost_verdict),
-            courier: courier::start(parent, context.clone(), replica.clone()),
-            source: source::start(parent, context.clone(), replica.clone()),
+            checkpointer: checkpointer::start(parent, context.clone(), replica.clone(), self.lost_verdict),
+            dead_letter_worker: dead_letter_worker::start(parent, context.clone(), replica.clone()),
+            snapshot_sender: snapshot_sender::start(parent, context.clone(), replica.clone()),
         };
-        let cells = [&*actors.raft, writer.actor(), &actors.applier, &actors.keeper, &actors.source, &actors.courier];
+        let cells = [
+            &*actors.raft,
+            writer.actor(),
+            &actors.applier,
+            &actors.checkpointer,
+            &actors.snapshot_sender,
+            &actors.dead_letter_worker,
+        ];
         let cells = cells.into_iter().cloned().collect();
         replica.actors.get_or_init(|| actors).raft.send(ToRaft::Start);
         context.directory.update(|directory| {
@@ -107,7 +114,7 @@ impl Group {
         if let Some(running) = self.running.take() {
             running.replica.dismiss_clients(&reason);
         }
-        if self.id == GroupId::REGISTRY {
+        if self.id == GroupId::METADATA {
             return self.context.fail(error);
         }
         tracing::error!("stopping the replica of group {}: {error}", self.id);

@@ -1,15 +1,15 @@
 //! The replication supervisor, with a [`group`] for each Raft group and the links to the peers.
 
 mod applier;
-mod courier;
+mod checkpointer;
+mod dead_letter_worker;
 mod group;
-mod keeper;
+mod metadata;
 mod peer_port;
 mod pipeline;
 mod raft;
-mod registry;
-mod source;
-mod transfer;
+mod snapshot_receiver;
+mod snapshot_sender;
 mod unsynced;
 mod verdict;
 mod writer;
@@ -17,7 +17,7 @@ mod writer;
 use crate::Acceptor;
 use crate::cluster::{membership, peers};
 use crate::runtime::{Address, Behaviour, Exit, RESTART_DELAY, Siblings, kill_tree, spawn, spawn_task};
-use crate::shared::context::{Context, LaneKind};
+use crate::shared::context::{ConnectionKind, Context};
 use crate::shared::replica::Supervisors;
 use lockstep_protocol::{GroupId, NodeId};
 use ractor::ActorCell;
@@ -29,11 +29,11 @@ const MOVED: &str = "its virtual host has moved off this node; connect again";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Child {
     Group(GroupId),
-    Lane(NodeId, LaneKind),
+    PeerConnection(NodeId, ConnectionKind),
     PeerListener,
-    RegistryFollower,
+    MetadataFollower,
     MemberFollower,
-    Steward,
+    MembershipReporter,
     GenerationCounter,
     UsageReporter,
     OrphanWatch,
@@ -76,8 +76,8 @@ impl ReplicationSupervisor {
         });
         let children = [
             Child::MemberFollower,
-            Child::Steward,
-            Child::RegistryFollower,
+            Child::MembershipReporter,
+            Child::MetadataFollower,
             Child::PeerListener,
             Child::GenerationCounter,
             Child::UsageReporter,
@@ -105,10 +105,10 @@ impl Behaviour for ReplicationSupervisor {
         let (context, myself) = (self.context.clone(), &self.myself);
         let actor = match child {
             Child::Group(group) => group::start(myself, context, self.supervisors.clone(), group),
-            Child::Lane(peer, kind) => spawn_task(myself, peers::keep_lane(context, peer, kind)),
-            Child::RegistryFollower => spawn_task(myself, registry::follow(context, myself.clone())),
+            Child::PeerConnection(peer, kind) => spawn_task(myself, peers::keep_connected(context, peer, kind)),
+            Child::MetadataFollower => spawn_task(myself, metadata::follow(context, myself.clone())),
             Child::MemberFollower => spawn_task(myself, follow_members(context, myself.clone())),
-            Child::Steward => spawn_task(myself, membership::keep_house(context)),
+            Child::MembershipReporter => spawn_task(myself, membership::keep_house(context)),
             Child::GenerationCounter | Child::UsageReporter if context.settings.cluster.is_none() => return,
             Child::GenerationCounter => spawn_task(myself, peers::keep_generations(context)),
             Child::UsageReporter => spawn_task(myself, crate::shared::context::report_usage(context)),
@@ -134,24 +134,25 @@ impl Behaviour for ReplicationSupervisor {
 
 /// Starts the registry's replica once this node is a member, and keeps lanes to the others.
 async fn follow_members(context: Arc<Context>, supervisor: Address<Order>) {
-    peers::enrol(&context).await;
-    let start_registry = async {
+    peers::become_member(&context).await;
+    let start_metadata = async {
         peers::await_founders(&context).await;
-        supervisor.send(Order::Start(Child::Group(GroupId::REGISTRY)));
+        supervisor.send(Order::Start(Child::Group(GroupId::METADATA)));
     };
-    tokio::join!(biased; start_registry, keep_lanes(&context, &supervisor));
+    tokio::join!(biased; start_metadata, keep_connections(&context, &supervisor));
 }
 
-async fn keep_lanes(context: &Context, supervisor: &Address<Order>) {
-    let lanes = |peer| [LaneKind::Control, LaneKind::Bulk].map(|kind| Child::Lane(peer, kind));
+async fn keep_connections(context: &Context, supervisor: &Address<Order>) {
+    let connections =
+        |peer| [ConnectionKind::Control, ConnectionKind::Bulk].map(|kind| Child::PeerConnection(peer, kind));
     let mut known = Vec::new();
     loop {
         let (revision, peers) = (context.members().revision, context.peer_ids());
         for gone in known.into_iter().filter(|peer| !peers.contains(peer)) {
-            lanes(gone).into_iter().for_each(|lane| supervisor.send(Order::Stop(lane)));
+            connections(gone).into_iter().for_each(|connection| supervisor.send(Order::Stop(connection)));
             context.peers.forget(gone);
         }
-        peers.iter().copied().flat_map(lanes).for_each(|lane| supervisor.send(Order::Start(lane)));
+        peers.iter().copied().flat_map(connections).for_each(|connection| supervisor.send(Order::Start(connection)));
         known = peers;
         context.members.wait(|members| (members.revision != revision).then_some(())).await;
     }

@@ -1,24 +1,24 @@
 //! Which digest of a checkpoint is the right one. Every replica reads the same reports in the same order, and so agrees.
 
-use lockstep_protocol::{Digest, NodeId, log::Seats};
+use lockstep_protocol::{Digest, NodeId, log::Configuration};
 use std::collections::BTreeMap;
 
 pub(super) struct Tally {
     /// As of the checkpoint. A learner is compared with the verdict, and has no say in it.
-    seats: Seats,
+    configuration: Configuration,
     reports: BTreeMap<NodeId, Digest>,
     verdict: Option<Digest>,
 }
 
 impl Tally {
-    pub fn new(seats: Seats) -> Self {
-        Self { seats, reports: BTreeMap::new(), verdict: None }
+    pub fn new(configuration: Configuration) -> Self {
+        Self { configuration, reports: BTreeMap::new(), verdict: None }
     }
 
     /// A node's first report stands.
     pub fn report(&mut self, node: NodeId, digest: Digest) {
         let digest = *self.reports.entry(node).or_insert(digest);
-        if self.votes().filter(|other| *other == digest).count() >= self.seats.majority() {
+        if self.votes().filter(|other| *other == digest).count() >= self.configuration.majority() {
             self.adopt(digest);
         }
     }
@@ -39,16 +39,16 @@ impl Tally {
     }
 
     pub fn has_heard_all(&self) -> bool {
-        self.votes().count() == self.seats.voters.len()
+        self.votes().count() == self.configuration.voters.len()
     }
 
     fn votes(&self) -> impl Iterator<Item = Digest> {
-        self.seats.voters.iter().filter_map(|voter| self.reports.get(voter).copied())
+        self.configuration.voters.iter().filter_map(|voter| self.reports.get(voter).copied())
     }
 
     /// Whether enough have reported for a majority, and still there is none.
     pub fn is_split(&self) -> bool {
-        self.verdict.is_none() && self.votes().count() >= self.seats.majority()
+        self.verdict.is_none() && self.votes().count() >= self.configuration.majority()
     }
 
     pub fn dissenters(&self) -> impl Iterator<Item = NodeId> {
@@ -63,7 +63,7 @@ mod tests {
 
     #[test]
     fn a_majority_decides_and_a_later_adoption_changes_nothing() {
-        let mut tally = Tally::new(Seats::of([1, 2, 3].map(NodeId)));
+        let mut tally = Tally::new(Configuration::of([1, 2, 3].map(NodeId)));
         tally.report(NodeId(1), Digest(7));
         tally.report(NodeId(1), Digest(7));
         assert_eq!((tally.verdict(), tally.is_split()), (None, false));

@@ -1,6 +1,6 @@
 //! Accepting connections, each of which becomes a child of the listener.
 
-use super::{Acceptor, Address, Behaviour, Exit, Lobby, Socket, Ticket, spawn, spawn_task};
+use super::{Acceptor, Address, Behaviour, Evictable, Exit, PendingHandshakes, Socket, spawn, spawn_task};
 use ractor::{ActorCell, ActorId};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,9 +11,9 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 pub(crate) fn spawn_listener<F: Future<Output = ()> + Send + 'static>(
     parent: &ActorCell,
     acceptor: Arc<dyn Acceptor>,
-    lobby: Lobby,
+    handshakes: PendingHandshakes,
     is_full: impl Fn() -> bool + Send + Sync + 'static,
-    serve: impl Fn(Socket, Ticket) -> F + Send + 'static,
+    serve: impl Fn(Socket, Evictable) -> F + Send + 'static,
 ) -> ActorCell {
     let listener = spawn(Some(parent), move |myself: Address<std::convert::Infallible>| {
         let parent = ActorCell::clone(&myself);
@@ -21,9 +21,9 @@ pub(crate) fn spawn_listener<F: Future<Output = ()> + Send + 'static>(
             loop {
                 match acceptor.accept().await {
                     Ok(socket) => {
-                        lobby.make_room(&is_full).await;
-                        let (ticket, stay) = lobby.enter();
-                        spawn_task(&parent, stay.with(serve(socket, ticket)));
+                        handshakes.make_room(&is_full).await;
+                        let (evictable, eviction) = handshakes.enter();
+                        spawn_task(&parent, eviction.with(serve(socket, evictable)));
                     }
                     Err(error) if error.kind() == std::io::ErrorKind::NotConnected => {}
                     Err(error) => {

@@ -61,14 +61,14 @@ impl Socket {
 
 /// Who connects to a port, which decides what is asked of their certificates.
 #[derive(Clone, Copy, Debug)]
-pub enum Visitors {
+pub enum PortKind {
     Clients,
     Http,
     Peers,
 }
 
 pub trait Tls: std::fmt::Debug + Send + Sync {
-    fn accept(&self, visitors: Visitors, socket: Socket) -> BoxFuture<'_, io::Result<Socket>>;
+    fn accept(&self, port_kind: PortKind, socket: Socket) -> BoxFuture<'_, io::Result<Socket>>;
     /// Of the node's own certificate.
     fn expiry(&self) -> Option<std::time::SystemTime>;
     /// Reads the files again, and takes what they hold if it is fit. It may wait for the disk.

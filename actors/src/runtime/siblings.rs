@@ -27,6 +27,6 @@ impl Siblings {
 
 pub(crate) enum ToRoot {
     /// Starts whatever is not running.
-    Mend,
+    StartMissing,
     SupervisorLost(ActorId),
 }

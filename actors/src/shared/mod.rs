@@ -5,8 +5,8 @@
 pub(crate) mod content;
 pub(crate) mod context;
 pub(crate) mod credentials;
+pub(crate) mod hooks;
 pub(crate) mod mailboxes;
 pub(crate) mod meters;
-pub(crate) mod ports;
 pub(crate) mod replica;
 pub(crate) mod settings;

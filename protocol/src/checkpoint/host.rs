@@ -1,10 +1,10 @@
 //! The records of a virtual host. Policies come first, and whatever a record refers to comes before it.
 
 use super::{Counters, Item, Progress, QueueRecord};
-use crate::amqp091::Table;
 use crate::command::{ExchangeDefinition, Policy, PolicyKind, QueueDefinition};
+use crate::ids::FeedId;
 use crate::kinds::kinds;
-use crate::message::{Death, MessageRef};
+use crate::message::{Death, MessageRef, Table};
 use crate::{ChannelKey, ConnectionId, ConsumerId, Epoch, LogTime, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ kinds! {
         Totals {
             last_queue: QueueId,
             topology_version: u64,
-            last_ticket_moved: u64,
+            last_letter_id_moved: u64,
             last_lease: u64,
             stale_settlements: u64,
             unroutable: u64,
@@ -43,7 +43,7 @@ kinds! {
         OfChannel { key: ChannelKey, record: ChannelRecord } = 11,
         ReplyAddress(Name) = 12,
         /// How much of the stream of a shovel or federation has been taken.
-        LinkProgress { stream: Epoch, progress: Progress } = 13,
+        FeedProgress { feed_id: FeedId, progress: Progress } = 13,
         /// The queues and channels that the next entry has to look at. Only a repair leaves any.
         Pending { queues: Vec<QueueId>, channels: Vec<ChannelKey> } = 14,
         /// A policy has changed, and the exchanges and queues from these on still go by what it was before.
@@ -65,7 +65,7 @@ kinds! {
     #[derive(Clone, Debug)]
     pub enum ChannelRecord {
         /// Every channel has this record.
-        Open { failed: bool, shared_prefetch: u16, prefetched: u64, gated: Vec<ConsumerId> } = 1,
+        Open { failed: bool, shared_prefetch: u16, prefetched: u64, awaiting_room: Vec<ConsumerId> } = 1,
         /// The epoch that the channel has with a queue that exists.
         Epoch { queue: QueueId, epoch: Epoch } = 2,
         /// A live epoch, and the last delivery number that was given out in it.
@@ -75,7 +75,7 @@ kinds! {
         ReplyAddress(Name) = 5,
         Lease(Name) = 6,
         ReadsFeed { queue: QueueId, feed: Name } = 7,
-        WritesStream(Epoch) = 8,
+        WritesFeed(FeedId) = 8,
         WritesCopy(QueueId) = 9,
     }
 }

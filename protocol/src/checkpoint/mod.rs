@@ -8,15 +8,15 @@
 //! - Indexes, sums and a queue's settings are left out, and are worked out again when a checkpoint is read.
 
 mod host;
+mod metadata;
 mod queue;
-mod registry;
 
 pub use host::*;
+pub use metadata::*;
 pub use queue::*;
-pub use registry::*;
 
 use crate::archive::{Decode, Malformed};
-use crate::command::Seats;
+use crate::command::Configuration;
 use crate::kinds::kinds;
 use crate::{ConnectionId, Incarnation, LogTime, NodeId, Position, Unreadable};
 use std::collections::BTreeSet;
@@ -33,7 +33,7 @@ kinds! {
     #[expect(clippy::large_enum_variant, reason = "records are handled one at a time")]
     pub enum Record {
         /// The first record.
-        Group { is_registry: bool, version: u32, position: Position, time: LogTime, seats: Seats } = 1,
+        Group { is_metadata: bool, version: u32, position: Position, time: LogTime, configuration: Configuration } = 1,
         Proposer {
             node: NodeId,
             incarnation: Incarnation,
@@ -41,7 +41,7 @@ kinds! {
             allowance: u32,
             deferred: BTreeSet<ConnectionId>,
         } = 2,
-        Registry(RegistryRecord) = 3,
+        Metadata(MetadataRecord) = 3,
         Host(HostRecord) = 4,
     }
 }

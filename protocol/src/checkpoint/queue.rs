@@ -1,9 +1,10 @@
 //! The records of one queue. Each is written only where it differs from a queue that has just been declared.
 
 use crate::command::{Allowance, IdHash, Outcome, Serial};
+use crate::ids::FeedId;
 use crate::kinds::kinds;
 use crate::message::{Fate, GroupKey, MessageRef, Reason};
-use crate::{ChannelKey, ConsumerId, Epoch, LogTime, Name};
+use crate::{ChannelKey, ConsumerId, LogTime, Name};
 use rkyv::{Archive, Deserialize, Serialize};
 
 kinds! {
@@ -28,7 +29,7 @@ kinds! {
         UndeliveredTimer { next_try: LogTime, interval: u64 } = 13,
         Feed { name: Name, record: FeedRecord } = 14,
         /// The queue is a mirror's copy. Its messages follow.
-        Copy { stream: Epoch, progress: Progress, owner: (Name, Name), origin: Name } = 15,
+        Copy { feed_id: FeedId, progress: Progress, owner: (Name, Name), origin: Name } = 15,
         Copied(Vec<(Serial, Arrival)>) = 16,
         /// Stands for all of the queue's messages and ids in an outline.
         Counts(Box<Counts>) = 17,
@@ -44,10 +45,10 @@ kinds! {
 
     #[derive(Clone, Debug)]
     pub enum ConsumerRecord {
-        Turns { last_ticket: u64, is_exclusive: bool } = 1,
+        Turns { last_turn_number: u64, is_exclusive: bool } = 1,
         Consumer { channel: ChannelKey, id: ConsumerId, consumer: Consumer } = 2,
         /// The single active consumer, and the one that is to take over from it.
-        Single { active: Option<(ChannelKey, ConsumerId)>, heir: Option<(ChannelKey, ConsumerId)> } = 3,
+        Single { active: Option<(ChannelKey, ConsumerId)>, successor: Option<(ChannelKey, ConsumerId)> } = 3,
     }
 
     #[derive(Clone, Debug)]
@@ -57,7 +58,7 @@ kinds! {
         /// The next messages of one priority that have never left the queue, as columns. The last two columns stop at
         /// the last message that has an expiry or a group.
         Fresh {
-            lane: u8,
+            level: u8,
             messages: Vec<MessageRef>,
             body_lens: Vec<u32>,
             expiries: Vec<LogTime>,
@@ -85,7 +86,7 @@ kinds! {
     pub enum FeedRecord {
         /// Every feed begins with this record.
         Open {
-            stream: Epoch,
+            feed_id: FeedId,
             reader: Option<Reader>,
             absent_since: LogTime,
             acknowledged: u64,
@@ -113,7 +114,7 @@ pub struct Item {
     pub message: MessageRef,
     pub body_len: u32,
     pub expires: LogTime,
-    pub lane: u8,
+    pub level: u8,
     pub place: u64,
     pub returns: u32,
     /// Those of the returns that the broker caused.
@@ -145,13 +146,13 @@ pub struct Counters {
 pub struct Consumer {
     pub no_ack: bool,
     pub prefetch: u16,
-    pub is_gated: bool,
+    pub awaits_room: bool,
     pub allowance: Option<Allowance>,
     pub unacked: u64,
     pub credit: i64,
     pub priority: i64,
     pub arrival: u64,
-    pub ticket: Option<u64>,
+    pub turn_number: Option<u64>,
 }
 
 /// The channel that reads a feed.

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 /// The nodes that have one group's log. They count from the moment that their entry is in it, committed or not.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
-pub struct Seats {
+pub struct Configuration {
     pub voters: BTreeSet<NodeId>,
     pub learners: BTreeSet<NodeId>,
     /// Of the placement that they are on their way to, so that a leader with an older one leaves them alone.
@@ -56,7 +56,7 @@ pub enum Standing {
 kinds! {
     /// A change to what the cluster should be. The groups' leaders then bring it about. None does harm twice.
     #[derive(Clone, Debug, PartialEq)]
-    pub enum LayoutCommand {
+    pub enum PlacementCommand {
         /// `replaces` is the member that has this name, which then leaves. Naming it keeps a late copy from unseating another.
         Admit { node: NodeId, profile: Profile, replaces: Option<NodeId> } = 1,
         Describe { node: NodeId, profile: Profile } = 2,
@@ -70,7 +70,7 @@ kinds! {
     }
 }
 
-impl Seats {
+impl Configuration {
     pub fn of(voters: impl IntoIterator<Item = NodeId>) -> Self {
         Self { voters: voters.into_iter().collect(), ..Self::default() }
     }

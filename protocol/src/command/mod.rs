@@ -1,17 +1,17 @@
 //! Everything but a publish that can change a machine. Commands are stored in logs, so a released one never changes.
 
-mod link;
+mod feed;
 mod membership;
+mod metadata;
 mod policy;
-mod registry;
 
-pub use link::*;
+pub use feed::*;
 pub use membership::*;
+pub use metadata::*;
 pub use policy::*;
-pub use registry::*;
 
-use crate::amqp091::Table;
 use crate::kinds::kinds;
+use crate::message::Table;
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId, Version};
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -19,7 +19,7 @@ kinds! {
     #[derive(Clone, Debug, PartialEq)]
     pub enum Command {
         Group(GroupCommand) = 1,
-        Registry(Box<RegistryCommand>) = 2,
+        Metadata(Box<MetadataCommand>) = 2,
         Host(HostCommand) = 3,
         Channel(ChannelCommand) = 4,
     }
@@ -35,7 +35,7 @@ macro_rules! wrap {
     )*};
 }
 
-wrap!(Group(GroupCommand), Registry(RegistryCommand), Host(HostCommand), Channel(ChannelCommand));
+wrap!(Group(GroupCommand), Metadata(MetadataCommand), Host(HostCommand), Channel(ChannelCommand));
 
 kinds! {
     /// The upkeep of any group. These are proposed unnumbered.
@@ -60,7 +60,7 @@ kinds! {
         /// Only brings the time, for a deadline that has fallen due.
         Tick = 6,
         /// They differ from the last ones by at most one voter.
-        Seat(Box<Seats>) = 7,
+        Reconfigure(Box<Configuration>) = 7,
         /// Switches on a later format version, for the entries after this one.
         Upgrade(Version) = 8,
     }
@@ -142,7 +142,7 @@ kinds! {
         Nack = 21,
         /// Stands for a publish, a transaction or a question that a plugin refused, and fails as that would have.
         Refuse { fault: Fault, publishing: bool } = 22,
-        Link(Box<LinkCommand>) = 23,
+        Feed(Box<FeedCommand>) = 23,
         /// It begins a transaction, whose other records put the messages elsewhere.
         Withdraw(Box<Withdrawal>) = 24,
         /// Sets how far a consumer that has an [`Allowance`] may go.

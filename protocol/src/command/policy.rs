@@ -1,8 +1,9 @@
 //! Policies: settings for all the queues or exchanges whose names match a pattern.
 
-use crate::amqp091::Table;
+use crate::message::Table;
 use fancy_regex::{Regex, RegexBuilder};
-use rkyv::{Archive, Deserialize, Serialize, with::Skip};
+use rkyv::with::Skip;
+use rkyv::{Archive, Deserialize, Serialize};
 use std::sync::OnceLock;
 
 const PATTERN_BYTES_MAX: usize = 4096;

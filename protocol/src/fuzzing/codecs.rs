@@ -1,10 +1,13 @@
 //! What is read from a socket.
 
-use crate::amqp10::{self, Address, Arrival, Sections, put_departure};
-use crate::amqp091::{self, ContentHeader, Method, Properties, PublishMethod, TableRef};
 use crate::archive::{Decode, Encode};
-use crate::log::{Death, Message, Past, Reason, Record, Records, check_scheduling};
-use crate::peer::{self, ChannelInput, ChannelOutput, ConnectionReport, Hello, NodeReport, Shown, Visit};
+use crate::log::{Record, Records};
+use crate::message::{Death, Message, Past, Properties, Reason, TableRef, check_scheduling};
+use crate::peer;
+use crate::peer::{ChannelInput, ChannelOutput, ConnectionReport, ForwardedRequest, Hello, NodeReport, Shown};
+use crate::wire::amqp10::{Address, Arrival, Sections, put_departure};
+use crate::wire::amqp091::{ContentHeader, Method, PublishMethod};
+use crate::wire::{amqp10, amqp091};
 
 pub fn amqp091(bytes: &[u8]) {
     if let Ok(Some(frame)) = amqp091::Frame::parse(bytes, 4096) {
@@ -73,7 +76,7 @@ pub fn peer_frames(bytes: &[u8]) {
     let _ = peer::Frame::parse(&frame.into());
     reopen::<peer::Head>(bytes);
     reopen::<Hello>(bytes);
-    reopen::<Visit>(bytes);
+    reopen::<ForwardedRequest>(bytes);
     reopen::<ChannelInput>(bytes);
     reopen::<crate::List<ChannelOutput>>(bytes);
     reopen::<Vec<Shown>>(bytes);

@@ -1,6 +1,6 @@
 //! Choices that are read from a fuzzer's bytes. They come from small sets, so that commands meet each other.
 
-use crate::amqp091::{Table, Value};
+use crate::message::{Table, Value};
 use crate::{Epoch, Name};
 
 /// Once the bytes have run out, every choice is the first.

@@ -1,9 +1,9 @@
 //! Any record that a virtual host can be sent.
 
 use super::dice::Dice;
-use crate::amqp091::{Properties, Property};
 use crate::log::*;
-use crate::{ChannelId, Code, ConnectionId, ConsumerId, Epoch, QueueId};
+use crate::message::{Message, MessageRef, Past, Properties, Property};
+use crate::{Cause, ChannelId, ConnectionId, ConsumerId, Epoch, QueueId};
 
 /// What the log so far gives a record to refer to.
 #[derive(Default)]
@@ -26,7 +26,7 @@ impl Dice<'_> {
                 12..16 => put_command(out, self.settlement(channel, known)),
                 16..27 => put_command(out, self.channel_command(known)),
                 27 => put_command(out, self.host_command()),
-                28 => put_command(out, ChannelCommand::Link(self.link_command(known).into())),
+                28 => put_command(out, ChannelCommand::Feed(self.feed_command(known).into())),
                 29 => self.put_transaction(out, channel, known),
                 _ => self.put_placed(out, known),
             }
@@ -63,9 +63,9 @@ impl Dice<'_> {
         });
     }
 
-    fn placement(&mut self) -> Placement<'static> {
+    fn placement(&mut self) -> MessageStatus<'static> {
         let (queue, returns, is_exchange) = (self.word().as_bytes(), self.number() as u32, self.one_in(4));
-        Placement {
+        MessageStatus {
             queue,
             returns,
             time_left: self.number(),
@@ -140,7 +140,7 @@ impl Dice<'_> {
             42 => Barrier,
             43 => Confirm,
             44 => Nack,
-            45 => Refuse { fault: Code::AccessRefused.because("no"), publishing: self.flag() },
+            45 => Refuse { fault: Cause::AccessRefused.because("no"), publishing: self.flag() },
             46 => Dismiss,
             _ => Close,
         }
@@ -168,11 +168,11 @@ impl Dice<'_> {
         HostCommand::Define(definition.into())
     }
 
-    fn link_command(&mut self, known: &Known) -> LinkCommand {
-        let (stream, number) = (self.epoch(), self.number());
+    fn feed_command(&mut self, known: &Known) -> FeedCommand {
+        let (feed_id, number) = (self.epoch(), self.number());
         match self.below(12) {
-            10 => LinkCommand::WatchIds,
-            11 => LinkCommand::Remember(self.ids()),
+            10 => FeedCommand::WatchIds,
+            11 => FeedCommand::Remember(self.ids()),
             0..3 => {
                 let taking = self.flag().then(|| Taking {
                     consumer: ConsumerId(self.id()),
@@ -182,18 +182,18 @@ impl Dice<'_> {
                     revision: self.id(),
                 });
                 let (queue, feed, window) = (self.name(), self.name(), self.number() as u16);
-                LinkCommand::Attach(Attachment { queue, feed, stream, window, taking })
+                FeedCommand::Attach(Attachment { queue, feed, feed_id, window, taking })
             }
-            3 => LinkCommand::Acknowledge(number),
-            4 => LinkCommand::Flow(self.flag()),
-            5 => LinkCommand::Count,
-            6 => LinkCommand::Release,
-            7 => LinkCommand::Resume { stream, acknowledged: number },
+            3 => FeedCommand::Acknowledge(number),
+            4 => FeedCommand::Flow(self.flag()),
+            5 => FeedCommand::Count,
+            6 => FeedCommand::Release,
+            7 => FeedCommand::Resume { feed_id, acknowledged: number },
             8 => {
                 let copy = CopyDefinition { queue: self.name(), owner: ("m".into(), self.name()), origin: "o".into() };
-                LinkCommand::ResumeCopy { stream, acknowledged: number, copy }
+                FeedCommand::ResumeCopy { feed_id, acknowledged: number, copy }
             }
-            _ => LinkCommand::Remove(self.several(3, |dice| dice.serial(known))),
+            _ => FeedCommand::Remove(self.several(3, |dice| dice.serial(known))),
         }
     }
 

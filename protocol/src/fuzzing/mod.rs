@@ -3,7 +3,7 @@
 mod codecs;
 mod dice;
 mod host_commands;
-mod registry_commands;
+mod metadata_commands;
 mod script;
 mod stored;
 

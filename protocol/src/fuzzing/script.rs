@@ -5,6 +5,7 @@ use super::host_commands::Known;
 use crate::limits::ALLOWANCE_DEFAULT;
 use crate::log::*;
 use crate::machine::{Answer, Effect, Effects, Machine, Notice};
+use crate::message::{Message, MessageRef};
 use crate::{ConnectionId, Digest, GroupId, Incarnation, LogTime, NodeId, Unreadable, VERSION, Version};
 
 const NODES: [NodeId; 2] = [NodeId(1), NodeId(2)];
@@ -36,26 +37,28 @@ impl<'a> Script<'a> {
 
     fn proposal(&mut self, node: NodeId) -> Vec<u8> {
         let (mut out, registered) = (Vec::new(), self.machine.incarnation(node));
-        let upkeep = match registered {
-            _ if !self.machine.seats().includes(node) => Some(GroupCommand::Seat(Seats::of(NODES).into())),
+        let housekeeping = match registered {
+            _ if !self.machine.configuration().includes(node) => {
+                Some(GroupCommand::Reconfigure(Configuration::of(NODES).into()))
+            }
             None => Some(GroupCommand::Register { replaces: None, alone: false, allowance: self.allowance() }),
-            Some(incarnation) => self.dice.one_in(12).then(|| self.upkeep(node, incarnation)),
+            Some(incarnation) => self.dice.one_in(12).then(|| self.housekeeping(node, incarnation)),
         };
-        let incarnation = match (&upkeep, registered) {
+        let incarnation = match (&housekeeping, registered) {
             (Some(GroupCommand::Register { .. }), _) | (_, None) => Incarnation(self.known.index),
             (_, Some(incarnation)) => incarnation,
         };
-        let number = if upkeep.is_some() { Origin::UNNUMBERED } else { self.machine.applied_number(node) + 1 };
+        let number = if housekeeping.is_some() { Origin::UNNUMBERED } else { self.machine.applied_number(node) + 1 };
         Origin { node, incarnation, number }.write(&mut out);
-        match (upkeep, self.machine.host()) {
+        match (housekeeping, self.machine.host()) {
             (Some(command), _) => put_command(&mut out, command),
-            (None, None) => put_command(&mut out, self.dice.registry_command()),
+            (None, None) => put_command(&mut out, self.dice.metadata_command()),
             (None, Some(host)) => {
                 for connection in self.deferred.extract_if(.., |_| !self.dice.one_in(4)) {
                     put_command(&mut out, HostCommand::Resume(connection));
                 }
-                for (ticket, death, message) in host.dead_letters().parked().take(self.dice.below(4)) {
-                    put_dead_letter(&mut out, ticket, |out| death.write_letter(&self.stored(message), 0, out));
+                for (letter_id, death, message) in host.dead_letters().parked().take(self.dice.below(4)) {
+                    put_dead_letter(&mut out, letter_id, |out| death.write_letter(&self.stored(message), 0, out));
                 }
                 self.dice.put_records(&mut out, &self.known);
             }
@@ -68,7 +71,7 @@ impl<'a> Script<'a> {
         self.dice.pick(&[ALLOWANCE_DEFAULT, ALLOWANCE_DEFAULT, 200, 20])
     }
 
-    fn upkeep(&mut self, node: NodeId, incarnation: Incarnation) -> GroupCommand {
+    fn housekeeping(&mut self, node: NodeId, incarnation: Incarnation) -> GroupCommand {
         let (checkpoint, digest) = (self.dice.number(), Digest(1));
         match self.dice.below(12) {
             0 => GroupCommand::Register {
@@ -77,7 +80,7 @@ impl<'a> Script<'a> {
                 allowance: self.allowance(),
             },
             1 => GroupCommand::NodeLost { node, incarnation },
-            2 => GroupCommand::Seat(Seats::of([node]).into()),
+            2 => GroupCommand::Reconfigure(Configuration::of([node]).into()),
             3 => GroupCommand::Checkpoint,
             4 => GroupCommand::Report { checkpoint, digest },
             5 => GroupCommand::Adopt { checkpoint, digest },

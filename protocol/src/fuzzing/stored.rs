@@ -21,7 +21,7 @@ pub fn machine(bytes: &[u8]) {
     }
     assert!(script.machine.to_bytes() == twin.to_bytes(), "the twin's state differs");
     assert_eq!(
-        shown(&Machine::read(&twin.outline(&Subject::Everything)[..]).expect("an outline opens")),
+        shown(&Machine::read(&twin.topology_summary(&Subject::Everything)[..]).expect("an outline opens")),
         shown(&script.machine)
     );
     twin.live_messages().for_each(|message| _ = script.stored(message));
@@ -60,7 +60,7 @@ pub fn checkpoints(bytes: &[u8]) {
 }
 
 fn script_of(bytes: &[u8]) -> (Script<'_>, GroupId) {
-    let group = if bytes.first().is_some_and(|first| first % 8 == 7) { GroupId::REGISTRY } else { GroupId(1) };
+    let group = if bytes.first().is_some_and(|first| first % 8 == 7) { GroupId::METADATA } else { GroupId(1) };
     (Script::new(group, bytes.get(1..).unwrap_or_default()), group)
 }
 

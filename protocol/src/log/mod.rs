@@ -6,7 +6,6 @@
 mod record;
 
 pub use crate::command::*;
-pub use crate::message::*;
 pub use record::*;
 
 use crate::archive::{Cursor, Malformed};
@@ -52,18 +51,18 @@ impl Entry {
     }
 
     pub fn is_checkpoint(&self) -> bool {
-        upkeep_in(&self.data) == Some(GroupCommand::Checkpoint)
+        housekeeping_in(&self.data) == Some(GroupCommand::Checkpoint)
     }
 }
 
 /// The command of a proposal that is the group's upkeep.
-pub fn upkeep_in(proposal: &[u8]) -> Option<GroupCommand> {
+pub fn housekeeping_in(proposal: &[u8]) -> Option<GroupCommand> {
     let (Origin { number: Origin::UNNUMBERED, .. }, mut records) = Origin::parse(proposal).ok()? else { return None };
     if let Ok(Record::Command(Command::Group(command))) = records.next()? { Some(command) } else { None }
 }
 
-pub fn seats_in(proposal: &[u8]) -> Option<Seats> {
-    if let GroupCommand::Seat(seats) = upkeep_in(proposal)? { Some(*seats) } else { None }
+pub fn configuration_in(proposal: &[u8]) -> Option<Configuration> {
+    if let GroupCommand::Reconfigure(configuration) = housekeeping_in(proposal)? { Some(*configuration) } else { None }
 }
 
 /// Who made a proposal, and which of theirs it is.

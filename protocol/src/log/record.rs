@@ -64,20 +64,20 @@ impl Publish<'_> {
 /// What the message that was parked under this ticket has become.
 #[derive(Clone, Copy, Debug)]
 pub struct DeadLetter<'a> {
-    pub ticket: u64,
+    pub letter_id: u64,
     pub letter: Publish<'a>,
 }
 
 /// A message that is put straight into queues, past their limits.
 #[derive(Clone, Copy, Debug)]
 pub struct Enqueue<'a> {
-    pub placements: Placements<'a>,
+    pub placements: MessageStatuses<'a>,
     pub publish: Publish<'a>,
 }
 
 /// What one queue knows of a message, or the exchange in which it waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Placement<'a> {
+pub struct MessageStatus<'a> {
     pub queue: &'a [u8],
     pub returns: u32,
     /// In milliseconds. `u64::MAX` is for ever.
@@ -89,7 +89,7 @@ pub struct Placement<'a> {
     pub is_released: bool,
 }
 
-impl<'a> Placement<'a> {
+impl<'a> MessageStatus<'a> {
     /// As for a message that has just come to this queue.
     pub fn in_queue(queue: &'a [u8]) -> Self {
         Self { queue, returns: 0, time_left: u64::MAX, delay: 0, is_exchange: false, is_released: false }
@@ -97,15 +97,22 @@ impl<'a> Placement<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Placements<'a>(Cursor<'a>);
+pub struct MessageStatuses<'a>(Cursor<'a>);
 
-impl<'a> Iterator for Placements<'a> {
-    type Item = Placement<'a>;
+impl<'a> Iterator for MessageStatuses<'a> {
+    type Item = MessageStatus<'a>;
 
-    fn next(&mut self) -> Option<Placement<'a>> {
+    fn next(&mut self) -> Option<MessageStatus<'a>> {
         let (queue, returns, time_left) = (self.0.short().ok()?, self.0.u32().ok()?, self.0.u64().ok()?);
         let (delay, flags) = (self.0.u64().ok()?, self.0.u8().ok()?);
-        Some(Placement { queue, returns, time_left, delay, is_exchange: flags & 1 != 0, is_released: flags & 2 != 0 })
+        Some(MessageStatus {
+            queue,
+            returns,
+            time_left,
+            delay,
+            is_exchange: flags & 1 != 0,
+            is_released: flags & 2 != 0,
+        })
     }
 }
 
@@ -204,9 +211,11 @@ impl<'a> Records<'a> {
             COMMAND => Record::Command(Command::decode(payload)?),
             VERSION_1_COMMAND => Record::Command(version1::read_command(payload)?),
             TRANSACTION => Record::Transaction(Self::at(payload, start)),
-            DEAD_LETTER => Record::DeadLetter(DeadLetter { ticket: fields.u64()?, letter: self.ending_in(fields.0)? }),
+            DEAD_LETTER => {
+                Record::DeadLetter(DeadLetter { letter_id: fields.u64()?, letter: self.ending_in(fields.0)? })
+            }
             ENQUEUE => {
-                let placements = Placements(Cursor(fields.long()?));
+                let placements = MessageStatuses(Cursor(fields.long()?));
                 Record::Enqueue(Enqueue { placements, publish: self.ending_in(fields.0)? })
             }
             COPY => Record::Copy(Serial::read(&mut fields)?, self.ending_in(fields.0)?),
@@ -270,10 +279,10 @@ pub fn put_transaction(out: &mut Vec<u8>, records: &[u8]) {
     put_long(out, records);
 }
 
-pub fn put_dead_letter(out: &mut Vec<u8>, ticket: u64, write_letter: impl FnOnce(&mut Vec<u8>)) {
+pub fn put_dead_letter(out: &mut Vec<u8>, letter_id: u64, write_letter: impl FnOnce(&mut Vec<u8>)) {
     out.push(DEAD_LETTER);
     put_long_with(out, |out| {
-        out.extend_from_slice(&ticket.to_be_bytes());
+        out.extend_from_slice(&letter_id.to_be_bytes());
         write_letter(out);
     });
 }
@@ -301,11 +310,11 @@ pub fn put_copy(out: &mut Vec<u8>, serial: Serial, message: &Message) {
     });
 }
 
-pub fn put_enqueue<'a>(out: &mut Vec<u8>, placements: impl Iterator<Item = Placement<'a>>, stored: &[u8]) {
+pub fn put_enqueue<'a>(out: &mut Vec<u8>, placements: impl Iterator<Item = MessageStatus<'a>>, stored: &[u8]) {
     out.push(ENQUEUE);
     put_long_with(out, |out| {
         put_long_with(out, |out| {
-            for Placement { queue, returns, time_left, delay, is_exchange, is_released } in placements {
+            for MessageStatus { queue, returns, time_left, delay, is_exchange, is_released } in placements {
                 put_short(out, queue);
                 out.extend_from_slice(&returns.to_be_bytes());
                 out.extend_from_slice(&time_left.to_be_bytes());

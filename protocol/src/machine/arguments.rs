@@ -1,7 +1,7 @@
 //! Checking the arguments of a declaration, and comparing them with an earlier one's.
 
-use crate::amqp091::{Table, Value};
-use crate::{Code, Fault};
+use crate::message::{Table, Value};
+use crate::{Cause, Fault};
 use std::fmt::Display;
 
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ impl Shape {
 
 /// `what` is the queue or exchange, as a message names it.
 pub(super) fn invalid(what: &str, name: &str, cause: impl Display) -> Fault {
-    Code::PreconditionFailed.because(format!("invalid arg '{name}' for {what}: {cause}"))
+    Cause::PreconditionFailed.because(format!("invalid arg '{name}' for {what}: {cause}"))
 }
 
 pub(super) fn check(what: &str, arguments: &Table, shapes: &[(&str, Shape)]) -> Result<(), Fault> {
@@ -73,13 +73,13 @@ pub(super) fn check_same_arguments(
 }
 
 fn inequivalent(what: &str, field: &str, new: impl Display, old: impl Display) -> Fault {
-    Code::PreconditionFailed
+    Cause::PreconditionFailed
         .because(format!("inequivalent arg '{field}' for {what}: received {new} but current is {old}"))
 }
 
 pub(super) fn refuse_reserved(kind: &str, name: &crate::Name) -> Result<(), Fault> {
     if name.starts_with(b"amq.") {
-        return Err(Code::AccessRefused.because(format!("{kind} name '{name}' contains reserved prefix 'amq.*'")));
+        return Err(Cause::AccessRefused.because(format!("{kind} name '{name}' contains reserved prefix 'amq.*'")));
     }
     Ok(())
 }

@@ -7,8 +7,8 @@ use super::collections::Chunks;
 use crate::Name;
 use crate::checkpoint::{HostRecord, chunks};
 use crate::limits::PARKED_MAX;
-use crate::log::{Death, MessageRef, Reason};
 use crate::machine::{Step, WORK_PER_QUEUE};
+use crate::message::{Death, MessageRef, Reason};
 use crate::sequence::Sequence;
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ pub struct DeadLetters {
 }
 
 /// The fields of a [`Death`].
-type Cause<'a> = (&'a Name, Reason, &'a Name, Option<&'a Name>);
+type DeathKey<'a> = (&'a Name, Reason, &'a Name, Option<&'a Name>);
 
 impl DeadLetters {
     /// The state after the letter with this ticket has been moved.
@@ -40,7 +40,7 @@ impl DeadLetters {
 
     /// The parked letters in order, with their tickets.
     pub fn parked(&self) -> impl Iterator<Item = (u64, &Death, MessageRef)> {
-        (self.last_moved() + 1..).zip(self.iter()).map(|(ticket, (death, message))| (ticket, death, message))
+        (self.last_moved() + 1..).zip(self.iter()).map(|(letter_id, (death, message))| (letter_id, death, message))
     }
 
     pub fn len(&self) -> u64 {
@@ -58,7 +58,7 @@ impl DeadLetters {
         if step.is_bounded { share } else { u64::MAX }
     }
 
-    pub fn park(&mut self, cause @ (queue, reason, exchange, routing_key): Cause, message: MessageRef) {
+    pub fn park(&mut self, cause @ (queue, reason, exchange, routing_key): DeathKey, message: MessageRef) {
         let is_alike = |it: &&Arc<Death>| (&it.queue, it.reason, &it.exchange, it.routing_key.as_ref()) == cause;
         let death = self.parked.last().map(|(death, _)| death).filter(is_alike).cloned().unwrap_or_else(|| {
             Death { queue: queue.clone(), reason, exchange: exchange.clone(), routing_key: routing_key.cloned() }.into()
@@ -70,8 +70,8 @@ impl DeadLetters {
         self.parked.append(std::iter::repeat(Arc::new(death)).zip(messages));
     }
 
-    pub fn take(&mut self, ticket: u64) -> Option<(Arc<Death>, MessageRef)> {
-        (self.len() > 0 && self.moved.take(ticket)).then(|| self.parked.pop_first())?
+    pub fn take(&mut self, letter_id: u64) -> Option<(Arc<Death>, MessageRef)> {
+        (self.len() > 0 && self.moved.take(letter_id)).then(|| self.parked.pop_first())?
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Death, MessageRef)> {

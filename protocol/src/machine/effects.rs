@@ -1,7 +1,8 @@
 //! What applying an entry asks the world to do.
 
-use crate::amqp091::Table;
-use crate::log::{AgedId, Binding, Fate, MessageRef, Serial};
+use crate::ids::FeedId;
+use crate::log::{AgedId, Binding, Serial};
+use crate::message::{Fate, MessageRef, Table};
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use bytes::Bytes;
 use std::collections::{BTreeMap, VecDeque};
@@ -69,7 +70,7 @@ pub enum Answer {
     /// The epoch of the lease, unless another channel holds it.
     Lease(Option<u64>),
     Attached {
-        stream: Epoch,
+        feed_id: FeedId,
         acknowledged: u64,
         /// The number at which the feed stops taking.
         last: Option<u64>,
@@ -121,8 +122,8 @@ pub struct Delivery {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
     Checkpoint,
-    Report(Finding),
-    Adopt(Finding),
+    Report(DigestReport),
+    Adopt(DigestReport),
     /// One of this incarnation's channels settled deliveries that it no longer held.
     StaleSettlement {
         count: u64,
@@ -145,12 +146,12 @@ pub enum Notice {
         fate: Fate,
     },
     /// A lease is free to be claimed.
-    Vacancy,
+    LeaseFreed,
 }
 
 /// The digest that a node found at a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Finding {
+pub struct DigestReport {
     pub node: NodeId,
     pub checkpoint: u64,
     pub digest: Digest,

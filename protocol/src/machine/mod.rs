@@ -9,7 +9,7 @@
 mod collections;
 
 mod dead_letters;
-mod links;
+mod incoming_feeds;
 
 mod queue;
 
@@ -27,13 +27,14 @@ mod salvage;
 mod saving;
 mod step;
 
-pub use cluster::{HostEntry, Layout, Placement, Plugins, Registry, User};
+pub use cluster::{HostEntry, Metadata, Placement, Placements, Plugins, User};
 pub use effects::*;
 pub use host::{PluginExchange, Router, SALVAGE_QUEUE, Subject, Summary, VirtualHost};
 pub use queue::{Browsed, Counters, MessageState, QueueInfo, Totals};
 pub use topology::BUILT_IN_EXCHANGE_TYPES;
 
-use crate::log::{Command, Entry, GroupCommand, MessageRef, Origin, Record, Records, Seats};
+use crate::log::{Command, Configuration, Entry, GroupCommand, Origin, Record, Records};
+use crate::message::MessageRef;
 use crate::sequence::Sequence;
 use crate::{ConnectionId, GroupId, Incarnation, LogTime, NodeId, Position, READABLE_VERSION, Unreadable};
 use host::Admission;
@@ -48,7 +49,7 @@ pub struct Machine {
     position: Position,
     time: LogTime,
     /// Empty until the first leader has said.
-    seats: Seats,
+    configuration: Configuration,
     proposers: BTreeMap<NodeId, Proposer>,
     state: State,
 }
@@ -66,19 +67,19 @@ struct Proposer {
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "a node has one registry")]
 enum State {
-    Registry(Registry),
+    Metadata(Metadata),
     Host(Box<VirtualHost>),
 }
 
 impl Machine {
     pub fn new(group: GroupId) -> Self {
         let state = match group {
-            GroupId::REGISTRY => State::Registry(Registry::default()),
+            GroupId::METADATA => State::Metadata(Metadata::default()),
             _ => State::Host(VirtualHost::fresh().into()),
         };
-        let (position, time, seats, proposers) = Default::default();
+        let (position, time, configuration, proposers) = Default::default();
         // Every log begins in version 1, and leaves it with its first entry of a later one.
-        Self { version: 1, position, time, seats, proposers, state }
+        Self { version: 1, position, time, configuration, proposers, state }
     }
 
     /// After an error the machine and the effects hold part of the entry, and have to be thrown away.
@@ -93,13 +94,13 @@ impl Machine {
             host.wake(step);
         }
         if origin.number == Origin::UNNUMBERED {
-            self.apply_upkeep(origin, records, step)?;
+            self.apply_housekeeping(origin, records, step)?;
         } else if let Some(proposer) = self.proposers.get_mut(&origin.node)
             && proposer.incarnation == origin.incarnation
             && proposer.applied.take(origin.number)
         {
             match &mut self.state {
-                State::Registry(registry) => registry.apply(records, false, step)?,
+                State::Metadata(metadata) => metadata.apply(records, false, step)?,
                 State::Host(host) => {
                     host.apply(records, Admission::new(proposer.allowance, &mut proposer.deferred), step)?
                 }
@@ -122,8 +123,8 @@ impl Machine {
     /// A repair calls it too, since a hole in the log may have held the command that switched the version on.
     pub fn raise_version(&mut self, version: u32) {
         if version > self.version {
-            if let (1, State::Registry(registry)) = (self.version, &mut self.state) {
-                registry.leave_version_1();
+            if let (1, State::Metadata(metadata)) = (self.version, &mut self.state) {
+                metadata.leave_version_1();
             }
             self.version = version;
             let now = self.time;
@@ -136,12 +137,12 @@ impl Machine {
         (self.position, self.time) = (entry.position(), self.time.max(entry.time));
     }
 
-    fn apply_upkeep(&mut self, origin: Origin, mut records: Records, step: &mut Step) -> Result<(), Unreadable> {
+    fn apply_housekeeping(&mut self, origin: Origin, mut records: Records, step: &mut Step) -> Result<(), Unreadable> {
         let first = records.next().map(|record| step.accept(record)).transpose()?;
         let Some(Record::Command(Command::Group(command))) = first else { return Ok(()) };
         match command {
             GroupCommand::Register { replaces, alone, allowance }
-                if replaces == self.incarnation(origin.node) && self.seats.includes(origin.node) =>
+                if replaces == self.incarnation(origin.node) && self.configuration.includes(origin.node) =>
             {
                 self.proposers.insert(
                     origin.node,
@@ -162,13 +163,13 @@ impl Machine {
                 }
             }
             GroupCommand::Register { .. } | GroupCommand::NodeLost { .. } | GroupCommand::Tick => {}
-            GroupCommand::Seat(seats) => {
-                for (node, _) in self.proposers.extract_if(.., |node, _| !seats.includes(*node)) {
+            GroupCommand::Reconfigure(configuration) => {
+                for (node, _) in self.proposers.extract_if(.., |node, _| !configuration.includes(*node)) {
                     if let State::Host(host) = &mut self.state {
                         host.forget_node(node, false, step);
                     }
                 }
-                self.seats = *seats;
+                self.configuration = *configuration;
             }
             GroupCommand::Upgrade(version) => {
                 self.raise_version(version.check(READABLE_VERSION)?.number);
@@ -176,10 +177,10 @@ impl Machine {
             }
             GroupCommand::Checkpoint => step.effects.notices.push(Notice::Checkpoint),
             GroupCommand::Report { checkpoint, digest } => {
-                step.effects.notices.push(Notice::Report(Finding { node: origin.node, checkpoint, digest }));
+                step.effects.notices.push(Notice::Report(DigestReport { node: origin.node, checkpoint, digest }));
             }
             GroupCommand::Adopt { checkpoint, digest } => {
-                step.effects.notices.push(Notice::Adopt(Finding { node: origin.node, checkpoint, digest }));
+                step.effects.notices.push(Notice::Adopt(DigestReport { node: origin.node, checkpoint, digest }));
             }
         }
         Ok(())
@@ -189,8 +190,8 @@ impl Machine {
         self.version
     }
 
-    pub fn seats(&self) -> &Seats {
-        &self.seats
+    pub fn configuration(&self) -> &Configuration {
+        &self.configuration
     }
 
     pub fn position(&self) -> Position {
@@ -210,8 +211,8 @@ impl Machine {
         self.proposers.get(&node).map_or(0, |proposer| proposer.applied.last())
     }
 
-    pub fn registry(&self) -> Option<&Registry> {
-        if let State::Registry(registry) = &self.state { Some(registry) } else { None }
+    pub fn metadata(&self) -> Option<&Metadata> {
+        if let State::Metadata(metadata) = &self.state { Some(metadata) } else { None }
     }
 
     pub fn host(&self) -> Option<&VirtualHost> {

@@ -1,7 +1,7 @@
 //! A machine as the records of a checkpoint, and back. Each part of the state saves and restores its own.
 
 use super::saving::Detail;
-use super::{Machine, Proposer, Registry, State, Subject, VirtualHost};
+use super::{Machine, Metadata, Proposer, State, Subject, VirtualHost};
 use crate::archive::{Cursor, Encode};
 use crate::checkpoint::{MISPLACED, Record, read_record, read_up_to};
 use crate::kinds::put_field;
@@ -25,10 +25,10 @@ impl Machine {
     }
 
     /// The bytes of a state for a node that has no replica to look at. It has the counts of messages, and no messages.
-    pub fn outline(&self, subject: &Subject) -> Vec<u8> {
+    pub fn topology_summary(&self, subject: &Subject) -> Vec<u8> {
         let (mut part, mut out) = (self.clone(), Vec::new());
         part.host_mut().into_iter().for_each(|host| *host = host.narrowed_to(subject));
-        part.write_in(Detail::Outline, |bytes| out.extend_from_slice(bytes));
+        part.write_in(Detail::TopologySummary, |bytes| out.extend_from_slice(bytes));
         out
     }
 
@@ -72,25 +72,31 @@ impl Machine {
     }
 
     fn save(&self, detail: Detail, out: &mut dyn FnMut(Record)) {
-        let &Self { version, position, time, ref seats, ref proposers, ref state } = self;
-        out(Record::Group { is_registry: self.registry().is_some(), version, position, time, seats: seats.clone() });
+        let &Self { version, position, time, ref configuration, ref proposers, ref state } = self;
+        out(Record::Group {
+            is_metadata: self.metadata().is_some(),
+            version,
+            position,
+            time,
+            configuration: configuration.clone(),
+        });
         for (&node, &Proposer { incarnation, applied, allowance, ref deferred }) in proposers {
             out(Record::Proposer { node, incarnation, applied: applied.last(), allowance, deferred: deferred.clone() });
         }
         match state {
-            State::Registry(registry) => registry.save(&mut |record| out(Record::Registry(record))),
+            State::Metadata(metadata) => metadata.save(&mut |record| out(Record::Metadata(record))),
             State::Host(host) => host.save(detail, &mut |record| out(Record::Host(record))),
         }
     }
 
     fn restore(machine: &mut Option<Self>, record: Record) -> Result<(), Unreadable> {
         match (record, machine) {
-            (Record::Group { is_registry, version, position, time, seats }, machine @ None) => {
+            (Record::Group { is_metadata, version, position, time, configuration }, machine @ None) => {
                 let version = Version::of(version).check(READABLE_VERSION)?.number;
                 let state =
-                    if is_registry { State::Registry(Registry::default()) } else { State::Host(Box::default()) };
+                    if is_metadata { State::Metadata(Metadata::default()) } else { State::Host(Box::default()) };
                 machine
-                    .insert(Self { version: 1, position, time, seats, proposers: [].into(), state })
+                    .insert(Self { version: 1, position, time, configuration, proposers: [].into(), state })
                     .raise_version(version);
             }
             (Record::Proposer { node, incarnation, applied, allowance, deferred }, Some(machine)) => {
@@ -98,8 +104,8 @@ impl Machine {
                     .proposers
                     .insert(node, Proposer { incarnation, applied: Sequence::after(applied), allowance, deferred });
             }
-            (Record::Registry(record), Some(Self { state: State::Registry(registry), .. })) => {
-                registry.restore(record).ok_or(MISPLACED)?;
+            (Record::Metadata(record), Some(Self { state: State::Metadata(metadata), .. })) => {
+                metadata.restore(record).ok_or(MISPLACED)?;
             }
             (Record::Host(record), Some(Self { state: State::Host(host), .. })) => {
                 host.restore(record).ok_or(MISPLACED)?;

@@ -1,7 +1,7 @@
 //! What `lockstep repair` may do to a state, beside applying entries.
 
-use super::{Effects, Machine, Registry, State, Step, VirtualHost};
-use crate::log::{Entry, Seats};
+use super::{Effects, Machine, Metadata, State, Step, VirtualHost};
+use crate::log::{Configuration, Entry};
 use crate::{Incarnation, NodeId, Unreadable};
 
 impl Machine {
@@ -14,7 +14,7 @@ impl Machine {
         step.node = origin.node;
 
         match &mut self.state {
-            State::Registry(registry) => registry.apply(records, true, step)?,
+            State::Metadata(metadata) => metadata.apply(records, true, step)?,
             State::Host(host) => host.salvage(records, &mut None, step),
         }
         Ok(())
@@ -37,12 +37,12 @@ impl Machine {
 
     /// Makes it a group of one.
     pub fn give_to(&mut self, node: NodeId) {
-        self.seats = Seats::of([node]);
+        self.configuration = Configuration::of([node]);
         self.proposers.clear();
     }
 
-    pub fn registry_mut(&mut self) -> Option<&mut Registry> {
-        if let State::Registry(registry) = &mut self.state { Some(registry) } else { None }
+    pub fn metadata_mut(&mut self) -> Option<&mut Metadata> {
+        if let State::Metadata(metadata) = &mut self.state { Some(metadata) } else { None }
     }
 
     pub fn host_mut(&mut self) -> Option<&mut VirtualHost> {

@@ -5,7 +5,7 @@
 pub enum Detail {
     Whole,
     /// Counts stand for all that grows with the number of messages.
-    Outline,
+    TopologySummary,
 }
 
 /// Converts between a struct of the machine and the stored struct that has the same fields. When the machine's gains a

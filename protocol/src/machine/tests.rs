@@ -1,12 +1,12 @@
 //! What a checkpoint's bytes depend on, and what the machine does with what it cannot read.
 
 use super::{Effects, Machine};
-use crate::amqp091::{Properties, Property, Table};
 use crate::archive::{Cursor, put_long};
-use crate::checkpoint::{self, DeduplicationRecord, HostRecord, QueueRecord, chunks, read_record};
+use crate::checkpoint::{DeduplicationRecord, HostRecord, QueueRecord, chunks, read_record};
 use crate::kinds::put_field;
 use crate::log::*;
-use crate::{ChannelId, ConnectionId, Epoch, GroupId, Incarnation, LogTime, NodeId, Unreadable, Version};
+use crate::message::{Message, Past, Properties, Property, Table};
+use crate::{ChannelId, ConnectionId, Epoch, GroupId, Incarnation, LogTime, NodeId, Unreadable, Version, checkpoint};
 use std::collections::BTreeMap;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -39,7 +39,7 @@ fn try_as_client(machine: &mut Machine, write: impl FnOnce(&mut Vec<u8>)) -> Res
 pub(super) fn host_with_allowance(allowance: u32) -> Machine {
     let mut machine = Machine::new(GroupId(1));
     for command in [
-        GroupCommand::Seat(Seats::of([NODE]).into()),
+        GroupCommand::Reconfigure(Configuration::of([NODE]).into()),
         GroupCommand::Register { replaces: None, alone: true, allowance },
     ] {
         try_apply(&mut machine, Origin::UNNUMBERED, |out| put_command(out, command)).unwrap();
@@ -178,8 +178,8 @@ fn no_record_that_cannot_be_read_is_passed_over() {
         assert_eq!(try_as_client(&mut host(), |out| out.extend(record)), expected);
         assert_eq!(try_as_client(&mut host(), |out| put_transaction(out, record)), expected);
         assert_eq!(try_apply(&mut host(), Origin::UNNUMBERED, |out| out.extend(record)).map(drop), expected);
-        let mut registry = Machine { state: Machine::new(GroupId::REGISTRY).state, ..host() };
-        assert_eq!(try_as_client(&mut registry, |out| out.extend(record)), expected);
+        let mut metadata = Machine { state: Machine::new(GroupId::METADATA).state, ..host() };
+        assert_eq!(try_as_client(&mut metadata, |out| out.extend(record)), expected);
     }
     let cut_short = try_as_client(&mut host_with_groups(1), |out| out.extend([2, 0, 0, 0, 9]));
     assert!(matches!(cut_short, Err(Unreadable::Malformed(_))));

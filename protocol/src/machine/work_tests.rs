@@ -2,9 +2,9 @@
 
 use super::tests::{NODE, host_with_allowance, try_apply};
 use super::{Answer, Effect, Machine, Notice, VirtualHost};
-use crate::amqp091::{Properties, Property, Table};
 use crate::limits::{ALLOWANCE_DEFAULT, PARKED_MAX};
 use crate::log::*;
+use crate::message::{Message, Past, Properties, Property, Table};
 use crate::{ChannelId, ConnectionId, ConsumerId, Epoch, Name};
 
 const CLIENT: Sender =
@@ -143,7 +143,7 @@ fn a_transaction_that_fans_out_past_the_limit_is_refused_whole() {
     publish(&mut records, 1002, "amq.fanout", Properties::default());
     run.ask(|out| put_transaction(out, &records));
     assert!(
-        matches!(run.effects.last(), Some(Effect::Declined { fault, .. }) if fault.cause.contains("1000000 copies"))
+        matches!(run.effects.last(), Some(Effect::Declined { fault, .. }) if fault.text.contains("1000000 copies"))
     );
     assert_eq!(run.ready("q0"), 0);
 }

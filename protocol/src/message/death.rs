@@ -2,7 +2,7 @@
 
 use super::{Message, Past};
 use crate::Name;
-use crate::amqp091::{Property, Table, TableRef, Value};
+use crate::message::{Property, Table, TableRef, Value};
 use rkyv::{Archive, Deserialize, Serialize};
 
 /// The history stops at this size, and a death lists this many keys, so that the headers go on fitting in a frame.

@@ -2,13 +2,16 @@
 
 mod death;
 mod fate;
+mod properties;
 mod scheduling;
+mod table;
 
 pub use death::{Death, Reason};
 pub use fate::Fate;
+pub use properties::{Properties, Property, parse_expiration};
 pub use scheduling::*;
+pub use table::{Table, TableRef, Value};
 
-use crate::amqp091::{Properties, Property, Table, Value};
 use crate::archive::{Cursor, Malformed, put_long, put_short};
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -19,6 +22,13 @@ pub(crate) const FORMAT_AMQP_091: u8 = 1;
 pub(crate) const FORMAT_AMQP_10: u8 = 2;
 
 pub const DELIVERY_COUNT_HEADER: &str = "x-delivery-count";
+
+/// The pseudo-queue of direct reply-to. With a dot and more after it, it is the address of one channel.
+pub const REPLY_QUEUE: &[u8] = b"amq.rabbitmq.reply-to";
+
+pub fn is_reply_address(name: &[u8]) -> bool {
+    name.strip_prefix(REPLY_QUEUE).is_some_and(|rest| rest.starts_with(b"."))
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Past {

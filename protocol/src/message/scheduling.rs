@@ -1,8 +1,8 @@
 //! The headers that say when a message may be delivered.
 
-use crate::amqp091::{TableRef, Value};
 use crate::limits::TTL_MILLIS_MAX;
-use crate::{Code, Fault};
+use crate::message::{TableRef, Value};
+use crate::{Cause, Fault};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::num::NonZeroU64;
 use xxhash_rust::xxh3::xxh3_64;
@@ -43,7 +43,7 @@ pub fn check_scheduling(headers: TableRef) -> Result<(), Fault> {
     let is_group = |(name, value): &(&[u8], Value)| *name == GROUP_HEADER.as_bytes() && !value.is_void();
     match headers.iter().filter(is_group).find(|(_, value)| value.as_string().is_none() && value.as_number().is_none())
     {
-        Some((_, value)) => Err(Code::PreconditionFailed
+        Some((_, value)) => Err(Cause::PreconditionFailed
             .because(format!("invalid header '{GROUP_HEADER}': expected a string or an integer, got {value}"))),
         None => Ok(()),
     }

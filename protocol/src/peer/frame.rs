@@ -1,13 +1,12 @@
 //! The frames of an established link.
 
 use super::Question;
-use crate::Unreadable;
 use crate::archive::{Cursor, Decode, Malformed};
 use crate::kinds::{kinds, put_field};
+use crate::limits::ENTRY_BYTES_MAX;
 use crate::log::Limit;
-use crate::{
-    ChannelId, Digest, GroupId, Incarnation, LogTime, NodeId, Position, limits::ENTRY_BYTES_MAX, log::MessageRef,
-};
+use crate::message::MessageRef;
+use crate::{ChannelId, Digest, GroupId, Incarnation, LogTime, NodeId, Position, Unreadable};
 use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
 

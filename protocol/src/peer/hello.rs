@@ -33,9 +33,9 @@ impl Versions {
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     /// Frames follow.
-    Lane,
-    /// A [`Visit`](super::Visit) follows.
-    Visit,
+    PeerConnection,
+    /// A [`ForwardedRequest`](super::ForwardedRequest) follows.
+    ForwardedRequest,
     /// The dialler asks to be a member. Nothing follows.
     Join,
     /// The dialler is empty, and asks what the acceptor holds. Nothing follows.

@@ -1,9 +1,10 @@
 //! What nodes ask each other outside any log, so that each can answer for the cluster.
 
 use super::{Alarms, CheckpointInfo};
-use crate::amqp091::Table;
 use crate::kinds::kinds;
-use crate::{ConsumerId, GroupId, Incarnation, Name, log::Seats};
+use crate::log::Configuration;
+use crate::message::Table;
+use crate::{ConsumerId, GroupId, Incarnation, Name};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
 
@@ -79,7 +80,7 @@ pub struct Status {
     /// This replica's own digest differed, and it is fetching the agreed state.
     pub is_diverged: bool,
     /// The latest in its log.
-    pub seats: Seats,
+    pub configuration: Configuration,
     /// The bytes that it has of a snapshot that it is fetching, and of how many.
     pub fetched: Option<(u64, u64)>,
 }

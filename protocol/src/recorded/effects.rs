@@ -33,10 +33,10 @@ fn describe(effect: &Effect) -> String {
         Effect::TimedOut(consumer, millis) => format!("timed out {consumer} {millis}"),
         Effect::Retired(consumers) => format!("retired {}", joined(consumers, ToString::to_string)),
         Effect::Failed { fault, publishing } => {
-            format!("failed {} {publishing}", crate::amqp091::reply_code(fault.code).0)
+            format!("failed {} {publishing}", crate::wire::amqp091::reply_code(fault.cause).0)
         }
         Effect::Declined { fault, publishing } => {
-            format!("declined {} {publishing}", crate::amqp091::reply_code(fault.code).0)
+            format!("declined {} {publishing}", crate::wire::amqp091::reply_code(fault.cause).0)
         }
         Effect::Closed => "closed".into(),
     }
@@ -51,7 +51,7 @@ fn describe_answer(answer: &Answer) -> String {
         Answer::Got { checkout, remaining } => format!("got {} {remaining}", describe_checkout(checkout)),
         Answer::Empty => "empty".into(),
         Answer::Lease(number) => format!("lease {number:?}"),
-        Answer::Attached { stream, acknowledged, last, .. } => format!("attached {stream} {acknowledged} {last:?}"),
+        Answer::Attached { feed_id, acknowledged, last, .. } => format!("attached {feed_id} {acknowledged} {last:?}"),
         Answer::Unacknowledged(count) => format!("unacknowledged {count}"),
         Answer::Resumed(taken) => format!("resumed {taken:?}"),
     }

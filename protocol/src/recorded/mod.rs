@@ -84,7 +84,7 @@ fn a_frame_and_a_hello_are_written_as_they_were() {
     let id = Some(uuid::Uuid::from_u128(14));
     let profile = Profile { name: "n".into(), address: "localhost:25672".into(), directory: id, machine_version: 15 };
     let hello = Hello {
-        purpose: Purpose::Visit,
+        purpose: Purpose::ForwardedRequest,
         from: NodeId(16),
         to: Some(NodeId(17)),
         members: Members::founders([(NodeId(18), profile.clone())]),

@@ -23,6 +23,6 @@ fn describe(notice: &Notice) -> String {
         Notice::Topology(Change::Bound(it)) => format!("bound {} {}", it.source, it.key),
         Notice::Topology(Change::Unbound(it)) => format!("unbound {} {}", it.source, it.key),
         Notice::FirstFate { queue, fate } => format!("fate {queue} {:?}", fate.words()),
-        Notice::Vacancy => "vacancy".into(),
+        Notice::LeaseFreed => "vacancy".into(),
     }
 }

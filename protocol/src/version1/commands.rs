@@ -2,12 +2,14 @@
 
 use crate::archive::Decode;
 use crate::command::{
-    self, Account, Attachment, Binding, CopyDefinition, ExchangeDefinition, Grant, HostSettings, Limit, Members,
-    ParameterKey, PasswordHash, Policy, PolicyKind, Prefetch, Profile, QueueDefinition, Seats, Serial, Setting,
+    Account, Attachment, Binding, Configuration, CopyDefinition, ExchangeDefinition, Grant, HostSettings, Limit,
+    Members, ParameterKey, PasswordHash, Policy, PolicyKind, Prefetch, Profile, QueueDefinition, Serial, Setting,
     Settlement, Subscription, TopicGrant, Withdrawal,
 };
+use crate::ids::FeedId;
 use crate::{
     ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, GroupId, Incarnation, Name, NodeId, QueueId, Unreadable,
+    command,
 };
 use rkyv::{Archive, Deserialize, Serialize};
 use uuid::Uuid;
@@ -24,7 +26,7 @@ enum GroupCommand {
     Report { checkpoint: u64, digest: Digest },
     Adopt { checkpoint: u64, digest: Digest },
     Tick,
-    Seat(Box<Seats>),
+    Reconfigure(Box<Configuration>),
     Upgrade(u32),
 }
 
@@ -34,7 +36,7 @@ impl From<GroupCommand> for command::GroupCommand {
         match command {
             Register { replaces, alone } => Self::Register { replaces, alone, allowance: u32::MAX },
             NodeLost { node, incarnation } => Self::NodeLost { node, incarnation },
-            Seat(seats) => Self::Seat(seats),
+            Reconfigure(configuration) => Self::Reconfigure(configuration),
             // The digests of version 1 were of the machine's layout in memory, so none can be compared any more.
             // No release proposed an upgrade in version 1. Like any entry, these still bring the time.
             Checkpoint | Report { .. } | Adopt { .. } | Upgrade(_) | Tick => Self::Tick,
@@ -73,7 +75,7 @@ macro_rules! converted {
 converted! {
     enum Command {
         Group(GroupCommand),
-        Registry(Box<RegistryCommand>),
+        Metadata(Box<MetadataCommand>),
         Host(HostCommand),
         Channel(ChannelCommand),
     }
@@ -115,24 +117,24 @@ converted! {
         Close,
         Nack,
         Refuse { fault: Fault, publishing: bool },
-        Link(Box<LinkCommand>),
+        Feed(Box<FeedCommand>),
         Withdraw(Box<Withdrawal>),
         Allow { consumer: ConsumerId, through: u64 },
         Drain(ConsumerId),
     }
 
-    enum LinkCommand {
+    enum FeedCommand {
         Attach(Attachment),
         Acknowledge(u64),
         Flow(bool),
         Count,
         Release,
-        Resume { stream: Epoch, acknowledged: u64 },
-        ResumeCopy { stream: Epoch, acknowledged: u64, copy: CopyDefinition },
+        Resume { feed_id: FeedId, acknowledged: u64 },
+        ResumeCopy { feed_id: FeedId, acknowledged: u64, copy: CopyDefinition },
         Remove(Vec<Serial>),
     }
 
-    enum RegistryCommand {
+    enum MetadataCommand {
         Found { cluster: Uuid, user: Name, password: PasswordHash, founders: Members },
         VirtualHost { name: Name, settings: Option<HostSettings> },
         User { name: Name, account: Option<Account> },
@@ -142,10 +144,10 @@ converted! {
         Parameter { key: ParameterKey, setting: Option<Setting> },
         ClusterName(Option<String>),
         Withdraw { key: ParameterKey, revision: u64 },
-        Layout(LayoutCommand),
+        Placements(PlacementCommand),
     }
 
-    enum LayoutCommand {
+    enum PlacementCommand {
         Admit { node: NodeId, profile: Profile, replaces: Option<NodeId> },
         Describe { node: NodeId, profile: Profile },
         Absence { node: NodeId, is_absent: bool },

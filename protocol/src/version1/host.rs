@@ -1,11 +1,10 @@
 //! A virtual host in a checkpoint of version 1. Its indexes are read only because they lie between the other fields.
 
 use super::queue::{Bound, Item, Queue, Timetable};
-use crate::amqp091::Table;
-use crate::checkpoint::{self, ChannelRecord, Counters, HostRecord, Progress, chunks};
+use crate::checkpoint::{ChannelRecord, Counters, HostRecord, Progress, chunks};
 use crate::command::{ExchangeDefinition, Policy, PolicyKind};
-use crate::message::{Death, MessageRef};
-use crate::{ChannelKey, ConnectionId, ConsumerId, Epoch, LogTime, Name, NodeId, QueueId};
+use crate::message::{Death, MessageRef, Table};
+use crate::{ChannelKey, ConnectionId, ConsumerId, Epoch, LogTime, Name, NodeId, QueueId, checkpoint};
 use rkyv::{Archive, Deserialize};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -19,7 +18,7 @@ pub(super) struct VirtualHost {
     exclusive_queues: BTreeSet<((NodeId, ConnectionId), QueueId)>,
     channels: BTreeMap<ChannelKey, Arc<Channel>>,
     dead_letters: DeadLetters,
-    postponed: BTreeMap<Name, Timetable<(LogTime, MessageRef)>>,
+    delayed: BTreeMap<Name, Timetable<(LogTime, MessageRef)>>,
     stale_settlements: u64,
     unroutable: u64,
     deleted_counters: Counters,
@@ -27,11 +26,11 @@ pub(super) struct VirtualHost {
     reply_addresses: BTreeSet<Name>,
     deadlines: BTreeSet<(LogTime, QueueId)>,
     leases: Leases,
-    streams: BTreeMap<Epoch, Progress>,
+    feed_ids: BTreeMap<Epoch, Progress>,
     copies: BTreeMap<(Name, Name), QueueId>,
     topology_version: u64,
-    stirred: Vec<QueueId>,
-    ungated: Vec<ChannelKey>,
+    dirty: Vec<QueueId>,
+    with_room: Vec<ChannelKey>,
 }
 
 #[derive(Archive, Deserialize)]
@@ -96,10 +95,10 @@ struct Channel {
     consumers: BTreeMap<ConsumerId, QueueId>,
     shared_prefetch: u16,
     prefetched: u64,
-    gated: VecDeque<ConsumerId>,
+    awaiting_room: VecDeque<ConsumerId>,
     reply_address: Option<Name>,
     leases: Vec<Name>,
-    link_end: Option<LinkEnd>,
+    feed_end: Option<FeedEnd>,
 }
 
 #[derive(Archive, Deserialize)]
@@ -124,7 +123,7 @@ struct Ledger {
 }
 
 #[derive(Archive, Deserialize)]
-enum LinkEnd {
+enum FeedEnd {
     Reads(QueueId, Name),
     Writes(Epoch),
     Copies(QueueId),
@@ -148,7 +147,7 @@ impl VirtualHost {
         out(HostRecord::Totals {
             last_queue: self.last_queue,
             topology_version: self.topology_version,
-            last_ticket_moved: self.dead_letters.last_moved,
+            last_letter_id_moved: self.dead_letters.last_moved,
             last_lease: self.leases.last_epoch,
             stale_settlements: self.stale_settlements,
             unroutable: self.unroutable,
@@ -163,7 +162,7 @@ impl VirtualHost {
         }
         self.queues.into_iter().for_each(|(id, queue)| queue.convert(id, out));
         self.exchanges.iter().for_each(|(name, exchange)| exchange.convert_bindings(name, out));
-        for (exchange, waiting) in self.postponed {
+        for (exchange, waiting) in self.delayed {
             chunks(waiting.items())
                 .for_each(|messages| out(HostRecord::Delayed { exchange: exchange.clone(), messages }));
         }
@@ -174,8 +173,8 @@ impl VirtualHost {
             channel.convert(&mut |record| out(HostRecord::OfChannel { key, record }));
         }
         self.reply_addresses.into_iter().map(HostRecord::ReplyAddress).for_each(&mut *out);
-        self.streams.into_iter().for_each(|(stream, progress)| out(HostRecord::LinkProgress { stream, progress }));
-        out(HostRecord::Pending { queues: self.stirred, channels: self.ungated });
+        self.feed_ids.into_iter().for_each(|(feed_id, progress)| out(HostRecord::FeedProgress { feed_id, progress }));
+        out(HostRecord::Pending { queues: self.dirty, channels: self.with_room });
     }
 }
 
@@ -206,7 +205,12 @@ impl Target {
 impl Channel {
     fn convert(&self, out: &mut dyn FnMut(ChannelRecord)) {
         let &Self { failed, shared_prefetch, prefetched, .. } = self;
-        out(ChannelRecord::Open { failed, shared_prefetch, prefetched, gated: self.gated.clone().into() });
+        out(ChannelRecord::Open {
+            failed,
+            shared_prefetch,
+            prefetched,
+            awaiting_room: self.awaiting_room.clone().into(),
+        });
         self.epochs.iter().for_each(|(&queue, &epoch)| out(ChannelRecord::Epoch { queue, epoch }));
         for (&epoch, Pair { queue, held }) in &self.pairs {
             out(ChannelRecord::Pair { epoch, queue: *queue, last_number: held.last_number });
@@ -218,10 +222,10 @@ impl Channel {
         }
         self.reply_address.iter().cloned().map(ChannelRecord::ReplyAddress).for_each(&mut *out);
         self.leases.iter().cloned().map(ChannelRecord::Lease).for_each(&mut *out);
-        match &self.link_end {
-            Some(LinkEnd::Reads(queue, feed)) => out(ChannelRecord::ReadsFeed { queue: *queue, feed: feed.clone() }),
-            Some(LinkEnd::Writes(stream)) => out(ChannelRecord::WritesStream(*stream)),
-            Some(LinkEnd::Copies(queue)) => out(ChannelRecord::WritesCopy(*queue)),
+        match &self.feed_end {
+            Some(FeedEnd::Reads(queue, feed)) => out(ChannelRecord::ReadsFeed { queue: *queue, feed: feed.clone() }),
+            Some(FeedEnd::Writes(feed_id)) => out(ChannelRecord::WritesFeed(*feed_id)),
+            Some(FeedEnd::Copies(queue)) => out(ChannelRecord::WritesCopy(*queue)),
             None => {}
         }
     }

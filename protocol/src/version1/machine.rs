@@ -2,8 +2,8 @@
 
 use super::host::VirtualHost;
 use crate::archive::Decode;
-use crate::checkpoint::{Placement, Record, RegistryRecord};
-use crate::command::{Account, Grant, HostSettings, Limit, Members, ParameterKey, Seats, Setting, TopicGrant};
+use crate::checkpoint::{MetadataRecord, Placement, Record};
+use crate::command::{Account, Configuration, Grant, HostSettings, Limit, Members, ParameterKey, Setting, TopicGrant};
 use crate::{GroupId, Incarnation, LogTime, Name, NodeId, Position, Unreadable};
 use rkyv::{Archive, Deserialize};
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ struct Machine {
     version: u32,
     position: Position,
     time: LogTime,
-    seats: Seats,
+    configuration: Configuration,
     proposers: BTreeMap<NodeId, Proposer>,
     state: State,
 }
@@ -29,12 +29,12 @@ struct Proposer {
 #[derive(Archive, Deserialize)]
 #[expect(clippy::large_enum_variant, reason = "a box would change the format")]
 enum State {
-    Registry(Registry),
+    Metadata(Metadata),
     Host(Box<VirtualHost>),
 }
 
 #[derive(Archive, Deserialize)]
-struct Registry {
+struct Metadata {
     cluster: Option<Uuid>,
     cluster_name: Option<String>,
     first_name: String,
@@ -42,7 +42,7 @@ struct Registry {
     virtual_hosts: BTreeMap<Name, HostEntry>,
     limits: BTreeMap<Limit, u64>,
     parameters: BTreeMap<ParameterKey, (Setting, u64)>,
-    layout: Layout,
+    placements: Placements,
     last_revision: u64,
     last_group: GroupId,
 }
@@ -61,50 +61,50 @@ struct HostEntry {
 }
 
 #[derive(Archive, Deserialize)]
-struct Layout {
+struct Placements {
     members: Members,
     placements: BTreeMap<GroupId, Placement>,
 }
 
 /// Gives records that restore the same state. They need not be those that the state would then be saved as.
 pub(crate) fn read_checkpoint(bytes: Vec<u8>, mut out: impl FnMut(Record)) -> Result<(), Unreadable> {
-    let Machine { version, position, time, seats, proposers, state } = Machine::decode(&bytes)?;
+    let Machine { version, position, time, configuration, proposers, state } = Machine::decode(&bytes)?;
     drop(bytes);
-    out(Record::Group { is_registry: matches!(state, State::Registry(_)), version, position, time, seats });
+    out(Record::Group { is_metadata: matches!(state, State::Metadata(_)), version, position, time, configuration });
     for (node, Proposer { incarnation, applied }) in proposers {
         out(Record::Proposer { node, incarnation, applied, allowance: u32::MAX, deferred: [].into() });
     }
     match state {
-        State::Registry(registry) => registry.convert(&mut |record| out(Record::Registry(record))),
+        State::Metadata(metadata) => metadata.convert(&mut |record| out(Record::Metadata(record))),
         State::Host(host) => host.convert(&mut |record| out(Record::Host(record))),
     }
     Ok(())
 }
 
-impl Registry {
-    fn convert(self, out: &mut dyn FnMut(RegistryRecord)) {
+impl Metadata {
+    fn convert(self, out: &mut dyn FnMut(MetadataRecord)) {
         let Self { cluster: id, cluster_name: name, first_name, last_revision, last_group, .. } = self;
-        out(RegistryRecord::Cluster { id, name, first_name, last_revision, last_group });
-        out(RegistryRecord::Members(self.layout.members));
-        for (group, placement) in self.layout.placements {
-            out(RegistryRecord::Placement { group, placement });
+        out(MetadataRecord::Cluster { id, name, first_name, last_revision, last_group });
+        out(MetadataRecord::Members(self.placements.members));
+        for (group, placement) in self.placements.placements {
+            out(MetadataRecord::Placement { group, placement });
         }
         for (name, HostEntry { group, settings }) in self.virtual_hosts {
-            out(RegistryRecord::VirtualHost { name, group, settings });
+            out(MetadataRecord::VirtualHost { name, group, settings });
         }
         for (name, user) in self.users {
-            out(RegistryRecord::User { name: name.clone(), account: user.account.clone() });
+            out(MetadataRecord::User { name: name.clone(), account: user.account.clone() });
             for (virtual_host, grant) in user.grants.clone() {
-                out(RegistryRecord::Grant { user: name.clone(), virtual_host, grant });
+                out(MetadataRecord::Grant { user: name.clone(), virtual_host, grant });
             }
             for ((virtual_host, exchange), grant) in user.topic_grants.clone() {
                 let grant = Arc::unwrap_or_clone(grant);
-                out(RegistryRecord::TopicGrant { user: name.clone(), virtual_host, exchange, grant });
+                out(MetadataRecord::TopicGrant { user: name.clone(), virtual_host, exchange, grant });
             }
         }
-        self.limits.into_iter().for_each(|(limit, value)| out(RegistryRecord::Limit { limit, value }));
+        self.limits.into_iter().for_each(|(limit, value)| out(MetadataRecord::Limit { limit, value }));
         for (key, (setting, revision)) in self.parameters {
-            out(RegistryRecord::Parameter { key, setting, revision });
+            out(MetadataRecord::Parameter { key, setting, revision });
         }
     }
 }

@@ -1,13 +1,13 @@
 //! A queue in a checkpoint of version 1. Its indexes and settings are read only because they lie between the other fields.
 
-use crate::amqp091::Table;
 use crate::checkpoint::{
-    self, Arrival, Consumer, ConsumerRecord, Counters, DeduplicationRecord, FeedRecord, GroupRecord, HostRecord,
-    Progress, QueueRecord, Reader, ReadyRecord, chunks,
+    Arrival, Consumer, ConsumerRecord, Counters, DeduplicationRecord, FeedRecord, GroupRecord, HostRecord, Progress,
+    QueueRecord, Reader, ReadyRecord, chunks,
 };
 use crate::command::{QueueDefinition, Serial};
-use crate::message::{GroupKey, MessageRef, Reason};
-use crate::{ChannelKey, ConnectionId, ConsumerId, Epoch, LogTime, Name, NodeId, QueueId};
+use crate::ids::FeedId;
+use crate::message::{GroupKey, MessageRef, Reason, Table};
+use crate::{ChannelKey, ConnectionId, ConsumerId, LogTime, Name, NodeId, QueueId, checkpoint};
 use rkyv::{Archive, Deserialize};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub(super) struct Queue {
     settings: Settings,
     owner: Option<(NodeId, ConnectionId)>,
     ready: Ready,
-    sidings: Option<Box<Sidings>>,
+    held_back: Option<Box<HeldBack>>,
     unacked: u64,
     undelivered: Undelivered,
     consumers: Consumers,
@@ -31,11 +31,11 @@ pub(super) struct Queue {
     is_draining: bool,
     next_timeout: LogTime,
     deadline: Option<LogTime>,
-    is_stirred: bool,
+    is_dirty: bool,
     doubted_through: u64,
     counters: Counters,
     feeds: BTreeMap<Name, Feed>,
-    standby: Option<Box<Standby>>,
+    mirror_copy: Option<Box<MirrorCopy>>,
 }
 
 #[derive(Archive, Deserialize)]
@@ -67,7 +67,7 @@ enum Priorities {
 
 #[derive(Archive, Deserialize)]
 struct Ready {
-    lanes: BTreeMap<u8, Lane>,
+    levels: BTreeMap<u8, Level>,
     last_place: u64,
     streak: u8,
     len: u64,
@@ -79,7 +79,7 @@ pub(super) struct Item {
     message: MessageRef,
     body_len: u32,
     expires: LogTime,
-    lane: u8,
+    level: u8,
     place: u64,
     returns: u32,
     is_released: bool,
@@ -87,7 +87,7 @@ pub(super) struct Item {
 }
 
 #[derive(Archive, Deserialize)]
-struct Lane {
+struct Level {
     returned: BTreeMap<u64, Item>,
     fresh: VecDeque<Arc<Chunk>>,
 }
@@ -101,7 +101,7 @@ struct Chunk {
 }
 
 #[derive(Archive, Deserialize)]
-struct Sidings {
+struct HeldBack {
     delayed: Timetable<Arrival>,
     retrying: Timetable<(LogTime, Item)>,
     delayed_bytes: u64,
@@ -111,30 +111,30 @@ struct Sidings {
 
 #[derive(Archive, Deserialize)]
 pub(super) struct Timetable<T> {
-    recent: Roster<T>,
-    sealed: Vec<Roster<T>>,
+    recent: SortedSet<T>,
+    sealed: Vec<SortedSet<T>>,
     len: u64,
 }
 
 #[derive(Archive, Deserialize)]
-struct Roster<T> {
+struct SortedSet<T> {
     chunks: VecDeque<Arc<VecDeque<T>>>,
     len: u64,
 }
 
 #[derive(Archive, Deserialize)]
 struct Groups {
-    in_play: Roster<GroupKey>,
-    behind: Roster<Item>,
-    by_age: Roster<(u64, Option<GroupKey>)>,
+    in_play: SortedSet<GroupKey>,
+    behind: SortedSet<Item>,
+    by_age: SortedSet<(u64, Option<GroupKey>)>,
     last_place: u64,
     bytes: u64,
 }
 
 #[derive(Archive, Deserialize)]
 struct SeenIds {
-    by_id: Roster<([u64; 2], LogTime)>,
-    by_age: Roster<(LogTime, [u64; 2])>,
+    by_id: SortedSet<([u64; 2], LogTime)>,
+    by_age: SortedSet<(LogTime, [u64; 2])>,
     duplicates: u64,
     evicted: u64,
 }
@@ -152,21 +152,21 @@ struct Undelivered {
 struct Consumers {
     all: BTreeMap<(ChannelKey, ConsumerId), Consumer>,
     line: BTreeMap<(i64, u64), (ChannelKey, ConsumerId)>,
-    last_ticket: u64,
+    last_turn_number: u64,
     is_exclusive: bool,
     single: Option<Single>,
 }
 
 #[derive(Archive, Deserialize)]
 struct Single {
-    heeds_priority: bool,
+    uses_priority: bool,
     active: Option<(ChannelKey, ConsumerId)>,
-    heir: Option<(ChannelKey, ConsumerId)>,
+    successor: Option<(ChannelKey, ConsumerId)>,
 }
 
 #[derive(Archive, Deserialize)]
 struct Feed {
-    stream: Epoch,
+    feed_id: FeedId,
     reader: Option<Reader>,
     absent_since: LogTime,
     acknowledged: u64,
@@ -185,21 +185,21 @@ enum Entry {
 
 #[derive(Archive, Deserialize)]
 struct Watch {
-    unsent: Roster<MessageRef>,
-    removed: Roster<MessageRef>,
+    unsent: SortedSet<MessageRef>,
+    removed: SortedSet<MessageRef>,
 }
 
 #[derive(Archive, Deserialize)]
-struct Standby {
-    stream: Epoch,
+struct MirrorCopy {
+    feed_id: FeedId,
     progress: Progress,
     owner: (Name, Name),
     origin: Name,
-    messages: Roster<(Serial, Arrival)>,
+    messages: SortedSet<(Serial, Arrival)>,
     bytes: u64,
 }
 
-impl<T: Clone> Roster<T> {
+impl<T: Clone> SortedSet<T> {
     fn items(&self) -> impl Iterator<Item = T> {
         self.chunks.iter().flat_map(|chunk| chunk.iter().cloned())
     }
@@ -207,14 +207,14 @@ impl<T: Clone> Roster<T> {
 
 impl<T: Clone> Timetable<T> {
     pub fn items(&self) -> impl Iterator<Item = T> {
-        self.sealed.iter().chain([&self.recent]).flat_map(Roster::items)
+        self.sealed.iter().chain([&self.recent]).flat_map(SortedSet::items)
     }
 }
 
 impl Item {
     pub fn convert(self) -> checkpoint::Item {
-        let Self { message, body_len, expires, lane, place, returns, is_released, group } = self;
-        checkpoint::Item { message, body_len, expires, lane, place, returns, excused: 0, is_released, group }
+        let Self { message, body_len, expires, level, place, returns, is_released, group } = self;
+        checkpoint::Item { message, body_len, expires, level, place, returns, excused: 0, is_released, group }
     }
 }
 
@@ -229,7 +229,7 @@ impl Queue {
         out(QueueRecord::Channels(self.channels.iter().copied().collect()));
         self.consumers.convert(&mut |record| out(QueueRecord::Consumers(record)));
         self.ready.convert(&mut |record| out(QueueRecord::Ready(record)));
-        self.sidings.iter().for_each(|sidings| sidings.convert(out));
+        self.held_back.iter().for_each(|held_back| held_back.convert(out));
         let Undelivered { messages, retried, next_try, interval, .. } = &self.undelivered;
         out(QueueRecord::Undelivered(messages.clone().into()));
         out(QueueRecord::UndeliveredRetried(retried.clone().into()));
@@ -237,9 +237,9 @@ impl Queue {
         for (name, feed) in &self.feeds {
             feed.convert(&mut |record| out(QueueRecord::Feed { name: name.clone(), record }));
         }
-        if let Some(Standby { stream, progress, owner, origin, messages, .. }) = self.standby.as_deref() {
+        if let Some(MirrorCopy { feed_id, progress, owner, origin, messages, .. }) = self.mirror_copy.as_deref() {
             out(QueueRecord::Copy {
-                stream: *stream,
+                feed_id: *feed_id,
                 progress: *progress,
                 owner: owner.clone(),
                 origin: origin.clone(),
@@ -251,26 +251,28 @@ impl Queue {
 
 impl Consumers {
     fn convert(&self, out: &mut dyn FnMut(ConsumerRecord)) {
-        out(ConsumerRecord::Turns { last_ticket: self.last_ticket, is_exclusive: self.is_exclusive });
+        out(ConsumerRecord::Turns { last_turn_number: self.last_turn_number, is_exclusive: self.is_exclusive });
         self.all.iter().for_each(|(&(channel, id), &consumer)| out(ConsumerRecord::Consumer { channel, id, consumer }));
-        self.single.iter().for_each(|&Single { active, heir, .. }| out(ConsumerRecord::Single { active, heir }));
+        self.single
+            .iter()
+            .for_each(|&Single { active, successor, .. }| out(ConsumerRecord::Single { active, successor }));
     }
 }
 
 impl Ready {
     fn convert(&self, out: &mut dyn FnMut(ReadyRecord)) {
         out(ReadyRecord::Order { last_place: self.last_place, streak: self.streak });
-        for (&lane, Lane { returned, fresh }) in &self.lanes {
+        for (&level, Level { returned, fresh }) in &self.levels {
             chunks(returned.values().map(|item| item.convert())).map(ReadyRecord::Returned).for_each(&mut *out);
             // Each chunk stays one, since a withdrawal in an entry of version 1 depends on where they begin.
             for Chunk { messages, body_lens, expiries, groups } in fresh.iter().map(|chunk| Chunk::clone(chunk)) {
-                out(ReadyRecord::Fresh { lane, messages, body_lens, expiries, groups });
+                out(ReadyRecord::Fresh { level, messages, body_lens, expiries, groups });
             }
         }
     }
 }
 
-impl Sidings {
+impl HeldBack {
     fn convert(&self, out: &mut dyn FnMut(QueueRecord)) {
         let Self { delayed, retrying, groups, ids, .. } = self;
         chunks(delayed.items()).map(QueueRecord::Delayed).for_each(&mut *out);
@@ -294,8 +296,8 @@ impl Sidings {
 
 impl Feed {
     fn convert(&self, out: &mut dyn FnMut(FeedRecord)) {
-        let &Self { stream, reader, absent_since, acknowledged, quota, .. } = self;
-        out(FeedRecord::Open { stream, reader, absent_since, acknowledged, quota, is_watching: self.watch.is_some() });
+        let &Self { feed_id, reader, absent_since, acknowledged, quota, .. } = self;
+        out(FeedRecord::Open { feed_id, reader, absent_since, acknowledged, quota, is_watching: self.watch.is_some() });
         for entry in &self.outbox {
             out(match entry {
                 Entry::Taken(item) => FeedRecord::Taken(item.convert()),

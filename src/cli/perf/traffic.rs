@@ -1,12 +1,15 @@
 //! The producers and the consumers.
 
-use super::{PerfOptions, tally::Tally};
+use super::PerfOptions;
+use super::tally::Tally;
 use crate::cli::Complaint;
 use crate::client::{Client, Heard};
-use lockstep_protocol::amqp091::{ContentHeader, Method, Properties, Property};
+use lockstep_protocol::message::{Properties, Property};
+use lockstep_protocol::wire::amqp091::{ContentHeader, Method};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 

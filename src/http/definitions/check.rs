@@ -5,8 +5,8 @@ use super::{Fields, Scope};
 use crate::http::{Reply, virtual_hosts};
 use lockstep_actors::Extensions;
 use lockstep_protocol::Name;
-use lockstep_protocol::log::{Account, RegistryCommand};
-use lockstep_protocol::machine::Registry;
+use lockstep_protocol::log::{Account, MetadataCommand};
+use lockstep_protocol::machine::Metadata;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Gives what an import would not honour, and the users and virtual hosts that the cluster has to have already.
@@ -15,18 +15,18 @@ pub(crate) fn check(file: Fields, extensions: Extensions) -> Reply<Vec<String>> 
         let items = sections.iter().filter_map(|section| file.get(section)?.as_array()).flatten();
         items.filter_map(|item| item[key].as_str()).map(Name::from_text).collect()
     };
-    let (mut registry, mut lines) = (Registry::default(), Vec::new());
+    let (mut metadata, mut lines) = (Metadata::default(), Vec::new());
     let of_hosts = ["permissions", "topic_permissions", "parameters", "policies", "exchanges", "queues", "bindings"];
     for name in &names(&of_hosts, "vhost") - &names(&["vhosts"], "name") {
         lines.extend(
             (*name != *b"/").then(|| format!("vhost '{name}' is not in the file, so the cluster has to have it")),
         );
-        registry.change(virtual_hosts::parse(&Fields::default(), &registry, name)?.0);
+        metadata.change(virtual_hosts::parse(&Fields::default(), &metadata, name)?.0);
     }
     for name in &names(&of_hosts[..2], "user") - &names(&["users"], "name") {
         lines.push(format!("user '{name}' is not in the file, so the cluster has to have it"));
-        registry.change(RegistryCommand::User { name, account: Some(Account::default()) });
+        metadata.change(MetadataCommand::User { name, account: Some(Account::default()) });
     }
-    lines.extend(Plan::of(file, Scope::default(), registry, BTreeMap::new(), extensions)?.not_honoured);
+    lines.extend(Plan::of(file, Scope::default(), metadata, BTreeMap::new(), extensions)?.not_honoured);
     Ok(lines)
 }

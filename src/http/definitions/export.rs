@@ -5,12 +5,12 @@ use crate::http::overview::RABBITMQ_VERSION;
 use crate::http::{bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts};
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{Destination, Holder, ParameterKey, PolicyKind};
-use lockstep_protocol::machine::{Registry, VirtualHost};
+use lockstep_protocol::machine::{Metadata, VirtualHost};
 use serde_json::{Value, json};
 
 /// The file of a single virtual host does not name it, so that it can be imported into another.
 pub(in crate::http) fn export<'a>(
-    registry: &Registry,
+    metadata: &Metadata,
     states: impl Iterator<Item = (&'a Name, &'a VirtualHost)>,
     is_whole: bool,
 ) -> Value {
@@ -23,7 +23,7 @@ pub(in crate::http) fn export<'a>(
         "parameters": [], "policies": [], "queues": [], "exchanges": [], "bindings": [],
     });
     for (name, state) in states {
-        for (section, rows) in sections(registry, name, state) {
+        for (section, rows) in sections(metadata, name, state) {
             let placed = rows.into_iter().map(|mut row| {
                 row["vhost"] = name.to_text().into();
                 row.as_object_mut().filter(|_| !is_whole).map(|row| row.remove("vhost"));
@@ -35,21 +35,21 @@ pub(in crate::http) fn export<'a>(
     if !is_whole {
         return file;
     }
-    let mut globals = parameters::declared(registry, |key| matches!(key, ParameterKey::Global(_)));
-    globals.extend(registry.cluster_name.iter().map(|name| json!({ "name": parameters::CLUSTER_NAME, "value": name })));
-    let hosts = registry.virtual_hosts.iter().map(|(name, host)| virtual_hosts::declared(name, &host.settings));
+    let mut globals = parameters::declared(metadata, |key| matches!(key, ParameterKey::Global(_)));
+    globals.extend(metadata.cluster_name.iter().map(|name| json!({ "name": parameters::CLUSTER_NAME, "value": name })));
+    let hosts = metadata.virtual_hosts.iter().map(|(name, host)| virtual_hosts::declared(name, &host.settings));
     let of_cluster = json!({
-        "users": Value::from_iter(registry.users.iter().map(|(name, user)| users::declared(registry, name, user))),
+        "users": Value::from_iter(metadata.users.iter().map(|(name, user)| users::declared(metadata, name, user))),
         "vhosts": Value::from_iter(hosts),
-        "permissions": Value::from_iter(permissions::all(registry)),
-        "topic_permissions": Value::from_iter(permissions::all_topics(registry)),
+        "permissions": Value::from_iter(permissions::all(metadata)),
+        "topic_permissions": Value::from_iter(permissions::all_topics(metadata)),
         "global_parameters": globals,
     });
     joined(file, of_cluster)
 }
 
 /// Without what belongs to a connection, and what every virtual host has.
-fn sections(registry: &Registry, name: &Name, state: &VirtualHost) -> [(&'static str, Vec<Value>); 5] {
+fn sections(metadata: &Metadata, name: &Name, state: &VirtualHost) -> [(&'static str, Vec<Value>); 5] {
     let shared = |queue: &Name| state.queue_info(queue).map(|info| info.definition).filter(|it| !it.exclusive);
     let queues = state.queue_names().filter_map(|name| {
         let definition = shared(name)?;
@@ -63,12 +63,12 @@ fn sections(registry: &Registry, name: &Name, state: &VirtualHost) -> [(&'static
         .filter(|it| !matches!(&it.destination, Destination::Queue(queue) if shared(queue).is_none()));
 
     let is_own = |key: &ParameterKey| matches!(key, ParameterKey::OfHost { virtual_host, .. } if virtual_host == name);
-    let mut parameters = parameters::declared(registry, is_own);
+    let mut parameters = parameters::declared(metadata, is_own);
     for mut policy in policies::declared(state, PolicyKind::Operator) {
         let name = policy.as_object_mut().and_then(|policy| policy.remove("name"));
         parameters.push(json!({ "component": parameters::OPERATOR_POLICY, "name": name, "value": policy }));
     }
-    let value = limits::declared(registry, Holder::VirtualHost(name.clone()));
+    let value = limits::declared(metadata, Holder::VirtualHost(name.clone()));
     parameters.extend(
         Some(json!({ "component": parameters::HOST_LIMITS, "name": "limits", "value": value })).filter(limits::has_any),
     );

@@ -6,8 +6,8 @@ use crate::http::call::aside;
 use crate::http::patience::committed;
 use crate::http::{Api, Problem, Reply};
 use lockstep_protocol::GroupId;
-use lockstep_protocol::log::RegistryCommand;
-use lockstep_protocol::machine::{Registry, Subject};
+use lockstep_protocol::log::MetadataCommand;
+use lockstep_protocol::machine::{Metadata, Subject};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -23,31 +23,31 @@ impl Api {
     }
 
     pub(in crate::http) async fn plan(&self, file: Fields, scope: Scope) -> Reply<Plan> {
-        committed(self.operator.barrier(GroupId::REGISTRY)).await?;
-        let (registry, mut states) = (Registry::clone(&*self.operator.registry().await), BTreeMap::new());
+        committed(self.operator.barrier(GroupId::METADATA)).await?;
+        let (metadata, mut states) = (Metadata::clone(&*self.operator.metadata().await), BTreeMap::new());
         for (name, host) in
-            registry.virtual_hosts.iter().filter(|(name, _)| scope.only.as_ref().is_none_or(|it| it == *name))
+            metadata.virtual_hosts.iter().filter(|(name, _)| scope.only.as_ref().is_none_or(|it| it == *name))
         {
             states.insert(name.clone(), self.state(host.group, Subject::Everything).await?);
         }
         let extensions = self.operator.extensions();
-        aside(move || Plan::of(file, scope, registry, states, extensions)).await
+        aside(move || Plan::of(file, scope, metadata, states, extensions)).await
     }
 
     pub(in crate::http) async fn carry_out(&self, plan: Plan) -> Reply<Vec<String>> {
         let Plan { users, commands, definitions, not_honoured, .. } = plan;
         let changes = async {
-            let (before, mut all) = (self.operator.registry().await, Vec::new());
+            let (before, mut all) = (self.operator.metadata().await, Vec::new());
             for (name, wanted) in users {
                 let account = Some(wanted.account(&self.operator, before.users.get(&name).map(|user| &**user)).await);
-                all.push(RegistryCommand::User { name, account });
+                all.push(MetadataCommand::User { name, account });
             }
             all.extend(commands);
             self.operator.register(&all).await;
-            let registry = self.operator.registry().await;
+            let metadata = self.operator.metadata().await;
             for (name, definitions) in definitions {
                 let deleted = || Problem::invalid(format!("vhost '{name}' was deleted during the import"));
-                self.operator.define(registry.group_of(&name).ok_or_else(deleted)?, &definitions).await;
+                self.operator.define(metadata.group_of(&name).ok_or_else(deleted)?, &definitions).await;
             }
             Reply::Ok(())
         };

@@ -29,7 +29,7 @@ pub(super) async fn get(call: Call) -> Reply {
         states.push((host.clone(), call.api.state(host.group, Subject::Everything).await?));
     }
     let write = move || {
-        let file = export(&call.registry, states.iter().map(|(host, state)| (&host.name, state)), is_whole);
+        let file = export(&call.metadata, states.iter().map(|(host, state)| (&host.name, state)), is_whole);
         joined(file, json!({ "original_cluster_name": call.api.operator.cluster_name() })).to_string()
     };
     Ok(([(header::CONTENT_TYPE, "application/json")], aside(write).await).into_response())
@@ -47,7 +47,7 @@ pub(super) async fn post(call: Call, request: Request) -> Reply {
     let body = boundary.map_or(Ok(None), |boundary| uploaded(&body, &boundary).map(Some))?.unwrap_or(body);
     let (file, scope) = (
         aside(|| Fields::parse(body)).await?,
-        Scope { only, by: Some(call.caller.visitor.user.clone()), is_restore: false },
+        Scope { only, by: Some(call.caller.authenticated.user.clone()), is_restore: false },
     );
     call.confirm_rank().await?;
     // It goes on if the client hangs up, so that it is not left half done.

@@ -7,8 +7,8 @@ use crate::http::{
 use crate::links::UPSTREAM_SET;
 use crate::plugin::Objection;
 use lockstep_actors::{Extensions, GUEST, is_hash_of};
-use lockstep_protocol::log::{Account, Definition, Destination, Holder, ParameterKey, PolicyKind, RegistryCommand};
-use lockstep_protocol::machine::{Registry, VirtualHost};
+use lockstep_protocol::log::{Account, Definition, Destination, Holder, MetadataCommand, ParameterKey, PolicyKind};
+use lockstep_protocol::machine::{Metadata, VirtualHost};
 use lockstep_protocol::{LogTime, Name};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
@@ -50,7 +50,7 @@ const OF_THE_HOST: [&str; 2] = ["metadata", "limits"];
 
 pub(in crate::http) struct Plan {
     pub(super) users: Vec<(Name, users::Wanted)>,
-    pub(super) commands: Vec<RegistryCommand>,
+    pub(super) commands: Vec<MetadataCommand>,
     pub(super) definitions: BTreeMap<Name, Vec<Definition>>,
     pub(super) not_honoured: Vec<String>,
     /// The queues of the file that hold messages already, with their virtual hosts.
@@ -59,7 +59,7 @@ pub(in crate::http) struct Plan {
     pub paused: Vec<String>,
     scope: Scope,
     /// As they will be.
-    registry: Registry,
+    metadata: Metadata,
     states: BTreeMap<Name, VirtualHost>,
     extensions: Extensions,
     /// The author of the parameters that name none.
@@ -73,7 +73,7 @@ impl Plan {
     pub fn of(
         Fields(mut file): Fields,
         mut scope: Scope,
-        registry: Registry,
+        metadata: Metadata,
         states: BTreeMap<Name, VirtualHost>,
         extensions: Extensions,
     ) -> Reply<Self> {
@@ -97,7 +97,7 @@ impl Plan {
             is_of_first_release: says("product_name", "Lockstep") && says("product_version", "0.1.0"),
             absent_guest: None,
             scope,
-            registry,
+            metadata,
             states,
             extensions,
             importer,
@@ -136,19 +136,19 @@ impl Plan {
         if *name == *GUEST.as_bytes() && wanted.has_password(GUEST) && !self.has_well_known_guest() {
             self.not_honoured.push(format!("user '{name}': left out, since everybody knows its password"));
             self.absent_guest =
-                Some(item.tags()?.unwrap_or_default()).filter(|_| !self.registry.users.contains_key(&name));
+                Some(item.tags()?.unwrap_or_default()).filter(|_| !self.metadata.users.contains_key(&name));
             return Ok(());
         }
         self.not_honoured.extend(wanted.doubtful_tags(&name));
         self.users.push((name.clone(), wanted));
-        let old = self.registry.users.get(&name).map(|user| user.account.tags.clone());
+        let old = self.metadata.users.get(&name).map(|user| user.account.tags.clone());
         let account = Account { password: None, tags: item.tags()?.or(old).unwrap_or_default() };
-        self.registry.change(RegistryCommand::User { name: name.clone(), account: Some(account) });
+        self.metadata.change(MetadataCommand::User { name: name.clone(), account: Some(account) });
         self.limits(&item.object("limits")?, Holder::User(name))
     }
 
     fn has_well_known_guest(&self) -> bool {
-        let hash = self.registry.users.get(GUEST.as_bytes()).and_then(|user| user.account.password.as_ref());
+        let hash = self.metadata.users.get(GUEST.as_bytes()).and_then(|user| user.account.password.as_ref());
         hash.is_some_and(|hash| is_hash_of(hash, GUEST.as_bytes()))
     }
 
@@ -162,8 +162,8 @@ impl Plan {
     }
 
     fn settle_host(&mut self, item: &Fields, name: Name) -> Reply<()> {
-        let is_new = !self.registry.virtual_hosts.contains_key(&name);
-        let (command, lacks) = virtual_hosts::parse(item, &self.registry, name.clone())?;
+        let is_new = !self.metadata.virtual_hosts.contains_key(&name);
+        let (command, lacks) = virtual_hosts::parse(item, &self.metadata, name.clone())?;
         self.not_honoured.extend(lacks.map(|lacks| format!("vhost '{name}': {lacks}")));
         self.register(command);
         if let Some(user) = self.scope.by.as_ref().filter(|_| is_new) {
@@ -177,23 +177,23 @@ impl Plan {
         if self.absent_user(item).is_some() {
             return Ok(());
         }
-        permissions::parse(item, &self.registry, item.name("user")?, item.name("vhost")?).map(|it| self.register(it))
+        permissions::parse(item, &self.metadata, item.name("user")?, item.name("vhost")?).map(|it| self.register(it))
     }
 
     fn topic_permission(&mut self, item: &Fields) -> Reply<()> {
         if self.absent_user(item).is_some() {
             return Ok(());
         }
-        permissions::parse_topic(item, &self.registry, item.name("user")?, item.name("vhost")?)
+        permissions::parse_topic(item, &self.metadata, item.name("user")?, item.name("vhost")?)
             .map(|it| self.register(it))
     }
 
     fn global_parameter(&mut self, item: &Fields) -> Reply<()> {
         let command = match item.required_text("name")? {
-            parameters::CLUSTER_NAME => RegistryCommand::ClusterName(Some(item.name("value")?.to_text())),
+            parameters::CLUSTER_NAME => MetadataCommand::ClusterName(Some(item.name("value")?.to_text())),
             _ => {
                 let (key, setting) = (ParameterKey::Global(item.name("name")?), Some(parameters::parse(item, None)?));
-                RegistryCommand::Parameter { key, setting }
+                MetadataCommand::Parameter { key, setting }
             }
         };
         self.register(command);
@@ -221,8 +221,8 @@ impl Plan {
         if self.is_of_first_release {
             setting = parameters::of_first_release(&key, setting);
         }
-        let is_new = parameters::current(&self.registry, &key).is_none_or(|current| current != setting);
-        match self.extensions.check_parameter(&self.registry, &key, &setting) {
+        let is_new = parameters::current(&self.metadata, &key).is_none_or(|current| current != setting);
+        match self.extensions.check_parameter(&self.metadata, &key, &setting) {
             None => self.note(&what, &host, "it is kept, but nothing here acts on it"),
             Some(Err(Objection::Unsupported(cause))) => {
                 self.note(&what, &host, &format!("it is kept, but it does not run: {cause}"))
@@ -235,11 +235,11 @@ impl Plan {
                     && (self.scope.is_restore || item.flag(parameters::PAUSED)? == Some(true)) =>
             {
                 self.paused.push(format!("{what} in vhost '{host}'"));
-                self.register(RegistryCommand::Pause { key: key.clone(), is_paused: true });
+                self.register(MetadataCommand::Pause { key: key.clone(), is_paused: true });
             }
             Some(Ok(())) => {}
         }
-        self.register(RegistryCommand::Parameter { key, setting: Some(setting) });
+        self.register(MetadataCommand::Parameter { key, setting: Some(setting) });
         Ok(())
     }
 
@@ -304,7 +304,7 @@ impl Plan {
             return Ok(());
         }
         self.occupied.extend(existing.as_ref().filter(|it| it.messages() > 0).map(|_| (host.clone(), name.clone())));
-        let definition = self.registry.virtual_hosts[&host].settings.complete(definition);
+        let definition = self.metadata.virtual_hosts[&host].settings.complete(definition);
         self.define(host, &what, existing.is_some(), Definition::Queue { name, definition })
     }
 
@@ -343,8 +343,8 @@ impl Plan {
         match self.state(&host).define(definition.clone(), LogTime(0)) {
             Ok(()) if exists => {}
             Ok(()) => self.definitions.entry(host).or_default().push(definition),
-            Err(fault) if exists => self.note(what, &host, &format!("it exists, and stays as it is: {}", fault.cause)),
-            Err(fault) => return Err(Problem::invalid(format!("{} in vhost '{host}'", fault.cause))),
+            Err(fault) if exists => self.note(what, &host, &format!("it exists, and stays as it is: {}", fault.text)),
+            Err(fault) => return Err(Problem::invalid(format!("{} in vhost '{host}'", fault.text))),
         }
         Ok(())
     }
@@ -353,15 +353,15 @@ impl Plan {
         limits::parse(limits, &holder).map(|commands| commands.into_iter().for_each(|command| self.register(command)))
     }
 
-    fn register(&mut self, command: RegistryCommand) {
-        self.registry.change(command.clone());
+    fn register(&mut self, command: MetadataCommand) {
+        self.metadata.change(command.clone());
         self.commands.push(command);
     }
 
     fn host_of(&self, item: &Fields) -> Reply<Name> {
         let advice = "'vhost' is missing; the file of one virtual host has to be imported into a virtual host";
         let name = self.scope.only.clone().or(item.short("vhost")?).ok_or_else(|| Problem::invalid(advice))?;
-        match self.registry.virtual_hosts.contains_key(&name) {
+        match self.metadata.virtual_hosts.contains_key(&name) {
             true => Ok(name),
             false => Err(Problem::invalid(format!("no vhost '{name}', here or in the file"))),
         }

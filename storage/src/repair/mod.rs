@@ -9,13 +9,15 @@ pub use set_aside::set_aside;
 use crate::data_dir::{GROUP_PREFIX, IDENTITY, LOCK, UNFINISHED, group_of};
 use crate::error::At;
 use crate::{DataDir, Disk, Error, Identity, Result, SEGMENT_BYTES_DEFAULT, small_file};
-use lockstep_protocol::log::{Members, MessageRef, Profile};
+use lockstep_protocol::log::{Members, Profile};
 use lockstep_protocol::machine::{Effects, Machine};
+use lockstep_protocol::message::MessageRef;
 use lockstep_protocol::{GroupId, Incarnation, Name, NodeId};
 use remains::{Remains, unless_damaged};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
-use std::{path::Path, sync::Arc};
+use std::path::Path;
+use std::sync::Arc;
 
 const PART_BYTES: usize = 16 << 20;
 
@@ -58,35 +60,36 @@ pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, rescue: Rescue) -> 
     };
 
     groups.append(&mut old.groups);
-    groups.insert(GroupId::REGISTRY);
+    groups.insert(GroupId::METADATA);
     let replay = |group| {
         let mut remains = Remains::survey(&*disk, &from.join(format!("{GROUP_PREFIX}{group}")))?;
         Ok((replay(group, &mut remains, &old)?, remains))
     };
     let mut replayed = groups.iter().copied().map(replay).collect::<Result<Vec<_>>>()?;
-    let is_member = old.members.all.len() > 1 || replayed.iter().any(|(it, _)| it.state.seats().all().count() > 1);
-    let registry = replayed.iter_mut().find_map(|(group, _)| group.state.registry_mut()).expect("it is among them");
-    groups.iter().for_each(|group| registry.adopt(*group));
+    let is_member =
+        old.members.all.len() > 1 || replayed.iter().any(|(it, _)| it.state.configuration().all().count() > 1);
+    let metadata = replayed.iter_mut().find_map(|(group, _)| group.state.metadata_mut()).expect("it is among them");
+    groups.iter().for_each(|group| metadata.adopt(*group));
     match rescue {
         Rescue::Lone(_) if is_member => {
             return Err(refuse("it is a cluster member's; start it as before, and its peers repair it"));
         }
         Rescue::Lone(_) => {}
-        Rescue::Survivor(_) if registry.cluster.is_none() => {
+        Rescue::Survivor(_) if metadata.cluster.is_none() => {
             return Err(refuse("it has yet to catch up with its cluster; choose another survivor"));
         }
-        Rescue::Survivor(cluster) => registry.cluster = Some(cluster),
+        Rescue::Survivor(cluster) => metadata.cluster = Some(cluster),
     }
     let profile = Profile { name: old.node.clone(), ..Profile::default() };
     let mut members = Members::founders([(old.id, profile)]);
     members.machine_version = old.members.machine_version;
-    if registry.cluster.is_some() {
-        registry.start_over_with(members.clone());
+    if metadata.cluster.is_some() {
+        metadata.start_over_with(members.clone());
     }
     let (node, founders) = (old.node.clone(), vec![old.node.clone()]);
-    let (id, directory, cluster) = (old.id, old.directory, registry.cluster);
+    let (id, directory, cluster) = (old.id, old.directory, metadata.cluster);
     let identity = Identity { node, id, directory, cluster, founders, members, ..Identity::default() };
-    for group in Vec::from_iter(registry.groups().filter(|group| !groups.contains(group))) {
+    for group in Vec::from_iter(metadata.groups().filter(|group| !groups.contains(group))) {
         let (salvaged, remains) = replay(group)?;
         replayed.push((Salvaged { was_elsewhere: true, is_end_unknown: false, ..salvaged }, remains));
     }
@@ -166,7 +169,7 @@ fn save(salvaged: &mut Salvaged, remains: &mut Remains, copy: &DataDir) -> Resul
     let mut live: Vec<_> = salvaged.state.live_messages().collect();
     live.sort_unstable();
     live.dedup();
-    let (store, _) = copy.open_group(salvaged.group, Some(salvaged.state.seats().clone()), None)?;
+    let (store, _) = copy.open_group(salvaged.group, Some(salvaged.state.configuration().clone()), None)?;
     let (mut parts, mut lost) = (Vec::new(), BTreeSet::new());
     let (mut messages, mut bytes) = (Vec::new(), 0);
     for neighbours in live.chunk_by(|left, right| left.index == right.index) {

@@ -5,8 +5,9 @@ use crate::error::At;
 use crate::manifest::{MANIFEST, Manifest, Part, file_number};
 use crate::mark::{MARK, Mark};
 use crate::{Bodies, Disk, Error, Result, checkpoint, small_file};
-use lockstep_protocol::log::{Entry, Span};
+use lockstep_protocol::log::Entry;
 use lockstep_protocol::machine::Machine;
+use lockstep_protocol::message::Span;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 

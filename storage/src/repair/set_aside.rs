@@ -23,7 +23,7 @@ pub fn set_aside(disk: &dyn Disk, path: &Path, group: GroupId, index: u64) -> Re
         return Err(refuse("that entry has been applied, and a checkpoint has its result"));
     }
     let entry = remains.whole(index)?.ok_or_else(|| refuse("its log has no such entry"))?;
-    if lockstep_protocol::log::seats_in(&entry.data).is_some() {
+    if lockstep_protocol::log::configuration_in(&entry.data).is_some() {
         return Err(refuse("that entry changes the group's replicas, which cannot be left out"));
     }
     identity.set_aside.insert((group, index));

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::manifest::{Part, file_number};
 use crate::segment::Segment;
 use lockstep_protocol::Digest;
-use lockstep_protocol::log::MessageRef;
+use lockstep_protocol::message::MessageRef;
 use std::ops::RangeInclusive;
 
 /// A file that may hold all the messages that a snapshot needs of some entries.

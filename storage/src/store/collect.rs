@@ -5,8 +5,10 @@ use crate::bodies::thin_entries;
 use crate::manifest::{Manifest, Part};
 use crate::pace::Pace;
 use crate::{Checkpoint, Error, Result};
-use lockstep_protocol::log::{Entry, MessageRef};
-use lockstep_protocol::{Position, machine::Machine};
+use lockstep_protocol::Position;
+use lockstep_protocol::log::Entry;
+use lockstep_protocol::machine::Machine;
+use lockstep_protocol::message::MessageRef;
 use std::collections::{BTreeMap, BTreeSet};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 

@@ -8,7 +8,7 @@ use crate::manifest::{MANIFEST, Manifest, OPEN_ENDED, Part, file_number};
 use crate::mark::{MARK, Mark, MarkFile};
 use crate::segment::Segment;
 use crate::{Disk, Error, Result, Tail, small_file};
-use lockstep_protocol::log::{Entry, Seats};
+use lockstep_protocol::log::{Configuration, Entry};
 use lockstep_protocol::{GroupId, Position, machine::Machine};
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -30,7 +30,7 @@ pub(crate) struct Opening {
     pub existed: bool,
     pub history_lost: bool,
     /// For a store that is new. Without them it may have had files once, and waits to be caught up.
-    pub founders: Option<Seats>,
+    pub founders: Option<Configuration>,
     /// What this process last synced. After a failed sync the file can show more, which is not on the disk.
     pub synced: Option<Tail>,
     pub snapshot: Option<Snapshot>,
@@ -64,7 +64,7 @@ impl Store {
         };
         if is_new {
             let tail = match opening.founders.take() {
-                Some(founders) => Tail { seatings: vec![(0, founders)], ..Tail::default() },
+                Some(founders) => Tail { configurations: vec![(0, founders)], ..Tail::default() },
                 None => Tail { floor: Position::UNKNOWN, ..Tail::default() },
             };
             save(&*disk, &directory, &Manifest { tail, ..Manifest::default() })?;
@@ -178,8 +178,8 @@ impl Opening {
             Some(base) => base.load(&*self.disk, &self.directory)?,
             None => Machine::new(self.group),
         };
-        if !machine.seats().voters.is_empty() {
-            tail.seat_at(machine.position().index, machine.seats());
+        if !machine.configuration().voters.is_empty() {
+            tail.configure_at(machine.position().index, machine.configuration());
         }
         let is_suspect = names.iter().any(|name| name == SUSPECT);
         let mut budget = if is_suspect { u64::MAX } else { VERIFIED_SEGMENTS * self.segment_bytes };

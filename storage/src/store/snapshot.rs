@@ -6,7 +6,8 @@ use crate::manifest::{Manifest, Part};
 use crate::pace::Pace;
 use crate::{Checkpoint, Result, Tail};
 use bytes::Bytes;
-use lockstep_protocol::{log::MessageRef, peer::CheckpointInfo};
+use lockstep_protocol::message::MessageRef;
+use lockstep_protocol::peer::CheckpointInfo;
 use std::collections::BTreeSet;
 
 /// The files received or [adopted](super::adopt) so far. They take effect when the group is reopened with them.

@@ -1,6 +1,7 @@
 use crate::{Append, DataDir, Error, Identity, OsDisk, Recovered, Store};
 use lockstep_protocol::log::*;
 use lockstep_protocol::machine::{Effects, Machine};
+use lockstep_protocol::message::{Message, MessageRef, Past};
 use lockstep_protocol::{ChannelId, ConnectionId, GroupId, Incarnation, LogTime, NodeId, Position};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +12,7 @@ const SEGMENT_BYTES: u64 = 64 << 10;
 fn open(path: &Path, peers: &[&str]) -> crate::Result<(Arc<Store>, Recovered)> {
     let profile = |name: &&str| Profile { name: name.to_string(), address: "somewhere".into(), ..Profile::default() };
     let members = Members::founders((1..).map(NodeId).zip(["n1"].iter().chain(peers).map(profile)));
-    let founders = Seats::of(members.all.keys().copied());
+    let founders = Configuration::of(members.all.keys().copied());
     let identity = Identity { node: "n1".into(), id: NodeId(1), members, ..Identity::default() };
     DataDir::open(Arc::new(OsDisk), path, identity, SEGMENT_BYTES)?.open_group(GROUP, Some(founders), None)
 }

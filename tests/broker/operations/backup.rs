@@ -4,9 +4,11 @@ use super::{printed, ready_cluster, ready_node};
 use crate::client::{Shorthand, body, numbered, table};
 use crate::raw::Raw;
 use crate::start_up::complaint;
-use lapin::{BasicProperties, types::AMQPValue};
+use lapin::BasicProperties;
+use lapin::types::AMQPValue;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::Method;
 use serde_json::json;
 
 #[tokio::test]

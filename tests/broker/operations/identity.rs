@@ -4,7 +4,7 @@ use super::printed;
 use crate::client::Shorthand;
 use crate::process::{GUEST, Node, example, free_address};
 use crate::raw::{Raw, assert_closes_connection};
-use lockstep_protocol::amqp091::Table;
+use lockstep_protocol::message::Table;
 use parking_lot::Mutex;
 use serde_json::json;
 use std::sync::Arc;

@@ -4,7 +4,7 @@ use super::{ready_cluster, ready_node};
 use crate::client::{Shorthand, refusal, table};
 use crate::eventually;
 use crate::raw::{Raw, assert_closes_connection};
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 use serde_json::{Value, json};
 
 #[tokio::test]

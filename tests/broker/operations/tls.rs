@@ -1,20 +1,24 @@
 //! TLS for clients, HTTP and peers.
 
-use super::{amqp10::Wire, printed};
+use super::amqp10::Wire;
+use super::printed;
 use crate::eventually;
 use crate::peer::{Heard, Peer};
 use crate::process::{Node, free_address, lockstep};
 use crate::raw::{Raw, assert_closes_connection};
 use crate::start_up::complaint;
-use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::Method;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::json;
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
+use std::sync::Arc;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
-use tokio_rustls::{TlsConnector, client::TlsStream};
 
 struct Authority(CertifiedIssuer<'static, KeyPair>, tempfile::TempDir);
 

@@ -4,11 +4,10 @@
 use super::{Feature, TIMED_STEP_MAX};
 use crate::client::{declare, numbered, read_some, write_some};
 use crate::peer::{Heard, Peer, Received, message};
-
 use crate::world::World;
 use lockstep_actors::Socket;
-use lockstep_protocol::amqp10::Descriptor;
-use lockstep_protocol::amqp091::Table;
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp10::Descriptor;
 use std::collections::{BTreeMap, BTreeSet};
 
 const SENDER: u32 = 0;

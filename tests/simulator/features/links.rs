@@ -7,9 +7,11 @@ use crate::client::{Client, Delivery, Event, close, consume, declare, declare_ex
 use crate::world::{GROUP, SECOND_GROUP, Shape, World, log};
 use lockstep::plugin::Links;
 use lockstep_actors::plugin::Registered;
-use lockstep_protocol::amqp091::{Method, Table};
-use lockstep_protocol::log::{AppliesTo, Definition, ParameterKey, Policy, PolicyKind, RegistryCommand, Setting};
-use lockstep_protocol::{GroupId, machine::QueueInfo};
+use lockstep_protocol::GroupId;
+use lockstep_protocol::log::{AppliesTo, Definition, MetadataCommand, ParameterKey, Policy, PolicyKind, Setting};
+use lockstep_protocol::machine::QueueInfo;
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::Method;
 use serde_json::{Value, json};
 
 pub(super) const FAR: &str = "far";
@@ -77,7 +79,7 @@ fn judge(world: &mut World) {
     assert_eq!(take(FAR, "federated"), reference, "the federated exchange");
     assert_eq!(take(FAR, "copy"), take("/", "watched"), "the mirror");
     log::note(format_args!("the links carried {} messages", reference.len()));
-    let deletion = [RegistryCommand::VirtualHost { name: FAR.into(), settings: None }];
+    let deletion = [MetadataCommand::VirtualHost { name: FAR.into(), settings: None }];
     world.operate(whole, |operator| async move { operator.register(&deletion).await });
     let channels = |world: &World| world.queue(whole, "in").map(|queue| queue.consumers);
     world.run_until("the links to end", |world| channels(world) == Some(0));
@@ -132,9 +134,9 @@ fn what_an_absent_link_has_taken_waits_for_it_until_another_consumer_has_waited_
     let (queue, feed, [takes, flowing]) = ("q".into(), "f".into(), [true; 2]);
     world.ask(
         &mut link,
-        Method::LinkAttach { queue, feed, window: 1, takes, flowing, priority: 0, quota: -1, revision: 0 },
+        Method::FeedAttach { queue, feed, window: 1, takes, flowing, priority: 0, quota: -1, revision: 0 },
     );
-    assert!(matches!(world.hear(&mut link), Event::Method(Method::LinkEvents { .. })));
+    assert!(matches!(world.hear(&mut link), Event::Method(Method::FeedEvents { .. })));
     world.hosts[1].kill();
     world.run_for(20_000);
     assert_eq!(world.queue(0, "q").map(|queue| (queue.ready, queue.unacked, queue.consumers)), Some((1, 1, 0)));
@@ -213,7 +215,7 @@ impl World {
         let key = ParameterKey::OfHost { virtual_host: FAR.into(), component: component.into(), name: name.into() };
         let setting = value.map(|value| Setting { json: value.to_string(), author: Some("guest".into()) });
         self.operate(host, |operator| async move {
-            operator.register(&[RegistryCommand::Parameter { key, setting }]).await
+            operator.register(&[MetadataCommand::Parameter { key, setting }]).await
         });
     }
 

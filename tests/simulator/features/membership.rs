@@ -2,7 +2,7 @@
 
 use super::Feature;
 use crate::world::{GROUP, World, log};
-use lockstep_protocol::log::{LayoutCommand, RegistryCommand, Standing};
+use lockstep_protocol::log::{MetadataCommand, PlacementCommand, Standing};
 use std::collections::BTreeSet;
 
 pub struct Operator {
@@ -30,7 +30,7 @@ impl Feature for Operator {
                 log::note(format_args!("n{host} is told to stop"));
                 world.hosts[host].terminate();
             }
-            _ => self.change_layout(world, asked, host).unwrap_or(()),
+            _ => self.change_placement(world, asked, host).unwrap_or(()),
         }
     }
 }
@@ -40,11 +40,14 @@ impl Operator {
         Self { least, removed: BTreeSet::new(), next_act: 0 }
     }
 
-    fn change_layout(&mut self, world: &mut World, asked: usize, host: usize) -> Option<()> {
-        let layout = world.layout(asked)?;
-        let node = world.id_of(&layout, host)?;
-        let staying =
-            layout.members.all.iter().filter(|(id, it)| it.standing == Standing::Full && !self.removed.contains(id));
+    fn change_placement(&mut self, world: &mut World, asked: usize, host: usize) -> Option<()> {
+        let placements = world.placements(asked)?;
+        let node = world.id_of(&placements, host)?;
+        let staying = placements
+            .members
+            .all
+            .iter()
+            .filter(|(id, it)| it.standing == Standing::Full && !self.removed.contains(id));
         let command = match world.random.u8(..6) {
             0..=2 if staying.count() > self.least => {
                 self.removed.insert(node);
@@ -52,14 +55,14 @@ impl Operator {
                 if world.hosts[host].settings.cluster.as_ref().is_some_and(|it| !it.founders.is_empty()) {
                     world.hosts[host].use_join_flags();
                 }
-                LayoutCommand::Remove(node)
+                PlacementCommand::Remove(node)
             }
-            3 if self.least == 1 => LayoutCommand::RemoveReplica { group: GROUP, node },
-            4 => LayoutCommand::Rebalance,
-            _ => LayoutCommand::AddReplica { group: GROUP, node },
+            3 if self.least == 1 => PlacementCommand::RemoveReplica { group: GROUP, node },
+            4 => PlacementCommand::Rebalance,
+            _ => PlacementCommand::AddReplica { group: GROUP, node },
         };
         log::note(format_args!("n{asked} is asked for {command:?}, about n{host}"));
-        world.register(asked, &[RegistryCommand::Layout(command)]);
+        world.register(asked, &[MetadataCommand::Placements(command)]);
         Some(())
     }
 }

@@ -6,11 +6,11 @@
 use super::{Feature, TIMED_STEP_MAX};
 use crate::client::{Client, Event, consume, declare, declare_exchange, prefetch};
 use crate::world::{GROUP, World};
-use lockstep_actors::Visitor;
-use lockstep_protocol::amqp091::{Method, Properties, Property, Table};
-use lockstep_protocol::log::Message;
+use lockstep_actors::Authenticated;
 use lockstep_protocol::machine::MessageState;
+use lockstep_protocol::message::{Message, Properties, Property, Table};
 use lockstep_protocol::peer::Selection;
+use lockstep_protocol::wire::amqp091::Method;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 const RETRY_MIN: u64 = 60;
@@ -201,8 +201,9 @@ fn bury(world: &mut World) {
         let page = Selection::Page { states: vec![MessageState::Ready], offset: 0, count: 3 };
         let shown = operator.browse(GROUP, "spent".into(), page).await.ok()?;
         let moved = Vec::from_iter(shown.iter().map(|it| ("buried".into(), Message::parse(&it.stored).unwrap())));
-        let visitor = Visitor { user: "operator".into(), remote: ([127, 0, 0, 1], 1).into(), is_listed: false };
-        let mut channel = operator.channel(&visitor, "/".into(), GROUP).await.ok()?;
+        let authenticated =
+            Authenticated { user: "operator".into(), remote: ([127, 0, 0, 1], 1).into(), is_listed: false };
+        let mut channel = operator.channel(&authenticated, "/".into(), GROUP).await.ok()?;
         channel.withdraw("spent".into(), shown.iter().map(|it| it.facts.message.into()).collect(), &moved).await.ok()
     });
 }

@@ -3,7 +3,7 @@
 use super::plain;
 use crate::client::{Client, close, declare, numbered};
 use crate::world::{MEMORY, Shape, World};
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 
 const BURST: usize = 600;
 

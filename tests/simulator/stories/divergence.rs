@@ -3,7 +3,7 @@
 use super::plain;
 use crate::client::{Event, numbered};
 use crate::world::{World, log};
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 
 const NAMES: [&str; 3] = ["queue-true", "queue-odd1", "queue-odd2"];
 

@@ -4,7 +4,7 @@ use super::{plain, reject};
 use crate::client::{Event, close, consume, declare, numbered, prefetch};
 use crate::workload::{TRANSACTOR, Workload};
 use crate::world::{World, log};
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 
 /// The first. Each replica's disk runs late by its own random amounts, so each would finish its writes in its own order.
 #[test]
@@ -174,9 +174,9 @@ fn a_dead_channels_gets_come_back_in_one_order_and_all_replicas_keep_checkpointi
         world.wait_for_checkpoint();
         world.assert_replicas_identical();
 
-        let [leader, heir] = world.roles();
+        let [leader, successor] = world.roles();
         world.hosts[leader].kill();
-        assert_eq!(world.drain(heir, "q"), numbered(9 + usize::from(is_limited)..gets + 5));
-        assert_eq!(world.drain(heir, "dead"), numbered(9..9 + usize::from(is_limited)));
+        assert_eq!(world.drain(successor, "q"), numbered(9 + usize::from(is_limited)..gets + 5));
+        assert_eq!(world.drain(successor, "dead"), numbered(9..9 + usize::from(is_limited)));
     }
 }

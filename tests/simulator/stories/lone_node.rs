@@ -3,7 +3,8 @@
 use super::plain;
 use crate::client::{Client, Event, consume, declare, prefetch};
 use crate::world::World;
-use lockstep_protocol::amqp091::{Method, Properties, Property, Table};
+use lockstep_protocol::message::{Properties, Property, Table};
+use lockstep_protocol::wire::amqp091::Method;
 
 const SYNC_MILLIS: u64 = 800;
 

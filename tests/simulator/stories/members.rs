@@ -4,9 +4,9 @@ use super::plain;
 use crate::client::{Event, numbered};
 use crate::world::{DATA_DIR, GROUP, NODE_TIMEOUT_MILLIS, World};
 use lockstep_protocol::GroupId;
-use lockstep_protocol::amqp091::Method;
-use lockstep_protocol::log::LayoutCommand::{AddReplica, Remove, RemoveReplica};
-use lockstep_protocol::log::{HostSettings, RegistryCommand};
+use lockstep_protocol::log::PlacementCommand::{AddReplica, Remove, RemoveReplica};
+use lockstep_protocol::log::{HostSettings, MetadataCommand};
+use lockstep_protocol::wire::amqp091::Method;
 
 /// A lone founder with ten messages, which the others have joined.
 fn grown(nodes: usize, seed: u64) -> World {
@@ -31,8 +31,8 @@ fn a_removal_without_a_majority_waits_and_loses_nothing() {
         [apart, left].into_iter().for_each(|asked| world.ask_for(asked, third, Remove));
         world.run_for(10 * NODE_TIMEOUT_MILLIS);
         for host in [apart, left] {
-            assert_eq!(world.status(host).unwrap().seats.voters.len(), 5);
-            assert_eq!(world.layout(host).unwrap().members.all.len(), 5);
+            assert_eq!(world.status(host).unwrap().configuration.voters.len(), 5);
+            assert_eq!(world.placements(host).unwrap().members.all.len(), 5);
         }
 
         world.heal();
@@ -58,12 +58,12 @@ fn a_voter_is_not_taken_away_while_the_rest_would_have_no_majority() {
 fn any_node_is_taken_back_with_an_empty_disk_and_the_first_founds_no_second_cluster() {
     let mut world = grown(3, 2);
     for host in 0..3 {
-        let old = world.id_of(&world.layout(host).unwrap(), host);
+        let old = world.id_of(&world.placements(host).unwrap(), host);
         world.hosts[host].kill();
         world.hosts[host].drive.lock().delete(DATA_DIR.as_ref());
         world.heal();
         assert_eq!(world.settle_on(&[0, 1, 2]), [0, 1, 2]);
-        assert_ne!(world.id_of(&world.layout(host).unwrap(), host), old);
+        assert_ne!(world.id_of(&world.placements(host).unwrap(), host), old);
     }
     assert_eq!(world.drain(0, "q"), numbered(0..10));
 }
@@ -73,7 +73,7 @@ fn a_virtual_host_that_was_lost_with_a_founders_disk_does_not_keep_it_from_servi
     let mut world = World::new(3, 9);
     let add = |world: &mut World, name: &str| {
         let settings = Some(HostSettings { replicas: Some(1), ..HostSettings::default() });
-        let command = [RegistryCommand::VirtualHost { name: name.into(), settings }];
+        let command = [MetadataCommand::VirtualHost { name: name.into(), settings }];
         world.operate(1, |operator| async move { operator.register(&command).await });
     };
     add(&mut world, "lost");
@@ -94,7 +94,7 @@ fn a_move_to_a_node_that_dies_is_undone() {
     let spare = (0..4).find(|host| !holders.contains(host)).unwrap();
     world.hosts[spare].kill();
     world.ask_for(holders[0], holders[1], Remove);
-    let moves = |world: &World| world.layout(holders[0]).map(|layout| layout.placements[&GROUP].clone());
+    let moves = |world: &World| world.placements(holders[0]).map(|placements| placements.groups[&GROUP].clone());
     world.run_until("the move", |world| moves(world).is_some_and(|it| it.is_moving && it.wanted.len() == 3));
     world.run_until("its end", |world| moves(world).is_some_and(|it| !it.is_moving));
     world.fill(holders[0], "q", plain(), numbered(10..20));
@@ -112,7 +112,12 @@ fn a_node_that_gets_a_replica_back_helps_no_stale_voter_to_lead() {
         (holders[..].try_into().unwrap(), (0..5).filter(|it| !holders.contains(it)));
     let spares = Vec::from_iter(spares);
     let votes = |world: &World, host| {
-        world.status(third).unwrap().seats.voters.contains(&world.id_of(&world.layout(third).unwrap(), host).unwrap())
+        world
+            .status(third)
+            .unwrap()
+            .configuration
+            .voters
+            .contains(&world.id_of(&world.placements(third).unwrap(), host).unwrap())
     };
     world.isolate(stale);
     for spare in spares.iter().copied() {

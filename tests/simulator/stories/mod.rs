@@ -16,7 +16,8 @@ mod upgrades;
 
 use crate::client::{Client, Event};
 use crate::world::World;
-use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::Method;
 
 fn plain() -> Table {
     Table::default()

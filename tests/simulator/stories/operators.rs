@@ -3,8 +3,8 @@
 use super::{plain, reject};
 use crate::client::{Event, declare};
 use crate::world::{GROUP, World};
-use lockstep_protocol::amqp091::Method;
-use lockstep_protocol::log::{Grant, RegistryCommand};
+use lockstep_protocol::log::{Grant, MetadataCommand};
+use lockstep_protocol::wire::amqp091::Method;
 
 #[test]
 fn a_deleted_virtual_host_leaves_no_file_wherever_a_node_was_or_died() {
@@ -17,7 +17,7 @@ fn a_deleted_virtual_host_leaves_no_file_wherever_a_node_was_or_died() {
         world.add_virtual_host(asked, "shop");
         world.run_until("the new group", |world| (0..3).all(|host| has_files(world, host)));
         world.hosts[away].kill();
-        world.register(asked, &[RegistryCommand::VirtualHost { name: "shop".into(), settings: None }]);
+        world.register(asked, &[MetadataCommand::VirtualHost { name: "shop".into(), settings: None }]);
         world.run_for(3 * steps_before_the_cut);
         world.hosts[struck].cut_power();
         world.heal();
@@ -36,7 +36,7 @@ fn a_right_that_is_revoked_during_a_partition_ends_with_the_healing() {
     world.delivery(&mut client);
     world.isolate(cut_off);
     let grant = Some(Grant { read: "".into(), ..Grant::everything() });
-    let revoke = [RegistryCommand::Grant { user: "guest".into(), virtual_host: "/".into(), grant }];
+    let revoke = [MetadataCommand::Grant { user: "guest".into(), virtual_host: "/".into(), grant }];
     world.operate(asked, |operator| async move { operator.register(&revoke).await });
     world.heal();
     let closing =

@@ -5,10 +5,11 @@ use crate::client::{Event as Heard, consume, declare_exchange};
 use crate::faults::Nemesis;
 use crate::world::{MEMORY, World};
 use lockstep_actors::plugin::{Context, Event, EventKind, Hooks, Plugin, Publish, Registered, Result, Route};
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 use parking_lot::Mutex;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 /// Publishes its epoch and its node for as long as it thinks that it holds the lease.
 struct Herald;

@@ -5,7 +5,8 @@ use crate::client::{Event, close, consume, declare, numbered};
 use crate::workload::{EVERY_ROLE, Workload};
 use crate::world::{DATA_DIR, NODE_TIMEOUT_MILLIS, World, log};
 use lockstep_actors::kill_tree;
-use lockstep_protocol::{GroupId, amqp091::Method};
+use lockstep_protocol::GroupId;
+use lockstep_protocol::wire::amqp091::Method;
 
 #[test]
 fn acks_sent_just_before_a_close_all_count() {

@@ -3,7 +3,7 @@
 use super::plain;
 use crate::client::{Event, consume, numbered, prefetch};
 use crate::world::{MEMORY, World};
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 
 #[test]
 fn an_alarm_on_any_node_blocks_publishers_while_consumers_drain() {

@@ -3,8 +3,9 @@
 use super::{plain, reject};
 use crate::client::{Event, consume, declare, numbered};
 use crate::world::World;
-use lockstep_protocol::amqp091::{Method, Table};
 use lockstep_protocol::log::{AppliesTo, Policy, PolicyKind};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::Method;
 
 fn to_dead() -> Table {
     plain().with_string("x-dead-letter-exchange", "").with_string("x-dead-letter-routing-key", "dead")
@@ -179,7 +180,7 @@ fn a_policy_that_is_wrong_is_refused_with_its_cause() {
             "an operator policy cannot",
         ),
     ] {
-        assert!(world.set_policy(0, kind, "wrong", policy).unwrap_err().cause.contains(cause));
+        assert!(world.set_policy(0, kind, "wrong", policy).unwrap_err().text.contains(cause));
     }
 }
 

@@ -4,8 +4,8 @@ use super::plain;
 use crate::client::{declare, numbered};
 use crate::world::{DATA_DIR, GROUP, World};
 use lockstep_protocol::GroupId;
-use lockstep_protocol::amqp091::Method;
 use lockstep_protocol::log::Definition;
+use lockstep_protocol::wire::amqp091::Method;
 use lockstep_storage::{Disk, Error};
 use std::path::{Path, PathBuf};
 
@@ -33,11 +33,11 @@ fn the_last_upgrade_switches_the_next_version_on_and_an_old_node_then_touches_no
     world.fill(0, "q", plain(), numbered(0..10));
     for host in 0..3 {
         world.run_for(3000);
-        assert_eq!([GroupId::REGISTRY, GROUP].map(|group| versions(&world, group)), [[Some(2); 3]; 2]);
+        assert_eq!([GroupId::METADATA, GROUP].map(|group| versions(&world, group)), [[Some(2); 3]; 2]);
         restart_with(&mut world, host, 3).unwrap();
     }
     world.run_until("the new version", |world| {
-        [GroupId::REGISTRY, GROUP].map(|group| versions(world, group)) == [[Some(3); 3]; 2]
+        [GroupId::METADATA, GROUP].map(|group| versions(world, group)) == [[Some(3); 3]; 2]
     });
     world.fill(0, "q", plain(), numbered(10..20));
     assert_eq!(volume(&mut world, 1), 20, "only what came after the switch counts");
@@ -51,7 +51,7 @@ fn the_last_upgrade_switches_the_next_version_on_and_an_old_node_then_touches_no
     world.hosts[0].kill();
     let files = contents(&world, 0);
     assert!(matches!(restart_with(&mut world, 0, 2), Err(Error::TooOld(needed)) if needed.number == 3));
-    assert!(contents(&world, 0) == files && world.layout(1).unwrap().members.all.len() == 3);
+    assert!(contents(&world, 0) == files && world.placements(1).unwrap().members.all.len() == 3);
     assert_eq!(world.drain(1, "q"), numbered(0..20));
 }
 

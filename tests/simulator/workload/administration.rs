@@ -2,26 +2,26 @@
 
 use crate::world::World;
 use fastrand::Rng;
-use lockstep_protocol::log::{Account, Counted, Grant, Holder, HostSettings, Limit, RegistryCommand};
+use lockstep_protocol::log::{Account, Counted, Grant, Holder, HostSettings, Limit, MetadataCommand};
 
-pub fn any_change(random: &mut Rng) -> RegistryCommand {
+pub fn any_change(random: &mut Rng) -> MetadataCommand {
     let is_set = random.bool();
     match random.u8(..5) {
         0 => scratch_host(is_set),
-        1 => RegistryCommand::User { name: "ann".into(), account: is_set.then(Account::default) },
-        2 => RegistryCommand::Grant {
+        1 => MetadataCommand::User { name: "ann".into(), account: is_set.then(Account::default) },
+        2 => MetadataCommand::Grant {
             user: "ann".into(),
             virtual_host: "scratch".into(),
             grant: Some(Grant::everything()),
         },
         3 => {
             let limit = Limit { holder: Holder::User("guest".into()), counted: Counted::Channels };
-            RegistryCommand::Limit { limit, value: is_set.then_some(1000) }
+            MetadataCommand::Limit { limit, value: is_set.then_some(1000) }
         }
         // It allows as much, but has every publish checked.
         _ => {
             let grant = Grant { write: if is_set { "." } else { ".*" }.into(), ..Grant::everything() };
-            RegistryCommand::Grant { user: "guest".into(), virtual_host: "/".into(), grant: Some(grant) }
+            MetadataCommand::Grant { user: "guest".into(), virtual_host: "/".into(), grant: Some(grant) }
         }
     }
 }
@@ -33,6 +33,6 @@ pub fn tidy_up(world: &mut World) {
     }
 }
 
-fn scratch_host(exists: bool) -> RegistryCommand {
-    RegistryCommand::VirtualHost { name: "scratch".into(), settings: exists.then(HostSettings::default) }
+fn scratch_host(exists: bool) -> MetadataCommand {
+    MetadataCommand::VirtualHost { name: "scratch".into(), settings: exists.then(HostSettings::default) }
 }

@@ -2,7 +2,8 @@
 
 use super::{Role, Stage};
 use crate::client::{Event, consume, declare};
-use lockstep_protocol::amqp091::{Method, Properties, Property, REPLY_QUEUE, Table};
+use lockstep_protocol::message::{Properties, Property, REPLY_QUEUE, Table};
+use lockstep_protocol::wire::amqp091::Method;
 
 /// A fault that holds up a get for longer makes it fail.
 const EXPIRES_MILLIS: i64 = 800;

@@ -1,11 +1,12 @@
 //! Subscribes or gets, holds messages for a while, and lets go of them in every way there is.
 
 use super::history::{Order, Receipt};
-use super::topology::{self, Queue};
-use super::{Role, Stage};
+use super::topology::Queue;
+use super::{Role, Stage, topology};
 use crate::client::{Event, close, consume};
 use crate::world::traces::Tag;
-use lockstep_protocol::amqp091::{Method, Table};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::Method;
 use std::collections::BTreeMap;
 
 pub struct Consumer {

@@ -1,10 +1,10 @@
 //! All that the clients sent and saw, and the promises that it is held to.
 
-use super::Stage;
-use super::topology::{self, DEAD, PRIORITIES, Queue, ROUTES, Route};
+use super::topology::{DEAD, PRIORITIES, Queue, ROUTES, Route};
+use super::{Stage, topology};
 use crate::client::Delivery;
 use crate::world::traces::{Tag, Traces};
-use lockstep_protocol::amqp091::{Properties, Property};
+use lockstep_protocol::message::{Properties, Property};
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 

@@ -16,8 +16,9 @@ use crate::client::{Client, Event, declare};
 use crate::world::{World, log, traces};
 use fastrand::Rng;
 use history::History;
-use lockstep_protocol::amqp091::{Method, Table};
 use lockstep_protocol::machine::{QueueInfo, VirtualHost};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::Method;
 use topology::{DEAD, QUEUES};
 
 /// Begins a role, on a channel that has just been opened.
@@ -55,14 +56,14 @@ pub trait Role {
     }
 }
 
-struct Seat {
+struct Reconfigure {
     cast: Cast,
     client: Option<Client>,
     role: Option<Box<dyn Role>>,
 }
 
 pub struct Workload {
-    seats: Vec<Seat>,
+    configuration: Vec<Reconfigure>,
     pub history: History,
     is_winding_down: bool,
 }
@@ -71,11 +72,11 @@ impl Workload {
     pub fn begin(world: &mut World, casts: &[Cast]) -> Self {
         topology::declare(world);
         world.fill(0, "pin", Table::default(), [PIN]);
-        let seats = casts.iter().map(|cast| Seat { cast: *cast, client: None, role: None }).collect();
+        let configuration = casts.iter().map(|cast| Reconfigure { cast: *cast, client: None, role: None }).collect();
         let mut history = History::default();
         history.has_plugins = world.has_detour;
         history.is_of_lone_node = world.hosts.len() == 1;
-        Self { seats, history, is_winding_down: false }
+        Self { configuration, history, is_winding_down: false }
     }
 
     pub fn step(&mut self, world: &mut World) {
@@ -89,7 +90,7 @@ impl Workload {
                 (world.random.usize(..world.hosts.len()), administration::any_change(&mut world.random));
             world.register(host, &[change]);
         }
-        for seat in &mut self.seats {
+        for seat in &mut self.configuration {
             if seat.client.is_none() && !self.is_winding_down && world.random.u8(..4) == 0 {
                 let host = world.random.usize(..world.hosts.len());
                 seat.client = Client::dial(world, host);
@@ -138,7 +139,7 @@ impl Workload {
     }
 
     fn roles(&self) -> impl Iterator<Item = &dyn Role> {
-        self.seats.iter().filter_map(|seat| seat.role.as_deref())
+        self.configuration.iter().filter_map(|seat| seat.role.as_deref())
     }
 
     /// Ends the faults, and checks every promise.
@@ -162,7 +163,7 @@ impl Workload {
         self.run_until(world, "what no client holds to be returned", |workload, world| {
             total(world, |queue| queue.unacked + queue.consumers) == Some(0) && workload.roles().all(Role::is_at_rest)
         });
-        self.seats.clear();
+        self.configuration.clear();
         world.step_millis = 10..=30;
     }
 

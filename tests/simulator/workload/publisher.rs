@@ -3,7 +3,7 @@
 use super::history::Fate;
 use super::{Role, Stage};
 use crate::client::Event;
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 use std::collections::VecDeque;
 
 pub struct Publisher {

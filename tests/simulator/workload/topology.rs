@@ -1,9 +1,11 @@
 //! The queues of the workload, and the ways to them.
 
-use crate::client::{self, Event, declare_exchange as exchange};
+use crate::client;
+use crate::client::{Event, declare_exchange as exchange};
 use crate::world::World;
-use lockstep_protocol::amqp091::{Method, Table};
 use lockstep_protocol::log::{AppliesTo, Policy, PolicyKind};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::Method;
 
 pub struct Queue {
     pub name: &'static str,

@@ -1,10 +1,10 @@
 //! Gets messages, and then acks them and publishes others in one transaction.
 
 use super::history::{Fate, Order, Receipt};
-use super::topology::{self, Queue};
-use super::{Role, Stage};
+use super::topology::Queue;
+use super::{Role, Stage, topology};
 use crate::client::Event;
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 
 pub struct Transactor {
     stream: usize,

@@ -1,24 +1,24 @@
 //! What an operator sees and asks of the cluster's members.
 
 use super::{GROUP, World};
-use lockstep_protocol::log::{HostSettings, LayoutCommand, RegistryCommand, Standing};
-use lockstep_protocol::machine::Layout;
+use lockstep_protocol::log::{HostSettings, MetadataCommand, PlacementCommand, Standing};
+use lockstep_protocol::machine::Placements;
 use lockstep_protocol::{GroupId, NodeId};
 
 impl World {
     /// As this node has it.
-    pub fn layout(&self, host: usize) -> Option<Layout> {
-        self.inspect_group(host, GroupId::REGISTRY, |machine| Some(machine.registry()?.layout.clone()))?
+    pub fn placements(&self, host: usize) -> Option<Placements> {
+        self.inspect_group(host, GroupId::METADATA, |machine| Some(machine.metadata()?.placements.clone()))?
     }
 
-    pub fn id_of(&self, layout: &Layout, host: usize) -> Option<NodeId> {
-        layout.members.named(&self.hosts[host].settings.name)
+    pub fn id_of(&self, placements: &Placements, host: usize) -> Option<NodeId> {
+        placements.members.named(&self.hosts[host].settings.name)
     }
 
     /// Asks the first node for a change that is about the second.
-    pub fn ask_for(&mut self, asked: usize, host: usize, command: impl Fn(NodeId) -> LayoutCommand) {
-        let node = self.find("the member", |world| world.id_of(&world.layout(asked)?, host));
-        self.register(asked, &[RegistryCommand::Layout(command(node))]);
+    pub fn ask_for(&mut self, asked: usize, host: usize, command: impl Fn(NodeId) -> PlacementCommand) {
+        let node = self.find("the member", |world| world.id_of(&world.placements(asked)?, host));
+        self.register(asked, &[MetadataCommand::Placements(command(node))]);
     }
 
     /// Waits until nothing moves, just these hosts are members, and they know it. Gives the hosts of `/`.
@@ -27,16 +27,17 @@ impl World {
     }
 
     fn holders_if_settled(&self, hosts: &[usize]) -> Option<Vec<usize>> {
-        let layout = self.layout(hosts[0])?;
+        let placements = self.placements(hosts[0])?;
         let is_full = |host: &usize| {
-            let member = self.id_of(&layout, *host).map(|node| &layout.members.all[&node]);
+            let member = self.id_of(&placements, *host).map(|node| &placements.members.all[&node]);
             member.is_some_and(|it| it.standing == Standing::Full && !it.is_absent)
-                && self.layout(*host).as_ref() == Some(&layout)
+                && self.placements(*host).as_ref() == Some(&placements)
         };
-        let is_settled = layout.members.all.len() == hosts.len()
+        let is_settled = placements.members.all.len() == hosts.len()
             && hosts.iter().all(is_full)
-            && layout.placements.values().all(|placement| !placement.is_moving);
-        let holds = |host: &usize| self.id_of(&layout, *host).is_some_and(|it| layout.placements[&GROUP].is_home(it));
+            && placements.groups.values().all(|placement| !placement.is_moving);
+        let holds =
+            |host: &usize| self.id_of(&placements, *host).is_some_and(|it| placements.groups[&GROUP].is_home(it));
         is_settled.then(|| hosts.iter().copied().filter(holds).collect())
     }
 
@@ -44,7 +45,7 @@ impl World {
     pub fn gather(&mut self, others: &[&str]) {
         let all = Vec::from_iter(0..self.hosts.len());
         let settings = Some(HostSettings { replicas: Some(all.len() as u8), ..HostSettings::default() });
-        let place = |name: &&str| RegistryCommand::VirtualHost { name: (*name).into(), settings: settings.clone() };
+        let place = |name: &&str| MetadataCommand::VirtualHost { name: (*name).into(), settings: settings.clone() };
         let command = Vec::from_iter(["/"].iter().chain(others).map(place));
         // Long enough for a proposal that a fault held up to be sent again.
         let (mut next_try, mut since, patience) = (0, self.now, self.now.min(5000));

@@ -16,7 +16,7 @@ use lockstep_actors::operator::Operator;
 use lockstep_actors::plugin::Registered;
 use lockstep_actors::{Cluster, Member, Settings, Socket, Status};
 use lockstep_protocol::limits::{ALLOWANCE_DEFAULT, REPLICAS_DEFAULT};
-use lockstep_protocol::log::{Definition, Grant, Policy, PolicyKind, RegistryCommand};
+use lockstep_protocol::log::{Definition, Grant, MetadataCommand, Policy, PolicyKind};
 use lockstep_protocol::machine::{Machine, QueueInfo};
 use lockstep_protocol::{Digest, Fault, GroupId};
 use lockstep_storage::Error;
@@ -167,7 +167,7 @@ impl World {
 
     fn compare_checkpoints(&mut self) {
         for (host, group) in
-            self.hosts.iter().flat_map(|host| [GroupId::REGISTRY, GROUP, SECOND_GROUP].map(|group| (host, group)))
+            self.hosts.iter().flat_map(|host| [GroupId::METADATA, GROUP, SECOND_GROUP].map(|group| (host, group)))
         {
             let Some(status) = host.node().and_then(|node| node.status(group)) else { continue };
             assert!(status.mismatches == 0 && !status.is_diverged, "the replicas of group {group} have diverged");
@@ -312,7 +312,7 @@ impl World {
     }
 
     /// Proposes changes to the registry, if the node can at once.
-    pub fn register(&self, host: usize, commands: &[RegistryCommand]) {
+    pub fn register(&self, host: usize, commands: &[MetadataCommand]) {
         if let Some(process) = self.hosts[host].process.as_ref().filter(|process| process.paused_millis.is_none()) {
             let operator = process.node.operator();
             process
@@ -337,14 +337,14 @@ impl World {
     /// Returns once it has been proposed.
     pub fn add_virtual_host(&mut self, host: usize, name: &str) {
         self.client(host);
-        let grant = RegistryCommand::Grant {
+        let grant = MetadataCommand::Grant {
             user: "guest".into(),
             virtual_host: name.into(),
             grant: Some(Grant::everything()),
         };
         self.register(
             host,
-            &[RegistryCommand::VirtualHost { name: name.into(), settings: Some(Default::default()) }, grant],
+            &[MetadataCommand::VirtualHost { name: name.into(), settings: Some(Default::default()) }, grant],
         );
     }
 

@@ -1,6 +1,6 @@
 //! A channel for a client that has no socket, whose actor is on this node or on one that has a replica.
 
-use super::{Venue, Wire, receive, send, unless_lost, venue};
+use super::{ForwardTarget, PeerSocket, receive, send, target, unless_lost};
 use crate::channel::{ChannelHandle, Client, Login, Requests};
 use crate::runtime::{Budget, Guard, Permit, Socket};
 use crate::shared::context::Context;
@@ -8,8 +8,8 @@ use crate::shared::context::Relayed;
 use crate::shared::mailboxes::{Ending, Inbox, ToClient};
 use crate::shared::replica::Replica;
 use lockstep_protocol::channel::{Label, Request};
-use lockstep_protocol::peer::{Business, ChannelInput, ChannelOutput};
-use lockstep_protocol::{Code, Fault, GroupId, List};
+use lockstep_protocol::peer::{ChannelInput, ChannelOutput, Operation};
+use lockstep_protocol::{Cause, Fault, GroupId, List};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::io::Result;
@@ -45,16 +45,16 @@ pub(crate) type Opened = std::result::Result<(ChannelRef, UnboundedReceiver<ToCl
 
 impl ChannelRef {
     pub async fn open(context: &Arc<Context>, group: GroupId, login: Login) -> Opened {
-        let business = || {
+        let operation = || {
             let Login { user, virtual_host, is_listed, role, .. } = login.clone();
-            Business::Channel { user, virtual_host, is_listed, role }
+            Operation::Channel { user, virtual_host, is_listed, role }
         };
-        match venue(context, group, business).await {
-            Venue::Here(replica) => Self::here(context.clone(), replica, login),
-            Venue::There(wire) => {
+        match target(context, group, operation).await {
+            ForwardTarget::Here(replica) => Self::here(context.clone(), replica, login),
+            ForwardTarget::There(peer_socket) => {
                 let ((sender, outgoing), (inbox, receiver)) = (unbounded_channel(), unbounded_channel());
-                let relayed = Relayed::new(context, wire.peer, None);
-                tokio::spawn(pump(relayed, *wire, (sender.clone(), outgoing), inbox));
+                let relayed = Relayed::new(context, peer_socket.peer, None);
+                tokio::spawn(pump(relayed, *peer_socket, (sender.clone(), outgoing), inbox));
                 let [requests, publishes] = [BUFFER_BYTES; 2].map(Budget::new);
                 Ok((Self { requests, publishes, end: End::There(SendOnDrop(sender, ChannelInput::Close)) }, receiver))
             }
@@ -64,7 +64,7 @@ impl ChannelRef {
     pub fn here(context: Arc<Context>, replica: Arc<Replica>, login: Login) -> Opened {
         let publishes = replica.publish_budget.clone();
         let (client, inbox) = Client::attach(context, replica, login);
-        client.renew_rights().map_err(|cause| Code::AccessRefused.because(cause))?;
+        client.renew_rights().map_err(|cause| Cause::AccessRefused.because(cause))?;
         Ok((
             Self { requests: client.requests.clone(), publishes, end: End::Here(client.open_channel(1), client) },
             inbox,
@@ -96,7 +96,7 @@ impl ChannelRef {
 
 async fn pump(
     relayed: Relayed,
-    Wire { peer, version, socket: Socket { mut reader, mut writer, .. } }: Wire,
+    PeerSocket { peer, version, socket: Socket { mut reader, mut writer, .. } }: PeerSocket,
     (sender, mut outgoing): (UnboundedSender<Outgoing>, UnboundedReceiver<Outgoing>),
     inbox: Inbox,
 ) {
@@ -124,7 +124,7 @@ async fn pump(
     };
     let stop = async {
         context.directory.wait(|directory| directory.is_stopping.then_some(())).await;
-        let _ = inbox.send(ToClient::Close(Code::ConnectionForced.because("the broker has been shut down")));
+        let _ = inbox.send(ToClient::Close(Cause::ConnectionForced.because("the broker has been shut down")));
         tokio::time::sleep(crate::shared::context::FAREWELL_TIME).await;
         Ok(Ending::Lost)
     };
@@ -137,7 +137,7 @@ async fn pump(
         }
     };
     let lost =
-        || Code::ConnectionForced.because(format!("node {}, which had the channel, is lost", context.name_of(peer)));
+        || Cause::ConnectionForced.because(format!("node {}, which had the channel, is lost", context.name_of(peer)));
     let ending = unless_lost(context, peer, work).await.unwrap_or_else(|_| Ending::Failed(lost(), Label::default()));
     let _ = inbox.send(ToClient::Ended { channel: 1, ending });
 }
@@ -145,11 +145,11 @@ async fn pump(
 /// The other end of [`pump`].
 pub(crate) async fn serve_channel(
     context: Arc<Context>,
-    wire: Wire,
+    peer_socket: PeerSocket,
     replica: Arc<Replica>,
     login: Login,
 ) -> Result<()> {
-    let Wire { version, socket: Socket { mut reader, mut writer, .. }, .. } = wire;
+    let PeerSocket { version, socket: Socket { mut reader, mut writer, .. }, .. } = peer_socket;
     let (channel, mut inbox) = match ChannelRef::here(context, replica, login) {
         Ok(opened) => opened,
         Err(fault) => return send(&mut writer, version, &List(vec![ChannelOutput::Ended(Some(fault))])).await,
@@ -184,7 +184,7 @@ pub(crate) async fn serve_channel(
         let fault = loop {
             let message = tokio::select! {
                 biased;
-                reason = &mut dismissed => break Some(Code::ConnectionForced.because(reason)),
+                reason = &mut dismissed => break Some(Cause::ConnectionForced.because(reason)),
                 message = inbox.recv() => message,
             };
             match message {
@@ -205,7 +205,7 @@ pub(crate) async fn serve_channel(
                     break Some(fault);
                 }
                 Some(ToClient::Ended { ending: Ending::Lost, .. }) => {
-                    break Some(Code::ConnectionForced.because("its actor crashed"));
+                    break Some(Cause::ConnectionForced.because("its actor crashed"));
                 }
                 Some(_) => {}
                 None => break None,

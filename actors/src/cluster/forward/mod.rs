@@ -2,7 +2,7 @@
 
 mod channel;
 
-pub(crate) use crate::cluster::peers::Wire;
+pub(crate) use crate::cluster::peers::PeerSocket;
 pub(crate) use channel::{ChannelRef, Opened, serve_channel};
 
 use crate::cluster::peers;
@@ -11,7 +11,7 @@ use crate::shared::replica::Batch;
 use crate::shared::replica::Replica;
 use lockstep_protocol::archive::{Decode, Encode};
 use lockstep_protocol::machine::{Machine, Placement, Subject, Summary, VirtualHost};
-use lockstep_protocol::peer::{Business, Visit, seal, unseal};
+use lockstep_protocol::peer::{ForwardedRequest, Operation, seal, unseal};
 use lockstep_protocol::{GroupId, NodeId};
 use std::io::{Error, ErrorKind, Result};
 use std::sync::Arc;
@@ -23,38 +23,39 @@ use tokio::time::{sleep, timeout};
 pub(crate) const HOST_PATIENCE: Duration = Duration::from_millis(700);
 const RETRY_DELAY: Duration = Duration::from_millis(50);
 
-pub(crate) enum Venue {
+pub(crate) enum ForwardTarget {
     Here(Arc<Replica>),
-    There(Box<Wire>),
+    There(Box<PeerSocket>),
 }
 
 /// Waits until this node's replica serves. If the group is not at home here, another node that takes the visit will do.
-pub(crate) async fn venue(context: &Arc<Context>, group: GroupId, business: impl Fn() -> Business) -> Venue {
-    venue_where(context, group, Replica::is_serving, business).await
+pub(crate) async fn target(context: &Arc<Context>, group: GroupId, operation: impl Fn() -> Operation) -> ForwardTarget {
+    target_where(context, group, Replica::is_serving, operation).await
 }
 
-pub(crate) async fn venue_where(
+pub(crate) async fn target_where(
     context: &Arc<Context>,
     group: GroupId,
     is_fit: fn(&Replica) -> bool,
-    business: impl Fn() -> Business,
-) -> Venue {
+    operation: impl Fn() -> Operation,
+) -> ForwardTarget {
     let find = |directory: &Directory| match directory.replicas.get(&group).filter(|replica| is_fit(replica)) {
         Some(replica) => Some(Ok(replica.clone())),
         None => {
-            let placement = directory.registry.as_ref()?.layout.placements.get(&group)?;
-            (group != GroupId::REGISTRY && !placement.is_home(context.id)).then(|| Err(Box::new(placement.clone())))
+            let placement = directory.metadata.as_ref()?.placements.groups.get(&group)?;
+            (group != GroupId::METADATA && !placement.is_home(context.id)).then(|| Err(Box::new(placement.clone())))
         }
     };
     loop {
         let placement = match context.directory.wait(find).await {
-            Ok(replica) => return Venue::Here(replica),
+            Ok(replica) => return ForwardTarget::Here(replica),
             Err(placement) => placement,
         };
         for peer in hosts(context, &placement) {
-            let visit = Box::pin(knock(context, peer, Visit::Group { group, business: business() }));
-            if let Ok(Ok(Some(wire))) = timeout(2 * HOST_PATIENCE, visit).await {
-                return Venue::There(wire.into());
+            let forwarded =
+                Box::pin(connect_to(context, peer, ForwardedRequest::Group { group, operation: operation() }));
+            if let Ok(Ok(Some(peer_socket))) = timeout(2 * HOST_PATIENCE, forwarded).await {
+                return ForwardTarget::There(peer_socket.into());
             }
         }
         sleep(RETRY_DELAY).await;
@@ -70,18 +71,18 @@ pub(crate) fn hosts(context: &Context, placement: &Placement) -> Vec<NodeId> {
     hosts
 }
 
-async fn knock(context: &Arc<Context>, peer: NodeId, visit: Visit) -> Result<Option<Wire>> {
-    let mut wire = peers::call(context, peer).await?;
-    wire.send(&visit).await?;
-    Ok(wire.answer::<bool>(context).await?.then_some(wire))
+async fn connect_to(context: &Arc<Context>, peer: NodeId, forwarded: ForwardedRequest) -> Result<Option<PeerSocket>> {
+    let mut peer_socket = peers::call(context, peer).await?;
+    peer_socket.send(&forwarded).await?;
+    Ok(peer_socket.answer::<bool>(context).await?.then_some(peer_socket))
 }
 
-impl Wire {
+impl PeerSocket {
     pub fn send<T: Encode>(&mut self, value: &T) -> impl Future<Output = Result<()>> + use<'_, T> {
         send(&mut self.socket.writer, self.version, value)
     }
 
-    pub async fn outline(&mut self, context: &Context) -> Option<Machine> {
+    pub async fn topology_summary(&mut self, context: &Context) -> Option<Machine> {
         let bytes = self.answer::<Vec<u8>>(context).await.ok()?;
         context.platform.blocking(move || Machine::read(&bytes[..]).ok()).await
     }
@@ -128,13 +129,13 @@ async fn receive<T: Decode>(reader: &mut (impl AsyncRead + Unpin)) -> Result<T> 
 /// Proposes something that does no harm twice, and resolves once it has been applied: here, if there is a replica.
 pub(crate) async fn commit(context: &Arc<Context>, group: GroupId, batch: impl Fn() -> Batch) {
     loop {
-        let business = || {
+        let operation = || {
             let Batch { parts, version, .. } = batch();
-            Business::Commit { records: parts.concat(), version }
+            Operation::Commit { records: parts.concat(), version }
         };
-        let is_done = match venue(context, group, business).await {
-            Venue::Here(replica) => replica.commit(batch()).await,
-            Venue::There(mut wire) => wire.answer::<()>(context).await.is_ok(),
+        let is_done = match target(context, group, operation).await {
+            ForwardTarget::Here(replica) => replica.commit(batch()).await,
+            ForwardTarget::There(mut peer_socket) => peer_socket.answer::<()>(context).await.is_ok(),
         };
         if is_done {
             return;
@@ -144,17 +145,22 @@ pub(crate) async fn commit(context: &Arc<Context>, group: GroupId, batch: impl F
 
 /// Without a replica here it gives an outline of the subject. `None` if the replica stops meanwhile.
 pub(crate) async fn look_at(context: &Arc<Context>, group: GroupId, subject: Subject) -> Option<VirtualHost> {
-    let business = || Business::Outline { index: context.visits.furthest(group), subject: subject.clone() };
-    match venue(context, group, business).await {
-        Venue::Here(replica) => replica.inspect(|machine| machine.host().cloned()).await?,
-        Venue::There(mut wire) => wire.outline(context).await?.host_mut().map(std::mem::take),
+    let operation =
+        || Operation::TopologySummary { index: context.relayed_clients.furthest(group), subject: subject.clone() };
+    match target(context, group, operation).await {
+        ForwardTarget::Here(replica) => replica.inspect(|machine| machine.host().cloned()).await?,
+        ForwardTarget::There(mut peer_socket) => {
+            peer_socket.topology_summary(context).await?.host_mut().map(std::mem::take)
+        }
     }
 }
 
 pub(crate) async fn summary(context: &Arc<Context>, group: GroupId, with_queues: bool) -> Option<(u64, Summary)> {
-    match venue(context, group, || Business::Summary { index: context.visits.furthest(group), with_queues }).await {
-        Venue::Here(replica) => summarise(context, &replica, with_queues).await,
-        Venue::There(mut wire) => wire.answer(context).await.ok(),
+    match target(context, group, || Operation::Summary { index: context.relayed_clients.furthest(group), with_queues })
+        .await
+    {
+        ForwardTarget::Here(replica) => summarise(context, &replica, with_queues).await,
+        ForwardTarget::There(mut peer_socket) => peer_socket.answer(context).await.ok(),
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::shared::context::Context;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::limits::MEMBERS_MAX;
-use lockstep_protocol::log::{LayoutCommand, Profile, RegistryCommand};
+use lockstep_protocol::log::{MetadataCommand, PlacementCommand, Profile};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,23 +43,23 @@ pub(crate) async fn consider_applicant(context: &Arc<Context>, node: NodeId, pro
             profile.address
         ));
     }
-    let registry = timeout(ADMISSION_TIMEOUT, context.registry()).await.map_err(|_| NO_MAJORITY)?;
+    let metadata = timeout(ADMISSION_TIMEOUT, context.metadata()).await.map_err(|_| NO_MAJORITY)?;
     let needs = |old, voters: &BTreeSet<_>| voters.contains(&old) && voters.len() <= 2;
     if let Some((group, _)) =
-        registry.layout.placements.iter().find(|(_, it)| replaces.is_some_and(|old| needs(old, &it.settled)))
+        metadata.placements.groups.iter().find(|(_, it)| replaces.is_some_and(|old| needs(old, &it.settled)))
     {
-        let whose = registry.name_of(*group).map_or("the cluster".into(), |name| format!("vhost '{name}'"));
+        let whose = metadata.name_of(*group).map_or("the cluster".into(), |name| format!("vhost '{name}'"));
         return Err(format!(
             "{whose} has no majority without the old '{name}'; start that with its own directory, or see `lockstep recover`"
         ));
     }
     let admit = async {
-        let command = LayoutCommand::Admit { node, profile, replaces };
-        context.register(&[RegistryCommand::Layout(command)]).await;
-        context.registry().await
+        let command = PlacementCommand::Admit { node, profile, replaces };
+        context.register(&[MetadataCommand::Placements(command)]).await;
+        context.metadata().await
     };
-    let registry = timeout(ADMISSION_TIMEOUT, admit).await.map_err(|_| NO_MAJORITY)?;
-    let members = &registry.layout.members;
+    let metadata = timeout(ADMISSION_TIMEOUT, admit).await.map_err(|_| NO_MAJORITY)?;
+    let members = &metadata.placements.members;
     if !members.all.contains_key(&node) {
         return Err(match members.all.len() {
             MEMBERS_MAX.. => format!("a cluster has at most {MEMBERS_MAX} members"),
@@ -70,5 +70,5 @@ pub(crate) async fn consider_applicant(context: &Arc<Context>, node: NodeId, pro
         Some(_) => tracing::warn!("node {name} has come back with an empty directory, and takes the old one's place"),
         None => tracing::info!("node {name} is joining"),
     }
-    super::adopt(context, registry.cluster, members.clone()).await.map_err(|error| error.to_string())
+    super::adopt(context, metadata.cluster, members.clone()).await.map_err(|error| error.to_string())
 }

@@ -2,7 +2,7 @@
 
 use crate::shared::context::{Context, Directory};
 use crate::shared::mailboxes::ToClient;
-use lockstep_protocol::Code;
+use lockstep_protocol::Cause;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -19,25 +19,25 @@ pub(crate) async fn set_drained(context: &Arc<Context>, is_drained: bool) {
         return context.peers.announce(context);
     }
     tracing::info!("draining: handing over leadership and closing connections");
-    step_aside(context).await;
+    transfer_leadership(context).await;
     let reason = "this node is being drained for maintenance; connect to another";
-    for listed in context.census.connections() {
-        let _ = listed.inbox.send(ToClient::Close(Code::ConnectionForced.because(reason)));
+    for listed in context.client_table.connections() {
+        let _ = listed.inbox.send(ToClient::Close(Cause::ConnectionForced.because(reason)));
     }
     crate::shared::context::dismiss_relayed(context, reason).await;
 }
 
 /// Resolves once others lead all that they can, or have had the time to.
-pub(crate) async fn step_aside(context: &Context) {
+pub(crate) async fn transfer_leadership(context: &Context) {
     context.is_drained.store(true, Ordering::Relaxed);
     context.peers.announce(context);
     let mut led = context.replicas();
     led.retain(|replica| {
-        let is_heir = |node| node != context.id && context.peers.reaches(node) && !context.peers.is_drained(node);
-        replica.leads() && replica.status().seats.voters.into_iter().any(is_heir)
+        let is_successor = |node| node != context.id && context.peers.reaches(node) && !context.peers.is_drained(node);
+        replica.leads() && replica.status().configuration.voters.into_iter().any(is_successor)
     });
     led.iter().for_each(|replica| replica.hand_over());
     // Its vote may be needed until the heir has won.
-    let has_heirs = |_: &Directory| led.iter().all(|it| !it.leads() && it.status().leader.is_some()).then_some(());
-    let _ = timeout(HANDOVER_TIMEOUT, context.directory.wait(has_heirs)).await;
+    let has_successors = |_: &Directory| led.iter().all(|it| !it.leads() && it.status().leader.is_some()).then_some(());
+    let _ = timeout(HANDOVER_TIMEOUT, context.directory.wait(has_successors)).await;
 }

@@ -2,11 +2,11 @@
 
 mod applicants;
 mod drain;
-mod steward;
+mod membership_reporter;
 
 pub(crate) use applicants::{answer_inquiry, consider_applicant};
-pub(crate) use drain::{set_drained, step_aside};
-pub(crate) use steward::keep_house;
+pub(crate) use drain::{set_drained, transfer_leadership};
+pub(crate) use membership_reporter::keep_house;
 
 use crate::shared::context::Context;
 use crate::{Platform, Settings};

@@ -35,7 +35,7 @@ pub(super) async fn admit(context: &Arc<Context>, hello: Hello) -> Result<()> {
         // It is looking for a member that was here once, which is no news.
         return Err(ErrorKind::NotFound.into());
     }
-    *context.peers.link(hello.from).address.lock() = Some(hello.profile.address.clone());
+    *context.peers.state(hello.from).address.lock() = Some(hello.profile.address.clone());
     let (peer, generation, has_cluster) = (hello.from, hello.your_generation, hello.members.revision > 0);
     compare_directories(context, &identity, hello).await?;
     super::generations::compare(context, peer, generation).await.map_err(Error::other)?;

@@ -1,8 +1,8 @@
 //! Dialling a peer, and the sending end of a lane.
 
-use super::{SILENCE_MAX, Wire, handshake, silence};
+use super::{PeerSocket, SILENCE_MAX, handshake, silence};
 use crate::Socket;
-use crate::shared::context::{Context, Lane, LaneKind, Link, PING_INTERVAL, Queue, ping};
+use crate::shared::context::{ConnectionKind, Context, PING_INTERVAL, Peer, PeerConnection, Queue, ping};
 use crate::shared::replica::PeerEvent;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::peer::{Hello, Purpose};
@@ -19,35 +19,35 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Frames are queued only while this lives.
-struct Connected<'a>(&'a Context, &'a Lane);
+struct Connected<'a>(&'a Context, &'a PeerConnection);
 
 impl Drop for Connected<'_> {
     fn drop(&mut self) {
-        self.0.peers.links.update(|_| *self.1.queue.lock() = None);
+        self.0.peers.states.update(|_| *self.1.queue.lock() = None);
     }
 }
 
-pub(crate) async fn keep_lane(context: Arc<Context>, peer: NodeId, kind: LaneKind) {
-    let link = context.peers.link(peer);
-    let lane = &link.lanes[kind as usize];
+pub(crate) async fn keep_connected(context: Arc<Context>, peer: NodeId, kind: ConnectionKind) {
+    let state = context.peers.state(peer);
+    let connection = &state.connections[kind as usize];
     let (mut retry, mut last_complaint, mut failures) = (RETRY_MIN, String::new(), 0);
     loop {
         let (addresses, name) = (addresses(&context, peer), context.name_of(peer));
         let (address, is_best) = (&addresses[failures % addresses.len()], failures % addresses.len() == 0);
-        let error = match dial(&context, address, Purpose::Lane, Some(peer)).await {
-            Ok(Wire { version, socket: Socket { mut reader, writer, .. }, .. }) => {
-                if kind == LaneKind::Control {
+        let error = match dial(&context, address, Purpose::PeerConnection, Some(peer)).await {
+            Ok(PeerSocket { version, socket: Socket { mut reader, writer, .. }, .. }) => {
+                if kind == ConnectionKind::Control {
                     tracing::info!("connected to node {name}");
                 }
                 (retry, last_complaint) = (RETRY_MIN, String::new());
-                context.peers.links.update(|_| *lane.queue.lock() = Some(Queue::speaking(version)));
-                (*link.dialled.lock(), failures) = (address.clone(), 0);
-                let connected = Connected(&context, lane);
+                context.peers.states.update(|_| *connection.queue.lock() = Some(Queue::speaking(version)));
+                (*state.dialled.lock(), failures) = (address.clone(), 0);
+                let connected = Connected(&context, connection);
                 context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Connected));
                 let Err(error) = tokio::select! {
                     biased;
                     result = hear_pongs(&mut reader) => result,
-                    result = send_frames(&context, &link, lane, writer) => result,
+                    result = send_frames(&context, &state, connection, writer) => result,
                 };
                 drop(connected);
                 error
@@ -58,11 +58,11 @@ pub(crate) async fn keep_lane(context: Arc<Context>, peer: NodeId, kind: LaneKin
             }
         };
         let complaint = if error.kind() == ErrorKind::UnexpectedEof { "it hung up".into() } else { error.to_string() };
-        if kind == LaneKind::Control && is_best && complaint != last_complaint {
+        if kind == ConnectionKind::Control && is_best && complaint != last_complaint {
             tracing::warn!("no link to node {name}: {complaint}");
             last_complaint = complaint;
         }
-        let _ = timeout(retry, lane.beckoned.notified()).await;
+        let _ = timeout(retry, connection.has_dialled_in.notified()).await;
         retry = RETRY_MAX.min(retry * 2);
     }
 }
@@ -70,7 +70,7 @@ pub(crate) async fn keep_lane(context: Arc<Context>, peer: NodeId, kind: LaneKin
 /// Where the peer may be, the likeliest first. There is at least one.
 fn addresses(context: &Context, peer: NodeId) -> Vec<String> {
     let profile = context.members().all.get(&peer).map(|member| member.profile.clone()).unwrap_or_default();
-    let heard = context.peers.link(peer).address.lock().clone();
+    let heard = context.peers.state(peer).address.lock().clone();
     let configured = context.settings.address_of(&profile.name).map(String::from);
     // If all have moved at once, only the flags can say where to.
     let is_stranded = !context.peer_ids().into_iter().any(|peer| context.peers.reaches(peer));
@@ -85,9 +85,9 @@ fn addresses(context: &Context, peer: NodeId) -> Vec<String> {
 }
 
 /// Opens a connection for a visit to a peer that is within reach.
-pub(crate) async fn call(context: &Arc<Context>, peer: NodeId) -> Result<Wire> {
-    let address = context.peers.link(peer).dialled.lock().clone();
-    dial(context, &address, Purpose::Visit, Some(peer)).await
+pub(crate) async fn call(context: &Arc<Context>, peer: NodeId) -> Result<PeerSocket> {
+    let address = context.peers.state(peer).dialled.lock().clone();
+    dial(context, &address, Purpose::ForwardedRequest, Some(peer)).await
 }
 
 /// Asks the member at this address to let this node join.
@@ -101,7 +101,7 @@ pub(super) async fn inquire(context: &Arc<Context>, address: &str) -> Result<Hel
     timeout(HANDSHAKE_TIMEOUT, Box::pin(greeting)).await.map_err(|_| silence())?.map(|(hello, _)| hello)
 }
 
-async fn dial(context: &Arc<Context>, address: &str, purpose: Purpose, peer: Option<NodeId>) -> Result<Wire> {
+async fn dial(context: &Arc<Context>, address: &str, purpose: Purpose, peer: Option<NodeId>) -> Result<PeerSocket> {
     let handshake = handshake::as_dialler(context, connect(context, address).await?, address, purpose, peer);
     timeout(HANDSHAKE_TIMEOUT, Box::pin(handshake)).await.map_err(|_| silence())?
 }
@@ -121,22 +121,22 @@ async fn hear_pongs(reader: &mut (impl AsyncRead + Unpin)) -> Result<Infallible>
 
 async fn send_frames(
     context: &Context,
-    link: &Link,
-    lane: &Lane,
+    state: &Peer,
+    connection: &PeerConnection,
     writer: impl AsyncWrite + Unpin,
 ) -> Result<Infallible> {
     let (mut writer, mut prefix) = (BufWriter::with_capacity(32 << 10, writer), Vec::new());
     let mut next_ping = Instant::now();
     loop {
         if Instant::now() >= next_ping {
-            lane.push(ping(context, link).into());
+            connection.push(ping(context, state).into());
             #[cfg(feature = "next-version")]
-            lane.push(lockstep_protocol::peer::Head::Greeting.into());
+            connection.push(lockstep_protocol::peer::Head::Greeting.into());
             next_ping = Instant::now() + PING_INTERVAL;
         }
-        let Some(frame) = lane.pop() else {
+        let Some(frame) = connection.pop() else {
             writer.flush().await?;
-            let _ = timeout_at(next_ping, lane.filled.notified()).await;
+            let _ = timeout_at(next_ping, connection.filled.notified()).await;
             continue;
         };
         prefix.clear();

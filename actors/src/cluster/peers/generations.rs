@@ -28,7 +28,7 @@ pub(crate) async fn keep_generations(context: Arc<Context>) {
             };
             // Whatever keeps this from the disk is reported by the logs, which need it more.
             if let Ok(saved) = context.on_disk(|data_dir| data_dir.update_generations(change)).await {
-                reached.iter().for_each(|peer| context.peers.link(*peer).told.store(saved.told(*peer), SeqCst));
+                reached.iter().for_each(|peer| context.peers.state(*peer).told.store(saved.told(*peer), SeqCst));
                 context.peers.announce(&context);
                 (saved_at, saved_heard) = (now, heard);
             }
@@ -44,14 +44,14 @@ pub(super) async fn compare(context: &Arc<Context>, peer: NodeId, heard: u64) ->
         return Ok(());
     }
     let mut shared = context.replicas();
-    if shared.iter().any(|it| it.group == GroupId::REGISTRY && it.status().seats.is_only(context.id)) {
+    if shared.iter().any(|it| it.group == GroupId::METADATA && it.status().configuration.is_only(context.id)) {
         let objection = "is a copy from before this node had peers; start it with --join and an empty one";
         let unfit = || Error::Unfit { path: context.settings.data_dir.clone(), objection: objection.into() };
         context.fail(unfit());
         return Err(unfit());
     }
     // The others take the loss into account as they are, since they have yet to serve.
-    shared.retain(|replica| replica.is_serving() && !replica.status().seats.is_only(context.id));
+    shared.retain(|replica| replica.is_serving() && !replica.status().configuration.is_only(context.id));
     shared.iter().for_each(|replica| replica.restart("this node has been set back to an earlier state"));
     if !context.history_lost.swap(true, SeqCst) {
         let name = context.name_of(peer);

@@ -3,11 +3,11 @@
 //! Each side sends the versions that it speaks and a nonce, and all after that is encrypted. Then the dialler, and after
 //! it the acceptor, sends a hello with an HMAC over its end, the TLS session's binding, both openings and that hello.
 
-use super::Wire;
+use super::PeerSocket;
 use super::admission::{admit, refusal};
 use crate::cluster::membership;
 use crate::shared::context::Context;
-use crate::{End, Socket, Ticket, Visitors};
+use crate::{End, Evictable, PortKind, Socket};
 use hmac::{Hmac, KeyInit, Mac};
 use lockstep_protocol::archive::{Decode, Encode, put_long};
 use lockstep_protocol::peer::{HELLO_BYTES_MAX, Hello, PEER_PREAMBLE, Purpose, Versions};
@@ -35,15 +35,15 @@ pub(super) async fn as_dialler(
     address: &str,
     purpose: Purpose,
     to: Option<NodeId>,
-) -> Result<Wire> {
-    let (hello, wire) = greet(context, socket, address, purpose, to).await?;
+) -> Result<PeerSocket> {
+    let (hello, peer_socket) = greet(context, socket, address, purpose, to).await?;
     if let Some(cause) = hello.refusal {
         return Err(refusal(cause));
     }
     if to.is_some_and(|peer| peer != hello.from) {
         return Err(refusal(format!("another node, {:?}, answers at that address", hello.profile.name)));
     }
-    admit(context, hello).await.map(|()| wire)
+    admit(context, hello).await.map(|()| peer_socket)
 }
 
 /// Trades hellos with a node that knows the secret, whether or not it belongs with this one.
@@ -53,7 +53,7 @@ pub(super) async fn greet(
     address: &str,
     purpose: Purpose,
     to: Option<NodeId>,
-) -> Result<(Hello, Wire)> {
+) -> Result<(Hello, PeerSocket)> {
     if let Some(tls) = context.settings.peer_tls() {
         socket = tls.connect(address, socket).await.map_err(tls_refusal)?;
     }
@@ -68,30 +68,34 @@ pub(super) async fn greet(
             _ => error,
         })?;
     let peer = hello.from;
-    Ok((hello, Wire { peer, version, socket }))
+    Ok((hello, PeerSocket { peer, version, socket }))
 }
 
-pub(super) async fn as_acceptor(context: &Arc<Context>, mut socket: Socket, ticket: Ticket) -> Result<(Purpose, Wire)> {
+pub(super) async fn as_acceptor(
+    context: &Arc<Context>,
+    mut socket: Socket,
+    evictable: Evictable,
+) -> Result<(Purpose, PeerSocket)> {
     if let Some(tls) = context.settings.peer_tls() {
-        socket = tls.accept(Visitors::Peers, socket).await.map_err(tls_refusal)?;
+        socket = tls.accept(PortKind::Peers, socket).await.map_err(tls_refusal)?;
     }
     let ([own, other], version) = trade_openings(context, &mut socket).await?;
     let mut socket = encrypted(context, End::Acceptor, socket).await?;
     let hello = read_hello(context, &mut socket, End::Dialler, [other, own]).await?;
-    drop(ticket);
+    drop(evictable);
     let (peer, purpose) = (hello.from, hello.purpose);
     let refusal = match purpose {
         Purpose::Join => membership::consider_applicant(context, peer, hello.profile.clone()).await.err(),
         Purpose::Inquiry => membership::answer_inquiry(context),
-        Purpose::Lane | Purpose::Visit => None,
+        Purpose::PeerConnection | Purpose::ForwardedRequest => None,
     };
     // Answered even if it is to be refused, so that both sides can say why.
     send_hello(context, &mut socket, [other, own], Greeting { end: End::Acceptor, purpose, to: Some(peer), refusal })
         .await?;
-    if matches!(purpose, Purpose::Lane | Purpose::Visit) {
+    if matches!(purpose, Purpose::PeerConnection | Purpose::ForwardedRequest) {
         admit(context, hello).await?;
     }
-    Ok((purpose, Wire { peer, version, socket }))
+    Ok((purpose, PeerSocket { peer, version, socket }))
 }
 
 async fn encrypted(context: &Context, end: End, socket: Socket) -> Result<Socket> {
@@ -159,7 +163,7 @@ async fn send_hello(context: &Arc<Context>, socket: &mut Socket, openings: Openi
         your_directory: to.and_then(known),
         your_generation: to.and_then(heard).unwrap_or(0),
         // An identity that could not be saved is behind.
-        cluster: identity.cluster.or(context.registered(|registry| registry.cluster).flatten()),
+        cluster: identity.cluster.or(context.registered(|metadata| metadata.cluster).flatten()),
         members: (*members).clone(),
         version: Version::of(members.machine_version),
         purpose,

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 /// Resolves once this node is a member, which all but a new one are at once.
-pub(crate) async fn enrol(context: &Arc<Context>) {
+pub(crate) async fn become_member(context: &Arc<Context>) {
     if context.settings.cluster.is_none() {
         return;
     }

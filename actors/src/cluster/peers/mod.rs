@@ -12,19 +12,19 @@ mod join;
 mod questions;
 mod receive;
 
-pub(crate) use dial::{call, keep_lane};
+pub(crate) use dial::{call, keep_connected};
 pub(crate) use founding::await_founders;
 pub(crate) use generations::keep_generations;
 pub(crate) use questions::{ask, survey};
 pub(crate) use receive::receive;
 
 use crate::Socket;
-pub(crate) use join::enrol;
+pub(crate) use join::become_member;
 use lockstep_protocol::NodeId;
 use std::time::Duration;
 
 /// A connection to a peer that has proved who it is, from either end.
-pub(crate) struct Wire {
+pub(crate) struct PeerSocket {
     pub peer: NodeId,
     /// The latest format version that both ends speak. Nothing of a later one is sent.
     pub version: u32,

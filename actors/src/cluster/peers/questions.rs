@@ -9,7 +9,7 @@ use bytes::Bytes;
 use lockstep_protocol::archive::{Decode, Encode};
 use lockstep_protocol::log::Counted;
 use lockstep_protocol::peer::{ConnectionReport, Frame, Head, NodeReport, Question};
-use lockstep_protocol::{Code, GroupId, NodeId};
+use lockstep_protocol::{Cause, GroupId, NodeId};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::oneshot;
@@ -70,7 +70,7 @@ async fn answer(context: &Arc<Context>, question: Question) -> Option<Vec<Bytes>
         return Some(vec![timeout(ANSWER_TIME_MAX, answer_for_node(context, question)).await.ok()?.into()]);
     };
     let (asker, answer) = oneshot::channel();
-    context.replica(group)?.actors().source.send(FetchRequest { fetch, asker });
+    context.replica(group)?.actors().snapshot_sender.send(FetchRequest { fetch, asker });
     let (fetched, blobs) = answer.await.ok()?;
     Some([fetched.encode().into()].into_iter().chain(blobs).collect())
 }
@@ -82,8 +82,8 @@ async fn answer_for_node(context: &Arc<Context>, question: Question) -> Vec<u8> 
         Question::Connections { with_channels } => describe_connections(context, with_channels).await.encode(),
         Question::Close { connections, reason } => {
             let names = std::collections::BTreeSet::from_iter(connections);
-            for listed in context.census.connections().into_iter().filter(|listed| names.contains(&listed.name)) {
-                let _ = listed.inbox.send(ToClient::Close(Code::ConnectionForced.because(&reason)));
+            for listed in context.client_table.connections().into_iter().filter(|listed| names.contains(&listed.name)) {
+                let _ = listed.inbox.send(ToClient::Close(Cause::ConnectionForced.because(&reason)));
             }
             ().encode()
         }
@@ -93,7 +93,7 @@ async fn answer_for_node(context: &Arc<Context>, question: Question) -> Vec<u8> 
         }
         Question::Reports(plugin) => context.plugins.reports.of(&plugin).encode(),
         Question::Reach(index) => {
-            if let Some(replica) = context.replica(GroupId::REGISTRY) {
+            if let Some(replica) = context.replica(GroupId::METADATA) {
                 replica.reach(index).await;
             }
             ().encode()
@@ -113,10 +113,10 @@ fn describe_node(context: &Context) -> NodeReport {
         resources: *context.alarms.resources.lock(),
         alarms: context.alarms.of(context.id),
         is_drained: context.is_drained(),
-        relayed: context.visits.relayed_count(),
-        connections: context.census.count(Counted::Connections),
+        relayed: context.relayed_clients.relayed_count(),
+        connections: context.client_table.count(Counted::Connections),
         connections_max: context.settings.connections_max as u64,
-        channels: context.census.count(Counted::Channels),
+        channels: context.client_table.count(Counted::Channels),
         listeners: context.settings.listeners.clone(),
         replicas: context.replicas().iter().map(|replica| (replica.group, replica.status())).collect(),
     }
@@ -128,7 +128,8 @@ async fn describe_connections(context: &Context, with_channels: bool) -> Vec<Con
         let _ = listed.inbox.send(ToClient::Describe { with_channels, asker });
         answer
     };
-    let (pending, mut reports): (Vec<_>, _) = (context.census.connections().into_iter().map(ask).collect(), Vec::new());
+    let (pending, mut reports): (Vec<_>, _) =
+        (context.client_table.connections().into_iter().map(ask).collect(), Vec::new());
     for answer in pending {
         let Ok((mut report, channels)) = answer.await else { continue };
         for channel in channels {

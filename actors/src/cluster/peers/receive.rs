@@ -1,9 +1,9 @@
 //! The receiving end of a lane.
 
-use super::{SILENCE_MAX, Wire, handshake, questions, silence};
+use super::{PeerSocket, SILENCE_MAX, handshake, questions, silence};
 use crate::shared::context::{Context, PING_INTERVAL};
 use crate::shared::replica::PeerEvent;
-use crate::{Socket, Ticket};
+use crate::{Evictable, Socket};
 use bytes::BufMut;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::archive::Encode;
@@ -22,17 +22,17 @@ impl Drop for Hangup<'_> {
     fn drop(&mut self) {
         // An absent node's disk is no reason to block anybody. If it is there, its next ping says so again.
         crate::shared::context::alarms::note(self.0, self.1, Alarms::default());
-        self.0.census.hear(self.1, Vec::new());
+        self.0.client_table.hear(self.1, Vec::new());
     }
 }
 
 /// Serves a lane. A visit is given back, once the peer has proved who it is.
-pub(crate) async fn receive(context: Arc<Context>, socket: Socket, ticket: Ticket) -> Option<Wire> {
+pub(crate) async fn receive(context: Arc<Context>, socket: Socket, evictable: Evictable) -> Option<PeerSocket> {
     let remote = socket.remote;
-    let handshake = Box::pin(handshake::as_acceptor(&context, socket, ticket));
-    let Wire { peer, version, mut socket } = match timeout(2 * SILENCE_MAX, handshake).await {
-        Ok(Ok((Purpose::Lane, wire))) => wire,
-        Ok(Ok((Purpose::Visit, wire))) => return Some(wire),
+    let handshake = Box::pin(handshake::as_acceptor(&context, socket, evictable));
+    let PeerSocket { peer, version, mut socket } = match timeout(2 * SILENCE_MAX, handshake).await {
+        Ok(Ok((Purpose::PeerConnection, peer_socket))) => peer_socket,
+        Ok(Ok((Purpose::ForwardedRequest, peer_socket))) => return Some(peer_socket),
         Ok(Err(error)) if error.kind() == ErrorKind::PermissionDenied => {
             let refusal = format!("refused a peer at {}: {error}", remote.ip());
             let mut refusals = context.peers.refusals.lock();
@@ -45,7 +45,7 @@ pub(crate) async fn receive(context: Arc<Context>, socket: Socket, ticket: Ticke
         }
         _ => return None,
     };
-    context.peers.link(peer).lanes.iter().for_each(|lane| lane.beckoned.notify_one());
+    context.peers.state(peer).connections.iter().for_each(|connection| connection.has_dialled_in.notify_one());
     let _hangup = Hangup(&context, peer);
     let Err(error) = tokio::select! {
         biased;
@@ -76,7 +76,7 @@ async fn read_frames(
     version: u32,
     reader: impl AsyncRead + Unpin,
 ) -> Result<Infallible> {
-    let (mut reader, link) = (BufReader::with_capacity(16 << 10, reader), context.peers.link(peer));
+    let (mut reader, state) = (BufReader::with_capacity(16 << 10, reader), context.peers.state(peer));
     loop {
         let length = timeout(SILENCE_MAX, reader.read_u32()).await.map_err(|_| silence())?? as usize;
         if length > FRAME_BYTES_MAX {
@@ -97,11 +97,11 @@ async fn read_frames(
             #[cfg(feature = "next-version")]
             Head::Greeting => {}
             Head::Ping { alarms, is_drained, generation } => {
-                link.heard.fetch_max(generation, Ordering::SeqCst);
-                link.is_drained.store(is_drained, Ordering::Relaxed);
+                state.heard.fetch_max(generation, Ordering::SeqCst);
+                state.is_drained.store(is_drained, Ordering::Relaxed);
                 crate::shared::context::alarms::hear(context, peer, alarms);
             }
-            Head::Usage(usage) => context.census.hear(peer, usage),
+            Head::Usage(usage) => context.client_table.hear(peer, usage),
             Head::Ask { id, question } => questions::on_question(context.clone(), peer, id, question),
             Head::Told { id } => questions::on_answer(context, id, frame.blobs),
             Head::Raft { group, .. } | Head::Propose { group, .. } | Head::Reply { group, .. } => {

@@ -3,13 +3,12 @@
 use crate::channel::{Gatherer, RESERVE_BYTES_MAX, Requests};
 use crate::connection::adapter::Broker;
 use crate::runtime::Permit;
-use lockstep_protocol::amqp091::{
-    ContentHeader, MethodId, Properties, Property, PublishMethod, REPLY_QUEUE, is_reply_address,
-};
 use lockstep_protocol::archive::put_long;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::PublishDraft;
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::message::{Properties, Property, REPLY_QUEUE, is_reply_address};
+use lockstep_protocol::wire::amqp091::{ContentHeader, MethodId, PublishMethod};
+use lockstep_protocol::{Cause, Fault};
 
 /// Smaller bodies are bounded well enough by the number of channels.
 const COUNTED_BODY_BYTES_MIN: usize = 64 << 10;
@@ -44,7 +43,7 @@ impl Assembly {
     #[inline]
     pub fn publish(&mut self, publish: PublishMethod) -> Result<(), Fault> {
         if publish.immediate {
-            return Err(Code::NotImplemented.because("immediate=true"));
+            return Err(Cause::NotImplemented.because("immediate=true"));
         }
         if let Expecting::Method = self.expecting {
             let PublishMethod { mandatory, exchange, routing_key, .. } = publish;
@@ -83,7 +82,7 @@ impl Assembly {
                 self.expect_body(draft, missing - payload.len());
                 Ok(())
             }
-            Expecting::Body(..) => Err(Code::FrameError.because("the body is longer than its content header says")),
+            Expecting::Body(..) => Err(Cause::FrameError.because("the body is longer than its content header says")),
             Expecting::Nothing => Ok(()),
             Expecting::Method => Err(unexpected("a method", "content body")),
             Expecting::Header(_) => Err(unexpected("content header for class 60", "content body")),
@@ -102,7 +101,7 @@ impl Assembly {
 
     #[inline]
     fn admit(&mut self, properties: &Properties, body_len: u64, broker: &dyn Broker) -> Result<(), Fault> {
-        broker.vet(properties, body_len)?;
+        broker.validate(properties, body_len)?;
         self.requests.has_replies |= properties.get(Property::ReplyTo) == Some(REPLY_QUEUE);
         if body_len as usize >= COUNTED_BODY_BYTES_MIN {
             broker.unfinished().hold(&mut self.unfinished_body, body_len as usize)?;
@@ -127,5 +126,5 @@ impl Assembly {
 }
 
 fn unexpected(expected: &str, got: &str) -> Fault {
-    Code::UnexpectedFrame.because(format!("expected {expected}, got {got} instead"))
+    Cause::UnexpectedFrame.because(format!("expected {expected}, got {got} instead"))
 }

@@ -2,12 +2,12 @@
 
 use super::{Amqp091, Channel, Exception, Stage};
 use crate::shared::content::parse;
-use lockstep_protocol::amqp091::reply_code;
-use lockstep_protocol::amqp091::{
-    Method, MethodId, closes_connection, put_content, put_deliver, put_link_events, put_method, reply_of, reply_text,
-};
 use lockstep_protocol::channel::{Event, Got, Label, Reply};
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::wire::amqp091::{
+    Method, MethodId, closes_connection, put_content, put_deliver, put_feed_events, put_method, reply_code, reply_of,
+    reply_text,
+};
+use lockstep_protocol::{Cause, Fault};
 
 impl Amqp091 {
     pub(super) fn put_event(&mut self, number: u16, event: Event) {
@@ -23,7 +23,7 @@ impl Amqp091 {
                 }
                 return;
             }
-            Event::FeedEvents(bytes) => return put_link_events(out, number, &bytes, frame_max),
+            Event::FeedEvents(bytes) => return put_feed_events(out, number, &bytes, frame_max),
             Event::Confirmed { count, is_taken } => {
                 channel.last_confirmed += count;
                 match (channel.last_confirmed, count > 1) {
@@ -32,7 +32,7 @@ impl Amqp091 {
                 }
             }
             Event::Returned(stored) => {
-                let ((code, text), (exchange, routing_key)) = (reply_code(Code::NoRoute), address(&stored));
+                let ((code, text), (exchange, routing_key)) = (reply_code(Cause::NoRoute), address(&stored));
                 (Method::BasicReturn { code, text: text.into(), exchange, routing_key }, Some(stored))
             }
             Event::Cancelled { consumer, .. } => (Method::BasicCancel { consumer_tag: consumer, no_wait: true }, None),
@@ -59,7 +59,7 @@ impl Amqp091 {
         let is_asked_for = matches!(self.channels.remove(&number), Some(Channel { stage: Stage::Closing, .. }));
         if let Some((fault, label)) = fault {
             let (MethodId(class, method), (code, text)) = (label.into(), reply_of(&fault));
-            if closes_connection(fault.code) {
+            if closes_connection(fault.cause) {
                 return Err(Exception(fault, label.into()));
             }
             tracing::info!("closing channel {number} of {}: {}", self.io.facts.remote, reply_text(&fault));
@@ -79,11 +79,11 @@ fn filled(awaited: Method, reply: Reply) -> Method {
         (_, Reply::Queue { name, messages, consumers }) => Method::QueueDeclareOk { queue: name, messages, consumers },
         (Method::QueuePurgeOk { .. }, Reply::Removed(messages)) => Method::QueuePurgeOk { messages },
         (Method::QueueDeleteOk { .. }, Reply::Removed(messages)) => Method::QueueDeleteOk { messages },
-        (_, Reply::Attached { stream, acknowledged, last, arguments }) => {
-            Method::LinkAttachOk { stream, acknowledged, last: last.unwrap_or(u64::MAX), arguments }
+        (_, Reply::Attached { feed_id, acknowledged, last, arguments }) => {
+            Method::FeedAttachOk { feed_id, acknowledged, last: last.unwrap_or(u64::MAX), arguments }
         }
-        (_, Reply::Unacknowledged(unacknowledged)) => Method::LinkCountOk { unacknowledged },
-        (_, Reply::Resumed(taken)) => Method::LinkResumeOk { taken: taken.unwrap_or(0), lost: taken.is_none() },
+        (_, Reply::Unacknowledged(unacknowledged)) => Method::FeedCountOk { unacknowledged },
+        (_, Reply::Resumed(taken)) => Method::FeedResumeOk { taken: taken.unwrap_or(0), lost: taken.is_none() },
         (awaited, _) => awaited,
     }
 }

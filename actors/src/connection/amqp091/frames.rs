@@ -2,8 +2,8 @@
 
 use super::{Amqp091, Channel, Exception, Stage};
 use crate::connection::adapter::{Call, End, Wait};
-use lockstep_protocol::amqp091::{Frame, FrameKind, Method, MethodId, PublishMethod};
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::wire::amqp091::{Frame, FrameKind, Method, MethodId, PublishMethod};
+use lockstep_protocol::{Cause, Fault};
 
 impl Amqp091 {
     /// Takes every whole frame, but stops short of a publish that has to wait.
@@ -11,7 +11,7 @@ impl Amqp091 {
         let mut may_publish = false;
         while let Some(frame) = Frame::parse(input, self.io.facts.frame_max as usize)? {
             let id = || if frame.kind == FrameKind::Method { MethodId::of(frame.payload) } else { MethodId::default() };
-            if !may_publish && matches!(id(), MethodId::BASIC_PUBLISH | MethodId::LINK_EVENTS) {
+            if !may_publish && matches!(id(), MethodId::BASIC_PUBLISH | MethodId::FEED_EVENTS) {
                 self.note_blocks(self.io.broker.alarm(), self.is_cut_off);
                 may_publish = self.alarm.is_none() && self.io.broker.has_room_to_publish(input.len());
                 if !may_publish {
@@ -40,7 +40,7 @@ impl Amqp091 {
             FrameKind::Header => channel.assembly.header(payload, &*self.io.broker)?,
             FrameKind::Body => channel.assembly.body(payload)?,
             FrameKind::Heartbeat => {
-                return Err(Code::UnexpectedFrame.because("a heartbeat belongs on channel 0").into());
+                return Err(Cause::UnexpectedFrame.because("a heartbeat belongs on channel 0").into());
             }
             FrameKind::Method => {
                 channel.assembly.expect_method()?;
@@ -53,7 +53,9 @@ impl Amqp091 {
                         self.dispatch();
                         self.io.calls.push((number, Call::Close));
                     }
-                    Method::ChannelOpen => return Err(Code::ChannelError.because("second 'channel.open' seen").into()),
+                    Method::ChannelOpen => {
+                        return Err(Cause::ChannelError.because("second 'channel.open' seen").into());
+                    }
                     method if method.id().0 == 10 => return Err(misplaced(&method, number).into()),
                     method => channel.take_method(method, payload.len(), &*self.io.broker),
                 }
@@ -66,7 +68,7 @@ impl Amqp091 {
         match frame.kind {
             FrameKind::Heartbeat => {}
             FrameKind::Header | FrameKind::Body => {
-                return Err(Code::UnexpectedFrame.because("content on channel 0").into());
+                return Err(Cause::UnexpectedFrame.because("content on channel 0").into());
             }
             FrameKind::Method => match Method::parse(frame.payload)? {
                 Method::ConnectionClose { .. } => return Err(End::ClosedByClient),
@@ -83,7 +85,7 @@ impl Amqp091 {
         match (self.channels.get(&number).map(|channel| &channel.stage), method) {
             (None, Some(Method::ChannelOpen)) if self.channels.len() >= self.io.facts.channel_max.into() => {
                 let limit = self.io.facts.channel_max;
-                return Err(Code::NotAllowed
+                return Err(Cause::NotAllowed
                     .because(format!("the connection already has its negotiated channel_max of {limit} channels")));
             }
             (None, Some(Method::ChannelOpen)) => {
@@ -95,11 +97,11 @@ impl Amqp091 {
             }
             // After both sides have closed a channel at once, some clients answer twice.
             (None, Some(Method::ChannelCloseOk)) => {}
-            (None, _) => return Err(Code::ChannelError.because("expected 'channel.open'")),
+            (None, _) => return Err(Cause::ChannelError.because("expected 'channel.open'")),
             (Some(Stage::Failed), Some(Method::ChannelCloseOk)) => drop(self.channels.remove(&number)),
             (Some(Stage::Failed), Some(Method::ChannelClose { .. })) => self.put(number, &Method::ChannelCloseOk),
             (Some(_), Some(Method::ChannelOpen)) => {
-                return Err(Code::ChannelError.because("'channel.open' for a channel that is still closing"));
+                return Err(Cause::ChannelError.because("'channel.open' for a channel that is still closing"));
             }
             (Some(_), _) => {}
         }
@@ -114,6 +116,6 @@ impl Amqp091 {
 }
 
 fn misplaced(method: &Method, channel: u16) -> Fault {
-    let code = if channel == 0 { Code::ChannelError } else { Code::CommandInvalid };
+    let code = if channel == 0 { Cause::ChannelError } else { Cause::CommandInvalid };
     code.because(format!("unexpected '{}' on channel {channel}", method.name()))
 }

@@ -3,18 +3,19 @@
 use super::Exception;
 use crate::connection::adapter::{End, Handshake, Identity, Need};
 use crate::connection::{CHANNELS_MAX, FRAME_BYTES_MAX, HANDSHAKE_FRAME_BYTES_MAX};
-use lockstep_protocol::amqp091::{
-    Frame, FrameKind, LINK_IDS_CAPABILITY, LINKS_CAPABILITY, Method, MethodId, Table, put_method,
-};
+use lockstep_protocol::message::Table;
 use lockstep_protocol::peer::ConnectionFacts;
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::wire::amqp091::{
+    FEED_IDS_CAPABILITY, FEEDS_CAPABILITY, Frame, FrameKind, Method, MethodId, put_method,
+};
+use lockstep_protocol::{Cause, Fault};
 
 const FRAME_BYTES_MIN: u32 = 4 << 10;
 const HEARTBEAT_SECONDS: u16 = 60;
 
 const CAPABILITIES: [&str; 11] = [
-    LINKS_CAPABILITY,
-    LINK_IDS_CAPABILITY,
+    FEEDS_CAPABILITY,
+    FEED_IDS_CAPABILITY,
     "exchange_exchange_bindings",
     "consumer_priorities",
     "direct_reply_to",
@@ -58,7 +59,7 @@ impl Handshake<Exception> for Negotiation {
             let method = match (frame.kind, frame.channel) {
                 (FrameKind::Heartbeat, 0) => continue,
                 (FrameKind::Method, 0) => Method::parse(frame.payload)?,
-                _ => return Err(Code::UnexpectedFrame.because("the connection is not open yet").into()),
+                _ => return Err(Cause::UnexpectedFrame.because("the connection is not open yet").into()),
             };
             let (id, name) = (method.id(), method.name());
             let refuse = |fault| End::Failed(Exception(fault, id));
@@ -77,7 +78,7 @@ impl Handshake<Exception> for Negotiation {
                     return Ok(Need::Open);
                 }
                 (expected, _) => {
-                    return Err(refuse(Code::CommandInvalid.because(format!("expected '{expected}', got '{name}'"))));
+                    return Err(refuse(Cause::CommandInvalid.because(format!("expected '{expected}', got '{name}'"))));
                 }
             }
         }
@@ -99,18 +100,20 @@ impl Handshake<Exception> for Negotiation {
     }
 
     fn refusal_to_open(fault: Fault) -> Exception {
-        if fault.code == Code::NotAllowed { Exception(fault, MethodId::CONNECTION_OPEN) } else { fault.into() }
+        if fault.cause == Cause::NotAllowed { Exception(fault, MethodId::CONNECTION_OPEN) } else { fault.into() }
     }
 }
 
 /// Zero asks for no limit, and gets the broker's.
 fn tune(channel_max: u16, frame_max: u32) -> Result<(u16, u32), Fault> {
     if frame_max != 0 && !(FRAME_BYTES_MIN..=FRAME_BYTES_MAX).contains(&frame_max) {
-        return Err(Code::NotAllowed
+        return Err(Cause::NotAllowed
             .because(format!("negotiated frame_max = {frame_max} is outside {FRAME_BYTES_MIN} to {FRAME_BYTES_MAX}")));
     }
     if channel_max > CHANNELS_MAX {
-        return Err(Code::NotAllowed.because(format!("negotiated channel_max = {channel_max} is above {CHANNELS_MAX}")));
+        return Err(
+            Cause::NotAllowed.because(format!("negotiated channel_max = {channel_max} is above {CHANNELS_MAX}"))
+        );
     }
     let channel_max = if channel_max == 0 { CHANNELS_MAX } else { channel_max };
     Ok((channel_max, if frame_max == 0 { FRAME_BYTES_MAX } else { frame_max }))

@@ -12,13 +12,13 @@ use crate::channel::Login;
 use crate::consumer::Format;
 use crate::runtime::Guard;
 use crate::shared::replica::NO_MAJORITY;
-use lockstep_protocol::amqp091::{
-    Frame, FrameKind, HEARTBEAT_FRAME, LINKS_CAPABILITY, Method, MethodId, content_header_bytes, put_method, reply_of,
-    reply_text,
-};
 use lockstep_protocol::channel::{Event, Label};
 use lockstep_protocol::peer::{ConnectionFacts, ConnectionReport};
-use lockstep_protocol::{Code, Fault, Name};
+use lockstep_protocol::wire::amqp091::{
+    FEEDS_CAPABILITY, Frame, FrameKind, HEARTBEAT_FRAME, Method, MethodId, content_header_bytes, put_method, reply_of,
+    reply_text,
+};
+use lockstep_protocol::{Cause, Fault, Name};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
@@ -76,13 +76,13 @@ impl Adapter for Amqp091 {
     type Error = Exception;
     type Handshake = handshake::Negotiation;
 
-    const RIGHTS_LOST: Code = Code::ConnectionForced;
+    const RIGHTS_LOST: Cause = Cause::ConnectionForced;
 
     fn complete(login: Login, facts: &ConnectionFacts) -> Login {
         let format =
             Format { frame_max: Some(facts.frame_max), frame_overhead: content_header_bytes(&[]), ..login.format };
         let [hears_cancels, is_broker] =
-            ["consumer_cancel_notify", LINKS_CAPABILITY].map(|it| has_capability(facts, it));
+            ["consumer_cancel_notify", FEEDS_CAPABILITY].map(|it| has_capability(facts, it));
         Login { hears_cancels, is_broker, format, ..login }
     }
 

@@ -2,13 +2,14 @@
 
 use super::Channel;
 use crate::connection::adapter::Broker;
-use lockstep_protocol::amqp091::{Method, REPLY_QUEUE, Table};
 use lockstep_protocol::channel::{Label, Request};
 use lockstep_protocol::log::{
-    Attachment, Binding, CopyDefinition, Destination, ExchangeDefinition, LinkCommand, Outcome, QueueDefinition, Quota,
+    Attachment, Binding, CopyDefinition, Destination, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition, Quota,
     Taking,
 };
-use lockstep_protocol::{Code, Fault, Name};
+use lockstep_protocol::message::{REPLY_QUEUE, Table};
+use lockstep_protocol::wire::amqp091::Method;
+use lockstep_protocol::{Cause, Fault, Name};
 
 /// Stands among the awaited methods for one that is made from its reply alone.
 const FROM_REPLY: Method = Method::BasicGetEmpty;
@@ -27,7 +28,7 @@ impl Channel {
             true => Request::SettleThrough { tag, outcome },
             false => Request::settle(tag, outcome),
         };
-        let feed = |command: LinkCommand| Request::Feed(command.into());
+        let feed = |command: FeedCommand| Request::Feed(command.into());
         Ok(match method {
             Method::BasicAck { tag, multiple } => settle(tag, multiple, Outcome::Ack),
             Method::BasicNack { tag, multiple, requeue: true } => settle(tag, multiple, Outcome::Requeue),
@@ -35,11 +36,11 @@ impl Channel {
             Method::BasicReject { tag, requeue: true } => settle(tag, false, Outcome::Fail),
             Method::BasicReject { tag, requeue: false } => settle(tag, false, Outcome::Discard),
             Method::BasicRecoverAsync { requeue: true } => Request::Recover,
-            Method::LinkEvents { bytes } => Request::CopyEvents(bytes),
-            Method::LinkSkip => Request::Skip,
-            Method::LinkAck { through } => feed(LinkCommand::Acknowledge(through)),
-            Method::LinkFlow { active } => feed(LinkCommand::Flow(active)),
-            Method::LinkWatchIds => feed(LinkCommand::WatchIds),
+            Method::FeedEvents { bytes } => Request::CopyEvents(bytes),
+            Method::FeedSkip => Request::Skip,
+            Method::FeedAck { through } => feed(FeedCommand::Acknowledge(through)),
+            Method::FeedFlow { active } => feed(FeedCommand::Flow(active)),
+            Method::FeedWatchIds => feed(FeedCommand::WatchIds),
             method => {
                 let (request, answer, no_wait) = self.question_of(method, broker)?;
                 self.awaited.push_back((!no_wait).then_some(answer));
@@ -51,7 +52,7 @@ impl Channel {
     /// Gives the request, the method that answers it, and whether the client wants no answer.
     fn question_of(&mut self, method: Method, broker: &dyn Broker) -> Result<(Request, Method, bool), Fault> {
         use Method::*;
-        let feed = |command: LinkCommand| Request::Feed(command.into());
+        let feed = |command: FeedCommand| Request::Feed(command.into());
         let to_exchange = |source, name, key, arguments| {
             Box::new(Binding { source, destination: Destination::Exchange(name), key, arguments })
         };
@@ -98,7 +99,7 @@ impl Channel {
             }
 
             BasicQos { prefetch_size: size @ 1.., .. } => {
-                return Err(Code::NotImplemented.because(format!("prefetch_size!=0 ({size})")));
+                return Err(Cause::NotImplemented.because(format!("prefetch_size!=0 ({size})")));
             }
             BasicQos { prefetch_count: count, global: is_shared, .. } => {
                 (Request::Prefetch { count, is_shared, resizes_consumers: self.resizes_consumers }, BasicQosOk, false)
@@ -123,36 +124,42 @@ impl Channel {
                 self.assembly.requests.push(Request::Recover);
                 (Request::Flush, BasicRecoverOk, false)
             }
-            BasicRecover { .. } | BasicRecoverAsync { .. } => return Err(Code::NotImplemented.because("requeue=false")),
+            BasicRecover { .. } | BasicRecoverAsync { .. } => {
+                return Err(Cause::NotImplemented.because("requeue=false"));
+            }
             ConfirmSelect { no_wait } => (Request::SelectConfirms, ConfirmSelectOk, no_wait),
             TxSelect => (Request::SelectTransactions, TxSelectOk, false),
             TxCommit => (Request::Commit, TxCommitOk, false),
             TxRollback => (Request::RollBack, TxRollbackOk, false),
             ChannelFlow { active: true } => (Request::Flush, ChannelFlowOk { active: true }, false),
-            ChannelFlow { active: false } => return Err(Code::NotImplemented.because("active=false")),
+            ChannelFlow { active: false } => return Err(Cause::NotImplemented.because("active=false")),
             AccessRequest { .. } => (Request::Flush, AccessRequestOk { ticket: 1 }, false),
 
-            LinkAttach { queue, feed: name, window, takes, flowing, priority, quota, revision } => {
-                let ((consumer, stream), quota) = (Default::default(), Quota::from_wire(quota));
+            FeedAttach { queue, feed: name, window, takes, flowing, priority, quota, revision } => {
+                let ((consumer, feed_id), quota) = (Default::default(), Quota::from_wire(quota));
                 let taking = takes.then_some(Taking { consumer, priority, is_flowing: flowing, quota, revision });
-                (feed(LinkCommand::Attach(Attachment { queue, feed: name, stream, window, taking })), FROM_REPLY, false)
+                (
+                    feed(FeedCommand::Attach(Attachment { queue, feed: name, feed_id, window, taking })),
+                    FROM_REPLY,
+                    false,
+                )
             }
-            LinkResume { stream, acknowledged } => {
-                (feed(LinkCommand::Resume { stream, acknowledged }), FROM_REPLY, false)
+            FeedResume { feed_id, acknowledged } => {
+                (feed(FeedCommand::Resume { feed_id, acknowledged }), FROM_REPLY, false)
             }
-            LinkResumeCopy { stream, acknowledged, queue, component, parameter, origin } => {
+            FeedResumeCopy { feed_id, acknowledged, queue, component, parameter, origin } => {
                 let copy = CopyDefinition { queue, owner: (component, parameter), origin };
-                (feed(LinkCommand::ResumeCopy { stream, acknowledged, copy }), FROM_REPLY, false)
+                (feed(FeedCommand::ResumeCopy { feed_id, acknowledged, copy }), FROM_REPLY, false)
             }
-            LinkCount => (feed(LinkCommand::Count), FROM_REPLY, false),
-            LinkRelease => (feed(LinkCommand::Release), LinkReleaseOk, false),
-            other => return Err(Code::CommandInvalid.because(format!("a client cannot send '{}'", other.name()))),
+            FeedCount => (feed(FeedCommand::Count), FROM_REPLY, false),
+            FeedRelease => (feed(FeedCommand::Release), FeedReleaseOk, false),
+            other => return Err(Cause::CommandInvalid.because(format!("a client cannot send '{}'", other.name()))),
         })
     }
 
     fn queue_name(&self, name: Name) -> Result<Name, Fault> {
         let named = Some(name).filter(|name| !name.is_empty()).or_else(|| self.last_queue.clone());
-        named.ok_or_else(|| Code::NotFound.because("no previously declared queue"))
+        named.ok_or_else(|| Cause::NotFound.because("no previously declared queue"))
     }
 
     /// If the queue and the key are both empty, both are the name of the last declared queue.
@@ -165,7 +172,7 @@ impl Channel {
 
 fn priority(queue: &Name, arguments: &Table) -> Result<i64, Fault> {
     let invalid =
-        |name, cause| Code::PreconditionFailed.because(format!("invalid arg '{name}' for queue '{queue}': {cause}"));
+        |name, cause| Cause::PreconditionFailed.because(format!("invalid arg '{name}' for queue '{queue}': {cause}"));
     if arguments.get("x-stream-offset").is_some() {
         return Err(invalid("x-stream-offset", "it is not a stream".into()));
     }

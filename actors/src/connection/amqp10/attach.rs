@@ -7,13 +7,15 @@ use super::link::{LinkId, Stage};
 use super::outbound::Outbound;
 use super::requests::{Answer, Awaited};
 use super::session::{Link, Role, Session, delete};
-use crate::shared::ports::Need;
-use lockstep_protocol::amqp10::{Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer};
-use lockstep_protocol::amqp091::REPLY_QUEUE;
+use crate::shared::hooks::Need;
 use lockstep_protocol::archive::Cursor;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::QueueDefinition;
-use lockstep_protocol::{Code, Fault, Name};
+use lockstep_protocol::message::REPLY_QUEUE;
+use lockstep_protocol::wire::amqp10::{
+    Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer,
+};
+use lockstep_protocol::{Cause, Fault, Name};
 
 const NODE_CAPABILITIES: [&str; 3] = ["queue", "temporary-queue", "rabbitmq:volatile-queue"];
 const COORDINATOR_CAPABILITIES: [&str; 3] =
@@ -86,7 +88,7 @@ impl Session {
         let Some(link) = self.links.get_mut(&handle) else { return };
         let is_receiver = matches!(link.role, Role::Inbound(_));
         // Anybody may send to another connection's exclusive queue.
-        let fault = fault.filter(|fault| !(is_receiver && fault.code == Code::ResourceLocked));
+        let fault = fault.filter(|fault| !(is_receiver && fault.cause == Cause::ResourceLocked));
         let (refusal, mut termini) = (answer.refusal.or(fault.map(Failure::from)), Cursor(&answer.termini));
         let [theirs, ours] = [(); 2].map(|()| Value::read(&mut termini).unwrap_or(Value::NULL));
         let (address, limit) = (link.address.as_deref(), shared.io.broker.message_bytes_max() as u64);

@@ -9,10 +9,10 @@ use super::session::{Role, Session};
 use super::{Amqp10, Shared};
 use crate::runtime::Guard;
 use bytes::Bytes;
-use lockstep_protocol::amqp10::{Condition, Descriptor, Failure, Verdict, Writer};
 use lockstep_protocol::channel::{Event, Reply};
 use lockstep_protocol::log::Outcome;
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::wire::amqp10::{Condition, Descriptor, Failure, Verdict, Writer};
+use lockstep_protocol::{Cause, Fault};
 
 impl Amqp10 {
     pub(super) fn put_event(&mut self, event: Event, guard: Option<Guard>) {
@@ -22,8 +22,8 @@ impl Amqp10 {
             }
             Event::Browsed { consumer, messages } => self.deliver(&consumer, None, messages, guard),
             Event::Confirmed { count, is_taken } => self.confirm(count, is_taken),
-            Event::Returned(_) => self.shared.requests.mishap = Some(None),
-            Event::PublishDeclined(fault) => self.shared.requests.mishap = Some(Some(fault.into())),
+            Event::Returned(_) => self.shared.requests.unrouted = Some(None),
+            Event::PublishDeclined(fault) => self.shared.requests.unrouted = Some(Some(fault.into())),
             Event::Drained { consumer, through } => {
                 let link @ (_, handle) = Outbound::link_of(&consumer);
                 self.enqueue(
@@ -36,7 +36,7 @@ impl Amqp10 {
                     "the queue has been deleted, or has ended the link for holding a message past its consumer timeout";
                 let failure = match fault {
                     None => Condition::RESOURCE_DELETED.because(cause),
-                    Some(Fault { code: Code::NotFound, cause }) => Condition::RESOURCE_DELETED.because(cause),
+                    Some(Fault { cause: Cause::NotFound, text }) => Condition::RESOURCE_DELETED.because(text),
                     Some(fault) => fault.into(),
                 };
                 self.fail_link(Outbound::link_of(&consumer), failure);
@@ -101,15 +101,15 @@ impl Amqp10 {
         while left > 0
             && let Some(run) = self.shared.requests.unconfirmed.front_mut()
         {
-            let mishap = self.shared.requests.mishap.take();
-            let count = if mishap.is_some() { 1 } else { left.min(run.count.into()) as u32 };
+            let unrouted = self.shared.requests.unrouted.take();
+            let count = if unrouted.is_some() { 1 } else { left.min(run.count.into()) as u32 };
             let Unconfirmed { link, first_id, is_settled, .. } = *run;
             (run.first_id, run.count, left) =
                 (first_id.wrapping_add(count), run.count - count, left - u64::from(count));
             self.shared.requests.unconfirmed.pop_front_if(|run| run.count == 0);
             let full = (!is_taken)
                 .then(|| Condition::RESOURCE_LIMIT_EXCEEDED.because("a queue is full, or takes no messages"));
-            let verdict = match (&mishap, &full) {
+            let verdict = match (&unrouted, &full) {
                 (Some(Some(failure)), _) | (None, Some(failure)) => Verdict::Rejected(failure),
                 (Some(None), _) => Verdict::Released,
                 (None, None) => Verdict::Accepted,
@@ -117,15 +117,15 @@ impl Amqp10 {
             if !is_settled {
                 self.shared.put_disposition(link.0, true, [first_id, first_id.wrapping_add(count - 1)], Some(verdict));
             }
-            mishap.into_iter().for_each(|mishap| self.review_target(link, mishap, is_settled));
+            unrouted.into_iter().for_each(|unrouted| self.review_target(link, unrouted, is_settled));
         }
     }
 
     /// Ends a link whose node has gone, or whose sender would not otherwise hear of a failure.
-    fn review_target(&mut self, (channel, handle): (u16, u32), mishap: Option<Failure>, is_settled: bool) {
+    fn review_target(&mut self, (channel, handle): (u16, u32), unrouted: Option<Failure>, is_settled: bool) {
         let role = self.sessions.get(&channel).and_then(|session| session.links.get(&handle)).map(|link| &link.role);
         let Some(Role::Inbound(inbound)) = role else { return };
-        let failure = match (&inbound.sink, mishap) {
+        let failure = match (&inbound.sink, unrouted) {
             (Sink::Fixed(address), None) if address.queue().is_some() => {
                 Condition::RESOURCE_DELETED.because(format!("the queue '{}' has been deleted", address.key))
             }

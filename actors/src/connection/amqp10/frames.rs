@@ -6,7 +6,9 @@ use super::requests::Awaited;
 use super::session::{HANDLE_MAX, Session};
 use crate::connection::FRAME_BYTES_MAX;
 use crate::connection::adapter::{End, Wait};
-use lockstep_protocol::amqp10::{Attach, Begin, Condition, Descriptor, Disposition, Failure, Flow, Frame, Transfer};
+use lockstep_protocol::wire::amqp10::{
+    Attach, Begin, Condition, Descriptor, Disposition, Failure, Flow, Frame, Transfer,
+};
 
 /// Credit that has been given cannot be relied on to be given back, and a socket that is not read passes no settlements.
 const GRACE_BYTES: usize = 8 << 20;

@@ -3,10 +3,10 @@
 use super::SILENCE_MAX;
 use crate::connection::adapter::{End, Handshake, Identity, Need};
 use crate::connection::{CHANNELS_MAX, FRAME_BYTES_MAX, HANDSHAKE_FRAME_BYTES_MAX, take_header};
-use lockstep_protocol::amqp10::{
+use lockstep_protocol::peer::{ConnectionFacts, Protocol};
+use lockstep_protocol::wire::amqp10::{
     Condition, Descriptor, FRAME_BYTES_MIN, Failure, Frame, Open, PROTOCOL_HEADER, SASL_HEADER, put_frame,
 };
-use lockstep_protocol::peer::{ConnectionFacts, Protocol};
 use lockstep_protocol::{Fault, Name};
 
 const CAPABILITIES: [&str; 2] = ["ANONYMOUS-RELAY", "DELAYED_DELIVERY"];

@@ -8,9 +8,8 @@ use crate::auth::Rights;
 use crate::channel::check_publishes;
 use crate::connection::adapter::{Broker, Io};
 use crate::runtime::Permit;
-use lockstep_protocol::amqp10::{Address, Arrival, Condition, Failure, Flow, Transfer, Verdict};
-use lockstep_protocol::amqp091::{Properties, Property, REPLY_QUEUE, is_reply_address};
-use lockstep_protocol::log::check_scheduling;
+use lockstep_protocol::message::{Properties, Property, REPLY_QUEUE, check_scheduling, is_reply_address};
+use lockstep_protocol::wire::amqp10::{Address, Arrival, Condition, Failure, Flow, Transfer, Verdict};
 
 /// It is renewed when half has been used.
 pub(super) const CREDIT: u32 = 8192;
@@ -176,16 +175,16 @@ fn put_publish(
 ) -> Result<(), Failure> {
     let start = out.len();
     // An application property may be called CC, and be anything.
-    let vet = |properties: &Properties| {
+    let validate = |properties: &Properties| {
         broker
-            .vet(&properties.with(Property::Headers, None), 0)
-            .map_err(|fault| Condition::UNAUTHORIZED_ACCESS.because(fault.cause))?;
+            .validate(&properties.with(Property::Headers, None), 0)
+            .map_err(|fault| Condition::UNAUTHORIZED_ACCESS.because(fault.text))?;
         if properties.get(Property::ReplyTo) == Some(REPLY_QUEUE) {
             return Err(no_direct_replies());
         }
-        check_scheduling(properties.headers()).map_err(|fault| Condition::INVALID_FIELD.because(fault.cause))
+        check_scheduling(properties.headers()).map_err(|fault| Condition::INVALID_FIELD.because(fault.text))
     };
-    arrival.put_publish(out, destination, || broker.wall_millis(), vet)?;
+    arrival.put_publish(out, destination, || broker.wall_millis(), validate)?;
     let verdict = rights.map_or(Ok(()), |rights| check_publishes(rights, &out[start..]).1);
     Ok(verdict.inspect_err(|_| out.truncate(start))?)
 }

@@ -24,11 +24,11 @@ use crate::auth::Rights;
 use crate::channel::Login;
 use crate::consumer::Format;
 use crate::runtime::{Budget, Guard};
-use lockstep_protocol::amqp10::{Condition, Descriptor, EMPTY_FRAME, Failure, Verdict, Writer, put_frame};
 use lockstep_protocol::archive::Malformed;
 use lockstep_protocol::channel::{Event, Label, Request};
 use lockstep_protocol::peer::{ConnectionFacts, ConnectionReport, Protocol};
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::wire::amqp10::{Condition, Descriptor, EMPTY_FRAME, Failure, Verdict, Writer, put_frame};
+use lockstep_protocol::{Cause, Fault};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -61,7 +61,7 @@ struct Shared {
     /// An alarm is on, so only transactions' coordinators are given credit.
     is_blocked: bool,
     /// Why a frame could not be sent. No later frame is, and the connection ends.
-    misfit: Option<Failure>,
+    oversized: Option<Failure>,
 }
 
 impl From<Failure> for End<Failure> {
@@ -80,7 +80,7 @@ impl Adapter for Amqp10 {
     type Error = Failure;
     type Handshake = handshake::Negotiation;
 
-    const RIGHTS_LOST: Code = Code::AccessRefused;
+    const RIGHTS_LOST: Cause = Cause::AccessRefused;
 
     fn complete(login: Login, _: &ConnectionFacts) -> Login {
         Login { outlives_errors: true, format: Format { counts_every_redelivery: true, ..login.format }, ..login }
@@ -104,9 +104,9 @@ impl Adapter for Amqp10 {
 
     fn new(mut io: Io) -> Self {
         io.calls.push((CHANNEL, Call::Open));
-        let (publishing_rights, requests, transactions, is_blocked, misfit) = Default::default();
+        let (publishing_rights, requests, transactions, is_blocked, oversized) = Default::default();
         let backlogs = Budget::new(BACKLOG_BYTES_MAX);
-        let mut shared = Shared { io, publishing_rights, requests, transactions, backlogs, is_blocked, misfit };
+        let mut shared = Shared { io, publishing_rights, requests, transactions, backlogs, is_blocked, oversized };
         shared.requests.ask(Request::SelectConfirms, requests::Awaited::Nothing);
         Self { sessions: BTreeMap::new(), shared, grace_bytes: 0, is_closing: false }
     }
@@ -136,7 +136,7 @@ impl Adapter for Amqp10 {
 
     fn flush(&mut self) -> Result<(), End<Failure>> {
         self.shared.io.calls.extend(self.shared.requests.take().map(|requests| (CHANNEL, Call::Send(requests))));
-        self.shared.misfit.clone().map_or(Ok(()), |misfit| Err(misfit.into()))
+        self.shared.oversized.clone().map_or(Ok(()), |oversized| Err(oversized.into()))
     }
 
     fn describe(&self, report: &mut ConnectionReport, with_channels: bool) {
@@ -163,9 +163,9 @@ impl Shared {
         let bytes = self.io.output.bytes.len() - start;
         if bytes > limit {
             let cause = format!("an answer needs a frame of {bytes} bytes, and the client's max-frame-size is {limit}");
-            self.misfit.get_or_insert(Condition::FRAME_SIZE_TOO_SMALL.because(cause));
+            self.oversized.get_or_insert(Condition::FRAME_SIZE_TOO_SMALL.because(cause));
         }
-        if self.misfit.is_some() {
+        if self.oversized.is_some() {
             self.io.output.bytes.truncate(start);
         }
     }

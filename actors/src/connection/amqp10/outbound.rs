@@ -5,9 +5,9 @@ use super::handshake::shortened;
 use super::link::LinkId;
 use super::requests::Awaited;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp10::{Attach, Flow};
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
+use lockstep_protocol::wire::amqp10::{Attach, Flow};
 
 pub(super) struct Outbound {
     /// The link's id and name.
@@ -21,7 +21,7 @@ pub(super) struct Outbound {
     pub allowed_through: u64,
     pub is_draining: bool,
     /// The channel has yet to hear of the last change, or is to answer it.
-    is_news: bool,
+    is_new: bool,
     owes_echo: bool,
 }
 
@@ -36,7 +36,7 @@ impl Outbound {
             delivery_count: 0,
             allowed_through: 0,
             is_draining: false,
-            is_news: false,
+            is_new: false,
             owes_echo: false,
         }
     }
@@ -55,7 +55,7 @@ impl Outbound {
     pub fn take_flow(&mut self, flow: &Flow, shared: &mut Shared) {
         let unseen = (self.delivery_count as u32).wrapping_sub(flow.delivery_count.unwrap_or(0)) as i32;
         let through = self.delivery_count.saturating_add_signed(i64::from(flow.credit) - i64::from(unseen));
-        self.is_news |= std::mem::replace(&mut self.allowed_through, through) != through;
+        self.is_new |= std::mem::replace(&mut self.allowed_through, through) != through;
         self.is_draining = flow.drain;
         self.owes_echo |= flow.echo && !flow.drain;
         self.ask_to_drain(shared);
@@ -69,12 +69,12 @@ impl Outbound {
 
     fn allow(&mut self, drain: bool, shared: &mut Shared) {
         shared.requests.tell(Request::Allow { consumer: self.consumer.clone(), through: self.allowed_through, drain });
-        self.is_news = false;
+        self.is_new = false;
     }
 
     /// Many clients give credit after each message, and only the last of those flows needs a command.
     pub fn pass_on_credit(&mut self, link: LinkId, shared: &mut Shared) {
-        if self.is_news {
+        if self.is_new {
             self.allow(false, shared);
         }
         if std::mem::take(&mut self.owes_echo) {

@@ -3,9 +3,9 @@
 use super::link::LinkId;
 use crate::channel;
 use crate::channel::Gatherer;
-use lockstep_protocol::amqp10::{Failure, Verdict};
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
+use lockstep_protocol::wire::amqp10::{Failure, Verdict};
 use std::collections::VecDeque;
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub(super) struct Requests {
     pub unconfirmed: VecDeque<Unconfirmed>,
 
     /// Why the next publish to be confirmed went into no queue: a failure, or else no route.
-    pub mishap: Option<Option<Failure>>,
+    pub unrouted: Option<Option<Failure>>,
 }
 
 /// Publishes on one link, whose delivery ids follow each other.

@@ -8,9 +8,9 @@ use super::outbound::Outbound;
 use super::requests::Awaited;
 use crate::runtime::Guard;
 use lockstep_protocol::Name;
-use lockstep_protocol::amqp10::{Begin, Condition, Descriptor, Failure, Flow, Writer};
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::ledger::Ledger;
+use lockstep_protocol::wire::amqp10::{Begin, Condition, Descriptor, Failure, Flow, Writer};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 pub(super) const HANDLE_MAX: u32 = 4095;

@@ -5,9 +5,9 @@ use super::deliveries::{Unsettled, Waiting};
 use super::requests::{Awaited, Enlisted};
 use super::session::{Role, Session};
 use super::transactions::parse_id;
-use lockstep_protocol::amqp10::{Condition, Disposition, Failure, Verdict};
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
+use lockstep_protocol::wire::amqp10::{Condition, Disposition, Failure, Verdict};
 
 impl Session {
     pub fn take_disposition(&mut self, disposition: &Disposition, shared: &mut Shared) -> Result<(), Failure> {

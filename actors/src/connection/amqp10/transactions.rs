@@ -5,9 +5,9 @@ use super::link::LinkId;
 use super::requests::{Awaited, Enlisted};
 use crate::channel::{Staged, Unfinished, check_publishes, check_transaction_size};
 use lockstep_protocol::Fault;
-use lockstep_protocol::amqp10::{Condition, Control, Failure, Sections, State, Verdict};
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
+use lockstep_protocol::wire::amqp10::{Condition, Control, Failure, Sections, State, Verdict};
 use std::collections::BTreeMap;
 
 const OPEN_MAX: usize = 4096;
@@ -110,7 +110,7 @@ impl Transactions {
 
 fn check_size(record_bytes: usize, settlements: usize) -> Result<(), Failure> {
     let verdict = check_transaction_size(record_bytes + settlements * SETTLEMENT_BYTES);
-    verdict.map_err(|fault| Condition::RESOURCE_LIMIT_EXCEEDED.because(fault.cause))
+    verdict.map_err(|fault| Condition::RESOURCE_LIMIT_EXCEEDED.because(fault.text))
 }
 
 fn rolled_back(cause: &Failure) -> Failure {

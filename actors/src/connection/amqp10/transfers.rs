@@ -8,8 +8,8 @@ use super::outbound::Outbound;
 use super::session::{Role, Session};
 use super::transactions::Order;
 use crate::shared::content::parse;
-use lockstep_protocol::amqp10::{Condition, Descriptor, Failure, Transfer, put_departure, put_frame_with};
 use lockstep_protocol::log::Outcome;
+use lockstep_protocol::wire::amqp10::{Condition, Descriptor, Failure, Transfer, put_departure, put_frame_with};
 
 impl Session {
     pub fn is_coordinator(&self, handle: u32) -> bool {

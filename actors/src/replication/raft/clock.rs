@@ -47,7 +47,7 @@ impl Clock {
     }
 
     /// Takes the lower median: a message that expires late does less harm than one that expires early.
-    pub fn take_office(&mut self) {
+    pub fn begin_leading(&mut self) {
         let mut readings: Vec<_> = self.voters.values().copied().chain([self.now()]).collect();
         readings.sort();
         self.set(readings[(readings.len() - 1) / 2]);

@@ -65,7 +65,7 @@ impl Driver {
             _ => Majority::Lost,
         };
         if std::mem::replace(&mut *self.replica.majority.lock(), majority) != majority {
-            self.context.census.review_group(self.replica.group);
+            self.context.client_table.review_group(self.replica.group);
         }
     }
 
@@ -81,10 +81,10 @@ impl Driver {
         if self.leader().is_none() && !self.writes.is_idle() {
             return;
         }
-        if self.is_short_of_floor() || !self.is_voter() && self.office.is_none() {
+        if self.is_short_of_floor() || !self.is_voter() && self.leadership.is_none() {
             return self.tick_as_bystander();
         }
-        if self.election.patience == 0 || self.node.raft.election_elapsed == 1 && self.office.is_none() {
+        if self.election.patience == 0 || self.node.raft.election_elapsed == 1 && self.leadership.is_none() {
             let [draw] = self.context.platform.random();
             self.election.patience = PATIENCE_TICKS.start + usize::from(draw) % PATIENCE_TICKS.len();
         }
@@ -118,7 +118,7 @@ impl Driver {
             return;
         }
         let (living, first) =
-            (self.seating.seats.voters.iter().filter(|it| Some(**it) != dead), self.appointed_leader());
+            (self.in_force.configuration.voters.iter().filter(|it| Some(**it) != dead), self.appointed_leader());
         let order = |node: NodeId| (Some(node) != first, node);
         let rank = living.clone().filter(|node| order(**node) < order(self.context.id)).count();
         let hurry = Hurry { turn: 0, rank, of: living.count() };

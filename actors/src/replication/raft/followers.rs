@@ -44,7 +44,7 @@ impl Follower {
 
 impl Driver {
     pub(super) fn follower(&self, peer: NodeId) -> Follower {
-        self.office.as_ref().and_then(|office| office.followers.get(&peer).copied()).unwrap_or_default()
+        self.leadership.as_ref().and_then(|leadership| leadership.followers.get(&peer).copied()).unwrap_or_default()
     }
 
     pub(super) fn matched(&self, peer: NodeId) -> u64 {
@@ -57,8 +57,8 @@ impl Driver {
 
     /// With one virtual host there is nothing to spread, and so no reason for an election.
     pub(super) fn appointed_leader(&self) -> Option<NodeId> {
-        let are_several = self.context.registered(|registry| registry.virtual_hosts.len() > 1)?;
-        self.placement(|placement| placement.leader).filter(|_| are_several && self.replica.group != GroupId::REGISTRY)
+        let are_several = self.context.registered(|metadata| metadata.virtual_hosts.len() > 1)?;
+        self.placement(|placement| placement.leader).filter(|_| are_several && self.replica.group != GroupId::METADATA)
     }
 
     /// To the best of the voters that are there. Only a leader that cannot go on takes one that would rather not.
@@ -71,19 +71,20 @@ impl Driver {
             let is_wanted = self.placement(|placement| placement.wanted.contains(peer));
             (self.follower(*peer).would_lead, is_wanted, self.matched(*peer))
         };
-        let voters = self.seating.seats.voters.iter().copied().filter(|node| *node != self.context.id);
-        if let Some(heir) = voters.filter(is_fit).max_by_key(rank).filter(|_| self.office.is_some()) {
-            self.node.transfer_leader(heir.0);
+        let voters = self.in_force.configuration.voters.iter().copied().filter(|node| *node != self.context.id);
+        if let Some(successor) = voters.filter(is_fit).max_by_key(rank).filter(|_| self.leadership.is_some()) {
+            self.node.transfer_leader(successor.0);
         }
     }
 
     pub(super) fn defer_to_the_appointed(&mut self, recent_commit: u64) {
-        let Some(heir) = self.appointed_leader().filter(|heir| *heir != self.context.id) else { return };
-        let is_ready = self.seating.seats.voters.contains(&heir) && self.matched(heir) >= recent_commit;
-        let follower = self.office.as_mut().and_then(|office| office.followers.get_mut(&heir));
+        let Some(successor) = self.appointed_leader().filter(|successor| *successor != self.context.id) else { return };
+        let is_ready =
+            self.in_force.configuration.voters.contains(&successor) && self.matched(successor) >= recent_commit;
+        let follower = self.leadership.as_mut().and_then(|leadership| leadership.followers.get_mut(&successor));
         if let Some(follower) = follower.filter(|follower| is_ready && follower.steady_ticks >= STEADY_TICKS) {
             follower.steady_ticks = 0;
-            self.node.transfer_leader(heir.0);
+            self.node.transfer_leader(successor.0);
         }
     }
 }

@@ -41,7 +41,7 @@ const LAGGING_APPENDS_IN_FLIGHT: usize = 4;
 const MILLIS_PER_APPEND: usize = 2;
 
 #[derive(Default)]
-pub(super) struct Office {
+pub(super) struct Leadership {
     /// Each proposer's proposals that have been appended. It only saves space: the machine checks again.
     appended: BTreeMap<NodeId, (Incarnation, Sequence)>,
     pub followers: BTreeMap<NodeId, Follower>,
@@ -67,53 +67,55 @@ pub(super) struct Office {
 impl Driver {
     /// Appends a proposal, unless it is a repeat or comes after a gap.
     pub(super) fn accept(&mut self, proposal: Bytes, oldest: u64) {
-        let (Some(office), Ok((origin, _))) = (&mut self.office, Origin::parse(&proposal)) else { return };
+        let (Some(leadership), Ok((origin, _))) = (&mut self.leadership, Origin::parse(&proposal)) else { return };
         let is_numbered = origin.number != Origin::UNNUMBERED;
-        let known = office.appended.get(&origin.node).filter(|(incarnation, _)| *incarnation == origin.incarnation);
+        let known = leadership.appended.get(&origin.node).filter(|(incarnation, _)| *incarnation == origin.incarnation);
         let mut sequence = Sequence::after(known.map_or(0, |(_, it)| it.last()).max(oldest.saturating_sub(1)));
         if is_numbered && !sequence.take(origin.number) {
             return;
         }
-        office.bytes_since_tick += proposal.len();
+        leadership.bytes_since_tick += proposal.len();
         let entry = wire::entry_to_raft(&Entry { index: 0, term: 0, time: self.clock.now(), data: proposal });
         let (msg_type, from) = (MessageType::MsgPropose, self.context.id.0);
         let appended = self.node.step(Message { msg_type, from, entries: vec![entry].into(), ..Message::default() });
         if appended.is_ok() && is_numbered {
-            office.appended.insert(origin.node, (origin.incarnation, sequence));
+            leadership.appended.insert(origin.node, (origin.incarnation, sequence));
         }
     }
 
     pub(super) fn hear_follower(&mut self, peer: NodeId, message: &RaftMessage) {
-        if let Some(office) = &mut self.office {
-            office.followers.entry(peer).or_default().hear(message);
-            office.silent_holders.remove(&(peer, message.incarnation));
+        if let Some(leadership) = &mut self.leadership {
+            leadership.followers.entry(peer).or_default().hear(message);
+            leadership.silent_holders.remove(&(peer, message.incarnation));
         }
     }
 
-    pub(super) fn tick_office(&mut self) {
-        let Some(office) = &mut self.office else { return };
-        office.ticks_since_checkpoint += 1;
-        office.ticks_with_news += u64::from(self.applied.as_ref().is_some_and(|it| it.bytes_since_checkpoint > 0));
+    pub(super) fn tick_leader(&mut self) {
+        let Some(leadership) = &mut self.leadership else { return };
+        leadership.ticks_since_checkpoint += 1;
+        leadership.ticks_with_news += u64::from(self.applied.as_ref().is_some_and(|it| it.bytes_since_checkpoint > 0));
         // A checkpoint is being put off for its size, which a purge or a drain may have changed.
-        if office.ticks_with_news > CHECKPOINT_DELAY_TICKS && office.ticks_with_news.is_multiple_of(TICKS_PER_SECOND) {
+        if leadership.ticks_with_news > CHECKPOINT_DELAY_TICKS
+            && leadership.ticks_with_news.is_multiple_of(TICKS_PER_SECOND)
+        {
             self.replica.actors().applier.send(ToApplier::Recount);
         }
-        let (seats, committed) = (&self.seating.seats, self.node.raft.raft_log.committed);
-        office.followers.retain(|peer, _| seats.includes(*peer));
-        seats
+        let (configuration, committed) = (&self.in_force.configuration, self.node.raft.raft_log.committed);
+        leadership.followers.retain(|peer, _| configuration.includes(*peer));
+        configuration
             .all()
             .filter(|node| *node != self.context.id)
-            .for_each(|it| office.followers.entry(it).or_default().tick());
-        match office.recent_commits {
-            [0, _] => office.recent_commits = [committed; 2],
-            [_, last] if self.ticks.is_multiple_of(TICKS_PER_SECOND) => office.recent_commits = [last, committed],
+            .for_each(|it| leadership.followers.entry(it).or_default().tick());
+        match leadership.recent_commits {
+            [0, _] => leadership.recent_commits = [committed; 2],
+            [_, last] if self.ticks.is_multiple_of(TICKS_PER_SECOND) => leadership.recent_commits = [last, committed],
             _ => {}
         }
-        let [recent_commit, _] = office.recent_commits;
+        let [recent_commit, _] = leadership.recent_commits;
         let present = self.peers().into_iter().filter(|peer| self.follower(*peer).silent_ticks < ABSENCE_TICKS);
         let needed_after = present.map(|peer| self.matched(peer)).min().unwrap_or(u64::MAX);
         self.replica.needed_after.store(needed_after, Ordering::Relaxed);
-        self.pace_laggards();
+        self.throttle_slow_followers();
 
         if !self.should_yield() {
             self.retire_the_silent();
@@ -121,7 +123,7 @@ impl Driver {
             self.consider_checkpoint();
         }
         if !self.should_yield() && self.is_voter() {
-            self.reseat(recent_commit);
+            self.reconfigure(recent_commit);
         }
         let should_go = self.should_yield() || self.context.is_drained() || !self.is_voter();
         if should_go && self.ticks.is_multiple_of(TICKS_PER_SECOND) {
@@ -129,12 +131,12 @@ impl Driver {
         }
     }
 
-    fn pace_laggards(&mut self) {
-        let Some(office) = &mut self.office else { return };
+    fn throttle_slow_followers(&mut self) {
+        let Some(leadership) = &mut self.leadership else { return };
         let log = &self.node.raft.raft_log;
-        let (committed, appended) = std::mem::replace(&mut office.last_tick, (log.committed, log.last_index()));
+        let (committed, appended) = std::mem::replace(&mut leadership.last_tick, (log.committed, log.last_index()));
         // It has to outrun the load, and nobody is held back while commits may be waiting for it.
-        let load = std::mem::take(&mut office.bytes_since_tick) / self.context.settings.scaled(APPEND_BYTES_MAX);
+        let load = std::mem::take(&mut leadership.bytes_since_tick) / self.context.settings.scaled(APPEND_BYTES_MAX);
         let paced = if log.committed < appended { usize::MAX } else { LAGGING_APPENDS_IN_FLIGHT + 2 * load };
         for peer in self.peers() {
             let paced = paced.saturating_add(self.follower(peer).round_trip.as_millis() as usize / MILLIS_PER_APPEND);
@@ -145,11 +147,11 @@ impl Driver {
 
     fn retire_the_silent(&mut self) {
         let limit = self.node_timeout_ticks();
-        let (Some(office), Some(applied)) = (&mut self.office, &self.applied) else { return };
-        office.silent_holders.retain(|holder, _| applied.holders.contains(holder));
+        let (Some(leadership), Some(applied)) = (&mut self.leadership, &self.applied) else { return };
+        leadership.silent_holders.retain(|holder, _| applied.holders.contains(holder));
         let mut lost = Vec::new();
         for holder in &applied.holders {
-            let silence = office.silent_holders.entry(*holder).or_default();
+            let silence = leadership.silent_holders.entry(*holder).or_default();
             *silence += 1;
             if *silence > limit {
                 *silence = 0;
@@ -158,30 +160,31 @@ impl Driver {
         }
         for (node, incarnation) in lost {
             tracing::warn!("node {} is silent; taking back what its clients hold", self.context.name_of(node));
-            self.propose_upkeep(GroupCommand::NodeLost { node, incarnation });
+            self.propose_housekeeping(GroupCommand::NodeLost { node, incarnation });
         }
     }
 
     /// The machine tells time only by its entries, so it gets one when something falls due.
     pub(super) fn watch_deadline(&mut self) {
-        let (Some(office), Some(applied)) = (&mut self.office, &self.applied) else { return };
-        let is_current = applied.position.term == self.node.raft.term && applied.position.index >= office.tick_command;
+        let (Some(leadership), Some(applied)) = (&mut self.leadership, &self.applied) else { return };
+        let is_current =
+            applied.position.term == self.node.raft.term && applied.position.index >= leadership.tick_command;
         let Some(deadline) = applied.deadline.filter(|_| is_current && !self.is_diverged) else { return };
         let wait = Duration::from_millis(deadline.0.saturating_sub(self.clock.now().0));
         if wait.is_zero() {
-            self.propose_upkeep(GroupCommand::Tick);
-            if let Some(office) = &mut self.office {
-                office.tick_command = self.node.raft.raft_log.last_index();
+            self.propose_housekeeping(GroupCommand::Tick);
+            if let Some(leadership) = &mut self.leadership {
+                leadership.tick_command = self.node.raft.raft_log.last_index();
             }
-        } else if wait < 2 * TICK && office.timer.is_none_or(|set| deadline < set) {
-            office.timer = Some(deadline);
+        } else if wait < 2 * TICK && leadership.timer.is_none_or(|set| deadline < set) {
+            leadership.timer = Some(deadline);
             self.myself.send_after(wait, ToRaft::Deadline);
         }
     }
 
     pub(super) fn on_deadline(&mut self) {
-        if let Some(office) = &mut self.office {
-            office.timer = None;
+        if let Some(leadership) = &mut self.leadership {
+            leadership.timer = None;
         }
         self.watch_deadline();
     }
@@ -190,44 +193,48 @@ impl Driver {
     pub(super) fn consider_upgrade(&mut self) {
         let version = self.context.members().machine_version;
         if !self.replica.runs(version) {
-            self.propose_upkeep(GroupCommand::Upgrade(Version::of(version)));
+            self.propose_housekeeping(GroupCommand::Upgrade(Version::of(version)));
         }
     }
 
-    pub(super) fn call_courier(&mut self) {
-        if let (Some(office), Some(Applied { last_parked: Some(ticket), .. })) = (&mut self.office, &self.applied)
+    pub(super) fn call_dead_letter_worker(&mut self) {
+        if let (Some(leadership), Some(Applied { last_parked: Some(letter_id), .. })) =
+            (&mut self.leadership, &self.applied)
             && self.proposer.is_registered()
-            && office.last_parked.replace(*ticket) != Some(*ticket)
+            && leadership.last_parked.replace(*letter_id) != Some(*letter_id)
         {
-            self.replica.actors().courier.send(*ticket);
+            self.replica.actors().dead_letter_worker.send(*letter_id);
         }
     }
 
     pub(super) fn consider_checkpoint(&mut self) {
-        let (Some(office), Some(applied)) = (&self.office, &self.applied) else { return };
-        if self.is_diverged || applied.position.term < self.node.raft.term || applied.position.index < office.checkpoint
+        let (Some(leadership), Some(applied)) = (&self.leadership, &self.applied) else { return };
+        if self.is_diverged
+            || applied.position.term < self.node.raft.term
+            || applied.position.index < leadership.checkpoint
         {
             return;
         }
         let agreed = self.replica.status.lock().agreed;
         let (agreed_index, state_bytes) = agreed.map_or((0, 0), |info| (info.position.index, info.len));
-        let state_bytes = state_bytes.saturating_sub(applied.messages_shed * STATE_BYTES_PER_MESSAGE);
+        let state_bytes = state_bytes.saturating_sub(applied.messages_removed * STATE_BYTES_PER_MESSAGE);
         let is_undecided = agreed_index < applied.last_checkpoint;
         let is_due = if is_undecided {
-            office.ticks_since_checkpoint > VERDICT_TICKS << office.checkpoints_without_verdict.min(6)
+            leadership.ticks_since_checkpoint > VERDICT_TICKS << leadership.checkpoints_without_verdict.min(6)
         } else {
             let log_bytes_max = (self.context.settings.segment_bytes / 4 * 3).max(LOG_PER_STATE * state_bytes);
             applied.bytes_since_checkpoint >= log_bytes_max
-                || office.checkpoint == 0 && office.ticks_since_checkpoint >= FIRST_CHECKPOINT_TICKS
-                || office.ticks_with_news >= CHECKPOINT_DELAY_TICKS.max(state_bytes / CHECKPOINT_BYTES_PER_TICK)
+                || leadership.checkpoint == 0 && leadership.ticks_since_checkpoint >= FIRST_CHECKPOINT_TICKS
+                || leadership.ticks_with_news >= CHECKPOINT_DELAY_TICKS.max(state_bytes / CHECKPOINT_BYTES_PER_TICK)
         };
         if is_due {
-            self.propose_upkeep(GroupCommand::Checkpoint);
+            self.propose_housekeeping(GroupCommand::Checkpoint);
             let checkpoint = self.last().index;
-            if let Some(office) = &mut self.office {
-                (office.checkpoint, office.ticks_since_checkpoint, office.ticks_with_news) = (checkpoint, 0, 0);
-                office.checkpoints_without_verdict =
-                    if is_undecided { office.checkpoints_without_verdict + 1 } else { 0 };
+            if let Some(leadership) = &mut self.leadership {
+                (leadership.checkpoint, leadership.ticks_since_checkpoint, leadership.ticks_with_news) =
+                    (checkpoint, 0, 0);
+                leadership.checkpoints_without_verdict =
+                    if is_undecided { leadership.checkpoints_without_verdict + 1 } else { 0 };
             }
         }
     }

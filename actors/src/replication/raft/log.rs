@@ -2,7 +2,7 @@
 
 use crate::shared::replica::{Replica, run_of};
 use lockstep_protocol::Position;
-use lockstep_protocol::log::{Entry, Seats};
+use lockstep_protocol::log::{Configuration, Entry};
 use lockstep_storage::Tail;
 use raft::eraftpb::{ConfState, HardState};
 use raft::{Error, GetEntriesContext, RaftState, StorageError, eraftpb};
@@ -45,9 +45,10 @@ impl Log {
     }
 
     /// The latest seats, with their index. There are none until a replica that is no founder has been sent some.
-    pub(super) fn seating(&self) -> &(u64, Seats) {
-        static NONE: (u64, Seats) = (0, Seats { voters: BTreeSet::new(), learners: BTreeSet::new(), revision: 0 });
-        self.tail.seatings.last().unwrap_or(&NONE)
+    pub(super) fn latest_configuration(&self) -> &(u64, Configuration) {
+        static NONE: (u64, Configuration) =
+            (0, Configuration { voters: BTreeSet::new(), learners: BTreeSet::new(), revision: 0 });
+        self.tail.configurations.last().unwrap_or(&NONE)
     }
 
     pub(super) fn extend(&mut self, entries: &[Entry]) {
@@ -96,7 +97,7 @@ impl raft::Storage for Log {
         let Tail { term, vote, commit, .. } = self.tail;
         Ok(RaftState::new(
             HardState { term, vote, commit, ..HardState::default() },
-            super::wire::members(&self.seating().1),
+            super::wire::members(&self.latest_configuration().1),
         ))
     }
 

@@ -1,18 +1,18 @@
 //! The Raft actor, and all that knows of raft-rs. It never waits for the disk or the machine, so its ticks stay on time.
 
-mod amnesia;
 mod backlog;
 mod clock;
+mod configuration;
 mod election;
 mod followers;
 mod leader;
 mod log;
 mod logger;
+mod lost_log;
 mod pending;
 mod proposer;
 mod ready;
-mod reseat;
-mod seats;
+mod reconfigure;
 mod wire;
 
 pub(super) use log::Log;
@@ -20,8 +20,8 @@ pub(super) use log::Log;
 use super::writer::WriterHandle;
 use crate::runtime::{Address, Behaviour, spawn};
 use crate::shared::context::Context;
-use crate::shared::ports::EventKind;
-use crate::shared::replica::{Applied, PeerEvent, Replica, ToApplier, ToKeeper, ToRaft};
+use crate::shared::hooks::EventKind;
+use crate::shared::replica::{Applied, PeerEvent, Replica, ToApplier, ToCheckpointer, ToRaft};
 use bytes::Bytes;
 use lockstep_protocol::limits::ENTRY_BYTES_MAX;
 use lockstep_protocol::peer::{FRAME_BYTES_MAX, RaftKind, RaftMessage};
@@ -52,15 +52,15 @@ struct Driver {
     writes: ready::Writes,
     proposer: proposer::Proposer,
     election: election::Election,
-    amnesia: amnesia::Amnesia,
-    seating: seats::Seating,
+    lost_log: lost_log::LostLog,
+    in_force: configuration::InForce,
     /// Present while this replica leads.
-    office: Option<leader::Office>,
+    leadership: Option<leader::Leadership>,
     clock: clock::Clock,
     /// Absent until the machine has first reported.
     applied: Option<Applied>,
     /// The term and leader that were last acted on.
-    reign: (u64, u64),
+    term_and_leader: (u64, u64),
     ticks: u64,
     is_diverged: bool,
     is_flush_due: bool,
@@ -87,18 +87,18 @@ pub(super) fn start(
         ..Config::default()
     };
     replica.status.lock().term = log.tail().term;
-    replica.status.lock().seats = log.seating().1.clone();
+    replica.status.lock().configuration = log.latest_configuration().1.clone();
     spawn(Some(parent), move |myself| Driver {
         writes: ready::Writes::new(writer, log.tail().floor),
         proposer: proposer::Proposer::new(&context, &replica),
         election: election::Election::default(),
-        amnesia: amnesia::Amnesia::new(log.tail().floor),
-        seating: seats::Seating::of(&log),
+        lost_log: lost_log::LostLog::new(log.tail().floor),
+        in_force: configuration::InForce::of(&log),
         clock: clock::Clock::resume(log.tail(), context.platform.wall_millis()),
         node: RawNode::new(&config, log, &logger::to_tracing()).expect("the configuration is valid"),
-        office: None,
+        leadership: None,
         applied: None,
-        reign: (0, 0),
+        term_and_leader: (0, 0),
         ticks: 0,
         is_diverged: false,
         is_flush_due: false,
@@ -129,7 +129,7 @@ impl Behaviour for Driver {
             ToRaft::Deadline => self.on_deadline(),
             ToRaft::Submit(batch) => self.take_batch(batch),
             ToRaft::WaitOver => self.proposer.end_wait(),
-            ToRaft::Upkeep(command) => self.propose_upkeep(command),
+            ToRaft::Housekeeping(command) => self.propose_housekeeping(command),
             ToRaft::Message(peer, message, blobs) => self.receive(peer, message, blobs),
             ToRaft::Forwarded { proposal, oldest } if !self.is_disk_behind() => self.accept(proposal, oldest),
             ToRaft::Forwarded { .. } => {}
@@ -148,7 +148,7 @@ impl Behaviour for Driver {
                 self.hand_over();
             }
         }
-        self.follow_reign();
+        self.follow_leader_change();
         if !std::mem::replace(&mut self.is_flush_due, true) {
             self.myself.send(ToRaft::Flush);
         }
@@ -187,12 +187,12 @@ impl Driver {
         self.ticks += 1;
         self.writes.stalled_ticks += u64::from(!self.writes.is_idle());
         self.tick_election();
-        self.follow_reign();
+        self.follow_leader_change();
         self.tell_of_majority();
         self.seek_witnesses();
         self.register();
         self.proposer.tick(&self.context, &self.replica);
-        self.tick_office();
+        self.tick_leader();
         self.heed_placement();
         let is_due = self.ticks.is_multiple_of(CACHE_IDLE_TICKS) || self.context.alarms.of(self.context.id).memory;
         if is_due && !self.node.store().is_ahead() {
@@ -201,35 +201,37 @@ impl Driver {
     }
 
     /// Acts on a change of term or leader.
-    fn follow_reign(&mut self) {
-        let reign = (self.node.raft.term, self.node.raft.leader_id);
-        let before = std::mem::replace(&mut self.reign, reign);
-        if before == reign {
+    fn follow_leader_change(&mut self) {
+        let term_and_leader = (self.node.raft.term, self.node.raft.leader_id);
+        let before = std::mem::replace(&mut self.term_and_leader, term_and_leader);
+        if before == term_and_leader {
             return;
         }
         let leader = self.leader().map(|leader| self.context.name_of(leader));
         if let Some(leader) = leader.as_ref().filter(|_| !self.is_alone()) {
-            tracing::info!("node {leader} leads group {} in term {}", self.replica.group, reign.0);
+            tracing::info!("node {leader} leads group {} in term {}", self.replica.group, term_and_leader.0);
         }
-        if self.replica.group != GroupId::REGISTRY && (before.1, reign.1) != (raft::INVALID_ID, raft::INVALID_ID) {
-            let event = || EventKind::LeaderChanged { leader: leader.clone(), term: reign.0 };
+        if self.replica.group != GroupId::METADATA
+            && (before.1, term_and_leader.1) != (raft::INVALID_ID, raft::INVALID_ID)
+        {
+            let event = || EventKind::LeaderChanged { leader: leader.clone(), term: term_and_leader.0 };
             self.context.plugins.announce(Some(self.replica.group), event);
         }
         let mut status = self.replica.status.lock();
-        (status.term, status.leader) = (reign.0, leader);
+        (status.term, status.leader) = (term_and_leader.0, leader);
         drop(status);
         self.replica.leads.store(self.node.raft.state == StateRole::Leader, Ordering::Relaxed);
         // Connections may be waiting for a leader.
         self.context.directory.update(|_| ());
-        self.office = (self.node.raft.state == StateRole::Leader).then(leader::Office::default);
-        if self.office.is_some() {
-            self.clock.take_office();
+        self.leadership = (self.node.raft.state == StateRole::Leader).then(leader::Leadership::default);
+        if self.leadership.is_some() {
+            self.clock.begin_leading();
             self.context.meters.elections.add(1);
             self.record_founders();
             // A new virtual host then runs the cluster's version from its first client on.
             self.consider_upgrade();
         }
-        if before.0 != reign.0 {
+        if before.0 != term_and_leader.0 {
             self.clock.forget_voters();
             self.election.begin_term();
         }
@@ -272,17 +274,20 @@ impl Driver {
             }
             RaftKind::SnapshotOffer if !self.reaches(message.log) => {
                 if is_current {
-                    self.replica.actors().keeper.send(ToKeeper::Behind { leader: peer, index: message.log.index });
+                    self.replica
+                        .actors()
+                        .checkpointer
+                        .send(ToCheckpointer::Behind { leader: peer, index: message.log.index });
                 }
                 return;
             }
             _ => {}
         }
-        let may_reseat = !blobs.is_empty() && self.may_be_reseated(&blobs);
+        let may_reconfigure = !blobs.is_empty() && self.may_be_reconfigured(&blobs);
         if let Some(message) = wire::to_raft(peer, self.context.id, message, blobs) {
             let _ = self.node.step(message);
         }
-        if may_reseat {
+        if may_reconfigure {
             self.handle_ready();
         }
     }

@@ -8,7 +8,8 @@ use crate::shared::meters::Histogram;
 use crate::shared::replica::{Applied, Batch, Order, Replica, ToGroup, ToRaft};
 use bytes::Bytes;
 use lockstep_protocol::limits::{ENTRY_BYTES_MAX, RECORD_BYTES_MAX};
-use lockstep_protocol::log::{BLOCK_BYTES, GroupCommand, Origin, put_command};
+use lockstep_protocol::log::{GroupCommand, Origin, put_command};
+use lockstep_protocol::message::BLOCK_BYTES;
 use lockstep_protocol::peer::{Frame, Head};
 use lockstep_protocol::{ConnectionId, GroupId};
 use std::collections::VecDeque;
@@ -31,7 +32,7 @@ const STALL_TICKS: u32 = 10;
 const STALL_TICKS_MAX: u32 = 40;
 
 /// How long a batch that can wait does so for another, with which to share a sync.
-const COMPANY_WAIT: Duration = Duration::from_millis(10);
+const SHARED_SYNC_WAIT: Duration = Duration::from_millis(10);
 
 const REGISTER_RETRY_TICKS: u64 = 5;
 
@@ -194,7 +195,7 @@ impl Driver {
     pub(super) fn take_batch(&mut self, batch: Batch) {
         let proposer = &mut self.proposer;
         if batch.can_wait && !std::mem::replace(&mut proposer.is_timer_set, true) {
-            self.myself.send_after(COMPANY_WAIT, ToRaft::WaitOver);
+            self.myself.send_after(SHARED_SYNC_WAIT, ToRaft::WaitOver);
         }
         let (can_wait, before) = (batch.can_wait, proposer.waiting.len());
         proposer.line_up(batch.into());
@@ -229,7 +230,7 @@ impl Driver {
     }
 
     /// It may be lost. Whoever needs it tries again.
-    pub(super) fn propose_upkeep(&mut self, command: GroupCommand) {
+    pub(super) fn propose_housekeeping(&mut self, command: GroupCommand) {
         let mut data = Vec::new();
         Origin { number: Origin::UNNUMBERED, ..self.proposer.origin }.write(&mut data);
         put_command(&mut data, command);
@@ -244,7 +245,7 @@ impl Driver {
         }
         self.proposer.next_registration_tick = self.ticks + REGISTER_RETRY_TICKS;
         let (alone, allowance) = (self.is_alone(), self.context.settings.allowance);
-        self.propose_upkeep(GroupCommand::Register { replaces: applied.incarnation, alone, allowance });
+        self.propose_housekeeping(GroupCommand::Register { replaces: applied.incarnation, alone, allowance });
     }
 
     pub(super) fn on_applied(&mut self, applied: Applied) {
@@ -253,7 +254,7 @@ impl Driver {
             self.proposer.release_through(applied.number, &self.context.meters.commits);
             if !std::mem::replace(&mut self.proposer.is_registered, true) {
                 self.context.directory.update(|_| self.replica.start_serving());
-                if self.replica.group != GroupId::REGISTRY {
+                if self.replica.group != GroupId::METADATA {
                     self.context.plugins.on_service(self.replica.group);
                 }
             }
@@ -264,7 +265,7 @@ impl Driver {
 
         self.applied = Some(applied);
         self.consider_checkpoint();
-        self.call_courier();
+        self.call_dead_letter_worker();
         self.watch_deadline();
     }
 }

@@ -51,13 +51,13 @@ impl Writes {
 
 impl Driver {
     pub(super) fn handle_ready(&mut self) {
-        while self.node.has_ready() || self.writes.written_floor != self.amnesia.floor {
+        while self.node.has_ready() || self.writes.written_floor != self.lost_log.floor {
             let mut ready = self.node.ready();
             let (number, at_once, persisted) = (ready.number(), ready.take_messages(), ready.take_persisted_messages());
             self.write(&mut ready);
             let committed = ready.committed_entries().last().map(|entry| entry.index);
             self.node.advance_append_async(ready);
-            self.follow_seats();
+            self.follow_configuration();
             if let Some(index) = committed {
                 self.node.mut_store().release_through(index);
                 self.node.advance_apply_to(index);
@@ -81,9 +81,9 @@ impl Driver {
 
     /// Nobody can overrule a group of one, so its machine need not wait for the disk. Only completions do.
     fn run_ahead(&mut self) {
-        let is_sole_leader = self.is_alone() && self.office.is_some() && self.proposer.is_registered();
+        let is_sole_leader = self.is_alone() && self.leadership.is_some() && self.proposer.is_registered();
         let is_close = self.writes.unsynced_bytes() <= self.context.settings.scaled(AHEAD_BYTES_MAX);
-        if is_sole_leader && is_close && self.replica.group != GroupId::REGISTRY {
+        if is_sole_leader && is_close && self.replica.group != GroupId::METADATA {
             let entries = self.node.mut_store().release_ahead();
             if !entries.is_empty() {
                 self.replica.actors().applier.send(ToApplier::Appended(entries));
@@ -92,7 +92,7 @@ impl Driver {
     }
 
     fn write(&mut self, ready: &mut Ready) {
-        let floor = self.amnesia.floor;
+        let floor = self.lost_log.floor;
         if std::mem::replace(&mut self.writes.written_floor, floor) == floor && !ready.must_sync() {
             return;
         }
@@ -123,7 +123,7 @@ impl Driver {
         let stamp = wire::Stamp {
             is_whole: !self.is_short_of_floor() && self.last() >= self.writes.synced_floor,
             would_lead: self.would_lead(),
-            voters: self.seating.seats.voters.iter().copied().filter(|_| needs_voters).collect(),
+            voters: self.in_force.configuration.voters.iter().copied().filter(|_| needs_voters).collect(),
             // What this node's clients hold is of no use to them while nothing is applied here.
             incarnation: if self.is_disk_stuck() { Incarnation::default() } else { self.replica.incarnation },
             now: self.clock.now(),
@@ -161,7 +161,7 @@ impl Driver {
     /// If nothing was read, it has been collected, and a later heartbeat leads to an offer.
     pub(super) fn on_read(&mut self, first: u64, entries: Vec<Entry>) {
         self.node.mut_store().reading.remove(&first);
-        if entries.is_empty() || self.office.is_none() {
+        if entries.is_empty() || self.leadership.is_none() {
             return;
         }
         self.node.mut_store().read = entries.into();

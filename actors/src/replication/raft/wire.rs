@@ -1,7 +1,7 @@
 //! Between raft-rs's protobuf types and Lockstep's own. No protobuf is ever parsed.
 
 use bytes::Bytes;
-use lockstep_protocol::log::{Entry, Seats};
+use lockstep_protocol::log::{Configuration, Entry};
 use lockstep_protocol::peer::{RaftKind, RaftMessage};
 use lockstep_protocol::{Incarnation, LogTime, NodeId, Position};
 use raft::eraftpb::{self, ConfState, Message, MessageType};
@@ -29,8 +29,9 @@ pub(super) struct Stamp {
     pub voters: Vec<NodeId>,
 }
 
-pub(super) fn members(seats: &Seats) -> ConfState {
-    let [voters, learners] = [&seats.voters, &seats.learners].map(|nodes| nodes.iter().map(|id| id.0).collect());
+pub(super) fn members(configuration: &Configuration) -> ConfState {
+    let [voters, learners] =
+        [&configuration.voters, &configuration.learners].map(|nodes| nodes.iter().map(|id| id.0).collect());
     ConfState { voters, learners, ..ConfState::default() }
 }
 
@@ -104,7 +105,7 @@ pub(super) fn to_raft(from: NodeId, to: NodeId, head: RaftMessage, blobs: Vec<By
     };
     if head.kind == RaftKind::SnapshotOffer {
         // Only an offer that the log already reaches gets this far, and raft-rs reads nothing but that it is included.
-        message.set_snapshot(offer(head.log, members(&Seats::of([to]))));
+        message.set_snapshot(offer(head.log, members(&Configuration::of([to]))));
     }
     Some(message)
 }

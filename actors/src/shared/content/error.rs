@@ -1,6 +1,6 @@
 //! What can go wrong with a handle.
 
-use lockstep_protocol::{Code, Fault};
+use lockstep_protocol::{Cause, Fault};
 
 /// Why something that was asked of a [`Channel`](crate::handles::Channel) was not done.
 ///
@@ -35,13 +35,13 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn of(Fault { code, cause }: Fault) -> Self {
-        match code {
-            Code::NotFound => Self::NotFound(cause),
-            Code::AccessRefused => Self::Forbidden(cause),
-            Code::ResourceLocked => Self::Locked(cause),
-            Code::ResourceError => Self::Unavailable(cause),
-            _ => Self::Invalid(cause),
+    pub(crate) fn of(Fault { cause, text }: Fault) -> Self {
+        match cause {
+            Cause::NotFound => Self::NotFound(text),
+            Cause::AccessRefused => Self::Forbidden(text),
+            Cause::ResourceLocked => Self::Locked(text),
+            Cause::ResourceError => Self::Unavailable(text),
+            _ => Self::Invalid(text),
         }
     }
 }

@@ -2,13 +2,13 @@
 
 use super::error::Error;
 use super::short;
+use super::validation::validate_message;
 use super::value::Value;
-use super::vetting::vet_message;
 use crate::shared::settings::Settings;
 use bytes::Bytes;
-use lockstep_protocol::amqp091::{Properties, Property, Table, parse_expiration};
-use lockstep_protocol::log;
-use lockstep_protocol::log::{Past, put_publish};
+use lockstep_protocol::log::put_publish;
+use lockstep_protocol::message as stored;
+use lockstep_protocol::message::{Past, Properties, Property, Table, parse_expiration};
 use std::time::Duration;
 
 /// AMQP sends them in one frame, and every client takes one of this size.
@@ -112,13 +112,13 @@ impl Message {
     /// Keeps it from being delivered for this long: its `x-delay` header.
     #[must_use]
     pub fn with_delay(self, delay: Duration) -> Self {
-        self.with_header(log::DELAY_HEADER, i64::try_from(delay.as_nanos().div_ceil(1_000_000)).unwrap_or(i64::MAX))
+        self.with_header(stored::DELAY_HEADER, i64::try_from(delay.as_nanos().div_ceil(1_000_000)).unwrap_or(i64::MAX))
     }
 
     /// Has it delivered in order with the others of this group, and one at a time: its `x-group-id` header.
     #[must_use]
     pub fn with_group(self, id: &str) -> Self {
-        self.with_header(log::GROUP_HEADER, id)
+        self.with_header(stored::GROUP_HEADER, id)
     }
 
     /// The `timestamp` property, in seconds since 1970.
@@ -154,7 +154,7 @@ impl Message {
         }
     }
 
-    pub(crate) fn stored_in(stored: &Bytes, parsed: &log::Message) -> Self {
+    pub(crate) fn stored_in(stored: &Bytes, parsed: &stored::Message) -> Self {
         Self { properties: stored.slice_ref(parsed.properties), ..Self::new(stored.slice_ref(parsed.body)) }
     }
 
@@ -176,7 +176,7 @@ impl Message {
         settings: &Settings,
         exchange: &'a [u8],
         key: &'a [u8],
-    ) -> Result<log::Message<'a>, Error> {
+    ) -> Result<stored::Message<'a>, Error> {
         if let Some(mistake) = &self.mistake {
             return Err(Error::clone(mistake));
         }
@@ -186,9 +186,9 @@ impl Message {
             )));
         }
         // The application is trusted with any user-id, so that it can pass a client's message on.
-        vet_message(settings, &self.parsed(), self.body.len() as u64).map_err(Error::of)?;
+        validate_message(settings, &self.parsed(), self.body.len() as u64).map_err(Error::of)?;
         let (exchange, routing_key) = (short("the exchange's name", exchange)?, short("the routing key", key)?);
-        Ok(log::Message {
+        Ok(stored::Message {
             past: Past::None,
             exchange,
             routing_key,

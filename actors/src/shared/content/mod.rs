@@ -2,15 +2,15 @@
 
 mod error;
 mod message;
+mod validation;
 mod value;
-mod vetting;
 
 pub use error::Error;
 pub use message::Message;
+pub(crate) use validation::{validate_content, validate_message, validate_sender};
 pub use value::{Value, fields_of, table_of};
-pub(crate) use vetting::{vet_content, vet_message, vet_sender};
 
-use lockstep_protocol::log;
+use lockstep_protocol::message as stored;
 
 /// AMQP would cut a longer one short, and so name something else.
 pub(crate) fn short<'a>(what: &str, text: &'a (impl AsRef<[u8]> + ?Sized)) -> Result<&'a [u8], Error> {
@@ -21,6 +21,6 @@ pub(crate) fn short<'a>(what: &str, text: &'a (impl AsRef<[u8]> + ?Sized)) -> Re
 }
 
 #[inline]
-pub(crate) fn parse(stored: &[u8]) -> log::Message<'_> {
-    log::Message::parse(stored).expect("only messages that have been parsed are sent to a channel")
+pub(crate) fn parse(stored: &[u8]) -> stored::Message<'_> {
+    stored::Message::parse(stored).expect("only messages that have been parsed are sent to a channel")
 }

@@ -2,9 +2,9 @@
 
 use super::error::Error;
 use super::short;
-use lockstep_protocol::amqp091;
-use lockstep_protocol::amqp091::{Table, TableRef};
 use lockstep_protocol::limits::TABLE_DEPTH_MAX;
+use lockstep_protocol::message as stored;
+use lockstep_protocol::message::{Table, TableRef};
 
 /// The value of a header or an argument. It converts from `bool`, integers, `f64` and strings.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,7 +51,7 @@ conversions! {
 }
 
 impl Value {
-    pub(crate) fn read(value: amqp091::Value) -> Self {
+    pub(crate) fn read(value: stored::Value) -> Self {
         let bytes = value.as_bytes();
         let unsigned = |bytes: &[u8]| bytes.iter().fold(0, |number, byte| number << 8 | u64::from(*byte));
         match (value.kind(), value.as_integer()) {
@@ -79,7 +79,7 @@ impl Value {
     pub(crate) fn set_in(&self, table: TableRef, name: &str) -> Result<Table, Error> {
         let (name, (kind, bytes)) = (short("a field's name", name)?, self.encode(1)?);
         let others: Table = table.iter().filter(|(other, _)| *other != name).collect();
-        Ok(others.with(name, amqp091::Value::of(kind, &bytes)))
+        Ok(others.with(name, stored::Value::of(kind, &bytes)))
     }
 
     fn encode(&self, depth: usize) -> Result<(u8, Vec<u8>), Error> {
@@ -87,7 +87,7 @@ impl Value {
             if let Some(name) = name {
                 lockstep_protocol::archive::put_short(out, short("a field's name", name)?);
             }
-            value.encode(depth + 1).map(|(kind, bytes)| amqp091::Value::of(kind, &bytes).write(out))
+            value.encode(depth + 1).map(|(kind, bytes)| stored::Value::of(kind, &bytes).write(out))
         };
         let mut out = Vec::new();
         Ok(match self {

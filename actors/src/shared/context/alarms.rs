@@ -2,7 +2,7 @@
 
 use super::Context;
 use crate::runtime::Watched;
-use crate::shared::ports::EventKind;
+use crate::shared::hooks::EventKind;
 use lockstep_protocol::NodeId;
 use lockstep_protocol::peer::{Alarms, Resources};
 use lockstep_storage::DataDir;
@@ -23,45 +23,47 @@ const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The members that have an alarm.
 #[derive(Default)]
-pub(crate) struct AlarmBoard {
-    board: Watched<BTreeMap<NodeId, Alarms>>,
+pub(crate) struct ClusterAlarms {
+    cluster_alarms: Watched<BTreeMap<NodeId, Alarms>>,
     /// What this node had at the last look.
     pub resources: parking_lot::Mutex<Resources>,
-    urged: Notify,
+    check_now: Notify,
 }
 
-impl AlarmBoard {
+impl ClusterAlarms {
     pub fn of(&self, node: NodeId) -> Alarms {
-        self.board.read(|board| board.get(&node).copied().unwrap_or_default())
+        self.cluster_alarms.read(|cluster_alarms| cluster_alarms.get(&node).copied().unwrap_or_default())
     }
 
     pub fn is_any_low_on_memory(&self) -> bool {
-        self.board.read(|board| board.values().any(|it| it.memory))
+        self.cluster_alarms.read(|cluster_alarms| cluster_alarms.values().any(|it| it.memory))
     }
 
     pub fn look_now(&self) {
-        self.urged.notify_one();
+        self.check_now.notify_one();
     }
 
     fn set(&self, node: NodeId, alarms: Alarms) {
-        self.board.update(|board| match alarms == Alarms::default() {
-            true => board.remove(&node),
-            false => board.insert(node, alarms),
+        self.cluster_alarms.update(|cluster_alarms| match alarms == Alarms::default() {
+            true => cluster_alarms.remove(&node),
+            false => cluster_alarms.insert(node, alarms),
         });
     }
 
     /// Why publishers are blocked, in RabbitMQ's words.
     pub fn reason(&self) -> Option<&'static str> {
-        self.board.read(|board| match (board.values().any(|it| it.disk), board.values().any(|it| it.memory)) {
-            (true, true) => Some("low on disk & memory"),
-            (true, false) => Some("low on disk"),
-            (false, true) => Some("low on memory"),
-            (false, false) => None,
+        self.cluster_alarms.read(|cluster_alarms| {
+            match (cluster_alarms.values().any(|it| it.disk), cluster_alarms.values().any(|it| it.memory)) {
+                (true, true) => Some("low on disk & memory"),
+                (true, false) => Some("low on disk"),
+                (false, true) => Some("low on memory"),
+                (false, false) => None,
+            }
         })
     }
 
     pub async fn cleared(&self) {
-        self.board.wait(|board| board.is_empty().then_some(())).await;
+        self.cluster_alarms.wait(|cluster_alarms| cluster_alarms.is_empty().then_some(())).await;
     }
 }
 
@@ -81,7 +83,7 @@ pub(crate) fn hear(context: &Context, peer: NodeId, alarms: Alarms) {
 pub(crate) fn note(context: &Context, node: NodeId, alarms @ Alarms { disk, memory }: Alarms) {
     if context.alarms.of(node) != alarms {
         context.alarms.set(node, alarms);
-        context.census.announce_alarm();
+        context.client_table.announce_alarm();
         context.plugins.announce(None, || EventKind::Alarm { node: context.name_of(node), disk, memory });
     }
 }
@@ -128,6 +130,6 @@ pub(crate) async fn watch_resources(context: Arc<Context>) {
         }
         let headroom = spare.unwrap_or(0).min(memory_max.saturating_sub(memory));
         let millis = if alarms.disk || alarms.memory { 200 } else { (headroom / FILL_BYTES_PER_MILLI).clamp(20, 1000) };
-        let _ = tokio::time::timeout(Duration::from_millis(millis), context.alarms.urged.notified()).await;
+        let _ = tokio::time::timeout(Duration::from_millis(millis), context.alarms.check_now.notified()).await;
     }
 }

@@ -1,13 +1,13 @@
 //! What a node's actors share. It outlives every restart among them.
 
 pub(crate) mod alarms;
-mod census;
-mod lanes;
+mod client_table;
+mod connections;
 mod relays;
 mod sessions;
 
-pub(crate) use census::{Census, Listed, Listing, Place};
-pub(crate) use lanes::{Lane, LaneKind, Link, PING_INTERVAL, Peers, Queue, ping};
+pub(crate) use client_table::{ClientTable, Listed, Listing, Place};
+pub(crate) use connections::{ConnectionKind, PING_INTERVAL, Peer, PeerConnection, Peers, Queue, ping};
 pub(crate) use relays::{Relayed, dismiss_relayed};
 
 use crate::runtime::Watched;
@@ -15,15 +15,15 @@ use crate::shared::credentials::{Passwords, Throttle};
 use crate::shared::meters::Meters;
 use crate::shared::replica::{Batch, Replica};
 use crate::{Platform, Settings};
-use alarms::AlarmBoard;
-pub(crate) use census::report_usage;
-use lockstep_protocol::log::RegistryCommand;
+use alarms::ClusterAlarms;
+pub(crate) use client_table::report_usage;
+use lockstep_protocol::log::MetadataCommand;
 use lockstep_protocol::log::{Limit, Members};
-use lockstep_protocol::machine::Registry;
+use lockstep_protocol::machine::Metadata;
 use lockstep_protocol::{GroupId, NodeId};
 use lockstep_storage::{DataDir, Error};
 pub(crate) use relays::FAREWELL_TIME;
-use relays::Visits;
+use relays::RelayedClients;
 use sessions::Sessions;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -36,22 +36,22 @@ pub(crate) struct Context {
     pub data_dir: DataDir,
     /// Turns at opening a group, and at its checkpoints. Many groups at once would leave no thread for the logs' syncs.
     pub opening: Semaphore,
-    pub upkeep: Semaphore,
+    pub housekeeping: Semaphore,
     pub id: NodeId,
     /// The latest that this node has heard of, which may be ahead of its copy of the registry.
     pub members: Watched<Arc<Members>>,
     /// It takes no clients and hands leadership on.
     pub is_drained: AtomicBool,
-    pub visits: Visits,
+    pub relayed_clients: RelayedClients,
     pub peers: Peers,
     pub sessions: Sessions,
-    pub alarms: AlarmBoard,
-    pub census: Census,
+    pub alarms: ClusterAlarms,
+    pub client_table: ClientTable,
     pub passwords: Passwords,
     pub throttle: Throttle,
     pub meters: Meters,
     pub started: tokio::time::Instant,
-    pub plugins: crate::shared::ports::Plugins,
+    pub plugins: crate::shared::hooks::Plugins,
     pub directory: Watched<Directory>,
     /// The identity's flag of the same name, where it can be read without waiting for the disk.
     pub history_lost: AtomicBool,
@@ -64,7 +64,7 @@ pub(crate) struct Context {
 #[derive(Default)]
 pub(crate) struct Directory {
     /// This node's copy, from the time when it has first caught up.
-    pub registry: Option<Arc<Registry>>,
+    pub metadata: Option<Arc<Metadata>>,
     pub replicas: BTreeMap<GroupId, Arc<Replica>>,
     /// The replicas that have met something which this release cannot read, each with what to tell its clients.
     pub stopped: BTreeMap<GroupId, String>,
@@ -109,47 +109,47 @@ impl Context {
         self.directory.read(|directory| directory.replicas.values().cloned().collect())
     }
 
-    pub async fn registry(&self) -> Arc<Registry> {
-        self.directory.wait(|directory| directory.registry.clone()).await
+    pub async fn metadata(&self) -> Arc<Metadata> {
+        self.directory.wait(|directory| directory.metadata.clone()).await
     }
 
     /// Reads the registry without waiting for it.
-    pub fn registered<T>(&self, read: impl FnOnce(&Registry) -> T) -> Option<T> {
-        self.directory.read(|directory| directory.registry.clone()).map(|registry| read(&registry))
+    pub fn registered<T>(&self, read: impl FnOnce(&Metadata) -> T) -> Option<T> {
+        self.directory.read(|directory| directory.metadata.clone()).map(|metadata| read(&metadata))
     }
 
     /// Absent until this node has first caught up.
     pub fn cluster_id(&self) -> Option<String> {
-        self.registered(|registry| registry.cluster)?.map(|id| id.to_string())
+        self.registered(|metadata| metadata.cluster)?.map(|id| id.to_string())
     }
 
     pub fn cluster_name(&self) -> String {
-        let name = |registry: &Registry| registry.cluster_name.clone().unwrap_or_else(|| registry.first_name.clone());
+        let name = |metadata: &Metadata| metadata.cluster_name.clone().unwrap_or_else(|| metadata.first_name.clone());
         self.registered(name).unwrap_or_else(|| format!("lockstep@{}", self.settings.name))
     }
 
     /// Why this node serves no clients, if it lacks a plugin that its cluster requires.
     pub fn missing_plugin(&self) -> Option<String> {
-        self.registered(|registry| self.missing_plugin_in(registry))?
+        self.registered(|metadata| self.missing_plugin_in(metadata))?
     }
 
-    pub fn missing_plugin_in(&self, registry: &Registry) -> Option<String> {
-        let name = registry.plugins.missing(self.id, &self.plugins.gating)?;
+    pub fn missing_plugin_in(&self, metadata: &Metadata) -> Option<String> {
+        let name = metadata.plugins.missing(self.id, &self.plugins.required)?;
         Some(format!("this node lacks the plugin '{name}', which its cluster requires"))
     }
 
     pub fn limit(&self, limit: &Limit) -> Option<u64> {
-        self.registered(|registry| registry.limits.get(limit).copied())?
+        self.registered(|metadata| metadata.limits.get(limit).copied())?
     }
 
     /// Proposes commands that do no harm twice, and resolves once this node has applied them. With none, it catches up.
-    pub async fn register(&self, commands: &[RegistryCommand]) {
-        while !self.serving_replica(GroupId::REGISTRY).await.commit(Batch::of_all(commands.iter().cloned())).await {}
+    pub async fn register(&self, commands: &[MetadataCommand]) {
+        while !self.serving_replica(GroupId::METADATA).await.commit(Batch::of_all(commands.iter().cloned())).await {}
     }
 
     /// A virtual host may just have been added through another node, so only the log can say that there is none.
     pub async fn group_of(self: &Arc<Self>, virtual_host: &[u8]) -> Option<GroupId> {
-        let look_up = async || self.registry().await.group_of(virtual_host);
+        let look_up = async || self.metadata().await.group_of(virtual_host);
         if look_up().await.is_none() {
             self.register(&[]).await;
         }

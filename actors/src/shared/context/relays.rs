@@ -14,7 +14,7 @@ use tokio::time::timeout;
 pub(crate) const FAREWELL_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-pub(crate) struct Visits {
+pub(crate) struct RelayedClients {
     /// This node's clients that are passed on: by number, their host and the name of those that are connections.
     relayed: Watched<BTreeMap<u64, (NodeId, Option<String>)>>,
     /// How far some member has been seen to have applied each group.
@@ -24,7 +24,7 @@ pub(crate) struct Visits {
 /// A client counts as passed on while this lives.
 pub(crate) struct Relayed(pub Arc<Context>, u64);
 
-impl Visits {
+impl RelayedClients {
     pub fn relayed_count(&self) -> u64 {
         self.relayed.read(|relayed| relayed.len() as u64)
     }
@@ -44,7 +44,7 @@ impl Visits {
 
 impl Relayed {
     pub fn new(context: &Arc<Context>, host: NodeId, connection: Option<String>) -> Self {
-        context.visits.relayed.update(|relayed| {
+        context.relayed_clients.relayed.update(|relayed| {
             let number = relayed.last_key_value().map_or(0, |(last, _)| last + 1);
             relayed.insert(number, (host, connection));
             Self(context.clone(), number)
@@ -54,14 +54,14 @@ impl Relayed {
 
 impl Drop for Relayed {
     fn drop(&mut self) {
-        self.0.visits.relayed.update(|relayed| relayed.remove(&self.1));
+        self.0.relayed_clients.relayed.update(|relayed| relayed.remove(&self.1));
     }
 }
 
 /// Only their hosts know where a frame ends, so it is they who close them.
 pub(crate) async fn dismiss_relayed(context: &Context, reason: &str) {
     let mut by_host = BTreeMap::<_, Vec<_>>::new();
-    for (host, name) in context.visits.relayed.read(Clone::clone).into_values() {
+    for (host, name) in context.relayed_clients.relayed.read(Clone::clone).into_values() {
         by_host.entry(host).or_default().extend(name);
     }
     for (host, connections) in by_host {
@@ -69,5 +69,5 @@ pub(crate) async fn dismiss_relayed(context: &Context, reason: &str) {
     }
     let are_gone =
         |relayed: &BTreeMap<_, (_, Option<_>)>| relayed.values().all(|(_, name)| name.is_none()).then_some(());
-    let _ = timeout(FAREWELL_TIME, context.visits.relayed.wait(are_gone)).await;
+    let _ = timeout(FAREWELL_TIME, context.relayed_clients.relayed.wait(are_gone)).await;
 }

@@ -7,7 +7,7 @@ pub(crate) use passwords::{Passwords, salted_sha256, slow_hash};
 pub use passwords::{check_hash, is_hash_of};
 pub(crate) use throttle::Throttle;
 
-use crate::shared::ports::Unanswered;
+use crate::shared::hooks::Unanswered;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {

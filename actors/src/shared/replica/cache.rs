@@ -1,7 +1,8 @@
 //! Committed entries in memory, so that a consumer that keeps up and a follower that keeps up cost no reads.
 
 use crate::shared::settings::Settings;
-use lockstep_protocol::log::{Entry, Span};
+use lockstep_protocol::log::Entry;
+use lockstep_protocol::message::Span;
 use lockstep_storage::Bodies;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};

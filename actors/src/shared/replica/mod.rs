@@ -7,7 +7,8 @@ mod orders;
 pub(crate) use batch::{Batch, Order};
 pub(crate) use cache::run_of;
 pub(crate) use orders::{
-    Actors, Applied, FetchRequest, Load, Loaded, PeerEvent, Supervisors, ToApplier, ToGroup, ToKeeper, ToQueues, ToRaft,
+    Actors, Applied, FetchRequest, Load, Loaded, PeerEvent, Supervisors, ToApplier, ToCheckpointer, ToGroup, ToQueues,
+    ToRaft,
 };
 
 use crate::Settings;
@@ -15,8 +16,9 @@ use crate::runtime::{Address, Budget, Watched};
 use crate::shared::mailboxes::{Inbox, ToChannel};
 use bytes::Bytes;
 use cache::Cache;
-use lockstep_protocol::log::{MessageRef, Records, Span};
+use lockstep_protocol::log::Records;
 use lockstep_protocol::machine::Machine;
+use lockstep_protocol::message::{MessageRef, Span};
 use lockstep_protocol::peer::{Frame, Head, Status};
 use lockstep_protocol::{BASE_VERSION, ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
 use lockstep_storage::{Bodies, Error, Store};

@@ -4,8 +4,9 @@ use super::Replica;
 use super::batch::Batch;
 use crate::runtime::Address;
 use bytes::Bytes;
-use lockstep_protocol::log::{Entry, GroupCommand, Span};
-use lockstep_protocol::machine::{Finding, Machine};
+use lockstep_protocol::log::{Entry, GroupCommand};
+use lockstep_protocol::machine::{DigestReport, Machine};
+use lockstep_protocol::message::Span;
 use lockstep_protocol::peer::{Fetch, Fetched, RaftMessage};
 use lockstep_protocol::{ConnectionId, Incarnation, LogTime, NodeId, Position, QueueId};
 use lockstep_storage::{Bodies, Error, Snapshot};
@@ -16,9 +17,9 @@ use std::sync::Arc;
 pub(crate) struct Actors {
     pub raft: Address<ToRaft>,
     pub applier: Address<ToApplier>,
-    pub keeper: Address<ToKeeper>,
-    pub source: Address<FetchRequest>,
-    pub courier: Address<u64>,
+    pub checkpointer: Address<ToCheckpointer>,
+    pub snapshot_sender: Address<FetchRequest>,
+    pub dead_letter_worker: Address<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +52,7 @@ pub(crate) enum ToRaft {
     Submit(Batch),
     /// The batches that could wait have done so for long enough.
     WaitOver,
-    Upkeep(GroupCommand),
+    Housekeeping(GroupCommand),
     Message(NodeId, RaftMessage, Vec<Bytes>),
     Forwarded {
         proposal: Bytes,
@@ -76,7 +77,7 @@ pub(crate) enum ToApplier {
     /// The next entries of a group of one, which only a crash can keep from being committed.
     Appended(Vec<Entry>),
     Inspect(Box<dyn FnOnce(&Machine) + Send>),
-    /// Asks for [`Applied::messages_shed`] afresh, which takes a look at every queue.
+    /// Asks for [`Applied::messages_removed`] afresh, which takes a look at every queue.
     Recount,
     /// The state is known to be wrong.
     Halt,
@@ -100,13 +101,13 @@ pub(crate) struct Applied {
     /// The weight of the entries since then, not counting those that only compare checkpoints.
     pub bytes_since_checkpoint: u64,
     /// How many fewer messages there are than at that checkpoint.
-    pub messages_shed: u64,
+    pub messages_removed: u64,
 }
 
-pub(crate) enum ToKeeper {
+pub(crate) enum ToCheckpointer {
     Checkpoint(Box<Machine>),
-    Report(Finding),
-    Adopt(Finding),
+    Report(DigestReport),
+    Adopt(DigestReport),
     /// The leader's log starts after this index, which this replica has not reached.
     Behind {
         leader: NodeId,

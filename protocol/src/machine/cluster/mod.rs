@@ -1,16 +1,16 @@
 //! The cluster's own group: its id, members, users, virtual hosts, limits and parameters.
 
-mod layout;
+mod placements;
 mod plugins;
 
-pub use layout::{Layout, Placement};
+pub use placements::{Placement, Placements};
 pub use plugins::Plugins;
 
 use super::Step;
-use crate::checkpoint::RegistryRecord;
+use crate::checkpoint::MetadataRecord;
 use crate::limits::VIRTUAL_HOSTS_MAX;
 use crate::log::{
-    Account, Command, Grant, Holder, HostSettings, Limit, Members, ParameterKey, Record, Records, RegistryCommand,
+    Account, Command, Grant, Holder, HostSettings, Limit, Members, MetadataCommand, ParameterKey, Record, Records,
     Setting, TopicGrant,
 };
 use crate::{GroupId, Name, Unreadable};
@@ -21,7 +21,7 @@ use uuid::Uuid;
 const FIRST_VIRTUAL_HOST: GroupId = GroupId(1);
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Registry {
+pub struct Metadata {
     /// Absent until the cluster has been founded.
     pub cluster: Option<Uuid>,
     pub cluster_name: Option<String>,
@@ -35,7 +35,7 @@ pub struct Registry {
     pub parameters: BTreeMap<ParameterKey, (Setting, u64)>,
     /// The parameters that nothing acts on until an operator resumes them.
     pub paused: BTreeSet<ParameterKey>,
-    pub layout: Layout,
+    pub placements: Placements,
     pub plugins: Plugins,
     last_revision: u64,
     last_revision_of_version_1: u64,
@@ -71,7 +71,7 @@ impl Grant {
     }
 }
 
-impl Registry {
+impl Metadata {
     pub fn group_of(&self, virtual_host: &[u8]) -> Option<GroupId> {
         self.virtual_hosts.get(virtual_host).map(|host| host.group)
     }
@@ -102,9 +102,9 @@ impl Registry {
     /// After a hole in the log, the next group's number is not known, so no virtual host is added.
     pub(super) fn apply(&mut self, records: Records, follows_hole: bool, step: &Step) -> Result<(), Unreadable> {
         for record in records {
-            let Record::Command(Command::Registry(command)) = step.accept(record)? else { continue };
+            let Record::Command(Command::Metadata(command)) = step.accept(record)? else { continue };
             match *command {
-                RegistryCommand::VirtualHost { name, .. }
+                MetadataCommand::VirtualHost { name, .. }
                     if follows_hole && !self.virtual_hosts.contains_key(&name) => {}
                 command => self.change(command),
             }
@@ -112,9 +112,9 @@ impl Registry {
         Ok(())
     }
 
-    pub fn change(&mut self, command: RegistryCommand) {
+    pub fn change(&mut self, command: MetadataCommand) {
         match command {
-            RegistryCommand::Found { cluster, user, password, founders } if self.cluster.is_none() => {
+            MetadataCommand::Found { cluster, user, password, founders } if self.cluster.is_none() => {
                 (self.cluster, self.last_group) = (Some(cluster), self.last_group.max(FIRST_VIRTUAL_HOST));
                 let host = HostEntry { group: FIRST_VIRTUAL_HOST, settings: HostSettings::default() };
                 self.virtual_hosts.insert("/".into(), host);
@@ -124,57 +124,57 @@ impl Registry {
                 self.first_name.extend(founders.labelled().first().map(|(name, _)| format!("lockstep@{name}")));
                 self.start_over_with(founders);
             }
-            RegistryCommand::Layout(command) => {
-                self.layout.change(command);
-                self.plugins.review(&self.layout.members);
+            MetadataCommand::Placements(command) => {
+                self.placements.change(command);
+                self.plugins.review(&self.placements.members);
             }
-            RegistryCommand::Plugins { node, names } => {
+            MetadataCommand::Plugins { node, names } => {
                 self.plugins.by_node.insert(node, names);
-                self.plugins.review(&self.layout.members);
+                self.plugins.review(&self.placements.members);
             }
-            RegistryCommand::WaivePlugin { name, is_waived } => {
+            MetadataCommand::WaivePlugin { name, is_waived } => {
                 if is_waived {
                     self.plugins.waived.insert(name)
                 } else {
                     self.plugins.waived.remove(&name)
                 };
-                self.plugins.review(&self.layout.members);
+                self.plugins.review(&self.placements.members);
             }
-            RegistryCommand::Found { .. } => {}
-            RegistryCommand::ClusterName(name) => self.cluster_name = name,
-            RegistryCommand::VirtualHost { name, settings: Some(settings) } => self.put_virtual_host(name, settings),
-            RegistryCommand::VirtualHost { name, settings: None } => self.delete_virtual_host(name),
-            RegistryCommand::User { name, account: Some(account) } => {
+            MetadataCommand::Found { .. } => {}
+            MetadataCommand::ClusterName(name) => self.cluster_name = name,
+            MetadataCommand::VirtualHost { name, settings: Some(settings) } => self.put_virtual_host(name, settings),
+            MetadataCommand::VirtualHost { name, settings: None } => self.delete_virtual_host(name),
+            MetadataCommand::User { name, account: Some(account) } => {
                 Arc::make_mut(self.users.entry(name).or_default()).account = account;
             }
-            RegistryCommand::User { name, account: None } => {
+            MetadataCommand::User { name, account: None } => {
                 self.users.remove(&name);
                 self.forget_limits(&Holder::User(name));
             }
-            RegistryCommand::Grant { user, virtual_host, grant } => {
+            MetadataCommand::Grant { user, virtual_host, grant } => {
                 if let Some(user) = self.user_in(&user, &virtual_host) {
                     set(&mut user.grants, virtual_host, grant);
                 }
             }
-            RegistryCommand::TopicGrant { user, virtual_host, exchange, grant } => {
+            MetadataCommand::TopicGrant { user, virtual_host, exchange, grant } => {
                 if let Some(user) = self.user_in(&user, &virtual_host) {
                     set(&mut user.topic_grants, (virtual_host, exchange), grant.map(Arc::new));
                 }
             }
-            RegistryCommand::Limit { limit, value } if self.has(&limit.holder) => set(&mut self.limits, limit, value),
-            RegistryCommand::Limit { .. } => {}
-            RegistryCommand::Withdraw { key, revision } => {
+            MetadataCommand::Limit { limit, value } if self.has(&limit.holder) => set(&mut self.limits, limit, value),
+            MetadataCommand::Limit { .. } => {}
+            MetadataCommand::Withdraw { key, revision } => {
                 if self.parameters.get(&key).is_some_and(|(_, current)| *current == revision) {
                     self.parameters.remove(&key);
                     self.paused.remove(&key);
                 }
             }
-            RegistryCommand::Parameter { key: ParameterKey::OfHost { virtual_host, .. }, .. }
-            | RegistryCommand::Pause { key: ParameterKey::OfHost { virtual_host, .. }, .. }
+            MetadataCommand::Parameter { key: ParameterKey::OfHost { virtual_host, .. }, .. }
+            | MetadataCommand::Pause { key: ParameterKey::OfHost { virtual_host, .. }, .. }
                 if !self.virtual_hosts.contains_key(&virtual_host) => {}
-            RegistryCommand::Pause { key, is_paused: true } => _ = self.paused.insert(key),
-            RegistryCommand::Pause { key, is_paused: false } => _ = self.paused.remove(&key),
-            RegistryCommand::Parameter { key, setting } => {
+            MetadataCommand::Pause { key, is_paused: true } => _ = self.paused.insert(key),
+            MetadataCommand::Pause { key, is_paused: false } => _ = self.paused.remove(&key),
+            MetadataCommand::Parameter { key, setting } => {
                 if setting.is_none() {
                     self.paused.remove(&key);
                 }
@@ -197,7 +197,7 @@ impl Registry {
     pub fn adopt(&mut self, group: GroupId) {
         // The first gets its own name back when the cluster is founded again.
         let will_be_founded = group == FIRST_VIRTUAL_HOST && self.cluster.is_none();
-        if group == GroupId::REGISTRY || will_be_founded || self.name_of(group).is_some() {
+        if group == GroupId::METADATA || will_be_founded || self.name_of(group).is_some() {
             return;
         }
         let mut name = format!("lockstep.salvaged-{group}");
@@ -213,24 +213,24 @@ impl Registry {
 
     /// Gives every group to these members alone.
     pub fn start_over_with(&mut self, founders: Members) {
-        self.layout = Layout::found(founders, self.groups());
-        self.plugins.review(&self.layout.members);
+        self.placements = Placements::found(founders, self.groups());
+        self.plugins.review(&self.placements.members);
     }
 
     fn put_virtual_host(&mut self, name: Name, mut settings: HostSettings) {
         let replicas = settings.replicas.take();
         if let Some(host) = self.virtual_hosts.get_mut(&name) {
             host.settings = settings;
-            self.layout.place(host.group, replicas);
+            self.placements.place(host.group, replicas);
         } else if self.virtual_hosts.len() < VIRTUAL_HOSTS_MAX {
             self.last_group.0 = self.last_group.max(FIRST_VIRTUAL_HOST).0 + 1;
             self.virtual_hosts.insert(name, HostEntry { group: self.last_group, settings });
-            self.layout.place(self.last_group, replicas);
+            self.placements.place(self.last_group, replicas);
         }
     }
 
     fn delete_virtual_host(&mut self, name: Name) {
-        self.virtual_hosts.remove(&name).into_iter().for_each(|host| self.layout.unplace(host.group));
+        self.virtual_hosts.remove(&name).into_iter().for_each(|host| self.placements.unplace(host.group));
         for user in self.users.values_mut() {
             if user.grants.contains_key(&name) || user.topic_grants.keys().any(|(host, _)| *host == name) {
                 let user = Arc::make_mut(user);
@@ -254,8 +254,8 @@ impl Registry {
     }
 }
 
-impl Registry {
-    pub(super) fn save(&self, out: &mut dyn FnMut(RegistryRecord)) {
+impl Metadata {
+    pub(super) fn save(&self, out: &mut dyn FnMut(MetadataRecord)) {
         let Self {
             cluster,
             cluster_name,
@@ -265,74 +265,74 @@ impl Registry {
             limits,
             parameters,
             paused,
-            layout: Layout { members, placements },
+            placements: Placements { members, groups: placements },
             plugins,
             last_revision,
             last_revision_of_version_1,
             has_left_version_1: _,
             last_group,
         } = self.clone();
-        out(RegistryRecord::Cluster { id: cluster, name: cluster_name, first_name, last_revision, last_group });
-        out(RegistryRecord::Members(members));
+        out(MetadataRecord::Cluster { id: cluster, name: cluster_name, first_name, last_revision, last_group });
+        out(MetadataRecord::Members(members));
         for (group, placement) in placements {
-            out(RegistryRecord::Placement { group, placement: placement.into() });
+            out(MetadataRecord::Placement { group, placement: placement.into() });
         }
         for (name, HostEntry { group, settings }) in virtual_hosts {
-            out(RegistryRecord::VirtualHost { name, group, settings });
+            out(MetadataRecord::VirtualHost { name, group, settings });
         }
         for (name, user) in users {
             let User { account, grants, topic_grants } = Arc::unwrap_or_clone(user);
-            out(RegistryRecord::User { name: name.clone(), account });
+            out(MetadataRecord::User { name: name.clone(), account });
             for (virtual_host, grant) in grants {
-                out(RegistryRecord::Grant { user: name.clone(), virtual_host, grant });
+                out(MetadataRecord::Grant { user: name.clone(), virtual_host, grant });
             }
             for ((virtual_host, exchange), grant) in topic_grants {
                 let grant = Arc::unwrap_or_clone(grant);
-                out(RegistryRecord::TopicGrant { user: name.clone(), virtual_host, exchange, grant });
+                out(MetadataRecord::TopicGrant { user: name.clone(), virtual_host, exchange, grant });
             }
         }
-        limits.into_iter().for_each(|(limit, value)| out(RegistryRecord::Limit { limit, value }));
+        limits.into_iter().for_each(|(limit, value)| out(MetadataRecord::Limit { limit, value }));
         for (key, (setting, revision)) in parameters {
-            out(RegistryRecord::Parameter { key, setting, revision });
+            out(MetadataRecord::Parameter { key, setting, revision });
         }
-        paused.into_iter().map(RegistryRecord::Paused).for_each(&mut *out);
+        paused.into_iter().map(MetadataRecord::Paused).for_each(&mut *out);
         if last_revision_of_version_1 > 0 {
-            out(RegistryRecord::LastRevisionOfVersion1(last_revision_of_version_1));
+            out(MetadataRecord::LastRevisionOfVersion1(last_revision_of_version_1));
         }
         plugins.save(out);
     }
 
     /// `None` if the record refers to a user that is not there.
-    pub(super) fn restore(&mut self, record: RegistryRecord) -> Option<()> {
+    pub(super) fn restore(&mut self, record: MetadataRecord) -> Option<()> {
         match record {
-            RegistryRecord::Cluster { id, name, first_name, last_revision, last_group } => {
+            MetadataRecord::Cluster { id, name, first_name, last_revision, last_group } => {
                 (self.cluster, self.cluster_name, self.first_name) = (id, name, first_name);
                 (self.last_revision, self.last_group) = (last_revision, last_group);
             }
-            RegistryRecord::Members(members) => self.layout.members = members,
-            RegistryRecord::Placement { group, placement } => {
-                _ = self.layout.placements.insert(group, placement.into())
+            MetadataRecord::Members(members) => self.placements.members = members,
+            MetadataRecord::Placement { group, placement } => {
+                _ = self.placements.groups.insert(group, placement.into())
             }
-            RegistryRecord::VirtualHost { name, group, settings } => {
+            MetadataRecord::VirtualHost { name, group, settings } => {
                 self.virtual_hosts.insert(name, HostEntry { group, settings });
             }
-            RegistryRecord::User { name, account } => {
+            MetadataRecord::User { name, account } => {
                 self.users.insert(name, Arc::new(User { account, ..User::default() }));
             }
-            RegistryRecord::Grant { user, virtual_host, grant } => {
+            MetadataRecord::Grant { user, virtual_host, grant } => {
                 Arc::make_mut(self.users.get_mut(&user)?).grants.insert(virtual_host, grant);
             }
-            RegistryRecord::TopicGrant { user, virtual_host, exchange, grant } => {
+            MetadataRecord::TopicGrant { user, virtual_host, exchange, grant } => {
                 Arc::make_mut(self.users.get_mut(&user)?).topic_grants.insert((virtual_host, exchange), grant.into());
             }
-            RegistryRecord::Paused(key) => _ = self.paused.insert(key),
-            RegistryRecord::LastRevisionOfVersion1(revision) => self.last_revision_of_version_1 = revision,
-            RegistryRecord::Plugins { node, names } => _ = self.plugins.by_node.insert(node, names),
-            RegistryRecord::RequiredPlugins { required, waived } => {
+            MetadataRecord::Paused(key) => _ = self.paused.insert(key),
+            MetadataRecord::LastRevisionOfVersion1(revision) => self.last_revision_of_version_1 = revision,
+            MetadataRecord::Plugins { node, names } => _ = self.plugins.by_node.insert(node, names),
+            MetadataRecord::RequiredPlugins { required, waived } => {
                 (self.plugins.required, self.plugins.waived) = (required, waived)
             }
-            RegistryRecord::Limit { limit, value } => _ = self.limits.insert(limit, value),
-            RegistryRecord::Parameter { key, setting, revision } => {
+            MetadataRecord::Limit { limit, value } => _ = self.limits.insert(limit, value),
+            MetadataRecord::Parameter { key, setting, revision } => {
                 _ = self.parameters.insert(key, (setting, revision))
             }
         }
@@ -352,40 +352,40 @@ mod tests {
     use super::*;
     use crate::log::Counted;
 
-    fn host(name: &str, exists: bool) -> RegistryCommand {
-        RegistryCommand::VirtualHost { name: name.into(), settings: exists.then(HostSettings::default) }
+    fn host(name: &str, exists: bool) -> MetadataCommand {
+        MetadataCommand::VirtualHost { name: name.into(), settings: exists.then(HostSettings::default) }
     }
 
     #[test]
     fn a_virtual_host_keeps_its_group_and_their_number_is_bounded() {
-        let mut registry = Registry::default();
+        let mut metadata = Metadata::default();
         for number in [0].into_iter().chain(0..=VIRTUAL_HOSTS_MAX) {
-            registry.change(host(&number.to_string(), true));
+            metadata.change(host(&number.to_string(), true));
         }
-        assert_eq!(registry.virtual_hosts.len(), VIRTUAL_HOSTS_MAX);
-        assert_eq!([b"0", b"1"].map(|name| registry.group_of(name)), [Some(GroupId(2)), Some(GroupId(3))]);
+        assert_eq!(metadata.virtual_hosts.len(), VIRTUAL_HOSTS_MAX);
+        assert_eq!([b"0", b"1"].map(|name| metadata.group_of(name)), [Some(GroupId(2)), Some(GroupId(3))]);
     }
 
     #[test]
     fn a_virtual_host_that_is_added_again_inherits_nothing() {
-        let (mut registry, user, shop) = (Registry::default(), Name::from("ann"), Name::from("shop"));
+        let (mut metadata, user, shop) = (Metadata::default(), Name::from("ann"), Name::from("shop"));
         let key = ParameterKey::OfHost { virtual_host: shop.clone(), component: "c".into(), name: "n".into() };
         let limit = Limit { holder: Holder::VirtualHost(shop.clone()), counted: Counted::Queues };
         let attached = [
-            RegistryCommand::Grant { user: user.clone(), virtual_host: shop, grant: Some(Grant::everything()) },
-            RegistryCommand::Limit { limit, value: Some(1) },
-            RegistryCommand::Parameter { key, setting: Some(Setting { json: "1".into(), author: None }) },
+            MetadataCommand::Grant { user: user.clone(), virtual_host: shop, grant: Some(Grant::everything()) },
+            MetadataCommand::Limit { limit, value: Some(1) },
+            MetadataCommand::Parameter { key, setting: Some(Setting { json: "1".into(), author: None }) },
         ];
-        let count = |it: &Registry| it.users[&user].grants.len() + it.limits.len() + it.parameters.len();
-        registry.change(RegistryCommand::User { name: user.clone(), account: Some(Account::default()) });
-        [host("shop", true)].into_iter().chain(attached.clone()).for_each(|it| registry.change(it));
-        assert_eq!(count(&registry), 3);
+        let count = |it: &Metadata| it.users[&user].grants.len() + it.limits.len() + it.parameters.len();
+        metadata.change(MetadataCommand::User { name: user.clone(), account: Some(Account::default()) });
+        [host("shop", true)].into_iter().chain(attached.clone()).for_each(|it| metadata.change(it));
+        assert_eq!(count(&metadata), 3);
 
         [host("shop", false)]
             .into_iter()
             .chain(attached)
             .chain([host("shop", true)])
-            .for_each(|it| registry.change(it));
-        assert_eq!((count(&registry), registry.group_of(b"shop")), (0, Some(GroupId(3))));
+            .for_each(|it| metadata.change(it));
+        assert_eq!((count(&metadata), metadata.group_of(b"shop")), (0, Some(GroupId(3))));
     }
 }

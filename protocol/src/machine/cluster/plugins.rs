@@ -1,7 +1,7 @@
 //! Which plugins a cluster requires of its members. Only those whose hooks can refuse a client are recorded.
 
 use crate::NodeId;
-use crate::checkpoint::RegistryRecord;
+use crate::checkpoint::MetadataRecord;
 use crate::log::Members;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -33,11 +33,11 @@ impl Plugins {
         self.required.retain(|name| runners(name) > 0 && !self.waived.contains(name));
     }
 
-    pub(super) fn save(self, out: &mut dyn FnMut(RegistryRecord)) {
+    pub(super) fn save(self, out: &mut dyn FnMut(MetadataRecord)) {
         let Self { by_node, required, waived } = self;
-        by_node.into_iter().for_each(|(node, names)| out(RegistryRecord::Plugins { node, names }));
+        by_node.into_iter().for_each(|(node, names)| out(MetadataRecord::Plugins { node, names }));
         if !required.is_empty() || !waived.is_empty() {
-            out(RegistryRecord::RequiredPlugins { required, waived });
+            out(MetadataRecord::RequiredPlugins { required, waived });
         }
     }
 }

@@ -9,5 +9,5 @@ mod timetable;
 
 pub use chunks::Chunks;
 pub use shared_map::{Shared, SharedMap, SharedSet};
-pub use sorted_set::{Listed, Roster};
+pub use sorted_set::{Keyed, SortedSet};
 pub use timetable::{Timed, Timetable, merge};

@@ -1,15 +1,16 @@
 //! An ordered set that is cheap to clone and takes little more memory than its items.
 
 use super::chunks::{Chunks, Place};
-use crate::log::{MessageRef, Serial};
+use crate::log::Serial;
+use crate::message::MessageRef;
 
-pub trait Listed: Clone {
+pub trait Keyed: Clone {
     type Key: Copy + Ord;
 
     fn key(&self) -> Self::Key;
 }
 
-impl Listed for MessageRef {
+impl Keyed for MessageRef {
     type Key = Serial;
 
     fn key(&self) -> Serial {
@@ -17,23 +18,23 @@ impl Listed for MessageRef {
     }
 }
 
-pub type Roster<T> = Chunks<T, 1024>;
+pub type SortedSet<T> = Chunks<T, 1024>;
 
-impl<T: Listed> Extend<T> for Roster<T> {
+impl<T: Keyed> Extend<T> for SortedSet<T> {
     fn extend<I: IntoIterator<Item = T>>(&mut self, items: I) {
         items.into_iter().for_each(|item| _ = self.insert(item));
     }
 }
 
-impl<T: Listed> FromIterator<T> for Roster<T> {
+impl<T: Keyed> FromIterator<T> for SortedSet<T> {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
-        let mut roster = Self::default();
-        roster.extend(items);
-        roster
+        let mut sorted_set = Self::default();
+        sorted_set.extend(items);
+        sorted_set
     }
 }
 
-impl<T: Listed> Roster<T> {
+impl<T: Keyed> SortedSet<T> {
     /// The first whose key is no lower.
     pub fn first_from(&self, key: T::Key) -> Option<&T> {
         self.at(self.seek(|item| item.key() < key))
@@ -81,16 +82,17 @@ mod tests {
 
     #[test]
     fn it_behaves_as_an_ordered_set() {
-        let (mut random, mut roster, mut model) = (fastrand::Rng::with_seed(8), Roster::default(), BTreeSet::new());
+        let (mut random, mut sorted_set, mut model) =
+            (fastrand::Rng::with_seed(8), SortedSet::default(), BTreeSet::new());
         for step in 0..30_000 {
             let index = if random.bool() { step } else { random.u64(..=step) };
             let message = MessageRef { index, offset: 0, len: 0 };
             match random.u8(..8) {
-                0 => assert_eq!(roster.pop_first(), model.pop_first()),
-                1 | 2 => assert_eq!(roster.remove(message.into()), model.take(&message)),
-                _ => assert_eq!(roster.insert(message), model.insert(message)),
+                0 => assert_eq!(sorted_set.pop_first(), model.pop_first()),
+                1 | 2 => assert_eq!(sorted_set.remove(message.into()), model.take(&message)),
+                _ => assert_eq!(sorted_set.insert(message), model.insert(message)),
             }
         }
-        assert!(roster.len() > 4096 && roster.len() == model.len() as u64 && roster.iter().eq(&model));
+        assert!(sorted_set.len() > 4096 && sorted_set.len() == model.len() as u64 && sorted_set.iter().eq(&model));
     }
 }

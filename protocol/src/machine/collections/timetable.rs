@@ -2,30 +2,30 @@
 //!
 //! In one roster, each addition would fall in another chunk, and so all would be copied while a checkpoint shares them.
 
-use super::{Listed, Roster};
-use crate::log::MessageRef;
+use super::{Keyed, SortedSet};
+use crate::message::MessageRef;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 const RUN_LEN: u64 = 32 << 10;
 
 /// A message that waits for a time.
-pub trait Timed: Listed {
+pub trait Timed: Keyed {
     fn message(&self) -> MessageRef;
 }
 
 #[derive(Clone, Debug)]
 pub struct Timetable<T> {
     last_added: Option<MessageRef>,
-    recent: Roster<T>,
+    recent: SortedSet<T>,
     /// Nothing is added to these, and none is empty. The last has the lowest item.
-    sealed: Vec<Roster<T>>,
+    sealed: Vec<SortedSet<T>>,
     len: u64,
 }
 
 impl<T> Default for Timetable<T> {
     fn default() -> Self {
-        Self { last_added: None, recent: Roster::default(), sealed: Vec::new(), len: 0 }
+        Self { last_added: None, recent: SortedSet::default(), sealed: Vec::new(), len: 0 }
     }
 }
 
@@ -67,11 +67,11 @@ impl<T: Timed> Timetable<T> {
     }
 
     pub fn unordered(&self) -> impl Iterator<Item = &T> {
-        self.runs().flat_map(Roster::iter)
+        self.runs().flat_map(SortedSet::iter)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        merge(self.runs().map(Roster::iter).collect(), |item| item.key())
+        merge(self.runs().map(SortedSet::iter).collect(), |item| item.key())
     }
 
     /// Takes out those that are picked, and gives them in order. It looks at every one.
@@ -86,17 +86,17 @@ impl<T: Timed> Timetable<T> {
         taken
     }
 
-    fn runs(&self) -> impl Iterator<Item = &Roster<T>> {
+    fn runs(&self) -> impl Iterator<Item = &SortedSet<T>> {
         self.sealed.iter().chain([&self.recent])
     }
 
     fn is_led_by_sealed(&self) -> bool {
-        let sealed = self.sealed.last().and_then(Roster::first);
+        let sealed = self.sealed.last().and_then(SortedSet::first);
         sealed.is_some_and(|sealed| self.recent.first().is_none_or(|recent| sealed.key() < recent.key()))
     }
 
-    fn file(&mut self, run: Roster<T>) {
-        let head = |run: &Roster<T>| run.first().map(T::key);
+    fn file(&mut self, run: SortedSet<T>) {
+        let head = |run: &SortedSet<T>| run.first().map(T::key);
         if !run.is_empty() {
             self.sealed.insert(self.sealed.partition_point(|other| head(other) > head(&run)), run);
         }

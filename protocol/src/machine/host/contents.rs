@@ -2,17 +2,18 @@
 
 use super::VirtualHost;
 use crate::LogTime;
-use crate::log::{Enqueue, HostCommand, MessageRef, Placement, Reason};
+use crate::log::{Enqueue, HostCommand, MessageStatus};
 use crate::machine::collections::merge;
 use crate::machine::queue::{Contents, Offer, Placed, Queue, in_log_order, until};
 use crate::machine::step::Step;
+use crate::message::{MessageRef, Reason};
 
 impl VirtualHost {
     /// Gives the messages in each queue's order, and as far as that allows in the log's. Exclusive queues are left out.
     pub fn contents<'a>(&'a self, now: LogTime) -> impl Iterator<Item = Placed<'a>> + Send {
         let is_shared = |queue: &&Queue| queue.owner().is_none();
         let in_exchange = move |name: &'a [u8], due, message| {
-            until(due, now, (message, Placement { is_exchange: true, ..Placement::in_queue(name) }))
+            until(due, now, (message, MessageStatus { is_exchange: true, ..MessageStatus::in_queue(name) }))
         };
         let mut all = Contents::default();
         self.queues
@@ -43,7 +44,7 @@ impl VirtualHost {
     /// A message whose queue or exchange is not there is not dropped, but salvaged.
     pub(super) fn place(&mut self, enqueue: &Enqueue, step: &mut Step) {
         let (offer, now) = (Offer::new(&enqueue.publish, step).again(step.now), step.now);
-        for placement @ Placement { queue: name, is_exchange, delay, .. } in enqueue.placements {
+        for placement @ MessageStatus { queue: name, is_exchange, delay, .. } in enqueue.placements {
             step.enqueued(1);
             match self.queues.id_of(name).filter(|_| !is_exchange) {
                 None if is_exchange && self.topology.delay(name, now.plus(delay), offer.arrival.message) => {}

@@ -2,14 +2,15 @@
 
 use super::VirtualHost;
 use crate::QueueId;
-use crate::log::{DeadLetter, Fate, Reason};
+use crate::log::DeadLetter;
 use crate::machine::queue::{Offer, Queue};
 use crate::machine::step::Step;
 use crate::machine::topology::Route;
+use crate::message::{Fate, Reason};
 
 impl VirtualHost {
-    pub(super) fn move_dead_letter(&mut self, DeadLetter { ticket, letter }: &DeadLetter, step: &mut Step) {
-        let Some((death, original)) = self.dead_letters.take(*ticket) else { return };
+    pub(super) fn move_dead_letter(&mut self, DeadLetter { letter_id, letter }: &DeadLetter, step: &mut Step) {
+        let Some((death, original)) = self.dead_letters.take(*letter_id) else { return };
         let (origin, reason) = (&death.queue, death.reason);
         let (mut route, offer) = (Route::new(step), Offer::new(letter, step).undelayed(step.now));
         self.topology.route(&self.queues, &letter.message, &mut route);

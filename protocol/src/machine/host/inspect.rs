@@ -1,13 +1,13 @@
 //! A virtual host as an operator, a plugin or the replica's own actors see it. Nothing here changes it.
 
 use super::VirtualHost;
-use crate::amqp091::Table;
 use crate::command::ExchangeDefinition;
 use crate::log::{Binding, Destination};
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::queue::{Counters, Queue, first_miscount};
 use crate::machine::topology::{Target, Topology};
 use crate::machine::{Browsed, MessageState, QueueInfo, Totals};
+use crate::message::Table;
 use crate::{Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -90,7 +90,7 @@ impl VirtualHost {
 
     /// The queues that are copies, each with the component and the name of the parameter that it belongs to.
     pub fn copies(&self) -> impl Iterator<Item = (&(Name, Name), QueueId)> {
-        self.links.copies().iter().map(|(owner, id)| (owner, *id))
+        self.incoming_feeds.copies().iter().map(|(owner, id)| (owner, *id))
     }
 
     pub fn bindings_from(&self, source: &Name) -> impl Iterator<Item = Binding> {

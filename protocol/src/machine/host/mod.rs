@@ -7,8 +7,8 @@ mod contents;
 mod dead_lettering;
 mod define;
 mod dispatch;
+mod feeds;
 mod inspect;
-mod links;
 mod publish;
 mod queues;
 mod records;
@@ -23,15 +23,16 @@ pub use salvage::SALVAGE_QUEUE;
 pub use subject::Subject;
 
 use super::dead_letters::DeadLetters;
-use super::links::Links;
+use super::incoming_feeds::IncomingFeeds;
 use super::queue::{Offer, Owner, Queues};
-use super::session::{LinkEnd, Sessions};
+use super::session::{FeedEnd, Sessions};
 use super::step::{Step, wire_count};
 use super::topology::{Route, Topology};
 use super::{Answer, Effect};
-use crate::amqp091::{REPLY_QUEUE, is_reply_address};
+use crate::ids::FeedId;
 use crate::log::{ChannelCommand, Command, HostCommand, Record, Records, Sender};
-use crate::{ChannelKey, Code, Epoch, Fault, NodeId, Unreadable};
+use crate::message::{REPLY_QUEUE, is_reply_address};
+use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
 
 /// What any command is charged. A unit of work takes about 50 ns.
 const COMMAND_COST: u64 = 16;
@@ -44,7 +45,7 @@ pub struct VirtualHost {
     queues: Queues,
     sessions: Sessions,
     dead_letters: DeadLetters,
-    links: Links,
+    incoming_feeds: IncomingFeeds,
     /// How many publishes have found no queue.
     unroutable: u64,
 }
@@ -57,7 +58,7 @@ pub(super) struct Caller {
     confirms: bool,
     outlives_errors: bool,
     /// The feed that the channel writes, if it is a destination.
-    stream: Option<Epoch>,
+    feed_id: Option<FeedId>,
 }
 
 impl VirtualHost {
@@ -87,9 +88,9 @@ impl VirtualHost {
             match record {
                 Record::Sender(sender) => {
                     let named = Caller::new(step.node, sender);
-                    let stream = self.sessions.link_end(named.channel).and_then(LinkEnd::written_stream);
-                    step.effects.needs_sync |= stream.is_some();
-                    caller = Some(Caller { stream, ..named });
+                    let feed_id = self.sessions.feed_end(named.channel).and_then(FeedEnd::written_feed);
+                    step.effects.needs_sync |= feed_id.is_some();
+                    caller = Some(Caller { feed_id, ..named });
                     admission.note_sender(bytes);
                 }
                 Record::Command(Command::Host(HostCommand::Resume(connection))) => admission.resume(connection),
@@ -124,11 +125,12 @@ impl VirtualHost {
                 Record::Command(Command::Channel(end @ (ChannelCommand::Close | ChannelCommand::Dismiss))),
                 Some(caller),
             ) => {
-                let cause = if end == ChannelCommand::Close { release::Cause::Client } else { release::Cause::Broker };
+                let cause =
+                    if end == ChannelCommand::Close { release::Release::Client } else { release::Release::Broker };
                 return self.close_channel(caller.channel, cause, step);
             }
             (_, Some(caller)) if self.sessions.has_failed(caller.channel) => return,
-            (Record::Publish(publish), Some(caller)) if caller.stream.is_some() => {
+            (Record::Publish(publish), Some(caller)) if caller.feed_id.is_some() => {
                 (caller, self.publish_event(caller, &publish, route, step))
             }
             (Record::Copy(serial, publish), Some(caller)) => {
@@ -190,12 +192,12 @@ impl VirtualHost {
             }
             ReplyAddress(address) => self.sessions.set_reply_address(caller.channel, address),
             Confirm => self.confirm(caller, step),
-            Nack if caller.stream.is_some() => {
-                return Err(Code::PreconditionFailed.because("a plugin refused a message"));
+            Nack if caller.feed_id.is_some() => {
+                return Err(Cause::PreconditionFailed.because("a plugin refused a message"));
             }
             Nack => step.send(caller.channel, Effect::Refused(1)),
             Refuse { fault, .. } => return Err(fault),
-            Link(command) => self.apply_link_command(caller, *command, step)?,
+            Feed(command) => self.apply_feed_command(caller, *command, step)?,
             DeleteQueue { name, if_unused, if_empty } => {
                 self.dispatch(step);
                 self.delete_queue(caller, &name, if_unused, if_empty, step)?;
@@ -263,7 +265,7 @@ impl VirtualHost {
             | Close
             | Dismiss
             | Nack
-            | Link(_)
+            | Feed(_)
             | Withdraw(_)
             | Allow { .. }
             | Refuse { .. } => Ok(Answer::Done),
@@ -278,7 +280,7 @@ impl Caller {
             owner: Owner { node, connection },
             confirms,
             outlives_errors,
-            stream: None,
+            feed_id: None,
         }
     }
 }

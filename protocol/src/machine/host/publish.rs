@@ -2,11 +2,12 @@
 
 use super::{Caller, VirtualHost};
 use crate::limits::{ROUTING_STEPS_MAX, TRANSACTION_COPIES_MAX};
-use crate::log::{ChannelCommand, Command, Enqueue, Fate, Publish, Reason, Record, Records};
+use crate::log::{ChannelCommand, Command, Enqueue, Publish, Record, Records};
 use crate::machine::queue::Offer;
 use crate::machine::topology::{Route, no_route};
 use crate::machine::{Answer, Effect, Step};
-use crate::{Code, Fault, Name, QueueId};
+use crate::message::{Fate, Reason};
+use crate::{Cause, Fault, Name, QueueId};
 use bytes::Bytes;
 use std::collections::BTreeMap;
 
@@ -91,7 +92,7 @@ impl VirtualHost {
                 is_taken = false;
                 step.cost += 4;
                 match queue.dead_letters_refusals() {
-                    true => queue.bury(offer.arrival.message, Reason::MaxLength, &mut self.dead_letters),
+                    true => queue.dead_letter(offer.arrival.message, Reason::MaxLength, &mut self.dead_letters),
                     false => queue.count(Fate::Refused),
                 }
             }
@@ -113,7 +114,7 @@ impl VirtualHost {
 
     /// The queues into which an operator moves a message.
     fn destinations(&self, enqueue: &Enqueue) -> Result<Vec<QueueId>, Fault> {
-        let missing = |name| Code::NotFound.because(format!("no queue '{}'", Name::from(name)));
+        let missing = |name| Cause::NotFound.because(format!("no queue '{}'", Name::from(name)));
         enqueue.placements.map(|it| self.queues.id_of(it.queue).ok_or_else(|| missing(it.queue))).collect()
     }
 
@@ -153,7 +154,7 @@ impl VirtualHost {
     fn check_transaction(&mut self, caller: Caller, records: Records, step: &mut Step) -> Result<(), Fault> {
         let (mut route, mut stale, mut demands) = (Route::new(step), Vec::new(), BTreeMap::<_, (u64, u64)>::new());
         let mut load = TransactionLoad::default();
-        let refuse = |cause: &str| Err(Code::PreconditionFailed.because(format!("{cause}; none of it was applied")));
+        let refuse = |cause: &str| Err(Cause::PreconditionFailed.because(format!("{cause}; none of it was applied")));
         let mut demand = |id, publish: &Publish| {
             let (count, bytes) = demands.entry(id).or_default();
             (*count, *bytes) = (*count + 1, *bytes + publish.message.body.len() as u64);
@@ -168,7 +169,7 @@ impl VirtualHost {
                     let is_routed_later = step.version >= 2 && route.keeps(&offer, step.now);
                     if publish.mandatory && caller.outlives_errors && route.queues.is_empty() && !is_routed_later {
                         let cause = no_route(&publish.message);
-                        return Err(Code::NotFound.because(format!("{cause}; none of the transaction was applied")));
+                        return Err(Cause::NotFound.because(format!("{cause}; none of the transaction was applied")));
                     }
                     let takes_room = |id: &&QueueId| {
                         self.queues.get(**id).is_some_and(|it| it.may_refuse() && !it.has_seen(&offer, step.now))
@@ -185,7 +186,7 @@ impl VirtualHost {
                 Record::Command(Command::Channel(ChannelCommand::Settle(settlement))) => {
                     stale.push((settlement.epoch, self.sessions.stale_in(caller.channel, &settlement)));
                 }
-                _ => return Err(Code::InternalError.because("a transaction holds only publishes and settlements")),
+                _ => return Err(Cause::InternalError.because("a transaction holds only publishes and settlements")),
             }
         }
         if stale

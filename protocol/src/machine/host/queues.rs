@@ -8,7 +8,7 @@ use crate::machine::queue::{Owner, Queue};
 use crate::machine::step::{Step, wire_count};
 use crate::machine::topology::UNBINDING_COST;
 use crate::machine::{Answer, Change, Effect};
-use crate::{Code, Fault, LogTime, Name, QueueId};
+use crate::{Cause, Fault, LogTime, Name, QueueId};
 use std::sync::Arc;
 
 /// The work of checking a queue's arguments.
@@ -17,7 +17,7 @@ const DECLARING_COST: u64 = 32;
 impl VirtualHost {
     pub(super) fn check_room_for_queue(&self, name: &Name, queues_max: Option<u64>) -> Result<(), Fault> {
         match queues_max.filter(|max| self.queues.len() as u64 >= *max && self.queues.id_of(name).is_none()) {
-            Some(max) => Err(Code::PreconditionFailed
+            Some(max) => Err(Cause::PreconditionFailed
                 .because(format!("cannot declare queue '{name}': queue limit in vhost ({max}) is reached"))),
             None => Ok(()),
         }
@@ -73,7 +73,7 @@ impl VirtualHost {
         let id = self.queues.consumable(caller.owner, name)?;
         let queue = self.queues.get_mut(id).filter(|queue| queue.length() + queue.delayed() > 0);
         for reader in queue.map(Queue::end_watching_feeds).unwrap_or_default() {
-            self.fail_channel(reader, Code::ResourceLocked.because("the queue has been purged"), false, step);
+            self.fail_channel(reader, Cause::ResourceLocked.because("the queue has been purged"), false, step);
         }
         Ok(Answer::Removed(wire_count(self.queues.change(id).map_or(0, |queue| queue.purge(step)))))
     }
@@ -101,11 +101,11 @@ impl VirtualHost {
         step.cost += queue.channels().len() as u64 * UNBINDING_COST + queue.length() / 64;
         self.topology.unbind_queue(id, step);
         self.sessions.forget_queue(id, &queue, step);
-        queue.copy_owner().into_iter().for_each(|owner| self.links.set_copy(owner, None));
+        queue.copy_owner().into_iter().for_each(|owner| self.incoming_feeds.set_copy(owner, None));
         for key in queue.feed_channels() {
             self.fail_channel(
                 key,
-                Code::NotFound.because(format!("queue '{}' has been deleted", queue.name())),
+                Cause::NotFound.because(format!("queue '{}' has been deleted", queue.name())),
                 false,
                 step,
             );

@@ -9,12 +9,12 @@ use crate::machine::saving::Detail;
 
 impl VirtualHost {
     pub(in crate::machine) fn save(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
-        let Self { topology, queues, sessions, dead_letters, links, unroutable } = self;
+        let Self { topology, queues, sessions, dead_letters, incoming_feeds, unroutable } = self;
         let ((last_queue, of_deleted_queues), (last_lease, stale_settlements)) = (queues.history(), sessions.totals());
         out(HostRecord::Totals {
             last_queue,
             topology_version: topology.version(),
-            last_ticket_moved: dead_letters.last_moved(),
+            last_letter_id_moved: dead_letters.last_moved(),
             last_lease,
             stale_settlements,
             unroutable: *unroutable,
@@ -26,12 +26,12 @@ impl VirtualHost {
             queue.save(detail, &mut |record| out(HostRecord::OfQueue { id, record }));
         }
         topology.save_bindings(detail, out);
-        if detail == Detail::Outline {
+        if detail == Detail::TopologySummary {
             return;
         }
         dead_letters.save(out);
         let channels = sessions.save(out);
-        links.save(out);
+        incoming_feeds.save(out);
         if !queues.changed().is_empty() || !channels.is_empty() {
             out(HostRecord::Pending { queues: queues.changed().into(), channels });
         }
@@ -42,7 +42,7 @@ impl VirtualHost {
         match record {
             HostRecord::Totals {
                 last_queue,
-                last_ticket_moved,
+                last_letter_id_moved,
                 last_lease,
                 stale_settlements,
                 unroutable,
@@ -51,7 +51,7 @@ impl VirtualHost {
             } => {
                 self.queues.restore_history(last_queue, of_deleted_queues.into());
                 self.sessions.restore_totals(last_lease, stale_settlements);
-                (self.dead_letters, self.unroutable) = (DeadLetters::after(last_ticket_moved), unroutable);
+                (self.dead_letters, self.unroutable) = (DeadLetters::after(last_letter_id_moved), unroutable);
                 self.topology.restore(&self.queues, record)?;
             }
             HostRecord::Queue { id, name, definition, owner, last_used } => {
@@ -61,7 +61,7 @@ impl VirtualHost {
             }
             HostRecord::OfQueue { id, record } => self.queues.get_mut(id)?.restore(record)?,
             HostRecord::Parked { death, messages } => self.dead_letters.restore(death, messages),
-            HostRecord::LinkProgress { stream, progress } => self.links.restore(stream, progress.into()),
+            HostRecord::FeedProgress { feed_id, progress } => self.incoming_feeds.restore(feed_id, progress.into()),
             HostRecord::OfChannel { .. } | HostRecord::ReplyAddress(_) => self.sessions.restore(record)?,
             HostRecord::Pending { ref queues, .. } => {
                 self.queues.restore_changed(queues.clone());
@@ -77,7 +77,7 @@ impl VirtualHost {
         self.queues.finish_restoring();
         self.sessions.finish_restoring(&self.queues);
         for (id, queue) in self.queues.iter() {
-            queue.copy_owner().into_iter().for_each(|owner| self.links.set_copy(owner, Some(id)));
+            queue.copy_owner().into_iter().for_each(|owner| self.incoming_feeds.set_copy(owner, Some(id)));
         }
     }
 

@@ -5,23 +5,23 @@ use crate::log::Outcome;
 use crate::machine::queue::Owner;
 use crate::machine::step::Step;
 use crate::machine::{Effect, Notice};
-use crate::{ChannelKey, Code, ConnectionId, ConsumerId, Fault, NodeId, QueueId};
+use crate::{Cause, ChannelKey, ConnectionId, ConsumerId, Fault, NodeId, QueueId};
 
 /// Whose doing it is that a channel lets go. Only a client's counts against the messages that it held.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Cause {
+pub(super) enum Release {
     Client,
     Broker,
 }
 
 impl VirtualHost {
-    pub(super) fn close_channel(&mut self, key: ChannelKey, cause: Cause, step: &mut Step) {
+    pub(super) fn close_channel(&mut self, key: ChannelKey, cause: Release, step: &mut Step) {
         self.release(key, cause, step);
         step.send(key, Effect::Closed);
     }
 
     pub(super) fn fail_channel(&mut self, key: ChannelKey, fault: Fault, publishing: bool, step: &mut Step) {
-        self.release(key, Cause::Client, step);
+        self.release(key, Release::Client, step);
         self.sessions.mark_failed(key);
         step.send(key, Effect::Failed { fault, publishing });
     }
@@ -36,11 +36,11 @@ impl VirtualHost {
         for key in self.sessions.channels_of(node) {
             if self.sessions.is_fenced(key) {
                 let fault =
-                    Code::ResourceLocked.because("its lease or its link was taken back while this node was cut off");
-                self.release(key, Cause::Broker, step);
+                    Cause::ResourceLocked.because("its lease or its link was taken back while this node was cut off");
+                self.release(key, Release::Broker, step);
                 self.fail_channel(key, fault, false, step);
             } else if self.sessions.is_live(key) {
-                let consumers = self.release(key, Cause::Broker, step);
+                let consumers = self.release(key, Release::Broker, step);
                 step.send(key, Effect::Retired(consumers));
             }
         }
@@ -70,11 +70,11 @@ impl VirtualHost {
     }
 
     /// Retires the channel's epochs and returns their messages to their original places. Gives the consumers it had.
-    fn release(&mut self, key: ChannelKey, cause: Cause, step: &mut Step) -> Vec<ConsumerId> {
-        self.leave_link(key, step.now);
+    fn release(&mut self, key: ChannelKey, cause: Release, step: &mut Step) -> Vec<ConsumerId> {
+        self.leave_feed(key, step.now);
         let consumers = self.sessions.consumers_of(key);
         consumers.iter().for_each(|consumer| self.cancel(key, *consumer, step));
-        let outcome = (cause == Cause::Client || step.version < 2).then_some(Outcome::Fail);
+        let outcome = (cause == Release::Client || step.version < 2).then_some(Outcome::Fail);
         self.sessions.remove(key, outcome, (&mut self.queues, &mut self.dead_letters), step);
         consumers
     }

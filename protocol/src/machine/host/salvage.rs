@@ -4,10 +4,11 @@
 //! messages may come back that had been acked, but none goes missing that had not.
 
 use super::{Caller, VirtualHost};
-use crate::log::{ChannelCommand, Command, HostCommand, MessageRef, QueueDefinition, Record, Records};
+use crate::log::{ChannelCommand, Command, HostCommand, QueueDefinition, Record, Records};
 use crate::machine::Step;
 use crate::machine::queue::{Arrival, Offer};
 use crate::machine::topology::Route;
+use crate::message::MessageRef;
 use crate::{LogTime, Name};
 use std::collections::BTreeMap;
 
@@ -68,7 +69,9 @@ impl VirtualHost {
 
     /// What links had of a queue may have holes too, so it goes back into the queue. No channel may be left.
     pub(in crate::machine) fn end_links(&mut self, step: &mut Step) {
-        Vec::from_iter(self.links.copies().values().copied()).into_iter().for_each(|id| self.promote(id, step));
+        Vec::from_iter(self.incoming_feeds.copies().values().copied())
+            .into_iter()
+            .for_each(|id| self.promote(id, step));
         for queue in self.queues.iter_mut() {
             queue.go_on_settling(&mut self.dead_letters, step);
             queue.end_all_feeds(&mut self.dead_letters);

@@ -4,7 +4,7 @@
 use super::publish::TransactionLoad;
 use super::{Caller, VirtualHost};
 use crate::QueueId;
-use crate::log::{ChannelCommand, Command, Definition, HostCommand, LinkCommand, Record};
+use crate::log::{ChannelCommand, Command, Definition, FeedCommand, HostCommand, Record};
 use crate::machine::Step;
 use crate::machine::queue::Owner;
 use crate::machine::topology::Route;
@@ -73,7 +73,7 @@ impl VirtualHost {
             | DeclareQueue { name, .. }
             | DeleteQueue { name, .. } => self.queues.id_of(name),
             Withdraw(withdrawal) => self.queues.id_of(&withdrawal.queue),
-            Link(link) if let LinkCommand::Attach(attachment) = &**link => self.queues.id_of(&attachment.queue),
+            Feed(feed) if let FeedCommand::Attach(attachment) = &**feed => self.queues.id_of(&attachment.queue),
             Drain(consumer) => caller.and_then(|caller| self.sessions.queue_of((caller.channel, *consumer))),
             _ => None,
         };

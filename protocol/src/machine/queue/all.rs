@@ -7,7 +7,7 @@ use crate::machine::arguments::{check_same, check_same_arguments};
 use crate::machine::collections::{Shared, SharedMap, SharedSet};
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::step::Step;
-use crate::{Code, ConnectionId, Fault, LogTime, Name, NodeId, QueueId};
+use crate::{Cause, ConnectionId, Fault, LogTime, Name, NodeId, QueueId};
 use std::sync::Arc;
 
 /// The work of waking a queue. Those for which there is none left keep their deadlines, and so their turn.
@@ -79,7 +79,7 @@ impl Queues {
     #[inline]
     pub fn change(&mut self, id: QueueId) -> Option<&mut Queue> {
         let queue = self.all.get_mut(id)?;
-        self.changed.extend((!std::mem::replace(&mut queue.is_stirred, true)).then_some(id));
+        self.changed.extend((!std::mem::replace(&mut queue.is_dirty, true)).then_some(id));
         Some(queue)
     }
 
@@ -95,7 +95,7 @@ impl Queues {
     #[inline]
     pub fn enqueue_if(&mut self, id: QueueId, offer: &Offer, step: &mut Step, is_fit: fn(&Queue) -> bool) -> bool {
         let Some(queue) = self.all.get_mut(id).filter(|queue| is_fit(queue)) else { return false };
-        if queue.enqueue(offer, step) && !std::mem::replace(&mut queue.is_stirred, true) {
+        if queue.enqueue(offer, step) && !std::mem::replace(&mut queue.is_dirty, true) {
             self.changed.push(id);
         }
         true
@@ -107,7 +107,7 @@ impl Queues {
 
     /// The queue of this name, unless it is exclusive to another connection.
     pub fn accessible(&self, asker: Owner, name: &Name) -> Result<QueueId, Fault> {
-        let id = self.id_of(name).ok_or_else(|| Code::NotFound.because(format!("no queue '{name}'")))?;
+        let id = self.id_of(name).ok_or_else(|| Cause::NotFound.because(format!("no queue '{name}'")))?;
         match self.get(id).and_then(Queue::owner) {
             Some(owner) if owner != asker => Err(locked(name)),
             _ => Ok(id),
@@ -119,7 +119,7 @@ impl Queues {
         let id = self.accessible(asker, name)?;
         let Some((component, owner)) = self.get(id).and_then(Queue::copy_owner) else { return Ok(id) };
         let cause = format!("queue '{name}' is the copy that {component} '{owner}' keeps; promote it first");
-        Err(Code::ResourceLocked.because(cause))
+        Err(Cause::ResourceLocked.because(cause))
     }
 
     /// Gives whether the queue exists. It fails if the one that does is not the one that is declared.
@@ -191,7 +191,7 @@ impl Queues {
         queue.note_draining(step.now);
         queue.shed(dead_letters, step);
         queue.retry_undelivered(step.now, dead_letters);
-        if queue.admit_overdue(step) && !std::mem::replace(&mut queue.is_stirred, true) {
+        if queue.admit_overdue(step) && !std::mem::replace(&mut queue.is_dirty, true) {
             self.changed.push(id);
         }
         queue.fates.announce(&queue.name, step);
@@ -222,7 +222,7 @@ impl Queues {
     /// Builds the indexes that no record holds.
     pub fn finish_restoring(&mut self) {
         for (id, queue) in self.all.iter_mut() {
-            queue.sidings.iter_mut().for_each(|sidings| sidings.finish_restoring());
+            queue.held_back.iter_mut().for_each(|held_back| held_back.finish_restoring());
             self.deadlines.extend(queue.deadline.map(|time| (time, id)));
         }
     }
@@ -252,7 +252,7 @@ impl Queue {
 }
 
 fn locked(name: &Name) -> Fault {
-    Code::ResourceLocked.because(format!(
+    Cause::ResourceLocked.because(format!(
         "cannot obtain exclusive access to locked queue '{name}'. It was declared on another connection, \
          or with another value of 'exclusive'"
     ))

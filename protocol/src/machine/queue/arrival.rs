@@ -2,12 +2,14 @@
 
 use super::settings::Settings;
 use crate::LogTime;
-use crate::amqp10::DEFAULT_PRIORITY;
-use crate::amqp091::{Property, parse_expiration};
-use crate::log::{DELAY_HEADER, GROUP_HEADER, GroupKey, Message, MessageRef, Past, Publish, Serial, parse_delay};
+use crate::log::{Publish, Serial};
 use crate::machine::Step;
-use crate::machine::collections::{Listed, Timed};
+use crate::machine::collections::{Keyed, Timed};
 use crate::machine::saving::stored_as;
+use crate::message::{
+    DELAY_HEADER, GROUP_HEADER, GroupKey, Message, MessageRef, Past, Property, parse_delay, parse_expiration,
+};
+use crate::wire::amqp10::DEFAULT_PRIORITY;
 
 /// What a queue needs to know of a new message. One that is delayed waits as this, so it is kept to 48 bytes.
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +37,7 @@ pub struct Offer<'a> {
     pub is_new: bool,
 }
 
-impl Listed for Arrival {
+impl Keyed for Arrival {
     type Key = (LogTime, Serial);
 
     fn key(&self) -> Self::Key {

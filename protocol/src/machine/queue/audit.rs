@@ -54,27 +54,27 @@ impl Queue {
         checks.extend(self.feeds.0.values().map(|feed| {
             ("bytes in a link's window", feed.outbox_cost, sum(feed.outbox.iter().map(|entry| entry.cost())))
         }));
-        checks.extend(self.standby.iter().map(|standby| {
-            ("copied bytes", standby.bytes, sum(standby.messages.iter().map(|copied| copied.1.body_len)))
+        checks.extend(self.mirror_copy.iter().map(|mirror_copy| {
+            ("copied bytes", mirror_copy.bytes, sum(mirror_copy.messages.iter().map(|copied| copied.1.body_len)))
         }));
-        if let Some(sidings) = &self.sidings {
-            let (delayed, overdue) = (|| sidings.delayed.unordered(), || sidings.overdue.messages.unordered());
-            let retrying = || sidings.retrying.unordered().map(|it| it.item);
+        if let Some(held_back) = &self.held_back {
+            let (delayed, overdue) = (|| held_back.delayed.unordered(), || held_back.overdue.messages.unordered());
+            let retrying = || held_back.retrying.unordered().map(|it| it.item);
             let is_grouped = |item: &Item| item.group.is_some();
             let in_play = count(self.ready.grouped()) + count(retrying().chain(unchannelled()).filter(is_grouped));
             let waiting_bytes = sum(delayed().map(|it| it.body_len).chain(retrying().map(|it| it.body_len)));
             checks.extend([
                 ("delayed messages", self.delayed(), count(delayed().chain(overdue())) + count(retrying())),
-                ("delayed bytes", sidings.delayed_bytes, waiting_bytes),
-                ("overdue bytes", sidings.overdue.bytes, sum(overdue().map(|it| it.body_len))),
-                ("ordered groups", sidings.groups.count(), in_play + holdings.grouped),
-                ("messages behind their groups", sidings.groups.len(), count(sidings.groups.iter())),
+                ("delayed bytes", held_back.delayed_bytes, waiting_bytes),
+                ("overdue bytes", held_back.overdue.bytes, sum(overdue().map(|it| it.body_len))),
+                ("ordered groups", held_back.groups.count(), in_play + holdings.grouped),
+                ("messages behind their groups", held_back.groups.len(), count(held_back.groups.iter())),
                 (
                     "bytes behind their groups",
-                    sidings.groups.bytes(),
-                    sum(sidings.groups.unordered().map(|it| it.body_len)),
+                    held_back.groups.bytes(),
+                    sum(held_back.groups.unordered().map(|it| it.body_len)),
                 ),
-                ("ids", sidings.ids.len(), sidings.ids.by_id_len()),
+                ("ids", held_back.ids.len(), held_back.ids.by_id_len()),
             ]);
         }
         checks

@@ -4,9 +4,10 @@ use super::arrival::Arrival;
 use super::settings::DELIVERY_LIMIT_DEFAULT;
 use super::{Item, Offer, Queue};
 use crate::LogTime;
-use crate::log::{MessageRef, Outcome, Placement, Reason};
+use crate::log::{MessageStatus, Outcome};
+use crate::message::{MessageRef, Reason};
 
-pub type Placed<'a> = (MessageRef, Placement<'a>);
+pub type Placed<'a> = (MessageRef, MessageStatus<'a>);
 type Run<'a> = Box<dyn Iterator<Item = Placed<'a>> + Send + 'a>;
 
 /// The messages of all queues, before they are merged into the order of the log.
@@ -20,19 +21,19 @@ pub struct Contents<'a> {
 }
 
 pub fn until(due: LogTime, now: LogTime, (message, placement): Placed) -> Placed {
-    (message, Placement { delay: due.0.saturating_sub(now.0), ..placement })
+    (message, MessageStatus { delay: due.0.saturating_sub(now.0), ..placement })
 }
 
 impl Queue {
     fn placed(&self, message: MessageRef, returns: u32, expires: LogTime, now: LogTime) -> Placed<'_> {
         let time_left = if expires == LogTime::NEVER { u64::MAX } else { expires.0.saturating_sub(now.0) };
-        (message, Placement { returns, time_left, ..Placement::in_queue(&self.name) })
+        (message, MessageStatus { returns, time_left, ..MessageStatus::in_queue(&self.name) })
     }
 
     /// A message that is held counts as released.
     pub fn placed_item(&self, item: &Item, is_held: bool, now: LogTime) -> Placed<'_> {
         let (message, placement) = self.placed(item.message, item.failures(), item.expires, now);
-        (message, Placement { is_released: item.is_released || item.excused > 0 || is_held, ..placement })
+        (message, MessageStatus { is_released: item.is_released || item.excused > 0 || is_held, ..placement })
     }
 
     /// A dead letter on its way counts as still in the queue, and about to die again.
@@ -48,29 +49,31 @@ impl Queue {
     pub fn add_contents<'a>(&'a self, now: LogTime, Contents { runs, behind, unordered }: &mut Contents<'a>) {
         let fresh = move |item: Item| self.placed(item.message, 0, item.expires, now);
         self.ready.fresh().for_each(|level| runs.push(Box::new(level.map(fresh))));
-        if let Some(sidings) = &self.sidings {
-            behind.push(Box::new(sidings.groups.iter().copied().map(fresh)));
+        if let Some(held_back) = &self.held_back {
+            behind.push(Box::new(held_back.groups.iter().copied().map(fresh)));
             let delayed =
-                in_log_order(sidings.delayed.unordered().chain(sidings.overdue.messages.unordered()), |it| it.message);
+                in_log_order(held_back.delayed.unordered().chain(held_back.overdue.messages.unordered()), |it| {
+                    it.message
+                });
             runs.push(Box::new(
                 delayed.map(move |it| until(it.due, now, self.placed(it.message, 0, now.plus(it.ttl), now))),
             ));
             unordered.extend(
-                sidings.retrying.unordered().map(|it| until(it.due, now, self.placed_item(&it.item, false, now))),
+                held_back.retrying.unordered().map(|it| until(it.due, now, self.placed_item(&it.item, false, now))),
             );
         }
         unordered.extend(self.ready.returned().map(|item| self.placed_item(item, false, now)));
         let settling =
             self.settling.items().filter(|(outcome, _)| *outcome != Some(Outcome::Ack)).map(|(_, item)| item);
         unordered.extend(self.feeds.taken().chain(settling).map(|item| self.placed_item(&item, true, now)));
-        let copied = self.standby.iter().flat_map(|standby| standby.messages());
+        let copied = self.mirror_copy.iter().flat_map(|mirror_copy| mirror_copy.messages());
         unordered.extend(copied.map(|message| self.placed(message, 0, LogTime::NEVER, now)));
         unordered
             .extend(self.undelivered.messages.iter().map(|(message, why)| self.placed_letter(*message, *why, now)));
     }
 
-    pub fn put_from_backup(&mut self, offer: &Offer, placement: Placement, now: LogTime) {
-        let Placement { returns, time_left, delay, is_released, .. } = placement;
+    pub fn put_from_backup(&mut self, offer: &Offer, placement: MessageStatus, now: LogTime) {
+        let MessageStatus { returns, time_left, delay, is_released, .. } = placement;
         self.note_arrival(offer.arrival.message);
         let is_fresh = returns == 0 && !is_released;
         let arrival = Arrival { due: now.plus(delay), ttl: time_left, ..offer.arrival_under(&self.settings, now) };

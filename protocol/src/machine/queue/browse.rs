@@ -1,9 +1,10 @@
 //! Looking through a queue without touching it, and taking chosen messages out of it.
 
 use super::{Item, Queue};
-use crate::log::{MessageRef, Serial};
+use crate::log::Serial;
 use crate::machine::step::Step;
-use crate::{Code, Fault, LogTime};
+use crate::message::MessageRef;
+use crate::{Cause, Fault, LogTime};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -35,15 +36,17 @@ impl Queue {
     ) -> Box<dyn Iterator<Item = Browsed> + 'a> {
         let of = move |message, returns, due| Browsed { message, state, returns, due };
         let of_item = move |item: Item| of(item.message, item.returns, None);
-        let sidings = self.sidings.iter();
+        let held_back = self.held_back.iter();
         match state {
             MessageState::Ready => {
-                let items = self.ready.iter().chain(sidings.flat_map(|it| it.groups.iter().copied())).map(of_item);
-                Box::new(items.chain(self.standby.iter().flat_map(|it| it.messages()).map(move |it| of(it, 0, None))))
+                let items = self.ready.iter().chain(held_back.flat_map(|it| it.groups.iter().copied())).map(of_item);
+                Box::new(
+                    items.chain(self.mirror_copy.iter().flat_map(|it| it.messages()).map(move |it| of(it, 0, None))),
+                )
             }
             MessageState::Delayed => {
-                let retrying = sidings.clone().flat_map(|it| it.retrying.iter());
-                let delayed = sidings
+                let retrying = held_back.clone().flat_map(|it| it.retrying.iter());
+                let delayed = held_back
                     .flat_map(|it| it.overdue.messages.iter().chain(it.delayed.iter()))
                     .map(move |it| of(it.message, 0, Some(it.due)));
                 Box::new(retrying.map(move |it| of(it.item.message, it.item.returns, Some(it.due))).chain(delayed))
@@ -63,7 +66,7 @@ impl Queue {
 
     /// Every message whose body is needed, but for those that channels hold.
     pub fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
-        let copied = self.standby.iter().flat_map(|standby| standby.messages());
+        let copied = self.mirror_copy.iter().flat_map(|mirror_copy| mirror_copy.messages());
         let out = self.feeds.messages().chain(self.settling.items().map(|(_, item)| item.message));
         self.unheld().chain(self.undelivered.messages()).chain(out).chain(copied)
     }
@@ -77,7 +80,7 @@ impl Queue {
             }
         }
         let not_there =
-            |id| Code::PreconditionFailed.because(format!("message {id} is not waiting in queue '{}'", self.name));
+            |id| Cause::PreconditionFailed.because(format!("message {id} is not waiting in queue '{}'", self.name));
         missing.first().map_or(Ok(()), |id| Err(not_there(id)))
     }
 

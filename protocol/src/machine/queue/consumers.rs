@@ -14,7 +14,7 @@ pub struct Consumer {
     /// Zero is no limit.
     pub prefetch: u16,
     /// It waits for room under its channel's shared limit.
-    pub is_gated: bool,
+    pub awaits_room: bool,
     pub allowance: Option<Allowance>,
     unacked: u64,
     /// In bytes. One message may overdraw it, so that none is too large to deliver.
@@ -22,17 +22,17 @@ pub struct Consumer {
     priority: i64,
     arrival: u64,
     /// Its place in the line, while it has room.
-    ticket: Option<u64>,
+    turn_number: Option<u64>,
 }
 
 stored_as!(Consumer, crate::checkpoint::Consumer, {
-    no_ack, prefetch, is_gated, allowance, unacked, credit, priority, arrival, ticket
+    no_ack, prefetch, awaits_room, allowance, unacked, credit, priority, arrival, turn_number
 });
 
 impl Consumer {
     pub fn has_room(&self) -> bool {
         self.credit > 0
-            && !self.is_gated
+            && !self.awaits_room
             && self.allowance.is_none_or(|it| it.used < it.through)
             && (self.no_ack || self.prefetch == 0 || self.unacked < self.prefetch.into())
     }
@@ -71,7 +71,7 @@ pub struct Consumers {
     all: BTreeMap<ConsumerKey, Consumer>,
     /// Those with room, so that a delivery costs the same however many have none. The priority is inverted.
     line: BTreeMap<(i64, u64), ConsumerKey>,
-    last_ticket: u64,
+    last_turn_number: u64,
     is_exclusive: bool,
     /// Present if only one is to be served at a time.
     single: Option<Single>,
@@ -80,43 +80,44 @@ pub struct Consumers {
 #[derive(Clone, Debug, Default)]
 struct Single {
     /// As in RabbitMQ, only a quorum queue does.
-    heeds_priority: bool,
+    uses_priority: bool,
     active: Option<ConsumerKey>,
     /// One of higher priority, which takes over when the active one has settled all that it holds.
-    heir: Option<ConsumerKey>,
+    successor: Option<ConsumerKey>,
 }
 
 impl Consumers {
-    pub fn new(is_single: bool, heeds_priority: bool) -> Self {
-        Self { single: is_single.then_some(Single { heeds_priority, ..Single::default() }), ..Self::default() }
+    pub fn new(is_single: bool, uses_priority: bool) -> Self {
+        Self { single: is_single.then_some(Single { uses_priority, ..Single::default() }), ..Self::default() }
     }
 
     pub fn save(&self, out: &mut dyn FnMut(ConsumerRecord)) {
-        let &Self { ref all, last_ticket, is_exclusive, ref single, line: _ } = self;
-        if (last_ticket, is_exclusive) != (0, false) {
-            out(ConsumerRecord::Turns { last_ticket, is_exclusive });
+        let &Self { ref all, last_turn_number, is_exclusive, ref single, line: _ } = self;
+        if (last_turn_number, is_exclusive) != (0, false) {
+            out(ConsumerRecord::Turns { last_turn_number, is_exclusive });
         }
         for (&(channel, id), consumer) in all {
             out(ConsumerRecord::Consumer { channel, id, consumer: consumer.clone().into() });
         }
-        if let Some(Single { active: active @ Some(_), heir, heeds_priority: _ }) = *single {
-            out(ConsumerRecord::Single { active, heir });
+        if let Some(Single { active: active @ Some(_), successor, uses_priority: _ }) = *single {
+            out(ConsumerRecord::Single { active, successor });
         }
     }
 
     /// `None` if the record does not fit the queue's definition.
     pub fn restore(&mut self, record: ConsumerRecord) -> Option<()> {
         match record {
-            ConsumerRecord::Turns { last_ticket, is_exclusive } => {
-                (self.last_ticket, self.is_exclusive) = (last_ticket, is_exclusive);
+            ConsumerRecord::Turns { last_turn_number, is_exclusive } => {
+                (self.last_turn_number, self.is_exclusive) = (last_turn_number, is_exclusive);
             }
             ConsumerRecord::Consumer { channel, id, consumer } => {
-                self.line.extend(consumer.ticket.map(|ticket| ((!consumer.priority, ticket), (channel, id))));
+                self.line
+                    .extend(consumer.turn_number.map(|turn_number| ((!consumer.priority, turn_number), (channel, id))));
                 self.all.insert((channel, id), consumer.into());
             }
-            ConsumerRecord::Single { active, heir } => {
+            ConsumerRecord::Single { active, successor } => {
                 let single = self.single.as_mut()?;
-                (single.active, single.heir) = (active, heir);
+                (single.active, single.successor) = (active, successor);
             }
         }
         Some(())
@@ -149,20 +150,20 @@ impl Consumers {
 
     pub fn add(&mut self, channel: ChannelKey, subscription: &Subscription) {
         let &Subscription { consumer: id, no_ack, prefetch, priority, exclusive, allowance, .. } = subscription;
-        self.last_ticket += 1;
-        let (credit, arrival) = (CONSUMER_CREDIT_BYTES.into(), self.last_ticket);
+        self.last_turn_number += 1;
+        let (credit, arrival) = (CONSUMER_CREDIT_BYTES.into(), self.last_turn_number);
         self.all.insert(
             (channel, id),
             Consumer {
                 no_ack,
                 prefetch,
-                is_gated: false,
+                awaits_room: false,
                 allowance,
                 unacked: 0,
                 credit,
                 priority,
                 arrival,
-                ticket: None,
+                turn_number: None,
             },
         );
         self.is_exclusive = exclusive;
@@ -171,8 +172,8 @@ impl Consumers {
     }
 
     pub fn remove(&mut self, key: ConsumerKey) {
-        if let Some(Consumer { priority, ticket: Some(ticket), .. }) = self.all.remove(&key) {
-            self.line.remove(&(!priority, ticket));
+        if let Some(Consumer { priority, turn_number: Some(turn_number), .. }) = self.all.remove(&key) {
+            self.line.remove(&(!priority, turn_number));
         }
         self.is_exclusive &= !self.all.is_empty();
         self.choose_active();
@@ -181,7 +182,9 @@ impl Consumers {
     pub fn update(&mut self, key: ConsumerKey, change: impl FnOnce(&mut Consumer)) {
         let Some(consumer) = self.all.get_mut(&key) else { return };
         change(consumer);
-        if consumer.unacked == 0 && self.single.as_ref().is_some_and(|it| it.active == Some(key) && it.heir.is_some()) {
+        if consumer.unacked == 0
+            && self.single.as_ref().is_some_and(|it| it.active == Some(key) && it.successor.is_some())
+        {
             self.choose_active();
         }
         self.take_place(key);
@@ -201,7 +204,7 @@ impl Consumers {
         let Some(((rank, _), key)) = self.line.pop_first() else { return };
         let is_alone = self.line.first_key_value().is_none_or(|((next, _), _)| *next != rank);
         self.update(key, |consumer| {
-            consumer.ticket = None;
+            consumer.turn_number = None;
             serve(key, consumer, is_alone);
         });
     }
@@ -209,14 +212,14 @@ impl Consumers {
     /// Puts a consumer at the back of the line if it has got room, and takes it out if it has lost that.
     fn take_place(&mut self, key: ConsumerKey) {
         let Some(consumer) = self.all.get_mut(&key) else { return };
-        let is_due =
-            consumer.has_room() && self.single.as_ref().is_none_or(|it| it.active == Some(key) && it.heir.is_none());
-        if is_due && consumer.ticket.is_none() {
-            self.last_ticket += 1;
-            consumer.ticket = Some(self.last_ticket);
-            self.line.insert((!consumer.priority, self.last_ticket), key);
-        } else if let Some(ticket) = consumer.ticket.take_if(|_| !is_due) {
-            self.line.remove(&(!consumer.priority, ticket));
+        let is_due = consumer.has_room()
+            && self.single.as_ref().is_none_or(|it| it.active == Some(key) && it.successor.is_none());
+        if is_due && consumer.turn_number.is_none() {
+            self.last_turn_number += 1;
+            consumer.turn_number = Some(self.last_turn_number);
+            self.line.insert((!consumer.priority, self.last_turn_number), key);
+        } else if let Some(turn_number) = consumer.turn_number.take_if(|_| !is_due) {
+            self.line.remove(&(!consumer.priority, turn_number));
         }
     }
 
@@ -225,11 +228,11 @@ impl Consumers {
         let best = self
             .all
             .iter()
-            .max_by_key(|(_, it)| (single.heeds_priority.then_some(it.priority), Reverse(it.arrival)))
+            .max_by_key(|(_, it)| (single.uses_priority.then_some(it.priority), Reverse(it.arrival)))
             .map(|(key, _)| *key);
         let before = single.active;
         let is_busy = before.and_then(|key| self.all.get(&key)).is_some_and(|active| active.unacked > 0);
-        (single.active, single.heir) = if is_busy && best != before { (before, best) } else { (best, None) };
+        (single.active, single.successor) = if is_busy && best != before { (before, best) } else { (best, None) };
         [before, best].into_iter().flatten().for_each(|key| self.take_place(key));
     }
 }

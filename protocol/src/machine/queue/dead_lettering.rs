@@ -2,16 +2,16 @@
 
 use super::Queue;
 use crate::LogTime;
-use crate::log::{Fate, MessageRef, Reason};
 use crate::machine::Step;
 use crate::machine::dead_letters::DeadLetters;
+use crate::message::{Fate, MessageRef, Reason};
 
 /// While nothing takes a queue's dead letters, this many are tried again at a time.
 const RETRIED_AT_ONCE: usize = 16;
 
 impl Queue {
     /// Dead-letters a message that has left the queue, or drops it if there is no exchange for that.
-    pub fn bury(&mut self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) {
+    pub fn dead_letter(&mut self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) {
         let is_parked = self.park(message, reason, dead_letters);
         self.count(if is_parked { Fate::DeadLettered(reason) } else { Fate::Dropped(reason) });
     }
@@ -42,11 +42,11 @@ impl Queue {
     pub fn retry_undelivered(&mut self, now: LogTime, dead_letters: &mut DeadLetters) {
         if self.undelivered.next_try() <= now {
             self.undelivered.postpone(now);
-            self.bury_again(RETRIED_AT_ONCE, dead_letters);
+            self.dead_letter_again(RETRIED_AT_ONCE, dead_letters);
         }
     }
 
-    fn bury_again(&mut self, count: usize, dead_letters: &mut DeadLetters) {
+    fn dead_letter_again(&mut self, count: usize, dead_letters: &mut DeadLetters) {
         let has_nowhere_to_go = self.settings.dead_letter_exchange.is_none() && self.settings.version >= 2;
         for _ in 0..count {
             let is_free_to_go = |(_, reason): &&(_, Reason)| !(has_nowhere_to_go && self.settings.keeps(*reason));
@@ -81,7 +81,7 @@ impl Queue {
         } else if is_retry {
             // Each that gets through at last lets two more try, so a backlog clears quickly.
             self.undelivered.interval = 0;
-            self.bury_again(2, dead_letters);
+            self.dead_letter_again(2, dead_letters);
         }
         is_kept
     }

@@ -10,7 +10,7 @@ use crate::log::{AgedId, HostCommand};
 impl Queue {
     /// Whether the id is new.
     pub fn remember(&mut self, id: ByAge, deduplication: Deduplication, now: LogTime) -> bool {
-        let ids = &mut self.sidings.get_or_insert_default().ids;
+        let ids = &mut self.held_back.get_or_insert_default().ids;
         let is_new = ids.insert(id, deduplication, now);
         if is_new {
             self.feeds.note_id(id, ids.by_age.first());
@@ -20,7 +20,7 @@ impl Queue {
 
     /// The commands that give another queue of this name the same ids.
     pub fn remembered_ids(&self, now: LogTime) -> impl Iterator<Item = HostCommand> {
-        let ids = self.sidings.iter().flat_map(|sidings| sidings.ids.by_age.iter());
+        let ids = self.held_back.iter().flat_map(|held_back| held_back.ids.by_age.iter());
         chunks(ids.map(move |id| id.aged(now))).map(|ids| HostCommand::Remember { queue: self.name.clone(), ids })
     }
 

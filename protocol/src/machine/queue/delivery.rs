@@ -7,7 +7,7 @@ use crate::machine::collections::SharedMap;
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::saving::stored_as;
 use crate::machine::step::Step;
-use crate::{ChannelKey, Code, ConsumerId, Fault, LogTime, QueueId};
+use crate::{Cause, ChannelKey, ConsumerId, Fault, LogTime, QueueId};
 use std::collections::BTreeSet;
 
 /// Unsettled deliveries, by their numbers.
@@ -39,9 +39,9 @@ impl Held {
 
 impl Queue {
     pub fn check_admits(&self, subscription: &Subscription) -> Result<(), Fault> {
-        match self.consumers.admits(subscription) && self.standby.is_none() {
+        match self.consumers.admits(subscription) && self.mirror_copy.is_none() {
             true => Ok(()),
-            false => Err(Code::AccessRefused.because(format!("queue '{}' in exclusive use", self.name))),
+            false => Err(Cause::AccessRefused.because(format!("queue '{}' in exclusive use", self.name))),
         }
     }
 
@@ -114,13 +114,13 @@ impl Queue {
 
     /// Begins the processing of the queue. Gives whether it stays, which it does not if it has been unused for too long.
     pub fn begin_processing(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) -> bool {
-        self.is_stirred = false;
+        self.is_dirty = false;
         self.go_on_settling(dead_letters, step);
         self.note_draining(step.now);
         if self.unused_until() <= step.now {
             return false;
         }
-        self.tend_sidings(step);
+        self.advance_held_back(step);
         if !self.feeds.0.is_empty() {
             self.end_abandoned_feeds(self.consumers.len() > 0, step.now, dead_letters);
         }

@@ -1,8 +1,8 @@
 //! Counting the messages that a queue drops, dead-letters, refuses or has to keep back.
 
 use crate::Name;
-use crate::log::Fate;
 use crate::machine::{Notice, Step};
+use crate::message::Fate;
 use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Default)]

@@ -7,12 +7,14 @@ use super::Item;
 use super::consumers::Consumer;
 use super::seen_ids::ByAge;
 use crate::checkpoint::{FeedRecord, chunks};
+use crate::ids::FeedId;
 use crate::limits::CONSUMER_CREDIT_BYTES;
-use crate::log::{MessageRef, Serial};
-use crate::machine::collections::{Listed, Roster};
+use crate::log::Serial;
+use crate::machine::collections::{Keyed, SortedSet};
 use crate::machine::saving::stored_as;
 use crate::machine::{Effect, Fed, FeedEvent, Step};
-use crate::{ChannelKey, ConsumerId, Epoch, LogTime, Name, QueueId};
+use crate::message::MessageRef;
+use crate::{ChannelKey, ConsumerId, LogTime, Name, QueueId};
 use std::collections::{BTreeMap, VecDeque};
 
 /// How many removals or ids one event names, and the bytes of a feed's window that each takes.
@@ -28,7 +30,7 @@ pub struct Feeds(pub BTreeMap<Name, Feed>);
 
 #[derive(Clone, Debug, Default)]
 pub struct Feed {
-    pub stream: Epoch,
+    pub feed_id: FeedId,
     pub reader: Option<Reader>,
     pub absent_since: LogTime,
     pub acknowledged: u64,
@@ -59,10 +61,10 @@ pub enum Entry {
 
 #[derive(Clone, Debug, Default)]
 pub struct Watch {
-    pub unsent: Roster<MessageRef>,
-    pub removed: Roster<MessageRef>,
+    pub unsent: SortedSet<MessageRef>,
+    pub removed: SortedSet<MessageRef>,
     /// Absent unless the mirror has asked for them, which one of version 1 cannot.
-    pub unsent_ids: Option<Roster<ByAge>>,
+    pub unsent_ids: Option<SortedSet<ByAge>>,
 }
 
 stored_as!(Reader, crate::checkpoint::Reader, { channel, consumer, window, is_flowing });
@@ -110,7 +112,7 @@ impl Feed {
     pub fn take(&mut self, item: Item, consumer: &mut Consumer) {
         consumer.take(item.message.cost());
         self.push(Entry::Taken(item));
-        consumer.is_gated = !self.may_take();
+        consumer.awaits_room = !self.may_take();
     }
 
     pub fn acknowledge_next(&mut self) -> Option<Entry> {
@@ -151,9 +153,9 @@ impl Feed {
     }
 
     pub fn save(&self, out: &mut dyn FnMut(FeedRecord)) {
-        let &Self { stream, reader, absent_since, acknowledged, ref outbox, quota, ref watch, outbox_cost: _ } = self;
+        let &Self { feed_id, reader, absent_since, acknowledged, ref outbox, quota, ref watch, outbox_cost: _ } = self;
         let (reader, is_watching) = (reader.map(Into::into), watch.is_some());
-        out(FeedRecord::Open { stream, reader, absent_since, acknowledged, quota, is_watching });
+        out(FeedRecord::Open { feed_id, reader, absent_since, acknowledged, quota, is_watching });
         for entry in outbox {
             out(match entry.clone() {
                 Entry::Taken(item) => FeedRecord::Taken(item.into()),
@@ -176,11 +178,11 @@ impl Feed {
         let by_age = |ids: Vec<_>| ids.into_iter().map(|(seen, hash)| ByAge(seen, hash));
         match record {
             FeedRecord::Ids(ids) => self.push(Entry::Ids(by_age(ids).collect())),
-            FeedRecord::WatchesIds => self.watch.as_mut()?.unsent_ids = Some(Roster::default()),
+            FeedRecord::WatchesIds => self.watch.as_mut()?.unsent_ids = Some(SortedSet::default()),
             FeedRecord::UnsentIds(ids) => self.watch.as_mut()?.unsent_ids.as_mut()?.extend(by_age(ids)),
-            FeedRecord::Open { stream, reader, absent_since, acknowledged, quota, is_watching } => {
+            FeedRecord::Open { feed_id, reader, absent_since, acknowledged, quota, is_watching } => {
                 let (reader, watch) = (reader.map(Into::into), is_watching.then(Watch::default));
-                *self = Self { stream, reader, absent_since, acknowledged, quota, watch, ..Self::default() };
+                *self = Self { feed_id, reader, absent_since, acknowledged, quota, watch, ..Self::default() };
             }
             FeedRecord::Taken(item) => self.push(Entry::Taken(item.into())),
             FeedRecord::Seen(message) => self.push(Entry::Seen(message)),
@@ -203,8 +205,8 @@ impl Feed {
 impl Watch {
     /// Ids go last. A copy that had an id without its message would drop the publisher's retry of that message.
     fn next_event(&mut self) -> Option<Entry> {
-        fn some<T: Listed>(roster: &mut Roster<T>) -> Option<impl Iterator<Item = T>> {
-            (!roster.is_empty()).then(|| std::iter::from_fn(|| roster.pop_first()).take(NAMED_PER_EVENT))
+        fn some<T: Keyed>(sorted_set: &mut SortedSet<T>) -> Option<impl Iterator<Item = T>> {
+            (!sorted_set.is_empty()).then(|| std::iter::from_fn(|| sorted_set.pop_first()).take(NAMED_PER_EVENT))
         }
         (some(&mut self.removed).map(|messages| Entry::Removed(messages.map(Serial::from).collect())))
             .or_else(|| self.unsent.pop_first().map(Entry::Seen))

@@ -6,7 +6,7 @@ use super::{Item, Queue};
 use crate::log::{Attachment, Quota, Taking};
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::{Answer, Effect, Step};
-use crate::{ChannelKey, Code, ConsumerId, Fault, LogTime, Name, QueueId};
+use crate::{Cause, ChannelKey, ConsumerId, Fault, LogTime, Name, QueueId};
 
 const FEEDS_MAX: usize = 1024;
 
@@ -75,14 +75,14 @@ impl Queue {
         let has_feed = self.feeds.0.get(name).filter(is_of_kind).is_some();
         match has_feed || self.feeds.0.values().filter(is_of_kind).count() < limit {
             true => Ok(has_feed),
-            false => Err(Code::PreconditionFailed.because(format!("the queue is at its limit of {limit} {what}"))),
+            false => Err(Cause::PreconditionFailed.because(format!("the queue is at its limit of {limit} {what}"))),
         }
     }
 
     /// `in_channels` are the messages that its channels hold, which a feed that watches has to send too.
     pub fn begin_feed(
         &mut self,
-        Attachment { feed: name, stream, taking, .. }: &Attachment,
+        Attachment { feed: name, feed_id, taking, .. }: &Attachment,
         in_channels: impl Iterator<Item = Item>,
         dead_letters: &mut DeadLetters,
         step: &mut Step,
@@ -96,7 +96,7 @@ impl Queue {
         });
         step.cost += watch.as_ref().map_or(0, |watch| watch.unsent.len());
         self.end_feed(name, dead_letters);
-        self.feeds.0.insert(name.clone(), Feed { stream: *stream, watch, absent_since: step.now, ..Feed::default() });
+        self.feeds.0.insert(name.clone(), Feed { feed_id: *feed_id, watch, absent_since: step.now, ..Feed::default() });
     }
 
     /// Makes the channel the feed's reader, answers it, and sends it the events that are unacknowledged.
@@ -116,12 +116,12 @@ impl Queue {
                 last.map(|last| feed.quota.filter(|(_, known)| *known == revision).unwrap_or((last, revision)));
             self.consumers.update((key, consumer), |consumer| {
                 feed.outbox.iter().for_each(|entry| consumer.take(entry.cost()));
-                consumer.is_gated = !feed.may_take();
+                consumer.awaits_room = !feed.may_take();
             });
         }
-        let (stream, acknowledged, last) = (feed.stream, feed.acknowledged, feed.quota.map(|(last, _)| last));
+        let (feed_id, acknowledged, last) = (feed.feed_id, feed.acknowledged, feed.quota.map(|(last, _)| last));
         let arguments = self.definition.arguments.clone();
-        step.send(key, Effect::Answered(Answer::Attached { stream, acknowledged, last, arguments }));
+        step.send(key, Effect::Answered(Answer::Attached { feed_id, acknowledged, last, arguments }));
         feed.send_after(acknowledged, id, step);
     }
 
@@ -155,13 +155,13 @@ impl Queue {
             && let Some(reader @ Reader { channel, consumer: Some(consumer), .. }) = feed.reader
         {
             feed.reader = Some(Reader { is_flowing, ..reader });
-            self.consumers.update((channel, consumer), |consumer| consumer.is_gated = !feed.may_take());
+            self.consumers.update((channel, consumer), |consumer| consumer.awaits_room = !feed.may_take());
         }
     }
 
     pub fn watch_ids(&mut self, name: &Name) {
         if let Some(watch) = self.feeds.0.get_mut(name).and_then(|feed| feed.watch.as_mut()) {
-            let all = || self.sidings.as_ref().map(|sidings| sidings.ids.by_age.clone()).unwrap_or_default();
+            let all = || self.held_back.as_ref().map(|held_back| held_back.ids.by_age.clone()).unwrap_or_default();
             watch.unsent_ids.get_or_insert_with(all);
         }
     }

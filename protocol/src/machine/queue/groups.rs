@@ -5,8 +5,8 @@
 use super::Item;
 use crate::LogTime;
 use crate::checkpoint::{GroupRecord, chunks};
-use crate::log::GroupKey;
-use crate::machine::collections::{Listed, Roster};
+use crate::machine::collections::{Keyed, SortedSet};
+use crate::message::GroupKey;
 
 /// Its `place` is its number among all that wait here.
 #[derive(Clone, Copy, Debug)]
@@ -20,17 +20,17 @@ struct ByExpiry(LogTime, ByAge);
 
 #[derive(Clone, Debug, Default)]
 pub struct Groups {
-    in_play: Roster<GroupKey>,
-    behind: Roster<Behind>,
-    by_age: Roster<ByAge>,
+    in_play: SortedSet<GroupKey>,
+    behind: SortedSet<Behind>,
+    by_age: SortedSet<ByAge>,
     /// Only those that expire before one that came earlier. So the first to expire is the oldest, or the first of these.
-    early: Roster<ByExpiry>,
+    early: SortedSet<ByExpiry>,
     latest_expiry: LogTime,
     last_place: u64,
     bytes: u64,
 }
 
-impl Listed for ByExpiry {
+impl Keyed for ByExpiry {
     type Key = (LogTime, u64);
 
     fn key(&self) -> Self::Key {
@@ -38,7 +38,7 @@ impl Listed for ByExpiry {
     }
 }
 
-impl Listed for GroupKey {
+impl Keyed for GroupKey {
     type Key = Self;
 
     fn key(&self) -> Self {
@@ -46,7 +46,7 @@ impl Listed for GroupKey {
     }
 }
 
-impl Listed for Behind {
+impl Keyed for Behind {
     type Key = (Option<GroupKey>, u64);
 
     fn key(&self) -> Self::Key {
@@ -54,7 +54,7 @@ impl Listed for Behind {
     }
 }
 
-impl Listed for ByAge {
+impl Keyed for ByAge {
     type Key = u64;
 
     fn key(&self) -> u64 {
@@ -173,7 +173,7 @@ impl Groups {
     }
 
     pub fn restore_counts(&mut self, groups: u64, (messages, bytes): (u64, u64)) {
-        (self.in_play, self.behind, self.bytes) = (Roster::counted(groups), Roster::counted(messages), bytes);
+        (self.in_play, self.behind, self.bytes) = (SortedSet::counted(groups), SortedSet::counted(messages), bytes);
     }
 
     pub fn finish_restoring(&mut self) {

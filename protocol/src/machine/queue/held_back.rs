@@ -7,11 +7,11 @@ use super::arrival::Arrival;
 use super::groups::Groups;
 use super::seen_ids::SeenIds;
 use crate::LogTime;
-use crate::log::MessageRef;
-use crate::machine::collections::{Listed, Timed, Timetable};
+use crate::machine::collections::{Keyed, Timed, Timetable};
+use crate::message::MessageRef;
 
 #[derive(Clone, Debug, Default)]
-pub struct Sidings {
+pub struct HeldBack {
     pub delayed: Timetable<Arrival>,
     pub retrying: Timetable<Retrying>,
     /// Of the bodies of both.
@@ -28,7 +28,7 @@ pub struct Retrying {
     pub item: Item,
 }
 
-impl Listed for Retrying {
+impl Keyed for Retrying {
     type Key = (LogTime, u64);
 
     fn key(&self) -> Self::Key {
@@ -42,7 +42,7 @@ impl Timed for Retrying {
     }
 }
 
-impl Sidings {
+impl HeldBack {
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
         let items = self.retrying.unordered().map(|it| &it.item).chain(self.groups.unordered());
         self.delayed

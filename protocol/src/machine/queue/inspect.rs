@@ -1,8 +1,9 @@
 //! A queue as an operator sees it.
 
 use super::Queue;
-use crate::log::{Fate, QueueDefinition};
+use crate::log::QueueDefinition;
 use crate::machine::saving::stored_as;
+use crate::message::Fate;
 use crate::{ConsumerId, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -112,14 +113,14 @@ impl Queue {
             id,
             definition: self.definition.clone(),
             ready: self.waiting(),
-            ready_bytes: self.bytes() + self.standby.as_ref().map_or(0, |standby| standby.bytes),
-            copied_by: self.standby.as_ref().map(|standby| standby.owner.1.clone()),
+            ready_bytes: self.bytes() + self.mirror_copy.as_ref().map_or(0, |mirror_copy| mirror_copy.bytes),
+            copied_by: self.mirror_copy.as_ref().map(|mirror_copy| mirror_copy.owner.1.clone()),
             unacked: self.unacked,
             delayed: self.delayed(),
             overdue: self.overdue(),
             fates: self.fates.counts.iter().map(|(fate, count)| (*fate, *count)).collect(),
-            groups: self.sidings.as_ref().map_or(0, |sidings| sidings.groups.count()),
-            ids: self.sidings.as_ref().map_or_else(IdCounts::default, |it| IdCounts {
+            groups: self.held_back.as_ref().map_or(0, |held_back| held_back.groups.count()),
+            ids: self.held_back.as_ref().map_or_else(IdCounts::default, |it| IdCounts {
                 remembered: it.ids.len(),
                 duplicates: it.ids.duplicates,
                 evicted: it.ids.evicted,

@@ -1,9 +1,9 @@
 //! The ready messages of one priority, in order, and which of them expires first.
 
 use crate::checkpoint::ReadyRecord;
-use crate::log::{GroupKey, MessageRef};
 use crate::machine::collections::{SharedMap, SharedSet};
 use crate::machine::saving::stored_as;
+use crate::message::{GroupKey, MessageRef};
 use crate::{LogTime, checkpoint};
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub struct Item {
     pub message: MessageRef,
     pub body_len: u32,
     pub expires: LogTime,
-    pub lane: u8,
+    pub level: u8,
     /// Its place in its lane, which it is given when it first leaves and keeps for life.
     pub place: u64,
     pub returns: u32,
@@ -30,7 +30,7 @@ pub struct Item {
     pub group: Option<GroupKey>,
 }
 
-stored_as!(Item, checkpoint::Item, { message, body_len, expires, lane, place, returns, excused, is_released, group });
+stored_as!(Item, checkpoint::Item, { message, body_len, expires, level, place, returns, excused, is_released, group });
 
 impl Item {
     pub fn failures(&self) -> u32 {
@@ -42,7 +42,7 @@ impl Item {
 pub type Expiry = (LogTime, MessageRef);
 
 #[derive(Clone, Debug, Default)]
-pub struct Lane {
+pub struct Level {
     /// By place. All of them come before the fresh ones.
     returned: SharedMap<u64, Item>,
     /// The places of those that expire.
@@ -74,7 +74,7 @@ impl Item {
     }
 }
 
-impl Lane {
+impl Level {
     pub fn is_empty(&self) -> bool {
         self.fresh.is_empty() && self.returned.is_empty()
     }
@@ -98,8 +98,8 @@ impl Lane {
     }
 
     #[inline]
-    pub fn pop_fresh(&mut self, lane: u8) -> Option<Item> {
-        self.change_chunk(0, |chunk| chunk.remove(0, lane))?
+    pub fn pop_fresh(&mut self, level: u8) -> Option<Item> {
+        self.change_chunk(0, |chunk| chunk.remove(0, level))?
     }
 
     pub fn head_expiry(&self) -> LogTime {
@@ -112,7 +112,7 @@ impl Lane {
         indexed.into_iter().chain(self.fresh.front().map(|chunk| chunk.first_expiry)).flatten().min()
     }
 
-    pub fn take_first_to_expire(&mut self, lane: u8) -> Option<Item> {
+    pub fn take_first_to_expire(&mut self, level: u8) -> Option<Item> {
         let first = self.first_expiry()?;
         if let Some(&(_, place)) =
             self.returned_expiries.first().map(|(first, ())| first).filter(|(expiry, _)| *expiry == first)
@@ -129,14 +129,14 @@ impl Lane {
         };
         self.change_chunk(place, |chunk| {
             let position = chunk.expiries().position(|expiry| expiry == first)?;
-            chunk.remove(position, lane)
+            chunk.remove(position, level)
         })?
     }
 
     /// Adds those that are picked to `taken`, until it has `count`. Only the chunks that have one are copied.
     pub fn extract(
         &mut self,
-        lane: u8,
+        level: u8,
         count: usize,
         is_picked: &mut impl FnMut(MessageRef) -> bool,
         taken: &mut Vec<Item>,
@@ -150,7 +150,7 @@ impl Lane {
             let survives = picked.len() < chunk.messages.len();
             if !picked.is_empty() {
                 self.change_chunk(place, |chunk| {
-                    taken.extend(picked.into_iter().rev().filter_map(|at| chunk.remove(at, lane)))
+                    taken.extend(picked.into_iter().rev().filter_map(|at| chunk.remove(at, level)))
                 });
             }
             place += usize::from(survives);
@@ -161,10 +161,10 @@ impl Lane {
         self.returned.values()
     }
 
-    pub fn fresh_items(&self, lane: u8) -> impl Iterator<Item = Item> + Send {
+    pub fn fresh_items(&self, level: u8) -> impl Iterator<Item = Item> + Send {
         self.fresh
             .iter()
-            .flat_map(move |chunk| (0..chunk.messages.len()).filter_map(move |position| chunk.get(position, lane)))
+            .flat_map(move |chunk| (0..chunk.messages.len()).filter_map(move |position| chunk.get(position, level)))
     }
 
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
@@ -179,14 +179,14 @@ impl Lane {
     }
 
     /// The chunks in memory begin where their history left them, so they are cut afresh.
-    pub fn save_fresh(&self, lane: u8, out: &mut dyn FnMut(ReadyRecord)) {
-        let mut items = self.fresh_items(lane).peekable();
+    pub fn save_fresh(&self, level: u8, out: &mut dyn FnMut(ReadyRecord)) {
+        let mut items = self.fresh_items(level).peekable();
         while items.peek().is_some() {
             let mut chunk = Chunk::default();
             items.by_ref().take(checkpoint::CHUNK_LEN).for_each(|item| chunk.push(item));
             let Chunk { messages, body_lens, expiries, groups, .. } = chunk;
             let (messages, body_lens) = (messages.into(), body_lens.into());
-            out(ReadyRecord::Fresh { lane, messages, body_lens, expiries: expiries.into(), groups: groups.into() });
+            out(ReadyRecord::Fresh { level, messages, body_lens, expiries: expiries.into(), groups: groups.into() });
         }
     }
 
@@ -254,16 +254,16 @@ impl Chunk {
     }
 
     #[inline]
-    fn get(&self, position: usize, lane: u8) -> Option<Item> {
+    fn get(&self, position: usize, level: u8) -> Option<Item> {
         let (message, body_len) = (*self.messages.get(position)?, *self.body_lens.get(position)?);
         let expires = self.expiries.get(position).copied().unwrap_or(LogTime::NEVER);
         let group = self.groups.get(position).copied().flatten();
-        Some(Item { message, body_len, expires, lane, place: 0, returns: 0, excused: 0, is_released: false, group })
+        Some(Item { message, body_len, expires, level, place: 0, returns: 0, excused: 0, is_released: false, group })
     }
 
     #[inline]
-    fn remove(&mut self, position: usize, lane: u8) -> Option<Item> {
-        let item = self.get(position, lane)?;
+    fn remove(&mut self, position: usize, level: u8) -> Option<Item> {
+        let item = self.get(position, level)?;
         remove(&mut self.messages, position);
         remove(&mut self.body_lens, position);
         remove(&mut self.expiries, position);
@@ -302,7 +302,7 @@ mod tests {
 
     #[test]
     fn the_first_to_expire_is_found_wherever_it_waits() {
-        let (mut random, mut lane, mut model) = (fastrand::Rng::with_seed(4), Lane::default(), BTreeSet::new());
+        let (mut random, mut level, mut model) = (fastrand::Rng::with_seed(4), Level::default(), BTreeSet::new());
         for index in 0..20_000 {
             let message = MessageRef { index, offset: 0, len: 0 };
             let expires = match (index / 2500 % 2, random.u8(..4)) {
@@ -314,7 +314,7 @@ mod tests {
                 message,
                 body_len: 0,
                 expires,
-                lane: 0,
+                level: 0,
                 place: index,
                 returns: 0,
                 excused: 0,
@@ -322,24 +322,24 @@ mod tests {
                 group: None,
             };
             if random.u8(..20) == 0 {
-                lane.put_back(item)
+                level.put_back(item)
             } else {
-                lane.push(item)
+                level.push(item)
             }
             model.extend(item.expiry());
             let mut taken = Vec::new();
             match random.u16(..1000) {
-                0 => lane.extract(0, usize::MAX, &mut |message| message.index.is_multiple_of(97), &mut taken),
-                1..250 => taken.extend(lane.pop_returned().or_else(|| lane.pop_fresh(0))),
+                0 => level.extract(0, usize::MAX, &mut |message| message.index.is_multiple_of(97), &mut taken),
+                1..250 => taken.extend(level.pop_returned().or_else(|| level.pop_fresh(0))),
                 250..500 => {
-                    taken.extend(lane.take_first_to_expire(0));
+                    taken.extend(level.take_first_to_expire(0));
                     assert_eq!(taken.first().and_then(Item::expiry), model.first().copied());
                 }
                 _ => {}
             }
             taken.iter().filter_map(Item::expiry).for_each(|expiry| assert!(model.remove(&expiry)));
-            assert_eq!(lane.first_expiry(), model.first().copied());
+            assert_eq!(level.first_expiry(), model.first().copied());
         }
-        assert!(lane.fresh.len() > 4);
+        assert!(level.fresh.len() > 4);
     }
 }

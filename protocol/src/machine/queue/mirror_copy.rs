@@ -3,21 +3,23 @@
 use super::arrival::Arrival;
 use super::{Offer, Queue};
 use crate::command::CopyDefinition;
-use crate::log::{MessageRef, Serial};
-use crate::machine::collections::{Listed, Roster};
-use crate::machine::links::Progress;
+use crate::ids::FeedId;
+use crate::log::Serial;
+use crate::machine::collections::{Keyed, SortedSet};
+use crate::machine::incoming_feeds::Progress;
 use crate::machine::step::Step;
+use crate::message::MessageRef;
 use crate::name::Name;
-use crate::{ChannelKey, Code, Epoch, Fault, LogTime};
+use crate::{Cause, ChannelKey, Epoch, Fault, LogTime};
 
 /// What a queue holds while it is the copy of another.
 #[derive(Clone, Debug, Default)]
-pub struct Standby {
-    pub stream: Epoch,
+pub struct MirrorCopy {
+    pub feed_id: FeedId,
     pub progress: Progress,
     pub owner: (Name, Name),
     pub origin: Name,
-    pub messages: Roster<Copied>,
+    pub messages: SortedSet<Copied>,
     /// Of the bodies.
     pub bytes: u64,
 }
@@ -25,7 +27,7 @@ pub struct Standby {
 #[derive(Clone, Debug)]
 pub struct Copied(pub Serial, pub Arrival);
 
-impl Listed for Copied {
+impl Keyed for Copied {
     type Key = Serial;
 
     fn key(&self) -> Serial {
@@ -33,7 +35,7 @@ impl Listed for Copied {
     }
 }
 
-impl Standby {
+impl MirrorCopy {
     /// Whether the message was not there already.
     pub fn insert(&mut self, serial: Serial, arrival: Arrival) -> bool {
         let is_new = self.messages.insert(Copied(serial, arrival));
@@ -53,63 +55,63 @@ impl Standby {
 impl Queue {
     /// The component and the name of the parameter whose copy it is.
     pub fn copy_owner(&self) -> Option<&(Name, Name)> {
-        self.standby.as_ref().map(|standby| &standby.owner)
+        self.mirror_copy.as_ref().map(|mirror_copy| &mirror_copy.owner)
     }
 
     pub fn copy_writer(&self) -> Option<ChannelKey> {
-        self.standby.as_ref()?.progress.writer
+        self.mirror_copy.as_ref()?.progress.writer
     }
 
     /// Gives how many events of this feed it has taken, unless it cannot be this copy.
     pub fn check_copy(&self, feed: Epoch, CopyDefinition { owner, origin, .. }: &CopyDefinition) -> Result<u64, Fault> {
-        let obstacle = match &self.standby {
+        let obstacle = match &self.mirror_copy {
             None if self.waiting() + self.delayed() + self.unacked + self.undelivered.len() > 0 => {
                 "holds messages of its own; choose another dest-queue, or delete the mirror"
             }
             None if self.consumers.len() > 0 || !self.feeds.0.is_empty() => "is in use; choose another dest-queue",
-            Some(standby) if standby.owner != *owner => {
+            Some(mirror_copy) if mirror_copy.owner != *owner => {
                 "is the copy that another mirror keeps; choose another dest-queue"
             }
-            Some(standby) if standby.origin != *origin && standby.len() > 0 => {
+            Some(mirror_copy) if mirror_copy.origin != *origin && mirror_copy.len() > 0 => {
                 "is a copy from another cluster, and may be the last; promote it"
             }
-            known => return Ok(known.as_ref().filter(|it| it.stream == feed).map_or(0, |it| it.progress.taken)),
+            known => return Ok(known.as_ref().filter(|it| it.feed_id == feed).map_or(0, |it| it.progress.taken)),
         };
-        Err(Code::PreconditionFailed.because(format!("queue '{}' {obstacle}", self.name)))
+        Err(Cause::PreconditionFailed.because(format!("queue '{}' {obstacle}", self.name)))
     }
 
-    pub fn resume_copy(&mut self, writer: ChannelKey, stream: Epoch, copy: CopyDefinition, step: &Step) {
+    pub fn resume_copy(&mut self, writer: ChannelKey, feed_id: FeedId, copy: CopyDefinition, step: &Step) {
         // A copy that begins afresh lacks its messages, so their ids must not turn a publisher's retry away.
-        if self.standby.take_if(|standby| standby.stream != stream).is_some() && step.version >= 2 {
-            self.sidings.iter_mut().for_each(|sidings| sidings.ids = Default::default());
+        if self.mirror_copy.take_if(|mirror_copy| mirror_copy.feed_id != feed_id).is_some() && step.version >= 2 {
+            self.held_back.iter_mut().for_each(|held_back| held_back.ids = Default::default());
         }
-        let fresh = || Standby { stream, owner: copy.owner, origin: copy.origin, ..Standby::default() }.into();
-        self.standby.get_or_insert_with(fresh).progress.writer = Some(writer);
+        let fresh = || MirrorCopy { feed_id, owner: copy.owner, origin: copy.origin, ..MirrorCopy::default() }.into();
+        self.mirror_copy.get_or_insert_with(fresh).progress.writer = Some(writer);
     }
 
     pub fn forget_copy_writer(&mut self) {
-        self.standby.iter_mut().for_each(|standby| standby.progress.writer = None);
+        self.mirror_copy.iter_mut().for_each(|mirror_copy| mirror_copy.progress.writer = None);
     }
 
     /// Takes one event of its feed, which may bring a message and remove others. Gives whether it is still a copy.
     pub fn take_copy_event(&mut self, added: Option<(Serial, &Offer)>, removed: &[Serial], now: LogTime) -> bool {
-        let Some(standby) = &mut self.standby else { return false };
+        let Some(mirror_copy) = &mut self.mirror_copy else { return false };
         if let Some((serial, offer)) = added {
-            self.counters.enqueued += u64::from(standby.insert(serial, offer.arrival_under(&self.settings, now)));
+            self.counters.enqueued += u64::from(mirror_copy.insert(serial, offer.arrival_under(&self.settings, now)));
         }
-        for Copied(_, arrival) in removed.iter().filter_map(|serial| standby.messages.remove(*serial)) {
-            standby.bytes -= u64::from(arrival.body_len);
+        for Copied(_, arrival) in removed.iter().filter_map(|serial| mirror_copy.messages.remove(*serial)) {
+            mirror_copy.bytes -= u64::from(arrival.body_len);
             self.counters.acked += 1;
         }
-        standby.progress.taken += 1;
+        mirror_copy.progress.taken += 1;
         true
     }
 
     /// The source may have delivered any of the messages, so they count as redelivered. Their TTLs begin now.
     pub fn promote(&mut self, step: &mut Step) {
-        let (Some(standby), counters) = (self.standby.take(), self.counters) else { return };
-        step.enqueued(standby.len());
-        standby.messages.iter().for_each(|Copied(_, arrival)| self.push(arrival, step.now));
+        let (Some(mirror_copy), counters) = (self.mirror_copy.take(), self.counters) else { return };
+        step.enqueued(mirror_copy.len());
+        mirror_copy.messages.iter().for_each(|Copied(_, arrival)| self.push(arrival, step.now));
         (self.counters, self.doubted_through, self.last_used) = (counters, step.index, step.now);
     }
 }

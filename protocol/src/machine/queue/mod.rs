@@ -43,14 +43,15 @@ pub use settings::{COMPARED, Settings, UNCOMPARED};
 
 use super::dead_letters::DeadLetters;
 use super::step::wire_count;
-use crate::log::{Fate, MessageRef, QueueDefinition, Reason};
+use crate::log::QueueDefinition;
 use crate::machine::{Answer, Step};
-use crate::{ChannelKey, Code, Fault, LogTime, Name, QueueId};
+use crate::message::{Fate, MessageRef, Reason};
+use crate::{Cause, ChannelKey, Fault, LogTime, Name, QueueId};
 use consumers::Consumers;
 use fates::Fates;
 use feed::Feeds;
-use held_back::Sidings;
-use mirror_copy::Standby;
+use held_back::HeldBack;
+use mirror_copy::MirrorCopy;
 use ready::Ready;
 use settings::{Overflow, Return};
 use settling::Settling;
@@ -70,7 +71,7 @@ pub struct Queue {
     settings: Settings,
     owner: Option<Owner>,
     ready: Ready,
-    sidings: Option<Box<Sidings>>,
+    held_back: Option<Box<HeldBack>>,
     unacked: u64,
     settling: Settling,
     undelivered: Undelivered,
@@ -86,7 +87,7 @@ pub struct Queue {
     /// Its entry among the deadlines of [`Queues`].
     deadline: Option<LogTime>,
     /// It is among the queues that are to be processed when the entry ends.
-    is_stirred: bool,
+    is_dirty: bool,
     /// The entry that last brought it a message. It counts only within that entry, and so is not stored.
     last_arrival: u64,
     /// See [`Checkout::doubted_through`](crate::machine::Checkout).
@@ -95,7 +96,7 @@ pub struct Queue {
     fates: Fates,
     feeds: Feeds,
     /// Present while it is a mirror's copy. It then has nothing ready.
-    standby: Option<Box<Standby>>,
+    mirror_copy: Option<Box<MirrorCopy>>,
     /// The bytes that have been enqueued since version 3 was switched on.
     #[cfg(feature = "next-version")]
     pub volume: u64,
@@ -156,13 +157,13 @@ impl Queue {
 
     /// Gives the number of messages that it removed.
     pub fn purge(&mut self, step: &mut Step) -> u64 {
-        step.cost += self.sidings.as_ref().map_or(0, |sidings| 4 * sidings.groups.count()) + self.length() / 64;
+        step.cost += self.held_back.as_ref().map_or(0, |held_back| 4 * held_back.groups.count()) + self.length() / 64;
         self.clear() + std::mem::take(&mut self.undelivered).len()
     }
 
     /// Gives the number of messages that a deletion would remove.
     pub fn check_deletion(&self, if_unused: bool, if_empty: bool) -> Result<u64, Fault> {
-        let refuse = |why| Err(Code::PreconditionFailed.because(format!("queue '{}' {why}", self.name)));
+        let refuse = |why| Err(Cause::PreconditionFailed.because(format!("queue '{}' {why}", self.name)));
         match self.waiting() + self.delayed() + self.undelivered.len() {
             _ if if_unused && self.consumers.len() > 0 => refuse("in use"),
             1.. if if_empty => refuse("not empty"),
@@ -172,7 +173,7 @@ impl Queue {
 
     /// How many messages are ready, or would be if it were not a copy.
     pub fn waiting(&self) -> u64 {
-        self.length() + self.standby.as_ref().map_or(0, |standby| standby.len())
+        self.length() + self.mirror_copy.as_ref().map_or(0, |mirror_copy| mirror_copy.len())
     }
 
     /// The messages and bytes that count against a limit which refuses. The delayed ones have their room kept.
@@ -184,12 +185,12 @@ impl Queue {
     }
 
     pub fn may_refuse(&self) -> bool {
-        self.standby.is_some() || self.settings.overflow != Overflow::DropHead
+        self.mirror_copy.is_some() || self.settings.overflow != Overflow::DropHead
     }
 
     /// Whether the queue would refuse that many more messages, with that many bytes.
     pub fn would_refuse(&self, count: u64, bytes: u64) -> bool {
-        self.standby.is_some()
+        self.mirror_copy.is_some()
             || self.settings.overflow != Overflow::DropHead && {
                 let (held, held_bytes) = self.occupancy();
                 self.settings.is_exceeded_by(held + count, held_bytes + bytes)
@@ -220,7 +221,7 @@ impl Queue {
             message,
             body_len,
             expires,
-            lane: self.settings.priorities.lane(priority),
+            level: self.settings.priorities.level(priority),
             place: 0,
             returns: 0,
             excused: 0,
@@ -266,14 +267,14 @@ impl Queue {
 
     fn pop_expired(&mut self, now: LogTime) -> Option<Item> {
         let version = self.settings.version;
-        self.ready.pop_expired(now, version).or_else(|| self.sidings.as_mut()?.groups.pop_expired(now, version))
+        self.ready.pop_expired(now, version).or_else(|| self.held_back.as_mut()?.groups.pop_expired(now, version))
     }
 
     /// The head of the line, unless an older message waits behind its group. So a busy group pushes out its own.
     fn pop_oldest(&mut self) -> Option<Item> {
         let is_older = |behind: &Item| self.ready.iter().next().is_none_or(|head| behind.message < head.message);
-        match self.sidings.as_mut().filter(|sidings| sidings.groups.oldest().is_some_and(is_older)) {
-            Some(sidings) => sidings.groups.pop_oldest(),
+        match self.held_back.as_mut().filter(|held_back| held_back.groups.oldest().is_some_and(is_older)) {
+            Some(held_back) => held_back.groups.pop_oldest(),
             None => self.ready.pop(self.settings.priorities),
         }
     }
@@ -321,7 +322,7 @@ impl Queue {
 
     pub fn discard(&mut self, item: &Item, reason: Reason, dead_letters: &mut DeadLetters) {
         self.let_go(item);
-        self.bury(item.message, reason, dead_letters);
+        self.dead_letter(item.message, reason, dead_letters);
     }
 
     /// The message has left the queue for good.
@@ -341,7 +342,7 @@ impl Queue {
     pub fn unused_until(&self) -> LogTime {
         self.settings
             .expires
-            .filter(|_| self.consumers.len() == 0 && !self.is_draining && self.standby.is_none())
+            .filter(|_| self.consumers.len() == 0 && !self.is_draining && self.mirror_copy.is_none())
             .map_or(LogTime::NEVER, |after| self.last_used.plus(after))
     }
 
@@ -354,7 +355,7 @@ impl Queue {
             .min(self.unused_until())
             .min(timeout)
             .min(self.undelivered.next_try());
-        let earliest = earliest.min(self.next_in_sidings());
+        let earliest = earliest.min(self.next_in_held_back());
         let earliest = self.feed_expiries(self.consumers.len() > 0).fold(earliest, |time, (_, it)| time.min(it));
         // A consumer is left waiting beside a message only when the step's work ran out.
         let is_unfinished = self.is_settling()

@@ -2,9 +2,10 @@
 
 use super::settings::Return;
 use super::{Deliveries, Item, Queue};
-use crate::log::{Outcome, Reason};
+use crate::log::Outcome;
 use crate::machine::Step;
 use crate::machine::dead_letters::DeadLetters;
+use crate::message::Reason;
 
 impl Queue {
     pub fn is_settling(&self) -> bool {
@@ -19,7 +20,7 @@ impl Queue {
         dead_letters: &mut DeadLetters,
         step: &mut Step,
     ) {
-        let has_groups = self.sidings.as_ref().is_some_and(|sidings| sidings.groups.count() > 0);
+        let has_groups = self.held_back.as_ref().is_some_and(|held_back| held_back.groups.count() > 0);
         if outcome == Some(Outcome::Ack) && !has_groups && self.feeds.0.is_empty() {
             // Nothing here follows a single message.
             self.unacked -= run.len() as u64;

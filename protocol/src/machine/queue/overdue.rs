@@ -5,12 +5,12 @@
 use super::Queue;
 use super::arrival::Offer;
 use super::settings::Overflow;
-use crate::log::Fate;
 use crate::machine::Step;
+use crate::message::Fate;
 
 impl Queue {
     pub fn overdue(&self) -> u64 {
-        self.sidings.as_ref().map_or(0, |sidings| sidings.overdue.messages.len())
+        self.held_back.as_ref().map_or(0, |held_back| held_back.overdue.messages.len())
     }
 
     /// Whether it is the queue's own setting that what it refuses is dead-lettered.
@@ -23,13 +23,13 @@ impl Queue {
             let arrival = offer.arrival_under(&self.settings, step.now);
             self.note_arrival(arrival.message);
             self.count(Fate::Overdue);
-            self.sidings.get_or_insert_default().overdue.insert(arrival);
+            self.held_back.get_or_insert_default().overdue.insert(arrival);
         }
     }
 
     /// An empty queue has room for any one message, or one that is over the limit by itself would wait for ever.
     pub fn has_room_for_overdue(&self) -> bool {
-        let Some(overdue) = self.sidings.as_ref().map(|sidings| &sidings.overdue) else { return false };
+        let Some(overdue) = self.held_back.as_ref().map(|held_back| &held_back.overdue) else { return false };
         overdue.messages.first().is_some_and(|next| {
             let (count, bytes) = self.occupancy();
             let (count, bytes) = (count - overdue.messages.len(), bytes - overdue.bytes);
@@ -44,7 +44,7 @@ impl Queue {
         let before = self.overdue();
         while self.has_room_for_overdue()
             && step.spend()
-            && let Some(overdue) = self.sidings.as_mut().map(|sidings| &mut sidings.overdue)
+            && let Some(overdue) = self.held_back.as_mut().map(|held_back| &mut held_back.overdue)
             && let Some(arrival) = overdue.messages.pop_first_if(|_| true)
         {
             overdue.bytes -= u64::from(arrival.body_len);

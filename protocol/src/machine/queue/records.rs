@@ -1,12 +1,12 @@
 //! One queue as the records of a checkpoint, and back.
 
 use super::held_back::Retrying;
-use super::mirror_copy::{Copied, Standby};
+use super::mirror_copy::{Copied, MirrorCopy};
 use super::ready::Ready;
 use super::undelivered::Undelivered;
 use super::{Counters, Queue};
 use crate::checkpoint::{Counts, HostRecord, QueueRecord, chunks};
-use crate::machine::collections::{Roster, Timetable};
+use crate::machine::collections::{SortedSet, Timetable};
 use crate::machine::saving::Detail;
 use crate::{LogTime, QueueId};
 
@@ -20,7 +20,7 @@ impl Queue {
     pub fn save(&self, detail: Detail, out: &mut dyn FnMut(QueueRecord)) {
         let &Self {
             ref ready,
-            ref sidings,
+            ref held_back,
             unacked,
             ref settling,
             ref undelivered,
@@ -33,7 +33,7 @@ impl Queue {
             counters,
             ref fates,
             ref feeds,
-            ref standby,
+            ref mirror_copy,
             #[cfg(feature = "next-version")]
             volume,
             // The declaration has these, or they last only for an entry.
@@ -41,7 +41,7 @@ impl Queue {
             definition: _,
             owner: _,
             last_used: _,
-            is_stirred: _,
+            is_dirty: _,
             last_arrival: _,
             // These follow from the definition and the policies.
             settings: _,
@@ -62,32 +62,32 @@ impl Queue {
         }
         consumers.save(&mut |record| out(QueueRecord::Consumers(record)));
         undelivered.save(out);
-        if let Some(Standby { stream, progress, owner, origin, messages: _, bytes: _ }) = standby.as_deref() {
+        if let Some(MirrorCopy { feed_id, progress, owner, origin, messages: _, bytes: _ }) = mirror_copy.as_deref() {
             let (progress, owner, origin) = (progress.clone().into(), owner.clone(), origin.clone());
-            out(QueueRecord::Copy { stream: *stream, progress, owner, origin });
+            out(QueueRecord::Copy { feed_id: *feed_id, progress, owner, origin });
         }
-        if let Some(sidings) = sidings {
-            sidings.ids.save(detail, &mut |record| out(QueueRecord::Deduplication(record)));
+        if let Some(held_back) = held_back {
+            held_back.ids.save(detail, &mut |record| out(QueueRecord::Deduplication(record)));
         }
-        if detail == Detail::Outline {
+        if detail == Detail::TopologySummary {
             return out(QueueRecord::Counts(self.counts().into()));
         }
         chunks(channels.iter().copied()).map(QueueRecord::Channels).for_each(&mut *out);
         settling.save(out);
         ready.save(&mut |record| out(QueueRecord::Ready(record)));
-        if let Some(sidings) = sidings {
-            chunks(sidings.delayed.iter().map(|it| (*it).into())).map(QueueRecord::Delayed).for_each(&mut *out);
-            chunks(sidings.overdue.messages.iter().map(|it| (*it).into()))
+        if let Some(held_back) = held_back {
+            chunks(held_back.delayed.iter().map(|it| (*it).into())).map(QueueRecord::Delayed).for_each(&mut *out);
+            chunks(held_back.overdue.messages.iter().map(|it| (*it).into()))
                 .map(QueueRecord::Overdue)
                 .for_each(&mut *out);
-            let retrying = sidings.retrying.iter().map(|it| (it.due, it.item.into()));
+            let retrying = held_back.retrying.iter().map(|it| (it.due, it.item.into()));
             chunks(retrying).map(QueueRecord::Retrying).for_each(&mut *out);
-            sidings.groups.save(&mut |record| out(QueueRecord::Groups(record)));
+            held_back.groups.save(&mut |record| out(QueueRecord::Groups(record)));
         }
         for (name, feed) in &feeds.0 {
             feed.save(&mut |record| out(QueueRecord::Feed { name: name.clone(), record }));
         }
-        let copied = standby.iter().flat_map(|standby| standby.messages.iter());
+        let copied = mirror_copy.iter().flat_map(|mirror_copy| mirror_copy.messages.iter());
         chunks(copied.map(|&Copied(serial, arrival)| (serial, arrival.into()))).map(QueueRecord::Copied).for_each(out);
     }
 
@@ -103,7 +103,7 @@ impl Queue {
             QueueRecord::Settling { outcome, items } => self.settling.restore(outcome, items),
             QueueRecord::Fate { fate, count } => _ = self.fates.counts.insert(fate, count),
             QueueRecord::Overdue(arrivals) => {
-                let overdue = &mut self.sidings.get_or_insert_default().overdue;
+                let overdue = &mut self.held_back.get_or_insert_default().overdue;
                 arrivals.into_iter().for_each(|arrival| overdue.insert(arrival.into()));
             }
             QueueRecord::Channels(channels) => self.channels.extend(channels),
@@ -113,8 +113,8 @@ impl Queue {
             QueueRecord::Retrying(items) => {
                 items.into_iter().for_each(|(due, item)| self.retry_at(Retrying { due, item: item.into() }));
             }
-            QueueRecord::Groups(record) => self.sidings.get_or_insert_default().groups.restore(record),
-            QueueRecord::Deduplication(record) => self.sidings.get_or_insert_default().ids.restore(record),
+            QueueRecord::Groups(record) => self.held_back.get_or_insert_default().groups.restore(record),
+            QueueRecord::Deduplication(record) => self.held_back.get_or_insert_default().ids.restore(record),
             QueueRecord::Undelivered(messages) => {
                 self.undelivered.bytes += messages.iter().map(|(message, _)| u64::from(message.len)).sum::<u64>();
                 self.undelivered.messages.append(messages.into_iter());
@@ -124,13 +124,14 @@ impl Queue {
                 (self.undelivered.next_try, self.undelivered.interval) = (next_try, interval);
             }
             QueueRecord::Feed { name, record } => self.feeds.0.entry(name).or_default().restore(record)?,
-            QueueRecord::Copy { stream, progress, owner, origin } => {
-                self.standby =
-                    Some(Standby { stream, progress: progress.into(), owner, origin, ..Standby::default() }.into());
+            QueueRecord::Copy { feed_id, progress, owner, origin } => {
+                self.mirror_copy = Some(
+                    MirrorCopy { feed_id, progress: progress.into(), owner, origin, ..MirrorCopy::default() }.into(),
+                );
             }
             QueueRecord::Copied(messages) => {
-                let standby = self.standby.as_mut()?;
-                messages.into_iter().for_each(|(serial, arrival)| _ = standby.insert(serial, arrival.into()));
+                let mirror_copy = self.mirror_copy.as_mut()?;
+                messages.into_iter().for_each(|(serial, arrival)| _ = mirror_copy.insert(serial, arrival.into()));
             }
             QueueRecord::Counts(counts) => self.restore_counts(*counts),
             #[cfg(feature = "next-version")]
@@ -140,7 +141,7 @@ impl Queue {
     }
 
     fn counts(&self) -> Counts {
-        let (behind, overdue, groups, ids) = (self.sidings.as_deref())
+        let (behind, overdue, groups, ids) = (self.held_back.as_deref())
             .map(|it| {
                 (
                     (it.groups.len(), it.groups.bytes()),
@@ -150,7 +151,8 @@ impl Queue {
                 )
             })
             .unwrap_or_default();
-        let copied = self.standby.as_ref().map(|standby| (standby.len(), standby.bytes)).unwrap_or_default();
+        let copied =
+            self.mirror_copy.as_ref().map(|mirror_copy| (mirror_copy.len(), mirror_copy.bytes)).unwrap_or_default();
         let (ready, delayed) =
             ((self.ready.len(), self.ready.bytes()), (self.delayed() - overdue.0, self.delayed_bytes() - overdue.1));
         Counts { ready, delayed, overdue, behind, copied, groups, ids }
@@ -159,14 +161,14 @@ impl Queue {
     fn restore_counts(&mut self, Counts { ready, delayed, overdue, behind, copied, groups, ids }: Counts) {
         self.ready = Ready::counted(ready);
         if (delayed.0, overdue.0, groups, ids) != (0, 0, 0, 0) {
-            let sidings = self.sidings.get_or_insert_default();
-            (sidings.delayed, sidings.delayed_bytes) = (Timetable::counted(delayed.0), delayed.1);
-            (sidings.overdue.messages, sidings.overdue.bytes) = (Timetable::counted(overdue.0), overdue.1);
-            sidings.groups.restore_counts(groups, behind);
-            sidings.ids.restore_count(ids);
+            let held_back = self.held_back.get_or_insert_default();
+            (held_back.delayed, held_back.delayed_bytes) = (Timetable::counted(delayed.0), delayed.1);
+            (held_back.overdue.messages, held_back.overdue.bytes) = (Timetable::counted(overdue.0), overdue.1);
+            held_back.groups.restore_counts(groups, behind);
+            held_back.ids.restore_count(ids);
         }
-        if let Some(standby) = &mut self.standby {
-            (standby.messages, standby.bytes) = (Roster::counted(copied.0), copied.1);
+        if let Some(mirror_copy) = &mut self.mirror_copy {
+            (mirror_copy.messages, mirror_copy.bytes) = (SortedSet::counted(copied.0), copied.1);
         }
     }
 }

@@ -1,43 +1,43 @@
 //! Moving messages between a queue's sidings and its line.
 
 use super::arrival::{Arrival, Offer, after};
-use super::held_back::{Retrying, Sidings};
+use super::held_back::{HeldBack, Retrying};
 use super::seen_ids::ByAge;
 use super::{Item, Queue};
 use crate::LogTime;
-use crate::log::{GroupKey, MessageRef};
 use crate::machine::Step;
+use crate::message::{GroupKey, MessageRef};
 
 impl Queue {
     /// How many are ready, behind others of their groups included.
     pub fn length(&self) -> u64 {
-        self.ready.len() + self.sidings.as_ref().map_or(0, |sidings| sidings.groups.len())
+        self.ready.len() + self.held_back.as_ref().map_or(0, |held_back| held_back.groups.len())
     }
 
     /// Of their bodies.
     pub fn bytes(&self) -> u64 {
-        self.ready.bytes() + self.sidings.as_ref().map_or(0, |sidings| sidings.groups.bytes())
+        self.ready.bytes() + self.held_back.as_ref().map_or(0, |held_back| held_back.groups.bytes())
     }
 
     pub fn delayed(&self) -> u64 {
-        self.sidings
-            .as_ref()
-            .map_or(0, |sidings| sidings.delayed.len() + sidings.retrying.len() + sidings.overdue.messages.len())
+        self.held_back.as_ref().map_or(0, |held_back| {
+            held_back.delayed.len() + held_back.retrying.len() + held_back.overdue.messages.len()
+        })
     }
 
     pub fn delayed_bytes(&self) -> u64 {
-        self.sidings.as_ref().map_or(0, |sidings| sidings.delayed_bytes + sidings.overdue.bytes)
+        self.held_back.as_ref().map_or(0, |held_back| held_back.delayed_bytes + held_back.overdue.bytes)
     }
 
     /// All that no consumer holds.
     pub fn unheld(&self) -> impl Iterator<Item = MessageRef> {
-        self.ready.messages().chain(self.sidings.iter().flat_map(|sidings| sidings.messages()))
+        self.ready.messages().chain(self.held_back.iter().flat_map(|held_back| held_back.messages()))
     }
 
     pub fn has_seen(&self, offer: &Offer, now: LogTime) -> bool {
-        let known = self.settings.deduplication.zip(self.sidings.as_ref());
-        known.is_some_and(|(it, sidings)| {
-            offer.id().is_some_and(|id| sidings.ids.has(ByAge::of(id, now).1, it.window, now))
+        let known = self.settings.deduplication.zip(self.held_back.as_ref());
+        known.is_some_and(|(it, held_back)| {
+            offer.id().is_some_and(|id| held_back.ids.has(ByAge::of(id, now).1, it.window, now))
         })
     }
 
@@ -50,13 +50,13 @@ impl Queue {
         // If it were delivered and then lost in a crash, its id would be too, and the second copy would get in.
         step.effects.needs_sync = true;
         let is_new = self.remember(ByAge::of(id, step.now), deduplication, step.now);
-        self.sidings.get_or_insert_default().ids.duplicates += u64::from(!is_new);
+        self.held_back.get_or_insert_default().ids.duplicates += u64::from(!is_new);
         is_new
     }
 
     pub fn delay(&mut self, arrival: Arrival) {
-        let sidings = self.sidings.get_or_insert_default();
-        sidings.delayed_bytes += u64::from(arrival.body_len) * u64::from(sidings.delayed.insert(arrival));
+        let held_back = self.held_back.get_or_insert_default();
+        held_back.delayed_bytes += u64::from(arrival.body_len) * u64::from(held_back.delayed.insert(arrival));
     }
 
     /// Puts a message that has been out back in its place, after this many milliseconds.
@@ -70,27 +70,27 @@ impl Queue {
     }
 
     pub fn retry_at(&mut self, retrying: Retrying) {
-        let sidings = self.sidings.get_or_insert_default();
-        sidings.delayed_bytes += u64::from(retrying.item.body_len);
-        sidings.retrying.insert(retrying);
+        let held_back = self.held_back.get_or_insert_default();
+        held_back.delayed_bytes += u64::from(retrying.item.body_len);
+        held_back.retrying.insert(retrying);
     }
 
     /// Gives the message back unless it has to wait for another of its group.
     #[inline]
     pub fn enter_group(&mut self, item: Item) -> Option<Item> {
-        item.group.map_or(Some(item), |group| self.sidings.get_or_insert_default().groups.enter(group, item))
+        item.group.map_or(Some(item), |group| self.held_back.get_or_insert_default().groups.enter(group, item))
     }
 
     #[inline]
     pub fn advance_group(&mut self, group: Option<GroupKey>) {
-        if let Some(next) = group.and_then(|group| self.sidings.as_mut()?.groups.advance(group)) {
+        if let Some(next) = group.and_then(|group| self.held_back.as_mut()?.groups.advance(group)) {
             self.ready.push(next);
         }
     }
 
     /// For a queue that is shedding its oldest, which the next of the group may well be.
     pub fn advance_group_at_head(&mut self, group: Option<GroupKey>) {
-        let Some(next) = group.and_then(|group| self.sidings.as_mut()?.groups.advance(group)) else { return };
+        let Some(next) = group.and_then(|group| self.held_back.as_mut()?.groups.advance(group)) else { return };
         if self.ready.iter().next().is_some_and(|head| next.message < head.message) {
             let place = self.ready.new_place();
             self.ready.put_back(Item { place, ..next });
@@ -100,24 +100,24 @@ impl Queue {
     }
 
     /// Brings into the line what has fallen due, and forgets old ids, for as long as the step's work lasts.
-    pub fn tend_sidings(&mut self, step: &mut Step) {
+    pub fn advance_held_back(&mut self, step: &mut Step) {
         let (now, window) = (step.now, self.id_window());
-        while let Some(sidings) = self.sidings.as_mut().filter(|_| step.has_work()) {
-            if let Some(Retrying { item, .. }) = sidings.retrying.pop_first_if(|it| it.due <= now) {
-                sidings.delayed_bytes -= u64::from(item.body_len);
+        while let Some(held_back) = self.held_back.as_mut().filter(|_| step.has_work()) {
+            if let Some(Retrying { item, .. }) = held_back.retrying.pop_first_if(|it| it.due <= now) {
+                held_back.delayed_bytes -= u64::from(item.body_len);
                 self.ready.put_back(item);
-            } else if let Some(arrival) = sidings.delayed.pop_first_if(|it| it.due <= now) {
-                sidings.delayed_bytes -= u64::from(arrival.body_len);
+            } else if let Some(arrival) = held_back.delayed.pop_first_if(|it| it.due <= now) {
+                held_back.delayed_bytes -= u64::from(arrival.body_len);
                 self.line_up(&arrival, now);
             } else {
-                return sidings.ids.sweep(window, now, || step.spend());
+                return held_back.ids.sweep(window, now, || step.spend());
             }
             step.spend();
         }
     }
 
-    pub fn next_in_sidings(&self) -> LogTime {
-        let Some(Sidings { delayed, retrying, groups, ids, .. }) = self.sidings.as_deref() else {
+    pub fn next_in_held_back(&self) -> LogTime {
+        let Some(HeldBack { delayed, retrying, groups, ids, .. }) = self.held_back.as_deref() else {
             return LogTime::NEVER;
         };
         let times = [
@@ -131,12 +131,12 @@ impl Queue {
     /// Removes all that no consumer holds, and gives their number. The ids stay.
     pub fn clear(&mut self) -> u64 {
         let count = self.length() + self.delayed();
-        if let Some(sidings) = &mut self.sidings {
-            sidings.groups.clear();
-            let retrying = std::mem::take(&mut sidings.retrying);
+        if let Some(held_back) = &mut self.held_back {
+            held_back.groups.clear();
+            let retrying = std::mem::take(&mut held_back.retrying);
             let in_play = self.ready.grouped().chain(retrying.unordered().filter_map(|it| it.item.group));
-            in_play.for_each(|group| _ = sidings.groups.advance(group));
-            (sidings.delayed, sidings.delayed_bytes, sidings.overdue) = Default::default();
+            in_play.for_each(|group| _ = held_back.groups.advance(group));
+            (held_back.delayed, held_back.delayed_bytes, held_back.overdue) = Default::default();
         }
         self.ready.clear();
         count
@@ -147,16 +147,16 @@ impl Queue {
     /// Gives those that had become ready, for the caller to [let go](Self::let_go).
     pub fn withdraw(&mut self, count: usize, mut is_picked: impl FnMut(MessageRef) -> bool) -> Vec<Item> {
         let mut items = self.ready.extract(count, &mut is_picked);
-        if let Some(sidings) = self.sidings.as_mut().filter(|_| items.len() < count) {
-            let delayed = sidings.delayed.extract(|it| is_picked(it.message));
-            let retrying = sidings.retrying.extract(|it| is_picked(it.item.message)).into_iter().map(|it| it.item);
+        if let Some(held_back) = self.held_back.as_mut().filter(|_| items.len() < count) {
+            let delayed = held_back.delayed.extract(|it| is_picked(it.message));
+            let retrying = held_back.retrying.extract(|it| is_picked(it.item.message)).into_iter().map(|it| it.item);
             for (message, body_len) in delayed.iter().map(|it| (it.message, it.body_len)) {
-                sidings.delayed_bytes -= u64::from(body_len);
+                held_back.delayed_bytes -= u64::from(body_len);
                 self.feeds.note_removal(message);
             }
-            sidings.overdue.extract(&mut is_picked).iter().for_each(|it| self.feeds.note_removal(it.message));
-            items.extend(retrying.inspect(|item| sidings.delayed_bytes -= u64::from(item.body_len)));
-            items.extend(sidings.groups.extract(|item| is_picked(item.message)));
+            held_back.overdue.extract(&mut is_picked).iter().for_each(|it| self.feeds.note_removal(it.message));
+            items.extend(retrying.inspect(|item| held_back.delayed_bytes -= u64::from(item.body_len)));
+            items.extend(held_back.groups.extract(|item| is_picked(item.message)));
         }
         items
     }

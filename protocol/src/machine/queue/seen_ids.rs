@@ -4,7 +4,7 @@ use super::settings::Deduplication;
 use crate::LogTime;
 use crate::checkpoint::{DeduplicationRecord, chunks};
 use crate::log::{AgedId, IdHash};
-use crate::machine::collections::{Listed, Roster};
+use crate::machine::collections::{Keyed, SortedSet};
 use crate::machine::saving::Detail;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -24,14 +24,14 @@ pub struct ByAge(pub Seen, pub IdHash);
 
 #[derive(Clone, Debug, Default)]
 pub struct SeenIds {
-    by_id: Roster<ById>,
-    pub by_age: Roster<ByAge>,
+    by_id: SortedSet<ById>,
+    pub by_age: SortedSet<ByAge>,
     pub duplicates: u64,
     /// How many were forgotten before their time, for the sake of the limit.
     pub evicted: u64,
 }
 
-impl Listed for ById {
+impl Keyed for ById {
     type Key = IdHash;
 
     fn key(&self) -> IdHash {
@@ -39,7 +39,7 @@ impl Listed for ById {
     }
 }
 
-impl Listed for ByAge {
+impl Keyed for ByAge {
     type Key = (Seen, IdHash);
 
     fn key(&self) -> Self::Key {
@@ -127,11 +127,11 @@ impl SeenIds {
     }
 
     pub fn restore_count(&mut self, count: u64) {
-        self.by_age = Roster::counted(count);
+        self.by_age = SortedSet::counted(count);
     }
 
     pub fn finish_restoring(&mut self) {
-        self.by_id = Roster::of_unordered(self.by_age.iter().map(|&ByAge(seen, hash)| ById(hash, seen)));
+        self.by_id = SortedSet::of_unordered(self.by_age.iter().map(|&ByAge(seen, hash)| ById(hash, seen)));
     }
 
     fn forget_oldest(&mut self) -> Option<Seen> {

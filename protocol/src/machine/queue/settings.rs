@@ -1,10 +1,10 @@
 //! What a queue's arguments and policies come to.
 
-use crate::amqp091::{Table, Value};
 use crate::limits::{REMEMBERED_IDS_MAX, TTL_MILLIS_MAX};
-use crate::log::{QueueDefinition, Reason};
+use crate::log::QueueDefinition;
 use crate::machine::arguments;
 use crate::machine::arguments::Shape;
+use crate::message::{Reason, Table, Value};
 use crate::{Fault, Name};
 
 /// As in RabbitMQ 4, for a queue of type `quorum`.
@@ -250,7 +250,7 @@ impl Settings {
 }
 
 impl Priorities {
-    pub fn lane(self, priority: u8) -> u8 {
+    pub fn level(self, priority: u8) -> u8 {
         match self {
             Self::Ignored => 0,
             Self::Strict(highest) => priority.min(highest),

@@ -1,8 +1,8 @@
 //! The dead letters that a queue keeps because nothing took them, and when they are tried again.
 
 use crate::LogTime;
-use crate::log::{MessageRef, Reason};
 use crate::machine::collections::Chunks;
+use crate::message::{MessageRef, Reason};
 use std::collections::VecDeque;
 
 /// The intervals between tries double between these bounds.

@@ -19,14 +19,14 @@ pub(super) struct Channel {
     /// How many of the deliveries that it holds count toward that limit.
     pub prefetched: u64,
     /// The consumers that wait for room under it, in turn.
-    pub gated: VecDeque<ConsumerId>,
+    pub awaiting_room: VecDeque<ConsumerId>,
     pub reply_address: Option<Name>,
     pub leases: Vec<Name>,
-    pub link_end: Option<LinkEnd>,
+    pub feed_end: Option<FeedEnd>,
 }
 
 #[derive(Clone, Debug)]
-pub enum LinkEnd {
+pub enum FeedEnd {
     /// A queue's feed of this name.
     Reads(QueueId, Name),
     Writes(Epoch),
@@ -45,7 +45,7 @@ pub(super) struct Pair {
 impl Channel {
     /// What it holds cannot be given back to it after its node's absence.
     pub fn is_fenced(&self) -> bool {
-        !self.leases.is_empty() || self.link_end.is_some()
+        !self.leases.is_empty() || self.feed_end.is_some()
     }
 
     pub fn shared_room(&self) -> usize {
@@ -57,7 +57,7 @@ impl Channel {
 
     /// Gives the consumer's queue.
     pub fn forget(&mut self, consumer: ConsumerId) -> Option<QueueId> {
-        self.gated.retain(|gated| *gated != consumer);
+        self.awaiting_room.retain(|awaiting_room| *awaiting_room != consumer);
         self.consumers.remove(&consumer)
     }
 
@@ -108,14 +108,19 @@ impl Channel {
             epochs,
             shared_prefetch,
             prefetched,
-            gated,
+            awaiting_room,
             reply_address,
             leases,
-            link_end,
+            feed_end,
             consumers: _,
         } = self;
         let (failed, shared_prefetch, prefetched) = (*failed, *shared_prefetch, *prefetched);
-        out(ChannelRecord::Open { failed, shared_prefetch, prefetched, gated: gated.iter().copied().collect() });
+        out(ChannelRecord::Open {
+            failed,
+            shared_prefetch,
+            prefetched,
+            awaiting_room: awaiting_room.iter().copied().collect(),
+        });
         epochs.iter().for_each(|(&queue, &epoch)| out(ChannelRecord::Epoch { queue, epoch }));
         for (&epoch, &Pair { queue, last_number, ref held }) in pairs.iter() {
             out(ChannelRecord::Pair { epoch, queue, last_number });
@@ -124,10 +129,10 @@ impl Channel {
         }
         reply_address.iter().for_each(|address| out(ChannelRecord::ReplyAddress(address.clone())));
         leases.iter().for_each(|name| out(ChannelRecord::Lease(name.clone())));
-        match link_end.clone() {
-            Some(LinkEnd::Reads(queue, feed)) => out(ChannelRecord::ReadsFeed { queue, feed }),
-            Some(LinkEnd::Writes(stream)) => out(ChannelRecord::WritesStream(stream)),
-            Some(LinkEnd::Copies(queue)) => out(ChannelRecord::WritesCopy(queue)),
+        match feed_end.clone() {
+            Some(FeedEnd::Reads(queue, feed)) => out(ChannelRecord::ReadsFeed { queue, feed }),
+            Some(FeedEnd::Writes(feed_id)) => out(ChannelRecord::WritesFeed(feed_id)),
+            Some(FeedEnd::Copies(queue)) => out(ChannelRecord::WritesCopy(queue)),
             None => {}
         }
     }
@@ -135,9 +140,9 @@ impl Channel {
     /// `None` if the record does not fit those before it.
     pub fn restore(&mut self, record: ChannelRecord) -> Option<()> {
         match record {
-            ChannelRecord::Open { failed, shared_prefetch, prefetched, gated } => {
+            ChannelRecord::Open { failed, shared_prefetch, prefetched, awaiting_room } => {
                 (self.failed, self.shared_prefetch) = (failed, shared_prefetch);
-                (self.prefetched, self.gated) = (prefetched, gated.into());
+                (self.prefetched, self.awaiting_room) = (prefetched, awaiting_room.into());
             }
             ChannelRecord::Epoch { queue, epoch } => _ = self.epochs.insert(queue, epoch),
             ChannelRecord::Pair { epoch, queue, last_number } => {
@@ -152,16 +157,16 @@ impl Channel {
             }
             ChannelRecord::ReplyAddress(address) => self.reply_address = Some(address),
             ChannelRecord::Lease(name) => self.leases.push(name),
-            ChannelRecord::ReadsFeed { queue, feed } => self.link_end = Some(LinkEnd::Reads(queue, feed)),
-            ChannelRecord::WritesStream(stream) => self.link_end = Some(LinkEnd::Writes(stream)),
-            ChannelRecord::WritesCopy(queue) => self.link_end = Some(LinkEnd::Copies(queue)),
+            ChannelRecord::ReadsFeed { queue, feed } => self.feed_end = Some(FeedEnd::Reads(queue, feed)),
+            ChannelRecord::WritesFeed(feed_id) => self.feed_end = Some(FeedEnd::Writes(feed_id)),
+            ChannelRecord::WritesCopy(queue) => self.feed_end = Some(FeedEnd::Copies(queue)),
         }
         Some(())
     }
 }
 
-impl LinkEnd {
-    pub fn written_stream(&self) -> Option<Epoch> {
-        if let Self::Writes(stream) = self { Some(*stream) } else { None }
+impl FeedEnd {
+    pub fn written_feed(&self) -> Option<Epoch> {
+        if let Self::Writes(feed_id) = self { Some(*feed_id) } else { None }
     }
 }

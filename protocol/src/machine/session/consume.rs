@@ -1,12 +1,12 @@
 //! Consumers and gets, and checking messages out to their channels.
 
-use super::{LinkEnd, Sessions};
+use super::{FeedEnd, Sessions};
 use crate::log::{Prefetch, Subscription};
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::queue::{Consumer, ConsumerKey, Queue, Queues};
 use crate::machine::step::{Step, wire_count};
 use crate::machine::{Answer, Effect};
-use crate::{ChannelKey, Code, ConsumerId, Epoch, Fault, QueueId};
+use crate::{Cause, ChannelKey, ConsumerId, Epoch, Fault, QueueId};
 
 impl Sessions {
     pub fn consume(
@@ -18,11 +18,11 @@ impl Sessions {
     ) -> Result<Answer, Fault> {
         queues
             .get(id)
-            .ok_or_else(|| Code::NotFound.because("the queue has been deleted"))?
+            .ok_or_else(|| Cause::NotFound.because("the queue has been deleted"))?
             .check_admits(subscription)?;
         let channel = self.channels.get_or_default(key);
         if channel.consumers.contains_key(&subscription.consumer) {
-            return Err(Code::NotAllowed.because("the consumer exists already"));
+            return Err(Cause::NotAllowed.because("the consumer exists already"));
         }
         channel.pair(id, epoch);
         channel.consumers.insert(subscription.consumer, id);
@@ -53,13 +53,13 @@ impl Sessions {
     pub fn drain(&self, queues: &mut Queues, key: ConsumerKey) -> Result<Answer, Fault> {
         let mut is_done = true;
         self.change_consumer(queues, key, |consumer| is_done = consumer.drain());
-        let is_behind = || Code::ResourceError.because("the consumer has yet to take what it was sent");
+        let is_behind = || Cause::ResourceError.because("the consumer has yet to take what it was sent");
         is_done.then_some(Answer::Done).ok_or_else(is_behind)
     }
 
     pub fn set_prefetch(&mut self, queues: &mut Queues, key: ChannelKey, Prefetch { shared, each }: Prefetch) {
         self.channels.get_or_default(key).shared_prefetch = shared;
-        self.ungated.push(key);
+        self.with_room.push(key);
         let Some(count) = each else { return };
         for consumer in self.consumers_of(key) {
             self.change_consumer(queues, (key, consumer), |consumer| consumer.prefetch = count);
@@ -81,19 +81,19 @@ impl Sessions {
     }
 
     pub fn has_room_to_share(&self) -> bool {
-        !self.ungated.is_empty()
+        !self.with_room.is_empty()
     }
 
     /// Gives the room under each channel's shared limit to its consumers in turn, so that no queue starves another.
     pub fn share_room(&mut self, queues: &mut Queues, dead_letters: &mut DeadLetters, step: &mut Step) {
-        for key in std::mem::take(&mut self.ungated) {
+        for key in std::mem::take(&mut self.with_room) {
             while let Some(channel) = self.channels.get_mut(key).filter(|channel| channel.shared_room() > 0)
-                && let Some(consumer) = channel.gated.pop_front()
+                && let Some(consumer) = channel.awaiting_room.pop_front()
             {
                 if let Some((id, queue)) =
                     channel.consumers.get(&consumer).and_then(|id| Some((*id, queues.change(*id)?)))
                 {
-                    queue.update_consumer((key, consumer), |consumer| consumer.is_gated = false);
+                    queue.update_consumer((key, consumer), |consumer| consumer.awaits_room = false);
                     self.deliver(id, queue, dead_letters, step);
                 }
             }
@@ -104,7 +104,7 @@ impl Sessions {
     pub fn deliver(&mut self, id: QueueId, queue: &mut Queue, dead_letters: &mut DeadLetters, step: &mut Step) {
         queue.take_turns(step, |queue, (key, consumer_id), consumer, turn, step| {
             let channel = self.channels.get_or_default(key);
-            if let Some(LinkEnd::Reads(_, name)) = &channel.link_end
+            if let Some(FeedEnd::Reads(_, name)) = &channel.feed_end
                 && queue.reader_of(name) == Some((key, Some(consumer_id)))
             {
                 return queue.fill_feed((id, name), consumer, turn, dead_letters, step);
@@ -112,8 +112,8 @@ impl Sessions {
             let (no_ack, source, now, mut is_dry) = (consumer.no_ack, queue.source(id), step.now, false);
             let room = if no_ack { usize::MAX } else { channel.shared_room() };
             if room == 0 {
-                consumer.is_gated = true;
-                channel.gated.push_back(consumer_id);
+                consumer.awaits_room = true;
+                channel.awaiting_room.push_back(consumer_id);
                 return false;
             }
             let items = std::iter::from_fn(|| {
@@ -127,7 +127,7 @@ impl Sessions {
                     queue.note_checkout(checkout.messages.len() as u64, now);
                     step.send(key, Effect::Delivered(consumer_id, checkout));
                 }
-                None => consumer.is_gated = true,
+                None => consumer.awaits_room = true,
             }
             is_dry
         });

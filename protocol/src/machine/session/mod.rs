@@ -14,8 +14,8 @@ use super::queue::{Holdings, Item, Queue, Queues, first_miscount};
 use super::step::Step;
 use super::{Answer, Effect, Notice};
 use crate::log::Outcome;
-use crate::{ChannelKey, Code, Fault, Name, NodeId, QueueId};
-pub use channel::LinkEnd;
+use crate::{Cause, ChannelKey, Fault, Name, NodeId, QueueId};
+pub use channel::FeedEnd;
 use channel::{Channel, Pair};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -33,7 +33,7 @@ pub struct Sessions {
     last_fencing_token: u64,
     stale_settlements: u64,
     /// The channels that may have room again under their shared limits. It is empty between entries.
-    ungated: Vec<ChannelKey>,
+    with_room: Vec<ChannelKey>,
 }
 
 impl Sessions {
@@ -56,16 +56,16 @@ impl Sessions {
     }
 
     #[inline]
-    pub fn link_end(&self, key: ChannelKey) -> Option<&LinkEnd> {
-        self.channels.get(key)?.link_end.as_ref()
+    pub fn feed_end(&self, key: ChannelKey) -> Option<&FeedEnd> {
+        self.channels.get(key)?.feed_end.as_ref()
     }
 
-    pub fn set_link_end(&mut self, key: ChannelKey, end: LinkEnd) {
-        self.channels.get_or_default(key).link_end = Some(end);
+    pub fn set_feed_end(&mut self, key: ChannelKey, end: FeedEnd) {
+        self.channels.get_or_default(key).feed_end = Some(end);
     }
 
-    pub fn take_link_end(&mut self, key: ChannelKey) -> Option<LinkEnd> {
-        self.channels.get_mut(key)?.link_end.take()
+    pub fn take_feed_end(&mut self, key: ChannelKey) -> Option<FeedEnd> {
+        self.channels.get_mut(key)?.feed_end.take()
     }
 
     pub fn claim(&mut self, key: ChannelKey, name: Name) -> Answer {
@@ -85,9 +85,9 @@ impl Sessions {
 
     /// Declaring an address is how a server asks whether the client is still waiting for its reply.
     pub fn check_reply_address(&self, name: Name) -> Result<Answer, Fault> {
-        match &*name == crate::amqp091::REPLY_QUEUE || self.reply_addresses.contains_key(&name) {
+        match &*name == crate::message::REPLY_QUEUE || self.reply_addresses.contains_key(&name) {
             true => Ok(Answer::Queue { name, messages: 0, consumers: 1 }),
-            false => Err(Code::NotFound.because(format!("no queue '{name}'"))),
+            false => Err(Cause::NotFound.because(format!("no queue '{name}'"))),
         }
     }
 
@@ -117,7 +117,7 @@ impl Sessions {
         channel.reply_address.iter().for_each(|address| _ = self.reply_addresses.remove(address));
         for name in &channel.leases {
             self.leases.remove(name);
-            step.effects.announce(Notice::Vacancy);
+            step.effects.announce(Notice::LeaseFreed);
         }
         let mut pairs = Arc::unwrap_or_clone(channel).pairs;
         while let Some((_, Pair { queue: id, held, .. })) = pairs.pop_first() {

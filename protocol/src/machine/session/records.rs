@@ -17,12 +17,13 @@ impl Sessions {
 
     /// Gives the channels that the next entry has to look at, which go into one record with the queues.
     pub fn save(&self, out: &mut dyn FnMut(HostRecord)) -> Vec<ChannelKey> {
-        let Self { channels, reply_addresses, ungated, leases: _, last_fencing_token: _, stale_settlements: _ } = self;
+        let Self { channels, reply_addresses, with_room, leases: _, last_fencing_token: _, stale_settlements: _ } =
+            self;
         for (&key, channel) in channels.0.iter() {
             channel.save(&mut |record| out(HostRecord::OfChannel { key, record }));
         }
         reply_addresses.keys().for_each(|address| out(HostRecord::ReplyAddress(address.clone())));
-        ungated.clone()
+        with_room.clone()
     }
 
     /// Gives `None` if the record does not fit those before it, or is none of the sessions'.
@@ -30,7 +31,7 @@ impl Sessions {
         match record {
             HostRecord::OfChannel { key, record } => self.channels.get_or_default(key).restore(record)?,
             HostRecord::ReplyAddress(address) => _ = self.reply_addresses.add(address),
-            HostRecord::Pending { channels, .. } => self.ungated = channels,
+            HostRecord::Pending { channels, .. } => self.with_room = channels,
             _ => return None,
         }
         Some(())

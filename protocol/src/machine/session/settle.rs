@@ -34,8 +34,8 @@ impl Sessions {
     ) -> Option<Vec<Range<u64>>> {
         let channel = self.channels.get_mut(key)?;
         let pair = channel.pairs.get_mut(&settlement.epoch)?;
-        if !channel.gated.is_empty() {
-            self.ungated.push(key);
+        if !channel.awaiting_room.is_empty() {
+            self.with_room.push(key);
         }
         let (id, mut stale) = (pair.queue, Vec::new());
         let mut queue = queues.change(id);

@@ -2,17 +2,14 @@
 
 use super::exchanges::refuse_default;
 use super::target::Bound;
-use super::{Target, Topology};
-use crate::amqp091::Table;
+use super::{Target, Topology, UNBINDING_COST};
 use crate::log::{Binding, Destination};
 use crate::machine::queue::{Owner, Queues};
 use crate::machine::step::Step;
 use crate::machine::{Answer, Change};
-use crate::{Code, Fault, Name, QueueId};
+use crate::message::Table;
+use crate::{Cause, Fault, Name, QueueId};
 use std::sync::Arc;
-
-/// The work of a binding that goes with its queue or its exchange.
-pub const UNBINDING_COST: u64 = 16;
 
 impl Topology {
     /// Each binding's key, target and arguments.
@@ -61,7 +58,7 @@ impl Topology {
     ) -> Result<Answer, Fault> {
         refuse_default(&binding.source)?;
         let target = match self.target(queues, asker, binding.destination.clone()) {
-            Err(fault) if fault.code == Code::NotFound => return Ok(Answer::Done),
+            Err(fault) if fault.cause == Cause::NotFound => return Ok(Answer::Done),
             target => target?,
         };
         let bound = (binding.source.clone(), binding.key.clone(), binding.arguments.sorted());
@@ -97,7 +94,7 @@ impl Topology {
     pub(in crate::machine) fn remove_exchanges(&mut self, mut names: Vec<Name>) {
         while let Some(name) = names.pop() {
             let Some(exchange) = self.exchanges.remove(&name) else { continue };
-            self.postponed.forget(&name);
+            self.delayed.forget(&name);
             self.note(Change::ExchangeDeleted(name.clone()));
             for (key, target, arguments) in exchange.bindings() {
                 self.inbound.remove(&(target.clone(), (name.clone(), key.clone(), arguments.clone())));

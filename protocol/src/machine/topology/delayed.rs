@@ -2,11 +2,12 @@
 
 use super::Topology;
 use crate::checkpoint::{HostRecord, chunks};
-use crate::log::{MessageRef, Reason, Serial};
+use crate::log::Serial;
 use crate::machine::Step;
-use crate::machine::collections::{Listed, Timed, Timetable};
+use crate::machine::collections::{Keyed, Timed, Timetable};
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::saving::Detail;
+use crate::message::{MessageRef, Reason};
 use crate::{LogTime, Name};
 use std::collections::BTreeMap;
 
@@ -15,9 +16,9 @@ struct Waiting(LogTime, MessageRef);
 
 /// By exchange. None is empty.
 #[derive(Clone, Debug, Default)]
-pub struct Postponed(BTreeMap<Name, Timetable<Waiting>>);
+pub struct Delayed(BTreeMap<Name, Timetable<Waiting>>);
 
-impl Listed for Waiting {
+impl Keyed for Waiting {
     type Key = (LogTime, Serial);
 
     fn key(&self) -> Self::Key {
@@ -31,7 +32,7 @@ impl Timed for Waiting {
     }
 }
 
-impl Postponed {
+impl Delayed {
     pub fn add(&mut self, exchange: &[u8], due: LogTime, message: MessageRef) {
         self.0.entry(exchange.into()).or_default().insert(Waiting(due, message));
     }
@@ -57,7 +58,9 @@ impl Postponed {
     pub fn save(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
         for (exchange, waiting) in &self.0 {
             match detail {
-                Detail::Outline => out(HostRecord::DelayedCount { exchange: exchange.clone(), count: waiting.len() }),
+                Detail::TopologySummary => {
+                    out(HostRecord::DelayedCount { exchange: exchange.clone(), count: waiting.len() })
+                }
                 Detail::Whole => chunks(waiting.iter().map(|&Waiting(due, message)| (due, message)))
                     .for_each(|messages| out(HostRecord::Delayed { exchange: exchange.clone(), messages })),
             }
@@ -72,16 +75,16 @@ impl Postponed {
 impl Topology {
     /// Gives whether the exchange is there to keep the message.
     pub(in crate::machine) fn delay(&mut self, exchange: &[u8], due: LogTime, message: MessageRef) -> bool {
-        self.exchanges.contains_key(exchange).then(|| self.postponed.add(exchange, due, message)).is_some()
+        self.exchanges.contains_key(exchange).then(|| self.delayed.add(exchange, due, message)).is_some()
     }
 
-    pub(in crate::machine) fn delayed(&self) -> &Postponed {
-        &self.postponed
+    pub(in crate::machine) fn delayed(&self) -> &Delayed {
+        &self.delayed
     }
 
     /// For a repair: drops the delayed messages that `keep` refuses.
     pub(in crate::machine) fn retain_delayed(&mut self, mut keep: impl FnMut(&Name, MessageRef) -> bool) {
-        self.postponed.0.retain(|name, waiting| {
+        self.delayed.0.retain(|name, waiting| {
             waiting.extract(|Waiting(_, message)| !keep(name, *message));
             waiting.len() > 0
         });
@@ -89,12 +92,12 @@ impl Topology {
 
     /// How many messages wait in the exchange.
     pub fn delayed_in(&self, exchange: &[u8]) -> u64 {
-        self.postponed.0.get(exchange).map_or(0, Timetable::len)
+        self.delayed.0.get(exchange).map_or(0, Timetable::len)
     }
 
     pub(in crate::machine) fn park_the_due(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
         let parked_max = dead_letters.len_max(step);
-        self.postponed.0.retain(|exchange, waiting| {
+        self.delayed.0.retain(|exchange, waiting| {
             while step.has_work()
                 && dead_letters.len() < parked_max
                 && let Some(Waiting(_, message)) = waiting.pop_first_if(|Waiting(due, _)| *due <= step.now)

@@ -5,12 +5,12 @@ use super::headers::{HeaderIndex, HeadersMode};
 use super::steps::Steps;
 use super::target::Target;
 use super::topic::Topics;
-use crate::amqp091::Table;
 use crate::checkpoint::HostRecord;
-use crate::log::{ExchangeDefinition, Message};
+use crate::log::ExchangeDefinition;
 use crate::machine::arguments::{Shape, invalid};
 use crate::machine::collections::SharedSet;
-use crate::{Code, Fault, Name};
+use crate::message::{Message, Table};
+use crate::{Cause, Fault, Name};
 use std::collections::BTreeSet;
 
 pub const BUILT_IN_EXCHANGE_TYPES: [&str; 7] =
@@ -58,7 +58,7 @@ impl Exchange {
             b"headers" => Kind::Headers(HeaderIndex::default()),
             b"x-consistent-hash" => Kind::ConsistentHash(Buckets::new(what, &definition.arguments)?),
             _ if has_plugin => Kind::Plugin,
-            _ => return Err(Code::PreconditionFailed.because(format!("unknown exchange type '{}'", definition.kind))),
+            _ => return Err(Cause::PreconditionFailed.because(format!("unknown exchange type '{}'", definition.kind))),
         };
         Ok(Self::of_kind(definition, kind))
     }

@@ -3,12 +3,12 @@
 use super::exchange::{DELAYED_TYPE, Exchange};
 use super::target::Target;
 use super::{Topology, UNBINDING_COST};
-use crate::amqp091::Table;
 use crate::log::ExchangeDefinition;
 use crate::machine::arguments::{Shape, check_same, refuse_reserved};
 use crate::machine::collections::SharedMap;
 use crate::machine::{Answer, Change, Step, arguments};
-use crate::{Code, Fault, Name};
+use crate::message::Table;
+use crate::{Cause, Fault, Name};
 use std::sync::Arc;
 
 const ARGUMENTS: &[(&str, Shape)] = &[("alternate-exchange", Shape::Name), (DELAYED_TYPE, Shape::Name)];
@@ -35,7 +35,7 @@ fn standard_exchanges() -> SharedMap<Name, Arc<Exchange>> {
 
 pub(super) fn refuse_default(name: &[u8]) -> Result<(), Fault> {
     if name.is_empty() {
-        return Err(Code::AccessRefused.because("operation not permitted on the default exchange"));
+        return Err(Cause::AccessRefused.because("operation not permitted on the default exchange"));
     }
     Ok(())
 }
@@ -61,14 +61,14 @@ impl Topology {
     /// No plugin can be asked about a message that is already in the machine.
     pub(in crate::machine) fn refuse_plugin_exchange(&self, name: Option<&[u8]>, role: &str) -> Result<(), Fault> {
         match name.filter(|name| self.is_plugin_type(name)) {
-            Some(name) => Err(Code::PreconditionFailed
+            Some(name) => Err(Cause::PreconditionFailed
                 .because(format!("exchange '{}' is of a plugin's type, so it cannot be {role}", Name::from(name)))),
             None => Ok(()),
         }
     }
 
     pub(super) fn exchange(&self, name: &[u8]) -> Result<&Exchange, Fault> {
-        let missing = || Code::NotFound.because(format!("no exchange '{}'", Name::from(name)));
+        let missing = || Cause::NotFound.because(format!("no exchange '{}'", Name::from(name)));
         self.exchanges.get(name).map(Arc::as_ref).ok_or_else(missing)
     }
 
@@ -116,7 +116,7 @@ impl Topology {
         refuse_default(&name)?;
         refuse_reserved("exchange", &name)?;
         if if_unused && self.exchanges.get(&name).is_some_and(|exchange| !exchange.is_unused()) {
-            return Err(Code::PreconditionFailed.because(format!("exchange '{name}' in use")));
+            return Err(Cause::PreconditionFailed.because(format!("exchange '{name}' in use")));
         }
         let count = self.bindings_from(&name).count() + self.bindings_to(&Target::Exchange(name.clone())).count();
         step.cost += count as u64 * UNBINDING_COST;

@@ -1,12 +1,11 @@
 //! The exchange type `x-consistent-hash`.
 
 use super::target::Target;
-use crate::amqp091::{Property, Table};
-use crate::log::Message;
 use crate::machine::arguments;
 use crate::machine::arguments::Shape;
 use crate::machine::collections::{Chunks, SharedMap};
-use crate::{Code, Fault, Name};
+use crate::message::{Message, Property, Table};
+use crate::{Cause, Fault, Name};
 use xxhash_rust::xxh3::xxh3_64;
 
 const WEIGHT_MAX: u32 = 1_000_000;
@@ -53,7 +52,7 @@ impl Buckets {
     pub fn add(&mut self, target: &Target, key: &Name) -> Result<(), Fault> {
         let weight = key.to_text().parse().ok().filter(|weight| (1..=WEIGHT_MAX).contains(weight));
         let weight = weight.ok_or_else(|| {
-            Code::PreconditionFailed
+            Cause::PreconditionFailed
                 .because(format!("the binding key must be an integer from 1 to {WEIGHT_MAX}, not '{key}'"))
         })?;
         if !self.binding_counts.contains_key(target) {

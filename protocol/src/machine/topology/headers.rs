@@ -6,9 +6,9 @@
 
 use super::steps::Steps;
 use super::target::Target;
-use crate::amqp091::{TableRef, Value};
 use crate::machine::collections::SharedMap;
-use crate::{Code, Fault};
+use crate::message::{TableRef, Value};
+use crate::{Cause, Fault};
 use std::collections::BTreeMap;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -37,12 +37,12 @@ impl HeadersMode {
             Some(mode @ (b"all" | b"any" | b"all-with-x" | b"any-with-x")) => {
                 Ok(Self { any: mode.starts_with(b"any"), with_x: mode.ends_with(b"x") })
             }
-            _ => Err(Code::PreconditionFailed
+            _ => Err(Cause::PreconditionFailed
                 .because(format!("invalid x-match {value}; expected all, any, all-with-x or any-with-x"))),
         }
     }
 
-    fn heeds(&self, name: &[u8]) -> bool {
+    fn compares(&self, name: &[u8]) -> bool {
         name != b"x-match" && (self.with_x || !name.starts_with(b"x-"))
     }
 }
@@ -60,7 +60,7 @@ fn child(node: Hash, condition: Hash) -> Hash {
 
 fn paths(arguments: TableRef) -> Vec<Vec<Hash>> {
     let Ok(mode) = HeadersMode::of(arguments) else { return Vec::new() };
-    let heeded = arguments.iter().filter(|(name, _)| mode.heeds(name));
+    let heeded = arguments.iter().filter(|(name, _)| mode.compares(name));
     let mut conditions = Vec::from_iter(heeded.map(|(name, value)| condition(name, value)));
     conditions.sort_unstable();
     conditions.dedup();
@@ -120,12 +120,12 @@ impl HeaderIndex {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{QueueId, amqp091::Table};
+    use crate::{QueueId, message::Table};
     use std::collections::BTreeSet;
 
     fn plainly_matches(wanted: TableRef, headers: TableRef) -> bool {
         let mode = HeadersMode::of(wanted).unwrap();
-        let mut results = (wanted.iter().filter(|(name, _)| mode.heeds(name)))
+        let mut results = (wanted.iter().filter(|(name, _)| mode.compares(name)))
             .map(|(name, value)| headers.get(name).is_some_and(|found| value.is_void() || value.equivalent(found)));
         if mode.any { results.any(|matched| matched) } else { results.all(|matched| matched) }
     }

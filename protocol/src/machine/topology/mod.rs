@@ -16,7 +16,6 @@ mod steps;
 mod target;
 mod topic;
 
-pub use bindings::UNBINDING_COST;
 pub use exchange::BUILT_IN_EXCHANGE_TYPES;
 pub use route::{Route, no_route};
 pub use target::Target;
@@ -30,14 +29,17 @@ use std::sync::Arc;
 /// The work of each change to the topology.
 const CHANGE_COST: u64 = 64;
 
+/// The work of removing a binding together with its queue or its exchange.
+pub const UNBINDING_COST: u64 = 16;
+
 #[derive(Clone, Debug, Default)]
 pub struct Topology {
     exchanges: SharedMap<Name, Arc<exchange::Exchange>>,
     /// Every binding again, by its target.
     inbound: SharedSet<(Target, target::Bound)>,
-    postponed: delayed::Postponed,
+    delayed: delayed::Delayed,
     policies: policies::Policies,
-    renewal: Option<policy_change::Renewal>,
+    policy_change: Option<policy_change::PolicyChange>,
     /// Counts the changes to queues, exchanges, bindings and policies.
     version: u64,
     /// The changes that are announced at the end of the entry.
@@ -66,6 +68,6 @@ impl Topology {
 
     /// When an entry is next needed, for a delayed message or to go on with a change of policy.
     pub(super) fn next_deadline(&self) -> Option<LogTime> {
-        self.renewal.as_ref().map(|_| LogTime(0)).or_else(|| self.postponed.next_due())
+        self.policy_change.as_ref().map(|_| LogTime(0)).or_else(|| self.delayed.next_due())
     }
 }

@@ -1,13 +1,13 @@
 //! Which policies apply to what.
 
 use super::Topology;
-use crate::amqp091::Table;
 use crate::checkpoint::HostRecord;
 use crate::log::{AppliesTo, Policy, PolicyKind, QueueDefinition};
 use crate::machine::arguments::Shape;
 use crate::machine::collections::SharedMap;
 use crate::machine::queue::{COMPARED, Settings, UNCOMPARED};
-use crate::{Code, Fault, Name};
+use crate::message::Table;
+use crate::{Cause, Fault, Name};
 use std::cmp::Reverse;
 use std::sync::Arc;
 
@@ -75,7 +75,7 @@ impl Policy {
     }
 
     pub fn check(&self, kind: PolicyKind) -> Result<(), Fault> {
-        let invalid = |cause: String| Code::PreconditionFailed.because(format!("invalid policy: {cause}"));
+        let invalid = |cause: String| Cause::PreconditionFailed.because(format!("invalid policy: {cause}"));
         self.pattern.check().map_err(|cause| invalid(format!("its pattern: {cause}")))?;
         for (key, value) in self.definition.view().iter() {
             let Some(shape) = shape_of(key) else { continue };

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 /// The exchanges come first, and each kind in order. Those that it has not reached go by the policies of before.
 #[derive(Clone, Debug)]
-pub(super) struct Renewal {
+pub(super) struct PolicyChange {
     changed: (PolicyKind, Name),
     before: Policies,
     /// Absent once all have been reached.
@@ -19,7 +19,7 @@ pub(super) struct Renewal {
     next_queue: QueueId,
 }
 
-impl Renewal {
+impl PolicyChange {
     pub fn save(&self) -> HostRecord {
         let (Self { next_exchange, next_queue, .. }, (kind, name)) = (self.clone(), self.changed.clone());
         let before = self.before.get(&self.changed).cloned();
@@ -50,7 +50,7 @@ impl Renewal {
 impl Topology {
     /// What the arguments and the policies come to for a queue that is being added.
     pub(in crate::machine) fn settings_for(&self, id: QueueId, name: &Name, definition: &QueueDefinition) -> Settings {
-        self.renewal
+        self.policy_change
             .as_ref()
             .filter(|it| id >= it.next_queue)
             .map_or(&self.policies, |it| &it.before)
@@ -67,12 +67,13 @@ impl Topology {
     }
 
     pub(in crate::machine) fn is_renewing(&self) -> bool {
-        self.renewal.is_some()
+        self.policy_change.is_some()
     }
 
     pub(super) fn policies_for_exchange(&self, name: &Name) -> &Policies {
-        let is_ahead = |renewal: &&Renewal| renewal.next_exchange.as_ref().is_some_and(|next| name >= next);
-        self.renewal.as_ref().filter(is_ahead).map_or(&self.policies, |it| &it.before)
+        let is_ahead =
+            |policy_change: &&PolicyChange| policy_change.next_exchange.as_ref().is_some_and(|next| name >= next);
+        self.policy_change.as_ref().filter(is_ahead).map_or(&self.policies, |it| &it.before)
     }
 
     pub(in crate::machine) fn set_policy(
@@ -92,39 +93,40 @@ impl Topology {
         self.version += 1;
         let before = self.policies.clone();
         self.policies.set(changed.clone(), policy);
-        self.renewal = Some(Renewal { changed, before, next_exchange: Some(Name::default()), next_queue: QueueId(0) });
+        self.policy_change =
+            Some(PolicyChange { changed, before, next_exchange: Some(Name::default()), next_queue: QueueId(0) });
         self.go_on_renewing(queues, step);
         Ok(())
     }
 
     /// For as long as the step's work lasts.
     pub(in crate::machine) fn go_on_renewing(&mut self, queues: &mut Queues, step: &mut Step) {
-        let Some(mut renewal) = self.renewal.take() else { return };
+        let Some(mut policy_change) = self.policy_change.take() else { return };
         while step.goes_on_after(0) {
-            if let Some(first) = renewal.next_exchange.take() {
+            if let Some(first) = policy_change.next_exchange.take() {
                 let mut names = self.exchanges.iter_from(|name| *name < first).map(|(name, _)| name.clone());
                 let (name, next) = (names.next(), names.next());
                 drop(names);
-                renewal.next_exchange = next;
-                if let Some(name) = name.filter(|name| renewal.concerns(&self.policies, name, step)) {
+                policy_change.next_exchange = next;
+                if let Some(name) = name.filter(|name| policy_change.concerns(&self.policies, name, step)) {
                     self.renew_exchange(&name);
                 }
                 continue;
             }
-            let first = renewal.next_queue;
+            let first = policy_change.next_queue;
             let Some((id, queue)) = queues.iter_from(first).next() else { return };
-            renewal.next_queue = QueueId(id.0 + 1);
-            if renewal.concerns(&self.policies, queue.name(), step) {
+            policy_change.next_queue = QueueId(id.0 + 1);
+            if policy_change.concerns(&self.policies, queue.name(), step) {
                 self.renew_queue(queues, id, step.now);
             }
         }
-        self.renewal = Some(renewal);
+        self.policy_change = Some(policy_change);
     }
 
     /// Gives every queue the settings that it would have in this version, as it does when a checkpoint is read.
     pub(in crate::machine) fn set_version(&mut self, queues: &mut Queues, version: u32, now: LogTime) {
         self.policies.version = version;
-        if self.renewal.take().is_some() {
+        if self.policy_change.take().is_some() {
             Vec::from_iter(self.exchanges.keys().cloned()).iter().for_each(|name| self.renew_exchange(name));
         }
         Vec::from_iter(queues.iter().map(|(id, _)| id)).into_iter().for_each(|id| self.renew_queue(queues, id, now));

@@ -1,22 +1,22 @@
 //! The topology as the records of a checkpoint, and back, and the parts of it that a summary takes.
 
 use super::exchange::Exchange;
-use super::policy_change::Renewal;
+use super::policy_change::PolicyChange;
 use super::{Target, Topology};
 use crate::Name;
-use crate::amqp091::Table;
 use crate::checkpoint::HostRecord;
 use crate::machine::queue::Queues;
 use crate::machine::saving::Detail;
+use crate::message::Table;
 use std::sync::Arc;
 
 impl Topology {
     /// Saves what has to come before the queues.
     pub(in crate::machine) fn save_exchanges(&self, out: &mut dyn FnMut(HostRecord)) {
         // The version is among the totals, the bindings come later, and the rest is an index or lasts only for an entry.
-        let Self { exchanges, policies, renewal, postponed: _, version: _, inbound: _, changes: _, cost: _ } = self;
+        let Self { exchanges, policies, policy_change, delayed: _, version: _, inbound: _, changes: _, cost: _ } = self;
         policies.save(out);
-        renewal.iter().for_each(|renewal| out(renewal.save()));
+        policy_change.iter().for_each(|policy_change| out(policy_change.save()));
         for (name, exchange) in exchanges.iter() {
             let (definition, is_plugin_type) = (exchange.definition.clone(), exchange.is_plugin_type());
             out(HostRecord::Exchange { name: name.clone(), definition, is_plugin_type });
@@ -25,7 +25,7 @@ impl Topology {
 
     pub(in crate::machine) fn save_bindings(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
         self.exchanges.iter().for_each(|(name, exchange)| exchange.save_bindings(name, out));
-        self.postponed.save(detail, out);
+        self.delayed.save(detail, out);
     }
 
     /// Gives `None` if the record refers to something that is not there, or is none of the topology's.
@@ -34,8 +34,8 @@ impl Topology {
             HostRecord::Totals { topology_version, .. } => self.version = topology_version,
             HostRecord::Policy { kind, name, policy } => self.policies.set((kind, name), Some(policy)),
             HostRecord::PolicyChange { kind, name, before, next_exchange, next_queue } => {
-                self.renewal =
-                    Some(Renewal::restored(&self.policies, ((kind, name), before), next_exchange, next_queue));
+                self.policy_change =
+                    Some(PolicyChange::restored(&self.policies, ((kind, name), before), next_exchange, next_queue));
             }
             HostRecord::Exchange { name, definition, is_plugin_type } => {
                 let mut exchange = Exchange::restored(definition, is_plugin_type)?;
@@ -56,9 +56,9 @@ impl Topology {
                 Arc::make_mut(self.exchanges.get_mut(&exchange)?).restore_hash_target(target.into(), weight)?;
             }
             HostRecord::Delayed { exchange, messages } => {
-                messages.into_iter().for_each(|(due, message)| self.postponed.add(&exchange, due, message));
+                messages.into_iter().for_each(|(due, message)| self.delayed.add(&exchange, due, message));
             }
-            HostRecord::DelayedCount { exchange, count } => self.postponed.restore_count(exchange, count),
+            HostRecord::DelayedCount { exchange, count } => self.delayed.restore_count(exchange, count),
             _ => return None,
         }
         Some(())
@@ -73,7 +73,7 @@ impl Topology {
         if !self.exchanges.contains_key(name) {
             self.exchanges.insert(name.clone(), Arc::new(from.exchanges.get(name)?.without_bindings()?));
             if let count @ 1.. = from.delayed_in(name) {
-                self.postponed.restore_count(name.clone(), count);
+                self.delayed.restore_count(name.clone(), count);
             }
         }
         Some(Target::Exchange(name.clone()))

@@ -4,10 +4,11 @@ use super::Topology;
 use super::steps::Steps;
 use super::target::Target;
 use crate::limits::ROUTING_STEPS_MAX;
-use crate::log::{Message, Publish};
+use crate::log::Publish;
 use crate::machine::Step;
 use crate::machine::queue::{Offer, Queues};
-use crate::{Code, Fault, LogTime, Name, QueueId};
+use crate::message::Message;
+use crate::{Cause, Fault, LogTime, Name, QueueId};
 use std::collections::BTreeSet;
 
 /// A direct exchange takes this many, which a message's bytes pay for. Each further step is a unit of work.
@@ -54,7 +55,7 @@ impl Route<'_> {
 
     fn check_steps(&self) -> Result<(), Fault> {
         let cause = || format!("routing the message takes more than the limit of {ROUTING_STEPS_MAX} steps");
-        if self.steps.are_spent() { Err(Code::PreconditionFailed.because(cause())) } else { Ok(()) }
+        if self.steps.are_spent() { Err(Cause::PreconditionFailed.because(cause())) } else { Ok(()) }
     }
     /// Whether the message waits in its exchange, to be routed afresh when it is due.
     #[inline]
@@ -84,7 +85,7 @@ impl Topology {
         route.delays = exchange.is_some_and(|exchange| exchange.delays());
         let name = || Name::from(message.exchange);
         if exchange.is_some_and(|exchange| exchange.definition.internal) {
-            return Err(Code::AccessRefused.because(format!("cannot publish to internal exchange '{}'", name())));
+            return Err(Cause::AccessRefused.because(format!("cannot publish to internal exchange '{}'", name())));
         }
         let Some(exchange) = exchange.filter(|exchange| exchange.is_plugin_type()) else {
             self.route(queues, message, route);
@@ -92,7 +93,7 @@ impl Topology {
         };
         let chosen = publish.chosen.ok_or_else(|| {
             let (name, kind) = (name(), &exchange.definition.kind);
-            Code::PreconditionFailed
+            Cause::PreconditionFailed
                 .because(format!("exchange '{name}' is of type '{kind}', for which this node has no plugin"))
         })?;
         route.queues.clear();

@@ -1,9 +1,8 @@
 //! Where a binding leads.
 
-use crate::QueueId;
-use crate::amqp091::Table;
-use crate::checkpoint;
+use crate::message::Table;
 use crate::name::Name;
+use crate::{QueueId, checkpoint};
 
 /// A binding as its target knows it: the source, the key and the arguments.
 pub type Bound = (Name, Name, Table);

@@ -2,7 +2,7 @@
 
 use super::{Wire, node_with_queue};
 use crate::peer::{Heard, Peer, encode, message};
-use lockstep_protocol::amqp10::{Descriptor, SASL_HEADER, Writer};
+use lockstep_protocol::wire::amqp10::{Descriptor, SASL_HEADER, Writer};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 

@@ -3,7 +3,7 @@
 use super::{Wire, node_with_queue};
 use crate::client::{Shorthand, numbered};
 use crate::peer::{Heard, Peer, encode, message};
-use lockstep_protocol::amqp10::{Descriptor, Sections};
+use lockstep_protocol::wire::amqp10::{Descriptor, Sections};
 use serde_json::json;
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use super::super::limits::{Bystander, capped_node};
 use super::Wire;
 use crate::peer::{Heard, encode, message};
-use lockstep_protocol::amqp10::{Descriptor, put_frame};
+use lockstep_protocol::wire::amqp10::{Descriptor, put_frame};
 use serde_json::json;
 
 fn with_property(bytes: usize) -> Vec<u8> {

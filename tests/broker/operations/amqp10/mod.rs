@@ -8,8 +8,9 @@ mod oversight;
 mod transactions;
 
 use crate::peer::{Heard, Peer, Received};
-use crate::{process::Node, soon};
-use lockstep_protocol::amqp10::Descriptor;
+use crate::process::Node;
+use crate::soon;
+use lockstep_protocol::wire::amqp10::Descriptor;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 

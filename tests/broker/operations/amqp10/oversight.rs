@@ -5,7 +5,7 @@ use super::{Wire, node_with_queue};
 use crate::client::Shorthand;
 use crate::peer::{Peer, message};
 use crate::process::Node;
-use lockstep_protocol::amqp10::Descriptor;
+use lockstep_protocol::wire::amqp10::Descriptor;
 use serde_json::{Value, json};
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use super::{Wire, node_with_queue};
 use crate::client::Shorthand;
 use crate::peer::{Heard, message};
-use lockstep_protocol::amqp10::Descriptor;
+use lockstep_protocol::wire::amqp10::Descriptor;
 use serde_json::json;
 
 const COORDINATOR: u32 = 3;

@@ -5,8 +5,9 @@ use crate::eventually;
 use crate::operations::amqp10::Wire;
 use crate::process::Node;
 use lapin::options::{BasicRejectOptions, ConfirmSelectOptions};
-use lapin::{BasicProperties, Channel, Connection, types::AMQPValue};
-use lockstep_protocol::amqp10::Descriptor;
+use lapin::types::AMQPValue;
+use lapin::{BasicProperties, Channel, Connection};
+use lockstep_protocol::wire::amqp10::Descriptor;
 use serde_json::{Value, json};
 
 /// The longest time that there is. Ten years after a recording, what it delayed is due.

@@ -31,7 +31,7 @@ fn no_released_type_or_kind_has_changed_and_the_new_ones_are_listed() {
 fn definitions(source: &str) -> Vec<String> {
     let [noise, archived, in_macro, variant] = [
         r#"(?s:#\[cfg\(test\)\]\nmod tests \{.*)|//.*|#\[default\]|\bpub(\(\w+\))? |#\[cfg\(feature = "next-version"\)\]\n.*"#,
-        r"(?ms)^#\[derive\(Archive[^\n]*\n(?:#[^\n]*\n)*((?:struct|enum) (?:[^\n]*;|.*?^\}))|^((?:ids|codes)! \{.*?^\})",
+        r"(?ms)^#\[derive\(Archive[^\n]*\n(?:#[^\n]*\n)*((?:struct|enum) (?:[^\n]*;|.*?^\}))|^(ids! \{.*?^\})",
         r"(?ms)^    enum (\w+) \{\n(.*?)^    \}",
         r"(?s)(\w.*? = \d+(?: since \d+)?),",
     ]

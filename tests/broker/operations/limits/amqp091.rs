@@ -1,7 +1,8 @@
 use super::{Bystander, capped_node};
 use crate::client::{Shorthand, next};
 use crate::raw::{Raw, assert_closes_connection};
-use lockstep_protocol::amqp091::{Method, Properties, Property, Table, put_content, put_method};
+use lockstep_protocol::message::{Properties, Property, Table};
+use lockstep_protocol::wire::amqp091::{Method, put_content, put_method};
 
 fn publish(channel: u16, out: &mut Vec<u8>) {
     let (exchange, routing_key) = ("".into(), "q".into());

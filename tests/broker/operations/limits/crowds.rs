@@ -1,13 +1,15 @@
 //! Clients that stall, never read, or come in their thousands.
 
-use super::super::{ADMIN, amqp10::Wire, basic};
+use super::super::amqp10::Wire;
+use super::super::{ADMIN, basic};
 use super::{Bystander, CAPS, capped_node};
 use crate::client::Shorthand;
 use crate::peer::Peer;
 use crate::process::Node;
 use crate::raw::{Raw, assert_closes_connection};
 use crate::{eventually, soon};
-use lockstep_protocol::amqp091::{Method, PROTOCOL_HEADER, Table, put_method};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::{Method, PROTOCOL_HEADER, put_method};
 use serde_json::{Value, json};
 use std::time::Duration;
 use tokio::io::AsyncWriteExt;
@@ -125,7 +127,7 @@ async fn a_client_that_asks_and_never_reads_is_no_longer_read() {
         &Method::QueueDeclare { queue, passive, durable, exclusive, auto_delete, no_wait, arguments },
     );
     let mut wire = Wire::open(&node).await;
-    wire.peer.put(lockstep_protocol::amqp10::Descriptor::Flow, |fields| {
+    wire.peer.put(lockstep_protocol::wire::amqp10::Descriptor::Flow, |fields| {
         fields.uint(0).uint(1).uint(0).uint(1).null().null().null().null().null().bool(true);
     });
     let mut http = TcpStream::connect(&node.http).await.unwrap();

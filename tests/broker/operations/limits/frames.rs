@@ -4,7 +4,7 @@ use super::super::ready_node;
 use crate::client::{Shorthand, next, table, text};
 use crate::raw::Raw;
 use lapin::BasicProperties;
-use lockstep_protocol::amqp091::Method;
+use lockstep_protocol::wire::amqp091::Method;
 
 #[track_caller]
 fn assert_misfit(method: &Method) {

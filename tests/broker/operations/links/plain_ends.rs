@@ -4,10 +4,12 @@ use super::super::ready_node;
 use crate::client::{Shorthand, numbered};
 use crate::eventually;
 use crate::process::Node;
-use lockstep_protocol::amqp091::{Frame, FrameKind, Method, Table, put_method};
+use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::{Frame, FrameKind, Method, put_method};
 use serde_json::json;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 

@@ -1,0 +1,86 @@
+//! Asking the plugins that authorise, and then those that intercept.
+
+use super::HookRunner;
+use super::items::{Content, Item, Refusal};
+use crate::channel::Role;
+use crate::shared::hooks::{Access, BATCH_MAX, Need, Publish};
+use lockstep_protocol::Name;
+use std::collections::BTreeMap;
+
+impl HookRunner {
+    pub(super) async fn authorize(&self, items: &mut [Item]) {
+        for hook_queue in
+            self.client.context.plugins.hooks.authorizers.iter().filter(|_| self.client.login.role.is_user())
+        {
+            let (mut rest, mut failure) = (&mut *items, None);
+            while !rest.is_empty() {
+                let (count, accesses, asked) = self.next_accesses(rest);
+                let (items, later) = rest.split_at_mut(count);
+                rest = later;
+                let answers = match failure {
+                    None => {
+                        Vec::from_iter(hook_queue.call_all(accesses).await.map(|access| access.map(|it| it.denial())))
+                    }
+                    Some(error) => vec![Err(error); accesses.len()],
+                };
+                failure = answers.iter().find_map(|answer| answer.as_ref().err().copied());
+                for (place, access) in asked {
+                    match &answers[access] {
+                        Ok(None) => {}
+                        Ok(Some(denial)) => items[place].refuse(Refusal::Denied(denial.clone())),
+                        Err(error) => items[place].refuse(Refusal::Unanswered(error.to_string())),
+                    }
+                }
+            }
+        }
+    }
+
+    /// Takes items until they need about a batch. Gives how many, what they need, and which item needs which.
+    fn next_accesses(&self, items: &[Item]) -> (usize, Vec<Access>, Vec<(usize, usize)>) {
+        // A run of publishes mostly needs one and the same access, which is asked for once.
+        let (mut known, mut accesses, mut asked) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for (place, item) in items.iter().enumerate().filter(|(_, item)| item.refusal.is_none()) {
+            if accesses.len() >= BATCH_MAX {
+                return (place, accesses, asked);
+            }
+            let of_command = if let Content::Command(it) = &item.content { Need::of_command(it) } else { Vec::new() };
+            for need in item.message().iter().flat_map(Need::of_publish).chain(of_command) {
+                let access = known.entry(need).or_insert_with_key(|need| {
+                    accesses.push(Access::new(self.principal.clone(), need.clone()));
+                    accesses.len() - 1
+                });
+                asked.push((place, *access));
+            }
+        }
+        (items.len(), accesses, asked)
+    }
+
+    pub(super) async fn intercept(&self, items: &mut [Item]) {
+        let hooks = &self.client.context.plugins.hooks;
+        for hook_queue in hooks.interceptors.iter().filter(|_| self.client.login.role != Role::Plugin) {
+            let publishes = items.iter().filter_map(|item| self.publish_of(item)).collect();
+            let asked = items.iter_mut().filter(|item| item.stored().is_some());
+            for (item, answer) in asked.zip(hook_queue.call_all(publishes).await) {
+                let changed = answer.map_err(|error| Refusal::Unanswered(error.to_string())).and_then(|publish| {
+                    refusal_of(&publish, hook_queue.plugin())?;
+                    let is_invalid =
+                        |error| format!("the plugin '{}' made the message invalid: {error}", hook_queue.plugin());
+                    publish.into_stored(&self.client.context.settings).map_err(is_invalid).map_err(Refusal::Refused)
+                });
+                match (changed, &mut item.content) {
+                    (Ok(changed), Content::Publish { stored, .. }) => *stored = changed,
+                    (changed, _) => changed.err().into_iter().for_each(|refusal| item.refuse(refusal)),
+                }
+            }
+        }
+    }
+
+    pub(super) fn publish_of(&self, item: &Item) -> Option<Publish> {
+        Some(Publish::new(self.principal.clone(), item.stored()?.clone()))
+    }
+}
+
+pub(super) fn refusal_of(publish: &Publish, plugin: &str) -> Result<(), Refusal> {
+    let cause = |reason: &str| format!("the plugin '{plugin}' refused the message: {}", Name::from(reason));
+    publish.refusal.as_deref().map_or(Ok(()), |reason| Err(Refusal::Refused(cause(reason))))
+}

@@ -1,0 +1,52 @@
+//! Telling the registry what this node is, and as its leader, who has gone silent.
+
+use crate::shared::context::Context;
+use crate::shared::replica::Batch;
+use lockstep_protocol::GroupId;
+use lockstep_protocol::log::{MetadataCommand, PlacementCommand};
+use lockstep_storage::DataDir;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::{Instant, sleep};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+/// After this many node timeouts, the moves that wait for a member are undone.
+const ABSENCE_TIMEOUTS: u32 = 4;
+
+pub(crate) async fn keep_house(context: Arc<Context>) {
+    let mut silent_since = BTreeMap::new();
+    loop {
+        let metadata = context.metadata().await;
+        let (members, mut commands) = (&metadata.placements.members.all, Vec::new());
+        let profile = super::profile(&context.settings, &context.on_disk(DataDir::identity).await);
+        if members.get(&context.id).is_some_and(|own| own.profile != profile) {
+            commands.push(PlacementCommand::Describe { node: context.id, profile });
+        }
+        let replica = context.serving_replica(GroupId::METADATA).await;
+        let is_silent = |node| replica.leads() && node != context.id && !context.peers.reaches(node);
+        silent_since.retain(|node, _| members.contains_key(node) && is_silent(*node));
+        for (&node, member) in members.iter().filter(|_| replica.leads()) {
+            let silence = is_silent(node).then(|| silent_since.entry(node).or_insert_with(Instant::now).elapsed());
+            let limit = ABSENCE_TIMEOUTS * context.settings.node_timeout;
+            let is_absent = silence.is_some_and(|silence| member.is_absent || silence > limit);
+            if is_absent != member.is_absent {
+                commands.push(PlacementCommand::Absence { node, is_absent });
+            }
+        }
+        let mut commands = Vec::from_iter(commands.into_iter().map(MetadataCommand::Placements));
+        let names = context.plugins.required.clone();
+        if members.contains_key(&context.id)
+            && metadata.plugins.by_node.get(&context.id).cloned().unwrap_or_default() != names
+        {
+            commands.push(MetadataCommand::Plugins { node: context.id, names });
+        }
+        if !commands.is_empty() {
+            replica.commit(Batch::of_all(commands)).await;
+        } else if context.settings.cluster.is_none() {
+            return std::future::pending().await;
+        }
+        sleep(INTERVAL).await;
+    }
+}

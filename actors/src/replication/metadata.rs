@@ -1,0 +1,147 @@
+//! Acting on what the registry says: founding the cluster, starting and removing its groups, and remembering its members.
+
+use super::{Child, Order};
+use crate::auth::GUEST;
+use crate::cluster::membership;
+use crate::runtime::Address;
+use crate::shared::context::Context;
+use crate::shared::credentials::{salted_sha256, slow_hash};
+use crate::shared::replica::Batch;
+use lockstep_protocol::log::{Configuration, Members, MetadataCommand, Standing};
+use lockstep_protocol::machine::Metadata;
+use lockstep_protocol::{GroupId, NodeId};
+use lockstep_storage::{DataDir, Error, Identity};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+use tokio::time::timeout;
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What every node proposes to a registry that is empty.
+pub(super) fn founding(context: &Context) -> Batch {
+    let (user, password) = match &context.settings.administrator {
+        Some((user, password)) => (user.as_str(), slow_hash(context.platform.random(), &password.0)),
+        // There is nothing to hide, and so no reason to start more slowly.
+        None => (GUEST, salted_sha256(context.platform.random(), GUEST.as_bytes())),
+    };
+    let (cluster, founders) = (context.platform.uuid(), Members::clone(&context.members()));
+    Batch::of(MetadataCommand::Found { cluster, user: user.into(), password, founders })
+}
+
+/// The first voters of a group, if this node is one of them and has promised nothing in it yet.
+pub(super) fn founders(context: &Context, identity: &Identity, group: GroupId) -> Option<Configuration> {
+    match (group, identity.founders.len() as u64) {
+        (GroupId::METADATA, 0) => None,
+        (GroupId::METADATA, 1) => Some(Configuration::of([context.id])),
+        (GroupId::METADATA, count) => Some(Configuration::of((1..=count).map(NodeId))),
+        _ => context
+            .registered(|it| it.placements.groups.get(&group)?.founders_for(context.id).cloned())?
+            .map(Configuration::of),
+    }
+}
+
+pub(super) async fn follow(context: Arc<Context>, supervisor: Address<Order>) {
+    // The groups that are known to exist need not wait for the registry's election.
+    let Identity { groups: mut running, forgotten, .. } = context.on_disk(DataDir::identity).await;
+    let mut has_forgotten = !forgotten.is_empty();
+    running.remove(&GroupId::METADATA);
+    running.iter().for_each(|group| supervisor.send(Order::Start(Child::Group(*group))));
+    let mut is_done = false;
+    let mut known: Option<Arc<Metadata>> = None;
+    loop {
+        let is_new = |metadata: &Arc<Metadata>| known.as_ref().is_none_or(|known| !Arc::ptr_eq(known, metadata));
+        let news = context.directory.wait(|directory| directory.metadata.clone().filter(is_new));
+        if let Ok(metadata) = timeout(RETRY_INTERVAL, news).await {
+            (known, is_done) = (Some(metadata), false);
+        }
+        let Some(metadata) = &known else { continue };
+        if !is_done {
+            let done = carry_out(&context, metadata, &mut running, &supervisor).await;
+            is_done = done.inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false);
+        }
+        if let Err(error) = note_recovery(&context, metadata, &mut has_forgotten).await {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+/// A lost directory concerns the groups that there are once the registry has caught up, each until it has done so too.
+async fn note_recovery(context: &Arc<Context>, metadata: &Metadata, has_forgotten: &mut bool) -> Result<(), Error> {
+    let is_serving = |group| context.replica(group).is_some_and(|replica| replica.is_serving());
+    let is_lost = context.history_lost.load(Ordering::SeqCst);
+    if !is_lost && !*has_forgotten || !is_serving(GroupId::METADATA) {
+        return Ok(());
+    }
+    let held = metadata.placements.groups.iter().filter(|(_, placement)| placement.holders.contains(&context.id));
+    let behind = BTreeSet::from_iter(held.map(|(group, _)| *group).filter(|group| !is_serving(*group)));
+    let narrow = move |data_dir: &DataDir| {
+        data_dir.update_identity(|identity| match std::mem::take(&mut identity.history_lost) {
+            true => identity.forgotten = behind,
+            false => identity.forgotten.retain(|group| behind.contains(group)),
+        })?;
+        Ok::<_, Error>(!data_dir.identity().forgotten.is_empty())
+    };
+    *has_forgotten = context.on_disk(narrow).await?;
+    context.history_lost.fetch_and(!is_lost, Ordering::SeqCst);
+    Ok(())
+}
+
+/// Whether that is all done.
+async fn carry_out(
+    context: &Arc<Context>,
+    metadata: &Metadata,
+    running: &mut BTreeSet<GroupId>,
+    supervisor: &Address<Order>,
+) -> Result<bool, Error> {
+    let placements = &metadata.placements.groups;
+    let held = || placements.iter().filter(|(_, placement)| placement.holders.contains(&context.id));
+    for group in held().map(|(group, _)| *group).filter(|group| *group != GroupId::METADATA) {
+        if running.insert(group) {
+            context.on_disk(move |data_dir| data_dir.expect_group(group)).await;
+            supervisor.send(Order::Start(Child::Group(group)));
+        }
+    }
+    let why_gone = |group: GroupId| match placements.get(&group) {
+        _ if group == GroupId::METADATA || group > metadata.last_group() => None,
+        None => Some("its virtual host is deleted"),
+        // Its log may already show that it is wanted again.
+        Some(it) if context.replica(group).is_some_and(|own| own.status().configuration.revision > it.revision) => None,
+        Some(it) => (!it.holders.contains(&context.id)).then_some(super::MOVED),
+    };
+    let gone = Vec::from_iter(running.iter().filter_map(|group| Some((*group, why_gone(*group)?))));
+    for (group, reason) in gone {
+        context.replica(group).iter().for_each(|replica| replica.dismiss_clients(reason));
+        supervisor.send(Order::Stop(Child::Group(group)));
+        running.remove(&group);
+    }
+    let is_leaving =
+        metadata.placements.members.all.get(&context.id).is_some_and(|own| own.standing == Standing::Leaving);
+    if is_leaving && running.is_empty() && !context.is_drained() {
+        // While it still has links, by which the clients that it relays can be told why.
+        membership::set_drained(context, true).await;
+    }
+    let adopted = membership::adopt(context, metadata.cluster, metadata.placements.members.clone()).await;
+    let is_shared = metadata.placements.members.all.len() > 1;
+    let unshared =
+        held().filter(|(_, it)| is_shared && it.settled.iter().eq([&context.id])).map(|(group, _)| *group).collect();
+    let noted = context.on_disk(|data_dir| data_dir.update_identity(|identity| identity.unshared = unshared)).await;
+    for group in context.on_disk(DataDir::groups).await? {
+        if !running.contains(&group) && why_gone(group).is_some() {
+            supervisor.send(Order::Stop(Child::Group(group)));
+            if placements.contains_key(&group) && !is_still_unwanted(context, group).await {
+                return Ok(false);
+            }
+            context.on_disk(move |data_dir| data_dir.remove_group(group)).await?;
+        }
+    }
+    adopted.and(noted).map(|()| true)
+}
+
+/// This node's registry may be behind, and the replica a voter again by now. Once it is stopped, it cannot become one.
+async fn is_still_unwanted(context: &Arc<Context>, group: GroupId) -> bool {
+    let is_held =
+        |metadata: &Metadata| metadata.placements.groups.get(&group).is_some_and(|it| it.holders.contains(&context.id));
+    timeout(RETRY_INTERVAL, context.register(&[])).await.is_ok() && context.registered(is_held) == Some(false)
+}

@@ -1,0 +1,53 @@
+//! What is checked of a message before it enters the log.
+
+use crate::shared::settings::Settings;
+use lockstep_protocol::limits::TTL_MILLIS_MAX;
+use lockstep_protocol::message::{Properties, Property, check_scheduling, parse_expiration};
+use lockstep_protocol::{Cause, Fault, Name};
+
+#[inline]
+pub(crate) fn validate_sender(
+    properties: &Properties,
+    own: &Name,
+    may_impersonate: impl Fn() -> bool,
+) -> Result<(), Fault> {
+    match properties.get(Property::UserId).filter(|user| **user != **own && !may_impersonate()).map(Name::from) {
+        Some(user) => refuse(format!("user_id property set to '{user}' but authenticated user was '{own}'")),
+        None => Ok(()),
+    }
+}
+
+#[inline]
+pub(crate) fn validate_message(settings: &Settings, properties: &Properties, body_len: u64) -> Result<(), Fault> {
+    validate_content(settings, properties, body_len)?;
+    check_scheduling(properties.headers())?;
+    match properties
+        .headers()
+        .iter()
+        .find(|(name, value)| matches!(*name, b"CC" | b"BCC") && value.as_array().is_none())
+    {
+        Some((name, value)) => {
+            refuse(format!("invalid message: header '{}' must be an array, not {value}", Name::from(name)))
+        }
+        None => Ok(()),
+    }
+}
+
+#[inline]
+pub(crate) fn validate_content(settings: &Settings, properties: &Properties, body_len: u64) -> Result<(), Fault> {
+    let limit = settings.message_bytes_max;
+    if body_len > limit as u64 {
+        return refuse(format!("message size {body_len} is larger than configured max size {limit}"));
+    }
+    if let Some(text) = properties.get(Property::Expiration).filter(|text| parse_expiration(text).is_none()) {
+        return refuse(format!(
+            "invalid expiration '{}': expected milliseconds, from 0 to {TTL_MILLIS_MAX}",
+            Name::from(text)
+        ));
+    }
+    Ok(())
+}
+
+fn refuse(cause: String) -> Result<(), Fault> {
+    Err(Cause::PreconditionFailed.because(cause))
+}

@@ -1,0 +1,184 @@
+//! The frames that wait for each peer, and whether it is within reach.
+
+use super::Context;
+use crate::runtime::Watched;
+use bytes::Bytes;
+use lockstep_protocol::NodeId;
+use lockstep_protocol::archive::Encode;
+use lockstep_protocol::peer::{Frame, Head, Question, RaftKind};
+use parking_lot::Mutex;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+use tokio::sync::{Notify, oneshot};
+
+pub(crate) const PING_INTERVAL: Duration = Duration::from_millis(500);
+
+const CONTROL_ANSWER_BYTES_MAX: usize = 256 << 10;
+
+const QUEUED_BYTES_MAX: usize = 128 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum ConnectionKind {
+    Control,
+    Bulk,
+}
+
+#[derive(Default)]
+pub(crate) struct Peers {
+    /// It also changes when a lane connects or is lost.
+    pub states: Watched<BTreeMap<NodeId, Arc<Peer>>>,
+    /// The addresses of a cluster that has a member of this node's name, while this node is in none.
+    pub missed_by: Watched<Vec<String>>,
+    /// What was last logged about refused connections, since a refused node keeps trying.
+    pub refusals: Mutex<VecDeque<String>>,
+    /// A node with which this one shares no version has called, since the last look.
+    pub has_unreadable_caller: AtomicBool,
+    /// The members that have been admitted since the start, each with whether it knew of a founded cluster.
+    pub met: Watched<BTreeMap<NodeId, bool>>,
+    /// Held while generations are compared, so that no second connection gets past an old copy meanwhile.
+    pub comparing: tokio::sync::Mutex<()>,
+    /// Where the answer to each open question goes.
+    pub asked: Mutex<BTreeMap<u64, oneshot::Sender<Vec<Bytes>>>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Peer {
+    /// By kind.
+    pub connections: [PeerConnection; 2],
+    /// Where the peer last said that it is.
+    pub address: Mutex<Option<String>>,
+    /// Where it last answered.
+    pub dialled: Mutex<String>,
+    pub is_drained: AtomicBool,
+    /// The generations that go in each direction's pings. Zero is none yet.
+    pub told: AtomicU64,
+    pub heard: AtomicU64,
+}
+
+#[derive(Default)]
+pub(crate) struct PeerConnection {
+    /// Absent while the lane is not connected.
+    pub queue: Mutex<Option<Queue>>,
+    pub filled: Notify,
+    /// The peer has dialled in, so it is worth dialling now.
+    pub has_dialled_in: Notify,
+}
+
+pub(crate) struct Queue {
+    /// The latest format version that the peer and this node share.
+    version: u32,
+    frames: VecDeque<Frame>,
+    bytes: usize,
+}
+
+impl Queue {
+    pub fn speaking(version: u32) -> Self {
+        Self { version, frames: VecDeque::new(), bytes: 0 }
+    }
+}
+
+impl Peers {
+    pub fn state(&self, peer: NodeId) -> Arc<Peer> {
+        self.states.update(|states| states.entry(peer).or_default().clone())
+    }
+
+    pub fn forget(&self, peer: NodeId) {
+        self.states.update(|states| states.remove(&peer));
+    }
+
+    pub fn reaches(&self, peer: NodeId) -> bool {
+        self.states.read(|states| states.get(&peer).is_some_and(|state| state.is_up()))
+    }
+
+    pub fn reached(&self) -> Vec<NodeId> {
+        self.states.read(reached)
+    }
+
+    pub async fn reaches_others_than(&self, known: &[NodeId]) {
+        self.states.wait(|states| (reached(states) != known).then_some(())).await;
+    }
+
+    /// The generations that peers have told this process.
+    pub fn heard(&self) -> BTreeMap<NodeId, u64> {
+        let heard = |(peer, state): (&NodeId, &Arc<Peer>)| (*peer, state.heard.load(Ordering::SeqCst));
+        self.states.read(|states| states.iter().map(heard).filter(|(_, generation)| *generation > 0).collect())
+    }
+
+    pub fn is_drained(&self, peer: NodeId) -> bool {
+        self.states.read(|states| states.get(&peer).is_some_and(|state| state.is_drained.load(Ordering::Relaxed)))
+    }
+
+    /// Resolves once the peer has been out of reach for longer than it takes to dial it again.
+    pub async fn lost(&self, peer: NodeId) {
+        loop {
+            self.states.wait(|states| states.get(&peer).is_none_or(|state| !state.is_up()).then_some(())).await;
+            tokio::time::sleep(2 * PING_INTERVAL).await;
+            if !self.reaches(peer) {
+                return;
+            }
+        }
+    }
+
+    pub fn missed_by(&self) -> Vec<String> {
+        self.missed_by.read(Vec::clone)
+    }
+
+    pub async fn missed_by_some(&self) {
+        self.missed_by.wait(|addresses| addresses.first().map(drop)).await;
+    }
+
+    /// Whether the frame was queued. One of a kind that the peer does not know is not.
+    pub fn send(&self, to: NodeId, frame: impl Into<Frame>) -> bool {
+        let frame = frame.into();
+        let kind = match &frame.head {
+            Head::Raft { message, .. } if message.kind != RaftKind::Append => ConnectionKind::Control,
+            Head::Ask { question: Question::Fetch { .. }, .. } => ConnectionKind::Bulk,
+            Head::Ping { .. } | Head::Usage(_) | Head::Ask { .. } => ConnectionKind::Control,
+            Head::Told { .. } if frame.weight() < CONTROL_ANSWER_BYTES_MAX => ConnectionKind::Control,
+            _ => ConnectionKind::Bulk,
+        };
+        self.states.read(|states| states.get(&to).is_some_and(|state| state.connections[kind as usize].push(frame)))
+    }
+
+    /// Tells them now what the next ping would.
+    pub fn announce(&self, context: &Context) {
+        for state in self.states.read(BTreeMap::clone).into_values() {
+            state.connections[ConnectionKind::Control as usize].push(ping(context, &state).into());
+        }
+    }
+}
+
+fn reached(states: &BTreeMap<NodeId, Arc<Peer>>) -> Vec<NodeId> {
+    states.iter().filter(|(_, state)| state.is_up()).map(|(peer, _)| *peer).collect()
+}
+
+pub(crate) fn ping(context: &Context, state: &Peer) -> Head {
+    let generation = state.told.load(Ordering::SeqCst);
+    Head::Ping { alarms: context.alarms.of(context.id), is_drained: context.is_drained(), generation }
+}
+
+impl Peer {
+    pub fn is_up(&self) -> bool {
+        self.connections[ConnectionKind::Control as usize].queue.lock().is_some()
+    }
+}
+
+impl PeerConnection {
+    pub fn push(&self, frame: Frame) -> bool {
+        let mut queue = self.queue.lock();
+        let takes_it = |queue: &&mut Queue| queue.bytes < QUEUED_BYTES_MAX && frame.head.version() <= queue.version;
+        let Some(queue) = queue.as_mut().filter(takes_it) else { return false };
+        queue.bytes += frame.weight();
+        queue.frames.push_back(frame);
+        self.filled.notify_one();
+        true
+    }
+
+    pub fn pop(&self) -> Option<Frame> {
+        let mut queue = self.queue.lock();
+        let queue = queue.as_mut()?;
+        queue.frames.pop_front().inspect(|frame| queue.bytes -= frame.weight())
+    }
+}

@@ -1,0 +1,108 @@
+//! What the broker asks of plugins and tells them.
+//!
+//! It calls a hook through a [`HookQueue`], which outlives the plugin's restarts. So a call that finds the plugin down
+//! waits, and is refused if it waits too long. It is never let through.
+
+mod access;
+mod events;
+mod extensions;
+mod hook_queue;
+mod login;
+mod parameter;
+mod publish;
+mod reports;
+mod route;
+
+pub use access::{Access, Permission, Resource};
+pub(crate) use access::{Need, Principal};
+pub(crate) use events::Feed;
+pub use events::{Event, EventKind};
+pub use extensions::Extensions;
+pub use hook_queue::Unanswered;
+pub(crate) use hook_queue::{BATCH_MAX, HookQueue, Item, PluginSlot, THREADS_MAX, ToHost};
+pub use login::Login;
+pub(crate) use parameter::Component;
+pub use parameter::{Objection, Parameter};
+pub use publish::Publish;
+pub use reports::Report;
+pub use route::{Binding, ExchangeInfo, Route};
+
+use crate::runtime::Watched;
+use lockstep_protocol::GroupId;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+/// Every plugin's hooks, in the order in which the plugins were added.
+#[derive(Default)]
+pub(crate) struct HookQueues {
+    pub authenticators: Vec<Arc<HookQueue<Login>>>,
+    pub authorizers: Vec<Arc<HookQueue<Access>>>,
+    pub interceptors: Vec<Arc<HookQueue<Publish>>>,
+    pub exchange_types: Vec<(String, Arc<HookQueue<Route>>)>,
+    pub components: Vec<Component>,
+    pub followers: Vec<Arc<Feed>>,
+    /// How the keys that plugins read in policies begin.
+    pub policy_prefixes: Vec<String>,
+}
+
+#[derive(Default)]
+pub(crate) struct Plugins {
+    pub hooks: HookQueues,
+    pub slots: Vec<Arc<PluginSlot>>,
+    /// The names of those that can refuse a client, and so have to be on every member.
+    pub required: BTreeSet<String>,
+    served: parking_lot::Mutex<BTreeSet<GroupId>>,
+    /// Counts the leases that have been given up, so that a standby knows when to try again.
+    pub vacancies: Watched<u64>,
+    pub reports: reports::Reports,
+}
+
+impl Plugins {
+    pub fn new(hooks: HookQueues, slots: Vec<Arc<PluginSlot>>) -> Self {
+        let required = (hooks.authenticators.iter().map(|hook_queue| hook_queue.plugin()))
+            .chain(hooks.authorizers.iter().map(|hook_queue| hook_queue.plugin()))
+            .chain(hooks.interceptors.iter().map(|hook_queue| hook_queue.plugin()));
+        Self { required: required.map(String::from).collect(), hooks, slots, ..Self::default() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    pub fn exchange_type(&self, kind: &[u8]) -> Option<&Arc<HookQueue<Route>>> {
+        self.hooks.exchange_types.iter().find(|(name, _)| name.as_bytes() == kind).map(|(_, hook_queue)| hook_queue)
+    }
+
+    /// `describe` is called only if some plugin follows events.
+    pub fn announce(&self, group: Option<GroupId>, describe: impl FnOnce() -> EventKind) {
+        if !self.hooks.followers.is_empty() {
+            let kind = describe();
+            self.hooks.followers.iter().for_each(|feed| feed.push(group, kind.clone()));
+        }
+    }
+
+    /// Changes are not announced between one incarnation of a replica and the next.
+    pub fn on_service(&self, group: GroupId) {
+        if !self.served.lock().insert(group) {
+            self.announce(Some(group), || EventKind::Missed { count: None });
+        }
+    }
+
+    /// Refuses all that waits for a plugin, now and later.
+    pub fn close(&self) {
+        self.slots.iter().for_each(|slot| slot.state.update(|state| state.is_closed = true));
+    }
+
+    /// Events wait for the registry, which names their virtual hosts.
+    pub fn on_metadata(&self) {
+        self.slots.iter().for_each(|slot| slot.wake());
+    }
+
+    /// Resolves once each plugin has started, has failed to, or has been at it for as long as a hook may take.
+    pub async fn first_starts(&self) {
+        for slot in &self.slots {
+            let tried = slot.state.wait(|state| state.has_tried.then_some(()));
+            let _ = tokio::time::timeout(slot.timeout(), tried).await;
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! Which nodes should hold each group. It only states the aim, and hears from each group when that has been reached.
+
+use crate::limits::{MEMBERS_MAX, REPLICAS_DEFAULT};
+use crate::log::{Member, Members, PlacementCommand, Profile, Standing};
+use crate::machine::saving::stored_as;
+use crate::{GroupId, NodeId};
+use std::collections::{BTreeMap, BTreeSet};
+
+type Nodes = BTreeSet<NodeId>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Placements {
+    pub members: Members,
+    /// The registry's own among them.
+    pub groups: BTreeMap<GroupId, Placement>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Placement {
+    /// How many replicas it has, where there are enough nodes.
+    pub count: u8,
+    pub wanted: Nodes,
+    /// Goes up with each change to `wanted`.
+    pub revision: u64,
+    /// The voters, as of the last revision that was reached.
+    pub settled: Nodes,
+    /// All that have been wanted since then, or were then. They keep their replicas.
+    pub holders: Nodes,
+    pub is_moving: bool,
+    /// The one that should lead.
+    pub leader: NodeId,
+    /// The voters of the first election, and those of them that have since given their replicas up.
+    founders: Nodes,
+    departed: Nodes,
+}
+
+stored_as!(Placement, crate::checkpoint::Placement, {
+    count, wanted, revision, settled, holders, is_moving, leader, founders, departed
+});
+
+impl Placement {
+    /// The first voters, for one of them that is sure to have promised nothing in this group.
+    pub fn founders_for(&self, node: NodeId) -> Option<&Nodes> {
+        (self.founders.contains(&node) && !self.departed.contains(&node)).then_some(&self.founders)
+    }
+
+    /// It has a replica, and is to keep it.
+    pub fn is_home(&self, node: NodeId) -> bool {
+        self.wanted.contains(&node) && self.settled.contains(&node)
+    }
+
+    fn founded_by(nodes: Nodes, count: u8) -> Self {
+        let [wanted, settled, holders, founders] = [(); 4].map(|()| nodes.clone());
+        Self { count, wanted, settled, holders, founders, ..Self::default() }
+    }
+
+    fn want(&mut self, nodes: Nodes) {
+        if nodes != self.wanted && !nodes.is_empty() {
+            self.holders.extend(&nodes);
+            (self.wanted, self.revision, self.is_moving) = (nodes, self.revision + 1, true);
+        }
+    }
+}
+
+impl Placements {
+    pub fn found(founders: Members, groups: impl Iterator<Item = GroupId>) -> Self {
+        let metadata = Placement::founded_by(founders.all.keys().copied().collect(), 0);
+        let mut placements = Self { members: founders, groups: [(GroupId::METADATA, metadata)].into() };
+        placements.members.revision += 1;
+        groups.for_each(|group| placements.place(group, None));
+        placements
+    }
+
+    /// Places a new group, or changes the number of an old one's replicas.
+    pub(super) fn place(&mut self, group: GroupId, count: Option<u8>) {
+        let count = count.map(|count| count.max(1));
+        if let Some(placement) = self.groups.get_mut(&group) {
+            placement.count = count.unwrap_or(placement.count);
+        } else {
+            let count = count.unwrap_or(REPLICAS_DEFAULT);
+            let mut nodes = self.filled(&Placement { count, ..Placement::default() }, &self.loads());
+            if nodes.is_empty() {
+                nodes.extend(self.members.all.keys().next());
+            }
+            self.groups.insert(group, Placement::founded_by(nodes, count));
+        }
+        self.reconcile();
+    }
+
+    pub(super) fn unplace(&mut self, group: GroupId) {
+        self.groups.remove(&group);
+        self.reconcile();
+    }
+
+    pub fn change(&mut self, command: PlacementCommand) {
+        match command {
+            PlacementCommand::Admit { node, profile, replaces } => self.admit(node, profile, replaces),
+            PlacementCommand::Describe { node, profile } => self.edit(node, |member| member.profile = profile),
+            PlacementCommand::Absence { node, is_absent } => self.edit(node, |member| member.is_absent = is_absent),
+            PlacementCommand::Remove(node) => {
+                if self.members.all.iter().any(|(other, member)| *other != node && member.standing == Standing::Full) {
+                    self.edit(node, |member| member.standing = Standing::Leaving);
+                }
+            }
+            PlacementCommand::AddReplica { group, node } if self.is_available(node) => {
+                self.resize(group, |nodes| nodes.insert(node));
+            }
+            PlacementCommand::AddReplica { .. } => {}
+            PlacementCommand::RemoveReplica { group, node } => {
+                self.resize(group, |nodes| nodes.len() > 1 && nodes.remove(&node));
+            }
+            PlacementCommand::Rebalance => self.rebalance(),
+            PlacementCommand::Settled { group, revision } => self.settle(group, revision),
+        }
+        self.reconcile();
+    }
+
+    /// It can be given a replica of a virtual host.
+    pub fn is_available(&self, node: NodeId) -> bool {
+        self.members.all.get(&node).is_some_and(|member| member.standing == Standing::Full && !member.is_absent)
+    }
+
+    fn hosts(&self) -> impl Iterator<Item = (GroupId, &Placement)> {
+        self.groups.iter().map(|(group, it)| (*group, it)).filter(|(group, _)| *group != GroupId::METADATA)
+    }
+
+    fn edit(&mut self, node: NodeId, change: impl FnOnce(&mut Member)) {
+        if let Some(member) = self.members.all.get_mut(&node) {
+            let before = member.clone();
+            change(member);
+            self.members.revision += u64::from(*member != before);
+        }
+    }
+
+    fn admit(&mut self, node: NodeId, profile: Profile, replaces: Option<NodeId>) {
+        let Members { all, machine_version, .. } = &self.members;
+        let staying = all.values().filter(|member| member.standing != Standing::Leaving).count();
+        let fits = (replaces.is_some() || staying < MEMBERS_MAX) && all.len() < 2 * MEMBERS_MAX;
+        if fits
+            && !all.contains_key(&node)
+            && self.members.named(&profile.name) == replaces
+            && profile.machine_version >= *machine_version
+        {
+            replaces.into_iter().for_each(|old| self.edit(old, |member| member.standing = Standing::Leaving));
+            self.members.all.insert(node, Member { profile, standing: Standing::Joining, is_absent: false });
+            self.members.revision += 1;
+        }
+    }
+
+    fn resize(&mut self, group: GroupId, change: impl FnOnce(&mut Nodes) -> bool) {
+        let Some(placement) = self.groups.get_mut(&group).filter(|_| group != GroupId::METADATA) else { return };
+        let mut nodes = placement.wanted.clone();
+        if change(&mut nodes) {
+            placement.count = nodes.len() as u8;
+            placement.want(nodes);
+        }
+    }
+
+    fn settle(&mut self, group: GroupId, revision: u64) {
+        let Some(placement) = self.groups.get_mut(&group).filter(|it| it.revision == revision) else { return };
+        placement.departed.extend(placement.founders.difference(&placement.wanted));
+        let voters = placement.wanted.clone();
+        (placement.settled, placement.holders, placement.is_moving) = (voters.clone(), voters.clone(), false);
+        for (node, member) in self.members.all.clone().into_iter().filter(|_| group == GroupId::METADATA) {
+            match (member.standing, voters.contains(&node)) {
+                (Standing::Joining, true) => self.edit(node, |member| member.standing = Standing::Full),
+                (Standing::Leaving, false) => {
+                    self.members.all.remove(&node);
+                    self.members.revision += 1;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Brings every aim into line with the members as they now are.
+    fn reconcile(&mut self) {
+        let mut loads = self.loads();
+        for group in Vec::from_iter(self.hosts().map(|(group, _)| group)) {
+            let nodes = self.groups.get(&group).map(|it| self.filled(it, &loads)).unwrap_or_default();
+            if let Some(placement) = self.groups.get_mut(&group).filter(|it| it.wanted != nodes) {
+                placement.want(nodes);
+                loads = self.loads();
+            }
+        }
+        // One that leaves goes on hearing from the registry until it has nothing else.
+        let is_wanted = |(node, member): &(&NodeId, &Member)| match member.standing {
+            Standing::Full => true,
+            Standing::Joining => !member.is_absent,
+            Standing::Leaving => self.hosts().any(|(_, placement)| placement.holders.contains(node)),
+        };
+        let nodes: Nodes = self.members.all.iter().filter(is_wanted).map(|(node, _)| *node).collect();
+        let is_gone =
+            |(node, member): (&NodeId, &Member)| member.standing == Standing::Leaving && !nodes.contains(node);
+        let has_leaving = self.members.all.iter().any(is_gone);
+        if let Some(metadata) = self.groups.get_mut(&GroupId::METADATA) {
+            metadata.want(nodes);
+            metadata.is_moving |= has_leaving;
+        }
+        self.appoint_leaders();
+        let common = self.members.all.values().map(|member| member.profile.machine_version).min().unwrap_or(0);
+        if common > self.members.machine_version {
+            (self.members.machine_version, self.members.revision) = (common, self.members.revision + 1);
+        }
+    }
+
+    /// How many virtual hosts each member is wanted for.
+    fn loads(&self) -> BTreeMap<NodeId, usize> {
+        self.tally(self.hosts().flat_map(|(_, placement)| placement.wanted.iter().copied()))
+    }
+
+    fn leads(&self) -> BTreeMap<NodeId, usize> {
+        self.tally(self.hosts().map(|(_, placement)| placement.leader))
+    }
+
+    fn tally(&self, nodes: impl Iterator<Item = NodeId>) -> BTreeMap<NodeId, usize> {
+        let mut counts: BTreeMap<_, _> = self.members.all.keys().map(|node| (*node, 0)).collect();
+        nodes.for_each(|node| counts.get_mut(&node).into_iter().for_each(|count| *count += 1));
+        counts
+    }
+
+    /// Without those that leave or never arrived, and with as many others as it should have. A move that is undone
+    /// goes back to where it came from.
+    fn filled(&self, placement: &Placement, loads: &BTreeMap<NodeId, usize>) -> Nodes {
+        let stays = |node: &NodeId| {
+            let member = self.members.all.get(node).filter(|member| member.standing == Standing::Full);
+            member.is_some_and(|member| !member.is_absent || placement.settled.contains(node))
+        };
+        let rank =
+            |node: &NodeId| (!self.is_available(*node), !placement.settled.contains(node), loads.get(node), *node);
+        let mut kept = Vec::from_iter(placement.wanted.iter().copied().filter(stays));
+        let is_spare = |node: &NodeId| self.is_available(*node) && !placement.wanted.contains(node);
+        let mut spare = Vec::from_iter(self.members.all.keys().copied().filter(is_spare));
+        kept.sort_by_key(rank);
+        spare.sort_by_key(rank);
+        kept.into_iter().chain(spare).take(placement.count.into()).collect()
+    }
+
+    fn appoint_leaders(&mut self) {
+        let mut leads = self.leads();
+        for (_, placement) in self.groups.iter_mut().filter(|(group, _)| **group != GroupId::METADATA) {
+            if !placement.wanted.contains(&placement.leader)
+                && let Some(idlest) = placement.wanted.iter().copied().min_by_key(|node| leads.get(node).copied())
+            {
+                placement.leader = idlest;
+                *leads.entry(idlest).or_default() += 1;
+            }
+        }
+    }
+
+    /// Each move makes the counts more even, so both loops end.
+    fn rebalance(&mut self) {
+        while let Some((group, from, to)) =
+            self.next_move(self.loads(), |it, from, to| it.wanted.contains(&from) && !it.wanted.contains(&to))
+            && let Some(placement) = self.groups.get_mut(&group)
+        {
+            placement.want(placement.wanted.iter().copied().filter(|node| *node != from).chain([to]).collect());
+        }
+        self.appoint_leaders();
+        while let Some((group, _, to)) =
+            self.next_move(self.leads(), |it, from, to| it.leader == from && it.wanted.contains(&to))
+            && let Some(placement) = self.groups.get_mut(&group)
+        {
+            placement.leader = to;
+        }
+    }
+
+    /// From a member that has many to one that has at least two fewer, in the group that has been moved the least.
+    fn next_move(
+        &self,
+        counts: BTreeMap<NodeId, usize>,
+        can_move: impl Fn(&Placement, NodeId, NodeId) -> bool,
+    ) -> Option<(GroupId, NodeId, NodeId)> {
+        let mut nodes = Vec::from_iter(counts.into_iter().filter(|(node, _)| self.is_available(*node)));
+        nodes.sort_by_key(|(_, count)| *count);
+        let pairs = nodes.iter().rev().flat_map(|from| nodes.iter().map(move |to| (*from, *to)));
+        pairs.filter(|((_, more), (_, fewer))| *more > fewer + 1).find_map(|((from, _), (to, _))| {
+            let movable = self.hosts().filter(|(_, placement)| can_move(placement, from, to));
+            movable.min_by_key(|(_, placement)| placement.holders.len()).map(|(group, _)| (group, from, to))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,80 @@
+//! What a virtual host remembers as the destination of shovels, federation links and mirrors.
+//!
+//! The count of a feed's events that have been taken moves in the same entry as they do, so none is taken twice.
+
+use super::collections::SharedMap;
+use super::step::Step;
+use crate::checkpoint::HostRecord;
+use crate::machine::saving::stored_as;
+use crate::{ChannelKey, Epoch, LogTime, Name, QueueId};
+use std::collections::BTreeMap;
+/// Past this, the feed that has gone longest without being resumed is forgotten.
+const FEEDS_MAX: usize = 10_000;
+
+#[derive(Clone, Debug, Default)]
+pub struct IncomingFeeds {
+    progress: SharedMap<Epoch, Progress>,
+    /// The queues that are copies, by the component and the name of the parameter that each belongs to.
+    copies: BTreeMap<(Name, Name), QueueId>,
+}
+
+/// How far a feed has been taken, and which channel writes it.
+#[derive(Clone, Debug, Default)]
+pub struct Progress {
+    pub writer: Option<ChannelKey>,
+    pub taken: u64,
+    pub resumed: LogTime,
+}
+
+stored_as!(Progress, crate::checkpoint::Progress, { writer, taken, resumed });
+
+impl IncomingFeeds {
+    pub fn writer_of(&self, feed: Epoch) -> Option<ChannelKey> {
+        self.progress.get(&feed)?.writer
+    }
+
+    /// Gives how many events have been taken. The nil feed is one that nobody will resume, so it is not remembered.
+    pub fn resume(&mut self, key: ChannelKey, feed: Epoch, acknowledged: u64, step: &mut Step) -> u64 {
+        if feed == Epoch::default() {
+            return acknowledged;
+        }
+        let idle = self.progress.iter().filter(|(known, it)| it.writer.is_none() && **known != feed);
+        let looked_at = if self.progress.len() >= FEEDS_MAX { usize::MAX } else { 0 };
+        if let Some((&oldest, _)) = idle.take(looked_at).min_by_key(|(_, progress)| progress.resumed) {
+            self.progress.remove(&oldest);
+            step.cost += FEEDS_MAX as u64 / 8;
+        }
+        let progress = self.progress.get_or_insert_with(feed, Progress::default);
+        *progress = Progress { writer: Some(key), taken: progress.taken.max(acknowledged), resumed: step.now };
+        progress.taken
+    }
+
+    pub fn count_event(&mut self, feed: Epoch) {
+        self.progress.get_mut(&feed).into_iter().for_each(|it| it.taken = it.taken.saturating_add(1));
+    }
+
+    pub fn forget_writer(&mut self, feed: Epoch) {
+        self.progress.get_mut(&feed).into_iter().for_each(|progress| progress.writer = None);
+    }
+
+    pub fn copies(&self) -> &BTreeMap<(Name, Name), QueueId> {
+        &self.copies
+    }
+
+    /// Notes which queue is the owner's copy, or that none is.
+    pub fn set_copy(&mut self, owner: &(Name, Name), queue: Option<QueueId>) {
+        self.copies.remove(owner);
+        self.copies.extend(queue.map(|queue| (owner.clone(), queue)));
+    }
+
+    /// The copies are saved with their queues.
+    pub fn save(&self, out: &mut dyn FnMut(HostRecord)) {
+        self.progress
+            .iter()
+            .for_each(|(&feed_id, it)| out(HostRecord::FeedProgress { feed_id, progress: it.clone().into() }));
+    }
+
+    pub fn restore(&mut self, feed: Epoch, progress: Progress) {
+        self.progress.insert(feed, progress);
+    }
+}

@@ -1,0 +1,137 @@
+//! Having an upstream exchange fill a link's queue with what the federated one's bindings ask for.
+//!
+//! The bindings lead to an exchange of the link's own, since AMQP cannot list them: to be rid of those that are no longer
+//! wanted, that exchange is replaced. A second one stands in meanwhile, so that no message is missed.
+
+use super::ends::Site;
+use super::plan::{Bindings, Intake, Plan};
+use super::rewrite::{trail, with_step};
+use crate::client::{Client, Failure};
+use lockstep_protocol::Name;
+use lockstep_protocol::message::{Table, Value};
+use lockstep_protocol::wire::amqp091::Method;
+
+const BOUND_FROM: &str = "x-bound-from";
+
+/// How many are made before an answer is waited for.
+const BINDINGS_PER_CALL: usize = 100;
+
+pub(super) struct Binder<'a> {
+    plan: &'a Plan,
+    exchange: &'a Name,
+    hops_max: u64,
+    source: &'a Site,
+    destination: &'a Site,
+    bound: Bindings,
+}
+
+/// The one that is in use, and its stand-in.
+fn funnels(plan: &Plan) -> [Name; 2] {
+    [" A", " B"].map(|suffix| Name::from(plan.source.queue.name.to_text() + suffix))
+}
+
+fn declaration(exchange: &Name, kind: &Name, [passive, durable, internal]: [bool; 3], arguments: Table) -> Method {
+    let (exchange, kind, [auto_delete, no_wait]) = (exchange.clone(), kind.clone(), [false; 2]);
+    Method::ExchangeDeclare { exchange, kind, passive, durable, auto_delete, internal, no_wait, arguments }
+}
+
+fn deletion(exchange: Name) -> Method {
+    Method::ExchangeDelete { exchange, if_unused: false, no_wait: false }
+}
+
+pub(super) fn queue_binding(plan: &Plan, exchange: Name, routing_key: Name) -> Method {
+    let queue = plan.source.queue.name.clone();
+    Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments: Table::default() }
+}
+
+/// For a link that goes on otherwise. What it has collected stays.
+pub(super) async fn change(plan: &Plan, next: &Plan, client: &mut Client) -> Result<(), Failure> {
+    let Some(Intake::Key { exchange, key }) =
+        plan.source.intake.clone().filter(|_| next.source.intake != plan.source.intake)
+    else {
+        return Ok(());
+    };
+    if let Some(Intake::Key { exchange, key }) = next.source.intake.clone() {
+        client.call(&queue_binding(plan, exchange, key)).await?;
+    }
+    let (queue, arguments) = (plan.source.queue.name.clone(), Table::default());
+    client.call(&Method::QueueUnbind { queue, exchange, routing_key: key, arguments }).await.map(drop)
+}
+
+/// Removes what the link has declared for itself.
+pub(super) async fn remove(plan: &Plan, client: &mut Client) -> Result<(), Failure> {
+    match plan.source.intake {
+        None | Some(Intake::Federated { outlives_link: true, .. }) => return Ok(()),
+        Some(Intake::Key { .. }) => {}
+        Some(Intake::Federated { .. }) => {
+            for funnel in funnels(plan) {
+                client.call(&deletion(funnel)).await?;
+            }
+        }
+    }
+    let (queue, [if_unused, if_empty, no_wait]) = (plan.source.queue.name.clone(), [false; 3]);
+    client.call(&Method::QueueDelete { queue, if_unused, if_empty, no_wait }).await.map(drop)
+}
+
+impl<'a> Binder<'a> {
+    /// `None` if the link is not of a federated exchange.
+    pub async fn start(
+        plan: &'a Plan,
+        [source, destination]: [&'a Site; 2],
+        client: &mut Client,
+        wanted: &Bindings,
+    ) -> Result<Option<Self>, Failure> {
+        let Some(Intake::Federated { exchange, kind, is_durable, arguments, hops_max, .. }) = &plan.source.intake
+        else {
+            return Ok(None);
+        };
+        if !client.finds(&declaration(exchange, kind, [true, false, false], Table::default())).await? {
+            client.call(&declaration(exchange, kind, [false, *is_durable, false], arguments.clone())).await?;
+        }
+        let mut binder = Self { plan, exchange, hops_max: *hops_max, source, destination, bound: Bindings::new() };
+        binder.bound = binder.for_upstream(wanted);
+        let [funnel, stand_in] = funnels(plan);
+        for (new, old) in [(&stand_in, &funnel), (&funnel, &stand_in)] {
+            let purpose = Table::default().with_string("x-internal-purpose", "federation");
+            client.call(&declaration(new, &"fanout".into(), [false, true, true], purpose)).await?;
+            client.call(&queue_binding(plan, new.clone(), Name::default())).await?;
+            for (count, (routing_key, arguments)) in (1..).zip(binder.bound.clone()) {
+                let (destination, source, no_wait) = (new.clone(), exchange.clone(), count % BINDINGS_PER_CALL != 0);
+                let bind = Method::ExchangeBind { destination, source, routing_key, no_wait, arguments };
+                if no_wait { client.send(&bind) } else { drop(client.call(&bind).await?) }
+            }
+            client.call(&deletion(old.clone())).await?;
+        }
+        Ok(Some(binder))
+    }
+
+    /// It waits for no answer. If the upstream refuses one, it closes the channel.
+    pub fn update(&mut self, client: &mut Client, wanted: &Bindings) {
+        let (wanted, [funnel, _]) = (self.for_upstream(wanted), funnels(self.plan));
+        let ends = || (funnel.clone(), self.exchange.clone(), true);
+        for (routing_key, arguments) in wanted.difference(&self.bound).cloned() {
+            let (destination, source, no_wait) = ends();
+            client.send(&Method::ExchangeBind { destination, source, routing_key, no_wait, arguments });
+        }
+        for (routing_key, arguments) in self.bound.difference(&wanted).cloned() {
+            let (destination, source, no_wait) = ends();
+            client.send(&Method::ExchangeUnbind { destination, source, routing_key, no_wait, arguments });
+        }
+        self.bound = wanted;
+    }
+
+    /// A binding that a link further downstream has made is passed on while it has hops left, and not to where it has been.
+    fn for_upstream(&self, bindings: &Bindings) -> Bindings {
+        let own = self.plan.id.subject.as_ref().map(|(own, _)| &**own).unwrap_or_default();
+        let pass_on = |(key, arguments): &(Name, Table)| {
+            let steps = trail(arguments.view(), BOUND_FROM);
+            let left =
+                steps.first().map(|last| last.get("hops").and_then(Value::as_integer).unwrap_or(0).saturating_sub(1));
+            let hops = left.unwrap_or(i64::MAX).min(self.hops_max as i64);
+            let step = self.destination.step().with_string("exchange", own).with_integer("hops", hops);
+            let goes_on = hops > 0 && !self.source.is_on(&steps, self.exchange);
+            goes_on.then(|| (key.clone(), with_step(arguments.view(), BOUND_FROM, &step)))
+        };
+        bindings.iter().filter_map(pass_on).collect()
+    }
+}

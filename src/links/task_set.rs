@@ -1,0 +1,54 @@
+//! A task for each of a changing set of orders.
+
+use lockstep_actors::plugin::Result;
+use std::collections::BTreeMap;
+use tokio::{sync::watch, task::JoinSet};
+
+/// `None` asks the task to finish.
+pub(super) type Orders<V> = watch::Receiver<Option<V>>;
+
+/// Dropping it ends the tasks at once.
+pub(super) struct TaskSet<K, V, S> {
+    start: S,
+    orders: BTreeMap<K, watch::Sender<Option<V>>>,
+    tasks: JoinSet<(K, Result)>,
+}
+
+impl<K, V, S, F> TaskSet<K, V, S>
+where
+    K: Clone + Ord + Send + 'static,
+    V: PartialEq,
+    S: Fn(&K, Orders<V>) -> F,
+    F: Future<Output = Result> + Send + 'static,
+{
+    pub fn new(start: S) -> Self {
+        Self { start, orders: BTreeMap::new(), tasks: JoinSet::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.orders.is_empty()
+    }
+
+    pub fn assign(&mut self, mut wanted: BTreeMap<K, V>) {
+        for (key, sender) in &self.orders {
+            let new = wanted.remove(key);
+            if *sender.borrow() != new {
+                sender.send_replace(new);
+            }
+        }
+        for (key, order) in wanted {
+            let (sender, orders) = watch::channel(Some(order));
+            let task = (self.start)(&key, orders);
+            self.orders.insert(key.clone(), sender);
+            self.tasks.spawn(async move { (key, task.await) });
+        }
+    }
+
+    /// Resolves when a task has finished. It may have missed a new order, so they have to be assigned again.
+    pub async fn next_finished(&mut self) -> Result {
+        let Some(ended) = self.tasks.join_next().await else { return std::future::pending().await };
+        let (key, result) = ended?;
+        self.orders.remove(&key);
+        result
+    }
+}
