@@ -165,11 +165,15 @@ async fn a_node_without_a_replica_serves_clients_the_api_and_backups_as_if_it_ha
         second.run(&command).await;
     }
 
+    let get = json!({ "count": 2, "ackmode": "ack_requeue_false", "encoding": "auto" });
+    assert_eq!(column(&second.call("POST", "queues/%2F/q/get", get).await, "payload"), json!(["0", "1"]));
+    first.holds("q", 99).await;
+
     second.run(&["cluster", "drain", "n2"]).await;
     eventually("the connection to be closed", async || (!connection.status().connected()).then_some(())).await;
     assert_eq!(crate::client::refusal(second.log_in("ann:ann").await).0, 320);
     first.run(&["cluster", "resume", "n2"]).await;
-    assert_eq!(second.take_all("q").await, numbered(0..101));
+    assert_eq!(second.take_all("q").await, numbered(2..101));
 }
 
 #[tokio::test]
