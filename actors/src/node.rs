@@ -104,19 +104,15 @@ impl Node {
     }
 
     pub fn opener(&self) -> Opener {
-        Opener {
-            context: self.context.clone(),
-            root: self.root.clone(),
-            is_plugin: false,
-            virtual_host: crate::handles::VIRTUAL_HOST.into(),
-        }
+        let (context, root) = (self.context.clone(), self.root.clone());
+        Opener { context, root, is_plugin: false, virtual_host: crate::handles::VIRTUAL_HOST.into() }
     }
 
     /// Hands its leaderships on, closes the clients' connections, stops every actor and releases the data directory.
     pub async fn shutdown(&self) {
         membership::transfer_leadership(&self.context).await;
         // A handle sends its last requests on when its task next runs, and a dismissed channel would not take them.
-        self.context.sessions.flush_all();
+        self.context.sessions.lock().values().for_each(|flush| flush());
         self.context.directory.update(|directory| directory.is_stopping = true);
         let replicas = self.context.replicas();
         let reason = "broker forced connection closure with reason 'shutdown'";
@@ -126,7 +122,7 @@ impl Node {
             for replica in &replicas {
                 replica.clients_gone().await;
             }
-            self.context.relayed_clients.ended().await;
+            self.context.relayed_clients.relayed.wait(|relayed| relayed.is_empty().then_some(())).await;
         };
         if timeout(SHUTDOWN_GRACE / 2, clients_gone()).await.is_err() {
             // Acks may be waiting behind a publish that some plugin has yet to see.

@@ -4,14 +4,13 @@
 //! others, so the loss of one restarts all four. Their successors begin new incarnations, which frees all that was held.
 
 use crate::connection;
-use crate::plugin::PluginSupervisor;
-use crate::plugin::Spawn;
+use crate::plugin::{PluginSupervisor, Spawn};
 use crate::queue::QueueSupervisor;
 use crate::replication::ReplicationSupervisor;
-use crate::runtime::{Acceptor, Address, Behaviour, Exit, kill_tree, spawn, spawn_task};
-use crate::runtime::{RESTART_DELAY, Siblings, ToRoot};
-use crate::shared::context::Context;
-use crate::shared::context::alarms;
+use crate::runtime::{
+    Acceptor, Address, Behaviour, Exit, RESTART_DELAY, Siblings, ToRoot, kill_tree, spawn, spawn_task,
+};
+use crate::shared::context::{Context, alarms};
 use crate::shared::replica::Supervisors;
 use ractor::{ActorCell, ActorId};
 use std::convert::Infallible;
@@ -114,7 +113,7 @@ impl Behaviour for Root {
         }
         let (context, myself) = (&self.context, &self.myself);
         self.resource_watch.get_or_insert_with(|| spawn_task(myself, alarms::watch_resources(context.clone())));
-        if !context.plugins.is_empty() {
+        if !context.plugins.slots.is_empty() {
             self.plugins
                 .get_or_insert_with(|| PluginSupervisor::start(myself, context.clone(), self.plugin_spawns.clone()));
         }

@@ -86,11 +86,8 @@ pub(crate) async fn admit(
         Rights::of(&*context.metadata().await, &authenticated.user, virtual_host).map_err(Refusal::Denied)?;
     }
     for hook_queue in &context.plugins.hooks.authorizers {
-        let access = Access::new(
-            Principal::new(&authenticated.user, virtual_host, Some(authenticated.remote)),
-            Need::VIRTUAL_HOST,
-        );
-        if let Some(denial) = hook_queue.call(access).await?.denial() {
+        let principal = Principal::new(&authenticated.user, virtual_host, Some(authenticated.remote));
+        if let Some(denial) = hook_queue.call(Access::new(principal, Need::VIRTUAL_HOST)).await?.denial() {
             return Err(Refusal::Denied(denial));
         }
     }

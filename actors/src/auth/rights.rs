@@ -76,12 +76,10 @@ impl Rights {
             // What is passed on from elsewhere could have any.
             None => keys.text() == ".*",
         });
-        match allows(self.pattern(need.permission), name) && is_key_allowed {
-            true => Ok(()),
-            false => {
-                Err(Cause::AccessRefused.because(need.refusal(&self.user_name.to_text(), &self.virtual_host.to_text())))
-            }
+        if allows(self.pattern(need.permission), name) && is_key_allowed {
+            return Ok(());
         }
+        Err(Cause::AccessRefused.because(need.refusal(&self.user_name.to_text(), &self.virtual_host.to_text())))
     }
 
     fn pattern(&self, permission: Permission) -> &Pattern {

@@ -27,7 +27,7 @@ const REQUEST_BYTES_MAX: usize = 8 << 20;
 const OUTPUT_BYTES_MAX: usize = 1 << 20;
 
 /// For how long a relayed client's lost socket may yet turn out to be the loss of its relay.
-pub(crate) const RELAY_DOUBT: Duration = Duration::from_millis(200);
+pub(crate) const RELAY_LOSS_WAIT: Duration = Duration::from_millis(200);
 
 /// Who the client is, and what it has said that it understands.
 #[derive(Clone, Debug)]
@@ -81,26 +81,21 @@ impl Client {
         login: Login,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<ToClient>) {
         let (id, (inbox, receiver)) = (ConnectionId(replica.new_id()), mpsc::unbounded_channel());
-        replica.attach_connection(id, inbox.clone());
-        let (requests, output) =
-            (Budget::new(REQUEST_BYTES_MAX), Budget::new(context.settings.scaled(OUTPUT_BYTES_MAX)));
-        let (unfinished, has_exclusive_queues) = Default::default();
-        (
-            Arc::new(Self {
-                context,
-                replica,
-                login,
-                requests,
-                id,
-                inbox,
-                output,
-                unfinished,
-                has_exclusive_queues,
-                rights: Mutex::default(),
-                is_dismissed: false.into(),
-            }),
-            receiver,
-        )
+        replica.clients.lock().connections.insert(id, inbox.clone());
+        let client = Self {
+            requests: Budget::new(REQUEST_BYTES_MAX),
+            output: Budget::new(context.settings.scaled(OUTPUT_BYTES_MAX)),
+            unfinished: Unfinished::default(),
+            rights: Mutex::default(),
+            has_exclusive_queues: false.into(),
+            is_dismissed: false.into(),
+            context,
+            replica,
+            login,
+            id,
+            inbox,
+        };
+        (Arc::new(client), receiver)
     }
 
     pub(super) fn order(&self) -> Order {
@@ -130,18 +125,11 @@ impl Client {
             || self.login.relay.is_some_and(is_gone)
     }
 
-    /// To be awaited when the socket has been lost, before the channels close.
-    pub async fn wait_for_news_of_relay(&self) {
-        if self.login.relay.is_some() {
-            tokio::time::sleep(RELAY_DOUBT).await;
-        }
-    }
-
     /// Has to be called before a user's first channel opens. Fails if the user may no longer be here.
     pub fn renew_rights(&self) -> Result<(), String> {
         self.context.missing_plugin().map_or(Ok(()), Err)?;
         let Login { user, virtual_host, is_listed: true, .. } = &self.login else { return Ok(()) };
-        let rights = self.context.registered(|metadata| Rights::of(metadata, user, virtual_host));
+        let rights = self.context.read_metadata(|metadata| Rights::of(metadata, user, virtual_host));
         *self.rights.lock() = Some(rights.expect("a user has been found in it")?.into());
         Ok(())
     }

@@ -3,7 +3,7 @@
 use super::Client;
 use crate::shared::content::parse;
 use bytes::Bytes;
-use lockstep_protocol::log::{Publish, Record, Records, put_publish};
+use lockstep_protocol::log::{Record, Records, put_publish};
 use lockstep_protocol::message::{Message, REPLY_QUEUE};
 use lockstep_protocol::peer::{Frame, Head};
 use lockstep_protocol::{ChannelId, NodeId};
@@ -25,14 +25,12 @@ pub(super) fn take_out(records: &mut Vec<u8>) -> Vec<Bytes> {
     let publishes = || {
         Records::new(records).filter_map(|record| if let Ok(Record::Publish(it)) = record { Some(it) } else { None })
     };
-    let replies =
-        Vec::from_iter(publishes().filter(|it| is_reply(&it.message)).map(|it| Bytes::copy_from_slice(it.stored)));
+    let replies = publishes().filter(|it| is_reply(&it.message));
+    let replies = Vec::from_iter(replies.map(|it| Bytes::copy_from_slice(it.stored)));
     if !replies.is_empty() {
         let mut rest = Vec::new();
-        for Publish { mandatory, message, .. } in
-            publishes().filter(|it| !is_reply(&it.message) || it.message.has_copies())
-        {
-            put_publish(&mut rest, mandatory && !is_reply(&message), &message);
+        for kept in publishes().filter(|it| !is_reply(&it.message) || it.message.has_copies()) {
+            put_publish(&mut rest, kept.mandatory && !is_reply(&kept.message), &kept.message);
         }
         *records = rest;
     }

@@ -64,7 +64,8 @@ impl Channel {
         let (login, component, name) = (&self.client.login, component.clone(), name.clone());
         let refusal = Cause::AccessRefused.because(format!("this user has set no {component} '{name}'"));
         let key = ParameterKey::OfHost { virtual_host: login.virtual_host.clone(), component, name };
-        let author = self.client.context.registered(|metadata| Some(metadata.parameters.get(&key)?.0.author.clone()));
+        let author =
+            self.client.context.read_metadata(|metadata| Some(metadata.parameters.get(&key)?.0.author.clone()));
         author.flatten().filter(|author| author.clone().unwrap_or_default() == login.user).map(drop).ok_or(refusal)
     }
 
@@ -84,11 +85,10 @@ impl Channel {
                     let anonymous = properties.with(Property::UserId, None);
                     self.client.validate(&anonymous, message.body.len() as u64)?;
                     match properties.get(Property::UserId).filter(|_| !keeps_user) {
-                        Some(_) => put_copy(
-                            &mut records,
-                            serial,
-                            &Message { properties: &anonymous.to_bytes(), original: None, ..message },
-                        ),
+                        Some(_) => {
+                            let message = Message { properties: &anonymous.to_bytes(), original: None, ..message };
+                            put_copy(&mut records, serial, &message);
+                        }
                         None => put_copy(&mut records, serial, &message),
                     }
                 }
@@ -101,9 +101,8 @@ impl Channel {
         let limit = self.client.context.settings.message_bytes_max;
         // A 1.0 message of several data sections is stored with a joined copy of them.
         if reader.pending_bytes() > 2 * limit + EVENT_OVERHEAD_MAX {
-            return Err(
-                Cause::PreconditionFailed.because(format!("a message is larger than configured max size {limit}"))
-            );
+            let cause = format!("a message is larger than configured max size {limit}");
+            return Err(Cause::PreconditionFailed.because(cause));
         }
         self.submission.charge(self.client.replica.publish_budget.take(records.len()));
         self.submission.publishes(records);

@@ -18,7 +18,7 @@ mod staging;
 mod submission;
 
 pub(crate) use batch::{Gatherer, RESERVE_BYTES_MAX, Requests};
-pub(crate) use client::{ChannelHandle, Client, Login, RELAY_DOUBT, Role};
+pub(crate) use client::{ChannelHandle, Client, Login, RELAY_LOSS_WAIT, Role};
 pub(crate) use rights::check_publishes;
 pub(crate) use staging::{Staged, Unfinished, check_transaction_size};
 
@@ -58,7 +58,7 @@ struct Channel {
     is_known_to_machine: bool,
     /// Charges the waiting replies to the client.
     replies: Permit,
-    last_word: LastWord,
+    end_notice: EndNotice,
 }
 
 #[derive(PartialEq)]
@@ -71,14 +71,14 @@ enum State {
 }
 
 /// Tells the client that the channel has ended, however it did.
-struct LastWord {
+struct EndNotice {
     inbox: Inbox,
     number: u16,
     ending: Ending,
     is_in_order: bool,
 }
 
-impl Drop for LastWord {
+impl Drop for EndNotice {
     fn drop(&mut self) {
         let ending = if self.is_in_order { std::mem::replace(&mut self.ending, Ending::Lost) } else { Ending::Lost };
         let _ = self.inbox.send(ToClient::Ended { channel: self.number, ending });
@@ -93,18 +93,16 @@ pub fn is_channel(actor: &ractor::ActorCell) -> bool {
 
 fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
     let id = ChannelId(client.replica.new_id());
-    let last_word = LastWord { inbox: client.inbox.clone(), number, ending: Ending::Closed, is_in_order: false };
+    let end_notice = EndNotice { inbox: client.inbox.clone(), number, ending: Ending::Closed, is_in_order: false };
     let supervisor = client.replica.supervisors.channel.clone();
     spawn(Some(&supervisor), move |myself| {
         client.replica.attach_channel(id, myself.clone());
         let outlives_errors = client.login.outlives_errors;
         let (replica, output, format) = (client.replica.clone(), client.output.clone(), client.login.format);
         let sender = Sender { channel: id, connection: client.id, confirms: false, outlives_errors };
+        let hook_runner = hook_runner::HookRunnerHandle::start(&client, &myself, sender);
         Channel {
-            submission: submission::Submission::new(
-                sender,
-                hook_runner::HookRunnerHandle::start(&client, &myself, sender),
-            ),
+            submission: submission::Submission::new(sender, hook_runner),
             replies: client.requests.take(0),
             state: State::Open,
             awaiting: VecDeque::new(),
@@ -119,7 +117,7 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
             is_known_to_machine: false,
             outlet: Arc::new(Outlet { replica, channel: myself, channel_id: id, output, format }),
             client,
-            last_word,
+            end_notice,
         }
     })
 }
@@ -144,7 +142,7 @@ impl Behaviour for Channel {
             ToChannel::Browsed(id, event, guard) => self.take_browsed(id, event, guard),
             ToChannel::Reply(stored) => self.take_reply(stored),
             ToChannel::HoldReplies(transaction, replies) => drop(self.held_replies.insert(transaction, replies)),
-            ToChannel::Resume => self.outbox.resume(),
+            ToChannel::Resume => self.outbox.is_waiting_for_room = false,
             ToChannel::Close => {
                 self.close();
                 // A client that hangs up while it waits for the close must not keep the channel alive.
@@ -158,10 +156,10 @@ impl Behaviour for Channel {
         self.write_outbox();
         let spare = if self.outbox.is_empty() { self.consumers.spare_prefetch(self.unacked.len()) } else { 0 };
         self.submission.submit(&self.client, spare);
-        self.replies.resize(self.awaiting.len() * REPLY_BYTES + self.outbox.reply_bytes());
+        self.replies.resize(self.awaiting.len() * REPLY_BYTES + self.outbox.reply_bytes);
         let is_abandoned = self.state != State::Open && self.client.inbox.is_closed();
         if self.state == State::Closed && self.outbox.is_empty() || is_abandoned {
-            self.last_word.is_in_order = true;
+            self.end_notice.is_in_order = true;
             self.outlet.channel.stop(None);
         }
     }
@@ -174,7 +172,7 @@ impl Behaviour for Channel {
 impl Channel {
     fn describe(&self) -> ChannelReport {
         ChannelReport {
-            number: self.last_word.number,
+            number: self.end_notice.number,
             confirms: self.submission.confirms(),
             is_transactional: self.transaction.is_some(),
             prefetch: self.consumers.prefetch,
@@ -185,7 +183,7 @@ impl Channel {
     }
 
     fn fail(&mut self, fault: Fault, label: Label) {
-        self.last_word.ending = Ending::Failed(fault, label);
+        self.end_notice.ending = Ending::Failed(fault, label);
         self.close();
     }
 
@@ -198,7 +196,7 @@ impl Channel {
             return;
         }
         self.take_back(|_| true);
-        if self.is_known_to_machine || !self.awaiting.is_empty() || self.submission.has_unanswered() {
+        if self.is_known_to_machine || !self.awaiting.is_empty() || self.submission.has_unanswered {
             self.submission.command(command);
             self.state = State::Closing;
         } else {
@@ -212,6 +210,6 @@ impl Drop for Channel {
     fn drop(&mut self) {
         self.end_with(ChannelCommand::Dismiss);
         self.submission.submit(&self.client, 0);
-        self.client.replica.detach_channel(self.outlet.channel_id);
+        self.client.replica.clients.lock().channels.remove(&self.outlet.channel_id);
     }
 }

@@ -9,8 +9,7 @@ use crate::runtime::{Guard, Permit};
 use crate::shared::mailboxes::{Ending, ToChannel, ToClient};
 use bytes::Bytes;
 use lockstep_protocol::channel::{Event, Got, Label, Reply};
-use lockstep_protocol::log::Subscription;
-use lockstep_protocol::log::{ChannelCommand, Outcome};
+use lockstep_protocol::log::{ChannelCommand, Outcome, Subscription};
 use lockstep_protocol::{ConsumerId, Fault, Name};
 use std::collections::VecDeque;
 
@@ -40,9 +39,9 @@ pub(super) struct Outbox {
     items: VecDeque<Item>,
     /// The recipient whose jobs are under way.
     busy: Option<Recipient>,
-    reply_bytes: usize,
+    pub reply_bytes: usize,
     direct_reply_bytes: usize,
-    is_waiting_for_room: bool,
+    pub is_waiting_for_room: bool,
     /// Something was too large for the client, and so nothing after it is passed on.
     is_cut_off: bool,
 }
@@ -96,14 +95,6 @@ impl Outbox {
         self.items.is_empty() && self.busy.is_none()
     }
 
-    pub fn reply_bytes(&self) -> usize {
-        self.reply_bytes
-    }
-
-    pub fn resume(&mut self) {
-        self.is_waiting_for_room = false;
-    }
-
     fn pop(&mut self, has_room: bool) -> Option<Item> {
         let item = self.items.pop_front_if(|item| match (item, self.busy) {
             (Item::Job(next @ (Recipient::Consumer(_) | Recipient::Feed), _), Some(busy)) => *next == busy,
@@ -144,7 +135,7 @@ impl Channel {
             if let Chunk { events, permit } = chunk
                 && !events.is_empty()
             {
-                let _ = self.client.inbox.send(ToClient::Events { channel: self.last_word.number, events, permit });
+                let _ = self.client.inbox.send(ToClient::Events { channel: self.end_notice.number, events, permit });
             }
             if !is_full {
                 break;
@@ -174,8 +165,8 @@ impl Channel {
 
     /// It is no fault of the messages, so their return counts towards no limit. No later confirm may pass a lost return.
     fn cut_off(&mut self, fault: Fault) -> bool {
-        if !matches!(self.last_word.ending, Ending::Failed(..)) {
-            self.last_word.ending = Ending::Failed(fault, Label::default());
+        if !matches!(self.end_notice.ending, Ending::Failed(..)) {
+            self.end_notice.ending = Ending::Failed(fault, Label::default());
         }
         self.end_with(ChannelCommand::Dismiss);
         self.outbox = Outbox { is_cut_off: true, ..Outbox::default() };
@@ -233,9 +224,8 @@ impl Channel {
                 (Prepared::FeedEvents(bytes), _) => (Event::FeedEvents(bytes), None),
                 // A channel may consume from many queues, and its operator has to find the message.
                 (Prepared::TooLarge(Fault { cause, text }), Recipient::Consumer(id)) => {
-                    return Err(
-                        cause.because(format!("{text}; it is in queue '{}'", self.consumers.known(id).queue_name))
-                    );
+                    let queue = &self.consumers.known(id).queue_name;
+                    return Err(cause.because(format!("{text}; it is in queue '{queue}'")));
                 }
                 (Prepared::TooLarge(fault), _) => return Err(fault),
             });

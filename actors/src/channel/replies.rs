@@ -43,9 +43,8 @@ impl Channel {
             let (properties, mut out) = (message.parsed_properties(), Vec::new());
             let addressed;
             if properties.get(Property::ReplyTo) == Some(REPLY_QUEUE) {
-                let consumer = self.reply_consumer.as_ref();
-                let consumer =
-                    consumer.ok_or_else(|| Cause::PreconditionFailed.because("fast reply consumer does not exist"))?;
+                let missing = || Cause::PreconditionFailed.because("fast reply consumer does not exist");
+                let consumer = self.reply_consumer.as_ref().ok_or_else(missing)?;
                 addressed = properties.with(Property::ReplyTo, Some(&consumer.address)).to_bytes();
                 message.properties = &addressed;
             }

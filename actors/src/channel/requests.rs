@@ -3,8 +3,7 @@
 use super::Channel;
 use super::submission::Unacked;
 use lockstep_protocol::channel::{Label, Request};
-use lockstep_protocol::log::Subscription;
-use lockstep_protocol::log::{Allowance, Binding, ChannelCommand, Destination};
+use lockstep_protocol::log::{Allowance, Binding, ChannelCommand, Destination, Subscription};
 use lockstep_protocol::{ConsumerId, Epoch, Fault};
 use std::sync::atomic::Ordering;
 
@@ -34,7 +33,7 @@ impl Channel {
         let expected = match self.carry_out(request)? {
             None => return Ok(()),
             // The reply must not come before the failure of a publish that preceded it.
-            Some(Expected::Nothing) if self.submission.has_unanswered() => self.ask(ChannelCommand::Barrier)?,
+            Some(Expected::Nothing) if self.submission.has_unanswered => self.ask(ChannelCommand::Barrier)?,
             Some(expected) => expected,
         };
         self.awaiting.push_back((label, expected));

@@ -49,7 +49,8 @@ impl Channel {
 
     pub(super) fn queue_declaration(&self, name: Name, definition: QueueDefinition, generated: bool) -> ChannelCommand {
         let (context, virtual_host) = (&self.client.context, &self.client.login.virtual_host);
-        let settings = context.registered(|metadata| Some(metadata.virtual_hosts.get(virtual_host)?.settings.clone()));
+        let settings =
+            context.read_metadata(|metadata| Some(metadata.virtual_hosts.get(virtual_host)?.settings.clone()));
         let definition = settings.flatten().unwrap_or_default().complete(definition);
         let limit = Limit { holder: Holder::VirtualHost(virtual_host.clone()), counted: Counted::Queues };
         ChannelCommand::DeclareQueue { name, definition, generated, queues_max: context.limit(&limit) }

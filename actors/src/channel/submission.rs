@@ -24,7 +24,7 @@ pub(super) struct Submission {
     acks: usize,
     unapplied_acks: Budget,
     /// Something has been submitted since the last command that gets an answer.
-    has_unanswered: bool,
+    pub has_unanswered: bool,
     transactions: u64,
 }
 
@@ -72,10 +72,6 @@ impl Submission {
 
     pub fn start_confirming(&mut self) {
         (self.sender.confirms, self.is_sender_stated) = (true, false);
-    }
-
-    pub fn has_unanswered(&self) -> bool {
-        self.has_unanswered
     }
 
     pub fn settle(&mut self, delivery: Unacked, outcome: Outcome) {

@@ -10,26 +10,22 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 /// A node that has yet to hear of a deletion may make the copy after it, so each change is followed by two looks.
-const LOOK_DELAYS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(3)];
+const CHECK_DELAYS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(3)];
 
 /// A virtual host without a majority must not hold up the others.
-const PATIENCE: Duration = Duration::from_secs(3);
+const PROMOTION_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) async fn watch(context: Arc<Context>) {
     let mut seen = None;
     loop {
-        let topology_summary = |directory: &Directory| {
+        let fingerprint = |directory: &Directory| {
             let serving = directory.replicas.values().filter(|replica| replica.is_serving());
             let parameters = directory.metadata.as_ref()?.parameters.values().map(|(_, revision)| *revision);
             Some(Vec::from_iter(serving.map(|replica| replica.incarnation.0).chain(parameters)))
         };
-        seen = Some(
-            context
-                .directory
-                .wait(|directory| topology_summary(directory).filter(|it| Some(it) != seen.as_ref()))
-                .await,
-        );
-        for delay in LOOK_DELAYS {
+        let changed = |directory: &Directory| fingerprint(directory).filter(|it| Some(it) != seen.as_ref());
+        seen = Some(context.directory.wait(changed).await);
+        for delay in CHECK_DELAYS {
             sleep(delay).await;
             if !promote_orphans(&context).await {
                 seen = None;
@@ -51,12 +47,10 @@ pub(crate) async fn promote_orphans(context: &Arc<Context>) -> bool {
                 // The parameter may only be new.
                 context.register(&[]).await;
                 let orphans = orphans().await;
-                crate::cluster::forward::commit(context, replica.group, || {
-                    Batch::of_all(orphans.iter().copied().map(HostCommand::Promote))
-                })
-                .await;
+                let promotions = || Batch::of_all(orphans.iter().copied().map(HostCommand::Promote));
+                crate::cluster::forward::commit(context, replica.group, promotions).await;
             };
-            is_done &= timeout(PATIENCE, promote).await.is_ok();
+            is_done &= timeout(PROMOTION_TIMEOUT, promote).await.is_ok();
         }
     }
     is_done

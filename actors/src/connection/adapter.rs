@@ -91,7 +91,7 @@ pub(super) enum End<E> {
 pub(super) enum Wait {
     RoomToPublish,
     /// An event from a channel, or the end of an alarm.
-    News,
+    Event,
 }
 
 pub(super) struct Heartbeats {

@@ -84,9 +84,8 @@ pub(super) async fn admit(
     let (virtual_host, is_listed) = (&facts.virtual_host, authenticated.is_listed);
     let group = timeout(SERVICE_TIMEOUT, context.group_of(virtual_host)).await.map_err(|_| not_serving(context))?;
     let group = group.ok_or_else(|| Cause::NotAllowed.because(format!("vhost {virtual_host} not found")))?;
-    auth::admit(context, authenticated, virtual_host)
-        .await
-        .map_err(|refusal| Cause::NotAllowed.because(refusal.to_string()))?;
+    let admitted = auth::admit(context, authenticated, virtual_host).await;
+    admitted.map_err(|refusal| Cause::NotAllowed.because(refusal.to_string()))?;
     context.why_stopped(group).map_or(Ok(()), |reason| Err(Cause::ConnectionForced.because(reason)))?;
     if let Standing::Pending(_) = standing {
         if context.is_drained() {
@@ -116,10 +115,8 @@ impl Admitted {
         let Self { replica, facts, is_listed, relay, refusal } = self;
         refusal.clone().map_or(Ok(()), Err)?;
         let authenticated = Authenticated { user: facts.user.clone(), remote: facts.remote, is_listed: *is_listed };
-        let login = complete(
-            Login { relay: *relay, ..Login::of_authenticated(&authenticated, facts.virtual_host.clone()) },
-            facts,
-        );
+        let login = Login::of_authenticated(&authenticated, facts.virtual_host.clone());
+        let login = complete(Login { relay: *relay, ..login }, facts);
         let place = Place::take(context, &login.user, &login.virtual_host, Counted::Connections)?;
         let presence = Presence::begin(context.clone(), replica.group, login.user.clone(), facts.remote);
         let (client, inbox) = Client::attach(context.clone(), replica.clone(), login);

@@ -7,7 +7,7 @@ use super::adapter::{Adapter, Call, End, Handshake, Heartbeats, Io, Output, Wait
 use super::admission::{Admitted, LocalClient, identity, shortened};
 use super::socket::Duplex;
 use super::{CLOSE_TIMEOUT, HANG_UP_TIMEOUT};
-use crate::channel::{ChannelHandle, Client};
+use crate::channel::{ChannelHandle, Client, RELAY_LOSS_WAIT};
 use crate::shared::context::Context;
 use crate::shared::mailboxes::{Description, Ending, ToClient};
 use crate::shared::replica::{Majority, NO_MAJORITY};
@@ -55,8 +55,8 @@ pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex,
     let Err(mut end) = driver.run().await;
     drop(listing);
     let _ = driver.flush();
-    if let End::Lost = end {
-        driver.client.wait_for_news_of_relay().await;
+    if matches!(end, End::Lost) && driver.client.login.relay.is_some() {
+        tokio::time::sleep(RELAY_LOSS_WAIT).await;
     }
     let Driver { mut inbox, channels, mut adapter, client, .. } = driver;
     (socket, output) = (driver.socket, std::mem::take(&mut adapter.io().output));
@@ -96,7 +96,7 @@ pub(super) async fn close<A: Adapter>(
     }
     A::put_close(error.as_ref(), &mut output.bytes);
     let is_closed_by_client = error.is_none();
-    let last_words = async {
+    let closing = async {
         socket.write_all(&mut output).await?;
         // Closing a socket with unread input resets it, and the client might never learn why.
         while is_closed_by_client | !socket.take(|input| A::skip_to_close(input, &mut output.bytes)) {
@@ -104,7 +104,7 @@ pub(super) async fn close<A: Adapter>(
         }
         socket.write_all(&mut output).await
     };
-    let _ = timeout(if is_closed_by_client { HANG_UP_TIMEOUT } else { CLOSE_TIMEOUT }, last_words).await;
+    let _ = timeout(if is_closed_by_client { HANG_UP_TIMEOUT } else { CLOSE_TIMEOUT }, closing).await;
 }
 
 /// Resolves once every channel has ended, or with the fault of one whose last requests may not have been applied.
@@ -215,7 +215,8 @@ impl<A: Adapter> Driver<A> {
     }
 
     fn describe(&mut self, with_channels: bool) -> Description {
-        let (facts, (bytes_received, bytes_sent)) = (*self.adapter.io().facts.clone(), self.socket.totals());
+        let facts = *self.adapter.io().facts.clone();
+        let Duplex { bytes_received, bytes_sent, .. } = self.socket;
         let (is_blocked, channel_count, channels, sessions) = Default::default();
         let mut report =
             ConnectionReport { facts, is_blocked, bytes_received, bytes_sent, channel_count, channels, sessions };
@@ -252,6 +253,6 @@ async fn wait_to_read(client: &Client, wait: Option<Wait>) {
     match wait {
         None => client.requests.wait_for_room().await,
         Some(Wait::RoomToPublish) => client.replica.publish_budget.wait_for_room().await,
-        Some(Wait::News) => std::future::pending().await,
+        Some(Wait::Event) => std::future::pending().await,
     }
 }

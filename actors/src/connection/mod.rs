@@ -8,7 +8,6 @@ mod amqp091;
 mod amqp10;
 mod driver;
 mod opening;
-mod relay;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -54,20 +53,15 @@ pub(crate) fn listen(
     tls: Option<Arc<dyn Tls>>,
 ) -> ActorCell {
     let (handshakes, crowded) = (context.client_table.handshakes.clone(), context.clone());
-    spawn_listener(
-        parent,
-        acceptor,
-        handshakes,
-        move || crowded.client_table.is_crowded(),
-        move |socket, evictable| {
-            let (context, tls) = (context.clone(), tls.clone());
-            async move {
-                if let Some(socket) = Box::pin(secure(tls, socket)).await {
-                    serve(context, socket, Standing::Pending(evictable)).await;
-                }
+    let serve_socket = move |socket, evictable| {
+        let (context, tls) = (context.clone(), tls.clone());
+        async move {
+            if let Some(socket) = Box::pin(secure(tls, socket)).await {
+                serve(context, socket, Standing::Pending(evictable)).await;
             }
-        },
-    )
+        }
+    };
+    spawn_listener(parent, acceptor, handshakes, move || crowded.client_table.is_crowded(), serve_socket)
 }
 
 /// A connection that stays in this process. With no user, only plugins restrict it.

@@ -3,10 +3,12 @@
 use super::adapter::{Adapter, End, Handshake, Need, Output};
 use super::admission::{Outcome, Standing, admit, identity, log_in};
 use super::socket::Duplex;
-use super::{CLOSE_TIMEOUT, driver, relay};
-use crate::shared::context::Context;
+use super::{CLOSE_TIMEOUT, driver};
+use crate::cluster::forward::{PeerSocket, unless_lost};
+use crate::shared::context::{Context, Relayed};
 use lockstep_protocol::peer::ConnectionFacts;
 use std::sync::Arc;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, timeout, timeout_at};
 
 /// A connection whose protocol header has been read.
@@ -34,7 +36,7 @@ impl Opening {
                 drop(facts);
                 driver::serve::<A>(context, socket, admitted).await;
             }
-            Ok(Outcome::Relayed(peer_socket)) => Box::pin(relay::run(context, socket, peer_socket, facts.name())).await,
+            Ok(Outcome::Relayed(peer_socket)) => Box::pin(relay(context, socket, peer_socket, facts.name())).await,
             // The handshake may have written its own refusal.
             Err(End::Lost) => drop(timeout(CLOSE_TIMEOUT, socket.write_all(&mut output)).await),
             Err(end) => {
@@ -67,4 +69,39 @@ impl Opening {
             }
         }
     }
+}
+
+const RELAY_BUFFER_BYTES: usize = 32 << 10;
+
+/// Passes a client's bytes to and from the node that serves its virtual host.
+async fn relay(context: Arc<Context>, socket: Duplex, peer_socket: PeerSocket, name: String) {
+    let (PeerSocket { peer, socket: mut host, .. }, Duplex { input: early, reader: client, writer: mut to_client, .. }) =
+        (peer_socket, socket);
+    let _relayed = Relayed::new(&context, peer, Some(name));
+
+    let up = async {
+        // If the host has hung up, what it said last has yet to reach the client.
+        if pass_on(early.as_slice().chain(client), &mut host.writer).await.is_err() {
+            tokio::time::sleep(CLOSE_TIMEOUT).await;
+        }
+    };
+    let both_ways = async {
+        tokio::select! {
+            biased;
+            result = pass_on(&mut host.reader, &mut to_client) => result,
+            () = up => Ok(()),
+        }
+    };
+    let _ = unless_lost(&context, peer, both_ways).await;
+}
+
+/// tokio's `copy_buf` would leave bytes in a TLS session's buffer, and its `copy` takes only 8 KiB at a time.
+async fn pass_on(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> std::io::Result<()> {
+    let mut buffer = Vec::with_capacity(RELAY_BUFFER_BYTES);
+    while from.read_buf(&mut buffer).await? > 0 {
+        to.write_all(&buffer).await?;
+        to.flush().await?;
+        buffer.clear();
+    }
+    Ok(())
 }

@@ -20,20 +20,15 @@ pub(super) struct Duplex {
     /// A heartbeat does not count as activity, or the next period would leave one out.
     is_heartbeat: bool,
     is_active: bool,
-    total_received: u64,
-    total_sent: u64,
+    pub bytes_received: u64,
+    pub bytes_sent: u64,
 }
 
 impl Duplex {
     pub fn new(reader: Box<dyn AsyncRead + Send + Unpin>, writer: Box<dyn AsyncWrite + Send + Unpin>) -> Self {
-        let (input, front, written, is_heartbeat, is_active, total_received, total_sent) = Default::default();
+        let (input, front, written, is_heartbeat, is_active, bytes_received, bytes_sent) = Default::default();
         let read_bytes = READ_BYTES_MIN;
-        Self { reader, writer, input, read_bytes, front, written, is_heartbeat, is_active, total_received, total_sent }
-    }
-
-    /// The bytes that have been received and sent.
-    pub fn totals(&self) -> (u64, u64) {
-        (self.total_received, self.total_sent)
+        Self { reader, writer, input, read_bytes, front, written, is_heartbeat, is_active, bytes_received, bytes_sent }
     }
 
     /// Waits until either direction moves, and gives whether anything was read. It is safe to cancel.
@@ -58,7 +53,7 @@ impl Duplex {
         }
         match self.reader.read_buf(&mut self.input).await? {
             0 => return Err(ErrorKind::UnexpectedEof.into()),
-            count => self.total_received += count as u64,
+            count => self.bytes_received += count as u64,
         }
         if self.input.len() == self.input.capacity() {
             self.read_bytes = READ_BYTES_MAX.min(self.read_bytes * 4);
@@ -119,7 +114,7 @@ impl Duplex {
         if self.written < self.front.bytes.len() {
             match self.writer.write(&self.front.bytes[self.written..]).await? {
                 0 => return Err(ErrorKind::WriteZero.into()),
-                count => (self.written, self.total_sent) = (self.written + count, self.total_sent + count as u64),
+                count => (self.written, self.bytes_sent) = (self.written + count, self.bytes_sent + count as u64),
             }
             self.is_active |= !self.is_heartbeat;
         }

@@ -150,7 +150,7 @@ fn an_alarm_stops_the_input_at_the_first_publish() {
     let (mut adapter, bytes) =
         (open::<Amqp091>(broker.clone()), [frames([Method::ChannelOpen]), publish(b"")].concat());
     let mut input = &bytes[..];
-    assert_eq!((adapter.take_input(&mut input).unwrap(), input), (Some(Wait::News), &publish(b"")[..]));
+    assert_eq!((adapter.take_input(&mut input).unwrap(), input), (Some(Wait::Event), &publish(b"")[..]));
     broker.has_alarm.store(false, Relaxed);
     assert_eq!(feed(&mut adapter, input, 4096).len(), 1);
 }

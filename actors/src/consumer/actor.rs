@@ -30,7 +30,7 @@ impl Behaviour for Consumer {
             self.outlet.channel.send(ToChannel::Resume);
             if let Some(load) = load {
                 let loaded = load.await;
-                self.backlog.lock().keep(loaded);
+                self.backlog.lock().bodies.loaded = loaded;
             }
         }
     }
@@ -58,7 +58,7 @@ impl ConsumerHandle {
     /// Gives what is ready to go to the client, and whether more is to come.
     pub fn take_prepared(&self) -> (Vec<(Prepared, Permit)>, bool) {
         let mut backlog = self.backlog.lock();
-        (backlog.take_prepared(), backlog.has_jobs())
+        (std::mem::take(&mut backlog.prepared), backlog.has_jobs())
     }
 
     /// Drops the backlog, whose messages the machine has returned to their queues or is about to.

@@ -45,8 +45,8 @@ pub(super) struct Backlog {
     jobs: VecDeque<Job>,
     /// How many messages of the first job's checkout have been dealt with.
     done: usize,
-    prepared: Vec<(Prepared, Permit)>,
-    bodies: BodyReader,
+    pub prepared: Vec<(Prepared, Permit)>,
+    pub bodies: BodyReader,
     unrenewed_bytes: u32,
 }
 
@@ -74,10 +74,6 @@ impl Backlog {
 
     pub fn has_jobs(&self) -> bool {
         !self.jobs.is_empty()
-    }
-
-    pub fn take_prepared(&mut self) -> Vec<(Prepared, Permit)> {
-        std::mem::take(&mut self.prepared)
     }
 
     pub fn clear(&mut self) {
@@ -118,10 +114,6 @@ impl Backlog {
     pub fn load(&self) -> BoxFuture<'static, Loaded> {
         let (Job::Deliver(Checkout { queue, .. }) | Job::Feed(Fed { queue, .. })) = &self.jobs[0];
         self.bodies.load(*queue, self.upcoming())
-    }
-
-    pub fn keep(&mut self, loaded: Loaded) {
-        self.bodies.keep(loaded);
     }
 
     fn upcoming(&self) -> impl Iterator<Item = MessageRef> {

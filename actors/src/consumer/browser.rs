@@ -20,7 +20,7 @@ use std::time::Duration;
 /// How many messages are picked out in the first look through the queue. Each further look takes twice as many, up to
 /// a share of the queue, so that a long one is looked through only so often.
 const LOOKAHEAD_MIN: usize = 16_384;
-const LOOKS_PER_QUEUE: u64 = 16;
+const SCANS_PER_QUEUE: u64 = 16;
 
 const PAGE_BYTES: usize = 256 << 10;
 
@@ -47,6 +47,9 @@ struct Allowance {
     is_draining: bool,
 }
 
+/// Messages that a scan has picked out, each with its number of returns.
+type Picked = VecDeque<(MessageRef, u32)>;
+
 struct Cursor {
     outlet: Arc<Outlet>,
     platform: Arc<dyn Platform>,
@@ -54,8 +57,7 @@ struct Cursor {
     /// The user's right was checked for this queue, and not for a later one of its name.
     queue: Option<QueueId>,
     last: Option<MessageRef>,
-    /// The messages that have been picked out, each with its number of returns.
-    next: VecDeque<(MessageRef, u32)>,
+    next: Picked,
     /// How many messages the last look picked out, and how many there were.
     picked: usize,
     length: u64,
@@ -103,7 +105,7 @@ async fn browse(
     send: impl Fn(Event, Option<Guard>),
 ) -> Result<Infallible, Fault> {
     let (mut used, unwritten) = (0, Budget::new(1));
-    cursor.look().await?;
+    cursor.scan().await?;
     loop {
         unwritten.wait_for_room().await;
         let wanted = allowance.wait(|it| (it.through > used || it.is_draining).then_some(*it)).await;
@@ -129,7 +131,7 @@ impl Cursor {
     async fn read_page(&mut self, count: u64) -> Result<Vec<(Bytes, bool)>, Fault> {
         let (mut messages, mut bytes, mut bodies) = (Vec::new(), 0, BodyReader::new(self.outlet.replica.clone()));
         while (messages.len() as u64) < count && bytes < PAGE_BYTES {
-            if self.next.is_empty() && (!messages.is_empty() || !self.look().await?) {
+            if self.next.is_empty() && (!messages.is_empty() || !self.scan().await?) {
                 break;
             }
             let (message, returns) = self.next[0];
@@ -142,7 +144,7 @@ impl Cursor {
                 Body::Collected => {}
                 Body::OnDisk => {
                     let load = bodies.load(self.queue.unwrap_or_default(), self.next.iter().map(|(it, _)| *it));
-                    bodies.keep(load.await);
+                    bodies.loaded = load.await;
                     continue;
                 }
             }
@@ -152,7 +154,7 @@ impl Cursor {
     }
 
     /// Picks out the next messages, and gives whether there are any.
-    async fn look(&mut self) -> Result<bool, Fault> {
+    async fn scan(&mut self) -> Result<bool, Fault> {
         let (name, id, known, last) = (self.name.clone(), self.queue, self.exhausted_at, self.last);
         let inspect = move |state: &Machine| {
             let info = state.host()?.queue_info(&name).filter(|info| id.is_none_or(|id| id == info.id))?;
@@ -163,7 +165,7 @@ impl Cursor {
         let (id, arrivals, length, state) = self.outlet.replica.inspect(inspect).await.flatten().ok_or_else(gone)?;
         self.queue = Some(id);
         if let Some(state) = state {
-            let count = (2 * self.picked).min((length / LOOKS_PER_QUEUE) as usize).max(LOOKAHEAD_MIN);
+            let count = (2 * self.picked).min((length / SCANS_PER_QUEUE) as usize).max(LOOKAHEAD_MIN);
             let queue = self.name.clone();
             self.next = self.platform.blocking(move || earliest_after(&state, &queue, last, count)).await;
             (self.picked, self.length) = (self.next.len(), length);
@@ -174,14 +176,10 @@ impl Cursor {
     }
 }
 
-fn earliest_after(
-    state: &Machine,
-    queue: &Name,
-    last: Option<MessageRef>,
-    count: usize,
-) -> VecDeque<(MessageRef, u32)> {
-    let (ready, mut earliest) =
-        (state.host().and_then(|host| host.browse(queue, MessageState::Ready)), BinaryHeap::new());
+/// Returns the first `count` ready messages that follow `last` in the log, each with its number of returns.
+fn earliest_after(state: &Machine, queue: &Name, last: Option<MessageRef>, count: usize) -> Picked {
+    let ready = state.host().and_then(|host| host.browse(queue, MessageState::Ready));
+    let mut earliest = BinaryHeap::new();
     for found in ready.into_iter().flatten().filter(|it| Some(it.message) > last).map(|it| (it.message, it.returns)) {
         if earliest.len() < count {
             earliest.push(found);

@@ -15,9 +15,8 @@ pub(crate) fn present(stored: Bytes, count: Option<u32>) -> Bytes {
     }
     let is_shown = |name: &[u8]| name != b"BCC" && (count.is_none() || name != COUNT.as_bytes());
     let headers: Table = message.parsed_properties().headers().iter().filter(|(name, _)| is_shown(name)).collect();
-    message
-        .with_headers(&count.into_iter().fold(headers, |headers, count| headers.with_integer(COUNT, count.into())))
-        .into()
+    let headers = count.into_iter().fold(headers, |headers, count| headers.with_integer(COUNT, count.into()));
+    message.with_headers(&headers).into()
 }
 
 /// What a client's protocol asks of the messages that it is given.

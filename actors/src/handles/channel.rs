@@ -86,9 +86,8 @@ impl Channel {
         key: &str,
         arguments: &[(&str, Value)],
     ) -> Result<(), Error> {
-        self.ask(Request::Bind(binding(Destination::Queue(queue_name(queue)?), exchange, key, arguments)?))
-            .await
-            .map(drop)
+        let binding = binding(Destination::Queue(queue_name(queue)?), exchange, key, arguments)?;
+        self.ask(Request::Bind(binding)).await.map(drop)
     }
 
     /// Removes the binding that [`bind`](Self::bind) made, if there is one.
@@ -104,9 +103,8 @@ impl Channel {
         key: &str,
         arguments: &[(&str, Value)],
     ) -> Result<(), Error> {
-        self.ask(Request::Unbind(binding(Destination::Queue(queue_name(queue)?), exchange, key, arguments)?))
-            .await
-            .map(drop)
+        let binding = binding(Destination::Queue(queue_name(queue)?), exchange, key, arguments)?;
+        self.ask(Request::Unbind(binding)).await.map(drop)
     }
 
     /// Has the exchange `source` route to the exchange `destination` what matches the key.
@@ -126,9 +124,8 @@ impl Channel {
 
     /// Deletes the queue, if there is one, and gives the number of ready messages that it had.
     pub async fn delete_queue(&self, queue: &str) -> Result<u64, Error> {
-        self.ask(Request::DeleteQueue { name: queue_name(queue)?, if_unused: false, if_empty: false })
-            .await
-            .map(removed)
+        let name = queue_name(queue)?;
+        self.ask(Request::DeleteQueue { name, if_unused: false, if_empty: false }).await.map(removed)
     }
 
     /// Deletes the exchange, if there is one, with its bindings.
@@ -190,10 +187,6 @@ impl Channel {
 
     pub(crate) async fn ended(&self) {
         self.session().end.wait(|end| end.as_ref().map(drop)).await;
-    }
-
-    pub(super) fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
     }
 
     pub(super) async fn wait_to_publish(&self) -> Result<(), Error> {

@@ -75,12 +75,8 @@ impl Stream for Consumer {
         loop {
             if let Some((stored, is_redelivered)) = self.messages.next() {
                 self.next_tag += 1;
-                return Poll::Ready(Some(Ok(Delivery::new(
-                    self.channel.clone(),
-                    self.next_tag - 1,
-                    stored,
-                    is_redelivered,
-                ))));
+                let delivery = Delivery::new(self.channel.clone(), self.next_tag - 1, stored, is_redelivered);
+                return Poll::Ready(Some(Ok(delivery)));
             }
             *self.credit.get_mut() = None;
             let submission = ready!(self.submissions.poll_recv(context));

@@ -102,13 +102,8 @@ impl Exchange {
 
     /// One of any type, such as `headers` or `x-consistent-hash`.
     pub fn of_kind(name: impl Into<String>, kind: impl Into<String>) -> Self {
-        Self {
-            name: name.into(),
-            kind: kind.into(),
-            is_internal: false,
-            is_auto_delete: false,
-            arguments: Ok(Table::default()),
-        }
+        let (name, kind) = (name.into(), kind.into());
+        Self { name, kind, is_internal: false, is_auto_delete: false, arguments: Ok(Table::default()) }
     }
 
     /// Lets only other exchanges publish to it.

@@ -60,8 +60,8 @@ impl Opener {
     }
 
     fn channel_on(&self, group: GroupId, opened: Opened) -> Result<Channel, Error> {
-        let (line, inbox) = opened.map_err(Error::of)?;
-        Ok(Channel::new(session::Session::open(self, group, line, inbox)))
+        let (channel, inbox) = opened.map_err(Error::of)?;
+        Ok(Channel::new(session::Session::open(self, group, channel, inbox)))
     }
 
     /// Does the work with the virtual host's group, unless that is deleted or the broker stops first.

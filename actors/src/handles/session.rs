@@ -85,9 +85,10 @@ impl Session {
         });
         session.state().ask_and_forget(Request::SelectConfirms);
         let listed = session.clone();
-        opener.context.sessions.add(Arc::as_ptr(&session).addr(), move || listed.state.lock().flush());
-        let farewell = FailOnDrop(session.clone(), Error::Closed("the broker has stopped".into()), false);
-        spawn_task(&opener.root, run(farewell, inbox, dismissed));
+        let flush = Box::new(move || listed.state.lock().flush());
+        opener.context.sessions.lock().insert(Arc::as_ptr(&session).addr(), flush);
+        let on_end = FailOnDrop(session.clone(), Error::Closed("the broker has stopped".into()), false);
+        spawn_task(&opener.root, run(on_end, inbox, dismissed));
         session
     }
 
@@ -127,11 +128,11 @@ impl Session {
 }
 
 async fn run(
-    mut farewell: FailOnDrop,
+    mut on_end: FailOnDrop,
     mut inbox: mpsc::UnboundedReceiver<ToClient>,
     dismissed: impl Future<Output = String>,
 ) {
-    let session = farewell.0.clone();
+    let session = on_end.0.clone();
     let mut dismissed = std::pin::pin!(dismissed);
     let cause = loop {
         let message = tokio::select! {
@@ -156,12 +157,12 @@ async fn run(
             Some(ToClient::Ended { ending: Ending::Lost, .. }) => break "its actor crashed".into(),
             Some(ToClient::Review | ToClient::Alarm | ToClient::Describe { .. }) => {}
             None => {
-                farewell.2 = true;
+                on_end.2 = true;
                 break "the application closed it".into();
             }
         }
     };
-    farewell.1 = Error::Closed(cause);
+    on_end.1 = Error::Closed(cause);
 }
 
 impl Drop for FailOnDrop {
@@ -172,7 +173,7 @@ impl Drop for FailOnDrop {
         state.unconfirmed.decide(u64::MAX, Some(error));
         (state.askers, state.consumers) = Default::default();
         drop(state);
-        session.context.sessions.remove(Arc::as_ptr(session).addr());
+        session.context.sessions.lock().remove(&Arc::as_ptr(session).addr());
         session.end.update(|end| *end = Some((error.clone(), *is_in_order)));
     }
 }

@@ -19,10 +19,6 @@ pub struct Transaction {
 }
 
 impl Transaction {
-    pub(super) fn new(channel: Channel) -> Self {
-        Self { channel, staged: Staged::default() }
-    }
-
     /// Adds a publish. A transaction holds up to 160 MiB.
     pub fn publish(&mut self, exchange: &str, key: &str, message: impl Into<Message>) -> Result<(), Error> {
         if exchange.is_empty() && is_reply_address(key.as_bytes()) {
@@ -62,7 +58,7 @@ impl Transaction {
     }
 
     fn settle(&mut self, delivery: Delivery, outcome: Outcome) -> Result<(), Error> {
-        if !delivery.channel.is_same(&self.channel) {
+        if !std::ptr::eq(delivery.channel.session(), self.channel.session()) {
             return Err(Error::Invalid("the delivery is from another channel than the transaction".into()));
         }
         self.staged.settled.push((delivery, outcome));
@@ -73,6 +69,6 @@ impl Transaction {
 impl Channel {
     /// Begins publishes and acks that take effect together. A channel may have any number of transactions open.
     pub fn transaction(&self) -> Transaction {
-        Transaction::new(self.clone())
+        Transaction { channel: self.clone(), staged: Staged::default() }
     }
 }

@@ -17,12 +17,10 @@ pub const BROWSED_BYTES_MAX: usize = 32 << 20;
 impl Operator {
     /// In the queue's order. It may stop short, at [`BROWSED_BYTES_MAX`].
     pub async fn browse(&self, group: GroupId, queue: Name, selection: Selection) -> Result<Vec<Shown>, Fault> {
-        match target(&self.0, group, || Operation::Browse { queue: queue.clone(), selection: selection.clone() }).await
-        {
+        let operation = || Operation::Browse { queue: queue.clone(), selection: selection.clone() };
+        match target(&self.0, group, operation).await {
             ForwardTarget::Here(replica) => browse(&self.0, replica, queue, selection).await,
-            ForwardTarget::There(mut peer_socket) => {
-                peer_socket.answer(&self.0).await.map_err(|_| super::contents::stopped())?
-            }
+            ForwardTarget::There(mut socket) => socket.answer(&self.0).await.map_err(|_| super::contents::stopped())?,
         }
     }
 }
@@ -45,9 +43,9 @@ pub(crate) async fn browse(
             if bytes >= BROWSED_BYTES_MAX {
                 break;
             }
-            let stored =
-                replica.load_message(facts.message).map_err(|error| Cause::InternalError.because(error.to_string()))?;
-            let stored = stored.ok_or_else(super::contents::stopped)?;
+            let bodies = replica.load_bodies(facts.message.span());
+            let bodies = bodies.map_err(|error| Cause::InternalError.because(error.to_string()))?;
+            let stored = bodies.and_then(|bodies| bodies.get(facts.message)).ok_or_else(super::contents::stopped)?;
             bytes += stored.len();
             let wait = facts.due.map(|due| due.0.saturating_sub(state.time().0));
             shown.push(Shown { facts, wait, stored: stored.to_vec() });

@@ -41,15 +41,8 @@ impl Operator {
         let (user, metadata) = (authenticated.user.clone(), self.metadata().await);
         let listed = metadata.users.get(&user).filter(|_| authenticated.is_listed);
         let may_impersonate = listed.is_some_and(|user| user.account.has_tag("impersonator"));
-        Ok(ApiChannel {
-            inbox,
-            events: VecDeque::new(),
-            channel,
-            context: self.0.clone(),
-            user,
-            may_impersonate,
-            last_tag: 0,
-        })
+        let context = self.0.clone();
+        Ok(ApiChannel { inbox, events: VecDeque::new(), channel, context, user, may_impersonate, last_tag: 0 })
     }
 }
 

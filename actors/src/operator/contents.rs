@@ -139,19 +139,14 @@ impl Import {
             ForwardTarget::There(peer_socket) => return ask(&self.context, peer_socket, Some(records)).await,
         };
         if split_records(&records).any(|(record, _)| record.len() > RECORD_BYTES_MAX) {
-            return Err(
-                Cause::PreconditionFailed.because(format!("it holds a record of over {RECORD_BYTES_MAX} bytes"))
-            );
+            let cause = format!("it holds a record of over {RECORD_BYTES_MAX} bytes");
+            return Err(Cause::PreconditionFailed.because(cause));
         }
         for record in Records::new(&records) {
             match record? {
                 Record::Enqueue(enqueue) => drop(Properties::checked(enqueue.publish.message.properties)?),
                 Record::Command(Command::Host(HostCommand::Remember { .. })) => {}
-                _ => {
-                    return Err(
-                        Cause::PreconditionFailed.because("it holds something other than messages and their ids")
-                    );
-                }
+                _ => Err(Cause::PreconditionFailed.because("it holds something other than messages and their ids"))?,
             }
         }
         self.context.alarms.cleared().await;

@@ -14,6 +14,7 @@ pub(crate) use contents::{serve_export, serve_import};
 
 use crate::auth::{Authenticated, Proof};
 use crate::cluster::forward;
+use crate::cluster::forward::ForwardTarget;
 use crate::cluster::orphans::promote_orphans;
 use crate::cluster::peers::survey;
 use crate::shared::context::Context;
@@ -24,7 +25,7 @@ use crate::{Meters, Settings, auth};
 use lockstep_protocol::archive::Decode;
 use lockstep_protocol::log::{Definition, HostCommand, Members, MetadataCommand, PasswordHash, Standing};
 use lockstep_protocol::machine::{Metadata, Placement, Subject, Summary, VirtualHost};
-use lockstep_protocol::peer::{ConnectionReport, NodeReport, Question, Status};
+use lockstep_protocol::peer::{ConnectionReport, NodeReport, Operation, Question, Status};
 use lockstep_protocol::{GroupId, Name, NodeId};
 use ractor::ActorCell;
 use std::collections::BTreeMap;
@@ -34,10 +35,10 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 /// How long a member that has a link and does not answer holds up a request.
-const PEER_PATIENCE: Duration = Duration::from_millis(500);
+const PEER_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// For answers that take a word from each of thousands of connections.
-const LISTING_PATIENCE: Duration = Duration::from_secs(3);
+const LISTING_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Keeps an entry well inside its limit, and its applying short.
 const COMMANDS_PER_BATCH: usize = 1000;
@@ -103,7 +104,7 @@ impl Operator {
             let placement = metadata.placements.groups.get(&group).filter(|it| !it.is_home(self.0.id));
             group != GroupId::METADATA && placement.is_some_and(|it| !forward::hosts(&self.0, it).is_empty())
         };
-        self.0.registered(is_elsewhere) == Some(true)
+        self.0.read_metadata(is_elsewhere) == Some(true)
     }
 
     pub fn is_ready(&self) -> bool {
@@ -118,12 +119,12 @@ impl Operator {
         if let reason @ Some(_) = self.0.missing_plugin_in(&metadata) {
             return reason;
         }
-        let is_unwell = |(group, placement): &(&GroupId, &Placement)| {
+        let is_unready = |(group, placement): &(&GroupId, &Placement)| {
             let is_needed = **group == GroupId::METADATA || placement.is_home(self.0.id);
             is_needed && !self.0.replica(**group).is_some_and(|replica| replica.is_led())
         };
         let standing = metadata.placements.members.all.get(&self.0.id).map(|own| own.standing);
-        match metadata.placements.groups.iter().find(is_unwell).map(|(group, _)| (*group, metadata.name_of(*group))) {
+        match metadata.placements.groups.iter().find(is_unready).map(|(group, _)| (*group, metadata.name_of(*group))) {
             _ if self.0.is_drained() => Some("this node is drained".into()),
             Some((group, Some(name))) => Some(match self.0.why_stopped(group) {
                 Some(reason) => format!("vhost '{name}': {reason}"),
@@ -136,7 +137,7 @@ impl Operator {
 
     /// Whether the member has done it.
     pub async fn drain(&self, member: NodeId, is_drained: bool) -> bool {
-        let answers = survey::<()>(&self.0, Question::Drain(is_drained), |it| it == member, LISTING_PATIENCE).await;
+        let answers = survey::<()>(&self.0, Question::Drain(is_drained), |it| it == member, LISTING_TIMEOUT).await;
         answers.iter().any(|(_, answer)| answer.is_some())
     }
 
@@ -187,7 +188,11 @@ impl Operator {
 
     /// With the index as of which it is.
     pub async fn summary(&self, group: GroupId, with_queues: bool) -> Option<(u64, Summary)> {
-        forward::summary(&self.0, group, with_queues).await
+        let operation = || Operation::Summary { index: self.0.relayed_clients.furthest(group), with_queues };
+        match forward::target(&self.0, group, operation).await {
+            ForwardTarget::Here(replica) => forward::summarise(&self.0, &replica, with_queues).await,
+            ForwardTarget::There(mut peer_socket) => peer_socket.answer(&self.0).await.ok(),
+        }
     }
 
     /// Asks every member how it is, and catches up with what they have applied.
@@ -200,7 +205,7 @@ impl Operator {
             let index = furthest.entry(*group).or_default();
             *index = status.applied.max(*index);
         }
-        self.0.relayed_clients.note_furthest(furthest.clone());
+        *self.0.relayed_clients.furthest.lock() = furthest.clone();
         let catch_up = async {
             for (group, index) in furthest {
                 if let Some(replica) = self.0.replica(group).filter(|replica| replica.is_serving()) {
@@ -208,7 +213,7 @@ impl Operator {
                 }
             }
         };
-        let _ = timeout(PEER_PATIENCE, catch_up).await;
+        let _ = timeout(PEER_TIMEOUT, catch_up).await;
         reports
     }
 
@@ -220,7 +225,7 @@ impl Operator {
     ) -> Answers<Vec<ConnectionReport>> {
         let is_there =
             |member: NodeId| nodes.iter().any(|(name, report)| *name == self.name_of(member) && report.is_some());
-        survey(&self.0, Question::Connections { with_channels }, is_there, LISTING_PATIENCE).await
+        survey(&self.0, Question::Connections { with_channels }, is_there, LISTING_TIMEOUT).await
     }
 
     pub async fn reports(&self, plugin: &str) -> Answers<Vec<String>> {
@@ -232,6 +237,6 @@ impl Operator {
     }
 
     async fn ask<T: Decode>(&self, question: Question) -> Answers<T> {
-        survey(&self.0, question, |_| true, PEER_PATIENCE).await
+        survey(&self.0, question, |_| true, PEER_TIMEOUT).await
     }
 }

@@ -2,11 +2,12 @@
 
 use super::Result;
 use crate::handles::{Channel, Delivery, Opener, Subscribe, Subscription};
-use crate::runtime::RESTART_DELAY;
-use crate::runtime::{kill_tree, spawn_task};
+use crate::runtime::{RESTART_DELAY, kill_tree, spawn_task};
 use crate::shared::content::Error;
-use crate::shared::hooks::Report;
+use crate::shared::context::Directory;
+use crate::shared::hooks::{Parameter, Report};
 use lockstep_protocol::Name;
+use lockstep_protocol::log::{MetadataCommand, ParameterKey};
 use ractor::{ActorCell, ActorRef};
 use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -26,10 +27,6 @@ pub struct Lease {
 }
 
 impl Context {
-    pub(super) fn new(name: &'static str, opener: Opener) -> Self {
-        Self { name, opener }
-    }
-
     /// The name of this node.
     pub fn node(&self) -> &str {
         &self.opener.context.settings.name
@@ -135,19 +132,50 @@ impl Context {
         }
     }
 
+    /// Adds to what `GET /api/plugin-reports/{plugin}` gathers from all nodes. `describe` returns JSON and must not block.
+    pub fn report(&self, describe: impl Fn() -> String + Send + Sync + 'static) -> Report {
+        self.opener.context.plugins.reports.add(self.name, Arc::new(describe))
+    }
+
     async fn wait_for_lease(&self, channel: &Channel, name: &Name) -> std::result::Result<u64, Error> {
-        let vacancies = &self.opener.context.plugins.vacancies;
+        let freed_leases = &self.opener.context.plugins.freed_leases;
         loop {
-            let seen = vacancies.read(|count| *count);
+            let seen = freed_leases.read(|count| *count);
             if let Some(epoch) = channel.claim(name.clone()).await? {
                 return Ok(epoch);
             }
             tokio::select! {
                 biased;
                 () = channel.ended() => {}
-                () = vacancies.wait(|count| (*count != seen).then_some(())) => {}
+                () = freed_leases.wait(|count| (*count != seen).then_some(())) => {}
             }
         }
+    }
+
+    /// The parameters of this plugin's [components](super::Hooks::parameters) in all virtual hosts, once they are not `known`.
+    pub async fn parameters(&self, known: &[Parameter]) -> Vec<Parameter> {
+        let (node, mut seen) = (&self.opener.context, None);
+        let is_own = |parameter: &Parameter| {
+            node.plugins.hooks.components.iter().any(|it| it.plugin == self.name && it.name == parameter.component)
+        };
+        loop {
+            let is_new = |metadata: &_| seen.as_ref().is_none_or(|seen| !Arc::ptr_eq(seen, metadata));
+            let metadata = node.directory.wait(|directory: &Directory| directory.metadata.clone().filter(is_new)).await;
+            let all = metadata.parameters.iter();
+            let all = all.filter_map(|(key, (setting, revision))| Parameter::of(&metadata, key, setting, *revision));
+            let found: Vec<_> = all.filter(is_own).collect();
+            if found != known {
+                return found;
+            }
+            seen = Some(metadata);
+        }
+    }
+
+    /// Deletes the parameter from the cluster, unless it has been changed since it was read.
+    pub async fn delete_parameter(&self, Parameter { virtual_host, component, name, revision, .. }: &Parameter) {
+        let [virtual_host, component, name] = [virtual_host, component, name].map(|text| Name::from_text(text));
+        let (node, key) = (&self.opener.context, ParameterKey::OfHost { virtual_host, component, name });
+        node.register(&[MetadataCommand::Withdraw { key, revision: *revision }]).await;
     }
 }
 
@@ -173,13 +201,6 @@ impl Lease {
 impl std::fmt::Debug for Context {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Context").field("plugin", &self.name).finish_non_exhaustive()
-    }
-}
-
-impl Context {
-    /// Adds to what `GET /api/plugin-reports/{plugin}` gathers from all nodes. `describe` gives JSON, and must not block.
-    pub fn report(&self, describe: impl Fn() -> String + Send + Sync + 'static) -> Report {
-        self.opener.context.plugins.reports.add(self.name, Arc::new(describe))
     }
 }
 

@@ -59,10 +59,6 @@ pub(super) type Handler<P> = Box<dyn Fn(&crate::shared::context::Context) -> Opt
 pub(super) type Turn<P> = Box<dyn FnOnce(P) -> BoxFuture<'static, Result<P>> + Send>;
 
 impl<P: Plugin> Hooks<P> {
-    pub(super) fn new(queues: HookQueues) -> Self {
-        Self { slot: Arc::new(PluginSlot::new(P::NAME)), queues, handlers: Vec::new() }
-    }
-
     /// Sees each publish before it enters the log, and may change or refuse it.
     pub fn intercept(&mut self, hook: impl for<'a> Hook<'a, P, Publish> + Send + Sync + 'static) -> &mut Self {
         let hook_queue = self.hook_queue(1, hook);

@@ -39,13 +39,9 @@ pub(super) fn start<P: Plugin>(
 
 impl<P: Plugin> Host<P> {
     async fn start(&mut self) -> Result {
-        let opener = Opener {
-            context: self.node.clone(),
-            root: ActorCell::clone(&self.myself),
-            is_plugin: true,
-            virtual_host: crate::handles::VIRTUAL_HOST.into(),
-        };
-        let (context, config) = (Context::new(P::NAME, opener), self.config.clone());
+        let (root, virtual_host) = (ActorCell::clone(&self.myself), crate::handles::VIRTUAL_HOST.into());
+        let opener = Opener { context: self.node.clone(), root, is_plugin: true, virtual_host };
+        let (context, config) = (Context { name: P::NAME, opener }, self.config.clone());
         let limit = START_TIMEOUT.max(self.slot.timeout());
         self.run("its start", limit, Box::pin(async { P::start(context, config).await })).await?;
         self.slot.state.update(|state| (state.address, state.has_tried) = (Some(self.myself.clone()), true));

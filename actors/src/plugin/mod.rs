@@ -4,7 +4,6 @@ mod aside;
 mod context;
 mod hooks;
 mod host;
-mod parameters;
 mod supervisor;
 mod topology;
 
@@ -37,7 +36,8 @@ pub(crate) type Spawn = Box<dyn Fn(&ActorCell, Arc<crate::shared::context::Conte
 impl Registered {
     pub fn new<P: Plugin>(config: P::Config) -> Self {
         let install = move |queues: &mut HookQueues| {
-            let mut hooks = Hooks::<P>::new(std::mem::take(queues));
+            let slot = Arc::new(PluginSlot::new(P::NAME));
+            let mut hooks = Hooks::<P> { slot, queues: std::mem::take(queues), handlers: Vec::new() };
             P::hooks(&mut hooks, &config);
             let (slot, handlers, config) = (hooks.slot, Arc::<[_]>::from(hooks.handlers), config.clone());
             *queues = hooks.queues;
@@ -49,16 +49,7 @@ impl Registered {
         };
         Self { name: P::NAME, install: Arc::new(install) }
     }
-}
 
-/// A configuration may hold secrets.
-impl std::fmt::Debug for Registered {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.name)
-    }
-}
-
-impl Registered {
     /// Gives their hooks, and what starts each.
     pub(crate) fn install_all(registered: &[Self]) -> (Plugins, Arc<[Spawn]>) {
         let mut hooks = HookQueues::default();
@@ -103,6 +94,13 @@ impl Registered {
             }
         }
         Ok(())
+    }
+}
+
+/// Shows only the name, since a configuration may hold secrets.
+impl std::fmt::Debug for Registered {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name)
     }
 }
 

@@ -1,8 +1,7 @@
 //! The plugin supervisor, which restarts each plugin by itself, with back-off.
 
 use super::Spawn;
-use crate::runtime::RESTART_DELAY;
-use crate::runtime::{Address, Behaviour, Exit, spawn};
+use crate::runtime::{Address, Behaviour, Exit, RESTART_DELAY, spawn};
 use crate::shared::context::Context;
 use ractor::{ActorCell, ActorId};
 use std::sync::Arc;

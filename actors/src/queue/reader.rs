@@ -16,7 +16,7 @@ const LOOKAHEAD: usize = 8192;
 pub(crate) struct BodyReader {
     replica: Arc<Replica>,
     /// What the queue actor last read. The cache could lose it before it is used.
-    loaded: Loaded,
+    pub loaded: Loaded,
     /// The span of the last message, which the next is likely to share.
     last: Option<(Span, Option<Bodies>)>,
 }
@@ -44,21 +44,14 @@ impl BodyReader {
         bodies.as_ref().and_then(|bodies| bodies.get(message)).map_or(Body::Collected, Body::Stored)
     }
 
-    /// Has the queue actor read the first of these messages, and ahead of it. The result is for [`Self::keep`].
-    pub fn load<I>(&self, queue: QueueId, upcoming: I) -> BoxFuture<'static, Loaded>
-    where
-        I: Iterator<Item = MessageRef>,
-    {
+    /// Has the queue actor read the first of these messages, and ahead of it. The result belongs in `loaded`.
+    pub fn load(&self, queue: QueueId, upcoming: impl Iterator<Item = MessageRef>) -> BoxFuture<'static, Loaded> {
         let mut spans = Vec::from_iter(upcoming.take(LOOKAHEAD).map(|message| message.span()));
         spans.dedup();
         spans.truncate(SPANS_MAX);
         let (asker, answer) = oneshot::channel();
-        self.replica.supervisors.queue.send(ToQueues::Load(Load {
-            replica: self.replica.clone(),
-            queue,
-            spans,
-            asker,
-        }));
+        let load = Load { replica: self.replica.clone(), queue, spans, asker };
+        self.replica.supervisors.queue.send(ToQueues::Load(load));
         Box::pin(async {
             let loaded = answer.await;
             if loaded.is_err() {
@@ -67,10 +60,6 @@ impl BodyReader {
             }
             loaded.unwrap_or_default()
         })
-    }
-
-    pub fn keep(&mut self, loaded: Loaded) {
-        self.loaded = loaded;
     }
 
     /// Frees memory before a wait. The next message stays, so that no load is in vain however long the wait.

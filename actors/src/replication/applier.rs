@@ -71,13 +71,9 @@ impl Behaviour for Applier {
     async fn handle(&mut self, message: ToApplier) {
         match message {
             _ if self.is_halted => {}
-            ToApplier::Committed(last) => {
-                let result = self.apply_through(last).await;
-                self.halt_unless(result);
-            }
+            ToApplier::Committed(last) => self.apply_through(last).await.unwrap_or_else(|error| self.halt(error)),
             ToApplier::Appended(entries) => {
-                let result = entries.iter().try_for_each(|entry| self.run_ahead(entry));
-                self.halt_unless(result);
+                entries.iter().try_for_each(|entry| self.run_ahead(entry)).unwrap_or_else(|error| self.halt(error))
             }
             ToApplier::Inspect(read) => read(&self.machine),
             ToApplier::Recount => {
@@ -92,11 +88,9 @@ impl Behaviour for Applier {
 }
 
 impl Applier {
-    fn halt_unless(&mut self, result: Result<()>) {
-        if let Err(error) = result {
-            self.is_halted = true;
-            self.replica.fail(error);
-        }
+    fn halt(&mut self, error: Error) {
+        self.is_halted = true;
+        self.replica.fail(error);
     }
     async fn apply_through(&mut self, last: u64) -> Result<()> {
         while let Some(outcome) = self.unsynced.release_through(last) {
@@ -194,14 +188,12 @@ impl Applier {
             }
             Notice::Topology(change) => plugins.announce(group, || EventKind::of(change)),
             Notice::FirstFate { queue, fate } => {
-                let host = self.context.registered(|metadata| metadata.name_of(self.replica.group).cloned());
-                let text = format!(
-                    "queue '{queue}' in vhost '{}' {fate}; any more are only counted",
-                    host.flatten().unwrap_or_default()
-                );
+                let host = self.context.read_metadata(|metadata| metadata.name_of(self.replica.group).cloned());
+                let host = host.flatten().unwrap_or_default();
+                let text = format!("queue '{queue}' in vhost '{host}' {fate}; any more are only counted");
                 if let Fate::DeadLettered(_) = fate { tracing::info!("{text}") } else { tracing::warn!("{text}") }
             }
-            Notice::LeaseFreed => plugins.vacancies.update(|count| *count += 1),
+            Notice::LeaseFreed => plugins.freed_leases.update(|count| *count += 1),
             Notice::ExclusiveQueueLost { connection, queue } => {
                 if let Some(inbox) = self.replica.clients.lock().connections.get(&connection) {
                     let cause = format!("exclusive queue '{queue}' was deleted while this node was cut off");
@@ -241,11 +233,9 @@ impl Applier {
             old.iter().for_each(|old| self.context.client_table.review(old, metadata));
             self.context.plugins.on_metadata();
             let was_whole = old.is_none_or(|old| self.context.missing_plugin_in(&old).is_none());
-            self.context
-                .missing_plugin()
-                .filter(|_| was_whole)
-                .iter()
-                .for_each(|reason| self.turn_clients_away(reason));
+            if let Some(reason) = self.context.missing_plugin().filter(|_| was_whole) {
+                self.turn_clients_away(&reason);
+            }
         }
     }
 

@@ -21,7 +21,7 @@ use tokio::time::Instant;
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How long the leader waits for an absent member to break a tie.
-const SPLIT_PATIENCE: Duration = Duration::from_secs(10);
+const SPLIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// For how long after a collection the store may keep space to reuse. Under load, the next comes sooner.
 const SPARE_SPACE_TIME: Duration = Duration::from_secs(4);
@@ -109,7 +109,7 @@ impl Behaviour for Checkpointer {
 
 impl Round {
     fn is_open_for(&self, node: NodeId) -> bool {
-        self.unwritten.is_some() || self.tally.verdict().is_none() || !self.tally.has_heard(node)
+        self.unwritten.is_some() || self.tally.verdict.is_none() || !self.tally.has_heard(node)
     }
 }
 
@@ -120,7 +120,7 @@ impl Checkpointer {
             ToCheckpointer::Report(DigestReport { node, checkpoint, digest }) => {
                 let Some(round) = self.round.as_mut().filter(|round| round.index == checkpoint) else { return Ok(()) };
                 round.tally.report(node, digest);
-                return self.heed_tally().await;
+                return self.act_on_tally().await;
             }
             ToCheckpointer::Adopt(DigestReport { node, checkpoint, digest }) => {
                 if self.round.as_mut().is_some_and(|round| round.index == checkpoint && round.tally.adopt(digest)) {
@@ -128,7 +128,7 @@ impl Checkpointer {
                     tracing::error!(
                         "no majority of group {group} agrees at entry {checkpoint}; adopting {name}'s state"
                     );
-                    return self.heed_tally().await;
+                    return self.act_on_tally().await;
                 }
             }
             ToCheckpointer::Behind { leader, index } => self.fetch(Need::CatchUp { leader, index }),
@@ -180,25 +180,25 @@ impl Checkpointer {
                 (result, _) => _ = result?,
             }
         }
-        self.speak();
-        self.heed_tally().await
+        self.report_digest();
+        self.act_on_tally().await
     }
 
     /// Says what the log has yet to hear from this replica. It may be lost on the way, so this is repeated.
-    fn speak(&self) {
+    fn report_digest(&self) {
         let Some(round @ &Round { index: checkpoint, digest: Some(digest), .. }) = self.round.as_ref() else { return };
         let raft = &self.replica.actors().raft;
         if !round.tally.has_heard(self.context.id) {
             raft.send(ToRaft::Housekeeping(GroupCommand::Report { checkpoint, digest }));
         } else if round.tally.is_split()
-            && (round.tally.has_heard_all() || round.since.elapsed() > SPLIT_PATIENCE)
+            && (round.tally.has_heard_all() || round.since.elapsed() > SPLIT_TIMEOUT)
             && self.replica.leads()
         {
             raft.send(ToRaft::Housekeeping(GroupCommand::Adopt { checkpoint, digest }));
         }
     }
 
-    async fn heed_tally(&mut self) -> Result<()> {
+    async fn act_on_tally(&mut self) -> Result<()> {
         let Some(round) = &mut self.round else { return Ok(()) };
         let (group, index) = (self.replica.group, round.index);
         for node in round.tally.dissenters().filter(|node| round.named.insert(*node)) {
@@ -207,7 +207,7 @@ impl Checkpointer {
             self.context.meters.digest_mismatches.add(1);
             self.context.plugins.announce(Some(group), || EventKind::Diverged { node: self.context.name_of(node) });
         }
-        let Some(verdict) = round.tally.verdict() else { return Ok(()) };
+        let Some(verdict) = round.tally.verdict else { return Ok(()) };
         let Some(candidate) = round.candidate.take() else { return Ok(()) };
         if verdict == candidate.checkpoint.info.digest {
             self.replica.status.lock().agreed = Some(candidate.checkpoint.info);
@@ -273,10 +273,8 @@ impl Checkpointer {
 /// Every replica would miscount alike, so there is nobody to fetch a better state from.
 fn audit(context: &Context, group: GroupId, state: &Machine) {
     if let Some(Err(miscount)) = state.host().map(|host| host.audit()) {
-        tracing::error!(
-            "group {group} fails its audit at entry {}: {miscount}; please report this",
-            state.position().index
-        );
+        let index = state.position().index;
+        tracing::error!("group {group} fails its audit at entry {index}: {miscount}; please report this");
         context.meters.failed_audits.add(1);
     }
 }

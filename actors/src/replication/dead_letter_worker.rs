@@ -66,11 +66,8 @@ impl Behaviour for DeadLetterWorker {
 
 fn next_batch(machine: &Machine, after: u64, bytes_max: usize) -> Vec<Parked> {
     let mut bytes = 0;
-    let unanswered = machine
-        .host()
-        .into_iter()
-        .flat_map(|host| host.dead_letters().parked())
-        .skip_while(|(letter_id, ..)| *letter_id <= after);
+    let parked = machine.host().into_iter().flat_map(|host| host.dead_letters().parked());
+    let unanswered = parked.skip_while(|(letter_id, ..)| *letter_id <= after);
     let batch = unanswered.take_while(|(.., message)| {
         let has_room = bytes < bytes_max;
         bytes += LETTER_BYTES_MIN.max(message.cost() as usize);

@@ -2,11 +2,9 @@
 //! the replica has met something that this release cannot read.
 
 use super::{applier, checkpointer, dead_letter_worker, metadata, raft, snapshot_sender, writer};
-use crate::runtime::RESTART_DELAY;
-use crate::runtime::{Address, Behaviour, Exit, kill_tree, spawn};
+use crate::runtime::{Address, Behaviour, Exit, RESTART_DELAY, kill_tree, spawn};
 use crate::shared::context::Context;
-use crate::shared::replica::ToRaft;
-use crate::shared::replica::{Actors, Replica, Supervisors, ToGroup};
+use crate::shared::replica::{Actors, Replica, Supervisors, ToGroup, ToRaft};
 use lockstep_protocol::{GroupId, Incarnation, Version};
 use lockstep_storage::{DataDir, Error, Recovered, Snapshot, Store};
 use ractor::ActorCell;
@@ -36,15 +34,9 @@ struct Running {
 }
 
 pub(super) fn start(parent: &ActorCell, context: Arc<Context>, supervisors: Supervisors, id: GroupId) -> ActorCell {
-    let group = spawn(Some(parent), move |myself| Group {
-        context,
-        supervisors,
-        id,
-        myself,
-        running: None,
-        restart_delay: RESTART_DELAY,
-        lost_verdict: 0,
-    });
+    let (running, restart_delay, lost_verdict) = (None, RESTART_DELAY, 0);
+    let build = move |myself| Group { context, supervisors, id, myself, running, restart_delay, lost_verdict };
+    let group = spawn(Some(parent), build);
     group.send(ToGroup::Open);
     ActorCell::clone(&group)
 }
@@ -88,14 +80,9 @@ impl Group {
             dead_letter_worker: dead_letter_worker::start(parent, context.clone(), replica.clone()),
             snapshot_sender: snapshot_sender::start(parent, context.clone(), replica.clone()),
         };
-        let cells = [
-            &*actors.raft,
-            writer.actor(),
-            &actors.applier,
-            &actors.checkpointer,
-            &actors.snapshot_sender,
-            &actors.dead_letter_worker,
-        ];
+        let Actors { raft, applier, checkpointer, snapshot_sender, dead_letter_worker } = &actors;
+        let cells: [&ActorCell; 6] =
+            [raft, &writer.address, applier, checkpointer, snapshot_sender, dead_letter_worker];
         let cells = cells.into_iter().cloned().collect();
         replica.actors.get_or_init(|| actors).raft.send(ToRaft::Start);
         context.directory.update(|directory| {
@@ -111,9 +98,8 @@ impl Group {
     /// For what this release cannot read, which no restart would change. The files stay as they are.
     fn stop(&mut self, error: Error) {
         let reason = format!("this node has stopped its replica of the virtual host: {error}");
-        if let Some(running) = self.running.take() {
-            running.replica.dismiss_clients(&reason);
-        }
+        self.dismiss_clients(&reason);
+        self.running = None;
         if self.id == GroupId::METADATA {
             return self.context.fail(error);
         }
@@ -135,8 +121,12 @@ impl Group {
         self.restart_delay = RESTART_DELAY_MAX.min(self.restart_delay * 2);
     }
 
-    fn replica(&self, incarnation: Incarnation) -> Option<&Replica> {
-        self.running.as_ref().map(|running| &*running.replica).filter(|replica| replica.incarnation == incarnation)
+    fn is_running(&self, incarnation: Incarnation) -> bool {
+        self.running.as_ref().is_some_and(|running| running.replica.incarnation == incarnation)
+    }
+
+    fn dismiss_clients(&self, reason: &str) {
+        self.running.iter().for_each(|running| running.replica.dismiss_clients(reason));
     }
 }
 
@@ -146,34 +136,22 @@ impl Behaviour for Group {
     async fn handle(&mut self, message: ToGroup) {
         match message {
             ToGroup::Open => self.open(None).await,
-            ToGroup::Failed(incarnation, error @ (Error::Unreadable { .. } | Error::UnreadableEntry { .. })) => {
-                if self.replica(incarnation).is_some() {
-                    self.stop(error);
-                }
+            ToGroup::Failed(it, _) | ToGroup::Spent(it, _) | ToGroup::VerdictLost(it, _) | ToGroup::Install(it, _)
+                if !self.is_running(it) => {}
+            ToGroup::Failed(_, error @ (Error::Unreadable { .. } | Error::UnreadableEntry { .. })) => self.stop(error),
+            ToGroup::Failed(_, error) => {
+                self.dismiss_clients("this node's disk has failed it; see its log");
+                self.restart_after(error);
             }
-            ToGroup::Failed(incarnation, error) => {
-                if let Some(replica) = self.replica(incarnation) {
-                    replica.dismiss_clients("this node's disk has failed it; see its log");
-                    self.restart_after(error);
-                }
+            ToGroup::Spent(_, cause) => self.restart(cause),
+            ToGroup::VerdictLost(_, index) => {
+                self.lost_verdict = index;
+                self.restart("no member has the agreed state, so the next checkpoint will settle on another");
             }
-            ToGroup::Spent(incarnation, cause) => {
-                if self.replica(incarnation).is_some() {
-                    self.restart(cause);
-                }
-            }
-            ToGroup::VerdictLost(incarnation, index) => {
-                if self.replica(incarnation).is_some() {
-                    self.lost_verdict = index;
-                    self.restart("no member has the agreed state, so the next checkpoint will settle on another");
-                }
-            }
-            ToGroup::Install(incarnation, snapshot) => {
-                if let Some(replica) = self.replica(incarnation) {
-                    replica.dismiss_clients("this node fell behind, and has taken its state from a peer");
-                    self.running = None;
-                    self.open(Some(snapshot)).await;
-                }
+            ToGroup::Install(_, snapshot) => {
+                self.dismiss_clients("this node fell behind, and has taken its state from a peer");
+                self.running = None;
+                self.open(Some(snapshot)).await;
             }
         }
     }

@@ -37,7 +37,7 @@ pub(super) fn founders(context: &Context, identity: &Identity, group: GroupId) -
         (GroupId::METADATA, 1) => Some(Configuration::of([context.id])),
         (GroupId::METADATA, count) => Some(Configuration::of((1..=count).map(NodeId))),
         _ => context
-            .registered(|it| it.placements.groups.get(&group)?.founders_for(context.id).cloned())?
+            .read_metadata(|it| it.placements.groups.get(&group)?.founders_for(context.id).cloned())?
             .map(Configuration::of),
     }
 }
@@ -52,8 +52,8 @@ pub(super) async fn follow(context: Arc<Context>, supervisor: Address<Order>) {
     let mut known: Option<Arc<Metadata>> = None;
     loop {
         let is_new = |metadata: &Arc<Metadata>| known.as_ref().is_none_or(|known| !Arc::ptr_eq(known, metadata));
-        let news = context.directory.wait(|directory| directory.metadata.clone().filter(is_new));
-        if let Ok(metadata) = timeout(RETRY_INTERVAL, news).await {
+        let changed = context.directory.wait(|directory| directory.metadata.clone().filter(is_new));
+        if let Ok(metadata) = timeout(RETRY_INTERVAL, changed).await {
             (known, is_done) = (Some(metadata), false);
         }
         let Some(metadata) = &known else { continue };
@@ -143,5 +143,5 @@ async fn carry_out(
 async fn is_still_unwanted(context: &Arc<Context>, group: GroupId) -> bool {
     let is_held =
         |metadata: &Metadata| metadata.placements.groups.get(&group).is_some_and(|it| it.holders.contains(&context.id));
-    timeout(RETRY_INTERVAL, context.register(&[])).await.is_ok() && context.registered(is_held) == Some(false)
+    timeout(RETRY_INTERVAL, context.register(&[])).await.is_ok() && context.read_metadata(is_held) == Some(false)
 }

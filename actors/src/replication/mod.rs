@@ -65,15 +65,9 @@ impl ReplicationSupervisor {
         supervisors: Supervisors,
         acceptor: Option<Arc<dyn Acceptor>>,
     ) -> ActorCell {
-        let supervisor = spawn(Some(parent), move |myself| Self {
-            context,
-            myself,
-            siblings,
-            supervisors,
-            acceptor,
-            children: BTreeMap::new(),
-            stopped: BTreeSet::new(),
-        });
+        let (children, stopped) = (BTreeMap::new(), BTreeSet::new());
+        let build = move |myself| Self { context, myself, siblings, supervisors, acceptor, children, stopped };
+        let supervisor = spawn(Some(parent), build);
         let children = [
             Child::MemberFollower,
             Child::MembershipReporter,
@@ -108,7 +102,7 @@ impl Behaviour for ReplicationSupervisor {
             Child::PeerConnection(peer, kind) => spawn_task(myself, peers::keep_connected(context, peer, kind)),
             Child::MetadataFollower => spawn_task(myself, metadata::follow(context, myself.clone())),
             Child::MemberFollower => spawn_task(myself, follow_members(context, myself.clone())),
-            Child::MembershipReporter => spawn_task(myself, membership::keep_house(context)),
+            Child::MembershipReporter => spawn_task(myself, membership::report_membership(context)),
             Child::GenerationCounter | Child::UsageReporter if context.settings.cluster.is_none() => return,
             Child::GenerationCounter => spawn_task(myself, peers::keep_generations(context)),
             Child::UsageReporter => spawn_task(myself, crate::shared::context::report_usage(context)),
@@ -150,7 +144,7 @@ async fn keep_connections(context: &Context, supervisor: &Address<Order>) {
         let (revision, peers) = (context.members().revision, context.peer_ids());
         for gone in known.into_iter().filter(|peer| !peers.contains(peer)) {
             connections(gone).into_iter().for_each(|connection| supervisor.send(Order::Stop(connection)));
-            context.peers.forget(gone);
+            context.peers.states.update(|states| states.remove(&gone));
         }
         peers.iter().copied().flat_map(connections).for_each(|connection| supervisor.send(Order::Start(connection)));
         known = peers;

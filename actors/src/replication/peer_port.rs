@@ -1,7 +1,7 @@
 //! The peer port, and serving a visit with this node's replica.
 
 use crate::channel::Login;
-use crate::cluster::forward::{HOST_PATIENCE, PeerSocket, summarise, unless_lost};
+use crate::cluster::forward::{PeerSocket, TARGET_WAIT, summarise, unless_lost};
 use crate::connection;
 use crate::operator::{browse, serve_export, serve_import};
 use crate::runtime::{Acceptor, Evictable, PendingHandshakes, Socket, spawn_listener};
@@ -24,33 +24,24 @@ pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, acceptor: Arc<dy
 
 /// Takes a connection to the peer port, which is a lane or a visit.
 async fn serve_peer(context: Arc<Context>, socket: Socket, evictable: Evictable) {
-    let Some(peer_socket @ PeerSocket { peer, .. }) =
-        crate::cluster::peers::receive(context.clone(), socket, evictable).await
-    else {
-        return;
-    };
-    if let Err(error) = Box::pin(unless_lost(&context, peer, attend(&context, peer_socket))).await {
-        tracing::debug!("a visit from node {} ended: {error}", context.name_of(peer));
+    let received = crate::cluster::peers::receive(context.clone(), socket, evictable).await;
+    let Some(peer_socket @ PeerSocket { peer, .. }) = received else { return };
+    if let Err(error) = Box::pin(unless_lost(&context, peer, serve_request(&context, peer_socket))).await {
+        tracing::debug!("a forwarded request from node {} ended: {error}", context.name_of(peer));
     }
 }
 
-async fn attend(context: &Arc<Context>, mut peer_socket: PeerSocket) -> Result<()> {
+async fn serve_request(context: &Arc<Context>, mut peer_socket: PeerSocket) -> Result<()> {
     let ForwardedRequest::Group { group, operation } = peer_socket.answer(context).await?;
-    let is_fit = if matches!(operation, Operation::TopologySummary { .. } | Operation::Summary { .. }) {
-        Replica::is_serving
-    } else {
-        Replica::is_led
-    };
+    let only_reads = matches!(operation, Operation::TopologySummary { .. } | Operation::Summary { .. });
+    let is_fit = if only_reads { Replica::is_serving } else { Replica::is_led };
     let needs_plugins = matches!(operation, Operation::Connection { .. } | Operation::Channel { .. });
     // The visitor's rights are read from this node's registry.
     let find = |directory: &Directory| {
-        directory
-            .metadata
-            .as_ref()
-            .filter(|metadata| !needs_plugins || context.missing_plugin_in(metadata).is_none())?;
+        directory.metadata.as_ref().filter(|it| !needs_plugins || context.missing_plugin_in(it).is_none())?;
         directory.replicas.get(&group).filter(|replica| is_fit(replica)).cloned()
     };
-    let replica = timeout(HOST_PATIENCE, context.directory.wait(find)).await;
+    let replica = timeout(TARGET_WAIT, context.directory.wait(find)).await;
     peer_socket.send(&replica.is_ok()).await?;
     let replica = replica?;
     match operation {
@@ -64,11 +55,11 @@ async fn attend(context: &Arc<Context>, mut peer_socket: PeerSocket) -> Result<(
             crate::cluster::forward::serve_channel(context.clone(), peer_socket, replica, login).await
         }
         Operation::Summary { index, with_queues } => {
-            let _ = timeout(HOST_PATIENCE, replica.reach(index)).await;
+            let _ = timeout(TARGET_WAIT, replica.reach(index)).await;
             peer_socket.send(&summarise(context, &replica, with_queues).await.ok_or(ErrorKind::Interrupted)?).await
         }
         Operation::TopologySummary { index, subject } => {
-            let _ = timeout(HOST_PATIENCE, replica.reach(index)).await;
+            let _ = timeout(TARGET_WAIT, replica.reach(index)).await;
             let state = replica.inspect(Machine::clone).await.ok_or(ErrorKind::Interrupted)?;
             peer_socket.send(&context.platform.blocking(move || state.topology_summary(&subject)).await).await
         }

@@ -34,7 +34,7 @@ pub(super) struct Pipeline {
     context: Arc<Context>,
     group: GroupId,
     peer: NodeId,
-    patience: Duration,
+    time_limit: Duration,
     /// Each with about the size of its answer.
     requests: VecDeque<(oneshot::Receiver<Vec<Bytes>>, usize)>,
     bytes: usize,
@@ -42,8 +42,8 @@ pub(super) struct Pipeline {
 
 impl Pipeline {
     pub fn new(context: Arc<Context>, group: GroupId, attempt: u32) -> Self {
-        let patience = ANSWER_TIMEOUT_MAX.min(ANSWER_TIMEOUT * attempt);
-        Self { context, group, peer: NodeId::default(), patience, requests: VecDeque::new(), bytes: 0 }
+        let time_limit = ANSWER_TIMEOUT_MAX.min(ANSWER_TIMEOUT * attempt);
+        Self { context, group, peer: NodeId::default(), time_limit, requests: VecDeque::new(), bytes: 0 }
     }
 
     /// Begins afresh with this peer. Gives its checkpoint and its term.
@@ -84,7 +84,8 @@ impl Pipeline {
     pub async fn next(&mut self) -> Result<(Fetched, Vec<Bytes>), Failure> {
         let (answer, bytes) = self.requests.pop_front().ok_or(Failure::Peer)?;
         self.bytes -= bytes;
-        let mut blobs = timeout(self.patience, answer).await.ok().and_then(Result::ok).unwrap_or_default().into_iter();
+        let mut blobs =
+            timeout(self.time_limit, answer).await.ok().and_then(Result::ok).unwrap_or_default().into_iter();
         match blobs.next().and_then(|head| Fetched::decode(&head).ok()).ok_or(Failure::Peer)? {
             Fetched::Unavailable => Err(Failure::Unavailable),
             fetched => Ok((fetched, blobs.collect())),

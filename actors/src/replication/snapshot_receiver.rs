@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 const RETRY_DELAY: Duration = Duration::from_millis(300);
 
 /// How long a diverged replica waits for some peer to have the agreed state.
-const VERDICT_PATIENCE: Duration = Duration::from_secs(20);
+const VERDICT_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Messages are stored in parts of about this size.
 const PART_BYTES: usize = 16 << 20;
@@ -102,7 +102,7 @@ pub(super) async fn run(context: Arc<Context>, replica: Arc<Replica>, need: Need
     // Those who had it may have died before they saved it. Waiting for them would leave a majority that does not serve.
     if let Need::Repair { index, since } = need
         && lacking >= configuration.majority()
-        && (configuration.is_only(context.id) || since.elapsed() > VERDICT_PATIENCE)
+        && (configuration.is_only(context.id) || since.elapsed() > VERDICT_TIMEOUT)
     {
         replica.owner.send(ToGroup::VerdictLost(replica.incarnation, index));
     }

@@ -7,7 +7,7 @@ pub(super) struct Tally {
     /// As of the checkpoint. A learner is compared with the verdict, and has no say in it.
     configuration: Configuration,
     reports: BTreeMap<NodeId, Digest>,
-    verdict: Option<Digest>,
+    pub verdict: Option<Digest>,
 }
 
 impl Tally {
@@ -28,10 +28,6 @@ impl Tally {
         let was_open = self.verdict.is_none();
         self.verdict.get_or_insert(digest);
         was_open
-    }
-
-    pub fn verdict(&self) -> Option<Digest> {
-        self.verdict
     }
 
     pub fn has_heard(&self, node: NodeId) -> bool {
@@ -66,12 +62,12 @@ mod tests {
         let mut tally = Tally::new(Configuration::of([1, 2, 3].map(NodeId)));
         tally.report(NodeId(1), Digest(7));
         tally.report(NodeId(1), Digest(7));
-        assert_eq!((tally.verdict(), tally.is_split()), (None, false));
+        assert_eq!((tally.verdict, tally.is_split()), (None, false));
         tally.report(NodeId(2), Digest(8));
         assert!(tally.is_split());
         tally.report(NodeId(3), Digest(8));
         assert!(!tally.adopt(Digest(7)));
-        assert_eq!(tally.verdict(), Some(Digest(8)));
+        assert_eq!(tally.verdict, Some(Digest(8)));
         assert!(tally.dissenters().eq([NodeId(1)]));
     }
 }

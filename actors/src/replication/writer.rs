@@ -14,7 +14,7 @@ type Gathered = Arc<Mutex<Option<(u64, Append)>>>;
 #[derive(Clone)]
 pub(super) struct WriterHandle {
     gathered: Gathered,
-    address: Address<()>,
+    pub address: Address<()>,
 }
 
 struct Writer {
@@ -31,10 +31,6 @@ pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Repl
 }
 
 impl WriterHandle {
-    pub fn actor(&self) -> &ActorCell {
-        &self.address
-    }
-
     pub fn write(&self, number: u64, append: Append) {
         match &mut *self.gathered.lock() {
             Some((last_number, earlier)) => {
@@ -65,7 +61,7 @@ impl Behaviour for Writer {
         let began = tokio::time::Instant::now();
         let written = self.context.platform.blocking(write).await;
         if self.context.data_dir.take_news_of_shortage() {
-            self.context.alarms.look_now();
+            self.context.alarms.check_now.notify_one();
         }
         match written.inspect(|_| self.context.meters.syncs.record(began.elapsed())) {
             Ok(number) => self.replica.actors().raft.send(ToRaft::Synced(number)),

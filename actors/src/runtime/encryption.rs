@@ -14,9 +14,9 @@ use tokio_rustls::rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorith
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::AlwaysResolvesServerRawPublicKeys;
 use tokio_rustls::rustls::{
-    ClientConfig, DigitallySignedStruct, Error, PeerIncompatible, ServerConfig, SignatureScheme,
+    ClientConfig, DigitallySignedStruct, Error, PeerIncompatible, ServerConfig, SignatureScheme, sign::CertifiedKey,
+    version::TLS13,
 };
-use tokio_rustls::rustls::{sign::CertifiedKey, version::TLS13};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 /// rustls would otherwise make a system call for each 4 KiB.

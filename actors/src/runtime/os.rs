@@ -9,7 +9,7 @@ use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::net::{TcpListener, TcpStream};
 
 /// How long a stopping node waits for a plugin's code. Nothing can end a thread that is stuck in it.
-const PLUGIN_PATIENCE: Duration = Duration::from_secs(1);
+const PLUGIN_JOIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 const DISK_THREADS_MAX: usize = 64;
 
@@ -34,7 +34,7 @@ impl OsPlatform {
     /// For when the node has been shut down.
     pub async fn join_threads(&self) {
         self.disk_threads.join().await;
-        if tokio::time::timeout(PLUGIN_PATIENCE, self.plugin_threads.join()).await.is_err() {
+        if tokio::time::timeout(PLUGIN_JOIN_TIMEOUT, self.plugin_threads.join()).await.is_err() {
             tracing::warn!("a plugin's hook is still blocking a thread, which is left behind");
         }
     }

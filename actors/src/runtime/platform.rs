@@ -51,11 +51,8 @@ impl Socket {
             TlsStream::Server(stream) => stream.get_ref().1.export_keying_material([0; 32], LABEL, None),
         };
         let (reader, writer) = tokio::io::split(stream);
-        Ok(Self {
-            tls,
-            binding: Some(binding.map_err(io::Error::other)?),
-            ..Self::plain(reader, writer, remote, local)
-        })
+        let binding = Some(binding.map_err(io::Error::other)?);
+        Ok(Self { tls, binding, ..Self::plain(reader, writer, remote, local) })
     }
 }
 

@@ -16,7 +16,7 @@ pub(super) struct Threads {
 #[derive(Default)]
 struct Shared {
     state: Mutex<State>,
-    has_news: Condvar,
+    changed: Condvar,
 }
 
 #[derive(Default)]
@@ -47,7 +47,7 @@ impl Threads {
             }
         }
         drop(state);
-        self.shared.has_news.notify_one();
+        self.shared.changed.notify_one();
         Ok(())
     }
 
@@ -65,7 +65,7 @@ impl Threads {
     fn stop(&self) -> Vec<JoinHandle<()>> {
         let mut state = self.shared.state.lock();
         state.is_stopping = true;
-        self.shared.has_news.notify_all();
+        self.shared.changed.notify_all();
         std::mem::take(&mut state.threads)
     }
 }
@@ -87,7 +87,7 @@ impl Shared {
                 return;
             } else {
                 state.idle += 1;
-                self.has_news.wait(&mut state);
+                self.changed.wait(&mut state);
                 state.idle -= 1;
             }
         }

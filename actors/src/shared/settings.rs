@@ -165,19 +165,15 @@ impl Settings {
         if !(1..=86_400).contains(&self.node_timeout.as_secs()) {
             return Err("the node timeout has to be from 1 to 86400 seconds".into());
         }
-        if self
-            .administrator
-            .as_ref()
-            .is_some_and(|(name, password)| !(1..=255).contains(&name.len()) || password.0.is_empty())
-        {
+        let is_unusable =
+            |(name, password): &(String, Secret)| !(1..=255).contains(&name.len()) || password.0.is_empty();
+        if self.administrator.as_ref().is_some_and(is_unusable) {
             return Err("the first administrator needs a name of 1 to 255 bytes, and a password".into());
         }
         let Some(Cluster { founders: members, contacts, secret, .. }) = &self.cluster else { return Ok(()) };
         if !members.is_empty() && contacts.is_empty() && self.address_of(&self.name).is_none() {
-            return Err(format!(
-                "the list of peers does not list this node, '{}'; add it, or rename the node",
-                self.name
-            ));
+            let name = &self.name;
+            return Err(format!("the list of peers does not list this node, '{name}'; add it, or rename the node"));
         }
         let is_dialable = |address: &str| {
             address.len() <= ADDRESS_BYTES_MAX
@@ -195,9 +191,8 @@ impl Settings {
         }
         for (position, member) in members.iter().enumerate() {
             Self::check_name(&member.name)?;
-            if let Some(twin) =
-                members[..position].iter().find(|it| it.name == member.name || it.address == member.address)
-            {
+            let is_twin = |it: &&Member| it.name == member.name || it.address == member.address;
+            if let Some(twin) = members[..position].iter().find(is_twin) {
                 let repeated = if twin.name == member.name { &member.name } else { &member.address };
                 return Err(format!(
                     "the list of peers has {repeated:?} twice; give each member its own name and address"

@@ -123,9 +123,7 @@ fn read_records(part: &Bytes, records: Records, items: &mut Vec<Item>) {
                 put_enqueue(&mut record, enqueue.placements, enqueue.publish.stored);
                 Content::Moved(record)
             }
-            Record::Command(_) | Record::DeadLetter(_) => {
-                unreachable!("a channel writes only its own records")
-            }
+            Record::Command(_) | Record::DeadLetter(_) => unreachable!("a channel writes only its own records"),
         };
         items.push(Item { content, refusal: None });
     }
@@ -153,14 +151,8 @@ pub(super) fn write(mut items: &[Item], sender: &mut Sender) -> impl Iterator<It
                 (Content::Replied, _) if sender.confirms => put_command(&mut out, ChannelCommand::Confirm),
                 (content, Some(refusal)) => {
                     if let Content::Publish { stored, .. } = content {
-                        let id = || {
-                            parse(stored)
-                                .parsed_properties()
-                                .get(Property::MessageId)
-                                .map(Name::from)
-                                .unwrap_or_default()
-                        };
-                        tracing::trace!(target: crate::OUTCOMES, message_id = %id(), "refused");
+                        let id = || parse(stored).parsed_properties().get(Property::MessageId).map(Name::from);
+                        tracing::trace!(target: crate::OUTCOMES, message_id = %id().unwrap_or_default(), "refused");
                     }
                     put_command(&mut out, refusal.command(*sender, matches!(content, Content::Publish { .. })));
                 }

@@ -5,7 +5,6 @@
 
 mod exchanges;
 mod items;
-mod replies;
 mod screening;
 
 use super::{Client, Role};

@@ -2,25 +2,25 @@
 
 use super::HookRunner;
 use super::items::{Content, Item, Refusal};
-use crate::channel::Role;
+use crate::channel::direct::is_reply;
+use crate::channel::{Client, Role};
 use crate::shared::hooks::{Access, BATCH_MAX, Need, Publish};
+use crate::shared::mailboxes::ToChannel;
+use bytes::Bytes;
 use lockstep_protocol::Name;
 use std::collections::BTreeMap;
 
 impl HookRunner {
     pub(super) async fn authorize(&self, items: &mut [Item]) {
-        for hook_queue in
-            self.client.context.plugins.hooks.authorizers.iter().filter(|_| self.client.login.role.is_user())
-        {
+        let Client { context, login, .. } = &*self.client;
+        for hook_queue in context.plugins.hooks.authorizers.iter().filter(|_| login.role.is_user()) {
             let (mut rest, mut failure) = (&mut *items, None);
             while !rest.is_empty() {
                 let (count, accesses, asked) = self.next_accesses(rest);
                 let (items, later) = rest.split_at_mut(count);
                 rest = later;
                 let answers = match failure {
-                    None => {
-                        Vec::from_iter(hook_queue.call_all(accesses).await.map(|access| access.map(|it| it.denial())))
-                    }
+                    None => hook_queue.call_all(accesses).await.map(|access| access.map(|it| it.denial())).collect(),
                     Some(error) => vec![Err(error); accesses.len()],
                 };
                 failure = answers.iter().find_map(|answer| answer.as_ref().err().copied());
@@ -78,9 +78,34 @@ impl HookRunner {
     pub(super) fn publish_of(&self, item: &Item) -> Option<Publish> {
         Some(Publish::new(self.principal.clone(), item.stored()?.clone()))
     }
+
+    /// A transaction's replies go back to the channel, which sends them when it hears of the commit.
+    pub(super) fn send_replies(&mut self, mut items: &mut [Item]) {
+        while let Some(item) = items.split_off_first_mut() {
+            let Content::Transaction(count) = item.content else {
+                take_reply(item).into_iter().for_each(|stored| self.client.send_reply(stored));
+                continue;
+            };
+            self.transactions += 1;
+            let replies = Vec::from_iter(items.split_off_mut(..count).into_iter().flatten().filter_map(take_reply));
+            if !replies.is_empty() {
+                self.channel.send(ToChannel::HoldReplies(self.transactions, replies));
+            }
+        }
+    }
 }
 
 pub(super) fn refusal_of(publish: &Publish, plugin: &str) -> Result<(), Refusal> {
     let cause = |reason: &str| format!("the plugin '{plugin}' refused the message: {}", Name::from(reason));
     publish.refusal.as_deref().map_or(Ok(()), |reason| Err(Refusal::Refused(cause(reason))))
+}
+
+fn take_reply(item: &mut Item) -> Option<Bytes> {
+    let has_copies = item.message().filter(is_reply)?.has_copies();
+    let stored = item.stored().cloned();
+    match &mut item.content {
+        Content::Publish { mandatory, .. } if has_copies => *mandatory = false,
+        content => *content = Content::Replied,
+    }
+    stored
 }

@@ -3,8 +3,7 @@
 use super::{ForwardTarget, PeerSocket, receive, send, target, unless_lost};
 use crate::channel::{ChannelHandle, Client, Login, Requests};
 use crate::runtime::{Budget, Guard, Permit, Socket};
-use crate::shared::context::Context;
-use crate::shared::context::Relayed;
+use crate::shared::context::{Context, Relayed};
 use crate::shared::mailboxes::{Ending, Inbox, ToClient};
 use crate::shared::replica::Replica;
 use lockstep_protocol::channel::{Label, Request};
@@ -65,10 +64,8 @@ impl ChannelRef {
         let publishes = replica.publish_budget.clone();
         let (client, inbox) = Client::attach(context, replica, login);
         client.renew_rights().map_err(|cause| Cause::AccessRefused.because(cause))?;
-        Ok((
-            Self { requests: client.requests.clone(), publishes, end: End::Here(client.open_channel(1), client) },
-            inbox,
-        ))
+        let (requests, channel) = (client.requests.clone(), client.open_channel(1));
+        Ok((Self { requests, publishes, end: End::Here(channel, client) }, inbox))
     }
 
     pub fn send(&self, requests: Requests) {
@@ -125,7 +122,7 @@ async fn pump(
     let stop = async {
         context.directory.wait(|directory| directory.is_stopping.then_some(())).await;
         let _ = inbox.send(ToClient::Close(Cause::ConnectionForced.because("the broker has been shut down")));
-        tokio::time::sleep(crate::shared::context::FAREWELL_TIME).await;
+        tokio::time::sleep(crate::shared::context::CLOSE_GRACE).await;
         Ok(Ending::Lost)
     };
     let work = async {
@@ -160,7 +157,7 @@ pub(crate) async fn serve_channel(
         loop {
             let requests = receive(&mut reader).await;
             if requests.is_err() {
-                tokio::time::sleep(crate::channel::RELAY_DOUBT).await;
+                tokio::time::sleep(crate::channel::RELAY_LOSS_WAIT).await;
             }
             match (requests?, &channel) {
                 (ChannelInput::Taken(receipt), _) => drop(credits.lock().remove(&receipt)),

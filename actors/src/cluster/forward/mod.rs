@@ -7,8 +7,7 @@ pub(crate) use channel::{ChannelRef, Opened, serve_channel};
 
 use crate::cluster::peers;
 use crate::shared::context::{Context, Directory};
-use crate::shared::replica::Batch;
-use crate::shared::replica::Replica;
+use crate::shared::replica::{Batch, Replica};
 use lockstep_protocol::archive::{Decode, Encode};
 use lockstep_protocol::machine::{Machine, Placement, Subject, Summary, VirtualHost};
 use lockstep_protocol::peer::{ForwardedRequest, Operation, seal, unseal};
@@ -20,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
 /// How long a host waits for its replica to have a leader, before the visitor tries another.
-pub(crate) const HOST_PATIENCE: Duration = Duration::from_millis(700);
+pub(crate) const TARGET_WAIT: Duration = Duration::from_millis(700);
 const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 pub(crate) enum ForwardTarget {
@@ -52,9 +51,10 @@ pub(crate) async fn target_where(
             Err(placement) => placement,
         };
         for peer in hosts(context, &placement) {
-            let forwarded =
-                Box::pin(connect_to(context, peer, ForwardedRequest::Group { group, operation: operation() }));
-            if let Ok(Ok(Some(peer_socket))) = timeout(2 * HOST_PATIENCE, forwarded).await {
+            let request = ForwardedRequest::Group { group, operation: operation() };
+            if let Ok(Ok(Some(peer_socket))) =
+                timeout(2 * TARGET_WAIT, Box::pin(connect_to(context, peer, request))).await
+            {
                 return ForwardTarget::There(peer_socket.into());
             }
         }
@@ -65,9 +65,7 @@ pub(crate) async fn target_where(
 /// Those within reach, the best first.
 pub(crate) fn hosts(context: &Context, placement: &Placement) -> Vec<NodeId> {
     let mut hosts = Vec::from_iter(placement.holders.iter().copied().filter(|node| context.peers.reaches(*node)));
-    hosts.sort_by_cached_key(|node| {
-        (context.peers.is_drained(*node), !placement.is_home(*node), *node != placement.leader)
-    });
+    hosts.sort_by_cached_key(|&id| (context.peers.is_drained(id), !placement.is_home(id), id != placement.leader));
     hosts
 }
 
@@ -149,18 +147,7 @@ pub(crate) async fn look_at(context: &Arc<Context>, group: GroupId, subject: Sub
         || Operation::TopologySummary { index: context.relayed_clients.furthest(group), subject: subject.clone() };
     match target(context, group, operation).await {
         ForwardTarget::Here(replica) => replica.inspect(|machine| machine.host().cloned()).await?,
-        ForwardTarget::There(mut peer_socket) => {
-            peer_socket.topology_summary(context).await?.host_mut().map(std::mem::take)
-        }
-    }
-}
-
-pub(crate) async fn summary(context: &Arc<Context>, group: GroupId, with_queues: bool) -> Option<(u64, Summary)> {
-    match target(context, group, || Operation::Summary { index: context.relayed_clients.furthest(group), with_queues })
-        .await
-    {
-        ForwardTarget::Here(replica) => summarise(context, &replica, with_queues).await,
-        ForwardTarget::There(mut peer_socket) => peer_socket.answer(context).await.ok(),
+        ForwardTarget::There(mut socket) => socket.topology_summary(context).await?.host_mut().map(std::mem::take),
     }
 }
 

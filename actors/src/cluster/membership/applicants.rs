@@ -37,17 +37,12 @@ pub(crate) async fn consider_applicant(context: &Arc<Context>, node: NodeId, pro
     }
     let is_there = |(id, _): &(&NodeId, _)| **id == context.id || context.peers.reaches(**id);
     if let Some((id, _)) = members.all.iter().filter(is_there).find(|(_, it)| it.profile.address == profile.address) {
-        return Err(format!(
-            "node '{}' is at {} already; give this one its own address",
-            members.label(*id),
-            profile.address
-        ));
+        let (other, address) = (members.label(*id), &profile.address);
+        return Err(format!("node '{other}' is at {address} already; give this one its own address"));
     }
     let metadata = timeout(ADMISSION_TIMEOUT, context.metadata()).await.map_err(|_| NO_MAJORITY)?;
-    let needs = |old, voters: &BTreeSet<_>| voters.contains(&old) && voters.len() <= 2;
-    if let Some((group, _)) =
-        metadata.placements.groups.iter().find(|(_, it)| replaces.is_some_and(|old| needs(old, &it.settled)))
-    {
+    let needs_old = |voters: &BTreeSet<_>| replaces.is_some_and(|old| voters.contains(&old)) && voters.len() <= 2;
+    if let Some((group, _)) = metadata.placements.groups.iter().find(|(_, it)| needs_old(&it.settled)) {
         let whose = metadata.name_of(*group).map_or("the cluster".into(), |name| format!("vhost '{name}'"));
         return Err(format!(
             "{whose} has no majority without the old '{name}'; start that with its own directory, or see `lockstep recover`"

@@ -2,6 +2,7 @@
 
 use crate::shared::context::{Context, Directory};
 use crate::shared::mailboxes::ToClient;
+use crate::shared::replica::ToRaft;
 use lockstep_protocol::Cause;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -36,7 +37,7 @@ pub(crate) async fn transfer_leadership(context: &Context) {
         let is_successor = |node| node != context.id && context.peers.reaches(node) && !context.peers.is_drained(node);
         replica.leads() && replica.status().configuration.voters.into_iter().any(is_successor)
     });
-    led.iter().for_each(|replica| replica.hand_over());
+    led.iter().for_each(|replica| replica.actors().raft.send(ToRaft::HandOver));
     // Its vote may be needed until the heir has won.
     let has_successors = |_: &Directory| led.iter().all(|it| !it.leads() && it.status().leader.is_some()).then_some(());
     let _ = timeout(HANDOVER_TIMEOUT, context.directory.wait(has_successors)).await;

@@ -15,7 +15,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// After this many node timeouts, the moves that wait for a member are undone.
 const ABSENCE_TIMEOUTS: u32 = 4;
 
-pub(crate) async fn keep_house(context: Arc<Context>) {
+pub(crate) async fn report_membership(context: Arc<Context>) {
     let mut silent_since = BTreeMap::new();
     loop {
         let metadata = context.metadata().await;
@@ -37,9 +37,8 @@ pub(crate) async fn keep_house(context: Arc<Context>) {
         }
         let mut commands = Vec::from_iter(commands.into_iter().map(MetadataCommand::Placements));
         let names = context.plugins.required.clone();
-        if members.contains_key(&context.id)
-            && metadata.plugins.by_node.get(&context.id).cloned().unwrap_or_default() != names
-        {
+        let reported = metadata.plugins.by_node.get(&context.id).cloned().unwrap_or_default();
+        if members.contains_key(&context.id) && reported != names {
             commands.push(MetadataCommand::Plugins { node: context.id, names });
         }
         if !commands.is_empty() {

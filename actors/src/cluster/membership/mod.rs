@@ -6,7 +6,7 @@ mod membership_reporter;
 
 pub(crate) use applicants::{answer_inquiry, consider_applicant};
 pub(crate) use drain::{set_drained, transfer_leadership};
-pub(crate) use membership_reporter::keep_house;
+pub(crate) use membership_reporter::report_membership;
 
 use crate::shared::context::Context;
 use crate::{Platform, Settings};
@@ -65,12 +65,12 @@ pub(crate) fn check_version(context: &Context, needed: Version) -> Result<(), Er
 pub(crate) async fn adopt(context: &Arc<Context>, cluster: Option<Uuid>, members: Members) -> Result<(), Error> {
     check_version(context, Version::of(members.machine_version))?;
     let members = Arc::new(members);
-    let news = members.clone();
+    let latest = members.clone();
     let save = move |data_dir: &DataDir| {
         data_dir.update_identity(|identity| {
-            if news.revision > identity.members.revision {
-                identity.has_had_peers |= news.all.len() > 1;
-                (identity.cluster, identity.members) = (cluster, Members::clone(&news));
+            if latest.revision > identity.members.revision {
+                identity.has_had_peers |= latest.all.len() > 1;
+                (identity.cluster, identity.members) = (cluster, Members::clone(&latest));
             }
         })
     };
@@ -78,9 +78,8 @@ pub(crate) async fn adopt(context: &Arc<Context>, cluster: Option<Uuid>, members
     // A full disk must not cut a member off. An applicant may act only once it will remember that it was admitted.
     if saved.is_ok() || !context.members().all.is_empty() {
         let is_removed = !members.all.contains_key(&context.id);
-        if context.members.update(|known| (members.revision > known.revision).then(|| *known = members)).is_some()
-            && is_removed
-        {
+        let adopted = context.members.update(|known| (members.revision > known.revision).then(|| *known = members));
+        if adopted.is_some() && is_removed {
             context.fail(Error::Removed);
         }
     }

@@ -27,9 +27,8 @@ pub(super) async fn admit(context: &Arc<Context>, hello: Hello) -> Result<()> {
         return Err(refusal(format!("node {name:?} has other members: {names:?}; check --peers")));
     }
     if hello.from == context.id || members.all.get(&hello.from).is_none_or(|member| member.profile.name != *name) {
-        return Err(refusal(format!(
-            "node {name:?} is no member: it was removed, or needs --join in place of --peers"
-        )));
+        let cause = format!("node {name:?} is no member: it was removed, or needs --join in place of --peers");
+        return Err(refusal(cause));
     }
     if hello.to != Some(context.id) {
         // It is looking for a member that was here once, which is no news.
@@ -52,9 +51,7 @@ async fn learn_members(context: &Arc<Context>, identity: &Identity, hello: &Hell
     membership::check_version(context, hello.version.clone()).map_err(Error::other)?;
     if is_listed || identity.cluster.is_some() {
         let adopted = membership::adopt(context, hello.cluster, members.clone()).await;
-        return adopted.or_else(|error| {
-            if context.members().revision < members.revision { Err(Error::other(error)) } else { Ok(()) }
-        });
+        return if context.members().revision < members.revision { adopted.map_err(Error::other) } else { Ok(()) };
     }
     if members.named(own).is_some() {
         let others = all.values().filter(|member| member.profile.name != *own);

@@ -30,7 +30,7 @@ impl Drop for Connected<'_> {
 pub(crate) async fn keep_connected(context: Arc<Context>, peer: NodeId, kind: ConnectionKind) {
     let state = context.peers.state(peer);
     let connection = &state.connections[kind as usize];
-    let (mut retry, mut last_complaint, mut failures) = (RETRY_MIN, String::new(), 0);
+    let (mut retry, mut last_error, mut failures) = (RETRY_MIN, String::new(), 0);
     loop {
         let (addresses, name) = (addresses(&context, peer), context.name_of(peer));
         let (address, is_best) = (&addresses[failures % addresses.len()], failures % addresses.len() == 0);
@@ -39,8 +39,8 @@ pub(crate) async fn keep_connected(context: Arc<Context>, peer: NodeId, kind: Co
                 if kind == ConnectionKind::Control {
                     tracing::info!("connected to node {name}");
                 }
-                (retry, last_complaint) = (RETRY_MIN, String::new());
-                context.peers.states.update(|_| *connection.queue.lock() = Some(Queue::speaking(version)));
+                (retry, last_error) = (RETRY_MIN, String::new());
+                context.peers.states.update(|_| *connection.queue.lock() = Some(Queue { version, ..Queue::default() }));
                 (*state.dialled.lock(), failures) = (address.clone(), 0);
                 let connected = Connected(&context, connection);
                 context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Connected));
@@ -57,10 +57,10 @@ pub(crate) async fn keep_connected(context: Arc<Context>, peer: NodeId, kind: Co
                 error
             }
         };
-        let complaint = if error.kind() == ErrorKind::UnexpectedEof { "it hung up".into() } else { error.to_string() };
-        if kind == ConnectionKind::Control && is_best && complaint != last_complaint {
-            tracing::warn!("no link to node {name}: {complaint}");
-            last_complaint = complaint;
+        let cause = if error.kind() == ErrorKind::UnexpectedEof { "it hung up".into() } else { error.to_string() };
+        if kind == ConnectionKind::Control && is_best && cause != last_error {
+            tracing::warn!("no link to node {name}: {cause}");
+            last_error = cause;
         }
         let _ = timeout(retry, connection.has_dialled_in.notified()).await;
         retry = RETRY_MAX.min(retry * 2);
@@ -73,8 +73,8 @@ fn addresses(context: &Context, peer: NodeId) -> Vec<String> {
     let heard = context.peers.state(peer).address.lock().clone();
     let configured = context.settings.address_of(&profile.name).map(String::from);
     // If all have moved at once, only the flags can say where to.
-    let is_stranded = !context.peer_ids().into_iter().any(|peer| context.peers.reaches(peer));
-    let contacts = context.settings.contacts().filter(|_| is_stranded).cloned();
+    let is_isolated = !context.peer_ids().into_iter().any(|peer| context.peers.reaches(peer));
+    let contacts = context.settings.contacts().filter(|_| is_isolated).cloned();
     let mut addresses = Vec::new();
     for address in configured.into_iter().chain(heard).chain([profile.address]).chain(contacts) {
         if !addresses.contains(&address) {
@@ -90,19 +90,19 @@ pub(crate) async fn call(context: &Arc<Context>, peer: NodeId) -> Result<PeerSoc
     dial(context, &address, Purpose::ForwardedRequest, Some(peer)).await
 }
 
-/// Asks the member at this address to let this node join.
-pub(crate) async fn apply(context: &Arc<Context>, address: &str) -> Result<()> {
-    dial(context, address, Purpose::Join, None).await.map(drop)
-}
-
 /// Asks the node at this address what it holds.
 pub(super) async fn inquire(context: &Arc<Context>, address: &str) -> Result<Hello> {
     let greeting = handshake::greet(context, connect(context, address).await?, address, Purpose::Inquiry, None);
     timeout(HANDSHAKE_TIMEOUT, Box::pin(greeting)).await.map_err(|_| silence())?.map(|(hello, _)| hello)
 }
 
-async fn dial(context: &Arc<Context>, address: &str, purpose: Purpose, peer: Option<NodeId>) -> Result<PeerSocket> {
-    let handshake = handshake::as_dialler(context, connect(context, address).await?, address, purpose, peer);
+pub(super) async fn dial(
+    context: &Arc<Context>,
+    address: &str,
+    purpose: Purpose,
+    to: Option<NodeId>,
+) -> Result<PeerSocket> {
+    let handshake = handshake::as_dialler(context, connect(context, address).await?, address, purpose, to);
     timeout(HANDSHAKE_TIMEOUT, Box::pin(handshake)).await.map_err(|_| silence())?
 }
 

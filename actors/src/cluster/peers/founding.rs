@@ -2,14 +2,15 @@
 //!
 //! Empty directories may belong to a cluster whose other members are down, and would otherwise found a second one.
 
-use super::dial::inquire;
+use super::dial::{dial, inquire};
 use crate::shared::context::Context;
 use lockstep_protocol::log::{Members, Profile};
+use lockstep_protocol::peer::Purpose;
 use lockstep_storage::{DataDir, Error};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 /// Long enough for a member that misses a node of this name to give up on one try, and make the next.
 const CALLERS_TIME: Duration = Duration::from_secs(3);
@@ -47,9 +48,9 @@ pub(crate) async fn await_founders(context: &Arc<Context>) {
 }
 
 /// Whether a cluster calls for a member of this node's name before it would found one.
-pub(super) async fn is_missed(context: &Context) -> bool {
+async fn is_missed(context: &Context) -> bool {
     loop {
-        if timeout(CALLERS_TIME, context.peers.missed_by_some()).await.is_ok() {
+        if timeout(CALLERS_TIME, context.peers.missed_by.wait(|addresses| addresses.first().map(drop))).await.is_ok() {
             return true;
         }
         // A caller of another release cannot say what it wants, and may be this node's cluster.
@@ -60,7 +61,7 @@ pub(super) async fn is_missed(context: &Context) -> bool {
 }
 
 /// For the node that is first in its own list of contacts. Gives those that have not said that they wait to join.
-pub(super) async fn unsure_contacts(context: &Arc<Context>) -> Vec<String> {
+async fn unsure_contacts(context: &Arc<Context>) -> Vec<String> {
     let mut unsure = Vec::new();
     for contact in context.settings.contacts() {
         match inquire(context, contact).await {
@@ -74,7 +75,7 @@ pub(super) async fn unsure_contacts(context: &Arc<Context>) -> Vec<String> {
 }
 
 /// Makes an applicant the only founder of a cluster.
-pub(super) async fn found_alone(context: &Arc<Context>) -> Result<(), Error> {
+async fn found_alone(context: &Arc<Context>) -> Result<(), Error> {
     let (name, address) = (context.settings.name.clone(), context.settings.own_address().unwrap_or_default().into());
     let members = Members::founders([(context.id, Profile { name: name.clone(), address, ..Profile::default() })]);
     let founders = members.clone();
@@ -87,9 +88,63 @@ pub(super) async fn found_alone(context: &Arc<Context>) -> Result<(), Error> {
     Ok(())
 }
 
-pub(super) fn say_awaited(awaited: &[String]) {
+fn say_awaited(awaited: &[String]) {
     tracing::warn!(
         "this node is empty, and founds a cluster only if all its peers are; waiting to hear that from {}",
         awaited.join(", ")
     );
+}
+
+/// Resolves once this node is a member, which all but a new one are at once.
+pub(crate) async fn become_member(context: &Arc<Context>) {
+    if context.settings.cluster.is_none() {
+        return;
+    }
+    let identity = context.on_disk(DataDir::identity).await;
+    let would_found_alone = identity.groups.is_empty() && identity.founders.len() == 1;
+    // The first node of a cluster has nobody to join, but it must not found a second one after losing its disk.
+    if would_found_alone && is_missed(context).await {
+        tracing::warn!("a cluster is looking for a member of this name, so this node joins it instead of founding one");
+        let forget = |data_dir: &DataDir| data_dir.update_identity(|it| (it.founders, it.members) = Default::default());
+        while let Err(error) = context.on_disk(forget).await {
+            tracing::warn!("{error}");
+            sleep(RETRY_DELAY).await;
+        }
+        context.members.update(|members| *members = Arc::default());
+    }
+    // Its list may lack members that joined later, and those call for it.
+    if context.members().all.is_empty() && context.settings.is_first_contact() && !would_found_alone {
+        is_missed(context).await;
+    }
+    let (mut logged_causes, mut last_unsure) = (BTreeMap::new(), Vec::new());
+    while context.members().all.is_empty() {
+        if context.settings.is_first_contact() && context.peers.missed_by().is_empty() && !would_found_alone {
+            let unsure = unsure_contacts(context).await;
+            if unsure.is_empty() && context.settings.contacts().next().is_some() {
+                match found_alone(context).await {
+                    Ok(()) => return,
+                    Err(error) => tracing::warn!("{error}"),
+                }
+            } else if unsure != last_unsure {
+                say_awaited(&unsure);
+                last_unsure = unsure;
+            }
+        }
+        for contact in context.settings.contacts().cloned().chain(context.peers.missed_by()) {
+            match dial(context, &contact, Purpose::Join, None).await.map(drop).map_err(|error| error.to_string()) {
+                Ok(()) => {
+                    let address = context.settings.own_address().unwrap_or_default();
+                    return tracing::info!(
+                        "admitted through {contact}; it catches up once the members reach it at {address}"
+                    );
+                }
+                Err(cause) if logged_causes.get(&contact) == Some(&cause) => {}
+                Err(cause) => {
+                    tracing::warn!("cannot join through {contact} yet: {cause}");
+                    logged_causes.insert(contact, cause);
+                }
+            }
+        }
+        sleep(RETRY_DELAY).await;
+    }
 }

@@ -20,10 +20,10 @@ pub(crate) async fn keep_generations(context: Arc<Context>) {
         let now = Some((context.meters.syncs.count(), reached.clone()));
         let is_due = !reached.is_empty() && now != saved_at;
         if is_due || heard != saved_heard {
-            let (members, told, news) = (context.members(), reached.clone(), heard.clone());
+            let (members, told, latest) = (context.members(), reached.clone(), heard.clone());
             let change = move |generations: &mut Generations| {
                 generations.retain(|peer| members.all.contains_key(&peer));
-                generations.heard.extend(news);
+                generations.heard.extend(latest);
                 told.into_iter().filter(|_| is_due).for_each(|peer| generations.raise(peer));
             };
             // Whatever keeps this from the disk is reported by the logs, which need it more.

@@ -60,13 +60,11 @@ pub(super) async fn greet(
     let (openings, version) = trade_openings(context, &mut socket).await?;
     let mut socket = encrypted(context, End::Dialler, socket).await?;
     send_hello(context, &mut socket, openings, Greeting { end: End::Dialler, purpose, to, refusal: None }).await?;
-    let hello =
-        read_hello(context, &mut socket, End::Acceptor, openings).await.map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => {
-                refusal("it hung up on our proof; check that LOCKSTEP_CLUSTER_SECRET is the same")
-            }
-            _ => error,
-        })?;
+    let hello = read_hello(context, &mut socket, End::Acceptor, openings).await;
+    let hello = hello.map_err(|error| match error.kind() {
+        ErrorKind::UnexpectedEof => refusal("it hung up on our proof; check that LOCKSTEP_CLUSTER_SECRET is the same"),
+        _ => error,
+    })?;
     let peer = hello.from;
     Ok((hello, PeerSocket { peer, version, socket }))
 }
@@ -163,7 +161,7 @@ async fn send_hello(context: &Arc<Context>, socket: &mut Socket, openings: Openi
         your_directory: to.and_then(known),
         your_generation: to.and_then(heard).unwrap_or(0),
         // An identity that could not be saved is behind.
-        cluster: identity.cluster.or(context.registered(|metadata| metadata.cluster).flatten()),
+        cluster: identity.cluster.or(context.read_metadata(|metadata| metadata.cluster).flatten()),
         members: (*members).clone(),
         version: Version::of(members.machine_version),
         purpose,
@@ -185,8 +183,7 @@ async fn read_hello(context: &Context, socket: &mut Socket, end: End, openings: 
     let mut bytes = vec![0; length + 32];
     socket.reader.read_exact(&mut bytes).await?;
     let (hello, tag) = bytes.split_at(length);
-    proof(context, socket, end, openings, hello)
-        .verify_slice(tag)
-        .map_err(|_| refusal("it has another cluster secret"))?;
+    let expected = proof(context, socket, end, openings, hello);
+    expected.verify_slice(tag).map_err(|_| refusal("it has another cluster secret"))?;
     Hello::decode(hello).map_err(|error| refusal(error.to_string()))
 }

@@ -8,18 +8,16 @@ mod dial;
 mod founding;
 mod generations;
 mod handshake;
-mod join;
 mod questions;
 mod receive;
 
 pub(crate) use dial::{call, keep_connected};
-pub(crate) use founding::await_founders;
+pub(crate) use founding::{await_founders, become_member};
 pub(crate) use generations::keep_generations;
 pub(crate) use questions::{ask, survey};
 pub(crate) use receive::receive;
 
 use crate::Socket;
-pub(crate) use join::become_member;
 use lockstep_protocol::NodeId;
 use std::time::Duration;
 

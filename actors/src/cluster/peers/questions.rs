@@ -10,6 +10,7 @@ use lockstep_protocol::archive::{Decode, Encode};
 use lockstep_protocol::log::Counted;
 use lockstep_protocol::peer::{ConnectionReport, Frame, Head, NodeReport, Question};
 use lockstep_protocol::{Cause, GroupId, NodeId};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::oneshot;
@@ -33,9 +34,9 @@ pub(crate) async fn survey<T: Decode>(
     context: &Arc<Context>,
     question: Question,
     is_asked: impl Fn(NodeId) -> bool,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Vec<(String, Option<T>)> {
-    let (deadline, members) = (Instant::now() + patience, context.members().labelled());
+    let (deadline, members) = (Instant::now() + time_limit, context.members().labelled());
     let ask_peer =
         |member| (member != context.id && is_asked(member)).then(|| ask(context, member, question.clone()))?;
     let pending = Vec::from_iter(members.iter().map(|(_, member)| ask_peer(*member)));
@@ -113,7 +114,7 @@ fn describe_node(context: &Context) -> NodeReport {
         resources: *context.alarms.resources.lock(),
         alarms: context.alarms.of(context.id),
         is_drained: context.is_drained(),
-        relayed: context.relayed_clients.relayed_count(),
+        relayed: context.relayed_clients.relayed.read(BTreeMap::len) as u64,
         connections: context.client_table.count(Counted::Connections),
         connections_max: context.settings.connections_max as u64,
         channels: context.client_table.count(Counted::Channels),
@@ -128,8 +129,8 @@ async fn describe_connections(context: &Context, with_channels: bool) -> Vec<Con
         let _ = listed.inbox.send(ToClient::Describe { with_channels, asker });
         answer
     };
-    let (pending, mut reports): (Vec<_>, _) =
-        (context.client_table.connections().into_iter().map(ask).collect(), Vec::new());
+    let pending = Vec::from_iter(context.client_table.connections().into_iter().map(ask));
+    let mut reports = Vec::new();
     for answer in pending {
         let Ok((mut report, channels)) = answer.await else { continue };
         for channel in channels {

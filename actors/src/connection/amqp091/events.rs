@@ -49,10 +49,9 @@ impl Amqp091 {
             }
         };
         put_method(out, number, &method);
-        content
-            .iter()
-            .map(|stored| parse(stored))
-            .for_each(|it| put_content(out, number, it.properties, it.body, frame_max));
+        if let Some(message) = content.as_deref().map(parse) {
+            put_content(out, number, message.properties, message.body, frame_max);
+        }
     }
 
     pub(super) fn put_end(&mut self, number: u16, fault: Option<(Fault, Label)>) -> Result<(), Exception> {

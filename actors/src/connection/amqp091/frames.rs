@@ -15,7 +15,7 @@ impl Amqp091 {
                 self.note_blocks(self.io.broker.alarm(), self.is_cut_off);
                 may_publish = self.alarm.is_none() && self.io.broker.has_room_to_publish(input.len());
                 if !may_publish {
-                    return Ok(Some(if self.alarm.is_some() { Wait::News } else { Wait::RoomToPublish }));
+                    return Ok(Some(if self.alarm.is_some() { Wait::Event } else { Wait::RoomToPublish }));
                 }
             }
             *input = &input[frame.wire_len()..];
@@ -39,9 +39,7 @@ impl Amqp091 {
         match kind {
             FrameKind::Header => channel.assembly.header(payload, &*self.io.broker)?,
             FrameKind::Body => channel.assembly.body(payload)?,
-            FrameKind::Heartbeat => {
-                return Err(Cause::UnexpectedFrame.because("a heartbeat belongs on channel 0").into());
-            }
+            FrameKind::Heartbeat => Err(Cause::UnexpectedFrame.because("a heartbeat belongs on channel 0"))?,
             FrameKind::Method => {
                 channel.assembly.expect_method()?;
                 if let Some(publish) = PublishMethod::parse(payload).map_err(Fault::from)? {
@@ -53,9 +51,7 @@ impl Amqp091 {
                         self.dispatch();
                         self.io.calls.push((number, Call::Close));
                     }
-                    Method::ChannelOpen => {
-                        return Err(Cause::ChannelError.because("second 'channel.open' seen").into());
-                    }
+                    Method::ChannelOpen => Err(Cause::ChannelError.because("second 'channel.open' seen"))?,
                     method if method.id().0 == 10 => return Err(misplaced(&method, number).into()),
                     method => channel.take_method(method, payload.len(), &*self.io.broker),
                 }
@@ -67,9 +63,7 @@ impl Amqp091 {
     fn take_connection_frame(&mut self, frame: Frame) -> Result<(), End<Exception>> {
         match frame.kind {
             FrameKind::Heartbeat => {}
-            FrameKind::Header | FrameKind::Body => {
-                return Err(Cause::UnexpectedFrame.because("content on channel 0").into());
-            }
+            FrameKind::Header | FrameKind::Body => Err(Cause::UnexpectedFrame.because("content on channel 0"))?,
             FrameKind::Method => match Method::parse(frame.payload)? {
                 Method::ConnectionClose { .. } => return Err(End::ClosedByClient),
                 Method::ConnectionUpdateSecret { .. } => self.put(0, &Method::ConnectionUpdateSecretOk),

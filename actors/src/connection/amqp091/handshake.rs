@@ -34,26 +34,20 @@ const START_OK: &str = "connection.start-ok";
 const TUNE_OK: &str = "connection.tune-ok";
 const OPEN: &str = "connection.open";
 
+type OrEnd<T> = Result<T, End<Exception>>;
+
 impl Handshake<Exception> for Negotiation {
     fn begin(identity: &Identity, facts: &ConnectionFacts, out: &mut Vec<u8>) -> Self {
         let capabilities = CAPABILITIES.iter().fold(Table::default(), |table, name| table.with_bool(name, true));
         let properties = Table::default().with("capabilities", capabilities.as_value());
         let properties = identity.properties.iter().fold(properties, |all, (name, value)| all.with_string(name, value));
         let mechanisms = if facts.certified().is_some() { "PLAIN AMQPLAIN EXTERNAL" } else { "PLAIN AMQPLAIN" }.into();
-        put_method(
-            out,
-            0,
-            &Method::ConnectionStart { major: 0, minor: 9, properties, mechanisms, locales: "en_US".into() },
-        );
+        let start = Method::ConnectionStart { major: 0, minor: 9, properties, mechanisms, locales: "en_US".into() };
+        put_method(out, 0, &start);
         Self(START_OK)
     }
 
-    fn advance(
-        &mut self,
-        input: &mut &[u8],
-        facts: &mut ConnectionFacts,
-        _: &mut Vec<u8>,
-    ) -> Result<Need, End<Exception>> {
+    fn advance(&mut self, input: &mut &[u8], facts: &mut ConnectionFacts, _: &mut Vec<u8>) -> OrEnd<Need> {
         while let Some(frame) = Frame::parse(input, HANDSHAKE_FRAME_BYTES_MAX as usize)? {
             *input = &input[frame.wire_len()..];
             let method = match (frame.kind, frame.channel) {
@@ -85,12 +79,7 @@ impl Handshake<Exception> for Negotiation {
         Ok(Need::Input)
     }
 
-    fn take_login(
-        &mut self,
-        verdict: Result<(), Fault>,
-        _: &ConnectionFacts,
-        out: &mut Vec<u8>,
-    ) -> Result<(), End<Exception>> {
+    fn take_login(&mut self, verdict: Result<(), Fault>, _: &ConnectionFacts, out: &mut Vec<u8>) -> OrEnd<()> {
         let (channel_max, frame_max, heartbeat) = (CHANNELS_MAX, FRAME_BYTES_MAX, HEARTBEAT_SECONDS);
         Ok(verdict.map(|()| put_method(out, 0, &Method::ConnectionTune { channel_max, frame_max, heartbeat }))?)
     }
@@ -111,9 +100,8 @@ fn tune(channel_max: u16, frame_max: u32) -> Result<(u16, u32), Fault> {
             .because(format!("negotiated frame_max = {frame_max} is outside {FRAME_BYTES_MIN} to {FRAME_BYTES_MAX}")));
     }
     if channel_max > CHANNELS_MAX {
-        return Err(
-            Cause::NotAllowed.because(format!("negotiated channel_max = {channel_max} is above {CHANNELS_MAX}"))
-        );
+        let cause = format!("negotiated channel_max = {channel_max} is above {CHANNELS_MAX}");
+        return Err(Cause::NotAllowed.because(cause));
     }
     let channel_max = if channel_max == 0 { CHANNELS_MAX } else { channel_max };
     Ok((channel_max, if frame_max == 0 { FRAME_BYTES_MAX } else { frame_max }))

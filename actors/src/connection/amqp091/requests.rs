@@ -108,11 +108,8 @@ impl Channel {
                 let consumer = if tag.is_empty() { broker.generate_name("amq.ctag-") } else { tag };
                 let (queue, answer) = (self.queue_name(queue)?, BasicConsumeOk { consumer_tag: consumer.clone() });
                 let priority = if *queue == *REPLY_QUEUE { 0 } else { priority(&queue, &arguments)? };
-                (
-                    Request::Subscribe { queue, consumer, no_ack, exclusive, priority, has_allowance: false },
-                    answer,
-                    no_wait,
-                )
+                let request = Request::Subscribe { queue, consumer, no_ack, exclusive, priority, has_allowance: false };
+                (request, answer, no_wait)
             }
             BasicCancel { consumer_tag, no_wait } => {
                 (Request::Cancel(consumer_tag.clone()), BasicCancelOk { consumer_tag }, no_wait)
@@ -138,11 +135,8 @@ impl Channel {
             FeedAttach { queue, feed: name, window, takes, flowing, priority, quota, revision } => {
                 let ((consumer, feed_id), quota) = (Default::default(), Quota::from_wire(quota));
                 let taking = takes.then_some(Taking { consumer, priority, is_flowing: flowing, quota, revision });
-                (
-                    feed(FeedCommand::Attach(Attachment { queue, feed: name, feed_id, window, taking })),
-                    FROM_REPLY,
-                    false,
-                )
+                let attachment = Attachment { queue, feed: name, feed_id, window, taking };
+                (feed(FeedCommand::Attach(attachment)), FROM_REPLY, false)
             }
             FeedResume { feed_id, acknowledged } => {
                 (feed(FeedCommand::Resume { feed_id, acknowledged }), FROM_REPLY, false)

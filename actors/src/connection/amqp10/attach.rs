@@ -63,9 +63,8 @@ impl Session {
             question.map_or_else(|refusal| (Request::Barrier, Some(refusal)), |question| (question, None));
         // The broker settles what it receives as it gives the outcome.
         let modes = [attach.sender_mode, if attach.is_receiver { attach.receiver_mode } else { 0 }];
-        shared
-            .requests
-            .ask(question, Awaited::Attach(id, Answer { name: attach.name.into(), modes, termini, refusal }.into()));
+        let answer = Answer { name: attach.name.into(), modes, termini, refusal };
+        shared.requests.ask(question, Awaited::Attach(id, answer.into()));
         let link = Link { name, address, stage: Stage::Opening, is_detached_by_client: false, own_queue: None, role };
         self.links.insert(attach.handle, link);
         Ok(())
@@ -109,7 +108,7 @@ impl Session {
             Some(_) => self.close_link(handle, refusal, true, shared),
             None if link.stage == Stage::Opening => {
                 link.stage = Stage::Open;
-                self.stirred.insert(handle);
+                self.dirty.insert(handle);
             }
             None => {}
         }
@@ -117,8 +116,8 @@ impl Session {
 
     /// A dynamic node's refusal says more than that of what was to follow.
     pub fn refuse_node(link: LinkId, fault: Fault, shared: &mut Shared) {
-        if let Some(Awaited::Attach(_, answer)) =
-            shared.requests.awaited.front_mut().filter(|it| matches!(it, Awaited::Attach(next, _) if *next == link))
+        if let Some(Awaited::Attach(next, answer)) = shared.requests.awaited.front_mut()
+            && *next == link
         {
             answer.refusal = Some(fault.into());
         }
@@ -145,12 +144,9 @@ fn terminus(value: Value, kind: Descriptor) -> Result<Terminus, Failure> {
 }
 
 fn check_capabilities(wanted: Value, offered: &[&str]) -> Result<(), Failure> {
-    match wanted.symbols().find(|wanted| offered.iter().all(|offered| offered.as_bytes() != *wanted)) {
-        Some(name) => {
-            Err(Condition::NOT_IMPLEMENTED.because(format!("the capability '{}' is not implemented", shortened(name))))
-        }
-        None => Ok(()),
-    }
+    let unknown = wanted.symbols().find(|wanted| offered.iter().all(|offered| offered.as_bytes() != *wanted));
+    let Some(name) = unknown else { return Ok(()) };
+    Err(Condition::NOT_IMPLEMENTED.because(format!("the capability '{}' is not implemented", shortened(name))))
 }
 
 /// Each of these three gives the question whose answer decides the attach.
@@ -217,11 +213,10 @@ fn open_source(
 
 /// Declares a dynamic node, and gives its name.
 fn declare_node(id: LinkId, shared: &mut Shared) -> Name {
-    let (name, definition) =
-        (shared.io.broker.generate_name("amq.gen-"), QueueDefinition { exclusive: true, ..Default::default() });
-    shared
-        .requests
-        .ask(Request::DeclareQueue { name: name.clone(), definition, is_generated: true }, Awaited::Node(id));
+    let name = shared.io.broker.generate_name("amq.gen-");
+    let definition = QueueDefinition { exclusive: true, ..Default::default() };
+    let declaration = Request::DeclareQueue { name: name.clone(), definition, is_generated: true };
+    shared.requests.ask(declaration, Awaited::Node(id));
     name
 }
 

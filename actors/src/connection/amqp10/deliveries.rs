@@ -36,9 +36,3 @@ pub(super) struct Unsettled {
     /// The client has settled it, or left its link, so it cannot be given another.
     pub is_forgotten: bool,
 }
-
-impl Unsettled {
-    pub fn new(handle: u32, tag: Option<u64>) -> Self {
-        Self { handle, tag, is_enlisted: false, is_forgotten: false }
-    }
-}

@@ -26,10 +26,8 @@ impl Amqp10 {
             Event::PublishDeclined(fault) => self.shared.requests.unrouted = Some(Some(fault.into())),
             Event::Drained { consumer, through } => {
                 let link @ (_, handle) = Outbound::link_of(&consumer);
-                self.enqueue(
-                    link,
-                    through.map_or(Waiting::Drain(handle), |_| Waiting::Flow { handle, drained: through }),
-                );
+                let waiting = through.map_or(Waiting::Drain(handle), |_| Waiting::Flow { handle, drained: through });
+                self.enqueue(link, waiting);
             }
             Event::Cancelled { consumer, fault } => {
                 let cause =
@@ -57,34 +55,27 @@ impl Amqp10 {
         }
     }
 
-    fn fail_link(&mut self, (channel, handle): (u16, u32), failure: Failure) {
-        self.sessions
-            .get_mut(&channel)
-            .into_iter()
-            .for_each(|session| session.close_link(handle, Some(failure.clone()), true, &mut self.shared));
+    fn fail_link(&mut self, (channel, handle): LinkId, failure: Failure) {
+        if let Some(session) = self.sessions.get_mut(&channel) {
+            session.close_link(handle, Some(failure), true, &mut self.shared);
+        }
     }
 
     /// A browser's copies have no tags.
     fn deliver(&mut self, consumer: &[u8], first_tag: Option<u64>, messages: Vec<(Bytes, bool)>, guard: Option<Guard>) {
         let (channel, handle) = Outbound::link_of(consumer);
-        let deliveries = messages.into_iter().zip(0..).map(|((stored, is_redelivered), place)| Delivery {
-            handle,
-            tag: first_tag.map(|first| first + place),
-            stored,
-            is_redelivered,
-            progress: None,
+        let deliveries = messages.into_iter().zip(0..).map(|((stored, is_redelivered), place)| {
+            let tag = first_tag.map(|first| first + place);
+            Delivery { handle, tag, stored, is_redelivered, progress: None }
         });
-        let Some(session) = self.sessions.get_mut(&channel).and_then(|it| it.outbound(handle).is_some().then_some(it))
-        else {
-            deliveries
-                .filter_map(|delivery| delivery.tag)
-                .for_each(|tag| self.shared.requests.settle(tag, Outcome::Release));
-            return;
+        let session = self.sessions.get_mut(&channel).and_then(|it| it.outbound(handle).is_some().then_some(it));
+        let Some(session) = session else {
+            let tags = deliveries.filter_map(|delivery| delivery.tag);
+            return tags.for_each(|tag| self.shared.requests.settle(tag, Outcome::Release));
         };
         let mut bytes = 0;
-        session
-            .backlog
-            .extend(deliveries.inspect(|it| bytes += it.stored.len() + size_of::<Waiting>()).map(Waiting::Delivery));
+        let deliveries = deliveries.inspect(|it| bytes += it.stored.len() + size_of::<Waiting>());
+        session.backlog.extend(deliveries.map(Waiting::Delivery));
         session.backlog.extend(guard.map(Waiting::Guard));
         session.send_backlog(&mut self.shared);
         // Held against the channel's output they stop all other sessions, so that is the last resort.
@@ -152,14 +143,10 @@ impl Amqp10 {
         let Self { sessions, shared, .. } = self;
         let Some(session) = sessions.get_mut(&channel) else { return };
         match (awaited, answer) {
-            (Awaited::Node((_, handle)), Ok(Reply::Queue { name: queue, .. })) => {
-                session.take_node(handle, queue, shared)
-            }
+            (Awaited::Node((_, handle)), Ok(Reply::Queue { name, .. })) => session.take_node(handle, name, shared),
             (Awaited::Node(link), Err(fault)) => Session::refuse_node(link, fault, shared),
             (Awaited::Nothing | Awaited::Echo(_) | Awaited::Node(_) | Awaited::Discharge { .. }, _) => {}
-            (Awaited::Attach((_, handle), reply), answer) => {
-                session.answer_attach(handle, *reply, answer.err(), shared)
-            }
+            (Awaited::Attach(link, reply), answer) => session.answer_attach(link.1, *reply, answer.err(), shared),
             (Awaited::Settled { channel, ids, verdict }, answer) => {
                 shared.put_disposition(channel, false, ids, answer.map_or(Some(Verdict::Released), |_| verdict))
             }

@@ -61,9 +61,9 @@ impl Amqp10 {
                 self.is_closing = true;
                 return Ok(None);
             }
-            (Descriptor::Begin, None) => return self.begin(channel, &Begin::parse(value)?).map(|()| None),
+            (Descriptor::Begin, None) => return Ok(self.begin(channel, &Begin::parse(value)?).map(|()| None)?),
             // The number is that of a session which is still closing.
-            (Descriptor::Begin, Some(session)) if session.is_ended_by_client => return Ok(Some(Wait::News)),
+            (Descriptor::Begin, Some(session)) if session.is_ended_by_client => return Ok(Some(Wait::Event)),
             (Descriptor::Begin, Some(_)) => return illegal("came on a channel that has a session"),
             (_, Some(session)) if !session.is_ended_by_client => session,
             _ => return illegal("came on a channel that has no session"),
@@ -88,13 +88,13 @@ impl Amqp10 {
                 }
                 if shared.is_blocked && !session.is_coordinator(transfer.handle) {
                     let Some(left) = self.grace_bytes.checked_sub(frame.wire_len) else {
-                        return Ok(Some(Wait::News));
+                        return Ok(Some(Wait::Event));
                     };
                     self.grace_bytes = left;
                 }
                 match session.take_transfer(&transfer, payload, shared) {
-                    Ok(Some(order)) => {
-                        self.coordinate(channel, order);
+                    Ok(Some(instruction)) => {
+                        self.coordinate(channel, instruction);
                         return Ok(None);
                     }
                     result => result.map(drop),
@@ -105,12 +105,11 @@ impl Amqp10 {
             Descriptor::Attach => {
                 let attach = Attach::parse(value)?;
                 if attach.handle > HANDLE_MAX {
-                    return Err(Condition::FRAMING_ERROR
-                        .because(format!("a handle is above the handle-max of {HANDLE_MAX}"))
-                        .into());
+                    let cause = format!("a handle is above the handle-max of {HANDLE_MAX}");
+                    return Err(Condition::FRAMING_ERROR.because(cause).into());
                 }
                 if session.links.get(&attach.handle).is_some_and(|link| link.is_detached_by_client) {
-                    return Ok(Some(Wait::News));
+                    return Ok(Some(Wait::Event));
                 }
                 session.attach(&attach, shared)
             }
@@ -121,8 +120,8 @@ impl Amqp10 {
         };
         if let Err(failure) = result {
             match descriptor {
-                Descriptor::Transfer => shared.transactions.doom_for(&Transfer::parse(value)?.state, &failure),
-                Descriptor::Disposition => shared.transactions.doom_for(&Disposition::parse(value)?.state, &failure),
+                Descriptor::Transfer => shared.transactions.fail_for(&Transfer::parse(value)?.state, &failure),
+                Descriptor::Disposition => shared.transactions.fail_for(&Disposition::parse(value)?.state, &failure),
                 _ => {}
             }
             session.close(Some(failure), shared);
@@ -131,17 +130,13 @@ impl Amqp10 {
         Ok(None)
     }
 
-    fn begin(&mut self, channel: u16, begin: &Begin) -> Result<(), End<Failure>> {
+    fn begin(&mut self, channel: u16, begin: &Begin) -> Result<(), Failure> {
         let limit = self.shared.io.facts.channel_max;
         if channel > limit {
-            return Err(Condition::FRAMING_ERROR
-                .because(format!("a channel is above the channel-max of {limit}"))
-                .into());
+            return Err(Condition::FRAMING_ERROR.because(format!("a channel is above the channel-max of {limit}")));
         }
         if begin.is_answer {
-            return Err(Condition::ILLEGAL_STATE
-                .because("the broker has begun no session that could be answered")
-                .into());
+            return Err(Condition::ILLEGAL_STATE.because("the broker has begun no session that could be answered"));
         }
         self.sessions.insert(channel, Session::begin(channel, begin, &mut self.shared)?);
         Ok(())

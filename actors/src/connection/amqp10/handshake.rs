@@ -17,6 +17,8 @@ const SASL_OK: u8 = 0;
 const SASL_AUTH: u8 = 1;
 const SASL_SYS_TEMP: u8 = 4;
 
+type OrEnd<T> = Result<T, End<Failure>>;
+
 /// The frame that is expected next. Between SASL and the `open` there is none, but a protocol header.
 pub(in crate::connection) struct Negotiation(Option<Descriptor>);
 
@@ -27,12 +29,7 @@ impl Handshake<Failure> for Negotiation {
         Self(Some(Descriptor::SaslInit))
     }
 
-    fn advance(
-        &mut self,
-        input: &mut &[u8],
-        facts: &mut ConnectionFacts,
-        out: &mut Vec<u8>,
-    ) -> Result<Need, End<Failure>> {
+    fn advance(&mut self, input: &mut &[u8], facts: &mut ConnectionFacts, out: &mut Vec<u8>) -> OrEnd<Need> {
         if self.0.is_none() {
             let Some(header) = take_header(input) else { return Ok(Need::Input) };
             out.extend_from_slice(PROTOCOL_HEADER);
@@ -44,12 +41,7 @@ impl Handshake<Failure> for Negotiation {
         })
     }
 
-    fn take_login(
-        &mut self,
-        verdict: Result<(), Fault>,
-        facts: &ConnectionFacts,
-        out: &mut Vec<u8>,
-    ) -> Result<(), End<Failure>> {
+    fn take_login(&mut self, verdict: Result<(), Fault>, facts: &ConnectionFacts, out: &mut Vec<u8>) -> OrEnd<()> {
         verdict.map_err(|fault| refuse_login(&fault.into(), facts, out))?;
         put_frame(out, 0, Descriptor::SaslOutcome, |fields| _ = fields.ubyte(SASL_OK));
         self.0 = None;
@@ -62,19 +54,16 @@ impl Handshake<Failure> for Negotiation {
         let fits = |(_, value): &&(&str, String)| value.len() <= 40 || facts.frame_max >= 2 * FRAME_BYTES_MIN;
         put_frame(out, 0, Descriptor::Open, |fields| {
             fields.string(&identity.node).null().uint(FRAME_BYTES_MAX).ushort(CHANNELS_MAX - 1);
-            fields.uint(SILENCE_MAX.as_millis() as u32 / 2).null().null().symbols(&CAPABILITIES).null().map(
-                |entries| {
-                    identity
-                        .properties
-                        .iter()
-                        .filter(fits)
-                        .for_each(|(name, value)| _ = entries.symbol(name).string(value));
-                    // Qpid JMS and Artemis's clients then wait for the reason.
-                    if !is_accepted {
-                        entries.symbol("amqp:connection-establishment-failed").bool(true);
-                    }
-                },
-            );
+            fields.uint(SILENCE_MAX.as_millis() as u32 / 2).null().null().symbols(&CAPABILITIES).null();
+            fields.map(|entries| {
+                for (name, value) in identity.properties.iter().filter(fits) {
+                    entries.symbol(name).string(value);
+                }
+                // Qpid JMS and Artemis's clients then wait for the reason.
+                if !is_accepted {
+                    entries.symbol("amqp:connection-establishment-failed").bool(true);
+                }
+            });
         });
     }
 
@@ -136,9 +125,8 @@ fn refuse_login(failure: &Failure, facts: &ConnectionFacts, out: &mut Vec<u8>) -
 
 fn note_open(open: &Open, facts: &mut ConnectionFacts) -> Result<(), Failure> {
     if open.frame_max < FRAME_BYTES_MIN {
-        return Err(
-            Condition::INVALID_FIELD.because(format!("the max-frame-size has to be at least {FRAME_BYTES_MIN}"))
-        );
+        let cause = format!("the max-frame-size has to be at least {FRAME_BYTES_MIN}");
+        return Err(Condition::INVALID_FIELD.because(cause));
     }
     if (1..IDLE_MILLIS_MIN).contains(&open.idle_millis) {
         return Err(Condition::NOT_ALLOWED.because(format!("an idle-time-out has to be at least {IDLE_MILLIS_MIN} ms")));

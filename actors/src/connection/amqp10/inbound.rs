@@ -3,7 +3,7 @@
 use super::Shared;
 use super::link::{LinkId, LinkState};
 use super::requests::Unconfirmed;
-use super::transactions::Order;
+use super::transactions::Instruction;
 use crate::auth::Rights;
 use crate::channel::check_publishes;
 use crate::connection::adapter::{Broker, Io};
@@ -13,6 +13,9 @@ use lockstep_protocol::wire::amqp10::{Address, Arrival, Condition, Failure, Flow
 
 /// It is renewed when half has been used.
 pub(super) const CREDIT: u32 = 8192;
+
+/// The result of a transfer, with the order that it completes if it goes to a coordinator.
+pub(super) type Taken = Result<Option<Instruction>, Failure>;
 
 pub(super) struct Inbound {
     pub sink: Sink,
@@ -70,7 +73,7 @@ impl Inbound {
         is_due.then_some(LinkState(handle, self.delivery_count, if is_paused { 0 } else { CREDIT }, false))
     }
 
-    pub fn let_go(&mut self, id: LinkId, shared: &mut Shared) {
+    pub fn release(&mut self, id: LinkId, shared: &mut Shared) {
         self.partial = None;
         if let Sink::Coordinator = self.sink {
             shared.transactions.abandon(id);
@@ -86,21 +89,13 @@ impl Inbound {
             return Err(Condition::NOT_IMPLEMENTED
                 .because(format!("the message-format {} is not implemented", transfer.format)));
         }
-        let id = transfer
-            .delivery_id
-            .ok_or_else(|| Condition::INVALID_FIELD.because("a delivery's first transfer has no delivery-id"))?;
-        Ok(Head { id, is_settled: false, transaction: None })
+        let missing = || Condition::INVALID_FIELD.because("a delivery's first transfer has no delivery-id");
+        Ok(Head { id: transfer.delivery_id.ok_or_else(missing)?, is_settled: false, transaction: None })
     }
 
     /// A failure ends the link.
     #[inline]
-    pub fn take_transfer(
-        &mut self,
-        link: LinkId,
-        transfer: &Transfer,
-        payload: &[u8],
-        shared: &mut Shared,
-    ) -> Result<Option<Order>, Failure> {
+    pub fn take_transfer(&mut self, link: LinkId, transfer: &Transfer, payload: &[u8], shared: &mut Shared) -> Taken {
         let partial = self.partial.take();
         let mut head = partial.as_ref().map_or_else(|| self.begin_delivery(transfer), |partial| Ok(partial.head))?;
         if transfer.delivery_id.is_some_and(|id| id != head.id) {
@@ -134,18 +129,12 @@ impl Inbound {
     }
 
     #[inline]
-    fn take_message(
-        &self,
-        link: LinkId,
-        head: Head,
-        payload: &[u8],
-        shared: &mut Shared,
-    ) -> Result<Option<Order>, Failure> {
+    fn take_message(&self, link: LinkId, head: Head, payload: &[u8], shared: &mut Shared) -> Taken {
         let (arrival, named) = (Arrival::checked(payload)?, std::cell::OnceCell::new());
         let address = match &self.sink {
             Sink::Fixed(address) => address,
             Sink::Anonymous => Address::parse(arrival.to()?).map(|address| named.get_or_init(|| address))?,
-            Sink::Coordinator => return Order::parse(link.1, head.id, payload).map(Some),
+            Sink::Coordinator => return Instruction::parse(link.1, head.id, payload).map(Some),
         };
         let Shared { io: Io { broker, .. }, publishing_rights: rights, requests, transactions, .. } = shared;
         let write = |out: &mut Vec<u8>| put_publish(out, &arrival, address, &**broker, rights.as_deref());
@@ -157,8 +146,8 @@ impl Inbound {
             }
             None => {
                 requests.gatherer.has_replies |= address.queue().is_some_and(|queue| is_reply_address(queue));
-                requests
-                    .publish(Unconfirmed { link, first_id: head.id, count: 1, is_settled: head.is_settled }, write)?;
+                write(requests.gatherer.records())?;
+                requests.publish(Unconfirmed { link, first_id: head.id, count: 1, is_settled: head.is_settled });
             }
         }
         Ok(None)
@@ -176,9 +165,8 @@ fn put_publish(
     let start = out.len();
     // An application property may be called CC, and be anything.
     let validate = |properties: &Properties| {
-        broker
-            .validate(&properties.with(Property::Headers, None), 0)
-            .map_err(|fault| Condition::UNAUTHORIZED_ACCESS.because(fault.text))?;
+        let verdict = broker.validate(&properties.with(Property::Headers, None), 0);
+        verdict.map_err(|fault| Condition::UNAUTHORIZED_ACCESS.because(fault.text))?;
         if properties.get(Property::ReplyTo) == Some(REPLY_QUEUE) {
             return Err(no_direct_replies());
         }
@@ -195,7 +183,7 @@ pub(super) fn no_direct_replies() -> Failure {
 
 /// Gives the failure back if it ends the link: because it is of the wire, or because the sender would not hear of it.
 fn refuse(link: LinkId, head: Head, failure: Failure, shared: &mut Shared) -> Result<(), Failure> {
-    head.transaction.into_iter().for_each(|id| shared.transactions.doom(id, &failure));
+    head.transaction.into_iter().for_each(|id| shared.transactions.fail(id, &failure));
     if !head.is_settled {
         shared.put_disposition(link.0, true, [head.id; 2], Some(Verdict::Rejected(&failure)));
     }

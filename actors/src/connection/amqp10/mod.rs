@@ -12,7 +12,6 @@ mod handshake;
 mod inbound;
 mod link;
 mod outbound;
-mod reports;
 mod requests;
 mod session;
 mod settlement;
@@ -87,14 +86,14 @@ impl Adapter for Amqp10 {
     }
 
     fn heartbeats(facts: &ConnectionFacts) -> Heartbeats {
-        let patience = match facts.protocol {
+        let idle_max = match facts.protocol {
             Protocol::Amqp10 { idle_millis: millis @ 1.., .. } => Some(Duration::from_millis(millis.into())),
             _ => None,
         };
         // A heartbeat is left out after a write, so two periods have to fit.
-        let period = patience.map_or(PERIOD_MAX, |patience| PERIOD_MAX.min(patience / 3));
+        let period = idle_max.map_or(PERIOD_MAX, |idle_max| PERIOD_MAX.min(idle_max / 3));
         let silence_max = Some(SILENCE_MAX + period);
-        Heartbeats { frame: EMPTY_FRAME, period, is_expected_by_client: patience.is_some(), silence_max }
+        Heartbeats { frame: EMPTY_FRAME, period, is_expected_by_client: idle_max.is_some(), silence_max }
     }
 
     fn silence(_: &ConnectionFacts) -> End<Failure> {
@@ -143,7 +142,7 @@ impl Adapter for Amqp10 {
         let sessions = || self.sessions.values().filter(|session| session.stage == link::Stage::Open);
         report.is_blocked = self.shared.is_blocked || !self.shared.io.broker.has_majority();
         report.channel_count = sessions().count() as u64;
-        report.sessions = sessions().filter(|_| with_channels).map(reports::describe_session).collect();
+        report.sessions = sessions().filter(|_| with_channels).map(session::describe_session).collect();
     }
 
     fn put_close(failure: Option<&Failure>, out: &mut Vec<u8>) {

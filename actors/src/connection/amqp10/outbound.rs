@@ -9,6 +9,7 @@ use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::wire::amqp10::{Attach, Flow};
 
+#[derive(Default)]
 pub(super) struct Outbound {
     /// The link's id and name.
     pub consumer: Name,
@@ -30,14 +31,9 @@ impl Outbound {
         Self {
             consumer: format!("{channel}.{handle}.{}", shortened(attach.name).to_text()).into(),
 
-            default_outcome: None,
             is_presettled: attach.sender_mode == Attach::SETTLED,
             message_bytes_max: attach.message_bytes_max,
-            delivery_count: 0,
-            allowed_through: 0,
-            is_draining: false,
-            is_new: false,
-            owes_echo: false,
+            ..Self::default()
         }
     }
 
@@ -80,9 +76,5 @@ impl Outbound {
         if std::mem::take(&mut self.owes_echo) {
             shared.requests.ask_barrier(Awaited::Echo(link));
         }
-    }
-
-    pub fn let_go(&mut self, shared: &mut Shared) {
-        shared.requests.ask(Request::Cancel(self.consumer.clone()), Awaited::Nothing);
     }
 }

@@ -58,24 +58,17 @@ pub(super) enum Awaited {
 }
 
 impl Requests {
-    /// `write` adds one record, or fails and adds nothing.
+    /// Notes a publish whose record has been added to the gatherer.
     #[inline]
-    pub fn publish(
-        &mut self,
-        new: Unconfirmed,
-        write: impl FnOnce(&mut Vec<u8>) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        write(self.gatherer.records())?;
-        match self.unconfirmed.back_mut() {
-            Some(run)
-                if (run.link, run.is_settled, run.first_id.checked_add(run.count))
-                    == (new.link, new.is_settled, Some(new.first_id)) =>
-            {
-                run.count += 1;
-            }
-            _ => self.unconfirmed.push_back(new),
+    pub fn publish(&mut self, new: Unconfirmed) {
+        let continues = |run: &&mut Unconfirmed| {
+            (run.link, run.is_settled, run.first_id.checked_add(run.count))
+                == (new.link, new.is_settled, Some(new.first_id))
+        };
+        match self.unconfirmed.back_mut().filter(continues) {
+            Some(run) => run.count += 1,
+            None => self.unconfirmed.push_back(new),
         }
-        Ok(())
     }
 
     #[inline]

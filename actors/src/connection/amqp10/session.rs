@@ -10,6 +10,7 @@ use crate::runtime::Guard;
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::ledger::Ledger;
+use lockstep_protocol::peer::{LinkReport, SessionReport};
 use lockstep_protocol::wire::amqp10::{Begin, Condition, Descriptor, Failure, Flow, Writer};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -38,7 +39,7 @@ pub(super) struct Session {
     /// Up to this number, a delivery that is not among those may have gone back to its queue without the client knowing.
     pub last_taken_back: u64,
     /// The links whose credit is to be looked at once the frames that have come are taken.
-    pub stirred: BTreeSet<u32>,
+    pub dirty: BTreeSet<u32>,
     /// Counts the session against the limits on channels.
     _counted: Guard,
 }
@@ -76,7 +77,7 @@ impl Session {
             backlog: VecDeque::new(),
             unsettled: Ledger::default(),
             last_taken_back: 0,
-            stirred: BTreeSet::new(),
+            dirty: BTreeSet::new(),
             _counted: counted,
         })
     }
@@ -115,7 +116,7 @@ impl Session {
             Role::Inbound(inbound) => inbound.take_flow(flow),
             Role::Outbound(outbound) => outbound.take_flow(flow, shared),
         }
-        self.stirred.insert(handle);
+        self.dirty.insert(handle);
         Ok(())
     }
 
@@ -135,7 +136,7 @@ impl Session {
             return;
         }
         self.send_backlog(shared);
-        while let Some(handle) = self.stirred.pop_first() {
+        while let Some(handle) = self.dirty.pop_first() {
             let Some(link) = self.links.get_mut(&handle) else { continue };
             let state = match (&mut link.role, link.stage) {
                 (Role::Inbound(inbound), Stage::Open) => inbound.renew_credit(handle, shared.is_blocked),
@@ -153,7 +154,7 @@ impl Session {
     }
 
     pub fn renew_all_credit(&mut self, shared: &mut Shared) {
-        self.stirred.extend(self.links.keys());
+        self.dirty.extend(self.links.keys());
         self.catch_up(shared);
     }
 
@@ -168,7 +169,10 @@ impl Session {
     }
 
     pub fn close_link(&mut self, handle: u32, failure: Option<Failure>, is_closing: bool, shared: &mut Shared) {
-        if self.release_link(handle, shared) {
+        if self.release(handle, shared) {
+            if let Role::Outbound(_) = self.links[&handle].role {
+                self.take_back(|of| of == handle, shared);
+            }
             if let Some(failure) = &failure {
                 tracing::info!("detaching a link of {}: {failure}", shared.io.facts.remote);
             }
@@ -201,25 +205,17 @@ impl Session {
     pub fn release_links(&mut self, shared: &mut Shared) {
         self.take_back(|_| true, shared);
         for handle in Vec::from_iter(self.links.keys().copied()) {
-            self.let_go(handle, shared);
+            self.release(handle, shared);
         }
     }
 
-    /// Whether the link had not been released before.
-    fn release_link(&mut self, handle: u32, shared: &mut Shared) -> bool {
-        let is_live = self.let_go(handle, shared);
-        if is_live && matches!(self.links[&handle].role, Role::Outbound(_)) {
-            self.take_back(|of| of == handle, shared);
-        }
-        is_live
-    }
-
-    fn let_go(&mut self, handle: u32, shared: &mut Shared) -> bool {
+    /// Releases what the link holds. Returns false if that was done before.
+    fn release(&mut self, handle: u32, shared: &mut Shared) -> bool {
         let Some(link) = self.links.get_mut(&handle).filter(|link| link.stage <= Stage::Open) else { return false };
         link.stage = Stage::Closing;
         match &mut link.role {
-            Role::Inbound(inbound) => inbound.let_go((self.channel, handle), shared),
-            Role::Outbound(outbound) => outbound.let_go(shared),
+            Role::Inbound(inbound) => inbound.release((self.channel, handle), shared),
+            Role::Outbound(link) => shared.requests.ask(Request::Cancel(link.consumer.clone()), Awaited::Nothing),
         }
         link.own_queue.take().into_iter().for_each(|queue| delete(queue, shared));
         true
@@ -228,4 +224,21 @@ impl Session {
 
 pub(super) fn delete(queue: Name, shared: &mut Shared) {
     shared.requests.ask(Request::DeleteQueue { name: queue, if_unused: false, if_empty: false }, Awaited::Nothing);
+}
+
+pub(super) fn describe_session(session: &Session) -> SessionReport {
+    let describe = |(handle, link): (&u32, &Link)| {
+        let (is_incoming, delivery_count, credit) = match &link.role {
+            Role::Inbound(inbound) => (true, inbound.delivery_count, inbound.credit),
+            Role::Outbound(outbound) => (false, outbound.delivery_count as u32, outbound.credit()),
+        };
+        let (name, address) = (link.name.clone(), link.address.clone());
+        LinkReport { handle: *handle, name, is_incoming, address, delivery_count, credit }
+    };
+    SessionReport {
+        channel: session.channel,
+        remote_incoming_window: session.remote_window,
+        unsettled: session.unsettled.len() as u64,
+        links: session.links.iter().filter(|(_, link)| link.stage == Stage::Open).map(describe).collect(),
+    }
 }

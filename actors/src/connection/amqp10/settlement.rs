@@ -48,7 +48,7 @@ impl Session {
         }
         if let Some((id, _)) = transaction.filter(|_| taken_back > 0) {
             let cause = "the transaction settles a delivery that went back to its queue when its link ended";
-            shared.transactions.doom(id, &Condition::ILLEGAL_STATE.because(cause));
+            shared.transactions.fail(id, &Condition::ILLEGAL_STATE.because(cause));
         }
         if awaits_answer {
             let verdict = match state.outcome {

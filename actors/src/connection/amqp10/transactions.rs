@@ -30,11 +30,11 @@ struct Transaction {
     /// Its messages of many frames that have begun and not ended.
     unfinished: i32,
     /// One of its messages was refused, so it cannot be committed.
-    doom: Option<Failure>,
+    failure: Option<Failure>,
 }
 
 /// A message to a coordinator.
-pub(super) struct Order {
+pub(super) struct Instruction {
     handle: u32,
     delivery_id: u32,
     /// The transaction and whether it fails. A declare has none.
@@ -50,7 +50,7 @@ fn unknown() -> Failure {
     Condition::UNKNOWN_TRANSACTION.because("the connection has no open transaction with this id")
 }
 
-impl Order {
+impl Instruction {
     pub fn parse(handle: u32, delivery_id: u32, payload: &[u8]) -> Result<Self, Failure> {
         let discharge = match Control::parse(Sections::parse(payload)?.body)? {
             Control::Declare { is_distributed: true } => {
@@ -71,7 +71,7 @@ impl Transactions {
         write: impl FnOnce(&mut Vec<u8>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let transaction = self.open.get_mut(&id).ok_or_else(unknown)?;
-        transaction.doom.clone().map_or(Ok(()), |cause| Err(rolled_back(&cause)))?;
+        transaction.failure.clone().map_or(Ok(()), |cause| Err(rolled_back(&cause)))?;
         let settlements = transaction.staged.settled.len();
         transaction.staged.publish(Some(budget), |out| write(out).and_then(|()| check_size(out.len(), settlements)))
     }
@@ -85,13 +85,13 @@ impl Transactions {
     }
 
     /// For a frame that is not acted on, or its transaction could be committed without it.
-    pub fn doom_for(&mut self, state: &State, cause: &Failure) {
-        state.transaction.into_iter().for_each(|id| self.doom(parse_id(id), cause));
+    pub fn fail_for(&mut self, state: &State, cause: &Failure) {
+        state.transaction.into_iter().for_each(|id| self.fail(parse_id(id), cause));
     }
 
-    pub fn doom(&mut self, id: u64, cause: &Failure) {
+    pub fn fail(&mut self, id: u64, cause: &Failure) {
         if let Some(transaction) = self.open.get_mut(&id) {
-            transaction.doom.get_or_insert_with(|| cause.clone());
+            transaction.failure.get_or_insert_with(|| cause.clone());
             transaction.staged.drop_publishes();
         }
     }
@@ -118,26 +118,24 @@ fn rolled_back(cause: &Failure) -> Failure {
 }
 
 impl Amqp10 {
-    pub(super) fn coordinate(&mut self, channel: u16, Order { handle, delivery_id, discharge }: Order) {
+    pub(super) fn coordinate(&mut self, channel: u16, Instruction { handle, delivery_id, discharge }: Instruction) {
         let (link, transactions) = ((channel, handle), &mut self.shared.transactions);
-        let result =
-            match discharge {
-                None if transactions.open.len() >= OPEN_MAX => Err(Condition::RESOURCE_LIMIT_EXCEEDED
-                    .because(format!("the connection has {OPEN_MAX} open transactions"))),
-                None => {
-                    transactions.last_id += 1;
-                    transactions
-                        .open
-                        .insert(transactions.last_id, Transaction { coordinator: link, ..Transaction::default() });
-                    Ok(Some(Verdict::Declared(transactions.last_id)))
-                }
-                Some((id, fails)) => self.discharge(link, delivery_id, id, fails).map(|()| None),
-            };
-        if let Some(verdict) =
-            result.as_ref().map_or_else(|failure| Some(Verdict::Rejected(failure)), |verdict| *verdict)
-        {
-            self.shared.put_disposition(channel, true, [delivery_id; 2], Some(verdict));
-        }
+        let failure = match discharge {
+            None if transactions.open.len() >= OPEN_MAX => {
+                Condition::RESOURCE_LIMIT_EXCEEDED.because(format!("the connection has {OPEN_MAX} open transactions"))
+            }
+            None => {
+                transactions.last_id += 1;
+                let id = transactions.last_id;
+                transactions.open.insert(id, Transaction { coordinator: link, ..Transaction::default() });
+                return self.shared.put_disposition(channel, true, [delivery_id; 2], Some(Verdict::Declared(id)));
+            }
+            Some((id, fails)) => match self.discharge(link, delivery_id, id, fails) {
+                Ok(()) => return,
+                Err(failure) => failure,
+            },
+        };
+        self.shared.put_disposition(channel, true, [delivery_id; 2], Some(Verdict::Rejected(&failure)));
     }
 
     fn discharge(&mut self, link: LinkId, delivery_id: u32, id: u64, fails: bool) -> Result<(), Failure> {
@@ -148,11 +146,8 @@ impl Amqp10 {
         let denial = rights.and_then(|rights| check_publishes(rights, &records).1.err());
         let unfinished = (transaction.unfinished > 0)
             .then(|| Condition::ILLEGAL_STATE.because("one of its messages has not come whole"));
-        let cause = check_size(records.len(), enlisted.len())
-            .err()
-            .or(transaction.doom)
-            .or(unfinished)
-            .or(denial.map(Failure::from));
+        let oversized = check_size(records.len(), enlisted.len()).err();
+        let cause = oversized.or(transaction.failure).or(unfinished).or(denial.map(Failure::from));
         let awaited = |enlisted| Awaited::Discharge { link, delivery_id, enlisted };
         if fails || cause.is_some() {
             self.roll_back(enlisted);
@@ -171,12 +166,8 @@ impl Amqp10 {
             self.sessions.get_mut(&channel).into_iter().for_each(|session| session.conclude(number, &mut self.shared));
         }
         let failure = fault.map(|fault| rolled_back(&fault.into()));
-        self.shared.put_disposition(
-            channel,
-            true,
-            [delivery_id; 2],
-            Some(failure.as_ref().map_or(Verdict::Accepted, Verdict::Rejected)),
-        );
+        let verdict = failure.as_ref().map_or(Verdict::Accepted, Verdict::Rejected);
+        self.shared.put_disposition(channel, true, [delivery_id; 2], Some(verdict));
     }
 
     #[inline]

@@ -2,30 +2,26 @@
 
 use super::Shared;
 use super::deliveries::{Delivery, Unsettled, Waiting};
-use super::inbound::{CREDIT, Inbound, Sink};
+use super::inbound::{CREDIT, Inbound, Sink, Taken};
 use super::link::{LinkState, Stage};
 use super::outbound::Outbound;
 use super::session::{Role, Session};
-use super::transactions::Order;
 use crate::shared::content::parse;
 use lockstep_protocol::log::Outcome;
-use lockstep_protocol::wire::amqp10::{Condition, Descriptor, Failure, Transfer, put_departure, put_frame_with};
+use lockstep_protocol::wire::amqp10::{Condition, Descriptor, Transfer, Writer, put_departure, put_frame_with};
+
+/// The most that a transfer's frame takes beside its payload.
+const TRANSFER_BYTES_MAX: usize = 48;
 
 impl Session {
     pub fn is_coordinator(&self, handle: u32) -> bool {
-        self.links
-            .get(&handle)
-            .is_some_and(|link| matches!(link.role, Role::Inbound(Inbound { sink: Sink::Coordinator, .. })))
+        let role = self.links.get(&handle).map(|link| &link.role);
+        matches!(role, Some(Role::Inbound(Inbound { sink: Sink::Coordinator, .. })))
     }
 
     /// Gives what a coordinator has been told to do.
     #[inline]
-    pub fn take_transfer(
-        &mut self,
-        transfer: &Transfer,
-        payload: &[u8],
-        shared: &mut Shared,
-    ) -> Result<Option<Order>, Failure> {
+    pub fn take_transfer(&mut self, transfer: &Transfer, payload: &[u8], shared: &mut Shared) -> Taken {
         self.count_transfer()?;
         let (handle, link) = (transfer.handle, Self::link(&mut self.links, transfer.handle)?);
         let result = match &mut link.role {
@@ -36,23 +32,18 @@ impl Session {
             Role::Inbound(inbound) => {
                 let result = inbound.take_transfer((self.channel, handle), transfer, payload, shared);
                 if inbound.credit == CREDIT / 2 {
-                    self.stirred.insert(handle);
+                    self.dirty.insert(handle);
                 }
                 result
             }
         };
         result.or_else(|failure| {
-            shared.transactions.doom_for(&transfer.state, &failure);
+            shared.transactions.fail_for(&transfer.state, &failure);
             self.close_link(handle, Some(failure), true, shared);
             Ok(None)
         })
     }
-}
 
-/// The most that a transfer's frame takes beside its payload.
-const TRANSFER_BYTES_MAX: usize = 48;
-
-impl Session {
     pub fn outbound(&mut self, handle: u32) -> Option<&mut Outbound> {
         match self.links.get_mut(&handle).filter(|link| link.stage == Stage::Open).map(|link| &mut link.role) {
             Some(Role::Outbound(outbound)) => Some(outbound),
@@ -103,7 +94,8 @@ impl Session {
         let (id, mut sent) = delivery.progress.unwrap_or((number as u32, 0));
         if delivery.progress.is_none() {
             link.delivery_count += 1;
-            _ = if is_settled { self.unsettled.skip() } else { self.unsettled.push(Unsettled::new(handle, tag)) };
+            let unsettled = Unsettled { handle, tag, is_enlisted: false, is_forgotten: false };
+            _ = if is_settled { self.unsettled.skip() } else { self.unsettled.push(unsettled) };
         }
         while sent < total && self.remote_window > 0 {
             let end = total.min(sent + shared.io.facts.frame_max as usize - TRANSFER_BYTES_MAX);
@@ -111,21 +103,10 @@ impl Session {
                 &head[sent.min(head.len())..end.min(head.len())],
                 &tail[sent.saturating_sub(head.len())..end.saturating_sub(head.len())],
             ];
-            put_frame_with(
-                &mut shared.io.output.bytes,
-                self.channel,
-                Descriptor::Transfer,
-                |fields| {
-                    _ = fields
-                        .uint(handle)
-                        .uint(id)
-                        .binary(&id.to_be_bytes())
-                        .uint(0)
-                        .bool(is_settled)
-                        .bool(end < total)
-                },
-                parts,
-            );
+            let fill = |fields: &mut Writer| {
+                fields.uint(handle).uint(id).binary(&id.to_be_bytes()).uint(0).bool(is_settled).bool(end < total);
+            };
+            put_frame_with(&mut shared.io.output.bytes, self.channel, Descriptor::Transfer, fill, parts);
             (sent, self.remote_window, self.next_outgoing_id) =
                 (end, self.remote_window - 1, self.next_outgoing_id.wrapping_add(1));
         }

@@ -14,7 +14,7 @@ pub(super) struct Clock {
     /// No leader may go back behind this.
     latest_entry: LogTime,
     /// What time it was for each voter of the present election.
-    voters: BTreeMap<NodeId, LogTime>,
+    pub voters: BTreeMap<NodeId, LogTime>,
 }
 
 impl Clock {
@@ -36,14 +36,6 @@ impl Clock {
         if self.now() < time {
             self.set(time);
         }
-    }
-
-    pub fn hear_voter(&mut self, voter: NodeId, now: LogTime) {
-        self.voters.insert(voter, now);
-    }
-
-    pub fn forget_voters(&mut self) {
-        self.voters.clear();
     }
 
     /// Takes the lower median: a message that expires late does less harm than one that expires early.

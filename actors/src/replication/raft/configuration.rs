@@ -81,9 +81,8 @@ impl Driver {
             let change = ConfChangeV2 { changes: vec![change].into(), ..ConfChangeV2::default() };
             self.node.raft.apply_conf_change(&change).expect("one change at a time, with the voters first");
         }
-        if configuration.voters.contains(&self.context.id)
-            && self.in_force.configuration.learners.contains(&self.context.id)
-        {
+        let own = &self.context.id;
+        if configuration.voters.contains(own) && self.in_force.configuration.learners.contains(own) {
             tracing::info!("this node has caught up with group {}, and votes in it", self.replica.group);
         }
         self.replica.status.lock().configuration = configuration.clone();
@@ -93,14 +92,14 @@ impl Driver {
 
     /// What this node's copy of the registry wants of the group, unless the log shows that to be out of date.
     pub(super) fn placement<T>(&self, read: impl FnOnce(&Placement) -> T) -> Option<T> {
-        self.context.registered(|metadata| {
+        self.context.read_metadata(|metadata| {
             let placement = metadata.placements.groups.get(&self.replica.group);
             placement.filter(|it| it.revision >= self.in_force.configuration.revision).map(read)
         })?
     }
 
     /// A replica on its way out closes its connections while their last acks can still be committed.
-    pub(super) fn heed_placement(&mut self) {
+    pub(super) fn follow_placement(&mut self) {
         let is_staying = self.is_voter() || self.replica.group == GroupId::METADATA;
         let is_wanted = if is_staying { Some(true) } else { self.placement(|it| it.wanted.contains(&self.context.id)) };
         match (is_wanted, self.in_force.has_dismissed_clients) {

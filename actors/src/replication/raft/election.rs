@@ -7,12 +7,12 @@ use std::ops::Range;
 use std::time::Duration;
 
 /// How long a follower waits for a silent leader.
-pub(super) const PATIENCE_TICKS: Range<usize> = 5..8;
+pub(super) const TIMEOUT_TICKS: Range<usize> = 5..8;
 
 /// A candidate waits twice as long after each term without a leader, since a vote on a slow disk takes several syncs.
 pub(super) const DOUBLINGS_MAX: usize = 3;
 
-const COMPLAINT_TICKS: usize = 20;
+const WARNING_TICKS: usize = 20;
 /// After so long without a leader, connections are told that they are blocked, and then they are closed.
 const BLOCKING_TICKS: usize = 10;
 const CLOSING_TICKS: usize = 300;
@@ -27,14 +27,14 @@ const HOLD_TURNS: usize = 8;
 #[derive(Default)]
 pub(super) struct Election {
     /// Drawn here, since raft-rs would draw it from a generator that no seed replays.
-    patience: usize,
-    hurry: Option<Hurry>,
+    timeout_ticks: usize,
+    fast: Option<FastElection>,
     hold: usize,
     leaderless_terms: usize,
     leaderless_ticks: usize,
 }
 
-struct Hurry {
+struct FastElection {
     turn: usize,
     /// Which turns are this member's: `rank` of every `of`.
     rank: usize,
@@ -71,37 +71,35 @@ impl Driver {
 
     pub(super) fn tick_election(&mut self) {
         self.election.leaderless_ticks += usize::from(self.leader().is_none());
-        if self.election.leaderless_ticks == COMPLAINT_TICKS {
-            tracing::warn!(
-                "group {} has no leader: its clients are blocked until a majority can be reached",
-                self.replica.group
-            );
+        if self.election.leaderless_ticks == WARNING_TICKS {
+            let group = self.replica.group;
+            tracing::warn!("group {group} has no leader: its clients are blocked until a majority can be reached");
         }
         // With a vote on its way to the disk, the election has not begun for the others.
         if self.leader().is_none() && !self.writes.is_idle() {
             return;
         }
         if self.is_short_of_floor() || !self.is_voter() && self.leadership.is_none() {
-            return self.tick_as_bystander();
+            return self.tick_without_standing();
         }
-        if self.election.patience == 0 || self.node.raft.election_elapsed == 1 && self.leadership.is_none() {
+        if self.election.timeout_ticks == 0 || self.node.raft.election_elapsed == 1 && self.leadership.is_none() {
             let [draw] = self.context.platform.random();
-            self.election.patience = PATIENCE_TICKS.start + usize::from(draw) % PATIENCE_TICKS.len();
+            self.election.timeout_ticks = TIMEOUT_TICKS.start + usize::from(draw) % TIMEOUT_TICKS.len();
         }
         let doublings = self.election.leaderless_terms.saturating_sub(1).min(DOUBLINGS_MAX);
-        self.node.raft.set_randomized_election_timeout(self.election.patience << doublings);
+        self.node.raft.set_randomized_election_timeout(self.election.timeout_ticks << doublings);
         let followed = self.leader().filter(|leader| *leader != self.context.id);
         self.node.tick();
         // If the vote is split, the next try should not take another whole timeout.
         if followed.is_some() && self.leader().is_none() {
-            self.hurry(followed);
+            self.start_fast_election(followed);
         }
     }
 
-    fn tick_as_bystander(&mut self) {
+    fn tick_without_standing(&mut self) {
         // The lease on the last leader still has to run out, or this replica would never vote.
         self.node.raft.election_elapsed += 1;
-        if self.node.raft.election_elapsed < 2 * PATIENCE_TICKS.end {
+        if self.node.raft.election_elapsed < 2 * TIMEOUT_TICKS.end {
             return;
         }
         if self.is_demoted_in_doubt() && !self.is_short_of_floor() && self.writes.is_idle() {
@@ -113,37 +111,37 @@ impl Driver {
     }
 
     /// A needless hurry is harmless: while a leader is being heard, the others ignore pre-votes.
-    pub(super) fn hurry(&mut self, dead: Option<NodeId>) {
+    pub(super) fn start_fast_election(&mut self, dead: Option<NodeId>) {
         if !self.is_voter() {
             return;
         }
         let (living, first) =
-            (self.in_force.configuration.voters.iter().filter(|it| Some(**it) != dead), self.appointed_leader());
+            (self.in_force.configuration.voters.iter().filter(|it| Some(**it) != dead), self.preferred_leader());
         let order = |node: NodeId| (Some(node) != first, node);
         let rank = living.clone().filter(|node| order(**node) < order(self.context.id)).count();
-        let hurry = Hurry { turn: 0, rank, of: living.count() };
-        if dead.is_some() || self.ticks == 0 && self.election.hurry.is_none() {
+        let fast = FastElection { turn: 0, rank, of: living.count() };
+        if dead.is_some() || self.ticks == 0 && self.election.fast.is_none() {
             self.election.hold = 0;
         }
-        if self.election.hurry.replace(hurry).is_none() {
-            self.continue_hurrying();
+        if self.election.fast.replace(fast).is_none() {
+            self.take_election_turn();
         }
     }
 
-    pub(super) fn continue_hurrying(&mut self) {
+    pub(super) fn take_election_turn(&mut self) {
         let is_leaderless = self.leader().is_none();
-        let Some(hurry) = self.election.hurry.take().filter(|hurry| is_leaderless && hurry.turn < TURNS) else {
+        let Some(fast) = self.election.fast.take().filter(|fast| is_leaderless && fast.turn < TURNS) else {
             return;
         };
         if self.writes.is_idle() {
             self.election.hold = self.election.hold.saturating_sub(1);
         }
-        let is_own_turn = hurry.turn % hurry.of == hurry.rank && self.election.hold == 0;
+        let is_own_turn = fast.turn % fast.of == fast.rank && self.election.hold == 0;
         let is_fit = self.is_voter() && !self.is_short_of_floor() && !self.should_yield() && !self.context.is_drained();
         if is_own_turn && is_fit && self.writes.is_idle() {
             let _ = self.node.campaign();
         }
-        self.election.hurry = Some(Hurry { turn: hurry.turn + 1, ..hurry });
-        self.myself.send_after(TURN, ToRaft::Hurry);
+        self.election.fast = Some(FastElection { turn: fast.turn + 1, ..fast });
+        self.myself.send_after(TURN, ToRaft::FastElection);
     }
 }

@@ -52,12 +52,12 @@ impl Driver {
     }
 
     pub(super) fn would_lead(&self) -> bool {
-        !self.should_yield() && !self.context.is_drained() && self.proposer.is_registered()
+        !self.should_yield() && !self.context.is_drained() && self.proposer.is_registered
     }
 
     /// With one virtual host there is nothing to spread, and so no reason for an election.
-    pub(super) fn appointed_leader(&self) -> Option<NodeId> {
-        let are_several = self.context.registered(|metadata| metadata.virtual_hosts.len() > 1)?;
+    pub(super) fn preferred_leader(&self) -> Option<NodeId> {
+        let are_several = self.context.read_metadata(|metadata| metadata.virtual_hosts.len() > 1)?;
         self.placement(|placement| placement.leader).filter(|_| are_several && self.replica.group != GroupId::METADATA)
     }
 
@@ -77,8 +77,8 @@ impl Driver {
         }
     }
 
-    pub(super) fn defer_to_the_appointed(&mut self, recent_commit: u64) {
-        let Some(successor) = self.appointed_leader().filter(|successor| *successor != self.context.id) else { return };
+    pub(super) fn yield_to_preferred_leader(&mut self, recent_commit: u64) {
+        let Some(successor) = self.preferred_leader().filter(|successor| *successor != self.context.id) else { return };
         let is_ready =
             self.in_force.configuration.voters.contains(&successor) && self.matched(successor) >= recent_commit;
         let follower = self.leadership.as_mut().and_then(|leadership| leadership.followers.get_mut(&successor));

@@ -6,7 +6,7 @@ use crate::shared::replica::{Applied, ToApplier, ToRaft};
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
 use lockstep_protocol::peer::RaftMessage;
-use lockstep_protocol::{Incarnation, LogTime, NodeId, Sequence, Version};
+use lockstep_protocol::{Incarnation, LogTime, NodeId, Position, Sequence, Version};
 use raft::eraftpb::{Message, MessageType};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
@@ -55,7 +55,7 @@ pub(super) struct Leadership {
     /// The index of the last checkpoint proposed in this term.
     checkpoint: u64,
     ticks_since_checkpoint: u64,
-    ticks_with_news: u64,
+    active_ticks: u64,
     checkpoints_without_verdict: u32,
     /// The last ticket of which the courier has been told.
     last_parked: Option<u64>,
@@ -93,19 +93,16 @@ impl Driver {
     pub(super) fn tick_leader(&mut self) {
         let Some(leadership) = &mut self.leadership else { return };
         leadership.ticks_since_checkpoint += 1;
-        leadership.ticks_with_news += u64::from(self.applied.as_ref().is_some_and(|it| it.bytes_since_checkpoint > 0));
+        leadership.active_ticks += u64::from(self.applied.as_ref().is_some_and(|it| it.bytes_since_checkpoint > 0));
         // A checkpoint is being put off for its size, which a purge or a drain may have changed.
-        if leadership.ticks_with_news > CHECKPOINT_DELAY_TICKS
-            && leadership.ticks_with_news.is_multiple_of(TICKS_PER_SECOND)
-        {
+        let active_ticks = leadership.active_ticks;
+        if active_ticks > CHECKPOINT_DELAY_TICKS && active_ticks.is_multiple_of(TICKS_PER_SECOND) {
             self.replica.actors().applier.send(ToApplier::Recount);
         }
         let (configuration, committed) = (&self.in_force.configuration, self.node.raft.raft_log.committed);
         leadership.followers.retain(|peer, _| configuration.includes(*peer));
-        configuration
-            .all()
-            .filter(|node| *node != self.context.id)
-            .for_each(|it| leadership.followers.entry(it).or_default().tick());
+        let peers = configuration.all().filter(|node| *node != self.context.id);
+        peers.for_each(|peer| leadership.followers.entry(peer).or_default().tick());
         match leadership.recent_commits {
             [0, _] => leadership.recent_commits = [committed; 2],
             [_, last] if self.ticks.is_multiple_of(TICKS_PER_SECOND) => leadership.recent_commits = [last, committed],
@@ -118,7 +115,7 @@ impl Driver {
         self.throttle_slow_followers();
 
         if !self.should_yield() {
-            self.retire_the_silent();
+            self.retire_silent_nodes();
             self.watch_deadline();
             self.consider_checkpoint();
         }
@@ -145,7 +142,7 @@ impl Driver {
         }
     }
 
-    fn retire_the_silent(&mut self) {
+    fn retire_silent_nodes(&mut self) {
         let limit = self.node_timeout_ticks();
         let (Some(leadership), Some(applied)) = (&mut self.leadership, &self.applied) else { return };
         leadership.silent_holders.retain(|holder, _| applied.holders.contains(holder));
@@ -200,7 +197,7 @@ impl Driver {
     pub(super) fn call_dead_letter_worker(&mut self) {
         if let (Some(leadership), Some(Applied { last_parked: Some(letter_id), .. })) =
             (&mut self.leadership, &self.applied)
-            && self.proposer.is_registered()
+            && self.proposer.is_registered
             && leadership.last_parked.replace(*letter_id) != Some(*letter_id)
         {
             self.replica.actors().dead_letter_worker.send(*letter_id);
@@ -209,10 +206,8 @@ impl Driver {
 
     pub(super) fn consider_checkpoint(&mut self) {
         let (Some(leadership), Some(applied)) = (&self.leadership, &self.applied) else { return };
-        if self.is_diverged
-            || applied.position.term < self.node.raft.term
-            || applied.position.index < leadership.checkpoint
-        {
+        let Position { term, index } = applied.position;
+        if self.is_diverged || term < self.node.raft.term || index < leadership.checkpoint {
             return;
         }
         let agreed = self.replica.status.lock().agreed;
@@ -225,13 +220,13 @@ impl Driver {
             let log_bytes_max = (self.context.settings.segment_bytes / 4 * 3).max(LOG_PER_STATE * state_bytes);
             applied.bytes_since_checkpoint >= log_bytes_max
                 || leadership.checkpoint == 0 && leadership.ticks_since_checkpoint >= FIRST_CHECKPOINT_TICKS
-                || leadership.ticks_with_news >= CHECKPOINT_DELAY_TICKS.max(state_bytes / CHECKPOINT_BYTES_PER_TICK)
+                || leadership.active_ticks >= CHECKPOINT_DELAY_TICKS.max(state_bytes / CHECKPOINT_BYTES_PER_TICK)
         };
         if is_due {
             self.propose_housekeeping(GroupCommand::Checkpoint);
             let checkpoint = self.last().index;
             if let Some(leadership) = &mut self.leadership {
-                (leadership.checkpoint, leadership.ticks_since_checkpoint, leadership.ticks_with_news) =
+                (leadership.checkpoint, leadership.ticks_since_checkpoint, leadership.active_ticks) =
                     (checkpoint, 0, 0);
                 leadership.checkpoints_without_verdict =
                     if is_undecided { leadership.checkpoints_without_verdict + 1 } else { 0 };

@@ -28,16 +28,8 @@ pub(in crate::replication) struct Log {
 
 impl Log {
     pub fn new(replica: Arc<Replica>, tail: Tail, start: Position, uncommitted: Vec<Entry>) -> Self {
-        Self {
-            replica,
-            tail,
-            start,
-            pending: uncommitted.into(),
-            ahead: 0,
-            read: VecDeque::new(),
-            wanted: RefCell::default(),
-            reading: BTreeSet::new(),
-        }
+        let (read, wanted, reading) = Default::default();
+        Self { replica, tail, start, pending: uncommitted.into(), ahead: 0, read, wanted, reading }
     }
 
     pub(super) fn tail(&self) -> &Tail {
@@ -95,10 +87,8 @@ impl Log {
 impl raft::Storage for Log {
     fn initial_state(&self) -> raft::Result<RaftState> {
         let Tail { term, vote, commit, .. } = self.tail;
-        Ok(RaftState::new(
-            HardState { term, vote, commit, ..HardState::default() },
-            super::wire::members(&self.latest_configuration().1),
-        ))
+        let hard_state = HardState { term, vote, commit, ..HardState::default() };
+        Ok(RaftState::new(hard_state, super::wire::members(&self.latest_configuration().1)))
     }
 
     fn entries(

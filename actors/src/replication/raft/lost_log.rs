@@ -14,14 +14,14 @@ use std::sync::atomic::Ordering;
 
 pub(super) struct LostLog {
     pub floor: Position,
-    witnesses: BTreeSet<NodeId>,
+    respondents: BTreeSet<NodeId>,
     /// A leader's term, and who it says the voters are.
     claim: Option<(u64, Vec<NodeId>)>,
 }
 
 impl LostLog {
     pub fn new(floor: Position) -> Self {
-        Self { floor, witnesses: BTreeSet::new(), claim: None }
+        Self { floor, respondents: BTreeSet::new(), claim: None }
     }
 }
 
@@ -32,7 +32,7 @@ impl Driver {
 
     /// A lost directory, or an old copy of one, comes to light only when a peer that knows better connects.
     pub(super) fn check_history(&mut self) {
-        if self.proposer.is_registered() {
+        if self.proposer.is_registered {
             // The registration came after all that earlier incarnations had acknowledged, and it is in this log.
             self.lost_log.floor = Position::default();
         } else if self.lost_log.floor != Position::UNKNOWN && self.context.history_lost.load(Ordering::SeqCst)
@@ -46,27 +46,23 @@ impl Driver {
     }
 
     /// Whether this replica may once have helped to elect a successor to that term's leader, unknown to the witnesses so far.
-    fn lacks_witnesses(&self, term: u64) -> bool {
-        let LostLog { floor, witnesses, claim } = &self.lost_log;
-        let is_borne_out = |(claimed, voters): &(u64, Vec<NodeId>)| {
+    fn lacks_terms(&self, term: u64) -> bool {
+        let LostLog { floor, respondents, claim } = &self.lost_log;
+        let is_confirmed = |(claimed, voters): &(u64, Vec<NodeId>)| {
             // Enough to meet any majority of these voters, or of seats that differ from them by one.
             let needed = (voters.len() / 2 + 1).min(voters.len().saturating_sub(1));
-            let heard = voters.iter().filter(|voter| witnesses.contains(voter)).count();
+            let heard = voters.iter().filter(|voter| respondents.contains(voter)).count();
             *claimed == term && (!voters.contains(&self.context.id) || heard >= needed)
         };
-        *floor == Position::UNKNOWN && !claim.as_ref().is_some_and(is_borne_out)
+        *floor == Position::UNKNOWN && !claim.as_ref().is_some_and(is_confirmed)
     }
 
     /// A pre-vote for the first term changes nothing, and its refusal carries the peer's term.
-    pub(super) fn seek_witnesses(&mut self) {
-        if let Some((_, voters)) = self.lost_log.claim.clone().filter(|(term, _)| self.lacks_witnesses(*term)) {
+    pub(super) fn ask_for_terms(&mut self) {
+        if let Some((_, voters)) = self.lost_log.claim.clone().filter(|(term, _)| self.lacks_terms(*term)) {
+            let msg_type = MessageType::MsgRequestPreVote;
             for peer in Vec::from_iter(voters.into_iter().filter(|voter| *voter != self.context.id)) {
-                self.send(Message {
-                    msg_type: MessageType::MsgRequestPreVote,
-                    to: peer.0,
-                    term: 1,
-                    ..Message::default()
-                });
+                self.send(Message { msg_type, to: peer.0, term: 1, ..Message::default() });
             }
         }
     }
@@ -79,7 +75,7 @@ impl Driver {
                 last >= floor || floor != Position::UNKNOWN && (message.log >= floor || message.term < term)
             }
             RaftKind::PreVoteResponse => {
-                self.lost_log.witnesses.insert(peer);
+                self.lost_log.respondents.insert(peer);
                 // raft-rs ignores an answer from a node that is not in the seats it has.
                 if floor == Position::UNKNOWN && message.rejected.is_some() && message.term > term {
                     self.node.raft.become_follower(message.term, raft::INVALID_ID);
@@ -87,7 +83,7 @@ impl Driver {
                 true
             }
             RaftKind::TimeoutNow => last >= floor && self.is_voter(),
-            RaftKind::Append | RaftKind::SnapshotOffer => !self.lacks_witnesses(message.term),
+            RaftKind::Append | RaftKind::SnapshotOffer => !self.lacks_terms(message.term),
             RaftKind::Heartbeat => {
                 if floor == Position::UNKNOWN && message.term >= term && !message.voters.is_empty() {
                     self.lost_log.claim = Some((message.term, std::mem::take(&mut message.voters)));
@@ -117,7 +113,7 @@ impl Driver {
     }
 
     /// As leader, starts over with a follower that has less than it acknowledged. raft-rs would not believe it.
-    pub(super) fn heed_loss(&mut self, peer: NodeId, message: &RaftMessage) -> bool {
+    pub(super) fn reset_if_log_lost(&mut self, peer: NodeId, message: &RaftMessage) -> bool {
         let (Some(hint), Some(_)) = (message.rejected, &self.leadership) else { return false };
         let Some(progress) = self.node.raft.mut_prs().get_mut(peer.0).filter(|it| hint < it.matched) else {
             return false;

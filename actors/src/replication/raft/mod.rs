@@ -7,7 +7,6 @@ mod election;
 mod followers;
 mod leader;
 mod log;
-mod logger;
 mod lost_log;
 mod pending;
 mod proposer;
@@ -28,6 +27,7 @@ use lockstep_protocol::peer::{FRAME_BYTES_MAX, RaftKind, RaftMessage};
 use lockstep_protocol::{GroupId, NodeId, Position};
 use ractor::ActorCell;
 use raft::{Config, RawNode, StateRole};
+use slog::{Drain, Level, Logger, OwnedKVList, Record};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -77,9 +77,9 @@ pub(super) fn start(
         id: context.id.0,
         applied: log.tail().commit,
         heartbeat_tick: 1,
-        election_tick: election::PATIENCE_TICKS.start,
-        min_election_tick: election::PATIENCE_TICKS.start,
-        max_election_tick: election::PATIENCE_TICKS.end << election::DOUBLINGS_MAX,
+        election_tick: election::TIMEOUT_TICKS.start,
+        min_election_tick: election::TIMEOUT_TICKS.start,
+        max_election_tick: election::TIMEOUT_TICKS.end << election::DOUBLINGS_MAX,
         max_size_per_msg: context.settings.scaled(APPEND_BYTES_MAX) as u64,
         max_inflight_msgs: APPENDS_IN_FLIGHT_MAX,
         check_quorum: true,
@@ -95,7 +95,7 @@ pub(super) fn start(
         lost_log: lost_log::LostLog::new(log.tail().floor),
         in_force: configuration::InForce::of(&log),
         clock: clock::Clock::resume(log.tail(), context.platform.wall_millis()),
-        node: RawNode::new(&config, log, &logger::to_tracing()).expect("the configuration is valid"),
+        node: RawNode::new(&config, log, &Logger::root(ToTracing, slog::o!())).expect("the configuration is valid"),
         leadership: None,
         applied: None,
         term_and_leader: (0, 0),
@@ -122,10 +122,10 @@ impl Behaviour for Driver {
             ToRaft::Start => {
                 self.replica.actors().applier.send(ToApplier::Committed(self.node.raft.raft_log.applied));
                 self.myself.send_after(TICK, ToRaft::Tick);
-                self.hurry(None);
+                self.start_fast_election(None);
             }
             ToRaft::Tick => self.tick(),
-            ToRaft::Hurry => self.continue_hurrying(),
+            ToRaft::FastElection => self.take_election_turn(),
             ToRaft::Deadline => self.on_deadline(),
             ToRaft::Submit(batch) => self.take_batch(batch),
             ToRaft::WaitOver => self.proposer.end_wait(),
@@ -189,11 +189,11 @@ impl Driver {
         self.tick_election();
         self.follow_leader_change();
         self.tell_of_majority();
-        self.seek_witnesses();
+        self.ask_for_terms();
         self.register();
         self.proposer.tick(&self.context, &self.replica);
         self.tick_leader();
-        self.heed_placement();
+        self.follow_placement();
         let is_due = self.ticks.is_multiple_of(CACHE_IDLE_TICKS) || self.context.alarms.of(self.context.id).memory;
         if is_due && !self.node.store().is_ahead() {
             self.replica.cache.clear_if_idle();
@@ -211,9 +211,8 @@ impl Driver {
         if let Some(leader) = leader.as_ref().filter(|_| !self.is_alone()) {
             tracing::info!("node {leader} leads group {} in term {}", self.replica.group, term_and_leader.0);
         }
-        if self.replica.group != GroupId::METADATA
-            && (before.1, term_and_leader.1) != (raft::INVALID_ID, raft::INVALID_ID)
-        {
+        let was_or_is_led = (before.1, term_and_leader.1) != (raft::INVALID_ID, raft::INVALID_ID);
+        if self.replica.group != GroupId::METADATA && was_or_is_led {
             let event = || EventKind::LeaderChanged { leader: leader.clone(), term: term_and_leader.0 };
             self.context.plugins.announce(Some(self.replica.group), event);
         }
@@ -232,7 +231,7 @@ impl Driver {
             self.consider_upgrade();
         }
         if before.0 != term_and_leader.0 {
-            self.clock.forget_voters();
+            self.clock.voters.clear();
             self.election.begin_term();
         }
         if self.leader().is_some() {
@@ -244,12 +243,12 @@ impl Driver {
 
     fn on_peer(&mut self, peer: NodeId, event: PeerEvent) {
         match (event, self.leader()) {
-            (PeerEvent::Connected, None) => self.hurry(None),
+            (PeerEvent::Connected, None) => self.start_fast_election(None),
             (PeerEvent::Connected, Some(leader)) if leader == peer => self.proposer.start_over(),
             (PeerEvent::Connected, _) => self.node.ping(),
             (PeerEvent::Reset, Some(leader)) if leader == peer => {
                 self.node.raft.become_follower(self.node.raft.term, raft::INVALID_ID);
-                self.hurry(Some(peer));
+                self.start_fast_election(Some(peer));
             }
             (PeerEvent::Reset, _) => self.node.report_unreachable(peer.0),
         }
@@ -265,19 +264,17 @@ impl Driver {
                 self.clock.set(message.now);
                 self.replica.needed_after.store(message.needed_after, Ordering::Relaxed);
             }
-            RaftKind::VoteResponse if is_current => self.clock.hear_voter(peer, message.now),
+            RaftKind::VoteResponse if is_current => drop(self.clock.voters.insert(peer, message.now)),
             RaftKind::AppendResponse | RaftKind::HeartbeatResponse if message.term == self.node.raft.term => {
                 self.hear_follower(peer, &message);
-                if self.heed_loss(peer, &message) {
+                if self.reset_if_log_lost(peer, &message) {
                     return;
                 }
             }
             RaftKind::SnapshotOffer if !self.reaches(message.log) => {
                 if is_current {
-                    self.replica
-                        .actors()
-                        .checkpointer
-                        .send(ToCheckpointer::Behind { leader: peer, index: message.log.index });
+                    let behind = ToCheckpointer::Behind { leader: peer, index: message.log.index };
+                    self.replica.actors().checkpointer.send(behind);
                 }
                 return;
             }
@@ -295,5 +292,22 @@ impl Driver {
     fn reaches(&self, position: Position) -> bool {
         let log = &self.node.raft.raft_log;
         position.index <= log.committed || log.match_term(position.index, position.term)
+    }
+}
+
+/// Passes on what raft-rs logs through slog, at a lower level, since it is very detailed.
+struct ToTracing;
+
+impl Drain for ToTracing {
+    type Ok = ();
+    type Err = slog::Never;
+
+    fn log(&self, record: &Record, _: &OwnedKVList) -> Result<(), slog::Never> {
+        match record.level() {
+            Level::Critical | Level::Error => tracing::error!("raft: {}", record.msg()),
+            Level::Warning | Level::Info => tracing::debug!("raft: {}", record.msg()),
+            Level::Debug | Level::Trace => {}
+        }
+        Ok(())
     }
 }

@@ -52,20 +52,20 @@ impl Pending {
         }
         // A `Sender` record goes with the record after it, so a cut falls only behind some other record.
         let (mut sender, mut bytes, mut cut, mut sender_at_cut) = (None, 0, 0, None);
-        self.parts.iter().flat_map(|part| split_records(part).map(move |it| (part, it))).find(
-            |&(part, (record, kind))| {
-                bytes += record.len();
-                if kind == RecordKind::Sender {
-                    (sender, sender_at_cut) = (Some((part, record)), None);
-                    return false;
-                }
-                let stays = cut > 0 && bytes > bytes_max || may_go.is_some_and(|may_go| !may_go(kind));
-                if !stays {
-                    (cut, sender_at_cut) = (bytes, sender);
-                }
-                stays
-            },
-        )?;
+        let mut records = self.parts.iter().flat_map(|part| split_records(part).map(move |it| (part, it)));
+        records.find(|&(part, (record, kind))| {
+            bytes += record.len();
+            if kind == RecordKind::Sender {
+                (sender, sender_at_cut) = (Some((part, record)), None);
+                return false;
+            }
+            let stays = cut > 0 && bytes > bytes_max || may_go.is_some_and(|may_go| !may_go(kind));
+            if !stays {
+                (cut, sender_at_cut) = (bytes, sender);
+            }
+            stays
+        })?;
+        drop(records);
         let sender = sender_at_cut.map(|(part, record)| part.slice_ref(record));
         let mut rest = Self { order: self.order.clone(), ..Self::default() };
         std::mem::swap(self, &mut rest);

@@ -54,7 +54,7 @@ pub(super) struct Proposer {
     sent: usize,
     stalled_ticks: u32,
     stall_limit: u32,
-    is_registered: bool,
+    pub is_registered: bool,
     next_registration_tick: u64,
 }
 
@@ -85,10 +85,6 @@ impl Proposer {
             is_registered: false,
             next_registration_tick: 0,
         }
-    }
-
-    pub fn is_registered(&self) -> bool {
-        self.is_registered
     }
 
     pub fn end_wait(&mut self) {
@@ -163,12 +159,8 @@ impl Proposer {
         self.origin.number += 1;
         self.origin.write(&mut data);
         batches.iter_mut().for_each(|batch| batch.move_records_to(&mut data));
-        self.unapplied.push_back(Proposal {
-            number: self.origin.number,
-            data: data.into(),
-            made: Instant::now(),
-            batches,
-        });
+        let number = self.origin.number;
+        self.unapplied.push_back(Proposal { number, data: data.into(), made: Instant::now(), batches });
     }
 
     fn release_through(&mut self, number: u64, commits: &Histogram) {

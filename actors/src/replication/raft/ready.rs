@@ -6,12 +6,11 @@ use crate::runtime::spawn_task;
 use crate::shared::replica::{ToApplier, ToRaft};
 use lockstep_protocol::log::Entry;
 use lockstep_protocol::peer::{Frame, Head, RaftKind};
-use lockstep_protocol::{GroupId, Incarnation, NodeId, Position};
+use lockstep_protocol::{GroupId, NodeId, Position};
 use lockstep_storage::Append;
 use raft::eraftpb::{Message, MessageType};
 use raft::{Ready, SnapshotStatus};
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering;
 
 /// How far the machine may be ahead of the disk. It is far less than the cache holds, so those bodies stay there.
 const AHEAD_BYTES_MAX: usize = 1 << 20;
@@ -20,7 +19,7 @@ pub(super) struct Writes {
     writer: WriterHandle,
     unsynced: VecDeque<Write>,
     written_floor: Position,
-    synced_floor: Position,
+    pub synced_floor: Position,
     /// For how many ticks a sync has been under way.
     pub stalled_ticks: u64,
 }
@@ -81,7 +80,7 @@ impl Driver {
 
     /// Nobody can overrule a group of one, so its machine need not wait for the disk. Only completions do.
     fn run_ahead(&mut self) {
-        let is_sole_leader = self.is_alone() && self.leadership.is_some() && self.proposer.is_registered();
+        let is_sole_leader = self.is_alone() && self.leadership.is_some() && self.proposer.is_registered;
         let is_close = self.writes.unsynced_bytes() <= self.context.settings.scaled(AHEAD_BYTES_MAX);
         if is_sole_leader && is_close && self.replica.group != GroupId::METADATA {
             let entries = self.node.mut_store().release_ahead();
@@ -119,17 +118,7 @@ impl Driver {
 
     pub(super) fn send(&mut self, message: Message) {
         let peer = NodeId(message.to);
-        let needs_voters = message.msg_type == MessageType::MsgHeartbeat && !self.follower(peer).is_whole;
-        let stamp = wire::Stamp {
-            is_whole: !self.is_short_of_floor() && self.last() >= self.writes.synced_floor,
-            would_lead: self.would_lead(),
-            voters: self.in_force.configuration.voters.iter().copied().filter(|_| needs_voters).collect(),
-            // What this node's clients hold is of no use to them while nothing is applied here.
-            incarnation: if self.is_disk_stuck() { Incarnation::default() } else { self.replica.incarnation },
-            now: self.clock.now(),
-            needed_after: self.replica.needed_after.load(Ordering::Relaxed),
-        };
-        let Some((message, blobs)) = wire::from_raft(message, stamp) else { return };
+        let Some((message, blobs)) = self.to_wire(message) else { return };
         let (kind, is_refusal) = (message.kind, message.rejected.is_some());
         let is_sent =
             self.context.peers.send(peer, Frame { head: Head::Raft { group: self.replica.group, message }, blobs });

@@ -28,7 +28,7 @@ impl Driver {
             return;
         }
         // Without an entry of this term committed, seats that an earlier leader left in some other log could still prevail.
-        if !self.proposer.is_registered()
+        if !self.proposer.is_registered
             || !self.is_configuration_committed()
             || self.node.raft.lead_transferee.is_some()
         {
@@ -43,9 +43,8 @@ impl Driver {
         });
         match aim.flatten() {
             Some((Step::Reconfigure(configuration), revision)) => {
-                self.propose_housekeeping(GroupCommand::Reconfigure(
-                    Configuration { revision, ..configuration }.into(),
-                ));
+                let configuration = Configuration { revision, ..configuration };
+                self.propose_housekeeping(GroupCommand::Reconfigure(configuration.into()));
                 self.handle_ready();
             }
             Some((Step::HandOver, _)) => self.hand_over(),
@@ -57,7 +56,7 @@ impl Driver {
                 }
             }
             Some(_) => {}
-            None => self.defer_to_the_appointed(recent_commit),
+            None => self.yield_to_preferred_leader(recent_commit),
         }
     }
 
@@ -93,13 +92,8 @@ impl Driver {
                 configuration.learners.insert(node);
                 with_majority(configuration)
             }
-            None if configuration.learners.is_subset(wanted) => {
-                if configuration.voters == *wanted {
-                    Step::Done
-                } else {
-                    Step::Wait
-                }
-            }
+            None if configuration.learners.is_subset(wanted) && configuration.voters == *wanted => Step::Done,
+            None if configuration.learners.is_subset(wanted) => Step::Wait,
             None if self.ticks < self.in_force.since_tick + DEMOTED_TICKS => Step::Wait,
             None => {
                 configuration.learners.retain(|node| wanted.contains(node));

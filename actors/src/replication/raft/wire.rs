@@ -1,10 +1,13 @@
 //! Between raft-rs's protobuf types and Lockstep's own. No protobuf is ever parsed.
 
+use super::Driver;
 use bytes::Bytes;
 use lockstep_protocol::log::{Configuration, Entry};
 use lockstep_protocol::peer::{RaftKind, RaftMessage};
 use lockstep_protocol::{Incarnation, LogTime, NodeId, Position};
-use raft::eraftpb::{self, ConfState, Message, MessageType};
+use raft::eraftpb;
+use raft::eraftpb::{ConfState, Message, MessageType};
+use std::sync::atomic::Ordering;
 
 const KINDS: [(RaftKind, MessageType); 10] = [
     (RaftKind::Append, MessageType::MsgAppend),
@@ -18,16 +21,6 @@ const KINDS: [(RaftKind, MessageType); 10] = [
     (RaftKind::SnapshotOffer, MessageType::MsgSnapshot),
     (RaftKind::TimeoutNow, MessageType::MsgTimeoutNow),
 ];
-
-/// What every message says about its sender.
-pub(super) struct Stamp {
-    pub incarnation: Incarnation,
-    pub now: LogTime,
-    pub needed_after: u64,
-    pub is_whole: bool,
-    pub would_lead: bool,
-    pub voters: Vec<NodeId>,
-}
 
 pub(super) fn members(configuration: &Configuration) -> ConfState {
     let [voters, learners] =
@@ -54,30 +47,35 @@ pub(super) fn entry_from_raft(entry: eraftpb::Entry) -> Entry {
     Entry { index: entry.index, term: entry.term, time, data: entry.data }
 }
 
-pub(super) fn from_raft(mut message: Message, stamp: Stamp) -> Option<(RaftMessage, Vec<Bytes>)> {
-    let (kind, _) = *KINDS.iter().find(|(_, kind)| *kind == message.msg_type)?;
-    let entries = message.take_entries().into_iter().map(entry_from_raft);
-    let (entries, blobs) = entries.map(|entry| ((entry.term, entry.time), entry.data)).unzip();
-    let start = message.get_snapshot().get_metadata();
-    let head = RaftMessage {
-        kind,
-        term: message.term,
-        log: match kind {
-            RaftKind::SnapshotOffer => Position { term: start.term, index: start.index },
-            _ => Position { term: message.log_term, index: message.index },
-        },
-        commit: Position { term: message.commit_term, index: message.commit },
-        rejected: message.reject.then_some(message.reject_hint),
-        transfer: message.context == raft::CAMPAIGN_TRANSFER,
-        entries,
-        incarnation: stamp.incarnation,
-        now: stamp.now,
-        needed_after: stamp.needed_after,
-        is_whole: stamp.is_whole,
-        would_lead: stamp.would_lead,
-        voters: stamp.voters,
-    };
-    Some((head, blobs))
+impl Driver {
+    /// Converts a message of raft-rs, and adds what every message says about its sender.
+    pub(super) fn to_wire(&self, mut message: Message) -> Option<(RaftMessage, Vec<Bytes>)> {
+        let needs_voters = message.msg_type == MessageType::MsgHeartbeat && !self.follower(NodeId(message.to)).is_whole;
+        let (kind, _) = *KINDS.iter().find(|(_, kind)| *kind == message.msg_type)?;
+        let entries = message.take_entries().into_iter().map(entry_from_raft);
+        let (entries, blobs) = entries.map(|entry| ((entry.term, entry.time), entry.data)).unzip();
+        let start = message.get_snapshot().get_metadata();
+        let head = RaftMessage {
+            kind,
+            term: message.term,
+            log: match kind {
+                RaftKind::SnapshotOffer => Position { term: start.term, index: start.index },
+                _ => Position { term: message.log_term, index: message.index },
+            },
+            commit: Position { term: message.commit_term, index: message.commit },
+            rejected: message.reject.then_some(message.reject_hint),
+            transfer: message.context == raft::CAMPAIGN_TRANSFER,
+            entries,
+            // What this node's clients hold is of no use to them while nothing is applied here.
+            incarnation: if self.is_disk_stuck() { Incarnation::default() } else { self.replica.incarnation },
+            now: self.clock.now(),
+            needed_after: self.replica.needed_after.load(Ordering::Relaxed),
+            is_whole: !self.is_short_of_floor() && self.last() >= self.writes.synced_floor,
+            would_lead: self.would_lead(),
+            voters: self.in_force.configuration.voters.iter().copied().filter(|_| needs_voters).collect(),
+        };
+        Some((head, blobs))
+    }
 }
 
 pub(super) fn to_raft(from: NodeId, to: NodeId, head: RaftMessage, blobs: Vec<Bytes>) -> Option<Message> {
@@ -86,6 +84,7 @@ pub(super) fn to_raft(from: NodeId, to: NodeId, head: RaftMessage, blobs: Vec<By
         return None;
     }
     let entries = head.entries.into_iter().zip(blobs).zip(head.log.index + 1..);
+    let entries = entries.map(|(((term, time), data), index)| entry_to_raft(&Entry { index, term, time, data }));
     let mut message = Message {
         msg_type: KINDS.iter().find(|(kind, _)| *kind == head.kind)?.1,
         from: from.0,
@@ -98,9 +97,7 @@ pub(super) fn to_raft(from: NodeId, to: NodeId, head: RaftMessage, blobs: Vec<By
         reject: head.rejected.is_some(),
         reject_hint: head.rejected.unwrap_or(0),
         context: if head.transfer { Bytes::from_static(raft::CAMPAIGN_TRANSFER) } else { Bytes::new() },
-        entries: entries
-            .map(|(((term, time), data), index)| entry_to_raft(&Entry { index, term, time, data }))
-            .collect(),
+        entries: entries.collect(),
         ..Message::default()
     };
     if head.kind == RaftKind::SnapshotOffer {

@@ -1,9 +1,9 @@
 //! A message, as an application builds and reads it.
 
 use super::error::Error;
-use super::short;
 use super::validation::validate_message;
 use super::value::Value;
+use super::{fields_of, short};
 use crate::shared::settings::Settings;
 use bytes::Bytes;
 use lockstep_protocol::log::put_publish;
@@ -70,7 +70,7 @@ impl Message {
 
     /// All the headers, in order.
     pub fn headers(&self) -> Vec<(String, Value)> {
-        Value::read_table(self.parsed().headers())
+        fields_of(self.parsed().headers())
     }
 
     /// Sets a header.
@@ -181,21 +181,14 @@ impl Message {
             return Err(Error::clone(mistake));
         }
         if self.properties.len() > PROPERTY_BYTES_MAX {
-            return Err(Error::Invalid(format!(
-                "the properties are larger than the limit of {PROPERTY_BYTES_MAX} bytes"
-            )));
+            let cause = format!("the properties are larger than the limit of {PROPERTY_BYTES_MAX} bytes");
+            return Err(Error::Invalid(cause));
         }
         // The application is trusted with any user-id, so that it can pass a client's message on.
         validate_message(settings, &self.parsed(), self.body.len() as u64).map_err(Error::of)?;
         let (exchange, routing_key) = (short("the exchange's name", exchange)?, short("the routing key", key)?);
-        Ok(stored::Message {
-            past: Past::None,
-            exchange,
-            routing_key,
-            properties: &self.properties,
-            body: &self.body,
-            original: None,
-        })
+        let (properties, body) = (&self.properties, &self.body);
+        Ok(stored::Message { past: Past::None, exchange, routing_key, properties, body, original: None })
     }
 }
 

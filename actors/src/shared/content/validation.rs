@@ -21,16 +21,9 @@ pub(crate) fn validate_sender(
 pub(crate) fn validate_message(settings: &Settings, properties: &Properties, body_len: u64) -> Result<(), Fault> {
     validate_content(settings, properties, body_len)?;
     check_scheduling(properties.headers())?;
-    match properties
-        .headers()
-        .iter()
-        .find(|(name, value)| matches!(*name, b"CC" | b"BCC") && value.as_array().is_none())
-    {
-        Some((name, value)) => {
-            refuse(format!("invalid message: header '{}' must be an array, not {value}", Name::from(name)))
-        }
-        None => Ok(()),
-    }
+    let mut copy_keys = properties.headers().iter().filter(|(name, _)| matches!(*name, b"CC" | b"BCC"));
+    let Some((name, value)) = copy_keys.find(|(_, value)| value.as_array().is_none()) else { return Ok(()) };
+    refuse(format!("invalid message: header '{}' must be an array, not {value}", Name::from(name)))
 }
 
 #[inline]
@@ -40,10 +33,8 @@ pub(crate) fn validate_content(settings: &Settings, properties: &Properties, bod
         return refuse(format!("message size {body_len} is larger than configured max size {limit}"));
     }
     if let Some(text) = properties.get(Property::Expiration).filter(|text| parse_expiration(text).is_none()) {
-        return refuse(format!(
-            "invalid expiration '{}': expected milliseconds, from 0 to {TTL_MILLIS_MAX}",
-            Name::from(text)
-        ));
+        let text = Name::from(text);
+        return refuse(format!("invalid expiration '{text}': expected milliseconds, from 0 to {TTL_MILLIS_MAX}"));
     }
     Ok(())
 }

@@ -66,13 +66,9 @@ impl Value {
                 String::from_utf8(bytes.into()).map_or_else(|error| Self::Bytes(error.into_bytes()), Self::Text)
             }
             (b'A', _) => Self::Array(value.as_array().into_iter().flatten().map(Self::read).collect()),
-            (b'F', _) => Self::Table(Self::read_table(value.as_table().unwrap_or_default())),
+            (b'F', _) => Self::Table(fields_of(value.as_table().unwrap_or_default())),
             _ => Self::Bytes(bytes.into()),
         }
-    }
-
-    pub(crate) fn read_table(table: TableRef) -> Vec<(String, Self)> {
-        table.iter().map(|(name, value)| (String::from_utf8_lossy(name).into(), Self::read(value))).collect()
     }
 
     /// The table with this value under the name, in place of any that it had.
@@ -113,7 +109,7 @@ impl Value {
 }
 
 pub fn fields_of(table: TableRef) -> Vec<(String, Value)> {
-    Value::read_table(table)
+    table.iter().map(|(name, value)| (String::from_utf8_lossy(name).into(), Value::read(value))).collect()
 }
 
 /// No name may come twice.

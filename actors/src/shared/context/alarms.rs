@@ -24,46 +24,33 @@ const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 /// The members that have an alarm.
 #[derive(Default)]
 pub(crate) struct ClusterAlarms {
-    cluster_alarms: Watched<BTreeMap<NodeId, Alarms>>,
+    by_node: Watched<BTreeMap<NodeId, Alarms>>,
     /// What this node had at the last look.
     pub resources: parking_lot::Mutex<Resources>,
-    check_now: Notify,
+    pub check_now: Notify,
 }
 
 impl ClusterAlarms {
     pub fn of(&self, node: NodeId) -> Alarms {
-        self.cluster_alarms.read(|cluster_alarms| cluster_alarms.get(&node).copied().unwrap_or_default())
+        self.by_node.read(|by_node| by_node.get(&node).copied().unwrap_or_default())
     }
 
     pub fn is_any_low_on_memory(&self) -> bool {
-        self.cluster_alarms.read(|cluster_alarms| cluster_alarms.values().any(|it| it.memory))
-    }
-
-    pub fn look_now(&self) {
-        self.check_now.notify_one();
-    }
-
-    fn set(&self, node: NodeId, alarms: Alarms) {
-        self.cluster_alarms.update(|cluster_alarms| match alarms == Alarms::default() {
-            true => cluster_alarms.remove(&node),
-            false => cluster_alarms.insert(node, alarms),
-        });
+        self.by_node.read(|by_node| by_node.values().any(|it| it.memory))
     }
 
     /// Why publishers are blocked, in RabbitMQ's words.
     pub fn reason(&self) -> Option<&'static str> {
-        self.cluster_alarms.read(|cluster_alarms| {
-            match (cluster_alarms.values().any(|it| it.disk), cluster_alarms.values().any(|it| it.memory)) {
-                (true, true) => Some("low on disk & memory"),
-                (true, false) => Some("low on disk"),
-                (false, true) => Some("low on memory"),
-                (false, false) => None,
-            }
+        self.by_node.read(|all| match (all.values().any(|it| it.disk), all.values().any(|it| it.memory)) {
+            (true, true) => Some("low on disk & memory"),
+            (true, false) => Some("low on disk"),
+            (false, true) => Some("low on memory"),
+            (false, false) => None,
         })
     }
 
     pub async fn cleared(&self) {
-        self.cluster_alarms.wait(|cluster_alarms| cluster_alarms.is_empty().then_some(())).await;
+        self.by_node.wait(|by_node| by_node.is_empty().then_some(())).await;
     }
 }
 
@@ -82,7 +69,8 @@ pub(crate) fn hear(context: &Context, peer: NodeId, alarms: Alarms) {
 
 pub(crate) fn note(context: &Context, node: NodeId, alarms @ Alarms { disk, memory }: Alarms) {
     if context.alarms.of(node) != alarms {
-        context.alarms.set(node, alarms);
+        let is_clear = alarms == Alarms::default();
+        context.alarms.by_node.update(|all| if is_clear { all.remove(&node) } else { all.insert(node, alarms) });
         context.client_table.announce_alarm();
         context.plugins.announce(None, || EventKind::Alarm { node: context.name_of(node), disk, memory });
     }

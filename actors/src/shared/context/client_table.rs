@@ -29,7 +29,7 @@ pub(crate) struct ClientTable {
     /// Those of the clients that have been admitted.
     descriptors: Budget,
     state: Mutex<State>,
-    has_news: Notify,
+    changed: Notify,
 }
 
 #[derive(Default)]
@@ -56,8 +56,8 @@ pub(crate) struct Place(Arc<Context>, Box<[Limit; 2]>);
 
 impl ClientTable {
     pub fn new(descriptors_max: usize) -> Self {
-        let (handshakes, state, has_news) = Default::default();
-        Self { handshakes, descriptors: Budget::new(descriptors_max), state, has_news }
+        let (handshakes, state, changed) = Default::default();
+        Self { handshakes, descriptors: Budget::new(descriptors_max), state, changed }
     }
 
     pub fn is_crowded(&self) -> bool {
@@ -93,7 +93,7 @@ impl ClientTable {
                 let _ = inbox.send(ToClient::Review);
             }
         }
-        self.has_news.notify_one();
+        self.changed.notify_one();
     }
 
     /// Has a virtual host's connections look at whether its replica has a majority.
@@ -146,7 +146,7 @@ impl Place {
             }
         }
         limits.iter().for_each(|limit| *state.own.entry(limit.clone()).or_default() += 1);
-        context.client_table.has_news.notify_one();
+        context.client_table.changed.notify_one();
         Ok(Self(context.clone(), limits.into()))
     }
 }
@@ -160,7 +160,7 @@ impl Drop for Place {
                 _ => drop(state.own.remove(limit)),
             }
         }
-        self.0.client_table.has_news.notify_one();
+        self.0.client_table.changed.notify_one();
     }
 }
 
@@ -169,7 +169,7 @@ pub(crate) async fn report_usage(context: Arc<Context>) {
     loop {
         let metadata = context.metadata().await;
         if metadata.limits.is_empty() {
-            context.client_table.has_news.notified().await;
+            context.client_table.changed.notified().await;
             continue;
         }
         let usage: Vec<_> = {
@@ -177,6 +177,6 @@ pub(crate) async fn report_usage(context: Arc<Context>) {
             metadata.limits.keys().filter_map(|limit| Some((limit.clone(), *state.own.get(limit)?))).collect()
         };
         context.peer_ids().into_iter().for_each(|peer| _ = context.peers.send(peer, Head::Usage(usage.clone())));
-        let _ = tokio::time::timeout(REPORT_INTERVAL, context.client_table.has_news.notified()).await;
+        let _ = tokio::time::timeout(REPORT_INTERVAL, context.client_table.changed.notified()).await;
     }
 }

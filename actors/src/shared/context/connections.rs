@@ -66,26 +66,17 @@ pub(crate) struct PeerConnection {
     pub has_dialled_in: Notify,
 }
 
+#[derive(Default)]
 pub(crate) struct Queue {
     /// The latest format version that the peer and this node share.
-    version: u32,
-    frames: VecDeque<Frame>,
-    bytes: usize,
-}
-
-impl Queue {
-    pub fn speaking(version: u32) -> Self {
-        Self { version, frames: VecDeque::new(), bytes: 0 }
-    }
+    pub version: u32,
+    pub frames: VecDeque<Frame>,
+    pub bytes: usize,
 }
 
 impl Peers {
     pub fn state(&self, peer: NodeId) -> Arc<Peer> {
         self.states.update(|states| states.entry(peer).or_default().clone())
-    }
-
-    pub fn forget(&self, peer: NodeId) {
-        self.states.update(|states| states.remove(&peer));
     }
 
     pub fn reaches(&self, peer: NodeId) -> bool {
@@ -123,10 +114,6 @@ impl Peers {
 
     pub fn missed_by(&self) -> Vec<String> {
         self.missed_by.read(Vec::clone)
-    }
-
-    pub async fn missed_by_some(&self) {
-        self.missed_by.wait(|addresses| addresses.first().map(drop)).await;
     }
 
     /// Whether the frame was queued. One of a kind that the peer does not know is not.

@@ -4,27 +4,21 @@ pub(crate) mod alarms;
 mod client_table;
 mod connections;
 mod relays;
-mod sessions;
 
-pub(crate) use client_table::{ClientTable, Listed, Listing, Place};
-pub(crate) use connections::{ConnectionKind, PING_INTERVAL, Peer, PeerConnection, Peers, Queue, ping};
-pub(crate) use relays::{Relayed, dismiss_relayed};
-
-use crate::runtime::Watched;
-use crate::shared::credentials::{Passwords, Throttle};
-use crate::shared::meters::Meters;
-use crate::shared::replica::{Batch, Replica};
-use crate::{Platform, Settings};
+use super::credentials::{Passwords, Throttle};
+use super::meters::Meters;
+use super::replica::{Batch, Replica};
+use super::settings::Settings;
+use crate::runtime::{Platform, Watched};
 use alarms::ClusterAlarms;
-pub(crate) use client_table::report_usage;
-use lockstep_protocol::log::MetadataCommand;
-use lockstep_protocol::log::{Limit, Members};
+pub(crate) use client_table::{ClientTable, Listed, Listing, Place, report_usage};
+pub(crate) use connections::{ConnectionKind, PING_INTERVAL, Peer, PeerConnection, Peers, Queue, ping};
+use lockstep_protocol::log::{Limit, Members, MetadataCommand};
 use lockstep_protocol::machine::Metadata;
 use lockstep_protocol::{GroupId, NodeId};
 use lockstep_storage::{DataDir, Error};
-pub(crate) use relays::FAREWELL_TIME;
 use relays::RelayedClients;
-use sessions::Sessions;
+pub(crate) use relays::{CLOSE_GRACE, Relayed, dismiss_relayed};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -44,7 +38,8 @@ pub(crate) struct Context {
     pub is_drained: AtomicBool,
     pub relayed_clients: RelayedClients,
     pub peers: Peers,
-    pub sessions: Sessions,
+    /// For each open handle, by its session's address, a function that sends on the requests that it has gathered.
+    pub sessions: parking_lot::Mutex<BTreeMap<usize, Box<dyn Fn() + Send>>>,
     pub alarms: ClusterAlarms,
     pub client_table: ClientTable,
     pub passwords: Passwords,
@@ -114,23 +109,23 @@ impl Context {
     }
 
     /// Reads the registry without waiting for it.
-    pub fn registered<T>(&self, read: impl FnOnce(&Metadata) -> T) -> Option<T> {
+    pub fn read_metadata<T>(&self, read: impl FnOnce(&Metadata) -> T) -> Option<T> {
         self.directory.read(|directory| directory.metadata.clone()).map(|metadata| read(&metadata))
     }
 
     /// Absent until this node has first caught up.
     pub fn cluster_id(&self) -> Option<String> {
-        self.registered(|metadata| metadata.cluster)?.map(|id| id.to_string())
+        self.read_metadata(|metadata| metadata.cluster)?.map(|id| id.to_string())
     }
 
     pub fn cluster_name(&self) -> String {
         let name = |metadata: &Metadata| metadata.cluster_name.clone().unwrap_or_else(|| metadata.first_name.clone());
-        self.registered(name).unwrap_or_else(|| format!("lockstep@{}", self.settings.name))
+        self.read_metadata(name).unwrap_or_else(|| format!("lockstep@{}", self.settings.name))
     }
 
     /// Why this node serves no clients, if it lacks a plugin that its cluster requires.
     pub fn missing_plugin(&self) -> Option<String> {
-        self.registered(|metadata| self.missing_plugin_in(metadata))?
+        self.read_metadata(|metadata| self.missing_plugin_in(metadata))?
     }
 
     pub fn missing_plugin_in(&self, metadata: &Metadata) -> Option<String> {
@@ -139,7 +134,7 @@ impl Context {
     }
 
     pub fn limit(&self, limit: &Limit) -> Option<u64> {
-        self.registered(|metadata| metadata.limits.get(limit).copied())?
+        self.read_metadata(|metadata| metadata.limits.get(limit).copied())?
     }
 
     /// Proposes commands that do no harm twice, and resolves once this node has applied them. With none, it catches up.

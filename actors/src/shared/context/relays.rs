@@ -11,34 +11,22 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 /// For a connection that was dismissed to pass the reason on.
-pub(crate) const FAREWELL_TIME: Duration = Duration::from_millis(500);
+pub(crate) const CLOSE_GRACE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(crate) struct RelayedClients {
     /// This node's clients that are passed on: by number, their host and the name of those that are connections.
-    relayed: Watched<BTreeMap<u64, (NodeId, Option<String>)>>,
+    pub relayed: Watched<BTreeMap<u64, (NodeId, Option<String>)>>,
     /// How far some member has been seen to have applied each group.
-    furthest: Mutex<BTreeMap<GroupId, u64>>,
+    pub furthest: Mutex<BTreeMap<GroupId, u64>>,
 }
 
 /// A client counts as passed on while this lives.
 pub(crate) struct Relayed(pub Arc<Context>, u64);
 
 impl RelayedClients {
-    pub fn relayed_count(&self) -> u64 {
-        self.relayed.read(|relayed| relayed.len() as u64)
-    }
-
-    pub async fn ended(&self) {
-        self.relayed.wait(|relayed| relayed.is_empty().then_some(())).await;
-    }
-
     pub fn furthest(&self, group: GroupId) -> u64 {
         self.furthest.lock().get(&group).copied().unwrap_or(0)
-    }
-
-    pub fn note_furthest(&self, furthest: BTreeMap<GroupId, u64>) {
-        *self.furthest.lock() = furthest;
     }
 }
 
@@ -69,5 +57,5 @@ pub(crate) async fn dismiss_relayed(context: &Context, reason: &str) {
     }
     let are_gone =
         |relayed: &BTreeMap<_, (_, Option<_>)>| relayed.values().all(|(_, name)| name.is_none()).then_some(());
-    let _ = timeout(FAREWELL_TIME, context.relayed_clients.relayed.wait(are_gone)).await;
+    let _ = timeout(CLOSE_GRACE, context.relayed_clients.relayed.wait(are_gone)).await;
 }

@@ -104,11 +104,7 @@ impl Guess<'_> {
         if accepted.len() >= ACCEPTED_MAX {
             accepted.clear();
         }
-        if verdict.is_ok() {
-            accepted.insert(password)
-        } else {
-            accepted.remove(&password)
-        };
+        _ = if verdict.is_ok() { accepted.insert(password) } else { accepted.remove(&password) };
         verdict
     }
 

@@ -128,11 +128,8 @@ impl Need {
     }
 
     pub fn to_publish(exchange: &[u8], key: &[u8]) -> Self {
-        Self {
-            permission: Permission::Write,
-            resource: Resource::Exchange(text(exchange)),
-            routing_key: Some(text(key)),
-        }
+        let (resource, routing_key) = (Resource::Exchange(text(exchange)), Some(text(key)));
+        Self { permission: Permission::Write, resource, routing_key }
     }
 
     pub fn of_command(command: &ChannelCommand) -> Vec<Self> {

@@ -2,8 +2,7 @@
 
 use super::hook_queue::{BATCH_MAX, PluginSlot};
 use lockstep_protocol::log::Destination;
-use lockstep_protocol::machine::Change;
-use lockstep_protocol::machine::Metadata;
+use lockstep_protocol::machine::{Change, Metadata};
 use lockstep_protocol::{GroupId, Name};
 use parking_lot::Mutex;
 use std::collections::VecDeque;

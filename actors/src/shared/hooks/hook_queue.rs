@@ -65,8 +65,9 @@ impl PluginSlot {
     async fn stalled(&self) {
         loop {
             let (seen, limit) = self.state.read(|state| (state.answered, state.timeout));
-            let news = self.state.wait(|state| (state.is_closed || state.answered != seen).then_some(state.is_closed));
-            if tokio::time::timeout(limit, news).await.unwrap_or(true) {
+            let changed =
+                self.state.wait(|state| (state.is_closed || state.answered != seen).then_some(state.is_closed));
+            if tokio::time::timeout(limit, changed).await.unwrap_or(true) {
                 return;
             }
         }

@@ -5,7 +5,6 @@
 
 mod access;
 mod events;
-mod extensions;
 mod hook_queue;
 mod login;
 mod parameter;
@@ -17,7 +16,6 @@ pub use access::{Access, Permission, Resource};
 pub(crate) use access::{Need, Principal};
 pub(crate) use events::Feed;
 pub use events::{Event, EventKind};
-pub use extensions::Extensions;
 pub use hook_queue::Unanswered;
 pub(crate) use hook_queue::{BATCH_MAX, HookQueue, Item, PluginSlot, THREADS_MAX, ToHost};
 pub use login::Login;
@@ -29,6 +27,8 @@ pub use route::{Binding, ExchangeInfo, Route};
 
 use crate::runtime::Watched;
 use lockstep_protocol::GroupId;
+use lockstep_protocol::log::{ParameterKey, Setting};
+use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, Metadata};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -53,7 +53,7 @@ pub(crate) struct Plugins {
     pub required: BTreeSet<String>,
     served: parking_lot::Mutex<BTreeSet<GroupId>>,
     /// Counts the leases that have been given up, so that a standby knows when to try again.
-    pub vacancies: Watched<u64>,
+    pub freed_leases: Watched<u64>,
     pub reports: reports::Reports,
 }
 
@@ -63,10 +63,6 @@ impl Plugins {
             .chain(hooks.authorizers.iter().map(|hook_queue| hook_queue.plugin()))
             .chain(hooks.interceptors.iter().map(|hook_queue| hook_queue.plugin()));
         Self { required: required.map(String::from).collect(), hooks, slots, ..Self::default() }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.slots.is_empty()
     }
 
     pub fn exchange_type(&self, kind: &[u8]) -> Option<&Arc<HookQueue<Route>>> {
@@ -104,5 +100,35 @@ impl Plugins {
             let tried = slot.state.wait(|state| state.has_tried.then_some(()));
             let _ = tokio::time::timeout(slot.timeout(), tried).await;
         }
+    }
+}
+
+/// What a node's plugins add to what can be defined.
+#[derive(Clone)]
+pub struct Extensions {
+    /// The built-in ones too.
+    pub exchange_types: Vec<String>,
+    /// How the keys that plugins read in policies begin.
+    pub policy_prefixes: Vec<String>,
+    components: Vec<Component>,
+}
+
+impl Extensions {
+    pub(crate) fn of(hooks: &HookQueues) -> Self {
+        let added = hooks.exchange_types.iter().map(|(kind, _)| &**kind);
+        let exchange_types = BUILT_IN_EXCHANGE_TYPES.into_iter().chain(added).map(String::from).collect();
+        Self { exchange_types, policy_prefixes: hooks.policy_prefixes.clone(), components: hooks.components.clone() }
+    }
+
+    /// `None` if no plugin acts on such a parameter.
+    pub fn check_parameter(
+        &self,
+        metadata: &Metadata,
+        key: &ParameterKey,
+        setting: &Setting,
+    ) -> Option<Result<(), Objection>> {
+        let parameter = Parameter::of(metadata, key, setting, 0)?;
+        let component = self.components.iter().find(|it| it.name == parameter.component)?;
+        Some((component.check)(&parameter))
     }
 }

@@ -68,9 +68,7 @@ impl Parameter {
 /// The value may hold a password.
 impl std::fmt::Debug for Parameter {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Parameter")
-            .field("component", &self.component)
-            .field("name", &self.name)
-            .finish_non_exhaustive()
+        let Self { component, name, .. } = self;
+        f.debug_struct("Parameter").field("component", component).field("name", name).finish_non_exhaustive()
     }
 }

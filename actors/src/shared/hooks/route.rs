@@ -2,7 +2,7 @@
 
 use super::hook_queue::Item;
 use super::publish::Publish;
-use crate::shared::content::Value;
+use crate::shared::content::{Value, fields_of};
 use lockstep_protocol::Name;
 use lockstep_protocol::machine::PluginExchange;
 use std::sync::Arc;
@@ -84,12 +84,12 @@ impl ExchangeInfo {
         let bindings = bindings.into_iter().map(|(queue, key, arguments)| Binding {
             queue: queue.to_text(),
             key: key.to_text(),
-            arguments: Value::read_table(arguments.view()),
+            arguments: fields_of(arguments.view()),
         });
         Self {
             name: name.to_text(),
             kind: definition.kind.to_text(),
-            arguments: Value::read_table(definition.arguments.view()),
+            arguments: fields_of(definition.arguments.view()),
             bindings: bindings.collect(),
         }
     }

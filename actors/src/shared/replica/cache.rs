@@ -60,11 +60,8 @@ impl Cache {
         let recent = run_of(&state.recent, index, index, 1).next().map(Bodies::of_entry);
         recent.or_else(|| {
             let earlier = state.loaded.range(..=Span { last_block: u32::MAX, ..span }).rev();
-            earlier
-                .take_while(|(loaded, _)| loaded.index == index)
-                .map(|(_, bodies)| bodies)
-                .find(|it| it.covers(span))
-                .cloned()
+            let of_entry = earlier.take_while(|(loaded, _)| loaded.index == index);
+            of_entry.map(|(_, bodies)| bodies).find(|it| it.covers(span)).cloned()
         })
     }
 

@@ -2,11 +2,11 @@
 
 mod batch;
 mod cache;
-mod orders;
+mod messages;
 
 pub(crate) use batch::{Batch, Order};
 pub(crate) use cache::run_of;
-pub(crate) use orders::{
+pub(crate) use messages::{
     Actors, Applied, FetchRequest, Load, Loaded, PeerEvent, Supervisors, ToApplier, ToCheckpointer, ToGroup, ToQueues,
     ToRaft,
 };
@@ -18,7 +18,7 @@ use bytes::Bytes;
 use cache::Cache;
 use lockstep_protocol::log::Records;
 use lockstep_protocol::machine::Machine;
-use lockstep_protocol::message::{MessageRef, Span};
+use lockstep_protocol::message::Span;
 use lockstep_protocol::peer::{Frame, Head, Status};
 use lockstep_protocol::{BASE_VERSION, ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
 use lockstep_storage::{Bodies, Error, Store};
@@ -185,11 +185,6 @@ impl Replica {
         }
     }
 
-    /// `None` if it has been collected.
-    pub fn load_message(&self, message: MessageRef) -> Result<Option<Bytes>, Error> {
-        Ok(self.load_bodies(message.span())?.and_then(|bodies| bodies.get(message)))
-    }
-
     pub fn status(&self) -> Status {
         let (is_serving, applied) = (self.is_serving(), self.applied.read(|applied| *applied));
         let machine_version = self.version.read(|version| *version);
@@ -254,10 +249,6 @@ impl Replica {
         self.leads.load(Ordering::Relaxed)
     }
 
-    pub fn hand_over(&self) {
-        self.actors().raft.send(ToRaft::HandOver);
-    }
-
     pub fn start_serving(&self) {
         self.admission.update(|admission| {
             if matches!(admission, Admission::Starting) {
@@ -296,10 +287,6 @@ impl Replica {
         }
     }
 
-    pub fn attach_connection(&self, id: ConnectionId, inbox: Inbox) {
-        self.clients.lock().connections.insert(id, inbox);
-    }
-
     pub fn detach_connection(&self, id: ConnectionId) {
         self.clients.lock().connections.remove(&id);
         if !self.is_serving() {
@@ -312,9 +299,5 @@ impl Replica {
         if !self.is_serving() {
             channel.send(ToChannel::Dismissed);
         }
-    }
-
-    pub fn detach_channel(&self, id: ChannelId) {
-        self.clients.lock().channels.remove(&id);
     }
 }

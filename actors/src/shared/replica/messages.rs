@@ -44,7 +44,7 @@ pub(crate) enum ToRaft {
     Start,
     Tick,
     /// A step of an election that does not wait for a timeout.
-    Hurry,
+    FastElection,
     /// The machine's next deadline may have come.
     Deadline,
     /// Goes to the back of the mailbox, so that all that is waiting shares one round.
