@@ -1,7 +1,7 @@
 //! A node's actors.
 //!
-//! They reach the world only through a [`Platform`] and a disk, tell time only by tokio's clock, and never depend on hash
-//! order or on an unbiased `select!`. That is what lets the simulator replay them from a seed.
+//! They reach the world only through a [`Platform`] and a disk, tell time only by tokio's clock, and never depend on
+//! hash order or on an unbiased `select!`. That is what lets the simulator replay them from a seed.
 
 // The root of the supervision tree, and a folder for each of its children.
 mod root;

@@ -19,7 +19,7 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-/// How long a stopping node waits for its clients to take their leave, and for their last acks to be committed.
+/// How long a stopping node waits for its clients to disconnect, and for their last acks to be committed.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 const GROUPS_IN_HOUSEKEEPING_MAX: usize = 8;
@@ -70,7 +70,7 @@ impl Node {
         Ok(Self { root: Root::start(context.clone(), listeners, plugin_spawns), context })
     }
 
-    /// Resolves once every virtual host that is at home here takes clients, or is stopped for good. Majorities have to be up.
+    /// Resolves once every virtual host placed here takes clients or is stopped for good. That needs majorities.
     pub async fn serving(&self) {
         let all_serve = |directory: &Directory| {
             let serves = |group| {
@@ -88,7 +88,7 @@ impl Node {
         self.context.failure.wait(Option::clone).await
     }
 
-    /// Like [`Self::serving`], unless the node fails first or cannot open a group.
+    /// Like [`Self::serving`], unless the node fails first or cannot open a Raft group.
     pub async fn first_service(&self) -> Result<(), Arc<Error>> {
         tokio::select! {
             biased;
@@ -98,7 +98,7 @@ impl Node {
         }
     }
 
-    /// Resolves once each plugin has started, has failed to, or has been at it for as long as its hooks may take.
+    /// Resolves once each plugin has started, has failed to, or has taken as long as its hooks may.
     pub async fn plugins_tried(&self) {
         self.context.plugins.first_starts().await;
     }
@@ -108,10 +108,10 @@ impl Node {
         Opener { context, root, is_plugin: false, virtual_host: crate::handles::VIRTUAL_HOST.into() }
     }
 
-    /// Hands its leaderships on, closes the clients' connections, stops every actor and releases the data directory.
+    /// Transfers leadership, closes the clients' connections, stops every actor and releases the data directory.
     pub async fn shutdown(&self) {
         membership::transfer_leadership(&self.context).await;
-        // A handle sends its last requests on when its task next runs, and a dismissed channel would not take them.
+        // A handle sends its last requests on when its task next runs, and by then its channel would have ended.
         self.context.sessions.lock().values().for_each(|flush| flush());
         self.context.directory.update(|directory| directory.is_stopping = true);
         let replicas = self.context.replicas();
@@ -143,12 +143,12 @@ impl Node {
         Operator(self.context.clone(), self.root.clone())
     }
 
-    /// `None` while the group's replica is being restarted.
+    /// The status of a Raft group's replica, or `None` while that is being restarted.
     pub fn status(&self, group: GroupId) -> Option<Status> {
         self.context.replica(group).map(|replica| replica.status())
     }
 
-    /// Reads this node's copy of a group's state, once it has caught up since the start. It may be behind the leader's.
+    /// Reads this node's copy of a Raft group's state, once it has first caught up. It may be behind the leader's.
     pub async fn inspect<T: Send + 'static>(
         &self,
         group: GroupId,

@@ -1,7 +1,8 @@
-//! The top of the tree.
+//! The root of the supervision tree.
 //!
 //! The channel, queue, consumer and replication supervisors monitor each other. None is of use without the state of the
-//! others, so the loss of one restarts all four. Their successors begin new incarnations, which frees all that was held.
+//! others, so the loss of one restarts all four. Their successors begin new incarnations, which frees all that was
+//! held.
 
 use crate::connection;
 use crate::plugin::{PluginSupervisor, Spawn};
@@ -135,7 +136,7 @@ impl Behaviour for Root {
 #[derive(Clone)]
 pub struct Listeners {
     pub amqp: Option<Arc<dyn Acceptor>>,
-    /// It needs the settings to have TLS.
+    /// The port for AMQP over TLS, which needs the settings to have TLS.
     pub amqps: Option<Arc<dyn Acceptor>>,
     pub peers: Option<Arc<dyn Acceptor>>,
 }

@@ -1,4 +1,4 @@
-//! Who may log in, and what they may then do.
+//! Who may log in, and what they may then do. A plugin that does not answer refuses the login; it is never skipped.
 
 mod rights;
 
@@ -11,21 +11,21 @@ use lockstep_protocol::Name;
 use lockstep_protocol::machine::Metadata;
 use std::net::SocketAddr;
 
-/// Everybody knows its password.
+/// The default user. Its password is well known, so it may log in only over loopback.
 pub const GUEST: &str = "guest";
 
 pub enum Proof<'a> {
     Password(&'a [u8]),
-    /// A certificate that has been verified names the user.
+    /// A verified client certificate names the user.
     Certificate,
 }
 
-/// Somebody who has logged in.
+/// A user who has logged in.
 #[derive(Clone, Debug)]
 pub struct Authenticated {
     pub user: Name,
     pub remote: SocketAddr,
-    /// One of the broker's own users. Any other was let in by a plugin, and only plugins restrict it.
+    /// Whether this is one of the broker's own users. Any other was let in by a plugin, and only plugins restrict it.
     pub is_listed: bool,
 }
 
@@ -46,7 +46,7 @@ pub(crate) async fn authenticate(
     verdict.inspect_err(|_| context.meters.failed_logins.add(1)).map(|()| Authenticated { user, remote, is_listed })
 }
 
-/// The first plugin to decide does so. If none does, the broker's own users are tried.
+/// Asks the plugins in turn, and takes the first verdict. If none gives one, the broker's own users are tried.
 async fn check_password(
     context: &Context,
     metadata: &Metadata,
@@ -76,7 +76,7 @@ fn check_origin(user: &Name, remote: SocketAddr) -> Result<(), Refusal> {
     if is_stray_guest { Err(Refusal::LoopbackOnly) } else { Ok(()) }
 }
 
-/// Whether the visitor may use the virtual host at all.
+/// Checks that the user may use the virtual host at all.
 pub(crate) async fn admit(
     context: &Context,
     authenticated: &Authenticated,

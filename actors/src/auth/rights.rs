@@ -12,12 +12,12 @@ pub(crate) struct Rights {
     user: Arc<User>,
     user_name: Name,
     virtual_host: Name,
-    /// By exchange.
+    /// The user's topic permissions, by exchange.
     topics: BTreeMap<Name, Arc<TopicGrant>>,
 }
 
 impl Rights {
-    /// Or why the user has none.
+    /// Returns the user's rights in the virtual host, or why there are none.
     pub fn of(metadata: &Metadata, name: &Name, virtual_host: &Name) -> Result<Self, String> {
         let user = metadata.users.get(name).ok_or_else(|| format!("user '{name}' is deleted"))?;
         if !user.grants.contains_key(virtual_host) {
@@ -41,7 +41,7 @@ impl Rights {
         self.user.account.has_tag("administrator")
     }
 
-    /// The usual case, in which no publish needs a look.
+    /// Whether every publish is allowed, which is the usual case and needs no check of each.
     pub fn may_publish_anything(&self) -> bool {
         self.topics.is_empty() && matches!(self.pattern(Permission::Write).text(), ".*" | "^.*" | "^.*$")
     }
@@ -73,7 +73,7 @@ impl Rights {
         };
         let is_key_allowed = keys.is_none_or(|keys| match &need.routing_key {
             Some(key) => allows(keys, key.as_bytes()),
-            // What is passed on from elsewhere could have any.
+            // A message that is passed on from elsewhere could have any routing key.
             None => keys.text() == ".*",
         });
         if allows(self.pattern(need.permission), name) && is_key_allowed {

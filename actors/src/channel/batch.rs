@@ -5,7 +5,7 @@ use lockstep_protocol::channel::{Label, Request};
 
 /// Roughly what a request takes in memory beside its arguments.
 const REQUEST_BYTES: usize = 256;
-/// The most that is set aside for publishes on a guess.
+/// The most that is reserved for publish records before their size is known.
 pub(crate) const RESERVE_BYTES_MAX: usize = 256 << 10;
 
 #[derive(Default)]
@@ -14,7 +14,7 @@ pub(crate) struct Gatherer {
     /// The publish records that follow the batch's last request.
     records: Vec<u8>,
     pub publish_label: Label,
-    /// The client has used direct reply-to, so its publishes need a closer look.
+    /// Whether the client has used direct reply-to, so that its publishes have to be searched for replies.
     pub has_replies: bool,
     /// The size of the last run of publishes, as a guess at the next.
     last_run_bytes: usize,
@@ -86,7 +86,7 @@ impl Gatherer {
         self.take_before(self.records.len())
     }
 
-    /// Leaves the records from this offset on, which are a publish that has not all arrived.
+    /// Takes the batch, but leaves the records from `offset` on, which are a publish that has not all arrived.
     pub fn take_before(&mut self, offset: usize) -> Option<Requests> {
         self.end_run(offset);
         Some(std::mem::take(&mut self.batch)).filter(|batch| !batch.list.is_empty())

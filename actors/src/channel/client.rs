@@ -1,4 +1,4 @@
-//! A client, as its channels share it, and its handle to each.
+//! The state that a client's channels share, and the client's handle to each channel.
 
 pub(crate) use lockstep_protocol::peer::Role;
 
@@ -20,13 +20,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 
-/// Requests that are not yet applied, and replies that are not yet passed on. Past it the client is not read.
+/// The limit on unapplied requests and on replies not yet passed on. Past it the client is not read.
 const REQUEST_BYTES_MAX: usize = 8 << 20;
 
-/// What has been passed on and not yet taken. Past it deliveries wait as references.
+/// The limit on output that the client has not yet taken. Past it deliveries wait as references.
 const OUTPUT_BYTES_MAX: usize = 1 << 20;
 
-/// For how long a relayed client's lost socket may yet turn out to be the loss of its relay.
+/// How long to wait, after a relayed client's socket is lost, to learn whether its relaying node was lost.
 pub(crate) const RELAY_LOSS_WAIT: Duration = Duration::from_millis(200);
 
 /// Who the client is, and what it has said that it understands.
@@ -35,15 +35,15 @@ pub(crate) struct Login {
     pub user: Name,
     pub virtual_host: Name,
     pub hears_cancels: bool,
-    /// It is a shovel, a federation link or a mirror. It has other nodes to try, and passes on what it is given.
+    /// The client is a shovel, a federation link or a mirror. It has other nodes to try, and passes its messages on.
     pub is_broker: bool,
     /// An error only declines a request, and does not close the channel.
     pub outlives_errors: bool,
     pub format: Format,
     pub role: Role,
-    /// It is one of the broker's own users, and so has only the rights that it has been granted.
+    /// The user is one of the broker's own, and so has only the rights that it has been granted.
     pub is_listed: bool,
-    /// The node through which it comes, if that is another.
+    /// The node that relays the client, if it did not connect to this one.
     pub relay: Option<NodeId>,
 }
 
@@ -111,7 +111,7 @@ impl Client {
         Listing::new(self.context.clone(), Listed { name, user, group, inbox })
     }
 
-    /// Says that the broker is ending the connection, for no fault of the client's. It has to come before the channels close.
+    /// Notes that the broker is ending the connection, for no fault of the client's. Call it before the channels close.
     pub fn dismiss(&self) {
         self.is_dismissed.store(true, Ordering::Relaxed);
     }
@@ -125,7 +125,7 @@ impl Client {
             || self.login.relay.is_some_and(is_gone)
     }
 
-    /// Has to be called before a user's first channel opens. Fails if the user may no longer be here.
+    /// Reads the user's rights again, as is needed before the first channel opens. Fails if the user has lost access.
     pub fn renew_rights(&self) -> Result<(), String> {
         self.context.missing_plugin().map_or(Ok(()), Err)?;
         let Login { user, virtual_host, is_listed: true, .. } = &self.login else { return Ok(()) };
@@ -134,7 +134,7 @@ impl Client {
         Ok(())
     }
 
-    /// `None` if nothing but plugins restricts it.
+    /// Returns the user's rights, or `None` if only plugins restrict the user.
     pub fn rights(&self) -> Option<Arc<Rights>> {
         self.login.is_listed.then(|| self.rights.lock().clone().expect("they are renewed before a channel opens"))
     }
@@ -152,7 +152,7 @@ impl Client {
         validate_sender(properties, &self.login.user, || self.may_impersonate())
     }
 
-    /// `number` is what the client calls the channel.
+    /// Starts a channel actor. `number` is what the client calls the channel.
     pub fn open_channel(self: &Arc<Self>, number: u16) -> ChannelHandle {
         ChannelHandle(super::start(self.clone(), number))
     }
@@ -167,7 +167,7 @@ impl Drop for Client {
     }
 }
 
-/// Dropping it closes the channel, behind all that has been sent to it.
+/// A client's handle to a channel. Dropping it closes the channel, after all that has been sent to it.
 pub(crate) struct ChannelHandle(Address<ToChannel>);
 
 impl ChannelHandle {
@@ -176,6 +176,7 @@ impl ChannelHandle {
         self.0.send(ToChannel::Requests(list, permits));
     }
 
+    /// Has the channel check its user's rights again.
     pub fn review(&self) {
         self.0.send(ToChannel::Review);
     }

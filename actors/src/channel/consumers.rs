@@ -23,10 +23,10 @@ pub(super) struct Consumers {
     browsers: BTreeMap<Name, Browser>,
     /// Counts the browsers' pages that are being read or written.
     pages: Option<Budget>,
-    /// The limit for each consumer that is yet to come.
+    /// The prefetch limit for each consumer that is yet to start.
     pub prefetch: u16,
     pub shared_prefetch: u16,
-    /// The lowest limit that was ever set.
+    /// The lowest prefetch limit that was ever set.
     tightest_prefetch: Option<u16>,
 }
 
@@ -159,7 +159,7 @@ impl Channel {
         }
     }
 
-    /// Tells the machine again, under new epochs, all that it dropped while this node was cut off.
+    /// Registers the prefetch, reply address and consumers again, after the machine dropped them in a partition.
     pub(super) fn restore(&mut self, removed: &[ConsumerId]) {
         if self.state != State::Open {
             return;
@@ -177,7 +177,7 @@ impl Channel {
         }
     }
 
-    /// A consumer goes on from its backlog. A browser has lost its place in the queue, and so is cancelled.
+    /// Handles a child's death. A consumer goes on from its backlog; a browser has lost its place, and is cancelled.
     pub(super) fn recover_from(&mut self, dead: ActorId) {
         let Consumers { by_id, unnamed, browsers, .. } = &mut self.consumers;
         by_id.values_mut().map(|it| &mut it.handle).chain(unnamed).for_each(|handle| handle.recover_from(dead));

@@ -1,4 +1,4 @@
-//! Telling a direct reply from other publishes, and sending it to its requester's channel, on whichever node.
+//! Picks direct replies out of publishes, and sends each to its requester's channel, on whichever node that is.
 
 use super::Client;
 use crate::shared::content::parse;

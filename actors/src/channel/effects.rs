@@ -16,7 +16,7 @@ impl Channel {
             Effect::Confirmed(count) => self.outbox.push(Event::Confirmed { count: count.into(), is_taken: true }),
             Effect::Refused(count) => self.outbox.push(Event::Confirmed { count: count.into(), is_taken: false }),
             Effect::Returned(message) => self.outbox.push(Event::Returned(message)),
-            // The close that is on its way returns the messages.
+            // The close that is on its way will requeue the messages.
             Effect::Delivered(..) | Effect::Fed(_) if self.state != State::Open => {}
             Effect::Delivered(id, checkout) => {
                 self.outbox.push(Item::Job(Recipient::Consumer(id), Job::Deliver(checkout)))
@@ -48,7 +48,7 @@ impl Channel {
         }
     }
 
-    /// A client cancels a consumer or a browser that was declined, like any other.
+    /// Reports a declined request. A declined consumer or browser stays until the client cancels it, like any other.
     fn decline(&mut self, fault: Fault) {
         match self.awaiting.pop_front().map(|(_, expected)| expected) {
             Some(Expected::Drained(id, _)) => self.outbox.push(Item::Drained(id, None)),

@@ -8,18 +8,18 @@ use lockstep_protocol::log::{
 use lockstep_protocol::message::{Message, Properties, Property};
 use lockstep_protocol::{Cause, ConsumerId, Fault, Name};
 
-/// What an event may have beside its body.
+/// The most that a feed event may have beside its body.
 const EVENT_OVERHEAD_MAX: usize = 1 << 20;
 
 pub(super) struct FeedEnd {
     /// The command that opened the feed, to which the user has to keep the right.
     pub opening: ChannelCommand,
-    /// Present if the channel writes a mirror's copy.
+    /// The parser of incoming events, if the channel writes a mirror copy.
     events: Option<EventReader>,
 }
 
 impl Channel {
-    /// Gives `None` for a command that gets no reply.
+    /// Submits a feed command. Returns `None` for one that gets no reply.
     pub(super) fn take_feed_command(&mut self, mut command: FeedCommand) -> Result<Option<Expected>, Fault> {
         let events = match &mut command {
             FeedCommand::Attach(Attachment { feed_id, taking, .. }) => {
@@ -40,7 +40,7 @@ impl Channel {
                 self.submission.command(ChannelCommand::Feed(command.into()));
                 return Ok(None);
             }
-            // These come only as events of a copy.
+            // These commands come only as events of a mirror copy.
             FeedCommand::Remove(_) | FeedCommand::Remember(_) => return Err(out_of_place()),
         };
         if self.feed_end.is_some() {
@@ -59,7 +59,7 @@ impl Channel {
         Ok(())
     }
 
-    /// Only what acts on a parameter may make a queue its copy.
+    /// Checks that the user set this runtime parameter, since only its author may make a queue its mirror copy.
     fn check_owner(&self, component: &Name, name: &Name) -> Result<(), Fault> {
         let (login, component, name) = (&self.client.login, component.clone(), name.clone());
         let refusal = Cause::AccessRefused.because(format!("this user has set no {component} '{name}'"));
@@ -72,7 +72,7 @@ impl Channel {
     pub(super) fn copy_events(&mut self, bytes: Vec<u8>) -> Result<(), Fault> {
         let reader = self.feed_end.as_mut().and_then(|end| end.events.as_mut());
         let reader = reader.ok_or_else(|| Cause::CommandInvalid.because("the channel writes no copy"))?;
-        // Otherwise its source could pass a message off as any user's here.
+        // The user-id is dropped otherwise, or the mirror's source could pass a message off as any user's here.
         let keeps_user =
             self.client.may_impersonate() || self.client.rights().is_some_and(|rights| rights.may_administer());
         let mut records = Vec::new();

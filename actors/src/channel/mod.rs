@@ -56,7 +56,7 @@ struct Channel {
     feed_end: Option<Box<feeds::FeedEnd>>,
     /// The machine keeps something for this channel until it is closed.
     is_known_to_machine: bool,
-    /// Charges the waiting replies to the client.
+    /// The permit that charges the waiting replies to the client.
     replies: Permit,
     end_notice: EndNotice,
 }
@@ -85,7 +85,7 @@ impl Drop for EndNotice {
     }
 }
 
-/// For the simulator, which kills channels.
+/// Whether the actor is a channel. The simulator uses this to kill channels.
 #[doc(hidden)]
 pub fn is_channel(actor: &ractor::ActorCell) -> bool {
     actor.is_message_type_of::<ToChannel>() == Some(true)
@@ -205,7 +205,7 @@ impl Channel {
     }
 }
 
-/// A death ends in a command, which follows all that the channel had submitted.
+/// Closes a dead channel in the machine, with a command that follows all that the channel had submitted.
 impl Drop for Channel {
     fn drop(&mut self) {
         self.end_with(ChannelCommand::Dismiss);

@@ -1,4 +1,4 @@
-//! What is to go to a channel's client, in order.
+//! The events that wait to go to a channel's client, in order.
 //!
 //! Deliveries are handed to their consumer when their turn comes, and nothing else leaves until it has prepared them.
 
@@ -106,7 +106,7 @@ impl Outbox {
 }
 
 impl Channel {
-    /// Drops the deliveries that have not left, which the machine has returned to their queues or is about to.
+    /// Drops unsent deliveries, which the machine has requeued or is about to.
     pub(super) fn take_back(&mut self, is_affected: impl Fn(Recipient) -> bool) {
         if let Some(busy) = self.outbox.busy.filter(|busy| is_affected(*busy)) {
             self.consumer_of(busy).take_back();
@@ -148,7 +148,7 @@ impl Channel {
         }
     }
 
-    /// Gives whether it stopped because the chunk is full. It fails if something is too large for the client.
+    /// Fills the chunk, and returns whether it is full. Fails if something is too large for the client.
     fn fill(&mut self, chunk: &mut Chunk) -> Result<bool, Fault> {
         loop {
             self.take_prepared(chunk)?;
@@ -163,7 +163,7 @@ impl Channel {
         }
     }
 
-    /// It is no fault of the messages, so their return counts towards no limit. No later confirm may pass a lost return.
+    /// Fails the channel without blaming its messages, and sends no more, since no confirm may pass a lost return.
     fn cut_off(&mut self, fault: Fault) -> bool {
         if !matches!(self.end_notice.ending, Ending::Failed(..)) {
             self.end_notice.ending = Ending::Failed(fault, Label::default());
@@ -173,7 +173,7 @@ impl Channel {
         false
     }
 
-    /// Gives the item's event if it has one, with the bytes of the message in it.
+    /// Returns the item's event if it has one, with the size of the message in it.
     fn unpack(&mut self, item: Item) -> Result<Option<(Event, Option<Guard>, usize)>, Fault> {
         let format = self.outlet.format;
         let checked = |stored| {
@@ -233,7 +233,7 @@ impl Channel {
         Ok(())
     }
 
-    /// Gives each message the next delivery tag.
+    /// Assigns each message the next delivery tag.
     fn tag(&mut self, recipient: Recipient, first: Unacked, mut messages: Vec<(Bytes, bool)>) -> Event {
         let (first_tag, count) = (self.unacked.last_number() + 1, messages.len());
         let (no_ack, event) = match recipient {

@@ -10,7 +10,7 @@ use lockstep_protocol::{Cause, Fault, Name};
 
 pub(super) struct ReplyConsumer {
     pub tag: Name,
-    /// The node, the channel, and a random part so that it can be neither guessed nor reused.
+    /// The reply address: the node, the channel, and a random part so that it can be neither guessed nor reused.
     pub address: Name,
 }
 

@@ -47,7 +47,7 @@ impl Channel {
         Ok(Expected::Answer)
     }
 
-    /// Gives `None` for a request that gets no reply.
+    /// Carries out a request. Returns `None` for one that gets no reply.
     fn carry_out(&mut self, request: Request) -> Result<Option<Expected>, Fault> {
         use ChannelCommand::*;
         let no_reply = |result: Result<(), Fault>| result.map(|()| None);

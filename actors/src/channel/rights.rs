@@ -1,4 +1,4 @@
-//! Holding a channel to its user's rights, and its declarations to its virtual host's settings.
+//! Checks a channel's requests against its user's rights, and adds the virtual host's settings to its declarations.
 
 use super::{Channel, State};
 use crate::auth::Rights;
@@ -9,7 +9,7 @@ use lockstep_protocol::log::{ChannelCommand, Counted, Holder, Limit, QueueDefini
 use lockstep_protocol::{Cause, Fault, Name, Version};
 
 impl Channel {
-    /// What is to be submitted for a command that gets an answer. A refusal too has to come in its turn.
+    /// Returns the command, or a `Refuse` command in its place, since a refusal too has to come in its turn.
     pub(super) fn screened(&self, command: ChannelCommand) -> Result<ChannelCommand, Fault> {
         match self.check_command(&command) {
             Err(fault) if self.client.login.outlives_errors => Ok(ChannelCommand::Refuse { fault, publishing: false }),
@@ -38,7 +38,7 @@ impl Channel {
         publish(self, records).and(verdict)
     }
 
-    /// Neither a consumer nor an open transaction may go on with what its user no longer may do.
+    /// Fails the channel if a consumer, an open transaction or a feed needs a right that its user has lost.
     pub(super) fn review(&mut self) {
         let Some(rights) = self.client.rights().filter(|_| self.state == State::Open) else { return };
         let refusal = self.consumers.queues().find_map(|queue| rights.check(&Need::to_consume(queue)).err());
@@ -57,7 +57,7 @@ impl Channel {
     }
 }
 
-/// Gives how many bytes of the records are allowed, and why the next is not.
+/// Returns how many bytes of the records are allowed, and why the next record is not.
 pub(crate) fn check_publishes(rights: &Rights, records: &[u8]) -> (usize, Result<(), Fault>) {
     let (mut unchecked, mut cleared, mut allowed_bytes) = (Records::new(records), None, 0);
     while let Some(Ok(Record::Publish(next))) = unchecked.next() {

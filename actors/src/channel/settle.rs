@@ -1,4 +1,4 @@
-//! Publishes and settlements: at once, or gathered into a transaction.
+//! A channel's publishes and settlements, which are submitted at once or gathered into a transaction.
 
 use super::requests::Expected;
 use super::submission::{Settlements, Unacked};
@@ -8,7 +8,7 @@ use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::{ChannelCommand, Command, Outcome, Record, Records};
 use lockstep_protocol::{Cause, Fault};
 
-/// Each settlement has its tag, so that a rollback can put the delivery back.
+/// An open transaction. Each settlement has its tag, so that a rollback can put the delivery back.
 pub(super) type Transaction = Staged<(u64, Unacked, Outcome)>;
 
 impl Channel {
@@ -101,14 +101,14 @@ impl Channel {
             deliveries.push(delivery);
         }
         let number = self.submit_transaction(records, settlements).unwrap_or_else(|fault| {
-            // Its turn comes as a refusal, which returns the deliveries.
+            // The fault is reported in its turn as a refusal, which requeues the deliveries.
             self.submission.question(ChannelCommand::Refuse { fault, publishing: false });
             0
         });
         Ok(Expected::Committed(number, deliveries))
     }
 
-    /// Gives its number, unless it is too large. A gate takes the direct replies out itself, once the hooks have seen them.
+    /// Submits a transaction and returns its number. With a hook runner, direct replies stay in for the hooks to see.
     fn submit_transaction(&mut self, mut records: Vec<u8>, settlements: Settlements) -> Result<u64, Fault> {
         let replies =
             if self.submission.has_hook_runner() { Vec::new() } else { super::direct::take_out(&mut records) };

@@ -4,7 +4,7 @@ use crate::runtime::{Budget, Permit};
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::{Cause, Fault};
 
-/// Waiting would not free any of this, so past it a request fails.
+/// A connection's limit on unfinished data. Waiting would free none of it, so past the limit a request fails.
 const UNFINISHED_BYTES_MAX: usize = 512 << 20;
 
 /// One connection's budget for what is unfinished.

@@ -9,7 +9,7 @@ use lockstep_protocol::archive::Encode;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender, Settlement, put_command, put_sender, put_transaction};
 use std::collections::BTreeMap;
 
-/// A record is applied in one step, and a run may be one delivery.
+/// The most runs in one settlement record, which is applied in one step. A run may be a single delivery.
 const RUNS_PER_SETTLEMENT: usize = 4096;
 
 pub(super) struct Submission {
@@ -86,7 +86,7 @@ impl Submission {
         self.batch.parts.extend([before, records]);
     }
 
-    /// A command that gets no answer.
+    /// Adds a command that gets no answer.
     pub fn command(&mut self, command: ChannelCommand) {
         self.has_unanswered = true;
         self.put(command);
@@ -102,7 +102,7 @@ impl Submission {
         put_command(self.next_record(), command);
     }
 
-    /// Gives its number among the channel's transactions.
+    /// Adds a transaction, and returns its number among the channel's transactions.
     pub fn transaction(&mut self, records: &[u8]) -> u64 {
         put_transaction(self.next_record(), records);
         (self.has_unanswered, self.transactions) = (false, self.transactions + 1);
@@ -113,12 +113,12 @@ impl Submission {
         self.batch.guards.push(Box::new(guard));
     }
 
-    /// For a permit of the budget that publishers share.
+    /// Attaches a permit of the budget that publishers share.
     pub fn charge(&mut self, permit: Permit) {
         self.batch.permits.push(permit);
     }
 
-    /// Acks alone can wait to share the next sync, while no more than `spare_prefetch` of them are unapplied.
+    /// Submits the batch. Acks alone may wait to share a sync, while at most `spare_prefetch` are unapplied.
     pub fn submit(&mut self, client: &Client, spare_prefetch: usize) {
         if self.acks > 0 {
             let permit = self.unapplied_acks.take(std::mem::take(&mut self.acks));

@@ -1,4 +1,6 @@
-//! A copy belongs to a runtime parameter, which is in another group's log. Every node sees to it that none outlasts its own.
+//! Promotes each mirror copy whose runtime parameter has been deleted.
+//!
+//! The parameter is in the metadata group's log and the copy in a virtual host's, so every node watches for them.
 
 use crate::shared::context::{Context, Directory};
 use crate::shared::replica::Batch;
@@ -9,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
-/// A node that has yet to hear of a deletion may make the copy after it, so each change is followed by two looks.
+/// Each change is followed by two checks, since a node that has yet to hear of a deletion may make the copy after it.
 const CHECK_DELAYS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(3)];
 
 /// A virtual host without a majority must not hold up the others.
@@ -34,7 +36,7 @@ pub(crate) async fn watch(context: Arc<Context>) {
     }
 }
 
-/// Whether all that there were have been promoted.
+/// Promotes the mirror copies that have no parameter. Returns whether all have been promoted.
 pub(crate) async fn promote_orphans(context: &Arc<Context>) -> bool {
     let mut is_done = true;
     for replica in context.replicas().into_iter().filter(|replica| replica.is_serving()) {
@@ -44,7 +46,7 @@ pub(crate) async fn promote_orphans(context: &Arc<Context>) -> bool {
         let orphans = async || orphans(&*context.metadata().await, replica.group, &copies);
         if !copies.is_empty() && !orphans().await.is_empty() {
             let promote = async {
-                // The parameter may only be new.
+                // Catch up first, since the parameter may only be new.
                 context.register(&[]).await;
                 let orphans = orphans().await;
                 let promotions = || Batch::of_all(orphans.iter().copied().map(HostCommand::Promote));

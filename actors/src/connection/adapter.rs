@@ -1,4 +1,4 @@
-//! What a protocol has to provide, and what it is given.
+//! The interface between the connection driver and a protocol's adapter.
 //!
 //! An adapter is a state machine from bytes and events to bytes and requests. It does no I/O, waits for nothing, and
 //! knows nothing of Raft or the machine, so a test can drive it with bytes alone.
@@ -33,13 +33,13 @@ pub(super) trait Adapter: Send + Sized {
     fn new(io: Io) -> Self;
     fn io(&mut self) -> &mut Io;
 
-    /// Takes frames off the front of `input`, and says what the next one waits for if it has to.
+    /// Takes frames off the front of `input`. Returns what the next frame waits for, if it has to wait.
     fn take_input(&mut self, input: &mut &[u8]) -> Result<Option<Wait>, End<Self::Error>>;
-    /// The guard is to be dropped once the event has been written to the socket.
+    /// Writes an event to the output. The guard is to be dropped once that has reached the socket.
     fn take_event(&mut self, channel: u16, event: Event, guard: Option<Guard>) -> Result<(), End<Self::Error>>;
-    /// The channel has closed, or has failed with this fault.
+    /// Handles the end of a channel, which has closed or has failed with this fault.
     fn end_channel(&mut self, channel: u16, fault: Option<(Fault, Label)>) -> Result<(), End<Self::Error>>;
-    /// The user's rights, the alarms or the replica's majority may have changed.
+    /// Acts on a possible change of the user's rights, the alarms or the replica's majority.
     fn review(&mut self);
     /// Turns what has been gathered into [`Io::calls`]. It is called before each wait.
     fn flush(&mut self) -> Result<(), End<Self::Error>>;
@@ -47,7 +47,7 @@ pub(super) trait Adapter: Send + Sized {
 
     /// Writes the broker's close, or with no error its answer to the client's.
     fn put_close(error: Option<&Self::Error>, out: &mut Vec<u8>);
-    /// Discards what comes after the broker's close. Gives whether the client has answered it, so that the socket may go.
+    /// Discards input after the broker's close. Returns whether the client has answered it, so that the socket may go.
     fn skip_to_close(input: &mut &[u8], out: &mut Vec<u8>) -> bool;
 }
 
@@ -96,7 +96,7 @@ pub(super) enum Wait {
 
 pub(super) struct Heartbeats {
     pub frame: &'static [u8],
-    /// How often the connection is looked at. A heartbeat is sent if nothing else has been since the last look.
+    /// How often the connection is checked. A heartbeat is sent if nothing else has been since the last check.
     pub period: Duration,
     pub is_expected_by_client: bool,
     /// For how long the client may be silent.
@@ -122,21 +122,21 @@ pub(super) struct Io {
 pub(super) enum Call {
     Open,
     Send(Requests),
-    /// Closes the channel behind all that has been sent to it.
+    /// Closes the channel after all that has been sent to it.
     Close,
 }
 
 #[derive(Default)]
 pub(super) struct Output {
     pub bytes: Vec<u8>,
-    /// Dropped once the bytes have been written.
+    /// The guards to drop once the bytes have been written.
     pub guards: Vec<Guard>,
     /// How many of the bytes no channel's budget covers.
     pub unbudgeted: usize,
 }
 
 impl Output {
-    /// Adds frames of the connection's own.
+    /// Adds frames that the connection sends by itself, and not for a channel.
     pub fn put_unbudgeted(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         let before = self.bytes.len();
         write(&mut self.bytes);

@@ -1,8 +1,7 @@
-//! Who a client is, whether it may use its virtual host, and which node serves it. Both protocols ask the same.
+//! Decides who a client is, whether it may use its virtual host, and which node serves it, for any protocol.
 
 use super::adapter::Identity;
-use crate::auth;
-use crate::auth::{Authenticated, Proof};
+use crate::auth::{self, Authenticated, Proof};
 use crate::channel::{Client, Login};
 use crate::cluster::forward::{ForwardTarget, PeerSocket, target_where};
 use crate::runtime::{Evictable, Permit};
@@ -23,12 +22,12 @@ use tokio::time::timeout;
 
 const CLIENT_PROPERTY_BYTES_MAX: usize = 4096;
 
-/// How long a client is kept waiting for a majority. Less than the handshake's, so that it is told why.
+/// How long a client waits for a majority. It is less than the handshake's timeout, so that the client is told why.
 const SERVICE_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// What a connection takes of the node's room for them, until it is dropped.
+/// A connection's share of the node's room for connections, which it holds until this is dropped.
 pub(super) enum Standing {
-    /// It is in this process, and so need not log in.
+    /// The client is in this process, and so need not log in.
     Within(Authenticated),
     Pending(#[expect(dead_code, reason = "it is only held")] Evictable),
     Admitted(#[expect(dead_code, reason = "it is only held")] Permit),
@@ -52,7 +51,7 @@ pub(super) struct Admitted {
 pub(super) struct LocalClient {
     pub client: Arc<Client>,
     pub inbox: UnboundedReceiver<ToClient>,
-    /// It is listed and counted until these are dropped.
+    /// The connection is listed and counted until these are dropped.
     pub listing: (Listing, Place),
     pub presence: Presence,
 }
@@ -106,7 +105,7 @@ pub(super) async fn admit(
 }
 
 impl Admitted {
-    /// `complete` adds what the client has said that it understands.
+    /// Attaches the client to the replica. `complete` adds to its login what the client has said that it understands.
     pub fn admit_here(
         &self,
         context: &Arc<Context>,
@@ -135,7 +134,7 @@ pub(super) fn identity(context: &Context) -> Identity {
     Identity { node: context.name_of(context.id), properties }
 }
 
-/// Cuts a client's properties, which are kept for as long as the connection, and listed with all the others.
+/// Truncates a client's properties, since they are kept for as long as the connection and listed with all the others.
 pub(super) fn shortened(properties: &Table) -> Table {
     let mut bytes = 0;
     let fits = |(name, value): &(&[u8], Value)| {
@@ -176,7 +175,7 @@ fn not_serving(context: &Context) -> Fault {
     Cause::ConnectionForced.because(format!("this node is not serving: {cause}"))
 }
 
-/// Announces a connection, and its end when it is dropped.
+/// Announces a connection to the plugins, and announces its end when this is dropped.
 pub(crate) struct Presence {
     context: Arc<Context>,
     group: GroupId,

@@ -21,11 +21,11 @@ use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
-/// Channels keep within their budget, so only the connection's own replies to a client that never reads come to this.
+/// The limit on the connection's own unwritten frames. Only a client that never reads comes to it.
 const UNBUDGETED_BYTES_MAX: usize = 1 << 20;
 
 struct Driver<A> {
-    /// It is dropped first, so that the channels see that nobody is listening.
+    /// The inbox is dropped first, so that the channels see that nobody is listening.
     inbox: UnboundedReceiver<ToClient>,
     channels: BTreeMap<u16, ChannelHandle>,
     adapter: A,
@@ -65,7 +65,7 @@ pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex,
     }
     drop((channels, adapter));
     let replica = client.replica.clone();
-    // A node that is stopping waits for this, and so for the client to have been told why.
+    // A stopping node waits for the client to be dropped, and so for it to have been told why.
     let lingering = Some(client).filter(|_| !replica.is_serving());
     if let End::ClosedByClient = end {
         end = tokio::select! {
@@ -79,7 +79,7 @@ pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex,
     close::<A>(end, lingering.is_none().then_some(remote), socket, output).await;
 }
 
-/// Says the protocol's last words. An error is logged if the client is named.
+/// Writes the protocol's close, and waits for the client to finish. An error is logged if `remote` is given.
 pub(super) async fn close<A: Adapter>(
     end: End<A::Error>,
     remote: Option<SocketAddr>,
@@ -184,7 +184,7 @@ impl<A: Adapter> Driver<A> {
                 Ending::Closed => self.adapter.end_channel(channel, None)?,
                 Ending::Failed(fault, label) => self.adapter.end_channel(channel, Some((fault, label)))?,
                 Ending::Lost if self.client.replica.is_serving() => return Err(self.give_up(channel_lost(channel))),
-                // The connection is about to hear why it is dismissed.
+                // The connection is about to hear why the replica has ended it.
                 Ending::Lost => {}
             },
             ToClient::Close(fault) => return Err(self.give_up(fault)),
@@ -206,7 +206,7 @@ impl<A: Adapter> Driver<A> {
         Ok(())
     }
 
-    /// Ends the connection. If that is the broker's doing, it counts against none of the messages that the client holds.
+    /// Ends the connection. If that is the broker's doing, it counts against none of the client's messages.
     fn give_up(&self, fault: Fault) -> End<A::Error> {
         if matches!(fault.cause, Cause::ConnectionForced | Cause::InternalError) {
             self.client.dismiss();
@@ -224,7 +224,7 @@ impl<A: Adapter> Driver<A> {
         (report, self.channels.values().filter(|_| with_channels).map(ChannelHandle::describe).collect())
     }
 
-    /// Silence is counted in periods and not in time, so a node that was paused does not blame its clients.
+    /// Runs one heartbeat period. Silence is counted in periods, so a node that was paused does not blame its clients.
     fn beat(&mut self, heartbeats: &Heartbeats, is_reading: bool) -> Result<(), End<A::Error>> {
         let is_leaderless = self.client.login.is_broker && self.client.replica.status().leader.is_none();
         if std::mem::replace(&mut self.was_leaderless, is_leaderless) && is_leaderless {

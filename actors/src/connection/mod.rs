@@ -35,7 +35,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 const FRAME_BYTES_MAX: u32 = 128 << 10;
 const CHANNELS_MAX: u16 = 2047;
 
-/// Anybody can have this much held for them.
+/// The largest frame before a login, when anybody can have this much held for them.
 const HANDSHAKE_FRAME_BYTES_MAX: u32 = 32 << 10;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -64,7 +64,7 @@ pub(crate) fn listen(
     spawn_listener(parent, acceptor, handshakes, move || crowded.client_table.is_crowded(), serve_socket)
 }
 
-/// A connection that stays in this process. With no user, only plugins restrict it.
+/// Opens a connection that stays in this process. With no user, only plugins restrict it.
 pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, user: Option<Name>) -> DuplexStream {
     let (near, far) = tokio::io::duplex(PIPE_BYTES);
     let (reader, writer) = tokio::io::split(far);
@@ -98,7 +98,7 @@ async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tl
     let opening =
         Opening { context, socket, facts: ConnectionFacts::of(remote, local, tls).into(), standing, deadline };
     match &header {
-        // Old clients of 0-9 send the second, and get on with 0-9-1.
+        // Old clients of 0-9 send the second header, and work with 0-9-1.
         PROTOCOL_HEADER | b"AMQP\x01\x01\x00\x09" => Box::pin(opening.serve::<Amqp091>()).await,
         SASL_HEADER => Box::pin(opening.serve::<Amqp10>()).await,
         [b'A', b'M', b'Q', b'P', _, 1, 0, 0] => opening.offer(SASL_HEADER).await,

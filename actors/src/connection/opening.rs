@@ -1,4 +1,4 @@
-//! Drives any protocol's handshake: it reads and writes for it, logs the client in, and finds the node that serves it.
+//! Drives any protocol's handshake: logs the client in, finds the node that serves it, and relays it there if need be.
 
 use super::adapter::{Adapter, End, Handshake, Need, Output};
 use super::admission::{Outcome, Standing, admit, identity, log_in};
@@ -75,12 +75,12 @@ const RELAY_BUFFER_BYTES: usize = 32 << 10;
 
 /// Passes a client's bytes to and from the node that serves its virtual host.
 async fn relay(context: Arc<Context>, socket: Duplex, peer_socket: PeerSocket, name: String) {
-    let (PeerSocket { peer, socket: mut host, .. }, Duplex { input: early, reader: client, writer: mut to_client, .. }) =
-        (peer_socket, socket);
+    let PeerSocket { peer, socket: mut host, .. } = peer_socket;
+    let Duplex { input: early, reader: client, writer: mut to_client, .. } = { socket };
     let _relayed = Relayed::new(&context, peer, Some(name));
 
     let up = async {
-        // If the host has hung up, what it said last has yet to reach the client.
+        // If the serving node has hung up, what it said last has yet to reach the client.
         if pass_on(early.as_slice().chain(client), &mut host.writer).await.is_err() {
             tokio::time::sleep(CLOSE_TIMEOUT).await;
         }
@@ -95,7 +95,7 @@ async fn relay(context: Arc<Context>, socket: Duplex, peer_socket: PeerSocket, n
     let _ = unless_lost(&context, peer, both_ways).await;
 }
 
-/// tokio's `copy_buf` would leave bytes in a TLS session's buffer, and its `copy` takes only 8 KiB at a time.
+/// Copies bytes. tokio's `copy_buf` would leave some in a TLS session's buffer, and its `copy` takes 8 KiB at a time.
 async fn pass_on(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> std::io::Result<()> {
     let mut buffer = Vec::with_capacity(RELAY_BUFFER_BYTES);
     while from.read_buf(&mut buffer).await? > 0 {

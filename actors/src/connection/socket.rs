@@ -31,7 +31,7 @@ impl Duplex {
         Self { reader, writer, input, read_bytes, front, written, is_heartbeat, is_active, bytes_received, bytes_sent }
     }
 
-    /// Waits until either direction moves, and gives whether anything was read. It is safe to cancel.
+    /// Waits until either direction moves, and returns whether anything was read. It is safe to cancel.
     pub async fn transfer(&mut self, may_read: bool, output: &mut Output) -> Result<bool> {
         if output.bytes.is_empty() {
             // No later write may come to release these guards.
@@ -84,7 +84,7 @@ impl Duplex {
         self.front.bytes.is_empty() && output.bytes.is_empty()
     }
 
-    /// Gives whether anything has been written since the last call. If not, the buffers are given back.
+    /// Returns whether anything has been written since the last call. If not, the buffers are freed.
     pub fn take_activity(&mut self, output: &mut Output) -> bool {
         if !self.is_active {
             output.bytes.shrink_to_fit();
@@ -93,7 +93,7 @@ impl Duplex {
         std::mem::take(&mut self.is_active)
     }
 
-    /// It may be called only when all else has been written.
+    /// Queues a heartbeat. Call it only when all else has been written.
     pub fn put_heartbeat(&mut self, frame: &[u8]) {
         self.front.bytes.extend_from_slice(frame);
         self.is_heartbeat = true;
@@ -119,7 +119,7 @@ impl Duplex {
             self.is_active |= !self.is_heartbeat;
         }
         if self.written == self.front.bytes.len() {
-            // TLS may have kept some of it.
+            // TLS may have kept some of the bytes in its buffer.
             self.writer.flush().await?;
             self.written = 0;
             self.front.bytes.clear();

@@ -10,9 +10,8 @@ use lockstep_protocol::channel::{Event, Label, Reply, Request};
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::message::Properties;
 use lockstep_protocol::peer::ConnectionFacts;
-use lockstep_protocol::wire::amqp10::{Descriptor, put_frame};
-use lockstep_protocol::wire::amqp091::{Method, put_content, put_method};
-use lockstep_protocol::wire::{amqp10, amqp091};
+use lockstep_protocol::wire::amqp10::{self, Descriptor, put_frame};
+use lockstep_protocol::wire::amqp091::{self, Method, put_content, put_method};
 use lockstep_protocol::{Cause, Fault, Name};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -79,7 +78,7 @@ fn open<A: Adapter>(broker: Arc<FakeBroker>) -> A {
     A::new(Io { broker, facts: facts().into(), output: Output::default(), calls: Vec::new() })
 }
 
-/// Gives the adapter the bytes in pieces of this size, and gives the requests that it has made since it was last asked.
+/// Feeds the adapter the bytes in pieces of this size, and returns the requests that it has made since the last call.
 fn feed<A: Adapter>(adapter: &mut A, bytes: &[u8], piece_bytes: usize) -> Vec<(Request, Label)> {
     let mut input = Vec::new();
     for piece in bytes.chunks(piece_bytes) {

@@ -1,7 +1,7 @@
 //! The consumer actor, which works through a backlog whenever that means waiting for the client or for the disk.
 //!
-//! The backlog is shared with the handle, so it survives the actor. A delivery that waits for nothing is prepared by the
-//! handle itself, which saves two wake-ups on the usual path.
+//! The backlog is shared with the handle, so it survives the actor. A delivery that waits for nothing is prepared by
+//! the handle itself, which saves two wake-ups on the usual path.
 
 use super::backlog::{Backlog, Stop};
 use super::{Job, Outlet, Prepared};
@@ -44,7 +44,7 @@ pub(crate) struct ConsumerHandle {
 }
 
 impl ConsumerHandle {
-    /// Gets and feeds have no id, since the machine keeps no credit for them.
+    /// Makes a handle. Gets and feeds have no id, since the machine keeps no credit for them.
     pub fn new(outlet: &Arc<Outlet>, id: Option<ConsumerId>) -> Self {
         Self { outlet: outlet.clone(), backlog: Arc::new(Backlog::new(outlet.clone(), id).into()), actor: None }
     }
@@ -55,7 +55,7 @@ impl ConsumerHandle {
         }
     }
 
-    /// Gives what is ready to go to the client, and whether more is to come.
+    /// Returns what is ready to go to the client, and whether more is to come.
     pub fn take_prepared(&self) -> (Vec<(Prepared, Permit)>, bool) {
         let mut backlog = self.backlog.lock();
         (std::mem::take(&mut backlog.prepared), backlog.has_jobs())

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 /// How much is passed on at a time, so that the client can write one chunk while the next is prepared.
 pub(crate) const CHUNK_BYTES: usize = 256 << 10;
-/// Each renewal of credit is a command, so it is made for a good share of the credit at a time.
+/// How much credit is renewed at a time. It is a good share, since each renewal is a command.
 const RENEWAL_BYTES: u32 = CONSUMER_CREDIT_BYTES / 4;
 /// Roughly what a delivery takes on the wire beside its stored message.
 const DELIVERY_BYTES: usize = 64;
@@ -66,7 +66,7 @@ impl Backlog {
         Self { outlet, id, jobs: VecDeque::new(), done: 0, prepared: Vec::new(), bodies, unrenewed_bytes: 0 }
     }
 
-    /// Gives whether it is the only job, in which case nobody is at work on the backlog.
+    /// Adds a job. Returns whether it is the only one, in which case nobody is at work on the backlog.
     pub fn push(&mut self, job: Job) -> bool {
         self.jobs.push_back(job);
         self.jobs.len() == 1
@@ -102,7 +102,7 @@ impl Backlog {
         stop.unwrap_or(Stop::ChunkEnded)
     }
 
-    /// Frees what has been read ahead, unless it can be used at once. Gives whether there are jobs.
+    /// Frees what has been read ahead, unless it can be used at once. Returns whether there are jobs.
     pub fn release_bodies(&mut self) -> bool {
         if self.jobs.is_empty() || !self.outlet.output.has_room() {
             let next = self.upcoming().next();
@@ -135,7 +135,7 @@ impl Backlog {
             };
             match self.bodies.get(delivery.message) {
                 Body::OnDisk => break Ok(Stop::OnDisk),
-                // It was taken back, and the effect that says so is on its way. The gap ends the run of numbers.
+                // The message was requeued, and the effect that says so is on its way. The gap ends the run of numbers.
                 Body::Collected if messages.is_empty() => {}
                 Body::Collected => break Ok(Stop::ChunkEnded),
                 Body::Stored(stored) => {

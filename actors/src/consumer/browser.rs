@@ -17,8 +17,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// How many messages are picked out in the first look through the queue. Each further look takes twice as many, up to
-/// a share of the queue, so that a long one is looked through only so often.
+/// How many messages the first scan of the queue picks out. Each further scan takes twice as many, up to a share of the
+/// queue, so that a long one is scanned only so often.
 const LOOKAHEAD_MIN: usize = 16_384;
 const SCANS_PER_QUEUE: u64 = 16;
 
@@ -29,7 +29,7 @@ pub(crate) const PAGES_MAX: usize = 8;
 
 /// How often a queue that has been browsed to its end is checked for more.
 const POLL: Duration = Duration::from_millis(200);
-/// A look at a long queue is followed by a longer pause, which keeps the looking to a tenth of the time.
+/// The pause after a scan for each message in the queue, which keeps scanning to a tenth of the time.
 const POLL_PER_MESSAGE: Duration = Duration::from_nanos(200);
 
 /// A channel's end of a browser. The actor ends when this is dropped.
@@ -37,7 +37,7 @@ pub(crate) struct Browser {
     pub id: ConsumerId,
     pub queue: Name,
     allowance: Arc<Watched<Allowance>>,
-    /// Absent until the user's right to read the queue has been checked.
+    /// The browser's actor, which is absent until the user's right to read the queue has been checked.
     pub actor: Option<ActorCell>,
 }
 
@@ -54,11 +54,11 @@ struct Cursor {
     outlet: Arc<Outlet>,
     platform: Arc<dyn Platform>,
     name: Name,
-    /// The user's right was checked for this queue, and not for a later one of its name.
+    /// The queue for which the user's right was checked. A later queue of the same name is not browsed.
     queue: Option<QueueId>,
     last: Option<MessageRef>,
     next: Picked,
-    /// How many messages the last look picked out, and how many there were.
+    /// How many messages the last scan picked out, and how many there were.
     picked: usize,
     length: u64,
     /// The queue's count of arrivals when it was found to have no more.
@@ -127,7 +127,7 @@ async fn browse(
 }
 
 impl Cursor {
-    /// Gives no messages only at the end of the queue, or if none are wanted.
+    /// Reads up to `count` messages. Returns none only at the end of the queue, or if none are wanted.
     async fn read_page(&mut self, count: u64) -> Result<Vec<(Bytes, bool)>, Fault> {
         let (mut messages, mut bytes, mut bodies) = (Vec::new(), 0, BodyReader::new(self.outlet.replica.clone()));
         while (messages.len() as u64) < count && bytes < PAGE_BYTES {
@@ -140,7 +140,7 @@ impl Cursor {
                     messages.push((present(stored, (returns > 0).then_some(returns)), returns > 0));
                     bytes += message.cost() as usize;
                 }
-                // The message has been consumed since the look.
+                // The message has been consumed since the scan.
                 Body::Collected => {}
                 Body::OnDisk => {
                     let load = bodies.load(self.queue.unwrap_or_default(), self.next.iter().map(|(it, _)| *it));
@@ -153,7 +153,7 @@ impl Cursor {
         Ok(messages)
     }
 
-    /// Picks out the next messages, and gives whether there are any.
+    /// Picks out the next messages, and returns whether there are any.
     async fn scan(&mut self) -> Result<bool, Fault> {
         let (name, id, known, last) = (self.name.clone(), self.queue, self.exhausted_at, self.last);
         let inspect = move |state: &Machine| {

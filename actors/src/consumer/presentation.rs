@@ -1,4 +1,4 @@
-//! What is changed of a stored message on its way to a client.
+//! The changes that are made to a stored message on its way to a client.
 
 use crate::shared::content::parse;
 use bytes::Bytes;
@@ -6,7 +6,7 @@ use lockstep_protocol::machine::{Checkout, Delivery};
 use lockstep_protocol::message::{DELIVERY_COUNT_HEADER as COUNT, Table};
 use lockstep_protocol::{Cause, Fault};
 
-/// Gives the message without its `BCC` header, and with the delivery count if there is one to show.
+/// Returns the message without its `BCC` header, and with the delivery count if there is one to show.
 #[inline]
 pub(crate) fn present(stored: Bytes, count: Option<u32>) -> Bytes {
     let message = parse(&stored);

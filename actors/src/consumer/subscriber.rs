@@ -8,11 +8,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 pub(crate) struct Subscriber {
-    /// The allowance in here counts what has gone to the client, which is what a restored consumer goes on from.
+    /// The subscription. Its allowance counts what has gone to the client, which is where a restored consumer goes on.
     pub subscription: Subscription,
     /// The ends of the allowances that are being drained.
     drains: VecDeque<u64>,
-    /// Known once the machine has answered.
+    /// The queue's id, once the machine has answered.
     pub queue: Option<QueueId>,
     pub queue_name: Name,
     pub handle: ConsumerHandle,
@@ -46,7 +46,7 @@ impl Subscriber {
         Some(ChannelCommand::Restore { queue: self.queue?, epoch, subscription })
     }
 
-    /// The machine measures the timeout, so that every replica takes the messages back at the same entry.
+    /// Describes a consumer timeout. The machine measures it, so that every replica requeues at the same entry.
     pub fn timeout_cause(&self, millis: u64) -> String {
         let tag = &self.subscription.tag;
         format!("consumer '{tag}' held a message for over {millis} ms, its queue's consumer timeout")

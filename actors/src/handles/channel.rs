@@ -1,7 +1,8 @@
-//! The handle to a channel.
+//! The handle through which an application declares, publishes and consumes.
 
 use super::session::{Answer, Session};
 use super::{Confirm, Exchange, Queue, QueueStats, name, queue_name};
+use crate::cluster::forward::look_at;
 use crate::shared::content::{Error, Message, Value};
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::{Reply, Request};
@@ -10,9 +11,9 @@ use lockstep_protocol::machine::Subject;
 use lockstep_protocol::message::{Table, is_reply_address};
 use std::sync::Arc;
 
-/// Declares, publishes and consumes. What is asked of one channel, or of its clones, is done in that order.
+/// A channel, on which you declare, publish and consume. Requests on it and on its clones are carried out in order.
 ///
-/// It closes when it, its clones, its consumers and its deliveries have all been dropped.
+/// The channel closes when it, its clones, its consumers and its deliveries have all been dropped.
 ///
 /// Every future is safe to drop: a request is either made whole or not at all, and a message that was on its way to a
 /// dropped future goes back to its queue.
@@ -60,7 +61,7 @@ impl Channel {
         &self.0.0
     }
 
-    /// Creates a queue, or checks that the one of that name is the same. Gives its name.
+    /// Creates a queue, or checks that the existing one of that name is the same. Returns the queue's name.
     pub async fn declare_queue(&self, queue: impl Into<Queue>) -> Result<String, Error> {
         match self.ask(queue.into().declaration()?).await? {
             Reply::Queue { name, .. } => Ok(name.to_text()),
@@ -68,12 +69,12 @@ impl Channel {
         }
     }
 
-    /// Creates an exchange, or checks that the one of that name is the same.
+    /// Creates an exchange, or checks that the existing one of that name is the same.
     pub async fn declare_exchange(&self, exchange: Exchange) -> Result<(), Error> {
         self.ask(exchange.declaration()?).await.map(drop)
     }
 
-    /// Has the exchange route to the queue what matches the key.
+    /// Binds the queue to the exchange, so that it gets the messages that match the key.
     pub async fn bind(&self, queue: &str, exchange: &str, key: &str) -> Result<(), Error> {
         self.bind_with(queue, exchange, key, &[]).await
     }
@@ -107,22 +108,22 @@ impl Channel {
         self.ask(Request::Unbind(binding)).await.map(drop)
     }
 
-    /// Has the exchange `source` route to the exchange `destination` what matches the key.
+    /// Binds the exchange `destination` to the exchange `source`, so that it gets the messages that match the key.
     pub async fn bind_exchange(&self, destination: &str, source: &str, key: &str) -> Result<(), Error> {
         self.ask(Request::Bind(binding(Destination::Exchange(name(destination)?), source, key, &[])?)).await.map(drop)
     }
 
-    /// Removes such a binding, if there is one.
+    /// Removes the binding that [`bind_exchange`](Self::bind_exchange) made, if there is one.
     pub async fn unbind_exchange(&self, destination: &str, source: &str, key: &str) -> Result<(), Error> {
         self.ask(Request::Unbind(binding(Destination::Exchange(name(destination)?), source, key, &[])?)).await.map(drop)
     }
 
-    /// Removes the queue's ready messages, and gives their number.
+    /// Removes the queue's ready messages, and returns their number.
     pub async fn purge(&self, queue: &str) -> Result<u64, Error> {
         self.ask(Request::Purge(queue_name(queue)?)).await.map(removed)
     }
 
-    /// Deletes the queue, if there is one, and gives the number of ready messages that it had.
+    /// Deletes the queue, if there is one, and returns the number of ready messages that it had.
     pub async fn delete_queue(&self, queue: &str) -> Result<u64, Error> {
         let name = queue_name(queue)?;
         self.ask(Request::DeleteQueue { name, if_unused: false, if_empty: false }).await.map(removed)
@@ -133,7 +134,7 @@ impl Channel {
         self.ask(Request::DeleteExchange { name: name(exchange)?, if_unused: false }).await.map(drop)
     }
 
-    /// What is in the queue, once all that this channel has asked is done. It does not count as a use of the queue.
+    /// Returns the queue's counts, after this channel's earlier requests. This does not count as a use of the queue.
     pub async fn stats(&self, queue: &str) -> Result<QueueStats, Error> {
         let wanted = queue_name(queue)?;
         self.ask(Request::Barrier).await?;
@@ -141,17 +142,17 @@ impl Channel {
         let found = tokio::select! {
             biased;
             (error, _) = end.wait(Option::clone) => return Err(error),
-            found = crate::cluster::forward::look_at(context, *group, Subject::TheseQueues(vec![wanted.clone()])) => found,
+            found = look_at(context, *group, Subject::TheseQueues(vec![wanted.clone()])) => found,
         };
         let found = found.ok_or_else(|| Error::Closed("the broker has stopped".into()))?.queue_info(&wanted);
         let info = found.ok_or_else(|| Error::NotFound(format!("no queue '{}'", Name::from(queue))))?;
         Ok(QueueStats { ready: info.ready, delayed: info.delayed, unacked: info.unacked, consumers: info.consumers })
     }
 
-    /// Publishes a message, and gives its confirm. The exchange `""` routes to the queue that the key names.
+    /// Publishes a message, and returns its confirm. The exchange `""` routes to the queue that the key names.
     ///
-    /// This waits only while the broker is holding publishers back. Publish many before awaiting their confirms, and they
-    /// share a sync.
+    /// This waits only while the broker is holding publishers back. If you publish many messages before awaiting their
+    /// confirms, they share one sync to disk.
     pub async fn publish(&self, exchange: &str, key: &str, message: impl Into<Message>) -> Result<Confirm, Error> {
         let message = message.into();
         self.wait_to_publish().await?;
@@ -164,16 +165,16 @@ impl Channel {
         Ok(state.publish(record))
     }
 
-    /// Closes the channel for all its clones, and requeues what it holds.
+    /// Closes the channel for all its clones, and requeues its unsettled deliveries.
     ///
-    /// `Ok` means that all that it was asked, its acks included, is synced to disk.
+    /// `Ok` means that all of the channel's requests, acks included, are synced to disk.
     pub async fn close(&self) -> Result<(), Error> {
         self.session().close();
         let (error, is_in_order) = self.session().end.wait(Option::clone).await;
         if is_in_order { Ok(()) } else { Err(error) }
     }
 
-    /// Gives the lease's epoch, unless another channel holds it.
+    /// Claims a lease and returns its fencing token, unless another channel holds it.
     pub(crate) async fn claim(&self, name: Name) -> Result<Option<u64>, Error> {
         match self.ask(Request::Claim(name)).await? {
             Reply::Lease(epoch) => Ok(epoch),

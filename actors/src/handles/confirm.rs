@@ -7,10 +7,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-/// Publishes share their record of outcomes, which goes when the last of their confirms is dropped.
+/// How many publishes share one record of outcomes, which is freed when the last of their confirms is dropped.
 const PUBLISHES_PER_RECORD: u32 = 1024;
 
-/// Resolves once a message is safe: synced to disk on a majority of the nodes.
+/// A future that resolves once a published message is synced to disk on a majority of the nodes.
 ///
 /// Confirms resolve in the order of their publishes. Dropping one changes nothing about its message.
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl Unconfirmed {
         Confirm { outcomes: self.records.back().expect("it stays until it is full").clone(), place }
     }
 
-    /// Gives the next publish an error, whatever outcome then follows for it.
+    /// Fails the next publish with this error, whatever outcome then follows for it.
     pub fn fail_next(&mut self, error: Error) {
         if let Some(mut outcomes) = self.records.front().map(|record| record.lock()) {
             let next = outcomes.decided;
@@ -52,7 +52,7 @@ impl Unconfirmed {
         }
     }
 
-    /// Gives the next `count` publishes their outcome.
+    /// Resolves the next `count` publishes, with the error if there is one.
     pub fn decide(&mut self, count: u64, error: Option<&Error>) {
         let last = self.published.min(self.decided.saturating_add(count));
         while self.decided < last {

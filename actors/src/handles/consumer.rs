@@ -15,32 +15,33 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use tokio::sync::mpsc;
 
-/// A [`Stream`] of a queue's messages. Dropping it cancels it, and requeues those that it had not yielded.
+/// A [`Stream`] of a queue's messages. Dropping it cancels the consumer, and requeues what it had not yielded.
 ///
-/// It ends when the broker cancels it, because its queue was deleted or it passed the consumer timeout. If its channel is
-/// closed, it yields that error first.
+/// The stream ends when the broker cancels the consumer, because its queue was deleted or it passed the consumer
+/// timeout. If the channel is closed, the stream yields that error first.
 pub struct Consumer {
     channel: Channel,
     tag: Name,
     submissions: mpsc::UnboundedReceiver<Submission>,
     next_tag: u64,
     messages: std::vec::IntoIter<(Bytes, bool)>,
-    /// It makes the parcel count toward the consumer's credit until it is used up. The lock only makes it `Sync`.
+    /// Counts `messages` against the consumer's credit until they are used up. The lock only makes it `Sync`.
     credit: parking_lot::Mutex<Option<Guard>>,
     has_ended: bool,
 }
 
-/// A message that is held until it is settled. Dropping it is a [`nack`](Self::nack).
+/// A message that you hold until you settle it. Dropping the delivery is a [`nack`](Self::nack).
 ///
-/// Settling does not wait, and like any ack it may be lost in a crash, after which the message comes again. To know that it
-/// is safe, settle in a [`Transaction`](super::Transaction), or await a later request on the same channel.
+/// Settling does not wait, and like any ack it may be lost in a crash, after which the message comes again. To know
+/// that a settlement is safe, make it in a [`Transaction`](super::Transaction), or await a later request on the same
+/// channel.
 #[derive(Debug)]
 pub struct Delivery {
     message: Message,
     stored: Bytes,
     is_redelivered: bool,
     pub(super) channel: Channel,
-    /// Absent once it is settled.
+    /// The delivery tag, which is absent once the delivery is settled.
     pub(super) tag: Option<u64>,
 }
 
@@ -62,7 +63,7 @@ impl Consumer {
         Ok(consumer)
     }
 
-    /// The next item of the stream, without the need for an extension trait.
+    /// Returns the next item of the stream, without the need for an extension trait.
     pub async fn next(&mut self) -> Option<Result<Delivery, Error>> {
         std::future::poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
     }
@@ -116,17 +117,17 @@ impl Delivery {
         Self { message: Message::stored_in(&stored, &parse(&stored)), stored, is_redelivered, channel, tag: Some(tag) }
     }
 
-    /// The exchange to which it was published.
+    /// The exchange to which the message was published.
     pub fn exchange(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(parse(&self.stored).exchange)
     }
 
-    /// The key with which it was published.
+    /// The routing key with which the message was published.
     pub fn routing_key(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(parse(&self.stored).routing_key)
     }
 
-    /// Whether it may have been delivered before.
+    /// Whether the message may have been delivered before.
     pub fn is_redelivered(&self) -> bool {
         self.is_redelivered
     }
@@ -136,15 +137,15 @@ impl Delivery {
         &self.message
     }
 
-    /// Removes it from its queue.
+    /// Acknowledges the message, which removes it from its queue.
     pub fn ack(mut self) {
         self.settle(Outcome::Ack);
     }
 
-    /// Puts it back in its place, to be delivered again.
+    /// Puts the message back in its place in the queue, to be delivered again.
     pub fn nack(self) {}
 
-    /// Dead-letters it, or drops it if its queue has no dead-letter exchange.
+    /// Dead-letters the message, or drops it if its queue has no dead-letter exchange.
     pub fn reject(mut self) {
         self.settle(Outcome::Discard);
     }

@@ -7,7 +7,7 @@ use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{ExchangeDefinition, QueueDefinition};
 use lockstep_protocol::message::Table;
 
-/// A queue to declare. A name converts into a durable one.
+/// A queue to declare. A plain name converts into a durable queue.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Queue {
@@ -28,7 +28,7 @@ pub struct Exchange {
     arguments: Result<Table, Error>,
 }
 
-/// How to consume from a queue. Its name converts into this.
+/// The options of a consumer. A queue's name converts into this, with the default options.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Subscribe {
@@ -38,7 +38,7 @@ pub struct Subscribe {
     is_exclusive: bool,
 }
 
-/// What is in a queue.
+/// The counts of a queue's messages and consumers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QueueStats {
@@ -62,12 +62,12 @@ impl Queue {
         Self { name: name.into(), is_exclusive: false, is_auto_delete: false, arguments: Ok(Table::default()) }
     }
 
-    /// A queue with a generated name, which belongs to its channel and is deleted with it.
+    /// A queue with a generated name, which belongs to its channel and is deleted when that closes.
     pub fn temporary() -> Self {
         Self { is_exclusive: true, ..Self::named("") }
     }
 
-    /// Has it deleted when its last consumer leaves.
+    /// Deletes the queue when its last consumer leaves.
     pub fn auto_delete(self) -> Self {
         Self { is_auto_delete: true, ..self }
     }
@@ -85,33 +85,33 @@ impl Queue {
 }
 
 impl Exchange {
-    /// One that routes by the whole key.
+    /// An exchange that routes by the whole routing key.
     pub fn direct(name: impl Into<String>) -> Self {
         Self::of_kind(name, "direct")
     }
 
-    /// One that routes to all that is bound to it.
+    /// An exchange that routes to everything that is bound to it.
     pub fn fanout(name: impl Into<String>) -> Self {
         Self::of_kind(name, "fanout")
     }
 
-    /// One that routes by patterns, in which `*` is a word and `#` any number of words.
+    /// An exchange that routes by patterns, in which `*` is one word and `#` any number of words.
     pub fn topic(name: impl Into<String>) -> Self {
         Self::of_kind(name, "topic")
     }
 
-    /// One of any type, such as `headers` or `x-consistent-hash`.
+    /// An exchange of any type, such as `headers` or `x-consistent-hash`.
     pub fn of_kind(name: impl Into<String>, kind: impl Into<String>) -> Self {
         let (name, kind) = (name.into(), kind.into());
         Self { name, kind, is_internal: false, is_auto_delete: false, arguments: Ok(Table::default()) }
     }
 
-    /// Lets only other exchanges publish to it.
+    /// Lets only other exchanges publish to this one.
     pub fn internal(self) -> Self {
         Self { is_internal: true, ..self }
     }
 
-    /// Has it deleted when its last binding is removed.
+    /// Deletes the exchange when its last binding is removed.
     pub fn auto_delete(self) -> Self {
         Self { is_auto_delete: true, ..self }
     }
@@ -140,7 +140,7 @@ impl Subscribe {
         Self { prefetch, ..self }
     }
 
-    /// Has it served before the consumers of a lower priority. The default is zero.
+    /// Sets the consumer's priority. It is served before consumers of a lower one. The default is zero.
     pub fn with_priority(self, priority: i32) -> Self {
         Self { priority, ..self }
     }

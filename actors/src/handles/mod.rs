@@ -1,4 +1,6 @@
-//! Handles: a client of the channel actors that is in the same process, with no frames in between.
+//! The API for an application that embeds the broker: a client of the channel actors, with no frames in between.
+//!
+//! A handle or a future may be dropped at any point without losing a message: what it held goes back to its queue.
 
 mod channel;
 mod confirm;
@@ -38,14 +40,14 @@ pub struct Opener {
 }
 
 impl Opener {
-    /// Waits until the virtual host serves, here or through another node.
+    /// Opens a channel, once the virtual host serves here or through another node.
     pub async fn channel(&self) -> Result<Channel, Error> {
         let open = |group| async move { (group, ChannelRef::open(&self.context, group, self.login()).await) };
         let (group, opened) = self.unless_gone(open).await?;
         self.channel_on(group, opened)
     }
 
-    /// Waits until this node has a replica of its own.
+    /// Opens a channel, once this node has a replica of its own.
     pub(crate) async fn local_channel(&self) -> Result<Channel, Error> {
         let replica = self.replica().await?;
         self.channel_on(replica.group, ChannelRef::here(self.context.clone(), replica, self.login()))
@@ -64,7 +66,7 @@ impl Opener {
         Ok(Channel::new(session::Session::open(self, group, channel, inbox)))
     }
 
-    /// Does the work with the virtual host's group, unless that is deleted or the broker stops first.
+    /// Runs `work` with the virtual host's Raft group, unless that is deleted or the broker stops first.
     async fn unless_gone<F: Future>(&self, work: impl FnOnce(GroupId) -> F) -> Result<F::Output, Error> {
         let deleted = || Error::NotFound(format!("the virtual host '{}' has been deleted", self.virtual_host));
         let context = &self.context;
@@ -94,7 +96,7 @@ fn name(text: &str) -> Result<Name, Error> {
     short("a name", text).map(Name::from)
 }
 
-/// On the wire an empty one means the last that was declared, which here would only hide a mistake.
+/// Checks a queue's name. On the wire an empty one means the last declared queue, which here would only hide a mistake.
 pub(super) fn queue_name(text: &str) -> Result<Name, Error> {
     if text.is_empty() { Err(Error::Invalid("the queue's name is empty".into())) } else { name(text) }
 }

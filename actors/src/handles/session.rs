@@ -1,4 +1,4 @@
-//! What a channel's handles share: it gathers their requests into batches, and hands each output to whoever waits for it.
+//! The state that a channel's handles share. It gathers their requests, and hands each event to whoever waits for it.
 //!
 //! Nothing that is sent through here settles itself when it is dropped, so all of it may be dropped under the lock.
 
@@ -22,7 +22,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 /// A batch is sent on at this size without waiting for its turn.
 const BATCH_BYTES: usize = 64 << 10;
 
-/// How often the session gives way to a task that is still adding to the batch. tokio makes that yield now and then.
+/// How often the session yields to a task that is still adding to the batch. tokio makes that task yield now and then.
 const GATHERING_TURNS_MAX: usize = 16;
 
 pub(super) struct Session {
@@ -30,7 +30,7 @@ pub(super) struct Session {
     pub group: GroupId,
     pub publishes: Budget,
     last_tag: AtomicU64,
-    /// It fills up only behind a plugin that is slow.
+    /// The budget for requests, which fills up only behind a slow plugin.
     pub requests: Budget,
     state: Mutex<State>,
     has_input: Notify,
@@ -40,10 +40,10 @@ pub(super) struct Session {
 
 #[derive(Default)]
 pub(super) struct State {
-    /// Absent once the channel is closing.
+    /// The channel, which is absent once it is closing.
     open: Option<ChannelRef>,
     gatherer: Gatherer,
-    /// Changes whenever a handle may have added something.
+    /// A counter that changes whenever a handle may have added a request.
     uses: u64,
     unconfirmed: Unconfirmed,
     askers: VecDeque<oneshot::Sender<Result<Reply, Error>>>,
@@ -54,7 +54,7 @@ pub(super) struct State {
 pub(super) struct Submission {
     pub first_tag: u64,
     pub messages: Vec<(Bytes, bool)>,
-    /// The consumer gets more once this is dropped.
+    /// The consumer gets more messages once this is dropped.
     pub credit: Option<Guard>,
 }
 
@@ -92,7 +92,7 @@ impl Session {
         session
     }
 
-    /// For requests that are to stay together. They are sent on when the session's task next runs.
+    /// Locks the state, so that requests stay together. They are sent on when the session's task next runs.
     pub fn state(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         state.uses += 1;
@@ -112,7 +112,7 @@ impl Session {
         }
     }
 
-    /// For a consumer.
+    /// Returns a new consumer tag.
     pub fn new_tag(&self) -> u64 {
         self.last_tag.fetch_add(1, Ordering::Relaxed) + 1
     }
@@ -121,7 +121,7 @@ impl Session {
         self.state.lock().error.clone()
     }
 
-    /// Closes the channel behind all that has been asked of it.
+    /// Closes the channel after all that has been asked of it.
     pub fn close(&self) {
         self.state.lock().close(Error::Closed("the application closed it".into()));
     }

@@ -1,4 +1,4 @@
-//! An application's actor as a consumer.
+//! Delivers a queue's messages to an application's actor.
 
 use super::{Channel, Consumer, Delivery, Opener, Subscribe};
 use crate::runtime::spawn_task;
@@ -6,7 +6,7 @@ use crate::shared::content::Error;
 use ractor::ActorRef;
 use tokio::sync::oneshot;
 
-/// An actor's subscription to a queue. It goes on if this is dropped.
+/// An actor's subscription to a queue. The subscription goes on if this handle is dropped.
 #[derive(Debug)]
 pub struct Subscription {
     cancel: Option<oneshot::Sender<()>>,
@@ -15,7 +15,7 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    /// Resolves when the actor has died or the broker has cancelled it, and what it held is back in the queue.
+    /// Resolves when the actor has died or the broker has cancelled the consumer, and its messages are requeued.
     pub async fn ended(&mut self) -> Result<(), Error> {
         if self.result.is_none() {
             self.result = (&mut self.end).await.ok().or(Some(Err(Error::Closed("the broker has stopped".into()))));
@@ -23,7 +23,7 @@ impl Subscription {
         self.result.clone().expect("it has just been set")
     }
 
-    /// Ends it, and requeues what the actor has not settled.
+    /// Ends the subscription, and requeues what the actor has not settled.
     pub async fn cancel(mut self) -> Result<(), Error> {
         let _ = self.cancel.take().map(|cancel| cancel.send(()));
         self.ended().await
@@ -44,7 +44,7 @@ impl Opener {
                 loop {
                     match current.1.next().await {
                         Some(Ok(delivery)) => {
-                            // An actor that is stopping refuses it, and would be offered it again at once.
+                            // An actor that is stopping refuses the delivery, and would be offered it again at once.
                             if actor.cast(wrap(delivery)).is_err() {
                                 std::future::pending::<()>().await;
                             }
@@ -61,7 +61,7 @@ impl Opener {
                 Ok(()) = cancelled => Ok(()),
                 result = forward => result,
             };
-            // The channel is its own, so this returns even the deliveries that outlive the actor.
+            // The subscription has its own channel, so closing it requeues even deliveries that outlive the actor.
             let closed = current.0.close().await;
             let _ = ended.send(result.and(closed));
         });

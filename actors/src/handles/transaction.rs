@@ -44,7 +44,7 @@ impl Transaction {
         self.settle(delivery, Outcome::Discard)
     }
 
-    /// Resolves once all of it is synced to disk on a majority of the nodes.
+    /// Commits the transaction, and resolves once all of it is synced to disk on a majority of the nodes.
     pub async fn commit(mut self) -> Result<(), Error> {
         if !self.staged.records.is_empty() {
             self.channel.wait_to_publish().await?;
@@ -67,7 +67,7 @@ impl Transaction {
 }
 
 impl Channel {
-    /// Begins publishes and acks that take effect together. A channel may have any number of transactions open.
+    /// Begins a transaction: publishes and acks that take effect together. A channel may have any number open.
     pub fn transaction(&self) -> Transaction {
         Transaction { channel: self.clone(), staged: Staged::default() }
     }

@@ -1,4 +1,4 @@
-//! Reading a queue's messages where they lie.
+//! Reads a queue's messages without taking them.
 
 use super::Operator;
 use crate::cluster::forward::{ForwardTarget, target};
@@ -11,11 +11,11 @@ use lockstep_protocol::{Cause, Fault, GroupId, Name};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-/// No message is added once they come to this much.
+/// A browse adds no more messages once they come to this many bytes.
 pub const BROWSED_BYTES_MAX: usize = 32 << 20;
 
 impl Operator {
-    /// In the queue's order. It may stop short, at [`BROWSED_BYTES_MAX`].
+    /// Returns the selected messages in the queue's order. It may stop short, at [`BROWSED_BYTES_MAX`].
     pub async fn browse(&self, group: GroupId, queue: Name, selection: Selection) -> Result<Vec<Shown>, Fault> {
         let operation = || Operation::Browse { queue: queue.clone(), selection: selection.clone() };
         match target(&self.0, group, operation).await {
@@ -67,7 +67,7 @@ fn choose(state: &Machine, queue: &Name, selection: Selection) -> Option<Vec<Bro
             let is_chosen = |it: &Browsed| serials.contains(&Serial::from(it.message));
             let waiting = all(&[MessageState::Undelivered, MessageState::Ready, MessageState::Delayed])?;
             let mut chosen = Vec::from_iter(waiting.filter(is_chosen).take(serials.len()));
-            // One that waits for a retry is ahead of the rest of its group.
+            // A message that waits for a retry is ahead of the rest of its message group.
             chosen.sort_by_key(|it| !(it.state == MessageState::Delayed && it.returns > 0));
             chosen
         }

@@ -1,4 +1,4 @@
-//! A channel that is opened for one request of the API, with its user's rights and under the eyes of the plugins.
+//! A channel that is opened for one request of the management API. Its user's rights and the plugins' hooks apply.
 
 use super::Operator;
 use crate::auth::Authenticated;
@@ -17,7 +17,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-/// Dropping it returns whatever it holds to its queue.
+/// An API request's channel. Dropping it requeues whatever it holds.
 pub struct ApiChannel {
     inbox: UnboundedReceiver<ToClient>,
     events: VecDeque<Event>,
@@ -25,7 +25,7 @@ pub struct ApiChannel {
     context: Arc<Context>,
     user: Name,
     may_impersonate: bool,
-    /// Of the last message that it has got.
+    /// The tag of the last message that was got.
     last_tag: u64,
 }
 
@@ -56,7 +56,7 @@ impl ApiChannel {
         }
     }
 
-    /// Whether some queue took it. It is safe when this returns.
+    /// Publishes a message and waits for its confirm. Returns whether some queue took it.
     pub async fn publish(&mut self, message: &Message<'_>) -> Result<bool, Fault> {
         let properties = Properties::checked(message.properties)?;
         validate_message(&self.context.settings, &properties, message.body.len() as u64)?;
@@ -110,7 +110,7 @@ impl ApiChannel {
         self.call(Request::Transaction { records, settled: Vec::new() }).await.map(drop)
     }
 
-    /// Settles every message that it has got, and resolves once that has been applied.
+    /// Settles every message that this channel has got, and resolves once that has been applied.
     pub async fn settle(&mut self, outcome: Outcome) -> Result<(), Fault> {
         self.channel.send([Request::Settle { first: 1, count: self.last_tag, outcome }].into_iter().collect());
         self.call(Request::Barrier).await.map(drop)

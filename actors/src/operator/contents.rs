@@ -1,4 +1,4 @@
-//! Taking a copy of a virtual host's messages while it runs, and putting them into another.
+//! Exports a virtual host's messages while it runs, and imports them into another.
 
 use super::Operator;
 use crate::cluster::forward::{ForwardTarget, PeerSocket, target};
@@ -20,9 +20,9 @@ const BATCH_BYTES: usize = 256 << 10;
 
 const BATCHES_IN_FLIGHT: usize = 4;
 
-/// A virtual host at one moment. Nothing of it is collected while this lives.
+/// A virtual host at one moment. None of its log is collected while this lives.
 pub struct Export {
-    /// An outline, if it is another node's.
+    /// The state, which is only a topology summary if the replica is on another node.
     pub state: Machine,
     source: Source,
 }
@@ -35,7 +35,7 @@ enum Source {
 /// A batch of records with how many places in queues it fills, or the end.
 type Piece = Result<Option<(Vec<u8>, u64)>, String>;
 
-/// All goes through one incarnation, so that what arrives has neither gaps nor repeats.
+/// An import. All of it goes through one incarnation, so that what arrives has neither gaps nor repeats.
 pub struct Import {
     context: Arc<Context>,
     target: ForwardTarget,
@@ -58,7 +58,7 @@ impl Operator {
 }
 
 pub(crate) async fn serve_export(replica: Arc<Replica>, mut peer_socket: PeerSocket) -> io::Result<()> {
-    // Another replica may have told the visitor of more than this one has applied.
+    // Another replica may have told the requesting node of more than this one has applied.
     replica.caught_up(Order::Free).await;
     let export = Export::of(replica).await.ok_or(io::ErrorKind::Interrupted)?;
     peer_socket.send(&export.state.topology_summary(&Subject::Everything)).await?;
@@ -94,7 +94,7 @@ impl Export {
         Some(Self { state: replica.inspect(Machine::clone).await?, source: Source::Here { replica, _pin } })
     }
 
-    /// Gives `take` each batch of records with how many places in queues it fills. It blocks, on one of tokio's threads for that.
+    /// Calls `take` with each batch of records and how many places in queues it fills. Run it on a blocking thread.
     pub fn read(mut self, mut take: impl FnMut(Vec<u8>, u64) -> Result<(), String>) -> Result<(), String> {
         let replica = match &mut self.source {
             Source::Here { replica, .. } => replica,
@@ -112,7 +112,7 @@ impl Export {
         let (mut records, mut count, mut bodies) = (Vec::new(), 0, None::<Bodies>);
         while let Some((message, first)) = contents.next() {
             if bodies.as_ref().is_none_or(|bodies| !bodies.covers(message.span())) {
-                // Past the cache, which belongs to the consumers.
+                // This bypasses the cache, which belongs to the consumers.
                 bodies = replica.store.bodies(message.span()).map_err(|error| error.to_string())?;
             }
             let stored =
@@ -132,7 +132,7 @@ impl Export {
 }
 
 impl Import {
-    /// Takes a batch that an export gave. It waits while publishers would.
+    /// Imports a batch from an export. It waits whenever publishers would.
     pub async fn put(&mut self, records: Vec<u8>) -> Result<(), Fault> {
         let replica = match &mut self.target {
             ForwardTarget::Here(replica) => replica,
@@ -156,7 +156,7 @@ impl Import {
         replica.is_serving().then_some(()).ok_or_else(stopped)
     }
 
-    /// Resolves once all of it is safe.
+    /// Resolves once all of the import is committed.
     pub async fn finish(mut self) -> Result<(), Fault> {
         match &mut self.target {
             ForwardTarget::Here(replica) => replica.commit(Batch::default()).await.then_some(()).ok_or_else(stopped),

@@ -1,4 +1,4 @@
-//! What the management API does with a node. Nothing here checks whether the caller may, but for an [`ApiChannel`].
+//! What the management API does with a node. Only an [`ApiChannel`] checks the caller's permissions.
 //!
 //! Whatever needs a majority waits for one, so callers set a time limit.
 
@@ -12,16 +12,15 @@ pub use channel::ApiChannel;
 pub use contents::{Export, Import};
 pub(crate) use contents::{serve_export, serve_import};
 
-use crate::auth::{Authenticated, Proof};
-use crate::cluster::forward;
-use crate::cluster::forward::ForwardTarget;
+use crate::auth::{self, Authenticated, Proof};
+use crate::cluster::forward::{self, ForwardTarget};
 use crate::cluster::orphans::promote_orphans;
 use crate::cluster::peers::survey;
 use crate::shared::context::Context;
 use crate::shared::credentials::Refusal;
 use crate::shared::hooks::Extensions;
 use crate::shared::replica::{Batch, NO_MAJORITY};
-use crate::{Meters, Settings, auth};
+use crate::{Meters, Settings};
 use lockstep_protocol::archive::Decode;
 use lockstep_protocol::log::{Definition, HostCommand, Members, MetadataCommand, PasswordHash, Standing};
 use lockstep_protocol::machine::{Metadata, Placement, Subject, Summary, VirtualHost};
@@ -34,10 +33,10 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
 
-/// How long a member that has a link and does not answer holds up a request.
+/// How long a member that is connected and does not answer holds up a request.
 const PEER_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// For answers that take a word from each of thousands of connections.
+/// The timeout for answers that need a reply from each of thousands of connections.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Keeps an entry well inside its limit, and its applying short.
@@ -58,12 +57,12 @@ impl Operator {
         crate::family(&self.1).len()
     }
 
-    /// The latest that this node has heard of.
+    /// The latest list of members that this node has heard of.
     pub fn members(&self) -> Arc<Members> {
         self.0.members()
     }
 
-    /// The members to which this node has no link.
+    /// The members to which this node has no connection.
     pub fn unreachable(&self) -> Vec<String> {
         let peers = self.0.peer_ids().into_iter();
         peers.filter(|peer| !self.0.peers.reaches(*peer)).map(|peer| self.name_of(peer)).collect()
@@ -85,7 +84,7 @@ impl Operator {
         Extensions::of(&self.0.plugins.hooks)
     }
 
-    /// This node's copy, once it has caught up since the start.
+    /// This node's copy of the cluster metadata, once it has caught up since the start.
     pub async fn metadata(&self) -> Arc<Metadata> {
         self.0.metadata().await
     }
@@ -94,24 +93,21 @@ impl Operator {
         self.0.replica(group).map(|replica| replica.status())
     }
 
-    /// Whether it can be looked at without a wait: it serves here, or is at home elsewhere and within reach.
+    /// Whether the Raft group can be read without a wait: it serves here, or is placed on a node that is within reach.
     pub fn is_serving(&self, group: GroupId) -> bool {
-        self.0.replica(group).is_some_and(|replica| replica.is_serving()) || self.is_elsewhere(group)
-    }
-
-    fn is_elsewhere(&self, group: GroupId) -> bool {
         let is_elsewhere = |metadata: &Metadata| {
             let placement = metadata.placements.groups.get(&group).filter(|it| !it.is_home(self.0.id));
             group != GroupId::METADATA && placement.is_some_and(|it| !forward::hosts(&self.0, it).is_empty())
         };
-        self.0.read_metadata(is_elsewhere) == Some(true)
+        let is_here = self.0.replica(group).is_some_and(|replica| replica.is_serving());
+        is_here || self.0.read_metadata(is_elsewhere) == Some(true)
     }
 
     pub fn is_ready(&self) -> bool {
         self.unreadiness().is_none()
     }
 
-    /// Why clients are better off elsewhere. A group that is at home here needs a leader, which it soon loses without a majority.
+    /// Why clients are better off elsewhere. Each Raft group placed here needs a leader, and so a majority.
     pub fn unreadiness(&self) -> Option<String> {
         let Some(metadata) = self.0.directory.read(|directory| directory.metadata.clone()) else {
             return Some("this node is starting or catching up, or cannot reach a majority of its cluster".into());
@@ -135,7 +131,7 @@ impl Operator {
         }
     }
 
-    /// Whether the member has done it.
+    /// Begins or ends a member's drain. Returns whether the member has done so.
     pub async fn drain(&self, member: NodeId, is_drained: bool) -> bool {
         let answers = survey::<()>(&self.0, Question::Drain(is_drained), |it| it == member, LISTING_TIMEOUT).await;
         answers.iter().any(|(_, answer)| answer.is_some())
@@ -145,7 +141,7 @@ impl Operator {
         auth::authenticate(&self.0, &*self.metadata().await, user, Proof::Password(password), from).await
     }
 
-    /// Whether the visitor may use the virtual host at all.
+    /// Checks that the user may use the virtual host at all.
     pub async fn admit(&self, authenticated: &Authenticated, virtual_host: &Name) -> Result<(), Refusal> {
         auth::admit(&self.0, authenticated, virtual_host).await
     }
@@ -154,9 +150,9 @@ impl Operator {
         self.0.passwords.hash(&*self.0.platform, password).await
     }
 
-    /// Resolves once this node and every other that can be reached act on the changes.
+    /// Changes the cluster metadata. Resolves once this node and every other that can be reached act on the changes.
     pub async fn register(&self, commands: &[MetadataCommand]) {
-        // The founding comes first.
+        // The cluster has to be founded first.
         self.metadata().await;
         for commands in commands.chunks(COMMANDS_PER_BATCH) {
             self.0.register(commands).await;
@@ -168,7 +164,7 @@ impl Operator {
         self.ask::<()>(Question::Reach(index)).await;
     }
 
-    /// Resolves once this node has applied them. Those that the virtual host refuses are left out.
+    /// Resolves once this node has applied the definitions. Those that the virtual host refuses are left out.
     pub async fn define(&self, group: GroupId, definitions: &[Definition]) {
         for definitions in definitions.chunks(COMMANDS_PER_BATCH) {
             let commands = || definitions.iter().map(|definition| HostCommand::Define(definition.clone().into()));
@@ -181,12 +177,12 @@ impl Operator {
         forward::commit(&self.0, group, Batch::default).await;
     }
 
-    /// A copy of a virtual host, which holds up nothing. Without a replica here it has only the subject, and no messages.
+    /// Returns a clone of a virtual host. Without a replica here it has only the subject, and no messages.
     pub async fn look_at(&self, group: GroupId, subject: Subject) -> Option<VirtualHost> {
         forward::look_at(&self.0, group, subject).await
     }
 
-    /// With the index as of which it is.
+    /// Returns a virtual host's summary, with the log index at which it was made.
     pub async fn summary(&self, group: GroupId, with_queues: bool) -> Option<(u64, Summary)> {
         let operation = || Operation::Summary { index: self.0.relayed_clients.furthest(group), with_queues };
         match forward::target(&self.0, group, operation).await {
@@ -217,7 +213,7 @@ impl Operator {
         reports
     }
 
-    /// Of the members that have just answered.
+    /// Lists the connections of the members that answered in `nodes`.
     pub async fn connections(
         &self,
         nodes: &Answers<NodeReport>,

@@ -1,4 +1,4 @@
-//! Polling a plugin's code on a thread that the broker can do without. Code that blocks then holds up only its plugin.
+//! Polls a plugin's code on a thread that the broker can do without, so that code that blocks holds up only its plugin.
 
 use crate::runtime::Budget;
 use crate::shared::hooks::THREADS_MAX;
@@ -17,7 +17,7 @@ impl Wake for Wakeup {
     }
 }
 
-/// A panic comes back as an error.
+/// Runs the future on the plugins' threads. A panic comes back as an error.
 pub(super) async fn aside<T: Send + 'static>(
     platform: &dyn Platform,
     threads: &Budget,

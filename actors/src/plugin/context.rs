@@ -1,4 +1,4 @@
-//! A plugin's handle to the broker, and its services.
+//! A plugin's handle to the broker: its channels, services, leases and runtime parameters.
 
 use super::Result;
 use crate::handles::{Channel, Delivery, Opener, Subscribe, Subscription};
@@ -12,7 +12,7 @@ use ractor::{ActorCell, ActorRef};
 use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-/// A plugin's handle to the broker. All that is started through it ends with the plugin, and so at each restart.
+/// A plugin's handle to the broker. All that is started through it ends when the plugin stops or is restarted.
 #[derive(Clone)]
 pub struct Context {
     pub(super) name: &'static str,
@@ -38,7 +38,7 @@ impl Context {
         self.opener.context.cluster_id().unwrap_or_default()
     }
 
-    /// The same handle for another virtual host. The one that a plugin is started with is for `/`.
+    /// Returns the same handle for another virtual host. The handle that a plugin is started with is for `/`.
     #[must_use]
     pub fn in_virtual_host(&self, name: &str) -> Self {
         Self { name: self.name, opener: Opener { virtual_host: Name::from_text(name), ..self.opener.clone() } }
@@ -50,9 +50,9 @@ impl Context {
         Ok(tokio::io::join(socket.reader, socket.writer))
     }
 
-    /// Gives an AMQP connection to this node that stays in the process. Whatever login is sent on it, it is this user's.
+    /// Opens an AMQP connection to this node within the process. It acts as `user`, whatever login is sent on it.
     ///
-    /// It has that user's rights and limits, and hooks see it as they see any client. With no user, it needs no permissions.
+    /// It has that user's rights and limits, and hooks see it like any client. With no user, it needs no permissions.
     pub fn connect_as(&self, user: Option<&str>) -> impl AsyncRead + AsyncWrite + Send + Unpin + use<> {
         crate::connection::open_within(self.actor(), self.opener.context.clone(), user.map(Name::from_text))
     }
@@ -62,12 +62,12 @@ impl Context {
         &self.opener.root
     }
 
-    /// Opens a channel to the virtual host, once that serves. What it publishes is not intercepted.
+    /// Opens a channel to the virtual host, once that serves. Messages published on it are not intercepted.
     pub async fn channel(&self) -> std::result::Result<Channel, Error> {
         self.opener.channel().await
     }
 
-    /// Sends a queue's messages to an actor, as the broker's method of this name does.
+    /// Sends a queue's messages to an actor, as `Broker::subscribe` does.
     pub async fn subscribe<M: ractor::Message>(
         &self,
         subscribe: impl Into<Subscribe>,
@@ -91,8 +91,9 @@ impl Context {
 
     /// Runs a service on just one of the nodes that ask for it by this name, and moves it when that node is lost.
     ///
-    /// A clone of `service` is called each time that this node gets the lease, and its future is dropped when the node learns that it
-    /// has lost it. One that returns `Ok` keeps the lease, so that it is not run again until a failover.
+    /// A clone of `service` is called each time that this node gets the lease, and its future is dropped when the node
+    /// learns that it has lost the lease. A service that returns `Ok` keeps the lease, so that it is not run again
+    /// until a failover.
     pub fn spawn_singleton<F: Future<Output = Result> + Send>(
         &self,
         name: &str,
@@ -109,7 +110,7 @@ impl Context {
                     () = channel.ended() => Ok(()),
                     result = service.clone()(lease) => result,
                 };
-                // To be refused once the lease has gone is no fault of the service's.
+                // An error after the lease has gone is no fault of the service's.
                 result.or_else(|error| if channel.is_closed() { Ok(()) } else { Err(error) })?;
                 channel.ended().await;
                 tracing::info!("the service '{name}' has left this node");
@@ -118,7 +119,7 @@ impl Context {
         });
     }
 
-    /// Waits until this node is the one that holds the lease of this name in the virtual host. Dropping it gives it up.
+    /// Waits until this node holds the lease of this name in the virtual host. Dropping the lease gives it up.
     ///
     /// Only a node that has a replica of the virtual host can hold it.
     pub async fn lease(&self, name: &str) -> std::result::Result<Lease, Error> {
@@ -132,7 +133,7 @@ impl Context {
         }
     }
 
-    /// Adds to what `GET /api/plugin-reports/{plugin}` gathers from all nodes. `describe` returns JSON and must not block.
+    /// Adds to what `GET /api/plugin-reports/{plugin}` gathers. `describe` returns JSON, and must not block.
     pub fn report(&self, describe: impl Fn() -> String + Send + Sync + 'static) -> Report {
         self.opener.context.plugins.reports.add(self.name, Arc::new(describe))
     }
@@ -152,7 +153,8 @@ impl Context {
         }
     }
 
-    /// The parameters of this plugin's [components](super::Hooks::parameters) in all virtual hosts, once they are not `known`.
+    /// Returns the parameters of the plugin's [components](super::Hooks::parameters) in all virtual hosts, once they
+    /// differ from `known`.
     pub async fn parameters(&self, known: &[Parameter]) -> Vec<Parameter> {
         let (node, mut seen) = (&self.opener.context, None);
         let is_own = |parameter: &Parameter| {
@@ -180,19 +182,19 @@ impl Context {
 }
 
 impl Lease {
-    /// Higher than that of any earlier holder. Give it to other systems, so that they can refuse a holder that is stale.
+    /// A fencing token, higher than any earlier holder's. With it, other systems can refuse a stale holder.
     pub fn epoch(&self) -> u64 {
         self.epoch
     }
 
-    /// Resolves when this node learns that it no longer holds it.
+    /// Resolves when this node learns that it no longer holds the lease.
     pub async fn lost(&self) {
         self.channel.ended().await;
     }
 
     /// The channel that holds the lease. Once the lease has moved, nothing that was asked of this channel takes effect.
     ///
-    /// Closing it gives the lease up.
+    /// Closing the channel gives the lease up.
     pub fn channel(&self) -> &Channel {
         &self.channel
     }
@@ -204,7 +206,7 @@ impl std::fmt::Debug for Context {
     }
 }
 
-/// Ends a plugin with all that it has started. Its supervisor starts it again.
+/// Ends a plugin with all that it has started. The plugin supervisor starts it again.
 pub(super) fn fail(name: &str, actor: &ActorCell, cause: impl ToString) {
     // The cause may quote what a client sent.
     tracing::error!("the plugin '{name}' failed: {}", Name::from(cause.to_string()));

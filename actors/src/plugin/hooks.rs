@@ -1,4 +1,4 @@
-//! What a plugin is, and how it says what it wants to be asked.
+//! The `Plugin` trait, and the registration of a plugin's hooks.
 
 use super::{Context, Result};
 use crate::BoxFuture;
@@ -14,22 +14,22 @@ const LOGINS_PER_CALL: usize = 32;
 
 /// The state of a plugin's actor. Each node that has the plugin runs one, and calls its hooks one at a time.
 pub trait Plugin: Send + Sized + 'static {
-    /// Names it in the log, and names its section of the configuration file: `[plugins.NAME]`.
+    /// The plugin's name in the log, and in its section of the configuration file: `[plugins.NAME]`.
     const NAME: &'static str;
 
-    /// Its settings. Use `()` if it has none.
+    /// The plugin's settings. Use `()` if it has none.
     type Config: Clone + Send + Sync + 'static;
 
-    /// Says which of its methods the broker is to call. A hook that no plugin has costs nothing.
+    /// Registers the methods that the broker is to call. A hook that no plugin has costs nothing.
     fn hooks(hooks: &mut Hooks<Self>, config: &Self::Config) {
         let _ = (hooks, config);
     }
 
-    /// Makes the state, when the node starts and after each failure. Calls to its hooks wait for this.
+    /// Makes the plugin's state, when the node starts and after each failure. Calls to its hooks wait for this.
     fn start(context: Context, config: Self::Config) -> impl Future<Output = Result<Self>> + Send;
 }
 
-/// A method of the form `async fn(&mut self, batch: &mut [T]) -> Result`. There is no need to implement this.
+/// A method of the form `async fn(&mut self, batch: &mut [T]) -> Result`. You do not need to implement this.
 pub trait Hook<'a, P: 'a, T: 'a>: Fn(&'a mut P, &'a mut [T]) -> <Self as Hook<'a, P, T>>::Future {
     /// What the method returns.
     type Future: Future<Output = Result> + Send + 'a;
@@ -43,7 +43,7 @@ where
     type Future = R;
 }
 
-/// Where a plugin lists its hooks.
+/// The builder with which a plugin registers its hooks.
 ///
 /// If a hook fails, panics or takes too long, all of its batch is refused and the plugin is restarted.
 pub struct Hooks<P> {
@@ -52,14 +52,14 @@ pub struct Hooks<P> {
     pub(super) handlers: Vec<Handler<P>>,
 }
 
-/// Gives the next call that is waiting for one hook.
+/// Returns the next call that is waiting for one hook.
 pub(super) type Handler<P> = Box<dyn Fn(&crate::shared::context::Context) -> Option<Turn<P>> + Send + Sync>;
 
 /// One call of a hook. It owns the state meanwhile, so that it can run on another thread.
 pub(super) type Turn<P> = Box<dyn FnOnce(P) -> BoxFuture<'static, Result<P>> + Send>;
 
 impl<P: Plugin> Hooks<P> {
-    /// Sees each publish before it enters the log, and may change or refuse it.
+    /// Adds a hook that sees each publish before it enters the log, and may change or refuse it.
     pub fn intercept(&mut self, hook: impl for<'a> Hook<'a, P, Publish> + Send + Sync + 'static) -> &mut Self {
         let hook_queue = self.hook_queue(1, hook);
         self.queues.interceptors.push(hook_queue);
@@ -77,21 +77,21 @@ impl<P: Plugin> Hooks<P> {
         self
     }
 
-    /// Decides on logins, ahead of the broker's own users.
+    /// Adds a hook that decides on logins, ahead of the broker's own users.
     pub fn authenticate(&mut self, hook: impl for<'a> Hook<'a, P, Login> + Send + Sync + 'static) -> &mut Self {
         let hook_queue = self.hook_queue(LOGINS_PER_CALL, hook);
         self.queues.authenticators.push(hook_queue);
         self
     }
 
-    /// Sees what each logged-in user is about to do, and may deny it.
+    /// Adds a hook that sees what each logged-in user is about to do, and may deny it.
     pub fn authorize(&mut self, hook: impl for<'a> Hook<'a, P, Access> + Send + Sync + 'static) -> &mut Self {
         let hook_queue = self.hook_queue(LOGINS_PER_CALL, hook);
         self.queues.authorizers.push(hook_queue);
         self
     }
 
-    /// Hears what happens in the broker, in order. Like any hook, it keeps the plugin's others waiting while it runs.
+    /// Adds a hook that gets the broker's events in order. The plugin's other hooks wait while it runs.
     pub fn events(&mut self, hook: impl for<'a> Hook<'a, P, Event> + Send + Sync + 'static) -> &mut Self {
         let (feed, hook) = (Arc::new(Feed::new(self.slot.clone())), Arc::new(hook));
         self.queues.followers.push(feed.clone());
@@ -102,9 +102,9 @@ impl<P: Plugin> Hooks<P> {
         self
     }
 
-    /// Claims the runtime parameters of a component, which [`Context::parameters`] then gives.
+    /// Claims the runtime parameters of a component, which [`Context::parameters`] then returns.
     ///
-    /// `check` sees each before it is set. It runs on the node's own threads, so it must not block.
+    /// `check` sees each parameter before it is set. It runs on the node's own threads, so it must not block.
     pub fn parameters(
         &mut self,
         component: impl Into<String>,
@@ -114,7 +114,7 @@ impl<P: Plugin> Hooks<P> {
         self
     }
 
-    /// Lets policies have keys that begin with `prefix`. The broker refuses a key that it does not know, as a likely typo.
+    /// Lets policies have keys that begin with `prefix`. The broker refuses an unknown key, as a likely typo.
     pub fn policy_keys(&mut self, prefix: impl Into<String>) -> &mut Self {
         self.queues.policy_prefixes.push(prefix.into());
         self

@@ -21,7 +21,7 @@ struct Host<P: Plugin> {
     slot: Arc<PluginSlot>,
     handlers: Arc<[Handler<P>]>,
     config: P::Config,
-    /// Absent until it has started, and once it has failed.
+    /// The plugin's state, which is absent until it has started, and once it has failed.
     state: Option<P>,
 }
 
@@ -55,7 +55,7 @@ impl<P: Plugin> Host<P> {
         Ok(())
     }
 
-    /// Gives each hook one turn, so that none starves another.
+    /// Calls each hook at most once, so that none starves another.
     async fn work(&mut self) -> Result {
         let mut has_worked = false;
         for handler in self.handlers.clone().iter() {

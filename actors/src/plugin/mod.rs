@@ -1,4 +1,6 @@
 //! Plugins: the application's own code, in actors under the plugin supervisor.
+//!
+//! A plugin that fails, panics or blocks in a hook is restarted by itself, and the broker's other actors go on.
 
 mod aside;
 mod context;
@@ -50,14 +52,14 @@ impl Registered {
         Self { name: P::NAME, install: Arc::new(install) }
     }
 
-    /// Gives their hooks, and what starts each.
+    /// Returns the plugins' hooks, and a function that starts each plugin.
     pub(crate) fn install_all(registered: &[Self]) -> (Plugins, Arc<[Spawn]>) {
         let mut hooks = HookQueues::default();
         let (slots, spawns): (_, Vec<_>) = registered.iter().map(|plugin| (plugin.install)(&mut hooks)).unzip();
         (Plugins::new(hooks, slots), spawns.into())
     }
 
-    /// What they add to definitions, found without starting them.
+    /// Returns what the plugins add to definitions, without starting them.
     pub fn extensions(registered: &[Self]) -> Extensions {
         Extensions::of(&Self::install_all(registered).0.hooks)
     }

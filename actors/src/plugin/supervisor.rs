@@ -22,7 +22,7 @@ struct Run {
     actor: Option<ActorId>,
     since: Instant,
     restart_delay: Duration,
-    /// The plugin's count when this run began.
+    /// The plugin's count of answered calls when this run began.
     answered: u64,
 }
 
@@ -37,7 +37,7 @@ impl PluginSupervisor {
 }
 
 impl Behaviour for PluginSupervisor {
-    /// The place of a plugin to start.
+    /// The index of a plugin to start.
     type Message = usize;
 
     async fn handle(&mut self, place: usize) {
@@ -54,7 +54,7 @@ impl Behaviour for PluginSupervisor {
             (state.address, state.has_tried) = (None, true);
             std::mem::replace(&mut run.answered, state.answered) != state.answered
         });
-        // One client's poison must not keep a plugin from all the others for ever longer.
+        // One client's input that crashes a plugin must not keep it from all the others for ever longer.
         if has_answered || run.since.elapsed() > RESTART_DELAY_MAX {
             run.restart_delay = RESTART_DELAY;
         }

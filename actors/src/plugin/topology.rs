@@ -1,4 +1,4 @@
-//! What a plugin can watch of its virtual host.
+//! Lets a plugin watch its virtual host's policies, and the demand for a queue's messages.
 
 use super::Context;
 use crate::shared::content::{Error, Value, fields_of};
@@ -10,7 +10,7 @@ use lockstep_protocol::machine::VirtualHost;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
-/// The rest between two looks at a virtual host that keeps changing.
+/// The pause between two reads of a virtual host that keeps changing.
 const REST: std::ops::RangeInclusive<Duration> = Duration::from_millis(5)..=Duration::from_millis(100);
 
 type Fields = Vec<(String, Value)>;
@@ -19,13 +19,13 @@ type Fields = Vec<(String, Value)>;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Governed {
-    /// Which it is.
+    /// The queue or exchange, by name.
     pub resource: Resource,
     /// An exchange's type. Empty for a queue.
     pub kind: String,
-    /// As it was declared.
+    /// Whether it was declared as durable.
     pub is_durable: bool,
-    /// As it was declared.
+    /// The arguments with which it was declared.
     pub arguments: Fields,
     /// The policy's definition.
     pub policy: Fields,
@@ -34,9 +34,9 @@ pub struct Governed {
 }
 
 impl Context {
-    /// All whose policy has a key that begins so, once they are not `known`.
+    /// Returns the queues and exchanges whose policy has a key with this prefix, once they differ from `known`.
     ///
-    /// Exclusive queues and internal exchanges are left out. A byte of a name that is not UTF-8 is written as in the HTTP API.
+    /// Exclusive queues and internal exchanges are left out. Names that are not UTF-8 are written as in the HTTP API.
     pub async fn governed(&self, key_prefix: &'static str, known: &[Governed]) -> Result<Vec<Governed>, Error> {
         let replica = self.opener.replica().await?;
         loop {
@@ -46,19 +46,19 @@ impl Context {
             if found != known {
                 return Ok(found);
             }
-            // A look costs more with every queue, so that it is kept to a tenth of the time.
+            // A read costs more with every queue, so reading is kept to a tenth of the time.
             sleep(10 * began.elapsed()).await;
             watch(&replica, move |host| host.topology().version() != version).await?;
         }
     }
 
-    /// Whether the queue is empty while a consumer has room. One with a priority below zero does not count.
+    /// Whether the queue is empty while a consumer has room. A consumer with a priority below zero does not count.
     pub async fn has_demand(&self, queue: &str) -> Result<bool, Error> {
         let queue = Name::from_text(queue);
         look(&*self.opener.replica().await?, move |host| host.is_starved(&queue)).await
     }
 
-    /// Resolves once [`has_demand`](Self::has_demand) is not `known`.
+    /// Resolves once [`has_demand`](Self::has_demand) differs from `known`.
     pub async fn demand_changed(&self, queue: &str, known: bool) -> Result<(), Error> {
         let queue = Name::from_text(queue);
         watch(&*self.opener.replica().await?, move |host| host.is_starved(&queue) != known).await
@@ -73,7 +73,7 @@ async fn look<T: Send + 'static>(
     found.ok_or_else(|| Error::Closed("the virtual host's replica has stopped".into()))
 }
 
-/// Looks again only when something has been applied, so that it costs an idle virtual host nothing.
+/// Waits until `is_so` holds. It checks only after something has been applied, so an idle virtual host costs nothing.
 async fn watch(replica: &Replica, is_so: impl Fn(&VirtualHost) -> bool + Clone + Send + 'static) -> Result<(), Error> {
     let mut rest = *REST.start();
     loop {

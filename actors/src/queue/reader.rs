@@ -1,4 +1,4 @@
-//! A consumer's way to message bodies: from the replica's cache at once, or from disk through the queue actor.
+//! Gets a consumer its message bodies: from the replica's cache at once, or from disk through the queue actor.
 
 use crate::runtime::{BoxFuture, RESTART_DELAY};
 use crate::shared::replica::{Load, Loaded, Replica, ToQueues};
@@ -23,7 +23,7 @@ pub(crate) struct BodyReader {
 
 pub(crate) enum Body {
     Stored(Bytes),
-    /// The message was settled or taken back, and its space has been collected.
+    /// The message was settled or requeued, and its space has been collected.
     Collected,
     OnDisk,
 }

@@ -1,7 +1,6 @@
-//! The machine actor: it applies committed entries, and sends their effects on.
+//! The applier, which owns the machine: it applies committed entries in order, and sends their effects on.
 
 use super::metadata;
-use super::unsynced::{ByChannel, Unsynced};
 use crate::OUTCOMES;
 use crate::runtime::{Address, Behaviour, spawn};
 use crate::shared::context::Context;
@@ -9,11 +8,12 @@ use crate::shared::hooks::EventKind;
 use crate::shared::mailboxes::{ToChannel, ToClient};
 use crate::shared::replica::{Applied, Replica, ToApplier, ToCheckpointer, ToRaft};
 use lockstep_protocol::log::Entry;
-use lockstep_protocol::machine::{Effects, Machine, Notice};
+use lockstep_protocol::machine::{Effect, Effects, Machine, Notice};
 use lockstep_protocol::message::Fate;
-use lockstep_protocol::{Cause, Unreadable, Version};
+use lockstep_protocol::{Cause, ChannelId, Unreadable, Version};
 use lockstep_storage::{Error, Result};
 use ractor::ActorCell;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -79,7 +79,7 @@ impl Behaviour for Applier {
             ToApplier::Recount => {
                 self.messages_removed = self.messages_at_checkpoint.saturating_sub(message_count(&self.machine));
                 if self.unsynced.is_empty() {
-                    self.report(self.summary());
+                    self.replica.actors().raft.send(ToRaft::Applied(self.summary()));
                 }
             }
             ToApplier::Halt => self.is_halted = true,
@@ -206,7 +206,7 @@ impl Applier {
     fn tell(&self, channels: ByChannel, applied: Applied) {
         self.replica.applied.update(|index| *index = applied.position.index);
         self.send_effects(channels);
-        self.report(applied);
+        self.replica.actors().raft.send(ToRaft::Applied(applied));
     }
 
     fn send_effects(&self, channels: ByChannel) {
@@ -220,7 +220,7 @@ impl Applier {
 
     fn share_metadata(&mut self) {
         let Some(metadata) = self.machine.metadata() else { return };
-        // Until then this is a replay, which could bring back a user that has been deleted.
+        // Until this incarnation is registered the log is being replayed, which could bring back a deleted user.
         if self.machine.incarnation(self.context.id) != Some(self.replica.incarnation) {
             return;
         }
@@ -248,10 +248,6 @@ impl Applier {
         }
     }
 
-    fn report(&self, applied: Applied) {
-        self.replica.actors().raft.send(ToRaft::Applied(applied));
-    }
-
     fn summary(&self) -> Applied {
         let (machine, own) = (&self.machine, self.context.id);
         let peers = machine.configuration().all().filter(|node| *node != own);
@@ -269,5 +265,45 @@ impl Applier {
             bytes_since_checkpoint: self.bytes_since_checkpoint,
             messages_removed: self.messages_removed,
         }
+    }
+}
+
+type ByChannel = BTreeMap<ChannelId, Vec<Effect>>;
+
+/// The effects of entries that a Raft group of one applied ahead of their syncs, held in log order until those end.
+#[derive(Default)]
+struct Unsynced(VecDeque<Outcome>);
+
+struct Outcome {
+    channels: ByChannel,
+    notices: Vec<Notice>,
+    applied: Applied,
+    needs_sync: bool,
+}
+
+impl Unsynced {
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Holds an entry's effects, and returns those that need not wait and have none ahead of them that does.
+    fn hold(&mut self, effects: &mut Effects, applied: Applied) -> ByChannel {
+        let (mut channels, mut early) = (std::mem::take(&mut effects.channels), ByChannel::new());
+        let needs_sync = std::mem::take(&mut effects.needs_sync);
+        if !needs_sync && !self.0.iter().any(|outcome| outcome.needs_sync) {
+            channels.retain(|id, effects| {
+                let count = effects.iter().take_while(|effect| effect.may_precede_sync()).count();
+                if count > 0 && !self.0.iter().any(|outcome| outcome.channels.contains_key(id)) {
+                    early.insert(*id, effects.drain(..count).collect());
+                }
+                !effects.is_empty()
+            });
+        }
+        self.0.push_back(Outcome { channels, notices: std::mem::take(&mut effects.notices), applied, needs_sync });
+        early
+    }
+
+    fn release_through(&mut self, index: u64) -> Option<Outcome> {
+        self.0.pop_front_if(|outcome| outcome.applied.position.index <= index)
     }
 }

@@ -1,7 +1,6 @@
-//! Writes checkpoints, compares them with the peers', and acts on the verdict: it collects, or has the state replaced.
+//! Writes checkpoints and compares their digests with the peers'. If they agree it collects, and otherwise it repairs.
 
-use super::snapshot_receiver;
-use super::snapshot_receiver::Need;
+use super::snapshot_receiver::{self, Need};
 use super::verdict::Tally;
 use crate::runtime::{Address, Behaviour, Exit, spawn, spawn_task};
 use crate::shared::context::Context;
@@ -52,10 +51,10 @@ struct Saved {
 /// The comparison of the latest checkpoint.
 struct Round {
     index: u64,
-    /// Until it has been written, which gives the digest.
+    /// The state, until it has been written and so has a digest.
     unwritten: Option<Arc<Machine>>,
     digest: Option<Digest>,
-    /// Until there is a verdict.
+    /// The written checkpoint, until there is a verdict.
     candidate: Option<Saved>,
     tally: Tally,
     named: BTreeSet<NodeId>,
@@ -184,7 +183,7 @@ impl Checkpointer {
         self.act_on_tally().await
     }
 
-    /// Says what the log has yet to hear from this replica. It may be lost on the way, so this is repeated.
+    /// Proposes this replica's digest, or as leader breaks a tie with it. A proposal may be lost, so this is repeated.
     fn report_digest(&self) {
         let Some(round @ &Round { index: checkpoint, digest: Some(digest), .. }) = self.round.as_ref() else { return };
         let raft = &self.replica.actors().raft;
@@ -243,7 +242,7 @@ impl Checkpointer {
         if !self.collected.unfinished {
             self.agreed = None;
         }
-        // A collection that is only waiting for a follower must not put it off for ever.
+        // A collection that is only waiting for a follower must not put the release off for ever.
         if is_new || self.spare_space_until.is_none() {
             self.spare_space_until = Some(Instant::now() + SPARE_SPACE_TIME);
         }
@@ -270,7 +269,7 @@ impl Checkpointer {
     }
 }
 
-/// Every replica would miscount alike, so there is nobody to fetch a better state from.
+/// Checks the state's counters. A failure is only logged, since every replica would miscount alike.
 fn audit(context: &Context, group: GroupId, state: &Machine) {
     if let Some(Err(miscount)) = state.host().map(|host| host.audit()) {
         let index = state.position().index;

@@ -1,4 +1,4 @@
-//! Turns parked messages into dead letters. It is asked to while this replica leads.
+//! The dead-letter worker, which turns parked messages into dead letters while this replica leads.
 
 use crate::runtime::{Address, Behaviour, Budget, spawn};
 use crate::shared::context::Context;
@@ -23,7 +23,7 @@ struct DeadLetterWorker {
     context: Arc<Context>,
     replica: Arc<Replica>,
     in_flight: Budget,
-    /// What is submitted gets applied whoever leads, so no ticket is answered twice from here.
+    /// What is submitted gets applied whoever leads, so this worker answers no letter's id twice.
     last_answered: u64,
 }
 
@@ -33,7 +33,7 @@ pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Repl
 }
 
 impl Behaviour for DeadLetterWorker {
-    /// The last ticket.
+    /// The id of the last parked dead letter.
     type Message = u64;
 
     async fn handle(&mut self, last: u64) {
@@ -48,7 +48,7 @@ impl Behaviour for DeadLetterWorker {
             let (replica, unix_seconds) = (self.replica.clone(), self.context.platform.wall_millis() / 1000);
             match self.context.platform.blocking(move || write_letters(&replica, &parked, unix_seconds)).await {
                 Ok((records, unread)) => {
-                    // One that has been collected was moved by an earlier leader. Any other would hold up all behind it.
+                    // An earlier leader moved any collected message. Any other would hold up all behind it.
                     let first_letter_id = |machine: &Machine| Some(machine.host()?.dead_letters().parked().next()?.0);
                     if let Some((letter_id, message)) = unread
                         && self.replica.inspect(first_letter_id).await.flatten().is_some_and(|first| first <= letter_id)
@@ -76,7 +76,7 @@ fn next_batch(machine: &Machine, after: u64, bytes_max: usize) -> Vec<Parked> {
     batch.map(|(letter_id, death, message)| (letter_id, death.clone(), message)).collect()
 }
 
-/// Gives the records, and the last ticket whose message could not be read.
+/// Returns the dead letters' records, and the last letter whose message could not be read.
 fn write_letters(replica: &Replica, parked: &[Parked], unix_seconds: u64) -> Result<(Vec<u8>, Option<Unread>)> {
     let (mut records, mut unread) = (Vec::new(), None);
     for neighbours in parked.chunk_by(|left, right| left.2.span() == right.2.span()) {

@@ -1,4 +1,4 @@
-//! Supervises one group's replica. The cure for whatever goes wrong in it is a new incarnation from the disk, unless
+//! Supervises one Raft group's replica. Whatever goes wrong in it is cured by a new incarnation from the disk, unless
 //! the replica has met something that this release cannot read.
 
 use super::{applier, checkpointer, dead_letter_worker, metadata, raft, snapshot_sender, writer};
@@ -95,7 +95,7 @@ impl Group {
         self.running = Some(Running { context: context.clone(), replica, actors: cells, since: Instant::now() });
     }
 
-    /// For what this release cannot read, which no restart would change. The files stay as they are.
+    /// Stops a replica that has met something unreadable, which no restart would change. Its files stay as they are.
     fn stop(&mut self, error: Error) {
         let reason = format!("this node has stopped its replica of the virtual host: {error}");
         self.dismiss_clients(&reason);
@@ -169,7 +169,7 @@ impl Behaviour for Group {
     }
 }
 
-/// The virtual host may have moved off this node, whose clients are then relayed.
+/// Forgets that the replica was stopped: the virtual host may have moved off this node, whose clients are then relayed.
 impl Drop for Group {
     fn drop(&mut self) {
         self.context.directory.update(|directory| directory.stopped.remove(&self.id));

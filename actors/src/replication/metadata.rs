@@ -1,4 +1,4 @@
-//! Acting on what the registry says: founding the cluster, starting and removing its groups, and remembering its members.
+//! Acts on the cluster metadata: founds the cluster, starts and removes Raft groups, and saves the list of members.
 
 use super::{Child, Order};
 use crate::auth::GUEST;
@@ -19,18 +19,18 @@ use tokio::time::timeout;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What every node proposes to a registry that is empty.
+/// What every node proposes while the cluster metadata is empty.
 pub(super) fn founding(context: &Context) -> Batch {
     let (user, password) = match &context.settings.administrator {
         Some((user, password)) => (user.as_str(), slow_hash(context.platform.random(), &password.0)),
-        // There is nothing to hide, and so no reason to start more slowly.
+        // The default password is no secret, so a slow hash would only delay the start.
         None => (GUEST, salted_sha256(context.platform.random(), GUEST.as_bytes())),
     };
     let (cluster, founders) = (context.platform.uuid(), Members::clone(&context.members()));
     Batch::of(MetadataCommand::Found { cluster, user: user.into(), password, founders })
 }
 
-/// The first voters of a group, if this node is one of them and has promised nothing in it yet.
+/// The first voters of a Raft group, if this node is one of them and has promised nothing in it yet.
 pub(super) fn founders(context: &Context, identity: &Identity, group: GroupId) -> Option<Configuration> {
     match (group, identity.founders.len() as u64) {
         (GroupId::METADATA, 0) => None,
@@ -43,7 +43,7 @@ pub(super) fn founders(context: &Context, identity: &Identity, group: GroupId) -
 }
 
 pub(super) async fn follow(context: Arc<Context>, supervisor: Address<Order>) {
-    // The groups that are known to exist need not wait for the registry's election.
+    // The Raft groups that are known to exist need not wait for the metadata group's election.
     let Identity { groups: mut running, forgotten, .. } = context.on_disk(DataDir::identity).await;
     let mut has_forgotten = !forgotten.is_empty();
     running.remove(&GroupId::METADATA);
@@ -67,7 +67,7 @@ pub(super) async fn follow(context: Arc<Context>, supervisor: Address<Order>) {
     }
 }
 
-/// A lost directory concerns the groups that there are once the registry has caught up, each until it has done so too.
+/// Once the metadata has caught up after a lost directory, narrows the loss to the Raft groups that are still behind.
 async fn note_recovery(context: &Arc<Context>, metadata: &Metadata, has_forgotten: &mut bool) -> Result<(), Error> {
     let is_serving = |group| context.replica(group).is_some_and(|replica| replica.is_serving());
     let is_lost = context.history_lost.load(Ordering::SeqCst);
@@ -88,7 +88,7 @@ async fn note_recovery(context: &Arc<Context>, metadata: &Metadata, has_forgotte
     Ok(())
 }
 
-/// Whether that is all done.
+/// Starts and removes replicas as the metadata says. Returns whether that is all done.
 async fn carry_out(
     context: &Arc<Context>,
     metadata: &Metadata,
@@ -106,7 +106,7 @@ async fn carry_out(
     let why_gone = |group: GroupId| match placements.get(&group) {
         _ if group == GroupId::METADATA || group > metadata.last_group() => None,
         None => Some("its virtual host is deleted"),
-        // Its log may already show that it is wanted again.
+        // The replica's own log may already show that it is wanted again.
         Some(it) if context.replica(group).is_some_and(|own| own.status().configuration.revision > it.revision) => None,
         Some(it) => (!it.holders.contains(&context.id)).then_some(super::MOVED),
     };
@@ -119,7 +119,7 @@ async fn carry_out(
     let is_leaving =
         metadata.placements.members.all.get(&context.id).is_some_and(|own| own.standing == Standing::Leaving);
     if is_leaving && running.is_empty() && !context.is_drained() {
-        // While it still has links, by which the clients that it relays can be told why.
+        // Drain while the peer connections last, since relayed clients are told why through them.
         membership::set_drained(context, true).await;
     }
     let adopted = membership::adopt(context, metadata.cluster, metadata.placements.members.clone()).await;
@@ -139,7 +139,7 @@ async fn carry_out(
     adopted.and(noted).map(|()| true)
 }
 
-/// This node's registry may be behind, and the replica a voter again by now. Once it is stopped, it cannot become one.
+/// Checks with fresh metadata, since the replica may be a voter again by now. Once it is stopped, it cannot become one.
 async fn is_still_unwanted(context: &Arc<Context>, group: GroupId) -> bool {
     let is_held =
         |metadata: &Metadata| metadata.placements.groups.get(&group).is_some_and(|it| it.holders.contains(&context.id));

@@ -1,4 +1,6 @@
-//! The replication supervisor, with a [`group`] for each Raft group and the links to the peers.
+//! The replication supervisor, with a [`group`] for each Raft group and the connections to the peers.
+//!
+//! A child that dies is restarted after a pause, unless it has been told to stop.
 
 mod applier;
 mod checkpointer;
@@ -10,7 +12,6 @@ mod pipeline;
 mod raft;
 mod snapshot_receiver;
 mod snapshot_sender;
-mod unsynced;
 mod verdict;
 mod writer;
 
@@ -40,9 +41,9 @@ pub(crate) enum Child {
 }
 
 pub(crate) enum Order {
-    /// Unless it is running.
+    /// Starts the child, unless it is running.
     Start(Child),
-    /// After its death, unless it has been stopped since.
+    /// Starts a child that has died, unless it has been stopped since.
     Restart(Child),
     Stop(Child),
 }
@@ -126,7 +127,7 @@ impl Behaviour for ReplicationSupervisor {
     }
 }
 
-/// Starts the registry's replica once this node is a member, and keeps lanes to the others.
+/// Starts the metadata group's replica once this node is a member, and keeps connections to the other members.
 async fn follow_members(context: Arc<Context>, supervisor: Address<Order>) {
     peers::become_member(&context).await;
     let start_metadata = async {

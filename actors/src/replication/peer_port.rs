@@ -1,4 +1,4 @@
-//! The peer port, and serving a visit with this node's replica.
+//! Listens on the peer port, and serves forwarded requests with this node's replicas.
 
 use crate::channel::Login;
 use crate::cluster::forward::{PeerSocket, TARGET_WAIT, summarise, unless_lost};
@@ -22,7 +22,7 @@ pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, acceptor: Arc<dy
     spawn_listener(parent, acceptor, handshakes.clone(), move || handshakes.count() >= PENDING_HANDSHAKES_MAX, serve)
 }
 
-/// Takes a connection to the peer port, which is a lane or a visit.
+/// Serves a socket on the peer port, which is a peer connection or a forwarded request.
 async fn serve_peer(context: Arc<Context>, socket: Socket, evictable: Evictable) {
     let received = crate::cluster::peers::receive(context.clone(), socket, evictable).await;
     let Some(peer_socket @ PeerSocket { peer, .. }) = received else { return };
@@ -36,7 +36,7 @@ async fn serve_request(context: &Arc<Context>, mut peer_socket: PeerSocket) -> R
     let only_reads = matches!(operation, Operation::TopologySummary { .. } | Operation::Summary { .. });
     let is_fit = if only_reads { Replica::is_serving } else { Replica::is_led };
     let needs_plugins = matches!(operation, Operation::Connection { .. } | Operation::Channel { .. });
-    // The visitor's rights are read from this node's registry.
+    // The client's rights are read from this node's cluster metadata, so that has to be there too.
     let find = |directory: &Directory| {
         directory.metadata.as_ref().filter(|it| !needs_plugins || context.missing_plugin_in(it).is_none())?;
         directory.replicas.get(&group).filter(|replica| is_fit(replica)).cloned()

@@ -12,7 +12,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-/// It grows with each attempt, so that a piece that takes longer gets through in the end.
+/// How long an answer may take. It grows with each attempt, so that a slow piece gets through in the end.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 const ANSWER_TIMEOUT_MAX: Duration = Duration::from_secs(60);
 /// How much may be asked for and not yet taken. It keeps a disk busy across a round trip of 50 ms.
@@ -35,7 +35,7 @@ pub(super) struct Pipeline {
     group: GroupId,
     peer: NodeId,
     time_limit: Duration,
-    /// Each with about the size of its answer.
+    /// The open requests, each with about the size of its answer.
     requests: VecDeque<(oneshot::Receiver<Vec<Bytes>>, usize)>,
     bytes: usize,
 }
@@ -46,7 +46,7 @@ impl Pipeline {
         Self { context, group, peer: NodeId::default(), time_limit, requests: VecDeque::new(), bytes: 0 }
     }
 
-    /// Begins afresh with this peer. Gives its checkpoint and its term.
+    /// Begins afresh with this peer. Returns its checkpoint and its term.
     pub async fn describe(&mut self, peer: NodeId, at_least: u64) -> Result<(CheckpointInfo, u64), Failure> {
         (self.peer, self.requests, self.bytes) = (peer, VecDeque::new(), 0);
         self.ask(Fetch::Describe { at_least }, 0)?;
@@ -65,7 +65,7 @@ impl Pipeline {
         self.bytes < self.context.settings.scaled(WINDOW_BYTES)
     }
 
-    /// `bytes` is about the size of the answer.
+    /// Sends a request. `bytes` is about the size of the answer.
     pub fn ask(&mut self, request: Fetch, bytes: usize) -> Result<(), Failure> {
         self.requests.push_back((self.send(request)?, bytes));
         self.bytes += bytes;

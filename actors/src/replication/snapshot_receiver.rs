@@ -41,7 +41,7 @@ struct SnapshotReceiver {
     progress: (u64, u64),
 }
 
-/// Makes one attempt. While the need lasts, the keeper starts another.
+/// Makes one attempt at fetching a snapshot. While the need lasts, the checkpointer starts another.
 pub(super) async fn run(context: Arc<Context>, replica: Arc<Replica>, need: Need, attempt: u32) {
     let configuration = replica.status().configuration;
     let (peers, at_least, trusted_through) = match need {
@@ -49,17 +49,18 @@ pub(super) async fn run(context: Arc<Context>, replica: Arc<Replica>, need: Need
         Need::Repair { index, .. } => (configuration.all().filter(|node| *node != context.id).collect(), index, 0),
     };
     let pipeline = Pipeline::new(context.clone(), replica.group, attempt);
+    let progress = (0, 0);
     let mut receiver = SnapshotReceiver {
         context: context.clone(),
         replica: replica.clone(),
         pipeline,
         need,
         trusted_through,
-        progress: (0, 0),
+        progress,
     };
-    // The parts that it adopts must stay.
+    // The local files that the snapshot adopts must not be collected.
     let pin = replica.pins.take(1);
-    // The voters that lack it: this one, and those that say so.
+    // The count of voters that lack the snapshot: this one, and those that say so.
     let mut lacking = usize::from(configuration.voters.contains(&context.id));
     for peer in peers {
         let described = receiver.pipeline.describe(peer, at_least).await;
@@ -78,7 +79,7 @@ pub(super) async fn run(context: Arc<Context>, replica: Arc<Replica>, need: Need
             Ok(snapshot) => {
                 tracing::info!("installing the snapshot of group {group}");
                 replica.owner.send(ToGroup::Install(replica.incarnation, snapshot));
-                // Until the group ends this incarnation, no other transfer must start.
+                // Until this incarnation has been ended, no other transfer must start.
                 return std::future::pending().await;
             }
             Err(Failure::Disk(error @ lockstep_storage::Error::Unreadable { .. })) => {
@@ -99,7 +100,7 @@ pub(super) async fn run(context: Arc<Context>, replica: Arc<Replica>, need: Need
         }
     }
     drop(pin);
-    // Those who had it may have died before they saved it. Waiting for them would leave a majority that does not serve.
+    // Those who had the state may have died before saving it. Waiting would leave a majority that does not serve.
     if let Need::Repair { index, since } = need
         && lacking >= configuration.majority()
         && (configuration.is_only(context.id) || since.elapsed() > VERDICT_TIMEOUT)
@@ -143,7 +144,7 @@ impl SnapshotReceiver {
         self.fetch_messages(info.position.index, gaps, snapshot).await
     }
 
-    /// Gives the messages that it needs.
+    /// Fetches the checkpoint, and returns the messages that it refers to.
     async fn fetch_checkpoint(
         &mut self,
         info: CheckpointInfo,
@@ -166,7 +167,7 @@ impl SnapshotReceiver {
         self.on_disk(move |store| store.needed_messages(&snapshot)).await
     }
 
-    /// Takes in the files here that have what is needed of their entries. Gives the runs of messages between those.
+    /// Adopts the local files that have what is needed of their entries. Returns the runs of messages between those.
     async fn adopt<'a>(
         &mut self,
         index: u64,
@@ -274,7 +275,7 @@ fn pieces(references: &[MessageRef], bytes: usize) -> impl Iterator<Item = &[Mes
     runs(references, bytes, |_, _| true)
 }
 
-/// The same, but each has all the messages of its entries.
+/// Like [`pieces`], but each run has all the messages of its entries.
 fn parts(references: &[MessageRef], bytes: usize) -> impl Iterator<Item = &[MessageRef]> {
     runs(references, bytes, |left, right| left.index != right.index)
 }

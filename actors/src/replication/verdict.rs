@@ -1,10 +1,10 @@
-//! Which digest of a checkpoint is the right one. Every replica reads the same reports in the same order, and so agrees.
+//! Decides which digest of a checkpoint is right. All replicas read the same reports in the same order, and so agree.
 
 use lockstep_protocol::{Digest, NodeId, log::Configuration};
 use std::collections::BTreeMap;
 
 pub(super) struct Tally {
-    /// As of the checkpoint. A learner is compared with the verdict, and has no say in it.
+    /// The configuration as of the checkpoint. A learner is compared with the verdict, and has no say in it.
     configuration: Configuration,
     reports: BTreeMap<NodeId, Digest>,
     pub verdict: Option<Digest>,
@@ -15,7 +15,7 @@ impl Tally {
         Self { configuration, reports: BTreeMap::new(), verdict: None }
     }
 
-    /// A node's first report stands.
+    /// Counts a node's digest. Its first report stands.
     pub fn report(&mut self, node: NodeId, digest: Digest) {
         let digest = *self.reports.entry(node).or_insert(digest);
         if self.votes().filter(|other| *other == digest).count() >= self.configuration.majority() {
@@ -23,7 +23,7 @@ impl Tally {
         }
     }
 
-    /// Whether this settled it.
+    /// Makes the digest the verdict, unless there is one. Returns whether it did.
     pub fn adopt(&mut self, digest: Digest) -> bool {
         let was_open = self.verdict.is_none();
         self.verdict.get_or_insert(digest);

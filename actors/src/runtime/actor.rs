@@ -9,13 +9,13 @@ pub(crate) trait Behaviour: Send + Sized + 'static {
 
     fn handle(&mut self, message: Self::Message) -> impl Future<Output = ()> + Send;
 
-    /// A child or a monitored actor is gone. This is heard ahead of the mailbox.
+    /// Called when a child or a monitored actor is gone, ahead of the mailbox.
     fn on_exit(&mut self, _exit: Exit) {}
 }
 
 pub(crate) struct Exit {
     pub actor: ActorId,
-    /// Absent if the actor stopped of its own accord.
+    /// Why the actor crashed, unless it stopped of its own accord.
     pub crash: Option<String>,
 }
 
@@ -36,7 +36,7 @@ impl<M> std::ops::Deref for Address<M> {
 }
 
 impl<M: Send + 'static> Address<M> {
-    /// A message to the dead is dropped: their death is dealt with by whoever watches them.
+    /// Sends a message. One to a dead actor is dropped, since its death is dealt with by whoever watches it.
     pub fn send(&self, message: M) {
         let _ = self.0.cast(message);
     }
@@ -77,7 +77,7 @@ pub(crate) fn spawn_task(parent: &ActorCell, task: impl Future<Output = ()> + Se
     ActorCell::clone(&actor)
 }
 
-/// Kills an actor and its descendants in the order of their birth, where ractor would go by hash order.
+/// Kills an actor and its descendants in the order of their starts, where ractor would go by hash order.
 pub fn kill_tree(actor: &ActorCell) {
     family(actor).iter().for_each(ActorCell::kill);
 }
@@ -120,7 +120,7 @@ impl<B: Behaviour> Actor for Shell<B> {
         Ok(Life { build: Some(build), state: None })
     }
 
-    /// A supervisor hears of a panic here, but not of one in `pre_start`.
+    /// Builds the state here, since a supervisor would not hear of a panic in `pre_start`.
     async fn post_start(&self, myself: ActorRef<B::Message>, life: &mut Life<B>) -> Handled {
         life.state = life.build.take().map(|build| build(Address(myself)));
         Ok(())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use tokio::sync::Notify;
 
-/// Taking never fails, so nothing is too large to pass. Producers wait for room before they produce more.
+/// A budget of bytes. Taking never fails, so nothing is too large to pass. Producers wait for room before they go on.
 #[derive(Clone, Debug)]
 pub(crate) struct Budget(Arc<Shared>);
 
@@ -15,7 +15,7 @@ struct Shared {
     freed: Notify,
 }
 
-/// Gives its bytes back when it is dropped.
+/// Bytes taken from a budget, which are freed when this is dropped.
 #[derive(Debug)]
 pub(crate) struct Permit {
     budget: Budget,
@@ -39,7 +39,7 @@ impl Budget {
         self.room() > 0
     }
 
-    /// Small amounts may overdraw it, so that a light user is not kept waiting by a heavy one that takes all the room.
+    /// Like `has_room`, but small amounts may overdraw the budget, so that a heavy user keeps no light one waiting.
     pub fn has_room_for(&self, bytes: usize) -> bool {
         self.has_room() || bytes <= self.0.limit / 128 && self.used() / 2 < self.0.limit
     }

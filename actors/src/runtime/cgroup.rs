@@ -3,7 +3,7 @@
 use std::fs::read_to_string;
 use std::path::Path;
 
-/// The lowest limit of the process's own group and of those above it. `root` is `/`, but for a test.
+/// The lowest limit of the process's own control group and of those above it. `root` is `/`, except in a test.
 pub(super) fn memory_limit(root: &Path) -> Option<u64> {
     let memberships = read_to_string(root.join("proc/self/cgroup")).ok()?;
     let limits = memberships.lines().filter_map(|line| {

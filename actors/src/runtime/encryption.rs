@@ -1,7 +1,8 @@
 //! TLS between peers that have no certificates.
 //!
 //! The acceptor shows a key that it made at its start, and any key is taken. What authenticates both ends is the
-//! handshake that follows: it proves the cluster's secret over [`Socket::binding`], which a relay between them cannot match.
+//! handshake that follows: it proves the cluster's secret over [`Socket::binding`], which a relay between them cannot
+//! match.
 
 use super::{End, Socket};
 use ring::{rand::SystemRandom, signature::Ed25519KeyPair};
@@ -19,7 +20,7 @@ use tokio_rustls::rustls::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-/// rustls would otherwise make a system call for each 4 KiB.
+/// The size of the read buffer. rustls would otherwise make a system call for each 4 KiB.
 const READ_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]

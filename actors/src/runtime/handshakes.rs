@@ -1,7 +1,7 @@
-//! Sockets whose owners have yet to say who they are.
+//! Pending handshakes: sockets whose owners have yet to say who they are.
 //!
-//! When a port is full, a newcomer takes the place of the stranger who has been there longest. So sockets that stall keep
-//! nobody out, as they would if newcomers were refused or left waiting.
+//! When a port is full, a new socket evicts the one that has been pending longest. So sockets that stall keep nobody
+//! out, as they would if new ones were refused or left waiting.
 
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout_at};
 
-/// A crowd of honest clients must not push each other out.
+/// How long a socket is safe from eviction, so that many honest clients at once do not push each other out.
 const GRACE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Default)]
@@ -28,10 +28,10 @@ struct Pending {
     eviction: watch::Sender<bool>,
 }
 
-/// Dropped by whoever learns who the stranger is. After that it cannot be turned out.
+/// A socket can be evicted while this lives. It is dropped by whoever learns who the socket's owner is.
 pub struct Evictable(PendingSocket, u64);
 
-/// Lets a socket become a stranger again, for as long as it keeps the server waiting.
+/// Lets a socket become pending again, for as long as it keeps the server waiting.
 #[derive(Clone)]
 pub struct PendingSocket {
     handshakes: PendingHandshakes,
@@ -50,7 +50,7 @@ impl PendingHandshakes {
         (PendingSocket { handshakes: self.clone(), eviction }.enter(), Eviction(is_evicted))
     }
 
-    /// Resolves when `is_full` no longer holds, or no stranger is left to be turned out.
+    /// Evicts sockets until `is_full` no longer holds, or none is left.
     pub async fn make_room(&self, is_full: impl Fn() -> bool) {
         loop {
             let has_left = self.0.has_left.notified();
@@ -65,7 +65,7 @@ impl PendingHandshakes {
         }
     }
 
-    /// Turns strangers out, whenever they come, for as long as `is_full` holds. It never resolves.
+    /// Evicts sockets, whenever they come, for as long as `is_full` holds. It never resolves.
     pub async fn keep_making_room(&self, is_full: impl Fn() -> bool) -> std::convert::Infallible {
         loop {
             let has_entered = self.0.has_entered.notified();
@@ -98,14 +98,14 @@ impl Evictable {
 }
 
 impl Eviction {
-    /// Runs `serving`, which has the socket and the ticket, to its end or until the stranger is turned out.
+    /// Runs `serving`, which owns the socket and its [`Evictable`], to its end or until the socket is evicted.
     pub fn with(mut self, serving: impl Future<Output = ()>) -> impl Future<Output = ()> {
-        // Unboxed, it would take its room twice.
+        // Unboxed, the future would take its room twice.
         let serving = Box::pin(serving);
         async move {
             tokio::select! {
                 biased;
-                // First, so that a stranger who has been turned out begins nothing more.
+                // The eviction comes first, so that an evicted socket begins nothing more.
                 Ok(()) = self.0.changed() => {}
                 () = serving => {}
             }

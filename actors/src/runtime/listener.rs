@@ -1,4 +1,4 @@
-//! Accepting connections, each of which becomes a child of the listener.
+//! Accepts connections, each of which becomes a child of the listener.
 
 use super::{Acceptor, Address, Behaviour, Evictable, Exit, PendingHandshakes, Socket, spawn, spawn_task};
 use ractor::{ActorCell, ActorId};

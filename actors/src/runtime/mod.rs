@@ -1,4 +1,6 @@
-//! What all actors are made of.
+//! What all actors are made of: the layer over ractor, budgets, listeners and the platform.
+//!
+//! Actors reach the operating system only through [`Platform`], so that the simulator can replace it.
 
 mod actor;
 mod budget;
@@ -22,5 +24,5 @@ pub use platform::{Acceptor, BoxFuture, End, Platform, PortKind, Socket, Tls};
 pub(crate) use siblings::{RESTART_DELAY, Siblings, ToRoot};
 pub(crate) use watched::Watched;
 
-/// Travels with a batch, and does its work by being dropped when the batch is done with.
+/// A value that travels with a batch, and does its work by being dropped when the batch is done with.
 pub(crate) type Guard = Box<dyn Send>;

@@ -1,4 +1,4 @@
-//! The real world.
+//! The [`Platform`] of a real operating system.
 
 use super::{Acceptor, BoxFuture, End, Platform, Socket, cgroup, encryption::Encryption, threads::Threads};
 use parking_lot::Mutex;
@@ -17,7 +17,7 @@ pub struct OsPlatform {
     system: Mutex<System>,
     disk_threads: Threads,
     plugin_threads: Threads,
-    /// A node without peers needs no key.
+    /// The key is made on first use, since a node without peers needs none.
     encryption: LazyLock<Result<Encryption, tokio_rustls::rustls::Error>>,
 }
 
@@ -31,7 +31,7 @@ impl Default for OsPlatform {
 }
 
 impl OsPlatform {
-    /// For when the node has been shut down.
+    /// Waits for the threads to end. Call it once the node has been shut down.
     pub async fn join_threads(&self) {
         self.disk_threads.join().await;
         if tokio::time::timeout(PLUGIN_JOIN_TIMEOUT, self.plugin_threads.join()).await.is_err() {
@@ -83,7 +83,7 @@ impl Platform for OsPlatform {
         system.process(pid).map_or(0, |process| process.memory())
     }
 
-    /// glibc keeps freed blocks that lie below a used one, which held an embedded broker in its memory alarm for good.
+    /// Trims the heap. glibc keeps freed blocks below a used one, which could hold a node in its memory alarm for good.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     #[expect(unsafe_code, reason = "the standard library has no way to ask for this")]
     fn release_memory(&self) {

@@ -1,4 +1,4 @@
-//! All that a node needs from the world, but for its disk.
+//! All that a node needs from the world, apart from its disk.
 
 use lockstep_protocol::Name;
 use lockstep_protocol::peer::TlsFacts;
@@ -16,9 +16,9 @@ pub struct Socket {
     pub writer: Box<dyn AsyncWrite + Send + Unpin>,
     pub remote: SocketAddr,
     pub local: SocketAddr,
-    /// Present if it is encrypted with the operator's certificates.
+    /// The facts of the TLS session, if the socket is encrypted with the operator's certificates.
     pub tls: Option<TlsFacts>,
-    /// Both ends of a TLS session have the same, and no other session has it.
+    /// The channel binding: both ends of a TLS session have the same, and no other session has it.
     pub binding: Option<[u8; 32]>,
 }
 
@@ -44,7 +44,7 @@ impl Socket {
         local: SocketAddr,
         tls: Option<TlsFacts>,
     ) -> io::Result<Self> {
-        // RFC 9266's.
+        // The label of RFC 9266.
         const LABEL: &[u8] = b"EXPORTER-Channel-Binding";
         let binding = match &stream {
             TlsStream::Client(stream) => stream.get_ref().1.export_keying_material([0; 32], LABEL, None),
@@ -66,7 +66,7 @@ pub enum PortKind {
 
 pub trait Tls: std::fmt::Debug + Send + Sync {
     fn accept(&self, port_kind: PortKind, socket: Socket) -> BoxFuture<'_, io::Result<Socket>>;
-    /// Of the node's own certificate.
+    /// When the node's own certificate expires.
     fn expiry(&self) -> Option<std::time::SystemTime>;
     /// Reads the files again, and takes what they hold if it is fit. It may wait for the disk.
     fn reload(&self);
@@ -74,7 +74,7 @@ pub trait Tls: std::fmt::Debug + Send + Sync {
     /// What is wrong with the certificate, or with the files that would replace it.
     fn alarm(&self) -> Option<String>;
 
-    /// To a peer, whose certificate has to name the host of `address`.
+    /// Begins TLS to a peer, whose certificate has to name the host of `address`.
     fn connect<'a>(&'a self, address: &'a str, socket: Socket) -> BoxFuture<'a, io::Result<Socket>>;
 }
 

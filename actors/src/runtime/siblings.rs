@@ -5,7 +5,7 @@ use ractor::ActorId;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Keeps an actor that dies at once from spinning.
+/// The pause before a restart, which keeps an actor that dies at once from spinning.
 pub(crate) const RESTART_DELAY: Duration = Duration::from_millis(50);
 
 /// A supervisor's part in watching the other three.

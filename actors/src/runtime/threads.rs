@@ -32,7 +32,7 @@ impl Threads {
         Self { name, count_max, shared: Arc::default() }
     }
 
-    /// Gives the job back once the threads have been stopped.
+    /// Queues a job, or returns it if the threads have been stopped.
     pub fn run(&self, job: Job) -> Result<(), Job> {
         let mut state = self.shared.state.lock();
         if state.is_stopping {
@@ -61,7 +61,7 @@ impl Threads {
         }
     }
 
-    /// The threads end when they have done the jobs that are left.
+    /// Tells the threads to end once they have done the jobs that are left.
     fn stop(&self) -> Vec<JoinHandle<()>> {
         let mut state = self.shared.state.lock();
         state.is_stopping = true;

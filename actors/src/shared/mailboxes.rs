@@ -16,7 +16,7 @@ pub(crate) enum ToChannel {
     Browsed(ConsumerId, Event, Option<Guard>),
     /// A stored message that may be a direct reply for this channel.
     Reply(Bytes),
-    /// The direct replies that the gate has taken out of the channel's transaction of this number.
+    /// The direct replies that the hook runner has taken out of the channel's transaction of this number.
     HoldReplies(u64, Vec<Bytes>),
     /// The client has room again, or a consumer has prepared something, so the outbox may move.
     Resume,
@@ -42,7 +42,7 @@ pub(crate) enum ToClient {
         ending: Ending,
     },
     Close(Fault),
-    /// The user's rights, or the replica's majority, may have changed. Only listed connections get this and the next two.
+    /// The user's rights or the replica's majority may have changed. Only listed connections get this and the next two.
     Review,
     /// A resource alarm has been raised or cleared.
     Alarm,
@@ -60,6 +60,6 @@ pub(crate) enum Ending {
     Closed,
     /// The label is that of the request at fault, or the default if none was.
     Failed(Fault, Label),
-    /// The channel crashed or was dismissed, so what became of its last requests is not known.
+    /// The channel crashed or was ended by the broker, so what became of its last requests is not known.
     Lost,
 }

@@ -9,11 +9,11 @@ const BOUNDS: [u64; 14] =
 
 #[derive(Default)]
 pub struct Meters {
-    /// Of a write to a log, with its sync.
+    /// The time of a write to a log, with its sync.
     pub syncs: Histogram,
-    /// From when this node proposes an entry until it has applied it.
+    /// The time from when this node proposes an entry until it has applied it.
     pub commits: Histogram,
-    /// That this node has won.
+    /// The elections that this node has won.
     pub elections: Counter,
     pub digest_mismatches: Counter,
     /// Checkpoints at which a counter did not match what it counts.
@@ -49,7 +49,7 @@ impl Histogram {
         self.micros.add(micros);
     }
 
-    /// Each bound in seconds, the last of them infinite, with how many took no longer.
+    /// Returns each bound in seconds, the last of them infinite, with the count of times that were no longer.
     pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
         let bounds = BOUNDS.iter().map(|micros| *micros as f64 / 1e6).chain([f64::INFINITY]);
         bounds.zip(self.buckets.iter().scan(0, |sum, bucket| {

@@ -1,4 +1,4 @@
-//! What the actors share: the node's context, each replica's face, the mailboxes, and the queues of the plugins' hooks.
+//! What the actors share: the node's context, each replica's handle, the mailboxes, and the plugins' hook queues.
 //!
 //! Nothing in here starts an actor or knows of a protocol, so every other folder may use it.
 

@@ -1,4 +1,4 @@
-//! What a node is told when it starts.
+//! A node's settings, and the checks that they pass before it starts.
 
 use crate::Tls;
 use lockstep_protocol::limits::{MEMBERS_MAX, MESSAGE_BYTES_DEFAULT, MESSAGE_BYTES_MAX};
@@ -29,38 +29,38 @@ fn latest_version() -> u32 {
 pub struct Settings {
     pub name: String,
     pub data_dir: PathBuf,
-    /// Absent for a node that takes no peers.
+    /// How the node finds its peers. It is absent for a node that takes none.
     pub cluster: Option<Cluster>,
     pub message_bytes_max: usize,
-    /// Further clients are hung up on, so that the store always has file descriptors.
+    /// The limit on connections. It keeps file descriptors free for the store.
     pub connections_max: usize,
     /// How long a node may be silent before what its clients hold goes to others.
     pub node_timeout: Duration,
-    /// Publishers are blocked with less disk free. By default an eighth of the disk, up to 256 MiB.
+    /// Publishers are blocked when less disk is free. The default is an eighth of the disk, up to 256 MiB.
     pub disk_free_min: Option<u64>,
-    /// Publishers are blocked with more memory in use. By default 60% of what there is.
+    /// Publishers are blocked when more memory is in use. The default is 60% of what there is.
     pub memory_max: Option<u64>,
-    /// Also sets the scale of caches, batches and the distance between checkpoints.
+    /// The size of a log segment. It also sets the scale of caches, batches and the distance between checkpoints.
     pub segment_bytes: u64,
     pub tls: Option<Arc<dyn Tls>>,
     pub encrypts_peers: bool,
     /// The first user of a new cluster and its password, in place of `guest`.
     pub administrator: Option<(String, Secret)>,
-    /// Each protocol with where it listens, for those who ask.
+    /// Each protocol with the address on which it listens, for the management API to show.
     pub listeners: Vec<(String, SocketAddr)>,
-    /// The latest format version that it can run. Only a test of upgrades changes it.
+    /// The latest format version that the node can run. Only a test of upgrades changes it.
     pub machine_version: u32,
-    /// The work that each of its entries may take before records are deferred. Only the simulator lowers it.
+    /// The work that each of the node's entries may take before records are deferred. Only the simulator lowers it.
     pub allowance: u32,
 }
 
 #[derive(Clone, Debug)]
 pub struct Cluster {
-    /// Those that begin the cluster together. With none, this node joins one or begins it alone.
+    /// The nodes that begin the cluster together. With none, this node joins a cluster or begins one alone.
     pub founders: Vec<Member>,
     /// Where the others reach this node, unless it is among the founders.
     pub address: Option<String>,
-    /// The members that it asks to let it join.
+    /// The members that this node asks to let it join.
     pub contacts: Vec<String>,
     pub secret: Secret,
 }
@@ -81,7 +81,7 @@ impl Cluster {
 }
 
 impl Secret {
-    /// A secret that was read from a file often ends in a newline, and only on some of the nodes.
+    /// Trims the secret, since one that was read from a file often ends in a newline on only some of the nodes.
     pub fn new(bytes: &[u8]) -> Self {
         Self::exact(bytes.trim_ascii())
     }
@@ -133,12 +133,12 @@ impl Settings {
         self.founders().iter().find(|member| member.name == founder).map(|member| &*member.address)
     }
 
-    /// Without this node itself, so that every node can be given the same list.
+    /// The contacts other than this node itself, so that every node can be given the same list.
     pub(crate) fn contacts(&self) -> impl Iterator<Item = &String> {
         self.cluster.iter().flat_map(|it| &it.contacts).filter(|contact| Some(&***contact) != self.own_address())
     }
 
-    /// It is the one that founds the cluster, should all the others in the list be empty too.
+    /// Whether this node is first among its contacts, and so founds the cluster if all the others are empty too.
     pub(crate) fn is_first_contact(&self) -> bool {
         let first = self.cluster.as_ref().and_then(|cluster| cluster.contacts.first());
         self.founders().is_empty() && first.is_some_and(|first| Some(&**first) == self.own_address())
@@ -156,7 +156,7 @@ impl Settings {
         }
     }
 
-    /// Says what is wrong, and what to do about it.
+    /// Checks the settings. An error says what is wrong, and what to do about it.
     pub fn check(&self) -> Result<(), String> {
         Self::check_name(&self.name)?;
         if !(1..=MESSAGE_BYTES_MAX).contains(&self.message_bytes_max) {

@@ -1,4 +1,4 @@
-//! Having plugins choose the queues of what is published to exchanges of their types.
+//! Has plugins choose the queues of messages that are published to exchanges of their types.
 
 use super::HookRunner;
 use super::items::{Content, Item, Refusal};
@@ -9,14 +9,14 @@ use lockstep_protocol::machine::{Machine, Router};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-/// What the gate has read of the machine's exchanges.
+/// The hook runner's cache of the machine's exchanges.
 #[derive(Default)]
 pub(super) struct Exchanges {
-    /// The gate has submitted a change that this node may not have applied.
+    /// The hook runner has submitted a change of topology that this node may not have applied.
     pub is_behind: bool,
-    /// The machine's count of changes, for which `known` holds.
+    /// The version of the topology for which `known` holds.
     version: u64,
-    /// `None` for one that the machine routes by itself.
+    /// The exchanges by name, with `None` for one that the machine routes by itself.
     known: BTreeMap<Name, Option<Arc<ExchangeInfo>>>,
 }
 

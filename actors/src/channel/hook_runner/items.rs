@@ -10,7 +10,7 @@ use lockstep_protocol::log::{
 use lockstep_protocol::message::{Message, Property};
 use lockstep_protocol::{Cause, Name};
 
-/// Hooks may make messages larger, so what they return is cut into batches that are sure to fit in an entry.
+/// The size of the batches into which the hooks' output is cut, so that even enlarged messages fit in an entry.
 const BATCH_BYTES: usize = 256 << 10;
 
 pub(super) struct Item {
@@ -26,19 +26,19 @@ pub(super) enum Content {
         queues: Option<Vec<Name>>,
     },
     Command(Box<ChannelCommand>),
-    /// A copy has to stay equal to its source, so no hook sees these.
+    /// A message of a mirror copy. No hook sees it, since the copy has to stay equal to its source.
     Copy(Serial, Bytes),
     /// The record of a message that an operator moves, which the hooks saw when it was published.
     Moved(Vec<u8>),
-    /// Stands for a direct reply, which does not go into the log.
+    /// The place of a direct reply, which does not go into the log.
     Replied,
-    /// The next so many items are one transaction.
+    /// This many of the following items are one transaction.
     Transaction(usize),
 }
 
 #[derive(Clone)]
 pub(super) enum Refusal {
-    /// The user may not. As in RabbitMQ, that closes the channel even if it takes confirms.
+    /// The user lacks permission. As in RabbitMQ, that closes the channel even if it takes confirms.
     Denied(String),
     Refused(String),
     Unanswered(String),
@@ -93,7 +93,7 @@ impl Refusal {
             }
             (Self::Refused(cause) | Self::Unanswered(cause), false) => (Cause::PreconditionFailed, cause),
         };
-        // It goes into the log, and a plugin may say any amount.
+        // The text is cut because it goes into the log, and a plugin may say any amount.
         ChannelCommand::Refuse { fault: code.because(&cause[..cause.floor_char_boundary(1024)]), publishing }
     }
 }
@@ -129,7 +129,7 @@ fn read_records(part: &Bytes, records: Records, items: &mut Vec<Item>) {
     }
 }
 
-/// Gives the records in batches, each of which names its sender.
+/// Returns the items' records in batches, each of which names its sender.
 pub(super) fn write(mut items: &[Item], sender: &mut Sender) -> impl Iterator<Item = Vec<u8>> {
     std::iter::from_fn(move || {
         let mut out = Vec::new();

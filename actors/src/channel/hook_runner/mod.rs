@@ -1,7 +1,7 @@
-//! The gate: an actor between a channel and the log, which shows the channel's records to the plugins' hooks.
+//! The hook runner: an actor between a channel and the log, which shows the channel's records to the plugins' hooks.
 //!
-//! All that the channel submits passes through it, in order. What is refused is replaced by a command that says so, and so
-//! the refusal takes its turn among the channel's other effects. A channel that no hook concerns has no gate.
+//! All that the channel submits passes through it, in order. A refused record is replaced by a command that says so, so
+//! that the refusal takes its turn among the channel's other effects. A channel that no hook concerns has none.
 
 mod exchanges;
 mod items;
@@ -17,14 +17,14 @@ use lockstep_protocol::log::{ChannelCommand, Sender, put_command, put_sender};
 use parking_lot::Mutex;
 use std::sync::Arc;
 
-/// What has been submitted while the gate was busy. It is all taken at once.
+/// What has been submitted while the hook runner was busy. It is all taken at once.
 #[derive(Default)]
 struct Waiting {
     parts: Vec<Vec<u8>>,
     permits: Vec<Permit>,
 }
 
-/// Dropping it ends the gate, behind all that has been submitted.
+/// A channel's handle to its hook runner. Dropping it ends the actor, after all that has been submitted.
 pub(super) struct HookRunnerHandle {
     waiting: Arc<Mutex<Waiting>>,
     address: Address<ToHookRunner>,
@@ -41,10 +41,10 @@ struct HookRunner {
     channel: Address<ToChannel>,
     myself: Address<ToHookRunner>,
     waiting: Arc<Mutex<Waiting>>,
-    /// As of the last record that was written.
+    /// The sender as of the last record that was written.
     sender: Sender,
     exchanges: exchanges::Exchanges,
-    /// How many the channel has submitted.
+    /// How many transactions the channel has submitted.
     transactions: u64,
     has_ended: bool,
 }
@@ -73,7 +73,7 @@ impl HookRunnerHandle {
         Some(Self { waiting, address })
     }
 
-    /// What waits here is charged to its own client, so that a slow plugin holds up no other publisher.
+    /// Queues a batch. It is charged to its own client, so that a slow plugin holds up no other publisher.
     pub fn submit(&self, client: &Client, mut batch: Batch) {
         let mut waiting = self.waiting.lock();
         if waiting.parts.is_empty() {
@@ -127,7 +127,7 @@ impl HookRunner {
     }
 }
 
-/// If it dies with records in it, the channel cannot go on.
+/// Ends the channel if the hook runner dies, since records may have been lost with it.
 impl Drop for HookRunner {
     fn drop(&mut self) {
         if !self.has_ended {

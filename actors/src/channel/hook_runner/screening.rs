@@ -1,4 +1,4 @@
-//! Asking the plugins that authorise, and then those that intercept.
+//! Asks the plugins that authorise and then those that intercept, and sends the direct replies that they let pass.
 
 use super::HookRunner;
 use super::items::{Content, Item, Refusal};
@@ -35,7 +35,7 @@ impl HookRunner {
         }
     }
 
-    /// Takes items until they need about a batch. Gives how many, what they need, and which item needs which.
+    /// Takes items until their accesses fill a batch. Returns their count, the accesses, and which item needs which.
     fn next_accesses(&self, items: &[Item]) -> (usize, Vec<Access>, Vec<(usize, usize)>) {
         // A run of publishes mostly needs one and the same access, which is asked for once.
         let (mut known, mut accesses, mut asked) = (BTreeMap::new(), Vec::new(), Vec::new());
@@ -79,7 +79,7 @@ impl HookRunner {
         Some(Publish::new(self.principal.clone(), item.stored()?.clone()))
     }
 
-    /// A transaction's replies go back to the channel, which sends them when it hears of the commit.
+    /// Sends the direct replies. Those of a transaction go back to the channel, which sends them after the commit.
     pub(super) fn send_replies(&mut self, mut items: &mut [Item]) {
         while let Some(item) = items.split_off_first_mut() {
             let Content::Transaction(count) = item.content else {

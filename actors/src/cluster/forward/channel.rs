@@ -20,7 +20,7 @@ const BUFFER_BYTES: usize = 1 << 20;
 
 type Outgoing = (ChannelInput, Option<[Permit; 2]>);
 
-/// Dropping it closes the channel, behind all that has been sent to it.
+/// A channel here or on another node. Dropping it closes the channel, after all that has been sent to it.
 pub(crate) struct ChannelRef {
     pub requests: Budget,
     pub publishes: Budget,
@@ -79,7 +79,7 @@ impl ChannelRef {
         }
     }
 
-    /// Resolves with the reason why this node's replica dismissed it. Another node says that through the inbox.
+    /// Resolves with the reason why this node's replica ended the channel. Another node says that through the inbox.
     pub fn dismissed(&self) -> impl Future<Output = String> + use<> {
         let replica = if let End::Here(_, client) = &self.end { Some(client.replica.clone()) } else { None };
         async move {
@@ -139,7 +139,7 @@ async fn pump(
     let _ = inbox.send(ToClient::Ended { channel: 1, ending });
 }
 
-/// The other end of [`pump`].
+/// Serves a channel for a client on another node. It is the other end of [`pump`].
 pub(crate) async fn serve_channel(
     context: Arc<Context>,
     peer_socket: PeerSocket,

@@ -1,4 +1,6 @@
-//! Working with a virtual host of which this node has no replica, through a node that has one.
+//! Forwards requests for a virtual host of which this node has no replica, to a node that has one.
+//!
+//! A forwarded request has a socket of its own, and ends when the peer connections to its target are lost.
 
 mod channel;
 
@@ -18,7 +20,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
-/// How long a host waits for its replica to have a leader, before the visitor tries another.
+/// How long a target waits for its replica to have a leader, before the forwarding node tries another.
 pub(crate) const TARGET_WAIT: Duration = Duration::from_millis(700);
 const RETRY_DELAY: Duration = Duration::from_millis(50);
 
@@ -27,7 +29,7 @@ pub(crate) enum ForwardTarget {
     There(Box<PeerSocket>),
 }
 
-/// Waits until this node's replica serves. If the group is not at home here, another node that takes the visit will do.
+/// Waits for this node's replica to serve or, if the Raft group is placed elsewhere, for a node to take the request.
 pub(crate) async fn target(context: &Arc<Context>, group: GroupId, operation: impl Fn() -> Operation) -> ForwardTarget {
     target_where(context, group, Replica::is_serving, operation).await
 }
@@ -62,7 +64,7 @@ pub(crate) async fn target_where(
     }
 }
 
-/// Those within reach, the best first.
+/// Returns the reachable nodes that hold the Raft group, the best first.
 pub(crate) fn hosts(context: &Context, placement: &Placement) -> Vec<NodeId> {
     let mut hosts = Vec::from_iter(placement.holders.iter().copied().filter(|node| context.peers.reaches(*node)));
     hosts.sort_by_cached_key(|&id| (context.peers.is_drained(id), !placement.is_home(id), id != placement.leader));
@@ -90,7 +92,7 @@ impl PeerSocket {
     }
 }
 
-/// A visit has no pings of its own. It ends when the lanes to the peer do.
+/// Runs `work` until it ends or the peer connections are lost. A forwarded request has no pings of its own.
 pub(crate) async fn unless_lost<T>(
     context: &Context,
     peer: NodeId,
@@ -103,7 +105,7 @@ pub(crate) async fn unless_lost<T>(
     }
 }
 
-/// Fails for a value of a kind that the peer, which speaks `version`, does not know.
+/// Sends a value. Fails if it is of a kind that the peer, which speaks `version`, does not know.
 fn send<'a, W: AsyncWrite + Unpin, T: Encode>(
     writer: &'a mut W,
     version: u32,
@@ -116,7 +118,7 @@ fn send<'a, W: AsyncWrite + Unpin, T: Encode>(
     }
 }
 
-/// It takes memory only as the bytes arrive.
+/// Reads a value, and takes memory for it only as its bytes arrive.
 async fn receive<T: Decode>(reader: &mut (impl AsyncRead + Unpin)) -> Result<T> {
     let length = reader.read_u32().await?;
     let mut bytes = Vec::with_capacity(length.min(1 << 20) as usize);
@@ -124,7 +126,7 @@ async fn receive<T: Decode>(reader: &mut (impl AsyncRead + Unpin)) -> Result<T> 
     unseal(&bytes).map_err(|error| Error::new(ErrorKind::InvalidData, error))
 }
 
-/// Proposes something that does no harm twice, and resolves once it has been applied: here, if there is a replica.
+/// Proposes an idempotent batch, and resolves once it has been applied: on this node, if it has a replica.
 pub(crate) async fn commit(context: &Arc<Context>, group: GroupId, batch: impl Fn() -> Batch) {
     loop {
         let operation = || {
@@ -141,7 +143,7 @@ pub(crate) async fn commit(context: &Arc<Context>, group: GroupId, batch: impl F
     }
 }
 
-/// Without a replica here it gives an outline of the subject. `None` if the replica stops meanwhile.
+/// Returns the virtual host, or without a replica here a topology summary of the subject. `None` if the replica stops.
 pub(crate) async fn look_at(context: &Arc<Context>, group: GroupId, subject: Subject) -> Option<VirtualHost> {
     let operation =
         || Operation::TopologySummary { index: context.relayed_clients.furthest(group), subject: subject.clone() };

@@ -1,4 +1,4 @@
-//! Whether a node that asks to join may.
+//! Decides whether a node that asks to join may do so.
 
 use crate::shared::context::Context;
 use lockstep_protocol::NodeId;
@@ -13,7 +13,7 @@ const ADMISSION_TIMEOUT: Duration = Duration::from_secs(2);
 const NO_MAJORITY: &str =
     "it cannot reach a majority of its cluster; if those have lost their data, see `lockstep recover --help`";
 
-/// Why an empty node that asks may not found a cluster, beside what the hello says of the members.
+/// Returns why an empty node that asks may not found a cluster, beyond what the hello says of the members.
 pub(crate) fn answer_inquiry(context: &Context) -> Option<String> {
     if !context.peers.missed_by().is_empty() {
         return Some("which a standing cluster is calling for".into());
@@ -21,11 +21,11 @@ pub(crate) fn answer_inquiry(context: &Context) -> Option<String> {
     context.settings.is_first_contact().then(|| "which is first in its own --join too; give all the same list".into())
 }
 
-/// Makes it a member, or says why not.
+/// Makes the applicant a member, or says why not.
 pub(crate) async fn consider_applicant(context: &Arc<Context>, node: NodeId, profile: Profile) -> Result<(), String> {
     let (members, name) = (context.members(), profile.name.clone());
     if members.all.contains_key(&node) || profile.machine_version < members.machine_version {
-        // The answer shows it that it is a member, or too old to be one.
+        // The answering hello shows the applicant that it is a member, or too old to be one.
         return Ok(());
     }
     if members.all.is_empty() {

@@ -1,4 +1,4 @@
-//! Handing over leadership and clients, before maintenance or a stop. It lasts until it is ended, or the node restarts.
+//! Hands over leadership and clients before maintenance or a stop. A drain lasts until it is ended, or a restart.
 
 use crate::shared::context::{Context, Directory};
 use crate::shared::mailboxes::ToClient;
@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tokio::time::timeout;
 
-/// Enough for a second try, after an heir that did not stand.
+/// Long enough for a second try, after a successor that did not stand for election.
 const HANDOVER_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub(crate) async fn set_drained(context: &Arc<Context>, is_drained: bool) {
@@ -28,7 +28,7 @@ pub(crate) async fn set_drained(context: &Arc<Context>, is_drained: bool) {
     crate::shared::context::dismiss_relayed(context, reason).await;
 }
 
-/// Resolves once others lead all that they can, or have had the time to.
+/// Resolves once other nodes lead all the Raft groups that they can, or have had the time to.
 pub(crate) async fn transfer_leadership(context: &Context) {
     context.is_drained.store(true, Ordering::Relaxed);
     context.peers.announce(context);
@@ -38,7 +38,7 @@ pub(crate) async fn transfer_leadership(context: &Context) {
         replica.leads() && replica.status().configuration.voters.into_iter().any(is_successor)
     });
     led.iter().for_each(|replica| replica.actors().raft.send(ToRaft::HandOver));
-    // Its vote may be needed until the heir has won.
+    // This node's vote may be needed until the successor has won.
     let has_successors = |_: &Directory| led.iter().all(|it| !it.leads() && it.status().leader.is_some()).then_some(());
     let _ = timeout(HANDOVER_TIMEOUT, context.directory.wait(has_successors)).await;
 }

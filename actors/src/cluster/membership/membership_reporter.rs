@@ -1,4 +1,4 @@
-//! Telling the registry what this node is, and as its leader, who has gone silent.
+//! Records this node's profile and plugins in the cluster metadata and, as its leader, which members are silent.
 
 use crate::shared::context::Context;
 use crate::shared::replica::Batch;

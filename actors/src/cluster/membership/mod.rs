@@ -1,4 +1,6 @@
-//! This node's place in its cluster: getting one, keeping it up to date, and stepping back from it.
+//! This node's membership of its cluster: joining, keeping its profile up to date, and draining.
+//!
+//! The list of members that a node knows is only ever replaced by one of a later revision.
 
 mod applicants;
 mod drain;
@@ -16,7 +18,7 @@ use lockstep_storage::{DataDir, Error, Identity};
 use std::sync::Arc;
 use uuid::Uuid;
 
-/// What an empty directory becomes. Founders number themselves by their names, and any other node draws its number.
+/// The identity for an empty directory. Founders number themselves by their names, and any other node draws its number.
 pub(crate) fn fresh_identity(settings: &Settings, platform: &dyn Platform) -> Identity {
     let drawn = || NodeId(u64::from_be_bytes(platform.random()) >> 12 | 1 << 52);
     let mut founders = Vec::from_iter(settings.founders().iter().map(|member| (&*member.name, &*member.address)));
@@ -61,7 +63,7 @@ pub(crate) fn check_version(context: &Context, needed: Version) -> Result<(), Er
     Err(Error::TooOld(needed))
 }
 
-/// Takes in a list of the members, unless it has a later one. The node stops if it is not on it, or is too old.
+/// Adopts a list of the members, unless a later one is known. The node stops if it is not on the list, or is too old.
 pub(crate) async fn adopt(context: &Arc<Context>, cluster: Option<Uuid>, members: Members) -> Result<(), Error> {
     check_version(context, Version::of(members.machine_version))?;
     let members = Arc::new(members);

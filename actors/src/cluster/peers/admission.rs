@@ -1,4 +1,4 @@
-//! Whether a node that knows the secret belongs with this one, and what is learnt from its hello.
+//! Checks that a node that knows the secret belongs to this cluster, and learns what it can from that node's hello.
 
 use crate::cluster::membership;
 use crate::shared::context::Context;
@@ -31,7 +31,7 @@ pub(super) async fn admit(context: &Arc<Context>, hello: Hello) -> Result<()> {
         return Err(refusal(cause));
     }
     if hello.to != Some(context.id) {
-        // It is looking for a member that was here once, which is no news.
+        // The peer is looking for a member that once had this address, which is not worth logging.
         return Err(ErrorKind::NotFound.into());
     }
     *context.peers.state(hello.from).address.lock() = Some(hello.profile.address.clone());
@@ -73,7 +73,7 @@ async fn compare_directories(context: &Arc<Context>, identity: &Identity, hello:
             "this node has lost its data directory or its identity file; it will not vote until it has caught up"
         );
     }
-    // The others' are in the registry from the start, and never come back empty under the same number.
+    // Only founders' directories are noted: the others' are in the cluster metadata, and get a new number when emptied.
     let is_founder = identity.founders.contains(&hello.profile.name);
     let remember = move |data_dir: &DataDir| {
         data_dir.update_identity(|identity| {

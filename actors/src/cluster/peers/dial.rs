@@ -1,4 +1,4 @@
-//! Dialling a peer, and the sending end of a lane.
+//! Dials a peer, and runs the sending end of a peer connection.
 
 use super::{PeerSocket, SILENCE_MAX, handshake, silence};
 use crate::Socket;
@@ -18,7 +18,7 @@ const RETRY_MAX: Duration = Duration::from_millis(500);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Frames are queued only while this lives.
+/// Frames are queued for the peer connection only while this lives.
 struct Connected<'a>(&'a Context, &'a PeerConnection);
 
 impl Drop for Connected<'_> {
@@ -67,12 +67,12 @@ pub(crate) async fn keep_connected(context: Arc<Context>, peer: NodeId, kind: Co
     }
 }
 
-/// Where the peer may be, the likeliest first. There is at least one.
+/// Returns the addresses at which the peer may be, the likeliest first. There is at least one.
 fn addresses(context: &Context, peer: NodeId) -> Vec<String> {
     let profile = context.members().all.get(&peer).map(|member| member.profile.clone()).unwrap_or_default();
     let heard = context.peers.state(peer).address.lock().clone();
     let configured = context.settings.address_of(&profile.name).map(String::from);
-    // If all have moved at once, only the flags can say where to.
+    // If all members have moved at once, only the flags can say where to.
     let is_isolated = !context.peer_ids().into_iter().any(|peer| context.peers.reaches(peer));
     let contacts = context.settings.contacts().filter(|_| is_isolated).cloned();
     let mut addresses = Vec::new();
@@ -84,7 +84,7 @@ fn addresses(context: &Context, peer: NodeId) -> Vec<String> {
     addresses
 }
 
-/// Opens a connection for a visit to a peer that is within reach.
+/// Opens a socket for a forwarded request, to a peer that is within reach.
 pub(crate) async fn call(context: &Arc<Context>, peer: NodeId) -> Result<PeerSocket> {
     let address = context.peers.state(peer).dialled.lock().clone();
     dial(context, &address, Purpose::ForwardedRequest, Some(peer)).await

@@ -1,6 +1,7 @@
-//! When a node with an empty directory may found a cluster: only once every peer that it was told of holds nothing.
+//! How a node with an empty directory becomes a member: by joining a cluster, or by founding one.
 //!
-//! Empty directories may belong to a cluster whose other members are down, and would otherwise found a second one.
+//! It founds one only once every peer that it was told of holds nothing. Empty directories may belong to a cluster
+//! whose other members are down, and would otherwise found a second one.
 
 use super::dial::{dial, inquire};
 use crate::shared::context::Context;
@@ -12,13 +13,13 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
-/// Long enough for a member that misses a node of this name to give up on one try, and make the next.
+/// Long enough for a member that misses a node of this name to give up one try at dialling it, and make the next.
 const CALLERS_TIME: Duration = Duration::from_secs(3);
 const RETRY_DELAY: Duration = Duration::from_millis(250);
-/// Founders that are started together meet sooner than this.
+/// How long to wait for founders before logging it. Those that are started together meet sooner.
 const QUIET_TIME: Duration = Duration::from_secs(1);
 
-/// For one of several founders. Resolves once it has met all the others, or a member of a cluster that stands.
+/// Resolves once a founder has met all the other founders, or a member of an existing cluster.
 pub(crate) async fn await_founders(context: &Arc<Context>) {
     let identity = context.on_disk(DataDir::identity).await;
     if !identity.groups.is_empty() || identity.founders.len() <= 1 {
@@ -47,7 +48,7 @@ pub(crate) async fn await_founders(context: &Arc<Context>) {
     }
 }
 
-/// Whether a cluster calls for a member of this node's name before it would found one.
+/// Waits to see whether an existing cluster dials for a member of this node's name.
 async fn is_missed(context: &Context) -> bool {
     loop {
         if timeout(CALLERS_TIME, context.peers.missed_by.wait(|addresses| addresses.first().map(drop))).await.is_ok() {
@@ -60,7 +61,7 @@ async fn is_missed(context: &Context) -> bool {
     }
 }
 
-/// For the node that is first in its own list of contacts. Gives those that have not said that they wait to join.
+/// Returns the contacts that have not said that they wait to join. Only the node that is first in the list asks.
 async fn unsure_contacts(context: &Arc<Context>) -> Vec<String> {
     let mut unsure = Vec::new();
     for contact in context.settings.contacts() {
@@ -95,7 +96,7 @@ fn say_awaited(awaited: &[String]) {
     );
 }
 
-/// Resolves once this node is a member, which all but a new one are at once.
+/// Resolves once this node is a member, which is at once unless it is new.
 pub(crate) async fn become_member(context: &Arc<Context>) {
     if context.settings.cluster.is_none() {
         return;
@@ -112,7 +113,7 @@ pub(crate) async fn become_member(context: &Arc<Context>) {
         }
         context.members.update(|members| *members = Arc::default());
     }
-    // Its list may lack members that joined later, and those call for it.
+    // This node's contacts may lack members that joined later, so it waits for those to dial it.
     if context.members().all.is_empty() && context.settings.is_first_contact() && !would_found_alone {
         is_missed(context).await;
     }
@@ -134,9 +135,8 @@ pub(crate) async fn become_member(context: &Arc<Context>) {
             match dial(context, &contact, Purpose::Join, None).await.map(drop).map_err(|error| error.to_string()) {
                 Ok(()) => {
                     let address = context.settings.own_address().unwrap_or_default();
-                    return tracing::info!(
-                        "admitted through {contact}; it catches up once the members reach it at {address}"
-                    );
+                    tracing::info!("admitted through {contact}; it catches up once the members reach it at {address}");
+                    return;
                 }
                 Err(cause) if logged_causes.get(&contact) == Some(&cause) => {}
                 Err(cause) => {

@@ -1,6 +1,6 @@
-//! Keeping this node's [generations](lockstep_storage::Generations) up to date, and finding out that it is an old copy.
+//! Keeps this node's [generations](lockstep_storage::Generations) up to date, and detects an old copy of its data.
 
-use crate::shared::context::Context;
+use crate::shared::context::{self, Context, Directory};
 use lockstep_protocol::{GroupId, NodeId};
 use lockstep_storage::{DataDir, Error, Generations};
 use std::collections::BTreeMap;
@@ -9,14 +9,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use tokio::time::timeout;
 
-/// A copy that is put back is noticed if it is older than this, or was taken while the node was stopped.
+/// A restored copy of the directory is noticed if it is older than this, or was taken while the node was stopped.
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// An idle cluster has nothing to forget, and so writes nothing.
+/// Raises and saves the generations. An idle cluster has nothing to forget, and so writes nothing.
 pub(crate) async fn keep_generations(context: Arc<Context>) {
     let (mut saved_at, mut saved_heard) = (None, BTreeMap::new());
     loop {
-        let (reached, heard) = (context.peers.reached(), context.peers.heard());
+        let (reached, heard) = (context.peers.states.read(context::reached), context.peers.heard());
         let now = Some((context.meters.syncs.count(), reached.clone()));
         let is_due = !reached.is_empty() && now != saved_at;
         if is_due || heard != saved_heard {
@@ -26,14 +26,15 @@ pub(crate) async fn keep_generations(context: Arc<Context>) {
                 generations.heard.extend(latest);
                 told.into_iter().filter(|_| is_due).for_each(|peer| generations.raise(peer));
             };
-            // Whatever keeps this from the disk is reported by the logs, which need it more.
+            // An error here is not reported: the logs will meet the same one, and report it.
             if let Ok(saved) = context.on_disk(|data_dir| data_dir.update_generations(change)).await {
                 reached.iter().for_each(|peer| context.peers.state(*peer).told.store(saved.told(*peer), SeqCst));
                 context.peers.announce(&context);
                 (saved_at, saved_heard) = (now, heard);
             }
         }
-        let _ = timeout(INTERVAL, context.peers.reaches_others_than(&reached)).await;
+        let changed = context.peers.states.wait(|states| (context::reached(states) != reached).then_some(()));
+        let _ = timeout(INTERVAL, changed).await;
     }
 }
 
@@ -50,7 +51,7 @@ pub(super) async fn compare(context: &Arc<Context>, peer: NodeId, heard: u64) ->
         context.fail(unfit());
         return Err(unfit());
     }
-    // The others take the loss into account as they are, since they have yet to serve.
+    // Replicas that have yet to serve take the loss into account without a restart.
     shared.retain(|replica| replica.is_serving() && !replica.status().configuration.is_only(context.id));
     shared.iter().for_each(|replica| replica.restart("this node has been set back to an earlier state"));
     if !context.history_lost.swap(true, SeqCst) {
@@ -59,7 +60,7 @@ pub(super) async fn compare(context: &Arc<Context>, peer: NodeId, heard: u64) ->
             "node {name} knows this data directory to be an old copy; this node will not vote until it has caught up"
         );
     }
-    let are_gone = |directory: &crate::shared::context::Directory| {
+    let are_gone = |directory: &Directory| {
         (!directory.replicas.values().any(|running| shared.iter().any(|old| Arc::ptr_eq(old, running)))).then_some(())
     };
     context.directory.wait(are_gone).await;

@@ -1,7 +1,8 @@
-//! Proving the cluster's secret without sending it, and checking that two nodes belong together.
+//! The peer handshake, which proves the cluster's secret without sending it, and checks that two nodes belong together.
 //!
-//! Each side sends the versions that it speaks and a nonce, and all after that is encrypted. Then the dialler, and after
-//! it the acceptor, sends a hello with an HMAC over its end, the TLS session's binding, both openings and that hello.
+//! Each side sends the versions that it speaks and a nonce, and all after that is encrypted. Then the dialler, and
+//! after it the acceptor, sends a hello with an HMAC over its end, the TLS session's binding, both openings and that
+//! hello.
 
 use super::PeerSocket;
 use super::admission::{admit, refusal};
@@ -18,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-/// The dialler's and the acceptor's: two bytes of versions, and a nonce.
+/// The dialler's opening and the acceptor's. Each is two bytes of versions, and a nonce.
 type Openings = [[u8; 34]; 2];
 
 /// What a hello says beside its sender's identity.
@@ -87,7 +88,7 @@ pub(super) async fn as_acceptor(
         Purpose::Inquiry => membership::answer_inquiry(context),
         Purpose::PeerConnection | Purpose::ForwardedRequest => None,
     };
-    // Answered even if it is to be refused, so that both sides can say why.
+    // Even a peer that is to be refused gets a hello, so that both sides can say why.
     send_hello(context, &mut socket, [other, own], Greeting { end: End::Acceptor, purpose, to: Some(peer), refusal })
         .await?;
     if matches!(purpose, Purpose::PeerConnection | Purpose::ForwardedRequest) {
@@ -109,7 +110,7 @@ fn tls_refusal(error: Error) -> Error {
     }
 }
 
-/// Gives the latest version that both speak, too.
+/// Trades openings. Returns them, and the latest version that both ends speak.
 async fn trade_openings(context: &Context, socket: &mut Socket) -> Result<(Openings, u32)> {
     let ours = Versions::through(context.settings.machine_version);
     let (mut own, mut other, mut preamble) = (context.platform.random(), [0; 34], [0; 8]);
@@ -151,7 +152,7 @@ fn proof(context: &Context, socket: &Socket, end: End, openings: Openings, hello
 async fn send_hello(context: &Arc<Context>, socket: &mut Socket, openings: Openings, greeting: Greeting) -> Result<()> {
     let (Greeting { end, purpose, to, refusal }, members) = (greeting, context.members());
     let (identity, generations) = context.on_disk(|data_dir| (data_dir.identity(), data_dir.generations())).await;
-    // The cluster's word comes first, since this node may have been empty too when it first met the peer.
+    // The cluster's record comes first, since this node may have been empty too when it first met the peer.
     let recorded = |peer| members.all.get(&peer)?.profile.directory;
     let known = |peer| recorded(peer).or(identity.peer_directories.get(&peer).copied());
     let heard = |peer| context.peers.heard().get(&peer).max(generations.heard.get(&peer)).copied();
@@ -160,7 +161,7 @@ async fn send_hello(context: &Arc<Context>, socket: &mut Socket, openings: Openi
         profile: membership::profile(&context.settings, &identity),
         your_directory: to.and_then(known),
         your_generation: to.and_then(heard).unwrap_or(0),
-        // An identity that could not be saved is behind.
+        // The identity lacks the cluster's id if it could not be saved.
         cluster: identity.cluster.or(context.read_metadata(|metadata| metadata.cluster).flatten()),
         members: (*members).clone(),
         version: Version::of(members.machine_version),

@@ -1,7 +1,7 @@
-//! Links between nodes.
+//! Connections between nodes.
 //!
-//! A node dials each peer twice and sends only on those connections: one lane for votes, heartbeats and answers, and one
-//! for all that is bulky, so that a heartbeat never waits behind a message. A frame that cannot be sent is dropped.
+//! A node dials each peer twice and sends only on those connections: one for votes, heartbeats and answers, and one for
+//! all that is bulky, so that a heartbeat never waits behind a message. A frame that cannot be sent is dropped.
 
 mod admission;
 mod dial;
@@ -29,7 +29,7 @@ pub(crate) struct PeerSocket {
     pub socket: Socket,
 }
 
-/// After this a connection is given up. TCP's own retries would keep a healed partition waiting for much longer.
+/// A connection that is silent for this long is given up. TCP's own retries would notice a healed partition much later.
 const SILENCE_MAX: Duration = Duration::from_secs(3);
 
 fn silence() -> std::io::Error {

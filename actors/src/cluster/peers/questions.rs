@@ -1,4 +1,4 @@
-//! Asking other nodes questions over the peer connections, and answering theirs.
+//! Asks other nodes questions over the peer connections, and answers theirs.
 //!
 //! A question or its answer may be lost, so whoever asks sets a time limit.
 
@@ -16,10 +16,10 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout, timeout_at};
 
-/// No asker waits for longer, unless it is fetching a snapshot.
+/// The time allowed for making an answer. No asker waits for longer, unless it is fetching a snapshot.
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
 
-/// Gives `None` if the question cannot be sent. The answer's encoding comes first, and then any blobs that it has.
+/// Sends a question, or returns `None` if it cannot. The answer is its own encoding, and then any blobs that it has.
 pub(crate) fn ask(context: &Context, peer: NodeId, question: Question) -> Option<oneshot::Receiver<Vec<Bytes>>> {
     let (id, (asker, answer)) = (u64::from_be_bytes(context.platform.random()), oneshot::channel());
     let mut asked = context.peers.asked.lock();
@@ -29,7 +29,7 @@ pub(crate) fn ask(context: &Context, peer: NodeId, question: Question) -> Option
     context.peers.send(peer, Head::Ask { id, question }).then_some(answer)
 }
 
-/// Each member's answer, in the order of their names. One that has no link is not waited for.
+/// Returns each member's answer, in the order of their names. A member that is not connected is not waited for.
 pub(crate) async fn survey<T: Decode>(
     context: &Arc<Context>,
     question: Question,

@@ -1,4 +1,4 @@
-//! The receiving end of a lane.
+//! The receiving end of a peer connection.
 
 use super::{PeerSocket, SILENCE_MAX, handshake, questions, silence};
 use crate::shared::context::{Context, PING_INTERVAL};
@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::time::{sleep, timeout};
 
-/// The link is over, however this end of it stopped.
+/// Clears what a peer has reported when its connection ends, in whatever way.
 struct Hangup<'a>(&'a Context, NodeId);
 
 impl Drop for Hangup<'_> {
@@ -26,7 +26,7 @@ impl Drop for Hangup<'_> {
     }
 }
 
-/// Serves a lane. A visit is given back, once the peer has proved who it is.
+/// Serves an accepted peer connection. The socket of a forwarded request is returned instead, after the handshake.
 pub(crate) async fn receive(context: Arc<Context>, socket: Socket, evictable: Evictable) -> Option<PeerSocket> {
     let remote = socket.remote;
     let handshake = Box::pin(handshake::as_acceptor(&context, socket, evictable));
@@ -49,7 +49,7 @@ pub(crate) async fn receive(context: Arc<Context>, socket: Socket, evictable: Ev
     let _hangup = Hangup(&context, peer);
     let Err(error) = tokio::select! {
         biased;
-        // It then dials again, and so learns that it has been removed.
+        // A removed peer is hung up on. It then dials again, and so learns that it has been removed.
         () = context.members.wait(|members| (!members.all.contains_key(&peer)).then_some(())) => return None,
         result = send_pongs(&mut socket.writer) => result,
         result = read_frames(&context, peer, version, &mut socket.reader) => result,

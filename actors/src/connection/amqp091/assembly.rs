@@ -10,12 +10,12 @@ use lockstep_protocol::message::{Properties, Property, REPLY_QUEUE, is_reply_add
 use lockstep_protocol::wire::amqp091::{ContentHeader, MethodId, PublishMethod};
 use lockstep_protocol::{Cause, Fault};
 
-/// Smaller bodies are bounded well enough by the number of channels.
+/// The smallest body that counts as unfinished data. Smaller ones are bounded well enough by the number of channels.
 const COUNTED_BODY_BYTES_MIN: usize = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct Assembly {
-    /// Its records end with the publish that is under way.
+    /// The gathered requests, whose records end with the publish that is under way.
     pub requests: Gatherer,
     expecting: Expecting,
     unfinished_body: Option<Permit>,
@@ -89,7 +89,7 @@ impl Assembly {
         }
     }
 
-    /// Gives the requests that are complete.
+    /// Returns the requests that are complete.
     pub fn take(&mut self) -> Option<Requests> {
         match &mut self.expecting {
             Expecting::Header(draft) | Expecting::Body(draft, _) => {

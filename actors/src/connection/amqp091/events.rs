@@ -72,7 +72,7 @@ impl Amqp091 {
     }
 }
 
-/// Gives the method that was awaited, with the arguments that only the reply knows.
+/// Returns the awaited method, with the arguments that only the reply knows.
 fn filled(awaited: Method, reply: Reply) -> Method {
     match (awaited, reply) {
         (_, Reply::Queue { name, messages, consumers }) => Method::QueueDeclareOk { queue: name, messages, consumers },

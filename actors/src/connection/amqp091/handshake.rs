@@ -93,7 +93,7 @@ impl Handshake<Exception> for Negotiation {
     }
 }
 
-/// Zero asks for no limit, and gets the broker's.
+/// Checks the client's limits. Zero asks for no limit, and gets the broker's.
 fn tune(channel_max: u16, frame_max: u32) -> Result<(u16, u32), Fault> {
     if frame_max != 0 && !(FRAME_BYTES_MIN..=FRAME_BYTES_MAX).contains(&frame_max) {
         return Err(Cause::NotAllowed

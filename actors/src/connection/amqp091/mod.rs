@@ -1,4 +1,6 @@
 //! The adapter for AMQP 0-9-1. Each of the client's channels is one of the broker's.
+//!
+//! A channel's replies come in the order of its requests, so each is matched with the oldest awaited method.
 
 mod assembly;
 mod events;
@@ -22,7 +24,7 @@ use lockstep_protocol::{Cause, Fault, Name};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-/// Without heartbeats, a period only gives idle buffers back.
+/// The period without heartbeats, when it only serves to free idle buffers.
 const PERIOD_WITHOUT_HEARTBEATS: Duration = Duration::from_secs(30);
 
 pub(super) struct Amqp091 {
@@ -102,7 +104,7 @@ impl Adapter for Amqp091 {
     }
 
     fn new(io: Io) -> Self {
-        // kombu, which runs on py-amqp, expects the specification's meaning from any broker that is not called RabbitMQ.
+        // kombu, which runs on py-amqp, expects the specification's meaning from any broker not called RabbitMQ.
         let product = io.facts.client_properties.get("product").and_then(|value| value.as_string());
         let (hears_blocks, resizes_consumers) =
             (has_capability(&io.facts, "connection.blocked"), product == Some(b"py-amqp"));
@@ -165,12 +167,12 @@ impl Adapter for Amqp091 {
 }
 
 impl Amqp091 {
-    /// Adds a method of the connection's own.
+    /// Writes a method that the connection sends by itself, and not for an event.
     fn put(&mut self, channel: u16, method: &Method) {
         self.io.output.put_unbudgeted(|out| put_method(out, channel, method));
     }
 
-    /// Tells the client if these block or unblock it.
+    /// Records the reasons for blocking the client, and tells it if it has become blocked or unblocked.
     fn note_blocks(&mut self, alarm: Option<&'static str>, is_cut_off: bool) {
         let was_blocked = self.why_blocked().is_some();
         (self.alarm, self.is_cut_off) = (alarm, is_cut_off);

@@ -11,7 +11,7 @@ use lockstep_protocol::message::{REPLY_QUEUE, Table};
 use lockstep_protocol::wire::amqp091::Method;
 use lockstep_protocol::{Cause, Fault, Name};
 
-/// Stands among the awaited methods for one that is made from its reply alone.
+/// A placeholder among the awaited methods, for one that is made from its reply alone.
 const FROM_REPLY: Method = Method::BasicGetEmpty;
 
 impl Channel {
@@ -49,7 +49,7 @@ impl Channel {
         })
     }
 
-    /// Gives the request, the method that answers it, and whether the client wants no answer.
+    /// Returns the request, the method that answers it, and whether the client wants no answer.
     fn question_of(&mut self, method: Method, broker: &dyn Broker) -> Result<(Request, Method, bool), Fault> {
         use Method::*;
         let feed = |command: FeedCommand| Request::Feed(command.into());
@@ -156,7 +156,7 @@ impl Channel {
         named.ok_or_else(|| Cause::NotFound.because("no previously declared queue"))
     }
 
-    /// If the queue and the key are both empty, both are the name of the last declared queue.
+    /// Makes a binding to a queue. If the queue and the key are both empty, both are the last declared queue's name.
     fn to_queue(&self, source: Name, queue: Name, key: Name, arguments: Table) -> Result<Box<Binding>, Fault> {
         let queue = queue.without_line_breaks();
         let key = if queue.is_empty() { self.queue_name(key)? } else { key };

@@ -1,12 +1,11 @@
-//! From a client's `attach` to the broker's, which waits until the channel has found the link's node.
+//! Takes a client's `attach`, and answers it once the channel has found the link's node.
 
-use super::Shared;
 use super::handshake::shortened;
 use super::inbound::{Inbound, Sink, no_direct_replies};
-use super::link::{LinkId, Stage};
 use super::outbound::Outbound;
 use super::requests::{Answer, Awaited};
 use super::session::{Link, Role, Session, delete};
+use super::{LinkId, Shared, Stage};
 use crate::shared::hooks::Need;
 use lockstep_protocol::archive::Cursor;
 use lockstep_protocol::channel::Request;
@@ -21,7 +20,7 @@ const NODE_CAPABILITIES: [&str; 3] = ["queue", "temporary-queue", "rabbitmq:vola
 const COORDINATOR_CAPABILITIES: [&str; 3] =
     ["amqp:local-transactions", "amqp:multi-txns-per-ssn", "amqp:multi-ssns-per-txn"];
 
-/// An attach is repeated in its answer, which waits in memory.
+/// The limit on a link's name and termini, which are repeated in the answer and so wait in memory.
 const ATTACH_BYTES_MAX: usize = 8 << 10;
 
 impl Session {
@@ -114,7 +113,7 @@ impl Session {
         }
     }
 
-    /// A dynamic node's refusal says more than that of what was to follow.
+    /// Refuses an attach with the fault of its dynamic node, which says more than that of the request after it.
     pub fn refuse_node(link: LinkId, fault: Fault, shared: &mut Shared) {
         if let Some(Awaited::Attach(next, answer)) = shared.requests.awaited.front_mut()
             && *next == link
@@ -126,7 +125,7 @@ impl Session {
 
 fn terminus(value: Value, kind: Descriptor) -> Result<Terminus, Failure> {
     if value.descriptor() != Some(kind) {
-        // That is how a client asks for a durable subscription that it had.
+        // A client leaves the terminus out to ask for a durable subscription that it had.
         return Err(Condition::NOT_FOUND
             .because(format!("the link has no '{}', and no link is kept to be resumed", kind.symbol())));
     }
@@ -149,7 +148,7 @@ fn check_capabilities(wanted: Value, offered: &[&str]) -> Result<(), Failure> {
     Err(Condition::NOT_IMPLEMENTED.because(format!("the capability '{}' is not implemented", shortened(name))))
 }
 
-/// Each of these three gives the question whose answer decides the attach.
+/// Like `open_target` and `open_source`, returns the request whose reply decides the attach.
 fn open_coordinator(coordinator: Value, inbound: &mut Inbound) -> Result<Request, Failure> {
     check_capabilities(coordinator.fields::<1>()?[0], &COORDINATOR_CAPABILITIES)?;
     inbound.sink = Sink::Coordinator;
@@ -211,7 +210,7 @@ fn open_source(
     Ok(Request::Subscribe { queue, consumer, no_ack: false, exclusive: false, priority, has_allowance: true })
 }
 
-/// Declares a dynamic node, and gives its name.
+/// Declares a dynamic node, and returns its name.
 fn declare_node(id: LinkId, shared: &mut Shared) -> Name {
     let name = shared.io.broker.generate_name("amq.gen-");
     let definition = QueueDefinition { exclusive: true, ..Default::default() };
@@ -220,7 +219,7 @@ fn declare_node(id: LinkId, shared: &mut Shared) -> Name {
     name
 }
 
-/// As in RabbitMQ and Artemis. If the queue is there with other arguments, or the user may not, nothing comes of it.
+/// Declares the queue of a bare address, as RabbitMQ and Artemis do. A conflict or a lack of rights is ignored.
 fn declare_if_bare(address: &Address, shared: &mut Shared) {
     if address.is_bare {
         let definition = QueueDefinition { durable: true, ..QueueDefinition::default() };
@@ -228,7 +227,7 @@ fn declare_if_bare(address: &Address, shared: &mut Shared) {
     }
 }
 
-/// As the broker has made it: it keeps no link's state, so none is durable.
+/// Writes the terminus as the broker has made it. The broker keeps no link's state, so no terminus is durable.
 fn put_terminus<'a, 'b>(writer: &'a mut Writer<'b>, asked: Value, address: Option<&[u8]>) -> &'a mut Writer<'b> {
     let (Some(kind @ (Descriptor::Source | Descriptor::Target)), Ok(terminus)) =
         (asked.descriptor(), Terminus::parse(asked))

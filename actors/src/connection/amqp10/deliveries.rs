@@ -12,27 +12,27 @@ pub(super) enum Waiting {
     },
     /// The machine could not finish this link's drain until more of its deliveries had been written.
     Drain(u32),
-    /// To be dropped when all before it has been written.
+    /// A guard to drop when all before it has been written.
     Guard(Guard),
 }
 
 pub(super) struct Delivery {
     pub handle: u32,
-    /// The channel's. A copy has none.
+    /// The channel's delivery tag. A browsed copy has none.
     pub tag: Option<u64>,
     pub stored: Bytes,
     pub is_redelivered: bool,
-    /// Its id and how much of its payload has gone, once any has.
+    /// The delivery's id and how much of its payload has been sent, once any has.
     pub progress: Option<(u32, usize)>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Unsettled {
     pub handle: u32,
-    /// The channel's. A copy has none.
+    /// The channel's delivery tag. A browsed copy has none.
     pub tag: Option<u64>,
-    /// A transaction has its outcome.
+    /// The delivery's outcome is part of an open transaction.
     pub is_enlisted: bool,
-    /// The client has settled it, or left its link, so it cannot be given another.
+    /// The client has settled the delivery or left its link, so it cannot give it another outcome.
     pub is_forgotten: bool,
 }

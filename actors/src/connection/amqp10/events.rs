@@ -2,11 +2,10 @@
 
 use super::deliveries::{Delivery, Waiting};
 use super::inbound::Sink;
-use super::link::{LinkId, Stage};
 use super::outbound::Outbound;
 use super::requests::{Awaited, Unconfirmed};
 use super::session::{Role, Session};
-use super::{Amqp10, Shared};
+use super::{Amqp10, LinkId, Shared, Stage};
 use crate::runtime::Guard;
 use bytes::Bytes;
 use lockstep_protocol::channel::{Event, Reply};
@@ -61,7 +60,7 @@ impl Amqp10 {
         }
     }
 
-    /// A browser's copies have no tags.
+    /// Queues messages for a link. `first_tag` is absent for a browser's copies.
     fn deliver(&mut self, consumer: &[u8], first_tag: Option<u64>, messages: Vec<(Bytes, bool)>, guard: Option<Guard>) {
         let (channel, handle) = Outbound::link_of(consumer);
         let deliveries = messages.into_iter().zip(0..).map(|((stored, is_redelivered), place)| {
@@ -78,7 +77,7 @@ impl Amqp10 {
         session.backlog.extend(deliveries.map(Waiting::Delivery));
         session.backlog.extend(guard.map(Waiting::Guard));
         session.send_backlog(&mut self.shared);
-        // Held against the channel's output they stop all other sessions, so that is the last resort.
+        // Charging a backlog to the channel's output stops all other sessions, so that is the last resort.
         if !session.backlog.is_empty() {
             let Shared { backlogs, io, .. } = &self.shared;
             let guard =
@@ -87,7 +86,7 @@ impl Amqp10 {
         }
     }
 
-    /// Gives the next `left` publishes their outcome.
+    /// Settles the next `left` publishes with their outcome.
     fn confirm(&mut self, mut left: u64, is_taken: bool) {
         while left > 0
             && let Some(run) = self.shared.requests.unconfirmed.front_mut()

@@ -1,16 +1,15 @@
 //! Takes the client's frames, and hands each to its session.
 
-use super::Amqp10;
-use super::link::Stage;
 use super::requests::Awaited;
 use super::session::{HANDLE_MAX, Session};
+use super::{Amqp10, Stage};
 use crate::connection::FRAME_BYTES_MAX;
 use crate::connection::adapter::{End, Wait};
 use lockstep_protocol::wire::amqp10::{
     Attach, Begin, Condition, Descriptor, Disposition, Failure, Flow, Frame, Transfer,
 };
 
-/// Credit that has been given cannot be relied on to be given back, and a socket that is not read passes no settlements.
+/// How much is still read in an alarm: credit cannot reliably be revoked, and an unread socket passes no settlements.
 const GRACE_BYTES: usize = 8 << 20;
 
 impl Amqp10 {

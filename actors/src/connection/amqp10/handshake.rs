@@ -48,7 +48,7 @@ impl Handshake<Failure> for Negotiation {
         Ok(())
     }
 
-    /// A refusal too has to follow an `open`.
+    /// Writes the broker's `open`, which has to precede even a refusal.
     fn put_open(identity: &Identity, facts: &ConnectionFacts, is_accepted: bool, out: &mut Vec<u8>) {
         // The cluster's name may not fit in the smallest frames.
         let fits = |(_, value): &&(&str, String)| value.len() <= 40 || facts.frame_max >= 2 * FRAME_BYTES_MIN;
@@ -115,7 +115,7 @@ fn mechanisms(facts: &ConnectionFacts) -> &'static [&'static str] {
     if facts.certified().is_some() { &["PLAIN", "EXTERNAL"] } else { &["PLAIN"] }
 }
 
-/// SASL has only a code for a refusal, and no `close` follows it.
+/// Refuses a login. SASL has only a code for that, and no `close` follows it.
 fn refuse_login(failure: &Failure, facts: &ConnectionFacts, out: &mut Vec<u8>) -> End<Failure> {
     tracing::warn!("closing the connection from {}: {failure}", facts.remote);
     let code = if failure.condition == Condition::CONNECTION_FORCED { SASL_SYS_TEMP } else { SASL_AUTH };
@@ -139,7 +139,7 @@ fn note_open(open: &Open, facts: &mut ConnectionFacts) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Cuts a name that is only shown.
+/// Truncates a name that is only for display.
 pub(super) fn shortened(name: &[u8]) -> Name {
     name[..name.len().min(200)].into()
 }

@@ -1,9 +1,8 @@
 //! Links on which the client sends. A message goes straight into the record that the log will hold.
 
-use super::Shared;
-use super::link::{LinkId, LinkState};
 use super::requests::Unconfirmed;
 use super::transactions::Instruction;
+use super::{LinkId, LinkState, Shared};
 use crate::auth::Rights;
 use crate::channel::check_publishes;
 use crate::connection::adapter::{Broker, Io};
@@ -11,7 +10,7 @@ use crate::runtime::Permit;
 use lockstep_protocol::message::{Properties, Property, REPLY_QUEUE, check_scheduling, is_reply_address};
 use lockstep_protocol::wire::amqp10::{Address, Arrival, Condition, Failure, Flow, Transfer, Verdict};
 
-/// It is renewed when half has been used.
+/// The credit that a sender is given. It is renewed when half has been used.
 pub(super) const CREDIT: u32 = 8192;
 
 /// The result of a transfer, with the order that it completes if it goes to a coordinator.
@@ -20,7 +19,7 @@ pub(super) type Taken = Result<Option<Instruction>, Failure>;
 pub(super) struct Inbound {
     pub sink: Sink,
     pub delivery_count: u32,
-    /// What the client may have heard of, which can be more than it was last told.
+    /// The credit that the client may believe it has, which can be more than it was last told.
     pub credit: u32,
     is_paused: bool,
     owes_echo: bool,
@@ -61,9 +60,9 @@ impl Inbound {
         self.owes_echo |= flow.echo;
     }
 
-    /// Gives what the client has to be told, if anything.
+    /// Renews the credit if that is due. Returns what the client has to be told, if anything.
     pub fn renew_credit(&mut self, handle: u32, is_blocked: bool) -> Option<LinkState> {
-        // A consumer that commits its settlements is what ends an alarm.
+        // Coordinators keep their credit, since consumers that commit their settlements are what ends an alarm.
         let is_paused = is_blocked && !matches!(self.sink, Sink::Coordinator);
         let has_changed = std::mem::replace(&mut self.is_paused, is_paused) != is_paused;
         let is_due = std::mem::take(&mut self.owes_echo) || has_changed || !is_paused && self.credit <= CREDIT / 2;
@@ -93,7 +92,7 @@ impl Inbound {
         Ok(Head { id: transfer.delivery_id.ok_or_else(missing)?, is_settled: false, transaction: None })
     }
 
-    /// A failure ends the link.
+    /// Takes one frame of a delivery. A failure ends the link.
     #[inline]
     pub fn take_transfer(&mut self, link: LinkId, transfer: &Transfer, payload: &[u8], shared: &mut Shared) -> Taken {
         let partial = self.partial.take();
@@ -163,7 +162,7 @@ fn put_publish(
     rights: Option<&Rights>,
 ) -> Result<(), Failure> {
     let start = out.len();
-    // An application property may be called CC, and be anything.
+    // Headers are left out of the check, since an application property may be called CC and have any type.
     let validate = |properties: &Properties| {
         let verdict = broker.validate(&properties.with(Property::Headers, None), 0);
         verdict.map_err(|fault| Condition::UNAUTHORIZED_ACCESS.because(fault.text))?;
@@ -181,7 +180,7 @@ pub(super) fn no_direct_replies() -> Failure {
     Condition::NOT_IMPLEMENTED.because("only a 0-9-1 client can ask for a direct reply; use a dynamic node")
 }
 
-/// Gives the failure back if it ends the link: because it is of the wire, or because the sender would not hear of it.
+/// Rejects a delivery. Returns the failure if it ends the link: it is a wire error, or the sender would not hear of it.
 fn refuse(link: LinkId, head: Head, failure: Failure, shared: &mut Shared) -> Result<(), Failure> {
     head.transaction.into_iter().for_each(|id| shared.transactions.fail(id, &failure));
     if !head.is_settled {

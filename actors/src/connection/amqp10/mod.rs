@@ -10,7 +10,6 @@ mod events;
 mod frames;
 mod handshake;
 mod inbound;
-mod link;
 mod outbound;
 mod requests;
 mod session;
@@ -32,10 +31,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A client is asked to send something twice as often.
+/// How long a client may be silent. It is asked to send something twice as often.
 const SILENCE_MAX: Duration = Duration::from_secs(60);
 const PERIOD_MAX: Duration = Duration::from_secs(10);
-/// What may wait for sessions' windows before the whole connection's deliveries do.
+/// How much may wait for sessions' windows before all of the connection's deliveries are held back.
 const BACKLOG_BYTES_MAX: usize = 256 << 20;
 /// The number of the one channel.
 const CHANNEL: u16 = 0;
@@ -49,10 +48,10 @@ pub(super) struct Amqp10 {
     is_closing: bool,
 }
 
-/// What every session has a use for.
+/// The state that a connection's sessions share.
 struct Shared {
     io: Io,
-    /// Absent if the user may publish anything.
+    /// The user's rights, unless they allow any publish.
     publishing_rights: Option<Arc<Rights>>,
     requests: requests::Requests,
     transactions: transactions::Transactions,
@@ -62,6 +61,22 @@ struct Shared {
     /// Why a frame could not be sent. No later frame is, and the connection ends.
     oversized: Option<Failure>,
 }
+
+/// A session's channel, and a link's handle.
+type LinkId = (u16, u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+enum Stage {
+    Opening,
+    Open,
+    /// The broker's last frame waits for the channel to have answered all before it.
+    Closing,
+    /// The broker's last frame has been sent, and the client has yet to answer.
+    Closed,
+}
+
+/// What a flow says of a link: its handle, delivery count and credit, and whether it was drained.
+struct LinkState(u32, u32, u32, bool);
 
 impl From<Failure> for End<Failure> {
     fn from(failure: Failure) -> Self {
@@ -127,7 +142,7 @@ impl Adapter for Amqp10 {
         Err(fault.map_or(End::Lost, |(fault, _)| fault.into()))
     }
 
-    /// The channel looks at the consumers' rights, and each publish is checked as it comes.
+    /// Renews the rights for publishes, which are checked as they come. The channel checks the consumers' rights.
     fn review(&mut self) {
         self.shared.publishing_rights = self.shared.io.broker.publishing_rights();
         self.set_blocked(self.shared.io.broker.alarm().is_some());
@@ -139,7 +154,7 @@ impl Adapter for Amqp10 {
     }
 
     fn describe(&self, report: &mut ConnectionReport, with_channels: bool) {
-        let sessions = || self.sessions.values().filter(|session| session.stage == link::Stage::Open);
+        let sessions = || self.sessions.values().filter(|session| session.stage == Stage::Open);
         report.is_blocked = self.shared.is_blocked || !self.shared.io.broker.has_majority();
         report.channel_count = sessions().count() as u64;
         report.sessions = sessions().filter(|_| with_channels).map(session::describe_session).collect();

@@ -1,9 +1,8 @@
 //! Links on which the client receives. The machine holds their credit, so it checks out only what may be sent.
 
-use super::Shared;
 use super::handshake::shortened;
-use super::link::LinkId;
 use super::requests::Awaited;
+use super::{LinkId, Shared};
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
@@ -11,17 +10,17 @@ use lockstep_protocol::wire::amqp10::{Attach, Flow};
 
 #[derive(Default)]
 pub(super) struct Outbound {
-    /// The link's id and name.
+    /// The consumer's name, which is made of the link's id and name.
     pub consumer: Name,
 
     pub default_outcome: Option<Outcome>,
     pub is_presettled: bool,
     pub message_bytes_max: Option<u64>,
-    /// Both count from the link's beginning, and do not wrap.
+    /// The delivery count and its limit. Both count from the link's beginning, and do not wrap.
     pub delivery_count: u64,
     pub allowed_through: u64,
     pub is_draining: bool,
-    /// The channel has yet to hear of the last change, or is to answer it.
+    /// The channel has yet to hear of the last change of credit.
     is_new: bool,
     owes_echo: bool,
 }
@@ -68,7 +67,7 @@ impl Outbound {
         self.is_new = false;
     }
 
-    /// Many clients give credit after each message, and only the last of those flows needs a command.
+    /// Passes on the latest credit. Many clients send a flow after each message, and only the last needs a command.
     pub fn pass_on_credit(&mut self, link: LinkId, shared: &mut Shared) {
         if self.is_new {
             self.allow(false, shared);

@@ -1,8 +1,7 @@
 //! What the connection asks of its channel, and what it does with each answer.
 
-use super::link::LinkId;
-use crate::channel;
-use crate::channel::Gatherer;
+use super::LinkId;
+use crate::channel::{self, Gatherer};
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::wire::amqp10::{Failure, Verdict};
@@ -11,7 +10,7 @@ use std::collections::VecDeque;
 #[derive(Default)]
 pub(super) struct Requests {
     pub gatherer: Gatherer,
-    /// They follow the publishes, so that a client that settles and sends in turn still makes runs of both.
+    /// Settlements are sent after the publishes, so that a client that alternates the two still makes runs of both.
     settlements: Vec<(u64, Outcome)>,
     pub awaited: VecDeque<Awaited>,
     pub unconfirmed: VecDeque<Unconfirmed>,
@@ -113,7 +112,7 @@ pub(super) struct Answer {
 }
 
 pub(super) struct Enlisted {
-    /// Its session's channel and its number there, for as long as that lives.
+    /// The delivery's session and its number there, for as long as the session lives.
     pub place: Option<(u16, u64)>,
     pub tag: u64,
     pub outcome: Outcome,

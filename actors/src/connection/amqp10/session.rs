@@ -1,11 +1,10 @@
-//! A session: its windows, and how it and its links come to an end.
+//! An AMQP 1.0 session: its windows, its reports, and how it and its links end.
 
-use super::Shared;
 use super::deliveries::{Unsettled, Waiting};
 use super::inbound::Inbound;
-use super::link::{LinkState, Stage};
 use super::outbound::Outbound;
 use super::requests::Awaited;
+use super::{LinkState, Shared, Stage};
 use crate::runtime::Guard;
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
@@ -16,13 +15,13 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 pub(super) const HANDLE_MAX: u32 = 4095;
 
-/// In frames. It is renewed as they are read: credit, and not reading, are what hold a sender back.
+/// The window in frames. It is renewed as they are read, since credit and not reading are what hold a sender back.
 const INCOMING_WINDOW: u32 = 16_384;
 
-/// Some clients keep it in a signed number.
+/// The largest window that fits in a signed number, where some clients keep it.
 const OUTGOING_WINDOW: u32 = i32::MAX as u32;
 
-/// The broker uses the client's numbers for its own ends of sessions and links.
+/// A session. The broker uses the client's numbers for its own ends of sessions and links.
 pub(super) struct Session {
     pub channel: u16,
     pub stage: Stage,
@@ -32,13 +31,13 @@ pub(super) struct Session {
     incoming_window: u32,
     pub next_outgoing_id: u32,
     pub remote_window: u32,
-    /// What waits for that window, in order.
+    /// What waits for the remote window, in order.
     pub backlog: VecDeque<Waiting>,
-    /// A delivery's id is its number here, less one.
+    /// The unsettled deliveries by number. A delivery's id is its number less one.
     pub unsettled: Ledger<Unsettled>,
-    /// Up to this number, a delivery that is not among those may have gone back to its queue without the client knowing.
+    /// Up to this number, a delivery that is not unsettled may have been requeued without the client knowing.
     pub last_taken_back: u64,
-    /// The links whose credit is to be looked at once the frames that have come are taken.
+    /// The links whose credit is to be checked once the frames that have come are taken.
     pub dirty: BTreeSet<u32>,
     /// Counts the session against the limits on channels.
     _counted: Guard,
@@ -130,7 +129,7 @@ impl Session {
         });
     }
 
-    /// Does once what many frames or outputs may each have called for.
+    /// Sends the backlog and renews credit and windows, once for all the frames and events since the last call.
     pub fn catch_up(&mut self, shared: &mut Shared) {
         if self.stage != Stage::Open {
             return;

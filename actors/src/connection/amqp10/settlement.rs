@@ -1,4 +1,4 @@
-//! What becomes of the deliveries that a session has sent.
+//! Settles and requeues the deliveries that a session has sent.
 
 use super::Shared;
 use super::deliveries::{Unsettled, Waiting};
@@ -17,7 +17,7 @@ impl Session {
             return Ok(());
         }
         let transaction = state.transaction.map(parse_id).zip(state.outcome);
-        // A receiver that settles second may forget its deliveries once it is answered, so they have to be gone by then.
+        // A receiver that settles second may forget its deliveries once it is answered, so they must be gone by then.
         let awaits_answer = !is_settled && transaction.is_none();
         let (mut next, end) = self.numbers_of(first, last)?;
         let mut taken_back = (end.min(self.last_taken_back) + 1).saturating_sub(next);
@@ -74,7 +74,7 @@ impl Session {
         Ok((start.max(1) as u64, (start + i64::from(span)).max(0) as u64))
     }
 
-    /// Returns what these links hold to its queues, but for what a transaction has.
+    /// Requeues what the leaving links hold, except for deliveries that are in a transaction.
     pub fn take_back(&mut self, is_leaving: impl Fn(u32) -> bool, shared: &mut Shared) {
         let mut next = 0;
         while let Some((number, delivery)) = self.unsettled.first_from(next) {
@@ -101,7 +101,7 @@ impl Session {
         });
     }
 
-    /// After a rollback. Whether the client still has the delivery, and so can give it another outcome.
+    /// Takes a delivery out of a rolled-back transaction. Returns whether the client can still give it another outcome.
     pub fn restore(&mut self, number: u64) -> bool {
         match self.unsettled.first_from(number).filter(|(found, _)| *found == number) {
             Some((_, delivery)) if !delivery.is_forgotten => std::mem::take(&mut delivery.is_enlisted),
@@ -112,7 +112,7 @@ impl Session {
         }
     }
 
-    /// After a commit, whether or not that succeeded.
+    /// Settles a delivery after its transaction's commit, whether or not that succeeded.
     pub fn conclude(&mut self, number: u64, shared: &mut Shared) {
         if self.unsettled.remove(number).is_some_and(|delivery| !delivery.is_forgotten) {
             shared.put_disposition(self.channel, false, [(number - 1) as u32; 2], None);

@@ -1,8 +1,7 @@
 //! Local transactions. Each is gathered here, and goes to the channel whole, so it is one entry of the log.
 
-use super::Amqp10;
-use super::link::LinkId;
 use super::requests::{Awaited, Enlisted};
+use super::{Amqp10, LinkId};
 use crate::channel::{Staged, Unfinished, check_publishes, check_transaction_size};
 use lockstep_protocol::Fault;
 use lockstep_protocol::channel::Request;
@@ -19,7 +18,7 @@ const SETTLEMENT_BYTES: usize = 128;
 pub(super) struct Transactions {
     open: BTreeMap<u64, Transaction>,
     last_id: u64,
-    /// The deliveries of those whose coordinators have gone.
+    /// The deliveries of transactions whose coordinators have gone.
     abandoned: Vec<Enlisted>,
 }
 
@@ -27,9 +26,9 @@ pub(super) struct Transactions {
 struct Transaction {
     coordinator: LinkId,
     staged: Staged<Enlisted>,
-    /// Its messages of many frames that have begun and not ended.
+    /// How many of its messages have begun to arrive and not ended.
     unfinished: i32,
-    /// One of its messages was refused, so it cannot be committed.
+    /// Why the transaction cannot be committed, if one of its messages was refused.
     failure: Option<Failure>,
 }
 
@@ -37,11 +36,11 @@ struct Transaction {
 pub(super) struct Instruction {
     handle: u32,
     delivery_id: u32,
-    /// The transaction and whether it fails. A declare has none.
+    /// The transaction to discharge, and whether to roll it back. A declare has none.
     discharge: Option<(u64, bool)>,
 }
 
-/// No transaction has the id zero.
+/// Parses a transaction's id. A malformed one becomes zero, which no transaction has.
 pub(super) fn parse_id(id: &[u8]) -> u64 {
     id.try_into().map_or(0, u64::from_be_bytes)
 }
@@ -84,7 +83,7 @@ impl Transactions {
         id.and_then(|id| self.open.get_mut(&id)).into_iter().for_each(|transaction| transaction.unfinished += change);
     }
 
-    /// For a frame that is not acted on, or its transaction could be committed without it.
+    /// Fails the transaction of a frame that is not acted on, so that it cannot be committed without that frame.
     pub fn fail_for(&mut self, state: &State, cause: &Failure) {
         state.transaction.into_iter().for_each(|id| self.fail(parse_id(id), cause));
     }
@@ -160,7 +159,7 @@ impl Amqp10 {
         Ok(())
     }
 
-    /// If the commit was declined, the channel has returned the deliveries to their queues.
+    /// Answers a discharge. If the commit was declined, the channel has requeued the deliveries.
     pub(super) fn conclude(&mut self, channel: u16, delivery_id: u32, enlisted: Vec<Enlisted>, fault: Option<Fault>) {
         for (channel, number) in enlisted.into_iter().filter_map(|delivery| delivery.place) {
             self.sessions.get_mut(&channel).into_iter().for_each(|session| session.conclude(number, &mut self.shared));

@@ -1,11 +1,10 @@
 //! A session's transfers, in and out.
 
-use super::Shared;
 use super::deliveries::{Delivery, Unsettled, Waiting};
 use super::inbound::{CREDIT, Inbound, Sink, Taken};
-use super::link::{LinkState, Stage};
 use super::outbound::Outbound;
 use super::session::{Role, Session};
+use super::{LinkState, Shared, Stage};
 use crate::shared::content::parse;
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::wire::amqp10::{Condition, Descriptor, Transfer, Writer, put_departure, put_frame_with};
@@ -19,7 +18,7 @@ impl Session {
         matches!(role, Some(Role::Inbound(Inbound { sink: Sink::Coordinator, .. })))
     }
 
-    /// Gives what a coordinator has been told to do.
+    /// Takes a transfer. A failure of its link closes only that link.
     #[inline]
     pub fn take_transfer(&mut self, transfer: &Transfer, payload: &[u8], shared: &mut Shared) -> Taken {
         self.count_transfer()?;
@@ -51,7 +50,7 @@ impl Session {
         }
     }
 
-    /// As far as the client's window allows.
+    /// Sends the backlog, as far as the client's window allows.
     pub fn send_backlog(&mut self, shared: &mut Shared) {
         let mut head = Vec::new();
         while let Some(waiting) = self.backlog.pop_front() {
@@ -73,7 +72,7 @@ impl Session {
         }
     }
 
-    /// Whether it is done with. `head` is only a buffer.
+    /// Sends a delivery as far as the window allows, and returns whether it is finished. `head` is only a buffer.
     #[inline]
     fn send(&mut self, delivery: &mut Delivery, head: &mut Vec<u8>, shared: &mut Shared) -> bool {
         let (handle, tag, number) = (delivery.handle, delivery.tag, self.unsettled.last_number());
@@ -110,7 +109,7 @@ impl Session {
             (sent, self.remote_window, self.next_outgoing_id) =
                 (end, self.remote_window - 1, self.next_outgoing_id.wrapping_add(1));
         }
-        // One that is not settled in advance is among the unsettled from now on.
+        // A delivery that is not presettled is among the unsettled from now on, and its tag is kept there.
         (delivery.progress, delivery.tag) = (Some((id, sent)), tag.filter(|_| is_settled));
         delivery.tag.take_if(|_| sent == total).into_iter().for_each(|tag| shared.requests.settle(tag, Outcome::Ack));
         sent == total

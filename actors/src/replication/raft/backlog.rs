@@ -14,9 +14,9 @@ use std::sync::Arc;
 
 /// The first piece is this share of an entry.
 const FIRST_PIECE_SHARE: usize = 16;
-/// A deferred byte counts as so many against its client's requests, since each takes the longer to apply.
+/// A deferred byte counts as this many against its client's requests, since it takes that much longer to apply.
 const CHARGE_PER_BYTE: usize = 8;
-/// When the backlogs come to so many entries, the rest counts against the budget that all publishers share.
+/// When the backlogs come to this many entries, the rest counts against the budget that all publishers share.
 const UNCHARGED_ENTRIES: usize = 512;
 const RETRIED_ENTRIES_PER_TICK: usize = 2;
 const PAUSE_TICKS_MAX: usize = 50;
@@ -42,11 +42,11 @@ struct Backlog {
     last_turn: u64,
     sent_bytes: Option<usize>,
     piece_bytes: usize,
-    /// Until its next piece may go.
+    /// The ticks until its next piece may go.
     pause_ticks: usize,
-    /// Absent unless it is a client's.
+    /// The charge to the client's budget, if the records are a client's.
     charge: Option<Permit>,
-    /// Its client was gone at the last look.
+    /// The client was gone at the last check.
     is_abandoned: bool,
 }
 
@@ -55,7 +55,7 @@ impl Backlogs {
         Self { all: BTreeMap::new(), entry_bytes, proposed: None, bytes: 0, excess: publishes.take(0) }
     }
 
-    /// `last_number` is that of the last proposal made. Gives whether the connection had no backlog.
+    /// Takes deferred records, and returns whether their backlog is new. `last_number` is the latest proposal's.
     pub fn take_back(&mut self, connection: ConnectionId, records: Vec<u8>, last_number: u64) -> bool {
         let (is_new, piece_bytes) = (!self.all.contains_key(&connection), self.entry_bytes / FIRST_PIECE_SHARE);
         let fresh = || Backlog { awaited: Some(last_number), piece_bytes, ..Backlog::default() };
@@ -65,7 +65,7 @@ impl Backlogs {
         is_new
     }
 
-    /// Gives the batch back unless it has to wait in a backlog.
+    /// Returns the batch, unless it has to wait in a backlog.
     pub fn hold(&mut self, mut pending: Pending) -> Option<Pending> {
         let Some((connection, backlog)) = self.backlog_for(&mut pending) else { return Some(pending) };
         let bytes = pending.bytes();
@@ -86,7 +86,7 @@ impl Backlogs {
         }
     }
 
-    /// Ends the backlogs that the machine is keeping up with, and gives what they still held.
+    /// Ends the backlogs that the machine is keeping up with, and returns what they still held.
     pub fn see_applied(&mut self, number: u64) -> Vec<Pending> {
         self.proposed.take_if(|proposed| *proposed <= number);
         let ended = self.all.extract_if(.., |_, backlog| {
@@ -139,13 +139,13 @@ impl Backlogs {
         self.all.values_mut().for_each(|backlog| backlog.pause_ticks = backlog.pause_ticks.saturating_sub(1));
     }
 
-    /// For a memory alarm. What a lost client has left waiting is dropped, as it would be if it had not been read, so
-    /// that the messages which it holds go back to other consumers.
+    /// Drops what lost clients have left waiting, during a memory alarm. It is as if their requests had not been read,
+    /// and the messages that they hold go back to other consumers.
     pub fn drop_abandoned(&mut self, is_gone: impl Fn(ConnectionId) -> bool) {
         let mut shrunk = Vec::new();
         for (&connection, backlog) in self.all.iter_mut().filter(|(_, it)| it.charge.is_some() && it.awaited.is_none())
         {
-            // By the second look, its last batches have come through the mailbox.
+            // By the second check, the client's last batches have come through the mailbox.
             if std::mem::replace(&mut backlog.is_abandoned, is_gone(connection)) {
                 backlog.held.iter_mut().for_each(|pending| pending.retain(ends_something));
                 shrunk.push((connection, backlog.held.iter().map(Pending::bytes).sum(), backlog.bytes));
@@ -154,7 +154,7 @@ impl Backlogs {
         shrunk.into_iter().for_each(|(connection, after, before)| self.count(connection, after, before));
     }
 
-    /// From here on the batch counts against its client alone.
+    /// Finds the batch's backlog, if it has one. From then on the batch counts against its client alone.
     fn backlog_for(&mut self, pending: &mut Pending) -> Option<(ConnectionId, &mut Backlog)> {
         let connection = pending.order.connection()?;
         let backlog = self.all.get_mut(&connection)?;
@@ -186,7 +186,7 @@ impl Backlog {
         }
     }
 
-    /// To be called once all that was on its way has been applied, or has come back.
+    /// Sizes the next piece once the last has been applied or has come back. Returns whether the backlog can end.
     fn ends_after_round(&mut self, entry_bytes: usize) -> bool {
         let (returned, sent) = (std::mem::take(&mut self.returned), self.sent_bytes.take());
         if returned.is_empty() {

@@ -1,7 +1,8 @@
-//! The group's clock.
+//! A Raft group's clock.
 //!
-//! It runs on the leader's monotonic clock, and followers set theirs by it. The wall clock is used only to count the time
-//! for which a node was down, and a new leader checks that against its voters, so one wrong clock cannot expire anything.
+//! It runs on the leader's monotonic clock, and followers set theirs by it. The wall clock is used only to count the
+//! time for which a node was down, and a new leader checks that against its voters, so one wrong clock cannot expire
+//! anything.
 
 use lockstep_protocol::{LogTime, NodeId};
 use lockstep_storage::Tail;
@@ -11,7 +12,7 @@ use tokio::time::Instant;
 pub(super) struct Clock {
     reading: LogTime,
     read_at: Instant,
-    /// No leader may go back behind this.
+    /// The time of the latest entry, behind which no leader may go.
     latest_entry: LogTime,
     /// What time it was for each voter of the present election.
     pub voters: BTreeMap<NodeId, LogTime>,
@@ -38,7 +39,7 @@ impl Clock {
         }
     }
 
-    /// Takes the lower median: a message that expires late does less harm than one that expires early.
+    /// Sets the clock to the voters' lower median, since expiring a message late does less harm than doing so early.
     pub fn begin_leading(&mut self) {
         let mut readings: Vec<_> = self.voters.values().copied().chain([self.now()]).collect();
         readings.sort();

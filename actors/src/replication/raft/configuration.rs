@@ -1,6 +1,6 @@
-//! Who votes in this group. Seats count as soon as they are in the log, so a restart finds them without the machine.
+//! The Raft configuration. It counts as soon as it is in the log, so a restart finds it without the machine.
 //!
-//! raft-rs would have them count when they are applied, so it is only told the result, and never sees a change as one.
+//! raft-rs would have it count when it is applied, so raft-rs is only told the result, and never sees a change as one.
 
 use super::{Driver, Log};
 use crate::replication::MOVED;
@@ -11,7 +11,7 @@ use lockstep_protocol::machine::Placement;
 use lockstep_protocol::{GroupId, NodeId};
 use raft::eraftpb::{ConfChangeSingle, ConfChangeType, ConfChangeV2};
 
-/// The seats that raft-rs has been told of.
+/// The configuration that raft-rs has been told of.
 pub(super) struct InForce {
     pub index: u64,
     pub configuration: Configuration,
@@ -43,7 +43,7 @@ impl Driver {
         self.in_force.index <= self.node.raft.raft_log.committed
     }
 
-    /// It may have the only log with the entry that took its vote, and then nobody else can be elected.
+    /// Whether this replica's demotion is uncommitted. If only its log has that entry, nobody else can be elected.
     pub(super) fn is_demoted_in_doubt(&self) -> bool {
         let before = self.node.store().tail().configurations.iter().nth_back(1);
         !self.is_voter()
@@ -52,12 +52,12 @@ impl Driver {
             && before.is_some_and(|(_, configuration)| configuration.voters.contains(&self.context.id))
     }
 
-    /// Whether these entries could bring other seats, or replace the entry of the present ones.
+    /// Whether these entries could bring another configuration, or replace the entry of the present one.
     pub(super) fn may_be_reconfigured(&self, proposals: &[Bytes]) -> bool {
         !self.is_configuration_committed() || proposals.iter().any(|proposal| configuration_in(proposal).is_some())
     }
 
-    /// The first leader writes them down ahead of all else, so that every machine knows them.
+    /// Has the first leader propose the founders ahead of all else, so that every machine knows them.
     pub(super) fn record_founders(&mut self) {
         if self.in_force.index == 0 {
             self.propose_housekeeping(GroupCommand::Reconfigure(self.in_force.configuration.clone().into()));
@@ -75,7 +75,7 @@ impl Driver {
         let changes = (configuration.voters.iter().map(|node| (ConfChangeType::AddNode, *node)))
             .chain(configuration.learners.iter().map(|node| (ConfChangeType::AddLearnerNode, *node)))
             .chain(gone.map(|node| (ConfChangeType::RemoveNode, node)));
-        // A replica that has lost its only seats keeps the old ones in raft-rs, which takes no empty set. It does not stand.
+        // If the only configuration is lost, raft-rs keeps it, since it takes no empty set. The replica does not stand.
         for (change_type, node) in changes.filter(|_| !configuration.voters.is_empty()) {
             let change = ConfChangeSingle { change_type, node_id: node.0, ..ConfChangeSingle::default() };
             let change = ConfChangeV2 { changes: vec![change].into(), ..ConfChangeV2::default() };
@@ -90,7 +90,7 @@ impl Driver {
             (index, configuration, self.ticks);
     }
 
-    /// What this node's copy of the registry wants of the group, unless the log shows that to be out of date.
+    /// Reads the Raft group's placement in this node's cluster metadata, unless the log shows that to be out of date.
     pub(super) fn placement<T>(&self, read: impl FnOnce(&Placement) -> T) -> Option<T> {
         self.context.read_metadata(|metadata| {
             let placement = metadata.placements.groups.get(&self.replica.group);
@@ -98,7 +98,7 @@ impl Driver {
         })?
     }
 
-    /// A replica on its way out closes its connections while their last acks can still be committed.
+    /// Closes the connections of a replica on its way out, while their last acks can still be committed.
     pub(super) fn follow_placement(&mut self) {
         let is_staying = self.is_voter() || self.replica.group == GroupId::METADATA;
         let is_wanted = if is_staying { Some(true) } else { self.placement(|it| it.wanted.contains(&self.context.id)) };

@@ -17,7 +17,7 @@ const WARNING_TICKS: usize = 20;
 const BLOCKING_TICKS: usize = 10;
 const CLOSING_TICKS: usize = 300;
 
-/// In a hurry, members take turns of this length, so that they do not split the vote.
+/// In a fast election, which waits for no timeout, voters take turns of this length so as not to split the vote.
 const TURN: Duration = Duration::from_millis(20);
 const TURNS: usize = 25;
 
@@ -26,7 +26,7 @@ const HOLD_TURNS: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Election {
-    /// Drawn here, since raft-rs would draw it from a generator that no seed replays.
+    /// The election timeout. It is drawn here, since raft-rs would draw it from a generator that no seed replays.
     timeout_ticks: usize,
     fast: Option<FastElection>,
     hold: usize,
@@ -47,7 +47,7 @@ impl Election {
         self.hold_back();
     }
 
-    pub fn succeed(&mut self) {
+    pub fn note_leader(&mut self) {
         (self.leaderless_terms, self.leaderless_ticks) = (0, 0);
     }
 
@@ -57,7 +57,7 @@ impl Election {
 }
 
 impl Driver {
-    /// Connections stay for as long as what they hold may still be theirs.
+    /// Tells the connections whether there is a majority. They stay for as long as what they hold may still be theirs.
     pub(super) fn tell_of_majority(&self) {
         let majority = match self.election.leaderless_ticks {
             ..BLOCKING_TICKS => Majority::Present,
@@ -110,7 +110,7 @@ impl Driver {
         }
     }
 
-    /// A needless hurry is harmless: while a leader is being heard, the others ignore pre-votes.
+    /// Stands in turns, without a timeout. A needless try is harmless: those who hear a leader ignore pre-votes.
     pub(super) fn start_fast_election(&mut self, dead: Option<NodeId>) {
         if !self.is_voter() {
             return;

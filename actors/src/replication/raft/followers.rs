@@ -6,16 +6,16 @@ use lockstep_protocol::{GroupId, NodeId};
 use std::time::Duration;
 use tokio::time::Instant;
 
-/// After so many ticks of silence a follower is not counted on.
+/// After this many ticks of silence a follower is not counted on.
 const PRESENCE_TICKS: u64 = 3;
 
-/// For how long the replica that should lead has to have been fit before it is handed to, and the rest between tries.
+/// How long the preferred leader has to have been fit before it is handed to, and the pause between tries.
 const STEADY_TICKS: u64 = 30;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Follower {
     pub silent_ticks: u64,
-    /// As it last said. Both are false until it has answered.
+    /// Whether the follower last said that it lacks nothing of its log, and that it would lead. Both begin as false.
     pub is_whole: bool,
     would_lead: bool,
     steady_ticks: u64,
@@ -55,13 +55,13 @@ impl Driver {
         !self.should_yield() && !self.context.is_drained() && self.proposer.is_registered
     }
 
-    /// With one virtual host there is nothing to spread, and so no reason for an election.
+    /// The leader that the placement names. With one virtual host there is none, since there is no load to spread.
     pub(super) fn preferred_leader(&self) -> Option<NodeId> {
         let are_several = self.context.read_metadata(|metadata| metadata.virtual_hosts.len() > 1)?;
         self.placement(|placement| placement.leader).filter(|_| are_several && self.replica.group != GroupId::METADATA)
     }
 
-    /// To the best of the voters that are there. Only a leader that cannot go on takes one that would rather not.
+    /// Hands over to the best voter that is present. Only a leader that cannot go on takes an unwilling one.
     pub(super) fn hand_over(&mut self) {
         let is_fit = |peer: &NodeId| {
             let follower = self.follower(*peer);

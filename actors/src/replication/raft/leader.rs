@@ -23,7 +23,7 @@ const CHECKPOINT_DELAY_TICKS: u64 = 3 * TICKS_PER_SECOND;
 /// An election can leave a replica with a cut segment, so each term has a checkpoint, even in an idle group.
 const FIRST_CHECKPOINT_TICKS: u64 = 40 * TICKS_PER_SECOND;
 
-/// A large state waits longer, so that such checkpoints write no more than this.
+/// A large state waits longer, so that checkpoints after a little activity write no more than this.
 const CHECKPOINT_BYTES_PER_TICK: u64 = (2 << 20) / TICKS_PER_SECOND;
 
 /// The least that a message takes in a checkpoint.
@@ -32,17 +32,17 @@ const STATE_BYTES_PER_MESSAGE: u64 = 20;
 /// Under load, the log between checkpoints is at least this many times the state.
 const LOG_PER_STATE: u64 = 8;
 
-/// How long a checkpoint may wait for its verdict before another is taken. It doubles, for a state that is slow to write.
+/// How long a checkpoint may wait for its verdict before another is taken. It doubles, for a slowly written state.
 const VERDICT_TICKS: u64 = 15 * TICKS_PER_SECOND;
 
-/// A follower that lags takes its backlog in small syncs, so that it does not hold up others on its disk or link.
+/// A follower that lags takes its backlog in small syncs, so that it does not hold up others on its disk or network.
 const LAGGING_APPENDS_IN_FLIGHT: usize = 4;
-/// It has one more on its way for each so much of its round trip, or distance alone would leave its disk idle.
+/// It gets one more append in flight for each this much of its round trip, or distance would leave its disk idle.
 const MILLIS_PER_APPEND: usize = 2;
 
 #[derive(Default)]
 pub(super) struct Leadership {
-    /// Each proposer's proposals that have been appended. It only saves space: the machine checks again.
+    /// Each proposer's proposals that have been appended. This only saves space: the machine checks again.
     appended: BTreeMap<NodeId, (Incarnation, Sequence)>,
     pub followers: BTreeMap<NodeId, Follower>,
     /// The commit index at the start of the last second, and of this one.
@@ -57,7 +57,7 @@ pub(super) struct Leadership {
     ticks_since_checkpoint: u64,
     active_ticks: u64,
     checkpoints_without_verdict: u32,
-    /// The last ticket of which the courier has been told.
+    /// The id of the last dead letter of which the dead-letter worker has been told.
     last_parked: Option<u64>,
     /// The index of the last tick command, and the time for which a timer has been set.
     tick_command: u64,
@@ -132,7 +132,7 @@ impl Driver {
         let Some(leadership) = &mut self.leadership else { return };
         let log = &self.node.raft.raft_log;
         let (committed, appended) = std::mem::replace(&mut leadership.last_tick, (log.committed, log.last_index()));
-        // It has to outrun the load, and nobody is held back while commits may be waiting for it.
+        // A lagging follower has to outrun the load, and is not held back while commits may be waiting for it.
         let load = std::mem::take(&mut leadership.bytes_since_tick) / self.context.settings.scaled(APPEND_BYTES_MAX);
         let paced = if log.committed < appended { usize::MAX } else { LAGGING_APPENDS_IN_FLIGHT + 2 * load };
         for peer in self.peers() {
@@ -161,7 +161,7 @@ impl Driver {
         }
     }
 
-    /// The machine tells time only by its entries, so it gets one when something falls due.
+    /// Proposes a tick when something falls due, since the machine tells time only by its entries.
     pub(super) fn watch_deadline(&mut self) {
         let (Some(leadership), Some(applied)) = (&mut self.leadership, &self.applied) else { return };
         let is_current =

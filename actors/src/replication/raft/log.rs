@@ -1,5 +1,6 @@
 //! The log as raft-rs sees it. It never reads the disk: what is not in memory is asked for, and offered later.
 
+use super::wire::{entry_to_raft, members, offer};
 use crate::shared::replica::{Replica, run_of};
 use lockstep_protocol::Position;
 use lockstep_protocol::log::{Configuration, Entry};
@@ -12,12 +13,12 @@ use std::sync::Arc;
 
 pub(in crate::replication) struct Log {
     replica: Arc<Replica>,
-    /// As recovered, but for the terms, the seatings and the last index, which are kept up.
+    /// The tail as it was recovered. Only its terms, configurations and last index are kept up to date.
     tail: Tail,
     start: Position,
-    /// What has not been handed to the machine. raft-rs may read these where it cannot wait.
+    /// The entries that have not been handed to the machine. raft-rs may read these where it cannot wait.
     pending: VecDeque<Entry>,
-    /// The last of them that the machine has been given ahead of its sync.
+    /// The last pending entry that the machine has been given ahead of its sync.
     ahead: u64,
     /// Old entries, while they are being sent.
     pub(super) read: VecDeque<Entry>,
@@ -36,7 +37,7 @@ impl Log {
         &self.tail
     }
 
-    /// The latest seats, with their index. There are none until a replica that is no founder has been sent some.
+    /// The latest configuration, with its index. It is empty until a replica that is no founder has been sent one.
     pub(super) fn latest_configuration(&self) -> &(u64, Configuration) {
         static NONE: (u64, Configuration) =
             (0, Configuration { voters: BTreeSet::new(), learners: BTreeSet::new(), revision: 0 });
@@ -56,7 +57,7 @@ impl Log {
         self.replica.cache.extend(self.pending.drain(..count).filter(|entry| entry.index > self.ahead));
     }
 
-    /// The next entries, as far as the first of the group's own upkeep, which has to be synced before it is acted on.
+    /// Releases unsynced entries, up to the first housekeeping entry, which has to be synced before it is acted on.
     pub(super) fn release_ahead(&mut self) -> Vec<Entry> {
         let next = self.pending.range(self.pending.partition_point(|entry| entry.index <= self.ahead)..);
         let entries: Vec<_> = next.take_while(|entry| entry.is_numbered()).cloned().collect();
@@ -67,7 +68,7 @@ impl Log {
         entries
     }
 
-    /// The cache may then hold bodies that the disk does not.
+    /// Whether the machine is ahead of the disk. The cache may then hold bodies that the disk does not.
     pub(super) fn is_ahead(&self) -> bool {
         self.pending.front().is_some_and(|entry| entry.index <= self.ahead)
     }
@@ -88,7 +89,7 @@ impl raft::Storage for Log {
     fn initial_state(&self) -> raft::Result<RaftState> {
         let Tail { term, vote, commit, .. } = self.tail;
         let hard_state = HardState { term, vote, commit, ..HardState::default() };
-        Ok(RaftState::new(hard_state, super::wire::members(&self.latest_configuration().1)))
+        Ok(RaftState::new(hard_state, members(&self.latest_configuration().1)))
     }
 
     fn entries(
@@ -99,11 +100,10 @@ impl raft::Storage for Log {
         context: GetEntriesContext,
     ) -> raft::Result<Vec<eraftpb::Entry>> {
         let bytes_max = bytes_max.into().map_or(usize::MAX, |bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
-        let from = |entries| run_of(entries, first, end - 1, bytes_max).map(super::wire::entry_to_raft).collect();
+        let from = |entries| run_of(entries, first, end - 1, bytes_max).map(entry_to_raft).collect();
         let mut found: Vec<_> = from(&self.pending);
         if found.is_empty() {
-            found =
-                self.replica.cache.entries(first, end - 1, bytes_max).iter().map(super::wire::entry_to_raft).collect();
+            found = self.replica.cache.entries(first, end - 1, bytes_max).iter().map(entry_to_raft).collect();
         }
         if found.is_empty() {
             found = from(&self.read);
@@ -135,7 +135,7 @@ impl raft::Storage for Log {
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<eraftpb::Snapshot> {
         match self.start.index {
             0 => Err(Error::Store(StorageError::SnapshotTemporarilyUnavailable)),
-            _ => Ok(super::wire::offer(self.start, ConfState::default())),
+            _ => Ok(offer(self.start, ConfState::default())),
         }
     }
 }

@@ -1,9 +1,9 @@
-//! Taking part safely after some of the log has been lost, which Raft assumes never happens.
+//! Lets a replica take part safely after some of its log has been lost, which Raft assumes never happens.
 //!
-//! The floor is how far the log had reached. Until it is back there, the replica does not stand, and votes only for logs
-//! that reach the floor: the same votes as it would have given before. If even that is not known, it does not vote at
-//! all, and follows no leader that counts on it until enough voters have told it their terms. A new replica of an old group
-//! begins that way too, since the node may have had one before.
+//! The floor is how far the log had reached. Until it is back there, the replica does not stand, and votes only for
+//! logs that reach the floor: the same votes as it would have given before. If even that is not known, it does not vote
+//! at all, and follows no leader that counts on it until enough voters have told it their terms. A new replica of an
+//! old Raft group begins that way too, since the node may have had one before.
 
 use super::Driver;
 use lockstep_protocol::peer::{RaftKind, RaftMessage};
@@ -30,7 +30,7 @@ impl Driver {
         self.last() < self.lost_log.floor
     }
 
-    /// A lost directory, or an old copy of one, comes to light only when a peer that knows better connects.
+    /// Updates the floor. A lost directory or an old copy comes to light only when a peer that knows better connects.
     pub(super) fn check_history(&mut self) {
         if self.proposer.is_registered {
             // The registration came after all that earlier incarnations had acknowledged, and it is in this log.
@@ -45,11 +45,11 @@ impl Driver {
         }
     }
 
-    /// Whether this replica may once have helped to elect a successor to that term's leader, unknown to the witnesses so far.
+    /// Whether this replica may once have helped to elect a later leader that the respondents so far do not know of.
     fn lacks_terms(&self, term: u64) -> bool {
         let LostLog { floor, respondents, claim } = &self.lost_log;
         let is_confirmed = |(claimed, voters): &(u64, Vec<NodeId>)| {
-            // Enough to meet any majority of these voters, or of seats that differ from them by one.
+            // Enough to meet any majority of these voters, or of a configuration that differs from them by one.
             let needed = (voters.len() / 2 + 1).min(voters.len().saturating_sub(1));
             let heard = voters.iter().filter(|voter| respondents.contains(voter)).count();
             *claimed == term && (!voters.contains(&self.context.id) || heard >= needed)
@@ -57,7 +57,7 @@ impl Driver {
         *floor == Position::UNKNOWN && !claim.as_ref().is_some_and(is_confirmed)
     }
 
-    /// A pre-vote for the first term changes nothing, and its refusal carries the peer's term.
+    /// Asks the voters for their terms, by a pre-vote for the first term: it changes nothing, and is refused with one.
     pub(super) fn ask_for_terms(&mut self) {
         if let Some((_, voters)) = self.lost_log.claim.clone().filter(|(term, _)| self.lacks_terms(*term)) {
             let msg_type = MessageType::MsgRequestPreVote;
@@ -76,7 +76,7 @@ impl Driver {
             }
             RaftKind::PreVoteResponse => {
                 self.lost_log.respondents.insert(peer);
-                // raft-rs ignores an answer from a node that is not in the seats it has.
+                // raft-rs ignores an answer from a node that is not in its configuration.
                 if floor == Position::UNKNOWN && message.rejected.is_some() && message.term > term {
                     self.node.raft.become_follower(message.term, raft::INVALID_ID);
                 }

@@ -1,4 +1,4 @@
-//! The Raft actor, and all that knows of raft-rs. It never waits for the disk or the machine, so its ticks stay on time.
+//! The Raft actor, and all that knows of raft-rs. It never waits for the disk or the machine, so it ticks on time.
 
 mod backlog;
 mod clock;
@@ -57,7 +57,7 @@ struct Driver {
     /// Present while this replica leads.
     leadership: Option<leader::Leadership>,
     clock: clock::Clock,
-    /// Absent until the machine has first reported.
+    /// The machine's last report, which is absent until it has made one.
     applied: Option<Applied>,
     /// The term and leader that were last acted on.
     term_and_leader: (u64, u64),
@@ -181,7 +181,7 @@ impl Driver {
         self.is_diverged || self.is_disk_stuck()
     }
 
-    /// The next tick is timed from this one, so a node that was paused does not think that the others were silent.
+    /// Runs a tick. The next is timed from this one, so that a paused node does not take the others for silent.
     fn tick(&mut self) {
         self.myself.send_after(TICK, ToRaft::Tick);
         self.ticks += 1;
@@ -235,7 +235,7 @@ impl Driver {
             self.election.begin_term();
         }
         if self.leader().is_some() {
-            self.election.succeed();
+            self.election.note_leader();
             self.tell_of_majority();
         }
         self.proposer.start_over();

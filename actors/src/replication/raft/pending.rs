@@ -6,7 +6,7 @@ use bytes::Bytes;
 use lockstep_protocol::log::{RecordKind, split_records};
 use std::collections::VecDeque;
 
-/// A channel's records have their `Sender` record ahead of them.
+/// A batch of records. A channel's records have their `Sender` record ahead of them.
 #[derive(Default)]
 pub(super) struct Pending {
     pub order: Order,
@@ -45,7 +45,7 @@ impl Pending {
 
     /// Keeps what fits in `bytes_max`, or one record that does not, up to the first that `may_go` refuses.
     ///
-    /// Gives the rest, if there is any, with the guards.
+    /// Returns the rest, if there is any, with the guards.
     pub fn split_off(&mut self, bytes_max: usize, may_go: Option<fn(RecordKind) -> bool>) -> Option<Self> {
         if self.bytes <= bytes_max && may_go.is_none() {
             return None;

@@ -23,11 +23,11 @@ const ENTRY_BYTES: usize = 256 << 10;
 /// A larger batch is cut. With its origin, an entry then fits in one block, unless it is one record.
 const CUT_BYTES: usize = BLOCK_BYTES as usize - (4 << 10);
 const _: () = assert!(CUT_BYTES + RECORD_BYTES_MAX <= ENTRY_BYTES_MAX);
-/// A group of one answers some requests ahead of the sync, so a client that takes one step at a time needs more of them.
+/// A Raft group of one answers some requests ahead of the sync, so a step-by-step client needs more proposals.
 const UNAPPLIED_TINY_MAX: usize = 64;
 const TINY_BYTES: usize = 4 << 10;
 
-/// Without progress for this long, all that is unapplied is sent again. The wait doubles, for the sake of large entries.
+/// Without progress for this long, all that is unapplied is sent again. The wait doubles, for large entries' sake.
 const STALL_TICKS: u32 = 10;
 const STALL_TICKS_MAX: u32 = 40;
 
@@ -37,12 +37,12 @@ const SHARED_SYNC_WAIT: Duration = Duration::from_millis(10);
 const REGISTER_RETRY_TICKS: u64 = 5;
 
 pub(super) struct Proposer {
-    /// With the number of the last proposal made.
+    /// This incarnation, with the number of the last proposal made.
     origin: Origin,
     entry_bytes: usize,
     cut_bytes: usize,
     backlogs: Backlogs,
-    /// The rest of such a backlog may have been lined up after a batch that has to be behind all others.
+    /// A backlog has ended, and its rest may have been queued after a batch that has to be behind all others.
     has_ended_backlog: bool,
     waiting: VecDeque<Pending>,
     waiting_bytes: usize,
@@ -50,7 +50,7 @@ pub(super) struct Proposer {
     is_urgent: bool,
     is_timer_set: bool,
     unapplied: VecDeque<Proposal>,
-    /// How many of those the present leader has been sent.
+    /// How many of the unapplied proposals the present leader has been sent.
     sent: usize,
     stalled_ticks: u32,
     stall_limit: u32,
@@ -62,7 +62,7 @@ struct Proposal {
     number: u64,
     data: Bytes,
     made: Instant,
-    /// Without their records.
+    /// The proposal's batches, without their records.
     batches: Vec<Pending>,
 }
 
@@ -95,7 +95,7 @@ impl Proposer {
         (self.sent, self.stalled_ticks, self.next_registration_tick) = (0, 0, 0);
     }
 
-    /// The connection's later batches must not overtake these records.
+    /// Takes back deferred records, which the connection's later batches must not overtake.
     pub fn take_back(&mut self, connection: ConnectionId, records: Vec<u8>) {
         if self.backlogs.take_back(connection, records, self.origin.number) {
             self.waiting_bytes = 0;
@@ -221,7 +221,7 @@ impl Driver {
         }
     }
 
-    /// It may be lost. Whoever needs it tries again.
+    /// Proposes an unnumbered command. It may be lost, and whoever needs it tries again.
     pub(super) fn propose_housekeeping(&mut self, command: GroupCommand) {
         let mut data = Vec::new();
         Origin { number: Origin::UNNUMBERED, ..self.proposer.origin }.write(&mut data);
@@ -229,7 +229,7 @@ impl Driver {
         self.send_to_leader(data.into(), Origin::UNNUMBERED);
     }
 
-    /// Waits until the machine has reached the leader's term, since only then does it know which incarnation is the last.
+    /// Registers this incarnation once the machine has reached the leader's term, and so knows which one it replaces.
     pub(super) fn register(&mut self) {
         let Some(applied) = self.applied.as_ref().filter(|it| it.position.term == self.node.raft.term) else { return };
         if self.proposer.is_registered || self.ticks < self.proposer.next_registration_tick || self.is_diverged {
@@ -251,7 +251,7 @@ impl Driver {
                 }
             }
         } else if self.proposer.is_registered {
-            let cause = "it has lost its seat, or another process has registered under this node's name";
+            let cause = "it has left the Raft configuration, or another process has registered under this node's name";
             self.replica.owner.send(ToGroup::Spent(self.replica.incarnation, cause));
         }
 

@@ -1,9 +1,9 @@
-//! Carrying out what Raft has decided: writing, sending, and releasing committed entries.
+//! Carries out what Raft has decided: writes, sends, and releases committed entries. No promise leaves before its sync.
 
 use super::{APPEND_BYTES_MAX, Driver, wire};
 use crate::replication::writer::WriterHandle;
 use crate::runtime::spawn_task;
-use crate::shared::replica::{ToApplier, ToRaft};
+use crate::shared::replica::{Replica, ToApplier, ToRaft};
 use lockstep_protocol::log::Entry;
 use lockstep_protocol::peer::{Frame, Head, RaftKind};
 use lockstep_protocol::{GroupId, NodeId, Position};
@@ -11,6 +11,7 @@ use lockstep_storage::Append;
 use raft::eraftpb::{Message, MessageType};
 use raft::{Ready, SnapshotStatus};
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 /// How far the machine may be ahead of the disk. It is far less than the cache holds, so those bodies stay there.
 const AHEAD_BYTES_MAX: usize = 1 << 20;
@@ -30,7 +31,7 @@ struct Write {
     last_ready: u64,
     bytes: usize,
     floor: Position,
-    /// What may be said only once this write is safe.
+    /// The messages that may be sent only once this write is synced.
     promises: Vec<Message>,
 }
 
@@ -78,7 +79,7 @@ impl Driver {
         (status.last_index, status.last_written, status.committed) = (log.last_index(), log.persisted, log.committed);
     }
 
-    /// Nobody can overrule a group of one, so its machine need not wait for the disk. Only completions do.
+    /// Applies ahead of the disk in a Raft group of one, which nobody can overrule. Only completions wait for the sync.
     fn run_ahead(&mut self) {
         let is_sole_leader = self.is_alone() && self.leadership.is_some() && self.proposer.is_registered;
         let is_close = self.writes.unsynced_bytes() <= self.context.settings.scaled(AHEAD_BYTES_MAX);
@@ -123,7 +124,7 @@ impl Driver {
         let is_sent =
             self.context.peers.send(peer, Frame { head: Head::Raft { group: self.replica.group, message }, blobs });
         match kind {
-            // The follower fetches it in its own time. Meanwhile the offer is repeated with each heartbeat.
+            // The follower fetches the snapshot in its own time. Meanwhile the offer is repeated with each heartbeat.
             RaftKind::SnapshotOffer => self.node.report_snapshot(peer.0, SnapshotStatus::Failure),
             RaftKind::Append if !is_sent => self.node.report_unreachable(peer.0),
             RaftKind::PreVoteResponse if !is_refusal => self.election.hold_back(),
@@ -147,7 +148,7 @@ impl Driver {
         }
     }
 
-    /// If nothing was read, it has been collected, and a later heartbeat leads to an offer.
+    /// Sends old entries to followers. If they have been collected, a later heartbeat leads to a snapshot offer.
     pub(super) fn on_read(&mut self, first: u64, entries: Vec<Entry>) {
         self.node.mut_store().reading.remove(&first);
         if entries.is_empty() || self.leadership.is_none() {
@@ -156,7 +157,7 @@ impl Driver {
         self.node.mut_store().read = entries.into();
         for peer in self.peers() {
             if self.node.raft.prs().get(peer.0).is_some_and(|progress| progress.next_idx == first) {
-                // The second asks for the next read, so that it overlaps with sending this one.
+                // The second call asks for the next read, so that it overlaps with sending this one.
                 self.node.raft.send_append(peer.0);
                 self.node.raft.send_append(peer.0);
             }
@@ -165,9 +166,9 @@ impl Driver {
     }
 }
 
-/// Sent when it is dropped, so that a read that dies is not waited for.
+/// The result of a read. It is sent when it is dropped, so that a read that dies is not waited for.
 struct ReadAnswer {
-    replica: std::sync::Arc<crate::shared::replica::Replica>,
+    replica: Arc<Replica>,
     first: u64,
     entries: Vec<Entry>,
 }
@@ -178,7 +179,7 @@ impl Drop for ReadAnswer {
     }
 }
 
-/// Such messages do not wait for the disk, so a slow sync causes no election.
+/// Whether the message need not wait for the disk. Because of these, a slow sync causes no election.
 fn promises_nothing(message: &Message) -> bool {
     use MessageType::*;
     matches!(message.msg_type, MsgHeartbeatResponse | MsgRequestPreVote | MsgRequestPreVoteResponse)

@@ -1,4 +1,4 @@
-//! How a leader brings its group's seats to what the registry wants, one voter at a time.
+//! How a leader brings its Raft configuration to what the placement wants, one voter at a time.
 //!
 //! Each step follows from the log and the placement alone, so the next leader goes on where this one died.
 
@@ -8,10 +8,10 @@ use lockstep_protocol::log::{Configuration, GroupCommand, MetadataCommand, Place
 use lockstep_protocol::{GroupId, NodeId};
 use std::collections::BTreeSet;
 
-/// For how long a voter that has been demoted stays a learner, so that it can take leave of its clients.
+/// For how long a voter that has been demoted stays a learner, so that it can close its clients' connections.
 const DEMOTED_TICKS: u64 = 5;
 
-/// The rest between two tries at what may be lost on the way.
+/// The pause between two tries at a proposal that may be lost on the way.
 const RETRY_TICKS: u64 = 5;
 
 enum Step {
@@ -22,12 +22,12 @@ enum Step {
 }
 
 impl Driver {
-    /// `recent_commit` is how far a replica has to have come to count as caught up.
+    /// Takes one step. `recent_commit` is how far a replica has to have come to count as caught up.
     pub(super) fn reconfigure(&mut self, recent_commit: u64) {
         if self.applied.as_ref().is_none_or(|it| it.position.term != self.node.raft.term) {
             return;
         }
-        // Without an entry of this term committed, seats that an earlier leader left in some other log could still prevail.
+        // Until this term has committed an entry, an earlier leader's configuration in another log could prevail.
         if !self.proposer.is_registered
             || !self.is_configuration_committed()
             || self.node.raft.lead_transferee.is_some()
@@ -62,7 +62,7 @@ impl Driver {
 
     fn next_step(&self, wanted: &BTreeSet<NodeId>, revision: u64, recent_commit: u64) -> Step {
         let (own, mut configuration) = (self.context.id, self.in_force.configuration.clone());
-        // One that has the last seats was there after the move began, and not just lately.
+        // A replica that has the last configuration was there after the move began, and not just lately.
         let reach = recent_commit.max(self.in_force.index);
         let is_able = |node: &NodeId| {
             let follower = self.follower(*node);

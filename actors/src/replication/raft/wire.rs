@@ -1,12 +1,11 @@
-//! Between raft-rs's protobuf types and Lockstep's own. No protobuf is ever parsed.
+//! Converts between raft-rs's protobuf types and Lockstep's own. No protobuf is ever parsed.
 
 use super::Driver;
 use bytes::Bytes;
 use lockstep_protocol::log::{Configuration, Entry};
 use lockstep_protocol::peer::{RaftKind, RaftMessage};
 use lockstep_protocol::{Incarnation, LogTime, NodeId, Position};
-use raft::eraftpb;
-use raft::eraftpb::{ConfState, Message, MessageType};
+use raft::eraftpb::{self, ConfState, Message, MessageType};
 use std::sync::atomic::Ordering;
 
 const KINDS: [(RaftKind, MessageType); 10] = [
@@ -36,7 +35,7 @@ pub(super) fn offer(position: Position, members: ConfState) -> eraftpb::Snapshot
     snapshot
 }
 
-/// The time travels as the entry's context.
+/// Converts an entry for raft-rs. The time travels as the entry's context.
 pub(super) fn entry_to_raft(entry: &Entry) -> eraftpb::Entry {
     let context = Bytes::copy_from_slice(&entry.time.0.to_be_bytes());
     eraftpb::Entry { index: entry.index, term: entry.term, data: entry.data.clone(), context, ..Default::default() }

@@ -1,10 +1,10 @@
-//! What can go wrong with a handle.
+//! The errors of the handles.
 
 use lockstep_protocol::{Cause, Fault};
 
-/// Why something that was asked of a [`Channel`](crate::handles::Channel) was not done.
+/// Why a request on a [`Channel`](crate::handles::Channel) was not carried out.
 ///
-/// Only [`Closed`](Self::Closed) ends the channel. After any other, it goes on working.
+/// Only [`Closed`](Self::Closed) ends the channel. After any other error, the channel goes on working.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -20,13 +20,13 @@ pub enum Error {
     /// An argument is wrong or too large, or does not fit what exists.
     #[error("{0}")]
     Invalid(String),
-    /// A queue with `reject-publish` was full. Any others that the message was routed to have it.
+    /// A queue with `reject-publish` was full. Any other queues that the message was routed to have it.
     #[error("a full queue refused the message")]
     Full,
     /// The message was [mandatory](super::Message::mandatory), and no queue took it.
     #[error("no queue took the message")]
     Unroutable,
-    /// A plugin that had to see it failed or took too long. It was not done, and may be tried again.
+    /// A plugin that had to see the request failed or took too long. Nothing was done, and you may try again.
     #[error("{0}")]
     Unavailable(String),
     /// The channel is closed. What was under way may or may not have been done.

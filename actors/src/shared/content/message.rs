@@ -11,7 +11,7 @@ use lockstep_protocol::message as stored;
 use lockstep_protocol::message::{Past, Properties, Property, Table, parse_expiration};
 use std::time::Duration;
 
-/// AMQP sends them in one frame, and every client takes one of this size.
+/// The limit on a message's properties. AMQP sends them in one frame, and every client takes a frame of this size.
 const PROPERTY_BYTES_MAX: usize = 127 << 10;
 
 /// A body with its properties. Strings, byte vectors and [`Bytes`] convert into one. Cloning it is cheap.
@@ -57,13 +57,13 @@ impl Message {
         Self { body: body.into(), ..self }
     }
 
-    /// Makes its confirm fail with [`Error::Unroutable`] if no queue takes it. A transaction ignores this.
+    /// Makes the message's confirm fail with [`Error::Unroutable`] if no queue takes it. A transaction ignores this.
     #[must_use]
     pub fn mandatory(self) -> Self {
         Self { is_mandatory: true, ..self }
     }
 
-    /// One header.
+    /// The header of this name, if there is one.
     pub fn header(&self, name: &str) -> Option<Value> {
         self.parsed().headers().get(name).map(Value::read)
     }
@@ -104,18 +104,18 @@ impl Message {
         self.with(Property::Expiration, Ok(ttl.as_millis().to_string().as_bytes()))
     }
 
-    /// How long it may wait in a queue.
+    /// How long the message may wait in a queue.
     pub fn ttl(&self) -> Option<Duration> {
         parse_expiration(self.parsed().get(Property::Expiration)?).map(Duration::from_millis)
     }
 
-    /// Keeps it from being delivered for this long: its `x-delay` header.
+    /// Keeps the message from being delivered for this long: its `x-delay` header.
     #[must_use]
     pub fn with_delay(self, delay: Duration) -> Self {
         self.with_header(stored::DELAY_HEADER, i64::try_from(delay.as_nanos().div_ceil(1_000_000)).unwrap_or(i64::MAX))
     }
 
-    /// Has it delivered in order with the others of this group, and one at a time: its `x-group-id` header.
+    /// Sets the `x-group-id` header. The messages of one message group are delivered in order, and one at a time.
     #[must_use]
     pub fn with_group(self, id: &str) -> Self {
         self.with_header(stored::GROUP_HEADER, id)
@@ -158,7 +158,7 @@ impl Message {
         Self { properties: stored.slice_ref(parsed.properties), ..Self::new(stored.slice_ref(parsed.body)) }
     }
 
-    /// Gives what writes its record.
+    /// Validates the message, and returns a function that writes its publish record.
     pub(crate) fn record<'a>(
         &'a self,
         settings: &Settings,
@@ -170,7 +170,7 @@ impl Message {
         Ok(move |out: &mut Vec<u8>| put_publish(out, self.is_mandatory && may_return, &message))
     }
 
-    /// Checks it as a socket's would be checked.
+    /// Validates the message as if it had come over a socket, and returns it in its stored form.
     pub(crate) fn addressed<'a>(
         &'a self,
         settings: &Settings,

@@ -1,4 +1,4 @@
-//! Messages as applications and plugins see them, and what is checked of any message.
+//! Messages as applications and plugins see them, and the checks that any message passes before it enters the log.
 
 mod error;
 mod message;
@@ -12,7 +12,7 @@ pub use value::{Value, fields_of, table_of};
 
 use lockstep_protocol::message as stored;
 
-/// AMQP would cut a longer one short, and so name something else.
+/// Checks that a string fits in 255 bytes. AMQP would cut a longer one short, and so name something else.
 pub(crate) fn short<'a>(what: &str, text: &'a (impl AsRef<[u8]> + ?Sized)) -> Result<&'a [u8], Error> {
     match text.as_ref().len() {
         0..=255 => Ok(text.as_ref()),

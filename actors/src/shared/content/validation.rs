@@ -1,4 +1,4 @@
-//! What is checked of a message before it enters the log.
+//! Validates a message before it enters the log.
 
 use crate::shared::settings::Settings;
 use lockstep_protocol::limits::TTL_MILLIS_MAX;

@@ -112,7 +112,7 @@ pub fn fields_of(table: TableRef) -> Vec<(String, Value)> {
     table.iter().map(|(name, value)| (String::from_utf8_lossy(name).into(), Value::read(value))).collect()
 }
 
-/// No name may come twice.
+/// Encodes fields as a table. No name may come twice.
 pub fn table_of(fields: Vec<(String, Value)>) -> Result<Table, Error> {
     let (_, bytes) = Value::Table(fields).encode(0)?;
     TableRef::checked(&bytes).map(Table::from).map_err(|error| Error::Invalid(error.to_string()))

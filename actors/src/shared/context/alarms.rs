@@ -1,4 +1,4 @@
-//! Blocking publishers while any member is short of disk or memory.
+//! Resource alarms, which block publishers while any member is short of disk or memory.
 
 use super::Context;
 use crate::runtime::Watched;
@@ -12,20 +12,20 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-/// Enough for what is on its way to the log when the alarm goes off, a checkpoint and a compaction.
+/// The default for free disk: enough for what is on its way to the log at an alarm, a checkpoint and a compaction.
 const DISK_FREE_MIN: u64 = 256 << 20;
 
-/// Faster than publishers can fill a disk or memory. It sets how soon the next look has to be.
+/// A rate faster than publishers can fill a disk or memory. It sets how soon the next check has to be.
 const FILL_BYTES_PER_MILLI: u64 = 1 << 20;
 
-/// How often the node looks at its certificate's files.
+/// How often the node reloads its certificate's files.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The members that have an alarm.
 #[derive(Default)]
 pub(crate) struct ClusterAlarms {
     by_node: Watched<BTreeMap<NodeId, Alarms>>,
-    /// What this node had at the last look.
+    /// This node's resources at the last check.
     pub resources: parking_lot::Mutex<Resources>,
     pub check_now: Notify,
 }

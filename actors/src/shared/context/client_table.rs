@@ -16,17 +16,17 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Notify;
 
-/// A report may be lost, so it is repeated.
+/// How often a node repeats its counts, since a report may be lost.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 const PENDING_HANDSHAKES_MAX: usize = 16_384;
 
-/// So many are let in beyond the limit on connections, to be told of it.
+/// This many handshakes are let in beyond the limit on connections, so that clients can be told of it.
 const SURPLUS_HANDSHAKES: usize = 64;
 
 pub(crate) struct ClientTable {
     pub handshakes: PendingHandshakes,
-    /// Those of the clients that have been admitted.
+    /// The file descriptors of the clients that have been admitted.
     descriptors: Budget,
     state: Mutex<State>,
     changed: Notify,
@@ -79,14 +79,14 @@ impl ClientTable {
         self.state.lock().connections.values().cloned().collect()
     }
 
-    /// On this node.
+    /// Counts the connections or channels on this node.
     pub fn count(&self, counted: Counted) -> u64 {
         let state = self.state.lock();
         let by_user = state.own.iter().filter(|(it, _)| it.counted == counted && matches!(it.holder, Holder::User(_)));
         by_user.map(|(_, count)| count).sum()
     }
 
-    /// Has the connections of the users who have changed look at their rights again.
+    /// Has the connections of users who have changed check their rights again.
     pub fn review(&self, old: &Metadata, new: &Metadata) {
         for Listed { user, inbox, .. } in self.state.lock().connections.values() {
             if old.users.get(user).map(Arc::as_ptr) != new.users.get(user).map(Arc::as_ptr) {
@@ -96,7 +96,7 @@ impl ClientTable {
         self.changed.notify_one();
     }
 
-    /// Has a virtual host's connections look at whether its replica has a majority.
+    /// Has a virtual host's connections check whether its replica has a majority.
     pub fn review_group(&self, group: GroupId) {
         let state = self.state.lock();
         state.connections.values().filter(|it| it.group == group).for_each(|it| _ = it.inbox.send(ToClient::Review));

@@ -27,13 +27,13 @@ pub(crate) enum ConnectionKind {
 
 #[derive(Default)]
 pub(crate) struct Peers {
-    /// It also changes when a lane connects or is lost.
+    /// Each peer's state. Its watchers are also woken when a peer connection is made or lost.
     pub states: Watched<BTreeMap<NodeId, Arc<Peer>>>,
     /// The addresses of a cluster that has a member of this node's name, while this node is in none.
     pub missed_by: Watched<Vec<String>>,
     /// What was last logged about refused connections, since a refused node keeps trying.
     pub refusals: Mutex<VecDeque<String>>,
-    /// A node with which this one shares no version has called, since the last look.
+    /// A node with which this one shares no version has dialled it since the last check.
     pub has_unreadable_caller: AtomicBool,
     /// The members that have been admitted since the start, each with whether it knew of a founded cluster.
     pub met: Watched<BTreeMap<NodeId, bool>>,
@@ -45,11 +45,11 @@ pub(crate) struct Peers {
 
 #[derive(Default)]
 pub(crate) struct Peer {
-    /// By kind.
+    /// The two peer connections, indexed by [`ConnectionKind`].
     pub connections: [PeerConnection; 2],
     /// Where the peer last said that it is.
     pub address: Mutex<Option<String>>,
-    /// Where it last answered.
+    /// The address at which the peer last answered.
     pub dialled: Mutex<String>,
     pub is_drained: AtomicBool,
     /// The generations that go in each direction's pings. Zero is none yet.
@@ -59,7 +59,7 @@ pub(crate) struct Peer {
 
 #[derive(Default)]
 pub(crate) struct PeerConnection {
-    /// Absent while the lane is not connected.
+    /// The frames to send, which are absent while the peer is not connected.
     pub queue: Mutex<Option<Queue>>,
     pub filled: Notify,
     /// The peer has dialled in, so it is worth dialling now.
@@ -81,14 +81,6 @@ impl Peers {
 
     pub fn reaches(&self, peer: NodeId) -> bool {
         self.states.read(|states| states.get(&peer).is_some_and(|state| state.is_up()))
-    }
-
-    pub fn reached(&self) -> Vec<NodeId> {
-        self.states.read(reached)
-    }
-
-    pub async fn reaches_others_than(&self, known: &[NodeId]) {
-        self.states.wait(|states| (reached(states) != known).then_some(())).await;
     }
 
     /// The generations that peers have told this process.
@@ -116,7 +108,7 @@ impl Peers {
         self.missed_by.read(Vec::clone)
     }
 
-    /// Whether the frame was queued. One of a kind that the peer does not know is not.
+    /// Queues a frame, and returns whether it did. A frame of a kind that the peer does not know is not queued.
     pub fn send(&self, to: NodeId, frame: impl Into<Frame>) -> bool {
         let frame = frame.into();
         let kind = match &frame.head {
@@ -129,7 +121,7 @@ impl Peers {
         self.states.read(|states| states.get(&to).is_some_and(|state| state.connections[kind as usize].push(frame)))
     }
 
-    /// Tells them now what the next ping would.
+    /// Pings every peer now, so that they hear of a change at once.
     pub fn announce(&self, context: &Context) {
         for state in self.states.read(BTreeMap::clone).into_values() {
             state.connections[ConnectionKind::Control as usize].push(ping(context, &state).into());
@@ -137,7 +129,7 @@ impl Peers {
     }
 }
 
-fn reached(states: &BTreeMap<NodeId, Arc<Peer>>) -> Vec<NodeId> {
+pub(crate) fn reached(states: &BTreeMap<NodeId, Arc<Peer>>) -> Vec<NodeId> {
     states.iter().filter(|(_, state)| state.is_up()).map(|(peer, _)| *peer).collect()
 }
 

@@ -12,7 +12,7 @@ use super::settings::Settings;
 use crate::runtime::{Platform, Watched};
 use alarms::ClusterAlarms;
 pub(crate) use client_table::{ClientTable, Listed, Listing, Place, report_usage};
-pub(crate) use connections::{ConnectionKind, PING_INTERVAL, Peer, PeerConnection, Peers, Queue, ping};
+pub(crate) use connections::{ConnectionKind, PING_INTERVAL, Peer, PeerConnection, Peers, Queue, ping, reached};
 use lockstep_protocol::log::{Limit, Members, MetadataCommand};
 use lockstep_protocol::machine::Metadata;
 use lockstep_protocol::{GroupId, NodeId};
@@ -28,13 +28,13 @@ pub(crate) struct Context {
     pub settings: Settings,
     pub platform: Arc<dyn Platform>,
     pub data_dir: DataDir,
-    /// Turns at opening a group, and at its checkpoints. Many groups at once would leave no thread for the logs' syncs.
+    /// Turns at opening a Raft group, and at checkpoints. Many at once would leave no thread for the logs' syncs.
     pub opening: Semaphore,
     pub housekeeping: Semaphore,
     pub id: NodeId,
-    /// The latest that this node has heard of, which may be ahead of its copy of the registry.
+    /// The latest list of members that this node has heard of, which may be ahead of its cluster metadata.
     pub members: Watched<Arc<Members>>,
-    /// It takes no clients and hands leadership on.
+    /// The node takes no clients, and hands leadership on.
     pub is_drained: AtomicBool,
     pub relayed_clients: RelayedClients,
     pub peers: Peers,
@@ -58,7 +58,7 @@ pub(crate) struct Context {
 
 #[derive(Default)]
 pub(crate) struct Directory {
-    /// This node's copy, from the time when it has first caught up.
+    /// This node's copy of the cluster metadata, from the time when it has first caught up.
     pub metadata: Option<Arc<Metadata>>,
     pub replicas: BTreeMap<GroupId, Arc<Replica>>,
     /// The replicas that have met something which this release cannot read, each with what to tell its clients.
@@ -87,7 +87,7 @@ impl Context {
         self.is_drained.load(Ordering::Relaxed)
     }
 
-    /// Stops the node, for a reason that only its operator can mend. The first one stands.
+    /// Stops the node, for a reason that only its operator can mend. The first reason stands.
     pub fn fail(&self, error: Error) {
         self.failure.update(|failure| _ = failure.get_or_insert(Arc::new(error)));
     }
@@ -108,12 +108,12 @@ impl Context {
         self.directory.wait(|directory| directory.metadata.clone()).await
     }
 
-    /// Reads the registry without waiting for it.
+    /// Reads the cluster metadata without waiting for it.
     pub fn read_metadata<T>(&self, read: impl FnOnce(&Metadata) -> T) -> Option<T> {
         self.directory.read(|directory| directory.metadata.clone()).map(|metadata| read(&metadata))
     }
 
-    /// Absent until this node has first caught up.
+    /// The cluster's id, which is absent until this node has first caught up.
     pub fn cluster_id(&self) -> Option<String> {
         self.read_metadata(|metadata| metadata.cluster)?.map(|id| id.to_string())
     }
@@ -137,12 +137,12 @@ impl Context {
         self.read_metadata(|metadata| metadata.limits.get(limit).copied())?
     }
 
-    /// Proposes commands that do no harm twice, and resolves once this node has applied them. With none, it catches up.
+    /// Proposes idempotent commands, and resolves once this node has applied them. With none, it only catches up.
     pub async fn register(&self, commands: &[MetadataCommand]) {
         while !self.serving_replica(GroupId::METADATA).await.commit(Batch::of_all(commands.iter().cloned())).await {}
     }
 
-    /// A virtual host may just have been added through another node, so only the log can say that there is none.
+    /// Finds a virtual host's Raft group. It may just have been added, so only the log can say that there is none.
     pub async fn group_of(self: &Arc<Self>, virtual_host: &[u8]) -> Option<GroupId> {
         let look_up = async || self.metadata().await.group_of(virtual_host);
         if look_up().await.is_none() {
@@ -151,7 +151,7 @@ impl Context {
         look_up().await
     }
 
-    /// Waits for a replica of the group that takes clients.
+    /// Waits for a replica of the Raft group that takes clients.
     pub async fn serving_replica(&self, group: GroupId) -> Arc<Replica> {
         let serving = |directory: &Directory| directory.replicas.get(&group).filter(|it| it.is_serving()).cloned();
         self.directory.wait(serving).await

@@ -10,18 +10,18 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
 
-/// For a connection that was dismissed to pass the reason on.
+/// How long a relayed client has to hear why it is being closed.
 pub(crate) const CLOSE_GRACE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(crate) struct RelayedClients {
-    /// This node's clients that are passed on: by number, their host and the name of those that are connections.
+    /// The relayed clients by number, each with its serving node and, if it is a connection, its name.
     pub relayed: Watched<BTreeMap<u64, (NodeId, Option<String>)>>,
-    /// How far some member has been seen to have applied each group.
+    /// How far some member has been seen to have applied each Raft group.
     pub furthest: Mutex<BTreeMap<GroupId, u64>>,
 }
 
-/// A client counts as passed on while this lives.
+/// A client counts as relayed while this lives.
 pub(crate) struct Relayed(pub Arc<Context>, u64);
 
 impl RelayedClients {
@@ -46,7 +46,7 @@ impl Drop for Relayed {
     }
 }
 
-/// Only their hosts know where a frame ends, so it is they who close them.
+/// Asks the serving nodes to close the relayed connections, since only they know where a frame ends.
 pub(crate) async fn dismiss_relayed(context: &Context, reason: &str) {
     let mut by_host = BTreeMap::<_, Vec<_>>::new();
     for (host, name) in context.relayed_clients.relayed.read(Clone::clone).into_values() {

@@ -1,4 +1,4 @@
-//! Checking passwords, and slowing down those who guess.
+//! Checks passwords, and slows down those who guess. Failed logins cannot take more than one core from the traffic.
 
 mod passwords;
 mod throttle;

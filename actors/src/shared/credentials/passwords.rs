@@ -1,4 +1,4 @@
-//! Hashing passwords slowly, and still checking them quickly.
+//! Hashes passwords slowly, and still checks them quickly by remembering those that have matched.
 
 use super::Refusal;
 use super::throttle::{Fingerprint, Guess};
@@ -21,15 +21,15 @@ const SALT_BYTES: usize = 4;
 const ARGON2_KIB_MAX: u32 = 256 << 10;
 const ARGON2_PASSES_MAX: u32 = 16;
 
-/// Past this many, deleted users are forgotten by forgetting everybody.
+/// Past this many verified passwords all are forgotten, which is how those of deleted users go.
 const VERIFIED_MAX: usize = 200_000;
 
 pub(crate) struct Passwords {
     key: [u8; 32],
     /// Each user's hash, with the password that was found to match it.
     verified: Arc<Mutex<BTreeMap<Name, (PasswordHash, Fingerprint)>>>,
-    /// One slow hash at a time, so that logins take at most one core from the traffic. The hashing holds the turn, since
-    /// it goes on if its caller leaves.
+    /// One slow hash at a time, so that logins take at most one core from the traffic. The hashing holds the turn,
+    /// since it goes on if its caller leaves.
     turn: Arc<Semaphore>,
 }
 
@@ -76,7 +76,7 @@ impl Passwords {
         guess.check_before_hashing()?;
         let (user, hash, password) = (user.clone(), hash.clone(), password.to_vec());
         let (verified, fingerprint) = (self.verified.clone(), guess.fingerprint);
-        // It notes a match itself, so that a client that gave up or was turned out gets in at its next try.
+        // The job notes a match itself, so that a client that gave up or was evicted gets in at its next try.
         let work = move || {
             let is_right = is_hash_of(&hash, &password);
             if is_right {
@@ -89,7 +89,7 @@ impl Passwords {
             (is_right, turn)
         };
         let (is_right, _turn) = guess.counted_if_abandoned(platform.blocking(work)).await;
-        // Before the next in line has its turn.
+        // The guess is counted before the next in line has its turn.
         guess.settle(verdict(is_right))
     }
 }
@@ -126,7 +126,7 @@ pub fn check_hash(hash: &PasswordHash) -> Result<(), String> {
     }
 }
 
-/// It may take as long as a slow hash does.
+/// Whether the password matches the hash. It may take as long as a slow hash does.
 pub fn is_hash_of(hash: &PasswordHash, password: &[u8]) -> bool {
     let Some((salt, digest)) = hash.bytes.split_at_checked(SALT_BYTES) else { return false };
     let found = match hash.algorithm {

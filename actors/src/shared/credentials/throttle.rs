@@ -1,8 +1,8 @@
 //! Limits on failed logins.
 //!
-//! They are counted for each address and user, so that neither a stranger nor a neighbour behind one proxy locks a user
-//! out. Nor does a client that keeps trying an old password, since a repeat is no new guess. A password that this node
-//! has accepted before still gets in, after the same wait that tells a guesser nothing sooner.
+//! They are counted for each address and user, so that neither an outsider nor a neighbour behind one proxy locks a
+//! user out. Nor does a client that keeps trying an old password, since a repeat is no new guess. A password that this
+//! node has accepted before still gets in, after the same wait that tells a guesser nothing sooner.
 
 use super::Refusal;
 use lockstep_protocol::Name;
@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::Instant;
 
-/// So many may fail at once, and then one for each interval.
+/// How many logins may fail: `burst` at once, and then one for each interval.
 struct Allowance {
     burst: u32,
     interval: Duration,
@@ -21,17 +21,17 @@ struct Allowance {
 
 const FOR_ONE_USER: Allowance = Allowance { burst: 10, interval: Duration::from_secs(3) };
 
-/// For all users together. Past it an address gets no more slow hashes, but known passwords still work.
+/// The allowance of a whole address. Past it the address gets no more slow hashes, but known passwords still work.
 const FOR_AN_ADDRESS: Allowance = Allowance { burst: 100, interval: Duration::from_millis(300) };
 
-/// A password that a plugin refused may be right later.
+/// How long a wrong password is remembered. One that a plugin refused may be right later.
 const MEMORY: Duration = Duration::from_secs(30);
 
 const RECORDS_MAX: usize = 65_536;
 /// Past its allowance, every login of an address and user waits this long, and only so many wait at a time.
 const SLOWED_DELAY: Duration = Duration::from_secs(2);
 const SLOWED_MAX: usize = 256;
-/// Past this many, the passwords that are no longer in use are forgotten by forgetting all.
+/// Past this many accepted passwords all are forgotten, which is how those that are no longer in use go.
 const ACCEPTED_MAX: usize = 200_000;
 
 type Key = (IpAddr, Option<Name>);
@@ -45,7 +45,7 @@ pub(crate) struct Throttle {
 struct Record {
     forgiven_at: Instant,
     last_wrong: Fingerprint,
-    /// Each login that is waiting has a clone.
+    /// A count of the logins that are waiting, each of which has a clone.
     slowed: Arc<()>,
 }
 
@@ -108,7 +108,7 @@ impl Guess<'_> {
         verdict
     }
 
-    /// Hanging up must not make the work free.
+    /// Runs `work`, and counts a failure if it is dropped, so that hanging up does not make the work free.
     pub async fn counted_if_abandoned<T>(&self, work: impl Future<Output = T>) -> T {
         struct Unfinished<'a>(Option<&'a Guess<'a>>);
 

@@ -16,7 +16,7 @@ pub struct Access {
     place: usize,
 }
 
-/// What an [`Access`] is to.
+/// What an [`Access`] uses.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Resource {
@@ -28,15 +28,15 @@ pub enum Resource {
     Exchange(String),
 }
 
-/// What an [`Access`] does.
+/// What an [`Access`] does with its resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Permission {
-    /// Declares or deletes.
+    /// Declares or deletes the resource.
     Configure,
-    /// Publishes to it, or makes it the destination of a binding or of dead letters.
+    /// Publishes to the resource, or makes it the destination of a binding or of dead letters.
     Write,
-    /// Consumes, gets or purges, or makes it the source of a binding or of dead letters.
+    /// Consumes, gets or purges from the resource, or makes it the source of a binding or of dead letters.
     Read,
 }
 
@@ -79,7 +79,7 @@ impl Access {
 
     /// The key of a publish or a binding. Each key in a `CC` or `BCC` header is an access of its own.
     ///
-    /// A write to an exchange that has none may be with any key: it is for dead letters, an alternate exchange, or a
+    /// A write to an exchange that has no key here may use any key: it is for dead letters, an alternate exchange, or a
     /// binding from another exchange.
     pub fn routing_key(&self) -> Option<&str> {
         self.need.routing_key.as_deref()
@@ -90,7 +90,7 @@ impl Access {
         self.denial = Some(reason.into());
     }
 
-    /// What the client is told, if it was denied.
+    /// What the client is told, if the access was denied.
     pub(crate) fn denial(&self) -> Option<String> {
         let (reason, Principal { user, virtual_host, .. }) = (self.denial.as_ref()?, &*self.principal);
         Some(format!("{}: {}", self.need.refusal(user, virtual_host), Name::from(reason.as_str())))
@@ -137,7 +137,7 @@ impl Need {
         let need = |permission, resource| Self { permission, resource, routing_key: None };
         let (queue, exchange) =
             (|name: &[u8]| Resource::Queue(text(name)), |name: &[u8]| Resource::Exchange(text(name)));
-        // What is declared with a way out passes its messages on, as a binding does.
+        // A dead-letter or alternate exchange passes messages on, and so needs the rights that a binding does.
         let declare = |own: Resource, arguments: &Table, outlet, key: Option<&str>| {
             let outlet = arguments.get(outlet).and_then(|name| name.as_string());
             let routing_key = key.and_then(|key| arguments.get(key)?.as_string()).map(text);
@@ -161,7 +161,7 @@ impl Need {
                 let keyed = |need| Self { routing_key: Some(text(&binding.key)), ..need };
                 let destination = match &binding.destination {
                     Destination::Queue(name) => keyed(need(Write, queue(name))),
-                    // Its source need not route by the key.
+                    // The source exchange need not route by the key.
                     Destination::Exchange(name) => need(Write, exchange(name)),
                 };
                 vec![destination, keyed(need(Read, exchange(&binding.source)))]
@@ -207,7 +207,7 @@ fn text(name: &[u8]) -> String {
 pub(crate) struct Principal {
     pub user: String,
     pub virtual_host: String,
-    /// Absent for a handle.
+    /// The client's address, which a handle does not have.
     pub remote: Option<SocketAddr>,
 }
 

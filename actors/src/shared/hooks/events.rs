@@ -1,4 +1,4 @@
-//! What plugins can follow.
+//! The events that plugins can follow.
 
 use super::hook_queue::{BATCH_MAX, PluginSlot};
 use lockstep_protocol::log::Destination;
@@ -9,20 +9,20 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-/// Nothing waits for a plugin that is slow or down, so beyond this many it misses events.
+/// Nothing waits for a plugin that is slow or down, so beyond this many waiting events it misses some.
 const WAITING_MAX: usize = 65_536;
 
-/// Something that has happened.
+/// Something that has happened in the broker.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Event {
-    /// Where it happened, unless it concerns a whole node.
+    /// The virtual host in which it happened, unless it concerns a whole node.
     pub virtual_host: Option<String>,
     /// What happened.
     pub kind: EventKind,
 }
 
-/// The kinds of [`Event`]. Connections and stale acks are this node's own. The rest are heard on every node.
+/// The kinds of [`Event`]. Connections and stale acks are reported on their own node, and the rest on every node.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -30,7 +30,7 @@ pub enum EventKind {
     /// A client has logged in and opened the virtual host.
     #[non_exhaustive]
     ConnectionOpened { user: String, remote: SocketAddr },
-    /// Its connection has ended, in whatever way.
+    /// A client's connection has ended, in whatever way.
     #[non_exhaustive]
     ConnectionClosed { user: String, remote: SocketAddr },
     /// A queue has been created.
@@ -60,7 +60,7 @@ pub enum EventKind {
     /// A member's replica differs from the others, and will be repaired.
     #[non_exhaustive]
     Diverged { node: String },
-    /// Acks were dropped, since their messages had been taken back.
+    /// Acks were dropped, since their messages had already been requeued.
     #[non_exhaustive]
     StaleAcks { count: u64 },
     /// Events were left out: this many because the plugin fell behind, or an unknown number while a replica restarted.
@@ -81,16 +81,14 @@ impl EventKind {
                 Self::ExchangeDeclared { name: name.to_text(), kind: kind.to_text() }
             }
             Change::ExchangeDeleted(name) => Self::ExchangeDeleted { name: name.to_text() },
-            Change::Bound(it) => Self::Bound {
-                source: it.source.to_text(),
-                destination: resource(it.destination),
-                key: it.key.to_text(),
-            },
-            Change::Unbound(it) => Self::Unbound {
-                source: it.source.to_text(),
-                destination: resource(it.destination),
-                key: it.key.to_text(),
-            },
+            Change::Bound(it) => {
+                let (source, key) = (it.source.to_text(), it.key.to_text());
+                Self::Bound { source, destination: resource(it.destination), key }
+            }
+            Change::Unbound(it) => {
+                let (source, key) = (it.source.to_text(), it.key.to_text());
+                Self::Unbound { source, destination: resource(it.destination), key }
+            }
         }
     }
 }

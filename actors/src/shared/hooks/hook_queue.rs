@@ -1,4 +1,4 @@
-//! Where calls to a hook wait for their plugin.
+//! The queues in which calls to a hook wait for their plugin.
 
 use crate::runtime::{Address, Budget, Watched};
 use parking_lot::Mutex;
@@ -9,10 +9,10 @@ use tokio::sync::oneshot;
 
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(3);
 
-/// The timeout is for a call, so a call is of a bounded size.
+/// The most items in one call of a hook. A call has to be bounded, since the timeout is for each call.
 pub(crate) const BATCH_MAX: usize = 1024;
 
-/// What outlives a plugin's restarts.
+/// A plugin's state in the broker, which outlives its restarts.
 pub(crate) struct PluginSlot {
     pub name: &'static str,
     pub state: Watched<SlotState>,
@@ -23,11 +23,11 @@ pub(crate) struct PluginSlot {
 pub(crate) struct SlotState {
     pub timeout: Duration,
     pub address: Option<Address<ToHost>>,
-    /// Its first start has ended, well or badly.
+    /// The plugin's first start has ended, well or badly.
     pub has_tried: bool,
-    /// How many calls it has answered, in all its runs.
+    /// How many calls the plugin has answered, in all its runs.
     pub answered: u64,
-    /// The node is stopping, and has no more time for it.
+    /// The node is stopping, and waits for the plugin no longer.
     pub is_closed: bool,
 }
 
@@ -38,14 +38,14 @@ pub(crate) struct HookQueue<T> {
 
 type Caller<T> = oneshot::Sender<Vec<T>>;
 
-/// Those whose items share a batch, each with how many are its own.
+/// The callers whose items share a batch, each with how many of them are its own.
 pub(crate) struct Callers<T>(Arc<PluginSlot>, Vec<(usize, Caller<T>)>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the plugin '{0}' failed, or did not answer in time")]
 pub struct Unanswered(&'static str);
 
-/// A hook may sort its batch, and each verdict must still reach its own caller. So an item carries its place.
+/// An item that knows its place in the batch, so that its verdict reaches its caller even if a hook sorts the batch.
 pub(crate) trait Item: Send + 'static {
     fn place(&mut self) -> &mut usize;
 }
@@ -61,7 +61,7 @@ impl PluginSlot {
         self.state.read(|state| state.timeout)
     }
 
-    /// Resolves once it has answered nobody for its timeout. A plugin that is only busy is waited for.
+    /// Resolves once the plugin has answered nobody for its timeout. A plugin that is only busy is waited for.
     async fn stalled(&self) {
         loop {
             let (seen, limit) = self.state.read(|state| (state.answered, state.timeout));
@@ -87,7 +87,7 @@ impl<T: Item> HookQueue<T> {
         self.slot.name
     }
 
-    /// Gives the items back in order. After one batch has gone unanswered, the rest are not tried.
+    /// Returns the items in order, once the hook has seen them. After an unanswered batch, the rest are not tried.
     pub async fn call_all(&self, items: Vec<T>) -> impl Iterator<Item = Result<T, Unanswered>> + use<T> {
         let (count, mut items, mut answered) = (items.len(), items.into_iter(), Vec::new());
         while answered.len() < count
@@ -112,13 +112,13 @@ impl<T: Item> HookQueue<T> {
             () = self.slot.stalled() => None,
         };
         answer.ok_or_else(|| {
-            // While the plugin is down, nothing else would free them.
+            // While the plugin is down, nothing else would free the calls that have timed out.
             self.calls.lock().retain(|(_, caller)| !caller.is_closed());
             Unanswered(self.slot.name)
         })
     }
 
-    /// The oldest call, and those behind it for as long as the batch has fewer than `merged_max` items.
+    /// Takes the oldest call, and those behind it for as long as the batch stays within `merged_max` items.
     pub(crate) fn take(&self, merged_max: usize) -> Option<(Vec<T>, Callers<T>)> {
         let (mut calls, mut batch, mut callers) = (self.calls.lock(), Vec::new(), Vec::new());
         while let Some((mut items, caller)) =
@@ -157,5 +157,5 @@ pub(crate) enum ToHost {
     Work,
 }
 
-/// A plugin uses one at a time. The rest are those that its earlier runs are still blocking.
+/// The most threads for one plugin. It uses one at a time, and the rest are those that its earlier runs still block.
 pub(crate) const THREADS_MAX: usize = 16;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 /// An attempt to log in, over AMQP or HTTP.
 ///
-/// If it is left undecided, it goes to the next plugin, and at last to the broker's own users.
+/// If your hook leaves it undecided, it goes to the next plugin, and at last to the broker's own users.
 pub struct Login {
     user: String,
     password: Vec<u8>,

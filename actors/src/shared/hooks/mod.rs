@@ -1,7 +1,7 @@
 //! What the broker asks of plugins and tells them.
 //!
-//! It calls a hook through a [`HookQueue`], which outlives the plugin's restarts. So a call that finds the plugin down
-//! waits, and is refused if it waits too long. It is never let through.
+//! The broker calls a hook through a [`HookQueue`], which outlives the plugin's restarts. So a call that finds the
+//! plugin down waits, and is refused if it waits too long. It is never let through.
 
 mod access;
 mod events;
@@ -41,7 +41,7 @@ pub(crate) struct HookQueues {
     pub exchange_types: Vec<(String, Arc<HookQueue<Route>>)>,
     pub components: Vec<Component>,
     pub followers: Vec<Arc<Feed>>,
-    /// How the keys that plugins read in policies begin.
+    /// The prefixes of the policy keys that plugins read.
     pub policy_prefixes: Vec<String>,
 }
 
@@ -49,10 +49,10 @@ pub(crate) struct HookQueues {
 pub(crate) struct Plugins {
     pub hooks: HookQueues,
     pub slots: Vec<Arc<PluginSlot>>,
-    /// The names of those that can refuse a client, and so have to be on every member.
+    /// The names of the plugins that can refuse a client, and so have to be on every member.
     pub required: BTreeSet<String>,
     served: parking_lot::Mutex<BTreeSet<GroupId>>,
-    /// Counts the leases that have been given up, so that a standby knows when to try again.
+    /// Counts the leases that have been given up, so that a node that waits for one knows when to try again.
     pub freed_leases: Watched<u64>,
     pub reports: reports::Reports,
 }
@@ -69,7 +69,7 @@ impl Plugins {
         self.hooks.exchange_types.iter().find(|(name, _)| name.as_bytes() == kind).map(|(_, hook_queue)| hook_queue)
     }
 
-    /// `describe` is called only if some plugin follows events.
+    /// Sends an event to the plugins. `describe` is called only if some plugin follows events.
     pub fn announce(&self, group: Option<GroupId>, describe: impl FnOnce() -> EventKind) {
         if !self.hooks.followers.is_empty() {
             let kind = describe();
@@ -77,7 +77,7 @@ impl Plugins {
         }
     }
 
-    /// Changes are not announced between one incarnation of a replica and the next.
+    /// Notes that a replica serves. If it has restarted, the plugins are told that they may have missed events.
     pub fn on_service(&self, group: GroupId) {
         if !self.served.lock().insert(group) {
             self.announce(Some(group), || EventKind::Missed { count: None });
@@ -89,12 +89,12 @@ impl Plugins {
         self.slots.iter().for_each(|slot| slot.state.update(|state| state.is_closed = true));
     }
 
-    /// Events wait for the registry, which names their virtual hosts.
+    /// Wakes the plugins, since events wait for the cluster metadata that names their virtual hosts.
     pub fn on_metadata(&self) {
         self.slots.iter().for_each(|slot| slot.wake());
     }
 
-    /// Resolves once each plugin has started, has failed to, or has been at it for as long as a hook may take.
+    /// Resolves once each plugin has started, has failed to, or has taken as long as a hook may.
     pub async fn first_starts(&self) {
         for slot in &self.slots {
             let tried = slot.state.wait(|state| state.has_tried.then_some(()));
@@ -106,9 +106,9 @@ impl Plugins {
 /// What a node's plugins add to what can be defined.
 #[derive(Clone)]
 pub struct Extensions {
-    /// The built-in ones too.
+    /// The exchange types, including the built-in ones.
     pub exchange_types: Vec<String>,
-    /// How the keys that plugins read in policies begin.
+    /// The prefixes of the policy keys that plugins read.
     pub policy_prefixes: Vec<String>,
     components: Vec<Component>,
 }
@@ -120,7 +120,7 @@ impl Extensions {
         Self { exchange_types, policy_prefixes: hooks.policy_prefixes.clone(), components: hooks.components.clone() }
     }
 
-    /// `None` if no plugin acts on such a parameter.
+    /// Has a plugin check a runtime parameter. Returns `None` if no plugin acts on such a parameter.
     pub fn check_parameter(
         &self,
         metadata: &Metadata,

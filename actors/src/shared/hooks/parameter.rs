@@ -3,27 +3,27 @@
 use lockstep_protocol::log::{ParameterKey, Setting};
 use lockstep_protocol::machine::Metadata;
 
-/// What is set at `/api/parameters/{component}/{vhost}/{name}`. It is replicated.
+/// A runtime parameter, as it is set at `/api/parameters/{component}/{vhost}/{name}`. It is replicated.
 #[derive(Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Parameter {
-    /// Where it was set.
+    /// The virtual host in which the parameter was set.
     pub virtual_host: String,
-    /// Its kind.
+    /// The kind of parameter, such as `shovel`.
     pub component: String,
-    /// Unique among those of its component in its virtual host.
+    /// The name, which is unique within the component and the virtual host.
     pub name: String,
-    /// Its value.
+    /// The value, as JSON.
     pub json: String,
-    /// The user who set it. Absent if a node was started with it.
+    /// The user who set the parameter. There is none if a node was started with it.
     pub author: Option<String>,
-    /// Whether that is an administrator, or absent.
+    /// Whether the author is an administrator, or there is no author.
     pub is_privileged: bool,
-    /// It is new whenever the value or the author has changed.
+    /// A number that changes whenever the value or the author does.
     pub revision: u64,
-    /// Nothing is to act on it until an operator resumes it. A parameter is paused when it is restored from a backup.
+    /// Whether to leave the parameter alone until an operator resumes it. One restored from a backup begins paused.
     pub is_paused: bool,
-    /// It was set in Lockstep 0.1.0, and so should go on meaning what it meant there.
+    /// Whether the parameter was set in Lockstep 0.1.0, and so should go on meaning what it meant there.
     pub is_of_first_release: bool,
 }
 
@@ -31,10 +31,10 @@ pub struct Parameter {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Objection {
-    /// It is wrong. It is refused, and so is a definitions file that has it.
+    /// The parameter is wrong. It is refused, and so is a definitions file that has it.
     #[error("{0}")]
     Invalid(String),
-    /// It asks for something that the plugin lacks. It is refused, but from a definitions file it is kept and listed.
+    /// The plugin lacks what the parameter asks for. It is refused, but from a definitions file it is kept and listed.
     #[error("{0}")]
     Unsupported(String),
 }
@@ -47,7 +47,7 @@ pub(crate) struct Component {
 }
 
 impl Parameter {
-    /// `None` for a global one.
+    /// Returns `None` for a global parameter.
     pub(crate) fn of(metadata: &Metadata, key: &ParameterKey, setting: &Setting, revision: u64) -> Option<Self> {
         let ParameterKey::OfHost { virtual_host, component, name } = key else { return None };
         let is_administrator = |user| metadata.users.get(user).is_some_and(|it| it.account.has_tag("administrator"));
@@ -65,7 +65,7 @@ impl Parameter {
     }
 }
 
-/// The value may hold a password.
+/// Leaves out the value, which may hold a password.
 impl std::fmt::Debug for Parameter {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { component, name, .. } = self;

@@ -38,17 +38,17 @@ impl Publish {
         self.principal.remote
     }
 
-    /// The virtual host to which it is published.
+    /// The virtual host to which the message is published.
     pub fn virtual_host(&self) -> &str {
         &self.principal.virtual_host
     }
 
-    /// The exchange to which it is published.
+    /// The exchange to which the message is published.
     pub fn exchange(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(self.address().0)
     }
 
-    /// The key with which it is published.
+    /// The routing key with which the message is published.
     pub fn routing_key(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(self.address().1)
     }
@@ -60,18 +60,18 @@ impl Publish {
 
     /// Replaces the message: `publish.change(|message| message.with_header("seen", true))`.
     ///
-    /// If the result is past one of the broker's limits, the publish is refused. One that came by AMQP 1.0 keeps only what
-    /// AMQP 0-9-1 has of it.
+    /// If the result is past one of the broker's limits, the publish is refused. A changed message that came by AMQP
+    /// 1.0 keeps only what AMQP 0-9-1 can express.
     pub fn change(&mut self, change: impl FnOnce(Message) -> Message) {
         (self.message, self.is_changed) = (change(self.message.clone()), true);
     }
 
-    /// Sends it to another exchange, or with another key. The user needs no permission for these, but the exchange has to exist.
+    /// Changes the message's exchange and key. The user needs no permission for these, but the exchange has to exist.
     pub fn redirect(&mut self, exchange: impl Into<String>, routing_key: impl Into<String>) {
         self.address = Some((exchange.into(), routing_key.into()));
     }
 
-    /// Keeps it out of the log. It is nacked, or if its channel takes no confirms, that is closed with the reason.
+    /// Refuses the message. It is nacked or, if its channel takes no confirms, the channel is closed with the reason.
     pub fn refuse(&mut self, reason: impl Into<String>) {
         self.refusal = Some(reason.into());
     }

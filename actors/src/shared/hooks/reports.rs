@@ -1,4 +1,4 @@
-//! What plugins have to say of themselves, for any node to show.
+//! The reports that plugins make of themselves, for any node to show.
 
 use parking_lot::Mutex;
 use std::collections::BTreeMap;

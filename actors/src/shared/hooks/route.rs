@@ -21,13 +21,13 @@ pub struct Route {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct ExchangeInfo {
-    /// Its name.
+    /// The exchange's name.
     pub name: String,
-    /// Its type.
+    /// The exchange's type.
     pub kind: String,
     /// The arguments with which it was declared.
     pub arguments: Vec<(String, Value)>,
-    /// In the order of their keys, and then of their queues' declarations.
+    /// The bindings, in the order of their keys and then of their queues' declarations.
     pub bindings: Vec<Binding>,
 }
 
@@ -53,7 +53,7 @@ impl Route {
         self.exchange.clone()
     }
 
-    /// Adds a queue, which need not be bound. One that does not exist is passed over.
+    /// Sends the message to this queue too, which need not be bound. A queue that does not exist is ignored.
     pub fn send_to(&mut self, queue: &str) {
         // No queue has a longer name, and one that was cut short might be another's.
         self.queues.extend((queue.len() <= u8::MAX.into()).then(|| queue.into()));

@@ -1,4 +1,4 @@
-//! What is proposed.
+//! A batch of records to propose, and its order among the other batches.
 
 use crate::runtime::{Budget, Guard, Permit};
 use lockstep_protocol::ConnectionId;
@@ -9,28 +9,28 @@ use lockstep_protocol::log::{Command, put_command};
 #[derive(Default)]
 pub(crate) struct Batch {
     pub parts: Vec<Vec<u8>>,
-    /// Dropped when the records have been applied, or never will be by this incarnation.
+    /// The guards are dropped when the records have been applied, or never will be by this incarnation.
     pub guards: Vec<Guard>,
-    /// Of the budget that all publishers share. They are dropped like the guards, or sooner if the records are deferred.
+    /// Permits of the publishers' budget. They are dropped like the guards, or sooner if the records are deferred.
     pub permits: Vec<Permit>,
     pub order: Order,
-    /// Nothing is held up by it, so it is not worth a sync of its own.
+    /// Nothing is held up by the batch, so it is not worth a sync of its own.
     pub can_wait: bool,
     /// The latest format version that any of its commands needs.
     pub version: u32,
 }
 
-/// The records behind which a batch has to stay if the machine defers them. It has to be the one that the machine sees.
+/// The records behind which a batch has to stay if the machine defers them. It has to match what the machine sees.
 #[derive(Clone, Default)]
 pub(crate) enum Order {
-    /// With the budget that is charged for what is deferred.
+    /// A client's connection, with the budget that is charged for what is deferred.
     Client(ConnectionId, Budget),
     #[default]
     Operator,
     DeadLetters,
-    /// For credit, which is never deferred.
+    /// Behind nothing. This is for credit, which is never deferred.
     Free,
-    /// For a batch that has only guards.
+    /// Behind all other records. This is for a batch that has only guards.
     BehindAll,
 }
 

@@ -49,7 +49,7 @@ impl Cache {
         }
     }
 
-    /// Entries from `first` to at most `last`, stopping once they reach `bytes_max`. None if `first` is not here.
+    /// Entries from `first` to at most `last`, until they reach `bytes_max`. There are none if `first` is not here.
     pub fn entries(&self, first: u64, last: u64, bytes_max: usize) -> Vec<Entry> {
         run_of(&self.state.lock().recent, first, last, bytes_max).cloned().collect()
     }
@@ -83,7 +83,7 @@ impl Cache {
         }
     }
 
-    /// Gives the memory back if nothing has been used since the last call.
+    /// Frees the memory if nothing has been used since the last call.
     pub fn clear_if_idle(&self) {
         let mut state = self.state.lock();
         if !std::mem::take(&mut state.is_in_use) {
@@ -92,7 +92,7 @@ impl Cache {
     }
 }
 
-/// Of entries without gaps, those from `first` to at most `last`, until they reach `bytes_max`.
+/// Returns the entries from `first` to at most `last`, until they reach `bytes_max`. `entries` must have no gaps.
 pub(crate) fn run_of(
     entries: &VecDeque<Entry>,
     first: u64,

@@ -1,4 +1,4 @@
-//! What a replica's actors are sent.
+//! The messages that a replica's actors are sent.
 
 use super::Replica;
 use super::batch::Batch;
@@ -26,7 +26,7 @@ pub(crate) struct Actors {
 pub(crate) enum PeerEvent {
     /// What was sent to the peer before now may have been lost.
     Connected,
-    /// The peer's end of a link was closed, as happens when its process dies.
+    /// The peer's end of a connection was closed, as happens when its process dies.
     Reset,
 }
 
@@ -60,7 +60,7 @@ pub(crate) enum ToRaft {
     },
     Peer(NodeId, PeerEvent),
     Synced(u64),
-    /// The machine has not applied these of the connection's records. It comes ahead of the `Applied` for their entry.
+    /// Records of this connection that the machine has not applied. It comes ahead of the `Applied` for their entry.
     Deferred(ConnectionId, Vec<u8>),
     Applied(Applied),
     /// Old entries from this index, for a follower.
@@ -72,12 +72,12 @@ pub(crate) enum ToRaft {
 }
 
 pub(crate) enum ToApplier {
-    /// All up to this index is committed, and on this node's disk.
+    /// All entries up to this index are committed, and on this node's disk.
     Committed(u64),
-    /// The next entries of a group of one, which only a crash can keep from being committed.
+    /// The next entries of a Raft group of one, which only a crash can keep from being committed.
     Appended(Vec<Entry>),
     Inspect(Box<dyn FnOnce(&Machine) + Send>),
-    /// Asks for [`Applied::messages_removed`] afresh, which takes a look at every queue.
+    /// Asks for [`Applied::messages_removed`] afresh, which means going through every queue.
     Recount,
     /// The state is known to be wrong.
     Halt,
@@ -94,11 +94,11 @@ pub(crate) struct Applied {
     pub number: u64,
     /// The peers whose clients hold something.
     pub holders: Vec<(NodeId, Incarnation)>,
-    /// The ticket of the last parked dead letter.
+    /// The id of the last parked dead letter.
     pub last_parked: Option<u64>,
     pub deadline: Option<LogTime>,
     pub last_checkpoint: u64,
-    /// The weight of the entries since then, not counting those that only compare checkpoints.
+    /// The weight of the entries since the last checkpoint, not counting those that only compare checkpoints.
     pub bytes_since_checkpoint: u64,
     /// How many fewer messages there are than at that checkpoint.
     pub messages_removed: u64,

@@ -1,4 +1,6 @@
-//! One incarnation of this node's replica of a group: what its actors share, and its face to the rest of the node.
+//! One incarnation of this node's replica of a Raft group: what its actors share, and what the rest of the node calls.
+//!
+//! An incarnation starts, serves and ends, and never goes back. It submits no command before that one's version is on.
 
 mod batch;
 mod cache;
@@ -30,7 +32,7 @@ use tokio::sync::oneshot;
 
 /// How much may be published and not yet applied. Acks wait behind it, so it is no more than keeps the disk busy.
 const PUBLISH_BYTES_MAX: usize = 8 << 20;
-/// A message counts as at least this much of it, since all that is ahead of a publish has to be applied before it.
+/// The least that a message counts for in that budget, since all that is ahead of a publish is applied before it.
 const MESSAGE_WEIGHT_MIN: usize = 512;
 
 /// What a run of publish records takes of the budget that publishers share.
@@ -48,7 +50,7 @@ pub(crate) struct Replica {
     pub owner: Address<ToGroup>,
     pub actors: OnceLock<Actors>,
     pub status: Mutex<Status>,
-    /// It moves before any client hears of the entry.
+    /// The index of the last applied entry. It moves before any client hears of the entry.
     pub applied: Watched<u64>,
     /// The format version that the applied log has switched on.
     pub version: Watched<u32>,
@@ -56,13 +58,13 @@ pub(crate) struct Replica {
     pub applying: AtomicU64,
     pub leads: AtomicBool,
     pub majority: Mutex<Majority>,
-    /// Nothing is collected while a backup has taken from this.
+    /// Nothing is collected while anybody, such as a backup, holds a permit of this.
     pub pins: Budget,
     /// Some follower still needs the entries after this one.
     pub needed_after: AtomicU64,
-    /// The last checkpoint that was applied, so that a keeper that lags can skip the others.
+    /// The last checkpoint that was applied, so that a checkpointer that lags can skip the others.
     pub latest_checkpoint: AtomicU64,
-    /// Until then a peer is fetching the base checkpoint, which therefore has to stay.
+    /// Until this time a peer is fetching the base checkpoint, which therefore has to stay.
     pub pinned_until: Mutex<Option<tokio::time::Instant>>,
     pub clients: Mutex<Clients>,
     admission: Watched<Admission>,
@@ -75,13 +77,13 @@ pub(crate) struct Clients {
     pub connections: BTreeMap<ConnectionId, Inbox>,
 }
 
-/// Whether a replica can reach a majority of its group, as far as its connections need to know.
+/// Whether a replica can reach a majority of its Raft group, as far as its connections need to know.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Majority {
     Present,
-    /// It has had no leader for longer than an election takes.
+    /// The replica has had no leader for longer than an election takes.
     Missing,
-    /// That has lasted for so long that its clients are better off at another node.
+    /// The replica has had no leader for so long that its clients are better off at another node.
     Lost,
 }
 
@@ -156,7 +158,7 @@ impl Replica {
         let _ = dropped.await;
     }
 
-    /// Whether it has been applied. If not, it may still be. It is held back until its version has been switched on.
+    /// Submits a batch once its version is switched on. Returns true if it has been applied; if not, it may still be.
     pub async fn commit(&self, batch: Batch) -> bool {
         if !self.runs(batch.version) {
             tokio::select! {
@@ -220,7 +222,7 @@ impl Replica {
             }
 
             Head::Reply { channel, .. } => blobs.into_iter().for_each(|stored| self.pass_reply(channel, stored)),
-            // The others are for the node.
+            // The other frames are for the node, and not for a replica.
             _ => {}
         }
     }
@@ -240,7 +242,7 @@ impl Replica {
         self.admission.read(|admission| matches!(admission, Admission::Serving))
     }
 
-    /// It serves, and has a leader.
+    /// Whether the replica serves, and has a leader.
     pub fn is_led(&self) -> bool {
         self.is_serving() && self.status.lock().leader.is_some()
     }
