@@ -10,13 +10,13 @@ pub(crate) const PREAMBLE: &[u8; 8] = b"LOCKBAK\x02";
 const HEAD_BYTES: usize = 5;
 
 pub(crate) enum Part {
-    /// The first: about how many messages follow, and the definitions in JSON.
+    /// The first part: roughly how many messages follow, and the definitions in JSON.
     Definitions { messages: u64, json: Vec<u8> },
     /// The virtual host of the messages that follow.
     Host(Name),
-    /// Records that put so many messages into queues.
+    /// Records that put `count` messages into queues.
     Messages { count: u64, records: Vec<u8> },
-    /// The last, so that a file that was cut short shows it.
+    /// The last part, whose absence shows that a file was cut short.
     End,
 }
 
@@ -62,7 +62,7 @@ impl Reader {
         self.buffer.extend_from_slice(bytes);
     }
 
-    /// `None` until more has been fed.
+    /// Returns the next part, or `None` until more has been fed.
     pub fn next(&mut self) -> Result<Option<Part>, String> {
         if self.offset == 0 {
             match self.buffer.first_chunk() {
@@ -88,7 +88,7 @@ impl Reader {
         Ok(Some(part))
     }
 
-    /// For when there is no more to feed.
+    /// Checks that the backup was complete, once there is no more to feed.
     pub fn finish(&self) -> Result<(), String> {
         match self.has_ended && self.buffer.is_empty() {
             true => Ok(()),

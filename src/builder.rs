@@ -71,7 +71,7 @@ impl Builder {
         self
     }
 
-    /// Gives a new broker or cluster this first user in place of `guest`. It changes nothing in one that has run before.
+    /// Sets the first user of a new broker or cluster, in place of `guest`. One that has run before is not changed.
     pub fn administrator(mut self, user: impl Into<String>, password: impl AsRef<[u8]>) -> Self {
         self.settings.administrator = Some((user.into(), Secret::exact(password.as_ref())));
         self
@@ -92,8 +92,8 @@ impl Builder {
 
     /// Makes the node a member of a running cluster, through any of the members at these `HOST:PORT`s.
     ///
-    /// The others reach it at `address`. With no contacts it begins a cluster of one, which others can join. The same call is
-    /// right at every later start. A member needs a [`data_dir`](Self::data_dir).
+    /// The others reach it at `address`. With no contacts it begins a cluster of one, which others can join. The same
+    /// call is right at every later start. A member needs a [`data_dir`](Self::data_dir).
     pub fn join<A: Into<String>>(
         mut self,
         address: impl Into<String>,
@@ -143,8 +143,8 @@ impl Builder {
 
     /// Starts the broker on the current tokio runtime, which needs its I/O and time drivers.
     ///
-    /// A lone broker is serving when this returns, and its plugins have had their first try at starting. A member returns at
-    /// once, so that members can start in any order, and [`Broker::channel`] waits for a majority.
+    /// A lone broker is serving when this returns, and its plugins have had their first try at starting. A member
+    /// returns at once, so that members can start in any order, and [`Broker::channel`] waits for a majority.
     pub async fn start(self) -> Result<Broker, StartError> {
         let is_alone = self.settings.cluster.is_none();
         let broker = self.bind().await?.launch().await.map_err(|error| StartError::DataDir(Arc::new(error)))?;
@@ -204,7 +204,7 @@ pub(crate) struct Bound {
 }
 
 impl Bound {
-    /// Does not wait for it to serve.
+    /// Starts the broker, without waiting for it to serve.
     pub async fn launch(self) -> Result<Broker, lockstep_storage::Error> {
         let (platform, addresses) = (Arc::new(OsPlatform::default()), self.settings.listeners.clone());
         let node = Node::start(self.settings, &self.plugins, platform.clone(), self.disk, self.listeners).await?;
@@ -222,7 +222,7 @@ async fn bind(
 }
 
 impl Broker {
-    /// Begins to say how a broker is to run.
+    /// Returns a builder with the default settings.
     pub fn builder() -> Builder {
         Builder::new()
     }

@@ -15,7 +15,7 @@ pub(crate) fn to_table(object: Map<String, Value>) -> Result<Table, Error> {
     table_of(to_fields(object)?)
 }
 
-/// Arguments and policies hold names, which are written so that [`as_arguments`] gives the same bytes back.
+/// Converts arguments or a policy. Their strings are names, written so that [`as_arguments`] restores the bytes.
 pub(crate) fn of_arguments(table: TableRef) -> Value {
     let fields = table.iter().zip(fields_of(table)).map(|((name, stored), (_, value))| {
         let text = (stored.kind() == b'S').then(|| Name::from(stored.as_bytes()).to_text().into());
@@ -24,7 +24,7 @@ pub(crate) fn of_arguments(table: TableRef) -> Value {
     fields.collect()
 }
 
-/// For a table that has been made from JSON.
+/// Turns the strings of a table that was made from JSON back into the bytes of names.
 pub(crate) fn as_arguments(table: TableRef) -> Table {
     let bytes = |text| Name::from_text(&String::from_utf8_lossy(text));
     let fields: Vec<_> =
@@ -35,12 +35,12 @@ pub(crate) fn as_arguments(table: TableRef) -> Table {
         .collect()
 }
 
-/// Some tools write every number with a fraction, such as 1.0.
+/// Reads an integer, also one with a zero fraction such as 1.0, which is how some tools write every number.
 pub(crate) fn whole_number(value: &Value) -> Option<i64> {
     value.as_i64().or_else(|| value.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 9e15).map(|it| it as i64))
 }
 
-/// One object with the fields of both.
+/// Returns one object with the fields of both.
 pub(crate) fn joined(mut object: Value, more: Value) -> Value {
     if let (Value::Object(fields), Value::Object(more)) = (&mut object, more) {
         fields.extend(more);
@@ -48,7 +48,7 @@ pub(crate) fn joined(mut object: Value, more: Value) -> Value {
     object
 }
 
-/// RabbitMQ leaves such fields out, and its tools fail on a null.
+/// Drops the null fields, since RabbitMQ leaves them out and its tools fail on a null.
 pub(crate) fn without_nulls(mut object: Value) -> Value {
     object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
     object

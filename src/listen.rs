@@ -14,7 +14,7 @@ pub(crate) const AMQP: &str = "amqp";
 pub(crate) const AMQPS: &str = "amqp/ssl";
 pub(crate) const PEERS: &str = "clustering";
 
-/// Notes in the settings which address it came to.
+/// Binds an address, and records the bound address in the settings.
 pub(crate) async fn listen(
     protocol: &str,
     address: String,

@@ -13,12 +13,12 @@ pub enum StartError {
     #[error("cannot listen on {address}: {source}")]
     #[non_exhaustive]
     Listen {
-        /// As it was given.
+        /// The address as it was given.
         address: String,
-        /// What the system said.
+        /// The operating system's error.
         source: std::io::Error,
     },
-    /// The data directory is in use, another node's or cluster's, of a newer format, damaged, or cannot be read or written.
+    /// The data directory is in use, damaged, inaccessible, of a newer format, or another node's or cluster's.
     #[error("{0}")]
     DataDir(Arc<dyn std::error::Error + Send + Sync>),
 }

@@ -1,4 +1,4 @@
-//! Reading text files, and wording what is wrong with them.
+//! Reading text files, and wording error messages.
 
 use std::{io::Read, path::Path};
 
@@ -16,7 +16,7 @@ pub(crate) fn read(path: &Path, bytes_max: usize) -> Result<String, String> {
     decode(&read_bytes(path, bytes_max)?).map_err(|cause| format!("{}: {cause}", path.display()))
 }
 
-/// UTF-8, or whatever a byte-order mark says.
+/// Decodes UTF-8, or whatever a byte-order mark says.
 pub(crate) fn decode(bytes: &[u8]) -> Result<String, &'static str> {
     match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) => Ok(text.into()),
@@ -29,14 +29,14 @@ pub(crate) fn messages(count: u64) -> String {
     format!("{count} message{}", if count == 1 { "" } else { "s" })
 }
 
-/// The known word that was probably meant.
+/// Returns the known word that was probably meant.
 #[cfg(feature = "cli")]
 pub(crate) fn closest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let similarity = |known: &str| strsim::jaro_winkler(word, known);
     known.max_by(|left, right| similarity(left).total_cmp(&similarity(right))).filter(|best| similarity(best) > 0.7)
 }
 
-/// What is to be added to a complaint about a line, if a character in it is not what it looks like.
+/// Returns a suffix for an error about a line, if the line has a character that looks like another.
 #[cfg(feature = "cli")]
 pub(crate) fn hint(text: &str, line: usize) -> String {
     let odd =

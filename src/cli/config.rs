@@ -1,4 +1,4 @@
-//! The configuration file. Its values may be secrets, so no complaint quotes one.
+//! The configuration file. Its values may be secrets, so no error quotes one.
 
 use super::{Complaint, options::ServeOptions};
 use crate::{plugin::Plugin, text};
@@ -14,7 +14,7 @@ const FILE_BYTES_MAX: usize = 16 << 20;
 pub(super) struct Config {
     /// The file's name and a colon, if there is a file.
     origin: String,
-    /// What it gives the flags of `serve`.
+    /// The values that the file gives to the flags of `serve`.
     pub settings: Vec<(clap::Id, Vec<String>)>,
     plugins: Table,
 }
@@ -84,7 +84,7 @@ fn suggestion<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> String {
     }
 }
 
-/// As they would be typed after the flag. A relative path starts from the file.
+/// Returns a key's values as they would be typed after the flag. A relative path starts from the file.
 fn values_for(flag: &Arg, value: Value, file: &Path) -> Result<Vec<String>, String> {
     let plain = |value: Value| match value {
         Value::String(text) => Ok(text.trim().to_owned()),

@@ -1,4 +1,4 @@
-//! The `lockstep` command.
+//! The `lockstep` command. It takes secrets from variables, files or standard input, so that none has to be a flag.
 
 mod admin;
 mod config;
@@ -59,7 +59,7 @@ enum ConfigCommand {
     },
 }
 
-/// One line for the operator, which says what to do.
+/// An error for the operator: one line that says what to do.
 type Complaint = Box<dyn std::error::Error + Send + Sync>;
 
 /// The whole `lockstep` command line, for a binary with plugins of its own.
@@ -93,7 +93,7 @@ impl Cli {
     pub fn run(self) -> ExitCode {
         match self.try_run() {
             Ok(()) => ExitCode::SUCCESS,
-            // Whoever was reading has seen enough.
+            // The reader of the output has closed the pipe, which is no failure.
             Err(complaint)
                 if complaint.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) =>
             {
@@ -131,7 +131,7 @@ impl Cli {
     }
 }
 
-/// `defaults` are from the configuration file, by the ids of their flags, so that flags and variables come before them.
+/// Parses the command line. `defaults` come from the configuration file, so that flags and variables override them.
 fn arguments(defaults: &[(clap::Id, Vec<String>)]) -> Arguments {
     let adjust = |flag: Arg| {
         // A variable that is empty counts as unset, which is how a template leaves one out.
@@ -147,7 +147,7 @@ fn arguments(defaults: &[(clap::Id, Vec<String>)]) -> Arguments {
     Arguments::from_arg_matches(&command.get_matches_from(subcommand_first())).unwrap_or_else(|error| error.exit())
 }
 
-/// `lockstep --url URL status` means `lockstep status --url URL`.
+/// Returns the arguments with the subcommand first, so that `lockstep --url URL status` works.
 fn subcommand_first() -> Vec<OsString> {
     let (mut words, mut place) = (Vec::from_iter(std::env::args_os()), 1);
     while let Some(word) = words.get(place).and_then(|word| word.to_str()) {

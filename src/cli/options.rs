@@ -1,4 +1,4 @@
-//! The flags of `lockstep serve`, and the settings that they come to.
+//! The flags of `lockstep serve`, and the settings that they yield.
 
 use super::Complaint;
 use crate::{Broker, Builder, Tls};
@@ -7,7 +7,7 @@ use lockstep_actors::{Cluster, Member, Settings};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-/// Not flags, since a command line is visible to every user of the machine.
+/// The secrets are variables and not flags, since every user of the machine can see a command line.
 const SECRET_VARIABLE: &str = "LOCKSTEP_CLUSTER_SECRET";
 const PASSWORD_VARIABLE: &str = "LOCKSTEP_ADMIN_PASSWORD";
 
@@ -199,7 +199,7 @@ impl TlsOptions {
     }
 }
 
-/// Empty if there is none. As with any setting, the variable comes before a file.
+/// Reads a secret, which is empty if there is none. As with any setting, the variable overrides the file.
 fn secret(variable: &str, file: Option<&Path>) -> Result<Vec<u8>, Complaint> {
     match (std::env::var_os(variable).filter(|value| !value.is_empty()), file) {
         (None, Some(file)) => Ok(crate::text::read(file, SECRET_FILE_BYTES_MAX)?.trim_end_matches(['\r', '\n']).into()),

@@ -20,7 +20,7 @@ use tokio::sync::SetOnce;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-/// An eighth of the limit, within these bounds, is kept for segments, peers and HTTP.
+/// An eighth of the limit on open files, within these bounds, is kept for segments, peers and HTTP.
 const RESERVED_FILES: [u64; 2] = [1024, 16_384];
 
 pub(super) fn run(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(), Complaint> {
@@ -104,7 +104,7 @@ async fn serve(options: &ServeOptions, builder: Builder, definitions: Option<Fie
     result.inspect(|()| tracing::info!("stopped"))
 }
 
-/// Never returns. Only the certificates can change while a node runs.
+/// Reloads the certificates at each SIGHUP, since nothing else can change while a node runs. Never returns.
 async fn reload_on(mut hangup: Signal, tls: Option<Arc<dyn Tls>>) {
     while hangup.recv().await.is_some() {
         tracing::info!("SIGHUP: reading any certificates again; other settings change at a restart");
@@ -115,7 +115,7 @@ async fn reload_on(mut hangup: Signal, tls: Option<Arc<dyn Tls>>) {
     std::future::pending().await
 }
 
-/// To be removed is an orderly end. The API goes on for a moment, for whoever is asking this node whether that is done.
+/// Waits for the node to fail. Removal is an orderly end, and the API stays up a moment for whoever waits on it.
 async fn failure(broker: &Broker) -> Result<(), Complaint> {
     match &*broker.node().failed().await {
         Error::Removed => tracing::info!("{}; its data directory can be deleted", Error::Removed),
@@ -166,7 +166,7 @@ async fn set_up(
     Ok(())
 }
 
-/// Leaves clients waiting to be accepted until their users and queues are there.
+/// An acceptor that keeps clients waiting until the definitions have been imported.
 struct Held(Arc<dyn Acceptor>, Arc<SetOnce<()>>);
 
 impl Acceptor for Held {

@@ -1,4 +1,6 @@
 //! As much of an AMQP 0-9-1 client as links and the load tool need: one connection with one channel.
+//!
+//! Its buffers hold all partial reads and writes, so that waiting for a transfer is always safe to cancel.
 
 mod tls;
 mod uri;
@@ -24,7 +26,7 @@ const FRAME_BYTES_MAX: u32 = 128 << 10;
 const READ_BYTES: usize = 256 << 10;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A pulse is half a heartbeat, and the broker may miss two heartbeats.
+/// The timer ticks twice per heartbeat interval, and the broker may miss two heartbeats.
 const SILENT_PULSES_MAX: u32 = 4;
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -33,7 +35,7 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
-    /// The connection can still be used.
+    /// The broker closed the channel. The connection can still be used.
     #[error("the broker says {code} {text}")]
     ChannelClosed { code: u16, text: Name },
     #[error("{0}")]
@@ -52,12 +54,12 @@ macro_rules! failures {
 
 failures!(&str, String, std::io::Error, Fault, Malformed, crate::Error);
 
-/// What the client says of itself.
+/// What the client tells the broker about itself.
 pub(crate) struct Greeting {
     pub product: &'static str,
     pub connection_name: String,
     pub capability: Option<&'static str>,
-    /// In seconds, unless the URI has one. Zero is none.
+    /// The heartbeat interval in seconds, unless the URI has one. Zero turns heartbeats off.
     pub heartbeat: u16,
 }
 
@@ -158,7 +160,7 @@ impl Client {
         self.call(&Method::ChannelOpen).await.map(drop)
     }
 
-    /// Empty if the broker has not said.
+    /// Returns one of the broker's properties, or an empty string.
     pub fn broker_property(&self, name: &str) -> String {
         self.broker.get(name).and_then(Value::as_string).map(Name::from).unwrap_or_default().to_text()
     }
@@ -171,7 +173,7 @@ impl Client {
         put_method(&mut self.output, CHANNEL, method);
     }
 
-    /// Sends nothing if the properties do not fit in a frame.
+    /// Buffers a publish. Fails and sends nothing if the properties do not fit in a frame.
     pub fn publish(&mut self, method: &Method, properties: &[u8], body: &[u8]) -> Result<(), Failure> {
         self.check_frame("a message's properties", content_header_bytes(properties))?;
         self.send(method);
@@ -197,7 +199,7 @@ impl Client {
         self.output.len() - self.written
     }
 
-    /// Messages that come before the reply are dropped.
+    /// Sends a method and waits for its reply. Messages that come before the reply are dropped.
     pub async fn call(&mut self, method: &Method) -> Result<Method, Failure> {
         let before = self.output.len();
         self.send(method);
@@ -205,7 +207,7 @@ impl Client {
         timeout(REPLY_TIMEOUT, self.reply()).await.map_err(|_| format!("there was no reply to {}", method.name()))?
     }
 
-    /// Whether what a passive declaration names is there.
+    /// Sends a passive declaration, and returns whether the queue or exchange exists.
     pub async fn finds(&mut self, declaration: &Method) -> Result<bool, Failure> {
         match self.call(declaration).await {
             Err(Failure::ChannelClosed { code: 404, .. }) => self.call(&Method::ChannelOpen).await.map(|_| false),
@@ -218,7 +220,7 @@ impl Client {
         self.call(&Method::ChannelOpen).await.map(drop)
     }
 
-    /// Returns once the broker has taken all that was sent.
+    /// Closes the connection, and returns once the broker has taken all that was sent.
     pub async fn close(mut self) -> Result<(), Failure> {
         let close = Method::ConnectionClose { code: 200, text: Name::default(), class: 0, method: 0 };
         put_method(&mut self.output, 0, &close);
@@ -229,7 +231,7 @@ impl Client {
         timeout(REPLY_TIMEOUT, closed).await.map_err(|_| "there was no reply to connection.close")?
     }
 
-    /// Keeps the heartbeats going while something else is done, and reads on, since RabbitMQ drops a client that does not.
+    /// Runs `work` while sending heartbeats and reading, since RabbitMQ drops a client that does not read.
     pub async fn beside<T>(&mut self, work: impl Future<Output = T>) -> T {
         let keep_alive = async {
             while self.transfer(true).await.is_ok() {}
@@ -253,7 +255,7 @@ impl Client {
         }
     }
 
-    /// The next frame that has been read. The broker's closing anything is an error.
+    /// Returns the next frame that has been read. It is an error if the broker closes the channel or the connection.
     pub fn hear(&mut self) -> Result<Option<Heard<'_>>, Failure> {
         while let Some(frame) = Frame::parse(&self.input[self.taken..], FRAME_BYTES_MAX as usize)? {
             self.taken += frame.wire_len();
@@ -323,7 +325,7 @@ impl Client {
         if self.written >= self.unwritten() {
             self.output.drain(..std::mem::take(&mut self.written));
         }
-        // TLS may have kept some of it.
+        // The TLS layer may still hold some of the output.
         self.is_flushed = self.is_flushed || Pin::new(&mut self.stream).poll_flush(context)?.is_ready();
         progress
     }

@@ -12,7 +12,7 @@ pub(crate) const NO_VERIFICATION: &str =
 
 const FILE_BYTES_MAX: usize = 4 << 20;
 
-/// It reads files. With no authority, it trusts the system's.
+/// Builds a connector, blocking to read files. With no authority it trusts the system's.
 pub(crate) fn connector(TlsOptions { authority, certificate, key, .. }: &TlsOptions) -> Result<TlsConnector, String> {
     let chain_in = |path: &Path| certificates(path, &crate::text::read(path, FILE_BYTES_MAX)?);
     let mut roots = RootCertStore::empty();

@@ -1,4 +1,6 @@
-//! AMQP URIs, as RabbitMQ reads them. One holds a password, so no complaint quotes it, and it is shown without its login.
+//! AMQP URIs, as RabbitMQ reads them. A URI holds a password, so errors never quote it and `Display` omits the login.
+//!
+//! The `url` crate cannot split them: it refuses `amqp://:5672`, drops a virtual host called `..`, and stops at a `#`.
 
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use std::{fmt, path::PathBuf, time::Duration};
@@ -11,13 +13,13 @@ const OPTIONS: &str =
 
 const ESCAPED: &percent_encoding::AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
-/// They tune what is not worth tuning here.
+/// The options that are accepted and ignored, since they tune nothing worth tuning here.
 const IDLE_OPTIONS: [&str; 6] =
     ["channel_max", "frame_max", "fail_if_no_peer_cert", "depth", "versions", "customize_hostname_check"];
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct Uri {
-    /// `HOST:PORT`, unless there is no host.
+    /// `HOST:PORT`, or `None` if the URI has no host.
     pub address: Option<String>,
     /// The user and the password.
     pub login: Option<(Vec<u8>, Vec<u8>)>,
@@ -87,14 +89,14 @@ impl Uri {
         })
     }
 
-    /// `text` has to be a URI that names none.
+    /// Adds a virtual host to `text`, which has to be a URI without one.
     pub fn text_with_virtual_host(text: &str, name: &[u8]) -> String {
         let (start, query) = text.trim().split_at(text.trim().find('?').unwrap_or(text.trim().len()));
         let start = start.strip_suffix('/').filter(|it| it.contains("://")).unwrap_or(start);
         format!("{start}/{}{query}", percent_encode(name, ESCAPED))
     }
 
-    /// In this cluster.
+    /// Returns the URI of this cluster.
     pub fn here() -> Self {
         Self::parse("amqp://").expect("it is well formed")
     }

@@ -19,7 +19,7 @@ use serde_json::json;
 const PARTS_IN_FLIGHT: usize = 4;
 
 pub(super) async fn take(call: Call) -> Reply {
-    // A node that is cut off would give an old state.
+    // The barriers keep a node that is cut off from exporting an old state.
     let catch_up = async |group| committed(call.api.operator.barrier(group)).await;
     catch_up(GroupId::METADATA).await?;
     let mut exports = Vec::new();

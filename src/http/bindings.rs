@@ -1,4 +1,4 @@
-//! Bindings. That of each queue to the default exchange is shown, though nothing stores it.
+//! Routes for bindings. Each queue's binding to the default exchange is listed too, though it is not stored.
 
 use super::call::{Call, Host, aside, done};
 use super::fields::Fields;
@@ -84,7 +84,7 @@ pub(super) fn parse(fields: &Fields, source: Name, destination: Destination) -> 
     Ok(Binding { source, destination, key, arguments })
 }
 
-/// As a definitions file has it.
+/// Returns the binding as a definitions file has it.
 pub(super) fn declared(binding: &Binding) -> Value {
     let (kind, destination) = match &binding.destination {
         Destination::Queue(name) => ("queue", name),
@@ -99,7 +99,7 @@ pub(super) fn declared(binding: &Binding) -> Value {
     })
 }
 
-/// Those that are stored.
+/// Returns the stored bindings, which leaves out those to the default exchange.
 pub(super) fn all(state: &VirtualHost) -> impl Iterator<Item = Binding> {
     state.topology().exchanges().flat_map(|(name, _)| state.bindings_from(name))
 }
@@ -130,7 +130,7 @@ async fn to(call: &Call, host: &Host, destination: Destination) -> Reply<Vec<Bin
     Ok(aside(read).await)
 }
 
-/// Those between the two ends that the path names.
+/// Returns the bindings between the source and the destination in the path.
 async fn named(call: &Call, host: &Host) -> Reply<Vec<Binding>> {
     let (source, mut bindings) = (call.exchange("source"), to(call, host, destination(call)?).await?);
     bindings.retain(|binding| binding.source == source);
@@ -139,14 +139,14 @@ async fn named(call: &Call, host: &Host) -> Reply<Vec<Binding>> {
 
 async fn find(call: &Call, host: &Host) -> Reply<Binding> {
     let (wanted, bindings) = (call.part("properties_key").unwrap_or_default(), named(call, host).await?);
-    // Some tools put the routing key there.
+    // Some tools send the routing key in place of the properties key.
     let is_plainly =
         |binding: &&Binding| binding.key == Name::from_text(wanted) && binding.arguments == Table::default();
     let found = bindings.iter().find(|binding| properties_key(binding) == wanted).or(bindings.iter().find(is_plainly));
     found.cloned().ok_or_else(|| Problem::missing("there is no such binding"))
 }
 
-/// Tells apart the bindings between two ends.
+/// Returns the key that tells apart the bindings between one source and one destination.
 fn properties_key(Binding { key, arguments, .. }: &Binding) -> String {
     match (escape(key).replace("%20", "+"), arguments.view().as_bytes()) {
         (key, []) if key.is_empty() => "~".into(),

@@ -1,4 +1,4 @@
-//! Looking through a queue's messages, and deleting or moving chosen ones.
+//! Routes that browse a queue's messages, and delete or redrive chosen ones.
 
 use super::call::Call;
 use super::fields::Fields;
@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 const PAGE_DEFAULT: u64 = 100;
 
-/// For a page, and for one change.
+/// The most messages in one page, or in one delete or redrive.
 const MESSAGES_MAX: u64 = 1000;
 
 const STATES: [(&str, MessageState); 4] = [
@@ -85,7 +85,7 @@ pub(super) async fn redrive(call: Call, body: Fields) -> Reply {
     call.one(json!({ "moved": moved.len() }))
 }
 
-/// If the caller may read the queue.
+/// Reads the selected messages. The empty withdrawal checks that the caller may read the queue.
 async fn read(call: &Call, selection: Selection) -> Reply<Vec<Shown>> {
     let host = call.host().await?;
     committed(call.channel(host.clone()).await?.withdraw(call.name("name"), Vec::new(), &[])).await??;

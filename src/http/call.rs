@@ -24,7 +24,7 @@ use tokio::time::{Instant, timeout};
 pub(super) struct Call {
     pub api: Arc<Api>,
     pub caller: Caller,
-    /// As the members were when the request came. This node has caught up with them.
+    /// The members' reports from when the request came. This node has caught up with them.
     pub nodes: Answers<NodeReport>,
     pub metadata: Arc<Metadata>,
     pub query: BTreeMap<String, String>,
@@ -65,7 +65,7 @@ impl FromRequestParts<Arc<Api>> for Call {
 }
 
 impl Call {
-    /// A part of the path, which not every route to a handler may have.
+    /// Returns a parameter of the path, or `None` if this route lacks it.
     pub fn part(&self, key: &str) -> Option<&str> {
         self.path.get(key).map(String::as_str)
     }
@@ -74,7 +74,7 @@ impl Call {
         Name::from_text(self.part(key).expect("the route has it"))
     }
 
-    /// Whether the path leaves this part open, or has this name in it.
+    /// Whether the path lacks this parameter, or gives it this name.
     pub fn matches(&self, key: &str, name: &Name) -> bool {
         self.part(key).is_none_or(|wanted| Name::from_text(wanted) == *name)
     }
@@ -83,7 +83,7 @@ impl Call {
         Some(self.name(key)).filter(|name| **name != *b"amq.default").unwrap_or_default()
     }
 
-    /// The one that the path names.
+    /// Returns the user that the path names.
     pub fn user(&self) -> Reply<&User> {
         let name = self.name("user");
         self.metadata.users.get(&name).map(|user| &**user).ok_or_else(|| Problem::missing(format!("no user '{name}'")))
@@ -93,19 +93,19 @@ impl Call {
         self.query.get(key).is_some_and(|value| value == "true")
     }
 
-    /// The one in the path, if the caller may see into it.
+    /// Returns the virtual host that the path names, if the caller may see it.
     pub async fn host(&self) -> Reply<Host> {
         let name = self.name("vhost");
         let group = self.metadata.group_of(&name).ok_or_else(|| Problem::missing(format!("no vhost '{name}'")))?;
         self.admit(&name).await.map(|()| Host { name, group })
     }
 
-    /// The one in the path, or else all that the caller may see into.
+    /// Returns the virtual host that the path names, or else all that the caller may see.
     pub async fn hosts(&self) -> Reply<Vec<Host>> {
         self.hosts_seen_by(Rank::Administrator).await
     }
 
-    /// The same, for a view in which this rank has all of them.
+    /// Like [`Self::hosts`], for a view in which a caller of this rank sees every virtual host.
     pub async fn hosts_seen_by(&self, rank: Rank) -> Reply<Vec<Host>> {
         if self.part("vhost").is_some() {
             return Ok(vec![self.host().await?]);
@@ -131,7 +131,7 @@ impl Call {
             .map_err(|it| Problem::denied(it.to_string()))
     }
 
-    /// The states of [`Self::hosts`], without those that are not serving, unless that is all of them.
+    /// Returns the states of [`Self::hosts`] that are serving. Fails if none of them is.
     pub async fn states(&self, subject: Subject) -> Reply<Vec<(Host, VirtualHost)>> {
         let hosts = self.hosts().await?;
         let states = self.read_each(&hosts, |host| self.api.operator.look_at(host.group, subject.clone())).await;
@@ -141,7 +141,7 @@ impl Call {
         }
     }
 
-    /// Leaves out those that are not serving, and notes them.
+    /// Reads each virtual host that is serving, and adds the others to `left_out`.
     pub async fn read_each<T, F: Future<Output = Option<T>>>(
         &self,
         hosts: &[Host],
@@ -149,7 +149,7 @@ impl Call {
     ) -> Vec<(Host, T)> {
         let (mut found, mut patience) = (Vec::new(), READ_TIMEOUT);
         for host in hosts {
-            // One that serves elsewhere may be about to here. All such share one wait.
+            // A virtual host that serves elsewhere may be about to serve here. All of those share one timeout.
             let is_here = self.api.operator.is_serving(host.group);
             let is_worth_asking = hosts.len() == 1 || self.is_served_anywhere(host.group);
             let (began, limit) = (Instant::now(), if is_here { READ_TIMEOUT } else { patience });
@@ -173,7 +173,7 @@ impl Call {
         Ok(served(self.api.operator.channel(&self.caller.authenticated, host.name, host.group)).await??)
     }
 
-    /// Does what an AMQP client of the same user could.
+    /// Performs a request with the same checks as for an AMQP client of the caller.
     pub async fn perform(&self, host: Host, request: Request) -> Reply<()> {
         Ok(committed(self.channel(host).await?.call(request)).await?.map(drop)?)
     }
@@ -184,7 +184,7 @@ impl Call {
         committed(self.api.operator.register(commands)).await
     }
 
-    /// A body can take long to arrive, and the caller may have lost their tags meanwhile.
+    /// Checks the caller's tags again, since they may have changed while a slow body arrived.
     pub async fn confirm_rank(&self) -> Reply<()> {
         let (Caller { authenticated, tags }, metadata) = (&self.caller, self.api.operator.metadata().await);
         match !authenticated.is_listed
@@ -197,7 +197,7 @@ impl Call {
 }
 
 impl Api {
-    /// A copy, which can be looked through without holding the virtual host up. It may have no more than the subject.
+    /// Returns a copy of the state, which may hold only the subject. Reading it does not block the virtual host.
     pub(super) async fn state(&self, group: GroupId, subject: Subject) -> Reply<VirtualHost> {
         match served(self.operator.look_at(group, subject)).await {
             Ok(Some(state)) => Ok(state),
@@ -210,7 +210,7 @@ fn unavailable(name: &Name) -> Problem {
     Problem::unavailable(format!("vhost '{name}' is catching up or has no majority; see `lockstep replicas`"))
 }
 
-/// The only way back would be a restart with definitions.
+/// Refuses to remove the last administrator, which only a restart with definitions could undo.
 fn keep_an_administrator(metadata: &Metadata, commands: &[MetadataCommand]) -> Reply<()> {
     let can_administer = |account: &Account| account.has_tag("administrator") && account.password.is_some();
     let mut users: BTreeMap<_, _> =
@@ -227,9 +227,9 @@ fn keep_an_administrator(metadata: &Metadata, commands: &[MetadataCommand]) -> R
     }
 }
 
-/// For work that grows with the number of queues, which must not keep a thread from the traffic.
+/// Runs work that grows with the number of queues on a blocking thread, so that it does not hold up traffic.
 pub(super) async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    // It takes memory in proportion, and goes on if its client leaves.
+    // Such work takes memory in proportion and goes on if its client leaves, so few run at once.
     static TURNS: Semaphore = Semaphore::const_new(2);
     let turn = TURNS.acquire().await;
     tokio::task::spawn_blocking(move || (work(), turn)).await.expect("it does not panic").0
@@ -239,7 +239,7 @@ pub(super) fn saved(existed: bool) -> Reply {
     Ok(if existed { StatusCode::NO_CONTENT } else { StatusCode::CREATED }.into_response())
 }
 
-/// Only this status can carry a body, which says what of the change has no effect.
+/// Like [`saved`], but lists what has no effect. That needs status 201, since 204 cannot carry a body.
 pub(super) fn saved_but(existed: bool, not_honoured: Vec<String>) -> Reply {
     match not_honoured.is_empty() {
         true => saved(existed),

@@ -1,4 +1,4 @@
-//! Connections, channels, sessions and consumers, on all the nodes that answer.
+//! Routes for connections, channels, sessions and consumers, gathered from all nodes that answer.
 
 use super::call::{Call, Host, aside, done};
 use super::{Problem, Reply, json, login::Rank};
@@ -7,11 +7,11 @@ use lockstep_protocol::peer::{ChannelReport, ConnectionFacts, ConnectionReport, 
 use lockstep_protocol::{Name, machine::Subject};
 use serde_json::{Value, json};
 
-/// With its node.
+/// A connection's report, with the name of its node.
 type Located = (String, ConnectionReport);
 
 impl Call {
-    /// Those that the path names, of the caller's own or, for a monitor, of all.
+    /// Returns the connections that match the path. Without the monitoring tag, a caller sees only their own.
     pub async fn connections(&self, with_channels: bool) -> Reply<Vec<Located>> {
         if self.part("vhost").is_some() && !self.caller.is(Rank::Monitoring) {
             self.host().await?;
@@ -179,7 +179,7 @@ fn describe_session(session: &SessionReport) -> Value {
 }
 
 fn all_channels(connections: &[Located]) -> impl Iterator<Item = Value> {
-    // A 1.0 connection has a channel only within the broker.
+    // An AMQP 1.0 connection's channels exist only inside the broker.
     let connections = connections.iter().filter(|(_, report)| report.facts.protocol == Protocol::Amqp091);
     connections.flat_map(|(node, ConnectionReport { facts, channels, .. })| {
         channels.iter().map(move |channel| {
@@ -196,7 +196,7 @@ fn all_channels(connections: &[Located]) -> impl Iterator<Item = Value> {
                 "global_prefetch_count": channel.shared_prefetch,
                 "consumer_count": channel.consumers.len(),
                 "messages_unacknowledged": channel.unacked,
-                // Some tools cannot do without it, though it is not counted.
+                // Some tools need this field, though it is not counted.
                 "messages_unconfirmed": 0,
                 "connection_details": { "name": facts.name(), "peer_host": facts.remote.ip(), "peer_port": facts.remote.port() },
             })

@@ -1,4 +1,4 @@
-//! The cluster's members, and moving replicas among them. A change is answered with 202, and goes on by itself.
+//! Routes for the cluster's members and the placement of replicas. A move is answered with 202 and goes on by itself.
 
 use super::call::{Call, done};
 use super::{Problem, Reply, replicas};
@@ -135,7 +135,7 @@ pub(super) async fn waive(call: Call, method: Method) -> Reply {
 }
 
 impl Call {
-    /// The one in the path.
+    /// Returns the member that the path names.
     fn member(&self) -> Reply<NodeId> {
         let (name, mut members) = (self.name("name"), self.api.operator.members().labelled().into_iter());
         let found = members.find(|(label, _)| label.as_bytes() == &*name).map(|(_, node)| node);
@@ -147,7 +147,7 @@ impl Call {
         self.nodes.iter().find(|(other, _)| *other == name)?.1.as_ref()
     }
 
-    /// The leader would only wait, so this is what tells an operator why.
+    /// Refuses a move for which the old or new replicas lack a majority. The leader would just wait, and not say why.
     pub(super) fn check_majorities(&self, group: GroupId, wanted: &BTreeSet<NodeId>) -> Reply<()> {
         let whose = self.metadata.name_of(group).map_or("the cluster".into(), |name| format!("vhost '{name}'"));
         if wanted.is_empty() {

@@ -1,4 +1,4 @@
-//! Exchanges.
+//! Routes for exchanges.
 
 use super::call::{Call, Host, aside, done, saved};
 use super::fields::Fields;
@@ -39,7 +39,7 @@ pub(super) async fn delete(call: Call) -> Reply {
     call.perform(host, Request::DeleteExchange { name: exchange, if_unused }).await.and(done())
 }
 
-/// The one that the path names.
+/// Describes the exchange that the path names.
 pub(super) async fn find(call: &Call, host: &Host) -> Reply<Value> {
     let name = call.exchange("name");
     let state = call.api.state(host.group, Subject::Exchange(name.clone())).await?;
@@ -57,7 +57,7 @@ pub(super) fn parse(fields: &Fields) -> Reply<ExchangeDefinition> {
     })
 }
 
-/// As a definitions file has it.
+/// Returns the exchange as a definitions file has it.
 pub(super) fn declared(name: &Name, definition: &ExchangeDefinition) -> Value {
     json!({
         "name": name.to_text(),

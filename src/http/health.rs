@@ -21,7 +21,7 @@ pub(super) async fn ready(State(api): State<Arc<Api>>) -> Response {
     readiness(&api)
 }
 
-/// Unlike the checks it succeeds whatever it finds.
+/// Reports the alarms and readiness. Unlike the health checks, it succeeds whatever it finds.
 pub(super) async fn summary(call: Call) -> Reply {
     let is_unavailable =
         |host: &&Host| !call.api.operator.is_serving(host.group) || !call.is_served_anywhere(host.group);
@@ -29,7 +29,7 @@ pub(super) async fn summary(call: Call) -> Reply {
     call.one(json!({ "alarms": alarms(&call, None), "ready": is_ready(&call.api), "unavailable_vhosts": unavailable }))
 }
 
-/// It passes only if something can be committed.
+/// Passes only if the virtual host can commit an entry.
 pub(super) async fn aliveness(call: Call) -> Reply {
     committed(call.api.operator.barrier(call.host().await?.group)).await?;
     Ok(verdict(true, ""))
@@ -86,7 +86,7 @@ pub(super) async fn check(call: Call) -> Reply {
     })
 }
 
-/// Of one node, or of all.
+/// Returns the alarms of one node, or of all nodes.
 pub(super) fn alarms(call: &Call, only: Option<&str>) -> Vec<Value> {
     let reports = call.nodes.iter().filter_map(|(node, report)| Some((node, report.as_ref()?)));
     let raised = reports.filter(|(node, _)| only.is_none_or(|only| only == *node)).flat_map(|(node, report)| {

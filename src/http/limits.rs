@@ -1,4 +1,4 @@
-//! Limits on what a user or a virtual host may have.
+//! Routes for the limits on what a user or a virtual host may have.
 
 use super::call::{Call, Host, done};
 use super::fields::{Fields, required};
@@ -41,12 +41,12 @@ async fn set(call: &Call, value: i64) -> Reply {
     call.register(&[command(holder, call.part("name").unwrap_or_default(), value)?]).await.and(done())
 }
 
-/// An object of limits by name.
+/// Parses an object of limits by name.
 pub(super) fn parse(limits: &Fields, holder: &Holder) -> Reply<Vec<MetadataCommand>> {
     limits.0.keys().map(|name| command(holder.clone(), name, limits.integer(name)?.unwrap_or(-1))).collect()
 }
 
-/// A negative value is no limit.
+/// Returns the command that sets a limit, or removes it if the value is negative.
 fn command(holder: Holder, name: &str, value: i64) -> Reply<MetadataCommand> {
     match (NAMES.iter().find(|(known, _)| *known == name), &holder) {
         (Some((_, Counted::Queues)), Holder::User(_)) | (None, _) => Err(Problem::invalid(format!(

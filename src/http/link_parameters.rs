@@ -12,7 +12,7 @@ pub(super) fn hide_login(uri: &mut Value) {
     *uri = uri.as_str().and_then(|text| Uri::parse(text).ok()).map_or("(hidden)".into(), |uri| uri.to_string().into());
 }
 
-/// The link would be refused there in any case. This says so to its author at once.
+/// Checks that the author may enter the link's local virtual hosts, so that they learn of a refusal at once.
 pub(super) async fn check_local_ends(call: &Call, key: &ParameterKey, setting: &Setting) -> Reply<()> {
     let (ParameterKey::OfHost { virtual_host: own, component, .. }, Ok(mut value)) =
         (key, serde_json::from_str(&setting.json))

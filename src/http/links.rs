@@ -1,4 +1,4 @@
-//! How the links are doing: in one form for all kinds, and in RabbitMQ's for shovels and federation.
+//! Routes for the status of links: in one form for all kinds, and in RabbitMQ's forms for shovels and federation.
 
 use super::call::Call;
 use super::json::{joined, without_nulls};
@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 const FEDERATION: &str = "federation";
 
-/// What tells one link from another.
+/// The fields that tell one link from another.
 const IDENTITY: [&str; 7] = ["vhost", "kind", "name", "dest_queue", "dest_exchange", "src_queue", "src_exchange"];
 
 pub(super) async fn list(call: Call) -> Reply {
@@ -51,7 +51,7 @@ async fn reports(operator: &Operator, plugin: &str) -> impl Iterator<Item = (Str
     operator.reports(plugin).await.into_iter().flat_map(of_node)
 }
 
-/// In all virtual hosts. A shovel or a mirror that no node runs is there too.
+/// Returns the links of all virtual hosts, including the shovels and mirrors that no node runs.
 pub(super) async fn all(operator: &Operator, metadata: &Metadata) -> Vec<Value> {
     let mut running: Vec<_> =
         reports(operator, Links::NAME).await.map(|(node, it)| joined(it, json!({ "node": node }))).collect();
@@ -92,7 +92,7 @@ async fn of_kind(call: &Call, kind: &'static str) -> Reply<impl Iterator<Item = 
     Ok(visible(call).await?.into_iter().filter(move |link| link["kind"] == kind))
 }
 
-/// Gives RabbitMQ's word for the state, and the error if that is why it is not running.
+/// Returns RabbitMQ's word for the link's state, and the last error if the link has failed.
 fn standing<'a>(link: &'a Value, failed: &'a str) -> (&'a str, &'a Value) {
     match link["state"].as_str() {
         Some("failed") => (failed, &link["last_error"]),

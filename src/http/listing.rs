@@ -17,7 +17,7 @@ const LEFT_OUT_BYTES_MAX: usize = 2000;
 const PAGE_SIZE_DEFAULT: usize = 100;
 const PAGE_SIZE_MAX: usize = 500;
 
-/// Only the rows that are asked for are described.
+/// A row of a list. It is described only if it is on the page that was asked for.
 pub(super) trait Row {
     fn name(&self) -> Cow<'_, str>;
     fn describe(&self) -> Value;
@@ -42,7 +42,7 @@ impl Call {
         Ok(self.marked(Json(self.columns(object))))
     }
 
-    /// Names in a header the virtual hosts that are left out, as far as they fit.
+    /// Adds a header that names the virtual hosts that were left out, as many as fit.
     fn marked(&self, response: impl IntoResponse) -> Response {
         let (left_out, mut response, mut names) = (self.left_out.lock(), response.into_response(), String::new());
         for name in left_out.iter() {
@@ -81,7 +81,7 @@ impl Call {
         }
         let described = |row: &R| self.columns(row.describe());
         if !self.query.contains_key("page") {
-            // A row at a time, since the text is far smaller than the objects.
+            // Rows are written one at a time, since the text is far smaller than the JSON values.
             let mut text = String::from("[");
             for (number, row) in rows.iter().enumerate() {
                 let _ = write!(text, "{}{}", if number == 0 { "" } else { "," }, described(row));

@@ -1,4 +1,4 @@
-//! Who is asking, and whether their tags let them.
+//! Authenticating a request, and checking the user's tags.
 
 use super::patience::served;
 use super::server::Remote;
@@ -41,7 +41,7 @@ impl Caller {
 }
 
 pub(super) async fn require(State((api, rank)): State<(Arc<Api>, Rank)>, mut request: Request, next: Next) -> Response {
-    // The page has a form of its own, which the browser's would cover.
+    // The page has its own login form, which the browser's dialog would cover.
     let is_from_page = request.headers().contains_key("x-requested-with");
     let Remote(remote) = *request.extensions().get().expect("the server adds it");
     let checked = match refuse_other_sites(&request) {
@@ -90,7 +90,7 @@ async fn identify(api: &Api, headers: &HeaderMap, remote: std::net::SocketAddr) 
             _ => {}
         }
         tracing::warn!("refused an HTTP login from {remote} for user '{user}': {refusal}");
-        // A plugin's reason is for the log.
+        // A plugin's reason goes only to the log.
         Problem::denied(if let Refusal::Denied(_) = refusal { Refusal::WrongCredentials } else { refusal }.to_string())
     })?;
     let tags = match metadata.users.get(&user) {
@@ -101,7 +101,7 @@ async fn identify(api: &Api, headers: &HeaderMap, remote: std::net::SocketAddr) 
     Ok(Caller { authenticated, tags })
 }
 
-/// A browser that has been given the password sends it also with a form that another site submits.
+/// Refuses cross-site changes, since a browser also sends a saved password with a form that another site submits.
 fn refuse_other_sites(request: &Request) -> Reply<()> {
     let headers = request.headers();
     let is_own = match (text(headers, "sec-fetch-site"), text(headers, "origin")) {
@@ -117,7 +117,7 @@ fn refuse_other_sites(request: &Request) -> Reply<()> {
 
 fn is_loopback_name(authority: &str) -> bool {
     let host = authority.rsplit_once(':').filter(|_| !authority.ends_with(']')).map_or(authority, |(host, _)| host);
-    // No site can be behind an address that is written out.
+    // A literal IP address cannot be another site's name.
     host.eq_ignore_ascii_case("localhost") || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
 }
 

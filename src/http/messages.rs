@@ -1,4 +1,4 @@
-//! Publishing and getting messages.
+//! Routes that publish and get messages.
 
 use super::call::{Call, done};
 use super::fields::{Fields, required};
@@ -10,7 +10,7 @@ use lockstep_protocol::log::Outcome;
 use lockstep_protocol::message::{Message, Past, Properties, Property};
 use serde_json::{Value, json};
 
-/// A get stops at whichever it reaches first.
+/// A get stops at whichever of these limits it reaches first.
 const GET_COUNT_MAX: i64 = 1000;
 const GET_BYTES_MAX: usize = 64 << 20;
 
@@ -18,7 +18,7 @@ const GET_BYTES_MAX: usize = 64 << 20;
 enum Shape {
     Text,
     Table,
-    /// With its bytes.
+    /// A number of this many bytes.
     Number(usize),
 }
 
@@ -90,7 +90,7 @@ pub(super) async fn get(call: Call, body: Fields) -> Reply {
     Ok(axum::response::IntoResponse::into_response(axum::Json(messages)))
 }
 
-/// Of all the messages that one `get` holds.
+/// Settles all the messages that one `get` holds.
 pub(super) async fn settle(call: Call, body: Fields) -> Reply {
     let settlement = settlement(body.required_text("ackmode")?)?;
     let mut channel = call.api.receipts.take(&call.caller.authenticated.user, body.required_text("receipt")?)?;

@@ -15,7 +15,7 @@ use serde_json::Value;
 use std::fmt::{Display, Write};
 use std::sync::Arc;
 
-/// A name without its prefix, a meaning, and how to read it. One that ends in `_total` is a counter.
+/// A metric's name without the prefix, its help text, and its reader. A name that ends in `_total` is a counter.
 type Family<T> = (&'static str, &'static str, fn(&T) -> u64);
 
 const OF_QUEUES: [Family<QueueInfo>; 16] = [
@@ -79,7 +79,7 @@ const OF_LINKS: [Family<Value>; 4] = [
 #[derive(Default)]
 struct Exposition(String);
 
-/// It answers without a majority, which is when it is needed most.
+/// Answers even without a majority, which is when the metrics are needed most.
 pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) -> Reply {
     let (nodes, mut summaries, mut states) = (api.operator.nodes().await, Vec::new(), Vec::new());
     let has_queues = query.is_none_or(|query| query.split('&').all(|pair| pair != "queues=false"));

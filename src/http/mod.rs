@@ -1,4 +1,6 @@
 //! The HTTP API, in the shape of RabbitMQ's, with the metrics and the web page.
+//!
+//! Every route under `/api` must require a tag, and no refusal may quote a password.
 
 mod backup;
 mod bindings;
@@ -64,7 +66,7 @@ impl Api {
         Arc::new(Self { operator, is_set_up, rates, receipts, importing })
     }
 
-    /// Never returns.
+    /// Serves the ports and samples the rates. Never returns.
     pub async fn serve(self: Arc<Self>, ports: Vec<Port>) {
         let mut tasks = tokio::task::JoinSet::new();
         for port in ports {

@@ -1,4 +1,4 @@
-//! The cluster as a whole, and its nodes.
+//! Routes for the overview of the cluster, and for its nodes.
 
 use super::call::{Call, Host, done};
 use super::{Problem, Reply, fields::Fields, json::joined, login::Rank, rates::Flow};
@@ -7,7 +7,7 @@ use lockstep_protocol::machine;
 use lockstep_protocol::peer::NodeReport;
 use serde_json::{Value, json};
 
-/// Tools choose their routes by it.
+/// The RabbitMQ version to report, by which tools choose their routes.
 pub(super) const RABBITMQ_VERSION: &str = "4.2.0";
 
 #[derive(Clone, Copy, Default)]
@@ -21,7 +21,7 @@ pub(super) struct Totals {
 }
 
 impl Totals {
-    /// Without those that are not serving, so that the rest can still be seen.
+    /// Adds up the virtual hosts that are serving, so that an outage of one does not hide the rest.
     pub async fn of(call: &Call, hosts: &[Host]) -> Self {
         let operator = &call.api.operator;
         let is_serving = |host: &Host| operator.is_serving(host.group) && call.is_served_anywhere(host.group);
@@ -127,7 +127,7 @@ fn describe_node((name, report): &(String, Option<NodeReport>)) -> Value {
         "sockets_total": report.connections_max,
         "enabled_plugins": [],
         "rates_mode": "basic",
-        // Some tools cannot do without these, which mean nothing here.
+        // Some tools need these fields, which mean nothing here.
         "run_queue": 0, "processors": 0, "fd_total": 0, "proc_total": 0,
     });
     joined(known, reported)
@@ -141,7 +141,7 @@ pub(super) async fn rename(call: Call, body: Fields) -> Reply {
     call.register(&[MetadataCommand::ClusterName(Some(body.name("name")?.to_text()))]).await.and(done())
 }
 
-/// For lists that tools ask for, of things that Lockstep has none of.
+/// Answers with an empty list, for things that tools ask about and Lockstep does not have.
 pub(super) async fn nothing(call: Call) -> Reply {
     call.list::<Value>([])
 }

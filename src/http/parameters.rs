@@ -1,4 +1,4 @@
-//! Runtime parameters. A plugin acts on those of its components, and the rest are kept for the tools that use them.
+//! Routes for runtime parameters. A plugin acts on those of its components, and the rest are only stored.
 
 use super::call::{Call, done, saved};
 use super::fields::{Fields, required};
@@ -12,15 +12,15 @@ use serde_json::{Value, json};
 
 const VALUE_BYTES_MAX: usize = 127 << 10;
 
-/// RabbitMQ keeps these as parameters, and its definitions files have them so.
+/// RabbitMQ stores these three things as parameters, and so do its definitions files.
 pub(super) const OPERATOR_POLICY: &str = "operator_policy";
 pub(super) const HOST_LIMITS: &str = "vhost-limits";
 pub(super) const CLUSTER_NAME: &str = "cluster_name";
 
-/// Names the user as whom a link acts. RabbitMQ passes over it.
+/// The key that names the user as whom a link acts. RabbitMQ ignores it.
 pub(super) const AUTHOR: &str = "user";
 
-/// Marks one that waits to be resumed. An import keeps it so.
+/// The key that marks a parameter as waiting to be resumed. An import keeps it paused.
 pub(super) const PAUSED: &str = "paused";
 
 pub(super) async fn list(call: Call) -> Reply {
@@ -84,7 +84,7 @@ pub(super) fn parse(fields: &Fields, author: Option<Name>) -> Reply<Setting> {
     }
 }
 
-/// What is stored, in the words that would mean the same if it were set today.
+/// Returns a stored setting, rewritten so that it would mean the same if it were set today.
 pub(super) fn current(metadata: &Metadata, key: &ParameterKey) -> Option<Setting> {
     let (setting, revision) = metadata.parameters.get(key)?;
     Some(if metadata.is_of_version_1(*revision) { of_first_release(key, setting.clone()) } else { setting.clone() })
@@ -99,7 +99,7 @@ pub(super) fn of_first_release(key: &ParameterKey, setting: Setting) -> Setting 
     }
 }
 
-/// As a definitions file has them, passwords and all.
+/// Returns the parameters as a definitions file has them, passwords included.
 pub(super) fn declared(metadata: &Metadata, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
     metadata.parameters.keys().filter(|key| is_wanted(key)).filter_map(|key| describe(metadata, key)).collect()
 }
@@ -122,7 +122,7 @@ fn describe(metadata: &Metadata, key: &ParameterKey) -> Option<Value> {
     Some(parameter)
 }
 
-/// A link's logins are shown only to the user who set it, and to administrators.
+/// Returns the parameters for the caller. Only a link's author and administrators see its logins.
 fn shown(call: &Call, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
     let mut parameters = declared(&call.metadata, is_wanted);
     for parameter in parameters.iter_mut().filter_map(Value::as_object_mut) {

@@ -1,4 +1,4 @@
-//! Permissions, for names and for routing keys.
+//! Routes for permissions and topic permissions.
 
 use super::call::{Call, done, saved};
 use super::{Problem, Reply, fields::Fields};
@@ -96,7 +96,7 @@ pub(super) fn all_topics(metadata: &Metadata) -> impl Iterator<Item = Value> + S
     })
 }
 
-/// Those of the user and the virtual host in the path, which have to exist.
+/// Keeps the rows of the user and the virtual host in the path, which have to exist.
 async fn named(call: &Call, rows: impl Iterator<Item = Value>) -> Reply<Vec<Value>> {
     call.hosts().await?;
     call.part("user").map(|_| call.user()).transpose()?;

@@ -1,4 +1,4 @@
-//! Policies and operator policies.
+//! Routes for policies and operator policies.
 
 use super::call::{Call, Host, done, saved_but};
 use super::fields::{Fields, required};
@@ -64,7 +64,7 @@ pub(super) fn parse(fields: &Fields, kind: PolicyKind) -> Reply<Policy> {
     Ok(policy.check(kind).map(|()| policy)?)
 }
 
-/// A misspelt key would look as if it worked.
+/// Refuses an unknown key, since a misspelt one would look as if it worked.
 pub(super) fn refuse_unknown_keys(policy: &Policy, extensions: &Extensions) -> Reply<()> {
     let Some(key) = idle_keys(policy, extensions).find(|key| Policy::known_keys().all(|known| known != key)) else {
         return Ok(());
@@ -79,7 +79,7 @@ fn idle_keys(policy: &Policy, extensions: &Extensions) -> impl Iterator<Item = S
     keys.filter(|key| !extensions.policy_prefixes.iter().any(|prefix| key.starts_with(prefix)))
 }
 
-/// A sentence on what of it has no effect, if anything.
+/// Returns a sentence that says which parts of the policy have no effect, if any.
 pub(super) fn idleness(policy: &Policy, extensions: &Extensions) -> Option<String> {
     let keys: Vec<_> = idle_keys(policy, extensions).collect();
     match policy.applies_to {
@@ -88,7 +88,7 @@ pub(super) fn idleness(policy: &Policy, extensions: &Extensions) -> Option<Strin
     }
 }
 
-/// As a definitions file has them.
+/// Returns the policies as a definitions file has them.
 pub(super) fn declared(state: &VirtualHost, kind: PolicyKind) -> impl Iterator<Item = Value> {
     state.topology().policies(kind).map(|(name, policy)| {
         json!({

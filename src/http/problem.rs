@@ -1,4 +1,4 @@
-//! Why a request is refused.
+//! The errors that requests are answered with, and the timeouts for waiting on the cluster.
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -10,7 +10,7 @@ use serde_json::json;
 #[error("{reason}")]
 pub(crate) struct Problem {
     pub status: StatusCode,
-    /// RabbitMQ's word for it, which its tools match on.
+    /// RabbitMQ's name for the error, which its tools match on.
     error: &'static str,
     reason: String,
 }
@@ -24,7 +24,7 @@ impl Problem {
         Self::new(StatusCode::BAD_REQUEST, "bad_request", reason)
     }
 
-    /// RabbitMQ says 401 also to a user who has logged in.
+    /// Uses status 401 even for a user who has logged in, as RabbitMQ does.
     pub fn denied(reason: impl Into<String>) -> Self {
         Self::new(StatusCode::UNAUTHORIZED, "not_authorised", reason)
     }

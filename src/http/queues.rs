@@ -1,4 +1,4 @@
-//! Queues.
+//! Routes for queues.
 
 use super::call::{Call, Host, aside, done, saved};
 use super::fields::Fields;
@@ -70,7 +70,7 @@ pub(super) async fn purge(call: Call) -> Reply {
     call.perform(call.host().await?, Request::Purge(call.name("name"))).await.and(done())
 }
 
-/// The one that the path names.
+/// Returns the queue that the path names.
 pub(super) async fn find(call: &Call, host: &Host) -> Reply<QueueInfo> {
     let name = call.name("name");
     let state = call.api.state(host.group, Subject::TheseQueues(vec![name.clone()])).await?;
@@ -83,7 +83,7 @@ pub(super) fn parse(fields: &Fields) -> Reply<QueueDefinition> {
     Ok(QueueDefinition { durable, exclusive: false, auto_delete, arguments: fields.settings("arguments")? })
 }
 
-/// As a definitions file has it.
+/// Returns the queue as a definitions file has it.
 pub(super) fn declared(name: &Name, definition: &QueueDefinition) -> Value {
     json!({
         "name": name.to_text(),
@@ -165,7 +165,7 @@ impl Row for Listed<'_> {
         joined(joined(declared(self.name, &info.definition), counted), self.home.fields.clone())
     }
 
-    /// The usual columns are spared the description, which would take seconds for 100,000 queues.
+    /// Reads the usual columns directly, since describing 100,000 queues would take seconds.
     fn sort_key(&self, column: &str) -> Value {
         match column {
             "name" => self.name().into(),

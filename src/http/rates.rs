@@ -1,4 +1,4 @@
-//! Messages a second, from the counters in the machines and samples of what they were.
+//! Message rates, worked out from the machines' counters and earlier samples of them.
 
 use lockstep_actors::operator::Operator;
 use lockstep_protocol::machine::{Counters, Summary};
@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep, timeout};
 
-/// A rate is measured from the sample before the last, and so over one to two of these.
+/// The time between samples. A rate is measured from the sample before the last, so over one to two intervals.
 const INTERVAL: Duration = Duration::from_secs(5);
 
-/// A sample from another node costs a visit, so it is taken only for this long after a request.
+/// How long after a request other nodes are sampled too, which costs a forwarded request each time.
 const INTEREST: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub(super) struct Past {
 struct Sample {
     applied: u64,
     total: Counters,
-    /// In order, without those that have counted nothing.
+    /// Each queue's counters by id, without the queues that have counted nothing.
     queues: Vec<(QueueId, Counters)>,
 }
 
@@ -72,7 +72,7 @@ impl Sample {
 }
 
 impl Flow {
-    /// Of one queue, or of the whole virtual host.
+    /// Returns the rates of one queue, or of the whole virtual host.
     pub fn since(past: Option<&Past>, queue: Option<QueueId>, now: Counters) -> Self {
         let before = past.map_or(now, |Past { sample, .. }| match queue {
             None => sample.total,
@@ -89,7 +89,7 @@ impl Flow {
         Self(std::array::from_fn(|kind| (self.0[kind].0 + other.0[kind].0, self.0[kind].1 + other.0[kind].1)))
     }
 
-    /// RabbitMQ's `message_stats`.
+    /// Returns RabbitMQ's `message_stats`.
     pub fn describe(self) -> Value {
         let [enqueued, delivered, acked, returned] = self.0;
         let named = [

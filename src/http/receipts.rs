@@ -1,4 +1,4 @@
-//! Messages that a `get` holds until its client has put them somewhere safe and says so.
+//! Receipts for messages that a `get` holds until its client settles them.
 
 use super::{Problem, Reply};
 use lockstep_actors::operator::ApiChannel;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::task::AbortHandle;
 use uuid::Uuid;
 
-/// After this the messages go back to their queue.
+/// How long the messages are held before they go back to their queue.
 const HOLD_TIMEOUT: Duration = Duration::from_secs(60);
 const HOLDS_MAX: usize = 1024;
 
@@ -24,7 +24,7 @@ struct Hold {
 }
 
 impl Receipts {
-    /// To be asked before any message is taken, since giving one back counts as a delivery.
+    /// Fails if no receipt can be issued. Call it before taking a message, since giving one back counts as a delivery.
     pub fn check_room(&self) -> Reply<()> {
         match self.0.lock().len() {
             ..HOLDS_MAX => Ok(()),

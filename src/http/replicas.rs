@@ -1,4 +1,4 @@
-//! Each group's replicas, and whether they agree.
+//! Routes for each Raft group's replicas, and whether they agree.
 
 use super::Reply;
 use super::call::Call;
@@ -11,14 +11,14 @@ use lockstep_protocol::{GroupId, NodeId};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 
-/// The registry comes first, with no virtual host.
+/// Lists the Raft groups. The metadata group comes first, with no virtual host.
 pub(super) async fn list(call: Call) -> Reply {
     let hosts = call.metadata.virtual_hosts.iter().map(|(name, host)| (Some(name.to_text()), host.group));
     let groups = [(None, GroupId::METADATA)].into_iter().chain(hosts);
     call.list(groups.map(|(vhost, group)| joined(json!({ "vhost": vhost }), describe(&call, group))))
 }
 
-/// As the log that reaches furthest has them.
+/// Returns a Raft group's voters, according to the replica with the highest commit index.
 pub(super) fn voters(nodes: &Answers<NodeReport>, metadata: &Metadata, group: GroupId) -> BTreeSet<NodeId> {
     let known = statuses(nodes, metadata, group).into_iter().filter_map(|(_, status)| status);
     match known.filter(|status| !status.configuration.voters.is_empty()).max_by_key(|status| status.committed) {
@@ -27,7 +27,7 @@ pub(super) fn voters(nodes: &Answers<NodeReport>, metadata: &Metadata, group: Gr
     }
 }
 
-/// Whether some group would have no majority without the member.
+/// Whether some Raft group would have no majority without the member.
 pub(super) fn is_critical(call: &Call, member: &str) -> bool {
     call.metadata.placements.groups.keys().any(|group| {
         let voters = voters(&call.nodes, &call.metadata, *group);
@@ -40,7 +40,7 @@ pub(super) fn is_critical(call: &Call, member: &str) -> bool {
     })
 }
 
-/// How many committed entries each has yet to apply.
+/// Returns how many committed entries each replica has yet to apply.
 pub(super) fn lags<'a>(statuses: &[(&'a str, Option<&Status>)]) -> Vec<(&'a str, Option<u64>)> {
     let committed = statuses.iter().filter_map(|(_, status)| Some((*status)?.committed)).max().unwrap_or(0);
     statuses
@@ -80,7 +80,7 @@ pub(super) fn describe(call: &Call, group: GroupId) -> Value {
     json!({ "agreement": agreement, "verdict": verdict, "replicas": Value::from_iter(rows) })
 }
 
-/// A word for programs, and a sentence for people.
+/// Returns whether the replicas agree, as a word for programs and a sentence for people.
 fn judge(statuses: &[(&str, Option<&Status>)]) -> (&'static str, String) {
     let named = |is_meant: &dyn Fn(Option<&Status>) -> bool| {
         statuses.iter().filter(|(_, status)| is_meant(*status)).map(|(node, _)| *node).collect::<Vec<_>>().join(", ")

@@ -189,7 +189,7 @@ async fn without_final_slash(mut request: axum::extract::Request) -> axum::extra
     request
 }
 
-/// A name that is not UTF-8 may be in a path as its own bytes, and handlers know it by its text.
+/// Rewrites names in the path that are raw bytes and not UTF-8 into their text form, which handlers expect.
 async fn with_names_as_text(mut request: axum::extract::Request) -> axum::extract::Request {
     let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
     let as_text = |part: &str| match percent_decode_str(part).decode_utf8() {

@@ -13,10 +13,10 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
 use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet};
 
-/// For each port. They fit within the descriptors that AMQP clients cannot take.
+/// The most connections per port. They fit within the file descriptors that AMQP clients cannot take.
 const CONNECTIONS_MAX: usize = 128;
 
-/// For the TLS handshake and for a request's headers, and so also how long an idle connection is kept.
+/// The time limit for the TLS handshake and for a request's headers, which also ends an idle connection.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 
 const HEAD_BYTES_MAX: usize = 64 << 10;
@@ -24,7 +24,7 @@ const HEAD_BYTES_MAX: usize = 64 << 10;
 pub(crate) struct Port {
     pub listener: TcpListener,
     pub tls: Option<Arc<dyn Tls>>,
-    /// It serves only the metrics and the probes, to anybody.
+    /// The port serves only the metrics and the probes, and needs no login.
     pub is_for_metrics: bool,
 }
 
@@ -37,7 +37,7 @@ pub(super) async fn accept(port: Port, router: Router) {
         (router.layer(map_response_with_state(places.clone(), close_if_crowded)), PendingHandshakes::default());
     loop {
         let Ok(socket) = Acceptor::accept(&port.listener).await else {
-            // Without descriptors, every try fails at once.
+            // When file descriptors have run out, every try fails at once.
             sleep(Duration::from_millis(50)).await;
             continue;
         };
@@ -59,7 +59,7 @@ pub(super) async fn accept(port: Port, router: Router) {
     }
 }
 
-/// While the port is crowded no connection is kept alive, so that everybody gets a turn.
+/// Turns off keep-alive while the port is crowded, so that every client gets a turn.
 async fn close_if_crowded(State(places): State<Arc<Semaphore>>, mut response: Response) -> Response {
     if places.available_permits() < CONNECTIONS_MAX / 4 {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));

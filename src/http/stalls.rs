@@ -1,4 +1,4 @@
-//! Clients that keep the server waiting. When the port is full, the one that has done so for longest makes way.
+//! Clients that keep the server waiting. When the port is full, the one that has stalled longest is evicted.
 
 use axum::body::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
@@ -14,14 +14,14 @@ use tokio::time::{Sleep, sleep};
 
 /// How long a client may send none of a body, or take none of a response.
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// Less than this does not end a delay, or a trickle would keep its place for ever.
+/// The least progress that ends a stall. Otherwise a trickle of bytes would keep a connection for ever.
 const PROGRESS_BYTES_MIN: usize = 4 << 10;
 
-/// A connection's place in the lobby, which it has while the server is waiting for it.
+/// Counts a connection among the pending handshakes, which can be evicted, while the server is waiting for it.
 #[derive(Clone)]
 pub(super) struct Delay {
     socket: PendingSocket,
-    /// With the bytes that have moved since it was given.
+    /// The connection's entry while it is stalled, with the bytes that have moved since the stall began.
     evictable: Arc<Mutex<Option<(Evictable, usize)>>>,
 }
 
@@ -76,7 +76,7 @@ impl Body for Upload {
     }
 }
 
-/// Gives up on a client that takes nothing.
+/// A writer that times out when the client reads nothing.
 pub(super) struct Impatient {
     delay: Delay,
     writer: Box<dyn AsyncWrite + Send + Unpin>,

@@ -1,4 +1,4 @@
-//! Users.
+//! Routes for users.
 
 use super::call::{Call, done, saved_but};
 use super::{Problem, Reply, fields::Fields, json::joined, limits};
@@ -9,12 +9,12 @@ use lockstep_protocol::log::{Account, HashAlgorithm, Holder, MetadataCommand, Pa
 use lockstep_protocol::machine::{Metadata, User};
 use serde_json::{Value, json};
 
-/// Stands for a hash everywhere but in definitions. Sent back, it leaves the password as it is.
+/// The text shown for a password hash everywhere but in definitions. Sending it back leaves the password as it is.
 const HIDDEN: &str = "(hidden)";
 
 const PASSWORD_BYTES_MAX: usize = 4096;
 
-/// Those that give rights. A user may have others too.
+/// The tags that give rights. A user may have other tags too.
 const TAGS: [&str; 5] = ["administrator", "monitoring", "policymaker", "management", "impersonator"];
 
 const ALGORITHMS: [(&str, HashAlgorithm); 4] = [
@@ -24,7 +24,7 @@ const ALGORITHMS: [(&str, HashAlgorithm); 4] = [
     ("lockstep_password_hashing_argon2", HashAlgorithm::Argon2),
 ];
 
-/// An account as it was asked for.
+/// The account that a request or a definitions file asks for.
 pub(super) struct Wanted {
     password: Password,
     tags: Option<Vec<String>>,
@@ -76,7 +76,6 @@ pub(super) async fn delete_many(call: Call, body: Fields) -> Reply {
     call.register(&commands).await.and(done())
 }
 
-/// The one that the path names.
 pub(super) fn parse(fields: &Fields) -> Reply<Wanted> {
     let password = match (fields.text("password")?.filter(|it| !it.is_empty()), fields.text("password_hash")?) {
         (Some(password), _) if password.len() > PASSWORD_BYTES_MAX => {
@@ -111,7 +110,7 @@ fn parse_hash(encoded: &str, algorithm: Option<&str>) -> Reply<PasswordHash> {
 }
 
 impl Wanted {
-    /// It may take as long as a slow hash does.
+    /// Whether the account has this password. Checking can take as long as a slow hash does.
     pub fn has_password(&self, password: &str) -> bool {
         match &self.password {
             Password::Plain(text) => text == password,
@@ -120,7 +119,7 @@ impl Wanted {
         }
     }
 
-    /// A sentence for each tag that looks like one that gives rights, and is not.
+    /// Returns a warning for each tag that looks like a misspelling of one that gives rights.
     pub fn doubtful_tags(&self, user: &Name) -> Vec<String> {
         let others = self.tags.iter().flatten().filter(|tag| !TAGS.contains(&tag.as_str()));
         let doubt = |tag: &String| {
@@ -132,7 +131,7 @@ impl Wanted {
         };
         others.filter_map(doubt).collect()
     }
-    /// What was not asked for stays as it is.
+    /// Returns the new account. What was not asked for stays as it is in `existing`.
     pub async fn account(self, operator: &Operator, existing: Option<&User>) -> Account {
         let Account { password, tags } = existing.map(|user| user.account.clone()).unwrap_or_default();
         let password = match self.password {
@@ -144,7 +143,7 @@ impl Wanted {
     }
 }
 
-/// As a definitions file has it, with its hash.
+/// Returns the user as a definitions file has it, with the password hash.
 pub(super) fn declared(metadata: &Metadata, name: &Name, user: &User) -> Value {
     let hash = user.account.password.as_ref();
     let algorithm = ALGORITHMS.iter().find(|(_, known)| hash.is_none_or(|hash| hash.algorithm == *known));

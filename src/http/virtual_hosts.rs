@@ -1,4 +1,4 @@
-//! Virtual hosts.
+//! Routes for virtual hosts.
 
 use super::call::{Call, Host, done, saved};
 use super::fields::Fields;
@@ -63,12 +63,12 @@ pub(super) async fn protect(call: Call, method: Method) -> Reply {
     call.register(&[MetadataCommand::VirtualHost { name, settings }]).await.and(done())
 }
 
-/// As in RabbitMQ, whoever adds a virtual host may use it.
+/// Returns the grant for whoever adds a virtual host, who may then use it, as in RabbitMQ.
 pub(super) fn granted_to(user: &Name, virtual_host: &Name) -> MetadataCommand {
     MetadataCommand::Grant { user: user.clone(), virtual_host: virtual_host.clone(), grant: Some(Grant::everything()) }
 }
 
-/// What is not given stays as it is. With the command comes what Lockstep lacks for it, if anything.
+/// Returns the command, and the reason if a setting is not supported. Settings that are not given stay as they are.
 pub(super) fn parse(
     fields: &Fields,
     metadata: &Metadata,
@@ -110,7 +110,7 @@ pub(super) fn parse(
     Ok((MetadataCommand::VirtualHost { name, settings: Some(settings) }, lacks))
 }
 
-/// As a definitions file has it.
+/// Returns the virtual host as a definitions file has it.
 pub(super) fn declared(name: &Name, settings: &HostSettings) -> Value {
     let metadata = json!({
         "description": settings.description,

@@ -1,4 +1,4 @@
-//! A link's two ends, and what can go wrong at one.
+//! A link's source and destination, and the ways in which a session between them ends.
 
 use crate::client::Failure;
 use lockstep_protocol::Name;
@@ -23,17 +23,17 @@ pub(super) trait At<T> {
 
 pub(super) enum Ending {
     Superseded,
-    /// A source that is to be drained has nothing more to give, as far as its consumer can tell.
+    /// A source that is being drained looks empty to its consumer.
     Idle,
-    /// Its quota has been moved.
+    /// The link has moved its quota of messages.
     Finished,
 }
 
-/// Where one end is.
+/// The broker and virtual host at one end of a link.
 pub(super) struct Site {
-    /// Without its login.
+    /// The URI without its login.
     pub uri: String,
-    /// Empty if it is not Lockstep.
+    /// The cluster's id, which is empty if the broker is not Lockstep.
     pub cluster_id: String,
     pub cluster_name: String,
     pub virtual_host: Name,
@@ -41,7 +41,7 @@ pub(super) struct Site {
 }
 
 impl Site {
-    /// RabbitMQ's clusters are told apart by their names alone.
+    /// Whether both are one virtual host. RabbitMQ's clusters are told apart by their names alone.
     pub fn is_same_host(&self, other: &Self) -> bool {
         (&self.cluster_id, &self.cluster_name, &self.virtual_host)
             == (&other.cluster_id, &other.cluster_name, &other.virtual_host)

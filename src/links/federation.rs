@@ -1,4 +1,4 @@
-//! Federation's parameters, and the links that they come to together with policies.
+//! Federation's parameters, and the links that follow from them and the policies.
 
 use super::keys::{Checked, Keys, invalid};
 use super::plan::{Id, Intake, Kind, Order, Pace, Plan, Queue, Rewrite, Source, Target, Trail, name_at_source};
@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 const SET_MEMBERS_MAX: usize = 256;
 
-/// Each hop adds to a header, which has to fit in a frame.
+/// The limit on `max-hops`. Each hop adds to a header, which has to fit in a frame.
 const HOPS_MAX: u64 = 100;
 
 #[derive(Clone)]
@@ -24,7 +24,7 @@ struct Upstream<'a> {
     uris: Vec<Uri>,
     exchange: Option<Name>,
     queue: Option<Name>,
-    /// Of the queue that holds an exchange's messages for the link.
+    /// The arguments of the upstream queue that holds an exchange's messages for the link.
     arguments: Table,
     hops_max: u64,
     trusts_user_id: bool,
@@ -42,7 +42,7 @@ pub(super) fn check_set(parameter: &Parameter) -> Checked<()> {
     members(parameter)?.into_iter().try_for_each(|(_, overrides)| upstream(&example, overrides).map(drop))
 }
 
-/// The name of each upstream, with the keys that it has otherwise in this set.
+/// Returns the name of each upstream in a set, with the keys that the set overrides.
 fn members(set: &Parameter) -> Checked<Vec<(String, Map<String, Value>)>> {
     let member = |mut fields: Map<String, Value>| match fields.remove("upstream") {
         // The link acts with the rights of the user who set the upstream.
@@ -79,7 +79,7 @@ fn upstream(parameter: &Parameter, overrides: Map<String, Value>) -> Checked<Ups
 pub(super) fn orders(parameters: &[Parameter], governed: &[Governed], cluster_id: &str) -> Vec<Order> {
     let mut orders = Vec::new();
     let policy_of = |subject: &Governed| table_of(subject.policy.clone()).unwrap_or_default();
-    // Neighbours mostly share a policy.
+    // Neighbouring queues and exchanges mostly share a policy.
     for subjects in governed.chunk_by(|left, right| left.policy == right.policy) {
         for upstream in chosen(parameters, &policy_of(&subjects[0])) {
             orders.extend(subjects.iter().filter_map(|subject| upstream.order(subject, cluster_id)));
@@ -88,7 +88,7 @@ pub(super) fn orders(parameters: &[Parameter], governed: &[Governed], cluster_id
     orders
 }
 
-/// The upstreams that a policy names. One that has not been set is left out.
+/// Returns the upstreams that a policy names, leaving out those that have not been set.
 fn chosen<'a>(parameters: &'a [Parameter], policy: &Table) -> Vec<Upstream<'a>> {
     let all = |component: &'a str| parameters.iter().filter(move |parameter| parameter.component == component);
     let text = |key| policy.get(key).and_then(|value| value.as_string()).map(|text| Name::from(text).to_text());
@@ -103,7 +103,7 @@ fn chosen<'a>(parameters: &'a [Parameter], policy: &Table) -> Vec<Upstream<'a>> 
     let in_set = all(UPSTREAM_SET).filter(|it| Some(&it.name) == set.as_ref()).flat_map(|set| {
         members(set).into_iter().flatten().filter_map(move |(name, overrides)| {
             let parameter = all(UPSTREAM).find(|it| it.name == name)?;
-            // Otherwise one user could point another's login at whatever it can read.
+            // Without this check, one user could point another's login at whatever that login can read.
             let may_override = overrides.is_empty() || set.is_privileged || set.author == parameter.author;
             upstream(parameter, overrides).ok().filter(|_| may_override)
         })
@@ -142,15 +142,15 @@ impl Upstream<'_> {
                     Kind::FederatedExchange,
                     (own.clone(), exchange),
                     source,
-                    // What arrives unroutable was asked for by a binding that has gone since.
+                    // An unroutable message was asked for by a binding that has since been removed.
                     Target::Exchange { exchange: Some(own), key: None, drops_unroutable: true },
                 )
             }
-            // It would only pull what is on its way to another cluster.
+            // Federating a link's own queue would only pull messages that are on their way to another cluster.
             Resource::Queue(_) if arguments.get("x-internal-purpose").is_some() => return None,
             Resource::Queue(name) => {
                 let (own, name) = (Name::from_text(name), self.queue.clone().unwrap_or(Name::from_text(name)));
-                // So the upstream's own consumers come first, and the link is not taken for a demand there.
+                // The upstream's own consumers come first, and the link does not count as demand there.
                 let consumer_arguments =
                     Table::default().with_integer("x-priority", -1).with_string("x-purpose", "federation");
                 let source = Source {

@@ -1,7 +1,7 @@
-//! Having an upstream exchange fill a link's queue with what the federated one's bindings ask for.
+//! Binding a link's queue at the source, so that it gets what the federated exchange's bindings ask for.
 //!
-//! The bindings lead to an exchange of the link's own, since AMQP cannot list them: to be rid of those that are no longer
-//! wanted, that exchange is replaced. A second one stands in meanwhile, so that no message is missed.
+//! The bindings lead to an internal exchange of the link's own. AMQP cannot list bindings, so that exchange is replaced
+//! to remove the stale ones. A second exchange stands in meanwhile, so that no message is missed.
 
 use super::ends::Site;
 use super::plan::{Bindings, Intake, Plan};
@@ -13,7 +13,7 @@ use lockstep_protocol::wire::amqp091::Method;
 
 const BOUND_FROM: &str = "x-bound-from";
 
-/// How many are made before an answer is waited for.
+/// How many bindings are sent before waiting for an answer.
 const BINDINGS_PER_CALL: usize = 100;
 
 pub(super) struct Binder<'a> {
@@ -25,7 +25,7 @@ pub(super) struct Binder<'a> {
     bound: Bindings,
 }
 
-/// The one that is in use, and its stand-in.
+/// Returns the names of the link's internal exchange and of its stand-in.
 fn funnels(plan: &Plan) -> [Name; 2] {
     [" A", " B"].map(|suffix| Name::from(plan.source.queue.name.to_text() + suffix))
 }
@@ -44,7 +44,7 @@ pub(super) fn queue_binding(plan: &Plan, exchange: Name, routing_key: Name) -> M
     Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments: Table::default() }
 }
 
-/// For a link that goes on otherwise. What it has collected stays.
+/// Rebinds the queue of a link whose plan has changed. The messages in the queue stay.
 pub(super) async fn change(plan: &Plan, next: &Plan, client: &mut Client) -> Result<(), Failure> {
     let Some(Intake::Key { exchange, key }) =
         plan.source.intake.clone().filter(|_| next.source.intake != plan.source.intake)
@@ -74,7 +74,7 @@ pub(super) async fn remove(plan: &Plan, client: &mut Client) -> Result<(), Failu
 }
 
 impl<'a> Binder<'a> {
-    /// `None` if the link is not of a federated exchange.
+    /// Sets up the upstream bindings. Returns `None` unless the link federates an exchange.
     pub async fn start(
         plan: &'a Plan,
         [source, destination]: [&'a Site; 2],
@@ -105,7 +105,7 @@ impl<'a> Binder<'a> {
         Ok(Some(binder))
     }
 
-    /// It waits for no answer. If the upstream refuses one, it closes the channel.
+    /// Sends the changes of bindings without waiting for answers. If the upstream refuses one, it closes the channel.
     pub fn update(&mut self, client: &mut Client, wanted: &Bindings) {
         let (wanted, [funnel, _]) = (self.for_upstream(wanted), funnels(self.plan));
         let ends = || (funnel.clone(), self.exchange.clone(), true);
@@ -120,7 +120,7 @@ impl<'a> Binder<'a> {
         self.bound = wanted;
     }
 
-    /// A binding that a link further downstream has made is passed on while it has hops left, and not to where it has been.
+    /// Returns the bindings to make upstream. One from a downstream link goes on while it has hops left, and never back.
     fn for_upstream(&self, bindings: &Bindings) -> Bindings {
         let own = self.plan.id.subject.as_ref().map(|(own, _)| &**own).unwrap_or_default();
         let pass_on = |(key, arguments): &(Name, Table)| {

@@ -1,4 +1,4 @@
-//! One link, and what it does between a failure and its next try.
+//! One link's state, and its back-off between a failure and the next try.
 
 use super::ends::{Side, Trouble};
 use super::plan::{Order, Plan};
@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 const DELAY_MIN: Duration = Duration::from_millis(100);
 
 pub(super) struct BackOff {
-    /// Since the link last worked.
+    /// The number of failures since the link last worked.
     failures: usize,
     /// When the last try began, and how much had been forwarded then.
     began: Instant,
@@ -33,7 +33,7 @@ pub(super) struct Link {
     pub plan: Arc<Plan>,
     pub orders: Orders<Order>,
     pub status: Arc<Mutex<Status>>,
-    /// How many it has yet to move, if it has a quota and its source does not count for it.
+    /// How many messages are left to move, if the link has a quota that its source does not count.
     pub quota_left: Option<u64>,
     /// The last session ended as [`Idle`](super::ends::Ending::Idle).
     pub seems_drained: bool,
@@ -53,7 +53,7 @@ impl Link {
         while !self.is_superseded() && self.orders.changed().await.is_ok() {}
     }
 
-    /// Notes the failure, and waits unless the plan is superseded.
+    /// Records the failure and waits before the next try, unless the plan is superseded.
     pub async fn rest_after(&mut self, trouble: &Trouble) {
         let (plan, cause) = (self.plan.clone(), Name::from(trouble.to_string()).to_string());
         let (forwarded, delay_max) = (self.note(trouble.side, &cause), plan.pace.reconnect_delay_max);
@@ -64,7 +64,7 @@ impl Link {
             tracing::warn!("{plan} has failed, and will try again: {cause}");
             back_off.logged = cause;
         }
-        // Every URI has its turn before the rests grow.
+        // Every URI is tried once before the delay grows.
         let rounds = back_off.failures / plan.source_uris.len().max(plan.destination_uris.len());
         tokio::select! {
             biased;
@@ -74,7 +74,7 @@ impl Link {
         (self.back_off.began, self.back_off.forwarded) = (Instant::now(), forwarded);
     }
 
-    /// Moves on to that side's next URI. Gives how much has been forwarded.
+    /// Records a failure and moves on to that side's next URI. Returns how many messages have been forwarded.
     fn note(&self, side: Side, cause: &str) -> u64 {
         let mut status = self.status.lock();
         let uris = if side == Side::Source { &self.plan.source_uris } else { &self.plan.destination_uris };

@@ -1,4 +1,4 @@
-//! A mirror's parameter.
+//! Parsing a mirror's parameter into a plan.
 
 use super::keys::{Checked, Keys};
 use super::plan::{Id, Kind, Plan, Queue, Source, Target};

@@ -1,7 +1,8 @@
 //! Shovels, federation and mirrors: a plugin that relays messages between two AMQP connections.
 //!
-//! Parameters and policies come to [`Plan`](plan::Plan)s, and the node that holds a virtual host's lease runs a task for each.
-//! It uses only what any plugin can.
+//! Parameters and policies yield [`Plan`](plan::Plan)s, and the node that holds a virtual host's lease runs a task for
+//! each. A message must be acknowledged at its source only after its destination has confirmed it.
+//! The plugin uses only the interface that every plugin has.
 
 mod ends;
 mod federation;
@@ -36,7 +37,7 @@ const UPSTREAM: &str = "federation-upstream";
 pub(crate) const UPSTREAM_SET: &str = "federation-upstream-set";
 pub(crate) const COMPONENTS: [&str; 4] = [SHOVEL, MIRROR, UPSTREAM, UPSTREAM_SET];
 
-/// While a virtual host's replica restarts, or the virtual host is being deleted.
+/// The delay between tries while a virtual host's replica restarts, or the virtual host is being deleted.
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 /// The plugin that runs shovels, federation and mirrors. `lockstep serve` always has it.
@@ -102,7 +103,7 @@ async fn stand_by(context: Context, mut parameters: Orders<Vec<Parameter>>) -> R
     }
 }
 
-/// Runs a virtual host's links, until it has no parameters left and they have been wound up.
+/// Runs a virtual host's links, until it has no parameters left and all its links have been cleaned up.
 async fn own(context: &Context, epoch: u64, parameters: &mut Orders<Vec<Parameter>>) -> Result {
     let (host, cluster_id, mut governed) = (context.clone(), context.cluster_id().await, Vec::new());
     let mut links = TaskSet::new(move |_: &Id, orders| task::run(host.clone(), epoch, orders));
@@ -126,7 +127,7 @@ async fn own(context: &Context, epoch: u64, parameters: &mut Orders<Vec<Paramete
     }
 }
 
-/// A parameter that cannot be acted on was imported all the same, and the API says why it does nothing.
+/// Returns the links to run. An imported parameter that cannot run is skipped, and the API says why.
 fn orders(parameters: &[Parameter], governed: &[Governed], cluster_id: &str) -> BTreeMap<Id, Order> {
     let plans = parameters.iter().filter_map(|parameter| match &*parameter.component {
         SHOVEL => shovel::plan(parameter, cluster_id).ok(),

@@ -10,31 +10,31 @@ use lockstep_protocol::wire::amqp091::Method;
 use lockstep_protocol::{Name, Sequence};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-/// No more than this is framed for a destination that is not reading. It is more than a feed sends ahead.
+/// The most output to buffer for a destination that is not reading. It is more than a feed sends ahead.
 const WAITING_BYTES_MAX: usize = 12 << 20;
 
 pub(super) struct Outlet<'a> {
     pub client: Client,
     rewriter: Rewriter<'a>,
-    /// For a copy: the events that have yet to be framed.
+    /// A mirror's events that have yet to be framed. `None` for other links.
     events: Option<Vec<u8>>,
     /// The tags of a feed's confirms count from this number.
     base: u64,
     pub last: u64,
     pub received: Sequence,
     pub confirmed: u64,
-    /// RabbitMQ may confirm out of order.
+    /// The numbers that were confirmed out of order, as RabbitMQ may do.
     confirmed_early: BTreeSet<u64>,
-    /// From a plain source, whose prefetch bounds them.
+    /// The unconfirmed deliveries from a plain source, whose prefetch bounds them.
     unconfirmed: VecDeque<Delivery>,
-    /// How many of those need not be sent over this connection any more.
+    /// How many of `unconfirmed` need not be sent over this connection any more.
     sent: usize,
-    /// Absent for a feed. By the tag of each confirm that is awaited, the number that it vouches for, unless it has been returned.
+    /// The source's number for each awaited confirm tag, or `None` once the message was returned. Unused for a feed.
     awaited: Option<BTreeMap<u64, Option<u64>>>,
     last_tag: u64,
-    /// It ends the connection once the confirms of all the others are in, so that those are not sent again.
+    /// The first refusal. It ends the connection once all other confirms are in, so that those are not sent again.
     refusal: Option<String>,
-    /// After a failure one message goes alone. If it fails again, those behind it have not been doubled.
+    /// After a failure one message is sent alone, so that another failure does not duplicate those behind it.
     is_probing: bool,
 }
 
@@ -44,7 +44,7 @@ pub(super) struct Delivery {
     pub routing_key: Name,
     pub properties: Vec<u8>,
     pub body: Vec<u8>,
-    /// Absent until its header has come.
+    /// The body's length, once the content header has come.
     pub body_len: Option<usize>,
 }
 
@@ -83,14 +83,14 @@ impl<'a> Outlet<'a> {
         self.client.unwritten() < WAITING_BYTES_MAX
     }
 
-    /// The mean size of the last `count` messages that are held.
+    /// Returns the mean size of the last `count` unconfirmed messages.
     pub fn message_bytes(&self, count: usize) -> Option<usize> {
         let latest = self.unconfirmed.iter().rev().take(count).map(Delivery::bytes);
         let count = latest.len();
         latest.sum::<usize>().checked_div(count)
     }
 
-    /// Has all that has not been confirmed sent again, over another connection.
+    /// Switches to a new connection, over which all unconfirmed messages are sent again.
     pub fn start_over(&mut self, client: Client) {
         self.unconfirmed.retain(|delivery| delivery.tag > self.confirmed);
         (self.client, self.awaited, self.last_tag, self.refusal) = (client, Some(BTreeMap::new()), 0, None);
@@ -104,7 +104,7 @@ impl<'a> Outlet<'a> {
         Ok(())
     }
 
-    /// As many deliveries as there is room for.
+    /// Sends as many deliveries as there is room for.
     pub fn send_waiting(&mut self) -> Result<(), Failure> {
         while self.has_room()
             && self.refusal.is_none()
@@ -128,7 +128,7 @@ impl<'a> Outlet<'a> {
         }
     }
 
-    /// Counts what has come. Whether the destination has yet to get it.
+    /// Counts a message from the source, and returns whether the destination still needs it.
     fn is_due(&mut self, number: u64) -> Result<bool, Failure> {
         if !self.received.take(number) {
             return Err(format!("message {number} came after {}", self.received.last()).into());
@@ -188,14 +188,14 @@ impl<'a> Outlet<'a> {
         Ok(())
     }
 
-    /// Gives the numbers of those that had not been returned.
+    /// Removes the answered tags, and returns the source's numbers of the messages that were not returned.
     fn answered(&mut self, tag: u64, multiple: bool) -> Vec<u64> {
         let tags = if multiple { 0..=tag } else { tag..=tag };
         let answered = self.awaited.iter_mut().flat_map(|awaited| awaited.extract_if(tags.clone(), |_, _| true));
         answered.filter_map(|(_, number)| number).collect()
     }
 
-    /// A return does not say which message it is, so none with that address counts as taken.
+    /// Handles a return. It does not say which message it is, so no message with that address counts as taken.
     fn take_return(&mut self, address: (Name, Name)) {
         let first = self.unconfirmed.front().map_or(0, |delivery| delivery.tag);
         for number in self.awaited.iter_mut().flat_map(BTreeMap::values_mut) {
@@ -225,7 +225,7 @@ fn publish(client: &mut Client, rewriter: &Rewriter, message: &Message) -> Resul
     )
 }
 
-/// How far a link is that ends when its plain source is empty.
+/// The progress of a link that ends when its plain source is empty.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Drain {
     No,
@@ -239,7 +239,7 @@ pub(super) struct Start {
     pub is_feed: bool,
     pub is_flowing: bool,
     pub acknowledged: u64,
-    /// The destination has all up to this number.
+    /// The destination has every message up to this number.
     pub taken: u64,
     pub last: u64,
     pub drain: Drain,

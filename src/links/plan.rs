@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Leaves room for a suffix.
+/// The longest name at a source, which leaves room for a suffix.
 const NAME_BYTES_MAX: usize = 240;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,20 +21,20 @@ pub(super) enum Kind {
     FederatedQueue,
 }
 
-/// Unique in a virtual host.
+/// A link's identity, which is unique in its virtual host.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Id {
     pub kind: Kind,
-    /// The parameter's.
+    /// The name of the link's parameter.
     pub name: String,
-    /// What is federated, and what it is called upstream.
+    /// The federated queue or exchange, by its local name and its upstream name.
     pub subject: Option<(Name, Name)>,
 }
 
-/// Each with its key and arguments.
+/// The routing key and arguments of each binding.
 pub(super) type Bindings = BTreeSet<(Name, Table)>;
 
-/// A link goes on through a change of its bindings, and starts again at one of its plan.
+/// What a link is told to do. It keeps running when the bindings change, and restarts when the plan does.
 #[derive(Clone, PartialEq)]
 pub(super) struct Order {
     pub plan: Arc<Plan>,
@@ -65,7 +65,7 @@ pub(super) struct Source {
 #[derive(Clone, PartialEq)]
 pub(super) struct Queue {
     pub name: Name,
-    /// What it is declared with if it is missing. `None` if it has to be there.
+    /// The arguments to declare the queue with if it is missing. `None` if it has to exist.
     pub arguments: Option<Table>,
 }
 
@@ -75,7 +75,7 @@ pub(super) enum Intake {
         exchange: Name,
         key: Name,
     },
-    /// By the order's bindings. The exchange is declared so if it is missing.
+    /// The queue follows the assignment's bindings. The exchange is declared with these fields if it is missing.
     Federated {
         exchange: Name,
         kind: Name,
@@ -89,14 +89,14 @@ pub(super) enum Intake {
 #[derive(Clone, PartialEq)]
 pub(super) enum Target {
     Queue(Queue),
-    /// What is absent is as the message has it.
+    /// An absent exchange or key is taken from each message.
     Exchange {
         exchange: Option<Name>,
         key: Option<Name>,
-        /// Otherwise a message that reaches no queue waits.
+        /// Whether to drop a message that reaches no queue. Otherwise it waits.
         drops_unroutable: bool,
     },
-    /// It is declared with the source's arguments.
+    /// A mirror copy, which is declared with the source's arguments.
     Copy(Name),
 }
 
@@ -152,7 +152,7 @@ impl std::fmt::Display for Plan {
     }
 }
 
-/// A name for what a link keeps at its source. It is its own among all clusters' and stays the same at a failover.
+/// Returns a name for what a link keeps at its source. It is unique across clusters, and survives a failover.
 pub(super) fn name_at_source(what: &str, cluster_id: &str, virtual_host: &str, own: &str) -> Name {
     let cluster = &cluster_id[..cluster_id.floor_char_boundary(13)];
     // A broker takes line breaks out of a declaration, but not out of a consume.
@@ -179,7 +179,7 @@ pub(super) struct Rewrite {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Trail {
     Shovel,
-    /// A queue's messages have no limit, since they move only to where they are consumed.
+    /// A federated queue has no limit on hops, since its messages move only to where they are consumed.
     Federation {
         hops_max: Option<u64>,
     },

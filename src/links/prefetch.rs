@@ -1,14 +1,14 @@
 //! A consumer at a plain AMQP 0-9-1 source, whose prefetch follows the size of its messages.
 //!
-//! Such a source has to be read all the time, since RabbitMQ drops a client that it cannot write to. The prefetch is then
-//! the only bound on what a link holds. A consumer keeps the one that it began with, so a new one replaces it.
+//! Such a source has to be read all the time, since RabbitMQ drops a client that it cannot write to. Only the
+//! prefetch then bounds what a link holds. A consumer's prefetch is fixed, so changing it takes a new consumer.
 
 use super::plan::Source;
 use crate::client::Client;
 use lockstep_protocol::Name;
 use lockstep_protocol::wire::amqp091::Method;
 
-/// Until the size of the messages is known.
+/// The prefetch to use until the size of the messages is known.
 const FIRST_PREFETCH: u16 = 16;
 const HELD_BYTES: usize = 64 << 20;
 
@@ -17,7 +17,7 @@ pub(super) struct Consumer {
     prefetch_max: u16,
     /// Each replacement has a tag of its own.
     generation: u64,
-    /// How many messages had come before it began.
+    /// How many messages had come before this consumer began.
     began_after: u64,
 }
 
@@ -43,12 +43,13 @@ impl Consumer {
         Method::BasicCancel { consumer_tag: self.tag(), no_wait: false }
     }
 
-    /// Only while it has no credit can a consumer be replaced without two of them taking turns, which could reorder.
-    /// Its own predecessor has to hold nothing by then, so that windows do not pile up.
+    /// Whether the consumer has no credit, so that a replacement cannot take turns with it and reorder messages.
+    /// Its own predecessor also has to hold nothing by then, so that prefetch windows do not pile up.
     pub fn is_replaceable(&self, acknowledged: u64, received: u64) -> bool {
         acknowledged >= self.began_after && received - acknowledged >= self.prefetch.into()
     }
 
+    /// Replaces the consumer if its prefetch does not fit the size of the messages.
     /// The old one is cancelled second, since an auto-delete queue goes with its last consumer.
     pub fn fit(&mut self, client: &mut Client, source: &Source, received: u64, message_bytes: usize) {
         let fitting = (HELD_BYTES / message_bytes.max(1)).clamp(1, self.prefetch_max.into()) as u16;

@@ -1,6 +1,6 @@
 //! Passing messages on, and acknowledging them at the source once the destination has confirmed them.
 //!
-//! All is counted in the source's numbers: a feed's, or else delivery tags.
+//! Everything is counted in the source's numbers: a feed's sequence numbers, or else delivery tags.
 
 use super::ends::{At, Ending, Side, Trouble, unexpected};
 use super::intake::Binder;
@@ -29,7 +29,7 @@ pub(super) struct Relay<'a> {
     source: Client,
     outlet: Outlet<'a>,
     binder: Option<Binder<'a>>,
-    /// Absent if the source is a feed.
+    /// The consumer at a plain source. `None` if the source is a feed.
     consumer: Option<Consumer>,
     drain: Drain,
     is_flowing: bool,
@@ -74,7 +74,7 @@ impl<'a> Relay<'a> {
             self.source.send(&Method::BasicGet { queue: self.link.plan.source.queue.name.clone(), no_ack: false });
         }
         let mut ending = match self.relay().await {
-            // A queue with a single active consumer refuses every get, so its two counts of 0 have to do.
+            // A queue with a single active consumer refuses every get, so its two counts of 0 have to be enough.
             Err(Trouble { failure: Failure::ChannelClosed { code: 405, .. }, side: Side::Source })
                 if self.drain == Drain::Confirming =>
             {
@@ -82,7 +82,7 @@ impl<'a> Relay<'a> {
             }
             ending => ending,
         };
-        // Giving the messages back would count against their delivery limit at each try, until the source dropped them.
+        // The source stays connected: giving messages back at each try would use up their delivery limit there.
         while let Err(trouble @ Trouble { side: Side::Destination, .. }) = &ending
             && self.consumer.is_some()
         {
@@ -100,7 +100,7 @@ impl<'a> Relay<'a> {
         if ending.as_ref().is_err_and(|trouble| trouble.side == Side::Source) {
             return ending;
         }
-        // What has been confirmed must not be sent again for want of its ack.
+        // Confirmed messages are acknowledged before closing, so that they are not sent again.
         self.acknowledge(true);
         let (closed, _) = tokio::join!(biased; timeout(CLOSE_TIMEOUT, self.source.close()), timeout(CLOSE_TIMEOUT, self.outlet.client.close()));
         match (ending, closed) {
@@ -121,7 +121,7 @@ impl<'a> Relay<'a> {
             let before = self.outlet.confirmed;
             self.outlet.take_confirms().at(Side::Destination)?;
             self.outlet.send_waiting().at(Side::Source)?;
-            // The acks make room for more, so the demand has to be looked at first.
+            // The acks make room for more, so the demand has to be checked first.
             if self.outlet.confirmed > before && self.is_flowing && demand.is_some() {
                 demand = self.follow_demand().await?;
             }
@@ -149,7 +149,7 @@ impl<'a> Relay<'a> {
         }
     }
 
-    /// Whether the plan has been superseded.
+    /// Applies any change of bindings, and returns whether the plan has been superseded.
     fn follow_orders(&mut self) -> bool {
         let order = self.link.orders.borrow().clone().filter(|order| order.plan == self.link.plan);
         if let Some((binder, order)) = self.binder.as_mut().zip(order.as_ref()) {
@@ -158,7 +158,7 @@ impl<'a> Relay<'a> {
         order.is_none()
     }
 
-    /// A federated queue pulls only while it has idle consumers. Gives what resolves when that changes.
+    /// Lets a federated queue pull only while it has idle consumers. Returns a future for the next change of that.
     async fn follow_demand(&mut self) -> Result<Option<DemandWatch>, Trouble> {
         let (Kind::FederatedQueue, Some((queue, _))) = (self.link.plan.id.kind, &self.link.plan.id.subject) else {
             self.set_flow(self.drain != Drain::Confirming);
@@ -258,7 +258,7 @@ impl<'a> Relay<'a> {
         Ok(())
     }
 
-    /// In whole batches, and with `all` the rest too, so that none is left waiting for more to come.
+    /// Acknowledges whole batches, and with `all` the remainder too, so that none is left waiting for more to come.
     fn acknowledge(&mut self, all: bool) {
         let (safe, before) = (self.outlet.confirmed.min(self.outlet.received.last()), self.acknowledged);
         let pace = self.link.plan.pace;
@@ -278,7 +278,7 @@ impl<'a> Relay<'a> {
         status.state = if self.outlet.client.blocked_by.is_some() { State::Blocked } else { State::Running };
     }
 
-    /// Asking is a write to a Lockstep source's log, so an idle link does not.
+    /// Asks the source how much is waiting. That is a write to a Lockstep source's log, so an idle link does not ask.
     fn ask_for_lag(&mut self) {
         if !self.is_lag_settled && self.is_flowing && !self.is_lag_asked {
             self.is_lag_asked = true;
@@ -291,7 +291,7 @@ impl<'a> Relay<'a> {
     }
 }
 
-/// Gives both a turn, so that neither starves the other. Safe to cancel.
+/// Polls both connections, so that neither starves the other. Safe to cancel.
 async fn transfer(source: &mut Client, may_read: bool, destination: &mut Client) -> Result<(), Trouble> {
     std::future::poll_fn(|context| {
         let to = destination.poll_transfer(context, true).map(|moved| moved.at(Side::Destination))?;

@@ -1,4 +1,4 @@
-//! What a link changes of a message, and the trails in headers and bindings that keep federation from going round.
+//! What a link changes in a message, and the trails in headers and bindings that keep federation from looping.
 
 use super::ends::Site;
 use super::plan::{Kind, Plan, Rewrite, Target, Trail};
@@ -11,19 +11,19 @@ const RECEIVED_FROM: &str = "x-received-from";
 const SHOVELLED: &str = "x-shovelled";
 const SHOVELLED_AT: &str = "x-shovelled-timestamp";
 
-/// A message that goes round for ever must not outgrow a frame.
+/// The most steps in a trail, so that a message that loops for ever does not outgrow a frame.
 const TRAIL_LEN_MAX: usize = 100;
 
 /// A [`Rewrite`] for one pair of connections.
 pub(super) struct Rewriter<'a> {
     plan: &'a Plan,
     destination: &'a Site,
-    /// What it adds to the trail.
+    /// The step that this link adds to the trail.
     step: Table,
 }
 
 impl Site {
-    /// As RabbitMQ writes it, and with the id, since two clusters may have been left with the same name.
+    /// Returns this site's step in a trail: RabbitMQ's fields, and the cluster id, since two clusters may share a name.
     pub fn step(&self) -> Table {
         let step =
             Table::default().with_string("cluster-name", &self.cluster_name).with_string("vhost", &*self.virtual_host);
@@ -43,7 +43,7 @@ impl Site {
     }
 }
 
-/// The latest step comes first.
+/// Returns the steps of a trail, the latest first.
 pub(super) fn trail<'a>(fields: TableRef<'a>, name: &str) -> Vec<TableRef<'a>> {
     fields.get(name).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_table).collect()
 }
@@ -75,7 +75,7 @@ impl<'a> Rewriter<'a> {
         Self { plan, destination, step }
     }
 
-    /// The exchange and the routing key.
+    /// Returns the exchange and the routing key to publish with.
     pub fn address(&self, message: &Message) -> (Name, Name) {
         match &self.plan.target {
             Target::Queue(super::plan::Queue { name, .. }) | Target::Copy(name) => (Name::default(), name.clone()),
@@ -90,10 +90,10 @@ impl<'a> Rewriter<'a> {
         matches!(self.plan.target, Target::Exchange { drops_unroutable: false, .. })
     }
 
-    /// `None` if the message has come far enough, or has been at the destination before.
+    /// Returns the properties to publish, or `None` if the message is out of hops or has been at the destination.
     pub fn properties<'m>(&self, message: &Message<'m>) -> Option<Cow<'m, [u8]>> {
         let Rewrite { trail: kind, adds_timestamp, trusts_user_id, properties: given } = &self.plan.rewrite;
-        // On the default exchange, each key in it would name another queue.
+        // On the default exchange, each key in the `CC` header would name another queue.
         let has_copies = matches!(self.plan.target, Target::Queue(_)) && message.has_copies();
         if kind.is_none() && !adds_timestamp && given.is_empty() && !has_copies && !message.has_any([Property::UserId])
         {
@@ -126,7 +126,7 @@ impl<'a> Rewriter<'a> {
         if !headers.view().as_bytes().is_empty() || has_copies {
             properties = properties.with(Property::Headers, Some(headers.view().as_bytes()));
         }
-        // A broker refuses one that is not the publisher's own, which would stop the link for good.
+        // A broker refuses a user id that is not the publisher's own, which would stop the link for good.
         let user = properties.get(Property::UserId).filter(|user| *trusts_user_id || **user == *self.destination.user);
         let properties = properties.with(Property::UserId, user);
         Some(given.iter().fold(properties, |all, (property, value)| all.with(*property, Some(value))).to_bytes().into())

@@ -1,4 +1,4 @@
-//! Connecting a link's two ends, and agreeing with them where to go on from.
+//! Connecting a link's two ends, and agreeing with them on where to resume.
 
 use super::ends::{At, Ending, Side, Site, Trouble, unexpected};
 use super::intake;
@@ -87,7 +87,7 @@ impl Link {
         if cluster_id.is_empty() && client.broker_can(FEEDS_CAPABILITY) {
             return Err(format!("{uri} is still starting")).at(side);
         }
-        // Its password is no secret, and it is let in only because this node is on the machine.
+        // The password of `guest` is no secret, and it is let in only because the link connects from this machine.
         if user == b"guest"
             && !plan.parameter.is_privileged
             && author != Some("guest")
@@ -163,7 +163,7 @@ impl Link {
         }
     }
 
-    /// With only AMQP 0-9-1 at one end, nothing is remembered: what was not acked is delivered again.
+    /// Starts without a feed, when one end is not Lockstep. Nothing is remembered, so unacked messages come again.
     async fn begin_plainly(
         &mut self,
         [source, destination]: [&mut Client; 2],
@@ -191,7 +191,7 @@ impl Link {
         Ok(Start { is_feed: false, is_flowing: false, acknowledged: 0, taken: 0, last, drain })
     }
 
-    /// For a session whose source remembers nothing.
+    /// Reconnects to the destination, for a session without a feed.
     pub async fn reopen_destination(&self) -> Result<Client, Trouble> {
         let choice = self.status.lock().choices[Side::Destination as usize];
         let (mut client, _) = self.connect(Side::Destination, choice).await?;
@@ -201,7 +201,7 @@ impl Link {
         select_confirms(&mut client).await.map(|()| client)
     }
 
-    /// Gives back what the source keeps for the link, unless the next plan will use it.
+    /// Removes what the source keeps for the link, unless the next plan will use it.
     pub async fn wind_up(&self, next: Option<&Plan>) -> Result<(), Trouble> {
         let plan = &*self.plan;
         let has_same_queue = next.is_some_and(|next| next.source.queue.name == plan.source.queue.name);
@@ -259,7 +259,7 @@ impl Link {
     }
 }
 
-/// Lockstep is told that it is a link, so that it lets no message overtake one that it refuses.
+/// Turns confirms on. Lockstep is told that this is a link, so that no message overtakes one that it refuses.
 async fn select_confirms(destination: &mut Client) -> Result<(), Trouble> {
     let confirms = match destination.broker_can(FEEDS_CAPABILITY) {
         true => Method::FeedResume { feed_id: FeedId::default(), acknowledged: 0 },
@@ -268,7 +268,7 @@ async fn select_confirms(destination: &mut Client) -> Result<(), Trouble> {
     destination.call(&confirms).await.map(drop).at(Side::Destination)
 }
 
-/// Gives the number of messages that are ready.
+/// Declares and binds the source's queue, and returns the number of ready messages.
 async fn declare_source(plan: &Plan, client: &mut Client) -> Result<u64, Failure> {
     let waiting = declare(&plan.source.queue, client).await?;
     if let Some(Intake::Key { exchange, key }) = &plan.source.intake {
@@ -277,7 +277,7 @@ async fn declare_source(plan: &Plan, client: &mut Client) -> Result<u64, Failure
     Ok(waiting)
 }
 
-/// One that exists is taken as it is, whatever its arguments.
+/// Declares a queue if it is missing, and returns its length. One that exists is used whatever its arguments.
 async fn declare(queue: &Queue, client: &mut Client) -> Result<u64, Failure> {
     let answer = match client.call(&queue.declaration(true)).await {
         Err(Failure::ChannelClosed { code: 404, .. }) if queue.arguments.is_some() => {

@@ -1,4 +1,4 @@
-//! A shovel's parameter.
+//! Parsing a shovel's parameter into a plan.
 
 use super::keys::{Checked, Keys, invalid, number};
 use super::plan::{Id, Intake, Kind, Plan, Queue, Rewrite, Source, Target, Trail, name_at_source};
@@ -7,7 +7,7 @@ use lockstep_protocol::log::Quota;
 use lockstep_protocol::message::{Property, parse_expiration};
 use serde_json::Value;
 
-/// The queue of a shovel from an exchange goes after a week without the shovel, in case its cluster is gone for good.
+/// The queue of a shovel from an exchange expires after a week unused, in case the shovel's cluster is gone for good.
 const OWN_QUEUE_EXPIRY_MILLIS: i64 = 7 * 24 * 3_600_000;
 
 const TEXT_PROPERTIES: [(&str, Property); 8] = [
@@ -50,7 +50,7 @@ fn source(keys: &mut Keys, parameter: &Parameter, cluster_id: &str) -> Checked<S
         (keys.table("src-consumer-args"), ["src-delete-after", "delete-after"].map(|key| quota(keys, key)));
     let ([quota, older], arguments) = (quotas, arguments?);
     let quota = quota?.or(older?).unwrap_or(Quota::Unlimited);
-    // One that made an empty queue under a mistaken name would report that it had moved the backlog.
+    // A shovel that declared an empty queue under a mistyped name would report that it had moved the backlog.
     let may_declare = is_predeclared != Ok(true) && quota == Quota::Unlimited;
     let (queue, intake) = match (queue?, exchange?) {
         (Some(name), None) => (Queue { name, arguments: may_declare.then_some(arguments) }, None),

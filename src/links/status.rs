@@ -1,4 +1,4 @@
-//! How a link is doing, for the API.
+//! A link's status, which is reported to the API.
 
 use super::plan::{Kind, Plan, Target};
 use lockstep_actors::plugin::{Context, Report};
@@ -10,23 +10,23 @@ use std::sync::Arc;
 pub(super) enum State {
     #[default]
     Starting,
-    /// It has been restored from a backup, and not yet resumed.
+    /// The link was restored from a backup, and has not been resumed yet.
     Paused,
     Running,
     /// The destination is not taking publishes.
     Blocked,
-    /// It will try again.
+    /// The link has failed, and will try again.
     Failed,
 }
 
 #[derive(Default)]
 pub(super) struct Status {
     pub state: State,
-    /// It stays after the link has recovered.
+    /// The latest error, which stays after the link has recovered.
     pub last_error: Option<String>,
-    /// What had yet to be acknowledged when the source last said.
+    /// How many messages were unacknowledged when the source last reported.
     pub lag: Option<u64>,
-    /// Since the link started on this node.
+    /// The messages forwarded since the link started on this node.
     pub forwarded: u64,
     pub failures: u64,
     pub is_exactly_once: Option<bool>,

@@ -1,4 +1,4 @@
-//! One link's life: sessions with rests between them, and the winding up.
+//! One link's task: sessions with back-off between them, and the clean-up when its plan ends.
 
 use super::ends::Ending;
 use super::link::Link;
@@ -10,7 +10,7 @@ use lockstep_protocol::Name;
 use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
-/// For what is on its way when a link is changed or deleted.
+/// How long messages in flight get to finish when a link is changed or deleted.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 const WIND_UP_TIMEOUT: Duration = Duration::from_secs(10);
 

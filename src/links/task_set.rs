@@ -1,13 +1,13 @@
-//! A task for each of a changing set of orders.
+//! A task for each entry of a map that changes over time.
 
 use lockstep_actors::plugin::Result;
 use std::collections::BTreeMap;
 use tokio::{sync::watch, task::JoinSet};
 
-/// `None` asks the task to finish.
+/// The latest value for a task. `None` asks the task to finish.
 pub(super) type Orders<V> = watch::Receiver<Option<V>>;
 
-/// Dropping it ends the tasks at once.
+/// The running tasks. Dropping the set aborts them.
 pub(super) struct TaskSet<K, V, S> {
     start: S,
     orders: BTreeMap<K, watch::Sender<Option<V>>>,
@@ -44,7 +44,7 @@ where
         }
     }
 
-    /// Resolves when a task has finished. It may have missed a new order, so they have to be assigned again.
+    /// Waits for a task to finish. It may have missed a new value, so call [`Self::assign`] again afterwards.
     pub async fn next_finished(&mut self) -> Result {
         let Some(ended) = self.tasks.join_next().await else { return std::future::pending().await };
         let (key, result) = ended?;

@@ -1,4 +1,4 @@
-//! The URIs in a link's parameter, and the virtual host that one without any leads to.
+//! The URIs in a link's parameter, and the default virtual host of a URI that names none.
 
 use super::{SHOVEL, UPSTREAM};
 use crate::client::Uri;
@@ -13,7 +13,7 @@ pub(crate) fn uris_in(value: &mut Value) -> impl Iterator<Item = &mut Value> {
     })
 }
 
-/// For a link that is set in `own`. Shovels and federation are as RabbitMQ has them.
+/// Returns the virtual host that a URI leads to, for a link set in `own`. Shovels and federation follow RabbitMQ.
 pub(crate) fn virtual_host_of(uri: &Uri, component: &str, own: &Name) -> Name {
     match (&uri.virtual_host, component) {
         (Some(name), _) => name[..].into(),
@@ -27,7 +27,7 @@ fn in_first_release(uri: &Uri, own: &Name) -> Name {
     if uri.address.is_some() { "/".into() } else { own.clone() }
 }
 
-/// A value that was written for Lockstep 0.1.0, with the virtual hosts named wherever it would now lead to others.
+/// Rewrites a value from Lockstep 0.1.0 to name its virtual hosts wherever the default has changed since.
 pub(crate) fn with_ends_of_first_release(json: &str, component: &str, own: &Name) -> String {
     let Ok(mut value) = serde_json::from_str::<Value>(json) else { return json.into() };
     name_virtual_hosts(&mut value, |uri| {
@@ -36,7 +36,7 @@ pub(crate) fn with_ends_of_first_release(json: &str, component: &str, own: &Name
     value.to_string()
 }
 
-/// Gives each URI that names no virtual host the one that is chosen for it, if any.
+/// Adds the virtual host that `choose` returns, if any, to each URI that names none.
 pub(crate) fn name_virtual_hosts(value: &mut Value, choose: impl Fn(&Uri) -> Option<Name>) {
     for given in uris_in(value) {
         if let Some(text) = given.as_str()

@@ -108,7 +108,7 @@ export function link(path, text) {
   return h("a", { href: address(path) }, text);
 }
 
-/** Has the view loaded again now. */
+/** Reloads the current view now. */
 export function refresh() {
   dispatchEvent(new Event("refresh"));
 }

@@ -16,10 +16,10 @@ import { parse } from "./json.js";
  * @property {string} [example]
  * @property {boolean} [isRequired]
  */
-/** @typedef {(values: Record<string, string>) => Promise<Child>} Submit Gives what is to be shown. */
+/** @typedef {(values: Record<string, string>) => Promise<Child>} Submit Returns the result to show. */
 
 /**
- * It is emptied once it has been sent, unless it only asks.
+ * Builds a form, which is emptied once it has been sent unless it only reads.
  * @param {string} action @param {Field[]} fields @param {Submit} submit
  */
 export function form(action, fields, submit, isQuery = false) {
@@ -52,7 +52,7 @@ export function panel(title, ...parts) {
   return h("details", { class: "card", "data-keep": title }, h("summary", {}, title), form(...parts));
 }
 
-/** Asks before it replaces, and says which it did. @param {string} subject @param {string[]} path @param {Item} body */
+/** Creates or, after asking, replaces. @param {string} subject @param {string[]} path @param {Item} body */
 export async function addOrReplace(subject, path, body) {
   const isThere = await exists(path);
   if (isThere && !confirm(`Replace ${subject}?`)) throw new Error(`Left ${subject} as it was.`);
@@ -61,7 +61,7 @@ export async function addOrReplace(subject, path, body) {
   return answer ? h("span", { class: "warn" }, `${done} But note ${answer.not_honoured}`) : done;
 }
 
-/** For what cannot be replaced. @param {string} subject @param {string[]} path @param {Item} body */
+/** Creates what cannot be replaced. @param {string} subject @param {string[]} path @param {Item} body */
 export async function add(subject, path, body) {
   if (await exists(path)) throw new Error(`There already is ${subject}.`);
   await request("PUT", path, body);

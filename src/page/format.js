@@ -51,7 +51,7 @@ export function hexadecimal({ payload, payload_encoding }) {
   return Array.from(all, (byte) => byte.toString(16).padStart(2, "0").toUpperCase()).join(" ");
 }
 
-/** For a question. @param {Item} holder A queue or a virtual host. @param {boolean} [hasUnacked] */
+/** Describes what a deletion would lose. @param {Item} holder A queue or a virtual host. @param {boolean} [hasUnacked] */
 export function contents(holder, hasUnacked = true) {
   const amounts = [
     `${count(holder.messages_ready)} ready`,

@@ -1,6 +1,6 @@
 // JSON whose whole numbers stay exact, also past the 53 bits that a JavaScript number has.
 
-/** Such a number becomes an object that `JSON.stringify` writes as it was. @param {string} text @returns {any} */
+/** Parses a large integer into an object that `JSON.stringify` writes back. @param {string} text @returns {any} */
 export function parse(text) {
   /** @param {string} _ @param {unknown} value @param {{ source: string }} [found] */
   const exact = (_, value, found) =>

@@ -34,7 +34,7 @@ const [header, notices, main] = ["header", "#notices", "main"].map(
   (selector) => /** @type {HTMLElement} */ (document.querySelector(selector)),
 );
 
-/** What `main` shows. Another subject gets new elements, and the same one has its own updated. */
+/** The subject that `main` shows. A new subject gets new elements, and the same one is updated in place. */
 let subject = "";
 let latestLoad = 0;
 let timer = 0;

@@ -11,7 +11,7 @@ import { count } from "./format.js";
 
 const PAGE_SIZE = 50;
 
-/** What tells one row of any list from another. */
+/** The fields that tell one row of any list from another. */
 const IDENTITY = ["vhost", "kind", "name", "user", "source", "destination_type", "destination", "properties_key"];
 
 /** @param {string} title @param {string} key @returns {Column} */
@@ -24,7 +24,7 @@ export function number(title, key) {
   return { title, cell: (item) => count(item[key]), isNumber: true, sort: key };
 }
 
-/** @param {Item[]} items @param {Column[]} columns @param {Place} [place] Where it is, if it can be sorted. */
+/** @param {Item[]} items @param {Column[]} columns @param {Place} [place] The view's address, if it can be sorted. */
 export function table(items, columns, place) {
   if (items.length === 0) return h("p", { class: "quiet" }, "None.");
   const row = (/** @type {Item} */ item) =>

@@ -1,4 +1,4 @@
-//! From PEM files to rustls's configurations.
+//! Building rustls's configurations from PEM files.
 
 use super::Tls;
 use std::io;
@@ -16,7 +16,7 @@ use x509_cert::{Certificate, der::Decode};
 
 const FILE_BYTES_MAX: usize = 4 << 20;
 
-/// The certificate's, the key's and the authorities'.
+/// The contents of the certificate, key and authority files.
 #[derive(PartialEq)]
 pub(super) struct Texts(String, String, Option<String>);
 
@@ -25,7 +25,7 @@ pub(super) struct Configs {
     pub for_http: Arc<ServerConfig>,
     pub for_peers: Arc<ServerConfig>,
     pub to_peers: Arc<ClientConfig>,
-    /// The node's own comes first.
+    /// The certificate chain, with the node's own certificate first.
     pub chain: Vec<CertificateDer<'static>>,
     roots: Arc<RootCertStore>,
 }
@@ -57,7 +57,7 @@ impl Tls {
         let verifier = |is_required: bool| {
             let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
             let verifier = if is_required { verifier } else { verifier.allow_unauthenticated() };
-            // It fails only for want of an authority.
+            // Building fails only when there is no authority.
             verifier.build().unwrap_or_else(|_| WebPkiClientVerifier::no_client_auth())
         };
         let server = |verifier: Arc<dyn ClientCertVerifier>| {
@@ -81,7 +81,7 @@ impl Tls {
 }
 
 impl Configs {
-    /// When the node's own certificate is valid.
+    /// Returns the period in which the node's own certificate is valid.
     pub fn validity(&self) -> Option<RangeInclusive<SystemTime>> {
         let own = Certificate::from_der(&self.chain[0]).ok()?;
         let validity = own.tbs_certificate().validity();
@@ -97,7 +97,7 @@ impl Configs {
             _ => Ok(()),
         }
     }
-    /// Judges the node's own certificate as its peers will. Which authorities they trust, and when, is not known here.
+    /// Checks the node's certificate as its peers will, except for its authority and dates, which only they can judge.
     pub fn check_for_peers(&self, own_address: &str) -> Result<(), String> {
         let (own, rest, now) = (&self.chain[0], &self.chain[1..], UnixTime::now());
         let name = server_name(own_address).map_err(|error| error.to_string())?;
@@ -135,13 +135,13 @@ pub(crate) fn private_key(path: &Path, text: &str) -> Result<PrivateKeyDer<'stat
     PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(no_key)
 }
 
-/// ring has no post-quantum key exchange. aws-lc has, but is a large C library that every user would have to build.
+/// Returns ring's provider. Only aws-lc has post-quantum key exchange, but every user would have to build its C code.
 #[allow(deprecated)]
 pub(crate) fn provider() -> Arc<crypto::CryptoProvider> {
     crypto::ring::default_provider().into()
 }
 
-/// The host in `HOST:PORT`.
+/// Returns the host of `HOST:PORT` as a TLS server name.
 pub(crate) fn server_name(address: &str) -> std::io::Result<ServerName<'static>> {
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
     host.to_owned().try_into().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))

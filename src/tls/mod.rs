@@ -1,4 +1,4 @@
-//! TLS for clients, HTTP and peers.
+//! TLS for clients, HTTP and peers. A reload that fails must leave the earlier certificates in use.
 
 mod configs;
 mod reloading;
@@ -12,7 +12,7 @@ pub(crate) use {
 
 use std::path::PathBuf;
 
-/// A node's certificate, and what it asks of others'. The files are PEM, and are read again when they change.
+/// A node's certificate, and how it checks those of others. The files are PEM, and are read again when they change.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Tls {
@@ -25,7 +25,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// `certificate` holds the node's own first, and then any intermediate ones. The key must not be encrypted.
+    /// Uses a certificate chain, with the node's own certificate first, and a key that is not encrypted.
     pub fn new(certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
         let [requires_client_certificates, names_users_by_subject, encrypts_peers] = [false; 3];
         let (certificate, key) = (certificate.into(), key.into());
@@ -49,7 +49,9 @@ impl Tls {
         Self { names_users_by_subject: true, ..self }
     }
 
-    /// Has the members check each other's certificates, beside the cluster's secret. All of them have to, each with a certificate that names the host in its address.
+    /// Has the members check each other's certificates, as well as the cluster's secret.
+    ///
+    /// Every member has to do so, each with a certificate that names the host in its address.
     pub fn encrypt_peers(self) -> Self {
         Self { encrypts_peers: true, ..self }
     }

@@ -1,4 +1,4 @@
-//! Handshakes, with whatever the files held when they were last looked at.
+//! TLS handshakes that use the certificates as they were last loaded.
 
 use super::Tls;
 use super::configs::{Configs, Texts, server_name};
@@ -15,7 +15,7 @@ use x509_cert::der::Decode;
 
 pub(crate) struct Reloading {
     tls: Tls,
-    /// Where its peers know the node, if they check its certificate.
+    /// The address by which the peers know this node, if they check its certificate.
     own_address: Option<String>,
     loaded: Mutex<Loaded>,
 }
@@ -23,12 +23,12 @@ pub(crate) struct Reloading {
 struct Loaded {
     configs: Arc<Configs>,
     texts: Texts,
-    /// Why what the files hold now has not been taken.
+    /// Why the files' current contents were refused.
     refusal: Option<String>,
 }
 
 impl Reloading {
-    /// `own_address` is where its peers know the node, if it has any.
+    /// Loads the files. `own_address` is the address by which the peers know this node, if it has any.
     pub fn load(tls: Tls, own_address: Option<&str>) -> std::result::Result<Self, String> {
         let (texts, own_address) = (tls.read()?, own_address.filter(|_| tls.encrypts_peers).map(String::from));
         let configs = checked(&tls, &texts, own_address.as_deref())?.into();
@@ -77,13 +77,13 @@ impl Reloading {
     }
 }
 
-/// What a start and a reload both ask of the files.
+/// Builds the configurations, with the checks that a start and a reload share.
 fn checked(tls: &Tls, texts: &Texts, own_address: Option<&str>) -> std::result::Result<Configs, String> {
     let configs = tls.configs(texts)?;
     own_address.map_or(Ok(()), |address| configs.check_for_peers(address)).map(|()| configs)
 }
 
-/// The remote one and the local one.
+/// The remote and the local address.
 type Ends = (std::net::SocketAddr, std::net::SocketAddr);
 
 impl lockstep_actors::Tls for Reloading {

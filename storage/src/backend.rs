@@ -1,4 +1,4 @@
-//! How redb reaches a [`File`].
+//! The backends through which redb reads and writes a [`File`].
 
 use crate::File;
 use parking_lot::{Mutex, MutexGuard};
@@ -15,14 +15,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 #[derive(Debug)]
 pub struct Growing {
     file: Arc<dyn File>,
-    /// Then writes fail, which spares a doomed file its closing commit.
+    /// Once this is set writes fail, which spares a file that is being discarded its closing commit.
     abandoned: AtomicBool,
     state: Mutex<Extent>,
-    /// Under a lock of its own, since a read must not wait for a sync.
+    /// The ranges that redb has written. They have their own lock, since a read must not wait for a sync.
     written: Mutex<Ranges>,
 }
 
-/// The ends of ranges of bytes, by their starts. None touches another.
+/// Ranges of bytes, as their ends by their starts. No range touches another.
 #[derive(Debug, Default)]
 struct Ranges(BTreeMap<u64, u64>);
 
@@ -40,7 +40,7 @@ impl Ranges {
         self.0.values_mut().next_back().into_iter().for_each(|end| *end = len.min(*end));
     }
 
-    /// Zeroes whatever lies outside the ranges, of the bytes that were read at `offset`.
+    /// Zeroes the parts of `bytes`, which were read at `offset`, that lie outside the ranges.
     fn blank_gaps(&self, offset: u64, bytes: &mut [u8]) {
         let mut unchecked = bytes.len();
         for (start, end) in self.0.range(..offset + bytes.len() as u64).rev().take_while(|(_, end)| **end > offset) {
@@ -75,11 +75,11 @@ impl Growing {
         extent.file_len > 4 * extent.len
     }
 
-    /// Gives back what lies beyond the segment's own pages.
+    /// Frees the space beyond the segment's own pages.
     pub fn trim(&self) -> io::Result<()> {
         let mut extent = self.change()?;
         if extent.file_len > extent.len || extent.has_failed_to_trim {
-            // Whether or not this works, no more than that is counted on.
+            // Whether or not the resize works, only the new length is relied on.
             (extent.file_len, extent.has_failed_to_trim) = (extent.len, true);
             self.file.resize(extent.len)?;
             extent.has_failed_to_trim = false;
@@ -112,7 +112,7 @@ impl StorageBackend for Writable {
         Ok(())
     }
 
-    /// redb would shrink a file that it has just doubled, and pay a sync to grow it again.
+    /// Never shrinks the file, since redb would shrink one that it has just doubled and pay a sync to grow it again.
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
         let mut extent = self.0.extent()?;
         if len > extent.file_len {
@@ -125,7 +125,7 @@ impl StorageBackend for Writable {
         Ok(())
     }
 
-    /// redb also asks for one after each growth, which may have changed nothing.
+    /// Syncs only after a change, since redb also asks after each growth, which may have changed nothing.
     fn sync_data(&self) -> Result<(), BackendError> {
         let mut extent = self.0.extent()?;
         if extent.has_unsynced {
@@ -167,7 +167,7 @@ impl StorageBackend for ReadOnly {
     }
 }
 
-/// Writes back whatever is read of a file.
+/// A file that writes back whatever is read from it.
 #[derive(Debug)]
 pub struct Rewriting(pub Arc<dyn File>);
 

@@ -1,4 +1,4 @@
-//! How an entry lies in the rows of a segment.
+//! How an entry is stored in the rows of a segment.
 //!
 //! A block is some of the entry's data, and then its term, its time and a CRC, since redb verifies nothing when it
 //! reads. An entry over [`BLOCK_BYTES`] has several, so that a message can be read without the rest. Version 1 stored
@@ -11,7 +11,7 @@ use lockstep_protocol::log::Entry;
 use lockstep_protocol::message::{BLOCK_BYTES, Span};
 use std::ops::RangeInclusive;
 
-/// A piece's number is its block's times this, and its own within the block.
+/// A piece's number is its block's number times this, plus its position within the block.
 pub const PIECES_PER_BLOCK: u32 = 1 << 16;
 const STAMP_LEN: usize = 16;
 const TRAILER_LEN: usize = STAMP_LEN + 4;
@@ -22,7 +22,7 @@ pub struct Block<'a> {
     pub trailer: [u8; TRAILER_LEN],
 }
 
-/// A block's CRC covers its place, unless it is the only one.
+/// A block's place in its entry, which its CRC covers unless it is the only block.
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
     Only,
@@ -30,7 +30,7 @@ enum Place {
     Last,
 }
 
-/// Blocks of one entry that follow each other, and whose CRCs are right.
+/// Consecutive blocks of one entry, whose CRCs have been verified.
 pub struct Assembly {
     entry: Entry,
     blocks: RangeInclusive<u32>,
@@ -69,7 +69,7 @@ impl Place {
 }
 
 impl Assembly {
-    /// The pieces come in order, with their numbers. There is at least one.
+    /// Verifies and joins one or more pieces, which come in order with their numbers.
     pub fn of(segment: u64, index: u64, pieces: &[(u32, &[u8])]) -> Result<Self, String> {
         let wrong_crc = || format!("entry {index} has the wrong CRC");
         let first = pieces.first().ok_or_else(wrong_crc)?.0 / PIECES_PER_BLOCK;
@@ -96,7 +96,7 @@ impl Assembly {
         self.blocks.start() <= blocks.start() && (self.has_end || self.blocks.end() >= blocks.end())
     }
 
-    /// Fails unless it is all of the entry.
+    /// Fails unless the assembly has the whole entry.
     pub fn whole(self) -> Result<Self, String> {
         if self.covers(0..=u32::MAX) { Ok(self) } else { Err(format!("entry {} is incomplete", self.entry.index)) }
     }
@@ -112,7 +112,7 @@ impl Assembly {
     }
 }
 
-/// Covers the index, so that a damaged key is noticed, and the number, so that nothing passes from a reused file's past.
+/// Hashes the index too, to notice a damaged key, and the segment's number, to reject a reused file's old pages.
 fn hasher(segment: u64, index: u64, parts: &[&[u8]]) -> crc32fast::Hasher {
     let mut hasher = crc32fast::Hasher::new();
     [segment, index].iter().for_each(|number| hasher.update(&number.to_be_bytes()));

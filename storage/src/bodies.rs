@@ -14,9 +14,9 @@ pub struct Bodies {
 
 #[derive(Clone, Debug)]
 enum Content {
-    /// From the start of the first block.
+    /// The entry's data from the start of the first block.
     Whole(Bytes),
-    /// What is left of an entry that has been thinned out: each message with the offset that it had, in order.
+    /// The messages left in a thinned entry, in order, each with its original offset.
     Thin(std::sync::Arc<[(u32, Bytes)]>),
 }
 
@@ -32,19 +32,19 @@ impl Bodies {
         Self { span, content: if is_thin { Content::Thin(thin()) } else { Content::Whole(data) } }
     }
 
-    /// The blocks that it has, which may be more than were asked for.
+    /// Returns the blocks that were read, which may be more than were asked for.
     pub fn span(&self) -> Span {
         self.span
     }
 
-    /// Whether it has the messages of this span, but for those that have been collected.
+    /// Whether the messages of this span are here, except those that have been collected.
     #[inline]
     pub fn covers(&self, span: Span) -> bool {
         let last = if matches!(self.content, Content::Thin(_)) { span.first_block } else { span.last_block };
         self.span.index == span.index && self.span.first_block <= span.first_block && last <= self.span.last_block
     }
 
-    /// `None` for a message that has been collected.
+    /// Returns a message, or `None` if it has been collected.
     #[inline]
     pub fn get(&self, message: MessageRef) -> Option<Bytes> {
         match &self.content {
@@ -77,7 +77,7 @@ fn thin_messages(data: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
     std::iter::from_fn(move || Some((input.u32().ok()?, input.long().ok()?)))
 }
 
-/// Where each block of a thin entry but the last ends. A message stays in the block in which it first began.
+/// Returns where each block of a thin entry but the last ends. A message stays in the block where it first began.
 pub(crate) fn thin_block_ends(data: &[u8]) -> Vec<usize> {
     let (mut ends, mut position) = (Vec::new(), 0);
     for (offset, message) in thin_messages(data) {

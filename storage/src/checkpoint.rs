@@ -57,7 +57,7 @@ struct Source<'a> {
     offset: u64,
     end: u64,
     hasher: Xxh3,
-    /// The machine's reader only learns that a read failed.
+    /// The I/O error, which is kept here because the machine's reader only reports that a read failed.
     failure: Option<io::Error>,
 }
 
@@ -112,7 +112,7 @@ impl Checkpoint {
     }
 }
 
-/// A file whose digest is right is never called damaged, so that a later release's is not thrown away.
+/// Reads a checkpoint. One with a correct digest is never called damaged, so that a later release's is not discarded.
 pub(crate) fn read(disk: &dyn Disk, path: &Path) -> Result<(Machine, Digest)> {
     let read = || {
         let (file, mut stored) = (disk.open(path)?, [0; DIGEST_BYTES]);

@@ -1,4 +1,4 @@
-//! The directory as a whole: its lock, whose it is, and its groups.
+//! The data directory as a whole: its lock, its identity, and the stores of its Raft groups.
 
 use crate::error::At;
 use crate::generations::{GENERATIONS, Generations};
@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(crate) const IDENTITY: &str = "identity";
-/// For a member whose flags do not say which number it has. It is as of the last change of members.
+/// A copy of the identity as of the last change of members, for a member whose flags do not give its node id.
 const IDENTITY_COPY: &str = "identity-copy";
 pub(crate) const LOCK: &str = "lock";
 pub(crate) const UNFINISHED: &str = "unfinished-repair";
@@ -26,7 +26,7 @@ pub struct DataDir {
     path: PathBuf,
     segment_bytes: u64,
     identity: Mutex<Identity>,
-    /// `None` once closed.
+    /// The generations as they are on disk. `None` once closed.
     generations: Mutex<Option<Generations>>,
     /// The latest store of each group, and the lock on the directory. `None` once closed.
     open: Mutex<Option<Open>>,
@@ -34,15 +34,15 @@ pub struct DataDir {
 
 struct Open {
     stores: BTreeMap<GroupId, Arc<Store>>,
-    /// An opening that was already on its way must not bring them back.
+    /// The removed groups, which an opening that was already under way must not bring back.
     removed: BTreeSet<GroupId>,
     _lock: Box<dyn Any + Send + Sync>,
 }
 
 impl DataDir {
-    /// Opens the directory, if it fits `fresh`, whose members' machine version is the latest that the node has.
+    /// Opens the directory if it fits `fresh`, the identity that the flags imply. A new directory gets that identity.
     ///
-    /// A new one gets that identity.
+    /// The machine version in `fresh.members` has to be the latest that this node supports.
     pub fn open(disk: Arc<dyn Disk>, path: &Path, fresh: Identity, segment_bytes: u64) -> Result<Self> {
         if disk.list(path).is_ok_and(|names| names.iter().any(|name| name == UNFINISHED)) {
             return Err(Error::Unfinished(path.into()));
@@ -109,7 +109,7 @@ impl DataDir {
         self.identity.lock().clone()
     }
 
-    /// Returns once the change, if it is one, is durable.
+    /// Changes the identity, and returns once any change is durable.
     pub fn update_identity(&self, change: impl FnOnce(&mut Identity)) -> Result<()> {
         let mut identity = self.identity.lock();
         let mut changed = identity.clone();
@@ -128,7 +128,7 @@ impl DataDir {
         self.generations.lock().clone().unwrap_or_default()
     }
 
-    /// Gives them as they then are on the disk.
+    /// Changes the generations durably, and returns them as they then are.
     pub fn update_generations(&self, change: impl FnOnce(&mut Generations)) -> Result<Generations> {
         let mut generations = self.generations.lock();
         let mut changed = generations.clone().ok_or(Error::Closed)?;
@@ -173,19 +173,20 @@ impl DataDir {
         }
     }
 
-    /// The groups that have files here, or should have.
+    /// Returns the Raft groups that have files here, or should have.
     pub fn groups(&self) -> Result<BTreeSet<GroupId>> {
         let names = self.disk.list(&self.path).at(&self.path)?;
         Ok(names.iter().filter_map(|name| group_of(name)).chain(self.identity().groups).collect())
     }
 
-    /// Closes a group's store until [`Self::expect_group`], and removes its files. What a crash leaves of them is still among the groups.
+    /// Closes a group's store until [`Self::expect_group`], and removes its files.
+    /// If a crash leaves some of the files, [`Self::groups`] still lists the group.
     pub fn remove_group(&self, group: GroupId) -> Result<()> {
         let mut open = self.open.lock();
         let Open { stores, removed, .. } = open.as_mut().ok_or(Error::Closed)?;
         removed.insert(group);
         stores.remove(&group).iter().for_each(|store| drop(store.close()));
-        // First, so that the next start does not take the missing files for damage.
+        // The identity changes first, so that the next start does not take the missing files for damage.
         self.update_identity(|identity| _ = identity.groups.remove(&group))?;
         let directory = self.path.join(format!("{GROUP_PREFIX}{group}"));
         match self.disk.remove_directory(&directory) {
@@ -199,7 +200,7 @@ impl DataDir {
         self.open.lock().iter_mut().for_each(|open| _ = open.removed.remove(&group));
     }
 
-    /// What is free beside the reserve, which it brings to its proper size if it can.
+    /// Returns the free space outside the reserve, after bringing the reserve to its proper size if possible.
     pub fn space(&self) -> Result<Space> {
         // The lock is held while a group opens, which can take long.
         if let Some(open) = self.open.try_lock()

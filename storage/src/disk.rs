@@ -15,7 +15,7 @@ pub trait Disk: Debug + Send + Sync {
     fn create(&self, path: &Path) -> io::Result<Arc<dyn File>>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove(&self, path: &Path) -> io::Result<()>;
-    /// The names in a directory, sorted.
+    /// Returns the names in a directory, sorted.
     fn list(&self, directory: &Path) -> io::Result<Vec<String>>;
     /// Creates a directory and its parents, durably.
     fn create_directory(&self, directory: &Path) -> io::Result<()>;
@@ -27,7 +27,7 @@ pub trait Disk: Debug + Send + Sync {
     fn lock(&self, path: &Path) -> io::Result<Option<Box<dyn Any + Send + Sync>>>;
 }
 
-/// The bytes of a file system.
+/// The size of a file system, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Space {
     pub free: u64,
@@ -119,7 +119,7 @@ impl File for fs::File {
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
-        // A sector that stays unreadable is damage, for which the cure is not to try again.
+        // A sector that stays unreadable counts as damage, since trying again will not cure it.
         let is_io = |error: &io::Error| error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error());
         match read_at_speed(self, offset, out).or_else(|_| self.read_exact_at(out, offset)) {
             Err(error) if is_io(&error) => Err(io::Error::new(io::ErrorKind::InvalidData, error)),
@@ -144,8 +144,8 @@ impl File for fs::File {
     }
 }
 
-/// On AMD's Zen the kernel copies five times slower to a place that is 1 to 31 bytes further into its page than the source
-/// is. redb's buffers lie 16 bytes in, so those are filled further along and moved back.
+/// Reads around a slow path: on AMD's Zen the kernel copies five times slower to an address 1 to 31 bytes further into
+/// its page than the source. redb's buffers start 16 bytes in, so they are filled further along and moved back.
 fn read_at_speed(file: &fs::File, offset: u64, out: &mut [u8]) -> io::Result<()> {
     const PAGE: u64 = 4 << 10;
     const SHIFT: usize = 64;

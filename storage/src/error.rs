@@ -12,7 +12,7 @@ pub enum Error {
     Damaged { path: PathBuf, cause: String },
     #[error("the data directory {} is in use by another process; stop that one, or choose another --data-dir", .0.display())]
     Locked(PathBuf),
-    /// The file is whole, so it is left as it is.
+    /// The file is intact, so it is left as it is.
     #[error("cannot read {}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: Unreadable },
     #[error("cannot read entry {index} of group {group}: {cause}")]
@@ -41,7 +41,7 @@ impl Error {
 pub(crate) trait At<T> {
     fn at(self, path: &Path) -> Result<T>;
 
-    /// For a file that has to be there and whole, so that its absence is damage.
+    /// Like `at`, for a file that has to exist and be whole, so that its absence is damage.
     fn expected_at(self, path: &Path) -> Result<T>;
 }
 

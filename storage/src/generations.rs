@@ -11,14 +11,14 @@ use std::path::Path;
 
 pub(crate) const GENERATIONS: &str = "generations";
 
-/// More than a node raises a generation by in a hundred years.
+/// More than a node raises a generation in a hundred years.
 const LEAP: u64 = 1 << 32;
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Generations {
-    /// The lowest that any peer's is.
+    /// The lowest generation for any peer.
     floor: u64,
-    /// Each peer has its own, since an old copy could otherwise catch up in the company of a peer that knows no better.
+    /// The generation told to each peer. With one for all, an old copy could catch up beside a peer that cannot tell.
     told: BTreeMap<NodeId, u64>,
     pub heard: BTreeMap<NodeId, u64>,
 }
@@ -32,7 +32,7 @@ impl Generations {
         self.told.insert(peer, self.told(peer) + 1);
     }
 
-    /// Goes past all that the forgotten past can have told any peer, given what one of them heard.
+    /// Moves past every generation that the lost history can have told any peer, given what one peer heard.
     pub fn leap_past(&mut self, heard: u64) {
         self.floor = self.floor.max(heard) + LEAP;
     }
@@ -41,7 +41,7 @@ impl Generations {
         [&mut self.told, &mut self.heard].into_iter().for_each(|all| all.retain(|peer, _| is_member(*peer)));
     }
 
-    /// A damaged file is no sign of an old copy, so its successor begins past anything that it can have held.
+    /// Reads the file. Damage is no sign of an old copy, so the replacement starts past anything the file can have held.
     pub(crate) fn read(disk: &dyn Disk, directory: &Path, names: &[String]) -> Result<Self> {
         if !names.iter().any(|name| name == GENERATIONS) {
             return Ok(Self::default());

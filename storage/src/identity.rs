@@ -1,4 +1,4 @@
-//! Whose a data directory is, and whether a node may start on it.
+//! Which node a data directory belongs to, and whether a node may start on it.
 
 use crate::{Disk, Result, small_file};
 use lockstep_protocol::log::Members;
@@ -14,22 +14,22 @@ pub struct Identity {
     pub id: NodeId,
     pub directory: Uuid,
     pub cluster: Option<Uuid>,
-    /// The names with which it was first started, sorted. Empty for a node that joined.
+    /// The sorted names of the members that the node was first started with. Empty for a node that joined.
     pub founders: Vec<String>,
-    /// The latest that it has heard of. Empty while it is asking to join.
+    /// The latest membership that the node has heard of. Empty while it is asking to join.
     pub members: Members,
     pub has_had_peers: bool,
     /// The directory that each peer had when it was first met. A peer with another has lost its data.
     pub peer_directories: BTreeMap<NodeId, Uuid>,
-    /// The groups that have had files here, so that a missing one is noticed.
+    /// The Raft groups that have had files here, so that a missing one is noticed.
     pub groups: BTreeSet<GroupId>,
-    /// Those of which no other node has a replica.
+    /// The Raft groups of which no other node has a replica.
     pub unshared: BTreeSet<GroupId>,
     /// The entries that an operator has said are not to be applied.
     pub set_aside: BTreeSet<(GroupId, u64)>,
     /// This node once had another directory, and cannot know what it promised then.
     pub history_lost: bool,
-    /// Once it knows which groups that concerns, those of them in which it has yet to catch up.
+    /// The Raft groups whose log was lost and in which the node has yet to catch up, once it knows which they are.
     pub forgotten: BTreeSet<GroupId>,
 }
 
@@ -42,7 +42,7 @@ impl Identity {
         !self.is_applicant() && !self.members.all.contains_key(&self.id)
     }
 
-    /// Its header names the version that the cluster has switched on, which keeps older releases out of the directory.
+    /// Writes the file with the cluster's version in its header, which keeps older releases out of the directory.
     pub(crate) fn save(&self, disk: &dyn Disk, path: &Path) -> Result<()> {
         small_file::replace_with_version(disk, path, self, self.members.machine_version.max(BASE_VERSION))
     }
@@ -51,7 +51,7 @@ impl Identity {
         self.members.all.len() != 1
     }
 
-    /// Why a directory with this identity does not fit the flags from which `fresh` was made, and what to do about it.
+    /// Returns why this directory does not fit the flags that `fresh` was made from, and what to do about it.
     pub(crate) fn objection_to(&self, fresh: &Self) -> Option<String> {
         let names = Vec::from_iter(self.members.labelled().into_iter().map(|(name, _)| name)).join(", ");
         let is_known = |name: &String| self.founders.contains(name) || self.members.named(name).is_some();

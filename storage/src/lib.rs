@@ -1,6 +1,6 @@
-//! A node's data directory: for each group, a log in rolling redb segments, and checkpoints of its machine.
+//! A node's data directory: for each Raft group, a log in rolling redb segments, and checkpoints of its machine.
 //!
-//! Every call here may block on the disk.
+//! What an append has synced must survive a crash, or else be reported as damage. Every call may block on the disk.
 
 mod backend;
 mod block;

@@ -13,25 +13,25 @@ pub const OPEN_ENDED: u64 = u64::MAX;
 pub struct Manifest {
     /// The latest checkpoint on which the replicas agreed. Recovery starts from it.
     pub base: Option<Checkpoint>,
-    /// Every entry after this one is here whole.
+    /// Every entry after this position is stored whole.
     pub log_start: Position,
-    /// In order of index, without overlap.
+    /// The segments in order of index, without overlap.
     pub parts: Vec<Part>,
     /// The end of the log, while no part is open-ended.
     pub tail: Tail,
-    /// The files of a damaged store, and of a snapshot that is not complete. They are kept until the replica has caught up.
+    /// The files of a damaged store or of an incomplete snapshot. They are kept until the replica has caught up.
     pub set_aside: Vec<String>,
 }
 
-/// A segment, and the indexes for which it answers. It may hold other entries, which have been superseded.
+/// A segment, and the range of indexes that are read from it. It may also hold entries that have been superseded.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
 pub struct Part {
     pub file: u64,
     pub first: u64,
     pub last: u64,
-    /// It holds only the messages that were live when it was made.
+    /// The segment holds only the messages that were live when it was written.
     pub thin: bool,
-    /// Zero while it is open-ended.
+    /// The segment's size, which is zero while it is open-ended.
     pub bytes: u64,
 }
 
@@ -41,7 +41,7 @@ impl Part {
     }
 }
 
-/// The number with which a segment's, spare's or checkpoint's name begins.
+/// Returns the number at the start of a segment's, spare's or checkpoint's name.
 pub fn file_number(name: &str) -> Option<u64> {
     let (number, kind) = name.split_once('.')?;
     matches!(kind, "log" | "bodies" | "checkpoint" | "spare").then(|| number.parse().ok())?

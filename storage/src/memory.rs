@@ -61,7 +61,7 @@ impl Disk for MemoryDisk {
         Ok(())
     }
 
-    /// The memory alarm is what bounds it.
+    /// Reports unlimited space, since the memory alarm is what bounds these files.
     fn space(&self, _: &Path) -> Result<Space> {
         Ok(Space { free: u64::MAX, total: u64::MAX })
     }

@@ -10,9 +10,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 const RESERVE: &str = "reserve";
-/// An empty segment takes up to 72 KiB, and a group may have to begin three before it can collect one.
+/// The reserve per Raft group. An empty segment takes up to 72 KiB, and a group may begin three before it frees one.
 const GROUP_BYTES: u64 = 256 << 10;
-/// It is given up in small steps, since whatever has filled the disk would take any that is left over.
+/// The reserve is released in small steps, since whatever has filled the disk would take any surplus.
 const STEP_BYTES: u64 = 4 << 10;
 
 #[derive(Debug)]
@@ -27,11 +27,11 @@ pub struct Reserve {
 struct State {
     file: Option<Arc<dyn File>>,
     bytes: u64,
-    /// What it had before anything was drawn from it.
+    /// The reserve's size before anything was drawn from it.
     full_bytes: u64,
-    /// It has been drawn on, or is larger than what is free beside it.
+    /// The reserve has been drawn on, or is larger than the free space outside it.
     is_short: bool,
-    /// How often that has begun.
+    /// How many shortages have begun.
     shortages: u64,
 }
 
@@ -42,10 +42,10 @@ impl State {
     }
 }
 
-/// What a file is to the reserve, which decides how much of it the file may take.
+/// The kind of a file, which decides how much of the reserve it may take.
 #[derive(Clone, Copy, Debug)]
 enum Claim {
-    /// With the shortage during which it was begun. The alarm was on by then, so it takes no publishes.
+    /// A log segment, with the shortage in which it was begun. The alarm was on by then, so it holds no publishes.
     Log(Option<u64>),
     Copy,
     Checkpoint,
@@ -61,12 +61,12 @@ impl Reserve {
         Arc::new(Self { disk, directory: directory.into(), state: state.into(), has_news: false.into() })
     }
 
-    /// The same disk, on which a write that finds no room draws on the reserve.
+    /// Returns a view of the disk on which a write that finds no room draws on the reserve.
     pub fn disk(self: &Arc<Self>) -> Arc<dyn Disk> {
         Arc::new(Drawing(self.clone()))
     }
 
-    /// What has been drawn, and not put back.
+    /// Returns the bytes that have been drawn and not put back.
     pub fn shortfall(&self) -> u64 {
         let state = self.state.lock();
         state.full_bytes - state.bytes
@@ -76,8 +76,8 @@ impl Reserve {
         self.has_news.swap(false, Ordering::Relaxed)
     }
 
-    /// Sizes it for stores with these bytes of segments and of checkpoints, as far as there is room. Unless those are
-    /// all the stores, it does not shrink.
+    /// Sizes the reserve, as far as there is room, for stores with these bytes of segments and of checkpoints.
+    /// It shrinks only if those are all the stores.
     pub fn adjust(&self, stores: impl Iterator<Item = (u64, u64)>, are_all: bool, segment_bytes: u64) {
         let can_fill = |space: &Space| space.total < u64::MAX;
         let Some(Space { free, total }) = self.disk.space(&self.directory).ok().filter(can_fill) else { return };
@@ -87,7 +87,7 @@ impl Reserve {
         let wanted = (fixed + (segment_bytes / 16 + stored).min(segment_bytes / 2)).min(total / 16);
         let state = &mut *self.state.lock();
         let wanted = if are_all { wanted } else { wanted.max(state.full_bytes) };
-        // It leaves half of what is free, which the logs may be needing just now.
+        // Half of the free space is left, since the logs may need it just now.
         let bytes = (wanted + wanted / 8).min(total / 16).min(state.bytes + free / 2);
         if state.bytes < wanted && bytes >= state.bytes + STEP_BYTES || state.bytes > 2 * wanted {
             match self.resize(state, bytes) {
@@ -99,7 +99,7 @@ impl Reserve {
         state.set_short(state.bytes < state.full_bytes || free < state.bytes);
     }
 
-    /// Takes back what was drawn as soon as a file has given some up, ahead of whatever has filled the disk.
+    /// Takes back what was drawn as soon as a file frees space, before whatever has filled the disk takes it.
     fn refill(&self) {
         let state = &mut *self.state.lock();
         if state.bytes < state.full_bytes
@@ -118,7 +118,7 @@ impl Reserve {
         if bytes > state.bytes { file.allocate(bytes) } else { file.resize(bytes) }
     }
 
-    /// Tries again for as long as the disk is full and the claim reaches. `bytes` is a guess at what it takes.
+    /// Retries `attempt` while the disk is full and the claim allows a draw. `bytes` is a guess at what it needs.
     fn drawing<T>(&self, claim: Claim, bytes: u64, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         loop {
             match attempt() {
@@ -240,7 +240,7 @@ impl File for DrawingFile {
         self.file.allocate(size)
     }
 
-    /// One that has failed cannot be tried again.
+    /// Never retries, since a failed sync cannot be repeated.
     fn sync(&self) -> Result<()> {
         self.file.sync()
     }

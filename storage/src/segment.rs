@@ -27,7 +27,7 @@ pub const TAIL_PIECE: u32 = u32::MAX;
 /// Readers keep their own cache of whole entries, so redb's only has to hold the branches.
 const CACHE_BYTES: usize = 1 << 20;
 
-/// Half of it holds the pages of a commit. Those that do not fit are written early, and read back for their checksums.
+/// Half of this cache holds a commit's pages. Those that do not fit are written early, and read back for checksums.
 const WRITE_CACHE_BYTES: usize = 4 << 20;
 
 /// redb rounds a page up to a power of two, so pieces just under one waste the least.
@@ -38,7 +38,7 @@ enum Handle {
     Closed,
     Writable(Database),
     Sealed(ReadOnlyDatabase),
-    /// Never closed by its writer, and recovered in memory.
+    /// A segment that its writer never closed, recovered in memory.
     Recovered(Database),
 }
 
@@ -49,7 +49,7 @@ pub struct Segment {
     /// Whether to verify all of redb's checksums on opening.
     verifies: bool,
     handle: RwLock<Handle>,
-    /// Present if this process created it.
+    /// The file, if this process created the segment.
     file: Option<Arc<Growing>>,
 }
 
@@ -60,7 +60,7 @@ impl Segment {
         Self { disk, path, number, verifies, handle: RwLock::new(Handle::Closed), file: None }
     }
 
-    /// Whatever the file holds is written over.
+    /// Creates a segment, writing over whatever the file holds.
     pub fn create(disk: Arc<dyn Disk>, path: PathBuf, file: Arc<dyn File>) -> Result<Self> {
         let (file, mut segment) = (Growing::new(file).at(&path)?, Self::existing(disk, path, false));
         segment.file = Some(file.clone());
@@ -69,12 +69,12 @@ impl Segment {
         Ok(segment)
     }
 
-    /// Gives back the space that its file has beyond its own pages.
+    /// Frees the space that the file has beyond the segment's own pages.
     pub fn trim(&self) -> Result<()> {
         self.file.as_ref().map_or(Ok(()), |file| file.trim().at(&self.path))
     }
 
-    /// Whether its file is mostly what a larger segment left.
+    /// Whether the file is mostly left over from a larger segment.
     pub fn is_oversized(&self) -> bool {
         self.file.as_ref().is_some_and(|file| file.is_oversized())
     }
@@ -83,7 +83,7 @@ impl Segment {
         &self.path
     }
 
-    /// Writes and syncs.
+    /// Writes the entries and the tail, and syncs.
     pub fn commit(&self, entries: &[Entry], tail: Option<&Tail>) -> Result<()> {
         let Handle::Writable(database) = &*self.handle.read() else { return Err(Error::Closed) };
         self.guarded(|| {
@@ -112,7 +112,7 @@ impl Segment {
         })
     }
 
-    /// The entries that are here, in order, stopping once they reach `bytes_max`.
+    /// Returns the entries that are here, in order, stopping once they reach `bytes_max`.
     pub fn entries(&self, indexes: RangeInclusive<u64>, bytes_max: usize) -> Result<Vec<Entry>> {
         self.read(|table| {
             let mut rows = table.range((*indexes.start(), 0)..(*indexes.end(), TAIL_PIECE))?.peekable();
@@ -128,7 +128,7 @@ impl Segment {
         })
     }
 
-    /// The messages in these blocks of an entry, or in all of it if it is stored as one. `None` if it is not here.
+    /// Returns the messages in these blocks of an entry, or in all of it if it is one block. `None` if it is not here.
     pub fn bodies(&self, Span { index, first_block, last_block }: Span) -> Result<Option<Bodies>> {
         // A thin entry keeps each message whole, in the block in which it began.
         let last_block = if self.is_thin() { first_block } else { last_block };
@@ -145,7 +145,7 @@ impl Segment {
         })
     }
 
-    /// The indexes of its first and last rows.
+    /// Returns the indexes of the first and last rows.
     pub fn extent(&self) -> Result<RangeInclusive<u64>> {
         self.read(|table| {
             let (first, last) = table.first()?.zip(table.last()?).ok_or_else(|| corrupted("it is empty"))?;
@@ -153,7 +153,7 @@ impl Segment {
         })
     }
 
-    /// Whether its writer died without closing it. It has to have been read.
+    /// Whether the writer died without closing the segment. Valid only after a read.
     pub fn is_recovered(&self) -> bool {
         matches!(*self.handle.read(), Handle::Recovered(_))
     }
@@ -202,7 +202,7 @@ impl Segment {
         .and(self.trim())
     }
 
-    /// Makes sure that what can be read of it is on the disk.
+    /// Makes sure that all that can be read of the segment is on the disk.
     ///
     /// After a failed sync Linux keeps the pages and marks them clean, so that only writing them again gets them there.
     pub fn write_again(&self) -> Result<()> {
@@ -216,7 +216,7 @@ impl Segment {
         file.sync().at(&self.path)
     }
 
-    /// Closes it as a crash would.
+    /// Closes the segment as a crash would.
     pub fn abandon(&self) {
         self.file.iter().for_each(|file| file.abandon());
         let _ = self.close();
@@ -258,7 +258,7 @@ impl Segment {
         builder
     }
 
-    /// redb trusts what it reads, so damage can surface as any error, or as a panic.
+    /// Runs redb and reports its errors and panics as damage where they can be, since redb trusts what it reads.
     fn guarded<T>(&self, work: impl FnOnce() -> RedbResult<T>) -> Result<T> {
         match catch_unwind(AssertUnwindSafe(work)) {
             Ok(Ok(value)) => Ok(value),

@@ -32,7 +32,7 @@ pub fn replace(disk: &dyn Disk, path: &Path, value: &impl Encode) -> Result<()> 
     replace_with_version(disk, path, value, BASE_VERSION)
 }
 
-/// A release that lacks this version then refuses the file.
+/// Like [`replace`], but a release that lacks this version then refuses the file.
 pub fn replace_with_version(disk: &dyn Disk, path: &Path, value: &impl Encode, version: u32) -> Result<()> {
     let (draft, directory) = (path.with_extension("new"), path.parent().unwrap_or(Path::new(".")));
     let file = disk.create(&draft).at(&draft)?;

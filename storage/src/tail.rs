@@ -4,21 +4,21 @@ use lockstep_protocol::log::{Configuration, Entry, configuration_in};
 use lockstep_protocol::{LogTime, Position};
 use rkyv::{Archive, Deserialize, Serialize};
 
-/// Written with every commit, so that opening a log reads one record.
+/// The log's state, which is written with every commit so that opening a log reads one record.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Tail {
     /// Counts commits. Unlike the last index it never goes down, so a lower one means that something was lost.
     pub sequence: u64,
     pub term: u64,
     pub vote: u64,
-    /// At most the true commit index.
+    /// A lower bound on the commit index.
     pub commit: u64,
     pub last_index: u64,
     /// The first index of each term in the log.
     pub terms: Vec<Position>,
-    /// The last seats that are known to be committed and any after them, by index. The founders' are at 0.
+    /// The last Raft configuration known to be committed and any after it, by index. The founders' is at 0.
     pub configurations: Vec<(u64, Configuration)>,
-    /// How far the log had reached before some of it was lost. Until it is back there, it is no guide for a vote.
+    /// How far the log reached before part of it was lost. Until it is back there, it cannot decide a vote.
     pub floor: Position,
     /// The group's clock and this machine's wall clock, read together.
     pub time: LogTime,
@@ -37,7 +37,7 @@ impl Tail {
         self.terms.iter().rfind(|run| run.index <= index).map(|run| run.term).or((index == 0).then_some(0))
     }
 
-    /// Takes in entries, which replace any at their indexes and after.
+    /// Adds entries, which replace any at their indexes and after.
     pub fn extend(&mut self, entries: &[Entry]) {
         let Some(first) = entries.first() else { return };
         self.terms.retain(|run| run.index < first.index);
@@ -51,7 +51,7 @@ impl Tail {
         }
     }
 
-    /// Forgets the terms that ended before `index`, and the seats that cannot come back.
+    /// Forgets the terms that ended before `index`, and the Raft configurations that cannot come back.
     pub fn trim(&mut self, index: u64) {
         let ended = self.terms.iter().rposition(|run| run.index <= index).unwrap_or(0);
         self.terms.drain(..ended);
@@ -59,7 +59,7 @@ impl Tail {
         self.configurations.drain(..superseded);
     }
 
-    /// Takes in the seats of a checkpoint, whose entry may never have been in this log.
+    /// Records a checkpoint's Raft configuration, whose entry may never have been in this log.
     pub(crate) fn configure_at(&mut self, index: u64, configuration: &Configuration) {
         self.configurations.retain(|(at, _)| (index + 1..=self.last_index).contains(at));
         self.configurations.insert(0, (index, configuration.clone()));

@@ -239,7 +239,7 @@ fn of_the_host<'a>(client: &'a Client, kind: &'a str) -> Vec<&'a str> {
     client.vhost.iter().flat_map(|name| ["vhosts", name]).chain([kind]).collect()
 }
 
-/// Not an argument, since a command line is visible to every user of the machine.
+/// Reads a password from the terminal or standard input, since every user of the machine can see a command line.
 fn password() -> Result<String, Complaint> {
     let password = if stdin().is_terminal() {
         let terminal = console::Term::stderr();

@@ -51,7 +51,7 @@ async fn download(client: &Client, file: &mut File, bar: &ProgressBar) -> Result
     Ok(reader.finish().map(|()| bytes)?)
 }
 
-/// The whole file is checked first, so that a damaged one changes nothing.
+/// Restores a backup. The whole file is checked first, so that a damaged one changes nothing.
 pub(super) fn restore(client: &Client, path: &Path) -> Done {
     refuse_one_host(client)?;
     let in_file = |cause: Complaint| format!("{}: {cause}", path.display());
@@ -122,7 +122,7 @@ fn refuse_one_host(client: &Client) -> Done {
         .map_or(Ok(()), |_| Err("a backup is of the whole cluster; leave out --vhost and LOCKSTEP_VHOST".into()))
 }
 
-/// It shows only on a terminal.
+/// Returns a progress bar, which shows only on a terminal.
 fn bar(doing: &'static str, amounts: &str, length: u64) -> ProgressBar {
     let style = ProgressStyle::with_template(&format!("{doing:<9} {{wide_bar}} {amounts}, {{eta}} left"))
         .expect("it is well formed");

@@ -5,10 +5,10 @@ use crate::text::messages;
 use hyper::Method;
 use serde_json::{Value, json};
 
-/// The most that the API takes at once.
+/// The most messages that the API takes at once.
 const PAGE_MAX: u64 = 1000;
 
-/// What a table shows of a body.
+/// How much of a body a table shows.
 const SHOWN_BYTES: u64 = 60;
 
 #[derive(clap::Args)]
@@ -91,7 +91,7 @@ pub(super) fn redrive(client: &Client, Redrive { queue, ids, all, state, to, del
         Ok(client.call(Method::POST, &path, "", json!({ "ids": ids, "to": to }))?[key].as_u64().unwrap_or(0))
     };
     let mut done = if all { 0 } else { change(ids.into())? };
-    // Counted first, since one that is moved may die again and come back.
+    // The messages are counted first, since a moved one may be dead-lettered again and come back.
     let counted_in = if state == "dead" { "messages_dlx".into() } else { format!("messages_{state}") };
     let total = if all { client.get(&path[..3])?[counted_in].as_u64().unwrap_or(0) } else { 0 };
     while done < total {

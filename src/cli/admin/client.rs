@@ -1,4 +1,4 @@
-//! Requests to the HTTP API. A URL may hold a password, so no complaint quotes one.
+//! Requests to the HTTP API. A URL may hold a password, so no error quotes one.
 
 use super::{Complaint, Done, Target};
 use crate::client::{TlsOptions, connector};
@@ -19,7 +19,7 @@ use tokio_rustls::TlsConnector;
 const PASSWORD_VARIABLE: &str = "LOCKSTEP_PASSWORD";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Longer than the server takes to give up on anything but an import.
+/// The wait for an answer, which is longer than the server takes to give up on anything but an import.
 pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub(super) struct Client {
@@ -68,12 +68,12 @@ impl Client {
         })
     }
 
-    /// The virtual host of a command that is about one.
+    /// Returns the virtual host for a command that acts on one.
     pub fn home(&self) -> &str {
         self.vhost.as_deref().unwrap_or("/")
     }
 
-    /// The path of a list, which is of all virtual hosts unless one was named.
+    /// Returns the path of a list, which covers all virtual hosts unless one was named.
     pub fn everywhere<'a>(&'a self, kind: &'a str) -> Vec<&'a str> {
         [kind].into_iter().chain(self.vhost.as_deref()).collect()
     }
@@ -98,7 +98,7 @@ impl Client {
         self.runtime.block_on(answer).map_err(|_| format!("{} does not answer", self.address))?
     }
 
-    /// Gives the body of a response that is not a refusal.
+    /// Sends a request, and returns the body of a successful response.
     pub async fn send(&self, method: Method, path: &[&str], query: &str, body: Body) -> Result<Incoming, Complaint> {
         if path.contains(&"") {
             return Err("a name cannot be empty".into());
@@ -164,7 +164,7 @@ pub(super) fn encoded(text: &str) -> String {
     utf8_percent_encode(text, NON_ALPHANUMERIC).to_string().replace("%2D", "-")
 }
 
-/// Null if there is nothing.
+/// Parses a response's body. An empty body is null.
 pub(super) async fn read_json(body: Incoming) -> Result<Value, Complaint> {
     match &body.collect().await?.to_bytes()[..] {
         [] => Ok(Value::Null),

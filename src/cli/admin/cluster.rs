@@ -101,7 +101,7 @@ pub(super) fn replicas(client: &Client, action: Option<Replicas>) -> Done {
     }
 }
 
-/// Gives the nodes that have it once it has stopped moving.
+/// Waits until a virtual host has stopped moving, and returns the nodes that have a replica of it.
 pub(super) fn wait_for_replicas(client: &Client, virtual_host: &str) -> Result<Vec<String>, Complaint> {
     wait(client, |cluster| rows(&cluster["moves"]).all(|it| it["vhost"] != virtual_host))?;
     let groups = client.get(&["replicas"])?;
@@ -170,7 +170,7 @@ fn progress(of: &Value) -> String {
     what + &Vec::from_iter(arriving.chain(leaving)).join(",")
 }
 
-/// The change goes on if this is interrupted.
+/// Shows progress until `is_done`. The change goes on if the wait is interrupted.
 fn wait(client: &Client, is_done: impl Fn(&Value) -> bool) -> Done {
     let spinner = ProgressBar::new_spinner();
     loop {

@@ -117,7 +117,7 @@ fn list(client: &Client) -> Done {
     client.show(&links, &columns)
 }
 
-/// No complaint quotes them, since they may hold a password.
+/// Parses a link's settings. No error quotes them, since they may hold a password.
 fn value_of(settings: &[String]) -> Result<Value, super::Complaint> {
     let parse =
         |text: &str| serde_json::from_str(text).map_err(|error| format!("the settings are not JSON: {error}").into());

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The most that the API gets at once.
+/// The most messages that one get returns.
 const PEEK_MAX: u64 = 1000;
 const SETTLE_TRIES: usize = 2 * MEMBERS_MAX;
 
@@ -56,7 +56,7 @@ pub(in crate::cli) struct Purge {
     force: bool,
 }
 
-/// The API takes numbers as strings too.
+/// Parses `KEY=VALUE` with the value as a string, since the API takes numbers as strings too.
 fn property(text: &str) -> Result<(String, Value), &'static str> {
     text.split_once('=').map(|(key, value)| (key.trim().replace('-', "_"), value.into())).ok_or("expected KEY=VALUE")
 }
@@ -76,7 +76,7 @@ pub(super) fn publish(client: &Client, Publish { key, body, exchange, header, pr
     }
 }
 
-/// A message is removed only once it has been written out. They are taken one at a time, so that few have to go back.
+/// Prints messages, and removes each only once it is written. They are taken singly, so that few have to go back.
 pub(super) fn consume(client: &Client, Consume { queue, count, follow, requeue }: Consume) -> Done {
     let post = |action, body| client.call(Method::POST, &["queues", client.home(), &queue, action], "", body);
     let mut left = count.unwrap_or(u64::MAX);

@@ -1,4 +1,4 @@
-//! The commands that work on a running cluster, through its HTTP API.
+//! The commands that work on a running cluster. They must use nothing but its HTTP API.
 
 mod access;
 mod backup;
@@ -132,7 +132,7 @@ pub(super) fn run(command: Command) -> Done {
     }
 }
 
-/// `KEY=VALUE`, where a value that is JSON is taken as that and any other as a string.
+/// Parses `KEY=VALUE`. A value that is valid JSON is taken as that, and any other as a string.
 fn pair(text: &str) -> Result<(String, serde_json::Value), &'static str> {
     let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
     Ok((key.trim().into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))

@@ -1,4 +1,4 @@
-//! Tables for people, JSON for programs, and files for nobody else.
+//! Printing tables and JSON, and saving files that only their owner can read.
 
 use super::{Client, Complaint, Done};
 use lockstep_protocol::Name;
@@ -20,7 +20,7 @@ impl Client {
         if self.wants_json { json(rows) } else { table(rows, columns) }
     }
 
-    /// Says what was done, unless a program is reading.
+    /// Prints what was done, unless the output is JSON.
     pub fn report(&self, sentence: impl Into<Name>) -> Done {
         if self.wants_json { Ok(()) } else { Ok(writeln!(stdout(), "{}", sentence.into())?) }
     }
@@ -34,7 +34,7 @@ pub(super) fn json(value: &Value) -> Done {
     Ok(stdout().write_all(format!("{value:#}\n").as_bytes())?)
 }
 
-/// Numbers are set to the right.
+/// Prints a table, with numbers aligned to the right.
 pub(super) fn table(rows: &Value, columns: &[Column]) -> Done {
     let rows = rows.as_array().map_or(std::slice::from_ref(rows), Vec::as_slice);
     let laid_out = columns.iter().map(|(heading, pointer)| {
@@ -53,7 +53,7 @@ pub(super) fn table(rows: &Value, columns: &[Column]) -> Done {
     Ok(out.flush()?)
 }
 
-/// A name must not reach the terminal as a command to it.
+/// Formats a value, with control characters escaped so that a name cannot send commands to the terminal.
 pub(super) fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
@@ -71,7 +71,7 @@ pub(super) fn cell(value: &Value) -> String {
     }
 }
 
-/// Replaces the file only with one that is whole and synced. It holds password hashes, so only its owner can read it.
+/// Replaces a file once the new one is whole and synced. It holds password hashes, so only its owner can read it.
 pub(super) fn save<T>(path: &Path, write: impl FnOnce(&mut File) -> Result<T, Complaint>) -> Result<T, Complaint> {
     let (partial, cannot) =
         (path.with_added_extension("partial"), |error| format!("cannot write {}: {error}", path.display()));

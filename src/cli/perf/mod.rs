@@ -1,4 +1,4 @@
-//! `lockstep perf`: loads any AMQP 0-9-1 broker. Its flags are those of RabbitMQ's PerfTest.
+//! `lockstep perf`: a load tool that must work with any AMQP 0-9-1 broker. Its flags are those of RabbitMQ's PerfTest.
 
 mod tally;
 mod traffic;
@@ -185,7 +185,7 @@ type Tasks = JoinSet<Result<(), Complaint>>;
 
 /// Prints a line each second, until the producers have finished and the consumers have caught up with them.
 ///
-/// Gives the totals, also of a run that was cut short, and why it was.
+/// Returns the totals even if the run was cut short, with the error that ended it.
 async fn watch(
     run: &Run,
     producers: &mut Tasks,

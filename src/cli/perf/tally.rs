@@ -10,7 +10,7 @@ pub(super) struct Tally {
     pub confirmed: u64,
     pub nacked: u64,
     pub received: u64,
-    /// In microseconds, from when each publish was due.
+    /// The latencies in microseconds, from when each publish was due.
     pub confirm_latency: Histogram<u64>,
     pub delivery_latency: Histogram<u64>,
 }
@@ -56,7 +56,7 @@ impl Tally {
         measured.into_iter().filter(|(_, it)| !it.is_empty()).map(move |(name, histogram)| (name, millis(histogram)))
     }
 
-    /// The consumers may have gone on for longer than the producers.
+    /// Formats the rates and latencies. The consumers may have run for longer than the producers.
     pub fn line(&self, Times { producing, consuming }: Times) -> String {
         let counts =
             self.counts().into_iter().filter(|(name, count)| *count > 0 || ["sent", "received"].contains(name));
@@ -68,7 +68,7 @@ impl Tally {
         rates.chain(latencies).collect::<Vec<_>>().join(", ")
     }
 
-    /// What the rates were worked out from.
+    /// Formats the counts and times that the rates come from.
     pub fn extent(&self, Times { producing, consuming }: Times) -> String {
         format!("{} sent in {producing:.2?}, {} received in {consuming:.2?}", self.sent, self.received)
     }

@@ -25,7 +25,7 @@ pub(super) struct Run {
     /// Tells this run's messages from others', whose times mean nothing here.
     pub tag: [u8; 4],
     pub start: Instant,
-    /// Since the last line was printed.
+    /// The counts since the last line was printed.
     pub tally: Mutex<Tally>,
     pub stops_producers: watch::Sender<bool>,
     pub stops_consumers: watch::Sender<bool>,

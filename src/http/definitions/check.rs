@@ -9,7 +9,7 @@ use lockstep_protocol::log::{Account, MetadataCommand};
 use lockstep_protocol::machine::Metadata;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Gives what an import would not honour, and the users and virtual hosts that the cluster has to have already.
+/// Returns what an import would not honour, and the users and virtual hosts that the cluster must already have.
 pub(crate) fn check(file: Fields, extensions: Extensions) -> Reply<Vec<String>> {
     let names = |sections: &[&str], key: &str| -> BTreeSet<Name> {
         let items = sections.iter().filter_map(|section| file.get(section)?.as_array()).flatten();

@@ -1,4 +1,4 @@
-//! Writing definitions.
+//! Writing a definitions file.
 
 use crate::http::json::joined;
 use crate::http::overview::RABBITMQ_VERSION;
@@ -8,7 +8,7 @@ use lockstep_protocol::log::{Destination, Holder, ParameterKey, PolicyKind};
 use lockstep_protocol::machine::{Metadata, VirtualHost};
 use serde_json::{Value, json};
 
-/// The file of a single virtual host does not name it, so that it can be imported into another.
+/// Returns the definitions. Those of a single virtual host do not name it, so that they can be imported into another.
 pub(in crate::http) fn export<'a>(
     metadata: &Metadata,
     states: impl Iterator<Item = (&'a Name, &'a VirtualHost)>,
@@ -48,13 +48,13 @@ pub(in crate::http) fn export<'a>(
     joined(file, of_cluster)
 }
 
-/// Without what belongs to a connection, and what every virtual host has.
+/// Returns a virtual host's sections, without exclusive queues and the standard exchanges.
 fn sections(metadata: &Metadata, name: &Name, state: &VirtualHost) -> [(&'static str, Vec<Value>); 5] {
     let shared = |queue: &Name| state.queue_info(queue).map(|info| info.definition).filter(|it| !it.exclusive);
     let queues = state.queue_names().filter_map(|name| {
         let definition = shared(name)?;
         let mut queue = queues::declared(name, &definition);
-        // Where it is imported, the default may be another.
+        // The default queue type may differ where the file is imported.
         queue["arguments"]["x-queue-type"] = Name::from(definition.kind()).to_text().into();
         Some(queue)
     });

@@ -11,11 +11,11 @@ use lockstep_protocol::machine::{Metadata, Subject};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// For all of a file, once it is known that there is a majority.
+/// The time limit for a whole file, which starts once a majority is known to be there.
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Api {
-    /// Gives a line for each thing that is not honoured.
+    /// Imports a file, and returns a line for each thing in it that is not honoured.
     pub(crate) async fn import(&self, file: Fields, scope: Scope) -> Reply<Vec<String>> {
         let _turn = self.importing.lock().await;
         let plan = self.plan(file, scope).await?;

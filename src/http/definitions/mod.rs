@@ -1,4 +1,4 @@
-//! Definitions: all but the messages, in the format of RabbitMQ's files.
+//! Definitions: everything but the messages, in RabbitMQ's file format. An invalid file must change nothing.
 
 mod check;
 mod export;
@@ -19,11 +19,11 @@ use axum::response::IntoResponse;
 use lockstep_protocol::machine::Subject;
 use serde_json::json;
 
-/// Some 400,000 queues, each with a binding.
+/// Room for some 400,000 queues, each with a binding.
 pub(crate) const FILE_BYTES_MAX: usize = 128 << 20;
 
 pub(super) async fn get(call: Call) -> Reply {
-    // A file that lacked a virtual host would pass for a whole one.
+    // Every virtual host has to answer, since a file that lacked one would look complete.
     let (mut states, is_whole) = (Vec::new(), call.part("vhost").is_none());
     for host in call.hosts().await? {
         states.push((host.clone(), call.api.state(host.group, Subject::Everything).await?));
@@ -50,7 +50,7 @@ pub(super) async fn post(call: Call, request: Request) -> Reply {
         Scope { only, by: Some(call.caller.authenticated.user.clone()), is_restore: false },
     );
     call.confirm_rank().await?;
-    // It goes on if the client hangs up, so that it is not left half done.
+    // The import goes on if the client hangs up, so that it is not left half done.
     let api = call.api.clone();
     match tokio::spawn(async move { api.import(file, scope).await }).await.expect("it does not panic")? {
         not_honoured if not_honoured.is_empty() => done(),
@@ -58,7 +58,7 @@ pub(super) async fn post(call: Call, request: Request) -> Reply {
     }
 }
 
-/// The part named `file` of a form, which is how `curl -F` and RabbitMQ's page send it.
+/// Returns the part named `file` of a multipart form, which is how `curl -F` and RabbitMQ's page send it.
 fn uploaded(form: &[u8], boundary: &str) -> Reply<Vec<u8>> {
     let pattern =
         format!(r#"(?s-u)name="?file"?(?:;[^\r]*)?\r\n(?:[^\r]+\r\n)*\r\n(.*?)\r\n--{}"#, regex::escape(boundary));

@@ -1,4 +1,4 @@
-//! What a definitions file comes to, given what exists.
+//! Working out the changes that a definitions file asks for, by trying them on copies of the state.
 
 use super::Fields;
 use crate::http::{
@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 type Step = fn(&mut Plan, &Fields) -> Reply<()>;
 
-/// In the order in which they depend on each other, each with whether it belongs to a virtual host.
+/// The sections in order of dependency, each with whether it belongs to a virtual host.
 const SECTIONS: [(&str, bool, Step); 10] = [
     ("users", false, Plan::user),
     ("vhosts", false, Plan::virtual_host),
@@ -29,7 +29,7 @@ const SECTIONS: [(&str, bool, Step); 10] = [
     ("bindings", true, Plan::binding),
 ];
 
-/// They only say where the file is from.
+/// The keys that only say where the file comes from.
 const REMARKS: [&str; 9] = [
     "rabbit_version",
     "rabbitmq_version",
@@ -42,10 +42,10 @@ const REMARKS: [&str; 9] = [
     "description",
 ];
 
-/// Lockstep 0.1.0 lists there what its file lacks, which an import passes on.
+/// The key under which Lockstep 0.1.0 lists what its export lacks. An import reports those lines.
 const NOT_EXPORTED: &str = "not_exported";
 
-/// In the file of one virtual host.
+/// The keys that describe the virtual host itself, in the file of a single one.
 const OF_THE_HOST: [&str; 2] = ["metadata", "limits"];
 
 pub(in crate::http) struct Plan {
@@ -58,7 +58,7 @@ pub(in crate::http) struct Plan {
     /// A line for each parameter that waits to be resumed.
     pub paused: Vec<String>,
     scope: Scope,
-    /// As they will be.
+    /// The metadata and the states as they will be after the import.
     metadata: Metadata,
     states: BTreeMap<Name, VirtualHost>,
     extensions: Extensions,
@@ -152,7 +152,7 @@ impl Plan {
         hash.is_some_and(|hash| is_hash_of(hash, GUEST.as_bytes()))
     }
 
-    /// The tags that the user of a permission or a parameter would have had, if that is a `guest` who was left out.
+    /// Returns the tags that the item's user would have had, if that user is a `guest` who was left out.
     fn absent_user(&self, item: &Fields) -> Option<&[String]> {
         self.absent_guest.as_deref().filter(|_| item.get("user").is_some_and(|user| user == GUEST))
     }
@@ -228,7 +228,7 @@ impl Plan {
                 self.note(&what, &host, &format!("it is kept, but it does not run: {cause}"))
             }
             Some(Err(objection)) => return Err(Problem::invalid(objection.to_string())),
-            // The cluster that the backup is of may still be running, with links to the same sources.
+            // The cluster that was backed up may still be running links from the same sources.
             Some(Ok(()))
                 if is_new
                     && !starts_nothing
@@ -249,7 +249,7 @@ impl Plan {
 
     fn set_policy(&mut self, host: Name, kind: PolicyKind, name: Name, fields: &Fields) -> Reply<()> {
         let policy = policies::parse(fields, kind)?;
-        // What a cluster has had must not keep it from starting, or from being restored.
+        // A policy that a cluster already had must not keep it from starting, or from being restored.
         if !self.scope.is_restore
             && !self.state(&host).topology().policies(kind).any(|stored| stored == (&name, &policy))
         {
@@ -258,7 +258,7 @@ impl Plan {
         policies::idleness(&policy, &self.extensions)
             .iter()
             .for_each(|idle| self.note(&format!("policy '{name}'"), &host, idle));
-        // It has been checked, and trying it would take a look at every queue.
+        // The policy is valid, and is not tried on the copy because that would scan every queue.
         self.definitions.entry(host).or_default().push(Definition::Policy { kind, name, policy: Some(policy) });
         Ok(())
     }
@@ -278,7 +278,7 @@ impl Plan {
             kind if !has_plugin && kind.starts_with(b"x-") => {
                 format!("there is no type '{kind}'")
             }
-            // The standard ones cannot be changed, and exports differ on how they describe them.
+            // The standard exchanges cannot be changed, and exports differ on how they describe them.
             _ if name.starts_with(b"amq.") && exists => return Ok(()),
             _ if name.starts_with(b"amq.") => "its name is reserved".into(),
             _ => return self.define(host, &what, exists, Definition::Exchange { name, definition, has_plugin }),
@@ -289,7 +289,7 @@ impl Plan {
 
     fn queue(&mut self, item: &Fields) -> Reply<()> {
         let (host, name, mut definition) = (self.host_of(item)?, item.name("name")?, queues::parse(item)?);
-        // Unlike in a PUT.
+        // A queue in a file is durable by default, unlike one in a PUT.
         definition.durable = item.flag("durable")?.unwrap_or(true);
         // Some versions of RabbitMQ export the type beside the arguments, or as "undefined" in them.
         let given =
@@ -338,7 +338,7 @@ impl Plan {
         }
     }
 
-    /// As in RabbitMQ, what exists is not changed.
+    /// Adds a definition to the plan. As in RabbitMQ, what exists is not changed.
     fn define(&mut self, host: Name, what: &str, exists: bool, definition: Definition) -> Reply<()> {
         match self.state(&host).define(definition.clone(), LogTime(0)) {
             Ok(()) if exists => {}

@@ -30,7 +30,7 @@ pub(super) fn carve(segment: u64, file: &[u8]) -> BTreeMap<u64, Entry> {
     found.into_iter().filter_map(|(index, pieces)| Some((index, put_together(segment, index, &pieces)?))).collect()
 }
 
-/// The rows of the leaf that begins here, leaving out those whose bounds make no sense.
+/// Returns the rows of the leaf that begins here, leaving out those whose bounds make no sense.
 fn leaf(page: &[u8]) -> impl Iterator<Item = (u64, u32, &[u8])> {
     let count = match page {
         [LEAF, _, low, high, ..] => usize::from(u16::from_le_bytes([*low, *high])),

@@ -22,19 +22,19 @@ use std::sync::Arc;
 const PART_BYTES: usize = 16 << 20;
 
 pub enum Rescue {
-    /// Of a lone node, with the name that it has if its identity is lost.
+    /// A lone node's directory, with the name to use if its identity is lost.
     Lone(String),
-    /// Of a member whose cluster will never have a majority again. It becomes a cluster of one, with this id.
+    /// The directory of a member whose cluster has lost its majority for good. It becomes a cluster of one with this id.
     Survivor(uuid::Uuid),
 }
 
-/// What became of one group.
+/// The outcome of salvaging one Raft group.
 pub struct Salvaged {
     pub group: GroupId,
-    /// The directory had no replica of it, so it begins empty.
+    /// The directory had no replica of the group, so it begins empty.
     pub was_elsewhere: bool,
     pub state: Machine,
-    /// What these entries did is not known.
+    /// The entries whose effects are not known.
     pub lost_entries: Vec<RangeInclusive<u64>>,
     /// The files that say how far the log reached are gone, so any amount may be missing from its end.
     pub is_end_unknown: bool,
@@ -44,7 +44,7 @@ pub struct Salvaged {
     pub lost_messages: BTreeMap<Name, u64>,
 }
 
-/// Gives the identity of the copy too.
+/// Salvages `from` into a new directory, and returns the copy's identity and the outcome for each Raft group.
 pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, rescue: Rescue) -> Result<(Identity, Vec<Salvaged>)> {
     let names = disk.list(from).at(from)?;
     let refuse = |cause| Error::NotRepairable { path: from.into(), cause };
@@ -105,7 +105,7 @@ pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, rescue: Rescue) -> 
         _ => {}
     }
 
-    // Without this, a copy that ran out of room would start as a healthy broker with no messages.
+    // Without the marker, a copy that ran out of room would start as a healthy broker with no messages.
     let marker = into.join(UNFINISHED);
     disk.create_directory(into).and_then(|()| disk.create(&marker)).and_then(|_| disk.sync_directory(into)).at(into)?;
     let copy = DataDir::open_unchecked(disk.clone(), into, identity.clone(), SEGMENT_BYTES_DEFAULT)?;
@@ -164,7 +164,7 @@ fn replay(group: GroupId, remains: &mut Remains, identity: &Identity) -> Result<
     })
 }
 
-/// Stores the state as a snapshot of itself.
+/// Writes the salvaged state and its messages into the copy, as a snapshot.
 fn save(salvaged: &mut Salvaged, remains: &mut Remains, copy: &DataDir) -> Result<()> {
     let mut live: Vec<_> = salvaged.state.live_messages().collect();
     live.sort_unstable();

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 pub(super) struct Remains<'a> {
     disk: &'a dyn Disk,
-    /// The thin ones first, and then by age, so that a later one has the better copy of an entry.
+    /// Thin segments first, and then by age, so that a later one has the better copy of an entry.
     segments: Vec<(bool, u64, PathBuf)>,
     /// Which of the segments each entry is taken from.
     sources: BTreeMap<u64, usize>,
@@ -67,7 +67,7 @@ impl<'a> Remains<'a> {
         self.sources.keys().copied().collect()
     }
 
-    /// The entry, if it is here with all its commands.
+    /// Returns an entry, if it is here with all its commands.
     pub fn whole(&mut self, index: u64) -> Result<Option<Entry>> {
         Ok(self.find(index)?.and_then(|(is_whole, entry)| is_whole.then_some(entry)))
     }
@@ -96,7 +96,7 @@ impl<'a> Remains<'a> {
     }
 }
 
-/// A bad sector costs its page, and not the file.
+/// Reads a file so that a bad sector loses only its own page.
 fn read_tolerantly(file: &dyn crate::File) -> std::io::Result<Vec<u8>> {
     file.read_all().or_else(|_| {
         let mut bytes = vec![0; file.size()? as usize];

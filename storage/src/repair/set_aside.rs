@@ -7,7 +7,7 @@ use crate::{Disk, Error, Identity, Result, small_file};
 use lockstep_protocol::{GroupId, log::Entry};
 use std::path::Path;
 
-/// Gives the entry, which stays in the log.
+/// Marks the entry in the identity file and returns it. The entry stays in the log.
 pub fn set_aside(disk: &dyn Disk, path: &Path, group: GroupId, index: u64) -> Result<Entry> {
     let refuse = |cause| Error::NotRepairable { path: path.into(), cause };
     if !disk.list(path).at(path)?.iter().any(|name| name == IDENTITY) {

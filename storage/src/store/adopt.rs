@@ -13,7 +13,7 @@ use std::ops::RangeInclusive;
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
     part: Part,
-    /// If it is, nothing says that its entries were ever committed.
+    /// The file was set aside, so nothing says that its entries were ever committed.
     pub is_set_aside: bool,
 }
 
@@ -24,7 +24,7 @@ impl Candidate {
 }
 
 impl Snapshot {
-    /// `needed` are all the messages that it needs of some range of entries.
+    /// Adds the file to the snapshot. `needed` are all the messages that the snapshot needs from some range of entries.
     pub fn adopt(&mut self, candidate: Candidate, needed: &[MessageRef]) {
         if let (Some(first), Some(last)) = (needed.first(), needed.last()) {
             self.parts.push(Part { first: first.index, last: last.index, ..candidate.part });
@@ -33,7 +33,7 @@ impl Snapshot {
 }
 
 impl Store {
-    /// The sealed parts that end by this index and the files that are set aside, in the order of their first entries.
+    /// Returns the sealed parts that end by this index and the files that are set aside, ordered by first entry.
     pub fn candidates(&self, index: u64) -> Result<Vec<Candidate>> {
         self.operate(|| {
             let manifest = self.manifest();
@@ -46,13 +46,13 @@ impl Store {
         })
     }
 
-    /// The digest of each run of messages, if the file has all of them and no damage anywhere.
+    /// Returns the digest of each run of messages, if the file has all of them and no damage anywhere.
     pub fn digests_in(&self, candidate: Candidate, runs: &[Vec<MessageRef>]) -> Result<Option<Vec<Digest>>> {
         let segment = Segment::existing(self.disk.clone(), self.directory.join(candidate.part.name()), true);
         let read = || {
             let digests: Option<_> =
                 runs.iter().map(|run| digest_of(run, |span| segment.bodies(span))).collect::<Result<_>>()?;
-            // Its last sync may have failed.
+            // The file's last sync may have failed.
             if digests.is_some() && candidate.is_set_aside && segment.is_recovered() {
                 segment.write_again()?;
             }
@@ -61,7 +61,7 @@ impl Store {
         self.operate(|| Ok(read().unwrap_or_default()))
     }
 
-    /// `None` for what is no segment, or cannot be read.
+    /// Returns the part that a file would be, or `None` if it is no segment or cannot be read.
     fn describe(&self, name: &str) -> Option<Part> {
         let (file, path) = (file_number(name)?, self.directory.join(name));
         let bytes = self.disk.open(&path).and_then(|file| file.size()).ok()?;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 /// What one sync makes durable. The fields beside the entries are those of [`Tail`].
 #[derive(Clone, Debug, Default)]
 pub struct Append {
-    /// They replace any entries at their indexes and after.
+    /// The new entries, which replace any at their indexes and after.
     pub entries: Vec<Entry>,
     pub term: u64,
     pub vote: u64,
@@ -22,7 +22,7 @@ pub struct Append {
 }
 
 impl Append {
-    /// Takes in a later append, so that both share a sync.
+    /// Merges a later append into this one, so that both share a sync.
     pub fn absorb(&mut self, mut later: Self) {
         if let Some(first) = later.entries.first() {
             self.entries.truncate(self.entries.partition_point(|entry| entry.index < first.index));
@@ -35,14 +35,14 @@ impl Append {
 pub(super) struct Writer {
     pub tail: Tail,
     pub mark: MarkFile,
-    /// Absent until the first append: what an earlier process wrote is never written to again.
+    /// The segment being written. `None` until the first append, since an earlier process's is never written again.
     pub segment: Option<Arc<Segment>>,
     /// The size of the open-ended part.
     pub bytes: u64,
 }
 
 impl Store {
-    /// Returns once all of it is synced. After an error, the store has to be reopened.
+    /// Appends, and returns once everything is synced. After an error, the store has to be reopened.
     pub fn append(&self, append: &Append) -> Result<()> {
         self.operate(|| {
             let mut writer = self.writer.lock();
@@ -62,7 +62,7 @@ impl Store {
                     writer.segment = Some(segment);
                 }
                 sealed => {
-                    // After a restart, nothing would know that the space is there. Collecting tries again if this fails.
+                    // Trim now, since a restart would forget the spare space. Collecting tries again if this fails.
                     let _ = sealed.filter(|segment| segment.is_oversized()).map(|segment| segment.trim());
                     writer.segment = Some(self.roll(first, &entries, &tail, writer.bytes)?);
                     writer.bytes = 0;

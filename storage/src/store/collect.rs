@@ -1,4 +1,4 @@
-//! Giving space back: dead segments are unlinked, and the survivors of sparse ones are copied forward.
+//! Freeing space: dead segments are unlinked, and the live messages of sparse ones are copied forward.
 
 use super::Store;
 use crate::bodies::thin_entries;
@@ -12,7 +12,7 @@ use lockstep_protocol::message::MessageRef;
 use std::collections::{BTreeMap, BTreeSet};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// A part is sparse when less than this share of it is live, which bounds the disk at this many times the live data.
+/// A part is sparse when less than one in this many bytes is live. That bounds the disk at this multiple of live data.
 const SPARSE_RATIO: u64 = 4;
 
 /// Roughly what a message takes in a part beside its own bytes.
@@ -29,7 +29,7 @@ pub struct Collected {
     pub unfinished: bool,
     /// The parts that were sparse. Most empty themselves, so one is copied only when it is found sparse twice.
     sparse: BTreeSet<u64>,
-    /// The live bytes of each file, by this checkpoint. Counting them takes a pass over every message.
+    /// The live bytes of each file as of this checkpoint, kept because counting them takes a pass over every message.
     counted: Option<(Checkpoint, BTreeMap<u64, u64>)>,
 }
 
@@ -168,7 +168,7 @@ impl Store {
         written.map(|()| part).inspect_err(|_| self.remove([part.name()]))
     }
 
-    /// Closes the sealed segments that look set to stay. Whether all have given back the space that they had to spare.
+    /// Closes the sealed segments that look set to stay. Returns whether all of them freed their spare space.
     fn close_sealed(&self, collected: &Collected) -> bool {
         let (manifest, mut are_closed) = (self.manifest(), true);
         let stays = |part: &&Part| part.last <= manifest.base_index() && !collected.sparse.contains(&part.file);
@@ -186,7 +186,7 @@ impl Store {
     }
 }
 
-/// How much of each part is live: zero exactly when none of it is, and otherwise an estimate.
+/// Returns the live bytes of each part: zero exactly when none are live, and otherwise an estimate.
 fn count_live_bytes(manifest: &Manifest, state: &Machine) -> Vec<u64> {
     let mut live = vec![0; manifest.parts.len()];
     // A message in many queues must count once. A bit for its hash costs far less than sorting them all.

@@ -1,4 +1,6 @@
-//! One group's files. Appending, reading and collecting may each run on a thread of their own.
+//! One Raft group's files. Appending, reading and collecting may each run on a thread of their own.
+//!
+//! A file must be durable before the manifest names it, and must stay until the manifest no longer does.
 
 mod adopt;
 mod append;
@@ -30,10 +32,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-/// Left behind by a read that found damage, so that the next opening verifies everything.
+/// The marker file that a read leaves when it finds damage, so that the next opening verifies everything.
 const SUSPECT: &str = "suspect";
 
-/// Left behind when a snapshot does not fit beside the log, so that the next opening sets the log aside.
+/// The marker file left when a snapshot does not fit beside the log, so that the next opening sets the log aside.
 const OUTDATED: &str = "outdated";
 
 pub struct Store {
@@ -55,25 +57,25 @@ pub struct Store {
 
 #[derive(Default)]
 struct Segments {
-    /// Those written by this store and not yet closed.
+    /// The segments that this store has written and not yet closed.
     writable: BTreeMap<u64, Arc<Segment>>,
-    /// Those opened for reading, the least recently used first.
+    /// The segments that are open for reading, the least recently used first.
     readable: VecDeque<(u64, Arc<Segment>)>,
 }
 
 impl Store {
-    /// The checkpoint that recovery starts from, and that peers can fetch.
+    /// Returns the checkpoint that recovery starts from, and that peers can fetch.
     pub fn base(&self) -> Option<Checkpoint> {
         self.manifest().base
     }
 
-    /// The bytes of its sealed segments, and of its checkpoint.
+    /// Returns the bytes of the sealed segments, and of the checkpoint.
     pub(crate) fn size(&self) -> (u64, u64) {
         let manifest = self.manifest();
         (manifest.parts.iter().map(|part| part.bytes).sum(), manifest.base.map_or(0, |base| base.info.len))
     }
 
-    /// Saves a state. It counts for nothing until it is passed to [`Self::collect`].
+    /// Writes a checkpoint, which takes effect only when it is passed to [`Self::collect`].
     pub fn write_checkpoint(&self, machine: &Machine) -> Result<Checkpoint> {
         self.operate(|| {
             let file = self.new_file();
@@ -89,7 +91,7 @@ impl Store {
         })
     }
 
-    /// Gives the end of the log as it was last synced.
+    /// Closes the store, and returns the end of the log as it was last synced.
     pub(crate) fn close(&self) -> Tail {
         self.is_closing.store(true, Ordering::Relaxed);
         *self.is_open.write() = false;
@@ -125,7 +127,7 @@ impl Store {
         self.replace_manifest(change).map(|dead| self.remove(dead))
     }
 
-    /// Gives the files that are left to be removed.
+    /// Changes the manifest durably, and returns the files that are left to be removed.
     fn replace_manifest(&self, change: impl FnOnce(&mut Manifest)) -> Result<Vec<String>> {
         let editing = self.editing.lock();
         let old = self.manifest();
@@ -140,7 +142,7 @@ impl Store {
         Ok(old.names().filter(|name| !kept.contains(name)).collect())
     }
 
-    /// Also tries again those that could not be removed before. A file that stays is swept up at the next opening.
+    /// Removes files, and retries earlier failures. A file that stays is removed at the next opening.
     fn remove(&self, names: impl IntoIterator<Item = String>) {
         let earlier = std::mem::take(&mut *self.unremoved.lock());
         for (name, is_new) in
@@ -160,16 +162,16 @@ impl Store {
         }
     }
 
-    /// For work in the background, which can take its time.
+    /// Removes files in paced steps, for background work that can take its time.
     fn remove_gently(&self, names: Vec<String>) {
-        // Whatever stands in the way of this will also stop the removal, or else does not matter.
+        // Whatever makes the shrinking fail will also stop the removal, or else does not matter.
         names.iter().for_each(|name| _ = self.shrink(&self.directory.join(name)));
         self.remove(names);
     }
 
     fn shrink(&self, path: &Path) -> std::io::Result<()> {
         let (file, mut pace) = (self.disk.open(path)?, self.pace());
-        // Freeing blocks is about four times as fast as writing them, on a disk that is told of it.
+        // Freeing blocks is about four times as fast as writing them, on a disk that is sent discards.
         let step = 4 * pace.step_bytes;
         for steps in (1..file.size()? / step).rev() {
             if pace.is_hurried() {

@@ -29,9 +29,9 @@ pub(crate) struct Opening {
     /// Whether the group is known to have had files.
     pub existed: bool,
     pub history_lost: bool,
-    /// For a store that is new. Without them it may have had files once, and waits to be caught up.
+    /// The Raft configuration for a new store. Without it the store may have had files once, and waits to be caught up.
     pub founders: Option<Configuration>,
-    /// What this process last synced. After a failed sync the file can show more, which is not on the disk.
+    /// The tail that this process last synced. After a failed sync the file can show more, which is not on the disk.
     pub synced: Option<Tail>,
     pub snapshot: Option<Snapshot>,
 }
@@ -85,7 +85,7 @@ impl Store {
         }
 
         if names.iter().any(|name| name == OUTDATED) {
-            // Durably, since it must not come back once the store has caught up.
+            // The removal is synced, since the marker must not come back once the store has caught up.
             disk.remove(&directory.join(OUTDATED)).and_then(|()| disk.sync_directory(&directory)).at(&directory)?;
         }
         let open_bytes = match manifest.open_part().map(|part| directory.join(part.name())) {
@@ -117,7 +117,7 @@ impl Store {
 }
 
 impl Opening {
-    /// Reads the base checkpoint, and shows `look` each entry after it. No file changes.
+    /// Reads the base checkpoint, and passes each entry after it to `look`. No file changes.
     pub fn for_each_unapplied(mut self, mut look: impl FnMut(&Entry) -> Result<()>) -> Result<()> {
         let names = self.disk.list(&self.directory).expected_at(&self.directory)?;
         let mark = small_file::read::<Mark>(&*self.disk, &self.directory.join(MARK)).ok();
@@ -206,7 +206,7 @@ impl Opening {
         Ok((manifest, Recovered { tail, log_start, machine, uncommitted }))
     }
 
-    /// Begins an empty store that remembers what it can of its promises. No file is removed.
+    /// Begins an empty store that keeps the term and vote if the mark has them. No file is removed.
     ///
     /// `log_end` is where the log that is given up ended, if that could be read.
     fn start_afresh(
@@ -235,7 +235,7 @@ impl Opening {
     }
 }
 
-/// Opening verifies redb's checksums. What is left is a last commit that was dropped for being damaged.
+/// Checks that redb has not dropped a damaged last commit. Opening the segment verifies the other checksums.
 fn verify(part: &Part, segment: &Segment) -> Result<()> {
     match part {
         Part { last: OPEN_ENDED, .. } => Ok(()),

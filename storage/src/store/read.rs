@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::Xxh3;
 const READABLE_SEGMENTS_MAX: usize = 16;
 
 impl Store {
-    /// Synced entries from the start of `indexes`: at least one, and about `bytes_max`. None if they are collected.
+    /// Returns synced entries from the start of `indexes`: at least one and about `bytes_max`, or none if collected.
     pub fn entries(&self, indexes: RangeInclusive<u64>, bytes_max: usize) -> Result<Vec<Entry>> {
         let first = *indexes.start();
         let read = |part: &Part, segment: &Segment| match part.thin {
@@ -26,30 +26,30 @@ impl Store {
         self.operate(|| Ok(self.in_part_with(first, read)?.unwrap_or_default()))
     }
 
-    /// The messages in these blocks of a synced entry, and perhaps more, unless all of them have been collected.
+    /// Returns the messages in these blocks of a synced entry, and perhaps more, unless all have been collected.
     pub fn bodies(&self, span: Span) -> Result<Option<Bodies>> {
         self.operate(|| self.read_bodies(span))
     }
 
-    /// Each of the messages, or `None` if one has been collected. Sorted references read each entry once.
+    /// Returns the messages, or `None` if one has been collected. Sorted references read each entry once.
     pub fn messages(&self, references: &[MessageRef]) -> Result<Option<Vec<Bytes>>> {
         self.operate(|| self.read_messages(references))
     }
 
     pub(super) fn read_messages(&self, references: &[MessageRef]) -> Result<Option<Vec<Bytes>>> {
-        // A copy, so that a small message does not keep a large entry in memory.
+        // Each is copied, so that a small message does not keep a large entry in memory.
         let mut messages = Vec::with_capacity(references.len());
         let keep = |message: Bytes| messages.push(Bytes::copy_from_slice(&message));
         Ok(for_each_message(references, |span| self.read_bodies(span), keep)?.then_some(messages))
     }
 
-    /// The error for a message that is needed and cannot be read. The next opening verifies everything.
+    /// Returns the error for a needed message that cannot be read. The next opening verifies everything.
     pub fn report_lost(&self, MessageRef { index, offset, .. }: MessageRef) -> Error {
         let lost = Error::damaged(&self.directory, format!("the message at byte {offset} of entry {index} is missing"));
         self.operate(|| Err::<Infallible, _>(lost)).unwrap_err()
     }
 
-    /// Of the messages, or `None` if one has been collected.
+    /// Returns the digest of the messages, or `None` if one has been collected.
     pub fn digest(&self, references: &[MessageRef]) -> Result<Option<Digest>> {
         self.operate(|| digest_of(references, |span| self.read_bodies(span)))
     }
@@ -66,7 +66,7 @@ impl Store {
         loop {
             let Some(part) = self.manifest().part_with(index) else { return Ok(None) };
             match read(&part, &self.segment(&part)) {
-                // It was collected under the read.
+                // The part was collected during the read.
                 Err(_) if self.manifest().part_with(index).is_none_or(|now| now.file != part.file) => {}
                 result => return result.map(Some),
             }
@@ -108,7 +108,7 @@ fn missing(segment: &Segment, index: u64) -> Error {
     Error::damaged(segment.path(), format!("entry {index} is missing"))
 }
 
-/// Whether all of them were there.
+/// Passes each message to `take`, and returns whether all of them were there.
 fn for_each_message(
     references: &[MessageRef],
     read: impl Fn(Span) -> Result<Option<Bodies>>,

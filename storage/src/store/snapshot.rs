@@ -15,19 +15,19 @@ use std::collections::BTreeSet;
 pub struct Snapshot {
     checkpoint: Checkpoint,
     pub(super) parts: Vec<Part>,
-    /// Leaders of earlier terms may lack the checkpoint, so they must not be followed once it is installed.
+    /// The least term after installing. Leaders of earlier terms may lack the checkpoint, so they must not be followed.
     term: u64,
-    /// Its parts are then in the manifest, or set aside. A repair's are not.
+    /// Whether it came from a peer, so that its parts are in the manifest or set aside. A repair's parts are not.
     is_fetched: bool,
 }
 
 impl Store {
-    /// Up to `len` bytes of the base checkpoint's file, if that is still the one at `index`.
+    /// Returns up to `len` bytes of the base checkpoint's file, if that is still the one at `index`.
     pub fn read_checkpoint(&self, index: u64, offset: u64, len: u64) -> Result<Option<Bytes>> {
         self.operate(|| {
             let Some(base) = self.base().filter(|base| base.info.position.index == index) else { return Ok(None) };
             let read = || {
-                // The receiver could tell that it is damaged, but only this replica can mend it.
+                // The receiver could tell that the checkpoint is damaged, but only this replica can mend it.
                 if offset == 0 {
                     base.load(&*self.disk, &self.directory)?;
                 }
@@ -36,7 +36,7 @@ impl Store {
                 self.disk.open(&path).and_then(|file| file.read(offset, &mut piece)).expected_at(&path)?;
                 Ok(Some(piece.into()))
             };
-            // It may have been collected under the read.
+            // The checkpoint may have been collected during the read.
             read().or_else(|error| if self.base() == Some(base) { Err(error) } else { Ok(None) })
         })
     }
@@ -55,7 +55,7 @@ impl Store {
         self.operate(|| self.disk.open(&path).and_then(|file| file.write(offset, piece).and(file.sync())).at(&path))
     }
 
-    /// Verifies the received checkpoint, and gives the messages that it needs, in order.
+    /// Verifies the received checkpoint, and returns the messages that it needs, in order.
     pub fn needed_messages(&self, snapshot: &Snapshot) -> Result<Vec<MessageRef>> {
         let machine = self.operate(|| snapshot.checkpoint.load(&*self.disk, &self.directory))?;
         let mut references: Vec<_> = machine.live_messages().collect();
@@ -64,9 +64,9 @@ impl Store {
         Ok(references)
     }
 
-    /// Gives up what is set aside and not part of the snapshot, if so many more bytes would not fit well beside it.
+    /// Removes the set-aside files that the snapshot does not use, if `bytes` more would not fit well beside them.
     ///
-    /// Gives whether they fit, or else could not be made to by giving up the log too.
+    /// Returns false only if the bytes still do not fit, and giving up the log would make room for them.
     pub fn make_room(&self, snapshot: &Snapshot, bytes: u64) -> Result<bool> {
         self.operate(|| {
             let free = || self.disk.space(&self.directory).map(|space| space.free).at(&self.directory);
@@ -85,23 +85,23 @@ impl Store {
         })
     }
 
-    /// Has the next opening set the log aside, as it would a damaged one. Only for a log that a majority has left behind.
+    /// Has the next opening set the log aside like a damaged one. Use it only for a log that a majority has left behind.
     pub fn give_up_log(&self) -> Result<()> {
         let path = self.directory.join(OUTDATED);
         self.operate(|| self.disk.create(&path).map(drop).at(&path))
     }
 
-    /// Stores some of the needed messages, at least one. They are all that lie in their range of entries.
+    /// Stores one or more of the needed messages, which have to be all that lie in their range of entries.
     pub fn receive_messages(&self, snapshot: &mut Snapshot, messages: &[(MessageRef, Bytes)]) -> Result<()> {
         self.operate(|| {
             let part = self.write_thin(messages, Pace::hurried(self.segment_bytes))?;
             snapshot.parts.push(part);
-            // So it outlasts a restart, and the next try can adopt it.
+            // Naming the part in the manifest makes it outlast a restart, so that the next try can adopt it.
             self.edit(|manifest| manifest.set_aside.push(part.name()))
         })
     }
 
-    /// Its messages stay for the next try, until the replica has caught up.
+    /// Removes the snapshot's checkpoint. Its messages stay for the next try, until the replica has caught up.
     pub fn discard_snapshot(&self, snapshot: &Snapshot) -> Result<()> {
         self.operate(|| {
             self.remove([snapshot.checkpoint.name()]);

@@ -10,10 +10,10 @@ use std::sync::Arc;
 const SPARES_MAX: usize = 2;
 
 impl Store {
-    /// Closes a segment that the manifest no longer names, and keeps its file if this store wrote it and has collected it.
+    /// Closes a segment that the manifest no longer names. Its file becomes a spare if this store wrote and collected it.
     pub(super) fn retire(&self, part: &Part) {
         let spare = format!("{:010}.spare", part.file);
-        // Renamed first, so that no reader opens it afresh once it has been found to have none.
+        // The rename comes first, so that no reader opens the file after it has been found to have no readers.
         let is_renamed = part.last <= self.manifest().base_index()
             && self.segments.lock().writable.contains_key(&part.file)
             && self.spares.lock().len() < SPARES_MAX
@@ -29,13 +29,13 @@ impl Store {
         }
     }
 
-    /// A file for a new segment of the log.
+    /// Returns a file for a new segment of the log.
     pub(super) fn reuse_or_create(&self, path: &Path) -> Result<Arc<dyn File>> {
         let Some(spare) = self.spares.lock().pop() else { return self.disk.create(path).at(path) };
         self.disk.rename(&self.directory.join(spare), path).and_then(|()| self.disk.open(path)).at(path)
     }
 
-    /// Gives back all space that was kept for the sake of speed.
+    /// Frees all the space that was kept for the sake of speed.
     pub fn release_spare_space(&self) -> Result<()> {
         self.operate(|| {
             let spares = std::mem::take(&mut *self.spares.lock());
