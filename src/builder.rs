@@ -5,7 +5,7 @@ use crate::listen::{AMQP, AMQPS, PEERS, listen};
 use crate::plugin::Plugin;
 use crate::start_error::StartError;
 use lockstep_actors::plugin::Registered;
-use lockstep_actors::{Acceptor, Cluster, Listeners, Member, Node, OsPlatform, Secret, Settings};
+use lockstep_actors::{Cluster, Listeners, Member, Node, OsPlatform, Secret, Settings};
 use lockstep_storage::{Disk, MemoryDisk, OsDisk};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -26,19 +26,6 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub(crate) fn new() -> Self {
-        Self {
-            settings: Settings::new("lockstep", "/"),
-            plugins: Vec::new(),
-            is_on_disk: false,
-            amqp_addr: None,
-            peer_addr: None,
-            amqps_addr: None,
-            #[cfg(feature = "tls")]
-            tls: None,
-        }
-    }
-
     /// Keeps the data in this directory, which is created if it is missing. It is the same as `lockstep serve`'s.
     pub fn data_dir(mut self, directory: impl Into<PathBuf>) -> Self {
         (self.settings.data_dir, self.is_on_disk) = (directory.into(), true);
@@ -185,11 +172,17 @@ impl Builder {
     pub(crate) async fn bind(self) -> Result<Bound, StartError> {
         let Self { mut settings, plugins, is_on_disk, amqp_addr, amqps_addr, peer_addr, .. } = self.checked()?;
         let peer_addr = settings.own_address().map(|own| peer_addr.unwrap_or(own.into()));
-        let listeners = Listeners {
-            amqp: bind(AMQP, amqp_addr, &mut settings).await?,
-            amqps: bind(AMQPS, amqps_addr, &mut settings).await?,
-            peers: bind(PEERS, peer_addr, &mut settings).await?,
-        };
+        let mut listeners = Listeners { amqp: None, amqps: None, peers: None };
+        let ports = [
+            (AMQP, amqp_addr, &mut listeners.amqp),
+            (AMQPS, amqps_addr, &mut listeners.amqps),
+            (PEERS, peer_addr, &mut listeners.peers),
+        ];
+        for (protocol, address, listener) in ports {
+            if let Some(address) = address {
+                *listener = Some(Arc::new(listen(protocol, address, &mut settings).await?));
+            }
+        }
         let disk: Arc<dyn Disk> = if is_on_disk { Arc::new(OsDisk) } else { Arc::new(MemoryDisk::default()) };
         Ok(Bound { settings, plugins, disk, listeners })
     }
@@ -212,19 +205,19 @@ impl Bound {
     }
 }
 
-async fn bind(
-    protocol: &str,
-    address: Option<String>,
-    settings: &mut Settings,
-) -> Result<Option<Arc<dyn Acceptor>>, StartError> {
-    let Some(address) = address else { return Ok(None) };
-    Ok(Some(Arc::new(listen(protocol, address, settings).await?)))
-}
-
 impl Broker {
     /// Returns a builder with the default settings.
     pub fn builder() -> Builder {
-        Builder::new()
+        Builder {
+            settings: Settings::new("lockstep", "/"),
+            plugins: Vec::new(),
+            is_on_disk: false,
+            amqp_addr: None,
+            peer_addr: None,
+            amqps_addr: None,
+            #[cfg(feature = "tls")]
+            tls: None,
+        }
     }
 
     /// An empty broker in memory, on a free port of the loopback interface: one for each test of any AMQP application.

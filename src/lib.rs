@@ -32,6 +32,8 @@ mod client;
 #[cfg(feature = "cli")]
 mod http;
 #[cfg(feature = "cli")]
+mod input;
+#[cfg(feature = "cli")]
 mod json;
 #[cfg(feature = "cli")]
 mod links;

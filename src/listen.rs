@@ -2,7 +2,7 @@
 
 use crate::start_error::StartError;
 use lockstep_actors::Settings;
-use std::io::{ErrorKind, Result};
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use tokio::net::{TcpListener, TcpSocket};
 
@@ -19,14 +19,14 @@ pub(crate) async fn listen(
     protocol: &str,
     address: String,
     settings: &mut Settings,
-) -> std::result::Result<TcpListener, StartError> {
+) -> Result<TcpListener, StartError> {
     let bound = bind_any(&address).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
     let (local, listener) = bound.map_err(|source| StartError::Listen { address, source })?;
     settings.listeners.push((protocol.into(), local));
     Ok(listener)
 }
 
-async fn bind_any(address: &str) -> Result<TcpListener> {
+async fn bind_any(address: &str) -> io::Result<TcpListener> {
     let mut result = Err(ErrorKind::AddrNotAvailable.into());
     for candidate in tokio::net::lookup_host(address).await? {
         result = bind(candidate);
@@ -38,7 +38,7 @@ async fn bind_any(address: &str) -> Result<TcpListener> {
     result
 }
 
-fn bind(address: SocketAddr) -> Result<TcpListener> {
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;

@@ -1,6 +1,6 @@
 //! The configuration file. Its values may be secrets, so no error quotes one.
 
-use super::{Complaint, options::ServeOptions};
+use super::{CliError, options::ServeOptions};
 use crate::{plugin::Plugin, text};
 use clap::{Arg, Args};
 use lockstep_actors::plugin::Registered;
@@ -33,7 +33,7 @@ impl Configurable {
 }
 
 impl Config {
-    pub fn read(path: Option<&Path>) -> Result<Self, Complaint> {
+    pub fn read(path: Option<&Path>) -> Result<Self, CliError> {
         let Some(path) = path else { return Ok(Self::default()) };
         let (text, origin) = (text::read(path, FILE_BYTES_MAX)?, format!("{}: ", path.display()));
         let mut file: Table = text.parse().map_err(|error: toml::de::Error| {
@@ -58,7 +58,7 @@ impl Config {
         Ok(Self { origin, settings, plugins })
     }
 
-    pub fn plugins(self, known: &[Configurable]) -> Result<Vec<Registered>, Complaint> {
+    pub fn plugins(self, known: &[Configurable]) -> Result<Vec<Registered>, CliError> {
         let (Self { origin, plugins, .. }, names) = (self, Vec::from_iter(known.iter().map(|plugin| plugin.name)));
         if let Some(name) = plugins.keys().find(|name| !names.contains(&name.as_str())) {
             let names = if names.is_empty() { "none".into() } else { names.join(", ") };

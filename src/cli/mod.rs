@@ -60,7 +60,7 @@ enum ConfigCommand {
 }
 
 /// An error for the operator: one line that says what to do.
-type Complaint = Box<dyn std::error::Error + Send + Sync>;
+type CliError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The whole `lockstep` command line, for a binary with plugins of its own.
 ///
@@ -91,22 +91,16 @@ impl Cli {
 
     /// Does what the process's arguments say. It starts a runtime and a logger of its own, so call it from a plain `main`.
     pub fn run(self) -> ExitCode {
-        match self.try_run() {
-            Ok(()) => ExitCode::SUCCESS,
-            // The reader of the output has closed the pipe, which is no failure.
-            Err(complaint)
-                if complaint.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) =>
-            {
-                ExitCode::SUCCESS
-            }
-            Err(complaint) => {
-                eprintln!("lockstep: {complaint}");
-                ExitCode::FAILURE
-            }
+        let Err(error) = self.try_run() else { return ExitCode::SUCCESS };
+        // The reader of the output has closed the pipe, which is no failure.
+        if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
         }
+        eprintln!("lockstep: {error}");
+        ExitCode::FAILURE
     }
 
-    fn try_run(self) -> Result<(), Complaint> {
+    fn try_run(self) -> Result<(), CliError> {
         let path = match arguments(&[]).command {
             Command::Serve(options) => options.config,
             Command::Config(ConfigCommand::Check { file, options }) => file.or(options.config),

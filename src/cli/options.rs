@@ -1,6 +1,6 @@
 //! The flags of `lockstep serve`, and the settings that they yield.
 
-use super::Complaint;
+use super::CliError;
 use crate::{Broker, Builder, Tls};
 use clap::builder::BoolishValueParser;
 use lockstep_actors::{Cluster, Member, Settings};
@@ -123,7 +123,7 @@ enum UserFrom {
 }
 
 impl ServeOptions {
-    pub fn builder(&self) -> Result<Builder, Complaint> {
+    pub fn builder(&self) -> Result<Builder, CliError> {
         let mut builder = Broker::builder().data_dir(&self.data_dir).amqp_addr(&self.amqp_addr);
         builder.settings = Settings {
             cluster: self.cluster()?,
@@ -147,40 +147,30 @@ impl ServeOptions {
         Ok(self.tls.settings()?.into_iter().fold(builder, Builder::tls).checked()?)
     }
 
-    fn cluster(&self) -> Result<Option<Cluster>, Complaint> {
+    fn cluster(&self) -> Result<Option<Cluster>, CliError> {
         let address = self.advertised_addr.clone().or(self.peer_addr.clone());
         if address.is_none() && self.peers.is_empty() && self.join.is_empty() {
             return Ok(None);
         }
         let secret = secret(SECRET_VARIABLE, self.cluster_secret_file.as_deref())?;
-        match secret.trim_ascii().len() {
-            0 => {
-                if let Some(path) = &self.cluster_secret_file {
-                    return Err(format!("a cluster needs a secret, and {} is empty", path.display()).into());
-                }
-                return Err(format!(
-                    "a cluster needs a secret; set {SECRET_VARIABLE} to the same random text on every node"
-                )
-                .into());
+        match (secret.trim_ascii().len(), &self.cluster_secret_file) {
+            (0, Some(path)) => return Err(format!("a cluster needs a secret, and {} is empty", path.display()).into()),
+            (0, None) => {
+                let advice = format!("set {SECRET_VARIABLE} to the same random text on every node");
+                return Err(format!("a cluster needs a secret; {advice}").into());
             }
-            1..SECRET_BYTES_ADVISED => {
-                tracing::warn!(
-                    "{SECRET_VARIABLE} is short enough to guess; use {SECRET_BYTES_ADVISED} random characters or more"
-                );
-            }
+            (1..SECRET_BYTES_ADVISED, _) => tracing::warn!(
+                "{SECRET_VARIABLE} is short enough to guess; use {SECRET_BYTES_ADVISED} random characters or more"
+            ),
             _ => {}
         }
-        Ok(Some(Cluster {
-            founders: self.peers.clone(),
-            address,
-            contacts: self.join.clone(),
-            ..Cluster::new(&secret)
-        }))
+        let (founders, contacts) = (self.peers.clone(), self.join.clone());
+        Ok(Some(Cluster { founders, address, contacts, ..Cluster::new(&secret) }))
     }
 }
 
 impl TlsOptions {
-    fn settings(&self) -> Result<Option<Tls>, Complaint> {
+    fn settings(&self) -> Result<Option<Tls>, CliError> {
         let is_used = self.amqps_addr.is_some() || self.https_addr.is_some() || self.peer_tls;
         let is_set_up =
             self.tls_cert.is_some() || self.tls_key.is_some() || self.tls_ca.is_some() || self.tls_require_client_cert;
@@ -200,7 +190,7 @@ impl TlsOptions {
 }
 
 /// Reads a secret, which is empty if there is none. As with any setting, the variable overrides the file.
-fn secret(variable: &str, file: Option<&Path>) -> Result<Vec<u8>, Complaint> {
+fn secret(variable: &str, file: Option<&Path>) -> Result<Vec<u8>, CliError> {
     match (std::env::var_os(variable).filter(|value| !value.is_empty()), file) {
         (None, Some(file)) => Ok(crate::text::read(file, SECRET_FILE_BYTES_MAX)?.trim_end_matches(['\r', '\n']).into()),
         (value, _) => Ok(value.unwrap_or_default().into_encoded_bytes()),

@@ -1,9 +1,9 @@
 //! The commands that work on a stopped node's directory: `repair`, `recover` and `set-aside`.
 
-use super::{Complaint, options::node_name};
+use super::{CliError, options::node_name};
 use lockstep_protocol::GroupId;
 use lockstep_protocol::machine::{Machine, SALVAGE_QUEUE};
-use lockstep_storage::{OsDisk, Rescue, Salvaged};
+use lockstep_storage::{OsDisk, RepairMode, Salvaged};
 use std::os::unix::fs::OpenOptionsExt;
 use std::{io::Write, path::PathBuf, sync::Arc};
 
@@ -48,16 +48,16 @@ pub(super) struct SetAsideOptions {
     entry: u64,
 }
 
-pub(super) fn run(options: RepairOptions) -> Result<(), Complaint> {
-    copy(options.data_dir, options.into, Rescue::Lone(options.node))
+pub(super) fn run(options: RepairOptions) -> Result<(), CliError> {
+    copy(options.data_dir, options.into, RepairMode::Lone(options.node))
 }
 
-pub(super) fn recover(options: RecoverOptions) -> Result<(), Complaint> {
+pub(super) fn recover(options: RecoverOptions) -> Result<(), CliError> {
     let platform: &dyn lockstep_actors::Platform = &lockstep_actors::OsPlatform::default();
-    copy(options.data_dir, options.into, Rescue::Survivor(platform.uuid()))
+    copy(options.data_dir, options.into, RepairMode::Survivor(platform.uuid()))
 }
 
-pub(super) fn set_aside(SetAsideOptions { data_dir, group, entry: index }: SetAsideOptions) -> Result<(), Complaint> {
+pub(super) fn set_aside(SetAsideOptions { data_dir, group, entry: index }: SetAsideOptions) -> Result<(), CliError> {
     let entry = lockstep_storage::set_aside(&OsDisk, &data_dir, GroupId(group), index)?;
     let path = data_dir.join(format!("set-aside-{group}-{index}"));
     let file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
@@ -73,13 +73,13 @@ pub(super) fn set_aside(SetAsideOptions { data_dir, group, entry: index }: SetAs
     )?)
 }
 
-fn copy(from: PathBuf, into: Option<PathBuf>, rescue: Rescue) -> Result<(), Complaint> {
+fn copy(from: PathBuf, into: Option<PathBuf>, mode: RepairMode) -> Result<(), CliError> {
     let from: PathBuf = std::path::absolute(from)?.components().collect();
-    let is_survivor = matches!(rescue, Rescue::Survivor(_));
+    let is_survivor = matches!(mode, RepairMode::Survivor(_));
     let suffix = if is_survivor { "-recovered" } else { "-repaired" };
     let beside = || std::ffi::OsString::from_iter([from.as_os_str(), suffix.as_ref()]).into();
     let into = std::path::absolute::<PathBuf>(into.unwrap_or_else(beside))?;
-    let (identity, groups) = lockstep_storage::repair(Arc::new(OsDisk), &from, &into, rescue)?;
+    let (identity, groups) = lockstep_storage::repair(Arc::new(OsDisk), &from, &into, mode)?;
     let metadata = groups.iter().find_map(|group| group.state.metadata());
     let mut out = std::io::stdout();
     for group in &groups {
@@ -97,24 +97,17 @@ fn copy(from: PathBuf, into: Option<PathBuf>, rescue: Rescue) -> Result<(), Comp
     Ok(writeln!(out, "Start the copy with: lockstep serve --node {} --data-dir {into:?}", identity.node)?)
 }
 
-fn findings(
-    Salvaged { state, lost_entries, is_end_unknown, has_skipped_acks, lost_messages, was_elsewhere, .. }: &Salvaged,
-    is_survivor: bool,
-) -> Vec<String> {
+fn findings(group: &Salvaged, is_survivor: bool) -> Vec<String> {
+    let Salvaged { state, lost_entries, is_end_unknown, has_skipped_acks, lost_messages, was_elsewhere, .. } = group;
     if *was_elsewhere {
         return vec!["lost: all of its queues and messages, since this node had no replica of it".into()];
     }
     let entries = lost_entries.iter().map(|range| {
-        format!(
-            "lost: log entries {} to {}, with whatever they published, declared or acked",
-            range.start(),
-            range.end()
-        )
+        let (first, last) = (range.start(), range.end());
+        format!("lost: log entries {first} to {last}, with whatever they published, declared or acked")
     });
-    let messages = lost_messages
-        .iter()
-        .map(|(queue, count)| format!("lost: {} of queue '{queue}'", crate::text::messages(*count)));
-    let mut lines: Vec<_> = entries.chain(messages).collect();
+    let lost = |(queue, count): (_, &u64)| format!("lost: {} of queue '{queue}'", crate::text::messages(*count));
+    let mut lines: Vec<_> = entries.chain(lost_messages.iter().map(lost)).collect();
     if *is_end_unknown {
         lines.push(
             "not known: how much is missing from the end of the log, since the files that say so are gone".into(),
@@ -128,10 +121,9 @@ fn findings(
     }
     if let Some(host) = Machine::host(state) {
         if *has_skipped_acks {
-            lines.push(
-                "acks, purges and deletes after the first lost entry were not applied, so messages may come again"
-                    .into(),
-            );
+            let line =
+                "acks, purges and deletes after the first lost entry were not applied, so messages may come again";
+            lines.push(line.into());
         }
         if let Some(queue) = host.queue_info(SALVAGE_QUEUE.as_bytes()) {
             lines.push(format!("{} messages, which may have been meant for queues that are no longer known, are in queue '{SALVAGE_QUEUE}'", queue.ready));

@@ -1,10 +1,10 @@
 //! `lockstep serve`: one node, until a signal stops it.
 
-use super::Complaint;
+use super::CliError;
 use super::options::{LogFormat, ServeOptions};
 use crate::builder::Bound;
-use crate::http::definitions::Fields;
 use crate::http::{Api, Port, Scope, definitions};
+use crate::input::Object;
 use crate::links::Links;
 use crate::listen::{AMQPS, PEERS, listen};
 use crate::start_error::StartError;
@@ -23,7 +23,7 @@ use tracing_subscriber::prelude::*;
 /// An eighth of the limit on open files, within these bounds, is kept for segments, peers and HTTP.
 const RESERVED_FILES: [u64; 2] = [1024, 16_384];
 
-pub(super) fn run(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(), Complaint> {
+pub(super) fn run(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(), CliError> {
     start_logging(options);
     let (mut builder, definitions) = prepare(options, plugins)?;
     // The usual soft limit of 1,024 files would be the limit on connections.
@@ -34,7 +34,7 @@ pub(super) fn run(options: &ServeOptions, plugins: Vec<Registered>) -> Result<()
     tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(serve(options, builder, definitions))
 }
 
-pub(super) fn check(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(), Complaint> {
+pub(super) fn check(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(), CliError> {
     start_logging(options);
     let (builder, file) = prepare(options, plugins)?;
     if let Some((path, file)) = options.definitions.as_ref().zip(file) {
@@ -58,18 +58,18 @@ fn start_logging(options: &ServeOptions) {
     tracing_subscriber::registry().with(filter).with(lines).init();
 }
 
-fn prepare(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(Builder, Option<Fields>), Complaint> {
+fn prepare(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(Builder, Option<Object>), CliError> {
     let mut builder = options.builder()?;
     builder.plugins = [Registered::new::<Links>(())].into_iter().chain(plugins).collect();
     builder.check()?;
     let read = |path: &std::path::Path| {
         let bytes = crate::text::read_bytes(path, definitions::FILE_BYTES_MAX)?;
-        Fields::parse(bytes).map_err(|problem| format!("{}: {problem}", path.display()))
+        Object::parse(&bytes).map_err(|problem| format!("{}: {problem}", path.display()))
     };
     Ok((builder, options.definitions.as_deref().map(read).transpose()?))
 }
 
-async fn serve(options: &ServeOptions, builder: Builder, definitions: Option<Fields>) -> Result<(), Complaint> {
+async fn serve(options: &ServeOptions, builder: Builder, definitions: Option<Object>) -> Result<(), CliError> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hangup = signal(SignalKind::hangup())?;
     let (mut bound, ports) = bind(options, builder).await.map_err(|error| explain(options, error))?;
@@ -116,7 +116,7 @@ async fn reload_on(mut hangup: Signal, tls: Option<Arc<dyn Tls>>) {
 }
 
 /// Waits for the node to fail. Removal is an orderly end, and the API stays up a moment for whoever waits on it.
-async fn failure(broker: &Broker) -> Result<(), Complaint> {
+async fn failure(broker: &Broker) -> Result<(), CliError> {
     match &*broker.node().failed().await {
         Error::Removed => tracing::info!("{}; its data directory can be deleted", Error::Removed),
         error => return Err(advise(error)),
@@ -140,14 +140,9 @@ async fn bind(options: &ServeOptions, builder: Builder) -> Result<(Bound, Vec<Po
     Ok((bound, ports))
 }
 
-async fn set_up(
-    options: &ServeOptions,
-    broker: &Broker,
-    api: &Api,
-    definitions: Option<Fields>,
-) -> Result<(), Complaint> {
+async fn set_up(options: &ServeOptions, broker: &Broker, api: &Api, file: Option<Object>) -> Result<(), CliError> {
     broker.node().serving().await;
-    if let Some((path, file)) = options.definitions.as_ref().zip(definitions) {
+    if let Some((path, file)) = options.definitions.as_ref().zip(file) {
         while let Err(problem) = api.import(file.clone(), Scope::default()).await {
             if !problem.status.is_server_error() {
                 return Err(format!("{}: {problem}", path.display()).into());
@@ -194,14 +189,14 @@ fn banner(settings: &Settings, plugins: &[Registered]) -> std::io::Result<String
     Ok(banner)
 }
 
-fn advise(error: &Error) -> Complaint {
+fn advise(error: &Error) -> CliError {
     match error {
         Error::Damaged { .. } => format!("{error}; `lockstep repair` salvages the rest into a copy").into(),
         _ => error.to_string().into(),
     }
 }
 
-fn explain(options: &ServeOptions, error: StartError) -> Complaint {
+fn explain(options: &ServeOptions, error: StartError) -> CliError {
     let StartError::Listen { address, source } = &error else { return error.into() };
     let flags = [
         ("--amqp-addr", Some(&options.amqp_addr)),

@@ -27,7 +27,7 @@ const READ_BYTES: usize = 256 << 10;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The timer ticks twice per heartbeat interval, and the broker may miss two heartbeats.
-const SILENT_PULSES_MAX: u32 = 4;
+const SILENT_TICKS_MAX: u32 = 4;
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -75,11 +75,11 @@ pub(crate) struct Client {
     output: Vec<u8>,
     written: usize,
     is_flushed: bool,
-    pulse: Option<Interval>,
-    silent_pulses: u32,
+    ticker: Option<Interval>,
+    silent_ticks: u32,
 }
 
-pub(crate) enum Heard<'a> {
+pub(crate) enum Received<'a> {
     Method(Method),
     Header(&'a [u8]),
     Body(&'a [u8]),
@@ -97,20 +97,18 @@ impl Client {
             if let Some((options, address)) = uri.tls.clone().zip(uri.address.as_ref()) {
                 stream = tls::secure(stream, address, options).await?;
             }
-            let (broker, blocked_by, input, taken, written, pulse, silent_pulses) = Default::default();
-            let (frame_max, output, is_flushed) = (FRAME_BYTES_MAX as usize, PROTOCOL_HEADER.to_vec(), true);
             let mut client = Self {
                 stream,
-                broker,
-                blocked_by,
-                frame_max,
-                input,
-                taken,
-                output,
-                written,
-                is_flushed,
-                pulse,
-                silent_pulses,
+                broker: Table::default(),
+                blocked_by: None,
+                frame_max: FRAME_BYTES_MAX as usize,
+                input: Vec::new(),
+                taken: 0,
+                output: PROTOCOL_HEADER.to_vec(),
+                written: 0,
+                is_flushed: true,
+                ticker: None,
+                silent_ticks: 0,
             };
             client.open(uri, virtual_host, greeting).await.map(|()| client)
         };
@@ -125,10 +123,8 @@ impl Client {
             _ => return Err("it does not speak AMQP 0-9-1; check the port, and amqp:// against amqps://".into()),
         }
         let capabilities = ["authentication_failure_close", "consumer_cancel_notify", "connection.blocked"];
-        let capabilities = capabilities
-            .into_iter()
-            .chain(greeting.capability)
-            .fold(Table::default(), |all, it| all.with_bool(it, true));
+        let capabilities = capabilities.into_iter().chain(greeting.capability);
+        let capabilities = capabilities.fold(Table::default(), |all, name| all.with_bool(name, true));
         let properties = Table::default()
             .with_string("product", greeting.product)
             .with_string("connection_name", greeting.connection_name)
@@ -151,11 +147,10 @@ impl Client {
         let (virtual_host, capabilities) = (virtual_host.into(), Name::default());
         put_method(&mut self.output, 0, &Method::ConnectionOpen { virtual_host, capabilities, insist: false });
         self.reply().await?;
-        if let period @ 1.. = u64::from(heartbeat) * 500 {
-            let period = Duration::from_millis(period);
-            self.pulse
-                .insert(interval_at(Instant::now() + period, period))
-                .set_missed_tick_behavior(MissedTickBehavior::Delay);
+        if heartbeat > 0 {
+            let period = Duration::from_secs(heartbeat.into()) / 2;
+            let timer = self.ticker.insert(interval_at(Instant::now() + period, period));
+            timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
         }
         self.call(&Method::ChannelOpen).await.map(drop)
     }
@@ -182,13 +177,10 @@ impl Client {
     }
 
     fn check_frame(&self, what: &str, bytes: usize) -> Result<(), Failure> {
-        match bytes > self.frame_max {
-            true => {
-                Err(format!("a frame for {what} takes {bytes} bytes, and the broker's frame_max is {}", self.frame_max)
-                    .into())
-            }
-            false => Ok(()),
+        if bytes <= self.frame_max {
+            return Ok(());
         }
+        Err(format!("a frame for {what} takes {bytes} bytes, and the broker's frame_max is {}", self.frame_max).into())
     }
 
     pub fn send_events(&mut self, bytes: &[u8]) {
@@ -246,9 +238,9 @@ impl Client {
 
     async fn reply(&mut self) -> Result<Method, Failure> {
         loop {
-            match self.hear()? {
-                Some(Heard::Method(Method::BasicDeliver { .. } | Method::FeedEvents { .. })) => {}
-                Some(Heard::Method(method)) => return Ok(method),
+            match self.receive()? {
+                Some(Received::Method(Method::BasicDeliver { .. } | Method::FeedEvents { .. })) => {}
+                Some(Received::Method(method)) => return Ok(method),
                 Some(_) => {}
                 None => self.transfer(true).await?,
             }
@@ -256,13 +248,13 @@ impl Client {
     }
 
     /// Returns the next frame that has been read. It is an error if the broker closes the channel or the connection.
-    pub fn hear(&mut self) -> Result<Option<Heard<'_>>, Failure> {
+    pub fn receive(&mut self) -> Result<Option<Received<'_>>, Failure> {
         while let Some(frame) = Frame::parse(&self.input[self.taken..], FRAME_BYTES_MAX as usize)? {
             self.taken += frame.wire_len();
             return Ok(Some(match frame.kind {
                 FrameKind::Heartbeat => continue,
-                FrameKind::Header => Heard::Header(frame.payload),
-                FrameKind::Body => Heard::Body(frame.payload),
+                FrameKind::Header => Received::Header(frame.payload),
+                FrameKind::Body => Received::Body(frame.payload),
                 FrameKind::Method => match Method::parse(frame.payload)? {
                     Method::ConnectionClose { code, text, .. } => {
                         return Err(Failure::ChannelClosed { code, text }.to_string().into());
@@ -280,7 +272,7 @@ impl Client {
                         self.blocked_by = None;
                         continue;
                     }
-                    method => Heard::Method(method),
+                    method => Received::Method(method),
                 },
             }));
         }
@@ -293,8 +285,8 @@ impl Client {
     }
 
     pub fn poll_transfer(&mut self, context: &mut Context, may_read: bool) -> Poll<Result<(), Failure>> {
-        while self.pulse.as_mut().is_some_and(|pulse| pulse.poll_tick(context).is_ready()) {
-            self.silent_pulses = if may_read { self.silent_pulses + 1 } else { 0 };
+        while self.ticker.as_mut().is_some_and(|ticker| ticker.poll_tick(context).is_ready()) {
+            self.silent_ticks = if may_read { self.silent_ticks + 1 } else { 0 };
             if self.unwritten() == 0 {
                 self.output.extend_from_slice(HEARTBEAT_FRAME);
             }
@@ -305,8 +297,8 @@ impl Client {
         let read = if may_read { pin!(self.stream.read_buf(&mut self.input)).poll(context)? } else { Poll::Pending };
         match read {
             Poll::Ready(0) => return Poll::Ready(Err("the broker hung up".into())),
-            Poll::Ready(_) => self.silent_pulses = 0,
-            Poll::Pending if self.silent_pulses > SILENT_PULSES_MAX => {
+            Poll::Ready(_) => self.silent_ticks = 0,
+            Poll::Pending if self.silent_ticks > SILENT_TICKS_MAX => {
                 return Poll::Ready(Err("the broker has missed two heartbeats".into()));
             }
             Poll::Pending if !has_written => return Poll::Pending,

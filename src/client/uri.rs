@@ -57,9 +57,8 @@ impl Uri {
         let is_whole = is_plain && host.len() <= 255 && !path.contains(['@', '/']) && decode(path).len() <= 255;
         let port: u16 = port.parse().ok().filter(|port| *port > 0 && is_whole).ok_or(FORM)?;
         let (mut heartbeat, mut timeout_millis, mut logs_in_by_certificate) = (None, 10_000, false);
-        for (option, value) in
-            query.split('&').filter(|it| !it.is_empty()).map(|it| it.split_once('=').unwrap_or((it, "")))
-        {
+        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+            let (option, value) = pair.split_once('=').unwrap_or((pair, ""));
             let (value, mut ignored) =
                 (percent_decode_str(value).decode_utf8_lossy().into_owned(), TlsOptions::default());
             let (tls, wrong) =

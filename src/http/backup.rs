@@ -1,12 +1,13 @@
 //! Taking a backup of a running cluster, and restoring one into it.
 
-use super::call::{Call, aside};
-use super::definitions::{Fields, Scope};
-use super::fields::next_piece;
-use super::patience::{committed, served};
+use super::body::next_piece;
+use super::call::{Call, blocking};
+use super::definitions::Scope;
+use super::problem::{committed, served};
 use super::stalls::STALL_TIMEOUT;
 use super::{Problem, Reply, definitions};
 use crate::backup::{PREAMBLE, Part, Reader};
+use crate::input::Object;
 use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::IntoResponse;
@@ -64,8 +65,8 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
     };
     let _turn = call.api.importing.lock().await;
     call.confirm_rank().await?;
-    let plan =
-        call.api.plan(aside(|| Fields::parse(json)).await?, Scope { is_restore: true, ..Scope::default() }).await?;
+    let file = blocking(move || Object::parse(&json)).await?;
+    let plan = call.api.plan(file, Scope { is_restore: true, ..Scope::default() }).await?;
     let paused = plan.paused.clone();
     // A second restore would otherwise double every message.
     if let Some((host, queue)) = plan.occupied.first() {
@@ -74,17 +75,15 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
             "{count} of the backup's queues or delaying exchanges hold messages, such as '{queue}' in vhost '{host}'; purge or delete them first"
         )));
     }
-    let mut not_honoured = call.api.carry_out(plan).await?;
+    let mut not_honoured = call.api.apply(plan).await?;
     let advice = "the restore stopped part of the way, so purge its queues before the next try";
     let messages = put_messages(&call, upload).await.map_err(|problem| problem.at(advice))?;
     for (name, host) in &call.api.operator.metadata().await.virtual_hosts {
         let state = call.api.state(host.group, Subject::TheseQueues(vec![SALVAGE_QUEUE.into()])).await;
         if let Some(queue) = state.ok().and_then(|state| state.queue_info(SALVAGE_QUEUE.as_bytes())) {
-            let count = queue.messages();
-            not_honoured.push(format!(
-                "{} whose queue was not there went to '{SALVAGE_QUEUE}' in vhost '{name}'",
-                crate::text::messages(count)
-            ));
+            let messages = crate::text::messages(queue.messages());
+            not_honoured
+                .push(format!("{messages} whose queue was not there went to '{SALVAGE_QUEUE}' in vhost '{name}'"));
         }
     }
     call.one(json!({ "messages": messages, "paused": paused, "not_honoured": not_honoured }))

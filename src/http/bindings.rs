@@ -1,10 +1,10 @@
 //! Routes for bindings. Each queue's binding to the default exchange is listed too, though it is not stored.
 
-use super::call::{Call, Host, aside, done};
-use super::fields::Fields;
+use super::call::{Call, Host, blocking, done};
 use super::json::joined;
 use super::listing::Row;
 use super::{Problem, Reply, exchanges, json, queues};
+use crate::input::{Object, Short};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use lockstep_protocol::Name;
@@ -18,11 +18,18 @@ use std::borrow::Cow;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+struct BindingKeys {
+    routing_key: Short,
+    arguments: Object,
+}
+
 struct Listed<'a>(&'a Host, Binding);
 
 pub(super) async fn list(call: Call) -> Reply {
     let states = call.states(Subject::Everything).await?;
-    aside(move || {
+    blocking(move || {
         call.list(states.iter().flat_map(|(host, state)| {
             state.queue_names().map(implicit).chain(all(state)).map(move |it| Listed(host, it))
         }))
@@ -34,7 +41,7 @@ pub(super) async fn of_queue(call: Call) -> Reply {
     let host = call.host().await?;
     queues::find(&call, &host).await?;
     let bindings = to(&call, &host, Destination::Queue(call.name("name"))).await?;
-    aside(move || call.list(bindings.into_iter().map(|binding| Listed(&host, binding)))).await
+    blocking(move || call.list(bindings.into_iter().map(|binding| Listed(&host, binding)))).await
 }
 
 pub(super) async fn of_exchange(call: Call) -> Reply {
@@ -43,16 +50,16 @@ pub(super) async fn of_exchange(call: Call) -> Reply {
     let bindings = match call.part("end") {
         Some("source") if name.is_empty() => {
             let state = call.api.state(host.group, Subject::Queues).await?;
-            aside(move || state.queue_names().map(implicit).collect()).await
+            blocking(move || state.queue_names().map(implicit).collect()).await
         }
         Some("source") => {
             let state = call.api.state(host.group, Subject::BindingsFrom(name.clone())).await?;
-            aside(move || state.bindings_from(&name).collect()).await
+            blocking(move || state.bindings_from(&name).collect()).await
         }
         Some("destination") => to(&call, &host, Destination::Exchange(name)).await?,
         _ => return Err(Problem::missing("an exchange's bindings are under 'source' and 'destination'")),
     };
-    aside(move || call.list(bindings.into_iter().map(|binding| Listed(&host, binding)))).await
+    blocking(move || call.list(bindings.into_iter().map(|binding| Listed(&host, binding)))).await
 }
 
 pub(super) async fn between(call: Call) -> Reply {
@@ -65,7 +72,7 @@ pub(super) async fn get(call: Call) -> Reply {
     call.one(Listed(&host, find(&call, &host).await?).describe())
 }
 
-pub(super) async fn post(call: Call, body: Fields) -> Reply {
+pub(super) async fn post(call: Call, body: Object) -> Reply {
     let binding = parse(&body, call.exchange("source"), destination(&call)?)?;
     let (Destination::Queue(name) | Destination::Exchange(name)) = &binding.destination;
     let location = format!("{}/{}", escape(name), escape(properties_key(&binding).as_bytes()));
@@ -79,9 +86,9 @@ pub(super) async fn delete(call: Call) -> Reply {
     call.perform(host, Request::Unbind(binding.into())).await.and(done())
 }
 
-pub(super) fn parse(fields: &Fields, source: Name, destination: Destination) -> Reply<Binding> {
-    let (key, arguments) = (fields.short("routing_key")?.unwrap_or_default(), fields.arguments("arguments")?.sorted());
-    Ok(Binding { source, destination, key, arguments })
+pub(super) fn parse(fields: &Object, source: Name, destination: Destination) -> Reply<Binding> {
+    let BindingKeys { routing_key: Short(key), arguments } = fields.read()?;
+    Ok(Binding { source, destination, key, arguments: arguments.into_arguments()?.sorted() })
 }
 
 /// Returns the binding as a definitions file has it.
@@ -120,14 +127,13 @@ fn destination(call: &Call) -> Reply<Destination> {
 async fn to(call: &Call, host: &Host, destination: Destination) -> Reply<Vec<Binding>> {
     let state = call.api.state(host.group, Subject::BindingsTo(destination.clone())).await?;
     let read = move || {
-        let own = if let Destination::Queue(name) = &destination {
-            state.queue_info(name).map(|_| implicit(name))
-        } else {
-            None
+        let own = match &destination {
+            Destination::Queue(name) => state.queue_info(name).map(|_| implicit(name)),
+            Destination::Exchange(_) => None,
         };
         own.into_iter().chain(state.bindings_to(&destination)).collect()
     };
-    Ok(aside(read).await)
+    Ok(blocking(read).await)
 }
 
 /// Returns the bindings between the source and the destination in the path.

@@ -1,10 +1,10 @@
 //! Routes that browse a queue's messages, and delete or redrive chosen ones.
 
 use super::call::Call;
-use super::fields::Fields;
 use super::json::joined;
-use super::patience::committed;
+use super::problem::committed;
 use super::{Problem, Reply, messages};
+use crate::input::{Object, Short, lenient};
 use axum::Json;
 use axum::response::IntoResponse;
 use lockstep_actors::operator::BROWSED_BYTES_MAX;
@@ -13,7 +13,7 @@ use lockstep_protocol::machine::MessageState;
 use lockstep_protocol::message::Message;
 use lockstep_protocol::peer::{Selection, Shown};
 use lockstep_protocol::{Fault, Name};
-use serde_json::{Value, json};
+use serde_json::json;
 
 const PAGE_DEFAULT: u64 = 100;
 
@@ -53,15 +53,15 @@ pub(super) async fn list(call: Call) -> Reply {
     Ok(Json(shown.into_iter().map(describe).collect::<Reply<Vec<_>>>()?).into_response())
 }
 
-pub(super) async fn discard(call: Call, body: Fields) -> Reply {
-    let (ids, mut channel) = (ids(&body)?, call.channel(call.host().await?).await?);
+pub(super) async fn discard(call: Call, body: Object) -> Reply {
+    let (Ids(ids), mut channel) = (body.require("ids")?, call.channel(call.host().await?).await?);
     let count = ids.len();
     committed(channel.withdraw(call.name("name"), ids, &[])).await??;
     call.one(json!({ "deleted": count }))
 }
 
-pub(super) async fn redrive(call: Call, body: Fields) -> Reply {
-    let (ids, destination) = (ids(&body)?, body.short("to")?);
+pub(super) async fn redrive(call: Call, body: Object) -> Reply {
+    let (Ids(ids), destination) = (body.require("ids")?, body.get("to")?.map(|Short(queue)| queue));
     let shown = read(&call, Selection::These(ids.clone())).await?;
     if let Some(id) = ids.iter().find(|id| shown.iter().all(|it| Serial::from(it.facts.message) != **id)) {
         return Err(Problem::invalid(match shown.iter().map(|it| it.stored.len()).sum() {
@@ -96,14 +96,12 @@ fn parse(stored: &[u8]) -> Reply<Message<'_>> {
     Ok(Message::parse(stored).map_err(Fault::from)?)
 }
 
-fn ids(body: &Fields) -> Reply<Vec<Serial>> {
-    let listed =
-        body.get("ids").and_then(Value::as_array).filter(|ids| (1..=MESSAGES_MAX).contains(&(ids.len() as u64)));
-    let listed =
-        listed.ok_or_else(|| Problem::invalid(format!("'ids' has to be a list of 1 to {MESSAGES_MAX} ids")))?;
-    let parse = |id: &Value| {
-        let refusal = || Problem::invalid(format!("{id} is not an id as browsing shows them, such as \"1042-57\""));
-        id.as_str().and_then(|id| id.parse().ok()).ok_or_else(refusal)
-    };
-    Ok(Vec::from_iter(listed.iter().map(parse).collect::<Reply<std::collections::BTreeSet<Serial>>>()?))
-}
+/// Message ids, sorted and without repeats.
+struct Ids(Vec<Serial>);
+
+lenient!(Ids, format!("a list of 1 to {MESSAGES_MAX} ids as browsing shows them, such as \"1042-57\""), |value| {
+    let listed = value.as_array().filter(|ids| (1..=MESSAGES_MAX).contains(&(ids.len() as u64)))?;
+    let ids: std::collections::BTreeSet<_> =
+        listed.iter().map(|id| id.as_str()?.parse().ok()).collect::<Option<_>>()?;
+    Some(Self(Vec::from_iter(ids)))
+});

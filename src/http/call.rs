@@ -1,7 +1,7 @@
 //! A request from a user who has logged in, and what handlers do on their behalf.
 
 use super::login::{Caller, Rank};
-use super::patience::{READ_TIMEOUT, committed, not_serving, served};
+use super::problem::{READ_TIMEOUT, committed, not_serving, served};
 use super::{Api, Problem, Reply};
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::StatusCode;
@@ -10,9 +10,8 @@ use axum::response::IntoResponse;
 use lockstep_actors::operator::{Answers, ApiChannel};
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{Account, MetadataCommand};
-use lockstep_protocol::machine::User;
-use lockstep_protocol::machine::{Metadata, Subject, VirtualHost};
-use lockstep_protocol::peer::NodeReport;
+use lockstep_protocol::machine::{Metadata, Placements, Subject, User, VirtualHost};
+use lockstep_protocol::peer::{NodeReport, Status};
 use lockstep_protocol::{GroupId, Name};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -46,21 +45,13 @@ impl FromRequestParts<Arc<Api>> for Call {
         let path = Path::<BTreeMap<String, String>>::from_request_parts(parts, api).await;
         let Path(path) = path.map_err(|error| Problem::invalid(error.body_text()))?;
         let Query(query) = Query::try_from_uri(&parts.uri).map_err(|error| Problem::invalid(error.body_text()))?;
-        if let Some((key, _)) =
-            path.iter().find(|(key, value)| Name::from_text(value).len() > 255 && *key != "properties_key")
-        {
+        let too_long = path.iter().find(|(key, value)| Name::from_text(value).len() > 255 && *key != "properties_key");
+        if let Some((key, _)) = too_long {
             return Err(Problem::invalid(format!("the {key} in the path is longer than 255 bytes")));
         }
         let (caller, nodes) = (parts.extensions.remove().expect("the route has a rank"), api.operator.nodes().await);
-        Ok(Self {
-            api: api.clone(),
-            caller,
-            nodes,
-            metadata: api.operator.metadata().await,
-            query,
-            path,
-            left_out: Mutex::default(),
-        })
+        let metadata = api.operator.metadata().await;
+        Ok(Self { api: api.clone(), caller, nodes, metadata, query, path, left_out: Mutex::default() })
     }
 }
 
@@ -124,11 +115,8 @@ impl Call {
     }
 
     pub async fn enter(&self, virtual_host: &Name) -> Reply<()> {
-        self.api
-            .operator
-            .admit(&self.caller.authenticated, virtual_host)
-            .await
-            .map_err(|it| Problem::denied(it.to_string()))
+        let admitted = self.api.operator.admit(&self.caller.authenticated, virtual_host).await;
+        admitted.map_err(|refusal| Problem::denied(refusal.to_string()))
     }
 
     /// Returns the states of [`Self::hosts`] that are serving. Fails if none of them is.
@@ -147,14 +135,14 @@ impl Call {
         hosts: &[Host],
         read: impl Fn(&Host) -> F,
     ) -> Vec<(Host, T)> {
-        let (mut found, mut patience) = (Vec::new(), READ_TIMEOUT);
+        let (mut found, mut remaining) = (Vec::new(), READ_TIMEOUT);
         for host in hosts {
             // A virtual host that serves elsewhere may be about to serve here. All of those share one timeout.
             let is_here = self.api.operator.is_serving(host.group);
             let is_worth_asking = hosts.len() == 1 || self.is_served_anywhere(host.group);
-            let (began, limit) = (Instant::now(), if is_here { READ_TIMEOUT } else { patience });
+            let (began, limit) = (Instant::now(), if is_here { READ_TIMEOUT } else { remaining });
             let answer = if is_worth_asking { timeout(limit, read(host)).await.ok().flatten() } else { None };
-            patience = patience.saturating_sub(if is_here { Duration::ZERO } else { began.elapsed() });
+            remaining = remaining.saturating_sub(if is_here { Duration::ZERO } else { began.elapsed() });
             match answer {
                 Some(answer) => found.push((host.clone(), answer)),
                 None => self.left_out.lock().push(host.name.clone()),
@@ -164,8 +152,16 @@ impl Call {
     }
 
     pub fn is_served_anywhere(&self, group: GroupId) -> bool {
-        let mut statuses = super::holders::statuses(&self.nodes, &self.metadata, group).into_iter();
-        statuses.any(|(_, status)| status.is_some_and(|it| it.is_serving))
+        self.statuses(group).iter().any(|(_, status)| status.is_some_and(|it| it.is_serving))
+    }
+
+    pub fn statuses(&self, group: GroupId) -> Vec<(&str, Option<&Status>)> {
+        statuses(&self.nodes, &self.metadata, group)
+    }
+
+    /// Returns the reports of the members that answered, with their names.
+    pub fn reports(&self) -> impl Iterator<Item = (&String, &NodeReport)> {
+        self.nodes.iter().filter_map(|(name, report)| Some((name, report.as_ref()?)))
     }
 
     pub async fn channel(&self, host: Host) -> Reply<ApiChannel> {
@@ -187,9 +183,8 @@ impl Call {
     /// Checks the caller's tags again, since they may have changed while a slow body arrived.
     pub async fn confirm_rank(&self) -> Reply<()> {
         let (Caller { authenticated, tags }, metadata) = (&self.caller, self.api.operator.metadata().await);
-        match !authenticated.is_listed
-            || metadata.users.get(&authenticated.user).is_some_and(|user| user.account.tags == *tags)
-        {
+        let has_same_tags = metadata.users.get(&authenticated.user).is_some_and(|user| user.account.tags == *tags);
+        match has_same_tags || !authenticated.is_listed {
             true => Ok(()),
             false => Err(Problem::denied("the user has been changed or deleted during this request")),
         }
@@ -228,7 +223,7 @@ fn keep_an_administrator(metadata: &Metadata, commands: &[MetadataCommand]) -> R
 }
 
 /// Runs work that grows with the number of queues on a blocking thread, so that it does not hold up traffic.
-pub(super) async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+pub(super) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     // Such work takes memory in proportion and goes on if its client leaves, so few run at once.
     static TURNS: Semaphore = Semaphore::const_new(2);
     let turn = TURNS.acquire().await;
@@ -241,14 +236,28 @@ pub(super) fn saved(existed: bool) -> Reply {
 
 /// Like [`saved`], but lists what has no effect. That needs status 201, since 204 cannot carry a body.
 pub(super) fn saved_but(existed: bool, not_honoured: Vec<String>) -> Reply {
-    match not_honoured.is_empty() {
-        true => saved(existed),
-        false => {
-            Ok((StatusCode::CREATED, axum::Json(serde_json::json!({ "not_honoured": not_honoured }))).into_response())
-        }
+    if not_honoured.is_empty() {
+        return saved(existed);
     }
+    Ok((StatusCode::CREATED, axum::Json(serde_json::json!({ "not_honoured": not_honoured }))).into_response())
 }
 
 pub(super) fn done() -> Reply {
     Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+/// Returns each member that holds the Raft group, with its replica's status if it has reported one.
+pub(super) fn statuses<'a>(
+    nodes: &'a Answers<NodeReport>,
+    metadata: &Metadata,
+    group: GroupId,
+) -> Vec<(&'a str, Option<&'a Status>)> {
+    let find = |replicas: &'_ [(GroupId, Status)]| replicas.binary_search_by_key(&group, |(group, _)| *group).ok();
+    let Placements { members, groups: placements } = &metadata.placements;
+    let holders = placements.get(&group).map(|it| Vec::from_iter(it.holders.iter().map(|node| members.label(*node))));
+    nodes
+        .iter()
+        .filter(|(node, _)| holders.as_ref().is_none_or(|holders| holders.contains(node)))
+        .map(|(node, report)| (&**node, report.as_ref().and_then(|it| Some(&it.replicas[find(&it.replicas)?].1))))
+        .collect()
 }

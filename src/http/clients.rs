@@ -1,6 +1,6 @@
 //! Routes for connections, channels, sessions and consumers, gathered from all nodes that answer.
 
-use super::call::{Call, Host, aside, done};
+use super::call::{Call, Host, blocking, done};
 use super::{Problem, Reply, json, login::Rank};
 use axum::http::HeaderMap;
 use lockstep_protocol::peer::{ChannelReport, ConnectionFacts, ConnectionReport, Protocol, SessionReport};
@@ -16,7 +16,7 @@ impl Call {
         if self.part("vhost").is_some() && !self.caller.is(Rank::Monitoring) {
             self.host().await?;
         }
-        let mut connections = everybody(self, with_channels).await;
+        let mut connections = all_connections(self, with_channels).await;
         connections.retain(|(_, ConnectionReport { facts, .. })| {
             (self.caller.is(Rank::Monitoring) || facts.user == self.caller.authenticated.user)
                 && self.matches("vhost", &facts.virtual_host)
@@ -32,7 +32,7 @@ impl Call {
 
 pub(super) async fn connections(call: Call) -> Reply {
     let connections = call.connections(false).await?;
-    aside(move || call.list(connections.iter().map(describe_connection))).await
+    blocking(move || call.list(connections.iter().map(describe_connection))).await
 }
 
 pub(super) async fn connection(call: Call) -> Reply {
@@ -54,7 +54,7 @@ pub(super) async fn close(call: Call, headers: HeaderMap) -> Reply {
 
 pub(super) async fn channels(call: Call) -> Reply {
     let connections = call.connections(true).await?;
-    aside(move || call.list(all_channels(&connections))).await
+    blocking(move || call.list(all_channels(&connections))).await
 }
 
 pub(super) async fn channel(call: Call) -> Reply {
@@ -72,7 +72,7 @@ pub(super) async fn consumers(call: Call) -> Reply {
 }
 
 pub(super) async fn consumers_in(call: &Call, hosts: &[Host], queue: Option<&Name>) -> Reply<Vec<Value>> {
-    let (connections, mut described) = (everybody(call, true).await, Vec::new());
+    let (connections, mut described) = (all_connections(call, true).await, Vec::new());
     for host in hosts {
         let mut consumers = Vec::new();
         for (node, report) in connections.iter().filter(|(_, report)| report.facts.virtual_host == host.name) {
@@ -113,11 +113,9 @@ pub(super) async fn consumers_in(call: &Call, hosts: &[Host], queue: Option<&Nam
     Ok(described)
 }
 
-async fn everybody(call: &Call, with_channels: bool) -> Vec<Located> {
+async fn all_connections(call: &Call, with_channels: bool) -> Vec<Located> {
     let answers = call.api.operator.connections(&call.nodes, with_channels).await.into_iter();
-    answers
-        .flat_map(|(node, reports)| reports.into_iter().flatten().map(move |report| (node.clone(), report)))
-        .collect()
+    answers.flat_map(|(node, reports)| reports.into_iter().flatten().map(move |it| (node.clone(), it))).collect()
 }
 
 fn describe_connection((node, report): &Located) -> Value {

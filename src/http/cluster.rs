@@ -45,16 +45,14 @@ pub(super) async fn get(call: Call) -> Reply {
 }
 
 fn describe_move(call: &Call, group: GroupId, placement: &Placement) -> Value {
-    let (statuses, name_of) = (super::holders::statuses(&call.nodes, &call.metadata, group), |node: &NodeId| {
-        call.api.operator.name_of(*node)
-    });
+    let (statuses, name_of) = (call.statuses(group), |node: &NodeId| call.api.operator.name_of(*node));
     let lags = replicas::lags(&statuses);
     let arriving = placement.wanted.difference(&placement.settled).map(name_of).map(|name| {
         let place = statuses.iter().position(|(node, _)| *node == name);
         let fetched = place.and_then(|place| statuses[place].1?.fetched);
         json!({
             "node": name,
-            "lag": place.and_then(|place| lags[place].1),
+            "lag": place.and_then(|place| lags[place]),
             "fetched_bytes": fetched.map(|(done, _)| done),
             "snapshot_bytes": fetched.map(|(_, total)| total),
         })
@@ -126,10 +124,8 @@ pub(super) async fn drain(call: Call, method: Method) -> Reply {
 pub(super) async fn waive(call: Call, method: Method) -> Reply {
     let name = call.name("name").to_text();
     if !call.metadata.plugins.by_node.values().any(|names| names.contains(&name)) {
-        return Err(Problem::missing(format!(
-            "no member runs a plugin '{}' that could be required",
-            call.name("name")
-        )));
+        let name = call.name("name");
+        return Err(Problem::missing(format!("no member runs a plugin '{name}' that could be required")));
     }
     call.register(&[MetadataCommand::WaivePlugin { name, is_waived: method == Method::PUT }]).await.and(done())
 }
@@ -153,7 +149,7 @@ impl Call {
         if wanted.is_empty() {
             return Err(Problem::invalid(format!("{whose} would have no replica left")));
         }
-        let voters = replicas::voters(&self.nodes, &self.metadata, group);
+        let voters = replicas::voters(self, group);
         for (voters, verb) in [(&voters, "has"), (wanted, "would have")] {
             let down = voters.iter().filter(|node| self.report_of(**node).is_none());
             let down = Vec::from_iter(down.map(|node| self.api.operator.name_of(*node)));

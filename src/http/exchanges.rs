@@ -1,9 +1,9 @@
 //! Routes for exchanges.
 
-use super::call::{Call, Host, aside, done, saved};
-use super::fields::Fields;
+use super::call::{Call, Host, blocking, done, saved};
 use super::json::joined;
 use super::{Problem, Reply, json};
+use crate::input::{Flag, Object, Short};
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::ExchangeDefinition;
@@ -11,9 +11,19 @@ use lockstep_protocol::machine::{Subject, VirtualHost};
 use lockstep_protocol::message::Table;
 use serde_json::{Value, json};
 
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+struct ExchangeKeys {
+    r#type: Option<Short>,
+    durable: Flag,
+    auto_delete: Flag,
+    internal: Flag,
+    arguments: Object,
+}
+
 pub(super) async fn list(call: Call) -> Reply {
     let states = call.states(Subject::Exchanges).await?;
-    aside(move || {
+    blocking(move || {
         let default = Name::default();
         call.list(states.iter().flat_map(|(host, state)| {
             let names = [&default].into_iter().chain(state.topology().exchanges().map(|(name, _)| name));
@@ -27,7 +37,7 @@ pub(super) async fn get(call: Call) -> Reply {
     call.one(find(&call, &call.host().await?).await?)
 }
 
-pub(super) async fn put(call: Call, body: Fields) -> Reply {
+pub(super) async fn put(call: Call, body: Object) -> Reply {
     let (host, definition) = (call.host().await?, parse(&body)?);
     let (name, existed) = (call.exchange("name"), find(&call, &host).await.is_ok());
     call.perform(host, Request::DeclareExchange { name, definition }).await.and(saved(existed))
@@ -46,14 +56,14 @@ pub(super) async fn find(call: &Call, host: &Host) -> Reply<Value> {
     describe(host, &state, &name).ok_or_else(|| Problem::missing(format!("no exchange '{name}'")))
 }
 
-pub(super) fn parse(fields: &Fields) -> Reply<ExchangeDefinition> {
-    let flag = |key| fields.flag(key).map(Option::unwrap_or_default);
+pub(super) fn parse(fields: &Object) -> Reply<ExchangeDefinition> {
+    let keys: ExchangeKeys = fields.read()?;
     Ok(ExchangeDefinition {
-        kind: fields.short("type")?.unwrap_or("direct".into()),
-        durable: flag("durable")?,
-        auto_delete: flag("auto_delete")?,
-        internal: flag("internal")?,
-        arguments: fields.arguments("arguments")?,
+        kind: keys.r#type.map_or("direct".into(), |kind| kind.0),
+        durable: keys.durable.0,
+        auto_delete: keys.auto_delete.0,
+        internal: keys.internal.0,
+        arguments: keys.arguments.into_arguments()?,
     })
 }
 
@@ -72,15 +82,11 @@ pub(super) fn declared(name: &Name, definition: &ExchangeDefinition) -> Value {
 fn describe(host: &Host, state: &VirtualHost, name: &Name) -> Option<Value> {
     let (kind, arguments) = ("direct".into(), Table::default());
     let default = ExchangeDefinition { kind, durable: true, auto_delete: false, internal: false, arguments };
+    let topology = state.topology();
     let (definition, policy) = match name.is_empty() {
         true => (&default, None),
-        false => (
-            state.topology().exchange_definition(name)?,
-            state.topology().policy_of_exchange(name).map(|(name, _)| name.to_text()),
-        ),
+        false => (topology.exchange_definition(name)?, topology.policy_of_exchange(name).map(|it| it.0.to_text())),
     };
-    Some(joined(
-        declared(name, definition),
-        json!({ "vhost": host.name.to_text(), "policy": policy, "messages_delayed": state.topology().delayed_in(name) }),
-    ))
+    let more = json!({ "vhost": host.name.to_text(), "policy": policy, "messages_delayed": topology.delayed_in(name) });
+    Some(joined(declared(name, definition), more))
 }

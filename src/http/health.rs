@@ -2,7 +2,7 @@
 
 use super::call::{Call, Host};
 use super::json::without_nulls;
-use super::patience::committed;
+use super::problem::committed;
 use super::{Api, Problem, Reply};
 use axum::Json;
 use axum::extract::State;
@@ -37,7 +37,7 @@ pub(super) async fn aliveness(call: Call) -> Reply {
 
 pub(super) async fn check(call: Call) -> Reply {
     let settings = call.api.operator.settings();
-    let own = call.nodes.iter().find(|(name, _)| *name == settings.name).and_then(|(_, report)| report.as_ref());
+    let own = call.reports().find(|(name, _)| **name == settings.name).map(|(_, report)| report);
     let listens = |is_wanted: &dyn Fn(&str, u16) -> bool| {
         verdict(settings.listeners.iter().any(|(name, address)| is_wanted(name, address.port())), "No active listener")
     };
@@ -68,10 +68,8 @@ pub(super) async fn check(call: Call) -> Reply {
             let seconds =
                 seconds.ok_or_else(|| Problem::invalid("expected a number, and days, weeks, months or years"))?;
             let until = SystemTime::now() + Duration::from_secs(seconds);
-            verdict(
-                settings.tls.as_ref().and_then(|tls| tls.expiry()).is_none_or(|expiry| expiry > until),
-                "the certificate expires by then",
-            )
+            let expiry = settings.tls.as_ref().and_then(|tls| tls.expiry());
+            verdict(expiry.is_none_or(|expiry| expiry > until), "the certificate expires by then")
         }
         ("port-listener", wanted) => listens(&|_, port| wanted.parse() == Ok(port)),
         ("protocol-listener", wanted) => {
@@ -88,8 +86,7 @@ pub(super) async fn check(call: Call) -> Reply {
 
 /// Returns the alarms of one node, or of all nodes.
 pub(super) fn alarms(call: &Call, only: Option<&str>) -> Vec<Value> {
-    let reports = call.nodes.iter().filter_map(|(node, report)| Some((node, report.as_ref()?)));
-    let raised = reports.filter(|(node, _)| only.is_none_or(|only| only == *node)).flat_map(|(node, report)| {
+    let raised = call.reports().filter(|(node, _)| only.is_none_or(|only| only == *node)).flat_map(|(node, report)| {
         let is_diverged = report.replicas.iter().any(|(_, status)| status.is_diverged);
         let alarms = [
             ("disk", report.alarms.disk),
@@ -114,10 +111,8 @@ fn readiness(api: &Api) -> Response {
 }
 
 fn verdict(is_well: bool, reason: &str) -> Response {
-    match is_well {
-        true => Json(json!({ "status": "ok" })).into_response(),
-        false => {
-            (StatusCode::SERVICE_UNAVAILABLE, Json(json!({ "status": "failed", "reason": reason }))).into_response()
-        }
+    if is_well {
+        return Json(json!({ "status": "ok" })).into_response();
     }
+    (StatusCode::SERVICE_UNAVAILABLE, Json(json!({ "status": "failed", "reason": reason }))).into_response()
 }

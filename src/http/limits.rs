@@ -1,8 +1,9 @@
 //! Routes for the limits on what a user or a virtual host may have.
 
 use super::call::{Call, Host, done};
-use super::fields::{Fields, required};
-use super::{Problem, Reply, login::Rank};
+use super::login::Rank;
+use super::{Problem, Reply};
+use crate::input::{Integer, Object};
 use lockstep_protocol::log::{Counted, Holder, Limit, MetadataCommand};
 use lockstep_protocol::machine::Metadata;
 use serde_json::{Value, json};
@@ -25,8 +26,8 @@ pub(super) async fn of_users(call: Call) -> Reply {
     call.list(rows.filter(has_any))
 }
 
-pub(super) async fn put(call: Call, body: Fields) -> Reply {
-    set(&call, required("value", body.integer("value")?)?).await
+pub(super) async fn put(call: Call, body: Object) -> Reply {
+    set(&call, body.require::<Integer>("value")?.0).await
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
@@ -42,8 +43,8 @@ async fn set(call: &Call, value: i64) -> Reply {
 }
 
 /// Parses an object of limits by name.
-pub(super) fn parse(limits: &Fields, holder: &Holder) -> Reply<Vec<MetadataCommand>> {
-    limits.0.keys().map(|name| command(holder.clone(), name, limits.integer(name)?.unwrap_or(-1))).collect()
+pub(super) fn parse(limits: &Object, holder: &Holder) -> Reply<Vec<MetadataCommand>> {
+    limits.0.keys().map(|name| command(holder.clone(), name, limits.get(name)?.map_or(-1, |Integer(it)| it))).collect()
 }
 
 /// Returns the command that sets a limit, or removes it if the value is negative.

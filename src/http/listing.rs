@@ -47,12 +47,8 @@ impl Call {
         let (left_out, mut response, mut names) = (self.left_out.lock(), response.into_response(), String::new());
         for name in left_out.iter() {
             if names.len() < LEFT_OUT_BYTES_MAX {
-                let _ = write!(
-                    names,
-                    "{}{}",
-                    if names.is_empty() { "" } else { ", " },
-                    percent_encode(name, NON_ALPHANUMERIC)
-                );
+                let separator = if names.is_empty() { "" } else { ", " };
+                let _ = write!(names, "{separator}{}", percent_encode(name, NON_ALPHANUMERIC));
             }
         }
         if let Some(names) = HeaderValue::from_str(&names).ok().filter(|_| !left_out.is_empty()) {
@@ -104,9 +100,8 @@ impl Call {
     }
 
     fn page(&self) -> Reply<(usize, usize)> {
-        match [("page", 1), ("page_size", PAGE_SIZE_DEFAULT)]
-            .map(|(key, or)| self.query.get(key).map_or(Ok(or), |it| it.parse()))
-        {
+        let number = |key, default| self.query.get(key).map_or(Ok(default), |text: &String| text.parse());
+        match [number("page", 1), number("page_size", PAGE_SIZE_DEFAULT)] {
             [Ok(page @ 1..), Ok(size @ 1..=PAGE_SIZE_MAX)] => Ok((page, size)),
             _ => {
                 let reason = format!("'page' counts from 1, and 'page_size' is from 1 to {PAGE_SIZE_MAX}");

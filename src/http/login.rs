@@ -1,6 +1,6 @@
 //! Authenticating a request, and checking the user's tags.
 
-use super::patience::served;
+use super::problem::served;
 use super::server::Remote;
 use super::{Api, Problem, Reply};
 use axum::extract::{Request, State};
@@ -72,27 +72,25 @@ async fn identify(api: &Api, headers: &HeaderMap, remote: std::net::SocketAddr) 
         return Err(Problem::denied("guest can log in only at localhost or a loopback address"));
     }
     // A proxy on this machine makes every client look local.
-    if *user == *GUEST.as_bytes()
-        && ["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|it| headers.contains_key(*it))
-    {
+    let is_proxied = ["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|it| headers.contains_key(*it));
+    if *user == *GUEST.as_bytes() && is_proxied {
         return Err(Problem::denied("guest cannot log in through a proxy"));
     }
     let metadata = served(api.operator.metadata()).await.map_err(|problem| match &api.operator.unreachable()[..] {
         [] => problem,
         names => Problem::unavailable(format!("this node has no majority: it cannot reach {}", names.join(", "))),
     })?;
-    let authenticated = api.operator.authenticate(user.clone(), &password, remote).await.map_err(|refusal| {
-        match &refusal {
-            Refusal::Throttled => {
-                return Problem::new(StatusCode::TOO_MANY_REQUESTS, "too_many_requests", refusal.to_string());
+    let authenticated =
+        api.operator.authenticate(user.clone(), &password, remote).await.map_err(|refusal| match refusal {
+            Refusal::Throttled => Problem::new(StatusCode::TOO_MANY_REQUESTS, "too_many_requests", refusal.to_string()),
+            Refusal::Unavailable(reason) => Problem::unavailable(reason),
+            _ => {
+                tracing::warn!("refused an HTTP login from {remote} for user '{user}': {refusal}");
+                // A plugin's reason goes only to the log.
+                let shown = if let Refusal::Denied(_) = refusal { Refusal::WrongCredentials } else { refusal };
+                Problem::denied(shown.to_string())
             }
-            Refusal::Unavailable(reason) => return Problem::unavailable(reason),
-            _ => {}
-        }
-        tracing::warn!("refused an HTTP login from {remote} for user '{user}': {refusal}");
-        // A plugin's reason goes only to the log.
-        Problem::denied(if let Refusal::Denied(_) = refusal { Refusal::WrongCredentials } else { refusal }.to_string())
-    })?;
+        })?;
     let tags = match metadata.users.get(&user) {
         Some(user) => user.account.tags.clone(),
         None if authenticated.is_listed => Vec::new(),

@@ -1,14 +1,16 @@
 //! Routes that publish and get messages.
 
 use super::call::{Call, done};
-use super::fields::{Fields, required};
-use super::patience::committed;
+use super::problem::committed;
 use super::{Problem, Reply, json};
+use crate::input::{Integer, Object, Short};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockstep_protocol::Name;
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::message::{Message, Past, Properties, Property};
+use serde::Deserialize;
 use serde_json::{Value, json};
+use std::borrow::Cow;
 
 /// A get stops at whichever of these limits it reaches first.
 const GET_COUNT_MAX: i64 = 1000;
@@ -38,40 +40,50 @@ const PROPERTIES: [(&str, Property, Shape); 13] = [
     ("app_id", Property::AppId, Shape::Text),
 ];
 
-pub(super) async fn publish(call: Call, body: Fields) -> Reply {
-    let (host, payload) = (call.host().await?, body.required_text("payload")?);
-    let payload = match body.text("payload_encoding")?.unwrap_or("string") {
-        "string" => payload.into(),
-        "base64" => BASE64_STANDARD.decode(payload).map_err(|_| Problem::invalid("'payload' is not base64"))?,
+#[derive(Deserialize)]
+struct PublishKeys<'a> {
+    #[serde(borrow)]
+    payload: Cow<'a, str>,
+    payload_encoding: Option<String>,
+    routing_key: Short,
+    properties: Option<Object>,
+}
+
+#[derive(Deserialize)]
+struct GetKeys {
+    count: Integer,
+    ackmode: String,
+    encoding: Option<String>,
+    truncate: Option<Integer>,
+}
+
+pub(super) async fn publish(call: Call, body: Object) -> Reply {
+    let (host, keys) = (call.host().await?, body.read::<PublishKeys>()?);
+    let body = &match keys.payload_encoding.as_deref().unwrap_or("string") {
+        "string" => keys.payload.as_bytes().into(),
+        "base64" => BASE64_STANDARD.decode(&*keys.payload).map_err(|_| Problem::invalid("'payload' is not base64"))?,
         _ => return Err(Problem::invalid("'payload_encoding' has to be string or base64")),
     };
-    let (exchange, routing_key) = (call.exchange("name"), required("routing_key", body.short("routing_key")?)?);
-    let properties = parse_properties(&body.object("properties")?)?;
-    let message = Message {
-        original: None,
-        past: Past::None,
-        exchange: &exchange,
-        routing_key: &routing_key,
-        properties: &properties,
-        body: &payload,
-    };
+    let (exchange, routing_key) = (&call.exchange("name"), &keys.routing_key.0);
+    let properties = &parse_properties(&keys.properties.unwrap_or_default())?;
+    let message = Message { original: None, past: Past::None, exchange, routing_key, properties, body };
     let routed = committed(call.channel(host).await?.publish(&message)).await??;
     call.one(json!({ "routed": routed }))
 }
 
-pub(super) async fn get(call: Call, body: Fields) -> Reply {
-    let (host, count) = (call.host().await?, required("count", body.integer("count")?)?);
-    let settlement = match body.required_text("ackmode")? {
+pub(super) async fn get(call: Call, body: Object) -> Reply {
+    let (host, keys) = (call.host().await?, body.read::<GetKeys>()?);
+    let settlement = match &*keys.ackmode {
         "hold" => call.api.receipts.check_room().map(|()| None)?,
         mode => Some(settlement(mode)?),
     };
-    let allows_text = match body.text("encoding")?.unwrap_or("auto") {
+    let allows_text = match keys.encoding.as_deref().unwrap_or("auto") {
         encoding @ ("auto" | "base64") => encoding == "auto",
         _ => return Err(Problem::invalid("'encoding' has to be auto or base64")),
     };
-    let shown_max = body.integer("truncate")?.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX);
+    let shown_max = keys.truncate.and_then(|Integer(bytes)| bytes.try_into().ok()).unwrap_or(usize::MAX);
     let (mut channel, mut messages, mut bytes) = (call.channel(host).await?, Vec::new(), 0);
-    while (messages.len() as i64) < count.min(GET_COUNT_MAX)
+    while (messages.len() as i64) < keys.count.0.min(GET_COUNT_MAX)
         && bytes < GET_BYTES_MAX
         && let Some(got) = committed(channel.get(call.name("name"))).await??
     {
@@ -91,9 +103,9 @@ pub(super) async fn get(call: Call, body: Fields) -> Reply {
 }
 
 /// Settles all the messages that one `get` holds.
-pub(super) async fn settle(call: Call, body: Fields) -> Reply {
-    let settlement = settlement(body.required_text("ackmode")?)?;
-    let mut channel = call.api.receipts.take(&call.caller.authenticated.user, body.required_text("receipt")?)?;
+pub(super) async fn settle(call: Call, body: Object) -> Reply {
+    let settlement = settlement(&body.require::<String>("ackmode")?)?;
+    let mut channel = call.api.receipts.take(&call.caller.authenticated.user, &body.require::<String>("receipt")?)?;
     committed(channel.settle(settlement)).await??;
     done()
 }
@@ -133,18 +145,20 @@ pub(super) fn describe(stored: &[u8], allows_text: bool, shown_max: usize) -> Re
     }))
 }
 
-fn parse_properties(fields: &Fields) -> Reply<Vec<u8>> {
-    if let Some(key) =
-        fields.0.keys().find(|key| *key != "cluster_id" && PROPERTIES.iter().all(|(name, ..)| name != key))
-    {
+fn parse_properties(fields: &Object) -> Reply<Vec<u8>> {
+    let is_known = |key: &str| key == "cluster_id" || PROPERTIES.iter().any(|(name, ..)| *name == key);
+    if let Some(key) = fields.0.keys().find(|key| !is_known(key)) {
         return Err(Problem::invalid(format!("there is no property {key:?}; a header goes under 'headers'")));
     }
     let mut values = Vec::new();
-    for (name, property, shape) in PROPERTIES.into_iter().filter(|(name, ..)| fields.get(name).is_some()) {
+    for (name, property, shape) in PROPERTIES {
+        if fields.0.get(name).is_none_or(Value::is_null) {
+            continue;
+        }
         let bytes = match shape {
-            Shape::Text => fields.short(name)?.unwrap_or_default().to_vec(),
-            Shape::Table => fields.table(name)?.view().as_bytes().to_vec(),
-            Shape::Number(bytes) => match fields.integer(name)?.unwrap_or_default() {
+            Shape::Text => fields.require::<Short>(name)?.0.to_vec(),
+            Shape::Table => fields.require::<Object>(name)?.into_table(name)?.view().as_bytes().to_vec(),
+            Shape::Number(bytes) => match fields.require::<Integer>(name)?.0 {
                 number if number >= 0 && (bytes == 8 || number <= 255) => number.to_be_bytes()[8 - bytes..].to_vec(),
                 _ => return Err(Problem::invalid(format!("'{name}' is out of range"))),
             },

@@ -1,7 +1,7 @@
 //! `/metrics`, in Prometheus's text format.
 
-use super::call::aside;
-use super::patience::served;
+use super::call::blocking;
+use super::problem::served;
 use super::{Api, Reply, replicas};
 use axum::extract::{RawQuery, State};
 use axum::http::header;
@@ -107,16 +107,15 @@ pub(super) async fn get(State(api): State<Arc<Api>>, RawQuery(query): RawQuery) 
         out.families(&OF_HOSTS, || summaries.iter().map(|(labels, summary)| (&**labels, summary)));
         out.families(&OF_LINKS, || links.iter().map(|(labels, link)| (&**labels, link)));
         let queues = states.iter().flat_map(|(host, state)| {
-            state
-                .queue_names()
-                .filter_map(move |name| Some((format!("{host},{}", label("queue", name)), state.queue_info(name)?)))
+            let labels = move |name: &Name| format!("{host},{}", label("queue", name));
+            state.queue_names().filter_map(move |name| Some((labels(name), state.queue_info(name)?)))
         });
         let queues: Vec<_> = queues.collect();
         out.families(&OF_QUEUES, || queues.iter().map(|(labels, queue)| (&**labels, queue)));
         out.fates(&queues);
         out.0
     };
-    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], aside(write).await).into_response())
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], blocking(write).await).into_response())
 }
 
 impl Exposition {
@@ -136,11 +135,8 @@ impl Exposition {
         nodes.iter().for_each(|(node, report)| {
             self.sample("node_up", &label("node", node.as_bytes()), u8::from(report.is_some()))
         });
-        self.head(
-            "alarm",
-            "Whether the member is short of disk or memory, or has trouble with its certificate",
-            "gauge",
-        );
+        let help = "Whether the member is short of disk or memory, or has trouble with its certificate";
+        self.head("alarm", help, "gauge");
         for (node, report) in nodes.iter().filter_map(|(node, it)| Some((label("node", node.as_bytes()), it.as_ref()?)))
         {
             let alarms = [
@@ -155,8 +151,8 @@ impl Exposition {
         let hosts = metadata.virtual_hosts.iter().map(|(name, host)| (&**name, host.group));
         let mut rows = Vec::new();
         for (host, group) in [(&[][..], GroupId::METADATA)].into_iter().chain(hosts) {
-            let statuses = super::holders::statuses(nodes, metadata, group);
-            for (&(node, status), (_, lag)) in statuses.iter().zip(replicas::lags(&statuses)) {
+            let statuses = super::call::statuses(nodes, metadata, group);
+            for (&(node, status), lag) in statuses.iter().zip(replicas::lags(&statuses)) {
                 let labels = format!("{},{}", label("vhost", host), label("node", node.as_bytes()));
                 let values = status.zip(lag).map(|(it, lag)| {
                     [lag, (it.leader.as_deref() == Some(node)).into(), it.term, it.is_diverged.into()]
@@ -174,11 +170,8 @@ impl Exposition {
     }
 
     fn fates(&mut self, queues: &[(String, QueueInfo)]) {
-        self.head(
-            "queue_fates_total",
-            "Messages that were dead-lettered, dropped, refused or kept, by reason",
-            "counter",
-        );
+        let help = "Messages that were dead-lettered, dropped, refused or kept, by reason";
+        self.head("queue_fates_total", help, "counter");
         for (labels, queue) in queues {
             for ((fate, reason), count) in queue.fates.iter().map(|(fate, count)| (fate.words(), count)) {
                 self.sample("queue_fates_total", &format!("{labels},fate=\"{fate}\",reason=\"{reason}\""), count);
@@ -186,14 +179,10 @@ impl Exposition {
         }
     }
 
-    fn families<'a, T: 'a, I: Iterator<Item = (&'a str, &'a T)>>(
-        &mut self,
-        families: &[Family<T>],
-        subjects: impl Fn() -> I,
-    ) {
-        for (name, help, read) in families {
+    fn families<'a, T: 'a, I: Iterator<Item = (&'a str, &'a T)>>(&mut self, all: &[Family<T>], rows: impl Fn() -> I) {
+        for (name, help, read) in all {
             self.head(name, help, if name.ends_with("_total") { "counter" } else { "gauge" });
-            subjects().for_each(|(labels, subject)| self.sample(name, labels, read(subject)));
+            rows().for_each(|(labels, row)| self.sample(name, labels, read(row)));
         }
     }
 

@@ -4,17 +4,15 @@
 
 mod backup;
 mod bindings;
+mod body;
 mod browse;
 mod call;
 mod clients;
 mod cluster;
 pub(crate) mod definitions;
 mod exchanges;
-mod fields;
 mod health;
-mod holders;
 mod limits;
-mod link_parameters;
 mod links;
 mod listing;
 mod login;
@@ -23,7 +21,6 @@ mod metrics;
 mod overview;
 mod page;
 mod parameters;
-mod patience;
 mod permissions;
 mod policies;
 mod problem;
@@ -43,11 +40,9 @@ pub(crate) use server::Port;
 
 use crate::json;
 use lockstep_actors::operator::Operator;
-use problem::Problem;
+use problem::{Problem, Reply};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-
-type Reply<T = axum::response::Response> = Result<T, Problem>;
 
 /// What all requests share.
 pub(crate) struct Api {

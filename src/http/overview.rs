@@ -1,7 +1,8 @@
 //! Routes for the overview of the cluster, and for its nodes.
 
 use super::call::{Call, Host, done};
-use super::{Problem, Reply, fields::Fields, json::joined, login::Rank, rates::Flow};
+use super::{Problem, Reply, json::joined, login::Rank, rates::Flow};
+use crate::input::Object;
 use lockstep_protocol::log::MetadataCommand;
 use lockstep_protocol::machine;
 use lockstep_protocol::peer::NodeReport;
@@ -57,23 +58,20 @@ impl Totals {
 pub(super) async fn get(call: Call) -> Reply {
     let totals = Totals::of(&call, &call.hosts_seen_by(Rank::Monitoring).await?).await;
     let (operator, version) = (&call.api.operator, env!("CARGO_PKG_VERSION"));
-    let reports = || call.nodes.iter().filter_map(|(name, report)| Some((name, report.as_ref()?)));
+
     let (connections, channels) = match call.caller.is(Rank::Monitoring) {
-        true => reports().fold((0, 0), |sum, (_, it)| (sum.0 + it.connections, sum.1 + it.channels)),
+        true => call.reports().fold((0, 0), |sum, (_, it)| (sum.0 + it.connections, sum.1 + it.channels)),
         false => {
             call.connections(false).await?.iter().fold((0, 0), |sum, (_, it)| (sum.0 + 1, sum.1 + it.channel_count))
         }
     };
-    let listeners = reports().filter(|_| call.caller.is(Rank::Monitoring)).flat_map(|(node, report)| {
+    let listeners = call.reports().filter(|_| call.caller.is(Rank::Monitoring)).flat_map(|(node, report)| {
         report.listeners.iter().map(move |(protocol, address)| {
             json!({ "node": node, "protocol": protocol, "ip_address": address.ip(), "port": address.port() })
         })
     });
-    let exchange_types = operator
-        .extensions()
-        .exchange_types
-        .into_iter()
-        .map(|name| json!({ "name": name, "description": "", "enabled": true }));
+    let exchange_types = operator.extensions().exchange_types.into_iter();
+    let exchange_types = exchange_types.map(|name| json!({ "name": name, "description": "", "enabled": true }));
     call.one(json!({
         "product_name": "Lockstep",
         "product_version": version,
@@ -137,7 +135,7 @@ pub(super) async fn cluster_name(call: Call) -> Reply {
     call.one(json!({ "name": call.api.operator.cluster_name() }))
 }
 
-pub(super) async fn rename(call: Call, body: Fields) -> Reply {
+pub(super) async fn rename(call: Call, body: Object) -> Reply {
     call.register(&[MetadataCommand::ClusterName(Some(body.name("name")?.to_text()))]).await.and(done())
 }
 

@@ -1,10 +1,11 @@
 //! Routes for runtime parameters. A plugin acts on those of its components, and the rest are only stored.
 
 use super::call::{Call, done, saved};
-use super::fields::{Fields, required};
 use super::login::Rank;
 use super::{Problem, Reply};
-use crate::links::{COMPONENTS, uris_in, with_ends_of_first_release};
+use crate::client::Uri;
+use crate::input::{Invalid, Object};
+use crate::links::{COMPONENTS, SHOVEL, uris_in, virtual_host_of, with_ends_of_first_release};
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{MetadataCommand, ParameterKey, Setting};
 use lockstep_protocol::machine::Metadata;
@@ -42,7 +43,7 @@ pub(super) async fn get(call: Call) -> Reply {
     call.one(find(&call, &key(&call).await?)?)
 }
 
-pub(super) async fn put(call: Call, body: Fields) -> Reply {
+pub(super) async fn put(call: Call, body: Object) -> Reply {
     let key = key(&call).await?;
     let elsewhere = match &key {
         ParameterKey::Global(name) => (**name == *CLUSTER_NAME.as_bytes()).then_some("cluster-name"),
@@ -56,7 +57,7 @@ pub(super) async fn put(call: Call, body: Fields) -> Reply {
     let setting = parse(&body, Some(call.caller.authenticated.user.clone()))?;
     if let Some(verdict) = call.api.operator.extensions().check_parameter(&call.metadata, &key, &setting) {
         verdict.map_err(|objection| Problem::invalid(objection.to_string()))?;
-        super::link_parameters::check_local_ends(&call, &key, &setting).await?;
+        check_local_ends(&call, &key, &setting).await?;
     }
     let existed = call.metadata.parameters.contains_key(&key);
     call.register(&[MetadataCommand::Parameter { key, setting: Some(setting) }]).await.and(saved(existed))
@@ -77,8 +78,8 @@ pub(super) async fn remove(call: &Call, key: ParameterKey) -> Reply {
     call.register(&[MetadataCommand::Parameter { key, setting: None }]).await.and(done())
 }
 
-pub(super) fn parse(fields: &Fields, author: Option<Name>) -> Reply<Setting> {
-    match required("value", fields.0.get("value"))?.to_string() {
+pub(super) fn parse(fields: &Object, author: Option<Name>) -> Reply<Setting> {
+    match fields.0.get("value").ok_or_else(|| Invalid::missing("value"))?.to_string() {
         json if json.len() <= VALUE_BYTES_MAX => Ok(Setting { json, author }),
         _ => Err(Problem::invalid(format!("'value' is larger than the limit of {VALUE_BYTES_MAX} bytes"))),
     }
@@ -129,7 +130,7 @@ fn shown(call: &Call, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
         let is_own = parameter.remove(AUTHOR).is_some_and(|author| author == call.caller.authenticated.user.to_text());
         let is_link = parameter.get("component").is_some_and(|it| COMPONENTS.iter().any(|known| it == known));
         if is_link && !is_own && !call.caller.is(Rank::Administrator) {
-            parameter.get_mut("value").into_iter().flat_map(uris_in).for_each(super::link_parameters::hide_login);
+            parameter.get_mut("value").into_iter().flat_map(uris_in).for_each(hide_login);
         }
     }
     parameters
@@ -137,14 +138,32 @@ fn shown(call: &Call, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
 
 async fn key(call: &Call) -> Reply<ParameterKey> {
     let name = call.name("name");
-    Ok(match call.part("component") {
-        Some(_) => {
-            ParameterKey::OfHost { virtual_host: call.host().await?.name, component: call.name("component"), name }
-        }
-        None => ParameterKey::Global(name),
-    })
+    if call.part("component").is_none() {
+        return Ok(ParameterKey::Global(name));
+    }
+    Ok(ParameterKey::OfHost { virtual_host: call.host().await?.name, component: call.name("component"), name })
 }
 
 fn find(call: &Call, wanted: &ParameterKey) -> Reply<Value> {
     shown(call, |key| key == wanted).pop().ok_or_else(|| Problem::missing("there is no such parameter"))
+}
+
+fn hide_login(uri: &mut Value) {
+    *uri = uri.as_str().and_then(|text| Uri::parse(text).ok()).map_or("(hidden)".into(), |uri| uri.to_string().into());
+}
+
+/// Checks that the author may enter the link's local virtual hosts, so that they learn of a refusal at once.
+async fn check_local_ends(call: &Call, key: &ParameterKey, setting: &Setting) -> Reply<()> {
+    let ParameterKey::OfHost { virtual_host: own, component, .. } = key else { return Ok(()) };
+    let Ok(mut value) = serde_json::from_str(&setting.json) else { return Ok(()) };
+    let uris = uris_in(&mut value).filter_map(|uri| Uri::parse(uri.as_str()?).ok()).filter(|uri| uri.address.is_none());
+    let mut hosts: Vec<_> = uris.map(|uri| virtual_host_of(&uri, &component.to_text(), own)).collect();
+    hosts.extend((**component != *SHOVEL.as_bytes()).then(|| own.clone()));
+    for host in hosts.iter().filter(|_| COMPONENTS.contains(&&*component.to_text())) {
+        if call.metadata.group_of(host).is_none() {
+            return Err(Problem::invalid(format!("a URI names vhost '{host}', which does not exist")));
+        }
+        call.enter(host).await?;
+    }
+    Ok(())
 }

@@ -1,7 +1,8 @@
 //! Routes for permissions and topic permissions.
 
 use super::call::{Call, done, saved};
-use super::{Problem, Reply, fields::Fields};
+use super::{Problem, Reply};
+use crate::input::Object;
 use lockstep_protocol::log::{Grant, MetadataCommand, Pattern, TopicGrant};
 use lockstep_protocol::{Name, machine::Metadata};
 use serde_json::{Value, json};
@@ -18,12 +19,12 @@ pub(super) async fn get(call: Call) -> Reply {
     call.one(find(&call).await?)
 }
 
-pub(super) async fn put(call: Call, body: Fields) -> Reply {
+pub(super) async fn put(call: Call, body: Object) -> Reply {
     let command = parse(&body, &call.metadata, call.name("user"), call.name("vhost"))?;
     call.register(&[command]).await.and(saved(find(&call).await.is_ok()))
 }
 
-pub(super) async fn put_topic(call: Call, body: Fields) -> Reply {
+pub(super) async fn put_topic(call: Call, body: Object) -> Reply {
     let command = parse_topic(&body, &call.metadata, call.name("user"), call.name("vhost"))?;
     let existed = call.user()?.topic_grants.contains_key(&(call.name("vhost"), body.name("exchange")?));
     call.register(&[command]).await.and(saved(existed))
@@ -36,13 +37,10 @@ pub(super) async fn delete(call: Call) -> Reply {
 }
 
 pub(super) async fn delete_topics(call: Call) -> Reply {
-    let keys = call
-        .user()?
-        .topic_grants
-        .keys()
-        .filter(|(host, it)| call.matches("vhost", host) && call.matches("exchange", it));
+    let (user, keys) = (call.name("user"), call.user()?.topic_grants.keys());
+    let keys = keys.filter(|(host, it)| call.matches("vhost", host) && call.matches("exchange", it));
     let delete = |(virtual_host, exchange)| MetadataCommand::TopicGrant {
-        user: call.name("user"),
+        user: user.clone(),
         virtual_host,
         exchange,
         grant: None,
@@ -53,28 +51,19 @@ pub(super) async fn delete_topics(call: Call) -> Reply {
     }
 }
 
-pub(super) fn parse(fields: &Fields, metadata: &Metadata, user: Name, virtual_host: Name) -> Reply<MetadataCommand> {
+pub(super) fn parse(fields: &Object, metadata: &Metadata, user: Name, virtual_host: Name) -> Reply<MetadataCommand> {
     check_holders(metadata, &user, &virtual_host)?;
-    let pattern = |key| checked(key, fields.required_text(key)?.into());
+    let pattern = |key| checked(key, fields.require::<String>(key)?.as_str().into());
     let grant = Some(Grant { configure: pattern("configure")?, write: pattern("write")?, read: pattern("read")? });
     Ok(MetadataCommand::Grant { user, virtual_host, grant })
 }
 
-pub(super) fn parse_topic(
-    fields: &Fields,
-    metadata: &Metadata,
-    user: Name,
-    virtual_host: Name,
-) -> Reply<MetadataCommand> {
-    check_holders(metadata, &user, &virtual_host)?;
-    let (write, read) = (fields.required_text("write")?, fields.required_text("read")?);
-    let filled = |key, template| checked(key, Pattern::filled(template, &user.to_text(), &virtual_host.to_text()));
-    let grant = Some(TopicGrant {
-        keys: [filled("write", write)?, filled("read", read)?],
-        write: write.into(),
-        read: read.into(),
-    });
-    Ok(MetadataCommand::TopicGrant { user, virtual_host, exchange: fields.name("exchange")?, grant })
+pub(super) fn parse_topic(fields: &Object, metadata: &Metadata, user: Name, host: Name) -> Reply<MetadataCommand> {
+    check_holders(metadata, &user, &host)?;
+    let (write, read): (String, String) = (fields.require("write")?, fields.require("read")?);
+    let filled = |key, template| checked(key, Pattern::filled(template, &user.to_text(), &host.to_text()));
+    let grant = Some(TopicGrant { keys: [filled("write", &write)?, filled("read", &read)?], write, read });
+    Ok(MetadataCommand::TopicGrant { user, virtual_host: host, exchange: fields.name("exchange")?, grant })
 }
 
 pub(super) fn all(metadata: &Metadata) -> impl Iterator<Item = Value> + Send {
@@ -100,9 +89,8 @@ pub(super) fn all_topics(metadata: &Metadata) -> impl Iterator<Item = Value> + S
 async fn named(call: &Call, rows: impl Iterator<Item = Value>) -> Reply<Vec<Value>> {
     call.hosts().await?;
     call.part("user").map(|_| call.user()).transpose()?;
-    Ok(rows
-        .filter(|row| ["user", "vhost"].iter().all(|key| call.part(key).is_none_or(|name| row[key] == name)))
-        .collect())
+    let matches = |row: &Value| ["user", "vhost"].iter().all(|key| call.part(key).is_none_or(|name| row[key] == name));
+    Ok(rows.filter(matches).collect())
 }
 
 async fn find(call: &Call) -> Reply<Value> {
@@ -118,8 +106,6 @@ fn check_holders(metadata: &Metadata, user: &Name, virtual_host: &Name) -> Reply
 }
 
 fn checked(key: &str, pattern: Pattern) -> Reply<Pattern> {
-    pattern
-        .check()
-        .map(|()| pattern)
-        .map_err(|cause| Problem::invalid(format!("'{key}' is not a usable pattern: {cause}")))
+    pattern.check().map_err(|cause| Problem::invalid(format!("'{key}' is not a usable pattern: {cause}")))?;
+    Ok(pattern)
 }

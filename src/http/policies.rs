@@ -1,17 +1,16 @@
 //! Routes for policies and operator policies.
 
 use super::call::{Call, Host, done, saved_but};
-use super::fields::{Fields, required};
 use super::json::joined;
-use super::patience::committed;
+use super::problem::committed;
 use super::{Problem, Reply, json};
+use crate::input::{Integer, Object};
 use axum::Extension;
 use lockstep_actors::Extensions;
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{AppliesTo, Definition, Policy, PolicyKind};
 use lockstep_protocol::machine::{Subject, VirtualHost};
-use serde_json::Value;
-use serde_json::json;
+use serde_json::{Value, json};
 
 const TARGETS: [(&str, AppliesTo); 6] = [
     ("all", AppliesTo::All),
@@ -22,6 +21,15 @@ const TARGETS: [(&str, AppliesTo); 6] = [
     ("streams", AppliesTo::Streams),
 ];
 
+#[derive(serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct PolicyKeys {
+    definition: Object,
+    pattern: String,
+    apply_to: Option<String>,
+    priority: Option<Integer>,
+}
+
 pub(super) async fn list(call: Call, Extension(kind): Extension<PolicyKind>) -> Reply {
     call.list(call.states(Subject::Policies).await?.iter().flat_map(|(host, state)| rows(&call, host, state, kind)))
 }
@@ -30,7 +38,7 @@ pub(super) async fn get(call: Call, Extension(kind): Extension<PolicyKind>) -> R
     call.one(find(&call, kind).await?)
 }
 
-pub(super) async fn put(call: Call, Extension(kind): Extension<PolicyKind>, body: Fields) -> Reply {
+pub(super) async fn put(call: Call, Extension(kind): Extension<PolicyKind>, body: Object) -> Reply {
     let (policy, existed) = (parse(&body, kind)?, find(&call, kind).await.is_ok());
     let extensions = call.api.operator.extensions();
     refuse_unknown_keys(&policy, &extensions)?;
@@ -50,16 +58,16 @@ async fn set(call: &Call, kind: PolicyKind, policy: Option<Policy>) -> Reply<()>
     committed(call.api.operator.define(call.host().await?.group, &definitions)).await
 }
 
-pub(super) fn parse(fields: &Fields, kind: PolicyKind) -> Reply<Policy> {
-    let target = fields.text("apply-to")?.unwrap_or("all");
+pub(super) fn parse(fields: &Object, kind: PolicyKind) -> Reply<Policy> {
+    let keys: PolicyKeys = fields.read()?;
+    let target = keys.apply_to.as_deref().unwrap_or("all");
     let unknown =
         || Problem::invalid(format!("'apply-to' has to be one of {}", TARGETS.map(|(name, _)| name).join(", ")));
-    required("definition", fields.get("definition"))?;
     let policy = Policy {
-        pattern: fields.required_text("pattern")?.into(),
+        pattern: keys.pattern.as_str().into(),
         applies_to: TARGETS.iter().find(|(name, _)| *name == target).ok_or_else(unknown)?.1,
-        priority: fields.integer("priority")?.unwrap_or(0),
-        definition: fields.settings("definition")?,
+        priority: keys.priority.unwrap_or_default().0,
+        definition: keys.definition.into_settings("definition")?,
     };
     Ok(policy.check(kind).map(|()| policy)?)
 }

@@ -6,6 +6,12 @@ use axum::response::{IntoResponse, Response};
 use lockstep_protocol::{Cause, Fault};
 use serde_json::json;
 
+use crate::input::Invalid;
+use std::time::Duration;
+use tokio::time::timeout;
+
+pub(super) type Reply<T = Response> = Result<T, Problem>;
+
 #[derive(Debug, thiserror::Error)]
 #[error("{reason}")]
 pub(crate) struct Problem {
@@ -42,6 +48,12 @@ impl Problem {
     }
 }
 
+impl From<Invalid> for Problem {
+    fn from(Invalid(reason): Invalid) -> Self {
+        Self::invalid(reason)
+    }
+}
+
 impl From<Fault> for Problem {
     fn from(Fault { cause, text }: Fault) -> Self {
         match cause {
@@ -57,4 +69,23 @@ impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         (self.status, Json(json!({ "error": self.error, "reason": self.reason }))).into_response()
     }
+}
+
+/// How long a request waits for a node that has just started.
+pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How long a change waits, which is enough for an election and for a new virtual host to open.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(8);
+
+pub(super) async fn served<T>(request: impl Future<Output = T>) -> Reply<T> {
+    timeout(READ_TIMEOUT, request).await.map_err(|_| not_serving())
+}
+
+pub(super) async fn committed<T>(request: impl Future<Output = T>) -> Reply<T> {
+    let reason = "this node cannot reach a majority of the replicas; any change may still be made once it does";
+    timeout(WRITE_TIMEOUT, request).await.map_err(|_| Problem::unavailable(reason))
+}
+
+pub(super) fn not_serving() -> Problem {
+    Problem::unavailable("this node is catching up, or cannot reach a majority of its cluster")
 }

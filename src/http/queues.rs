@@ -1,40 +1,49 @@
 //! Routes for queues.
 
-use super::call::{Call, Host, aside, done, saved};
-use super::fields::Fields;
+use super::call::{Call, Host, blocking, done, saved};
 use super::json::joined;
 use super::listing::Row;
 use super::rates::{Flow, Past};
 use super::replicas::describe;
 use super::{Problem, Reply, clients, json};
+use crate::input::{Flag, Object};
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::QueueDefinition;
 use lockstep_protocol::machine::{QueueInfo, Subject, VirtualHost};
-use serde_json::Value;
-use serde_json::json;
+use serde_json::{Value, json};
 use std::borrow::Cow;
 use std::sync::Arc;
 
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+struct QueueKeys {
+    durable: Flag,
+    auto_delete: Flag,
+    arguments: Object,
+}
+
 /// What the queues of one virtual host have in common.
-struct Home {
+struct HostInfo {
     api: Arc<super::Api>,
     past: Option<Past>,
     fields: Value,
 }
 
 struct Listed<'a> {
-    home: &'a Home,
+    host_info: &'a HostInfo,
     state: &'a VirtualHost,
     name: &'a Name,
 }
 
 pub(super) async fn list(call: Call) -> Reply {
     let states = call.states(Subject::Queues).await?;
-    aside(move || {
-        let homes: Vec<_> = states.iter().map(|(host, state)| (Home::new(&call, host), state)).collect();
+    blocking(move || {
+        let hosts: Vec<_> = states.iter().map(|(host, state)| (HostInfo::new(&call, host), state)).collect();
         call.list(
-            homes.iter().flat_map(|(home, state)| state.queue_names().map(move |name| Listed { home, state, name })),
+            hosts
+                .iter()
+                .flat_map(|(host_info, state)| state.queue_names().map(move |name| Listed { host_info, state, name })),
         )
     })
     .await
@@ -42,10 +51,10 @@ pub(super) async fn list(call: Call) -> Reply {
 
 pub(super) async fn get(call: Call) -> Reply {
     let host = call.host().await?;
-    let (home, name) = (Home::new(&call, &host), call.name("name"));
+    let (host_info, name) = (HostInfo::new(&call, &host), call.name("name"));
     let state = &call.api.state(host.group, Subject::TheseQueues(vec![name.clone()])).await?;
     let info = state.queue_info(&name).ok_or_else(|| missing(&name))?;
-    let mut queue = Listed { home: &home, state, name: &name }.describe();
+    let mut queue = Listed { host_info: &host_info, state, name: &name }.describe();
     let is_wanted = call.query.get("columns").is_none_or(|columns| columns.contains("consumer_details"));
     queue["consumer_details"] = match info.consumers > 0 && is_wanted {
         true => clients::consumers_in(&call, &[host], Some(&call.name("name"))).await?.into(),
@@ -54,8 +63,8 @@ pub(super) async fn get(call: Call) -> Reply {
     call.one(queue)
 }
 
-pub(super) async fn put(call: Call, body: Fields) -> Reply {
-    let (host, definition) = (call.host().await?, QueueDefinition { exclusive: false, ..parse(&body)? });
+pub(super) async fn put(call: Call, body: Object) -> Reply {
+    let (host, definition) = (call.host().await?, parse(&body)?);
     let existed = find(&call, &host).await.is_ok();
     call.perform(host, Request::declare_queue(call.name("name"), definition)).await.and(saved(existed))
 }
@@ -77,10 +86,9 @@ pub(super) async fn find(call: &Call, host: &Host) -> Reply<QueueInfo> {
     state.queue_info(&name).ok_or_else(|| missing(&name))
 }
 
-pub(super) fn parse(fields: &Fields) -> Reply<QueueDefinition> {
-    let (durable, auto_delete) =
-        (fields.flag("durable")?.unwrap_or(false), fields.flag("auto_delete")?.unwrap_or(false));
-    Ok(QueueDefinition { durable, exclusive: false, auto_delete, arguments: fields.settings("arguments")? })
+pub(super) fn parse(fields: &Object) -> Reply<QueueDefinition> {
+    let QueueKeys { durable: Flag(durable), auto_delete: Flag(auto_delete), arguments } = fields.read()?;
+    Ok(QueueDefinition { durable, exclusive: false, auto_delete, arguments: arguments.into_settings("arguments")? })
 }
 
 /// Returns the queue as a definitions file has it.
@@ -97,10 +105,10 @@ fn missing(name: &Name) -> Problem {
     Problem::missing(format!("no queue '{name}'"))
 }
 
-impl Home {
+impl HostInfo {
     fn new(call: &Call, host: &Host) -> Self {
         let operator = &call.api.operator;
-        let statuses = super::holders::statuses(&call.nodes, &call.metadata, host.group);
+        let statuses = call.statuses(host.group);
         let latest = || statuses.iter().filter_map(|(_, status)| *status).max_by_key(|status| status.term).cloned();
         let leader = operator.status(host.group).or_else(latest).and_then(|status| status.leader);
         let online =
@@ -141,7 +149,7 @@ impl Row for Listed<'_> {
         let counted = json!({
             "type": Name::from(info.definition.kind()).to_text(),
             "exclusive": info.definition.exclusive,
-            "owner_node": info.owner.map(|node| self.home.api.operator.name_of(node)),
+            "owner_node": info.owner.map(|node| self.host_info.api.operator.name_of(node)),
             "policy": by_user.map(|(name, _)| name.to_text()),
             "operator_policy": by_operator.map(|(name, _)| name.to_text()),
             "effective_policy_definition": effective,
@@ -160,16 +168,16 @@ impl Row for Listed<'_> {
                 json!({ "fate": fate, "reason": reason, "count": count })
             })),
             "message_bytes_ready": info.ready_bytes,
-            "message_stats": Flow::since(self.home.past.as_ref(), Some(info.id), info.counters).describe(),
+            "message_stats": Flow::since(self.host_info.past.as_ref(), Some(info.id), info.counters).describe(),
         });
-        joined(joined(declared(self.name, &info.definition), counted), self.home.fields.clone())
+        joined(joined(declared(self.name, &info.definition), counted), self.host_info.fields.clone())
     }
 
     /// Reads the usual columns directly, since describing 100,000 queues would take seconds.
     fn sort_key(&self, column: &str) -> Value {
         match column {
             "name" => self.name().into(),
-            "vhost" => self.home.fields["vhost"].clone(),
+            "vhost" => self.host_info.fields["vhost"].clone(),
             "messages" => self.info().messages().into(),
             "messages_ready" => self.info().ready.into(),
             "messages_unacknowledged" => self.info().unacked.into(),

@@ -2,11 +2,8 @@
 
 use super::Reply;
 use super::call::Call;
-use super::holders::statuses;
 use super::json::joined;
-use lockstep_actors::operator::Answers;
-use lockstep_protocol::machine::Metadata;
-use lockstep_protocol::peer::{NodeReport, Status};
+use lockstep_protocol::peer::Status;
 use lockstep_protocol::{GroupId, NodeId};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -19,20 +16,19 @@ pub(super) async fn list(call: Call) -> Reply {
 }
 
 /// Returns a Raft group's voters, according to the replica with the highest commit index.
-pub(super) fn voters(nodes: &Answers<NodeReport>, metadata: &Metadata, group: GroupId) -> BTreeSet<NodeId> {
-    let known = statuses(nodes, metadata, group).into_iter().filter_map(|(_, status)| status);
+pub(super) fn voters(call: &Call, group: GroupId) -> BTreeSet<NodeId> {
+    let known = call.statuses(group).into_iter().filter_map(|(_, status)| status);
     match known.filter(|status| !status.configuration.voters.is_empty()).max_by_key(|status| status.committed) {
         Some(status) => status.configuration.voters.clone(),
-        None => metadata.placements.groups.get(&group).map(|placement| placement.settled.clone()).unwrap_or_default(),
+        None => call.metadata.placements.groups.get(&group).map(|it| it.settled.clone()).unwrap_or_default(),
     }
 }
 
 /// Whether some Raft group would have no majority without the member.
 pub(super) fn is_critical(call: &Call, member: &str) -> bool {
     call.metadata.placements.groups.keys().any(|group| {
-        let voters = voters(&call.nodes, &call.metadata, *group);
-        let voters = Vec::from_iter(voters.into_iter().map(|node| call.api.operator.name_of(node)));
-        let mut others = statuses(&call.nodes, &call.metadata, *group);
+        let voters = Vec::from_iter(voters(call, *group).into_iter().map(|node| call.api.operator.name_of(node)));
+        let mut others = call.statuses(*group);
         others.retain(|(node, status)| {
             *node != member && voters.iter().any(|voter| voter == node) && status.is_some_and(|it| it.is_serving)
         });
@@ -41,19 +37,15 @@ pub(super) fn is_critical(call: &Call, member: &str) -> bool {
 }
 
 /// Returns how many committed entries each replica has yet to apply.
-pub(super) fn lags<'a>(statuses: &[(&'a str, Option<&Status>)]) -> Vec<(&'a str, Option<u64>)> {
+pub(super) fn lags(statuses: &[(&str, Option<&Status>)]) -> Vec<Option<u64>> {
     let committed = statuses.iter().filter_map(|(_, status)| Some((*status)?.committed)).max().unwrap_or(0);
-    statuses
-        .iter()
-        .map(|(node, status)| (*node, status.map(|status| committed.saturating_sub(status.applied))))
-        .collect()
+    statuses.iter().map(|(_, status)| status.map(|status| committed.saturating_sub(status.applied))).collect()
 }
 
 pub(super) fn describe(call: &Call, group: GroupId) -> Value {
-    let statuses = statuses(&call.nodes, &call.metadata, group);
-    let voters = voters(&call.nodes, &call.metadata, group);
-    let voters = Vec::from_iter(voters.into_iter().map(|node| call.api.operator.name_of(node)));
-    let rows = statuses.iter().zip(lags(&statuses)).map(|(&(node, status), (_, lag))| {
+    let statuses = call.statuses(group);
+    let voters = Vec::from_iter(voters(call, group).into_iter().map(|node| call.api.operator.name_of(node)));
+    let rows = statuses.iter().zip(lags(&statuses)).map(|(&(node, status), lag)| {
         let role = match status {
             None => "unreachable",
             Some(status) if status.leader.as_deref() == Some(node) => "leader",
@@ -96,10 +88,8 @@ fn judge(statuses: &[(&str, Option<&Status>)]) -> (&'static str, String) {
         return ("diverged", format!("The replicas do not agree: {odd} differs, and is being repaired."));
     }
     let Some(latest) = latest else {
-        return (
-            "unknown",
-            "The replicas have not compared their states yet; they do so within seconds of a change.".into(),
-        );
+        let verdict = "The replicas have not compared their states yet; they do so within seconds of a change.";
+        return ("unknown", verdict.into());
     };
     let (index, level) = (latest.position.index, named(&|status| status.is_some_and(|it| it.agreed == Some(latest))));
     let behind = named(&|status| status.is_some_and(|it| it.agreed != Some(latest)));

@@ -6,6 +6,7 @@ use super::{
     metrics, overview, page, parameters, permissions, policies, queues, replicas, users, virtual_hosts,
 };
 use axum::http::{HeaderValue, header};
+use axum::middleware::map_request;
 use axum::response::Response;
 use axum::routing::{MethodRouter, delete, get, post, put};
 use axum::{Extension, Router, middleware};
@@ -39,8 +40,8 @@ fn finish(routes: Routes, api: &Arc<Api>) -> Router {
     // RabbitMQ's clients often end a path with a slash, which has to go before a route is chosen.
     Router::new()
         .fallback_service(routes)
-        .layer(middleware::map_request(without_final_slash))
-        .layer(middleware::map_request(with_names_as_text))
+        .layer(map_request(without_final_slash))
+        .layer(map_request(with_names_as_text))
 }
 
 fn probes() -> Routes {
@@ -172,10 +173,8 @@ fn for_all_or_one_host(routes: Routes, path: &str, handlers: MethodRouter<Arc<Ap
 }
 
 fn changing_policies(routes: Routes, (path, kind): (&str, PolicyKind)) -> Routes {
-    routes.route(
-        &format!("/api/{path}/{{vhost}}/{{name}}"),
-        put(policies::put).delete(policies::delete).layer(Extension(kind)),
-    )
+    let handlers = put(policies::put).delete(policies::delete).layer(Extension(kind));
+    routes.route(&format!("/api/{path}/{{vhost}}/{{name}}"), handlers)
 }
 
 async fn without_final_slash(mut request: axum::extract::Request) -> axum::extract::Request {

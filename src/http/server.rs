@@ -1,6 +1,6 @@
 //! HTTP connections, and their limits.
 
-use super::stalls::{Delay, Impatient, Upload};
+use super::stalls::{Stall, TimeoutWriter, Upload};
 use axum::http::{HeaderValue, Request, header};
 use axum::{Router, extract::State, middleware::map_response_with_state, response::Response};
 use hyper::body::Incoming;
@@ -32,9 +32,9 @@ pub(crate) struct Port {
 pub(super) struct Remote(pub SocketAddr);
 
 pub(super) async fn accept(port: Port, router: Router) {
-    let (mut connections, places) = (JoinSet::new(), Arc::new(Semaphore::new(CONNECTIONS_MAX)));
+    let (mut connections, permits) = (JoinSet::new(), Arc::new(Semaphore::new(CONNECTIONS_MAX)));
     let (router, handshakes) =
-        (router.layer(map_response_with_state(places.clone(), close_if_crowded)), PendingHandshakes::default());
+        (router.layer(map_response_with_state(permits.clone(), close_if_crowded)), PendingHandshakes::default());
     loop {
         let Ok(socket) = Acceptor::accept(&port.listener).await else {
             // When file descriptors have run out, every try fails at once.
@@ -42,16 +42,16 @@ pub(super) async fn accept(port: Port, router: Router) {
             continue;
         };
         // Further clients wait in the kernel's backlog.
-        let place = tokio::select! {
+        let permit = tokio::select! {
         biased;
-        place = places.clone().acquire_owned() => place,
-        never = handshakes.keep_making_room(|| places.available_permits() == 0) => match never {},
+        permit = permits.clone().acquire_owned() => permit,
+        never = handshakes.keep_making_room(|| permits.available_permits() == 0) => match never {},
         };
         let (router, tls) = (router.clone(), port.tls.clone());
         while connections.try_join_next().is_some() {}
         let (evictable, eviction) = handshakes.enter();
         connections.spawn(eviction.with(async move {
-            let (remote, _place) = (socket.remote, place);
+            let (remote, _permit) = (socket.remote, permit);
             if let Err(error) = serve(socket, evictable, tls, router).await {
                 tracing::debug!("an HTTP connection from {remote} ended: {error}");
             }
@@ -60,8 +60,8 @@ pub(super) async fn accept(port: Port, router: Router) {
 }
 
 /// Turns off keep-alive while the port is crowded, so that every client gets a turn.
-async fn close_if_crowded(State(places): State<Arc<Semaphore>>, mut response: Response) -> Response {
-    if places.available_permits() < CONNECTIONS_MAX / 4 {
+async fn close_if_crowded(State(permits): State<Arc<Semaphore>>, mut response: Response) -> Response {
+    if permits.available_permits() < CONNECTIONS_MAX / 4 {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
@@ -71,12 +71,12 @@ async fn serve(mut socket: Socket, evictable: Evictable, tls: Option<Arc<dyn Tls
     if let Some(tls) = tls {
         socket = timeout(HEAD_TIMEOUT, tls.accept(PortKind::Http, socket)).await??;
     }
-    let (router, delay) = (TowerToHyperService::new(router), Delay::new(evictable));
-    let io = TokioIo::new(tokio::io::join(socket.reader, Impatient::new(socket.writer, delay.clone())));
+    let (router, stall) = (TowerToHyperService::new(router), Stall::new(evictable));
+    let io = TokioIo::new(tokio::io::join(socket.reader, TimeoutWriter::new(socket.writer, stall.clone())));
     let service = service_fn(|mut request: Request<Incoming>| {
-        delay.end();
+        stall.end();
         request.extensions_mut().insert(Remote(socket.remote));
-        router.call(request.map(|body| Upload { body, delay: delay.clone() }))
+        router.call(request.map(|body| Upload { body, stall: stall.clone() }))
     });
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(HEAD_BYTES_MAX);

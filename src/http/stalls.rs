@@ -19,13 +19,13 @@ const PROGRESS_BYTES_MIN: usize = 4 << 10;
 
 /// Counts a connection among the pending handshakes, which can be evicted, while the server is waiting for it.
 #[derive(Clone)]
-pub(super) struct Delay {
+pub(super) struct Stall {
     socket: PendingSocket,
     /// The connection's entry while it is stalled, with the bytes that have moved since the stall began.
     evictable: Arc<Mutex<Option<(Evictable, usize)>>>,
 }
 
-impl Delay {
+impl Stall {
     pub fn new(evictable: Evictable) -> Self {
         Self { socket: evictable.socket(), evictable: Arc::new(Some((evictable, 0)).into()) }
     }
@@ -48,7 +48,7 @@ impl Delay {
 
 pub(super) struct Upload {
     pub body: Incoming,
-    pub delay: Delay,
+    pub stall: Stall,
 }
 
 impl Body for Upload {
@@ -58,11 +58,11 @@ impl Body for Upload {
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let polled = Pin::new(&mut self.body).poll_frame(context);
         match &polled {
-            Poll::Pending => self.delay.begin(),
+            Poll::Pending => self.stall.begin(),
             Poll::Ready(Some(Ok(frame))) if !self.is_end_stream() => {
-                self.delay.note_progress(frame.data_ref().map_or(0, Bytes::len));
+                self.stall.note_progress(frame.data_ref().map_or(0, Bytes::len));
             }
-            Poll::Ready(_) => self.delay.end(),
+            Poll::Ready(_) => self.stall.end(),
         }
         polled
     }
@@ -77,33 +77,33 @@ impl Body for Upload {
 }
 
 /// A writer that times out when the client reads nothing.
-pub(super) struct Impatient {
-    delay: Delay,
+pub(super) struct TimeoutWriter {
+    stall: Stall,
     writer: Box<dyn AsyncWrite + Send + Unpin>,
-    stall: Option<Pin<Box<Sleep>>>,
+    timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl Impatient {
-    pub fn new(writer: Box<dyn AsyncWrite + Send + Unpin>, delay: Delay) -> Self {
-        Self { delay, writer, stall: None }
+impl TimeoutWriter {
+    pub fn new(writer: Box<dyn AsyncWrite + Send + Unpin>, stall: Stall) -> Self {
+        Self { stall, writer, timer: None }
     }
 
     fn watch<T>(&mut self, context: &mut Context, polled: Poll<Result<T>>) -> Poll<Result<T>> {
         if polled.is_ready() {
-            self.stall = None;
+            self.timer = None;
             return polled;
         }
-        self.delay.begin();
-        ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(STALL_TIMEOUT))).as_mut().poll(context));
+        self.stall.begin();
+        ready!(self.timer.get_or_insert_with(|| Box::pin(sleep(STALL_TIMEOUT))).as_mut().poll(context));
         Poll::Ready(Err(ErrorKind::TimedOut.into()))
     }
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for TimeoutWriter {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<Result<usize>> {
         let polled = Pin::new(&mut self.writer).poll_write(context, bytes);
         if let Poll::Ready(Ok(count)) = polled {
-            self.delay.note_progress(count);
+            self.stall.note_progress(count);
         }
         self.watch(context, polled)
     }

@@ -1,7 +1,8 @@
 //! Routes for users.
 
 use super::call::{Call, done, saved_but};
-use super::{Problem, Reply, fields::Fields, json::joined, limits};
+use super::{Problem, Reply, json::joined, limits};
+use crate::input::{Object, lenient};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockstep_actors::{check_hash, is_hash_of, operator::Operator};
 use lockstep_protocol::Name;
@@ -24,11 +25,36 @@ const ALGORITHMS: [(&str, HashAlgorithm); 4] = [
     ("lockstep_password_hashing_argon2", HashAlgorithm::Argon2),
 ];
 
+const TAGS_MAX: usize = 32;
+
+/// The tags of a user or a virtual host, given as a list or as one string with commas.
+pub(super) struct Tags(pub Vec<String>);
+
+lenient!(Tags, format!("up to {TAGS_MAX} strings of up to 255 bytes"), |value| {
+    let tags: Vec<_> = match &value {
+        Value::String(text) => text.split(',').collect(),
+        list => list.as_array()?.iter().map(Value::as_str).collect::<Option<_>>()?,
+    };
+    let tags: Vec<_> = tags.into_iter().map(str::trim).filter(|tag| !tag.is_empty()).map(String::from).collect();
+    (tags.len() <= TAGS_MAX && tags.iter().all(|tag| tag.len() <= 255)).then_some(Self(tags))
+});
+
+#[derive(serde::Deserialize)]
+struct UserKeys {
+    password: Option<String>,
+    password_hash: Option<String>,
+    tags: Option<Tags>,
+}
+
 /// The account that a request or a definitions file asks for.
 pub(super) struct Wanted {
     password: Password,
-    tags: Option<Vec<String>>,
+    pub tags: Option<Vec<String>>,
 }
+
+struct Names(Vec<String>);
+
+lenient!(Names, "a list of names", |value| serde_json::from_value(value).ok().map(Self));
 
 enum Password {
     Unchanged,
@@ -54,14 +80,13 @@ pub(super) async fn get(call: Call) -> Reply {
     call.one(describe(&call.metadata, &call.name("user"), call.user()?))
 }
 
-pub(super) async fn put(call: Call, body: Fields) -> Reply {
+pub(super) async fn put(call: Call, body: Object) -> Reply {
     let (name, existing) = (call.name("user"), call.user().ok());
     let wanted = parse(&body)?;
     let doubts = wanted.doubtful_tags(&name);
     let account = wanted.account(&call.api.operator, existing).await;
-    call.register(&[MetadataCommand::User { name, account: Some(account) }])
-        .await
-        .and(saved_but(existing.is_some(), doubts))
+    call.register(&[MetadataCommand::User { name, account: Some(account) }]).await?;
+    saved_but(existing.is_some(), doubts)
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
@@ -69,15 +94,15 @@ pub(super) async fn delete(call: Call) -> Reply {
     call.register(&[MetadataCommand::User { name: call.name("user"), account: None }]).await.and(done())
 }
 
-pub(super) async fn delete_many(call: Call, body: Fields) -> Reply {
-    let delete = |name: &Value| Some(MetadataCommand::User { name: Name::from_text(name.as_str()?), account: None });
-    let commands = body.get("users").and_then(Value::as_array).and_then(|names| names.iter().map(delete).collect());
-    let commands: Vec<_> = commands.ok_or_else(|| Problem::invalid("'users' has to be a list of names"))?;
+pub(super) async fn delete_many(call: Call, body: Object) -> Reply {
+    let delete = |name: &String| MetadataCommand::User { name: Name::from_text(name), account: None };
+    let commands = Vec::from_iter(body.require::<Names>("users")?.0.iter().map(delete));
     call.register(&commands).await.and(done())
 }
 
-pub(super) fn parse(fields: &Fields) -> Reply<Wanted> {
-    let password = match (fields.text("password")?.filter(|it| !it.is_empty()), fields.text("password_hash")?) {
+pub(super) fn parse(fields: &Object) -> Reply<Wanted> {
+    let keys: UserKeys = fields.read()?;
+    let password = match (keys.password.as_deref().filter(|it| !it.is_empty()), keys.password_hash.as_deref()) {
         (Some(password), _) if password.len() > PASSWORD_BYTES_MAX => {
             return Err(Problem::invalid(format!("'password' is longer than {PASSWORD_BYTES_MAX} bytes")));
         }
@@ -86,17 +111,17 @@ pub(super) fn parse(fields: &Fields) -> Reply<Wanted> {
         }
         (Some(password), _) => Password::Plain(password.into()),
         (None, Some("")) => Password::Hashed(None),
-        (None, None) if fields.get("password").is_some() => Password::Hashed(None),
+        (None, None) if keys.password.is_some() => Password::Hashed(None),
         (None, None | Some(HIDDEN)) => Password::Unchanged,
-        (None, Some(hash)) => Password::Hashed(Some(parse_hash(hash, fields.text("hashing_algorithm")?)?)),
+        (None, Some(hash)) => Password::Hashed(Some(parse_hash(hash, fields.get("hashing_algorithm")?)?)),
     };
-    Ok(Wanted { password, tags: fields.tags()? })
+    Ok(Wanted { password, tags: keys.tags.map(|tags| tags.0) })
 }
 
-fn parse_hash(encoded: &str, algorithm: Option<&str>) -> Reply<PasswordHash> {
+fn parse_hash(encoded: &str, algorithm: Option<String>) -> Reply<PasswordHash> {
     let bytes =
         BASE64_STANDARD.decode(encoded.trim()).map_err(|_| Problem::invalid("'password_hash' is not base64"))?;
-    let algorithm = match algorithm.filter(|name| !name.is_empty()).map(str::to_lowercase) {
+    let algorithm = match algorithm.filter(|name| !name.is_empty()).map(|name| name.to_lowercase()) {
         // Exports from before RabbitMQ named it have MD5.
         None if bytes.len() == 20 => HashAlgorithm::Md5,
         None => HashAlgorithm::Sha256,
@@ -124,13 +149,12 @@ impl Wanted {
         let others = self.tags.iter().flatten().filter(|tag| !TAGS.contains(&tag.as_str()));
         let doubt = |tag: &String| {
             let nearest = crate::text::closest(&tag.to_lowercase(), TAGS.into_iter())?;
-            Some(format!(
-                "user '{user}': the tag '{}' gives no rights; did you mean '{nearest}'?",
-                Name::from(tag.as_str())
-            ))
+            let tag = Name::from(tag.as_str());
+            Some(format!("user '{user}': the tag '{tag}' gives no rights; did you mean '{nearest}'?"))
         };
         others.filter_map(doubt).collect()
     }
+
     /// Returns the new account. What was not asked for stays as it is in `existing`.
     pub async fn account(self, operator: &Operator, existing: Option<&User>) -> Account {
         let Account { password, tags } = existing.map(|user| user.account.clone()).unwrap_or_default();
@@ -157,8 +181,6 @@ pub(super) fn declared(metadata: &Metadata, name: &Name, user: &User) -> Value {
 }
 
 fn describe(metadata: &Metadata, name: &Name, user: &User) -> Value {
-    joined(
-        declared(metadata, name, user),
-        json!({ "password_hash": user.account.password.as_ref().map_or("", |_| HIDDEN) }),
-    )
+    let hash = user.account.password.as_ref().map_or("", |_| HIDDEN);
+    joined(declared(metadata, name, user), json!({ "password_hash": hash }))
 }

@@ -1,12 +1,13 @@
 //! Routes for virtual hosts.
 
 use super::call::{Call, Host, done, saved};
-use super::fields::Fields;
 use super::json::joined;
 use super::login::Rank;
 use super::overview::Totals;
-use super::patience::committed;
+use super::problem::committed;
+use super::users::Tags;
 use super::{Problem, Reply};
+use crate::input::{Flag, Integer, Object};
 use axum::http::{Method, StatusCode};
 use lockstep_protocol::Name;
 use lockstep_protocol::limits::{MEMBERS_MAX, VIRTUAL_HOSTS_MAX};
@@ -15,6 +16,16 @@ use lockstep_protocol::machine::Metadata;
 use serde_json::{Value, json};
 
 const DESCRIPTION_BYTES_MAX: usize = 4096;
+
+#[derive(serde::Deserialize)]
+struct VirtualHostKeys {
+    description: Option<String>,
+    tracing: Option<Flag>,
+    default_queue_type: Option<String>,
+    protected_from_deletion: Option<Flag>,
+    replicas: Option<Integer>,
+    tags: Option<Tags>,
+}
 
 pub(super) async fn list(call: Call) -> Reply {
     let mut rows = Vec::new();
@@ -28,7 +39,7 @@ pub(super) async fn get(call: Call) -> Reply {
     call.one(describe(&call, call.host().await?).await)
 }
 
-pub(super) async fn put(call: Call, body: Fields) -> Reply {
+pub(super) async fn put(call: Call, body: Object) -> Reply {
     let (name, operator) = (call.name("vhost"), &call.api.operator);
     let existed = call.metadata.virtual_hosts.contains_key(&name);
     let (command, lacks) = parse(&body, &call.metadata, name.clone())?;
@@ -69,22 +80,19 @@ pub(super) fn granted_to(user: &Name, virtual_host: &Name) -> MetadataCommand {
 }
 
 /// Returns the command, and the reason if a setting is not supported. Settings that are not given stay as they are.
-pub(super) fn parse(
-    fields: &Fields,
-    metadata: &Metadata,
-    name: Name,
-) -> Reply<(MetadataCommand, Option<&'static str>)> {
+pub(super) fn parse(given: &Object, metadata: &Metadata, name: Name) -> Reply<(MetadataCommand, Option<&'static str>)> {
     let old = match metadata.virtual_hosts.get(&name) {
         None if metadata.virtual_hosts.len() >= VIRTUAL_HOSTS_MAX => return Err(too_many()),
         host => host.map(|host| host.settings.clone()).unwrap_or_default(),
     };
-    let fields = Fields(fields.object("metadata")?.0.into_iter().chain(fields.0.clone()).collect());
-    let description = fields.text("description")?.map_or(old.description, String::from);
+    let Object(nested) = given.get("metadata")?.unwrap_or_default();
+    let keys: VirtualHostKeys = Object(nested.into_iter().chain(given.0.clone()).collect()).read()?;
+    let description = keys.description.unwrap_or(old.description);
     if description.len() > DESCRIPTION_BYTES_MAX {
         return Err(Problem::invalid(format!("'description' is longer than {DESCRIPTION_BYTES_MAX} bytes")));
     }
-    let mut lacks = fields.flag("tracing")?.filter(|is_on| *is_on).map(|_| "there is no tracing");
-    let defaults_to_quorum = match fields.text("default_queue_type")? {
+    let mut lacks = keys.tracing.filter(|is_on| is_on.0).map(|_| "there is no tracing");
+    let defaults_to_quorum = match keys.default_queue_type.as_deref() {
         None => old.defaults_to_quorum,
         Some("quorum" | "rabbit_quorum_queue") => true,
         Some("classic" | "rabbit_classic_queue" | "undefined" | "") => false,
@@ -93,20 +101,15 @@ pub(super) fn parse(
             old.defaults_to_quorum
         }
     };
-    let is_protected_from_deletion = fields.flag("protected_from_deletion")?.unwrap_or(old.is_protected_from_deletion);
-    let replicas = match fields.integer("replicas")? {
+    let is_protected_from_deletion = keys.protected_from_deletion.map_or(old.is_protected_from_deletion, |it| it.0);
+    let replicas = match keys.replicas.map(|count| count.0) {
         Some(count) if !(1..=MEMBERS_MAX as i64).contains(&count) => {
             return Err(Problem::invalid(format!("'replicas' has to be from 1 to {MEMBERS_MAX}")));
         }
         count => count.map(|count| count as u8),
     };
-    let settings = HostSettings {
-        replicas,
-        description,
-        tags: fields.tags()?.unwrap_or(old.tags),
-        defaults_to_quorum,
-        is_protected_from_deletion,
-    };
+    let tags = keys.tags.map_or(old.tags, |tags| tags.0);
+    let settings = HostSettings { replicas, description, tags, defaults_to_quorum, is_protected_from_deletion };
     Ok((MetadataCommand::VirtualHost { name, settings: Some(settings) }, lacks))
 }
 
@@ -123,7 +126,7 @@ pub(super) fn declared(name: &Name, settings: &HostSettings) -> Value {
 
 async fn describe(call: &Call, host: Host) -> Value {
     let totals = Totals::of(call, std::slice::from_ref(&host)).await;
-    let states = super::holders::statuses(&call.nodes, &call.metadata, host.group).into_iter().map(|(node, status)| {
+    let states = call.statuses(host.group).into_iter().map(|(node, status)| {
         (node, status.map_or("nodedown", |status| if status.is_serving { "running" } else { "stopped" }))
     });
     let state = json!({ "replicas": call.metadata.placements.groups[&host.group].count, "tracing": false, "cluster_state": Value::from_iter(states), "message_stats": totals.message_stats() });

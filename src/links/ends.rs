@@ -12,13 +12,19 @@ pub(super) enum Side {
 
 #[derive(Debug, thiserror::Error)]
 #[error("at the {}: {failure}", if *.side == Side::Source { "source" } else { "destination" })]
-pub(super) struct Trouble {
+pub(super) struct SideError {
     pub side: Side,
     pub failure: Failure,
 }
 
 pub(super) trait At<T> {
-    fn at(self, side: Side) -> Result<T, Trouble>;
+    fn at(self, side: Side) -> Result<T, SideError>;
+}
+
+impl<T, E: Into<Failure>> At<T> for Result<T, E> {
+    fn at(self, side: Side) -> Result<T, SideError> {
+        self.map_err(|failure| SideError { side, failure: failure.into() })
+    }
 }
 
 pub(super) enum Ending {

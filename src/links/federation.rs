@@ -1,9 +1,10 @@
 //! Federation's parameters, and the links that follow from them and the policies.
 
-use super::keys::{Checked, Keys, invalid};
-use super::plan::{Id, Intake, Kind, Order, Pace, Plan, Queue, Rewrite, Source, Target, Trail, name_at_source};
+use super::keys::{self, Checked, Number, PaceKeys, Prefetch, invalid, one_of};
+use super::plan::{Id, Intake, Job, Kind, Pace, Plan, Queue, Rewrite, Source, Target, Trail, name_at_source};
 use super::{UPSTREAM, UPSTREAM_SET};
 use crate::client::Uri;
+use crate::input::{Flag, Short, keys_of};
 use lockstep_actors::handles::table_of;
 use lockstep_actors::plugin::{Governed, Parameter, Resource};
 use lockstep_protocol::Name;
@@ -18,7 +19,23 @@ const SET_MEMBERS_MAX: usize = 256;
 /// The limit on `max-hops`. Each hop adds to a header, which has to fit in a frame.
 const HOPS_MAX: u64 = 100;
 
-#[derive(Clone)]
+/// RabbitMQ's keys that mean nothing here.
+const IGNORED_KEYS: [&str; 4] = ["consumer-tag", "ha-policy", "bind-nowait", "channel-use-mode"];
+
+#[derive(Default, serde::Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct UpstreamKeys {
+    exchange: Short,
+    queue: Short,
+    expires: Option<Number<1, TTL_MILLIS_MAX>>,
+    message_ttl: Option<Number<0, TTL_MILLIS_MAX>>,
+    queue_type: Option<String>,
+    max_hops: Option<Number<1, HOPS_MAX>>,
+    trust_user_id: Flag,
+    resource_cleanup_mode: Option<String>,
+    prefetch_count: Prefetch,
+}
+
 struct Upstream<'a> {
     parameter: &'a Parameter,
     uris: Vec<Uri>,
@@ -57,35 +74,42 @@ fn members(set: &Parameter) -> Checked<Vec<(String, Map<String, Value>)>> {
 }
 
 fn upstream(parameter: &Parameter, overrides: Map<String, Value>) -> Checked<Upstream<'_>> {
-    let value = crate::json::joined(serde_json::from_str(&parameter.json).unwrap_or_default(), overrides.into());
-    let mut keys = Keys::new(value, parameter.is_privileged)?;
-    let (uris, exchange, queue) = (keys.uris("uri"), keys.name("exchange")?, keys.name("queue")?);
+    let mut object = keys::object_of(parameter)?;
+    object.0.extend(overrides);
+    keys::refuse_unknown(&object, &[&["uri"], keys_of::<UpstreamKeys>(), keys_of::<PaceKeys>()], &IGNORED_KEYS)?;
+    let given: UpstreamKeys = object.read()?;
     let mut arguments = Table::default().with_string("x-internal-purpose", "federation");
-    for (key, least) in [("expires", 1), ("message-ttl", 0)] {
-        if let Some(millis) = keys.number(key, least..=TTL_MILLIS_MAX)? {
-            arguments = arguments.with_integer(&format!("x-{key}"), millis as i64);
-        }
+    if let Some(Number(millis)) = given.expires {
+        arguments = arguments.with_integer("x-expires", millis as i64);
     }
-    let arguments =
-        arguments.with_string("x-queue-type", keys.word("queue-type", &["classic", "quorum"])?.unwrap_or("classic"));
-    let (hops_max, trusts_user_id) = (keys.number("max-hops", 1..=HOPS_MAX)?.unwrap_or(1), keys.flag("trust-user-id")?);
-    let leaves_queue = keys.word("resource-cleanup-mode", &["default", "never"])? == Some("never");
-    let pace = keys.pace(&["prefetch-count"])?;
-    keys.ignore(&["consumer-tag", "ha-policy", "bind-nowait", "channel-use-mode"]);
-    keys.finish()?;
-    Ok(Upstream { parameter, uris: uris?, exchange, queue, arguments, hops_max, trusts_user_id, leaves_queue, pace })
+    if let Some(Number(millis)) = given.message_ttl {
+        arguments = arguments.with_integer("x-message-ttl", millis as i64);
+    }
+    let queue_type = one_of("queue-type", given.queue_type, &["classic", "quorum"])?;
+    let cleanup_mode = one_of("resource-cleanup-mode", given.resource_cleanup_mode, &["default", "never"])?;
+    Ok(Upstream {
+        parameter,
+        pace: keys::pace(&object, given.prefetch_count)?,
+        uris: keys::uris(&object, "uri", parameter)?,
+        exchange: given.exchange.non_empty(),
+        queue: given.queue.non_empty(),
+        arguments: arguments.with_string("x-queue-type", queue_type.unwrap_or("classic")),
+        hops_max: given.max_hops.map_or(1, |hops| hops.0),
+        trusts_user_id: given.trust_user_id.0,
+        leaves_queue: cleanup_mode == Some("never"),
+    })
 }
 
-pub(super) fn orders(parameters: &[Parameter], governed: &[Governed], cluster_id: &str) -> Vec<Order> {
-    let mut orders = Vec::new();
+pub(super) fn jobs(parameters: &[Parameter], governed: &[Governed], cluster_id: &str) -> Vec<Job> {
+    let mut jobs = Vec::new();
     let policy_of = |subject: &Governed| table_of(subject.policy.clone()).unwrap_or_default();
     // Neighbouring queues and exchanges mostly share a policy.
     for subjects in governed.chunk_by(|left, right| left.policy == right.policy) {
         for upstream in chosen(parameters, &policy_of(&subjects[0])) {
-            orders.extend(subjects.iter().filter_map(|subject| upstream.order(subject, cluster_id)));
+            jobs.extend(subjects.iter().filter_map(|subject| upstream.job(subject, cluster_id)));
         }
     }
-    orders
+    jobs
 }
 
 /// Returns the upstreams that a policy names, leaving out those that have not been set.
@@ -112,12 +136,10 @@ fn chosen<'a>(parameters: &'a [Parameter], policy: &Table) -> Vec<Upstream<'a>> 
 }
 
 impl Upstream<'_> {
-    fn order(&self, subject: &Governed, cluster_id: &str) -> Option<Order> {
+    fn job(&self, subject: &Governed, cluster_id: &str) -> Option<Job> {
         let table = |fields: &Vec<_>| {
-            let table = table_of(fields.clone());
-            table
-                .inspect_err(|error| tracing::warn!("federation leaves out part of {:?}: {error}", subject.resource))
-                .ok()
+            let warn = |error: &_| tracing::warn!("federation leaves out part of {:?}: {error}", subject.resource);
+            table_of(fields.clone()).inspect_err(warn).ok()
         };
         let arguments = table(&subject.arguments)?;
         let (kind, names, source, target) = match &subject.resource {
@@ -134,17 +156,11 @@ impl Upstream<'_> {
                     hops_max: self.hops_max,
                     outlives_link: self.leaves_queue,
                 };
-                let source = Source {
-                    intake: Some(intake),
-                    ..Source::of(Queue { name, arguments: Some(self.arguments.clone()) })
-                };
-                (
-                    Kind::FederatedExchange,
-                    (own.clone(), exchange),
-                    source,
-                    // An unroutable message was asked for by a binding that has since been removed.
-                    Target::Exchange { exchange: Some(own), key: None, drops_unroutable: true },
-                )
+                let queue = Queue { name, arguments: Some(self.arguments.clone()) };
+                let source = Source { intake: Some(intake), ..Source::of(queue) };
+                // An unroutable message was asked for by a binding that has since been removed.
+                let target = Target::Exchange { exchange: Some(own.clone()), key: None, drops_unroutable: true };
+                (Kind::FederatedExchange, (own, exchange), source, target)
             }
             // Federating a link's own queue would only pull messages that are on their way to another cluster.
             Resource::Queue(_) if arguments.get("x-internal-purpose").is_some() => return None,
@@ -153,10 +169,8 @@ impl Upstream<'_> {
                 // The upstream's own consumers come first, and the link does not count as demand there.
                 let consumer_arguments =
                     Table::default().with_integer("x-priority", -1).with_string("x-purpose", "federation");
-                let source = Source {
-                    consumer_arguments,
-                    ..Source::of(Queue { name: name.clone(), arguments: Some(arguments) })
-                };
+                let queue = Queue { name: name.clone(), arguments: Some(arguments) };
+                let source = Source { consumer_arguments, ..Source::of(queue) };
                 (Kind::FederatedQueue, (own.clone(), name), source, Target::Queue(Queue { name: own, arguments: None }))
             }
             _ => return None,
@@ -173,6 +187,6 @@ impl Upstream<'_> {
             target,
         };
         let bindings = subject.bindings.iter().filter_map(|(key, it)| Some((Name::from_text(key), table(it)?)));
-        Some(Order { plan: plan.into(), bindings: Arc::new(bindings.collect()) })
+        Some(Job { plan: plan.into(), bindings: Arc::new(bindings.collect()) })
     }
 }

@@ -26,7 +26,7 @@ pub(super) struct Binder<'a> {
 }
 
 /// Returns the names of the link's internal exchange and of its stand-in.
-fn funnels(plan: &Plan) -> [Name; 2] {
+fn internal_exchanges(plan: &Plan) -> [Name; 2] {
     [" A", " B"].map(|suffix| Name::from(plan.source.queue.name.to_text() + suffix))
 }
 
@@ -46,11 +46,8 @@ pub(super) fn queue_binding(plan: &Plan, exchange: Name, routing_key: Name) -> M
 
 /// Rebinds the queue of a link whose plan has changed. The messages in the queue stay.
 pub(super) async fn change(plan: &Plan, next: &Plan, client: &mut Client) -> Result<(), Failure> {
-    let Some(Intake::Key { exchange, key }) =
-        plan.source.intake.clone().filter(|_| next.source.intake != plan.source.intake)
-    else {
-        return Ok(());
-    };
+    let old = plan.source.intake.clone().filter(|_| next.source.intake != plan.source.intake);
+    let Some(Intake::Key { exchange, key }) = old else { return Ok(()) };
     if let Some(Intake::Key { exchange, key }) = next.source.intake.clone() {
         client.call(&queue_binding(plan, exchange, key)).await?;
     }
@@ -64,8 +61,8 @@ pub(super) async fn remove(plan: &Plan, client: &mut Client) -> Result<(), Failu
         None | Some(Intake::Federated { outlives_link: true, .. }) => return Ok(()),
         Some(Intake::Key { .. }) => {}
         Some(Intake::Federated { .. }) => {
-            for funnel in funnels(plan) {
-                client.call(&deletion(funnel)).await?;
+            for internal in internal_exchanges(plan) {
+                client.call(&deletion(internal)).await?;
             }
         }
     }
@@ -90,8 +87,8 @@ impl<'a> Binder<'a> {
         }
         let mut binder = Self { plan, exchange, hops_max: *hops_max, source, destination, bound: Bindings::new() };
         binder.bound = binder.for_upstream(wanted);
-        let [funnel, stand_in] = funnels(plan);
-        for (new, old) in [(&stand_in, &funnel), (&funnel, &stand_in)] {
+        let [internal, stand_in] = internal_exchanges(plan);
+        for (new, old) in [(&stand_in, &internal), (&internal, &stand_in)] {
             let purpose = Table::default().with_string("x-internal-purpose", "federation");
             client.call(&declaration(new, &"fanout".into(), [false, true, true], purpose)).await?;
             client.call(&queue_binding(plan, new.clone(), Name::default())).await?;
@@ -107,8 +104,8 @@ impl<'a> Binder<'a> {
 
     /// Sends the changes of bindings without waiting for answers. If the upstream refuses one, it closes the channel.
     pub fn update(&mut self, client: &mut Client, wanted: &Bindings) {
-        let (wanted, [funnel, _]) = (self.for_upstream(wanted), funnels(self.plan));
-        let ends = || (funnel.clone(), self.exchange.clone(), true);
+        let (wanted, [internal, _]) = (self.for_upstream(wanted), internal_exchanges(self.plan));
+        let ends = || (internal.clone(), self.exchange.clone(), true);
         for (routing_key, arguments) in wanted.difference(&self.bound).cloned() {
             let (destination, source, no_wait) = ends();
             client.send(&Method::ExchangeBind { destination, source, routing_key, no_wait, arguments });

@@ -26,10 +26,10 @@ pub(crate) use uris::{name_virtual_hosts, uris_in, virtual_host_of, with_ends_of
 
 use lockstep_actors::plugin::{Context, Governed, Hooks, Parameter, Plugin, Result};
 use lockstep_protocol::Name;
-use plan::{Id, Order};
+use plan::{Id, Job};
 use std::collections::BTreeMap;
 use std::time::Duration;
-use task_set::{Orders, TaskSet};
+use task_set::{TaskSet, Updates};
 
 pub(crate) const SHOVEL: &str = "shovel";
 pub(crate) const MIRROR: &str = "mirror";
@@ -65,13 +65,13 @@ impl Plugin for Links {
 
 async fn follow_parameters(context: Context) -> Result {
     let node = context.clone();
-    let mut hosts = TaskSet::new(move |name: &String, orders| stand_by(node.in_virtual_host(name), orders));
+    let mut hosts = TaskSet::new(move |name: &String, jobs| run_when_leased(node.in_virtual_host(name), jobs));
     let mut known = Vec::new();
     loop {
         known = tokio::select! {
             biased;
             parameters = context.parameters(&known) => parameters,
-            tended = hosts.next_finished() => tended.map(|()| known.clone())?,
+            finished = hosts.next_finished() => finished.map(|()| known.clone())?,
         };
         let mut by_host = BTreeMap::<_, Vec<_>>::new();
         for mut parameter in known.iter().cloned() {
@@ -85,7 +85,7 @@ async fn follow_parameters(context: Context) -> Result {
     }
 }
 
-async fn stand_by(context: Context, mut parameters: Orders<Vec<Parameter>>) -> Result {
+async fn run_when_leased(context: Context, mut parameters: Updates<Vec<Parameter>>) -> Result {
     loop {
         let lease = tokio::select! {
             biased;
@@ -96,7 +96,7 @@ async fn stand_by(context: Context, mut parameters: Orders<Vec<Parameter>>) -> R
             tokio::select! {
                 biased;
                 () = lease.lost() => {}
-                done = own(&context, lease.epoch(), &mut parameters) => return done,
+                done = run_links(&context, lease.epoch(), &mut parameters) => return done,
             }
         }
         tokio::time::sleep(RETRY_DELAY).await;
@@ -104,21 +104,21 @@ async fn stand_by(context: Context, mut parameters: Orders<Vec<Parameter>>) -> R
 }
 
 /// Runs a virtual host's links, until it has no parameters left and all its links have been cleaned up.
-async fn own(context: &Context, epoch: u64, parameters: &mut Orders<Vec<Parameter>>) -> Result {
+async fn run_links(context: &Context, epoch: u64, parameters: &mut Updates<Vec<Parameter>>) -> Result {
     let (host, cluster_id, mut governed) = (context.clone(), context.cluster_id().await, Vec::new());
-    let mut links = TaskSet::new(move |_: &Id, orders| task::run(host.clone(), epoch, orders));
+    let mut links = TaskSet::new(move |_: &Id, jobs| task::run(host.clone(), epoch, jobs));
     loop {
         let current = parameters.borrow_and_update().clone().unwrap_or_default();
         let federates = current.iter().any(|parameter| parameter.component == UPSTREAM);
         governed.retain(|_| federates);
-        links.assign(orders(&current, &governed, &cluster_id));
+        links.assign(jobs(&current, &governed, &cluster_id));
         if current.is_empty() && links.is_empty() {
             return Ok(());
         }
         tokio::select! {
             biased;
             changed = parameters.changed() => changed?,
-            tended = links.next_finished() => tended?,
+            finished = links.next_finished() => finished?,
             found = context.governed(UPSTREAM, &governed), if federates => match found {
                 Ok(found) => governed = found,
                 Err(_) => tokio::time::sleep(RETRY_DELAY).await,
@@ -128,13 +128,13 @@ async fn own(context: &Context, epoch: u64, parameters: &mut Orders<Vec<Paramete
 }
 
 /// Returns the links to run. An imported parameter that cannot run is skipped, and the API says why.
-fn orders(parameters: &[Parameter], governed: &[Governed], cluster_id: &str) -> BTreeMap<Id, Order> {
+fn jobs(parameters: &[Parameter], governed: &[Governed], cluster_id: &str) -> BTreeMap<Id, Job> {
     let plans = parameters.iter().filter_map(|parameter| match &*parameter.component {
         SHOVEL => shovel::plan(parameter, cluster_id).ok(),
         MIRROR => mirror::plan(parameter).ok(),
         _ => None,
     });
-    let federated = federation::orders(parameters, governed, cluster_id);
-    let all = plans.map(|plan| Order { plan: plan.into(), bindings: Default::default() }).chain(federated);
-    all.map(|order| (order.plan.id.clone(), order)).collect()
+    let federated = federation::jobs(parameters, governed, cluster_id);
+    let all = plans.map(|plan| Job { plan: plan.into(), bindings: Default::default() }).chain(federated);
+    all.map(|job| (job.plan.id.clone(), job)).collect()
 }

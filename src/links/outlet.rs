@@ -3,7 +3,7 @@
 use super::ends::unexpected;
 use super::plan::Target;
 use super::rewrite::Rewriter;
-use crate::client::{Client, Failure, Heard};
+use crate::client::{Client, Failure, Received};
 use lockstep_protocol::log::Event;
 use lockstep_protocol::message::{Message, Past, Properties};
 use lockstep_protocol::wire::amqp091::Method;
@@ -149,17 +149,17 @@ impl<'a> Outlet<'a> {
     }
 
     pub fn take_confirms(&mut self) -> Result<(), Failure> {
-        while let Some(heard) = self.client.hear()? {
-            match heard {
-                Heard::Method(Method::BasicAck { tag, multiple }) => self.take_ack(tag, multiple)?,
-                Heard::Method(Method::BasicNack { tag, multiple, .. }) => {
+        while let Some(received) = self.client.receive()? {
+            match received {
+                Received::Method(Method::BasicAck { tag, multiple }) => self.take_ack(tag, multiple)?,
+                Received::Method(Method::BasicNack { tag, multiple, .. }) => {
                     self.answered(tag, multiple);
                     self.refusal.get_or_insert("the broker refused a message".into());
                 }
-                Heard::Method(Method::BasicReturn { exchange, routing_key, .. }) => {
+                Received::Method(Method::BasicReturn { exchange, routing_key, .. }) => {
                     self.take_return((exchange, routing_key))
                 }
-                Heard::Method(method) => return Err(unexpected(&method)),
+                Received::Method(method) => return Err(unexpected(&method)),
                 _ if self.refusal.is_some() => {}
                 _ => return Err("the broker sent content out of turn".into()),
             }
@@ -218,11 +218,8 @@ fn publish(client: &mut Client, rewriter: &Rewriter, message: &Message) -> Resul
     };
     let (exchange, routing_key) = rewriter.address(message);
     let mandatory = exchange.is_empty() || rewriter.needs_a_queue();
-    client.publish(
-        &Method::BasicPublish { exchange, routing_key, mandatory, immediate: false },
-        &properties,
-        message.body,
-    )
+    let method = Method::BasicPublish { exchange, routing_key, mandatory, immediate: false };
+    client.publish(&method, &properties, message.body)
 }
 
 /// The progress of a link that ends when its plain source is empty.

@@ -1,5 +1,6 @@
 //! What a link is to do, whichever kind it is.
 
+use super::ends::Side;
 use crate::client::Uri;
 use lockstep_actors::plugin::Parameter;
 use lockstep_protocol::Name;
@@ -36,7 +37,7 @@ pub(super) type Bindings = BTreeSet<(Name, Table)>;
 
 /// What a link is told to do. It keeps running when the bindings change, and restarts when the plan does.
 #[derive(Clone, PartialEq)]
-pub(super) struct Order {
+pub(super) struct Job {
     pub plan: Arc<Plan>,
     pub bindings: Arc<Bindings>,
 }
@@ -75,7 +76,7 @@ pub(super) enum Intake {
         exchange: Name,
         key: Name,
     },
-    /// The queue follows the assignment's bindings. The exchange is declared with these fields if it is missing.
+    /// The queue follows the job's bindings. The exchange is declared with these fields if it is missing.
     Federated {
         exchange: Name,
         kind: Name,
@@ -105,6 +106,12 @@ pub(super) struct Pace {
     pub prefetch: u16,
     pub ack_batch: u64,
     pub reconnect_delay_max: Duration,
+}
+
+impl Plan {
+    pub fn uris(&self, side: Side) -> &[Uri] {
+        if side == Side::Source { &self.source_uris } else { &self.destination_uris }
+    }
 }
 
 impl Kind {
@@ -157,15 +164,11 @@ pub(super) fn name_at_source(what: &str, cluster_id: &str, virtual_host: &str, o
     let cluster = &cluster_id[..cluster_id.floor_char_boundary(13)];
     // A broker takes line breaks out of a declaration, but not out of a consume.
     let name = Name::from(format!("{what} -> lockstep-{cluster}:{virtual_host}:{own}")).to_string();
-    match name.len() {
-        ..=NAME_BYTES_MAX => name.into(),
-        _ => format!(
-            "{} {:08x}",
-            &name[..name.floor_char_boundary(NAME_BYTES_MAX - 9)],
-            crc32fast::hash(name.as_bytes())
-        )
-        .into(),
+    if name.len() <= NAME_BYTES_MAX {
+        return name.into();
     }
+    let start = &name[..name.floor_char_boundary(NAME_BYTES_MAX - 9)];
+    format!("{start} {:08x}", crc32fast::hash(name.as_bytes())).into()
 }
 
 #[derive(Clone, Default, PartialEq)]

@@ -23,12 +23,8 @@ pub(super) struct Consumer {
 
 impl Consumer {
     pub fn new(prefetch_max: u16) -> Self {
-        Self {
-            prefetch: if prefetch_max / 4 > FIRST_PREFETCH { FIRST_PREFETCH } else { prefetch_max },
-            prefetch_max,
-            generation: 0,
-            began_after: 0,
-        }
+        let prefetch = if prefetch_max / 4 > FIRST_PREFETCH { FIRST_PREFETCH } else { prefetch_max };
+        Self { prefetch, prefetch_max, generation: 0, began_after: 0 }
     }
 
     pub fn start(&mut self, client: &mut Client, source: &Source, received: u64) {

@@ -2,7 +2,7 @@
 //!
 //! Everything is counted in the source's numbers: a feed's sequence numbers, or else delivery tags.
 
-use super::ends::{At, Ending, Side, Trouble, unexpected};
+use super::ends::{At, Ending, Side, SideError, unexpected};
 use super::intake::Binder;
 use super::link::Link;
 use super::outlet::{Delivery, Drain, Outlet, Start};
@@ -10,7 +10,7 @@ use super::plan::Kind;
 use super::prefetch::Consumer;
 use super::rewrite::Rewriter;
 use super::status::State;
-use crate::client::{Client, Failure, Heard};
+use crate::client::{Client, Failure, Received};
 use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
 use lockstep_protocol::log::EventReader;
 use lockstep_protocol::wire::amqp091::{ContentHeader, Method};
@@ -52,7 +52,6 @@ impl<'a> Relay<'a> {
         let outlet = Outlet::new(client, rewriter, &link.plan.target, &start);
         let Start { is_feed, is_flowing, acknowledged, last, drain, .. } = start;
         let consumer = (!is_feed).then(|| Consumer::new(last.clamp(1, link.plan.pace.prefetch.into()) as u16));
-        let (events, delivery, is_lag_settled, is_lag_asked) = Default::default();
         Self {
             link,
             source,
@@ -61,21 +60,21 @@ impl<'a> Relay<'a> {
             consumer,
             drain,
             is_flowing,
-            events,
-            delivery,
             acknowledged,
-            is_lag_settled,
-            is_lag_asked,
+            events: EventReader::default(),
+            delivery: None,
+            is_lag_settled: false,
+            is_lag_asked: false,
         }
     }
 
-    pub async fn run(mut self) -> Result<Ending, Trouble> {
+    pub async fn run(mut self) -> Result<Ending, SideError> {
         if self.drain == Drain::Confirming {
             self.source.send(&Method::BasicGet { queue: self.link.plan.source.queue.name.clone(), no_ack: false });
         }
         let mut ending = match self.relay().await {
             // A queue with a single active consumer refuses every get, so its two counts of 0 have to be enough.
-            Err(Trouble { failure: Failure::ChannelClosed { code: 405, .. }, side: Side::Source })
+            Err(SideError { failure: Failure::ChannelClosed { code: 405, .. }, side: Side::Source })
                 if self.drain == Drain::Confirming =>
             {
                 Ok(Ending::Finished)
@@ -83,21 +82,21 @@ impl<'a> Relay<'a> {
             ending => ending,
         };
         // The source stays connected: giving messages back at each try would use up their delivery limit there.
-        while let Err(trouble @ Trouble { side: Side::Destination, .. }) = &ending
+        while let Err(error @ SideError { side: Side::Destination, .. }) = &ending
             && self.consumer.is_some()
         {
             self.acknowledge(true);
-            self.source.beside(self.link.rest_after(trouble)).await;
+            self.source.beside(self.link.wait_after(error)).await;
             ending = match self.source.beside(self.link.reopen_destination()).await {
                 _ if self.link.is_superseded() => Ok(Ending::Superseded),
                 Ok(client) => {
                     self.outlet.start_over(client);
                     self.relay().await
                 }
-                Err(trouble) => Err(trouble),
+                Err(error) => Err(error),
             };
         }
-        if ending.as_ref().is_err_and(|trouble| trouble.side == Side::Source) {
+        if ending.as_ref().is_err_and(|error| error.side == Side::Source) {
             return ending;
         }
         // Confirmed messages are acknowledged before closing, so that they are not sent again.
@@ -109,10 +108,10 @@ impl<'a> Relay<'a> {
         }
     }
 
-    async fn relay(&mut self) -> Result<Ending, Trouble> {
+    async fn relay(&mut self) -> Result<Ending, SideError> {
         let mut lag_timer = interval(LAG_INTERVAL);
         lag_timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut demand, mut is_superseded) = (self.follow_demand().await?, self.follow_orders());
+        let (mut demand, mut is_superseded) = (self.follow_demand().await?, self.follow_job());
         loop {
             if !is_superseded {
                 self.take_from_source().at(Side::Source)?;
@@ -135,7 +134,7 @@ impl<'a> Relay<'a> {
             let may_read = !is_superseded && (self.consumer.is_some() || self.outlet.has_room());
             tokio::select! {
                 biased;
-                _ = self.link.orders.changed(), if !is_superseded => is_superseded = self.follow_orders(),
+                _ = self.link.jobs.changed(), if !is_superseded => is_superseded = self.follow_job(),
                 _ = lag_timer.tick() => match self.drain {
                     Drain::Consuming if self.is_lag_settled => return Ok(Ending::Idle),
                     _ => self.ask_for_lag(),
@@ -150,16 +149,16 @@ impl<'a> Relay<'a> {
     }
 
     /// Applies any change of bindings, and returns whether the plan has been superseded.
-    fn follow_orders(&mut self) -> bool {
-        let order = self.link.orders.borrow().clone().filter(|order| order.plan == self.link.plan);
-        if let Some((binder, order)) = self.binder.as_mut().zip(order.as_ref()) {
-            binder.update(&mut self.source, &order.bindings);
+    fn follow_job(&mut self) -> bool {
+        let job = self.link.jobs.borrow().clone().filter(|job| job.plan == self.link.plan);
+        if let Some((binder, job)) = self.binder.as_mut().zip(job.as_ref()) {
+            binder.update(&mut self.source, &job.bindings);
         }
-        order.is_none()
+        job.is_none()
     }
 
     /// Lets a federated queue pull only while it has idle consumers. Returns a future for the next change of that.
-    async fn follow_demand(&mut self) -> Result<Option<DemandWatch>, Trouble> {
+    async fn follow_demand(&mut self) -> Result<Option<DemandWatch>, SideError> {
         let (Kind::FederatedQueue, Some((queue, _))) = (self.link.plan.id.kind, &self.link.plan.id.subject) else {
             self.set_flow(self.drain != Drain::Confirming);
             return Ok(None);
@@ -184,32 +183,32 @@ impl<'a> Relay<'a> {
     }
 
     fn fit_prefetch(&mut self) {
-        if let Some(consumer) = self
-            .consumer
-            .as_mut()
-            .filter(|it| self.is_flowing && it.is_replaceable(self.acknowledged, self.outlet.received.last()))
+        let received = self.outlet.received.last();
+        if let Some(consumer) = &mut self.consumer
+            && self.is_flowing
+            && consumer.is_replaceable(self.acknowledged, received)
             && let Some(bytes) = self.outlet.message_bytes(consumer.prefetch.into())
         {
-            consumer.fit(&mut self.source, &self.link.plan.source, self.outlet.received.last(), bytes);
+            consumer.fit(&mut self.source, &self.link.plan.source, received, bytes);
         }
     }
 
     fn take_from_source(&mut self) -> Result<(), Failure> {
-        while let Some(heard) = self.source.hear()? {
-            let lag = match (heard, &mut self.delivery) {
-                (Heard::Method(Method::FeedEvents { bytes }), None) => {
+        while let Some(received) = self.source.receive()? {
+            let lag = match (received, &mut self.delivery) {
+                (Received::Method(Method::FeedEvents { bytes }), None) => {
                     self.events.feed(bytes);
                     while let Some((number, event)) = self.events.take()? {
                         self.outlet.take_event(number, &event)?;
                     }
                     None
                 }
-                (Heard::Method(Method::BasicGetEmpty), None) if self.drain == Drain::Confirming => {
+                (Received::Method(Method::BasicGetEmpty), None) if self.drain == Drain::Confirming => {
                     self.drain = Drain::Confirmed;
                     Some(0)
                 }
                 (
-                    Heard::Method(
+                    Received::Method(
                         Method::BasicDeliver { tag, exchange, routing_key, .. }
                         | Method::BasicGetOk { tag, exchange, routing_key, .. },
                     ),
@@ -219,7 +218,7 @@ impl<'a> Relay<'a> {
                     self.delivery = Some(Delivery { tag, exchange, routing_key, properties, body, body_len });
                     None
                 }
-                (Heard::Header(header), Some(delivery @ Delivery { body_len: None, .. })) => {
+                (Received::Header(header), Some(delivery @ Delivery { body_len: None, .. })) => {
                     let ContentHeader { body_len, properties } = ContentHeader::parse(header)?;
                     if body_len > MESSAGE_BYTES_MAX as u64 {
                         return Err(format!("a message is larger than the limit of {MESSAGE_BYTES_MAX} bytes").into());
@@ -227,21 +226,21 @@ impl<'a> Relay<'a> {
                     (delivery.properties, delivery.body_len) = (properties.into(), Some(body_len as usize));
                     None
                 }
-                (Heard::Body(part), Some(Delivery { body, body_len: Some(len), .. }))
+                (Received::Body(part), Some(Delivery { body, body_len: Some(len), .. }))
                     if body.len() + part.len() <= *len =>
                 {
                     body.extend_from_slice(part);
                     None
                 }
                 (
-                    Heard::Method(Method::BasicConsumeOk { .. } | Method::BasicCancelOk { .. } | Method::BasicQosOk),
+                    Received::Method(Method::BasicConsumeOk { .. } | Method::BasicCancelOk { .. } | Method::BasicQosOk),
                     None,
                 ) => None,
-                (Heard::Method(Method::FeedCountOk { unacknowledged }), None) => Some(unacknowledged),
-                (Heard::Method(Method::QueueDeclareOk { messages, .. }), None) => {
+                (Received::Method(Method::FeedCountOk { unacknowledged }), None) => Some(unacknowledged),
+                (Received::Method(Method::QueueDeclareOk { messages, .. }), None) => {
                     Some(u64::from(messages) + self.outlet.received.last() - self.acknowledged)
                 }
-                (Heard::Method(method), _) => return Err(unexpected(&method)),
+                (Received::Method(method), _) => return Err(unexpected(&method)),
                 _ => return Err("the broker sent content out of turn".into()),
             };
             (self.is_lag_settled, self.is_lag_asked) = (lag == Some(0), self.is_lag_asked && lag.is_none());
@@ -282,17 +281,16 @@ impl<'a> Relay<'a> {
     fn ask_for_lag(&mut self) {
         if !self.is_lag_settled && self.is_flowing && !self.is_lag_asked {
             self.is_lag_asked = true;
-            self.source.send(&if self.consumer.is_none() {
-                Method::FeedCount
-            } else {
-                self.link.plan.source.queue.declaration(true)
+            self.source.send(&match self.consumer {
+                None => Method::FeedCount,
+                Some(_) => self.link.plan.source.queue.declaration(true),
             });
         }
     }
 }
 
 /// Polls both connections, so that neither starves the other. Safe to cancel.
-async fn transfer(source: &mut Client, may_read: bool, destination: &mut Client) -> Result<(), Trouble> {
+async fn transfer(source: &mut Client, may_read: bool, destination: &mut Client) -> Result<(), SideError> {
     std::future::poll_fn(|context| {
         let to = destination.poll_transfer(context, true).map(|moved| moved.at(Side::Destination))?;
         let from = source.poll_transfer(context, may_read).map(|moved| moved.at(Side::Source))?;

@@ -1,8 +1,7 @@
 //! Connecting a link's two ends, and agreeing with them on where to resume.
 
-use super::ends::{At, Ending, Side, Site, Trouble, unexpected};
-use super::intake;
-use super::intake::Binder;
+use super::ends::{At, Ending, Side, SideError, Site, unexpected};
+use super::intake::{self, Binder};
 use super::link::Link;
 use super::outlet::{Drain, Start};
 use super::plan::{Intake, Kind, Plan, Queue, Target, name_at_source};
@@ -19,12 +18,6 @@ use lockstep_protocol::{FeedId, Name};
 /// A connection that has gone silent is given up after two and a half of these.
 const HEARTBEAT_SECONDS: u16 = 5;
 
-impl<T, E: Into<Failure>> At<T> for Result<T, E> {
-    fn at(self, side: Side) -> Result<T, Trouble> {
-        self.map_err(|failure| Trouble { side, failure: failure.into() })
-    }
-}
-
 struct Attached {
     feed_id: FeedId,
     acknowledged: u64,
@@ -33,7 +26,7 @@ struct Attached {
 }
 
 impl Link {
-    pub async fn run_session(&mut self) -> Result<Ending, Trouble> {
+    pub async fn run_session(&mut self) -> Result<Ending, SideError> {
         use Side::{Destination, Source};
         let (plan, [from, to]) = (self.plan.clone(), self.status.lock().choices);
         let (source, destination) = tokio::join!(biased; self.connect(Source, from), self.connect(Destination, to));
@@ -44,15 +37,14 @@ impl Link {
         // An exchange's messages are collected even while the destination is away.
         let waiting = declare_source(&plan, &mut source).await.at(Source)?;
         let (mut destination, site) = destination?;
-        let bindings = self.orders.borrow_and_update().as_ref().map(|order| order.bindings.clone()).unwrap_or_default();
+        let bindings = self.jobs.borrow_and_update().as_ref().map(|job| job.bindings.clone()).unwrap_or_default();
         let binder =
             destination.beside(Binder::start(&plan, [&source_site, &site], &mut source, &bindings)).await.at(Source)?;
         if let Target::Queue(queue) = &plan.target {
             source.beside(declare(queue, &mut destination)).await.at(Destination)?;
         }
-        let is_flowing = plan.id.kind != Kind::FederatedQueue;
         let start = match [&source, &destination].map(|end| end.broker_can(FEEDS_CAPABILITY)) {
-            [true, true] => self.resume(&mut source, &source_site, &mut destination, is_flowing).await?,
+            [true, true] => self.resume([&mut source, &mut destination], &source_site).await?,
             _ if plan.id.kind == Kind::Mirror => Err("a mirror's source has to be Lockstep").at(Source)?,
             _ => self.begin_plainly([&mut source, &mut destination], waiting, source_site.is_same_host(&site)).await?,
         };
@@ -65,9 +57,9 @@ impl Link {
         Relay::new(self, [source, destination], start, rewriter, binder).run().await
     }
 
-    async fn connect(&self, side: Side, choice: usize) -> Result<(Client, Site), Trouble> {
+    async fn connect(&self, side: Side, choice: usize) -> Result<(Client, Site), SideError> {
         let (plan, author) = (&*self.plan, self.plan.parameter.author.as_deref());
-        let uri = &if side == Side::Source { &plan.source_uris } else { &plan.destination_uris }[choice];
+        let uri = &plan.uris(side)[choice];
         let own = Name::from_text(&plan.parameter.virtual_host);
         let is_own_end = side == Side::Destination && plan.id.kind != Kind::Shovel;
         let virtual_host = &*if is_own_end { own } else { virtual_host_of(uri, &plan.parameter.component, &own) };
@@ -88,27 +80,16 @@ impl Link {
             return Err(format!("{uri} is still starting")).at(side);
         }
         // The password of `guest` is no secret, and it is let in only because the link connects from this machine.
-        if user == b"guest"
-            && !plan.parameter.is_privileged
-            && author != Some("guest")
-            && cluster_id == self.context.cluster_id().await
-        {
+        let may_be_guest = plan.parameter.is_privileged || author == Some("guest");
+        if user == b"guest" && !may_be_guest && cluster_id == self.context.cluster_id().await {
             return Err("only an administrator's link may be guest in its own cluster; use amqp:// with no host")
                 .at(side);
         }
-        Ok((
-            client,
-            Site {
-                uri: uri.to_string(),
-                cluster_id,
-                cluster_name,
-                virtual_host: virtual_host.into(),
-                user: user.into(),
-            },
-        ))
+        let (uri, virtual_host, user) = (uri.to_string(), virtual_host.into(), user.into());
+        Ok((client, Site { uri, cluster_id, cluster_name, virtual_host, user }))
     }
 
-    async fn attach(&self, source: &mut Client, flowing: bool) -> Result<Attached, Trouble> {
+    async fn attach(&self, source: &mut Client, flowing: bool) -> Result<Attached, SideError> {
         let (plan, cluster_id) = (&*self.plan, self.context.cluster_id().await);
         let own = plan.id.subject.as_ref().map_or(plan.id.name.clone(), |(own, _)| format!("{}:{own}", plan.id.name));
         let attach = Method::FeedAttach {
@@ -129,13 +110,8 @@ impl Link {
         }
     }
 
-    async fn resume(
-        &self,
-        source: &mut Client,
-        site: &Site,
-        destination: &mut Client,
-        flowing: bool,
-    ) -> Result<Start, Trouble> {
+    async fn resume(&self, [source, destination]: [&mut Client; 2], site: &Site) -> Result<Start, SideError> {
+        let flowing = self.plan.id.kind != Kind::FederatedQueue;
         let Attached { feed_id, acknowledged, last, arguments } =
             destination.beside(self.attach(source, flowing)).await?;
         let resume = match &self.plan.target {
@@ -169,7 +145,7 @@ impl Link {
         [source, destination]: [&mut Client; 2],
         mut waiting: u64,
         may_come_back: bool,
-    ) -> Result<Start, Trouble> {
+    ) -> Result<Start, SideError> {
         if source.broker_can(FEEDS_CAPABILITY) {
             // The destination may have been Lockstep before.
             let Attached { acknowledged, last, .. } = self.attach(source, false).await?;
@@ -192,7 +168,7 @@ impl Link {
     }
 
     /// Reconnects to the destination, for a session without a feed.
-    pub async fn reopen_destination(&self) -> Result<Client, Trouble> {
+    pub async fn reopen_destination(&self) -> Result<Client, SideError> {
         let choice = self.status.lock().choices[Side::Destination as usize];
         let (mut client, _) = self.connect(Side::Destination, choice).await?;
         if let Target::Queue(queue) = &self.plan.target {
@@ -202,18 +178,16 @@ impl Link {
     }
 
     /// Removes what the source keeps for the link, unless the next plan will use it.
-    pub async fn wind_up(&self, next: Option<&Plan>) -> Result<(), Trouble> {
+    pub async fn clean_up(&self, next: Option<&Plan>) -> Result<(), SideError> {
         let plan = &*self.plan;
         let has_same_queue = next.is_some_and(|next| next.source.queue.name == plan.source.queue.name);
-        let has_same_source = has_same_queue
-            && next
-                .is_some_and(|next| next.source_uris == plan.source_uris && next.source.intake == plan.source.intake);
+        let reads_the_same =
+            |next: &Plan| next.source_uris == plan.source_uris && next.source.intake == plan.source.intake;
+        let has_same_source = has_same_queue && next.is_some_and(reads_the_same);
         let has_same_destination = next.is_some_and(|next| next.destination_uris == plan.destination_uris);
         let has_nothing_there = plan.source.intake.is_none() && self.status.lock().is_exactly_once == Some(false);
-        if has_same_source && has_same_destination
-            || has_same_queue && plan.id.kind == Kind::Mirror
-            || has_nothing_there
-        {
+        let is_reused = has_same_source && has_same_destination || has_same_queue && plan.id.kind == Kind::Mirror;
+        if is_reused || has_nothing_there {
             return Ok(());
         }
         let (source, destination) = tokio::join!(biased; self.connect_anywhere(Side::Source), async {
@@ -246,8 +220,8 @@ impl Link {
         source.close().await.at(Side::Source)
     }
 
-    async fn connect_anywhere(&self, side: Side) -> Result<Client, Trouble> {
-        let count = if side == Side::Source { &self.plan.source_uris } else { &self.plan.destination_uris }.len();
+    async fn connect_anywhere(&self, side: Side) -> Result<Client, SideError> {
+        let count = self.plan.uris(side).len();
         let first = self.status.lock().choices[side as usize];
         let mut connected = self.connect(side, first).await;
         for choice in (first + 1..first + count).map(|choice| choice % count) {
@@ -260,7 +234,7 @@ impl Link {
 }
 
 /// Turns confirms on. Lockstep is told that this is a link, so that no message overtakes one that it refuses.
-async fn select_confirms(destination: &mut Client) -> Result<(), Trouble> {
+async fn select_confirms(destination: &mut Client) -> Result<(), SideError> {
     let confirms = match destination.broker_can(FEEDS_CAPABILITY) {
         true => Method::FeedResume { feed_id: FeedId::default(), acknowledged: 0 },
         false => Method::ConfirmSelect { no_wait: false },

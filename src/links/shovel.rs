@@ -1,10 +1,12 @@
 //! Parsing a shovel's parameter into a plan.
 
-use super::keys::{Checked, Keys, invalid, number};
+use super::keys::{self, Checked, Nested, PaceKeys, Prefetch, invalid, number, one_of};
 use super::plan::{Id, Intake, Kind, Plan, Queue, Rewrite, Source, Target, Trail, name_at_source};
+use crate::input::{Flag, Short, keys_of, lenient};
 use lockstep_actors::plugin::{Objection, Parameter};
 use lockstep_protocol::log::Quota;
 use lockstep_protocol::message::{Property, parse_expiration};
+use serde::Deserialize;
 use serde_json::Value;
 
 /// The queue of a shovel from an exchange expires after a week unused, in case the shovel's cluster is gone for good.
@@ -21,20 +23,69 @@ const TEXT_PROPERTIES: [(&str, Property); 8] = [
     ("app_id", Property::AppId),
 ];
 
+/// RabbitMQ's keys that mean nothing here.
+const IGNORED_KEYS: [&str; 3] = ["internal", "internal_owner", "src-consumer-name"];
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct SourceKeys {
+    src_queue: Short,
+    src_exchange: Short,
+    src_exchange_key: Short,
+    src_queue_args: Nested,
+    src_predeclared: Flag,
+    src_consumer_args: Nested,
+    src_delete_after: Option<DeleteAfter>,
+    delete_after: Option<DeleteAfter>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct TargetKeys {
+    dest_queue: Short,
+    dest_exchange: Option<Short>,
+    dest_exchange_key: Option<Short>,
+    dest_queue_args: Nested,
+    dest_predeclared: Flag,
+    dest_drop_unroutable: Flag,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct RewriteKeys {
+    dest_add_forward_headers: Flag,
+    add_forward_headers: Flag,
+    dest_publish_properties: Nested,
+    publish_properties: Nested,
+    dest_add_timestamp_header: Flag,
+    trust_user_id: Flag,
+}
+
+struct DeleteAfter(Quota);
+
+lenient!(DeleteAfter, "never, queue-length or a number", |value| match value.as_str() {
+    Some("never") => Some(Self(Quota::Unlimited)),
+    Some("queue-length") => Some(Self(Quota::QueueLength)),
+    _ => number(&value).map(Quota::Count).map(Self),
+});
+
 pub(super) fn plan(parameter: &Parameter, cluster_id: &str) -> Checked<Plan> {
-    let mut keys = Keys::of(parameter)?;
+    let object = keys::object_of(parameter)?;
     for key in ["src-protocol", "dest-protocol"] {
-        if keys.word(key, &["amqp091", "local", "amqp10"])? == Some("amqp10") {
+        if one_of(key, object.get(key)?, &["amqp091", "local", "amqp10"])? == Some("amqp10") {
             return Err(Objection::Unsupported(format!("'{key}': a shovel does not speak AMQP 1.0")));
         }
     }
-    let (source_uris, destination_uris) = (keys.uris("src-uri"), keys.uris("dest-uri"));
-    let (source, target) = (source(&mut keys, parameter, cluster_id), target(&mut keys)?);
-    let (pace, rewrite) = (keys.pace(&["src-prefetch-count", "prefetch-count"])?, rewrite(&mut keys)?);
-    keys.ignore(&["internal", "internal_owner", "src-consumer-name"]);
+    let own = ["src-protocol", "dest-protocol", "src-uri", "dest-uri", "src-prefetch-count", "prefetch-count"];
+    let known =
+        [&own[..], keys_of::<SourceKeys>(), keys_of::<TargetKeys>(), keys_of::<RewriteKeys>(), keys_of::<PaceKeys>()];
     // A misspelt key also makes the right one missing, and is the better clue.
-    keys.finish()?;
-    let (source_uris, source, destination_uris) = (source_uris?, source?, destination_uris?);
+    keys::refuse_unknown(&object, &known, &IGNORED_KEYS)?;
+    let prefetch: Prefetch = object.get("src-prefetch-count")?.or(object.get("prefetch-count")?);
+    let (target, pace, rewrite) = (target(object.read()?)?, keys::pace(&object, prefetch)?, rewrite(object.read()?)?);
+    let source_uris = keys::uris(&object, "src-uri", parameter)?;
+    let source = source(object.read()?, parameter, cluster_id)?;
+    let destination_uris = keys::uris(&object, "dest-uri", parameter)?;
     let is_own_source = matches!(&target, Target::Queue(queue) if queue.name == source.queue.name);
     if is_own_source && source_uris == destination_uris && source.quota == Quota::Unlimited {
         return invalid("it would move a queue's messages into the same queue for ever");
@@ -43,65 +94,50 @@ pub(super) fn plan(parameter: &Parameter, cluster_id: &str) -> Checked<Plan> {
     Ok(Plan { id, parameter, source_uris, source, destination_uris, target, pace, rewrite })
 }
 
-fn source(keys: &mut Keys, parameter: &Parameter, cluster_id: &str) -> Checked<Source> {
-    let (queue, exchange, key) = (keys.name("src-queue"), keys.name("src-exchange"), keys.short("src-exchange-key"));
-    let (arguments, is_predeclared) = (keys.table("src-queue-args"), keys.flag("src-predeclared"));
-    let (consumer_arguments, quotas) =
-        (keys.table("src-consumer-args"), ["src-delete-after", "delete-after"].map(|key| quota(keys, key)));
-    let ([quota, older], arguments) = (quotas, arguments?);
-    let quota = quota?.or(older?).unwrap_or(Quota::Unlimited);
+fn source(keys: SourceKeys, parameter: &Parameter, cluster_id: &str) -> Checked<Source> {
+    let arguments = keys.src_queue_args.into_arguments("src-queue-args")?;
+    let quota = keys.src_delete_after.or(keys.delete_after).map_or(Quota::Unlimited, |given| given.0);
     // A shovel that declared an empty queue under a mistyped name would report that it had moved the backlog.
-    let may_declare = is_predeclared != Ok(true) && quota == Quota::Unlimited;
-    let (queue, intake) = match (queue?, exchange?) {
+    let may_declare = !keys.src_predeclared.0 && quota == Quota::Unlimited;
+    let (queue, intake) = match (keys.src_queue.non_empty(), keys.src_exchange.non_empty()) {
         (Some(name), None) => (Queue { name, arguments: may_declare.then_some(arguments) }, None),
         (None, Some(exchange)) => {
-            let key = key.clone()?.unwrap_or_default();
             let name = name_at_source("shovel", cluster_id, &parameter.virtual_host, &parameter.name);
             let arguments = match arguments.get("x-expires") {
                 Some(_) => arguments,
                 None => arguments.with_integer("x-expires", OWN_QUEUE_EXPIRY_MILLIS),
             };
-            (Queue { name, arguments: Some(arguments) }, Some(Intake::Key { exchange, key }))
+            (Queue { name, arguments: Some(arguments) }, Some(Intake::Key { exchange, key: keys.src_exchange_key.0 }))
         }
         _ => return invalid("give either 'src-queue' or 'src-exchange'"),
     };
-    key.and(is_predeclared)?;
-    Ok(Source { queue, consumer_arguments: consumer_arguments?, quota, intake })
+    let consumer_arguments = keys.src_consumer_args.into_arguments("src-consumer-args")?;
+    Ok(Source { queue, consumer_arguments, quota, intake })
 }
 
-fn quota(keys: &mut Keys, key: &'static str) -> Checked<Option<Quota>> {
-    keys.read(key, "never, queue-length or a number", |value| match value.as_str() {
-        Some("never") => Some(Quota::Unlimited),
-        Some("queue-length") => Some(Quota::QueueLength),
-        _ => number(&value).map(Quota::Count),
-    })
-}
-
-fn target(keys: &mut Keys) -> Checked<Target> {
-    let (queue, exchange, key) =
-        (keys.name("dest-queue")?, keys.short("dest-exchange")?, keys.short("dest-exchange-key")?);
-    let (arguments, is_predeclared) = (keys.table("dest-queue-args")?, keys.flag("dest-predeclared")?);
-    let drops_unroutable = keys.flag("dest-drop-unroutable")?;
-    match queue {
+fn target(keys: TargetKeys) -> Checked<Target> {
+    let [exchange, key] = [keys.dest_exchange, keys.dest_exchange_key].map(|given| given.map(|Short(name)| name));
+    let arguments = keys.dest_queue_args.into_arguments("dest-queue-args")?;
+    match keys.dest_queue.non_empty() {
         Some(_) if exchange.as_ref().is_some_and(|name| !name.is_empty()) => {
             invalid("give 'dest-queue' or 'dest-exchange', and not both")
         }
-        Some(name) => Ok(Target::Queue(Queue { name, arguments: (!is_predeclared).then_some(arguments) })),
-        None => Ok(Target::Exchange { exchange, key, drops_unroutable }),
+        Some(name) => Ok(Target::Queue(Queue { name, arguments: (!keys.dest_predeclared.0).then_some(arguments) })),
+        None => Ok(Target::Exchange { exchange, key, drops_unroutable: keys.dest_drop_unroutable.0 }),
     }
 }
 
-fn rewrite(keys: &mut Keys) -> Checked<Rewrite> {
-    let adds_trail = keys.flag("dest-add-forward-headers")? | keys.flag("add-forward-headers")?;
-    let given = keys.object("dest-publish-properties")?.into_iter().chain(keys.object("publish-properties")?);
+fn rewrite(keys: RewriteKeys) -> Checked<Rewrite> {
+    let adds_trail = keys.dest_add_forward_headers.0 || keys.add_forward_headers.0;
+    let given = keys.dest_publish_properties.0.into_iter().chain(keys.publish_properties.0);
     let properties = given.map(|(name, value)| match property(&name, &value) {
         Some(property) => Ok(property),
         None => invalid("'dest-publish-properties' has a property that is unknown, or has a wrong value"),
     });
     Ok(Rewrite {
         trail: adds_trail.then_some(Trail::Shovel),
-        adds_timestamp: keys.flag("dest-add-timestamp-header")?,
-        trusts_user_id: keys.flag("trust-user-id")?,
+        adds_timestamp: keys.dest_add_timestamp_header.0,
+        trusts_user_id: keys.trust_user_id.0,
         properties: properties.collect::<Checked<_>>()?,
     })
 }

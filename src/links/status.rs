@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use std::sync::Arc;
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Default, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub(super) enum State {
     #[default]
     Starting,
@@ -51,13 +52,7 @@ fn describe(plan: &Plan, epoch: u64, status: &Status) -> Value {
         "name": plan.id.name,
         "vhost": plan.parameter.virtual_host,
         "epoch": epoch,
-        "state": match status.state {
-            State::Starting => "starting",
-            State::Paused => "paused",
-            State::Running => "running",
-            State::Blocked => "blocked",
-            State::Failed => "failed",
-        },
+        "state": status.state,
         "last_error": status.last_error,
         "lag": status.lag,
         "forwarded": status.forwarded,

@@ -2,9 +2,9 @@
 
 use super::ends::Ending;
 use super::link::Link;
-use super::plan::Order;
+use super::plan::Job;
 use super::status::{self, State};
-use super::task_set::Orders;
+use super::task_set::Updates;
 use lockstep_actors::plugin::{Context, Result};
 use lockstep_protocol::Name;
 use std::time::Duration;
@@ -12,21 +12,21 @@ use tokio::time::{sleep, timeout};
 
 /// How long messages in flight get to finish when a link is changed or deleted.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
-const WIND_UP_TIMEOUT: Duration = Duration::from_secs(10);
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) async fn run(context: Context, epoch: u64, mut orders: Orders<Order>) -> Result {
-    let current = |orders: &Orders<Order>| orders.borrow().as_ref().map(|order| order.plan.clone());
-    while let Some(plan) = current(&orders) {
+pub(super) async fn run(context: Context, epoch: u64, mut jobs: Updates<Job>) -> Result {
+    let current = |jobs: &Updates<Job>| jobs.borrow().as_ref().map(|job| job.plan.clone());
+    while let Some(plan) = current(&jobs) {
         let (status, report) = status::report(&context, plan.clone(), epoch);
-        let mut link = Link::new(context.clone(), plan.clone(), orders.clone(), status);
+        let mut link = Link::new(context.clone(), plan.clone(), jobs.clone(), status);
         if plan.parameter.is_paused {
             link.status.lock().state = State::Paused;
             link.superseded().await;
             continue;
         }
-        let is_superseded = |order: &Option<Order>| order.as_ref().is_none_or(|order| order.plan != plan);
+        let is_superseded = |job: &Option<Job>| job.as_ref().is_none_or(|job| job.plan != plan);
         let superseded = async {
-            let _ = orders.wait_for(is_superseded).await;
+            let _ = jobs.wait_for(is_superseded).await;
             sleep(DRAIN_TIMEOUT).await;
         };
         tokio::select! {
@@ -35,12 +35,12 @@ pub(super) async fn run(context: Context, epoch: u64, mut orders: Orders<Order>)
             () = superseded => {}
         }
         drop(report);
-        let wound_up = timeout(WIND_UP_TIMEOUT, link.wind_up(current(&orders).as_deref())).await;
-        if let Err(cause) =
-            wound_up.map_err(|_| "there was no answer".into()).and_then(|it| it.map_err(|it| it.to_string()))
-        {
-            tracing::warn!("{plan} may have left something at its source: {}", Name::from(cause));
-        }
+        let cause = match timeout(CLEAN_UP_TIMEOUT, link.clean_up(current(&jobs).as_deref())).await {
+            Ok(Ok(())) => continue,
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "there was no answer".into(),
+        };
+        tracing::warn!("{plan} may have left something at its source: {}", Name::from(cause));
     }
     Ok(())
 }
@@ -56,7 +56,7 @@ async fn keep_running(link: &mut Link) {
                 link.context.delete_parameter(&link.plan.parameter).await;
                 link.superseded().await;
             }
-            Err(trouble) => link.rest_after(&trouble).await,
+            Err(error) => link.wait_after(&error).await,
         }
     }
 }

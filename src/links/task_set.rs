@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use tokio::{sync::watch, task::JoinSet};
 
 /// The latest value for a task. `None` asks the task to finish.
-pub(super) type Orders<V> = watch::Receiver<Option<V>>;
+pub(super) type Updates<V> = watch::Receiver<Option<V>>;
 
 /// The running tasks. Dropping the set aborts them.
 pub(super) struct TaskSet<K, V, S> {
     start: S,
-    orders: BTreeMap<K, watch::Sender<Option<V>>>,
+    jobs: BTreeMap<K, watch::Sender<Option<V>>>,
     tasks: JoinSet<(K, Result)>,
 }
 
@@ -18,28 +18,28 @@ impl<K, V, S, F> TaskSet<K, V, S>
 where
     K: Clone + Ord + Send + 'static,
     V: PartialEq,
-    S: Fn(&K, Orders<V>) -> F,
+    S: Fn(&K, Updates<V>) -> F,
     F: Future<Output = Result> + Send + 'static,
 {
     pub fn new(start: S) -> Self {
-        Self { start, orders: BTreeMap::new(), tasks: JoinSet::new() }
+        Self { start, jobs: BTreeMap::new(), tasks: JoinSet::new() }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.orders.is_empty()
+        self.jobs.is_empty()
     }
 
     pub fn assign(&mut self, mut wanted: BTreeMap<K, V>) {
-        for (key, sender) in &self.orders {
+        for (key, sender) in &self.jobs {
             let new = wanted.remove(key);
             if *sender.borrow() != new {
                 sender.send_replace(new);
             }
         }
-        for (key, order) in wanted {
-            let (sender, orders) = watch::channel(Some(order));
-            let task = (self.start)(&key, orders);
-            self.orders.insert(key.clone(), sender);
+        for (key, job) in wanted {
+            let (sender, jobs) = watch::channel(Some(job));
+            let task = (self.start)(&key, jobs);
+            self.jobs.insert(key.clone(), sender);
             self.tasks.spawn(async move { (key, task.await) });
         }
     }
@@ -48,7 +48,7 @@ where
     pub async fn next_finished(&mut self) -> Result {
         let Some(ended) = self.tasks.join_next().await else { return std::future::pending().await };
         let (key, result) = ended?;
-        self.orders.remove(&key);
+        self.jobs.remove(&key);
         result
     }
 }

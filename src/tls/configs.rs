@@ -32,8 +32,8 @@ pub(super) struct Configs {
 
 impl Tls {
     pub(super) fn read(&self) -> Result<Texts, String> {
-        let read = |path: &Path| crate::text::read(path, FILE_BYTES_MAX);
-        Ok(Texts(read(&self.certificate)?, read(&self.key)?, self.authority.as_deref().map(read).transpose()?))
+        let (certificate, key) = (read_pem(&self.certificate)?, read_pem(&self.key)?);
+        Ok(Texts(certificate, key, self.authority.as_deref().map(read_pem).transpose()?))
     }
 
     pub(super) fn configs(&self, Texts(chain, key, authorities): &Texts) -> Result<Configs, String> {
@@ -97,6 +97,7 @@ impl Configs {
             _ => Ok(()),
         }
     }
+
     /// Checks the node's certificate as its peers will, except for its authority and dates, which only they can judge.
     pub fn check_for_peers(&self, own_address: &str) -> Result<(), String> {
         let (own, rest, now) = (&self.chain[0], &self.chain[1..], UnixTime::now());
@@ -122,12 +123,14 @@ impl Configs {
     }
 }
 
+pub(crate) fn read_pem(path: &Path) -> Result<String, String> {
+    crate::text::read(path, FILE_BYTES_MAX)
+}
+
 pub(crate) fn certificates(path: &Path, text: &str) -> Result<Vec<CertificateDer<'static>>, String> {
     let found = CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>();
-    found
-        .ok()
-        .filter(|found| !found.is_empty())
-        .ok_or_else(|| format!("{} holds no certificate in PEM, or a damaged one", path.display()))
+    let found = found.ok().filter(|found| !found.is_empty());
+    found.ok_or_else(|| format!("{} holds no certificate in PEM, or a damaged one", path.display()))
 }
 
 pub(crate) fn private_key(path: &Path, text: &str) -> Result<PrivateKeyDer<'static>, String> {

@@ -3,12 +3,9 @@
 mod configs;
 mod reloading;
 
-pub(crate) use reloading::Reloading;
 #[cfg(feature = "cli")]
-pub(crate) use {
-    configs::server_name,
-    configs::{certificates, private_key, provider},
-};
+pub(crate) use configs::{certificates, private_key, provider, read_pem, server_name};
+pub(crate) use reloading::Reloading;
 
 use std::path::PathBuf;
 

@@ -10,8 +10,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
-use x509_cert::Certificate;
-use x509_cert::der::Decode;
+use x509_cert::{Certificate, der::Decode};
 
 pub(crate) struct Reloading {
     tls: Tls,
@@ -50,30 +49,26 @@ impl Reloading {
         Ok(())
     }
 
-    fn wrap(
+    fn wrap<S: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
         &self,
-        stream: TlsStream<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>,
+        tls: TlsStream<S>,
         ends: Ends,
     ) -> Result<Socket> {
-        let session = stream.get_ref().1;
+        let session = tls.get_ref().1;
         let certificate = session.peer_certificates().and_then(|chain| Certificate::from_der(chain.first()?).ok());
         let subject = certificate.as_ref().map(|certificate| certificate.tbs_certificate().subject());
         let user = subject.and_then(|subject| match self.tls.names_users_by_subject {
             true => Some(subject.to_string()),
             false => subject.common_name().ok()?.map(String::from),
         });
+        let version = session.protocol_version().and_then(|it| it.as_str()).unwrap_or_default();
         let facts = TlsFacts {
-            protocol: session
-                .protocol_version()
-                .and_then(|it| it.as_str())
-                .unwrap_or_default()
-                .to_lowercase()
-                .replace('_', "."),
+            protocol: version.to_lowercase().replace('_', "."),
             cipher: session.negotiated_cipher_suite().and_then(|it| it.suite().as_str()).unwrap_or_default().into(),
             subject: subject.map(ToString::to_string),
             user: user.filter(|user| (1..=255).contains(&user.len())),
         };
-        Socket::over_tls(stream, ends.0, ends.1, Some(facts))
+        Socket::over_tls(tls, ends.0, ends.1, Some(facts))
     }
 }
 
@@ -87,12 +82,8 @@ fn checked(tls: &Tls, texts: &Texts, own_address: Option<&str>) -> std::result::
 type Ends = (std::net::SocketAddr, std::net::SocketAddr);
 
 impl lockstep_actors::Tls for Reloading {
-    fn accept(
-        &self,
-        port_kind: PortKind,
-        Socket { reader, writer, remote, local, .. }: Socket,
-    ) -> BoxFuture<'_, Result<Socket>> {
-        let configs = self.configs();
+    fn accept(&self, port_kind: PortKind, socket: Socket) -> BoxFuture<'_, Result<Socket>> {
+        let (Socket { reader, writer, remote, local, .. }, configs) = (socket, self.configs());
         let config = match port_kind {
             PortKind::Clients => &configs.for_clients,
             PortKind::Http => &configs.for_http,
@@ -119,11 +110,8 @@ impl lockstep_actors::Tls for Reloading {
         refusal.or_else(|| self.configs().check_validity().err())
     }
 
-    fn connect<'a>(
-        &'a self,
-        address: &'a str,
-        Socket { reader, writer, remote, local, .. }: Socket,
-    ) -> BoxFuture<'a, Result<Socket>> {
+    fn connect<'a>(&'a self, address: &'a str, socket: Socket) -> BoxFuture<'a, Result<Socket>> {
+        let Socket { reader, writer, remote, local, .. } = socket;
         Box::pin(async move {
             let connector = TlsConnector::from(self.configs().to_peers.clone());
             let stream = connector.connect(server_name(address)?, tokio::io::join(reader, writer)).await?;

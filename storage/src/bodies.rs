@@ -99,3 +99,11 @@ pub(crate) fn thin_entries(messages: &[(MessageRef, Bytes)]) -> Vec<Entry> {
     };
     messages.chunk_by(|left, right| left.0.index == right.0.index).map(pack).collect()
 }
+
+/// Returns the references in order, each once.
+pub(crate) fn sorted(references: impl Iterator<Item = MessageRef>) -> Vec<MessageRef> {
+    let mut references = Vec::from_iter(references);
+    references.sort_unstable();
+    references.dedup();
+    references
+}

@@ -2,7 +2,7 @@
 
 use crate::error::At;
 use crate::generations::{GENERATIONS, Generations};
-use crate::migration::migrate;
+use crate::migration::check_readable;
 use crate::reserve::Reserve;
 use crate::store::{Opening, Recovered, Snapshot, Store};
 use crate::{Disk, Error, Identity, Result, Space, small_file};
@@ -16,9 +16,9 @@ use std::sync::Arc;
 pub(crate) const IDENTITY: &str = "identity";
 /// A copy of the identity as of the last change of members, for a member whose flags do not give its node id.
 const IDENTITY_COPY: &str = "identity-copy";
-pub(crate) const LOCK: &str = "lock";
+const LOCK: &str = "lock";
 pub(crate) const UNFINISHED: &str = "unfinished-repair";
-pub(crate) const GROUP_PREFIX: &str = "group-";
+const GROUP_PREFIX: &str = "group-";
 
 pub struct DataDir {
     disk: Arc<dyn Disk>,
@@ -57,7 +57,7 @@ impl DataDir {
         segment_bytes: u64,
     ) -> Result<Self> {
         disk.create_directory(path).at(path)?;
-        let lock = disk.lock(&path.join(LOCK)).at(path)?.ok_or_else(|| Error::Locked(path.into()))?;
+        let lock = lock(&*disk, path)?;
         let reserve = Reserve::open(disk, path);
         let disk = reserve.disk();
         let names = disk.list(path).at(path)?;
@@ -89,18 +89,16 @@ impl DataDir {
         };
         let open = Mutex::new(Some(Open { stores: BTreeMap::new(), removed: BTreeSet::new(), _lock: lock }));
         let generations = Mutex::new(Some(Generations::read(&*disk, path, &names)?));
-        let directory = Self {
-            disk,
-            reserve,
-            path: path.into(),
-            segment_bytes,
-            identity: Mutex::new(identity.clone()),
-            generations,
-            open,
-        };
+        let identity = Mutex::new(identity);
+        let directory = Self { disk, reserve, path: path.into(), segment_bytes, identity, generations, open };
         if version < BASE_VERSION {
-            let mark = || identity.save(&*directory.disk, &file);
-            migrate(path, &identity, |group| directory.opening(group), mark)?;
+            let identity = directory.identity();
+            check_readable(&identity, |group| directory.opening(group))?;
+            identity.save(&*directory.disk, &file)?;
+            tracing::info!(
+                "{} now has format version {BASE_VERSION}, which Lockstep 0.1.0 cannot open",
+                path.display()
+            );
         }
         Ok(directory)
     }
@@ -161,7 +159,7 @@ impl DataDir {
         let identity = self.identity();
         Opening {
             disk: self.disk.clone(),
-            directory: self.path.join(format!("{GROUP_PREFIX}{group}")),
+            directory: group_path(&self.path, group),
             group,
             segment_bytes: self.segment_bytes,
             has_peers: identity.has_peers() && !identity.unshared.contains(&group),
@@ -188,7 +186,7 @@ impl DataDir {
         stores.remove(&group).iter().for_each(|store| drop(store.close()));
         // The identity changes first, so that the next start does not take the missing files for damage.
         self.update_identity(|identity| _ = identity.groups.remove(&group))?;
-        let directory = self.path.join(format!("{GROUP_PREFIX}{group}"));
+        let directory = group_path(&self.path, group);
         match self.disk.remove_directory(&directory) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
             result => result.at(&directory),
@@ -215,7 +213,7 @@ impl DataDir {
 
     /// Whether the disk has been found full since the last call.
     pub fn take_news_of_shortage(&self) -> bool {
-        self.reserve.take_news()
+        self.reserve.take_was_full()
     }
 
     /// Waits for the work under way, and releases the directory.
@@ -229,4 +227,13 @@ impl DataDir {
 
 pub(crate) fn group_of(directory: &str) -> Option<GroupId> {
     directory.strip_prefix(GROUP_PREFIX)?.parse().ok().map(GroupId)
+}
+
+pub(crate) fn group_path(path: &Path, group: GroupId) -> PathBuf {
+    path.join(format!("{GROUP_PREFIX}{group}"))
+}
+
+/// Locks a data directory until the result is dropped.
+pub(crate) fn lock(disk: &dyn Disk, path: &Path) -> Result<Box<dyn Any + Send + Sync>> {
+    disk.lock(&path.join(LOCK)).at(path)?.ok_or_else(|| Error::Locked(path.into()))
 }

@@ -1,3 +1,5 @@
+//! Storage errors. Only a file whose content is wrong or missing may be called damaged, since it may then be replaced.
+
 use lockstep_protocol::{GroupId, Unreadable, Version};
 use std::io;
 use std::path::{Path, PathBuf};

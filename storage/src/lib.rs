@@ -31,7 +31,7 @@ pub use error::{Error, Result};
 pub use generations::Generations;
 pub use identity::Identity;
 pub use memory::MemoryDisk;
-pub use repair::{Rescue, Salvaged, repair, set_aside};
+pub use repair::{RepairMode, Salvaged, repair, set_aside};
 pub use store::{Append, Candidate, Collected, Recovered, Snapshot, Store};
 pub use tail::Tail;
 

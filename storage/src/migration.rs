@@ -6,15 +6,9 @@
 
 use crate::store::Opening;
 use crate::{Error, Identity, Result};
-use lockstep_protocol::{BASE_VERSION, GroupId};
-use std::path::Path;
+use lockstep_protocol::GroupId;
 
-pub(crate) fn migrate(
-    path: &Path,
-    identity: &Identity,
-    opening: impl Fn(GroupId) -> Opening,
-    mark: impl FnOnce() -> Result<()>,
-) -> Result<()> {
+pub(crate) fn check_readable(identity: &Identity, opening: impl Fn(GroupId) -> Opening) -> Result<()> {
     for &group in &identity.groups {
         let opening = opening(group);
         let has_peers = opening.has_peers;
@@ -30,7 +24,5 @@ pub(crate) fn migrate(
             result => result?,
         }
     }
-    mark()?;
-    tracing::info!("{} now has format version {BASE_VERSION}, which Lockstep 0.1.0 cannot open", path.display());
     Ok(())
 }

@@ -20,7 +20,7 @@ pub struct Reserve {
     disk: Arc<dyn Disk>,
     directory: PathBuf,
     state: Mutex<State>,
-    has_news: AtomicBool,
+    was_full: AtomicBool,
 }
 
 #[derive(Debug, Default)]
@@ -58,7 +58,7 @@ impl Reserve {
         let bytes = file.as_ref().and_then(|file| file.size().ok()).unwrap_or(0);
         let mut state = State { file, bytes, full_bytes: bytes, ..State::default() };
         state.set_short(disk.space(directory).is_ok_and(|space| space.free < bytes));
-        Arc::new(Self { disk, directory: directory.into(), state: state.into(), has_news: false.into() })
+        Arc::new(Self { disk, directory: directory.into(), state: state.into(), was_full: false.into() })
     }
 
     /// Returns a view of the disk on which a write that finds no room draws on the reserve.
@@ -72,8 +72,8 @@ impl Reserve {
         state.full_bytes - state.bytes
     }
 
-    pub fn take_news(&self) -> bool {
-        self.has_news.swap(false, Ordering::Relaxed)
+    pub fn take_was_full(&self) -> bool {
+        self.was_full.swap(false, Ordering::Relaxed)
     }
 
     /// Sizes the reserve, as far as there is room, for stores with these bytes of segments and of checkpoints.
@@ -129,7 +129,7 @@ impl Reserve {
     }
 
     fn draw(&self, claim: Claim, bytes: u64) -> bool {
-        self.has_news.store(true, Ordering::Relaxed);
+        self.was_full.store(true, Ordering::Relaxed);
         let state = &mut *self.state.lock();
         state.set_short(true);
         let kept = match claim {

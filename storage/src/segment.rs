@@ -13,7 +13,7 @@ use lockstep_protocol::log::Entry;
 use lockstep_protocol::message::Span;
 use parking_lot::{RwLock, RwLockWriteGuard};
 use redb::{AccessGuard, Database, ReadOnlyDatabase, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
-use std::iter::Peekable;
+use std::iter::{Peekable, repeat};
 use std::ops::{Range, RangeInclusive};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
@@ -89,10 +89,8 @@ impl Segment {
         self.guarded(|| {
             let transaction = database.begin_write()?;
             let mut table = transaction.open_table(ENTRIES)?;
-            for (index, block) in entries
-                .iter()
-                .flat_map(|entry| block::split(self.number, entry, self.is_thin()).map(|block| (entry.index, block)))
-            {
+            let blocks = |entry| repeat(entry).zip(block::split(self.number, entry, self.is_thin()));
+            for (&Entry { index, .. }, block) in entries.iter().flat_map(blocks) {
                 let (mut rest, mut piece) = (block.data, block.number * PIECES_PER_BLOCK);
                 while rest.len() + PAGE_OVERHEAD >= *PIECE_BYTES.start() {
                     let page = (1 << (rest.len() + PAGE_OVERHEAD).ilog2()).min(*PIECE_BYTES.end());
@@ -169,9 +167,8 @@ impl Segment {
         let Some(first) = rows.next().transpose()? else { return Ok(None) };
         let (index, mut pieces) = (first.0.value().0, vec![first]);
         // An error is taken too, so that it is not mistaken for the end of the entry.
-        while let Some(row) =
-            rows.next_if(|row| key_of(row).is_none_or(|key| key < (index, TAIL_PIECE) && key.0 == index))
-        {
+        let continues = |row: &Row| key_of(row).is_none_or(|key| key < (index, TAIL_PIECE) && key.0 == index);
+        while let Some(row) = rows.next_if(continues) {
             pieces.push(row?);
         }
         let pieces = Vec::from_iter(pieces.iter().map(|(key, value)| (key.value().1, value.value())));
@@ -194,10 +191,7 @@ impl Segment {
     pub fn close(&self) -> Result<()> {
         match std::mem::replace(&mut *self.handle.write(), Handle::Closed) {
             Handle::Writable(database) => self.guarded(|| Ok(database.close()?)),
-            other => self.guarded(|| {
-                drop(other);
-                Ok(())
-            }),
+            other => self.release(other),
         }
         .and(self.trim())
     }
@@ -208,11 +202,7 @@ impl Segment {
     pub fn write_again(&self) -> Result<()> {
         assert!(self.verifies, "it is verifying that reads every page");
         let file = self.disk.open(&self.path).expected_at(&self.path)?;
-        let handle = self.open(Arc::new(Rewriting(file.clone())))?;
-        self.guarded(|| {
-            drop(handle);
-            Ok(())
-        })?;
+        self.release(self.open(Arc::new(Rewriting(file.clone())))?)?;
         file.sync().at(&self.path)
     }
 
@@ -249,6 +239,13 @@ impl Segment {
                 redb::DatabaseError::RepairAborted | redb::DatabaseError::Storage(redb::StorageError::Corrupted(_)),
             ) => Ok(Handle::Recovered(self.builder().create_with_backend(Overlay::new(file)?)?)),
             Err(error) => Err(error.into()),
+        })
+    }
+
+    fn release(&self, handle: Handle) -> Result<()> {
+        self.guarded(|| {
+            drop(handle);
+            Ok(())
         })
     }
 

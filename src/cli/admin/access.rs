@@ -1,9 +1,10 @@
 //! `lockstep users`, `lockstep vhosts` and `lockstep connections`.
 
-use super::{Client, Complaint, Done, output::rows};
+use super::output::rows;
+use super::{CliError, Client, Done};
 use clap::{Args, Subcommand};
 use serde_json::json;
-use std::io::{IsTerminal, Read, stdin};
+use std::io::{IsTerminal, stdin};
 
 #[derive(Subcommand)]
 pub(in crate::cli) enum Users {
@@ -102,7 +103,7 @@ pub(super) fn users(client: &Client, action: Option<Users>) -> Done {
     match action.unwrap_or(Users::List) {
         Users::List => client.list(&["users"], &[("NAME", "/name"), ("TAGS", "/tags"), ("LIMITS", "/limits")]),
         Users::Add { name, tags, no_password } => {
-            if client.get(&["users"])?.as_array().into_iter().flatten().any(|user| user["name"] == name) {
+            if rows(&client.get(&["users"])?).any(|user| user["name"] == name) {
                 return Err(format!("the user {name:?} exists; `users password` and `users tags` change one").into());
             }
             let password = if no_password { String::new() } else { password()? };
@@ -133,10 +134,8 @@ pub(super) fn users(client: &Client, action: Option<Users>) -> Done {
             client.list(&of_the_host(client, "permissions"), &columns)
         }
         Users::Grant { name, configure, write, read } => {
-            client.put(
-                &["permissions", client.home(), &name],
-                json!({ "configure": configure, "write": write, "read": read }),
-            )?;
+            let patterns = json!({ "configure": configure, "write": write, "read": read });
+            client.put(&["permissions", client.home(), &name], patterns)?;
             client.report(format!("Set the permissions of '{name}' in vhost '{}'.", client.home()))
         }
         Users::Revoke { name } => {
@@ -240,20 +239,17 @@ fn of_the_host<'a>(client: &'a Client, kind: &'a str) -> Vec<&'a str> {
 }
 
 /// Reads a password from the terminal or standard input, since every user of the machine can see a command line.
-fn password() -> Result<String, Complaint> {
+fn password() -> Result<String, CliError> {
     let password = if stdin().is_terminal() {
         let terminal = console::Term::stderr();
         let ask = |prompt| terminal.write_str(prompt).and_then(|()| terminal.read_secure_line());
         let first = ask("Password: ")?;
         ask("Again: ")?.eq(&first).then_some(first).ok_or("the two passwords differ")?
     } else {
-        let mut bytes = Vec::new();
-        stdin().take(1 << 20).read_to_end(&mut bytes)?;
-        crate::text::decode(&bytes)?.trim_end_matches(['\r', '\n']).into()
+        super::read_stdin()?.trim_end_matches(['\r', '\n']).into()
     };
     if password.is_empty() {
-        Err("the password is empty; type it, or pipe it to standard input".into())
-    } else {
-        Ok(password)
+        return Err("the password is empty; type it, or pipe it to standard input".into());
     }
+    Ok(password)
 }

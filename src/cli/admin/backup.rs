@@ -1,7 +1,7 @@
 //! `lockstep backup` and `lockstep restore`.
 
-use super::client::{ANSWER_TIMEOUT, read_json};
-use super::{Client, Complaint, Done, definitions, output};
+use super::client::ANSWER_TIMEOUT;
+use super::{CliError, Client, Done, definitions, output};
 use crate::backup::{Part, Reader};
 use crate::text;
 use axum::body::{Body, Bytes};
@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Channel};
 use hyper::Method;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde_json::json;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::{fs::File, path::Path};
 
 const PIECE_BYTES: usize = 256 << 10;
@@ -19,18 +19,14 @@ pub(super) fn take(client: &Client, path: &Path) -> Done {
     let bytes = output::save(path, |file| client.runtime.block_on(download(client, file, &bar)));
     bar.finish_and_clear();
     let (bytes, messages) = (bytes?, bar.position());
-    match client.wants_json {
-        true => output::json(&json!({ "messages": messages, "bytes": bytes })),
-        false => client.report(format!(
-            "Saved the definitions and {} to {} ({}).",
-            text::messages(messages),
-            path.display(),
-            HumanBytes(bytes)
-        )),
+    if client.wants_json {
+        return output::json(&json!({ "messages": messages, "bytes": bytes }));
     }
+    let (messages, size) = (text::messages(messages), HumanBytes(bytes));
+    client.report(format!("Saved the definitions and {messages} to {} ({size}).", path.display()))
 }
 
-async fn download(client: &Client, file: &mut File, bar: &ProgressBar) -> Result<u64, Complaint> {
+async fn download(client: &Client, file: &mut File, bar: &ProgressBar) -> Result<u64, CliError> {
     refuse_one_host(client)?;
     let (mut body, mut reader, mut bytes) =
         (client.send(Method::GET, &["backup"], "", Body::empty()).await?, Reader::default(), 0);
@@ -54,10 +50,10 @@ async fn download(client: &Client, file: &mut File, bar: &ProgressBar) -> Result
 /// Restores a backup. The whole file is checked first, so that a damaged one changes nothing.
 pub(super) fn restore(client: &Client, path: &Path) -> Done {
     refuse_one_host(client)?;
-    let in_file = |cause: Complaint| format!("{}: {cause}", path.display());
+    let in_file = |cause: CliError| format!("{}: {cause}", path.display());
     check(path).map_err(in_file)?;
     let (mut sender, body) = Channel::<Bytes, std::io::Error>::new(4);
-    let pieces = pieces(path, "Restoring").map_err(in_file)?;
+    let pieces = pieces(path, "Restoring").map_err(|error| in_file(error.into()))?;
     client.runtime.spawn(async move {
         for piece in pieces {
             // The node can tell that the rest is missing.
@@ -67,17 +63,10 @@ pub(super) fn restore(client: &Client, path: &Path) -> Done {
             }
         }
     });
-    let answer = client
-        .runtime
-        .block_on(async { read_json(client.send(Method::POST, &["restore"], "", Body::new(body)).await?).await })?;
-    definitions::conclude(
-        client,
-        &format!(
-            "Restored the definitions, with the users' passwords, and {}.",
-            text::messages(answer["messages"].as_u64().unwrap_or(0))
-        ),
-        &answer,
-    )?;
+    let answer = client.upload(&["restore"], Body::new(body))?;
+    let messages = text::messages(answer["messages"].as_u64().unwrap_or(0));
+    let sentence = format!("Restored the definitions, with the users' passwords, and {messages}.");
+    definitions::conclude(client, &sentence, &answer)?;
     for link in output::rows(&answer["paused"]) {
         client.report(format!("Paused: {}", output::cell(link)))?;
     }
@@ -99,27 +88,19 @@ fn check(path: &Path) -> Done {
     Ok(reader.finish()?)
 }
 
-fn pieces(
-    path: &Path,
-    doing: &'static str,
-) -> Result<impl Iterator<Item = std::io::Result<Vec<u8>>> + Send + use<>, Complaint> {
+fn pieces(path: &Path, doing: &'static str) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + Send + use<>> {
     let file = File::open(path)?;
     let mut file = bar(doing, "{bytes}/{total_bytes}", file.metadata()?.len()).wrap_read(file);
     Ok(std::iter::from_fn(move || {
         let mut piece = Vec::with_capacity(PIECE_BYTES);
-        (&mut file)
-            .take(PIECE_BYTES as u64)
-            .read_to_end(&mut piece)
-            .map(|count| (count > 0).then_some(piece))
-            .transpose()
+        let read = (&mut file).take(PIECE_BYTES as u64).read_to_end(&mut piece);
+        read.map(|count| (count > 0).then_some(piece)).transpose()
     }))
 }
 
 fn refuse_one_host(client: &Client) -> Done {
-    client
-        .vhost
-        .as_ref()
-        .map_or(Ok(()), |_| Err("a backup is of the whole cluster; leave out --vhost and LOCKSTEP_VHOST".into()))
+    let refusal = "a backup is of the whole cluster; leave out --vhost and LOCKSTEP_VHOST";
+    if client.vhost.is_some() { Err(refusal.into()) } else { Ok(()) }
 }
 
 /// Returns a progress bar, which shows only on a terminal.

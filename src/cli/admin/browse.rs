@@ -1,6 +1,6 @@
 //! `lockstep browse` and `lockstep redrive`.
 
-use super::{Client, Complaint, Done, output};
+use super::{CliError, Client, Done, output};
 use crate::text::messages;
 use hyper::Method;
 use serde_json::{Value, json};
@@ -45,13 +45,9 @@ pub(in crate::cli) struct Redrive {
     delete: bool,
 }
 
-fn page(client: &Client, queue: &str, query: &str) -> Result<Vec<Value>, Complaint> {
-    Ok(serde_json::from_value(client.call(
-        Method::GET,
-        &["queues", client.home(), queue, "messages"],
-        query,
-        Value::Null,
-    )?)?)
+fn page(client: &Client, queue: &str, query: &str) -> Result<Vec<Value>, CliError> {
+    let path = ["queues", client.home(), queue, "messages"];
+    Ok(serde_json::from_value(client.call(Method::GET, &path, query, Value::Null)?)?)
 }
 
 pub(super) fn list(client: &Client, Browse { queue, state, offset, count }: Browse) -> Done {
@@ -87,8 +83,8 @@ pub(super) fn list(client: &Client, Browse { queue, state, offset, count }: Brow
 pub(super) fn redrive(client: &Client, Redrive { queue, ids, all, state, to, delete }: Redrive) -> Done {
     let path = ["queues", client.home(), &queue, "messages", if delete { "delete" } else { "redrive" }];
     let (key, verb) = if delete { ("deleted", "Deleted") } else { ("moved", "Moved") };
-    let change = |ids: Value| -> Result<u64, Complaint> {
-        Ok(client.call(Method::POST, &path, "", json!({ "ids": ids, "to": to }))?[key].as_u64().unwrap_or(0))
+    let change = |ids: Value| -> Result<u64, CliError> {
+        Ok(client.post(&path, json!({ "ids": ids, "to": to }))?[key].as_u64().unwrap_or(0))
     };
     let mut done = if all { 0 } else { change(ids.into())? };
     // The messages are counted first, since a moved one may be dead-lettered again and come back.
@@ -107,9 +103,8 @@ pub(super) fn redrive(client: &Client, Redrive { queue, ids, all, state, to, del
             count => done += count,
         }
     }
-    if client.wants_json {
-        output::json(&json!({ key: done }))
-    } else {
-        client.report(format!("{verb} {}.", messages(done)))
+    match client.wants_json {
+        true => output::json(&json!({ key: done })),
+        false => client.report(format!("{verb} {}.", messages(done))),
     }
 }

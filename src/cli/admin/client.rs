@@ -1,6 +1,6 @@
 //! Requests to the HTTP API. A URL may hold a password, so no error quotes one.
 
-use super::{Complaint, Done, Target};
+use super::{CliError, Done, Target};
 use crate::client::{TlsOptions, connector};
 use axum::body::Body;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -34,7 +34,7 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn new(Target { url, ca, vhost, json }: Target) -> Result<Self, Complaint> {
+    pub fn new(Target { url, ca, vhost, json }: Target) -> Result<Self, CliError> {
         let form =
             "--url has the form http[s]://USER:PASSWORD@HOST:PORT, with any / ? # or @ in its parts percent-encoded";
         let url: Uri = url.as_deref().unwrap_or("127.0.0.1").trim().parse().map_err(|_| form)?;
@@ -78,7 +78,7 @@ impl Client {
         [kind].into_iter().chain(self.vhost.as_deref()).collect()
     }
 
-    pub fn get(&self, path: &[&str]) -> Result<Value, Complaint> {
+    pub fn get(&self, path: &[&str]) -> Result<Value, CliError> {
         self.call(Method::GET, path, "", Value::Null)
     }
 
@@ -86,11 +86,20 @@ impl Client {
         self.call(Method::PUT, path, "", body).map(drop)
     }
 
+    pub fn post(&self, path: &[&str], body: Value) -> Result<Value, CliError> {
+        self.call(Method::POST, path, "", body)
+    }
+
+    /// Posts a file, with no limit on how long the answer takes.
+    pub fn upload(&self, path: &[&str], body: Body) -> Result<Value, CliError> {
+        self.runtime.block_on(async { read_json(self.send(Method::POST, path, "", body).await?).await })
+    }
+
     pub fn delete(&self, path: &[&str]) -> Done {
         self.call(Method::DELETE, path, "", Value::Null).map(drop)
     }
 
-    pub fn call(&self, method: Method, path: &[&str], query: &str, body: Value) -> Result<Value, Complaint> {
+    pub fn call(&self, method: Method, path: &[&str], query: &str, body: Value) -> Result<Value, CliError> {
         let body = if body.is_null() { Body::empty() } else { body.to_string().into() };
         let answer = async {
             timeout(ANSWER_TIMEOUT, async { read_json(self.send(method, path, query, body).await?).await }).await
@@ -99,7 +108,7 @@ impl Client {
     }
 
     /// Sends a request, and returns the body of a successful response.
-    pub async fn send(&self, method: Method, path: &[&str], query: &str, body: Body) -> Result<Incoming, Complaint> {
+    pub async fn send(&self, method: Method, path: &[&str], query: &str, body: Body) -> Result<Incoming, CliError> {
         if path.contains(&"") {
             return Err("a name cannot be empty".into());
         }
@@ -114,18 +123,10 @@ impl Client {
         }
         let mut connection = match kept {
             Some(connection) => connection,
-            None => timeout(CONNECT_TIMEOUT, self.connect())
-                .await
-                .unwrap_or_else(|_| Err("it does not answer".into()))
-                .map_err(|error| {
-                    let advice = match error.to_string() {
-                        it if it.contains("UnknownIssuer") => "give its authority with --ca",
-                        it if it.contains("peer certificate") => "check its certificate against the host in --url",
-                        it if it.contains("corrupt message") => "it does not speak TLS, so try http://",
-                        _ => "start a node there, or give --url",
-                    };
-                    format!("cannot connect to {}: {error}; {advice}", self.address)
-                })?,
+            None => {
+                let connected = timeout(CONNECT_TIMEOUT, self.connect()).await;
+                connected.unwrap_or_else(|_| Err("it does not answer".into())).map_err(|error| self.explain(error))?
+            }
         };
         let response =
             connection.send_request(request.header(header::CONTENT_TYPE, "application/json").body(body)?).await;
@@ -142,15 +143,22 @@ impl Client {
         }
         let refusal = read_json(body).await.unwrap_or_default();
         let reason = refusal["reason"].as_str().map_or(format!("{} says {}", self.address, head.status), String::from);
-        let advice = if head.headers.contains_key(header::WWW_AUTHENTICATE) {
-            "; check the user and password in --url or LOCKSTEP_URL"
-        } else {
-            ""
-        };
+        let wants_login = head.headers.contains_key(header::WWW_AUTHENTICATE);
+        let advice = if wants_login { "; check the user and password in --url or LOCKSTEP_URL" } else { "" };
         Err(format!("{}{advice}", Name::from(reason)).into())
     }
 
-    async fn connect(&self) -> Result<SendRequest<Body>, Complaint> {
+    fn explain(&self, error: CliError) -> String {
+        let advice = match error.to_string() {
+            it if it.contains("UnknownIssuer") => "give its authority with --ca",
+            it if it.contains("peer certificate") => "check its certificate against the host in --url",
+            it if it.contains("corrupt message") => "it does not speak TLS, so try http://",
+            _ => "start a node there, or give --url",
+        };
+        format!("cannot connect to {}: {error}; {advice}", self.address)
+    }
+
+    async fn connect(&self) -> Result<SendRequest<Body>, CliError> {
         let socket = TcpStream::connect(&self.address).await?;
         socket.set_nodelay(true)?;
         match &self.tls {
@@ -165,17 +173,15 @@ pub(super) fn encoded(text: &str) -> String {
 }
 
 /// Parses a response's body. An empty body is null.
-pub(super) async fn read_json(body: Incoming) -> Result<Value, Complaint> {
-    match &body.collect().await?.to_bytes()[..] {
-        [] => Ok(Value::Null),
-        bytes => {
-            Ok(serde_json::from_slice(bytes)
-                .map_err(|_| "the answer is not JSON; is --url a broker's HTTP address?")?)
-        }
+async fn read_json(body: Incoming) -> Result<Value, CliError> {
+    let bytes = body.collect().await?.to_bytes();
+    if bytes.is_empty() {
+        return Ok(Value::Null);
     }
+    Ok(serde_json::from_slice(&bytes).map_err(|_| "the answer is not JSON; is --url a broker's HTTP address?")?)
 }
 
-async fn speak(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<SendRequest<Body>, Complaint> {
+async fn speak(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<SendRequest<Body>, CliError> {
     let (sender, connection) = handshake(TokioIo::new(socket)).await?;
     tokio::spawn(connection);
     Ok(sender)

@@ -1,7 +1,7 @@
 //! `lockstep cluster` and `lockstep replicas`.
 
 use super::output::{self, cell, rows};
-use super::{Client, Complaint, Done};
+use super::{CliError, Client, Done};
 use hyper::Method;
 use indicatif::{HumanBytes, ProgressBar};
 use serde_json::{Value, json};
@@ -80,7 +80,7 @@ pub(super) fn members(client: &Client, action: Option<Members>) -> Done {
             client.report(format!("Plugin '{name}' is {state}."))
         }
         Members::Rebalance => {
-            client.call(Method::POST, &["cluster", "rebalance"], "", Value::Null)?;
+            client.post(&["cluster", "rebalance"], Value::Null)?;
             wait(client, |cluster| rows(&cluster["moves"]).next().is_none())?;
             client.report("The replicas are spread evenly, and the leaders follow within seconds.")
         }
@@ -102,7 +102,7 @@ pub(super) fn replicas(client: &Client, action: Option<Replicas>) -> Done {
 }
 
 /// Waits until a virtual host has stopped moving, and returns the nodes that have a replica of it.
-pub(super) fn wait_for_replicas(client: &Client, virtual_host: &str) -> Result<Vec<String>, Complaint> {
+pub(super) fn wait_for_replicas(client: &Client, virtual_host: &str) -> Result<Vec<String>, CliError> {
     wait(client, |cluster| rows(&cluster["moves"]).all(|it| it["vhost"] != virtual_host))?;
     let groups = client.get(&["replicas"])?;
     let replicas = rows(&groups).filter(|it| it["vhost"] == virtual_host).flat_map(|it| rows(&it["replicas"]));
@@ -181,11 +181,8 @@ fn wait(client: &Client, is_done: impl Fn(&Value) -> bool) -> Done {
         }
         let mut moves = rows(&cluster["moves"]);
         let (first, more) = (moves.next().map(progress).unwrap_or_default(), moves.count());
-        spinner.set_message(if more == 0 {
-            format!("Moving {first}")
-        } else {
-            format!("Moving {first}, and {more} more")
-        });
+        let more = if more == 0 { String::new() } else { format!(", and {more} more") };
+        spinner.set_message(format!("Moving {first}{more}"));
         std::thread::sleep(POLL_INTERVAL);
     }
 }

@@ -1,9 +1,8 @@
 //! `lockstep definitions`.
 
-use super::output::{self, cell};
-use super::{Client, Done, client::read_json};
+use super::output::cell;
+use super::{Client, Done, output};
 use crate::http::definitions::FILE_BYTES_MAX;
-use hyper::Method;
 use serde_json::{Value, json};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -26,13 +25,8 @@ pub(super) fn run(client: &Client, action: Definitions) -> Done {
             client.report(format!("Exported to {}.", file.display()))
         }
         Definitions::Import { file } => {
-            let bytes = crate::text::read_bytes(
-                if file == Path::new("-") { "/dev/stdin".as_ref() } else { &file },
-                FILE_BYTES_MAX,
-            )?;
-            let answer = client
-                .runtime
-                .block_on(async { read_json(client.send(Method::POST, &path, "", bytes.into()).await?).await });
+            let source = if file == Path::new("-") { "/dev/stdin".as_ref() } else { file.as_path() };
+            let answer = client.upload(&path, crate::text::read_bytes(source, FILE_BYTES_MAX)?.into());
             let answer = answer.map_err(|cause| format!("cannot import {}: {cause}", file.display()))?;
             conclude(client, &format!("Imported {}.", file.display()), &answer)
         }
@@ -45,9 +39,5 @@ pub(super) fn conclude(client: &Client, sentence: &str, answer: &Value) -> Done 
         return output::json(&if answer.is_null() { json!({ "not_honoured": [] }) } else { answer.clone() });
     }
     client.report(sentence)?;
-    answer["not_honoured"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .try_for_each(|line| client.report(format!("Not honoured: {}", cell(line))))
+    output::rows(&answer["not_honoured"]).try_for_each(|line| client.report(format!("Not honoured: {}", cell(line))))
 }

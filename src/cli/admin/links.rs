@@ -1,9 +1,9 @@
 //! `lockstep links`.
 
-use super::{Client, Done, output::rows, pair};
+use super::output::rows;
+use super::{Client, Done, pair};
 use crate::links::name_virtual_hosts;
 use clap::{Subcommand, ValueEnum};
-use hyper::Method;
 use lockstep_protocol::Name;
 use serde_json::{Value, json};
 
@@ -67,7 +67,7 @@ pub(super) fn run(client: &Client, action: Option<Links>) -> Done {
         }
         Links::Promote { name } => {
             let links = client.get(&["links", client.home()])?;
-            let mirrors = || links.as_array().into_iter().flatten().filter(|link| link["kind"] == "mirror");
+            let mirrors = || rows(&links).filter(|link| link["kind"] == "mirror");
             let mirror =
                 mirrors().find(|it| it["name"] == name).or_else(|| mirrors().find(|it| it["dest_queue"] == name));
             let mirror =
@@ -79,7 +79,7 @@ pub(super) fn run(client: &Client, action: Option<Links>) -> Done {
 }
 
 fn resume(client: &Client, [component, virtual_host, name]: [&str; 3]) -> Done {
-    client.call(Method::POST, &["parameters", component, virtual_host, name, "resume"], "", Value::Null)?;
+    client.post(&["parameters", component, virtual_host, name, "resume"], Value::Null)?;
     client.report(format!("Resumed {component} '{name}' in vhost '{virtual_host}'."))
 }
 
@@ -118,15 +118,11 @@ fn list(client: &Client) -> Done {
 }
 
 /// Parses a link's settings. No error quotes them, since they may hold a password.
-fn value_of(settings: &[String]) -> Result<Value, super::Complaint> {
+fn value_of(settings: &[String]) -> Result<Value, super::CliError> {
     let parse =
         |text: &str| serde_json::from_str(text).map_err(|error| format!("the settings are not JSON: {error}").into());
     match settings {
-        [one] if one == "-" => {
-            let mut bytes = Vec::new();
-            std::io::Read::read_to_end(&mut std::io::Read::take(std::io::stdin(), 1 << 20), &mut bytes)?;
-            parse(&crate::text::decode(&bytes)?)
-        }
+        [one] if one == "-" => parse(&super::read_stdin()?),
         [one] if one.trim_start().starts_with(['{', '[']) => parse(one),
         pairs => {
             // A queue may be called 2024, and the keys that are numbers take a string too.

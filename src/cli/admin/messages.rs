@@ -2,11 +2,8 @@
 
 use super::{Client, Done, output, pair};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::Method;
-use lockstep_protocol::{
-    Name,
-    limits::{MEMBERS_MAX, MESSAGE_BYTES_MAX},
-};
+use lockstep_protocol::Name;
+use lockstep_protocol::limits::{MEMBERS_MAX, MESSAGE_BYTES_MAX};
 use serde_json::{Value, json};
 use std::io::{IsTerminal, Write, stdout};
 use std::time::Duration;
@@ -68,7 +65,7 @@ pub(super) fn publish(client: &Client, Publish { key, body, exchange, header, pr
     let properties: Value = [("delivery_mode".into(), 2.into())].into_iter().chain(property).chain(headers).collect();
     let message = json!({ "routing_key": key, "properties": properties, "payload": BASE64_STANDARD.encode(body), "payload_encoding": "base64" });
     let exchange = exchange.as_deref().filter(|name| !name.is_empty()).unwrap_or("amq.default");
-    let answer = client.call(Method::POST, &["exchanges", client.home(), exchange, "publish"], "", message)?;
+    let answer = client.post(&["exchanges", client.home(), exchange, "publish"], message)?;
     match (answer["routed"] == true, client.wants_json) {
         (false, _) => Err(format!("no queue took the message with key {key:?}, so it is gone").into()),
         (true, true) => output::json(&answer),
@@ -78,16 +75,15 @@ pub(super) fn publish(client: &Client, Publish { key, body, exchange, header, pr
 
 /// Prints messages, and removes each only once it is written. They are taken singly, so that few have to go back.
 pub(super) fn consume(client: &Client, Consume { queue, count, follow, requeue }: Consume) -> Done {
-    let post = |action, body| client.call(Method::POST, &["queues", client.home(), &queue, action], "", body);
+    let post = |action, body| client.post(&["queues", client.home(), &queue, action], body);
     let mut left = count.unwrap_or(u64::MAX);
     if requeue {
         let messages = post("get", json!({ "count": left.min(PEEK_MAX), "ackmode": "ack_requeue_true" }))?;
         return output::rows(&messages).try_for_each(|message| print(client, message));
     }
     while left > 0 {
-        let Some(Value::Object(mut message)) =
-            post("get", json!({ "count": 1, "ackmode": "hold" }))?.get_mut(0).map(Value::take)
-        else {
+        let mut got = post("get", json!({ "count": 1, "ackmode": "hold" }))?;
+        let Some(Value::Object(mut message)) = got.get_mut(0).map(Value::take) else {
             if !follow {
                 break;
             }
@@ -99,13 +95,13 @@ pub(super) fn consume(client: &Client, Consume { queue, count, follow, requeue }
         let settlement =
             json!({ "receipt": receipt, "ackmode": if printed.is_ok() { "ack_requeue_false" } else { "release" } });
         // Only one node knows the receipt, and a load balancer may take each request to another.
-        let retry = |outcome: Result<_, _>, _| match outcome {
-            Err::<_, super::Complaint>(cause) if cause.to_string().contains("no such receipt") => {
-                post("settle", settlement.clone())
+        let is_elsewhere = |error: &super::CliError| error.to_string().contains("no such receipt");
+        let mut settled = post("settle", settlement.clone());
+        for _ in 1..SETTLE_TRIES {
+            if settled.as_ref().is_err_and(is_elsewhere) {
+                settled = post("settle", settlement.clone());
             }
-            outcome => outcome,
-        };
-        let settled = (1..SETTLE_TRIES).fold(post("settle", settlement.clone()), retry);
+        }
         printed?;
         settled.map_err(|cause| format!("the last message was printed, and may still be in the queue: {cause}"))?;
         left -= 1;

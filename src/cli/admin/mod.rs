@@ -12,12 +12,13 @@ mod output;
 mod status;
 mod topology;
 
-use super::Complaint;
+use super::CliError;
 use clap::{Args, Subcommand};
 use client::Client;
+use std::io::Read;
 use std::path::PathBuf;
 
-type Done = Result<(), Complaint>;
+type Done = Result<(), CliError>;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -136,4 +137,11 @@ pub(super) fn run(command: Command) -> Done {
 fn pair(text: &str) -> Result<(String, serde_json::Value), &'static str> {
     let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
     Ok((key.trim().into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+}
+
+/// Reads up to 1 MiB of text from standard input.
+fn read_stdin() -> Result<String, CliError> {
+    let mut bytes = Vec::new();
+    std::io::stdin().take(1 << 20).read_to_end(&mut bytes)?;
+    Ok(crate::text::decode(&bytes)?)
 }

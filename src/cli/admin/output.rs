@@ -1,6 +1,6 @@
 //! Printing tables and JSON, and saving files that only their owner can read.
 
-use super::{Client, Complaint, Done};
+use super::{CliError, Client, Done};
 use lockstep_protocol::Name;
 use serde_json::Value;
 use std::fs::File;
@@ -72,7 +72,7 @@ pub(super) fn cell(value: &Value) -> String {
 }
 
 /// Replaces a file once the new one is whole and synced. It holds password hashes, so only its owner can read it.
-pub(super) fn save<T>(path: &Path, write: impl FnOnce(&mut File) -> Result<T, Complaint>) -> Result<T, Complaint> {
+pub(super) fn save<T>(path: &Path, write: impl FnOnce(&mut File) -> Result<T, CliError>) -> Result<T, CliError> {
     let (partial, cannot) =
         (path.with_added_extension("partial"), |error| format!("cannot write {}: {error}", path.display()));
     if path.metadata().is_ok_and(|found| !found.is_file()) {

@@ -17,7 +17,7 @@ pub(super) fn cluster(client: &Client) -> Done {
         (groups.as_array().ok_or("it is not Lockstep")?, |pointer| overview.pointer(pointer).map_or("-".into(), cell));
     writeln!(stdout(), "Cluster {}, as node {} sees it\n", shown("/cluster_name"), shown("/node"))?;
     let leads = |group: &&Value, node: Option<&Value>| {
-        let replicas = group["replicas"].as_array().into_iter().flatten();
+        let replicas = output::rows(&group["replicas"]);
         replicas.filter(|it| it["role"] == "leader").any(|it| node.is_none_or(|node| it["node"] == *node))
     };
     for node in nodes.as_array_mut().into_iter().flatten() {
@@ -41,9 +41,8 @@ pub(super) fn cluster(client: &Client) -> Done {
     ];
     output::table(&nodes, &columns)?;
     let [queues, consumers] = ["/object_totals/queues", "/object_totals/consumers"].map(shown);
-    let [ready, delayed, unacked] =
-        ["/queue_totals/messages_ready", "/queue_totals/messages_delayed", "/queue_totals/messages_unacknowledged"]
-            .map(shown);
+    let [ready, delayed, unacked] = ["messages_ready", "messages_delayed", "messages_unacknowledged"]
+        .map(|key| cell(&overview["queue_totals"][key]));
     let dead = overview["queue_totals"]["messages_dlx"].as_u64().filter(|count| *count > 0);
     let dead = dead.map_or(String::new(), |count| format!(", {count} dead letters waiting for their exchange"));
     let [published, delivered] =
@@ -53,8 +52,7 @@ pub(super) fn cluster(client: &Client) -> Done {
         stdout(),
         "Messages: {ready} ready, {delayed} delayed, {unacked} unacked{dead}; {published} in and {delivered} out a second"
     )?;
-    let alarms = overview["alarms"].as_array().into_iter().flatten();
-    let alarms = alarms.map(|alarm| {
+    let alarms = output::rows(&overview["alarms"]).map(|alarm| {
         let reason = alarm.get("reason").map_or(String::new(), |reason| format!(" ({})", cell(reason)));
         format!("{} on {}{reason}", cell(&alarm["resource"]), cell(&alarm["node"]))
     });

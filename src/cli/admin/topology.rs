@@ -122,10 +122,8 @@ pub(super) fn queues(client: &Client, action: Option<Queues>) -> Done {
                 ("OUT/S", "/message_stats/deliver_details/rate"),
                 ("POLICY", "/policy"),
             ];
-            client.show(
-                &client.call(Method::GET, &client.everywhere("queues"), &query, Value::Null)?,
-                &[&PLACE[..], &columns].concat(),
-            )
+            let queues = client.call(Method::GET, &client.everywhere("queues"), &query, Value::Null)?;
+            client.show(&queues, &[&PLACE[..], &columns].concat())
         }
         Queues::Declare { name, arguments } => {
             client
@@ -148,10 +146,8 @@ pub(super) fn exchanges(client: &Client, action: Option<Exchanges>) -> Done {
             client.list(&client.everywhere("exchanges"), &[&PLACE[..], &columns].concat())
         }
         Exchanges::Declare { name, kind, arguments } => {
-            client.put(
-                &["exchanges", client.home(), &name],
-                json!({ "type": kind, "durable": true, "arguments": arguments.object() }),
-            )?;
+            let exchange = json!({ "type": kind, "durable": true, "arguments": arguments.object() });
+            client.put(&["exchanges", client.home(), &name], exchange)?;
             client.report(format!("Declared exchange '{name}'."))
         }
         Exchanges::Delete { name } => {
@@ -171,17 +167,13 @@ pub(super) fn exchanges(client: &Client, action: Option<Exchanges>) -> Done {
         }
         Exchanges::Bind(Binding { exchange, queue, key, arguments }) => {
             let binding = json!({ "routing_key": key, "arguments": arguments.object() });
-            client.call(Method::POST, &["bindings", client.home(), "e", &exchange, "q", &queue], "", binding)?;
+            client.post(&["bindings", client.home(), "e", &exchange, "q", &queue], binding)?;
             client.report(format!("Bound queue '{queue}' to exchange '{exchange}'."))
         }
         Exchanges::Unbind(Binding { exchange, queue, key, arguments }) => {
             let path = ["bindings", client.home(), "e", &exchange, "q", &queue];
             let (all, arguments) = (client.get(&path)?, arguments.object());
-            let found = all
-                .as_array()
-                .into_iter()
-                .flatten()
-                .find(|it| it["routing_key"] == key && it["arguments"] == arguments);
+            let found = super::output::rows(&all).find(|it| it["routing_key"] == key && it["arguments"] == arguments);
             let id = found.and_then(|binding| binding["properties_key"].as_str()).ok_or("there is no such binding")?;
             client.delete(&[&path[..], &[id]].concat())?;
             client.report(format!("Unbound queue '{queue}' from exchange '{exchange}'."))

@@ -3,7 +3,7 @@
 mod tally;
 mod traffic;
 
-use super::Complaint;
+use super::CliError;
 use crate::client::{Client, Greeting, Uri};
 use clap::value_parser;
 use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
@@ -24,21 +24,14 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 const LINE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// After the producers are told to stop, the run ends once nothing has come for this long.
-const PATIENCE: Duration = Duration::from_secs(10);
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, clap::Args)]
 #[command(disable_help_flag = true)]
 pub(super) struct PerfOptions {
     /// The broker. Clients take several in turn
-    #[arg(
-        short = 'h',
-        long,
-        visible_alias = "uris",
-        env = "LOCKSTEP_AMQP_URI",
-        hide_env_values = true,
-        value_delimiter = ','
-    )]
-    #[arg(value_name = "URI,...", default_value = "amqp://127.0.0.1:5672")]
+    #[arg(short = 'h', long, visible_alias = "uris", env = "LOCKSTEP_AMQP_URI", hide_env_values = true)]
+    #[arg(value_name = "URI,...", value_delimiter = ',', default_value = "amqp://127.0.0.1:5672")]
     uri: Vec<String>,
     /// How many connections publish
     #[arg(short = 'x', long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(..=CLIENTS_MAX))]
@@ -91,7 +84,7 @@ pub(super) struct PerfOptions {
     help: Option<bool>,
 }
 
-pub(super) fn run(options: PerfOptions) -> Result<(), Complaint> {
+pub(super) fn run(options: PerfOptions) -> Result<(), CliError> {
     let uris = options.uri.iter().map(|uri| Uri::parse(uri)).collect::<Result<Vec<_>, _>>()?;
     if options.producers == 0 && options.pmessages.is_some() {
         return Err("--pmessages counts what is published, and there are no producers".into());
@@ -108,28 +101,20 @@ pub(super) fn run(options: PerfOptions) -> Result<(), Complaint> {
             true => Table::default().with_string("x-queue-type", "quorum"),
             false => Table::default(),
         };
-        let ([exclusive, auto_delete, no_wait], passive) = ([false; 3], options.predeclared);
-        let declare = Method::QueueDeclare {
-            queue: queue.clone(),
-            passive,
-            durable: true,
-            exclusive,
-            auto_delete,
-            no_wait,
-            arguments,
-        };
+        let ([exclusive, auto_delete, no_wait], durable, passive) = ([false; 3], true, options.predeclared);
+        let deletion = Method::QueueDelete { queue: queue.clone(), if_unused: false, if_empty: false, no_wait };
+        let declare = Method::QueueDeclare { queue, passive, durable, exclusive, auto_delete, no_wait, arguments };
         let mut owner = connect(&uris[0]).await?;
         let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
         owner.call(&declare).await?;
         let result = owner.beside(measure(options, &uris, name, tag, signals)).await;
-        let deletion = Method::QueueDelete { queue, if_unused: false, if_empty: false, no_wait };
         let deleted = if is_kept { Ok(()) } else { owner.call(&deletion).await.map(drop) };
-        result.and(deleted.map_err(Complaint::from))?;
+        result.and(deleted.map_err(CliError::from))?;
         Ok(owner.close().await?)
     })
 }
 
-async fn connect(uri: &Uri) -> Result<Client, Complaint> {
+async fn connect(uri: &Uri) -> Result<Client, CliError> {
     let dial = async {
         let socket = tokio::net::TcpStream::connect(uri.address.as_deref().unwrap_or("localhost:5672")).await?;
         socket.set_nodelay(true).map(|()| socket)
@@ -145,7 +130,7 @@ async fn measure(
     queue: String,
     tag: u32,
     signals: [Signal; 2],
-) -> Result<(), Complaint> {
+) -> Result<(), CliError> {
     let (mut producers, mut consumers) = (Vec::new(), Vec::new());
     for (number, uri) in (0..options.producers + options.consumers).zip(uris.iter().cycle()) {
         let mut client = connect(uri).await?;
@@ -158,9 +143,8 @@ async fn measure(
             client.call(&Method::BasicQos { prefetch_size: 0, prefetch_count: options.qos, global: false }).await?;
             let (queue, no_ack, [no_local, exclusive, no_wait]) = (queue.as_str().into(), options.autoack, [false; 3]);
             let (consumer_tag, arguments) = Default::default();
-            client
-                .call(&Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments })
-                .await?;
+            let consume = Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments };
+            client.call(&consume).await?;
             consumers.push(client);
         }
     }
@@ -181,7 +165,7 @@ async fn measure(
     consumers.join_all().await.into_iter().collect()
 }
 
-type Tasks = JoinSet<Result<(), Complaint>>;
+type Tasks = JoinSet<Result<(), CliError>>;
 
 /// Prints a line each second, until the producers have finished and the consumers have caught up with them.
 ///
@@ -191,7 +175,7 @@ async fn watch(
     producers: &mut Tasks,
     consumers: &mut Tasks,
     [mut interrupt, mut terminate]: [Signal; 2],
-) -> Result<(Tally, Times, Result<(), Complaint>), Complaint> {
+) -> Result<(Tally, Times, Result<(), CliError>), CliError> {
     let (options, mut looks) = (&run.options, interval(LOOK_INTERVAL));
     let (mut total, mut times, mut last_line) = (Tally::default(), Times::default(), Duration::ZERO);
     let (mut last_counts, mut last_progress) = ((0, 0), Duration::ZERO);
@@ -216,7 +200,7 @@ async fn watch(
             last_progress = now;
         }
         let has_caught_up = consumers.is_empty() || received + total.nacked + recent.nacked >= total.sent + recent.sent;
-        let is_stuck = now - last_progress > PATIENCE;
+        let is_stuck = now - last_progress > STALL_TIMEOUT;
         let has_enough =
             options.cmessages.is_some_and(|each| received >= each.saturating_mul(options.consumers.into()));
         let is_done = has_enough || is_ending && producers.is_empty() && has_caught_up;
@@ -224,7 +208,7 @@ async fn watch(
             total.add(&recent);
             let Tally { sent, confirmed, received, .. } = total;
             let counts = format!("{sent} were sent, {confirmed} confirmed and {received} received");
-            let stuck = is_stuck.then(|| format!("{counts}, and nothing more came for {PATIENCE:?}").into());
+            let stuck = is_stuck.then(|| format!("{counts}, and nothing more came for {STALL_TIMEOUT:?}").into());
             return Ok((total, times, stuck.map_or(is_interrupted.map(drop), Err)));
         }
         if now - last_line >= LINE_INTERVAL {

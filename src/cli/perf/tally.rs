@@ -25,15 +25,8 @@ const PERCENTILES: [f64; 4] = [50.0, 95.0, 99.0, 99.9];
 
 impl Default for Tally {
     fn default() -> Self {
-        let histogram = || Histogram::new(3).expect("three figures are within its range");
-        Self {
-            sent: 0,
-            confirmed: 0,
-            nacked: 0,
-            received: 0,
-            confirm_latency: histogram(),
-            delivery_latency: histogram(),
-        }
+        let empty = || Histogram::new(3).expect("three figures are within its range");
+        Self { sent: 0, confirmed: 0, nacked: 0, received: 0, confirm_latency: empty(), delivery_latency: empty() }
     }
 }
 

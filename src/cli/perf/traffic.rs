@@ -2,8 +2,8 @@
 
 use super::PerfOptions;
 use super::tally::Tally;
-use crate::cli::Complaint;
-use crate::client::{Client, Heard};
+use crate::cli::CliError;
+use crate::client::{Client, Received};
 use lockstep_protocol::message::{Properties, Property};
 use lockstep_protocol::wire::amqp091::{ContentHeader, Method};
 use parking_lot::Mutex;
@@ -37,7 +37,7 @@ impl Run {
     }
 }
 
-pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), Complaint> {
+pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), CliError> {
     let (options, mut stop) = (&run.options, run.stops_producers.subscribe());
     let (exchange, routing_key) = ("".into(), run.queue.as_str().into());
     let publish = Method::BasicPublish { exchange, routing_key, mandatory: false, immediate: false };
@@ -74,10 +74,10 @@ pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), Com
             () = sleep_until(run.start + Duration::from_micros(due(sent))), if due(sent) > now && !is_done(sent) => {}
         }
         let (now, mut tally) = (run.micros(), run.tally.lock());
-        while let Some(heard) = client.hear()? {
-            let (tag, multiple, is_taken) = match heard {
-                Heard::Method(Method::BasicAck { tag, multiple }) => (tag, multiple, true),
-                Heard::Method(Method::BasicNack { tag, multiple, .. }) => (tag, multiple, false),
+        while let Some(received) = client.receive()? {
+            let (tag, multiple, is_taken) = match received {
+                Received::Method(Method::BasicAck { tag, multiple }) => (tag, multiple, true),
+                Received::Method(Method::BasicNack { tag, multiple, .. }) => (tag, multiple, false),
                 _ => continue,
             };
             for (_, due) in unconfirmed.extract_if(if multiple { 0 } else { tag }..=tag, |_, _| true) {
@@ -91,27 +91,24 @@ pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), Com
     }
 }
 
-pub(super) async fn consume(mut client: Client, run: Arc<Run>) -> Result<(), Complaint> {
+pub(super) async fn consume(mut client: Client, run: Arc<Run>) -> Result<(), CliError> {
     let mut stop = run.stops_consumers.subscribe();
     let (mut tag, mut missing, mut due, mut is_first_frame) = (0, 0, None, false);
     while !*stop.borrow_and_update() {
         {
             let (now, mut tally) = (run.micros(), run.tally.lock());
-            while let Some(heard) = client.hear()? {
-                match heard {
-                    Heard::Method(Method::BasicDeliver { tag: next, .. }) => {
+            while let Some(received) = client.receive()? {
+                match received {
+                    Received::Method(Method::BasicDeliver { tag: next, .. }) => {
                         (tag, due, is_first_frame) = (next, None, true);
                         continue;
                     }
-                    Heard::Method(_) => continue,
-                    Heard::Header(header) => missing = ContentHeader::parse(header)?.body_len,
-                    Heard::Body(body) => {
+                    Received::Method(_) => continue,
+                    Received::Header(header) => missing = ContentHeader::parse(header)?.body_len,
+                    Received::Body(body) => {
                         if std::mem::take(&mut is_first_frame) {
-                            due = body
-                                .strip_prefix(&run.tag)
-                                .and_then(<[u8]>::first_chunk)
-                                .copied()
-                                .map(u64::from_be_bytes);
+                            let stamp = body.strip_prefix(&run.tag).and_then(<[u8]>::first_chunk);
+                            due = stamp.copied().map(u64::from_be_bytes);
                         }
                         missing = missing.saturating_sub(body.len() as u64);
                     }

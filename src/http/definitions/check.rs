@@ -1,8 +1,9 @@
 //! Checking definitions without a cluster.
 
+use super::Scope;
 use super::plan::Plan;
-use super::{Fields, Scope};
 use crate::http::{Reply, virtual_hosts};
+use crate::input::Object;
 use lockstep_actors::Extensions;
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{Account, MetadataCommand};
@@ -10,9 +11,9 @@ use lockstep_protocol::machine::Metadata;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Returns what an import would not honour, and the users and virtual hosts that the cluster must already have.
-pub(crate) fn check(file: Fields, extensions: Extensions) -> Reply<Vec<String>> {
+pub(crate) fn check(file: Object, extensions: Extensions) -> Reply<Vec<String>> {
     let names = |sections: &[&str], key: &str| -> BTreeSet<Name> {
-        let items = sections.iter().filter_map(|section| file.get(section)?.as_array()).flatten();
+        let items = sections.iter().filter_map(|section| file.0.get(*section)?.as_array()).flatten();
         items.filter_map(|item| item[key].as_str()).map(Name::from_text).collect()
     };
     let (mut metadata, mut lines) = (Metadata::default(), Vec::new());
@@ -21,7 +22,7 @@ pub(crate) fn check(file: Fields, extensions: Extensions) -> Reply<Vec<String>> 
         lines.extend(
             (*name != *b"/").then(|| format!("vhost '{name}' is not in the file, so the cluster has to have it")),
         );
-        metadata.change(virtual_hosts::parse(&Fields::default(), &metadata, name)?.0);
+        metadata.change(virtual_hosts::parse(&Object::default(), &metadata, name)?.0);
     }
     for name in &names(&of_hosts[..2], "user") - &names(&["users"], "name") {
         lines.push(format!("user '{name}' is not in the file, so the cluster has to have it"));

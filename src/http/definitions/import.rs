@@ -1,13 +1,13 @@
 //! Importing definitions: all of them are tried on copies of the state first, so that an invalid file changes nothing.
 
-use super::Fields;
 use super::plan::{Plan, Scope};
-use crate::http::call::aside;
-use crate::http::patience::committed;
+use crate::http::call::blocking;
+use crate::http::problem::committed;
 use crate::http::{Api, Problem, Reply};
-use lockstep_protocol::GroupId;
+use crate::input::Object;
 use lockstep_protocol::log::MetadataCommand;
 use lockstep_protocol::machine::{Metadata, Subject};
+use lockstep_protocol::{GroupId, Name};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -16,25 +16,24 @@ const IMPORT_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Api {
     /// Imports a file, and returns a line for each thing in it that is not honoured.
-    pub(crate) async fn import(&self, file: Fields, scope: Scope) -> Reply<Vec<String>> {
+    pub(crate) async fn import(&self, file: Object, scope: Scope) -> Reply<Vec<String>> {
         let _turn = self.importing.lock().await;
         let plan = self.plan(file, scope).await?;
-        self.carry_out(plan).await
+        self.apply(plan).await
     }
 
-    pub(in crate::http) async fn plan(&self, file: Fields, scope: Scope) -> Reply<Plan> {
+    pub(in crate::http) async fn plan(&self, file: Object, scope: Scope) -> Reply<Plan> {
         committed(self.operator.barrier(GroupId::METADATA)).await?;
         let (metadata, mut states) = (Metadata::clone(&*self.operator.metadata().await), BTreeMap::new());
-        for (name, host) in
-            metadata.virtual_hosts.iter().filter(|(name, _)| scope.only.as_ref().is_none_or(|it| it == *name))
-        {
+        let is_in_scope = |name: &Name| scope.only.as_ref().is_none_or(|only| only == name);
+        for (name, host) in metadata.virtual_hosts.iter().filter(|(name, _)| is_in_scope(name)) {
             states.insert(name.clone(), self.state(host.group, Subject::Everything).await?);
         }
         let extensions = self.operator.extensions();
-        aside(move || Plan::of(file, scope, metadata, states, extensions)).await
+        blocking(move || Plan::of(file, scope, metadata, states, extensions)).await
     }
 
-    pub(in crate::http) async fn carry_out(&self, plan: Plan) -> Reply<Vec<String>> {
+    pub(in crate::http) async fn apply(&self, plan: Plan) -> Reply<Vec<String>> {
         let Plan { users, commands, definitions, not_honoured, .. } = plan;
         let changes = async {
             let (before, mut all) = (self.operator.metadata().await, Vec::new());

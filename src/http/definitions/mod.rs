@@ -7,12 +7,13 @@ mod plan;
 
 pub(crate) use check::check;
 pub(super) use export::export;
-pub(crate) use fields::Fields;
+
 pub(crate) use plan::Scope;
 
-use super::call::{Call, aside, done};
+use super::call::{Call, blocking, done};
 use super::json::joined;
-use super::{Problem, Reply, fields};
+use super::{Problem, Reply, body};
+use crate::input::Object;
 use axum::extract::Request;
 use axum::http::header;
 use axum::response::IntoResponse;
@@ -32,7 +33,7 @@ pub(super) async fn get(call: Call) -> Reply {
         let file = export(&call.metadata, states.iter().map(|(host, state)| (&host.name, state)), is_whole);
         joined(file, json!({ "original_cluster_name": call.api.operator.cluster_name() })).to_string()
     };
-    Ok(([(header::CONTENT_TYPE, "application/json")], aside(write).await).into_response())
+    Ok(([(header::CONTENT_TYPE, "application/json")], blocking(write).await).into_response())
 }
 
 pub(super) async fn post(call: Call, request: Request) -> Reply {
@@ -43,12 +44,10 @@ pub(super) async fn post(call: Call, request: Request) -> Reply {
     let kind = request.headers().get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
     let boundary = kind.strip_prefix("multipart/form-data").and_then(|rest| rest.split_once("boundary="));
     let boundary = boundary.map(|(_, boundary)| boundary.trim_matches('"').to_owned());
-    let body = fields::read_body(request.into_body(), FILE_BYTES_MAX).await?;
+    let body = body::read_body(request.into_body(), FILE_BYTES_MAX).await?;
     let body = boundary.map_or(Ok(None), |boundary| uploaded(&body, &boundary).map(Some))?.unwrap_or(body);
-    let (file, scope) = (
-        aside(|| Fields::parse(body)).await?,
-        Scope { only, by: Some(call.caller.authenticated.user.clone()), is_restore: false },
-    );
+    let file = blocking(move || Object::parse(&body)).await?;
+    let scope = Scope { only, by: Some(call.caller.authenticated.user.clone()), is_restore: false };
     call.confirm_rank().await?;
     // The import goes on if the client hangs up, so that it is not left half done.
     let api = call.api.clone();

@@ -1,9 +1,9 @@
 //! Working out the changes that a definitions file asks for, by trying them on copies of the state.
 
-use super::Fields;
 use crate::http::{
     Problem, Reply, bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts,
 };
+use crate::input::{Flag, Object, Short};
 use crate::links::UPSTREAM_SET;
 use crate::plugin::Objection;
 use lockstep_actors::{Extensions, GUEST, is_hash_of};
@@ -13,7 +13,7 @@ use lockstep_protocol::{LogTime, Name};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 
-type Step = fn(&mut Plan, &Fields) -> Reply<()>;
+type Step = fn(&mut Plan, &Object) -> Reply<()>;
 
 /// The sections in order of dependency, each with whether it belongs to a virtual host.
 const SECTIONS: [(&str, bool, Step); 10] = [
@@ -71,7 +71,7 @@ pub(in crate::http) struct Plan {
 
 impl Plan {
     pub fn of(
-        Fields(mut file): Fields,
+        Object(mut file): Object,
         mut scope: Scope,
         metadata: Metadata,
         states: BTreeMap<Name, VirtualHost>,
@@ -102,7 +102,7 @@ impl Plan {
             extensions,
             importer,
         };
-        let of_the_host = Fields(OF_THE_HOST.iter().filter_map(|key| file.remove_entry(*key)).collect());
+        let of_the_host = Object(OF_THE_HOST.iter().filter_map(|key| file.remove_entry(*key)).collect());
         if let Some(name) = plan.scope.only.clone() {
             plan.settle_host(&of_the_host, name)?;
         }
@@ -118,9 +118,8 @@ impl Plan {
                 continue;
             }
             for (number, item) in items.into_iter().enumerate() {
-                Fields::of(item)
-                    .and_then(|item| step(&mut plan, &item))
-                    .map_err(|it| it.at(&format!("{section}[{number}]")))?;
+                let planned = Object::of(item).map_err(Problem::from).and_then(|item| step(&mut plan, &item));
+                planned.map_err(|problem| problem.at(&format!("{section}[{number}]")))?;
             }
         }
         if let Some(Value::Array(lines)) = file.remove(NOT_EXPORTED) {
@@ -131,20 +130,20 @@ impl Plan {
         Ok(plan)
     }
 
-    fn user(&mut self, item: &Fields) -> Reply<()> {
+    fn user(&mut self, item: &Object) -> Reply<()> {
         let (name, wanted) = (item.name("name")?, users::parse(item)?);
         if *name == *GUEST.as_bytes() && wanted.has_password(GUEST) && !self.has_well_known_guest() {
             self.not_honoured.push(format!("user '{name}': left out, since everybody knows its password"));
             self.absent_guest =
-                Some(item.tags()?.unwrap_or_default()).filter(|_| !self.metadata.users.contains_key(&name));
+                Some(wanted.tags.unwrap_or_default()).filter(|_| !self.metadata.users.contains_key(&name));
             return Ok(());
         }
         self.not_honoured.extend(wanted.doubtful_tags(&name));
-        self.users.push((name.clone(), wanted));
         let old = self.metadata.users.get(&name).map(|user| user.account.tags.clone());
-        let account = Account { password: None, tags: item.tags()?.or(old).unwrap_or_default() };
+        let account = Account { password: None, tags: wanted.tags.clone().or(old).unwrap_or_default() };
+        self.users.push((name.clone(), wanted));
         self.metadata.change(MetadataCommand::User { name: name.clone(), account: Some(account) });
-        self.limits(&item.object("limits")?, Holder::User(name))
+        self.limits(item.get("limits")?, Holder::User(name))
     }
 
     fn has_well_known_guest(&self) -> bool {
@@ -153,15 +152,15 @@ impl Plan {
     }
 
     /// Returns the tags that the item's user would have had, if that user is a `guest` who was left out.
-    fn absent_user(&self, item: &Fields) -> Option<&[String]> {
-        self.absent_guest.as_deref().filter(|_| item.get("user").is_some_and(|user| user == GUEST))
+    fn absent_user(&self, item: &Object) -> Option<&[String]> {
+        self.absent_guest.as_deref().filter(|_| item.0.get("user").is_some_and(|user| user == GUEST))
     }
 
-    fn virtual_host(&mut self, item: &Fields) -> Reply<()> {
+    fn virtual_host(&mut self, item: &Object) -> Reply<()> {
         self.settle_host(item, item.name("name")?)
     }
 
-    fn settle_host(&mut self, item: &Fields, name: Name) -> Reply<()> {
+    fn settle_host(&mut self, item: &Object, name: Name) -> Reply<()> {
         let is_new = !self.metadata.virtual_hosts.contains_key(&name);
         let (command, lacks) = virtual_hosts::parse(item, &self.metadata, name.clone())?;
         self.not_honoured.extend(lacks.map(|lacks| format!("vhost '{name}': {lacks}")));
@@ -170,17 +169,17 @@ impl Plan {
             self.register(virtual_hosts::granted_to(user, &name));
         }
         self.definitions.entry(name.clone()).or_default();
-        self.limits(&item.object("limits")?, Holder::VirtualHost(name))
+        self.limits(item.get("limits")?, Holder::VirtualHost(name))
     }
 
-    fn permission(&mut self, item: &Fields) -> Reply<()> {
+    fn permission(&mut self, item: &Object) -> Reply<()> {
         if self.absent_user(item).is_some() {
             return Ok(());
         }
         permissions::parse(item, &self.metadata, item.name("user")?, item.name("vhost")?).map(|it| self.register(it))
     }
 
-    fn topic_permission(&mut self, item: &Fields) -> Reply<()> {
+    fn topic_permission(&mut self, item: &Object) -> Reply<()> {
         if self.absent_user(item).is_some() {
             return Ok(());
         }
@@ -188,8 +187,8 @@ impl Plan {
             .map(|it| self.register(it))
     }
 
-    fn global_parameter(&mut self, item: &Fields) -> Reply<()> {
-        let command = match item.required_text("name")? {
+    fn global_parameter(&mut self, item: &Object) -> Reply<()> {
+        let command = match &*item.require::<String>("name")? {
             parameters::CLUSTER_NAME => MetadataCommand::ClusterName(Some(item.name("value")?.to_text())),
             _ => {
                 let (key, setting) = (ParameterKey::Global(item.name("name")?), Some(parameters::parse(item, None)?));
@@ -200,28 +199,29 @@ impl Plan {
         Ok(())
     }
 
-    fn parameter(&mut self, item: &Fields) -> Reply<()> {
+    fn parameter(&mut self, item: &Object) -> Reply<()> {
         let (virtual_host, component, name) = (self.host_of(item)?, item.name("component")?, item.name("name")?);
         match &*component.to_text() {
-            parameters::HOST_LIMITS => self.limits(&item.object("value")?, Holder::VirtualHost(virtual_host)),
+            parameters::HOST_LIMITS => self.limits(item.get("value")?, Holder::VirtualHost(virtual_host)),
             parameters::OPERATOR_POLICY => {
-                self.set_policy(virtual_host, PolicyKind::Operator, name, &item.object("value")?)
+                self.set_policy(virtual_host, PolicyKind::Operator, name, &item.get("value")?.unwrap_or_default())
             }
             _ => self.set_parameter(item, virtual_host, component, name),
         }
     }
 
-    fn set_parameter(&mut self, item: &Fields, host: Name, component: Name, name: Name) -> Reply<()> {
+    fn set_parameter(&mut self, item: &Object, host: Name, component: Name, name: Name) -> Reply<()> {
         let is_by_absent_administrator =
             self.absent_user(item).is_some_and(|tags| tags.iter().any(|it| it == "administrator"));
-        let author = item.short(parameters::AUTHOR)?.filter(|_| !is_by_absent_administrator).or(self.importer.clone());
+        let author = item.get(parameters::AUTHOR)?.filter(|_| !is_by_absent_administrator);
+        let author = author.map(|Short(name)| name).or(self.importer.clone());
         let (what, starts_nothing) = (format!("{component} '{name}'"), *component == *UPSTREAM_SET.as_bytes());
         let key = ParameterKey::OfHost { virtual_host: host.clone(), component, name };
         let mut setting = parameters::parse(item, author)?;
         if self.is_of_first_release {
             setting = parameters::of_first_release(&key, setting);
         }
-        let is_new = parameters::current(&self.metadata, &key).is_none_or(|current| current != setting);
+        let would_start = !starts_nothing && parameters::current(&self.metadata, &key).is_none_or(|it| it != setting);
         match self.extensions.check_parameter(&self.metadata, &key, &setting) {
             None => self.note(&what, &host, "it is kept, but nothing here acts on it"),
             Some(Err(Objection::Unsupported(cause))) => {
@@ -230,9 +230,7 @@ impl Plan {
             Some(Err(objection)) => return Err(Problem::invalid(objection.to_string())),
             // The cluster that was backed up may still be running links from the same sources.
             Some(Ok(()))
-                if is_new
-                    && !starts_nothing
-                    && (self.scope.is_restore || item.flag(parameters::PAUSED)? == Some(true)) =>
+                if would_start && (self.scope.is_restore || item.get(parameters::PAUSED)? == Some(Flag(true))) =>
             {
                 self.paused.push(format!("{what} in vhost '{host}'"));
                 self.register(MetadataCommand::Pause { key: key.clone(), is_paused: true });
@@ -243,31 +241,28 @@ impl Plan {
         Ok(())
     }
 
-    fn policy(&mut self, item: &Fields) -> Reply<()> {
+    fn policy(&mut self, item: &Object) -> Reply<()> {
         self.set_policy(self.host_of(item)?, PolicyKind::User, item.name("name")?, item)
     }
 
-    fn set_policy(&mut self, host: Name, kind: PolicyKind, name: Name, fields: &Fields) -> Reply<()> {
+    fn set_policy(&mut self, host: Name, kind: PolicyKind, name: Name, fields: &Object) -> Reply<()> {
         let policy = policies::parse(fields, kind)?;
         // A policy that a cluster already had must not keep it from starting, or from being restored.
-        if !self.scope.is_restore
-            && !self.state(&host).topology().policies(kind).any(|stored| stored == (&name, &policy))
-        {
+        let is_stored = self.state(&host).topology().policies(kind).any(|stored| stored == (&name, &policy));
+        if !self.scope.is_restore && !is_stored {
             policies::refuse_unknown_keys(&policy, &self.extensions)?;
         }
-        policies::idleness(&policy, &self.extensions)
-            .iter()
-            .for_each(|idle| self.note(&format!("policy '{name}'"), &host, idle));
+        if let Some(idle) = policies::idleness(&policy, &self.extensions) {
+            self.note(&format!("policy '{name}'"), &host, &idle);
+        }
         // The policy is valid, and is not tried on the copy because that would scan every queue.
         self.definitions.entry(host).or_default().push(Definition::Policy { kind, name, policy: Some(policy) });
         Ok(())
     }
 
-    fn exchange(&mut self, item: &Fields) -> Reply<()> {
+    fn exchange(&mut self, item: &Object) -> Reply<()> {
         let (host, definition) = (self.host_of(item)?, exchanges::parse(item)?);
-        let Some(name) = item.short("name")?.filter(|name| !name.is_empty()) else {
-            return item.required_text("name").map(drop);
-        };
+        let Some(name) = item.require::<Short>("name")?.non_empty() else { return Ok(()) };
         let (what, exists) =
             (format!("exchange '{name}'"), self.state(&host).topology().exchange_definition(&name).is_some());
         if self.state(&host).topology().delayed_in(&name) > 0 {
@@ -275,9 +270,7 @@ impl Plan {
         }
         let has_plugin = self.extensions.exchange_types.iter().any(|kind| kind.as_bytes() == &*definition.kind);
         let lacks = match &definition.kind {
-            kind if !has_plugin && kind.starts_with(b"x-") => {
-                format!("there is no type '{kind}'")
-            }
+            kind if !has_plugin && kind.starts_with(b"x-") => format!("there is no type '{kind}'"),
             // The standard exchanges cannot be changed, and exports differ on how they describe them.
             _ if name.starts_with(b"amq.") && exists => return Ok(()),
             _ if name.starts_with(b"amq.") => "its name is reserved".into(),
@@ -287,14 +280,14 @@ impl Plan {
         Ok(())
     }
 
-    fn queue(&mut self, item: &Fields) -> Reply<()> {
+    fn queue(&mut self, item: &Object) -> Reply<()> {
         let (host, name, mut definition) = (self.host_of(item)?, item.name("name")?, queues::parse(item)?);
         // A queue in a file is durable by default, unlike one in a PUT.
-        definition.durable = item.flag("durable")?.unwrap_or(true);
+        definition.durable = item.get("durable")? != Some(Flag(false));
         // Some versions of RabbitMQ export the type beside the arguments, or as "undefined" in them.
         let given =
             definition.arguments.get("x-queue-type").and_then(|it| it.as_string()).filter(|it| *it != b"undefined");
-        let kind = given.or(item.text("type")?.map(str::as_bytes)).map(Name::from);
+        let kind = given.map(Name::from).or(item.get::<String>("type")?.map(|kind| kind.as_bytes().into()));
         definition.arguments = definition.arguments.view().iter().filter(|(key, _)| *key != b"x-queue-type").collect();
         definition.arguments =
             kind.iter().fold(definition.arguments, |all, kind| all.with_string("x-queue-type", &**kind));
@@ -308,23 +301,20 @@ impl Plan {
         self.define(host, &what, existing.is_some(), Definition::Queue { name, definition })
     }
 
-    fn binding(&mut self, item: &Fields) -> Reply<()> {
-        let (host, source, name) =
-            (self.host_of(item)?, item.short("source")?.unwrap_or_default(), item.name("destination")?);
-        let (is_queue, destination) = match item.required_text("destination_type")? {
+    fn binding(&mut self, item: &Object) -> Reply<()> {
+        let (host, name) = (self.host_of(item)?, item.name("destination")?);
+        let Short(source) = item.get("source")?.unwrap_or_default();
+        let (is_queue, destination) = match &*item.require::<String>("destination_type")? {
             "queue" => (true, Destination::Queue(name.clone())),
             "exchange" => (false, Destination::Exchange(name.clone())),
             _ => return Err(Problem::invalid("'destination_type' has to be queue or exchange")),
         };
         let what = format!("the binding of '{name}' to '{source}'");
         let state = self.state(&host);
-        let has_destination = if is_queue {
-            state.queue_info(&name).is_some()
-        } else {
-            state.topology().exchange_definition(&name).is_some()
-        };
+        let has_exchange = |name: &Name| state.topology().exchange_definition(name).is_some();
+        let has_destination = if is_queue { state.queue_info(&name).is_some() } else { has_exchange(&name) };
         // rabbitmqctl exports all bindings, but neither exclusive queues nor internal exchanges.
-        let absent = match source.is_empty() || state.topology().exchange_definition(&source).is_some() {
+        let absent = match source.is_empty() || has_exchange(&source) {
             true => (!has_destination).then_some(&name),
             false => Some(&source),
         };
@@ -349,8 +339,9 @@ impl Plan {
         Ok(())
     }
 
-    fn limits(&mut self, limits: &Fields, holder: Holder) -> Reply<()> {
-        limits::parse(limits, &holder).map(|commands| commands.into_iter().for_each(|command| self.register(command)))
+    fn limits(&mut self, limits: Option<Object>, holder: Holder) -> Reply<()> {
+        limits::parse(&limits.unwrap_or_default(), &holder)?.into_iter().for_each(|command| self.register(command));
+        Ok(())
     }
 
     fn register(&mut self, command: MetadataCommand) {
@@ -358,9 +349,10 @@ impl Plan {
         self.commands.push(command);
     }
 
-    fn host_of(&self, item: &Fields) -> Reply<Name> {
+    fn host_of(&self, item: &Object) -> Reply<Name> {
         let advice = "'vhost' is missing; the file of one virtual host has to be imported into a virtual host";
-        let name = self.scope.only.clone().or(item.short("vhost")?).ok_or_else(|| Problem::invalid(advice))?;
+        let given = item.get("vhost")?.map(|Short(name)| name);
+        let name = self.scope.only.clone().or(given).ok_or_else(|| Problem::invalid(advice))?;
         match self.metadata.virtual_hosts.contains_key(&name) {
             true => Ok(name),
             false => Err(Problem::invalid(format!("no vhost '{name}', here or in the file"))),

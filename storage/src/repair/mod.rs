@@ -1,19 +1,20 @@
 //! Salvaging a lone node's damaged directory, or a lost cluster's last one, into a new one. The old one is only read.
 
 mod carve;
-mod remains;
+mod group_files;
 mod set_aside;
 
 pub use set_aside::set_aside;
 
-use crate::data_dir::{GROUP_PREFIX, IDENTITY, LOCK, UNFINISHED, group_of};
+use crate::bodies::sorted;
+use crate::data_dir::{IDENTITY, UNFINISHED, group_of, group_path, lock};
 use crate::error::At;
 use crate::{DataDir, Disk, Error, Identity, Result, SEGMENT_BYTES_DEFAULT, small_file};
+use group_files::{GroupFiles, unless_damaged};
 use lockstep_protocol::log::{Members, Profile};
 use lockstep_protocol::machine::{Effects, Machine};
 use lockstep_protocol::message::MessageRef;
 use lockstep_protocol::{GroupId, Incarnation, Name, NodeId};
-use remains::{Remains, unless_damaged};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -21,7 +22,7 @@ use std::sync::Arc;
 
 const PART_BYTES: usize = 16 << 20;
 
-pub enum Rescue {
+pub enum RepairMode {
     /// A lone node's directory, with the name to use if its identity is lost.
     Lone(String),
     /// The directory of a member whose cluster has lost its majority for good. It becomes a cluster of one with this id.
@@ -45,40 +46,40 @@ pub struct Salvaged {
 }
 
 /// Salvages `from` into a new directory, and returns the copy's identity and the outcome for each Raft group.
-pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, rescue: Rescue) -> Result<(Identity, Vec<Salvaged>)> {
+pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, mode: RepairMode) -> Result<(Identity, Vec<Salvaged>)> {
     let names = disk.list(from).at(from)?;
     let refuse = |cause| Error::NotRepairable { path: from.into(), cause };
     let mut groups: BTreeSet<_> = names.iter().filter_map(|name| group_of(name)).collect();
     if groups.is_empty() && !names.iter().any(|name| name == IDENTITY) {
         return Err(refuse("it is not a data directory; check --data-dir"));
     }
-    let _lock = disk.lock(&from.join(LOCK)).at(from)?.ok_or_else(|| Error::Locked(from.into()))?;
-    let mut old = match (unless_damaged(small_file::read::<Identity>(&*disk, &from.join(IDENTITY)))?, &rescue) {
+    let _lock = lock(&*disk, from)?;
+    let mut old = match (unless_damaged(small_file::read::<Identity>(&*disk, &from.join(IDENTITY)))?, &mode) {
         (Some(identity), _) => identity,
-        (None, Rescue::Lone(node)) => Identity { node: node.clone(), id: NodeId(1), ..Identity::default() },
-        (None, Rescue::Survivor(_)) => return Err(refuse("its identity file is damaged; choose another survivor")),
+        (None, RepairMode::Lone(node)) => Identity { node: node.clone(), id: NodeId(1), ..Identity::default() },
+        (None, RepairMode::Survivor(_)) => return Err(refuse("its identity file is damaged; choose another survivor")),
     };
 
     groups.append(&mut old.groups);
     groups.insert(GroupId::METADATA);
     let replay = |group| {
-        let mut remains = Remains::survey(&*disk, &from.join(format!("{GROUP_PREFIX}{group}")))?;
-        Ok((replay(group, &mut remains, &old)?, remains))
+        let mut files = GroupFiles::survey(&*disk, &group_path(from, group))?;
+        Ok((replay(group, &mut files, &old)?, files))
     };
     let mut replayed = groups.iter().copied().map(replay).collect::<Result<Vec<_>>>()?;
     let is_member =
         old.members.all.len() > 1 || replayed.iter().any(|(it, _)| it.state.configuration().all().count() > 1);
     let metadata = replayed.iter_mut().find_map(|(group, _)| group.state.metadata_mut()).expect("it is among them");
     groups.iter().for_each(|group| metadata.adopt(*group));
-    match rescue {
-        Rescue::Lone(_) if is_member => {
+    match mode {
+        RepairMode::Lone(_) if is_member => {
             return Err(refuse("it is a cluster member's; start it as before, and its peers repair it"));
         }
-        Rescue::Lone(_) => {}
-        Rescue::Survivor(_) if metadata.cluster.is_none() => {
+        RepairMode::Lone(_) => {}
+        RepairMode::Survivor(_) if metadata.cluster.is_none() => {
             return Err(refuse("it has yet to catch up with its cluster; choose another survivor"));
         }
-        Rescue::Survivor(cluster) => metadata.cluster = Some(cluster),
+        RepairMode::Survivor(cluster) => metadata.cluster = Some(cluster),
     }
     let profile = Profile { name: old.node.clone(), ..Profile::default() };
     let mut members = Members::founders([(old.id, profile)]);
@@ -90,8 +91,8 @@ pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, rescue: Rescue) -> 
     let (id, directory, cluster) = (old.id, old.directory, metadata.cluster);
     let identity = Identity { node, id, directory, cluster, founders, members, ..Identity::default() };
     for group in Vec::from_iter(metadata.groups().filter(|group| !groups.contains(group))) {
-        let (salvaged, remains) = replay(group)?;
-        replayed.push((Salvaged { was_elsewhere: true, is_end_unknown: false, ..salvaged }, remains));
+        let (salvaged, files) = replay(group)?;
+        replayed.push((Salvaged { was_elsewhere: true, is_end_unknown: false, ..salvaged }, files));
     }
     replayed.iter_mut().for_each(|(salvaged, _)| salvaged.state.give_to(id));
     if into.starts_with(from) {
@@ -110,21 +111,21 @@ pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, rescue: Rescue) -> 
     disk.create_directory(into).and_then(|()| disk.create(&marker)).and_then(|_| disk.sync_directory(into)).at(into)?;
     let copy = DataDir::open_unchecked(disk.clone(), into, identity.clone(), SEGMENT_BYTES_DEFAULT)?;
     copy.update_identity(|saved| saved.members = identity.members.clone())?;
-    replayed.iter_mut().try_for_each(|(salvaged, remains)| save(salvaged, remains, &copy))?;
+    replayed.iter_mut().try_for_each(|(salvaged, files)| save(salvaged, files, &copy))?;
     copy.close();
     disk.remove(&marker).and_then(|()| disk.sync_directory(into)).at(into)?;
     Ok((identity, replayed.into_iter().map(|(salvaged, _)| salvaged).collect()))
 }
 
-fn replay(group: GroupId, remains: &mut Remains, identity: &Identity) -> Result<Salvaged> {
-    let mut state = remains.checkpoint.take().unwrap_or_else(|| Machine::new(group));
+fn replay(group: GroupId, files: &mut GroupFiles, identity: &Identity) -> Result<Salvaged> {
+    let mut state = files.checkpoint.take().unwrap_or_else(|| Machine::new(group));
     let (mut lost_entries, mut has_skipped_acks) = (Vec::new(), false);
     let (mut next, mut effects) = (state.position().index + 1, Effects::new(NodeId(0), Incarnation(0)));
     let start = next;
-    for index in remains.indexes().into_iter().filter(|index| *index >= start) {
-        let Some(entry) = remains.whole(index)? else {
+    for index in files.indexes().into_iter().filter(|index| *index >= start) {
+        let Some(entry) = files.whole(index)? else {
             // Only a lost checkpoint knew which queues these were in.
-            if let (Some(bodies), Some(host)) = (remains.bodies(index)?, state.host_mut())
+            if let (Some(bodies), Some(host)) = (files.bodies(index)?, state.host_mut())
                 && let Some(messages) = bodies.thinned()
             {
                 for (offset, message) in messages.iter() {
@@ -148,32 +149,23 @@ fn replay(group: GroupId, remains: &mut Remains, identity: &Identity) -> Result<
         effects.notices.clear();
         next = index + 1;
     }
-    if next <= remains.last_index {
-        lost_entries.push(next..=remains.last_index);
+    if next <= files.last_index {
+        lost_entries.push(next..=files.last_index);
     }
     state.release_all();
-    state.skip_to(remains.last_index);
-    Ok(Salvaged {
-        group,
-        was_elsewhere: false,
-        state,
-        lost_entries,
-        is_end_unknown: remains.is_end_unknown,
-        has_skipped_acks,
-        lost_messages: BTreeMap::new(),
-    })
+    state.skip_to(files.last_index);
+    let (was_elsewhere, is_end_unknown, lost_messages) = (false, files.is_end_unknown, BTreeMap::new());
+    Ok(Salvaged { group, was_elsewhere, state, lost_entries, is_end_unknown, has_skipped_acks, lost_messages })
 }
 
 /// Writes the salvaged state and its messages into the copy, as a snapshot.
-fn save(salvaged: &mut Salvaged, remains: &mut Remains, copy: &DataDir) -> Result<()> {
-    let mut live: Vec<_> = salvaged.state.live_messages().collect();
-    live.sort_unstable();
-    live.dedup();
+fn save(salvaged: &mut Salvaged, files: &mut GroupFiles, copy: &DataDir) -> Result<()> {
+    let live = sorted(salvaged.state.live_messages());
     let (store, _) = copy.open_group(salvaged.group, Some(salvaged.state.configuration().clone()), None)?;
     let (mut parts, mut lost) = (Vec::new(), BTreeSet::new());
     let (mut messages, mut bytes) = (Vec::new(), 0);
     for neighbours in live.chunk_by(|left, right| left.index == right.index) {
-        let bodies = remains.bodies(neighbours[0].index)?;
+        let bodies = files.bodies(neighbours[0].index)?;
         for reference in neighbours {
             match bodies.as_ref().and_then(|bodies| bodies.get(*reference)) {
                 Some(message) => messages.push((*reference, bytes::Bytes::copy_from_slice(&message))),

@@ -1,7 +1,7 @@
 //! Freeing space: dead segments are unlinked, and the live messages of sparse ones are copied forward.
 
 use super::Store;
-use crate::bodies::thin_entries;
+use crate::bodies::{sorted, thin_entries};
 use crate::manifest::{Manifest, Part};
 use crate::pace::Pace;
 use crate::{Checkpoint, Error, Result};
@@ -137,10 +137,7 @@ impl Store {
 
     /// Writes the live messages of `first..=last` into a new part.
     fn thin_out(&self, state: &Machine, first: u64, last: u64) -> Result<Part> {
-        let mut references: Vec<_> =
-            state.live_messages().filter(|live| (first..=last).contains(&live.index)).collect();
-        references.sort_unstable();
-        references.dedup();
+        let references = sorted(state.live_messages().filter(|live| (first..=last).contains(&live.index)));
         let lost = || Error::damaged(&self.directory, format!("a message in entries {first} to {last} is missing"));
         let messages = self.read_messages(&references)?.ok_or_else(lost)?;
         let part = self.write_thin(&references.into_iter().zip(messages).collect::<Vec<_>>(), self.pace())?;

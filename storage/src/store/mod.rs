@@ -144,10 +144,8 @@ impl Store {
 
     /// Removes files, and retries earlier failures. A file that stays is removed at the next opening.
     fn remove(&self, names: impl IntoIterator<Item = String>) {
-        let earlier = std::mem::take(&mut *self.unremoved.lock());
-        for (name, is_new) in
-            earlier.into_iter().map(|name| (name, false)).chain(names.into_iter().map(|it| (it, true)))
-        {
+        let earlier = std::mem::take(&mut *self.unremoved.lock()).into_iter().map(|name| (name, false));
+        for (name, is_new) in earlier.chain(names.into_iter().map(|name| (name, true))) {
             let path = self.directory.join(&name);
             match self.disk.remove(&path) {
                 Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
@@ -174,7 +172,7 @@ impl Store {
         // Freeing blocks is about four times as fast as writing them, on a disk that is sent discards.
         let step = 4 * pace.step_bytes;
         for steps in (1..file.size()? / step).rev() {
-            if pace.is_hurried() {
+            if pace.is_urgent() {
                 break;
             }
             file.resize(steps * step).and_then(|()| file.sync())?;

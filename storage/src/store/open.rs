@@ -133,6 +133,7 @@ impl Opening {
         }
         Ok(())
     }
+
     fn recover(&mut self, names: &[String], mark: Option<Mark>) -> Result<(Manifest, Recovered)> {
         let mut manifest: Manifest = small_file::read(&*self.disk, &self.directory.join(MANIFEST))?;
         // The last process may have died between a change and its sync, and what is seen here will be built upon.
@@ -208,17 +209,17 @@ impl Opening {
 
     /// Begins an empty store that keeps the term and vote if the mark has them. No file is removed.
     ///
-    /// `log_end` is where the log that is given up ended, if that could be read.
+    /// `end` is where the log that is given up ended, if that could be read.
     fn start_afresh(
         &self,
         names: &[String],
         mark: Option<Mark>,
-        log_end: Option<Position>,
+        end: Option<Position>,
     ) -> Result<(Manifest, Recovered)> {
         let tail = match mark {
             Some(Mark { sequence, term, vote, reached }) => {
                 // Only the mark's term and vote are synced, so the log may have reached any entry of that term.
-                let floor = reached.max(log_end.unwrap_or(Position { term, index: u64::MAX }));
+                let floor = reached.max(end.unwrap_or(Position { term, index: u64::MAX }));
                 Tail { sequence, term, vote, floor, ..Tail::default() }
             }
             None => Tail { floor: Position::UNKNOWN, ..Tail::default() },

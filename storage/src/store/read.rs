@@ -93,12 +93,8 @@ impl Store {
 
 pub(super) fn whole_entries(segment: &Segment, indexes: RangeInclusive<u64>, bytes_max: usize) -> Result<Vec<Entry>> {
     let entries = segment.entries(indexes.clone(), bytes_max)?;
-    let mut expected = indexes.enumerate();
-    let gap = expected.find(|(position, index)| match entries.get(*position) {
-        Some(entry) => entry.index != *index,
-        None => true,
-    });
-    match gap {
+    let is_gap = |(position, index): &(usize, u64)| entries.get(*position).is_none_or(|entry| entry.index != *index);
+    match indexes.enumerate().find(is_gap) {
         Some((position, index)) if position < entries.len() || entries.is_empty() => Err(missing(segment, index)),
         _ => Ok(entries),
     }

@@ -58,10 +58,7 @@ impl Store {
     /// Verifies the received checkpoint, and returns the messages that it needs, in order.
     pub fn needed_messages(&self, snapshot: &Snapshot) -> Result<Vec<MessageRef>> {
         let machine = self.operate(|| snapshot.checkpoint.load(&*self.disk, &self.directory))?;
-        let mut references: Vec<_> = machine.live_messages().collect();
-        references.sort_unstable();
-        references.dedup();
-        Ok(references)
+        Ok(crate::bodies::sorted(machine.live_messages()))
     }
 
     /// Removes the set-aside files that the snapshot does not use, if `bytes` more would not fit well beside them.
@@ -72,9 +69,9 @@ impl Store {
             let free = || self.disk.space(&self.directory).map(|space| space.free).at(&self.directory);
             let adopted = BTreeSet::from_iter(snapshot.parts.iter().map(Part::name));
             if self.manifest().set_aside.iter().any(|name| !adopted.contains(name)) && free()? <= 2 * bytes {
+                let directory = self.directory.display();
                 tracing::warn!(
-                    "removing the files that were set aside in {}, to make room for their replacement",
-                    self.directory.display()
+                    "removing the files that were set aside in {directory}, to make room for their replacement"
                 );
                 self.edit(|manifest| manifest.set_aside.retain(|name| adopted.contains(name)))?;
             }
@@ -94,7 +91,7 @@ impl Store {
     /// Stores one or more of the needed messages, which have to be all that lie in their range of entries.
     pub fn receive_messages(&self, snapshot: &mut Snapshot, messages: &[(MessageRef, Bytes)]) -> Result<()> {
         self.operate(|| {
-            let part = self.write_thin(messages, Pace::hurried(self.segment_bytes))?;
+            let part = self.write_thin(messages, Pace::urgent(self.segment_bytes))?;
             snapshot.parts.push(part);
             // Naming the part in the manifest makes it outlast a restart, so that the next try can adopt it.
             self.edit(|manifest| manifest.set_aside.push(part.name()))

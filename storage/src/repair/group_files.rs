@@ -11,7 +11,7 @@ use lockstep_protocol::message::Span;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-pub(super) struct Remains<'a> {
+pub(super) struct GroupFiles<'a> {
     disk: &'a dyn Disk,
     /// Thin segments first, and then by age, so that a later one has the better copy of an entry.
     segments: Vec<(bool, u64, PathBuf)>,
@@ -26,9 +26,9 @@ pub(super) struct Remains<'a> {
     pub is_end_unknown: bool,
 }
 
-impl<'a> Remains<'a> {
+impl<'a> GroupFiles<'a> {
     pub fn survey(disk: &'a dyn Disk, directory: &Path) -> Result<Self> {
-        let mut remains = Self {
+        let mut files = Self {
             disk,
             segments: Vec::new(),
             sources: [].into(),
@@ -40,27 +40,27 @@ impl<'a> Remains<'a> {
         for name in unless_damaged(disk.list(directory).expected_at(directory))?.unwrap_or_default() {
             let (Some(number), path) = (file_number(&name), directory.join(&name)) else { continue };
             if name.ends_with(".log") || name.ends_with(".bodies") {
-                remains.segments.push((name.ends_with(".log"), number, path));
+                files.segments.push((name.ends_with(".log"), number, path));
             } else if name.ends_with(".checkpoint")
                 && let Some((machine, _)) = unless_damaged(checkpoint::read(disk, &path))?
-                && remains.checkpoint.as_ref().is_none_or(|best| best.position() < machine.position())
+                && files.checkpoint.as_ref().is_none_or(|best| best.position() < machine.position())
             {
-                remains.checkpoint = Some(machine);
+                files.checkpoint = Some(machine);
             }
         }
-        remains.segments.sort();
-        for source in 0..remains.segments.len() {
-            let indexes: Vec<_> = remains.read(source)?.keys().copied().collect();
-            remains.sources.extend(indexes.into_iter().map(|index| (index, source)));
+        files.segments.sort();
+        for source in 0..files.segments.len() {
+            let indexes: Vec<_> = files.read(source)?.keys().copied().collect();
+            files.sources.extend(indexes.into_iter().map(|index| (index, source)));
         }
         let mark = unless_damaged(small_file::read::<Mark>(disk, &directory.join(MARK)))?;
         let manifest = unless_damaged(small_file::read::<Manifest>(disk, &directory.join(MANIFEST)))?;
-        let is_here = |part: Part| remains.segments.iter().any(|(_, number, _)| *number == part.file);
-        remains.is_end_unknown =
+        let is_here = |part: Part| files.segments.iter().any(|(_, number, _)| *number == part.file);
+        files.is_end_unknown =
             mark.is_none() && !manifest.as_ref().is_some_and(|it| it.open_part().is_none_or(is_here));
-        let known = [mark.map(|it| it.reached.index), manifest.map(|it| it.base_index()), remains.indexes().pop()];
-        remains.last_index = known.into_iter().flatten().max().unwrap_or(0);
-        Ok(remains)
+        let known = [mark.map(|it| it.reached.index), manifest.map(|it| it.base_index()), files.indexes().pop()];
+        files.last_index = known.into_iter().flatten().max().unwrap_or(0);
+        Ok(files)
     }
 
     pub fn indexes(&self) -> Vec<u64> {
@@ -84,8 +84,7 @@ impl<'a> Remains<'a> {
     }
 
     fn read(&mut self, source: usize) -> Result<&BTreeMap<u64, Entry>> {
-        let known = self.carved.take().filter(|(known, _)| *known == source);
-        let carved = match known {
+        let carved = match self.carved.take().filter(|(known, _)| *known == source) {
             Some(carved) => carved,
             None => {
                 let (_, number, path) = &self.segments[source];
