@@ -117,7 +117,7 @@ impl<'a> Binder<'a> {
         self.bound = wanted;
     }
 
-    /// Returns the bindings to make upstream. One from a downstream link goes on while it has hops left, and never back.
+    /// Returns the bindings to make upstream. A downstream link's goes on while it has hops left, and never back.
     fn for_upstream(&self, bindings: &Bindings) -> Bindings {
         let own = self.plan.id.subject.as_ref().map(|(own, _)| &**own).unwrap_or_default();
         let pass_on = |(key, arguments): &(Name, Table)| {

@@ -41,7 +41,7 @@ impl Generations {
         [&mut self.told, &mut self.heard].into_iter().for_each(|all| all.retain(|peer, _| is_member(*peer)));
     }
 
-    /// Reads the file. Damage is no sign of an old copy, so the replacement starts past anything the file can have held.
+    /// Reads the file. Damage is no sign of an old copy, so the replacement starts past anything it can have held.
     pub(crate) fn read(disk: &dyn Disk, directory: &Path, names: &[String]) -> Result<Self> {
         if !names.iter().any(|name| name == GENERATIONS) {
             return Ok(Self::default());

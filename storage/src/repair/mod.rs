@@ -25,7 +25,7 @@ const PART_BYTES: usize = 16 << 20;
 pub enum RepairMode {
     /// A lone node's directory, with the name to use if its identity is lost.
     Lone(String),
-    /// The directory of a member whose cluster has lost its majority for good. It becomes a cluster of one with this id.
+    /// A member's directory, after its cluster has lost its majority for good. The id is for its new cluster of one.
     Survivor(uuid::Uuid),
 }
 

@@ -82,7 +82,7 @@ impl Store {
         })
     }
 
-    /// Has the next opening set the log aside like a damaged one. Use it only for a log that a majority has left behind.
+    /// Has the next opening set the log aside like a damaged one. Only for a log that a majority has left behind.
     pub fn give_up_log(&self) -> Result<()> {
         let path = self.directory.join(OUTDATED);
         self.operate(|| self.disk.create(&path).map(drop).at(&path))

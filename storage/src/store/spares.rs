@@ -10,7 +10,7 @@ use std::sync::Arc;
 const SPARES_MAX: usize = 2;
 
 impl Store {
-    /// Closes a segment that the manifest no longer names. Its file becomes a spare if this store wrote and collected it.
+    /// Closes a segment that the manifest no longer names. Its file is a spare if this store wrote and collected it.
     pub(super) fn retire(&self, part: &Part) {
         let spare = format!("{:010}.spare", part.file);
         // The rename comes first, so that no reader opens the file after it has been found to have no readers.
