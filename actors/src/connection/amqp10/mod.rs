@@ -107,7 +107,8 @@ impl Adapter for Amqp10 {
         };
         // A heartbeat is left out after a write, so two periods have to fit.
         let period = idle_max.map_or(PERIOD_MAX, |idle_max| PERIOD_MAX.min(idle_max / 3));
-        let silence_max = Some(SILENCE_MAX + period);
+        // The first silent period may be almost over when it begins.
+        let silence_max = Some(SILENCE_MAX + period - Duration::from_millis(1));
         Heartbeats { frame: EMPTY_FRAME, period, is_expected_by_client: idle_max.is_some(), silence_max }
     }
 
