@@ -22,21 +22,21 @@ macro_rules! ids {
 ids! {
     /// A member of the cluster. Never zero.
     NodeId(u64);
-    /// A Raft group: the registry, or one virtual host.
+    /// A Raft group: the metadata group, or one virtual host.
     GroupId(u64);
     /// One run of a replica. Its connections and channels end with it.
     Incarnation(u64);
-    /// Unique within an incarnation.
+    /// A connection's id, which is unique within an incarnation.
     ConnectionId(u64);
-    /// Unique within an incarnation, unlike the channel's number on the wire.
+    /// A channel's id, which is unique within an incarnation, unlike its number on the wire.
     ChannelId(u64);
-    /// Unique within an incarnation, unlike the consumer's tag.
+    /// A consumer's id, which is unique within an incarnation, unlike its tag.
     ConsumerId(u64);
-    /// Never reused, so a redeclared queue is another queue.
+    /// A queue's id. It is never reused, so a redeclared queue is another queue.
     QueueId(u64);
     /// One lifetime of a channel-queue pair. Delivery numbers mean something only within it.
     Epoch(Uuid);
-    /// Milliseconds on the group's own clock, which never goes back.
+    /// Milliseconds on the Raft group's own clock, which never goes back.
     LogTime(u64);
     /// The hash of a checkpoint.
     Digest(u128);
@@ -46,7 +46,7 @@ ids! {
 pub type FeedId = Epoch;
 
 impl GroupId {
-    /// The group that holds users and the list of virtual hosts.
+    /// The Raft group that holds users and the list of virtual hosts.
     pub const METADATA: Self = Self(0);
 }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 /// Numbers values from 1 and never reuses a number. Removal in order, the usual case, costs no search.
 #[derive(Clone, Debug)]
 pub struct Ledger<T> {
-    /// Sorted by number. The first is never vacant.
+    /// The values, sorted by number. The first row is never vacant.
     rows: VecDeque<(u64, Option<T>)>,
     occupied: u64,
     last_number: u64,

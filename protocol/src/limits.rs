@@ -9,23 +9,23 @@ pub const MESSAGE_BYTES_MAX: usize = 128 << 20;
 /// A transaction commits as one log entry, so it has to fit in one.
 pub const TRANSACTION_BYTES_MAX: usize = 160 << 20;
 
-/// Of a message with all that is stored beside it, or a transaction with its settlements.
+/// The limit on a message with all that is stored beside it, or on a transaction with its settlements.
 pub const RECORD_BYTES_MAX: usize = 176 << 20;
-/// A record that is larger than an entry usually is has one to itself.
+/// The limit on an entry. A record that is larger than a usual entry has one to itself.
 pub const ENTRY_BYTES_MAX: usize = 192 << 20;
 const _: () = assert!(MESSAGE_BYTES_MAX < TRANSACTION_BYTES_MAX && TRANSACTION_BYTES_MAX < RECORD_BYTES_MAX);
 const _: () = assert!(RECORD_BYTES_MAX + (1 << 20) < ENTRY_BYTES_MAX);
 
 /// The work that one entry's records may take beyond what their bytes allow. A unit takes about 50 ns.
 pub const ALLOWANCE_DEFAULT: u32 = 16_000;
-/// Of one message: one for each binding that it follows, and eight for each search among an exchange's.
+/// The limit on routing one message: one step for each binding followed, and eight for each search.
 pub const ROUTING_STEPS_MAX: u64 = 4_000_000;
 /// A transaction is one step, so this bounds the copies that its messages have in queues beyond one each.
 pub const TRANSACTION_COPIES_MAX: u64 = 1_000_000;
 /// The dead letters that may wait to be rewritten. Further ones stay in their queues until there is room.
 pub const PARKED_MAX: u64 = 64 << 10;
 
-/// For all of an AMQP 1.0 message that comes before its body. It has to fit in a 0-9-1 frame, with a dead letter's history.
+/// The limit on what precedes an AMQP 1.0 body. It has to fit in a 0-9-1 frame, with a dead letter's history.
 pub const SECTION_BYTES_MAX: usize = 90 << 10;
 
 /// Tables, lists and arrays are checked by recursion, which this keeps off the end of the stack.
@@ -37,13 +37,13 @@ pub const CONSUMER_CREDIT_BYTES: u32 = 8 << 20;
 /// Added to each delivery's cost, so that credit also bounds the number of tiny messages.
 pub const DELIVERY_OVERHEAD_BYTES: u32 = 256;
 
-/// Ten years, as in RabbitMQ.
+/// The longest TTL or delay: ten years, as in RabbitMQ.
 pub const TTL_MILLIS_MAX: u64 = 315_360_000_000;
 
-/// Each is a Raft group, with files, heartbeats and a cache of its own.
+/// Each virtual host is a Raft group, with files, heartbeats and a cache of its own.
 pub const VIRTUAL_HOSTS_MAX: usize = 1000;
 
-/// Every member votes in the registry, and has two links to each of the others.
+/// Every member votes in the metadata group, and has two peer connections to each of the others.
 pub const MEMBERS_MAX: usize = 15;
 
 pub const REPLICAS_DEFAULT: u8 = 3;

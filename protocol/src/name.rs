@@ -12,7 +12,7 @@ pub struct Name(Vec<u8>);
 const ESCAPE: char = char::REPLACEMENT_CHARACTER;
 
 impl Name {
-    /// Each name has a text of its own, from which [`Self::from_text`] gives it back.
+    /// A text that no other name has, from which [`Self::from_text`] restores the name.
     pub fn to_text(&self) -> String {
         let escaped = |bytes: &[u8]| String::from_iter(bytes.iter().map(|byte| format!("{ESCAPE}{byte:02X}")));
         let mut text = String::new();
@@ -29,7 +29,7 @@ impl Name {
         text
     }
 
-    /// RabbitMQ takes them out of the names in declarations, which forgives a name that was read from a file.
+    /// RabbitMQ strips line breaks from the names in declarations, which forgives a name that was read from a file.
     pub fn without_line_breaks(&self) -> Self {
         Self(self.0.iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect())
     }

@@ -36,13 +36,13 @@ kinds! {
         HashTarget { exchange: Name, target: Target, weight: u32 } = 7,
         /// Messages that wait in a delaying exchange, each with the time at which it is due.
         Delayed { exchange: Name, messages: Vec<(LogTime, MessageRef)> } = 8,
-        /// Stands for those in an outline.
+        /// Stands for the `Delayed` records in a topology summary.
         DelayedCount { exchange: Name, count: u64 } = 9,
         /// The next of the dead letters that wait to be rewritten.
         Parked { death: Death, messages: Vec<MessageRef> } = 10,
         OfChannel { key: ChannelKey, record: ChannelRecord } = 11,
         ReplyAddress(Name) = 12,
-        /// How much of the stream of a shovel or federation has been taken.
+        /// How much of the feed of a shovel or federation link has been taken.
         FeedProgress { feed_id: FeedId, progress: Progress } = 13,
         /// The queues and channels that the next entry has to look at. Only a repair leaves any.
         Pending { queues: Vec<QueueId>, channels: Vec<ChannelKey> } = 14,

@@ -1,4 +1,4 @@
-//! The records of the registry.
+//! The records of the cluster metadata.
 
 use crate::command::{Account, Grant, HostSettings, Limit, Members, ParameterKey, Setting, TopicGrant};
 use crate::kinds::kinds;
@@ -20,7 +20,7 @@ kinds! {
         Members(Members) = 2,
         Placement { group: GroupId, placement: Placement } = 3,
         VirtualHost { name: Name, group: GroupId, settings: HostSettings } = 4,
-        /// It comes before the user's grants.
+        /// A user's record comes before its grants.
         User { name: Name, account: Account } = 5,
         Grant { user: Name, virtual_host: Name, grant: Grant } = 6,
         TopicGrant { user: Name, virtual_host: Name, exchange: Name, grant: TopicGrant } = 7,
@@ -34,7 +34,7 @@ kinds! {
     }
 }
 
-/// Which nodes hold a group.
+/// Which nodes hold a Raft group.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
 pub struct Placement {
     pub count: u8,

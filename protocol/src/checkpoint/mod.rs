@@ -25,7 +25,7 @@ use std::io::Read;
 /// A long list is written in records of this many items, counted from its head.
 pub const CHUNK_LEN: usize = 1024;
 
-/// What is wrong with a record that reads well, and does not fit those before it.
+/// The error for a record that decodes, but does not fit those before it.
 pub const MISPLACED: Malformed = Malformed("checkpoint: a record does not fit those before it");
 
 kinds! {
@@ -63,7 +63,7 @@ pub fn read_record(input: &mut impl Read, buffer: &mut Vec<u8>) -> Result<Option
 
 const CUT_SHORT: Malformed = Malformed("checkpoint: it is cut short");
 
-/// Replaces the buffer's content, and gives its new length. The owner of `input` knows why a read failed.
+/// Replaces the buffer's content, and returns its new length. The owner of `input` knows why a read failed.
 pub fn read_up_to(input: &mut impl Read, length: u64, buffer: &mut Vec<u8>) -> Result<u64, Malformed> {
     buffer.clear();
     input.take(length).read_to_end(buffer).map(|count| count as u64).map_err(|_| CUT_SHORT)

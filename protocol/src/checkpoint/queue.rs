@@ -12,9 +12,9 @@ kinds! {
     pub enum QueueRecord {
         Counters(Counters) = 1,
         Times { deadline: Option<LogTime>, next_timeout: LogTime, is_draining: bool, doubted_through: u64 } = 2,
-        /// How many of its messages channels and feeds hold.
+        /// How many of the queue's messages channels and feeds hold.
         Unacked(u64) = 3,
-        /// The next of the channels that have an epoch with it.
+        /// The next of the channels that have an epoch with the queue.
         Channels(Vec<ChannelKey>) = 4,
         Consumers(ConsumerRecord) = 5,
         Ready(ReadyRecord) = 6,
@@ -31,12 +31,12 @@ kinds! {
         /// The queue is a mirror's copy. Its messages follow.
         Copy { feed_id: FeedId, progress: Progress, owner: (Name, Name), origin: Name } = 15,
         Copied(Vec<(Serial, Arrival)>) = 16,
-        /// Stands for all of the queue's messages and ids in an outline.
+        /// Stands for all of the queue's messages and ids in a topology summary.
         Counts(Box<Counts>) = 17,
         Fate { fate: Fate, count: u64 } = 18,
         /// The next of the messages that have fallen due in an exchange, and wait for room.
         Overdue(Vec<Arrival>) = 19,
-        /// The next of the deliveries that their channels have let go of. With no outcome, the broker took them back.
+        /// The next of the deliveries that are being settled. With no outcome, the broker took them back.
         Settling { outcome: Option<Outcome>, items: Vec<Item> } = 20,
         /// The bytes that have been enqueued.
         #[cfg(feature = "next-version")]
@@ -69,7 +69,7 @@ kinds! {
     #[derive(Clone, Debug)]
     pub enum GroupRecord {
         LastPlace(u64) = 1,
-        /// The ordered groups that have a message ready or unacked.
+        /// The message groups that have a message ready or unacked.
         InPlay(Vec<GroupKey>) = 2,
         /// The messages that wait for an earlier one of their group.
         Behind(Vec<Item>) = 3,
@@ -117,7 +117,7 @@ pub struct Item {
     pub level: u8,
     pub place: u64,
     pub returns: u32,
-    /// Those of the returns that the broker caused.
+    /// The returns that the broker caused.
     pub excused: u32,
     pub is_released: bool,
     pub group: Option<GroupKey>,
@@ -164,7 +164,7 @@ pub struct Reader {
     pub is_flowing: bool,
 }
 
-/// How much of a stream of events has been taken, and which channel writes it.
+/// How many of a feed's events have been taken, which channel writes it, and when it was last resumed.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
 pub struct Progress {
     pub writer: Option<ChannelKey>,

@@ -1,7 +1,7 @@
-//! What the two ends of a link between Lockstep clusters ask of their machines, and the events that pass between them.
+//! What the two ends of a feed between Lockstep clusters ask of their machines, and the events that pass between them.
 //!
-//! The source keeps a **feed** for the link: a numbered stream of events, each kept until it is acknowledged. The
-//! destination counts how far it has taken that stream, in the same entries as the messages. So nothing is taken twice.
+//! The source keeps a **feed** for each shovel or mirror: numbered events, each kept until it is acknowledged. The
+//! destination counts how many it has taken, in the same entries as the messages. So nothing is taken twice.
 
 use crate::archive::{Cursor, Malformed, put_long_with};
 use crate::ids::FeedId;
@@ -11,7 +11,7 @@ use crate::{ConsumerId, Name};
 use rkyv::{Archive, Deserialize, Serialize};
 
 kinds! {
-    /// A channel is one end of at most one link.
+    /// A channel is one end of at most one feed.
     #[derive(Clone, Debug, PartialEq)]
     pub enum FeedCommand {
         /// Makes the channel the feed's reader, in place of any other.
@@ -24,15 +24,15 @@ kinds! {
         Count = 4,
         /// Ends the feed, and returns the messages that it has taken.
         Release = 5,
-        /// Makes the channel the stream's writer, in place of any other. Each of its publishes is then the next event.
+        /// Makes the channel the feed's writer, in place of any other. Each of its publishes is then the next event.
         Resume { feed_id: FeedId, acknowledged: u64 } = 6,
-        /// The same, for a stream that keeps a queue equal to its source.
+        /// Like `Resume`, for a feed that keeps a queue equal to its source.
         ResumeCopy { feed_id: FeedId, acknowledged: u64, copy: CopyDefinition } = 7,
-        /// One event of such a stream.
+        /// An event of a copy's feed: these messages have left the source.
         Remove(Vec<Serial>) = 8,
         /// Asks that a feed which watches its queue also carry the queue's deduplication ids.
         WatchIds = 9,
-        /// One event of a copy's stream.
+        /// An event of a copy's feed: the source has seen these ids.
         Remember(Vec<AgedId>) = 10,
     }
 }
@@ -41,7 +41,7 @@ kinds! {
 pub struct Attachment {
     pub queue: Name,
     pub feed: Name,
-    /// It is used if the feed is new.
+    /// The id to use if the feed is new.
     pub feed_id: FeedId,
     /// How many events may be unacknowledged.
     pub window: u16,
@@ -54,7 +54,7 @@ pub struct Taking {
     pub consumer: ConsumerId,
     pub priority: i64,
     pub is_flowing: bool,
-    /// It is counted from the first attachment with this revision.
+    /// The quota is counted from the first attachment with this revision.
     pub quota: Quota,
     pub revision: u64,
 }
@@ -70,7 +70,7 @@ pub enum Quota {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct CopyDefinition {
     pub queue: Name,
-    /// The component and the name of the runtime parameter with which it stops being a copy.
+    /// The component and the name of the runtime parameter that owns the copy.
     pub owner: (Name, Name),
     /// The source's cluster.
     pub origin: Name,
@@ -115,7 +115,7 @@ impl Quota {
     }
 }
 
-/// As the API names a message.
+/// A message's id in the HTTP API.
 impl std::fmt::Display for Serial {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}-{}", self.index, self.offset)

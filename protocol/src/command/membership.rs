@@ -1,4 +1,4 @@
-//! Who is in a cluster, and who holds each of its groups.
+//! Who is in a cluster, and who holds each of its Raft groups.
 
 use crate::kinds::kinds;
 use crate::{GroupId, NodeId};
@@ -6,21 +6,21 @@ use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use uuid::Uuid;
 
-/// The nodes that have one group's log. They count from the moment that their entry is in it, committed or not.
+/// The nodes that have one Raft group's log. A configuration counts as soon as it is in the log, committed or not.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Configuration {
     pub voters: BTreeSet<NodeId>,
     pub learners: BTreeSet<NodeId>,
-    /// Of the placement that they are on their way to, so that a leader with an older one leaves them alone.
+    /// The revision of the placement being moved to, so that a leader with an older one changes nothing.
     pub revision: u64,
 }
 
-/// The cluster's members. Nodes pass it on when they meet, and the higher revision stands.
+/// The cluster's members. Nodes exchange this list when they connect, and the higher revision stands.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Members {
     /// Zero until the cluster has been founded.
     pub revision: u64,
-    /// The highest that all of them have had at one time.
+    /// The highest machine version that all members have had at one time.
     pub machine_version: u32,
     pub all: BTreeMap<NodeId, Member>,
 }
@@ -29,7 +29,7 @@ pub struct Members {
 pub struct Member {
     pub profile: Profile,
     pub standing: Standing,
-    /// It has been silent for long enough that no move waits for it.
+    /// Whether the member has been silent for so long that no move waits for it.
     pub is_absent: bool,
 }
 
@@ -48,16 +48,16 @@ pub struct Profile {
 pub enum Standing {
     #[default]
     Full,
-    /// It has yet to vote in the registry, and is given no virtual host until then.
+    /// The member has yet to vote in the metadata group, and is given no virtual host until then.
     Joining,
     Leaving,
 }
 
 kinds! {
-    /// A change to what the cluster should be. The groups' leaders then bring it about. None does harm twice.
+    /// A change to what the cluster should be, which the leaders then bring about. Each is idempotent.
     #[derive(Clone, Debug, PartialEq)]
     pub enum PlacementCommand {
-        /// `replaces` is the member that has this name, which then leaves. Naming it keeps a late copy from unseating another.
+        /// `replaces` is the member with this name, which then leaves. Naming it keeps a late copy from removing another.
         Admit { node: NodeId, profile: Profile, replaces: Option<NodeId> } = 1,
         Describe { node: NodeId, profile: Profile } = 2,
         Absence { node: NodeId, is_absent: bool } = 3,
@@ -65,7 +65,7 @@ kinds! {
         AddReplica { group: GroupId, node: NodeId } = 5,
         RemoveReplica { group: GroupId, node: NodeId } = 6,
         Rebalance = 7,
-        /// The group's seats are as this revision of its placement wants them.
+        /// The group's Raft configuration has reached this revision of its placement.
         Settled { group: GroupId, revision: u64 } = 8,
     }
 }
@@ -98,13 +98,13 @@ impl Members {
         Self { all: all.collect(), ..Self::default() }
     }
 
-    /// Where a node has come back with an empty disk, this is the new one.
+    /// The member with this name. If a node has come back with an empty disk, this is the new one.
     pub fn named(&self, name: &str) -> Option<NodeId> {
         let namesakes = self.all.iter().filter(|(_, member)| member.profile.name == name);
         namesakes.min_by_key(|(_, member)| member.standing == Standing::Leaving).map(|(node, _)| *node)
     }
 
-    /// No two members have the same.
+    /// A name for the node that no other member has.
     pub fn label(&self, node: NodeId) -> String {
         match self.all.get(&node).map(|member| &member.profile.name) {
             Some(name) if self.named(name) == Some(node) => name.clone(),
@@ -113,7 +113,7 @@ impl Members {
         }
     }
 
-    /// In the order of their labels.
+    /// The members in the order of their labels.
     pub fn labelled(&self) -> Vec<(String, NodeId)> {
         let mut labelled: Vec<_> = self.all.keys().map(|node| (self.label(*node), *node)).collect();
         labelled.sort();

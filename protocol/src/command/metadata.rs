@@ -1,4 +1,4 @@
-//! What the cluster's own group is told: users, their rights, virtual hosts and parameters.
+//! The commands of the metadata group: users, their rights, virtual hosts and parameters.
 
 use super::{Members, Pattern, PlacementCommand, QueueDefinition};
 use crate::kinds::kinds;
@@ -8,13 +8,13 @@ use std::collections::BTreeSet;
 use uuid::Uuid;
 
 kinds! {
-    /// Each sets something, or with `None` removes it, so none does harm twice. One about a user or a virtual host that does
-    /// not exist does nothing.
+    /// Each command sets something, or with `None` removes it, so it is idempotent.
+    /// A command about a user or a virtual host that does not exist does nothing.
     #[derive(Clone, Debug, PartialEq)]
     pub enum MetadataCommand {
         /// Gives a new cluster its id, the virtual host `/` and an administrator. Only the first one counts.
         Found { cluster: Uuid, user: Name, password: PasswordHash, founders: Members } = 1,
-        /// Adds none if the cluster has as many as it may. Its limits stay as they are.
+        /// Adds no virtual host if the cluster has as many as it may. An existing one keeps its limits.
         VirtualHost { name: Name, settings: Option<HostSettings> } = 2,
         /// An existing user keeps its grants and limits.
         User { name: Name, account: Option<Account> } = 3,
@@ -26,7 +26,7 @@ kinds! {
         /// Removes a parameter, unless it has been set anew.
         Withdraw { key: ParameterKey, revision: u64 } = 9,
         Placements(PlacementCommand) = 10,
-        /// It may come just before the parameter is set, so that nothing acts on that in between.
+        /// A pause may come just before the parameter is set, so that nothing acts on the parameter in between.
         Pause { key: ParameterKey, is_paused: bool } = 11,
         /// The plugins that a member runs, of those whose hooks can refuse a client.
         Plugins { node: NodeId, names: BTreeSet<String> } = 12,
@@ -38,7 +38,7 @@ kinds! {
 pub struct HostSettings {
     pub description: String,
     pub tags: Vec<String>,
-    /// A durable queue that is declared without a type is a `quorum` one.
+    /// Whether a durable queue that is declared without a type is a `quorum` one.
     pub defaults_to_quorum: bool,
     pub is_protected_from_deletion: bool,
     /// A new number of replicas. It goes to the placement, and is not kept here.
@@ -46,7 +46,7 @@ pub struct HostSettings {
 }
 
 impl HostSettings {
-    /// Gives a queue the default type, if it has none and RabbitMQ could make it a quorum queue.
+    /// Sets a queue's type to the default, if it has none and RabbitMQ could make it a quorum queue.
     pub fn complete(&self, mut queue: QueueDefinition) -> QueueDefinition {
         let could_be_quorum = queue.durable && !queue.exclusive && !queue.auto_delete;
         if self.defaults_to_quorum && could_be_quorum && queue.arguments.get("x-queue-type").is_none() {
@@ -98,7 +98,7 @@ pub struct Grant {
 pub struct TopicGrant {
     pub write: String,
     pub read: String,
-    /// The same two, filled in.
+    /// The write and read patterns, filled in.
     pub keys: [Pattern; 2],
 }
 
@@ -137,11 +137,11 @@ pub enum ParameterKey {
 #[derive(Archive, Serialize, Deserialize, Clone, PartialEq)]
 pub struct Setting {
     pub json: String,
-    /// Whatever acts on it has this user's rights. Absent if the node was started with it.
+    /// The user whose rights apply to whatever acts on the parameter. Absent if the node was started with it.
     pub author: Option<Name>,
 }
 
-/// It may hold a password.
+/// A setting may hold a password.
 impl std::fmt::Debug for Setting {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("(hidden)")

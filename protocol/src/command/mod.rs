@@ -38,15 +38,15 @@ macro_rules! wrap {
 wrap!(Group(GroupCommand), Metadata(MetadataCommand), Host(HostCommand), Channel(ChannelCommand));
 
 kinds! {
-    /// The upkeep of any group. These are proposed unnumbered.
+    /// The housekeeping of any Raft group. These commands are proposed unnumbered.
     #[derive(Clone, Debug, PartialEq)]
     pub enum GroupCommand {
-        /// Begins the proposer's incarnation. Naming its predecessor keeps a late copy from unseating its successor.
+        /// Begins the proposer's incarnation. Naming its predecessor keeps a late copy from replacing its successor.
         Register {
             replaces: Option<Incarnation>,
             /// The group has no other member, so this is a restart of the whole broker.
             alone: bool,
-            /// The work that each of its entries may take, beyond what their bytes allow.
+            /// The work that each of the proposer's entries may take, beyond what their bytes allow.
             allowance: u32,
         } = 1,
         /// The leader has not heard from this incarnation for too long.
@@ -59,7 +59,7 @@ kinds! {
         Adopt { checkpoint: u64, digest: Digest } = 5,
         /// Only brings the time, for a deadline that has fallen due.
         Tick = 6,
-        /// They differ from the last ones by at most one voter.
+        /// A new Raft configuration, which differs from the last by at most one voter.
         Reconfigure(Box<Configuration>) = 7,
         /// Switches on a later format version, for the entries after this one.
         Upgrade(Version) = 8,
@@ -72,7 +72,7 @@ kinds! {
         Credit { channel: ChannelId, consumer: ConsumerId, bytes: u32 } = 1,
         /// Deletes the connection's exclusive queues.
         CloseConnection(ConnectionId) = 2,
-        /// One that a channel would be refused is ignored.
+        /// A definition that would fail a channel is ignored.
         Define(Box<Definition>) = 3,
         /// Makes this copy an ordinary queue.
         Promote(QueueId) = 4,
@@ -84,10 +84,10 @@ kinds! {
         AwaitPolicies = 7,
     }
 
-    /// What an operator declares. It does no harm twice.
+    /// What an operator declares. Each definition is idempotent.
     #[derive(Clone, Debug, PartialEq)]
     pub enum Definition {
-        /// `None` deletes it.
+        /// Sets a policy, or with `None` deletes it.
         Policy { kind: PolicyKind, name: Name, policy: Option<Policy> } = 1,
         Exchange { name: Name, definition: ExchangeDefinition, has_plugin: bool } = 2,
         Queue { name: Name, definition: QueueDefinition } = 3,
@@ -103,7 +103,7 @@ kinds! {
         DeclareExchange {
             name: Name,
             definition: ExchangeDefinition,
-            /// The channel's node has a plugin for its type.
+            /// Whether the channel's node has a plugin for the exchange's type.
             has_plugin: bool,
         } = 1,
         CheckExchange(Name) = 2,
@@ -113,7 +113,7 @@ kinds! {
             definition: QueueDefinition,
             /// The channel made the name up, so it may begin with `amq.`.
             generated: bool,
-            /// The virtual host's limit, which the registry holds.
+            /// The virtual host's limit on queues, from the cluster metadata.
             queues_max: Option<u64>,
         } = 4,
         CheckQueue(Name) = 5,
@@ -143,11 +143,11 @@ kinds! {
         /// Stands for a publish, a transaction or a question that a plugin refused, and fails as that would have.
         Refuse { fault: Fault, publishing: bool } = 22,
         Feed(Box<FeedCommand>) = 23,
-        /// It begins a transaction, whose other records put the messages elsewhere.
+        /// Begins a transaction whose other records put the messages elsewhere.
         Withdraw(Box<Withdrawal>) = 24,
         /// Sets how far a consumer that has an [`Allowance`] may go.
         Allow { consumer: ConsumerId, through: u64 } = 25,
-        /// Uses up its allowance, by deliveries as far as there are any. It gets an answer.
+        /// Uses up a consumer's allowance, by deliveries as far as there are any. It gets an answer.
         Drain(ConsumerId) = 26,
         /// A `Close` that is the broker's doing, so that the messages which it returns count towards no limit.
         Dismiss = 27,
@@ -162,14 +162,14 @@ kinds! {
 pub struct Withdrawal {
     pub queue: Name,
     pub messages: Vec<Serial>,
-    /// The queues that they go to, for the sake of the rights that this takes.
+    /// The queues that the messages go to, for checking permissions.
     pub destinations: Vec<Name>,
 }
 
-/// Zero is no limit.
+/// A channel's limits on unacked deliveries. Zero is no limit.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
 pub struct Prefetch {
-    /// For all the channel's consumers together.
+    /// The limit for all the channel's consumers together.
     pub shared: u16,
     /// A new limit for each of the consumers that are running.
     pub each: Option<u16>,
@@ -212,7 +212,7 @@ pub struct Subscription {
     pub tag: Name,
     /// The channel settles each delivery itself, once it has passed it on.
     pub no_ack: bool,
-    /// Zero is no limit.
+    /// The limit on unacked deliveries. Zero is no limit.
     pub prefetch: u16,
     pub exclusive: bool,
     pub priority: i64,

@@ -15,7 +15,7 @@ const BACKTRACKS_MAX: usize = 10_000;
 #[rkyv(derive(PartialEq, Eq, PartialOrd, Ord))]
 pub enum PolicyKind {
     User,
-    /// It can only lower limits, and applies together with the user's.
+    /// An operator policy can only lower limits, and applies together with the user's.
     Operator,
 }
 
@@ -26,7 +26,7 @@ pub enum AppliesTo {
     Queues,
     ClassicQueues,
     QuorumQueues,
-    /// And so to nothing.
+    /// Such a policy applies to nothing, since there are no streams.
     Streams,
 }
 
@@ -36,7 +36,7 @@ pub struct Policy {
     pub applies_to: AppliesTo,
     /// Of the policies of one kind that match, only the highest applies.
     pub priority: i64,
-    /// Keyed like the arguments, without their `x-`.
+    /// The keys are the names of arguments, without their `x-`.
     pub definition: Table,
 }
 
@@ -61,7 +61,7 @@ impl From<&str> for Pattern {
 }
 
 impl Pattern {
-    /// With `{username}` and `{vhost}` replaced by patterns that match just those names.
+    /// The template with `{username}` and `{vhost}` replaced by patterns that match just those names.
     pub fn filled(template: &str, user: &str, virtual_host: &str) -> Self {
         let parts =
             template.split("{username}").map(|part| part.replace("{vhost}", &fancy_regex::escape(virtual_host)));
@@ -72,7 +72,7 @@ impl Pattern {
         &self.text
     }
 
-    /// The units of work that matching one name is charged. It goes by the text, so that it is the same in every release.
+    /// The work of matching one name. It depends only on the text, so that it is the same in every release.
     pub fn cost(&self) -> u64 {
         let may_backtrack = self.text.as_bytes().windows(2).any(|pair| match pair {
             [b'(', b'?'] | [b'+' | b'*' | b'?' | b'}', b'+'] => true,

@@ -1,4 +1,4 @@
-//! What is read from a socket.
+//! Fuzz targets for what is read from a socket.
 
 use crate::archive::{Decode, Encode};
 use crate::log::{Record, Records};

@@ -31,7 +31,7 @@ impl Dice<'_> {
         (0..self.below(most + 1)).map(|_| make(self)).collect()
     }
 
-    /// Mostly small, and now and then at the edge of a type.
+    /// A number that is mostly small, and now and then at the edge of a type.
     pub fn number(&mut self) -> u64 {
         match self.below(64) {
             small @ ..56 => small as u64 % 7,
@@ -64,7 +64,7 @@ impl Dice<'_> {
         if self.one_in(6) { self.pick(&["", "1", "3", "a.b", "*.b", "#", "a.#.*"]) } else { self.word() }
     }
 
-    /// Of a queue, or with no prefix of a policy.
+    /// A queue's arguments, or with no prefix a policy's definition.
     pub fn settings(&mut self, prefix: &str) -> Table {
         (0..self.below(6)).fold(Table::default(), |table, _| {
             let named = |name| format!("{prefix}{name}");
@@ -83,7 +83,7 @@ impl Dice<'_> {
         })
     }
 
-    /// Of a message, a binding or an exchange.
+    /// A message's headers, or the arguments of a binding or an exchange.
     pub fn fields(&mut self) -> Table {
         (0..self.below(3)).fold(Table::default(), |table, _| match self.below(8) {
             0 => table.with_integer("x-delay", self.number() as i64),

@@ -10,12 +10,12 @@ use crate::{Cause, ChannelId, ConnectionId, ConsumerId, Epoch, QueueId};
 pub struct Known {
     pub index: u64,
     pub messages: Vec<MessageRef>,
-    /// Each with its channel, and the number of its latest delivery.
+    /// The epochs, each with its channel and the number of its latest delivery.
     pub epochs: Vec<(ChannelId, Epoch, u64)>,
 }
 
 impl Dice<'_> {
-    /// A channel's records.
+    /// Writes a few records of one channel.
     pub fn put_records(&mut self, out: &mut Vec<u8>, known: &Known) {
         let channel = ChannelId(self.id());
         let (connection, confirms, outlives_errors) = (ConnectionId(channel.0 / 2), self.flag(), !self.one_in(12));

@@ -1,4 +1,4 @@
-//! Any command that the registry can be sent.
+//! Any command that the metadata group can be sent.
 
 use super::dice::Dice;
 use crate::log::*;

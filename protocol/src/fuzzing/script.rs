@@ -10,7 +10,7 @@ use crate::{ConnectionId, Digest, GroupId, Incarnation, LogTime, NodeId, Unreada
 
 const NODES: [NodeId; 2] = [NodeId(1), NodeId(2)];
 
-/// Gives each entry once it has applied it, with the effects for the node that proposed it.
+/// Yields each entry once it has been applied, with the effects for the node that proposed it.
 pub struct Script<'a> {
     pub machine: Machine,
     pub log: Vec<Entry>,
@@ -66,7 +66,7 @@ impl<'a> Script<'a> {
         out
     }
 
-    /// The lower ones have records deferred.
+    /// Picks an allowance. The lower ones cause records to be deferred.
     fn allowance(&mut self) -> u32 {
         self.dice.pick(&[ALLOWANCE_DEFAULT, ALLOWANCE_DEFAULT, 200, 20])
     }
@@ -89,7 +89,7 @@ impl<'a> Script<'a> {
         }
     }
 
-    /// Applies an entry, and gives the effects for its proposer.
+    /// Applies an entry, and returns the effects for its proposer.
     pub fn apply(machine: &mut Machine, entry: &Entry) -> Result<Effects, Unreadable> {
         let origin = Origin::parse(&entry.data).map(|(origin, _)| (origin.node, origin.incarnation));
         let (node, incarnation) = origin.unwrap_or_default();

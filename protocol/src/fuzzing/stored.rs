@@ -73,7 +73,7 @@ fn patched(mut bytes: Vec<u8>, damage: &[u8]) -> Vec<u8> {
     bytes
 }
 
-/// What a node that has only an outline shows of a virtual host.
+/// What a node that has only a topology summary shows of a virtual host.
 fn shown(machine: &Machine) -> Option<impl PartialEq + std::fmt::Debug + use<>> {
     let host = machine.host()?;
     let queues = Vec::from_iter(host.queue_names().map(|name| (host.queue_info(name), host.is_starved(name))));

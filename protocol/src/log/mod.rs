@@ -1,4 +1,4 @@
-//! What a group's log holds.
+//! What a Raft group's log holds.
 //!
 //! An [`Entry`] carries one proposal: an [`Origin`], then [`Record`]s. Messages lie in their records exactly as they are
 //! later delivered, so the log is also the store of bodies and a [`MessageRef`] is all that the machine keeps.
@@ -19,7 +19,7 @@ const ENTRY_VERSION: u8 = 2;
 pub struct Entry {
     pub index: u64,
     pub term: u64,
-    /// Stamped by the leader.
+    /// The time that the leader stamped on the entry.
     pub time: LogTime,
     /// A proposal, or nothing in the entry with which a leader begins its term.
     pub data: Bytes,
@@ -45,7 +45,7 @@ impl Entry {
         if self.data.is_empty() { Ok(()) } else { Origin::parse(&self.data)?.1.check(crate::READABLE_VERSION) }
     }
 
-    /// It is an incarnation's own, and not the group's upkeep.
+    /// Whether the entry is an incarnation's own proposal, and not housekeeping.
     pub fn is_numbered(&self) -> bool {
         Origin::parse(&self.data).is_ok_and(|(origin, _)| origin.number != Origin::UNNUMBERED)
     }
@@ -55,7 +55,7 @@ impl Entry {
     }
 }
 
-/// The command of a proposal that is the group's upkeep.
+/// The command of a housekeeping proposal.
 pub fn housekeeping_in(proposal: &[u8]) -> Option<GroupCommand> {
     let (Origin { number: Origin::UNNUMBERED, .. }, mut records) = Origin::parse(proposal).ok()? else { return None };
     if let Ok(Record::Command(Command::Group(command))) = records.next()? { Some(command) } else { None }

@@ -26,9 +26,9 @@ const HEADER_LEN: usize = 5;
 pub struct Sender {
     pub channel: ChannelId,
     pub connection: ConnectionId,
-    /// Whether it wants to hear the outcome of each publish.
+    /// Whether the channel wants to hear the outcome of each publish.
     pub confirms: bool,
-    /// An error only declines the request, where AMQP has it close the channel.
+    /// Whether an error only declines the request, where AMQP has it close the channel.
     pub outlives_errors: bool,
 }
 
@@ -61,7 +61,7 @@ impl Publish<'_> {
     }
 }
 
-/// What the message that was parked under this ticket has become.
+/// The rewritten form of the message that was parked under `letter_id`.
 #[derive(Clone, Copy, Debug)]
 pub struct DeadLetter<'a> {
     pub letter_id: u64,
@@ -80,17 +80,17 @@ pub struct Enqueue<'a> {
 pub struct MessageStatus<'a> {
     pub queue: &'a [u8],
     pub returns: u32,
-    /// In milliseconds. `u64::MAX` is for ever.
+    /// The rest of the TTL, in milliseconds. `u64::MAX` is for ever.
     pub time_left: u64,
-    /// For how much longer it is delayed, in milliseconds.
+    /// The rest of the delay, in milliseconds.
     pub delay: u64,
     pub is_exchange: bool,
-    /// It has been delivered, whether or not that counts among its returns.
+    /// Whether the message has been delivered, even if that is not among its returns.
     pub is_released: bool,
 }
 
 impl<'a> MessageStatus<'a> {
-    /// As for a message that has just come to this queue.
+    /// The status of a message that has just come to this queue.
     pub fn in_queue(queue: &'a [u8]) -> Self {
         Self { queue, returns: 0, time_left: u64::MAX, delay: 0, is_exchange: false, is_released: false }
     }
@@ -240,7 +240,7 @@ impl<'a> Iterator for Records<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RecordKind {
     Sender,
-    /// Or a transaction that begins with one, and so publishes nothing.
+    /// A command, or a transaction that begins with one and so publishes nothing.
     Command,
     Messages,
 }
@@ -340,7 +340,7 @@ impl PublishDraft {
         draft
     }
 
-    /// An [`Original`](super::Original) follows in place of the body.
+    /// Like `begin`, but an [`Original`] follows in place of the body.
     #[inline]
     pub(crate) fn begin_original(out: &mut Vec<u8>, mandatory: bool, exchange: &[u8], routing_key: &[u8]) -> Self {
         let draft = Self::open(out, mandatory);

@@ -17,7 +17,7 @@ pub(super) enum Shape {
 }
 
 impl Shape {
-    /// Gives what was expected, if the value is not that.
+    /// Fails with a description of the expected shape if the value does not have it.
     pub fn check(self, value: Value) -> Result<(), String> {
         let expected = match self {
             Self::AnyInteger if value.as_integer().is_none() => "an integer".into(),
@@ -40,7 +40,7 @@ impl Shape {
     }
 }
 
-/// `what` is the queue or exchange, as a message names it.
+/// `what` names the queue or exchange in the error text.
 pub(super) fn invalid(what: &str, name: &str, cause: impl Display) -> Fault {
     Cause::PreconditionFailed.because(format!("invalid arg '{name}' for {what}: {cause}"))
 }

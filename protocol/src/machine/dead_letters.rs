@@ -1,7 +1,7 @@
-//! Dead letters on their way.
+//! The dead letters that wait for the leader to rewrite them.
 //!
-//! The machine has no headers to rewrite, so it parks the message under a ticket, and the leader answers with the letter.
-//! Only the next ticket is honoured, so a letter moves once and in order however many leaders answer.
+//! The machine has no headers to rewrite, so it parks the message under an id, and the leader answers with the letter.
+//! Only the next id is accepted, so a letter moves once and in order however many leaders answer.
 
 use super::collections::Chunks;
 use crate::Name;
@@ -14,9 +14,9 @@ use std::sync::Arc;
 
 #[derive(Clone, Debug, Default)]
 pub struct DeadLetters {
-    /// Neighbours that died alike share their death.
+    /// Neighbouring letters with equal deaths share one `Death`.
     parked: Chunks<(Arc<Death>, MessageRef), 1024>,
-    /// The tickets of the letters that have been moved.
+    /// The ids of the letters that have been moved.
     moved: Sequence,
 }
 
@@ -24,7 +24,7 @@ pub struct DeadLetters {
 type DeathKey<'a> = (&'a Name, Reason, &'a Name, Option<&'a Name>);
 
 impl DeadLetters {
-    /// The state after the letter with this ticket has been moved.
+    /// The state after the letter with this id has been moved.
     pub fn after(last_moved: u64) -> Self {
         Self { moved: Sequence::after(last_moved), ..Self::default() }
     }
@@ -33,12 +33,12 @@ impl DeadLetters {
         self.moved.last()
     }
 
-    /// The last ticket, while any letter is parked.
+    /// The id of the last parked letter, if there is one.
     pub fn last_parked(&self) -> Option<u64> {
         (self.len() > 0).then_some(self.last_moved() + self.len())
     }
 
-    /// The parked letters in order, with their tickets.
+    /// The parked letters in order, with their ids.
     pub fn parked(&self) -> impl Iterator<Item = (u64, &Death, MessageRef)> {
         (self.last_moved() + 1..).zip(self.iter()).map(|(letter_id, (death, message))| (letter_id, death, message))
     }
@@ -47,12 +47,12 @@ impl DeadLetters {
         self.parked.len()
     }
 
-    /// From here on a queue adds only a few at a time, so that a flood from one leaves room for the others.
+    /// Whether each queue may now add only a few letters at a time, so that one's flood leaves room for the others.
     pub fn is_crowded(&self) -> bool {
         self.len() >= PARKED_MAX / 2
     }
 
-    /// How many there may be when a queue or an exchange has had its turn.
+    /// The number of parked letters at which a queue or an exchange has to end its turn.
     pub(super) fn len_max(&self, step: &Step) -> u64 {
         let share = (self.len() + u64::from(WORK_PER_QUEUE)).clamp(PARKED_MAX / 2, PARKED_MAX);
         if step.is_bounded { share } else { u64::MAX }

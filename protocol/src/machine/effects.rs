@@ -16,15 +16,15 @@ pub struct Effects {
     /// Each channel's effects, in the order in which they were made.
     pub channels: BTreeMap<ChannelId, Vec<Effect>>,
     pub notices: Vec<Notice>,
-    /// Something was applied that no delivery may build on before it is synced.
+    /// Whether something was applied that no delivery may build on before it is synced.
     pub needs_sync: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
-    /// The channel's next so many publishes are safe.
+    /// This many of the channel's next publishes are safe.
     Confirmed(u32),
-    /// A full queue has refused its next so many.
+    /// A full queue has refused this many of the channel's next publishes.
     Refused(u32),
     /// A mandatory message found no queue.
     Returned(Bytes),
@@ -40,7 +40,7 @@ pub enum Effect {
     /// The channel's later commands are ignored, and what it held has been returned.
     Failed {
         fault: Fault,
-        /// A publish was at fault, and not the command that is next to be answered.
+        /// Whether a publish was at fault, and not the command that is next to be answered.
         publishing: bool,
     },
     /// Like `Failed`, for a channel that goes on. It stands for the answer, or comes before the publish's outcome.
@@ -67,18 +67,18 @@ pub enum Answer {
         remaining: u32,
     },
     Empty,
-    /// The epoch of the lease, unless another channel holds it.
+    /// The lease's fencing token, unless another channel holds the lease.
     Lease(Option<u64>),
     Attached {
         feed_id: FeedId,
         acknowledged: u64,
-        /// The number at which the feed stops taking.
+        /// The event number at which the feed stops taking messages.
         last: Option<u64>,
-        /// The queue's.
+        /// The arguments of the feed's queue.
         arguments: Table,
     },
     Unacknowledged(u64),
-    /// How many of the stream's events have been taken, unless some are missing that the source no longer has.
+    /// How many of the feed's events have been taken, unless some are missing that the source no longer has.
     Resumed(Option<u64>),
 }
 
@@ -130,7 +130,7 @@ pub enum Notice {
         epoch: Epoch,
         numbers: Vec<std::ops::Range<u64>>,
     },
-    /// These of this incarnation's records were not applied, and no later one of the connection is until it resumes.
+    /// These records of this incarnation were not applied, nor is any later one of the connection until it resumes.
     Deferred {
         connection: ConnectionId,
         records: Vec<u8>,
@@ -168,7 +168,7 @@ pub enum Change {
 }
 
 impl Effect {
-    /// Whether a group of one may act on it before its entry is synced. A delivery that is counted has to be remembered.
+    /// Whether a Raft group of one may act on the effect before the sync. A counted delivery has to be remembered.
     pub fn may_precede_sync(&self) -> bool {
         match self {
             Self::Delivered(_, checkout) | Self::Answered(Answer::Got { checkout, .. }) => !checkout.shows_count,
@@ -202,7 +202,7 @@ impl Effects {
         }
     }
 
-    /// For every node to hear, but not in a replay.
+    /// Reports a notice on every node, except in a replay.
     pub(super) fn announce(&mut self, notice: Notice) {
         self.notify(self.node, notice);
     }

@@ -18,7 +18,6 @@ pub struct IncomingFeeds {
     copies: BTreeMap<(Name, Name), QueueId>,
 }
 
-/// How far a feed has been taken, and which channel writes it.
 #[derive(Clone, Debug, Default)]
 pub struct Progress {
     pub writer: Option<ChannelKey>,
@@ -33,7 +32,7 @@ impl IncomingFeeds {
         self.progress.get(&feed)?.writer
     }
 
-    /// Gives how many events have been taken. The nil feed is one that nobody will resume, so it is not remembered.
+    /// Returns how many events have been taken. Nobody will resume the nil feed, so it is not remembered.
     pub fn resume(&mut self, key: ChannelKey, feed: Epoch, acknowledged: u64, step: &mut Step) -> u64 {
         if feed == Epoch::default() {
             return acknowledged;
@@ -67,7 +66,7 @@ impl IncomingFeeds {
         self.copies.extend(queue.map(|queue| (owner.clone(), queue)));
     }
 
-    /// The copies are saved with their queues.
+    /// Saves the feeds' progress. The copies are saved with their queues.
     pub fn save(&self, out: &mut dyn FnMut(HostRecord)) {
         self.progress
             .iter()

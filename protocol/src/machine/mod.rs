@@ -16,7 +16,7 @@ mod queue;
 mod session;
 mod topology;
 
-// The two kinds of group.
+// The two kinds of Raft group.
 mod cluster;
 mod host;
 
@@ -48,7 +48,7 @@ pub struct Machine {
     version: u32,
     position: Position,
     time: LogTime,
-    /// Empty until the first leader has said.
+    /// The Raft configuration, which is empty until the first leader has logged it.
     configuration: Configuration,
     proposers: BTreeMap<NodeId, Proposer>,
     state: State,
@@ -58,9 +58,9 @@ pub struct Machine {
 struct Proposer {
     incarnation: Incarnation,
     applied: Sequence,
-    /// The work that each of its entries may take, beyond what their bytes allow.
+    /// The work that each of the proposer's entries may take, beyond what their bytes allow.
     allowance: u32,
-    /// The connections whose records go back to it.
+    /// The connections whose records go back to the proposer.
     deferred: BTreeSet<ConnectionId>,
 }
 
@@ -112,7 +112,7 @@ impl Machine {
         Ok(())
     }
 
-    /// Moves on to an entry, and gives its proposal if it has one.
+    /// Moves on to an entry, and returns its proposal if it has one.
     fn enter<'a>(&mut self, entry: &'a Entry) -> Result<Option<(Origin, Records<'a>)>, Unreadable> {
         let proposal = (!entry.data.is_empty()).then(|| Origin::parse(&entry.data)).transpose()?;
         self.pass_over(entry);
@@ -120,7 +120,7 @@ impl Machine {
         Ok(proposal)
     }
 
-    /// A repair calls it too, since a hole in the log may have held the command that switched the version on.
+    /// Moves to a later version. A repair calls this too, since a hole may have held the command that switched it on.
     pub fn raise_version(&mut self, version: u32) {
         if version > self.version {
             if let (1, State::Metadata(metadata)) = (self.version, &mut self.state) {
@@ -132,7 +132,7 @@ impl Machine {
         }
     }
 
-    /// In place of applying it. Its incarnation's later proposals then wait for a turn that never comes.
+    /// Skips an entry without applying it. No later proposal of its incarnation can then be applied.
     pub fn pass_over(&mut self, entry: &Entry) {
         (self.position, self.time) = (entry.position(), self.time.max(entry.time));
     }

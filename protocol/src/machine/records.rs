@@ -13,7 +13,7 @@ use std::io::Read;
 const HEADER_BYTES_MAX: u64 = 8 + 4 + 1 + 255;
 
 impl Machine {
-    /// Gives `write` the bytes of a checkpoint, a record at a time. Equal states give equal bytes.
+    /// Passes the bytes of a checkpoint to `write`, a record at a time. Equal states give equal bytes.
     pub fn write(&self, write: impl FnMut(&[u8])) {
         self.write_in(Detail::Whole, write);
     }
@@ -24,7 +24,7 @@ impl Machine {
         out
     }
 
-    /// The bytes of a state for a node that has no replica to look at. It has the counts of messages, and no messages.
+    /// Encodes a part of the state for a node that has no replica. It has the counts of messages, but no messages.
     pub fn topology_summary(&self, subject: &Subject) -> Vec<u8> {
         let (mut part, mut out) = (self.clone(), Vec::new());
         part.host_mut().into_iter().for_each(|host| *host = host.narrowed_to(subject));
@@ -32,7 +32,7 @@ impl Machine {
         out
     }
 
-    /// Reads a checkpoint of any version up to this build's, or an outline, to the end of `input`.
+    /// Reads a checkpoint of any version up to this build's, or a topology summary, to the end of `input`.
     pub fn read(mut input: impl Read) -> Result<Self, Unreadable> {
         let (mut start, mut buffer, mut machine) = (Vec::new(), Vec::new(), None);
         read_up_to(&mut input, HEADER_BYTES_MAX, &mut start)?;

@@ -5,7 +5,7 @@ use crate::log::{Configuration, Entry};
 use crate::{Incarnation, NodeId, Unreadable};
 
 impl Machine {
-    /// Applies what is safe to of an entry that comes after a hole in the log.
+    /// Applies the safe records of an entry that comes after a hole in the log.
     pub fn salvage(&mut self, entry: &Entry) -> Result<(), Unreadable> {
         let Some((origin, records)) = self.enter(entry)? else { return Ok(()) };
         records.clone().check(self.version)?;
@@ -20,7 +20,7 @@ impl Machine {
         Ok(())
     }
 
-    /// Takes back all that any channel or link holds.
+    /// Takes back all that any channel or feed holds.
     pub fn release_all(&mut self) {
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
         let step = &mut Step::unbounded(self.version, self.position.index, self.time, effects);
@@ -35,7 +35,7 @@ impl Machine {
         self.position.term = self.position.term.max(self.position.index.min(1));
     }
 
-    /// Makes it a group of one.
+    /// Makes the node the only member of the Raft group.
     pub fn give_to(&mut self, node: NodeId) {
         self.configuration = Configuration::of([node]);
         self.proposers.clear();

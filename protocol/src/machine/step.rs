@@ -6,11 +6,11 @@ use crate::{ChannelKey, LogTime, NodeId, Unreadable};
 
 /// How many messages an entry may expire, drop or return, beyond what it brings. A tick goes on from there.
 const WORK_PER_ENTRY: u32 = 4096;
-/// How much of that a client's entry does unasked. Several are applied in a row, and none may be slowed by another's job.
+/// How much of that a client's entry does unasked. Several are applied in a row, so none may be slowed by another.
 const UNASKED_WORK: u32 = 128;
 const WORK_IN_VERSION_1: u32 = 20_000;
 const DELIVERIES_PER_ENTRY: usize = 64 << 10;
-/// What a queue may do of each when others have used that up, so that none waits for another's flood to end.
+/// The work and deliveries that each queue still gets when others have used them up, so that no flood starves it.
 pub(super) const WORK_PER_QUEUE: u32 = 16;
 
 pub struct Step<'a> {
@@ -28,7 +28,7 @@ pub struct Step<'a> {
     pub cost: u64,
     pub deliveries_left: usize,
     work_left: u32,
-    /// What its records may still ask for.
+    /// The work that the entry's records may still ask for.
     work_in_reserve: u32,
 }
 
@@ -67,7 +67,7 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// For a job that a record of this entry begins or waits for.
+    /// Draws on the reserve, for a job that a record of this entry begins or waits for.
     pub fn ask_for_work(&mut self, work: u64) {
         let granted = work.min(self.work_in_reserve.into()) as u32;
         (self.work_left, self.work_in_reserve) =
@@ -96,14 +96,14 @@ impl<'a> Step<'a> {
         self.work_left > 0
     }
 
-    /// Whether there was any left to spend.
+    /// Spends one unit of work, and returns whether there was one.
     pub fn spend(&mut self) -> bool {
         let had_work = self.has_work();
         self.work_left -= u32::from(had_work);
         had_work
     }
 
-    /// Spends on something that version 1 did all at once. Whether there is more to spend.
+    /// Spends work on something that version 1 did all at once. Returns whether there is more to spend.
     pub fn goes_on_after(&mut self, work: u64) -> bool {
         if self.is_bounded {
             self.work_left = self.work_left.saturating_sub(work.try_into().unwrap_or(u32::MAX));
@@ -134,7 +134,7 @@ impl<'a> Step<'a> {
     }
 }
 
-/// Counts go out in 32 bits.
+/// A count as it is sent, in 32 bits.
 pub fn wire_count(count: u64) -> u32 {
     u32::try_from(count).unwrap_or(u32::MAX)
 }

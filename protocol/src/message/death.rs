@@ -18,7 +18,7 @@ pub enum Reason {
     DeliveryLimit,
     Expired,
     MaxLength,
-    /// It has not died, but waited in its exchange, and goes on as it is.
+    /// The message has not died, but waited in its exchange, and goes on as it is.
     Due,
 }
 
@@ -28,7 +28,7 @@ pub struct Death {
     pub queue: Name,
     pub reason: Reason,
     pub exchange: Name,
-    /// In place of the message's own.
+    /// The routing key to use in place of the message's own.
     pub routing_key: Option<Name>,
 }
 
@@ -77,7 +77,7 @@ impl Death {
         letter.write(out);
     }
 
-    /// The latest first. A repeated death is counted, and keeps its first details.
+    /// The message's deaths, the latest first. A repeated death is counted, and keeps its first details.
     fn history(&self, message: &Message, unix_seconds: u64) -> Vec<Table> {
         let is_same = |death: &TableRef| {
             text(*death, "queue") == &*self.queue && text(*death, "reason") == self.reason.word().as_bytes()
@@ -118,13 +118,13 @@ impl Death {
 }
 
 impl<'a> Message<'a> {
-    /// An `x-death` that a client published is only a header.
+    /// The entries of the broker's `x-death`. One that a client published is only a header.
     fn deaths(&self) -> impl Iterator<Item = TableRef<'a>> + use<'a> {
         let deaths = (self.past != Past::None).then(|| self.parsed_properties().headers().get("x-death")?.as_array());
         deaths.flatten().into_iter().flatten().filter_map(Value::as_table)
     }
 
-    /// The queue that it last died in, and the message with the address by which it had come there.
+    /// The queue that the message last died in, and the message with the address by which it had come there.
     pub fn revived(&self) -> Option<(&'a [u8], Self)> {
         let death = self.deaths().next()?;
         let key = death.get("routing-keys").and_then(|keys| keys.as_array()?.next()?.as_string());
@@ -134,7 +134,7 @@ impl<'a> Message<'a> {
         names.iter().all(|name| name.len() <= 255).then_some((queue, Self { exchange, routing_key, ..*self }))
     }
 
-    /// As it is stored once an operator has moved it, when it may go through all of its queues again.
+    /// The message as it is stored once an operator has redriven it, when it may pass all of its queues again.
     pub fn redriven(&self) -> Vec<u8> {
         let mark = |death: TableRef| match death.get(REDRIVEN) {
             Some(_) => Table::from(death),

@@ -34,7 +34,7 @@ impl Fate {
     }
 }
 
-/// Follows the queue's name in a log line.
+/// The text that follows the queue's name in a log line.
 impl std::fmt::Display for Fate {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let reason = self.words().1;

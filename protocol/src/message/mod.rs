@@ -1,4 +1,4 @@
-//! A message as it is stored.
+//! A message as it is stored, and its headers and properties. The stored form never changes once released.
 
 mod death;
 mod fate;
@@ -33,9 +33,9 @@ pub fn is_reply_address(name: &[u8]) -> bool {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Past {
     None = 0,
-    /// It is a dead letter, and its `x-death` is the broker's.
+    /// The message is a dead letter, and its `x-death` is the broker's.
     Died = 1,
-    /// It is a dead letter that has been given another routing key, so its `CC` and `BCC` no longer count.
+    /// The message is a dead letter with another routing key, so its `CC` and `BCC` no longer count.
     Rerouted = 2,
 }
 
@@ -82,10 +82,10 @@ pub struct Message<'a> {
     pub past: Past,
     pub exchange: &'a [u8],
     pub routing_key: &'a [u8],
-    /// Flags and values, as on the wire.
+    /// The properties' flags and values, as on the wire.
     pub properties: &'a [u8],
     pub body: &'a [u8],
-    /// If there is one, the body lies in it.
+    /// The AMQP 1.0 message as it was sent, if it came that way. The body then lies in it.
     pub original: Option<Original<'a>>,
 }
 
@@ -94,9 +94,9 @@ pub struct Message<'a> {
 pub struct Original<'a>(&'a [u8]);
 
 pub enum OriginalBody {
-    /// Where it begins in the payload, and its length.
+    /// Where the body begins in the payload, and its length.
     Within(usize, usize),
-    /// It was sent in pieces, and is stored once more behind the payload.
+    /// The body was sent in pieces, and is stored once more behind the payload.
     Joined(Vec<u8>),
 }
 
@@ -163,14 +163,14 @@ impl<'a> Message<'a> {
         put_short(out, routing_key);
     }
 
-    /// Tells from the flags alone.
+    /// Whether the message has any of these properties, going by the flags alone.
     #[inline]
     pub fn has_any<const N: usize>(&self, properties: [Property; N]) -> bool {
         let flags = self.properties.first_chunk().map_or(0, |flags| u16::from_be_bytes(*flags));
         properties.into_iter().any(|property| flags & 0x8000 >> property as u16 != 0)
     }
 
-    /// Whether it has a `CC` or `BCC` header.
+    /// Whether the message has a `CC` or `BCC` header.
     #[inline]
     pub fn has_copies(&self) -> bool {
         self.has_any([Property::Headers])

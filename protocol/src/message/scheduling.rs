@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 pub const DELAY_HEADER: &str = "x-delay";
 pub const GROUP_HEADER: &str = "x-group-id";
 
-/// The hash of a group's id. Two groups that share one only take turns.
+/// The hash of a message group's id. Two groups that share one only take turns.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GroupKey(NonZeroU64);
 
@@ -26,7 +26,7 @@ impl GroupKey {
     }
 }
 
-/// In milliseconds. As with RabbitMQ's plugin, a value that is no usable delay is not an error.
+/// The delay in milliseconds. As with RabbitMQ's plugin, a value that is no usable delay is not an error.
 ///
 /// That plugin hands a message on with its delay negated, which says that it has waited.
 pub fn parse_delay(value: Value, version: u32) -> Option<u64> {

@@ -83,7 +83,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// The same, also as text or as a whole floating-point number, which is how some clients send one.
+    /// Like `as_integer`, but also takes text or a whole floating-point number, which some clients send.
     pub fn as_number(self) -> Option<i64> {
         match (self.kind, self.as_float()) {
             (b'S', _) => std::str::from_utf8(self.bytes).ok()?.trim().parse().ok(),

@@ -18,18 +18,18 @@ kinds! {
         Group { group: GroupId, operation: Operation } = 1,
     }
 
-    /// What a visit to a group is for.
+    /// What a forwarded request asks of a Raft group.
     #[derive(Clone, Debug)]
     pub enum Operation {
         /// A client that has logged in and sent `connection.open`. Its bytes follow, both ways.
         Connection { facts: Box<ConnectionFacts>, is_listed: bool } = 1,
         /// [`ChannelInput`] go one way, and lists of [`ChannelOutput`]s the other.
         Channel { user: Name, virtual_host: Name, is_listed: bool, role: Role } = 2,
-        /// Gets an outline of that part of the machine, if possible as of this index.
+        /// Gets a topology summary of that part of the machine, if possible as of this index.
         TopologySummary { index: u64, subject: Subject } = 3,
-        /// Gets `()` once these records, which do no harm twice and need this version, have been applied.
+        /// Gets `()` once these records, which are idempotent and need this version, have been applied.
         Commit { records: Vec<u8>, version: u32 } = 4,
-        /// Gets an outline, and then each batch of its messages with its count as `Ok(Some(_))`, up to `Ok(None)` or an error.
+        /// Gets a topology summary, then each batch of messages with its count as `Ok(Some(_))`, up to `Ok(None)` or an error.
         Export = 5,
         /// Takes batches up to `None`, and answers each with a result.
         Import = 6,
@@ -43,7 +43,7 @@ kinds! {
     #[derive(Clone, Debug)]
     pub enum Selection {
         Page { states: Vec<MessageState>, offset: u64, count: u64 } = 1,
-        /// Those of them that are not unacked.
+        /// These messages, except those that are unacked.
         These(Vec<Serial>) = 2,
     }
 }
@@ -51,7 +51,7 @@ kinds! {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug)]
 pub struct Shown {
     pub facts: Browsed,
-    /// Milliseconds until a delayed one is due.
+    /// Milliseconds until a delayed message is due.
     pub wait: Option<u64>,
     pub stored: Vec<u8>,
 }
@@ -59,11 +59,11 @@ pub struct Shown {
 /// On whose behalf a channel acts.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// With where it connected from.
+    /// A client, with the address that it connected from.
     User(SocketAddr),
-    /// The one in which the broker is embedded. It needs no permissions, and its channels outlive their errors.
+    /// The application that embeds the broker. It needs no permissions, and its channels outlive their errors.
     Application,
-    /// The same, and nothing intercepts its publishes, since a hook that published would wait for itself.
+    /// Like `Application`, but nothing intercepts its publishes, since a hook that published would wait for itself.
     Plugin,
 }
 
@@ -88,9 +88,9 @@ kinds! {
 
     #[derive(Clone, Debug)]
     pub enum ChannelOutput {
-        /// With a receipt if its consumer's credit waits for it to be taken.
+        /// An event, with a receipt if its consumer's credit waits for it to be taken.
         Event { event: Event, receipt: Option<u64> } = 1,
-        /// The last. With no fault, all that was asked has been applied.
+        /// The last output. With no fault, all that was asked has been applied.
         Ended(Option<Fault>) = 2,
     }
 }

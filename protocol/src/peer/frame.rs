@@ -1,4 +1,4 @@
-//! The frames of an established link.
+//! The frames of an established peer connection.
 
 use super::Question;
 use crate::archive::{Cursor, Decode, Malformed};
@@ -21,15 +21,15 @@ pub struct Frame {
 kinds! {
     #[derive(Clone, Debug, PartialEq)]
     pub enum Head {
-        /// Keeps a link alive.
+        /// Keeps a peer connection alive.
         Ping {
             alarms: Alarms,
-            /// It is not to be handed any leadership.
+            /// Whether the sender is not to be handed any leadership.
             is_drained: bool,
-            /// The sender's latest for this peer that is on its disk, or zero.
+            /// The sender's latest generation for this peer that is on its disk, or zero.
             generation: u64,
         } = 1,
-        /// One blob for each entry.
+        /// A Raft message, with one blob for each entry.
         Raft { group: GroupId, message: RaftMessage } = 2,
         /// A proposal for the leader, as the one blob. `oldest` is the sender's first unapplied number.
         Propose { group: GroupId, oldest: u64 } = 3,
@@ -72,14 +72,14 @@ pub enum RaftKind {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct RaftMessage {
     pub kind: RaftKind,
-    /// The sender's. A successor's answers are no sign that it lives.
+    /// The sender's incarnation. A later one's answers are no sign that an earlier one lives.
     pub incarnation: Incarnation,
     pub term: u64,
     pub log: Position,
     pub commit: Position,
     /// The index that a refusal hints at.
     pub rejected: Option<u64>,
-    /// A vote asked for on the leader's own orders.
+    /// Whether the leader itself asked for this election, to transfer leadership.
     pub transfer: bool,
     /// The term and time of the entries that follow `log`.
     pub entries: Vec<(u64, LogTime)>,
@@ -87,9 +87,9 @@ pub struct RaftMessage {
     pub now: LogTime,
     /// From a leader: some follower still needs the entries after this one.
     pub needed_after: u64,
-    /// The sender's disk shows that it has forgotten nothing, so it can vote.
+    /// Whether the sender's disk shows that it has forgotten nothing, so that it can vote.
     pub is_whole: bool,
-    /// It is serving, and has no reason to hand leadership on.
+    /// Whether the sender is serving, and has no reason to hand leadership on.
     pub would_lead: bool,
     /// The voters, in a heartbeat to a replica that is not whole.
     pub voters: Vec<NodeId>,
@@ -108,7 +108,7 @@ kinds! {
 
     #[derive(Clone, Debug, PartialEq)]
     pub enum Fetched {
-        /// With the sender's term, which is no lower than the one in which the checkpoint was committed.
+        /// A checkpoint, with the sender's term, which is no lower than the one in which it was committed.
         Described { info: CheckpointInfo, term: u64 } = 1,
         /// The blobs: one piece of the checkpoint, or one for each message.
         Data = 2,

@@ -8,7 +8,7 @@ use uuid::Uuid;
 /// Opens every peer connection. The sender's [`Versions`] follow.
 pub const PEER_PREAMBLE: &[u8; 8] = b"LOCKSTEP";
 
-/// Read before the other side is trusted, so it is kept small.
+/// A hello is read before the other side is trusted, so it is kept small.
 pub const HELLO_BYTES_MAX: usize = 32 << 10;
 
 /// The format versions that a node speaks. Two nodes send each other only what the latest that they share has.
@@ -24,7 +24,7 @@ impl Versions {
         Self { oldest: BASE_VERSION as u8, latest: latest as u8 }
     }
 
-    /// The latest that both speak.
+    /// The latest version that both nodes speak.
     pub fn shared_with(self, other: Self) -> Option<u32> {
         Some(self.latest.min(other.latest)).filter(|version| *version >= self.oldest.max(other.oldest)).map(u32::from)
     }
@@ -48,13 +48,13 @@ pub struct Hello {
     pub purpose: Purpose,
     pub from: NodeId,
     pub profile: Profile,
-    /// Absent when it asks to join.
+    /// The receiver, which is absent when the sender asks to join.
     pub to: Option<NodeId>,
-    /// As far as the sender knows them.
+    /// The members, as far as the sender knows them.
     pub members: Members,
     /// The version that those members have switched on, so that a receiver that is too old can name the release.
     pub version: Version,
-    /// Absent until the sender has learnt it.
+    /// The cluster's id, once the sender has learnt it.
     pub cluster: Option<Uuid>,
     /// The directory that the sender has known the receiver to have.
     pub your_directory: Option<Uuid>,

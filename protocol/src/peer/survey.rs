@@ -17,7 +17,7 @@ kinds! {
         Connections { with_channels: bool } = 2,
         /// Closes the connections with these names, and gets `()`.
         Close { connections: Vec<String>, reason: String } = 3,
-        /// Gets `()`, once the registry has been applied up to this index.
+        /// Gets `()`, once the metadata group's log has been applied up to this index.
         Reach(u64) = 4,
         /// Gets what the plugin of this name reports, as strings.
         Reports(String) = 5,
@@ -35,12 +35,12 @@ pub struct NodeReport {
     pub uptime_millis: u64,
     pub resources: Resources,
     pub alarms: Alarms,
-    /// When its certificate expires, in seconds since 1970.
+    /// When the node's certificate expires, in seconds since 1970.
     pub certificate_expiry: Option<u64>,
-    /// What is wrong with its certificate, or with the files that would replace it.
+    /// What is wrong with the certificate, or with the files that would replace it.
     pub certificate_alarm: Option<String>,
     pub is_drained: bool,
-    /// Its clients that it passes on to other nodes.
+    /// The number of clients that the node relays to other nodes.
     pub relayed: u64,
     pub connections: u64,
     pub connections_max: u64,
@@ -50,7 +50,7 @@ pub struct NodeReport {
     pub replicas: Vec<(GroupId, Status)>,
 }
 
-/// In bytes.
+/// A node's memory and disk space, in bytes.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
 pub struct Resources {
     pub memory_used: u64,
@@ -63,7 +63,7 @@ pub struct Resources {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Status {
     pub incarnation: Incarnation,
-    /// It has caught up since it started, and takes clients.
+    /// Whether the replica has caught up since it started, and takes clients.
     pub is_serving: bool,
     pub leader: Option<String>,
     pub term: u64,
@@ -79,9 +79,9 @@ pub struct Status {
     pub mismatches: u64,
     /// This replica's own digest differed, and it is fetching the agreed state.
     pub is_diverged: bool,
-    /// The latest in its log.
+    /// The latest Raft configuration in the replica's log.
     pub configuration: Configuration,
-    /// The bytes that it has of a snapshot that it is fetching, and of how many.
+    /// The bytes fetched so far of a snapshot, and its size.
     pub fetched: Option<(u64, u64)>,
 }
 
@@ -93,7 +93,7 @@ pub struct ConnectionReport {
     pub bytes_sent: u64,
     pub channel_count: u64,
     pub channels: Vec<ChannelReport>,
-    /// Those of AMQP 1.0, which come with the channels.
+    /// The AMQP 1.0 sessions, which are reported when the channels are.
     pub sessions: Vec<SessionReport>,
 }
 
@@ -136,7 +136,7 @@ pub struct SessionReport {
 pub struct LinkReport {
     pub handle: u32,
     pub name: Name,
-    /// The client sends on it.
+    /// Whether the client sends on the link.
     pub is_incoming: bool,
     pub address: Option<Name>,
     pub delivery_count: u32,
@@ -147,7 +147,7 @@ pub struct LinkReport {
 pub struct TlsFacts {
     pub protocol: String,
     pub cipher: String,
-    /// Of the other end's certificate, which has been verified.
+    /// The subject of the other end's certificate, which has been verified.
     pub subject: Option<String>,
     /// The user that the certificate names.
     pub user: Option<String>,
@@ -201,7 +201,7 @@ impl ConnectionFacts {
     pub fn certified(&self) -> Option<&str> {
         self.tls.as_ref()?.user.as_deref()
     }
-    /// As in RabbitMQ.
+    /// The connection's name, as RabbitMQ forms it.
     pub fn name(&self) -> String {
         format!("{} -> {}", self.remote, self.local)
     }

@@ -15,7 +15,7 @@ use crate::peer::{Frame, Head, Hello, Purpose, RaftKind, RaftMessage};
 use crate::{GroupId, Incarnation, LogTime, NodeId, Position, VERSION, Version};
 use std::path::{Path, PathBuf};
 
-/// Between them they give every kind of record and notice that the first 3,000 seeds give.
+/// Between them, these seeds give every kind of record and notice that the first 3,000 give.
 const SEEDS: [u64; 10] = [24, 46, 91, 188, 278, 500, 515, 712, 774, 2138];
 
 fn directory() -> PathBuf {

@@ -8,7 +8,7 @@ use crate::machine::{Effects, Machine};
 const ENTRIES_PER_CHECKPOINT: u64 = 40;
 
 /// Each entry is its group, index, time, the hash of its effects, its data, and the checkpoint after it or nothing.
-/// An entry with the index 1 begins another log. Every seventh seed gives a registry.
+/// An entry with the index 1 begins another log. Every seventh seed gives a metadata group.
 pub fn logs(seeds: impl Iterator<Item = u64>, save: fn(&Machine) -> Vec<u8>, hash: fn(&Effects) -> u64) -> Vec<u8> {
     let mut out = Vec::new();
     for seed in seeds {

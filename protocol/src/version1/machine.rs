@@ -1,4 +1,4 @@
-//! A checkpoint of version 1, and the registry in it.
+//! A checkpoint of version 1, and the cluster metadata in it.
 
 use super::host::VirtualHost;
 use crate::archive::Decode;
@@ -66,7 +66,7 @@ struct Placements {
     placements: BTreeMap<GroupId, Placement>,
 }
 
-/// Gives records that restore the same state. They need not be those that the state would then be saved as.
+/// Returns records that restore the same state. They need not be those that the state would then be saved as.
 pub(crate) fn read_checkpoint(bytes: Vec<u8>, mut out: impl FnMut(Record)) -> Result<(), Unreadable> {
     let Machine { version, position, time, configuration, proposers, state } = Machine::decode(&bytes)?;
     drop(bytes);

@@ -1,4 +1,6 @@
-//! The cluster's own group: its id, members, users, virtual hosts, limits and parameters.
+//! The cluster metadata: the cluster's id, members, users, virtual hosts, limits and parameters.
+//!
+//! A grant, limit or parameter never outlives the user or virtual host that it belongs to.
 
 mod placements;
 mod plugins;
@@ -25,13 +27,13 @@ pub struct Metadata {
     /// Absent until the cluster has been founded.
     pub cluster: Option<Uuid>,
     pub cluster_name: Option<String>,
-    /// What it is called until then, after its first founder.
+    /// The cluster's name until one is set, taken from its first founder.
     pub first_name: String,
-    /// Shared between copies, and with them their compiled patterns.
+    /// Clones of the metadata share the users, and so their compiled patterns.
     pub users: BTreeMap<Name, Arc<User>>,
     pub virtual_hosts: BTreeMap<Name, HostEntry>,
     pub limits: BTreeMap<Limit, u64>,
-    /// Each with a revision, which is new whenever it has changed.
+    /// Each parameter with its revision, which is new after every change.
     pub parameters: BTreeMap<ParameterKey, (Setting, u64)>,
     /// The parameters that nothing acts on until an operator resumes them.
     pub paused: BTreeSet<ParameterKey>,
@@ -39,7 +41,7 @@ pub struct Metadata {
     pub plugins: Plugins,
     last_revision: u64,
     last_revision_of_version_1: u64,
-    /// It follows from the machine's version, and so is not stored.
+    /// This flag follows from the machine's version, and so is not stored.
     has_left_version_1: bool,
     last_group: GroupId,
 }
@@ -47,9 +49,9 @@ pub struct Metadata {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct User {
     pub account: Account,
-    /// By virtual host.
+    /// The user's permissions, by virtual host.
     pub grants: BTreeMap<Name, Grant>,
-    /// By virtual host and exchange.
+    /// The user's topic permissions, by virtual host and exchange.
     pub topic_grants: BTreeMap<(Name, Name), Arc<TopicGrant>>,
 }
 
@@ -80,7 +82,7 @@ impl Metadata {
         self.virtual_hosts.iter().find(|(_, host)| host.group == group).map(|(name, _)| name)
     }
 
-    /// Those of the virtual hosts.
+    /// The Raft groups of all virtual hosts.
     pub fn groups(&self) -> impl Iterator<Item = GroupId> {
         self.virtual_hosts.values().map(|host| host.group)
     }
@@ -195,7 +197,7 @@ impl Metadata {
 
     /// Names a group whose name has been lost, and lets the administrators into it.
     pub fn adopt(&mut self, group: GroupId) {
-        // The first gets its own name back when the cluster is founded again.
+        // The first virtual host gets its own name back when the cluster is founded again.
         let will_be_founded = group == FIRST_VIRTUAL_HOST && self.cluster.is_none();
         if group == GroupId::METADATA || will_be_founded || self.name_of(group).is_some() {
             return;
@@ -211,7 +213,7 @@ impl Metadata {
         self.last_group = self.last_group.max(group);
     }
 
-    /// Gives every group to these members alone.
+    /// Places every Raft group on these members alone.
     pub fn start_over_with(&mut self, founders: Members) {
         self.placements = Placements::found(founders, self.groups());
         self.plugins.review(&self.placements.members);
@@ -302,7 +304,7 @@ impl Metadata {
         plugins.save(out);
     }
 
-    /// `None` if the record refers to a user that is not there.
+    /// Returns `None` if the record refers to a user that is not there.
     pub(super) fn restore(&mut self, record: MetadataRecord) -> Option<()> {
         match record {
             MetadataRecord::Cluster { id, name, first_name, last_revision, last_group } => {

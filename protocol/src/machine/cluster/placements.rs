@@ -1,4 +1,4 @@
-//! Which nodes should hold each group. It only states the aim, and hears from each group when that has been reached.
+//! Which nodes should hold each Raft group. This is only the aim: each group reports when it has reached it.
 
 use crate::limits::{MEMBERS_MAX, REPLICAS_DEFAULT};
 use crate::log::{Member, Members, PlacementCommand, Profile, Standing};
@@ -11,23 +11,23 @@ type Nodes = BTreeSet<NodeId>;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Placements {
     pub members: Members,
-    /// The registry's own among them.
+    /// The placement of every Raft group, including the metadata group.
     pub groups: BTreeMap<GroupId, Placement>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Placement {
-    /// How many replicas it has, where there are enough nodes.
+    /// The number of replicas to have, if there are enough nodes.
     pub count: u8,
     pub wanted: Nodes,
     /// Goes up with each change to `wanted`.
     pub revision: u64,
     /// The voters, as of the last revision that was reached.
     pub settled: Nodes,
-    /// All that have been wanted since then, or were then. They keep their replicas.
+    /// The nodes that have been wanted since that revision, or were then. They keep their replicas.
     pub holders: Nodes,
     pub is_moving: bool,
-    /// The one that should lead.
+    /// The node that should lead.
     pub leader: NodeId,
     /// The voters of the first election, and those of them that have since given their replicas up.
     founders: Nodes,
@@ -39,12 +39,12 @@ stored_as!(Placement, crate::checkpoint::Placement, {
 });
 
 impl Placement {
-    /// The first voters, for one of them that is sure to have promised nothing in this group.
+    /// Returns the first voters, if `node` is one of them and is sure to have promised nothing in this Raft group.
     pub fn founders_for(&self, node: NodeId) -> Option<&Nodes> {
         (self.founders.contains(&node) && !self.departed.contains(&node)).then_some(&self.founders)
     }
 
-    /// It has a replica, and is to keep it.
+    /// Whether the node has a replica and is to keep it.
     pub fn is_home(&self, node: NodeId) -> bool {
         self.wanted.contains(&node) && self.settled.contains(&node)
     }
@@ -115,7 +115,7 @@ impl Placements {
         self.reconcile();
     }
 
-    /// It can be given a replica of a virtual host.
+    /// Whether the node can be given a replica of a virtual host.
     pub fn is_available(&self, node: NodeId) -> bool {
         self.members.all.get(&node).is_some_and(|member| member.standing == Standing::Full && !member.is_absent)
     }
@@ -173,7 +173,7 @@ impl Placements {
         }
     }
 
-    /// Brings every aim into line with the members as they now are.
+    /// Updates every placement to fit the present members.
     fn reconcile(&mut self) {
         let mut loads = self.loads();
         for group in Vec::from_iter(self.hosts().map(|(group, _)| group)) {
@@ -183,7 +183,7 @@ impl Placements {
                 loads = self.loads();
             }
         }
-        // One that leaves goes on hearing from the registry until it has nothing else.
+        // A leaving member stays in the metadata group until it holds no other replica.
         let is_wanted = |(node, member): &(&NodeId, &Member)| match member.standing {
             Standing::Full => true,
             Standing::Joining => !member.is_absent,
@@ -219,8 +219,8 @@ impl Placements {
         counts
     }
 
-    /// Without those that leave or never arrived, and with as many others as it should have. A move that is undone
-    /// goes back to where it came from.
+    /// Returns the nodes to want: the present ones without those that leave or never arrived, filled up to the count.
+    /// A move that is undone goes back to where it came from.
     fn filled(&self, placement: &Placement, loads: &BTreeMap<NodeId, usize>) -> Nodes {
         let stays = |node: &NodeId| {
             let member = self.members.all.get(node).filter(|member| member.standing == Standing::Full);
@@ -265,7 +265,7 @@ impl Placements {
         }
     }
 
-    /// From a member that has many to one that has at least two fewer, in the group that has been moved the least.
+    /// Finds a move from a member to one with a count at least two lower, in the Raft group that has moved least.
     fn next_move(
         &self,
         counts: BTreeMap<NodeId, usize>,

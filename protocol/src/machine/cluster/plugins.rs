@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plugins {
-    /// What each member ran when it last said. None is empty.
+    /// The plugins that each member last reported. No set is empty.
     pub by_node: BTreeMap<NodeId, BTreeSet<String>>,
-    /// Half of the members have run these, and one still does.
+    /// The plugins that half of the members have run, and that one still runs.
     pub required: BTreeSet<String>,
-    /// An operator is taking these out, so they are not required while any member still runs them.
+    /// The plugins that an operator is removing, which are not required while any member still runs them.
     pub waived: BTreeSet<String>,
 }
 
@@ -23,7 +23,7 @@ impl Plugins {
         self.required.iter().find(|name| !own.contains(*name) && others_run(name)).map(String::as_str)
     }
 
-    /// To be called after any change to the fields, or to the members.
+    /// Works out the required plugins again. Call it after any change to the fields or to the members.
     pub(super) fn review(&mut self, members: &Members) {
         self.by_node.retain(|node, names| members.all.contains_key(node) && !names.is_empty());
         let runners = |name: &String| self.by_node.values().filter(|names| names.contains(name)).count();

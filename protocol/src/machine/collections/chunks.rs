@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 #[derive(Clone, Debug)]
 pub struct Chunks<T, const CHUNK_LEN: usize> {
-    /// None is empty.
+    /// No chunk is empty.
     chunks: VecDeque<Arc<VecDeque<T>>>,
     len: u64,
 }
@@ -23,7 +23,7 @@ impl<T, const CHUNK_LEN: usize> Default for Chunks<T, CHUNK_LEN> {
 }
 
 impl<T: Clone, const CHUNK_LEN: usize> Chunks<T, CHUNK_LEN> {
-    /// One that is only to be counted.
+    /// A list that has a length but no items, for a topology summary.
     pub fn counted(len: u64) -> Self {
         Self { len, ..Self::default() }
     }
@@ -103,7 +103,7 @@ impl<T: Clone, const CHUNK_LEN: usize> Chunks<T, CHUNK_LEN> {
         self.len += 1;
     }
 
-    /// Faster than pushing the items one by one.
+    /// Adds the items at the end, faster than pushing them one by one.
     pub fn append(&mut self, mut items: impl Iterator<Item = T>) {
         while let Some(next) = items.next() {
             let is_long = self.len >= CHUNK_LEN as u64;
@@ -157,7 +157,7 @@ impl<T: Clone, const CHUNK_LEN: usize> Chunks<T, CHUNK_LEN> {
         self.append(all.iter().filter(|item| keep(item)).cloned());
     }
 
-    /// Gives back the room of a chunk that has lost most of its items.
+    /// Frees the spare capacity of a chunk that has lost most of its items.
     fn trim(&mut self, number: usize) {
         match self.chunks.get_mut(number) {
             Some(chunk) if chunk.is_empty() => drop(self.chunks.remove(number)),
@@ -167,7 +167,7 @@ impl<T: Clone, const CHUNK_LEN: usize> Chunks<T, CHUNK_LEN> {
     }
 }
 
-/// Doubling would leave up to half of it empty.
+/// Grows a full chunk by an eighth, since doubling would leave up to half of it empty.
 fn make_room<T>(chunk: &mut VecDeque<T>) {
     if chunk.len() == chunk.capacity() {
         chunk.reserve_exact(4.max(chunk.len() / 8));

@@ -11,7 +11,7 @@ pub struct SharedMap<K, V>(Chunks<(K, V), 128>);
 
 pub type SharedSet<T> = SharedMap<T, ()>;
 
-/// For large values, each of which is copied only if it changes while a clone has it.
+/// A map of large values, each of which is copied only if it changes while a clone has it.
 #[derive(Clone, Debug)]
 pub struct Shared<K, V>(pub SharedMap<K, Arc<V>>);
 
@@ -40,7 +40,7 @@ impl<K: Ord + Clone, V: Clone> SharedMap<K, V> {
         self.0.iter().map(|(key, value)| (key, value))
     }
 
-    /// From the first key that is not before the ones sought.
+    /// Iterates from the first key for which `is_before` is false.
     pub fn iter_from<F: Fn(&K) -> bool>(&self, is_before: F) -> impl Iterator<Item = (&K, &V)> + use<'_, K, V, F> {
         self.0.iter_from(self.0.seek(|(key, _)| is_before(key))).map(|(key, value)| (key, value))
     }
@@ -96,7 +96,7 @@ impl<K: Ord + Clone, V: Clone> SharedMap<K, V> {
         self.get_mut(&key).expect("it is there")
     }
 
-    /// Gives the value that it replaces.
+    /// Returns the value that it replaces.
     pub fn insert(&mut self, key: K, value: V) -> Option<V> {
         match self.find(&key) {
             Ok(place) => self.0.at_mut(place).map(|(_, old)| std::mem::replace(old, value)),
@@ -107,7 +107,7 @@ impl<K: Ord + Clone, V: Clone> SharedMap<K, V> {
         }
     }
 
-    /// The keys have to ascend, from above all that are here.
+    /// The new keys have to ascend, and be higher than all present ones.
     pub fn append(&mut self, entries: impl Iterator<Item = (K, V)>) {
         self.0.append(entries);
     }
@@ -139,7 +139,7 @@ impl<K: Ord + Clone, V: Clone> SharedMap<K, V> {
 }
 
 impl<T: Ord + Clone> SharedSet<T> {
-    /// Whether it was not there already.
+    /// Returns whether the item is new.
     pub fn add(&mut self, item: T) -> bool {
         self.insert(item, ()).is_none()
     }
@@ -153,14 +153,14 @@ impl<T: Ord + Clone> Extend<T> for SharedSet<T> {
 
 /// A set that holds an item as often as it was added.
 impl<T: Ord + Clone> SharedMap<T, u32> {
-    /// Whether it is the first of its kind.
+    /// Adds the item once more, and returns whether it is new.
     pub fn count_in(&mut self, item: T) -> bool {
         let count = self.get_or_insert_with(item, || 0);
         *count += 1;
         *count == 1
     }
 
-    /// Whether it was the last of its kind.
+    /// Removes the item once, and returns whether it is now gone.
     pub fn count_out(&mut self, item: &T) -> bool {
         let Some(count) = self.get_mut(item) else { return false };
         *count -= 1;

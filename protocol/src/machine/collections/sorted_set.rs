@@ -35,32 +35,32 @@ impl<T: Keyed> FromIterator<T> for SortedSet<T> {
 }
 
 impl<T: Keyed> SortedSet<T> {
-    /// The first whose key is no lower.
+    /// The first item whose key is at least `key`.
     pub fn first_from(&self, key: T::Key) -> Option<&T> {
         self.at(self.seek(|item| item.key() < key))
     }
 
-    /// Takes out those that are picked. It looks at every one.
+    /// Removes and returns the picked items. It scans the whole set.
     pub fn extract(&mut self, mut is_picked: impl FnMut(&T) -> bool) -> Vec<T> {
         let picked = Vec::from_iter(self.iter().filter(|item| is_picked(item)).map(T::key));
         picked.into_iter().filter_map(|key| self.remove(key)).collect()
     }
 
-    /// The same, with no room to spare.
+    /// A copy with no spare capacity.
     pub fn packed(&self) -> Self {
         let mut packed = Self::default();
         packed.append(self.iter().cloned());
         packed
     }
 
-    /// Faster than adding the items one by one, where they come in no order.
+    /// Builds a set from unordered items, faster than inserting them one by one.
     pub fn of_unordered(items: impl Iterator<Item = T>) -> Self {
         let mut items = Vec::from_iter(items);
         items.sort_unstable_by_key(T::key);
         items.into_iter().collect()
     }
 
-    /// Whether it was not there already.
+    /// Returns whether the item is new.
     pub fn insert(&mut self, item: T) -> bool {
         self.find(item.key()).map_err(|place| self.insert_at(place, item)).is_err()
     }

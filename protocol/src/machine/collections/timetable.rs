@@ -1,6 +1,6 @@
 //! Items that are added in any order and taken out the lowest first, in millions.
 //!
-//! In one roster, each addition would fall in another chunk, and so all would be copied while a checkpoint shares them.
+//! In one sorted set, each addition would fall in another chunk, so all would be copied while a checkpoint shares them.
 
 use super::{Keyed, SortedSet};
 use crate::message::MessageRef;
@@ -18,7 +18,7 @@ pub trait Timed: Keyed {
 pub struct Timetable<T> {
     last_added: Option<MessageRef>,
     recent: SortedSet<T>,
-    /// Nothing is added to these, and none is empty. The last has the lowest item.
+    /// The full runs, which only shrink. None is empty, and the last has the lowest item.
     sealed: Vec<SortedSet<T>>,
     len: u64,
 }
@@ -30,7 +30,7 @@ impl<T> Default for Timetable<T> {
 }
 
 impl<T: Timed> Timetable<T> {
-    /// One that is only to be counted.
+    /// A timetable that has a length but no items, for a topology summary.
     pub fn counted(len: u64) -> Self {
         Self { len, ..Self::default() }
     }
@@ -38,7 +38,7 @@ impl<T: Timed> Timetable<T> {
         self.len
     }
 
-    /// Whether it was added, which it is not if it has just been.
+    /// Returns whether the item was added. A repeat of one that has just been added is not.
     pub fn insert(&mut self, item: T) -> bool {
         // A run ends only between messages, so whether a repeat is noticed does not depend on where the runs end.
         if self.last_added.replace(item.message()) != Some(item.message()) && self.recent.len() >= RUN_LEN {
@@ -74,7 +74,7 @@ impl<T: Timed> Timetable<T> {
         merge(self.runs().map(SortedSet::iter).collect(), |item| item.key())
     }
 
-    /// Takes out those that are picked, and gives them in order. It looks at every one.
+    /// Removes the picked items, and returns them in order. It scans the whole timetable.
     pub fn extract(&mut self, mut is_picked: impl FnMut(&T) -> bool) -> Vec<T> {
         let mut taken = self.recent.extract(&mut is_picked);
         for mut run in std::mem::take(&mut self.sealed) {

@@ -18,14 +18,14 @@ const OVERDRAFT: u64 = 4;
 pub(in crate::machine) struct Admission<'a> {
     allowance: u64,
     deferred: &'a mut BTreeSet<ConnectionId>,
-    /// Of the records that have been applied.
+    /// The total size of the records that have been applied.
     bytes: u64,
     run: Option<Run>,
     /// The last `Sender` record, until it has gone back ahead of a deferred record.
     sender: &'a [u8],
 }
 
-/// The records of one connection that follow each other.
+/// Consecutive records of one connection.
 #[derive(Clone, Copy)]
 struct Run {
     connection: ConnectionId,
@@ -34,7 +34,7 @@ struct Run {
     bytes_before: u64,
 }
 
-/// The connection in whose order a record stands. `sender` is that of the last `Sender` record.
+/// The connection whose order the record has to keep. `sender` is the connection of the last `Sender` record.
 pub(super) fn connection_of(record: &Record, sender: Option<ConnectionId>) -> Option<ConnectionId> {
     match record {
         Record::Sender(_) | Record::Command(Command::Host(HostCommand::Credit { .. } | HostCommand::Resume(_))) => None,
@@ -78,7 +78,7 @@ impl<'a> Admission<'a> {
         self.bytes += record.len() as u64;
     }
 
-    /// `is_a_channels` says whether the record needs its sender ahead of it.
+    /// Sends a record back to its proposer, behind the last `Sender` record if it `needs_sender`.
     pub(super) fn defer(&mut self, connection: ConnectionId, record: &[u8], is_a_channels: bool, step: &mut Step) {
         self.deferred.insert(connection);
         self.run.iter_mut().for_each(|run| run.is_deferred = true);

@@ -9,7 +9,7 @@ use crate::machine::step::Step;
 use crate::message::{MessageRef, Reason};
 
 impl VirtualHost {
-    /// Gives the messages in each queue's order, and as far as that allows in the log's. Exclusive queues are left out.
+    /// Returns the messages in each queue's order, and within that in the log's. Exclusive queues are left out.
     pub fn contents<'a>(&'a self, now: LogTime) -> impl Iterator<Item = Placed<'a>> + Send {
         let is_shared = |queue: &&Queue| queue.owner().is_none();
         let in_exchange = move |name: &'a [u8], due, message| {
@@ -32,7 +32,7 @@ impl VirtualHost {
         runs.push(Box::new(delayed.map(move |(name, due, message)| in_exchange(name, due, message))));
         unordered.sort_by_key(|(message, _)| *message);
         runs.push(Box::new(unordered.into_iter()));
-        // Each group's message in play has to be back before those that wait for it.
+        // Each message group's current message has to be restored before those that wait for it.
         merge(runs, |(message, _)| *message).chain(merge(behind, |(message, _)| *message))
     }
 
@@ -41,7 +41,7 @@ impl VirtualHost {
         self.queues.iter().filter(|(_, it)| it.owner().is_none()).flat_map(move |(_, queue)| queue.remembered_ids(now))
     }
 
-    /// A message whose queue or exchange is not there is not dropped, but salvaged.
+    /// Puts a message from a backup into its queues. If a queue or exchange is missing, the message is salvaged.
     pub(super) fn place(&mut self, enqueue: &Enqueue, step: &mut Step) {
         let (offer, now) = (Offer::new(&enqueue.publish, step).again(step.now), step.now);
         for placement @ MessageStatus { queue: name, is_exchange, delay, .. } in enqueue.placements {

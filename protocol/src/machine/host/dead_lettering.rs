@@ -18,12 +18,12 @@ impl VirtualHost {
         step.cost += route.take_cost() + (1 + route.queues.len() as u64) * offer.reading_cost();
         let is_routed = !route.queues.is_empty();
         route.queues.retain(|id| self.queues.get(*id).is_some_and(|queue| !letter.message.would_cycle(&queue.name())));
-        // In version 1 a letter that a cycle ended counted as taken.
+        // In version 1, a letter that was dropped to end a cycle counted as taken.
         let is_routed = if step.version < 2 { is_routed } else { !route.queues.is_empty() };
 
         let origin = self.queues.id_of(origin);
         if let Some(id) = origin.filter(|id| self.queues.get(*id).is_some_and(|it| it.follows_letter(reason, step))) {
-            // It waits until all its targets have room, since trying again would give it to some of them twice.
+            // The letter waits until all its targets have room, since a retry would give it to some of them twice.
             let is_taken = is_routed && !route.queues.iter().any(|id| self.refuses(&offer, *id, step));
             if self
                 .queues
@@ -51,7 +51,7 @@ impl VirtualHost {
         }
     }
 
-    /// Gives a queue a message that has waited in its exchange. Whether the queue has taken it, or keeps it for later.
+    /// Offers a queue a message that has waited in its exchange. Returns whether the queue took it or keeps it for later.
     fn offer_due(&mut self, offer: &Offer, id: QueueId, step: &mut Step) -> bool {
         let may_wait = |queue: &Queue| queue.copy_owner().is_none() && !queue.dead_letters_refusals();
         if self.refuses(offer, id, step)

@@ -6,7 +6,7 @@ use crate::machine::{Effects, Step};
 use crate::{ChannelId, ConnectionId, Fault, Incarnation, LogTime, NodeId};
 
 impl VirtualHost {
-    /// Trying it on a copy of the state shows what would become of it.
+    /// Applies a definition outside the log. Calling this on a clone shows whether the definition would be accepted.
     pub fn define(&mut self, definition: Definition, now: LogTime) -> Result<(), Fault> {
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
         self.apply_definition(definition, &mut Step::unbounded(self.topology.format_version(), 0, now, effects))
@@ -29,7 +29,7 @@ impl VirtualHost {
                 self.topology.declare_exchange(name, definition, has_plugin, step).map(drop)
             }
             Definition::Queue { name, definition } => {
-                // One that a client had the broker name can be exported like any other.
+                // A queue with a generated name can be exported like any other.
                 let generated = name.starts_with(b"amq.gen-");
                 self.declare_queue(caller, name, definition, generated, step).map(drop)
             }

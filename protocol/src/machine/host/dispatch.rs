@@ -1,4 +1,4 @@
-//! What follows from a change to a queue, or from the passing of time: deliveries first, and then what has to go.
+//! What follows from a change to a queue, or from the passing of time: first deliveries, then expiries and drops.
 
 use super::VirtualHost;
 use crate::command::Settlement;
@@ -25,7 +25,7 @@ impl VirtualHost {
         self.topology.announce_changes(step);
     }
 
-    /// Delivers what can be delivered and drops what has to go, as far as the step's work and deliveries last.
+    /// Delivers, expires and drops messages in the changed queues, as far as the step's work and deliveries last.
     pub(super) fn dispatch(&mut self, step: &mut Step) {
         let mut is_first_turn = true;
         while self.sessions.has_room_to_share() || !self.queues.changed().is_empty() {

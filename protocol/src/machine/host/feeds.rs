@@ -57,7 +57,7 @@ impl VirtualHost {
         Ok(())
     }
 
-    /// Fails the channel that a new one replaces. That is the fence: whatever else it has asked for is ignored.
+    /// Fails the channel that a new one replaces. That fences it off: whatever else it has asked for is ignored.
     fn displace(&mut self, old: Option<ChannelKey>, step: &mut Step) {
         let fault = || Cause::ResourceLocked.because("another instance of the link has taken over");
         old.into_iter().for_each(|key| self.fail_channel(key, fault(), false, step));
@@ -109,7 +109,7 @@ impl VirtualHost {
         Answer::Done
     }
 
-    /// All of its queues take the message or none does, since it will be offered again.
+    /// Publishes a feed's event. All of its queues take the message or none does, since it will be offered again.
     pub(super) fn publish_event<'a>(
         &mut self,
         caller: Caller,
@@ -121,7 +121,7 @@ impl VirtualHost {
         if route.queues.is_empty() && publish.mandatory {
             return Err(Cause::NotFound.because(no_route(&publish.message)));
         }
-        // It has waited at its source.
+        // The message has had its delay at the source.
         let offer = Offer::new(publish, step).undelayed(step.now);
         if let Some(full) = route.queues.iter().find(|id| self.refuses(&offer, **id, step)) {
             let name = self.queues.get(*full).map(|queue| queue.name().clone()).unwrap_or_default();
@@ -133,13 +133,13 @@ impl VirtualHost {
         Ok(())
     }
 
-    /// Also counts an event, if the channel writes a feed.
+    /// Confirms a publish, and counts it as an event if the channel writes a feed.
     pub(super) fn confirm(&mut self, caller: Caller, step: &mut Step) {
         caller.feed_id.into_iter().for_each(|feed_id| self.incoming_feeds.count_event(feed_id));
         step.send(caller.channel, Effect::Confirmed(1));
     }
 
-    /// Gives how many events the copy has taken, unless it lacks some that its source has dropped as acknowledged.
+    /// Returns how many events the copy has taken, unless it lacks some that its source has dropped as acknowledged.
     fn resume_copy(
         &mut self,
         caller: Caller,

@@ -15,7 +15,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Summary {
     pub totals: Totals,
-    /// With those that wait in delaying exchanges.
+    /// The number of messages, including those that wait in delaying exchanges.
     pub messages: u64,
     /// Dead letters, and messages that have fallen due in an exchange, which the leader has yet to pass on.
     pub parked: u64,
@@ -24,7 +24,7 @@ pub struct Summary {
     pub unroutable: u64,
     pub stale_settlements: u64,
     pub counters: Counters,
-    /// If they are asked for: in order, without those that have counted nothing.
+    /// The queues' counters if they were asked for, in order and without those that are all zero.
     pub of_queues: Vec<(QueueId, Counters)>,
 }
 
@@ -38,7 +38,7 @@ pub enum Router {
 #[derive(Debug)]
 pub struct PluginExchange {
     pub definition: ExchangeDefinition,
-    /// The queue, the key and the arguments.
+    /// Each binding's queue, key and arguments.
     pub bindings: Vec<(Name, Name, Table)>,
 }
 
@@ -51,7 +51,7 @@ impl VirtualHost {
         &self.dead_letters
     }
 
-    /// In order.
+    /// The names of the queues, in order.
     pub fn queue_names(&self) -> impl Iterator<Item = &Name> {
         self.queues.names()
     }
@@ -71,7 +71,7 @@ impl VirtualHost {
         Some(queue.browse(state, self.sessions.held_of(id, queue.channels().clone())))
     }
 
-    /// It takes a look at every queue.
+    /// Adds up the virtual host's counts, which scans every queue.
     pub fn summary(&self, with_queues: bool) -> Summary {
         let counters = || self.queues.iter().map(|(id, queue)| (id, queue.counters()));
         let totals = self.queues.iter().fold(Totals::default(), |sum, (_, queue)| sum + queue.totals());
@@ -123,7 +123,7 @@ impl VirtualHost {
         Some(Router::Plugin(PluginExchange { definition: definition.clone(), bindings: bindings.collect() }))
     }
 
-    /// Names the first counter that is wrong. It looks at every message, since replicas that miscount alike have equal digests.
+    /// Names the first wrong counter. It scans every message, since replicas that miscount alike have equal digests.
     pub fn audit(&self) -> Result<(), String> {
         let mut holdings = self.sessions.audit()?;
         for (id, queue) in self.queues.iter() {

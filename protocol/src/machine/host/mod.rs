@@ -34,9 +34,9 @@ use crate::log::{ChannelCommand, Command, HostCommand, Record, Records, Sender};
 use crate::message::{REPLY_QUEUE, is_reply_address};
 use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
 
-/// What any command is charged. A unit of work takes about 50 ns.
+/// The work that any command is charged. A unit of work takes about 50 ns.
 const COMMAND_COST: u64 = 16;
-/// What is charged for each queue that has to be processed when the entry ends.
+/// The work that is charged for each queue that has to be processed when the entry ends.
 const PROCESSING_COST: u64 = 8;
 
 #[derive(Clone, Debug, Default)]
@@ -255,7 +255,7 @@ impl VirtualHost {
             }
             Barrier => Ok(Answer::Done),
             Claim(name) => Ok(self.sessions.claim(caller.channel, name)),
-            // These have been dealt with.
+            // `apply_channel_command` and its callers have dealt with these.
             DeleteQueue { .. }
             | Settle(_)
             | Restore { .. }
@@ -285,7 +285,7 @@ impl Caller {
     }
 }
 
-/// If a crash loses one of these, a redelivery is the worst that follows. A lost transaction, say, would be seen twice.
+/// Whether losing the record in a crash causes at worst a redelivery. A lost transaction, say, would be seen twice.
 fn is_plain_traffic(record: &Record) -> bool {
     matches!(
         record,

@@ -11,12 +11,12 @@ use crate::{Cause, Fault, Name, QueueId};
 use bytes::Bytes;
 use std::collections::BTreeMap;
 
-/// The steps of routing that each of a transaction's messages has for itself. Further ones share the limit of one message.
+/// The routing steps that each message of a transaction has to itself. Further ones share one message's limit.
 const OWN_STEPS: u64 = 256;
 /// The work of each further queue that a message enters.
 const COPY_COST: u64 = 2;
 
-/// What routing a transaction has come to so far.
+/// The copies and routing steps that a transaction has used so far.
 #[derive(Default)]
 pub(super) struct TransactionLoad {
     copies: u64,
@@ -60,7 +60,7 @@ impl VirtualHost {
         Ok(())
     }
 
-    /// Gives whether the message's exchange keeps it for now.
+    /// Returns whether the message's exchange delays it.
     #[inline]
     fn postpone(&mut self, offer: &Offer, route: &Route, step: &Step) -> bool {
         route.keeps(offer, step.now)
@@ -78,7 +78,7 @@ impl VirtualHost {
         }
     }
 
-    /// Gives the message to those of the queues that have room. Whether all of them had.
+    /// Puts the message into those of the queues that have room. Returns whether all of them had.
     pub(super) fn offer(&mut self, offer: &Offer, queues: &[QueueId], step: &mut Step) -> bool {
         let mut is_taken = true;
         step.cost += queues.len().saturating_sub(1) as u64 * COPY_COST;
@@ -100,12 +100,12 @@ impl VirtualHost {
         is_taken
     }
 
-    /// A duplicate takes no room.
+    /// Returns whether the queue has no room for the message. A duplicate needs none.
     pub(super) fn refuses(&mut self, offer: &Offer, id: QueueId, step: &mut Step) -> bool {
         let (bytes, now) = (offer.arrival.body_len.into(), step.now);
         let refuses =
             |host: &Self| host.queues.get(id).is_some_and(|it| it.would_refuse(1, bytes) && !it.has_seen(offer, now));
-        // Deliveries that are only waiting for the end of the entry must not make it look full.
+        // Deliveries that are only waiting for the end of the entry must not make the queue look full.
         refuses(self) && {
             self.process(id, step);
             refuses(self)
@@ -165,7 +165,7 @@ impl VirtualHost {
                     self.topology.route_from_client(&self.queues, &publish, &mut route)?;
                     let offer = Offer::new(&publish, step);
                     load.add(&mut route, step).or_else(|cause| refuse(&cause))?;
-                    // What waits in its exchange is routed when it is due.
+                    // A message that waits in its exchange is routed when it is due.
                     let is_routed_later = step.version >= 2 && route.keeps(&offer, step.now);
                     if publish.mandatory && caller.outlives_errors && route.queues.is_empty() && !is_routed_later {
                         let cause = no_route(&publish.message);

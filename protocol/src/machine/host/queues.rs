@@ -113,7 +113,6 @@ impl VirtualHost {
         Some(queue)
     }
 
-    /// Changes nothing.
     pub(super) fn check_withdrawal(
         &self,
         caller: Caller,

@@ -37,7 +37,7 @@ impl VirtualHost {
         }
     }
 
-    /// Gives `None` if the record refers to something that is not there.
+    /// Returns `None` if the record refers to something that is not there.
     pub(in crate::machine) fn restore(&mut self, record: HostRecord) -> Option<()> {
         match record {
             HostRecord::Totals {
@@ -81,7 +81,7 @@ impl VirtualHost {
         }
     }
 
-    /// Gives every queue the settings that it would have in this version, as it does when a checkpoint is read.
+    /// Sets every queue's settings to those of this version, as reading a checkpoint does.
     pub(in crate::machine) fn set_version(&mut self, version: u32, now: LogTime) {
         self.topology.set_version(&mut self.queues, version, now);
     }

@@ -1,4 +1,4 @@
-//! Every way in which a channel lets go of what it holds.
+//! Every way in which a channel gives up what it holds.
 
 use super::VirtualHost;
 use crate::log::Outcome;
@@ -7,7 +7,7 @@ use crate::machine::step::Step;
 use crate::machine::{Effect, Notice};
 use crate::{Cause, ChannelKey, ConnectionId, ConsumerId, Fault, NodeId, QueueId};
 
-/// Whose doing it is that a channel lets go. Only a client's counts against the messages that it held.
+/// Who caused a channel's release. Only a client's release counts against the messages that the channel held.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Release {
     Client,
@@ -69,7 +69,7 @@ impl VirtualHost {
         }
     }
 
-    /// Retires the channel's epochs and returns their messages to their original places. Gives the consumers it had.
+    /// Retires the channel's epochs and puts their messages back in their places. Returns the consumers that it had.
     fn release(&mut self, key: ChannelKey, cause: Release, step: &mut Step) -> Vec<ConsumerId> {
         self.leave_feed(key, step.now);
         let consumers = self.sessions.consumers_of(key);

@@ -12,7 +12,7 @@ use crate::message::MessageRef;
 use crate::{LogTime, Name};
 use std::collections::BTreeMap;
 
-/// Takes the messages whose own queues are no longer known.
+/// The queue for messages whose own queues are no longer known.
 pub const SALVAGE_QUEUE: &str = "lockstep.salvaged";
 
 impl VirtualHost {
@@ -32,7 +32,7 @@ impl VirtualHost {
                     }
                 }
                 (Record::Enqueue(enqueue), _) => self.place(&enqueue, step),
-                // Its original may have been in the hole.
+                // The letter's original may have been in the hole.
                 (Record::DeadLetter(dead), _) => self.adopt_orphan(dead.letter.reference(step.index)),
                 (
                     Record::Command(Command::Host(
@@ -67,7 +67,7 @@ impl VirtualHost {
             .for_each(|queue| queue.push(&Arrival::plain(message, message.len), LogTime::NEVER));
     }
 
-    /// What links had of a queue may have holes too, so it goes back into the queue. No channel may be left.
+    /// Ends all feeds and returns their messages, since they may have holes too. No channel may be left.
     pub(in crate::machine) fn end_links(&mut self, step: &mut Step) {
         Vec::from_iter(self.incoming_feeds.copies().values().copied())
             .into_iter()

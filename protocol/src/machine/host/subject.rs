@@ -7,7 +7,7 @@ use crate::log::{Binding, Destination};
 use crate::machine::topology::Target;
 
 kinds! {
-    /// Each comes with the policies.
+    /// Every subject includes the policies.
     #[derive(Clone, Debug)]
     pub enum Subject {
         Everything = 1,
@@ -16,14 +16,14 @@ kinds! {
         TheseQueues(Vec<Name>) = 4,
         Exchanges = 5,
         Exchange(Name) = 6,
-        /// These two come with what is at both ends of the bindings.
+        /// The two subjects for bindings include what is at both ends of the bindings.
         BindingsFrom(Name) = 7,
         BindingsTo(Destination) = 8,
     }
 }
 
 impl VirtualHost {
-    /// A state that is fit only to be saved as an outline.
+    /// The part of the state that the subject covers. It is fit only to be saved as a topology summary.
     pub(in crate::machine) fn narrowed_to(&self, subject: &Subject) -> Self {
         let mut part = Self { topology: self.topology.with_only_policies(), ..Self::default() };
         match subject {

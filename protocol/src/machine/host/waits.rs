@@ -9,11 +9,11 @@ use crate::machine::Step;
 use crate::machine::queue::Owner;
 use crate::machine::topology::Route;
 
-/// Of deleting a queue, beside its bindings.
+/// The work of deleting a queue, not counting its bindings.
 const REMOVAL_WORK: u64 = 32;
 
 impl VirtualHost {
-    /// It may do some of the work that the record waits for.
+    /// Returns whether the record has to be deferred. This may do some of the work that it waits for.
     pub(super) fn holds_up<'a>(
         &mut self,
         record: &Record<'a>,
@@ -42,7 +42,7 @@ impl VirtualHost {
                     if self.holds_up(&member, caller, route, step) {
                         return true;
                     } else if load.add(route, step).is_err() {
-                        // It is going to be refused.
+                        // The transaction is going to be refused.
                         break;
                     }
                 }
@@ -95,7 +95,7 @@ impl VirtualHost {
         }
     }
 
-    /// As many as there is work for, and at least one. Whether that was all of them.
+    /// Removes as many of the owner's queues as there is work for, and at least one. Returns whether none is left.
     pub(super) fn remove_exclusive_queues(&mut self, owner: Owner, step: &mut Step) -> bool {
         let next = |host: &Self| host.queues.exclusive_between(owner, owner).next().map(|(_, id)| id);
         while let Some(id) = next(self) {

@@ -1,4 +1,4 @@
-//! All of a virtual host's queues, with the indexes over them: by name, by owner, by deadline, and those that have changed.
+//! All of a virtual host's queues, with their indexes: by name, by owner, by deadline, and by having changed.
 
 use super::consumers::Consumers;
 use super::{Counters, Offer, Queue, Settings};
@@ -10,7 +10,7 @@ use crate::machine::step::Step;
 use crate::{Cause, ConnectionId, Fault, LogTime, Name, NodeId, QueueId};
 use std::sync::Arc;
 
-/// The work of waking a queue. Those for which there is none left keep their deadlines, and so their turn.
+/// The work of waking a queue. A queue for which no work is left keeps its deadline, and so its turn.
 const WAKING_WORK: u32 = 8;
 const WOKEN_IN_VERSION_1: usize = 2000;
 
@@ -23,7 +23,7 @@ pub struct Queues {
     deadlines: SharedSet<(LogTime, QueueId)>,
     /// The queues that have yet to be processed. It is empty between entries.
     changed: Vec<QueueId>,
-    /// What the queues that are gone had counted.
+    /// The summed counters of the deleted queues.
     of_deleted: Counters,
 }
 
@@ -69,13 +69,13 @@ impl Queues {
         self.all.iter_mut().map(|(_, queue)| queue)
     }
 
-    /// Gives the queue for a change that leaves it nothing to do.
+    /// Returns the queue, for a change that needs no processing afterwards.
     #[inline]
     pub fn get_mut(&mut self, id: QueueId) -> Option<&mut Queue> {
         self.all.get_mut(id)
     }
 
-    /// Gives the queue, and has it processed before the entry ends.
+    /// Returns the queue, and has it processed before the entry ends.
     #[inline]
     pub fn change(&mut self, id: QueueId) -> Option<&mut Queue> {
         let queue = self.all.get_mut(id)?;
@@ -91,7 +91,7 @@ impl Queues {
         std::mem::take(&mut self.changed)
     }
 
-    /// Adds the message to the queue if `is_fit` holds of that, and gives whether it does.
+    /// Adds the message to the queue if `is_fit` accepts the queue, and returns whether it does.
     #[inline]
     pub fn enqueue_if(&mut self, id: QueueId, offer: &Offer, step: &mut Step, is_fit: fn(&Queue) -> bool) -> bool {
         let Some(queue) = self.all.get_mut(id).filter(|queue| is_fit(queue)) else { return false };
@@ -114,7 +114,7 @@ impl Queues {
         }
     }
 
-    /// The same, unless it is a mirror's copy.
+    /// Like [`Self::accessible`], but also refuses a mirror's copy.
     pub fn consumable(&self, asker: Owner, name: &Name) -> Result<QueueId, Fault> {
         let id = self.accessible(asker, name)?;
         let Some((component, owner)) = self.get(id).and_then(Queue::copy_owner) else { return Ok(id) };
@@ -122,7 +122,7 @@ impl Queues {
         Err(Cause::ResourceLocked.because(cause))
     }
 
-    /// Gives whether the queue exists. It fails if the one that does is not the one that is declared.
+    /// Returns whether the queue exists. Fails if the existing queue differs from the declaration.
     pub fn check_declaration(&self, asker: Owner, name: &Name, new: &QueueDefinition) -> Result<bool, Fault> {
         let what = format!("queue '{name}'");
         new.check_arguments(&what)?;
@@ -185,7 +185,7 @@ impl Queues {
         }
     }
 
-    /// Ends the processing of a queue: drops what has to go, and notes when it has to be looked at again.
+    /// Ends the processing of a queue: drops expired and excess messages, and sets its next deadline.
     pub fn finish_processing(&mut self, id: QueueId, dead_letters: &mut DeadLetters, step: &mut Step) {
         let Some(queue) = self.all.get_mut(id) else { return };
         queue.note_draining(step.now);
@@ -205,7 +205,7 @@ impl Queues {
         }
     }
 
-    /// The last id that was given out, and what the queues that are gone had counted.
+    /// The last queue id that was given out, and the summed counters of the deleted queues.
     pub fn history(&self) -> (QueueId, Counters) {
         (self.last_id, self.of_deleted)
     }

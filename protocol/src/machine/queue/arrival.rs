@@ -11,13 +11,13 @@ use crate::message::{
 };
 use crate::wire::amqp10::DEFAULT_PRIORITY;
 
-/// What a queue needs to know of a new message. One that is delayed waits as this, so it is kept to 48 bytes.
+/// What a queue needs to know of a new message. Delayed messages wait in this form, so it is kept to 48 bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival {
     pub message: MessageRef,
-    /// Zero if the message does not say.
+    /// When the message is due, or zero if it names no delay.
     pub due: LogTime,
-    /// In milliseconds from then. `u64::MAX` is for ever.
+    /// The TTL in milliseconds from then. `u64::MAX` is for ever.
     pub ttl: u64,
     pub group: Option<GroupKey>,
     pub body_len: u32,
@@ -33,7 +33,7 @@ const _: () = assert!(size_of::<Arrival>() <= 48);
 pub struct Offer<'a> {
     pub arrival: Arrival,
     pub content: Message<'a>,
-    /// It has been in no queue here. Any other has been delayed and deduplicated once, and no queue does that again.
+    /// Whether the message has been in no queue here. Only then do queues delay and deduplicate it.
     pub is_new: bool,
 }
 
@@ -57,7 +57,7 @@ impl Arrival {
     }
 }
 
-/// The log's clock counts whole milliseconds, so up to one may have passed unseen.
+/// The end of a delay. The log's clock counts whole milliseconds, so up to one may have passed unseen.
 pub fn after(now: LogTime, delay: u64) -> LogTime {
     if delay == 0 { now } else { now.plus(delay).plus(1) }
 }
@@ -92,24 +92,24 @@ impl<'a> Offer<'a> {
         Self { arrival: Arrival { due: now, ..self.arrival }, ..self }
     }
 
-    /// For a dead letter that passes through a delaying exchange.
+    /// The offer of a dead letter that passes through a delaying exchange.
     pub fn delayed_again(self, step: &Step) -> Self {
         let delay =
             self.content.parsed_properties().headers().get(DELAY_HEADER).and_then(|it| parse_delay(it, step.version));
         Self { arrival: Arrival { due: after(step.now, delay.unwrap_or(0)), ..self.arrival }, ..self }
     }
 
-    /// For one that an operator has moved or restored.
+    /// The offer of a message that an operator has moved or restored.
     pub fn again(self, now: LogTime) -> Self {
         Self { is_new: false, ..self.undelayed(now) }
     }
 
-    /// Of one look through its properties.
+    /// The work of one pass through the message's properties.
     pub fn reading_cost(&self) -> u64 {
         4 + self.content.properties.len() as u64 / 64
     }
 
-    /// What it is deduplicated by.
+    /// The id by which the message is deduplicated.
     pub fn id(&self) -> Option<&'a [u8]> {
         let properties = self.content.parsed_properties();
         // A binary or long id of AMQP 1.0.
@@ -117,7 +117,7 @@ impl<'a> Offer<'a> {
         properties.get(Property::MessageId).or_else(in_header).filter(|id| self.is_new && !id.is_empty())
     }
 
-    /// As a queue with these settings takes it.
+    /// The arrival with a queue's default delay and group header applied.
     #[inline]
     pub fn arrival_under(&self, settings: &Settings, now: LogTime) -> Arrival {
         let mut arrival = self.arrival;

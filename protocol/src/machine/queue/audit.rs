@@ -46,7 +46,7 @@ impl Queue {
             let reads = |feed: &&Feed| feed.reader.is_some_and(|it| (it.channel, it.consumer) == key);
             count(self.feeds.0.values().filter(reads).flat_map(Feed::taken))
         };
-        // It may hold more, from an earlier consumer of its id. With fewer, it would never get its room back.
+        // The channel may hold more, from an earlier consumer of this id. With fewer, room would never come back.
         checks.extend(self.consumers.unacked().map(|(key @ (channel, id), unacked)| {
             let held = holdings.by_consumer.get(&key).copied().unwrap_or(0) + of_feed((channel, Some(id)));
             ("messages that a consumer holds", unacked, unacked.min(held))

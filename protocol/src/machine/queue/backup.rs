@@ -91,7 +91,7 @@ impl Queue {
     }
 }
 
-/// In the order of their times, each would take a read of its whole entry.
+/// Sorts delayed messages for reading. In the order of their times, each would take a read of its whole entry.
 pub fn in_log_order<T>(items: impl Iterator<Item = T>, message: fn(&T) -> MessageRef) -> std::vec::IntoIter<T> {
     let mut items = Vec::from_iter(items);
     items.sort_unstable_by_key(message);

@@ -22,7 +22,7 @@ pub struct Browsed {
     pub message: MessageRef,
     pub state: MessageState,
     pub returns: u32,
-    /// When a delayed one becomes ready.
+    /// When a delayed message becomes ready.
     pub due: Option<LogTime>,
 }
 
@@ -64,7 +64,7 @@ impl Queue {
         self.feeds.taken().chain(self.settling.items().map(|(_, item)| item))
     }
 
-    /// Every message whose body is needed, but for those that channels hold.
+    /// Every message whose body is needed, except those that channels hold.
     pub fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
         let copied = self.mirror_copy.iter().flat_map(|mirror_copy| mirror_copy.messages());
         let out = self.feeds.messages().chain(self.settling.items().map(|(_, item)| item.message));
@@ -100,7 +100,7 @@ impl Queue {
         items.iter().for_each(|item| self.let_go(item));
     }
 
-    /// For a repair: drops the waiting messages that `keep` refuses.
+    /// Drops the waiting messages that `keep` refuses, for a repair.
     pub fn retain(&mut self, mut keep: impl FnMut(MessageRef) -> bool) {
         self.withdraw(usize::MAX, |message| !keep(message)).iter().for_each(|item| self.let_go(item));
         self.undelivered.retried.clear();
@@ -108,7 +108,7 @@ impl Queue {
     }
 }
 
-/// The chosen ones mostly lie together, so the ends of the set rule out nearly all the others.
+/// Looks the message up. The chosen messages mostly lie together, so the set's ends rule out nearly all others.
 fn is_among(serials: &BTreeSet<Serial>, message: MessageRef) -> bool {
     let serial = message.into();
     serials.first().zip(serials.last()).is_some_and(|(first, last)| (*first..=*last).contains(&serial))

@@ -11,17 +11,17 @@ pub type ConsumerKey = (ChannelKey, ConsumerId);
 #[derive(Clone, Debug)]
 pub struct Consumer {
     pub no_ack: bool,
-    /// Zero is no limit.
+    /// The limit on unacked deliveries. Zero is no limit.
     pub prefetch: u16,
-    /// It waits for room under its channel's shared limit.
+    /// Whether the consumer waits for room under its channel's shared limit.
     pub awaits_room: bool,
     pub allowance: Option<Allowance>,
     unacked: u64,
-    /// In bytes. One message may overdraw it, so that none is too large to deliver.
+    /// The credit in bytes. One message may overdraw it, so that none is too large to deliver.
     credit: i64,
     priority: i64,
     arrival: u64,
-    /// Its place in the line, while it has room.
+    /// The consumer's place among the turns, while it has room.
     turn_number: Option<u64>,
 }
 
@@ -51,7 +51,7 @@ impl Consumer {
         self.allowance.iter_mut().for_each(|allowance| allowance.through = through);
     }
 
-    /// Whether its allowance is now used up.
+    /// Uses up the allowance if the consumer has credit left, and returns whether it is used up.
     pub fn drain(&mut self) -> bool {
         let Some(allowance) = &mut self.allowance else { return true };
         if self.credit > 0 {
@@ -69,20 +69,20 @@ impl Consumer {
 #[derive(Clone, Debug, Default)]
 pub struct Consumers {
     all: BTreeMap<ConsumerKey, Consumer>,
-    /// Those with room, so that a delivery costs the same however many have none. The priority is inverted.
+    /// The consumers with room, by inverted priority and turn, so that those without add nothing to a delivery's cost.
     line: BTreeMap<(i64, u64), ConsumerKey>,
     last_turn_number: u64,
     is_exclusive: bool,
-    /// Present if only one is to be served at a time.
+    /// Present if the queue has a single active consumer.
     single: Option<Single>,
 }
 
 #[derive(Clone, Debug, Default)]
 struct Single {
-    /// As in RabbitMQ, only a quorum queue does.
+    /// Whether priority chooses the active consumer. As in RabbitMQ, it does only in a quorum queue.
     uses_priority: bool,
     active: Option<ConsumerKey>,
-    /// One of higher priority, which takes over when the active one has settled all that it holds.
+    /// A consumer of higher priority, which takes over when the active one has settled all that it holds.
     successor: Option<ConsumerKey>,
 }
 
@@ -104,7 +104,7 @@ impl Consumers {
         }
     }
 
-    /// `None` if the record does not fit the queue's definition.
+    /// Returns `None` if the record does not fit the queue's definition.
     pub fn restore(&mut self, record: ConsumerRecord) -> Option<()> {
         match record {
             ConsumerRecord::Turns { last_turn_number, is_exclusive } => {
@@ -135,7 +135,7 @@ impl Consumers {
         self.all.iter().map(|(key, consumer)| (*key, consumer.unacked))
     }
 
-    /// Of adding or removing one. Choosing the single active one takes a look at all.
+    /// The work of adding or removing a consumer. Choosing the single active one scans them all.
     pub fn cost_of_change(&self) -> u64 {
         16 + self.single.as_ref().map_or(0, |_| self.len() / 4)
     }
@@ -194,12 +194,12 @@ impl Consumers {
         !self.line.is_empty()
     }
 
-    /// Of the first in line.
+    /// The priority of the consumer whose turn is next.
     pub fn first_priority(&self) -> Option<i64> {
         self.line.first_key_value().map(|((rank, _), _)| !rank)
     }
 
-    /// Serves the first in line. `serve` is told whether it has no equal there, and so may take all it has room for.
+    /// Serves the next consumer. `serve` is told whether no other of its priority waits, so that it may fill up.
     pub fn take_turn(&mut self, serve: impl FnOnce(ConsumerKey, &mut Consumer, bool)) {
         let Some(((rank, _), key)) = self.line.pop_first() else { return };
         let is_alone = self.line.first_key_value().is_none_or(|((next, _), _)| *next != rank);
@@ -209,7 +209,7 @@ impl Consumers {
         });
     }
 
-    /// Puts a consumer at the back of the line if it has got room, and takes it out if it has lost that.
+    /// Gives a consumer the last turn if it has gained room, and takes its turn away if it has lost room.
     fn take_place(&mut self, key: ConsumerKey) {
         let Some(consumer) = self.all.get_mut(&key) else { return };
         let is_due = consumer.has_room()

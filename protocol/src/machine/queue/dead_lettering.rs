@@ -1,4 +1,5 @@
-//! Parking dead letters, and taking them back once the leader has rewritten them.
+//! What a queue does with the messages that it does not deliver: it counts them, parks them as dead letters, and
+//! keeps and retries those that nothing takes.
 
 use super::Queue;
 use crate::LogTime;
@@ -16,7 +17,7 @@ impl Queue {
         self.count(if is_parked { Fate::DeadLettered(reason) } else { Fate::Dropped(reason) });
     }
 
-    /// Whether the queue has an exchange to park it for.
+    /// Parks the message if the queue has a dead-letter exchange, and returns whether it has.
     pub fn park(&self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) -> bool {
         let Some(exchange) = &self.settings.dead_letter_exchange else { return false };
         dead_letters.park((&self.name, reason, exchange, self.settings.dead_letter_routing_key.as_ref()), message);
@@ -28,7 +29,7 @@ impl Queue {
         self.settings.dead_letter_exchange.as_ref().map_or(u64::MAX, |_| dead_letters.len_max(step))
     }
 
-    /// Whether it is so full that another message would make a dead letter.
+    /// Whether the queue is so full that another message would make a dead letter.
     pub fn would_park(&self) -> bool {
         self.settings.dead_letter_exchange.is_some() && self.is_too_long()
             || self.dead_letters_refusals() && self.would_refuse(1, 0)
@@ -60,7 +61,7 @@ impl Queue {
         }
     }
 
-    /// Sees to one of the queue's dead letters that has been routed. Whether the queue keeps it, to try it again.
+    /// Handles the outcome of routing one of the queue's dead letters. Returns whether the queue keeps it for a retry.
     pub fn keeps_back(
         &mut self,
         (original, reason): (MessageRef, Reason),
@@ -79,7 +80,7 @@ impl Queue {
             self.undelivered.messages.push((original, reason));
             (!is_retry).then(|| self.count(Fate::Kept));
         } else if is_retry {
-            // Each that gets through at last lets two more try, so a backlog clears quickly.
+            // Each retry that gets through lets two more try, so a backlog clears quickly.
             self.undelivered.interval = 0;
             self.dead_letter_again(2, dead_letters);
         }

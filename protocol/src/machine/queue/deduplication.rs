@@ -8,7 +8,7 @@ use crate::checkpoint::chunks;
 use crate::log::{AgedId, HostCommand};
 
 impl Queue {
-    /// Whether the id is new.
+    /// Returns whether the id is new.
     pub fn remember(&mut self, id: ByAge, deduplication: Deduplication, now: LogTime) -> bool {
         let ids = &mut self.held_back.get_or_insert_default().ids;
         let is_new = ids.insert(id, deduplication, now);

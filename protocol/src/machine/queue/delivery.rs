@@ -16,7 +16,7 @@ pub type Deliveries = SharedMap<u64, Held>;
 #[derive(Clone, Debug)]
 pub struct Held {
     pub item: Item,
-    /// Absent for a get.
+    /// The consumer, which is absent for a get.
     pub consumer: Option<ConsumerId>,
     pub no_ack: bool,
     pub since: LogTime,
@@ -51,7 +51,7 @@ impl Queue {
         step.cost += self.consumers.cost_of_change();
     }
 
-    /// Gives whether the queue is to be deleted, because it is auto-delete and that was its last consumer.
+    /// Returns whether the queue is to be deleted, because it is auto-delete and that was its last consumer.
     pub fn remove_consumer(&mut self, key: ConsumerKey, step: &mut Step) -> bool {
         self.consumers.remove(key);
         step.cost += self.consumers.cost_of_change();
@@ -92,7 +92,7 @@ impl Queue {
     pub fn get(&mut self, key: ChannelKey, dead_letters: &mut DeadLetters, step: &mut Step) -> Option<Item> {
         self.last_used = step.now;
         self.end_abandoned_feeds(true, step.now, dead_letters);
-        // It must not look empty while there is more to expire. From version 2 on the get has waited for most of that.
+        // The queue must not look empty while there is more to expire. From version 2 on, the get has waited for most.
         let item = loop {
             match self.pop(dead_letters, step) {
                 None if self.has_ready() => {}
@@ -112,7 +112,7 @@ impl Queue {
         }
     }
 
-    /// Begins the processing of the queue. Gives whether it stays, which it does not if it has been unused for too long.
+    /// Begins the processing of the queue. Returns false if it has been unused for so long that it has to be deleted.
     pub fn begin_processing(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) -> bool {
         self.is_dirty = false;
         self.go_on_settling(dead_letters, step);
@@ -132,12 +132,12 @@ impl Queue {
         self.settings.consumer_timeout.filter(|_| self.next_timeout <= now)
     }
 
-    /// Checking costs a look at every channel, so it is not done at every millisecond at which something falls due.
+    /// Sets the next check for timeouts. A check scans every channel, so checks are kept some way apart.
     pub fn set_next_timeout(&mut self, next: Option<LogTime>, timeout: u64, now: LogTime) {
         self.next_timeout = next.map_or(LogTime::NEVER, |next| next.max(now.plus(1000.min(timeout / 10))));
     }
 
-    /// Has `serve` give each consumer in turn up to so many messages, until it says that the queue has run dry.
+    /// Calls `serve` for each consumer in turn, with the most that it may take, until `serve` reports an empty queue.
     pub fn take_turns(
         &mut self,
         step: &mut Step,
@@ -157,7 +157,7 @@ impl Queue {
         self.consumers = consumers;
     }
 
-    /// A group of one delivers ahead of its syncs, but only under an epoch that is on disk. A clean stop leaves none.
+    /// A Raft group of one delivers ahead of its syncs, but only under an epoch on disk. A clean stop leaves none.
     pub fn doubt_lost_deliveries(&mut self, index: u64) {
         if !self.channels.is_empty() && !self.settings.shows_delivery_count {
             self.doubted_through = index;

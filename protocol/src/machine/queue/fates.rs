@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 #[derive(Clone, Debug, Default)]
 pub struct Fates {
     pub counts: BTreeMap<Fate, u64>,
-    /// Those that have just been counted for the first time. Empty between entries.
+    /// The fates that have just been counted for the first time. Empty between entries.
     unannounced: Vec<Fate>,
 }
 

@@ -1,6 +1,6 @@
-//! What a queue keeps for the links that read it. A feed outlives its reader, so that the next goes on where that one was.
+//! What a queue keeps for the shovels and mirrors that read it. A feed outlives its reader, so the next can resume.
 //!
-//! One that watches notes only which messages it has yet to send, and which of those that it sent have gone. So however
+//! A watching feed notes only which messages it has yet to send, and which of the sent ones have gone. So however
 //! long its mirror is away, it pins no body beyond its window, and takes no more memory than the queue has.
 
 use super::Item;
@@ -34,10 +34,10 @@ pub struct Feed {
     pub reader: Option<Reader>,
     pub absent_since: LogTime,
     pub acknowledged: u64,
-    /// The events after that one.
+    /// The events after the last acknowledged one.
     pub outbox: VecDeque<Entry>,
     pub outbox_cost: u64,
-    /// The number at which it stops taking, and the revision of the link for which that was worked out.
+    /// The event number at which the feed stops taking, and the shovel's revision for which that was worked out.
     pub quota: Option<(u64, u64)>,
     pub watch: Option<Watch>,
 }
@@ -52,7 +52,7 @@ pub struct Reader {
 
 #[derive(Clone, Debug)]
 pub enum Entry {
-    /// It counts as unacked in its queue.
+    /// A message that the feed has taken, which counts as unacked in its queue.
     Taken(Item),
     Seen(MessageRef),
     Removed(Vec<Serial>),
@@ -63,7 +63,7 @@ pub enum Entry {
 pub struct Watch {
     pub unsent: SortedSet<MessageRef>,
     pub removed: SortedSet<MessageRef>,
-    /// Absent unless the mirror has asked for them, which one of version 1 cannot.
+    /// Absent unless the mirror has asked for the ids, which a mirror of version 1 cannot.
     pub unsent_ids: Option<SortedSet<ByAge>>,
 }
 
@@ -121,7 +121,7 @@ impl Feed {
         Some(entry)
     }
 
-    /// Gives the reader the events after this number.
+    /// Sends the reader the events after this number.
     pub fn send_after(&self, number: u64, queue: QueueId, step: &mut Step) {
         let Some(Reader { channel, .. }) = self.reader.filter(|_| number < self.last_number()) else { return };
         if step.effects.concerns(channel.node) {
@@ -143,7 +143,7 @@ impl Feed {
         })
     }
 
-    /// When it is given up. `patience` is how long others who want its messages have to wait for them.
+    /// When the feed is given up. `hold_millis` is how long others who want its messages have to wait for them.
     pub fn expiry(&self, patience: Option<u64>) -> LogTime {
         match (self.reader, self.taken().next()) {
             (Some(_), _) => LogTime::NEVER,
@@ -173,7 +173,7 @@ impl Feed {
         chunks(removed.iter().copied()).map(FeedRecord::UnsentRemovals).for_each(out);
     }
 
-    /// `None` if the record does not fit those before it.
+    /// Returns `None` if the record does not fit those before it.
     pub fn restore(&mut self, record: FeedRecord) -> Option<()> {
         let by_age = |ids: Vec<_>| ids.into_iter().map(|(seen, hash)| ByAge(seen, hash));
         match record {
@@ -234,7 +234,7 @@ impl Feeds {
         }
     }
 
-    /// The message has left the queue for good.
+    /// Notes that the message has left the queue for good.
     #[inline]
     pub fn note_removal(&mut self, message: MessageRef) {
         if !self.0.is_empty() {
@@ -246,7 +246,7 @@ impl Feeds {
         }
     }
 
-    /// Sends what those that watch have room for.
+    /// Sends the watching feeds' new events, as far as their windows have room.
     pub fn report(&mut self, queue: QueueId, step: &mut Step) {
         for feed in self.0.values_mut().filter(|feed| feed.watch.is_some()) {
             let sent = feed.last_number();
@@ -255,7 +255,7 @@ impl Feeds {
         }
     }
 
-    /// Those whose bodies are needed for the events that are on their way.
+    /// The messages whose bodies are needed for unacknowledged events.
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
         self.0.values().flat_map(|feed| feed.outbox.iter().filter_map(Entry::message))
     }

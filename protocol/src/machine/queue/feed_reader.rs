@@ -10,10 +10,10 @@ use crate::{Cause, ChannelKey, ConsumerId, Fault, LogTime, Name, QueueId};
 
 const FEEDS_MAX: usize = 1024;
 
-/// Each may come to hold a reference to every message.
+/// The limit is lower for watching feeds, since each may come to hold a reference to every message.
 const WATCHING_FEEDS_MAX: usize = 16;
 
-/// For how long an absent link keeps its messages from other consumers, unless the queue has a consumer timeout.
+/// How long a feed without a reader keeps its messages from others, unless the queue has a consumer timeout.
 const PATIENCE_MILLIS: u64 = 30 * 60_000;
 
 impl Queue {
@@ -28,7 +28,7 @@ impl Queue {
         due.collect::<Vec<_>>().iter().for_each(|name| self.end_feed(name, dead_letters));
     }
 
-    /// Gives the feed up to `count` messages. Whether there is then none left that can be had.
+    /// Moves up to `count` messages into the feed. Returns whether the queue then has none left to deliver.
     pub fn fill_feed(
         &mut self,
         (id, name): (QueueId, &Name),
@@ -51,7 +51,7 @@ impl Queue {
         is_dry || !self.has_ready()
     }
 
-    /// It must have no reader.
+    /// Ends a feed that has no reader, and puts its messages back.
     pub fn end_feed(&mut self, name: &Name, dead_letters: &mut DeadLetters) {
         for item in self.feeds.0.remove(name).iter().flat_map(Feed::taken) {
             self.unacked -= 1;
@@ -63,12 +63,12 @@ impl Queue {
         self.feeds.0.get(name)?.reader.map(|reader| (reader.channel, reader.consumer))
     }
 
-    /// The channels that read its feeds, and the one that writes it if it is a copy.
+    /// The channels that read the queue's feeds, and the one that writes the queue if it is a copy.
     pub fn feed_channels(&self) -> impl Iterator<Item = ChannelKey> {
         self.feeds.0.values().filter_map(|feed| Some(feed.reader?.channel)).chain(self.copy_writer())
     }
 
-    /// Whether it has a feed of this name and kind. If not, it fails unless there is room for one.
+    /// Returns whether the queue has a feed of this name and kind. If not, fails unless there is room for one.
     pub fn has_feed(&self, name: &Name, watches: bool) -> Result<bool, Fault> {
         let is_of_kind = |feed: &&Feed| feed.watch.is_some() == watches;
         let (limit, what) = if watches { (WATCHING_FEEDS_MAX, "mirrors") } else { (FEEDS_MAX, "links") };
@@ -79,7 +79,7 @@ impl Queue {
         }
     }
 
-    /// `in_channels` are the messages that its channels hold, which a feed that watches has to send too.
+    /// `in_channels` are the messages that the queue's channels hold, which a watching feed has to send too.
     pub fn begin_feed(
         &mut self,
         Attachment { feed: name, feed_id, taking, .. }: &Attachment,
@@ -90,7 +90,7 @@ impl Queue {
         let watch = taking.is_none().then(|| {
             let held = in_channels.chain(self.out_of_channels()).map(|item| item.message);
             let mut messages = Vec::from_iter(held.chain(self.unheld()));
-            // Most are in order already, which this sort makes use of.
+            // Most messages are in order already, which the stable sort makes use of.
             messages.sort();
             Watch { unsent: messages.into_iter().collect(), ..Watch::default() }
         });
@@ -170,19 +170,19 @@ impl Queue {
         self.feeds.0.get(name).map_or(0, |feed| feed.outbox.len() as u64 + feed.unsent().unwrap_or(self.length()))
     }
 
-    /// Ends the feed. It is no cancel, at which an auto-delete queue would go with all that has just been returned to it.
+    /// Ends the feed. This is no cancel, which would delete an auto-delete queue with the returned messages.
     pub fn release_feed(&mut self, name: &Name, dead_letters: &mut DeadLetters) -> Option<ConsumerId> {
         let reader = self.reader_of(name);
         self.end_feed(name, dead_letters);
         reader.and_then(|(key, consumer)| consumer.inspect(|consumer| self.consumers.remove((key, *consumer))))
     }
 
-    /// For a repair, after which the feeds may have holes.
+    /// Ends every feed, for a repair.
     pub fn end_all_feeds(&mut self, dead_letters: &mut DeadLetters) {
         Vec::from_iter(self.feeds.0.keys().cloned()).iter().for_each(|name| self.end_feed(name, dead_letters));
     }
 
-    /// Gives their readers, which begin afresh. That costs less than naming every message that a purge removes.
+    /// Returns the feeds' readers, which begin afresh. That costs less than naming every message that a purge removes.
     pub fn end_watching_feeds(&mut self) -> Vec<ChannelKey> {
         let ended = self.feeds.0.extract_if(.., |_, feed| feed.watch.is_some());
         ended.filter_map(|(_, feed)| Some(feed.reader?.channel)).collect()

@@ -1,6 +1,6 @@
-//! Ordered groups. Each has one message in play, in its queue's line or out with a consumer, and the rest wait here.
+//! Message groups. Each has one current message, which is ready or out with a consumer, and the rest wait here.
 //!
-//! So the line holds only what can be delivered, and no delivery ever looks past a group that is busy.
+//! So every ready message can be delivered, and no delivery ever looks past a busy message group.
 
 use super::Item;
 use crate::LogTime;
@@ -8,7 +8,7 @@ use crate::checkpoint::{GroupRecord, chunks};
 use crate::machine::collections::{Keyed, SortedSet};
 use crate::message::GroupKey;
 
-/// Its `place` is its number among all that wait here.
+/// A waiting message. Its `place` is its number among all that wait here.
 #[derive(Clone, Copy, Debug)]
 struct Behind(Item);
 
@@ -23,7 +23,7 @@ pub struct Groups {
     in_play: SortedSet<GroupKey>,
     behind: SortedSet<Behind>,
     by_age: SortedSet<ByAge>,
-    /// Only those that expire before one that came earlier. So the first to expire is the oldest, or the first of these.
+    /// The messages that expire before an older one. So the first to expire is the oldest, or the first of these.
     early: SortedSet<ByExpiry>,
     latest_expiry: LogTime,
     last_place: u64,
@@ -67,7 +67,7 @@ impl Groups {
         self.in_play.len()
     }
 
-    /// Of the messages that wait here.
+    /// The number of messages that wait here.
     pub fn len(&self) -> u64 {
         self.behind.len()
     }
@@ -76,7 +76,7 @@ impl Groups {
         self.bytes
     }
 
-    /// Gives the message back if it is its group's turn.
+    /// Returns the message if it becomes its group's current one, and otherwise keeps it.
     pub fn enter(&mut self, group: GroupKey, item: Item) -> Option<Item> {
         if self.in_play.insert(group) {
             return Some(item);
@@ -91,7 +91,7 @@ impl Groups {
         None
     }
 
-    /// The group's message in play has gone for good. Gives the next.
+    /// Returns the message group's next message, once its current one has gone for good.
     pub fn advance(&mut self, group: GroupKey) -> Option<Item> {
         let next = self.behind.first_from((Some(group), 0)).filter(|Behind(item)| item.group == Some(group));
         match next.map(|Behind(item)| item.place) {
@@ -104,7 +104,7 @@ impl Groups {
         self.iter().next()
     }
 
-    /// What is taken out here was never in play, so it comes without its group.
+    /// The message was never its group's current one, so it is returned without its group.
     pub fn pop_oldest(&mut self) -> Option<Item> {
         self.take(*self.by_age.first()?).map(|item| Item { group: None, ..item })
     }
@@ -113,41 +113,41 @@ impl Groups {
         self.first_to_expire(version).map(|ByExpiry(time, _)| time)
     }
 
-    /// It comes without its group too.
+    /// Returns the message without its group.
     pub fn pop_expired(&mut self, now: LogTime, version: u32) -> Option<Item> {
         let ByExpiry(_, first) = self.first_to_expire(version).filter(|ByExpiry(time, _)| *time <= now)?;
         self.take(first).map(|item| Item { group: None, ..item })
     }
 
-    /// In version 1 only the oldest could expire.
+    /// In version 1 only the oldest message could expire.
     fn first_to_expire(&self, version: u32) -> Option<ByExpiry> {
         let oldest = self.oldest().map(|item| ByExpiry(item.expires, ByAge(item.place, item.group)));
         oldest.into_iter().chain(self.early.first().copied().filter(|_| version >= 2)).min_by_key(ByExpiry::key)
     }
 
-    /// To be called for each message, the oldest first.
+    /// Indexes an expiry. Call it for each message, the oldest first.
     fn note_expiry(&mut self, expiry: ByExpiry) {
         if expiry.0 < self.latest_expiry { _ = self.early.insert(expiry) } else { self.latest_expiry = expiry.0 }
     }
 
-    /// They come without their groups too.
+    /// Returns the picked messages without their groups.
     pub fn extract(&mut self, mut is_picked: impl FnMut(&Item) -> bool) -> Vec<Item> {
         let picked = self.behind.iter().filter(|Behind(item)| is_picked(item));
         let picked = Vec::from_iter(picked.map(|Behind(item)| ByAge(item.place, item.group)));
         picked.into_iter().filter_map(|it| self.take(it)).map(|item| Item { group: None, ..item }).collect()
     }
 
-    /// The groups that are in play stay so.
+    /// Drops the waiting messages. The groups keep their current ones.
     pub fn clear(&mut self) {
         (self.behind, self.by_age, self.early, self.bytes) = Default::default();
     }
 
-    /// The oldest first.
+    /// The waiting messages, the oldest first.
     pub fn iter(&self) -> impl Iterator<Item = &Item> + Send {
         self.by_age.iter().filter_map(|ByAge(place, group)| Some(&self.behind.first_from((*group, *place))?.0))
     }
 
-    /// Faster, and by group.
+    /// The waiting messages by group, which is faster than `iter`.
     pub fn unordered(&self) -> impl Iterator<Item = &Item> {
         self.behind.iter().map(|Behind(item)| item)
     }

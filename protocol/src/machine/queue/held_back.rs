@@ -1,6 +1,6 @@
-//! What a queue keeps beside its line: delays, retries, groups and ids. A queue that uses none of them has none.
+//! What a queue keeps beside its ready messages: delays, retries, message groups and deduplication ids.
 //!
-//! An empty one is not saved, so nothing that the machine does may depend on whether a queue has one.
+//! An empty `HeldBack` is not saved, so nothing that the machine does may depend on whether a queue has one.
 
 use super::Item;
 use super::arrival::Arrival;
@@ -14,14 +14,14 @@ use crate::message::MessageRef;
 pub struct HeldBack {
     pub delayed: Timetable<Arrival>,
     pub retrying: Timetable<Retrying>,
-    /// Of the bodies of both.
+    /// The total size of the delayed and retrying bodies.
     pub delayed_bytes: u64,
     pub overdue: Overdue,
     pub groups: Groups,
     pub ids: SeenIds,
 }
 
-/// It is still its group's message in play, and keeps its place in the line.
+/// A message that waits for a retry. It stays its group's current message, and keeps its place in the queue.
 #[derive(Clone, Copy, Debug)]
 pub struct Retrying {
     pub due: LogTime,
@@ -58,11 +58,12 @@ impl HeldBack {
     }
 }
 
-/// The messages that have fallen due in a delaying exchange, and wait for room.
+/// The messages that have fallen due in a delaying exchange, and wait for room in a queue that refuses publishes.
+/// Their publishers were given confirms long ago, so a refusal would reach nobody.
 #[derive(Clone, Debug, Default)]
 pub struct Overdue {
     pub messages: Timetable<Arrival>,
-    /// Of the bodies.
+    /// The total size of the bodies.
     pub bytes: u64,
 }
 

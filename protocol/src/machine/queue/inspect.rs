@@ -13,30 +13,30 @@ pub struct QueueInfo {
     pub definition: QueueDefinition,
     pub ready: u64,
     pub ready_bytes: u64,
-    /// The mirror whose copy it is.
+    /// The mirror whose copy the queue is.
     pub copied_by: Option<Name>,
     pub unacked: u64,
-    /// Those that wait for their time, for a retry, or for room.
+    /// The messages that wait for their time, for a retry, or for room.
     pub delayed: u64,
-    /// The last of those: they have fallen due in a delaying exchange.
+    /// The delayed messages that wait for room, having fallen due in a delaying exchange.
     pub overdue: u64,
-    /// The ordered groups that have a message.
+    /// The message groups that have a message.
     pub groups: u64,
     pub ids: IdCounts,
     pub consumers: u64,
     /// Dead letters that nothing has taken yet.
     pub undelivered: u64,
-    /// In milliseconds.
+    /// The consumer timeout in milliseconds.
     pub consumer_timeout: Option<u64>,
-    /// Where the connection is to which it is exclusive.
+    /// The node of the connection to which the queue is exclusive.
     pub owner: Option<NodeId>,
-    /// If only one consumer is served at a time.
+    /// The single active consumer, if the queue has one.
     pub single_active: Option<(NodeId, ConsumerId)>,
     pub counters: Counters,
     pub fates: Vec<(Fate, u64)>,
 }
 
-/// Of all the queues of a virtual host.
+/// The message and consumer counts of all queues of a virtual host.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
 pub struct Totals {
     pub ready: u64,
@@ -71,18 +71,18 @@ impl std::ops::Add for Totals {
 pub struct IdCounts {
     pub remembered: u64,
     pub duplicates: u64,
-    /// Forgotten within their window, for the sake of the limit.
+    /// The ids that were forgotten within their window, to stay under the limit.
     pub evicted: u64,
 }
 
-/// What has happened in a queue, or in all that a virtual host has had. They are state, so every node has the same.
+/// What has happened in a queue, or in all that a virtual host has had. Every replica has the same counts.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counters {
     pub enqueued: u64,
-    /// To consumers and gets.
+    /// Deliveries to consumers and gets.
     pub delivered: u64,
     pub acked: u64,
-    /// Requeued, or taken back from a channel.
+    /// Messages that were requeued, or taken back from a channel.
     pub returned: u64,
 }
 
@@ -143,7 +143,7 @@ impl Queue {
         self.counters
     }
 
-    /// Whether it is empty while a consumer has room, not counting those with a priority below zero.
+    /// Whether the queue is empty while a consumer has room, not counting those with a priority below zero.
     pub fn is_starved(&self) -> bool {
         !self.has_ready() && self.consumers.first_priority() >= Some(0)
     }

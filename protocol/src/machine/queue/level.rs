@@ -10,22 +10,22 @@ use std::sync::Arc;
 
 /// A checkpoint shares the chunks, so a change copies at most this many messages.
 const CHUNK_LEN: usize = 1024;
-/// A shared chunk of this many is not added to, or a fan-out after a checkpoint would copy one for each of its queues.
+/// A shared chunk of this length is not added to, or a fan-out after a checkpoint would copy one for each queue.
 const SHARED_CHUNK_LEN: usize = 32;
 
-/// A message with all that its queue knows of it. Only those outside the plain line take this much room.
+/// A message with all that its queue knows of it. Fresh ready messages are stored more compactly, in columns.
 #[derive(Clone, Copy, Debug)]
 pub struct Item {
     pub message: MessageRef,
     pub body_len: u32,
     pub expires: LogTime,
     pub level: u8,
-    /// Its place in its lane, which it is given when it first leaves and keeps for life.
+    /// The message's place in its priority level, which it is given when it first leaves and then keeps.
     pub place: u64,
     pub returns: u32,
-    /// Those of the returns that the broker caused. They show in its `x-delivery-count`, and count towards no limit.
+    /// The returns that the broker caused. They show in `x-delivery-count`, and count towards no limit.
     pub excused: u32,
-    /// It has been out, though perhaps not for a delivery that counts.
+    /// Whether the message has been out, though perhaps not for a delivery that counts.
     pub is_released: bool,
     pub group: Option<GroupKey>,
 }
@@ -43,11 +43,11 @@ pub type Expiry = (LogTime, MessageRef);
 
 #[derive(Clone, Debug, Default)]
 pub struct Level {
-    /// By place. All of them come before the fresh ones.
+    /// The returned messages by place. All of them come before the fresh ones.
     returned: SharedMap<u64, Item>,
-    /// The places of those that expire.
+    /// The places of the returned messages that expire.
     returned_expiries: SharedSet<(Expiry, u64)>,
-    /// None is empty.
+    /// The messages that have never left. No chunk is empty.
     fresh: VecDeque<Arc<Chunk>>,
     /// The first expiry and the number of each chunk but the front one, so that a delivery changes nothing here.
     chunk_expiries: BTreeSet<(Expiry, u64)>,
@@ -55,16 +55,16 @@ pub struct Level {
 
 #[derive(Clone, Debug, Default)]
 struct Chunk {
-    /// Higher than that of the chunk before it.
+    /// Each chunk's number is higher than that of the chunk before it.
     number: u64,
     messages: VecDeque<MessageRef>,
     body_lens: VecDeque<u32>,
-    /// It stops at the last message that expires, so a queue without TTLs pays nothing.
+    /// This column stops at the last message that expires, so a queue without TTLs pays nothing.
     expiries: VecDeque<LogTime>,
-    /// Likewise.
+    /// This column stops at the last message that has a group.
     groups: VecDeque<Option<GroupKey>>,
     first_expiry: Option<Expiry>,
-    /// A message may expire before one that is ahead of it, so finding the first takes a search.
+    /// Whether a message may expire before one that is ahead of it, so that finding the first takes a search.
     is_unordered: bool,
 }
 
@@ -133,7 +133,7 @@ impl Level {
         })?
     }
 
-    /// Adds those that are picked to `taken`, until it has `count`. Only the chunks that have one are copied.
+    /// Moves the picked messages to `taken`, until it has `count`. Only the chunks that have one are copied.
     pub fn extract(
         &mut self,
         level: u8,
@@ -190,7 +190,7 @@ impl Level {
         }
     }
 
-    /// `None` if the columns do not fit each other.
+    /// Returns `None` if the columns do not fit each other.
     pub fn restore_fresh(
         &mut self,
         messages: Vec<MessageRef>,

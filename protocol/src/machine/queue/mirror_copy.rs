@@ -20,7 +20,7 @@ pub struct MirrorCopy {
     pub owner: (Name, Name),
     pub origin: Name,
     pub messages: SortedSet<Copied>,
-    /// Of the bodies.
+    /// The total size of the bodies.
     pub bytes: u64,
 }
 
@@ -36,7 +36,7 @@ impl Keyed for Copied {
 }
 
 impl MirrorCopy {
-    /// Whether the message was not there already.
+    /// Returns whether the message is new.
     pub fn insert(&mut self, serial: Serial, arrival: Arrival) -> bool {
         let is_new = self.messages.insert(Copied(serial, arrival));
         self.bytes += if is_new { arrival.body_len.into() } else { 0 };
@@ -53,7 +53,7 @@ impl MirrorCopy {
 }
 
 impl Queue {
-    /// The component and the name of the parameter whose copy it is.
+    /// The component and the name of the parameter whose copy the queue is.
     pub fn copy_owner(&self) -> Option<&(Name, Name)> {
         self.mirror_copy.as_ref().map(|mirror_copy| &mirror_copy.owner)
     }
@@ -62,7 +62,7 @@ impl Queue {
         self.mirror_copy.as_ref()?.progress.writer
     }
 
-    /// Gives how many events of this feed it has taken, unless it cannot be this copy.
+    /// Returns how many events of this feed the queue has taken. Fails if the queue cannot be this copy.
     pub fn check_copy(&self, feed: Epoch, CopyDefinition { owner, origin, .. }: &CopyDefinition) -> Result<u64, Fault> {
         let obstacle = match &self.mirror_copy {
             None if self.waiting() + self.delayed() + self.unacked + self.undelivered.len() > 0 => {
@@ -93,7 +93,7 @@ impl Queue {
         self.mirror_copy.iter_mut().for_each(|mirror_copy| mirror_copy.progress.writer = None);
     }
 
-    /// Takes one event of its feed, which may bring a message and remove others. Gives whether it is still a copy.
+    /// Takes one feed event, which may bring a message and remove others. Returns whether the queue is still a copy.
     pub fn take_copy_event(&mut self, added: Option<(Serial, &Offer)>, removed: &[Serial], now: LogTime) -> bool {
         let Some(mirror_copy) = &mut self.mirror_copy else { return false };
         if let Some((serial, offer)) = added {

@@ -58,7 +58,7 @@ use settling::Settling;
 use std::collections::BTreeSet;
 use undelivered::Undelivered;
 
-/// Of finding the next message to expire, which can be anywhere in its chunk.
+/// The work of finding the next message to expire, which can be anywhere in its chunk.
 const EXPIRY_SEARCH_WORK: u64 = 2;
 
 /// The work of the first arrival at a queue in an entry, which finds it in no cache.
@@ -78,24 +78,24 @@ pub struct Queue {
     consumers: Consumers,
     /// The channels that have an epoch with this queue.
     channels: BTreeSet<ChannelKey>,
-    /// When it was last declared or got from, or lost a consumer.
+    /// When the queue was last declared or got from, or lost a consumer.
     last_used: LogTime,
     /// As in RabbitMQ, a quorum queue is in use for as long as any of its messages is held.
     is_draining: bool,
     /// No delivery times out before this.
     next_timeout: LogTime,
-    /// Its entry among the deadlines of [`Queues`].
+    /// The queue's entry among the deadlines of [`Queues`].
     deadline: Option<LogTime>,
-    /// It is among the queues that are to be processed when the entry ends.
+    /// Whether the queue is among those to be processed when the entry ends.
     is_dirty: bool,
-    /// The entry that last brought it a message. It counts only within that entry, and so is not stored.
+    /// The entry that last brought a message. It matters only within that entry, and so is not stored.
     last_arrival: u64,
     /// See [`Checkout::doubted_through`](crate::machine::Checkout).
     doubted_through: u64,
     counters: Counters,
     fates: Fates,
     feeds: Feeds,
-    /// Present while it is a mirror's copy. It then has nothing ready.
+    /// Present while the queue is a mirror's copy. It then has nothing ready.
     mirror_copy: Option<Box<MirrorCopy>>,
     /// The bytes that have been enqueued since version 3 was switched on.
     #[cfg(feature = "next-version")]
@@ -128,7 +128,7 @@ impl Queue {
         (self.settings, self.last_used, self.next_timeout) = (settings, now, now);
     }
 
-    /// Gives whether the queue has to be processed when the entry ends.
+    /// Returns whether the queue has to be processed when the entry ends.
     #[inline]
     fn enqueue(&mut self, offer: &Offer, step: &mut Step) -> bool {
         step.enqueued(1);
@@ -155,13 +155,13 @@ impl Queue {
         }
     }
 
-    /// Gives the number of messages that it removed.
+    /// Returns the number of messages that it removed.
     pub fn purge(&mut self, step: &mut Step) -> u64 {
         step.cost += self.held_back.as_ref().map_or(0, |held_back| 4 * held_back.groups.count()) + self.length() / 64;
         self.clear() + std::mem::take(&mut self.undelivered).len()
     }
 
-    /// Gives the number of messages that a deletion would remove.
+    /// Returns the number of messages that a deletion would remove.
     pub fn check_deletion(&self, if_unused: bool, if_empty: bool) -> Result<u64, Fault> {
         let refuse = |why| Err(Cause::PreconditionFailed.because(format!("queue '{}' {why}", self.name)));
         match self.waiting() + self.delayed() + self.undelivered.len() {
@@ -171,7 +171,7 @@ impl Queue {
         }
     }
 
-    /// How many messages are ready, or would be if it were not a copy.
+    /// How many messages are ready, or would be if the queue were not a copy.
     pub fn waiting(&self) -> u64 {
         self.length() + self.mirror_copy.as_ref().map_or(0, |mirror_copy| mirror_copy.len())
     }
@@ -208,7 +208,7 @@ impl Queue {
         if arrival.due > now { self.delay(*arrival) } else { self.line_up(arrival, now) }
     }
 
-    /// Its TTL begins here.
+    /// Makes a message ready, unless it has to wait for its group. Its TTL begins here.
     #[inline]
     pub fn line_up(&mut self, arrival: &Arrival, now: LogTime) {
         let expires = now.plus(arrival.ttl.min(self.settings.message_ttl.unwrap_or(u64::MAX)));
@@ -230,14 +230,14 @@ impl Queue {
         }
     }
 
-    /// The next message that has not expired. `None` also if the work, or the room for dead letters, ran out on the way to it.
+    /// Takes the next unexpired message. Returns `None` also if work, or room for dead letters, ran out on the way.
     pub fn pop(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) -> Option<Item> {
         let mut parked_max = None;
         loop {
             let item = self.ready.pop(self.settings.priorities)?;
-            // One that expires just now still goes out, which is what a TTL of zero asks for.
+            // A message that expires just now still goes out, which is what a TTL of zero asks for.
             if item.expires >= step.now {
-                // A crash must not bring back the one before it in its group.
+                // A crash must not bring back the previous message of its group.
                 step.effects.needs_sync |= item.group.is_some();
                 return Some(item);
             }
@@ -270,7 +270,7 @@ impl Queue {
         self.ready.pop_expired(now, version).or_else(|| self.held_back.as_mut()?.groups.pop_expired(now, version))
     }
 
-    /// The head of the line, unless an older message waits behind its group. So a busy group pushes out its own.
+    /// Takes the first ready message, unless an older one waits behind its group. So a busy group pushes out its own.
     fn pop_oldest(&mut self) -> Option<Item> {
         let is_older = |behind: &Item| self.ready.iter().next().is_none_or(|head| behind.message < head.message);
         match self.held_back.as_mut().filter(|held_back| held_back.groups.oldest().is_some_and(is_older)) {
@@ -313,7 +313,7 @@ impl Queue {
         self.put_back_after(Item { is_released: true, ..item }, wait, now);
     }
 
-    /// The queue has to be stirred, for the first of each to be announced.
+    /// Counts a fate. The queue has to be marked dirty, for the first of each fate to be announced.
     pub fn count(&mut self, fate: Fate) {
         if self.settings.version >= 2 {
             self.fates.count(fate);
@@ -325,7 +325,7 @@ impl Queue {
         self.dead_letter(item.message, reason, dead_letters);
     }
 
-    /// The message has left the queue for good.
+    /// Tells the feeds and the message's group that the message has left the queue for good.
     #[inline]
     pub fn let_go(&mut self, item: &Item) {
         self.feeds.note_removal(item.message);
@@ -365,7 +365,6 @@ impl Queue {
         if is_unfinished { Some(now) } else { Some(earliest).filter(|time| *time != LogTime::NEVER) }
     }
 
-    /// What a checkout says of the queue.
     pub fn source(&self, id: QueueId) -> Source {
         Source { queue: id, shows_count: self.settings.shows_delivery_count, doubted_through: self.doubted_through }
     }

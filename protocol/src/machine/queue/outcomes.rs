@@ -12,7 +12,7 @@ impl Queue {
         !self.settling.is_empty()
     }
 
-    /// The queue has to be stirred.
+    /// Settles a run of deliveries, or begins to. The queue has to be marked dirty.
     pub fn settle(
         &mut self,
         run: Deliveries,
@@ -22,7 +22,7 @@ impl Queue {
     ) {
         let has_groups = self.held_back.as_ref().is_some_and(|held_back| held_back.groups.count() > 0);
         if outcome == Some(Outcome::Ack) && !has_groups && self.feeds.0.is_empty() {
-            // Nothing here follows a single message.
+            // No feed or message group needs to hear of the single messages.
             self.unacked -= run.len() as u64;
             self.counters.acked += run.len() as u64;
         } else if !run.is_empty() {
@@ -32,7 +32,7 @@ impl Queue {
         }
     }
 
-    /// For as long as the step's work lasts, and there is room for dead letters.
+    /// Settles deliveries for as long as the step's work lasts, and there is room for dead letters.
     pub fn go_on_settling(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
         let (parked_max, now) = (self.parked_max(dead_letters, step), step.now);
         while self.is_settling()
@@ -55,7 +55,7 @@ impl Queue {
         }
     }
 
-    /// For a queue that is being removed. What its consumers have rejected is still owed to its dead-letter exchange.
+    /// Parks the rejected messages of a queue that is being removed, since they are owed to its dead-letter exchange.
     pub fn park_settling(&self, dead_letters: &mut DeadLetters) {
         if self.settings.dead_letter_exchange.is_some() {
             let dying =

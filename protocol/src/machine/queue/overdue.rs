@@ -13,7 +13,7 @@ impl Queue {
         self.held_back.as_ref().map_or(0, |held_back| held_back.overdue.messages.len())
     }
 
-    /// Whether it is the queue's own setting that what it refuses is dead-lettered.
+    /// Whether the queue is set to dead-letter the messages that it refuses.
     pub fn dead_letters_refusals(&self) -> bool {
         self.settings.overflow == Overflow::RefuseAndDeadLetter && self.settings.dead_letter_exchange.is_some()
     }
@@ -39,7 +39,7 @@ impl Queue {
         })
     }
 
-    /// Lines up as many as there is room and work for. Whether there were any.
+    /// Makes as many overdue messages ready as there is room and work for. Returns whether there were any.
     pub fn admit_overdue(&mut self, step: &mut Step) -> bool {
         let before = self.overdue();
         while self.has_room_for_overdue()

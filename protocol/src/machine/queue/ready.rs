@@ -10,17 +10,17 @@ use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Default)]
 pub struct Ready {
-    /// By priority. None is empty.
+    /// The priority levels, of which none is empty.
     levels: BTreeMap<u8, Level>,
     last_place: u64,
-    /// How many have left a higher lane since one left the lowest.
+    /// How many messages have left a higher level since one left the lowest.
     streak: u8,
     len: u64,
     bytes: u64,
 }
 
 impl Ready {
-    /// One that is only to be counted, with this many messages and bytes.
+    /// Has only the number and size of its messages, for a topology summary.
     pub fn counted((len, bytes): (u64, u64)) -> Self {
         Self { len, bytes, ..Self::default() }
     }
@@ -34,7 +34,7 @@ impl Ready {
         levels.iter().for_each(|(number, level)| level.save_fresh(*number, out));
     }
 
-    /// `None` if the record's columns do not fit each other.
+    /// Returns `None` if the record's columns do not fit each other.
     pub fn restore(&mut self, record: ReadyRecord) -> Option<()> {
         match record {
             ReadyRecord::Order { last_place, streak } => (self.last_place, self.streak) = (last_place, streak),
@@ -52,12 +52,12 @@ impl Ready {
         self.len
     }
 
-    /// Of the bodies.
+    /// The total size of the bodies.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    /// At the back, as one that has never left.
+    /// Adds a message that has never left, at the back.
     #[inline]
     pub fn push(&mut self, item: Item) {
         (self.len, self.bytes) = (self.len + 1, self.bytes + u64::from(item.body_len));
@@ -72,7 +72,7 @@ impl Ready {
     pub fn pop(&mut self, priorities: Priorities) -> Option<Item> {
         let mut level = *self.levels.last_key_value()?.0;
         if priorities == Priorities::TwoToOne && self.levels.len() > 1 {
-            // What has come back goes first, in the order in which it left.
+            // Returned messages go first, in the order in which they left.
             if let Some(item) =
                 self.levels.values().filter_map(|level| level.returned().next()).min_by_key(|it| it.place)
             {
@@ -125,7 +125,7 @@ impl Ready {
         *self = Self { last_place: self.last_place, ..Self::default() };
     }
 
-    /// Takes out those that are picked, of which there are at most `count`.
+    /// Removes and returns the picked messages, of which there are at most `count`.
     pub fn extract(&mut self, count: usize, mut is_picked: impl FnMut(MessageRef) -> bool) -> Vec<Item> {
         let mut taken = Vec::new();
         self.levels.retain(|number, level| {
@@ -137,7 +137,7 @@ impl Ready {
         taken
     }
 
-    /// The highest priority first.
+    /// The messages in order, the highest priority first.
     pub fn iter(&self) -> impl Iterator<Item = Item> {
         self.levels.iter().rev().flat_map(|(number, level)| level.returned().copied().chain(level.fresh_items(*number)))
     }
@@ -146,7 +146,7 @@ impl Ready {
         self.levels.values().flat_map(Level::grouped)
     }
 
-    /// Behind all that have left so far.
+    /// Returns a place behind all messages that have left so far.
     pub fn new_place(&mut self) -> u64 {
         self.last_place += 1;
         self.last_place
@@ -156,7 +156,7 @@ impl Ready {
         self.levels.values().flat_map(Level::returned)
     }
 
-    /// For each lane, the messages that have never left it.
+    /// For each priority level, the messages that have never left it.
     pub fn fresh(&self) -> impl Iterator<Item = impl Iterator<Item = Item> + Send> {
         self.levels.iter().map(|(number, level)| level.fresh_items(*number))
     }

@@ -16,7 +16,7 @@ impl Queue {
         HostRecord::Queue { id, name, definition, owner: self.owner.map(|it| (it.node, it.connection)), last_used }
     }
 
-    /// All but what the record that declares the queue holds.
+    /// Saves all of the queue that its declaration record does not hold.
     pub fn save(&self, detail: Detail, out: &mut dyn FnMut(QueueRecord)) {
         let &Self {
             ref ready,
@@ -91,7 +91,7 @@ impl Queue {
         chunks(copied.map(|&Copied(serial, arrival)| (serial, arrival.into()))).map(QueueRecord::Copied).for_each(out);
     }
 
-    /// `None` if the record does not fit those before it.
+    /// Returns `None` if the record does not fit those before it.
     pub fn restore(&mut self, record: QueueRecord) -> Option<()> {
         match record {
             QueueRecord::Counters(counters) => self.counters = counters.into(),

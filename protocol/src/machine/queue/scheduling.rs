@@ -9,12 +9,12 @@ use crate::machine::Step;
 use crate::message::{GroupKey, MessageRef};
 
 impl Queue {
-    /// How many are ready, behind others of their groups included.
+    /// How many messages are ready, including those that wait behind others of their groups.
     pub fn length(&self) -> u64 {
         self.ready.len() + self.held_back.as_ref().map_or(0, |held_back| held_back.groups.len())
     }
 
-    /// Of their bodies.
+    /// The total size of the bodies that `length` counts.
     pub fn bytes(&self) -> u64 {
         self.ready.bytes() + self.held_back.as_ref().map_or(0, |held_back| held_back.groups.bytes())
     }
@@ -29,7 +29,7 @@ impl Queue {
         self.held_back.as_ref().map_or(0, |held_back| held_back.delayed_bytes + held_back.overdue.bytes)
     }
 
-    /// All that no consumer holds.
+    /// The ready and held-back messages.
     pub fn unheld(&self) -> impl Iterator<Item = MessageRef> {
         self.ready.messages().chain(self.held_back.iter().flat_map(|held_back| held_back.messages()))
     }
@@ -41,13 +41,13 @@ impl Queue {
         })
     }
 
-    /// Whether it is no duplicate.
+    /// Remembers the message's id, and returns whether the message is no duplicate.
     #[inline]
     pub fn admits_once(&mut self, offer: &Offer, step: &mut Step) -> bool {
         let Some((deduplication, id)) = self.settings.deduplication.and_then(|it| Some((it, offer.id()?))) else {
             return true;
         };
-        // If it were delivered and then lost in a crash, its id would be too, and the second copy would get in.
+        // If the message were delivered and then lost in a crash, its id would be too, and a repeat would get in.
         step.effects.needs_sync = true;
         let is_new = self.remember(ByAge::of(id, step.now), deduplication, step.now);
         self.held_back.get_or_insert_default().ids.duplicates += u64::from(!is_new);
@@ -64,7 +64,7 @@ impl Queue {
         if delay == 0 {
             return self.ready.put_back(item);
         }
-        // One that expires meanwhile is brought back to do so on time.
+        // A message that expires meanwhile is brought back to do so on time.
         let latest = if self.settings.version < 2 { LogTime::NEVER } else { item.expires.plus(1) };
         self.retry_at(Retrying { due: after(now, delay).min(latest), item });
     }
@@ -75,7 +75,7 @@ impl Queue {
         held_back.retrying.insert(retrying);
     }
 
-    /// Gives the message back unless it has to wait for another of its group.
+    /// Returns the message, unless it has to wait for another of its group.
     #[inline]
     pub fn enter_group(&mut self, item: Item) -> Option<Item> {
         item.group.map_or(Some(item), |group| self.held_back.get_or_insert_default().groups.enter(group, item))
@@ -88,7 +88,7 @@ impl Queue {
         }
     }
 
-    /// For a queue that is shedding its oldest, which the next of the group may well be.
+    /// Like `advance_group`, for a queue that drops its oldest messages, which the group's next may well be.
     pub fn advance_group_at_head(&mut self, group: Option<GroupKey>) {
         let Some(next) = group.and_then(|group| self.held_back.as_mut()?.groups.advance(group)) else { return };
         if self.ready.iter().next().is_some_and(|head| next.message < head.message) {
@@ -99,7 +99,7 @@ impl Queue {
         }
     }
 
-    /// Brings into the line what has fallen due, and forgets old ids, for as long as the step's work lasts.
+    /// Makes the due messages ready, and forgets old ids, for as long as the step's work lasts.
     pub fn advance_held_back(&mut self, step: &mut Step) {
         let (now, window) = (step.now, self.id_window());
         while let Some(held_back) = self.held_back.as_mut().filter(|_| step.has_work()) {
@@ -128,7 +128,7 @@ impl Queue {
         times.into_iter().flatten().fold(ids.next_sweep(self.id_window()), LogTime::min)
     }
 
-    /// Removes all that no consumer holds, and gives their number. The ids stay.
+    /// Removes all ready and held-back messages, and returns their number. The ids stay.
     pub fn clear(&mut self) -> u64 {
         let count = self.length() + self.delayed();
         if let Some(held_back) = &mut self.held_back {
@@ -142,9 +142,8 @@ impl Queue {
         count
     }
 
-    /// Removes those that are picked, of all that no consumer holds. It looks on until it has found `count`.
-    ///
-    /// Gives those that had become ready, for the caller to [let go](Self::let_go).
+    /// Removes the picked ready and held-back messages, and stops looking once it has found `count`.
+    /// Returns those that had become ready, for the caller to pass to [`Self::note_removal`].
     pub fn withdraw(&mut self, count: usize, mut is_picked: impl FnMut(MessageRef) -> bool) -> Vec<Item> {
         let mut items = self.ready.extract(count, &mut is_picked);
         if let Some(held_back) = self.held_back.as_mut().filter(|_| items.len() < count) {

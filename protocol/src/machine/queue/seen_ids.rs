@@ -1,4 +1,4 @@
-//! The message ids that a queue has seen.
+//! Deduplication: the message ids that a queue has seen in publishes, a backup or a mirror's source.
 
 use super::settings::Deduplication;
 use crate::LogTime;
@@ -27,7 +27,7 @@ pub struct SeenIds {
     by_id: SortedSet<ById>,
     pub by_age: SortedSet<ByAge>,
     pub duplicates: u64,
-    /// How many were forgotten before their time, for the sake of the limit.
+    /// How many ids were forgotten within their window, to stay under the limit.
     pub evicted: u64,
 }
 
@@ -75,7 +75,7 @@ impl SeenIds {
         self.by_id.first_from(hash).is_some_and(|ById(found, seen)| *found == hash && age(*seen, now) <= window)
     }
 
-    /// Whether the id is new. Its window runs from when it was first seen, whatever duplicates come.
+    /// Returns whether the id is new. Its window runs from when it was first seen, whatever duplicates come.
     pub fn insert(
         &mut self,
         ByAge(seen, hash): ByAge,
@@ -100,7 +100,7 @@ impl SeenIds {
         self.by_age.first().map_or(LogTime::NEVER, after)
     }
 
-    /// For as long as `spend` allows.
+    /// Forgets the ids whose window has passed, for as long as `spend` allows.
     pub fn sweep(&mut self, window: u64, now: LogTime, mut spend: impl FnMut() -> bool) {
         while self.by_age.first().is_some_and(|ByAge(seen, _)| age(*seen, now) > window) && spend() {
             self.forget_oldest();

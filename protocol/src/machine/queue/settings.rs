@@ -1,4 +1,4 @@
-//! What a queue's arguments and policies come to.
+//! A queue's settings, as its arguments and policies determine them.
 
 use crate::limits::{REMEMBERED_IDS_MAX, TTL_MILLIS_MAX};
 use crate::log::QueueDefinition;
@@ -7,13 +7,13 @@ use crate::machine::arguments::Shape;
 use crate::message::{Reason, Table, Value};
 use crate::{Fault, Name};
 
-/// As in RabbitMQ 4, for a queue of type `quorum`.
+/// The default delivery limit of a `quorum` queue, as in RabbitMQ 4.
 pub const DELIVERY_LIMIT_DEFAULT: u32 = 20;
 /// Past that limit, a message that has no dead-letter exchange to go to waits a second longer each time.
 const SLOWED: Retry = Retry { only: None, min: 1000, max: 30_000 };
 const REMEMBERED_IDS_OF_VERSION_1: u64 = 1_000_000;
 
-/// A redeclaration has to repeat these. Those that mean nothing here are still checked, as RabbitMQ checks them.
+/// The arguments that a redeclaration has to repeat. Those that mean nothing here are checked as in RabbitMQ.
 pub const COMPARED: &[(&str, Shape)] = &[
     ("x-message-ttl", Shape::Integer(0, TTL_MILLIS_MAX as i64)),
     ("x-expires", Shape::Integer(1, TTL_MILLIS_MAX as i64)),
@@ -48,7 +48,7 @@ pub const UNCOMPARED: &[(&str, Shape)] = &[
     ("x-stream-max-segment-size-bytes", Shape::OfStreams),
 ];
 
-/// RabbitMQ has these on only the other type, and ignores them in a redeclaration.
+/// RabbitMQ has these arguments on only the other queue type, and ignores them in a redeclaration.
 const NOT_OF_CLASSIC: [&str; 5] = [
     "x-delivery-limit",
     "x-dead-letter-strategy",
@@ -58,7 +58,7 @@ const NOT_OF_CLASSIC: [&str; 5] = [
 ];
 const NOT_OF_QUORUM: [&str; 3] = ["x-max-priority", "x-queue-mode", "x-queue-version"];
 
-/// Times are in milliseconds.
+/// A queue's settings. Times are in milliseconds.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
     /// The format version in which the queue runs.
@@ -70,19 +70,19 @@ pub struct Settings {
     pub overflow: Overflow,
     pub dead_letter_exchange: Option<Name>,
     pub dead_letter_routing_key: Option<Name>,
-    /// A dead letter that nothing takes is kept, and tried again.
+    /// Whether a dead letter that nothing takes is kept, and tried again.
     pub keeps_dead_letters: bool,
     /// How often a message may come back.
     pub delivery_limit: Option<u64>,
-    /// Nobody has chosen the queue's delivery limit, so it must cost no message.
+    /// Whether nobody has chosen the delivery limit, in which case it must cost no message.
     pub has_default_limit: bool,
     pub shows_delivery_count: bool,
     pub priorities: Priorities,
     pub consumer_timeout: Option<u64>,
-    /// For a message that has no delay of its own.
+    /// The delay of a message that has none of its own.
     pub default_delay: Option<u64>,
     pub deduplication: Option<Deduplication>,
-    /// It names a message's group, ahead of the usual one.
+    /// The header that names a message's group, ahead of `x-group-id`.
     pub group_header: Option<Name>,
     pub retry: Option<Retry>,
 }
@@ -95,7 +95,7 @@ pub struct Deduplication {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Retry {
-    /// Absent if both kinds wait.
+    /// The kind of return that waits, or `None` if both do.
     only: Option<Return>,
     min: u64,
     max: u64,
@@ -128,9 +128,9 @@ pub enum Overflow {
 pub enum Priorities {
     #[default]
     Ignored,
-    /// Up to this level, the highest first.
+    /// Strict priorities up to this level, the highest first.
     Strict(u8),
-    /// A quorum queue's in RabbitMQ: two above level 4 go for each one that is not.
+    /// As in RabbitMQ's quorum queues: two messages above priority 4 go for each one that is not.
     TwoToOne,
 }
 
@@ -170,7 +170,7 @@ impl QueueDefinition {
 }
 
 impl Settings {
-    /// Of limits the lowest holds. Otherwise an argument comes before a policy.
+    /// Where a limit is set twice, the lowest holds. Otherwise an argument comes before a policy.
     pub fn of(definition: &QueueDefinition, policies: [Option<&Table>; 2], version: u32) -> Self {
         let values = |argument: &'static str| {
             let by_policy =
@@ -238,7 +238,7 @@ impl Settings {
         self.keeps_dead_letters || self.has_default_limit && reason == Reason::DeliveryLimit
     }
 
-    /// For how long a message waits that has come back so often.
+    /// How long a message waits after this many returns.
     pub fn wait(&self, how: Return, returns: u32) -> u64 {
         let excess = if self.has_default_limit { returns.saturating_sub(DELIVERY_LIMIT_DEFAULT) } else { 0 };
         SLOWED.wait(how, excess).max(self.retry.map_or(0, |retry| retry.wait(how, returns)))

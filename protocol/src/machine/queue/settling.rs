@@ -1,4 +1,4 @@
-//! Deliveries that their channel has let go of, on their way back into their queue or out of it.
+//! Deliveries that their channel has settled or released, on their way back into their queue or out of it.
 //!
 //! A close can return millions, which takes several entries. Until the last is back the queue delivers nothing, so the
 //! order is what it would have been after one step.
@@ -9,7 +9,7 @@ use crate::log::Outcome;
 use crate::{LogTime, checkpoint};
 use std::collections::VecDeque;
 
-/// Each run has an outcome, unless the broker has taken it back. None is empty, and all count as unacked.
+/// Runs of deliveries, with no outcome if the broker took them back. No run is empty, and all count as unacked.
 #[derive(Clone, Debug, Default)]
 pub struct Settling(VecDeque<(Option<Outcome>, Deliveries)>);
 

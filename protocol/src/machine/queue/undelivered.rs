@@ -11,9 +11,9 @@ const RETRY_MILLIS: std::ops::RangeInclusive<u64> = 250..=30_000;
 #[derive(Clone, Debug, Default)]
 pub struct Undelivered {
     pub messages: Chunks<(MessageRef, Reason), 1024>,
-    /// Of the whole messages, properties included.
+    /// The total size of the messages, properties included.
     pub bytes: u64,
-    /// Those that have been parked again, in order.
+    /// The letters that have been parked again, in order.
     pub retried: VecDeque<MessageRef>,
     pub next_try: LogTime,
     pub interval: u64,
@@ -24,7 +24,7 @@ impl Undelivered {
         self.messages.len()
     }
 
-    /// Those that are being tried again will mostly be back, so an operator is shown them too.
+    /// The count that an operator is shown. It includes the letters being retried, which will mostly be back.
     pub fn with_retried(&self) -> u64 {
         self.len() + self.retried.len() as u64
     }

@@ -14,11 +14,11 @@ pub(super) struct Channel {
     pub pairs: SharedMap<Epoch, Pair>,
     pub epochs: SharedMap<QueueId, Epoch>,
     pub consumers: SharedMap<ConsumerId, QueueId>,
-    /// Zero is no limit.
+    /// The limit on the unacked deliveries of all consumers together. Zero is no limit.
     pub shared_prefetch: u16,
-    /// How many of the deliveries that it holds count toward that limit.
+    /// How many of the held deliveries count towards that limit.
     pub prefetched: u64,
-    /// The consumers that wait for room under it, in turn.
+    /// The consumers that wait for room under that limit, in turn.
     pub awaiting_room: VecDeque<ConsumerId>,
     pub reply_address: Option<Name>,
     pub leases: Vec<Name>,
@@ -27,7 +27,7 @@ pub(super) struct Channel {
 
 #[derive(Clone, Debug)]
 pub enum FeedEnd {
-    /// A queue's feed of this name.
+    /// The channel reads the queue's feed of this name.
     Reads(QueueId, Name),
     Writes(Epoch),
     Copies(QueueId),
@@ -43,7 +43,7 @@ pub(super) struct Pair {
 }
 
 impl Channel {
-    /// What it holds cannot be given back to it after its node's absence.
+    /// Whether the channel holds a lease or a feed, which cannot be given back to it after its node's absence.
     pub fn is_fenced(&self) -> bool {
         !self.leases.is_empty() || self.feed_end.is_some()
     }
@@ -55,13 +55,13 @@ impl Channel {
         }
     }
 
-    /// Gives the consumer's queue.
+    /// Returns the consumer's queue.
     pub fn forget(&mut self, consumer: ConsumerId) -> Option<QueueId> {
         self.awaiting_room.retain(|awaiting_room| *awaiting_room != consumer);
         self.consumers.remove(&consumer)
     }
 
-    /// Gives the pair an epoch, unless it has one.
+    /// Assigns the pair an epoch, unless it has one.
     pub fn pair(&mut self, queue: QueueId, fresh: Epoch) {
         if !self.epochs.contains_key(&queue) {
             self.epochs.insert(queue, fresh);
@@ -101,7 +101,7 @@ impl Channel {
 
 impl Channel {
     pub fn save(&self, out: &mut dyn FnMut(ChannelRecord)) {
-        // Its consumers are saved with their queues.
+        // The channel's consumers are saved with their queues.
         let Self {
             failed,
             pairs,
@@ -137,7 +137,7 @@ impl Channel {
         }
     }
 
-    /// `None` if the record does not fit those before it.
+    /// Returns `None` if the record does not fit those before it.
     pub fn restore(&mut self, record: ChannelRecord) -> Option<()> {
         match record {
             ChannelRecord::Open { failed, shared_prefetch, prefetched, awaiting_room } => {

@@ -38,7 +38,7 @@ impl Sessions {
         self.channels.get(key)?.consumers.get(&consumer).copied()
     }
 
-    /// Gives the consumer's queue. What the consumer holds stays with its channel.
+    /// Returns the consumer's queue. What the consumer holds stays with its channel.
     pub fn forget_consumer(&mut self, (key, consumer): ConsumerKey) -> Option<QueueId> {
         self.channels.get_mut(key)?.forget(consumer)
     }
@@ -49,7 +49,7 @@ impl Sessions {
         }
     }
 
-    /// It is declined while the consumer's socket is behind, since the queue may well have more for it.
+    /// Uses up a consumer's allowance. Fails while its socket is behind, since the queue may well have more for it.
     pub fn drain(&self, queues: &mut Queues, key: ConsumerKey) -> Result<Answer, Fault> {
         let mut is_done = true;
         self.change_consumer(queues, key, |consumer| is_done = consumer.drain());
@@ -84,7 +84,7 @@ impl Sessions {
         !self.with_room.is_empty()
     }
 
-    /// Gives the room under each channel's shared limit to its consumers in turn, so that no queue starves another.
+    /// Shares the room under each channel's limit among its consumers in turn, so that no queue starves another.
     pub fn share_room(&mut self, queues: &mut Queues, dead_letters: &mut DeadLetters, step: &mut Step) {
         for key in std::mem::take(&mut self.with_room) {
             while let Some(channel) = self.channels.get_mut(key).filter(|channel| channel.shared_room() > 0)

@@ -20,7 +20,7 @@ use channel::{Channel, Pair};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-/// The work of a queue that a closing channel has had an epoch with.
+/// The work for each queue that a closing channel has an epoch with.
 const PAIR_COST: u64 = 8;
 
 #[derive(Clone, Debug, Default)]
@@ -28,7 +28,7 @@ pub struct Sessions {
     /// Only channels that consume, get or have failed are here.
     channels: Shared<ChannelKey, Channel>,
     reply_addresses: SharedSet<Name>,
-    /// A channel holds a lease until it closes or its node is lost. What it asks after that is ignored, which is the fence.
+    /// A channel holds a lease until it closes or its node is lost. Its later requests are ignored, which fences it.
     leases: BTreeSet<Name>,
     last_fencing_token: u64,
     stale_settlements: u64,
@@ -46,7 +46,7 @@ impl Sessions {
         self.channels.get_or_default(key).failed = true;
     }
 
-    /// What it holds cannot be given back to it after its node's absence.
+    /// Whether the channel holds a lease or a feed, which cannot be given back to it after its node's absence.
     pub fn is_fenced(&self, key: ChannelKey) -> bool {
         self.channels.get(key).is_some_and(Channel::is_fenced)
     }
@@ -149,7 +149,7 @@ impl Sessions {
         pairs.filter(move |pair| pair.queue == id).flat_map(|pair| pair.held.values().map(|held| held.item))
     }
 
-    /// Checks each channel's count, and gives what the channels hold of each queue.
+    /// Checks each channel's count, and returns what the channels hold of each queue.
     pub fn audit(&self) -> Result<BTreeMap<QueueId, Holdings>, String> {
         let mut holdings = BTreeMap::<QueueId, Holdings>::new();
         for (&key, channel) in self.channels.0.iter() {

@@ -15,7 +15,7 @@ impl Sessions {
         (self.last_fencing_token, self.stale_settlements) = (last_fencing_token, stale_settlements);
     }
 
-    /// Gives the channels that the next entry has to look at, which go into one record with the queues.
+    /// Saves the sessions, and returns the channels that the next entry has to look at, for the `Pending` record.
     pub fn save(&self, out: &mut dyn FnMut(HostRecord)) -> Vec<ChannelKey> {
         let Self { channels, reply_addresses, with_room, leases: _, last_fencing_token: _, stale_settlements: _ } =
             self;
@@ -26,7 +26,7 @@ impl Sessions {
         with_room.clone()
     }
 
-    /// Gives `None` if the record does not fit those before it, or is none of the sessions'.
+    /// Returns `None` if the record does not fit those before it, or is none of the sessions'.
     pub fn restore(&mut self, record: HostRecord) -> Option<()> {
         match record {
             HostRecord::OfChannel { key, record } => self.channels.get_or_default(key).restore(record)?,

@@ -1,4 +1,4 @@
-//! Acks, rejects and requeues.
+//! Acks, rejects and requeues, and finding the deliveries that have passed their consumer timeout.
 
 use super::Sessions;
 use crate::log::Settlement;
@@ -24,7 +24,7 @@ impl Sessions {
         self.count_stale(key, settlement.epoch, stale, step);
     }
 
-    /// Gives the numbers that the channel did not hold, if the epoch is live.
+    /// Returns the numbers that the channel did not hold, if the epoch is live.
     fn settle_held(
         &mut self,
         (queues, dead_letters): (&mut Queues, &mut DeadLetters),
@@ -68,7 +68,7 @@ impl Sessions {
         Some(stale)
     }
 
-    /// Those of the named deliveries that the channel does not hold.
+    /// The numbers in the settlement that the channel does not hold.
     pub fn stale_in(&self, key: ChannelKey, settlement: &Settlement) -> Vec<Range<u64>> {
         let pair = self.channels.get(key).and_then(|channel| channel.pairs.get(&settlement.epoch));
         let stale = settlement.ranges().flat_map(|Range { start, end }| {
@@ -78,7 +78,7 @@ impl Sessions {
         stale.collect()
     }
 
-    /// Whether there were any.
+    /// Counts and reports stale settlements, and returns whether there were any.
     pub fn count_stale(&mut self, key: ChannelKey, epoch: Epoch, numbers: Vec<Range<u64>>, step: &mut Step) -> bool {
         let count: u64 = numbers.iter().map(|run| run.end - run.start).sum();
         if count > 0 {

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 #[derive(Default)]
 pub struct Late {
     pub consumers: BTreeSet<ConsumerId>,
-    /// Returns all that those consumers hold, and any get that is late.
+    /// A settlement that returns all that those consumers hold, and any get that is late.
     pub settlement: Option<Settlement>,
     /// When the next of the other deliveries times out.
     pub next: Option<LogTime>,

@@ -78,7 +78,7 @@ impl Topology {
         self.remove_exchanges(unused);
     }
 
-    /// Gives those of the bindings' sources that should now delete themselves.
+    /// Returns those of the bindings' sources that should now delete themselves.
     fn remove_bindings(&mut self, target: &Target, bindings: Vec<Bound>) -> Vec<Name> {
         let unused = bindings.into_iter().filter_map(|bound| {
             self.inbound.remove(&(target.clone(), bound.clone()));

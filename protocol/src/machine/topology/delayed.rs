@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 #[derive(Clone, Copy, Debug)]
 struct Waiting(LogTime, MessageRef);
 
-/// By exchange. None is empty.
+/// The delayed messages by exchange. No timetable is empty.
 #[derive(Clone, Debug, Default)]
 pub struct Delayed(BTreeMap<Name, Timetable<Waiting>>);
 
@@ -73,7 +73,7 @@ impl Delayed {
 }
 
 impl Topology {
-    /// Gives whether the exchange is there to keep the message.
+    /// Returns whether the exchange is there to keep the message.
     pub(in crate::machine) fn delay(&mut self, exchange: &[u8], due: LogTime, message: MessageRef) -> bool {
         self.exchanges.contains_key(exchange).then(|| self.delayed.add(exchange, due, message)).is_some()
     }
@@ -82,7 +82,7 @@ impl Topology {
         &self.delayed
     }
 
-    /// For a repair: drops the delayed messages that `keep` refuses.
+    /// Drops the delayed messages that `keep` refuses, for a repair.
     pub(in crate::machine) fn retain_delayed(&mut self, mut keep: impl FnMut(&Name, MessageRef) -> bool) {
         self.delayed.0.retain(|name, waiting| {
             waiting.extract(|Waiting(_, message)| !keep(name, *message));

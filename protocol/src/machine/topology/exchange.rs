@@ -33,10 +33,10 @@ enum Kind {
 #[derive(Clone, Debug)]
 pub(super) struct Exchange {
     pub definition: ExchangeDefinition,
-    /// Takes what no binding does.
+    /// The alternate exchange, which takes the messages that match no binding.
     pub alternate: Option<Name>,
     kind: Kind,
-    /// The key, the target and the arguments.
+    /// Each binding's key, target and arguments.
     bindings: SharedSet<(Name, Target, Table)>,
 }
 
@@ -91,7 +91,7 @@ impl Exchange {
         }
     }
 
-    /// `None` for an exchange of another type.
+    /// Returns `None` for an exchange of another type.
     pub fn restore_hash_target(&mut self, target: Target, weight: u32) -> Option<()> {
         let Kind::ConsistentHash(buckets) = &mut self.kind else { return None };
         buckets.push(target, weight);
@@ -129,7 +129,7 @@ impl Exchange {
         Ok(())
     }
 
-    /// Adds a binding that has been checked, and whose share of a consistent hash is seen to.
+    /// Adds a binding that has been checked. The caller gives it its share of a consistent hash.
     pub fn insert_binding(&mut self, key: Name, target: Target, arguments: Table) {
         let binding = (key, target, arguments);
         if self.bindings.contains_key(&binding) {
@@ -145,7 +145,7 @@ impl Exchange {
         self.bindings.add(binding);
     }
 
-    /// Whether there was such a binding.
+    /// Returns whether there was such a binding.
     pub fn unbind(&mut self, key: &Name, target: &Target, arguments: Table) -> bool {
         let binding = (key.clone(), target.clone(), arguments);
         if self.bindings.remove(&binding).is_none() {
@@ -195,7 +195,7 @@ impl Exchange {
         }
     }
 
-    /// A consistent hash moves all its later buckets.
+    /// The extra work of removing a binding: a consistent hash moves all its later buckets.
     pub fn cost_of_unbinding(&self) -> u64 {
         if let Kind::ConsistentHash(buckets) = &self.kind { buckets.target_count() / 8 } else { 0 }
     }

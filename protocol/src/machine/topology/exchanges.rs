@@ -45,7 +45,7 @@ impl Topology {
         Self { exchanges: standard_exchanges(), ..Self::default() }
     }
 
-    /// In order, without the default exchange.
+    /// The exchanges in order, without the default exchange.
     pub fn exchanges(&self) -> impl Iterator<Item = (&Name, &ExchangeDefinition)> {
         self.exchanges.iter().map(|(name, exchange)| (name, &exchange.definition))
     }

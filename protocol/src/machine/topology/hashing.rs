@@ -13,8 +13,8 @@ const WEIGHT_MAX: u32 = 1_000_000;
 #[derive(Clone, Debug)]
 pub(super) struct Buckets {
     hashed: Hashed,
-    /// In the order of their first bindings, each with as many buckets as that binding's key says.
-    /// The number is where its buckets end.
+    /// The targets in the order of their first bindings, each with the number at which its buckets end.
+    /// A target has as many buckets as the key of its first binding says.
     targets: Chunks<(Target, u64), 1024>,
     binding_counts: SharedMap<Target, u32>,
 }
@@ -84,7 +84,7 @@ impl Buckets {
         let mut later = self.targets.iter_mut().skip_while(|(known, _)| known != target);
         let end = later.next().map_or(0, |(_, end)| *end);
         later.for_each(|(_, end)| *end -= u64::from(weight));
-        // It is still the first that ends after its own start.
+        // The target is still the first that ends after its own start.
         let start = end - u64::from(weight);
         self.targets.remove_at(self.targets.seek(|(_, end)| *end <= start));
     }

@@ -42,9 +42,9 @@ pub struct Topology {
     policy_change: Option<policy_change::PolicyChange>,
     /// Counts the changes to queues, exchanges, bindings and policies.
     version: u64,
-    /// The changes that are announced at the end of the entry.
+    /// The changes to announce at the end of the entry.
     changes: Vec<Change>,
-    /// The work of the changes since it was last taken.
+    /// The work of the changes since the last `take_cost`.
     cost: u64,
 }
 

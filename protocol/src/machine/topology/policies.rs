@@ -1,4 +1,4 @@
-//! Which policies apply to what.
+//! Checking policies, and finding the ones that apply to a queue or an exchange.
 
 use super::Topology;
 use crate::checkpoint::HostRecord;
@@ -11,7 +11,7 @@ use crate::{Cause, Fault, Name};
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-/// What only the declaration can choose, since a queue cannot change it while it holds messages or has consumers.
+/// The keys that only a declaration can set, since a queue with messages or consumers cannot change them.
 const FIXED: [&[u8]; 2] = [b"max-priority", b"single-active-consumer"];
 
 const OF_POLICIES_ONLY: [(&str, Shape); 4] = [
@@ -31,7 +31,7 @@ const ONLY_CHECKED: [&[u8]; 7] = [
     b"max-in-memory-bytes",
 ];
 
-/// What a release of RabbitMQ, or a plugin that came with it, has taken in a policy, and means nothing here.
+/// The policy keys of RabbitMQ and its bundled plugins that mean nothing here.
 const OF_RABBITMQ_ONLY: [&str; 13] = [
     "ha-mode",
     "ha-params",
@@ -47,14 +47,14 @@ const OF_RABBITMQ_ONLY: [&str; 13] = [
     "shards-per-node",
     "routing-key",
 ];
-/// These are only arguments, here and in RabbitMQ.
+/// The keys that are only arguments, here and in RabbitMQ.
 const NOT_OF_POLICIES: [&str; 4] =
     ["queue-type", "quorum-initial-group-size", "max-priority", "single-active-consumer"];
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Policies {
     all: SharedMap<(PolicyKind, Name), Arc<Policy>>,
-    /// Of matching a name against all of them.
+    /// The work of matching a name against all policies.
     matching_cost: u64,
     /// The machine's format version, on which the meaning of a key or an argument depends.
     pub version: u32,
@@ -68,7 +68,7 @@ impl Policy {
         own.filter(|key| !NOT_OF_POLICIES.contains(key)).chain(OF_RABBITMQ_ONLY)
     }
 
-    /// Those that are only remembered, since nothing here acts on them.
+    /// The policy's keys that are only stored, since nothing here acts on them.
     pub fn idle_keys(&self) -> impl Iterator<Item = &[u8]> {
         let keys = self.definition.view().iter().map(|(key, _)| key);
         keys.filter(|key| ONLY_CHECKED.contains(key) || matches!(shape_of(key), None | Some(Shape::OfStreams)))
@@ -109,7 +109,7 @@ impl Policies {
         self.all.get(key).map(Arc::as_ref)
     }
 
-    /// `None` deletes it.
+    /// Sets a policy, or with `None` deletes it.
     pub fn set(&mut self, key: (PolicyKind, Name), policy: Option<Policy>) {
         self.matching_cost -= self.all.remove(&key).map_or(0, |old| old.pattern.cost());
         if let Some(policy) = policy {
@@ -118,7 +118,7 @@ impl Policies {
         }
     }
 
-    /// Of working out one queue's settings.
+    /// The work of finding one queue's settings.
     pub fn cost(&self) -> u64 {
         32 + self.matching_cost
     }
@@ -149,7 +149,7 @@ impl Policies {
         self.all.iter().filter(move |((found, _), _)| *found == kind).map(|((_, name), policy)| (name, &**policy))
     }
 
-    /// Of equals, the first by name.
+    /// The matching policy with the highest priority, and of equals the first by name.
     fn best(&self, kind: PolicyKind, targets: &[AppliesTo], name: &[u8]) -> Option<Named<'_>> {
         let matching =
             self.of_kind(kind).filter(|(_, it)| targets.contains(&it.applies_to) && it.pattern.matches(name));
@@ -162,7 +162,7 @@ impl Topology {
         self.policies.of_kind(kind)
     }
 
-    /// The operator's and the user's.
+    /// The operator policy and the user policy that apply to a queue.
     pub fn policies_of_queue(&self, name: &[u8], definition: &QueueDefinition) -> [Option<Named<'_>>; 2] {
         self.policies.of_queue(name, definition)
     }

@@ -9,12 +9,12 @@ use crate::machine::queue::{Queue, Queues, Settings};
 use crate::{Fault, LogTime, Name, QueueId};
 use std::sync::Arc;
 
-/// The exchanges come first, and each kind in order. Those that it has not reached go by the policies of before.
+/// A change that goes through the exchanges and then the queues, in order. Those not yet reached use `before`.
 #[derive(Clone, Debug)]
 pub(super) struct PolicyChange {
     changed: (PolicyKind, Name),
     before: Policies,
-    /// Absent once all have been reached.
+    /// Absent once all exchanges have been reached.
     next_exchange: Option<Name>,
     next_queue: QueueId,
 }
@@ -48,7 +48,7 @@ impl PolicyChange {
 }
 
 impl Topology {
-    /// What the arguments and the policies come to for a queue that is being added.
+    /// The settings of a queue that is being added.
     pub(in crate::machine) fn settings_for(&self, id: QueueId, name: &Name, definition: &QueueDefinition) -> Settings {
         self.policy_change
             .as_ref()
@@ -84,7 +84,7 @@ impl Topology {
         step: &mut Step,
     ) -> Result<(), Fault> {
         policy.iter().try_for_each(|policy| policy.check(changed.0))?;
-        // What follows looks at every queue, and definitions are imported again at each start.
+        // A change scans every queue, and definitions are imported again at each start.
         if self.policies.get(&changed) == policy.as_ref() {
             return Ok(());
         }
@@ -99,7 +99,7 @@ impl Topology {
         Ok(())
     }
 
-    /// For as long as the step's work lasts.
+    /// Continues a change of policy, for as long as the step's work lasts.
     pub(in crate::machine) fn go_on_renewing(&mut self, queues: &mut Queues, step: &mut Step) {
         let Some(mut policy_change) = self.policy_change.take() else { return };
         while step.goes_on_after(0) {
@@ -123,7 +123,7 @@ impl Topology {
         self.policy_change = Some(policy_change);
     }
 
-    /// Gives every queue the settings that it would have in this version, as it does when a checkpoint is read.
+    /// Sets every queue's settings to those of this version, as reading a checkpoint does.
     pub(in crate::machine) fn set_version(&mut self, queues: &mut Queues, version: u32, now: LogTime) {
         self.policies.version = version;
         if self.policy_change.take().is_some() {

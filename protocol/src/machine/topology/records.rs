@@ -28,7 +28,7 @@ impl Topology {
         self.delayed.save(detail, out);
     }
 
-    /// Gives `None` if the record refers to something that is not there, or is none of the topology's.
+    /// Returns `None` if the record refers to something that is not there, or is none of the topology's.
     pub(in crate::machine) fn restore(&mut self, queues: &Queues, record: HostRecord) -> Option<()> {
         match record {
             HostRecord::Totals { topology_version, .. } => self.version = topology_version,

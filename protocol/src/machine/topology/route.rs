@@ -11,7 +11,7 @@ use crate::message::Message;
 use crate::{Cause, Fault, LogTime, Name, QueueId};
 use std::collections::BTreeSet;
 
-/// A direct exchange takes this many, which a message's bytes pay for. Each further step is a unit of work.
+/// The steps of a direct exchange, which a message's bytes pay for. Each further step is a unit of work.
 const USUAL_STEPS: u64 = 17;
 
 /// The queues of the last message, which the next one usually shares.
@@ -19,14 +19,14 @@ pub struct Route<'a> {
     /// The exchange and key that led to `queues`, if nothing else had a say.
     address: Option<(&'a [u8], &'a [u8])>,
     pub queues: Vec<QueueId>,
-    /// The exchange that a client named is an `x-delayed-message` one.
+    /// Whether the exchange that the client named is an `x-delayed-message` one.
     delays: bool,
-    /// Those of the queues to which the way leads through such an exchange.
+    /// The queues to which the route leads through a delaying exchange.
     pub behind_delays: BTreeSet<QueueId>,
     steps: Steps,
 }
 
-/// Why a message that has to reach a queue cannot.
+/// The error text for a message that has to reach a queue and cannot.
 pub fn no_route(message: &Message) -> String {
     let [exchange, key] = [message.exchange, message.routing_key].map(Name::from);
     if exchange.is_empty() {
@@ -42,7 +42,7 @@ impl Route<'_> {
         Self { address: None, queues: Vec::new(), delays: false, behind_delays: BTreeSet::new(), steps }
     }
 
-    /// Those that finding the queues has taken, once.
+    /// Returns the steps that routing has taken, and resets them.
     #[inline]
     pub fn take_steps(&mut self) -> u64 {
         std::mem::take(&mut self.steps.taken)
@@ -63,7 +63,7 @@ impl Route<'_> {
         self.delays && offer.arrival.due > now
     }
 
-    /// To be called whenever the topology may have changed.
+    /// Forgets the last route. Call it whenever the topology may have changed.
     pub fn forget(&mut self) {
         self.address = None;
     }
@@ -99,14 +99,15 @@ impl Topology {
         route.queues.clear();
         route.queues.extend(chosen.filter_map(|name| queues.id_of(name)));
         if route.queues.is_empty() {
-            // It matches nothing here, and so goes on to the alternate exchange.
+            // The message matches nothing here, and so goes on to the alternate exchange.
             self.route(queues, message, route);
         }
         route.forget();
         route.check_steps()
     }
 
-    /// Each exchange is passed once, so bindings may form cycles. One that is missing leads nowhere, and so does a way that takes too many steps.
+    /// Finds a message's queues. Each exchange is passed once, so bindings may form cycles.
+    /// A missing exchange leads nowhere, and so does a route that takes too many steps.
     pub(in crate::machine) fn route<'a>(&self, queues: &Queues, message: &Message<'a>, route: &mut Route<'a>) {
         let mut copies = if message.has_copies() {
             message.copy_keys("CC").chain(message.copy_keys("BCC")).collect()

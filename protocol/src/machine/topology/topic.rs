@@ -11,7 +11,7 @@ struct Node {
     children: SharedMap<Name, u64>,
     /// The pattern that ends here.
     pattern: Option<Name>,
-    /// Reached by `#`, and so takes any number of further words.
+    /// Whether the node is reached by `#`, and so takes any number of further words.
     repeats: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Every method of AMQP 0-9-1 and of RabbitMQ's extensions, and the class in which Lockstep's links speak.
+//! Every method of AMQP 0-9-1 and of RabbitMQ's extensions, and Lockstep's own class for feeds.
 
 use crate::archive::{Cursor, Malformed, put_long, put_short};
 use crate::channel::Label;
@@ -18,7 +18,7 @@ impl MethodId {
     pub const BASIC_DELIVER: Self = Self(60, 60);
     pub const FEED_EVENTS: Self = Self(200, 20);
 
-    /// Of the method in a frame's payload, even if the rest of it is malformed.
+    /// The id of the method in a frame's payload, even if the rest of the payload is malformed.
     pub fn of(payload: &[u8]) -> Self {
         let mut fields = Cursor(payload);
         Self(fields.u16().unwrap_or(0), fields.u16().unwrap_or(0))
@@ -52,7 +52,7 @@ pub struct PublishMethod<'a> {
 }
 
 impl<'a> PublishMethod<'a> {
-    /// `None` if the payload holds another method.
+    /// Returns `None` if the payload holds another method.
     #[inline]
     pub fn parse(payload: &'a [u8]) -> Result<Option<Self>, Malformed> {
         let Some(arguments) = payload.strip_prefix(&MethodId::BASIC_PUBLISH.to_bytes()) else { return Ok(None) };

@@ -22,7 +22,7 @@ impl From<Malformed> for Fault {
     }
 }
 
-/// A broker that has this capability understands the class `link`. A client that has it is a link.
+/// A broker with this capability understands the class `link`. A client with it reads or writes a feed.
 pub const FEEDS_CAPABILITY: &str = "lockstep_links_1";
 
 /// A broker that has this capability understands `link.watch-ids`.

@@ -29,13 +29,13 @@ impl<'a> Arrival<'a> {
         Ok(Self { payload, sections, properties: sections.properties.fields()? })
     }
 
-    /// Where the anonymous relay is to send it.
+    /// The address to which the anonymous relay is to send the message.
     pub fn to(&self) -> Result<&'a [u8], Failure> {
         let missing = || Condition::INVALID_FIELD.because("a message on a link without an address needs a 'to'");
         self.properties[2].optional()?.ok_or_else(missing)
     }
 
-    /// Adds its publish record, if `vet` lets its properties pass. It is mandatory, since a sender hears of no route.
+    /// Adds the publish record, if `validate` accepts the properties. It is mandatory, since a sender hears of no route.
     #[inline]
     pub fn put_publish(
         &self,
@@ -97,7 +97,7 @@ impl<'a> Arrival<'a> {
         Ok(())
     }
 
-    /// What a 0-9-1 client takes for its body, and its type.
+    /// The body and the `type` property that a 0-9-1 client gets.
     #[inline]
     fn body(&self) -> (OriginalBody, Option<&'a [u8]>) {
         let Sections { body, body_sections, encoded_body, annotations, .. } = self.sections;
@@ -120,7 +120,7 @@ impl<'a> Arrival<'a> {
         for (name, value) in annotations.pairs().filter_map(|(key, value)| Some((short(key.as_text())?, value))) {
             match name {
                 b"x-cc" => put_field(&mut headers, b"CC", value),
-                // The first are properties. The others are what a receiver was told, and is passing on.
+                // `x-basic-*` become properties. The others are what a receiver was told, and is passing on.
                 _ if name.starts_with(b"x-basic-")
                     || matches!(name, b"x-exchange" | b"x-routing-key" | b"x-opt-deaths") => {}
                 _ if name.starts_with(b"x-") => put_field(&mut headers, name, value),
@@ -169,7 +169,7 @@ fn short(text: Option<&[u8]>) -> Option<&[u8]> {
     text.filter(|text| text.len() <= u8::MAX.into())
 }
 
-/// One that no short string can stand for goes into a header.
+/// Converts a message or correlation id. One that no short string can stand for goes into a header.
 #[inline]
 fn id<'a>(id: Value<'a>, header: &str, headers: &mut Table) -> Result<Option<Cow<'a, [u8]>>, Malformed> {
     Ok(match (id.code, id.as_unsigned(), short(id.as_text())) {

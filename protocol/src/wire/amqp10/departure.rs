@@ -7,7 +7,7 @@ use crate::message::{
     DELIVERY_COUNT_HEADER, GROUP_HEADER, Message, Past, Properties, Property, TableRef, parse_expiration,
 };
 
-/// Writes the start of the payload, and gives the rest, which lies in the message.
+/// Writes the start of the payload, and returns the rest, which lies in the message.
 #[inline]
 pub fn put_departure<'a>(out: &mut Vec<u8>, message: &Message<'a>, is_redelivered: bool) -> &'a [u8] {
     let (properties, mut writer) = (message.parsed_properties(), Writer::new(out));
@@ -38,7 +38,7 @@ pub fn put_departure<'a>(out: &mut Vec<u8>, message: &Message<'a>, is_redelivere
     message.body
 }
 
-/// It is the broker's, so it is made afresh from what the machine goes by.
+/// The header section is the broker's, so it is made afresh from the properties that the machine goes by.
 #[inline]
 fn put_header(writer: &mut Writer, properties: &Properties, is_redelivered: bool) {
     let ttl = properties.get(Property::Expiration).and_then(parse_expiration);

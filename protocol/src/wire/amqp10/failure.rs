@@ -3,7 +3,7 @@
 use super::{Descriptor, Writer};
 use crate::{Cause, Fault, archive::Malformed};
 
-/// With it a frame stays within the 512 bytes that every peer takes.
+/// This limit keeps a frame within the 512 bytes that every peer takes.
 const DESCRIPTION_BYTES_MAX: usize = 380;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ pub const SASL_HEADER: &[u8; 8] = b"AMQP\x03\x01\x00\x00";
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x01\x00\x00";
 pub const EMPTY_FRAME: &[u8; 8] = b"\x00\x00\x00\x08\x02\x00\x00\x00";
 
-/// What every peer has to take.
+/// The frame size that every peer has to accept.
 pub const FRAME_BYTES_MIN: u32 = 512;
 
 const HEADER_LEN: usize = 8;
@@ -22,7 +22,7 @@ pub struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    /// `None` until all of it has come.
+    /// The frame at the start of `input`, once all of it is there.
     #[inline]
     pub fn parse(input: &'a [u8], bytes_max: u32) -> Result<Option<Self>, Failure> {
         let Some(&[a, b, c, d, words, kind, high, low]) = input.first_chunk() else { return Ok(None) };
@@ -39,7 +39,7 @@ impl<'a> Frame<'a> {
         Ok(input.get(offset..wire_len).map(|body| Self { is_sasl: kind == 1, channel, body, wire_len }))
     }
 
-    /// Its performative, and the payload behind that.
+    /// The frame's performative, and the payload behind it.
     #[inline]
     pub fn split(&self) -> Result<(Descriptor, Value<'a>, &'a [u8]), Malformed> {
         let mut input = Cursor(self.body);

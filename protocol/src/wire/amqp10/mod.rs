@@ -20,7 +20,7 @@ pub use sections::Sections;
 pub use value::Value;
 pub use writer::Writer;
 
-/// That of a message whose header gives none. Clients leave it out, so 0 would put it below every lower one.
+/// The priority of a message that gives none. Clients leave it out, so 0 would put it below every lower one.
 pub const DEFAULT_PRIORITY: u8 = 4;
 
 macro_rules! descriptors {

@@ -243,7 +243,7 @@ impl<'a> State<'a> {
 }
 
 impl<'a> Control<'a> {
-    /// From a message's `amqp-value` section.
+    /// Parses a message's `amqp-value` section.
     pub fn parse(section: Value<'a>) -> Result<Self, Malformed> {
         let value = section.described();
         match (value.descriptor(), value.fields()) {

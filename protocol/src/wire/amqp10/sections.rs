@@ -3,14 +3,14 @@
 use super::{Descriptor, Value};
 use crate::archive::{Cursor, Malformed};
 
-/// Those that a message leaves out are null.
+/// A message's sections. Those that it leaves out are null.
 #[derive(Clone, Copy, Debug)]
 pub struct Sections<'a> {
     pub header: Value<'a>,
     pub annotations: Value<'a>,
     pub properties: Value<'a>,
     pub application_properties: Value<'a>,
-    /// The first of the body's.
+    /// The first section of the body.
     pub body: Value<'a>,
     pub body_sections: usize,
     /// The bare message and the footer, as they were sent, and the part of that from the body on.
@@ -19,7 +19,7 @@ pub struct Sections<'a> {
 }
 
 impl<'a> Sections<'a> {
-    /// For what a client sent, which is checked to its depths.
+    /// Like `parse`, for what a client sent: every nested value is checked.
     #[inline]
     pub fn checked(payload: &'a [u8]) -> Result<Self, Malformed> {
         Self::read(payload, Value::check)
@@ -80,7 +80,7 @@ impl<'a> Sections<'a> {
         Ok(sections)
     }
 
-    /// What each of its `data` sections holds.
+    /// The content of each `data` section.
     pub fn data(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         let mut input = Cursor(self.encoded_body);
         std::iter::from_fn(move || Value::read(&mut input).ok()?.as_binary())

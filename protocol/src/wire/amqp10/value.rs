@@ -48,10 +48,10 @@ const WRONG_TYPE: Malformed = Malformed("field: it has the wrong type");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Value<'a> {
-    /// As they were encoded, the outermost first.
+    /// The descriptors as they were encoded, the outermost first.
     pub(super) descriptors: &'a [u8],
     pub(super) code: u8,
-    /// Without its size.
+    /// The value's bytes, without their size.
     pub(super) data: &'a [u8],
 }
 
@@ -86,7 +86,7 @@ fn read_data<'a>(code: u8, input: &mut Cursor<'a>) -> Result<&'a [u8], Malformed
 impl<'a> Value<'a> {
     pub const NULL: Self = Self { descriptors: &[], code: NULL, data: &[] };
 
-    /// It does not look into lists, maps and arrays.
+    /// Reads a value, without looking into lists, maps and arrays.
     #[inline]
     pub fn read(input: &mut Cursor<'a>) -> Result<Self, Malformed> {
         let value = Self::read_constructor(input)?;
@@ -104,7 +104,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// All that is in it has to be well formed, and within the limit on nesting.
+    /// Checks that all nested values are well formed, and within the limit on nesting.
     #[inline]
     pub fn check(self) -> Result<(), Malformed> {
         self.check_at(0)
@@ -157,7 +157,7 @@ impl<'a> Value<'a> {
         Ok(Items { input, left, pattern })
     }
 
-    /// Of a list, a map or an array, as far as they are well formed. Any other value has none.
+    /// The items of a list, a map or an array, as far as they are well formed. Any other value has none.
     #[inline]
     pub fn items(self) -> Items<'a> {
         self.open().unwrap_or(Items { input: Cursor(&[]), left: 0, pattern: None })
@@ -200,7 +200,7 @@ impl<'a> Value<'a> {
         descriptor.as_unsigned().map_or_else(|| Descriptor::of_symbol(descriptor.as_text()?), Descriptor::of_code)
     }
 
-    /// Without its outermost descriptor.
+    /// The value without its outermost descriptor.
     #[inline]
     pub fn described(self) -> Self {
         let mut rest = Cursor(self.descriptors.get(1..).unwrap_or_default());

@@ -8,7 +8,7 @@ use crate::archive::{put_long, put_long_with, put_short};
 pub struct Writer<'a> {
     out: &'a mut Vec<u8>,
     count: u32,
-    /// In an array, whose items have no codes of their own and are all of the wide form.
+    /// Whether this is in an array, whose items have no codes of their own and are all of the wide form.
     is_bare: bool,
 }
 
@@ -107,7 +107,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Null if there is none.
+    /// Writes the value, or null if there is none.
     #[inline]
     pub fn maybe<T>(&mut self, value: Option<T>, write: impl FnOnce(&mut Self, T) -> &mut Self) -> &mut Self {
         match value {
@@ -116,7 +116,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// As it was read.
+    /// Writes a value as it was read.
     pub fn copy(&mut self, Value { descriptors, code, data }: Value) -> &mut Self {
         self.out.extend_from_slice(descriptors);
         match code {
@@ -127,7 +127,7 @@ impl<'a> Writer<'a> {
         self
     }
 
-    /// It describes the value that comes next.
+    /// Writes the descriptor of the value that comes next.
     #[inline]
     pub fn describe(&mut self, descriptor: Descriptor) -> &mut Self {
         self.out.extend_from_slice(&[DESCRIBED, ULONG_8, descriptor as u8]);
