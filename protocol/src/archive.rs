@@ -1,10 +1,15 @@
-//! Turning values into bytes and back: rkyv, always with validation, and fields behind lengths.
+//! Turning values into bytes and back: rkyv, always with validation, fields behind lengths, and the header of a file.
 
 pub use crate::version::Malformed;
 
-use crate::Unreadable;
+use crate::{Unreadable, Version};
 use rkyv::api::high::{HighDeserializer, HighSerializer, HighValidator};
-use rkyv::{Archive, Deserialize, Serialize, bytecheck::CheckBytes, rancor::Error, ser::allocator::ArenaHandle};
+use rkyv::bytecheck::CheckBytes;
+use rkyv::rancor::Error;
+use rkyv::ser::allocator::ArenaHandle;
+use rkyv::{Archive, Deserialize, Serialize};
+
+const MAGIC: &[u8; 8] = b"LOCKSTEP";
 
 pub trait Encode {
     /// Appends the value. Its bytes are the same wherever they stand, since nothing is aligned.
@@ -113,4 +118,26 @@ pub fn put_long_with(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
     fill(out);
     let length = (out.len() - start - 4) as u32;
     out[start..start + 4].copy_from_slice(&length.to_be_bytes());
+}
+
+impl Version {
+    /// Begins a file. The header is the same in all later versions, so that any release can say what a file needs.
+    pub fn put_header(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(MAGIC);
+        out.extend_from_slice(&self.number.to_be_bytes());
+        if self.number > 1 {
+            put_short(out, self.release.as_bytes());
+        }
+    }
+
+    /// Takes a file's header, if it has one. The header of version 1 names no release.
+    pub fn take_header(input: &mut Cursor) -> Option<Self> {
+        let mut rest = Cursor(input.0.strip_prefix(MAGIC)?);
+        let version = match rest.u32().ok()? {
+            1 => Self::of(1),
+            number => Self { number, release: String::from_utf8_lossy(rest.short().ok()?).into() },
+        };
+        *input = rest;
+        Some(version)
+    }
 }

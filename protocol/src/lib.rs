@@ -7,7 +7,6 @@ mod command;
 mod fault;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
-mod header;
 mod ids;
 mod kinds;
 pub mod ledger;

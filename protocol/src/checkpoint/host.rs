@@ -56,7 +56,8 @@ kinds! {
         } = 15,
     }
 
-    #[derive(Clone, Debug)]
+    /// Where a binding leads.
+    #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
     pub enum Target {
         Queue(QueueId) = 1,
         Exchange(Name) = 2,

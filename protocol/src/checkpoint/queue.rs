@@ -165,7 +165,7 @@ pub struct Reader {
 }
 
 /// How many of a feed's events have been taken, which channel writes it, and when it was last resumed.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug)]
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default)]
 pub struct Progress {
     pub writer: Option<ChannelKey>,
     pub taken: u64,

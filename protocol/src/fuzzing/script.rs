@@ -21,13 +21,8 @@ pub struct Script<'a> {
 
 impl<'a> Script<'a> {
     pub fn new(group: GroupId, bytes: &'a [u8]) -> Self {
-        Self {
-            machine: Machine::new(group),
-            log: Vec::new(),
-            dice: Dice(bytes),
-            known: Known::default(),
-            deferred: Vec::new(),
-        }
+        let (log, known, deferred) = Default::default();
+        Self { machine: Machine::new(group), log, dice: Dice(bytes), known, deferred }
     }
 
     pub fn stored(&self, message: MessageRef) -> Message<'_> {

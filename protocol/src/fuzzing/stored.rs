@@ -21,7 +21,7 @@ pub fn machine(bytes: &[u8]) {
     }
     assert!(script.machine.to_bytes() == twin.to_bytes(), "the twin's state differs");
     assert_eq!(
-        shown(&Machine::read(&twin.topology_summary(&Subject::Everything)[..]).expect("an outline opens")),
+        shown(&Machine::read(&twin.topology_summary(&Subject::Everything)[..]).expect("a summary opens")),
         shown(&script.machine)
     );
     twin.live_messages().for_each(|message| _ = script.stored(message));

@@ -3,9 +3,8 @@
 //! Publishes have a layout of their own, so that they are assembled straight from frames and applied in place.
 //! Everything else is a [`Command`] of a numbered kind.
 
-use crate::archive::{Cursor, Decode, Encode, Malformed, put_long, put_long_with, put_short};
+use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with, put_short};
 use crate::command::{Command, Serial};
-use crate::kinds::put_field;
 use crate::message::{FORMAT_AMQP_10, FORMAT_AMQP_091, Message, MessageRef, Past};
 use crate::{ChannelId, ConnectionId, Name, Unreadable, Version, version1};
 
@@ -105,14 +104,8 @@ impl<'a> Iterator for MessageStatuses<'a> {
     fn next(&mut self) -> Option<MessageStatus<'a>> {
         let (queue, returns, time_left) = (self.0.short().ok()?, self.0.u32().ok()?, self.0.u64().ok()?);
         let (delay, flags) = (self.0.u64().ok()?, self.0.u8().ok()?);
-        Some(MessageStatus {
-            queue,
-            returns,
-            time_left,
-            delay,
-            is_exchange: flags & 1 != 0,
-            is_released: flags & 2 != 0,
-        })
+        let (is_exchange, is_released) = (flags & 1 != 0, flags & 2 != 0);
+        Some(MessageStatus { queue, returns, time_left, delay, is_exchange, is_released })
     }
 }
 
@@ -260,9 +253,13 @@ pub fn split_records(bytes: &[u8]) -> impl Iterator<Item = (&[u8], RecordKind)> 
     })
 }
 
+fn put_record(out: &mut Vec<u8>, kind: u8, fill: impl FnOnce(&mut Vec<u8>)) {
+    out.push(kind);
+    put_long_with(out, fill);
+}
+
 pub fn put_sender(out: &mut Vec<u8>, sender: Sender) {
-    out.push(SENDER);
-    put_long_with(out, |out| {
+    put_record(out, SENDER, |out| {
         out.extend_from_slice(&sender.channel.0.to_be_bytes());
         out.extend_from_slice(&sender.connection.0.to_be_bytes());
         out.extend([sender.confirms, sender.outlives_errors].map(u8::from));
@@ -270,18 +267,15 @@ pub fn put_sender(out: &mut Vec<u8>, sender: Sender) {
 }
 
 pub fn put_command(out: &mut Vec<u8>, command: impl Into<Command>) {
-    out.push(COMMAND);
-    put_field(out, &command.into());
+    put_record(out, COMMAND, |out| command.into().encode_into(out));
 }
 
 pub fn put_transaction(out: &mut Vec<u8>, records: &[u8]) {
-    out.push(TRANSACTION);
-    put_long(out, records);
+    put_record(out, TRANSACTION, |out| out.extend_from_slice(records));
 }
 
 pub fn put_dead_letter(out: &mut Vec<u8>, letter_id: u64, write_letter: impl FnOnce(&mut Vec<u8>)) {
-    out.push(DEAD_LETTER);
-    put_long_with(out, |out| {
+    put_record(out, DEAD_LETTER, |out| {
         out.extend_from_slice(&letter_id.to_be_bytes());
         write_letter(out);
     });
@@ -294,8 +288,7 @@ pub fn put_publish(out: &mut Vec<u8>, mandatory: bool, message: &Message) {
 }
 
 pub fn put_routed_publish(out: &mut Vec<u8>, mandatory: bool, queues: &[Name], stored: &[u8]) {
-    out.push(ROUTED_PUBLISH);
-    put_long_with(out, |out| {
+    put_record(out, ROUTED_PUBLISH, |out| {
         out.push(mandatory.into());
         put_long_with(out, |out| queues.iter().for_each(|queue| put_short(out, queue)));
         out.extend_from_slice(stored);
@@ -303,16 +296,14 @@ pub fn put_routed_publish(out: &mut Vec<u8>, mandatory: bool, queues: &[Name], s
 }
 
 pub fn put_copy(out: &mut Vec<u8>, serial: Serial, message: &Message) {
-    out.push(COPY);
-    put_long_with(out, |out| {
+    put_record(out, COPY, |out| {
         serial.write(out);
         message.write(out);
     });
 }
 
 pub fn put_enqueue<'a>(out: &mut Vec<u8>, placements: impl Iterator<Item = MessageStatus<'a>>, stored: &[u8]) {
-    out.push(ENQUEUE);
-    put_long_with(out, |out| {
+    put_record(out, ENQUEUE, |out| {
         put_long_with(out, |out| {
             for MessageStatus { queue, returns, time_left, delay, is_exchange, is_released } in placements {
                 put_short(out, queue);
@@ -340,7 +331,7 @@ impl PublishDraft {
         draft
     }
 
-    /// Like `begin`, but an [`Original`] follows in place of the body.
+    /// Like `begin`, but an [`Original`](crate::message::Original) follows in place of the body.
     #[inline]
     pub(crate) fn begin_original(out: &mut Vec<u8>, mandatory: bool, exchange: &[u8], routing_key: &[u8]) -> Self {
         let draft = Self::open(out, mandatory);

@@ -4,37 +4,27 @@
 
 use super::collections::SharedMap;
 use super::step::Step;
-use crate::checkpoint::HostRecord;
-use crate::machine::saving::stored_as;
-use crate::{ChannelKey, Epoch, LogTime, Name, QueueId};
+use crate::checkpoint::{HostRecord, Progress};
+use crate::{ChannelKey, FeedId, Name, QueueId};
 use std::collections::BTreeMap;
 /// Past this, the feed that has gone longest without being resumed is forgotten.
 const FEEDS_MAX: usize = 10_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct IncomingFeeds {
-    progress: SharedMap<Epoch, Progress>,
+    progress: SharedMap<FeedId, Progress>,
     /// The queues that are copies, by the component and the name of the parameter that each belongs to.
     copies: BTreeMap<(Name, Name), QueueId>,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Progress {
-    pub writer: Option<ChannelKey>,
-    pub taken: u64,
-    pub resumed: LogTime,
-}
-
-stored_as!(Progress, crate::checkpoint::Progress, { writer, taken, resumed });
-
 impl IncomingFeeds {
-    pub fn writer_of(&self, feed: Epoch) -> Option<ChannelKey> {
+    pub fn writer_of(&self, feed: FeedId) -> Option<ChannelKey> {
         self.progress.get(&feed)?.writer
     }
 
     /// Returns how many events have been taken. Nobody will resume the nil feed, so it is not remembered.
-    pub fn resume(&mut self, key: ChannelKey, feed: Epoch, acknowledged: u64, step: &mut Step) -> u64 {
-        if feed == Epoch::default() {
+    pub fn resume(&mut self, key: ChannelKey, feed: FeedId, acknowledged: u64, step: &mut Step) -> u64 {
+        if feed == FeedId::default() {
             return acknowledged;
         }
         let idle = self.progress.iter().filter(|(known, it)| it.writer.is_none() && **known != feed);
@@ -48,11 +38,11 @@ impl IncomingFeeds {
         progress.taken
     }
 
-    pub fn count_event(&mut self, feed: Epoch) {
+    pub fn count_event(&mut self, feed: FeedId) {
         self.progress.get_mut(&feed).into_iter().for_each(|it| it.taken = it.taken.saturating_add(1));
     }
 
-    pub fn forget_writer(&mut self, feed: Epoch) {
+    pub fn forget_writer(&mut self, feed: FeedId) {
         self.progress.get_mut(&feed).into_iter().for_each(|progress| progress.writer = None);
     }
 
@@ -68,12 +58,10 @@ impl IncomingFeeds {
 
     /// Saves the feeds' progress. The copies are saved with their queues.
     pub fn save(&self, out: &mut dyn FnMut(HostRecord)) {
-        self.progress
-            .iter()
-            .for_each(|(&feed_id, it)| out(HostRecord::FeedProgress { feed_id, progress: it.clone().into() }));
+        self.progress.iter().for_each(|(&feed_id, &progress)| out(HostRecord::FeedProgress { feed_id, progress }));
     }
 
-    pub fn restore(&mut self, feed: Epoch, progress: Progress) {
+    pub fn restore(&mut self, feed: FeedId, progress: Progress) {
         self.progress.insert(feed, progress);
     }
 }

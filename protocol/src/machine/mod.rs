@@ -24,7 +24,6 @@ mod arguments;
 mod effects;
 mod records;
 mod salvage;
-mod saving;
 mod step;
 
 pub use cluster::{HostEntry, Metadata, Placement, Placements, Plugins, User};
@@ -144,15 +143,8 @@ impl Machine {
             GroupCommand::Register { replaces, alone, allowance }
                 if replaces == self.incarnation(origin.node) && self.configuration.includes(origin.node) =>
             {
-                self.proposers.insert(
-                    origin.node,
-                    Proposer {
-                        incarnation: origin.incarnation,
-                        applied: Sequence::default(),
-                        allowance,
-                        deferred: BTreeSet::new(),
-                    },
-                );
+                let (incarnation, applied, deferred) = (origin.incarnation, Sequence::default(), BTreeSet::new());
+                self.proposers.insert(origin.node, Proposer { incarnation, applied, allowance, deferred });
                 if let State::Host(host) = &mut self.state {
                     host.forget_node(origin.node, alone, step);
                 }

@@ -1,9 +1,8 @@
 //! A machine as the records of a checkpoint, and back. Each part of the state saves and restores its own.
 
-use super::saving::Detail;
 use super::{Machine, Metadata, Proposer, State, Subject, VirtualHost};
 use crate::archive::{Cursor, Encode};
-use crate::checkpoint::{MISPLACED, Record, read_record, read_up_to};
+use crate::checkpoint::{Detail, MISPLACED, Record, read_record, read_up_to};
 use crate::kinds::put_field;
 use crate::sequence::Sequence;
 use crate::{BASE_VERSION, READABLE_VERSION, Unreadable, Version, version1};
@@ -73,13 +72,8 @@ impl Machine {
 
     fn save(&self, detail: Detail, out: &mut dyn FnMut(Record)) {
         let &Self { version, position, time, ref configuration, ref proposers, ref state } = self;
-        out(Record::Group {
-            is_metadata: self.metadata().is_some(),
-            version,
-            position,
-            time,
-            configuration: configuration.clone(),
-        });
+        let is_metadata = self.metadata().is_some();
+        out(Record::Group { is_metadata, version, position, time, configuration: configuration.clone() });
         for (&node, &Proposer { incarnation, applied, allowance, ref deferred }) in proposers {
             out(Record::Proposer { node, incarnation, applied: applied.last(), allowance, deferred: deferred.clone() });
         }
@@ -95,14 +89,12 @@ impl Machine {
                 let version = Version::of(version).check(READABLE_VERSION)?.number;
                 let state =
                     if is_metadata { State::Metadata(Metadata::default()) } else { State::Host(Box::default()) };
-                machine
-                    .insert(Self { version: 1, position, time, configuration, proposers: [].into(), state })
-                    .raise_version(version);
+                let restored = Self { version: 1, position, time, configuration, proposers: [].into(), state };
+                machine.insert(restored).raise_version(version);
             }
             (Record::Proposer { node, incarnation, applied, allowance, deferred }, Some(machine)) => {
-                machine
-                    .proposers
-                    .insert(node, Proposer { incarnation, applied: Sequence::after(applied), allowance, deferred });
+                let applied = Sequence::after(applied);
+                machine.proposers.insert(node, Proposer { incarnation, applied, allowance, deferred });
             }
             (Record::Metadata(record), Some(Self { state: State::Metadata(metadata), .. })) => {
                 metadata.restore(record).ok_or(MISPLACED)?;

@@ -26,7 +26,7 @@ impl Machine {
         let step = &mut Step::unbounded(self.version, self.position.index, self.time, effects);
         let State::Host(host) = &mut self.state else { return };
         self.proposers.keys().for_each(|node| host.forget_node(*node, false, step));
-        host.end_links(step);
+        host.end_feeds(step);
     }
 
     /// Moves past lost entries, so that their indexes are not used again.

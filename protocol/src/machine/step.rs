@@ -37,22 +37,19 @@ impl<'a> Step<'a> {
         let (step, bytes) = (Self::unbounded(version, entry.index, now, effects), entry.data.len() as u32);
         match version {
             ..2 => Self { node, work_left: WORK_IN_VERSION_1 + bytes, ..step },
-            _ => {
-                let (work_left, work_in_reserve) = (UNASKED_WORK, WORK_PER_ENTRY - UNASKED_WORK);
-                Self {
-                    node,
-                    is_bounded: true,
-                    deliveries_left: DELIVERIES_PER_ENTRY,
-                    work_left,
-                    work_in_reserve,
-                    ..step
-                }
-            }
+            _ => Self {
+                node,
+                is_bounded: true,
+                deliveries_left: DELIVERIES_PER_ENTRY,
+                work_left: UNASKED_WORK,
+                work_in_reserve: WORK_PER_ENTRY - UNASKED_WORK,
+                ..step
+            },
         }
     }
 
     pub fn unbounded(version: u32, index: u64, now: LogTime, effects: &'a mut Effects) -> Self {
-        let (node, deliveries_left, work_left) = (NodeId(0), usize::MAX, WORK_IN_VERSION_1);
+        let (node, deliveries_left, work_left, work_in_reserve) = (NodeId(0), usize::MAX, WORK_IN_VERSION_1, 0);
         Self {
             version,
             index,
@@ -63,15 +60,15 @@ impl<'a> Step<'a> {
             cost: 0,
             deliveries_left,
             work_left,
-            work_in_reserve: 0,
+            work_in_reserve,
         }
     }
 
     /// Draws on the reserve, for a job that a record of this entry begins or waits for.
     pub fn ask_for_work(&mut self, work: u64) {
         let granted = work.min(self.work_in_reserve.into()) as u32;
-        (self.work_left, self.work_in_reserve) =
-            (self.work_left.saturating_add(granted), self.work_in_reserve - granted);
+        self.work_left = self.work_left.saturating_add(granted);
+        self.work_in_reserve -= granted;
     }
 
     pub fn ask_for_all_work(&mut self) {

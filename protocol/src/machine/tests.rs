@@ -26,14 +26,12 @@ pub(super) fn try_apply(
 }
 
 fn try_as_client(machine: &mut Machine, write: impl FnOnce(&mut Vec<u8>)) -> Result<(), Unreadable> {
-    try_apply(machine, machine.applied_number(NODE) + 1, |out| {
-        put_sender(
-            out,
-            Sender { channel: ChannelId(1), connection: ConnectionId(1), confirms: false, outlives_errors: true },
-        );
+    let sender = Sender { channel: ChannelId(1), connection: ConnectionId(1), confirms: false, outlives_errors: true };
+    let propose = |out: &mut Vec<u8>| {
+        put_sender(out, sender);
         write(out);
-    })
-    .map(drop)
+    };
+    try_apply(machine, machine.applied_number(NODE) + 1, propose).map(drop)
 }
 
 pub(super) fn host_with_allowance(allowance: u32) -> Machine {
@@ -55,10 +53,8 @@ fn host_with_groups(groups: usize) -> Machine {
         ..QueueDefinition::default()
     };
     let fill = |out: &mut Vec<u8>| {
-        put_command(
-            out,
-            ChannelCommand::DeclareQueue { name: "q".into(), definition, generated: false, queues_max: None },
-        );
+        let declare = ChannelCommand::DeclareQueue { name: "q".into(), definition, generated: false, queues_max: None };
+        put_command(out, declare);
         for number in 0..2 * groups {
             let (headers, id) =
                 (Table::default().with_integer("x-group-id", (number % groups) as i64), number.to_string());
@@ -66,11 +62,8 @@ fn host_with_groups(groups: usize) -> Machine {
                 .with(Property::Headers, Some(headers.view().as_bytes()))
                 .with(Property::MessageId, Some(id.as_bytes()));
             let (properties, past) = (&properties.to_bytes(), Past::None);
-            put_publish(
-                out,
-                false,
-                &Message { past, exchange: b"", routing_key: b"q", properties, body: b"x", original: None },
-            );
+            let message = Message { past, exchange: b"", routing_key: b"q", properties, body: b"x", original: None };
+            put_publish(out, false, &message);
         }
     };
     try_as_client(&mut machine, fill).unwrap();
@@ -88,10 +81,8 @@ fn neither_the_records_nor_a_withdrawal_depend_on_where_the_chunks_in_memory_beg
     let ready = worn.host().unwrap().browse(b"q", super::MessageState::Ready).unwrap();
     let messages = Vec::from_iter(ready.skip(900).take(200).map(|it| Serial::from(it.message)));
     let mut records = Vec::new();
-    put_command(
-        &mut records,
-        ChannelCommand::Withdraw(Withdrawal { queue: "q".into(), messages, destinations: vec![] }.into()),
-    );
+    let withdrawal = Withdrawal { queue: "q".into(), messages, destinations: vec![] };
+    put_command(&mut records, ChannelCommand::Withdraw(withdrawal.into()));
     for machine in [&mut worn, &mut restored] {
         try_as_client(machine, |out| put_transaction(out, &records)).unwrap();
         assert_eq!(machine.host().unwrap().queue_info(b"q").unwrap().ready, 6000 - 100 - 200);

@@ -138,14 +138,8 @@ impl<'a> Message<'a> {
         };
         let (exchange, routing_key, properties) = (input.short()?, input.short()?, input.long()?);
         let original = (first & 0xf == FORMAT_AMQP_10).then_some(Original(input.0));
-        Ok(Self {
-            past,
-            exchange,
-            routing_key,
-            properties,
-            body: original.map_or(Ok(input.0), Original::body)?,
-            original,
-        })
+        let body = original.map_or(Ok(input.0), Original::body)?;
+        Ok(Self { past, exchange, routing_key, properties, body, original })
     }
 
     pub fn write(&self, out: &mut Vec<u8>) {

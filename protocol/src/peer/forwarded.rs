@@ -110,6 +110,6 @@ pub fn unseal<T: Decode>(bytes: &[u8]) -> Result<T, Unreadable> {
     if input.u32()? == crc32fast::hash(input.0) {
         T::decode(input.0)
     } else {
-        Err(Malformed("visit: wrong CRC").into())
+        Err(Malformed("forwarded request: wrong CRC").into())
     }
 }

@@ -179,10 +179,9 @@ impl ConnectionFacts {
     /// What is known of a connection before its handshake.
     pub fn of(remote: SocketAddr, local: SocketAddr, tls: Option<TlsFacts>) -> Self {
         let (user, virtual_host, mechanism, client_properties) = Default::default();
-        let (protocol, (channel_max, frame_max, heartbeat_seconds, opened_wall_millis)) =
-            (Protocol::Amqp091, Default::default());
+        let (channel_max, frame_max, heartbeat_seconds, opened_wall_millis) = Default::default();
         Self {
-            protocol,
+            protocol: Protocol::Amqp091,
             user,
             virtual_host,
             remote,

@@ -205,12 +205,8 @@ impl Target {
 impl Channel {
     fn convert(&self, out: &mut dyn FnMut(ChannelRecord)) {
         let &Self { failed, shared_prefetch, prefetched, .. } = self;
-        out(ChannelRecord::Open {
-            failed,
-            shared_prefetch,
-            prefetched,
-            awaiting_room: self.awaiting_room.clone().into(),
-        });
+        let awaiting_room = self.awaiting_room.clone().into();
+        out(ChannelRecord::Open { failed, shared_prefetch, prefetched, awaiting_room });
         self.epochs.iter().for_each(|(&queue, &epoch)| out(ChannelRecord::Epoch { queue, epoch }));
         for (&epoch, Pair { queue, held }) in &self.pairs {
             out(ChannelRecord::Pair { epoch, queue: *queue, last_number: held.last_number });

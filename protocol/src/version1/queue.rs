@@ -238,12 +238,8 @@ impl Queue {
             feed.convert(&mut |record| out(QueueRecord::Feed { name: name.clone(), record }));
         }
         if let Some(MirrorCopy { feed_id, progress, owner, origin, messages, .. }) = self.mirror_copy.as_deref() {
-            out(QueueRecord::Copy {
-                feed_id: *feed_id,
-                progress: *progress,
-                owner: owner.clone(),
-                origin: origin.clone(),
-            });
+            let (owner, origin) = (owner.clone(), origin.clone());
+            out(QueueRecord::Copy { feed_id: *feed_id, progress: *progress, owner, origin });
             chunks(messages.items()).map(QueueRecord::Copied).for_each(out);
         }
     }
@@ -276,21 +272,16 @@ impl HeldBack {
     fn convert(&self, out: &mut dyn FnMut(QueueRecord)) {
         let Self { delayed, retrying, groups, ids, .. } = self;
         chunks(delayed.items()).map(QueueRecord::Delayed).for_each(&mut *out);
-        chunks(retrying.items().map(|(due, item)| (due, item.convert())))
-            .map(QueueRecord::Retrying)
-            .for_each(&mut *out);
+        let retrying = retrying.items().map(|(due, item)| (due, item.convert()));
+        chunks(retrying).map(QueueRecord::Retrying).for_each(&mut *out);
         out(QueueRecord::Groups(GroupRecord::LastPlace(groups.last_place)));
         chunks(groups.in_play.items()).map(GroupRecord::InPlay).map(QueueRecord::Groups).for_each(&mut *out);
-        chunks(groups.behind.items().map(Item::convert))
-            .map(GroupRecord::Behind)
-            .map(QueueRecord::Groups)
-            .for_each(&mut *out);
+        let behind = groups.behind.items().map(Item::convert);
+        chunks(behind).map(GroupRecord::Behind).map(QueueRecord::Groups).for_each(&mut *out);
         let &SeenIds { duplicates, evicted, .. } = ids;
         out(QueueRecord::Deduplication(DeduplicationRecord::Counters { duplicates, evicted }));
-        chunks(ids.by_age.items().map(|(seen, hash)| (seen.0 as i64, hash)))
-            .map(DeduplicationRecord::Ids)
-            .map(QueueRecord::Deduplication)
-            .for_each(out);
+        let ids = ids.by_age.items().map(|(seen, hash)| (seen.0 as i64, hash));
+        chunks(ids).map(DeduplicationRecord::Ids).map(QueueRecord::Deduplication).for_each(out);
     }
 }
 

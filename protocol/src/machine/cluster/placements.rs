@@ -1,8 +1,8 @@
 //! Which nodes should hold each Raft group. This is only the aim: each group reports when it has reached it.
 
+use crate::checkpoint::stored_as;
 use crate::limits::{MEMBERS_MAX, REPLICAS_DEFAULT};
 use crate::log::{Member, Members, PlacementCommand, Profile, Standing};
-use crate::machine::saving::stored_as;
 use crate::{GroupId, NodeId};
 use std::collections::{BTreeMap, BTreeSet};
 

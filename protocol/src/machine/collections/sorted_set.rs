@@ -28,9 +28,9 @@ impl<T: Keyed> Extend<T> for SortedSet<T> {
 
 impl<T: Keyed> FromIterator<T> for SortedSet<T> {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
-        let mut sorted_set = Self::default();
-        sorted_set.extend(items);
-        sorted_set
+        let mut set = Self::default();
+        set.extend(items);
+        set
     }
 }
 
@@ -82,17 +82,16 @@ mod tests {
 
     #[test]
     fn it_behaves_as_an_ordered_set() {
-        let (mut random, mut sorted_set, mut model) =
-            (fastrand::Rng::with_seed(8), SortedSet::default(), BTreeSet::new());
+        let (mut random, mut set, mut model) = (fastrand::Rng::with_seed(8), SortedSet::default(), BTreeSet::new());
         for step in 0..30_000 {
             let index = if random.bool() { step } else { random.u64(..=step) };
             let message = MessageRef { index, offset: 0, len: 0 };
             match random.u8(..8) {
-                0 => assert_eq!(sorted_set.pop_first(), model.pop_first()),
-                1 | 2 => assert_eq!(sorted_set.remove(message.into()), model.take(&message)),
-                _ => assert_eq!(sorted_set.insert(message), model.insert(message)),
+                0 => assert_eq!(set.pop_first(), model.pop_first()),
+                1 | 2 => assert_eq!(set.remove(message.into()), model.take(&message)),
+                _ => assert_eq!(set.insert(message), model.insert(message)),
             }
         }
-        assert!(sorted_set.len() > 4096 && sorted_set.len() == model.len() as u64 && sorted_set.iter().eq(&model));
+        assert!(set.len() > 4096 && set.len() == model.len() as u64 && set.iter().eq(&model));
     }
 }

@@ -79,13 +79,13 @@ impl<'a> Admission<'a> {
     }
 
     /// Sends a record back to its proposer, behind the last `Sender` record if it `needs_sender`.
-    pub(super) fn defer(&mut self, connection: ConnectionId, record: &[u8], is_a_channels: bool, step: &mut Step) {
+    pub(super) fn defer(&mut self, connection: ConnectionId, record: &[u8], needs_sender: bool, step: &mut Step) {
         self.deferred.insert(connection);
         self.run.iter_mut().for_each(|run| run.is_deferred = true);
         if !step.effects.concerns(step.node) {
             return;
         }
-        let sender = if is_a_channels { std::mem::take(&mut self.sender) } else { &[] };
+        let sender = if needs_sender { std::mem::take(&mut self.sender) } else { &[] };
         match step.effects.notices.last_mut() {
             Some(Notice::Deferred { connection: same, records }) if *same == connection => {
                 records.extend_from_slice(sender);

@@ -16,11 +16,7 @@ impl VirtualHost {
             until(due, now, (message, MessageStatus { is_exchange: true, ..MessageStatus::in_queue(name) }))
         };
         let mut all = Contents::default();
-        self.queues
-            .iter()
-            .map(|(_, queue)| queue)
-            .filter(is_shared)
-            .for_each(|queue| queue.add_contents(now, &mut all));
+        self.queues.iter().map(|(_, queue)| queue).filter(is_shared).for_each(|it| it.add_contents(now, &mut all));
         let Contents { mut runs, behind, mut unordered } = all;
         let held = |(id, item)| Some(self.queues.get(id).filter(is_shared)?.placed_item(item, true, now));
         unordered.extend(self.sessions.all_held().filter_map(held));

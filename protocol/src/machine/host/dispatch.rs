@@ -15,8 +15,8 @@ impl VirtualHost {
     /// Begins an entry by taking up the work whose time has come.
     pub(in crate::machine) fn wake(&mut self, step: &mut Step) {
         let work = step.work_left();
-        self.topology.go_on_renewing(&mut self.queues, step);
-        self.topology.park_the_due(&mut self.dead_letters, step);
+        self.topology.resume_policy_change(&mut self.queues, step);
+        self.topology.park_due(&mut self.dead_letters, step);
         self.queues.wake(work, step);
     }
 
@@ -69,7 +69,9 @@ impl VirtualHost {
         self.queues.get_mut(id).into_iter().for_each(|queue| queue.set_next_timeout(next, timeout, step.now));
     }
 
+    /// Settles what the channel holds under the settlement's epoch. Whatever else it names is dropped and counted.
     pub(super) fn settle(&mut self, key: ChannelKey, settlement: &Settlement, step: &mut Step) {
-        self.sessions.settle((&mut self.queues, &mut self.dead_letters), key, settlement, step);
+        let stale = self.sessions.settle((&mut self.queues, &mut self.dead_letters), key, settlement, step);
+        self.sessions.count_stale(key, settlement.epoch, stale.unwrap_or_else(|| settlement.ranges().collect()), step);
     }
 }

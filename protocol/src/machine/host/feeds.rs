@@ -4,13 +4,14 @@
 
 use super::{Caller, VirtualHost};
 use crate::command::{Attachment, CopyDefinition};
+use crate::ids::FeedId;
 use crate::log::{FeedCommand, Publish, Serial, Subscription, Taking};
 use crate::machine::queue::{Offer, Queue};
 use crate::machine::session::FeedEnd;
 use crate::machine::step::Step;
 use crate::machine::topology::{Route, no_route};
 use crate::machine::{Answer, Effect};
-use crate::{Cause, ChannelKey, Epoch, Fault, LogTime, Name, QueueId};
+use crate::{Cause, ChannelKey, Fault, LogTime, Name, QueueId};
 
 impl VirtualHost {
     pub(super) fn apply_feed_command(
@@ -143,7 +144,7 @@ impl VirtualHost {
     fn resume_copy(
         &mut self,
         caller: Caller,
-        (feed_id, acknowledged): (Epoch, u64),
+        (feed_id, acknowledged): (FeedId, u64),
         copy: CopyDefinition,
         step: &mut Step,
     ) -> Result<Option<u64>, Fault> {
@@ -180,10 +181,8 @@ impl VirtualHost {
     }
 
     pub(super) fn promote(&mut self, id: QueueId, step: &mut Step) {
-        let Some((owner, writer)) = self.queues.get(id).and_then(|it| Some((it.copy_owner()?, it.copy_writer())))
-        else {
-            return;
-        };
+        let Some(queue) = self.queues.get(id) else { return };
+        let (Some(owner), writer) = (queue.copy_owner(), queue.copy_writer()) else { return };
         self.incoming_feeds.set_copy(owner, None);
         self.queues.change(id).into_iter().for_each(|queue| queue.promote(step));
         let fault = || Cause::ResourceLocked.because("the copy has been promoted");

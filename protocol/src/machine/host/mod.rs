@@ -4,8 +4,6 @@
 
 mod admission;
 mod contents;
-mod dead_lettering;
-mod define;
 mod dispatch;
 mod feeds;
 mod inspect;
@@ -14,18 +12,17 @@ mod queues;
 mod records;
 mod release;
 mod salvage;
-mod subject;
 mod waits;
 
 pub(super) use admission::Admission;
+pub use inspect::Subject;
 pub use inspect::{PluginExchange, Router, Summary};
 pub use salvage::SALVAGE_QUEUE;
-pub use subject::Subject;
 
 use super::dead_letters::DeadLetters;
 use super::incoming_feeds::IncomingFeeds;
 use super::queue::{Offer, Owner, Queues};
-use super::session::{FeedEnd, Sessions};
+use super::session::Sessions;
 use super::step::{Step, wire_count};
 use super::topology::{Route, Topology};
 use super::{Answer, Effect};
@@ -33,6 +30,7 @@ use crate::ids::FeedId;
 use crate::log::{ChannelCommand, Command, HostCommand, Record, Records, Sender};
 use crate::message::{REPLY_QUEUE, is_reply_address};
 use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
+use release::Release;
 
 /// The work that any command is charged. A unit of work takes about 50 ns.
 const COMMAND_COST: u64 = 16;
@@ -78,17 +76,17 @@ impl VirtualHost {
             step.effects.needs_sync |= !is_plain_traffic(&record);
             if let Some(connection) = admission::connection_of(&record, caller.map(|it| it.owner.connection))
                 && (!admission.admits(connection, step)
-                    || step.is_bounded && self.holds_up(&record, caller, &mut route, step))
+                    || step.is_bounded && self.must_wait(&record, caller, &mut route, step))
             {
-                let is_a_channels = admission::connection_of(&record, None).is_none();
-                admission.defer(connection, bytes, is_a_channels, step);
+                let needs_sender = admission::connection_of(&record, None).is_none();
+                admission.defer(connection, bytes, needs_sender, step);
                 continue;
             }
             admission.count_applied(bytes);
             match record {
                 Record::Sender(sender) => {
                     let named = Caller::new(step.node, sender);
-                    let feed_id = self.sessions.feed_end(named.channel).and_then(FeedEnd::written_feed);
+                    let feed_id = self.sessions.written_feed(named.channel);
                     step.effects.needs_sync |= feed_id.is_some();
                     caller = Some(Caller { feed_id, ..named });
                     admission.note_sender(bytes);
@@ -121,13 +119,11 @@ impl VirtualHost {
             (Record::Command(Command::Host(command)), _) => return self.apply_host_command(command, step),
             (Record::Enqueue(enqueue), _) => return self.place(&enqueue, step),
             (Record::DeadLetter(letter), _) => return self.move_dead_letter(&letter, step),
-            (
-                Record::Command(Command::Channel(end @ (ChannelCommand::Close | ChannelCommand::Dismiss))),
-                Some(caller),
-            ) => {
-                let cause =
-                    if end == ChannelCommand::Close { release::Release::Client } else { release::Release::Broker };
-                return self.close_channel(caller.channel, cause, step);
+            (Record::Command(Command::Channel(ChannelCommand::Close)), Some(caller)) => {
+                return self.close_channel(caller.channel, Release::Client, step);
+            }
+            (Record::Command(Command::Channel(ChannelCommand::Dismiss)), Some(caller)) => {
+                return self.close_channel(caller.channel, Release::Broker, step);
             }
             (_, Some(caller)) if self.sessions.has_failed(caller.channel) => return,
             (Record::Publish(publish), Some(caller)) if caller.feed_id.is_some() => {
@@ -225,9 +221,9 @@ impl VirtualHost {
             }
             DeclareQueue { name, definition, generated, queues_max } => {
                 self.check_room_for_queue(&name, queues_max)?;
-                self.declare_queue(caller, name, definition, generated, step)
+                self.declare_queue(caller.owner, name, definition, generated, step)
             }
-            CheckQueue(name) => self.check_queue(caller, &name, step.now),
+            CheckQueue(name) => self.check_queue(caller.owner, &name, step.now),
             Purge(name) => self.purge(caller, &name, step),
             Bind(binding) => self.topology.bind(&self.queues, caller.owner, *binding),
             Unbind(binding) => self.topology.unbind(&self.queues, caller.owner, *binding),
@@ -241,10 +237,8 @@ impl VirtualHost {
             }
             Get { queue, epoch, no_ack } => {
                 let pair = (caller.channel, self.queues.consumable(caller.owner, &queue)?, epoch);
-                Ok(self
-                    .sessions
-                    .get((&mut self.queues, &mut self.dead_letters), pair, no_ack, step)
-                    .unwrap_or(Answer::Empty))
+                let got = self.sessions.get((&mut self.queues, &mut self.dead_letters), pair, no_ack, step);
+                Ok(got.unwrap_or(Answer::Empty))
             }
             Drain(consumer) => self.sessions.drain(&mut self.queues, (caller.channel, consumer)),
             #[cfg(feature = "next-version")]
@@ -256,44 +250,25 @@ impl VirtualHost {
             Barrier => Ok(Answer::Done),
             Claim(name) => Ok(self.sessions.claim(caller.channel, name)),
             // `apply_channel_command` and its callers have dealt with these.
-            DeleteQueue { .. }
-            | Settle(_)
-            | Restore { .. }
-            | Prefetch(_)
-            | ReplyAddress(_)
-            | Confirm
-            | Close
-            | Dismiss
-            | Nack
-            | Feed(_)
-            | Withdraw(_)
-            | Allow { .. }
-            | Refuse { .. } => Ok(Answer::Done),
+            DeleteQueue { .. } | Settle(_) | Restore { .. } | Prefetch(_) | ReplyAddress(_) => Ok(Answer::Done),
+            Confirm | Close | Dismiss | Nack | Feed(_) | Withdraw(_) | Allow { .. } | Refuse { .. } => Ok(Answer::Done),
         }
     }
 }
 
 impl Caller {
     fn new(node: NodeId, Sender { channel, connection, confirms, outlives_errors }: Sender) -> Self {
-        Self {
-            channel: ChannelKey { node, id: channel },
-            owner: Owner { node, connection },
-            confirms,
-            outlives_errors,
-            feed_id: None,
-        }
+        let (channel, owner) = (ChannelKey { node, id: channel }, Owner { node, connection });
+        Self { channel, owner, confirms, outlives_errors, feed_id: None }
     }
 }
 
 /// Whether losing the record in a crash causes at worst a redelivery. A lost transaction, say, would be seen twice.
 fn is_plain_traffic(record: &Record) -> bool {
-    matches!(
-        record,
-        Record::Publish(_)
-            | Record::Sender(_)
-            | Record::Command(Command::Channel(
-                ChannelCommand::Settle(_) | ChannelCommand::Get { .. } | ChannelCommand::Allow { .. }
-            ))
-            | Record::Command(Command::Host(HostCommand::Credit { .. }))
-    )
+    use ChannelCommand::{Allow, Get, Settle};
+    match record {
+        Record::Command(Command::Channel(command)) => matches!(command, Settle(_) | Get { .. } | Allow { .. }),
+        Record::Command(Command::Host(command)) => matches!(command, HostCommand::Credit { .. }),
+        _ => matches!(record, Record::Publish(_) | Record::Sender(_)),
+    }
 }

@@ -1,11 +1,12 @@
-//! Putting a message into queues, and doing so for a whole transaction at once.
+//! Putting messages into queues: a publish, a whole transaction, or a dead letter that the leader has rewritten.
 
 use super::{Caller, VirtualHost};
 use crate::limits::{ROUTING_STEPS_MAX, TRANSACTION_COPIES_MAX};
-use crate::log::{ChannelCommand, Command, Enqueue, Publish, Record, Records};
-use crate::machine::queue::Offer;
+use crate::log::{ChannelCommand, Command, DeadLetter, Enqueue, Publish, Record, Records};
+use crate::machine::queue::{Offer, Queue};
+use crate::machine::step::Step;
 use crate::machine::topology::{Route, no_route};
-use crate::machine::{Answer, Effect, Step};
+use crate::machine::{Answer, Effect};
 use crate::message::{Fate, Reason};
 use crate::{Cause, Fault, Name, QueueId};
 use bytes::Bytes;
@@ -181,7 +182,7 @@ impl VirtualHost {
                     self.destinations(&moved)?.into_iter().for_each(|id| demand(id, &moved.publish))
                 }
                 Record::Command(Command::Channel(ChannelCommand::Withdraw(withdrawal))) => {
-                    self.check_withdrawal(caller, &withdrawal, step)?;
+                    self.check_withdrawal(caller.owner, &withdrawal, step)?;
                 }
                 Record::Command(Command::Channel(ChannelCommand::Settle(settlement))) => {
                     stale.push((settlement.epoch, self.sessions.stale_in(caller.channel, &settlement)));
@@ -189,15 +190,69 @@ impl VirtualHost {
                 _ => return Err(Cause::InternalError.because("a transaction holds only publishes and settlements")),
             }
         }
-        if stale
-            .into_iter()
-            .fold(false, |any, (epoch, numbers)| self.sessions.count_stale(caller.channel, epoch, numbers, step) | any)
-        {
+        let mut is_stale = false;
+        for (epoch, numbers) in stale {
+            is_stale |= self.sessions.count_stale(caller.channel, epoch, numbers, step);
+        }
+        if is_stale {
             return refuse("the transaction settles deliveries that were taken back after a timeout");
         }
-        let full = demands
-            .iter()
-            .find_map(|(id, (count, bytes))| self.queues.get(*id).filter(|it| it.would_refuse(*count, *bytes)));
+        let if_full = |(id, (count, bytes))| self.queues.get(id).filter(|queue| queue.would_refuse(count, bytes));
+        let full = demands.into_iter().find_map(if_full);
         full.map_or(Ok(()), |queue| refuse(&format!("queue '{}' has no room for the transaction", queue.name())))
+    }
+
+    pub(super) fn move_dead_letter(&mut self, DeadLetter { letter_id, letter }: &DeadLetter, step: &mut Step) {
+        let Some((death, original)) = self.dead_letters.take(*letter_id) else { return };
+        let (origin, reason) = (&death.queue, death.reason);
+        let (mut route, offer) = (Route::new(step), Offer::new(letter, step).undelayed(step.now));
+        self.topology.route(&self.queues, &letter.message, &mut route);
+        // Each queue is looked for in the letter's history.
+        step.cost += route.take_cost() + (1 + route.queues.len() as u64) * offer.reading_cost();
+        let is_routed = !route.queues.is_empty();
+        route.queues.retain(|id| self.queues.get(*id).is_some_and(|queue| !letter.message.would_cycle(&queue.name())));
+        // In version 1, a letter that was dropped to end a cycle counted as taken.
+        let is_routed = if step.version < 2 { is_routed } else { !route.queues.is_empty() };
+
+        let origin = self.queues.id_of(origin);
+        if let Some(id) = origin.filter(|id| self.queues.get(*id).is_some_and(|it| it.follows_letter(reason, step))) {
+            // The letter waits until all its targets have room, since a retry would give it to some of them twice.
+            let is_taken = is_routed && !route.queues.iter().any(|id| self.refuses(&offer, *id, step));
+            let keep = |queue: &mut Queue| {
+                queue.keep_if_untaken((original, reason), is_taken, &mut self.dead_letters, step.now)
+            };
+            if self.queues.change(id).is_some_and(keep) {
+                return;
+            }
+        }
+
+        let mut is_taken = is_routed;
+        for &id in &route.queues {
+            is_taken &= match reason {
+                _ if step.version < 2 => self.offer(&offer, &[id], step),
+                Reason::Due => self.offer_due(&offer, id, step),
+                _ if route.behind_delays.contains(&id) => self.offer(&offer.delayed_again(step), &[id], step),
+                _ => self.offer(&offer, &[id], step),
+            };
+        }
+        self.unroutable += u64::from(reason == Reason::Due && !is_taken);
+        if let Some(id) = origin.filter(|_| !is_taken && step.version >= 2)
+            && let Some(queue) = self.queues.change(id)
+        {
+            queue.count(Fate::NotTaken);
+        }
+    }
+
+    /// Offers a queue a message that has waited in its exchange. Returns whether the queue took it or keeps it for later.
+    fn offer_due(&mut self, offer: &Offer, id: QueueId, step: &mut Step) -> bool {
+        let may_wait = |queue: &Queue| queue.copy_owner().is_none() && !queue.dead_letters_refusals();
+        if self.refuses(offer, id, step)
+            && self.queues.get(id).is_some_and(may_wait)
+            && let Some(queue) = self.queues.change(id)
+        {
+            queue.keep_overdue(offer, step);
+            return true;
+        }
+        self.offer(offer, &[id], step)
     }
 }

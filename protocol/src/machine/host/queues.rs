@@ -1,14 +1,14 @@
-//! Declaring, purging and deleting queues.
+//! Declaring, purging and deleting queues, and applying an operator's definitions.
 
 use super::{Caller, VirtualHost};
 use crate::command::Withdrawal;
-use crate::log::QueueDefinition;
+use crate::log::{Definition, QueueDefinition};
 use crate::machine::arguments::refuse_reserved;
 use crate::machine::queue::{Owner, Queue};
 use crate::machine::step::{Step, wire_count};
 use crate::machine::topology::UNBINDING_COST;
-use crate::machine::{Answer, Change, Effect};
-use crate::{Cause, Fault, LogTime, Name, QueueId};
+use crate::machine::{Answer, Change, Effect, Effects};
+use crate::{Cause, ConnectionId, Fault, Incarnation, LogTime, Name, NodeId, QueueId};
 use std::sync::Arc;
 
 /// The work of checking a queue's arguments.
@@ -16,16 +16,15 @@ const DECLARING_COST: u64 = 32;
 
 impl VirtualHost {
     pub(super) fn check_room_for_queue(&self, name: &Name, queues_max: Option<u64>) -> Result<(), Fault> {
-        match queues_max.filter(|max| self.queues.len() as u64 >= *max && self.queues.id_of(name).is_none()) {
-            Some(max) => Err(Cause::PreconditionFailed
-                .because(format!("cannot declare queue '{name}': queue limit in vhost ({max}) is reached"))),
-            None => Ok(()),
-        }
+        let is_reached = |max: &u64| self.queues.len() as u64 >= *max && self.queues.id_of(name).is_none();
+        let Some(max) = queues_max.filter(is_reached) else { return Ok(()) };
+        let cause = format!("cannot declare queue '{name}': queue limit in vhost ({max}) is reached");
+        Err(Cause::PreconditionFailed.because(cause))
     }
 
     pub(super) fn declare_queue(
         &mut self,
-        caller: Caller,
+        asker: Owner,
         name: Name,
         definition: QueueDefinition,
         generated: bool,
@@ -35,12 +34,12 @@ impl VirtualHost {
         if !generated {
             refuse_reserved("queue", &name)?;
         }
-        if self.queues.check_declaration(caller.owner, &name, &definition)? {
-            return self.check_queue(caller, &name, step.now);
+        if self.queues.check_declaration(asker, &name, &definition)? {
+            return self.check_queue(asker, &name, step.now);
         }
         let outlet = definition.arguments.get("x-dead-letter-exchange").and_then(|name| name.as_string());
         self.topology.refuse_plugin_exchange(outlet, "a dead-letter exchange")?;
-        let owner = definition.exclusive.then_some(caller.owner);
+        let owner = definition.exclusive.then_some(asker);
         self.topology.note(Change::QueueDeclared(name.clone()));
         self.add_queue(name.clone(), definition, owner, step.now);
         step.cost += self.topology.cost_of_settings();
@@ -50,23 +49,20 @@ impl VirtualHost {
     pub(super) fn add_queue(
         &mut self,
         name: Name,
-        definition: QueueDefinition,
+        queue: QueueDefinition,
         owner: Option<Owner>,
         now: LogTime,
     ) -> QueueId {
         let id = self.queues.new_id();
-        let settings = self.topology.settings_for(id, &name, &definition);
-        self.queues.insert(id, Queue::new(name, definition, owner, settings, now));
+        let settings = self.topology.settings_for(id, &name, &queue);
+        self.queues.insert(id, Queue::new(name, queue, owner, settings, now));
         self.queues.change(id);
         id
     }
 
-    pub(super) fn check_queue(&mut self, caller: Caller, name: &Name, now: LogTime) -> Result<Answer, Fault> {
-        let Some(queue) = self.queues.change(self.queues.accessible(caller.owner, name)?) else {
-            return Ok(Answer::Done);
-        };
-        queue.note_use(now);
-        Ok(queue.summary())
+    pub(super) fn check_queue(&mut self, asker: Owner, name: &Name, now: LogTime) -> Result<Answer, Fault> {
+        let id = self.queues.accessible(asker, name)?;
+        Ok(self.queues.change(id).map_or(Answer::Done, |queue| queue.redeclare(now)))
     }
 
     pub(super) fn purge(&mut self, caller: Caller, name: &Name, step: &mut Step) -> Result<Answer, Fault> {
@@ -103,33 +99,54 @@ impl VirtualHost {
         self.sessions.forget_queue(id, &queue, step);
         queue.copy_owner().into_iter().for_each(|owner| self.incoming_feeds.set_copy(owner, None));
         for key in queue.feed_channels() {
-            self.fail_channel(
-                key,
-                Cause::NotFound.because(format!("queue '{}' has been deleted", queue.name())),
-                false,
-                step,
-            );
+            let fault = Cause::NotFound.because(format!("queue '{}' has been deleted", queue.name()));
+            self.fail_channel(key, fault, false, step);
         }
         Some(queue)
     }
 
-    pub(super) fn check_withdrawal(
-        &self,
-        caller: Caller,
-        withdrawal: &Withdrawal,
-        step: &mut Step,
-    ) -> Result<(), Fault> {
+    pub(super) fn check_withdrawal(&self, asker: Owner, withdrawal: &Withdrawal, step: &mut Step) -> Result<(), Fault> {
         let Withdrawal { queue: name, messages, .. } = withdrawal;
         if messages.is_empty() {
-            return self.queues.accessible(caller.owner, name).map(drop);
+            return self.queues.accessible(asker, name).map(drop);
         }
-        self.queues
-            .get(self.queues.consumable(caller.owner, name)?)
-            .map_or(Ok(()), |it| it.check_withdrawal(messages, step))
+        let id = self.queues.consumable(asker, name)?;
+        self.queues.get(id).map_or(Ok(()), |queue| queue.check_withdrawal(messages, step))
     }
 
     pub(super) fn withdraw(&mut self, Withdrawal { queue, messages, .. }: &Withdrawal, step: &Step) {
         let queue = self.queues.id_of(queue).filter(|_| !messages.is_empty()).and_then(|id| self.queues.change(id));
-        queue.into_iter().for_each(|queue| queue.withdraw_these(messages, step));
+        queue.into_iter().for_each(|queue| queue.withdraw_chosen(messages, step));
+    }
+
+    /// Applies a definition outside the log. Calling this on a clone shows whether the definition would be accepted.
+    pub fn define(&mut self, definition: Definition, now: LogTime) -> Result<(), Fault> {
+        let effects = &mut Effects::new(NodeId(0), Incarnation(0));
+        self.apply_definition(definition, &mut Step::unbounded(self.topology.format_version(), 0, now, effects))
+    }
+
+    pub(super) fn apply_definition(&mut self, definition: Definition, step: &mut Step) -> Result<(), Fault> {
+        // No node has this id, so the operator owns no exclusive queue.
+        let operator = Owner { node: NodeId(0), connection: ConnectionId::OPERATOR };
+        match definition {
+            Definition::Policy { kind, name, policy } => {
+                self.topology.set_policy(&mut self.queues, (kind, name), policy, step)
+            }
+            Definition::Exchange { name, definition, has_plugin } => {
+                self.topology.declare_exchange(name, definition, has_plugin, step).map(drop)
+            }
+            Definition::Queue { name, definition } => {
+                // A queue with a generated name can be exported like any other.
+                let generated = name.starts_with(b"amq.gen-");
+                self.declare_queue(operator, name, definition, generated, step).map(drop)
+            }
+            Definition::Binding(binding) => self.topology.bind(&self.queues, operator, binding).map(drop),
+            #[cfg(feature = "next-version")]
+            Definition::ResetVolume(name) => {
+                let id = self.queues.accessible(operator, &name)?;
+                self.queues.get_mut(id).into_iter().for_each(|queue| queue.volume = 0);
+                Ok(())
+            }
+        }
     }
 }

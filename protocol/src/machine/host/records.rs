@@ -2,10 +2,10 @@
 
 use super::VirtualHost;
 use crate::LogTime;
+use crate::checkpoint::Detail;
 use crate::checkpoint::HostRecord;
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::queue::{Owner, Queue};
-use crate::machine::saving::Detail;
 
 impl VirtualHost {
     pub(in crate::machine) fn save(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
@@ -40,17 +40,9 @@ impl VirtualHost {
     /// Returns `None` if the record refers to something that is not there.
     pub(in crate::machine) fn restore(&mut self, record: HostRecord) -> Option<()> {
         match record {
-            HostRecord::Totals {
-                last_queue,
-                last_letter_id_moved,
-                last_lease,
-                stale_settlements,
-                unroutable,
-                of_deleted_queues,
-                ..
-            } => {
+            HostRecord::Totals { last_queue, last_letter_id_moved, unroutable, of_deleted_queues, .. } => {
                 self.queues.restore_history(last_queue, of_deleted_queues.into());
-                self.sessions.restore_totals(last_lease, stale_settlements);
+                self.sessions.restore(record.clone())?;
                 (self.dead_letters, self.unroutable) = (DeadLetters::after(last_letter_id_moved), unroutable);
                 self.topology.restore(&self.queues, record)?;
             }
@@ -61,7 +53,7 @@ impl VirtualHost {
             }
             HostRecord::OfQueue { id, record } => self.queues.get_mut(id)?.restore(record)?,
             HostRecord::Parked { death, messages } => self.dead_letters.restore(death, messages),
-            HostRecord::FeedProgress { feed_id, progress } => self.incoming_feeds.restore(feed_id, progress.into()),
+            HostRecord::FeedProgress { feed_id, progress } => self.incoming_feeds.restore(feed_id, progress),
             HostRecord::OfChannel { .. } | HostRecord::ReplyAddress(_) => self.sessions.restore(record)?,
             HostRecord::Pending { ref queues, .. } => {
                 self.queues.restore_changed(queues.clone());

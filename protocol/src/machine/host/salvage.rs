@@ -34,12 +34,9 @@ impl VirtualHost {
                 (Record::Enqueue(enqueue), _) => self.place(&enqueue, step),
                 // The letter's original may have been in the hole.
                 (Record::DeadLetter(dead), _) => self.adopt_orphan(dead.letter.reference(step.index)),
-                (
-                    Record::Command(Command::Host(
-                        command @ (HostCommand::CloseConnection(_) | HostCommand::Define(_)),
-                    )),
-                    _,
-                ) => {
+                (Record::Command(Command::Host(command)), _)
+                    if matches!(command, HostCommand::CloseConnection(_) | HostCommand::Define(_)) =>
+                {
                     self.apply_host_command(command, step);
                 }
                 (Record::Command(Command::Channel(command)), Some(caller))
@@ -54,26 +51,18 @@ impl VirtualHost {
 
     pub fn adopt_orphan(&mut self, message: MessageRef) {
         let id = self.queues.id_of(SALVAGE_QUEUE.as_bytes()).unwrap_or_else(|| {
-            self.add_queue(
-                SALVAGE_QUEUE.into(),
-                QueueDefinition { durable: true, ..QueueDefinition::default() },
-                None,
-                LogTime::NEVER,
-            )
+            let definition = QueueDefinition { durable: true, ..QueueDefinition::default() };
+            self.add_queue(SALVAGE_QUEUE.into(), definition, None, LogTime::NEVER)
         });
-        self.queues
-            .change(id)
-            .into_iter()
-            .for_each(|queue| queue.push(&Arrival::plain(message, message.len), LogTime::NEVER));
+        let arrival = Arrival::plain(message, message.len);
+        self.queues.change(id).into_iter().for_each(|queue| queue.push(&arrival, LogTime::NEVER));
     }
 
     /// Ends all feeds and returns their messages, since they may have holes too. No channel may be left.
-    pub(in crate::machine) fn end_links(&mut self, step: &mut Step) {
-        Vec::from_iter(self.incoming_feeds.copies().values().copied())
-            .into_iter()
-            .for_each(|id| self.promote(id, step));
+    pub(in crate::machine) fn end_feeds(&mut self, step: &mut Step) {
+        Vec::from_iter(self.copies().map(|(_, id)| id)).into_iter().for_each(|id| self.promote(id, step));
         for queue in self.queues.iter_mut() {
-            queue.go_on_settling(&mut self.dead_letters, step);
+            queue.resume_settling(&mut self.dead_letters, step);
             queue.end_all_feeds(&mut self.dead_letters);
         }
     }

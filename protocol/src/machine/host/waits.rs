@@ -14,7 +14,7 @@ const REMOVAL_WORK: u64 = 32;
 
 impl VirtualHost {
     /// Returns whether the record has to be deferred. This may do some of the work that it waits for.
-    pub(super) fn holds_up<'a>(
+    pub(super) fn must_wait<'a>(
         &mut self,
         record: &Record<'a>,
         caller: Option<Caller>,
@@ -28,18 +28,17 @@ impl VirtualHost {
                     && route.queues.iter().filter_map(|id| self.queues.get(*id)).any(|queue| queue.would_park())
             }
             Record::Transaction(records) => {
-                let is_withdrawal = |first: &Record| matches!(first, Record::Command(_));
                 let looked_at = match records.clone().next() {
                     _ if self.dead_letters.is_crowded() => usize::MAX,
-                    Some(Ok(first)) if is_withdrawal(&first) => 1,
+                    // A withdrawal comes first.
+                    Some(Ok(Record::Command(_))) => 1,
                     _ => 0,
                 };
                 let members = records.clone().take(looked_at).flatten();
-                let is_a_channels =
-                    |it: &Record| matches!(it, Record::Publish(_) | Record::Command(Command::Channel(_)));
+                let may_wait = |it: &Record| matches!(it, Record::Publish(_) | Record::Command(Command::Channel(_)));
                 let mut load = TransactionLoad::default();
-                for member in members.filter(is_a_channels) {
-                    if self.holds_up(&member, caller, route, step) {
+                for member in members.filter(may_wait) {
+                    if self.must_wait(&member, caller, route, step) {
                         return true;
                     } else if load.add(route, step).is_err() {
                         // The transaction is going to be refused.
@@ -50,12 +49,12 @@ impl VirtualHost {
             }
             Record::Command(Command::Channel(command)) => {
                 route.forget();
-                self.holds_up_command(command, caller, step)
+                self.command_must_wait(command, caller, step)
             }
             Record::Command(Command::Host(HostCommand::Define(definition))) => {
-                self.topology.is_renewing() && matches!(**definition, Definition::Policy { .. })
+                self.topology.is_changing_policy() && matches!(**definition, Definition::Policy { .. })
             }
-            Record::Command(Command::Host(HostCommand::AwaitPolicies)) => self.topology.is_renewing(),
+            Record::Command(Command::Host(HostCommand::AwaitPolicies)) => self.topology.is_changing_policy(),
             Record::Command(Command::Host(HostCommand::CloseConnection(connection))) => {
                 route.forget();
                 !self.remove_exclusive_queues(Owner { node: step.node, connection: *connection }, step)
@@ -64,14 +63,11 @@ impl VirtualHost {
         }
     }
 
-    fn holds_up_command(&mut self, command: &ChannelCommand, caller: Option<Caller>, step: &mut Step) -> bool {
+    fn command_must_wait(&mut self, command: &ChannelCommand, caller: Option<Caller>, step: &mut Step) -> bool {
         use ChannelCommand::*;
         let id = match command {
-            Get { queue: name, .. }
-            | Purge(name)
-            | CheckQueue(name)
-            | DeclareQueue { name, .. }
-            | DeleteQueue { name, .. } => self.queues.id_of(name),
+            Get { queue: name, .. } | Purge(name) | CheckQueue(name) => self.queues.id_of(name),
+            DeclareQueue { name, .. } | DeleteQueue { name, .. } => self.queues.id_of(name),
             Withdraw(withdrawal) => self.queues.id_of(&withdrawal.queue),
             Feed(feed) if let FeedCommand::Attach(attachment) = &**feed => self.queues.id_of(&attachment.queue),
             Drain(consumer) => caller.and_then(|caller| self.sessions.queue_of((caller.channel, *consumer))),

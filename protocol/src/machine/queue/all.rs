@@ -3,6 +3,7 @@
 use super::consumers::Consumers;
 use super::{Counters, Offer, Queue, Settings};
 use crate::log::QueueDefinition;
+use crate::machine::Notice;
 use crate::machine::arguments::{check_same, check_same_arguments};
 use crate::machine::collections::{Shared, SharedMap, SharedSet};
 use crate::machine::dead_letters::DeadLetters;
@@ -189,18 +190,19 @@ impl Queues {
     pub fn finish_processing(&mut self, id: QueueId, dead_letters: &mut DeadLetters, step: &mut Step) {
         let Some(queue) = self.all.get_mut(id) else { return };
         queue.note_draining(step.now);
-        queue.shed(dead_letters, step);
+        queue.drop_excess(dead_letters, step);
         queue.retry_undelivered(step.now, dead_letters);
         if queue.admit_overdue(step) && !std::mem::replace(&mut queue.is_dirty, true) {
             self.changed.push(id);
         }
-        queue.fates.announce(&queue.name, step);
+        for fate in queue.fates.unannounced.drain(..) {
+            step.effects.announce(Notice::FirstFate { queue: queue.name.clone(), fate });
+        }
         queue.feeds.report(id, step);
         let deadline = queue.next_deadline(step.now);
         if deadline != queue.deadline {
-            std::mem::replace(&mut queue.deadline, deadline)
-                .iter()
-                .for_each(|time| _ = self.deadlines.remove(&(*time, id)));
+            queue.deadline.iter().for_each(|time| _ = self.deadlines.remove(&(*time, id)));
+            queue.deadline = deadline;
             self.deadlines.extend(deadline.map(|time| (time, id)));
         }
     }

@@ -2,10 +2,10 @@
 
 use super::settings::Settings;
 use crate::LogTime;
+use crate::checkpoint::stored_as;
 use crate::log::{Publish, Serial};
 use crate::machine::Step;
 use crate::machine::collections::{Keyed, Timed};
-use crate::machine::saving::stored_as;
 use crate::message::{
     DELAY_HEADER, GROUP_HEADER, GroupKey, Message, MessageRef, Past, Property, parse_delay, parse_expiration,
 };

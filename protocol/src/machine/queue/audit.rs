@@ -1,6 +1,7 @@
 //! Checks a queue's counters against the collections that they count.
 
 use super::feed::Feed;
+use super::held_back::HeldBack;
 use super::{Item, Queue};
 use crate::{ChannelKey, ConsumerId};
 use std::collections::BTreeMap;
@@ -17,10 +18,8 @@ pub struct Holdings {
 type Check = (&'static str, u64, u64);
 
 pub fn first_miscount(checks: impl IntoIterator<Item = Check>, owner: impl Fn() -> String) -> Result<(), String> {
-    match checks.into_iter().find(|(_, counted, found)| counted != found) {
-        Some((what, counted, found)) => Err(format!("{} counts {counted} {what}, and has {found}", owner())),
-        None => Ok(()),
-    }
+    let wrong = checks.into_iter().find(|(_, counted, found)| counted != found);
+    wrong.map_or(Ok(()), |(what, counted, found)| Err(format!("{} counts {counted} {what}, and has {found}", owner())))
 }
 
 fn count<T>(items: impl Iterator<Item = T>) -> u64 {
@@ -35,11 +34,11 @@ impl Queue {
     pub fn checks(&self, holdings: &Holdings) -> Vec<Check> {
         let (ready, bytes) =
             self.ready.iter().fold((0, 0), |(all, bytes), it| (all + 1, bytes + u64::from(it.body_len)));
-        let unchannelled = || self.feeds.taken().chain(self.settling.items().map(|(_, item)| item));
+
         let mut checks = vec![
             ("ready messages", self.ready.len(), ready),
             ("ready bytes", self.ready.bytes(), bytes),
-            ("unacked messages", self.unacked, holdings.all + count(unchannelled())),
+            ("unacked messages", self.unacked, holdings.all + count(self.out_of_channels())),
             ("bytes of dead letters", self.undelivered.bytes, sum(self.undelivered.messages().map(|it| it.len))),
         ];
         let of_feed = |key| {
@@ -52,29 +51,26 @@ impl Queue {
             ("messages that a consumer holds", unacked, unacked.min(held))
         }));
         checks.extend(self.feeds.0.values().map(|feed| {
-            ("bytes in a link's window", feed.outbox_cost, sum(feed.outbox.iter().map(|entry| entry.cost())))
+            ("bytes in a feed's window", feed.outbox_cost, sum(feed.outbox.iter().map(|entry| entry.cost())))
         }));
-        checks.extend(self.mirror_copy.iter().map(|mirror_copy| {
-            ("copied bytes", mirror_copy.bytes, sum(mirror_copy.messages.iter().map(|copied| copied.1.body_len)))
-        }));
-        if let Some(held_back) = &self.held_back {
+        if let Some(copy) = &self.mirror_copy {
+            checks.push(("copied bytes", copy.bytes, sum(copy.messages.iter().map(|copied| copied.1.body_len))));
+        }
+        if let Some(held_back @ HeldBack { groups, ids, .. }) = self.held_back.as_deref() {
             let (delayed, overdue) = (|| held_back.delayed.unordered(), || held_back.overdue.messages.unordered());
             let retrying = || held_back.retrying.unordered().map(|it| it.item);
             let is_grouped = |item: &Item| item.group.is_some();
-            let in_play = count(self.ready.grouped()) + count(retrying().chain(unchannelled()).filter(is_grouped));
+            let in_play =
+                count(self.ready.grouped()) + count(retrying().chain(self.out_of_channels()).filter(is_grouped));
             let waiting_bytes = sum(delayed().map(|it| it.body_len).chain(retrying().map(|it| it.body_len)));
             checks.extend([
                 ("delayed messages", self.delayed(), count(delayed().chain(overdue())) + count(retrying())),
                 ("delayed bytes", held_back.delayed_bytes, waiting_bytes),
                 ("overdue bytes", held_back.overdue.bytes, sum(overdue().map(|it| it.body_len))),
-                ("ordered groups", held_back.groups.count(), in_play + holdings.grouped),
-                ("messages behind their groups", held_back.groups.len(), count(held_back.groups.iter())),
-                (
-                    "bytes behind their groups",
-                    held_back.groups.bytes(),
-                    sum(held_back.groups.unordered().map(|it| it.body_len)),
-                ),
-                ("ids", held_back.ids.len(), held_back.ids.by_id_len()),
+                ("ordered groups", groups.count(), in_play + holdings.grouped),
+                ("messages behind their groups", groups.len(), count(groups.iter())),
+                ("bytes behind their groups", groups.bytes(), sum(groups.unordered().map(|it| it.body_len))),
+                ("ids", ids.len(), ids.by_id.len()),
             ]);
         }
         checks

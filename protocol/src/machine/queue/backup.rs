@@ -1,6 +1,7 @@
 //! A queue's messages as a backup takes them out and puts them back.
 
 use super::arrival::Arrival;
+use super::held_back::HeldBack;
 use super::settings::DELIVERY_LIMIT_DEFAULT;
 use super::{Item, Offer, Queue};
 use crate::LogTime;
@@ -49,27 +50,19 @@ impl Queue {
     pub fn add_contents<'a>(&'a self, now: LogTime, Contents { runs, behind, unordered }: &mut Contents<'a>) {
         let fresh = move |item: Item| self.placed(item.message, 0, item.expires, now);
         self.ready.fresh().for_each(|level| runs.push(Box::new(level.map(fresh))));
-        if let Some(held_back) = &self.held_back {
-            behind.push(Box::new(held_back.groups.iter().copied().map(fresh)));
-            let delayed =
-                in_log_order(held_back.delayed.unordered().chain(held_back.overdue.messages.unordered()), |it| {
-                    it.message
-                });
-            runs.push(Box::new(
-                delayed.map(move |it| until(it.due, now, self.placed(it.message, 0, now.plus(it.ttl), now))),
-            ));
-            unordered.extend(
-                held_back.retrying.unordered().map(|it| until(it.due, now, self.placed_item(&it.item, false, now))),
-            );
+        if let Some(HeldBack { delayed, retrying, overdue, groups, .. }) = self.held_back.as_deref() {
+            behind.push(Box::new(groups.iter().copied().map(fresh)));
+            let delayed = in_log_order(delayed.unordered().chain(overdue.messages.unordered()), |it| it.message);
+            let placed = move |it: &Arrival| until(it.due, now, self.placed(it.message, 0, now.plus(it.ttl), now));
+            runs.push(Box::new(delayed.map(placed)));
+            unordered.extend(retrying.unordered().map(|it| until(it.due, now, self.placed_item(&it.item, false, now))));
         }
         unordered.extend(self.ready.returned().map(|item| self.placed_item(item, false, now)));
         let settling =
             self.settling.items().filter(|(outcome, _)| *outcome != Some(Outcome::Ack)).map(|(_, item)| item);
         unordered.extend(self.feeds.taken().chain(settling).map(|item| self.placed_item(&item, true, now)));
-        let copied = self.mirror_copy.iter().flat_map(|mirror_copy| mirror_copy.messages());
-        unordered.extend(copied.map(|message| self.placed(message, 0, LogTime::NEVER, now)));
-        unordered
-            .extend(self.undelivered.messages.iter().map(|(message, why)| self.placed_letter(*message, *why, now)));
+        unordered.extend(self.copied().map(|message| self.placed(message, 0, LogTime::NEVER, now)));
+        unordered.extend(self.undelivered.messages.iter().map(|&(letter, why)| self.placed_letter(letter, why, now)));
     }
 
     pub fn put_from_backup(&mut self, offer: &Offer, placement: MessageStatus, now: LogTime) {

@@ -40,15 +40,12 @@ impl Queue {
         match state {
             MessageState::Ready => {
                 let items = self.ready.iter().chain(held_back.flat_map(|it| it.groups.iter().copied())).map(of_item);
-                Box::new(
-                    items.chain(self.mirror_copy.iter().flat_map(|it| it.messages()).map(move |it| of(it, 0, None))),
-                )
+                Box::new(items.chain(self.copied().map(move |message| of(message, 0, None))))
             }
             MessageState::Delayed => {
                 let retrying = held_back.clone().flat_map(|it| it.retrying.iter());
-                let delayed = held_back
-                    .flat_map(|it| it.overdue.messages.iter().chain(it.delayed.iter()))
-                    .map(move |it| of(it.message, 0, Some(it.due)));
+                let delayed = held_back.flat_map(|it| it.overdue.messages.iter().chain(it.delayed.iter()));
+                let delayed = delayed.map(move |it| of(it.message, 0, Some(it.due)));
                 Box::new(retrying.map(move |it| of(it.item.message, it.item.returns, Some(it.due))).chain(delayed))
             }
             MessageState::Unacked => Box::new(in_channels.chain(self.out_of_channels()).map(of_item)),
@@ -66,9 +63,8 @@ impl Queue {
 
     /// Every message whose body is needed, except those that channels hold.
     pub fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
-        let copied = self.mirror_copy.iter().flat_map(|mirror_copy| mirror_copy.messages());
         let out = self.feeds.messages().chain(self.settling.items().map(|(_, item)| item.message));
-        self.unheld().chain(self.undelivered.messages()).chain(out).chain(copied)
+        self.unheld().chain(self.undelivered.messages()).chain(out).chain(self.copied())
     }
 
     pub fn check_withdrawal(&self, messages: &[Serial], step: &mut Step) -> Result<(), Fault> {
@@ -79,12 +75,11 @@ impl Queue {
                 break;
             }
         }
-        let not_there =
-            |id| Cause::PreconditionFailed.because(format!("message {id} is not waiting in queue '{}'", self.name));
-        missing.first().map_or(Ok(()), |id| Err(not_there(id)))
+        let Some(id) = missing.first() else { return Ok(()) };
+        Err(Cause::PreconditionFailed.because(format!("message {id} is not waiting in queue '{}'", self.name)))
     }
 
-    pub fn withdraw_these(&mut self, messages: &[Serial], step: &Step) {
+    pub fn withdraw_chosen(&mut self, messages: &[Serial], step: &Step) {
         let mut picked = BTreeSet::from_iter(messages.iter().copied());
         // The order decides which group's next message is ready first. In version 1 it depended on where the
         // queue's chunks began, and so did whether a message that was there twice went twice.
@@ -97,12 +92,12 @@ impl Queue {
                 self.undelivered.retain(|message| !picked.remove(&message.into()));
             }
         }
-        items.iter().for_each(|item| self.let_go(item));
+        items.iter().for_each(|item| self.note_removal(item));
     }
 
     /// Drops the waiting messages that `keep` refuses, for a repair.
     pub fn retain(&mut self, mut keep: impl FnMut(MessageRef) -> bool) {
-        self.withdraw(usize::MAX, |message| !keep(message)).iter().for_each(|item| self.let_go(item));
+        self.withdraw(usize::MAX, |message| !keep(message)).iter().for_each(|item| self.note_removal(item));
         self.undelivered.retried.clear();
         self.undelivered.retain(keep);
     }

@@ -1,7 +1,7 @@
 //! A queue's consumers, and whose turn it is.
 
 use crate::checkpoint::ConsumerRecord;
-use crate::machine::saving::stored_as;
+use crate::checkpoint::stored_as;
 use crate::{ChannelKey, ConsumerId, limits::CONSUMER_CREDIT_BYTES, log::Allowance, log::Subscription};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -70,7 +70,7 @@ impl Consumer {
 pub struct Consumers {
     all: BTreeMap<ConsumerKey, Consumer>,
     /// The consumers with room, by inverted priority and turn, so that those without add nothing to a delivery's cost.
-    line: BTreeMap<(i64, u64), ConsumerKey>,
+    turns: BTreeMap<(i64, u64), ConsumerKey>,
     last_turn_number: u64,
     is_exclusive: bool,
     /// Present if the queue has a single active consumer.
@@ -92,7 +92,7 @@ impl Consumers {
     }
 
     pub fn save(&self, out: &mut dyn FnMut(ConsumerRecord)) {
-        let &Self { ref all, last_turn_number, is_exclusive, ref single, line: _ } = self;
+        let &Self { ref all, last_turn_number, is_exclusive, ref single, turns: _ } = self;
         if (last_turn_number, is_exclusive) != (0, false) {
             out(ConsumerRecord::Turns { last_turn_number, is_exclusive });
         }
@@ -111,8 +111,7 @@ impl Consumers {
                 (self.last_turn_number, self.is_exclusive) = (last_turn_number, is_exclusive);
             }
             ConsumerRecord::Consumer { channel, id, consumer } => {
-                self.line
-                    .extend(consumer.turn_number.map(|turn_number| ((!consumer.priority, turn_number), (channel, id))));
+                self.turns.extend(consumer.turn_number.map(|turn| ((!consumer.priority, turn), (channel, id))));
                 self.all.insert((channel, id), consumer.into());
             }
             ConsumerRecord::Single { active, successor } => {
@@ -152,20 +151,10 @@ impl Consumers {
         let &Subscription { consumer: id, no_ack, prefetch, priority, exclusive, allowance, .. } = subscription;
         self.last_turn_number += 1;
         let (credit, arrival) = (CONSUMER_CREDIT_BYTES.into(), self.last_turn_number);
-        self.all.insert(
-            (channel, id),
-            Consumer {
-                no_ack,
-                prefetch,
-                awaits_room: false,
-                allowance,
-                unacked: 0,
-                credit,
-                priority,
-                arrival,
-                turn_number: None,
-            },
-        );
+        let (awaits_room, unacked, turn_number) = (false, 0, None);
+        let new =
+            Consumer { no_ack, prefetch, awaits_room, allowance, unacked, credit, priority, arrival, turn_number };
+        self.all.insert((channel, id), new);
         self.is_exclusive = exclusive;
         self.choose_active();
         self.take_place((channel, id));
@@ -173,7 +162,7 @@ impl Consumers {
 
     pub fn remove(&mut self, key: ConsumerKey) {
         if let Some(Consumer { priority, turn_number: Some(turn_number), .. }) = self.all.remove(&key) {
-            self.line.remove(&(!priority, turn_number));
+            self.turns.remove(&(!priority, turn_number));
         }
         self.is_exclusive &= !self.all.is_empty();
         self.choose_active();
@@ -191,18 +180,18 @@ impl Consumers {
     }
 
     pub fn is_waiting(&self) -> bool {
-        !self.line.is_empty()
+        !self.turns.is_empty()
     }
 
     /// The priority of the consumer whose turn is next.
     pub fn first_priority(&self) -> Option<i64> {
-        self.line.first_key_value().map(|((rank, _), _)| !rank)
+        self.turns.first_key_value().map(|((rank, _), _)| !rank)
     }
 
     /// Serves the next consumer. `serve` is told whether no other of its priority waits, so that it may fill up.
     pub fn take_turn(&mut self, serve: impl FnOnce(ConsumerKey, &mut Consumer, bool)) {
-        let Some(((rank, _), key)) = self.line.pop_first() else { return };
-        let is_alone = self.line.first_key_value().is_none_or(|((next, _), _)| *next != rank);
+        let Some(((rank, _), key)) = self.turns.pop_first() else { return };
+        let is_alone = self.turns.first_key_value().is_none_or(|((next, _), _)| *next != rank);
         self.update(key, |consumer| {
             consumer.turn_number = None;
             serve(key, consumer, is_alone);
@@ -217,19 +206,16 @@ impl Consumers {
         if is_due && consumer.turn_number.is_none() {
             self.last_turn_number += 1;
             consumer.turn_number = Some(self.last_turn_number);
-            self.line.insert((!consumer.priority, self.last_turn_number), key);
+            self.turns.insert((!consumer.priority, self.last_turn_number), key);
         } else if let Some(turn_number) = consumer.turn_number.take_if(|_| !is_due) {
-            self.line.remove(&(!consumer.priority, turn_number));
+            self.turns.remove(&(!consumer.priority, turn_number));
         }
     }
 
     fn choose_active(&mut self) {
         let Some(single) = &mut self.single else { return };
-        let best = self
-            .all
-            .iter()
-            .max_by_key(|(_, it)| (single.uses_priority.then_some(it.priority), Reverse(it.arrival)))
-            .map(|(key, _)| *key);
+        let rank = |it: &Consumer| (single.uses_priority.then_some(it.priority), Reverse(it.arrival));
+        let best = self.all.iter().max_by_key(|(_, consumer)| rank(consumer)).map(|(key, _)| *key);
         let before = single.active;
         let is_busy = before.and_then(|key| self.all.get(&key)).is_some_and(|active| active.unacked > 0);
         (single.active, single.successor) = if is_busy && best != before { (before, best) } else { (best, None) };

@@ -4,13 +4,73 @@
 use super::Queue;
 use crate::LogTime;
 use crate::machine::Step;
+use crate::machine::collections::Chunks;
 use crate::machine::dead_letters::DeadLetters;
 use crate::message::{Fate, MessageRef, Reason};
+use std::collections::{BTreeMap, VecDeque};
 
+/// The intervals between tries double between these bounds.
+const RETRY_MILLIS: std::ops::RangeInclusive<u64> = 250..=30_000;
 /// While nothing takes a queue's dead letters, this many are tried again at a time.
 const RETRIED_AT_ONCE: usize = 16;
 
+#[derive(Clone, Debug, Default)]
+pub struct Fates {
+    pub counts: BTreeMap<Fate, u64>,
+    /// The fates that have just been counted for the first time. Empty between entries.
+    pub unannounced: Vec<Fate>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Undelivered {
+    pub messages: Chunks<(MessageRef, Reason), 1024>,
+    /// The total size of the messages, properties included.
+    pub bytes: u64,
+    /// The letters that have been parked again, in order.
+    pub retried: VecDeque<MessageRef>,
+    pub next_try: LogTime,
+    pub interval: u64,
+}
+
+impl Undelivered {
+    pub fn len(&self) -> u64 {
+        self.messages.len()
+    }
+
+    /// The count that an operator is shown. It includes the letters being retried, which will mostly be back.
+    pub fn with_retried(&self) -> u64 {
+        self.len() + self.retried.len() as u64
+    }
+
+    pub fn next_try(&self) -> LogTime {
+        if self.messages.is_empty() { LogTime::NEVER } else { self.next_try }
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
+        self.messages.iter().map(|(message, _)| *message)
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(MessageRef) -> bool) {
+        self.messages.retain(|(message, _)| keep(*message));
+        self.bytes = self.messages().map(|message| u64::from(message.len)).sum();
+    }
+
+    pub fn postpone(&mut self, now: LogTime) {
+        self.interval = (2 * self.interval).clamp(*RETRY_MILLIS.start(), *RETRY_MILLIS.end());
+        self.next_try = now.plus(self.interval);
+    }
+}
+
 impl Queue {
+    /// Counts a fate. The queue has to be marked dirty, for the first of each fate to be announced.
+    pub fn count(&mut self, fate: Fate) {
+        if self.settings.version >= 2 {
+            let count = self.fates.counts.entry(fate).or_default();
+            *count += 1;
+            self.fates.unannounced.extend((*count == 1).then_some(fate));
+        }
+    }
+
     /// Dead-letters a message that has left the queue, or drops it if there is no exchange for that.
     pub fn dead_letter(&mut self, message: MessageRef, reason: Reason, dead_letters: &mut DeadLetters) {
         let is_parked = self.park(message, reason, dead_letters);
@@ -62,7 +122,7 @@ impl Queue {
     }
 
     /// Handles the outcome of routing one of the queue's dead letters. Returns whether the queue keeps it for a retry.
-    pub fn keeps_back(
+    pub fn keep_if_untaken(
         &mut self,
         (original, reason): (MessageRef, Reason),
         is_taken: bool,

@@ -2,12 +2,13 @@
 
 use super::consumers::Consumer;
 use super::{ConsumerKey, Item, Queue};
+use crate::checkpoint::stored_as;
 use crate::log::Subscription;
+use crate::machine::Checkout;
 use crate::machine::collections::SharedMap;
 use crate::machine::dead_letters::DeadLetters;
-use crate::machine::saving::stored_as;
 use crate::machine::step::Step;
-use crate::{Cause, ChannelKey, ConsumerId, Fault, LogTime, QueueId};
+use crate::{Cause, ChannelKey, ConsumerId, Epoch, Fault, LogTime, QueueId};
 use std::collections::BTreeSet;
 
 /// Unsettled deliveries, by their numbers.
@@ -20,13 +21,6 @@ pub struct Held {
     pub consumer: Option<ConsumerId>,
     pub no_ack: bool,
     pub since: LogTime,
-}
-
-#[derive(Clone, Copy)]
-pub struct Source {
-    pub queue: QueueId,
-    pub shows_count: bool,
-    pub doubted_through: u64,
 }
 
 stored_as!(Held, crate::checkpoint::Held, { item, consumer, no_ack, since });
@@ -104,6 +98,12 @@ impl Queue {
         Some(item)
     }
 
+    /// A checkout with no messages yet, and with its epoch and first number still to be filled in.
+    pub fn new_checkout(&self, queue: QueueId) -> Checkout {
+        let (shows_count, doubted_through) = (self.settings.shows_delivery_count, self.doubted_through);
+        Checkout { queue, epoch: Epoch::default(), shows_count, doubted_through, first_number: 0, messages: Vec::new() }
+    }
+
     pub fn note_checkout(&mut self, count: u64, now: LogTime) {
         self.unacked += count;
         self.counters.delivered += count;
@@ -115,7 +115,7 @@ impl Queue {
     /// Begins the processing of the queue. Returns false if it has been unused for so long that it has to be deleted.
     pub fn begin_processing(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) -> bool {
         self.is_dirty = false;
-        self.go_on_settling(dead_letters, step);
+        self.resume_settling(dead_letters, step);
         self.note_draining(step.now);
         if self.unused_until() <= step.now {
             return false;
@@ -146,11 +146,11 @@ impl Queue {
         if !self.has_deliveries_due() || self.is_settling() {
             return;
         }
-        let (mut consumers, mut is_dry) = (std::mem::take(&mut self.consumers), false);
-        while !is_dry && consumers.is_waiting() && step.deliveries_left > 0 {
+        let (mut consumers, mut is_empty) = (std::mem::take(&mut self.consumers), false);
+        while !is_empty && consumers.is_waiting() && step.deliveries_left > 0 {
             let before = self.counters.delivered;
             consumers.take_turn(|key, consumer, is_alone| {
-                is_dry = serve(self, key, consumer, if is_alone { step.deliveries_left } else { 1 }, step);
+                is_empty = serve(self, key, consumer, if is_alone { step.deliveries_left } else { 1 }, step);
             });
             step.delivered(self.counters.delivered - before);
         }

@@ -5,16 +5,15 @@
 
 use super::Item;
 use super::consumers::Consumer;
-use super::seen_ids::ByAge;
-use crate::checkpoint::{FeedRecord, chunks};
+use super::deduplication::ByAge;
+use crate::checkpoint::{FeedRecord, Reader, chunks};
 use crate::ids::FeedId;
 use crate::limits::CONSUMER_CREDIT_BYTES;
 use crate::log::Serial;
 use crate::machine::collections::{Keyed, SortedSet};
-use crate::machine::saving::stored_as;
 use crate::machine::{Effect, Fed, FeedEvent, Step};
 use crate::message::MessageRef;
-use crate::{ChannelKey, ConsumerId, LogTime, Name, QueueId};
+use crate::{LogTime, Name, QueueId};
 use std::collections::{BTreeMap, VecDeque};
 
 /// How many removals or ids one event names, and the bytes of a feed's window that each takes.
@@ -42,14 +41,6 @@ pub struct Feed {
     pub watch: Option<Watch>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Reader {
-    pub channel: ChannelKey,
-    pub consumer: Option<ConsumerId>,
-    pub window: u16,
-    pub is_flowing: bool,
-}
-
 #[derive(Clone, Debug)]
 pub enum Entry {
     /// A message that the feed has taken, which counts as unacked in its queue.
@@ -66,8 +57,6 @@ pub struct Watch {
     /// Absent unless the mirror has asked for the ids, which a mirror of version 1 cannot.
     pub unsent_ids: Option<SortedSet<ByAge>>,
 }
-
-stored_as!(Reader, crate::checkpoint::Reader, { channel, consumer, window, is_flowing });
 
 impl Entry {
     pub fn message(&self) -> Option<MessageRef> {
@@ -125,8 +114,8 @@ impl Feed {
     pub fn send_after(&self, number: u64, queue: QueueId, step: &mut Step) {
         let Some(Reader { channel, .. }) = self.reader.filter(|_| number < self.last_number()) else { return };
         if step.effects.concerns(channel.node) {
-            let events =
-                self.outbox.iter().skip((number - self.acknowledged) as usize).map(|it| it.event(step.now)).collect();
+            let unsent = self.outbox.iter().skip((number - self.acknowledged) as usize);
+            let events = unsent.map(|entry| entry.event(step.now)).collect();
             step.send(channel, Effect::Fed(Fed { queue, first_number: number + 1, events }));
         }
     }
@@ -136,26 +125,24 @@ impl Feed {
     }
 
     pub fn unsent(&self) -> Option<u64> {
-        self.watch.as_ref().map(|watch| {
-            watch.unsent.len()
-                + watch.removed.len()
-                + watch.unsent_ids.as_ref().map_or(0, |ids| ids.len().div_ceil(NAMED_PER_EVENT as u64))
-        })
+        let Watch { unsent, removed, unsent_ids } = self.watch.as_ref()?;
+        let id_events = unsent_ids.as_ref().map_or(0, |ids| ids.len().div_ceil(NAMED_PER_EVENT as u64));
+        Some(unsent.len() + removed.len() + id_events)
     }
 
     /// When the feed is given up. `hold_millis` is how long others who want its messages have to wait for them.
-    pub fn expiry(&self, patience: Option<u64>) -> LogTime {
+    pub fn expiry(&self, hold_millis: Option<u64>) -> LogTime {
         match (self.reader, self.taken().next()) {
             (Some(_), _) => LogTime::NEVER,
-            (None, Some(_)) => patience.map_or(LogTime::NEVER, |millis| self.absent_since.plus(millis)),
+            (None, Some(_)) => hold_millis.map_or(LogTime::NEVER, |millis| self.absent_since.plus(millis)),
             (None, None) => self.absent_since.plus(ABSENCE_MILLIS_MAX),
         }
     }
 
     pub fn save(&self, out: &mut dyn FnMut(FeedRecord)) {
         let &Self { feed_id, reader, absent_since, acknowledged, ref outbox, quota, ref watch, outbox_cost: _ } = self;
-        let (reader, is_watching) = (reader.map(Into::into), watch.is_some());
-        out(FeedRecord::Open { feed_id, reader, absent_since, acknowledged, quota, is_watching });
+
+        out(FeedRecord::Open { feed_id, reader, absent_since, acknowledged, quota, is_watching: watch.is_some() });
         for entry in outbox {
             out(match entry.clone() {
                 Entry::Taken(item) => FeedRecord::Taken(item.into()),
@@ -181,7 +168,7 @@ impl Feed {
             FeedRecord::WatchesIds => self.watch.as_mut()?.unsent_ids = Some(SortedSet::default()),
             FeedRecord::UnsentIds(ids) => self.watch.as_mut()?.unsent_ids.as_mut()?.extend(by_age(ids)),
             FeedRecord::Open { feed_id, reader, absent_since, acknowledged, quota, is_watching } => {
-                let (reader, watch) = (reader.map(Into::into), is_watching.then(Watch::default));
+                let watch = is_watching.then(Watch::default);
                 *self = Self { feed_id, reader, absent_since, acknowledged, quota, watch, ..Self::default() };
             }
             FeedRecord::Taken(item) => self.push(Entry::Taken(item.into())),
@@ -205,8 +192,8 @@ impl Feed {
 impl Watch {
     /// Ids go last. A copy that had an id without its message would drop the publisher's retry of that message.
     fn next_event(&mut self) -> Option<Entry> {
-        fn some<T: Keyed>(sorted_set: &mut SortedSet<T>) -> Option<impl Iterator<Item = T>> {
-            (!sorted_set.is_empty()).then(|| std::iter::from_fn(|| sorted_set.pop_first()).take(NAMED_PER_EVENT))
+        fn some<T: Keyed>(set: &mut SortedSet<T>) -> Option<impl Iterator<Item = T>> {
+            (!set.is_empty()).then(|| std::iter::from_fn(|| set.pop_first()).take(NAMED_PER_EVENT))
         }
         (some(&mut self.removed).map(|messages| Entry::Removed(messages.map(Serial::from).collect())))
             .or_else(|| self.unsent.pop_first().map(Entry::Seen))

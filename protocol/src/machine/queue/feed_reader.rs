@@ -1,8 +1,9 @@
 //! What the reader of a [feed](super::feed) asks of its queue.
 
 use super::consumers::Consumer;
-use super::feed::{Entry, Feed, Reader, Watch};
+use super::feed::{Entry, Feed, Watch};
 use super::{Item, Queue};
+use crate::checkpoint::Reader;
 use crate::log::{Attachment, Quota, Taking};
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::{Answer, Effect, Step};
@@ -14,13 +15,13 @@ const FEEDS_MAX: usize = 1024;
 const WATCHING_FEEDS_MAX: usize = 16;
 
 /// How long a feed without a reader keeps its messages from others, unless the queue has a consumer timeout.
-const PATIENCE_MILLIS: u64 = 30 * 60_000;
+const HOLD_MILLIS: u64 = 30 * 60_000;
 
 impl Queue {
     /// `is_wanted` says whether anybody else would take the messages.
     pub fn feed_expiries(&self, is_wanted: bool) -> impl Iterator<Item = (&Name, LogTime)> {
-        let patience = is_wanted.then(|| self.settings.consumer_timeout.unwrap_or(PATIENCE_MILLIS));
-        self.feeds.0.iter().map(move |(name, feed)| (name, feed.expiry(patience)))
+        let hold_millis = is_wanted.then(|| self.settings.consumer_timeout.unwrap_or(HOLD_MILLIS));
+        self.feeds.0.iter().map(move |(name, feed)| (name, feed.expiry(hold_millis)))
     }
 
     pub fn end_abandoned_feeds(&mut self, is_wanted: bool, now: LogTime, dead_letters: &mut DeadLetters) {
@@ -37,18 +38,18 @@ impl Queue {
         dead_letters: &mut DeadLetters,
         step: &mut Step,
     ) -> bool {
-        let (sent, mut is_dry) = (self.feeds.0.get(name).map_or(0, Feed::last_number), false);
+        let (sent, mut is_empty) = (self.feeds.0.get(name).map_or(0, Feed::last_number), false);
         for _ in 0..count {
             let Some(item) = consumer.has_room().then(|| self.pop(dead_letters, step)) else { break };
             let Some(item) = item else {
-                is_dry = true;
+                is_empty = true;
                 break;
             };
             self.feeds.0.get_mut(name).into_iter().for_each(|feed| feed.take(item, consumer));
             (self.unacked, self.counters.delivered) = (self.unacked + 1, self.counters.delivered + 1);
         }
         self.feeds.0.get(name).into_iter().for_each(|feed| feed.send_after(sent, id, step));
-        is_dry || !self.has_ready()
+        is_empty || !self.has_ready()
     }
 
     /// Ends a feed that has no reader, and puts its messages back.
@@ -138,7 +139,7 @@ impl Queue {
             has_any = true;
             if let Entry::Taken(item) = entry {
                 (count, cost) = (count + 1, cost.saturating_add(item.message.cost()));
-                self.let_go(&item);
+                self.note_removal(&item);
             }
         }
         (self.unacked, self.counters.acked) = (self.unacked - count, self.counters.acked + count);

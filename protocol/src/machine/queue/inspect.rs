@@ -1,8 +1,8 @@
 //! A queue as an operator sees it.
 
 use super::Queue;
+use crate::checkpoint::stored_as;
 use crate::log::QueueDefinition;
-use crate::machine::saving::stored_as;
 use crate::message::Fate;
 use crate::{ConsumerId, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -113,13 +113,13 @@ impl Queue {
             id,
             definition: self.definition.clone(),
             ready: self.waiting(),
-            ready_bytes: self.bytes() + self.mirror_copy.as_ref().map_or(0, |mirror_copy| mirror_copy.bytes),
-            copied_by: self.mirror_copy.as_ref().map(|mirror_copy| mirror_copy.owner.1.clone()),
+            ready_bytes: self.bytes() + self.mirror_copy.as_ref().map_or(0, |copy| copy.bytes),
+            copied_by: self.mirror_copy.as_ref().map(|copy| copy.owner.1.clone()),
             unacked: self.unacked,
             delayed: self.delayed(),
             overdue: self.overdue(),
             fates: self.fates.counts.iter().map(|(fate, count)| (*fate, *count)).collect(),
-            groups: self.held_back.as_ref().map_or(0, |held_back| held_back.groups.count()),
+            groups: self.held_back.as_ref().map_or(0, |it| it.groups.count()),
             ids: self.held_back.as_ref().map_or_else(IdCounts::default, |it| IdCounts {
                 remembered: it.ids.len(),
                 duplicates: it.ids.duplicates,

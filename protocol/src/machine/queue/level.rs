@@ -1,8 +1,8 @@
 //! The ready messages of one priority, in order, and which of them expires first.
 
 use crate::checkpoint::ReadyRecord;
+use crate::checkpoint::stored_as;
 use crate::machine::collections::{SharedMap, SharedSet};
-use crate::machine::saving::stored_as;
 use crate::message::{GroupKey, MessageRef};
 use crate::{LogTime, checkpoint};
 use std::collections::{BTreeSet, VecDeque};
@@ -33,6 +33,16 @@ pub struct Item {
 stored_as!(Item, checkpoint::Item, { message, body_len, expires, level, place, returns, excused, is_released, group });
 
 impl Item {
+    /// A message that has never left its queue.
+    #[inline]
+    pub fn fresh(message: MessageRef, body_len: u32, expires: LogTime, level: u8, group: Option<GroupKey>) -> Self {
+        Self { message, body_len, expires, level, place: 0, returns: 0, excused: 0, is_released: false, group }
+    }
+
+    fn expiry(&self) -> Option<Expiry> {
+        (self.expires != LogTime::NEVER).then_some((self.expires, self.message))
+    }
+
     pub fn failures(&self) -> u32 {
         self.returns.saturating_sub(self.excused)
     }
@@ -66,12 +76,6 @@ struct Chunk {
     first_expiry: Option<Expiry>,
     /// Whether a message may expire before one that is ahead of it, so that finding the first takes a search.
     is_unordered: bool,
-}
-
-impl Item {
-    fn expiry(&self) -> Option<Expiry> {
-        (self.expires != LogTime::NEVER).then_some((self.expires, self.message))
-    }
 }
 
 impl Level {
@@ -114,16 +118,11 @@ impl Level {
 
     pub fn take_first_to_expire(&mut self, level: u8) -> Option<Item> {
         let first = self.first_expiry()?;
-        if let Some(&(_, place)) =
-            self.returned_expiries.first().map(|(first, ())| first).filter(|(expiry, _)| *expiry == first)
-        {
+        if let Some((&(_, place), ())) = self.returned_expiries.first().filter(|((expiry, _), ())| *expiry == first) {
             return self.take_returned(place);
         }
-        let place = match self
-            .chunk_expiries
-            .first()
-            .filter(|_| self.fresh.front().is_some_and(|it| it.first_expiry != Some(first)))
-        {
+        let is_behind_front = self.fresh.front().is_some_and(|front| front.first_expiry != Some(first));
+        let place = match self.chunk_expiries.first().filter(|_| is_behind_front) {
             Some((_, number)) => self.fresh.binary_search_by_key(number, |chunk| chunk.number).ok()?,
             None => 0,
         };
@@ -162,15 +161,12 @@ impl Level {
     }
 
     pub fn fresh_items(&self, level: u8) -> impl Iterator<Item = Item> + Send {
-        self.fresh
-            .iter()
-            .flat_map(move |chunk| (0..chunk.messages.len()).filter_map(move |position| chunk.get(position, level)))
+        self.fresh.iter().flat_map(move |chunk| (0..chunk.messages.len()).filter_map(move |at| chunk.get(at, level)))
     }
 
     pub fn messages(&self) -> impl Iterator<Item = MessageRef> {
-        self.returned()
-            .map(|item| item.message)
-            .chain(self.fresh.iter().flat_map(|chunk| chunk.messages.iter().copied()))
+        let fresh = self.fresh.iter().flat_map(|chunk| chunk.messages.iter().copied());
+        self.returned().map(|item| item.message).chain(fresh)
     }
 
     pub fn grouped(&self) -> impl Iterator<Item = GroupKey> {
@@ -257,8 +253,7 @@ impl Chunk {
     fn get(&self, position: usize, level: u8) -> Option<Item> {
         let (message, body_len) = (*self.messages.get(position)?, *self.body_lens.get(position)?);
         let expires = self.expiries.get(position).copied().unwrap_or(LogTime::NEVER);
-        let group = self.groups.get(position).copied().flatten();
-        Some(Item { message, body_len, expires, level, place: 0, returns: 0, excused: 0, is_released: false, group })
+        Some(Item::fresh(message, body_len, expires, level, self.groups.get(position).copied().flatten()))
     }
 
     #[inline]
@@ -310,17 +305,7 @@ mod tests {
                 (_, 0) => LogTime::NEVER,
                 _ => LogTime(index + random.u64(..10_000)),
             };
-            let item = Item {
-                message,
-                body_len: 0,
-                expires,
-                level: 0,
-                place: index,
-                returns: 0,
-                excused: 0,
-                is_released: false,
-                group: None,
-            };
+            let item = Item { place: index, ..Item::fresh(message, 0, expires, 0, None) };
             if random.u8(..20) == 0 {
                 level.put_back(item)
             } else {

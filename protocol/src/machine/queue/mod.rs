@@ -12,7 +12,6 @@ mod consumers;
 mod dead_lettering;
 mod deduplication;
 mod delivery;
-mod fates;
 mod feed;
 mod feed_reader;
 mod groups;
@@ -20,15 +19,10 @@ mod held_back;
 mod inspect;
 mod level;
 mod mirror_copy;
-mod outcomes;
-mod overdue;
 mod ready;
 mod records;
-mod scheduling;
-mod seen_ids;
 mod settings;
 mod settling;
-mod undelivered;
 
 pub use all::{Owner, Queues};
 pub use arrival::{Arrival, Offer};
@@ -36,7 +30,7 @@ pub use audit::{Holdings, first_miscount};
 pub use backup::{Contents, Placed, in_log_order, until};
 pub use browse::{Browsed, MessageState};
 pub use consumers::{Consumer, ConsumerKey};
-pub use delivery::{Deliveries, Held, Source};
+pub use delivery::{Deliveries, Held};
 pub use inspect::{Counters, QueueInfo, Totals};
 pub use level::Item;
 pub use settings::{COMPARED, Settings, UNCOMPARED};
@@ -45,10 +39,10 @@ use super::dead_letters::DeadLetters;
 use super::step::wire_count;
 use crate::log::QueueDefinition;
 use crate::machine::{Answer, Step};
-use crate::message::{Fate, MessageRef, Reason};
-use crate::{Cause, ChannelKey, Fault, LogTime, Name, QueueId};
+use crate::message::{MessageRef, Reason};
+use crate::{Cause, ChannelKey, Fault, LogTime, Name};
 use consumers::Consumers;
-use fates::Fates;
+use dead_lettering::{Fates, Undelivered};
 use feed::Feeds;
 use held_back::HeldBack;
 use mirror_copy::MirrorCopy;
@@ -56,7 +50,6 @@ use ready::Ready;
 use settings::{Overflow, Return};
 use settling::Settling;
 use std::collections::BTreeSet;
-use undelivered::Undelivered;
 
 /// The work of finding the next message to expire, which can be anywhere in its chunk.
 const EXPIRY_SEARCH_WORK: u64 = 2;
@@ -119,10 +112,6 @@ impl Queue {
         &self.settings
     }
 
-    pub fn note_use(&mut self, now: LogTime) {
-        self.last_used = now;
-    }
-
     /// A new policy must not delete a queue for having been unused before it.
     pub fn set_settings(&mut self, settings: Settings, now: LogTime) {
         (self.settings, self.last_used, self.next_timeout) = (settings, now, now);
@@ -173,15 +162,13 @@ impl Queue {
 
     /// How many messages are ready, or would be if the queue were not a copy.
     pub fn waiting(&self) -> u64 {
-        self.length() + self.mirror_copy.as_ref().map_or(0, |mirror_copy| mirror_copy.len())
+        self.length() + self.mirror_copy.as_ref().map_or(0, |copy| copy.len())
     }
 
     /// The messages and bytes that count against a limit which refuses. The delayed ones have their room kept.
     pub fn occupancy(&self) -> (u64, u64) {
-        (
-            self.length() + self.delayed() + self.undelivered.len(),
-            self.bytes() + self.delayed_bytes() + self.undelivered.bytes(),
-        )
+        let delayed_bytes = self.held_back.as_ref().map_or(0, |it| it.delayed_bytes + it.overdue.bytes);
+        (self.length() + self.delayed() + self.undelivered.len(), self.bytes() + delayed_bytes + self.undelivered.bytes)
     }
 
     pub fn may_refuse(&self) -> bool {
@@ -205,29 +192,19 @@ impl Queue {
 
     pub fn push(&mut self, arrival: &Arrival, now: LogTime) {
         self.note_arrival(arrival.message);
-        if arrival.due > now { self.delay(*arrival) } else { self.line_up(arrival, now) }
+        if arrival.due > now { self.delay(*arrival) } else { self.make_ready(arrival, now) }
     }
 
     /// Makes a message ready, unless it has to wait for its group. Its TTL begins here.
     #[inline]
-    pub fn line_up(&mut self, arrival: &Arrival, now: LogTime) {
+    pub fn make_ready(&mut self, arrival: &Arrival, now: LogTime) {
         let expires = now.plus(arrival.ttl.min(self.settings.message_ttl.unwrap_or(u64::MAX)));
         self.enter_group(self.item_of(arrival, expires)).into_iter().for_each(|item| self.ready.push(item));
     }
 
     #[inline]
     pub fn item_of(&self, &Arrival { message, body_len, priority, group, .. }: &Arrival, expires: LogTime) -> Item {
-        Item {
-            message,
-            body_len,
-            expires,
-            level: self.settings.priorities.level(priority),
-            place: 0,
-            returns: 0,
-            excused: 0,
-            is_released: false,
-            group,
-        }
+        Item::fresh(message, body_len, expires, self.settings.priorities.level(priority), group)
     }
 
     /// Takes the next unexpired message. Returns `None` also if work, or room for dead letters, ran out on the way.
@@ -250,7 +227,7 @@ impl Queue {
     }
 
     /// Removes what has expired, and then what is over the limits, for as long as the step's work lasts.
-    pub fn shed(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
+    pub fn drop_excess(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
         let parked_max = self.parked_max(dead_letters, step);
         while step.has_work() && dead_letters.len() < parked_max {
             let (item, reason) = match self.pop_expired(step.now) {
@@ -299,11 +276,8 @@ impl Queue {
     /// Puts back a message that the broker has taken from its holder. That counts towards no limit, and it does not wait.
     pub fn take_back(&mut self, item: Item) {
         self.counters.returned += 1;
-        self.ready.put_back(Item {
-            returns: item.returns.saturating_add(1),
-            excused: item.excused.saturating_add(1),
-            ..item
-        });
+        let (returns, excused) = (item.returns.saturating_add(1), item.excused.saturating_add(1));
+        self.ready.put_back(Item { returns, excused, ..item });
     }
 
     /// Puts back a message that was never tried.
@@ -313,21 +287,14 @@ impl Queue {
         self.put_back_after(Item { is_released: true, ..item }, wait, now);
     }
 
-    /// Counts a fate. The queue has to be marked dirty, for the first of each fate to be announced.
-    pub fn count(&mut self, fate: Fate) {
-        if self.settings.version >= 2 {
-            self.fates.count(fate);
-        }
-    }
-
     pub fn discard(&mut self, item: &Item, reason: Reason, dead_letters: &mut DeadLetters) {
-        self.let_go(item);
+        self.note_removal(item);
         self.dead_letter(item.message, reason, dead_letters);
     }
 
     /// Tells the feeds and the message's group that the message has left the queue for good.
     #[inline]
-    pub fn let_go(&mut self, item: &Item) {
+    pub fn note_removal(&mut self, item: &Item) {
         self.feeds.note_removal(item.message);
         self.advance_group(item.group);
     }
@@ -340,36 +307,24 @@ impl Queue {
     }
 
     pub fn unused_until(&self) -> LogTime {
-        self.settings
-            .expires
-            .filter(|_| self.consumers.len() == 0 && !self.is_draining && self.mirror_copy.is_none())
-            .map_or(LogTime::NEVER, |after| self.last_used.plus(after))
+        let is_unused = self.consumers.len() == 0 && !self.is_draining && self.mirror_copy.is_none();
+        self.settings.expires.filter(|_| is_unused).map_or(LogTime::NEVER, |after| self.last_used.plus(after))
     }
 
     /// When the queue has to be looked at again, even if nothing happens to it.
     pub fn next_deadline(&self, now: LogTime) -> Option<LogTime> {
         let timeout = self.settings.consumer_timeout.map_or(LogTime::NEVER, |_| self.next_timeout);
-        let earliest = self
-            .ready
-            .next_expiry(self.settings.version)
-            .min(self.unused_until())
-            .min(timeout)
-            .min(self.undelivered.next_try());
-        let earliest = earliest.min(self.next_in_held_back());
+        let earliest = self.ready.next_expiry(self.settings.version).min(self.unused_until()).min(timeout);
+        let earliest = earliest.min(self.undelivered.next_try()).min(self.next_in_held_back());
         let earliest = self.feed_expiries(self.consumers.len() > 0).fold(earliest, |time, (_, it)| time.min(it));
-        // A consumer is left waiting beside a message only when the step's work ran out.
-        let is_unfinished = self.is_settling()
-            || self.is_too_long()
-            || self.has_room_for_overdue()
-            || self.consumers.is_waiting() && self.ready.len() > 0;
+        let is_unfinished =
+            self.is_settling() || self.is_too_long() || self.has_room_for_overdue() || self.has_deliveries_due();
         if is_unfinished { Some(now) } else { Some(earliest).filter(|time| *time != LogTime::NEVER) }
     }
 
-    pub fn source(&self, id: QueueId) -> Source {
-        Source { queue: id, shows_count: self.settings.shows_delivery_count, doubted_through: self.doubted_through }
-    }
-
-    pub fn summary(&self) -> Answer {
+    /// Answers a declaration, which counts as a use of the queue.
+    pub fn redeclare(&mut self, now: LogTime) -> Answer {
+        self.last_used = now;
         let (messages, consumers) = (wire_count(self.waiting()), wire_count(self.consumers.len()));
         Answer::Queue { name: self.name.clone(), messages, consumers }
     }

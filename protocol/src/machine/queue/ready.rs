@@ -85,9 +85,9 @@ impl Ready {
 
     /// In version 1 a message expired only when nothing of its priority was ahead of it.
     pub fn next_expiry(&self, version: u32) -> LogTime {
-        let of_lane =
+        let of_level =
             |level: &Level| if version < 2 { Some(level.head_expiry()) } else { Some(level.first_expiry()?.0) };
-        self.levels.values().filter_map(of_lane).min().unwrap_or(LogTime::NEVER)
+        self.levels.values().filter_map(of_level).min().unwrap_or(LogTime::NEVER)
     }
 
     pub fn pop_expired(&mut self, now: LogTime, version: u32) -> Option<Item> {

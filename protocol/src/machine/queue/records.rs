@@ -1,13 +1,12 @@
 //! One queue as the records of a checkpoint, and back.
 
-use super::held_back::Retrying;
+use super::dead_lettering::Undelivered;
+use super::held_back::{HeldBack, Retrying};
 use super::mirror_copy::{Copied, MirrorCopy};
 use super::ready::Ready;
-use super::undelivered::Undelivered;
 use super::{Counters, Queue};
-use crate::checkpoint::{Counts, HostRecord, QueueRecord, chunks};
+use crate::checkpoint::{Counts, Detail, HostRecord, QueueRecord, chunks};
 use crate::machine::collections::{SortedSet, Timetable};
-use crate::machine::saving::Detail;
 use crate::{LogTime, QueueId};
 
 impl Queue {
@@ -63,7 +62,7 @@ impl Queue {
         consumers.save(&mut |record| out(QueueRecord::Consumers(record)));
         undelivered.save(out);
         if let Some(MirrorCopy { feed_id, progress, owner, origin, messages: _, bytes: _ }) = mirror_copy.as_deref() {
-            let (progress, owner, origin) = (progress.clone().into(), owner.clone(), origin.clone());
+            let (progress, owner, origin) = (*progress, owner.clone(), origin.clone());
             out(QueueRecord::Copy { feed_id: *feed_id, progress, owner, origin });
         }
         if let Some(held_back) = held_back {
@@ -75,19 +74,16 @@ impl Queue {
         chunks(channels.iter().copied()).map(QueueRecord::Channels).for_each(&mut *out);
         settling.save(out);
         ready.save(&mut |record| out(QueueRecord::Ready(record)));
-        if let Some(held_back) = held_back {
-            chunks(held_back.delayed.iter().map(|it| (*it).into())).map(QueueRecord::Delayed).for_each(&mut *out);
-            chunks(held_back.overdue.messages.iter().map(|it| (*it).into()))
-                .map(QueueRecord::Overdue)
-                .for_each(&mut *out);
-            let retrying = held_back.retrying.iter().map(|it| (it.due, it.item.into()));
-            chunks(retrying).map(QueueRecord::Retrying).for_each(&mut *out);
-            held_back.groups.save(&mut |record| out(QueueRecord::Groups(record)));
+        if let Some(HeldBack { delayed, overdue, retrying, groups, .. }) = held_back.as_deref() {
+            chunks(delayed.iter().map(|it| (*it).into())).map(QueueRecord::Delayed).for_each(&mut *out);
+            chunks(overdue.messages.iter().map(|it| (*it).into())).map(QueueRecord::Overdue).for_each(&mut *out);
+            chunks(retrying.iter().map(|it| (it.due, it.item.into()))).map(QueueRecord::Retrying).for_each(&mut *out);
+            groups.save(&mut |record| out(QueueRecord::Groups(record)));
         }
         for (name, feed) in &feeds.0 {
             feed.save(&mut |record| out(QueueRecord::Feed { name: name.clone(), record }));
         }
-        let copied = mirror_copy.iter().flat_map(|mirror_copy| mirror_copy.messages.iter());
+        let copied = mirror_copy.iter().flat_map(|copy| copy.messages.iter());
         chunks(copied.map(|&Copied(serial, arrival)| (serial, arrival.into()))).map(QueueRecord::Copied).for_each(out);
     }
 
@@ -125,9 +121,8 @@ impl Queue {
             }
             QueueRecord::Feed { name, record } => self.feeds.0.entry(name).or_default().restore(record)?,
             QueueRecord::Copy { feed_id, progress, owner, origin } => {
-                self.mirror_copy = Some(
-                    MirrorCopy { feed_id, progress: progress.into(), owner, origin, ..MirrorCopy::default() }.into(),
-                );
+                self.mirror_copy =
+                    Some(Box::new(MirrorCopy { feed_id, progress, owner, origin, ..Default::default() }));
             }
             QueueRecord::Copied(messages) => {
                 let mirror_copy = self.mirror_copy.as_mut()?;
@@ -141,21 +136,14 @@ impl Queue {
     }
 
     fn counts(&self) -> Counts {
-        let (behind, overdue, groups, ids) = (self.held_back.as_deref())
-            .map(|it| {
-                (
-                    (it.groups.len(), it.groups.bytes()),
-                    (self.overdue(), it.overdue.bytes),
-                    it.groups.count(),
-                    it.ids.len(),
-                )
-            })
-            .unwrap_or_default();
-        let copied =
-            self.mirror_copy.as_ref().map(|mirror_copy| (mirror_copy.len(), mirror_copy.bytes)).unwrap_or_default();
-        let (ready, delayed) =
-            ((self.ready.len(), self.ready.bytes()), (self.delayed() - overdue.0, self.delayed_bytes() - overdue.1));
-        Counts { ready, delayed, overdue, behind, copied, groups, ids }
+        let copied = self.mirror_copy.as_ref().map_or((0, 0), |copy| (copy.len(), copy.bytes));
+        let mut counts = Counts { ready: (self.ready.len(), self.ready.bytes()), copied, ..Counts::default() };
+        if let Some(HeldBack { delayed, retrying, delayed_bytes, overdue, groups, ids }) = self.held_back.as_deref() {
+            counts.delayed = (delayed.len() + retrying.len(), *delayed_bytes);
+            counts.overdue = (overdue.messages.len(), overdue.bytes);
+            (counts.behind, counts.groups, counts.ids) = ((groups.len(), groups.bytes()), groups.count(), ids.len());
+        }
+        counts
     }
 
     fn restore_counts(&mut self, Counts { ready, delayed, overdue, behind, copied, groups, ids }: Counts) {
@@ -165,7 +153,7 @@ impl Queue {
             (held_back.delayed, held_back.delayed_bytes) = (Timetable::counted(delayed.0), delayed.1);
             (held_back.overdue.messages, held_back.overdue.bytes) = (Timetable::counted(overdue.0), overdue.1);
             held_back.groups.restore_counts(groups, behind);
-            held_back.ids.restore_count(ids);
+            held_back.ids.by_age = SortedSet::counted(ids);
         }
         if let Some(mirror_copy) = &mut self.mirror_copy {
             (mirror_copy.messages, mirror_copy.bytes) = (SortedSet::counted(copied.0), copied.1);

@@ -147,11 +147,8 @@ impl QueueDefinition {
     /// The arguments in which a redeclaration must not differ from this one.
     pub(super) fn compared(&self) -> Vec<(&'static str, Shape)> {
         let foreign = if self.is_quorum() { &NOT_OF_QUORUM[..] } else { &NOT_OF_CLASSIC };
-        COMPARED
-            .iter()
-            .copied()
-            .filter(|(name, _)| !foreign.contains(name) || self.arguments.get(name).is_some())
-            .collect()
+        let is_compared = |name: &&str| !foreign.contains(name) || self.arguments.get(name).is_some();
+        COMPARED.iter().copied().filter(|(name, _)| is_compared(name)).collect()
     }
 
     pub(super) fn check_arguments(&self, what: &str) -> Result<(), Fault> {
@@ -160,12 +157,11 @@ impl QueueDefinition {
         if number("x-delayed-retry-min").zip(number("x-delayed-retry-max")).is_some_and(|(min, max)| max < min) {
             return Err(arguments::invalid(what, "x-delayed-retry-max", "it is below x-delayed-retry-min"));
         }
-        match (self.arguments.get("x-dead-letter-routing-key"), self.arguments.get("x-dead-letter-exchange")) {
-            (Some(_), None) => {
-                Err(arguments::invalid(what, "x-dead-letter-routing-key", "it needs x-dead-letter-exchange"))
-            }
-            _ => Ok(()),
+        let has = |name| self.arguments.get(name).is_some();
+        if has("x-dead-letter-routing-key") && !has("x-dead-letter-exchange") {
+            return Err(arguments::invalid(what, "x-dead-letter-routing-key", "it needs x-dead-letter-exchange"));
         }
+        Ok(())
     }
 }
 
@@ -182,6 +178,8 @@ impl Settings {
         let word = |argument| values(argument).find_map(Value::as_string);
         let (is_quorum, has_limit) = (definition.is_quorum(), values("x-delivery-limit").next().is_some());
         let default_limit_applies = is_quorum && (version < 2 || word("x-dead-letter-exchange").is_some());
+        let default_limit = default_limit_applies.then_some(DELIVERY_LIMIT_DEFAULT.into());
+        let ids_max = lowest("x-deduplication-max-ids").or((version < 2).then_some(REMEMBERED_IDS_OF_VERSION_1));
         Self {
             version,
             has_default_limit: is_quorum && !has_limit && version >= 2,
@@ -199,11 +197,7 @@ impl Settings {
             // Under any other overflow, nothing would bound what is kept.
             keeps_dead_letters: word("x-dead-letter-strategy") == Some(b"at-least-once")
                 && word("x-overflow") == Some(b"reject-publish"),
-            delivery_limit: if has_limit {
-                lowest("x-delivery-limit")
-            } else {
-                default_limit_applies.then_some(DELIVERY_LIMIT_DEFAULT.into())
-            },
+            delivery_limit: if has_limit { lowest("x-delivery-limit") } else { default_limit },
             shows_delivery_count: is_quorum || has_limit,
             priorities: match definition.arguments.get("x-max-priority").and_then(Value::as_integer) {
                 Some(levels) => Priorities::Strict(levels as u8),
@@ -212,14 +206,8 @@ impl Settings {
             },
             consumer_timeout: lowest("x-consumer-timeout"),
             default_delay: first("x-default-delay"),
-            deduplication: first("x-deduplication-window").map(|window| Deduplication {
-                window,
-                ids_max: lowest("x-deduplication-max-ids").unwrap_or(if version < 2 {
-                    REMEMBERED_IDS_OF_VERSION_1
-                } else {
-                    u64::MAX
-                }),
-            }),
+            deduplication: first("x-deduplication-window")
+                .map(|window| Deduplication { window, ids_max: ids_max.unwrap_or(u64::MAX) }),
             group_header: word("x-group-header").map(Name::from),
             retry: first("x-delayed-retry-min").and_then(|min| {
                 let only = match word("x-delayed-retry-type") {

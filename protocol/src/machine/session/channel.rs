@@ -1,8 +1,9 @@
 //! What a channel holds.
 
 use crate::checkpoint::{ChannelRecord, chunks};
+use crate::ids::FeedId;
 use crate::machine::collections::SharedMap;
-use crate::machine::queue::{Deliveries, Held, Item, Source};
+use crate::machine::queue::{Deliveries, Held, Item};
 use crate::machine::{Checkout, Delivery};
 use crate::{ConsumerId, Epoch, LogTime, Name, QueueId};
 use std::collections::VecDeque;
@@ -29,7 +30,7 @@ pub(super) struct Channel {
 pub enum FeedEnd {
     /// The channel reads the queue's feed of this name.
     Reads(QueueId, Name),
-    Writes(Epoch),
+    Writes(FeedId),
     Copies(QueueId),
 }
 
@@ -57,7 +58,7 @@ impl Channel {
 
     /// Returns the consumer's queue.
     pub fn forget(&mut self, consumer: ConsumerId) -> Option<QueueId> {
-        self.awaiting_room.retain(|awaiting_room| *awaiting_room != consumer);
+        self.awaiting_room.retain(|other| *other != consumer);
         self.consumers.remove(&consumer)
     }
 
@@ -80,47 +81,40 @@ impl Channel {
 
     pub fn check_out(
         &mut self,
-        Source { queue, shows_count, doubted_through }: Source,
+        mut checkout: Checkout,
         (consumer, no_ack): (Option<ConsumerId>, bool),
         since: LogTime,
         items: impl Iterator<Item = Item>,
     ) -> Option<Checkout> {
-        let epoch = *self.epochs.get(&queue)?;
-        let Pair { held, last_number, .. } = self.pairs.get_mut(&epoch)?;
-        let (first_number, mut messages) = (*last_number + 1, Vec::new());
+        checkout.epoch = *self.epochs.get(&checkout.queue)?;
+        let Pair { held, last_number, .. } = self.pairs.get_mut(&checkout.epoch)?;
+        checkout.first_number = *last_number + 1;
         held.append(items.map(|item| {
             let new = Held { item, consumer, no_ack, since };
             self.prefetched += u64::from(new.is_prefetched());
-            messages.push(Delivery { message: item.message, returns: item.returns, is_released: item.is_released });
+            let Item { message, returns, is_released, .. } = item;
+            checkout.messages.push(Delivery { message, returns, is_released });
             *last_number += 1;
             (*last_number, new)
         }));
-        Some(Checkout { queue, epoch, shows_count, doubted_through, first_number, messages })
+        Some(checkout)
     }
-}
-
-impl Channel {
     pub fn save(&self, out: &mut dyn FnMut(ChannelRecord)) {
         // The channel's consumers are saved with their queues.
-        let Self {
+        let &Self {
             failed,
-            pairs,
-            epochs,
+            ref pairs,
+            ref epochs,
             shared_prefetch,
             prefetched,
-            awaiting_room,
-            reply_address,
-            leases,
-            feed_end,
+            ref awaiting_room,
+            ref reply_address,
+            ref leases,
+            ref feed_end,
             consumers: _,
         } = self;
-        let (failed, shared_prefetch, prefetched) = (*failed, *shared_prefetch, *prefetched);
-        out(ChannelRecord::Open {
-            failed,
-            shared_prefetch,
-            prefetched,
-            awaiting_room: awaiting_room.iter().copied().collect(),
-        });
+        let awaiting_room = awaiting_room.iter().copied().collect();
+        out(ChannelRecord::Open { failed, shared_prefetch, prefetched, awaiting_room });
         epochs.iter().for_each(|(&queue, &epoch)| out(ChannelRecord::Epoch { queue, epoch }));
         for (&epoch, &Pair { queue, last_number, ref held }) in pairs.iter() {
             out(ChannelRecord::Pair { epoch, queue, last_number });
@@ -162,11 +156,5 @@ impl Channel {
             ChannelRecord::WritesCopy(queue) => self.feed_end = Some(FeedEnd::Copies(queue)),
         }
         Some(())
-    }
-}
-
-impl FeedEnd {
-    pub fn written_feed(&self) -> Option<Epoch> {
-        if let Self::Writes(feed_id) = self { Some(*feed_id) } else { None }
     }
 }

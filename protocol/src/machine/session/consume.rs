@@ -16,10 +16,8 @@ impl Sessions {
         subscription: &Subscription,
         step: &mut Step,
     ) -> Result<Answer, Fault> {
-        queues
-            .get(id)
-            .ok_or_else(|| Cause::NotFound.because("the queue has been deleted"))?
-            .check_admits(subscription)?;
+        let queue = queues.get(id).ok_or_else(|| Cause::NotFound.because("the queue has been deleted"))?;
+        queue.check_admits(subscription)?;
         let channel = self.channels.get_or_default(key);
         if channel.consumers.contains_key(&subscription.consumer) {
             return Err(Cause::NotAllowed.because("the consumer exists already"));
@@ -76,7 +74,7 @@ impl Sessions {
         let queue = queues.change(id)?;
         let (item, channel) = (queue.get(key, dead_letters, step)?, self.channels.get_or_default(key));
         channel.pair(id, epoch);
-        let checkout = channel.check_out(queue.source(id), (None, no_ack), step.now, std::iter::once(item))?;
+        let checkout = channel.check_out(queue.new_checkout(id), (None, no_ack), step.now, std::iter::once(item))?;
         Some(Answer::Got { checkout, remaining: wire_count(queue.length()) })
     }
 
@@ -90,12 +88,10 @@ impl Sessions {
             while let Some(channel) = self.channels.get_mut(key).filter(|channel| channel.shared_room() > 0)
                 && let Some(consumer) = channel.awaiting_room.pop_front()
             {
-                if let Some((id, queue)) =
-                    channel.consumers.get(&consumer).and_then(|id| Some((*id, queues.change(*id)?)))
-                {
-                    queue.update_consumer((key, consumer), |consumer| consumer.awaits_room = false);
-                    self.deliver(id, queue, dead_letters, step);
-                }
+                let Some(&id) = channel.consumers.get(&consumer) else { continue };
+                let Some(queue) = queues.change(id) else { continue };
+                queue.update_consumer((key, consumer), |consumer| consumer.awaits_room = false);
+                self.deliver(id, queue, dead_letters, step);
             }
         }
     }
@@ -109,7 +105,7 @@ impl Sessions {
             {
                 return queue.fill_feed((id, name), consumer, turn, dead_letters, step);
             }
-            let (no_ack, source, now, mut is_dry) = (consumer.no_ack, queue.source(id), step.now, false);
+            let (no_ack, checkout, now, mut is_empty) = (consumer.no_ack, queue.new_checkout(id), step.now, false);
             let room = if no_ack { usize::MAX } else { channel.shared_room() };
             if room == 0 {
                 consumer.awaits_room = true;
@@ -118,10 +114,10 @@ impl Sessions {
             }
             let items = std::iter::from_fn(|| {
                 let item = consumer.has_room().then(|| queue.pop(dead_letters, step))?;
-                is_dry = item.is_none() || !queue.has_ready();
+                is_empty = item.is_none() || !queue.has_ready();
                 item.inspect(|item| consumer.take(item.message.cost()))
             });
-            match channel.check_out(source, (Some(consumer_id), no_ack), now, items.take(turn.min(room))) {
+            match channel.check_out(checkout, (Some(consumer_id), no_ack), now, items.take(turn.min(room))) {
                 Some(checkout) if checkout.messages.is_empty() => {}
                 Some(checkout) => {
                     queue.note_checkout(checkout.messages.len() as u64, now);
@@ -129,7 +125,7 @@ impl Sessions {
                 }
                 None => consumer.awaits_room = true,
             }
-            is_dry
+            is_empty
         });
     }
 }

@@ -4,15 +4,15 @@
 
 mod channel;
 mod consume;
-mod records;
 mod settle;
-mod timeouts;
 
 use super::collections::{Shared, SharedSet};
 use super::dead_letters::DeadLetters;
 use super::queue::{Holdings, Item, Queue, Queues, first_miscount};
 use super::step::Step;
 use super::{Answer, Effect, Notice};
+use crate::checkpoint::HostRecord;
+use crate::ids::FeedId;
 use crate::log::Outcome;
 use crate::{Cause, ChannelKey, Fault, Name, NodeId, QueueId};
 pub use channel::FeedEnd;
@@ -58,6 +58,11 @@ impl Sessions {
     #[inline]
     pub fn feed_end(&self, key: ChannelKey) -> Option<&FeedEnd> {
         self.channels.get(key)?.feed_end.as_ref()
+    }
+
+    #[inline]
+    pub fn written_feed(&self, key: ChannelKey) -> Option<FeedId> {
+        if let FeedEnd::Writes(feed_id) = self.feed_end(key)? { Some(*feed_id) } else { None }
     }
 
     pub fn set_feed_end(&mut self, key: ChannelKey, end: FeedEnd) {
@@ -163,10 +168,47 @@ impl Sessions {
                     held.consumer.into_iter().for_each(|id| *of_queue.by_consumer.entry((key, id)).or_default() += 1);
                 }
             }
-            first_miscount([("prefetched messages", channel.prefetched, prefetched)], || {
-                format!("channel {}", key.id)
-            })?;
+            let check = ("prefetched messages", channel.prefetched, prefetched);
+            first_miscount([check], || format!("channel {}", key.id))?;
         }
         Ok(holdings)
+    }
+
+    /// The last fencing token that was given out, and the number of stale settlements.
+    pub fn totals(&self) -> (u64, u64) {
+        (self.last_fencing_token, self.stale_settlements)
+    }
+
+    /// Saves the sessions, and returns the channels that the next entry has to look at, for the `Pending` record.
+    pub fn save(&self, out: &mut dyn FnMut(HostRecord)) -> Vec<ChannelKey> {
+        let Self { channels, reply_addresses, with_room, leases: _, last_fencing_token: _, stale_settlements: _ } =
+            self;
+        for (&key, channel) in channels.0.iter() {
+            channel.save(&mut |record| out(HostRecord::OfChannel { key, record }));
+        }
+        reply_addresses.keys().for_each(|address| out(HostRecord::ReplyAddress(address.clone())));
+        with_room.clone()
+    }
+
+    /// Returns `None` if the record does not fit those before it, or is none of the sessions'.
+    pub fn restore(&mut self, record: HostRecord) -> Option<()> {
+        match record {
+            HostRecord::Totals { last_lease, stale_settlements, .. } => {
+                (self.last_fencing_token, self.stale_settlements) = (last_lease, stale_settlements);
+            }
+            HostRecord::OfChannel { key, record } => self.channels.get_or_default(key).restore(record)?,
+            HostRecord::ReplyAddress(address) => _ = self.reply_addresses.add(address),
+            HostRecord::Pending { channels, .. } => self.with_room = channels,
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// Builds the indexes that no record holds.
+    pub fn finish_restoring(&mut self, queues: &Queues) {
+        for (id, (key, consumer)) in queues.iter().flat_map(|(id, queue)| queue.consumers().map(move |it| (id, it))) {
+            self.channels.get_mut(key).into_iter().for_each(|it| _ = it.consumers.insert(consumer, id));
+        }
+        self.leases.extend(self.channels.0.values().flat_map(|channel| channel.leases.iter().cloned()));
     }
 }

@@ -1,31 +1,31 @@
 //! Acks, rejects and requeues, and finding the deliveries that have passed their consumer timeout.
 
 use super::Sessions;
-use crate::log::Settlement;
+use crate::command::Settlement;
+use crate::log::Outcome;
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::queue::Queues;
 use crate::machine::{Notice, Step};
-use crate::{ChannelKey, Epoch};
+use crate::{ChannelKey, ConsumerId, Epoch, LogTime, QueueId};
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 /// So many deliveries are taken from their channel for one unit of work.
 const SETTLED_PER_WORK: u64 = 4;
 
-impl Sessions {
-    /// Settles what the channel holds under this epoch. Whatever else is named is dropped and counted.
-    pub fn settle(
-        &mut self,
-        parts: (&mut Queues, &mut DeadLetters),
-        key: ChannelKey,
-        settlement: &Settlement,
-        step: &mut Step,
-    ) {
-        let stale = self.settle_held(parts, key, settlement, step).unwrap_or_else(|| settlement.ranges().collect());
-        self.count_stale(key, settlement.epoch, stale, step);
-    }
+/// What has timed out of one channel's deliveries from one queue.
+#[derive(Default)]
+pub struct Late {
+    pub consumers: BTreeSet<ConsumerId>,
+    /// A settlement that returns all that those consumers hold, and any get that is late.
+    pub settlement: Option<Settlement>,
+    /// When the next of the other deliveries times out.
+    pub next: Option<LogTime>,
+}
 
-    /// Returns the numbers that the channel did not hold, if the epoch is live.
-    fn settle_held(
+impl Sessions {
+    /// Settles what the channel holds under this epoch. Returns the numbers that it did not hold, if the epoch is live.
+    pub fn settle(
         &mut self,
         (queues, dead_letters): (&mut Queues, &mut DeadLetters),
         key: ChannelKey,
@@ -86,6 +86,28 @@ impl Sessions {
             step.effects.notify(key.node, Notice::StaleSettlement { count, epoch, numbers });
         }
         count > 0
+    }
+
+    pub fn find_late(&self, key: ChannelKey, id: QueueId, timeout: u64, now: LogTime) -> Option<Late> {
+        let channel = self.channels.get(key)?;
+        let epoch = *channel.epochs.get(&id)?;
+        let pair = channel.pairs.get(&epoch)?;
+        let unacked = || pair.held.iter().filter(|(_, held)| !held.no_ack);
+        let held = || unacked().map(|(number, held)| (*number, held, held.since.plus(timeout)));
+        if let Some((.., due)) = held().next().filter(|(.., due)| *due > now) {
+            return Some(Late { next: Some(due), ..Late::default() });
+        }
+        let late = held().take_while(|(.., due)| *due <= now);
+        let consumers = BTreeSet::from_iter(late.filter_map(|(_, held, _)| held.consumer));
+        let (mut runs, mut next) = (Vec::new(), None);
+        for (number, held, due) in held() {
+            match due <= now || held.consumer.is_some_and(|consumer| consumers.contains(&consumer)) {
+                true => Settlement::add_to(&mut runs, number),
+                false => next = next.or(Some(due)),
+            }
+        }
+        let settlement = (!runs.is_empty()).then_some(Settlement { epoch, outcome: Outcome::Fail, runs });
+        Some(Late { consumers, settlement, next })
     }
 }
 

@@ -1,8 +1,8 @@
 //! Bindings, which are found from both their ends, and the auto-delete exchanges that go with their last one.
 
 use super::exchanges::refuse_default;
-use super::target::Bound;
-use super::{Target, Topology, UNBINDING_COST};
+use super::{Bound, Topology, UNBINDING_COST};
+use crate::checkpoint::Target;
 use crate::log::{Binding, Destination};
 use crate::machine::queue::{Owner, Queues};
 use crate::machine::step::Step;
@@ -13,33 +13,24 @@ use std::sync::Arc;
 
 impl Topology {
     /// Each binding's key, target and arguments.
-    pub(in crate::machine) fn bindings_from(
-        &self,
-        source: &[u8],
-    ) -> impl Iterator<Item = (&Name, &Target, &Table)> + use<'_> {
+    pub fn bindings_from(&self, source: &[u8]) -> impl Iterator<Item = (&Name, &Target, &Table)> + use<'_> {
         self.exchanges.get(source).into_iter().flat_map(|exchange| exchange.bindings())
     }
 
     /// Each binding's source, key and arguments.
-    pub(in crate::machine) fn bindings_to(&self, target: &Target) -> impl Iterator<Item = &Bound> + use<'_> {
+    pub fn bindings_to(&self, target: &Target) -> impl Iterator<Item = &Bound> + use<'_> {
         let (first, target) = (target.clone(), target.clone());
         let onward = self.inbound.iter_from(move |(other, _)| *other < first);
         onward.map_while(move |((other, bound), ())| (*other == target).then_some(bound))
     }
 
-    pub(in crate::machine) fn bind(
-        &mut self,
-        queues: &Queues,
-        asker: Owner,
-        binding: Binding,
-    ) -> Result<Answer, Fault> {
+    pub fn bind(&mut self, queues: &Queues, asker: Owner, binding: Binding) -> Result<Answer, Fault> {
         let Binding { source, destination, key, arguments } = binding.clone();
         self.check_exchange(&source)?;
         let (target, arguments) = (self.target(queues, asker, destination)?, arguments.sorted());
         if let Target::Exchange(other) = &target {
-            [&source, other]
-                .into_iter()
-                .try_for_each(|it| self.refuse_plugin_exchange(Some(it), "bound to an exchange"))?;
+            self.refuse_plugin_exchange(Some(&source), "bound to an exchange")?;
+            self.refuse_plugin_exchange(Some(other), "bound to an exchange")?;
         }
         if let Some(exchange) = self.exchanges.get_mut(&source) {
             Arc::make_mut(exchange).bind(key.clone(), target.clone(), arguments.clone())?;
@@ -50,12 +41,7 @@ impl Topology {
         Ok(Answer::Done)
     }
 
-    pub(in crate::machine) fn unbind(
-        &mut self,
-        queues: &Queues,
-        asker: Owner,
-        binding: Binding,
-    ) -> Result<Answer, Fault> {
+    pub fn unbind(&mut self, queues: &Queues, asker: Owner, binding: Binding) -> Result<Answer, Fault> {
         refuse_default(&binding.source)?;
         let target = match self.target(queues, asker, binding.destination.clone()) {
             Err(fault) if fault.cause == Cause::NotFound => return Ok(Answer::Done),
@@ -71,7 +57,7 @@ impl Topology {
     }
 
     /// Removes the bindings of a queue that has been deleted.
-    pub(in crate::machine) fn unbind_queue(&mut self, id: QueueId, step: &mut Step) {
+    pub fn unbind_queue(&mut self, id: QueueId, step: &mut Step) {
         let bindings = Vec::from_iter(self.bindings_to(&Target::Queue(id)).cloned());
         step.cost += bindings.len() as u64 * UNBINDING_COST;
         let unused = self.remove_bindings(&Target::Queue(id), bindings);
@@ -91,7 +77,7 @@ impl Topology {
         unused.collect()
     }
 
-    pub(in crate::machine) fn remove_exchanges(&mut self, mut names: Vec<Name>) {
+    pub fn remove_exchanges(&mut self, mut names: Vec<Name>) {
         while let Some(name) = names.pop() {
             let Some(exchange) = self.exchanges.remove(&name) else { continue };
             self.delayed.forget(&name);
@@ -111,7 +97,7 @@ impl Topology {
         }
     }
 
-    pub(in crate::machine) fn audit_indexes(&self) -> (&'static str, usize, usize) {
+    pub fn audit_indexes(&self) -> (&'static str, usize, usize) {
         ("bindings", self.inbound.len(), self.exchanges.values().map(|exchange| exchange.bindings().count()).sum())
     }
 }

@@ -1,12 +1,12 @@
 //! Messages that wait in an `x-delayed-message` exchange. When one is due it is parked, to be routed as a dead letter is.
 
 use super::Topology;
+use crate::checkpoint::Detail;
 use crate::checkpoint::{HostRecord, chunks};
 use crate::log::Serial;
 use crate::machine::Step;
 use crate::machine::collections::{Keyed, Timed, Timetable};
 use crate::machine::dead_letters::DeadLetters;
-use crate::machine::saving::Detail;
 use crate::message::{MessageRef, Reason};
 use crate::{LogTime, Name};
 use std::collections::BTreeMap;
@@ -50,19 +50,16 @@ impl Delayed {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Name, LogTime, MessageRef)> + Send {
-        self.0
-            .iter()
-            .flat_map(|(name, waiting)| waiting.unordered().map(move |Waiting(due, message)| (name, *due, *message)))
+        self.0.iter().flat_map(|(name, all)| all.unordered().map(move |&Waiting(due, message)| (name, due, message)))
     }
 
     pub fn save(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
         for (exchange, waiting) in &self.0 {
-            match detail {
-                Detail::TopologySummary => {
-                    out(HostRecord::DelayedCount { exchange: exchange.clone(), count: waiting.len() })
-                }
-                Detail::Whole => chunks(waiting.iter().map(|&Waiting(due, message)| (due, message)))
-                    .for_each(|messages| out(HostRecord::Delayed { exchange: exchange.clone(), messages })),
+            if detail == Detail::TopologySummary {
+                out(HostRecord::DelayedCount { exchange: exchange.clone(), count: waiting.len() });
+            } else {
+                let all = chunks(waiting.iter().map(|&Waiting(due, message)| (due, message)));
+                all.for_each(|messages| out(HostRecord::Delayed { exchange: exchange.clone(), messages }));
             }
         }
     }
@@ -74,16 +71,16 @@ impl Delayed {
 
 impl Topology {
     /// Returns whether the exchange is there to keep the message.
-    pub(in crate::machine) fn delay(&mut self, exchange: &[u8], due: LogTime, message: MessageRef) -> bool {
+    pub fn delay(&mut self, exchange: &[u8], due: LogTime, message: MessageRef) -> bool {
         self.exchanges.contains_key(exchange).then(|| self.delayed.add(exchange, due, message)).is_some()
     }
 
-    pub(in crate::machine) fn delayed(&self) -> &Delayed {
+    pub fn delayed(&self) -> &Delayed {
         &self.delayed
     }
 
     /// Drops the delayed messages that `keep` refuses, for a repair.
-    pub(in crate::machine) fn retain_delayed(&mut self, mut keep: impl FnMut(&Name, MessageRef) -> bool) {
+    pub fn retain_delayed(&mut self, mut keep: impl FnMut(&Name, MessageRef) -> bool) {
         self.delayed.0.retain(|name, waiting| {
             waiting.extract(|Waiting(_, message)| !keep(name, *message));
             waiting.len() > 0
@@ -95,7 +92,7 @@ impl Topology {
         self.delayed.0.get(exchange).map_or(0, Timetable::len)
     }
 
-    pub(in crate::machine) fn park_the_due(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
+    pub fn park_due(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) {
         let parked_max = dead_letters.len_max(step);
         self.delayed.0.retain(|exchange, waiting| {
             while step.has_work()

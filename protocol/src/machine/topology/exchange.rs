@@ -1,11 +1,10 @@
 //! One exchange, and which of its bindings a message matches.
 
+use super::Steps;
 use super::hashing::Buckets;
 use super::headers::{HeaderIndex, HeadersMode};
-use super::steps::Steps;
-use super::target::Target;
 use super::topic::Topics;
-use crate::checkpoint::HostRecord;
+use crate::checkpoint::{HostRecord, Target};
 use crate::log::ExchangeDefinition;
 use crate::machine::arguments::{Shape, invalid};
 use crate::machine::collections::SharedSet;
@@ -76,18 +75,14 @@ impl Exchange {
         Self { definition, alternate: None, kind, bindings: SharedSet::default() }
     }
 
-    pub fn without_bindings(&self) -> Option<Self> {
-        Self::restored(self.definition.clone(), self.is_plugin_type())
-    }
-
     pub fn save_bindings(&self, name: &Name, out: &mut dyn FnMut(HostRecord)) {
         for (key, target, arguments) in self.bindings() {
-            let (key, target, arguments) = (key.clone(), target.clone().into(), arguments.clone());
+            let (key, target, arguments) = (key.clone(), target.clone(), arguments.clone());
             out(HostRecord::Binding { source: name.clone(), key, target, arguments });
         }
         let Kind::ConsistentHash(buckets) = &self.kind else { return };
         for (target, weight) in buckets.weights() {
-            out(HostRecord::HashTarget { exchange: name.clone(), target: target.clone().into(), weight });
+            out(HostRecord::HashTarget { exchange: name.clone(), target: target.clone(), weight });
         }
     }
 
@@ -163,8 +158,7 @@ impl Exchange {
 
     /// Whether two messages with one routing key may go different ways.
     pub fn reads_properties(&self) -> bool {
-        matches!(self.kind, Kind::Headers(_))
-            || matches!(&self.kind, Kind::ConsistentHash(buckets) if buckets.reads_properties())
+        matches!(self.kind, Kind::Headers(_)) || matches!(&self.kind, Kind::ConsistentHash(it) if it.reads_properties())
     }
 
     /// Reports each matching target, perhaps more than once.

@@ -1,8 +1,8 @@
 //! Declaring and deleting exchanges.
 
 use super::exchange::{DELAYED_TYPE, Exchange};
-use super::target::Target;
 use super::{Topology, UNBINDING_COST};
+use crate::checkpoint::Target;
 use crate::log::ExchangeDefinition;
 use crate::machine::arguments::{Shape, check_same, refuse_reserved};
 use crate::machine::collections::SharedMap;
@@ -13,25 +13,16 @@ use std::sync::Arc;
 
 const ARGUMENTS: &[(&str, Shape)] = &[("alternate-exchange", Shape::Name), (DELAYED_TYPE, Shape::Name)];
 
-fn standard_exchanges() -> SharedMap<Name, Arc<Exchange>> {
-    let standard = |(name, kind, internal): (&str, &str, bool)| {
-        let (kind, arguments) = (kind.into(), Table::default());
-        let definition = ExchangeDefinition { kind, durable: true, auto_delete: false, internal, arguments };
-        Some((name.into(), Arc::new(Exchange::new(name, definition, false).ok()?)))
-    };
-    let exchanges = [
-        ("amq.direct", "direct", false),
-        ("amq.fanout", "fanout", false),
-        ("amq.topic", "topic", false),
-        ("amq.headers", "headers", false),
-        ("amq.match", "headers", false),
-        ("amq.rabbitmq.log", "topic", true),
-        ("amq.rabbitmq.trace", "topic", true),
-    ];
-    let mut all = SharedMap::default();
-    exchanges.into_iter().filter_map(standard).for_each(|(name, exchange)| _ = all.insert(name, exchange));
-    all
-}
+/// The name and type of each exchange that a new virtual host has, and whether it is internal.
+const STANDARD: [(&str, &str, bool); 7] = [
+    ("amq.direct", "direct", false),
+    ("amq.fanout", "fanout", false),
+    ("amq.topic", "topic", false),
+    ("amq.headers", "headers", false),
+    ("amq.match", "headers", false),
+    ("amq.rabbitmq.log", "topic", true),
+    ("amq.rabbitmq.trace", "topic", true),
+];
 
 pub(super) fn refuse_default(name: &[u8]) -> Result<(), Fault> {
     if name.is_empty() {
@@ -41,8 +32,16 @@ pub(super) fn refuse_default(name: &[u8]) -> Result<(), Fault> {
 }
 
 impl Topology {
-    pub(in crate::machine) fn standard() -> Self {
-        Self { exchanges: standard_exchanges(), ..Self::default() }
+    pub fn standard() -> Self {
+        let mut exchanges = SharedMap::default();
+        for (name, kind, internal) in STANDARD {
+            let (kind, arguments) = (kind.into(), Table::default());
+            let definition = ExchangeDefinition { kind, durable: true, auto_delete: false, internal, arguments };
+            if let Ok(exchange) = Exchange::new(name, definition, false) {
+                exchanges.insert(name.into(), Arc::new(exchange));
+            }
+        }
+        Self { exchanges, ..Self::default() }
     }
 
     /// The exchanges in order, without the default exchange.
@@ -54,17 +53,15 @@ impl Topology {
         self.exchanges.get(name).map(|exchange| &exchange.definition)
     }
 
-    pub(in crate::machine) fn is_plugin_type(&self, name: &[u8]) -> bool {
+    pub fn is_plugin_type(&self, name: &[u8]) -> bool {
         self.exchanges.get(name).is_some_and(|exchange| exchange.is_plugin_type())
     }
 
     /// No plugin can be asked about a message that is already in the machine.
-    pub(in crate::machine) fn refuse_plugin_exchange(&self, name: Option<&[u8]>, role: &str) -> Result<(), Fault> {
-        match name.filter(|name| self.is_plugin_type(name)) {
-            Some(name) => Err(Cause::PreconditionFailed
-                .because(format!("exchange '{}' is of a plugin's type, so it cannot be {role}", Name::from(name)))),
-            None => Ok(()),
-        }
+    pub fn refuse_plugin_exchange(&self, name: Option<&[u8]>, role: &str) -> Result<(), Fault> {
+        let Some(name) = name.filter(|name| self.is_plugin_type(name)).map(Name::from) else { return Ok(()) };
+        Err(Cause::PreconditionFailed
+            .because(format!("exchange '{name}' is of a plugin's type, so it cannot be {role}")))
     }
 
     pub(super) fn exchange(&self, name: &[u8]) -> Result<&Exchange, Fault> {
@@ -72,7 +69,7 @@ impl Topology {
         self.exchanges.get(name).map(Arc::as_ref).ok_or_else(missing)
     }
 
-    pub(in crate::machine) fn declare_exchange(
+    pub fn declare_exchange(
         &mut self,
         name: Name,
         definition: ExchangeDefinition,
@@ -102,17 +99,12 @@ impl Topology {
         Ok(Answer::Done)
     }
 
-    pub(in crate::machine) fn check_exchange(&self, name: &Name) -> Result<Answer, Fault> {
+    pub fn check_exchange(&self, name: &Name) -> Result<Answer, Fault> {
         refuse_default(name)?;
         self.exchange(name).map(|_| Answer::Done)
     }
 
-    pub(in crate::machine) fn delete_exchange(
-        &mut self,
-        name: Name,
-        if_unused: bool,
-        step: &mut Step,
-    ) -> Result<Answer, Fault> {
+    pub fn delete_exchange(&mut self, name: Name, if_unused: bool, step: &mut Step) -> Result<Answer, Fault> {
         refuse_default(&name)?;
         refuse_reserved("exchange", &name)?;
         if if_unused && self.exchanges.get(&name).is_some_and(|exchange| !exchange.is_unused()) {

@@ -1,11 +1,12 @@
 //! The exchange type `x-consistent-hash`.
 
-use super::target::Target;
+use crate::checkpoint::Target;
 use crate::machine::arguments;
 use crate::machine::arguments::Shape;
 use crate::machine::collections::{Chunks, SharedMap};
 use crate::message::{Message, Property, Table};
 use crate::{Cause, Fault, Name};
+use std::mem::replace;
 use xxhash_rust::xxh3::xxh3_64;
 
 const WEIGHT_MAX: u32 = 1_000_000;
@@ -51,10 +52,8 @@ impl Buckets {
 
     pub fn add(&mut self, target: &Target, key: &Name) -> Result<(), Fault> {
         let weight = key.to_text().parse().ok().filter(|weight| (1..=WEIGHT_MAX).contains(weight));
-        let weight = weight.ok_or_else(|| {
-            Cause::PreconditionFailed
-                .because(format!("the binding key must be an integer from 1 to {WEIGHT_MAX}, not '{key}'"))
-        })?;
+        let cause = || format!("the binding key must be an integer from 1 to {WEIGHT_MAX}, not '{key}'");
+        let weight = weight.ok_or_else(|| Cause::PreconditionFailed.because(cause()))?;
         if !self.binding_counts.contains_key(target) {
             self.push(target.clone(), weight);
         }
@@ -66,9 +65,7 @@ impl Buckets {
     }
 
     pub fn weights(&self) -> impl Iterator<Item = (&Target, u32)> {
-        self.targets
-            .iter()
-            .scan(0, |start, (target, end)| Some((target, (end - std::mem::replace(start, *end)) as u32)))
+        self.targets.iter().scan(0, |start, (target, end)| Some((target, (end - replace(start, *end)) as u32)))
     }
 
     pub fn count_binding(&mut self, target: &Target) {

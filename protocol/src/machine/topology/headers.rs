@@ -4,8 +4,8 @@
 //! them in a trie, and one that needs any is a path of one for each. A node is known by the 128-bit hash of its path,
 //! so the trie's shape depends on the bindings alone.
 
-use super::steps::Steps;
-use super::target::Target;
+use super::Steps;
+use crate::checkpoint::Target;
 use crate::machine::collections::SharedMap;
 use crate::message::{TableRef, Value};
 use crate::{Cause, Fault};

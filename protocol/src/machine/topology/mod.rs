@@ -12,31 +12,37 @@ mod policies;
 mod policy_change;
 mod records;
 mod route;
-mod steps;
-mod target;
+
 mod topic;
 
 pub use exchange::BUILT_IN_EXCHANGE_TYPES;
 pub use route::{Route, no_route};
-pub use target::Target;
 
 use super::collections::{SharedMap, SharedSet};
 use super::step::Step;
 use super::{Change, Notice};
+use crate::checkpoint::Target;
+use crate::limits::ROUTING_STEPS_MAX;
+use crate::message::Table;
 use crate::{LogTime, Name};
 use std::sync::Arc;
 
+/// A search in an index takes about as long as following this many bindings.
+const STEPS_PER_LOOKUP: u64 = 8;
 /// The work of each change to the topology.
 const CHANGE_COST: u64 = 64;
 
 /// The work of removing a binding together with its queue or its exchange.
 pub const UNBINDING_COST: u64 = 16;
 
+/// A binding as its target knows it: the source, the key and the arguments.
+type Bound = (Name, Name, Table);
+
 #[derive(Clone, Debug, Default)]
 pub struct Topology {
     exchanges: SharedMap<Name, Arc<exchange::Exchange>>,
     /// Every binding again, by its target.
-    inbound: SharedSet<(Target, target::Bound)>,
+    inbound: SharedSet<(Target, Bound)>,
     delayed: delayed::Delayed,
     policies: policies::Policies,
     policy_change: Option<policy_change::PolicyChange>,
@@ -46,6 +52,28 @@ pub struct Topology {
     changes: Vec<Change>,
     /// The work of the changes since the last `take_cost`.
     cost: u64,
+}
+
+/// The work of routing one message, which ends at a limit.
+#[derive(Default)]
+struct Steps {
+    taken: u64,
+    is_limited: bool,
+}
+
+impl Steps {
+    pub fn look_up(&mut self, count: usize) {
+        self.taken += count as u64 * STEPS_PER_LOOKUP;
+    }
+
+    pub fn follow<T>(&mut self, target: T) -> T {
+        self.taken += 1;
+        target
+    }
+
+    pub fn are_spent(&self) -> bool {
+        self.is_limited && self.taken > ROUTING_STEPS_MAX
+    }
 }
 
 impl Topology {

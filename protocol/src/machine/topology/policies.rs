@@ -63,9 +63,7 @@ pub(super) struct Policies {
 impl Policy {
     /// The keys that a new policy may have, beside plugins'. The machine takes any, since stored policies have others.
     pub fn known_keys() -> impl Iterator<Item = &'static str> {
-        let own =
-            COMPARED.iter().chain(UNCOMPARED).chain(&OF_POLICIES_ONLY).map(|(name, _)| name.trim_start_matches("x-"));
-        own.filter(|key| !NOT_OF_POLICIES.contains(key)).chain(OF_RABBITMQ_ONLY)
+        own_keys().map(|(key, _)| key).filter(|key| !NOT_OF_POLICIES.contains(key)).chain(OF_RABBITMQ_ONLY)
     }
 
     /// The policy's keys that are only stored, since nothing here acts on them.
@@ -91,9 +89,13 @@ impl Policy {
     }
 }
 
+fn own_keys() -> impl Iterator<Item = (&'static str, Shape)> {
+    let all = COMPARED.iter().chain(UNCOMPARED).chain(&OF_POLICIES_ONLY);
+    all.map(|(name, shape)| (name.trim_start_matches("x-"), *shape))
+}
+
 fn shape_of(key: &[u8]) -> Option<Shape> {
-    let mut known = COMPARED.iter().chain(UNCOMPARED).chain(&OF_POLICIES_ONLY);
-    known.find(|(name, _)| name.trim_start_matches("x-").as_bytes() == key).map(|(_, shape)| *shape)
+    own_keys().find(|(name, _)| name.as_bytes() == key).map(|(_, shape)| shape)
 }
 
 type Named<'a> = (&'a Name, &'a Policy);
@@ -128,11 +130,9 @@ impl Policies {
     }
 
     pub fn alternate_exchange(&self, name: &[u8], arguments: &Table) -> Option<Name> {
-        [Some(arguments), self.of_exchange(name).map(|(_, policy)| &policy.definition)]
-            .into_iter()
-            .find_map(|table| table?.get("alternate-exchange")?.as_string())
-            .filter(|name| !name.is_empty())
-            .map(Name::from)
+        let tables = [Some(arguments), self.of_exchange(name).map(|(_, policy)| &policy.definition)];
+        let alternate = tables.into_iter().find_map(|table| table?.get("alternate-exchange")?.as_string());
+        alternate.filter(|name| !name.is_empty()).map(Name::from)
     }
 
     fn of_queue(&self, name: &[u8], definition: &QueueDefinition) -> [Option<Named<'_>>; 2] {

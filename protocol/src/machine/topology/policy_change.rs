@@ -2,7 +2,6 @@
 
 use super::Topology;
 use super::policies::Policies;
-use crate::checkpoint::HostRecord;
 use crate::log::{Policy, PolicyKind, QueueDefinition};
 use crate::machine::Step;
 use crate::machine::queue::{Queue, Queues, Settings};
@@ -12,32 +11,14 @@ use std::sync::Arc;
 /// A change that goes through the exchanges and then the queues, in order. Those not yet reached use `before`.
 #[derive(Clone, Debug)]
 pub(super) struct PolicyChange {
-    changed: (PolicyKind, Name),
-    before: Policies,
+    pub changed: (PolicyKind, Name),
+    pub before: Policies,
     /// Absent once all exchanges have been reached.
-    next_exchange: Option<Name>,
-    next_queue: QueueId,
+    pub next_exchange: Option<Name>,
+    pub next_queue: QueueId,
 }
 
 impl PolicyChange {
-    pub fn save(&self) -> HostRecord {
-        let (Self { next_exchange, next_queue, .. }, (kind, name)) = (self.clone(), self.changed.clone());
-        let before = self.before.get(&self.changed).cloned();
-        HostRecord::PolicyChange { kind, name, before, next_exchange, next_queue }
-    }
-
-    /// `policies` are those after the change.
-    pub fn restored(
-        policies: &Policies,
-        (changed, policy): ((PolicyKind, Name), Option<Policy>),
-        next_exchange: Option<Name>,
-        next_queue: QueueId,
-    ) -> Self {
-        let mut before = policies.clone();
-        before.set(changed.clone(), policy);
-        Self { changed, before, next_exchange, next_queue }
-    }
-
     /// Whether the name matches the policy as it was or as it is. If not, nothing changes for it.
     fn concerns(&self, after: &Policies, name: &[u8], step: &mut Step) -> bool {
         let patterns = [&self.before, after].into_iter().filter_map(|it| Some(&it.get(&self.changed)?.pattern));
@@ -49,34 +30,30 @@ impl PolicyChange {
 
 impl Topology {
     /// The settings of a queue that is being added.
-    pub(in crate::machine) fn settings_for(&self, id: QueueId, name: &Name, definition: &QueueDefinition) -> Settings {
-        self.policy_change
-            .as_ref()
-            .filter(|it| id >= it.next_queue)
-            .map_or(&self.policies, |it| &it.before)
-            .settings(name, definition)
+    pub fn settings_for(&self, id: QueueId, name: &Name, definition: &QueueDefinition) -> Settings {
+        let unreached = self.policy_change.as_ref().filter(|change| id >= change.next_queue);
+        unreached.map_or(&self.policies, |change| &change.before).settings(name, definition)
     }
 
     /// The work of finding those settings.
-    pub(in crate::machine) fn cost_of_settings(&self) -> u64 {
+    pub fn cost_of_settings(&self) -> u64 {
         self.policies.cost()
     }
 
-    pub(in crate::machine) fn format_version(&self) -> u32 {
+    pub fn format_version(&self) -> u32 {
         self.policies.version
     }
 
-    pub(in crate::machine) fn is_renewing(&self) -> bool {
+    pub fn is_changing_policy(&self) -> bool {
         self.policy_change.is_some()
     }
 
     pub(super) fn policies_for_exchange(&self, name: &Name) -> &Policies {
-        let is_ahead =
-            |policy_change: &&PolicyChange| policy_change.next_exchange.as_ref().is_some_and(|next| name >= next);
+        let is_ahead = |change: &&PolicyChange| change.next_exchange.as_ref().is_some_and(|next| name >= next);
         self.policy_change.as_ref().filter(is_ahead).map_or(&self.policies, |it| &it.before)
     }
 
-    pub(in crate::machine) fn set_policy(
+    pub fn set_policy(
         &mut self,
         queues: &mut Queues,
         changed: (PolicyKind, Name),
@@ -89,42 +66,42 @@ impl Topology {
             return Ok(());
         }
         step.ask_for_all_work();
-        self.go_on_renewing(queues, step);
+        self.resume_policy_change(queues, step);
         self.version += 1;
         let before = self.policies.clone();
         self.policies.set(changed.clone(), policy);
-        self.policy_change =
-            Some(PolicyChange { changed, before, next_exchange: Some(Name::default()), next_queue: QueueId(0) });
-        self.go_on_renewing(queues, step);
+        let (next_exchange, next_queue) = (Some(Name::default()), QueueId(0));
+        self.policy_change = Some(PolicyChange { changed, before, next_exchange, next_queue });
+        self.resume_policy_change(queues, step);
         Ok(())
     }
 
     /// Continues a change of policy, for as long as the step's work lasts.
-    pub(in crate::machine) fn go_on_renewing(&mut self, queues: &mut Queues, step: &mut Step) {
-        let Some(mut policy_change) = self.policy_change.take() else { return };
+    pub fn resume_policy_change(&mut self, queues: &mut Queues, step: &mut Step) {
+        let Some(mut change) = self.policy_change.take() else { return };
         while step.goes_on_after(0) {
-            if let Some(first) = policy_change.next_exchange.take() {
+            if let Some(first) = change.next_exchange.take() {
                 let mut names = self.exchanges.iter_from(|name| *name < first).map(|(name, _)| name.clone());
                 let (name, next) = (names.next(), names.next());
                 drop(names);
-                policy_change.next_exchange = next;
-                if let Some(name) = name.filter(|name| policy_change.concerns(&self.policies, name, step)) {
+                change.next_exchange = next;
+                if let Some(name) = name.filter(|name| change.concerns(&self.policies, name, step)) {
                     self.renew_exchange(&name);
                 }
                 continue;
             }
-            let first = policy_change.next_queue;
+            let first = change.next_queue;
             let Some((id, queue)) = queues.iter_from(first).next() else { return };
-            policy_change.next_queue = QueueId(id.0 + 1);
-            if policy_change.concerns(&self.policies, queue.name(), step) {
+            change.next_queue = QueueId(id.0 + 1);
+            if change.concerns(&self.policies, queue.name(), step) {
                 self.renew_queue(queues, id, step.now);
             }
         }
-        self.policy_change = Some(policy_change);
+        self.policy_change = Some(change);
     }
 
     /// Sets every queue's settings to those of this version, as reading a checkpoint does.
-    pub(in crate::machine) fn set_version(&mut self, queues: &mut Queues, version: u32, now: LogTime) {
+    pub fn set_version(&mut self, queues: &mut Queues, version: u32, now: LogTime) {
         self.policies.version = version;
         if self.policy_change.take().is_some() {
             Vec::from_iter(self.exchanges.keys().cloned()).iter().for_each(|name| self.renew_exchange(name));

@@ -1,41 +1,44 @@
 //! The topology as the records of a checkpoint, and back, and the parts of it that a summary takes.
 
+use super::Topology;
 use super::exchange::Exchange;
 use super::policy_change::PolicyChange;
-use super::{Target, Topology};
 use crate::Name;
-use crate::checkpoint::HostRecord;
+use crate::checkpoint::{Detail, HostRecord, Target};
 use crate::machine::queue::Queues;
-use crate::machine::saving::Detail;
 use crate::message::Table;
 use std::sync::Arc;
 
 impl Topology {
     /// Saves what has to come before the queues.
-    pub(in crate::machine) fn save_exchanges(&self, out: &mut dyn FnMut(HostRecord)) {
+    pub fn save_exchanges(&self, out: &mut dyn FnMut(HostRecord)) {
         // The version is among the totals, the bindings come later, and the rest is an index or lasts only for an entry.
         let Self { exchanges, policies, policy_change, delayed: _, version: _, inbound: _, changes: _, cost: _ } = self;
         policies.save(out);
-        policy_change.iter().for_each(|policy_change| out(policy_change.save()));
+        if let Some(PolicyChange { changed, before, next_exchange, next_queue }) = policy_change.clone() {
+            let (before, (kind, name)) = (before.get(&changed).cloned(), changed);
+            out(HostRecord::PolicyChange { kind, name, before, next_exchange, next_queue });
+        }
         for (name, exchange) in exchanges.iter() {
             let (definition, is_plugin_type) = (exchange.definition.clone(), exchange.is_plugin_type());
             out(HostRecord::Exchange { name: name.clone(), definition, is_plugin_type });
         }
     }
 
-    pub(in crate::machine) fn save_bindings(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
+    pub fn save_bindings(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
         self.exchanges.iter().for_each(|(name, exchange)| exchange.save_bindings(name, out));
         self.delayed.save(detail, out);
     }
 
     /// Returns `None` if the record refers to something that is not there, or is none of the topology's.
-    pub(in crate::machine) fn restore(&mut self, queues: &Queues, record: HostRecord) -> Option<()> {
+    pub fn restore(&mut self, queues: &Queues, record: HostRecord) -> Option<()> {
         match record {
             HostRecord::Totals { topology_version, .. } => self.version = topology_version,
             HostRecord::Policy { kind, name, policy } => self.policies.set((kind, name), Some(policy)),
             HostRecord::PolicyChange { kind, name, before, next_exchange, next_queue } => {
-                self.policy_change =
-                    Some(PolicyChange::restored(&self.policies, ((kind, name), before), next_exchange, next_queue));
+                let (changed, mut policies) = ((kind, name), self.policies.clone());
+                policies.set(changed.clone(), before);
+                self.policy_change = Some(PolicyChange { changed, before: policies, next_exchange, next_queue });
             }
             HostRecord::Exchange { name, definition, is_plugin_type } => {
                 let mut exchange = Exchange::restored(definition, is_plugin_type)?;
@@ -44,7 +47,6 @@ impl Topology {
                 self.exchanges.insert(name, Arc::new(exchange));
             }
             HostRecord::Binding { source, key, target, arguments } => {
-                let target = Target::from(target);
                 match &target {
                     Target::Queue(id) => queues.get(*id).map(drop)?,
                     Target::Exchange(name) => self.exchanges.get(name).map(drop)?,
@@ -53,7 +55,7 @@ impl Topology {
                 self.share_binding(&source, key, target, arguments)?;
             }
             HostRecord::HashTarget { exchange, target, weight } => {
-                Arc::make_mut(self.exchanges.get_mut(&exchange)?).restore_hash_target(target.into(), weight)?;
+                Arc::make_mut(self.exchanges.get_mut(&exchange)?).restore_hash_target(target, weight)?;
             }
             HostRecord::Delayed { exchange, messages } => {
                 messages.into_iter().for_each(|(due, message)| self.delayed.add(&exchange, due, message));
@@ -64,14 +66,15 @@ impl Topology {
         Some(())
     }
 
-    pub(in crate::machine) fn with_only_policies(&self) -> Self {
+    pub fn with_only_policies(&self) -> Self {
         Self { policies: self.policies.clone(), ..Self::default() }
     }
 
     /// Takes an exchange of another topology, without its bindings.
-    pub(in crate::machine) fn share_exchange(&mut self, from: &Self, name: &Name) -> Option<Target> {
+    pub fn share_exchange(&mut self, from: &Self, name: &Name) -> Option<Target> {
         if !self.exchanges.contains_key(name) {
-            self.exchanges.insert(name.clone(), Arc::new(from.exchanges.get(name)?.without_bindings()?));
+            let exchange = Exchange::restored(from.exchange_definition(name)?.clone(), from.is_plugin_type(name))?;
+            self.exchanges.insert(name.clone(), Arc::new(exchange));
             if let count @ 1.. = from.delayed_in(name) {
                 self.delayed.restore_count(name.clone(), count);
             }
@@ -79,13 +82,7 @@ impl Topology {
         Some(Target::Exchange(name.clone()))
     }
 
-    pub(in crate::machine) fn share_binding(
-        &mut self,
-        source: &Name,
-        key: Name,
-        target: Target,
-        arguments: Table,
-    ) -> Option<()> {
+    pub fn share_binding(&mut self, source: &Name, key: Name, target: Target, arguments: Table) -> Option<()> {
         self.exchanges.get_mut(source).map(|exchange| Arc::make_mut(exchange).insert_binding(key, target, arguments))
     }
 }

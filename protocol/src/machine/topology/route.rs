@@ -1,8 +1,7 @@
 //! Which queues a message goes to.
 
-use super::Topology;
-use super::steps::Steps;
-use super::target::Target;
+use super::{Steps, Topology};
+use crate::checkpoint::Target;
 use crate::limits::ROUTING_STEPS_MAX;
 use crate::log::Publish;
 use crate::machine::Step;
@@ -71,7 +70,7 @@ impl Route<'_> {
 
 impl Topology {
     #[inline]
-    pub(in crate::machine) fn route_from_client<'a>(
+    pub fn route_from_client<'a>(
         &self,
         queues: &Queues,
         publish: &Publish<'a>,
@@ -108,12 +107,11 @@ impl Topology {
 
     /// Finds a message's queues. Each exchange is passed once, so bindings may form cycles.
     /// A missing exchange leads nowhere, and so does a route that takes too many steps.
-    pub(in crate::machine) fn route<'a>(&self, queues: &Queues, message: &Message<'a>, route: &mut Route<'a>) {
-        let mut copies = if message.has_copies() {
-            message.copy_keys("CC").chain(message.copy_keys("BCC")).collect()
-        } else {
-            Vec::new()
-        };
+    pub fn route<'a>(&self, queues: &Queues, message: &Message<'a>, route: &mut Route<'a>) {
+        let mut copies = Vec::new();
+        if message.has_copies() {
+            copies.extend(message.copy_keys("CC").chain(message.copy_keys("BCC")));
+        }
         copies.sort_unstable();
         copies.dedup();
         route.steps.taken = 0;

@@ -1,6 +1,6 @@
 //! Topic patterns in a trie.
 
-use super::steps::Steps;
+use super::Steps;
 use crate::Name;
 use crate::machine::collections::SharedMap;
 

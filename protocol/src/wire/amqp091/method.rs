@@ -14,7 +14,6 @@ pub struct MethodId(pub u16, pub u16);
 impl MethodId {
     pub const CONNECTION_OPEN: Self = Self(10, 40);
     pub const BASIC_PUBLISH: Self = Self(60, 40);
-    pub const BASIC_ACK: Self = Self(60, 80);
     pub const BASIC_DELIVER: Self = Self(60, 60);
     pub const FEED_EVENTS: Self = Self(200, 20);
 

@@ -72,6 +72,7 @@ impl<'a> Arrival<'a> {
         if short(user_id) != user_id {
             return Err(Condition::INVALID_FIELD.because("the user-id is longer than the limit of 255 bytes"));
         }
+        let app_id = self.sections.annotations.entry("x-basic-app-id").as_text().or(group.optional()?);
         let properties = Properties::default()
             .with(Property::ContentType, short(content_type.optional()?))
             .with(Property::ContentEncoding, short(encoding.optional()?))
@@ -85,10 +86,7 @@ impl<'a> Arrival<'a> {
             .with(Property::Timestamp, timestamp.as_ref().map(|bytes| &bytes[..]))
             .with(Property::Kind, short(kind))
             .with(Property::UserId, user_id)
-            .with(
-                Property::AppId,
-                short(self.sections.annotations.entry("x-basic-app-id").as_text().or(group.optional()?)),
-            );
+            .with(Property::AppId, short(app_id));
         validate(&properties)?;
         let draft = PublishDraft::begin_original(out, true, &address.exchange, &address.key);
         put_long_with(out, |out| properties.write(out));
@@ -117,7 +115,7 @@ impl<'a> Arrival<'a> {
     #[inline]
     fn headers(&self, group: Value, wall_millis: impl FnOnce() -> u64) -> Result<Table, Failure> {
         let (annotations, mut headers) = (self.sections.annotations, Table::default());
-        for (name, value) in annotations.pairs().filter_map(|(key, value)| Some((short(key.as_text())?, value))) {
+        for (name, value) in annotations.named_entries() {
             match name {
                 b"x-cc" => put_field(&mut headers, b"CC", value),
                 // `x-basic-*` become properties. The others are what a receiver was told, and is passing on.
@@ -127,9 +125,7 @@ impl<'a> Arrival<'a> {
                 _ => {}
             }
         }
-        for (key, value) in self.sections.application_properties.pairs() {
-            short(key.as_text()).into_iter().for_each(|name| put_field(&mut headers, name, value));
-        }
+        self.sections.application_properties.named_entries().for_each(|(name, it)| put_field(&mut headers, name, it));
         let millis = |name| match annotations.entry(name) {
             value if value.is_null() => Ok(None),
             value => value.as_integer().or_else(|| headers.get(name)?.as_number()).map(Some).ok_or_else(|| {
@@ -149,13 +145,15 @@ impl<'a> Arrival<'a> {
     }
 }
 
-impl Value<'_> {
-    /// A map's entries whose keys are text.
+impl<'a> Value<'a> {
+    /// A map's entries whose keys fit a short string.
+    fn named_entries(self) -> impl Iterator<Item = (&'a [u8], Self)> {
+        self.pairs().filter_map(|(key, value)| Some((short(key.as_text())?, value)))
+    }
+
     pub fn to_table(self) -> Table {
         let mut table = Table::default();
-        self.pairs()
-            .filter_map(|(key, value)| Some((short(key.as_text())?, value)))
-            .for_each(|(name, value)| put_field(&mut table, name, value));
+        self.named_entries().for_each(|(name, value)| put_field(&mut table, name, value));
         table
     }
 }
@@ -208,7 +206,7 @@ fn put_converted(out: &mut Vec<u8>, value: Value, depth: usize) {
         _ if has_room && value.is_map() => {
             out.push(b'F');
             put_long_with(out, |out| {
-                for (name, value) in value.pairs().filter_map(|(key, value)| Some((short(key.as_text())?, value))) {
+                for (name, value) in value.named_entries() {
                     put_short(out, name);
                     put_converted(out, value, depth + 1);
                 }

@@ -23,13 +23,9 @@ pub fn put_departure<'a>(out: &mut Vec<u8>, message: &Message<'a>, is_redelivere
     let is_plain =
         |(name, value): &(&[u8], message::Value)| !name.starts_with(b"x-") && !matches!(value.kind(), b'A' | b'F');
     if properties.headers().iter().any(|header| is_plain(&header)) {
-        writer.describe(Descriptor::ApplicationProperties).map(|entries| {
-            properties
-                .headers()
-                .iter()
-                .filter(is_plain)
-                .for_each(|(name, value)| put_converted(entries.string(name), value));
-        });
+        let plain = properties.headers().iter().filter(is_plain);
+        let put_all = |entries: &mut Writer| plain.for_each(|(name, value)| put_converted(entries.string(name), value));
+        writer.describe(Descriptor::ApplicationProperties).map(put_all);
     }
     let is_body = |sections: Sections| sections.body_sections > 0 && sections.encoded_body.len() == message.body.len();
     if properties.get(Property::Kind) != Some(ENCODED_BODY) || !Sections::checked(message.body).is_ok_and(is_body) {

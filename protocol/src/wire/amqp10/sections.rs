@@ -34,16 +34,9 @@ impl<'a> Sections<'a> {
     fn read(payload: &'a [u8], check: impl Fn(Value<'a>) -> Result<(), Malformed>) -> Result<Self, Malformed> {
         use Descriptor::{ApplicationProperties, Data, Header, MessageAnnotations, Properties, Sequence};
         let [header, annotations, properties, application_properties, body] = [Value::NULL; 5];
-        let mut sections = Self {
-            header,
-            annotations,
-            properties,
-            application_properties,
-            body,
-            body_sections: 0,
-            bare: &[],
-            encoded_body: &[],
-        };
+        let (body_sections, bare, encoded_body) = Default::default();
+        let mut sections =
+            Self { header, annotations, properties, application_properties, body, body_sections, bare, encoded_body };
         let (mut input, mut last) = (Cursor(payload), None);
         while let rest @ [_, ..] = input.0 {
             let section = Value::read(&mut input)?;
