@@ -15,7 +15,7 @@ impl Sequence {
         self.0
     }
 
-    /// Moves on if this is the next number, and returns whether it is. A repeat, or a number after a gap, changes nothing.
+    /// Moves on if this is the next number, and returns whether it is. Any other number changes nothing.
     pub fn take(&mut self, number: u64) -> bool {
         let is_next = number.checked_sub(1) == Some(self.0);
         self.0 += u64::from(is_next);

@@ -57,7 +57,7 @@ kinds! {
     /// A change to what the cluster should be, which the leaders then bring about. Each is idempotent.
     #[derive(Clone, Debug, PartialEq)]
     pub enum PlacementCommand {
-        /// `replaces` is the member with this name, which then leaves. Naming it keeps a late copy from removing another.
+        /// `replaces` is the member of this name, which leaves. Naming it keeps a late copy from removing another.
         Admit { node: NodeId, profile: Profile, replaces: Option<NodeId> } = 1,
         Describe { node: NodeId, profile: Profile } = 2,
         Absence { node: NodeId, is_absent: bool } = 3,

@@ -65,7 +65,8 @@ fn follow(message: &Message) {
     }
 }
 
-fn departure(message: &Message) -> Vec<u8> {
+/// The whole payload that an AMQP 1.0 receiver gets.
+pub fn departure(message: &Message) -> Vec<u8> {
     let mut out = Vec::new();
     let rest = put_departure(&mut out, message, false);
     [&out, rest].concat()

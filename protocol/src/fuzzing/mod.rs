@@ -1,6 +1,6 @@
 //! The bodies of the fuzz targets in `.ci/fuzz`. Each takes any bytes, and panics if it finds a fault.
 
-mod codecs;
+pub(crate) mod codecs;
 mod dice;
 mod host_commands;
 mod metadata_commands;

@@ -20,10 +20,8 @@ pub fn machine(bytes: &[u8]) {
         assert_eq!((effects.channels, effects.notices), (repeated.channels, repeated.notices));
     }
     assert!(script.machine.to_bytes() == twin.to_bytes(), "the twin's state differs");
-    assert_eq!(
-        shown(&Machine::read(&twin.topology_summary(&Subject::Everything)[..]).expect("a summary opens")),
-        shown(&script.machine)
-    );
+    let summary = Machine::read(&twin.topology_summary(&Subject::Everything)[..]).expect("a summary opens");
+    assert_eq!(shown(&summary), shown(&script.machine));
     twin.live_messages().for_each(|message| _ = script.stored(message));
     check_counts(&twin);
 }

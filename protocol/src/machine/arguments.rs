@@ -5,7 +5,7 @@ use crate::{Cause, Fault};
 use std::fmt::Display;
 
 #[derive(Clone, Copy)]
-pub(super) enum Shape {
+pub enum Shape {
     AnyInteger,
     Integer(i64, i64),
     /// An integer that may also come as text. RabbitMQ refuses that for its older arguments.
@@ -41,26 +41,22 @@ impl Shape {
 }
 
 /// `what` names the queue or exchange in the error text.
-pub(super) fn invalid(what: &str, name: &str, cause: impl Display) -> Fault {
+pub fn invalid(what: &str, name: &str, cause: impl Display) -> Fault {
     Cause::PreconditionFailed.because(format!("invalid arg '{name}' for {what}: {cause}"))
 }
 
-pub(super) fn check(what: &str, arguments: &Table, shapes: &[(&str, Shape)]) -> Result<(), Fault> {
+pub fn check(what: &str, arguments: &Table, shapes: &[(&str, Shape)]) -> Result<(), Fault> {
     shapes.iter().try_for_each(|(name, shape)| {
         arguments.get(name).map_or(Ok(()), |value| shape.check(value)).map_err(|cause| invalid(what, name, cause))
     })
 }
 
-pub(super) fn check_same<T: PartialEq + Display>(what: &str, field: &str, new: T, old: T) -> Result<(), Fault> {
-    if new == old { Ok(()) } else { Err(inequivalent(what, field, format_args!("'{new}'"), format_args!("'{old}'"))) }
+pub fn check_same<T: PartialEq + Display>(what: &str, field: &str, new: T, old: T) -> Result<(), Fault> {
+    let differs = || inequivalent(what, field, format_args!("'{new}'"), format_args!("'{old}'"));
+    if new == old { Ok(()) } else { Err(differs()) }
 }
 
-pub(super) fn check_same_arguments(
-    what: &str,
-    new: &Table,
-    old: &Table,
-    shapes: &[(&str, Shape)],
-) -> Result<(), Fault> {
+pub fn check_same_arguments(what: &str, new: &Table, old: &Table, shapes: &[(&str, Shape)]) -> Result<(), Fault> {
     shapes.iter().try_for_each(|(name, shape)| match (new.get(name), old.get(name)) {
         (None, None) => Ok(()),
         (Some(new), Some(old)) if new.equivalent(old) => Ok(()),
@@ -77,7 +73,7 @@ fn inequivalent(what: &str, field: &str, new: impl Display, old: impl Display) -
         .because(format!("inequivalent arg '{field}' for {what}: received {new} but current is {old}"))
 }
 
-pub(super) fn refuse_reserved(kind: &str, name: &crate::Name) -> Result<(), Fault> {
+pub fn refuse_reserved(kind: &str, name: &crate::Name) -> Result<(), Fault> {
     if name.starts_with(b"amq.") {
         return Err(Cause::AccessRefused.because(format!("{kind} name '{name}' contains reserved prefix 'amq.*'")));
     }

@@ -49,19 +49,9 @@ impl<'a> Step<'a> {
     }
 
     pub fn unbounded(version: u32, index: u64, now: LogTime, effects: &'a mut Effects) -> Self {
-        let (node, deliveries_left, work_left, work_in_reserve) = (NodeId(0), usize::MAX, WORK_IN_VERSION_1, 0);
-        Self {
-            version,
-            index,
-            now,
-            node,
-            effects,
-            is_bounded: false,
-            cost: 0,
-            deliveries_left,
-            work_left,
-            work_in_reserve,
-        }
+        let (node, is_bounded, cost) = (NodeId(0), false, 0);
+        let (deliveries_left, work_left, work_in_reserve) = (usize::MAX, WORK_IN_VERSION_1, 0);
+        Self { version, index, now, node, effects, is_bounded, cost, deliveries_left, work_left, work_in_reserve }
     }
 
     /// Draws on the reserve, for a job that a record of this entry begins or waits for.

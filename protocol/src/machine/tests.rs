@@ -48,10 +48,8 @@ pub(super) fn host_with_allowance(allowance: u32) -> Machine {
 /// A virtual host with the queue `q`, which has two messages of each of so many groups, each with an id.
 fn host_with_groups(groups: usize) -> Machine {
     let mut machine = host_with_allowance(u32::MAX);
-    let definition = QueueDefinition {
-        arguments: Table::default().with_integer("x-deduplication-window", 1_000_000),
-        ..QueueDefinition::default()
-    };
+    let arguments = Table::default().with_integer("x-deduplication-window", 1_000_000);
+    let definition = QueueDefinition { arguments, ..QueueDefinition::default() };
     let fill = |out: &mut Vec<u8>| {
         let declare = ChannelCommand::DeclareQueue { name: "q".into(), definition, generated: false, queues_max: None };
         put_command(out, declare);

@@ -100,9 +100,8 @@ impl Death {
     }
 
     fn first_record(&self, message: &Message, unix_seconds: u64) -> Table {
-        let keys = std::iter::once(message.routing_key)
-            .chain(message.copy_keys("CC").filter(|key| key.len() <= 255))
-            .take(KEYS_MAX);
+        let copies = message.copy_keys("CC").filter(|key| key.len() <= 255);
+        let keys = std::iter::once(message.routing_key).chain(copies).take(KEYS_MAX);
         let record = Table::default()
             .with_integer("count", 1)
             .with_string("reason", self.reason.word())

@@ -29,7 +29,7 @@ kinds! {
         TopologySummary { index: u64, subject: Subject } = 3,
         /// Gets `()` once these records, which are idempotent and need this version, have been applied.
         Commit { records: Vec<u8>, version: u32 } = 4,
-        /// Gets a topology summary, then each batch of messages with its count as `Ok(Some(_))`, up to `Ok(None)` or an error.
+        /// Gets a topology summary, then batches of messages with counts as `Ok(Some(_))`, up to `Ok(None)` or `Err`.
         Export = 5,
         /// Takes batches up to `None`, and answers each with a result.
         Import = 6,

@@ -1,7 +1,8 @@
 //! A hash of what an entry's effects say, which neither a renaming nor a reworded error changes.
 
-use crate::machine::{Answer, Checkout, Effect, Effects, FeedEvent};
-use xxhash_rust::xxh3::xxh3_64;
+use crate::machine::{Answer, Change, Checkout, Effect, Effects, FeedEvent, Notice};
+use crate::wire::amqp091::reply_code;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 pub fn hash(effects: &Effects) -> u64 {
     let of_channels = effects.channels.iter().map(|(id, all)| format!("{id}:{}", joined(all, describe)));
@@ -33,10 +34,10 @@ fn describe(effect: &Effect) -> String {
         Effect::TimedOut(consumer, millis) => format!("timed out {consumer} {millis}"),
         Effect::Retired(consumers) => format!("retired {}", joined(consumers, ToString::to_string)),
         Effect::Failed { fault, publishing } => {
-            format!("failed {} {publishing}", crate::wire::amqp091::reply_code(fault.cause).0)
+            format!("failed {} {publishing}", reply_code(fault.cause).0)
         }
         Effect::Declined { fault, publishing } => {
-            format!("declined {} {publishing}", crate::wire::amqp091::reply_code(fault.cause).0)
+            format!("declined {} {publishing}", reply_code(fault.cause).0)
         }
         Effect::Closed => "closed".into(),
     }
@@ -62,4 +63,29 @@ fn describe_checkout(checkout: &Checkout) -> String {
         format!("{}-{} {} {}", it.message.index, it.message.offset, it.returns, checkout.is_redelivery(it))
     });
     format!("{} {} {} {} {messages}", checkout.queue, checkout.epoch, checkout.shows_count, checkout.first_number)
+}
+
+/// The hash together with the notices, which the recordings of version 1 lack.
+pub fn hash_with_notices(effects: &Effects) -> u64 {
+    let notices = String::from_iter(effects.notices.iter().map(|notice| describe_notice(notice) + ";"));
+    xxh3_64_with_seed(notices.as_bytes(), hash(effects))
+}
+
+fn describe_notice(notice: &Notice) -> String {
+    match notice {
+        Notice::Checkpoint => "checkpoint".into(),
+        Notice::Report(it) => format!("report {} {} {}", it.node, it.checkpoint, it.digest),
+        Notice::Adopt(it) => format!("adopt {} {} {}", it.node, it.checkpoint, it.digest),
+        Notice::StaleSettlement { count, epoch, numbers } => format!("stale {count} {epoch} {numbers:?}"),
+        Notice::Deferred { connection, records } => format!("deferred {connection} {}", xxh3_64(records)),
+        Notice::ExclusiveQueueLost { connection, queue } => format!("lost {connection} {queue}"),
+        Notice::Topology(Change::QueueDeclared(name)) => format!("queue {name}"),
+        Notice::Topology(Change::QueueDeleted(name)) => format!("no queue {name}"),
+        Notice::Topology(Change::ExchangeDeclared { name, kind }) => format!("exchange {name} {kind}"),
+        Notice::Topology(Change::ExchangeDeleted(name)) => format!("no exchange {name}"),
+        Notice::Topology(Change::Bound(it)) => format!("bound {} {}", it.source, it.key),
+        Notice::Topology(Change::Unbound(it)) => format!("unbound {} {}", it.source, it.key),
+        Notice::FirstFate { queue, fate } => format!("fate {queue} {:?}", fate.words()),
+        Notice::LeaseFreed => "vacancy".into(),
+    }
 }

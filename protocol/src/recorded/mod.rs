@@ -3,7 +3,6 @@
 //! A version that has no recording yet makes its own, and fails once so that the new files are noticed.
 
 mod effects;
-mod notices;
 mod patterns;
 mod record;
 
@@ -32,7 +31,7 @@ fn recording(name: &str, make: impl FnOnce() -> Vec<u8>) -> Vec<u8> {
 /// Replays each log from its start, and from each of its checkpoints, as replicas that were stopped there would.
 fn replay(recording: &[u8], version: u32) {
     let (mut input, mut replicas) = (Cursor(recording), Vec::new());
-    let hash = if version == 1 { effects::hash } else { notices::hash };
+    let hash = if version == 1 { effects::hash } else { effects::hash_with_notices };
     while !input.0.is_empty() {
         let [group, index, time, expected] = [(); 4].map(|()| input.u64().unwrap());
         let entry = Entry { index, term: 1, time: LogTime(time), data: input.long().unwrap().to_vec().into() };
@@ -57,7 +56,8 @@ fn replay(recording: &[u8], version: u32) {
 
 #[test]
 fn every_recorded_log_gives_the_effects_and_the_states_that_it_gave_from_each_of_its_checkpoints() {
-    recording(&format!("version-{VERSION}.logs"), || record::logs(SEEDS.into_iter(), Machine::to_bytes, notices::hash));
+    let hash = effects::hash_with_notices;
+    recording(&format!("version-{VERSION}.logs"), || record::logs(SEEDS.into_iter(), Machine::to_bytes, hash));
     for version in 1..=VERSION {
         replay(&std::fs::read(directory().join(format!("version-{version}.logs"))).unwrap(), version);
     }

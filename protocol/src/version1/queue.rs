@@ -249,9 +249,8 @@ impl Consumers {
     fn convert(&self, out: &mut dyn FnMut(ConsumerRecord)) {
         out(ConsumerRecord::Turns { last_turn_number: self.last_turn_number, is_exclusive: self.is_exclusive });
         self.all.iter().for_each(|(&(channel, id), &consumer)| out(ConsumerRecord::Consumer { channel, id, consumer }));
-        self.single
-            .iter()
-            .for_each(|&Single { active, successor, .. }| out(ConsumerRecord::Single { active, successor }));
+        let Some(Single { active, successor, .. }) = self.single else { return };
+        out(ConsumerRecord::Single { active, successor });
     }
 }
 

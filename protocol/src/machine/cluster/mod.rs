@@ -254,9 +254,6 @@ impl Metadata {
     fn user_in(&mut self, user: &Name, virtual_host: &Name) -> Option<&mut User> {
         self.users.get_mut(user).filter(|_| self.virtual_hosts.contains_key(virtual_host)).map(Arc::make_mut)
     }
-}
-
-impl Metadata {
     pub(super) fn save(&self, out: &mut dyn FnMut(MetadataRecord)) {
         let Self {
             cluster,
@@ -383,11 +380,8 @@ mod tests {
         [host("shop", true)].into_iter().chain(attached.clone()).for_each(|it| metadata.change(it));
         assert_eq!(count(&metadata), 3);
 
-        [host("shop", false)]
-            .into_iter()
-            .chain(attached)
-            .chain([host("shop", true)])
-            .for_each(|it| metadata.change(it));
+        let (delete, add) = (host("shop", false), host("shop", true));
+        [delete].into_iter().chain(attached).chain([add]).for_each(|it| metadata.change(it));
         assert_eq!((count(&metadata), metadata.group_of(b"shop")), (0, Some(GroupId(3))));
     }
 }

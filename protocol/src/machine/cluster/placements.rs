@@ -136,11 +136,8 @@ impl Placements {
         let Members { all, machine_version, .. } = &self.members;
         let staying = all.values().filter(|member| member.standing != Standing::Leaving).count();
         let fits = (replaces.is_some() || staying < MEMBERS_MAX) && all.len() < 2 * MEMBERS_MAX;
-        if fits
-            && !all.contains_key(&node)
-            && self.members.named(&profile.name) == replaces
-            && profile.machine_version >= *machine_version
-        {
+        let is_new = !all.contains_key(&node) && self.members.named(&profile.name) == replaces;
+        if fits && is_new && profile.machine_version >= *machine_version {
             replaces.into_iter().for_each(|old| self.edit(old, |member| member.standing = Standing::Leaving));
             self.members.all.insert(node, Member { profile, standing: Standing::Joining, is_absent: false });
             self.members.revision += 1;

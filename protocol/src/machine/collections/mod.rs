@@ -1,4 +1,4 @@
-//! Ordered collections whose clones share their memory, so that copying a machine for a checkpoint or a reader is cheap.
+//! Ordered collections whose clones share memory, so a machine is cheap to copy for a checkpoint or a reader.
 //!
 //! Where their chunks begin depends on their history, so nothing that the machine does may depend on that.
 

@@ -14,17 +14,10 @@ use crate::machine::{Answer, Effect};
 use crate::{Cause, ChannelKey, Fault, LogTime, Name, QueueId};
 
 impl VirtualHost {
-    pub(super) fn apply_feed_command(
-        &mut self,
-        caller: Caller,
-        command: FeedCommand,
-        step: &mut Step,
-    ) -> Result<(), Fault> {
+    pub(super) fn apply_feed(&mut self, caller: Caller, command: FeedCommand, step: &mut Step) -> Result<(), Fault> {
         let key = caller.channel;
         let answer = match command {
-            FeedCommand::Acknowledge(through) => {
-                self.with_feed(key, |it, name| it.acknowledge(name, through)).and(None)
-            }
+            FeedCommand::Acknowledge(last) => self.with_feed(key, |it, name| it.acknowledge(name, last)).and(None),
             FeedCommand::Flow(is_flowing) => self.with_feed(key, |it, name| it.set_flow(name, is_flowing)).and(None),
             FeedCommand::WatchIds => self.with_feed(key, Queue::watch_ids).and(None),
             FeedCommand::Count => {
@@ -60,8 +53,11 @@ impl VirtualHost {
 
     /// Fails the channel that a new one replaces. That fences it off: whatever else it has asked for is ignored.
     fn displace(&mut self, old: Option<ChannelKey>, step: &mut Step) {
-        let fault = || Cause::ResourceLocked.because("another instance of the link has taken over");
-        old.into_iter().for_each(|key| self.fail_channel(key, fault(), false, step));
+        self.lock_out(old, "another instance of the link has taken over", step);
+    }
+
+    pub(super) fn lock_out(&mut self, channels: impl IntoIterator<Item = ChannelKey>, why: &str, step: &mut Step) {
+        channels.into_iter().for_each(|key| self.fail_channel(key, Cause::ResourceLocked.because(why), false, step));
     }
 
     pub(super) fn leave_feed(&mut self, key: ChannelKey, now: LogTime) {
@@ -118,7 +114,7 @@ impl VirtualHost {
         route: &mut Route<'a>,
         step: &mut Step,
     ) -> Result<(), Fault> {
-        self.topology.route_from_client(&self.queues, publish, route)?;
+        self.topology.route_publish(&self.queues, publish, route)?;
         if route.queues.is_empty() && publish.mandatory {
             return Err(Cause::NotFound.because(no_route(&publish.message)));
         }
@@ -185,7 +181,6 @@ impl VirtualHost {
         let (Some(owner), writer) = (queue.copy_owner(), queue.copy_writer()) else { return };
         self.incoming_feeds.set_copy(owner, None);
         self.queues.change(id).into_iter().for_each(|queue| queue.promote(step));
-        let fault = || Cause::ResourceLocked.because("the copy has been promoted");
-        writer.into_iter().for_each(|writer| self.fail_channel(writer, fault(), false, step));
+        self.lock_out(writer, "the copy has been promoted", step);
     }
 }

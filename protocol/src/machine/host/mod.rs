@@ -12,7 +12,6 @@ mod queues;
 mod records;
 mod release;
 mod salvage;
-mod waits;
 
 pub(super) use admission::Admission;
 pub use inspect::Subject;
@@ -96,9 +95,8 @@ impl VirtualHost {
                     let changed = self.queues.changed().len();
                     self.topology.take_cost();
                     self.apply_record(record, caller, &mut route, step);
-                    step.cost += self.queues.changed().len().saturating_sub(changed) as u64 * PROCESSING_COST
-                        + self.topology.take_cost()
-                        + route.take_cost();
+                    let newly_changed = self.queues.changed().len().saturating_sub(changed) as u64;
+                    step.cost += newly_changed * PROCESSING_COST + self.topology.take_cost() + route.take_cost();
                 }
             }
         }
@@ -107,36 +105,31 @@ impl VirtualHost {
 
     #[inline]
     fn apply_record<'a>(&mut self, record: Record<'a>, caller: Option<Caller>, route: &mut Route<'a>, step: &mut Step) {
-        let publishing = matches!(
-            record,
-            Record::Publish(_) | Record::Command(Command::Channel(ChannelCommand::Refuse { publishing: true, .. }))
-        );
+        use ChannelCommand::{Close, Dismiss, Refuse};
+        let publishing =
+            matches!(record, Record::Publish(_) | Record::Command(Command::Channel(Refuse { publishing: true, .. })));
         if matches!(record, Record::Command(_) | Record::Transaction(_)) {
             route.forget();
             step.cost += COMMAND_COST;
         }
-        let (caller, result) = match (record, caller) {
-            (Record::Command(Command::Host(command)), _) => return self.apply_host_command(command, step),
-            (Record::Enqueue(enqueue), _) => return self.place(&enqueue, step),
-            (Record::DeadLetter(letter), _) => return self.move_dead_letter(&letter, step),
-            (Record::Command(Command::Channel(ChannelCommand::Close)), Some(caller)) => {
-                return self.close_channel(caller.channel, Release::Client, step);
+        match record {
+            Record::Command(Command::Host(command)) => return self.apply_host_command(command, step),
+            Record::Enqueue(enqueue) => return self.place(&enqueue, step),
+            Record::DeadLetter(letter) => return self.move_dead_letter(&letter, step),
+            _ => {}
+        }
+        let Some(caller @ Caller { channel: key, .. }) = caller else { return };
+        let result = match record {
+            Record::Command(Command::Channel(Close)) => return self.close_channel(key, Release::Client, step),
+            Record::Command(Command::Channel(Dismiss)) => return self.close_channel(key, Release::Broker, step),
+            _ if self.sessions.has_failed(key) => return,
+            Record::Publish(publish) if caller.feed_id.is_some() => self.publish_event(caller, &publish, route, step),
+            Record::Publish(publish) => self.publish(caller, &publish, route, step),
+            Record::Copy(serial, publish) => {
+                return self.take_copy_event(key, Some((serial, &Offer::new(&publish, step))), &[], step);
             }
-            (Record::Command(Command::Channel(ChannelCommand::Dismiss)), Some(caller)) => {
-                return self.close_channel(caller.channel, Release::Broker, step);
-            }
-            (_, Some(caller)) if self.sessions.has_failed(caller.channel) => return,
-            (Record::Publish(publish), Some(caller)) if caller.feed_id.is_some() => {
-                (caller, self.publish_event(caller, &publish, route, step))
-            }
-            (Record::Copy(serial, publish), Some(caller)) => {
-                return self.take_copy_event(caller.channel, Some((serial, &Offer::new(&publish, step))), &[], step);
-            }
-            (Record::Publish(publish), Some(caller)) => (caller, self.publish(caller, &publish, route, step)),
-            (Record::Transaction(records), Some(caller)) => (caller, self.commit(caller, records, step)),
-            (Record::Command(Command::Channel(command)), Some(caller)) => {
-                (caller, self.apply_channel_command(caller, command, step))
-            }
+            Record::Transaction(records) => self.commit(caller, records, step),
+            Record::Command(Command::Channel(command)) => self.apply_channel_command(caller, command, step),
             _ => return,
         };
         let Err(fault) = result else { return };
@@ -193,7 +186,7 @@ impl VirtualHost {
             }
             Nack => step.send(caller.channel, Effect::Refused(1)),
             Refuse { fault, .. } => return Err(fault),
-            Feed(command) => self.apply_feed_command(caller, *command, step)?,
+            Feed(command) => self.apply_feed(caller, *command, step)?,
             DeleteQueue { name, if_unused, if_empty } => {
                 self.dispatch(step);
                 self.delete_queue(caller, &name, if_unused, if_empty, step)?;

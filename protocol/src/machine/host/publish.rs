@@ -2,7 +2,8 @@
 
 use super::{Caller, VirtualHost};
 use crate::limits::{ROUTING_STEPS_MAX, TRANSACTION_COPIES_MAX};
-use crate::log::{ChannelCommand, Command, DeadLetter, Enqueue, Publish, Record, Records};
+use crate::log::ChannelCommand::{Settle, Withdraw};
+use crate::log::{Command, DeadLetter, Enqueue, Publish, Record, Records};
 use crate::machine::queue::{Offer, Queue};
 use crate::machine::step::Step;
 use crate::machine::topology::{Route, no_route};
@@ -49,7 +50,7 @@ impl VirtualHost {
         route: &mut Route<'a>,
         step: &mut Step,
     ) -> Result<(), Fault> {
-        self.topology.route_from_client(&self.queues, publish, route)?;
+        self.topology.route_publish(&self.queues, publish, route)?;
         let (offer, mut is_taken) = (Offer::new(publish, step), true);
         if !self.postpone(&offer, route, step) {
             is_taken = self.offer(&offer, &route.queues, step);
@@ -126,7 +127,7 @@ impl VirtualHost {
         for record in records.flatten() {
             match record {
                 Record::Publish(publish) => {
-                    self.topology.route_from_client(&self.queues, &publish, &mut route)?;
+                    self.topology.route_publish(&self.queues, &publish, &mut route)?;
                     step.cost += route.take_cost();
                     let offer = Offer::new(&publish, step);
                     if !self.postpone(&offer, &route, step) {
@@ -138,12 +139,8 @@ impl VirtualHost {
                     let offer = Offer::new(&enqueue.publish, step).again(step.now);
                     self.destinations(&enqueue)?.into_iter().for_each(|id| self.queues.enqueue(id, &offer, step));
                 }
-                Record::Command(Command::Channel(ChannelCommand::Withdraw(withdrawal))) => {
-                    self.withdraw(&withdrawal, step)
-                }
-                Record::Command(Command::Channel(ChannelCommand::Settle(settlement))) => {
-                    self.settle(caller.channel, &settlement, step);
-                }
+                Record::Command(Command::Channel(Withdraw(withdrawal))) => self.withdraw(&withdrawal, step),
+                Record::Command(Command::Channel(Settle(settlement))) => self.settle(caller.channel, &settlement, step),
                 _ => {}
             }
         }
@@ -163,7 +160,7 @@ impl VirtualHost {
         for record in records {
             match record? {
                 Record::Publish(publish) => {
-                    self.topology.route_from_client(&self.queues, &publish, &mut route)?;
+                    self.topology.route_publish(&self.queues, &publish, &mut route)?;
                     let offer = Offer::new(&publish, step);
                     load.add(&mut route, step).or_else(|cause| refuse(&cause))?;
                     // A message that waits in its exchange is routed when it is due.
@@ -181,10 +178,10 @@ impl VirtualHost {
                 Record::Enqueue(moved) => {
                     self.destinations(&moved)?.into_iter().for_each(|id| demand(id, &moved.publish))
                 }
-                Record::Command(Command::Channel(ChannelCommand::Withdraw(withdrawal))) => {
+                Record::Command(Command::Channel(Withdraw(withdrawal))) => {
                     self.check_withdrawal(caller.owner, &withdrawal, step)?;
                 }
-                Record::Command(Command::Channel(ChannelCommand::Settle(settlement))) => {
+                Record::Command(Command::Channel(Settle(settlement))) => {
                     stale.push((settlement.epoch, self.sessions.stale_in(caller.channel, &settlement)));
                 }
                 _ => return Err(Cause::InternalError.because("a transaction holds only publishes and settlements")),
@@ -218,10 +215,12 @@ impl VirtualHost {
         if let Some(id) = origin.filter(|id| self.queues.get(*id).is_some_and(|it| it.follows_letter(reason, step))) {
             // The letter waits until all its targets have room, since a retry would give it to some of them twice.
             let is_taken = is_routed && !route.queues.iter().any(|id| self.refuses(&offer, *id, step));
-            let keep = |queue: &mut Queue| {
-                queue.keep_if_untaken((original, reason), is_taken, &mut self.dead_letters, step.now)
-            };
-            if self.queues.change(id).is_some_and(keep) {
+            let (letter, now) = ((original, reason), step.now);
+            if self
+                .queues
+                .change(id)
+                .is_some_and(|it| it.keep_if_untaken(letter, is_taken, &mut self.dead_letters, now))
+            {
                 return;
             }
         }
@@ -243,7 +242,7 @@ impl VirtualHost {
         }
     }
 
-    /// Offers a queue a message that has waited in its exchange. Returns whether the queue took it or keeps it for later.
+    /// Offers a queue a message that has waited in its exchange. Returns whether the queue took it, now or for later.
     fn offer_due(&mut self, offer: &Offer, id: QueueId, step: &mut Step) -> bool {
         let may_wait = |queue: &Queue| queue.copy_owner().is_none() && !queue.dead_letters_refusals();
         if self.refuses(offer, id, step)

@@ -41,23 +41,12 @@ impl VirtualHost {
         self.topology.refuse_plugin_exchange(outlet, "a dead-letter exchange")?;
         let owner = definition.exclusive.then_some(asker);
         self.topology.note(Change::QueueDeclared(name.clone()));
-        self.add_queue(name.clone(), definition, owner, step.now);
+        self.queues.add(|id| {
+            let settings = self.topology.settings_for(id, &name, &definition);
+            Queue::new(name.clone(), definition, owner, settings, step.now)
+        });
         step.cost += self.topology.cost_of_settings();
         Ok(Answer::Queue { name, messages: 0, consumers: 0 })
-    }
-
-    pub(super) fn add_queue(
-        &mut self,
-        name: Name,
-        queue: QueueDefinition,
-        owner: Option<Owner>,
-        now: LogTime,
-    ) -> QueueId {
-        let id = self.queues.new_id();
-        let settings = self.topology.settings_for(id, &name, &queue);
-        self.queues.insert(id, Queue::new(name, queue, owner, settings, now));
-        self.queues.change(id);
-        id
     }
 
     pub(super) fn check_queue(&mut self, asker: Owner, name: &Name, now: LogTime) -> Result<Answer, Fault> {
@@ -68,13 +57,12 @@ impl VirtualHost {
     pub(super) fn purge(&mut self, caller: Caller, name: &Name, step: &mut Step) -> Result<Answer, Fault> {
         let id = self.queues.consumable(caller.owner, name)?;
         let queue = self.queues.get_mut(id).filter(|queue| queue.length() + queue.delayed() > 0);
-        for reader in queue.map(Queue::end_watching_feeds).unwrap_or_default() {
-            self.fail_channel(reader, Cause::ResourceLocked.because("the queue has been purged"), false, step);
-        }
+        let readers = queue.map(Queue::end_watching_feeds).unwrap_or_default();
+        self.lock_out(readers, "the queue has been purged", step);
         Ok(Answer::Removed(wire_count(self.queues.change(id).map_or(0, |queue| queue.purge(step)))))
     }
 
-    /// Answers before it cancels, as RabbitMQ does. py-amqp raises a cancel that it meets while it waits for the answer.
+    /// Answers before it cancels, as RabbitMQ does: py-amqp raises a cancel that comes while it waits for the answer.
     pub(super) fn delete_queue(
         &mut self,
         caller: Caller,

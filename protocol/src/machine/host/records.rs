@@ -1,4 +1,4 @@
-//! A virtual host as the records of a checkpoint, and back. Each part saves its own, in an order that is part of the format.
+//! A virtual host as the records of a checkpoint, and back. The order of the parts belongs to the format.
 
 use super::VirtualHost;
 use crate::LogTime;

@@ -6,7 +6,7 @@
 use super::{Caller, VirtualHost};
 use crate::log::{ChannelCommand, Command, HostCommand, QueueDefinition, Record, Records};
 use crate::machine::Step;
-use crate::machine::queue::{Arrival, Offer};
+use crate::machine::queue::{Arrival, Offer, Queue};
 use crate::machine::topology::Route;
 use crate::message::MessageRef;
 use crate::{LogTime, Name};
@@ -24,7 +24,7 @@ impl VirtualHost {
                 (Record::Transaction(records), _) => self.salvage(records, caller, step),
                 (Record::Publish(publish), _) => {
                     let (mut route, offer) = (Route::new(step), Offer::new(&publish, step));
-                    let _ = self.topology.route_from_client(&self.queues, &publish, &mut route);
+                    let _ = self.topology.route_publish(&self.queues, &publish, &mut route);
                     route.queues.iter().for_each(|id| self.queues.enqueue(*id, &offer, step));
                     // The hole may have held a binding.
                     if route.queues.is_empty() || !publish.message.exchange.is_empty() {
@@ -51,8 +51,11 @@ impl VirtualHost {
 
     pub fn adopt_orphan(&mut self, message: MessageRef) {
         let id = self.queues.id_of(SALVAGE_QUEUE.as_bytes()).unwrap_or_else(|| {
-            let definition = QueueDefinition { durable: true, ..QueueDefinition::default() };
-            self.add_queue(SALVAGE_QUEUE.into(), definition, None, LogTime::NEVER)
+            let (name, definition) = (SALVAGE_QUEUE.into(), QueueDefinition { durable: true, ..Default::default() });
+            self.queues.add(|id| {
+                let settings = self.topology.settings_for(id, &name, &definition);
+                Queue::new(name, definition, None, settings, LogTime::NEVER)
+            })
         });
         let arrival = Arrival::plain(message, message.len);
         self.queues.change(id).into_iter().for_each(|queue| queue.push(&arrival, LogTime::NEVER));

@@ -138,8 +138,11 @@ impl Queues {
         check_same_arguments(&what, &new.arguments, &old.arguments, &old.compared()).and(Ok(true))
     }
 
-    pub fn new_id(&mut self) -> QueueId {
+    /// Adds the queue that `make` returns for the next id, and has it processed before the entry ends.
+    pub fn add(&mut self, make: impl FnOnce(QueueId) -> Queue) -> QueueId {
         self.last_id.0 += 1;
+        self.insert(self.last_id, make(self.last_id));
+        self.change(self.last_id);
         self.last_id
     }
 
@@ -176,8 +179,8 @@ impl Queues {
 
     /// Marks the queues whose time has come as changed, as far as `work` goes.
     pub fn wake(&mut self, work: u32, step: &Step) {
-        let woken_max =
-            if step.is_bounded { self.changed.len() + (work / WAKING_WORK) as usize } else { WOKEN_IN_VERSION_1 };
+        let bounded_max = self.changed.len() + (work / WAKING_WORK) as usize;
+        let woken_max = if step.is_bounded { bounded_max } else { WOKEN_IN_VERSION_1 };
         while self.next_deadline().is_some_and(|time| time <= step.now)
             && self.changed.len() < woken_max
             && let Some(((_, id), ())) = self.deadlines.pop_first()
@@ -240,16 +243,10 @@ impl Queues {
 }
 
 impl Queue {
-    pub fn new(
-        name: Name,
-        definition: QueueDefinition,
-        owner: Option<Owner>,
-        settings: Settings,
-        now: LogTime,
-    ) -> Self {
-        let is_single = definition.arguments.get("x-single-active-consumer").and_then(|it| it.as_bool()) == Some(true);
-        let consumers = Consumers::new(is_single, definition.is_quorum());
-        Self { name, definition, settings, owner, consumers, last_used: now, ..Self::default() }
+    pub fn new(name: Name, queue: QueueDefinition, owner: Option<Owner>, settings: Settings, now: LogTime) -> Self {
+        let is_single = queue.arguments.get("x-single-active-consumer").and_then(|it| it.as_bool()) == Some(true);
+        let consumers = Consumers::new(is_single, queue.is_quorum());
+        Self { name, definition: queue, settings, owner, consumers, last_used: now, ..Self::default() }
     }
 }
 

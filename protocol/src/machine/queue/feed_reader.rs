@@ -41,10 +41,8 @@ impl Queue {
         let (sent, mut is_empty) = (self.feeds.0.get(name).map_or(0, Feed::last_number), false);
         for _ in 0..count {
             let Some(item) = consumer.has_room().then(|| self.pop(dead_letters, step)) else { break };
-            let Some(item) = item else {
-                is_empty = true;
-                break;
-            };
+            is_empty = item.is_none();
+            let Some(item) = item else { break };
             self.feeds.0.get_mut(name).into_iter().for_each(|feed| feed.take(item, consumer));
             (self.unacked, self.counters.delivered) = (self.unacked + 1, self.counters.delivered + 1);
         }
@@ -131,8 +129,7 @@ impl Queue {
     }
 
     pub fn acknowledge(&mut self, name: &Name, through: u64) {
-        let (mut count, mut cost) = (0, 0u32);
-        let mut has_any = false;
+        let (mut count, mut cost, mut has_any) = (0, 0u32, false);
         while let Some(feed) = self.feeds.0.get_mut(name).filter(|feed| feed.acknowledged < through)
             && let Some(entry) = feed.acknowledge_next()
         {

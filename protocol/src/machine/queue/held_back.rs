@@ -70,12 +70,6 @@ impl Overdue {
     pub fn insert(&mut self, arrival: Arrival) {
         self.bytes += u64::from(arrival.body_len) * u64::from(self.messages.insert(arrival));
     }
-
-    pub fn extract(&mut self, mut is_picked: impl FnMut(MessageRef) -> bool) -> Vec<Arrival> {
-        let taken = self.messages.extract(|it| is_picked(it.message));
-        self.bytes -= taken.iter().map(|it| u64::from(it.body_len)).sum::<u64>();
-        taken
-    }
 }
 
 impl Queue {
@@ -210,7 +204,10 @@ impl Queue {
                 held_back.delayed_bytes -= u64::from(arrival.body_len);
                 self.feeds.note_removal(arrival.message);
             }
-            held_back.overdue.extract(&mut is_picked).iter().for_each(|it| self.feeds.note_removal(it.message));
+            for arrival in held_back.overdue.messages.extract(|it| is_picked(it.message)) {
+                held_back.overdue.bytes -= u64::from(arrival.body_len);
+                self.feeds.note_removal(arrival.message);
+            }
             items.extend(retrying.inspect(|item| held_back.delayed_bytes -= u64::from(item.body_len)));
             items.extend(held_back.groups.extract(|item| is_picked(item.message)));
         }

@@ -187,13 +187,8 @@ impl Level {
     }
 
     /// Returns `None` if the columns do not fit each other.
-    pub fn restore_fresh(
-        &mut self,
-        messages: Vec<MessageRef>,
-        body_lens: Vec<u32>,
-        expiries: Vec<LogTime>,
-        groups: Vec<Option<GroupKey>>,
-    ) -> Option<()> {
+    pub fn restore_fresh(&mut self, record: ReadyRecord) -> Option<()> {
+        let ReadyRecord::Fresh { messages, body_lens, expiries, groups, .. } = record else { return None };
         let (len, number) = (messages.len(), self.next_number());
         (len > 0 && body_lens.len() == len && expiries.len().max(groups.len()) <= len).then_some(())?;
         self.fresh.push_back(Chunk { number, ..Chunk::default() }.into());

@@ -64,18 +64,16 @@ impl Queue {
     }
 
     /// Returns how many events of this feed the queue has taken. Fails if the queue cannot be this copy.
-    pub fn check_copy(
-        &self,
-        feed: FeedId,
-        CopyDefinition { owner, origin, .. }: &CopyDefinition,
-    ) -> Result<u64, Fault> {
+    pub fn check_copy(&self, feed: FeedId, wanted: &CopyDefinition) -> Result<u64, Fault> {
         let obstacle = match &self.mirror_copy {
             None if self.waiting() + self.delayed() + self.unacked + self.undelivered.len() > 0 => {
                 "holds messages of its own; choose another dest-queue, or delete the mirror"
             }
             None if self.consumers.len() > 0 || !self.feeds.0.is_empty() => "is in use; choose another dest-queue",
-            Some(copy) if copy.owner != *owner => "is the copy that another mirror keeps; choose another dest-queue",
-            Some(copy) if copy.origin != *origin && copy.len() > 0 => {
+            Some(copy) if copy.owner != wanted.owner => {
+                "is the copy that another mirror keeps; choose another dest-queue"
+            }
+            Some(copy) if copy.origin != wanted.origin && copy.len() > 0 => {
                 "is a copy from another cluster, and may be the last; promote it"
             }
             known => return Ok(known.as_ref().filter(|it| it.feed_id == feed).map_or(0, |it| it.progress.taken)),

@@ -7,7 +7,6 @@ mod all;
 mod arrival;
 mod audit;
 mod backup;
-mod browse;
 mod consumers;
 mod dead_lettering;
 mod deduplication;
@@ -28,9 +27,9 @@ pub use all::{Owner, Queues};
 pub use arrival::{Arrival, Offer};
 pub use audit::{Holdings, first_miscount};
 pub use backup::{Contents, Placed, in_log_order, until};
-pub use browse::{Browsed, MessageState};
 pub use consumers::{Consumer, ConsumerKey};
 pub use delivery::{Deliveries, Held};
+pub use inspect::{Browsed, MessageState};
 pub use inspect::{Counters, QueueInfo, Totals};
 pub use level::Item;
 pub use settings::{COMPARED, Settings, UNCOMPARED};
@@ -273,7 +272,7 @@ impl Queue {
         }
     }
 
-    /// Puts back a message that the broker has taken from its holder. That counts towards no limit, and it does not wait.
+    /// Puts back at once a message that the broker has taken from its holder. That counts towards no limit.
     pub fn take_back(&mut self, item: Item) {
         self.counters.returned += 1;
         let (returns, excused) = (item.returns.saturating_add(1), item.excused.saturating_add(1));

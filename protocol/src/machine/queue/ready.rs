@@ -39,10 +39,10 @@ impl Ready {
         match record {
             ReadyRecord::Order { last_place, streak } => (self.last_place, self.streak) = (last_place, streak),
             ReadyRecord::Returned(items) => items.into_iter().for_each(|item| self.put_back(item.into())),
-            ReadyRecord::Fresh { level, messages, body_lens, expiries, groups } => {
+            ReadyRecord::Fresh { level, ref messages, ref body_lens, .. } => {
                 self.len += messages.len() as u64;
                 self.bytes += body_lens.iter().copied().map(u64::from).sum::<u64>();
-                self.levels.entry(level).or_default().restore_fresh(messages, body_lens, expiries, groups)?;
+                self.levels.entry(level).or_default().restore_fresh(record)?;
             }
         }
         Some(())

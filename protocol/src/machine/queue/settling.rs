@@ -39,15 +39,7 @@ impl Settling {
         self.0.extend((!run.is_empty()).then_some((outcome, run)));
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn push(&mut self, outcome: Option<Outcome>, run: Deliveries) {
-        self.0.push_back((outcome, run));
-    }
-
-    pub fn pop(&mut self) -> Option<(Option<Outcome>, Item)> {
+    fn pop(&mut self) -> Option<(Option<Outcome>, Item)> {
         let (outcome, run) = self.0.front_mut()?;
         let next = (*outcome, run.pop_first()?.1.item);
         if run.is_empty() {
@@ -59,17 +51,11 @@ impl Settling {
 
 impl Queue {
     pub fn is_settling(&self) -> bool {
-        !self.settling.is_empty()
+        !self.settling.0.is_empty()
     }
 
     /// Settles a run of deliveries, or begins to. The queue has to be marked dirty.
-    pub fn settle(
-        &mut self,
-        run: Deliveries,
-        outcome: Option<Outcome>,
-        dead_letters: &mut DeadLetters,
-        step: &mut Step,
-    ) {
+    pub fn settle(&mut self, run: Deliveries, outcome: Option<Outcome>, parked: &mut DeadLetters, step: &mut Step) {
         let has_groups = self.held_back.as_ref().is_some_and(|held_back| held_back.groups.count() > 0);
         if outcome == Some(Outcome::Ack) && !has_groups && self.feeds.0.is_empty() {
             // No feed or message group needs to hear of the single messages.
@@ -77,8 +63,8 @@ impl Queue {
             self.counters.acked += run.len() as u64;
         } else if !run.is_empty() {
             step.ask_for_work(run.len() as u64);
-            self.settling.push(outcome, run);
-            self.resume_settling(dead_letters, step);
+            self.settling.0.push_back((outcome, run));
+            self.resume_settling(parked, step);
         }
     }
 

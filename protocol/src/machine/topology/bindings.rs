@@ -80,7 +80,7 @@ impl Topology {
     pub fn remove_exchanges(&mut self, mut names: Vec<Name>) {
         while let Some(name) = names.pop() {
             let Some(exchange) = self.exchanges.remove(&name) else { continue };
-            self.delayed.forget(&name);
+            self.delayed.0.remove(&name);
             self.note(Change::ExchangeDeleted(name.clone()));
             for (key, target, arguments) in exchange.bindings() {
                 self.inbound.remove(&(target.clone(), (name.clone(), key.clone(), arguments.clone())));

@@ -1,4 +1,4 @@
-//! Messages that wait in an `x-delayed-message` exchange. When one is due it is parked, to be routed as a dead letter is.
+//! Messages that wait in an `x-delayed-message` exchange. A due one is parked, and routed like a dead letter.
 
 use super::Topology;
 use crate::checkpoint::Detail;
@@ -12,11 +12,11 @@ use crate::{LogTime, Name};
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug)]
-struct Waiting(LogTime, MessageRef);
+pub(super) struct Waiting(LogTime, MessageRef);
 
 /// The delayed messages by exchange. No timetable is empty.
 #[derive(Clone, Debug, Default)]
-pub struct Delayed(BTreeMap<Name, Timetable<Waiting>>);
+pub struct Delayed(pub(super) BTreeMap<Name, Timetable<Waiting>>);
 
 impl Keyed for Waiting {
     type Key = (LogTime, Serial);
@@ -35,10 +35,6 @@ impl Timed for Waiting {
 impl Delayed {
     pub fn add(&mut self, exchange: &[u8], due: LogTime, message: MessageRef) {
         self.0.entry(exchange.into()).or_default().insert(Waiting(due, message));
-    }
-
-    pub fn forget(&mut self, exchange: &Name) {
-        self.0.remove(exchange);
     }
 
     pub fn len(&self) -> u64 {

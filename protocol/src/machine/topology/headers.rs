@@ -110,8 +110,8 @@ impl HeaderIndex {
             let ends = self.ends.iter_from(|(end, _)| *end < node).take_while(|((end, _), _)| *end == node);
             ends.for_each(|((_, target), _)| found(steps.follow(target)));
             while let Some(condition) = later.split_off_first() {
-                pending
-                    .extend(Some((child(node, *condition), later)).filter(|(next, _)| self.nodes.contains_key(next)));
+                let next = child(node, *condition);
+                pending.extend(self.nodes.contains_key(&next).then_some((next, later)));
             }
         }
     }

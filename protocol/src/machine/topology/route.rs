@@ -70,7 +70,7 @@ impl Route<'_> {
 
 impl Topology {
     #[inline]
-    pub fn route_from_client<'a>(
+    pub fn route_publish<'a>(
         &self,
         queues: &Queues,
         publish: &Publish<'a>,

@@ -133,11 +133,8 @@ mod tests {
             }
             let key_words: Vec<_> = words(&key).collect();
             let expected = patterns.iter().filter(|p| plainly_matches(&words(p).collect::<Vec<_>>(), &key_words));
-            assert_eq!(
-                topics.matches(&key, &mut Steps::default()).collect::<BTreeSet<_>>(),
-                expected.collect(),
-                "{key}"
-            );
+            let found = BTreeSet::from_iter(topics.matches(&key, &mut Steps::default()));
+            assert_eq!(found, expected.collect(), "{key}");
         }
         patterns.iter().for_each(|pattern| topics.remove(pattern));
         assert!(topics.nodes.is_empty());

@@ -35,7 +35,7 @@ impl<'a> Arrival<'a> {
         self.properties[2].optional()?.ok_or_else(missing)
     }
 
-    /// Adds the publish record, if `validate` accepts the properties. It is mandatory, since a sender hears of no route.
+    /// Adds the publish record if `validate` accepts the properties. It is mandatory, as a sender hears of no route.
     #[inline]
     pub fn put_publish(
         &self,
@@ -60,10 +60,8 @@ impl<'a> Arrival<'a> {
         let timestamp = created.as_integer().map(|millis| (millis.max(0) / 1000).to_be_bytes());
         let (body, kind) = self.body();
         if matches!(&body, OriginalBody::Joined(joined) if self.payload.len() + joined.len() > MESSAGE_BYTES_MAX) {
-            let cause = format!(
-                "a message of several data sections is stored twice, and so is at most {} bytes",
-                MESSAGE_BYTES_MAX / 2
-            );
+            let max = MESSAGE_BYTES_MAX / 2;
+            let cause = format!("a message of several data sections is stored twice, and so is at most {max} bytes");
             return Err(Condition::MESSAGE_SIZE_EXCEEDED.because(cause));
         }
         let headers = headers.view().as_bytes();

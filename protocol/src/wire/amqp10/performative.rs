@@ -203,14 +203,9 @@ impl<'a> Disposition<'a> {
     #[inline]
     pub fn parse(value: Value<'a>) -> Result<Self, Malformed> {
         let [role, first, last, settled, state] = value.fields()?;
-        let first = first.required()?;
-        Ok(Self {
-            is_receiver: role.required()?,
-            first,
-            last: last.optional()?.unwrap_or(first),
-            is_settled: settled.flag()?,
-            state: State::parse(state)?,
-        })
+        let (first, is_receiver) = (first.required()?, role.required()?);
+        let last = last.optional()?.unwrap_or(first);
+        Ok(Self { is_receiver, first, last, is_settled: settled.flag()?, state: State::parse(state)? })
     }
 }
 

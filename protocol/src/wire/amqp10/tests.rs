@@ -1,5 +1,6 @@
 use super::*;
 use crate::archive::Cursor;
+use crate::fuzzing::codecs::departure;
 use crate::limits::TABLE_DEPTH_MAX;
 use crate::log::{Record, Records};
 use crate::message::{Message, Properties, Property};
@@ -25,12 +26,6 @@ fn record_of(payload: &[u8]) -> Result<Vec<u8>, Failure> {
 fn message_in(record: &[u8]) -> Message<'_> {
     let Some(Ok(Record::Publish(publish))) = Records::new(record).next() else { panic!("it is no publish") };
     publish.message
-}
-
-fn departure(message: &Message) -> Vec<u8> {
-    let mut out = Vec::new();
-    let rest = put_departure(&mut out, message, false);
-    [&out, rest].concat()
 }
 
 fn sample() -> Vec<u8> {
