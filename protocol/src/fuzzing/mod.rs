@@ -1,4 +1,4 @@
-//! The bodies of the fuzz targets in `.ci/fuzz`. Each takes any bytes, and panics if it finds a fault.
+//! The bodies of the fuzz targets in `.ci/fuzz`. Each takes any bytes, and panics only if it finds a fault.
 
 pub(crate) mod codecs;
 mod dice;

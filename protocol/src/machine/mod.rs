@@ -7,12 +7,9 @@
 
 // The parts of the state. Each may use only those that are listed before it.
 mod collections;
-
 mod dead_letters;
 mod incoming_feeds;
-
 mod queue;
-
 mod session;
 mod topology;
 
@@ -145,14 +142,10 @@ impl Machine {
             {
                 let (incarnation, applied, deferred) = (origin.incarnation, Sequence::default(), BTreeSet::new());
                 self.proposers.insert(origin.node, Proposer { incarnation, applied, allowance, deferred });
-                if let State::Host(host) = &mut self.state {
-                    host.forget_node(origin.node, alone, step);
-                }
+                self.host_mut().into_iter().for_each(|host| host.forget_node(origin.node, alone, step));
             }
             GroupCommand::NodeLost { node, incarnation } if self.incarnation(node) == Some(incarnation) => {
-                if let State::Host(host) = &mut self.state {
-                    host.retire_node(node, step);
-                }
+                self.host_mut().into_iter().for_each(|host| host.retire_node(node, step));
             }
             GroupCommand::Register { .. } | GroupCommand::NodeLost { .. } | GroupCommand::Tick => {}
             GroupCommand::Reconfigure(configuration) => {

@@ -46,13 +46,6 @@ impl<T: Keyed> SortedSet<T> {
         picked.into_iter().filter_map(|key| self.remove(key)).collect()
     }
 
-    /// A copy with no spare capacity.
-    pub fn packed(&self) -> Self {
-        let mut packed = Self::default();
-        packed.append(self.iter().cloned());
-        packed
-    }
-
     /// Builds a set from unordered items, faster than inserting them one by one.
     pub fn of_unordered(items: impl Iterator<Item = T>) -> Self {
         let mut items = Vec::from_iter(items);

@@ -1,10 +1,10 @@
 //! Which of an entry's records are applied, and which are deferred.
 //!
 //! Each record is charged what it has cost. Once a connection's records have used up the entry's allowance, the rest of
-//! them go back to their proposer, and so does all else of that connection until the proposer says `Resume`. So no entry
+//! them go back to their proposer, and so does all else of that connection until it says `Resume`. So no entry
 //! takes long, whatever it asks for and whatever the topology has become, and a connection's records keep their order.
 //!
-//! A record is also deferred while it has to wait for work that takes several entries, so no client sees that half done.
+//! A record is also deferred while it waits for work that takes several entries, so no client sees that half done.
 
 use super::publish::TransactionLoad;
 use super::{Caller, VirtualHost};

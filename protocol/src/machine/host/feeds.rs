@@ -98,11 +98,10 @@ impl VirtualHost {
     }
 
     fn release_feed(&mut self, key: ChannelKey) -> Answer {
-        if let Some(FeedEnd::Reads(id, name)) = self.sessions.feed_end(key).cloned() {
-            self.sessions.take_feed_end(key);
-            let consumer = self.queues.change(id).and_then(|queue| queue.release_feed(&name, &mut self.dead_letters));
-            consumer.into_iter().for_each(|consumer| _ = self.sessions.forget_consumer((key, consumer)));
-        }
+        let Some(FeedEnd::Reads(id, name)) = self.sessions.feed_end(key).cloned() else { return Answer::Done };
+        self.sessions.take_feed_end(key);
+        let consumer = self.queues.change(id).and_then(|queue| queue.release_feed(&name, &mut self.dead_letters));
+        consumer.into_iter().for_each(|consumer| _ = self.sessions.forget_consumer((key, consumer)));
         Answer::Done
     }
 

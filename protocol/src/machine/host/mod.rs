@@ -18,18 +18,18 @@ pub use inspect::Subject;
 pub use inspect::{PluginExchange, Router, Summary};
 pub use salvage::SALVAGE_QUEUE;
 
+use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
+use crate::ids::FeedId;
+use crate::log::{ChannelCommand, Command, HostCommand, Record, Records, Sender};
+use crate::message::{REPLY_QUEUE, is_reply_address};
+use release::Release;
+use super::{Answer, Effect};
 use super::dead_letters::DeadLetters;
 use super::incoming_feeds::IncomingFeeds;
 use super::queue::{Offer, Owner, Queues};
 use super::session::Sessions;
-use super::step::{Step, wire_count};
+use super::step::Step;
 use super::topology::{Route, Topology};
-use super::{Answer, Effect};
-use crate::ids::FeedId;
-use crate::log::{ChannelCommand, Command, HostCommand, Record, Records, Sender};
-use crate::message::{REPLY_QUEUE, is_reply_address};
-use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
-use release::Release;
 
 /// The work that any command is charged. A unit of work takes about 50 ns.
 const COMMAND_COST: u64 = 16;

@@ -227,7 +227,10 @@ impl Queues {
     /// Builds the indexes that no record holds.
     pub fn finish_restoring(&mut self) {
         for (id, queue) in self.all.iter_mut() {
-            queue.held_back.iter_mut().for_each(|held_back| held_back.finish_restoring());
+            if let Some(held_back) = &mut queue.held_back {
+                held_back.groups.finish_restoring();
+                held_back.ids.finish_restoring();
+            }
             self.deadlines.extend(queue.deadline.map(|time| (time, id)));
         }
     }

@@ -78,10 +78,8 @@ impl<'a> Offer<'a> {
             for (name, value) in properties.headers().iter() {
                 if name == GROUP_HEADER.as_bytes() {
                     arrival.group = GroupKey::of(value);
-                } else if let Some(delay) =
-                    (is_new && name == DELAY_HEADER.as_bytes()).then(|| parse_delay(value, step.version)).flatten()
-                {
-                    arrival.due = after(step.now, delay);
+                } else if is_new && name == DELAY_HEADER.as_bytes() {
+                    arrival.due = parse_delay(value, step.version).map_or(arrival.due, |delay| after(step.now, delay));
                 }
             }
         }

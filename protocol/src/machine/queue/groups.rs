@@ -100,10 +100,6 @@ impl Groups {
         }
     }
 
-    pub fn oldest(&self) -> Option<&Item> {
-        self.iter().next()
-    }
-
     /// The message was never its group's current one, so it is returned without its group.
     pub fn pop_oldest(&mut self) -> Option<Item> {
         self.take(*self.by_age.first()?).map(|item| Item { group: None, ..item })
@@ -121,7 +117,7 @@ impl Groups {
 
     /// In version 1 only the oldest message could expire.
     fn first_to_expire(&self, version: u32) -> Option<ByExpiry> {
-        let oldest = self.oldest().map(|item| ByExpiry(item.expires, ByAge(item.place, item.group)));
+        let oldest = self.iter().next().map(|item| ByExpiry(item.expires, ByAge(item.place, item.group)));
         oldest.into_iter().chain(self.early.first().copied().filter(|_| version >= 2)).min_by_key(ByExpiry::key)
     }
 

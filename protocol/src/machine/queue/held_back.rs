@@ -50,11 +50,6 @@ impl HeldBack {
         let arrivals = self.delayed.unordered().chain(self.overdue.messages.unordered());
         arrivals.map(|arrival| arrival.message).chain(items.map(|item| item.message))
     }
-
-    pub fn finish_restoring(&mut self) {
-        self.groups.finish_restoring();
-        self.ids.finish_restoring();
-    }
 }
 
 /// The messages that have fallen due in a delaying exchange, and wait for room in a queue that refuses publishes.

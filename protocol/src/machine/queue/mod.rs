@@ -249,7 +249,7 @@ impl Queue {
     /// Takes the first ready message, unless an older one waits behind its group. So a busy group pushes out its own.
     fn pop_oldest(&mut self) -> Option<Item> {
         let is_older = |behind: &Item| self.ready.iter().next().is_none_or(|head| behind.message < head.message);
-        match self.held_back.as_mut().filter(|held_back| held_back.groups.oldest().is_some_and(is_older)) {
+        match self.held_back.as_mut().filter(|held_back| held_back.groups.iter().next().is_some_and(is_older)) {
             Some(held_back) => held_back.groups.pop_oldest(),
             None => self.ready.pop(self.settings.priorities),
         }

@@ -73,9 +73,8 @@ impl Ready {
         let mut level = *self.levels.last_key_value()?.0;
         if priorities == Priorities::TwoToOne && self.levels.len() > 1 {
             // Returned messages go first, in the order in which they left.
-            if let Some(item) =
-                self.levels.values().filter_map(|level| level.returned().next()).min_by_key(|it| it.place)
-            {
+            let returned = self.levels.values().filter_map(|level| level.returned().next());
+            if let Some(item) = returned.min_by_key(|item| item.place) {
                 return self.pop_from(item.level);
             }
             (level, self.streak) = if self.streak < 2 { (level, self.streak + 1) } else { (0, 0) };

@@ -121,8 +121,8 @@ impl Queue {
             }
             QueueRecord::Feed { name, record } => self.feeds.0.entry(name).or_default().restore(record)?,
             QueueRecord::Copy { feed_id, progress, owner, origin } => {
-                self.mirror_copy =
-                    Some(Box::new(MirrorCopy { feed_id, progress, owner, origin, ..Default::default() }));
+                let copy = MirrorCopy { feed_id, progress, owner, origin, ..MirrorCopy::default() };
+                self.mirror_copy = Some(copy.into());
             }
             QueueRecord::Copied(messages) => {
                 let mirror_copy = self.mirror_copy.as_mut()?;

@@ -41,10 +41,6 @@ impl Delayed {
         self.0.values().map(Timetable::len).sum()
     }
 
-    pub fn next_due(&self) -> Option<LogTime> {
-        self.0.values().filter_map(Timetable::first).map(|Waiting(due, _)| *due).min()
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = (&Name, LogTime, MessageRef)> + Send {
         self.0.iter().flat_map(|(name, all)| all.unordered().map(move |&Waiting(due, message)| (name, due, message)))
     }
@@ -69,6 +65,12 @@ impl Topology {
     /// Returns whether the exchange is there to keep the message.
     pub fn delay(&mut self, exchange: &[u8], due: LogTime, message: MessageRef) -> bool {
         self.exchanges.contains_key(exchange).then(|| self.delayed.add(exchange, due, message)).is_some()
+    }
+
+    /// When an entry is next needed, for a delayed message or to go on with a change of policy.
+    pub fn next_deadline(&self) -> Option<LogTime> {
+        let next_due = || self.delayed.0.values().filter_map(Timetable::first).map(|Waiting(due, _)| *due).min();
+        self.is_changing_policy().then_some(LogTime(0)).or_else(next_due)
     }
 
     pub fn delayed(&self) -> &Delayed {

@@ -134,7 +134,7 @@ impl Exchange {
         match &mut self.kind {
             Kind::Topic(topics) => topics.insert(key),
             Kind::Headers(index) => index.insert(target, arguments.view()),
-            Kind::ConsistentHash(buckets) => buckets.count_binding(target),
+            Kind::ConsistentHash(buckets) => _ = buckets.binding_counts.count_in(target.clone()),
             Kind::Direct | Kind::Fanout | Kind::Plugin => {}
         }
         self.bindings.add(binding);
@@ -191,6 +191,6 @@ impl Exchange {
 
     /// The extra work of removing a binding: a consistent hash moves all its later buckets.
     pub fn cost_of_unbinding(&self) -> u64 {
-        if let Kind::ConsistentHash(buckets) = &self.kind { buckets.target_count() / 8 } else { 0 }
+        if let Kind::ConsistentHash(buckets) = &self.kind { buckets.targets.len() / 8 } else { 0 }
     }
 }

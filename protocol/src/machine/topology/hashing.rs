@@ -16,8 +16,8 @@ pub(super) struct Buckets {
     hashed: Hashed,
     /// The targets in the order of their first bindings, each with the number at which its buckets end.
     /// A target has as many buckets as the key of its first binding says.
-    targets: Chunks<(Target, u64), 1024>,
-    binding_counts: SharedMap<Target, u32>,
+    pub targets: Chunks<(Target, u64), 1024>,
+    pub binding_counts: SharedMap<Target, u32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -68,10 +68,6 @@ impl Buckets {
         self.targets.iter().scan(0, |start, (target, end)| Some((target, (end - replace(start, *end)) as u32)))
     }
 
-    pub fn count_binding(&mut self, target: &Target) {
-        self.binding_counts.count_in(target.clone());
-    }
-
     /// A target's buckets go with its last binding, and the later ones move up.
     pub fn forget_binding(&mut self, target: &Target) {
         let is_last = self.binding_counts.count_out(target);
@@ -84,10 +80,6 @@ impl Buckets {
         // The target is still the first that ends after its own start.
         let start = end - u64::from(weight);
         self.targets.remove_at(self.targets.seek(|(_, end)| *end <= start));
-    }
-
-    pub fn target_count(&self) -> u64 {
-        self.targets.len()
     }
 
     fn total(&self) -> u64 {

@@ -19,11 +19,11 @@ pub use route::{Route, no_route};
 use super::collections::{SharedMap, SharedSet};
 use super::step::Step;
 use super::{Change, Notice};
+use crate::Name;
 use crate::checkpoint::{Detail, HostRecord, Target};
 use crate::limits::ROUTING_STEPS_MAX;
 use crate::machine::queue::Queues;
 use crate::message::Table;
-use crate::{LogTime, Name};
 use exchange::Exchange;
 use policy_change::PolicyChange;
 use std::sync::Arc;
@@ -93,11 +93,6 @@ impl Topology {
 
     pub(super) fn announce_changes(&mut self, step: &mut Step) {
         self.changes.drain(..).for_each(|change| step.effects.announce(Notice::Topology(change)));
-    }
-
-    /// When an entry is next needed, for a delayed message or to go on with a change of policy.
-    pub(super) fn next_deadline(&self) -> Option<LogTime> {
-        self.policy_change.as_ref().map(|_| LogTime(0)).or_else(|| self.delayed.next_due())
     }
 
     /// Saves what has to come before the queues.

@@ -120,7 +120,7 @@ impl Policies {
         }
     }
 
-    /// The work of finding one queue's settings.
+    /// The work of finding one queue's or exchange's settings.
     pub fn cost(&self) -> u64 {
         32 + self.matching_cost
     }

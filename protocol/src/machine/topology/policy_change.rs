@@ -35,7 +35,7 @@ impl Topology {
         unreached.map_or(&self.policies, |change| &change.before).settings(name, definition)
     }
 
-    /// The work of finding those settings.
+    /// The work of finding a queue's settings.
     pub fn cost_of_settings(&self) -> u64 {
         self.policies.cost()
     }
