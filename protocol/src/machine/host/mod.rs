@@ -18,18 +18,18 @@ pub use inspect::Subject;
 pub use inspect::{PluginExchange, Router, Summary};
 pub use salvage::SALVAGE_QUEUE;
 
-use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
-use crate::ids::FeedId;
-use crate::log::{ChannelCommand, Command, HostCommand, Record, Records, Sender};
-use crate::message::{REPLY_QUEUE, is_reply_address};
-use release::Release;
-use super::{Answer, Effect};
 use super::dead_letters::DeadLetters;
 use super::incoming_feeds::IncomingFeeds;
 use super::queue::{Offer, Owner, Queues};
 use super::session::Sessions;
 use super::step::Step;
 use super::topology::{Route, Topology};
+use super::{Answer, Effect};
+use crate::ids::FeedId;
+use crate::log::{ChannelCommand, Command, HostCommand, Record, Records, Sender};
+use crate::message::{REPLY_QUEUE, is_reply_address};
+use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
+use release::Release;
 
 /// The work that any command is charged. A unit of work takes about 50 ns.
 const COMMAND_COST: u64 = 16;
@@ -238,7 +238,7 @@ impl VirtualHost {
             CheckVolume(name) => {
                 let volume =
                     self.queues.get(self.queues.accessible(caller.owner, &name)?).map_or(0, |queue| queue.volume);
-                Ok(Answer::Queue { name, messages: wire_count(volume), consumers: 0 })
+                Ok(Answer::Queue { name, messages: super::step::wire_count(volume), consumers: 0 })
             }
             Barrier => Ok(Answer::Done),
             Claim(name) => Ok(self.sessions.claim(caller.channel, name)),

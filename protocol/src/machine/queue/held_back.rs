@@ -233,14 +233,12 @@ impl Queue {
 
     /// An empty queue has room for any one message, or one that is over the limit by itself would wait for ever.
     pub fn has_room_for_overdue(&self) -> bool {
-        let Some(overdue) = self.held_back.as_ref().map(|held_back| &held_back.overdue) else { return false };
-        overdue.messages.first().is_some_and(|next| {
-            let (count, bytes) = self.occupancy();
-            let (count, bytes) = (count - overdue.messages.len(), bytes - overdue.bytes);
-            count == 0
-                || self.settings.overflow == Overflow::DropHead
-                || !self.settings.is_exceeded_by(count + 1, bytes + u64::from(next.body_len))
-        })
+        let Some(HeldBack { overdue, .. }) = self.held_back.as_deref() else { return false };
+        let Some(next) = overdue.messages.first() else { return false };
+        let (count, bytes) = self.occupancy();
+        let (count, bytes) = (count - overdue.messages.len(), bytes - overdue.bytes);
+        let fits = !self.settings.is_exceeded_by(count + 1, bytes + u64::from(next.body_len));
+        count == 0 || self.settings.overflow == Overflow::DropHead || fits
     }
 
     /// Makes as many overdue messages ready as there is room and work for. Returns whether there were any.

@@ -176,11 +176,8 @@ impl Queue {
 
     /// Whether the queue would refuse that many more messages, with that many bytes.
     pub fn would_refuse(&self, count: u64, bytes: u64) -> bool {
-        self.mirror_copy.is_some()
-            || self.settings.overflow != Overflow::DropHead && {
-                let (held, held_bytes) = self.occupancy();
-                self.settings.is_exceeded_by(held + count, held_bytes + bytes)
-            }
+        let is_full = |(held, held_bytes): (u64, u64)| self.settings.is_exceeded_by(held + count, held_bytes + bytes);
+        self.mirror_copy.is_some() || self.settings.overflow != Overflow::DropHead && is_full(self.occupancy())
     }
 
     #[inline]

@@ -64,10 +64,9 @@ impl Exchange {
 
     /// An exchange of a plugin's type stays one, even if a later release has a type of that name built in.
     pub fn restored(definition: ExchangeDefinition, is_plugin_type: bool) -> Option<Self> {
-        if is_plugin_type {
-            Some(Self::of_kind(definition, Kind::Plugin))
-        } else {
-            Self::new("", definition, false).ok()
+        match is_plugin_type {
+            true => Some(Self::of_kind(definition, Kind::Plugin)),
+            false => Self::new("", definition, false).ok(),
         }
     }
 
