@@ -8,6 +8,7 @@ use crate::root::{Listeners, Root};
 use crate::runtime::Watched;
 use crate::shared::context::{ClientTable, Context, Directory, Peers};
 use crate::shared::credentials::Passwords;
+use crate::shared::replica::Order;
 use crate::{Platform, Settings, kill_tree};
 use lockstep_protocol::GroupId;
 use lockstep_protocol::machine::Machine;
@@ -160,6 +161,13 @@ impl Node {
     /// Whether any channel is open, or has yet to pass on what its client left behind.
     pub fn has_channels(&self) -> bool {
         self.context.replicas().iter().any(|replica| !replica.supervisors.channel.get_children().is_empty())
+    }
+
+    /// Resolves once all that this node has submitted is applied, deferred records included.
+    pub async fn flush(&self) {
+        for replica in self.context.replicas() {
+            replica.caught_up(Order::BehindAll).await;
+        }
     }
 
     /// The root of the supervision tree.

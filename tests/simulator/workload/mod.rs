@@ -215,7 +215,9 @@ fn wait_for_stragglers(world: &mut World) {
         world.hosts.iter().flat_map(|host| host.node()).all(|node| !node.has_channels())
     });
     for host in 0..world.hosts.len() {
-        // The answer comes behind all that the node has proposed, and so does a close with 320.
+        // Another client's request would overtake deferred records.
+        world.flush(host);
+        // The answer shows that the node serves, and a close with 320 that it has come upon damage.
         let mut client = world.client(host);
         client.send(declare("pin", true, Table::default()));
         let answer = world.hear(&mut client);

@@ -334,6 +334,12 @@ impl World {
         self.find("the operator's work", |_| result.try_recv().ok())
     }
 
+    /// Returns once all that the node has submitted is applied.
+    pub fn flush(&mut self, host: usize) {
+        let node = self.hosts[host].process.as_ref().expect("the node is running").node.clone();
+        self.operate(host, |_| async move { node.flush().await });
+    }
+
     /// Returns once it has been proposed.
     pub fn add_virtual_host(&mut self, host: usize, name: &str) {
         self.client(host);
