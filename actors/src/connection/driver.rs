@@ -99,7 +99,11 @@ pub(super) async fn close<A: Adapter>(
     let closing = async {
         socket.write_all(&mut output).await?;
         // Closing a socket with unread input resets it, and the client might never learn why.
-        while is_closed_by_client | !socket.take(|input| A::skip_to_close(input, &mut output.bytes)) {
+        if is_closed_by_client {
+            socket.skip_to_end().await;
+            return Ok(());
+        }
+        while !socket.take(|input| A::skip_to_close(input, &mut output.bytes)) {
             socket.read_some().await?;
         }
         socket.write_all(&mut output).await
@@ -182,7 +186,10 @@ impl<A: Adapter> Driver<A> {
             }
             ToClient::Ended { channel, ending } => match (self.channels.remove(&channel), ending).1 {
                 Ending::Closed => self.adapter.end_channel(channel, None)?,
-                Ending::Failed(fault, label) => self.adapter.end_channel(channel, Some((fault, label)))?,
+                Ending::Failed(fault, label) => {
+                    (fault.cause == Cause::InternalError).then(|| self.client.dismiss());
+                    self.adapter.end_channel(channel, Some((fault, label)))?
+                }
                 Ending::Lost if self.client.replica.is_serving() => return Err(self.give_up(channel_lost(channel))),
                 // The connection is about to hear why the replica has ended it.
                 Ending::Lost => {}

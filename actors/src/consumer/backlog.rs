@@ -92,7 +92,7 @@ impl Backlog {
         match stop {
             Err(fault) => {
                 self.prepared.push((Prepared::TooLarge(fault), self.outlet.output.take(0)));
-                self.jobs.clear();
+                (self.jobs, self.done) = Default::default();
                 return Stop::ChunkEnded;
             }
             Ok(_) if is_finished => self.done = 0,

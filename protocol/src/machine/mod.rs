@@ -61,7 +61,7 @@ struct Proposer {
 }
 
 #[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "a node has one registry")]
+#[expect(clippy::large_enum_variant, reason = "a node has one metadata group")]
 enum State {
     Metadata(Metadata),
     Host(Box<VirtualHost>),

@@ -21,9 +21,9 @@ impl Plugin for Herald {
     async fn start(context: Context, (): ()) -> Result<Self> {
         let node = context.node().to_owned();
         context.spawn_singleton("only", async move |lease| {
-            lease.channel().declare_queue("reigns").await?;
+            lease.channel().declare_queue("tenures").await?;
             loop {
-                lease.channel().publish("", "reigns", format!("{} {node}", lease.epoch())).await?;
+                lease.channel().publish("", "tenures", format!("{} {node}", lease.epoch())).await?;
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         });
@@ -32,26 +32,26 @@ impl Plugin for Herald {
 }
 
 /// The epoch and the host of each holder that has been heard since the last call, in the order of the log.
-fn reigns(world: &mut World, host: usize) -> Vec<(u64, usize)> {
-    world.run_until("a herald", |world| world.queue(host, "reigns").is_some_and(|queue| queue.ready > 0));
+fn tenures(world: &mut World, host: usize) -> Vec<(u64, usize)> {
+    world.run_until("a herald", |world| world.queue(host, "tenures").is_some_and(|queue| queue.ready > 0));
     let parse =
         |word: &String| word.split_once(" n").map(|(epoch, host)| (epoch.parse().unwrap(), host.parse().unwrap()));
-    let mut reigns: Vec<_> = world.drain(host, "reigns").iter().filter_map(parse).collect();
-    reigns.dedup();
-    reigns
+    let mut tenures: Vec<_> = world.drain(host, "tenures").iter().filter_map(parse).collect();
+    tenures.dedup();
+    tenures
 }
 
 #[test]
 fn a_singleton_moves_from_a_cut_off_node_and_what_it_did_there_is_fenced() {
     let mut world = World::with_plugins(3, 1, &[Registered::new::<Herald>(())]);
-    let [(1, first)] = reigns(&mut world, 0)[..] else { panic!("there was more than one instance") };
+    let [(1, first)] = tenures(&mut world, 0)[..] else { panic!("there was more than one instance") };
     let other = (first + 1) % 3;
     world.isolate(first);
-    let successor = world.find("a successor", |world| reigns(world, other).pop().filter(|(epoch, _)| *epoch > 1));
+    let successor = world.find("a successor", |world| tenures(world, other).pop().filter(|(epoch, _)| *epoch > 1));
     assert!(successor.0 == 2 && successor.1 != first);
     world.heal();
     world.run_for(3000);
-    assert_eq!(reigns(&mut world, first), [successor]);
+    assert_eq!(tenures(&mut world, first), [successor]);
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn no_fault_lets_an_old_instance_act_after_a_new_one_or_leaves_none() {
         });
         world.heal();
         let whole = world.hosts.iter().position(|host| !host.is_damaged).unwrap();
-        let heard = [reigns(&mut world, whole), reigns(&mut world, whole)].concat();
+        let heard = [tenures(&mut world, whole), tenures(&mut world, whole)].concat();
         assert!(heard.is_sorted_by(|earlier, later| earlier == later || earlier.0 < later.0), "seed {seed}: {heard:?}");
     }
 }

@@ -229,7 +229,7 @@ fn a_dead_letter_moves_once_whenever_its_leader_dies() {
         client.send(Method::BasicNack { tag: 30, multiple: true, requeue: false });
         client.flush();
         world.run_for(millis);
-        // A leader that is only paused answers the same tickets again when it wakes.
+        // A leader that is only paused answers the same ids again when it wakes.
         if millis % 12 == 0 {
             world.hosts[leader].kill()
         } else {

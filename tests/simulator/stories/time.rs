@@ -200,7 +200,7 @@ fn a_shared_prefetch_holds_again_after_its_node_was_cut_off() {
 }
 
 #[test]
-fn more_queues_than_one_entry_can_tend_all_expire_their_messages() {
+fn more_queues_than_one_entry_can_process_all_expire_their_messages() {
     let mut world = full_size_node();
     let mut client = world.client(0);
     for queue in numbered(0..22_000) {

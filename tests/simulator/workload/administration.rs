@@ -1,4 +1,4 @@
-//! An operator who changes the registry while all else goes on, and never in a way that should trouble the clients.
+//! An operator who changes the cluster metadata while all else goes on, and never in a way that should trouble the clients.
 
 use crate::world::World;
 use fastrand::Rng;

@@ -158,7 +158,7 @@ impl History {
     }
 
     fn check_order(&self, copy @ (id, queue): Copy, order: &mut Order) {
-        let last = order.0.insert((self.sent[id].stream, queue, id % topology::queue(queue).lanes), id);
+        let last = order.0.insert((self.sent[id].stream, queue, id % topology::queue(queue).levels), id);
         assert!(last < Some(id), "{copy:?} came after message {last:?}, which was published later");
     }
 

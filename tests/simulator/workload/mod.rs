@@ -56,14 +56,14 @@ pub trait Role {
     }
 }
 
-struct Reconfigure {
+struct Participant {
     cast: Cast,
     client: Option<Client>,
     role: Option<Box<dyn Role>>,
 }
 
 pub struct Workload {
-    configuration: Vec<Reconfigure>,
+    participants: Vec<Participant>,
     pub history: History,
     is_winding_down: bool,
 }
@@ -72,11 +72,11 @@ impl Workload {
     pub fn begin(world: &mut World, casts: &[Cast]) -> Self {
         topology::declare(world);
         world.fill(0, "pin", Table::default(), [PIN]);
-        let configuration = casts.iter().map(|cast| Reconfigure { cast: *cast, client: None, role: None }).collect();
+        let participants = casts.iter().map(|cast| Participant { cast: *cast, client: None, role: None }).collect();
         let mut history = History::default();
         history.has_plugins = world.has_detour;
         history.is_of_lone_node = world.hosts.len() == 1;
-        Self { configuration, history, is_winding_down: false }
+        Self { participants, history, is_winding_down: false }
     }
 
     pub fn step(&mut self, world: &mut World) {
@@ -90,18 +90,18 @@ impl Workload {
                 (world.random.usize(..world.hosts.len()), administration::any_change(&mut world.random));
             world.register(host, &[change]);
         }
-        for seat in &mut self.configuration {
-            if seat.client.is_none() && !self.is_winding_down && world.random.u8(..4) == 0 {
+        for participant in &mut self.participants {
+            if participant.client.is_none() && !self.is_winding_down && world.random.u8(..4) == 0 {
                 let host = world.random.usize(..world.hosts.len());
-                seat.client = Client::dial(world, host);
+                participant.client = Client::dial(world, host);
             }
-            let Some(client) = &mut seat.client else { continue };
+            let Some(client) = &mut participant.client else { continue };
             let (history, random, is_winding_down) = (&mut self.history, &mut world.random, self.is_winding_down);
             let stage = &mut Stage { client, history, random, is_winding_down, hangs_up: false };
             while !stage.hangs_up
                 && let Some(event) = stage.client.poll()
             {
-                match (event, &mut seat.role) {
+                match (event, &mut participant.role) {
                     (Event::Hangup | Event::Method(Method::ConnectionClose { code: 320, .. }), _) => {
                         stage.hangs_up = true
                     }
@@ -111,17 +111,17 @@ impl Workload {
                         stage.hangs_up = true;
                     }
                     (Event::Method(Method::ConnectionBlocked { .. } | Method::ConnectionUnblocked), _) => {}
-                    (Event::Method(Method::ChannelOpenOk), role @ None) => *role = Some((seat.cast)(stage)),
+                    (Event::Method(Method::ChannelOpenOk), role @ None) => *role = Some((participant.cast)(stage)),
                     (event, Some(role)) => role.hear(event, stage),
                     (event, None) => panic!("a new connection met {event:?}"),
                 }
             }
-            if let Some(role) = seat.role.as_mut().filter(|_| !stage.hangs_up) {
+            if let Some(role) = participant.role.as_mut().filter(|_| !stage.hangs_up) {
                 role.act(stage);
             }
             stage.client.flush();
             if stage.hangs_up {
-                (seat.client, seat.role) = (None, None);
+                (participant.client, participant.role) = (None, None);
             }
         }
     }
@@ -139,7 +139,7 @@ impl Workload {
     }
 
     fn roles(&self) -> impl Iterator<Item = &dyn Role> {
-        self.configuration.iter().filter_map(|seat| seat.role.as_deref())
+        self.participants.iter().filter_map(|participant| participant.role.as_deref())
     }
 
     /// Ends the faults, and checks every promise.
@@ -163,7 +163,7 @@ impl Workload {
         self.run_until(world, "what no client holds to be returned", |workload, world| {
             total(world, |queue| queue.unacked + queue.consumers) == Some(0) && workload.roles().all(Role::is_at_rest)
         });
-        self.configuration.clear();
+        self.participants.clear();
         world.step_millis = 10..=30;
     }
 

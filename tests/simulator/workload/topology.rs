@@ -18,7 +18,7 @@ pub struct Queue {
     /// Its deliveries show no count, so a lone node makes them ahead of its syncs.
     pub is_hasty: bool,
     /// How many priorities it tells apart.
-    pub lanes: usize,
+    pub levels: usize,
 }
 
 pub struct Route {
@@ -43,7 +43,7 @@ const PLAIN: Queue = Queue {
     is_lossy: false,
     may_refuse: false,
     is_hasty: false,
-    lanes: 1,
+    levels: 1,
 };
 
 pub const QUEUES: &[Queue] = &[
@@ -89,7 +89,7 @@ pub const QUEUES: &[Queue] = &[
             let single = counted().with_bool("x-single-active-consumer", true).with_integer("x-consumer-timeout", 900);
             single.with_string("x-queue-type", "quorum").with_integer("x-max-priority", PRIORITIES as i64 - 1)
         },
-        lanes: PRIORITIES,
+        levels: PRIORITIES,
         ..PLAIN
     },
     Queue { name: DEAD, ..PLAIN },

@@ -311,7 +311,7 @@ impl World {
         answer.unwrap_or(Ok(()))
     }
 
-    /// Proposes changes to the registry, if the node can at once.
+    /// Proposes changes to the cluster metadata, if the node can at once.
     pub fn register(&self, host: usize, commands: &[MetadataCommand]) {
         if let Some(process) = self.hosts[host].process.as_ref().filter(|process| process.paused_millis.is_none()) {
             let operator = process.node.operator();
