@@ -22,6 +22,8 @@
 #![warn(missing_docs)]
 
 #[cfg(feature = "cli")]
+mod auth;
+#[cfg(feature = "cli")]
 mod backup;
 mod broker;
 mod builder;

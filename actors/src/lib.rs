@@ -33,12 +33,13 @@ pub use runtime::{
     Acceptor, BoxFuture, End, Evictable, Eviction, OsPlatform, PendingHandshakes, PendingSocket, Platform, PortKind,
     Socket, Tls, family, kill_tree,
 };
+pub use shared::auth_backend::{AuthBackend, AuthSource};
 pub use shared::credentials::{Refusal, check_hash, is_hash_of};
 pub use shared::hooks::Extensions;
 pub use shared::meters::{Histogram, Meters};
 #[cfg(feature = "next-version")]
 pub use shared::settings::RUNS_NEXT_VERSION;
-pub use shared::settings::{Cluster, Member, Secret, Settings};
+pub use shared::settings::{Cluster, Member, RABBITMQ_VERSION, Secret, Settings};
 
 /// The target of the trace events that say what became of single settlements and refused publishes.
 #[doc(hidden)]

@@ -57,6 +57,7 @@ impl Node {
             passwords: Passwords::new(&*platform),
             throttle: Default::default(),
             meters: Default::default(),
+            events: Default::default(),
             started: tokio::time::Instant::now(),
             plugins,
             directory: Default::default(),

@@ -4,6 +4,7 @@
 //! others, so the loss of one restarts all four. Their successors begin new incarnations, which frees all that was
 //! held.
 
+use crate::cluster::events::publish_events;
 use crate::connection;
 use crate::plugin::{PluginSupervisor, Spawn};
 use crate::queue::QueueSupervisor;
@@ -46,6 +47,7 @@ pub(crate) struct Root {
     listener: Option<ActorCell>,
     tls_listener: Option<ActorCell>,
     resource_watch: Option<ActorCell>,
+    event_publisher: Option<ActorCell>,
     plugins: Option<ActorCell>,
 }
 
@@ -60,6 +62,7 @@ impl Root {
             listener: None,
             tls_listener: None,
             resource_watch: None,
+            event_publisher: None,
             plugins: None,
         });
         root.send(ToRoot::StartMissing);
@@ -92,9 +95,15 @@ impl Root {
             tracing::error!("a supervisor died; restarting all four");
             self.context.replicas().iter().for_each(|replica| replica.dismiss_clients("the node is restarting"));
             self.supervisors.drain(..).for_each(|supervisor| kill_tree(&supervisor));
-        } else if [&mut self.listener, &mut self.tls_listener, &mut self.resource_watch, &mut self.plugins]
-            .into_iter()
-            .all(|child| child.take_if(|child| child.get_id() == actor).is_none())
+        } else if [
+            &mut self.listener,
+            &mut self.tls_listener,
+            &mut self.resource_watch,
+            &mut self.event_publisher,
+            &mut self.plugins,
+        ]
+        .into_iter()
+        .all(|child| child.take_if(|child| child.get_id() == actor).is_none())
         {
             return;
         }
@@ -114,6 +123,7 @@ impl Behaviour for Root {
         }
         let (context, myself) = (&self.context, &self.myself);
         self.resource_watch.get_or_insert_with(|| spawn_task(myself, alarms::watch_resources(context.clone())));
+        self.event_publisher.get_or_insert_with(|| spawn_task(myself, publish_events(context.clone())));
         if !context.plugins.slots.is_empty() {
             self.plugins
                 .get_or_insert_with(|| PluginSupervisor::start(myself, context.clone(), self.plugin_spawns.clone()));

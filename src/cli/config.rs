@@ -1,11 +1,15 @@
 //! The configuration file. Its values may be secrets, so no error quotes one.
 
-use super::{CliError, options::ServeOptions};
-use crate::{plugin::Plugin, text};
+use super::CliError;
+use super::options::ServeOptions;
+use crate::auth::{Backends, Sections};
+use crate::plugin::Plugin;
+use crate::text;
 use clap::{Arg, Args};
 use lockstep_actors::plugin::Registered;
-use serde::de::{DeserializeOwned, value::UnitDeserializer};
-use std::path::Path;
+use serde::de::DeserializeOwned;
+use serde::de::value::UnitDeserializer;
+use std::path::{Path, PathBuf};
 use toml::{Table, Value};
 
 const FILE_BYTES_MAX: usize = 16 << 20;
@@ -17,6 +21,8 @@ pub(super) struct Config {
     /// The values that the file gives to the flags of `serve`.
     pub settings: Vec<(clap::Id, Vec<String>)>,
     plugins: Table,
+    backends: Table,
+    directory: PathBuf,
 }
 
 /// A plugin that has yet to be given its section.
@@ -43,11 +49,12 @@ impl Config {
         let Value::Table(plugins) = file.remove("plugins").unwrap_or(Table::new().into()) else {
             return Err(format!("{origin}\"plugins\" has to be sections [plugins.NAME]").into());
         };
+        let backends = Sections::NAMES.iter().filter_map(|name| file.remove_entry(*name)).collect();
         let (serve, mut settings) = (ServeOptions::augment_args(clap::Command::new("serve")), Vec::new());
         let flags: Vec<_> = serve.get_arguments().filter(|flag| flag.get_id() != "config").collect();
         for (key, value) in file {
             let flag = flags.iter().find(|flag| flag.get_id() == &key.replace('-', "_"));
-            let keys = flags.iter().map(|flag| flag.get_id().as_str()).chain(["plugins"]);
+            let keys = flags.iter().map(|flag| flag.get_id().as_str()).chain(["plugins"]).chain(Sections::NAMES);
             let flag = flag.ok_or_else(|| format!("{origin}{key:?} is not a setting{}", suggestion(&key, keys)))?;
             if settings.iter().any(|(id, _)| id == flag.get_id()) {
                 return Err(format!("{origin}{key:?} is there twice, with - and with _").into());
@@ -55,10 +62,16 @@ impl Config {
             let values = values_for(flag, value, path).map_err(|cause| format!("{origin}{key:?}: {cause}"))?;
             settings.push((flag.get_id().clone(), values));
         }
-        Ok(Self { origin, settings, plugins })
+        Ok(Self { origin, settings, plugins, backends, directory: path.parent().unwrap_or(path).into() })
     }
 
-    pub fn plugins(self, known: &[Configurable]) -> Result<Vec<Registered>, CliError> {
+    pub fn backends(&self, options: &ServeOptions) -> Result<Backends, CliError> {
+        let make =
+            |sections: Sections| sections.backends(&options.auth_backends, options.auth_cache_ttl, &self.directory);
+        Ok(parse(self.backends.clone()).and_then(make).map_err(|cause| format!("{}{cause}", self.origin))?)
+    }
+
+    pub fn plugins(&self, known: &[Configurable]) -> Result<Vec<Registered>, CliError> {
         let (Self { origin, plugins, .. }, names) = (self, Vec::from_iter(known.iter().map(|plugin| plugin.name)));
         if let Some(name) = plugins.keys().find(|name| !names.contains(&name.as_str())) {
             let names = if names.is_empty() { "none".into() } else { names.join(", ") };

@@ -118,8 +118,11 @@ impl Cli {
         let config = config::Config::read(path.as_deref())?;
         let (command, plugins) = (arguments(&config.settings).command, config.plugins(&self.plugins)?);
         match command {
-            Command::Serve(options) => serve::run(&options, plugins),
-            Command::Config(ConfigCommand::Check { options, .. }) => serve::check(&options, plugins),
+            Command::Serve(options) => serve::run(&options, plugins, config.backends(&options)?),
+            Command::Config(ConfigCommand::Check { options, .. }) => {
+                config.backends(&options)?;
+                serve::check(&options, plugins)
+            }
             _ => unreachable!("the others have returned"),
         }
     }

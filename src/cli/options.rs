@@ -55,6 +55,19 @@ pub(super) struct ServeOptions {
     /// Holds that user's password [default: the variable LOCKSTEP_ADMIN_PASSWORD]
     #[arg(long, env = "LOCKSTEP_ADMIN_PASSWORD_FILE", value_name = "FILE")]
     admin_password_file: Option<PathBuf>,
+    /// What logins are tried against, in order [default: internal, then each back end that has a section in --config]
+    #[arg(long, env = "LOCKSTEP_AUTH_BACKENDS", value_name = "NAME,...", value_delimiter = ',')]
+    #[arg(value_parser = ["internal", "oauth2", "ldap", "http", "ldap+internal", "http+internal"])]
+    pub auth_backends: Vec<String>,
+    /// How long the answers of the ldap and http back ends are remembered
+    #[arg(long, env = "LOCKSTEP_AUTH_CACHE_TTL", value_name = "SECONDS", default_value = "15", value_parser = seconds)]
+    pub auth_cache_ttl: Duration,
+    /// The load balancers whose connections begin with a header of the PROXY protocol
+    #[arg(long, env = "LOCKSTEP_PROXY_FROM", value_name = "ADDRESS[/BITS],...", value_delimiter = ',', value_parser = network)]
+    proxy_from: Vec<ipnet::IpNet>,
+    /// The product that AMQP clients are told of, for those that insist on RabbitMQ
+    #[arg(long, env = "LOCKSTEP_PRODUCT_NAME", value_name = "NAME", default_value = "Lockstep")]
+    product_name: String,
     /// Definitions to import at each start, before clients are served
     #[arg(long, env = "LOCKSTEP_DEFINITIONS", value_name = "FILE")]
     pub definitions: Option<PathBuf>,
@@ -131,6 +144,8 @@ impl ServeOptions {
             node_timeout: self.node_timeout,
             disk_free_min: self.disk_free_limit,
             memory_max: self.memory_limit,
+            proxies: self.proxy_from.clone(),
+            product_name: self.product_name.clone(),
             ..Settings::new(&self.node, &self.data_dir)
         };
         builder = match (&self.admin_user, secret(PASSWORD_VARIABLE, self.admin_password_file.as_deref())?) {
@@ -207,6 +222,11 @@ fn address(text: &str) -> Result<String, String> {
         Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
         _ => Err("expected HOST:PORT, such as 127.0.0.1:5672".into()),
     }
+}
+
+fn network(text: &str) -> Result<ipnet::IpNet, String> {
+    let alone = |_| text.trim().parse::<std::net::IpAddr>().map(ipnet::IpNet::from);
+    text.trim().parse().or_else(alone).map_err(|_| "expected an IP address or a network, such as 10.0.0.0/24".into())
 }
 
 fn member(text: &str) -> Result<Member, String> {

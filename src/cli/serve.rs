@@ -2,6 +2,7 @@
 
 use super::CliError;
 use super::options::{LogFormat, ServeOptions};
+use crate::auth::{Backends, OAuth2};
 use crate::builder::Bound;
 use crate::http::{Api, Port, Scope, definitions};
 use crate::input::Object;
@@ -23,15 +24,21 @@ use tracing_subscriber::prelude::*;
 /// An eighth of the limit on open files, within these bounds, is kept for segments, peers and HTTP.
 const RESERVED_FILES: [u64; 2] = [1024, 16_384];
 
-pub(super) fn run(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(), CliError> {
+pub(super) fn run(options: &ServeOptions, plugins: Vec<Registered>, backends: Backends) -> Result<(), CliError> {
     start_logging(options);
     let (mut builder, definitions) = prepare(options, plugins)?;
+    builder.settings.auth_sources = backends.sources;
     // The usual soft limit of 1,024 files would be the limit on connections.
     if let Ok(files) = rlimit::increase_nofile_limit(u64::MAX) {
         let [least, most] = RESERVED_FILES;
         builder.settings.connections_max = (files - (files / 8).clamp(least, most).min(files / 2)) as usize;
     }
-    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(serve(options, builder, definitions))
+    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(serve(
+        options,
+        builder,
+        definitions,
+        backends.oauth2,
+    ))
 }
 
 pub(super) fn check(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(), CliError> {
@@ -69,7 +76,12 @@ fn prepare(options: &ServeOptions, plugins: Vec<Registered>) -> Result<(Builder,
     Ok((builder, options.definitions.as_deref().map(read).transpose()?))
 }
 
-async fn serve(options: &ServeOptions, builder: Builder, definitions: Option<Object>) -> Result<(), CliError> {
+async fn serve(
+    options: &ServeOptions,
+    builder: Builder,
+    definitions: Option<Object>,
+    oauth2: Option<Arc<OAuth2>>,
+) -> Result<(), CliError> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hangup = signal(SignalKind::hangup())?;
     let (mut bound, ports) = bind(options, builder).await.map_err(|error| explain(options, error))?;
@@ -80,7 +92,7 @@ async fn serve(options: &ServeOptions, builder: Builder, definitions: Option<Obj
         }
     }
     let broker = bound.launch().await.map_err(|error| advise(&error))?;
-    let api = Api::new(broker.node().operator());
+    let api = Api::new(broker.node().operator(), oauth2);
     match options.log_format {
         // A closed stdout is no reason to stop.
         LogFormat::Text => drop(std::io::stdout().write_all(banner.as_bytes())),

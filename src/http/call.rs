@@ -177,14 +177,14 @@ impl Call {
     pub async fn register(&self, commands: &[MetadataCommand]) -> Reply<()> {
         self.confirm_rank().await?;
         keep_an_administrator(&self.metadata, commands)?;
-        committed(self.api.operator.register(commands)).await
+        committed(self.api.operator.register_as(&self.caller.authenticated.user, commands)).await
     }
 
     /// Checks the caller's tags again, since they may have changed while a slow body arrived.
     pub async fn confirm_rank(&self) -> Reply<()> {
         let (Caller { authenticated, tags }, metadata) = (&self.caller, self.api.operator.metadata().await);
         let has_same_tags = metadata.users.get(&authenticated.user).is_some_and(|user| user.account.tags == *tags);
-        match has_same_tags || !authenticated.is_listed {
+        match has_same_tags || self.caller.internal_name().is_none() {
             true => Ok(()),
             false => Err(Problem::denied("the user has been changed or deleted during this request")),
         }

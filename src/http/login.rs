@@ -2,7 +2,7 @@
 
 use super::problem::served;
 use super::server::Remote;
-use super::{Api, Problem, Reply};
+use super::{Api, Problem, Reply, audit};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
@@ -10,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockstep_actors::{Authenticated, GUEST, Refusal};
 use lockstep_protocol::Name;
+use lockstep_protocol::peer::Authority;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -29,6 +30,10 @@ pub(super) struct Caller {
 }
 
 impl Caller {
+    /// The caller's name if it is an internal user. Only such a user has rights that a link can use in its absence.
+    pub fn internal_name(&self) -> Option<&Name> {
+        (self.authenticated.authority == Authority::Internal).then_some(&self.authenticated.user)
+    }
     pub fn is(&self, rank: Rank) -> bool {
         self.tags.iter().any(|tag| match tag.as_str() {
             "administrator" => true,
@@ -50,8 +55,11 @@ pub(super) async fn require(State((api, rank)): State<(Arc<Api>, Rank)>, mut req
     };
     match checked {
         Ok(caller) if caller.is(rank) => {
+            let (who, method, uri) = (caller.authenticated.clone(), request.method().clone(), request.uri().clone());
             request.extensions_mut().insert(caller);
-            next.run(request).await
+            let response = next.run(request).await;
+            audit::note_request(&who, &method, uri.path(), response.status());
+            response
         }
         Ok(_) => {
             Problem::denied(format!("this needs the tag '{}'", format!("{rank:?}").to_lowercase())).into_response()
@@ -65,8 +73,7 @@ pub(super) async fn require(State((api, rank)): State<(Arc<Api>, Rank)>, mut req
 }
 
 async fn identify(api: &Api, headers: &HeaderMap, remote: std::net::SocketAddr) -> Reply<Caller> {
-    let (user, password) =
-        basic_credentials(headers).ok_or_else(|| Problem::denied("it needs a user and a password"))?;
+    let (user, password) = credentials(headers).ok_or_else(|| Problem::denied("it needs a user and a password"))?;
     // A site whose name is made to resolve to this machine could otherwise have a browser log in as guest.
     if *user == *GUEST.as_bytes() && !text(headers, "host").is_none_or(is_loopback_name) {
         return Err(Problem::denied("guest can log in only at localhost or a loopback address"));
@@ -91,12 +98,8 @@ async fn identify(api: &Api, headers: &HeaderMap, remote: std::net::SocketAddr) 
                 Problem::denied(shown.to_string())
             }
         })?;
-    let tags = match metadata.users.get(&user) {
-        Some(user) => user.account.tags.clone(),
-        None if authenticated.is_listed => Vec::new(),
-        None => vec!["management".into()],
-    };
-    Ok(Caller { authenticated, tags })
+    api.audit.note_login(&authenticated);
+    Ok(Caller { tags: authenticated.tags(&metadata), authenticated })
 }
 
 /// Refuses cross-site changes, since a browser also sends a saved password with a form that another site submits.
@@ -119,8 +122,12 @@ fn is_loopback_name(authority: &str) -> bool {
     host.eq_ignore_ascii_case("localhost") || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
 }
 
-fn basic_credentials(headers: &HeaderMap) -> Option<(Name, Vec<u8>)> {
+/// Returns the user and the password. A bearer token is a password that names its own user.
+fn credentials(headers: &HeaderMap) -> Option<(Name, Vec<u8>)> {
     let (scheme, encoded) = text(headers, "authorization")?.split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("bearer") {
+        return Some((Name::default(), encoded.trim().into()));
+    }
     let decoded = BASE64_STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
     let colon = decoded.iter().position(|byte| *byte == b':').filter(|length| *length <= 255)?;
     Some((decoded[..colon].into(), decoded[colon + 1..].into()))

@@ -2,6 +2,7 @@
 //!
 //! Every route under `/api` must require a tag, and no refusal may quote a password.
 
+mod audit;
 mod backup;
 mod bindings;
 mod body;
@@ -30,6 +31,7 @@ mod receipts;
 mod replicas;
 mod routes;
 mod server;
+mod single_sign_on;
 mod stalls;
 mod users;
 mod virtual_hosts;
@@ -38,6 +40,7 @@ pub(crate) use definitions::Scope;
 pub(crate) use listing::LEFT_OUT_HEADER;
 pub(crate) use server::Port;
 
+use crate::auth::OAuth2;
 use crate::json;
 use lockstep_actors::operator::Operator;
 use problem::{Problem, Reply};
@@ -51,14 +54,16 @@ pub(crate) struct Api {
     pub is_set_up: AtomicBool,
     rates: rates::Rates,
     receipts: receipts::Receipts,
+    audit: audit::Audit,
+    oauth2: Option<Arc<OAuth2>>,
     /// An import is checked against the state before it, so two must not overlap.
     importing: tokio::sync::Mutex<()>,
 }
 
 impl Api {
-    pub fn new(operator: Operator) -> Arc<Self> {
+    pub fn new(operator: Operator, oauth2: Option<Arc<OAuth2>>) -> Arc<Self> {
         let (is_set_up, rates, receipts, importing) = Default::default();
-        Arc::new(Self { operator, is_set_up, rates, receipts, importing })
+        Arc::new(Self { operator, is_set_up, rates, receipts, audit: Default::default(), oauth2, importing })
     }
 
     /// Serves the ports and samples the rates. Never returns.
@@ -66,7 +71,7 @@ impl Api {
         let mut tasks = tokio::task::JoinSet::new();
         for port in ports {
             let router = if port.is_for_metrics { routes::for_metrics(&self) } else { routes::all(&self) };
-            tasks.spawn(server::accept(port, router));
+            tasks.spawn(server::accept(port, router, self.operator.settings().proxies.clone()));
         }
         self.rates.sample(&self.operator).await;
     }

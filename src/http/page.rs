@@ -17,6 +17,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
         "icon.svg",
         "main.js",
         "api.js",
+        "sign-on.js",
         "dom.js",
         "format.js",
         "json.js",

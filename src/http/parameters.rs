@@ -54,7 +54,11 @@ pub(super) async fn put(call: Call, body: Object) -> Reply {
         },
     };
     elsewhere.map_or(Ok(()), |path| Err(Problem::invalid(format!("set it at /api/{path}"))))?;
-    let setting = parse(&body, Some(call.caller.authenticated.user.clone()))?;
+    let setting = parse(&body, call.caller.internal_name().cloned())?;
+    // A parameter without an author is acted on with no limit on its rights.
+    if setting.author.is_none() && !call.caller.is(Rank::Administrator) && matches!(key, ParameterKey::OfHost { .. }) {
+        return Err(Problem::denied("a user of an authentication back end needs the tag 'administrator' for this"));
+    }
     if let Some(verdict) = call.api.operator.extensions().check_parameter(&call.metadata, &key, &setting) {
         verdict.map_err(|objection| Problem::invalid(objection.to_string()))?;
         check_local_ends(&call, &key, &setting).await?;
@@ -127,7 +131,9 @@ fn describe(metadata: &Metadata, key: &ParameterKey) -> Option<Value> {
 fn shown(call: &Call, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
     let mut parameters = declared(&call.metadata, is_wanted);
     for parameter in parameters.iter_mut().filter_map(Value::as_object_mut) {
-        let is_own = parameter.remove(AUTHOR).is_some_and(|author| author == call.caller.authenticated.user.to_text());
+        let is_own = parameter
+            .remove(AUTHOR)
+            .is_some_and(|author| call.caller.internal_name().is_some_and(|it| author == it.to_text()));
         let is_link = parameter.get("component").is_some_and(|it| COMPONENTS.iter().any(|known| it == known));
         if is_link && !is_own && !call.caller.is(Rank::Administrator) {
             parameter.get_mut("value").into_iter().flat_map(uris_in).for_each(hide_login);

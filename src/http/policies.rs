@@ -55,7 +55,8 @@ pub(super) async fn delete(call: Call, Extension(kind): Extension<PolicyKind>) -
 async fn set(call: &Call, kind: PolicyKind, policy: Option<Policy>) -> Reply<()> {
     call.confirm_rank().await?;
     let definitions = [Definition::Policy { kind, name: call.name("name"), policy }];
-    committed(call.api.operator.define(call.host().await?.group, &definitions)).await
+    committed(call.api.operator.define_as(&call.caller.authenticated.user, call.host().await?.group, &definitions))
+        .await
 }
 
 pub(super) fn parse(fields: &Object, kind: PolicyKind) -> Reply<Policy> {

@@ -1,16 +1,19 @@
 //! Every route, under the tag that it needs.
 
-use super::login::{self, Rank};
+use super::login::Rank;
 use super::{
-    Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, health, limits, links, messages,
-    metrics, overview, page, parameters, permissions, policies, queues, replicas, users, virtual_hosts,
+    Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, health, limits, links, login,
+    messages, metrics, overview, page, parameters, permissions, policies, queues, replicas, single_sign_on, users,
+    virtual_hosts,
 };
+use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderValue, header};
 use axum::middleware::map_request;
 use axum::response::Response;
 use axum::routing::{MethodRouter, delete, get, post, put};
 use axum::{Extension, Router, middleware};
-use lockstep_protocol::{Name, log::PolicyKind};
+use lockstep_protocol::Name;
+use lockstep_protocol::log::PolicyKind;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use std::sync::Arc;
 
@@ -25,7 +28,11 @@ pub(super) fn all(api: &Arc<Api>) -> Router {
         (Rank::Monitoring, monitoring()),
         (Rank::Administrator, administrator()),
     ];
-    let open = probes().merge(page::routes());
+    let token = post(single_sign_on::token).layer(DefaultBodyLimit::max(single_sign_on::REQUEST_BYTES_MAX));
+    let open = probes()
+        .merge(page::routes())
+        .route("/api/auth", get(single_sign_on::settings))
+        .route("/api/auth/token", token);
     let guard = |rank| middleware::from_fn_with_state((api.clone(), rank), login::require);
     finish(ranked.into_iter().fold(open, |all, (rank, routes)| all.merge(routes.route_layer(guard(rank)))), api)
 }

@@ -31,7 +31,8 @@ pub(crate) struct Port {
 #[derive(Clone, Copy)]
 pub(super) struct Remote(pub SocketAddr);
 
-pub(super) async fn accept(port: Port, router: Router) {
+pub(super) async fn accept(port: Port, router: Router, proxies: Vec<ipnet::IpNet>) {
+    let proxies = Arc::<[_]>::from(if port.is_for_metrics { Vec::new() } else { proxies });
     let (mut connections, permits) = (JoinSet::new(), Arc::new(Semaphore::new(CONNECTIONS_MAX)));
     let (router, handshakes) =
         (router.layer(map_response_with_state(permits.clone(), close_if_crowded)), PendingHandshakes::default());
@@ -47,11 +48,19 @@ pub(super) async fn accept(port: Port, router: Router) {
         permit = permits.clone().acquire_owned() => permit,
         never = handshakes.keep_making_room(|| permits.available_permits() == 0) => match never {},
         };
-        let (router, tls) = (router.clone(), port.tls.clone());
+        let (router, tls, proxies) = (router.clone(), port.tls.clone(), proxies.clone());
         while connections.try_join_next().is_some() {}
         let (evictable, eviction) = handshakes.enter();
         connections.spawn(eviction.with(async move {
             let (remote, _permit) = (socket.remote, permit);
+            let mut socket = socket;
+            match timeout(HEAD_TIMEOUT, socket.read_proxy_header(&proxies)).await {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+                    return tracing::warn!("closing the HTTP connection from {remote}: {error}");
+                }
+                _ => return,
+            }
             if let Err(error) = serve(socket, evictable, tls, router).await {
                 tracing::debug!("an HTTP connection from {remote} ended: {error}");
             }

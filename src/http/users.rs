@@ -64,7 +64,7 @@ enum Password {
 
 pub(super) async fn whoami(call: Call) -> Reply {
     let authenticated = &call.caller.authenticated;
-    call.one(json!({ "name": authenticated.user.to_text(), "tags": call.caller.tags, "is_internal_user": authenticated.is_listed }))
+    call.one(json!({ "name": authenticated.user.to_text(), "tags": call.caller.tags, "is_internal_user": call.caller.internal_name().is_some() }))
 }
 
 pub(super) async fn list(call: Call) -> Reply {

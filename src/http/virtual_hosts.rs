@@ -20,7 +20,7 @@ const DESCRIPTION_BYTES_MAX: usize = 4096;
 #[derive(serde::Deserialize)]
 struct VirtualHostKeys {
     description: Option<String>,
-    tracing: Option<Flag>,
+
     default_queue_type: Option<String>,
     protected_from_deletion: Option<Flag>,
     replicas: Option<Integer>,
@@ -52,8 +52,8 @@ pub(super) async fn put(call: Call, body: Object) -> Reply {
             call.check_majorities(group, wanted)?;
         }
     }
-    let grant = (!existed).then(|| granted_to(&call.caller.authenticated.user, &name));
-    call.register(&Vec::from_iter([command].into_iter().chain(grant))).await?;
+    let grant = call.caller.internal_name().filter(|_| !existed).map(|user| granted_to(user, &name));
+    call.register(&Vec::from_iter([command].into_iter().chain(grant).chain(tracing(&body, &name)?))).await?;
     committed(operator.barrier(operator.metadata().await.group_of(&name).ok_or_else(too_many)?)).await?;
     saved(existed)
 }
@@ -79,6 +79,11 @@ pub(super) fn granted_to(user: &Name, virtual_host: &Name) -> MetadataCommand {
     MetadataCommand::Grant { user: user.clone(), virtual_host: virtual_host.clone(), grant: Some(Grant::everything()) }
 }
 
+/// Returns the command that switches the firehose on or off, if the object says which.
+pub(super) fn tracing(given: &Object, name: &Name) -> Reply<Option<MetadataCommand>> {
+    Ok(given.get("tracing")?.map(|Flag(is_on)| MetadataCommand::Trace { virtual_host: name.clone(), is_on }))
+}
+
 /// Returns the command, and the reason if a setting is not supported. Settings that are not given stay as they are.
 pub(super) fn parse(given: &Object, metadata: &Metadata, name: Name) -> Reply<(MetadataCommand, Option<&'static str>)> {
     let old = match metadata.virtual_hosts.get(&name) {
@@ -91,7 +96,7 @@ pub(super) fn parse(given: &Object, metadata: &Metadata, name: Name) -> Reply<(M
     if description.len() > DESCRIPTION_BYTES_MAX {
         return Err(Problem::invalid(format!("'description' is longer than {DESCRIPTION_BYTES_MAX} bytes")));
     }
-    let mut lacks = keys.tracing.filter(|is_on| is_on.0).map(|_| "there is no tracing");
+    let mut lacks = None;
     let defaults_to_quorum = match keys.default_queue_type.as_deref() {
         None => old.defaults_to_quorum,
         Some("quorum" | "rabbit_quorum_queue") => true,
@@ -129,7 +134,7 @@ async fn describe(call: &Call, host: Host) -> Value {
     let states = call.statuses(host.group).into_iter().map(|(node, status)| {
         (node, status.map_or("nodedown", |status| if status.is_serving { "running" } else { "stopped" }))
     });
-    let state = json!({ "replicas": call.metadata.placements.groups[&host.group].count, "tracing": false, "cluster_state": Value::from_iter(states), "message_stats": totals.message_stats() });
+    let state = json!({ "replicas": call.metadata.placements.groups[&host.group].count, "tracing": call.metadata.traced.contains(&host.name), "cluster_state": Value::from_iter(states), "message_stats": totals.message_stats() });
     joined(joined(declared(&host.name, &call.metadata.virtual_hosts[&host.name].settings), totals.depth()), state)
 }
 

@@ -5,6 +5,7 @@ import { parse } from "./json.js";
 /** @typedef {Record<string, any>} Item An object as the API describes it. */
 
 const LOGIN = "lockstep.login";
+const REFRESH_TOKEN = "lockstep.refresh";
 const TIMEOUT_MILLIS = 15_000;
 
 export class Refusal extends Error {
@@ -17,11 +18,20 @@ export class Refusal extends Error {
 
 /** @param {string} user @param {string} password */
 export function logIn(user, password) {
-  sessionStorage.setItem(LOGIN, btoa(String.fromCharCode(...new TextEncoder().encode(`${user}:${password}`))));
+  const encoded = btoa(String.fromCharCode(...new TextEncoder().encode(`${user}:${password}`)));
+  sessionStorage.setItem(LOGIN, `Basic ${encoded}`);
+}
+
+/** Logs in with the tokens that the issuer gives for a code or a refresh token. @param {Item} grant */
+export async function askForToken(grant) {
+  const tokens = await send("POST", ["auth", "token"], grant, {});
+  sessionStorage.setItem(LOGIN, `Bearer ${tokens.access_token}`);
+  if (tokens.refresh_token) sessionStorage.setItem(REFRESH_TOKEN, tokens.refresh_token);
 }
 
 export function logOut() {
   sessionStorage.removeItem(LOGIN);
+  sessionStorage.removeItem(REFRESH_TOKEN);
 }
 
 export function isLoggedIn() {
@@ -46,6 +56,28 @@ export function exists(path) {
  * @returns {Promise<any>}
  */
 export async function request(method, path, body, query = {}) {
+  try {
+    return await send(method, path, body, query);
+  } catch (error) {
+    const token = sessionStorage.getItem(REFRESH_TOKEN);
+    if (!token || !(error instanceof Refusal && error.status === 401 && error.message.endsWith("expired"))) throw error;
+    // A refresh token may be good for one use, so the requests that fail together share one renewal.
+    renewal ??= askForToken({ refresh_token: token }).finally(() => {
+      renewal = undefined;
+    });
+    await renewal;
+    return send(method, path, body, query);
+  }
+}
+
+/** @type {Promise<void> | undefined} */
+let renewal;
+
+/**
+ * @param {string} method @param {string[]} path @param {Item | undefined} body @param {Record<string, string>} query
+ * @returns {Promise<any>}
+ */
+async function send(method, path, body, query) {
   // A browser would take such a name for a step up the path, and so act on something else.
   if (path.some((part) => /^\.{0,2}$/.test(part))) throw new Refusal(400, "A name cannot be empty, or only dots.");
   const response = await fetch(`api/${path.map(encodeURIComponent).join("/")}?${new URLSearchParams(query)}`, {
@@ -54,7 +86,7 @@ export async function request(method, path, body, query = {}) {
     credentials: "omit",
     signal: AbortSignal.timeout(TIMEOUT_MILLIS),
     headers: {
-      authorization: `Basic ${sessionStorage.getItem(LOGIN)}`,
+      authorization: sessionStorage.getItem(LOGIN) ?? "",
       "content-type": "application/json",
       "x-requested-with": "page",
     },

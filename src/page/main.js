@@ -3,6 +3,7 @@
 import { get, isLoggedIn, logIn, logOut, Refusal } from "./api.js";
 import { address, card, h, refresh, update, view } from "./dom.js";
 import { form, reason } from "./form.js";
+import { beginSignOn, finishSignOn } from "./sign-on.js";
 import { cluster } from "./views/cluster.js";
 import { connections } from "./views/connections.js";
 import { exchanges } from "./views/exchanges.js";
@@ -136,6 +137,18 @@ function showLogin() {
   notices.replaceChildren();
   show("login", h("div", { class: "view login" }, h("h1", {}, "Log in"), card("", form("Log in", fields, submit))));
   main.querySelector("input")?.focus();
+  const view = main.querySelector(".login");
+  const offer = () => view?.append(h("button", { type: "button", onclick: signOn }, "Log in with single sign-on"));
+  get(["auth"]).then(({ oauth_enabled: isEnabled }) => isEnabled && offer(), warn);
+}
+
+function signOn() {
+  beginSignOn().catch(warn);
+}
+
+/** @param {unknown} error */
+function warn(error) {
+  update(notices, h("div", {}, h("p", {}, reason(error))));
 }
 
 function brand() {
@@ -187,4 +200,8 @@ addEventListener("keydown", (event) => {
 });
 for (const event of ["hashchange", "refresh", "visibilitychange"]) addEventListener(event, load);
 applyTheme();
-load();
+finishSignOn().then(load, (error) => {
+  logOut();
+  showLogin();
+  warn(error);
+});

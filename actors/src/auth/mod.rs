@@ -4,11 +4,13 @@ mod rights;
 
 pub(crate) use rights::Rights;
 
+use crate::shared::auth_backend::AuthSource;
 use crate::shared::context::Context;
 use crate::shared::credentials::Refusal;
 use crate::shared::hooks::{Access, Login, Need, Principal};
 use lockstep_protocol::Name;
 use lockstep_protocol::machine::Metadata;
+use lockstep_protocol::peer::{Authority, External};
 use std::net::SocketAddr;
 
 /// The default user. Its password is well known, so it may log in only over loopback.
@@ -25,8 +27,18 @@ pub enum Proof<'a> {
 pub struct Authenticated {
     pub user: Name,
     pub remote: SocketAddr,
-    /// Whether this is one of the broker's own users. Any other was let in by a plugin, and only plugins restrict it.
-    pub is_listed: bool,
+    pub authority: Authority,
+}
+
+impl Authenticated {
+    /// The user's tags. One whom a plugin has let in may use the management API for what is its own.
+    pub fn tags(&self, metadata: &Metadata) -> Vec<String> {
+        match &self.authority {
+            Authority::Plugins => vec!["management".into()],
+            Authority::Internal => metadata.users.get(&self.user).map(|it| it.account.tags.clone()).unwrap_or_default(),
+            Authority::Backend(external) => external.tags.clone(),
+        }
+    }
 }
 
 pub(crate) async fn authenticate(
@@ -37,23 +49,37 @@ pub(crate) async fn authenticate(
     remote: SocketAddr,
 ) -> Result<Authenticated, Refusal> {
     context.missing_plugin_in(metadata).map_or(Ok(()), |reason| Err(Refusal::Unavailable(reason)))?;
-    let is_listed = metadata.users.contains_key(&user);
+    let sources = &context.settings.auth_sources;
     let verdict = match proof {
+        // A token cannot be guessed, so failures with one slow nobody down.
+        Proof::Password(token)
+            if let Some(source) = sources.iter().find(|it| it.backend().is_some_and(|it| it.is_own_token(token))) =>
+        {
+            ask_backend(source, metadata, &user, token).await
+        }
         Proof::Password(password) => check_password(context, metadata, &user, password, remote).await,
-        Proof::Certificate if is_listed => check_origin(&user, remote),
+        Proof::Certificate if metadata.users.contains_key(&user) => Ok((user, Authority::Internal)),
         Proof::Certificate => Err(Refusal::Denied("the certificate names no user of this broker".into())),
     };
-    verdict.inspect_err(|_| context.meters.failed_logins.add(1)).map(|()| Authenticated { user, remote, is_listed })
+    let authenticated = verdict.and_then(|(user, authority)| {
+        let is_stray_guest = *user == *GUEST.as_bytes() && !remote.ip().to_canonical().is_loopback();
+        // The default user's password is well known. A back end's or a plugin's user of that name is somebody else.
+        match is_stray_guest && authority == Authority::Internal {
+            true => Err(Refusal::LoopbackOnly),
+            false => Ok(Authenticated { user, remote, authority }),
+        }
+    });
+    authenticated.inspect_err(|_| context.meters.failed_logins.add(1))
 }
 
-/// Asks the plugins in turn, and takes the first verdict. If none gives one, the broker's own users are tried.
+/// Asks the plugins in turn, and takes the first verdict. If none gives one, the chain of sources is tried.
 async fn check_password(
     context: &Context,
     metadata: &Metadata,
     user: &Name,
     password: &[u8],
     remote: SocketAddr,
-) -> Result<(), Refusal> {
+) -> Result<(Name, Authority), Refusal> {
     let hash = metadata.users.get(user).and_then(|user| user.account.password.as_ref());
     let guess = context.throttle.guess(remote.ip(), user, context.passwords.fingerprint(hash, password));
     guess.wait_for_turn().await?;
@@ -61,19 +87,64 @@ async fn check_password(
         // A name that is not text could pass for another, and an empty one for the broker itself.
         let name = std::str::from_utf8(user).ok().filter(|name| !name.is_empty()).ok_or(Refusal::WrongCredentials)?;
         if let Some(verdict) = hook_queue.call(Login::new(name, password, remote)).await?.verdict {
-            return guess.settle(verdict.map_err(|reason| Refusal::Denied(Name::from(reason).to_string())));
+            guess.settle(verdict.map_err(|reason| Refusal::Denied(Name::from(reason).to_string())))?;
+            let is_internal = metadata.users.contains_key(user);
+            return Ok((user.clone(), if is_internal { Authority::Internal } else { Authority::Plugins }));
         }
     }
-    let verdict = match hash {
-        Some(hash) => context.passwords.verify(&*context.platform, user, hash, password, &guess).await,
-        None => Err(Refusal::WrongCredentials),
-    };
-    guess.settle(verdict).and_then(|()| check_origin(user, remote))
+    let mut refusal = Refusal::WrongCredentials;
+    for source in &context.settings.auth_sources {
+        let verdict = match (source, hash) {
+            (AuthSource::Internal, None) => continue,
+            (AuthSource::Internal, Some(hash)) => {
+                let verified = context.passwords.verify(&*context.platform, user, hash, password, &guess).await;
+                verified.map(|()| (user.clone(), Authority::Internal))
+            }
+            _ => ask_backend(source, metadata, user, password).await,
+        };
+        match verdict {
+            Ok(accepted) => return guess.settle(Ok(())).and(Ok(accepted)),
+            // The most telling refusal is the first that is about more than the password.
+            Err(next) if refusal == Refusal::WrongCredentials => refusal = next,
+            Err(_) => {}
+        }
+    }
+    guess.settle(Err(refusal.clone())).and(Err(refusal))
 }
 
-fn check_origin(user: &Name, remote: SocketAddr) -> Result<(), Refusal> {
-    let is_stray_guest = **user == *GUEST.as_bytes() && !remote.ip().to_canonical().is_loopback();
-    if is_stray_guest { Err(Refusal::LoopbackOnly) } else { Ok(()) }
+async fn ask_backend(
+    source: &AuthSource,
+    metadata: &Metadata,
+    user: &Name,
+    password: &[u8],
+) -> Result<(Name, Authority), Refusal> {
+    let (backend, user) = source.backend().zip(std::str::from_utf8(user).ok()).ok_or(Refusal::WrongCredentials)?;
+    let (user, external) = backend.authenticate(user, password).await?;
+    match (source, Name::from(user)) {
+        // An empty name would pass for the broker itself.
+        (_, user) if !(1..=255).contains(&user.len()) => {
+            Err(Refusal::Denied("a user's name has 1 to 255 bytes".into()))
+        }
+        (AuthSource::Backend(_), user) => Ok((user, Authority::Backend(external.into()))),
+        (_, user) if metadata.users.contains_key(&user) => Ok((user, Authority::Internal)),
+        _ => Err(Refusal::Denied("this broker has no user of that name to take permissions from".into())),
+    }
+}
+
+/// Asks the user's back end about an access, unless the user's rights are known. Returns why it is denied, if it is.
+pub(crate) async fn ask_about(
+    context: &Context,
+    authority: &Authority,
+    mut access: Access,
+    is_topic: bool,
+) -> Result<Option<String>, Refusal> {
+    let Some(External { backend: name, tags, scopes: None, .. }) = authority.external() else { return Ok(None) };
+    let mut backends = context.settings.auth_sources.iter().filter_map(AuthSource::backend);
+    let missing = || Refusal::Unavailable(format!("node {} lacks the back end '{name}'", context.settings.name));
+    if !backends.find(|it| it.name() == name).ok_or_else(missing)?.allows(&access, tags, is_topic).await? {
+        access.deny(format!("the {name} back end denies it"));
+    }
+    Ok(access.denial())
 }
 
 /// Checks that the user may use the virtual host at all.
@@ -82,12 +153,12 @@ pub(crate) async fn admit(
     authenticated: &Authenticated,
     virtual_host: &Name,
 ) -> Result<(), Refusal> {
-    if authenticated.is_listed {
-        Rights::of(&*context.metadata().await, &authenticated.user, virtual_host).map_err(Refusal::Denied)?;
-    }
+    let Authenticated { user, remote, authority } = authenticated;
+    Rights::of(&*context.metadata().await, user, authority, virtual_host).map_err(Refusal::Denied)?;
+    let access = || Access::new(Principal::new(user, virtual_host, Some(*remote)), Need::VIRTUAL_HOST);
+    ask_about(context, authority, access(), false).await?.map_or(Ok(()), |denial| Err(Refusal::Denied(denial)))?;
     for hook_queue in &context.plugins.hooks.authorizers {
-        let principal = Principal::new(&authenticated.user, virtual_host, Some(authenticated.remote));
-        if let Some(denial) = hook_queue.call(Access::new(principal, Need::VIRTUAL_HOST)).await?.denial() {
+        if let Some(denial) = hook_queue.call(access()).await?.denial() {
             return Err(Refusal::Denied(denial));
         }
     }

@@ -12,7 +12,7 @@ use crate::shared::mailboxes::{Inbox, ToChannel, ToClient};
 use crate::shared::replica::{Batch, Order, Replica};
 use lockstep_protocol::log::HostCommand;
 use lockstep_protocol::message::Properties;
-use lockstep_protocol::peer::ChannelReport;
+use lockstep_protocol::peer::{Authority, ChannelReport};
 use lockstep_protocol::{ConnectionId, Fault, Name, NodeId};
 use parking_lot::Mutex;
 use std::sync::Arc;
@@ -41,21 +41,34 @@ pub(crate) struct Login {
     pub outlives_errors: bool,
     pub format: Format,
     pub role: Role,
-    /// The user is one of the broker's own, and so has only the rights that it has been granted.
-    pub is_listed: bool,
+    /// Where the user's rights came from at the login. A new token replaces this only in the [`Client`].
+    pub authority: Authority,
+    /// The name of the client's connection, if it has one.
+    pub connection: Option<Arc<str>>,
     /// The node that relays the client, if it did not connect to this one.
     pub relay: Option<NodeId>,
 }
 
 impl Login {
     pub fn of_handle(virtual_host: Name, role: Role) -> Self {
-        let (user, is_broker, format, is_listed, relay) = Default::default();
+        let (user, is_broker, format, authority, connection, relay) = Default::default();
         let outlives_errors = !role.is_user();
-        Self { user, virtual_host, hears_cancels: true, is_broker, outlives_errors, format, role, is_listed, relay }
+        Self {
+            user,
+            virtual_host,
+            hears_cancels: true,
+            is_broker,
+            outlives_errors,
+            format,
+            role,
+            authority,
+            connection,
+            relay,
+        }
     }
 
-    pub fn of_authenticated(Authenticated { user, remote, is_listed }: &Authenticated, virtual_host: Name) -> Self {
-        Self { user: user.clone(), is_listed: *is_listed, ..Self::of_handle(virtual_host, Role::User(*remote)) }
+    pub fn of_authenticated(Authenticated { user, remote, authority }: &Authenticated, virtual_host: Name) -> Self {
+        Self { user: user.clone(), authority: authority.clone(), ..Self::of_handle(virtual_host, Role::User(*remote)) }
     }
 }
 
@@ -69,6 +82,7 @@ pub(crate) struct Client {
     pub(super) inbox: Inbox,
     pub output: Budget,
     pub unfinished: Unfinished,
+    pub authority: Mutex<Authority>,
     rights: Mutex<Option<Arc<Rights>>>,
     pub(super) has_exclusive_queues: AtomicBool,
     is_dismissed: AtomicBool,
@@ -82,10 +96,12 @@ impl Client {
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<ToClient>) {
         let (id, (inbox, receiver)) = (ConnectionId(replica.new_id()), mpsc::unbounded_channel());
         replica.clients.lock().connections.insert(id, inbox.clone());
+        replica.clients.lock().users.insert(id, login.user.clone());
         let client = Self {
             requests: Budget::new(REQUEST_BYTES_MAX),
             output: Budget::new(context.settings.scaled(OUTPUT_BYTES_MAX)),
             unfinished: Unfinished::default(),
+            authority: login.authority.clone().into(),
             rights: Mutex::default(),
             has_exclusive_queues: false.into(),
             is_dismissed: false.into(),
@@ -128,15 +144,25 @@ impl Client {
     /// Reads the user's rights again, as is needed before the first channel opens. Fails if the user has lost access.
     pub fn renew_rights(&self) -> Result<(), String> {
         self.context.missing_plugin().map_or(Ok(()), Err)?;
-        let Login { user, virtual_host, is_listed: true, .. } = &self.login else { return Ok(()) };
-        let rights = self.context.read_metadata(|metadata| Rights::of(metadata, user, virtual_host));
-        *self.rights.lock() = Some(rights.expect("a user has been found in it")?.into());
+        let (Login { user, virtual_host, .. }, authority) = (&self.login, self.authority.lock());
+        if *authority != Authority::Plugins {
+            let rights = self.context.read_metadata(|metadata| Rights::of(metadata, user, &authority, virtual_host));
+            *self.rights.lock() = rights.expect("a user has logged in")?.map(Arc::new);
+        }
         Ok(())
     }
 
     /// Returns the user's rights, or `None` if only plugins restrict the user.
     pub fn rights(&self) -> Option<Arc<Rights>> {
-        self.login.is_listed.then(|| self.rights.lock().clone().expect("they are renewed before a channel opens"))
+        (!matches!(self.login.authority, Authority::Plugins))
+            .then(|| self.rights.lock().clone().expect("they are renewed before a channel opens"))
+    }
+
+    /// Names the client in the log.
+    pub fn describe(&self) -> String {
+        let Login { user, virtual_host, role, .. } = &self.login;
+        let from = role.remote().map_or("a handle".into(), |remote| remote.to_string());
+        format!("{from} (user '{user}', vhost '{virtual_host}')")
     }
 
     /// Only a connection from within the node has no user.

@@ -151,7 +151,7 @@ impl Channel {
         let Some(consumer) = self.consumers.active(id).filter(|_| self.state == State::Open) else { return };
         let cause = consumer.timeout_cause(millis);
         if self.client.login.hears_cancels {
-            tracing::warn!("{cause}; it is cancelled");
+            tracing::warn!("{cause}; it is cancelled, and belongs to {}", self.client.describe());
             self.end_consumer(id);
         } else {
             // The client would otherwise wait for ever.

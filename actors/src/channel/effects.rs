@@ -74,11 +74,15 @@ impl Channel {
             (Expected::Committed(number, _), _) => {
                 self.held_replies.remove(&number).into_iter().flatten().for_each(|it| self.client.send_reply(it));
             }
-            (Expected::Subscribed(id), Answer::Consuming(queue)) => self.consumers.known(id).queue = Some(queue),
+            (Expected::Subscribed(id), Answer::Consuming(queue)) => {
+                self.consumers.known(id).queue = Some(queue);
+                self.publish_consumer_event("consumer.created", id);
+            }
             (Expected::Browsing(id), _) => self.start_browser(id),
             (Expected::Cancelled(id), _) => self.outbox.push(Item::Forget(id)),
             (Expected::Drained(id, through), _) => return self.outbox.push(Item::Drained(id, Some(through))),
-            (Expected::Got { no_ack }, Answer::Got { checkout, remaining }) if self.state == State::Open => {
+            (Expected::Got { no_ack, traced }, Answer::Got { checkout, remaining }) if self.state == State::Open => {
+                self.traced_gets.extend(traced.map(|queue| (checkout.epoch, queue)));
                 return self.outbox.push(Item::Job(Recipient::Get { no_ack, remaining }, Job::Deliver(checkout)));
             }
             (_, answer) => return self.outbox.push(Event::Reply(reply_of(answer))),

@@ -9,6 +9,7 @@ mod direct;
 mod effects;
 mod feeds;
 mod hook_runner;
+mod observation;
 mod outbox;
 mod replies;
 mod requests;
@@ -30,7 +31,7 @@ use lockstep_protocol::channel::Label;
 use lockstep_protocol::ledger::Ledger;
 use lockstep_protocol::log::{ChannelCommand, Sender};
 use lockstep_protocol::peer::ChannelReport;
-use lockstep_protocol::{ChannelId, Fault};
+use lockstep_protocol::{ChannelId, Epoch, Fault, Name};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -54,6 +55,8 @@ struct Channel {
     /// The direct replies that wait for a commit, by the number of their transaction.
     held_replies: BTreeMap<u64, Vec<Bytes>>,
     feed_end: Option<Box<feeds::FeedEnd>>,
+    /// The queues that gets have taken from while the firehose was on.
+    traced_gets: BTreeMap<Epoch, Name>,
     /// The machine keeps something for this channel until it is closed.
     is_known_to_machine: bool,
     /// The permit that charges the waiting replies to the client.
@@ -101,7 +104,7 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
         let (replica, output, format) = (client.replica.clone(), client.output.clone(), client.login.format);
         let sender = Sender { channel: id, connection: client.id, confirms: false, outlives_errors };
         let hook_runner = hook_runner::HookRunnerHandle::start(&client, &myself, sender);
-        Channel {
+        let channel = Channel {
             submission: submission::Submission::new(sender, hook_runner),
             replies: client.requests.take(0),
             state: State::Open,
@@ -113,12 +116,15 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
             reply_consumer: None,
             held_replies: BTreeMap::new(),
             feed_end: None,
+            traced_gets: BTreeMap::new(),
             publish_label: Label::default(),
             is_known_to_machine: false,
             outlet: Arc::new(Outlet { replica, channel: myself, channel_id: id, output, format }),
             client,
             end_notice,
-        }
+        };
+        channel.publish_event("channel.created", |headers, name| headers.with_string("name", name));
+        channel
     })
 }
 
@@ -210,6 +216,8 @@ impl Drop for Channel {
     fn drop(&mut self) {
         self.end_with(ChannelCommand::Dismiss);
         self.submission.submit(&self.client, 0);
+        self.consumers.by_id.keys().for_each(|id| self.publish_consumer_event("consumer.deleted", *id));
+        self.publish_event("channel.closed", |headers, name| headers.with_string("name", name));
         self.client.replica.clients.lock().channels.remove(&self.outlet.channel_id);
     }
 }

@@ -204,7 +204,10 @@ impl Channel {
                 consumer.end_drain(through);
                 (Event::Drained { consumer: consumer.subscription.tag.clone(), through }, None, 0)
             }),
-            Item::Forget(id) => self.consumers.by_id.remove(&id).and(None),
+            Item::Forget(id) => {
+                self.publish_consumer_event("consumer.deleted", id);
+                self.consumers.by_id.remove(&id).and(None)
+            }
         })
     }
 
@@ -236,6 +239,13 @@ impl Channel {
     /// Assigns each message the next delivery tag.
     fn tag(&mut self, recipient: Recipient, first: Unacked, mut messages: Vec<(Bytes, bool)>) -> Event {
         let (first_tag, count) = (self.unacked.last_number() + 1, messages.len());
+        let queue = match recipient {
+            Recipient::Consumer(id) => self.is_traced().then(|| self.consumers.known(id).queue_name.clone()),
+            _ => self.traced_gets.get(&first.epoch).filter(|_| self.is_traced()).cloned(),
+        };
+        if let Some(queue) = queue {
+            messages.iter().for_each(|(stored, is_redelivered)| self.trace_delivery(&queue, stored, *is_redelivered));
+        }
         let (no_ack, event) = match recipient {
             Recipient::Consumer(id) => {
                 let consumer = self.consumers.known(id);

@@ -4,7 +4,7 @@ use super::Channel;
 use super::submission::Unacked;
 use lockstep_protocol::channel::{Label, Request};
 use lockstep_protocol::log::{Allowance, Binding, ChannelCommand, Destination, Subscription};
-use lockstep_protocol::{ConsumerId, Epoch, Fault};
+use lockstep_protocol::{ConsumerId, Epoch, Fault, Name};
 use std::sync::atomic::Ordering;
 
 /// What a request's reply waits for.
@@ -22,6 +22,8 @@ pub(super) enum Expected {
     Drained(ConsumerId, u64),
     Got {
         no_ack: bool,
+        /// The queue, if the firehose is on.
+        traced: Option<Name>,
     },
 }
 
@@ -94,7 +96,10 @@ impl Channel {
             Request::DeleteQueue { name, if_unused, if_empty } => {
                 self.ask(DeleteQueue { name: name.without_line_breaks(), if_unused, if_empty })
             }
-            Request::Purge(name) => self.ask(Purge(name)),
+            Request::Purge(name) => {
+                tracing::info!("{} asks to purge queue '{name}'", self.client.describe());
+                self.ask(Purge(name))
+            }
             Request::Bind(binding) => self.ask(Bind(without_line_breaks(binding))),
             Request::Unbind(binding) => self.ask(Unbind(without_line_breaks(binding))),
 
@@ -110,7 +115,8 @@ impl Channel {
             Request::Cancel(consumer) => self.cancel(&consumer),
             Request::Get { queue, no_ack } => {
                 self.is_known_to_machine = true;
-                self.ask(Get { queue, epoch: self.mint_epoch(), no_ack }).and(Ok(Expected::Got { no_ack }))
+                let traced = self.is_traced().then(|| queue.clone());
+                self.ask(Get { queue, epoch: self.mint_epoch(), no_ack }).and(Ok(Expected::Got { no_ack, traced }))
             }
 
             Request::SelectConfirms => self.select_confirms(),

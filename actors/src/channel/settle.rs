@@ -14,6 +14,7 @@ pub(super) type Transaction = Staged<(u64, Unacked, Outcome)>;
 impl Channel {
     pub(super) fn publish(&mut self, records: Vec<u8>) -> Result<(), Fault> {
         let Some(transaction) = &mut self.transaction else {
+            self.is_traced().then(|| self.trace_publishes(&records));
             self.submission.publishes(records);
             return Ok(());
         };
@@ -114,6 +115,7 @@ impl Channel {
             if self.submission.has_hook_runner() { Vec::new() } else { super::direct::take_out(&mut records) };
         settlements.write(&mut records);
         check_transaction_size(records.len())?;
+        self.is_traced().then(|| self.trace_publishes(&records));
         let number = self.submission.transaction(&records);
         self.submission.charge(self.client.replica.publish_budget.take(records.len()));
         self.held_replies.extend((!replies.is_empty()).then_some((number, replies)));

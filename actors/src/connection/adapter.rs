@@ -41,6 +41,8 @@ pub(super) trait Adapter: Send + Sized {
     fn end_channel(&mut self, channel: u16, fault: Option<(Fault, Label)>) -> Result<(), End<Self::Error>>;
     /// Acts on a possible change of the user's rights, the alarms or the replica's majority.
     fn review(&mut self);
+    /// [`Io::new_secret`] has been accepted.
+    fn accept_secret(&mut self) {}
     /// Turns what has been gathered into [`Io::calls`]. It is called before each wait.
     fn flush(&mut self) -> Result<(), End<Self::Error>>;
     fn describe(&self, report: &mut ConnectionReport, with_channels: bool);
@@ -106,7 +108,7 @@ pub(super) struct Heartbeats {
 /// What the broker says of itself.
 pub(super) struct Identity {
     pub node: String,
-    pub properties: [(&'static str, String); 5],
+    pub properties: [(&'static str, String); 7],
 }
 
 /// An open connection's surroundings. The driver empties `output` and `calls` after each step.
@@ -115,6 +117,8 @@ pub(super) struct Io {
     pub facts: Box<ConnectionFacts>,
     pub output: Output,
     pub calls: Vec<(u16, Call)>,
+    /// A token with which the client renews its login. The adapter takes no more input until it has been accepted.
+    pub new_secret: Option<Vec<u8>>,
 }
 
 /// What an adapter wants done with one of its channels.

@@ -1,7 +1,8 @@
 //! Decides who a client is, whether it may use its virtual host, and which node serves it, for any protocol.
 
 use super::adapter::Identity;
-use crate::auth::{self, Authenticated, Proof};
+use crate::auth;
+use crate::auth::{Authenticated, Proof};
 use crate::channel::{Client, Login};
 use crate::cluster::forward::{ForwardTarget, PeerSocket, target_where};
 use crate::runtime::{Evictable, Permit};
@@ -10,9 +11,10 @@ use crate::shared::credentials::Refusal;
 use crate::shared::hooks::EventKind;
 use crate::shared::mailboxes::ToClient;
 use crate::shared::replica::Replica;
+use crate::shared::settings::RABBITMQ_VERSION;
 use lockstep_protocol::log::Counted;
 use lockstep_protocol::message::{Table, TableRef, Value};
-use lockstep_protocol::peer::{ConnectionFacts, Operation};
+use lockstep_protocol::peer::{Authority, ConnectionFacts, Operation};
 use lockstep_protocol::{Cause, Fault, GroupId, Name, NodeId};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -42,7 +44,7 @@ pub(super) enum Outcome {
 pub(super) struct Admitted {
     pub replica: Arc<Replica>,
     pub facts: Box<ConnectionFacts>,
-    pub is_listed: bool,
+    pub authority: Authority,
     pub relay: Option<NodeId>,
     /// Why this node cannot take a client that another has admitted.
     pub refusal: Option<Fault>,
@@ -71,7 +73,16 @@ pub(super) async fn log_in(
         Refusal::Unavailable(reason) => Cause::ConnectionForced.because(reason),
         _ => Cause::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")),
     };
-    auth::authenticate(context, &metadata, user.clone(), proof, facts.remote).await.map_err(refused)
+    let verdict = auth::authenticate(context, &metadata, user.clone(), proof, facts.remote).await;
+    let key = if verdict.is_ok() { "user.authentication.success" } else { "user.authentication.failure" };
+    context.publish_connection_event(key, facts, |headers| {
+        let headers = headers.with_string("connection_name", facts.name()).with_string("connection_type", "network");
+        match &verdict {
+            Ok(authenticated) => headers.with_string("name", &*authenticated.user),
+            Err(refusal) => headers.with_string("name", &*user).with_string("error", refusal.to_string()),
+        }
+    });
+    verdict.map_err(refused)
 }
 
 pub(super) async fn admit(
@@ -80,7 +91,7 @@ pub(super) async fn admit(
     authenticated: &Authenticated,
     facts: &ConnectionFacts,
 ) -> Result<Outcome, Fault> {
-    let (virtual_host, is_listed) = (&facts.virtual_host, authenticated.is_listed);
+    let (virtual_host, authority) = (&facts.virtual_host, || authenticated.authority.clone());
     let group = timeout(SERVICE_TIMEOUT, context.group_of(virtual_host)).await.map_err(|_| not_serving(context))?;
     let group = group.ok_or_else(|| Cause::NotAllowed.because(format!("vhost {virtual_host} not found")))?;
     let admitted = auth::admit(context, authenticated, virtual_host).await;
@@ -93,13 +104,17 @@ pub(super) async fn admit(
         let is_relayed = context.replica(group).is_none();
         *standing = Standing::Admitted(context.client_table.take_descriptors(1 + usize::from(is_relayed))?);
     }
-    let operation = || Operation::Connection { facts: facts.clone().into(), is_listed };
+    let operation = || Operation::Connection { facts: facts.clone().into(), authority: authority() };
     // A new client is better off elsewhere than waiting here for a leader.
     let target = timeout(SERVICE_TIMEOUT, target_where(context, group, Replica::is_led, operation)).await;
     Ok(match target.map_err(|_| not_serving(context))? {
-        ForwardTarget::Here(replica) => {
-            Outcome::Here(Admitted { replica, facts: facts.clone().into(), is_listed, relay: None, refusal: None })
-        }
+        ForwardTarget::Here(replica) => Outcome::Here(Admitted {
+            replica,
+            facts: facts.clone().into(),
+            authority: authority(),
+            relay: None,
+            refusal: None,
+        }),
         ForwardTarget::There(peer_socket) => Outcome::Relayed(*peer_socket),
     })
 }
@@ -111,11 +126,12 @@ impl Admitted {
         context: &Arc<Context>,
         complete: fn(Login, &ConnectionFacts) -> Login,
     ) -> Result<LocalClient, Fault> {
-        let Self { replica, facts, is_listed, relay, refusal } = self;
+        let Self { replica, facts, authority, relay, refusal } = self;
         refusal.clone().map_or(Ok(()), Err)?;
-        let authenticated = Authenticated { user: facts.user.clone(), remote: facts.remote, is_listed: *is_listed };
+        let authenticated =
+            Authenticated { user: facts.user.clone(), remote: facts.remote, authority: authority.clone() };
         let login = Login::of_authenticated(&authenticated, facts.virtual_host.clone());
-        let login = complete(Login { relay: *relay, ..login }, facts);
+        let login = complete(Login { relay: *relay, connection: Some(facts.name().into()), ..login }, facts);
         let place = Place::take(context, &login.user, &login.virtual_host, Counted::Connections)?;
         let presence = Presence::begin(context.clone(), replica.group, login.user.clone(), facts.remote);
         let (client, inbox) = Client::attach(context.clone(), replica.clone(), login);
@@ -128,8 +144,10 @@ pub(super) fn identity(context: &Context) -> Identity {
         ("cluster_id", context.cluster_id().unwrap_or_default().to_string()),
         ("cluster_name", context.cluster_name().to_string()),
         ("platform", "Rust".into()),
-        ("product", "Lockstep".into()),
-        ("version", env!("CARGO_PKG_VERSION").into()),
+        ("product", context.settings.product_name.clone()),
+        ("version", RABBITMQ_VERSION.into()),
+        ("lockstep_version", env!("CARGO_PKG_VERSION").into()),
+        ("node", context.name_of(context.id)),
     ];
     Identity { node: context.name_of(context.id), properties }
 }

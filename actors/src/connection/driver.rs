@@ -7,19 +7,21 @@ use super::adapter::{Adapter, Call, End, Handshake, Heartbeats, Io, Output, Wait
 use super::admission::{Admitted, LocalClient, identity, shortened};
 use super::socket::Duplex;
 use super::{CLOSE_TIMEOUT, HANG_UP_TIMEOUT};
+use crate::auth;
+use crate::auth::Proof;
 use crate::channel::{ChannelHandle, Client, RELAY_LOSS_WAIT};
-use crate::shared::context::Context;
+use crate::shared::context::{ACTING_USER, Context};
 use crate::shared::mailboxes::{Description, Ending, ToClient};
 use crate::shared::replica::{Majority, NO_MAJORITY};
-use lockstep_protocol::peer::ConnectionReport;
+use lockstep_protocol::peer::{ConnectionFacts, ConnectionReport};
 use lockstep_protocol::{Cause, Fault};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::net::SocketAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+use tokio::time::{Instant, MissedTickBehavior, Sleep, interval_at, sleep, timeout};
 
 /// The limit on the connection's own unwritten frames. Only a client that never reads comes to it.
 const UNBUDGETED_BYTES_MAX: usize = 1 << 20;
@@ -38,23 +40,35 @@ struct Driver<A> {
 
 /// Serves a client that has been admitted, from the answer to its open until its socket is closed.
 pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex, admitted: Admitted) {
-    let (remote, mut output) = (admitted.facts.remote, Output::default());
+    let mut output = Output::default();
     let local = admitted.admit_here(&context, A::complete);
     A::Handshake::put_open(&identity(&context), &admitted.facts, local.is_ok(), &mut output.bytes);
     let LocalClient { client, inbox, listing, presence } = match local {
         Ok(local) => local,
         Err(fault) => {
-            return close::<A>(End::Failed(A::Handshake::refusal_to_open(fault)), Some(remote), socket, output).await;
+            return close::<A>(
+                End::Failed(A::Handshake::refusal_to_open(fault)),
+                Some(admitted.facts.client()),
+                socket,
+                output,
+            )
+            .await;
         }
     };
-    let mut adapter = A::new(Io { broker: client.clone(), facts: { admitted }.facts, output, calls: Vec::new() });
+    let mut adapter =
+        A::new(Io { broker: client.clone(), facts: { admitted }.facts, output, calls: Vec::new(), new_secret: None });
     let facts = &mut adapter.io().facts;
     facts.client_properties = shortened(&facts.client_properties);
+    tracing::info!("{} has logged in", facts.client());
+    publish_event(&context, "connection.created", facts);
     let (channels, wait, silent_periods, was_leaderless) = Default::default();
     let mut driver = Driver { inbox, channels, adapter, client, socket, wait, silent_periods, was_leaderless };
     let Err(mut end) = driver.run().await;
     drop(listing);
     let _ = driver.flush();
+    let name = driver.adapter.io().facts.client();
+    publish_event(&context, "connection.closed", &driver.adapter.io().facts);
+    matches!(end, End::Lost).then(|| tracing::warn!("{name} has gone without closing its connection"));
     if matches!(end, End::Lost) && driver.client.login.relay.is_some() {
         tokio::time::sleep(RELAY_LOSS_WAIT).await;
     }
@@ -76,13 +90,28 @@ pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex,
         };
     }
     drop((presence, replica, inbox));
-    close::<A>(end, lingering.is_none().then_some(remote), socket, output).await;
+    close::<A>(end, lingering.is_none().then_some(name), socket, output).await;
 }
 
-/// Writes the protocol's close, and waits for the client to finish. An error is logged if `remote` is given.
+fn publish_event(context: &Context, key: &str, facts: &ConnectionFacts) {
+    context.publish_connection_event(key, facts, |headers| {
+        let headers = headers.with_string("name", facts.name()).with_string("type", "network");
+        let headers = headers.with_string("user", &*facts.user).with_string(ACTING_USER, &*facts.user);
+        let numbers = [
+            ("channel_max", facts.channel_max.into()),
+            ("frame_max", facts.frame_max.into()),
+            ("timeout", facts.heartbeat_seconds.into()),
+            ("connected_at", facts.opened_wall_millis as i64),
+        ];
+        let headers = numbers.into_iter().fold(headers, |all, (name, number)| all.with_integer(name, number));
+        headers.with("client_properties", facts.client_properties.as_value())
+    });
+}
+
+/// Writes the protocol's close, and waits for the client to finish. An error is logged if the client is named.
 pub(super) async fn close<A: Adapter>(
     end: End<A::Error>,
-    remote: Option<SocketAddr>,
+    client: Option<String>,
     mut socket: Duplex,
     mut output: Output,
 ) {
@@ -91,8 +120,8 @@ pub(super) async fn close<A: Adapter>(
         End::ClosedByClient => None,
         End::Failed(error) => Some(error),
     };
-    if let Some((error, remote)) = error.as_ref().zip(remote) {
-        tracing::warn!("closing the connection from {remote}: {error}");
+    if let Some((error, client)) = error.as_ref().zip(client) {
+        tracing::warn!("closing the connection from {client}: {error}");
     }
     A::put_close(error.as_ref(), &mut output.bytes);
     let is_closed_by_client = error.is_none();
@@ -133,13 +162,22 @@ impl<A: Adapter> Driver<A> {
         // The connection is listed by now, so no later change is missed.
         self.review()?;
         self.take_input()?;
+        let mut expiry = self.expiry();
         loop {
             self.flush()?;
+            if let Some(secret) = self.adapter.io().new_secret.take() {
+                Box::pin(self.renew_login(secret)).await?;
+                expiry = self.expiry();
+                continue;
+            }
             let (output, has_room) = (&mut self.adapter.io().output, self.wait.is_none() && client.requests.has_room());
             let may_read = has_room && output.unbudgeted <= UNBUDGETED_BYTES_MAX;
             tokio::select! {
                 biased;
                 reason = &mut dismissed => return Err(self.give_up(Cause::ConnectionForced.because(reason))),
+                () = async { expiry.as_mut().expect("it is there").await }, if expiry.is_some() => {
+                    return Err(self.give_up(A::RIGHTS_LOST.because("the token has expired")));
+                }
                 _ = periods.tick() => self.beat(&heartbeats, may_read)?,
                 Some(message) = self.inbox.recv() => {
                     self.take_message(message)?;
@@ -159,6 +197,31 @@ impl<A: Adapter> Driver<A> {
                 () = wait_to_read(&client, self.wait), if !has_room => self.take_input()?,
             }
         }
+    }
+
+    /// A timer for the end of the client's token, if it has logged in with one.
+    fn expiry(&self) -> Option<Pin<Box<Sleep>>> {
+        let expires = self.client.authority.lock().external()?.expires?;
+        Some(Box::pin(sleep(Duration::from_millis(expires.saturating_sub(self.client.context.platform.wall_millis())))))
+    }
+
+    /// Takes the rights of a new token. As in RabbitMQ, the new secret of any other login is ignored.
+    async fn renew_login(&mut self, secret: Vec<u8>) -> Result<(), End<A::Error>> {
+        if self.expiry().is_some() {
+            let (client, remote) = (self.client.clone(), self.adapter.io().facts.remote);
+            let (metadata, user) = (client.context.metadata().await, &client.login.user);
+            let refused = |reason: String| Cause::NotAllowed.because(format!("the new secret was refused: {reason}"));
+            let renewed =
+                auth::authenticate(&client.context, &metadata, user.clone(), Proof::Password(&secret), remote).await;
+            let renewed = renewed.map_err(|refusal| refused(refusal.to_string()))?;
+            if renewed.user != *user || renewed.authority.external().is_none_or(|it| it.expires.is_none()) {
+                return Err(refused("it is not a token of the same user".into()).into());
+            }
+            *client.authority.lock() = renewed.authority;
+            self.review()?;
+        }
+        self.adapter.accept_secret();
+        self.take_input()
     }
 
     fn take_input(&mut self) -> Result<(), End<A::Error>> {

@@ -21,12 +21,13 @@ use admission::{Admitted, Standing};
 use amqp10::Amqp10;
 use amqp091::Amqp091;
 use lockstep_protocol::Name;
-use lockstep_protocol::peer::{ConnectionFacts, Protocol};
+use lockstep_protocol::peer::{Authority, ConnectionFacts, Protocol};
 use lockstep_protocol::wire::amqp10::SASL_HEADER;
 use lockstep_protocol::wire::amqp091::PROTOCOL_HEADER;
 use opening::Opening;
 use ractor::ActorCell;
 use socket::Duplex;
+use std::io::{Error, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::DuplexStream;
@@ -56,7 +57,7 @@ pub(crate) fn listen(
     let serve_socket = move |socket, evictable| {
         let (context, tls) = (context.clone(), tls.clone());
         async move {
-            if let Some(socket) = Box::pin(secure(tls, socket)).await {
+            if let Some(socket) = Box::pin(secure(&context, tls, socket)).await {
                 serve(context, socket, Standing::Pending(evictable)).await;
             }
         }
@@ -71,18 +72,27 @@ pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, user: Optio
     // No packet can come from such an address, and it gives the connection a name of its own.
     let [a, b, c, d, e] = context.platform.random();
     let (remote, local) = (([0, a, b, c], u16::from_be_bytes([d, e])).into(), ([0; 4], 0).into());
-    let authenticated = Authenticated { is_listed: user.is_some(), user: user.unwrap_or_default(), remote };
+    let authority = if user.is_some() { Authority::Internal } else { Authority::Plugins };
+    let authenticated = Authenticated { authority, user: user.unwrap_or_default(), remote };
     let socket = Socket::plain(reader, writer, remote, local);
     spawn_task(parent, serve(context, socket, Standing::Within(authenticated)));
     near
 }
 
-async fn secure(tls: Option<Arc<dyn Tls>>, socket: Socket) -> Option<Socket> {
-    let (Some(tls), remote) = (tls, socket.remote) else { return Some(socket) };
-    let secured = timeout(HANDSHAKE_TIMEOUT, tls.accept(PortKind::Clients, socket)).await.ok()?;
+/// Reads what comes before the protocol: a proxy's header, and the handshake of TLS.
+async fn secure(context: &Context, tls: Option<Arc<dyn Tls>>, mut socket: Socket) -> Option<Socket> {
+    let mut remote = socket.remote;
+    let steps = async {
+        socket.read_proxy_header(&context.settings.proxies).await?;
+        remote = socket.remote;
+        let Some(tls) = tls else { return Ok(socket) };
+        let failed = |error: Error| Error::new(error.kind(), format!("TLS failed: {error}"));
+        tls.accept(PortKind::Clients, socket).await.map_err(failed)
+    };
+    let secured = timeout(HANDSHAKE_TIMEOUT, steps).await.ok()?;
     // A load balancer's check only connects and hangs up.
-    if let Some(error) = secured.as_ref().err().filter(|error| error.kind() == std::io::ErrorKind::InvalidData) {
-        tracing::warn!("closing the connection from {remote}: TLS failed: {error}");
+    if let Some(error) = secured.as_ref().err().filter(|error| error.kind() == ErrorKind::InvalidData) {
+        tracing::warn!("closing the connection from {remote}: {error}");
     }
     secured.ok()
 }
@@ -116,11 +126,11 @@ pub(crate) async fn serve_relayed(
     PeerSocket { peer, socket, .. }: PeerSocket,
     replica: Arc<Replica>,
     facts: ConnectionFacts,
-    is_listed: bool,
+    authority: Authority,
 ) {
     let (socket, descriptor) = (Duplex::new(socket.reader, socket.writer), context.client_table.take_descriptors(1));
     let refusal = descriptor.as_ref().err().cloned();
-    let admitted = Admitted { replica, facts: facts.into(), is_listed, relay: Some(peer), refusal };
+    let admitted = Admitted { replica, facts: facts.into(), authority, relay: Some(peer), refusal };
     match admitted.facts.protocol {
         Protocol::Amqp091 => Box::pin(driver::serve::<Amqp091>(context, socket, admitted)).await,
         Protocol::Amqp10 { .. } => Box::pin(driver::serve::<Amqp10>(context, socket, admitted)).await,

@@ -39,8 +39,7 @@ impl Operator {
         let (channel, inbox) =
             ChannelRef::open(&self.0, group, Login::of_authenticated(authenticated, virtual_host)).await?;
         let (user, metadata) = (authenticated.user.clone(), self.metadata().await);
-        let listed = metadata.users.get(&user).filter(|_| authenticated.is_listed);
-        let may_impersonate = listed.is_some_and(|user| user.account.has_tag("impersonator"));
+        let may_impersonate = authenticated.tags(&metadata).iter().any(|tag| tag == "impersonator");
         let context = self.0.clone();
         Ok(ApiChannel { inbox, events: VecDeque::new(), channel, context, user, may_impersonate, last_tag: 0 })
     }

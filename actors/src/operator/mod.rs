@@ -5,6 +5,7 @@
 mod browse;
 mod channel;
 mod contents;
+mod events;
 
 pub use browse::BROWSED_BYTES_MAX;
 pub(crate) use browse::browse;

@@ -1,6 +1,6 @@
 //! The applier, which owns the machine: it applies committed entries in order, and sends their effects on.
 
-use super::metadata;
+use super::{metadata, topology_events};
 use crate::OUTCOMES;
 use crate::runtime::{Address, Behaviour, spawn};
 use crate::shared::context::Context;
@@ -8,14 +8,14 @@ use crate::shared::hooks::EventKind;
 use crate::shared::mailboxes::{ToChannel, ToClient};
 use crate::shared::replica::{Applied, Replica, ToApplier, ToCheckpointer, ToRaft};
 use lockstep_protocol::log::Entry;
-use lockstep_protocol::machine::{Effect, Effects, Machine, Notice};
-use lockstep_protocol::message::Fate;
-use lockstep_protocol::{Cause, ChannelId, Unreadable, Version};
+use lockstep_protocol::machine::{Change, Effect, Effects, Machine, Notice};
+use lockstep_protocol::message::{EVENT_EXCHANGE, Fate, TRACE_EXCHANGE};
+use lockstep_protocol::{Cause, ChannelId, ConnectionId, Name, NodeId, Unreadable, Version};
 use lockstep_storage::{Error, Result};
 use ractor::ActorCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -35,6 +35,8 @@ struct Applier {
     set_aside: Vec<u64>,
     is_halted: bool,
     has_proposed_founding: bool,
+    /// The version of the topology whose listeners were last noted.
+    noted_topology: AtomicU64,
 }
 
 pub(super) fn start(
@@ -58,6 +60,7 @@ pub(super) fn start(
         bytes_since_checkpoint: 0,
         is_halted: false,
         has_proposed_founding: false,
+        noted_topology: u64::MAX.into(),
     })
 }
 
@@ -140,7 +143,12 @@ impl Applier {
     fn apply(&mut self, entry: &Entry) -> Result<()> {
         let before = self.machine.version();
         if self.set_aside.contains(&entry.index) {
-            tracing::warn!("passing over entry {} of group {}, which was set aside", entry.index, self.replica.group);
+            tracing::warn!(
+                "passing over entry {} of group {}, which was set aside{}",
+                entry.index,
+                self.replica.group,
+                self.context.host_note(self.replica.group)
+            );
             self.machine.pass_over(entry);
         } else {
             self.replica.applying.store(entry.index, Ordering::Relaxed);
@@ -183,13 +191,18 @@ impl Applier {
                 numbers.iter().for_each(
                     |run| tracing::trace!(target: OUTCOMES, %epoch, first = run.start, end = run.end, "stale"),
                 );
-                tracing::warn!("dropped {count} stale acks: their messages had been taken back after a timeout");
+                tracing::warn!(
+                    "dropped {count} stale acks in vhost '{}': their messages had been taken back after a timeout",
+                    self.virtual_host()
+                );
                 plugins.announce(group, || EventKind::StaleAcks { count });
             }
-            Notice::Topology(change) => plugins.announce(group, || EventKind::of(change)),
+            Notice::Topology(change, asker) => {
+                self.publish_event(&change, asker);
+                plugins.announce(group, || EventKind::of(change));
+            }
             Notice::FirstFate { queue, fate } => {
-                let host = self.context.read_metadata(|metadata| metadata.name_of(self.replica.group).cloned());
-                let host = host.flatten().unwrap_or_default();
+                let host = self.virtual_host();
                 let text = format!("queue '{queue}' in vhost '{host}' {fate}; any more are only counted");
                 if let Fate::DeadLettered(_) = fate { tracing::info!("{text}") } else { tracing::warn!("{text}") }
             }
@@ -203,7 +216,35 @@ impl Applier {
         }
     }
 
+    fn virtual_host(&self) -> Name {
+        self.context
+            .read_metadata(|metadata| metadata.name_of(self.replica.group).cloned())
+            .flatten()
+            .unwrap_or_default()
+    }
+
+    /// Every replica sees a change, so only the node that asked for it publishes it, or else the leader.
+    fn publish_event(&self, change: &Change, asker: Option<(NodeId, ConnectionId)>) {
+        self.note_listeners();
+        let is_own = asker.map_or(self.replica.leads(), |(node, _)| node == self.context.id);
+        if let Some(state) = self.machine.host().filter(|_| is_own && self.context.events.has_listeners()) {
+            let user = asker.and_then(|(_, connection)| self.replica.clients.lock().users.get(&connection).cloned());
+            topology_events::publish(&self.context, (&self.virtual_host(), state), change, &user.unwrap_or_default());
+        }
+    }
+
+    /// Tells the node whether the firehose and the event exchange have bindings, if the topology has changed.
+    fn note_listeners(&self) {
+        if let Some(topology) = self.machine.host().map(|host| host.topology())
+            && self.noted_topology.swap(topology.version(), Ordering::Relaxed) != topology.version()
+        {
+            self.replica.has_trace_bindings.store(topology.has_bindings(TRACE_EXCHANGE), Ordering::Relaxed);
+            self.context.events.set_listening(self.replica.group, topology.has_bindings(EVENT_EXCHANGE));
+        }
+    }
+
     fn tell(&self, channels: ByChannel, applied: Applied) {
+        self.note_listeners();
         self.replica.applied.update(|index| *index = applied.position.index);
         self.send_effects(channels);
         self.replica.actors().raft.send(ToRaft::Applied(applied));

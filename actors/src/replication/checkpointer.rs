@@ -125,7 +125,8 @@ impl Checkpointer {
                 if self.round.as_mut().is_some_and(|round| round.index == checkpoint && round.tally.adopt(digest)) {
                     let (group, name) = (self.replica.group, self.context.name_of(node));
                     tracing::error!(
-                        "no majority of group {group} agrees at entry {checkpoint}; adopting {name}'s state"
+                        "no majority of group {group} agrees at entry {checkpoint}; adopting {name}'s state{}",
+                        self.context.host_note(self.replica.group)
                     );
                     return self.act_on_tally().await;
                 }
@@ -201,7 +202,11 @@ impl Checkpointer {
         let Some(round) = &mut self.round else { return Ok(()) };
         let (group, index) = (self.replica.group, round.index);
         for node in round.tally.dissenters().filter(|node| round.named.insert(*node)) {
-            tracing::error!("node {} has diverged in group {group} by entry {index}", self.context.name_of(node));
+            tracing::error!(
+                "node {} has diverged in group {group} by entry {index}{}",
+                self.context.name_of(node),
+                self.context.host_note(self.replica.group)
+            );
             self.replica.status.lock().mismatches += 1;
             self.context.meters.digest_mismatches.add(1);
             self.context.plugins.announce(Some(group), || EventKind::Diverged { node: self.context.name_of(node) });
@@ -214,7 +219,10 @@ impl Checkpointer {
             self.discard(superseded).await?;
             return self.collect().await;
         }
-        tracing::error!("this replica of group {group} has diverged; it is fetching the agreed state");
+        tracing::error!(
+            "this replica of group {group} has diverged; it is fetching the agreed state{}",
+            self.context.host_note(self.replica.group)
+        );
         self.diverged_at = Some((index, Instant::now()));
         self.replica.status.lock().is_diverged = true;
         self.replica.dismiss_clients("this node's replica differed from the others, and is being repaired");
@@ -273,7 +281,10 @@ impl Checkpointer {
 fn audit(context: &Context, group: GroupId, state: &Machine) {
     if let Some(Err(miscount)) = state.host().map(|host| host.audit()) {
         let index = state.position().index;
-        tracing::error!("group {group} fails its audit at entry {index}: {miscount}; please report this");
+        tracing::error!(
+            "group {group} fails its audit at entry {index}: {miscount}; please report this{}",
+            context.host_note(group)
+        );
         context.meters.failed_audits.add(1);
     }
 }

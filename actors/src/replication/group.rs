@@ -103,7 +103,7 @@ impl Group {
         if self.id == GroupId::METADATA {
             return self.context.fail(error);
         }
-        tracing::error!("stopping the replica of group {}: {error}", self.id);
+        tracing::error!("stopping the replica of group {}: {error}{}", self.id, self.context.host_note(self.id));
         self.context.directory.update(|directory| directory.stopped.insert(self.id, reason));
     }
 
@@ -116,7 +116,12 @@ impl Group {
         if self.running.take().is_some_and(|running| running.since.elapsed() > 2 * RESTART_DELAY_MAX) {
             self.restart_delay = RESTART_DELAY;
         }
-        tracing::error!("restarting the replica of group {} in {:?}: {cause}", self.id, self.restart_delay);
+        tracing::error!(
+            "restarting the replica of group {} in {:?}: {cause}{}",
+            self.id,
+            self.restart_delay,
+            self.context.host_note(self.id)
+        );
         self.myself.send_after(self.restart_delay, ToGroup::Open);
         self.restart_delay = RESTART_DELAY_MAX.min(self.restart_delay * 2);
     }

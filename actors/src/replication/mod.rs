@@ -12,6 +12,7 @@ mod pipeline;
 mod raft;
 mod snapshot_receiver;
 mod snapshot_sender;
+mod topology_events;
 mod verdict;
 mod writer;
 

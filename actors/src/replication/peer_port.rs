@@ -45,13 +45,13 @@ async fn serve_request(context: &Arc<Context>, mut peer_socket: PeerSocket) -> R
     peer_socket.send(&replica.is_ok()).await?;
     let replica = replica?;
     match operation {
-        Operation::Connection { facts, is_listed } => {
-            Box::pin(connection::serve_relayed(context.clone(), peer_socket, replica, *facts, is_listed)).await;
+        Operation::Connection { facts, authority } => {
+            Box::pin(connection::serve_relayed(context.clone(), peer_socket, replica, *facts, authority)).await;
             Ok(())
         }
-        Operation::Channel { user, virtual_host, is_listed, role } => {
+        Operation::Channel { user, virtual_host, authority, role } => {
             let login =
-                Login { user, is_listed, relay: Some(peer_socket.peer), ..Login::of_handle(virtual_host, role) };
+                Login { user, authority, relay: Some(peer_socket.peer), ..Login::of_handle(virtual_host, role) };
             crate::cluster::forward::serve_channel(context.clone(), peer_socket, replica, login).await
         }
         Operation::Summary { index, with_queues } => {

@@ -91,7 +91,10 @@ pub(super) async fn run(context: Arc<Context>, replica: Arc<Replica>, need: Need
                 return std::future::pending().await;
             }
             Err(failure) => {
-                tracing::warn!("cannot fetch the snapshot of group {group} from node {name}: {failure}");
+                tracing::warn!(
+                    "cannot fetch the snapshot of group {group} from node {name}: {failure}{}",
+                    context.host_note(group)
+                );
                 if let Failure::Disk(_) = failure {
                     // Trying again at once would keep the peer from ever collecting.
                     sleep(PIN + PIN / 2).await;

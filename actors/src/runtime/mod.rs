@@ -10,6 +10,7 @@ mod handshakes;
 mod listener;
 mod os;
 mod platform;
+mod proxy;
 mod siblings;
 mod threads;
 mod watched;

@@ -21,6 +21,8 @@ pub struct Meters {
     /// The times that the machine has sent a connection's records back, to be proposed in smaller pieces.
     pub deferrals: Counter,
     pub failed_logins: Counter,
+    /// The events that could not be put into the log of a virtual host that listens to them.
+    pub dropped_events: Counter,
 }
 
 #[derive(Default)]

@@ -2,6 +2,7 @@
 //!
 //! Nothing in here starts an actor or knows of a protocol, so every other folder may use it.
 
+pub(crate) mod auth_backend;
 pub(crate) mod content;
 pub(crate) mod context;
 pub(crate) mod credentials;

@@ -1,14 +1,17 @@
 //! A node's settings, and the checks that they pass before it starts.
 
+use super::auth_backend::AuthSource;
 use crate::Tls;
 use lockstep_protocol::limits::{MEMBERS_MAX, MESSAGE_BYTES_DEFAULT, MESSAGE_BYTES_MAX};
-
 use lockstep_storage::SEGMENT_BYTES_DEFAULT;
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+
+/// The release of RabbitMQ that Lockstep is compatible with. Clients and tools choose their features by it.
+pub const RABBITMQ_VERSION: &str = "4.2.5";
 
 const NAME_BYTES_MAX: usize = 128;
 const ADDRESS_BYTES_MAX: usize = 260;
@@ -44,6 +47,12 @@ pub struct Settings {
     pub segment_bytes: u64,
     pub tls: Option<Arc<dyn Tls>>,
     pub encrypts_peers: bool,
+    /// What a login is tried against, in order.
+    pub auth_sources: Vec<AuthSource>,
+    /// The addresses whose connections begin with a header of the PROXY protocol.
+    pub proxies: Vec<ipnet::IpNet>,
+    /// The `product` that clients are told in the handshake.
+    pub product_name: String,
     /// The first user of a new cluster and its password, in place of `guest`.
     pub administrator: Option<(String, Secret)>,
     /// Each protocol with the address on which it listens, for the management API to show.
@@ -113,6 +122,9 @@ impl Settings {
             segment_bytes: SEGMENT_BYTES_DEFAULT,
             tls: None,
             encrypts_peers: false,
+            auth_sources: vec![AuthSource::Internal],
+            proxies: Vec::new(),
+            product_name: "Lockstep".into(),
             administrator: None,
             listeners: Vec::new(),
             machine_version: latest_version(),
@@ -161,6 +173,9 @@ impl Settings {
         Self::check_name(&self.name)?;
         if !(1..=MESSAGE_BYTES_MAX).contains(&self.message_bytes_max) {
             return Err(format!("the maximum message size has to be from 1 to {MESSAGE_BYTES_MAX} bytes"));
+        }
+        if !(1..=40).contains(&self.product_name.len()) {
+            return Err("the product name has to have 1 to 40 bytes".into());
         }
         if !(1..=86_400).contains(&self.node_timeout.as_secs()) {
             return Err("the node timeout has to be from 1 to 86400 seconds".into());

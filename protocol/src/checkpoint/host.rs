@@ -54,6 +54,10 @@ kinds! {
             next_exchange: Option<Name>,
             next_queue: QueueId,
         } = 15,
+        /// The next of the messages that an `x-recent-history` exchange keeps.
+        History { exchange: Name, messages: Vec<MessageRef> } = 16,
+        /// The id of the last dead letter that was a replay of such a history.
+        ReplayedThrough(u64) = 17,
     }
 
     /// Where a binding leads.

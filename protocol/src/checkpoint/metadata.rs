@@ -31,6 +31,8 @@ kinds! {
         LastRevisionOfVersion1(u64) = 11,
         Plugins { node: NodeId, names: BTreeSet<String> } = 12,
         RequiredPlugins { required: BTreeSet<String>, waived: BTreeSet<String> } = 13,
+        /// A virtual host whose firehose is on.
+        Traced(Name) = 14,
     }
 }
 

@@ -31,6 +31,8 @@ kinds! {
         /// The plugins that a member runs, of those whose hooks can refuse a client.
         Plugins { node: NodeId, names: BTreeSet<String> } = 12,
         WaivePlugin { name: String, is_waived: bool } = 13,
+        /// Switches a virtual host's firehose on or off.
+        Trace { virtual_host: Name, is_on: bool } = 14,
     }
 }
 

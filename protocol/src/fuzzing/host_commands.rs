@@ -204,7 +204,8 @@ impl Dice<'_> {
         let kinds = ["direct", "fanout", "topic", "headers", "x-consistent-hash", "x-delayed-message", "x-plugin"];
         let arguments = self.fields().with_string("x-delayed-type", self.pick(&kinds[..5]));
         let (durable, auto_delete, internal) = (!self.one_in(8), self.one_in(4), self.one_in(8));
-        ExchangeDefinition { kind: self.pick(&kinds).into(), durable, auto_delete, internal, arguments }
+        let kind = if self.one_in(4) { self.pick(&crate::machine::LATER_EXCHANGE_TYPES) } else { self.pick(&kinds) };
+        ExchangeDefinition { kind: kind.into(), durable, auto_delete, internal, arguments }
     }
 
     fn binding(&mut self) -> Binding {

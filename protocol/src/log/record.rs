@@ -17,6 +17,7 @@ const ROUTED_PUBLISH: u8 = 6;
 const ENQUEUE: u8 = 7;
 const COPY: u8 = 8;
 const COMMAND: u8 = 9;
+const OWN: u8 = 10;
 
 const HEADER_LEN: usize = 5;
 
@@ -120,6 +121,8 @@ pub enum Record<'a> {
     Enqueue(Enqueue<'a>),
     /// A message for the copy that the channel writes.
     Copy(Serial, Publish<'a>),
+    /// A message that the broker itself publishes: an event, or a copy for the firehose.
+    Own(Publish<'a>),
 }
 
 impl Record<'_> {
@@ -211,6 +214,7 @@ impl<'a> Records<'a> {
                 let placements = MessageStatuses(Cursor(fields.long()?));
                 Record::Enqueue(Enqueue { placements, publish: self.ending_in(fields.0)? })
             }
+            OWN => Record::Own(self.ending_in(payload)?),
             COPY => Record::Copy(Serial::read(&mut fields)?, self.ending_in(fields.0)?),
             _ => return Err(Unreadable::UnknownKind { of: "log record", kind }),
         })
@@ -293,6 +297,11 @@ pub fn put_routed_publish(out: &mut Vec<u8>, mandatory: bool, queues: &[Name], s
         put_long_with(out, |out| queues.iter().for_each(|queue| put_short(out, queue)));
         out.extend_from_slice(stored);
     });
+}
+
+pub fn put_own(out: &mut Vec<u8>, message: &Message) {
+    out.push(OWN);
+    put_long_with(out, |out| message.write(out));
 }
 
 pub fn put_copy(out: &mut Vec<u8>, serial: Serial, message: &Message) {

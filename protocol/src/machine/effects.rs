@@ -140,7 +140,8 @@ pub enum Notice {
         connection: ConnectionId,
         queue: Name,
     },
-    Topology(Change),
+    /// A change, and the connection that asked for it unless the broker or an operator did.
+    Topology(Change, Option<(NodeId, ConnectionId)>),
     FirstFate {
         queue: Name,
         fate: Fate,

@@ -27,7 +27,7 @@ pub use cluster::{HostEntry, Metadata, Placement, Placements, Plugins, User};
 pub use effects::*;
 pub use host::{PluginExchange, Router, SALVAGE_QUEUE, Subject, Summary, VirtualHost};
 pub use queue::{Browsed, Counters, MessageState, QueueInfo, Totals};
-pub use topology::BUILT_IN_EXCHANGE_TYPES;
+pub use topology::{BUILT_IN_EXCHANGE_TYPES, LATER_EXCHANGE_TYPES};
 
 use crate::log::{Command, Configuration, Entry, GroupCommand, Origin, Record, Records};
 use crate::message::MessageRef;

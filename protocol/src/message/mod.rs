@@ -21,6 +21,10 @@ use rkyv::{Archive, Deserialize, Serialize};
 pub(crate) const FORMAT_AMQP_091: u8 = 1;
 pub(crate) const FORMAT_AMQP_10: u8 = 2;
 
+pub const EVENT_EXCHANGE: &str = "amq.rabbitmq.event";
+/// The exchange of the firehose.
+pub const TRACE_EXCHANGE: &str = "amq.rabbitmq.trace";
+
 pub const DELIVERY_COUNT_HEADER: &str = "x-delivery-count";
 
 /// The pseudo-queue of direct reply-to. With a dot and more after it, it is the address of one channel.

@@ -1,6 +1,6 @@
 //! A message's properties, read in place.
 
-use super::TableRef;
+use super::{Table, TableRef, Value};
 use crate::archive::{Cursor, Malformed, put_long, put_short};
 
 /// The properties that are read by name, numbered in wire order.
@@ -83,6 +83,18 @@ impl<'a> Properties<'a> {
     #[inline]
     pub fn headers(&self) -> TableRef<'a> {
         TableRef(self.get(Property::Headers).unwrap_or_default())
+    }
+
+    /// The properties by RabbitMQ's names for them, as the firehose shows them.
+    pub fn to_table(&self) -> Table {
+        let names = "content_type content_encoding headers delivery_mode priority correlation_id reply_to expiration \
+                     message_id timestamp type user_id app_id cluster_id";
+        let present = names.split(' ').zip(SHAPES).zip(self.0).filter_map(|(it, value)| Some((it, value?)));
+        present.fold(Table::default(), |table, ((name, shape), value)| match shape {
+            Shape::Short => table.with_string(name, value),
+            Shape::Table => table.with(name, Value::of(b'F', value)),
+            Shape::Fixed(_) => table.with_integer(name, value.iter().fold(0, |sum, byte| sum << 8 | i64::from(*byte))),
+        })
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {

@@ -2,7 +2,7 @@
 //!
 //! Every value is sent as its length, its CRC and its encoding. A [`ForwardedRequest`] is answered with whether it is taken.
 
-use super::ConnectionFacts;
+use super::{Authority, ConnectionFacts};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with};
 use crate::channel::{Event, Request};
 use crate::kinds::kinds;
@@ -22,9 +22,9 @@ kinds! {
     #[derive(Clone, Debug)]
     pub enum Operation {
         /// A client that has logged in and sent `connection.open`. Its bytes follow, both ways.
-        Connection { facts: Box<ConnectionFacts>, is_listed: bool } = 1,
+        Connection { facts: Box<ConnectionFacts>, authority: Authority } = 1,
         /// [`ChannelInput`] go one way, and lists of [`ChannelOutput`]s the other.
-        Channel { user: Name, virtual_host: Name, is_listed: bool, role: Role } = 2,
+        Channel { user: Name, virtual_host: Name, authority: Authority, role: Role } = 2,
         /// Gets a topology summary of that part of the machine, if possible as of this index.
         TopologySummary { index: u64, subject: Subject } = 3,
         /// Gets `()` once these records, which are idempotent and need this version, have been applied.

@@ -200,6 +200,14 @@ impl ConnectionFacts {
     pub fn certified(&self) -> Option<&str> {
         self.tls.as_ref()?.user.as_deref()
     }
+    /// Names the client in the log: by its address and, once it has opened one, its user and virtual host.
+    pub fn client(&self) -> String {
+        match self.opened_wall_millis {
+            0 => self.remote.to_string(),
+            _ => format!("{} (user '{}', vhost '{}')", self.remote, self.user, self.virtual_host),
+        }
+    }
+
     /// The connection's name, as RabbitMQ forms it.
     pub fn name(&self) -> String {
         format!("{} -> {}", self.remote, self.local)

@@ -34,7 +34,8 @@ impl Api {
     }
 
     pub(in crate::http) async fn apply(&self, plan: Plan) -> Reply<Vec<String>> {
-        let Plan { users, commands, definitions, not_honoured, .. } = plan;
+        let Plan { users, commands, definitions, not_honoured, importer, .. } = plan;
+        let importer = importer.unwrap_or_else(|| "rmq-internal".into());
         let changes = async {
             let (before, mut all) = (self.operator.metadata().await, Vec::new());
             for (name, wanted) in users {
@@ -42,11 +43,11 @@ impl Api {
                 all.push(MetadataCommand::User { name, account });
             }
             all.extend(commands);
-            self.operator.register(&all).await;
+            self.operator.register_as(&importer, &all).await;
             let metadata = self.operator.metadata().await;
             for (name, definitions) in definitions {
                 let deleted = || Problem::invalid(format!("vhost '{name}' was deleted during the import"));
-                self.operator.define(metadata.group_of(&name).ok_or_else(deleted)?, &definitions).await;
+                self.operator.define_as(&importer, metadata.group_of(&name).ok_or_else(deleted)?, &definitions).await;
             }
             Reply::Ok(())
         };

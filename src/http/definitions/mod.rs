@@ -47,7 +47,7 @@ pub(super) async fn post(call: Call, request: Request) -> Reply {
     let body = body::read_body(request.into_body(), FILE_BYTES_MAX).await?;
     let body = boundary.map_or(Ok(None), |boundary| uploaded(&body, &boundary).map(Some))?.unwrap_or(body);
     let file = blocking(move || Object::parse(&body)).await?;
-    let scope = Scope { only, by: Some(call.caller.authenticated.user.clone()), is_restore: false };
+    let scope = Scope { only, by: call.caller.internal_name().cloned(), is_restore: false };
     call.confirm_rank().await?;
     // The import goes on if the client hangs up, so that it is not left half done.
     let api = call.api.clone();

@@ -63,7 +63,7 @@ pub(in crate::http) struct Plan {
     states: BTreeMap<Name, VirtualHost>,
     extensions: Extensions,
     /// The author of the parameters that name none.
-    importer: Option<Name>,
+    pub(super) importer: Option<Name>,
     is_of_first_release: bool,
     /// The tags of the file's `guest`, if it has been left out and there is no other.
     absent_guest: Option<Vec<String>>,
@@ -165,6 +165,7 @@ impl Plan {
         let (command, lacks) = virtual_hosts::parse(item, &self.metadata, name.clone())?;
         self.not_honoured.extend(lacks.map(|lacks| format!("vhost '{name}': {lacks}")));
         self.register(command);
+        virtual_hosts::tracing(item, &name)?.into_iter().for_each(|command| self.register(command));
         if let Some(user) = self.scope.by.as_ref().filter(|_| is_new) {
             self.register(virtual_hosts::granted_to(user, &name));
         }

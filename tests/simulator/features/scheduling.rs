@@ -201,8 +201,11 @@ fn bury(world: &mut World) {
         let page = Selection::Page { states: vec![MessageState::Ready], offset: 0, count: 3 };
         let shown = operator.browse(GROUP, "spent".into(), page).await.ok()?;
         let moved = Vec::from_iter(shown.iter().map(|it| ("buried".into(), Message::parse(&it.stored).unwrap())));
-        let authenticated =
-            Authenticated { user: "operator".into(), remote: ([127, 0, 0, 1], 1).into(), is_listed: false };
+        let authenticated = Authenticated {
+            user: "operator".into(),
+            remote: ([127, 0, 0, 1], 1).into(),
+            authority: Default::default(),
+        };
         let mut channel = operator.channel(&authenticated, "/".into(), GROUP).await.ok()?;
         channel.withdraw("spent".into(), shown.iter().map(|it| it.facts.message.into()).collect(), &moved).await.ok()
     });

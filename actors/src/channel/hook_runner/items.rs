@@ -123,7 +123,9 @@ fn read_records(part: &Bytes, records: Records, items: &mut Vec<Item>) {
                 put_enqueue(&mut record, enqueue.placements, enqueue.publish.stored);
                 Content::Moved(record)
             }
-            Record::Command(_) | Record::DeadLetter(_) => unreachable!("a channel writes only its own records"),
+            Record::Command(_) | Record::DeadLetter(_) | Record::Own(_) => {
+                unreachable!("a channel writes only its own records")
+            }
         };
         items.push(Item { content, refusal: None });
     }

@@ -52,7 +52,7 @@ struct HookRunner {
 impl HookRunnerHandle {
     pub fn start(client: &Arc<Client>, channel: &Address<ToChannel>, sender: Sender) -> Option<Self> {
         let (hooks, role) = (&client.context.plugins.hooks, client.login.role);
-        let is_authorized = role.is_user() && !hooks.authorizers.is_empty();
+        let is_authorized = role.is_user() && !hooks.authorizers.is_empty() || client.login.authority.asks_backend();
         let is_intercepted = role != Role::Plugin && !hooks.interceptors.is_empty();
         if !is_authorized && !is_intercepted && hooks.exchange_types.is_empty() {
             return None;
@@ -100,6 +100,7 @@ impl Behaviour for HookRunner {
         }
         let Waiting { parts, permits } = std::mem::take(&mut *self.waiting.lock());
         let mut items = items::read(parts);
+        self.ask_backend(&mut items).await;
         self.authorize(&mut items).await;
         self.intercept(&mut items).await;
         self.send_replies(&mut items);

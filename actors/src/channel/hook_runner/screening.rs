@@ -2,15 +2,46 @@
 
 use super::HookRunner;
 use super::items::{Content, Item, Refusal};
+use crate::auth;
 use crate::channel::direct::is_reply;
 use crate::channel::{Client, Role};
-use crate::shared::hooks::{Access, BATCH_MAX, Need, Publish};
+use crate::shared::hooks::{Access, BATCH_MAX, Need, Publish, Resource};
 use crate::shared::mailboxes::ToChannel;
 use bytes::Bytes;
 use lockstep_protocol::Name;
+use lockstep_protocol::machine::Machine;
 use std::collections::BTreeMap;
 
 impl HookRunner {
+    /// Asks the user's authentication back end, if it is one that decides on each access.
+    pub(super) async fn ask_backend(&self, mut rest: &mut [Item]) {
+        let Client { context, login, replica, .. } = &*self.client;
+        // After one failure the rest is refused unasked, since each try might wait for a timeout.
+        let mut failure = None;
+        while login.authority.asks_backend() && !rest.is_empty() {
+            let (count, accesses, asked) = self.next_accesses(rest);
+            let (resources, mut answers) =
+                (Vec::from_iter(accesses.iter().map(|it| it.resource().clone())), Vec::new());
+            let find_topics = move |machine: &Machine| Vec::from_iter(resources.iter().map(|it| is_topic(machine, it)));
+            let topics = if accesses.is_empty() { None } else { replica.inspect(find_topics).await };
+            for (place, access) in accesses.into_iter().enumerate() {
+                let is_topic = topics.as_ref().is_none_or(|topics| topics[place]);
+                let answer = match failure.clone() {
+                    None => auth::ask_about(context, &login.authority, access, is_topic).await,
+                    Some(failure) => Err(failure),
+                };
+                failure = answer.as_ref().err().cloned();
+                answers.push(
+                    answer.map_or_else(|it| Some(Refusal::Unanswered(it.to_string())), |it| it.map(Refusal::Denied)),
+                );
+            }
+            let items = rest.split_off_mut(..count).unwrap_or_default();
+            for (place, access) in asked {
+                answers[access].iter().for_each(|refusal| items[place].refuse(refusal.clone()));
+            }
+        }
+    }
+
     pub(super) async fn authorize(&self, items: &mut [Item]) {
         let Client { context, login, .. } = &*self.client;
         for hook_queue in context.plugins.hooks.authorizers.iter().filter(|_| login.role.is_user()) {
@@ -108,4 +139,11 @@ fn take_reply(item: &mut Item) -> Option<Bytes> {
         content => *content = Content::Replied,
     }
     stored
+}
+
+/// Whether the resource is a topic exchange, or one that has yet to be declared and so may be.
+fn is_topic(machine: &Machine, resource: &Resource) -> bool {
+    let Resource::Exchange(name) = resource else { return false };
+    let definition = machine.host().and_then(|host| host.topology().exchange_definition(name.as_bytes()));
+    !name.is_empty() && definition.is_none_or(|it| *it.kind == *b"topic")
 }

@@ -45,8 +45,8 @@ pub(crate) type Opened = std::result::Result<(ChannelRef, UnboundedReceiver<ToCl
 impl ChannelRef {
     pub async fn open(context: &Arc<Context>, group: GroupId, login: Login) -> Opened {
         let operation = || {
-            let Login { user, virtual_host, is_listed, role, .. } = login.clone();
-            Operation::Channel { user, virtual_host, is_listed, role }
+            let Login { user, virtual_host, authority, role, .. } = login.clone();
+            Operation::Channel { user, virtual_host, authority, role }
         };
         match target(context, group, operation).await {
             ForwardTarget::Here(replica) => Self::here(context.clone(), replica, login),

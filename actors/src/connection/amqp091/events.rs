@@ -61,7 +61,7 @@ impl Amqp091 {
             if closes_connection(fault.cause) {
                 return Err(Exception(fault, label.into()));
             }
-            tracing::info!("closing channel {number} of {}: {}", self.io.facts.remote, reply_text(&fault));
+            tracing::info!("closing channel {number} of {}: {}", self.io.facts.client(), reply_text(&fault));
             self.put(number, &Method::ChannelClose { code, text, class, method });
             self.channels.insert(number, Channel::default());
         }

@@ -21,6 +21,7 @@ impl Amqp091 {
             *input = &input[frame.wire_len()..];
             match self.take_frame(frame) {
                 Err(End::Failed(Exception(fault, _))) => return Err(End::Failed(Exception(fault, id()))),
+                Ok(()) if self.io.new_secret.is_some() => return Ok(Some(Wait::Event)),
                 result => result?,
             }
         }
@@ -66,7 +67,7 @@ impl Amqp091 {
             FrameKind::Header | FrameKind::Body => Err(Cause::UnexpectedFrame.because("content on channel 0"))?,
             FrameKind::Method => match Method::parse(frame.payload)? {
                 Method::ConnectionClose { .. } => return Err(End::ClosedByClient),
-                Method::ConnectionUpdateSecret { .. } => self.put(0, &Method::ConnectionUpdateSecretOk),
+                Method::ConnectionUpdateSecret { secret, .. } => self.io.new_secret = Some(secret),
                 method => return Err(misplaced(&method, 0).into()),
             },
         }

@@ -99,7 +99,7 @@ impl Adapter for Amqp091 {
     }
 
     fn silence(facts: &ConnectionFacts) -> End<Exception> {
-        tracing::warn!("closing the connection from {}: it has missed two heartbeats", facts.remote);
+        tracing::warn!("closing the connection from {}: it has missed two heartbeats", facts.client());
         End::Lost
     }
 
@@ -132,6 +132,10 @@ impl Adapter for Amqp091 {
 
     fn review(&mut self) {
         self.note_blocks(self.alarm, !self.io.broker.has_majority());
+    }
+
+    fn accept_secret(&mut self) {
+        self.put(0, &Method::ConnectionUpdateSecretOk);
     }
 
     fn flush(&mut self) -> Result<(), End<Exception>> {

@@ -173,7 +173,7 @@ impl Session {
                 self.take_back(|of| of == handle, shared);
             }
             if let Some(failure) = &failure {
-                tracing::info!("detaching a link of {}: {failure}", shared.io.facts.remote);
+                tracing::info!("detaching a link of {}: {failure}", shared.io.facts.client());
             }
             shared.requests.ask_barrier(Awaited::Detach { link: (self.channel, handle), failure, is_closing });
         }
@@ -192,7 +192,7 @@ impl Session {
     pub fn close(&mut self, failure: Option<Failure>, shared: &mut Shared) {
         if self.stage == Stage::Open {
             if let Some(failure) = &failure {
-                tracing::info!("ending session {} of {}: {failure}", self.channel, shared.io.facts.remote);
+                tracing::info!("ending session {} of {}: {failure}", self.channel, shared.io.facts.client());
             }
             self.release_links(shared);
             self.stage = Stage::Closing;

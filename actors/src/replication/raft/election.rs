@@ -73,7 +73,10 @@ impl Driver {
         self.election.leaderless_ticks += usize::from(self.leader().is_none());
         if self.election.leaderless_ticks == WARNING_TICKS {
             let group = self.replica.group;
-            tracing::warn!("group {group} has no leader: its clients are blocked until a majority can be reached");
+            tracing::warn!(
+                "group {group} has no leader: its clients are blocked until a majority can be reached{}",
+                self.context.host_note(self.replica.group)
+            );
         }
         // With a vote on its way to the disk, the election has not begun for the others.
         if self.leader().is_none() && !self.writes.is_idle() {

@@ -4,6 +4,7 @@ use super::Context;
 use crate::runtime::Watched;
 use crate::shared::hooks::EventKind;
 use lockstep_protocol::NodeId;
+use lockstep_protocol::message::Table;
 use lockstep_protocol::peer::{Alarms, Resources};
 use lockstep_storage::DataDir;
 use std::collections::BTreeMap;
@@ -113,6 +114,13 @@ pub(crate) async fn watch_resources(context: Arc<Context>) {
             tracing::info!("no longer short of disk or memory");
         }
         if alarms != before {
+            for (resource, was, is) in [("disk", before.disk, alarms.disk), ("memory", before.memory, alarms.memory)] {
+                let describe = |headers: Table| {
+                    headers.with_string("source", resource).with_string("node", &context.settings.name)
+                };
+                (was != is)
+                    .then(|| context.publish_event(b"", if is { "alarm.set" } else { "alarm.cleared" }, describe));
+            }
             note(&context, context.id, alarms);
             context.peers.announce(&context);
         }

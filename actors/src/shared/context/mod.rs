@@ -3,6 +3,7 @@
 pub(crate) mod alarms;
 mod client_table;
 mod connections;
+mod events;
 mod relays;
 
 use super::credentials::{Passwords, Throttle};
@@ -13,6 +14,7 @@ use crate::runtime::{Platform, Watched};
 use alarms::ClusterAlarms;
 pub(crate) use client_table::{ClientTable, Listed, Listing, Place, report_usage};
 pub(crate) use connections::{ConnectionKind, PING_INTERVAL, Peer, PeerConnection, Peers, Queue, ping, reached};
+pub(crate) use events::ACTING_USER;
 use lockstep_protocol::log::{Limit, Members, MetadataCommand};
 use lockstep_protocol::machine::Metadata;
 use lockstep_protocol::{GroupId, NodeId};
@@ -45,6 +47,7 @@ pub(crate) struct Context {
     pub passwords: Passwords,
     pub throttle: Throttle,
     pub meters: Meters,
+    pub events: events::Events,
     pub started: tokio::time::Instant,
     pub plugins: crate::shared::hooks::Plugins,
     pub directory: Watched<Directory>,
@@ -77,6 +80,12 @@ impl Context {
 
     pub fn name_of(&self, node: NodeId) -> String {
         self.members.read(|members| members.label(node))
+    }
+
+    /// Ends a line of the log that is about a Raft group with the name of its virtual host, if it is one's.
+    pub fn host_note(&self, group: GroupId) -> String {
+        let note = |metadata: &Metadata| metadata.name_of(group).map(|name| format!(" (vhost '{name}')"));
+        self.read_metadata(note).flatten().unwrap_or_default()
     }
 
     pub fn is_alone(&self) -> bool {

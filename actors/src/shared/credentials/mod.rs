@@ -19,6 +19,9 @@ pub enum Refusal {
     Throttled,
     #[error("{0}")]
     Denied(String),
+    /// A token has a fault, which its bearer may be told.
+    #[error("{0}")]
+    BadToken(String),
     /// This node takes nobody, and another may.
     #[error("{0}")]
     Unavailable(String),

@@ -28,7 +28,7 @@ pub use route::{Binding, ExchangeInfo, Route};
 use crate::runtime::Watched;
 use lockstep_protocol::GroupId;
 use lockstep_protocol::log::{ParameterKey, Setting};
-use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, Metadata};
+use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, LATER_EXCHANGE_TYPES, Metadata};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -115,8 +115,10 @@ pub struct Extensions {
 
 impl Extensions {
     pub(crate) fn of(hooks: &HookQueues) -> Self {
-        let added = hooks.exchange_types.iter().map(|(kind, _)| &**kind);
-        let exchange_types = BUILT_IN_EXCHANGE_TYPES.into_iter().chain(added).map(String::from).collect();
+        let added =
+            hooks.exchange_types.iter().map(|(kind, _)| &**kind).filter(|kind| !LATER_EXCHANGE_TYPES.contains(kind));
+        let exchange_types =
+            BUILT_IN_EXCHANGE_TYPES.into_iter().chain(LATER_EXCHANGE_TYPES).chain(added).map(String::from).collect();
         Self { exchange_types, policy_prefixes: hooks.policy_prefixes.clone(), components: hooks.components.clone() }
     }
 

@@ -22,7 +22,7 @@ use lockstep_protocol::log::Records;
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::message::Span;
 use lockstep_protocol::peer::{Frame, Head, Status};
-use lockstep_protocol::{BASE_VERSION, ChannelId, ConnectionId, GroupId, Incarnation, NodeId};
+use lockstep_protocol::{BASE_VERSION, ChannelId, ConnectionId, GroupId, Incarnation, Name, NodeId};
 use lockstep_storage::{Bodies, Error, Store};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -57,6 +57,7 @@ pub(crate) struct Replica {
     /// The entry that is being applied, or zero.
     pub applying: AtomicU64,
     pub leads: AtomicBool,
+    pub has_trace_bindings: AtomicBool,
     pub majority: Mutex<Majority>,
     /// Nothing is collected while anybody, such as a backup, holds a permit of this.
     pub pins: Budget,
@@ -75,6 +76,8 @@ pub(crate) struct Replica {
 pub(crate) struct Clients {
     pub channels: BTreeMap<ChannelId, Address<ToChannel>>,
     pub connections: BTreeMap<ConnectionId, Inbox>,
+    /// Each connection's user, for the events that name who made a change.
+    pub users: BTreeMap<ConnectionId, Name>,
 }
 
 /// Whether a replica can reach a majority of its Raft group, as far as its connections need to know.
@@ -115,6 +118,7 @@ impl Replica {
             version: Watched::default(),
             applying: AtomicU64::new(0),
             leads: false.into(),
+            has_trace_bindings: false.into(),
             majority: Majority::Present.into(),
             pins: Budget::new(1),
             needed_after: AtomicU64::new(0),
@@ -291,6 +295,7 @@ impl Replica {
 
     pub fn detach_connection(&self, id: ConnectionId) {
         self.clients.lock().connections.remove(&id);
+        self.clients.lock().users.remove(&id);
         if !self.is_serving() {
             self.admission.update(|_| ());
         }

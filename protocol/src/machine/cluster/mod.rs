@@ -37,6 +37,8 @@ pub struct Metadata {
     pub parameters: BTreeMap<ParameterKey, (Setting, u64)>,
     /// The parameters that nothing acts on until an operator resumes them.
     pub paused: BTreeSet<ParameterKey>,
+    /// The virtual hosts whose firehose is on.
+    pub traced: BTreeSet<Name>,
     pub placements: Placements,
     pub plugins: Plugins,
     last_revision: u64,
@@ -143,6 +145,12 @@ impl Metadata {
                 self.plugins.review(&self.placements.members);
             }
             MetadataCommand::Found { .. } => {}
+            MetadataCommand::Trace { virtual_host, is_on } => {
+                match is_on && self.virtual_hosts.contains_key(&virtual_host) {
+                    true => _ = self.traced.insert(virtual_host),
+                    false => _ = self.traced.remove(&virtual_host),
+                }
+            }
             MetadataCommand::ClusterName(name) => self.cluster_name = name,
             MetadataCommand::VirtualHost { name, settings: Some(settings) } => self.put_virtual_host(name, settings),
             MetadataCommand::VirtualHost { name, settings: None } => self.delete_virtual_host(name),
@@ -232,6 +240,7 @@ impl Metadata {
     }
 
     fn delete_virtual_host(&mut self, name: Name) {
+        self.traced.remove(&name);
         self.virtual_hosts.remove(&name).into_iter().for_each(|host| self.placements.unplace(host.group));
         for user in self.users.values_mut() {
             if user.grants.contains_key(&name) || user.topic_grants.keys().any(|(host, _)| *host == name) {
@@ -264,6 +273,7 @@ impl Metadata {
             limits,
             parameters,
             paused,
+            traced,
             placements: Placements { members, groups: placements },
             plugins,
             last_revision,
@@ -295,6 +305,7 @@ impl Metadata {
             out(MetadataRecord::Parameter { key, setting, revision });
         }
         paused.into_iter().map(MetadataRecord::Paused).for_each(&mut *out);
+        traced.into_iter().map(MetadataRecord::Traced).for_each(&mut *out);
         if last_revision_of_version_1 > 0 {
             out(MetadataRecord::LastRevisionOfVersion1(last_revision_of_version_1));
         }
@@ -324,6 +335,7 @@ impl Metadata {
             MetadataRecord::TopicGrant { user, virtual_host, exchange, grant } => {
                 Arc::make_mut(self.users.get_mut(&user)?).topic_grants.insert((virtual_host, exchange), grant.into());
             }
+            MetadataRecord::Traced(name) => _ = self.traced.insert(name),
             MetadataRecord::Paused(key) => _ = self.paused.insert(key),
             MetadataRecord::LastRevisionOfVersion1(revision) => self.last_revision_of_version_1 = revision,
             MetadataRecord::Plugins { node, names } => _ = self.plugins.by_node.insert(node, names),

@@ -47,7 +47,7 @@ pub(super) fn connection_of(record: &Record, sender: Option<ConnectionId>) -> Op
     match record {
         Record::Sender(_) | Record::Command(Command::Host(HostCommand::Credit { .. } | HostCommand::Resume(_))) => None,
         Record::Command(Command::Host(HostCommand::CloseConnection(connection))) => Some(*connection),
-        Record::Command(Command::Host(_)) | Record::Enqueue(_) => Some(ConnectionId::OPERATOR),
+        Record::Command(Command::Host(_)) | Record::Enqueue(_) | Record::Own(_) => Some(ConnectionId::OPERATOR),
         Record::DeadLetter(_) => Some(ConnectionId::DEAD_LETTERS),
         _ => sender,
     }
@@ -115,13 +115,17 @@ impl VirtualHost {
     ) -> bool {
         match record {
             Record::Publish(publish) => {
-                self.dead_letters.is_crowded()
+                let (is_crowded, is_replaying) =
+                    (self.dead_letters.is_crowded(), self.topology.is_replaying(&self.dead_letters));
+                let would_park = |id: &QueueId| self.queues.get(*id).is_some_and(|queue| queue.would_park());
+                (is_crowded || is_replaying)
                     && self.topology.route_publish(&self.queues, publish, route).is_ok()
-                    && route.queues.iter().filter_map(|id| self.queues.get(*id)).any(|queue| queue.would_park())
+                    && (is_crowded && route.queues.iter().any(would_park)
+                        || is_replaying && !route.histories.is_empty())
             }
             Record::Transaction(records) => {
                 let looked_at = match records.clone().next() {
-                    _ if self.dead_letters.is_crowded() => usize::MAX,
+                    _ if self.dead_letters.is_crowded() || self.topology.is_replaying(&self.dead_letters) => usize::MAX,
                     // A withdrawal comes first.
                     Some(Ok(Record::Command(_))) => 1,
                     _ => 0,
@@ -161,6 +165,7 @@ impl VirtualHost {
         let id = match command {
             Get { queue: name, .. } | Purge(name) | CheckQueue(name) => self.queues.id_of(name),
             DeclareQueue { name, .. } | DeleteQueue { name, .. } => self.queues.id_of(name),
+            Bind(binding) => return self.dead_letters.is_crowded() && self.topology.has_history(&binding.source),
             Withdraw(withdrawal) => self.queues.id_of(&withdrawal.queue),
             Feed(feed) if let FeedCommand::Attach(attachment) = &**feed => self.queues.id_of(&attachment.queue),
             Drain(consumer) => caller.and_then(|caller| self.sessions.queue_of((caller.channel, *consumer))),

@@ -21,6 +21,9 @@ impl VirtualHost {
         let held = |(id, item)| Some(self.queues.get(id).filter(is_shared)?.placed_item(item, true, now));
         unordered.extend(self.sessions.all_held().filter_map(held));
         unordered.extend(self.dead_letters.iter().filter_map(|(death, message)| match death.reason {
+            Reason::Due if !death.queue.is_empty() => {
+                Some((message, MessageStatus::in_queue(self.queues.named(&death.queue).filter(is_shared)?.name())))
+            }
             Reason::Due => Some(in_exchange(&death.exchange, now, message)),
             reason => Some(self.queues.named(&death.queue).filter(is_shared)?.placed_letter(message, reason, now)),
         }));
@@ -58,6 +61,9 @@ impl VirtualHost {
         let in_queues = self.queues.iter().flat_map(|(_, queue)| queue.live_messages());
         let held = self.sessions.all_held().map(|(_, item)| item.message);
         let delayed = self.topology.delayed().iter().map(|(.., message)| message);
-        in_queues.chain(held).chain(self.dead_letters.iter().map(|(_, message)| message)).chain(delayed)
+        in_queues
+            .chain(held)
+            .chain(self.dead_letters.iter().map(|(_, message)| message))
+            .chain(delayed.chain(self.topology.messages_in_histories()))
     }
 }

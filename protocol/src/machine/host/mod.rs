@@ -26,7 +26,7 @@ use super::step::Step;
 use super::topology::{Route, Topology};
 use super::{Answer, Effect};
 use crate::ids::FeedId;
-use crate::log::{ChannelCommand, Command, HostCommand, Record, Records, Sender};
+use crate::log::{Binding, ChannelCommand, Command, Destination, HostCommand, Record, Records, Sender};
 use crate::message::{REPLY_QUEUE, is_reply_address};
 use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
 use release::Release;
@@ -114,6 +114,7 @@ impl VirtualHost {
         }
         match record {
             Record::Command(Command::Host(command)) => return self.apply_host_command(command, step),
+            Record::Own(publish) => return self.publish_own(&publish, step),
             Record::Enqueue(enqueue) => return self.place(&enqueue, step),
             Record::DeadLetter(letter) => return self.move_dead_letter(&letter, step),
             _ => {}
@@ -189,16 +190,33 @@ impl VirtualHost {
             Feed(command) => self.apply_feed(caller, *command, step)?,
             DeleteQueue { name, if_unused, if_empty } => {
                 self.dispatch(step);
-                self.delete_queue(caller, &name, if_unused, if_empty, step)?;
+                self.on_behalf_of(caller, |host| host.delete_queue(caller, &name, if_unused, if_empty, step))?;
             }
             question => {
                 // Deliveries wait until here so that they go out in runs; an answer must not show the delay.
                 self.dispatch(step);
-                let answer = self.answer(caller, question, step)?;
+                let answer = self.on_behalf_of(caller, |host| host.answer(caller, question, step))?;
                 step.send(caller.channel, Effect::Answered(answer));
             }
         }
         Ok(())
+    }
+
+    /// Attributes the changes that `command` makes to the topology.
+    fn on_behalf_of<T>(&mut self, caller: Caller, command: impl FnOnce(&mut Self) -> T) -> T {
+        self.topology.asker = Some(caller.owner);
+        let result = command(self);
+        self.topology.asker = None;
+        result
+    }
+
+    fn bind(&mut self, asker: Owner, binding: Binding, step: &mut Step) -> Result<Answer, Fault> {
+        let (source, destination) = (binding.source.clone(), binding.destination.clone());
+        self.topology.provide(&source, step);
+        if let (true, Destination::Queue(queue)) = (self.topology.bind(&self.queues, asker, binding)?, destination) {
+            self.topology.replay(&source, &queue, &mut self.dead_letters, step);
+        }
+        Ok(Answer::Done)
     }
 
     fn answer(&mut self, caller: Caller, question: ChannelCommand, step: &mut Step) -> Result<Answer, Fault> {
@@ -207,7 +225,10 @@ impl VirtualHost {
             DeclareExchange { name, definition, has_plugin } => {
                 self.topology.declare_exchange(name, definition, has_plugin, step)
             }
-            CheckExchange(name) => self.topology.check_exchange(&name),
+            CheckExchange(name) => {
+                self.topology.provide(&name, step);
+                self.topology.check_exchange(&name)
+            }
             DeleteExchange { name, if_unused } => self.topology.delete_exchange(name, if_unused, step),
             DeclareQueue { name, .. } | CheckQueue(name) if name == REPLY_QUEUE.into() || is_reply_address(&name) => {
                 self.sessions.check_reply_address(name)
@@ -218,7 +239,7 @@ impl VirtualHost {
             }
             CheckQueue(name) => self.check_queue(caller.owner, &name, step.now),
             Purge(name) => self.purge(caller, &name, step),
-            Bind(binding) => self.topology.bind(&self.queues, caller.owner, *binding),
+            Bind(binding) => self.bind(caller.owner, *binding, step),
             Unbind(binding) => self.topology.unbind(&self.queues, caller.owner, *binding),
             Consume { queue, epoch, subscription } => {
                 let queue = self.queues.consumable(caller.owner, &queue)?;
@@ -262,6 +283,6 @@ fn is_plain_traffic(record: &Record) -> bool {
     match record {
         Record::Command(Command::Channel(command)) => matches!(command, Settle(_) | Get { .. } | Allow { .. }),
         Record::Command(Command::Host(command)) => matches!(command, HostCommand::Credit { .. }),
-        _ => matches!(record, Record::Publish(_) | Record::Sender(_)),
+        _ => matches!(record, Record::Publish(_) | Record::Own(_) | Record::Sender(_)),
     }
 }

@@ -54,12 +54,22 @@ impl VirtualHost {
         let (offer, mut is_taken) = (Offer::new(publish, step), true);
         if !self.postpone(&offer, route, step) {
             is_taken = self.offer(&offer, &route.queues, step);
+            self.topology.add_to_histories(route, &offer.content, offer.arrival.message);
             self.return_if_unroutable(caller, publish, route, step);
         }
         if caller.confirms {
             step.send(caller.channel, if is_taken { Effect::Confirmed(1) } else { Effect::Refused(1) });
         }
         Ok(())
+    }
+
+    /// Routes a message of the broker's own, which may go to an internal exchange and gets no confirm.
+    pub(super) fn publish_own(&mut self, publish: &Publish, step: &mut Step) {
+        let (mut route, offer) = (Route::new(step), Offer::new(publish, step));
+        self.topology.route(&self.queues, publish, &mut route);
+        step.cost += route.take_cost();
+        self.offer(&offer, &route.queues, step);
+        self.topology.add_to_histories(&route, &offer.content, offer.arrival.message);
     }
 
     /// Returns whether the message's exchange delays it.
@@ -132,6 +142,7 @@ impl VirtualHost {
                     let offer = Offer::new(&publish, step);
                     if !self.postpone(&offer, &route, step) {
                         route.queues.iter().for_each(|id| self.queues.enqueue(*id, &offer, step));
+                        self.topology.add_to_histories(&route, &offer.content, offer.arrival.message);
                         self.return_if_unroutable(caller, &publish, &route, step);
                     }
                 }
@@ -203,7 +214,11 @@ impl VirtualHost {
         let Some((death, original)) = self.dead_letters.take(*letter_id) else { return };
         let (origin, reason) = (&death.queue, death.reason);
         let (mut route, offer) = (Route::new(step), Offer::new(letter, step).undelayed(step.now));
-        self.topology.route(&self.queues, &letter.message, &mut route);
+        // What is due for one queue is the replay of an exchange's history.
+        if reason == Reason::Due && !origin.is_empty() {
+            return self.queues.id_of(origin).into_iter().for_each(|id| _ = self.offer(&offer, &[id], step));
+        }
+        self.topology.route(&self.queues, letter, &mut route);
         // Each queue is looked for in the letter's history.
         step.cost += route.take_cost() + (1 + route.queues.len() as u64) * offer.reading_cost();
         let is_routed = !route.queues.is_empty();
@@ -225,6 +240,7 @@ impl VirtualHost {
             }
         }
 
+        self.topology.add_to_histories(&route, &offer.content, offer.arrival.message);
         let mut is_taken = is_routed;
         for &id in &route.queues {
             is_taken &= match reason {

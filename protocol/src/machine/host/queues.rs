@@ -128,7 +128,7 @@ impl VirtualHost {
                 let generated = name.starts_with(b"amq.gen-");
                 self.declare_queue(operator, name, definition, generated, step).map(drop)
             }
-            Definition::Binding(binding) => self.topology.bind(&self.queues, operator, binding).map(drop),
+            Definition::Binding(binding) => self.bind(operator, binding, step).map(drop),
             #[cfg(feature = "next-version")]
             Definition::ResetVolume(name) => {
                 let id = self.queues.accessible(operator, &name)?;

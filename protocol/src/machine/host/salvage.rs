@@ -85,6 +85,7 @@ impl VirtualHost {
             queue.retain(|message| keep(&name, message));
         }
         self.topology.retain_delayed(&mut keep);
+        self.topology.retain_histories(|message| !is_lost(message));
         self.dead_letters.retain(|death, message| keep(&death.queue, message));
         counts
     }

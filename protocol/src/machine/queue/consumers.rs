@@ -1,8 +1,9 @@
 //! A queue's consumers, and whose turn it is.
 
-use crate::checkpoint::ConsumerRecord;
-use crate::checkpoint::stored_as;
-use crate::{ChannelKey, ConsumerId, limits::CONSUMER_CREDIT_BYTES, log::Allowance, log::Subscription};
+use crate::checkpoint::{ConsumerRecord, stored_as};
+use crate::limits::CONSUMER_CREDIT_BYTES;
+use crate::log::{Allowance, Subscription};
+use crate::{ChannelId, ChannelKey, ConsumerId, NodeId};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -128,6 +129,11 @@ impl Consumers {
 
     pub fn keys(&self) -> impl Iterator<Item = ConsumerKey> {
         self.all.keys().copied()
+    }
+
+    pub fn has_any_on(&self, node: NodeId) -> bool {
+        let first = (ChannelKey { node, id: ChannelId(0) }, ConsumerId(0));
+        self.all.range(first..).next().is_some_and(|((channel, _), _)| channel.node == node)
     }
 
     pub fn unacked(&self) -> impl Iterator<Item = (ConsumerKey, u64)> {

@@ -39,7 +39,7 @@ use super::step::wire_count;
 use crate::log::QueueDefinition;
 use crate::machine::{Answer, Step};
 use crate::message::{MessageRef, Reason};
-use crate::{Cause, ChannelKey, Fault, LogTime, Name};
+use crate::{Cause, ChannelKey, Fault, LogTime, Name, NodeId};
 use consumers::Consumers;
 use dead_lettering::{Fates, Undelivered};
 use feed::Feeds;
@@ -105,6 +105,11 @@ impl Queue {
 
     pub fn owner(&self) -> Option<Owner> {
         self.owner
+    }
+
+    /// Whether one of its consumers is a client of this node.
+    pub fn is_consumed_on(&self, node: NodeId) -> bool {
+        self.consumers.has_any_on(node)
     }
 
     pub fn settings(&self) -> &Settings {

@@ -24,7 +24,8 @@ impl Topology {
         onward.map_while(move |((other, bound), ())| (*other == target).then_some(bound))
     }
 
-    pub fn bind(&mut self, queues: &Queues, asker: Owner, binding: Binding) -> Result<Answer, Fault> {
+    /// Returns whether the binding is new.
+    pub fn bind(&mut self, queues: &Queues, asker: Owner, binding: Binding) -> Result<bool, Fault> {
         let Binding { source, destination, key, arguments } = binding.clone();
         self.check_exchange(&source)?;
         let (target, arguments) = (self.target(queues, asker, destination)?, arguments.sorted());
@@ -35,10 +36,7 @@ impl Topology {
         if let Some(exchange) = self.exchanges.get_mut(&source) {
             Arc::make_mut(exchange).bind(key.clone(), target.clone(), arguments.clone())?;
         }
-        if self.inbound.add((target, (source, key, arguments))) {
-            self.note(Change::Bound(binding));
-        }
-        Ok(Answer::Done)
+        Ok(self.inbound.add((target, (source, key, arguments))).then(|| self.note(Change::Bound(binding))).is_some())
     }
 
     pub fn unbind(&mut self, queues: &Queues, asker: Owner, binding: Binding) -> Result<Answer, Fault> {
@@ -81,6 +79,7 @@ impl Topology {
         while let Some(name) = names.pop() {
             let Some(exchange) = self.exchanges.remove(&name) else { continue };
             self.delayed.0.remove(&name);
+            self.histories.all.remove(&name);
             self.note(Change::ExchangeDeleted(name.clone()));
             for (key, target, arguments) in exchange.bindings() {
                 self.inbound.remove(&(target.clone(), (name.clone(), key.clone(), arguments.clone())));

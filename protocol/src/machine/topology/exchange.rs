@@ -3,17 +3,23 @@
 use super::Steps;
 use super::hashing::Buckets;
 use super::headers::{HeaderIndex, HeadersMode};
+use super::history::{LENGTH_ARGUMENT, LENGTH_MAX};
 use super::topic::Topics;
 use crate::checkpoint::{HostRecord, Target};
 use crate::log::ExchangeDefinition;
+use crate::machine::arguments;
 use crate::machine::arguments::{Shape, invalid};
 use crate::machine::collections::SharedSet;
 use crate::message::{Message, Table};
 use crate::{Cause, Fault, Name};
 use std::collections::BTreeSet;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 pub const BUILT_IN_EXCHANGE_TYPES: [&str; 7] =
     ["direct", "fanout", "topic", "headers", "x-consistent-hash", DELAYING, "x-federation-upstream"];
+
+/// The types that came with version 2. A plugin may have had one of these names, and so goes before them.
+pub const LATER_EXCHANGE_TYPES: [&str; 4] = ["x-random", "x-local-random", "x-modulus-hash", "x-recent-history"];
 
 const DELAYING: &str = "x-delayed-message";
 pub(super) const DELAYED_TYPE: &str = "x-delayed-type";
@@ -25,6 +31,11 @@ enum Kind {
     Topic(Topics),
     Headers(HeaderIndex),
     ConsistentHash(Buckets),
+    Random,
+    /// Chooses among the queues that are consumed from on the publisher's node, if there are any.
+    LocalRandom,
+    ModulusHash,
+    RecentHistory,
     /// The queues are chosen before the message enters the log.
     Plugin,
 }
@@ -40,7 +51,7 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(what: &str, definition: ExchangeDefinition, has_plugin: bool) -> Result<Self, Fault> {
+    pub fn new(what: &str, definition: ExchangeDefinition, has_plugin: bool, version: u32) -> Result<Self, Fault> {
         let mut kind = &*definition.kind;
         if kind == DELAYING.as_bytes() {
             let named =
@@ -57,6 +68,13 @@ impl Exchange {
             b"headers" => Kind::Headers(HeaderIndex::default()),
             b"x-consistent-hash" => Kind::ConsistentHash(Buckets::new(what, &definition.arguments)?),
             _ if has_plugin => Kind::Plugin,
+            b"x-random" if version >= 2 => Kind::Random,
+            b"x-local-random" if version >= 2 => Kind::LocalRandom,
+            b"x-modulus-hash" if version >= 2 => Kind::ModulusHash,
+            b"x-recent-history" if version >= 2 => {
+                arguments::check(what, &definition.arguments, &[(LENGTH_ARGUMENT, Shape::Integer(1, LENGTH_MAX))])?;
+                Kind::RecentHistory
+            }
             _ => return Err(Cause::PreconditionFailed.because(format!("unknown exchange type '{}'", definition.kind))),
         };
         Ok(Self::of_kind(definition, kind))
@@ -66,7 +84,7 @@ impl Exchange {
     pub fn restored(definition: ExchangeDefinition, is_plugin_type: bool) -> Option<Self> {
         match is_plugin_type {
             true => Some(Self::of_kind(definition, Kind::Plugin)),
-            false => Self::new("", definition, false).ok(),
+            false => Self::new("", definition, false, u32::MAX).ok(),
         }
     }
 
@@ -96,6 +114,10 @@ impl Exchange {
         matches!(self.kind, Kind::Plugin)
     }
 
+    pub fn keeps_history(&self) -> bool {
+        matches!(self.kind, Kind::RecentHistory)
+    }
+
     pub fn delays(&self) -> bool {
         *self.definition.kind == *DELAYING.as_bytes()
     }
@@ -117,7 +139,11 @@ impl Exchange {
         match &mut self.kind {
             Kind::Headers(_) => _ = HeadersMode::of(arguments.view())?,
             Kind::ConsistentHash(buckets) => buckets.add(&target, &key)?,
+            Kind::LocalRandom if !key.is_empty() => {
+                return Err(Cause::PreconditionFailed.because("a binding of an x-local-random exchange takes no key"));
+            }
             Kind::Direct | Kind::Fanout | Kind::Topic(_) | Kind::Plugin => {}
+            Kind::Random | Kind::LocalRandom | Kind::ModulusHash | Kind::RecentHistory => {}
         }
         self.insert_binding(key, target, arguments);
         Ok(())
@@ -135,6 +161,7 @@ impl Exchange {
             Kind::Headers(index) => index.insert(target, arguments.view()),
             Kind::ConsistentHash(buckets) => _ = buckets.binding_counts.count_in(target.clone()),
             Kind::Direct | Kind::Fanout | Kind::Plugin => {}
+            Kind::Random | Kind::LocalRandom | Kind::ModulusHash | Kind::RecentHistory => {}
         }
         self.bindings.add(binding);
     }
@@ -151,13 +178,15 @@ impl Exchange {
             Kind::Headers(index) => index.remove(target, binding.2.view()),
             Kind::ConsistentHash(buckets) => buckets.forget_binding(target),
             Kind::Direct | Kind::Fanout | Kind::Topic(_) | Kind::Plugin => {}
+            Kind::Random | Kind::LocalRandom | Kind::ModulusHash | Kind::RecentHistory => {}
         }
         true
     }
 
     /// Whether two messages with one routing key may go different ways.
     pub fn reads_properties(&self) -> bool {
-        matches!(self.kind, Kind::Headers(_)) || matches!(&self.kind, Kind::ConsistentHash(it) if it.reads_properties())
+        matches!(self.kind, Kind::Headers(_) | Kind::Random | Kind::LocalRandom)
+            || matches!(&self.kind, Kind::ConsistentHash(it) if it.reads_properties())
     }
 
     /// Reports each matching target, perhaps more than once.
@@ -165,6 +194,7 @@ impl Exchange {
         &'a self,
         message: &Message,
         keys: impl Iterator<Item = &'k [u8]>,
+        (seed, is_local): (u64, impl Fn(&Target) -> bool),
         steps: &mut Steps,
         mut found: impl FnMut(&'a Target),
     ) {
@@ -178,7 +208,23 @@ impl Exchange {
                 let patterns: BTreeSet<_> = keys.flat_map(|key| topics.matches(key, steps)).collect();
                 patterns.into_iter().for_each(|pattern| follow(pattern, steps));
             }
-            Kind::Fanout => self.bindings().for_each(|(_, target, _)| found(steps.follow(target))),
+            Kind::Random | Kind::LocalRandom | Kind::ModulusHash => {
+                let hash = match self.kind {
+                    Kind::ModulusHash => xxh3_64(message.routing_key),
+                    _ => xxh3_64_with_seed(message.exchange, seed),
+                };
+                let all = || self.bindings().map(|(_, target, _)| target);
+                let local = || all().filter(|target| is_local(target));
+                let chosen = match if let Kind::LocalRandom = self.kind { local().count() } else { 0 } {
+                    0 => hash.checked_rem(self.bindings.len() as u64).and_then(|place| all().nth(place as usize)),
+                    count => local().nth((hash % count as u64) as usize),
+                };
+                steps.look_up(self.bindings.len() / if let Kind::LocalRandom = self.kind { 1 } else { 64 });
+                chosen.into_iter().for_each(found);
+            }
+            Kind::Fanout | Kind::RecentHistory => {
+                self.bindings().for_each(|(_, target, _)| found(steps.follow(target)))
+            }
             Kind::Headers(index) => index.matches(message.parsed_properties().headers(), steps, found),
             Kind::ConsistentHash(buckets) => {
                 steps.look_up(4 + message.properties.len() / 128);

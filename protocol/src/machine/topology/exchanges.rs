@@ -5,9 +5,8 @@ use super::{Topology, UNBINDING_COST};
 use crate::checkpoint::Target;
 use crate::log::ExchangeDefinition;
 use crate::machine::arguments::{Shape, check_same, refuse_reserved};
-use crate::machine::collections::SharedMap;
 use crate::machine::{Answer, Change, Step, arguments};
-use crate::message::Table;
+use crate::message::{EVENT_EXCHANGE, TRACE_EXCHANGE, Table};
 use crate::{Cause, Fault, Name};
 use std::sync::Arc;
 
@@ -21,7 +20,7 @@ const STANDARD: [(&str, &str, bool); 7] = [
     ("amq.headers", "headers", false),
     ("amq.match", "headers", false),
     ("amq.rabbitmq.log", "topic", true),
-    ("amq.rabbitmq.trace", "topic", true),
+    (TRACE_EXCHANGE, "topic", true),
 ];
 
 pub(super) fn refuse_default(name: &[u8]) -> Result<(), Fault> {
@@ -33,15 +32,29 @@ pub(super) fn refuse_default(name: &[u8]) -> Result<(), Fault> {
 
 impl Topology {
     pub fn standard() -> Self {
-        let mut exchanges = SharedMap::default();
-        for (name, kind, internal) in STANDARD {
-            let (kind, arguments) = (kind.into(), Table::default());
-            let definition = ExchangeDefinition { kind, durable: true, auto_delete: false, internal, arguments };
-            if let Ok(exchange) = Exchange::new(name, definition, false) {
-                exchanges.insert(name.into(), Arc::new(exchange));
-            }
+        let mut topology = Self::default();
+        STANDARD.into_iter().for_each(|standard| topology.add_standard(standard));
+        topology
+    }
+
+    fn add_standard(&mut self, (name, kind, internal): (&str, &str, bool)) {
+        let (kind, arguments) = (kind.into(), Table::default());
+        let definition = ExchangeDefinition { kind, durable: true, auto_delete: false, internal, arguments };
+        if let Some(exchange) = Exchange::restored(definition, false) {
+            self.exchanges.insert(name.into(), Arc::new(exchange));
         }
-        Self { exchanges, ..Self::default() }
+    }
+
+    /// Adds the event exchange when it is first asked for, so that a virtual host that never uses it does not list it.
+    pub fn provide(&mut self, name: &[u8], step: &Step) {
+        if name == EVENT_EXCHANGE.as_bytes() && step.version >= 2 && !self.exchanges.contains_key(name) {
+            self.add_standard((EVENT_EXCHANGE, "topic", true));
+            self.version += 1;
+        }
+    }
+
+    pub fn has_bindings(&self, exchange: &str) -> bool {
+        self.exchanges.get(exchange.as_bytes()).is_some_and(|exchange| !exchange.is_unused())
     }
 
     /// The exchanges in order, without the default exchange.
@@ -77,7 +90,8 @@ impl Topology {
         step: &mut Step,
     ) -> Result<Answer, Fault> {
         let what = format!("exchange '{name}'");
-        let mut exchange = Exchange::new(&what, definition, has_plugin)?;
+        self.provide(&name, step);
+        let mut exchange = Exchange::new(&what, definition, has_plugin, step.version)?;
         refuse_default(&name)?;
         let new = &exchange.definition;
         if let Some(old) = self.exchanges.get(&name).map(|existing| &existing.definition) {

@@ -8,15 +8,17 @@ mod exchange;
 mod exchanges;
 mod hashing;
 mod headers;
+mod history;
 mod policies;
 mod policy_change;
 mod route;
 mod topic;
 
-pub use exchange::BUILT_IN_EXCHANGE_TYPES;
+pub use exchange::{BUILT_IN_EXCHANGE_TYPES, LATER_EXCHANGE_TYPES};
 pub use route::{Route, no_route};
 
 use super::collections::{SharedMap, SharedSet};
+use super::queue::Owner;
 use super::step::Step;
 use super::{Change, Notice};
 use crate::Name;
@@ -45,12 +47,15 @@ pub struct Topology {
     /// Every binding again, by its target.
     inbound: SharedSet<(Target, Bound)>,
     delayed: delayed::Delayed,
+    histories: history::Histories,
     policies: policies::Policies,
     policy_change: Option<PolicyChange>,
     /// Counts the changes to queues, exchanges, bindings and policies.
     version: u64,
-    /// The changes to announce at the end of the entry.
-    changes: Vec<Change>,
+    /// The changes to announce at the end of the entry, each with the connection that asked for it.
+    changes: Vec<(Change, Option<Owner>)>,
+    /// The connection whose command is being applied.
+    pub(super) asker: Option<Owner>,
     /// The work of the changes since the last `take_cost`.
     cost: u64,
 }
@@ -84,7 +89,7 @@ impl Topology {
 
     pub(super) fn note(&mut self, change: Change) {
         (self.version, self.cost) = (self.version + 1, self.cost + CHANGE_COST);
-        self.changes.push(change);
+        self.changes.push((change, self.asker));
     }
 
     pub(super) fn take_cost(&mut self) -> u64 {
@@ -92,13 +97,26 @@ impl Topology {
     }
 
     pub(super) fn announce_changes(&mut self, step: &mut Step) {
-        self.changes.drain(..).for_each(|change| step.effects.announce(Notice::Topology(change)));
+        for (change, asker) in self.changes.drain(..) {
+            step.effects.announce(Notice::Topology(change, asker.map(|it| (it.node, it.connection))));
+        }
     }
 
     /// Saves what has to come before the queues.
     pub fn save_exchanges(&self, out: &mut dyn FnMut(HostRecord)) {
         // The version is among the totals, the bindings come later, and the rest is an index or lasts for one entry.
-        let Self { exchanges, policies, policy_change, delayed: _, version: _, inbound: _, changes: _, cost: _ } = self;
+        let Self {
+            exchanges,
+            policies,
+            policy_change,
+            delayed: _,
+            histories: _,
+            asker: _,
+            version: _,
+            inbound: _,
+            changes: _,
+            cost: _,
+        } = self;
         policies.save(out);
         if let Some(PolicyChange { changed, before, next_exchange, next_queue }) = policy_change.clone() {
             let (before, (kind, name)) = (before.get(&changed).cloned(), changed);
@@ -113,6 +131,9 @@ impl Topology {
     pub fn save_bindings(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
         self.exchanges.iter().for_each(|(name, exchange)| exchange.save_bindings(name, out));
         self.delayed.save(detail, out);
+        if detail != Detail::TopologySummary {
+            self.histories.save(out);
+        }
     }
 
     /// Returns `None` if the record refers to something that is not there, or is none of the topology's.
@@ -145,6 +166,10 @@ impl Topology {
             HostRecord::Delayed { exchange, messages } => {
                 messages.into_iter().for_each(|(due, message)| self.delayed.add(&exchange, due, message));
             }
+            HostRecord::History { exchange, messages } => {
+                self.histories.all.entry(exchange).or_default().append(messages.into_iter());
+            }
+            HostRecord::ReplayedThrough(id) => self.histories.replayed_through = id,
             HostRecord::DelayedCount { exchange, count } => self.delayed.restore_count(exchange, count),
             _ => return None,
         }

@@ -7,7 +7,7 @@ use crate::log::Publish;
 use crate::machine::Step;
 use crate::machine::queue::{Offer, Queues};
 use crate::message::Message;
-use crate::{Cause, Fault, LogTime, Name, QueueId};
+use crate::{Cause, Fault, LogTime, Name, NodeId, QueueId};
 use std::collections::BTreeSet;
 
 /// The steps of a direct exchange, which a message's bytes pay for. Each further step is a unit of work.
@@ -22,6 +22,10 @@ pub struct Route<'a> {
     delays: bool,
     /// The queues to which the route leads through a delaying exchange.
     pub behind_delays: BTreeSet<QueueId>,
+    /// The `x-recent-history` exchanges on the route.
+    pub histories: Vec<Name>,
+    /// The publisher's node, and the index of the entry.
+    origin: (NodeId, u64),
     steps: Steps,
 }
 
@@ -38,7 +42,8 @@ pub fn no_route(message: &Message) -> String {
 impl Route<'_> {
     pub fn new(step: &Step) -> Self {
         let steps = Steps { taken: 0, is_limited: step.is_bounded };
-        Self { address: None, queues: Vec::new(), delays: false, behind_delays: BTreeSet::new(), steps }
+        let (address, queues, delays, behind_delays, histories) = Default::default();
+        Self { address, queues, delays, behind_delays, histories, origin: (step.node, step.index), steps }
     }
 
     /// Returns the steps that routing has taken, and resets them.
@@ -87,7 +92,7 @@ impl Topology {
             return Err(Cause::AccessRefused.because(format!("cannot publish to internal exchange '{}'", name())));
         }
         let Some(exchange) = exchange.filter(|exchange| exchange.is_plugin_type()) else {
-            self.route(queues, message, route);
+            self.route(queues, publish, route);
             return route.check_steps();
         };
         let chosen = publish.chosen.ok_or_else(|| {
@@ -96,10 +101,11 @@ impl Topology {
                 .because(format!("exchange '{name}' is of type '{kind}', for which this node has no plugin"))
         })?;
         route.queues.clear();
+        route.histories.clear();
         route.queues.extend(chosen.filter_map(|name| queues.id_of(name)));
         if route.queues.is_empty() {
             // The message matches nothing here, and so goes on to the alternate exchange.
-            self.route(queues, message, route);
+            self.route(queues, publish, route);
         }
         route.forget();
         route.check_steps()
@@ -107,7 +113,11 @@ impl Topology {
 
     /// Finds a message's queues. Each exchange is passed once, so bindings may form cycles.
     /// A missing exchange leads nowhere, and so does a route that takes too many steps.
-    pub fn route<'a>(&self, queues: &Queues, message: &Message<'a>, route: &mut Route<'a>) {
+    pub fn route<'a>(&self, queues: &Queues, publish: &Publish<'a>, route: &mut Route<'a>) {
+        let (message, (node, index)) = (&publish.message, route.origin);
+        // The message's place in the log stands in for a random number, since every replica has to draw the same.
+        let seed = index << 32 ^ u64::from(publish.offset);
+        let is_local = |target: &Target| matches!(target, Target::Queue(id) if queues.get(*id).is_some_and(|queue| queue.is_consumed_on(node)));
         let mut copies = Vec::new();
         if message.has_copies() {
             copies.extend(message.copy_keys("CC").chain(message.copy_keys("BCC")));
@@ -119,6 +129,7 @@ impl Topology {
         route.address = copies.is_empty().then_some((message.exchange, message.routing_key));
         route.queues.clear();
         route.behind_delays.clear();
+        route.histories.clear();
         let (mut next, mut pending, mut passed) = (Some((message.exchange, false)), Vec::new(), BTreeSet::new());
         while let Some((name, is_delayed)) = next.filter(|_| !route.steps.are_spent()) {
             route.steps.look_up(1 + copies.len());
@@ -132,7 +143,10 @@ impl Topology {
                     }
                 };
                 let mut is_routed = false;
-                exchange.route(message, keys(), &mut route.steps, |target| {
+                route.histories.extend(exchange.keeps_history().then(|| name.into()));
+                // Two exchanges on one route must not draw the same number.
+                let seed = seed.wrapping_add(route.steps.taken << 48);
+                exchange.route(message, keys(), (seed, is_local), &mut route.steps, |target| {
                     is_routed = true;
                     match target {
                         Target::Queue(id) => {
