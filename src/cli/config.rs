@@ -145,7 +145,7 @@ fn parse<T: DeserializeOwned>(section: Table) -> Result<T, String> {
         }
     }
     let mut unknown = None;
-    let mut note = |path: serde_ignored::Path| _ = unknown.get_or_insert(path.to_string());
+    let mut note = |path: serde_ignored::Path| _ = unknown.get_or_insert(path.to_string().replace(".?", ""));
     let parsed = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(Value::Table(section), &mut note));
     // A misspelt key also makes the right one missing, and is the better clue.
     if let Some(key) = unknown {

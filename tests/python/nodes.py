@@ -7,8 +7,8 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -46,6 +46,7 @@ class Node:
 
     def __init__(self, name: str, directory: Path, amqp: str, http: str, peers: dict[str, str]) -> None:
         self.name, self.http, self.url = name, http, f"amqp://guest:guest@{amqp}"
+        self.amqp, self.log_file = amqp, None
         self.peer_address, self.data_dir = peers[name], directory / name
         self.command = [BINARY, "serve", "--node", name, "--data-dir", str(self.data_dir), "--amqp-addr", amqp]
         self.command += ["--http-addr", http, "--peers", ",".join(map("=".join, peers.items()))]
@@ -53,14 +54,19 @@ class Node:
 
     def start(self) -> None:
         environment = {"LOCKSTEP_CLUSTER_SECRET": "a secret for tests", "LOCKSTEP_LOG": "error"}
-        self.process = subprocess.Popen(self.command, env=environment, stdout=subprocess.DEVNULL, group=self.group)
+        self.process = subprocess.Popen(
+            self.command, env=environment, stdout=subprocess.DEVNULL, stderr=self.log_file, group=self.group
+        )
+
+    def log(self) -> str:
+        return Path(self.log_file.name).read_text()
 
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
 
-    def call(self, method: str, path: str, body: object = None) -> bytes:
-        headers = {"Authorization": "Basic " + base64.b64encode(b"guest:guest").decode()}
+    def call(self, method: str, path: str, body: object = None, login: str = "") -> bytes:
+        headers = {"Authorization": login or "Basic " + base64.b64encode(b"guest:guest").decode()}
         data = None if body is None else json.dumps(body).encode()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(urllib.request.Request(f"http://{self.http}/{path}", data, headers, method=method)) as answer:
@@ -73,7 +79,22 @@ class Node:
         eventually("readiness", lambda: self.get("api/alarms")["ready"])
 
 
-def members(directory: Path) -> list[Node]:
-    names, addresses = ["n1", "n2", "n3"], free_addresses(9)
+def members(directory: Path, count: int = 3) -> list[Node]:
+    names, addresses = ["n1", "n2", "n3"][:count], free_addresses(3 * count)
     peers = {name: addresses.pop() for name in names}
     return [Node(name, directory, addresses.pop(), addresses.pop(), peers) for name in names]
+
+
+@contextmanager
+def running(directory: Path, config: str, count: int = 1) -> Iterator[list[Node]]:
+    """Nodes with this configuration file, which keep their logs."""
+    (path := directory / "lockstep.toml").write_text(config)
+    with ExitStack() as stack:
+        for node in (nodes := members(directory, count)):
+            node.command += ["--config", str(path), "--log", "info"]
+            node.log_file = stack.enter_context((directory / f"{node.name}.log").open("a"))
+            node.start()
+            stack.callback(node.kill)
+        for node in nodes:
+            node.wait_until_ready()
+        yield nodes

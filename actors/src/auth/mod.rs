@@ -58,18 +58,17 @@ pub(crate) async fn authenticate(
             ask_backend(source, metadata, &user, token).await
         }
         Proof::Password(password) => check_password(context, metadata, &user, password, remote).await,
-        Proof::Certificate if metadata.users.contains_key(&user) => Ok((user, Authority::Internal)),
+        Proof::Certificate if metadata.users.contains_key(&user) => internal(user, remote),
         Proof::Certificate => Err(Refusal::Denied("the certificate names no user of this broker".into())),
     };
-    let authenticated = verdict.and_then(|(user, authority)| {
-        let is_stray_guest = *user == *GUEST.as_bytes() && !remote.ip().to_canonical().is_loopback();
-        // The default user's password is well known. A back end's or a plugin's user of that name is somebody else.
-        match is_stray_guest && authority == Authority::Internal {
-            true => Err(Refusal::LoopbackOnly),
-            false => Ok(Authenticated { user, remote, authority }),
-        }
-    });
-    authenticated.inspect_err(|_| context.meters.failed_logins.add(1))
+    let (user, authority) = verdict.inspect_err(|_| context.meters.failed_logins.add(1))?;
+    Ok(Authenticated { user, remote, authority })
+}
+
+/// Accepts an internal user who has proved who it is, unless it is the default user and is not local.
+fn internal(user: Name, remote: SocketAddr) -> Result<(Name, Authority), Refusal> {
+    let is_stray_guest = *user == *GUEST.as_bytes() && !remote.ip().to_canonical().is_loopback();
+    if is_stray_guest { Err(Refusal::LoopbackOnly) } else { Ok((user, Authority::Internal)) }
 }
 
 /// Asks the plugins in turn, and takes the first verdict. If none gives one, the chain of sources is tried.
@@ -98,7 +97,7 @@ async fn check_password(
             (AuthSource::Internal, None) => continue,
             (AuthSource::Internal, Some(hash)) => {
                 let verified = context.passwords.verify(&*context.platform, user, hash, password, &guess).await;
-                verified.map(|()| (user.clone(), Authority::Internal))
+                verified.and_then(|()| internal(user.clone(), remote))
             }
             _ => ask_backend(source, metadata, user, password).await,
         };
