@@ -2,6 +2,7 @@
 
 mod admin;
 mod config;
+mod import;
 mod options;
 mod perf;
 mod repair;
@@ -57,7 +58,12 @@ enum ConfigCommand {
         #[command(flatten)]
         options: options::ServeOptions,
     },
+    /// Write a file from RabbitMQ's, and name each key that is left out
+    Import(import::ImportOptions),
 }
+
+/// The exit code of a migration that left messages behind. 1 is for an error, and 2 for a wrong command line.
+const EXIT_INCOMPLETE: u8 = 3;
 
 /// An error for the operator: one line that says what to do.
 type CliError = Box<dyn std::error::Error + Send + Sync>;
@@ -97,13 +103,14 @@ impl Cli {
             return ExitCode::SUCCESS;
         }
         eprintln!("lockstep: {error}");
-        ExitCode::FAILURE
+        if error.is::<admin::Incomplete>() { EXIT_INCOMPLETE.into() } else { ExitCode::FAILURE }
     }
 
     fn try_run(self) -> Result<(), CliError> {
         let path = match arguments(&[]).command {
             Command::Serve(options) => options.config,
             Command::Config(ConfigCommand::Check { file, options }) => file.or(options.config),
+            Command::Config(ConfigCommand::Import(options)) => return import::run(options),
             Command::Admin(command) => return admin::run(command),
             Command::Repair(options) => return repair::run(options),
             Command::Recover(options) => return repair::recover(options),

@@ -164,6 +164,7 @@ fn administrator() -> Routes {
         .route("/api/topic-permissions/{vhost}/{user}/{exchange}", delete(permissions::delete_topics))
         .route("/api/vhost-limits/{vhost}/{name}", put(limits::put).delete(limits::delete))
         .route("/api/user-limits/{user}/{name}", put(limits::put).delete(limits::delete))
+        .route("/api/definitions-check", post(definitions::try_out))
         .route("/api/backup", get(backup::take))
         .route("/api/restore", post(backup::restore));
     let routes = ["/api", "/api/users/{user}", "/api/vhosts/{vhost}"].into_iter().fold(routes, |routes, owner| {

@@ -104,7 +104,7 @@ fn refuse_one_host(client: &Client) -> Done {
 }
 
 /// Returns a progress bar, which shows only on a terminal.
-fn bar(doing: &'static str, amounts: &str, length: u64) -> ProgressBar {
+pub(super) fn bar(doing: &'static str, amounts: &str, length: u64) -> ProgressBar {
     let style = ProgressStyle::with_template(&format!("{doing:<9} {{wide_bar}} {amounts}, {{eta}} left"))
         .expect("it is well formed");
     ProgressBar::new(length).with_style(style)

@@ -16,27 +16,42 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::{net::TcpStream, runtime::Runtime, time::timeout};
 use tokio_rustls::TlsConnector;
 
-const PASSWORD_VARIABLE: &str = "LOCKSTEP_PASSWORD";
+const FLAGS: Flags =
+    Flags { url: "--url", url_variable: "LOCKSTEP_URL", password_variable: "LOCKSTEP_PASSWORD", ca: "--ca" };
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The wait for an answer, which is longer than the server takes to give up on anything but an import.
 pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(90);
 
+/// The flags and variables that describe a broker, for errors to name.
+pub(super) struct Flags {
+    pub url: &'static str,
+    pub url_variable: &'static str,
+    pub password_variable: &'static str,
+    pub ca: &'static str,
+}
+
 pub(super) struct Client {
     pub runtime: Runtime,
     pub wants_json: bool,
     pub vhost: Option<String>,
+    /// The user and the password.
+    pub login: [Vec<u8>; 2],
+    flags: &'static Flags,
     address: String,
     prefix: String,
-    authorization: String,
     tls: Option<TlsConnector>,
     connection: RefCell<Option<SendRequest<Body>>>,
 }
 
 impl Client {
-    pub fn new(Target { url, ca, vhost, json }: Target) -> Result<Self, CliError> {
-        let form =
-            "--url has the form http[s]://USER:PASSWORD@HOST:PORT, with any / ? # or @ in its parts percent-encoded";
+    pub fn new(target: Target) -> Result<Self, CliError> {
+        Self::named_by(&FLAGS, target)
+    }
+
+    pub fn named_by(flags: &'static Flags, Target { url, ca, vhost, json }: Target) -> Result<Self, CliError> {
+        let form = "has the form http[s]://USER:PASSWORD@HOST:PORT, with any / ? # or @ in its parts percent-encoded";
+        let (form, variable) = (&*format!("{} {form}", flags.url), flags.password_variable);
         let url: Uri = url.as_deref().unwrap_or("127.0.0.1").trim().parse().map_err(|_| form)?;
         let (is_secure, usual_port) = match url.scheme_str() {
             None | Some("http") => (false, 15672),
@@ -46,26 +61,38 @@ impl Client {
         let authority = url.authority().filter(|_| !url.path().contains('@') && url.query().is_none()).ok_or(form)?;
         let (login, host) = authority.as_str().rsplit_once('@').unwrap_or(("guest", authority.as_str()));
         let port = if host == authority.host() { usual_port } else { authority.port_u16().ok_or(form)? };
-        let (user, password) =
-            match (login.split_once(':'), std::env::var(PASSWORD_VARIABLE).ok().filter(|it| !it.is_empty())) {
-                (Some((user, password)), _) => (user, percent_decode_str(password).collect()),
-                (None, Some(password)) => (login, password.into_bytes()),
-                (None, None) if login == "guest" => (login, login.into()),
-                (None, None) => {
-                    return Err(format!("give the user's password in the URL or in {PASSWORD_VARIABLE}").into());
-                }
-            };
-        let credentials = [percent_decode_str(user).collect(), password].join(&b':');
+        let (user, password) = match (login.split_once(':'), std::env::var(variable).ok().filter(|it| !it.is_empty())) {
+            (Some((user, password)), _) => (user, percent_decode_str(password).collect()),
+            (None, Some(password)) => (login, password.into_bytes()),
+            (None, None) if login == "guest" => (login, login.into()),
+            (None, None) => {
+                return Err(format!("give the user's password in the URL or in {variable}").into());
+            }
+        };
         Ok(Self {
+            login: [percent_decode_str(user).collect(), password],
+            flags,
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
             wants_json: json,
             vhost,
             address: format!("{}:{port}", authority.host()),
             prefix: url.path().trim_end_matches('/').trim_end_matches("/api").into(),
-            authorization: format!("Basic {}", BASE64_STANDARD.encode(credentials)),
             tls: is_secure.then(|| connector(&TlsOptions { authority: ca, ..TlsOptions::default() })).transpose()?,
             connection: RefCell::default(),
         })
+    }
+
+    pub fn host(&self) -> &str {
+        self.address.rsplit_once(':').map_or("", |(host, _)| host)
+    }
+
+    pub fn is_secure(&self) -> bool {
+        self.tls.is_some()
+    }
+
+    /// Drops the kept connection, since nothing notices between requests that the server has closed it.
+    pub fn hang_up(&self) {
+        self.connection.take();
     }
 
     /// Returns the virtual host for a command that acts on one.
@@ -114,7 +141,8 @@ impl Client {
         }
         let path: Vec<_> = path.iter().map(|part| encoded(part)).collect();
         let request = Request::builder().method(method).uri(format!("{}/api/{}?{query}", self.prefix, path.join("/")));
-        let request = request.header(header::HOST, &self.address).header(header::AUTHORIZATION, &self.authorization);
+        let authorization = format!("Basic {}", BASE64_STANDARD.encode(self.login.join(&b':')));
+        let request = request.header(header::HOST, &self.address).header(header::AUTHORIZATION, authorization);
         let mut kept = self.connection.take();
         if let Some(connection) = &mut kept
             && connection.ready().await.is_err()
@@ -144,16 +172,18 @@ impl Client {
         let refusal = read_json(body).await.unwrap_or_default();
         let reason = refusal["reason"].as_str().map_or(format!("{} says {}", self.address, head.status), String::from);
         let wants_login = head.headers.contains_key(header::WWW_AUTHENTICATE);
-        let advice = if wants_login { "; check the user and password in --url or LOCKSTEP_URL" } else { "" };
+        let advice = format!("; check the user and password in {} or {}", self.flags.url, self.flags.url_variable);
+        let advice = if wants_login { &advice } else { "" };
         Err(format!("{}{advice}", Name::from(reason)).into())
     }
 
     fn explain(&self, error: CliError) -> String {
+        let Flags { url, ca, .. } = self.flags;
         let advice = match error.to_string() {
-            it if it.contains("UnknownIssuer") => "give its authority with --ca",
-            it if it.contains("peer certificate") => "check its certificate against the host in --url",
-            it if it.contains("corrupt message") => "it does not speak TLS, so try http://",
-            _ => "start a node there, or give --url",
+            it if it.contains("UnknownIssuer") => format!("give its authority with {ca}"),
+            it if it.contains("peer certificate") => format!("check its certificate against the host in {url}"),
+            it if it.contains("corrupt message") => "it does not speak TLS, so try http://".into(),
+            _ => format!("start a node there, or give {url}"),
         };
         format!("cannot connect to {}: {error}; {advice}", self.address)
     }
@@ -178,7 +208,7 @@ async fn read_json(body: Incoming) -> Result<Value, CliError> {
     if bytes.is_empty() {
         return Ok(Value::Null);
     }
-    Ok(serde_json::from_slice(&bytes).map_err(|_| "the answer is not JSON; is --url a broker's HTTP address?")?)
+    Ok(serde_json::from_slice(&bytes).map_err(|_| "the answer is not JSON; is the URL a broker's HTTP address?")?)
 }
 
 async fn speak(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<SendRequest<Body>, CliError> {

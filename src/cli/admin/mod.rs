@@ -8,9 +8,13 @@ mod cluster;
 mod definitions;
 mod links;
 mod messages;
+mod migrate;
 mod output;
 mod status;
 mod topology;
+
+pub(super) use migrate::Incomplete;
+pub(super) use output::save;
 
 use super::CliError;
 use clap::{Args, Subcommand};
@@ -61,6 +65,10 @@ pub(super) enum Command {
     Backup(With<OfFile>),
     /// Put a backup into a running cluster
     Restore(With<OfFile>),
+    /// Copy the definitions of a running RabbitMQ, and move its messages here
+    ///
+    /// It is safe to interrupt and to repeat. It exits with 3 if it leaves messages behind, and says which and why.
+    Migrate(With<migrate::Migrate>),
 }
 
 #[derive(Args)]
@@ -130,6 +138,7 @@ pub(super) fn run(command: Command) -> Done {
         Command::QuorumStatus(it) => status::quorum(&to(it.target)?, &it.arguments.queue),
         Command::Backup(it) => backup::take(&to(it.target)?, &it.arguments.file),
         Command::Restore(it) => backup::restore(&to(it.target)?, &it.arguments.file),
+        Command::Migrate(it) => migrate::run(&to(it.target)?, it.arguments),
     }
 }
 

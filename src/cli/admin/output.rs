@@ -72,7 +72,10 @@ pub(super) fn cell(value: &Value) -> String {
 }
 
 /// Replaces a file once the new one is whole and synced. It holds password hashes, so only its owner can read it.
-pub(super) fn save<T>(path: &Path, write: impl FnOnce(&mut File) -> Result<T, CliError>) -> Result<T, CliError> {
+pub(in crate::cli) fn save<T>(
+    path: &Path,
+    write: impl FnOnce(&mut File) -> Result<T, CliError>,
+) -> Result<T, CliError> {
     let (partial, cannot) =
         (path.with_added_extension("partial"), |error| format!("cannot write {}: {error}", path.display()));
     if path.metadata().is_ok_and(|found| !found.is_file()) {

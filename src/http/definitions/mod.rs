@@ -57,6 +57,14 @@ pub(super) async fn post(call: Call, request: Request) -> Reply {
     }
 }
 
+/// Answers as an import would, and changes nothing.
+pub(super) async fn try_out(call: Call, request: Request) -> Reply {
+    let body = body::read_body(request.into_body(), FILE_BYTES_MAX).await?;
+    let file = blocking(move || Object::parse(&body)).await?;
+    let scope = Scope { by: Some(call.caller.authenticated.user.clone()), ..Scope::default() };
+    call.one(json!({ "not_honoured": call.api.plan(file, scope).await?.not_honoured }))
+}
+
 /// Returns the part named `file` of a multipart form, which is how `curl -F` and RabbitMQ's page send it.
 fn uploaded(form: &[u8], boundary: &str) -> Reply<Vec<u8>> {
     let pattern =

@@ -79,3 +79,44 @@ fn definitions_are_checked_as_far_as_they_can_be_without_a_cluster() {
         "{report}"
     );
 }
+
+#[test]
+fn rabbitmqs_file_is_imported_however_it_was_saved_and_no_secret_is_shown() {
+    use std::os::unix::fs::PermissionsExt;
+    let directory = tempfile::tempdir().unwrap();
+    let [file, output, secret] = ["rabbitmq.conf", "n.toml", "n.admin_password"].map(|it| directory.path().join(it));
+    let import = |bytes: &[u8], flags: &[&str]| {
+        std::fs::write(&file, bytes).unwrap();
+        let mut command = lockstep();
+        command.args(["config", "import"]).arg(&file).arg("--output").arg(&output).args(flags);
+        command
+    };
+    let text =
+        "# Ours\nlisteners.tcp.default = 5673\ndefault_user=root\ndefault_pass = '31337#é'\nmqtt.vhost = 31337\n";
+    for (bytes, cause) in [
+        (&b"default_pass 31337"[..], "line 1: expected KEY = VALUE"),
+        (b"\ndefault_pass = '31337", "line 2: the quote is not closed"),
+        (b"listeners.tcp.1 = 31337x", "listeners.tcp.1 has to be a port"),
+        (b"[{rabbit, [{default_pass, 31337}]}].", "Erlang terms"),
+        (b"default_pass = 31337\xe9", "save it as UTF-8"),
+        (&[b'#'; (1 << 20) + 1], "larger than the limit"),
+    ] {
+        let text = complaint(&mut import(bytes, &[]));
+        assert!(text.contains(cause) && !text.contains("31337") && !output.exists(), "{text}");
+    }
+    for bytes in variants(text) {
+        let report = printed(&mut import(&bytes, &["--force"]));
+        assert!(
+            report.contains("Left out: mqtt.vhost (") && report.contains("line 5): Lockstep has no MQTT"),
+            "{report}"
+        );
+        assert!(!report.contains("31337"), "{report}");
+        let expected =
+            "admin_password_file = \"n.admin_password\"\nadmin_user = \"root\"\namqp_addr = \"0.0.0.0:5673\"\n";
+        assert_eq!(std::fs::read_to_string(&output).unwrap(), expected);
+        assert_eq!(std::fs::read_to_string(&secret).unwrap(), "31337#é\n");
+        assert_eq!(secret.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    }
+    assert_eq!(printed(lockstep().args(["config", "check"]).arg(&output)), "The configuration is valid.\n");
+    assert!(complaint(&mut import(text.as_bytes(), &[])).contains("--force"));
+}

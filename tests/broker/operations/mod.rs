@@ -13,6 +13,7 @@ mod limits;
 mod links;
 mod logins;
 mod members;
+mod migration;
 mod quotas;
 mod rights;
 mod routes;

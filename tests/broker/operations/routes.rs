@@ -35,6 +35,7 @@ const ROUTES: &str = "
     administrator -  GET            vhosts/v/permissions vhosts/v/topic-permissions
     administrator -  GET,PUT,DELETE vhosts/v users/victim permissions/v/victim topic-permissions/v/victim
     administrator -  GET,POST       definitions definitions/v
+    administrator -  POST           definitions-check
     administrator -  PUT            cluster-name
     administrator -  PUT,DELETE     cluster/nodes/solo/drain replicas/v/solo
     administrator -  DELETE         cluster/nodes/solo

@@ -28,7 +28,7 @@ impl Node {
         eventually("the link's state", found).await
     }
 
-    async fn running(&self, name: &str) -> Value {
+    pub(super) async fn running(&self, name: &str) -> Value {
         self.link_when(name, |link| link["state"] == "running").await
     }
 }

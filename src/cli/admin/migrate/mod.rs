@@ -1,0 +1,163 @@
+//! `lockstep migrate`. It keeps no state: each run finds what is left to do by asking the two brokers.
+
+mod definitions;
+mod obstacles;
+mod report;
+mod shovels;
+mod source;
+
+pub(in crate::cli) use report::Incomplete;
+
+use super::output::rows;
+use super::{CliError, Client, Done};
+use report::Report;
+use serde_json::Value;
+use shovels::Mover;
+use source::{Queue, Source};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// A queue that has been emptied may get the dead letters of one that has not, so the queues are gone over again.
+const PASSES_MAX: usize = 3;
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Migrate {
+    /// RabbitMQ's management API, as http[s]://USER:PASSWORD@HOST:PORT. The user has to be an administrator, and the
+    /// password can be in LOCKSTEP_FROM_PASSWORD instead
+    #[arg(long, env = "LOCKSTEP_FROM", hide_env_values = true, value_name = "URL")]
+    from: String,
+    /// Where this command and Lockstep's nodes reach RabbitMQ over AMQP, as amqp[s]://HOST:PORT [default: the host and
+    /// the login of --from, with the port that RabbitMQ reports]
+    #[arg(long, env = "LOCKSTEP_FROM_AMQP", hide_env_values = true, value_name = "URI")]
+    from_amqp: Option<String>,
+    /// The authorities to trust for RabbitMQ. Each node needs the file at the same path [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    from_ca: Option<PathBuf>,
+    /// Report what would differ and what would be moved, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do only one of the two steps
+    #[arg(long, value_name = "STEP")]
+    only: Option<Step>,
+    /// Give up on a queue that has moved nothing for so long, or that publishers have kept filling for so long
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Step {
+    Definitions,
+    Messages,
+}
+
+/// A queue's virtual host and name.
+type Key = (String, String);
+
+pub(super) fn run(client: &Client, options: Migrate) -> Done {
+    let source = Source::open(options.from, options.from_amqp, options.from_ca, client.vhost.clone())?;
+    source.refuse_if_same(client)?;
+    let (mut report, file) = (Report::new(client.wants_json, options.dry_run), source.definitions()?);
+    let mover = Mover::new(client, &source, &file, Duration::from_secs(options.timeout.into()));
+    if options.only != Some(Step::Messages) {
+        definitions::copy(client, &source, file.clone(), options.dry_run, &mut report)?;
+    }
+    match options.only {
+        Some(Step::Definitions) => {}
+        _ if options.dry_run => foresee(client, &source, &mut report)?,
+        _ => move_messages(client, &source, &mover, &mut report)?,
+    }
+    source.delayed()?.into_iter().filter(|_| options.only != Some(Step::Definitions)).for_each(|(key, count)| {
+        report.left("exchange", &key, count, "they wait in this exchange until they are due");
+    });
+    report.conclude()
+}
+
+/// Reports what a real run would do. It goes by the statistics, since even a passive declaration renews `x-expires`.
+fn foresee(client: &Client, source: &Source, report: &mut Report) -> Done {
+    let (queues, targets) = (source.estimate()?, targets(client)?);
+    for queue in queues.iter().filter(|queue| queue.ready > 0 && obstacles::at_source(queue).is_none()) {
+        obstacles::effects(queue).for_each(|effect| report.differs("queue", &queue.key, effect));
+    }
+    for queue in &queues {
+        let overflow = || obstacles::overflow(queue, targets.get(&queue.key)?);
+        match obstacles::at_source(queue).or_else(overflow) {
+            Some(reason) => report.left("queue", &queue.key, queue.ready, &reason),
+            None => report.moved(&queue.key, queue.ready),
+        }
+        report_held(queue, report);
+    }
+    Ok(())
+}
+
+fn move_messages(client: &Client, source: &Source, mover: &Mover, report: &mut Report) -> Done {
+    let (mut reasons, before) = (BTreeMap::new(), targets(client)?);
+    for pass in 0..PASSES_MAX {
+        let (queues, mut due) = (source.count()?, Vec::new());
+        let (targets, under_way) = (targets(client)?, mover.under_way()?);
+        for queue in queues {
+            let obstacle = || match targets.get(&queue.key) {
+                Some(target) => obstacles::overflow(&queue, target),
+                None => Some("Lockstep has no such queue".into()),
+            };
+            if under_way.contains_key(&mover.name_for(&queue.key)) {
+                due.push(queue);
+            } else if queue.ready > 0 && !reasons.contains_key(&queue.key) {
+                match obstacles::at_source(&queue).or_else(obstacle) {
+                    Some(reason) => drop(reasons.insert(queue.key, reason)),
+                    None => due.push(queue),
+                }
+            }
+        }
+        if due.is_empty() {
+            break;
+        }
+        for queue in due.iter().filter(|_| pass == 0) {
+            obstacles::effects(queue).for_each(|effect| report.differs("queue", &queue.key, effect));
+        }
+        reasons.extend(mover.run(due, report)?);
+    }
+    mover.clean_up()?;
+    for queue in source.count_settled()? {
+        let reason = reasons.remove(&queue.key).or_else(|| obstacles::at_source(&queue));
+        let reason = reason.unwrap_or("they arrived during the move; stop its publishers".into());
+        report.left("queue", &queue.key, queue.ready, &reason);
+        report_held(&queue, report);
+    }
+    for (key, target) in targets(client)? {
+        report.overflowed(&key, overflowed(&target).saturating_sub(before.get(&key).map_or(0, overflowed)));
+    }
+    Ok(())
+}
+
+fn report_held(queue: &Queue, report: &mut Report) {
+    report.left("queue", &queue.key, queue.unacknowledged, "consumers hold them; stop those, or let them finish");
+    report.left("queue", &queue.key, queue.waiting, "they are delayed, or are dead letters that nothing has taken");
+}
+
+/// Returns Lockstep's queues.
+fn targets(client: &Client) -> Result<BTreeMap<Key, Value>, CliError> {
+    client.hang_up();
+    Ok(rows(&client.get(&["queues"])?).map(|row| (key_of(row), row.clone())).collect())
+}
+
+/// Returns how many messages a queue has lost to its length limit.
+fn overflowed(target: &Value) -> u64 {
+    rows(&target["fates"]).filter(|it| it["reason"] == "maxlen").map(|it| number(&it["count"])).sum()
+}
+
+fn key_of(row: &Value) -> Key {
+    (text(&row["vhost"]).into(), text(&row["name"]).into())
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or(0)
+}
+
+fn full_permission(user: &str, virtual_host: &str) -> Value {
+    serde_json::json!({ "user": user, "vhost": virtual_host, "configure": ".*", "write": ".*", "read": ".*" })
+}

@@ -1,0 +1,131 @@
+//! What a migration tells its user: a line for each thing as it happens, or one JSON object at the end.
+
+use super::Key;
+use crate::cli::admin::output::{self, rows};
+use crate::cli::admin::{Done, backup::bar};
+use crate::text::messages;
+use indicatif::{ProgressBar, ProgressFinish};
+use lockstep_protocol::Name;
+use serde_json::{Value, json};
+use std::io::Write;
+
+/// The error of a migration that ran to its end, and did not bring every message over.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(in crate::cli) struct Incomplete(String);
+
+pub(super) struct Report {
+    wants_json: bool,
+    is_dry_run: bool,
+    bar: ProgressBar,
+    is_blocked: bool,
+    differences: Vec<String>,
+    warnings: Vec<String>,
+    moved: Vec<Value>,
+    left: Vec<Value>,
+    overflowed: u64,
+}
+
+impl Report {
+    pub fn new(wants_json: bool, is_dry_run: bool) -> Self {
+        let (differences, warnings, moved, left) = Default::default();
+        let bar = ProgressBar::hidden();
+        Self { wants_json, is_dry_run, bar, is_blocked: false, differences, warnings, moved, left, overflowed: 0 }
+    }
+
+    /// Prints a line. A closed pipe must not end the command, whose exit code would then say that all was moved.
+    fn say(&self, line: String) {
+        if !self.wants_json {
+            let _ = self.bar.suspend(|| writeln!(std::io::stdout(), "{}", Name::from(line)));
+        }
+    }
+
+    fn verb(&self, done: &'static str, foreseen: &'static str) -> &'static str {
+        if self.is_dry_run { foreseen } else { done }
+    }
+
+    pub fn difference(&mut self, line: String) {
+        self.say(format!("Differs: {line}"));
+        self.differences.push(line);
+    }
+
+    pub fn differs(&mut self, kind: &str, key: &Key, how: &str) {
+        self.difference(format!("{}: {how}", named(kind, key)));
+    }
+
+    pub fn warn(&mut self, key: &Key, what: &str) {
+        let line = format!("{}: {what}", named("queue", key));
+        self.say(format!("Warning: {line}"));
+        self.warnings.push(line);
+    }
+
+    pub fn copied(&self, file: &Value) {
+        let sections = ["vhosts", "users", "exchanges", "queues", "bindings", "policies", "parameters"];
+        let counts = sections.map(|section| format!("{section} {}", rows(&file[section]).count())).join(", ");
+        self.say(format!("{} the definitions: {counts}.", self.verb("Imported", "Would import")));
+    }
+
+    pub fn begin(&mut self, count: u64) {
+        self.say(format!("Moving {}. If you interrupt this command, run it again.", messages(count)));
+        self.bar = bar("Moving", "{human_pos}/{human_len} messages", count).with_finish(ProgressFinish::AndClear);
+    }
+
+    pub fn advance(&mut self, count: u64, is_blocked: bool) {
+        self.bar.inc(count);
+        if is_blocked && !std::mem::replace(&mut self.is_blocked, true) {
+            self.say("Waiting, since Lockstep has a disk or memory alarm.".into());
+        }
+    }
+
+    pub fn moved(&mut self, key: &Key, count: u64) {
+        if count > 0 {
+            self.say(format!("{} {} of {}.", self.verb("Moved", "Would move"), messages(count), named("queue", key)));
+            self.moved.push(json!({ "vhost": key.0, "queue": key.1, "messages": count }));
+        }
+    }
+
+    pub fn left(&mut self, kind: &str, key: &Key, count: u64, reason: &str) {
+        self.bar.finish_and_clear();
+        if count > 0 {
+            self.say(format!(
+                "{} {} in {}: {reason}",
+                self.verb("Left", "Would leave"),
+                messages(count),
+                named(kind, key)
+            ));
+            self.left.push(json!({ "vhost": key.0, kind: key.1, "messages": count, "reason": reason }));
+        }
+    }
+
+    pub fn overflowed(&mut self, key: &Key, count: u64) {
+        if count > 0 {
+            self.warn(key, &format!("its length limit pushed out {} in Lockstep during the move", messages(count)));
+            self.overflowed += count;
+        }
+    }
+
+    pub fn conclude(self) -> Done {
+        self.bar.finish_and_clear();
+        let total = |lines: &[Value]| lines.iter().filter_map(|line| line["messages"].as_u64()).sum::<u64>();
+        let (moved, left) = (total(&self.moved), total(&self.left));
+        let ending = self.verb("", " Nothing was changed.");
+        self.say(format!("{} {} in all.{ending}", self.verb("Moved", "Would move"), messages(moved)));
+        if self.wants_json {
+            let Self { differences, warnings, moved, left, .. } = &self;
+            let _ = output::json(
+                &json!({ "differences": differences, "warnings": warnings, "moved": moved, "left": left }),
+            );
+        }
+        let cause = match (left, self.overflowed) {
+            (0, 0) => return Ok(()),
+            (0, count) => format!("length limits pushed out {}", messages(count)),
+            _ if self.is_dry_run => format!("{} would stay at the source", messages(left)),
+            _ => format!("the source still has {}; deal with the causes, and run this again", messages(left)),
+        };
+        Err(Incomplete(cause).into())
+    }
+}
+
+fn named(kind: &str, (host, name): &Key) -> String {
+    format!("{kind} '{name}' in vhost '{host}'")
+}
