@@ -1,4 +1,4 @@
-//! Reading `rabbitmq.conf`, and keeping track of what becomes of each key. A value may be a secret, so no error quotes one.
+//! Reading `rabbitmq.conf`, and noting what becomes of each key. A value may be a secret, so no error quotes one.
 
 use crate::text;
 use std::collections::BTreeMap;
@@ -27,9 +27,10 @@ enum Fate {
 impl Conf {
     /// Adds a file, whose keys override the earlier ones.
     pub fn add(&mut self, file: &str, whole: &str) -> Result<(), String> {
+        let whole = &whole.replace("\r\n", "\n").replace('\r', "\n");
         let mut lines = (1..).zip(whole.lines());
         while let Some((number, line)) = lines.next() {
-            let (line, place) = (line.trim_matches([' ', '\t', '\r']), format!("{file}, line {number}"));
+            let (line, place) = (line.trim_matches([' ', '\t']), format!("{file}, line {number}"));
             let refuse = |cause: &str| format!("{place}: {cause}{}", text::hint(whole, number));
             if line.is_empty() || line.starts_with('#') {
                 continue;

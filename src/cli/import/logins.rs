@@ -92,7 +92,7 @@ fn halves_of(conf: &mut Conf, key: &str) -> [String; 2] {
 fn oauth2(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
     let words = |text: String| Vec::from_iter(text.split_whitespace().map(String::from));
     for key in ["resource_server_id", "scope_prefix"] {
-        draft.set(&["oauth2", key], conf.take(&format!("auth_oauth2.{key}")).map(|it| it.replace("\"\"", "")));
+        draft.set(&["oauth2", key], conf.take(&format!("auth_oauth2.{key}")));
     }
     draft.set(&["oauth2", "verify_aud"], conf.take_flag("auth_oauth2.verify_aud")?);
     draft.set(&["oauth2", "additional_scopes_key"], conf.take("auth_oauth2.additional_scopes_key").map(words));

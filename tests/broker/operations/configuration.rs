@@ -104,7 +104,7 @@ fn rabbitmqs_file_is_imported_however_it_was_saved_and_no_secret_is_shown() {
         let text = complaint(&mut import(bytes, &[]));
         assert!(text.contains(cause) && !text.contains("31337") && !output.exists(), "{text}");
     }
-    for bytes in variants(text) {
+    for bytes in variants(text).into_iter().chain([text.replace('\n', "\r").into()]) {
         let report = printed(&mut import(&bytes, &["--force"]));
         assert!(
             report.contains("Left out: mqtt.vhost (") && report.contains("line 5): Lockstep has no MQTT"),

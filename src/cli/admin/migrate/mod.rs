@@ -62,14 +62,15 @@ pub(super) fn run(client: &Client, options: Migrate) -> Done {
     if options.only != Some(Step::Messages) {
         definitions::copy(client, &source, file.clone(), options.dry_run, &mut report)?;
     }
-    match options.only {
-        Some(Step::Definitions) => {}
-        _ if options.dry_run => foresee(client, &source, &mut report)?,
-        _ => move_messages(client, &source, &mover, &mut report)?,
+    if options.only != Some(Step::Definitions) {
+        match options.dry_run {
+            true => foresee(client, &source, &mut report)?,
+            false => move_messages(client, &source, &mover, &mut report)?,
+        }
+        for (key, count) in source.delayed()? {
+            report.left("exchange", &key, count, "they wait in this exchange until they are due");
+        }
     }
-    source.delayed()?.into_iter().filter(|_| options.only != Some(Step::Definitions)).for_each(|(key, count)| {
-        report.left("exchange", &key, count, "they wait in this exchange until they are due");
-    });
     report.conclude()
 }
 
@@ -95,12 +96,14 @@ fn move_messages(client: &Client, source: &Source, mover: &Mover, report: &mut R
     for pass in 0..PASSES_MAX {
         let (queues, mut due) = (source.count()?, Vec::new());
         let (targets, under_way) = (targets(client)?, mover.under_way()?);
-        for queue in queues {
+        for mut queue in queues {
             let obstacle = || match targets.get(&queue.key) {
                 Some(target) => obstacles::overflow(&queue, target),
                 None => Some("Lockstep has no such queue".into()),
             };
             if under_way.contains_key(&mover.name_for(&queue.key)) {
+                // One of its consumers is the shovel of an earlier run.
+                queue.consumers = queue.consumers.saturating_sub(1);
                 due.push(queue);
             } else if queue.ready > 0 && !reasons.contains_key(&queue.key) {
                 match obstacles::at_source(&queue).or_else(obstacle) {
@@ -115,7 +118,8 @@ fn move_messages(client: &Client, source: &Source, mover: &Mover, report: &mut R
         for queue in due.iter().filter(|_| pass == 0) {
             obstacles::effects(queue).for_each(|effect| report.differs("queue", &queue.key, effect));
         }
-        reasons.extend(mover.run(due, report)?);
+        let advice = "run this again; if a node was lost, the messages that were on their way may arrive twice";
+        reasons.extend(mover.run(due, report).map_err(|cause| format!("the move broke off: {cause}; {advice}"))?);
     }
     mover.clean_up()?;
     for queue in source.count_settled()? {
@@ -133,6 +137,9 @@ fn move_messages(client: &Client, source: &Source, mover: &Mover, report: &mut R
 fn report_held(queue: &Queue, report: &mut Report) {
     report.left("queue", &queue.key, queue.unacknowledged, "consumers hold them; stop those, or let them finish");
     report.left("queue", &queue.key, queue.waiting, "they are delayed, or are dead letters that nothing has taken");
+    if queue.consumers > 0 && queue.row["messages"].is_null() {
+        report.warn(&queue.key, "it has no statistics, so its consumers may hold messages that are not counted here");
+    }
 }
 
 /// Returns Lockstep's queues.

@@ -1,6 +1,6 @@
 //! Moving each queue's messages with a shovel that deletes itself.
 //!
-//! The shovels run in the cluster, so an interrupted command breaks off no transfer, and the next run finds them by name.
+//! The shovels run in the cluster, so an interrupted command breaks off no transfer. The next run finds them by name.
 
 use super::report::Report;
 use super::source::{Queue, Source};
@@ -199,7 +199,7 @@ impl Move {
         let (forwarded, before) = (number(&link["forwarded"]), number(&self.link["forwarded"]));
         let is_new = !self.link["epoch"].is_null() && link["epoch"] != self.link["epoch"];
         let more = if is_new { forwarded } else { forwarded.saturating_sub(before) };
-        // An alarm ends by itself, and a shovel that was deleted during it would leave unconfirmed messages in both places.
+        // A shovel that was deleted during an alarm would leave its unconfirmed messages in both places.
         if more > 0 || link["state"] == "blocked" {
             self.active = Instant::now();
             if self.moved < self.queue.ready {

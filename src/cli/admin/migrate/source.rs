@@ -72,7 +72,7 @@ impl Source {
     ) -> Result<Self, CliError> {
         let ca = ca.map(std::path::absolute).transpose()?;
         let api = Client::named_by(&FLAGS, Target { url: Some(url), ca: ca.clone(), vhost, json: false })?;
-        let overview = api.get(&["overview"])?;
+        let overview = api.get(&["overview"]).map_err(|cause| format!("cannot read the API at --from: {cause}"))?;
         let mut uri = uri.map_or_else(|| listener(&api, &overview), |uri| Ok(uri.trim().into()))?;
         let parsed = Uri::parse(&uri).map_err(|cause| format!("--from-amqp: {cause}"))?;
         if parsed.address.is_none() || parsed.virtual_host.is_some() {
@@ -162,7 +162,8 @@ impl Source {
         std::thread::sleep(lag.saturating_sub(self.opened.elapsed()));
         loop {
             let queues = self.count()?;
-            if began.elapsed() >= 2 * lag || queues.iter().all(|queue| queue.row["messages"] == queue.ready) {
+            let agrees = |it: &Queue| it.row["messages"] == it.ready && it.row["messages_ready"] == it.ready;
+            if began.elapsed() >= 2 * lag || queues.iter().all(agrees) {
                 return Ok(queues);
             }
             std::thread::sleep(RECOUNT_DELAY);
