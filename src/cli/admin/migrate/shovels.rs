@@ -22,7 +22,7 @@ const PREFIX: &str = "lockstep-migrate:";
 
 /// Each may hold 64 MiB of messages in a node's memory.
 const SHOVELS_MAX: usize = 16;
-/// A quorum queue puts no more than this many of a closed channel's messages back in their order.
+/// What a shovel gives back counts towards a quorum queue's delivery limit, so it holds few of those messages.
 const QUORUM_PREFETCH: u16 = 32;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// The time in which a deleted shovel finishes what is on its way.
