@@ -236,9 +236,9 @@ permissions = [{ vhost = "*", configure = ".*", write = ".*", read = ".*" }]
 def test_ldap_users_have_the_rights_of_their_groups_until_the_server_is_down(
     tmp_path: Path, is_looked_up: bool
 ) -> None:
-    plain, secure, absent = free_addresses(3)
+    plain, secure = free_addresses(2)
     (tmp_path / "password").write_text("secret\r\n")
-    by_pattern = f'servers = ["ldap://{absent}", "ldaps://{secure}"]\nuser_dn_pattern = "cn=${{username}},dc=test"'
+    by_pattern = f'servers = ["ldap://127.0.0.1:1", "ldaps://{secure}"]\nuser_dn_pattern = "cn=${{username}},dc=test"'
     by_lookup = f'servers = ["ldap://{plain}"]\nstarttls = true\ndn_lookup_base = "dc=test"\ndn_lookup_attribute = "cn"'
     by_lookup += '\nbind_dn = "cn=bob,dc=test"\nbind_password_file = "password"'
     section = (by_lookup if is_looked_up else by_pattern).replace("127.0.0.1", "localhost")
