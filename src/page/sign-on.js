@@ -6,7 +6,10 @@ const ATTEMPT = "lockstep.sign-on";
 
 /** @param {ArrayBuffer | Uint8Array} bytes */
 function base64Url(bytes) {
-  return btoa(String.fromCharCode(...new Uint8Array(bytes))).replace(/\+/g, "-").replace(/\//g, "_").replace(/=/g, "");
+  return btoa(String.fromCharCode(...new Uint8Array(bytes)))
+    .replace(/\+/g, "-")
+    .replace(/\//g, "_")
+    .replace(/=/g, "");
 }
 
 const randomText = () => base64Url(crypto.getRandomValues(new Uint8Array(32)));

@@ -2,7 +2,7 @@
 
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { mkdtempSync, rmSync } from "node:fs";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -28,18 +28,21 @@ export async function eventually(what, holds) {
   }
 }
 
-export async function startCluster() {
+/** @param {string} config The text of each node's configuration file. */
+export async function startCluster(config = "") {
   const [directory, addresses, names] = [
     mkdtempSync(join(tmpdir(), "page-")),
     await freeAddresses(9),
     ["n1", "n2", "n3"],
   ];
   const peers = names.map((name, place) => `${name}=${addresses[place]}`).join(",");
+  writeFileSync(join(directory, "lockstep.toml"), config);
   /** @type {Node[]} */
   const nodes = names.map((name, place) => {
     const [http, amqp] = [addresses[3 + place], addresses[6 + place]];
     const flags = ["--node", name, "--data-dir", join(directory, name), "--http-addr", http, "--amqp-addr", amqp];
     const env = {
+      LOCKSTEP_CONFIG: join(directory, "lockstep.toml"),
       LOCKSTEP_PEERS: peers,
       LOCKSTEP_CLUSTER_SECRET: "a secret for the page's tests",
       LOCKSTEP_LOG: "error",

@@ -8,22 +8,27 @@ import { after, before, test } from "node:test";
 import { chromium } from "playwright-core";
 import rhea from "rhea";
 import { BINARY, eventually, startCluster } from "./cluster.js";
+import { startIssuer } from "./issuer.js";
 
 const MARKUP = `<img src=x onerror="document.title='ran'">`;
 const QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"];
 
 /** @type {Awaited<ReturnType<typeof startCluster>>} */
 let cluster;
+/** @type {Awaited<ReturnType<typeof startIssuer>>} */
+let issuer;
 /** @type {import("playwright-core").Browser} */
 let browser;
 
 before(async () => {
-  cluster = await startCluster();
+  issuer = await startIssuer();
+  const oauth2 = ["[oauth2]", 'resource_server_id = "broker"', `issuer = "${issuer.url}"`, 'client_id = "page"'];
+  cluster = await startCluster(oauth2.join("\n"));
   const executablePath = process.env.CHROMIUM ?? execSync("command -v chromium", { encoding: "utf8" }).trim();
   browser = await chromium.launch({ executablePath, args: QUIET });
 });
 
-after(() => Promise.all([browser?.close(), cluster?.stop()]));
+after(() => Promise.all([browser?.close(), cluster?.stop(), issuer?.stop()]));
 
 /**
  * Logs in by keyboard. The test fails if the page throws, or asks anything of another site.
@@ -330,6 +335,18 @@ test("a queue is found among 100,000 by keyboard, and the focus outlives a refre
   await page.keyboard.press("Enter");
   await page.getByRole("heading", { name: "Queue job-99995" }).waitFor();
   await cluster.api("DELETE", "vhosts/many");
+});
+
+test("single sign-on leads back to the view that was asked for, and a code from elsewhere is refused", async (context) => {
+  const page = await browser.newPage();
+  context.after(() => page.close());
+  await page.goto(`${cluster.nodes[0].url}/?state=foreign&code=foreign`);
+  await page.getByText("This tab did not begin that login").waitFor();
+  await page.goto(`${cluster.nodes[0].url}/#/exchanges`);
+  await page.getByRole("button", { name: "Log in with single sign-on" }).press("Enter");
+  await page.getByRole("link", { name: "amq.topic" }).first().waitFor();
+  await page.getByText("ada").first().waitFor();
+  assert.equal(page.url(), `${cluster.nodes[0].url}/#/exchanges`);
 });
 
 test("the cluster's view shows agreement, a lost node, and the loss of the majority", async (context) => {

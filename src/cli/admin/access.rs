@@ -69,6 +69,12 @@ pub(in crate::cli) enum VirtualHosts {
     },
     /// Delete a virtual host, with all that is in it
     Delete { name: String },
+    /// Switch the firehose on amq.rabbitmq.trace on or off
+    Trace {
+        name: String,
+        #[arg(value_parser = ["on", "off"])]
+        state: String,
+    },
     /// List the limits
     Limits,
     /// Set max-connections, max-channels or max-queues
@@ -171,6 +177,11 @@ pub(super) fn virtual_hosts(client: &Client, action: Option<VirtualHosts>) -> Do
         }
         VirtualHosts::Delete { name } => {
             client.delete(&["vhosts", &name]).and_then(|()| client.report(format!("Deleted vhost '{name}'.")))
+        }
+        VirtualHosts::Trace { name, state } => {
+            client.get(&["vhosts", &name])?;
+            client.put(&["vhosts", &name], json!({ "tracing": state == "on" }))?;
+            client.report(format!("Tracing is {state} in vhost '{name}'."))
         }
         VirtualHosts::Limits => {
             client.list(&client.everywhere("vhost-limits"), &[("VHOST", "/vhost"), ("LIMITS", "/value")])

@@ -16,6 +16,7 @@ pub(super) fn translate(conf: &mut Conf, draft: &mut Draft) -> Result<(), String
     limits(conf, draft)?;
     log(conf, draft)?;
     peers(conf, draft);
+    draft.set(&["product_name"], conf.take("product.name"));
     let definitions = conf.take_first(&["load_definitions", "definitions.local.path", "management.load_definitions"]);
     if definitions.as_ref().is_some_and(|path| std::path::Path::new(path).is_dir()) {
         draft.to_do.push("`definitions` names a directory, and Lockstep reads one file; export them into one");

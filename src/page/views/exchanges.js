@@ -30,6 +30,11 @@ const BINDINGS = [
 
 const BINDINGS_SHOWN_MAX = 500;
 
+const TYPES = [
+  ...["direct", "fanout", "topic", "headers"],
+  ...["x-consistent-hash", "x-modulus-hash", "x-random", "x-local-random", "x-recent-history"],
+];
+
 /** @param {import("../main.js").Place} place */
 export async function exchanges(place) {
   if (place.path.length > 2) return one(place.path[1], place.path[2]);
@@ -37,7 +42,7 @@ export async function exchanges(place) {
   const fields = [
     hostField(hosts),
     { name: "name", label: "Name", isRequired: true },
-    { name: "type", label: "Type", choices: ["direct", "fanout", "topic", "headers", "x-consistent-hash"] },
+    { name: "type", label: "Type", choices: TYPES },
     { name: "options", label: "Arguments, in JSON", example: '{"alternate-exchange": "unrouted"}' },
   ];
   const adder = panel("Add an exchange", "Add", fields, async ({ vhost, name, type, options }) => {
