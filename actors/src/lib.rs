@@ -36,7 +36,7 @@ pub use runtime::{
 pub use shared::auth_backend::{AuthBackend, AuthSource};
 pub use shared::credentials::{Refusal, check_hash, is_hash_of};
 pub use shared::hooks::Extensions;
-pub use shared::meters::{Histogram, Meters};
+pub use shared::meters::{Histogram, Meters, Sizes};
 #[cfg(feature = "next-version")]
 pub use shared::settings::RUNS_NEXT_VERSION;
 pub use shared::settings::{Cluster, Member, RABBITMQ_VERSION, Secret, Settings};

@@ -1,7 +1,9 @@
 //! A request from a user who has logged in, and what handlers do on their behalf.
 
+use super::history::Scope;
 use super::login::{Caller, Rank};
 use super::problem::{READ_TIMEOUT, committed, not_serving, served};
+use super::statistics::{Figure, Statistics, Windows};
 use super::{Api, Problem, Reply};
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::StatusCode;
@@ -27,6 +29,7 @@ pub(super) struct Call {
     pub nodes: Answers<NodeReport>,
     pub metadata: Arc<Metadata>,
     pub query: BTreeMap<String, String>,
+    pub windows: Windows,
     path: BTreeMap<String, String>,
     /// The virtual hosts that the answer leaves out, because they are not serving.
     pub left_out: Mutex<Vec<Name>>,
@@ -50,8 +53,8 @@ impl FromRequestParts<Arc<Api>> for Call {
             return Err(Problem::invalid(format!("the {key} in the path is longer than 255 bytes")));
         }
         let (caller, nodes) = (parts.extensions.remove().expect("the route has a rank"), api.operator.nodes().await);
-        let metadata = api.operator.metadata().await;
-        Ok(Self { api: api.clone(), caller, nodes, metadata, query, path, left_out: Mutex::default() })
+        let (metadata, windows) = (api.operator.metadata().await, Windows::parse(&query)?);
+        Ok(Self { api: api.clone(), caller, nodes, metadata, query, windows, path, left_out: Mutex::default() })
     }
 }
 
@@ -82,6 +85,11 @@ impl Call {
 
     pub fn flag(&self, key: &str) -> bool {
         self.query.get(key).is_some_and(|value| value == "true")
+    }
+
+    /// Returns the figures with their rates, and with the samples that the query asks for.
+    pub fn statistics(&self, place: (Scope, u64), figures: &[Figure]) -> Statistics {
+        self.api.rates.statistics(place, figures, &self.windows)
     }
 
     /// Returns the virtual host that the path names, if the caller may see it.

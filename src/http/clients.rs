@@ -1,6 +1,11 @@
 //! Routes for connections, channels, sessions and consumers, gathered from all nodes that answer.
 
 use super::call::{Call, Host, blocking, done};
+use super::history::Scope;
+use super::json::joined;
+use super::listing::{Lazy, Row};
+use super::rates::{client_key, key};
+use super::statistics::{self, Kind};
 use super::{Problem, Reply, json, login::Rank};
 use axum::http::HeaderMap;
 use lockstep_protocol::peer::{ChannelReport, ConnectionFacts, ConnectionReport, Protocol, SessionReport};
@@ -32,11 +37,12 @@ impl Call {
 
 pub(super) async fn connections(call: Call) -> Reply {
     let connections = call.connections(false).await?;
-    blocking(move || call.list(connections.iter().map(describe_connection))).await
+    blocking(move || call.list(connections.iter().map(|it| Lazy(it.1.facts.name(), || describe_connection(&call, it)))))
+        .await
 }
 
 pub(super) async fn connection(call: Call) -> Reply {
-    call.one(describe_connection(&call.connections(false).await?[0]))
+    call.one(describe_connection(&call, &call.connections(false).await?[0]))
 }
 
 pub(super) async fn close(call: Call, headers: HeaderMap) -> Reply {
@@ -46,7 +52,7 @@ pub(super) async fn close(call: Call, headers: HeaderMap) -> Reply {
     if names_another && !call.caller.is(Rank::Administrator) {
         return Err(Problem::denied("only an administrator can close another user's connection"));
     }
-    let reason = headers.get("x-reason").map_or(&b"Closed via the management API"[..], |reason| reason.as_bytes());
+    let reason = headers.get("x-reason").map_or(&b"Closed via management plugin"[..], |reason| reason.as_bytes());
     let names = connections.iter().map(|(_, report)| report.facts.name()).collect();
     call.api.operator.close_connections(names, Name::from(&reason[..reason.len().min(200)]).to_string()).await;
     done()
@@ -54,12 +60,13 @@ pub(super) async fn close(call: Call, headers: HeaderMap) -> Reply {
 
 pub(super) async fn channels(call: Call) -> Reply {
     let connections = call.connections(true).await?;
-    blocking(move || call.list(all_channels(&connections))).await
+    blocking(move || call.list(all_channels(&call, &connections))).await
 }
 
 pub(super) async fn channel(call: Call) -> Reply {
     let (connections, name) = (call.connections(true).await?, call.name("channel"));
-    let found = all_channels(&connections).find(|channel| channel["name"] == name.to_text());
+    let found =
+        all_channels(&call, &connections).find(|channel| channel.name() == name.to_text()).map(|it| it.describe());
     call.one(found.ok_or_else(|| Problem::missing(format!("no channel '{name}'")))?)
 }
 
@@ -118,14 +125,15 @@ async fn all_connections(call: &Call, with_channels: bool) -> Vec<Located> {
     answers.flat_map(|(node, reports)| reports.into_iter().flatten().map(move |it| (node.clone(), it))).collect()
 }
 
-fn describe_connection((node, report): &Located) -> Value {
+fn describe_connection(call: &Call, (node, report): &Located) -> Value {
     let (facts, tls) = (&report.facts, report.facts.tls.as_ref());
     let properties = json::of_table(facts.client_properties.view());
     let (protocol, container_id) = match &facts.protocol {
         Protocol::Amqp091 => ("AMQP 0-9-1", None),
         Protocol::Amqp10 { container_id, .. } => ("AMQP 1-0", Some(container_id.to_text())),
     };
-    json!({
+    let place = (Scope::Connections(key(node)), client_key(report, None));
+    let fields = json!({
         "name": facts.name(),
         "node": node,
         "user": facts.user.to_text(),
@@ -148,11 +156,10 @@ fn describe_connection((node, report): &Located) -> Value {
         "frame_max": facts.frame_max,
         "timeout": facts.heartbeat_seconds,
         "connected_at": facts.opened_wall_millis,
-        "recv_oct": report.bytes_received,
-        "send_oct": report.bytes_sent,
         "user_provided_name": properties.get("connection_name"),
         "client_properties": properties,
-    })
+    });
+    joined(fields, call.statistics(place, &statistics::of_connection(report)).describe(Kind::Data))
 }
 
 fn describe_session(session: &SessionReport) -> Value {
@@ -176,29 +183,36 @@ fn describe_session(session: &SessionReport) -> Value {
     })
 }
 
-fn all_channels(connections: &[Located]) -> impl Iterator<Item = Value> {
+fn all_channels(call: &Call, connections: &[Located]) -> impl Iterator<Item = impl Row> {
     // An AMQP 1.0 connection's channels exist only inside the broker.
     let connections = connections.iter().filter(|(_, report)| report.facts.protocol == Protocol::Amqp091);
-    connections.flat_map(|(node, ConnectionReport { facts, channels, .. })| {
-        channels.iter().map(move |channel| {
-            json!({
-                "name": channel_name(facts, channel),
-                "number": channel.number,
-                "node": node,
-                "user": facts.user.to_text(),
-                "vhost": facts.virtual_host.to_text(),
-                "state": "running",
-                "confirm": channel.confirms,
-                "transactional": channel.is_transactional,
-                "prefetch_count": channel.prefetch,
-                "global_prefetch_count": channel.shared_prefetch,
-                "consumer_count": channel.consumers.len(),
-                "messages_unacknowledged": channel.unacked,
-                // Some tools need this field, though it is not counted.
-                "messages_unconfirmed": 0,
-                "connection_details": { "name": facts.name(), "peer_host": facts.remote.ip(), "peer_port": facts.remote.port() },
-            })
-        })
+    connections.flat_map(move |located @ (_, report)| {
+        report
+            .channels
+            .iter()
+            .map(move |it| Lazy(channel_name(&report.facts, it), move || describe_channel(call, located, it)))
+    })
+}
+
+fn describe_channel(call: &Call, (node, report): &Located, channel: &ChannelReport) -> Value {
+    let (facts, place) = (&report.facts, (Scope::Channels(key(node)), client_key(report, Some(channel.number))));
+    json!({
+        "name": channel_name(facts, channel),
+        "number": channel.number,
+        "node": node,
+        "user": facts.user.to_text(),
+        "vhost": facts.virtual_host.to_text(),
+        "state": "running",
+        "confirm": channel.confirms,
+        "transactional": channel.is_transactional,
+        "prefetch_count": channel.prefetch,
+        "global_prefetch_count": channel.shared_prefetch,
+        "consumer_count": channel.consumers.len(),
+        "messages_unacknowledged": channel.unacked,
+        // Some tools need this field, though it is not counted.
+        "messages_unconfirmed": 0,
+        "message_stats": call.statistics(place, &statistics::of_channel(&channel.traffic)).describe(Kind::Messages),
+        "connection_details": { "name": facts.name(), "peer_host": facts.remote.ip(), "peer_port": facts.remote.port() },
     })
 }
 

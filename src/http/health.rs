@@ -1,17 +1,21 @@
 //! Probes, and RabbitMQ's health checks.
 
-use super::call::{Call, Host};
-use super::json::without_nulls;
+use super::call::{Call, Host, blocking};
+use super::json::{joined, without_nulls};
 use super::problem::committed;
 use super::{Api, Problem, Reply};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use lockstep_protocol::machine::Subject;
 use serde_json::{Value, json};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
+
+/// The most queues that a failed check names.
+const NAMED_QUEUES_MAX: usize = 100;
 
 pub(super) async fn live() -> Response {
     verdict(true, "")
@@ -38,26 +42,28 @@ pub(super) async fn aliveness(call: Call) -> Reply {
 pub(super) async fn check(call: Call) -> Reply {
     let settings = call.api.operator.settings();
     let own = call.reports().find(|(name, _)| **name == settings.name).map(|(_, report)| report);
-    let listens = |is_wanted: &dyn Fn(&str, u16) -> bool| {
-        verdict(settings.listeners.iter().any(|(name, address)| is_wanted(name, address.port())), "No active listener")
-    };
     let check = call.part("check").unwrap_or_default();
     Ok(match check.split_once('/').unwrap_or((check, "")) {
         (which @ ("alarms" | "local-alarms"), "") => match alarms(&call, (which != "alarms").then_some(&settings.name))
         {
             alarms if alarms.is_empty() => verdict(true, ""),
-            alarms => {
-                let body = json!({ "status": "failed", "reason": "There are alarms in effect", "alarms": alarms });
-                (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
-            }
+            alarms => verdict_with(false, "There are alarms in effect", json!({ "alarms": alarms })),
         },
         ("virtual-hosts" | "is-in-service" | "ready-to-serve-clients", "") => readiness(&call.api),
+        // A request is let in only once the metadata is there.
+        ("metadata-store", "initialized") => verdict(true, ""),
+        ("metadata-store", "initialized/with-data") => {
+            verdict(!call.metadata.virtual_hosts.is_empty(), "there is no virtual host")
+        }
+        ("reached-target-cluster-size", "") => {
+            verdict(call.reports().count() == call.nodes.len(), "not every member of the cluster is running")
+        }
         ("below-node-connection-limit", "") => {
             verdict(own.is_some_and(|own| own.connections < own.connections_max), "the limit on connections is reached")
         }
         ("node-is-quorum-critical", "") => {
             let is_spare = call.nodes.len() == 1 || !super::replicas::is_critical(&call, &settings.name);
-            verdict(is_spare, "without this node there would be no majority")
+            verdict_with(is_spare, "without this node there would be no majority", json!({ "queues": [] }))
         }
         ("certificate-expiration", within) => {
             let (count, unit) = within.split_once('/').unwrap_or_default();
@@ -71,17 +77,59 @@ pub(super) async fn check(call: Call) -> Reply {
             let expiry = settings.tls.as_ref().and_then(|tls| tls.expiry());
             verdict(expiry.is_none_or(|expiry| expiry > until), "the certificate expires by then")
         }
-        ("port-listener", wanted) => listens(&|_, port| wanted.parse() == Ok(port)),
-        ("protocol-listener", wanted) => {
-            let wanted = match wanted {
-                "amqp091" | "amqp0-9-1" => "amqp",
-                "amqps" => "amqp/ssl",
-                other => other,
+        ("port-listener", wanted) => {
+            let port: u16 = wanted.parse().map_err(|_| Problem::invalid("expected the number of a port"))?;
+            let ports = Vec::from_iter(settings.listeners.iter().map(|(_, address)| address.port()));
+            let more = if ports.contains(&port) {
+                json!({ "port": port })
+            } else {
+                json!({ "missing": port, "ports": ports })
             };
-            listens(&|name, _| name == wanted)
+            verdict_with(ports.contains(&port), "No active listener", more)
+        }
+        ("protocol-listener", wanted) => {
+            let protocols = Vec::from_iter(settings.listeners.iter().map(|(name, _)| name.as_str()));
+            let missing = Vec::from_iter(wanted.split(',').filter(|name| !protocols.contains(&&*listener_name(name))));
+            let more = json!({ "protocols": protocols, "missing": Some(&missing).filter(|it| !it.is_empty()) });
+            verdict_with(missing.is_empty(), "No active listener", more)
         }
         _ => return Err(Problem::missing("there is no such check")),
     })
+}
+
+/// Fails if a queue whose name matches the pattern is in a virtual host that has no leader.
+pub(super) async fn leaders(call: Call) -> Reply {
+    let pattern = regex::RegexBuilder::new(call.part("pattern").unwrap_or_default()).size_limit(1 << 20).build();
+    let pattern = pattern.map_err(|error| Problem::invalid(format!("the pattern is not usable: {error}")))?;
+    let mut hosts = call.hosts().await?;
+    hosts.retain(|host| {
+        !call.statuses(host.group).iter().any(|(node, it)| it.is_some_and(|it| it.leader.as_deref() == Some(node)))
+    });
+    let states = call.read_each(&hosts, |host| call.api.operator.look_at(host.group, Subject::Queues)).await;
+    let is_all_read = states.len() == hosts.len();
+    let find = move || {
+        let queues = states.iter().flat_map(|(host, state)| state.queue_names().map(|it| (&host.name, it.to_text())));
+        let queues = queues.filter(|(_, name)| pattern.is_match(name)).take(NAMED_QUEUES_MAX).map(|(host, name)| {
+            let readable = format!("queue '{name}' in vhost '{host}'");
+            json!({ "name": name, "virtual_host": host.to_text(), "readable_name": readable, "type": "quorum" })
+        });
+        Vec::from_iter(queues)
+    };
+    let queues = blocking(find).await;
+    Ok(verdict_with(is_all_read && queues.is_empty(), "a virtual host has no leader", json!({ "queues": queues })))
+}
+
+/// Returns the name under which a protocol's listener is known, for any of the names that RabbitMQ accepts.
+fn listener_name(protocol: &str) -> String {
+    let protocol = protocol.to_lowercase();
+    let name = match &*protocol {
+        "amqp091" | "amqp0-9-1" | "amqp0.9.1" | "amqp10" | "amqp1.0" | "amqp1-0" => "amqp",
+        "amqps" => "amqp/ssl",
+        "http_api" | "management" | "management_ui" | "ui" => "http",
+        "prometheus" => "http/prometheus",
+        other => other,
+    };
+    name.into()
 }
 
 /// Returns the alarms of one node, or of all nodes.
@@ -111,8 +159,13 @@ fn readiness(api: &Api) -> Response {
 }
 
 fn verdict(is_well: bool, reason: &str) -> Response {
-    if is_well {
-        return Json(json!({ "status": "ok" })).into_response();
-    }
-    (StatusCode::SERVICE_UNAVAILABLE, Json(json!({ "status": "failed", "reason": reason }))).into_response()
+    verdict_with(is_well, reason, Value::Null)
+}
+
+fn verdict_with(is_well: bool, reason: &str, more: Value) -> Response {
+    let (status, body) = match is_well {
+        true => (StatusCode::OK, json!({ "status": "ok" })),
+        false => (StatusCode::SERVICE_UNAVAILABLE, json!({ "status": "failed", "reason": reason })),
+    };
+    (status, Json(without_nulls(joined(body, more)))).into_response()
 }

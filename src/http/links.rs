@@ -4,9 +4,11 @@ use super::call::Call;
 use super::json::{joined, without_nulls};
 use super::login::Rank;
 use super::{Problem, Reply, parameters};
-use crate::links::{Links, MIRROR, SHOVEL};
+use crate::client::Uri;
+use crate::links::{Links, MIRROR, SHOVEL, uris_in};
 use lockstep_actors::operator::Operator;
 use lockstep_actors::plugin::Plugin;
+use lockstep_protocol::Name;
 use lockstep_protocol::log::ParameterKey;
 use lockstep_protocol::machine::Metadata;
 use serde_json::{Value, json};
@@ -36,7 +38,7 @@ pub(super) async fn delete_shovel(call: Call) -> Reply {
 }
 
 pub(super) async fn federation(call: Call) -> Reply {
-    call.list(of_kind(&call, FEDERATION).await?.map(as_federation_link))
+    call.list(of_kind(&call, FEDERATION).await?.map(|link| as_federation_link(&call.metadata, link)))
 }
 
 pub(super) async fn plugin_reports(call: Call) -> Reply {
@@ -110,12 +112,23 @@ fn as_shovel(link: Value) -> Value {
     without_nulls(joined(link, more))
 }
 
-fn as_federation_link(link: Value) -> Value {
+/// Returns the link's URI as its upstream spells it, if that has no login or options to hide.
+fn uri_as_given(metadata: &Metadata, link: &Value) -> Option<Value> {
+    let [virtual_host, name] = ["vhost", "name"].map(|key| Name::from_text(link[key].as_str().unwrap_or_default()));
+    let key = ParameterKey::OfHost { virtual_host, component: "federation-upstream".into(), name };
+    let mut upstream = serde_json::from_str(&metadata.parameters.get(&key)?.0.json).ok()?;
+    let is_same =
+        |text: &str| !text.contains(['@', '?']) && Uri::parse(text).is_ok_and(|it| link["src_uri"] == it.to_string());
+    uris_in(&mut upstream).find(|uri| uri.as_str().is_some_and(is_same)).cloned()
+}
+
+fn as_federation_link(metadata: &Metadata, link: Value) -> Value {
+    let uri = uri_as_given(metadata, &link).unwrap_or_else(|| link["src_uri"].clone());
     let (status, error) = standing(&link, "error");
     let more = json!({
         "type": if link["dest_queue"].is_null() { "exchange" } else { "queue" },
         "id": format!("{:08x}", crc32fast::hash(Value::from_iter(IDENTITY.map(|key| link[key].clone())).to_string().as_bytes())),
-        "upstream": link["name"], "uri": link["src_uri"], "status": status, "error": error,
+        "upstream": link["name"], "uri": uri, "status": status, "error": error,
         "exchange": link["dest_exchange"], "upstream_exchange": link["src_exchange"],
         "queue": link["dest_queue"], "upstream_queue": link["src_queue"],
     });

@@ -16,6 +16,13 @@ pub(crate) const LEFT_OUT_HEADER: &str = "lockstep-unavailable-vhosts";
 const LEFT_OUT_BYTES_MAX: usize = 2000;
 const PAGE_SIZE_DEFAULT: usize = 100;
 const PAGE_SIZE_MAX: usize = 500;
+/// The most samples of one figure over all the items of an answer. An item has up to 11 figures.
+const SAMPLES_MAX: usize = 25_000;
+
+/// What `disable_stats` leaves out, beside every figure that has a rate.
+const STATISTICS: [&str; 4] = ["message_stats", "queue_totals", "churn_rates", "consumer_details"];
+/// What `enable_queue_totals` keeps all the same.
+const QUEUE_TOTALS: [&str; 3] = ["messages", "messages_ready", "messages_unacknowledged"];
 
 /// A row of a list. It is described only if it is on the page that was asked for.
 pub(super) trait Row {
@@ -24,6 +31,19 @@ pub(super) trait Row {
 
     fn sort_key(&self, column: &str) -> Value {
         column_of(&self.describe(), column).cloned().unwrap_or_default()
+    }
+}
+
+/// A row that has a name, and a function that describes it.
+pub(super) struct Lazy<F>(pub String, pub F);
+
+impl<F: Fn() -> Value> Row for Lazy<F> {
+    fn name(&self) -> Cow<'_, str> {
+        (&self.0).into()
+    }
+
+    fn describe(&self) -> Value {
+        self.1()
     }
 }
 
@@ -77,6 +97,7 @@ impl Call {
         }
         let described = |row: &R| self.columns(row.describe());
         if !self.query.contains_key("page") {
+            self.check_samples(rows.len())?;
             // Rows are written one at a time, since the text is far smaller than the JSON values.
             let mut text = String::from("[");
             for (number, row) in rows.iter().enumerate() {
@@ -90,6 +111,7 @@ impl Call {
             let reason = format!("there is no page {page}; the last is {page_count}");
             return Err(Problem::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
         }
+        self.check_samples(page_size.min(rows.len()))?;
         let items: Vec<_> = rows.iter().skip((page - 1) * page_size).take(page_size).map(described).collect();
         let page = json!({
             "total_count": total_count, "filtered_count": rows.len(), "item_count": items.len(),
@@ -97,6 +119,27 @@ impl Call {
             "unavailable_vhosts": Value::from_iter(self.left_out.lock().iter().map(Name::to_text)),
         });
         Ok(self.marked(Json(page)))
+    }
+
+    /// Refuses a list whose samples would take more memory than an answer should.
+    fn check_samples(&self, items: usize) -> Reply<()> {
+        match self.windows.samples_max() {
+            each if each * items <= SAMPLES_MAX => Ok(()),
+            each => Err(Problem::invalid(format!(
+                "{each} samples for each of {items} items are over the limit of {SAMPLES_MAX}; ask for fewer, or for a smaller page"
+            ))),
+        }
+    }
+
+    fn drop_statistics(&self, fields: &mut serde_json::Map<String, Value>) {
+        let rates = fields.iter().filter(|(_, value)| value.get("rate").is_some());
+        for figure in Vec::from_iter(rates.filter_map(|(key, _)| key.strip_suffix("_details").map(String::from))) {
+            fields.remove(&format!("{figure}_details"));
+            if !(self.flag("enable_queue_totals") && QUEUE_TOTALS.contains(&&*figure)) {
+                fields.remove(&figure);
+            }
+        }
+        fields.retain(|key, _| !STATISTICS.contains(&&**key));
     }
 
     fn page(&self) -> Reply<(usize, usize)> {
@@ -111,7 +154,10 @@ impl Call {
     }
 
     fn columns(&self, object: Value) -> Value {
-        let object = super::json::without_nulls(object);
+        let mut object = super::json::without_nulls(object);
+        if let Some(fields) = object.as_object_mut().filter(|_| self.flag("disable_stats")) {
+            self.drop_statistics(fields);
+        }
         let Some(columns) = self.query.get("columns").filter(|columns| !columns.is_empty()) else { return object };
         let mut chosen = json!({});
         for (column, value) in columns.split(',').filter_map(|column| Some((column, column_of(&object, column)?))) {

@@ -12,13 +12,16 @@ mod clients;
 mod cluster;
 pub(crate) mod definitions;
 mod exchanges;
+mod features;
 mod health;
+mod history;
 mod limits;
 mod links;
 mod listing;
 mod login;
 mod messages;
 mod metrics;
+mod nodes;
 mod overview;
 mod page;
 mod parameters;
@@ -33,6 +36,7 @@ mod routes;
 mod server;
 mod single_sign_on;
 mod stalls;
+mod statistics;
 mod users;
 mod virtual_hosts;
 
@@ -46,6 +50,9 @@ use lockstep_actors::operator::Operator;
 use problem::{Problem, Reply};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+
+/// The RabbitMQ version that Lockstep is compatible with, by which tools choose their routes.
+const RABBITMQ_VERSION: &str = "4.2.5";
 
 /// What all requests share.
 pub(crate) struct Api {

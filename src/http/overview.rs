@@ -1,24 +1,21 @@
-//! Routes for the overview of the cluster, and for its nodes.
+//! Routes for the overview of the cluster.
 
 use super::call::{Call, Host, done};
-use super::{Problem, Reply, json::joined, login::Rank, rates::Flow};
+use super::history::{FINE_MILLIS, KEPT_MILLIS, Scope, Trend, WHOLE};
+use super::statistics::{self, Kind, Statistics};
+use super::{RABBITMQ_VERSION, Reply, json::joined, login::Rank, nodes};
 use crate::input::Object;
 use lockstep_protocol::log::MetadataCommand;
 use lockstep_protocol::machine;
-use lockstep_protocol::peer::NodeReport;
 use serde_json::{Value, json};
 
-/// The RabbitMQ version to report, by which tools choose their routes.
-pub(super) const RABBITMQ_VERSION: &str = "4.2.0";
-
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(super) struct Totals {
     counts: machine::Totals,
     queues: u64,
     exchanges: u64,
-    unroutable: u64,
     parked: u64,
-    flow: Flow,
+    statistics: Statistics,
 }
 
 impl Totals {
@@ -29,29 +26,35 @@ impl Totals {
         let (serving, others): (Vec<_>, Vec<_>) = hosts.iter().cloned().partition(is_serving);
         call.left_out.lock().extend(others.into_iter().map(|host| host.name));
         let summaries = call.read_each(&serving, |host| operator.summary(host.group, false)).await;
+        if summaries.is_empty() {
+            let zeros = statistics::of_host(&machine::Summary::default());
+            return Self {
+                statistics: Statistics::new(&zeros, vec![Trend::default(); zeros.len()]),
+                ..Self::default()
+            };
+        }
         summaries.into_iter().fold(Self::default(), |sum, (host, (_, summary))| Self {
             counts: sum.counts + summary.totals,
             queues: sum.queues + summary.queues,
             exchanges: sum.exchanges + summary.exchanges + 1,
-            unroutable: sum.unroutable + summary.unroutable,
             parked: sum.parked + summary.parked,
-            flow: sum.flow.plus(Flow::since(call.api.rates.past(host.group).as_ref(), None, summary.counters)),
+            statistics: sum
+                .statistics
+                .plus(call.statistics((Scope::Host(host.group), WHOLE), &statistics::of_host(&summary))),
         })
     }
 
     pub fn depth(&self) -> Value {
-        json!({
-            "messages": self.counts.messages(),
-            "messages_ready": self.counts.ready,
+        let more = json!({
             "messages_delayed": self.counts.delayed,
-            "messages_unacknowledged": self.counts.unacked,
             "messages_dlx": self.counts.undelivered,
             "messages_parked": self.parked,
-        })
+        });
+        joined(self.statistics.describe(Kind::Lengths), more)
     }
 
     pub fn message_stats(&self) -> Value {
-        joined(self.flow.describe(), json!({ "drop_unroutable": self.unroutable }))
+        self.statistics.describe(Kind::Messages)
     }
 }
 
@@ -72,6 +75,11 @@ pub(super) async fn get(call: Call) -> Reply {
     });
     let exchange_types = operator.extensions().exchange_types.into_iter();
     let exchange_types = exchange_types.map(|name| json!({ "name": name, "description": "", "enabled": true }));
+    let of_nodes = call.reports().map(|(node, report)| nodes::statistics(&call, node, report));
+    let of_nodes = of_nodes.fold(Statistics::default(), Statistics::plus);
+    // What the nodes count covers every virtual host.
+    let of_channels = call.caller.is(Rank::Monitoring).then(|| of_nodes.describe(Kind::Messages));
+    let retention = [FINE_MILLIS / 1000, KEPT_MILLIS / 1000];
     call.one(json!({
         "product_name": "Lockstep",
         "product_version": version,
@@ -82,11 +90,19 @@ pub(super) async fn get(call: Call) -> Reply {
         "cluster_name": operator.cluster_name(),
         "node": operator.settings().name,
         "rates_mode": "basic",
+        "sample_retention_policies": { "global": retention, "basic": retention, "detailed": retention },
+        "disable_stats": call.flag("disable_stats"),
+        "enable_queue_totals": call.flag("enable_queue_totals"),
+        "default_queue_type": "classic",
+        "is_op_policy_updating_enabled": true,
+        "cluster_tags": {},
+        "node_tags": {},
         "statistics_db_event_queue": 0,
         "exchange_types": Value::from_iter(exchange_types),
         "listeners": Value::from_iter(listeners),
         "alarms": super::health::alarms(&call, None),
-        "message_stats": totals.message_stats(),
+        "message_stats": joined(totals.message_stats(), of_channels.unwrap_or_default()),
+        "churn_rates": of_nodes.describe(Kind::Churn),
         "queue_totals": totals.depth(),
         "object_totals": {
             "connections": connections, "channels": channels, "consumers": totals.counts.consumers,
@@ -95,40 +111,8 @@ pub(super) async fn get(call: Call) -> Reply {
     }))
 }
 
-pub(super) async fn nodes(call: Call) -> Reply {
-    call.list(call.nodes.iter().map(describe_node))
-}
-
-pub(super) async fn node(call: Call) -> Reply {
-    let name = call.name("name");
-    let found = call.nodes.iter().find(|(node, _)| node.as_bytes() == &*name);
-    call.one(found.map(describe_node).ok_or_else(|| Problem::missing(format!("no node '{name}'")))?)
-}
-
-fn describe_node((name, report): &(String, Option<NodeReport>)) -> Value {
-    let is_drained = report.as_ref().is_some_and(|report| report.is_drained);
-    let known = json!({ "name": name, "type": "disc", "running": report.is_some(), "being_drained": is_drained, "partitions": [] });
-    let Some(report) = report else { return known };
-    let reported = json!({
-        "version": report.version,
-        "os_pid": report.process_id.to_string(),
-        "uptime": report.uptime_millis,
-        "mem_used": report.resources.memory_used,
-        "mem_limit": report.resources.memory_max,
-        "mem_alarm": report.alarms.memory,
-        "disk_free": report.resources.disk_free,
-        "disk_free_limit": report.resources.disk_free_min,
-        "disk_free_alarm": report.alarms.disk,
-        "certificate_expiry": report.certificate_expiry,
-        "certificate_alarm": report.certificate_alarm,
-        "sockets_used": report.connections,
-        "sockets_total": report.connections_max,
-        "enabled_plugins": [],
-        "rates_mode": "basic",
-        // Some tools need these fields, which mean nothing here.
-        "run_queue": 0, "processors": 0, "fd_total": 0, "proc_total": 0,
-    });
-    joined(known, reported)
+pub(super) async fn version() -> axum::Json<&'static str> {
+    axum::Json(RABBITMQ_VERSION)
 }
 
 pub(super) async fn cluster_name(call: Call) -> Reply {

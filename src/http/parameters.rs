@@ -36,11 +36,15 @@ pub(super) async fn list(call: Call) -> Reply {
 }
 
 pub(super) async fn list_global(call: Call) -> Reply {
-    call.list(shown(&call, |key| matches!(key, ParameterKey::Global(_))))
+    call.list(shown(&call, |key| matches!(key, ParameterKey::Global(_))).into_iter().chain(of_cluster(&call.metadata)))
 }
 
 pub(super) async fn get(call: Call) -> Reply {
-    call.one(find(&call, &key(&call).await?)?)
+    let is_named = |it: &Value| call.part("component").is_none() && it["name"].as_str() == call.part("name");
+    match of_cluster(&call.metadata).find(is_named) {
+        Some(parameter) => call.one(parameter),
+        None => call.one(find(&call, &key(&call).await?)?),
+    }
 }
 
 pub(super) async fn put(call: Call, body: Object) -> Reply {
@@ -60,7 +64,7 @@ pub(super) async fn put(call: Call, body: Object) -> Reply {
         return Err(Problem::denied("a user of an authentication back end needs the tag 'administrator' for this"));
     }
     if let Some(verdict) = call.api.operator.extensions().check_parameter(&call.metadata, &key, &setting) {
-        verdict.map_err(|objection| Problem::invalid(objection.to_string()))?;
+        verdict.map_err(|objection| Problem::invalid(objection.to_string()).at("Validation failed"))?;
         check_local_ends(&call, &key, &setting).await?;
     }
     let existed = call.metadata.parameters.contains_key(&key);
@@ -140,6 +144,17 @@ fn shown(call: &Call, is_wanted: impl Fn(&ParameterKey) -> bool) -> Vec<Value> {
         }
     }
     parameters
+}
+
+/// Returns the cluster's name and id, which RabbitMQ lists among the global parameters.
+fn of_cluster(metadata: &Metadata) -> impl Iterator<Item = Value> {
+    let known = [
+        (CLUSTER_NAME, metadata.cluster_name.clone()),
+        ("internal_cluster_id", metadata.cluster.map(|id| id.to_string())),
+    ];
+    let unstored =
+        known.into_iter().filter(|(name, _)| !metadata.parameters.contains_key(&ParameterKey::Global((*name).into())));
+    unstored.filter_map(|(name, value)| Some(json!({ "name": name, "value": value? })))
 }
 
 async fn key(call: &Call) -> Reply<ParameterKey> {

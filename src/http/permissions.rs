@@ -12,7 +12,12 @@ pub(super) async fn list(call: Call) -> Reply {
 }
 
 pub(super) async fn list_topics(call: Call) -> Reply {
-    call.list(named(&call, all_topics(&call.metadata)).await?)
+    match named(&call, all_topics(&call.metadata)).await? {
+        rows if rows.is_empty() && call.part("user").and(call.part("vhost")).is_some() => {
+            Err(Problem::missing("the user has no topic permissions there"))
+        }
+        rows => call.list(rows),
+    }
 }
 
 pub(super) async fn get(call: Call) -> Reply {

@@ -67,7 +67,12 @@ impl From<Fault> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        (self.status, Json(json!({ "error": self.error, "reason": self.reason }))).into_response()
+        let body = match self.status {
+            // RabbitMQ's clients compare this reason.
+            StatusCode::NOT_FOUND => json!({ "error": self.error, "reason": "Not Found", "detail": self.reason }),
+            _ => json!({ "error": self.error, "reason": self.reason }),
+        };
+        (self.status, Json(body)).into_response()
     }
 }
 

@@ -1,10 +1,11 @@
 //! Routes for queues.
 
 use super::call::{Call, Host, blocking, done, saved};
+use super::history::Scope;
 use super::json::joined;
 use super::listing::Row;
-use super::rates::{Flow, Past};
 use super::replicas::describe;
+use super::statistics::{self, Kind, Windows};
 use super::{Problem, Reply, clients, json};
 use crate::input::{Flag, Object};
 use lockstep_protocol::Name;
@@ -13,8 +14,6 @@ use lockstep_protocol::log::QueueDefinition;
 use lockstep_protocol::machine::{QueueInfo, Subject, VirtualHost};
 use serde_json::{Value, json};
 use std::borrow::Cow;
-use std::sync::Arc;
-
 #[derive(Default, serde::Deserialize)]
 #[serde(default)]
 struct QueueKeys {
@@ -24,14 +23,14 @@ struct QueueKeys {
 }
 
 /// What the queues of one virtual host have in common.
-struct HostInfo {
-    api: Arc<super::Api>,
-    past: Option<Past>,
+struct HostInfo<'a> {
+    call: &'a Call,
+    scope: Scope,
     fields: Value,
 }
 
 struct Listed<'a> {
-    host_info: &'a HostInfo,
+    host_info: &'a HostInfo<'a>,
     state: &'a VirtualHost,
     name: &'a Name,
 }
@@ -60,6 +59,9 @@ pub(super) async fn get(call: Call) -> Reply {
         true => clients::consumers_in(&call, &[host], Some(&call.name("name"))).await?.into(),
         false => json!([]),
     };
+    let mut consumers = queue["consumer_details"].as_array().into_iter().flatten();
+    let active = consumers.find(|consumer| consumer["activity_status"] == "single_active");
+    queue["single_active_consumer_tag"] = active.map(|consumer| consumer["consumer_tag"].clone()).into();
     call.one(queue)
 }
 
@@ -105,8 +107,8 @@ fn missing(name: &Name) -> Problem {
     Problem::missing(format!("no queue '{name}'"))
 }
 
-impl HostInfo {
-    fn new(call: &Call, host: &Host) -> Self {
+impl<'a> HostInfo<'a> {
+    fn new(call: &'a Call, host: &Host) -> Self {
         let operator = &call.api.operator;
         let statuses = call.statuses(host.group);
         let latest = || statuses.iter().filter_map(|(_, status)| *status).max_by_key(|status| status.term).cloned();
@@ -121,7 +123,7 @@ impl HostInfo {
             "members": Value::from_iter(statuses.iter().map(|(node, _)| *node)),
             "online": Value::from_iter(online),
         });
-        Self { api: call.api.clone(), past: call.api.rates.past(host.group), fields }
+        Self { call, scope: Scope::Host(host.group), fields }
     }
 }
 
@@ -129,14 +131,8 @@ impl Listed<'_> {
     fn info(&self) -> QueueInfo {
         self.state.queue_info(self.name).expect("the name is from this state")
     }
-}
 
-impl Row for Listed<'_> {
-    fn name(&self) -> Cow<'_, str> {
-        self.name.to_text().into()
-    }
-
-    fn describe(&self) -> Value {
+    fn describe_with(&self, windows: &Windows) -> Value {
         let info = self.info();
         let [by_operator, by_user] = self.state.topology().policies_of_queue(self.name, &info.definition);
         let mut effective = by_user.map_or(json!({}), |(_, policy)| json::of_arguments(policy.definition.view()));
@@ -146,18 +142,19 @@ impl Row for Listed<'_> {
                 effective[key] = limit.clone();
             }
         }
+        let (HostInfo { call, scope, fields }, is_quorum) = (self.host_info, info.definition.kind() == b"quorum");
+        let figures = statistics::of_queue(info.counters, info.totals());
+        let statistics = call.api.rates.statistics((*scope, info.id.0), &figures, windows);
         let counted = json!({
             "type": Name::from(info.definition.kind()).to_text(),
             "exclusive": info.definition.exclusive,
-            "owner_node": info.owner.map(|node| self.host_info.api.operator.name_of(node)),
+            "owner_node": info.owner.map(|node| call.api.operator.name_of(node)),
             "policy": by_user.map(|(name, _)| name.to_text()),
             "operator_policy": by_operator.map(|(name, _)| name.to_text()),
             "effective_policy_definition": effective,
             "consumers": info.consumers,
             "mirror": info.copied_by.as_ref().map(Name::to_text),
-            "messages": info.messages(),
-            "messages_ready": info.ready,
-            "messages_unacknowledged": info.unacked,
+            "delivery_limit": info.delivery_limit.map(Value::from).or(is_quorum.then(|| "unlimited".into())),
             "messages_delayed": info.delayed,
             "groups": info.groups,
             "deduplication": { "ids": info.ids.remembered, "duplicates": info.ids.duplicates, "evicted": info.ids.evicted },
@@ -168,9 +165,20 @@ impl Row for Listed<'_> {
                 json!({ "fate": fate, "reason": reason, "count": count })
             })),
             "message_bytes_ready": info.ready_bytes,
-            "message_stats": Flow::since(self.host_info.past.as_ref(), Some(info.id), info.counters).describe(),
+            "message_stats": statistics.describe(Kind::Messages),
         });
-        joined(joined(declared(self.name, &info.definition), counted), self.host_info.fields.clone())
+        let parts = [counted, statistics.describe(Kind::Lengths), fields.clone()];
+        parts.into_iter().fold(declared(self.name, &info.definition), joined)
+    }
+}
+
+impl Row for Listed<'_> {
+    fn name(&self) -> Cow<'_, str> {
+        self.name.to_text().into()
+    }
+
+    fn describe(&self) -> Value {
+        self.describe_with(&self.host_info.call.windows)
     }
 
     /// Reads the usual columns directly, since describing 100,000 queues would take seconds.
@@ -182,7 +190,7 @@ impl Row for Listed<'_> {
             "messages_ready" => self.info().ready.into(),
             "messages_unacknowledged" => self.info().unacked.into(),
             "consumers" => self.info().consumers.into(),
-            _ => self.describe().sort_key(column),
+            _ => self.describe_with(&Windows::default()).sort_key(column),
         }
     }
 }

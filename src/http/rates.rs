@@ -1,107 +1,158 @@
-//! Message rates, worked out from the machines' counters and earlier samples of them.
+//! The task that samples the cluster into the history, and the rates that requests read from it.
 
-use lockstep_actors::operator::Operator;
-use lockstep_protocol::machine::{Counters, Summary};
-use lockstep_protocol::{GroupId, QueueId};
+use super::history::{History, INTERVAL_MILLIS, Scope, WHOLE};
+use super::statistics::{self, Figure, Statistics, Windows};
+use lockstep_actors::operator::{Answers, Operator};
+use lockstep_protocol::GroupId;
+use lockstep_protocol::peer::{ConnectionReport, NodeReport, Process};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
-use std::collections::BTreeMap;
-use std::{sync::Arc, time::Duration};
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
-/// The time between samples. A rate is measured from the sample before the last, so over one to two intervals.
-const INTERVAL: Duration = Duration::from_secs(5);
+/// How long after a request the costly things are sampled at each interval: clients, and virtual hosts on other nodes.
+const INTEREST_MILLIS: u64 = 60_000;
 
-/// How long after a request other nodes are sampled too, which costs a forwarded request each time.
-const INTEREST: Duration = Duration::from_secs(60);
+/// How long one virtual host may hold up the sampling of the others.
+const HOST_TIMEOUT: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
 pub(super) struct Rates {
-    samples: Mutex<BTreeMap<GroupId, [Past; 2]>>,
-    last_asked: Mutex<Option<Instant>>,
+    history: Arc<Mutex<History>>,
+    /// The start, also in milliseconds since 1970, so that setting the clock does not disturb a rate.
+    started: (Instant, u64),
+    hosts_asked_at: AtomicU64,
+    clients_asked_at: AtomicU64,
 }
 
-#[derive(Clone)]
-pub(super) struct Past {
-    taken: Instant,
-    sample: Arc<Sample>,
+impl Default for Rates {
+    fn default() -> Self {
+        let started = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
+        Self { history: Arc::default(), started, hosts_asked_at: 0.into(), clients_asked_at: 0.into() }
+    }
 }
-
-struct Sample {
-    applied: u64,
-    total: Counters,
-    /// Each queue's counters by id, without the queues that have counted nothing.
-    queues: Vec<(QueueId, Counters)>,
-}
-
-/// Counters with their rates: enqueued, delivered, acked and returned.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Flow([(u64, f64); 4]);
 
 impl Rates {
+    /// Returns the current figures of something that is sampled, with their rates and the samples asked for.
+    pub fn statistics(&self, place: (Scope, u64), figures: &[Figure], windows: &Windows) -> Statistics {
+        match place.0 {
+            Scope::Host(_) => self.hosts_asked_at.store(self.now(), Relaxed),
+            Scope::Connections(_) | Scope::Channels(_) => self.clients_asked_at.store(self.now(), Relaxed),
+            Scope::Node(_) => {}
+        }
+        let window = |column: usize| windows.of(figures[column].1);
+        Statistics::new(figures, self.history.lock().trends(place, self.now(), &values(figures), window))
+    }
+
+    /// Never returns.
     pub async fn sample(&self, operator: &Operator) {
+        let (mut applied, mut history_bytes) = (BTreeMap::new(), 0);
         loop {
-            let (metadata, mut samples) = (operator.metadata().await, BTreeMap::new());
-            let is_wanted = self.last_asked.lock().is_some_and(|asked| asked.elapsed() < INTEREST);
-            for group in metadata.groups().filter(|group| is_wanted || operator.status(*group).is_some()) {
-                let last = self.samples.lock().get(&group).map(|[_, last]| last.clone());
-                let applied = operator.status(group).filter(|status| status.is_serving).map(|status| status.applied);
-                let sample = match last.as_ref().filter(|last| Some(last.sample.applied) == applied) {
-                    Some(unchanged) => Some(unchanged.sample.clone()),
-                    None if !operator.is_serving(group) && last.is_some() => None,
-                    None => timeout(INTERVAL / 10, operator.summary(group, true)).await.ok().flatten().map(Sample::of),
-                };
-                let Some(now) = sample.map(|sample| Past { taken: Instant::now(), sample }) else { continue };
-                samples.insert(group, [last.unwrap_or_else(|| now.clone()), now]);
+            *operator.meters().process.lock() =
+                spawn_blocking(move || process(history_bytes)).await.unwrap_or_default();
+            let groups = BTreeSet::from_iter(operator.metadata().await.groups());
+            let is_recent = |asked_at: &AtomicU64| self.now() < asked_at.load(Relaxed) + INTEREST_MILLIS;
+            let samples_all = is_recent(&self.hosts_asked_at) || self.now() % INTEREST_MILLIS < INTERVAL_MILLIS;
+            applied.retain(|group, _| groups.contains(group));
+            for &group in groups.iter().filter(|group| samples_all || operator.status(**group).is_some()) {
+                self.sample_host(operator, group, applied.entry(group).or_default()).await;
             }
-            *self.samples.lock() = samples;
-            sleep(INTERVAL).await;
+            let (nodes, samples_clients) = (operator.nodes().await, is_recent(&self.clients_asked_at));
+            self.sample_nodes(operator, &nodes, samples_clients).await;
+            let members = BTreeSet::from_iter(nodes.iter().map(|(node, _)| key(node)));
+            let stays = move |scope| match scope {
+                Scope::Host(group) => groups.contains(&group),
+                Scope::Node(node) => members.contains(&node),
+                Scope::Connections(node) | Scope::Channels(node) => samples_clients && members.contains(&node),
+            };
+            history_bytes = self.change(move |history| history.trim(stays)).await as u64;
+            sleep(Duration::from_millis(INTERVAL_MILLIS - self.now() % INTERVAL_MILLIS + 1)).await;
         }
     }
 
-    pub fn past(&self, group: GroupId) -> Option<Past> {
-        *self.last_asked.lock() = Some(Instant::now());
-        self.samples.lock().get(&group).map(|[earlier, _]| earlier.clone())
+    /// `applied` is the log index of the last sample.
+    async fn sample_host(&self, operator: &Operator, group: GroupId, applied: &mut Option<u64>) {
+        if operator.status(group).is_some_and(|status| status.is_serving && Some(status.applied) == *applied) {
+            return self.history.lock().repeat(Scope::Host(group), self.now());
+        }
+        if applied.is_some() && !operator.is_serving(group) {
+            return;
+        }
+        let Ok(Some((index, summary))) = timeout(HOST_TIMEOUT, operator.summary(group, true)).await else { return };
+        let now = self.now();
+        *applied = Some(index);
+        self.change(move |history| {
+            let queues = summary.of_queues.iter();
+            let queues = queues.map(|(id, counters, totals)| (id.0, values(&statistics::of_queue(*counters, *totals))));
+            history.record(Scope::Host(group), now, queues.chain([(WHOLE, values(&statistics::of_host(&summary)))]));
+        })
+        .await;
+    }
+
+    async fn sample_nodes(&self, operator: &Operator, nodes: &Answers<NodeReport>, with_clients: bool) {
+        for (node, report) in nodes.iter().filter_map(|(node, report)| Some((key(node), report.as_ref()?))) {
+            self.history.lock().record(Scope::Node(node), self.now(), [(WHOLE, values(&statistics::of_node(report)))]);
+        }
+        if !with_clients {
+            return;
+        }
+        for (node, reports) in operator.connections(nodes, true).await {
+            let (node, now, Some(reports)) = (key(&node), self.now(), reports) else { continue };
+            self.change(move |history| {
+                let connections =
+                    reports.iter().map(|it| (client_key(it, None), values(&statistics::of_connection(it))));
+                history.record(Scope::Connections(node), now, connections);
+                let channels = reports.iter().flat_map(|report| {
+                    let channels = report.channels.iter();
+                    channels
+                        .map(|it| (client_key(report, Some(it.number)), values(&statistics::of_channel(&it.traffic))))
+                });
+                history.record(Scope::Channels(node), now, channels);
+            })
+            .await;
+        }
+    }
+
+    /// Changes the history on a blocking thread, since the work grows with the number of queues.
+    async fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut History) -> T + Send + 'static) -> T {
+        let history = self.history.clone();
+        match spawn_blocking(move || change(&mut history.lock())).await {
+            Ok(result) => result,
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    fn now(&self) -> u64 {
+        self.started.1 + self.started.0.elapsed().as_millis() as u64
     }
 }
 
-impl Sample {
-    fn of((applied, summary): (u64, Summary)) -> Arc<Self> {
-        Arc::new(Self { applied, total: summary.counters, queues: summary.of_queues })
-    }
+/// Returns the key under which the history knows something.
+pub(super) fn key(name: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    hasher.finish()
 }
 
-impl Flow {
-    /// Returns the rates of one queue, or of the whole virtual host.
-    pub fn since(past: Option<&Past>, queue: Option<QueueId>, now: Counters) -> Self {
-        let before = past.map_or(now, |Past { sample, .. }| match queue {
-            None => sample.total,
-            Some(id) => {
-                sample.queues.binary_search_by_key(&id, |it| it.0).map_or(Counters::default(), |at| sample.queues[at].1)
-            }
-        });
-        let seconds = past.map_or(1.0, |past| past.taken.elapsed().as_secs_f64().max(1.0));
-        let [now, before] = [now, before].map(|it| [it.enqueued, it.delivered, it.acked, it.returned]);
-        Self(std::array::from_fn(|kind| (now[kind], now[kind].saturating_sub(before[kind]) as f64 / seconds)))
-    }
+/// Returns the key of a connection, or of one of its channels.
+pub(super) fn client_key(ConnectionReport { facts, .. }: &ConnectionReport, channel: Option<u16>) -> u64 {
+    key((facts.remote, facts.local, facts.opened_wall_millis, channel))
+}
 
-    pub fn plus(self, other: Self) -> Self {
-        Self(std::array::from_fn(|kind| (self.0[kind].0 + other.0[kind].0, self.0[kind].1 + other.0[kind].1)))
-    }
+fn values(figures: &[Figure]) -> Vec<u64> {
+    figures.iter().map(|(.., value)| *value).collect()
+}
 
-    /// Returns RabbitMQ's `message_stats`.
-    pub fn describe(self) -> Value {
-        let [enqueued, delivered, acked, returned] = self.0;
-        let named = [
-            ("publish", enqueued),
-            ("deliver", delivered),
-            ("deliver_get", delivered),
-            ("ack", acked),
-            ("redeliver", returned),
-        ];
-        let fields = named.into_iter().flat_map(|(name, (count, rate))| {
-            [(name.into(), count.into()), (format!("{name}_details"), json!({ "rate": (rate * 10.0).round() / 10.0 }))]
-        });
-        Value::Object(fields.collect())
+fn process(history_bytes: u64) -> Process {
+    Process {
+        files_open: std::fs::read_dir("/dev/fd").map_or(0, |files| files.count() as u64),
+        // Asking for no more than there is changes nothing, and returns the limit.
+        files_max: rlimit::increase_nofile_limit(0).unwrap_or(0),
+        processors: std::thread::available_parallelism().map_or(1, |count| count.get() as u64),
+        history_bytes,
     }
 }

@@ -2,8 +2,8 @@
 
 use super::login::Rank;
 use super::{
-    Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, health, limits, links, login,
-    messages, metrics, overview, page, parameters, permissions, policies, queues, replicas, single_sign_on, users,
+    Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, features, health, limits, links, login,
+    messages, metrics, nodes, overview, page, parameters, permissions, policies, queues, replicas, single_sign_on, users,
     virtual_hosts,
 };
 use axum::extract::DefaultBodyLimit;
@@ -38,7 +38,7 @@ pub(super) fn all(api: &Arc<Api>) -> Router {
 }
 
 pub(super) fn for_metrics(api: &Arc<Api>) -> Router {
-    finish(probes().route("/metrics", get(metrics::get)), api)
+    finish(probes().merge(scrapes()), api)
 }
 
 fn finish(routes: Routes, api: &Arc<Api>) -> Router {
@@ -55,6 +55,11 @@ fn probes() -> Routes {
     Router::new().route("/health/live", get(health::live)).route("/health/ready", get(health::ready))
 }
 
+fn scrapes() -> Routes {
+    let paths = ["/metrics", "/metrics/per-object", "/metrics/detailed"];
+    paths.into_iter().fold(Router::new(), |routes, path| routes.route(path, get(metrics::get)))
+}
+
 fn management() -> Routes {
     let one_binding = "/api/bindings/{vhost}/e/{source}/{kind}/{destination}";
     let routes = Router::new()
@@ -62,8 +67,10 @@ fn management() -> Routes {
         .route("/api/alarms", get(health::summary))
         .route("/api/whoami", get(users::whoami))
         .route("/api/cluster-name", get(overview::cluster_name))
-        .route("/api/feature-flags", get(overview::nothing))
-        .route("/api/deprecated-features", get(overview::nothing))
+        .route("/api/version", get(overview::version))
+        .route("/api/feature-flags", get(features::flags))
+        .route("/api/deprecated-features", get(features::deprecated))
+        .route("/api/healthchecks/node", get(health::ready))
         .route("/api/deprecated-features/used", get(overview::nothing))
         .route("/api/queues/detailed", get(queues::list))
         .route("/api/extensions", get(overview::nothing))
@@ -96,6 +103,10 @@ fn management() -> Routes {
         .route("/api/channels/{channel}", get(clients::channel))
         .route("/api/user-limits", get(limits::of_users))
         .route("/api/user-limits/{user}", get(limits::of_users));
+    let scopes = ["all-vhosts", "all-vhosts/pattern/{pattern}", "vhost/{vhost}", "vhost/{vhost}/pattern/{pattern}"];
+    let routes = scopes.into_iter().fold(routes, |routes, scope| {
+        routes.route(&format!("/api/health/checks/quorum-queues-without-elected-leaders/{scope}"), get(health::leaders))
+    });
     let lists = [
         ("queues", get(queues::list)),
         ("exchanges", get(exchanges::list)),
@@ -130,10 +141,11 @@ fn policymaker() -> Routes {
 }
 
 fn monitoring() -> Routes {
-    Router::new()
-        .route("/metrics", get(metrics::get))
-        .route("/api/nodes", get(overview::nodes))
-        .route("/api/nodes/{name}", get(overview::node))
+    scrapes()
+        .route("/api/nodes", get(nodes::list))
+        .route("/api/nodes/{name}", get(nodes::get))
+        .route("/api/nodes/{name}/memory", get(nodes::memory))
+        .route("/api/nodes/{name}/memory/relative", get(nodes::relative_memory))
         .route("/api/plugin-reports/{name}", get(links::plugin_reports))
         .route("/api/replicas", get(replicas::list))
         .route("/api/cluster", get(cluster::get))
@@ -145,6 +157,8 @@ fn administrator() -> Routes {
         .route("/api/cluster/nodes/{name}", delete(cluster::remove))
         .route("/api/cluster/nodes/{name}/drain", put(cluster::drain).delete(cluster::drain))
         .route("/api/cluster/rebalance", post(cluster::rebalance))
+        .route("/api/rebalance/queues", post(cluster::rebalance))
+        .route("/api/feature-flags/{name}/enable", put(features::enable))
         .route("/api/cluster/plugins/{name}/waiver", put(cluster::waive).delete(cluster::waive))
         .route("/api/replicas/{vhost}/{name}", put(cluster::place).delete(cluster::place))
         .route("/api/vhosts/{vhost}", get(virtual_hosts::get).put(virtual_hosts::put).delete(virtual_hosts::delete))

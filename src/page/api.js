@@ -97,6 +97,6 @@ async function send(method, path, body, query) {
     .text()
     .then(parse)
     .catch(() => null);
-  if (!response.ok) throw new Refusal(response.status, answer?.reason ?? response.statusText);
+  if (!response.ok) throw new Refusal(response.status, answer?.detail ?? answer?.reason ?? response.statusText);
   return answer;
 }

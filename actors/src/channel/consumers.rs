@@ -36,6 +36,10 @@ impl Consumers {
         self.tightest_prefetch.map_or(usize::MAX, |limit| usize::from(limit / 2).saturating_sub(unacked))
     }
 
+    pub fn count(&self) -> usize {
+        self.by_tag.len()
+    }
+
     pub fn all_active(&self) -> impl Iterator<Item = &Subscriber> {
         self.by_tag.values().filter_map(|id| self.by_id.get(id))
     }

@@ -11,6 +11,7 @@ use lockstep_protocol::{Cause, Fault};
 
 impl Channel {
     pub(super) fn take_effect(&mut self, effect: Effect) {
+        self.count_effect(&effect);
         match effect {
             _ if self.state == State::Closed => {}
             Effect::Confirmed(count) => self.outbox.push(Event::Confirmed { count: count.into(), is_taken: true }),

@@ -10,6 +10,7 @@ mod effects;
 mod feeds;
 mod hook_runner;
 mod observation;
+mod meter;
 mod outbox;
 mod replies;
 mod requests;
@@ -61,6 +62,7 @@ struct Channel {
     is_known_to_machine: bool,
     /// The permit that charges the waiting replies to the client.
     replies: Permit,
+    meter: meter::Meter,
     end_notice: EndNotice,
 }
 
@@ -117,6 +119,7 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
             held_replies: BTreeMap::new(),
             feed_end: None,
             traced_gets: BTreeMap::new(),
+            meter: meter::Meter::default(),
             publish_label: Label::default(),
             is_known_to_machine: false,
             outlet: Arc::new(Outlet { replica, channel: myself, channel_id: id, output, format }),
@@ -160,6 +163,7 @@ impl Behaviour for Channel {
             ToChannel::Dismissed => return self.outlet.channel.stop(None),
         }
         self.write_outbox();
+        self.update_gauges(true);
         let spare = if self.outbox.is_empty() { self.consumers.spare_prefetch(self.unacked.len()) } else { 0 };
         self.submission.submit(&self.client, spare);
         self.replies.resize(self.awaiting.len() * REPLY_BYTES + self.outbox.reply_bytes);
@@ -184,6 +188,7 @@ impl Channel {
             prefetch: self.consumers.prefetch,
             shared_prefetch: self.consumers.shared_prefetch,
             unacked: self.unacked.len() as u64,
+            traffic: self.meter.traffic,
             consumers: self.consumers.all_active().map(Subscriber::describe).collect(),
         }
     }
@@ -218,6 +223,7 @@ impl Drop for Channel {
         self.submission.submit(&self.client, 0);
         self.consumers.by_id.keys().for_each(|id| self.publish_consumer_event("consumer.deleted", *id));
         self.publish_event("channel.closed", |headers, name| headers.with_string("name", name));
+        self.update_gauges(false);
         self.client.replica.clients.lock().channels.remove(&self.outlet.channel_id);
     }
 }

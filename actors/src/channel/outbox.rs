@@ -10,6 +10,7 @@ use crate::shared::mailboxes::{Ending, ToChannel, ToClient};
 use bytes::Bytes;
 use lockstep_protocol::channel::{Event, Got, Label, Reply};
 use lockstep_protocol::log::{ChannelCommand, Outcome, Subscription};
+use lockstep_protocol::peer::Activity;
 use lockstep_protocol::{ConsumerId, Fault, Name};
 use std::collections::VecDeque;
 
@@ -246,6 +247,7 @@ impl Channel {
         if let Some(queue) = queue {
             messages.iter().for_each(|(stored, is_redelivered)| self.trace_delivery(&queue, stored, *is_redelivered));
         }
+        self.count(Activity::Redelivered, messages.iter().filter(|(_, is_redelivered)| *is_redelivered).count());
         let (no_ack, event) = match recipient {
             Recipient::Consumer(id) => {
                 let consumer = self.consumers.known(id);
@@ -259,6 +261,13 @@ impl Channel {
             }
             Recipient::Feed => unreachable!("a feed's messages are within its events"),
         };
+        let activity = match (recipient, no_ack) {
+            (Recipient::Get { .. }, false) => Activity::Got,
+            (Recipient::Get { .. }, true) => Activity::GotNoAck,
+            (_, false) => Activity::Delivered,
+            (_, true) => Activity::DeliveredNoAck,
+        };
+        self.count(activity, count);
         for delivery in (first.number..).take(count).map(|number| Unacked { number, ..first }) {
             if no_ack {
                 self.unacked.skip();

@@ -5,6 +5,7 @@ use super::submission::Unacked;
 use lockstep_protocol::channel::{Label, Request};
 use lockstep_protocol::log::{Allowance, Binding, ChannelCommand, Destination, Subscription};
 use lockstep_protocol::{ConsumerId, Epoch, Fault, Name};
+use lockstep_protocol::peer::Activity;
 use std::sync::atomic::Ordering;
 
 /// What a request's reply waits for.
@@ -32,7 +33,10 @@ impl Channel {
         if let Request::Publish { .. } | Request::CopyEvents(_) = request {
             self.publish_label = label;
         }
-        let expected = match self.carry_out(request)? {
+        let (is_ack, unacked) = (self.count_request(&request), self.unacked.len());
+        let expected = self.carry_out(request);
+        self.count(Activity::Acked, if is_ack { unacked - self.unacked.len() } else { 0 });
+        let expected = match expected? {
             None => return Ok(()),
             // The reply must not come before the failure of a publish that preceded it.
             Some(Expected::Nothing) if self.submission.has_unanswered => self.ask(ChannelCommand::Barrier)?,

@@ -11,6 +11,7 @@ use lockstep_protocol::log::Entry;
 use lockstep_protocol::machine::{Change, Effect, Effects, Machine, Notice};
 use lockstep_protocol::message::{EVENT_EXCHANGE, Fate, TRACE_EXCHANGE};
 use lockstep_protocol::{Cause, ChannelId, ConnectionId, Name, NodeId, Unreadable, Version};
+use lockstep_protocol::peer::Activity;
 use lockstep_storage::{Error, Result};
 use ractor::ActorCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -155,6 +156,8 @@ impl Applier {
             let applied = self.machine.apply(entry, &mut self.effects);
             self.replica.applying.store(0, Ordering::Relaxed);
             applied.map_err(|cause| self.unreadable(entry, cause))?;
+            self.context.meters.count(Activity::Routed, std::mem::take(&mut self.effects.routed));
+            self.context.meters.count(Activity::Dropped, std::mem::take(&mut self.effects.dropped));
         }
         if self.machine.version() != before {
             let version = Version::of(self.machine.version()).check(self.context.settings.machine_version);
@@ -172,7 +175,20 @@ impl Applier {
         Error::UnreadableEntry { group: self.replica.group, index: entry.index, cause }
     }
 
+    /// Counts a queue's creation or deletion on the leader alone, so that a sum over the nodes is right.
+    fn count_change(&self, notice: &Notice) {
+        let activity = match notice {
+            Notice::Topology(Change::QueueDeclared(_)) => Activity::QueueCreated,
+            Notice::Topology(Change::QueueDeleted(_)) => Activity::QueueDeleted,
+            _ => return,
+        };
+        if self.replica.status.lock().leader.as_ref() == Some(&self.context.settings.name) {
+            self.context.meters.count(activity, 1);
+        }
+    }
+
     fn take_notice(&mut self, notice: Notice) {
+        self.count_change(&notice);
         let (checkpointer, plugins, group) =
             (&self.replica.actors().checkpointer, &self.context.plugins, Some(self.replica.group));
         match notice {

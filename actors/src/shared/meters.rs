@@ -1,11 +1,16 @@
 //! What a node counts of itself, since its process started.
 
+use lockstep_protocol::peer::{Activity, Process, Traffic};
+use parking_lot::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// The upper bounds of a histogram's buckets, in microseconds.
 const BOUNDS: [u64; 14] =
     [100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 1_000_000, 2_500_000, 10_000_000];
+
+/// The upper bounds of the buckets of message sizes, in bytes, which are RabbitMQ's.
+const SIZE_BOUNDS: [u64; 8] = [100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 50_000_000, 100_000_000];
 
 #[derive(Default)]
 pub struct Meters {
@@ -23,7 +28,25 @@ pub struct Meters {
     pub failed_logins: Counter,
     /// The events that could not be put into the log of a virtual host that listens to them.
     pub dropped_events: Counter,
+    traffic: [Counter; Traffic::KINDS],
+    pub sizes: Mutex<Sizes>,
+    pub consumers: Gauge,
+    /// The open channels that have published.
+    pub publishers: Gauge,
+    /// Whoever serves the API measures this.
+    pub process: Mutex<Process>,
 }
+
+/// A histogram of the sizes of published bodies.
+#[derive(Clone, Copy, Default)]
+pub struct Sizes {
+    buckets: [u64; SIZE_BOUNDS.len() + 1],
+    pub bytes: u64,
+}
+
+/// The sum of the shares that actors have in something.
+#[derive(Default)]
+pub struct Gauge(Counter);
 
 #[derive(Default)]
 pub struct Counter(AtomicU64);
@@ -32,6 +55,46 @@ pub struct Counter(AtomicU64);
 pub struct Histogram {
     buckets: [Counter; BOUNDS.len() + 1],
     micros: Counter,
+}
+
+impl Meters {
+    pub(crate) fn count(&self, activity: Activity, count: u64) {
+        self.traffic[activity as usize].add(count);
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        Traffic(self.traffic.each_ref().map(Counter::get))
+    }
+}
+
+impl Sizes {
+    #[inline]
+    pub(crate) fn record(&mut self, bytes: u64) {
+        self.buckets[SIZE_BOUNDS.iter().take_while(|bound| **bound < bytes).count()] += 1;
+        self.bytes += bytes;
+    }
+
+    pub(crate) fn add(&mut self, more: &Self) {
+        self.buckets.iter_mut().zip(more.buckets).for_each(|(sum, count)| *sum += count);
+        self.bytes += more.bytes;
+    }
+
+    /// Returns the count of the sizes up to each bound, and then of all.
+    pub fn cumulative(&self) -> impl Iterator<Item = u64> {
+        (1..=self.buckets.len()).map(|end| self.buckets[..end].iter().sum())
+    }
+}
+
+impl Gauge {
+    pub(crate) fn replace(&self, share: &mut u64, new: u64) {
+        if *share != new {
+            self.0.add(new.wrapping_sub(std::mem::replace(share, new)));
+        }
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.get()
+    }
 }
 
 impl Counter {

@@ -18,6 +18,9 @@ pub struct Effects {
     pub notices: Vec<Notice>,
     /// Whether something was applied that no delivery may build on before it is synced.
     pub needs_sync: bool,
+    /// The queues to which this node's publishes were routed, and those of them that found none and were dropped.
+    pub routed: u64,
+    pub dropped: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -186,7 +189,8 @@ impl Checkout {
 
 impl Effects {
     pub fn new(node: NodeId, incarnation: Incarnation) -> Self {
-        Self { node, incarnation, registered: false, channels: BTreeMap::new(), notices: Vec::new(), needs_sync: false }
+        let (channels, notices) = Default::default();
+        Self { node, incarnation, registered: false, channels, notices, needs_sync: false, routed: 0, dropped: 0 }
     }
 
     pub(super) fn tune(&mut self, incarnation_of: impl Fn(NodeId) -> Option<Incarnation>) {

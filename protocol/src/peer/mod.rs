@@ -8,9 +8,11 @@ mod forwarded;
 mod frame;
 mod hello;
 mod survey;
+mod traffic;
 
 pub use authority::*;
 pub use forwarded::*;
 pub use frame::*;
 pub use hello::*;
 pub use survey::*;
+pub use traffic::*;

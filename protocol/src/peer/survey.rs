@@ -1,6 +1,6 @@
 //! What nodes ask each other outside any log, so that each can answer for the cluster.
 
-use super::{Alarms, CheckpointInfo};
+use super::{Alarms, CheckpointInfo, Traffic};
 use crate::kinds::kinds;
 use crate::log::Configuration;
 use crate::message::Table;
@@ -48,6 +48,18 @@ pub struct NodeReport {
     /// Each protocol, with where it listens.
     pub listeners: Vec<(String, SocketAddr)>,
     pub replicas: Vec<(GroupId, Status)>,
+    pub traffic: Traffic,
+    pub process: Process,
+}
+
+/// What is measured of a node's process only every few seconds.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub struct Process {
+    pub files_open: u64,
+    pub files_max: u64,
+    pub processors: u64,
+    /// The memory that the API's samples of the past take.
+    pub history_bytes: u64,
 }
 
 /// A node's memory and disk space, in bytes.
@@ -162,6 +174,7 @@ pub struct ChannelReport {
     pub shared_prefetch: u16,
     pub unacked: u64,
     pub consumers: Vec<ConsumerReport>,
+    pub traffic: Traffic,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]

@@ -170,7 +170,10 @@ impl Client {
             return Ok(body);
         }
         let refusal = read_json(body).await.unwrap_or_default();
-        let reason = refusal["reason"].as_str().map_or(format!("{} says {}", self.address, head.status), String::from);
+        let reason = refusal["detail"]
+            .as_str()
+            .or(refusal["reason"].as_str())
+            .map_or(format!("{} says {}", self.address, head.status), String::from);
         let wants_login = head.headers.contains_key(header::WWW_AUTHENTICATE);
         let advice = format!("; check the user and password in {} or {}", self.flags.url, self.flags.url_variable);
         let advice = if wants_login { &advice } else { "" };

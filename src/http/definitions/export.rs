@@ -1,7 +1,7 @@
 //! Writing a definitions file.
 
+use crate::http::RABBITMQ_VERSION;
 use crate::http::json::joined;
-use crate::http::overview::RABBITMQ_VERSION;
 use crate::http::{bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts};
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{Destination, Holder, ParameterKey, PolicyKind};

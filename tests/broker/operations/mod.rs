@@ -14,6 +14,7 @@ mod links;
 mod logins;
 mod members;
 mod migration;
+mod monitoring;
 mod quotas;
 mod rights;
 mod routes;

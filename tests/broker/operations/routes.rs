@@ -10,7 +10,9 @@ const ROUTES: &str = "
     management    -  GET            queues exchanges bindings consumers connections channels policies operator-policies
     management    -  GET            vhost-limits user-limits user-limits/victim connections/username/victim channels/c
     management    -  GET            connections/c/channels queues/detailed deprecated-features deprecated-features/used
-    management    -  GET            connections/c/sessions
+    management    -  GET            connections/c/sessions version healthchecks/node
+    management    -  GET            health/checks/quorum-queues-without-elected-leaders/all-vhosts
+    management    in GET            health/checks/quorum-queues-without-elected-leaders/vhost/v/pattern/q
     management    -  GET,DELETE     connections/c
     management    in GET            aliveness-test/v queues/v exchanges/v bindings/v consumers/v vhost-limits/v
     management    in GET            policies/v policies/v/p operator-policies/v operator-policies/v/p
@@ -30,16 +32,17 @@ const ROUTES: &str = "
     either        -  GET            links shovels federation-links
     either        in GET            links/v shovels/v shovels/vhost/v/s federation-links/v
     monitoring    -  GET            nodes nodes/solo cluster replicas plugin-reports/links ../metrics
+    monitoring    -  GET            nodes/solo/memory nodes/solo/memory/relative ../metrics/per-object ../metrics/detailed
     administrator -  GET            users users/without-permissions permissions topic-permissions backup
     administrator -  GET            users/victim/permissions users/victim/topic-permissions
     administrator -  GET            vhosts/v/permissions vhosts/v/topic-permissions
     administrator -  GET,PUT,DELETE vhosts/v users/victim permissions/v/victim topic-permissions/v/victim
     administrator -  GET,POST       definitions definitions/v
     administrator -  POST           definitions-check
-    administrator -  PUT            cluster-name
+    administrator -  PUT            cluster-name feature-flags/quorum_queue/enable
     administrator -  PUT,DELETE     cluster/nodes/solo/drain replicas/v/solo
     administrator -  DELETE         cluster/nodes/solo
-    administrator -  POST           cluster/rebalance
+    administrator -  POST           cluster/rebalance rebalance/queues
     administrator -  PUT,DELETE     operator-policies/v/p vhost-limits/v/max-queues user-limits/victim/max-channels
     administrator -  POST           users/bulk-delete restore
     administrator -  POST,DELETE    vhosts/v/deletion/protection

@@ -119,6 +119,8 @@ fn describe_node(context: &Context) -> NodeReport {
         connections_max: context.settings.connections_max as u64,
         channels: context.client_table.count(Counted::Channels),
         listeners: context.settings.listeners.clone(),
+        traffic: context.meters.traffic(),
+        process: *context.meters.process.lock(),
         replicas: context.replicas().iter().map(|replica| (replica.group, replica.status())).collect(),
     }
 }

@@ -8,7 +8,7 @@ use crate::runtime::{Budget, PendingHandshakes, Permit};
 use crate::shared::mailboxes::{Inbox, ToClient};
 use lockstep_protocol::log::{Counted, Holder, Limit};
 use lockstep_protocol::machine::Metadata;
-use lockstep_protocol::peer::Head;
+use lockstep_protocol::peer::{Activity, Head};
 use lockstep_protocol::{Cause, Fault, GroupId, Name, NodeId};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -147,12 +147,16 @@ impl Place {
         }
         limits.iter().for_each(|limit| *state.own.entry(limit.clone()).or_default() += 1);
         context.client_table.changed.notify_one();
+        let is_channel = counted == Counted::Channels;
+        context.meters.count(if is_channel { Activity::ChannelOpened } else { Activity::ConnectionOpened }, 1);
         Ok(Self(context.clone(), limits.into()))
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
+        let is_channel = self.1[0].counted == Counted::Channels;
+        self.0.meters.count(if is_channel { Activity::ChannelClosed } else { Activity::ConnectionClosed }, 1);
         let mut state = self.0.client_table.state.lock();
         for limit in &*self.1 {
             match state.own.get_mut(limit) {

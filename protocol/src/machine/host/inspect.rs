@@ -26,8 +26,8 @@ pub struct Summary {
     pub unroutable: u64,
     pub stale_settlements: u64,
     pub counters: Counters,
-    /// The queues' counters if they were asked for, in order and without those that are all zero.
-    pub of_queues: Vec<(QueueId, Counters)>,
+    /// The queues' counts if they were asked for, in order and without the queues that have had no message.
+    pub of_queues: Vec<(QueueId, Counters, Totals)>,
 }
 
 /// What chooses an exchange's queues.
@@ -75,7 +75,7 @@ impl VirtualHost {
 
     /// Adds up the virtual host's counts, which scans every queue.
     pub fn summary(&self, with_queues: bool) -> Summary {
-        let counters = || self.queues.iter().map(|(id, queue)| (id, queue.counters()));
+        let each = self.queues.iter().take_while(|_| with_queues).map(|(id, it)| (id, it.counters(), it.totals()));
         let totals = self.queues.iter().fold(Totals::default(), |sum, (_, queue)| sum + queue.totals());
         Summary {
             totals,
@@ -85,8 +85,8 @@ impl VirtualHost {
             exchanges: self.topology.exchanges().count() as u64,
             unroutable: self.unroutable,
             stale_settlements: self.sessions.totals().1,
-            counters: counters().fold(self.queues.history().1, |sum, (_, counters)| sum + counters),
-            of_queues: counters().take_while(|_| with_queues).filter(|(_, it)| *it != Counters::default()).collect(),
+            counters: self.queues.iter().fold(self.queues.history().1, |sum, (_, queue)| sum + queue.counters()),
+            of_queues: each.filter(|(_, counters, it)| *counters != Counters::default() || it.messages() > 0).collect(),
         }
     }
 

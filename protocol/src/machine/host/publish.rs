@@ -85,8 +85,15 @@ impl VirtualHost {
         if step.version >= 3 {
             self.unroutable += u64::from(route.queues.is_empty());
         }
-        if route.queues.is_empty() && publish.mandatory && step.effects.concerns(caller.channel.node) {
-            step.send(caller.channel, Effect::Returned(Bytes::copy_from_slice(publish.stored)));
+        if !step.effects.concerns(caller.channel.node) {
+            return;
+        }
+        match route.queues.len() {
+            0 if publish.mandatory => {
+                step.send(caller.channel, Effect::Returned(Bytes::copy_from_slice(publish.stored)))
+            }
+            0 => step.effects.dropped += 1,
+            count => step.effects.routed += count as u64,
         }
     }
 

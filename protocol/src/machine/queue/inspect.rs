@@ -1,5 +1,6 @@
 //! A queue as an operator sees it: its counts, browsing its messages, and taking chosen ones out.
 
+use super::settings::DELIVERY_LIMIT_DEFAULT;
 use super::{Item, Queue};
 use crate::checkpoint::stored_as;
 use crate::log::{QueueDefinition, Serial};
@@ -30,6 +31,8 @@ pub struct QueueInfo {
     pub undelivered: u64,
     /// The consumer timeout in milliseconds.
     pub consumer_timeout: Option<u64>,
+    /// How often a message may come back before it is dead-lettered, dropped or slowed.
+    pub delivery_limit: Option<u64>,
     /// The node of the connection to which the queue is exclusive.
     pub owner: Option<NodeId>,
     /// The single active consumer, if the queue has one.
@@ -104,8 +107,13 @@ impl std::ops::Add for Counters {
 }
 
 impl QueueInfo {
+    pub fn totals(&self) -> Totals {
+        let Self { ready, delayed, unacked, undelivered, consumers, .. } = *self;
+        Totals { ready, delayed, unacked, undelivered, consumers }
+    }
+
     pub fn messages(&self) -> u64 {
-        self.ready + self.delayed + self.unacked + self.undelivered
+        self.totals().messages()
     }
 }
 
@@ -135,6 +143,7 @@ fn is_among(serials: &BTreeSet<Serial>, message: MessageRef) -> bool {
 
 impl Queue {
     pub fn info(&self, id: QueueId) -> QueueInfo {
+        let default_limit = self.settings.has_default_limit.then_some(DELIVERY_LIMIT_DEFAULT.into());
         QueueInfo {
             id,
             definition: self.definition.clone(),
@@ -154,6 +163,7 @@ impl Queue {
             consumers: self.consumers.len(),
             undelivered: self.undelivered.with_retried(),
             consumer_timeout: self.settings.consumer_timeout,
+            delivery_limit: self.settings.delivery_limit.or(default_limit),
             owner: self.owner.map(|owner| owner.node),
             single_active: self.consumers.single_active().map(|(channel, consumer)| (channel.node, consumer)),
             counters: self.counters,
