@@ -122,7 +122,7 @@ async fn tools_find_what_they_probe_for() {
     assert_eq!(node.call_as(ADMIN, "GET", "queues/%2F/a", Value::Null).await, (404, missing));
 
     let ((_connection, channel), quorum) = (node.channel().await, || ("x-queue-type", text("quorum")));
-    channel.declare("a").await;
+    channel.declare_with("a", table([])).await.unwrap();
     channel.declare_with("b", table([quorum()])).await.unwrap();
     channel.declare_with("c", table([quorum(), ("x-delivery-limit", AMQPValue::LongInt(-1))])).await.unwrap();
     channel.declare_with("d", table([quorum()])).await.unwrap();
