@@ -1,15 +1,20 @@
 //! Routes for exchanges.
 
 use super::call::{Call, Host, blocking, done, saved};
+use super::history::Scope;
 use super::json::joined;
+use super::listing::Lazy;
+use super::rates::key;
+use super::statistics::{self, Kind, Statistics};
 use super::{Problem, Reply, json};
 use crate::input::{Flag, Object, Short};
-use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::ExchangeDefinition;
-use lockstep_protocol::machine::{Subject, VirtualHost};
+use lockstep_protocol::machine::{Routed, Subject, VirtualHost};
 use lockstep_protocol::message::Table;
+use lockstep_protocol::{GroupId, Name};
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 
 #[derive(Default, serde::Deserialize)]
 #[serde(default)]
@@ -21,20 +26,49 @@ struct ExchangeKeys {
     arguments: Object,
 }
 
+/// What each node's clients have published, by exchange.
+struct Published(BTreeMap<(GroupId, Name), Vec<(Scope, Routed)>>);
+
+impl Published {
+    async fn gather(call: &Call) -> Self {
+        let mut all = Self(BTreeMap::new());
+        for (node, rows) in call.api.operator.routed().await {
+            for (group, name, routed) in rows.into_iter().flatten() {
+                all.0.entry((group, name)).or_default().push((Scope::Exchanges(key(&node)), routed));
+            }
+        }
+        all
+    }
+
+    /// Returns no figures for an exchange that has had no publish, as in RabbitMQ.
+    fn describe(&self, call: &Call, group: GroupId, name: &Name) -> Value {
+        let of_node =
+            |&(scope, routed): &_| call.statistics((scope, key((group.0, &**name))), &statistics::of_exchange(routed));
+        let sum =
+            self.0.get(&(group, name.clone())).and_then(|nodes| nodes.iter().map(of_node).reduce(Statistics::plus));
+        json!({ "message_stats": sum.map(|sum| sum.describe(Kind::Messages)) })
+    }
+}
+
 pub(super) async fn list(call: Call) -> Reply {
-    let states = call.states(Subject::Exchanges).await?;
+    let (states, published) = (call.states(Subject::Exchanges).await?, Published::gather(&call).await);
     blocking(move || {
-        let default = Name::default();
+        let (call, published, default) = (&call, &published, Name::default());
         call.list(states.iter().flat_map(|(host, state)| {
             let names = [&default].into_iter().chain(state.topology().exchanges().map(|(name, _)| name));
-            names.filter_map(|name| describe(host, state, name))
+            names.map(move |name| {
+                let fields = move || describe(host, state, name).unwrap_or_default();
+                Lazy(name.to_text(), move || joined(fields(), published.describe(call, host.group, name)))
+            })
         }))
     })
     .await
 }
 
 pub(super) async fn get(call: Call) -> Reply {
-    call.one(find(&call, &call.host().await?).await?)
+    let host = call.host().await?;
+    let (fields, published) = (find(&call, &host).await?, Published::gather(&call).await);
+    call.one(joined(fields, published.describe(&call, host.group, &call.exchange("name"))))
 }
 
 pub(super) async fn put(call: Call, body: Object) -> Reply {

@@ -5,7 +5,7 @@ use super::{Problem, Reply};
 use serde_json::json;
 
 /// Each is always enabled.
-const FLAGS: [(&str, &str); 15] = [
+const FLAGS: [(&str, &str); 16] = [
     ("detailed_queues_endpoint", "The route queues/detailed"),
     ("drop_unroutable_metric", "Unroutable messages are counted"),
     ("empty_basic_get_metric", "Gets that find nothing are counted"),
@@ -15,6 +15,7 @@ const FLAGS: [(&str, &str); 15] = [
     ("message_containers", "A message is stored in the protocol that it came by"),
     ("quorum_queue", "Replicated queues"),
     ("quorum_queue_non_voters", "A new replica catches up before it votes"),
+    ("rabbit_exchange_type_local_random", "The exchange type x-local-random"),
     ("rabbitmq_4.0.0", "Clients written for RabbitMQ 4.0"),
     ("rabbitmq_4.1.0", "Clients written for RabbitMQ 4.1"),
     ("rabbitmq_4.2.0", "Clients written for RabbitMQ 4.2"),

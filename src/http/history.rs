@@ -26,6 +26,7 @@ pub(super) const WHOLE: u64 = u64::MAX;
 pub(super) enum Scope {
     Host(GroupId),
     Node(u64),
+    Exchanges(u64),
     Connections(u64),
     Channels(u64),
 }

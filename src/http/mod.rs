@@ -46,13 +46,11 @@ pub(crate) use server::Port;
 
 use crate::auth::OAuth2;
 use crate::json;
+use lockstep_actors::RABBITMQ_VERSION;
 use lockstep_actors::operator::Operator;
 use problem::{Problem, Reply};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-
-/// The RabbitMQ version that Lockstep is compatible with, by which tools choose their routes.
-const RABBITMQ_VERSION: &str = "4.2.5";
 
 /// What all requests share.
 pub(crate) struct Api {

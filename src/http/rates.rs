@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
-/// How long after a request the costly things are sampled at each interval: clients, and virtual hosts on other nodes.
+/// How long after a request the costly things are sampled at each interval: clients, exchanges and remote virtual hosts.
 const INTEREST_MILLIS: u64 = 60_000;
 
 /// How long one virtual host may hold up the sampling of the others.
@@ -39,7 +39,7 @@ impl Rates {
     /// Returns the current figures of something that is sampled, with their rates and the samples asked for.
     pub fn statistics(&self, place: (Scope, u64), figures: &[Figure], windows: &Windows) -> Statistics {
         match place.0 {
-            Scope::Host(_) => self.hosts_asked_at.store(self.now(), Relaxed),
+            Scope::Host(_) | Scope::Exchanges(_) => self.hosts_asked_at.store(self.now(), Relaxed),
             Scope::Connections(_) | Scope::Channels(_) => self.clients_asked_at.store(self.now(), Relaxed),
             Scope::Node(_) => {}
         }
@@ -60,12 +60,15 @@ impl Rates {
             for &group in groups.iter().filter(|group| samples_all || operator.status(**group).is_some()) {
                 self.sample_host(operator, group, applied.entry(group).or_default()).await;
             }
+            if samples_all {
+                self.sample_exchanges(operator).await;
+            }
             let (nodes, samples_clients) = (operator.nodes().await, is_recent(&self.clients_asked_at));
             self.sample_nodes(operator, &nodes, samples_clients).await;
             let members = BTreeSet::from_iter(nodes.iter().map(|(node, _)| key(node)));
             let stays = move |scope| match scope {
                 Scope::Host(group) => groups.contains(&group),
-                Scope::Node(node) => members.contains(&node),
+                Scope::Node(node) | Scope::Exchanges(node) => members.contains(&node),
                 Scope::Connections(node) | Scope::Channels(node) => samples_clients && members.contains(&node),
             };
             history_bytes = self.change(move |history| history.trim(stays)).await as u64;
@@ -90,6 +93,15 @@ impl Rates {
             history.record(Scope::Host(group), now, queues.chain([(WHOLE, values(&statistics::of_host(&summary)))]));
         })
         .await;
+    }
+
+    async fn sample_exchanges(&self, operator: &Operator) {
+        for (node, routed) in operator.routed().await {
+            let (scope, now, Some(routed)) = (Scope::Exchanges(key(&node)), self.now(), routed) else { continue };
+            let rows = routed.into_iter();
+            let rows = rows.map(|(group, name, it)| (key((group.0, &*name)), values(&statistics::of_exchange(it))));
+            self.change(move |history| history.record(scope, now, rows)).await;
+        }
     }
 
     async fn sample_nodes(&self, operator: &Operator, nodes: &Answers<NodeReport>, with_clients: bool) {

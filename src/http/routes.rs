@@ -2,9 +2,9 @@
 
 use super::login::Rank;
 use super::{
-    Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, features, health, limits, links, login,
-    messages, metrics, nodes, overview, page, parameters, permissions, policies, queues, replicas, single_sign_on, users,
-    virtual_hosts,
+    Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, features, health, limits, links,
+    login, messages, metrics, nodes, overview, page, parameters, permissions, policies, queues, replicas,
+    single_sign_on, users, virtual_hosts,
 };
 use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderValue, header};

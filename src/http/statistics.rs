@@ -2,7 +2,7 @@
 
 use super::history::{INTERVAL_MILLIS, KEPT_MILLIS, Trend, Window};
 use super::{Problem, Reply};
-use lockstep_protocol::machine::{Counters, Summary, Totals};
+use lockstep_protocol::machine::{Counters, Routed, Summary, Totals};
 use lockstep_protocol::peer::{Activity, ConnectionReport, NodeReport, Traffic};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -63,6 +63,10 @@ pub(super) fn of_node(report @ NodeReport { traffic, .. }: &NodeReport) -> [Figu
         ("return_unroutable", Kind::Messages, traffic[Activity::Returned]),
         ("get_empty", Kind::Messages, traffic[Activity::GotNothing]),
     ]
+}
+
+pub(super) fn of_exchange(routed: Routed) -> [Figure; 2] {
+    [("publish_in", Kind::Messages, routed.publishes), ("publish_out", Kind::Messages, routed.copies)]
 }
 
 pub(super) fn of_connection(report: &ConnectionReport) -> [Figure; 2] {

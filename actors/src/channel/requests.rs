@@ -4,8 +4,8 @@ use super::Channel;
 use super::submission::Unacked;
 use lockstep_protocol::channel::{Label, Request};
 use lockstep_protocol::log::{Allowance, Binding, ChannelCommand, Destination, Subscription};
-use lockstep_protocol::{ConsumerId, Epoch, Fault, Name};
 use lockstep_protocol::peer::Activity;
+use lockstep_protocol::{ConsumerId, Epoch, Fault, Name};
 use std::sync::atomic::Ordering;
 
 /// What a request's reply waits for.

@@ -24,7 +24,7 @@ use crate::shared::replica::{Batch, NO_MAJORITY};
 use crate::{Meters, Settings};
 use lockstep_protocol::archive::Decode;
 use lockstep_protocol::log::{Definition, HostCommand, Members, MetadataCommand, PasswordHash, Standing};
-use lockstep_protocol::machine::{Metadata, Placement, Subject, Summary, VirtualHost};
+use lockstep_protocol::machine::{Metadata, Placement, Routed, Subject, Summary, VirtualHost};
 use lockstep_protocol::peer::{ConnectionReport, NodeReport, Operation, Question, Status};
 use lockstep_protocol::{GroupId, Name, NodeId};
 use ractor::ActorCell;
@@ -223,6 +223,11 @@ impl Operator {
         let is_there =
             |member: NodeId| nodes.iter().any(|(name, report)| *name == self.name_of(member) && report.is_some());
         survey(&self.0, Question::Connections { with_channels }, is_there, LISTING_TIMEOUT).await
+    }
+
+    /// Returns what each member's clients have published to each exchange.
+    pub async fn routed(&self) -> Answers<Vec<(GroupId, Name, Routed)>> {
+        self.ask(Question::Exchanges).await
     }
 
     pub async fn reports(&self, plugin: &str) -> Answers<Vec<String>> {

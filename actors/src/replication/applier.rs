@@ -10,8 +10,8 @@ use crate::shared::replica::{Applied, Replica, ToApplier, ToCheckpointer, ToRaft
 use lockstep_protocol::log::Entry;
 use lockstep_protocol::machine::{Change, Effect, Effects, Machine, Notice};
 use lockstep_protocol::message::{EVENT_EXCHANGE, Fate, TRACE_EXCHANGE};
-use lockstep_protocol::{Cause, ChannelId, ConnectionId, Name, NodeId, Unreadable, Version};
 use lockstep_protocol::peer::Activity;
+use lockstep_protocol::{Cause, ChannelId, ConnectionId, Name, NodeId, Unreadable, Version};
 use lockstep_storage::{Error, Result};
 use ractor::ActorCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -156,8 +156,7 @@ impl Applier {
             let applied = self.machine.apply(entry, &mut self.effects);
             self.replica.applying.store(0, Ordering::Relaxed);
             applied.map_err(|cause| self.unreadable(entry, cause))?;
-            self.context.meters.count(Activity::Routed, std::mem::take(&mut self.effects.routed));
-            self.context.meters.count(Activity::Dropped, std::mem::take(&mut self.effects.dropped));
+            self.count_routing();
         }
         if self.machine.version() != before {
             let version = Version::of(self.machine.version()).check(self.context.settings.machine_version);
@@ -175,20 +174,25 @@ impl Applier {
         Error::UnreadableEntry { group: self.replica.group, index: entry.index, cause }
     }
 
-    /// Counts a queue's creation or deletion on the leader alone, so that a sum over the nodes is right.
-    fn count_change(&self, notice: &Notice) {
-        let activity = match notice {
-            Notice::Topology(Change::QueueDeclared(_)) => Activity::QueueCreated,
-            Notice::Topology(Change::QueueDeleted(_)) => Activity::QueueDeleted,
-            _ => return,
-        };
-        if self.replica.status.lock().leader.as_ref() == Some(&self.context.settings.name) {
-            self.context.meters.count(activity, 1);
+    fn count_routing(&mut self) {
+        for (exchange, routed) in std::mem::take(&mut self.effects.routed) {
+            self.context.meters.count(Activity::Routed, routed.copies);
+            *self.replica.routed.lock().entry(exchange).or_default() += routed;
+        }
+        self.context.meters.count(Activity::Dropped, std::mem::take(&mut self.effects.dropped));
+    }
+
+    /// Only the leader counts queues, so that a sum over the nodes is right.
+    fn count_change(&self, change: &Change) {
+        match change {
+            Change::QueueDeclared(_) if self.replica.leads() => self.context.meters.count(Activity::QueueCreated, 1),
+            Change::QueueDeleted(_) if self.replica.leads() => self.context.meters.count(Activity::QueueDeleted, 1),
+            Change::ExchangeDeleted(name) => _ = self.replica.routed.lock().remove(name),
+            _ => {}
         }
     }
 
     fn take_notice(&mut self, notice: Notice) {
-        self.count_change(&notice);
         let (checkpointer, plugins, group) =
             (&self.replica.actors().checkpointer, &self.context.plugins, Some(self.replica.group));
         match notice {
@@ -214,6 +218,7 @@ impl Applier {
                 plugins.announce(group, || EventKind::StaleAcks { count });
             }
             Notice::Topology(change, asker) => {
+                self.count_change(&change);
                 self.publish_event(&change, asker);
                 plugins.announce(group, || EventKind::of(change));
             }

@@ -5,6 +5,7 @@ use crate::log::{AgedId, Binding, Serial};
 use crate::message::{Fate, MessageRef, Table};
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use bytes::Bytes;
+use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
 
 /// Collects the effects that concern one incarnation. So a replayed entry, whose channels are gone, does nothing twice.
@@ -18,9 +19,17 @@ pub struct Effects {
     pub notices: Vec<Notice>,
     /// Whether something was applied that no delivery may build on before it is synced.
     pub needs_sync: bool,
-    /// The queues to which this node's publishes were routed, and those of them that found none and were dropped.
-    pub routed: u64,
+    /// How the publishes of this node's clients were routed, by exchange.
+    pub routed: BTreeMap<Name, Routed>,
+    /// Those of them that found no queue and were not mandatory.
     pub dropped: u64,
+}
+
+/// The publishes to an exchange, and the queues that they were routed to.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub struct Routed {
+    pub publishes: u64,
+    pub copies: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -187,10 +196,17 @@ impl Checkout {
     }
 }
 
+impl std::ops::AddAssign for Routed {
+    fn add_assign(&mut self, more: Self) {
+        self.publishes += more.publishes;
+        self.copies += more.copies;
+    }
+}
+
 impl Effects {
     pub fn new(node: NodeId, incarnation: Incarnation) -> Self {
-        let (channels, notices) = Default::default();
-        Self { node, incarnation, registered: false, channels, notices, needs_sync: false, routed: 0, dropped: 0 }
+        let (channels, notices, routed) = Default::default();
+        Self { node, incarnation, registered: false, channels, notices, needs_sync: false, routed, dropped: 0 }
     }
 
     pub(super) fn tune(&mut self, incarnation_of: impl Fn(NodeId) -> Option<Incarnation>) {
@@ -199,6 +215,15 @@ impl Effects {
 
     pub(super) fn concerns(&self, node: NodeId) -> bool {
         self.registered && node == self.node
+    }
+
+    #[inline]
+    pub(super) fn count_routing(&mut self, exchange: &[u8], queues: usize) {
+        let routed = Routed { publishes: 1, copies: queues as u64 };
+        match self.routed.get_mut(exchange) {
+            Some(sum) => *sum += routed,
+            None => _ = self.routed.insert(exchange.into(), routed),
+        }
     }
 
     pub(super) fn notify(&mut self, node: NodeId, notice: Notice) {

@@ -25,6 +25,8 @@ kinds! {
         Drain(bool) = 6,
         /// Gets a [`Fetched`](super::Fetched), followed by its blobs.
         Fetch { group: GroupId, request: super::Fetch } = 7,
+        /// Gets what the node's clients have published to each exchange, as its Raft group, its name and the counts.
+        Exchanges = 8,
     }
 }
 

@@ -12,7 +12,7 @@ use axum::http::{Uri, header};
 use axum::response::IntoResponse;
 use exposition::{Exposition, label};
 use lockstep_actors::operator::Answers;
-use lockstep_protocol::machine::{Metadata, QueueInfo, Subject, Summary, VirtualHost};
+use lockstep_protocol::machine::{Metadata, QueueInfo, Routed, Subject, Summary, VirtualHost};
 use lockstep_protocol::peer::{ConnectionReport, NodeReport};
 use lockstep_protocol::{GroupId, Name};
 use serde_json::Value;
@@ -36,6 +36,8 @@ struct Scrape {
     links: Vec<Value>,
     /// The connections to this node.
     connections: Vec<ConnectionReport>,
+    /// What its clients have published to each exchange, with the labels.
+    exchanges: Vec<(String, Routed)>,
 }
 
 struct ScrapedHost {
@@ -54,8 +56,8 @@ pub(super) async fn get(State(api): State<Arc<Api>>, uri: Uri) -> Reply {
         _ => Endpoint::Aggregated,
     };
     let (nodes, metadata) = (api.operator.nodes().await, served(api.operator.metadata()).await.unwrap_or_default());
-    let (hosts, links, connections) = Default::default();
-    let mut scrape = Scrape { api, endpoint, query, nodes, metadata, hosts, links, connections };
+    let (hosts, links, connections, exchanges) = Default::default();
+    let mut scrape = Scrape { api, endpoint, query, nodes, metadata, hosts, links, connections, exchanges };
     scrape.gather().await;
     let write = move || {
         let mut out = Exposition::default();
@@ -85,6 +87,14 @@ impl Scrape {
         }
         if !is_detailed {
             self.links = super::links::all(operator, &self.metadata).await;
+        }
+        if self.endpoint != Endpoint::Aggregated {
+            let own = operator.routed().await.into_iter().filter(|(node, _)| *node == operator.settings().name);
+            let rows = own.flat_map(|(_, rows)| rows).flatten().filter_map(|(group, name, routed)| {
+                let host = self.metadata.name_of(group).filter(|host| self.covers(host))?;
+                Some((format!("{},{}", label("vhost", host), label("exchange", &name)), routed))
+            });
+            self.exchanges = rows.collect();
         }
         if rabbitmq::needs_connections(self) {
             let own = Vec::from_iter(self.nodes.iter().filter(|(name, _)| *name == operator.settings().name).cloned());

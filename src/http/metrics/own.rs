@@ -49,13 +49,16 @@ const OF_THIS_NODE: [Family<NodeReport>; 6] = [
     ("disk_free_limit_bytes", "Publishers are blocked with less free", |node| node.resources.disk_free_min),
 ];
 
-const OF_THE_PROCESS: [Family<Operator>; 7] = [
+const OF_THE_PROCESS: [Family<Operator>; 8] = [
     ("actors", "Actors that are alive", |node| node.actor_count() as u64),
     ("ready", "Whether every group serves here and has a leader", |node| node.is_ready().into()),
     ("elections_total", "Elections that this node has won", |node| node.meters().elections.get()),
     ("digest_mismatches_total", "Replicas that were found to differ", |node| node.meters().digest_mismatches.get()),
     ("failed_audits_total", "Checkpoints at which a counter was wrong", |node| node.meters().failed_audits.get()),
     ("deferrals_total", "Times that costly requests were put behind others", |node| node.meters().deferrals.get()),
+    ("dropped_events_total", "Events that a listening virtual host did not get", |node| {
+        node.meters().dropped_events.get()
+    }),
     ("failed_logins_total", "Over AMQP and HTTP", |node| node.meters().failed_logins.get()),
 ];
 

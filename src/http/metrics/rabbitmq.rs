@@ -7,7 +7,7 @@ use super::exposition::{Exposition, Family, label};
 use super::{Endpoint, Scrape, ScrapedHost};
 use crate::http::RABBITMQ_VERSION;
 use lockstep_actors::Meters;
-use lockstep_protocol::machine::{QueueInfo, Totals};
+use lockstep_protocol::machine::{QueueInfo, Routed, Totals};
 use lockstep_protocol::peer::Activity::*;
 use lockstep_protocol::peer::{ChannelReport, ConnectionReport, NodeReport, Traffic};
 
@@ -127,6 +127,9 @@ const OF_QUEUES: [Group<QueueInfo>; 3] = [
     ),
 ];
 
+const OF_EXCHANGES: Group<Routed> =
+    ("exchange_metrics", &[("exchange_messages_published_total", "Publishes on this node", |it| it.publishes)]);
+
 const OF_CONNECTIONS: [Group<ConnectionReport>; 2] = [
     (
         "connection_coarse_metrics",
@@ -175,6 +178,7 @@ pub(super) fn write(out: &mut Exposition, scrape: &Scrape) {
         out.unlabelled(&[&DEPTH[..], &CONSUMERS].concat(), &sum);
     } else {
         queues(out, scrape, &led);
+        out.labelled(if wants(scrape, OF_EXCHANGES.0) { OF_EXCHANGES.1 } else { &[] }, &scrape.exchanges);
         clients(out, scrape);
     }
 }

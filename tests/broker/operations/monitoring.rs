@@ -51,6 +51,8 @@ async fn sums_over_the_nodes_count_each_queue_and_message_once_also_after_a_fail
     ] {
         assert_eq!(values(&nodes, "/metrics", series).await, expected, "{series}");
     }
+    let routed = &nodes[1].fetch("exchanges/%2F/amq.default").await["message_stats"];
+    assert_eq!(["publish_in", "publish_out"].map(|key| &routed[key]), [5, 4]);
     let (detailed, depth) = ("/metrics/detailed?family=queue_coarse_metrics", r#"queue_messages{vhost="/",queue="q"}"#);
     assert_eq!(values(&nodes, "/metrics/per-object", depth).await, [3]);
     assert_eq!(values(&nodes, &format!("{detailed}&vhost=x&vhost=%2F"), &format!("detailed_{depth}")).await, [3]);

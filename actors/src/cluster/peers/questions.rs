@@ -92,6 +92,13 @@ async fn answer_for_node(context: &Arc<Context>, question: Question) -> Vec<u8> 
             crate::cluster::membership::set_drained(context, is_drained).await;
             ().encode()
         }
+        Question::Exchanges => {
+            let mut all = Vec::new();
+            for replica in context.replicas() {
+                all.extend(replica.routed.lock().iter().map(|(name, routed)| (replica.group, name.clone(), *routed)));
+            }
+            all.encode()
+        }
         Question::Reports(plugin) => context.plugins.reports.of(&plugin).encode(),
         Question::Reach(index) => {
             if let Some(replica) = context.replica(GroupId::METADATA) {

@@ -19,7 +19,7 @@ use crate::shared::mailboxes::{Inbox, ToChannel};
 use bytes::Bytes;
 use cache::Cache;
 use lockstep_protocol::log::Records;
-use lockstep_protocol::machine::Machine;
+use lockstep_protocol::machine::{Machine, Routed};
 use lockstep_protocol::message::Span;
 use lockstep_protocol::peer::{Frame, Head, Status};
 use lockstep_protocol::{BASE_VERSION, ChannelId, ConnectionId, GroupId, Incarnation, Name, NodeId};
@@ -68,6 +68,8 @@ pub(crate) struct Replica {
     /// Until this time a peer is fetching the base checkpoint, which therefore has to stay.
     pub pinned_until: Mutex<Option<tokio::time::Instant>>,
     pub clients: Mutex<Clients>,
+    /// What this incarnation's clients have published to each exchange that still exists.
+    pub routed: Mutex<BTreeMap<Name, Routed>>,
     admission: Watched<Admission>,
     last_id: AtomicU64,
 }
@@ -118,6 +120,7 @@ impl Replica {
             version: Watched::default(),
             applying: AtomicU64::new(0),
             leads: false.into(),
+            routed: Mutex::default(),
             has_trace_bindings: false.into(),
             majority: Majority::Present.into(),
             pins: Budget::new(1),

@@ -88,12 +88,10 @@ impl VirtualHost {
         if !step.effects.concerns(caller.channel.node) {
             return;
         }
-        match route.queues.len() {
-            0 if publish.mandatory => {
-                step.send(caller.channel, Effect::Returned(Bytes::copy_from_slice(publish.stored)))
-            }
-            0 => step.effects.dropped += 1,
-            count => step.effects.routed += count as u64,
+        step.effects.count_routing(publish.message.exchange, route.queues.len());
+        step.effects.dropped += u64::from(route.queues.is_empty() && !publish.mandatory);
+        if route.queues.is_empty() && publish.mandatory {
+            step.send(caller.channel, Effect::Returned(Bytes::copy_from_slice(publish.stored)));
         }
     }
 
