@@ -19,7 +19,7 @@ const FLAGS: [(&str, &str); 16] = [
     ("rabbitmq_4.0.0", "Clients written for RabbitMQ 4.0"),
     ("rabbitmq_4.1.0", "Clients written for RabbitMQ 4.1"),
     ("rabbitmq_4.2.0", "Clients written for RabbitMQ 4.2"),
-    ("stream_queue", "At-least-once dead-lettering, for which frameworks check this flag"),
+    ("stream_queue", "Has no effect, but some frameworks do not start without it"),
     ("user_limits", "Limits on a user's connections and channels"),
     ("virtual_host_metadata", "A virtual host's description, tags and default queue type"),
 ];

@@ -31,7 +31,8 @@ pub(super) struct Rates {
 impl Default for Rates {
     fn default() -> Self {
         let started = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
-        Self { history: Arc::default(), started, hosts_asked_at: 0.into(), clients_asked_at: 0.into() }
+        // Everything needs a first sample, so the start counts as a request.
+        Self { history: Arc::default(), started, hosts_asked_at: started.1.into(), clients_asked_at: 0.into() }
     }
 }
 

@@ -88,7 +88,7 @@ async fn figures_have_a_history_which_a_request_can_ask_for_or_leave_out() {
     for (path, figure) in [("queues/%2F/q", "/messages_details"), ("overview", "/queue_totals/messages_details")] {
         let sampled = async || {
             let details = node.fetch(&format!("{path}?lengths_age=60&lengths_incr=5")).await.pointer(figure)?.clone();
-            (details["samples"][0]["sample"] == 3 && details["samples"][0]["timestamp"].as_u64()? % 5000 == 0)
+            (details["samples"][0]["sample"] == 3 && details["samples"][0]["timestamp"].as_u64()?.is_multiple_of(5000))
                 .then_some(())
         };
         eventually("a sample", sampled).await;
