@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
-/// How long after a request the costly things are sampled at each interval: clients, exchanges and remote virtual hosts.
+/// How long after a request these are sampled at each interval: clients, exchanges and remote virtual hosts.
 const INTEREST_MILLIS: u64 = 60_000;
 
 /// How long one virtual host may hold up the sampling of the others.
