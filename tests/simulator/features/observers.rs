@@ -23,9 +23,13 @@ pub(super) fn begin(world: &mut World) -> Box<dyn Feature> {
     for queue in QUEUES {
         world.ask(&mut client, declare(queue, false, Table::default().with_integer("x-max-length", 5)));
     }
-    let mut bindings = Vec::from([EVENT_EXCHANGE, TRACE_EXCHANGE].map(|it| bind(it, Destination::Queue(QUEUES[0].into()), "#")));
+    let mut bindings =
+        Vec::from([EVENT_EXCHANGE, TRACE_EXCHANGE].map(|it| bind(it, Destination::Queue(QUEUES[0].into()), "#")));
     for (kind, source) in CHAIN.into_iter().zip(["amq.fanout"].into_iter().chain(CHAIN)) {
-        world.ask(&mut client, declare_exchange(kind, kind, Table::default().with_integer("x-recent-history-length", 4)));
+        world.ask(
+            &mut client,
+            declare_exchange(kind, kind, Table::default().with_integer("x-recent-history-length", 4)),
+        );
         bindings.push(bind(source, Destination::Exchange(kind.into()), ""));
         bindings.push(bind(kind, Destination::Queue(QUEUES[1].into()), ""));
     }
@@ -49,7 +53,8 @@ impl Feature for Observer {
         let replay = [bind(CHAIN[3], Destination::Queue(QUEUES[1].into()), &world.now.to_string())];
         if let Some(process) = &world.hosts[host].process {
             let operator = process.node.operator();
-            let define = async move { tokio::time::timeout(Duration::from_secs(2), operator.define(GROUP, &replay)).await };
+            let define =
+                async move { tokio::time::timeout(Duration::from_secs(2), operator.define(GROUP, &replay)).await };
             process.runtime.spawn(define);
         }
     }
