@@ -174,7 +174,7 @@ impl Client {
     pub fn validate(&self, properties: &Properties, body_len: u64) -> Result<(), Fault> {
         // A shovel cannot mend what another broker has let in, and the machine ignores a header that it cannot read.
         let validate = if self.login.is_broker { validate_content } else { validate_message };
-        validate(&self.context.settings, properties, body_len)?;
+        validate(self.context.settings.message_bytes_max, properties, body_len)?;
         validate_sender(properties, &self.login.user, || self.may_impersonate())
     }
 

@@ -158,7 +158,7 @@ impl Channel {
         self.wait_to_publish().await?;
         let mut state = self.session().state();
         state.check_open()?;
-        let record = message.record(&self.session().context.settings, exchange, key, true)?;
+        let record = message.record(self.session().context.settings.message_bytes_max, exchange, key, true)?;
         if exchange.is_empty() && is_reply_address(key.as_bytes()) {
             return Ok(state.reply(record));
         }

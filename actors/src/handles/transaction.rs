@@ -26,7 +26,7 @@ impl Transaction {
         }
         let (message, session) = (message.into(), self.channel.session());
         session.state().check_open()?;
-        let record = message.record(&session.context.settings, exchange, key, false)?;
+        let record = message.record(session.context.settings.message_bytes_max, exchange, key, false)?;
         let write = |out: &mut Vec<u8>| {
             record(out);
             Ok(())

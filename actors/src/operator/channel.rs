@@ -58,7 +58,7 @@ impl ApiChannel {
     /// Publishes a message and waits for its confirm. Returns whether some queue took it.
     pub async fn publish(&mut self, message: &Message<'_>) -> Result<bool, Fault> {
         let properties = Properties::checked(message.properties)?;
-        validate_message(&self.context.settings, &properties, message.body.len() as u64)?;
+        validate_message(self.context.settings.message_bytes_max, &properties, message.body.len() as u64)?;
         validate_sender(&properties, &self.user, || self.may_impersonate)?;
         if let Some(reason) = self.context.alarms.reason() {
             return Err(Cause::ResourceError.because(format!("publishers are blocked: {reason}")));

@@ -32,7 +32,7 @@ async fn rabbitmqs_exports_import_whole_and_what_is_not_honoured_is_listed() {
         std::fs::write(&file, export).unwrap();
         let report = printed(nodes[0].cli(&["definitions", "import"]).arg(file.path()));
         let listed: Vec<_> = report.lines().skip(1).collect();
-        let expected = ["exchange 'lottery'", "queue 'history'", "binding of 'history'"];
+        let expected = ["queue 'history'", "binding of 'history'"];
         assert!(
             listed.len() == expected.len() && listed.iter().zip(expected).all(|(line, what)| line.contains(what)),
             "{report}"

@@ -96,7 +96,10 @@ impl HookRunner {
                     refusal_of(&publish, hook_queue.plugin())?;
                     let is_invalid =
                         |error| format!("the plugin '{}' made the message invalid: {error}", hook_queue.plugin());
-                    publish.into_stored(&self.client.context.settings).map_err(is_invalid).map_err(Refusal::Refused)
+                    publish
+                        .into_stored(self.client.context.settings.message_bytes_max)
+                        .map_err(is_invalid)
+                        .map_err(Refusal::Refused)
                 });
                 match (changed, &mut item.content) {
                     (Ok(changed), Content::Publish { stored, .. }) => *stored = changed,

@@ -4,7 +4,6 @@ use super::error::Error;
 use super::validation::validate_message;
 use super::value::Value;
 use super::{fields_of, short};
-use crate::shared::settings::Settings;
 use bytes::Bytes;
 use lockstep_protocol::log::put_publish;
 use lockstep_protocol::message as stored;
@@ -161,19 +160,19 @@ impl Message {
     /// Validates the message, and returns a function that writes its publish record.
     pub(crate) fn record<'a>(
         &'a self,
-        settings: &Settings,
+        body_bytes_max: usize,
         exchange: &'a str,
         key: &'a str,
         may_return: bool,
     ) -> Result<impl FnOnce(&mut Vec<u8>) + use<'a>, Error> {
-        let message = self.addressed(settings, exchange.as_bytes(), key.as_bytes())?;
+        let message = self.addressed(body_bytes_max, exchange.as_bytes(), key.as_bytes())?;
         Ok(move |out: &mut Vec<u8>| put_publish(out, self.is_mandatory && may_return, &message))
     }
 
     /// Validates the message as if it had come over a socket, and returns it in its stored form.
     pub(crate) fn addressed<'a>(
         &'a self,
-        settings: &Settings,
+        body_bytes_max: usize,
         exchange: &'a [u8],
         key: &'a [u8],
     ) -> Result<stored::Message<'a>, Error> {
@@ -185,7 +184,7 @@ impl Message {
             return Err(Error::Invalid(cause));
         }
         // The application is trusted with any user-id, so that it can pass a client's message on.
-        validate_message(settings, &self.parsed(), self.body.len() as u64).map_err(Error::of)?;
+        validate_message(body_bytes_max, &self.parsed(), self.body.len() as u64).map_err(Error::of)?;
         let (exchange, routing_key) = (short("the exchange's name", exchange)?, short("the routing key", key)?);
         let (properties, body) = (&self.properties, &self.body);
         Ok(stored::Message { past: Past::None, exchange, routing_key, properties, body, original: None })

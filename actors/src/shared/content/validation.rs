@@ -1,6 +1,5 @@
 //! Validates a message before it enters the log.
 
-use crate::shared::settings::Settings;
 use lockstep_protocol::limits::TTL_MILLIS_MAX;
 use lockstep_protocol::message::{Properties, Property, check_scheduling, parse_expiration};
 use lockstep_protocol::{Cause, Fault, Name};
@@ -18,8 +17,8 @@ pub(crate) fn validate_sender(
 }
 
 #[inline]
-pub(crate) fn validate_message(settings: &Settings, properties: &Properties, body_len: u64) -> Result<(), Fault> {
-    validate_content(settings, properties, body_len)?;
+pub(crate) fn validate_message(body_bytes_max: usize, properties: &Properties, body_len: u64) -> Result<(), Fault> {
+    validate_content(body_bytes_max, properties, body_len)?;
     check_scheduling(properties.headers())?;
     let mut copy_keys = properties.headers().iter().filter(|(name, _)| matches!(*name, b"CC" | b"BCC"));
     let Some((name, value)) = copy_keys.find(|(_, value)| value.as_array().is_none()) else { return Ok(()) };
@@ -27,10 +26,9 @@ pub(crate) fn validate_message(settings: &Settings, properties: &Properties, bod
 }
 
 #[inline]
-pub(crate) fn validate_content(settings: &Settings, properties: &Properties, body_len: u64) -> Result<(), Fault> {
-    let limit = settings.message_bytes_max;
-    if body_len > limit as u64 {
-        return refuse(format!("message size {body_len} is larger than configured max size {limit}"));
+pub(crate) fn validate_content(body_bytes_max: usize, properties: &Properties, body_len: u64) -> Result<(), Fault> {
+    if body_len > body_bytes_max as u64 {
+        return refuse(format!("message size {body_len} is larger than configured max size {body_bytes_max}"));
     }
     if let Some(text) = properties.get(Property::Expiration).filter(|text| parse_expiration(text).is_none()) {
         let text = Name::from(text);

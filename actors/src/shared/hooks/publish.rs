@@ -2,7 +2,6 @@
 
 use super::access::Principal;
 use super::hook_queue::Item;
-use crate::Settings;
 use crate::shared::content::{Error, Message, parse};
 use bytes::Bytes;
 use lockstep_protocol::message as stored;
@@ -77,12 +76,12 @@ impl Publish {
     }
 
     /// The message as it is now to be stored.
-    pub(crate) fn into_stored(self, settings: &Settings) -> Result<Bytes, Error> {
+    pub(crate) fn into_stored(self, body_bytes_max: usize) -> Result<Bytes, Error> {
         if !self.is_changed && self.address.is_none() {
             return Ok(self.stored);
         }
         let ((exchange, routing_key), mut stored) = (self.address(), Vec::new());
-        let (changed, before) = (self.message.addressed(settings, exchange, routing_key)?, parse(&self.stored));
+        let (changed, before) = (self.message.addressed(body_bytes_max, exchange, routing_key)?, parse(&self.stored));
         if self.is_changed { changed } else { stored::Message { exchange, routing_key, ..before } }.write(&mut stored);
         Ok(stored.into())
     }
