@@ -18,13 +18,22 @@ const QUESTIONS_AT_ONCE: usize = 32;
 const ANSWERS_MAX: usize = 100_000;
 
 /// Answers by a keyed hash of the question, so that no password is kept.
-type Answers<T> = Mutex<HashMap<Vec<u8>, (Instant, T)>>;
+struct Answers<T> {
+    known: Mutex<HashMap<Vec<u8>, (Instant, T)>>,
+    /// Each kind of question has its own turns, so that a flood of logins holds up nobody who has logged in.
+    turns: Semaphore,
+}
+
+impl<T> Default for Answers<T> {
+    fn default() -> Self {
+        Self { known: Mutex::default(), turns: Semaphore::new(QUESTIONS_AT_ONCE) }
+    }
+}
 
 pub(super) struct Cached<B> {
     backend: B,
     ttl: Duration,
     key: hmac::Key,
-    turns: Semaphore,
     /// Only logins that were accepted, so that a new password works at once.
     logins: Answers<(String, External)>,
     accesses: Answers<bool>,
@@ -34,7 +43,7 @@ impl<B: AuthBackend> Cached<B> {
     pub fn new(backend: B, ttl: Duration) -> Self {
         let key = hmac::Key::new(hmac::HMAC_SHA256, uuid::Uuid::new_v4().as_bytes());
         let (logins, accesses) = Default::default();
-        Self { backend, ttl, key, turns: Semaphore::new(QUESTIONS_AT_ONCE), logins, accesses }
+        Self { backend, ttl, key, logins, accesses }
     }
 
     async fn answer<T: Clone>(
@@ -44,16 +53,16 @@ impl<B: AuthBackend> Cached<B> {
         ask: BoxFuture<'_, Result<T, Refusal>>,
     ) -> Result<T, Refusal> {
         let key = hmac::sign(&self.key, question.as_bytes()).as_ref().to_vec();
-        if let Some((_, answer)) = answers.lock().get(&key).filter(|(given, _)| given.elapsed() < self.ttl) {
+        if let Some((_, answer)) = answers.known.lock().get(&key).filter(|(given, _)| given.elapsed() < self.ttl) {
             return Ok(answer.clone());
         }
         let in_turn = async {
-            let _turn = self.turns.acquire().await;
+            let _turn = answers.turns.acquire().await;
             ask.await
         };
         let late = |_| unavailable(self.name(), format!("it has not answered within {ANSWER_TIMEOUT:?}"));
         let answer = timeout(ANSWER_TIMEOUT, in_turn).await.map_err(late)??;
-        let mut answers = answers.lock();
+        let mut answers = answers.known.lock();
         if answers.len() >= ANSWERS_MAX {
             answers.clear();
         }

@@ -2,6 +2,7 @@
 
 use super::remote::{Remote, parse_url};
 use super::unavailable;
+use crate::plugin::Permission;
 use hyper::Uri;
 use lockstep_actors::plugin::{Access, Resource};
 use lockstep_actors::{AuthBackend, BoxFuture, Refusal};
@@ -109,7 +110,11 @@ impl AuthBackend for Service {
             let permission = format!("{:?}", access.permission()).to_lowercase();
             let about = |kind| [("resource", kind), ("name", name), ("permission", &*permission)];
             let is_allowed = ask(&self.for_resources, &about(kind)).await?;
-            let Some(key) = access.routing_key().filter(|_| is_allowed && is_topic && self.for_topics.is_some()) else {
+            // A message that is passed on from elsewhere could have any routing key.
+            let any_key = (access.permission() == Permission::Write).then_some("#");
+            let Some(key) =
+                access.routing_key().or(any_key).filter(|_| is_allowed && is_topic && self.for_topics.is_some())
+            else {
                 return Ok(is_allowed);
             };
             let variables =

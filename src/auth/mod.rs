@@ -78,5 +78,8 @@ fn unavailable(backend: &str, cause: impl ToString) -> Refusal {
 }
 
 fn read_secret(path: &Path) -> Result<String, String> {
-    Ok(crate::text::read(path, SECRET_FILE_BYTES_MAX)?.trim_end_matches(['\r', '\n']).into())
+    match crate::text::read(path, SECRET_FILE_BYTES_MAX)?.trim_end() {
+        "" => Err(format!("{} is empty", path.display())),
+        secret => Ok(secret.into()),
+    }
 }

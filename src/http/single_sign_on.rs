@@ -38,11 +38,11 @@ pub(super) async fn token(State(api): State<Arc<Api>>, body: Bytes) -> Reply {
     let _turn = TURNS.try_acquire().map_err(|_| Problem::unavailable("too many logins are under way; try again"))?;
     let answer = oauth2.ask_for_token(&grant).await.map_err(|refusal| Problem::unavailable(refusal.to_string()))?;
     if !answer["access_token"].is_string() {
-        return Err(Problem::denied(format!(
-            "the issuer gives no token: {:.100}",
-            answer["error"].as_str().unwrap_or_default()
-        )));
+        let error = lockstep_protocol::Name::from(format!("{:.100}", answer["error"].as_str().unwrap_or_default()));
+        let advice = if *error == *b"invalid_client" { "; check 'client_id' and 'client_secret_file'" } else { "" };
+        tracing::warn!("the issuer gives the page no token: {error}{advice}");
+        return Err(Problem::denied(format!("the issuer gives no token: {error}")));
     }
-    Ok(Json(json!({ "access_token": answer["access_token"], "refresh_token": answer["refresh_token"] }))
-        .into_response())
+    let shown = ["access_token", "refresh_token", "expires_in"].map(|key| (key, answer[key].clone()));
+    Ok(Json(serde_json::Value::from_iter(shown)).into_response())
 }

@@ -6,6 +6,7 @@ import { parse } from "./json.js";
 
 const LOGIN = "lockstep.login";
 const REFRESH_TOKEN = "lockstep.refresh";
+const RENEWAL_TIME = "lockstep.renewal";
 const TIMEOUT_MILLIS = 15_000;
 
 export class Refusal extends Error {
@@ -26,6 +27,8 @@ export function logIn(user, password) {
 export async function askForToken(grant) {
   const tokens = await send("POST", ["auth", "token"], grant, {});
   sessionStorage.setItem(LOGIN, `Bearer ${tokens.access_token}`);
+  // The node counts an expired token as a failed login, so it is renewed before that.
+  sessionStorage.setItem(RENEWAL_TIME, String(Date.now() + 800 * Number(tokens.expires_in ?? Infinity)));
   if (tokens.refresh_token) sessionStorage.setItem(REFRESH_TOKEN, tokens.refresh_token);
 }
 
@@ -57,21 +60,30 @@ export function exists(path) {
  */
 export async function request(method, path, body, query = {}) {
   try {
+    if (isAboutToExpire()) await renew();
     return await send(method, path, body, query);
   } catch (error) {
     const token = sessionStorage.getItem(REFRESH_TOKEN);
     if (!token || !(error instanceof Refusal && error.status === 401 && error.message.endsWith("expired"))) throw error;
-    // A refresh token may be good for one use, so the requests that fail together share one renewal.
-    renewal ??= askForToken({ refresh_token: token }).finally(() => {
-      renewal = undefined;
-    });
-    await renewal;
+    await renew();
     return send(method, path, body, query);
   }
 }
 
 /** @type {Promise<void> | undefined} */
 let renewal;
+
+/** A refresh token may be good for one use, so the requests that need a new token together share one renewal. */
+function renew() {
+  renewal ??= askForToken({ refresh_token: sessionStorage.getItem(REFRESH_TOKEN) }).finally(() => {
+    renewal = undefined;
+  });
+  return renewal;
+}
+
+function isAboutToExpire() {
+  return sessionStorage.getItem(REFRESH_TOKEN) !== null && Date.now() >= Number(sessionStorage.getItem(RENEWAL_TIME));
+}
 
 /**
  * @param {string} method @param {string[]} path @param {Item | undefined} body @param {Record<string, string>} query

@@ -113,16 +113,16 @@ def test_a_token_gives_the_rights_of_its_scopes_on_any_node_and_over_both_protoc
     client.connection.close()
 
 
-def test_a_bearer_token_has_its_tags_and_never_the_rights_of_an_internal_namesake(
-    issuer: Issuer, nodes: list[Node]
-) -> None:
+def test_a_bearer_token_has_its_tags_and_never_the_name_of_an_internal_user(issuer: Issuer, nodes: list[Node]) -> None:
     administrator = f"Bearer {issuer.token('', realm={'roles': ['admins']})}"
     assert json.loads(nodes[0].call("GET", "api/whoami", login=administrator))["tags"] == ["administrator"]
-    namesake = f"Bearer {issuer.token('mq.tag:policymaker mq.read:*/none', sub='guest')}"
+    with pytest.raises(HTTPError, match="401"):
+        nodes[0].call("GET", "api/whoami", login=f"Bearer {issuer.token('mq.tag:management', sub='guest')}")
+    policymaker = f"Bearer {issuer.token('mq.tag:policymaker mq.read:*/none')}"
     shovel = {"value": {"src-uri": "amqp://", "src-queue": "a", "dest-uri": "amqp://", "dest-queue": "b"}}
     for path, body in [("users/x", {"password": "x"}), ("queues/%2F/q", {}), ("parameters/shovel/%2F/s", shovel)]:
         with pytest.raises(HTTPError, match="401"):
-            nodes[0].call("PUT", f"api/{path}", body, login=namesake)
+            nodes[0].call("PUT", f"api/{path}", body, login=policymaker)
 
 
 def test_a_bad_token_is_refused_with_its_cause_and_never_logged(issuer: Issuer, nodes: list[Node]) -> None:
@@ -245,6 +245,7 @@ def test_ldap_users_have_the_rights_of_their_groups_until_the_server_is_down(
     config = f'auth_backends = ["ldap", "internal"]\nauth_cache_ttl = 600\n[ldap]\nca = "ca.pem"\n{section}{GROUPS}'
     with openldap(tmp_path, plain, secure, DIRECTORY) as slapd, running(tmp_path, config) as [node]:
         assert json.loads(node.call("GET", "api/whoami", login=basic("ann", "secret")))["tags"] == ["administrator"]
+        assert json.loads(node.call("GET", "api/whoami", login=basic("ANN ", "secret")))["name"] == "ann"
         with log_in(node, "a,(*)", "secret") as connection:
             assert may(connection, lambda channel: channel.queue_declare("a,(*)"))
             assert not may(connection, lambda channel: channel.queue_declare("ann"))
@@ -269,7 +270,7 @@ def test_an_http_service_decides_on_each_access_and_allows_nothing_while_it_fail
         if path == "/user":
             return "allow management" if form == {"username": "a&b", "password": "x y"} else "deny"
         subject = form[{"/vhost": "ip", "/resource": "name", "/topic": "routing_key"}[path]]
-        return "deny" if "closed" in subject or form["tags"] != "management" else "allow"
+        return "deny" if "closed" in subject or subject == "#" or form["tags"] != "management" else "allow"
 
     with http_service(answer) as url:
         paths = "".join(f'{it}_path = "{url}/{it}"\n' for it in ("user", "vhost", "resource", "topic"))
@@ -281,6 +282,8 @@ def test_an_http_service_decides_on_each_access_and_allows_nothing_while_it_fail
             for _ in range(3):
                 assert may(connection, lambda channel: channel.basic_publish("amq.direct", "closed", b""))
             assert asked == ["/user", "/user", "/vhost", "/resource", "/resource", "/topic", "/resource"]
+
+            assert not may(connection, lambda channel: channel.exchange_bind("amq.topic", "amq.fanout"))
 
             is_down = True
             assert "the http back end is unavailable" in refusal(node, "other", "x")
@@ -324,3 +327,10 @@ def test_haproxy_names_its_clients_on_every_port_and_nobody_else_can(tmp_path: P
             for socket in proxied, direct:
                 socket.sendall(far + b"AMQP\0\0\x09\x01")
             assert (proxied.recv(1), direct.recv(4)) == (b"\x01", b"AMQP")
+
+
+def test_a_client_whose_proxy_gives_no_address_is_not_local(tmp_path: Path) -> None:
+    with running(tmp_path, 'proxy_from = ["127.0.0.9"]') as [node], connect(node.http, "127.0.0.9") as socket:
+        request = f"GET /api/whoami HTTP/1.1\r\nHost: x\r\nAuthorization: {basic('guest', 'guest')}\r\n\r\n"
+        socket.sendall(f"PROXY UNKNOWN\r\n{request}".encode())
+        assert socket.recv(12) == b"HTTP/1.1 401"

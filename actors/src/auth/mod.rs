@@ -55,7 +55,7 @@ pub(crate) async fn authenticate(
         Proof::Password(token)
             if let Some(source) = sources.iter().find(|it| it.backend().is_some_and(|it| it.is_own_token(token))) =>
         {
-            ask_backend(source, metadata, &user, token).await
+            ask_backend(context, source, (metadata, remote), &user, token).await
         }
         Proof::Password(password) => check_password(context, metadata, &user, password, remote).await,
         Proof::Certificate if metadata.users.contains_key(&user) => internal(user, remote),
@@ -99,7 +99,8 @@ async fn check_password(
                 let verified = context.passwords.verify(&*context.platform, user, hash, password, &guess).await;
                 verified.and_then(|()| internal(user.clone(), remote))
             }
-            _ => ask_backend(source, metadata, user, password).await,
+            _ if let Err(refusal) = guess.check_before_asking() => Err(refusal),
+            _ => ask_backend(context, source, (metadata, remote), user, password).await,
         };
         match verdict {
             Ok(accepted) => return guess.settle(Ok(())).and(Ok(accepted)),
@@ -112,20 +113,26 @@ async fn check_password(
 }
 
 async fn ask_backend(
+    context: &Context,
     source: &AuthSource,
-    metadata: &Metadata,
+    (metadata, remote): (&Metadata, SocketAddr),
     user: &Name,
     password: &[u8],
 ) -> Result<(Name, Authority), Refusal> {
     let (backend, user) = source.backend().zip(std::str::from_utf8(user).ok()).ok_or(Refusal::WrongCredentials)?;
     let (user, external) = backend.authenticate(user, password).await?;
+    let admits_internal = context.settings.auth_sources.iter().any(|it| !matches!(it, AuthSource::Backend(_)));
     match (source, Name::from(user)) {
         // An empty name would pass for the broker itself.
         (_, user) if !(1..=255).contains(&user.len()) => {
             Err(Refusal::Denied("a user's name has 1 to 255 bytes".into()))
         }
+        // Connections, quotas and `user_id` go by the name, so two users must not share one.
+        (AuthSource::Backend(_), user) if admits_internal && metadata.users.contains_key(&user) => {
+            Err(Refusal::Denied("an internal user has this name".into()))
+        }
         (AuthSource::Backend(_), user) => Ok((user, Authority::Backend(external.into()))),
-        (_, user) if metadata.users.contains_key(&user) => Ok((user, Authority::Internal)),
+        (_, user) if metadata.users.contains_key(&user) => internal(user, remote),
         _ => Err(Refusal::Denied("this broker has no user of that name to take permissions from".into())),
     }
 }

@@ -10,6 +10,9 @@ use lockstep_protocol::message::{Message, Past, Properties, Property, TRACE_EXCH
 use lockstep_protocol::{ConsumerId, Name};
 use std::sync::atomic::Ordering;
 
+/// Nothing holds deliveries back for their copies, so these are dropped once this much waits to be applied.
+const UNAPPLIED_BYTES_MAX: usize = 64 << 20;
+
 impl Channel {
     /// Publishes an event of the channel itself. The broker's own channels have none.
     pub(super) fn publish_event(&self, key: &str, more: impl FnOnce(Table, String) -> Table) {
@@ -53,7 +56,11 @@ impl Channel {
 
     pub(super) fn trace_delivery(&self, queue: &Name, stored: &[u8], is_redelivered: bool) {
         // A copy of a copy would never end.
-        if let Some(message) = Message::parse(stored).ok().filter(|it| it.exchange != TRACE_EXCHANGE.as_bytes()) {
+        let is_copy = |message: &Message| {
+            let first = message.parsed_properties().headers().get("x-first-death-exchange").and_then(Value::as_string);
+            [Some(message.exchange), first].contains(&Some(TRACE_EXCHANGE.as_bytes()))
+        };
+        if let Some(message) = Message::parse(stored).ok().filter(|it| !is_copy(it)) {
             let headers = Table::default().with_integer("redelivered", is_redelivered.into());
             self.trace(&[b"deliver.", &**queue].concat(), &message, headers);
         }
@@ -77,7 +84,9 @@ impl Channel {
             &mut records,
             &Message { past: Past::None, exchange, routing_key, properties, body: message.body, original: None },
         );
-        if records.len() <= RECORD_BYTES_MAX {
+        if records.len() > RECORD_BYTES_MAX || replica.publish_budget.used() > UNAPPLIED_BYTES_MAX {
+            self.client.context.meters.dropped_events.add(1);
+        } else {
             let permits = vec![replica.publish_budget.take(records.len())];
             replica.submit(Batch { permits, ..Batch::of_records(records) });
         }

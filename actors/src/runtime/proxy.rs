@@ -20,13 +20,16 @@ impl Socket {
         if !proxies.iter().any(|network| network.contains(&proxy)) {
             return Ok(());
         }
-        // A header without addresses is the proxy's own health check.
+
         if let Some((mut remote, local)) = self.read_addresses().await? {
             // A client on the proxy's machine is not on this one, and so must not pass for a local one.
             if remote.ip().to_canonical().is_loopback() && !proxy.is_loopback() {
                 remote.set_ip(proxy);
             }
             (self.remote, self.local) = (remote, local);
+        } else if proxy.is_loopback() {
+            // The client may be anywhere, and so must not pass for a local one.
+            self.remote.set_ip(std::net::Ipv4Addr::UNSPECIFIED.into());
         }
         Ok(())
     }

@@ -73,7 +73,7 @@ impl Ldap {
             "'servers' is missing"
         } else if config.dn_lookup_base.is_some() != config.dn_lookup_attribute.is_some() {
             "'dn_lookup_base' goes together with 'dn_lookup_attribute'"
-        } else if config.bind_dn.is_some() != password.as_ref().is_some_and(|it| !it.is_empty()) {
+        } else if config.bind_dn.is_some() != password.is_some() {
             "'bind_dn' goes together with a password in 'bind_password_file'"
         } else if config.user_dn_pattern.as_ref().is_some_and(|pattern| !pattern.contains("${username}")) {
             "'user_dn_pattern' has to contain ${username}"
@@ -141,7 +141,11 @@ impl Ldap {
     /// Returns whether there is such an account.
     async fn bind_service_account(&self, client: &mut Client) -> Result<bool, Error> {
         let Some((name, password)) = &self.service_account else { return Ok(false) };
-        if client.bind(name, password.as_bytes()).await? { Ok(true) } else { Err("it refuses 'bind_dn'".into()) }
+        if client.bind(name, password.as_bytes()).await? {
+            Ok(true)
+        } else {
+            Err("it refuses 'bind_dn' with the password in 'bind_password_file'".into())
+        }
     }
 
     /// Whether the group lists the user, or with `nested_groups` a group that the user is in.
@@ -150,7 +154,8 @@ impl Ldap {
         while seen < members.len() {
             let mut filter =
                 Vec::from_iter(members[seen..].iter().flat_map(|it| [("member", &**it), ("uniqueMember", it)]));
-            filter.extend((seen == 0).then_some(("memberUid", user)));
+            let is_uid = self.config.dn_lookup_attribute.as_ref().is_none_or(|it| it.eq_ignore_ascii_case("uid"));
+            filter.extend((seen == 0 && is_uid).then_some(("memberUid", user)));
             // The server compares the names, but an entry below the group is not the group.
             if client.search(group, &filter).await?.iter().any(|found| depth(found) == depth(group)) {
                 return Ok(true);
@@ -178,6 +183,8 @@ impl AuthBackend for Ldap {
         password: &'a [u8],
     ) -> BoxFuture<'a, Result<(String, External), Refusal>> {
         Box::pin(async move {
+            // A directory ignores case and spare spaces, and one entry must not count as several users.
+            let user = &*Vec::from_iter(user.split_whitespace()).join(" ").to_lowercase();
             // A server takes a bind with an empty password for an anonymous one, and accepts it.
             if user.is_empty() || password.is_empty() {
                 return Err(Refusal::WrongCredentials);

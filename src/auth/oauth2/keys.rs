@@ -33,8 +33,14 @@ pub(super) fn of_set(set: &Value) -> Result<Vec<Key>, Error> {
 /// Reads a file that holds a public key or a certificate in PEM, or a JSON web key.
 pub(super) fn of_file(id: &str, path: &Path) -> Result<Key, String> {
     let text = crate::tls::read_pem(path)?;
-    let key = serde_json::from_str(&text).map_or_else(|_| of_pem(&text), |jwk| of_jwk(&jwk));
-    let key = key.ok_or_else(|| format!("{} holds no RSA, P-256, P-384 or Ed25519 public key", path.display()))?;
+    let key = match serde_json::from_str::<Value>(&text) {
+        Ok(set) if set["keys"].is_array() => Err("it is a key set; give one key, or name the set in 'jwks_uri'".into()),
+        Ok(jwk) => of_jwk(&jwk).ok_or("it is not a whole JSON web key of RSA, P-256, P-384, Ed25519 or HMAC".into()),
+        Err(error) if text.trim_start().starts_with('{') => Err(format!("it is not JSON: {error}")),
+        Err(_) if text.contains("PRIVATE KEY") => Err("it is a private key; give the public one".into()),
+        Err(_) => of_pem(&text).ok_or("it holds no RSA, P-256, P-384 or Ed25519 public key in PEM".into()),
+    };
+    let key = key.map_err(|cause: String| format!("{}: {cause}", path.display()))?;
     Ok(Key { id: Some(id.into()), ..key })
 }
 
@@ -61,6 +67,9 @@ fn of_jwk(jwk: &Value) -> Option<Key> {
 
 fn of_pem(text: &str) -> Option<Key> {
     let text = Vec::from_iter(text.lines().map(str::trim).filter(|line| !line.is_empty())).join("\n");
+    if let Ok(("RSA PUBLIC KEY", der)) = x509_cert::der::pem::decode_vec(text.as_bytes()) {
+        return Some(Key { id: None, decoding: DecodingKey::from_rsa_der(&der), algorithms: RSA.into() });
+    }
     let of_certificate =
         || Some(x509_cert::Certificate::from_pem(&text).ok()?.tbs_certificate().subject_public_key_info().clone());
     let public = SubjectPublicKeyInfoOwned::from_pem(&text).ok().or_else(of_certificate)?;

@@ -121,6 +121,12 @@ fn oauth2(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
     }
 
     if conf.take_flag("management.oauth_enabled")? == Some(true) {
+        let issuer = conf.take("management.oauth_provider_url");
+        match (draft.table.get("oauth2").is_some_and(|it| it.get("issuer").is_some()), issuer) {
+            (false, None) => draft.to_do.push("set issuer in [oauth2], which the page's login needs"),
+            (false, issuer) => draft.set(&["oauth2", "issuer"], issuer),
+            (true, _) => {}
+        }
         draft.set(&["oauth2", "client_id"], conf.take("management.oauth_client_id"));
         draft.set(&["oauth2", "login_scopes"], conf.take("management.oauth_scopes"));
         draft.set_secret(&["oauth2", "client_secret_file"], conf.take("management.oauth_client_secret"));
@@ -136,7 +142,14 @@ fn ldap(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
         false => format!("{scheme}://{host}:{port}"),
     };
     draft.set_list(&["ldap", "servers"], conf.take_list("auth_ldap.servers").into_iter().map(url).collect());
-    draft.set(&["ldap", "starttls"], conf.take_flag("auth_ldap.use_starttls")?);
+    let starts_tls = conf.take_flag("auth_ldap.use_starttls")?;
+    if scheme == "ldap" && starts_tls.is_none() {
+        draft.to_do.push("check that the LDAP servers offer StartTLS, or else set starttls = false in [ldap]");
+    }
+    draft.set(&["ldap", "starttls"], starts_tls);
+    if conf.peek("auth_ldap.group_lookup_base").is_some_and(|base| base != "none") {
+        draft.to_do.push("set nested_groups = true in [ldap] if your queries use in_group_nested");
+    }
     draft.set(&["ldap", "ca"], conf.take("auth_ldap.ssl_options.cacertfile"));
     for key in ["dn_lookup_base", "dn_lookup_attribute", "group_lookup_base"] {
         draft.set(&["ldap", key], conf.take(&format!("auth_ldap.{key}")).filter(|value| value != "none"));

@@ -89,6 +89,11 @@ impl Guess<'_> {
         self.check().and(self.check_against(&(self.of_user.0, None), &FOR_AN_ADDRESS))
     }
 
+    /// Like `check_before_hashing`, for a back end, which has to be asked again about a password that it has accepted.
+    pub fn check_before_asking(&self) -> Result<(), Refusal> {
+        if self.was_accepted() { Ok(()) } else { self.check_before_hashing() }
+    }
+
     pub fn has_failed_before(&self) -> bool {
         let is_same = |record: &Record| record.last_wrong == self.fingerprint && record.forgiven_at.elapsed() < MEMORY;
         self.throttle.records.lock().get(&self.of_user).is_some_and(is_same)

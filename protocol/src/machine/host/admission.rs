@@ -148,9 +148,13 @@ impl VirtualHost {
                 route.forget();
                 self.command_must_wait(command, caller, step)
             }
-            Record::Command(Command::Host(HostCommand::Define(definition))) => {
-                self.topology.is_changing_policy() && matches!(**definition, Definition::Policy { .. })
-            }
+            Record::Command(Command::Host(HostCommand::Define(definition))) => match &**definition {
+                Definition::Policy { .. } => self.topology.is_changing_policy(),
+                Definition::Binding(binding) => {
+                    self.dead_letters.is_crowded() && self.topology.has_history(&binding.source)
+                }
+                _ => false,
+            },
             Record::Command(Command::Host(HostCommand::AwaitPolicies)) => self.topology.is_changing_policy(),
             Record::Command(Command::Host(HostCommand::CloseConnection(connection))) => {
                 route.forget();

@@ -17,7 +17,8 @@ pub(super) fn copy(client: &Client, source: &Source, mut file: Value, is_dry_run
     for listener in listeners.iter().filter(|it| PROTOCOLS.iter().any(|protocol| it.contains(protocol))) {
         report.difference(format!("listener '{listener}': Lockstep does not speak this protocol"));
     }
-    for exchange in rows(&file["exchanges"]).filter(|it| it["type"] == "x-consistent-hash" && !source.is_lockstep()) {
+    let is_hashing = |exchange: &Value| matches!(text(&exchange["type"]), "x-consistent-hash" | "x-modulus-hash");
+    for exchange in rows(&file["exchanges"]).filter(|it| is_hashing(it) && !source.is_lockstep()) {
         report.differs("exchange", &key_of(exchange), "its hash function differs, so keys will reach other queues");
     }
     section(&mut file, "global_parameters").retain(|it| it["name"] != "internal_cluster_id");

@@ -137,7 +137,9 @@ fn move_messages(client: &Client, source: &Source, mover: &Mover, report: &mut R
 fn report_held(queue: &Queue, report: &mut Report) {
     report.left("queue", &queue.key, queue.unacknowledged, "consumers hold them; stop those, or let them finish");
     report.left("queue", &queue.key, queue.waiting, "they are delayed, or are dead letters that nothing has taken");
-    if queue.consumers > 0 && queue.row["messages"].is_null() {
+    if let Some(error) = queue.error.as_ref().filter(|_| queue.ready == 0) {
+        report.uncounted(&queue.key, error);
+    } else if queue.consumers > 0 && queue.row["messages"].is_null() {
         report.warn(&queue.key, "it has no statistics, so its consumers may hold messages that are not counted here");
     }
 }

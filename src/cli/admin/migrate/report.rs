@@ -24,13 +24,25 @@ pub(super) struct Report {
     moved: Vec<Value>,
     left: Vec<Value>,
     overflowed: u64,
+    uncounted: u64,
 }
 
 impl Report {
     pub fn new(wants_json: bool, is_dry_run: bool) -> Self {
         let (differences, warnings, moved, left) = Default::default();
         let bar = ProgressBar::hidden();
-        Self { wants_json, is_dry_run, bar, is_blocked: false, differences, warnings, moved, left, overflowed: 0 }
+        Self {
+            wants_json,
+            is_dry_run,
+            bar,
+            is_blocked: false,
+            differences,
+            warnings,
+            moved,
+            left,
+            overflowed: 0,
+            uncounted: 0,
+        }
     }
 
     /// Prints a line. A closed pipe must not end the command, whose exit code would then say that all was moved.
@@ -104,6 +116,11 @@ impl Report {
         }
     }
 
+    pub fn uncounted(&mut self, key: &Key, cause: &str) {
+        self.warn(key, &format!("it may hold messages, and cannot be counted: {cause}"));
+        self.uncounted += 1;
+    }
+
     pub fn conclude(self) -> Done {
         self.bar.finish_and_clear();
         let total = |lines: &[Value]| lines.iter().filter_map(|line| line["messages"].as_u64()).sum::<u64>();
@@ -117,6 +134,7 @@ impl Report {
             );
         }
         let cause = match (left, self.overflowed) {
+            (0, 0) if self.uncounted > 0 => format!("{} of the source's queues cannot be counted", self.uncounted),
             (0, 0) => return Ok(()),
             (0, count) => format!("length limits pushed out {}", messages(count)),
             _ if self.is_dry_run => format!("{} would stay at the source", messages(left)),
