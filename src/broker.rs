@@ -1,7 +1,7 @@
 //! A broker that runs inside the application.
 
-use crate::listen::{AMQP, AMQPS};
 use crate::{Channel, Delivery, Error, Subscribe, Subscription};
+use crate::listen::{AMQP, AMQPS, STREAM, STREAM_TLS};
 use lockstep_actors::{Node, OsPlatform};
 use ractor::ActorRef;
 use std::net::SocketAddr;
@@ -38,6 +38,16 @@ impl Broker {
     /// Where it listens for AMQP clients over TLS, if it does.
     pub fn amqps_addr(&self) -> Option<SocketAddr> {
         self.address_of(AMQPS)
+    }
+
+    /// Where it listens for clients of the stream protocol, if it does.
+    pub fn stream_addr(&self) -> Option<SocketAddr> {
+        self.address_of(STREAM)
+    }
+
+    /// Where it listens for clients of the stream protocol over TLS, if it does.
+    pub fn stream_tls_addr(&self) -> Option<SocketAddr> {
+        self.address_of(STREAM_TLS)
     }
 
     fn address_of(&self, protocol: &str) -> Option<SocketAddr> {

@@ -1,12 +1,13 @@
 //! Configuring and starting a broker.
 
 use crate::Broker;
-use crate::listen::{AMQP, AMQPS, PEERS, listen};
+use crate::listen::{AMQP, AMQPS, PEERS, STREAM, STREAM_TLS, listen};
 use crate::plugin::Plugin;
 use crate::start_error::StartError;
+use lockstep_actors::{ClientPort, Cluster, Listeners, Member, Node, OsPlatform, PortProtocol, Secret, Settings};
 use lockstep_actors::plugin::Registered;
-use lockstep_actors::{Cluster, Listeners, Member, Node, OsPlatform, Secret, Settings};
 use lockstep_storage::{Disk, MemoryDisk, OsDisk};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,9 +19,11 @@ pub struct Builder {
     pub(crate) settings: Settings,
     pub(crate) plugins: Vec<Registered>,
     is_on_disk: bool,
-    amqp_addr: Option<String>,
+    /// The address of each protocol for clients.
+    addresses: BTreeMap<&'static str, String>,
     peer_addr: Option<String>,
-    amqps_addr: Option<String>,
+    /// What clients of the stream protocol are told: the host, the port, and the port for TLS.
+    pub(crate) stream_advertised: (Option<String>, Option<u16>, Option<u16>),
     #[cfg(feature = "tls")]
     tls: Option<crate::Tls>,
 }
@@ -40,7 +43,7 @@ impl Builder {
 
     /// Listens for AMQP clients at `HOST:PORT`. With port 0, [`Broker::amqp_addr`] says which was picked.
     pub fn amqp_addr(mut self, address: impl Into<String>) -> Self {
-        self.amqp_addr = Some(address.into());
+        self.addresses.insert(AMQP, address.into());
         self
     }
 
@@ -54,7 +57,20 @@ impl Builder {
     /// Listens for AMQP clients over [`tls`](Self::tls) at `HOST:PORT`. [`Broker::amqps_addr`] says where that is.
     #[cfg(feature = "tls")]
     pub fn amqps_addr(mut self, address: impl Into<String>) -> Self {
-        self.amqps_addr = Some(address.into());
+        self.addresses.insert(AMQPS, address.into());
+        self
+    }
+
+    /// Listens for clients of the stream protocol at `HOST:PORT`. [`Broker::stream_addr`] says where that is.
+    pub fn stream_addr(mut self, address: impl Into<String>) -> Self {
+        self.addresses.insert(STREAM, address.into());
+        self
+    }
+
+    /// Listens for clients of the stream protocol over [`tls`](Self::tls) at `HOST:PORT`.
+    #[cfg(feature = "tls")]
+    pub fn stream_tls_addr(mut self, address: impl Into<String>) -> Self {
+        self.addresses.insert(STREAM_TLS, address.into());
         self
     }
 
@@ -161,8 +177,8 @@ impl Builder {
         self.check().map_err(StartError::Settings)?;
         let mistake = if self.settings.cluster.is_some() && !self.is_on_disk {
             "a member of a cluster needs a data_dir, to remember its votes"
-        } else if self.amqps_addr.is_some() && self.settings.tls.is_none() {
-            "listening for AMQP over TLS needs a certificate and its key"
+        } else if self.addresses.keys().any(|protocol| protocol.ends_with("/ssl")) && self.settings.tls.is_none() {
+            "listening over TLS needs a certificate and its key"
         } else {
             return Ok(self);
         };
@@ -170,18 +186,20 @@ impl Builder {
     }
 
     pub(crate) async fn bind(self) -> Result<Bound, StartError> {
-        let Self { mut settings, plugins, is_on_disk, amqp_addr, amqps_addr, peer_addr, .. } = self.checked()?;
+        let Self { mut settings, plugins, is_on_disk, addresses, peer_addr, stream_advertised: (host, port, tls_port), .. } = self.checked()?;
         let peer_addr = settings.own_address().map(|own| peer_addr.unwrap_or(own.into()));
-        let mut listeners = Listeners { amqp: None, amqps: None, peers: None };
-        let ports = [
-            (AMQP, amqp_addr, &mut listeners.amqp),
-            (AMQPS, amqps_addr, &mut listeners.amqps),
-            (PEERS, peer_addr, &mut listeners.peers),
-        ];
-        for (protocol, address, listener) in ports {
-            if let Some(address) = address {
-                *listener = Some(Arc::new(listen(protocol, address, &mut settings).await?));
-            }
+        let mut listeners = Listeners { clients: Vec::new(), peers: None };
+        for (name, address) in addresses {
+            let protocol = match name {
+                STREAM => PortProtocol::Stream { host: host.clone(), port },
+                STREAM_TLS => PortProtocol::Stream { host: host.clone(), port: tls_port },
+                _ => PortProtocol::Amqp,
+            };
+            let acceptor = Arc::new(listen(name, address, &mut settings).await?);
+            listeners.clients.push(ClientPort { acceptor, protocol, is_secure: name.ends_with("/ssl") });
+        }
+        if let Some(address) = peer_addr {
+            listeners.peers = Some(Arc::new(listen(PEERS, address, &mut settings).await?));
         }
         let disk: Arc<dyn Disk> = if is_on_disk { Arc::new(OsDisk) } else { Arc::new(MemoryDisk::default()) };
         Ok(Bound { settings, plugins, disk, listeners })
@@ -212,9 +230,9 @@ impl Broker {
             settings: Settings::new("lockstep", "/"),
             plugins: Vec::new(),
             is_on_disk: false,
-            amqp_addr: None,
+            addresses: BTreeMap::new(),
             peer_addr: None,
-            amqps_addr: None,
+            stream_advertised: Default::default(),
             #[cfg(feature = "tls")]
             tls: None,
         }

@@ -54,7 +54,7 @@ pub use bytes::Bytes;
 pub use cli::Cli;
 pub use futures_core::Stream;
 pub use lockstep_actors::handles::{
-    Channel, Confirm, Consumer, Delivery, Error, Exchange, Message, Queue, QueueStats, Subscribe, Subscription,
+    Channel, Confirm, Consumer, Delivery, Error, Exchange, Message, Offset, Queue, QueueStats, Subscribe, Subscription,
     Transaction, Value,
 };
 pub use ractor;

@@ -12,6 +12,8 @@ const BACKLOG: u32 = 4096;
 /// The protocols, as RabbitMQ's API names them.
 pub(crate) const AMQP: &str = "amqp";
 pub(crate) const AMQPS: &str = "amqp/ssl";
+pub(crate) const STREAM: &str = "stream";
+pub(crate) const STREAM_TLS: &str = "stream/ssl";
 pub(crate) const PEERS: &str = "clustering";
 
 /// Binds an address, and records the bound address in the settings.

@@ -27,6 +27,7 @@ mod shared;
 pub use auth::{Authenticated, GUEST};
 pub use channel::is_channel;
 pub use lockstep_protocol::peer::Status;
+pub use connection::{ClientPort, PortProtocol};
 pub use node::Node;
 pub use root::Listeners;
 pub use runtime::{

@@ -44,8 +44,8 @@ pub(crate) struct Root {
     listeners: Listeners,
     plugin_spawns: Arc<[Spawn]>,
     supervisors: Vec<ActorCell>,
-    listener: Option<ActorCell>,
-    tls_listener: Option<ActorCell>,
+    /// The listener of each of the clients' ports.
+    ports: Vec<Option<ActorCell>>,
     resource_watch: Option<ActorCell>,
     event_publisher: Option<ActorCell>,
     plugins: Option<ActorCell>,
@@ -56,11 +56,11 @@ impl Root {
         let root = spawn(None, |myself| Self {
             context,
             myself,
+            ports: vec![None; listeners.clients.len()],
             listeners,
             plugin_spawns,
             supervisors: Vec::new(),
-            listener: None,
-            tls_listener: None,
+            
             resource_watch: None,
             event_publisher: None,
             plugins: None,
@@ -96,13 +96,7 @@ impl Root {
             self.context.replicas().iter().for_each(|replica| replica.dismiss_clients("the node is restarting"));
             self.supervisors.drain(..).for_each(|supervisor| kill_tree(&supervisor));
         } else if [
-            &mut self.listener,
-            &mut self.tls_listener,
-            &mut self.resource_watch,
-            &mut self.event_publisher,
-            &mut self.plugins,
-        ]
-        .into_iter()
+            &mut self.resource_watch, &mut self.event_publisher, &mut self.plugins].into_iter().chain(&mut self.ports)
         .all(|child| child.take_if(|child| child.get_id() == actor).is_none())
         {
             return;
@@ -128,13 +122,8 @@ impl Behaviour for Root {
             self.plugins
                 .get_or_insert_with(|| PluginSupervisor::start(myself, context.clone(), self.plugin_spawns.clone()));
         }
-        if let Some(acceptor) = &self.listeners.amqp {
-            self.listener.get_or_insert_with(|| connection::listen(myself, context.clone(), acceptor.clone(), None));
-        }
-        if let Some((acceptor, tls)) = self.listeners.amqps.as_ref().zip(context.settings.tls.as_ref()) {
-            self.tls_listener.get_or_insert_with(|| {
-                connection::listen(myself, context.clone(), acceptor.clone(), Some(tls.clone()))
-            });
+        for (listener, port) in self.ports.iter_mut().zip(&self.listeners.clients) {
+            listener.get_or_insert_with(|| connection::listen(myself, context.clone(), port.clone()));
         }
     }
 
@@ -145,8 +134,6 @@ impl Behaviour for Root {
 
 #[derive(Clone)]
 pub struct Listeners {
-    pub amqp: Option<Arc<dyn Acceptor>>,
-    /// The port for AMQP over TLS, which needs the settings to have TLS.
-    pub amqps: Option<Arc<dyn Acceptor>>,
+    pub clients: Vec<connection::ClientPort>,
     pub peers: Option<Arc<dyn Acceptor>>,
 }

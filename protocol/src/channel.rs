@@ -3,12 +3,14 @@
 //! Every protocol adapter, the HTTP API and the embedded handles speak these types and nothing else. A channel carries out
 //! its requests in order, and its events keep that order. They can be encoded, so the channel may be on another node.
 
+use bytes::Bytes;
+use crate::{Fault, Name};
+use crate::command::{StreamState, StreamUse};
 use crate::ids::FeedId;
 use crate::kinds::kinds;
 use crate::log::{Binding, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition};
 use crate::message::Table;
-use crate::{Fault, Name};
-use bytes::Bytes;
+use crate::reading::{Reading, Start};
 use rkyv::{Archive, Deserialize, Serialize};
 
 kinds! {
@@ -16,7 +18,7 @@ kinds! {
     #[derive(Clone, Debug, PartialEq)]
     pub enum Request {
         Publish {
-            /// Publish records, ready for the log.
+            /// Publish and append records, ready for the log.
             records: Vec<u8>,
             /// Some of the messages may be direct replies, or ask for one.
             has_replies: bool,
@@ -73,6 +75,8 @@ kinds! {
             priority: i64,
             /// The consumer gets nothing beyond what [`Request::Allow`] grants it.
             has_allowance: bool,
+            /// How a stream is to be read. With this, a queue of another type is refused.
+            reading: Option<Box<Reading>>,
         } = 21,
         /// Starts a browser, which gets copies of the queue's ready messages as far as its allowance goes.
         Browse { queue: Name, consumer: Name } = 22,
@@ -96,6 +100,15 @@ kinds! {
         Claim(Name) = 42,
         /// The channel fills in the ids of an attachment. Acknowledging, pausing and watching ids get no reply.
         Feed(Box<FeedCommand>) = 43,
+
+        /// Gets a stream's state, with the offset and the sequence number that it has under this name.
+        InspectStream { stream: Name, name: Name, purpose: StreamUse } = 50,
+        /// Stores an offset under a name, or with `None` forgets the name.
+        StoreOffset { stream: Name, name: Name, offset: Option<u64> } = 51,
+        /// Gets the streams that are bound to this exchange.
+        Partitions(Name) = 52,
+        /// Answers an [`Event::Turn`]. A reader that has become active starts here, and one that has not steps down.
+        TakeTurn { consumer: Name, is_active: bool, start: Option<Start> } = 53,
     }
 
     #[derive(Clone, Debug, PartialEq)]
@@ -119,6 +132,10 @@ kinds! {
         Cancelled { consumer: Name, fault: Option<Fault> } = 9,
         /// Bytes of the events of the feed that the channel reads.
         FeedEvents(Vec<u8>) = 10,
+        /// A stream's messages, as chunks of the stream protocol.
+        Chunks { consumer: Name, chunks: Vec<Bytes> } = 11,
+        /// A reader has become the active one of its group, or has to give way.
+        Turn { consumer: Name, is_active: bool } = 12,
     }
 
     #[derive(Clone, Debug, PartialEq)]
@@ -136,6 +153,10 @@ kinds! {
         Unacknowledged(u64) = 7,
         /// How many of the feed's events have been taken, unless some are missing that the source no longer has.
         Resumed(Option<u64>) = 8,
+        /// This also answers a subscription to a stream.
+        Stream(StreamState) = 9,
+        /// Each stream, with the key of its binding.
+        Partitions(Vec<(Name, Name)>) = 10,
     }
 }
 
@@ -155,6 +176,12 @@ pub struct Label(pub u32);
 impl Request {
     pub fn settle(tag: u64, outcome: Outcome) -> Self {
         Self::Settle { first: tag, count: 1, outcome }
+    }
+
+    /// Subscribes a reader that gets nothing beyond its allowance.
+    pub fn read(queue: Name, consumer: Name, reading: Reading) -> Self {
+        let reading = Some(reading.into());
+        Self::Subscribe { queue, consumer, no_ack: true, exclusive: false, priority: 0, has_allowance: true, reading }
     }
 
     pub fn declare_queue(name: Name, definition: QueueDefinition) -> Self {

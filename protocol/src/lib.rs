@@ -16,6 +16,7 @@ pub mod machine;
 pub mod message;
 mod name;
 pub mod peer;
+pub mod reading;
 #[cfg(test)]
 mod recorded;
 mod sequence;

@@ -50,3 +50,9 @@ pub const REPLICAS_DEFAULT: u8 = 3;
 
 /// The highest limit that a queue can set on the message ids that it remembers.
 pub const REMEMBERED_IDS_MAX: u64 = 100_000_000;
+
+/// The limit on a stream's stored offsets, and on its named producers. Each is remembered for as long as the stream.
+pub const STREAM_NAMES_MAX: usize = 100_000;
+
+/// The limit on the readers of one stream that share a name and take turns.
+pub const READER_GROUP_MEMBERS_MAX: usize = 10_000;

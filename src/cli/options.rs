@@ -28,6 +28,15 @@ pub(super) struct ServeOptions {
     /// Where AMQP clients connect
     #[arg(long, env = "LOCKSTEP_AMQP_ADDR", value_name = "HOST:PORT", default_value = "127.0.0.1:5672", value_parser = address)]
     pub amqp_addr: String,
+    /// Where clients of the stream protocol connect, usually at port 5552
+    #[arg(long, env = "LOCKSTEP_STREAM_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    pub stream_addr: Option<String>,
+    /// The host that those clients are told to connect to [default: the address that they have reached]
+    #[arg(long, env = "LOCKSTEP_STREAM_ADVERTISED_HOST", value_name = "HOST")]
+    stream_advertised_host: Option<String>,
+    /// The port that they are told [default: the port that they have reached]
+    #[arg(long, env = "LOCKSTEP_STREAM_ADVERTISED_PORT", value_name = "PORT")]
+    stream_advertised_port: Option<u16>,
     /// Where the HTTP API listens
     #[arg(long, env = "LOCKSTEP_HTTP_ADDR", value_name = "HOST:PORT", default_value = "127.0.0.1:15672", value_parser = address)]
     pub http_addr: String,
@@ -109,6 +118,12 @@ pub(super) struct TlsOptions {
     /// Where AMQP clients connect over TLS
     #[arg(long, env = "LOCKSTEP_AMQPS_ADDR", value_name = "HOST:PORT", value_parser = address)]
     pub amqps_addr: Option<String>,
+    /// Where clients of the stream protocol connect over TLS, usually at port 5551
+    #[arg(long, env = "LOCKSTEP_STREAM_TLS_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    pub stream_tls_addr: Option<String>,
+    /// The port that those clients are told [default: the port that they have reached]
+    #[arg(long, env = "LOCKSTEP_STREAM_TLS_ADVERTISED_PORT", value_name = "PORT")]
+    stream_tls_advertised_port: Option<u16>,
     /// Where the HTTP API listens over TLS
     #[arg(long, env = "LOCKSTEP_HTTPS_ADDR", value_name = "HOST:PORT", value_parser = address)]
     pub https_addr: Option<String>,
@@ -159,6 +174,9 @@ impl ServeOptions {
         };
         builder = self.peer_addr.iter().fold(builder, Builder::peer_addr);
         builder = self.tls.amqps_addr.iter().fold(builder, Builder::amqps_addr);
+        builder = self.stream_addr.iter().fold(builder, Builder::stream_addr);
+        builder = self.tls.stream_tls_addr.iter().fold(builder, Builder::stream_tls_addr);
+        builder.stream_advertised = (self.stream_advertised_host.clone(), self.stream_advertised_port, self.tls.stream_tls_advertised_port);
         Ok(self.tls.settings()?.into_iter().fold(builder, Builder::tls).checked()?)
     }
 
@@ -186,7 +204,7 @@ impl ServeOptions {
 
 impl TlsOptions {
     fn settings(&self) -> Result<Option<Tls>, CliError> {
-        let is_used = self.amqps_addr.is_some() || self.https_addr.is_some() || self.peer_tls;
+        let is_used = self.amqps_addr.is_some() || self.stream_tls_addr.is_some() || self.https_addr.is_some() || self.peer_tls;
         let is_set_up =
             self.tls_cert.is_some() || self.tls_key.is_some() || self.tls_ca.is_some() || self.tls_require_client_cert;
         let tls = match (&self.tls_cert, &self.tls_key) {

@@ -1,7 +1,6 @@
 //! `lockstep serve`: one node, until a signal stops it.
 
-use super::CliError;
-use super::options::{LogFormat, ServeOptions};
+use crate::{Broker, Builder};
 use crate::auth::{Backends, OAuth2};
 use crate::builder::Bound;
 use crate::http::{Api, Port, Scope, definitions};
@@ -9,13 +8,14 @@ use crate::input::Object;
 use crate::links::Links;
 use crate::listen::{AMQPS, PEERS, listen};
 use crate::start_error::StartError;
-use crate::{Broker, Builder};
+use lockstep_actors::{Acceptor, BoxFuture, ClientPort, Settings, Socket, Tls};
 use lockstep_actors::plugin::Registered;
-use lockstep_actors::{Acceptor, BoxFuture, Settings, Socket, Tls};
 use lockstep_storage::Error;
 use std::io::{ErrorKind, Write};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use super::CliError;
+use super::options::{LogFormat, ServeOptions};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::SetOnce;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -87,7 +87,7 @@ async fn serve(
     let (mut bound, ports) = bind(options, builder).await.map_err(|error| explain(options, error))?;
     let (banner, is_open) = (banner(&bound.settings, &bound.plugins)?, Arc::new(SetOnce::new()));
     if definitions.is_some() {
-        for acceptor in [&mut bound.listeners.amqp, &mut bound.listeners.amqps].into_iter().flatten() {
+        for ClientPort { acceptor, .. } in &mut bound.listeners.clients {
             *acceptor = Arc::new(Held(acceptor.clone(), is_open.clone()));
         }
     }
@@ -213,6 +213,8 @@ fn explain(options: &ServeOptions, error: StartError) -> CliError {
     let flags = [
         ("--amqp-addr", Some(&options.amqp_addr)),
         ("--amqps-addr", options.tls.amqps_addr.as_ref()),
+        ("--stream-addr", options.stream_addr.as_ref()),
+        ("--stream-tls-addr", options.tls.stream_tls_addr.as_ref()),
         ("--http-addr", Some(&options.http_addr)),
         ("--https-addr", options.tls.https_addr.as_ref()),
         ("--metrics-addr", options.metrics_addr.as_ref()),

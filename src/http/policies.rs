@@ -70,7 +70,7 @@ pub(super) fn parse(fields: &Object, kind: PolicyKind) -> Reply<Policy> {
         priority: keys.priority.unwrap_or_default().0,
         definition: keys.definition.into_settings("definition")?,
     };
-    Ok(policy.check(kind).map(|()| policy)?)
+    Ok(policy.check_new(kind).map(|()| policy)?)
 }
 
 /// Refuses an unknown key, since a misspelt one would look as if it worked.
@@ -91,8 +91,8 @@ fn idle_keys(policy: &Policy, extensions: &Extensions) -> impl Iterator<Item = S
 /// Returns a sentence that says which parts of the policy have no effect, if any.
 pub(super) fn idleness(policy: &Policy, extensions: &Extensions) -> Option<String> {
     let keys: Vec<_> = idle_keys(policy, extensions).collect();
-    match policy.applies_to {
-        AppliesTo::Streams => Some("it is kept, but there are no streams for it to apply to".into()),
+    match policy.key_unfit_for_streams().filter(|_| policy.applies_to == AppliesTo::Streams) {
+        Some(key) => Some(format!("it is kept, but applies to no stream, since it has the key {key}")),
         _ => (!keys.is_empty()).then(|| format!("these keys are kept, but have no effect: {}", keys.join(", "))),
     }
 }

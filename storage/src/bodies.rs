@@ -54,7 +54,9 @@ impl Bodies {
                 (end <= data.len()).then(|| data.slice(start..end))
             }
             Content::Thin(messages) => {
-                let position = messages.binary_search_by_key(&message.offset, |(offset, _)| *offset).ok()?;
+                // The chunks of two streams may begin at the same place, and differ in length.
+                let sought = (message.offset, message.len as usize);
+                let position = messages.binary_search_by_key(&sought, |(offset, it)| (*offset, it.len())).ok()?;
                 Some(messages[position].1.clone())
             }
         }

@@ -1,17 +1,19 @@
 //! A channel's consumers and browsers by name, from their start until their last delivery has left.
 
-use super::outbox::{Item, Recipient};
-use super::requests::Expected;
-use super::{Channel, State};
-use crate::consumer::{Browser, ConsumerHandle, PAGES_MAX, Subscriber};
+use crate::consumer::{Browser, ConsumerHandle, PAGES_MAX, Reader, Subscriber};
 use crate::runtime::{Budget, Guard};
+use crate::shared::hooks::Need;
 use crate::shared::mailboxes::ToChannel;
+use lockstep_protocol::{Cause, ConsumerId, Fault, Name};
 use lockstep_protocol::channel::{Event, Label};
 use lockstep_protocol::log::{ChannelCommand, Prefetch, Subscription, Withdrawal, put_command};
 use lockstep_protocol::message::REPLY_QUEUE;
-use lockstep_protocol::{Cause, ConsumerId, Fault, Name};
+use lockstep_protocol::reading::Reading;
 use ractor::ActorId;
 use std::collections::BTreeMap;
+use super::{Channel, State, readers};
+use super::outbox::{Item, Recipient};
+use super::requests::Expected;
 
 #[derive(Default)]
 pub(super) struct Consumers {
@@ -40,20 +42,25 @@ impl Consumers {
         self.by_tag.len()
     }
 
+    pub fn id_of(&self, tag: &Name) -> Option<ConsumerId> {
+        self.by_tag.get(tag).copied()
+    }
+
     pub fn all_active(&self) -> impl Iterator<Item = &Subscriber> {
         self.by_tag.values().filter_map(|id| self.by_id.get(id))
     }
 
-    /// The queues that are being consumed from or browsed.
-    pub fn queues(&self) -> impl Iterator<Item = &Name> {
-        self.all_active().map(|it| &it.queue_name).chain(self.browsers.values().map(|it| &it.queue))
+    /// The rights that the consumers and browsers need.
+    pub fn needs(&self) -> impl Iterator<Item = Need> {
+        let need = |it: &Subscriber| if it.is_watcher() { Need::to_append(&it.queue_name) } else { Need::to_consume(&it.queue_name) };
+        self.all_active().map(need).chain(self.browsers.values().map(|it| Need::to_consume(&it.queue)))
     }
 
     pub fn known(&mut self, id: ConsumerId) -> &mut Subscriber {
         self.by_id.get_mut(&id).expect("a consumer is forgotten only after its last effect")
     }
 
-    fn active(&self, id: ConsumerId) -> Option<&Subscriber> {
+    pub fn active(&self, id: ConsumerId) -> Option<&Subscriber> {
         self.by_id.get(&id).filter(|consumer| self.by_tag.get(&consumer.subscription.tag) == Some(&id))
     }
 }
@@ -85,7 +92,7 @@ impl Channel {
         if is_used { Err(Cause::NotAllowed.because(format!("attempt to reuse consumer tag '{tag}'"))) } else { Ok(()) }
     }
 
-    pub(super) fn subscribe(&mut self, queue: Name, subscription: Subscription) -> Result<Expected, Fault> {
+    pub(super) fn subscribe(&mut self, queue: Name, subscription: Subscription, reading: Option<Box<Reading>>) -> Result<Expected, Fault> {
         let (id, tag) = (subscription.consumer, subscription.tag.clone());
         self.check_unused(&tag)?;
         if *queue == *REPLY_QUEUE {
@@ -94,7 +101,12 @@ impl Channel {
         self.consumers.by_tag.insert(tag, id);
         self.consumers.by_id.insert(id, Subscriber::new(&self.outlet, queue.clone(), subscription.clone()));
         self.is_known_to_machine = true;
-        self.ask(ChannelCommand::Consume { queue, epoch: self.mint_epoch(), subscription: subscription.into() })?;
+        let command = match &reading {
+            Some(reading) => readers::opening(queue, id, reading),
+            None => ChannelCommand::Consume { queue, epoch: self.mint_epoch(), subscription: subscription.into() },
+        };
+        self.consumers.known(id).reader = reading.map(|reading| Reader::new(*reading).into());
+        self.ask(command)?;
         Ok(Expected::Subscribed(id))
     }
 
@@ -126,6 +138,7 @@ impl Channel {
         self.cancel_replies(tag);
         self.consumers.browsers.remove(tag);
         let Some(id) = self.consumers.by_tag.remove(tag) else { return Ok(Expected::Nothing) };
+        self.consumers.known(id).reader.iter_mut().for_each(|reader| reader.stop());
         self.ask(ChannelCommand::Cancel(id)).and(Ok(Expected::Cancelled(id)))
     }
 
@@ -133,6 +146,10 @@ impl Channel {
         self.consumers.browsers.get(tag).inspect(|browser| browser.allow(through, drain));
         let id = *self.consumers.by_tag.get(tag)?;
         self.consumers.known(id).allow(through, drain);
+        if self.consumers.known(id).reader.is_some() {
+            self.renew_credit(id);
+            return None;
+        }
         self.submission.command(ChannelCommand::Allow { consumer: id, through });
         drain.then(|| {
             self.submission.question(ChannelCommand::Drain(id));
@@ -144,6 +161,7 @@ impl Channel {
     pub(super) fn end_consumer(&mut self, id: ConsumerId) {
         let Some(consumer) = self.consumers.active(id).map(|it| it.subscription.tag.clone()) else { return };
         self.consumers.by_tag.remove(&consumer);
+        self.consumers.known(id).reader.iter_mut().for_each(|reader| reader.stop());
         if self.client.login.hears_cancels {
             self.outbox.push(Event::Cancelled { consumer, fault: None });
         }
@@ -181,13 +199,17 @@ impl Channel {
         }
     }
 
-    /// Handles a child's death. A consumer goes on from its backlog; a browser has lost its place, and is cancelled.
+    /// Handles a child's death. A consumer or a reader goes on where it was; a browser has lost its place, and is cancelled.
     pub(super) fn recover_from(&mut self, dead: ActorId) {
         let Consumers { by_id, unnamed, browsers, .. } = &mut self.consumers;
         by_id.values_mut().map(|it| &mut it.handle).chain(unnamed).for_each(|handle| handle.recover_from(dead));
         for (consumer, _) in browsers.extract_if(.., |_, it| it.actor.as_ref().is_some_and(|it| it.get_id() == dead)) {
             let fault = Some(Cause::InternalError.because("the browser crashed"));
             self.outbox.push(Event::Cancelled { consumer, fault });
+        }
+        let has_lost = |it: &&Subscriber| it.reader.as_ref().is_some_and(|reader| reader.has_actor(dead));
+        if let Some(id) = by_id.values().find(has_lost).map(|it| it.subscription.consumer) {
+            self.start_reader(id);
         }
         self.outlet.channel.send(ToChannel::Resume);
     }

@@ -1,13 +1,14 @@
 //! Turns the machine's effects on a channel into the events that its client hears.
 
-use super::outbox::{Item, Recipient};
-use super::requests::Expected;
-use super::{Channel, State};
 use crate::consumer::Job;
+use lockstep_protocol::{Cause, Fault};
 use lockstep_protocol::channel::{Event, Reply};
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::machine::{Answer, Effect};
-use lockstep_protocol::{Cause, Fault};
+use super::{Channel, State};
+use super::outbox::{Item, Recipient};
+use super::requests::Expected;
+use super::submission::Unacked;
 
 impl Channel {
     pub(super) fn take_effect(&mut self, effect: Effect) {
@@ -28,6 +29,7 @@ impl Channel {
                 self.answer(expected, answer);
                 self.release_local_replies();
             }
+            Effect::Turn(consumer, is_active) => self.give_turn(consumer, is_active),
             Effect::Cancelled(consumer) => self.end_consumer(consumer),
             Effect::TimedOut(consumer, millis) => self.time_out(consumer, millis),
             Effect::Retired(consumers) => {
@@ -56,7 +58,12 @@ impl Channel {
             expected => {
                 if let (Some(Expected::Committed(number, deliveries)), State::Open) = (expected, &self.state) {
                     self.held_replies.remove(&number);
-                    deliveries.into_iter().for_each(|delivery| self.submission.settle(delivery, Outcome::Requeue));
+                    for delivery in deliveries {
+    match delivery {
+        Unacked::Held(held) => self.submission.settle(held, Outcome::Requeue),
+        Unacked::Read { reader, offset } => self.unsettle_read(reader, offset),
+    }
+}
                 }
                 self.outbox.push(Event::Declined(fault));
             }
@@ -78,6 +85,11 @@ impl Channel {
             (Expected::Subscribed(id), Answer::Consuming(queue)) => {
                 self.consumers.known(id).queue = Some(queue);
                 self.publish_consumer_event("consumer.created", id);
+            }
+            (Expected::Subscribed(id), Answer::Stream(stream)) => {
+                self.open_reader(id, &stream);
+                self.publish_consumer_event("consumer.created", id);
+                return self.outbox.push(Event::Reply(Reply::Stream(stream)));
             }
             (Expected::Browsing(id), _) => self.start_browser(id),
             (Expected::Cancelled(id), _) => self.outbox.push(Item::Forget(id)),
@@ -104,5 +116,7 @@ fn reply_of(answer: Answer) -> Reply {
         }
         Answer::Unacknowledged(count) => Reply::Unacknowledged(count),
         Answer::Resumed(taken) => Reply::Resumed(taken),
+        Answer::Stream(stream) => Reply::Stream(stream),
+        Answer::Partitions(partitions) => Reply::Partitions(partitions),
     }
 }

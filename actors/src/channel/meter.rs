@@ -1,11 +1,12 @@
 //! Counts a channel's traffic, for its own report and for the node's meters.
 
-use super::Channel;
 use crate::shared::meters::Sizes;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{Outcome, Record, Records};
 use lockstep_protocol::machine::{Answer, Effect};
 use lockstep_protocol::peer::{Activity, Traffic};
+use std::collections::VecDeque;
+use super::Channel;
 
 #[derive(Default)]
 pub(super) struct Meter {
@@ -13,6 +14,8 @@ pub(super) struct Meter {
     /// What the channel has added to the node's gauges.
     consumers: u64,
     publishers: u64,
+    /// How many messages each unconfirmed append has. A channel that appends does not publish.
+    appends: VecDeque<u32>,
 }
 
 impl Channel {
@@ -42,6 +45,11 @@ impl Channel {
 
     pub(super) fn count_effect(&mut self, effect: &Effect) {
         match effect {
+            Effect::Confirmed(count) | Effect::Refused(count) if !self.meter.appends.is_empty() => {
+                let appends = self.meter.appends.drain(..self.meter.appends.len().min(*count as usize));
+                let messages = appends.map(|messages| messages as usize).sum();
+                self.count(Activity::Confirmed, if matches!(effect, Effect::Confirmed(_)) { messages } else { 0 });
+            }
             Effect::Confirmed(count) => self.count(Activity::Confirmed, *count as usize),
             Effect::Returned(_) => self.count(Activity::Returned, 1),
             Effect::Answered(Answer::Empty) => self.count(Activity::GotNothing, 1),
@@ -55,6 +63,9 @@ impl Channel {
             if let Ok(Record::Publish(publish)) = record {
                 sizes.record(publish.message.body.len() as u64);
                 count += 1;
+            } else if let Ok(Record::Append(append)) = record {
+                self.meter.appends.push_back(append.messages);
+                count += append.messages as usize;
             }
         }
         self.client.context.meters.sizes.lock().add(&sizes);

@@ -12,6 +12,8 @@ mod hook_runner;
 mod meter;
 mod observation;
 mod outbox;
+mod progress;
+mod readers;
 mod replies;
 mod requests;
 mod rights;
@@ -52,6 +54,7 @@ struct Channel {
     unacked: Ledger<submission::Unacked>,
     transaction: Option<settle::Transaction>,
     consumers: consumers::Consumers,
+    readers: readers::Readers,
     reply_consumer: Option<replies::ReplyConsumer>,
     /// The direct replies that wait for a commit, by the number of their transaction.
     held_replies: BTreeMap<u64, Vec<Bytes>>,
@@ -115,6 +118,7 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
             unacked: Ledger::default(),
             transaction: None,
             consumers: consumers::Consumers::default(),
+            readers: readers::Readers::default(),
             reply_consumer: None,
             held_replies: BTreeMap::new(),
             feed_end: None,
@@ -149,6 +153,7 @@ impl Behaviour for Channel {
             }
             ToChannel::Effects(effects) => effects.into_iter().for_each(|effect| self.take_effect(effect)),
             ToChannel::Browsed(id, event, guard) => self.take_browsed(id, event, guard),
+            ToChannel::Read { consumer, run, found, guard } => self.take_found(consumer, run, found, guard),
             ToChannel::Reply(stored) => self.take_reply(stored),
             ToChannel::HoldReplies(transaction, replies) => drop(self.held_replies.insert(transaction, replies)),
             ToChannel::Resume => self.outbox.is_waiting_for_room = false,
@@ -163,6 +168,7 @@ impl Behaviour for Channel {
             ToChannel::Dismissed => return self.outlet.channel.stop(None),
         }
         self.write_outbox();
+        self.store_offsets();
         self.update_gauges(true);
         let spare = if self.outbox.is_empty() { self.consumers.spare_prefetch(self.unacked.len()) } else { 0 };
         self.submission.submit(&self.client, spare);
@@ -189,7 +195,7 @@ impl Channel {
             shared_prefetch: self.consumers.shared_prefetch,
             unacked: self.unacked.len() as u64,
             traffic: self.meter.traffic,
-            consumers: self.consumers.all_active().map(Subscriber::describe).collect(),
+            consumers: self.consumers.all_active().filter(|it| !it.is_watcher()).map(Subscriber::describe).collect(),
         }
     }
 
@@ -207,6 +213,8 @@ impl Channel {
             return;
         }
         self.take_back(|_| true);
+        self.store_offsets();
+        self.consumers.by_id.values_mut().filter_map(|it| it.reader.as_mut()).for_each(|reader| reader.stop());
         if self.is_known_to_machine || !self.awaiting.is_empty() || self.submission.has_unanswered {
             self.submission.command(command);
             self.state = State::Closing;

@@ -2,17 +2,17 @@
 //!
 //! Deliveries are handed to their consumer when their turn comes, and nothing else leaves until it has prepared them.
 
-use super::submission::Unacked;
-use super::{Channel, REPLY_BYTES};
+use bytes::Bytes;
 use crate::consumer::{CHUNK_BYTES, ConsumerHandle, Job, Prepared, present};
 use crate::runtime::{Guard, Permit};
 use crate::shared::mailboxes::{Ending, ToChannel, ToClient};
-use bytes::Bytes;
+use lockstep_protocol::{ConsumerId, Fault, Name};
 use lockstep_protocol::channel::{Event, Got, Label, Reply};
 use lockstep_protocol::log::{ChannelCommand, Outcome, Subscription};
 use lockstep_protocol::peer::Activity;
-use lockstep_protocol::{ConsumerId, Fault, Name};
 use std::collections::VecDeque;
+use super::{Channel, REPLY_BYTES};
+use super::submission::{Held, Unacked};
 
 /// A requester that leaves this much unread loses further direct replies, since their senders cannot be held back.
 const DIRECT_REPLY_BYTES_MAX: usize = 64 << 20;
@@ -22,6 +22,8 @@ pub(super) enum Item {
     /// A direct reply, for the consumer of this name.
     DirectReply(Name, Bytes),
     Job(Recipient, Job),
+    /// What a reader has found.
+    Read(ConsumerId, Vec<(u64, Bytes)>, Option<Guard>),
     /// A drain has been answered. Unless it was declined, the consumer's allowance is used up to here.
     Drained(ConsumerId, Option<u64>),
     /// Nothing more will come for this consumer.
@@ -57,7 +59,7 @@ impl Item {
     /// A consumer's deliveries are bounded by its credit. Counting them here would stop its acks from being read.
     fn reply_bytes(&self) -> usize {
         match self {
-            Self::Job(Recipient::Consumer(_) | Recipient::Feed, _) | Self::DirectReply(..) => 0,
+            Self::Job(Recipient::Consumer(_) | Recipient::Feed, _) | Self::Read(..) | Self::DirectReply(..) => 0,
             Self::Event(Event::Returned(message), _) => REPLY_BYTES + message.len(),
             _ => REPLY_BYTES,
         }
@@ -196,6 +198,10 @@ impl Channel {
                 let ((bytes, stored), first_tag) = (checked(stored)?, self.unacked.skip());
                 Some((Event::Delivered { consumer, first_tag, messages: vec![(stored, false)] }, None, bytes))
             }
+            Item::Read(id, items, guard) => {
+                let bytes = items.iter().map(|(_, bytes)| bytes.len()).sum();
+                Some((self.present_found(id, items)?, guard, bytes))
+            }
             Item::Job(recipient, job) => {
                 self.outbox.busy = Some(recipient);
                 self.consumer_of(recipient).add(job);
@@ -207,7 +213,9 @@ impl Channel {
             }),
             Item::Forget(id) => {
                 self.publish_consumer_event("consumer.deleted", id);
-                self.consumers.by_id.remove(&id).and(None)
+                self.consumers.by_id.remove(&id);
+                self.forget_progress(id);
+                None
             }
         })
     }
@@ -223,7 +231,7 @@ impl Channel {
             chunk.permit.absorb(permit);
             chunk.events.push(match (prepared, recipient) {
                 (Prepared::Messages { epoch, first_number, messages, credit }, _) => {
-                    (self.tag(recipient, Unacked { epoch, number: first_number }, messages), credit)
+                    (self.tag(recipient, Held { epoch, number: first_number }, messages), credit)
                 }
                 (Prepared::FeedEvents(bytes), _) => (Event::FeedEvents(bytes), None),
                 // A channel may consume from many queues, and its operator has to find the message.
@@ -238,7 +246,7 @@ impl Channel {
     }
 
     /// Assigns each message the next delivery tag.
-    fn tag(&mut self, recipient: Recipient, first: Unacked, mut messages: Vec<(Bytes, bool)>) -> Event {
+    fn tag(&mut self, recipient: Recipient, first: Held, mut messages: Vec<(Bytes, bool)>) -> Event {
         let (first_tag, count) = (self.unacked.last_number() + 1, messages.len());
         let queue = match recipient {
             Recipient::Consumer(id) => self.is_traced().then(|| self.consumers.known(id).queue_name.clone()),
@@ -268,14 +276,20 @@ impl Channel {
             (_, true) => Activity::DeliveredNoAck,
         };
         self.count(activity, count);
-        for delivery in (first.number..).take(count).map(|number| Unacked { number, ..first }) {
-            if no_ack {
-                self.unacked.skip();
-                self.submission.settle(delivery, Outcome::Ack);
-            } else {
-                self.unacked.push(delivery);
-            }
+        for number in (first.number..).take(count) {
+            self.hold_or_ack(Unacked::Held(Held { number, ..first }), no_ack);
         }
         event
+    }
+
+    /// Gives a delivery the next tag.
+    #[inline]
+    pub(super) fn hold_or_ack(&mut self, delivery: Unacked, no_ack: bool) {
+        if no_ack {
+            self.unacked.skip();
+            self.pass_on_settlement(delivery, Outcome::Ack);
+        } else {
+            self.unacked.push(delivery);
+        }
     }
 }

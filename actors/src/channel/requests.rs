@@ -1,12 +1,12 @@
 //! Turns a client's requests into commands, and notes which replies it is owed.
 
+use lockstep_protocol::{ConsumerId, Epoch, Fault, Name};
+use lockstep_protocol::channel::{Label, Request};
+use lockstep_protocol::log::{Allowance, Binding, ChannelCommand, Destination, StreamCommand, Subscription};
+use lockstep_protocol::peer::Activity;
+use std::sync::atomic::Ordering;
 use super::Channel;
 use super::submission::Unacked;
-use lockstep_protocol::channel::{Label, Request};
-use lockstep_protocol::log::{Allowance, Binding, ChannelCommand, Destination, Subscription};
-use lockstep_protocol::peer::Activity;
-use lockstep_protocol::{ConsumerId, Epoch, Fault, Name};
-use std::sync::atomic::Ordering;
 
 /// What a request's reply waits for.
 pub(super) enum Expected {
@@ -32,6 +32,9 @@ impl Channel {
     pub(super) fn take_request(&mut self, request: Request, label: Label) -> Result<(), Fault> {
         if let Request::Publish { .. } | Request::CopyEvents(_) = request {
             self.publish_label = label;
+        }
+        if !matches!(request, Request::Settle { .. } | Request::SettleThrough { .. } | Request::Publish { .. }) {
+            self.store_offsets();
         }
         let (is_ack, unacked) = (self.count_request(&request), self.unacked.len());
         let expected = self.carry_out(request);
@@ -69,6 +72,10 @@ impl Channel {
             }
             Request::Allow { consumer, through, drain } => return Ok(self.allow(&consumer, through, drain)),
             Request::CopyEvents(bytes) => return no_reply(self.copy_events(bytes)),
+            Request::TakeTurn { consumer, is_active, start } => {
+                self.take_turn(&consumer, is_active, start);
+                return Ok(None);
+            }
             Request::Skip => return no_reply(self.skip()),
             Request::Feed(command) => return self.take_feed_command(*command),
             Request::Refuse(fault) => Err(fault),
@@ -110,10 +117,10 @@ impl Channel {
             Request::Prefetch { count, is_shared, resizes_consumers } => {
                 Ok(self.set_prefetch(count, is_shared, resizes_consumers))
             }
-            Request::Subscribe { queue, consumer: tag, no_ack, exclusive, priority, has_allowance } => {
+            Request::Subscribe { queue, consumer: tag, no_ack, exclusive, priority, has_allowance, reading } => {
                 let (consumer, prefetch) = (ConsumerId(self.client.replica.new_id()), self.consumers.prefetch);
                 let allowance = has_allowance.then(Allowance::default);
-                self.subscribe(queue, Subscription { consumer, tag, no_ack, prefetch, exclusive, priority, allowance })
+                self.subscribe(queue, Subscription { consumer, tag, no_ack, prefetch, exclusive, priority, allowance }, reading)
             }
             Request::Browse { queue, consumer } => self.browse(queue, consumer),
             Request::Cancel(consumer) => self.cancel(&consumer),
@@ -129,6 +136,9 @@ impl Channel {
             Request::RollBack => self.roll_back(),
             Request::Transaction { records, settled } => self.commit_at_once(records, settled),
 
+            Request::InspectStream { stream, name, purpose } => self.ask(StreamCommand::Inspect { stream, name, purpose }.into()),
+            Request::StoreOffset { stream, name, offset } => self.ask(StreamCommand::Store { stream, name, offset }.into()),
+            Request::Partitions(exchange) => self.ask(StreamCommand::Partitions(exchange).into()),
             Request::Barrier => self.ask(Barrier),
             Request::Flush => Ok(Expected::Nothing),
             Request::Claim(name) => {

@@ -41,7 +41,7 @@ impl Channel {
     /// Fails the channel if a consumer, an open transaction or a feed needs a right that its user has lost.
     pub(super) fn review(&mut self) {
         let Some(rights) = self.client.rights().filter(|_| self.state == State::Open) else { return };
-        let refusal = self.consumers.queues().find_map(|queue| rights.check(&Need::to_consume(queue)).err());
+        let refusal = self.consumers.needs().find_map(|need| rights.check(&need).err());
         let refusal = refusal.or_else(|| check_publishes(&rights, &self.transaction.as_ref()?.records).1.err());
         let refusal = refusal.or_else(|| self.check_command(&self.feed_end.as_ref()?.opening).err());
         refusal.into_iter().for_each(|fault| self.fail(fault, Label::default()));
@@ -60,11 +60,16 @@ impl Channel {
 /// Returns how many bytes of the records are allowed, and why the next record is not.
 pub(crate) fn check_publishes(rights: &Rights, records: &[u8]) -> (usize, Result<(), Fault>) {
     let (mut unchecked, mut cleared, mut allowed_bytes) = (Records::new(records), None, 0);
-    while let Some(Ok(Record::Publish(next))) = unchecked.next() {
-        if let Err(fault) = rights.check_publish(&next.message, cleared) {
-            return (allowed_bytes, Err(fault));
+    while let Some(Ok(record)) = unchecked.next() {
+        let verdict = match record {
+            Record::Publish(next) => rights.check_publish(&next.message, cleared.replace(next.message.exchange)),
+            Record::Append(append) => rights.check(&Need::to_append(append.stream)),
+            _ => break,
+        };
+        if verdict.is_err() {
+            return (allowed_bytes, verdict);
         }
-        (cleared, allowed_bytes) = (Some(next.message.exchange), unchecked.offset());
+        allowed_bytes = unchecked.offset();
     }
     (allowed_bytes, Ok(()))
 }

@@ -1,12 +1,12 @@
 //! A channel's publishes and settlements, which are submitted at once or gathered into a transaction.
 
-use super::requests::Expected;
-use super::submission::{Settlements, Unacked};
-use super::{Channel, Staged, check_transaction_size};
 use crate::OUTCOMES;
-use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
-use lockstep_protocol::log::{ChannelCommand, Command, Outcome, Record, Records};
 use lockstep_protocol::{Cause, Fault};
+use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
+use lockstep_protocol::log::{ChannelCommand, Command, Outcome, Record, Records, StreamCommand, put_command};
+use super::{Channel, Staged, check_transaction_size};
+use super::requests::Expected;
+use super::submission::{Held, Settlements, Unacked};
 
 /// An open transaction. Each settlement has its tag, so that a rollback can put the delivery back.
 pub(super) type Transaction = Staged<(u64, Unacked, Outcome)>;
@@ -47,18 +47,28 @@ impl Channel {
     }
 
     #[inline]
-    fn add_settlement(&mut self, tag: u64, delivery @ Unacked { epoch, number }: Unacked, outcome: Outcome) {
-        let client = || self.client.login.role.remote().map(tracing::field::display);
-        tracing::trace!(target: OUTCOMES, client = client(), tag, %epoch, number, "settled");
+    fn add_settlement(&mut self, tag: u64, delivery: Unacked, outcome: Outcome) {
+        if let Unacked::Held(Held { epoch, number }) = delivery {
+            let client = || self.client.login.role.remote().map(tracing::field::display);
+            tracing::trace!(target: OUTCOMES, client = client(), tag, %epoch, number, "settled");
+        }
         match &mut self.transaction {
             Some(transaction) => transaction.settled.push((tag, delivery, outcome)),
-            None => self.submission.settle(delivery, outcome),
+            None => self.pass_on_settlement(delivery, outcome),
+        }
+    }
+
+    #[inline]
+    pub(super) fn pass_on_settlement(&mut self, delivery: Unacked, outcome: Outcome) {
+        match delivery {
+            Unacked::Held(held) => self.submission.settle(held, outcome),
+            Unacked::Read { reader, offset } => self.settle_read(reader, offset, outcome),
         }
     }
 
     pub(super) fn recover(&mut self) {
         while let Some((_, delivery)) = self.unacked.pop_through(u64::MAX) {
-            self.submission.settle(delivery, Outcome::Requeue);
+            self.pass_on_settlement(delivery, Outcome::Requeue);
         }
     }
 
@@ -83,9 +93,8 @@ impl Channel {
         if records.is_empty() && settled.is_empty() {
             return Ok(Expected::Nothing);
         }
-        let mut settlements = Settlements::default();
-        settled.into_iter().for_each(|(_, delivery, outcome)| settlements.add(delivery, outcome));
-        Ok(Expected::Committed(self.submit_transaction(records, settlements)?, Vec::new()))
+        let settled = Vec::from_iter(settled.into_iter().map(|(_, delivery, outcome)| (delivery, outcome)));
+        Ok(Expected::Committed(self.submit_transaction(records, &settled)?, Vec::new()))
     }
 
     pub(super) fn commit_at_once(&mut self, records: Vec<u8>, settled: Vec<(u64, Outcome)>) -> Result<Expected, Fault> {
@@ -95,25 +104,30 @@ impl Channel {
             return self.ask(refusal);
         }
 
-        let (mut settlements, mut deliveries) = (Settlements::default(), Vec::new());
-        for (tag, outcome) in settled {
-            let delivery = self.unacked.remove(tag).ok_or_else(|| unknown_tag(tag))?;
-            settlements.add(delivery, outcome);
-            deliveries.push(delivery);
-        }
-        let number = self.submit_transaction(records, settlements).unwrap_or_else(|fault| {
+        let find = |(tag, outcome)| Ok((self.unacked.remove(tag).ok_or_else(|| unknown_tag(tag))?, outcome));
+        let settled = settled.into_iter().map(find).collect::<Result<Vec<_>, Fault>>()?;
+        let number = self.submit_transaction(records, &settled).unwrap_or_else(|fault| {
             // The fault is reported in its turn as a refusal, which requeues the deliveries.
             self.submission.question(ChannelCommand::Refuse { fault, publishing: false });
             0
         });
-        Ok(Expected::Committed(number, deliveries))
+        Ok(Expected::Committed(number, settled.into_iter().map(|(delivery, _)| delivery).collect()))
     }
 
     /// Submits a transaction and returns its number. With a hook runner, direct replies stay in for the hooks to see.
-    fn submit_transaction(&mut self, mut records: Vec<u8>, settlements: Settlements) -> Result<u64, Fault> {
+    fn submit_transaction(&mut self, mut records: Vec<u8>, settled: &[(Unacked, Outcome)]) -> Result<u64, Fault> {
+        let (mut settlements, mut reads) = (Settlements::default(), Vec::new());
+        for &(delivery, outcome) in settled {
+            match delivery {
+                Unacked::Held(held) => settlements.add(held, outcome),
+                Unacked::Read { reader, offset } => reads.push((reader, offset, outcome)),
+            }
+        }
+        let advances = self.settle_reads(&reads)?;
         let replies =
             if self.submission.has_hook_runner() { Vec::new() } else { super::direct::take_out(&mut records) };
         settlements.write(&mut records);
+        advances.into_iter().for_each(|it| put_command(&mut records, ChannelCommand::from(StreamCommand::Advance(it))));
         check_transaction_size(records.len())?;
         self.is_traced().then(|| self.trace_publishes(&records));
         let number = self.submission.transaction(&records);

@@ -1,13 +1,13 @@
 //! The records that a channel has made since it last submitted any. This is its one path to the log.
 
-use super::Client;
-use super::hook_runner::HookRunnerHandle;
 use crate::runtime::{Budget, Permit};
 use crate::shared::replica::Batch;
-use lockstep_protocol::Epoch;
+use lockstep_protocol::{ConsumerId, Epoch};
 use lockstep_protocol::archive::Encode;
 use lockstep_protocol::log::{ChannelCommand, Outcome, Sender, Settlement, put_command, put_sender, put_transaction};
 use std::collections::BTreeMap;
+use super::Client;
+use super::hook_runner::HookRunnerHandle;
 
 /// The most runs in one settlement record, which is applied in one step. A run may be a single delivery.
 const RUNS_PER_SETTLEMENT: usize = 4096;
@@ -33,7 +33,7 @@ pub(super) struct Submission {
 pub(super) struct Settlements(BTreeMap<(Epoch, Outcome), Vec<(u64, u16)>>);
 
 impl Settlements {
-    pub fn add(&mut self, Unacked { epoch, number }: Unacked, outcome: Outcome) {
+    pub fn add(&mut self, Held { epoch, number }: Held, outcome: Outcome) {
         Settlement::add_to(self.0.entry((epoch, outcome)).or_default(), number);
     }
 
@@ -74,7 +74,7 @@ impl Submission {
         (self.sender.confirms, self.is_sender_stated) = (true, false);
     }
 
-    pub fn settle(&mut self, delivery: Unacked, outcome: Outcome) {
+    pub fn settle(&mut self, delivery: Held, outcome: Outcome) {
         self.has_unanswered = true;
         self.acks += usize::from(outcome == Outcome::Ack);
         self.settlements.add(delivery, outcome);
@@ -152,9 +152,17 @@ impl Submission {
     }
 }
 
-/// What the machine calls a delivery that the client knows by a tag.
+/// A delivery that the client knows by a tag.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Unacked {
+pub(super) enum Unacked {
+    Held(Held),
+    /// A stream's message, which the machine does not hold for anybody.
+    Read { reader: ConsumerId, offset: u64 },
+}
+
+/// What the machine calls a delivery from a queue.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Held {
     pub epoch: Epoch,
     pub number: u64,
 }

@@ -287,9 +287,9 @@ impl<A: Adapter> Driver<A> {
     fn describe(&mut self, with_channels: bool) -> Description {
         let facts = *self.adapter.io().facts.clone();
         let Duplex { bytes_received, bytes_sent, .. } = self.socket;
-        let (is_blocked, channel_count, channels, sessions) = Default::default();
+        let (is_blocked, channel_count, channels, sessions, publishers) = Default::default();
         let mut report =
-            ConnectionReport { facts, is_blocked, bytes_received, bytes_sent, channel_count, channels, sessions };
+            ConnectionReport { facts, is_blocked, bytes_received, bytes_sent, channel_count, channels, sessions, publishers };
         self.adapter.describe(&mut report, with_channels);
         (report, self.channels.values().filter(|_| with_channels).map(ChannelHandle::describe).collect())
     }

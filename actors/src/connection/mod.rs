@@ -1,6 +1,6 @@
 //! Clients' connections: the listener, one driver, and an adapter for each protocol.
 //!
-//! The protocol header chooses the adapter. A new protocol needs a codec, an [`adapter::Adapter`], and a line here.
+//! The port chooses the adapter, and on AMQP's the protocol header does. A new protocol needs a codec, an [`adapter::Adapter`], and a line here.
 
 mod adapter;
 mod admission;
@@ -9,6 +9,7 @@ mod amqp10;
 mod driver;
 mod opening;
 mod socket;
+mod stream;
 #[cfg(test)]
 mod tests;
 
@@ -47,18 +48,31 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const HANG_UP_TIMEOUT: Duration = Duration::from_secs(3);
 const PIPE_BYTES: usize = 256 << 10;
 
-pub(crate) fn listen(
-    parent: &ActorCell,
-    context: Arc<Context>,
-    acceptor: Arc<dyn Acceptor>,
-    tls: Option<Arc<dyn Tls>>,
-) -> ActorCell {
+/// A port for clients.
+#[derive(Clone)]
+pub struct ClientPort {
+    pub acceptor: Arc<dyn Acceptor>,
+    pub protocol: PortProtocol,
+    /// Whether it takes TLS, which the settings then have to have.
+    pub is_secure: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum PortProtocol {
+    Amqp,
+    /// Clients are told to connect to this host and port, or else to those that they have reached.
+    Stream { host: Option<String>, port: Option<u16> },
+}
+
+pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, port: ClientPort) -> ActorCell {
+    let ClientPort { acceptor, protocol, is_secure } = port;
+    let tls = is_secure.then(|| context.settings.tls.clone().expect("a secure port comes with TLS"));
     let (handshakes, crowded) = (context.client_table.handshakes.clone(), context.clone());
     let serve_socket = move |socket, evictable| {
-        let (context, tls) = (context.clone(), tls.clone());
+        let (context, tls, protocol) = (context.clone(), tls.clone(), protocol.clone());
         async move {
             if let Some(socket) = Box::pin(secure(&context, tls, socket)).await {
-                serve(context, socket, Standing::Pending(evictable)).await;
+                serve(context, protocol, socket, Standing::Pending(evictable)).await;
             }
         }
     };
@@ -75,7 +89,7 @@ pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, user: Optio
     let authority = if user.is_some() { Authority::Internal } else { Authority::Plugins };
     let authenticated = Authenticated { authority, user: user.unwrap_or_default(), remote };
     let socket = Socket::plain(reader, writer, remote, local);
-    spawn_task(parent, serve(context, socket, Standing::Within(authenticated)));
+    spawn_task(parent, serve(context, PortProtocol::Amqp, socket, Standing::Within(authenticated)));
     near
 }
 
@@ -97,16 +111,21 @@ async fn secure(context: &Context, tls: Option<Arc<dyn Tls>>, mut socket: Socket
     secured.ok()
 }
 
-async fn serve(context: Arc<Context>, Socket { reader, writer, remote, local, tls, .. }: Socket, standing: Standing) {
-    let (mut socket, deadline) = (Duplex::new(reader, writer), Instant::now() + HANDSHAKE_TIMEOUT);
+async fn serve(context: Arc<Context>, protocol: PortProtocol, socket: Socket, standing: Standing) {
+    let Socket { reader, writer, remote, local, tls, .. } = socket;
+    let (socket, deadline) = (Duplex::new(reader, writer), Instant::now() + HANDSHAKE_TIMEOUT);
+    let mut opening = Opening { context, socket, facts: ConnectionFacts::of(remote, local, tls).into(), standing, deadline };
+    if let PortProtocol::Stream { host, port } = protocol {
+        let (host, port) = (host.unwrap_or(local.ip().to_canonical().to_string()), port.unwrap_or(local.port()));
+        opening.facts.protocol = Protocol::Stream { open_id: None, host, port };
+        return Box::pin(opening.serve::<stream::StreamProtocol>()).await;
+    }
     let header = loop {
-        if let Some(header) = socket.take(take_header) {
+        if let Some(header) = opening.socket.take(take_header) {
             break header;
         }
-        let Ok(Ok(())) = timeout_at(deadline, socket.read_some()).await else { return };
+        let Ok(Ok(())) = timeout_at(deadline, opening.socket.read_some()).await else { return };
     };
-    let opening =
-        Opening { context, socket, facts: ConnectionFacts::of(remote, local, tls).into(), standing, deadline };
     match &header {
         // Old clients of 0-9 send the second header, and work with 0-9-1.
         PROTOCOL_HEADER | b"AMQP\x01\x01\x00\x09" => Box::pin(opening.serve::<Amqp091>()).await,
@@ -132,6 +151,7 @@ pub(crate) async fn serve_relayed(
     let refusal = descriptor.as_ref().err().cloned();
     let admitted = Admitted { replica, facts: facts.into(), authority, relay: Some(peer), refusal };
     match admitted.facts.protocol {
+        Protocol::Stream { .. } => Box::pin(driver::serve::<stream::StreamProtocol>(context, socket, admitted)).await,
         Protocol::Amqp091 => Box::pin(driver::serve::<Amqp091>(context, socket, admitted)).await,
         Protocol::Amqp10 { .. } => Box::pin(driver::serve::<Amqp10>(context, socket, admitted)).await,
     }

@@ -1,4 +1,4 @@
-//! The consumer supervisor's actors: consumers, which deliver what the machine has checked out to them, and browsers.
+//! The consumer supervisor's actors: consumers, which deliver what the machine checks out to them, browsers and readers.
 //!
 //! A consumer keeps its deliveries in order, fetches their bodies, waits for its client to have room, and renews its
 //! credit in the machine as the client takes them. Its channel only gives them their tags.
@@ -7,12 +7,15 @@ mod actor;
 mod backlog;
 mod browser;
 mod presentation;
+mod reader;
+mod stream_cursor;
 mod subscriber;
 
 pub(crate) use actor::ConsumerHandle;
 pub(crate) use backlog::{CHUNK_BYTES, Job, Prepared};
 pub(crate) use browser::{Browser, PAGES_MAX};
 pub(crate) use presentation::{Format, present};
+pub(crate) use reader::{Reader, Surroundings, UNWRITTEN_BYTES_MAX};
 pub(crate) use subscriber::Subscriber;
 
 use crate::runtime::{Address, Budget};

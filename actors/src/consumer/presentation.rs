@@ -1,10 +1,10 @@
 //! The changes that are made to a stored message on its way to a client.
 
-use crate::shared::content::parse;
 use bytes::Bytes;
-use lockstep_protocol::machine::{Checkout, Delivery};
-use lockstep_protocol::message::{DELIVERY_COUNT_HEADER as COUNT, Table};
+use crate::shared::content::parse;
 use lockstep_protocol::{Cause, Fault};
+use lockstep_protocol::machine::{Checkout, Delivery};
+use lockstep_protocol::message::{DELIVERY_COUNT_HEADER as COUNT, OFFSET_HEADER, Table};
 
 /// Returns the message without its `BCC` header, and with the delivery count if there is one to show.
 #[inline]
@@ -17,6 +17,13 @@ pub(crate) fn present(stored: Bytes, count: Option<u32>) -> Bytes {
     let headers: Table = message.parsed_properties().headers().iter().filter(|(name, _)| is_shown(name)).collect();
     let headers = count.into_iter().fold(headers, |headers, count| headers.with_integer(COUNT, count.into()));
     message.with_headers(&headers).into()
+}
+
+/// Returns a stream's message without its `BCC` header, and with its offset.
+pub(super) fn with_offset(stored: &[u8], offset: u64) -> Bytes {
+    let (message, is_shown) = (parse(stored), |name: &[u8]| name != b"BCC" && name != OFFSET_HEADER.as_bytes());
+    let headers: Table = message.parsed_properties().headers().iter().filter(|(name, _)| is_shown(name)).collect();
+    message.with_headers(&headers.with_integer(OFFSET_HEADER, offset as i64)).into()
 }
 
 /// What a client's protocol asks of the messages that it is given.

@@ -1,11 +1,12 @@
 //! A consumer as its client knows it: its subscription, its allowance, and what becomes of it at a timeout.
 
-use super::{ConsumerHandle, Outlet};
+use lockstep_protocol::{Epoch, Name, QueueId};
 use lockstep_protocol::log::{ChannelCommand, Subscription};
 use lockstep_protocol::peer::ConsumerReport;
-use lockstep_protocol::{Epoch, Name, QueueId};
+use lockstep_protocol::reading::Form;
 use std::collections::VecDeque;
 use std::sync::Arc;
+use super::{ConsumerHandle, Outlet, Reader};
 
 pub(crate) struct Subscriber {
     /// The subscription. Its allowance counts what has gone to the client, which is where a restored consumer goes on.
@@ -16,17 +17,32 @@ pub(crate) struct Subscriber {
     pub queue: Option<QueueId>,
     pub queue_name: Name,
     pub handle: ConsumerHandle,
+    /// Present if the queue is a stream. The machine then knows nothing of the consumer.
+    pub reader: Option<Box<Reader>>,
 }
 
 impl Subscriber {
     pub fn new(outlet: &Arc<Outlet>, queue_name: Name, subscription: Subscription) -> Self {
         let handle = ConsumerHandle::new(outlet, Some(subscription.consumer));
-        Self { subscription, drains: VecDeque::new(), queue: None, queue_name, handle }
+        Self { subscription, drains: VecDeque::new(), queue: None, queue_name, handle, reader: None }
     }
 
     pub fn allow(&mut self, through: u64, drain: bool) {
         self.subscription.allowance.iter_mut().for_each(|allowance| allowance.through = through);
-        self.drains.extend(drain.then_some(through));
+        match &self.reader {
+            Some(reader) => reader.drain(drain.then_some(through)),
+            None => self.drains.extend(drain.then_some(through)),
+        }
+    }
+
+    /// How far the allowance is used up by the drains that the machine has been asked for.
+    pub fn drained_through(&self) -> u64 {
+        self.drains.iter().copied().max().unwrap_or(0)
+    }
+
+    /// Whether this only watches for the deletion of a producer's stream.
+    pub fn is_watcher(&self) -> bool {
+        self.reader.as_ref().is_some_and(|reader| reader.reading.form == Form::Nothing)
     }
 
     pub fn count_deliveries(&mut self, count: usize) {
@@ -54,6 +70,7 @@ impl Subscriber {
 
     pub fn describe(&self) -> ConsumerReport {
         let Subscription { consumer: id, tag, no_ack, prefetch, exclusive, priority, .. } = self.subscription.clone();
-        ConsumerReport { id, tag, queue: self.queue_name.clone(), no_ack, exclusive, prefetch, priority }
+        let reader = self.reader.as_ref().map(|reader| reader.describe());
+        ConsumerReport { id, tag, reader, queue: self.queue_name.clone(), no_ack, exclusive, prefetch, priority }
     }
 }

@@ -1,18 +1,19 @@
 //! Consumers and their deliveries.
 
-use super::channel::Awaited;
-use super::session::Submission;
-use super::{Channel, Subscribe, queue_name};
+use bytes::Bytes;
 use crate::runtime::Guard;
 use crate::shared::content::{Error, Message, parse};
-use bytes::Bytes;
 use futures_core::Stream;
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::{Reply, Request};
 use lockstep_protocol::log::Outcome;
+use lockstep_protocol::message::OFFSET_HEADER;
 use std::borrow::Cow;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use super::{Channel, Subscribe, queue_name};
+use super::channel::Awaited;
+use super::session::Submission;
 use tokio::sync::mpsc;
 
 /// A [`Stream`] of a queue's messages. Dropping it cancels the consumer, and requeues what it had not yielded.
@@ -28,6 +29,8 @@ pub struct Consumer {
     /// Counts `messages` against the consumer's credit until they are used up. The lock only makes it `Sync`.
     credit: parking_lot::Mutex<Option<Guard>>,
     has_ended: bool,
+    /// The offset that the stream's next message had when the consumer began.
+    pub(super) began_before: Option<u64>,
 }
 
 /// A message that you hold until you settle it. Dropping the delivery is a [`nack`](Self::nack).
@@ -57,9 +60,10 @@ impl Consumer {
         };
         // From here on, dropping this future drops the consumer, which cancels it.
         let (messages, credit) = Default::default();
-        let consumer =
-            Self { channel: channel.clone(), tag, submissions, next_tag: 0, messages, credit, has_ended: false };
-        Awaited(channel, answer).take().await?;
+        let mut consumer = Self { began_before: None, channel: channel.clone(), tag, submissions, next_tag: 0, messages, credit, has_ended: false };
+        if let Reply::Stream(stream) = Awaited(channel, answer).take().await? {
+            consumer.began_before = Some(stream.next);
+        }
         Ok(consumer)
     }
 
@@ -125,6 +129,11 @@ impl Delivery {
     /// The routing key with which the message was published.
     pub fn routing_key(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(parse(&self.stored).routing_key)
+    }
+
+    /// The message's offset, if it comes from a stream.
+    pub fn offset(&self) -> Option<u64> {
+        parse(&self.stored).parsed_properties().headers().get(OFFSET_HEADER)?.as_integer()?.try_into().ok()
     }
 
     /// Whether the message may have been delivered before.

@@ -1,11 +1,12 @@
 //! Descriptions of queues, exchanges and consumers.
 
-use super::name;
 use crate::shared::content::{Error, Value};
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{ExchangeDefinition, QueueDefinition};
 use lockstep_protocol::message::Table;
+use lockstep_protocol::reading::{Reading, Start};
+use super::name;
 
 /// A queue to declare. A plain name converts into a durable queue.
 #[derive(Clone, Debug)]
@@ -36,6 +37,25 @@ pub struct Subscribe {
     prefetch: u16,
     priority: i32,
     is_exclusive: bool,
+    /// The arguments for a stream, as a 0-9-1 consumer would give them.
+    arguments: Result<Table, Error>,
+    start: Option<Start>,
+}
+
+/// Where a consumer of a stream starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Offset {
+    /// At the first message that is retained.
+    First,
+    /// At the messages that were appended together last.
+    Last,
+    /// At the next message that is appended.
+    Next,
+    /// At this offset, or at the first if retention has passed it.
+    At(u64),
+    /// At the first message that was appended at this time or later.
+    Time(std::time::SystemTime),
 }
 
 /// The counts of a queue's messages and consumers.
@@ -65,6 +85,11 @@ impl Queue {
     /// A queue with a generated name, which belongs to its channel and is deleted when that closes.
     pub fn temporary() -> Self {
         Self { is_exclusive: true, ..Self::named("") }
+    }
+
+    /// A stream, which keeps its messages for any number of consumers to read.
+    pub fn stream(name: impl Into<String>) -> Self {
+        Self::named(name).with_argument("x-queue-type", "stream")
     }
 
     /// Deletes the queue when its last consumer leaves.
@@ -132,7 +157,7 @@ impl Exchange {
 impl Subscribe {
     /// A consumer with a prefetch of 256.
     pub fn to(queue: impl Into<String>) -> Self {
-        Self { queue: queue.into(), prefetch: 256, priority: 0, is_exclusive: false }
+        Self { queue: queue.into(), prefetch: 256, priority: 0, is_exclusive: false, arguments: Ok(Table::default()), start: None }
     }
 
     /// Sets how many deliveries may be unsettled at once. Zero is no limit.
@@ -150,14 +175,56 @@ impl Subscribe {
         Self { is_exclusive: true, ..self }
     }
 
+    /// Reads a stream from here. The default is [`Offset::Next`].
+    pub fn starting_at(self, offset: Offset) -> Self {
+        let start = match offset {
+            Offset::First => Start::First,
+            Offset::Last => Start::Last,
+            Offset::Next => Start::Next,
+            Offset::At(offset) => Start::Offset(offset),
+            Offset::Time(time) => Start::Time(time.duration_since(std::time::UNIX_EPOCH).map_or(0, |it| it.as_millis() as u64)),
+        };
+        Self { start: Some(start), ..self }
+    }
+
+    /// Has a stream store the offset of the acked messages under this name, and goes on after it if there is one.
+    pub fn with_reader_name(self, name: &str) -> Self {
+        Self { arguments: set(self.arguments, "x-stream-reader-name", name.into()), ..self }
+    }
+
+    /// Reads only those of a stream's messages whose header `x-stream-filter-value` is one of these.
+    pub fn with_filter<S: Into<String>>(self, values: impl IntoIterator<Item = S>) -> Self {
+        let values = Vec::from_iter(values.into_iter().map(|value| Value::from(value.into())));
+        Self { arguments: set(self.arguments, "x-stream-filter", Value::Array(values)), ..self }
+    }
+
+    /// Makes "next" mean this offset, so that a later subscription passes over nothing.
+    pub(super) fn fix_next(&mut self, next: u64) {
+        if self.start.is_none_or(|start| start == Start::Next) {
+            self.start = Some(Start::Offset(next));
+        }
+    }
+
+    /// Has a later subscription go on after this offset. A named reader's acks say where it goes on.
+    pub(super) fn go_on_after(&mut self, offset: u64) {
+        if self.arguments.as_ref().is_ok_and(|arguments| arguments.get("x-stream-reader-name").is_none()) {
+            self.start = Some(Start::Offset(offset + 1));
+        }
+    }
+
     pub(super) fn requests(&self, consumer: Name) -> Result<[Request; 2], Error> {
         let (queue, exclusive, priority) = (super::queue_name(&self.queue)?, self.is_exclusive, self.priority.into());
         if *queue == *lockstep_protocol::message::REPLY_QUEUE {
             return Err(Error::Invalid("a handle takes its replies from a temporary queue".into()));
         }
+        let invalid = |(name, cause)| Error::Invalid(format!("{name}: {cause}"));
+        let reading = match (Reading::of(self.arguments.clone()?.view()).map_err(invalid)?, self.start) {
+            (reading, Some(start)) => Some(Reading { start, ..reading.unwrap_or_default() }.into()),
+            (reading, None) => reading.map(Box::new),
+        };
         Ok([
             Request::Prefetch { count: self.prefetch, is_shared: false, resizes_consumers: false },
-            Request::Subscribe { queue, consumer, no_ack: false, exclusive, priority, has_allowance: false },
+            Request::Subscribe { queue, consumer, no_ack: false, exclusive, priority, has_allowance: false, reading },
         ])
     }
 }

@@ -14,7 +14,7 @@ pub use crate::shared::content::{Error, Message, Value, fields_of, table_of};
 pub use channel::Channel;
 pub use confirm::Confirm;
 pub use consumer::{Consumer, Delivery};
-pub use declarations::{Exchange, Queue, QueueStats, Subscribe};
+pub use declarations::{Exchange, Offset, Queue, QueueStats, Subscribe};
 pub use subscription::Subscription;
 pub use transaction::Transaction;
 

@@ -249,7 +249,7 @@ impl State {
                     self.requeue(first_tag, count);
                 }
             }
-            Event::Browsed { .. } | Event::Drained { .. } | Event::FeedEvents(_) => unreachable!("none is asked for"),
+            Event::Browsed { .. } | Event::Drained { .. } | Event::FeedEvents(_) | Event::Chunks { .. } | Event::Turn { .. } => unreachable!("none is asked for"),
         }
     }
 

@@ -33,17 +33,20 @@ impl Subscription {
 impl Opener {
     pub async fn subscribe<M: ractor::Message>(
         &self,
-        subscribe: Subscribe,
+        mut subscribe: Subscribe,
         actor: ActorRef<M>,
         wrap: impl Fn(Delivery) -> M + Send + Sync + 'static,
     ) -> Result<Subscription, Error> {
         let (opener, mut current) = (self.clone(), self.consume(&subscribe).await?);
         let ((cancel, cancelled), (ended, end)) = (oneshot::channel(), oneshot::channel());
         spawn_task(&self.root, async move {
+            let (is_stream, began_before) = (current.1.began_before.is_some(), current.1.began_before);
+            began_before.into_iter().for_each(|next| subscribe.fix_next(next));
             let forward = async {
                 loop {
                     match current.1.next().await {
                         Some(Ok(delivery)) => {
+                            delivery.offset().filter(|_| is_stream).into_iter().for_each(|it| subscribe.go_on_after(it));
                             // An actor that is stopping refuses the delivery, and would be offered it again at once.
                             if actor.cast(wrap(delivery)).is_err() {
                                 std::future::pending::<()>().await;

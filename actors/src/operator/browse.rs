@@ -1,15 +1,17 @@
 //! Reads a queue's messages without taking them.
 
-use super::Operator;
 use crate::cluster::forward::{ForwardTarget, target};
 use crate::shared::context::Context;
 use crate::shared::replica::{Order, Replica};
-use lockstep_protocol::log::Serial;
-use lockstep_protocol::machine::{Browsed, Machine, MessageState};
-use lockstep_protocol::peer::{Operation, Selection, Shown};
 use lockstep_protocol::{Cause, Fault, GroupId, Name};
+use lockstep_protocol::log::{Item, Serial};
+use lockstep_protocol::machine::{Browsed, Machine, MessageState, StreamView};
+use lockstep_protocol::peer::{Operation, Selection, Shown};
+use lockstep_protocol::reading::Start;
+use lockstep_protocol::wire::stream::{for_each_message, stored_of};
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use super::Operator;
 
 /// A browse adds no more messages once they come to this many bytes.
 pub const BROWSED_BYTES_MAX: usize = 32 << 20;
@@ -35,10 +37,14 @@ pub(crate) async fn browse(
     // This replica may be behind the one that the caller last heard from, and an idle log's time stands still.
     replica.caught_up(Order::Free).await;
     let state = replica.inspect(Machine::clone).await.ok_or_else(super::contents::stopped)?;
+    replica.reach(state.position().index).await;
+    let wall_millis = context.platform.wall_millis();
     let read = move || {
         let (_pin, mut shown, mut bytes) = (pin, Vec::new(), 0);
-        let chosen =
-            choose(&state, &queue, selection).ok_or_else(|| Cause::NotFound.because(format!("no queue '{queue}'")))?;
+        if let Some(view) = state.host().and_then(|host| host.stream_named(&queue)) {
+            return browse_stream(&replica, view, selection, wall_millis);
+        }
+        let chosen = choose(&state, &queue, selection).ok_or_else(|| Cause::NotFound.because(format!("no queue '{queue}'")))?;
         for facts in chosen {
             if bytes >= BROWSED_BYTES_MAX {
                 break;
@@ -48,11 +54,42 @@ pub(crate) async fn browse(
             let stored = bodies.and_then(|bodies| bodies.get(facts.message)).ok_or_else(super::contents::stopped)?;
             bytes += stored.len();
             let wait = facts.due.map(|due| due.0.saturating_sub(state.time().0));
-            shown.push(Shown { facts, wait, stored: stored.to_vec() });
+            shown.push(Shown { facts, wait, place: None, stored: stored.to_vec() });
         }
         Ok(shown)
     };
     context.platform.blocking(read).await
+}
+
+fn browse_stream(replica: &Replica, view: StreamView, selection: Selection, wall_millis: u64) -> Result<Vec<Shown>, Fault> {
+    let (start, count) = match selection {
+        Selection::From { start, count } => (start, count as usize),
+        Selection::Page { offset, count, .. } => (Start::Offset(view.stream.totals().first.saturating_add(offset)), count as usize),
+        Selection::These(_) => return Ok(Vec::new()),
+    };
+    let (offset, time) = start.resolve(&view.stream.state(view.id, b""), wall_millis);
+    let (mut shown, mut bytes) = (Vec::new(), 0);
+    for chunk in view.stream.chunks_from(offset.max(view.stream.offset_before(time))) {
+        let facts = Browsed { message: chunk.records, state: MessageState::Ready, returns: 0, due: None };
+        let show = |item: Item| {
+            if item.end() > offset && item.time >= time && shown.len() < count && bytes < BROWSED_BYTES_MAX {
+                for_each_message(item, |message| {
+                    if message.offset >= offset && shown.len() < count {
+                        let stored = stored_of(message.content, view.name).into_owned();
+                        bytes += stored.len();
+                        shown.push(Shown { facts, wait: None, place: Some((message.offset, message.time)), stored });
+                    }
+                });
+            }
+        };
+        let is_there = replica.read_chunks(&[*chunk], show).map_err(|error| Cause::InternalError.because(error.to_string()))?;
+        if !is_there {
+            return Err(super::contents::stopped());
+        } else if shown.len() >= count || bytes >= BROWSED_BYTES_MAX {
+            break;
+        }
+    }
+    Ok(shown)
 }
 
 fn choose(state: &Machine, queue: &Name, selection: Selection) -> Option<Vec<Browsed>> {
@@ -62,6 +99,7 @@ fn choose(state: &Machine, queue: &Name, selection: Selection) -> Option<Vec<Bro
     };
     Some(match selection {
         Selection::Page { states, offset, count } => all(&states)?.skip(offset as usize).take(count as usize).collect(),
+        Selection::From { .. } => Vec::new(),
         Selection::These(serials) => {
             let serials = BTreeSet::from_iter(serials);
             let is_chosen = |it: &Browsed| serials.contains(&Serial::from(it.message));

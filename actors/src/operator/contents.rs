@@ -1,19 +1,19 @@
 //! Exports a virtual host's messages while it runs, and imports them into another.
 
-use super::Operator;
 use crate::cluster::forward::{ForwardTarget, PeerSocket, target};
 use crate::runtime::Permit;
 use crate::shared::context::Context;
-use crate::shared::replica::{Batch, Order, Replica};
+use crate::shared::replica::{Batch, Order, Replica, piece_of};
+use lockstep_protocol::{Cause, Fault, GroupId, Name};
 use lockstep_protocol::limits::RECORD_BYTES_MAX;
-use lockstep_protocol::log::{Command, HostCommand, Record, Records, put_command, put_enqueue, split_records};
-use lockstep_protocol::machine::{Machine, Subject};
-use lockstep_protocol::message::Properties;
+use lockstep_protocol::log::{Command, Content, HostCommand, Record, Records, RewriteDraft, RewriteHead, StreamUpkeep, put_command, put_enqueue, split_records};
+use lockstep_protocol::machine::{Machine, StreamView, Subject};
+use lockstep_protocol::message::{Message, MessageRef, Properties};
 use lockstep_protocol::peer::Operation;
-use lockstep_protocol::{Cause, Fault, GroupId};
 use lockstep_storage::Bodies;
 use std::io;
 use std::sync::Arc;
+use super::Operator;
 use tokio::sync::mpsc;
 
 const BATCH_BYTES: usize = 256 << 10;
@@ -91,7 +91,13 @@ impl Export {
     async fn of(replica: Arc<Replica>) -> Option<Self> {
         // A collection that is already under way spares all that is live after its checkpoint.
         let _pin = replica.pins.take(1);
-        Some(Self { state: replica.inspect(Machine::clone).await?, source: Source::Here { replica, _pin } })
+        let state = replica.inspect(Machine::clone).await?;
+        tokio::select! {
+            biased;
+            () = replica.reach(state.position().index) => {}
+            _ = replica.dismissed() => return None,
+        }
+        Some(Self { state, source: Source::Here { replica, _pin } })
     }
 
     /// Calls `take` with each batch of records and how many places in queues it fills. Run it on a blocking thread.
@@ -123,12 +129,59 @@ impl Export {
                 take(std::mem::take(&mut records), std::mem::take(&mut count))?;
             }
         }
+        for view in self.state.host().into_iter().flat_map(|host| host.streams()) {
+            export_stream(replica, view, &mut take)?;
+        }
         for command in ids {
             put_command(&mut records, command);
             take(std::mem::take(&mut records), 0)?;
         }
         Ok(())
     }
+}
+
+/// Exports a stream's messages with their offsets and times, and then what it remembers of its clients.
+fn export_stream(
+    replica: &Replica,
+    StreamView { name, stream, .. }: StreamView,
+    take: &mut impl FnMut(Vec<u8>, u64) -> Result<(), String>,
+) -> Result<(), String> {
+    let mut offset = 0;
+    while let piece @ [.., last] = &piece_of(stream.chunks_from(offset), BATCH_BYTES)[..] {
+        let (mut draft, mut records) = (RewriteDraft::default(), Vec::new());
+        if !replica.read_chunks(piece, |item| draft.push(item)).map_err(|error| error.to_string())? {
+            return Err("a message is no longer there".into());
+        }
+        let count = draft.head.messages.into();
+        (draft.head.stream, offset) = (name.clone(), last.end);
+        draft.finish(&mut records);
+        take(records, count)?;
+    }
+    let owned = |(name, number): (&Name, u64)| (name.clone(), number);
+    let (mut offsets, mut sequences) = (stream.stored_offsets().map(owned), stream.sequences().map(owned));
+    loop {
+        let (offsets, sequences) = (Vec::from_iter(offsets.by_ref().take(1000)), Vec::from_iter(sequences.by_ref().take(1000)));
+        let (is_last, mut records) = (offsets.is_empty() && sequences.is_empty(), Vec::new());
+        let restore = StreamUpkeep::Restore { stream: name.clone(), next: stream.totals().next, offsets, sequences };
+        put_command(&mut records, HostCommand::Stream(restore.into()));
+        take(records, 0)?;
+        if is_last {
+            return Ok(());
+        }
+    }
+}
+
+/// Checks a stream's messages in a backup, which readers will rely on.
+fn check_items(head: &RewriteHead, record: &[u8]) -> Result<(), Fault> {
+    let (chunk, mut messages, mut end) = (head.chunk(MessageRef { index: 0, offset: 0, len: 0 }), 0u64, head.offsets.start);
+    for item in chunk.items(record) {
+        if let Content::Stored(stored) = item.content {
+            Properties::checked(Message::parse(stored)?.properties)?;
+        }
+        (messages, end) = (messages + u64::from(item.content.count()), if item.offset < end { u64::MAX } else { item.end() });
+    }
+    let is_sound = (messages, end) == (head.messages.into(), head.offsets.end) && end <= i64::MAX as u64;
+    is_sound.then_some(()).ok_or_else(|| Cause::PreconditionFailed.because("it holds a stream whose offsets do not add up"))
 }
 
 impl Import {
@@ -142,10 +195,13 @@ impl Import {
             let cause = format!("it holds a record of over {RECORD_BYTES_MAX} bytes");
             return Err(Cause::PreconditionFailed.because(cause));
         }
-        for record in Records::new(&records) {
+        let mut unchecked = Records::new(&records);
+        while let Some((record, bytes)) = unchecked.next_with_bytes() {
             match record? {
                 Record::Enqueue(enqueue) => drop(Properties::checked(enqueue.publish.message.properties)?),
+                Record::Rewrite(rewrite) if rewrite.head.replaces.is_none() => check_items(&rewrite.head, bytes)?,
                 Record::Command(Command::Host(HostCommand::Remember { .. })) => {}
+                Record::Command(Command::Host(HostCommand::Stream(it))) if matches!(*it, StreamUpkeep::Restore { .. }) => {}
                 _ => Err(Cause::PreconditionFailed.because("it holds something other than messages and their ids"))?,
             }
         }

@@ -49,6 +49,7 @@ pub(super) fn start(
 ) -> Address<ToApplier> {
     replica.latest_checkpoint.store(machine.position().index, Ordering::Relaxed);
     replica.version.update(|version| *version = machine.version());
+    replica.streams.are_used.update(|are_used| *are_used = machine.host().is_some_and(|it| it.streams().next().is_some()));
     spawn(Some(parent), move |_| Applier {
         effects: Effects::new(context.id, replica.incarnation),
         messages_at_checkpoint: message_count(&machine),
@@ -227,6 +228,7 @@ impl Applier {
                 let text = format!("queue '{queue}' in vhost '{host}' {fate}; any more are only counted");
                 if let Fate::DeadLettered(_) = fate { tracing::info!("{text}") } else { tracing::warn!("{text}") }
             }
+            Notice::Stream { id, is_deleted } => self.replica.streams.notify(id, is_deleted),
             Notice::LeaseFreed => plugins.freed_leases.update(|count| *count += 1),
             Notice::ExclusiveQueueLost { connection, queue } => {
                 if let Some(inbox) = self.replica.clients.lock().connections.get(&connection) {

@@ -12,6 +12,7 @@ mod pipeline;
 mod raft;
 mod snapshot_receiver;
 mod snapshot_sender;
+mod stream_worker;
 mod topology_events;
 mod verdict;
 mod writer;

@@ -14,6 +14,8 @@ pub(crate) enum ToChannel {
     Effects(Vec<Effect>),
     /// What the browser with this id has found, and a guard to drop once the client has taken it.
     Browsed(ConsumerId, Event, Option<Guard>),
+    /// What a reader's actor has found, and a guard to drop once the client has taken it.
+    Read { consumer: ConsumerId, run: u64, found: Found, guard: Option<Guard> },
     /// A stored message that may be a direct reply for this channel.
     Reply(Bytes),
     /// The direct replies that the hook runner has taken out of the channel's transaction of this number.
@@ -25,6 +27,14 @@ pub(crate) enum ToChannel {
     /// The user's rights have changed.
     Review,
     Describe(oneshot::Sender<ChannelReport>),
+}
+
+pub(crate) enum Found {
+    /// Stored messages or chunks of the stream protocol, each with the offset that follows it.
+    Items(Vec<(u64, Bytes)>),
+    /// The allowance is used up to here.
+    Drained(u64),
+    Deleted,
 }
 
 pub(crate) type Inbox = mpsc::UnboundedSender<ToClient>;

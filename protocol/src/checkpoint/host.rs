@@ -58,6 +58,8 @@ kinds! {
         History { exchange: Name, messages: Vec<MessageRef> } = 16,
         /// The id of the last dead letter that was a replay of such a history.
         ReplayedThrough(u64) = 17,
+        /// How many milliseconds the wall clock is ahead of the log's.
+        WallClock(i64) = 18,
     }
 
     /// Where a binding leads.
@@ -82,6 +84,7 @@ kinds! {
         ReadsFeed { queue: QueueId, feed: Name } = 7,
         WritesFeed(FeedId) = 8,
         WritesCopy(QueueId) = 9,
+        InReaderGroup { consumer: ConsumerId, stream: QueueId, name: Name } = 10,
     }
 }
 

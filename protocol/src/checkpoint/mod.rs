@@ -10,10 +10,12 @@
 mod host;
 mod metadata;
 mod queue;
+mod stream;
 
 pub use host::*;
 pub use metadata::*;
 pub use queue::*;
+pub use stream::*;
 
 use crate::archive::{Decode, Malformed};
 use crate::command::Configuration;

@@ -4,11 +4,13 @@ mod feed;
 mod membership;
 mod metadata;
 mod policy;
+mod stream;
 
 pub use feed::*;
 pub use membership::*;
 pub use metadata::*;
 pub use policy::*;
+pub use stream::*;
 
 use crate::kinds::kinds;
 use crate::message::Table;
@@ -63,6 +65,8 @@ kinds! {
         Reconfigure(Box<Configuration>) = 7,
         /// Switches on a later format version, for the entries after this one.
         Upgrade(Version) = 8,
+        /// How many milliseconds the leader's wall clock is ahead of the log's. Streams stamp their messages by it.
+        WallClock(i64) = 9,
     }
 
     /// What a node asks of a virtual host outside any channel's order.
@@ -82,6 +86,7 @@ kinds! {
         Resume(ConnectionId) = 6,
         /// Is deferred until the last change of policy has reached every queue.
         AwaitPolicies = 7,
+        Stream(Box<StreamUpkeep>) = 8,
     }
 
     /// What an operator declares. Each definition is idempotent.
@@ -151,6 +156,7 @@ kinds! {
         Drain(ConsumerId) = 26,
         /// A `Close` that is the broker's doing, so that the messages which it returns count towards no limit.
         Dismiss = 27,
+        Stream(Box<StreamCommand>) = 28,
         /// Is answered like `CheckQueue`, with the queue's volume in place of its length.
         #[cfg(feature = "next-version")]
         CheckVolume(Name) = 200 since 3,

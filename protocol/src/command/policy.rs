@@ -26,7 +26,6 @@ pub enum AppliesTo {
     Queues,
     ClassicQueues,
     QuorumQueues,
-    /// Such a policy applies to nothing, since there are no streams.
     Streams,
 }
 

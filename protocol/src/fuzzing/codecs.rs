@@ -1,13 +1,13 @@
 //! Fuzz targets for what is read from a socket.
 
-use crate::archive::{Decode, Encode};
-use crate::log::{Record, Records};
-use crate::message::{Death, Message, Past, Properties, Reason, TableRef, check_scheduling};
 use crate::peer;
+use crate::archive::{Cursor, Decode, Encode};
+use crate::log::{Content, Item, Payload, Record, Records};
+use crate::message::{Death, Message, Past, Properties, Reason, TableRef, check_scheduling};
 use crate::peer::{ChannelInput, ChannelOutput, ConnectionReport, ForwardedRequest, Hello, NodeReport, Shown};
-use crate::wire::amqp10::{Address, Arrival, Sections, put_departure};
+use crate::wire::{amqp091, amqp10, stream};
 use crate::wire::amqp091::{ContentHeader, Method, PublishMethod};
-use crate::wire::{amqp10, amqp091};
+use crate::wire::amqp10::{Address, Arrival, Sections, put_departure};
 
 pub fn amqp091(bytes: &[u8]) {
     if let Ok(Some(frame)) = amqp091::Frame::parse(bytes, 4096) {
@@ -48,6 +48,21 @@ pub fn amqp10(bytes: &[u8]) {
         follow(&publish.message);
         let departed = departure(&publish.message);
         assert_eq!(Sections::checked(&departed).unwrap().bare, Sections::checked(bytes).unwrap().bare);
+    }
+}
+
+pub fn stream(bytes: &[u8]) {
+    let frame = [&(bytes.len() as u32).to_be_bytes(), bytes].concat();
+    if let Ok(Some(frame)) = stream::Frame::parse(&frame, 4096)
+        && let Ok((_, stream::Command::Publish { payloads, .. })) = stream::Command::parse(frame)
+    {
+        let _ = payloads.check();
+    }
+    // A connection takes no sub-batch that announces more than a message may have.
+    let is_allowed = |payload: &Payload| !payload.open().is_err_and(|batch| batch.unpacked_len > 1 << 20);
+    if let Some(payload) = Payload::read(&mut Cursor(bytes)).ok().filter(is_allowed) {
+        let item = Item { offset: 0, time: 0, content: Content::Payload { payload, filter: b"" } };
+        stream::for_each_message(item, |it| follow(&Message::parse(&stream::stored_of(it.content, &"s".into())).unwrap()));
     }
 }
 

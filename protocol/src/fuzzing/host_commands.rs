@@ -21,7 +21,8 @@ impl Dice<'_> {
         let (connection, confirms, outlives_errors) = (ConnectionId(channel.0 / 2), self.flag(), !self.one_in(12));
         put_sender(out, Sender { channel, connection, confirms, outlives_errors });
         for _ in 0..=self.below(5) {
-            match self.below(32) {
+            match self.below(40) {
+                32.. => self.put_stream_record(out),
                 0..12 => self.with_message(|dice, message| put_publish(out, dice.flag(), message)),
                 12..16 => put_command(out, self.settlement(channel, known)),
                 16..27 => put_command(out, self.channel_command(known)),
@@ -77,7 +78,8 @@ impl Dice<'_> {
             put_command(&mut records, ChannelCommand::Withdraw(withdrawal.into()));
         }
         for _ in 0..self.below(4) {
-            match self.below(4) {
+            match self.below(5) {
+                4 => put_command(&mut records, ChannelCommand::from(self.advance())),
                 0 => put_command(&mut records, self.settlement(channel, known)),
                 1 => self.put_placed(&mut records, known),
                 _ => self.with_message(|dice, message| put_publish(&mut records, dice.flag(), message)),

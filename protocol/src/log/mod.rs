@@ -4,9 +4,11 @@
 //! later delivered, so the log is also the store of bodies and a [`MessageRef`] is all that the machine keeps.
 
 mod record;
+mod stream;
 
 pub use crate::command::*;
 pub use record::*;
+pub use stream::*;
 
 use crate::archive::{Cursor, Malformed};
 use crate::{Incarnation, LogTime, NodeId, Position, Unreadable, Version};

@@ -3,10 +3,11 @@
 //! Publishes have a layout of their own, so that they are assembled straight from frames and applied in place.
 //! Everything else is a [`Command`] of a numbered kind.
 
+use crate::{ChannelId, ConnectionId, Name, Unreadable, Version, version1};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with, put_short};
 use crate::command::{Command, Serial};
-use crate::message::{FORMAT_AMQP_10, FORMAT_AMQP_091, Message, MessageRef, Past};
-use crate::{ChannelId, ConnectionId, Name, Unreadable, Version, version1};
+use crate::message::{FORMAT_AMQP_091, FORMAT_AMQP_10, Message, MessageRef, Past};
+use super::{Append, Rewrite};
 
 const SENDER: u8 = 1;
 const PUBLISH: u8 = 2;
@@ -18,6 +19,8 @@ const ENQUEUE: u8 = 7;
 const COPY: u8 = 8;
 const COMMAND: u8 = 9;
 const OWN: u8 = 10;
+pub(super) const APPEND: u8 = 11;
+pub(super) const REWRITE: u8 = 12;
 
 const HEADER_LEN: usize = 5;
 
@@ -39,6 +42,8 @@ pub struct Publish<'a> {
     /// The message's encoding, and where that begins in the proposal.
     pub stored: &'a [u8],
     pub offset: u32,
+    /// Where the record around the message begins.
+    pub record_offset: u32,
     /// The queues that a plugin's exchange chose.
     pub chosen: Option<QueueNames<'a>>,
 }
@@ -123,9 +128,19 @@ pub enum Record<'a> {
     Copy(Serial, Publish<'a>),
     /// A message that the broker itself publishes: an event, or a copy for the firehose.
     Own(Publish<'a>),
+    Append(Append<'a>),
+    Rewrite(Rewrite<'a>),
 }
 
-impl Record<'_> {
+impl<'a> Record<'a> {
+    /// The message with which the record ends, if it is of a kind that can put one into a stream.
+    pub fn message(&self) -> Option<&Publish<'a>> {
+        match self {
+            Self::Publish(publish) | Self::Own(publish) => Some(publish),
+            Self::DeadLetter(DeadLetter { letter: publish, .. }) | Self::Enqueue(Enqueue { publish, .. }) => Some(publish),
+            _ => None,
+        }
+    }
     /// Fails unless all of the record can be read, and may stand in a log that runs this version.
     #[inline]
     pub fn check(&self, version: u32) -> Result<(), Unreadable> {
@@ -181,22 +196,22 @@ impl<'a> Records<'a> {
 
     /// The message with which the record that has just been read ends.
     #[inline]
-    fn ending_in(&self, stored: &'a [u8]) -> Result<Publish<'a>, Malformed> {
+    fn ending_in(&self, record_offset: u32, stored: &'a [u8]) -> Result<Publish<'a>, Malformed> {
         let offset = (self.offset - stored.len()) as u32;
-        Ok(Publish { mandatory: false, message: Message::parse(stored)?, stored, offset, chosen: None })
+        Ok(Publish { mandatory: false, message: Message::parse(stored)?, stored, offset, record_offset, chosen: None })
     }
 
     #[inline]
     fn read(&mut self) -> Result<Record<'a>, Unreadable> {
         let (kind, payload) = (self.input.u8()?, self.input.long()?);
-        let start = self.offset + HEADER_LEN;
+        let (record_offset, start) = (self.offset as u32, self.offset + HEADER_LEN);
         self.offset = start + payload.len();
         let mut fields = Cursor(payload);
         Ok(match kind {
             PUBLISH | ROUTED_PUBLISH => {
                 let mandatory = fields.u8()? != 0;
                 let chosen = if kind == PUBLISH { None } else { Some(QueueNames(Cursor(fields.long()?))) };
-                Record::Publish(Publish { mandatory, chosen, ..self.ending_in(fields.0)? })
+                Record::Publish(Publish { mandatory, chosen, ..self.ending_in(record_offset, fields.0)? })
             }
             SENDER => Record::Sender(Sender {
                 channel: ChannelId(fields.u64()?),
@@ -208,14 +223,16 @@ impl<'a> Records<'a> {
             VERSION_1_COMMAND => Record::Command(version1::read_command(payload)?),
             TRANSACTION => Record::Transaction(Self::at(payload, start)),
             DEAD_LETTER => {
-                Record::DeadLetter(DeadLetter { letter_id: fields.u64()?, letter: self.ending_in(fields.0)? })
+                Record::DeadLetter(DeadLetter { letter_id: fields.u64()?, letter: self.ending_in(record_offset, fields.0)? })
             }
             ENQUEUE => {
                 let placements = MessageStatuses(Cursor(fields.long()?));
-                Record::Enqueue(Enqueue { placements, publish: self.ending_in(fields.0)? })
+                Record::Enqueue(Enqueue { placements, publish: self.ending_in(record_offset, fields.0)? })
             }
-            OWN => Record::Own(self.ending_in(payload)?),
-            COPY => Record::Copy(Serial::read(&mut fields)?, self.ending_in(fields.0)?),
+            OWN => Record::Own(self.ending_in(record_offset, payload)?),
+            APPEND => Record::Append(Append::read(fields)?),
+            REWRITE => Record::Rewrite(Rewrite::read(fields)?),
+            COPY => Record::Copy(Serial::read(&mut fields)?, self.ending_in(record_offset, fields.0)?),
             _ => return Err(Unreadable::UnknownKind { of: "log record", kind }),
         })
     }
@@ -257,7 +274,7 @@ pub fn split_records(bytes: &[u8]) -> impl Iterator<Item = (&[u8], RecordKind)> 
     })
 }
 
-fn put_record(out: &mut Vec<u8>, kind: u8, fill: impl FnOnce(&mut Vec<u8>)) {
+pub(super) fn put_record(out: &mut Vec<u8>, kind: u8, fill: impl FnOnce(&mut Vec<u8>)) {
     out.push(kind);
     put_long_with(out, fill);
 }

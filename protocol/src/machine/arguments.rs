@@ -1,5 +1,6 @@
 //! Checking the arguments of a declaration, and comparing them with an earlier one's.
 
+use crate::message::parse_age;
 use crate::message::{Table, Value};
 use crate::{Cause, Fault};
 use std::fmt::Display;
@@ -13,6 +14,7 @@ pub enum Shape {
     Boolean,
     Name,
     OneOf(&'static [&'static str]),
+    Age,
     OfStreams,
 }
 
@@ -33,7 +35,10 @@ impl Shape {
             Self::OneOf(words) if !words.iter().any(|word| value.as_string() == Some(word.as_bytes())) => {
                 format!("one of {}", words.join(", "))
             }
-            Self::OfStreams => return Err("it is for streams, which are not implemented".into()),
+            Self::Age if value.as_string().and_then(parse_age).is_none() => {
+                "a number and one of the units Y, M, D, h, m and s, such as 7D".into()
+            }
+            Self::OfStreams => return Err("only a stream has it".into()),
             _ => return Ok(()),
         };
         Err(format!("expected {expected}, got {value}"))

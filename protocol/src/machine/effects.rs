@@ -1,10 +1,11 @@
 //! What applying an entry asks the world to do.
 
+use bytes::Bytes;
+use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
+use crate::command::StreamState;
 use crate::ids::FeedId;
 use crate::log::{AgedId, Binding, Serial};
 use crate::message::{Fate, MessageRef, Table};
-use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
-use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
 
@@ -43,6 +44,8 @@ pub enum Effect {
     Delivered(ConsumerId, Checkout),
     Fed(Fed),
     Answered(Answer),
+    /// Whether a reader has become the active one of its group, or has to step down.
+    Turn(ConsumerId, bool),
     /// The consumer is gone, though its channel did not ask for that.
     Cancelled(ConsumerId),
     /// The consumer held a message for longer than these milliseconds. It is gone, and what it held has been returned.
@@ -92,6 +95,9 @@ pub enum Answer {
     Unacknowledged(u64),
     /// How many of the feed's events have been taken, unless some are missing that the source no longer has.
     Resumed(Option<u64>),
+    /// This also answers a consumer of a stream, which the machine then does not keep.
+    Stream(StreamState),
+    Partitions(Vec<(Name, Name)>),
 }
 
 /// The next events of the feed that a channel reads.
@@ -160,6 +166,8 @@ pub enum Notice {
     },
     /// A lease is free to be claimed.
     LeaseFreed,
+    /// A stream may have more for its readers, or has been deleted.
+    Stream { id: QueueId, is_deleted: bool },
 }
 
 /// The digest that a node found at a checkpoint.

@@ -9,6 +9,8 @@
 mod collections;
 mod dead_letters;
 mod incoming_feeds;
+mod stream;
+
 mod queue;
 mod session;
 mod topology;
@@ -25,7 +27,8 @@ mod step;
 
 pub use cluster::{HostEntry, Metadata, Placement, Placements, Plugins, User};
 pub use effects::*;
-pub use host::{PluginExchange, Router, SALVAGE_QUEUE, Subject, Summary, VirtualHost};
+pub use stream::{Retention, Stream};
+pub use host::{PARTITION_ORDER, SALVAGE_STREAM, StreamView, PluginExchange, Router, SALVAGE_QUEUE, Subject, Summary, VirtualHost};
 pub use queue::{Browsed, Counters, MessageState, QueueInfo, Totals};
 pub use topology::{BUILT_IN_EXCHANGE_TYPES, LATER_EXCHANGE_TYPES};
 
@@ -160,6 +163,7 @@ impl Machine {
                 self.raise_version(version.check(READABLE_VERSION)?.number);
                 step.version = self.version;
             }
+            GroupCommand::WallClock(lead) => self.host_mut().into_iter().for_each(|host| host.set_wall_clock(lead)),
             GroupCommand::Checkpoint => step.effects.notices.push(Notice::Checkpoint),
             GroupCommand::Report { checkpoint, digest } => {
                 step.effects.notices.push(Notice::Report(DigestReport { node: origin.node, checkpoint, digest }));

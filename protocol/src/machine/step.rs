@@ -1,8 +1,9 @@
 //! What the code that applies one entry needs to know, and how much it may still do.
 
-use super::{Effect, Effects};
-use crate::log::{Entry, Record};
 use crate::{ChannelKey, LogTime, NodeId, Unreadable};
+use crate::log::{Entry, Record, Records};
+use crate::message::MessageRef;
+use super::{Effect, Effects};
 
 /// How many messages an entry may expire, drop or return, beyond what it brings. A tick goes on from there.
 const WORK_PER_ENTRY: u32 = 4096;
@@ -19,6 +20,8 @@ pub struct Step<'a> {
     pub version: u32,
     pub index: u64,
     pub now: LogTime,
+    /// How many milliseconds the wall clock is ahead of `now`.
+    pub wall_clock_lead: i64,
     /// The proposer.
     pub node: NodeId,
     pub effects: &'a mut Effects,
@@ -51,7 +54,7 @@ impl<'a> Step<'a> {
     pub fn unbounded(version: u32, index: u64, now: LogTime, effects: &'a mut Effects) -> Self {
         let (node, is_bounded, cost) = (NodeId(0), false, 0);
         let (deliveries_left, work_left, work_in_reserve) = (usize::MAX, WORK_IN_VERSION_1, 0);
-        Self { version, index, now, node, effects, is_bounded, cost, deliveries_left, work_left, work_in_reserve }
+        Self { version, index, now, wall_clock_lead: 0, node, effects, is_bounded, cost, deliveries_left, work_left, work_in_reserve }
     }
 
     /// Draws on the reserve, for a job that a record of this entry begins or waits for.
@@ -65,8 +68,19 @@ impl<'a> Step<'a> {
         self.ask_for_work(u64::MAX);
     }
 
+    #[inline]
+    pub fn wall_millis(&self) -> u64 {
+        self.now.0.saturating_add_signed(self.wall_clock_lead)
+    }
+
     pub fn work_left(&self) -> u32 {
         self.work_left
+    }
+
+    /// Where the record lies that has just been read.
+    #[inline]
+    pub fn place_of(&self, records: &Records, record: &[u8]) -> MessageRef {
+        MessageRef { index: self.index, offset: (records.offset() - record.len()) as u32, len: record.len() as u32 }
     }
 
     /// Takes a record as it was read, unless any of it is unknown in this step's version.

@@ -26,6 +26,9 @@ pub const EVENT_EXCHANGE: &str = "amq.rabbitmq.event";
 pub const TRACE_EXCHANGE: &str = "amq.rabbitmq.trace";
 
 pub const DELIVERY_COUNT_HEADER: &str = "x-delivery-count";
+/// A stream adds the first header to each delivery. Its readers can choose messages by the second.
+pub const OFFSET_HEADER: &str = "x-stream-offset";
+pub const FILTER_HEADER: &str = "x-stream-filter-value";
 
 /// The pseudo-queue of direct reply-to. With a dot and more after it, it is the address of one channel.
 pub const REPLY_QUEUE: &[u8] = b"amq.rabbitmq.reply-to";

@@ -48,3 +48,12 @@ pub fn check_scheduling(headers: TableRef) -> Result<(), Fault> {
         None => Ok(()),
     }
 }
+
+/// The milliseconds in an age such as `7D`: a number, and one of the units `Y`, `M`, `D`, `h`, `m` and `s`.
+pub fn parse_age(text: &[u8]) -> Option<u64> {
+    const DAY: u64 = 24 * 60 * 60;
+    let units = [(b'Y', 365 * DAY), (b'M', 30 * DAY), (b'D', DAY), (b'h', 60 * 60), (b'm', 60), (b's', 1)];
+    let (unit, number) = text.split_last()?;
+    let (_, seconds) = units.into_iter().find(|(known, _)| known == unit)?;
+    std::str::from_utf8(number).ok()?.parse::<u64>().ok()?.checked_mul(seconds * 1000)
+}

@@ -2,15 +2,16 @@
 //!
 //! Every value is sent as its length, its CRC and its encoding. A [`ForwardedRequest`] is answered with whether it is taken.
 
-use super::{Authority, ConnectionFacts};
+use crate::{Fault, GroupId, List, Name, Unreadable};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with};
 use crate::channel::{Event, Request};
 use crate::kinds::kinds;
 use crate::log::Serial;
 use crate::machine::{Browsed, MessageState, Subject};
-use crate::{Fault, GroupId, List, Name, Unreadable};
+use crate::reading::Start;
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
+use super::{Authority, ConnectionFacts};
 
 kinds! {
     #[derive(Clone, Debug)]
@@ -45,6 +46,8 @@ kinds! {
         Page { states: Vec<MessageState>, offset: u64, count: u64 } = 1,
         /// These messages, except those that are unacked.
         These(Vec<Serial>) = 2,
+        /// A stream's messages from here on.
+        From { start: Start, count: u64 } = 3,
     }
 }
 
@@ -53,6 +56,8 @@ pub struct Shown {
     pub facts: Browsed,
     /// Milliseconds until a delayed message is due.
     pub wait: Option<u64>,
+    /// A stream's message has an offset, and a time in milliseconds since 1970.
+    pub place: Option<(u64, u64)>,
     pub stored: Vec<u8>,
 }
 

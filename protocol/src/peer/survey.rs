@@ -1,12 +1,12 @@
 //! What nodes ask each other outside any log, so that each can answer for the cluster.
 
-use super::{Alarms, CheckpointInfo, Traffic};
+use crate::{ConsumerId, GroupId, Incarnation, Name, QueueId};
 use crate::kinds::kinds;
 use crate::log::Configuration;
 use crate::message::Table;
-use crate::{ConsumerId, GroupId, Incarnation, Name};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
+use super::{Alarms, CheckpointInfo, Traffic};
 
 kinds! {
     #[derive(Clone, Debug, PartialEq)]
@@ -50,6 +50,8 @@ pub struct NodeReport {
     /// Each protocol, with where it listens.
     pub listeners: Vec<(String, SocketAddr)>,
     pub replicas: Vec<(GroupId, Status)>,
+    /// Each stream that has readers on the node, with their number and the offset of the one that is furthest behind.
+    pub readers: Vec<((GroupId, QueueId), (u64, u64))>,
     pub traffic: Traffic,
     pub process: Process,
 }
@@ -109,6 +111,16 @@ pub struct ConnectionReport {
     pub channels: Vec<ChannelReport>,
     /// The AMQP 1.0 sessions, which are reported when the channels are.
     pub sessions: Vec<SessionReport>,
+    /// The publishers of the stream protocol.
+    pub publishers: Vec<PublisherReport>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct PublisherReport {
+    pub id: u8,
+    pub stream: Name,
+    pub name: Name,
+    pub published: u64,
 }
 
 /// What is settled when a connection opens.
@@ -135,6 +147,13 @@ pub enum Protocol {
         container_id: Name,
         /// How long the client lets the broker be silent. Zero is for ever.
         idle_millis: u32,
+    },
+    Stream {
+        /// The correlation id of the client's open, once that has come.
+        open_id: Option<u32>,
+        /// Where the client is told to connect for any stream.
+        host: String,
+        port: u16,
     },
 }
 
@@ -188,6 +207,17 @@ pub struct ConsumerReport {
     pub exclusive: bool,
     pub prefetch: u16,
     pub priority: i64,
+    pub reader: Option<ReaderReport>,
+}
+
+/// A consumer of a stream.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct ReaderReport {
+    pub name: Name,
+    /// The offset of the next message that it looks at.
+    pub offset: u64,
+    /// Whether it is the active one, if it is in a reader group.
+    pub is_active: Option<bool>,
 }
 
 impl ConnectionFacts {

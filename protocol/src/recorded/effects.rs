@@ -40,6 +40,8 @@ fn describe(effect: &Effect) -> String {
             format!("declined {} {publishing}", reply_code(fault.cause).0)
         }
         Effect::Closed => "closed".into(),
+        #[allow(unreachable_patterns)]
+        later => format!("{later:?}"),
     }
 }
 
@@ -55,6 +57,8 @@ fn describe_answer(answer: &Answer) -> String {
         Answer::Attached { feed_id, acknowledged, last, .. } => format!("attached {feed_id} {acknowledged} {last:?}"),
         Answer::Unacknowledged(count) => format!("unacknowledged {count}"),
         Answer::Resumed(taken) => format!("resumed {taken:?}"),
+        #[allow(unreachable_patterns)]
+        later => format!("{later:?}"),
     }
 }
 
@@ -87,5 +91,6 @@ fn describe_notice(notice: &Notice) -> String {
         Notice::Topology(Change::Unbound(it), _) => format!("unbound {} {}", it.source, it.key),
         Notice::FirstFate { queue, fate } => format!("fate {queue} {:?}", fate.words()),
         Notice::LeaseFreed => "vacancy".into(),
+        Notice::Stream { id, is_deleted } => format!("stream {id} {is_deleted}"),
     }
 }

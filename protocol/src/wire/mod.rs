@@ -2,3 +2,5 @@
 
 pub mod amqp091;
 pub mod amqp10;
+
+pub mod stream;

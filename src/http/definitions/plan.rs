@@ -1,15 +1,13 @@
 //! Working out the changes that a definitions file asks for, by trying them on copies of the state.
 
-use crate::http::{
-    Problem, Reply, bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts,
-};
+use crate::http::{Problem, Reply, bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts};
 use crate::input::{Flag, Object, Short};
 use crate::links::UPSTREAM_SET;
 use crate::plugin::Objection;
 use lockstep_actors::{Extensions, GUEST, is_hash_of};
-use lockstep_protocol::log::{Account, Definition, Destination, Holder, MetadataCommand, ParameterKey, PolicyKind};
-use lockstep_protocol::machine::{Metadata, VirtualHost};
 use lockstep_protocol::{LogTime, Name};
+use lockstep_protocol::log::{Account, Definition, Destination, Holder, MetadataCommand, ParameterKey, PolicyKind};
+use lockstep_protocol::machine::{Metadata, QueueInfo, VirtualHost};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -293,11 +291,13 @@ impl Plan {
         definition.arguments =
             kind.iter().fold(definition.arguments, |all, kind| all.with_string("x-queue-type", &**kind));
         let (what, existing) = (format!("queue '{name}'"), self.state(&host).queue_info(&name));
-        if let Some(kind) = kind.filter(|kind| [&b"stream"[..], b"rabbit_mqtt_qos0_queue"].contains(&&**kind)) {
+        if let Some(kind) = kind.filter(|kind| **kind == *b"rabbit_mqtt_qos0_queue") {
             self.note(&what, &host, &format!("left out, since there is no type '{kind}'"));
             return Ok(());
         }
-        self.occupied.extend(existing.as_ref().filter(|it| it.messages() > 0).map(|_| (host.clone(), name.clone())));
+        // A stream that has given out offsets could not have the backup's.
+        let is_used = |it: &&QueueInfo| it.messages() > 0 || it.stream.is_some_and(|stream| stream.next > 0);
+        self.occupied.extend(existing.as_ref().filter(is_used).map(|_| (host.clone(), name.clone())));
         let definition = self.metadata.virtual_hosts[&host].settings.complete(definition);
         self.define(host, &what, existing.is_some(), Definition::Queue { name, definition })
     }

@@ -125,11 +125,11 @@ fn replay(group: GroupId, files: &mut GroupFiles, identity: &Identity) -> Result
     for index in files.indexes().into_iter().filter(|index| *index >= start) {
         let Some(entry) = files.whole(index)? else {
             // Only a lost checkpoint knew which queues these were in.
-            if let (Some(bodies), Some(host)) = (files.bodies(index)?, state.host_mut())
+            if let Some(bodies) = files.bodies(index)?
                 && let Some(messages) = bodies.thinned()
             {
                 for (offset, message) in messages.iter() {
-                    host.adopt_orphan(MessageRef { index, offset: *offset, len: message.len() as u32 });
+                    state.adopt_orphan(MessageRef { index, offset: *offset, len: message.len() as u32 }, message);
                 }
             }
             continue;

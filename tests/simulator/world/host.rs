@@ -121,7 +121,7 @@ impl Host {
         self.network.lock().bind(host, port, amqp.clone());
         let (is_alive, conditions, network) = (mount.is_alive.clone(), self.conditions.clone(), self.network.clone());
         let platform = Arc::new(VirtualPlatform { host, is_alive, conditions, network });
-        let listeners = Listeners { amqp: Some(clients), amqps: None, peers: Some(peers) };
+        let listeners = Listeners { clients: vec![ClientPort { acceptor: clients, protocol: PortProtocol::Amqp, is_secure: false }], peers: Some(peers) };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         let node = match runtime.block_on(Node::start(
             self.settings.clone(),

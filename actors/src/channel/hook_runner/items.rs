@@ -1,14 +1,12 @@
 //! A channel's records, taken apart for the hooks and put together again.
 
-use crate::shared::content::parse;
 use bytes::Bytes;
-use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
-use lockstep_protocol::log::{
-    ChannelCommand, Command, Record, Records, Sender, Serial, put_command, put_copy, put_enqueue, put_publish,
-    put_routed_publish, put_sender, put_transaction,
-};
-use lockstep_protocol::message::{Message, Property};
+use crate::shared::content::parse;
 use lockstep_protocol::{Cause, Name};
+use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
+use lockstep_protocol::log::{ChannelCommand, Command, Record, Records, Sender, Serial, put_command, put_copy, put_enqueue, put_publish, put_routed_publish, put_sender, put_transaction};
+use lockstep_protocol::message::{Message, Property};
+use lockstep_protocol::log::Append;
 
 /// The size of the batches into which the hooks' output is cut, so that even enlarged messages fit in an entry.
 const BATCH_BYTES: usize = 256 << 10;
@@ -25,6 +23,8 @@ pub(super) enum Content {
         stored: Bytes,
         queues: Option<Vec<Name>>,
     },
+    /// The record of an append to a stream.
+    Append(Bytes),
     Command(Box<ChannelCommand>),
     /// A message of a mirror copy. No hook sees it, since the copy has to stay equal to its source.
     Copy(Serial, Bytes),
@@ -75,6 +75,7 @@ impl Item {
             }
             Content::Command(command) => put_command(out, ChannelCommand::clone(command)),
             Content::Copy(serial, stored) => put_copy(out, *serial, &parse(stored)),
+            Content::Append(record) => out.extend_from_slice(record),
             Content::Moved(record) => out.extend_from_slice(record),
             Content::Sender(sender) => put_sender(out, *sender),
             Content::Replied | Content::Transaction(_) => {}
@@ -104,14 +105,20 @@ pub(super) fn read(parts: Vec<Vec<u8>>) -> Vec<Item> {
     items
 }
 
-fn read_records(part: &Bytes, records: Records, items: &mut Vec<Item>) {
-    for record in records {
+pub(super) fn append_in(record: &[u8]) -> Append<'_> {
+    let Some(Ok(Record::Append(append))) = Records::new(record).next() else { unreachable!("it was read as one") };
+    append
+}
+
+fn read_records(part: &Bytes, mut records: Records, items: &mut Vec<Item>) {
+    while let Some((record, bytes)) = records.next_with_bytes() {
         let content = match record.expect("the channel wrote them") {
             Record::Sender(sender) => Content::Sender(sender),
             Record::Publish(it) => {
                 Content::Publish { mandatory: it.mandatory, stored: part.slice_ref(it.stored), queues: None }
             }
             Record::Command(Command::Channel(command)) => Content::Command(command.into()),
+            Record::Append(_) => Content::Append(part.slice_ref(bytes)),
             Record::Copy(serial, it) => Content::Copy(serial, part.slice_ref(it.stored)),
             Record::Transaction(records) => {
                 items.push(Item { content: Content::Transaction(records.clone().count()), refusal: None });
@@ -123,7 +130,7 @@ fn read_records(part: &Bytes, records: Records, items: &mut Vec<Item>) {
                 put_enqueue(&mut record, enqueue.placements, enqueue.publish.stored);
                 Content::Moved(record)
             }
-            Record::Command(_) | Record::DeadLetter(_) | Record::Own(_) => {
+            Record::Command(_) | Record::DeadLetter(_) | Record::Own(_) | Record::Rewrite(_) => {
                 unreachable!("a channel writes only its own records")
             }
         };
@@ -156,7 +163,7 @@ pub(super) fn write(mut items: &[Item], sender: &mut Sender) -> impl Iterator<It
                         let id = || parse(stored).parsed_properties().get(Property::MessageId).map(Name::from);
                         tracing::trace!(target: crate::OUTCOMES, message_id = %id().unwrap_or_default(), "refused");
                     }
-                    put_command(&mut out, refusal.command(*sender, matches!(content, Content::Publish { .. })));
+                    put_command(&mut out, refusal.command(*sender, matches!(content, Content::Publish { .. } | Content::Append(_))));
                 }
                 (_, None) => item.write(&mut out),
             }

@@ -3,6 +3,7 @@
 //! All that the channel submits passes through it, in order. A refused record is replaced by a command that says so, so
 //! that the refusal takes its turn among the channel's other effects. A channel that no hook concerns has none.
 
+mod appends;
 mod exchanges;
 mod items;
 mod screening;
@@ -119,7 +120,7 @@ impl HookRunner {
         let replica = &self.client.replica;
         for records in items::write(items, &mut self.sender) {
             // Acks alone must pass whatever the publishers are doing.
-            if items.iter().any(|item| item.message().is_some()) {
+            if items.iter().any(|item| item.message().is_some() || matches!(item.content, items::Content::Append(_))) {
                 replica.publish_budget.wait_for_room().await;
             }
             let permits = vec![replica.publish_budget.take(records.len())];

@@ -1,16 +1,16 @@
 //! Asks the plugins that authorise and then those that intercept, and sends the direct replies that they let pass.
 
-use super::HookRunner;
-use super::items::{Content, Item, Refusal};
+use bytes::Bytes;
 use crate::auth;
-use crate::channel::direct::is_reply;
 use crate::channel::{Client, Role};
+use crate::channel::direct::is_reply;
 use crate::shared::hooks::{Access, BATCH_MAX, Need, Publish, Resource};
 use crate::shared::mailboxes::ToChannel;
-use bytes::Bytes;
 use lockstep_protocol::Name;
 use lockstep_protocol::machine::Machine;
 use std::collections::BTreeMap;
+use super::HookRunner;
+use super::items::{Content, Item, Refusal, append_in};
 
 impl HookRunner {
     /// Asks the user's authentication back end, if it is one that decides on each access.
@@ -74,7 +74,11 @@ impl HookRunner {
             if accesses.len() >= BATCH_MAX {
                 return (place, accesses, asked);
             }
-            let of_command = if let Content::Command(it) = &item.content { Need::of_command(it) } else { Vec::new() };
+            let of_command = match &item.content {
+                Content::Command(command) => Need::of_command(command),
+                Content::Append(record) => vec![Need::to_append(append_in(record).stream)],
+                _ => Vec::new(),
+            };
             for need in item.message().iter().flat_map(Need::of_publish).chain(of_command) {
                 let access = known.entry(need).or_insert_with_key(|need| {
                     accesses.push(Access::new(self.principal.clone(), need.clone()));
@@ -92,21 +96,19 @@ impl HookRunner {
             let publishes = items.iter().filter_map(|item| self.publish_of(item)).collect();
             let asked = items.iter_mut().filter(|item| item.stored().is_some());
             for (item, answer) in asked.zip(hook_queue.call_all(publishes).await) {
-                let changed = answer.map_err(|error| Refusal::Unanswered(error.to_string())).and_then(|publish| {
-                    refusal_of(&publish, hook_queue.plugin())?;
-                    let is_invalid =
-                        |error| format!("the plugin '{}' made the message invalid: {error}", hook_queue.plugin());
-                    publish
-                        .into_stored(self.client.context.settings.message_bytes_max)
-                        .map_err(is_invalid)
-                        .map_err(Refusal::Refused)
-                });
-                match (changed, &mut item.content) {
+                match (self.verdict_on(answer, hook_queue.plugin()), &mut item.content) {
                     (Ok(changed), Content::Publish { stored, .. }) => *stored = changed,
-                    (changed, _) => changed.err().into_iter().for_each(|refusal| item.refuse(refusal)),
-                }
-            }
+                    (changed, _) => changed.err().into_iter().for_each(|refusal| item.refuse(refusal)), } }
+            self.intercept_appends(hook_queue, items).await;
         }
+    }
+
+    /// Returns the message as a plugin has left it.
+    pub(super) fn verdict_on(&self, answer: Result<Publish, impl ToString>, plugin: &str) -> Result<Bytes, Refusal> {
+        let publish = answer.map_err(|error| Refusal::Unanswered(error.to_string()))?;
+        refusal_of(&publish, plugin)?;
+        let is_invalid = |error| Refusal::Refused(format!("the plugin '{plugin}' made the message invalid: {error}"));
+        publish.into_stored(self.client.context.settings.message_bytes_max).map_err(is_invalid)
     }
 
     pub(super) fn publish_of(&self, item: &Item) -> Option<Publish> {

@@ -1,24 +1,30 @@
 //! Takes a client's `attach`, and answers it once the channel has found the link's node.
 
+use crate::shared::hooks::Need;
+use lockstep_protocol::{Cause, Fault, Name};
+use lockstep_protocol::archive::Cursor;
+use lockstep_protocol::channel::Request;
+use lockstep_protocol::log::QueueDefinition;
+use lockstep_protocol::message::{REPLY_QUEUE, Table};
+use lockstep_protocol::reading::{Reading, Start};
+use lockstep_protocol::wire::amqp10::{Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer, put_field};
+use super::{LinkId, Shared, Stage};
 use super::handshake::shortened;
 use super::inbound::{Inbound, Sink, no_direct_replies};
 use super::outbound::Outbound;
 use super::requests::{Answer, Awaited};
 use super::session::{Link, Role, Session, delete};
-use super::{LinkId, Shared, Stage};
-use crate::shared::hooks::Need;
-use lockstep_protocol::archive::Cursor;
-use lockstep_protocol::channel::Request;
-use lockstep_protocol::log::QueueDefinition;
-use lockstep_protocol::message::REPLY_QUEUE;
-use lockstep_protocol::wire::amqp10::{
-    Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer,
-};
-use lockstep_protocol::{Cause, Fault, Name};
 
 const NODE_CAPABILITIES: [&str; 3] = ["queue", "temporary-queue", "rabbitmq:volatile-queue"];
 const COORDINATOR_CAPABILITIES: [&str; 3] =
     ["amqp:local-transactions", "amqp:multi-txns-per-ssn", "amqp:multi-ssns-per-txn"];
+
+const STREAM_FILTERS: [(&str, &str); 4] = [
+    ("rabbitmq:stream-offset-spec", "x-stream-offset"),
+    ("rabbitmq:stream-filter", "x-stream-filter"),
+    ("rabbitmq:stream-match-unfiltered", "x-stream-match-unfiltered"),
+    ("lockstep:stream-reader-name", "x-stream-reader-name"),
+];
 
 /// The limit on a link's name and termini, which are repeated in the answer and so wait in memory.
 const ATTACH_BYTES_MAX: usize = 8 << 10;
@@ -131,10 +137,7 @@ fn terminus(value: Value, kind: Descriptor) -> Result<Terminus, Failure> {
     }
     let terminus = Terminus::parse(value)?;
     check_capabilities(terminus.capabilities, &NODE_CAPABILITIES)?;
-    if let Some((name, _)) = terminus.filters.pairs().next() {
-        let name = shortened(name.as_text().unwrap_or_default());
-        return Err(Condition::NOT_IMPLEMENTED.because(format!("the filter '{name}' is not implemented; no filter is")));
-    }
+    
     let lifetime = terminus.node_properties.entry("lifetime-policy");
     if !lifetime.is_null() && lifetime.descriptor() != Some(Descriptor::DeleteOnClose) {
         return Err(Condition::NOT_IMPLEMENTED.because("of the lifetime policies, only delete-on-close is implemented"));
@@ -203,11 +206,33 @@ fn open_source(
         queue
     };
     let consumer = outbound.consumer.clone();
-    if copies {
+    let reading = reading_of(source.filters)?;
+    if copies && reading.is_none() {
         return Ok(Request::Browse { queue, consumer });
     }
     let priority = attach.properties.entry("rabbitmq:priority").as_integer().unwrap_or(0);
-    Ok(Request::Subscribe { queue, consumer, no_ack: false, exclusive: false, priority, has_allowance: true })
+    Ok(Request::Subscribe { queue, consumer, no_ack: false, exclusive: false, priority, has_allowance: true, reading })
+}
+
+/// Reads a source's filters, all of which are for streams. Each means what its 0-9-1 argument does.
+fn reading_of(filters: Value) -> Result<Option<Box<Reading>>, Failure> {
+    let (mut arguments, mut time) = (Table::default(), None);
+    for (key, filter) in filters.pairs() {
+        let name = filter.descriptor_name().or(key.as_text()).unwrap_or_default();
+        let Some((_, argument)) = STREAM_FILTERS.iter().find(|(known, _)| known.as_bytes() == name) else {
+            let name = shortened(key.as_text().unwrap_or_default());
+            return Err(Condition::NOT_IMPLEMENTED.because(format!("the filter '{name}' is not implemented")));
+        };
+        put_field(&mut arguments, argument.as_bytes(), filter.described());
+        time = time.or(filter.described().as_timestamp());
+    }
+    let invalid = |(argument, cause): (&str, String)| {
+        let name = STREAM_FILTERS.iter().find(|(_, own)| *own == argument).map_or(argument, |(name, _)| name);
+        Condition::INVALID_FIELD.because(format!("the filter '{name}': {cause}"))
+    };
+    // A table's timestamp has lost its milliseconds.
+    let exact = |it: Reading| Reading { start: time.map_or(it.start, |time| Start::Time(time.max(0) as u64)), ..it }.into();
+    Ok(Reading::of(arguments.view()).map_err(invalid)?.map(exact))
 }
 
 /// Declares a dynamic node, and returns its name.
@@ -237,7 +262,7 @@ fn put_terminus<'a, 'b>(writer: &'a mut Writer<'b>, asked: Value, address: Optio
     writer.describe(kind).list(|fields| {
         fields.maybe(address, Writer::string).uint(0).null().null().bool(terminus.is_dynamic).null();
         if kind == Descriptor::Source {
-            fields.symbol(terminus.distribution_mode.unwrap_or(b"move")).null();
+            fields.symbol(terminus.distribution_mode.unwrap_or(b"move")).copy(terminus.filters);
             fields.copy(terminus.default_outcome).copy(terminus.outcomes);
         }
         fields.copy(terminus.capabilities);

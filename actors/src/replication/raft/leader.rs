@@ -1,16 +1,16 @@
 //! A leader's duties beyond Raft's. All are commands, and none is remembered, so a leader may die at any point.
 
-use super::followers::Follower;
-use super::{APPEND_BYTES_MAX, APPENDS_IN_FLIGHT_MAX, Driver, TICK, wire};
-use crate::shared::replica::{Applied, ToApplier, ToRaft};
 use bytes::Bytes;
+use crate::shared::replica::{Applied, ToApplier, ToRaft};
+use lockstep_protocol::{GroupId, Incarnation, LogTime, NodeId, Position, Sequence, Version};
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
 use lockstep_protocol::peer::RaftMessage;
-use lockstep_protocol::{Incarnation, LogTime, NodeId, Position, Sequence, Version};
 use raft::eraftpb::{Message, MessageType};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
+use super::{APPENDS_IN_FLIGHT_MAX, APPEND_BYTES_MAX, Driver, TICK, wire};
+use super::followers::Follower;
 
 const TICKS_PER_SECOND: u64 = 1000 / TICK.as_millis() as u64;
 
@@ -40,6 +40,9 @@ const LAGGING_APPENDS_IN_FLIGHT: usize = 4;
 /// It gets one more append in flight for each this much of its round trip, or distance would leave its disk idle.
 const MILLIS_PER_APPEND: usize = 2;
 
+/// The machine is told again when the wall clock has moved this far against the log's.
+const WALL_CLOCK_DRIFT_MILLIS: u64 = 5;
+
 #[derive(Default)]
 pub(super) struct Leadership {
     /// Each proposer's proposals that have been appended. This only saves space: the machine checks again.
@@ -62,11 +65,14 @@ pub(super) struct Leadership {
     /// The index of the last tick command, and the time for which a timer has been set.
     tick_command: u64,
     timer: Option<LogTime>,
+    /// How far the wall clock was ahead of the log's when the machine was last told.
+    wall_clock_lead: Option<i64>,
 }
 
 impl Driver {
     /// Appends a proposal, unless it is a repeat or comes after a gap.
     pub(super) fn accept(&mut self, proposal: Bytes, oldest: u64) {
+        self.state_wall_clock();
         let (Some(leadership), Ok((origin, _))) = (&mut self.leadership, Origin::parse(&proposal)) else { return };
         let is_numbered = origin.number != Origin::UNNUMBERED;
         let known = leadership.appended.get(&origin.node).filter(|(incarnation, _)| *incarnation == origin.incarnation);
@@ -80,6 +86,16 @@ impl Driver {
         let appended = self.node.step(Message { msg_type, from, entries: vec![entry].into(), ..Message::default() });
         if appended.is_ok() && is_numbered {
             leadership.appended.insert(origin.node, (origin.incarnation, sequence));
+        }
+    }
+
+    /// Keeps the machine's idea of the wall clock right for the entry that is about to be appended.
+    fn state_wall_clock(&mut self) {
+        let Some(leadership) = self.leadership.as_mut().filter(|_| self.replica.group != GroupId::METADATA) else { return };
+        let lead = self.context.platform.wall_millis() as i64 - self.clock.now().0 as i64;
+        if leadership.wall_clock_lead.is_none_or(|told| told.abs_diff(lead) > WALL_CLOCK_DRIFT_MILLIS) {
+            leadership.wall_clock_lead = Some(lead);
+            self.propose_housekeeping(GroupCommand::WallClock(lead));
         }
     }
 

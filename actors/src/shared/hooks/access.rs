@@ -1,11 +1,11 @@
 //! Which permissions each request needs. They are the same as in RabbitMQ.
 
-use super::hook_queue::Item;
 use lockstep_protocol::Name;
-use lockstep_protocol::log::{ChannelCommand, Destination, FeedCommand};
+use lockstep_protocol::log::{ChannelCommand, Destination, FeedCommand, StreamCommand, StreamUse};
 use lockstep_protocol::message::{Message, Table};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use super::hook_queue::Item;
 
 /// Something that a user is about to do. It is allowed unless a plugin denies it.
 #[derive(Debug)]
@@ -122,6 +122,11 @@ impl Need {
         Self { permission: Permission::Read, resource: Resource::Queue(text(queue)), routing_key: None }
     }
 
+    /// The stream protocol writes to a stream through no exchange.
+    pub fn to_append(stream: &[u8]) -> Self {
+        Self { permission: Permission::Write, ..Self::to_consume(stream) }
+    }
+
     pub fn of_publish<'a>(message: &Message<'a>) -> impl Iterator<Item = Self> + use<'a> {
         let (exchange, keys) = (message.exchange, message.copy_keys("CC").chain(message.copy_keys("BCC")));
         std::iter::once(message.routing_key).chain(keys).map(move |key| Self::to_publish(exchange, key))
@@ -171,6 +176,13 @@ impl Need {
                 let write = |name: &Name| Self { routing_key: Some(text(name)), ..need(Write, exchange(b"")) };
                 [Self::to_consume(&it.queue)].into_iter().chain(it.destinations.iter().map(write)).collect()
             }
+            Stream(command) => match &**command {
+                StreamCommand::Inspect { stream, purpose: StreamUse::Write, .. } => vec![Self::to_append(stream)],
+                StreamCommand::Inspect { stream, purpose: StreamUse::Read, .. }
+                | StreamCommand::Join { stream, .. }
+                | StreamCommand::Store { stream, .. } => vec![Self::to_consume(stream)],
+                _ => Vec::new(),
+            },
             Feed(command) => match &**command {
                 FeedCommand::Attach(attachment) => vec![Self::to_consume(&attachment.queue)],
                 FeedCommand::ResumeCopy { copy, .. } => {

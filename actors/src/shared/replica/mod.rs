@@ -5,9 +5,11 @@
 mod batch;
 mod cache;
 mod messages;
+mod streams;
 
 pub(crate) use batch::{Batch, Order};
 pub(crate) use cache::run_of;
+pub(crate) use streams::piece_of;
 pub(crate) use messages::{
     Actors, Applied, FetchRequest, Load, Loaded, PeerEvent, Supervisors, ToApplier, ToCheckpointer, ToGroup, ToQueues,
     ToRaft,
@@ -45,6 +47,7 @@ pub(crate) struct Replica {
     pub incarnation: Incarnation,
     pub store: Arc<Store>,
     pub cache: Cache,
+    pub streams: streams::Streams,
     pub publish_budget: Budget,
     pub supervisors: Supervisors,
     pub owner: Address<ToGroup>,
@@ -114,6 +117,7 @@ impl Replica {
         Self {
             status: Mutex::new(Status { incarnation, agreed: store.base().map(|base| base.info), ..Status::default() }),
             cache: Cache::new(settings),
+            streams: Default::default(),
             publish_budget: Budget::new(settings.scaled(PUBLISH_BYTES_MAX)),
             actors: OnceLock::new(),
             applied: Watched::default(),

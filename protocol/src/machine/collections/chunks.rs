@@ -57,6 +57,19 @@ impl<T: Clone, const CHUNK_LEN: usize> Chunks<T, CHUNK_LEN> {
         self.chunks.back()?.back()
     }
 
+    #[inline]
+    pub fn last_mut(&mut self) -> Option<&mut T> {
+        Arc::make_mut(self.chunks.back_mut()?).back_mut()
+    }
+
+    /// The item that comes before a place.
+    pub fn before(&self, Place(chunk, position): Place) -> Option<&T> {
+        match position.checked_sub(1) {
+            Some(position) => self.at(Place(chunk, position)),
+            None => self.chunks.get(chunk.checked_sub(1)?)?.back(),
+        }
+    }
+
     /// In a list that is sorted, the place of the first item that is not before the one sought.
     #[inline]
     pub fn seek(&self, is_before: impl Fn(&T) -> bool) -> Place {

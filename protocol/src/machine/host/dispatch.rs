@@ -15,6 +15,7 @@ impl VirtualHost {
     /// Begins an entry by taking up the work whose time has come.
     pub(in crate::machine) fn wake(&mut self, step: &mut Step) {
         let work = step.work_left();
+        step.wall_clock_lead = self.wall_clock_lead;
         self.topology.resume_policy_change(&mut self.queues, step);
         self.topology.park_due(&mut self.dead_letters, step);
         self.queues.wake(work, step);

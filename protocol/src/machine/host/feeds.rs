@@ -144,6 +144,7 @@ impl VirtualHost {
         step: &mut Step,
     ) -> Result<Option<u64>, Fault> {
         let id = self.queues.accessible(caller.owner, &copy.queue)?;
+        self.queues.refuse_stream(id)?;
         let taken = self.queues.get(id).map(|queue| queue.check_copy(feed_id, &copy)).transpose()?;
         if taken < Some(acknowledged) {
             return Ok(None);

@@ -12,24 +12,26 @@ mod queues;
 mod records;
 mod release;
 mod salvage;
+mod streams;
 
 pub(super) use admission::Admission;
 pub use inspect::Subject;
 pub use inspect::{PluginExchange, Router, Summary};
 pub use salvage::SALVAGE_QUEUE;
+pub use streams::{PARTITION_ORDER, SALVAGE_STREAM, StreamView};
 
+use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
+use crate::ids::FeedId;
+use crate::log::{Binding, ChannelCommand, Command, Destination, HostCommand, Record, Records, Sender};
+use crate::message::{MessageRef, REPLY_QUEUE, is_reply_address};
+use release::Release;
+use super::{Answer, Effect};
 use super::dead_letters::DeadLetters;
 use super::incoming_feeds::IncomingFeeds;
 use super::queue::{Offer, Owner, Queues};
 use super::session::Sessions;
 use super::step::Step;
 use super::topology::{Route, Topology};
-use super::{Answer, Effect};
-use crate::ids::FeedId;
-use crate::log::{Binding, ChannelCommand, Command, Destination, HostCommand, Record, Records, Sender};
-use crate::message::{REPLY_QUEUE, is_reply_address};
-use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
-use release::Release;
 
 /// The work that any command is charged. A unit of work takes about 50 ns.
 const COMMAND_COST: u64 = 16;
@@ -45,6 +47,8 @@ pub struct VirtualHost {
     incoming_feeds: IncomingFeeds,
     /// How many publishes have found no queue.
     unroutable: u64,
+    /// How many milliseconds the wall clock is ahead of the log's.
+    wall_clock_lead: i64,
 }
 
 /// The channel whose record is being applied.
@@ -61,6 +65,10 @@ pub(super) struct Caller {
 impl VirtualHost {
     pub fn fresh() -> Self {
         Self { topology: Topology::standard(), ..Self::default() }
+    }
+
+    pub(super) fn set_wall_clock(&mut self, lead: i64) {
+        self.wall_clock_lead = lead;
     }
 
     pub(super) fn apply<'a>(
@@ -94,7 +102,7 @@ impl VirtualHost {
                 record => {
                     let changed = self.queues.changed().len();
                     self.topology.take_cost();
-                    self.apply_record(record, caller, &mut route, step);
+                    self.apply_record((record, step.place_of(&records, bytes)), caller, &mut route, step);
                     let newly_changed = self.queues.changed().len().saturating_sub(changed) as u64;
                     step.cost += newly_changed * PROCESSING_COST + self.topology.take_cost() + route.take_cost();
                 }
@@ -104,10 +112,10 @@ impl VirtualHost {
     }
 
     #[inline]
-    fn apply_record<'a>(&mut self, record: Record<'a>, caller: Option<Caller>, route: &mut Route<'a>, step: &mut Step) {
+    fn apply_record<'a>(&mut self, (record, place): (Record<'a>, MessageRef), caller: Option<Caller>, route: &mut Route<'a>, step: &mut Step) {
         use ChannelCommand::{Close, Dismiss, Refuse};
         let publishing =
-            matches!(record, Record::Publish(_) | Record::Command(Command::Channel(Refuse { publishing: true, .. })));
+            matches!(record, Record::Publish(_) | Record::Append(_) | Record::Command(Command::Channel(Refuse { publishing: true, .. })));
         if matches!(record, Record::Command(_) | Record::Transaction(_)) {
             route.forget();
             step.cost += COMMAND_COST;
@@ -115,6 +123,7 @@ impl VirtualHost {
         match record {
             Record::Command(Command::Host(command)) => return self.apply_host_command(command, step),
             Record::Own(publish) => return self.publish_own(&publish, step),
+            Record::Rewrite(rewrite) => return self.rewrite(place, &rewrite, step),
             Record::Enqueue(enqueue) => return self.place(&enqueue, step),
             Record::DeadLetter(letter) => return self.move_dead_letter(&letter, step),
             _ => {}
@@ -126,6 +135,7 @@ impl VirtualHost {
             _ if self.sessions.has_failed(key) => return,
             Record::Publish(publish) if caller.feed_id.is_some() => self.publish_event(caller, &publish, route, step),
             Record::Publish(publish) => self.publish(caller, &publish, route, step),
+            Record::Append(append) => self.append(caller, (place, &append), step),
             Record::Copy(serial, publish) => {
                 return self.take_copy_event(key, Some((serial, &Offer::new(&publish, step))), &[], step);
             }
@@ -159,6 +169,7 @@ impl VirtualHost {
             HostCommand::CloseConnection(connection) => {
                 self.remove_exclusive_queues(Owner { node: step.node, connection }, step);
             }
+            HostCommand::Stream(command) => self.apply_upkeep(*command),
             HostCommand::Resume(_) | HostCommand::AwaitPolicies => {}
         }
     }
@@ -188,6 +199,7 @@ impl VirtualHost {
             Nack => step.send(caller.channel, Effect::Refused(1)),
             Refuse { fault, .. } => return Err(fault),
             Feed(command) => self.apply_feed(caller, *command, step)?,
+            Stream(command) => self.apply_stream_command(caller.channel, *command, step)?,
             DeleteQueue { name, if_unused, if_empty } => {
                 self.dispatch(step);
                 self.on_behalf_of(caller, |host| host.delete_queue(caller, &name, if_unused, if_empty, step))?;
@@ -241,6 +253,9 @@ impl VirtualHost {
             Purge(name) => self.purge(caller, &name, step),
             Bind(binding) => self.bind(caller.owner, *binding, step),
             Unbind(binding) => self.topology.unbind(&self.queues, caller.owner, *binding),
+            Consume { queue, .. } if let Some(view) = self.stream_named(&queue) => {
+                Ok(Answer::Stream(view.stream.state(view.id, b"")))
+            }
             Consume { queue, epoch, subscription } => {
                 let queue = self.queues.consumable(caller.owner, &queue)?;
                 self.sessions.consume(&mut self.queues, (caller.channel, queue, epoch), &subscription, step)
@@ -265,6 +280,7 @@ impl VirtualHost {
             Claim(name) => Ok(self.sessions.claim(caller.channel, name)),
             // `apply_channel_command` and its callers have dealt with these.
             DeleteQueue { .. } | Settle(_) | Restore { .. } | Prefetch(_) | ReplyAddress(_) => Ok(Answer::Done),
+            Stream(_) => Ok(Answer::Done),
             Confirm | Close | Dismiss | Nack | Feed(_) | Withdraw(_) | Allow { .. } | Refuse { .. } => Ok(Answer::Done),
         }
     }
@@ -283,6 +299,6 @@ fn is_plain_traffic(record: &Record) -> bool {
     match record {
         Record::Command(Command::Channel(command)) => matches!(command, Settle(_) | Get { .. } | Allow { .. }),
         Record::Command(Command::Host(command)) => matches!(command, HostCommand::Credit { .. }),
-        _ => matches!(record, Record::Publish(_) | Record::Own(_) | Record::Sender(_)),
+        _ => matches!(record, Record::Publish(_) | Record::Append(_) | Record::Own(_) | Record::Sender(_)),
     }
 }

@@ -34,7 +34,7 @@ impl VirtualHost {
         if !generated {
             refuse_reserved("queue", &name)?;
         }
-        if self.queues.check_declaration(asker, &name, &definition)? {
+        if self.queues.check_declaration(asker, &name, &definition, step.version)? {
             return self.check_queue(asker, &name, step.now);
         }
         let outlet = definition.arguments.get("x-dead-letter-exchange").and_then(|name| name.as_string());
@@ -85,6 +85,7 @@ impl VirtualHost {
         step.cost += queue.channels().len() as u64 * UNBINDING_COST + queue.length() / 64;
         self.topology.unbind_queue(id, step);
         self.sessions.forget_queue(id, &queue, step);
+        queue.stream().into_iter().for_each(|stream| self.end_readers(id, stream, step));
         queue.copy_owner().into_iter().for_each(|owner| self.incoming_feeds.set_copy(owner, None));
         for key in queue.feed_channels() {
             let fault = Cause::NotFound.because(format!("queue '{}' has been deleted", queue.name()));

@@ -9,7 +9,7 @@ use crate::machine::queue::{Owner, Queue};
 
 impl VirtualHost {
     pub(in crate::machine) fn save(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
-        let Self { topology, queues, sessions, dead_letters, incoming_feeds, unroutable } = self;
+        let Self { topology, queues, sessions, dead_letters, incoming_feeds, unroutable, wall_clock_lead } = self;
         let ((last_queue, of_deleted_queues), (last_lease, stale_settlements)) = (queues.history(), sessions.totals());
         out(HostRecord::Totals {
             last_queue,
@@ -20,6 +20,9 @@ impl VirtualHost {
             unroutable: *unroutable,
             of_deleted_queues: of_deleted_queues.into(),
         });
+        if *wall_clock_lead != 0 {
+            out(HostRecord::WallClock(*wall_clock_lead));
+        }
         topology.save_exchanges(out);
         for (id, queue) in queues.iter() {
             out(queue.declaration(id));
@@ -51,6 +54,7 @@ impl VirtualHost {
                 let settings = self.topology.settings_for(id, &name, &definition);
                 self.queues.insert(id, Queue::new(name, definition, owner, settings, last_used));
             }
+            HostRecord::WallClock(lead) => self.wall_clock_lead = lead,
             HostRecord::OfQueue { id, record } => self.queues.get_mut(id)?.restore(record)?,
             HostRecord::Parked { death, messages } => self.dead_letters.restore(death, messages),
             HostRecord::FeedProgress { feed_id, progress } => self.incoming_feeds.restore(feed_id, progress),

@@ -72,6 +72,7 @@ impl VirtualHost {
     /// Retires the channel's epochs and puts their messages back in their places. Returns the consumers that it had.
     fn release(&mut self, key: ChannelKey, cause: Release, step: &mut Step) -> Vec<ConsumerId> {
         self.leave_feed(key, step.now);
+        self.sessions.grouped_readers_of(key).into_iter().for_each(|it| self.leave_reader_group((key, it), step));
         let consumers = self.sessions.consumers_of(key);
         consumers.iter().for_each(|consumer| self.cancel(key, *consumer, step));
         let outcome = (cause == Release::Client || step.version < 2).then_some(Outcome::Fail);
@@ -80,6 +81,7 @@ impl VirtualHost {
     }
 
     pub(super) fn cancel(&mut self, key: ChannelKey, consumer: ConsumerId, step: &mut Step) {
+        self.leave_reader_group((key, consumer), step);
         if let Some(id) = self.sessions.forget_consumer((key, consumer))
             && self.queues.change(id).is_some_and(|queue| queue.remove_consumer((key, consumer), step))
         {

@@ -16,9 +16,11 @@ use std::collections::BTreeMap;
 pub const SALVAGE_QUEUE: &str = "lockstep.salvaged";
 
 impl VirtualHost {
-    pub(in crate::machine) fn salvage(&mut self, records: Records, caller: &mut Option<Caller>, step: &mut Step) {
+    pub(in crate::machine) fn salvage(&mut self, mut records: Records, caller: &mut Option<Caller>, step: &mut Step) {
         use ChannelCommand::*;
-        for record in records.flatten() {
+        step.wall_clock_lead = self.wall_clock_lead;
+        while let Some((Ok(record), bytes)) = records.next_with_bytes() {
+            let place = step.place_of(&records, bytes);
             match (record, *caller) {
                 (Record::Sender(sender), _) => *caller = Some(Caller::new(step.node, sender)),
                 (Record::Transaction(records), _) => self.salvage(records, caller, step),
@@ -31,6 +33,9 @@ impl VirtualHost {
                         self.adopt_orphan(offer.arrival.message);
                     }
                 }
+                (Record::Append(append), _) => self.salvage_append(place, &append, step),
+                // The chunks that any other rewrite replaces are still there, or were in the hole.
+                (Record::Rewrite(rewrite), _) if rewrite.head.replaces.is_none() => self.rewrite(place, &rewrite, step),
                 (Record::Enqueue(enqueue), _) => self.place(&enqueue, step),
                 // The letter's original may have been in the hole.
                 (Record::DeadLetter(dead), _) => self.adopt_orphan(dead.letter.reference(step.index)),
@@ -49,7 +54,7 @@ impl VirtualHost {
         }
     }
 
-    pub fn adopt_orphan(&mut self, message: MessageRef) {
+    pub(in crate::machine) fn adopt_orphan(&mut self, message: MessageRef) {
         let id = self.queues.id_of(SALVAGE_QUEUE.as_bytes()).unwrap_or_else(|| {
             let (name, definition) = (SALVAGE_QUEUE.into(), QueueDefinition { durable: true, ..Default::default() });
             self.queues.add(|id| {
@@ -87,6 +92,11 @@ impl VirtualHost {
         self.topology.retain_delayed(&mut keep);
         self.topology.retain_histories(|message| !is_lost(message));
         self.dead_letters.retain(|death, message| keep(&death.queue, message));
+        for queue in self.queues.iter_mut() {
+            if let Some(lost @ 1..) = queue.stream_mut().map(|stream| stream.drop_lost(&is_lost)) {
+                counts.insert(queue.name().clone(), lost);
+            }
+        }
         counts
     }
 }

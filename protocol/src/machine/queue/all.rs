@@ -21,6 +21,7 @@ pub struct Queues {
     ids: SharedMap<Name, QueueId>,
     last_id: QueueId,
     exclusive: SharedSet<(Owner, QueueId)>,
+    streams: SharedSet<QueueId>,
     deadlines: SharedSet<(LogTime, QueueId)>,
     /// The queues that have yet to be processed. It is empty between entries.
     changed: Vec<QueueId>,
@@ -64,6 +65,10 @@ impl Queues {
 
     pub fn iter_from(&self, first: QueueId) -> impl Iterator<Item = (QueueId, &Queue)> {
         self.all.0.iter_from(move |id| *id < first).map(|(id, queue)| (*id, &**queue))
+    }
+
+    pub fn streams(&self) -> impl Iterator<Item = QueueId> {
+        self.streams.keys().copied()
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Queue> {
@@ -115,18 +120,24 @@ impl Queues {
         }
     }
 
-    /// Like [`Self::accessible`], but also refuses a mirror's copy.
+    pub fn refuse_stream(&self, id: QueueId) -> Result<(), Fault> {
+        let Some(Queue { name, stream: Some(_), .. }) = self.get(id) else { return Ok(()) };
+        Err(Cause::PreconditionFailed.because(format!("queue '{name}' is a stream, from which nothing can be taken")))
+    }
+
+    /// Like [`Self::accessible`], but also refuses a stream and a mirror's copy.
     pub fn consumable(&self, asker: Owner, name: &Name) -> Result<QueueId, Fault> {
         let id = self.accessible(asker, name)?;
+        self.refuse_stream(id)?;
         let Some((component, owner)) = self.get(id).and_then(Queue::copy_owner) else { return Ok(id) };
         let cause = format!("queue '{name}' is the copy that {component} '{owner}' keeps; promote it first");
         Err(Cause::ResourceLocked.because(cause))
     }
 
     /// Returns whether the queue exists. Fails if the existing queue differs from the declaration.
-    pub fn check_declaration(&self, asker: Owner, name: &Name, new: &QueueDefinition) -> Result<bool, Fault> {
+    pub fn check_declaration(&self, asker: Owner, name: &Name, new: &QueueDefinition, version: u32) -> Result<bool, Fault> {
         let what = format!("queue '{name}'");
-        new.check_arguments(&what)?;
+        if version >= 2 && new.is_stream() { new.check_stream(&what) } else { new.check_arguments(&what, version) }?;
         let Some(Queue { definition: old, owner, .. }) = self.named(name) else { return Ok(false) };
         if *owner != new.exclusive.then_some(asker) {
             return Err(locked(name));
@@ -148,6 +159,7 @@ impl Queues {
 
     pub fn insert(&mut self, id: QueueId, queue: Queue) {
         self.exclusive.extend(queue.owner.map(|owner| (owner, id)));
+        self.streams.extend(queue.stream().map(|_| id));
         self.ids.insert(queue.name.clone(), id);
         self.all.0.insert(id, Arc::new(queue));
     }
@@ -155,6 +167,7 @@ impl Queues {
     pub fn remove(&mut self, id: QueueId) -> Option<Arc<Queue>> {
         let queue = self.all.0.remove(&id)?;
         self.ids.remove(&queue.name);
+        self.streams.remove(&id);
         self.of_deleted = self.of_deleted + queue.counters;
         queue.owner.iter().for_each(|owner| _ = self.exclusive.remove(&(*owner, id)));
         queue.deadline.iter().for_each(|time| _ = self.deadlines.remove(&(*time, id)));
@@ -194,6 +207,10 @@ impl Queues {
         let Some(queue) = self.all.get_mut(id) else { return };
         queue.note_draining(step.now);
         queue.drop_excess(dead_letters, step);
+        if let (Some(stream), Some(retention)) = (&mut queue.stream, &queue.settings.retention) {
+            stream.expire(retention, step);
+            step.effects.notices.push(Notice::Stream { id, is_deleted: false });
+        }
         queue.retry_undelivered(step.now, dead_letters);
         if queue.admit_overdue(step) && !std::mem::replace(&mut queue.is_dirty, true) {
             self.changed.push(id);
@@ -249,7 +266,8 @@ impl Queue {
     pub fn new(name: Name, queue: QueueDefinition, owner: Option<Owner>, settings: Settings, now: LogTime) -> Self {
         let is_single = queue.arguments.get("x-single-active-consumer").and_then(|it| it.as_bool()) == Some(true);
         let consumers = Consumers::new(is_single, queue.is_quorum());
-        Self { name, definition: queue, settings, owner, consumers, last_used: now, ..Self::default() }
+        let stream = queue.is_stream().then(Box::default);
+        Self { name, definition: queue, stream, settings, owner, consumers, last_used: now, ..Self::default() }
     }
 }
 

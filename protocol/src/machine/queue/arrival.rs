@@ -35,6 +35,8 @@ pub struct Offer<'a> {
     pub content: Message<'a>,
     /// Whether the message has been in no queue here. Only then do queues delay and deduplicate it.
     pub is_new: bool,
+    /// Where the record around the message begins.
+    record_offset: u32,
 }
 
 impl Keyed for Arrival {
@@ -83,7 +85,14 @@ impl<'a> Offer<'a> {
                 }
             }
         }
-        Self { arrival, content, is_new }
+        Self { arrival, content, is_new, record_offset: publish.record_offset }
+    }
+
+    /// The record that ends with the message. A stream keeps whole records, so that neighbours make one chunk.
+    #[inline]
+    pub fn record(&self) -> MessageRef {
+        let MessageRef { index, offset, len } = self.arrival.message;
+        MessageRef { index, offset: self.record_offset, len: offset + len - self.record_offset }
     }
 
     pub fn undelayed(self, now: LogTime) -> Self {

@@ -53,6 +53,7 @@ impl Queue {
         checks.extend(self.feeds.0.values().map(|feed| {
             ("bytes in a feed's window", feed.outbox_cost, sum(feed.outbox.iter().map(|entry| entry.cost())))
         }));
+        checks.extend(self.stream().into_iter().flat_map(|stream| stream.checks()));
         if let Some(copy) = &self.mirror_copy {
             checks.push(("copied bytes", copy.bytes, sum(copy.messages.iter().map(|copied| copied.1.body_len))));
         }

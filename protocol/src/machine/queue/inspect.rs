@@ -1,14 +1,14 @@
 //! A queue as an operator sees it: its counts, browsing its messages, and taking chosen ones out.
 
-use super::settings::DELIVERY_LIMIT_DEFAULT;
-use super::{Item, Queue};
-use crate::checkpoint::stored_as;
+use crate::{Cause, ConsumerId, Fault, LogTime, Name, NodeId, QueueId};
+use crate::checkpoint::{StreamTotals, stored_as};
 use crate::log::{QueueDefinition, Serial};
 use crate::machine::step::Step;
 use crate::message::{Fate, MessageRef};
-use crate::{Cause, ConsumerId, Fault, LogTime, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeSet;
+use super::{Item, Queue};
+use super::settings::DELIVERY_LIMIT_DEFAULT;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueueInfo {
@@ -39,6 +39,7 @@ pub struct QueueInfo {
     pub single_active: Option<(NodeId, ConsumerId)>,
     pub counters: Counters,
     pub fates: Vec<(Fate, u64)>,
+    pub stream: Option<StreamTotals>,
 }
 
 /// The message and consumer counts of all queues of a virtual host.
@@ -148,7 +149,8 @@ impl Queue {
             id,
             definition: self.definition.clone(),
             ready: self.waiting(),
-            ready_bytes: self.bytes() + self.mirror_copy.as_ref().map_or(0, |copy| copy.bytes),
+            stream: self.stream().map(|stream| *stream.totals()),
+            ready_bytes: self.stream().map_or(self.bytes(), |stream| stream.totals().bytes) + self.mirror_copy.as_ref().map_or(0, |copy| copy.bytes),
             copied_by: self.mirror_copy.as_ref().map(|copy| copy.owner.1.clone()),
             unacked: self.unacked,
             delayed: self.delayed(),
@@ -220,8 +222,9 @@ impl Queue {
 
     /// Every message whose body is needed, except those that channels hold.
     pub fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
+        let chunks = self.stream().into_iter().flat_map(|stream| stream.chunks_from(0)).map(|chunk| chunk.records);
         let out = self.feeds.messages().chain(self.settling.items().map(|(_, item)| item.message));
-        self.unheld().chain(self.undelivered.messages()).chain(out).chain(self.copied())
+        self.unheld().chain(self.undelivered.messages()).chain(out).chain(self.copied()).chain(chunks)
     }
 
     pub fn check_withdrawal(&self, messages: &[Serial], step: &mut Step) -> Result<(), Fault> {

@@ -22,6 +22,7 @@ mod ready;
 mod records;
 mod settings;
 mod settling;
+mod stream;
 
 pub use all::{Owner, Queues};
 pub use arrival::{Arrival, Offer};
@@ -34,13 +35,11 @@ pub use inspect::{Counters, QueueInfo, Totals};
 pub use level::Item;
 pub use settings::{COMPARED, Settings, UNCOMPARED};
 
-use super::dead_letters::DeadLetters;
-use super::step::wire_count;
+use consumers::Consumers;
+use crate::{Cause, ChannelKey, Fault, LogTime, Name, NodeId};
 use crate::log::QueueDefinition;
 use crate::machine::{Answer, Step};
 use crate::message::{MessageRef, Reason};
-use crate::{Cause, ChannelKey, Fault, LogTime, Name, NodeId};
-use consumers::Consumers;
 use dead_lettering::{Fates, Undelivered};
 use feed::Feeds;
 use held_back::HeldBack;
@@ -49,6 +48,9 @@ use ready::Ready;
 use settings::{Overflow, Return};
 use settling::Settling;
 use std::collections::BTreeSet;
+use super::dead_letters::DeadLetters;
+use super::step::wire_count;
+use super::stream::Stream;
 
 /// The work of finding the next message to expire, which can be anywhere in its chunk.
 const EXPIRY_SEARCH_WORK: u64 = 2;
@@ -89,6 +91,8 @@ pub struct Queue {
     feeds: Feeds,
     /// Present while the queue is a mirror's copy. It then has nothing ready.
     mirror_copy: Option<Box<MirrorCopy>>,
+    /// Present if the queue is a stream. It then has nothing ready, and no consumers.
+    stream: Option<Box<Stream>>,
     /// The bytes that have been enqueued since version 3 was switched on.
     #[cfg(feature = "next-version")]
     pub volume: u64,
@@ -128,6 +132,9 @@ impl Queue {
         if std::mem::replace(&mut self.last_arrival, step.index) != step.index {
             step.cost += FIRST_ARRIVAL_COST;
         }
+        if self.append_routed(offer, step) {
+            return true;
+        }
         let (settings, arrival) = (&self.settings, &offer.arrival);
         let waits = arrival.due > step.now || settings.default_delay.is_some();
         let is_scheduled =
@@ -164,9 +171,10 @@ impl Queue {
         }
     }
 
-    /// How many messages are ready, or would be if the queue were not a copy.
+    /// How many messages are ready, or would be if the queue were not a copy or a stream.
     pub fn waiting(&self) -> u64 {
-        self.length() + self.mirror_copy.as_ref().map_or(0, |copy| copy.len())
+        let in_stream = self.stream().map_or(0, |stream| stream.totals().messages);
+        self.length() + self.mirror_copy.as_ref().map_or(0, |copy| copy.len()) + in_stream
     }
 
     /// The messages and bytes that count against a limit which refuses. The delayed ones have their room kept.
@@ -317,6 +325,8 @@ impl Queue {
         let timeout = self.settings.consumer_timeout.map_or(LogTime::NEVER, |_| self.next_timeout);
         let earliest = self.ready.next_expiry(self.settings.version).min(self.unused_until()).min(timeout);
         let earliest = earliest.min(self.undelivered.next_try()).min(self.next_in_held_back());
+        let in_stream = self.stream().zip(self.settings.retention.as_deref()).and_then(|(it, kept)| it.next_expiry(kept));
+        let earliest = earliest.min(in_stream.unwrap_or(LogTime::NEVER));
         let earliest = self.feed_expiries(self.consumers.len() > 0).fold(earliest, |time, (_, it)| time.min(it));
         let is_unfinished =
             self.is_settling() || self.is_too_long() || self.has_room_for_overdue() || self.has_deliveries_due();

@@ -33,6 +33,7 @@ impl Queue {
             ref fates,
             ref feeds,
             ref mirror_copy,
+            ref stream,
             #[cfg(feature = "next-version")]
             volume,
             // The declaration has these, or they last only for an entry.
@@ -61,6 +62,7 @@ impl Queue {
         }
         consumers.save(&mut |record| out(QueueRecord::Consumers(record)));
         undelivered.save(out);
+        stream.iter().for_each(|stream| stream.save(detail, &mut |record| out(QueueRecord::Stream(record))));
         if let Some(MirrorCopy { feed_id, progress, owner, origin, messages: _, bytes: _ }) = mirror_copy.as_deref() {
             let (progress, owner, origin) = (*progress, owner.clone(), origin.clone());
             out(QueueRecord::Copy { feed_id: *feed_id, progress, owner, origin });
@@ -128,6 +130,7 @@ impl Queue {
                 let mirror_copy = self.mirror_copy.as_mut()?;
                 messages.into_iter().for_each(|(serial, arrival)| _ = mirror_copy.insert(serial, arrival.into()));
             }
+            QueueRecord::Stream(record) => self.stream.as_mut()?.restore(record),
             QueueRecord::Counts(counts) => self.restore_counts(*counts),
             #[cfg(feature = "next-version")]
             QueueRecord::Volume(volume) => self.volume = volume,

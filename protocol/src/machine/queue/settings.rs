@@ -1,11 +1,12 @@
 //! A queue's settings, as its arguments and policies determine them.
 
+use crate::{Fault, Name};
 use crate::limits::{REMEMBERED_IDS_MAX, TTL_MILLIS_MAX};
 use crate::log::QueueDefinition;
 use crate::machine::arguments;
 use crate::machine::arguments::Shape;
+use crate::machine::stream::{Retention, STREAM_ARGUMENTS};
 use crate::message::{Reason, Table, Value};
-use crate::{Fault, Name};
 
 /// The default delivery limit of a `quorum` queue, as in RabbitMQ 4.
 pub const DELIVERY_LIMIT_DEFAULT: u32 = 20;
@@ -85,6 +86,8 @@ pub struct Settings {
     /// The header that names a message's group, ahead of `x-group-id`.
     pub group_header: Option<Name>,
     pub retry: Option<Retry>,
+    /// A stream has this, and none of the other settings.
+    pub retention: Option<Box<Retention>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -135,7 +138,7 @@ pub enum Priorities {
 }
 
 impl QueueDefinition {
-    /// The `x-queue-type`, which sets only defaults: there is one kind of queue.
+    /// The `x-queue-type`. Classic and quorum queues differ only in their defaults.
     pub fn kind(&self) -> &[u8] {
         self.arguments.get("x-queue-type").and_then(|value| value.as_string()).unwrap_or(b"classic")
     }
@@ -146,12 +149,20 @@ impl QueueDefinition {
 
     /// The arguments in which a redeclaration must not differ from this one.
     pub(super) fn compared(&self) -> Vec<(&'static str, Shape)> {
+        if self.is_stream() {
+            return STREAM_ARGUMENTS.into();
+        }
         let foreign = if self.is_quorum() { &NOT_OF_QUORUM[..] } else { &NOT_OF_CLASSIC };
         let is_compared = |name: &&str| !foreign.contains(name) || self.arguments.get(name).is_some();
         COMPARED.iter().copied().filter(|(name, _)| is_compared(name)).collect()
     }
 
-    pub(super) fn check_arguments(&self, what: &str) -> Result<(), Fault> {
+    pub(super) fn check_arguments(&self, what: &str, version: u32) -> Result<(), Fault> {
+        if version >= 2 {
+            let of_streams = ["x-compaction-key", "x-tombstone-max-age"].map(|name| (name, Shape::OfStreams));
+            arguments::check(what, &self.arguments, &[("x-queue-type", Shape::OneOf(&["classic", "quorum", "stream"]))])?;
+            arguments::check(what, &self.arguments, &of_streams)?;
+        }
         [UNCOMPARED, COMPARED].iter().try_for_each(|shapes| arguments::check(what, &self.arguments, shapes))?;
         let number = |name| self.arguments.get(name).and_then(Value::as_number);
         if number("x-delayed-retry-min").zip(number("x-delayed-retry-max")).is_some_and(|(min, max)| max < min) {
@@ -173,6 +184,9 @@ impl Settings {
                 policies.into_iter().flatten().filter_map(|policy| policy.get(argument.trim_start_matches("x-")));
             definition.arguments.get(argument).into_iter().chain(by_policy)
         };
+        if definition.is_stream() {
+            return Self { version, retention: Some(Retention::of(values).into()), ..Self::default() };
+        }
         let lowest = |argument| values(argument).filter_map(|value| u64::try_from(value.as_number()?).ok()).min();
         let first = |argument| values(argument).find_map(|value| u64::try_from(value.as_number()?).ok());
         let word = |argument| values(argument).find_map(Value::as_string);
@@ -182,6 +196,7 @@ impl Settings {
         let ids_max = lowest("x-deduplication-max-ids").or((version < 2).then_some(REMEMBERED_IDS_OF_VERSION_1));
         Self {
             version,
+            retention: None,
             has_default_limit: is_quorum && !has_limit && version >= 2,
             message_ttl: lowest("x-message-ttl"),
             expires: lowest("x-expires"),

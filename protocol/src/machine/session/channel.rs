@@ -24,6 +24,8 @@ pub(super) struct Channel {
     pub reply_address: Option<Name>,
     pub leases: Vec<Name>,
     pub feed_end: Option<FeedEnd>,
+    /// The stream and the reader group of each reader that is in one.
+    pub grouped_readers: SharedMap<ConsumerId, (QueueId, Name)>,
 }
 
 #[derive(Clone, Debug)]
@@ -44,9 +46,9 @@ pub(super) struct Pair {
 }
 
 impl Channel {
-    /// Whether the channel holds a lease or a feed, which cannot be given back to it after its node's absence.
+    /// Whether the channel has a lease, a feed or a place in a reader group, none of which it can be given back.
     pub fn is_fenced(&self) -> bool {
-        !self.leases.is_empty() || self.feed_end.is_some()
+        !self.leases.is_empty() || self.feed_end.is_some() || !self.grouped_readers.is_empty()
     }
 
     pub fn shared_room(&self) -> usize {
@@ -111,6 +113,7 @@ impl Channel {
             ref reply_address,
             ref leases,
             ref feed_end,
+            ref grouped_readers,
             consumers: _,
         } = self;
         let awaiting_room = awaiting_room.iter().copied().collect();
@@ -123,6 +126,9 @@ impl Channel {
         }
         reply_address.iter().for_each(|address| out(ChannelRecord::ReplyAddress(address.clone())));
         leases.iter().for_each(|name| out(ChannelRecord::Lease(name.clone())));
+        for (&consumer, (stream, name)) in grouped_readers.iter() {
+            out(ChannelRecord::InReaderGroup { consumer, stream: *stream, name: name.clone() });
+        }
         match feed_end.clone() {
             Some(FeedEnd::Reads(queue, feed)) => out(ChannelRecord::ReadsFeed { queue, feed }),
             Some(FeedEnd::Writes(feed_id)) => out(ChannelRecord::WritesFeed(feed_id)),
@@ -150,6 +156,7 @@ impl Channel {
                 }
             }
             ChannelRecord::ReplyAddress(address) => self.reply_address = Some(address),
+            ChannelRecord::InReaderGroup { consumer, stream, name } => _ = self.grouped_readers.insert(consumer, (stream, name)),
             ChannelRecord::Lease(name) => self.leases.push(name),
             ChannelRecord::ReadsFeed { queue, feed } => self.feed_end = Some(FeedEnd::Reads(queue, feed)),
             ChannelRecord::WritesFeed(feed_id) => self.feed_end = Some(FeedEnd::Writes(feed_id)),

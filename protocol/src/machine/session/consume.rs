@@ -1,12 +1,12 @@
 //! Consumers and gets, and checking messages out to their channels.
 
-use super::{FeedEnd, Sessions};
+use crate::{Cause, ChannelKey, ConsumerId, Epoch, Fault, Name, QueueId};
 use crate::log::{Prefetch, Subscription};
+use crate::machine::{Answer, Effect};
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::queue::{Consumer, ConsumerKey, Queue, Queues};
 use crate::machine::step::{Step, wire_count};
-use crate::machine::{Answer, Effect};
-use crate::{Cause, ChannelKey, ConsumerId, Epoch, Fault, QueueId};
+use super::{FeedEnd, Sessions};
 
 impl Sessions {
     pub fn consume(
@@ -17,7 +17,7 @@ impl Sessions {
         step: &mut Step,
     ) -> Result<Answer, Fault> {
         let queue = queues.get(id).ok_or_else(|| Cause::NotFound.because("the queue has been deleted"))?;
-        queue.check_admits(subscription)?;
+        queues.refuse_stream(id).and(queue.check_admits(subscription))?;
         let channel = self.channels.get_or_default(key);
         if channel.consumers.contains_key(&subscription.consumer) {
             return Err(Cause::NotAllowed.because("the consumer exists already"));
@@ -30,6 +30,22 @@ impl Sessions {
 
     pub fn consumers_of(&self, key: ChannelKey) -> Vec<ConsumerId> {
         self.channels.get(key).map_or(Vec::new(), |channel| channel.consumers.keys().copied().collect())
+    }
+
+    pub fn join_reader_group(&mut self, (key, consumer): ConsumerKey, stream: QueueId, name: Name) {
+        self.channels.get_or_default(key).grouped_readers.insert(consumer, (stream, name));
+    }
+
+    pub fn reader_group(&self, (key, consumer): ConsumerKey) -> Option<&(QueueId, Name)> {
+        self.channels.get(key)?.grouped_readers.get(&consumer)
+    }
+
+    pub fn leave_reader_group(&mut self, (key, consumer): ConsumerKey) -> Option<(QueueId, Name)> {
+        self.channels.get_mut(key)?.grouped_readers.remove(&consumer)
+    }
+
+    pub fn grouped_readers_of(&self, key: ChannelKey) -> Vec<ConsumerId> {
+        self.channels.get(key).map_or(Vec::new(), |channel| channel.grouped_readers.keys().copied().collect())
     }
 
     pub fn queue_of(&self, (key, consumer): ConsumerKey) -> Option<QueueId> {

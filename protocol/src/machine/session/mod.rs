@@ -46,7 +46,7 @@ impl Sessions {
         self.channels.get_or_default(key).failed = true;
     }
 
-    /// Whether the channel holds a lease or a feed, which cannot be given back to it after its node's absence.
+    /// Whether the channel has anything that cannot be given back to it after its node's absence.
     pub fn is_fenced(&self, key: ChannelKey) -> bool {
         self.channels.get(key).is_some_and(Channel::is_fenced)
     }

@@ -1,15 +1,16 @@
 //! Checking policies, and finding the ones that apply to a queue or an exchange.
 
-use super::Topology;
+use crate::{Cause, Fault, Name};
 use crate::checkpoint::HostRecord;
 use crate::log::{AppliesTo, Policy, PolicyKind, QueueDefinition};
+use crate::machine::arguments;
 use crate::machine::arguments::Shape;
 use crate::machine::collections::SharedMap;
 use crate::machine::queue::{COMPARED, Settings, UNCOMPARED};
 use crate::message::Table;
-use crate::{Cause, Fault, Name};
 use std::cmp::Reverse;
 use std::sync::Arc;
+use super::Topology;
 
 /// The keys that only a declaration can set, since a queue with messages or consumers cannot change them.
 const FIXED: [&[u8]; 2] = [b"max-priority", b"single-active-consumer"];
@@ -32,7 +33,7 @@ const ONLY_CHECKED: [&[u8]; 7] = [
 ];
 
 /// The policy keys of RabbitMQ and its bundled plugins that mean nothing here.
-const OF_RABBITMQ_ONLY: [&str; 13] = [
+const OF_RABBITMQ_ONLY: [&str; 14] = [
     "ha-mode",
     "ha-params",
     "ha-sync-mode",
@@ -43,10 +44,20 @@ const OF_RABBITMQ_ONLY: [&str; 13] = [
     "initial-cluster-size",
     "target-group-size",
     "stream-filter-size-bytes",
+    "stream-max-segment-size-bytes",
     "consumer-disconnected-timeout",
     "shards-per-node",
     "routing-key",
 ];
+/// The keys that only streams act on. Version 1 took any value for them.
+const OF_STREAMS: [(&str, Shape); 3] =
+    [("max-age", Shape::Age), ("compaction-key", Shape::Name), ("tombstone-max-age", Shape::Age)];
+
+/// As in RabbitMQ, a policy with any of these keys passes over streams, so that a queue's limit drops nothing from one.
+const NOT_OF_STREAMS: &str = "expires message-ttl dead-letter-exchange dead-letter-routing-key dead-letter-strategy \
+    max-length max-in-memory-length max-in-memory-bytes overflow queue-mode delivery-limit target-group-size ha-mode \
+    ha-params ha-sync-mode ha-promote-on-shutdown ha-promote-on-failure queue-master-locator";
+
 /// The keys that are only arguments, here and in RabbitMQ.
 const NOT_OF_POLICIES: [&str; 4] =
     ["queue-type", "quorum-initial-group-size", "max-priority", "single-active-consumer"];
@@ -63,13 +74,24 @@ pub(super) struct Policies {
 impl Policy {
     /// The keys that a new policy may have, beside plugins'. The machine takes any, since stored policies have others.
     pub fn known_keys() -> impl Iterator<Item = &'static str> {
-        own_keys().map(|(key, _)| key).filter(|key| !NOT_OF_POLICIES.contains(key)).chain(OF_RABBITMQ_ONLY)
+        own_keys().map(|(key, _)| key).filter(|key| !NOT_OF_POLICIES.contains(key)).chain(OF_RABBITMQ_ONLY).chain(OF_STREAMS.map(|(key, _)| key))
     }
 
     /// The policy's keys that are only stored, since nothing here acts on them.
     pub fn idle_keys(&self) -> impl Iterator<Item = &[u8]> {
         let keys = self.definition.view().iter().map(|(key, _)| key);
+        let keys = keys.filter(|key| OF_STREAMS.iter().all(|(own, _)| own.as_bytes() != *key));
         keys.filter(|key| ONLY_CHECKED.contains(key) || matches!(shape_of(key), None | Some(Shape::OfStreams)))
+    }
+
+    /// The key for which the policy applies to no stream, if it has one.
+    pub fn key_unfit_for_streams(&self) -> Option<&'static str> {
+        NOT_OF_STREAMS.split(' ').find(|key| self.definition.get(key).is_some())
+    }
+
+    /// Checks a new policy. The machine takes a stream's key with any value, and ignores one that it cannot read.
+    pub fn check_new(&self, kind: PolicyKind) -> Result<(), Fault> {
+        self.check(kind).and(arguments::check("the policy", &self.definition, &OF_STREAMS))
     }
 
     pub fn check(&self, kind: PolicyKind) -> Result<(), Fault> {
@@ -136,7 +158,11 @@ impl Policies {
     }
 
     fn of_queue(&self, name: &[u8], definition: &QueueDefinition) -> [Option<Named<'_>>; 2] {
-        let own_kind = if definition.is_quorum() { AppliesTo::QuorumQueues } else { AppliesTo::ClassicQueues };
+        let own_kind = match definition.kind() {
+            b"quorum" => AppliesTo::QuorumQueues,
+            b"stream" => AppliesTo::Streams,
+            _ => AppliesTo::ClassicQueues,
+        };
         let targets = [AppliesTo::All, AppliesTo::Queues, own_kind];
         [PolicyKind::Operator, PolicyKind::User].map(|kind| self.best(kind, &targets, name))
     }
@@ -153,7 +179,8 @@ impl Policies {
     fn best(&self, kind: PolicyKind, targets: &[AppliesTo], name: &[u8]) -> Option<Named<'_>> {
         let matching =
             self.of_kind(kind).filter(|(_, it)| targets.contains(&it.applies_to) && it.pattern.matches(name));
-        matching.min_by_key(|(_, policy)| Reverse(policy.priority))
+        let is_for_stream = targets.contains(&AppliesTo::Streams);
+        matching.filter(|(_, policy)| !is_for_stream || policy.key_unfit_for_streams().is_none()).min_by_key(|(_, policy)| Reverse(policy.priority))
     }
 }
 

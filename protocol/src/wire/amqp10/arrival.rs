@@ -181,7 +181,7 @@ fn uuid_urn(bytes: &[u8]) -> String {
     uuid::Uuid::from_slice(bytes).unwrap_or_default().urn().to_string()
 }
 
-fn put_field(table: &mut Table, name: &[u8], value: Value) {
+pub fn put_field(table: &mut Table, name: &[u8], value: Value) {
     table.push_with(name, |out| put_converted(out, value, 1));
 }
 

@@ -1,11 +1,9 @@
 //! A stored message on its way to a 1.0 receiver. One that came by 0-9-1 is converted as RabbitMQ converts it.
 
-use super::value::code::*;
-use super::{Address, Descriptor, ENCODED_BODY, NUMBERS, Sections, Value, Writer};
 use crate::message;
-use crate::message::{
-    DELIVERY_COUNT_HEADER, GROUP_HEADER, Message, Past, Properties, Property, TableRef, parse_expiration,
-};
+use crate::message::{DELIVERY_COUNT_HEADER, GROUP_HEADER, Message, OFFSET_HEADER, Past, Properties, Property, TableRef, parse_expiration};
+use super::{Address, Descriptor, ENCODED_BODY, NUMBERS, Sections, Value, Writer};
+use super::value::code::*;
 
 /// Writes the start of the payload, and returns the rest, which lies in the message.
 #[inline]
@@ -55,7 +53,7 @@ fn put_annotations(entries: &mut Writer, message: &Message, properties: &Propert
     let is_of_death =
         |name: &[u8]| is_dead && (name.starts_with(b"x-first-death-") || name.starts_with(b"x-last-death-"));
     let is_replaced = |name: &[u8]| {
-        matches!(name, b"x-exchange" | b"x-routing-key") || is_dead && matches!(name, b"x-opt-deaths" | b"x-death")
+        matches!(name, b"x-exchange" | b"x-routing-key" | b"x-stream-offset") || is_dead && matches!(name, b"x-opt-deaths" | b"x-death")
     };
     for (key, value) in original.into_iter().flat_map(Value::pairs) {
         if !key.as_text().is_some_and(|name| is_replaced(name) || is_of_death(name)) {
@@ -71,6 +69,9 @@ fn put_annotations(entries: &mut Writer, message: &Message, properties: &Propert
             _ if name.starts_with(b"x-") => put_converted(entries.symbol(name), value),
             _ => {}
         }
+    }
+    if let Some(offset) = properties.headers().get(OFFSET_HEADER) {
+        put_converted(entries.symbol(OFFSET_HEADER), offset);
     }
     // RabbitMQ makes the app-id a group-id, which would order all of an application's messages if they were sent on.
     for (property, name) in [(Property::Kind, "x-basic-type"), (Property::AppId, "x-basic-app-id")] {

@@ -11,7 +11,7 @@ mod value;
 mod writer;
 
 pub use address::Address;
-pub use arrival::Arrival;
+pub use arrival::{Arrival, put_field};
 pub use departure::put_departure;
 pub use failure::{Condition, Failure};
 pub use frame::*;

@@ -200,6 +200,15 @@ impl<'a> Value<'a> {
         descriptor.as_unsigned().map_or_else(|| Descriptor::of_symbol(descriptor.as_text()?), Descriptor::of_code)
     }
 
+    /// The descriptor's name, if it is a symbol. Filters are known by it.
+    pub fn descriptor_name(self) -> Option<&'a [u8]> {
+        Self::read(&mut Cursor(self.descriptors.get(1..)?)).ok()?.as_text()
+    }
+
+    pub fn as_timestamp(self) -> Option<i64> {
+        self.as_integer().filter(|_| self.code == code::TIMESTAMP)
+    }
+
     /// The value without its outermost descriptor.
     #[inline]
     pub fn described(self) -> Self {

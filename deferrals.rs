@@ -1,0 +1,76 @@
+//! Requests that cost so much that the machine defers them.
+
+use super::plain;
+use crate::client::{Client, close, declare, numbered};
+use crate::world::{MEMORY, Shape, World};
+use lockstep_protocol::amqp091::Method;
+
+const BURST: usize = 600;
+
+/// A client of the follower has begun a burst into 40 queues.
+fn begin_burst(seed: u64, before: impl FnOnce(&mut World, &mut Client)) -> (World, Client, [usize; 2]) {
+    let mut world = World::of(&Shape { allowance: 400, ..Shape::of(3) }, seed);
+    let roles @ [_, follower] = world.roles();
+    let mut client = world.client(follower);
+    for queue in (0..40).map(|number| format!("q{number}")) {
+        client.send(declare(&queue, false, plain()));
+        let (queue, exchange, routing_key) = (queue.into(), "amq.fanout".into(), "".into());
+        client.send(Method::QueueBind { queue, exchange, routing_key, no_wait: true, arguments: plain() });
+    }
+    (0..40).for_each(|_| _ = world.hear(&mut client));
+    before(&mut world, &mut client);
+    numbered(0..BURST).iter().for_each(|body| client.publish("amq.fanout", "", body));
+    world.run_until("the burst to begin", |world| {
+        client.flush();
+        arrived(world, follower) > 0
+    });
+    (world, client, roles)
+}
+
+fn arrived(world: &World, host: usize) -> usize {
+    world.queue(host, "q39").map_or(0, |queue| queue.ready as usize)
+}
+
+#[test]
+fn a_burst_into_many_queues_lets_others_by_and_keeps_its_order_across_a_failover() {
+    for seed in 0..3 {
+        let (mut world, mut client, [leader, follower]) = begin_burst(seed, |_, _| {});
+        world.fill(follower, "light", plain(), ["ahead"]);
+        assert!(arrived(&world, follower) < BURST / 2);
+        world.hosts[leader].kill();
+        world.ask(&mut client, close());
+        assert_eq!([world.drain(follower, "q0"), world.drain(follower, "q39")], [numbered(0..BURST), numbered(0..BURST)]);
+    }
+}
+
+#[test]
+fn the_memory_alarm_stops_a_burst_that_has_been_read_and_it_goes_on_afterwards() {
+    let (mut world, mut client, [leader, follower]) = begin_burst(1, |world, _| {
+        world.hosts.iter().for_each(|host| host.conditions().memory_used = MEMORY / 5 * 3);
+        world.run_for(1100);
+    });
+    world.hosts[leader].conditions().memory_used = MEMORY;
+    world.run_for(10_000);
+    assert!(arrived(&world, follower) < BURST / 2);
+    world.heal();
+    world.ask(&mut client, close());
+    assert_eq!(world.drain(follower, "q39"), numbered(0..BURST));
+}
+
+#[test]
+fn a_client_that_is_lost_during_the_alarm_gives_back_what_it_held_and_its_ack_does_not_pass_its_publishes() {
+    let (mut world, mut client, [leader, follower]) = begin_burst(2, |world, client| {
+        world.fill(0, "work", plain(), ["held"]);
+        world.get(client, "work");
+        world.hosts.iter().for_each(|host| host.conditions().memory_used = MEMORY / 5 * 3);
+        world.run_for(1100);
+    });
+    client.ack(1);
+    world.hosts[leader].conditions().memory_used = MEMORY;
+    client.flush();
+    world.run_for(1000);
+    drop(client);
+    world.wait_for_ready(follower, "work", 1);
+    let found = world.drain(follower, "q0");
+    assert!(found.len() < BURST && found == numbered(0..found.len()));
+}

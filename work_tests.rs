@@ -1,0 +1,200 @@
+//! No entry does much more work than its bytes allow, and no client sees work half done.
+
+use super::tests::{NODE, host_with_allowance, try_apply};
+use super::{Answer, Effect, Machine, Notice, VirtualHost};
+use crate::amqp091::{Properties, Property, Table};
+use crate::limits::{ALLOWANCE_DEFAULT, PARKED_MAX};
+use crate::log::*;
+use crate::{ChannelId, ConnectionId, ConsumerId, Epoch, Name};
+
+const CLIENT: Sender = Sender { channel: ChannelId(1), connection: ConnectionId(1), confirms: false, outlives_errors: true };
+
+struct Run {
+    machine: Machine,
+    /// The last records that came back.
+    deferred: Vec<u8>,
+    effects: Vec<Effect>,
+}
+
+impl Run {
+    fn new() -> Self {
+        Self { machine: host_with_allowance(ALLOWANCE_DEFAULT), deferred: Vec::new(), effects: Vec::new() }
+    }
+
+    fn host(&self) -> &VirtualHost {
+        self.machine.host().unwrap()
+    }
+
+    fn ready(&self, queue: &str) -> u64 {
+        self.host().queue_info(queue.as_bytes()).unwrap().ready
+    }
+
+    fn entry(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        let number = self.machine.applied_number(NODE) + 1;
+        let effects = try_apply(&mut self.machine, number, write).unwrap();
+        self.effects.extend(effects.channels.into_values().flatten());
+        for notice in effects.notices {
+            if let Notice::Deferred { records, .. } = notice {
+                self.deferred.extend(records);
+            }
+        }
+    }
+
+    fn begin(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        self.entry(|out| {
+            put_sender(out, CLIENT);
+            write(out);
+        });
+    }
+
+    /// Proposes what has come back, until nothing does. Gives the most by which `count` moved in one entry.
+    fn finish(&mut self, count: impl Fn(&Self) -> u64) -> u64 {
+        let mut most = 0;
+        while !self.deferred.is_empty() {
+            self.machine = Machine::read(&self.machine.to_bytes()[..]).unwrap();
+            let (before, records) = (count(self), std::mem::take(&mut self.deferred));
+            self.entry(|out| {
+                [CLIENT.connection, ConnectionId::OPERATOR].into_iter().for_each(|it| put_command(out, HostCommand::Resume(it)));
+                out.extend(records);
+            });
+            most = most.max(count(self).abs_diff(before));
+        }
+        assert_eq!(self.host().audit(), Ok(()));
+        most
+    }
+
+    fn ask(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        self.begin(write);
+        self.finish(|_| 0);
+    }
+}
+
+fn declare(out: &mut Vec<u8>, name: &str, arguments: Table) {
+    let definition = QueueDefinition { arguments, ..QueueDefinition::default() };
+    put_command(out, ChannelCommand::DeclareQueue { name: name.into(), definition, generated: false, queues_max: None });
+}
+
+fn bind(out: &mut Vec<u8>, queue: &str, source: &str, arguments: Table) {
+    let (source, destination) = (source.into(), Destination::Queue(queue.into()));
+    put_command(out, ChannelCommand::Bind(Binding { source, destination, key: Name::default(), arguments }.into()));
+}
+
+fn publish(out: &mut Vec<u8>, count: usize, exchange: &str, properties: Properties) {
+    let (exchange, properties) = (exchange.as_bytes(), &properties.to_bytes());
+    let message = Message { past: Past::None, exchange, routing_key: b"q", properties, body: b"", original: None };
+    (0..count).for_each(|_| put_publish(out, false, &message));
+}
+
+fn get(out: &mut Vec<u8>) {
+    put_command(out, ChannelCommand::Get { queue: "q".into(), epoch: Epoch::default(), no_ack: false });
+}
+
+fn with_fan_out(queues: usize) -> Run {
+    let mut run = Run::new();
+    run.ask(|out| {
+        for queue in (0..queues).map(|number| format!("q{number}")) {
+            declare(out, &queue, Table::default());
+            bind(out, &queue, "amq.fanout", Table::default());
+        }
+    });
+    run
+}
+
+#[test]
+fn a_burst_into_many_queues_takes_many_entries_and_a_light_client_is_served_in_the_first() {
+    let mut run = with_fan_out(1000);
+    run.begin(|out| {
+        publish(out, 200, "amq.fanout", Properties::default());
+        put_sender(out, Sender { channel: ChannelId(2), connection: ConnectionId(2), ..CLIENT });
+        declare(out, "q", Table::default());
+        publish(out, 1, "", Properties::default());
+    });
+    assert!(run.ready("q0") <= 60 && run.ready("q") == 1);
+    assert!(run.finish(|run| run.ready("q0")) <= 60);
+    assert_eq!([run.ready("q0"), run.ready("q999")], [200; 2]);
+}
+
+#[test]
+fn a_transaction_that_fans_out_past_the_limit_is_refused_whole() {
+    let (mut run, mut records) = (with_fan_out(1000), Vec::new());
+    publish(&mut records, 1002, "amq.fanout", Properties::default());
+    run.ask(|out| put_transaction(out, &records));
+    assert!(matches!(run.effects.last(), Some(Effect::Declined { fault, .. }) if fault.cause.contains("1000000 copies")));
+    assert_eq!(run.ready("q0"), 0);
+}
+
+#[test]
+fn header_bindings_that_do_not_match_cost_a_message_nothing() {
+    let (mut run, headers) = (Run::new(), |shop| Table::default().with_string("kind", "order").with_integer("shop", shop));
+    run.ask(|out| {
+        declare(out, "q", Table::default());
+        (0..2000).for_each(|shop| bind(out, "q", "amq.headers", headers(shop)));
+    });
+    let matching = headers(7);
+    run.begin(|out| publish(out, 1000, "amq.headers", Properties::default().with(Property::Headers, Some(matching.view().as_bytes()))));
+    assert_eq!((run.ready("q"), run.deferred.len()), (1000, 0));
+}
+
+#[test]
+fn a_policy_reaches_many_queues_over_several_entries_and_all_by_the_time_that_it_is_answered() {
+    let mut run = with_fan_out(2000);
+    run.ask(|out| publish(out, 2, "amq.fanout", Properties::default()));
+    let definition = Table::default().with_integer("max-length", 1);
+    let policy = Some(Policy { pattern: "^q".into(), applies_to: AppliesTo::Queues, priority: 0, definition });
+    run.entry(|out| {
+        put_command(out, HostCommand::Define(Definition::Policy { kind: PolicyKind::User, name: "p".into(), policy }.into()));
+        put_command(out, HostCommand::AwaitPolicies);
+    });
+    assert_eq!([run.ready("q0"), run.ready("q1999")], [1, 2]);
+    run.finish(|_| 0);
+    assert_eq!(run.host().totals().ready, 2000);
+}
+
+#[test]
+fn a_get_waits_for_many_expiries_and_is_given_the_message_behind_them() {
+    let mut run = Run::new();
+    run.ask(|out| {
+        declare(out, "q", Table::default());
+        publish(out, 70_000, "", Properties::default().with(Property::Expiration, Some(b"1")));
+        publish(out, 1, "", Properties::default());
+    });
+    run.entry(|_| {});
+    run.begin(get);
+    assert!(run.ready("q") > 20_000 && !run.deferred.is_empty());
+    assert!(run.finish(|run| run.ready("q")) < 21_000);
+    assert!(matches!(run.effects.last(), Some(Effect::Answered(Answer::Got { remaining: 0, .. }))));
+}
+
+#[test]
+fn a_close_returns_many_messages_over_several_entries_and_none_is_delivered_out_of_its_place() {
+    let mut run = Run::new();
+    let (tag, [no_ack, exclusive]) = (Name::default(), [false; 2]);
+    let subscription = Subscription { consumer: ConsumerId(1), tag, no_ack, prefetch: 0, exclusive, priority: 0, allowance: None };
+    run.ask(|out| {
+        declare(out, "q", Table::default());
+        publish(out, 30_000, "", Properties::default());
+        put_command(out, ChannelCommand::Consume { queue: "q".into(), epoch: Epoch::default(), subscription: subscription.into() });
+    });
+    let first = run.host().browse(b"q", super::MessageState::Unacked).unwrap().next().unwrap().message;
+    assert_eq!(run.ready("q"), 0);
+    run.begin(|out| {
+        put_command(out, ChannelCommand::Close);
+        get(out);
+    });
+    assert!((1..21_000).contains(&run.ready("q")) && !run.deferred.is_empty());
+    run.finish(|_| 0);
+    let Some(Effect::Answered(Answer::Got { checkout, remaining: 29_999 })) = run.effects.last() else { panic!() };
+    assert_eq!(checkout.messages[0].message, first);
+}
+
+#[test]
+fn dead_letters_wait_in_their_queue_while_too_many_are_parked() {
+    let mut run = Run::new();
+    run.ask(|out| {
+        declare(out, "q", Table::default().with_string("x-dead-letter-exchange", "amq.fanout").with_integer("x-message-ttl", 1));
+        publish(out, 70_000, "", Properties::default());
+    });
+    (0..10).for_each(|_| run.entry(|_| {}));
+    let parked = run.host().summary(false).parked;
+    assert!((PARKED_MAX / 2..=PARKED_MAX).contains(&parked) && parked + run.ready("q") == 70_000);
+}
