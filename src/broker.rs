@@ -1,7 +1,7 @@
 //! A broker that runs inside the application.
 
-use crate::{Channel, Delivery, Error, Subscribe, Subscription};
 use crate::listen::{AMQP, AMQPS, STREAM, STREAM_TLS};
+use crate::{Channel, Delivery, Error, Subscribe, Subscription};
 use lockstep_actors::{Node, OsPlatform};
 use ractor::ActorRef;
 use std::net::SocketAddr;

@@ -4,8 +4,8 @@ use crate::Broker;
 use crate::listen::{AMQP, AMQPS, PEERS, STREAM, STREAM_TLS, listen};
 use crate::plugin::Plugin;
 use crate::start_error::StartError;
-use lockstep_actors::{ClientPort, Cluster, Listeners, Member, Node, OsPlatform, PortProtocol, Secret, Settings};
 use lockstep_actors::plugin::Registered;
+use lockstep_actors::{ClientPort, Cluster, Listeners, Member, Node, OsPlatform, PortProtocol, Secret, Settings};
 use lockstep_storage::{Disk, MemoryDisk, OsDisk};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -186,7 +186,15 @@ impl Builder {
     }
 
     pub(crate) async fn bind(self) -> Result<Bound, StartError> {
-        let Self { mut settings, plugins, is_on_disk, addresses, peer_addr, stream_advertised: (host, port, tls_port), .. } = self.checked()?;
+        let Self {
+            mut settings,
+            plugins,
+            is_on_disk,
+            addresses,
+            peer_addr,
+            stream_advertised: (host, port, tls_port),
+            ..
+        } = self.checked()?;
         let peer_addr = settings.own_address().map(|own| peer_addr.unwrap_or(own.into()));
         let mut listeners = Listeners { clients: Vec::new(), peers: None };
         for (name, address) in addresses {

@@ -26,8 +26,8 @@ mod shared;
 
 pub use auth::{Authenticated, GUEST};
 pub use channel::is_channel;
-pub use lockstep_protocol::peer::Status;
 pub use connection::{ClientPort, PortProtocol};
+pub use lockstep_protocol::peer::Status;
 pub use node::Node;
 pub use root::Listeners;
 pub use runtime::{

@@ -60,7 +60,7 @@ impl Root {
             listeners,
             plugin_spawns,
             supervisors: Vec::new(),
-            
+
             resource_watch: None,
             event_publisher: None,
             plugins: None,
@@ -95,9 +95,10 @@ impl Root {
             tracing::error!("a supervisor died; restarting all four");
             self.context.replicas().iter().for_each(|replica| replica.dismiss_clients("the node is restarting"));
             self.supervisors.drain(..).for_each(|supervisor| kill_tree(&supervisor));
-        } else if [
-            &mut self.resource_watch, &mut self.event_publisher, &mut self.plugins].into_iter().chain(&mut self.ports)
-        .all(|child| child.take_if(|child| child.get_id() == actor).is_none())
+        } else if [&mut self.resource_watch, &mut self.event_publisher, &mut self.plugins]
+            .into_iter()
+            .chain(&mut self.ports)
+            .all(|child| child.take_if(|child| child.get_id() == actor).is_none())
         {
             return;
         }

@@ -3,14 +3,14 @@
 //! Every protocol adapter, the HTTP API and the embedded handles speak these types and nothing else. A channel carries out
 //! its requests in order, and its events keep that order. They can be encoded, so the channel may be on another node.
 
-use bytes::Bytes;
-use crate::{Fault, Name};
 use crate::command::{StreamState, StreamUse};
 use crate::ids::FeedId;
 use crate::kinds::kinds;
 use crate::log::{Binding, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition};
 use crate::message::Table;
 use crate::reading::{Reading, Start};
+use crate::{Fault, Name};
+use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
 
 kinds! {

@@ -89,7 +89,9 @@ impl Start {
             Some(b"first") => Some(Self::First),
             Some(b"last") => Some(Self::Last),
             Some(b"next") => Some(Self::Next),
-            text => text.and_then(parse_age).map(Self::Age).or(value.as_number().map(|it| Self::Offset(it.max(0) as u64))),
+            text => {
+                text.and_then(parse_age).map(Self::Age).or(value.as_number().map(|it| Self::Offset(it.max(0) as u64)))
+            }
         }
     }
 
@@ -103,6 +105,19 @@ impl Start {
             Self::Time(time) => (stream.first, time),
             Self::Age(age) => (stream.first, wall_millis.saturating_sub(age)),
         }
+    }
+}
+
+/// As people type it: `first`, `last`, `next`, an offset, an age, or `@` and the seconds since 1970.
+impl std::str::FromStr for Start {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let time =
+            || text.strip_prefix('@')?.parse::<u64>().ok().map(|seconds| Self::Time(seconds.saturating_mul(1000)));
+        let start =
+            text.parse().ok().map(Self::Offset).or_else(time).or_else(|| Self::of(Value::string(text.as_bytes())));
+        start.ok_or("expected first, last, next, an offset, an age such as 1h, or @ and the seconds since 1970")
     }
 }
 

@@ -176,7 +176,8 @@ impl ServeOptions {
         builder = self.tls.amqps_addr.iter().fold(builder, Builder::amqps_addr);
         builder = self.stream_addr.iter().fold(builder, Builder::stream_addr);
         builder = self.tls.stream_tls_addr.iter().fold(builder, Builder::stream_tls_addr);
-        builder.stream_advertised = (self.stream_advertised_host.clone(), self.stream_advertised_port, self.tls.stream_tls_advertised_port);
+        builder.stream_advertised =
+            (self.stream_advertised_host.clone(), self.stream_advertised_port, self.tls.stream_tls_advertised_port);
         Ok(self.tls.settings()?.into_iter().fold(builder, Builder::tls).checked()?)
     }
 
@@ -204,7 +205,8 @@ impl ServeOptions {
 
 impl TlsOptions {
     fn settings(&self) -> Result<Option<Tls>, CliError> {
-        let is_used = self.amqps_addr.is_some() || self.stream_tls_addr.is_some() || self.https_addr.is_some() || self.peer_tls;
+        let is_used =
+            self.amqps_addr.is_some() || self.stream_tls_addr.is_some() || self.https_addr.is_some() || self.peer_tls;
         let is_set_up =
             self.tls_cert.is_some() || self.tls_key.is_some() || self.tls_ca.is_some() || self.tls_require_client_cert;
         let tls = match (&self.tls_cert, &self.tls_key) {

@@ -1,6 +1,7 @@
 //! `lockstep serve`: one node, until a signal stops it.
 
-use crate::{Broker, Builder};
+use super::CliError;
+use super::options::{LogFormat, ServeOptions};
 use crate::auth::{Backends, OAuth2};
 use crate::builder::Bound;
 use crate::http::{Api, Port, Scope, definitions};
@@ -8,14 +9,13 @@ use crate::input::Object;
 use crate::links::Links;
 use crate::listen::{AMQPS, PEERS, listen};
 use crate::start_error::StartError;
-use lockstep_actors::{Acceptor, BoxFuture, ClientPort, Settings, Socket, Tls};
+use crate::{Broker, Builder};
 use lockstep_actors::plugin::Registered;
+use lockstep_actors::{Acceptor, BoxFuture, ClientPort, Settings, Socket, Tls};
 use lockstep_storage::Error;
 use std::io::{ErrorKind, Write};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use super::CliError;
-use super::options::{LogFormat, ServeOptions};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::SetOnce;
 use tracing_subscriber::filter::{LevelFilter, Targets};

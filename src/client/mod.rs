@@ -2,9 +2,11 @@
 //!
 //! Its buffers hold all partial reads and writes, so that waiting for a transfer is always safe to cancel.
 
+mod stream_protocol;
 mod tls;
 mod uri;
 
+pub(crate) use stream_protocol::StreamClient;
 pub(crate) use tls::{NO_VERIFICATION, connector};
 pub(crate) use uri::{TlsOptions, Uri};
 

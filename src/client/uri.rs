@@ -41,6 +41,11 @@ pub(crate) struct TlsOptions {
 
 impl Uri {
     pub fn parse(text: &str) -> Result<Self, String> {
+        Self::parse_with_port(text, None)
+    }
+
+    /// `default_port` takes the place of the scheme's own.
+    pub fn parse_with_port(text: &str, default_port: Option<&str>) -> Result<Self, String> {
         let (scheme, rest) = text.trim().split_once("://").ok_or(FORM)?;
         let (mut tls, usual_port) = match &*scheme.to_ascii_lowercase() {
             "amqp" => (None, "5672"),
@@ -51,7 +56,10 @@ impl Uri {
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
         let (login, place) =
             authority.rsplit_once('@').map_or((None, authority), |(login, place)| (Some(login), place));
-        let (host, port) = place.rsplit_once(':').filter(|_| !place.ends_with(']')).unwrap_or((place, usual_port));
+        let (host, port) = place
+            .rsplit_once(':')
+            .filter(|_| !place.ends_with(']'))
+            .unwrap_or((place, default_port.unwrap_or(usual_port)));
         let is_plain = host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._:[]".contains(&byte));
         let decode = |text| Vec::from_iter(percent_decode_str(text));
         let is_whole = is_plain && host.len() <= 255 && !path.contains(['@', '/']) && decode(path).len() <= 255;

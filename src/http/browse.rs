@@ -40,7 +40,13 @@ pub(super) async fn list(call: Call) -> Reply {
     if states.is_empty() {
         return Err(Problem::invalid("'state' has to be ready, delayed, unacked or dead"));
     }
-    let describe = |Shown { facts, wait, stored }: Shown| {
+    let describe = |Shown { facts, wait, place, stored }: Shown| {
+        if let Some((offset, time)) = place {
+            return Ok(joined(
+                messages::describe(&stored, true, shown_max)?,
+                json!({ "offset": offset, "appended_at": time }),
+            ));
+        }
         let state = STATES.iter().find(|(_, state)| *state == facts.state).map(|(name, _)| name);
         let origin = parse(&stored)?.revived().map(|(queue, _)| Name::from(queue).to_text());
         let facts = json!({
@@ -49,7 +55,13 @@ pub(super) async fn list(call: Call) -> Reply {
         });
         Ok(joined(messages::describe(&stored, true, shown_max)?, facts))
     };
-    let shown = read(&call, Selection::Page { states, offset, count }).await?;
+    let selection = match call.query.get("from").map(|text| text.parse()) {
+        None => Selection::Page { states, offset, count },
+        Some(start) => {
+            Selection::From { start: start.map_err(|cause| Problem::invalid(format!("'from': {cause}")))?, count }
+        }
+    };
+    let shown = read(&call, selection).await?;
     Ok(Json(shown.into_iter().map(describe).collect::<Reply<Vec<_>>>()?).into_response())
 }
 

@@ -6,7 +6,7 @@ use super::json::joined;
 use super::listing::{Lazy, Row};
 use super::rates::{client_key, key};
 use super::statistics::{self, Kind};
-use super::{Problem, Reply, json, login::Rank};
+use super::{Problem, Reply, json, login::Rank, streams};
 use axum::http::HeaderMap;
 use lockstep_protocol::peer::{ChannelReport, ConnectionFacts, ConnectionReport, Protocol, SessionReport};
 use lockstep_protocol::{Name, machine::Subject};
@@ -98,8 +98,20 @@ pub(super) async fn consumers_in(call: &Call, hosts: &[Host], queue: Option<&Nam
         for (node, facts, channel, consumer) in consumers {
             let info = state.queue_info(&consumer.queue);
             let single = info.as_ref().and_then(|info| info.single_active);
-            let is_active = single.is_none_or(|(at, id)| id == consumer.id && call.api.operator.name_of(at) == *node);
-            described.push(json!({
+            let is_chosen = single.map(|(at, id)| id == consumer.id && call.api.operator.name_of(at) == *node);
+            let is_chosen = is_chosen.or(consumer.reader.as_ref().and_then(|reader| reader.is_active));
+            let reader = consumer.reader.as_ref().zip(info.as_ref()).map_or(json!({}), |(reader, info)| {
+                let tag = consumer.tag.to_text();
+                let subscription = tag.strip_prefix("stream.subid-").and_then(|id| id.parse::<u8>().ok());
+                json!({
+                    "reader_name": (!reader.name.is_empty()).then(|| reader.name.to_text()),
+                    "offset": reader.offset,
+                    "offset_lag": streams::lag(info, reader.offset),
+                    "subscription_id": subscription.filter(|_| matches!(facts.protocol, Protocol::Stream { .. })),
+                    "connection_details": connection_details(node, facts),
+                })
+            });
+            described.push(joined(reader, json!({
                 "consumer_tag": consumer.tag.to_text(),
                 "queue": { "name": consumer.queue.to_text(), "vhost": host.name.to_text() },
                 "ack_required": !consumer.no_ack,
@@ -107,17 +119,22 @@ pub(super) async fn consumers_in(call: &Call, hosts: &[Host], queue: Option<&Nam
                 "prefetch_count": consumer.prefetch,
                 "arguments": if consumer.priority == 0 { json!({}) } else { json!({ "x-priority": consumer.priority }) },
                 "consumer_timeout": info.and_then(|info| info.consumer_timeout).unwrap_or(0),
-                "active": is_active,
-                "activity_status": single.map_or("up", |_| if is_active { "single_active" } else { "waiting" }),
+                "active": is_chosen != Some(false),
+                "activity_status": is_chosen.map_or("up", |is_active| if is_active { "single_active" } else { "waiting" }),
                 "channel_details": {
                     "name": channel_name(facts, channel), "number": channel.number, "node": node,
                     "connection_name": facts.name(), "user": facts.user.to_text(),
                     "peer_host": facts.remote.ip(), "peer_port": facts.remote.port(),
                 },
-            }));
+            })));
         }
     }
     Ok(described)
+}
+
+pub(super) fn connection_details(node: &str, facts: &ConnectionFacts) -> Value {
+    let (name, user, remote) = (facts.name(), facts.user.to_text(), facts.remote);
+    json!({ "name": name, "node": node, "user": user, "peer_host": remote.ip(), "peer_port": remote.port() })
 }
 
 async fn all_connections(call: &Call, with_channels: bool) -> Vec<Located> {
@@ -125,12 +142,13 @@ async fn all_connections(call: &Call, with_channels: bool) -> Vec<Located> {
     answers.flat_map(|(node, reports)| reports.into_iter().flatten().map(move |it| (node.clone(), it))).collect()
 }
 
-fn describe_connection(call: &Call, (node, report): &Located) -> Value {
+pub(super) fn describe_connection(call: &Call, (node, report): &Located) -> Value {
     let (facts, tls) = (&report.facts, report.facts.tls.as_ref());
     let properties = json::of_table(facts.client_properties.view());
     let (protocol, container_id) = match &facts.protocol {
         Protocol::Amqp091 => ("AMQP 0-9-1", None),
         Protocol::Amqp10 { container_id, .. } => ("AMQP 1-0", Some(container_id.to_text())),
+        Protocol::Stream { .. } => ("stream", None),
     };
     let place = (Scope::Connections(key(node)), client_key(report, None));
     let fields = json!({
@@ -184,7 +202,7 @@ fn describe_session(session: &SessionReport) -> Value {
 }
 
 fn all_channels(call: &Call, connections: &[Located]) -> impl Iterator<Item = impl Row> {
-    // An AMQP 1.0 connection's channels exist only inside the broker.
+    // The channels of the other protocols exist only inside the broker.
     let connections = connections.iter().filter(|(_, report)| report.facts.protocol == Protocol::Amqp091);
     connections.flat_map(move |located @ (_, report)| {
         report

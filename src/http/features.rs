@@ -5,7 +5,7 @@ use super::{Problem, Reply};
 use serde_json::json;
 
 /// Each is always enabled.
-const FLAGS: [(&str, &str); 16] = [
+const FLAGS: [(&str, &str); 18] = [
     ("detailed_queues_endpoint", "The route queues/detailed"),
     ("drop_unroutable_metric", "Unroutable messages are counted"),
     ("empty_basic_get_metric", "Gets that find nothing are counted"),
@@ -19,7 +19,9 @@ const FLAGS: [(&str, &str); 16] = [
     ("rabbitmq_4.0.0", "Clients written for RabbitMQ 4.0"),
     ("rabbitmq_4.1.0", "Clients written for RabbitMQ 4.1"),
     ("rabbitmq_4.2.0", "Clients written for RabbitMQ 4.2"),
-    ("stream_queue", "Has no effect, but some frameworks do not start without it"),
+    ("stream_filtering", "Readers of a stream can filter its messages"),
+    ("stream_queue", "Streams"),
+    ("stream_single_active_consumer", "Of the readers that share a name, one reads at a time"),
     ("user_limits", "Limits on a user's connections and channels"),
     ("virtual_host_metadata", "A virtual host's description, tags and default queue type"),
 ];

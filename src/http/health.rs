@@ -125,6 +125,8 @@ fn listener_name(protocol: &str) -> String {
     let name = match &*protocol {
         "amqp091" | "amqp0-9-1" | "amqp0.9.1" | "amqp10" | "amqp1.0" | "amqp1-0" => "amqp",
         "amqps" => "amqp/ssl",
+        "streams" => "stream",
+        "stream_tls" | "stream_ssl" | "stream/tls" => "stream/ssl",
         "http_api" | "management" | "management_ui" | "ui" => "http",
         "prometheus" => "http/prometheus",
         other => other,

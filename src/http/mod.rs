@@ -37,6 +37,7 @@ mod server;
 mod single_sign_on;
 mod stalls;
 mod statistics;
+mod streams;
 mod users;
 mod virtual_hosts;
 

@@ -59,9 +59,13 @@ impl Totals {
 }
 
 pub(super) async fn get(call: Call) -> Reply {
-    let totals = Totals::of(&call, &call.hosts_seen_by(Rank::Monitoring).await?).await;
+    let hosts = call.hosts_seen_by(Rank::Monitoring).await?;
+    let totals = Totals::of(&call, &hosts).await;
     let (operator, version) = (&call.api.operator, env!("CARGO_PKG_VERSION"));
 
+    let is_seen = |group| hosts.iter().any(|host| host.group == group);
+    let readers = call.reports().flat_map(|(_, it)| &it.readers).filter(|((group, _), _)| is_seen(*group));
+    let readers: u64 = readers.map(|(_, (count, _))| count).sum();
     let (connections, channels) = match call.caller.is(Rank::Monitoring) {
         true => call.reports().fold((0, 0), |sum, (_, it)| (sum.0 + it.connections, sum.1 + it.channels)),
         false => {
@@ -105,7 +109,7 @@ pub(super) async fn get(call: Call) -> Reply {
         "churn_rates": of_nodes.describe(Kind::Churn),
         "queue_totals": totals.depth(),
         "object_totals": {
-            "connections": connections, "channels": channels, "consumers": totals.counts.consumers,
+            "connections": connections, "channels": channels, "consumers": totals.counts.consumers + readers,
             "queues": totals.queues, "exchanges": totals.exchanges,
         },
     }))

@@ -6,6 +6,7 @@ use super::json::joined;
 use super::listing::Row;
 use super::replicas::describe;
 use super::statistics::{self, Kind, Windows};
+use super::streams::{self, Readers};
 use super::{Problem, Reply, clients, json};
 use crate::input::{Flag, Object};
 use lockstep_protocol::Name;
@@ -26,6 +27,7 @@ struct QueueKeys {
 struct HostInfo<'a> {
     call: &'a Call,
     scope: Scope,
+    readers: Readers,
     fields: Value,
 }
 
@@ -52,8 +54,9 @@ pub(super) async fn get(call: Call) -> Reply {
     let host = call.host().await?;
     let (host_info, name) = (HostInfo::new(&call, &host), call.name("name"));
     let state = &call.api.state(host.group, Subject::TheseQueues(vec![name.clone()])).await?;
-    let info = state.queue_info(&name).ok_or_else(|| missing(&name))?;
-    let mut queue = Listed { host_info: &host_info, state, name: &name }.describe();
+    let info = host_info.readers.added_to(state.queue_info(&name).ok_or_else(|| missing(&name))?);
+    let names = state.stream_named(&name).map_or(json!({}), |view| streams::describe_names(&info, view.stream));
+    let mut queue = joined(Listed { host_info: &host_info, state, name: &name }.describe(), names);
     let is_wanted = call.query.get("columns").is_none_or(|columns| columns.contains("consumer_details"));
     queue["consumer_details"] = match info.consumers > 0 && is_wanted {
         true => clients::consumers_in(&call, &[host], Some(&call.name("name"))).await?.into(),
@@ -123,13 +126,13 @@ impl<'a> HostInfo<'a> {
             "members": Value::from_iter(statuses.iter().map(|(node, _)| *node)),
             "online": Value::from_iter(online),
         });
-        Self { call, scope: Scope::Host(host.group), fields }
+        Self { call, scope: Scope::Host(host.group), readers: Readers::of(&call.nodes, host.group), fields }
     }
 }
 
 impl Listed<'_> {
     fn info(&self) -> QueueInfo {
-        self.state.queue_info(self.name).expect("the name is from this state")
+        self.host_info.readers.added_to(self.state.queue_info(self.name).expect("the name is from this state"))
     }
 
     fn describe_with(&self, windows: &Windows) -> Value {
@@ -142,7 +145,8 @@ impl Listed<'_> {
                 effective[key] = limit.clone();
             }
         }
-        let (HostInfo { call, scope, fields }, is_quorum) = (self.host_info, info.definition.kind() == b"quorum");
+        let (HostInfo { call, scope, readers, fields }, is_quorum) =
+            (self.host_info, info.definition.kind() == b"quorum");
         let figures = statistics::of_queue(info.counters, info.totals());
         let statistics = call.api.rates.statistics((*scope, info.id.0), &figures, windows);
         let counted = json!({
@@ -167,7 +171,7 @@ impl Listed<'_> {
             "message_bytes_ready": info.ready_bytes,
             "message_stats": statistics.describe(Kind::Messages),
         });
-        let parts = [counted, statistics.describe(Kind::Lengths), fields.clone()];
+        let parts = [counted, statistics.describe(Kind::Lengths), streams::describe(&info, readers), fields.clone()];
         parts.into_iter().fold(declared(self.name, &info.definition), joined)
     }
 }

@@ -4,7 +4,7 @@ use super::login::Rank;
 use super::{
     Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, features, health, limits, links,
     login, messages, metrics, nodes, overview, page, parameters, permissions, policies, queues, replicas,
-    single_sign_on, users, virtual_hosts,
+    single_sign_on, streams, users, virtual_hosts,
 };
 use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderValue, header};
@@ -87,6 +87,11 @@ fn management() -> Routes {
         .route("/api/queues/{vhost}/{name}/messages", get(browse::list))
         .route("/api/queues/{vhost}/{name}/messages/delete", post(browse::discard))
         .route("/api/queues/{vhost}/{name}/messages/redrive", post(browse::redrive))
+        .route("/api/queues/{vhost}/{name}/offsets/{reader}", put(streams::store_offset).delete(streams::forget_offset))
+        .route("/api/stream/connections/{vhost}/{name}", get(streams::connections))
+        .route("/api/stream/connections/{vhost}/{name}/publishers", get(streams::publishers))
+        .route("/api/stream/connections/{vhost}/{name}/consumers", get(streams::consumers))
+        .route("/api/stream/publishers/{vhost}/{stream}", get(streams::publishers))
         .route("/api/exchanges/{vhost}/{name}/publish", post(messages::publish))
         .route("/api/exchanges/{vhost}/{name}/bindings/{end}", get(bindings::of_exchange))
         .route(one_binding, get(bindings::between).post(bindings::post))
@@ -112,6 +117,9 @@ fn management() -> Routes {
         ("exchanges", get(exchanges::list)),
         ("bindings", get(bindings::list)),
         ("consumers", get(clients::consumers)),
+        ("stream/connections", get(streams::connections)),
+        ("stream/publishers", get(streams::publishers)),
+        ("stream/consumers", get(streams::consumers)),
         ("vhost-limits", get(limits::of_hosts)),
         ("links", get(links::list)),
         ("shovels", get(links::shovels)),

@@ -1,19 +1,19 @@
 //! A channel's consumers and browsers by name, from their start until their last delivery has left.
 
+use super::outbox::{Item, Recipient};
+use super::requests::Expected;
+use super::{Channel, State, readers};
 use crate::consumer::{Browser, ConsumerHandle, PAGES_MAX, Reader, Subscriber};
 use crate::runtime::{Budget, Guard};
 use crate::shared::hooks::Need;
 use crate::shared::mailboxes::ToChannel;
-use lockstep_protocol::{Cause, ConsumerId, Fault, Name};
 use lockstep_protocol::channel::{Event, Label};
 use lockstep_protocol::log::{ChannelCommand, Prefetch, Subscription, Withdrawal, put_command};
 use lockstep_protocol::message::REPLY_QUEUE;
 use lockstep_protocol::reading::Reading;
+use lockstep_protocol::{Cause, ConsumerId, Fault, Name};
 use ractor::ActorId;
 use std::collections::BTreeMap;
-use super::{Channel, State, readers};
-use super::outbox::{Item, Recipient};
-use super::requests::Expected;
 
 #[derive(Default)]
 pub(super) struct Consumers {
@@ -52,7 +52,9 @@ impl Consumers {
 
     /// The rights that the consumers and browsers need.
     pub fn needs(&self) -> impl Iterator<Item = Need> {
-        let need = |it: &Subscriber| if it.is_watcher() { Need::to_append(&it.queue_name) } else { Need::to_consume(&it.queue_name) };
+        let need = |it: &Subscriber| {
+            if it.is_watcher() { Need::to_append(&it.queue_name) } else { Need::to_consume(&it.queue_name) }
+        };
         self.all_active().map(need).chain(self.browsers.values().map(|it| Need::to_consume(&it.queue)))
     }
 
@@ -92,7 +94,12 @@ impl Channel {
         if is_used { Err(Cause::NotAllowed.because(format!("attempt to reuse consumer tag '{tag}'"))) } else { Ok(()) }
     }
 
-    pub(super) fn subscribe(&mut self, queue: Name, subscription: Subscription, reading: Option<Box<Reading>>) -> Result<Expected, Fault> {
+    pub(super) fn subscribe(
+        &mut self,
+        queue: Name,
+        subscription: Subscription,
+        reading: Option<Box<Reading>>,
+    ) -> Result<Expected, Fault> {
         let (id, tag) = (subscription.consumer, subscription.tag.clone());
         self.check_unused(&tag)?;
         if *queue == *REPLY_QUEUE {

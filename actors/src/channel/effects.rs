@@ -1,14 +1,14 @@
 //! Turns the machine's effects on a channel into the events that its client hears.
 
-use crate::consumer::Job;
-use lockstep_protocol::{Cause, Fault};
-use lockstep_protocol::channel::{Event, Reply};
-use lockstep_protocol::log::Outcome;
-use lockstep_protocol::machine::{Answer, Effect};
-use super::{Channel, State};
 use super::outbox::{Item, Recipient};
 use super::requests::Expected;
 use super::submission::Unacked;
+use super::{Channel, State};
+use crate::consumer::Job;
+use lockstep_protocol::channel::{Event, Reply};
+use lockstep_protocol::log::Outcome;
+use lockstep_protocol::machine::{Answer, Effect};
+use lockstep_protocol::{Cause, Fault};
 
 impl Channel {
     pub(super) fn take_effect(&mut self, effect: Effect) {
@@ -59,11 +59,11 @@ impl Channel {
                 if let (Some(Expected::Committed(number, deliveries)), State::Open) = (expected, &self.state) {
                     self.held_replies.remove(&number);
                     for delivery in deliveries {
-    match delivery {
-        Unacked::Held(held) => self.submission.settle(held, Outcome::Requeue),
-        Unacked::Read { reader, offset } => self.unsettle_read(reader, offset),
-    }
-}
+                        match delivery {
+                            Unacked::Held(held) => self.submission.settle(held, Outcome::Requeue),
+                            Unacked::Read { reader, offset } => self.unsettle_read(reader, offset),
+                        }
+                    }
                 }
                 self.outbox.push(Event::Declined(fault));
             }

@@ -1,12 +1,12 @@
 //! Counts a channel's traffic, for its own report and for the node's meters.
 
+use super::Channel;
 use crate::shared::meters::Sizes;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{Outcome, Record, Records};
 use lockstep_protocol::machine::{Answer, Effect};
 use lockstep_protocol::peer::{Activity, Traffic};
 use std::collections::VecDeque;
-use super::Channel;
 
 #[derive(Default)]
 pub(super) struct Meter {

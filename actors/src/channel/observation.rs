@@ -27,7 +27,11 @@ impl Channel {
     }
 
     pub(super) fn publish_consumer_event(&self, key: &str, id: ConsumerId) {
-        let Some(Subscriber { queue_name, subscription, .. }) = self.consumers.by_id.get(&id).filter(|it| !it.is_watcher()) else { return };
+        let Some(Subscriber { queue_name, subscription, .. }) =
+            self.consumers.by_id.get(&id).filter(|it| !it.is_watcher())
+        else {
+            return;
+        };
         self.publish_event(key, |headers, channel| {
             let headers = headers.with_string("channel", channel).with_string("consumer_tag", &*subscription.tag);
             let headers = headers.with_string("queue", &**queue_name).with_bool("exclusive", subscription.exclusive);

@@ -2,17 +2,17 @@
 //!
 //! Deliveries are handed to their consumer when their turn comes, and nothing else leaves until it has prepared them.
 
-use bytes::Bytes;
+use super::submission::{Held, Unacked};
+use super::{Channel, REPLY_BYTES};
 use crate::consumer::{CHUNK_BYTES, ConsumerHandle, Job, Prepared, present};
 use crate::runtime::{Guard, Permit};
 use crate::shared::mailboxes::{Ending, ToChannel, ToClient};
-use lockstep_protocol::{ConsumerId, Fault, Name};
+use bytes::Bytes;
 use lockstep_protocol::channel::{Event, Got, Label, Reply};
 use lockstep_protocol::log::{ChannelCommand, Outcome, Subscription};
 use lockstep_protocol::peer::Activity;
+use lockstep_protocol::{ConsumerId, Fault, Name};
 use std::collections::VecDeque;
-use super::{Channel, REPLY_BYTES};
-use super::submission::{Held, Unacked};
 
 /// A requester that leaves this much unread loses further direct replies, since their senders cannot be held back.
 const DIRECT_REPLY_BYTES_MAX: usize = 64 << 20;

@@ -93,7 +93,8 @@ impl Channel {
             Found::Drained(through) => {
                 // What is drained was never delivered, and so is not waiting to be settled.
                 reader.settled += through.saturating_sub(std::mem::replace(&mut reader.used, through));
-                self.outbox.push(Event::Drained { consumer: consumer.subscription.tag.clone(), through: Some(through) });
+                self.outbox
+                    .push(Event::Drained { consumer: consumer.subscription.tag.clone(), through: Some(through) });
             }
             Found::Deleted => self.end_consumer(id),
         }
@@ -109,7 +110,8 @@ impl Channel {
             return Ok(Event::Chunks { consumer, chunks });
         }
         for (next, stored) in &items {
-            let place = |fault: Fault| format!("{fault}; it has offset {} in stream '{}'", next - 1, subscriber.queue_name);
+            let place =
+                |fault: Fault| format!("{fault}; it has offset {} in stream '{}'", next - 1, subscriber.queue_name);
             self.outlet.format.check_message(stored).map_err(|fault| fault.cause.because(place(fault)))?;
         }
         self.count(if no_ack { Activity::DeliveredNoAck } else { Activity::Delivered }, items.len());
@@ -154,10 +156,12 @@ impl Channel {
     pub(super) fn settle_reads(&mut self, reads: &[(ConsumerId, u64, Outcome)]) -> Result<Vec<Advance>, Fault> {
         self.store_offsets();
         reads.iter().for_each(|&(id, offset, outcome)| self.settle_read(id, offset, outcome));
-        let is_ahead = |(id, offset, outcome): &&_| self.readers.progress.get(id).is_some_and(|it| it.is_ahead(*offset, *outcome));
+        let is_ahead =
+            |(id, offset, outcome): &&_| self.readers.progress.get(id).is_some_and(|it| it.is_ahead(*offset, *outcome));
         let Some((_, offset, _)) = reads.iter().find(is_ahead) else { return Ok(self.take_advances()) };
         reads.iter().for_each(|&(id, offset, _)| self.unsettle_read(id, offset));
-        let cause = format!("the transaction acks offset {offset} of a named reader, and an earlier delivery is not acked");
+        let cause =
+            format!("the transaction acks offset {offset} of a named reader, and an earlier delivery is not acked");
         Err(Cause::PreconditionFailed.because(cause))
     }
 

@@ -1,12 +1,12 @@
 //! Turns a client's requests into commands, and notes which replies it is owed.
 
-use lockstep_protocol::{ConsumerId, Epoch, Fault, Name};
+use super::Channel;
+use super::submission::Unacked;
 use lockstep_protocol::channel::{Label, Request};
 use lockstep_protocol::log::{Allowance, Binding, ChannelCommand, Destination, StreamCommand, Subscription};
 use lockstep_protocol::peer::Activity;
+use lockstep_protocol::{ConsumerId, Epoch, Fault, Name};
 use std::sync::atomic::Ordering;
-use super::Channel;
-use super::submission::Unacked;
 
 /// What a request's reply waits for.
 pub(super) enum Expected {
@@ -120,7 +120,11 @@ impl Channel {
             Request::Subscribe { queue, consumer: tag, no_ack, exclusive, priority, has_allowance, reading } => {
                 let (consumer, prefetch) = (ConsumerId(self.client.replica.new_id()), self.consumers.prefetch);
                 let allowance = has_allowance.then(Allowance::default);
-                self.subscribe(queue, Subscription { consumer, tag, no_ack, prefetch, exclusive, priority, allowance }, reading)
+                self.subscribe(
+                    queue,
+                    Subscription { consumer, tag, no_ack, prefetch, exclusive, priority, allowance },
+                    reading,
+                )
             }
             Request::Browse { queue, consumer } => self.browse(queue, consumer),
             Request::Cancel(consumer) => self.cancel(&consumer),
@@ -136,8 +140,12 @@ impl Channel {
             Request::RollBack => self.roll_back(),
             Request::Transaction { records, settled } => self.commit_at_once(records, settled),
 
-            Request::InspectStream { stream, name, purpose } => self.ask(StreamCommand::Inspect { stream, name, purpose }.into()),
-            Request::StoreOffset { stream, name, offset } => self.ask(StreamCommand::Store { stream, name, offset }.into()),
+            Request::InspectStream { stream, name, purpose } => {
+                self.ask(StreamCommand::Inspect { stream, name, purpose }.into())
+            }
+            Request::StoreOffset { stream, name, offset } => {
+                self.ask(StreamCommand::Store { stream, name, offset }.into())
+            }
             Request::Partitions(exchange) => self.ask(StreamCommand::Partitions(exchange).into()),
             Request::Barrier => self.ask(Barrier),
             Request::Flush => Ok(Expected::Nothing),

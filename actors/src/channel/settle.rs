@@ -1,12 +1,12 @@
 //! A channel's publishes and settlements, which are submitted at once or gathered into a transaction.
 
-use crate::OUTCOMES;
-use lockstep_protocol::{Cause, Fault};
-use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
-use lockstep_protocol::log::{ChannelCommand, Command, Outcome, Record, Records, StreamCommand, put_command};
-use super::{Channel, Staged, check_transaction_size};
 use super::requests::Expected;
 use super::submission::{Held, Settlements, Unacked};
+use super::{Channel, Staged, check_transaction_size};
+use crate::OUTCOMES;
+use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
+use lockstep_protocol::log::{ChannelCommand, Command, Outcome, Record, Records, StreamCommand, put_command};
+use lockstep_protocol::{Cause, Fault};
 
 /// An open transaction. Each settlement has its tag, so that a rollback can put the delivery back.
 pub(super) type Transaction = Staged<(u64, Unacked, Outcome)>;

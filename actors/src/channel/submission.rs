@@ -1,13 +1,13 @@
 //! The records that a channel has made since it last submitted any. This is its one path to the log.
 
-use crate::runtime::{Budget, Permit};
-use crate::shared::replica::Batch;
-use lockstep_protocol::{ConsumerId, Epoch};
-use lockstep_protocol::archive::Encode;
-use lockstep_protocol::log::{ChannelCommand, Outcome, Sender, Settlement, put_command, put_sender, put_transaction};
-use std::collections::BTreeMap;
 use super::Client;
 use super::hook_runner::HookRunnerHandle;
+use crate::runtime::{Budget, Permit};
+use crate::shared::replica::Batch;
+use lockstep_protocol::archive::Encode;
+use lockstep_protocol::log::{ChannelCommand, Outcome, Sender, Settlement, put_command, put_sender, put_transaction};
+use lockstep_protocol::{ConsumerId, Epoch};
+use std::collections::BTreeMap;
 
 /// The most runs in one settlement record, which is applied in one step. A run may be a single delivery.
 const RUNS_PER_SETTLEMENT: usize = 4096;
@@ -157,7 +157,10 @@ impl Submission {
 pub(super) enum Unacked {
     Held(Held),
     /// A stream's message, which the machine does not hold for anybody.
-    Read { reader: ConsumerId, offset: u64 },
+    Read {
+        reader: ConsumerId,
+        offset: u64,
+    },
 }
 
 /// What the machine calls a delivery from a queue.

@@ -288,8 +288,16 @@ impl<A: Adapter> Driver<A> {
         let facts = *self.adapter.io().facts.clone();
         let Duplex { bytes_received, bytes_sent, .. } = self.socket;
         let (is_blocked, channel_count, channels, sessions, publishers) = Default::default();
-        let mut report =
-            ConnectionReport { facts, is_blocked, bytes_received, bytes_sent, channel_count, channels, sessions, publishers };
+        let mut report = ConnectionReport {
+            facts,
+            is_blocked,
+            bytes_received,
+            bytes_sent,
+            channel_count,
+            channels,
+            sessions,
+            publishers,
+        };
         self.adapter.describe(&mut report, with_channels);
         (report, self.channels.values().filter(|_| with_channels).map(ChannelHandle::describe).collect())
     }

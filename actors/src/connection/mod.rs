@@ -61,7 +61,10 @@ pub struct ClientPort {
 pub enum PortProtocol {
     Amqp,
     /// Clients are told to connect to this host and port, or else to those that they have reached.
-    Stream { host: Option<String>, port: Option<u16> },
+    Stream {
+        host: Option<String>,
+        port: Option<u16>,
+    },
 }
 
 pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, port: ClientPort) -> ActorCell {
@@ -114,7 +117,8 @@ async fn secure(context: &Context, tls: Option<Arc<dyn Tls>>, mut socket: Socket
 async fn serve(context: Arc<Context>, protocol: PortProtocol, socket: Socket, standing: Standing) {
     let Socket { reader, writer, remote, local, tls, .. } = socket;
     let (socket, deadline) = (Duplex::new(reader, writer), Instant::now() + HANDSHAKE_TIMEOUT);
-    let mut opening = Opening { context, socket, facts: ConnectionFacts::of(remote, local, tls).into(), standing, deadline };
+    let mut opening =
+        Opening { context, socket, facts: ConnectionFacts::of(remote, local, tls).into(), standing, deadline };
     if let PortProtocol::Stream { host, port } = protocol {
         let (host, port) = (host.unwrap_or(local.ip().to_canonical().to_string()), port.unwrap_or(local.port()));
         opening.facts.protocol = Protocol::Stream { open_id: None, host, port };

@@ -159,12 +159,21 @@ impl Cursor {
         let inspect = move |state: &Machine| {
             let info = state.host()?.queue_info(&name).filter(|info| id.is_none_or(|id| id == info.id))?;
             let arrivals = info.counters.enqueued;
-            Some((info.id, info.stream.is_some(), arrivals, info.ready, (known != Some(arrivals)).then(|| state.clone())))
+            Some((
+                info.id,
+                info.stream.is_some(),
+                arrivals,
+                info.ready,
+                (known != Some(arrivals)).then(|| state.clone()),
+            ))
         };
         let gone = || Cause::NotFound.because(format!("the queue '{}' has been deleted", self.name));
-        let (id, is_stream, arrivals, length, state) = self.outlet.replica.inspect(inspect).await.flatten().ok_or_else(gone)?;
+        let (id, is_stream, arrivals, length, state) =
+            self.outlet.replica.inspect(inspect).await.flatten().ok_or_else(gone)?;
         if is_stream {
-            return Err(Cause::PreconditionFailed.because(format!("queue '{}' is a stream; read it from an offset", self.name)));
+            return Err(
+                Cause::PreconditionFailed.because(format!("queue '{}' is a stream; read it from an offset", self.name))
+            );
         }
         self.queue = Some(id);
         if let Some(state) = state {

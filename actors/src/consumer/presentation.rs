@@ -1,10 +1,10 @@
 //! The changes that are made to a stored message on its way to a client.
 
-use bytes::Bytes;
 use crate::shared::content::parse;
-use lockstep_protocol::{Cause, Fault};
+use bytes::Bytes;
 use lockstep_protocol::machine::{Checkout, Delivery};
 use lockstep_protocol::message::{DELIVERY_COUNT_HEADER as COUNT, OFFSET_HEADER, Table};
+use lockstep_protocol::{Cause, Fault};
 
 /// Returns the message without its `BCC` header, and with the delivery count if there is one to show.
 #[inline]

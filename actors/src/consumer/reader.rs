@@ -1,23 +1,23 @@
 //! The reader actor, which goes through a stream's chunks on its own node. It puts nothing into the log, and pins nothing.
 
+use super::Outlet;
+use super::stream_cursor::{PAGE_BYTES, StreamCursor};
 use crate::queue::{Body, BodyReader};
 use crate::runtime::{Budget, Watched, spawn_task};
 use crate::shared::mailboxes::{Found, ToChannel};
 use crate::shared::replica::Replica;
-use lockstep_protocol::{ConsumerId, Name, QueueId};
 use lockstep_protocol::log::{Chunk, StreamState};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::message::MessageRef;
 use lockstep_protocol::peer::ReaderReport;
 use lockstep_protocol::reading::{Form, Reading, Start};
+use lockstep_protocol::{ConsumerId, Name, QueueId};
 use ractor::{ActorCell, ActorId};
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use super::Outlet;
-use super::stream_cursor::{PAGE_BYTES, StreamCursor};
 
 /// How much all of a channel's readers may have found that the client has not taken.
 pub(crate) const UNWRITTEN_BYTES_MAX: usize = 8 << 20;
@@ -99,14 +99,18 @@ impl Reader {
 
     /// Notes where the reader would begin as of this state, so that nothing appended later is passed over.
     pub fn fix_start(&mut self, stream: &StreamState, wall_millis: u64) {
-        let stored = stream.stored_offset.filter(|_| self.reading.form == Form::Messages && !self.reading.name.is_empty());
+        let stored =
+            stream.stored_offset.filter(|_| self.reading.form == Form::Messages && !self.reading.name.is_empty());
         let start = stored.map_or(self.reading.start, |offset| Start::Offset(offset.saturating_add(1)));
         let (offset, time) = start.resolve(stream, wall_millis);
         self.reading.start = if time > 0 { Start::Time(time) } else { Start::Offset(offset) };
         self.control.offset.store(offset, Relaxed);
     }
 
-    pub fn start(&mut self, Surroundings { outlet, unwritten, consumer, stream: (id, name), wall_millis }: Surroundings) {
+    pub fn start(
+        &mut self,
+        Surroundings { outlet, unwritten, consumer, stream: (id, name), wall_millis }: Surroundings,
+    ) {
         self.stop();
         if self.reading.form != Form::Nothing {
             outlet.replica.streams.readers.lock().insert(consumer, (id, self.control.offset.clone()));
@@ -115,7 +119,8 @@ impl Reader {
         let mut cursor = StreamCursor::default();
         (cursor.stream, cursor.filter) = (name.clone(), self.reading.filter.clone());
         cursor.is_chunked = self.reading.form != Form::Messages;
-        let (bodies, control, chunks) = (BodyReader::new(outlet.replica.clone()), self.control.clone(), VecDeque::new());
+        let (bodies, control, chunks) =
+            (BodyReader::new(outlet.replica.clone()), self.control.clone(), VecDeque::new());
         let mut actor = Actor { outlet: outlet.clone(), id, control, cursor, bodies, chunks, missing: None };
         let (channel, run, start, used) = (outlet.channel.clone(), self.run, self.reading.start, self.used);
         let actor = spawn_task(&outlet.replica.supervisors.consumer, async move {
@@ -150,7 +155,11 @@ impl Reader {
     }
 
     pub fn describe(&self) -> ReaderReport {
-        ReaderReport { name: self.reading.name.clone(), offset: self.control.offset.load(Relaxed), is_active: self.is_active }
+        ReaderReport {
+            name: self.reading.name.clone(),
+            offset: self.control.offset.load(Relaxed),
+            is_active: self.is_active,
+        }
     }
 }
 
@@ -210,7 +219,10 @@ impl Actor {
         }
     }
 
-    async fn inspect<T: Send + 'static>(&self, read: impl FnOnce(&Machine) -> Option<T> + Send + 'static) -> Result<T, Deleted> {
+    async fn inspect<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Machine) -> Option<T> + Send + 'static,
+    ) -> Result<T, Deleted> {
         let replica = &self.outlet.replica;
         let Some((found, index)) = replica.inspect(|machine| (read(machine), machine.position().index)).await else {
             // The replica has stopped, and its channels are being dismissed.
@@ -227,7 +239,9 @@ impl Actor {
             return Ok(false);
         }
         let mut searched = 0;
-        while let Some(chunk) = self.chunks.front().filter(|_| searched < SEARCHED_BYTES_MAX && !self.cursor.is_full(wanted)) {
+        while let Some(chunk) =
+            self.chunks.front().filter(|_| searched < SEARCHED_BYTES_MAX && !self.cursor.is_full(wanted))
+        {
             match self.bodies.get(chunk.records) {
                 Body::Stored(records) if self.cursor.read(chunk, &records, wanted) => {
                     searched += records.len();

@@ -35,14 +35,18 @@ impl StreamCursor {
     }
 
     pub fn is_full(&self, wanted: usize) -> bool {
-        self.ready_bytes >= PAGE_BYTES || self.ready.len() >= if self.is_chunked { wanted } else { wanted.max(MESSAGES_MIN) }
+        self.ready_bytes >= PAGE_BYTES
+            || self.ready.len() >= if self.is_chunked { wanted } else { wanted.max(MESSAGES_MIN) }
     }
 
     /// Makes what is wanted of a chunk ready. Returns false if it stopped before the chunk's end.
     pub fn read(&mut self, chunk: &Chunk, records: &[u8], wanted: usize) -> bool {
         let mut draft = None::<ChunkDraft>;
         for item in chunk.items(records) {
-            if item.end() > self.offset && item.time >= self.time && self.filter.as_ref().is_none_or(|it| it.takes(item.content)) {
+            if item.end() > self.offset
+                && item.time >= self.time
+                && self.filter.as_ref().is_none_or(|it| it.takes(item.content))
+            {
                 if let Some(draft) = draft.take_if(|draft| !draft.takes(&item) || draft.bytes() >= PAGE_BYTES) {
                     self.push(draft.end(), draft.finish().into());
                 }
@@ -50,7 +54,11 @@ impl StreamCursor {
                     return false;
                 } else if self.is_chunked {
                     // Only the first may well be as large as the records. A filter or a rewrite makes small ones.
-                    let capacity = if self.ready.is_empty() && self.filter.is_none() { records.len().min(2 * PAGE_BYTES) } else { 0 };
+                    let capacity = if self.ready.is_empty() && self.filter.is_none() {
+                        records.len().min(2 * PAGE_BYTES)
+                    } else {
+                        0
+                    };
                     draft.get_or_insert_with(|| ChunkDraft::beginning_with(&item, capacity)).push(item.content);
                 } else {
                     for_each_message(item, |message| self.push_message(message));

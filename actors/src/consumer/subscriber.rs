@@ -1,12 +1,12 @@
 //! A consumer as its client knows it: its subscription, its allowance, and what becomes of it at a timeout.
 
-use lockstep_protocol::{Epoch, Name, QueueId};
+use super::{ConsumerHandle, Outlet, Reader};
 use lockstep_protocol::log::{ChannelCommand, Subscription};
 use lockstep_protocol::peer::ConsumerReport;
 use lockstep_protocol::reading::Form;
+use lockstep_protocol::{Epoch, Name, QueueId};
 use std::collections::VecDeque;
 use std::sync::Arc;
-use super::{ConsumerHandle, Outlet, Reader};
 
 pub(crate) struct Subscriber {
     /// The subscription. Its allowance counts what has gone to the client, which is where a restored consumer goes on.

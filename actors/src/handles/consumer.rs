@@ -1,8 +1,11 @@
 //! Consumers and their deliveries.
 
-use bytes::Bytes;
+use super::channel::Awaited;
+use super::session::Submission;
+use super::{Channel, Subscribe, queue_name};
 use crate::runtime::Guard;
 use crate::shared::content::{Error, Message, parse};
+use bytes::Bytes;
 use futures_core::Stream;
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::{Reply, Request};
@@ -11,9 +14,6 @@ use lockstep_protocol::message::OFFSET_HEADER;
 use std::borrow::Cow;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use super::{Channel, Subscribe, queue_name};
-use super::channel::Awaited;
-use super::session::Submission;
 use tokio::sync::mpsc;
 
 /// A [`Stream`] of a queue's messages. Dropping it cancels the consumer, and requeues what it had not yielded.
@@ -60,7 +60,16 @@ impl Consumer {
         };
         // From here on, dropping this future drops the consumer, which cancels it.
         let (messages, credit) = Default::default();
-        let mut consumer = Self { began_before: None, channel: channel.clone(), tag, submissions, next_tag: 0, messages, credit, has_ended: false };
+        let mut consumer = Self {
+            began_before: None,
+            channel: channel.clone(),
+            tag,
+            submissions,
+            next_tag: 0,
+            messages,
+            credit,
+            has_ended: false,
+        };
         if let Reply::Stream(stream) = Awaited(channel, answer).take().await? {
             consumer.began_before = Some(stream.next);
         }

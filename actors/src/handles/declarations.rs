@@ -1,12 +1,12 @@
 //! Descriptions of queues, exchanges and consumers.
 
+use super::name;
 use crate::shared::content::{Error, Value};
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{ExchangeDefinition, QueueDefinition};
 use lockstep_protocol::message::Table;
 use lockstep_protocol::reading::{Reading, Start};
-use super::name;
 
 /// A queue to declare. A plain name converts into a durable queue.
 #[derive(Clone, Debug)]
@@ -157,7 +157,14 @@ impl Exchange {
 impl Subscribe {
     /// A consumer with a prefetch of 256.
     pub fn to(queue: impl Into<String>) -> Self {
-        Self { queue: queue.into(), prefetch: 256, priority: 0, is_exclusive: false, arguments: Ok(Table::default()), start: None }
+        Self {
+            queue: queue.into(),
+            prefetch: 256,
+            priority: 0,
+            is_exclusive: false,
+            arguments: Ok(Table::default()),
+            start: None,
+        }
     }
 
     /// Sets how many deliveries may be unsettled at once. Zero is no limit.
@@ -182,7 +189,9 @@ impl Subscribe {
             Offset::Last => Start::Last,
             Offset::Next => Start::Next,
             Offset::At(offset) => Start::Offset(offset),
-            Offset::Time(time) => Start::Time(time.duration_since(std::time::UNIX_EPOCH).map_or(0, |it| it.as_millis() as u64)),
+            Offset::Time(time) => {
+                Start::Time(time.duration_since(std::time::UNIX_EPOCH).map_or(0, |it| it.as_millis() as u64))
+            }
         };
         Self { start: Some(start), ..self }
     }

@@ -249,7 +249,11 @@ impl State {
                     self.requeue(first_tag, count);
                 }
             }
-            Event::Browsed { .. } | Event::Drained { .. } | Event::FeedEvents(_) | Event::Chunks { .. } | Event::Turn { .. } => unreachable!("none is asked for"),
+            Event::Browsed { .. }
+            | Event::Drained { .. }
+            | Event::FeedEvents(_)
+            | Event::Chunks { .. }
+            | Event::Turn { .. } => unreachable!("none is asked for"),
         }
     }
 

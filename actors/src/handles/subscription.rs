@@ -46,7 +46,11 @@ impl Opener {
                 loop {
                     match current.1.next().await {
                         Some(Ok(delivery)) => {
-                            delivery.offset().filter(|_| is_stream).into_iter().for_each(|it| subscribe.go_on_after(it));
+                            delivery
+                                .offset()
+                                .filter(|_| is_stream)
+                                .into_iter()
+                                .for_each(|it| subscribe.go_on_after(it));
                             // An actor that is stopping refuses the delivery, and would be offered it again at once.
                             if actor.cast(wrap(delivery)).is_err() {
                                 std::future::pending::<()>().await;

@@ -1,17 +1,17 @@
 //! Reads a queue's messages without taking them.
 
+use super::Operator;
 use crate::cluster::forward::{ForwardTarget, target};
 use crate::shared::context::Context;
 use crate::shared::replica::{Order, Replica};
-use lockstep_protocol::{Cause, Fault, GroupId, Name};
 use lockstep_protocol::log::{Item, Serial};
 use lockstep_protocol::machine::{Browsed, Machine, MessageState, StreamView};
 use lockstep_protocol::peer::{Operation, Selection, Shown};
 use lockstep_protocol::reading::Start;
 use lockstep_protocol::wire::stream::{for_each_message, stored_of};
+use lockstep_protocol::{Cause, Fault, GroupId, Name};
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use super::Operator;
 
 /// A browse adds no more messages once they come to this many bytes.
 pub const BROWSED_BYTES_MAX: usize = 32 << 20;
@@ -44,7 +44,15 @@ pub(crate) async fn browse(
         if let Some(view) = state.host().and_then(|host| host.stream_named(&queue)) {
             return browse_stream(&replica, view, selection, wall_millis);
         }
-        let chosen = choose(&state, &queue, selection).ok_or_else(|| Cause::NotFound.because(format!("no queue '{queue}'")))?;
+        if matches!(selection, Selection::From { .. })
+            && state.host().is_some_and(|host| host.queue_info(&queue).is_some())
+        {
+            return Err(
+                Cause::PreconditionFailed.because(format!("queue '{queue}' is not a stream, so it has no offsets"))
+            );
+        }
+        let chosen =
+            choose(&state, &queue, selection).ok_or_else(|| Cause::NotFound.because(format!("no queue '{queue}'")))?;
         for facts in chosen {
             if bytes >= BROWSED_BYTES_MAX {
                 break;
@@ -61,10 +69,17 @@ pub(crate) async fn browse(
     context.platform.blocking(read).await
 }
 
-fn browse_stream(replica: &Replica, view: StreamView, selection: Selection, wall_millis: u64) -> Result<Vec<Shown>, Fault> {
+fn browse_stream(
+    replica: &Replica,
+    view: StreamView,
+    selection: Selection,
+    wall_millis: u64,
+) -> Result<Vec<Shown>, Fault> {
     let (start, count) = match selection {
         Selection::From { start, count } => (start, count as usize),
-        Selection::Page { offset, count, .. } => (Start::Offset(view.stream.totals().first.saturating_add(offset)), count as usize),
+        Selection::Page { offset, count, .. } => {
+            (Start::Offset(view.stream.totals().first.saturating_add(offset)), count as usize)
+        }
         Selection::These(_) => return Ok(Vec::new()),
     };
     let (offset, time) = start.resolve(&view.stream.state(view.id, b""), wall_millis);
@@ -82,7 +97,8 @@ fn browse_stream(replica: &Replica, view: StreamView, selection: Selection, wall
                 });
             }
         };
-        let is_there = replica.read_chunks(&[*chunk], show).map_err(|error| Cause::InternalError.because(error.to_string()))?;
+        let is_there =
+            replica.read_chunks(&[*chunk], show).map_err(|error| Cause::InternalError.because(error.to_string()))?;
         if !is_there {
             return Err(super::contents::stopped());
         } else if shown.len() >= count || bytes >= BROWSED_BYTES_MAX {

@@ -1,19 +1,22 @@
 //! Exports a virtual host's messages while it runs, and imports them into another.
 
+use super::Operator;
 use crate::cluster::forward::{ForwardTarget, PeerSocket, target};
 use crate::runtime::Permit;
 use crate::shared::context::Context;
 use crate::shared::replica::{Batch, Order, Replica, piece_of};
-use lockstep_protocol::{Cause, Fault, GroupId, Name};
 use lockstep_protocol::limits::RECORD_BYTES_MAX;
-use lockstep_protocol::log::{Command, Content, HostCommand, Record, Records, RewriteDraft, RewriteHead, StreamUpkeep, put_command, put_enqueue, split_records};
+use lockstep_protocol::log::{
+    Command, Content, HostCommand, Record, Records, RewriteDraft, RewriteHead, StreamUpkeep, put_command, put_enqueue,
+    split_records,
+};
 use lockstep_protocol::machine::{Machine, StreamView, Subject};
 use lockstep_protocol::message::{Message, MessageRef, Properties};
 use lockstep_protocol::peer::Operation;
+use lockstep_protocol::{Cause, Fault, GroupId, Name};
 use lockstep_storage::Bodies;
 use std::io;
 use std::sync::Arc;
-use super::Operator;
 use tokio::sync::mpsc;
 
 const BATCH_BYTES: usize = 256 << 10;
@@ -160,7 +163,8 @@ fn export_stream(
     let owned = |(name, number): (&Name, u64)| (name.clone(), number);
     let (mut offsets, mut sequences) = (stream.stored_offsets().map(owned), stream.sequences().map(owned));
     loop {
-        let (offsets, sequences) = (Vec::from_iter(offsets.by_ref().take(1000)), Vec::from_iter(sequences.by_ref().take(1000)));
+        let (offsets, sequences) =
+            (Vec::from_iter(offsets.by_ref().take(1000)), Vec::from_iter(sequences.by_ref().take(1000)));
         let (is_last, mut records) = (offsets.is_empty() && sequences.is_empty(), Vec::new());
         let restore = StreamUpkeep::Restore { stream: name.clone(), next: stream.totals().next, offsets, sequences };
         put_command(&mut records, HostCommand::Stream(restore.into()));
@@ -173,15 +177,19 @@ fn export_stream(
 
 /// Checks a stream's messages in a backup, which readers will rely on.
 fn check_items(head: &RewriteHead, record: &[u8]) -> Result<(), Fault> {
-    let (chunk, mut messages, mut end) = (head.chunk(MessageRef { index: 0, offset: 0, len: 0 }), 0u64, head.offsets.start);
+    let (chunk, mut messages, mut end) =
+        (head.chunk(MessageRef { index: 0, offset: 0, len: 0 }), 0u64, head.offsets.start);
     for item in chunk.items(record) {
         if let Content::Stored(stored) = item.content {
             Properties::checked(Message::parse(stored)?.properties)?;
         }
-        (messages, end) = (messages + u64::from(item.content.count()), if item.offset < end { u64::MAX } else { item.end() });
+        (messages, end) =
+            (messages + u64::from(item.content.count()), if item.offset < end { u64::MAX } else { item.end() });
     }
     let is_sound = (messages, end) == (head.messages.into(), head.offsets.end) && end <= i64::MAX as u64;
-    is_sound.then_some(()).ok_or_else(|| Cause::PreconditionFailed.because("it holds a stream whose offsets do not add up"))
+    is_sound
+        .then_some(())
+        .ok_or_else(|| Cause::PreconditionFailed.because("it holds a stream whose offsets do not add up"))
 }
 
 impl Import {
@@ -201,7 +209,8 @@ impl Import {
                 Record::Enqueue(enqueue) => drop(Properties::checked(enqueue.publish.message.properties)?),
                 Record::Rewrite(rewrite) if rewrite.head.replaces.is_none() => check_items(&rewrite.head, bytes)?,
                 Record::Command(Command::Host(HostCommand::Remember { .. })) => {}
-                Record::Command(Command::Host(HostCommand::Stream(it))) if matches!(*it, StreamUpkeep::Restore { .. }) => {}
+                Record::Command(Command::Host(HostCommand::Stream(it)))
+                    if matches!(*it, StreamUpkeep::Restore { .. }) => {}
                 _ => Err(Cause::PreconditionFailed.because("it holds something other than messages and their ids"))?,
             }
         }

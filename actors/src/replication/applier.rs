@@ -49,7 +49,10 @@ pub(super) fn start(
 ) -> Address<ToApplier> {
     replica.latest_checkpoint.store(machine.position().index, Ordering::Relaxed);
     replica.version.update(|version| *version = machine.version());
-    replica.streams.are_used.update(|are_used| *are_used = machine.host().is_some_and(|it| it.streams().next().is_some()));
+    replica
+        .streams
+        .are_used
+        .update(|are_used| *are_used = machine.host().is_some_and(|it| it.streams().next().is_some()));
     spawn(Some(parent), move |_| Applier {
         effects: Effects::new(context.id, replica.incarnation),
         messages_at_checkpoint: message_count(&machine),

@@ -1,6 +1,7 @@
 //! Supervises one Raft group's replica. Whatever goes wrong in it is cured by a new incarnation from the disk, unless
 //! the replica has met something that this release cannot read.
 
+use super::{applier, checkpointer, dead_letter_worker, metadata, raft, snapshot_sender, stream_worker, writer};
 use crate::runtime::{Address, Behaviour, Exit, RESTART_DELAY, kill_tree, spawn};
 use crate::shared::context::Context;
 use crate::shared::replica::{Actors, Replica, Supervisors, ToGroup, ToRaft};
@@ -10,7 +11,6 @@ use ractor::ActorCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
-use super::{applier, checkpointer, dead_letter_worker, metadata, raft, snapshot_sender, stream_worker, writer};
 use tokio::time::Instant;
 
 const RESTART_DELAY_MAX: Duration = Duration::from_secs(5);
@@ -83,7 +83,11 @@ impl Group {
         let Actors { raft, applier, checkpointer, snapshot_sender, dead_letter_worker } = &actors;
         let cells: [&ActorCell; 6] =
             [raft, &writer.address, applier, checkpointer, snapshot_sender, dead_letter_worker];
-        let cells = cells.into_iter().cloned().chain([stream_worker::start(parent, context.clone(), replica.clone())]).collect();
+        let cells = cells
+            .into_iter()
+            .cloned()
+            .chain([stream_worker::start(parent, context.clone(), replica.clone())])
+            .collect();
         replica.actors.get_or_init(|| actors).raft.send(ToRaft::Start);
         context.directory.update(|directory| {
             if directory.is_stopping {

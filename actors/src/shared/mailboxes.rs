@@ -15,7 +15,12 @@ pub(crate) enum ToChannel {
     /// What the browser with this id has found, and a guard to drop once the client has taken it.
     Browsed(ConsumerId, Event, Option<Guard>),
     /// What a reader's actor has found, and a guard to drop once the client has taken it.
-    Read { consumer: ConsumerId, run: u64, found: Found, guard: Option<Guard> },
+    Read {
+        consumer: ConsumerId,
+        run: u64,
+        found: Found,
+        guard: Option<Guard>,
+    },
     /// A stored message that may be a direct reply for this channel.
     Reply(Bytes),
     /// The direct replies that the hook runner has taken out of the channel's transaction of this number.

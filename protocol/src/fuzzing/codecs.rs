@@ -1,13 +1,13 @@
 //! Fuzz targets for what is read from a socket.
 
-use crate::peer;
 use crate::archive::{Cursor, Decode, Encode};
 use crate::log::{Content, Item, Payload, Record, Records};
 use crate::message::{Death, Message, Past, Properties, Reason, TableRef, check_scheduling};
+use crate::peer;
 use crate::peer::{ChannelInput, ChannelOutput, ConnectionReport, ForwardedRequest, Hello, NodeReport, Shown};
-use crate::wire::{amqp091, amqp10, stream};
-use crate::wire::amqp091::{ContentHeader, Method, PublishMethod};
 use crate::wire::amqp10::{Address, Arrival, Sections, put_departure};
+use crate::wire::amqp091::{ContentHeader, Method, PublishMethod};
+use crate::wire::{amqp10, amqp091, stream};
 
 pub fn amqp091(bytes: &[u8]) {
     if let Ok(Some(frame)) = amqp091::Frame::parse(bytes, 4096) {
@@ -62,7 +62,9 @@ pub fn stream(bytes: &[u8]) {
     let is_allowed = |payload: &Payload| !payload.open().is_err_and(|batch| batch.unpacked_len > 1 << 20);
     if let Some(payload) = Payload::read(&mut Cursor(bytes)).ok().filter(is_allowed) {
         let item = Item { offset: 0, time: 0, content: Content::Payload { payload, filter: b"" } };
-        stream::for_each_message(item, |it| follow(&Message::parse(&stream::stored_of(it.content, &"s".into())).unwrap()));
+        stream::for_each_message(item, |it| {
+            follow(&Message::parse(&stream::stored_of(it.content, &"s".into())).unwrap())
+        });
     }
 }
 

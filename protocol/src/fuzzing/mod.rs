@@ -22,7 +22,9 @@ mod tests {
         for _ in 0..100 {
             let mut bytes = vec![0; random.usize(..4000)];
             random.fill(&mut bytes);
-            [amqp091, amqp10, stream, peer_frames, entries, checkpoints, machine].into_iter().for_each(|target| target(&bytes));
+            [amqp091, amqp10, stream, peer_frames, entries, checkpoints, machine]
+                .into_iter()
+                .for_each(|target| target(&bytes));
         }
     }
 }

@@ -80,7 +80,7 @@ impl<'a> Script<'a> {
             4 => GroupCommand::Report { checkpoint, digest },
             5 => GroupCommand::Adopt { checkpoint, digest },
             6 => GroupCommand::Upgrade(Version::of(VERSION)),
-            _ if dice.one_in(4) => GroupCommand::WallClock(dice.number() as i64),
+            7 => GroupCommand::WallClock(self.dice.number() as i64),
             _ => GroupCommand::Tick,
         }
     }

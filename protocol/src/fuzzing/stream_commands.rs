@@ -11,8 +11,12 @@ impl Dice<'_> {
         let (stream, name, consumer) = (self.name(), self.name(), ConsumerId(self.id()));
         let command = match self.below(16) {
             0..3 => {
-                let definition = QueueDefinition { durable: true, arguments: self.stream_arguments(), ..Default::default() };
-                return put_command(out, ChannelCommand::DeclareQueue { name, definition, generated: false, queues_max: None });
+                let definition =
+                    QueueDefinition { durable: true, arguments: self.stream_arguments(), ..Default::default() };
+                return put_command(
+                    out,
+                    ChannelCommand::DeclareQueue { name, definition, generated: false, queues_max: None },
+                );
             }
             3..6 => {
                 let (mut draft, is_named) = (AppendDraft::default(), self.flag());
@@ -60,7 +64,8 @@ impl Dice<'_> {
             draft.push(Item { offset: first.saturating_add(2 * gap), time: self.number(), content });
         }
         let (stream, offsets) = (QueueId(self.number()), first..self.number());
-        draft.head.replaces = self.maybe(|dice| Replaced { stream, offsets, revision: 0, next_revision: dice.below(2) as u64 });
+        draft.head.replaces =
+            self.maybe(|dice| Replaced { stream, offsets, revision: 0, next_revision: dice.below(2) as u64 });
         draft.head.stream = self.name();
         draft
     }

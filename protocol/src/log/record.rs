@@ -3,11 +3,11 @@
 //! Publishes have a layout of their own, so that they are assembled straight from frames and applied in place.
 //! Everything else is a [`Command`] of a numbered kind.
 
-use crate::{ChannelId, ConnectionId, Name, Unreadable, Version, version1};
+use super::{Append, Rewrite};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with, put_short};
 use crate::command::{Command, Serial};
-use crate::message::{FORMAT_AMQP_091, FORMAT_AMQP_10, Message, MessageRef, Past};
-use super::{Append, Rewrite};
+use crate::message::{FORMAT_AMQP_10, FORMAT_AMQP_091, Message, MessageRef, Past};
+use crate::{ChannelId, ConnectionId, Name, Unreadable, Version, version1};
 
 const SENDER: u8 = 1;
 const PUBLISH: u8 = 2;
@@ -137,7 +137,9 @@ impl<'a> Record<'a> {
     pub fn message(&self) -> Option<&Publish<'a>> {
         match self {
             Self::Publish(publish) | Self::Own(publish) => Some(publish),
-            Self::DeadLetter(DeadLetter { letter: publish, .. }) | Self::Enqueue(Enqueue { publish, .. }) => Some(publish),
+            Self::DeadLetter(DeadLetter { letter: publish, .. }) | Self::Enqueue(Enqueue { publish, .. }) => {
+                Some(publish)
+            }
             _ => None,
         }
     }
@@ -222,9 +224,10 @@ impl<'a> Records<'a> {
             COMMAND => Record::Command(Command::decode(payload)?),
             VERSION_1_COMMAND => Record::Command(version1::read_command(payload)?),
             TRANSACTION => Record::Transaction(Self::at(payload, start)),
-            DEAD_LETTER => {
-                Record::DeadLetter(DeadLetter { letter_id: fields.u64()?, letter: self.ending_in(record_offset, fields.0)? })
-            }
+            DEAD_LETTER => Record::DeadLetter(DeadLetter {
+                letter_id: fields.u64()?,
+                letter: self.ending_in(record_offset, fields.0)?,
+            }),
             ENQUEUE => {
                 let placements = MessageStatuses(Cursor(fields.long()?));
                 Record::Enqueue(Enqueue { placements, publish: self.ending_in(record_offset, fields.0)? })

@@ -190,7 +190,8 @@ impl RewriteDraft {
         if items.is_empty() {
             (head.offsets, head.first_time, head.last_time) = (offset..offset, time, time);
         }
-        let changes = [(HAS_GAP, offset.saturating_sub(head.offsets.end)), (HAS_TIME, time.wrapping_sub(head.last_time))];
+        let changes =
+            [(HAS_GAP, offset.saturating_sub(head.offsets.end)), (HAS_TIME, time.wrapping_sub(head.last_time))];
         let changes = changes.iter().filter(|(_, change)| *change > 0);
         let kind = if matches!(content, Content::Payload { .. }) { IS_PAYLOAD } else { 0 };
         items.push(changes.clone().fold(kind, |flags, (flag, _)| flags | flag));
@@ -227,7 +228,10 @@ pub struct Item<'a> {
 pub enum Content<'a> {
     /// A message that was routed to the stream, in the form in which queues have it.
     Stored(&'a [u8]),
-    Payload { payload: Payload<'a>, filter: &'a [u8] },
+    Payload {
+        payload: Payload<'a>,
+        filter: &'a [u8],
+    },
 }
 
 impl Item<'_> {
@@ -245,7 +249,9 @@ impl<'a> Content<'a> {
 
     pub fn filter_value(self) -> Option<&'a [u8]> {
         match self {
-            Self::Stored(stored) => Message::parse(stored).ok()?.parsed_properties().headers().get(FILTER_HEADER)?.as_string(),
+            Self::Stored(stored) => {
+                Message::parse(stored).ok()?.parsed_properties().headers().get(FILTER_HEADER)?.as_string()
+            }
             Self::Payload { filter, .. } => Some(filter).filter(|filter| !filter.is_empty()),
         }
     }
@@ -284,7 +290,9 @@ impl<'a> Items<'a> {
                 return self.next_rewritten().ok();
             }
             match self.records.next()?.ok()? {
-                Record::Append(append) => (self.payloads, self.filters) = (Cursor(append.payloads), Cursor(append.filters)),
+                Record::Append(append) => {
+                    (self.payloads, self.filters) = (Cursor(append.payloads), Cursor(append.filters))
+                }
                 Record::Rewrite(rewrite) => self.rewritten = Cursor(rewrite.items),
                 record => return record.message().map(|publish| Content::Stored(publish.stored)),
             }

@@ -1,11 +1,11 @@
 //! What applying an entry asks the world to do.
 
-use bytes::Bytes;
-use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use crate::command::StreamState;
 use crate::ids::FeedId;
 use crate::log::{AgedId, Binding, Serial};
 use crate::message::{Fate, MessageRef, Table};
+use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
+use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
 
@@ -167,7 +167,10 @@ pub enum Notice {
     /// A lease is free to be claimed.
     LeaseFreed,
     /// A stream may have more for its readers, or has been deleted.
-    Stream { id: QueueId, is_deleted: bool },
+    Stream {
+        id: QueueId,
+        is_deleted: bool,
+    },
 }
 
 /// The digest that a node found at a checkpoint.

@@ -27,9 +27,11 @@ mod step;
 
 pub use cluster::{HostEntry, Metadata, Placement, Placements, Plugins, User};
 pub use effects::*;
-pub use stream::{Retention, Stream};
-pub use host::{PARTITION_ORDER, SALVAGE_STREAM, StreamView, PluginExchange, Router, SALVAGE_QUEUE, Subject, Summary, VirtualHost};
+pub use host::{
+    PARTITION_ORDER, PluginExchange, Router, SALVAGE_QUEUE, SALVAGE_STREAM, StreamView, Subject, Summary, VirtualHost,
+};
 pub use queue::{Browsed, Counters, MessageState, QueueInfo, Totals};
+pub use stream::{Retention, Stream};
 pub use topology::{BUILT_IN_EXCHANGE_TYPES, LATER_EXCHANGE_TYPES};
 
 use crate::log::{Command, Configuration, Entry, GroupCommand, Origin, Record, Records};

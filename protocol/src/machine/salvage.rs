@@ -1,9 +1,9 @@
 //! What `lockstep repair` may do to a state, beside applying entries.
 
-use crate::{Incarnation, NodeId, Unreadable};
+use super::{Effects, Machine, Metadata, State, Step, VirtualHost};
 use crate::log::{Configuration, Entry};
 use crate::message::MessageRef;
-use super::{Effects, Machine, Metadata, State, Step, VirtualHost};
+use crate::{Incarnation, NodeId, Unreadable};
 
 impl Machine {
     /// Applies the safe records of an entry that comes after a hole in the log.
@@ -25,7 +25,9 @@ impl Machine {
     pub fn adopt_orphan(&mut self, found: MessageRef, bytes: &[u8]) {
         let effects = &mut Effects::new(NodeId(0), Incarnation(0));
         let step = &Step::unbounded(self.version, found.index, self.time, effects);
-        if let Some(host) = self.host_mut() && !host.adopt_chunk(found, bytes, step) {
+        if let Some(host) = self.host_mut()
+            && !host.adopt_chunk(found, bytes, step)
+        {
             host.adopt_orphan(found);
         }
     }

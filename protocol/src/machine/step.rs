@@ -1,9 +1,9 @@
 //! What the code that applies one entry needs to know, and how much it may still do.
 
-use crate::{ChannelKey, LogTime, NodeId, Unreadable};
+use super::{Effect, Effects};
 use crate::log::{Entry, Record, Records};
 use crate::message::MessageRef;
-use super::{Effect, Effects};
+use crate::{ChannelKey, LogTime, NodeId, Unreadable};
 
 /// How many messages an entry may expire, drop or return, beyond what it brings. A tick goes on from there.
 const WORK_PER_ENTRY: u32 = 4096;
@@ -54,7 +54,19 @@ impl<'a> Step<'a> {
     pub fn unbounded(version: u32, index: u64, now: LogTime, effects: &'a mut Effects) -> Self {
         let (node, is_bounded, cost) = (NodeId(0), false, 0);
         let (deliveries_left, work_left, work_in_reserve) = (usize::MAX, WORK_IN_VERSION_1, 0);
-        Self { version, index, now, wall_clock_lead: 0, node, effects, is_bounded, cost, deliveries_left, work_left, work_in_reserve }
+        Self {
+            version,
+            index,
+            now,
+            wall_clock_lead: 0,
+            node,
+            effects,
+            is_bounded,
+            cost,
+            deliveries_left,
+            work_left,
+            work_in_reserve,
+        }
     }
 
     /// Draws on the reserve, for a job that a record of this entry begins or waits for.

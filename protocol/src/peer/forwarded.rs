@@ -2,16 +2,16 @@
 //!
 //! Every value is sent as its length, its CRC and its encoding. A [`ForwardedRequest`] is answered with whether it is taken.
 
-use crate::{Fault, GroupId, List, Name, Unreadable};
+use super::{Authority, ConnectionFacts};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with};
 use crate::channel::{Event, Request};
 use crate::kinds::kinds;
 use crate::log::Serial;
 use crate::machine::{Browsed, MessageState, Subject};
 use crate::reading::Start;
+use crate::{Fault, GroupId, List, Name, Unreadable};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
-use super::{Authority, ConnectionFacts};
 
 kinds! {
     #[derive(Clone, Debug)]

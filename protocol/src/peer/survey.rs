@@ -1,12 +1,12 @@
 //! What nodes ask each other outside any log, so that each can answer for the cluster.
 
-use crate::{ConsumerId, GroupId, Incarnation, Name, QueueId};
+use super::{Alarms, CheckpointInfo, Traffic};
 use crate::kinds::kinds;
 use crate::log::Configuration;
 use crate::message::Table;
+use crate::{ConsumerId, GroupId, Incarnation, Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
-use super::{Alarms, CheckpointInfo, Traffic};
 
 kinds! {
     #[derive(Clone, Debug, PartialEq)]

@@ -1,6 +1,6 @@
 //! `lockstep browse` and `lockstep redrive`.
 
-use super::{CliError, Client, Done, output};
+use super::{CliError, Client, Done, client::encoded, output};
 use crate::text::messages;
 use hyper::Method;
 use serde_json::{Value, json};
@@ -20,6 +20,9 @@ pub(in crate::cli) struct Browse {
     /// How many to pass over
     #[arg(long, default_value_t = 0)]
     offset: u64,
+    /// For a stream: first, last, an offset, an age such as 1h, or @ and the seconds since 1970
+    #[arg(long, value_name = "WHERE", conflicts_with_all = ["state", "offset"])]
+    from: Option<String>,
     /// How many to show
     #[arg(long, short = 'n', default_value_t = 20)]
     count: u64,
@@ -50,12 +53,17 @@ fn page(client: &Client, queue: &str, query: &str) -> Result<Vec<Value>, CliErro
     Ok(serde_json::from_value(client.call(Method::GET, &path, query, Value::Null)?)?)
 }
 
-pub(super) fn list(client: &Client, Browse { queue, state, offset, count }: Browse) -> Done {
+pub(super) fn list(client: &Client, Browse { queue, state, offset, from, count }: Browse) -> Done {
     let mut filter = state.map_or(String::new(), |state| format!("&state={state}"));
     filter.extend((!client.wants_json).then(|| format!("&truncate={SHOWN_BYTES}")));
     let mut rows = Vec::new();
+    let next_offset = |rows: &[Value]| Some(rows.last()?["offset"].as_u64()? + 1);
     while let left @ 1.. = count - rows.len() as u64 {
-        let query = format!("offset={}&count={}{filter}", offset.saturating_add(rows.len() as u64), left.min(PAGE_MAX));
+        let place = match next_offset(&rows).map(|offset| offset.to_string()).or(from.clone()) {
+            Some(from) => format!("from={}", encoded(&from)),
+            None => format!("offset={}", offset.saturating_add(rows.len() as u64)),
+        };
+        let query = format!("{place}&count={}{filter}", left.min(PAGE_MAX));
         match page(client, &queue, &query)? {
             more if more.is_empty() => break,
             more => rows.extend(more),
@@ -73,9 +81,16 @@ pub(super) fn list(client: &Client, Browse { queue, state, offset, count }: Brow
         ("BODY", "/payload"),
     ];
     let is_full = count > 0 && rows.len() as u64 == count;
+    let (columns, next) = match next_offset(&rows) {
+        Some(next) => (
+            [&[("OFFSET", "/offset"), ("APPENDED AT MS", "/appended_at")], &columns[6..]].concat(),
+            format!("--from {next}"),
+        ),
+        None => (columns.into(), format!("--offset {}", offset.saturating_add(count))),
+    };
     client.show(&rows.into(), &columns)?;
     if is_full && !client.wants_json {
-        eprintln!("There may be more: go on with --offset {}.", offset.saturating_add(count));
+        eprintln!("There may be more: go on with {next}.");
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ mod messages;
 mod migrate;
 mod output;
 mod status;
+mod streams;
 mod topology;
 
 pub(super) use migrate::Incomplete;
@@ -34,6 +35,8 @@ pub(super) enum Command {
     Replicas(Actions<cluster::Replicas>),
     /// List, declare or delete queues
     Queues(Actions<topology::Queues>),
+    /// List streams, show their readers' lags, or change their stored offsets
+    Streams(Actions<streams::Streams>),
     /// List, declare, bind or delete exchanges
     Exchanges(Actions<topology::Exchanges>),
     /// List or close connections, or list the links of one
@@ -123,6 +126,7 @@ pub(super) fn run(command: Command) -> Done {
         Command::Cluster(it) => cluster::members(&to(it.target)?, it.action),
         Command::Replicas(it) => cluster::replicas(&to(it.target)?, it.action),
         Command::Queues(it) => topology::queues(&to(it.target)?, it.action),
+        Command::Streams(it) => streams::run(&to(it.target)?, it.action),
         Command::Exchanges(it) => topology::exchanges(&to(it.target)?, it.action),
         Command::Connections(it) => access::connections(&to(it.target)?, it.action),
         Command::Users(it) => access::users(&to(it.target)?, it.action),

@@ -81,7 +81,7 @@ pub(in crate::cli) enum Policies {
         /// Such as '{"max-length": 1000}'
         #[arg(value_parser = |text: &str| serde_json::from_str::<Value>(text))]
         definition: Value,
-        /// all, queues, classic_queues, quorum_queues or exchanges
+        /// all, queues, classic_queues, quorum_queues, streams or exchanges
         #[arg(long, value_name = "WHAT", default_value = "all")]
         apply_to: String,
         /// Of those that match a name, only the highest applies

@@ -38,7 +38,12 @@ fn listeners(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
         let (ip, port) = (ip.trim_matches(['[', ']']), port.parse::<u16>().ok().filter(|_| !ip.is_empty())?);
         Some(if ip.contains(':') { format!("[{ip}]:{port}") } else { format!("{ip}:{port}") })
     };
-    for (prefix, setting) in [("listeners.tcp", "amqp_addr"), ("listeners.ssl", "amqps_addr")] {
+    for (prefix, setting) in [
+        ("listeners.tcp", "amqp_addr"),
+        ("listeners.ssl", "amqps_addr"),
+        ("stream.listeners.tcp", "stream_addr"),
+        ("stream.listeners.ssl", "stream_tls_addr"),
+    ] {
         for key in conf.under(prefix).iter().map(|name| format!("{prefix}.{name}")) {
             match draft.has(setting) {
                 true => conf.leave(&key, "Lockstep has one listener of each kind, and an earlier key gave it"),
@@ -46,7 +51,12 @@ fn listeners(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
             }
         }
     }
-    conf.take("listeners.ssl");
+    for absent in ["listeners.ssl", "stream.listeners.tcp", "stream.listeners.ssl"] {
+        conf.take(absent);
+    }
+    draft.set(&["stream_advertised_host"], conf.take_first(&["stream.advertised_host", "stream.advertised_tls_host"]));
+    draft.set(&["stream_advertised_port"], conf.take_port("stream.advertised_port")?.map(i64::from));
+    draft.set(&["stream_tls_advertised_port"], conf.take_port("stream.advertised_tls_port")?.map(i64::from));
     conf.leave("listeners.tcp", "Lockstep always has a plain listener, which stays on the loopback interface");
     let is_old_secure = conf.take_flag("management.listener.ssl")? == Some(true);
     for (prefix, setting, usual_port) in [
@@ -73,7 +83,7 @@ fn listeners(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
 }
 
 fn tls(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
-    if !draft.has("amqps_addr") && !draft.has("https_addr") {
+    if !["amqps_addr", "stream_tls_addr", "https_addr"].iter().any(|listener| draft.has(listener)) {
         conf.leave_under("ssl_options", "no listener uses TLS");
         return Ok(());
     }

@@ -1,8 +1,9 @@
 //! Why a key of `rabbitmq.conf` has no counterpart.
 
 /// The beginnings of keys, and the reason for them. The first that matches applies.
-const REASONS: [(&str, &str); 23] = [
-    ("mqtt. web_mqtt. stomp. web_stomp. stream.", "Lockstep has no MQTT, STOMP or streams"),
+const REASONS: [(&str, &str); 24] = [
+    ("mqtt. web_mqtt. stomp. web_stomp.", "Lockstep has no MQTT or STOMP"),
+    ("stream.", "Lockstep's stream protocol needs no tuning"),
     ("consumer_timeout", "use a policy with consumer-timeout; there is no timeout by default"),
     ("vm_memory_high_watermark.relative", "memory_limit is a size, and 60% of the memory by default"),
     ("disk_free_limit.relative", "disk_free_limit is a size"),

@@ -1,5 +1,6 @@
-//! `lockstep perf`: a load tool that must work with any AMQP 0-9-1 broker. Its flags are those of RabbitMQ's PerfTest.
+//! `lockstep perf`: a load tool for any broker that speaks AMQP 0-9-1 or the stream protocol, with PerfTest's flags.
 
+mod stream_protocol;
 mod tally;
 mod traffic;
 
@@ -8,6 +9,7 @@ use crate::client::{Client, Greeting, Uri};
 use clap::value_parser;
 use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
 use lockstep_protocol::message::Table;
+use lockstep_protocol::reading::Start;
 use lockstep_protocol::wire::amqp091::Method;
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
@@ -29,7 +31,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone, clap::Args)]
 #[command(disable_help_flag = true)]
 pub(super) struct PerfOptions {
-    /// The broker. Clients take several in turn
+    /// The broker, as amqp://, amqps:// or rabbitmq-stream://. Clients take several in turn
     #[arg(short = 'h', long, visible_alias = "uris", env = "LOCKSTEP_AMQP_URI", hide_env_values = true)]
     #[arg(value_name = "URI,...", value_delimiter = ',', default_value = "amqp://127.0.0.1:5672")]
     uri: Vec<String>,
@@ -48,6 +50,15 @@ pub(super) struct PerfOptions {
     /// Declare a quorum queue, and publish persistent messages
     #[arg(long)]
     quorum_queue: bool,
+    /// Declare a stream. The stream protocol always does
+    #[arg(long, conflicts_with_all = ["quorum_queue", "autoack"])]
+    stream_queue: bool,
+    /// Where the consumers of a stream start [default: next]
+    #[arg(long, value_name = "first|last|next|OFFSET", value_parser = start)]
+    stream_consumer_offset: Option<Start>,
+    /// The most messages in one frame of the stream protocol
+    #[arg(long, value_name = "N", default_value = "100", value_parser = value_parser!(u16).range(1..))]
+    batch_size: u16,
     /// Publish persistent messages
     #[arg(short, long, value_parser = ["persistent"])]
     flag: Option<String>,
@@ -84,8 +95,31 @@ pub(super) struct PerfOptions {
     help: Option<bool>,
 }
 
-pub(super) fn run(options: PerfOptions) -> Result<(), CliError> {
-    let uris = options.uri.iter().map(|uri| Uri::parse(uri)).collect::<Result<Vec<_>, _>>()?;
+const STREAM_SCHEME: &str = "rabbitmq-stream://";
+
+impl PerfOptions {
+    fn uses_stream_protocol(&self) -> bool {
+        self.uri[0].starts_with(STREAM_SCHEME)
+    }
+
+    fn reads_a_stream(&self) -> bool {
+        self.stream_queue || self.stream_consumer_offset.is_some() || self.uses_stream_protocol()
+    }
+}
+
+pub(super) fn run(mut options: PerfOptions) -> Result<(), CliError> {
+    let parse = |uri: &String| match uri.strip_prefix(STREAM_SCHEME) {
+        rest if rest.is_some() != options.uses_stream_protocol() => Err("the URIs differ in their protocol".into()),
+        Some(rest) => Uri::parse_with_port(&format!("amqp://{rest}"), Some("5552")),
+        None => Uri::parse(uri),
+    };
+    let uris = options.uri.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+    if options.uses_stream_protocol() {
+        options.confirm.get_or_insert(10_000);
+    } else if options.reads_a_stream() && options.qos == 0 {
+        // RabbitMQ refuses a consumer of a stream that has no prefetch.
+        options.qos = 1000;
+    }
     if options.producers == 0 && options.pmessages.is_some() {
         return Err("--pmessages counts what is published, and there are no producers".into());
     }
@@ -97,15 +131,20 @@ pub(super) fn run(options: PerfOptions) -> Result<(), CliError> {
         let tag = RandomState::new().hash_one(0) as u32;
         let name = options.queue.clone().unwrap_or_else(|| format!("lockstep-perf-{tag:08x}"));
         let (queue, is_kept) = (lockstep_protocol::Name::from(name.as_str()), options.queue.is_some());
-        let arguments = match options.quorum_queue {
-            true => Table::default().with_string("x-queue-type", "quorum"),
-            false => Table::default(),
-        };
+        let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+        if options.uses_stream_protocol() {
+            if !options.predeclared {
+                stream_protocol::create(&uris[0], &name).await?;
+            }
+            let result = measure(options, &uris, name.clone(), tag, signals).await;
+            return result.and(if is_kept { Ok(()) } else { stream_protocol::delete(&uris[0], &name).await });
+        }
+        let kind = options.quorum_queue.then_some("quorum").or(options.stream_queue.then_some("stream"));
+        let arguments = kind.map_or(Table::default(), |kind| Table::default().with_string("x-queue-type", kind));
         let ([exclusive, auto_delete, no_wait], durable, passive) = ([false; 3], true, options.predeclared);
         let deletion = Method::QueueDelete { queue: queue.clone(), if_unused: false, if_empty: false, no_wait };
         let declare = Method::QueueDeclare { queue, passive, durable, exclusive, auto_delete, no_wait, arguments };
         let mut owner = connect(&uris[0]).await?;
-        let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
         owner.call(&declare).await?;
         let result = owner.beside(measure(options, &uris, name, tag, signals)).await;
         let deleted = if is_kept { Ok(()) } else { owner.call(&deletion).await.map(drop) };
@@ -124,6 +163,46 @@ async fn connect(uri: &Uri) -> Result<Client, CliError> {
     Ok(Client::connect(dial, uri, uri.virtual_host.as_deref().unwrap_or(b"/"), greeting).await?)
 }
 
+/// A producer or a consumer that is ready to start.
+type Worker = Box<dyn FnOnce(Arc<Run>, &mut Tasks)>;
+
+fn worker<C: 'static, F>(client: C, work: fn(C, Arc<Run>) -> F) -> Worker
+where
+    F: Future<Output = Result<(), CliError>> + Send + 'static,
+{
+    Box::new(move |run, tasks| _ = tasks.spawn(work(client, run)))
+}
+
+async fn producer(options: &PerfOptions, uri: &Uri, queue: &str) -> Result<Worker, CliError> {
+    if options.uses_stream_protocol() {
+        return Ok(worker(stream_protocol::producer(uri, queue).await?, stream_protocol::produce));
+    }
+    let mut client = connect(uri).await?;
+    if options.confirm.is_some() {
+        client.call(&Method::ConfirmSelect { no_wait: false }).await?;
+    }
+    Ok(worker(client, traffic::produce))
+}
+
+async fn consumer(options: &PerfOptions, uri: &Uri, queue: &str) -> Result<Worker, CliError> {
+    let start = options.stream_consumer_offset.unwrap_or_default();
+    if options.uses_stream_protocol() {
+        return Ok(worker(stream_protocol::consumer(uri, queue, start).await?, stream_protocol::consume));
+    }
+    let arguments = match start {
+        Start::First => Table::default().with_string("x-stream-offset", "first"),
+        Start::Last => Table::default().with_string("x-stream-offset", "last"),
+        Start::Offset(offset) => Table::default().with_integer("x-stream-offset", offset as i64),
+        _ => Table::default(),
+    };
+    let mut client = connect(uri).await?;
+    client.call(&Method::BasicQos { prefetch_size: 0, prefetch_count: options.qos, global: false }).await?;
+    let (queue, consumer_tag, no_ack) = (queue.into(), Default::default(), options.autoack);
+    let [no_local, exclusive, no_wait] = [false; 3];
+    client.call(&Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments }).await?;
+    Ok(worker(client, traffic::consume))
+}
+
 async fn measure(
     options: PerfOptions,
     uris: &[Uri],
@@ -131,28 +210,21 @@ async fn measure(
     tag: u32,
     signals: [Signal; 2],
 ) -> Result<(), CliError> {
-    let (mut producers, mut consumers) = (Vec::new(), Vec::new());
+    let mut ready = [Vec::new(), Vec::new()];
     for (number, uri) in (0..options.producers + options.consumers).zip(uris.iter().cycle()) {
-        let mut client = connect(uri).await?;
-        if number < options.producers {
-            if options.confirm.is_some() {
-                client.call(&Method::ConfirmSelect { no_wait: false }).await?;
-            }
-            producers.push(client);
-        } else {
-            client.call(&Method::BasicQos { prefetch_size: 0, prefetch_count: options.qos, global: false }).await?;
-            let (queue, no_ack, [no_local, exclusive, no_wait]) = (queue.as_str().into(), options.autoack, [false; 3]);
-            let (consumer_tag, arguments) = Default::default();
-            let consume = Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments };
-            client.call(&consume).await?;
-            consumers.push(client);
+        match number < options.producers {
+            true => ready[0].push(producer(&options, uri, &queue).await?),
+            false => ready[1].push(consumer(&options, uri, &queue).await?),
         }
     }
     let (tally, stops_producers, stops_consumers) = Default::default();
     let (tag, start) = (tag.to_be_bytes(), Instant::now());
     let run = Arc::new(Run { options, queue, tag, start, tally, stops_producers, stops_consumers });
-    let mut producers = producers.into_iter().map(|client| traffic::produce(client, run.clone())).collect();
-    let mut consumers = consumers.into_iter().map(|client| traffic::consume(client, run.clone())).collect();
+    let [mut producers, mut consumers] = ready.map(|workers| {
+        let mut tasks = Tasks::new();
+        workers.into_iter().for_each(|start| start(run.clone(), &mut tasks));
+        tasks
+    });
     let (total, times, outcome) = watch(&run, &mut producers, &mut consumers, signals).await?;
     producers.shutdown().await;
     let summary = match run.options.json {
@@ -199,7 +271,10 @@ async fn watch(
         if std::mem::replace(&mut last_counts, counts) != counts || !is_ending {
             last_progress = now;
         }
-        let has_caught_up = consumers.is_empty() || received + total.nacked + recent.nacked >= total.sent + recent.sent;
+        // Every consumer of a stream gets every message.
+        let copies = if options.reads_a_stream() { options.consumers.into() } else { 1 };
+        let taken = (total.sent + recent.sent).saturating_sub(total.nacked + recent.nacked);
+        let has_caught_up = consumers.is_empty() || received >= taken * copies;
         let is_stuck = now - last_progress > STALL_TIMEOUT;
         let has_enough =
             options.cmessages.is_some_and(|each| received >= each.saturating_mul(options.consumers.into()));
@@ -225,6 +300,11 @@ async fn watch(
 
 fn queue_name(text: &str) -> Result<String, &'static str> {
     (1..=255).contains(&text.len()).then(|| text.into()).ok_or("expected 1 to 255 bytes")
+}
+
+fn start(text: &str) -> Result<Start, &'static str> {
+    let start = text.parse().ok().filter(|start| !matches!(start, Start::Time(_) | Start::Age(_)));
+    start.ok_or("expected first, last, next or an offset")
 }
 
 fn rate(text: &str) -> Result<f64, &'static str> {

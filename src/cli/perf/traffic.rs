@@ -1,4 +1,4 @@
-//! The producers and the consumers.
+//! The pace of a run, and the producers and consumers that use AMQP 0-9-1.
 
 use super::PerfOptions;
 use super::tally::Tally;
@@ -32,46 +32,120 @@ pub(super) struct Run {
 }
 
 impl Run {
-    fn micros(&self) -> u64 {
+    pub fn micros(&self) -> u64 {
         self.start.elapsed().as_micros() as u64
+    }
+
+    /// A body that lacks only its time.
+    pub fn body(&self) -> Vec<u8> {
+        let mut body = vec![b'.'; self.options.size as usize];
+        body[..4].copy_from_slice(&self.tag);
+        body
+    }
+
+    /// When a body was due, if it is of this run.
+    pub fn due_of(&self, body: &[u8]) -> Option<u64> {
+        body.strip_prefix(&self.tag)?.first_chunk().copied().map(u64::from_be_bytes)
+    }
+}
+
+/// When a producer may send.
+pub(super) struct Pace<'a> {
+    run: &'a Run,
+    stop: watch::Receiver<bool>,
+    pub sent: u64,
+    /// The time and the count when the producer last woke.
+    now: u64,
+    sent_before: u64,
+    is_stopped: bool,
+    /// Since when the broker has held it up, if it does.
+    busy_since: Option<u64>,
+}
+
+impl<'a> Pace<'a> {
+    pub fn new(run: &'a Run) -> Self {
+        Self {
+            run,
+            stop: run.stops_producers.subscribe(),
+            sent: 0,
+            now: 0,
+            sent_before: 0,
+            is_stopped: false,
+            busy_since: None,
+        }
+    }
+
+    pub fn wake(&mut self) {
+        (self.now, self.sent_before, self.is_stopped) = (self.run.micros(), self.sent, *self.stop.borrow_and_update());
+        self.busy_since.get_or_insert(self.now);
+    }
+
+    fn due(&self) -> u64 {
+        self.run.options.rate.map_or(self.now, |rate| (self.sent as f64 * 1e6 / rate) as u64)
+    }
+
+    fn is_done(&self) -> bool {
+        self.is_stopped || self.run.options.pmessages == Some(self.sent)
+    }
+
+    /// How many messages may be sent now.
+    pub fn room(&self, unwritten: usize, unconfirmed: usize) -> usize {
+        let options = &self.run.options;
+        let due = options.rate.map(|rate| ((self.now as f64 * rate / 1e6) as u64 + 1).saturating_sub(self.sent));
+        let window = options.confirm.map(|window| u64::from(window).saturating_sub(unconfirmed as u64));
+        let is_held = (self.is_stopped || unwritten >= UNWRITTEN_BYTES_MAX).then_some(0);
+        let limits = [due, window, is_held, options.pmessages.map(|all| all - self.sent)];
+        limits.into_iter().flatten().min().unwrap_or(u64::MAX) as usize
+    }
+
+    /// Counts a message, and returns its time. A wait for the broker counts as latency, and a timer's lateness does not.
+    pub fn send(&mut self) -> u64 {
+        let stamp = self.due().max(self.busy_since.unwrap_or(0));
+        self.sent += 1;
+        stamp
+    }
+
+    /// Ends a round of sending, and returns whether the producer has finished.
+    pub fn pause(&mut self, unconfirmed: usize) -> bool {
+        self.run.tally.lock().sent += self.sent - self.sent_before;
+        if self.due() > self.now && self.run.options.confirm.is_none_or(|window| unconfirmed < window as usize) {
+            self.busy_since = None;
+        }
+        self.is_done() && unconfirmed == 0
+    }
+
+    /// Waits until the next message is due, or the producer is told to stop.
+    pub async fn is_due(&mut self) {
+        let (due, is_early) = (self.run.start + Duration::from_micros(self.due()), self.due() >= self.now);
+        let is_timed = self.run.options.rate.is_some() && is_early && !self.is_done();
+        tokio::select! {
+            _ = self.stop.changed() => {}
+            () = sleep_until(due), if is_timed => {}
+        }
     }
 }
 
 pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), CliError> {
-    let (options, mut stop) = (&run.options, run.stops_producers.subscribe());
+    let (options, mut pace) = (&run.options, Pace::new(&run));
     let (exchange, routing_key) = ("".into(), run.queue.as_str().into());
     let publish = Method::BasicPublish { exchange, routing_key, mandatory: false, immediate: false };
-    let mode = [if options.flag.is_some() || options.quorum_queue { 2 } else { 1 }];
+    let mode = [if options.flag.is_some() || options.quorum_queue || options.stream_queue { 2 } else { 1 }];
     let properties = Properties::default().with(Property::DeliveryMode, Some(&mode)).to_bytes();
-    let (mut body, mut sent, mut unconfirmed) = (vec![b'.'; options.size as usize], 0, BTreeMap::new());
-    body[..4].copy_from_slice(&run.tag);
-    let (mut awake_since, mut was_idle) = (0, true);
+    let (mut body, mut unconfirmed) = (run.body(), BTreeMap::new());
     loop {
-        let (now, before, is_stopped) = (run.micros(), sent, *stop.borrow_and_update());
-        awake_since = if was_idle { now } else { awake_since };
-        let is_done = |sent| is_stopped || options.pmessages == Some(sent);
-        let due = |sent: u64| options.rate.map_or(now, |rate| (sent as f64 * 1e6 / rate) as u64);
-        while !is_done(sent)
-            && due(sent) <= now
-            && client.unwritten() < UNWRITTEN_BYTES_MAX
-            && options.confirm.is_none_or(|window| unconfirmed.len() < window as usize)
-        {
-            // The time for which the broker held a message up counts as latency. A timer's lateness does not.
-            let stamp = due(sent).max(awake_since);
+        pace.wake();
+        while pace.room(client.unwritten(), unconfirmed.len()) > 0 {
+            let stamp = pace.send();
             body[4..STAMP_BYTES].copy_from_slice(&stamp.to_be_bytes());
             client.publish(&publish, &properties, &body)?;
-            unconfirmed.extend(options.confirm.map(|_| (sent + 1, stamp)));
-            sent += 1;
+            unconfirmed.extend(options.confirm.map(|_| (pace.sent, stamp)));
         }
-        run.tally.lock().sent += sent - before;
-        was_idle = due(sent) > now && options.confirm.is_none_or(|window| unconfirmed.len() < window as usize);
-        if is_done(sent) && unconfirmed.is_empty() {
+        if pace.pause(unconfirmed.len()) {
             return Ok(client.close().await?);
         }
         tokio::select! {
             result = client.transfer(true) => result?,
-            _ = stop.changed() => {}
-            () = sleep_until(run.start + Duration::from_micros(due(sent))), if due(sent) > now && !is_done(sent) => {}
+            () = pace.is_due() => {}
         }
         let (now, mut tally) = (run.micros(), run.tally.lock());
         while let Some(received) = client.receive()? {
@@ -107,8 +181,7 @@ pub(super) async fn consume(mut client: Client, run: Arc<Run>) -> Result<(), Cli
                     Received::Header(header) => missing = ContentHeader::parse(header)?.body_len,
                     Received::Body(body) => {
                         if std::mem::take(&mut is_first_frame) {
-                            let stamp = body.strip_prefix(&run.tag).and_then(<[u8]>::first_chunk);
-                            due = stamp.copied().map(u64::from_be_bytes);
+                            due = run.due_of(body);
                         }
                         missing = missing.saturating_sub(body.len() as u64);
                     }

@@ -1,13 +1,15 @@
 //! Working out the changes that a definitions file asks for, by trying them on copies of the state.
 
-use crate::http::{Problem, Reply, bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts};
+use crate::http::{
+    Problem, Reply, bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts,
+};
 use crate::input::{Flag, Object, Short};
 use crate::links::UPSTREAM_SET;
 use crate::plugin::Objection;
 use lockstep_actors::{Extensions, GUEST, is_hash_of};
-use lockstep_protocol::{LogTime, Name};
 use lockstep_protocol::log::{Account, Definition, Destination, Holder, MetadataCommand, ParameterKey, PolicyKind};
 use lockstep_protocol::machine::{Metadata, QueueInfo, VirtualHost};
+use lockstep_protocol::{LogTime, Name};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -6,6 +6,7 @@ mod rabbitmq;
 
 use super::call::{blocking, statuses};
 use super::problem::served;
+use super::streams::Readers;
 use super::{Api, Problem, Reply};
 use axum::extract::{Query, State};
 use axum::http::{Uri, header};
@@ -46,6 +47,7 @@ struct ScrapedHost {
     is_led: bool,
     summary: Summary,
     state: Option<VirtualHost>,
+    readers: Readers,
 }
 
 pub(super) async fn get(State(api): State<Arc<Api>>, uri: Uri) -> Reply {
@@ -82,7 +84,13 @@ impl Scrape {
                 // A leader's replica is here, so its state is whole whatever the subject.
                 let needs_state = self.has_own_queues() || is_led && self.endpoint != Endpoint::Aggregated;
                 let state = if needs_state { self.api.state(host.group, Subject::Queues).await.ok() } else { None };
-                self.hosts.push(ScrapedHost { label: label("vhost", name), is_led, summary, state });
+                self.hosts.push(ScrapedHost {
+                    label: label("vhost", name),
+                    is_led,
+                    summary,
+                    state,
+                    readers: Readers::of(&self.nodes, host.group),
+                });
             }
         }
         if !is_detailed {
@@ -134,7 +142,9 @@ impl ScrapedHost {
     fn queues(&self) -> impl Iterator<Item = (String, QueueInfo)> {
         self.state.iter().flat_map(move |state| {
             let labels = move |name: &Name| format!("{},{}", self.label, label("queue", name));
-            state.queue_names().filter_map(move |name| Some((labels(name), state.queue_info(name)?)))
+            state
+                .queue_names()
+                .filter_map(move |name| Some((labels(name), self.readers.added_to(state.queue_info(name)?))))
         })
     }
 }

@@ -2,13 +2,17 @@
 
 use super::Scrape;
 use super::exposition::{Exposition, Family, label};
-use crate::http::{call, replicas};
+use crate::http::{call, replicas, streams::lag};
 use lockstep_actors::Histogram;
 use lockstep_actors::operator::{Answers, Operator};
+use lockstep_protocol::checkpoint::StreamTotals;
 use lockstep_protocol::machine::{Metadata, QueueInfo, Summary};
 use lockstep_protocol::peer::NodeReport;
 use lockstep_protocol::{GroupId, Name};
 use serde_json::Value;
+
+/// How many of a stream's stored offsets get a series, since clients choose their names.
+const STORED_OFFSETS_MAX: usize = 1000;
 
 const OF_QUEUES: [Family<QueueInfo>; 16] = [
     ("queue_messages", "Messages in any state", QueueInfo::messages),
@@ -29,6 +33,15 @@ const OF_QUEUES: [Family<QueueInfo>; 16] = [
     ("queue_messages_requeued_total", "Messages that came back", |queue| queue.counters.returned),
 ];
 
+/// Each stream, with the lag of the reader that is furthest behind.
+const OF_STREAMS: [Family<(StreamTotals, u64)>; 5] = [
+    ("stream_first_offset", "The first offset that is retained", |(stream, _)| stream.first),
+    ("stream_next_offset", "The offset that the next message gets", |(stream, _)| stream.next),
+    ("stream_bytes", "What the retained messages take in the log", |(stream, _)| stream.bytes),
+    ("stream_duplicates_total", "Messages that a named producer had sent before", |(stream, _)| stream.duplicates),
+    ("stream_reader_lag", "Offsets that the slowest connected reader has yet to read", |(_, lag)| *lag),
+];
+
 const OF_HOSTS: [Family<Summary>; 8] = [
     ("vhost_queues", "Queues", |host| host.queues),
     ("vhost_messages", "Messages in any state", |host| host.messages),
@@ -41,7 +54,7 @@ const OF_HOSTS: [Family<Summary>; 8] = [
 ];
 
 const OF_THIS_NODE: [Family<NodeReport>; 6] = [
-    ("connections", "AMQP connections to this node", |node| node.connections),
+    ("connections", "Clients' connections to this node", |node| node.connections),
     ("channels", "Their channels", |node| node.channels),
     ("memory_used_bytes", "Resident memory", |node| node.resources.memory_used),
     ("memory_limit_bytes", "Publishers are blocked with more in use", |node| node.resources.memory_max),
@@ -85,6 +98,27 @@ pub(super) fn write(out: &mut Exposition, scrape: &Scrape) {
     let queues = Vec::from_iter(scrape.hosts.iter().filter(|_| scrape.has_own_queues()).flat_map(|host| host.queues()));
     out.labelled(&OF_QUEUES, &queues);
     fates(out, &queues);
+    streams(out, scrape);
+}
+
+fn streams(out: &mut Exposition, scrape: &Scrape) {
+    let (mut totals, mut lags) = (Vec::new(), Vec::new());
+    for host in scrape.hosts.iter().filter(|_| scrape.has_own_queues()) {
+        let views =
+            host.state.iter().flat_map(|state| state.streams().filter_map(|it| Some((it, state.queue_info(it.name)?))));
+        for (view, info) in views {
+            let labels = format!("{},{}", host.label, label("queue", view.name));
+            lags.extend(view.stream.stored_offsets().take(STORED_OFFSETS_MAX).map(|(name, offset)| {
+                (format!("{labels},{}", label("reader", name)), lag(&info, offset.saturating_add(1)))
+            }));
+            totals.push((labels, (*view.stream.totals(), host.readers.lag(&info))));
+        }
+    }
+    out.labelled(&OF_STREAMS, &totals);
+    out.labelled(
+        &[("stream_stored_offset_lag", "Offsets after the one that is stored for the reader", |lag| *lag)],
+        &lags,
+    );
 }
 
 fn node(out: &mut Exposition, operator: &Operator, own: Option<&NodeReport>) {

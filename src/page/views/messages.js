@@ -6,7 +6,7 @@ import { bytes, duration, hexadecimal, settings } from "../format.js";
 /** @import { Item } from "../api.js" */
 /** @import { Field } from "../form.js" */
 
-const SHOWN_BYTES_MAX = 10_000;
+export const SHOWN_BYTES_MAX = 10_000;
 
 /** @param {string} vhost @param {string} exchange @param {string} [fixedKey] */
 export function publishPanel(vhost, exchange, fixedKey) {
@@ -42,25 +42,24 @@ export function browsePanel(vhost, queue) {
   return panel("Browse messages", "Show", fields, show, true);
 }
 
-/** @param {Item} message @param {string[]} path */
-function describe(message, path) {
-  const { id, state, returns, due_in, routing_key, properties, payload, payload_bytes } = message;
-  const digits = hexadecimal(message);
+/** @param {Item} message @param {(string | false)[]} place What tells the message from the others. */
+export function messageBlock(message, place) {
+  const [{ routing_key, properties, payload, payload_bytes }, digits] = [message, hexadecimal(message)];
   const facts = [
-    id,
+    ...place,
     `Key ${routing_key}`,
     bytes(payload_bytes) + (payload_bytes > SHOWN_BYTES_MAX ? ", cut short" : ""),
     digits !== null && "in hexadecimal",
-    returns > 0 && `came back ${returns}×`,
-    due_in !== null && `due in ${duration(due_in)}`,
     settings(properties),
   ];
-  const block = h(
-    "div",
-    {},
-    h("p", { class: "quiet" }, facts.filter(Boolean).join(" · ")),
-    h("pre", {}, digits ?? payload),
-  );
+  return h("div", {}, h("p", { class: "quiet" }, facts.filter(Boolean).join(" · ")), h("pre", {}, digits ?? payload));
+}
+
+/** @param {Item} message @param {string[]} path */
+function describe(message, path) {
+  const { id, state, returns, due_in } = message;
+  const place = [id, returns > 0 && `came back ${returns}×`, due_in !== null && `due in ${duration(due_in)}`];
+  const block = messageBlock(message, place);
   const subject = `message ${id} of ${named("queue", path[2], path[1])}`;
   const change = (/** @type {string} */ route, /** @type {string | undefined} */ to) =>
     request("POST", [...path, route], { ids: [id], to }).then(() => block.remove());

@@ -7,6 +7,7 @@ import { number, pagedTable, table, text } from "../table.js";
 import { replicas } from "./cluster.js";
 import { bindings } from "./exchanges.js";
 import { browsePanel, publishPanel } from "./messages.js";
+import { streamParts } from "./streams.js";
 
 /** @import { Column } from "../table.js" */
 
@@ -73,12 +74,21 @@ async function one(vhost, name) {
   });
   const remove = () => request("DELETE", path).then(() => location.assign(address(["queues"])));
   const [subject, purge] = [named("queue", name, vhost), () => request("DELETE", [...path, "contents"])];
+  const isStream = queue.type === "stream";
   const actions = h(
     "p",
     { class: "row" },
-    dangerButton("Purge", subject, purge, async () => contents(await get(path), false)),
+    !isStream && dangerButton("Purge", subject, purge, async () => contents(await get(path), false)),
     dangerButton("Delete", subject, remove, async () => contents(await get(path))),
   );
+  const overview = [
+    charts(address(path), queue, queue.message_stats),
+    grid(card("Settings", facts, actions), bindings("Bindings", bound)),
+  ];
+  if (isStream) {
+    const { totals, readers, browse } = streamParts(queue);
+    return view(`Stream ${name}`, totals, ...overview, ...readers, replicas(group), publishPanel(vhost, "amq.default", name), browse);
+  }
   return view(
     `Queue ${name}`,
     figures({
@@ -90,8 +100,7 @@ async function one(vhost, name) {
       "Ready bodies": bytes(queue.message_bytes_ready),
       Consumers: count(queue.consumers),
     }),
-    charts(address(path), queue, queue.message_stats),
-    grid(card("Settings", facts, actions), bindings("Bindings", bound)),
+    ...overview,
     card("Consumers", table(queue.consumer_details, CONSUMERS)),
     card("Dead-lettered, dropped and refused", table(queue.fates, FATES)),
     replicas(group),

@@ -1,18 +1,23 @@
 //! One machine, and the node on it. Each process has a runtime of its own, whose clock moves only when it is told to.
 
 use super::disk::{Drive, Mount};
-use super::network::{self, Network, Port};
+use super::network;
+use super::network::{Network, Port};
 use super::panics::INJECTED;
 use fastrand::Rng;
 use lockstep_actors::plugin::Registered;
-use lockstep_actors::{BoxFuture, Cluster, End, Listeners, Node, Platform, Settings, Socket};
+use lockstep_actors::{BoxFuture, ClientPort, Cluster, End, Listeners, Node, Platform, PortProtocol, Settings, Socket};
 use lockstep_protocol::{READABLE_VERSION, Unreadable};
 use lockstep_storage::Error;
 use parking_lot::{Mutex, MutexGuard};
+use std::ops::RangeInclusive;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{ops::RangeInclusive, pin::pin, task, time::Duration};
-use tokio::{runtime::Runtime, time::sleep};
+use std::task;
+use std::time::Duration;
+use tokio::runtime::Runtime;
+use tokio::time::sleep;
 use tracing::subscriber::NoSubscriber;
 
 pub const MEMORY: u64 = 1 << 30;
@@ -121,7 +126,10 @@ impl Host {
         self.network.lock().bind(host, port, amqp.clone());
         let (is_alive, conditions, network) = (mount.is_alive.clone(), self.conditions.clone(), self.network.clone());
         let platform = Arc::new(VirtualPlatform { host, is_alive, conditions, network });
-        let listeners = Listeners { clients: vec![ClientPort { acceptor: clients, protocol: PortProtocol::Amqp, is_secure: false }], peers: Some(peers) };
+        let listeners = Listeners {
+            clients: vec![ClientPort { acceptor: clients, protocol: PortProtocol::Amqp, is_secure: false }],
+            peers: Some(peers),
+        };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         let node = match runtime.block_on(Node::start(
             self.settings.clone(),

@@ -22,7 +22,11 @@ impl HookRunner {
     }
 
     /// Returns a new record if the plugin has changed a message.
-    async fn intercept_append(&self, hook_queue: &HookQueue<Publish>, record: &[u8]) -> Result<Option<Vec<u8>>, Refusal> {
+    async fn intercept_append(
+        &self,
+        hook_queue: &HookQueue<Publish>,
+        record: &[u8],
+    ) -> Result<Option<Vec<u8>>, Refusal> {
         let (append, mut messages) = (append_in(record), Vec::new());
         let (stream, mut ids) = (Name::from(append.stream), append.ids());
         for (payload, filter) in append.iter() {

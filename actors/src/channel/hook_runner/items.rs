@@ -1,12 +1,15 @@
 //! A channel's records, taken apart for the hooks and put together again.
 
-use bytes::Bytes;
 use crate::shared::content::parse;
-use lockstep_protocol::{Cause, Name};
+use bytes::Bytes;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
-use lockstep_protocol::log::{ChannelCommand, Command, Record, Records, Sender, Serial, put_command, put_copy, put_enqueue, put_publish, put_routed_publish, put_sender, put_transaction};
-use lockstep_protocol::message::{Message, Property};
 use lockstep_protocol::log::Append;
+use lockstep_protocol::log::{
+    ChannelCommand, Command, Record, Records, Sender, Serial, put_command, put_copy, put_enqueue, put_publish,
+    put_routed_publish, put_sender, put_transaction,
+};
+use lockstep_protocol::message::{Message, Property};
+use lockstep_protocol::{Cause, Name};
 
 /// The size of the batches into which the hooks' output is cut, so that even enlarged messages fit in an entry.
 const BATCH_BYTES: usize = 256 << 10;
@@ -163,7 +166,10 @@ pub(super) fn write(mut items: &[Item], sender: &mut Sender) -> impl Iterator<It
                         let id = || parse(stored).parsed_properties().get(Property::MessageId).map(Name::from);
                         tracing::trace!(target: crate::OUTCOMES, message_id = %id().unwrap_or_default(), "refused");
                     }
-                    put_command(&mut out, refusal.command(*sender, matches!(content, Content::Publish { .. } | Content::Append(_))));
+                    put_command(
+                        &mut out,
+                        refusal.command(*sender, matches!(content, Content::Publish { .. } | Content::Append(_))),
+                    );
                 }
                 (_, None) => item.write(&mut out),
             }

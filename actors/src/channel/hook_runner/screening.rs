@@ -1,16 +1,16 @@
 //! Asks the plugins that authorise and then those that intercept, and sends the direct replies that they let pass.
 
-use bytes::Bytes;
+use super::HookRunner;
+use super::items::{Content, Item, Refusal, append_in};
 use crate::auth;
-use crate::channel::{Client, Role};
 use crate::channel::direct::is_reply;
+use crate::channel::{Client, Role};
 use crate::shared::hooks::{Access, BATCH_MAX, Need, Publish, Resource};
 use crate::shared::mailboxes::ToChannel;
+use bytes::Bytes;
 use lockstep_protocol::Name;
 use lockstep_protocol::machine::Machine;
 use std::collections::BTreeMap;
-use super::HookRunner;
-use super::items::{Content, Item, Refusal, append_in};
 
 impl HookRunner {
     /// Asks the user's authentication back end, if it is one that decides on each access.
@@ -98,7 +98,9 @@ impl HookRunner {
             for (item, answer) in asked.zip(hook_queue.call_all(publishes).await) {
                 match (self.verdict_on(answer, hook_queue.plugin()), &mut item.content) {
                     (Ok(changed), Content::Publish { stored, .. }) => *stored = changed,
-                    (changed, _) => changed.err().into_iter().for_each(|refusal| item.refuse(refusal)), } }
+                    (changed, _) => changed.err().into_iter().for_each(|refusal| item.refuse(refusal)),
+                }
+            }
             self.intercept_appends(hook_queue, items).await;
         }
     }

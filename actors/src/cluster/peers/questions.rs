@@ -2,14 +2,14 @@
 //!
 //! A question or its answer may be lost, so whoever asks sets a time limit.
 
-use bytes::Bytes;
 use crate::shared::context::Context;
 use crate::shared::mailboxes::ToClient;
 use crate::shared::replica::{FetchRequest, Replica};
-use lockstep_protocol::{Cause, GroupId, NodeId};
+use bytes::Bytes;
 use lockstep_protocol::archive::{Decode, Encode};
 use lockstep_protocol::log::Counted;
 use lockstep_protocol::peer::{ConnectionReport, Frame, Head, NodeReport, Question};
+use lockstep_protocol::{Cause, GroupId, NodeId};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -114,7 +114,9 @@ fn describe_node(context: &Context) -> NodeReport {
     let readers_of = |replica: Arc<Replica>| {
         replica.streams.count_readers().into_iter().map(move |(stream, readers)| ((replica.group, stream), readers))
     };
-    NodeReport { readers: context.replicas().into_iter().flat_map(readers_of).collect(), certificate_expiry: tls
+    NodeReport {
+        readers: context.replicas().into_iter().flat_map(readers_of).collect(),
+        certificate_expiry: tls
             .and_then(|tls| Some(tls.expiry()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs())),
         certificate_alarm: tls.and_then(|tls| tls.alarm()),
         version: env!("CARGO_PKG_VERSION").into(),

@@ -44,7 +44,12 @@ impl Amqp091 {
                 }
                 (Some(method), reply) => (filled(method, reply), None),
             },
-            Event::Declined(_) | Event::PublishDeclined(_) | Event::Browsed { .. } | Event::Drained { .. } | Event::Chunks { .. } | Event::Turn { .. } => {
+            Event::Declined(_)
+            | Event::PublishDeclined(_)
+            | Event::Browsed { .. }
+            | Event::Drained { .. }
+            | Event::Chunks { .. }
+            | Event::Turn { .. } => {
                 unreachable!("a 0-9-1 channel fails at its first error, and has no allowances")
             }
         };

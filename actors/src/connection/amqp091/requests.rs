@@ -1,14 +1,17 @@
 //! Turns a channel's methods into the broker's requests, and notes the method that is to answer each.
 
+use super::Channel;
 use crate::connection::adapter::Broker;
-use lockstep_protocol::message::Value;
-use lockstep_protocol::{Cause, Fault, Name};
 use lockstep_protocol::channel::{Label, Request};
-use lockstep_protocol::log::{Attachment, Binding, CopyDefinition, Destination, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition, Quota, Taking};
+use lockstep_protocol::log::{
+    Attachment, Binding, CopyDefinition, Destination, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition, Quota,
+    Taking,
+};
+use lockstep_protocol::message::Value;
 use lockstep_protocol::message::{REPLY_QUEUE, Table};
 use lockstep_protocol::reading::Reading;
 use lockstep_protocol::wire::amqp091::Method;
-use super::Channel;
+use lockstep_protocol::{Cause, Fault, Name};
 
 /// A placeholder among the awaited methods, for one that is made from its reply alone.
 const FROM_REPLY: Method = Method::BasicGetEmpty;
@@ -107,7 +110,8 @@ impl Channel {
                 let consumer = if tag.is_empty() { broker.generate_name("amq.ctag-") } else { tag };
                 let (queue, answer) = (self.queue_name(queue)?, BasicConsumeOk { consumer_tag: consumer.clone() });
                 let (priority, reading) = if *queue == *REPLY_QUEUE { (0, None) } else { options(&queue, &arguments)? };
-                let request = Request::Subscribe { queue, consumer, no_ack, exclusive, priority, has_allowance: false, reading };
+                let request =
+                    Request::Subscribe { queue, consumer, no_ack, exclusive, priority, has_allowance: false, reading };
                 (request, answer, no_wait)
             }
             BasicCancel { consumer_tag, no_wait } => {
@@ -168,6 +172,8 @@ fn options(queue: &Name, arguments: &Table) -> Result<(i64, Option<Box<Reading>>
     let invalid =
         |name, cause| Cause::PreconditionFailed.because(format!("invalid arg '{name}' for queue '{queue}': {cause}"));
     let reading = Reading::of(arguments.view()).map_err(|(name, cause)| invalid(name, cause))?;
-    let integer = |value: Value| value.as_integer().ok_or_else(|| invalid("x-priority", format!("expected an integer, got {value}")));
+    let integer = |value: Value| {
+        value.as_integer().ok_or_else(|| invalid("x-priority", format!("expected an integer, got {value}")))
+    };
     Ok((arguments.get("x-priority").map_or(Ok(0), integer)?, reading.map(Box::new)))
 }

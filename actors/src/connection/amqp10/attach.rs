@@ -1,19 +1,21 @@
 //! Takes a client's `attach`, and answers it once the channel has found the link's node.
 
-use crate::shared::hooks::Need;
-use lockstep_protocol::{Cause, Fault, Name};
-use lockstep_protocol::archive::Cursor;
-use lockstep_protocol::channel::Request;
-use lockstep_protocol::log::QueueDefinition;
-use lockstep_protocol::message::{REPLY_QUEUE, Table};
-use lockstep_protocol::reading::{Reading, Start};
-use lockstep_protocol::wire::amqp10::{Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer, put_field};
-use super::{LinkId, Shared, Stage};
 use super::handshake::shortened;
 use super::inbound::{Inbound, Sink, no_direct_replies};
 use super::outbound::Outbound;
 use super::requests::{Answer, Awaited};
 use super::session::{Link, Role, Session, delete};
+use super::{LinkId, Shared, Stage};
+use crate::shared::hooks::Need;
+use lockstep_protocol::archive::Cursor;
+use lockstep_protocol::channel::Request;
+use lockstep_protocol::log::QueueDefinition;
+use lockstep_protocol::message::{REPLY_QUEUE, Table};
+use lockstep_protocol::reading::{Reading, Start};
+use lockstep_protocol::wire::amqp10::{
+    Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer, put_field,
+};
+use lockstep_protocol::{Cause, Fault, Name};
 
 const NODE_CAPABILITIES: [&str; 3] = ["queue", "temporary-queue", "rabbitmq:volatile-queue"];
 const COORDINATOR_CAPABILITIES: [&str; 3] =
@@ -137,7 +139,7 @@ fn terminus(value: Value, kind: Descriptor) -> Result<Terminus, Failure> {
     }
     let terminus = Terminus::parse(value)?;
     check_capabilities(terminus.capabilities, &NODE_CAPABILITIES)?;
-    
+
     let lifetime = terminus.node_properties.entry("lifetime-policy");
     if !lifetime.is_null() && lifetime.descriptor() != Some(Descriptor::DeleteOnClose) {
         return Err(Condition::NOT_IMPLEMENTED.because("of the lifetime policies, only delete-on-close is implemented"));
@@ -231,7 +233,8 @@ fn reading_of(filters: Value) -> Result<Option<Box<Reading>>, Failure> {
         Condition::INVALID_FIELD.because(format!("the filter '{name}': {cause}"))
     };
     // A table's timestamp has lost its milliseconds.
-    let exact = |it: Reading| Reading { start: time.map_or(it.start, |time| Start::Time(time.max(0) as u64)), ..it }.into();
+    let exact =
+        |it: Reading| Reading { start: time.map_or(it.start, |time| Start::Time(time.max(0) as u64)), ..it }.into();
     Ok(Reading::of(arguments.view()).map_err(invalid)?.map(exact))
 }
 

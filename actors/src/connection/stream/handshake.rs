@@ -21,7 +21,12 @@ impl Handshake<Fault> for Negotiation {
         Self { properties: identity.properties.to_vec(), login: None }
     }
 
-    fn advance(&mut self, input: &mut &[u8], facts: &mut ConnectionFacts, out: &mut Vec<u8>) -> Result<Need, End<Fault>> {
+    fn advance(
+        &mut self,
+        input: &mut &[u8],
+        facts: &mut ConnectionFacts,
+        out: &mut Vec<u8>,
+    ) -> Result<Need, End<Fault>> {
         while let Some(frame) = Frame::parse(input, HANDSHAKE_FRAME_BYTES_MAX as usize)? {
             *input = &input[frame.wire_len()..];
             let (id, command) = Command::parse(frame)?;
@@ -29,13 +34,16 @@ impl Handshake<Fault> for Negotiation {
             match (command, self.login.is_some()) {
                 (Command::PeerProperties(pairs), false) => {
                     let pairs = pairs.into_iter().filter(|(name, _)| name.len() <= u8::MAX.into());
-                    facts.client_properties =
-                        Table::from_iter(pairs.map(|(name, value)| (name, lockstep_protocol::message::Value::string(value))));
+                    facts.client_properties = Table::from_iter(
+                        pairs.map(|(name, value)| (name, lockstep_protocol::message::Value::string(value))),
+                    );
                     put_response(out, asker, Code::Ok, |fields| _ = fields.pairs(self.properties.clone()));
                 }
                 (Command::SaslHandshake, false) => {
                     let mechanisms = ["PLAIN", "AMQPLAIN"].into_iter().chain(facts.certified().map(|_| "EXTERNAL"));
-                    put_response(out, asker, Code::Ok, |fields| _ = fields.array(mechanisms, |it, name| it.string(name)));
+                    put_response(out, asker, Code::Ok, |fields| {
+                        _ = fields.array(mechanisms, |it, name| it.string(name))
+                    });
                 }
                 (Command::SaslAuthenticate { mechanism, response }, false) => {
                     (facts.mechanism, self.login) = (mechanism[..mechanism.len().min(40)].into(), Some(id));
@@ -43,7 +51,8 @@ impl Handshake<Fault> for Negotiation {
                     return Ok(Need::Login(response.into()));
                 }
                 (Command::Tune { frame_max, heartbeat_seconds }, true) => {
-                    (facts.frame_max, facts.heartbeat_seconds) = (frame_max, heartbeat_seconds.try_into().unwrap_or(u16::MAX));
+                    (facts.frame_max, facts.heartbeat_seconds) =
+                        (frame_max, heartbeat_seconds.try_into().unwrap_or(u16::MAX));
                 }
                 (Command::Open(virtual_host), true) if let Protocol::Stream { open_id, .. } = &mut facts.protocol => {
                     (facts.virtual_host, *open_id) = (Name::from(virtual_host), Some(id));
@@ -54,13 +63,22 @@ impl Handshake<Fault> for Negotiation {
                     put_response(out, asker, Code::Ok, |_| {});
                     return Err(End::ClosedByClient);
                 }
-                _ => return Err(Cause::CommandInvalid.because(format!("command {:#06x} has no place here", frame.key)).into()),
+                _ => {
+                    return Err(Cause::CommandInvalid
+                        .because(format!("command {:#06x} has no place here", frame.key))
+                        .into());
+                }
             }
         }
         Ok(Need::Input)
     }
 
-    fn take_login(&mut self, verdict: Result<(), Fault>, _: &ConnectionFacts, out: &mut Vec<u8>) -> Result<(), End<Fault>> {
+    fn take_login(
+        &mut self,
+        verdict: Result<(), Fault>,
+        _: &ConnectionFacts,
+        out: &mut Vec<u8>,
+    ) -> Result<(), End<Fault>> {
         let code = match verdict.as_ref().map_err(|fault| fault.cause) {
             Ok(()) => Code::Ok,
             Err(Cause::AccessRefused) => Code::AuthenticationFailure,
@@ -68,7 +86,8 @@ impl Handshake<Fault> for Negotiation {
             Err(_) => Code::SaslError,
         };
         put_response(out, (key::SASL_AUTHENTICATE, self.login.unwrap_or(0)), code, |_| {});
-        Ok(verdict.map(|()| put_frame(out, key::TUNE, |fields| _ = fields.u32(FRAME_BYTES).u32(HEARTBEAT_SECONDS.into())))?)
+        Ok(verdict
+            .map(|()| put_frame(out, key::TUNE, |fields| _ = fields.u32(FRAME_BYTES).u32(HEARTBEAT_SECONDS.into())))?)
     }
 
     fn put_open(_: &Identity, facts: &ConnectionFacts, is_accepted: bool, out: &mut Vec<u8>) {

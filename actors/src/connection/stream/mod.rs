@@ -13,7 +13,9 @@ use crate::channel::{Gatherer, Login};
 use crate::runtime::Guard;
 use lockstep_protocol::channel::{Event, Label};
 use lockstep_protocol::peer::{ConnectionFacts, ConnectionReport};
-use lockstep_protocol::wire::stream::{Code, Command, Frame, HEARTBEAT_FRAME, RESPONSE, Writer, key, put_frame, put_response};
+use lockstep_protocol::wire::stream::{
+    Code, Command, Frame, HEARTBEAT_FRAME, RESPONSE, Writer, key, put_frame, put_response,
+};
 use lockstep_protocol::{Cause, Fault, Name};
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -29,8 +31,24 @@ const PERIOD_WITHOUT_HEARTBEATS: Duration = Duration::from_secs(30);
 const COMMANDS: [u16; 19] = {
     use key::*;
     [
-        DECLARE_PUBLISHER, PUBLISH, QUERY_SEQUENCE, DELETE_PUBLISHER, SUBSCRIBE, CREDIT, STORE_OFFSET, QUERY_OFFSET,
-        UNSUBSCRIBE, CREATE, DELETE, METADATA, CLOSE, HEARTBEAT, ROUTE, PARTITIONS, STREAM_STATS, CREATE_SUPER_STREAM,
+        DECLARE_PUBLISHER,
+        PUBLISH,
+        QUERY_SEQUENCE,
+        DELETE_PUBLISHER,
+        SUBSCRIBE,
+        CREDIT,
+        STORE_OFFSET,
+        QUERY_OFFSET,
+        UNSUBSCRIBE,
+        CREATE,
+        DELETE,
+        METADATA,
+        CLOSE,
+        HEARTBEAT,
+        ROUTE,
+        PARTITIONS,
+        STREAM_STATS,
+        CREATE_SUPER_STREAM,
         DELETE_SUPER_STREAM,
     ]
 };
@@ -147,7 +165,9 @@ impl Adapter for StreamProtocol {
     fn put_close(error: Option<&Fault>, out: &mut Vec<u8>) {
         // The answer to a client's close has been written with its correlation id.
         if let Some(fault) = error {
-            put_frame(out, key::CLOSE, |fields| _ = fields.u32(1).u16(Code::from(fault.cause) as u16).string(&fault.text));
+            put_frame(out, key::CLOSE, |fields| {
+                _ = fields.u32(1).u16(Code::from(fault.cause) as u16).string(&fault.text)
+            });
         }
     }
 
@@ -178,9 +198,12 @@ impl StreamProtocol {
                 Ok(())
             }
             Command::CommandVersions => Ok(self.respond(asker, Code::Ok, |fields| {
-                fields.array(COMMANDS, |it, command| it.u16(command).u16(1).u16(1 + u16::from(command == key::PUBLISH)));
+                fields
+                    .array(COMMANDS, |it, command| it.u16(command).u16(1).u16(1 + u16::from(command == key::PUBLISH)));
             })),
-            Command::DeclarePublisher { publisher, name, stream } => self.declare_publisher(asker, publisher, name, stream),
+            Command::DeclarePublisher { publisher, name, stream } => {
+                self.declare_publisher(asker, publisher, name, stream)
+            }
             Command::DeletePublisher(publisher) => self.delete_publisher(asker, publisher),
             Command::Subscribe { subscription, stream, start, credit, properties } => {
                 self.subscribe(asker, subscription, (stream, start), credit, &properties)
@@ -191,8 +214,14 @@ impl StreamProtocol {
             Command::CreateSuperStream { name, partitions, keys, arguments } => {
                 self.create_super_stream(asker, name, &partitions, &keys, &arguments)
             }
-            Command::PeerProperties(_) | Command::SaslHandshake | Command::Tune { .. } | Command::Open(_) | Command::Closed => {
-                return Err(Cause::CommandInvalid.because(format!("command {:#06x} has no place here", asker.0)).into());
+            Command::PeerProperties(_)
+            | Command::SaslHandshake
+            | Command::Tune { .. }
+            | Command::Open(_)
+            | Command::Closed => {
+                return Err(Cause::CommandInvalid
+                    .because(format!("command {:#06x} has no place here", asker.0))
+                    .into());
             }
             question => self.take_question(asker, question),
         };

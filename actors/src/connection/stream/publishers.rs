@@ -42,8 +42,11 @@ fn tag_of(publisher: u8) -> Name {
 
 impl Publishers {
     pub fn describe(&self) -> Vec<PublisherReport> {
-        let describe = |(id, it): (&u8, &Publisher)| {
-            PublisherReport { id: *id, stream: it.stream.clone(), name: it.name.clone(), published: it.published }
+        let describe = |(id, it): (&u8, &Publisher)| PublisherReport {
+            id: *id,
+            stream: it.stream.clone(),
+            name: it.name.clone(),
+            published: it.published,
         };
         self.by_id.iter().map(describe).collect()
     }
@@ -57,7 +60,9 @@ impl Publishers {
 impl StreamProtocol {
     pub(super) fn declare_publisher(&mut self, asker: Asker, id: u8, name: &[u8], stream: &[u8]) -> Result<(), Code> {
         let (name, stream, all) = (name_of(name)?, name_of(stream)?, &mut self.publishers.by_id);
-        if all.contains_key(&id) || !name.is_empty() && all.values().any(|it| (&it.name, &it.stream) == (&name, &stream)) {
+        if all.contains_key(&id)
+            || !name.is_empty() && all.values().any(|it| (&it.name, &it.stream) == (&name, &stream))
+        {
             return Err(Code::PreconditionFailed);
         }
         all.insert(id, Publisher { stream: stream.clone(), name, is_open: false, published: 0 });
@@ -111,7 +116,9 @@ impl StreamProtocol {
         }
         self.end_append(id, count);
         for refused in refused.chunks(IDS_MAX) {
-            self.put(key::PUBLISH_ERROR, |fields| _ = fields.u8(id).array(refused, |it, (id, code)| it.u64(*id).u16(*code as u16)));
+            self.put(key::PUBLISH_ERROR, |fields| {
+                _ = fields.u8(id).array(refused, |it, (id, code)| it.u64(*id).u16(*code as u16))
+            });
         }
         Ok(())
     }
@@ -122,7 +129,9 @@ impl StreamProtocol {
         let refuse = |cause: String| Err(Cause::PreconditionFailed.because(cause));
         match payload.open() {
             _ if filter.len() > u8::MAX.into() => refuse("a filter value is longer than 255 bytes".into()),
-            Ok(message) if message.len() > limit => refuse(format!("a message is larger than the limit of {limit} bytes")),
+            Ok(message) if message.len() > limit => {
+                refuse(format!("a message is larger than the limit of {limit} bytes"))
+            }
             Ok(_) => Ok(()),
             Err(batch) if batch.unpacked_len as usize > limit.min(room) => {
                 refuse(format!("a frame's sub-batches unpack to more than the limit of {limit} bytes"))
@@ -160,15 +169,22 @@ impl StreamProtocol {
     pub(super) fn confirm(&mut self, mut left: u64, is_taken: bool) {
         let Publishers { unconfirmed, ids, refusal, .. } = &mut self.publishers;
         let code = refusal.take().unwrap_or(Code::InternalError) as u16;
-        while left > 0 && let Some(&(publisher, _)) = unconfirmed.front() {
+        while left > 0
+            && let Some(&(publisher, _)) = unconfirmed.front()
+        {
             let mut count = 0;
-            while left > 0 && count < IDS_MAX && let Some((_, more)) = unconfirmed.pop_front_if(|(next, _)| *next == publisher) {
+            while left > 0
+                && count < IDS_MAX
+                && let Some((_, more)) = unconfirmed.pop_front_if(|(next, _)| *next == publisher)
+            {
                 (count, left) = (count + more, left - 1);
             }
             let key = if is_taken { key::PUBLISH_CONFIRM } else { key::PUBLISH_ERROR };
             self.io.output.put_unbudgeted(|out| {
                 put_frame(out, key, |fields| {
-                    fields.u8(publisher).array(ids.drain(..count), |it, id| if is_taken { it.u64(id) } else { it.u64(id).u16(code) });
+                    fields
+                        .u8(publisher)
+                        .array(ids.drain(..count), |it, id| if is_taken { it.u64(id) } else { it.u64(id).u16(code) });
                 })
             });
         }

@@ -96,22 +96,30 @@ impl StreamProtocol {
     pub(super) fn take_question(&mut self, asker: Asker, command: Command) -> Result<(), Code> {
         let (step, requests) = match command {
             Command::QueryOffset { name, stream } => (Step::Respond, vec![inspection(stream, name, StreamUse::Read)?]),
-            Command::QuerySequence { name, stream } => (Step::Respond, vec![inspection(stream, name, StreamUse::Write)?]),
-            Command::StreamStats(stream) => (Step::Respond, vec![inspection(stream, b"", StreamUse::Read)?]),
-            Command::StoreOffset { name, stream, offset } => {
-                (Step::Respond, vec![Request::StoreOffset { stream: name_of(stream)?, name: name_of(name)?, offset: Some(offset) }])
+            Command::QuerySequence { name, stream } => {
+                (Step::Respond, vec![inspection(stream, name, StreamUse::Write)?])
             }
+            Command::StreamStats(stream) => (Step::Respond, vec![inspection(stream, b"", StreamUse::Read)?]),
+            Command::StoreOffset { name, stream, offset } => (
+                Step::Respond,
+                vec![Request::StoreOffset { stream: name_of(stream)?, name: name_of(name)?, offset: Some(offset) }],
+            ),
             Command::Create { stream, arguments } => {
                 let (name, definition) = (new_name(stream)?, definition_of(&arguments)?);
                 (Step::Create, vec![Request::CheckQueue(name.clone()), Request::declare_queue(name, definition)])
             }
-            Command::Delete(stream) => (Step::Delete(name_of(stream)?), vec![inspection(stream, b"", StreamUse::Locate)?]),
+            Command::Delete(stream) => {
+                (Step::Delete(name_of(stream)?), vec![inspection(stream, b"", StreamUse::Locate)?])
+            }
             Command::Metadata(streams) => {
-                let requests = streams.iter().map(|name| inspection(name, b"", StreamUse::Locate).unwrap_or(Request::Flush));
+                let requests =
+                    streams.iter().map(|name| inspection(name, b"", StreamUse::Locate).unwrap_or(Request::Flush));
                 (Step::Metadata(streams.iter().map(|name| name.to_vec()).collect()), requests.collect())
             }
             Command::Partitions(name) => (Step::Respond, vec![Request::Partitions(name_of(name)?)]),
-            Command::Route { key, super_stream } => (Step::Route(key.into()), vec![Request::Partitions(name_of(super_stream)?)]),
+            Command::Route { key, super_stream } => {
+                (Step::Route(key.into()), vec![Request::Partitions(name_of(super_stream)?)])
+            }
             Command::DeleteSuperStream(name) => {
                 (Step::SuperStream(SuperStream::Listed(name_of(name)?)), vec![Request::Partitions(name_of(name)?)])
             }
@@ -123,7 +131,9 @@ impl StreamProtocol {
 
     pub(super) fn take_answer(&mut self, answer: Result<Reply, Fault>) {
         self.questions.front_mut().expect("the channel answers only what it was asked").answers.push(answer);
-        if let Some(Question { asker, step, answers, .. }) = self.questions.pop_front_if(|it| it.answers.len() == it.count) {
+        if let Some(Question { asker, step, answers, .. }) =
+            self.questions.pop_front_if(|it| it.answers.len() == it.count)
+        {
             self.conclude(asker, step, answers).unwrap_or_else(|code| self.refuse(asker, code));
         }
     }
@@ -160,7 +170,9 @@ impl StreamProtocol {
                 self.respond(asker, Code::Ok, |fields| _ = fields.u64(stream.sequence.unwrap_or(0)));
             }
             (key::STREAM_STATS, Reply::Stream(stream)) => {
-                self.respond(asker, Code::Ok, |fields| _ = fields.array(stats(stream), |it, (name, value)| it.string(name).u64(value)));
+                self.respond(asker, Code::Ok, |fields| {
+                    _ = fields.array(stats(stream), |it, (name, value)| it.string(name).u64(value))
+                });
             }
             (_, Reply::Partitions(all)) => {
                 self.respond(asker, Code::Ok, |fields| _ = fields.array(all, |it, (stream, _)| it.string(&*stream)));
@@ -187,6 +199,11 @@ impl StreamProtocol {
 /// A stream's offsets under RabbitMQ's names. Each is -1 while the stream is empty.
 fn stats(StreamState { first, next, last_append, .. }: StreamState) -> [(&'static str, u64); 4] {
     let last_chunk = last_append.max(first);
-    [("first_chunk_id", first), ("committed_chunk_id", last_chunk), ("last_chunk_id", last_chunk), ("committed_offset", next.wrapping_sub(1))]
-        .map(|(name, offset)| (name, if first < next { offset } else { u64::MAX }))
+    [
+        ("first_chunk_id", first),
+        ("committed_chunk_id", last_chunk),
+        ("last_chunk_id", last_chunk),
+        ("committed_offset", next.wrapping_sub(1)),
+    ]
+    .map(|(name, offset)| (name, if first < next { offset } else { u64::MAX }))
 }

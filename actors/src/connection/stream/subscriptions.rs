@@ -44,9 +44,11 @@ fn tag_of(subscription: u8) -> Name {
 
 fn reading_of(start: Start, properties: &Pairs) -> Result<Reading, Code> {
     let get = |name: &str| properties.iter().find(|(key, _)| *key == name.as_bytes()).map(|(_, value)| *value);
-    let values = Vec::from_iter(properties.iter().filter(|(key, _)| key.starts_with(b"filter.")).map(|(_, value)| *value));
+    let values =
+        Vec::from_iter(properties.iter().filter(|(key, _)| key.starts_with(b"filter.")).map(|(_, value)| *value));
     let filter = (!values.is_empty()).then(|| Filter::new(values, get("match-unfiltered") == Some(b"true")));
-    let (filter, name) = (filter.map(|it| it.ok_or(Code::PreconditionFailed)).transpose()?, name_of(get("name").unwrap_or_default())?);
+    let (filter, name) =
+        (filter.map(|it| it.ok_or(Code::PreconditionFailed)).transpose()?, name_of(get("name").unwrap_or_default())?);
     let form = match get("single-active-consumer") {
         Some(b"true") if name.is_empty() => return Err(Code::PreconditionFailed),
         Some(b"true") => Form::SingleActive { super_stream: get("super-stream").map(name_of).transpose()? },
@@ -80,7 +82,9 @@ impl StreamProtocol {
         if self.subscriptions.by_id.contains_key(&id) {
             return Err(Code::SubscriptionExists);
         }
-        self.subscriptions.by_id.insert(id, Subscription { stream: stream.clone(), allowed_through: 0, is_open: false });
+        self.subscriptions
+            .by_id
+            .insert(id, Subscription { stream: stream.clone(), allowed_through: 0, is_open: false });
         self.ask(asker, Step::Subscribe(id), [Request::read(stream, tag_of(id), reading)]);
         self.add_credit(id, credit);
         Ok(())

@@ -30,10 +30,13 @@ impl Layout {
     /// The requests for the streams come first, in their order.
     fn declarations(&self) -> Vec<Request> {
         let arguments = Table::default().with_bool("x-super-stream", true);
-        let definition = ExchangeDefinition { kind: "direct".into(), durable: true, auto_delete: false, internal: false, arguments };
-        let streams = self.partitions.iter().map(|(name, _)| Request::declare_queue(name.clone(), self.definition.clone()));
+        let definition =
+            ExchangeDefinition { kind: "direct".into(), durable: true, auto_delete: false, internal: false, arguments };
+        let streams =
+            self.partitions.iter().map(|(name, _)| Request::declare_queue(name.clone(), self.definition.clone()));
         let bindings = self.partitions.iter().zip(0..).map(|((stream, key), order)| {
-            let (destination, arguments) = (Destination::Queue(stream.clone()), Table::default().with_integer(PARTITION_ORDER, order));
+            let (destination, arguments) =
+                (Destination::Queue(stream.clone()), Table::default().with_integer(PARTITION_ORDER, order));
             Request::Bind(Binding { source: self.name.clone(), destination, key: key.clone(), arguments }.into())
         });
         streams.chain([Request::DeclareExchange { name: self.name.clone(), definition }]).chain(bindings).collect()
@@ -68,12 +71,18 @@ impl StreamProtocol {
                 let declarations = layout.declarations();
                 (Step::SuperStream(SuperStream::Declared(layout)), declarations)
             }
-            SuperStream::Declared(_) if answers.iter().all(Result::is_ok) => return Ok(self.respond(asker, Code::Ok, |_| {})),
+            SuperStream::Declared(_) if answers.iter().all(Result::is_ok) => {
+                return Ok(self.respond(asker, Code::Ok, |_| {}));
+            }
             SuperStream::Declared(layout) => {
                 // A stream that has messages by now is somebody else's.
                 let made = layout.partitions.into_iter().zip(&answers).filter(|(_, answer)| answer.is_ok());
                 let undone = made.map(|((name, _), _)| Request::DeleteQueue { name, if_unused: false, if_empty: true });
-                self.ask(asker, Step::Nothing, undone.chain([Request::DeleteExchange { name: layout.name, if_unused: true }]));
+                self.ask(
+                    asker,
+                    Step::Nothing,
+                    undone.chain([Request::DeleteExchange { name: layout.name, if_unused: true }]),
+                );
                 return self.outcome(answers).map(drop);
             }
             SuperStream::Listed(name) => {

@@ -1,16 +1,16 @@
 //! A leader's duties beyond Raft's. All are commands, and none is remembered, so a leader may die at any point.
 
-use bytes::Bytes;
+use super::followers::Follower;
+use super::{APPEND_BYTES_MAX, APPENDS_IN_FLIGHT_MAX, Driver, TICK, wire};
 use crate::shared::replica::{Applied, ToApplier, ToRaft};
-use lockstep_protocol::{GroupId, Incarnation, LogTime, NodeId, Position, Sequence, Version};
+use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand, Origin};
 use lockstep_protocol::peer::RaftMessage;
+use lockstep_protocol::{GroupId, Incarnation, LogTime, NodeId, Position, Sequence, Version};
 use raft::eraftpb::{Message, MessageType};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
-use super::{APPENDS_IN_FLIGHT_MAX, APPEND_BYTES_MAX, Driver, TICK, wire};
-use super::followers::Follower;
 
 const TICKS_PER_SECOND: u64 = 1000 / TICK.as_millis() as u64;
 
@@ -91,7 +91,9 @@ impl Driver {
 
     /// Keeps the machine's idea of the wall clock right for the entry that is about to be appended.
     fn state_wall_clock(&mut self) {
-        let Some(leadership) = self.leadership.as_mut().filter(|_| self.replica.group != GroupId::METADATA) else { return };
+        let Some(leadership) = self.leadership.as_mut().filter(|_| self.replica.group != GroupId::METADATA) else {
+            return;
+        };
         let lead = self.context.platform.wall_millis() as i64 - self.clock.now().0 as i64;
         if leadership.wall_clock_lead.is_none_or(|told| told.abs_diff(lead) > WALL_CLOCK_DRIFT_MILLIS) {
             leadership.wall_clock_lead = Some(lead);

@@ -46,7 +46,9 @@ struct Survivors {
 /// Returns what to do if the stream is due to be compacted.
 pub(super) fn plan(StreamView { name, stream, retention, .. }: StreamView, now: u64) -> Option<Plan> {
     let key = retention.compaction_key.clone()?;
-    let done = Some(stream.compaction().clone()).filter(|done| done.key == key).unwrap_or(Compaction { key, ..Default::default() });
+    let done = Some(stream.compaction().clone())
+        .filter(|done| done.key == key)
+        .unwrap_or(Compaction { key, ..Default::default() });
     let (newest, age) = (now.saturating_sub(AGE_MIN_MILLIS), retention.tombstone_max_age);
     let (mut all_new, mut due, mut oldest) = (0, 0, u64::MAX);
     for chunk in stream.chunks_from(done.end) {
@@ -106,7 +108,9 @@ impl StreamWorker {
             }
         }
         let compaction = Compaction { key: plan.done.key.clone(), end, oldest_tombstone };
-        self.replica.commit(Batch::of(HostCommand::Stream(StreamUpkeep::Compacted { stream: id, compaction }.into()))).await;
+        self.replica
+            .commit(Batch::of(HostCommand::Stream(StreamUpkeep::Compacted { stream: id, compaction }.into())))
+            .await;
         Ok(())
     }
 
@@ -114,12 +118,15 @@ impl StreamWorker {
     async fn find_latest(&self, id: QueueId, plan: &Arc<Plan>) -> Result<(Latest, u64), Interrupted> {
         let (mut latest, mut end, newest) = (Latest::new(), plan.done.end, plan.newest);
         while latest.len() < KEYS_MAX {
-            let choose =
-                move |view: StreamView| piece_of(view.stream.chunks_from(end).take_while(|it| it.time <= newest), PIECE_BYTES);
+            let choose = move |view: StreamView| {
+                piece_of(view.stream.chunks_from(end).take_while(|it| it.time <= newest), PIECE_BYTES)
+            };
             let (chunks, plan) = (self.look(id, choose).await?, plan.clone());
             let Some(last) = chunks.last() else { break };
             let note = move |latest: &mut Latest, item: Item| {
-                for_each_message(item, |message| latest.extend(plan.key_of(&message).map(|(key, _)| (key, message.offset))))
+                for_each_message(item, |message| {
+                    latest.extend(plan.key_of(&message).map(|(key, _)| (key, message.offset)))
+                })
             };
             (latest, end) = (self.fold(&chunks, latest, note).await?, last.end);
         }

@@ -56,9 +56,7 @@ impl StreamWorker {
             let (before, context) = (*merged, self.context.clone());
             let piece;
             (*merged, piece) = self.look(id, move |view| next_run(view, before, &context.settings)).await?;
-            let Some(piece) = piece else {
-                if *merged == before { return Ok(false) } else { continue }
-            };
+            let Some(piece) = piece else { if *merged == before { return Ok(false) } else { continue } };
             let draft = self.fold(&piece.chunks, RewriteDraft::default(), |draft, item| draft.push(item)).await?;
             let end = piece.chunks[piece.chunks.len() - 1].end;
             if !self.replace(piece, draft).await? {

@@ -88,7 +88,8 @@ impl StreamWorker {
         read: impl FnOnce(StreamView) -> T + Send + 'static,
     ) -> Result<T, Interrupted> {
         let read = move |machine: &Machine| Some((read(machine.host()?.stream(id)?), machine.position().index));
-        let (found, index) = self.replica.inspect(read).await.flatten().filter(|_| self.replica.leads()).ok_or(Interrupted)?;
+        let (found, index) =
+            self.replica.inspect(read).await.flatten().filter(|_| self.replica.leads()).ok_or(Interrupted)?;
         self.replica.reach(index).await;
         Ok(found)
     }
@@ -107,10 +108,15 @@ impl StreamWorker {
     }
 
     /// Proposes the draft in place of the piece. Returns whether the stream took it, and had not changed there.
-    async fn replace(&self, Piece { id, name, revision, chunks }: Piece, mut draft: RewriteDraft) -> Result<bool, Interrupted> {
+    async fn replace(
+        &self,
+        Piece { id, name, revision, chunks }: Piece,
+        mut draft: RewriteDraft,
+    ) -> Result<bool, Interrupted> {
         let offsets = chunks[0].first..chunks[chunks.len() - 1].end;
         let (next_revision, mut records) = (u64::from_be_bytes(self.context.platform.random()), Vec::new());
-        (draft.head.stream, draft.head.replaces) = (name, Some(Replaced { stream: id, offsets, revision, next_revision }));
+        (draft.head.stream, draft.head.replaces) =
+            (name, Some(Replaced { stream: id, offsets, revision, next_revision }));
         draft.finish(&mut records);
         let permits = vec![self.replica.publish_budget.take(records.len())];
         self.replica.commit(Batch { permits, ..Batch::of_records(records) }).await;

@@ -1,11 +1,11 @@
 //! Which permissions each request needs. They are the same as in RabbitMQ.
 
+use super::hook_queue::Item;
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{ChannelCommand, Destination, FeedCommand, StreamCommand, StreamUse};
 use lockstep_protocol::message::{Message, Table};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use super::hook_queue::Item;
 
 /// Something that a user is about to do. It is allowed unless a plugin denies it.
 #[derive(Debug)]

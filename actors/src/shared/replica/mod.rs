@@ -9,11 +9,11 @@ mod streams;
 
 pub(crate) use batch::{Batch, Order};
 pub(crate) use cache::run_of;
-pub(crate) use streams::piece_of;
 pub(crate) use messages::{
     Actors, Applied, FetchRequest, Load, Loaded, PeerEvent, Supervisors, ToApplier, ToCheckpointer, ToGroup, ToQueues,
     ToRaft,
 };
+pub(crate) use streams::piece_of;
 
 use crate::Settings;
 use crate::runtime::{Address, Budget, Watched};

@@ -1,14 +1,14 @@
 //! A replica's streams as its actors share them: the news that one has changed, and reading its chunks from disk.
 
+use super::Replica;
 use crate::runtime::Watched;
-use lockstep_protocol::{ConsumerId, QueueId};
 use lockstep_protocol::log::{Chunk, Item};
+use lockstep_protocol::{ConsumerId, QueueId};
 use lockstep_storage::{Bodies, Result};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use super::Replica;
 
 #[derive(Default)]
 pub(crate) struct Streams {

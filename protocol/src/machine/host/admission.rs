@@ -47,7 +47,9 @@ pub(super) fn connection_of(record: &Record, sender: Option<ConnectionId>) -> Op
     match record {
         Record::Sender(_) | Record::Command(Command::Host(HostCommand::Credit { .. } | HostCommand::Resume(_))) => None,
         Record::Command(Command::Host(HostCommand::CloseConnection(connection))) => Some(*connection),
-        Record::Command(Command::Host(_)) | Record::Enqueue(_) | Record::Own(_) | Record::Rewrite(_) => Some(ConnectionId::OPERATOR),
+        Record::Command(Command::Host(_)) | Record::Enqueue(_) | Record::Own(_) | Record::Rewrite(_) => {
+            Some(ConnectionId::OPERATOR)
+        }
         Record::DeadLetter(_) => Some(ConnectionId::DEAD_LETTERS),
         _ => sender,
     }

@@ -51,7 +51,8 @@ impl VirtualHost {
                 // The copy's source has answered, and decides what it holds.
                 Some(id) if self.queues.get(id).and_then(Queue::copy_owner).is_some() => {}
                 Some(id) if self.stream(id).is_some() => self.queues.enqueue(id, &offer, step),
-            Some(id) => { self.queues.change(id).into_iter().for_each(|it| it.put_from_backup(&offer, placement, now))
+                Some(id) => {
+                    self.queues.change(id).into_iter().for_each(|it| it.put_from_backup(&offer, placement, now))
                 }
             }
         }

@@ -20,18 +20,18 @@ pub use inspect::{PluginExchange, Router, Summary};
 pub use salvage::SALVAGE_QUEUE;
 pub use streams::{PARTITION_ORDER, SALVAGE_STREAM, StreamView};
 
-use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
-use crate::ids::FeedId;
-use crate::log::{Binding, ChannelCommand, Command, Destination, HostCommand, Record, Records, Sender};
-use crate::message::{MessageRef, REPLY_QUEUE, is_reply_address};
-use release::Release;
-use super::{Answer, Effect};
 use super::dead_letters::DeadLetters;
 use super::incoming_feeds::IncomingFeeds;
 use super::queue::{Offer, Owner, Queues};
 use super::session::Sessions;
 use super::step::Step;
 use super::topology::{Route, Topology};
+use super::{Answer, Effect};
+use crate::ids::FeedId;
+use crate::log::{Binding, ChannelCommand, Command, Destination, HostCommand, Record, Records, Sender};
+use crate::message::{MessageRef, REPLY_QUEUE, is_reply_address};
+use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
+use release::Release;
 
 /// The work that any command is charged. A unit of work takes about 50 ns.
 const COMMAND_COST: u64 = 16;
@@ -112,10 +112,18 @@ impl VirtualHost {
     }
 
     #[inline]
-    fn apply_record<'a>(&mut self, (record, place): (Record<'a>, MessageRef), caller: Option<Caller>, route: &mut Route<'a>, step: &mut Step) {
+    fn apply_record<'a>(
+        &mut self,
+        (record, place): (Record<'a>, MessageRef),
+        caller: Option<Caller>,
+        route: &mut Route<'a>,
+        step: &mut Step,
+    ) {
         use ChannelCommand::{Close, Dismiss, Refuse};
-        let publishing =
-            matches!(record, Record::Publish(_) | Record::Append(_) | Record::Command(Command::Channel(Refuse { publishing: true, .. })));
+        let publishing = matches!(
+            record,
+            Record::Publish(_) | Record::Append(_) | Record::Command(Command::Channel(Refuse { publishing: true, .. }))
+        );
         if matches!(record, Record::Command(_) | Record::Transaction(_)) {
             route.forget();
             step.cost += COMMAND_COST;

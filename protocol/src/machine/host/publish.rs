@@ -1,18 +1,18 @@
 //! Putting messages into queues: a publish, a whole transaction, or a dead letter that the leader has rewritten.
 
-use bytes::Bytes;
-use crate::{Cause, Fault, Name, QueueId};
+use super::{Caller, VirtualHost};
 use crate::command::StreamCommand;
 use crate::limits::{ROUTING_STEPS_MAX, TRANSACTION_COPIES_MAX};
-use crate::log::{ChannelCommand, Command, DeadLetter, Enqueue, Publish, Record, Records};
 use crate::log::ChannelCommand::{Settle, Withdraw};
-use crate::machine::{Answer, Effect};
+use crate::log::{ChannelCommand, Command, DeadLetter, Enqueue, Publish, Record, Records};
 use crate::machine::queue::{Offer, Queue};
 use crate::machine::step::Step;
 use crate::machine::topology::{Route, no_route};
+use crate::machine::{Answer, Effect};
 use crate::message::{Fate, Reason};
+use crate::{Cause, Fault, Name, QueueId};
+use bytes::Bytes;
 use std::collections::BTreeMap;
-use super::{Caller, VirtualHost};
 
 /// The routing steps that each message of a transaction has to itself. Further ones share one message's limit.
 const OWN_STEPS: u64 = 256;
@@ -158,7 +158,9 @@ impl VirtualHost {
                 }
                 Record::Command(Command::Channel(Withdraw(withdrawal))) => self.withdraw(&withdrawal, step),
                 Record::Command(Command::Channel(Settle(settlement))) => self.settle(caller.channel, &settlement, step),
-                Record::Command(Command::Channel(ChannelCommand::Stream(ref command))) if let StreamCommand::Advance(advance) = &**command => {
+                Record::Command(Command::Channel(ChannelCommand::Stream(ref command)))
+                    if let StreamCommand::Advance(advance) = &**command =>
+                {
                     self.advance(advance.clone())
                 }
                 _ => {}
@@ -204,7 +206,9 @@ impl VirtualHost {
                 Record::Command(Command::Channel(Settle(settlement))) => {
                     stale.push((settlement.epoch, self.sessions.stale_in(caller.channel, &settlement)));
                 }
-                Record::Command(Command::Channel(ChannelCommand::Stream(ref command))) if let StreamCommand::Advance(advance) = &**command => {
+                Record::Command(Command::Channel(ChannelCommand::Stream(ref command)))
+                    if let StreamCommand::Advance(advance) = &**command =>
+                {
                     self.check_advance(advance).or_else(|cause| refuse(&cause))?;
                 }
                 _ => return Err(Cause::InternalError.because("a transaction holds only publishes and settlements")),

@@ -1,15 +1,15 @@
 //! The commands and records that concern streams.
 
-use crate::{Cause, ChannelKey, ConsumerId, Fault, LogTime, Name, QueueId};
+use super::{Caller, VirtualHost};
 use crate::checkpoint::Target;
 use crate::command::{Advance, Chunk, QueueDefinition, StreamCommand, StreamUpkeep, StreamUse};
 use crate::log::{Append, Record, Records, Rewrite};
-use crate::machine::{Answer, Effect, Notice};
 use crate::machine::queue::Queue;
 use crate::machine::step::Step;
 use crate::machine::stream::{Retention, Stream};
+use crate::machine::{Answer, Effect, Notice};
 use crate::message::{MessageRef, Table};
-use super::{Caller, VirtualHost};
+use crate::{Cause, ChannelKey, ConsumerId, Fault, LogTime, Name, QueueId};
 
 /// The binding argument that orders the partitions of a super stream.
 pub const PARTITION_ORDER: &str = "x-stream-partition-order";
@@ -29,7 +29,12 @@ pub struct StreamView<'a> {
 impl VirtualHost {
     pub fn stream(&self, id: QueueId) -> Option<StreamView<'_>> {
         let queue = self.queues.get(id)?;
-        Some(StreamView { id, name: queue.name(), stream: queue.stream()?, retention: queue.settings().retention.as_ref()? })
+        Some(StreamView {
+            id,
+            name: queue.name(),
+            stream: queue.stream()?,
+            retention: queue.settings().retention.as_ref()?,
+        })
     }
 
     pub fn stream_named(&self, name: &[u8]) -> Option<StreamView<'_>> {
@@ -65,7 +70,12 @@ impl VirtualHost {
         self.queues.get_mut(id)?.stream_mut()
     }
 
-    pub(super) fn append(&mut self, caller: Caller, (record, append): (MessageRef, &Append), step: &mut Step) -> Result<(), Fault> {
+    pub(super) fn append(
+        &mut self,
+        caller: Caller,
+        (record, append): (MessageRef, &Append),
+        step: &mut Step,
+    ) -> Result<(), Fault> {
         let (id, _) = self.find_stream(append.stream)?;
         self.queues.change(id).map_or(Ok(()), |queue| queue.append(record, append, step))?;
         if caller.confirms {
@@ -97,7 +107,12 @@ impl VirtualHost {
         }
     }
 
-    pub(super) fn apply_stream_command(&mut self, key: ChannelKey, command: StreamCommand, step: &mut Step) -> Result<(), Fault> {
+    pub(super) fn apply_stream_command(
+        &mut self,
+        key: ChannelKey,
+        command: StreamCommand,
+        step: &mut Step,
+    ) -> Result<(), Fault> {
         let answer = match command {
             StreamCommand::Inspect { stream, name, purpose } => {
                 self.dispatch(step);
@@ -176,7 +191,9 @@ impl VirtualHost {
     pub(super) fn check_advance(&self, Advance { stream, name, after, .. }: &Advance) -> Result<(), String> {
         match self.stream(*stream) {
             Some(view) if view.stream.state(view.id, name).stored_offset == *after => Ok(()),
-            Some(view) => Err(format!("the offset '{name}' of stream '{}' is not where this reader left it", view.name)),
+            Some(view) => {
+                Err(format!("the offset '{name}' of stream '{}' is not where this reader left it", view.name))
+            }
             None => Err("the transaction acks messages of a stream that has been deleted".into()),
         }
     }

@@ -135,7 +135,13 @@ impl Queues {
     }
 
     /// Returns whether the queue exists. Fails if the existing queue differs from the declaration.
-    pub fn check_declaration(&self, asker: Owner, name: &Name, new: &QueueDefinition, version: u32) -> Result<bool, Fault> {
+    pub fn check_declaration(
+        &self,
+        asker: Owner,
+        name: &Name,
+        new: &QueueDefinition,
+        version: u32,
+    ) -> Result<bool, Fault> {
         let what = format!("queue '{name}'");
         if version >= 2 && new.is_stream() { new.check_stream(&what) } else { new.check_arguments(&what, version) }?;
         let Some(Queue { definition: old, owner, .. }) = self.named(name) else { return Ok(false) };

@@ -1,14 +1,14 @@
 //! A queue as an operator sees it: its counts, browsing its messages, and taking chosen ones out.
 
-use crate::{Cause, ConsumerId, Fault, LogTime, Name, NodeId, QueueId};
+use super::settings::DELIVERY_LIMIT_DEFAULT;
+use super::{Item, Queue};
 use crate::checkpoint::{StreamTotals, stored_as};
 use crate::log::{QueueDefinition, Serial};
 use crate::machine::step::Step;
 use crate::message::{Fate, MessageRef};
+use crate::{Cause, ConsumerId, Fault, LogTime, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeSet;
-use super::{Item, Queue};
-use super::settings::DELIVERY_LIMIT_DEFAULT;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueueInfo {
@@ -150,7 +150,8 @@ impl Queue {
             definition: self.definition.clone(),
             ready: self.waiting(),
             stream: self.stream().map(|stream| *stream.totals()),
-            ready_bytes: self.stream().map_or(self.bytes(), |stream| stream.totals().bytes) + self.mirror_copy.as_ref().map_or(0, |copy| copy.bytes),
+            ready_bytes: self.stream().map_or(self.bytes(), |stream| stream.totals().bytes)
+                + self.mirror_copy.as_ref().map_or(0, |copy| copy.bytes),
             copied_by: self.mirror_copy.as_ref().map(|copy| copy.owner.1.clone()),
             unacked: self.unacked,
             delayed: self.delayed(),

@@ -35,11 +35,14 @@ pub use inspect::{Counters, QueueInfo, Totals};
 pub use level::Item;
 pub use settings::{COMPARED, Settings, UNCOMPARED};
 
-use consumers::Consumers;
-use crate::{Cause, ChannelKey, Fault, LogTime, Name, NodeId};
+use super::dead_letters::DeadLetters;
+use super::step::wire_count;
+use super::stream::Stream;
 use crate::log::QueueDefinition;
 use crate::machine::{Answer, Step};
 use crate::message::{MessageRef, Reason};
+use crate::{Cause, ChannelKey, Fault, LogTime, Name, NodeId};
+use consumers::Consumers;
 use dead_lettering::{Fates, Undelivered};
 use feed::Feeds;
 use held_back::HeldBack;
@@ -48,9 +51,6 @@ use ready::Ready;
 use settings::{Overflow, Return};
 use settling::Settling;
 use std::collections::BTreeSet;
-use super::dead_letters::DeadLetters;
-use super::step::wire_count;
-use super::stream::Stream;
 
 /// The work of finding the next message to expire, which can be anywhere in its chunk.
 const EXPIRY_SEARCH_WORK: u64 = 2;
@@ -325,7 +325,8 @@ impl Queue {
         let timeout = self.settings.consumer_timeout.map_or(LogTime::NEVER, |_| self.next_timeout);
         let earliest = self.ready.next_expiry(self.settings.version).min(self.unused_until()).min(timeout);
         let earliest = earliest.min(self.undelivered.next_try()).min(self.next_in_held_back());
-        let in_stream = self.stream().zip(self.settings.retention.as_deref()).and_then(|(it, kept)| it.next_expiry(kept));
+        let in_stream =
+            self.stream().zip(self.settings.retention.as_deref()).and_then(|(it, kept)| it.next_expiry(kept));
         let earliest = earliest.min(in_stream.unwrap_or(LogTime::NEVER));
         let earliest = self.feed_expiries(self.consumers.len() > 0).fold(earliest, |time, (_, it)| time.min(it));
         let is_unfinished =

@@ -1,12 +1,12 @@
 //! A queue's settings, as its arguments and policies determine them.
 
-use crate::{Fault, Name};
 use crate::limits::{REMEMBERED_IDS_MAX, TTL_MILLIS_MAX};
 use crate::log::QueueDefinition;
 use crate::machine::arguments;
 use crate::machine::arguments::Shape;
 use crate::machine::stream::{Retention, STREAM_ARGUMENTS};
 use crate::message::{Reason, Table, Value};
+use crate::{Fault, Name};
 
 /// The default delivery limit of a `quorum` queue, as in RabbitMQ 4.
 pub const DELIVERY_LIMIT_DEFAULT: u32 = 20;
@@ -160,7 +160,11 @@ impl QueueDefinition {
     pub(super) fn check_arguments(&self, what: &str, version: u32) -> Result<(), Fault> {
         if version >= 2 {
             let of_streams = ["x-compaction-key", "x-tombstone-max-age"].map(|name| (name, Shape::OfStreams));
-            arguments::check(what, &self.arguments, &[("x-queue-type", Shape::OneOf(&["classic", "quorum", "stream"]))])?;
+            arguments::check(
+                what,
+                &self.arguments,
+                &[("x-queue-type", Shape::OneOf(&["classic", "quorum", "stream"]))],
+            )?;
             arguments::check(what, &self.arguments, &of_streams)?;
         }
         [UNCOMPARED, COMPARED].iter().try_for_each(|shapes| arguments::check(what, &self.arguments, shapes))?;

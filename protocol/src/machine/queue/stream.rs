@@ -16,7 +16,8 @@ impl QueueDefinition {
     }
 
     pub(super) fn check_stream(&self, what: &str) -> Result<(), Fault> {
-        let properties = [("non-durable", !self.durable), ("exclusive", self.exclusive), ("auto-delete", self.auto_delete)];
+        let properties =
+            [("non-durable", !self.durable), ("exclusive", self.exclusive), ("auto-delete", self.auto_delete)];
         if let Some((property, _)) = properties.into_iter().find(|(_, has_it)| *has_it) {
             return Err(Cause::PreconditionFailed.because(format!("invalid property '{property}' for {what}")));
         }

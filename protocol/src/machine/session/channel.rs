@@ -156,7 +156,9 @@ impl Channel {
                 }
             }
             ChannelRecord::ReplyAddress(address) => self.reply_address = Some(address),
-            ChannelRecord::InReaderGroup { consumer, stream, name } => _ = self.grouped_readers.insert(consumer, (stream, name)),
+            ChannelRecord::InReaderGroup { consumer, stream, name } => {
+                _ = self.grouped_readers.insert(consumer, (stream, name))
+            }
             ChannelRecord::Lease(name) => self.leases.push(name),
             ChannelRecord::ReadsFeed { queue, feed } => self.feed_end = Some(FeedEnd::Reads(queue, feed)),
             ChannelRecord::WritesFeed(feed_id) => self.feed_end = Some(FeedEnd::Writes(feed_id)),

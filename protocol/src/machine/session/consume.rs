@@ -1,12 +1,12 @@
 //! Consumers and gets, and checking messages out to their channels.
 
-use crate::{Cause, ChannelKey, ConsumerId, Epoch, Fault, Name, QueueId};
+use super::{FeedEnd, Sessions};
 use crate::log::{Prefetch, Subscription};
-use crate::machine::{Answer, Effect};
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::queue::{Consumer, ConsumerKey, Queue, Queues};
 use crate::machine::step::{Step, wire_count};
-use super::{FeedEnd, Sessions};
+use crate::machine::{Answer, Effect};
+use crate::{Cause, ChannelKey, ConsumerId, Epoch, Fault, Name, QueueId};
 
 impl Sessions {
     pub fn consume(

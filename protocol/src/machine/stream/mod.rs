@@ -113,8 +113,13 @@ impl Stream {
                 && last.messages.checked_add(messages).is_some()
         };
         match self.chunks.last_mut().filter(goes_on) {
-            Some(last) => (last.records.len, last.end, last.messages) = (last.records.len + records.len, end, last.messages + messages),
-            None => self.chunks.push(Chunk { records, first, end, messages, skipped, time, appended: step.now.0 as i64 }),
+            Some(last) => {
+                (last.records.len, last.end, last.messages) =
+                    (last.records.len + records.len, end, last.messages + messages)
+            }
+            None => {
+                self.chunks.push(Chunk { records, first, end, messages, skipped, time, appended: step.now.0 as i64 })
+            }
         }
     }
 
@@ -136,9 +141,12 @@ impl Stream {
     /// Replaces chunks, unless retention has dropped the first of them.
     fn replace(&mut self, Replaced { offsets: old, next_revision, .. }: &Replaced, chunk: Chunk) {
         let [from, to] = [old.start, old.end].map(|offset| self.chunks.seek(|chunk| chunk.first < offset));
-        let is_within = chunk.messages == 0 || old.contains(&chunk.first) && (chunk.first + 1..=old.end).contains(&chunk.end);
+        let is_within =
+            chunk.messages == 0 || old.contains(&chunk.first) && (chunk.first + 1..=old.end).contains(&chunk.end);
         let ends = self.chunks.at(from).zip(self.chunks.before(to)).filter(|_| is_within && !old.is_empty());
-        let Some((_, &Chunk { appended, .. })) = ends.filter(|(first, last)| (first.first..last.end) == *old) else { return };
+        let Some((_, &Chunk { appended, .. })) = ends.filter(|(first, last)| (first.first..last.end) == *old) else {
+            return;
+        };
         self.totals.revision = *next_revision;
         self.chunks.cut(from, to).iter().for_each(|old| self.count_out(old));
         self.insert(Chunk { appended, ..chunk });

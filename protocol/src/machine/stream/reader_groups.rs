@@ -16,9 +16,16 @@ impl Stream {
     }
 
     /// Adds a member. It learns whether it is active from [`Self::choose_active`].
-    pub(in crate::machine) fn join(&mut self, name: &Name, member: Member, partition: Option<u64>) -> Result<(), Fault> {
-        let group = self.groups.get_or_insert_with(name.clone(), || ReaderGroup { partition, ..ReaderGroup::default() });
-        let refuse = |cause: String| Err(Cause::PreconditionFailed.because(format!("the readers named '{name}' {cause}")));
+    pub(in crate::machine) fn join(
+        &mut self,
+        name: &Name,
+        member: Member,
+        partition: Option<u64>,
+    ) -> Result<(), Fault> {
+        let group =
+            self.groups.get_or_insert_with(name.clone(), || ReaderGroup { partition, ..ReaderGroup::default() });
+        let refuse =
+            |cause: String| Err(Cause::PreconditionFailed.because(format!("the readers named '{name}' {cause}")));
         if group.partition != partition {
             return refuse("differ in their super stream".into());
         } else if group.members.len() >= READER_GROUP_MEMBERS_MAX {
@@ -54,7 +61,9 @@ impl Stream {
         let Some(&wanted) = place.and_then(|place| group.members.get(place as usize)) else { return };
         let ((channel, consumer), is_active) = match group.active {
             None => (*group.active.insert(wanted), true),
-            Some(active) if active != wanted && !std::mem::replace(&mut group.is_stepping_down, true) => (active, false),
+            Some(active) if active != wanted && !std::mem::replace(&mut group.is_stepping_down, true) => {
+                (active, false)
+            }
             Some(_) => return,
         };
         step.send(channel, Effect::Turn(consumer, is_active));

@@ -18,7 +18,9 @@ impl Stream {
         let owned = |(name, number): (&Name, &u64)| (name.clone(), *number);
         chunks(offsets.iter().map(owned)).map(StreamRecord::Offsets).for_each(&mut *out);
         chunks(sequences.iter().map(owned)).map(StreamRecord::Sequences).for_each(&mut *out);
-        groups.iter().for_each(|(name, group)| out(StreamRecord::ReaderGroup { name: name.clone(), group: group.clone() }));
+        groups
+            .iter()
+            .for_each(|(name, group)| out(StreamRecord::ReaderGroup { name: name.clone(), group: group.clone() }));
     }
 
     pub(in crate::machine) fn restore(&mut self, record: StreamRecord) {

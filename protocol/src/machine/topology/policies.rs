@@ -1,6 +1,6 @@
 //! Checking policies, and finding the ones that apply to a queue or an exchange.
 
-use crate::{Cause, Fault, Name};
+use super::Topology;
 use crate::checkpoint::HostRecord;
 use crate::log::{AppliesTo, Policy, PolicyKind, QueueDefinition};
 use crate::machine::arguments;
@@ -8,9 +8,9 @@ use crate::machine::arguments::Shape;
 use crate::machine::collections::SharedMap;
 use crate::machine::queue::{COMPARED, Settings, UNCOMPARED};
 use crate::message::Table;
+use crate::{Cause, Fault, Name};
 use std::cmp::Reverse;
 use std::sync::Arc;
-use super::Topology;
 
 /// The keys that only a declaration can set, since a queue with messages or consumers cannot change them.
 const FIXED: [&[u8]; 2] = [b"max-priority", b"single-active-consumer"];
@@ -74,7 +74,11 @@ pub(super) struct Policies {
 impl Policy {
     /// The keys that a new policy may have, beside plugins'. The machine takes any, since stored policies have others.
     pub fn known_keys() -> impl Iterator<Item = &'static str> {
-        own_keys().map(|(key, _)| key).filter(|key| !NOT_OF_POLICIES.contains(key)).chain(OF_RABBITMQ_ONLY).chain(OF_STREAMS.map(|(key, _)| key))
+        own_keys()
+            .map(|(key, _)| key)
+            .filter(|key| !NOT_OF_POLICIES.contains(key))
+            .chain(OF_RABBITMQ_ONLY)
+            .chain(OF_STREAMS.map(|(key, _)| key))
     }
 
     /// The policy's keys that are only stored, since nothing here acts on them.
@@ -180,7 +184,9 @@ impl Policies {
         let matching =
             self.of_kind(kind).filter(|(_, it)| targets.contains(&it.applies_to) && it.pattern.matches(name));
         let is_for_stream = targets.contains(&AppliesTo::Streams);
-        matching.filter(|(_, policy)| !is_for_stream || policy.key_unfit_for_streams().is_none()).min_by_key(|(_, policy)| Reverse(policy.priority))
+        matching
+            .filter(|(_, policy)| !is_for_stream || policy.key_unfit_for_streams().is_none())
+            .min_by_key(|(_, policy)| Reverse(policy.priority))
     }
 }
 

@@ -1,9 +1,11 @@
 //! A stored message on its way to a 1.0 receiver. One that came by 0-9-1 is converted as RabbitMQ converts it.
 
-use crate::message;
-use crate::message::{DELIVERY_COUNT_HEADER, GROUP_HEADER, Message, OFFSET_HEADER, Past, Properties, Property, TableRef, parse_expiration};
-use super::{Address, Descriptor, ENCODED_BODY, NUMBERS, Sections, Value, Writer};
 use super::value::code::*;
+use super::{Address, Descriptor, ENCODED_BODY, NUMBERS, Sections, Value, Writer};
+use crate::message;
+use crate::message::{
+    DELIVERY_COUNT_HEADER, GROUP_HEADER, Message, OFFSET_HEADER, Past, Properties, Property, TableRef, parse_expiration,
+};
 
 /// Writes the start of the payload, and returns the rest, which lies in the message.
 #[inline]
@@ -53,7 +55,8 @@ fn put_annotations(entries: &mut Writer, message: &Message, properties: &Propert
     let is_of_death =
         |name: &[u8]| is_dead && (name.starts_with(b"x-first-death-") || name.starts_with(b"x-last-death-"));
     let is_replaced = |name: &[u8]| {
-        matches!(name, b"x-exchange" | b"x-routing-key" | b"x-stream-offset") || is_dead && matches!(name, b"x-opt-deaths" | b"x-death")
+        matches!(name, b"x-exchange" | b"x-routing-key" | b"x-stream-offset")
+            || is_dead && matches!(name, b"x-opt-deaths" | b"x-death")
     };
     for (key, value) in original.into_iter().flat_map(Value::pairs) {
         if !key.as_text().is_some_and(|name| is_replaced(name) || is_of_death(name)) {

@@ -67,7 +67,8 @@ impl ChunkDraft {
 
     /// Returns the chunk. It has no trailer and no Bloom filter, and its epoch is always 1.
     pub fn finish(mut self) -> Vec<u8> {
-        let (ChunkHeader { payloads, messages, time, first }, mut header) = (self.header, Vec::with_capacity(HEADER_LEN));
+        let (ChunkHeader { payloads, messages, time, first }, mut header) =
+            (self.header, Vec::with_capacity(HEADER_LEN));
         let (front, data) = self.bytes.split_at_mut(HEADER_LEN);
         let mut writer = Writer(&mut header);
         writer.u8(MAGIC_AND_VERSION).u8(0).u16(payloads).u32(messages).u64(time).u64(1).u64(first);

@@ -13,33 +13,76 @@ pub type Pairs<'a> = Vec<(&'a [u8], &'a [u8])>;
 pub enum Command<'a> {
     PeerProperties(Pairs<'a>),
     SaslHandshake,
-    SaslAuthenticate { mechanism: &'a [u8], response: &'a [u8] },
-    Tune { frame_max: u32, heartbeat_seconds: u32 },
+    SaslAuthenticate {
+        mechanism: &'a [u8],
+        response: &'a [u8],
+    },
+    Tune {
+        frame_max: u32,
+        heartbeat_seconds: u32,
+    },
     Open(&'a [u8]),
     CommandVersions,
     Heartbeat,
     Close,
     /// The answer to the broker's close.
     Closed,
-    DeclarePublisher { publisher: u8, name: &'a [u8], stream: &'a [u8] },
+    DeclarePublisher {
+        publisher: u8,
+        name: &'a [u8],
+        stream: &'a [u8],
+    },
     DeletePublisher(u8),
-    Publish { publisher: u8, payloads: Published<'a> },
-    QuerySequence { name: &'a [u8], stream: &'a [u8] },
-    Subscribe { subscription: u8, stream: &'a [u8], start: Start, credit: u16, properties: Pairs<'a> },
+    Publish {
+        publisher: u8,
+        payloads: Published<'a>,
+    },
+    QuerySequence {
+        name: &'a [u8],
+        stream: &'a [u8],
+    },
+    Subscribe {
+        subscription: u8,
+        stream: &'a [u8],
+        start: Start,
+        credit: u16,
+        properties: Pairs<'a>,
+    },
     Unsubscribe(u8),
-    Credit { subscription: u8, credit: u16 },
+    Credit {
+        subscription: u8,
+        credit: u16,
+    },
     /// The answer to a consumer update, with where the reader wants to start if it says so.
     ConsumerUpdated(Option<Start>),
-    StoreOffset { name: &'a [u8], stream: &'a [u8], offset: u64 },
-    QueryOffset { name: &'a [u8], stream: &'a [u8] },
-    Create { stream: &'a [u8], arguments: Pairs<'a> },
+    StoreOffset {
+        name: &'a [u8],
+        stream: &'a [u8],
+        offset: u64,
+    },
+    QueryOffset {
+        name: &'a [u8],
+        stream: &'a [u8],
+    },
+    Create {
+        stream: &'a [u8],
+        arguments: Pairs<'a>,
+    },
     Delete(&'a [u8]),
     Metadata(Vec<&'a [u8]>),
     StreamStats(&'a [u8]),
-    CreateSuperStream { name: &'a [u8], partitions: Vec<&'a [u8]>, keys: Vec<&'a [u8]>, arguments: Pairs<'a> },
+    CreateSuperStream {
+        name: &'a [u8],
+        partitions: Vec<&'a [u8]>,
+        keys: Vec<&'a [u8]>,
+        arguments: Pairs<'a>,
+    },
     DeleteSuperStream(&'a [u8]),
     Partitions(&'a [u8]),
-    Route { key: &'a [u8], super_stream: &'a [u8] },
+    Route {
+        key: &'a [u8],
+        super_stream: &'a [u8],
+    },
 }
 
 /// The payloads of a publish, each with its publishing id and its filter value.
@@ -96,7 +139,9 @@ impl<'a> Command<'a> {
             },
             (UNSUBSCRIBE, _) => Self::Unsubscribe(input.0.u8()?),
             (CREDIT, _) => Self::Credit { subscription: input.0.u8()?, credit: input.0.u16()? },
-            (STORE_OFFSET, _) => Self::StoreOffset { name: input.string()?, stream: input.string()?, offset: input.0.u64()? },
+            (STORE_OFFSET, _) => {
+                Self::StoreOffset { name: input.string()?, stream: input.string()?, offset: input.0.u64()? }
+            }
             (QUERY_OFFSET, _) => Self::QueryOffset { name: input.string()?, stream: input.string()? },
             (CREATE, _) => Self::Create { stream: input.string()?, arguments: pairs(input)? },
             (DELETE, _) => Self::Delete(input.string()?),

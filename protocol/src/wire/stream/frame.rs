@@ -2,6 +2,7 @@
 
 use super::{Code, RESPONSE};
 use crate::archive::{Cursor, Malformed, put_long, put_long_with};
+use crate::reading::Start;
 use crate::{Cause, Fault};
 
 pub const HEARTBEAT_FRAME: &[u8] = &[0, 0, 0, 4, 0, 0x17, 0, 1];
@@ -93,11 +94,26 @@ impl Writer<'_> {
     }
 
     #[inline]
-    pub fn array<T>(&mut self, items: impl IntoIterator<Item = T>, put: impl Fn(&mut Self, T) -> &mut Self) -> &mut Self {
+    pub fn array<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T>,
+        put: impl Fn(&mut Self, T) -> &mut Self,
+    ) -> &mut Self {
         let start = self.u32(0).0.len();
         let count = items.into_iter().map(|item| _ = put(self, item)).count() as u32;
         self.0[start - 4..start].copy_from_slice(&count.to_be_bytes());
         self
+    }
+
+    /// Where a subscription starts. The protocol has no ages, so one stands for the first message.
+    pub fn start(&mut self, start: Start) -> &mut Self {
+        match start {
+            Start::First | Start::Age(_) => self.u16(1),
+            Start::Last => self.u16(2),
+            Start::Next => self.u16(3),
+            Start::Offset(offset) => self.u16(4).u64(offset),
+            Start::Time(time) => self.u16(5).u64(time),
+        }
     }
 
     pub fn pairs<K: AsRef<[u8]>, V: AsRef<[u8]>>(&mut self, pairs: impl IntoIterator<Item = (K, V)>) -> &mut Self {

@@ -51,8 +51,10 @@ pub fn stored_of<'a>(content: Content<'a>, stream: &Name) -> Cow<'a, [u8]> {
     let converted = Arrival::checked(body).and_then(|it| it.put_publish(&mut out, &address, || 0, |_| Ok(())));
     match (converted, Records::new(&out).next()) {
         (Ok(()), Some(Ok(Record::Publish(publish)))) => drop(out.drain(..publish.offset as usize)),
-        _ => Message { past: Past::None, exchange: b"", routing_key: stream, properties: &[0, 0], body, original: None }
-            .write(&mut out),
+        _ => {
+            Message { past: Past::None, exchange: b"", routing_key: stream, properties: &[0, 0], body, original: None }
+                .write(&mut out)
+        }
     }
     out.into()
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use std::collections::BTreeSet;
 
 /// The protocols that Lockstep lacks, as they occur in the names of RabbitMQ's listeners.
-const PROTOCOLS: [&str; 3] = ["mqtt", "stomp", "stream"];
+const PROTOCOLS: [&str; 2] = ["mqtt", "stomp"];
 
 pub(super) fn copy(client: &Client, source: &Source, mut file: Value, is_dry_run: bool, report: &mut Report) -> Done {
     let listeners = BTreeSet::from_iter(rows(&source.overview["listeners"]).map(|it| text(&it["protocol"])));

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 pub(super) fn at_source(queue: &Queue) -> Option<String> {
     let reason = if queue.is_stream() {
-        "it is a stream, and Lockstep has none"
+        "it is a stream, whose messages would lose their offsets and times; it has been declared, and begins empty"
     } else if queue.is_exclusive() {
         "it is exclusive, so only its own connection can read it"
     } else if queue.row["auto_delete"] == true {
