@@ -9,6 +9,9 @@ use rkyv::{Archive, Deserialize, Serialize};
 /// The limit on a reader's filter values, among which each message's is looked for.
 pub const FILTER_VALUES_MAX: usize = 1024;
 
+/// A reader that asks for the last messages wants few, and one append may hold a hundred thousand.
+pub const LAST_MAX: u64 = 1000;
+
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Reading {
     pub start: Start,
@@ -21,7 +24,7 @@ pub struct Reading {
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
 pub enum Start {
     First,
-    /// At the messages that were appended together last.
+    /// At the messages that were appended together last, or at the last [`LAST_MAX`] of them.
     Last,
     #[default]
     Next,
@@ -99,7 +102,7 @@ impl Start {
     pub fn resolve(self, stream: &StreamState, wall_millis: u64) -> (u64, u64) {
         match self {
             Self::First => (stream.first, 0),
-            Self::Last => (stream.last_append, 0),
+            Self::Last => (stream.last_append.max(stream.next.saturating_sub(LAST_MAX)), 0),
             Self::Next => (stream.next, 0),
             Self::Offset(offset) => (offset.min(stream.next), 0),
             Self::Time(time) => (stream.first, time),

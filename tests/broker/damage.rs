@@ -1,9 +1,11 @@
 //! Damaged and missing files, on a real disk.
 
-use crate::client::{Shorthand, numbered};
+use crate::client::{Shorthand, numbered, table, text};
 use crate::eventually;
+use crate::operations::streams::{declare_stream, replay};
 use crate::process::{GUEST, Node, files_under, lockstep};
 use crate::start_up::complaint;
+use futures_lite::StreamExt;
 use std::{fs, path::PathBuf};
 
 /// Each is alone in its entry, and long enough to be found in a file.
@@ -197,4 +199,44 @@ async fn a_missing_group_is_not_reported_as_whole_and_an_unfinished_copy_does_no
     node.kill();
     fs::write(format!("{}-repaired/unfinished-repair", node.data_dir().display()), "").unwrap();
     assert!(complaint(&mut node.command()).contains("did not finish"));
+}
+
+#[tokio::test]
+async fn a_streams_damaged_chunk_is_never_delivered_and_comes_from_a_peer() {
+    let nodes = Node::cluster();
+    let (_connection, channel) = nodes[2].channel().await;
+    declare_stream(&channel, "s", []).await;
+    // The padding pushes the first messages out of every cache.
+    let expected = [bodies(0..20), vec!["large".repeat(200_000); 80]].concat();
+    channel.fill("s", &expected).await;
+    damage(&nodes[2], &expected[10]);
+    let read = async || {
+        let (_connection, channel) = nodes[2].channel().await;
+        let from_first = table([("x-stream-offset", text("first"))]);
+        let mut reader = channel.basic_consume("s".into(), "".into(), Default::default(), from_first).await.ok()?;
+        for body in &expected[..20] {
+            assert_eq!(reader.next().await?.ok()?.data, body.as_bytes());
+        }
+        Some(())
+    };
+    eventually("a whole replay", read).await;
+    assert!(nodes[2].log().contains("is damaged"));
+}
+
+#[tokio::test]
+async fn repair_keeps_the_rest_of_a_stream_at_its_offsets() {
+    let mut node = Node::alone();
+    let (_connection, channel) = node.channel().await;
+    declare_stream(&channel, "s", []).await;
+    let all = [bodies(0..5), vec!["large ".repeat(100_000) + "end"]].concat();
+    for body in &all {
+        channel.fill("s", [body]).await;
+    }
+    checkpointed(&node).await;
+    node.kill();
+    damage(&node, &all[2]);
+    let report = repair(&mut node);
+    assert!(report.contains("lost: 1 message of queue 's'"), "{report}");
+    let expected = Vec::from_iter((0..).zip(all).filter(|(offset, _)| *offset != 2));
+    assert_eq!(replay(&node.channel().await.1, "s").await, expected);
 }

@@ -185,7 +185,7 @@ async fn an_invalid_or_changed_argument_is_refused_by_name() {
     let connection = node.connect().await;
     let declare = async |arguments| connection.create_channel().await.unwrap().declare_with("q", arguments).await;
     for (name, value) in [
-        ("x-queue-type", text("stream")),
+        ("x-queue-type", text("stack")),
         ("x-message-ttl", (-1).into()),
         ("x-message-ttl", AMQPValue::LongLongInt(315_360_000_001)),
         ("x-expires", 0.into()),

@@ -44,12 +44,13 @@ def free_addresses(count: int) -> list[str]:
 class Node:
     """It has not been started."""
 
-    def __init__(self, name: str, directory: Path, amqp: str, http: str, peers: dict[str, str]) -> None:
+    def __init__(self, name: str, directory: Path, addresses: list[str], peers: dict[str, str]) -> None:
+        amqp, http, self.stream = addresses
         self.name, self.http, self.url = name, http, f"amqp://guest:guest@{amqp}"
         self.amqp, self.log_file = amqp, None
         self.peer_address, self.data_dir = peers[name], directory / name
         self.command = [BINARY, "serve", "--node", name, "--data-dir", str(self.data_dir), "--amqp-addr", amqp]
-        self.command += ["--http-addr", http, "--peers", ",".join(map("=".join, peers.items()))]
+        self.command += ["--http-addr", http, "--stream-addr", self.stream, "--peers", ",".join(map("=".join, peers.items()))]
         self.group: int | None = None
 
     def start(self) -> None:
@@ -80,9 +81,9 @@ class Node:
 
 
 def members(directory: Path, count: int = 3) -> list[Node]:
-    names, addresses = ["n1", "n2", "n3"][:count], free_addresses(3 * count)
+    names, addresses = ["n1", "n2", "n3"][:count], free_addresses(4 * count)
     peers = {name: addresses.pop() for name in names}
-    return [Node(name, directory, addresses.pop(), addresses.pop(), peers) for name in names]
+    return [Node(name, directory, [addresses.pop() for _ in range(3)], peers) for name in names]
 
 
 @contextmanager

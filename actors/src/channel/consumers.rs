@@ -210,7 +210,9 @@ impl Channel {
     pub(super) fn recover_from(&mut self, dead: ActorId) {
         let Consumers { by_id, unnamed, browsers, .. } = &mut self.consumers;
         by_id.values_mut().map(|it| &mut it.handle).chain(unnamed).for_each(|handle| handle.recover_from(dead));
-        for (consumer, _) in browsers.extract_if(.., |_, it| it.actor.as_ref().is_some_and(|it| it.get_id() == dead)) {
+        for (consumer, _) in
+            browsers.extract_if(.., |_, it| it.actor.as_ref().is_some_and(|it| it.cell.get_id() == dead))
+        {
             let fault = Some(Cause::InternalError.because("the browser crashed"));
             self.outbox.push(Event::Cancelled { consumer, fault });
         }

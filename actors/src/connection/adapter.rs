@@ -47,7 +47,7 @@ pub(super) trait Adapter: Send + Sized {
     fn flush(&mut self) -> Result<(), End<Self::Error>>;
     fn describe(&self, report: &mut ConnectionReport, with_channels: bool);
 
-    /// Writes the broker's close, or with no error its answer to the client's.
+    /// Writes the broker's close, or with no error its answer to the client's. With no close the broker just hangs up.
     fn put_close(error: Option<&Self::Error>, out: &mut Vec<u8>);
     /// Discards input after the broker's close. Returns whether the client has answered it, so that the socket may go.
     fn skip_to_close(input: &mut &[u8], out: &mut Vec<u8>) -> bool;

@@ -123,8 +123,9 @@ pub(super) async fn close<A: Adapter>(
     if let Some((error, client)) = error.as_ref().zip(client) {
         tracing::warn!("closing the connection from {client}: {error}");
     }
+    let before = output.bytes.len();
     A::put_close(error.as_ref(), &mut output.bytes);
-    let is_closed_by_client = error.is_none();
+    let (is_closed_by_client, has_close) = (error.is_none(), output.bytes.len() > before);
     let closing = async {
         socket.write_all(&mut output).await?;
         // Closing a socket with unread input resets it, and the client might never learn why.
@@ -132,7 +133,7 @@ pub(super) async fn close<A: Adapter>(
             socket.skip_to_end().await;
             return Ok(());
         }
-        while !socket.take(|input| A::skip_to_close(input, &mut output.bytes)) {
+        while has_close && !socket.take(|input| A::skip_to_close(input, &mut output.bytes)) {
             socket.read_some().await?;
         }
         socket.write_all(&mut output).await

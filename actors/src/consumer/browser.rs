@@ -4,14 +4,13 @@
 
 use super::{Outlet, present};
 use crate::queue::{Body, BodyReader};
-use crate::runtime::{Budget, Guard, Platform, Watched, spawn_task};
+use crate::runtime::{Budget, Guard, OwnedTask, Platform, Watched};
 use crate::shared::mailboxes::ToChannel;
 use bytes::Bytes;
 use lockstep_protocol::channel::Event;
 use lockstep_protocol::machine::{Machine, MessageState};
 use lockstep_protocol::message::MessageRef;
 use lockstep_protocol::{Cause, ConsumerId, Fault, Name, QueueId};
-use ractor::ActorCell;
 use std::collections::{BinaryHeap, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -38,7 +37,7 @@ pub(crate) struct Browser {
     pub queue: Name,
     allowance: Arc<Watched<Allowance>>,
     /// The browser's actor, which is absent until the user's right to read the queue has been checked.
-    pub actor: Option<ActorCell>,
+    pub actor: Option<OwnedTask>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -80,20 +79,12 @@ impl Browser {
         let mut cursor =
             Cursor { outlet: outlet.clone(), platform, name, queue, last, next, picked, length, exhausted_at };
         let channel = outlet.channel.clone();
-        let actor = spawn_task(&outlet.replica.supervisors.consumer, async move {
+        let actor = OwnedTask::spawn(&outlet.replica.supervisors.consumer, async move {
             let send = |event, guard| channel.send(ToChannel::Browsed(id, event, guard));
             let Err(fault) = browse(&mut cursor, &consumer, &allowance, pages, send).await;
             send(Event::Cancelled { consumer, fault: Some(fault) }, None);
-            // The channel ends the actor, and would take an exit of its own for a crash.
-            std::future::pending().await
         });
-        outlet.channel.monitor(self.actor.insert(actor).clone());
-    }
-}
-
-impl Drop for Browser {
-    fn drop(&mut self) {
-        self.actor.iter().for_each(ActorCell::kill);
+        outlet.channel.monitor(self.actor.insert(actor).cell.clone());
     }
 }
 

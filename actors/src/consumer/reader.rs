@@ -3,7 +3,7 @@
 use super::Outlet;
 use super::stream_cursor::{PAGE_BYTES, StreamCursor};
 use crate::queue::{Body, BodyReader};
-use crate::runtime::{Budget, Watched, spawn_task};
+use crate::runtime::{Budget, OwnedTask, Watched};
 use crate::shared::mailboxes::{Found, ToChannel};
 use crate::shared::replica::Replica;
 use lockstep_protocol::log::{Chunk, StreamState};
@@ -12,7 +12,7 @@ use lockstep_protocol::message::MessageRef;
 use lockstep_protocol::peer::ReaderReport;
 use lockstep_protocol::reading::{Form, Reading, Start};
 use lockstep_protocol::{ConsumerId, Name, QueueId};
-use ractor::{ActorCell, ActorId};
+use ractor::ActorId;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -39,7 +39,7 @@ pub(crate) struct Reader {
     pub is_active: Option<bool>,
     /// Counts the actors, so that what a stopped one has found is known.
     run: u64,
-    actor: Option<ActorCell>,
+    actor: Option<OwnedTask>,
     control: Arc<Control>,
     /// The replica that lists the reader for as long as it has an actor, and its id there.
     listed: Option<(Arc<Replica>, ConsumerId)>,
@@ -123,7 +123,7 @@ impl Reader {
             (BodyReader::new(outlet.replica.clone()), self.control.clone(), VecDeque::new());
         let mut actor = Actor { outlet: outlet.clone(), id, control, cursor, bodies, chunks, missing: None };
         let (channel, run, start, used) = (outlet.channel.clone(), self.run, self.reading.start, self.used);
-        let actor = spawn_task(&outlet.replica.supervisors.consumer, async move {
+        let actor = OwnedTask::spawn(&outlet.replica.supervisors.consumer, async move {
             let send = |found, permits: Option<_>| {
                 channel.send(ToChannel::Read { consumer, run, found, guard: permits.map(|it| Box::new(it) as _) })
             };
@@ -134,16 +134,14 @@ impl Reader {
                 Err(Deleted) = actor.run((start, wall_millis), used, unwritten, send) => {}
             }
             send(Found::Deleted, None);
-            // The channel ends the actor, and would take an exit of its own for a crash.
-            std::future::pending().await
         });
-        outlet.channel.monitor(self.actor.insert(actor).clone());
+        outlet.channel.monitor(self.actor.insert(actor).cell.clone());
     }
 
     pub fn stop(&mut self) {
         self.run += 1;
         self.listed.take().into_iter().for_each(|(replica, id)| drop(replica.streams.readers.lock().remove(&id)));
-        self.actor.take().iter().for_each(ActorCell::kill);
+        self.actor = None;
     }
 
     pub fn is_running(&self, run: u64) -> bool {
@@ -151,7 +149,7 @@ impl Reader {
     }
 
     pub fn has_actor(&self, id: ActorId) -> bool {
-        self.actor.as_ref().is_some_and(|actor| actor.get_id() == id)
+        self.actor.as_ref().is_some_and(|actor| actor.cell.get_id() == id)
     }
 
     pub fn describe(&self) -> ReaderReport {

@@ -77,6 +77,27 @@ pub(crate) fn spawn_task(parent: &ActorCell, task: impl Future<Output = ()> + Se
     ActorCell::clone(&actor)
 }
 
+/// An actor that runs a task for as long as this is held. It then stops, which unlike a kill is no crash.
+pub(crate) struct OwnedTask {
+    pub cell: ActorCell,
+    _held: tokio::sync::oneshot::Sender<()>,
+}
+
+impl OwnedTask {
+    /// The actor outlives its task, since the owner would take an earlier exit for a crash.
+    pub fn spawn(parent: &ActorCell, task: impl Future<Output = ()> + Send + 'static) -> Self {
+        let (_held, mut dropped) = tokio::sync::oneshot::channel();
+        let run = async move {
+            tokio::select! {
+                biased;
+                _ = &mut dropped => {},
+                () = task => drop(dropped.await),
+            }
+        };
+        Self { cell: spawn_task(parent, run), _held }
+    }
+}
+
 /// Kills an actor and its descendants in the order of their starts, where ractor would go by hash order.
 pub fn kill_tree(actor: &ActorCell) {
     family(actor).iter().for_each(ActorCell::kill);

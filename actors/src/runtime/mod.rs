@@ -15,7 +15,7 @@ mod siblings;
 mod threads;
 mod watched;
 
-pub(crate) use actor::{Address, Behaviour, Exit, spawn, spawn_task};
+pub(crate) use actor::{Address, Behaviour, Exit, OwnedTask, spawn, spawn_task};
 pub use actor::{family, kill_tree};
 pub(crate) use budget::{Budget, Permit};
 pub use handshakes::{Evictable, Eviction, PendingHandshakes, PendingSocket};

@@ -14,8 +14,8 @@ use crate::peer::{Frame, Head, Hello, Purpose, RaftKind, RaftMessage};
 use crate::{GroupId, Incarnation, LogTime, NodeId, Position, VERSION, Version};
 use std::path::{Path, PathBuf};
 
-/// Between them, these seeds give every kind of record and notice that the first 3,000 give.
-const SEEDS: [u64; 10] = [24, 46, 91, 188, 278, 500, 515, 712, 774, 2138];
+/// Between them, these seeds give every kind of record and notice that the first 1,500 give.
+const SEEDS: [u64; 10] = [36, 91, 597, 974, 1079, 1368, 1431, 1444, 1457, 1497];
 
 fn directory() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("recorded")

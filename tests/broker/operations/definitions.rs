@@ -18,6 +18,7 @@ async fn assert_imported(node: &Node) {
     assert_eq!(channel.drain("orders").await, ["m"]);
     let queue = node.fetch("queues/shop/orders").await;
     assert_eq!(queue["type"], "quorum");
+    assert_eq!(node.fetch("queues/shop/history").await["type"], "stream");
     assert_eq!(queue["effective_policy_definition"], json!({ "max-length": 50, "message-ttl": 600_000 }));
     assert_eq!(node.fetch("vhost-limits").await, json!([{ "vhost": "shop", "value": { "max-queues": 9 } }]));
     assert_eq!(node.fetch("users/ann").await["limits"], json!({ "max-channels": 5 }));
@@ -26,17 +27,12 @@ async fn assert_imported(node: &Node) {
 }
 
 #[tokio::test]
-async fn rabbitmqs_exports_import_whole_and_what_is_not_honoured_is_listed() {
+async fn rabbitmqs_exports_import_whole() {
     for export in EXPORTS {
         let (nodes, file) = (ready_cluster().await, tempfile::NamedTempFile::new().unwrap());
         std::fs::write(&file, export).unwrap();
         let report = printed(nodes[0].cli(&["definitions", "import"]).arg(file.path()));
-        let listed: Vec<_> = report.lines().skip(1).collect();
-        let expected = ["queue 'history'", "binding of 'history'"];
-        assert!(
-            listed.len() == expected.len() && listed.iter().zip(expected).all(|(line, what)| line.contains(what)),
-            "{report}"
-        );
+        assert_eq!(report.lines().count(), 1, "{report}");
         assert_imported(&nodes[1]).await;
     }
 }

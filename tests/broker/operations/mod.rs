@@ -19,6 +19,7 @@ mod quotas;
 mod rights;
 mod routes;
 mod scheduling;
+pub mod streams;
 mod tls;
 
 use crate::process::{Node, lockstep};

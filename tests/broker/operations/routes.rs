@@ -20,6 +20,10 @@ const ROUTES: &str = "
     management    in GET            vhosts/v/connections vhosts/v/channels
     management    in GET,PUT,DELETE queues/v/q exchanges/v/x
     management    in DELETE         queues/v/q/contents
+    management    in PUT,DELETE     queues/v/q/offsets/r
+    management    -  GET            stream/connections stream/publishers stream/consumers
+    management    in GET            stream/connections/v stream/publishers/v stream/consumers/v stream/publishers/v/q
+    management    in GET            stream/connections/v/c stream/connections/v/c/publishers stream/connections/v/c/consumers
     management    in POST           queues/v/q/get exchanges/v/x/publish queues/v/q/messages/delete queues/v/q/messages/redrive
     management    in GET,POST       bindings/v/e/x/q/q bindings/v/e/x/e/amq.direct
     management    in GET,DELETE     bindings/v/e/x/q/q/k
@@ -56,7 +60,7 @@ fn body() -> Value {
     json!({
         "name": "n", "value": 1, "pattern": "", "definition": {}, "configure": "", "write": "", "read": "", "exchange": "x",
         "routing_key": "k", "payload": "", "count": 1, "ackmode": "ack_requeue_false", "users": ["victim"], "type": "direct",
-        "ids": ["1-1"],
+        "ids": ["1-1"], "offset": 1,
     })
 }
 

@@ -164,7 +164,8 @@ impl Adapter for StreamProtocol {
 
     fn put_close(error: Option<&Fault>, out: &mut Vec<u8>) {
         // The answer to a client's close has been written with its correlation id.
-        if let Some(fault) = error {
+        // Clients connect again only after a hang-up, so a close is for their own mistakes, as in RabbitMQ.
+        if let Some(fault) = error.filter(|it| !matches!(it.cause, Cause::ConnectionForced | Cause::InternalError)) {
             put_frame(out, key::CLOSE, |fields| {
                 _ = fields.u32(1).u16(Code::from(fault.cause) as u16).string(&fault.text)
             });

@@ -6,7 +6,7 @@ use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{AppendDraft, Payload};
 use lockstep_protocol::peer::PublisherReport;
 use lockstep_protocol::reading::{Form, Reading};
-use lockstep_protocol::wire::stream::{Code, Published, key, put_frame, unpack};
+use lockstep_protocol::wire::stream::{Code, Published, key, put_frame, syntax_error, unpack};
 use lockstep_protocol::{Cause, Fault, Name};
 use std::collections::{BTreeMap, VecDeque};
 
@@ -94,7 +94,7 @@ impl StreamProtocol {
         let is_named = self.publishers.by_id.get(&id).map(|publisher| !publisher.name.is_empty());
         let (limit, unpacked_before) = (self.io.broker.message_bytes_max(), self.publishers.unpacked_bytes);
         // A fault ends the connection, and must leave no half append behind.
-        payloads.clone().check()?;
+        payloads.clone().check().map_err(syntax_error)?;
         while let Some((publishing_id, filter, payload)) = payloads.read()? {
             let room = (limit + FRAME_BYTES as usize).saturating_sub(self.publishers.unpacked_bytes - unpacked_before);
             let verdict = match is_named {

@@ -72,9 +72,13 @@ pub(super) struct Leadership {
 impl Driver {
     /// Appends a proposal, unless it is a repeat or comes after a gap.
     pub(super) fn accept(&mut self, proposal: Bytes, oldest: u64) {
-        self.state_wall_clock();
-        let (Some(leadership), Ok((origin, _))) = (&mut self.leadership, Origin::parse(&proposal)) else { return };
+        let Ok((origin, _)) = Origin::parse(&proposal) else { return };
         let is_numbered = origin.number != Origin::UNNUMBERED;
+        // Housekeeping appends to no stream, and an entry beside each report would keep an idle log checkpointing.
+        if is_numbered {
+            self.state_wall_clock();
+        }
+        let Some(leadership) = &mut self.leadership else { return };
         let known = leadership.appended.get(&origin.node).filter(|(incarnation, _)| *incarnation == origin.incarnation);
         let mut sequence = Sequence::after(known.map_or(0, |(_, it)| it.last()).max(oldest.saturating_sub(1)));
         if is_numbered && !sequence.take(origin.number) {

@@ -16,7 +16,8 @@ use std::sync::Arc;
 /// Newer messages are left alone, so that a reader which keeps up sees them all.
 const AGE_MIN_MILLIS: u64 = 5000;
 
-/// A stream is compacted when its new part is half as large as the rest, or else after this long.
+/// A stream is compacted when its new part is half as large as the rest. A smaller part waits a millisecond for each
+/// byte of the rest, so that a trickle of messages causes little writing, but at most this long.
 const WAIT_MAX_MILLIS: u64 = 60 * 60 * 1000;
 
 /// How many keys one compaction takes in, at about 40 bytes each. The next goes on from there.
@@ -56,8 +57,8 @@ pub(super) fn plan(StreamView { name, stream, retention, .. }: StreamView, now: 
         due += if chunk.time <= newest { u64::from(chunk.records.len) } else { 0 };
         oldest = oldest.min(chunk.time);
     }
-    let is_due = due > 0 && 2 * due >= stream.totals().bytes - all_new
-        || oldest.saturating_add(WAIT_MAX_MILLIS) <= now
+    let rest = stream.totals().bytes - all_new;
+    let is_due = due > 0 && (2 * due >= rest || oldest.saturating_add(rest.min(WAIT_MAX_MILLIS)) <= newest)
         // The extra tenth lets tombstones gather, or each would cost a pass of its own.
         || done.oldest_tombstone.is_some_and(|time| time.saturating_add(age).saturating_add(age / 10) <= now);
     is_due.then(|| Plan { name: name.clone(), done, newest, newest_expired: now.saturating_sub(age) })

@@ -1,7 +1,7 @@
 //! What a client sends.
 
 use super::frame::{Fields, Frame};
-use super::{RESPONSE, key::*};
+use super::{RESPONSE, key::*, syntax_error};
 use crate::archive::Malformed;
 use crate::log::Payload;
 use crate::reading::Start;
@@ -95,7 +95,11 @@ pub struct Published<'a> {
 impl<'a> Command<'a> {
     /// Returns the command with its correlation id, which is zero if it has none.
     pub fn parse(Frame { key, version, fields }: Frame<'a>) -> Result<(u32, Self), Fault> {
-        let input = &mut { fields };
+        let unknown = || Cause::CommandInvalid.because(format!("there is no command {key:#06x} in version {version}"));
+        Self::read_with_id(key, version, &mut { fields }).map_err(syntax_error)?.ok_or_else(unknown)
+    }
+
+    fn read_with_id(key: u16, version: u16, input: &mut Fields<'a>) -> Result<Option<(u32, Self)>, Malformed> {
         let has_id = !matches!(key & !RESPONSE, PUBLISH | CREDIT | STORE_OFFSET | TUNE | HEARTBEAT);
         let id = if has_id { input.0.u32()? } else { 0 };
         let command = match (key, version) {
@@ -106,8 +110,7 @@ impl<'a> Command<'a> {
             (_, 1) => Self::read(key, input)?,
             _ => None,
         };
-        let unknown = || Cause::CommandInvalid.because(format!("there is no command {key:#06x} in version {version}"));
-        Ok((id, command.ok_or_else(unknown)?))
+        Ok(command.map(|command| (id, command)))
     }
 
     fn read(key: u16, input: &mut Fields<'a>) -> Result<Option<Self>, Malformed> {

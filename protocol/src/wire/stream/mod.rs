@@ -67,6 +67,11 @@ pub enum Code {
     NoOffset = 0x13,
 }
 
+/// The fault for a frame that is cut short. A frame error is one that is too large.
+pub fn syntax_error(error: crate::archive::Malformed) -> crate::Fault {
+    crate::Cause::SyntaxError.because(error.to_string())
+}
+
 impl From<crate::Cause> for Code {
     fn from(cause: crate::Cause) -> Self {
         use crate::Cause::*;

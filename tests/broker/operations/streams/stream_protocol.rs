@@ -1,0 +1,145 @@
+//! The stream protocol, by hand where a client library would refuse to misbehave.
+
+use super::super::printed;
+use super::{declare_stream, replay};
+use crate::process::{Node, free_address, lockstep};
+use crate::soon;
+use lockstep_protocol::wire::stream::{Code, RESPONSE, Writer, key, put_frame};
+use serde_json::Value;
+use std::io::Write;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+struct Client(TcpStream);
+
+impl Client {
+    async fn open(address: &str, login: &str) -> Self {
+        let mut client = Self(TcpStream::connect(address).await.unwrap());
+        let response = format!("\0{login}\0{login}");
+        let code = client.call(key::SASL_AUTHENTICATE, |it| _ = it.string("PLAIN").bytes(response.as_bytes())).await;
+        assert_eq!((code, client.next().await.unwrap().0), (Code::Ok as u16, key::TUNE));
+        assert_eq!(client.call(key::OPEN, |it| _ = it.string("/")).await, Code::Ok as u16);
+        client
+    }
+
+    async fn send(&mut self, key: u16, fill: impl FnOnce(&mut Writer)) {
+        let mut frame = Vec::new();
+        put_frame(&mut frame, key, fill);
+        self.0.write_all(&frame).await.unwrap();
+    }
+
+    /// The next frame's key and fields, unless the broker has hung up.
+    async fn next(&mut self) -> Option<(u16, Vec<u8>)> {
+        let mut frame = vec![0; soon(self.0.read_u32()).await.ok()? as usize];
+        self.0.read_exact(&mut frame).await.ok()?;
+        Some((u16::from_be_bytes([frame[0], frame[1]]), frame.split_off(4)))
+    }
+
+    /// Returns the response's code.
+    async fn call(&mut self, key: u16, fill: impl FnOnce(&mut Writer)) -> u16 {
+        self.send(key, |fields| fill(fields.u32(7))).await;
+        let (answered, fields) = self.next().await.unwrap();
+        assert_eq!((answered, &fields[..4]), (key | RESPONSE, &7u32.to_be_bytes()[..]));
+        u16::from_be_bytes([fields[4], fields[5]])
+    }
+
+    async fn declare_publisher(&mut self, stream: &str) -> u16 {
+        self.call(key::DECLARE_PUBLISHER, |it| _ = it.u8(0).string("").string(stream)).await
+    }
+
+    /// Publishes a sub-batch of one message, and returns whether it is confirmed.
+    async fn publish_batch(&mut self, compression: u8, unpacked_len: usize, packed: &[u8]) -> bool {
+        let head = 0x80 | compression << 4;
+        self.send(key::PUBLISH, |it| _ = it.u8(0).u32(1).u64(1).u8(head).u16(1).u32(unpacked_len as u32).bytes(packed))
+            .await;
+        self.next().await.unwrap().0 == key::PUBLISH_CONFIRM
+    }
+}
+
+async fn stream_node() -> (Node, String) {
+    let address = free_address();
+    let node = Node::alone_with(&["--stream-addr", &address]);
+    declare_stream(&node.channel().await.1, "s", []).await;
+    (node, address)
+}
+
+/// A sub-batch's content: one AMQP 1.0 message with this body.
+fn content(body: &[u8]) -> Vec<u8> {
+    let mut content = Vec::new();
+    Writer(&mut content).u32(8 + body.len() as u32).raw(b"\x00\x53\x75\xb0").bytes(body);
+    content
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    packer.write_all(bytes).unwrap();
+    packer.finish().unwrap()
+}
+
+#[tokio::test]
+async fn a_sub_batch_is_refused_if_it_is_not_what_it_claims_or_unpacks_past_the_limit() {
+    let (node, address) = stream_node().await;
+    let mut client = Client::open(&address, "guest").await;
+    assert_eq!(client.declare_publisher("s").await, Code::Ok as u16);
+    let (small, huge) = (content(b"fine"), content(&vec![0; 20 << 20]));
+    let bomb = gzip(&huge);
+    assert!(!client.publish_batch(1, huge.len(), &bomb).await);
+    assert!(!client.publish_batch(1, small.len(), &bomb).await);
+    assert!(!client.publish_batch(1, small.len(), b"not gzip").await);
+    assert!(!client.publish_batch(7, small.len(), &small).await);
+    assert!(client.publish_batch(1, small.len(), &gzip(&small)).await);
+    assert_eq!(replay(&node.channel().await.1, "s").await, [(0, "fine".into())]);
+}
+
+#[tokio::test]
+async fn a_bad_frame_closes_only_its_connection_and_says_why() {
+    let (_node, address) = stream_node().await;
+    let frames: [(&[u8], Code); 3] = [
+        (b"\x7f\xff\xff\xff", Code::FrameTooLarge),
+        (b"\0\0\0\x08\x0f\x0f\0\x01\0\0\0\x01", Code::UnknownFrame),
+        (b"\0\0\0\x0a\0\x0e\0\x01\0\0\0\x01\x01\0", Code::UnknownFrame),
+    ];
+    for (frame, code) in frames {
+        let mut client = Client::open(&address, "guest").await;
+        client.0.write_all(frame).await.unwrap();
+        let (key, fields) = client.next().await.unwrap();
+        assert_eq!((key, &fields[4..6]), (key::CLOSE, &(code as u16).to_be_bytes()[..]), "{frame:?}");
+    }
+}
+
+#[tokio::test]
+async fn each_command_needs_its_permission_and_a_refusal_leaves_the_connection_open() {
+    let (node, address) = stream_node().await;
+    node.add_user("ann", "").await;
+    node.grant("ann", ["^ann", "^ann", "^ann"]).await;
+    let mut client = Client::open(&address, "ann").await;
+    let codes = [
+        client.declare_publisher("s").await,
+        client.call(key::SUBSCRIBE, |it| _ = it.u8(0).string("s").u16(1).u16(1)).await,
+        client.call(key::QUERY_OFFSET, |it| _ = it.string("name").string("s")).await,
+        client.call(key::STREAM_STATS, |it| _ = it.string("s")).await,
+        client.call(key::CREATE, |it| _ = it.string("t").u32(0)).await,
+        client.call(key::DELETE, |it| _ = it.string("s")).await,
+    ];
+    assert_eq!(codes, [Code::AccessRefused as u16; 6]);
+    assert_eq!(client.declare_publisher("ann").await, Code::NoStream as u16);
+    assert_eq!(client.call(key::CREATE, |it| _ = it.string("ann").u32(0)).await, Code::Ok as u16);
+    assert_eq!(client.declare_publisher("ann").await, Code::Ok as u16);
+}
+
+#[tokio::test]
+async fn the_load_tool_writes_and_replays_over_both_protocols() {
+    let (node, address) = stream_node().await;
+    let uris = [format!("rabbitmq-stream://{address}"), format!("amqp://{}", node.amqp)];
+    let perf = |uri: &str, flags: &str| -> Value {
+        let arguments = ["perf", "--json", "--stream-queue", "-u", "s", "-h", uri];
+        serde_json::from_str(&printed(lockstep().args(arguments).args(flags.split(' ')))).unwrap()
+    };
+    for uri in &uris {
+        let totals = perf(uri, "-y 2 -c 50 -C 1000");
+        assert!(totals["confirmed"] == 1000 && totals["received"] == 2000, "{totals}");
+    }
+    for uri in &uris {
+        assert_eq!(perf(uri, "-x 0 --stream-consumer-offset first -D 2000")["received"], 2000);
+    }
+}
