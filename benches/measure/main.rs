@@ -18,6 +18,7 @@ mod raw;
 mod round_trips;
 mod scheduling;
 mod snapshot;
+mod streams;
 mod upgrade;
 
 use std::pin::Pin;
@@ -57,6 +58,9 @@ async fn main() -> Result {
         ("scheduling-memory", Box::pin(scheduling::memory())),
         ("scheduling-groups", Box::pin(scheduling::groups())),
         ("steady", Box::pin(growth::steady_load())),
+        ("streams-rates", Box::pin(streams::rates())),
+        ("streams-length", Box::pin(streams::length())),
+        ("streams-neighbour", Box::pin(streams::neighbour())),
         ("upgrade", Box::pin(upgrade::run())),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();

@@ -128,7 +128,11 @@ fn findings(group: &Salvaged, is_survivor: bool) -> Vec<String> {
         if let Some(queue) = host.queue_info(SALVAGE_QUEUE.as_bytes()) {
             lines.push(format!("{} messages, which may have been meant for queues that are no longer known, are in queue '{SALVAGE_QUEUE}'", queue.ready));
         }
-        lines.push(format!("kept: {}", crate::text::messages(state.live_messages().count() as u64)));
+        // A stream's chunk is listed once, and may hold many messages.
+        let chunks = state.host().into_iter().flat_map(|host| host.streams()).flat_map(|it| it.stream.chunks_from(0));
+        let kept =
+            state.live_messages().count() as u64 + chunks.map(|chunk| u64::from(chunk.messages) - 1).sum::<u64>();
+        lines.push(format!("kept: {}", crate::text::messages(kept)));
     }
     lines
 }

@@ -280,6 +280,21 @@ test("a large number stays exact, and a body that is not text is shown as bytes"
   assert.deepEqual(await page.locator("pre").allInnerTexts(), ["text", "00 00 00 2A", "FF 00"]);
 });
 
+test("a stream shows its offsets and a stored offset's lag, and is browsed from an offset", async (context) => {
+  await cluster.api("PUT", "queues/%2F/log", { durable: true, arguments: { "x-queue-type": "stream" } });
+  for (const payload of ["zero", "one", "<b>two</b>"]) {
+    await cluster.api("POST", "exchanges/%2F/amq.default/publish", { routing_key: "log", payload });
+  }
+  await cluster.api("PUT", "queues/%2F/log/offsets/billing", { offset: 0 });
+  const page = await visit(context, "queues/%2F/log");
+  await page.getByRole("heading", { name: "Stream log" }).waitFor();
+  await page.getByRole("row", { name: "billing 0 2" }).waitFor();
+  assert.match(await submit(page, "Browse messages", { from: "1" }), /Offset 1/);
+  assert.deepEqual(await page.locator("pre").allInnerTexts(), ["one", "<b>two</b>"]);
+  await capture(page, "stream");
+  await cluster.api("DELETE", "queues/%2F/log");
+});
+
 test("a link is set, shows its state without its password, and is deleted", async (context) => {
   const page = await visit(context, "links");
   const shovel = { "src-uri": "amqp://", "src-queue": MARKUP, "dest-uri": "amqp://", "dest-queue": "archive" };

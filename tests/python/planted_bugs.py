@@ -70,6 +70,12 @@ BUGS = [
         " if BUG { letter_id = self.last_moved() + 1; }",
     ),
     Bug(
+        "offset-committed-twice",
+        f"{MACHINE}/host/streams.rs",
+        ".stored_offset == *after => Ok(()),",
+        ".stored_offset == *after || BUG => Ok(()),",
+    ),
+    Bug(
         "early-delay",
         f"{MACHINE}/queue/arrival.rs",
         "now.plus(delay).plus(1)",

@@ -25,9 +25,12 @@ impl<'a> Script<'a> {
         Self { machine: Machine::new(group), log, dice: Dice(bytes), known, deferred }
     }
 
+    pub fn bytes_at(&self, MessageRef { index, offset, len }: MessageRef) -> &[u8] {
+        &self.log[index as usize - 1].data[offset as usize..][..len as usize]
+    }
+
     pub fn stored(&self, message: MessageRef) -> Message<'_> {
-        let data = &self.log[message.index as usize - 1].data;
-        Message::parse(&data[message.offset as usize..][..message.len as usize]).expect("it refers to a message")
+        Message::parse(self.bytes_at(message)).expect("it refers to a message")
     }
 
     fn proposal(&mut self, node: NodeId) -> Vec<u8> {

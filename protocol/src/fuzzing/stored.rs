@@ -22,7 +22,16 @@ pub fn machine(bytes: &[u8]) {
     assert!(script.machine.to_bytes() == twin.to_bytes(), "the twin's state differs");
     let summary = Machine::read(&twin.topology_summary(&Subject::Everything)[..]).expect("a summary opens");
     assert_eq!(shown(&summary), shown(&script.machine));
-    twin.live_messages().for_each(|message| _ = script.stored(message));
+    let streams = twin.host().into_iter().flat_map(|host| host.streams());
+    let chunks = Vec::from_iter(streams.flat_map(|view| view.stream.chunks_from(0)));
+    for chunk in &chunks {
+        let mut items = chunk.items(script.bytes_at(chunk.records)).peekable();
+        assert_eq!(items.peek().map(|item| item.offset), Some(chunk.first));
+        let (end, messages) = items.fold((0, 0), |(_, count), item| (item.end(), count + item.content.count()));
+        assert_eq!((end, messages), (chunk.end, chunk.messages));
+    }
+    let is_message = |live: &_| chunks.iter().all(|chunk| chunk.records != *live);
+    twin.live_messages().filter(is_message).for_each(|message| _ = script.stored(message));
     check_counts(&twin);
 }
 
