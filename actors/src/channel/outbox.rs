@@ -4,7 +4,7 @@
 
 use super::submission::{Held, Unacked};
 use super::{Channel, REPLY_BYTES};
-use crate::consumer::{CHUNK_BYTES, ConsumerHandle, Job, Prepared, present};
+use crate::consumer::{ConsumerHandle, EVENT_BATCH_BYTES, Job, Prepared, present};
 use crate::runtime::{Guard, Permit};
 use crate::shared::mailboxes::{Ending, ToChannel, ToClient};
 use bytes::Bytes;
@@ -50,7 +50,7 @@ pub(super) struct Outbox {
 }
 
 /// The events that go to the client together.
-struct Chunk {
+struct EventBatch {
     events: Vec<(Event, Option<Guard>)>,
     permit: Permit,
 }
@@ -133,9 +133,9 @@ impl Channel {
 
     pub(super) fn write_outbox(&mut self) {
         while !self.outbox.is_empty() {
-            let mut chunk = Chunk { events: Vec::new(), permit: self.outlet.output.take(0) };
-            let is_full = self.fill(&mut chunk).unwrap_or_else(|fault| self.cut_off(fault));
-            if let Chunk { events, permit } = chunk
+            let mut batch = EventBatch { events: Vec::new(), permit: self.outlet.output.take(0) };
+            let is_full = self.fill(&mut batch).unwrap_or_else(|fault| self.cut_off(fault));
+            if let EventBatch { events, permit } = batch
                 && !events.is_empty()
             {
                 let _ = self.client.inbox.send(ToClient::Events { channel: self.end_notice.number, events, permit });
@@ -151,17 +151,17 @@ impl Channel {
         }
     }
 
-    /// Fills the chunk, and returns whether it is full. Fails if something is too large for the client.
-    fn fill(&mut self, chunk: &mut Chunk) -> Result<bool, Fault> {
+    /// Fills the batch, and returns whether it is full. Fails if something is too large for the client.
+    fn fill(&mut self, batch: &mut EventBatch) -> Result<bool, Fault> {
         loop {
-            self.take_prepared(chunk)?;
-            if chunk.permit.bytes() >= CHUNK_BYTES {
+            self.take_prepared(batch)?;
+            if batch.permit.bytes() >= EVENT_BATCH_BYTES {
                 return Ok(true);
             }
             let Some(item) = self.outbox.pop(self.outlet.output.has_room()) else { return Ok(false) };
             if let Some((event, guard, bytes)) = self.unpack(item)? {
-                chunk.permit.grow(REPLY_BYTES + bytes);
-                chunk.events.push((event, guard));
+                batch.permit.grow(REPLY_BYTES + bytes);
+                batch.events.push((event, guard));
             }
         }
     }
@@ -220,16 +220,16 @@ impl Channel {
         })
     }
 
-    fn take_prepared(&mut self, chunk: &mut Chunk) -> Result<(), Fault> {
+    fn take_prepared(&mut self, batch: &mut EventBatch) -> Result<(), Fault> {
         let Some(recipient) = self.outbox.busy else { return Ok(()) };
         let (prepared, has_more) = self.consumer_of(recipient).take_prepared();
         self.outbox.busy = has_more.then_some(recipient);
         if let (Recipient::Get { .. }, [], false) = (recipient, &prepared[..], has_more) {
-            chunk.events.push((Event::Reply(Reply::Got(None)), None));
+            batch.events.push((Event::Reply(Reply::Got(None)), None));
         }
         for (prepared, permit) in prepared {
-            chunk.permit.absorb(permit);
-            chunk.events.push(match (prepared, recipient) {
+            batch.permit.absorb(permit);
+            batch.events.push(match (prepared, recipient) {
                 (Prepared::Messages { epoch, first_number, messages, credit }, _) => {
                     (self.tag(recipient, Held { epoch, number: first_number }, messages), credit)
                 }

@@ -34,8 +34,8 @@ pub(super) fn opening(stream: Name, consumer: ConsumerId, Reading { name, form, 
         Form::SingleActive { super_stream } => {
             return StreamCommand::Join { stream, name: name.clone(), consumer, super_stream }.into();
         }
-        Form::Messages => (name.clone(), StreamUse::Read),
-        Form::Chunks => (Name::default(), StreamUse::Read),
+        Form::Messages if !name.is_empty() => (name.clone(), StreamUse::Resume),
+        Form::Messages | Form::Chunks => (Name::default(), StreamUse::Read),
         Form::Nothing => (Name::default(), StreamUse::Write),
     };
     StreamCommand::Inspect { stream, name, purpose }.into()

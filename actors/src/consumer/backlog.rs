@@ -15,7 +15,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// How much is passed on at a time, so that the client can write one chunk while the next is prepared.
-pub(crate) const CHUNK_BYTES: usize = 256 << 10;
+pub(crate) const EVENT_BATCH_BYTES: usize = 256 << 10;
 /// How much credit is renewed at a time. It is a good share, since each renewal is a command.
 const RENEWAL_BYTES: u32 = CONSUMER_CREDIT_BYTES / 4;
 /// Roughly what a delivery takes on the wire beside its stored message.
@@ -83,7 +83,7 @@ impl Backlog {
 
     /// Prepares one chunk of the first job, as far as the client has room and the bodies are in memory.
     pub fn prepare(&mut self) -> Stop {
-        let room = self.outlet.output.room().min(CHUNK_BYTES);
+        let room = self.outlet.output.room().min(EVENT_BATCH_BYTES);
         let Some(mut job) = self.jobs.pop_front_if(|_| room > 0) else { return Stop::ChunkEnded };
         let (stop, is_finished) = match &mut job {
             Job::Deliver(checkout) => (self.deliver(checkout, room), self.done == checkout.messages.len()),

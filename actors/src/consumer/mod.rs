@@ -12,7 +12,7 @@ mod stream_cursor;
 mod subscriber;
 
 pub(crate) use actor::ConsumerHandle;
-pub(crate) use backlog::{CHUNK_BYTES, Job, Prepared};
+pub(crate) use backlog::{EVENT_BATCH_BYTES, Job, Prepared};
 pub(crate) use browser::{Browser, PAGES_MAX};
 pub(crate) use presentation::{Format, present};
 pub(crate) use reader::{Reader, Surroundings, UNWRITTEN_BYTES_MAX};

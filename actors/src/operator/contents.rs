@@ -179,14 +179,17 @@ fn export_stream(
 fn check_items(head: &RewriteHead, record: &[u8]) -> Result<(), Fault> {
     let (chunk, mut messages, mut end) =
         (head.chunk(MessageRef { index: 0, offset: 0, len: 0 }), 0u64, head.offsets.start);
+    let mut growth = 0u64;
     for item in chunk.items(record) {
+        growth += u64::from(item.content.growth());
         if let Content::Stored(stored) = item.content {
             Properties::checked(Message::parse(stored)?.properties)?;
         }
         (messages, end) =
             (messages + u64::from(item.content.count()), if item.offset < end { u64::MAX } else { item.end() });
     }
-    let is_sound = (messages, end) == (head.messages.into(), head.offsets.end) && end <= i64::MAX as u64;
+    let is_sound = (messages, growth, end) == (head.messages.into(), head.growth.into(), head.offsets.end)
+        && end <= i64::MAX as u64;
     is_sound
         .then_some(())
         .ok_or_else(|| Cause::PreconditionFailed.because("it holds a stream whose offsets do not add up"))

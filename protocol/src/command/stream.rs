@@ -41,6 +41,8 @@ impl From<StreamCommand> for super::ChannelCommand {
 pub enum StreamUse {
     Locate,
     Read,
+    /// Reading on from the offset that is stored under the name.
+    Resume,
     Write,
 }
 
@@ -74,6 +76,8 @@ pub struct Chunk {
     pub first: u64,
     pub end: u64,
     pub messages: u32,
+    /// The most bytes that unpacking its sub-batches adds.
+    pub growth: u32,
     /// How many payloads at the start of the records were duplicates.
     pub skipped: u32,
     /// When the first message was appended, in milliseconds since 1970.

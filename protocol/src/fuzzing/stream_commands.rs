@@ -27,7 +27,7 @@ impl Dice<'_> {
             }
             6..8 => return self.rewrite().finish(out),
             8 => return put_command(out, HostCommand::Stream(self.upkeep().into())),
-            9 => StreamCommand::Inspect { stream, name, purpose: StreamUse::Read },
+            9 => StreamCommand::Inspect { stream, name, purpose: StreamUse::Resume },
             10 | 11 => StreamCommand::Join { stream, name, consumer, super_stream: self.maybe(Self::name) },
             12 => StreamCommand::Store { stream, name, offset: self.maybe(Self::number) },
             13 => StreamCommand::Partitions(name),

@@ -3,7 +3,7 @@
 use super::record::{APPEND, REWRITE, Record, Records, put_record};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long, put_long_with, put_short};
 use crate::command::Chunk;
-use crate::message::{FILTER_HEADER, Message, MessageRef};
+use crate::message::{BLOCK_BYTES, FILTER_HEADER, Message, MessageRef};
 use crate::{Name, QueueId, Unreadable};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::ops::Range;
@@ -56,6 +56,13 @@ impl<'a> Payload<'a> {
     pub fn count(self) -> u32 {
         self.open().map_or_else(|batch| batch.count.into(), |_| 1)
     }
+
+    /// The most bytes that a rewrite adds by unpacking this, when each message gets the filter value.
+    #[inline]
+    fn growth(self, filter: &[u8]) -> u32 {
+        let Err(SubBatch { unpacked_len, count, .. }) = self.open() else { return 0 };
+        unpacked_len.saturating_add(u32::from(count) * (ITEM_HEAD_BYTES_MAX + filter.len() as u32))
+    }
 }
 
 /// Payloads that go straight into one stream.
@@ -65,6 +72,7 @@ pub struct Append<'a> {
     /// The producer's name, or nothing if its payloads are not deduplicated.
     pub producer: &'a [u8],
     pub messages: u32,
+    pub growth: u32,
     /// Each payload's publishing id if the producer has a name. They never go down, so duplicates come first.
     ids: &'a [u8],
     /// Each payload's filter value behind a short length, or nothing if none has one.
@@ -76,6 +84,7 @@ pub struct Append<'a> {
 #[derive(Default)]
 pub struct AppendDraft {
     messages: u32,
+    growth: u32,
     ids: Vec<u8>,
     filters: Vec<u8>,
     has_filters: bool,
@@ -84,8 +93,16 @@ pub struct AppendDraft {
 
 impl<'a> Append<'a> {
     pub(super) fn read(mut fields: Cursor<'a>) -> Result<Self, Malformed> {
-        let (stream, producer, messages) = (fields.short()?, fields.short()?, fields.u32()?);
-        Ok(Self { stream, producer, messages, ids: fields.long()?, filters: fields.long()?, payloads: fields.0 })
+        let (stream, producer, messages, growth) = (fields.short()?, fields.short()?, fields.u32()?, fields.u32()?);
+        Ok(Self {
+            stream,
+            producer,
+            messages,
+            growth,
+            ids: fields.long()?,
+            filters: fields.long()?,
+            payloads: fields.0,
+        })
     }
 
     pub fn ids(&self) -> impl DoubleEndedIterator<Item = u64> + use<'a> {
@@ -101,9 +118,15 @@ impl<'a> Append<'a> {
 }
 
 impl AppendDraft {
+    /// Whether sub-batches have been pushed that unpack to as much as one chunk should.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.growth >= BLOCK_BYTES
+    }
     #[inline]
     pub fn push(&mut self, id: Option<u64>, filter: &[u8], payload: Payload) {
         self.messages += payload.count();
+        self.growth = self.growth.saturating_add(payload.growth(filter));
         self.ids.extend(id.iter().flat_map(|id| id.to_be_bytes()));
         put_short(&mut self.filters, filter);
         self.has_filters |= !filter.is_empty();
@@ -116,6 +139,7 @@ impl AppendDraft {
             put_short(out, stream);
             put_short(out, producer);
             out.extend_from_slice(&std::mem::take(&mut self.messages).to_be_bytes());
+            out.extend_from_slice(&std::mem::take(&mut self.growth).to_be_bytes());
             put_long(out, &self.ids);
             put_long(out, if std::mem::take(&mut self.has_filters) { &self.filters } else { &[] });
             out.extend_from_slice(&self.payloads);
@@ -138,6 +162,7 @@ pub struct RewriteHead {
     pub replaces: Option<Replaced>,
     pub offsets: Range<u64>,
     pub messages: u32,
+    pub growth: u32,
     pub first_time: u64,
     pub last_time: u64,
 }
@@ -156,6 +181,9 @@ const IS_PAYLOAD: u8 = 1;
 const HAS_GAP: u8 = 2;
 const HAS_TIME: u8 = 4;
 
+/// The flags, the gap, the time, and the length of the filter value.
+const ITEM_HEAD_BYTES_MAX: u32 = 1 + 8 + 8 + 1;
+
 #[derive(Default)]
 pub struct RewriteDraft {
     pub head: RewriteHead,
@@ -171,8 +199,8 @@ impl<'a> Rewrite<'a> {
 impl RewriteHead {
     /// The chunk that the record is, but for its time on the log's clock.
     pub fn chunk(&self, records: MessageRef) -> Chunk {
-        let Self { offsets: Range { start: first, end }, messages, first_time: time, .. } = *self;
-        Chunk { records, first, end, messages, skipped: 0, time, appended: 0 }
+        let Self { offsets: Range { start: first, end }, messages, growth, first_time: time, .. } = *self;
+        Chunk { records, first, end, messages, growth, skipped: 0, time, appended: 0 }
     }
 }
 
@@ -205,6 +233,7 @@ impl RewriteDraft {
         }
         (head.offsets.end, head.last_time) = (item.end(), time);
         head.messages += content.count();
+        head.growth = head.growth.saturating_add(content.growth());
     }
 
     pub fn finish(self, out: &mut Vec<u8>) {
@@ -247,6 +276,10 @@ impl<'a> Content<'a> {
         if let Self::Payload { payload, .. } = self { payload.count() } else { 1 }
     }
 
+    pub fn growth(self) -> u32 {
+        if let Self::Payload { payload, filter } = self { payload.growth(filter) } else { 0 }
+    }
+
     pub fn filter_value(self) -> Option<&'a [u8]> {
         match self {
             Self::Stored(stored) => {
@@ -269,6 +302,21 @@ pub struct Items<'a> {
 }
 
 impl Chunk {
+    /// About the most bytes that the chunk comes to once its sub-batches are unpacked.
+    pub fn unpacked_bytes(&self) -> usize {
+        self.records.len as usize + self.growth as usize
+    }
+
+    /// The chunk that a repair has found in these records. Its offsets begin at zero.
+    pub fn found(records: MessageRef, bytes: &[u8], time: u64) -> Self {
+        let empty = Self { records, first: 0, end: 0, messages: 0, growth: 0, skipped: 0, time, appended: 0 };
+        empty.items(bytes).fold(empty, |chunk, item| Self {
+            end: item.end(),
+            messages: chunk.messages.saturating_add(item.content.count()),
+            growth: chunk.growth.saturating_add(item.content.growth()),
+            ..chunk
+        })
+    }
     pub fn items<'a>(&self, records: &'a [u8]) -> Items<'a> {
         let (records, [payloads, filters, rewritten]) = (Records::new(records), [Cursor(&[]); 3]);
         let mut items = Items { records, payloads, filters, rewritten, offset: self.first, time: self.time };

@@ -363,7 +363,8 @@ impl Plan {
     }
 
     fn state(&mut self, host: &Name) -> &mut VirtualHost {
-        self.states.entry(host.clone()).or_insert_with(VirtualHost::fresh)
+        let version = self.metadata.placements.members.machine_version;
+        self.states.entry(host.clone()).or_insert_with(|| VirtualHost::fresh_at(version))
     }
 
     fn note(&mut self, what: &str, host: &Name, fate: &str) {

@@ -93,8 +93,8 @@ async fn no_route_does_anything_for_a_user_without_the_right() {
                 let has_tag = tag == *needed
                     || *needed == "either" && ["policymaker", "monitoring"].contains(&tag)
                     || *needed == "management" && tag != "none";
-                let monitors_clients =
-                    tag == "monitoring" && (path.ends_with("/connections") || path.ends_with("/channels"));
+                let lists_clients = ["/connections", "/channels", "/publishers"].iter().any(|it| path.contains(it));
+                let monitors_clients = tag == "monitoring" && lists_clients && !path.ends_with("/consumers");
                 if !has_tag || *entry == "in" && !monitors_clients {
                     assert_eq!(status_for(basic(&format!("{tag}:{tag}"))).await, 401, "{method} {path} as {tag}");
                 } else if method == "GET" {

@@ -67,7 +67,13 @@ fn acks_from_before_a_partition_settle_nothing_after_it() {
         world.isolate(cut_off);
         world.wait_for_ready(other, "q", 3);
         world.heal();
-        let third = world.get(&mut client, "q");
+        client.send(Method::BasicGet { queue: "q".into(), no_ack: false });
+        // The cut may have lasted long enough for the client to be told of it.
+        let third = world.find("a delivery", |_| match client.poll()? {
+            Event::Delivery(delivery) => Some(delivery),
+            Event::Method(Method::ConnectionBlocked { .. } | Method::ConnectionUnblocked) => None,
+            other => panic!("expected a delivery, got {other:?}"),
+        });
         assert_eq!((third.text(), third.tag, third.redelivered), ("first".into(), 3, true));
         client.ack(second.tag);
         client.ack(first.tag);

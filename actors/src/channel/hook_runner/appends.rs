@@ -6,7 +6,7 @@ use crate::shared::hooks::{HookQueue, Publish};
 use bytes::Bytes;
 use lockstep_protocol::Name;
 use lockstep_protocol::archive::Cursor;
-use lockstep_protocol::limits::RECORD_BYTES_MAX;
+use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::{self, AppendDraft, Payload};
 use lockstep_protocol::wire::stream::{for_each_message, put_payload, stored_of};
 
@@ -15,7 +15,8 @@ impl HookRunner {
         for item in items.iter_mut().filter(|item| item.refusal.is_none()) {
             let Content::Append(record) = &mut item.content else { continue };
             match self.intercept_append(hook_queue, record).await {
-                Ok(changed) => changed.into_iter().for_each(|changed| *record = changed.into()),
+                Ok(None) => {}
+                Ok(Some(changed)) => *record = changed.into(),
                 Err(refusal) => item.refuse(refusal),
             }
         }
@@ -47,11 +48,14 @@ impl HookRunner {
             }
             draft.push(id, filter, Payload::read(&mut Cursor(&payload)).expect("it was read or written above"));
         }
+        if !is_changed {
+            return Ok(None);
+        }
         let mut record = Vec::new();
-        is_changed.then(|| draft.finish(&mut record, append.stream, append.producer));
+        draft.finish(&mut record, append.stream, append.producer);
         match record.len() {
-            ..=RECORD_BYTES_MAX => Ok(is_changed.then_some(record)),
-            _ => Err(Refusal::Refused(format!("plugins made the batch larger than {RECORD_BYTES_MAX} bytes"))),
+            ..=TRANSACTION_BYTES_MAX => Ok(Some(record)),
+            _ => Err(Refusal::Refused(format!("plugins made the batch larger than {TRANSACTION_BYTES_MAX} bytes"))),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A connection's publishers: their payloads become append records, and each record's outcome confirms its ids.
 
-use super::questions::Step;
+use super::questions::FollowUp;
 use super::{Asker, FRAME_BYTES, StreamProtocol, name_of};
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{AppendDraft, Payload};
@@ -67,7 +67,7 @@ impl StreamProtocol {
         }
         all.insert(id, Publisher { stream: stream.clone(), name, is_open: false, published: 0 });
         let watch = Request::read(stream, tag_of(id), Reading { form: Form::Nothing, ..Reading::default() });
-        self.ask(asker, Step::DeclarePublisher(id), [watch]);
+        self.ask(asker, FollowUp::DeclarePublisher(id), [watch]);
         Ok(())
     }
 
@@ -80,7 +80,7 @@ impl StreamProtocol {
 
     pub(super) fn delete_publisher(&mut self, asker: Asker, id: u8) -> Result<(), Code> {
         self.publishers.by_id.remove(&id).ok_or(Code::NoPublisher)?;
-        self.ask(asker, Step::Respond, [Request::Cancel(tag_of(id))]);
+        self.ask(asker, FollowUp::Respond, [Request::Cancel(tag_of(id))]);
         Ok(())
     }
 
@@ -103,16 +103,22 @@ impl StreamProtocol {
             };
             if let Err(fault) = verdict {
                 refused.push((publishing_id, is_named.map_or(Code::NoPublisher, |_| Code::PreconditionFailed)));
-                (refused.len() == 1).then(|| self.code_of(&fault));
+                if refused.len() == 1 {
+                    self.code_of(&fault);
+                }
                 continue;
             }
-            // The machine takes a named producer's duplicates off the front, so its ids have to rise within an append.
-            if count == IDS_MAX || count > 0 && is_named == Some(true) && publishing_id <= last_id {
+            if count == IDS_MAX || self.publishers.draft.is_full() {
                 self.end_append(id, std::mem::take(&mut count));
             }
-            self.publishers.draft.push(is_named.filter(|it| *it).and(Some(publishing_id)), filter, payload);
+            // The machine takes a named producer's duplicates off the front of an append, so the others are left out here.
+            let named_id = (is_named == Some(true)).then_some(publishing_id);
+            if count == 0 || named_id.is_none_or(|id| id > last_id) {
+                self.publishers.draft.push(named_id, filter, payload);
+                last_id = publishing_id;
+            }
             self.publishers.ids.push_back(publishing_id);
-            (count, last_id) = (count + 1, publishing_id);
+            count += 1;
         }
         self.end_append(id, count);
         for refused in refused.chunks(IDS_MAX) {

@@ -26,13 +26,13 @@ pub(super) type Answers = Vec<Result<Reply, Fault>>;
 /// Requests whose answers are acted on together.
 pub(super) struct Question {
     asker: Asker,
-    step: Step,
+    follow_up: FollowUp,
     count: usize,
     answers: Answers,
 }
 
 /// What is done with the answers.
-pub(super) enum Step {
+pub(super) enum FollowUp {
     Nothing,
     /// The first error is the response, or else what the last answer holds.
     Respond,
@@ -79,62 +79,64 @@ fn inspection(stream: &[u8], name: &[u8], purpose: StreamUse) -> Result<Request,
 }
 
 impl StreamProtocol {
-    pub(super) fn ask(&mut self, asker: Asker, step: Step, requests: impl IntoIterator<Item = Request>) {
+    pub(super) fn ask(&mut self, asker: Asker, follow_up: FollowUp, requests: impl IntoIterator<Item = Request>) {
         let mut count = requests.into_iter().map(|request| self.requests.push(request)).count();
         if count == 0 {
             self.requests.push(Request::Flush);
             count = 1;
         }
-        self.questions.push_back(Question { asker, step, count, answers: Vec::new() });
+        self.questions.push_back(Question { asker, follow_up, count, answers: Vec::new() });
     }
 
     /// Makes a request of which the client hears nothing.
     pub(super) fn ask_unanswered(&mut self, request: Request) {
-        self.ask(Asker::default(), Step::Nothing, [request]);
+        self.ask(Asker::default(), FollowUp::Nothing, [request]);
     }
 
     pub(super) fn take_question(&mut self, asker: Asker, command: Command) -> Result<(), Code> {
-        let (step, requests) = match command {
-            Command::QueryOffset { name, stream } => (Step::Respond, vec![inspection(stream, name, StreamUse::Read)?]),
-            Command::QuerySequence { name, stream } => {
-                (Step::Respond, vec![inspection(stream, name, StreamUse::Write)?])
+        let (follow_up, requests) = match command {
+            Command::QueryOffset { name, stream } => {
+                (FollowUp::Respond, vec![inspection(stream, name, StreamUse::Read)?])
             }
-            Command::StreamStats(stream) => (Step::Respond, vec![inspection(stream, b"", StreamUse::Read)?]),
+            Command::QuerySequence { name, stream } => {
+                (FollowUp::Respond, vec![inspection(stream, name, StreamUse::Write)?])
+            }
+            Command::StreamStats(stream) => (FollowUp::Respond, vec![inspection(stream, b"", StreamUse::Read)?]),
             Command::StoreOffset { name, stream, offset } => (
-                Step::Respond,
+                FollowUp::Respond,
                 vec![Request::StoreOffset { stream: name_of(stream)?, name: name_of(name)?, offset: Some(offset) }],
             ),
             Command::Create { stream, arguments } => {
                 let (name, definition) = (new_name(stream)?, definition_of(&arguments)?);
-                (Step::Create, vec![Request::CheckQueue(name.clone()), Request::declare_queue(name, definition)])
+                (FollowUp::Create, vec![Request::CheckQueue(name.clone()), Request::declare_queue(name, definition)])
             }
             Command::Delete(stream) => {
-                (Step::Delete(name_of(stream)?), vec![inspection(stream, b"", StreamUse::Locate)?])
+                (FollowUp::Delete(name_of(stream)?), vec![inspection(stream, b"", StreamUse::Locate)?])
             }
             Command::Metadata(streams) => {
                 let requests =
                     streams.iter().map(|name| inspection(name, b"", StreamUse::Locate).unwrap_or(Request::Flush));
-                (Step::Metadata(streams.iter().map(|name| name.to_vec()).collect()), requests.collect())
+                (FollowUp::Metadata(streams.iter().map(|name| name.to_vec()).collect()), requests.collect())
             }
-            Command::Partitions(name) => (Step::Respond, vec![Request::Partitions(name_of(name)?)]),
+            Command::Partitions(name) => (FollowUp::Respond, vec![Request::Partitions(name_of(name)?)]),
             Command::Route { key, super_stream } => {
-                (Step::Route(key.into()), vec![Request::Partitions(name_of(super_stream)?)])
+                (FollowUp::Route(key.into()), vec![Request::Partitions(name_of(super_stream)?)])
             }
             Command::DeleteSuperStream(name) => {
-                (Step::SuperStream(SuperStream::Listed(name_of(name)?)), vec![Request::Partitions(name_of(name)?)])
+                (FollowUp::SuperStream(SuperStream::Listed(name_of(name)?)), vec![Request::Partitions(name_of(name)?)])
             }
             _ => unreachable!("`take_command` has dealt with the others"),
         };
-        self.ask(asker, step, requests);
+        self.ask(asker, follow_up, requests);
         Ok(())
     }
 
     pub(super) fn take_answer(&mut self, answer: Result<Reply, Fault>) {
         self.questions.front_mut().expect("the channel answers only what it was asked").answers.push(answer);
-        if let Some(Question { asker, step, answers, .. }) =
+        if let Some(Question { asker, follow_up, answers, .. }) =
             self.questions.pop_front_if(|it| it.answers.len() == it.count)
         {
-            self.conclude(asker, step, answers).unwrap_or_else(|code| self.refuse(asker, code));
+            self.conclude(asker, follow_up, answers).unwrap_or_else(|code| self.refuse(asker, code));
         }
     }
 
@@ -143,22 +145,24 @@ impl StreamProtocol {
         answers.into_iter().try_fold(Reply::Done, |_, answer| answer).map_err(|fault| self.code_of(&fault))
     }
 
-    fn conclude(&mut self, asker: Asker, step: Step, mut answers: Answers) -> Result<(), Code> {
-        match step {
-            Step::Nothing => return Ok(()),
-            Step::Respond => {}
-            Step::DeclarePublisher(id) => self.open_publisher(id, answers[0].is_ok()),
-            Step::Subscribe(id) => self.open_subscription(id, answers[0].is_ok()),
-            Step::Create if exists(&answers.remove(0)) && answers[0].is_ok() => return Err(Code::StreamExists),
-            Step::Create => {}
-            Step::Delete(name) => {
+    fn conclude(&mut self, asker: Asker, follow_up: FollowUp, mut answers: Answers) -> Result<(), Code> {
+        match follow_up {
+            FollowUp::Nothing => return Ok(()),
+            FollowUp::Respond => {}
+            FollowUp::DeclarePublisher(id) => self.open_publisher(id, answers[0].is_ok()),
+            FollowUp::Subscribe(id) => self.open_subscription(id, answers[0].is_ok()),
+            FollowUp::Create if exists(&answers.remove(0)) && answers[0].is_ok() => return Err(Code::StreamExists),
+            FollowUp::Create => {}
+            FollowUp::Delete(name) => {
                 self.outcome(answers).map_err(|_| Code::NoStream)?;
-                return Ok(self.ask(asker, Step::Respond, [deletion(name)]));
+                return Ok(self.ask(asker, FollowUp::Respond, [deletion(name)]));
             }
-            Step::Metadata(streams) => return Ok(self.put_metadata(asker.1, streams, answers)),
-            Step::Route(key) if let Ok(Reply::Partitions(all)) = &mut answers[0] => all.retain(|(_, own)| *own == key),
-            Step::Route(_) => {}
-            Step::SuperStream(step) => return self.go_on_with(asker, step, answers),
+            FollowUp::Metadata(streams) => return Ok(self.put_metadata(asker.1, streams, answers)),
+            FollowUp::Route(key) if let Ok(Reply::Partitions(all)) = &mut answers[0] => {
+                all.retain(|(_, own)| *own == key)
+            }
+            FollowUp::Route(_) => {}
+            FollowUp::SuperStream(step) => return self.go_on_with(asker, step, answers),
         }
         match (asker.0, self.outcome(answers)?) {
             (key::STORE_OFFSET, _) => {}

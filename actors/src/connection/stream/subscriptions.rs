@@ -1,6 +1,6 @@
 //! A connection's subscriptions: their credit, their chunks, and taking turns as single active consumers.
 
-use super::questions::Step;
+use super::questions::FollowUp;
 use super::{Asker, StreamProtocol, name_of};
 use bytes::Bytes;
 use lockstep_protocol::channel::Request;
@@ -85,7 +85,7 @@ impl StreamProtocol {
         self.subscriptions
             .by_id
             .insert(id, Subscription { stream: stream.clone(), allowed_through: 0, is_open: false });
-        self.ask(asker, Step::Subscribe(id), [Request::read(stream, tag_of(id), reading)]);
+        self.ask(asker, FollowUp::Subscribe(id), [Request::read(stream, tag_of(id), reading)]);
         self.add_credit(id, credit);
         Ok(())
     }
@@ -104,7 +104,7 @@ impl StreamProtocol {
 
     pub(super) fn unsubscribe(&mut self, asker: Asker, id: u8) -> Result<(), Code> {
         self.subscriptions.remove(id).ok_or(Code::NoSubscription)?;
-        self.ask(asker, Step::Respond, [Request::Cancel(tag_of(id))]);
+        self.ask(asker, FollowUp::Respond, [Request::Cancel(tag_of(id))]);
         Ok(())
     }
 

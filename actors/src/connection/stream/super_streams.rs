@@ -1,6 +1,6 @@
 //! Creating and deleting super streams. One is a direct exchange, with a stream bound to it for each partition.
 
-use super::questions::{Answers, Step, definition_of, deletion, exists, new_name};
+use super::questions::{Answers, FollowUp, definition_of, deletion, exists, new_name};
 use super::{Asker, StreamProtocol, name_of};
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::{Reply, Request};
@@ -60,7 +60,7 @@ impl StreamProtocol {
         let checks = partitions.iter().map(|(stream, _)| Request::CheckQueue(stream.clone()));
         let checks = Vec::from_iter(checks.chain([Request::CheckExchange(name.clone())]));
         let layout = Layout { name, partitions, definition: definition_of(arguments)? };
-        self.ask(asker, Step::SuperStream(SuperStream::Checked(layout.into())), checks);
+        self.ask(asker, FollowUp::SuperStream(SuperStream::Checked(layout.into())), checks);
         Ok(())
     }
 
@@ -69,7 +69,7 @@ impl StreamProtocol {
             SuperStream::Checked(_) if answers.iter().any(exists) => return Err(Code::StreamExists),
             SuperStream::Checked(layout) => {
                 let declarations = layout.declarations();
-                (Step::SuperStream(SuperStream::Declared(layout)), declarations)
+                (FollowUp::SuperStream(SuperStream::Declared(layout)), declarations)
             }
             SuperStream::Declared(_) if answers.iter().all(Result::is_ok) => {
                 return Ok(self.respond(asker, Code::Ok, |_| {}));
@@ -80,7 +80,7 @@ impl StreamProtocol {
                 let undone = made.map(|((name, _), _)| Request::DeleteQueue { name, if_unused: false, if_empty: true });
                 self.ask(
                     asker,
-                    Step::Nothing,
+                    FollowUp::Nothing,
                     undone.chain([Request::DeleteExchange { name: layout.name, if_unused: true }]),
                 );
                 return self.outcome(answers).map(drop);
@@ -88,11 +88,11 @@ impl StreamProtocol {
             SuperStream::Listed(name) => {
                 let Reply::Partitions(partitions) = self.outcome(answers)? else { return Err(Code::InternalError) };
                 let deletions = partitions.into_iter().map(|(stream, _)| deletion(stream));
-                (Step::SuperStream(SuperStream::PartitionsDeleted(name)), deletions.collect())
+                (FollowUp::SuperStream(SuperStream::PartitionsDeleted(name)), deletions.collect())
             }
             SuperStream::PartitionsDeleted(name) => {
                 self.outcome(answers)?;
-                (Step::Respond, vec![Request::DeleteExchange { name, if_unused: false }])
+                (FollowUp::Respond, vec![Request::DeleteExchange { name, if_unused: false }])
             }
         };
         self.ask(asker, next, requests);

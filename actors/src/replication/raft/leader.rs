@@ -43,6 +43,9 @@ const MILLIS_PER_APPEND: usize = 2;
 /// The machine is told again when the wall clock has moved this far against the log's.
 const WALL_CLOCK_DRIFT_MILLIS: u64 = 5;
 
+/// The same while there is no stream. Such an entry waits for its sync, and holds up a lone node's early deliveries.
+const UNUSED_WALL_CLOCK_DRIFT_MILLIS: u64 = 1000;
+
 #[derive(Default)]
 pub(super) struct Leadership {
     /// Each proposer's proposals that have been appended. This only saves space: the machine checks again.
@@ -99,7 +102,9 @@ impl Driver {
             return;
         };
         let lead = self.context.platform.wall_millis() as i64 - self.clock.now().0 as i64;
-        if leadership.wall_clock_lead.is_none_or(|told| told.abs_diff(lead) > WALL_CLOCK_DRIFT_MILLIS) {
+        let is_used = self.replica.streams.are_used.read(|are_used| *are_used);
+        let drift_max = if is_used { WALL_CLOCK_DRIFT_MILLIS } else { UNUSED_WALL_CLOCK_DRIFT_MILLIS };
+        if leadership.wall_clock_lead.is_none_or(|told| told.abs_diff(lead) > drift_max) {
             leadership.wall_clock_lead = Some(lead);
             self.propose_housekeeping(GroupCommand::WallClock(lead));
         }

@@ -2,7 +2,7 @@
 //!
 //! One pass notes the last offset of each key in the part that is new, and a second rewrites all that comes before its end.
 
-use super::{Interrupted, PIECE_BYTES, Piece, StreamWorker};
+use super::{Interrupted, PIECE_BYTES, Piece, StreamWorker, span_max};
 use crate::shared::content::parse;
 use crate::shared::replica::{Batch, piece_of};
 use lockstep_protocol::log::{Compaction, HostCommand, Item, RewriteDraft, StreamUpkeep};
@@ -75,18 +75,31 @@ impl Plan {
         Some((*hash.first_chunk()?, message.body.is_empty() || message.original.is_some() && message.body == NULL_BODY))
     }
 
-    fn sift(&self, latest: &Latest, survivors: &mut Survivors, message: Item) {
-        let key = self.key_of(&message);
-        let (is_superseded, is_tombstone) = key.map_or((false, false), |(key, is_tombstone)| {
-            (latest.get(&key).is_some_and(|last| *last > message.offset), is_tombstone)
-        });
+    fn keeps(&self, latest: &Latest, oldest_tombstone: &mut Option<u64>, message: Item) -> bool {
+        let Some((key, is_tombstone)) = self.key_of(&message) else { return true };
+        let is_superseded = latest.get(&key).is_some_and(|last| *last > message.offset);
         // A tombstone goes only once an earlier compaction has dropped all that it deletes.
-        if is_superseded || is_tombstone && message.offset < self.done.end && message.time <= self.newest_expired {
-            survivors.has_dropped = true;
-        } else {
-            survivors.oldest_tombstone = survivors.oldest_tombstone.or(is_tombstone.then_some(message.time));
-            survivors.draft.push(message);
+        let is_expired = is_tombstone && message.offset < self.done.end && message.time <= self.newest_expired;
+        let is_kept = !is_superseded && !is_expired;
+        if is_kept && is_tombstone {
+            oldest_tombstone.get_or_insert(message.time);
         }
+        is_kept
+    }
+
+    /// Adds what is kept of an item to the survivors. A sub-batch is unpacked only if it loses a message.
+    fn sift(&self, latest: &Latest, survivors: &mut Survivors, item: Item) {
+        let mut are_kept = Vec::new();
+        for_each_message(item, |it| are_kept.push(self.keeps(latest, &mut survivors.oldest_tombstone, it)));
+        if !are_kept.contains(&false) {
+            return survivors.draft.push(item);
+        }
+        survivors.has_dropped = true;
+        for_each_message(item, |message| {
+            if are_kept[(message.offset - item.offset) as usize] {
+                survivors.draft.push(message);
+            }
+        });
     }
 }
 
@@ -97,12 +110,14 @@ impl StreamWorker {
         let (latest, mut offset, mut oldest_tombstone) = (Arc::new(latest), 0, None);
         loop {
             let choose = move |view: StreamView| {
-                Piece::of(view, piece_of(view.stream.chunks_from(offset).take_while(|it| it.first < end), PIECE_BYTES))
+                let mut chunks = view.stream.chunks_from(offset).take_while(|it| it.first < end).peekable();
+                let latest_time = chunks.peek().map_or(0, |first| first.time.saturating_add(span_max(view)));
+                Piece::of(view, piece_of(chunks.take_while(|it| it.time <= latest_time), PIECE_BYTES))
             };
             let piece = self.look(id, choose).await?;
             let Some(next) = piece.chunks.last().map(|chunk| chunk.end) else { break };
             let (plan, latest) = (plan.clone(), latest.clone());
-            let sift = move |all: &mut Survivors, item: Item| for_each_message(item, |it| plan.sift(&latest, all, it));
+            let sift = move |all: &mut Survivors, item: Item| plan.sift(&latest, all, item);
             let survivors = self.fold(&piece.chunks, Survivors::default(), sift).await?;
             if !survivors.has_dropped || self.replace(piece, survivors.draft).await? {
                 (offset, oldest_tombstone) = (next, oldest_tombstone.or(survivors.oldest_tombstone));

@@ -1,6 +1,6 @@
 //! Merges runs of small chunks, so that a stream's memory follows its bytes and not the number of its appends.
 
-use super::{Interrupted, PIECE_BYTES, Piece, StreamWorker};
+use super::{Interrupted, PIECE_BYTES, Piece, StreamWorker, span_max};
 use crate::shared::settings::Settings;
 use lockstep_protocol::QueueId;
 use lockstep_protocol::log::{Chunk, RewriteDraft};
@@ -29,12 +29,10 @@ fn last_run_min(settings: &Settings) -> usize {
 
 /// Returns the next run to merge if there is one, and the offset before which there is none.
 fn next_run(view: StreamView, mut merged: u64, settings: &Settings) -> (u64, Option<Piece>) {
-    // Retention drops whole chunks, so one must not span much of the age that is kept.
-    let span_max = view.retention.max_age.map_or(u64::MAX, |age| age / 10);
     let (mut run, mut bytes) = (Vec::<Chunk>::new(), 0);
     for chunk in view.stream.chunks_from(merged).take(SCAN_MAX) {
-        let is_small = (chunk.records.len as usize) < settings.scaled(SMALL_BYTES).max(1 << 10);
-        let is_near = run.first().is_none_or(|first| chunk.time.saturating_sub(first.time) <= span_max);
+        let is_small = chunk.unpacked_bytes() < settings.scaled(SMALL_BYTES).max(1 << 10);
+        let is_near = run.first().is_none_or(|first| chunk.time.saturating_sub(first.time) <= span_max(view));
         if !is_small || !is_near || bytes >= PIECE_BYTES {
             if run.len() >= RUN_MIN {
                 return (merged, Some(Piece::of(view, run)));
@@ -43,7 +41,7 @@ fn next_run(view: StreamView, mut merged: u64, settings: &Settings) -> (u64, Opt
         }
         if is_small {
             run.push(*chunk);
-            bytes += chunk.records.len as usize;
+            bytes += chunk.unpacked_bytes();
         }
     }
     (merged, (run.len() >= last_run_min(settings)).then(|| Piece::of(view, run)))

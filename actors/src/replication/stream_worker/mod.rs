@@ -50,6 +50,11 @@ pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Repl
     })
 }
 
+/// How long a time one rewritten chunk may span. Retention drops whole chunks, so it is a small part of the age that is kept.
+fn span_max(view: StreamView) -> u64 {
+    view.retention.max_age.map_or(u64::MAX, |age| age / 10)
+}
+
 impl Piece {
     fn of(view: StreamView, chunks: Vec<Chunk>) -> Self {
         Self { id: view.id, name: view.name.clone(), revision: view.stream.totals().revision, chunks }

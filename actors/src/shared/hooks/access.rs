@@ -178,7 +178,7 @@ impl Need {
             }
             Stream(command) => match &**command {
                 StreamCommand::Inspect { stream, purpose: StreamUse::Write, .. } => vec![Self::to_append(stream)],
-                StreamCommand::Inspect { stream, purpose: StreamUse::Read, .. }
+                StreamCommand::Inspect { stream, purpose: StreamUse::Read | StreamUse::Resume, .. }
                 | StreamCommand::Join { stream, .. }
                 | StreamCommand::Store { stream, .. } => vec![Self::to_consume(stream)],
                 _ => Vec::new(),

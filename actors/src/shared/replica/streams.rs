@@ -53,12 +53,12 @@ impl Streams {
     }
 }
 
-/// Takes chunks until they come to `bytes`.
+/// Takes chunks until they come to `bytes` when unpacked.
 pub(crate) fn piece_of<'a>(chunks: impl Iterator<Item = &'a Chunk>, bytes: usize) -> Vec<Chunk> {
     let mut sum = 0;
     let has_room = |chunk: &&Chunk| {
         let has_room = sum < bytes;
-        sum += chunk.records.cost() as usize;
+        sum += chunk.records.cost() as usize + chunk.growth as usize;
         has_room
     };
     chunks.take_while(has_room).copied().collect()

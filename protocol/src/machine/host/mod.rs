@@ -67,6 +67,13 @@ impl VirtualHost {
         Self { topology: Topology::standard(), ..Self::default() }
     }
 
+    /// A fresh one as it is once this format version has been switched on.
+    pub fn fresh_at(version: u32) -> Self {
+        let mut host = Self::fresh();
+        host.set_version(version, crate::LogTime(0));
+        host
+    }
+
     pub(super) fn set_wall_clock(&mut self, lead: i64) {
         self.wall_clock_lead = lead;
     }

@@ -117,7 +117,9 @@ impl VirtualHost {
             StreamCommand::Inspect { stream, name, purpose } => {
                 self.dispatch(step);
                 let (id, stream) = self.find_stream(&stream)?;
-                (purpose == StreamUse::Read).then(|| stream.check_room_for_offset(&name)).transpose()?;
+                if purpose == StreamUse::Resume {
+                    stream.check_resumable(&name)?;
+                }
                 Answer::Stream(stream.state(id, &name))
             }
             StreamCommand::Join { stream, name, consumer, super_stream } => {
@@ -211,10 +213,9 @@ impl VirtualHost {
         if !Records::new(bytes).all(|record| record.is_ok_and(|it| has_messages(&it))) {
             return false;
         }
-        let chunk = Chunk { records: found, first: 0, end: 0, messages: 0, skipped: 0, time: 0, appended: 0 };
-        let (end, messages) = chunk.items(bytes).fold((0, 0), |(_, all), it| (it.end(), all + it.content.count()));
+
         let time = if let Record::Rewrite(rewrite) = first { rewrite.head.first_time } else { 0 };
-        self.adopt(Chunk { end, messages, time, ..chunk }, step);
+        self.adopt(Chunk::found(found, bytes, time), step);
         true
     }
 

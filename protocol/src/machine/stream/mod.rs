@@ -18,8 +18,8 @@ use crate::message::{BLOCK_BYTES, MessageRef};
 use crate::{Cause, Fault, Name, QueueId};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// A reader loads a chunk whole, so one takes no further record past this size.
-const CHUNK_BYTES_MAX: u32 = BLOCK_BYTES;
+/// A chunk is loaded and rewritten whole, so one takes no further record past this size, with its sub-batches unpacked.
+const CHUNK_BYTES_MAX: usize = BLOCK_BYTES as usize;
 
 #[derive(Clone, Debug, Default)]
 pub struct Stream {
@@ -69,7 +69,7 @@ impl Stream {
     #[inline]
     pub(super) fn push(&mut self, record: MessageRef, content: [&[u8]; 2], step: &Step) {
         content.into_iter().for_each(|bytes| self.hash(bytes));
-        self.add(record, 1, 0, step);
+        self.add(record, 1, (0, 0), step);
     }
 
     /// Appends the payloads that their producer has not sent before. Returns how many messages those hold.
@@ -85,7 +85,7 @@ impl Stream {
         let messages = append.messages.saturating_sub(duplicates);
         if messages > 0 {
             self.hash(append.payloads);
-            self.add(record, messages, skipped as u32, step);
+            self.add(record, messages, (append.growth, skipped as u32), step);
         }
         Ok(messages)
     }
@@ -96,7 +96,7 @@ impl Stream {
     }
 
     #[inline]
-    fn add(&mut self, records: MessageRef, messages: u32, skipped: u32, step: &Step) {
+    fn add(&mut self, records: MessageRef, messages: u32, (growth, skipped): (u32, u32), step: &Step) {
         let totals = &mut self.totals;
         let (first, time) = (totals.next, totals.last_time.max(step.wall_millis()));
         let end = first.saturating_add(messages.into());
@@ -106,20 +106,19 @@ impl Stream {
         (totals.next, totals.last_time) = (end, time);
         totals.messages += u64::from(messages);
         totals.bytes += u64::from(records.len);
+        let chunk = Chunk { records, first, end, messages, growth, skipped, time, appended: step.now.0 as i64 };
         let goes_on = |last: &&mut Chunk| {
             (last.records.index, last.records.offset + last.records.len) == (records.index, records.offset)
                 && (last.end, last.time, skipped) == (first, time, 0)
-                && last.records.len.saturating_add(records.len) <= CHUNK_BYTES_MAX
+                && last.unpacked_bytes() + chunk.unpacked_bytes() <= CHUNK_BYTES_MAX
                 && last.messages.checked_add(messages).is_some()
         };
         match self.chunks.last_mut().filter(goes_on) {
             Some(last) => {
-                (last.records.len, last.end, last.messages) =
-                    (last.records.len + records.len, end, last.messages + messages)
+                last.records.len += records.len;
+                (last.end, last.messages, last.growth) = (end, last.messages + messages, last.growth + growth);
             }
-            None => {
-                self.chunks.push(Chunk { records, first, end, messages, skipped, time, appended: step.now.0 as i64 })
-            }
+            None => self.chunks.push(chunk),
         }
     }
 
@@ -141,15 +140,15 @@ impl Stream {
     /// Replaces chunks, unless retention has dropped the first of them.
     fn replace(&mut self, Replaced { offsets: old, next_revision, .. }: &Replaced, chunk: Chunk) {
         let [from, to] = [old.start, old.end].map(|offset| self.chunks.seek(|chunk| chunk.first < offset));
-        let is_within =
-            chunk.messages == 0 || old.contains(&chunk.first) && (chunk.first + 1..=old.end).contains(&chunk.end);
-        let ends = self.chunks.at(from).zip(self.chunks.before(to)).filter(|_| is_within && !old.is_empty());
-        let Some((_, &Chunk { appended, .. })) = ends.filter(|(first, last)| (first.first..last.end) == *old) else {
+        let (Some(first), Some(&last)) = (self.chunks.at(from), self.chunks.before(to)) else { return };
+        let are_still_there = !old.is_empty() && (first.first..last.end) == *old;
+        let keeps_to_their_offsets = old.start <= chunk.first && chunk.first < chunk.end && chunk.end <= old.end;
+        if !are_still_there || chunk.messages > 0 && !keeps_to_their_offsets {
             return;
-        };
+        }
         self.totals.revision = *next_revision;
         self.chunks.cut(from, to).iter().for_each(|old| self.count_out(old));
-        self.insert(Chunk { appended, ..chunk });
+        self.insert(Chunk { appended: last.appended, ..chunk });
     }
 
     /// Adds a chunk that has its offsets. They move up if the stream has passed them.
@@ -187,18 +186,26 @@ impl Stream {
     pub(super) fn store_offset(&mut self, name: &Name, offset: Option<u64>) -> Result<(), Fault> {
         match offset {
             Some(offset) => set(&mut self.offsets, name, offset, "stored offsets"),
-            None => Ok(_ = self.offsets.remove(name)),
+            None => {
+                self.offsets.remove(name);
+                Ok(())
+            }
         }
     }
 
-    /// Fails if a reader of this name could store no offset.
-    pub(super) fn check_room_for_offset(&self, name: &Name) -> Result<(), Fault> {
-        if name.is_empty() { Ok(()) } else { check_room(&self.offsets, name, "stored offsets") }
+    /// Fails if the acks of a reader of this name could not move its stored offset.
+    pub(super) fn check_resumable(&self, name: &Name) -> Result<(), Fault> {
+        match self.offsets.get(name) {
+            Some(offset) if *offset >= self.totals.next => Err(Cause::PreconditionFailed
+                .because(format!("the offset {offset} that is stored under '{name}' is past the stream's end"))),
+            _ => check_room(&self.offsets, name, "stored offsets"),
+        }
     }
 
     /// Moves a stored offset on, unless that would pass over messages whose acks were not stored.
     pub(super) fn advance(&mut self, Advance { name, after, offset, .. }: Advance) {
-        if (after..Some(offset)).contains(&self.offsets.get(&name).copied()) {
+        let stored = self.offsets.get(&name).copied();
+        if after <= stored && stored < Some(offset) {
             self.offsets.insert(name, offset);
         }
     }

@@ -21,7 +21,7 @@ pub fn unpack<'a>(batch: &SubBatch<'a>) -> Result<Cow<'a, [u8]>, Malformed> {
         1 => read_all(&mut flate2::bufread::GzDecoder::new(batch.data))?,
         2 => read_all(&mut snap::read::FrameDecoder::new(batch.data))?,
         3 => read_all(&mut lz4_flex::frame::FrameDecoder::new(batch.data))?,
-        4 => read_all(&mut ruzstd::decoding::StreamingDecoder::new(batch.data).map_err(|_| DAMAGED)?)?,
+        4 => zstd::bulk::decompress(batch.data, batch.unpacked_len as usize).map_err(|_| DAMAGED)?.into(),
         _ => return Err(Malformed("sub-batch: unknown compression")),
     };
     let mut input = Cursor(&unpacked);

@@ -2,6 +2,7 @@
 
 use super::super::printed;
 use super::{declare_stream, replay};
+use crate::client::text;
 use crate::process::{Node, free_address, lockstep};
 use crate::soon;
 use lockstep_protocol::wire::stream::{Code, RESPONSE, Writer, key, put_frame};
@@ -47,6 +48,17 @@ impl Client {
         self.call(key::DECLARE_PUBLISHER, |it| _ = it.u8(0).string("").string(stream)).await
     }
 
+    /// Reads confirms until they come to this many ids.
+    async fn confirmed_ids(&mut self, count: usize) -> Vec<u64> {
+        let mut ids = Vec::new();
+        while ids.len() < count {
+            let (key, fields) = self.next().await.unwrap();
+            assert_eq!(key, key::PUBLISH_CONFIRM);
+            ids.extend(fields[5..].as_chunks().0.iter().map(|id| u64::from_be_bytes(*id)));
+        }
+        ids
+    }
+
     /// Publishes a sub-batch of one message, and returns whether it is confirmed.
     async fn publish_batch(&mut self, compression: u8, unpacked_len: usize, packed: &[u8]) -> bool {
         let head = 0x80 | compression << 4;
@@ -87,8 +99,43 @@ async fn a_sub_batch_is_refused_if_it_is_not_what_it_claims_or_unpacks_past_the_
     assert!(!client.publish_batch(1, small.len(), &bomb).await);
     assert!(!client.publish_batch(1, small.len(), b"not gzip").await);
     assert!(!client.publish_batch(7, small.len(), &small).await);
+    assert!(!client.publish_batch(4, small.len(), &zstd::bulk::compress(&huge, 1).unwrap()).await);
     assert!(client.publish_batch(1, small.len(), &gzip(&small)).await);
-    assert_eq!(replay(&node.channel().await.1, "s").await, [(0, "fine".into())]);
+    assert!(client.publish_batch(4, small.len(), &zstd::bulk::compress(&small, 1).unwrap()).await);
+    assert_eq!(replay(&node.channel().await.1, "s").await, [(0, "fine".into()), (1, "fine".into())]);
+}
+
+#[tokio::test]
+async fn a_named_producers_ids_that_do_not_rise_within_a_frame_are_confirmed_and_left_out() {
+    let (node, address) = stream_node().await;
+    let mut client = Client::open(&address, "guest").await;
+    assert_eq!(client.call(key::DECLARE_PUBLISHER, |it| _ = it.u8(0).string("p").string("s")).await, Code::Ok as u16);
+    let ids = [3, 3, 1, 2, 5, 4];
+    let fill = |fields: &mut Writer| _ = fields.u8(0).array(ids, |it, id| it.u64(id).raw(&content(&[b'0' + id as u8])));
+    client.send(key::PUBLISH, fill).await;
+    assert_eq!(client.confirmed_ids(ids.len()).await, ids);
+    assert_eq!(replay(&node.channel().await.1, "s").await, [(0, "3".into()), (1, "5".into())]);
+}
+
+#[tokio::test]
+async fn compaction_gets_through_sub_batches_that_together_unpack_to_more_than_a_record_holds() {
+    const BATCHES: u64 = 24;
+    let (node, address) = stream_node().await;
+    declare_stream(&node.channel().await.1, "table", [("x-compaction-key", text("k"))]).await;
+    let mut client = Client::open(&address, "guest").await;
+    assert_eq!(client.declare_publisher("table").await, Code::Ok as u16);
+    // Each loses its first message to the next, and so has its large one unpacked.
+    let mut batch = Vec::new();
+    Writer(&mut batch).bytes(b"\x00\x53\x74\xc1\x07\x02\xa1\x01k\xa1\x01v\x00\x53\x75\xa0\x01x");
+    batch.extend(content(&vec![0; 8 << 20]));
+    let (packed, mut frames) = (zstd::bulk::compress(&batch, 1).unwrap(), Vec::new());
+    for id in 0..BATCHES {
+        let fill = |it: &mut Writer| _ = it.u8(0).u32(1).u64(id).u8(0xc0).u16(2).u32(batch.len() as u32).bytes(&packed);
+        put_frame(&mut frames, key::PUBLISH, fill);
+    }
+    client.0.write_all(&frames).await.unwrap();
+    client.confirmed_ids(BATCHES as usize).await;
+    node.queue_when("table", |stream| stream["messages"] == BATCHES + 1).await;
 }
 
 #[tokio::test]
