@@ -50,7 +50,9 @@ pub(crate) fn joined(mut object: Value, more: Value) -> Value {
 
 /// Drops the null fields, since RabbitMQ leaves them out and its tools fail on a null.
 pub(crate) fn without_nulls(mut object: Value) -> Value {
-    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
     object
 }
 

@@ -24,7 +24,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run a node, alone or as a member of a cluster
-    Serve(options::ServeOptions),
+    Serve(Box<options::ServeOptions>),
     #[command(flatten)]
     Admin(admin::Command),
     /// Work with the configuration of `serve`
@@ -56,7 +56,7 @@ enum ConfigCommand {
         #[arg(value_name = "FILE")]
         file: Option<std::path::PathBuf>,
         #[command(flatten)]
-        options: options::ServeOptions,
+        options: Box<options::ServeOptions>,
     },
     /// Write a file from RabbitMQ's, and name each key that is left out
     Import(import::ImportOptions),
@@ -161,6 +161,8 @@ fn subcommand_first() -> Vec<OsString> {
             _ => break,
         }
     }
-    words.get_mut(1..=place).into_iter().for_each(|leading| leading.rotate_right(1));
+    if let Some(leading) = words.get_mut(1..=place) {
+        leading.rotate_right(1);
+    }
     words
 }

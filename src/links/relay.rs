@@ -244,7 +244,9 @@ impl<'a> Relay<'a> {
                 _ => return Err("the broker sent content out of turn".into()),
             };
             (self.is_lag_settled, self.is_lag_asked) = (lag == Some(0), self.is_lag_asked && lag.is_none());
-            lag.into_iter().for_each(|lag| self.link.status.lock().lag = Some(lag));
+            if let Some(lag) = lag {
+                self.link.status.lock().lag = Some(lag);
+            }
             if let Some(it) = self.delivery.take_if(|delivery| delivery.body_len == Some(delivery.body.len())) {
                 self.outlet.take_delivery(it)?;
                 if self.drain == Drain::Confirming {

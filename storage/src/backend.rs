@@ -37,7 +37,9 @@ impl Ranges {
 
     fn truncate(&mut self, len: u64) {
         self.0.split_off(&len);
-        self.0.values_mut().next_back().into_iter().for_each(|end| *end = len.min(*end));
+        if let Some(end) = self.0.values_mut().next_back() {
+            *end = len.min(*end);
+        }
     }
 
     /// Zeroes the parts of `bytes`, which were read at `offset`, that lie outside the ranges.

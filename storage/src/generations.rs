@@ -38,7 +38,9 @@ impl Generations {
     }
 
     pub fn retain(&mut self, is_member: impl Fn(NodeId) -> bool) {
-        [&mut self.told, &mut self.heard].into_iter().for_each(|all| all.retain(|peer, _| is_member(*peer)));
+        for all in [&mut self.told, &mut self.heard] {
+            all.retain(|peer, _| is_member(*peer));
+        }
     }
 
     /// Reads the file. Damage is no sign of an old copy, so the replacement starts past anything it can have held.

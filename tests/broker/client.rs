@@ -9,7 +9,9 @@ use lapin::{BasicProperties, Channel, Confirmation, Consumer, ErrorKind, Publish
 
 pub fn table<const N: usize>(fields: [(&str, AMQPValue); N]) -> FieldTable {
     let mut table = FieldTable::default();
-    fields.into_iter().for_each(|(name, value)| _ = table.insert(name.into(), value));
+    for (name, value) in fields {
+        table.insert(name.into(), value);
+    }
     table
 }
 

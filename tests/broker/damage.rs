@@ -35,7 +35,9 @@ fn damage(node: &Node, text: &str) -> String {
     };
     let file = files(node, ".log").into_iter().find(|file| !hits(&fs::read(file).unwrap()).is_empty()).unwrap();
     let mut bytes = fs::read(&file).unwrap();
-    hits(&bytes).into_iter().for_each(|start| bytes[start] ^= 1);
+    for start in hits(&bytes) {
+        bytes[start] ^= 1;
+    }
     fs::write(&file, bytes).unwrap();
     file.to_str().unwrap().into()
 }

@@ -50,7 +50,14 @@ class Node:
         self.amqp, self.log_file = amqp, None
         self.peer_address, self.data_dir = peers[name], directory / name
         self.command = [BINARY, "serve", "--node", name, "--data-dir", str(self.data_dir), "--amqp-addr", amqp]
-        self.command += ["--http-addr", http, "--stream-addr", self.stream, "--peers", ",".join(map("=".join, peers.items()))]
+        self.command += [
+            "--http-addr",
+            http,
+            "--stream-addr",
+            self.stream,
+            "--peers",
+            ",".join(map("=".join, peers.items())),
+        ]
         self.group: int | None = None
 
     def start(self) -> None:

@@ -40,11 +40,15 @@ class Inbox:
 
 async def subscribe(consumer: rstream.Consumer, stream: str, offset: int = 0, **options: object) -> Inbox:
     start = ConsumerOffsetSpecification(OffsetType.OFFSET, offset)
-    await consumer.subscribe(stream, inbox := Inbox(), decoder=rstream.amqp_decoder, offset_specification=start, **options)
+    await consumer.subscribe(
+        stream, inbox := Inbox(), decoder=rstream.amqp_decoder, offset_specification=start, **options
+    )
     return inbox
 
 
-def test_each_protocol_reads_what_the_others_wrote(cluster: list[Node], client: Client, channel: BlockingChannel) -> None:
+def test_each_protocol_reads_what_the_others_wrote(
+    cluster: list[Node], client: Client, channel: BlockingChannel
+) -> None:
     stream = uuid.uuid4().hex
 
     async def run() -> list[tuple[int, int]]:
@@ -62,7 +66,10 @@ def test_each_protocol_reads_what_the_others_wrote(cluster: list[Node], client: 
 
     channel.basic_qos(prefetch_count=10)
     deliveries = itertools.islice(channel.consume(stream, arguments={"x-stream-offset": 1}), 4)
-    read = [(properties.headers["x-stream-offset"], body, properties.headers.get("colour")) for _, properties, body in deliveries]
+    read = [
+        (properties.headers["x-stream-offset"], body, properties.headers.get("colour"))
+        for _, properties, body in deliveries
+    ]
     assert read == [(1, b"1", None), (2, b"2", "red"), (3, b"3", None), (4, b"4", None)]
 
     name = symbol("rabbitmq:stream-offset-spec")
@@ -71,12 +78,16 @@ def test_each_protocol_reads_what_the_others_wrote(cluster: list[Node], client: 
     assert [(it.annotations["x-stream-offset"], int(bytes(it.body))) for it in messages] == [(n, n) for n in range(5)]
 
 
-def test_one_reader_of_a_name_is_active_and_the_next_goes_on_from_its_offset(cluster: list[Node], declare: Callable) -> None:
+def test_one_reader_of_a_name_is_active_and_the_next_goes_on_from_its_offset(
+    cluster: list[Node], declare: Callable
+) -> None:
     stream = declare(queue_type="stream")
 
     async def resume(_: bool, context: rstream.EventContext) -> rstream.OffsetSpecification:
         with suppress(rstream.OffsetNotFound):
-            return rstream.OffsetSpecification(OffsetType.OFFSET, await context.consumer.query_offset(stream, "app") + 1)
+            return rstream.OffsetSpecification(
+                OffsetType.OFFSET, await context.consumer.query_offset(stream, "app") + 1
+            )
         return rstream.OffsetSpecification(OffsetType.OFFSET, 0)
 
     async def run() -> None:
@@ -109,7 +120,9 @@ def test_a_super_stream_keeps_each_key_in_one_partition(cluster: list[Node]) -> 
             super_stream_creation_option=creation, routing_extractor=key_of, routing=rstream.RouteType.Hash, **options
         )
         async with producer, rstream.SuperStreamConsumer(**options) as consumer:
-            await consumer.subscribe(lambda it, context: arrived.put_nowait((it, context)), decoder=rstream.amqp_decoder)
+            await consumer.subscribe(
+                lambda it, context: arrived.put_nowait((it, context)), decoder=rstream.amqp_decoder
+            )
             for number in range(50):
                 await producer.send(numbered(number))
             places: dict[int, set[str]] = {}
@@ -123,7 +136,9 @@ def test_a_super_stream_keeps_each_key_in_one_partition(cluster: list[Node]) -> 
     assert len(set.union(*places)) > 1
 
 
-def test_a_named_producer_and_a_reader_come_through_the_deaths_of_their_leaders(cluster: list[Node], declare: Callable) -> None:
+def test_a_named_producer_and_a_reader_come_through_the_deaths_of_their_leaders(
+    cluster: list[Node], declare: Callable
+) -> None:
     """Both are connected to the leader when it dies. The producer then sends everything again."""
     stream, read, each = declare(queue_type="stream"), [], 300
 

@@ -276,7 +276,9 @@ impl World {
     ) {
         let mut client = self.client(host);
         self.ask(&mut client, declare(queue, false, arguments));
-        bodies.into_iter().for_each(|body| client.publish("", queue, body));
+        for body in bodies {
+            client.publish("", queue, body);
+        }
         self.ask(&mut client, close());
     }
 

@@ -75,7 +75,9 @@ fn run(seed: u64) -> Vec<String> {
         world.step_millis = 1..=10;
         world.gather(&Vec::from_iter(kinds.iter().filter_map(|kind| kind.virtual_host)));
     }
-    features.into_iter().for_each(|feature| feature.judge(&mut world));
+    for feature in features {
+        feature.judge(&mut world);
+    }
     workload.judge(&mut world);
     log::lines()
 }

@@ -51,7 +51,9 @@ impl Requests {
 impl FromIterator<Request> for Requests {
     fn from_iter<I: IntoIterator<Item = Request>>(requests: I) -> Self {
         let mut batch = Self::default();
-        requests.into_iter().for_each(|request| batch.push(request, Label::default()));
+        for request in requests {
+            batch.push(request, Label::default());
+        }
         batch
     }
 }

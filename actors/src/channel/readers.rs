@@ -118,7 +118,9 @@ impl Channel {
         let (first_tag, mut messages) = (self.unacked.last_number() + 1, Vec::with_capacity(items.len()));
         for (next, stored) in items {
             let delivery = Unacked::Read { reader: id, offset: next - 1 };
-            self.readers.progress.get_mut(&id).into_iter().for_each(|progress| progress.deliver(next - 1));
+            if let Some(progress) = self.readers.progress.get_mut(&id) {
+                progress.deliver(next - 1);
+            }
             self.hold_or_ack(delivery, no_ack);
             messages.push((stored, false));
         }
@@ -127,13 +129,19 @@ impl Channel {
 
     pub(super) fn settle_read(&mut self, id: ConsumerId, offset: u64, outcome: Outcome) {
         self.readers.settled.insert(id);
-        self.readers.progress.get_mut(&id).into_iter().for_each(|progress| progress.settle(offset, outcome));
-        self.consumers.by_id.get_mut(&id).and_then(|it| it.reader.as_mut()).into_iter().for_each(|it| it.settled += 1);
+        if let Some(progress) = self.readers.progress.get_mut(&id) {
+            progress.settle(offset, outcome);
+        }
+        if let Some(it) = self.consumers.by_id.get_mut(&id).and_then(|it| it.reader.as_mut()) {
+            it.settled += 1;
+        }
     }
 
     /// Keeps a named reader's stored offset from passing a message whose transaction was refused.
     pub(super) fn unsettle_read(&mut self, id: ConsumerId, offset: u64) {
-        self.readers.progress.get_mut(&id).into_iter().for_each(|progress| progress.settle(offset, Outcome::Requeue));
+        if let Some(progress) = self.readers.progress.get_mut(&id) {
+            progress.settle(offset, Outcome::Requeue);
+        }
     }
 
     /// Renews the credit of the readers whose deliveries have been settled, and returns how their offsets move on.
@@ -141,14 +149,18 @@ impl Channel {
         let settled = std::mem::take(&mut self.readers.settled);
         settled.iter().for_each(|id| self.renew_credit(*id));
         let advances = Vec::from_iter(settled.iter().filter_map(|id| self.readers.progress.get_mut(id)?.advance()));
-        settled.into_iter().for_each(|id| self.forget_progress(id));
+        for id in settled {
+            self.forget_progress(id);
+        }
         advances
     }
 
     #[inline]
     pub(super) fn store_offsets(&mut self) {
         if !self.readers.settled.is_empty() && self.state == State::Open {
-            self.take_advances().into_iter().for_each(|it| self.submission.command(StreamCommand::Advance(it).into()));
+            for it in self.take_advances() {
+                self.submission.command(StreamCommand::Advance(it).into());
+            }
         }
     }
 

@@ -51,7 +51,9 @@ impl Channel {
             put_publish(&mut out, mandatory, &message);
             // A reply waits for its transaction's commit, and for the plugins' hooks.
             if self.transaction.is_none() && !self.submission.has_hook_runner() {
-                super::direct::take_out(&mut out).into_iter().for_each(|stored| self.client.send_reply(stored));
+                for stored in super::direct::take_out(&mut out) {
+                    self.client.send_reply(stored);
+                }
             }
             if !out.is_empty() {
                 self.publish(out)?;

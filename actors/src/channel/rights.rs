@@ -44,7 +44,9 @@ impl Channel {
         let refusal = self.consumers.needs().find_map(|need| rights.check(&need).err());
         let refusal = refusal.or_else(|| check_publishes(&rights, &self.transaction.as_ref()?.records).1.err());
         let refusal = refusal.or_else(|| self.check_command(&self.feed_end.as_ref()?.opening).err());
-        refusal.into_iter().for_each(|fault| self.fail(fault, Label::default()));
+        if let Some(fault) = refusal {
+            self.fail(fault, Label::default());
+        }
     }
 
     pub(super) fn queue_declaration(&self, name: Name, definition: QueueDefinition, generated: bool) -> ChannelCommand {

@@ -127,7 +127,9 @@ impl Channel {
         let replies =
             if self.submission.has_hook_runner() { Vec::new() } else { super::direct::take_out(&mut records) };
         settlements.write(&mut records);
-        advances.into_iter().for_each(|it| put_command(&mut records, ChannelCommand::from(StreamCommand::Advance(it))));
+        for it in advances {
+            put_command(&mut records, ChannelCommand::from(StreamCommand::Advance(it)));
+        }
         check_transaction_size(records.len())?;
         self.is_traced().then(|| self.trace_publishes(&records));
         let number = self.submission.transaction(&records);

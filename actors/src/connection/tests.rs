@@ -93,7 +93,9 @@ fn feed<A: Adapter>(adapter: &mut A, bytes: &[u8], piece_bytes: usize) -> Vec<(R
 
 fn frames(methods: impl IntoIterator<Item = Method>) -> Vec<u8> {
     let mut bytes = Vec::new();
-    methods.into_iter().for_each(|method| put_method(&mut bytes, 1, &method));
+    for method in methods {
+        put_method(&mut bytes, 1, &method);
+    }
     bytes
 }
 

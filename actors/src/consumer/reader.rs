@@ -140,7 +140,9 @@ impl Reader {
 
     pub fn stop(&mut self) {
         self.run += 1;
-        self.listed.take().into_iter().for_each(|(replica, id)| drop(replica.streams.readers.lock().remove(&id)));
+        if let Some((replica, id)) = self.listed.take() {
+            replica.streams.readers.lock().remove(&id);
+        }
         self.actor = None;
     }
 

@@ -66,7 +66,9 @@ impl StreamCursor {
             }
             self.offset = self.offset.max(item.end());
         }
-        draft.into_iter().for_each(|draft| self.push(draft.end(), draft.finish().into()));
+        if let Some(draft) = draft {
+            self.push(draft.end(), draft.finish().into());
+        }
         self.offset = self.offset.max(chunk.end);
         true
     }

@@ -148,7 +148,9 @@ async fn run(
         match message {
             Some(ToClient::Events { events, .. }) => {
                 let mut state = session.state();
-                events.into_iter().for_each(|(event, credit)| state.take(event, credit));
+                for (event, credit) in events {
+                    state.take(event, credit);
+                }
             }
             Some(ToClient::Ended { ending: Ending::Closed, .. }) => {}
             Some(ToClient::Ended { ending: Ending::Failed(fault, _), .. } | ToClient::Close(fault)) => {

@@ -41,7 +41,9 @@ impl Opener {
         let ((cancel, cancelled), (ended, end)) = (oneshot::channel(), oneshot::channel());
         spawn_task(&self.root, async move {
             let (is_stream, began_before) = (current.1.began_before.is_some(), current.1.began_before);
-            began_before.into_iter().for_each(|next| subscribe.fix_next(next));
+            if let Some(next) = began_before {
+                subscribe.fix_next(next);
+            }
             let forward = async {
                 loop {
                     match current.1.next().await {

@@ -103,7 +103,9 @@ impl Applier {
     async fn apply_through(&mut self, last: u64) -> Result<()> {
         while let Some(outcome) = self.unsynced.release_through(last) {
             let index = outcome.applied.position.index;
-            outcome.notices.into_iter().for_each(|notice| self.take_notice(notice));
+            for notice in outcome.notices {
+                self.take_notice(notice);
+            }
             self.tell(outcome.channels, outcome.applied);
             if index == last {
                 return Ok(());
@@ -120,7 +122,9 @@ impl Applier {
             let round_end = Instant::now() + ROUND_TIME;
             for entry in &entries {
                 self.apply(entry)?;
-                std::mem::take(&mut self.effects.notices).into_iter().for_each(|notice| self.take_notice(notice));
+                for notice in std::mem::take(&mut self.effects.notices) {
+                    self.take_notice(notice);
+                }
                 if Instant::now() > round_end {
                     break;
                 }

@@ -80,7 +80,9 @@ impl ReplicationSupervisor {
             Child::UsageReporter,
             Child::OrphanWatch,
         ];
-        children.into_iter().for_each(|child| supervisor.send(Order::Start(child)));
+        for child in children {
+            supervisor.send(Order::Start(child));
+        }
         ActorCell::clone(&supervisor)
     }
 }
@@ -146,7 +148,9 @@ async fn keep_connections(context: &Context, supervisor: &Address<Order>) {
     loop {
         let (revision, peers) = (context.members().revision, context.peer_ids());
         for gone in known.into_iter().filter(|peer| !peers.contains(peer)) {
-            connections(gone).into_iter().for_each(|connection| supervisor.send(Order::Stop(connection)));
+            for connection in connections(gone) {
+                supervisor.send(Order::Stop(connection));
+            }
             context.peers.states.update(|states| states.remove(&gone));
         }
         peers.iter().copied().flat_map(connections).for_each(|connection| supervisor.send(Order::Start(connection)));

@@ -13,7 +13,9 @@ pub fn machine(bytes: &[u8]) {
     for (entry, effects) in script.by_ref() {
         if entry.index % 4 == 0 {
             // Reading works the sums out afresh, so it would hide a miscount.
-            twin.host().into_iter().for_each(|host| assert_eq!(host.audit(), Ok(())));
+            if let Some(host) = twin.host() {
+                assert_eq!(host.audit(), Ok(()));
+            }
             twin = Machine::read(&twin.to_bytes()[..]).expect("a checkpoint opens");
         }
         let repeated = Script::apply(&mut twin, &entry).expect("it is well formed");

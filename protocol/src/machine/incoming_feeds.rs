@@ -39,11 +39,15 @@ impl IncomingFeeds {
     }
 
     pub fn count_event(&mut self, feed: FeedId) {
-        self.progress.get_mut(&feed).into_iter().for_each(|it| it.taken = it.taken.saturating_add(1));
+        if let Some(it) = self.progress.get_mut(&feed) {
+            it.taken = it.taken.saturating_add(1);
+        }
     }
 
     pub fn forget_writer(&mut self, feed: FeedId) {
-        self.progress.get_mut(&feed).into_iter().for_each(|progress| progress.writer = None);
+        if let Some(progress) = self.progress.get_mut(&feed) {
+            progress.writer = None;
+        }
     }
 
     pub fn copies(&self) -> &BTreeMap<(Name, Name), QueueId> {

@@ -129,7 +129,9 @@ impl Machine {
             }
             self.version = version;
             let now = self.time;
-            self.host_mut().into_iter().for_each(|host| host.set_version(version, now));
+            if let Some(host) = self.host_mut() {
+                host.set_version(version, now);
+            }
         }
     }
 
@@ -147,10 +149,14 @@ impl Machine {
             {
                 let (incarnation, applied, deferred) = (origin.incarnation, Sequence::default(), BTreeSet::new());
                 self.proposers.insert(origin.node, Proposer { incarnation, applied, allowance, deferred });
-                self.host_mut().into_iter().for_each(|host| host.forget_node(origin.node, alone, step));
+                if let Some(host) = self.host_mut() {
+                    host.forget_node(origin.node, alone, step);
+                }
             }
             GroupCommand::NodeLost { node, incarnation } if self.incarnation(node) == Some(incarnation) => {
-                self.host_mut().into_iter().for_each(|host| host.retire_node(node, step));
+                if let Some(host) = self.host_mut() {
+                    host.retire_node(node, step);
+                }
             }
             GroupCommand::Register { .. } | GroupCommand::NodeLost { .. } | GroupCommand::Tick => {}
             GroupCommand::Reconfigure(configuration) => {

@@ -26,7 +26,9 @@ impl Machine {
     /// Encodes a part of the state for a node that has no replica. It has the counts of messages, but no messages.
     pub fn topology_summary(&self, subject: &Subject) -> Vec<u8> {
         let (mut part, mut out) = (self.clone(), Vec::new());
-        part.host_mut().into_iter().for_each(|host| *host = host.narrowed_to(subject));
+        if let Some(host) = part.host_mut() {
+            *host = host.narrowed_to(subject);
+        }
         part.write_in(Detail::TopologySummary, |bytes| out.extend_from_slice(bytes));
         out
     }

@@ -132,7 +132,9 @@ fn a_twin_with_one_more_field_has_the_same_digest_until_that_field_is_used() {
                 owner = Some(*id);
                 continue;
             }
-            owner.take().into_iter().for_each(|queue| twin.save(queue, &mut out));
+            if let Some(queue) = owner.take() {
+                twin.save(queue, &mut out);
+            }
             put_field(&mut out, &record);
         }
         assert_eq!(twin.seen.len(), 3000);

@@ -114,7 +114,9 @@ impl<'a> Original<'a> {
             OriginalBody::Within(start, len) => (start, len, Vec::new()),
             OriginalBody::Joined(joined) => (payload.len(), joined.len(), joined),
         };
-        [start, len].into_iter().for_each(|number| out.extend_from_slice(&(number as u32).to_be_bytes()));
+        for number in [start, len] {
+            out.extend_from_slice(&(number as u32).to_be_bytes());
+        }
         put_long(out, payload);
         out.extend_from_slice(&joined);
     }

@@ -239,7 +239,9 @@ impl Table {
 
     pub fn with_array<'a>(self, name: &str, values: impl IntoIterator<Item = Value<'a>>) -> Self {
         let mut bytes = Vec::new();
-        values.into_iter().for_each(|value| value.write(&mut bytes));
+        for value in values {
+            value.write(&mut bytes);
+        }
         self.with(name, Value { kind: b'A', bytes: &bytes })
     }
 }

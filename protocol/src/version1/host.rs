@@ -160,7 +160,9 @@ impl VirtualHost {
             let (definition, is_plugin_type) = (exchange.definition.clone(), matches!(exchange.kind, Kind::Plugin));
             out(HostRecord::Exchange { name: name.clone(), definition, is_plugin_type });
         }
-        self.queues.into_iter().for_each(|(id, queue)| queue.convert(id, out));
+        for (id, queue) in self.queues {
+            queue.convert(id, out);
+        }
         self.exchanges.iter().for_each(|(name, exchange)| exchange.convert_bindings(name, out));
         for (exchange, waiting) in self.delayed {
             chunks(waiting.items())
@@ -173,7 +175,9 @@ impl VirtualHost {
             channel.convert(&mut |record| out(HostRecord::OfChannel { key, record }));
         }
         self.reply_addresses.into_iter().map(HostRecord::ReplyAddress).for_each(&mut *out);
-        self.feed_ids.into_iter().for_each(|(feed_id, progress)| out(HostRecord::FeedProgress { feed_id, progress }));
+        for (feed_id, progress) in self.feed_ids {
+            out(HostRecord::FeedProgress { feed_id, progress });
+        }
         out(HostRecord::Pending { queues: self.dirty, channels: self.with_room });
     }
 }

@@ -112,7 +112,9 @@ impl Metadata {
                 out(MetadataRecord::TopicGrant { user: name.clone(), virtual_host, exchange, grant });
             }
         }
-        self.limits.into_iter().for_each(|(limit, value)| out(MetadataRecord::Limit { limit, value }));
+        for (limit, value) in self.limits {
+            out(MetadataRecord::Limit { limit, value });
+        }
         for (key, (setting, revision)) in self.parameters {
             out(MetadataRecord::Parameter { key, setting, revision });
         }

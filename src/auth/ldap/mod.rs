@@ -112,10 +112,10 @@ impl Ldap {
         let lookup = dn_lookup_base.as_ref().zip(dn_lookup_attribute.as_ref());
         let mut name = user_dn_pattern.as_deref().unwrap_or("${username}").replace("${username}", &escaped(user));
         // Without a service account the user binds first, as Active Directory allows by a name that is no DN.
-        if lookup.is_none() || !self.bind_service_account(&mut client).await? {
-            if (lookup.is_none() || user_dn_pattern.is_some()) && !client.bind(&name, password).await? {
-                return Ok(None);
-            }
+        let binds_first =
+            lookup.is_none() || !self.bind_service_account(&mut client).await? && user_dn_pattern.is_some();
+        if binds_first && !client.bind(&name, password).await? {
+            return Ok(None);
         }
         if let Some((base, attribute)) = lookup {
             let Ok([found]) = <[_; 1]>::try_from(client.search(base, &[(attribute, user)]).await?) else {

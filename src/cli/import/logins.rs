@@ -104,7 +104,9 @@ fn oauth2(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
             _ if name.replace("\\.", "").contains('.') => continue,
             _ => (Some(name.replace("\\.", ".")), key),
         };
-        alias.into_iter().for_each(|alias| draft.set(&["oauth2", "scope_aliases", &alias], conf.take(&key)));
+        if let Some(alias) = alias {
+            draft.set(&["oauth2", "scope_aliases", &alias], conf.take(&key));
+        }
     }
 
     let provider = conf.take("auth_oauth2.default_oauth_provider");

@@ -222,7 +222,9 @@ async fn measure(
     let run = Arc::new(Run { options, queue, tag, start, tally, stops_producers, stops_consumers });
     let [mut producers, mut consumers] = ready.map(|workers| {
         let mut tasks = Tasks::new();
-        workers.into_iter().for_each(|start| start(run.clone(), &mut tasks));
+        for start in workers {
+            start(run.clone(), &mut tasks);
+        }
         tasks
     });
     let (total, times, outcome) = watch(&run, &mut producers, &mut consumers, signals).await?;

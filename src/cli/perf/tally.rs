@@ -69,7 +69,9 @@ impl Tally {
     pub fn json(&self, Times { producing, consuming }: Times) -> Value {
         let mut summary =
             json!({ "seconds": producing.max(consuming).as_secs_f64(), "sending_seconds": producing.as_secs_f64() });
-        self.counts().into_iter().for_each(|(name, count)| summary[name] = count.into());
+        for (name, count) in self.counts() {
+            summary[name] = count.into();
+        }
         for (name, millis) in self.latencies() {
             let named = PERCENTILES.iter().zip(millis).map(|(percentile, millis)| (format!("p{percentile}"), millis));
             summary[format!("{name}_ms")] = named.collect();

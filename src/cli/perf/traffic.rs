@@ -188,7 +188,9 @@ pub(super) async fn consume(mut client: Client, run: Arc<Run>) -> Result<(), Cli
                 }
                 if missing == 0 {
                     tally.received += 1;
-                    due.into_iter().for_each(|due| tally.delivery_latency += now.saturating_sub(due));
+                    if let Some(due) = due {
+                        tally.delivery_latency += now.saturating_sub(due);
+                    }
                     if !run.options.autoack {
                         client.send(&Method::BasicAck { tag, multiple: false });
                     }

@@ -165,7 +165,9 @@ impl Plan {
         let (command, lacks) = virtual_hosts::parse(item, &self.metadata, name.clone())?;
         self.not_honoured.extend(lacks.map(|lacks| format!("vhost '{name}': {lacks}")));
         self.register(command);
-        virtual_hosts::tracing(item, &name)?.into_iter().for_each(|command| self.register(command));
+        if let Some(command) = virtual_hosts::tracing(item, &name)? {
+            self.register(command);
+        }
         if let Some(user) = self.scope.by.as_ref().filter(|_| is_new) {
             self.register(virtual_hosts::granted_to(user, &name));
         }
@@ -343,7 +345,9 @@ impl Plan {
     }
 
     fn limits(&mut self, limits: Option<Object>, holder: Holder) -> Reply<()> {
-        limits::parse(&limits.unwrap_or_default(), &holder)?.into_iter().for_each(|command| self.register(command));
+        for command in limits::parse(&limits.unwrap_or_default(), &holder)? {
+            self.register(command);
+        }
         Ok(())
     }
 

@@ -87,7 +87,15 @@ async function one(vhost, name) {
   ];
   if (isStream) {
     const { totals, readers, browse } = streamParts(queue);
-    return view(`Stream ${name}`, totals, ...overview, ...readers, replicas(group), publishPanel(vhost, "amq.default", name), browse);
+    return view(
+      `Stream ${name}`,
+      totals,
+      ...overview,
+      ...readers,
+      replicas(group),
+      publishPanel(vhost, "amq.default", name),
+      browse,
+    );
   }
   return view(
     `Queue ${name}`,

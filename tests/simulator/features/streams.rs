@@ -59,7 +59,9 @@ fn read(stream: &str, arguments: Table) -> Method {
 fn dial(world: &mut World, methods: impl IntoIterator<Item = Method>) -> Option<Client> {
     let host = world.random.usize(..world.hosts.len());
     let mut client = Client::dial(world, host)?;
-    methods.into_iter().for_each(|method| client.send(method));
+    for method in methods {
+        client.send(method);
+    }
     Some(client)
 }
 

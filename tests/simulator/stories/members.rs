@@ -27,8 +27,12 @@ fn a_removal_without_a_majority_waits_and_loses_nothing() {
         let (apart, left) = if seed % 2 == 0 { (last, leader) } else { (leader, last) };
         world.isolate(apart);
         world.fill(second, "q", plain(), numbered(10..20));
-        [second, third, fourth].into_iter().for_each(|host| world.hosts[host].cut_power());
-        [apart, left].into_iter().for_each(|asked| world.ask_for(asked, third, Remove));
+        for host in [second, third, fourth] {
+            world.hosts[host].cut_power();
+        }
+        for asked in [apart, left] {
+            world.ask_for(asked, third, Remove);
+        }
         world.run_for(10 * NODE_TIMEOUT_MILLIS);
         for host in [apart, left] {
             assert_eq!(world.status(host).unwrap().configuration.voters.len(), 5);
@@ -82,7 +86,9 @@ fn a_virtual_host_that_was_lost_with_a_founders_disk_does_not_keep_it_from_servi
     world.hosts[0].drive.lock().delete(DATA_DIR.as_ref());
     world.heal();
     world.run_until_serving();
-    ["second", "third", "fourth"].into_iter().for_each(|name| add(&mut world, name));
+    for name in ["second", "third", "fourth"] {
+        add(&mut world, name);
+    }
     world.run_until("the new one", |world| world.inspect_group(0, GroupId(5), |_| ()).is_some());
     assert!(world.inspect_group(0, GroupId(2), |_| ()).is_none());
 }

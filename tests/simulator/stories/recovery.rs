@@ -256,7 +256,9 @@ fn a_wiped_node_that_restarts_before_it_has_registered_joins_an_idle_cluster() {
         world.run_for(2000);
         world.heal();
         // So the wiped node has the entry before it is committed.
-        [leader, other].into_iter().for_each(|host| world.hosts[host].conditions().disk_millis = 100..=100);
+        for host in [leader, other] {
+            world.hosts[host].conditions().disk_millis = 100..=100;
+        }
         world.step_millis = 1..=1;
         world.run_until("a new leader", |world| world.status(wiped).is_some_and(|it| it.leader.is_some()));
         world.run_for(millis);

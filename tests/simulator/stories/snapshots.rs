@@ -69,7 +69,9 @@ fn a_replica_that_is_behind_or_damaged_needs_no_room_for_the_messages_that_it_ha
         world.outrun_followers(leader);
         let mut drive = world.hosts[short].drive.lock();
         let victim = drive.files().into_iter().find(|it| it.ends_with("group-1/manifest"));
-        victim.filter(|_| is_damaged).into_iter().for_each(|path| drive.delete(&path));
+        if let Some(path) = victim.filter(|_| is_damaged) {
+            drive.delete(&path);
+        }
         drive.free_pages = Some(drive.used_bytes() / 4096 / 2);
         drop(drive);
         world.hosts[short].start().unwrap();

@@ -34,7 +34,9 @@ impl Transactor {
         self.held.iter().for_each(|(tag, _)| stage.client.ack(*tag));
         let published: Vec<_> = (0..stage.random.usize(1..5)).map(|_| stage.publish(self.stream)).collect();
         if stage.random.u8(..5) == 0 {
-            published.into_iter().for_each(|id| stage.history.decide(id, Fate::Refused));
+            for id in published {
+                stage.history.decide(id, Fate::Refused);
+            }
             stage.client.send(Method::TxRollback);
         } else {
             stage.history.transact(published.clone(), self.held.drain(..).map(|(_, receipt)| receipt).collect());

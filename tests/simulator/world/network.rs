@@ -133,7 +133,9 @@ impl Network {
 impl Pipe {
     fn deliver(&mut self, sent_by: u64, forgery: Option<&(&[u8], &[u8])>) {
         while let Some((_, mut bytes)) = self.in_flight.pop_front_if(|(sent, _)| *sent <= Some(sent_by)) {
-            forgery.into_iter().for_each(|(old, new)| forge(&mut bytes, old, new));
+            if let Some((old, new)) = forgery {
+                forge(&mut bytes, old, new);
+            }
             self.arrived.extend(bytes);
             self.reader.take().into_iter().for_each(Waker::wake);
         }

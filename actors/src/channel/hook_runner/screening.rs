@@ -121,7 +121,9 @@ impl HookRunner {
     pub(super) fn send_replies(&mut self, mut items: &mut [Item]) {
         while let Some(item) = items.split_off_first_mut() {
             let Content::Transaction(count) = item.content else {
-                take_reply(item).into_iter().for_each(|stored| self.client.send_reply(stored));
+                if let Some(stored) = take_reply(item) {
+                    self.client.send_reply(stored);
+                }
                 continue;
             };
             self.transactions += 1;

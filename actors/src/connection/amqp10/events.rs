@@ -107,7 +107,9 @@ impl Amqp10 {
             if !is_settled {
                 self.shared.put_disposition(link.0, true, [first_id, first_id.wrapping_add(count - 1)], Some(verdict));
             }
-            unrouted.into_iter().for_each(|unrouted| self.review_target(link, unrouted, is_settled));
+            if let Some(unrouted) = unrouted {
+                self.review_target(link, unrouted, is_settled);
+            }
         }
     }
 

@@ -30,7 +30,9 @@ impl Amqp10 {
             *input = &[];
         }
         for channel in touched {
-            self.sessions.get_mut(&channel).into_iter().for_each(|session| session.catch_up(&mut self.shared));
+            if let Some(session) = self.sessions.get_mut(&channel) {
+                session.catch_up(&mut self.shared);
+            }
         }
         Ok(wait)
     }

@@ -182,7 +182,9 @@ pub(super) fn no_direct_replies() -> Failure {
 
 /// Rejects a delivery. Returns the failure if it ends the link: it is a wire error, or the sender would not hear of it.
 fn refuse(link: LinkId, head: Head, failure: Failure, shared: &mut Shared) -> Result<(), Failure> {
-    head.transaction.into_iter().for_each(|id| shared.transactions.fail(id, &failure));
+    if let Some(id) = head.transaction {
+        shared.transactions.fail(id, &failure);
+    }
     if !head.is_settled {
         shared.put_disposition(link.0, true, [head.id; 2], Some(Verdict::Rejected(&failure)));
     }

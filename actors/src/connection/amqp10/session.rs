@@ -145,7 +145,9 @@ impl Session {
                 }
                 _ => None,
             };
-            state.into_iter().for_each(|state| self.put_flow(Some(state), shared));
+            if let Some(state) = state {
+                self.put_flow(Some(state), shared);
+            }
         }
         if self.incoming_window < INCOMING_WINDOW / 2 {
             self.put_flow(None, shared);
@@ -216,7 +218,9 @@ impl Session {
             Role::Inbound(inbound) => inbound.release((self.channel, handle), shared),
             Role::Outbound(link) => shared.requests.ask(Request::Cancel(link.consumer.clone()), Awaited::Nothing),
         }
-        link.own_queue.take().into_iter().for_each(|queue| delete(queue, shared));
+        if let Some(queue) = link.own_queue.take() {
+            delete(queue, shared);
+        }
         true
     }
 }

@@ -86,14 +86,18 @@ impl Session {
                 let role = self.links.get(&delivery.handle).map(|link| &link.role);
                 let fails = matches!(role, Some(Role::Outbound(link)) if link.default_outcome == Some(Outcome::Fail));
                 let outcome = if fails { Outcome::Fail } else { Outcome::Release };
-                delivery.tag.into_iter().for_each(|tag| shared.requests.settle(tag, outcome));
+                if let Some(tag) = delivery.tag {
+                    shared.requests.settle(tag, outcome);
+                }
                 self.unsettled.remove(number);
                 self.last_taken_back = self.last_taken_back.max(number);
             }
         }
         self.backlog.retain(|waiting| match waiting {
             Waiting::Delivery(delivery) if is_leaving(delivery.handle) => {
-                delivery.tag.into_iter().for_each(|tag| shared.requests.settle(tag, Outcome::Release));
+                if let Some(tag) = delivery.tag {
+                    shared.requests.settle(tag, Outcome::Release);
+                }
                 false
             }
             Waiting::Flow { handle, .. } | Waiting::Drain(handle) => !is_leaving(*handle),

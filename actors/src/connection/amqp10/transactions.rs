@@ -80,12 +80,16 @@ impl Transactions {
     }
 
     pub fn count_unfinished(&mut self, id: Option<u64>, change: i32) {
-        id.and_then(|id| self.open.get_mut(&id)).into_iter().for_each(|transaction| transaction.unfinished += change);
+        if let Some(transaction) = id.and_then(|id| self.open.get_mut(&id)) {
+            transaction.unfinished += change;
+        }
     }
 
     /// Fails the transaction of a frame that is not acted on, so that it cannot be committed without that frame.
     pub fn fail_for(&mut self, state: &State, cause: &Failure) {
-        state.transaction.into_iter().for_each(|id| self.fail(parse_id(id), cause));
+        if let Some(id) = state.transaction {
+            self.fail(parse_id(id), cause);
+        }
     }
 
     pub fn fail(&mut self, id: u64, cause: &Failure) {
@@ -162,7 +166,9 @@ impl Amqp10 {
     /// Answers a discharge. If the commit was declined, the channel has requeued the deliveries.
     pub(super) fn conclude(&mut self, channel: u16, delivery_id: u32, enlisted: Vec<Enlisted>, fault: Option<Fault>) {
         for (channel, number) in enlisted.into_iter().filter_map(|delivery| delivery.place) {
-            self.sessions.get_mut(&channel).into_iter().for_each(|session| session.conclude(number, &mut self.shared));
+            if let Some(session) = self.sessions.get_mut(&channel) {
+                session.conclude(number, &mut self.shared);
+            }
         }
         let failure = fault.map(|fault| rolled_back(&fault.into()));
         let verdict = failure.as_ref().map_or(Verdict::Accepted, Verdict::Rejected);

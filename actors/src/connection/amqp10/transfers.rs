@@ -111,7 +111,9 @@ impl Session {
         }
         // A delivery that is not presettled is among the unsettled from now on, and its tag is kept there.
         (delivery.progress, delivery.tag) = (Some((id, sent)), tag.filter(|_| is_settled));
-        delivery.tag.take_if(|_| sent == total).into_iter().for_each(|tag| shared.requests.settle(tag, Outcome::Ack));
+        if let Some(tag) = delivery.tag.take_if(|_| sent == total) {
+            shared.requests.settle(tag, Outcome::Ack);
+        }
         sent == total
     }
 }

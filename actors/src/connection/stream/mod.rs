@@ -198,10 +198,13 @@ impl StreamProtocol {
                 (self.renewal, self.io.new_secret) = (asker.1, Some(password.into()));
                 Ok(())
             }
-            Command::CommandVersions => Ok(self.respond(asker, Code::Ok, |fields| {
-                fields
-                    .array(COMMANDS, |it, command| it.u16(command).u16(1).u16(1 + u16::from(command == key::PUBLISH)));
-            })),
+            Command::CommandVersions => {
+                let newest_version = |command| 1 + u16::from(command == key::PUBLISH);
+                self.respond(asker, Code::Ok, |fields| {
+                    fields.array(COMMANDS, |it, command| it.u16(command).u16(1).u16(newest_version(command)));
+                });
+                Ok(())
+            }
             Command::DeclarePublisher { publisher, name, stream } => {
                 self.declare_publisher(asker, publisher, name, stream)
             }
@@ -210,8 +213,14 @@ impl StreamProtocol {
                 self.subscribe(asker, subscription, (stream, start), credit, &properties)
             }
             Command::Unsubscribe(subscription) => self.unsubscribe(asker, subscription),
-            Command::Credit { subscription, credit } => Ok(self.add_credit(subscription, credit)),
-            Command::ConsumerUpdated(start) => Ok(self.take_update(asker.1, start)),
+            Command::Credit { subscription, credit } => {
+                self.add_credit(subscription, credit);
+                Ok(())
+            }
+            Command::ConsumerUpdated(start) => {
+                self.take_update(asker.1, start);
+                Ok(())
+            }
             Command::CreateSuperStream { name, partitions, keys, arguments } => {
                 self.create_super_stream(asker, name, &partitions, &keys, &arguments)
             }

@@ -86,7 +86,9 @@ impl StreamProtocol {
 
     pub(super) fn end_publishers(&mut self, is_ended: impl Fn(u8, &Name) -> bool) {
         let ended = Vec::from_iter(self.publishers.by_id.extract_if(.., |id, it| is_ended(*id, &it.stream)));
-        ended.into_iter().for_each(|(id, _)| self.ask_unanswered(Request::Cancel(tag_of(id))));
+        for (id, _) in ended {
+            self.ask_unanswered(Request::Cancel(tag_of(id)));
+        }
     }
 
     pub(super) fn publish(&mut self, id: u8, mut payloads: Published) -> Result<(), Fault> {

@@ -155,9 +155,13 @@ impl StreamProtocol {
             FollowUp::Create => {}
             FollowUp::Delete(name) => {
                 self.outcome(answers).map_err(|_| Code::NoStream)?;
-                return Ok(self.ask(asker, FollowUp::Respond, [deletion(name)]));
+                self.ask(asker, FollowUp::Respond, [deletion(name)]);
+                return Ok(());
             }
-            FollowUp::Metadata(streams) => return Ok(self.put_metadata(asker.1, streams, answers)),
+            FollowUp::Metadata(streams) => {
+                self.put_metadata(asker.1, streams, answers);
+                return Ok(());
+            }
             FollowUp::Route(key) if let Ok(Reply::Partitions(all)) = &mut answers[0] => {
                 all.retain(|(_, own)| *own == key)
             }

@@ -157,7 +157,9 @@ impl StreamProtocol {
         let subscribed = self.subscriptions.find(tag).map(|(_, subscription)| subscription.stream.clone());
         let Some(stream) = subscribed.or_else(|| self.publishers.stream_of(tag)) else { return };
         let ended = self.subscriptions.by_id.iter().filter(|(_, it)| it.is_open && it.stream == stream);
-        Vec::from_iter(ended.map(|(id, _)| *id)).into_iter().for_each(|id| self.end_subscription(id));
+        for id in Vec::from_iter(ended.map(|(id, _)| *id)) {
+            self.end_subscription(id);
+        }
         self.end_publishers(|_, own| *own == stream);
         self.put(key::METADATA_UPDATE, |fields| _ = fields.u16(Code::StreamUnavailable as u16).string(&*stream));
     }

@@ -72,7 +72,8 @@ impl StreamProtocol {
                 (FollowUp::SuperStream(SuperStream::Declared(layout)), declarations)
             }
             SuperStream::Declared(_) if answers.iter().all(Result::is_ok) => {
-                return Ok(self.respond(asker, Code::Ok, |_| {}));
+                self.respond(asker, Code::Ok, |_| {});
+                return Ok(());
             }
             SuperStream::Declared(layout) => {
                 // A stream that has messages by now is somebody else's.

@@ -81,7 +81,9 @@ impl Backlogs {
             let share = || Batch::default().guarded(guards.clone()).into();
             self.all.values_mut().for_each(|backlog| backlog.held.push_back(share()));
         } else if let Some((connection, backlog)) = self.backlog_for(&mut batch) {
-            backlog.returned.last_mut().into_iter().for_each(|last| last.guards.append(&mut batch.guards));
+            if let Some(last) = backlog.returned.last_mut() {
+                last.guards.append(&mut batch.guards);
+            }
             self.count(connection, 0, 0);
         }
     }
@@ -151,7 +153,9 @@ impl Backlogs {
                 shrunk.push((connection, backlog.held.iter().map(Pending::bytes).sum(), backlog.bytes));
             }
         }
-        shrunk.into_iter().for_each(|(connection, after, before)| self.count(connection, after, before));
+        for (connection, after, before) in shrunk {
+            self.count(connection, after, before);
+        }
     }
 
     /// Finds the batch's backlog, if it has one. From then on the batch counts against its client alone.

@@ -99,7 +99,9 @@ impl Proposer {
     pub fn take_back(&mut self, connection: ConnectionId, records: Vec<u8>) {
         if self.backlogs.take_back(connection, records, self.origin.number) {
             self.waiting_bytes = 0;
-            std::mem::take(&mut self.waiting).into_iter().for_each(|pending| self.line_up(pending));
+            for pending in std::mem::take(&mut self.waiting) {
+                self.line_up(pending);
+            }
             self.is_urgent &= !self.waiting.is_empty();
         }
     }

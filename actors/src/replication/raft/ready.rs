@@ -113,7 +113,9 @@ impl Driver {
         while let Some(write) = self.writes.unsynced.pop_front_if(|write| write.number <= number) {
             self.writes.synced_floor = write.floor;
             self.node.on_persist_ready(write.last_ready);
-            write.promises.into_iter().for_each(|message| self.send(message));
+            for message in write.promises {
+                self.send(message);
+            }
         }
     }
 

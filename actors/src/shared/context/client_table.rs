@@ -180,7 +180,9 @@ pub(crate) async fn report_usage(context: Arc<Context>) {
             let state = context.client_table.state.lock();
             metadata.limits.keys().filter_map(|limit| Some((limit.clone(), *state.own.get(limit)?))).collect()
         };
-        context.peer_ids().into_iter().for_each(|peer| _ = context.peers.send(peer, Head::Usage(usage.clone())));
+        for peer in context.peer_ids() {
+            context.peers.send(peer, Head::Usage(usage.clone()));
+        }
         let _ = tokio::time::timeout(REPORT_INTERVAL, context.client_table.changed.notified()).await;
     }
 }

@@ -229,7 +229,9 @@ impl Replica {
         match head {
             Head::Raft { message, .. } => actors.raft.send(ToRaft::Message(peer, message, blobs)),
             Head::Propose { oldest, .. } => {
-                blobs.into_iter().for_each(|proposal| actors.raft.send(ToRaft::Forwarded { proposal, oldest }));
+                for proposal in blobs {
+                    actors.raft.send(ToRaft::Forwarded { proposal, oldest });
+                }
             }
 
             Head::Reply { channel, .. } => blobs.into_iter().for_each(|stored| self.pass_reply(channel, stored)),

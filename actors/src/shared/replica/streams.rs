@@ -46,9 +46,10 @@ impl Streams {
             self.are_used.update(|are_used| *are_used = true);
         }
         let mut signals = self.signals.lock();
-        match is_deleted {
-            true => signals.remove(&id).into_iter().for_each(|signal| signal.is_deleted.update(|it| *it = true)),
-            false => signals.get(&id).into_iter().for_each(|signal| signal.changes.update(|count| *count += 1)),
+        if is_deleted && let Some(signal) = signals.remove(&id) {
+            signal.is_deleted.update(|it| *it = true);
+        } else if let Some(signal) = signals.get(&id) {
+            signal.changes.update(|count| *count += 1);
         }
     }
 }

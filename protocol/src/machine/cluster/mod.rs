@@ -241,7 +241,9 @@ impl Metadata {
 
     fn delete_virtual_host(&mut self, name: Name) {
         self.traced.remove(&name);
-        self.virtual_hosts.remove(&name).into_iter().for_each(|host| self.placements.unplace(host.group));
+        if let Some(host) = self.virtual_hosts.remove(&name) {
+            self.placements.unplace(host.group);
+        }
         for user in self.users.values_mut() {
             if user.grants.contains_key(&name) || user.topic_grants.keys().any(|(host, _)| *host == name) {
                 let user = Arc::make_mut(user);
@@ -300,7 +302,9 @@ impl Metadata {
                 out(MetadataRecord::TopicGrant { user: name.clone(), virtual_host, exchange, grant });
             }
         }
-        limits.into_iter().for_each(|(limit, value)| out(MetadataRecord::Limit { limit, value }));
+        for (limit, value) in limits {
+            out(MetadataRecord::Limit { limit, value });
+        }
         for (key, (setting, revision)) in parameters {
             out(MetadataRecord::Parameter { key, setting, revision });
         }

@@ -138,7 +138,9 @@ impl Placements {
         let fits = (replaces.is_some() || staying < MEMBERS_MAX) && all.len() < 2 * MEMBERS_MAX;
         let is_new = !all.contains_key(&node) && self.members.named(&profile.name) == replaces;
         if fits && is_new && profile.machine_version >= *machine_version {
-            replaces.into_iter().for_each(|old| self.edit(old, |member| member.standing = Standing::Leaving));
+            if let Some(old) = replaces {
+                self.edit(old, |member| member.standing = Standing::Leaving);
+            }
             self.members.all.insert(node, Member { profile, standing: Standing::Joining, is_absent: false });
             self.members.revision += 1;
         }

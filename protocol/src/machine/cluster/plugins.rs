@@ -35,7 +35,9 @@ impl Plugins {
 
     pub(super) fn save(self, out: &mut dyn FnMut(MetadataRecord)) {
         let Self { by_node, required, waived } = self;
-        by_node.into_iter().for_each(|(node, names)| out(MetadataRecord::Plugins { node, names }));
+        for (node, names) in by_node {
+            out(MetadataRecord::Plugins { node, names });
+        }
         if !required.is_empty() || !waived.is_empty() {
             out(MetadataRecord::RequiredPlugins { required, waived });
         }

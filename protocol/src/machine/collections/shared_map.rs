@@ -147,7 +147,9 @@ impl<T: Ord + Clone> SharedSet<T> {
 
 impl<T: Ord + Clone> Extend<T> for SharedSet<T> {
     fn extend<I: IntoIterator<Item = T>>(&mut self, items: I) {
-        items.into_iter().for_each(|item| _ = self.add(item));
+        for item in items {
+            self.add(item);
+        }
     }
 }
 

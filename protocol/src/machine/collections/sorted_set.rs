@@ -22,7 +22,9 @@ pub type SortedSet<T> = Chunks<T, 1024>;
 
 impl<T: Keyed> Extend<T> for SortedSet<T> {
     fn extend<I: IntoIterator<Item = T>>(&mut self, items: I) {
-        items.into_iter().for_each(|item| _ = self.insert(item));
+        for item in items {
+            self.insert(item);
+        }
     }
 }
 

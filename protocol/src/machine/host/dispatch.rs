@@ -67,7 +67,9 @@ impl VirtualHost {
             }
             next = next.into_iter().chain(late.next).min();
         }
-        self.queues.get_mut(id).into_iter().for_each(|queue| queue.set_next_timeout(next, timeout, step.now));
+        if let Some(queue) = self.queues.get_mut(id) {
+            queue.set_next_timeout(next, timeout, step.now);
+        }
     }
 
     /// Settles what the channel holds under the settlement's epoch. Whatever else it names is dropped and counted.

@@ -30,7 +30,9 @@ impl VirtualHost {
             }
             FeedCommand::Remember(ids) => {
                 let copy = self.copy_written_by(key).and_then(|id| self.queues.change(id));
-                copy.into_iter().for_each(|queue| queue.remember_all(&ids, step.now));
+                if let Some(queue) = copy {
+                    queue.remember_all(&ids, step.now);
+                }
                 self.take_copy_event(key, None, &[], step);
                 None
             }
@@ -47,7 +49,9 @@ impl VirtualHost {
                 Some(Answer::Resumed(self.resume_copy(caller, (feed_id, acknowledged), copy, step)?))
             }
         };
-        answer.into_iter().for_each(|answer| step.send(key, Effect::Answered(answer)));
+        if let Some(answer) = answer {
+            step.send(key, Effect::Answered(answer));
+        }
         Ok(())
     }
 
@@ -57,7 +61,9 @@ impl VirtualHost {
     }
 
     pub(super) fn lock_out(&mut self, channels: impl IntoIterator<Item = ChannelKey>, why: &str, step: &mut Step) {
-        channels.into_iter().for_each(|key| self.fail_channel(key, Cause::ResourceLocked.because(why), false, step));
+        for key in channels {
+            self.fail_channel(key, Cause::ResourceLocked.because(why), false, step);
+        }
     }
 
     pub(super) fn leave_feed(&mut self, key: ChannelKey, now: LogTime) {
@@ -101,7 +107,9 @@ impl VirtualHost {
         let Some(FeedEnd::Reads(id, name)) = self.sessions.feed_end(key).cloned() else { return Answer::Done };
         self.sessions.take_feed_end(key);
         let consumer = self.queues.change(id).and_then(|queue| queue.release_feed(&name, &mut self.dead_letters));
-        consumer.into_iter().for_each(|consumer| _ = self.sessions.forget_consumer((key, consumer)));
+        if let Some(consumer) = consumer {
+            self.sessions.forget_consumer((key, consumer));
+        }
         Answer::Done
     }
 
@@ -131,7 +139,9 @@ impl VirtualHost {
 
     /// Confirms a publish, and counts it as an event if the channel writes a feed.
     pub(super) fn confirm(&mut self, caller: Caller, step: &mut Step) {
-        caller.feed_id.into_iter().for_each(|feed_id| self.incoming_feeds.count_event(feed_id));
+        if let Some(feed_id) = caller.feed_id {
+            self.incoming_feeds.count_event(feed_id);
+        }
         step.send(caller.channel, Effect::Confirmed(1));
     }
 
@@ -154,7 +164,9 @@ impl VirtualHost {
             self.promote(earlier, step);
         }
         self.incoming_feeds.set_copy(&copy.owner, Some(id));
-        self.queues.change(id).into_iter().for_each(|it| it.resume_copy(caller.channel, feed_id, copy.clone(), step));
+        if let Some(it) = self.queues.change(id) {
+            it.resume_copy(caller.channel, feed_id, copy.clone(), step);
+        }
         self.sessions.set_feed_end(caller.channel, FeedEnd::Copies(id));
         Ok(taken)
     }
@@ -180,7 +192,9 @@ impl VirtualHost {
         let Some(queue) = self.queues.get(id) else { return };
         let (Some(owner), writer) = (queue.copy_owner(), queue.copy_writer()) else { return };
         self.incoming_feeds.set_copy(owner, None);
-        self.queues.change(id).into_iter().for_each(|queue| queue.promote(step));
+        if let Some(queue) = self.queues.change(id) {
+            queue.promote(step);
+        }
         self.lock_out(writer, "the copy has been promoted", step);
     }
 }

@@ -179,7 +179,9 @@ impl VirtualHost {
             HostCommand::Promote(queue) => self.promote(queue, step),
             HostCommand::Remember { queue, ids } => {
                 let queue = self.queues.id_of(&queue).and_then(|id| self.queues.change(id));
-                queue.into_iter().for_each(|queue| queue.remember_all(&ids, step.now));
+                if let Some(queue) = queue {
+                    queue.remember_all(&ids, step.now);
+                }
             }
             HostCommand::CloseConnection(connection) => {
                 self.remove_exclusive_queues(Owner { node: step.node, connection }, step);

@@ -154,7 +154,9 @@ impl VirtualHost {
                 }
                 Record::Enqueue(enqueue) => {
                     let offer = Offer::new(&enqueue.publish, step).again(step.now);
-                    self.destinations(&enqueue)?.into_iter().for_each(|id| self.queues.enqueue(id, &offer, step));
+                    for id in self.destinations(&enqueue)? {
+                        self.queues.enqueue(id, &offer, step);
+                    }
                 }
                 Record::Command(Command::Channel(Withdraw(withdrawal))) => self.withdraw(&withdrawal, step),
                 Record::Command(Command::Channel(Settle(settlement))) => self.settle(caller.channel, &settlement, step),
@@ -238,7 +240,7 @@ impl VirtualHost {
         // Each queue is looked for in the letter's history.
         step.cost += route.take_cost() + (1 + route.queues.len() as u64) * offer.reading_cost();
         let is_routed = !route.queues.is_empty();
-        route.queues.retain(|id| self.queues.get(*id).is_some_and(|queue| !letter.message.would_cycle(&queue.name())));
+        route.queues.retain(|id| self.queues.get(*id).is_some_and(|queue| !letter.message.would_cycle(queue.name())));
         // In version 1, a letter that was dropped to end a cycle counted as taken.
         let is_routed = if step.version < 2 { is_routed } else { !route.queues.is_empty() };
 

@@ -74,7 +74,9 @@ impl VirtualHost {
         let id = self.queues.id_of(name).map(|_| self.queues.accessible(caller.owner, name)).transpose()?;
         let messages = self.queues.named(name).map_or(Ok(0), |queue| queue.check_deletion(if_unused, if_empty))?;
         step.send(caller.channel, Effect::Answered(Answer::Removed(wire_count(messages))));
-        id.into_iter().for_each(|id| _ = self.remove_queue(id, step));
+        if let Some(id) = id {
+            self.remove_queue(id, step);
+        }
         Ok(())
     }
 
@@ -85,8 +87,12 @@ impl VirtualHost {
         step.cost += queue.channels().len() as u64 * UNBINDING_COST + queue.length() / 64;
         self.topology.unbind_queue(id, step);
         self.sessions.forget_queue(id, &queue, step);
-        queue.stream().into_iter().for_each(|stream| self.end_readers(id, stream, step));
-        queue.copy_owner().into_iter().for_each(|owner| self.incoming_feeds.set_copy(owner, None));
+        if let Some(stream) = queue.stream() {
+            self.end_readers(id, stream, step);
+        }
+        if let Some(owner) = queue.copy_owner() {
+            self.incoming_feeds.set_copy(owner, None);
+        }
         for key in queue.feed_channels() {
             let fault = Cause::NotFound.because(format!("queue '{}' has been deleted", queue.name()));
             self.fail_channel(key, fault, false, step);
@@ -105,7 +111,9 @@ impl VirtualHost {
 
     pub(super) fn withdraw(&mut self, Withdrawal { queue, messages, .. }: &Withdrawal, step: &Step) {
         let queue = self.queues.id_of(queue).filter(|_| !messages.is_empty()).and_then(|id| self.queues.change(id));
-        queue.into_iter().for_each(|queue| queue.withdraw_chosen(messages, step));
+        if let Some(queue) = queue {
+            queue.withdraw_chosen(messages, step);
+        }
     }
 
     /// Applies a definition outside the log. Calling this on a clone shows whether the definition would be accepted.
@@ -133,7 +141,9 @@ impl VirtualHost {
             #[cfg(feature = "next-version")]
             Definition::ResetVolume(name) => {
                 let id = self.queues.accessible(operator, &name)?;
-                self.queues.get_mut(id).into_iter().for_each(|queue| queue.volume = 0);
+                if let Some(queue) = self.queues.get_mut(id) {
+                    queue.volume = 0;
+                }
                 Ok(())
             }
         }

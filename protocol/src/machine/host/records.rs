@@ -73,7 +73,9 @@ impl VirtualHost {
         self.queues.finish_restoring();
         self.sessions.finish_restoring(&self.queues);
         for (id, queue) in self.queues.iter() {
-            queue.copy_owner().into_iter().for_each(|owner| self.incoming_feeds.set_copy(owner, Some(id)));
+            if let Some(owner) = queue.copy_owner() {
+                self.incoming_feeds.set_copy(owner, Some(id));
+            }
         }
     }
 

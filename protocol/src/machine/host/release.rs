@@ -63,7 +63,9 @@ impl VirtualHost {
         }
         if alone {
             let transient = self.queues.iter().filter(|(_, queue)| !queue.definition().durable).map(|(id, _)| id);
-            Vec::from_iter(transient).into_iter().for_each(|id| _ = self.remove_queue(id, step));
+            for id in Vec::from_iter(transient) {
+                self.remove_queue(id, step);
+            }
             let transient = self.topology.exchanges().filter(|(_, definition)| !definition.durable);
             self.topology.remove_exchanges(transient.map(|(name, _)| name.clone()).collect());
         }
@@ -72,7 +74,9 @@ impl VirtualHost {
     /// Retires the channel's epochs and puts their messages back in their places. Returns the consumers that it had.
     fn release(&mut self, key: ChannelKey, cause: Release, step: &mut Step) -> Vec<ConsumerId> {
         self.leave_feed(key, step.now);
-        self.sessions.grouped_readers_of(key).into_iter().for_each(|it| self.leave_reader_group((key, it), step));
+        for it in self.sessions.grouped_readers_of(key) {
+            self.leave_reader_group((key, it), step);
+        }
         let consumers = self.sessions.consumers_of(key);
         consumers.iter().for_each(|consumer| self.cancel(key, *consumer, step));
         let outcome = (cause == Release::Client || step.version < 2).then_some(Outcome::Fail);

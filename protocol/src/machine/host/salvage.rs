@@ -63,12 +63,16 @@ impl VirtualHost {
             })
         });
         let arrival = Arrival::plain(message, message.len);
-        self.queues.change(id).into_iter().for_each(|queue| queue.push(&arrival, LogTime::NEVER));
+        if let Some(queue) = self.queues.change(id) {
+            queue.push(&arrival, LogTime::NEVER);
+        }
     }
 
     /// Ends all feeds and returns their messages, since they may have holes too. No channel may be left.
     pub(in crate::machine) fn end_feeds(&mut self, step: &mut Step) {
-        Vec::from_iter(self.copies().map(|(_, id)| id)).into_iter().for_each(|id| self.promote(id, step));
+        for id in Vec::from_iter(self.copies().map(|(_, id)| id)) {
+            self.promote(id, step);
+        }
         for queue in self.queues.iter_mut() {
             queue.resume_settling(&mut self.dead_letters, step);
             queue.end_all_feeds(&mut self.dead_letters);

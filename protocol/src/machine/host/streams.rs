@@ -97,7 +97,9 @@ impl VirtualHost {
     pub(super) fn apply_upkeep(&mut self, command: StreamUpkeep) {
         match command {
             StreamUpkeep::Compacted { stream, compaction } => {
-                self.stream_mut(stream).into_iter().for_each(|it| it.end_compaction(compaction.clone()));
+                if let Some(it) = self.stream_mut(stream) {
+                    it.end_compaction(compaction.clone());
+                }
             }
             StreamUpkeep::Restore { stream, next, offsets, sequences } => {
                 if let Ok((_, stream)) = self.find_stream(&stream) {
@@ -132,10 +134,15 @@ impl VirtualHost {
                 self.topology.check_exchange(&exchange)?;
                 Answer::Partitions(self.charged_partitions(&exchange, step))
             }
-            StreamCommand::Advance(advance) => return Ok(self.advance(advance)),
+            StreamCommand::Advance(advance) => {
+                self.advance(advance);
+                return Ok(());
+            }
             StreamCommand::StepDown(consumer) => {
-                if let Some((id, name)) = self.sessions.reader_group((key, consumer)).cloned() {
-                    self.stream_mut(id).into_iter().for_each(|it| it.step_down(&name, (key, consumer), step));
+                if let Some((id, name)) = self.sessions.reader_group((key, consumer)).cloned()
+                    && let Some(it) = self.stream_mut(id)
+                {
+                    it.step_down(&name, (key, consumer), step);
                 }
                 return Ok(());
             }
@@ -169,8 +176,10 @@ impl VirtualHost {
     }
 
     pub(super) fn leave_reader_group(&mut self, member: (ChannelKey, ConsumerId), step: &mut Step) {
-        if let Some((id, name)) = self.sessions.leave_reader_group(member) {
-            self.stream_mut(id).into_iter().for_each(|stream| stream.leave(&name, member, step));
+        if let Some((id, name)) = self.sessions.leave_reader_group(member)
+            && let Some(stream) = self.stream_mut(id)
+        {
+            stream.leave(&name, member, step);
         }
     }
 
@@ -203,7 +212,9 @@ impl VirtualHost {
     /// Appends payloads after a hole in the log, which may have held their stream's declaration.
     pub(super) fn salvage_append(&mut self, record: MessageRef, append: &Append, step: &mut Step) {
         let id = self.stream_or_new(append.stream).or_else(|| self.stream_or_new(SALVAGE_STREAM.as_bytes()));
-        id.and_then(|id| self.queues.change(id)).into_iter().for_each(|queue| _ = queue.append(record, append, step));
+        if let Some(queue) = id.and_then(|id| self.queues.change(id)) {
+            _ = queue.append(record, append, step);
+        }
     }
 
     /// Keeps what a repair has found if it is a chunk, and returns whether it is. Its messages get new offsets.
@@ -221,7 +232,9 @@ impl VirtualHost {
 
     fn adopt(&mut self, chunk: Chunk, step: &Step) {
         let stream = self.stream_or_new(SALVAGE_STREAM.as_bytes()).and_then(|id| self.stream_mut(id));
-        stream.into_iter().for_each(|stream| stream.put_at_end(Chunk { appended: step.now.0 as i64, ..chunk }));
+        if let Some(stream) = stream {
+            stream.put_at_end(Chunk { appended: step.now.0 as i64, ..chunk });
+        }
     }
 
     /// Returns the stream of this name, which is declared if it is missing. `None` if the name is a queue's.

@@ -204,7 +204,9 @@ impl Queues {
             && self.changed.len() < woken_max
             && let Some(((_, id), ())) = self.deadlines.pop_first()
         {
-            self.change(id).into_iter().for_each(|queue| queue.deadline = None);
+            if let Some(queue) = self.change(id) {
+                queue.deadline = None;
+            }
         }
     }
 

@@ -78,7 +78,9 @@ impl SeenIds {
         if self.has(hash, window, now) {
             return false;
         }
-        self.by_id.remove(hash).into_iter().for_each(|ById(_, seen)| _ = self.by_age.remove((seen, hash)));
+        if let Some(ById(_, seen)) = self.by_id.remove(hash) {
+            self.by_age.remove((seen, hash));
+        }
         for _ in 0..EVICTED_AT_ONCE {
             if self.len() >= ids_max {
                 self.evicted += u64::from(self.forget_oldest().is_some_and(|seen| age(seen, now) <= window));

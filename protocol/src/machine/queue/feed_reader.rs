@@ -43,10 +43,14 @@ impl Queue {
             let Some(item) = consumer.has_room().then(|| self.pop(dead_letters, step)) else { break };
             is_empty = item.is_none();
             let Some(item) = item else { break };
-            self.feeds.0.get_mut(name).into_iter().for_each(|feed| feed.take(item, consumer));
+            if let Some(feed) = self.feeds.0.get_mut(name) {
+                feed.take(item, consumer);
+            }
             (self.unacked, self.counters.delivered) = (self.unacked + 1, self.counters.delivered + 1);
         }
-        self.feeds.0.get(name).into_iter().for_each(|feed| feed.send_after(sent, id, step));
+        if let Some(feed) = self.feeds.0.get(name) {
+            feed.send_after(sent, id, step);
+        }
         is_empty || !self.has_ready()
     }
 
@@ -125,7 +129,9 @@ impl Queue {
     }
 
     pub fn detach(&mut self, name: &Name, now: LogTime) {
-        self.feeds.0.get_mut(name).into_iter().for_each(|feed| (feed.reader, feed.absent_since) = (None, now));
+        if let Some(feed) = self.feeds.0.get_mut(name) {
+            (feed.reader, feed.absent_since) = (None, now);
+        }
     }
 
     pub fn acknowledge(&mut self, name: &Name, through: u64) {

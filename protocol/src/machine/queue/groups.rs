@@ -177,7 +177,9 @@ impl Groups {
             Vec::from_iter(self.unordered().map(|item| ByExpiry(item.expires, ByAge(item.place, item.group))));
         all.sort_unstable_by_key(|ByExpiry(_, by_age)| by_age.key());
         self.by_age = all.iter().map(|ByExpiry(_, by_age)| *by_age).collect();
-        all.into_iter().for_each(|expiry| self.note_expiry(expiry));
+        for expiry in all {
+            self.note_expiry(expiry);
+        }
     }
 
     fn take(&mut self, ByAge(place, group): ByAge) -> Option<Item> {

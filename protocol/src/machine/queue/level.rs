@@ -215,7 +215,9 @@ impl Level {
         let chunk = Arc::make_mut(self.fresh.get_mut(place)?);
         let (before, result) = (chunk.first_expiry, change(chunk));
         if place > 0 && chunk.first_expiry != before {
-            before.into_iter().for_each(|expiry| _ = self.chunk_expiries.remove(&(expiry, chunk.number)));
+            if let Some(expiry) = before {
+                self.chunk_expiries.remove(&(expiry, chunk.number));
+            }
             self.chunk_expiries.extend(chunk.first_expiry.map(|expiry| (expiry, chunk.number)));
         }
         if chunk.messages.is_empty() {

@@ -209,7 +209,9 @@ impl Queue {
     #[inline]
     pub fn make_ready(&mut self, arrival: &Arrival, now: LogTime) {
         let expires = now.plus(arrival.ttl.min(self.settings.message_ttl.unwrap_or(u64::MAX)));
-        self.enter_group(self.item_of(arrival, expires)).into_iter().for_each(|item| self.ready.push(item));
+        if let Some(item) = self.enter_group(self.item_of(arrival, expires)) {
+            self.ready.push(item);
+        }
     }
 
     #[inline]

@@ -102,14 +102,18 @@ impl Queue {
             QueueRecord::Fate { fate, count } => _ = self.fates.counts.insert(fate, count),
             QueueRecord::Overdue(arrivals) => {
                 let overdue = &mut self.held_back.get_or_insert_default().overdue;
-                arrivals.into_iter().for_each(|arrival| overdue.insert(arrival.into()));
+                for arrival in arrivals {
+                    overdue.insert(arrival.into());
+                }
             }
             QueueRecord::Channels(channels) => self.channels.extend(channels),
             QueueRecord::Consumers(record) => self.consumers.restore(record)?,
             QueueRecord::Ready(record) => self.ready.restore(record)?,
             QueueRecord::Delayed(arrivals) => arrivals.into_iter().for_each(|arrival| self.delay(arrival.into())),
             QueueRecord::Retrying(items) => {
-                items.into_iter().for_each(|(due, item)| self.retry_at(Retrying { due, item: item.into() }));
+                for (due, item) in items {
+                    self.retry_at(Retrying { due, item: item.into() });
+                }
             }
             QueueRecord::Groups(record) => self.held_back.get_or_insert_default().groups.restore(record),
             QueueRecord::Deduplication(record) => self.held_back.get_or_insert_default().ids.restore(record),
@@ -128,7 +132,9 @@ impl Queue {
             }
             QueueRecord::Copied(messages) => {
                 let mirror_copy = self.mirror_copy.as_mut()?;
-                messages.into_iter().for_each(|(serial, arrival)| _ = mirror_copy.insert(serial, arrival.into()));
+                for (serial, arrival) in messages {
+                    mirror_copy.insert(serial, arrival.into());
+                }
             }
             QueueRecord::Stream(record) => self.stream.as_mut()?.restore(record),
             QueueRecord::Counts(counts) => self.restore_counts(*counts),

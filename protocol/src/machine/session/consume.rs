@@ -24,7 +24,9 @@ impl Sessions {
         }
         channel.pair(id, epoch);
         channel.consumers.insert(subscription.consumer, id);
-        queues.change(id).into_iter().for_each(|queue| queue.add_consumer(key, subscription, step));
+        if let Some(queue) = queues.change(id) {
+            queue.add_consumer(key, subscription, step);
+        }
         Ok(Answer::Consuming(id))
     }
 

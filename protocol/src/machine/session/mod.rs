@@ -165,7 +165,9 @@ impl Sessions {
                     prefetched += u64::from(held.is_prefetched());
                     of_queue.all += 1;
                     of_queue.grouped += u64::from(held.item.group.is_some());
-                    held.consumer.into_iter().for_each(|id| *of_queue.by_consumer.entry((key, id)).or_default() += 1);
+                    if let Some(id) = held.consumer {
+                        *of_queue.by_consumer.entry((key, id)).or_default() += 1;
+                    }
                 }
             }
             let check = ("prefetched messages", channel.prefetched, prefetched);
@@ -207,7 +209,9 @@ impl Sessions {
     /// Builds the indexes that no record holds.
     pub fn finish_restoring(&mut self, queues: &Queues) {
         for (id, (key, consumer)) in queues.iter().flat_map(|(id, queue)| queue.consumers().map(move |it| (id, it))) {
-            self.channels.get_mut(key).into_iter().for_each(|it| _ = it.consumers.insert(consumer, id));
+            if let Some(it) = self.channels.get_mut(key) {
+                it.consumers.insert(consumer, id);
+            }
         }
         self.leases.extend(self.channels.0.values().flat_map(|channel| channel.leases.iter().cloned()));
     }

@@ -68,7 +68,9 @@ impl Stream {
     /// Appends the message in one record.
     #[inline]
     pub(super) fn push(&mut self, record: MessageRef, content: [&[u8]; 2], step: &Step) {
-        content.into_iter().for_each(|bytes| self.hash(bytes));
+        for bytes in content {
+            self.hash(bytes);
+        }
         self.add(record, 1, (0, 0), step);
     }
 
@@ -213,8 +215,12 @@ impl Stream {
     pub(super) fn restore_names(&mut self, next: u64, offsets: Vec<(Name, u64)>, sequences: Vec<(Name, u64)>) {
         self.totals.next = self.totals.next.max(next);
         self.note_first();
-        offsets.into_iter().for_each(|(name, offset)| _ = self.offsets.insert(name, offset));
-        sequences.into_iter().for_each(|(name, id)| _ = self.sequences.insert(name, id));
+        for (name, offset) in offsets {
+            self.offsets.insert(name, offset);
+        }
+        for (name, id) in sequences {
+            self.sequences.insert(name, id);
+        }
     }
 
     /// Drops the chunks that a repair has not found, and returns how many messages they had.

@@ -206,7 +206,9 @@ impl Exchange {
             Kind::Direct => keys.for_each(|key| follow(key, steps)),
             Kind::Topic(topics) => {
                 let patterns: BTreeSet<_> = keys.flat_map(|key| topics.matches(key, steps)).collect();
-                patterns.into_iter().for_each(|pattern| follow(pattern, steps));
+                for pattern in patterns {
+                    follow(pattern, steps);
+                }
             }
             Kind::Random | Kind::LocalRandom | Kind::ModulusHash => {
                 let hash = match self.kind {

@@ -33,7 +33,9 @@ pub(super) fn refuse_default(name: &[u8]) -> Result<(), Fault> {
 impl Topology {
     pub fn standard() -> Self {
         let mut topology = Self::default();
-        STANDARD.into_iter().for_each(|standard| topology.add_standard(standard));
+        for standard in STANDARD {
+            topology.add_standard(standard);
+        }
         topology
     }
 

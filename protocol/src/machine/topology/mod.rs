@@ -164,7 +164,9 @@ impl Topology {
                 Arc::make_mut(self.exchanges.get_mut(&exchange)?).restore_hash_target(target, weight)?;
             }
             HostRecord::Delayed { exchange, messages } => {
-                messages.into_iter().for_each(|(due, message)| self.delayed.add(&exchange, due, message));
+                for (due, message) in messages {
+                    self.delayed.add(&exchange, due, message);
+                }
             }
             HostRecord::History { exchange, messages } => {
                 self.histories.all.entry(exchange).or_default().append(messages.into_iter());

@@ -106,7 +106,9 @@ impl Topology {
         if self.policy_change.take().is_some() {
             Vec::from_iter(self.exchanges.keys().cloned()).iter().for_each(|name| self.renew_exchange(name));
         }
-        Vec::from_iter(queues.iter().map(|(id, _)| id)).into_iter().for_each(|id| self.renew_queue(queues, id, now));
+        for id in Vec::from_iter(queues.iter().map(|(id, _)| id)) {
+            self.renew_queue(queues, id, now);
+        }
     }
 
     fn renew_exchange(&mut self, name: &Name) {

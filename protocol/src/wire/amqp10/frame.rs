@@ -68,7 +68,9 @@ pub fn put_frame_with<const N: usize>(
     let (start, [high, low]) = (out.len(), channel.to_be_bytes());
     out.extend_from_slice(&[0, 0, 0, 0, 2, (descriptor >= Descriptor::SaslMechanisms).into(), high, low]);
     Writer::new(out).describe(descriptor).list(fill);
-    payload.into_iter().for_each(|part| out.extend_from_slice(part));
+    for part in payload {
+        out.extend_from_slice(part);
+    }
     let size = (out.len() - start) as u32;
     out[start..start + 4].copy_from_slice(&size.to_be_bytes());
 }

@@ -176,6 +176,9 @@ fn read_start(input: &mut Fields) -> Result<Option<Start>, Malformed> {
     }))
 }
 
+/// A payload's publishing id, its filter value, and itself.
+type PublishedPayload<'a> = (u64, &'a [u8], Payload<'a>);
+
 impl<'a> Published<'a> {
     pub fn check(mut self) -> Result<(), Malformed> {
         while self.read()?.is_some() {}
@@ -184,7 +187,7 @@ impl<'a> Published<'a> {
 
     /// Returns the next payload, if there is one.
     #[inline]
-    pub fn read(&mut self) -> Result<Option<(u64, &'a [u8], Payload<'a>)>, Malformed> {
+    pub fn read(&mut self) -> Result<Option<PublishedPayload<'a>>, Malformed> {
         if self.fields.0.0.is_empty() {
             return Ok(None);
         }

@@ -86,7 +86,9 @@ async fn what_a_link_has_prefetched_counts_towards_no_limit() {
     for (handle, default_outcome) in [(0, Some(Descriptor::Released)), (1, None), (2, Some(Descriptor::Accepted))] {
         wire.peer.attach(handle, Descriptor::Source, |fields| {
             fields.string("/queues/q").null().null().null().null().null().null().null();
-            default_outcome.into_iter().for_each(|outcome| _ = fields.describe(outcome).list(|_| {}));
+            if let Some(outcome) = default_outcome {
+                fields.describe(outcome).list(|_| {});
+            }
         });
         wire.peer.flow(Some((handle, 0, 1, false)));
         assert_eq!(wire.message().await.text(), "held");

@@ -71,7 +71,9 @@ async fn stop(nodes: &mut [Node], signal: &str) {
 
 fn pack<'a>(name: &str, directories: impl IntoIterator<Item = (&'a str, PathBuf)>, shown: &Value) {
     let gathered = TempDir::new().unwrap();
-    directories.into_iter().for_each(|(node, directory)| fs::rename(directory, gathered.path().join(node)).unwrap());
+    for (node, directory) in directories {
+        fs::rename(directory, gathered.path().join(node)).unwrap();
+    }
     fs::write(gathered.path().join("shown.json"), format!("{shown:#}\n")).unwrap();
     let archive = path_in("RECORDING").join(format!("{name}.tar.gz"));
     printed(Command::new("tar").arg("-czf").arg(archive).arg("-C").arg(gathered.path()).arg("."));

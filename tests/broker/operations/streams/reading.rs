@@ -111,9 +111,11 @@ async fn what_a_stream_cannot_do_is_refused_with_the_cause() {
         refusal(fresh().await.declare_with("t", table([("x-queue-type", text("stream")), (name, value)])).await)
     };
     let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
+    let if_unused = lapin::options::QueueDeleteOptions { if_unused: true, ..Default::default() };
     let refusals = [
         (refusal(fresh().await.basic_get("s".into(), Default::default()).await), "stream"),
         (refusal(fresh().await.queue_purge("s".into(), Default::default()).await), "stream"),
+        (refusal(fresh().await.queue_delete("s".into(), if_unused).await), "unused"),
         (refusal(subscribe(&fresh().await, "s", table([("x-stream-offset", text("soon"))])).await), "x-stream-offset"),
         (refusal(subscribe(&fresh().await, "q", table([("x-stream-offset", text("first"))])).await), "not a stream"),
         (declare("x-max-age", text("a while")).await, "x-max-age"),

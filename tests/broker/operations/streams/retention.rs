@@ -59,3 +59,16 @@ async fn compaction_leaves_each_keys_last_message_at_its_offset_on_every_node() 
         assert_eq!(take(&mut read_from(&channel, "s", LongInt(4)).await, 1).await, [(5, "no key".into())]);
     }
 }
+
+#[tokio::test]
+async fn an_age_drops_old_messages_although_compaction_keeps_rewriting_the_stream() {
+    let node = ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    declare_stream(&channel, "s", [("x-compaction-key", text("id")), ("x-max-age", text("9s"))]).await;
+    append_with_header(&channel, "s", ("id", "once"), "old").await;
+    eventually("the first message's expiry", async || {
+        append_with_header(&channel, "s", ("id", "often"), "new").await;
+        (node.fetch("queues/%2F/s").await["first_offset"] != 0).then_some(())
+    })
+    .await;
+}
