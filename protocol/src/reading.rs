@@ -102,7 +102,7 @@ impl Start {
     pub fn resolve(self, stream: &StreamState, wall_millis: u64) -> (u64, u64) {
         match self {
             Self::First => (stream.first, 0),
-            Self::Last => (stream.last_append.max(stream.next.saturating_sub(LAST_MAX)), 0),
+            Self::Last => (stream.last_append.max(stream.end.saturating_sub(LAST_MAX)), 0),
             Self::Next => (stream.next, 0),
             Self::Offset(offset) => (offset.min(stream.next), 0),
             Self::Time(time) => (stream.first, time),

@@ -72,11 +72,11 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
     if let Some((host, queue)) = plan.occupied.first() {
         let count = plan.occupied.len();
         return Err(Problem::invalid(format!(
-            "{count} of the backup's queues or delaying exchanges hold messages, such as '{queue}' in vhost '{host}'; purge or delete them first"
+            "{count} of the backup's queues or delaying exchanges hold messages, such as '{queue}' in vhost '{host}'; purge or delete them first, and delete a stream that has ever had a message"
         )));
     }
     let mut not_honoured = call.api.apply(plan).await?;
-    let advice = "the restore stopped part of the way, so purge its queues before the next try";
+    let advice = "the restore stopped part of the way, so purge its queues and delete its streams before the next try";
     let messages = put_messages(&call, upload).await.map_err(|problem| problem.at(advice))?;
     for (name, host) in &call.api.operator.metadata().await.virtual_hosts {
         let state = call.api.state(host.group, Subject::TheseQueues(vec![SALVAGE_QUEUE.into()])).await;

@@ -38,7 +38,7 @@ impl Readers {
 
 /// How many offsets are left for a reader that goes on at this one.
 pub(super) fn lag(info: &QueueInfo, offset: u64) -> u64 {
-    info.stream.map_or(0, |stream| stream.next.saturating_sub(offset.max(stream.first)))
+    info.stream.map_or(0, |stream| stream.end.saturating_sub(offset.max(stream.first)))
 }
 
 /// The fields that only a stream has.
@@ -47,7 +47,7 @@ pub(super) fn describe(info: &QueueInfo, readers: &Readers) -> Value {
     let if_any = |value: u64| (stream.messages > 0).then_some(value);
     json!({
         "first_offset": if_any(stream.first),
-        "last_offset": if_any(stream.next.saturating_sub(1)),
+        "last_offset": if_any(stream.end.saturating_sub(1)),
         "next_offset": stream.next,
         "last_appended_at": (stream.next > 0).then_some(stream.last_time),
         "stream_bytes": stream.bytes,
@@ -76,7 +76,12 @@ pub(super) async fn forget_offset(call: Call) -> Reply {
 
 async fn change_offset(call: Call, offset: Option<u64>) -> Reply {
     let host = call.host().await?;
-    queues::find(&call, &host).await?;
+    let stream = queues::find(&call, &host).await?.stream;
+    if let Some((stream, offset)) = stream.zip(offset)
+        && offset >= stream.next
+    {
+        return Err(Problem::invalid(format!("offset {offset} is past the stream's end; its next is {}", stream.next)));
+    }
     call.perform(host, Request::StoreOffset { stream: call.name("name"), name: call.name("reader"), offset }).await?;
     done()
 }

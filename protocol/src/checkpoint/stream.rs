@@ -24,6 +24,8 @@ pub struct StreamTotals {
     /// The first offset that is retained, and the one that the next message gets.
     pub first: u64,
     pub next: u64,
+    /// The offset after the last retained message. It is lower than `next` if compaction has dropped the last.
+    pub end: u64,
     /// The first offset of the latest append, the index of its entry, and its time in milliseconds since 1970.
     pub last_append: u64,
     pub last_index: u64,

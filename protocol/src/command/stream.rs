@@ -93,8 +93,10 @@ pub struct StreamState {
     /// The first offset that is retained, and the one that the next message gets.
     pub first: u64,
     pub next: u64,
-    /// The first offset that the latest append gave out.
+    /// The first offset that the latest append gave out, or the last retained one if that is lower.
     pub last_append: u64,
+    /// The offset after the last retained message.
+    pub end: u64,
     pub stored_offset: Option<u64>,
     /// The highest publishing id of the named producer.
     pub sequence: Option<u64>,

@@ -76,10 +76,14 @@ pub(super) fn list(client: &Client, Browse { queue, state, offset, from, count }
         ("RETURNS", "/returns"),
         ("FROM", "/dead_lettered_from"),
         ("GROUP", "/properties/headers/x-group-id"),
-        ("KEY", "/routing_key"),
+        ("ROUTING KEY", "/routing_key"),
         ("BYTES", "/payload_bytes"),
         ("BODY", "/payload"),
     ];
+    if rows.is_empty() && !client.wants_json {
+        eprintln!("There are no such messages.");
+        return Ok(());
+    }
     let is_full = count > 0 && rows.len() as u64 == count;
     let (columns, next) = match next_offset(&rows) {
         Some(next) => (

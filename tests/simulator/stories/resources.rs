@@ -246,7 +246,9 @@ fn a_file_that_could_not_be_trimmed_is_trimmed_later_without_a_restart() {
         (0..).map(|seed| World::new(1, seed)).find(|it| it.hosts[0].settings.segment_bytes == 128 << 10).unwrap();
     let padding = " ".repeat(32 << 10);
     world.run_until("a spare file", |world| {
-        world.fill(0, "q", plain(), [&padding; 2]);
+        // A segment with a live message at its checkpoint leaves no spare, so the rounds must not keep step with the segments.
+        let count = world.random.usize(1..4);
+        world.fill(0, "q", plain(), vec![&padding; count]);
         world.drain(0, "q");
         world.hosts[0]
             .drive

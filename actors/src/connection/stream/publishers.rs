@@ -23,6 +23,8 @@ pub(super) struct Publishers {
     /// Each append that awaits its outcome, with how many of the ids are its own.
     unconfirmed: VecDeque<(u8, usize)>,
     ids: VecDeque<u64>,
+    /// The ids that were left out of the draft. They are confirmed last, since one client stops at an id's second confirm.
+    duplicates: Vec<u64>,
     /// Why the next append was refused.
     refusal: Option<Code>,
     unpacked_bytes: usize,
@@ -117,9 +119,11 @@ impl StreamProtocol {
             let named_id = (is_named == Some(true)).then_some(publishing_id);
             if count == 0 || named_id.is_none_or(|id| id > last_id) {
                 self.publishers.draft.push(named_id, filter, payload);
+                self.publishers.ids.push_back(publishing_id);
                 last_id = publishing_id;
+            } else {
+                self.publishers.duplicates.push(publishing_id);
             }
-            self.publishers.ids.push_back(publishing_id);
             count += 1;
         }
         self.end_append(id, count);
@@ -154,6 +158,7 @@ impl StreamProtocol {
     fn end_append(&mut self, id: u8, count: usize) {
         if let Some(publisher) = self.publishers.by_id.get_mut(&id).filter(|_| count > 0) {
             self.publishers.draft.finish(self.requests.records(), &publisher.stream, &publisher.name);
+            self.publishers.ids.extend(self.publishers.duplicates.drain(..));
             self.publishers.unconfirmed.push_back((id, count));
             publisher.published += count as u64;
         }

@@ -19,7 +19,8 @@ impl QueueDefinition {
         let properties =
             [("non-durable", !self.durable), ("exclusive", self.exclusive), ("auto-delete", self.auto_delete)];
         if let Some((property, _)) = properties.into_iter().find(|(_, has_it)| *has_it) {
-            return Err(Cause::PreconditionFailed.because(format!("invalid property '{property}' for {what}")));
+            let cause = format!("invalid property '{property}' for {what}, which is a stream");
+            return Err(Cause::PreconditionFailed.because(cause));
         }
         let is_own = |name: &str| name == "x-queue-type" || STREAM_ARGUMENTS.iter().any(|(own, _)| *own == name);
         match COMPARED.iter().chain(UNCOMPARED).find(|(name, _)| !is_own(name) && self.arguments.get(name).is_some()) {

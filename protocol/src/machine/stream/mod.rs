@@ -42,9 +42,10 @@ impl Stream {
 
     /// The stream's offsets, with what it has under this name.
     pub fn state(&self, id: QueueId, name: &[u8]) -> StreamState {
-        let StreamTotals { first, next, last_append, .. } = self.totals;
+        let StreamTotals { first, next, end, last_append, .. } = self.totals;
+        let last_append = last_append.min(end.saturating_sub(1));
         let (stored_offset, sequence) = (self.offsets.get(name).copied(), self.sequences.get(name).copied());
-        StreamState { id, first, next, last_append, stored_offset, sequence }
+        StreamState { id, first, next, last_append, end, stored_offset, sequence }
     }
 
     pub fn stored_offsets(&self) -> impl Iterator<Item = (&Name, u64)> {
@@ -105,7 +106,7 @@ impl Stream {
         if std::mem::replace(&mut totals.last_index, step.index) != step.index {
             totals.last_append = first;
         }
-        (totals.next, totals.last_time) = (end, time);
+        (totals.next, totals.end, totals.last_time) = (end, end, time);
         totals.messages += u64::from(messages);
         totals.bytes += u64::from(records.len);
         let chunk = Chunk { records, first, end, messages, growth, skipped, time, appended: step.now.0 as i64 };
@@ -169,7 +170,7 @@ impl Stream {
             self.totals.messages += u64::from(chunk.messages);
             self.totals.bytes += u64::from(chunk.records.len);
         }
-        self.note_first();
+        self.note_bounds();
     }
 
     fn count_out(&mut self, chunk: &Chunk) {
@@ -177,8 +178,9 @@ impl Stream {
         self.totals.bytes -= u64::from(chunk.records.len);
     }
 
-    fn note_first(&mut self) {
+    fn note_bounds(&mut self) {
         self.totals.first = self.chunks.first().map_or(self.totals.next, |chunk| chunk.first);
+        self.totals.end = self.chunks.last().map_or(self.totals.next, |chunk| chunk.end);
     }
 
     pub(super) fn end_compaction(&mut self, compaction: Compaction) {
@@ -214,7 +216,7 @@ impl Stream {
 
     pub(super) fn restore_names(&mut self, next: u64, offsets: Vec<(Name, u64)>, sequences: Vec<(Name, u64)>) {
         self.totals.next = self.totals.next.max(next);
-        self.note_first();
+        self.note_bounds();
         for (name, offset) in offsets {
             self.offsets.insert(name, offset);
         }
@@ -228,7 +230,7 @@ impl Stream {
         let (before, all) = (self.totals.messages, self.chunks.clone());
         all.iter().filter(|chunk| is_lost(chunk.records)).for_each(|chunk| self.count_out(chunk));
         self.chunks.retain(|chunk| !is_lost(chunk.records));
-        self.note_first();
+        self.note_bounds();
         before - self.totals.messages
     }
 }

@@ -62,6 +62,6 @@ impl Stream {
         {
             self.count_out(&chunk);
         }
-        self.note_first();
+        self.note_bounds();
     }
 }

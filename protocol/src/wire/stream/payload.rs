@@ -68,3 +68,43 @@ pub fn put_payload(out: &mut Vec<u8>, stored: &[u8]) {
         }
     });
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::log::RewriteDraft;
+    use crate::wire::stream::Writer;
+    use std::io::Write;
+
+    fn pack(compression: u8, bytes: &[u8]) -> Vec<u8> {
+        let mut out = Vec::new();
+        match compression {
+            0 => out.write_all(bytes),
+            1 => flate2::write::GzEncoder::new(&mut out, Default::default()).write_all(bytes),
+            2 => snap::write::FrameEncoder::new(&mut out).write_all(bytes),
+            3 => lz4_flex::frame::FrameEncoder::new(&mut out).auto_finish().write_all(bytes),
+            _ => zstd::stream::copy_encode(bytes, &mut out, 1),
+        }
+        .unwrap();
+        out
+    }
+
+    #[test]
+    fn each_compression_unpacks_no_more_than_it_announces_and_a_rewrite_grows_no_more_than_was_reckoned() {
+        let content = b"\0\0\0\x01m".repeat(1000);
+        for compression in 0..5 {
+            let (data, mut payload) = (pack(compression, &content), Vec::new());
+            let too_small = SubBatch { compression, count: 1000, unpacked_len: 100, data: &data };
+            assert_eq!(unpack(&too_small).is_err(), compression > 0);
+
+            Writer(&mut payload).u8(0x80 | compression << 4).u16(1000).u32(content.len() as u32).bytes(&data);
+            let content = Content::Payload { payload: Payload::read(&mut Cursor(&payload)).unwrap(), filter: b"red" };
+            let mut draft = RewriteDraft::default();
+            for_each_message(Item { offset: 0, time: 0, content }, |it| {
+                draft.push(Item { offset: 2 * it.offset, time: it.offset, ..it })
+            });
+            assert_eq!(draft.head.messages, 1000);
+            assert!(draft.len() <= payload.len() + content.growth() as usize);
+        }
+    }
+}

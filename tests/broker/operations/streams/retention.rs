@@ -72,3 +72,15 @@ async fn an_age_drops_old_messages_although_compaction_keeps_rewriting_the_strea
     })
     .await;
 }
+
+#[tokio::test]
+async fn the_last_message_is_the_last_one_that_compaction_has_left() {
+    let node = ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    declare_stream(&channel, "s", [("x-compaction-key", text("id")), ("x-tombstone-max-age", text("1s"))]).await;
+    append_with_header(&channel, "s", ("id", "a"), "kept").await;
+    append_with_header(&channel, "s", ("id", "b"), "").await;
+    node.call("PUT", "queues/%2F/s/offsets/reader", json!({ "offset": 0 })).await;
+    node.queue_when("s", |stream| stream["last_offset"] == 0 && stream["stored_offsets"][0]["offset_lag"] == 0).await;
+    assert_eq!(take(&mut read_from(&channel, "s", text("last")).await, 1).await, [(0, "kept".into())]);
+}

@@ -48,14 +48,3 @@ async fn an_offset_and_its_publishes_are_stored_together_or_not_at_all() {
     assert_eq!(replay(&channel, "out").await, own_offsets(0..3));
     assert_eq!(channel.drain("q").await, numbered(0..3));
 }
-
-#[tokio::test]
-async fn a_reader_is_refused_if_no_commit_could_move_its_stored_offset() {
-    let node = ready_node().await;
-    let (_connection, channel) = node.channel().await;
-    declare_stream(&channel, "in", []).await;
-    channel.fill("in", numbered(0..3)).await;
-    node.call("PUT", "queues/%2F/in/offsets/copier", serde_json::json!({ "offset": 3 })).await;
-    let (code, text) = refusal(subscribe(&channel, "in", table([("x-stream-reader-name", text("copier"))])).await);
-    assert!(code == 406 && text.contains("past the stream's end"), "{text}");
-}
