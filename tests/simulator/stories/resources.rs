@@ -246,9 +246,8 @@ fn a_file_that_could_not_be_trimmed_is_trimmed_later_without_a_restart() {
         (0..).map(|seed| World::new(1, seed)).find(|it| it.hosts[0].settings.segment_bytes == 128 << 10).unwrap();
     let padding = " ".repeat(32 << 10);
     world.run_until("a spare file", |world| {
-        // A segment with a live message at its checkpoint leaves no spare, so the rounds must not keep step with the segments.
-        let count = world.random.usize(1..4);
-        world.fill(0, "q", plain(), vec![&padding; count]);
+        // Only a segment that is sparse at its checkpoint leaves a spare, so little may be live at a time.
+        world.fill(0, "q", plain(), [&padding[..8 << 10]]);
         world.drain(0, "q");
         world.hosts[0]
             .drive
