@@ -6,7 +6,7 @@ use super::json::joined;
 use super::listing::{Lazy, Row};
 use super::rates::{client_key, key};
 use super::statistics::{self, Kind};
-use super::{Problem, Reply, json, login::Rank, streams};
+use super::{Problem, Reply, json, login::Rank, offsets};
 use axum::http::HeaderMap;
 use lockstep_protocol::peer::{ChannelReport, ConnectionFacts, ConnectionReport, Protocol, SessionReport};
 use lockstep_protocol::{Name, machine::Subject};
@@ -106,7 +106,7 @@ pub(super) async fn consumers_in(call: &Call, hosts: &[Host], queue: Option<&Nam
                 json!({
                     "reader_name": (!reader.name.is_empty()).then(|| reader.name.to_text()),
                     "offset": reader.offset,
-                    "offset_lag": streams::lag(info, reader.offset),
+                    "offset_lag": offsets::lag(info, reader.offset),
                     "subscription_id": subscription.filter(|_| matches!(facts.protocol, Protocol::Stream { .. })),
                     "connection_details": connection_details(node, facts),
                 })

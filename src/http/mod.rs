@@ -22,6 +22,7 @@ mod login;
 mod messages;
 mod metrics;
 mod nodes;
+mod offsets;
 mod overview;
 mod page;
 mod parameters;

@@ -4,9 +4,9 @@ use super::call::{Call, Host, blocking, done, saved};
 use super::history::Scope;
 use super::json::joined;
 use super::listing::Row;
+use super::offsets::{self, Readers};
 use super::replicas::describe;
 use super::statistics::{self, Kind, Windows};
-use super::streams::{self, Readers};
 use super::{Problem, Reply, clients, json};
 use crate::input::{Flag, Object};
 use lockstep_protocol::Name;
@@ -55,7 +55,7 @@ pub(super) async fn get(call: Call) -> Reply {
     let (host_info, name) = (HostInfo::new(&call, &host), call.name("name"));
     let state = &call.api.state(host.group, Subject::TheseQueues(vec![name.clone()])).await?;
     let info = host_info.readers.added_to(state.queue_info(&name).ok_or_else(|| missing(&name))?);
-    let names = state.stream_named(&name).map_or(json!({}), |view| streams::describe_names(&info, view.stream));
+    let names = state.stream_named(&name).map_or(json!({}), |view| offsets::describe_names(&info, view.stream));
     let mut queue = joined(Listed { host_info: &host_info, state, name: &name }.describe(), names);
     let is_wanted = call.query.get("columns").is_none_or(|columns| columns.contains("consumer_details"));
     queue["consumer_details"] = match info.consumers > 0 && is_wanted {
@@ -171,7 +171,7 @@ impl Listed<'_> {
             "message_bytes_ready": info.ready_bytes,
             "message_stats": statistics.describe(Kind::Messages),
         });
-        let parts = [counted, statistics.describe(Kind::Lengths), streams::describe(&info, readers), fields.clone()];
+        let parts = [counted, statistics.describe(Kind::Lengths), offsets::describe(&info, readers), fields.clone()];
         parts.into_iter().fold(declared(self.name, &info.definition), joined)
     }
 }

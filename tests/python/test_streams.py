@@ -152,8 +152,9 @@ def test_a_named_producer_and_a_reader_come_through_the_deaths_of_their_leaders(
         read.extend(await inbox.take(count - len(read) - (each // 2 if dies else 0)))
         if dies:
             node.kill()
-        with suppress(OSError, TimeoutError):
-            await asyncio.wait_for(asyncio.gather(producer.close(), consumer.close()), 1)
+        # The client raises all sorts of errors when it closes a connection that is lost.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(producer.close(), consumer.close(), return_exceptions=True), 1)
 
     for turn in range(1, 5):
         name = eventually("a leader", lambda: cluster[0].get(f"api/queues/%2F/{stream}")["leader"])

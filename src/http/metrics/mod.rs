@@ -5,8 +5,8 @@ mod own;
 mod rabbitmq;
 
 use super::call::{blocking, statuses};
+use super::offsets::Readers;
 use super::problem::served;
-use super::streams::Readers;
 use super::{Api, Problem, Reply};
 use axum::extract::{Query, State};
 use axum::http::{Uri, header};

@@ -2,7 +2,7 @@
 
 use super::Scrape;
 use super::exposition::{Exposition, Family, label};
-use crate::http::{call, replicas, streams::lag};
+use crate::http::{call, offsets::lag, replicas};
 use lockstep_actors::Histogram;
 use lockstep_actors::operator::{Answers, Operator};
 use lockstep_protocol::checkpoint::StreamTotals;

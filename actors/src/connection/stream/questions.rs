@@ -1,6 +1,5 @@
 //! Turns a client's requests into the channel's, and their answers into its responses.
 
-use super::super_streams::SuperStream;
 use super::{Asker, StreamProtocol, name_of};
 use lockstep_protocol::channel::{Reply, Request};
 use lockstep_protocol::log::{QueueDefinition, StreamState, StreamUse};
@@ -45,6 +44,23 @@ pub(super) enum FollowUp {
     Metadata(Vec<Vec<u8>>),
     Route(Name),
     SuperStream(SuperStream),
+}
+
+/// What has just been asked for, of a super stream.
+pub(super) enum SuperStream {
+    /// Whether any of the names is taken.
+    Checked(Box<Layout>),
+    Declared(Box<Layout>),
+    Listed(Name),
+    PartitionsDeleted(Name),
+}
+
+/// A super stream that is to be created.
+pub(super) struct Layout {
+    pub name: Name,
+    /// Each stream, with the key of its binding.
+    pub partitions: Vec<(Name, Name)>,
+    pub definition: QueueDefinition,
 }
 
 pub(super) fn definition_of(given: &Pairs) -> Result<QueueDefinition, Code> {

@@ -1,6 +1,6 @@
 //! Creating and deleting super streams. One is a direct exchange, with a stream bound to it for each partition.
 
-use super::questions::{Answers, FollowUp, definition_of, deletion, exists, new_name};
+use super::questions::{Answers, FollowUp, Layout, SuperStream, definition_of, deletion, exists, new_name};
 use super::{Asker, StreamProtocol, name_of};
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::{Reply, Request};
@@ -9,22 +9,6 @@ use lockstep_protocol::machine::PARTITION_ORDER;
 use lockstep_protocol::message::Table;
 use lockstep_protocol::wire::stream::{Code, Pairs};
 use std::collections::BTreeSet;
-
-/// What has just been asked for.
-pub(super) enum SuperStream {
-    /// Whether any of the names is taken.
-    Checked(Box<Layout>),
-    Declared(Box<Layout>),
-    Listed(Name),
-    PartitionsDeleted(Name),
-}
-
-pub(super) struct Layout {
-    name: Name,
-    /// Each stream, with the key of its binding.
-    partitions: Vec<(Name, Name)>,
-    definition: QueueDefinition,
-}
 
 impl Layout {
     /// The requests for the streams come first, in their order.
