@@ -2,9 +2,8 @@
 
 use super::questions::{Answers, FollowUp, Layout, SuperStream, definition_of, deletion, exists, new_name};
 use super::{Asker, StreamProtocol, name_of};
-use lockstep_protocol::Name;
 use lockstep_protocol::channel::{Reply, Request};
-use lockstep_protocol::log::{Binding, Destination, ExchangeDefinition, QueueDefinition};
+use lockstep_protocol::log::{Binding, Destination, ExchangeDefinition};
 use lockstep_protocol::machine::PARTITION_ORDER;
 use lockstep_protocol::message::Table;
 use lockstep_protocol::wire::stream::{Code, Pairs};
