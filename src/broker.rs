@@ -50,7 +50,7 @@ impl Broker {
         self.address_of(STREAM_TLS)
     }
 
-    fn address_of(&self, protocol: &str) -> Option<SocketAddr> {
+    pub(crate) fn address_of(&self, protocol: &str) -> Option<SocketAddr> {
         self.0.addresses.iter().find(|(name, _)| name == protocol).map(|(_, address)| *address)
     }
 

@@ -1,7 +1,7 @@
 //! Configuring and starting a broker.
 
 use crate::Broker;
-use crate::listen::{AMQP, AMQPS, PEERS, STREAM, STREAM_TLS, listen};
+use crate::listen::{AMQP, PEERS, STREAM, STREAM_TLS, is_secure, listen};
 use crate::plugin::Plugin;
 use crate::start_error::StartError;
 use lockstep_actors::plugin::Registered;
@@ -20,7 +20,7 @@ pub struct Builder {
     pub(crate) plugins: Vec<Registered>,
     is_on_disk: bool,
     /// The address of each protocol for clients.
-    addresses: BTreeMap<&'static str, String>,
+    pub(crate) addresses: BTreeMap<&'static str, String>,
     peer_addr: Option<String>,
     /// What clients of the stream protocol are told: the host, the port, and the port for TLS.
     pub(crate) stream_advertised: (Option<String>, Option<u16>, Option<u16>),
@@ -57,7 +57,7 @@ impl Builder {
     /// Listens for AMQP clients over [`tls`](Self::tls) at `HOST:PORT`. [`Broker::amqps_addr`] says where that is.
     #[cfg(feature = "tls")]
     pub fn amqps_addr(mut self, address: impl Into<String>) -> Self {
-        self.addresses.insert(AMQPS, address.into());
+        self.addresses.insert(crate::listen::AMQPS, address.into());
         self
     }
 
@@ -177,7 +177,7 @@ impl Builder {
         self.check().map_err(StartError::Settings)?;
         let mistake = if self.settings.cluster.is_some() && !self.is_on_disk {
             "a member of a cluster needs a data_dir, to remember its votes"
-        } else if self.addresses.keys().any(|protocol| protocol.ends_with("/ssl")) && self.settings.tls.is_none() {
+        } else if self.addresses.keys().any(|protocol| is_secure(protocol)) && self.settings.tls.is_none() {
             "listening over TLS needs a certificate and its key"
         } else {
             return Ok(self);
@@ -201,10 +201,18 @@ impl Builder {
             let protocol = match name {
                 STREAM => PortProtocol::Stream { host: host.clone(), port },
                 STREAM_TLS => PortProtocol::Stream { host: host.clone(), port: tls_port },
+                #[cfg(feature = "mqtt")]
+                _ if name.contains(crate::listen::MQTT) => {
+                    PortProtocol::Mqtt { is_websocket: name.starts_with("http") }
+                }
+                #[cfg(feature = "stomp")]
+                _ if name.contains(crate::listen::STOMP) => {
+                    PortProtocol::Stomp { is_websocket: name.starts_with("http") }
+                }
                 _ => PortProtocol::Amqp,
             };
             let acceptor = Arc::new(listen(name, address, &mut settings).await?);
-            listeners.clients.push(ClientPort { acceptor, protocol, is_secure: name.ends_with("/ssl") });
+            listeners.clients.push(ClientPort { acceptor, protocol, is_secure: is_secure(name) });
         }
         if let Some(address) = peer_addr {
             listeners.peers = Some(Arc::new(listen(PEERS, address, &mut settings).await?));

@@ -40,6 +40,8 @@ mod json;
 #[cfg(feature = "cli")]
 mod links;
 mod listen;
+#[cfg(any(feature = "mqtt", feature = "stomp"))]
+mod listeners;
 pub mod plugin;
 mod start_error;
 #[cfg(feature = "tls")]

@@ -14,7 +14,27 @@ pub(crate) const AMQP: &str = "amqp";
 pub(crate) const AMQPS: &str = "amqp/ssl";
 pub(crate) const STREAM: &str = "stream";
 pub(crate) const STREAM_TLS: &str = "stream/ssl";
+#[cfg(feature = "mqtt")]
+pub(crate) const MQTT: &str = "mqtt";
+#[cfg(all(feature = "mqtt", feature = "tls"))]
+pub(crate) const MQTT_TLS: &str = "mqtt/ssl";
+#[cfg(feature = "mqtt")]
+pub(crate) const WEB_MQTT: &str = "http/web-mqtt";
+#[cfg(all(feature = "mqtt", feature = "tls"))]
+pub(crate) const WEB_MQTT_TLS: &str = "https/web-mqtt";
+#[cfg(feature = "stomp")]
+pub(crate) const STOMP: &str = "stomp";
+#[cfg(all(feature = "stomp", feature = "tls"))]
+pub(crate) const STOMP_TLS: &str = "stomp/ssl";
+#[cfg(feature = "stomp")]
+pub(crate) const WEB_STOMP: &str = "http/web-stomp";
+#[cfg(all(feature = "stomp", feature = "tls"))]
+pub(crate) const WEB_STOMP_TLS: &str = "https/web-stomp";
 pub(crate) const PEERS: &str = "clustering";
+
+pub(crate) fn is_secure(protocol: &str) -> bool {
+    protocol.ends_with("/ssl") || protocol.starts_with("https/")
+}
 
 /// Binds an address, and records the bound address in the settings.
 pub(crate) async fn listen(

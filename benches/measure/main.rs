@@ -8,6 +8,7 @@ mod growth;
 mod heavy;
 mod links;
 mod logins;
+mod mqtt;
 mod neighbours;
 mod node;
 #[allow(dead_code, reason = "the tests use more of it")]
@@ -54,6 +55,8 @@ async fn main() -> Result {
         ("cluster-rolling-restart", Box::pin(cluster::rolling_restart())),
         ("links", Box::pin(links::run())),
         ("logins", Box::pin(logins::run())),
+        ("mqtt-rates", Box::pin(mqtt::rates())),
+        ("mqtt-connections", Box::pin(mqtt::connections())),
         ("scheduling-lateness", Box::pin(scheduling::lateness())),
         ("scheduling-memory", Box::pin(scheduling::memory())),
         ("scheduling-groups", Box::pin(scheduling::groups())),

@@ -20,6 +20,7 @@ pub struct Node {
     pub amqp: String,
     pub http: String,
     pub stream: String,
+    pub mqtt: String,
     /// What the next start runs.
     pub binary: PathBuf,
     arguments: Vec<OsString>,
@@ -46,14 +47,14 @@ impl Node {
         binary: &Path,
         lead_to: impl AsyncFn(String) -> Result<String>,
     ) -> Result<[Self; N]> {
-        let listeners = (0..4 * N).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<std::io::Result<Vec<_>>>()?;
+        let listeners = (0..5 * N).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<std::io::Result<Vec<_>>>()?;
         let addresses: Vec<_> = listeners.iter().flat_map(|it| it.local_addr()).map(|it| it.to_string()).collect();
         let (mut peers, mut nodes) = (Vec::new(), Vec::new());
         for number in 0..N {
-            peers.push(format!("n{number}={}", lead_to(addresses[4 * number].clone()).await?));
+            peers.push(format!("n{number}={}", lead_to(addresses[5 * number].clone()).await?));
         }
         drop(listeners);
-        for (number, own) in addresses.chunks(4).enumerate() {
+        for (number, own) in addresses.chunks(5).enumerate() {
             let (name, amqp, http) = (format!("n{number}"), own[1].clone(), own[2].clone());
             let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
             let flags = ["serve", "--log", "error", "--node", &name, "--amqp-addr", &amqp, "--http-addr", &http];
@@ -72,6 +73,7 @@ impl Node {
                 amqp,
                 http,
                 stream: own[3].clone(),
+                mqtt: own[4].clone(),
                 binary: binary.into(),
                 arguments,
                 process: None,
@@ -87,8 +89,12 @@ impl Node {
 
     pub fn start(&mut self) -> Result {
         let mut command = Command::new(&self.binary);
-        // As a variable, which a release without streams ignores.
-        command.env("LOCKSTEP_STREAM_ADDR", &self.stream).args(&self.arguments).stdout(Stdio::null());
+        // As variables, which a release without these protocols ignores.
+        command
+            .env("LOCKSTEP_STREAM_ADDR", &self.stream)
+            .env("LOCKSTEP_MQTT_ADDR", &self.mqtt)
+            .args(&self.arguments)
+            .stdout(Stdio::null());
         if self.arguments.contains(&"--peers".into()) {
             command.env("LOCKSTEP_CLUSTER_SECRET", "a secret for benchmarks");
         }

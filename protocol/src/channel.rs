@@ -3,7 +3,7 @@
 //! Every protocol adapter, the HTTP API and the embedded handles speak these types and nothing else. A channel carries out
 //! its requests in order, and its events keep that order. They can be encoded, so the channel may be on another node.
 
-use crate::command::{StreamState, StreamUse};
+use crate::command::{MqttCommand, SessionState, StreamState, StreamUse};
 use crate::ids::FeedId;
 use crate::kinds::kinds;
 use crate::log::{Binding, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition};
@@ -109,6 +109,9 @@ kinds! {
         Partitions(Name) = 52,
         /// Answers an [`Event::Turn`]. A reader that has become active starts here, and one that has not steps down.
         TakeTurn { consumer: Name, is_active: bool, start: Option<Start> } = 53,
+
+        /// The channel fills in what depends on the user and the virtual host. Only what the machine answers gets a reply.
+        Mqtt(Box<MqttCommand>) = 60,
     }
 
     #[derive(Clone, Debug, PartialEq)]
@@ -124,6 +127,8 @@ kinds! {
         PublishDeclined(Fault) = 5,
         /// Stored messages with consecutive tags, each with whether it is a redelivery.
         Delivered { consumer: Name, first_tag: u64, messages: Vec<(Bytes, bool)> } = 6,
+        /// Comes just before `Delivered`, for a client that asks for it, and says where each of those messages was.
+        Placed(Vec<Place>) = 13,
         /// A browser's copies, which have no tags and need no settling.
         Browsed { consumer: Name, messages: Vec<(Bytes, bool)> } = 7,
         /// The allowance is used up to `through`. Without it, the drain has to be asked for again behind the deliveries.
@@ -157,7 +162,19 @@ kinds! {
         Stream(StreamState) = 9,
         /// Each stream, with the key of its binding.
         Partitions(Vec<(Name, Name)>) = 10,
+        /// The state of the MQTT session, unless it is a new one.
+        Session(Option<Box<SessionState>>) = 11,
+        /// Where the search for a subscription's retained messages goes on, unless it has ended.
+        Replayed(Option<Name>) = 12,
     }
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub struct Place {
+    /// Counts the messages of a queue. A message has the same number in every redelivery.
+    pub number: u64,
+    /// The message is a retained one that a subscription of an MQTT session has asked for.
+    pub is_retained: bool,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]

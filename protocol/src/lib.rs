@@ -20,6 +20,7 @@ pub mod reading;
 #[cfg(test)]
 mod recorded;
 mod sequence;
+pub mod topic;
 mod version;
 mod version1;
 pub mod wire;

@@ -56,3 +56,8 @@ pub const STREAM_NAMES_MAX: usize = 100_000;
 
 /// The limit on the readers of one stream that share a name and take turns.
 pub const READER_GROUP_MEMBERS_MAX: usize = 10_000;
+
+/// The limits on a virtual host's MQTT sessions and retained messages, and on one session's subscriptions.
+pub const MQTT_SESSIONS_MAX: usize = 10_000_000;
+pub const RETAINED_MAX: usize = 10_000_000;
+pub const MQTT_SUBSCRIPTIONS_MAX: usize = 10_000;

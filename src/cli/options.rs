@@ -1,6 +1,7 @@
 //! The flags of `lockstep serve`, and the settings that they yield.
 
 use super::CliError;
+use crate::listen;
 use crate::{Broker, Builder, Tls};
 use clap::builder::BoolishValueParser;
 use lockstep_actors::{Cluster, Member, Settings};
@@ -37,6 +38,21 @@ pub(super) struct ServeOptions {
     /// The port that they are told [default: the port that they have reached]
     #[arg(long, env = "LOCKSTEP_STREAM_ADVERTISED_PORT", value_name = "PORT")]
     stream_advertised_port: Option<u16>,
+    /// Where MQTT clients connect, usually at port 1883
+    #[arg(long, env = "LOCKSTEP_MQTT_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    mqtt_addr: Option<String>,
+    /// Where MQTT clients connect over WebSocket, usually at port 15675
+    #[arg(long, env = "LOCKSTEP_WEB_MQTT_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    web_mqtt_addr: Option<String>,
+    /// Where STOMP clients connect, usually at port 61613
+    #[arg(long, env = "LOCKSTEP_STOMP_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    stomp_addr: Option<String>,
+    /// Where STOMP clients connect over WebSocket, usually at port 15674
+    #[arg(long, env = "LOCKSTEP_WEB_STOMP_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    web_stomp_addr: Option<String>,
+    /// Origins whose pages may open a WebSocket, such as https://shop.example, or * for any [default: the host that they reach]
+    #[arg(long, env = "LOCKSTEP_WEB_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
+    web_origin: Vec<String>,
     /// Where the HTTP API listens
     #[arg(long, env = "LOCKSTEP_HTTP_ADDR", value_name = "HOST:PORT", default_value = "127.0.0.1:15672", value_parser = address)]
     pub http_addr: String,
@@ -124,6 +140,18 @@ pub(super) struct TlsOptions {
     /// The port that those clients are told [default: the port that they have reached]
     #[arg(long, env = "LOCKSTEP_STREAM_TLS_ADVERTISED_PORT", value_name = "PORT")]
     stream_tls_advertised_port: Option<u16>,
+    /// Where MQTT clients connect over TLS, usually at port 8883
+    #[arg(long, env = "LOCKSTEP_MQTT_TLS_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    mqtt_tls_addr: Option<String>,
+    /// Where MQTT clients connect over WebSocket and TLS
+    #[arg(long, env = "LOCKSTEP_WEB_MQTT_TLS_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    web_mqtt_tls_addr: Option<String>,
+    /// Where STOMP clients connect over TLS, usually at port 61614
+    #[arg(long, env = "LOCKSTEP_STOMP_TLS_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    stomp_tls_addr: Option<String>,
+    /// Where STOMP clients connect over WebSocket and TLS
+    #[arg(long, env = "LOCKSTEP_WEB_STOMP_TLS_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    web_stomp_tls_addr: Option<String>,
     /// Where the HTTP API listens over TLS
     #[arg(long, env = "LOCKSTEP_HTTPS_ADDR", value_name = "HOST:PORT", value_parser = address)]
     pub https_addr: Option<String>,
@@ -173,12 +201,30 @@ impl ServeOptions {
             }
         };
         builder = self.peer_addr.iter().fold(builder, Builder::peer_addr);
-        builder = self.tls.amqps_addr.iter().fold(builder, Builder::amqps_addr);
-        builder = self.stream_addr.iter().fold(builder, Builder::stream_addr);
-        builder = self.tls.stream_tls_addr.iter().fold(builder, Builder::stream_tls_addr);
+        builder.addresses.extend(self.further_listeners().map(|(_, protocol, address)| (protocol, address.clone())));
+        builder.settings.web_origins = self.web_origin.clone();
         builder.stream_advertised =
             (self.stream_advertised_host.clone(), self.stream_advertised_port, self.tls.stream_tls_advertised_port);
-        Ok(self.tls.settings()?.into_iter().fold(builder, Builder::tls).checked()?)
+        let has_secure_listener = builder.addresses.keys().any(|protocol| listen::is_secure(protocol));
+        Ok(self.tls.settings(has_secure_listener)?.into_iter().fold(builder, Builder::tls).checked()?)
+    }
+
+    /// The flag, the protocol and the address of each listener for clients that has been asked for beside AMQP's.
+    pub fn further_listeners(&self) -> impl Iterator<Item = (&'static str, &'static str, &String)> {
+        let all = [
+            ("--amqps-addr", listen::AMQPS, &self.tls.amqps_addr),
+            ("--stream-addr", listen::STREAM, &self.stream_addr),
+            ("--stream-tls-addr", listen::STREAM_TLS, &self.tls.stream_tls_addr),
+            ("--mqtt-addr", listen::MQTT, &self.mqtt_addr),
+            ("--mqtt-tls-addr", listen::MQTT_TLS, &self.tls.mqtt_tls_addr),
+            ("--web-mqtt-addr", listen::WEB_MQTT, &self.web_mqtt_addr),
+            ("--web-mqtt-tls-addr", listen::WEB_MQTT_TLS, &self.tls.web_mqtt_tls_addr),
+            ("--stomp-addr", listen::STOMP, &self.stomp_addr),
+            ("--stomp-tls-addr", listen::STOMP_TLS, &self.tls.stomp_tls_addr),
+            ("--web-stomp-addr", listen::WEB_STOMP, &self.web_stomp_addr),
+            ("--web-stomp-tls-addr", listen::WEB_STOMP_TLS, &self.tls.web_stomp_tls_addr),
+        ];
+        all.into_iter().filter_map(|(flag, protocol, address)| Some((flag, protocol, address.as_ref()?)))
     }
 
     fn cluster(&self) -> Result<Option<Cluster>, CliError> {
@@ -204,9 +250,8 @@ impl ServeOptions {
 }
 
 impl TlsOptions {
-    fn settings(&self) -> Result<Option<Tls>, CliError> {
-        let is_used =
-            self.amqps_addr.is_some() || self.stream_tls_addr.is_some() || self.https_addr.is_some() || self.peer_tls;
+    fn settings(&self, has_secure_listener: bool) -> Result<Option<Tls>, CliError> {
+        let is_used = has_secure_listener || self.https_addr.is_some() || self.peer_tls;
         let is_set_up =
             self.tls_cert.is_some() || self.tls_key.is_some() || self.tls_ca.is_some() || self.tls_require_client_cert;
         let tls = match (&self.tls_cert, &self.tls_key) {
@@ -230,6 +275,14 @@ fn secret(variable: &str, file: Option<&Path>) -> Result<Vec<u8>, CliError> {
         (None, Some(file)) => Ok(crate::text::read(file, SECRET_FILE_BYTES_MAX)?.trim_end_matches(['\r', '\n']).into()),
         (value, _) => Ok(value.unwrap_or_default().into_encoded_bytes()),
     }
+}
+
+fn origin(text: &str) -> Result<String, &'static str> {
+    let is_origin =
+        text.trim().trim_end_matches('/').split_once("://").is_some_and(|(_, host)| !host.contains(['/', '*']));
+    (is_origin || text.trim() == "*")
+        .then(|| text.trim().into())
+        .ok_or("expected SCHEME://HOST, SCHEME://HOST:PORT or *")
 }
 
 pub(super) fn node_name(text: &str) -> Result<String, String> {

@@ -212,14 +212,17 @@ fn explain(options: &ServeOptions, error: StartError) -> CliError {
     let StartError::Listen { address, source } = &error else { return error.into() };
     let flags = [
         ("--amqp-addr", Some(&options.amqp_addr)),
-        ("--amqps-addr", options.tls.amqps_addr.as_ref()),
-        ("--stream-addr", options.stream_addr.as_ref()),
-        ("--stream-tls-addr", options.tls.stream_tls_addr.as_ref()),
         ("--http-addr", Some(&options.http_addr)),
         ("--https-addr", options.tls.https_addr.as_ref()),
         ("--metrics-addr", options.metrics_addr.as_ref()),
     ];
-    let flag = flags.iter().rfind(|(_, given)| *given == Some(address)).map_or("--peer-addr", |(flag, _)| flag);
+    let further = options.further_listeners().map(|(flag, _, given)| (flag, Some(given)));
+    let flag = flags
+        .into_iter()
+        .chain(further)
+        .filter(|(_, given)| *given == Some(address))
+        .last()
+        .map_or("--peer-addr", |(flag, _)| flag);
     match source.kind() {
         ErrorKind::AddrInUse => format!("{address} is in use; stop what is listening there, or choose another {flag}"),
         _ => format!("cannot listen on {address}: {source}; choose another {flag}"),

@@ -145,10 +145,13 @@ async fn all_connections(call: &Call, with_channels: bool) -> Vec<Located> {
 pub(super) fn describe_connection(call: &Call, (node, report): &Located) -> Value {
     let (facts, tls) = (&report.facts, report.facts.tls.as_ref());
     let properties = json::of_table(facts.client_properties.view());
-    let (protocol, container_id) = match &facts.protocol {
-        Protocol::Amqp091 => ("AMQP 0-9-1", None),
-        Protocol::Amqp10 { container_id, .. } => ("AMQP 1-0", Some(container_id.to_text())),
-        Protocol::Stream { .. } => ("stream", None),
+    let web = if facts.is_websocket { "Web " } else { "" };
+    let (protocol, container_id): (String, _) = match &facts.protocol {
+        Protocol::Amqp091 => ("AMQP 0-9-1".into(), None),
+        Protocol::Amqp10 { container_id, .. } => ("AMQP 1-0".into(), Some(container_id.to_text())),
+        Protocol::Stream { .. } => ("stream".into(), None),
+        Protocol::Mqtt(connect) => (format!("{web}MQTT {}", connect.version_name()), None),
+        Protocol::Stomp { minor, .. } => (format!("{web}STOMP 1.{minor}"), None),
     };
     let place = (Scope::Connections(key(node)), client_key(report, None));
     let fields = json!({
@@ -160,6 +163,7 @@ pub(super) fn describe_connection(call: &Call, (node, report): &Located) -> Valu
         "type": "network",
         "protocol": protocol,
         "container_id": container_id,
+        "client_id": facts.mqtt().map(|connect| connect.client.to_text()),
         "auth_mechanism": facts.mechanism.to_text(),
         "host": facts.local.ip(),
         "port": facts.local.port(),

@@ -21,6 +21,7 @@ mod listing;
 mod login;
 mod messages;
 mod metrics;
+mod mqtt;
 mod nodes;
 mod offsets;
 mod overview;

@@ -29,6 +29,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
         "views/queues.js",
         "views/exchanges.js",
         "views/messages.js",
+        "views/mqtt.js",
         "views/streams.js",
         "views/connections.js",
         "views/links.js",

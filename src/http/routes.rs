@@ -3,7 +3,7 @@
 use super::login::Rank;
 use super::{
     Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, features, health, limits, links,
-    login, messages, metrics, nodes, overview, page, parameters, permissions, policies, queues, replicas,
+    login, messages, metrics, mqtt, nodes, overview, page, parameters, permissions, policies, queues, replicas,
     single_sign_on, streams, users, virtual_hosts,
 };
 use axum::extract::DefaultBodyLimit;
@@ -91,6 +91,8 @@ fn management() -> Routes {
         .route("/api/stream/connections/{vhost}/{name}", get(streams::connections))
         .route("/api/stream/connections/{vhost}/{name}/publishers", get(streams::publishers))
         .route("/api/stream/connections/{vhost}/{name}/consumers", get(streams::consumers))
+        .route("/api/mqtt/sessions/{vhost}/{name}", delete(mqtt::delete_session))
+        .route("/api/mqtt/retained/{vhost}/{name}", delete(mqtt::clear_retained))
         .route("/api/stream/publishers/{vhost}/{stream}", get(streams::publishers))
         .route("/api/exchanges/{vhost}/{name}/publish", post(messages::publish))
         .route("/api/exchanges/{vhost}/{name}/bindings/{end}", get(bindings::of_exchange))
@@ -120,6 +122,8 @@ fn management() -> Routes {
         ("stream/connections", get(streams::connections)),
         ("stream/publishers", get(streams::publishers)),
         ("stream/consumers", get(streams::consumers)),
+        ("mqtt/sessions", get(mqtt::sessions)),
+        ("mqtt/retained", get(mqtt::retained)),
         ("vhost-limits", get(limits::of_hosts)),
         ("links", get(links::list)),
         ("shovels", get(links::shovels)),

@@ -8,6 +8,7 @@ import { cluster } from "./views/cluster.js";
 import { connections } from "./views/connections.js";
 import { exchanges } from "./views/exchanges.js";
 import { links } from "./views/links.js";
+import { mqtt } from "./views/mqtt.js";
 import { overview } from "./views/overview.js";
 import { policies } from "./views/policies.js";
 import { queues } from "./views/queues.js";
@@ -28,6 +29,7 @@ const VIEWS = [
   { name: "connections", title: "Connections", render: connections },
   { name: "policies", title: "Policies", render: policies },
   { name: "links", title: "Links", render: links, tags: ["policymaker", "monitoring"] },
+  { name: "mqtt", title: "MQTT", render: mqtt },
   { name: "users", title: "Users", render: users, tags: ["administrator"] },
 ];
 

@@ -56,9 +56,10 @@ function heading({ title, isNumber, sort }, place) {
   return h("th", { ...attributes, "aria-sort": isSorted && order }, h("a", { href }, title, isSorted && arrow));
 }
 
-/** @param {string} kind The list's path in the API. @param {Column[]} columns @param {Place} place */
+/** @param {string | string[]} kind The list's path in the API. @param {Column[]} columns @param {Place} place */
 export async function pagedTable(kind, columns, place) {
-  const load = (/** @type {string} */ page) => get([kind], { ...place.query, page, page_size: String(PAGE_SIZE) });
+  const load = (/** @type {string} */ page) =>
+    get([kind].flat(), { ...place.query, page, page_size: String(PAGE_SIZE) });
   const found = await load(place.query.page ?? "1").catch((error) => {
     // The list has shrunk.
     if (error instanceof Refusal && error.status === 400) return load("1");

@@ -10,7 +10,7 @@ import { setTimeout } from "node:timers/promises";
 
 export const BINARY = process.env.LOCKSTEP_BIN ?? join(import.meta.dirname, "../../target/debug/lockstep");
 
-/** @typedef {{ name: string, url: string, amqp: string, process: import("node:child_process").ChildProcess }} Node */
+/** @typedef {{ name: string, url: string, amqp: string, mqtt: string, stomp: string, process: import("node:child_process").ChildProcess }} Node */
 
 /** @param {number} count @returns {Promise<string[]>} */
 async function freeAddresses(count) {
@@ -32,23 +32,32 @@ export async function eventually(what, holds) {
 export async function startCluster(config = "") {
   const [directory, addresses, names] = [
     mkdtempSync(join(tmpdir(), "page-")),
-    await freeAddresses(9),
+    await freeAddresses(15),
     ["n1", "n2", "n3"],
   ];
   const peers = names.map((name, place) => `${name}=${addresses[place]}`).join(",");
   writeFileSync(join(directory, "lockstep.toml"), config);
   /** @type {Node[]} */
   const nodes = names.map((name, place) => {
-    const [http, amqp] = [addresses[3 + place], addresses[6 + place]];
+    const [http, amqp, mqtt, stomp] = [3, 6, 9, 12].map((first) => addresses[first + place]);
     const flags = ["--node", name, "--data-dir", join(directory, name), "--http-addr", http, "--amqp-addr", amqp];
     const env = {
       LOCKSTEP_CONFIG: join(directory, "lockstep.toml"),
       LOCKSTEP_PEERS: peers,
+      LOCKSTEP_WEB_MQTT_ADDR: mqtt,
+      LOCKSTEP_WEB_STOMP_ADDR: stomp,
       LOCKSTEP_CLUSTER_SECRET: "a secret for the page's tests",
       LOCKSTEP_LOG: "error",
     };
     const process = spawn(BINARY, ["serve", ...flags], { env, stdio: ["ignore", "ignore", "inherit"] });
-    return { name, url: `http://${http}`, amqp: `amqp://${amqp}`, process };
+    return {
+      name,
+      url: `http://${http}`,
+      amqp: `amqp://${amqp}`,
+      mqtt: `ws://${mqtt}/ws`,
+      stomp: `ws://${stomp}/ws`,
+      process,
+    };
   });
   for (const node of nodes) await eventually("readiness", async () => (await fetch(`${node.url}/health/ready`)).ok);
   return {

@@ -295,6 +295,50 @@ test("a stream shows its offsets and a stored offset's lag, and is browsed from 
   await cluster.api("DELETE", "queues/%2F/log");
 });
 
+test("stomp.js reaches MQTT.js in a browser, and the page shows and removes the session and a retained message", async (context) => {
+  await cluster.api("PUT", "users/web", { password: "secret", tags: "" });
+  await cluster.api("PUT", "permissions/%2F/web", { configure: ".*", write: ".*", read: ".*" });
+  const site = createServer((_, response) => response.end("<!doctype html>")).listen(0, "127.0.0.1");
+  await once(site, "listening");
+  const shop = await browser.newPage();
+  context.after(() => shop.close().then(() => site.close()));
+  await shop.goto(`http://127.0.0.1:${site.address().port}`);
+  for (const script of ["mqtt/dist/mqtt.min.js", "@stomp/stompjs/bundles/stomp.umd.min.js"]) {
+    await shop.addScriptTag({ path: `${import.meta.dirname}/node_modules/${script}` });
+  }
+  const exchange = async ([mqttUrl, brokerURL, clientId]) => {
+    const asGuest = await mqtt.connectAsync(mqttUrl, { reconnectPeriod: 0 }).catch((error) => error.code);
+    const login = { username: "web", password: "secret", clientId, clean: false, reconnectPeriod: 0 };
+    const device = await mqtt.connectAsync(mqttUrl, login);
+    await device.subscribeAsync("lamps/+/set", { qos: 2 });
+    device.on("message", (topic, body) =>
+      device.publish(topic.replace("set", "state"), body, { qos: 2, retain: true }),
+    );
+    const panel = new StompJs.Client({ brokerURL, connectHeaders: { login: "web", passcode: "secret" } });
+    const { headers, body } = await new Promise((resolve) => {
+      panel.onConnect = () => {
+        panel.subscribe("/topic/lamps.*.state", resolve);
+        panel.publish({ destination: "/topic/lamps.hall.set", body: "é".repeat(50_000) });
+      };
+      panel.activate();
+    });
+    await Promise.all([panel.deactivate(), device.endAsync()]);
+    return [asGuest, headers.destination, body.length];
+  };
+  const result = await shop.evaluate(exchange, [cluster.nodes[1].mqtt, cluster.nodes[2].stomp, MARKUP]);
+  assert.deepEqual(result, [4, "/topic/lamps.hall.state", 50_000]);
+
+  const page = await visit(context, "mqtt");
+  await page.getByRole("row", { name: "web offline lamps/+/set" }).getByText(MARKUP, { exact: true }).waitFor();
+  await capture(page, "mqtt");
+  await page.getByRole("button", { name: "Delete session" }).click();
+  await page.getByRole("link", { name: "Show the retained messages" }).click();
+  await page.getByRole("row", { name: "lamps/hall/state" }).getByRole("button", { name: "Clear" }).click();
+  const isEmpty = async (/** @type {string} */ kind) => (await cluster.api("GET", `mqtt/${kind}`)).length === 0;
+  await eventually("their removal", async () => (await isEmpty("sessions")) && (await isEmpty("retained")));
+  await cluster.api("DELETE", "users/web");
+});
+
 test("a link is set, shows its state without its password, and is deleted", async (context) => {
   const page = await visit(context, "links");
   const shovel = { "src-uri": "amqp://", "src-queue": MARKUP, "dest-uri": "amqp://", "dest-queue": "archive" };

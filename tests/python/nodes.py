@@ -41,11 +41,16 @@ def free_addresses(count: int) -> list[str]:
     return found
 
 
+def host_and_port(address: str) -> tuple[str, int]:
+    host, port = address.split(":")
+    return host, int(port)
+
+
 class Node:
     """It has not been started."""
 
     def __init__(self, name: str, directory: Path, addresses: list[str], peers: dict[str, str]) -> None:
-        amqp, http, self.stream = addresses
+        amqp, http, self.stream, self.mqtt, self.web_mqtt, self.stomp, self.web_stomp = addresses
         self.name, self.http, self.url = name, http, f"amqp://guest:guest@{amqp}"
         self.amqp, self.log_file = amqp, None
         self.peer_address, self.data_dir = peers[name], directory / name
@@ -58,6 +63,8 @@ class Node:
             "--peers",
             ",".join(map("=".join, peers.items())),
         ]
+        self.command += ["--mqtt-addr", self.mqtt, "--web-mqtt-addr", self.web_mqtt, "--stomp-addr", self.stomp]
+        self.command += ["--web-stomp-addr", self.web_stomp, "--web-origin", "https://shop.example"]
         self.group: int | None = None
 
     def start(self) -> None:
@@ -88,9 +95,9 @@ class Node:
 
 
 def members(directory: Path, count: int = 3) -> list[Node]:
-    names, addresses = ["n1", "n2", "n3"][:count], free_addresses(4 * count)
+    names, addresses = ["n1", "n2", "n3"][:count], free_addresses(8 * count)
     peers = {name: addresses.pop() for name in names}
-    return [Node(name, directory, [addresses.pop() for _ in range(3)], peers) for name in names]
+    return [Node(name, directory, [addresses.pop() for _ in range(7)], peers) for name in names]
 
 
 @contextmanager

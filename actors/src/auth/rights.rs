@@ -5,6 +5,7 @@ use lockstep_protocol::log::{Pattern, TopicGrant};
 use lockstep_protocol::machine::{Metadata, User};
 use lockstep_protocol::message::{EVENT_EXCHANGE, Message};
 use lockstep_protocol::peer::{Authority, Right, Scope};
+use lockstep_protocol::topic::{is_level, key_of};
 use lockstep_protocol::{Cause, Fault, Name};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -51,6 +52,26 @@ impl Rights {
         };
         let rules = rules.ok_or_else(|| format!("access to vhost '{virtual_host}' refused for user '{name}'"))?;
         Ok(Some(Self { user_name: name.clone(), virtual_host: virtual_host.clone(), tags: tags.clone(), rules }))
+    }
+
+    /// Fills in `{client_id}` in the patterns for routing keys. An id that could stand for other topics matches none.
+    pub fn of_client(mut self, id: &Name) -> Self {
+        let key = is_level(id).then(|| Name::from(&key_of(id)[..]).to_text());
+        match &mut self.rules {
+            Rules::Granted(_, topics) => {
+                for grant in topics.values_mut().filter(|grant| grant.keys.iter().any(Pattern::names_client)) {
+                    Arc::make_mut(grant).keys.iter_mut().for_each(|keys| keys.fill_client(key.as_deref()));
+                }
+            }
+            Rules::Scoped(scopes) => {
+                scopes
+                    .iter_mut()
+                    .filter_map(|(.., keys)| keys.as_mut())
+                    .for_each(|keys| keys.fill_client(key.as_deref()));
+            }
+            Rules::Asked => {}
+        }
+        self
     }
 
     pub fn may_impersonate(&self) -> bool {

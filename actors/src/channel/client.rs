@@ -45,6 +45,8 @@ pub(crate) struct Login {
     pub authority: Authority,
     /// The name of the client's connection, if it has one.
     pub connection: Option<Arc<str>>,
+    /// The id of an MQTT client, which its topic permissions may name.
+    pub client_id: Option<Name>,
     /// The node that relays the client, if it did not connect to this one.
     pub relay: Option<NodeId>,
 }
@@ -63,6 +65,7 @@ impl Login {
             role,
             authority,
             connection,
+            client_id: None,
             relay,
         }
     }
@@ -147,7 +150,9 @@ impl Client {
         let (Login { user, virtual_host, .. }, authority) = (&self.login, self.authority.lock());
         if *authority != Authority::Plugins {
             let rights = self.context.read_metadata(|metadata| Rights::of(metadata, user, &authority, virtual_host));
-            *self.rights.lock() = rights.expect("a user has logged in")?.map(Arc::new);
+            let rights = rights.expect("a user has logged in")?;
+            *self.rights.lock() =
+                rights.map(|rights| self.login.client_id.iter().fold(rights, Rights::of_client).into());
         }
         Ok(())
     }

@@ -117,6 +117,8 @@ fn reply_of(answer: Answer) -> Reply {
         Answer::Unacknowledged(count) => Reply::Unacknowledged(count),
         Answer::Resumed(taken) => Reply::Resumed(taken),
         Answer::Stream(stream) => Reply::Stream(stream),
+        Answer::Session(state) => Reply::Session(state),
+        Answer::Replayed(next) => Reply::Replayed(next),
         Answer::Partitions(partitions) => Reply::Partitions(partitions),
     }
 }

@@ -229,8 +229,9 @@ impl Channel {
         }
         for (prepared, permit) in prepared {
             batch.permit.absorb(permit);
-            batch.events.push(match (prepared, recipient) {
-                (Prepared::Messages { epoch, first_number, messages, credit }, _) => {
+            let event = match (prepared, recipient) {
+                (Prepared::Messages { epoch, first_number, messages, places, credit }, _) => {
+                    batch.events.extend((!places.is_empty()).then(|| (Event::Placed(places), None)));
                     (self.tag(recipient, Held { epoch, number: first_number }, messages), credit)
                 }
                 (Prepared::FeedEvents(bytes), _) => (Event::FeedEvents(bytes), None),
@@ -240,7 +241,8 @@ impl Channel {
                     return Err(cause.because(format!("{text}; it is in queue '{queue}'")));
                 }
                 (Prepared::TooLarge(fault), _) => return Err(fault),
-            });
+            };
+            batch.events.push(event);
         }
         Ok(())
     }

@@ -147,6 +147,14 @@ impl Channel {
                 self.ask(StreamCommand::Store { stream, name, offset }.into())
             }
             Request::Partitions(exchange) => self.ask(StreamCommand::Partitions(exchange).into()),
+            Request::Mqtt(command) if !command.is_answered() => {
+                self.submission.command(Mqtt(command));
+                return Ok(None);
+            }
+            Request::Mqtt(command) => {
+                self.is_known_to_machine = true;
+                self.ask(self.completed(*command).into())
+            }
             Request::Barrier => self.ask(Barrier),
             Request::Flush => Ok(Expected::Nothing),
             Request::Claim(name) => {

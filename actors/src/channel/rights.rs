@@ -5,7 +5,8 @@ use crate::auth::Rights;
 use crate::shared::hooks::Need;
 use lockstep_protocol::archive::Encode;
 use lockstep_protocol::channel::Label;
-use lockstep_protocol::log::{ChannelCommand, Counted, Holder, Limit, QueueDefinition, Record, Records};
+use lockstep_protocol::log::{ChannelCommand, Counted, Holder, Limit, MqttCommand, QueueDefinition, Record, Records};
+
 use lockstep_protocol::{Cause, Fault, Name, Version};
 
 impl Channel {
@@ -54,8 +55,22 @@ impl Channel {
         let settings =
             context.read_metadata(|metadata| Some(metadata.virtual_hosts.get(virtual_host)?.settings.clone()));
         let definition = settings.flatten().unwrap_or_default().complete(definition);
-        let limit = Limit { holder: Holder::VirtualHost(virtual_host.clone()), counted: Counted::Queues };
-        ChannelCommand::DeclareQueue { name, definition, generated, queues_max: context.limit(&limit) }
+        ChannelCommand::DeclareQueue { name, definition, generated, queues_max: self.queues_max() }
+    }
+
+    /// Fills in what the command needs to know of the user and the virtual host.
+    pub(super) fn completed(&self, mut command: MqttCommand) -> MqttCommand {
+        match &mut command {
+            MqttCommand::Connect { user, .. } => *user = self.client.login.user.clone(),
+            MqttCommand::Subscribe { queues_max, .. } => *queues_max = self.queues_max(),
+            _ => {}
+        }
+        command
+    }
+
+    fn queues_max(&self) -> Option<u64> {
+        let holder = Holder::VirtualHost(self.client.login.virtual_host.clone());
+        self.client.context.limit(&Limit { holder, counted: Counted::Queues })
     }
 }
 

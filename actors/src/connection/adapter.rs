@@ -48,7 +48,7 @@ pub(super) trait Adapter: Send + Sized {
     fn describe(&self, report: &mut ConnectionReport, with_channels: bool);
 
     /// Writes the broker's close, or with no error its answer to the client's. With no close the broker just hangs up.
-    fn put_close(error: Option<&Self::Error>, out: &mut Vec<u8>);
+    fn put_close(error: Option<&Self::Error>, facts: &ConnectionFacts, out: &mut Vec<u8>);
     /// Discards input after the broker's close. Returns whether the client has answered it, so that the socket may go.
     fn skip_to_close(input: &mut &[u8], out: &mut Vec<u8>) -> bool;
 }
@@ -119,6 +119,18 @@ pub(super) struct Io {
     pub calls: Vec<(u16, Call)>,
     /// A token with which the client renews its login. The adapter takes no more input until it has been accepted.
     pub new_secret: Option<Vec<u8>>,
+}
+
+impl Io {
+    /// What publishes of this size have to wait for, if anything. Notes whether that is an alarm.
+    pub fn wait_to_publish(&self, bytes: usize, is_blocked: &mut bool) -> Option<Wait> {
+        *is_blocked = self.broker.alarm().is_some();
+        if *is_blocked {
+            Some(Wait::Event)
+        } else {
+            (!self.broker.has_room_to_publish(bytes)).then_some(Wait::RoomToPublish)
+        }
+    }
 }
 
 /// What an adapter wants done with one of its channels.

@@ -74,6 +74,11 @@ pub(super) async fn log_in(
         _ => Cause::AccessRefused.because(format!("Login was refused for user '{user}': {refusal}")),
     };
     let verdict = auth::authenticate(context, &metadata, user.clone(), proof, facts.remote).await;
+    // Any site that is open in a browser on this machine connects over loopback.
+    let verdict = verdict.and_then(|found| match *found.user == *auth::GUEST.as_bytes() && facts.origin.is_some() {
+        true => Err(Refusal::Denied("a web page cannot log in as this user".into())),
+        false => Ok(found),
+    });
     let key = if verdict.is_ok() { "user.authentication.success" } else { "user.authentication.failure" };
     context.publish_connection_event(key, facts, |headers| {
         let headers = headers.with_string("connection_name", facts.name()).with_string("connection_type", "network");

@@ -46,13 +46,8 @@ pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex,
     let LocalClient { client, inbox, listing, presence } = match local {
         Ok(local) => local,
         Err(fault) => {
-            return close::<A>(
-                End::Failed(A::Handshake::refusal_to_open(fault)),
-                Some(admitted.facts.client()),
-                socket,
-                output,
-            )
-            .await;
+            let end = End::Failed(A::Handshake::refusal_to_open(fault));
+            return close::<A>(end, &admitted.facts, true, socket, output).await;
         }
     };
     let mut adapter =
@@ -66,9 +61,11 @@ pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex,
     let Err(mut end) = driver.run().await;
     drop(listing);
     let _ = driver.flush();
-    let name = driver.adapter.io().facts.client();
-    publish_event(&context, "connection.closed", &driver.adapter.io().facts);
-    matches!(end, End::Lost).then(|| tracing::warn!("{name} has gone without closing its connection"));
+    let facts = driver.adapter.io().facts.clone();
+    publish_event(&context, "connection.closed", &facts);
+    if matches!(end, End::Lost) {
+        tracing::warn!("{} has gone without closing its connection", facts.client());
+    }
     if matches!(end, End::Lost) && driver.client.login.relay.is_some() {
         tokio::time::sleep(RELAY_LOSS_WAIT).await;
     }
@@ -90,7 +87,7 @@ pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex,
         };
     }
     drop((presence, replica, inbox));
-    close::<A>(end, lingering.is_none().then_some(name), socket, output).await;
+    close::<A>(end, &facts, lingering.is_none(), socket, output).await;
 }
 
 fn publish_event(context: &Context, key: &str, facts: &ConnectionFacts) {
@@ -108,10 +105,11 @@ fn publish_event(context: &Context, key: &str, facts: &ConnectionFacts) {
     });
 }
 
-/// Writes the protocol's close, and waits for the client to finish. An error is logged if the client is named.
+/// Writes the protocol's close, and waits for the client to finish.
 pub(super) async fn close<A: Adapter>(
     end: End<A::Error>,
-    client: Option<String>,
+    facts: &ConnectionFacts,
+    logs_error: bool,
     mut socket: Duplex,
     mut output: Output,
 ) {
@@ -120,11 +118,11 @@ pub(super) async fn close<A: Adapter>(
         End::ClosedByClient => None,
         End::Failed(error) => Some(error),
     };
-    if let Some((error, client)) = error.as_ref().zip(client) {
-        tracing::warn!("closing the connection from {client}: {error}");
+    if let Some(error) = error.as_ref().filter(|_| logs_error) {
+        tracing::warn!("closing the connection from {}: {error}", facts.client());
     }
     let before = output.bytes.len();
-    A::put_close(error.as_ref(), &mut output.bytes);
+    A::put_close(error.as_ref(), facts, &mut output.bytes);
     let (is_closed_by_client, has_close) = (error.is_none(), output.bytes.len() > before);
     let closing = async {
         socket.write_all(&mut output).await?;

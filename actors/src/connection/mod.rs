@@ -7,11 +7,17 @@ mod admission;
 mod amqp091;
 mod amqp10;
 mod driver;
+#[cfg(feature = "mqtt")]
+mod mqtt;
 mod opening;
 mod socket;
+#[cfg(feature = "stomp")]
+mod stomp;
 mod stream;
 #[cfg(test)]
 mod tests;
+#[cfg(any(feature = "mqtt", feature = "stomp"))]
+mod websocket;
 
 use crate::cluster::forward::PeerSocket;
 use crate::runtime::{spawn_listener, spawn_task};
@@ -65,6 +71,14 @@ pub enum PortProtocol {
         host: Option<String>,
         port: Option<u16>,
     },
+    #[cfg(feature = "mqtt")]
+    Mqtt {
+        is_websocket: bool,
+    },
+    #[cfg(feature = "stomp")]
+    Stomp {
+        is_websocket: bool,
+    },
 }
 
 pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, port: ClientPort) -> ActorCell {
@@ -115,20 +129,62 @@ async fn secure(context: &Context, tls: Option<Arc<dyn Tls>>, mut socket: Socket
 }
 
 async fn serve(context: Arc<Context>, protocol: PortProtocol, socket: Socket, standing: Standing) {
-    let Socket { reader, writer, remote, local, tls, .. } = socket;
-    let (socket, deadline) = (Duplex::new(reader, writer), Instant::now() + HANDSHAKE_TIMEOUT);
-    let mut opening =
-        Opening { context, socket, facts: ConnectionFacts::of(remote, local, tls).into(), standing, deadline };
-    if let PortProtocol::Stream { host, port } = protocol {
-        let (host, port) = (host.unwrap_or(local.ip().to_canonical().to_string()), port.unwrap_or(local.port()));
-        opening.facts.protocol = Protocol::Stream { open_id: None, host, port };
-        return Box::pin(opening.serve::<stream::StreamProtocol>()).await;
+    let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
+    let facts = ConnectionFacts::of(socket.remote, socket.local, socket.tls.clone()).into();
+    let Ok(Some((socket, facts))) = timeout_at(deadline, Box::pin(upgrade(&context, &protocol, socket, facts))).await
+    else {
+        return;
+    };
+    let mut opening = Opening { context, socket: Duplex::new(socket.reader, socket.writer), facts, standing, deadline };
+    match protocol {
+        PortProtocol::Amqp => Box::pin(serve_amqp(opening)).await,
+        PortProtocol::Stream { host, port } => {
+            let local = opening.facts.local;
+            let (host, port) = (host.unwrap_or(local.ip().to_canonical().to_string()), port.unwrap_or(local.port()));
+            opening.facts.protocol = Protocol::Stream { open_id: None, host, port };
+            Box::pin(opening.serve::<stream::StreamProtocol>()).await;
+        }
+        #[cfg(feature = "mqtt")]
+        PortProtocol::Mqtt { .. } => {
+            opening.facts.protocol = Protocol::Mqtt(Box::default());
+            Box::pin(opening.serve::<mqtt::Mqtt>()).await;
+        }
+        #[cfg(feature = "stomp")]
+        PortProtocol::Stomp { .. } => {
+            let session = opening.context.platform.generate_name("session-");
+            opening.facts.protocol = Protocol::Stomp { minor: 0, session, heart_beat_millis: [0; 2] };
+            Box::pin(opening.serve::<stomp::Stomp>()).await;
+        }
     }
+}
+
+/// Answers the handshake of WebSocket, if the port has that.
+#[cfg_attr(not(any(feature = "mqtt", feature = "stomp")), expect(unused_variables))]
+async fn upgrade(
+    context: &Context,
+    protocol: &PortProtocol,
+    socket: Socket,
+    facts: Box<ConnectionFacts>,
+) -> Option<(Socket, Box<ConnectionFacts>)> {
+    match protocol {
+        #[cfg(feature = "mqtt")]
+        PortProtocol::Mqtt { is_websocket: true } => {
+            websocket::upgrade(socket, facts, &mqtt::OVER_WEBSOCKET, &context.settings).await
+        }
+        #[cfg(feature = "stomp")]
+        PortProtocol::Stomp { is_websocket: true } => {
+            websocket::upgrade(socket, facts, &stomp::OVER_WEBSOCKET, &context.settings).await
+        }
+        _ => Some((socket, facts)),
+    }
+}
+
+async fn serve_amqp(mut opening: Opening) {
     let header = loop {
         if let Some(header) = opening.socket.take(take_header) {
             break header;
         }
-        let Ok(Ok(())) = timeout_at(deadline, opening.socket.read_some()).await else { return };
+        let Ok(Ok(())) = timeout_at(opening.deadline, opening.socket.read_some()).await else { return };
     };
     match &header {
         // Old clients of 0-9 send the second header, and work with 0-9-1.
@@ -156,6 +212,16 @@ pub(crate) async fn serve_relayed(
     let admitted = Admitted { replica, facts: facts.into(), authority, relay: Some(peer), refusal };
     match admitted.facts.protocol {
         Protocol::Stream { .. } => Box::pin(driver::serve::<stream::StreamProtocol>(context, socket, admitted)).await,
+        #[cfg(feature = "mqtt")]
+        Protocol::Mqtt(_) => Box::pin(driver::serve::<mqtt::Mqtt>(context, socket, admitted)).await,
+        #[cfg(feature = "stomp")]
+        Protocol::Stomp { .. } => Box::pin(driver::serve::<stomp::Stomp>(context, socket, admitted)).await,
+        #[cfg(not(feature = "mqtt"))]
+        Protocol::Mqtt(_) => tracing::warn!("a client of MQTT was relayed here, and this build lacks the feature mqtt"),
+        #[cfg(not(feature = "stomp"))]
+        Protocol::Stomp { .. } => {
+            tracing::warn!("a client of STOMP was relayed here, and this build lacks the feature stomp")
+        }
         Protocol::Amqp091 => Box::pin(driver::serve::<Amqp091>(context, socket, admitted)).await,
         Protocol::Amqp10 { .. } => Box::pin(driver::serve::<Amqp10>(context, socket, admitted)).await,
     }

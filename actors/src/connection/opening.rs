@@ -41,7 +41,7 @@ impl Opening {
             Err(End::Lost) => drop(timeout(CLOSE_TIMEOUT, socket.write_all(&mut output)).await),
             Err(end) => {
                 A::Handshake::put_open(&identity(&context), &facts, false, &mut output.bytes);
-                Box::pin(driver::close::<A>(end, Some(facts.client()), socket, output)).await;
+                Box::pin(driver::close::<A>(end, &facts, true, socket, output)).await;
             }
         }
     }

@@ -6,8 +6,10 @@ use crate::queue::{Body, BodyReader};
 use crate::runtime::{BoxFuture, Guard, Permit};
 use crate::shared::replica::{Batch, Loaded, Order};
 use bytes::Bytes;
+use lockstep_protocol::channel::Place;
 use lockstep_protocol::limits::CONSUMER_CREDIT_BYTES;
 use lockstep_protocol::log::{Event, HostCommand};
+use lockstep_protocol::machine::RETAINED_LEVEL;
 use lockstep_protocol::machine::{Checkout, Fed, FeedEvent};
 use lockstep_protocol::message::MessageRef;
 use lockstep_protocol::{ConsumerId, Epoch, Fault};
@@ -32,6 +34,8 @@ pub(crate) enum Prepared {
         epoch: Epoch,
         first_number: u64,
         messages: Vec<(Bytes, bool)>,
+        /// Empty unless the client asks for them.
+        places: Vec<Place>,
         credit: Option<Guard>,
     },
     FeedEvents(Vec<u8>),
@@ -155,7 +159,10 @@ impl Backlog {
         if !messages.is_empty() {
             let first_number = checkout.first_number + (self.done - messages.len()) as u64;
             let credit = self.id.filter(|_| is_due).map(renew);
-            let messages = Prepared::Messages { epoch: checkout.epoch, first_number, messages, credit };
+            let shown =
+                checkout.messages[self.done - messages.len()..self.done].iter().take_while(|_| format.shows_places);
+            let places = shown.map(|it| Place { number: it.place, is_retained: it.level == RETAINED_LEVEL }).collect();
+            let messages = Prepared::Messages { epoch: checkout.epoch, first_number, messages, places, credit };
             self.prepared.push((messages, self.outlet.output.take(bytes)));
         }
         stop

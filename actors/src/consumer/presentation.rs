@@ -31,6 +31,8 @@ pub(super) fn with_offset(stored: &[u8], offset: u64) -> Bytes {
 pub(crate) struct Format {
     /// Every redelivery carries its delivery count, and not only those of a quorum queue.
     pub counts_every_redelivery: bool,
+    /// The client is told each message's place in its queue.
+    pub shows_places: bool,
     /// The largest frame that the client takes, if a message's properties have to fit in one.
     pub frame_max: Option<u32>,
     /// What such a frame takes beside the properties.

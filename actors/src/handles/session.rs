@@ -255,7 +255,8 @@ impl State {
             | Event::Drained { .. }
             | Event::FeedEvents(_)
             | Event::Chunks { .. }
-            | Event::Turn { .. } => unreachable!("none is asked for"),
+            | Event::Turn { .. }
+            | Event::Placed(_) => unreachable!("none is asked for"),
         }
     }
 

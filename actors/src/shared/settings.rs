@@ -57,6 +57,8 @@ pub struct Settings {
     pub administrator: Option<(String, Secret)>,
     /// Each protocol with the address on which it listens, for the management API to show.
     pub listeners: Vec<(String, SocketAddr)>,
+    /// The origins whose web pages may open a WebSocket, beside those of the host that they reach. `*` is any.
+    pub web_origins: Vec<String>,
     /// The latest format version that the node can run. Only a test of upgrades changes it.
     pub machine_version: u32,
     /// The work that each of the node's entries may take before records are deferred. Only the simulator lowers it.
@@ -127,6 +129,7 @@ impl Settings {
             product_name: "Lockstep".into(),
             administrator: None,
             listeners: Vec::new(),
+            web_origins: Vec::new(),
             machine_version: latest_version(),
             allowance: lockstep_protocol::limits::ALLOWANCE_DEFAULT,
         }

@@ -1,6 +1,6 @@
 //! The records of a virtual host. Policies come first, and whatever a record refers to comes before it.
 
-use super::{Counters, Item, Progress, QueueRecord};
+use super::{Counters, Item, MqttSession, Progress, QueueRecord, RetainedMessage};
 use crate::command::{ExchangeDefinition, Policy, PolicyKind, QueueDefinition};
 use crate::ids::FeedId;
 use crate::kinds::kinds;
@@ -60,6 +60,9 @@ kinds! {
         ReplayedThrough(u64) = 17,
         /// How many milliseconds the wall clock is ahead of the log's.
         WallClock(i64) = 18,
+        MqttSession { client: Name, session: MqttSession } = 19,
+        /// The next retained messages, with their topics.
+        Retained(Vec<(Name, RetainedMessage)>) = 20,
     }
 
     /// Where a binding leads.
@@ -85,6 +88,8 @@ kinds! {
         WritesFeed(FeedId) = 8,
         WritesCopy(QueueId) = 9,
         InReaderGroup { consumer: ConsumerId, stream: QueueId, name: Name } = 10,
+        /// The client id of the MQTT session that the channel has.
+        MqttClient(Name) = 11,
     }
 }
 

@@ -9,11 +9,13 @@
 
 mod host;
 mod metadata;
+mod mqtt;
 mod queue;
 mod stream;
 
 pub use host::*;
 pub use metadata::*;
+pub use mqtt::*;
 pub use queue::*;
 pub use stream::*;
 

@@ -3,12 +3,14 @@
 mod feed;
 mod membership;
 mod metadata;
+mod mqtt;
 mod policy;
 mod stream;
 
 pub use feed::*;
 pub use membership::*;
 pub use metadata::*;
+pub use mqtt::*;
 pub use policy::*;
 pub use stream::*;
 
@@ -157,6 +159,7 @@ kinds! {
         /// A `Close` that is the broker's doing, so that the messages which it returns count towards no limit.
         Dismiss = 27,
         Stream(Box<StreamCommand>) = 28,
+        Mqtt(Box<MqttCommand>) = 29,
         /// Is answered like `CheckQueue`, with the queue's volume in place of its length.
         #[cfg(feature = "next-version")]
         CheckVolume(Name) = 200 since 3,

@@ -67,6 +67,18 @@ impl Pattern {
         parts.collect::<Vec<_>>().join(&fancy_regex::escape(user)).as_str().into()
     }
 
+    pub fn names_client(&self) -> bool {
+        self.text.contains("{client_id}")
+    }
+
+    /// Replaces `{client_id}` by a pattern that matches just this id, or with `None` nothing.
+    pub fn fill_client(&mut self, id: Option<&str>) {
+        if self.names_client() {
+            *self =
+                self.text.replace("{client_id}", &id.map_or(r"[^\s\S]".into(), fancy_regex::escape)).as_str().into();
+        }
+    }
+
     pub fn text(&self) -> &str {
         &self.text
     }

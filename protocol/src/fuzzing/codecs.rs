@@ -7,7 +7,7 @@ use crate::peer;
 use crate::peer::{ChannelInput, ChannelOutput, ConnectionReport, ForwardedRequest, Hello, NodeReport, Shown};
 use crate::wire::amqp10::{Address, Arrival, Sections, put_departure};
 use crate::wire::amqp091::{ContentHeader, Method, PublishMethod};
-use crate::wire::{amqp10, amqp091, stream};
+use crate::wire::{amqp10, amqp091, mqtt, stomp, stream};
 
 pub fn amqp091(bytes: &[u8]) {
     if let Ok(Some(frame)) = amqp091::Frame::parse(bytes, 4096) {
@@ -70,6 +70,7 @@ pub fn stream(bytes: &[u8]) {
 
 /// A message that was taken has to be well formed in both protocols, also as a dead letter and once it is redriven.
 fn follow(message: &Message) {
+    depart_by_mqtt_and_stomp(message);
     let death = Death { queue: "q".into(), reason: Reason::Expired, exchange: "d".into(), routing_key: None };
     let mut letter = Vec::new();
     death.write_letter(message, 1, &mut letter);
@@ -107,4 +108,47 @@ fn reopen<T: Decode + Encode>(bytes: &[u8]) {
         let again: T = peer::unseal(&peer::seal(&value)[4..]).unwrap();
         assert_eq!(again.encode(), value.encode());
     }
+}
+
+pub fn mqtt(bytes: &[u8]) {
+    let _ = mqtt::Frame::parse(bytes, 4096);
+    let [version, first, fields @ ..] = bytes else { return };
+    let frame = mqtt::Frame { first: *first, fields, wire_len: bytes.len() };
+    let publish = match mqtt::Packet::parse(frame, 3 + version % 3) {
+        Ok(mqtt::Packet::Publish(publish)) => Some(publish),
+        _ => mqtt::Connect::parse(frame, &mut 0).ok().and_then(|connect| connect.will),
+    };
+    let mut record = Vec::new();
+    if let Some(sent) = publish.filter(|it| it.put_record(&mut record, Default::default(), |_, _| Ok(())).is_ok()) {
+        let Some(Ok(Record::Publish(publish))) = Records::new(&record).next() else { panic!("it is no publish") };
+        let departure = mqtt::Departure::of(&publish.message);
+        assert_eq!((departure.qos, departure.retain, publish.message.body), (sent.qos, sent.retain, sent.payload));
+        assert_eq!(crate::topic::topic_of(publish.message.routing_key), sent.topic);
+        follow(&publish.message);
+    }
+}
+
+pub fn stomp(mut bytes: &[u8]) {
+    let Ok(Some(parts)) = stomp::Scanner::default().find(&mut bytes, 4096) else { return };
+    for frame in (0..=2).filter_map(|minor| stomp::Frame::parse(parts, minor).ok()) {
+        let (mut record, destination) = (Vec::new(), frame.get("destination").unwrap_or(b"/queue/q"));
+        if let Ok(destination) = stomp::Destination::parse(destination)
+            && stomp::put_send(&mut record, &frame, (&destination, None), |_, _| Ok(())).is_ok()
+        {
+            let Some(Ok(Record::Publish(publish))) = Records::new(&record).next() else { panic!("it is no publish") };
+            follow(&publish.message);
+        }
+    }
+}
+
+/// Whatever a stored message has, it leaves as one frame of STOMP, and as a PUBLISH whose properties are well formed.
+fn depart_by_mqtt_and_stomp(message: &Message) {
+    let (mut frame, mut packet) = (Vec::new(), Vec::new());
+    stomp::Writer::begin(&mut frame, 2, "MESSAGE").finish_message(message);
+    assert_eq!(stomp::written_len(&frame), Some(frame.len()));
+    mqtt::put_packet(&mut packet, mqtt::kind::PUBLISH, message.body, |fields| {
+        fields.bytes(b"t").properties(5, |properties| mqtt::Departure::of(message).put_properties(properties, || 0));
+    });
+    let parsed = mqtt::Packet::parse(mqtt::Frame::parse(&packet, usize::MAX).unwrap().unwrap(), 5);
+    assert!(parsed.err().is_none_or(|failure| failure.reason == mqtt::Reason::TOO_LARGE));
 }

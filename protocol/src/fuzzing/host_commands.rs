@@ -21,8 +21,9 @@ impl Dice<'_> {
         let (connection, confirms, outlives_errors) = (ConnectionId(channel.0 / 2), self.flag(), !self.one_in(12));
         put_sender(out, Sender { channel, connection, confirms, outlives_errors });
         for _ in 0..=self.below(5) {
-            match self.below(40) {
-                32.. => self.put_stream_record(out),
+            match self.below(48) {
+                40.. => self.put_mqtt_record(out),
+                32..40 => self.put_stream_record(out),
                 0..12 => self.with_message(|dice, message| put_publish(out, dice.flag(), message)),
                 12..16 => put_command(out, self.settlement(channel, known)),
                 16..27 => put_command(out, self.channel_command(known)),

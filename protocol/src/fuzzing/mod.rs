@@ -4,11 +4,12 @@ pub(crate) mod codecs;
 mod dice;
 mod host_commands;
 mod metadata_commands;
+mod mqtt_commands;
 mod script;
 mod stored;
 mod stream_commands;
 
-pub use codecs::{amqp10, amqp091, peer_frames, stream};
+pub use codecs::{amqp10, amqp091, mqtt, peer_frames, stomp, stream};
 pub use script::Script;
 pub use stored::{checkpoints, entries, machine};
 
@@ -22,7 +23,7 @@ mod tests {
         for _ in 0..100 {
             let mut bytes = vec![0; random.usize(..4000)];
             random.fill(&mut bytes);
-            [amqp091, amqp10, stream, peer_frames, entries, checkpoints, machine]
+            [amqp091, amqp10, mqtt, stomp, stream, peer_frames, entries, checkpoints, machine]
                 .into_iter()
                 .for_each(|target| target(&bytes));
         }

@@ -1,6 +1,6 @@
 //! What applying an entry asks the world to do.
 
-use crate::command::StreamState;
+use crate::command::{SessionState, StreamState};
 use crate::ids::FeedId;
 use crate::log::{AgedId, Binding, Serial};
 use crate::message::{Fate, MessageRef, Table};
@@ -98,6 +98,10 @@ pub enum Answer {
     /// This also answers a consumer of a stream, which the machine then does not keep.
     Stream(StreamState),
     Partitions(Vec<(Name, Name)>),
+    /// The state of the MQTT session, unless it is a new one.
+    Session(Option<Box<SessionState>>),
+    /// Where the search for a subscription's retained messages goes on, unless it has ended.
+    Replayed(Option<Name>),
 }
 
 /// The next events of the feed that a channel reads.
@@ -134,6 +138,9 @@ pub struct Delivery {
     /// How often the message has come back to this queue.
     pub returns: u32,
     pub is_released: bool,
+    /// The message's priority level, and its place in its queue, which stays the same in every redelivery.
+    pub level: u8,
+    pub place: u64,
 }
 
 /// An effect for the replica itself.

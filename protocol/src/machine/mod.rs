@@ -11,6 +11,7 @@ mod dead_letters;
 mod incoming_feeds;
 mod stream;
 
+mod mqtt;
 mod queue;
 mod session;
 mod topology;
@@ -30,7 +31,8 @@ pub use effects::*;
 pub use host::{
     PARTITION_ORDER, PluginExchange, Router, SALVAGE_QUEUE, SALVAGE_STREAM, StreamView, Subject, Summary, VirtualHost,
 };
-pub use queue::{Browsed, Counters, MessageState, QueueInfo, Totals};
+pub use mqtt::{MqttSessions, Retained};
+pub use queue::{Browsed, Counters, MessageState, QueueInfo, RETAINED_LEVEL, Totals};
 pub use stream::{Retention, Stream};
 pub use topology::{BUILT_IN_EXCHANGE_TYPES, LATER_EXCHANGE_TYPES};
 

@@ -2,7 +2,8 @@
 //!
 //! Every value is sent as its length, its CRC and its encoding. A [`ForwardedRequest`] is answered with whether it is taken.
 
-use super::{Authority, ConnectionFacts};
+use super::Authority;
+use super::survey::ConnectionFacts;
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with};
 use crate::channel::{Event, Request};
 use crate::kinds::kinds;

@@ -1,6 +1,6 @@
 //! The frames of an established peer connection.
 
-use super::Question;
+use super::survey::Question;
 use crate::archive::{Cursor, Decode, Malformed};
 use crate::kinds::{kinds, put_field};
 use crate::limits::ENTRY_BYTES_MAX;

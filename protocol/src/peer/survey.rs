@@ -133,6 +133,9 @@ pub struct ConnectionFacts {
     pub local: SocketAddr,
     pub mechanism: Name,
     pub tls: Option<TlsFacts>,
+    pub is_websocket: bool,
+    /// The origin of the web page that has opened the WebSocket, if one has.
+    pub origin: Option<Name>,
     pub client_properties: Table,
     pub channel_max: u16,
     pub frame_max: u32,
@@ -155,6 +158,42 @@ pub enum Protocol {
         host: String,
         port: u16,
     },
+    Mqtt(Box<MqttConnect>),
+    Stomp {
+        /// The minor version, from 0 to 2.
+        minor: u8,
+        session: Name,
+        /// How often the broker sends something, and how often the client does. Zero is never.
+        heart_beat_millis: [u32; 2],
+    },
+}
+
+/// What an MQTT client has asked for in its CONNECT.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct MqttConnect {
+    /// 3 for MQTT 3.1, 4 for 3.1.1, and 5.
+    pub version: u8,
+    /// The client id, which is empty until the broker has assigned one.
+    pub client: Name,
+    pub is_clean: bool,
+    /// For how many seconds the session outlasts the connection.
+    pub expiry: u32,
+    pub receive_max: u16,
+    pub topic_alias_max: u16,
+    /// The will's publish record and its delay in seconds, until the session has them.
+    pub will: Option<(Vec<u8>, u32)>,
+    /// Whether the CONNACK has been written.
+    pub is_acknowledged: bool,
+}
+
+impl MqttConnect {
+    pub fn version_name(&self) -> &'static str {
+        match self.version {
+            3 => "3.1",
+            4 => "3.1.1",
+            _ => "5.0",
+        }
+    }
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -233,12 +272,18 @@ impl ConnectionFacts {
             local,
             mechanism,
             tls,
+            is_websocket: false,
+            origin: None,
             client_properties,
             channel_max,
             frame_max,
             heartbeat_seconds,
             opened_wall_millis,
         }
+    }
+
+    pub fn mqtt(&self) -> Option<&MqttConnect> {
+        if let Protocol::Mqtt(connect) = &self.protocol { Some(connect) } else { None }
     }
 
     /// The user that the client's certificate names.

@@ -5,6 +5,7 @@
 mod effects;
 mod patterns;
 mod record;
+mod seeds;
 
 use crate::archive::{Cursor, Decode, Encode};
 use crate::fuzzing::Script;
@@ -14,8 +15,8 @@ use crate::peer::{Frame, Head, Hello, Purpose, RaftKind, RaftMessage};
 use crate::{GroupId, Incarnation, LogTime, NodeId, Position, VERSION, Version};
 use std::path::{Path, PathBuf};
 
-/// Between them, these seeds give every kind of record and notice that the first 1,500 give.
-const SEEDS: [u64; 10] = [36, 91, 597, 974, 1079, 1368, 1431, 1444, 1457, 1497];
+/// Between them, these seeds give every kind of record and notice that `seeds.rs` has found.
+const SEEDS: [u64; 9] = [65, 130, 279, 501, 515, 552, 673, 679, 748];
 
 fn directory() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("recorded")

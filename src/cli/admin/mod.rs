@@ -9,6 +9,7 @@ mod definitions;
 mod links;
 mod messages;
 mod migrate;
+mod mqtt;
 mod output;
 mod status;
 mod streams;
@@ -37,6 +38,8 @@ pub(super) enum Command {
     Queues(Actions<topology::Queues>),
     /// List streams, show their readers' lags, or change their stored offsets
     Streams(Actions<streams::Streams>),
+    /// List or delete MQTT's sessions and retained messages
+    Mqtt(Actions<mqtt::Mqtt>),
     /// List, declare, bind or delete exchanges
     Exchanges(Actions<topology::Exchanges>),
     /// List or close connections, or list the links of one
@@ -126,6 +129,7 @@ pub(super) fn run(command: Command) -> Done {
         Command::Cluster(it) => cluster::members(&to(it.target)?, it.action),
         Command::Replicas(it) => cluster::replicas(&to(it.target)?, it.action),
         Command::Queues(it) => topology::queues(&to(it.target)?, it.action),
+        Command::Mqtt(it) => mqtt::run(&to(it.target)?, it.action),
         Command::Streams(it) => streams::run(&to(it.target)?, it.action),
         Command::Exchanges(it) => topology::exchanges(&to(it.target)?, it.action),
         Command::Connections(it) => access::connections(&to(it.target)?, it.action),

@@ -43,6 +43,10 @@ fn listeners(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
         ("listeners.ssl", "amqps_addr"),
         ("stream.listeners.tcp", "stream_addr"),
         ("stream.listeners.ssl", "stream_tls_addr"),
+        ("mqtt.listeners.tcp", "mqtt_addr"),
+        ("mqtt.listeners.ssl", "mqtt_tls_addr"),
+        ("stomp.listeners.tcp", "stomp_addr"),
+        ("stomp.listeners.ssl", "stomp_tls_addr"),
     ] {
         for key in conf.under(prefix).iter().map(|name| format!("{prefix}.{name}")) {
             match draft.has(setting) {
@@ -64,6 +68,10 @@ fn listeners(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
         ("management.ssl", "https_addr", 15671),
         ("management.listener", if is_old_secure { "https_addr" } else { "http_addr" }, 15672),
         ("prometheus.tcp", "metrics_addr", 15692),
+        ("web_mqtt.tcp", "web_mqtt_addr", 15675),
+        ("web_mqtt.ssl", "web_mqtt_tls_addr", 15676),
+        ("web_stomp.tcp", "web_stomp_addr", 15674),
+        ("web_stomp.ssl", "web_stomp_tls_addr", 15673),
     ] {
         let wants_login = setting == "metrics_addr" && conf.peek("prometheus.authentication.enabled") == Some("true");
         if draft.has(setting) || wants_login {
@@ -83,7 +91,9 @@ fn listeners(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
 }
 
 fn tls(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
-    if !["amqps_addr", "stream_tls_addr", "https_addr"].iter().any(|listener| draft.has(listener)) {
+    let has_twin =
+        ["stream", "mqtt", "web_mqtt", "stomp", "web_stomp"].iter().any(|it| draft.has(&format!("{it}_tls_addr")));
+    if !has_twin && !draft.has("amqps_addr") && !draft.has("https_addr") {
         conf.leave_under("ssl_options", "no listener uses TLS");
         return Ok(());
     }

@@ -2,7 +2,7 @@
 
 /// The beginnings of keys, and the reason for them. The first that matches applies.
 const REASONS: [(&str, &str); 24] = [
-    ("mqtt. web_mqtt. stomp. web_stomp.", "Lockstep has no MQTT or STOMP"),
+    ("mqtt. web_mqtt. stomp. web_stomp.", "MQTT and STOMP have no settings in Lockstep but their listeners"),
     ("stream.", "Lockstep's stream protocol needs no tuning"),
     ("consumer_timeout", "use a policy with consumer-timeout; there is no timeout by default"),
     ("vm_memory_high_watermark.relative", "memory_limit is a size, and 60% of the memory by default"),

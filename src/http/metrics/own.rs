@@ -42,13 +42,16 @@ const OF_STREAMS: [Family<(StreamTotals, u64)>; 5] = [
     ("stream_reader_lag", "Offsets that the slowest connected reader has yet to read", |(_, lag)| *lag),
 ];
 
-const OF_HOSTS: [Family<Summary>; 8] = [
+const OF_HOSTS: [Family<Summary>; 11] = [
     ("vhost_queues", "Queues", |host| host.queues),
     ("vhost_messages", "Messages in any state", |host| host.messages),
     ("vhost_messages_parked", "Dead letters that have yet to be rewritten and routed", |host| host.parked),
     ("vhost_messages_published_total", "Messages that entered a queue", |host| host.counters.enqueued),
     ("vhost_messages_delivered_total", "Deliveries and gets", |host| host.counters.delivered),
     ("vhost_messages_acked_total", "Messages that were acked", |host| host.counters.acked),
+    ("mqtt_sessions", "Sessions, whether their clients are connected or not", |host| host.mqtt_sessions),
+    ("mqtt_retained_messages", "Topics that have a retained message", |host| host.retained),
+    ("mqtt_retained_bytes", "The bodies of those messages", |host| host.retained_bytes),
     ("unroutable_messages_total", "Publishes that found no queue", |host| host.unroutable),
     ("stale_acks_dropped_total", "Acks of messages that had been taken back", |host| host.stale_settlements),
 ];

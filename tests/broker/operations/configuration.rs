@@ -107,7 +107,7 @@ fn rabbitmqs_file_is_imported_however_it_was_saved_and_no_secret_is_shown() {
     for bytes in variants(text).into_iter().chain([text.replace('\n', "\r").into()]) {
         let report = printed(&mut import(&bytes, &["--force"]));
         assert!(
-            report.contains("Left out: mqtt.vhost (") && report.contains("line 5): Lockstep has no MQTT"),
+            report.contains("Left out: mqtt.vhost (") && report.contains("line 5): MQTT and STOMP have no"),
             "{report}"
         );
         assert!(!report.contains("31337"), "{report}");

@@ -24,6 +24,9 @@ const ROUTES: &str = "
     management    -  GET            stream/connections stream/publishers stream/consumers
     management    in GET            stream/connections/v stream/publishers/v stream/consumers/v stream/publishers/v/q
     management    in GET            stream/connections/v/c stream/connections/v/c/publishers stream/connections/v/c/consumers
+    management    -  GET            mqtt/sessions mqtt/retained
+    management    in GET            mqtt/sessions/v mqtt/retained/v
+    management    in DELETE         mqtt/sessions/v/c mqtt/retained/v/t
     management    in POST           queues/v/q/get exchanges/v/x/publish queues/v/q/messages/delete queues/v/q/messages/redrive
     management    in GET,POST       bindings/v/e/x/q/q bindings/v/e/x/e/amq.direct
     management    in GET,DELETE     bindings/v/e/x/q/q/k

@@ -3,6 +3,7 @@
 mod amqp10;
 mod links;
 mod membership;
+mod mqtt;
 mod observers;
 mod scheduling;
 mod streams;
@@ -34,13 +35,14 @@ pub struct Kind {
 const PLAIN: Kind = Kind { name: "", begin: |_| unreachable!(), plugin: None, virtual_host: None, is_timed: false };
 
 /// Links come first, since they wait for their own consumers to be the only ones.
-pub const ALL: [Kind; 6] = [
+pub const ALL: [Kind; 7] = [
     Kind { name: "links", begin: links::begin, plugin: Some(links::plugin), virtual_host: Some(links::FAR), ..PLAIN },
     Kind { name: "scheduling", begin: scheduling::begin, is_timed: true, ..PLAIN },
     Kind { name: "AMQP 1.0", begin: amqp10::begin, is_timed: true, ..PLAIN },
     Kind { name: "streams", begin: streams::begin, ..PLAIN },
     Kind { name: "upgrades", begin: upgrades::begin, ..PLAIN },
     Kind { name: "observers", begin: observers::begin, ..PLAIN },
+    Kind { name: "MQTT", begin: mqtt::begin, ..PLAIN },
 ];
 
 /// The longest step of a run that is timed, in milliseconds.

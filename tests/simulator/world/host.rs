@@ -56,6 +56,7 @@ pub struct Conditions {
 pub struct Process {
     pub node: Arc<Node>,
     pub amqp: Port,
+    pub mqtt: Port,
     /// For how long it has been paused.
     pub paused_millis: Option<u64>,
     pub is_stopping: bool,
@@ -123,11 +124,19 @@ impl Host {
         self.conditions().panic_fuse = None;
         let (mount, host) = (self.mount(), self.number);
         let ((amqp, clients), (port, peers)) = (network::listen(&mount.is_alive), network::listen(&mount.is_alive));
+        let (mqtt, devices) = network::listen(&mount.is_alive);
         self.network.lock().bind(host, port, amqp.clone());
         let (is_alive, conditions, network) = (mount.is_alive.clone(), self.conditions.clone(), self.network.clone());
         let platform = Arc::new(VirtualPlatform { host, is_alive, conditions, network });
         let listeners = Listeners {
-            clients: vec![ClientPort { acceptor: clients, protocol: PortProtocol::Amqp, is_secure: false }],
+            clients: vec![
+                ClientPort { acceptor: clients, protocol: PortProtocol::Amqp, is_secure: false },
+                ClientPort {
+                    acceptor: devices,
+                    protocol: PortProtocol::Mqtt { is_websocket: false },
+                    is_secure: false,
+                },
+            ],
             peers: Some(peers),
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
@@ -145,7 +154,8 @@ impl Host {
             Err(error) if self.upgrade_after(&error) => return self.start(),
             node => node?,
         };
-        self.process = Some(Process { node: node.into(), amqp, paused_millis: None, is_stopping: false, runtime });
+        self.process =
+            Some(Process { node: node.into(), amqp, mqtt, paused_millis: None, is_stopping: false, runtime });
         Ok(())
     }
 

@@ -144,6 +144,11 @@ impl World {
         self.network.lock()
     }
 
+    pub fn connect_mqtt(&self, host: usize) -> Option<Socket> {
+        let port = &self.hosts[host].process.as_ref()?.mqtt;
+        self.network().connect((host, host), Arc::new(true.into()), port).ok()
+    }
+
     pub fn connect(&self, host: usize) -> Option<Socket> {
         let port = &self.hosts[host].process.as_ref()?.amqp;
         self.network().connect((host, host), Arc::new(true.into()), port).ok()

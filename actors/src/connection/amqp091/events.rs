@@ -49,7 +49,8 @@ impl Amqp091 {
             | Event::Browsed { .. }
             | Event::Drained { .. }
             | Event::Chunks { .. }
-            | Event::Turn { .. } => {
+            | Event::Turn { .. }
+            | Event::Placed(_) => {
                 unreachable!("a 0-9-1 channel fails at its first error, and has no allowances")
             }
         };

@@ -148,7 +148,7 @@ impl Adapter for Amqp091 {
         report.channel_count = self.channels.values().filter(|it| matches!(it.stage, Stage::Open(_))).count() as u64;
     }
 
-    fn put_close(error: Option<&Exception>, out: &mut Vec<u8>) {
+    fn put_close(error: Option<&Exception>, _: &ConnectionFacts, out: &mut Vec<u8>) {
         let close = error.map_or(Method::ConnectionCloseOk, |Exception(fault, MethodId(class, method))| {
             let (code, text) = reply_of(fault);
             Method::ConnectionClose { code, text, class: *class, method: *method }

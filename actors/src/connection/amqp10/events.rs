@@ -40,7 +40,9 @@ impl Amqp10 {
             }
             Event::Reply(reply) => self.take_answer(Ok(reply)),
             Event::Declined(fault) => self.take_answer(Err(fault)),
-            Event::FeedEvents(_) | Event::Chunks { .. } | Event::Turn { .. } => unreachable!("none is asked for"),
+            Event::FeedEvents(_) | Event::Chunks { .. } | Event::Turn { .. } | Event::Placed(_) => {
+                unreachable!("none is asked for")
+            }
         }
         self.roll_back_abandoned();
     }

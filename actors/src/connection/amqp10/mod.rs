@@ -161,7 +161,7 @@ impl Adapter for Amqp10 {
         report.sessions = sessions().filter(|_| with_channels).map(session::describe_session).collect();
     }
 
-    fn put_close(failure: Option<&Failure>, out: &mut Vec<u8>) {
+    fn put_close(failure: Option<&Failure>, _: &ConnectionFacts, out: &mut Vec<u8>) {
         put_frame(out, 0, Descriptor::Close, |fields| _ = fields.maybe(failure, Writer::failure));
     }
 

@@ -108,11 +108,10 @@ impl Adapter for StreamProtocol {
         let (bytes_max, mut may_publish) = (self.io.broker.message_bytes_max() + FRAME_BYTES as usize, false);
         while let Some(frame) = Frame::parse(input, bytes_max)?.filter(|_| self.io.new_secret.is_none()) {
             if frame.key == key::PUBLISH && !may_publish {
-                self.is_blocked = self.io.broker.alarm().is_some();
-                may_publish = !self.is_blocked && self.io.broker.has_room_to_publish(input.len());
-                if !may_publish {
-                    return Ok(Some(if self.is_blocked { Wait::Event } else { Wait::RoomToPublish }));
+                if let wait @ Some(_) = self.io.wait_to_publish(input.len(), &mut self.is_blocked) {
+                    return Ok(wait);
                 }
+                may_publish = true;
             }
             *input = &input[frame.wire_len()..];
             let (id, command) = Command::parse(frame)?;
@@ -162,7 +161,7 @@ impl Adapter for StreamProtocol {
         report.publishers = self.publishers.describe();
     }
 
-    fn put_close(error: Option<&Fault>, out: &mut Vec<u8>) {
+    fn put_close(error: Option<&Fault>, _: &ConnectionFacts, out: &mut Vec<u8>) {
         // The answer to a client's close has been written with its correlation id.
         // Clients connect again only after a hang-up, so a close is for their own mistakes, as in RabbitMQ.
         if let Some(fault) = error.filter(|it| !matches!(it.cause, Cause::ConnectionForced | Cause::InternalError)) {

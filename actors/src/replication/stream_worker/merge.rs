@@ -6,7 +6,7 @@ use lockstep_protocol::QueueId;
 use lockstep_protocol::log::{Chunk, RewriteDraft};
 use lockstep_protocol::machine::StreamView;
 
-/// A chunk of this size is left alone. It takes about a six-hundredth of that in memory.
+/// A chunk of this size is left alone. It takes about a five-hundredth of that in memory.
 const SMALL_BYTES: usize = 32 << 10;
 
 /// Shorter runs are not worth writing again. At the end of a stream a run is still growing, so it has to be longer.

@@ -2,8 +2,9 @@
 
 use super::hook_queue::Item;
 use lockstep_protocol::Name;
-use lockstep_protocol::log::{ChannelCommand, Destination, FeedCommand, StreamCommand, StreamUse};
+use lockstep_protocol::log::{ChannelCommand, Destination, FeedCommand, MqttCommand, StreamCommand, StreamUse};
 use lockstep_protocol::message::{Message, Table};
+use lockstep_protocol::topic::{TOPIC_EXCHANGE, key_of, pattern_of, queue_of, session_queue};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -183,6 +184,15 @@ impl Need {
                 | StreamCommand::Store { stream, .. } => vec![Self::to_consume(stream)],
                 _ => Vec::new(),
             },
+            Mqtt(command) if let MqttCommand::Connect { client, may_replace: true, .. } = &**command => {
+                vec![need(Configure, queue(&session_queue(client)))]
+            }
+            // A subscription declares a queue, binds it and consumes from it.
+            Mqtt(command) if let MqttCommand::Subscribe { client, filter, .. } = &**command => {
+                let (own, routing_key) = (queue_of(client, filter), Some(text(&key_of(pattern_of(filter)))));
+                let source = Self { routing_key, ..need(Read, exchange(TOPIC_EXCHANGE.as_bytes())) };
+                [Configure, Write, Read].map(|it| need(it, queue(&own))).into_iter().chain([source]).collect()
+            }
             Feed(command) => match &**command {
                 FeedCommand::Attach(attachment) => vec![Self::to_consume(&attachment.queue)],
                 FeedCommand::ResumeCopy { copy, .. } => {
@@ -204,6 +214,7 @@ impl Need {
             | Close
             | Dismiss
             | Claim(_)
+            | Mqtt(_)
             | Nack
             | Refuse { .. } => Vec::new(),
         }

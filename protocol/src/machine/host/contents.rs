@@ -7,6 +7,7 @@ use crate::machine::collections::merge;
 use crate::machine::queue::{Contents, Offer, Placed, Queue, in_log_order, until};
 use crate::machine::step::Step;
 use crate::message::{MessageRef, Reason};
+use crate::topic::TOPIC_EXCHANGE;
 
 impl VirtualHost {
     /// Returns the messages in each queue's order, and within that in the log's. Exclusive queues are left out.
@@ -26,6 +27,11 @@ impl VirtualHost {
             }
             Reason::Due => Some(in_exchange(&death.exchange, now, message)),
             reason => Some(self.queues.named(&death.queue).filter(is_shared)?.placed_letter(message, reason, now)),
+        }));
+        unordered.extend(self.retained.messages().map(|it| {
+            let time_left = if it.expires == LogTime::NEVER { u64::MAX } else { it.expires.0.saturating_sub(now.0) };
+            let status = MessageStatus::in_queue(TOPIC_EXCHANGE.as_bytes());
+            (it.message, MessageStatus { is_exchange: true, time_left, ..status })
         }));
         let delayed = in_log_order(self.topology.delayed().iter(), |(.., message)| *message);
         runs.push(Box::new(delayed.map(move |(name, due, message)| in_exchange(name, due, message))));
@@ -47,6 +53,11 @@ impl VirtualHost {
             step.enqueued(1);
             match self.queues.id_of(name).filter(|_| !is_exchange) {
                 None if is_exchange && self.topology.delay(name, now.plus(delay), offer.arrival.message) => {}
+                None if is_exchange && name == TOPIC_EXCHANGE.as_bytes() => {
+                    let mut offer = offer;
+                    offer.arrival.ttl = placement.time_left;
+                    self.retained.offer(&offer, step);
+                }
                 None => self.adopt_orphan(offer.arrival.message),
                 // The copy's source has answered, and decides what it holds.
                 Some(id) if self.queues.get(id).and_then(Queue::copy_owner).is_some() => {}
@@ -66,5 +77,6 @@ impl VirtualHost {
             .chain(held)
             .chain(self.dead_letters.iter().map(|(_, message)| message))
             .chain(delayed.chain(self.topology.messages_in_histories()))
+            .chain(self.mqtt_sessions.wills().chain(self.retained.messages().map(|it| it.message)))
     }
 }

@@ -9,7 +9,8 @@ use crate::{ChannelKey, LogTime, QueueId};
 impl VirtualHost {
     /// When an entry is next needed, even if no client makes one.
     pub fn next_deadline(&self) -> Option<LogTime> {
-        [self.queues.next_deadline(), self.topology.next_deadline()].into_iter().flatten().min()
+        let of_mqtt = [self.mqtt_sessions.next_due().map(|(time, _)| *time), self.retained.next_expiry()];
+        [self.queues.next_deadline(), self.topology.next_deadline()].into_iter().chain(of_mqtt).flatten().min()
     }
 
     /// Begins an entry by taking up the work whose time has come.
@@ -18,6 +19,8 @@ impl VirtualHost {
         step.wall_clock_lead = self.wall_clock_lead;
         self.topology.resume_policy_change(&mut self.queues, step);
         self.topology.park_due(&mut self.dead_letters, step);
+        self.attend_to_mqtt_sessions(step);
+        self.retained.expire(step);
         self.queues.wake(work, step);
     }
 

@@ -26,6 +26,10 @@ pub struct Summary {
     pub unroutable: u64,
     pub stale_settlements: u64,
     pub counters: Counters,
+    pub mqtt_sessions: u64,
+    /// The retained messages, and the size of their bodies.
+    pub retained: u64,
+    pub retained_bytes: u64,
     /// The queues' counts if they were asked for, in order and without the queues that have had no message.
     pub of_queues: Vec<(QueueId, Counters, Totals)>,
 }
@@ -84,6 +88,9 @@ impl VirtualHost {
             queues: self.queues.len() as u64,
             exchanges: self.topology.exchanges().count() as u64,
             unroutable: self.unroutable,
+            mqtt_sessions: self.mqtt_sessions.count() as u64,
+            retained: self.retained.count() as u64,
+            retained_bytes: self.retained.bytes(),
             stale_settlements: self.sessions.totals().1,
             counters: self.queues.iter().fold(self.queues.history().1, |sum, (_, queue)| sum + queue.counters()),
             of_queues: each.filter(|(_, counters, it)| *counters != Counters::default() || it.messages() > 0).collect(),
@@ -140,7 +147,13 @@ impl VirtualHost {
     pub(in crate::machine) fn narrowed_to(&self, subject: &Subject) -> Self {
         let mut part = Self { topology: self.topology.with_only_policies(), ..Self::default() };
         match subject {
-            Subject::Everything => return self.clone(),
+            Subject::Everything => {
+                return Self { mqtt_sessions: part.mqtt_sessions, retained: part.retained, ..self.clone() };
+            }
+            Subject::MqttSessions => {
+                (part.mqtt_sessions, part.queues) = (self.mqtt_sessions.clone(), self.queues.clone())
+            }
+            Subject::Retained => part.retained = self.retained.clone(),
             Subject::Policies => {}
             Subject::Queues => part.queues = self.queues.clone(),
             Subject::TheseQueues(names) => names.iter().for_each(|name| _ = part.queues.share(&self.queues, name)),
@@ -175,6 +188,7 @@ kinds! {
     /// Every subject includes the policies.
     #[derive(Clone, Debug)]
     pub enum Subject {
+        /// All of the topology, which MQTT's sessions and retained messages are not part of.
         Everything = 1,
         Policies = 2,
         Queues = 3,
@@ -184,5 +198,8 @@ kinds! {
         /// The two subjects for bindings include what is at both ends of the bindings.
         BindingsFrom(Name) = 7,
         BindingsTo(Destination) = 8,
+        /// This includes the queues.
+        MqttSessions = 9,
+        Retained = 10,
     }
 }

@@ -7,6 +7,7 @@ mod contents;
 mod dispatch;
 mod feeds;
 mod inspect;
+mod mqtt;
 mod publish;
 mod queues;
 mod records;
@@ -22,6 +23,7 @@ pub use streams::{PARTITION_ORDER, SALVAGE_STREAM, StreamView};
 
 use super::dead_letters::DeadLetters;
 use super::incoming_feeds::IncomingFeeds;
+use super::mqtt::{MqttSessions, Retained};
 use super::queue::{Offer, Owner, Queues};
 use super::session::Sessions;
 use super::step::Step;
@@ -45,6 +47,8 @@ pub struct VirtualHost {
     sessions: Sessions,
     dead_letters: DeadLetters,
     incoming_feeds: IncomingFeeds,
+    mqtt_sessions: MqttSessions,
+    retained: Retained,
     /// How many publishes have found no queue.
     unroutable: u64,
     /// How many milliseconds the wall clock is ahead of the log's.
@@ -217,6 +221,10 @@ impl VirtualHost {
             Refuse { fault, .. } => return Err(fault),
             Feed(command) => self.apply_feed(caller, *command, step)?,
             Stream(command) => self.apply_stream_command(caller.channel, *command, step)?,
+            Mqtt(command) => {
+                self.dispatch(step);
+                self.on_behalf_of(caller, |host| host.apply_mqtt(caller, *command, step))?;
+            }
             DeleteQueue { name, if_unused, if_empty } => {
                 self.dispatch(step);
                 self.on_behalf_of(caller, |host| host.delete_queue(caller, &name, if_unused, if_empty, step))?;
@@ -297,7 +305,7 @@ impl VirtualHost {
             Claim(name) => Ok(self.sessions.claim(caller.channel, name)),
             // `apply_channel_command` and its callers have dealt with these.
             DeleteQueue { .. } | Settle(_) | Restore { .. } | Prefetch(_) | ReplyAddress(_) => Ok(Answer::Done),
-            Stream(_) => Ok(Answer::Done),
+            Stream(_) | Mqtt(_) => Ok(Answer::Done),
             Confirm | Close | Dismiss | Nack | Feed(_) | Withdraw(_) | Allow { .. } | Refuse { .. } => Ok(Answer::Done),
         }
     }

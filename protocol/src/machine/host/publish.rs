@@ -3,7 +3,7 @@
 use super::{Caller, VirtualHost};
 use crate::command::StreamCommand;
 use crate::limits::{ROUTING_STEPS_MAX, TRANSACTION_COPIES_MAX};
-use crate::log::ChannelCommand::{Settle, Withdraw};
+use crate::log::ChannelCommand::{Mqtt, Settle, Withdraw};
 use crate::log::{ChannelCommand, Command, DeadLetter, Enqueue, Publish, Record, Records};
 use crate::machine::queue::{Offer, Queue};
 use crate::machine::step::Step;
@@ -52,7 +52,9 @@ impl VirtualHost {
         step: &mut Step,
     ) -> Result<(), Fault> {
         self.topology.route_publish(&self.queues, publish, route)?;
+        self.retained.check_room(&publish.message, step)?;
         let (offer, mut is_taken) = (Offer::new(publish, step), true);
+        self.retained.offer(&offer, step);
         if !self.postpone(&offer, route, step) {
             is_taken = self.offer(&offer, &route.queues, step);
             self.topology.add_to_histories(route, &offer.content, offer.arrival.message);
@@ -137,6 +139,11 @@ impl VirtualHost {
     }
 
     pub(super) fn commit(&mut self, caller: Caller, records: Records, step: &mut Step) -> Result<(), Fault> {
+        if let Some(will) = super::mqtt::will_in(records.clone(), step.index) {
+            self.change_mqtt_session(caller.channel, |session| session.will = Some(will));
+            step.send(caller.channel, Effect::Answered(Answer::Done));
+            return Ok(());
+        }
         self.dispatch(step);
         self.check_transaction(caller, records.clone(), step)?;
         let mut route = Route::new(step);
@@ -146,6 +153,7 @@ impl VirtualHost {
                     self.topology.route_publish(&self.queues, &publish, &mut route)?;
                     step.cost += route.take_cost();
                     let offer = Offer::new(&publish, step);
+                    self.retained.offer(&offer, step);
                     if !self.postpone(&offer, &route, step) {
                         route.queues.iter().for_each(|id| self.queues.enqueue(*id, &offer, step));
                         self.topology.add_to_histories(&route, &offer.content, offer.arrival.message);
@@ -158,6 +166,7 @@ impl VirtualHost {
                         self.queues.enqueue(id, &offer, step);
                     }
                 }
+                Record::Command(Command::Channel(Mqtt(command))) => self.note_in_mqtt_session(caller.channel, &command),
                 Record::Command(Command::Channel(Withdraw(withdrawal))) => self.withdraw(&withdrawal, step),
                 Record::Command(Command::Channel(Settle(settlement))) => self.settle(caller.channel, &settlement, step),
                 Record::Command(Command::Channel(ChannelCommand::Stream(ref command)))
@@ -186,6 +195,7 @@ impl VirtualHost {
                 Record::Publish(publish) => {
                     self.topology.route_publish(&self.queues, &publish, &mut route)?;
                     let offer = Offer::new(&publish, step);
+                    self.retained.check_room(&publish.message, step)?;
                     load.add(&mut route, step).or_else(|cause| refuse(&cause))?;
                     // A message that waits in its exchange is routed when it is due.
                     let is_routed_later = step.version >= 2 && route.keeps(&offer, step.now);
@@ -213,6 +223,7 @@ impl VirtualHost {
                 {
                     self.check_advance(advance).or_else(|cause| refuse(&cause))?;
                 }
+                Record::Command(Command::Channel(Mqtt(_))) => {}
                 _ => return Err(Cause::InternalError.because("a transaction holds only publishes and settlements")),
             }
         }
@@ -235,6 +246,9 @@ impl VirtualHost {
         // What is due for one queue is the replay of an exchange's history.
         if reason == Reason::Due && !origin.is_empty() {
             return self.queues.id_of(origin).into_iter().for_each(|id| _ = self.offer(&offer, &[id], step));
+        }
+        if reason == Reason::Due {
+            self.retained.offer(&offer, step);
         }
         self.topology.route(&self.queues, letter, &mut route);
         // Each queue is looked for in the letter's history.

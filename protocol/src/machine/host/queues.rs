@@ -8,6 +8,7 @@ use crate::machine::queue::{Owner, Queue};
 use crate::machine::step::{Step, wire_count};
 use crate::machine::topology::UNBINDING_COST;
 use crate::machine::{Answer, Change, Effect, Effects};
+use crate::topic::client_of;
 use crate::{Cause, ConnectionId, Fault, Incarnation, LogTime, Name, NodeId, QueueId};
 use std::sync::Arc;
 
@@ -76,6 +77,9 @@ impl VirtualHost {
         step.send(caller.channel, Effect::Answered(Answer::Removed(wire_count(messages))));
         if let Some(id) = id {
             self.remove_queue(id, step);
+        } else if let Some(client) = client_of(name) {
+            // A session that has never subscribed has no queue yet.
+            self.end_mqtt_session(&client.into(), step);
         }
         Ok(())
     }
@@ -92,6 +96,9 @@ impl VirtualHost {
         }
         if let Some(owner) = queue.copy_owner() {
             self.incoming_feeds.set_copy(owner, None);
+        }
+        if let Some(client) = client_of(queue.name()) {
+            self.end_mqtt_session(&client.into(), step);
         }
         for key in queue.feed_channels() {
             let fault = Cause::NotFound.because(format!("queue '{}' has been deleted", queue.name()));

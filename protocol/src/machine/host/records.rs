@@ -9,7 +9,17 @@ use crate::machine::queue::{Owner, Queue};
 
 impl VirtualHost {
     pub(in crate::machine) fn save(&self, detail: Detail, out: &mut dyn FnMut(HostRecord)) {
-        let Self { topology, queues, sessions, dead_letters, incoming_feeds, unroutable, wall_clock_lead } = self;
+        let Self {
+            topology,
+            queues,
+            sessions,
+            dead_letters,
+            incoming_feeds,
+            mqtt_sessions,
+            retained,
+            unroutable,
+            wall_clock_lead,
+        } = self;
         let ((last_queue, of_deleted_queues), (last_lease, stale_settlements)) = (queues.history(), sessions.totals());
         out(HostRecord::Totals {
             last_queue,
@@ -29,6 +39,8 @@ impl VirtualHost {
             queue.save(detail, &mut |record| out(HostRecord::OfQueue { id, record }));
         }
         topology.save_bindings(detail, out);
+        mqtt_sessions.save(out);
+        retained.save(out);
         if detail == Detail::TopologySummary {
             return;
         }
@@ -54,6 +66,8 @@ impl VirtualHost {
                 let settings = self.topology.settings_for(id, &name, &definition);
                 self.queues.insert(id, Queue::new(name, definition, owner, settings, last_used));
             }
+            HostRecord::MqttSession { client, session } => self.mqtt_sessions.insert(client, session),
+            HostRecord::Retained(messages) => self.retained.restore(messages),
             HostRecord::WallClock(lead) => self.wall_clock_lead = lead,
             HostRecord::OfQueue { id, record } => self.queues.get_mut(id)?.restore(record)?,
             HostRecord::Parked { death, messages } => self.dead_letters.restore(death, messages),

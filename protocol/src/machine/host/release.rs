@@ -26,6 +26,12 @@ impl VirtualHost {
         step.send(key, Effect::Failed { fault, publishing });
     }
 
+    /// Fails a channel for no fault of its client's.
+    pub(super) fn dismiss_channel(&mut self, key: ChannelKey, fault: Fault, step: &mut Step) {
+        self.release(key, Release::Broker, step);
+        self.fail_channel(key, fault, false, step);
+    }
+
     /// Whether giving the node up for lost would free anything.
     pub fn is_held_by(&self, node: NodeId) -> bool {
         self.sessions.is_held_by(node) || self.exclusive_queues_of(node).next().is_some()
@@ -34,11 +40,13 @@ impl VirtualHost {
     /// Takes back all that a silent node holds. Its channels may yet return, and learn of this from the log.
     pub(in crate::machine) fn retire_node(&mut self, node: NodeId, step: &mut Step) {
         for key in self.sessions.channels_of(node) {
-            if self.sessions.is_fenced(key) {
+            if self.sessions.mqtt_client(key).is_some() {
+                let fault = Cause::ConnectionForced.because("its session was taken back while this node was cut off");
+                self.dismiss_channel(key, fault, step);
+            } else if self.sessions.is_fenced(key) {
                 let fault =
                     Cause::ResourceLocked.because("its lease or its link was taken back while this node was cut off");
-                self.release(key, Release::Broker, step);
-                self.fail_channel(key, fault, false, step);
+                self.dismiss_channel(key, fault, step);
             } else if self.sessions.is_live(key) {
                 let consumers = self.release(key, Release::Broker, step);
                 step.send(key, Effect::Retired(consumers));
@@ -80,7 +88,11 @@ impl VirtualHost {
         let consumers = self.sessions.consumers_of(key);
         consumers.iter().for_each(|consumer| self.cancel(key, *consumer, step));
         let outcome = (cause == Release::Client || step.version < 2).then_some(Outcome::Fail);
+        let mqtt_client = self.sessions.mqtt_client(key).cloned();
         self.sessions.remove(key, outcome, (&mut self.queues, &mut self.dead_letters), step);
+        if let Some(client) = mqtt_client {
+            self.leave_mqtt_session(&client, step);
+        }
         consumers
     }
 

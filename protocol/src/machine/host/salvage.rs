@@ -23,11 +23,13 @@ impl VirtualHost {
             let place = step.place_of(&records, bytes);
             match (record, *caller) {
                 (Record::Sender(sender), _) => *caller = Some(Caller::new(step.node, sender)),
+                (Record::Transaction(records), _) if super::mqtt::will_in(records.clone(), step.index).is_some() => {}
                 (Record::Transaction(records), _) => self.salvage(records, caller, step),
                 (Record::Publish(publish), _) => {
                     let (mut route, offer) = (Route::new(step), Offer::new(&publish, step));
                     let _ = self.topology.route_publish(&self.queues, &publish, &mut route);
                     route.queues.iter().for_each(|id| self.queues.enqueue(*id, &offer, step));
+                    self.retained.offer(&offer, step);
                     // The hole may have held a binding.
                     if route.queues.is_empty() || !publish.message.exchange.is_empty() {
                         self.adopt_orphan(offer.arrival.message);
@@ -100,6 +102,10 @@ impl VirtualHost {
             if let Some(lost @ 1..) = queue.stream_mut().map(|stream| stream.drop_lost(&is_lost)) {
                 counts.insert(queue.name().clone(), lost);
             }
+        }
+        self.mqtt_sessions.drop_lost_wills(&is_lost);
+        if let lost @ 1.. = self.retained.drop_lost(&is_lost) {
+            counts.insert(crate::topic::TOPIC_EXCHANGE.into(), lost);
         }
         counts
     }

@@ -79,6 +79,10 @@ struct Chunk {
 }
 
 impl Level {
+    pub fn len(&self) -> usize {
+        self.returned.len() + self.fresh.iter().map(|chunk| chunk.messages.len()).sum::<usize>()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.fresh.is_empty() && self.returned.is_empty()
     }

@@ -18,6 +18,7 @@ mod held_back;
 mod inspect;
 mod level;
 mod mirror_copy;
+mod mqtt;
 mod ready;
 mod records;
 mod settings;
@@ -33,11 +34,13 @@ pub use delivery::{Deliveries, Held};
 pub use inspect::{Browsed, MessageState};
 pub use inspect::{Counters, QueueInfo, Totals};
 pub use level::Item;
+pub use mqtt::RETAINED_LEVEL;
 pub use settings::{COMPARED, Settings, UNCOMPARED};
 
 use super::dead_letters::DeadLetters;
 use super::step::wire_count;
 use super::stream::Stream;
+
 use crate::log::QueueDefinition;
 use crate::machine::{Answer, Step};
 use crate::message::{MessageRef, Reason};
@@ -132,7 +135,7 @@ impl Queue {
         if std::mem::replace(&mut self.last_arrival, step.index) != step.index {
             step.cost += FIRST_ARRIVAL_COST;
         }
-        if self.append_routed(offer, step) {
+        if self.append_routed(offer, step) || self.drops_at_qos_0(offer, step) {
             return true;
         }
         let (settings, arrival) = (&self.settings, &offer.arrival);

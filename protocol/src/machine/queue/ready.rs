@@ -52,6 +52,10 @@ impl Ready {
         self.len
     }
 
+    pub fn len_of(&self, level: u8) -> usize {
+        self.levels.get(&level).map_or(0, Level::len)
+    }
+
     /// The total size of the bodies.
     pub fn bytes(&self) -> u64 {
         self.bytes

@@ -24,6 +24,8 @@ pub(super) struct Channel {
     pub reply_address: Option<Name>,
     pub leases: Vec<Name>,
     pub feed_end: Option<FeedEnd>,
+    /// The client id of the channel's MQTT session.
+    pub mqtt_client: Option<Name>,
     /// The stream and the reader group of each reader that is in one.
     pub grouped_readers: SharedMap<ConsumerId, (QueueId, Name)>,
 }
@@ -46,9 +48,12 @@ pub(super) struct Pair {
 }
 
 impl Channel {
-    /// Whether the channel has a lease, a feed or a place in a reader group, none of which it can be given back.
+    /// Whether the channel has a lease, a feed, a session or a place in a reader group, none of which it can be given back.
     pub fn is_fenced(&self) -> bool {
-        !self.leases.is_empty() || self.feed_end.is_some() || !self.grouped_readers.is_empty()
+        !self.leases.is_empty()
+            || self.feed_end.is_some()
+            || self.mqtt_client.is_some()
+            || !self.grouped_readers.is_empty()
     }
 
     pub fn shared_room(&self) -> usize {
@@ -94,8 +99,8 @@ impl Channel {
         held.append(items.map(|item| {
             let new = Held { item, consumer, no_ack, since };
             self.prefetched += u64::from(new.is_prefetched());
-            let Item { message, returns, is_released, .. } = item;
-            checkout.messages.push(Delivery { message, returns, is_released });
+            let Item { message, returns, is_released, place, level, .. } = item;
+            checkout.messages.push(Delivery { message, returns, is_released, place, level });
             *last_number += 1;
             (*last_number, new)
         }));
@@ -114,6 +119,7 @@ impl Channel {
             ref leases,
             ref feed_end,
             ref grouped_readers,
+            ref mqtt_client,
             consumers: _,
         } = self;
         let awaiting_room = awaiting_room.iter().copied().collect();
@@ -128,6 +134,9 @@ impl Channel {
         leases.iter().for_each(|name| out(ChannelRecord::Lease(name.clone())));
         for (&consumer, (stream, name)) in grouped_readers.iter() {
             out(ChannelRecord::InReaderGroup { consumer, stream: *stream, name: name.clone() });
+        }
+        if let Some(client) = mqtt_client {
+            out(ChannelRecord::MqttClient(client.clone()));
         }
         match feed_end.clone() {
             Some(FeedEnd::Reads(queue, feed)) => out(ChannelRecord::ReadsFeed { queue, feed }),
@@ -159,6 +168,7 @@ impl Channel {
             ChannelRecord::InReaderGroup { consumer, stream, name } => {
                 _ = self.grouped_readers.insert(consumer, (stream, name))
             }
+            ChannelRecord::MqttClient(client) => self.mqtt_client = Some(client),
             ChannelRecord::Lease(name) => self.leases.push(name),
             ChannelRecord::ReadsFeed { queue, feed } => self.feed_end = Some(FeedEnd::Reads(queue, feed)),
             ChannelRecord::WritesFeed(feed_id) => self.feed_end = Some(FeedEnd::Writes(feed_id)),

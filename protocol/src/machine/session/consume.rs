@@ -3,10 +3,10 @@
 use super::{FeedEnd, Sessions};
 use crate::log::{Prefetch, Subscription};
 use crate::machine::dead_letters::DeadLetters;
-use crate::machine::queue::{Consumer, ConsumerKey, Queue, Queues};
+use crate::machine::queue::{Consumer, ConsumerKey, Item, Queue, Queues};
 use crate::machine::step::{Step, wire_count};
 use crate::machine::{Answer, Effect};
-use crate::{Cause, ChannelKey, ConsumerId, Epoch, Fault, Name, QueueId};
+use crate::{Cause, ChannelKey, ConsumerId, Epoch, Fault, LogTime, Name, QueueId};
 
 impl Sessions {
     pub fn consume(
@@ -130,14 +130,19 @@ impl Sessions {
                 channel.awaiting_room.push_back(consumer_id);
                 return false;
             }
+            let is_mqtt = channel.mqtt_client.is_some();
             let items = std::iter::from_fn(|| {
                 let item = consumer.has_room().then(|| queue.pop(dead_letters, step))?;
                 is_empty = item.is_none() || !queue.has_ready();
-                item.inspect(|item| consumer.take(item.message.cost()))
+                let item = item.inspect(|item| consumer.take(item.message.cost()))?;
+                // MQTT has to finish a delivery that has begun, or the client would keep its packet id.
+                Some(if is_mqtt { Item { expires: LogTime::NEVER, ..item } } else { item })
             });
             match channel.check_out(checkout, (Some(consumer_id), no_ack), now, items.take(turn.min(room))) {
                 Some(checkout) if checkout.messages.is_empty() => {}
                 Some(checkout) => {
+                    // A packet id follows from the message's place, which a crash must not give to another message.
+                    step.effects.needs_sync |= is_mqtt;
                     queue.note_checkout(checkout.messages.len() as u64, now);
                     step.send(key, Effect::Delivered(consumer_id, checkout));
                 }

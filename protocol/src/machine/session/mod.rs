@@ -73,6 +73,14 @@ impl Sessions {
         self.channels.get_mut(key)?.feed_end.take()
     }
 
+    pub fn mqtt_client(&self, key: ChannelKey) -> Option<&Name> {
+        self.channels.get(key)?.mqtt_client.as_ref()
+    }
+
+    pub fn set_mqtt_client(&mut self, key: ChannelKey, client: Name) {
+        self.channels.get_or_default(key).mqtt_client = Some(client);
+    }
+
     pub fn claim(&mut self, key: ChannelKey, name: Name) -> Answer {
         Answer::Lease(self.leases.insert(name.clone()).then(|| {
             self.channels.get_or_default(key).leases.push(name);

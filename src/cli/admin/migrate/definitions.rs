@@ -9,13 +9,15 @@ use crate::links::{COMPONENTS, UPSTREAM_SET};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 
-/// The protocols that Lockstep lacks, as they occur in the names of RabbitMQ's listeners.
+/// The protocols whose listeners are off unless they are asked for, as they occur in the names of RabbitMQ's listeners.
 const PROTOCOLS: [&str; 2] = ["mqtt", "stomp"];
 
 pub(super) fn copy(client: &Client, source: &Source, mut file: Value, is_dry_run: bool, report: &mut Report) -> Done {
     let listeners = BTreeSet::from_iter(rows(&source.overview["listeners"]).map(|it| text(&it["protocol"])));
     for listener in listeners.iter().filter(|it| PROTOCOLS.iter().any(|protocol| it.contains(protocol))) {
-        report.difference(format!("listener '{listener}': Lockstep does not speak this protocol"));
+        report.difference(format!(
+            "listener '{listener}': Lockstep opens it only with a flag, and no retained message is moved"
+        ));
     }
     let is_hashing = |exchange: &Value| matches!(text(&exchange["type"]), "x-consistent-hash" | "x-modulus-hash");
     for exchange in rows(&file["exchanges"]).filter(|it| is_hashing(it) && !source.is_lockstep()) {
