@@ -331,7 +331,7 @@ test("stomp.js reaches MQTT.js in a browser, and the page shows and removes the 
   const page = await visit(context, "mqtt");
   await page.getByRole("row", { name: "web offline lamps/+/set" }).getByText(MARKUP, { exact: true }).waitFor();
   await capture(page, "mqtt");
-  await page.getByRole("button", { name: "Delete session" }).click();
+  await page.getByRole("row", { name: "web offline" }).getByRole("button", { name: "Delete" }).click();
   await page.getByRole("link", { name: "Show the retained messages" }).click();
   await page.getByRole("row", { name: "lamps/hall/state" }).getByRole("button", { name: "Clear" }).click();
   const isEmpty = async (/** @type {string} */ kind) => (await cluster.api("GET", `mqtt/${kind}`)).length === 0;

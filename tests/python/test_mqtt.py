@@ -111,8 +111,6 @@ def test_each_version_passes_each_qos_between_nodes(
     cluster: list[Node], device: Devices, root: str, version: int, transport: str
 ) -> None:
     subscriber = device("", version, transport)
-    # Paho sends an origin as a web page would, and a web page is never let in as guest.
-    subscriber.paho.ws_set_options("/ws", lambda headers: {k: v for k, v in headers.items() if k != "Origin"})
     subscriber.connect(cluster[0].mqtt if transport == "tcp" else cluster[0].web_mqtt)
     publisher = device("", version).connect(cluster[1].mqtt)
     assert subscriber.subscribe(f"{root}/+/state", 2) == 2

@@ -7,6 +7,7 @@ use futures_sink::Sink;
 use lockstep_protocol::Name;
 use lockstep_protocol::peer::ConnectionFacts;
 use std::io::{Error, Result};
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Join, ReadBuf, Take};
@@ -54,6 +55,12 @@ fn is_welcome(origin: &str, host: Option<&str>, allowed: &[String]) -> bool {
         || origin.contains("://") && name_in(origin).is_some_and(|name| Some(name) == host.and_then(name_in))
 }
 
+/// Whether the origin is this very port, which serves no page. Some clients that are no browsers send that.
+fn is_own(origin: &str, local: SocketAddr) -> bool {
+    let authority = origin.split_once("://").map_or("", |(_, authority)| authority);
+    authority.parse() == Ok(local) || local.ip().is_loopback() && authority == format!("localhost:{}", local.port())
+}
+
 /// Answers the request to upgrade, and notes the origin if a web page has sent it.
 pub(super) async fn upgrade(
     socket: Socket,
@@ -64,7 +71,7 @@ pub(super) async fn upgrade(
     facts.is_websocket = true;
     let check = |request: &Request, mut response: Response| {
         let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
-        facts.origin = header(ORIGIN).map(Name::from);
+        facts.origin = header(ORIGIN).filter(|origin| !is_own(origin, facts.local)).map(Name::from);
         let (status, cause) = match header(ORIGIN) {
             _ if request.uri().path() != PATH => (StatusCode::NOT_FOUND, format!("the WebSocket is at {PATH}")),
             Some(origin) if !is_welcome(origin, header(HOST), &settings.web_origins) => {
