@@ -3,9 +3,9 @@
 use super::Outlet;
 use super::stream_cursor::{PAGE_BYTES, StreamCursor};
 use crate::queue::{Body, BodyReader};
-use crate::runtime::{BoxFuture, Budget, OwnedTask, Watched};
+use crate::runtime::{Budget, OwnedTask, Watched};
 use crate::shared::mailboxes::{Found, ToChannel};
-use crate::shared::replica::{Loaded, Replica};
+use crate::shared::replica::Replica;
 use lockstep_protocol::log::{Chunk, StreamState};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::message::MessageRef;
@@ -18,8 +18,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
-use tokio::time::timeout;
 
 /// How much all of a channel's readers may have found that the client has not taken.
 pub(crate) const UNWRITTEN_BYTES_MAX: usize = 8 << 20;
@@ -29,9 +27,6 @@ const LOOKAHEAD: usize = 256;
 
 /// How much is searched before other actors get a turn, when a filter takes none of it.
 const SEARCHED_BYTES_MAX: usize = 1 << 20;
-
-/// How long a reader waits for its client before it frees what it has read ahead.
-const STALL: Duration = Duration::from_millis(20);
 
 /// A channel's end of a reader. The actor ends when this is dropped.
 #[derive(Default)]
@@ -80,8 +75,6 @@ struct Actor {
     cursor: StreamCursor,
     bodies: BodyReader,
     chunks: VecDeque<Chunk>,
-    /// The read from disk that runs while the chunks before it are sent.
-    next_load: Option<BoxFuture<'static, Loaded>>,
     /// The records that were found collected. If the stream still has them, they are lost.
     missing: Option<MessageRef>,
 }
@@ -128,8 +121,7 @@ impl Reader {
         cursor.is_chunked = self.reading.form != Form::Messages;
         let (bodies, control, chunks) =
             (BodyReader::new(outlet.replica.clone()), self.control.clone(), VecDeque::new());
-        let mut actor =
-            Actor { outlet: outlet.clone(), id, control, cursor, bodies, chunks, next_load: None, missing: None };
+        let mut actor = Actor { outlet: outlet.clone(), id, control, cursor, bodies, chunks, missing: None };
         let (channel, run, start, used) = (outlet.channel.clone(), self.run, self.reading.start, self.used);
         let actor = OwnedTask::spawn(&outlet.replica.supervisors.consumer, async move {
             let send = |found, permits: Option<_>| {
@@ -190,18 +182,11 @@ impl Actor {
         let state = self.inspect(move |machine| Some(machine.host()?.stream(id)?.stream.state(id, b""))).await?;
         (self.cursor.offset, self.cursor.time) = start.resolve(&state, wall_millis);
         loop {
-            let wait_for_client = || async {
-                own.wait_for_room().await;
-                control.credit.wait(|it| (it.through > used || it.drain.is_some()).then_some(*it)).await
-            };
-            let credit = match timeout(STALL, wait_for_client()).await {
-                Ok(credit) => credit,
-                Err(_) => {
-                    self.next_load = None;
-                    self.bodies.release_all_but(self.chunks.front().map(|chunk| chunk.records));
-                    wait_for_client().await
-                }
-            };
+            if control.credit.read(|credit| credit.through <= used) || !own.has_room() {
+                self.bodies.release_all_but(self.chunks.front().map(|chunk| chunk.records));
+            }
+            own.wait_for_room().await;
+            let credit = control.credit.wait(|it| (it.through > used || it.drain.is_some()).then_some(*it)).await;
             of_channel.wait_for_room().await;
             let (mut permit, changes) = (of_channel.take(PAGE_BYTES), signal.changes.read(|count| *count));
             let wanted = usize::try_from(credit.through.saturating_sub(used)).unwrap_or(usize::MAX);
@@ -235,7 +220,7 @@ impl Actor {
     }
 
     async fn inspect<T: Send + 'static>(
-        &mut self,
+        &self,
         read: impl FnOnce(&Machine) -> Option<T> + Send + 'static,
     ) -> Result<T, Deleted> {
         let replica = &self.outlet.replica;
@@ -263,11 +248,8 @@ impl Actor {
                     self.chunks.pop_front();
                 }
                 Body::OnDisk if self.cursor.ready.is_empty() => {
-                    let upcoming = || self.chunks.iter().map(|chunk| chunk.records);
-                    let load = self.next_load.take().unwrap_or_else(|| self.bodies.load(self.id, upcoming()));
+                    let load = self.bodies.load(self.id, self.chunks.iter().map(|chunk| chunk.records));
                     self.bodies.loaded = load.await;
-                    let mut rest = upcoming().skip_while(|it| self.bodies.loaded.contains_key(&it.span())).peekable();
-                    self.next_load = rest.peek().is_some().then(|| self.bodies.load(self.id, rest));
                 }
                 Body::Stored(_) | Body::OnDisk => break,
                 // The chunk has been dropped or rewritten since it was looked up.
@@ -284,7 +266,6 @@ impl Actor {
             let chunks = stream.chunks_from(offset.max(stream.offset_before(time))).take(LOOKAHEAD);
             Some((VecDeque::from_iter(chunks.copied()), stream.totals().next))
         };
-        self.next_load = None;
         let next;
         (self.chunks, next) = self.inspect(look).await?;
         match self.chunks.front().map(|chunk| chunk.records) {
