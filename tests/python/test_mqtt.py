@@ -2,22 +2,27 @@
 
 import queue
 import socket
+import ssl
 import subprocess
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
 import pika
 import pytest
+import websocket
 from paho.mqtt import client as paho
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
+from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 from pika.adapters.blocking_connection import BlockingChannel
 
-from nodes import BINARY, PATIENCE, Node, eventually, host_and_port, running
+from nodes import BINARY, PATIENCE, Node, eventually, free_addresses, host_and_port, members, running
+from services import certify
 
 
 def properties(packet: int, **values: object) -> Properties:
@@ -353,3 +358,59 @@ def test_an_offline_backlog_drops_only_qos_0_and_its_queue_is_not_for_anybody_to
     stranger.paho.username_pw_set(root, "secret")
     assert stranger.connect(node.mqtt, lasts=1).reason.value == 0x87
     assert away.connect(node.mqtt, lasts=1).bodies(1001) == ["reading"] * 1000 + ["alarm"]
+
+
+def test_a_node_without_a_replica_relays_a_session_with_its_will(
+    cluster: list[Node], device: Devices, root: str
+) -> None:
+    cluster[0].call("PUT", f"api/vhosts/{root}", {"replicas": 1})
+    clients = [device(transport="websockets") for _ in cluster]
+    for client, node in zip(clients, cluster, strict=True):
+        client.paho.username_pw_set(f"{root}:guest", "guest")
+        client.paho.will_set("gone", node.name, 1)
+        assert client.connect(node.web_mqtt).subscribe("gone") == 1
+    for client in clients[1:]:
+        client.paho.disconnect(ReasonCode(PacketTypes.DISCONNECT, identifier=4))
+    assert sorted(clients[0].bodies(2)) == ["n2", "n3"]
+    cluster[0].call("DELETE", f"api/vhosts/{root}")
+
+
+def test_each_listener_has_a_twin_with_tls_where_a_certificate_is_a_login(device: Devices, tmp_path: Path) -> None:
+    certify(tmp_path)
+    ca, certificate, key = (str(tmp_path / name) for name in ("ca.pem", "server.pem", "server.key"))
+    addresses = dict(zip(["mqtt", "web_mqtt", "stomp", "web_stomp"], free_addresses(4), strict=True))
+    config = f'tls_ca = "{ca}"\ntls_cert = "{certificate}"\ntls_key = "{key}"\n'
+    with ExitStack() as taken:
+        # The node's other ports are chosen while these four are held.
+        for address in addresses.values():
+            taken.enter_context(socket.create_server(host_and_port(address)))
+        [node] = members(tmp_path, 1)
+    (tmp_path / "tls.toml").write_text(config + "".join(f'{it}_tls_addr = "{at}"\n' for it, at in addresses.items()))
+    node.command += ["--config", str(tmp_path / "tls.toml")]
+    node.start()
+    try:
+        node.wait_until_ready()
+        node.call("PUT", "api/users/server", {"password_hash": "", "tags": ""})
+        node.call("PUT", "api/permissions/%2F/server", {"configure": ".*", "write": ".*", "read": ".*"})
+        context = ssl.create_default_context(cafile=ca)
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.load_cert_chain(certificate, key)
+        for name, transport in [("mqtt", "tcp"), ("web_mqtt", "websockets")]:
+            client = device(transport=transport)
+            client.paho.tls_set_context(context)
+            client.connect(addresses[name].replace("127.0.0.1", "localhost"))
+            assert session_of(node, client)["user"] == "server"
+
+        def secured(name: str) -> ssl.SSLSocket:
+            plain = socket.create_connection(host_and_port(addresses[name]), PATIENCE)
+            return context.wrap_socket(plain, server_hostname="localhost")
+
+        with secured("stomp") as direct, secured("web_stomp") as under:
+            direct.sendall(b"CONNECT\n\n\0")
+            link = websocket.create_connection(f"ws://{addresses['web_stomp']}/ws", socket=under)
+            link.send("CONNECT\n\n\0")
+            assert (direct.recv(9), link.recv()[:9]) == (b"CONNECTED", "CONNECTED")
+            listed = {(it["protocol"], it["user"], it["ssl"]) for it in node.get("api/connections")}
+        assert listed == {(it, "server", True) for it in ["MQTT 5.0", "Web MQTT 5.0", "STOMP 1.0", "Web STOMP 1.0"]}
+    finally:
+        node.kill()
