@@ -36,6 +36,7 @@ pub struct Host {
     pub is_outside: bool,
     /// If its node stops for lack of a version that the cluster has switched on, it is started with that version.
     pub is_upgraded_when_too_old: bool,
+    pub has_mqtt: bool,
     joining: Cluster,
     pub process: Option<Process>,
     conditions: Arc<Mutex<Conditions>>,
@@ -93,6 +94,7 @@ impl Host {
             is_damaged: false,
             is_outside: false,
             is_upgraded_when_too_old: false,
+            has_mqtt: false,
             joining,
             process: None,
             conditions,
@@ -128,17 +130,10 @@ impl Host {
         self.network.lock().bind(host, port, amqp.clone());
         let (is_alive, conditions, network) = (mount.is_alive.clone(), self.conditions.clone(), self.network.clone());
         let platform = Arc::new(VirtualPlatform { host, is_alive, conditions, network });
-        let listeners = Listeners {
-            clients: vec![
-                ClientPort { acceptor: clients, protocol: PortProtocol::Amqp, is_secure: false },
-                ClientPort {
-                    acceptor: devices,
-                    protocol: PortProtocol::Mqtt { is_websocket: false },
-                    is_secure: false,
-                },
-            ],
-            peers: Some(peers),
-        };
+        let mut clients = vec![ClientPort { acceptor: clients, protocol: PortProtocol::Amqp, is_secure: false }];
+        let protocol = PortProtocol::Mqtt { is_websocket: false };
+        clients.extend(self.has_mqtt.then_some(ClientPort { acceptor: devices, protocol, is_secure: false }));
+        let listeners = Listeners { clients, peers: Some(peers) };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         let node = match runtime.block_on(Node::start(
             self.settings.clone(),

@@ -59,17 +59,19 @@ pub struct Shape {
     pub spares: usize,
     pub plugins: Vec<Registered>,
     pub allowance: u32,
+    /// Whether the nodes also listen for MQTT.
+    pub has_mqtt: bool,
 }
 
 impl Shape {
     pub fn of(founders: usize) -> Self {
-        Self { founders, spares: 0, plugins: Vec::new(), allowance: ALLOWANCE_DEFAULT }
+        Self { founders, spares: 0, plugins: Vec::new(), allowance: ALLOWANCE_DEFAULT, has_mqtt: false }
     }
 }
 
 impl std::fmt::Display for Shape {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Self { founders, spares, plugins, allowance } = self;
+        let Self { founders, spares, plugins, allowance, .. } = self;
         write!(f, "{founders} founders, {spares} spares, {} plugins, an allowance of {allowance}", plugins.len())
     }
 }
@@ -97,7 +99,7 @@ impl World {
         Self::founded(&Shape { spares, plugins: plugins.into(), ..Shape::of(founders) }, seed)
     }
 
-    fn founded(&Shape { founders: nodes, spares, ref plugins, allowance }: &Shape, seed: u64) -> Self {
+    fn founded(&Shape { founders: nodes, spares, ref plugins, allowance, has_mqtt }: &Shape, seed: u64) -> Self {
         panics::watch();
         log::begin();
         let (mut random, network) = (Rng::with_seed(seed), Arc::<Mutex<Network>>::default());
@@ -122,6 +124,7 @@ impl World {
             Host::new(number, settings, plugins.clone(), joining, network.clone(), random.fork())
         };
         let mut hosts: Vec<Host> = (0..nodes + spares).map(host).collect();
+        hosts.iter_mut().for_each(|host| host.has_mqtt = has_mqtt);
         hosts[nodes..].iter_mut().for_each(|host| host.is_outside = true);
         let mut world = Self {
             now: 0,
