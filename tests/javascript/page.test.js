@@ -84,6 +84,7 @@ test("a wrong login is told so, and a user sees only the views that are theirs",
     "Exchanges",
     "Connections",
     "Policies",
+    "MQTT",
   ]);
   await page.getByRole("button", { name: "Log out" }).click();
   await page.getByRole("heading", { name: "Log in" }).waitFor();
