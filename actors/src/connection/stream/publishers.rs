@@ -23,8 +23,6 @@ pub(super) struct Publishers {
     /// Each append that awaits its outcome, with how many of the ids are its own.
     unconfirmed: VecDeque<(u8, usize)>,
     ids: VecDeque<u64>,
-    /// The ids that were left out of the draft. They are confirmed last, since one client stops at an id's second confirm.
-    duplicates: Vec<u64>,
     /// Why the next append was refused.
     refusal: Option<Code>,
     unpacked_bytes: usize,
@@ -36,6 +34,19 @@ struct Publisher {
     /// Whether its declaration has been answered.
     is_open: bool,
     published: u64,
+    highest_confirmed: Option<u64>,
+}
+
+impl Publisher {
+    /// Moves the ids that were confirmed before to the end, since one client drops the rest of a frame at such an id.
+    fn put_duplicates_last(&mut self, ids: &mut Vec<u64>) {
+        let duplicates = Vec::from_iter(ids.extract_if(.., |id| {
+            let before = self.highest_confirmed;
+            self.highest_confirmed = before.max(Some(*id));
+            self.highest_confirmed == before
+        }));
+        ids.extend(duplicates);
+    }
 }
 
 fn tag_of(publisher: u8) -> Name {
@@ -67,7 +78,10 @@ impl StreamProtocol {
         {
             return Err(Code::PreconditionFailed);
         }
-        all.insert(id, Publisher { stream: stream.clone(), name, is_open: false, published: 0 });
+        all.insert(
+            id,
+            Publisher { stream: stream.clone(), name, is_open: false, published: 0, highest_confirmed: None },
+        );
         let watch = Request::read(stream, tag_of(id), Reading { form: Form::Nothing, ..Reading::default() });
         self.ask(asker, FollowUp::DeclarePublisher(id), [watch]);
         Ok(())
@@ -119,11 +133,9 @@ impl StreamProtocol {
             let named_id = (is_named == Some(true)).then_some(publishing_id);
             if count == 0 || named_id.is_none_or(|id| id > last_id) {
                 self.publishers.draft.push(named_id, filter, payload);
-                self.publishers.ids.push_back(publishing_id);
                 last_id = publishing_id;
-            } else {
-                self.publishers.duplicates.push(publishing_id);
             }
+            self.publishers.ids.push_back(publishing_id);
             count += 1;
         }
         self.end_append(id, count);
@@ -158,7 +170,6 @@ impl StreamProtocol {
     fn end_append(&mut self, id: u8, count: usize) {
         if let Some(publisher) = self.publishers.by_id.get_mut(&id).filter(|_| count > 0) {
             self.publishers.draft.finish(self.requests.records(), &publisher.stream, &publisher.name);
-            self.publishers.ids.extend(self.publishers.duplicates.drain(..));
             self.publishers.unconfirmed.push_back((id, count));
             publisher.published += count as u64;
         }
@@ -180,7 +191,7 @@ impl StreamProtocol {
 
     /// Reports the outcome of the next `left` appends.
     pub(super) fn confirm(&mut self, mut left: u64, is_taken: bool) {
-        let Publishers { unconfirmed, ids, refusal, .. } = &mut self.publishers;
+        let Publishers { by_id, unconfirmed, ids, refusal, .. } = &mut self.publishers;
         let code = refusal.take().unwrap_or(Code::InternalError) as u16;
         while left > 0
             && let Some(&(publisher, _)) = unconfirmed.front()
@@ -192,14 +203,31 @@ impl StreamProtocol {
             {
                 (count, left) = (count + more, left - 1);
             }
+            let mut ids = Vec::from_iter(ids.drain(..count));
+            if let Some(named) = by_id.get_mut(&publisher).filter(|it| is_taken && !it.name.is_empty()) {
+                named.put_duplicates_last(&mut ids);
+            }
             let key = if is_taken { key::PUBLISH_CONFIRM } else { key::PUBLISH_ERROR };
             self.io.output.put_unbudgeted(|out| {
                 put_frame(out, key, |fields| {
-                    fields
-                        .u8(publisher)
-                        .array(ids.drain(..count), |it, id| if is_taken { it.u64(id) } else { it.u64(id).u16(code) });
+                    fields.u8(publisher).array(ids, |it, id| if is_taken { it.u64(id) } else { it.u64(id).u16(code) });
                 })
             });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_that_was_confirmed_before_goes_last_in_its_frame() {
+        let mut publisher =
+            Publisher { stream: "s".into(), name: "p".into(), is_open: true, published: 0, highest_confirmed: None };
+        for (mut ids, expected) in [(vec![0, 0, 1, 1], vec![0, 1, 0, 1]), (vec![1, 2, 0, 3], vec![2, 3, 1, 0])] {
+            publisher.put_duplicates_last(&mut ids);
+            assert_eq!(ids, expected);
         }
     }
 }
