@@ -4,7 +4,7 @@
 //! ends with the log's [`Tail`]. A segment is written by one process and never again.
 
 use crate::backend::{Growing, Overlay, ReadOnly, Rewriting, Writable};
-use crate::block::{Assembly, PIECES_PER_BLOCK, crc};
+use crate::block::{Assembly, Block, PIECES_PER_BLOCK, crc};
 use crate::error::At;
 use crate::manifest::file_number;
 use crate::{Bodies, Disk, Error, File, Result, Tail, block};
@@ -12,7 +12,8 @@ use lockstep_protocol::archive::{Decode, Encode};
 use lockstep_protocol::log::Entry;
 use lockstep_protocol::message::Span;
 use parking_lot::{RwLock, RwLockWriteGuard};
-use redb::{AccessGuard, Database, ReadOnlyDatabase, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{AccessGuard, Database, Durability, ReadOnlyDatabase, ReadOnlyTable, Table, TableDefinition};
+use redb::{ReadableDatabase, ReadableTable};
 use std::iter::{Peekable, repeat};
 use std::ops::{Range, RangeInclusive};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -27,8 +28,11 @@ pub const TAIL_PIECE: u32 = u32::MAX;
 /// Readers keep their own cache of whole entries, so redb's only has to hold the branches.
 const CACHE_BYTES: usize = 1 << 20;
 
-/// Half of this cache holds a commit's pages. Those that do not fit are written early, and read back for checksums.
+/// Half of this cache holds the pages that have yet to be written.
 const WRITE_CACHE_BYTES: usize = 4 << 20;
+
+/// A transaction's pages have to fit in the cache, or redb writes them early, reads them back and writes them again.
+const TRANSACTION_BYTES: usize = WRITE_CACHE_BYTES / 4;
 
 /// redb rounds a page up to a power of two, so pieces just under one waste the least.
 pub const PIECE_BYTES: RangeInclusive<usize> = 4 << 10..=256 << 10;
@@ -86,27 +90,31 @@ impl Segment {
     /// Writes the entries and the tail, and syncs.
     pub fn commit(&self, entries: &[Entry], tail: Option<&Tail>) -> Result<()> {
         let Handle::Writable(database) = &*self.handle.read() else { return Err(Error::Closed) };
+        let split = |entry| repeat(entry).zip(block::split(self.number, entry, self.is_thin()));
+        let mut blocks = entries.iter().flat_map(split).peekable();
         self.guarded(|| {
-            let transaction = database.begin_write()?;
-            let mut table = transaction.open_table(ENTRIES)?;
-            let blocks = |entry| repeat(entry).zip(block::split(self.number, entry, self.is_thin()));
-            for (&Entry { index, .. }, block) in entries.iter().flat_map(blocks) {
-                let (mut rest, mut piece) = (block.data, block.number * PIECES_PER_BLOCK);
-                while rest.len() + PAGE_OVERHEAD >= *PIECE_BYTES.start() {
-                    let page = (1 << (rest.len() + PAGE_OVERHEAD).ilog2()).min(*PIECE_BYTES.end());
-                    let (front, back) = rest.split_at(page - PAGE_OVERHEAD);
-                    table.insert((index, piece), front)?;
-                    (rest, piece) = (back, piece + 1);
+            loop {
+                let (mut transaction, mut bytes) = (database.begin_write()?, 0);
+                let mut table = transaction.open_table(ENTRIES)?;
+                let fits = |bytes, block: &Block| bytes == 0 || bytes + block.data.len() <= TRANSACTION_BYTES;
+                while let Some((entry, block)) = blocks.next_if(|(_, block)| fits(bytes, block)) {
+                    bytes += block.data.len();
+                    insert(&mut table, entry.index, &block)?;
                 }
-                table.insert((index, piece), &[rest, &block.trailer].concat()[..])?;
+                let is_last = blocks.peek().is_none();
+                if let Some(tail) = tail.filter(|_| is_last) {
+                    let encoded = tail.encode();
+                    let crc = crc(self.number, tail.last_index, &[&encoded]);
+                    table.insert((tail.last_index, TAIL_PIECE), &[&encoded[..], &crc].concat()[..])?;
+                }
+                drop(table);
+                if is_last {
+                    return Ok(transaction.commit()?);
+                }
+                // The last transaction's sync covers this one, and a crash before that loses them all together.
+                transaction.set_durability(Durability::None)?;
+                transaction.commit()?;
             }
-            if let Some(tail) = tail {
-                let encoded = tail.encode();
-                let crc = crc(self.number, tail.last_index, &[&encoded]);
-                table.insert((tail.last_index, TAIL_PIECE), &[&encoded[..], &crc].concat()[..])?;
-            }
-            drop(table);
-            Ok(transaction.commit()?)
         })
     }
 
@@ -268,6 +276,17 @@ impl Segment {
             Err(_) => Err(Error::damaged(&self.path, "redb cannot read it")),
         }
     }
+}
+
+fn insert(table: &mut Table<Key, &[u8]>, index: u64, block: &Block) -> RedbResult<()> {
+    let (mut rest, mut piece) = (block.data, block.number * PIECES_PER_BLOCK);
+    while rest.len() + PAGE_OVERHEAD >= *PIECE_BYTES.start() {
+        let page = (1 << (rest.len() + PAGE_OVERHEAD).ilog2()).min(*PIECE_BYTES.end());
+        let (front, back) = rest.split_at(page - PAGE_OVERHEAD);
+        table.insert((index, piece), front)?;
+        (rest, piece) = (back, piece + 1);
+    }
+    Ok(table.insert((index, piece), &[rest, &block.trailer].concat()[..]).map(drop)?)
 }
 
 impl Drop for Segment {
