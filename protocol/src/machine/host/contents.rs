@@ -70,7 +70,9 @@ impl VirtualHost {
     }
 
     pub(in crate::machine) fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
-        let in_queues = self.queues.iter().flat_map(|(_, queue)| queue.live_messages());
+        // A queue's iterator is large, and making one for each of many empty queues would take most of the time.
+        let queues = self.queues.iter().map(|(_, queue)| queue).filter(|queue| queue.may_have_bodies());
+        let in_queues = queues.flat_map(|queue| queue.live_messages());
         let held = self.sessions.all_held().map(|(_, item)| item.message);
         let delayed = self.topology.delayed().iter().map(|(.., message)| message);
         in_queues

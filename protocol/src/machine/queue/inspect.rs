@@ -221,6 +221,10 @@ impl Queue {
         self.feeds.taken().chain(self.settling.items().map(|(_, item)| item))
     }
 
+    pub fn may_have_bodies(&self) -> bool {
+        self.totals().messages() > 0 || !self.feeds.0.is_empty() || self.stream.is_some()
+    }
+
     /// Every message whose body is needed, except those that channels hold.
     pub fn live_messages(&self) -> impl Iterator<Item = MessageRef> {
         let chunks = self.stream().into_iter().flat_map(|stream| stream.chunks_from(0)).map(|chunk| chunk.records);
