@@ -103,13 +103,22 @@ fn get(out: &mut Vec<u8>) {
 }
 
 fn consume(out: &mut Vec<u8>) {
+    consume_from(out, "q", 1);
+}
+
+fn consume_from(out: &mut Vec<u8>, queue: &str, number: u64) {
     let (tag, [no_ack, exclusive]) = (Name::default(), [false; 2]);
-    let subscription =
-        Subscription { consumer: ConsumerId(1), tag, no_ack, prefetch: 0, exclusive, priority: 0, allowance: None };
-    put_command(
-        out,
-        ChannelCommand::Consume { queue: "q".into(), epoch: Epoch::default(), subscription: subscription.into() },
-    );
+    let subscription = Subscription {
+        consumer: ConsumerId(number),
+        tag,
+        no_ack,
+        prefetch: 0,
+        exclusive,
+        priority: 0,
+        allowance: None,
+    };
+    let epoch = Epoch(uuid::Uuid::from_u128(number.into()));
+    put_command(out, ChannelCommand::Consume { queue: queue.into(), epoch, subscription: subscription.into() });
 }
 
 fn with_fan_out(queues: usize) -> Run {
@@ -135,6 +144,16 @@ fn a_burst_into_many_queues_takes_many_entries_and_a_light_client_is_served_in_t
     assert!(run.ready("q0") <= 60 && run.ready("q") == 1);
     assert!(run.finish(|run| run.ready("q0")) <= 60);
     assert_eq!([run.ready("q0"), run.ready("q999")], [200; 2]);
+}
+
+#[test]
+fn a_fan_out_that_wakes_many_consumers_gives_each_several_messages_in_one_turn() {
+    let mut run = with_fan_out(1000);
+    run.ask(|out| (0..1000).for_each(|number| consume_from(out, &format!("q{number}"), number)));
+    run.begin(|out| publish(out, 200, "amq.fanout", Properties::default()));
+    let delivered = |run: &Run| run.host().queue_info(b"q999").unwrap().unacked;
+    assert!((10..40).contains(&delivered(&run)), "{}", delivered(&run));
+    assert!(run.finish(delivered) < 40 && delivered(&run) == 200);
 }
 
 #[test]

@@ -9,7 +9,7 @@
 use super::publish::TransactionLoad;
 use super::{Caller, VirtualHost};
 use crate::log::{ChannelCommand, Command, Definition, FeedCommand, HostCommand, Record};
-use crate::machine::queue::Owner;
+use crate::machine::queue::{Owner, Queues};
 use crate::machine::topology::Route;
 use crate::machine::{Notice, Step};
 use crate::{ConnectionId, QueueId};
@@ -22,9 +22,14 @@ const BYTES_PER_WORK: u64 = 8;
 /// A connection that has used less than this share of the allowance goes on, up to this many times the allowance.
 const LIGHT_SHARE: u64 = 64;
 const OVERDRAFT: u64 = 4;
+/// Each consumer that a fan-out wakes adds this share of the allowance. Waking one takes several times that work anyway,
+/// so the messages that follow are best delivered in the same turn.
+const WOKEN_SHARE: u64 = 256;
 
 pub(in crate::machine) struct Admission<'a> {
     allowance: u64,
+    /// The most consumers that one record has woken.
+    woken: u64,
     deferred: &'a mut BTreeSet<ConnectionId>,
     /// The total size of the records that have been applied.
     bytes: u64,
@@ -57,7 +62,7 @@ pub(super) fn connection_of(record: &Record, sender: Option<ConnectionId>) -> Op
 
 impl<'a> Admission<'a> {
     pub fn new(allowance: u32, deferred: &'a mut BTreeSet<ConnectionId>) -> Self {
-        Self { allowance: allowance.into(), deferred, bytes: 0, run: None, sender: &[] }
+        Self { allowance: allowance.into(), woken: 0, deferred, bytes: 0, run: None, sender: &[] }
     }
 
     pub(super) fn note_sender(&mut self, record: &'a [u8]) {
@@ -78,7 +83,7 @@ impl<'a> Admission<'a> {
         });
         let excess = |cost: u64, bytes: u64| (step.cost - cost).saturating_sub((self.bytes - bytes) / BYTES_PER_WORK);
         let is_light = || excess(run.cost_before, run.bytes_before) <= self.allowance / LIGHT_SHARE;
-        let all = excess(0, 0);
+        let all = excess(0, 0).saturating_sub(self.woken * self.allowance / WOKEN_SHARE);
         !run.is_deferred
             && (all <= self.allowance || all <= OVERDRAFT * self.allowance && is_light() || !step.is_bounded)
     }
@@ -86,6 +91,15 @@ impl<'a> Admission<'a> {
     #[inline]
     pub(super) fn count_applied(&mut self, record: &[u8]) {
         self.bytes += record.len() as u64;
+    }
+
+    /// Notes the queues that a publish has been the first to change in this entry.
+    #[inline]
+    pub(super) fn count_woken(&mut self, queues: &Queues, changed: &[QueueId]) {
+        if changed.len() as u64 > self.woken.max(1) {
+            let is_woken = |id: &&QueueId| queues.get(**id).is_some_and(|queue| queue.has_deliveries_due());
+            self.woken = self.woken.max(changed.iter().filter(is_woken).count() as u64);
+        }
     }
 
     /// Sends a record back to its proposer, behind the last `Sender` record if it `needs_sender`.

@@ -111,11 +111,14 @@ impl VirtualHost {
                 }
                 Record::Command(Command::Host(HostCommand::Resume(connection))) => admission.resume(connection),
                 record => {
-                    let changed = self.queues.changed().len();
+                    let (changed, is_publish) = (self.queues.changed().len(), matches!(record, Record::Publish(_)));
                     self.topology.take_cost();
                     self.apply_record((record, step.place_of(&records, bytes)), caller, &mut route, step);
-                    let newly_changed = self.queues.changed().len().saturating_sub(changed) as u64;
-                    step.cost += newly_changed * PROCESSING_COST + self.topology.take_cost() + route.take_cost();
+                    let changed = self.queues.changed().get(changed..).unwrap_or_default();
+                    step.cost += changed.len() as u64 * PROCESSING_COST + self.topology.take_cost() + route.take_cost();
+                    if is_publish {
+                        admission.count_woken(&self.queues, changed);
+                    }
                 }
             }
         }
