@@ -118,6 +118,10 @@ impl Client {
         write_some(&mut self.socket, &mut self.unsent);
     }
 
+    pub fn has_sent_all(&self) -> bool {
+        self.unsent.is_empty()
+    }
+
     pub fn poll(&mut self) -> Option<Event> {
         self.flush();
         loop {

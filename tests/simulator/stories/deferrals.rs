@@ -46,6 +46,23 @@ fn a_burst_into_many_queues_lets_others_by_and_keeps_its_order_across_a_failover
     }
 }
 
+/// The search's judge once took the end of a client's channels for the end of its publishes, and drained too early.
+#[test]
+fn the_burst_of_a_client_that_has_hung_up_outlasts_its_channel_and_arrives_whole() {
+    let (mut world, mut client, [_, follower]) = begin_burst(4, |_, _| {});
+    world.run_until("the burst to be sent", |_| {
+        client.flush();
+        client.has_sent_all()
+    });
+    drop(client);
+    world.run_until("its channel to end", |world| !world.hosts[follower].node().unwrap().has_channels());
+    world.fill(follower, "light", plain(), ["ahead"]);
+    assert!(arrived(&world, follower) < BURST);
+    world.flush(follower);
+    assert_eq!(arrived(&world, follower), BURST);
+    assert_eq!(world.drain(follower, "q0"), numbered(0..BURST));
+}
+
 #[test]
 fn the_memory_alarm_stops_a_burst_that_has_been_read_and_it_goes_on_afterwards() {
     let (mut world, mut client, [leader, follower]) = begin_burst(1, |world, _| {
