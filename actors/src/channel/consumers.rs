@@ -17,7 +17,8 @@ use std::collections::BTreeMap;
 
 #[derive(Default)]
 pub(super) struct Consumers {
-    pub by_id: BTreeMap<ConsumerId, Subscriber>,
+    /// They are boxed, since a node has room for eleven and most channels have one.
+    pub by_id: BTreeMap<ConsumerId, Box<Subscriber>>,
     /// The consumers that have not been cancelled.
     by_tag: BTreeMap<Name, ConsumerId>,
     /// The consumer that delivers the channel's gets and feed events.
@@ -47,7 +48,7 @@ impl Consumers {
     }
 
     pub fn all_active(&self) -> impl Iterator<Item = &Subscriber> {
-        self.by_tag.values().filter_map(|id| self.by_id.get(id))
+        self.by_tag.values().filter_map(|id| Some(&**self.by_id.get(id)?))
     }
 
     /// The rights that the consumers and browsers need.
@@ -63,7 +64,7 @@ impl Consumers {
     }
 
     pub fn active(&self, id: ConsumerId) -> Option<&Subscriber> {
-        self.by_id.get(&id).filter(|consumer| self.by_tag.get(&consumer.subscription.tag) == Some(&id))
+        self.by_id.get(&id).map(Box::as_ref).filter(|consumer| self.by_tag.get(&consumer.subscription.tag) == Some(&id))
     }
 }
 
@@ -106,7 +107,7 @@ impl Channel {
             return self.consume_replies(tag, subscription.no_ack);
         }
         self.consumers.by_tag.insert(tag, id);
-        self.consumers.by_id.insert(id, Subscriber::new(&self.outlet, queue.clone(), subscription.clone()));
+        self.consumers.by_id.insert(id, Subscriber::new(&self.outlet, queue.clone(), subscription.clone()).into());
         self.is_known_to_machine = true;
         let command = match &reading {
             Some(reading) => readers::opening(queue, id, reading),
@@ -216,8 +217,8 @@ impl Channel {
             let fault = Some(Cause::InternalError.because("the browser crashed"));
             self.outbox.push(Event::Cancelled { consumer, fault });
         }
-        let has_lost = |it: &&Subscriber| it.reader.as_ref().is_some_and(|reader| reader.has_actor(dead));
-        if let Some(id) = by_id.values().find(has_lost).map(|it| it.subscription.consumer) {
+        let lost = by_id.values().find(|it| it.reader.as_ref().is_some_and(|reader| reader.has_actor(dead)));
+        if let Some(id) = lost.map(|it| it.subscription.consumer) {
             self.start_reader(id);
         }
         self.outlet.channel.send(ToChannel::Resume);

@@ -28,7 +28,7 @@ impl Channel {
 
     pub(super) fn publish_consumer_event(&self, key: &str, id: ConsumerId) {
         let Some(Subscriber { queue_name, subscription, .. }) =
-            self.consumers.by_id.get(&id).filter(|it| !it.is_watcher())
+            self.consumers.by_id.get(&id).map(Box::as_ref).filter(|it| !it.is_watcher())
         else {
             return;
         };

@@ -31,7 +31,7 @@ use lockstep_protocol::Name;
 use lockstep_protocol::peer::{Authority, ConnectionFacts, Protocol};
 use lockstep_protocol::wire::amqp10::SASL_HEADER;
 use lockstep_protocol::wire::amqp091::PROTOCOL_HEADER;
-use opening::Opening;
+use opening::{Opening, Serving};
 use ractor::ActorCell;
 use socket::Duplex;
 use std::io::{Error, ErrorKind};
@@ -87,11 +87,10 @@ pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, port: ClientPort
     let (handshakes, crowded) = (context.client_table.handshakes.clone(), context.clone());
     let serve_socket = move |socket, evictable| {
         let (context, tls, protocol) = (context.clone(), tls.clone(), protocol.clone());
-        async move {
-            if let Some(socket) = Box::pin(secure(&context, tls, socket)).await {
-                serve(context, protocol, socket, Standing::Pending(evictable)).await;
-            }
-        }
+        serve(async move {
+            let socket = secure(&context, tls, socket).await?;
+            open(context, protocol, socket, Standing::Pending(evictable)).await
+        })
     };
     spawn_listener(parent, acceptor, handshakes, move || crowded.client_table.is_crowded(), serve_socket)
 }
@@ -106,7 +105,7 @@ pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, user: Optio
     let authority = if user.is_some() { Authority::Internal } else { Authority::Plugins };
     let authenticated = Authenticated { authority, user: user.unwrap_or_default(), remote };
     let socket = Socket::plain(reader, writer, remote, local);
-    spawn_task(parent, serve(context, PortProtocol::Amqp, socket, Standing::Within(authenticated)));
+    spawn_task(parent, serve(open(context, PortProtocol::Amqp, socket, Standing::Within(authenticated))));
     near
 }
 
@@ -128,32 +127,39 @@ async fn secure(context: &Context, tls: Option<Arc<dyn Tls>>, mut socket: Socket
     secured.ok()
 }
 
-async fn serve(context: Arc<Context>, protocol: PortProtocol, socket: Socket, standing: Standing) {
+/// Runs a handshake and then what it leads to. Each is boxed, so that an open connection keeps nothing of its handshake.
+fn serve(opening: impl Future<Output = Option<Serving>>) -> impl Future<Output = ()> {
+    let opening = Box::pin(opening);
+    async move {
+        if let Some(serving) = opening.await {
+            serving.await;
+        }
+    }
+}
+
+async fn open(context: Arc<Context>, protocol: PortProtocol, socket: Socket, standing: Standing) -> Option<Serving> {
     let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
     let facts = ConnectionFacts::of(socket.remote, socket.local, socket.tls.clone()).into();
-    let Ok(Some((socket, facts))) = timeout_at(deadline, Box::pin(upgrade(&context, &protocol, socket, facts))).await
-    else {
-        return;
-    };
+    let (socket, facts) = timeout_at(deadline, Box::pin(upgrade(&context, &protocol, socket, facts))).await.ok()??;
     let mut opening = Opening { context, socket: Duplex::new(socket.reader, socket.writer), facts, standing, deadline };
     match protocol {
-        PortProtocol::Amqp => Box::pin(serve_amqp(opening)).await,
+        PortProtocol::Amqp => open_amqp(opening).await,
         PortProtocol::Stream { host, port } => {
             let local = opening.facts.local;
             let (host, port) = (host.unwrap_or(local.ip().to_canonical().to_string()), port.unwrap_or(local.port()));
             opening.facts.protocol = Protocol::Stream { open_id: None, host, port };
-            Box::pin(opening.serve::<stream::StreamProtocol>()).await;
+            opening.open::<stream::StreamProtocol>().await
         }
         #[cfg(feature = "mqtt")]
         PortProtocol::Mqtt { .. } => {
             opening.facts.protocol = Protocol::Mqtt(Box::default());
-            Box::pin(opening.serve::<mqtt::Mqtt>()).await;
+            opening.open::<mqtt::Mqtt>().await
         }
         #[cfg(feature = "stomp")]
         PortProtocol::Stomp { .. } => {
             let session = opening.context.platform.generate_name("session-");
             opening.facts.protocol = Protocol::Stomp { minor: 0, session, heart_beat_millis: [0; 2] };
-            Box::pin(opening.serve::<stomp::Stomp>()).await;
+            opening.open::<stomp::Stomp>().await
         }
     }
 }
@@ -179,17 +185,17 @@ async fn upgrade(
     }
 }
 
-async fn serve_amqp(mut opening: Opening) {
+async fn open_amqp(mut opening: Opening) -> Option<Serving> {
     let header = loop {
         if let Some(header) = opening.socket.take(take_header) {
             break header;
         }
-        let Ok(Ok(())) = timeout_at(opening.deadline, opening.socket.read_some()).await else { return };
+        timeout_at(opening.deadline, opening.socket.read_some()).await.ok()?.ok()?;
     };
     match &header {
         // Old clients of 0-9 send the second header, and work with 0-9-1.
-        PROTOCOL_HEADER | b"AMQP\x01\x01\x00\x09" => Box::pin(opening.serve::<Amqp091>()).await,
-        SASL_HEADER => Box::pin(opening.serve::<Amqp10>()).await,
+        PROTOCOL_HEADER | b"AMQP\x01\x01\x00\x09" => opening.open::<Amqp091>().await,
+        SASL_HEADER => opening.open::<Amqp10>().await,
         [b'A', b'M', b'Q', b'P', _, 1, 0, 0] => opening.offer(SASL_HEADER).await,
         _ => opening.offer(PROTOCOL_HEADER).await,
     }

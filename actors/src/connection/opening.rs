@@ -5,11 +5,15 @@ use super::admission::{Outcome, Standing, admit, identity, log_in};
 use super::socket::Duplex;
 use super::{CLOSE_TIMEOUT, driver};
 use crate::cluster::forward::{PeerSocket, unless_lost};
+use crate::runtime::BoxFuture;
 use crate::shared::context::{Context, Relayed};
 use lockstep_protocol::peer::ConnectionFacts;
 use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, timeout, timeout_at};
+
+/// All that a connection does after its handshake.
+pub(super) type Serving = BoxFuture<'static, ()>;
 
 /// A connection whose protocol header has been read.
 pub(super) struct Opening {
@@ -22,28 +26,34 @@ pub(super) struct Opening {
 
 impl Opening {
     /// Tells a client which protocol header it should have sent.
-    pub async fn offer(mut self, header: &[u8]) {
+    pub async fn offer(mut self, header: &[u8]) -> Option<Serving> {
         let mut output = Output { bytes: header.into(), ..Output::default() };
         let _ = timeout(CLOSE_TIMEOUT, self.socket.write_all(&mut output)).await;
+        None
     }
 
-    pub async fn serve<A: Adapter>(mut self) {
+    pub async fn open<A: Adapter + 'static>(mut self) -> Option<Serving> {
         let mut output = Output::default();
         let outcome = timeout_at(self.deadline, Box::pin(self.shake_hands::<A>(&mut output))).await;
-        let Self { context, mut socket, facts, standing: _standing, .. } = self;
-        match outcome.unwrap_or(Err(End::Lost)) {
-            Ok(Outcome::Here(admitted)) => {
-                drop(facts);
-                driver::serve::<A>(context, socket, admitted).await;
+        let Self { context, mut socket, facts, standing, .. } = self;
+        let serving: Serving = match outcome.unwrap_or(Err(End::Lost)) {
+            Ok(Outcome::Here(admitted)) => Box::pin(driver::serve::<A>(context, socket, admitted)),
+            Ok(Outcome::Relayed(peer_socket)) => Box::pin(relay(context, socket, peer_socket, facts.name())),
+            Err(End::Lost) => {
+                // The handshake may have written its own refusal.
+                let _ = timeout(CLOSE_TIMEOUT, socket.write_all(&mut output)).await;
+                return None;
             }
-            Ok(Outcome::Relayed(peer_socket)) => Box::pin(relay(context, socket, peer_socket, facts.name())).await,
-            // The handshake may have written its own refusal.
-            Err(End::Lost) => drop(timeout(CLOSE_TIMEOUT, socket.write_all(&mut output)).await),
             Err(end) => {
                 A::Handshake::put_open(&identity(&context), &facts, false, &mut output.bytes);
                 Box::pin(driver::close::<A>(end, &facts, true, socket, output)).await;
+                return None;
             }
-        }
+        };
+        Some(Box::pin(async move {
+            let _standing = standing;
+            serving.await;
+        }))
     }
 
     async fn shake_hands<A: Adapter>(&mut self, output: &mut Output) -> Result<Outcome, End<A::Error>> {

@@ -42,6 +42,10 @@ impl Duplex {
         std::future::poll_fn(|context| {
             let has_written = !self.has_written_all(output) && pin!(self.write_some(output)).poll(context)?.is_ready();
             let has_read = may_read && pin!(self.read_some()).poll(context)?.is_ready();
+            // A connection that brings little at a time needs no buffer while it waits.
+            if !has_read && self.input.is_empty() && self.read_bytes == READ_BYTES_MIN {
+                self.input = Vec::new();
+            }
             if has_written || has_read { Poll::Ready(Ok(has_read)) } else { Poll::Pending }
         })
         .await

@@ -69,7 +69,8 @@ impl Consumer {
 
 #[derive(Clone, Debug, Default)]
 pub struct Consumers {
-    all: BTreeMap<ConsumerKey, Consumer>,
+    /// They are boxed, since a node has room for eleven and most queues have one.
+    all: BTreeMap<ConsumerKey, Box<Consumer>>,
     /// The consumers with room, by inverted priority and turn, so that those without add nothing to a delivery's cost.
     turns: BTreeMap<(i64, u64), ConsumerKey>,
     last_turn_number: u64,
@@ -98,7 +99,7 @@ impl Consumers {
             out(ConsumerRecord::Turns { last_turn_number, is_exclusive });
         }
         for (&(channel, id), consumer) in all {
-            out(ConsumerRecord::Consumer { channel, id, consumer: consumer.clone().into() });
+            out(ConsumerRecord::Consumer { channel, id, consumer: Consumer::clone(consumer).into() });
         }
         if let Some(Single { active: active @ Some(_), successor, uses_priority: _ }) = *single {
             out(ConsumerRecord::Single { active, successor });
@@ -113,7 +114,7 @@ impl Consumers {
             }
             ConsumerRecord::Consumer { channel, id, consumer } => {
                 self.turns.extend(consumer.turn_number.map(|turn| ((!consumer.priority, turn), (channel, id))));
-                self.all.insert((channel, id), consumer.into());
+                self.all.insert((channel, id), Box::new(consumer.into()));
             }
             ConsumerRecord::Single { active, successor } => {
                 let single = self.single.as_mut()?;
@@ -160,14 +161,14 @@ impl Consumers {
         let (awaits_room, unacked, turn_number) = (false, 0, None);
         let new =
             Consumer { no_ack, prefetch, awaits_room, allowance, unacked, credit, priority, arrival, turn_number };
-        self.all.insert((channel, id), new);
+        self.all.insert((channel, id), new.into());
         self.is_exclusive = exclusive;
         self.choose_active();
         self.take_place((channel, id));
     }
 
     pub fn remove(&mut self, key: ConsumerKey) {
-        if let Some(Consumer { priority, turn_number: Some(turn_number), .. }) = self.all.remove(&key) {
+        if let Some(Consumer { priority, turn_number: Some(turn_number), .. }) = self.all.remove(&key).map(|it| *it) {
             self.turns.remove(&(!priority, turn_number));
         }
         self.is_exclusive &= !self.all.is_empty();
