@@ -209,6 +209,8 @@ impl Builder {
                 _ if name.contains(crate::listen::STOMP) => {
                     PortProtocol::Stomp { is_websocket: name.starts_with("http") }
                 }
+                #[cfg(feature = "web-amqp")]
+                _ if name.ends_with("/web-amqp") => PortProtocol::WebAmqp,
                 _ => PortProtocol::Amqp,
             };
             let acceptor = Arc::new(listen(name, address, &mut settings).await?);

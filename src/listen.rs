@@ -30,6 +30,10 @@ pub(crate) const STOMP_TLS: &str = "stomp/ssl";
 pub(crate) const WEB_STOMP: &str = "http/web-stomp";
 #[cfg(all(feature = "stomp", feature = "tls"))]
 pub(crate) const WEB_STOMP_TLS: &str = "https/web-stomp";
+#[cfg(feature = "web-amqp")]
+pub(crate) const WEB_AMQP: &str = "http/web-amqp";
+#[cfg(all(feature = "web-amqp", feature = "tls"))]
+pub(crate) const WEB_AMQP_TLS: &str = "https/web-amqp";
 pub(crate) const PEERS: &str = "clustering";
 
 pub(crate) fn is_secure(protocol: &str) -> bool {

@@ -1,4 +1,4 @@
-//! The listeners for MQTT and STOMP, each of which is a cargo feature.
+//! The listeners for MQTT, STOMP and AMQP over WebSocket, each of which is a cargo feature.
 
 use crate::{Broker, Builder, listen};
 use std::net::SocketAddr;
@@ -33,6 +33,8 @@ listeners! {
     #[cfg(feature = "stomp")] web_stomp_addr WEB_STOMP "STOMP clients over WebSocket";
     #[cfg(all(feature = "stomp", feature = "tls"))] stomp_tls_addr STOMP_TLS "STOMP clients over TLS";
     #[cfg(all(feature = "stomp", feature = "tls"))] web_stomp_tls_addr WEB_STOMP_TLS "STOMP clients over WebSocket and TLS";
+    #[cfg(feature = "web-amqp")] web_amqp_addr WEB_AMQP "AMQP 1.0 clients over WebSocket";
+    #[cfg(all(feature = "web-amqp", feature = "tls"))] web_amqp_tls_addr WEB_AMQP_TLS "AMQP 1.0 clients over WebSocket and TLS";
 }
 
 impl Builder {

@@ -6,7 +6,8 @@
 use crate::command::{MqttCommand, SessionState, StreamState, StreamUse};
 use crate::ids::FeedId;
 use crate::kinds::kinds;
-use crate::log::{Binding, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition};
+use crate::log::{Binding, Destination, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition, Selector};
+use crate::machine::QueueDescription;
 use crate::message::Table;
 use crate::reading::{Reading, Start};
 use crate::{Fault, Name};
@@ -42,6 +43,8 @@ kinds! {
         Skip = 7,
         /// Fails the channel in its turn, for a mistake that the adapter has found.
         Refuse(Fault) = 8,
+        /// Adds to a delivery's message the annotations in this map of AMQP 1.0.
+        Annotate { tag: u64, annotations: Bytes } = 9,
 
         DeclareExchange { name: Name, definition: ExchangeDefinition } = 10,
         CheckExchange(Name) = 11,
@@ -58,6 +61,11 @@ kinds! {
         Purge(Name) = 16,
         Bind(Box<Binding>) = 17,
         Unbind(Box<Binding>) = 18,
+        /// Makes sure of the binding and of its queue. An unused queue that the source binds otherwise is replaced.
+        DeclareSubscription { binding: Box<Binding>, definition: QueueDefinition } = 70,
+        DescribeQueue(Name) = 71,
+        /// Gets the bindings between the two: those with this key, or all.
+        ListBindings { source: Name, destination: Destination, key: Option<Name> } = 72,
 
         /// Limits the unsettled deliveries of each later consumer. Zero is no limit.
         Prefetch {
@@ -77,12 +85,15 @@ kinds! {
             has_allowance: bool,
             /// How a stream is to be read. With this, a queue of another type is refused.
             reading: Option<Box<Reading>>,
+            selector: Option<Box<Selector>>,
         } = 21,
         /// Starts a browser, which gets copies of the queue's ready messages as far as its allowance goes.
-        Browse { queue: Name, consumer: Name } = 22,
+        Browse { queue: Name, consumer: Name, selector: Option<Box<Selector>> } = 22,
         /// Ends a consumer or a browser, if there is one of this name.
         Cancel(Name) = 23,
         Get { queue: Name, no_ack: bool } = 24,
+        /// Starts a consumer of direct replies, which come as [`Event::Browsed`]. The reply names its address.
+        ConsumeReplies(Name) = 25,
 
         SelectConfirms = 30,
         /// Has the channel gather publishes and settlements until each `Commit` or `RollBack`.
@@ -129,7 +140,7 @@ kinds! {
         Delivered { consumer: Name, first_tag: u64, messages: Vec<(Bytes, bool)> } = 6,
         /// Comes just before `Delivered`, for a client that asks for it, and says where each of those messages was.
         Placed(Vec<Place>) = 13,
-        /// A browser's copies, which have no tags and need no settling.
+        /// A browser's copies or direct replies, which have no tags and need no settling.
         Browsed { consumer: Name, messages: Vec<(Bytes, bool)> } = 7,
         /// The allowance is used up to `through`. Without it, the drain has to be asked for again behind the deliveries.
         Drained { consumer: Name, through: Option<u64> } = 8,
@@ -139,7 +150,8 @@ kinds! {
         FeedEvents(Vec<u8>) = 10,
         /// A stream's messages, as chunks of the stream protocol.
         Chunks { consumer: Name, chunks: Vec<Bytes> } = 11,
-        /// A reader has become the active one of its group, or has to give way.
+        /// A reader has become the active one of its group, or has to give way. For a client that asks for it, this also
+        /// says whether a consumer is its queue's single active one.
         Turn { consumer: Name, is_active: bool } = 12,
     }
 
@@ -166,6 +178,8 @@ kinds! {
         Session(Option<Box<SessionState>>) = 11,
         /// Where the search for a subscription's retained messages goes on, unless it has ended.
         Replayed(Option<Name>) = 12,
+        Described(Box<QueueDescription>) = 13,
+        Bindings(Vec<Binding>) = 14,
     }
 }
 
@@ -197,8 +211,17 @@ impl Request {
 
     /// Subscribes a reader that gets nothing beyond its allowance.
     pub fn read(queue: Name, consumer: Name, reading: Reading) -> Self {
-        let reading = Some(reading.into());
-        Self::Subscribe { queue, consumer, no_ack: true, exclusive: false, priority: 0, has_allowance: true, reading }
+        let (reading, selector, priority) = (Some(reading.into()), None, 0);
+        Self::Subscribe {
+            queue,
+            consumer,
+            no_ack: true,
+            exclusive: false,
+            priority,
+            has_allowance: true,
+            reading,
+            selector,
+        }
     }
 
     pub fn declare_queue(name: Name, definition: QueueDefinition) -> Self {

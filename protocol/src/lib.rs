@@ -19,6 +19,7 @@ pub mod peer;
 pub mod reading;
 #[cfg(test)]
 mod recorded;
+pub mod selector;
 mod sequence;
 pub mod topic;
 mod version;

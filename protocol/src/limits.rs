@@ -61,3 +61,14 @@ pub const READER_GROUP_MEMBERS_MAX: usize = 10_000;
 pub const MQTT_SESSIONS_MAX: usize = 10_000_000;
 pub const RETAINED_MAX: usize = 10_000_000;
 pub const MQTT_SUBSCRIPTIONS_MAX: usize = 10_000;
+
+/// The limits on a selector's text, and on how deep its parentheses and operators are nested.
+pub const SELECTOR_BYTES_MAX: usize = 16 << 10;
+pub const SELECTOR_DEPTH_MAX: usize = 100;
+/// The limit on judging one message by one selector, in units of about 10 ns. Only `LIKE` on long strings comes to it.
+pub const SELECTOR_WORK_MAX: u64 = 64 << 10;
+pub const LIKE_STEPS_MAX: u64 = 512 << 10;
+/// The limit on one queue's consumers with selectors, each of which judges every message.
+pub const SELECTIVE_CONSUMERS_MAX: usize = 4096;
+/// The limit on the bindings between one source and one destination that a client can have listed.
+pub const LISTED_BINDINGS_MAX: usize = 1024;

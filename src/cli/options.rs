@@ -50,6 +50,9 @@ pub(super) struct ServeOptions {
     /// Where STOMP clients connect over WebSocket, usually at port 15674
     #[arg(long, env = "LOCKSTEP_WEB_STOMP_ADDR", value_name = "HOST:PORT", value_parser = address)]
     web_stomp_addr: Option<String>,
+    /// Where AMQP 1.0 clients connect over WebSocket, usually at port 15678
+    #[arg(long, env = "LOCKSTEP_WEB_AMQP_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    web_amqp_addr: Option<String>,
     /// Origins whose pages may open a WebSocket, such as https://shop.example, or * for any [default: the host that they reach]
     #[arg(long, env = "LOCKSTEP_WEB_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
     web_origin: Vec<String>,
@@ -90,9 +93,9 @@ pub(super) struct ServeOptions {
     /// The load balancers whose connections begin with a header of the PROXY protocol
     #[arg(long, env = "LOCKSTEP_PROXY_FROM", value_name = "ADDRESS[/BITS],...", value_delimiter = ',', value_parser = network)]
     proxy_from: Vec<ipnet::IpNet>,
-    /// The product that AMQP clients are told of, for those that insist on RabbitMQ
-    #[arg(long, env = "LOCKSTEP_PRODUCT_NAME", value_name = "NAME", default_value = "Lockstep")]
-    product_name: String,
+    /// The product that AMQP clients are told of [default: Lockstep, and RabbitMQ in AMQP 1.0]
+    #[arg(long, env = "LOCKSTEP_PRODUCT_NAME", value_name = "NAME")]
+    product_name: Option<String>,
     /// Definitions to import at each start, before clients are served
     #[arg(long, env = "LOCKSTEP_DEFINITIONS", value_name = "FILE")]
     pub definitions: Option<PathBuf>,
@@ -152,6 +155,9 @@ pub(super) struct TlsOptions {
     /// Where STOMP clients connect over WebSocket and TLS
     #[arg(long, env = "LOCKSTEP_WEB_STOMP_TLS_ADDR", value_name = "HOST:PORT", value_parser = address)]
     web_stomp_tls_addr: Option<String>,
+    /// Where AMQP 1.0 clients connect over WebSocket and TLS, usually at port 15677
+    #[arg(long, env = "LOCKSTEP_WEB_AMQP_TLS_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    web_amqp_tls_addr: Option<String>,
     /// Where the HTTP API listens over TLS
     #[arg(long, env = "LOCKSTEP_HTTPS_ADDR", value_name = "HOST:PORT", value_parser = address)]
     pub https_addr: Option<String>,
@@ -223,6 +229,8 @@ impl ServeOptions {
             ("--stomp-tls-addr", listen::STOMP_TLS, &self.tls.stomp_tls_addr),
             ("--web-stomp-addr", listen::WEB_STOMP, &self.web_stomp_addr),
             ("--web-stomp-tls-addr", listen::WEB_STOMP_TLS, &self.tls.web_stomp_tls_addr),
+            ("--web-amqp-addr", listen::WEB_AMQP, &self.web_amqp_addr),
+            ("--web-amqp-tls-addr", listen::WEB_AMQP_TLS, &self.tls.web_amqp_tls_addr),
         ];
         all.into_iter().filter_map(|(flag, protocol, address)| Some((flag, protocol, address.as_ref()?)))
     }

@@ -2,19 +2,22 @@
 //!
 //! Its buffers hold all partial reads and writes, so that waiting for a transfer is always safe to cancel.
 
+mod amqp10;
 mod stream_protocol;
 mod tls;
 mod uri;
 
+pub(crate) use amqp10::Terminus;
 pub(crate) use stream_protocol::StreamClient;
 pub(crate) use tls::{NO_VERIFICATION, connector};
 pub(crate) use uri::{TlsOptions, Uri};
 
 use lockstep_protocol::archive::Malformed;
-use lockstep_protocol::message::{Table, Value};
+use lockstep_protocol::message::{Message, Table, Value};
+use lockstep_protocol::wire::amqp10::EMPTY_FRAME;
 use lockstep_protocol::wire::amqp091::{
-    Frame, FrameKind, HEARTBEAT_FRAME, Method, PROTOCOL_HEADER, content_header_bytes, put_content, put_feed_events,
-    put_method,
+    Frame, FrameKind, HEARTBEAT_FRAME, Method, ORIGINALS_CAPABILITY, PROTOCOL_HEADER, content_header_bytes,
+    put_content, put_feed_events, put_method, put_whole_content,
 };
 use lockstep_protocol::{Fault, Name};
 use std::pin::{Pin, pin};
@@ -27,9 +30,6 @@ const CHANNEL: u16 = 1;
 const FRAME_BYTES_MAX: u32 = 128 << 10;
 const READ_BYTES: usize = 256 << 10;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// The timer ticks twice per heartbeat interval, and the broker may miss two heartbeats.
-const SILENT_TICKS_MAX: u32 = 4;
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -54,19 +54,22 @@ macro_rules! failures {
     )*};
 }
 
-failures!(&str, String, std::io::Error, Fault, Malformed, crate::Error);
+failures!(&str, String, std::io::Error, Fault, Malformed, crate::Error, lockstep_protocol::wire::amqp10::Failure);
 
 /// What the client tells the broker about itself.
 pub(crate) struct Greeting {
     pub product: &'static str,
     pub connection_name: String,
-    pub capability: Option<&'static str>,
+    pub capabilities: &'static [&'static str],
+    /// With this the client speaks AMQP 1.0, and has one link in place of its channel.
+    pub terminus: Option<Terminus>,
     /// The heartbeat interval in seconds, unless the URI has one. Zero turns heartbeats off.
     pub heartbeat: u16,
 }
 
 pub(crate) struct Client {
     stream: Box<dyn Stream>,
+    link: Option<Box<amqp10::Link>>,
     /// The broker's properties.
     broker: Table,
     /// Why the broker is not taking publishes.
@@ -79,12 +82,18 @@ pub(crate) struct Client {
     is_flushed: bool,
     ticker: Option<Interval>,
     silent_ticks: u32,
+    silent_ticks_max: u32,
 }
 
 pub(crate) enum Received<'a> {
     Method(Method),
     Header(&'a [u8]),
     Body(&'a [u8]),
+    /// A delivery from a broker of AMQP 1.0.
+    Whole {
+        tag: u64,
+        stored: Vec<u8>,
+    },
 }
 
 impl Client {
@@ -101,41 +110,65 @@ impl Client {
             }
             let mut client = Self {
                 stream,
+                link: None,
                 broker: Table::default(),
                 blocked_by: None,
                 frame_max: FRAME_BYTES_MAX as usize,
                 input: Vec::new(),
                 taken: 0,
-                output: PROTOCOL_HEADER.to_vec(),
+                output: Vec::new(),
                 written: 0,
                 is_flushed: true,
                 ticker: None,
                 silent_ticks: 0,
+                silent_ticks_max: 0,
             };
-            client.open(uri, virtual_host, greeting).await.map(|()| client)
+            match greeting.terminus.clone() {
+                Some(terminus) => client.attach(uri, terminus, &greeting).await?,
+                None => client.open(uri, virtual_host, greeting).await?,
+            }
+            Ok::<_, Failure>(client)
         };
         let opened = timeout(uri.connection_timeout, open).await.unwrap_or_else(|_| Err("it does not answer".into()));
         opened.map_err(|error| format!("cannot connect to {uri}: {error}").into())
     }
 
+    async fn attach(&mut self, uri: &Uri, terminus: Terminus, greeting: &Greeting) -> Result<(), Failure> {
+        self.link = Some(amqp10::Link::open(uri, terminus, greeting, &mut self.output).into());
+        self.reply().await?;
+        let link = self.link.as_mut().expect("it has just been made");
+        let interval = Duration::from_secs(link.idle_seconds.into());
+        let theirs = Some(link.remote_idle_millis)
+            .filter(|millis| *millis > 0)
+            .map(|it| Duration::from_millis(it.max(100).into()));
+        self.broker = std::mem::take(&mut link.properties);
+        self.start_heartbeats(interval, interval.min(theirs.unwrap_or(interval)) / 2);
+        Ok(())
+    }
+
+    /// Sends a heartbeat in each period. The broker may miss two of its own, which are an interval apart.
+    fn start_heartbeats(&mut self, interval: Duration, period: Duration) {
+        self.silent_ticks_max = (2 * interval).div_duration_f32(period).ceil() as u32;
+        self.ticker
+            .insert(interval_at(Instant::now() + period, period))
+            .set_missed_tick_behavior(MissedTickBehavior::Delay);
+    }
+
     async fn open(&mut self, uri: &Uri, virtual_host: &[u8], greeting: Greeting) -> Result<(), Failure> {
+        self.output.extend_from_slice(PROTOCOL_HEADER);
         match self.reply().await {
             Ok(Method::ConnectionStart { properties, .. }) => self.broker = properties,
             Err(failure) if self.input.is_empty() => return Err(failure),
             _ => return Err("it does not speak AMQP 0-9-1; check the port, and amqp:// against amqps://".into()),
         }
         let capabilities = ["authentication_failure_close", "consumer_cancel_notify", "connection.blocked"];
-        let capabilities = capabilities.into_iter().chain(greeting.capability);
+        let capabilities = capabilities.iter().chain(greeting.capabilities);
         let capabilities = capabilities.fold(Table::default(), |all, name| all.with_bool(name, true));
         let properties = Table::default()
             .with_string("product", greeting.product)
             .with_string("connection_name", greeting.connection_name)
             .with("capabilities", capabilities.as_value());
-        let (mechanism, response) = match &uri.login {
-            _ if uri.logs_in_by_certificate => ("EXTERNAL", Vec::new()),
-            Some((user, password)) => ("PLAIN", [&[][..], user, password].join(&0)),
-            None => ("PLAIN", b"\0guest\0guest".into()),
-        };
+        let (mechanism, response) = uri.credentials();
         let login =
             Method::ConnectionStartOk { properties, mechanism: mechanism.into(), response, locale: "en_US".into() };
         put_method(&mut self.output, 0, &login);
@@ -150,9 +183,8 @@ impl Client {
         put_method(&mut self.output, 0, &Method::ConnectionOpen { virtual_host, capabilities, insist: false });
         self.reply().await?;
         if heartbeat > 0 {
-            let period = Duration::from_secs(heartbeat.into()) / 2;
-            let timer = self.ticker.insert(interval_at(Instant::now() + period, period));
-            timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            let interval = Duration::from_secs(heartbeat.into());
+            self.start_heartbeats(interval, interval / 2);
         }
         self.call(&Method::ChannelOpen).await.map(drop)
     }
@@ -166,8 +198,38 @@ impl Client {
         self.broker.get("capabilities").and_then(|all| all.as_table()?.get(capability)?.as_bool()) == Some(true)
     }
 
+    pub fn speaks_amqp10(&self) -> bool {
+        self.link.is_some()
+    }
+
+    /// Why the broker last refused a message, if its protocol says that.
+    pub fn take_refusal(&mut self) -> Option<String> {
+        self.link.as_mut()?.refusal.take()
+    }
+
     pub fn send(&mut self, method: &Method) {
-        put_method(&mut self.output, CHANNEL, method);
+        self.send_on(CHANNEL, method);
+    }
+
+    fn send_on(&mut self, channel: u16, method: &Method) {
+        match &mut self.link {
+            Some(link) => link.send(method, &mut self.output),
+            None => put_method(&mut self.output, channel, method),
+        }
+    }
+
+    /// Like `publish`, but a message of AMQP 1.0 stays whole if the broker can take it so.
+    pub fn pass_on(&mut self, method: &Method, message: &Message) -> Result<(), Failure> {
+        if let Some(link) = &mut self.link {
+            link.publish(message, &mut self.output);
+        } else if message.original.is_some() && self.broker_can(ORIGINALS_CAPABILITY) {
+            self.check_frame("a message's properties", content_header_bytes(message.properties))?;
+            self.send(method);
+            put_whole_content(&mut self.output, CHANNEL, message, self.frame_max);
+        } else {
+            self.publish(method, message.properties, message.body)?;
+        }
+        Ok(())
     }
 
     /// Buffers a publish. Fails and sends nothing if the properties do not fit in a frame.
@@ -191,6 +253,11 @@ impl Client {
 
     pub fn unwritten(&self) -> usize {
         self.output.len() - self.written
+    }
+
+    /// How much has yet to be written, with what waits for the broker's credit.
+    pub fn unsent(&self) -> usize {
+        self.unwritten() + self.link.as_ref().map_or(0, |link| link.waiting_bytes())
     }
 
     /// Sends a method and waits for its reply. Messages that come before the reply are dropped.
@@ -217,7 +284,7 @@ impl Client {
     /// Closes the connection, and returns once the broker has taken all that was sent.
     pub async fn close(mut self) -> Result<(), Failure> {
         let close = Method::ConnectionClose { code: 200, text: Name::default(), class: 0, method: 0 };
-        put_method(&mut self.output, 0, &close);
+        self.send_on(0, &close);
         let closed = async {
             while self.reply().await? != Method::ConnectionCloseOk {}
             Ok(())
@@ -251,6 +318,12 @@ impl Client {
 
     /// Returns the next frame that has been read. It is an error if the broker closes the channel or the connection.
     pub fn receive(&mut self) -> Result<Option<Received<'_>>, Failure> {
+        if let Some(link) = &mut self.link {
+            let mut rest = &self.input[self.taken..];
+            let received = link.receive(&mut rest, &mut self.output);
+            self.taken = self.input.len() - rest.len();
+            return received;
+        }
         while let Some(frame) = Frame::parse(&self.input[self.taken..], FRAME_BYTES_MAX as usize)? {
             self.taken += frame.wire_len();
             return Ok(Some(match frame.kind {
@@ -290,7 +363,7 @@ impl Client {
         while self.ticker.as_mut().is_some_and(|ticker| ticker.poll_tick(context).is_ready()) {
             self.silent_ticks = if may_read { self.silent_ticks + 1 } else { 0 };
             if self.unwritten() == 0 {
-                self.output.extend_from_slice(HEARTBEAT_FRAME);
+                self.output.extend_from_slice(if self.link.is_some() { EMPTY_FRAME } else { HEARTBEAT_FRAME });
             }
         }
         let has_written = self.poll_write(context)?.is_ready();
@@ -300,7 +373,7 @@ impl Client {
         match read {
             Poll::Ready(0) => return Poll::Ready(Err("the broker hung up".into())),
             Poll::Ready(_) => self.silent_ticks = 0,
-            Poll::Pending if self.silent_ticks > SILENT_TICKS_MAX => {
+            Poll::Pending if self.silent_ticks > self.silent_ticks_max => {
                 return Poll::Ready(Err("the broker has missed two heartbeats".into()));
             }
             Poll::Pending if !has_written => return Poll::Pending,

@@ -8,8 +8,7 @@ use std::{fmt, path::PathBuf, time::Duration};
 const FORM: &str =
     "a URI has the form amqp[s]://USER:PASSWORD@HOST:PORT/VHOST, with any / ? or @ in its parts percent-encoded";
 
-const OPTIONS: &str =
-    "heartbeat, connection_timeout, auth_mechanism, cacertfile, certfile, keyfile, server_name_indication, verify";
+const OPTIONS: &str = "heartbeat, connection_timeout, auth_mechanism, hostname, sasl, cacertfile, certfile, keyfile, server_name_indication, verify";
 
 const ESCAPED: &percent_encoding::AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
@@ -28,6 +27,8 @@ pub(crate) struct Uri {
     pub heartbeat: Option<u16>,
     pub connection_timeout: Duration,
     pub logs_in_by_certificate: bool,
+    /// The `hostname` of AMQP 1.0's `open`.
+    pub hostname: Option<String>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -65,6 +66,7 @@ impl Uri {
         let is_whole = is_plain && host.len() <= 255 && !path.contains(['@', '/']) && decode(path).len() <= 255;
         let port: u16 = port.parse().ok().filter(|port| *port > 0 && is_whole).ok_or(FORM)?;
         let (mut heartbeat, mut timeout_millis, mut logs_in_by_certificate) = (None, 10_000, false);
+        let mut hostname = None;
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (option, value) = pair.split_once('=').unwrap_or((pair, ""));
             let (value, mut ignored) =
@@ -74,7 +76,8 @@ impl Uri {
             match option {
                 "heartbeat" => heartbeat = Some(value.parse().map_err(|_| wrong())?),
                 "connection_timeout" => timeout_millis = value.parse::<u32>().map_err(|_| wrong())?.max(1),
-                "auth_mechanism" => logs_in_by_certificate |= value.eq_ignore_ascii_case("external"),
+                "hostname" => hostname = Some(value),
+                "auth_mechanism" | "sasl" => logs_in_by_certificate |= value.eq_ignore_ascii_case("external"),
                 "cacertfile" => tls.authority = Some(value.into()),
                 "certfile" => tls.certificate = Some(value.into()),
                 "keyfile" => tls.key = Some(value.into()),
@@ -93,6 +96,7 @@ impl Uri {
             tls,
             heartbeat,
             logs_in_by_certificate,
+            hostname,
         })
     }
 
@@ -106,6 +110,15 @@ impl Uri {
     /// Returns the URI of this cluster.
     pub fn here() -> Self {
         Self::parse("amqp://").expect("it is well formed")
+    }
+
+    /// The SASL mechanism, and its response.
+    pub(super) fn credentials(&self) -> (&'static str, Vec<u8>) {
+        match &self.login {
+            _ if self.logs_in_by_certificate => ("EXTERNAL", Vec::new()),
+            Some((user, password)) => ("PLAIN", [&[][..], user, password].join(&0)),
+            None => ("PLAIN", b"\0guest\0guest".into()),
+        }
     }
 
     pub fn user(&self) -> &[u8] {

@@ -111,13 +111,15 @@ pub(super) async fn consumers_in(call: &Call, hosts: &[Host], queue: Option<&Nam
                     "connection_details": connection_details(node, facts),
                 })
             });
+            let priority = (consumer.priority != 0).then(|| ("x-priority", json!(consumer.priority)));
+            let arguments = [priority, consumer.selector.as_ref().map(|text| ("x-selector", json!(text)))];
             described.push(joined(reader, json!({
                 "consumer_tag": consumer.tag.to_text(),
                 "queue": { "name": consumer.queue.to_text(), "vhost": host.name.to_text() },
                 "ack_required": !consumer.no_ack,
                 "exclusive": consumer.exclusive,
                 "prefetch_count": consumer.prefetch,
-                "arguments": if consumer.priority == 0 { json!({}) } else { json!({ "x-priority": consumer.priority }) },
+                "arguments": Value::from_iter(arguments.into_iter().flatten()),
                 "consumer_timeout": info.and_then(|info| info.consumer_timeout).unwrap_or(0),
                 "active": is_chosen != Some(false),
                 "activity_status": is_chosen.map_or("up", |is_active| if is_active { "single_active" } else { "waiting" }),
@@ -148,7 +150,7 @@ pub(super) fn describe_connection(call: &Call, (node, report): &Located) -> Valu
     let web = if facts.is_websocket { "Web " } else { "" };
     let (protocol, container_id): (String, _) = match &facts.protocol {
         Protocol::Amqp091 => ("AMQP 0-9-1".into(), None),
-        Protocol::Amqp10 { container_id, .. } => ("AMQP 1-0".into(), Some(container_id.to_text())),
+        Protocol::Amqp10 { container_id, .. } => (format!("{web}AMQP 1-0"), Some(container_id.to_text())),
         Protocol::Stream { .. } => ("stream".into(), None),
         Protocol::Mqtt(connect) => (format!("{web}MQTT {}", connect.version_name()), None),
         Protocol::Stomp { minor, .. } => (format!("{web}STOMP 1.{minor}"), None),

@@ -131,6 +131,7 @@ fn listener_name(protocol: &str) -> String {
         "stomps" => "stomp/ssl",
         "web-mqtt" | "web_mqtt" | "webmqtt" => "http/web-mqtt",
         "web-stomp" | "web_stomp" | "webstomp" => "http/web-stomp",
+        "web-amqp" | "web_amqp" | "webamqp" => "http/web-amqp",
         "http_api" | "management" | "management_ui" | "ui" => "http",
         "prometheus" => "http/prometheus",
         other => other,

@@ -4,6 +4,7 @@
 //! each. A message must be acknowledged at its source only after its destination has confirmed it.
 //! The plugin uses only the interface that every plugin has.
 
+mod arrival;
 mod ends;
 mod federation;
 mod intake;

@@ -5,7 +5,8 @@ use super::plan::Target;
 use super::rewrite::Rewriter;
 use crate::client::{Client, Failure, Received};
 use lockstep_protocol::log::Event;
-use lockstep_protocol::message::{Message, Past, Properties};
+use lockstep_protocol::message::{Message, Properties};
+use lockstep_protocol::wire::amqp10::put_changed;
 use lockstep_protocol::wire::amqp091::Method;
 use lockstep_protocol::{Name, Sequence};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -40,22 +41,17 @@ pub(super) struct Outlet<'a> {
 
 pub(super) struct Delivery {
     pub tag: u64,
-    pub exchange: Name,
-    pub routing_key: Name,
-    pub properties: Vec<u8>,
-    pub body: Vec<u8>,
-    /// The body's length, once the content header has come.
-    pub body_len: Option<usize>,
+    /// The message in its stored form, which has been checked.
+    pub stored: Vec<u8>,
 }
 
 impl Delivery {
     fn message(&self) -> Message<'_> {
-        let Self { exchange, routing_key, properties, body, .. } = self;
-        Message { past: Past::None, exchange, routing_key, properties, body, original: None }
+        Message::parse(&self.stored).expect("the link wrote it")
     }
 
     fn bytes(&self) -> usize {
-        self.properties.len() + self.body.len()
+        self.stored.len()
     }
 }
 
@@ -80,7 +76,7 @@ impl<'a> Outlet<'a> {
     }
 
     pub fn has_room(&self) -> bool {
-        self.client.unwritten() < WAITING_BYTES_MAX
+        self.client.unsent() < WAITING_BYTES_MAX
     }
 
     /// Returns the mean size of the last `count` unconfirmed messages.
@@ -154,7 +150,8 @@ impl<'a> Outlet<'a> {
                 Received::Method(Method::BasicAck { tag, multiple }) => self.take_ack(tag, multiple)?,
                 Received::Method(Method::BasicNack { tag, multiple, .. }) => {
                     self.answered(tag, multiple);
-                    self.refusal.get_or_insert("the broker refused a message".into());
+                    let cause = self.client.take_refusal().map_or(String::new(), |cause| format!(": {cause}"));
+                    self.refusal.get_or_insert(format!("the broker refused a message{cause}"));
                 }
                 Received::Method(Method::BasicReturn { exchange, routing_key, .. }) => {
                     self.take_return((exchange, routing_key))
@@ -219,7 +216,13 @@ fn publish(client: &mut Client, rewriter: &Rewriter, message: &Message) -> Resul
     let (exchange, routing_key) = rewriter.address(message);
     let mandatory = exchange.is_empty() || rewriter.needs_a_queue();
     let method = Method::BasicPublish { exchange, routing_key, mandatory, immediate: false };
-    client.publish(&method, &properties, message.body)
+    let changed = Message { properties: &properties, ..*message };
+    if message.original.is_none() || *properties == *message.properties {
+        return client.pass_on(&method, &changed);
+    }
+    let mut stored = Vec::new();
+    put_changed(&mut stored, message, &changed);
+    client.pass_on(&method, &Message::parse(&stored)?)
 }
 
 /// The progress of a link that ends when its plain source is empty.

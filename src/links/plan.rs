@@ -1,10 +1,10 @@
 //! What a link is to do, whichever kind it is.
 
 use super::ends::Side;
-use crate::client::Uri;
+use crate::client::{Terminus, Uri};
 use lockstep_actors::plugin::Parameter;
 use lockstep_protocol::Name;
-use lockstep_protocol::log::Quota;
+use lockstep_protocol::log::{Quota, Selector};
 use lockstep_protocol::message::{Property, Table};
 use lockstep_protocol::wire::amqp091::Method;
 use std::collections::BTreeSet;
@@ -61,6 +61,8 @@ pub(super) struct Source {
     pub quota: Quota,
     /// The exchange that fills the queue, which is then the link's own.
     pub intake: Option<Intake>,
+    /// The source is read by AMQP 1.0, and the queue's name is an address.
+    pub is_address: bool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -99,6 +101,8 @@ pub(super) enum Target {
     },
     /// A mirror copy, which is declared with the source's arguments.
     Copy(Name),
+    /// An address at a broker of AMQP 1.0.
+    Address(Name),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -111,6 +115,16 @@ pub(super) struct Pace {
 impl Plan {
     pub fn uris(&self, side: Side) -> &[Uri] {
         if side == Side::Source { &self.source_uris } else { &self.destination_uris }
+    }
+
+    /// The node at this side, if it is reached by AMQP 1.0.
+    pub fn terminus(&self, side: Side) -> Option<Terminus> {
+        let address = match (side, &self.target) {
+            (Side::Source, _) if self.source.is_address => &self.source.queue.name,
+            (Side::Destination, Target::Address(address)) => address,
+            _ => return None,
+        };
+        Some(Terminus { address: address.clone(), is_source: side == Side::Source })
     }
 }
 
@@ -132,7 +146,11 @@ impl Id {
 
 impl Source {
     pub fn of(queue: Queue) -> Self {
-        Self { queue, consumer_arguments: Table::default(), quota: Quota::Unlimited, intake: None }
+        Self { queue, consumer_arguments: Table::default(), quota: Quota::Unlimited, intake: None, is_address: false }
+    }
+
+    pub fn has_selector(&self) -> bool {
+        Selector::of_consumer(self.consumer_arguments.view()).is_ok_and(|selector| selector.is_some())
     }
 }
 
@@ -177,6 +195,7 @@ pub(super) struct Rewrite {
     pub adds_timestamp: bool,
     pub trusts_user_id: bool,
     pub properties: Vec<(Property, Vec<u8>)>,
+    pub headers: Table,
 }
 
 #[derive(Clone, Copy, PartialEq)]

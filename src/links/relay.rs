@@ -2,6 +2,7 @@
 //!
 //! Everything is counted in the source's numbers: a feed's sequence numbers, or else delivery tags.
 
+use super::arrival::Arrival;
 use super::ends::{At, Ending, Side, SideError, unexpected};
 use super::intake::Binder;
 use super::link::Link;
@@ -11,9 +12,8 @@ use super::prefetch::Consumer;
 use super::rewrite::Rewriter;
 use super::status::State;
 use crate::client::{Client, Failure, Received};
-use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
 use lockstep_protocol::log::EventReader;
-use lockstep_protocol::wire::amqp091::{ContentHeader, Method};
+use lockstep_protocol::wire::amqp091::Method;
 use std::pin::Pin;
 use std::task::Poll;
 use std::time::Duration;
@@ -34,7 +34,7 @@ pub(super) struct Relay<'a> {
     drain: Drain,
     is_flowing: bool,
     events: EventReader,
-    delivery: Option<Delivery>,
+    delivery: Option<Arrival>,
     acknowledged: u64,
     /// The source's answer was that nothing is waiting, and nothing has come since.
     is_lag_settled: bool,
@@ -214,23 +214,13 @@ impl<'a> Relay<'a> {
                     ),
                     None,
                 ) => {
-                    let (properties, body, body_len) = Default::default();
-                    self.delivery = Some(Delivery { tag, exchange, routing_key, properties, body, body_len });
+                    self.delivery = Some(Arrival::new(tag, exchange, routing_key));
                     None
                 }
-                (Received::Header(header), Some(delivery @ Delivery { body_len: None, .. })) => {
-                    let ContentHeader { body_len, properties } = ContentHeader::parse(header)?;
-                    if body_len > MESSAGE_BYTES_MAX as u64 {
-                        return Err(format!("a message is larger than the limit of {MESSAGE_BYTES_MAX} bytes").into());
-                    }
-                    (delivery.properties, delivery.body_len) = (properties.into(), Some(body_len as usize));
-                    None
-                }
-                (Received::Body(part), Some(Delivery { body, body_len: Some(len), .. }))
-                    if body.len() + part.len() <= *len =>
-                {
-                    body.extend_from_slice(part);
-                    None
+                (Received::Header(header), Some(arrival)) => arrival.take_header(header).and(Ok(None))?,
+                (Received::Body(part), Some(arrival)) => arrival.take_body(part).and(Ok(None))?,
+                (Received::Whole { tag, stored }, None) => {
+                    self.outlet.take_delivery(Delivery { tag, stored }).and(Ok(None))?
                 }
                 (
                     Received::Method(Method::BasicConsumeOk { .. } | Method::BasicCancelOk { .. } | Method::BasicQosOk),
@@ -247,8 +237,8 @@ impl<'a> Relay<'a> {
             if let Some(lag) = lag {
                 self.link.status.lock().lag = Some(lag);
             }
-            if let Some(it) = self.delivery.take_if(|delivery| delivery.body_len == Some(delivery.body.len())) {
-                self.outlet.take_delivery(it)?;
+            if let Some(arrival) = self.delivery.take_if(|arrival| arrival.is_whole()) {
+                self.outlet.take_delivery(arrival.finish()?)?;
                 if self.drain == Drain::Confirming {
                     self.drain = Drain::Consuming;
                     self.set_flow(true);
@@ -280,8 +270,9 @@ impl<'a> Relay<'a> {
     }
 
     /// Asks the source how much is waiting. That is a write to a Lockstep source's log, so an idle link does not ask.
+    /// AMQP 1.0 has no way to ask.
     fn ask_for_lag(&mut self) {
-        if !self.is_lag_settled && self.is_flowing && !self.is_lag_asked {
+        if !self.is_lag_settled && self.is_flowing && !self.is_lag_asked && !self.source.speaks_amqp10() {
             self.is_lag_asked = true;
             self.source.send(&match self.consumer {
                 None => Method::FeedCount,

@@ -79,6 +79,7 @@ impl<'a> Rewriter<'a> {
     pub fn address(&self, message: &Message) -> (Name, Name) {
         match &self.plan.target {
             Target::Queue(super::plan::Queue { name, .. }) | Target::Copy(name) => (Name::default(), name.clone()),
+            Target::Address(_) => (message.exchange.into(), message.routing_key.into()),
             Target::Exchange { exchange, key, .. } => (
                 exchange.clone().unwrap_or_else(|| message.exchange.into()),
                 key.clone().unwrap_or_else(|| message.routing_key.into()),
@@ -92,11 +93,12 @@ impl<'a> Rewriter<'a> {
 
     /// Returns the properties to publish, or `None` if the message is out of hops or has been at the destination.
     pub fn properties<'m>(&self, message: &Message<'m>) -> Option<Cow<'m, [u8]>> {
-        let Rewrite { trail: kind, adds_timestamp, trusts_user_id, properties: given } = &self.plan.rewrite;
+        let Rewrite { trail: kind, adds_timestamp, trusts_user_id, properties: given, headers: added } =
+            &self.plan.rewrite;
         // On the default exchange, each key in the `CC` header would name another queue.
         let has_copies = matches!(self.plan.target, Target::Queue(_)) && message.has_copies();
-        if kind.is_none() && !adds_timestamp && given.is_empty() && !has_copies && !message.has_any([Property::UserId])
-        {
+        let adds = kind.is_some() || *adds_timestamp || !given.is_empty() || !added.view().as_bytes().is_empty();
+        if !adds && !has_copies && !message.has_any([Property::UserId]) {
             return Some(message.properties.into());
         }
         let mut properties = message.parsed_properties();
@@ -118,6 +120,10 @@ impl<'a> Rewriter<'a> {
                 headers = with_step(headers.view(), RECEIVED_FROM, &self.step);
             }
             None => {}
+        }
+        if !added.view().as_bytes().is_empty() {
+            let kept = headers.view().iter().filter(|(name, _)| added.get(name).is_none());
+            headers = kept.chain(added.view().iter()).collect();
         }
         if *adds_timestamp {
             let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();

@@ -12,7 +12,7 @@ use super::uris::virtual_host_of;
 use crate::client::{Client, Failure, Greeting};
 use lockstep_protocol::log::Quota;
 use lockstep_protocol::message::{Table, Value};
-use lockstep_protocol::wire::amqp091::{FEED_IDS_CAPABILITY, FEEDS_CAPABILITY, Method};
+use lockstep_protocol::wire::amqp091::{FEED_IDS_CAPABILITY, FEEDS_CAPABILITY, Method, ORIGINALS_CAPABILITY};
 use lockstep_protocol::{FeedId, Name};
 
 /// A connection that has gone silent is given up after two and a half of these.
@@ -44,7 +44,10 @@ impl Link {
             source.beside(declare(queue, &mut destination)).await.at(Destination)?;
         }
         let start = match [&source, &destination].map(|end| end.broker_can(FEEDS_CAPABILITY)) {
-            [true, true] => self.resume([&mut source, &mut destination], &source_site).await?,
+            // A feed has every message of its queue.
+            [true, true] if !plan.source.has_selector() => {
+                self.resume([&mut source, &mut destination], &source_site).await?
+            }
             _ if plan.id.kind == Kind::Mirror => Err("a mirror's source has to be Lockstep").at(Source)?,
             _ => self.begin_plainly([&mut source, &mut destination], waiting, source_site.is_same_host(&site)).await?,
         };
@@ -63,8 +66,15 @@ impl Link {
         let own = Name::from_text(&plan.parameter.virtual_host);
         let is_own_end = side == Side::Destination && plan.id.kind != Kind::Shovel;
         let virtual_host = &*if is_own_end { own } else { virtual_host_of(uri, &plan.parameter.component, &own) };
-        let (product, capability, heartbeat) = ("Lockstep", Some(FEEDS_CAPABILITY), HEARTBEAT_SECONDS);
-        let greeting = Greeting { product, connection_name: plan.to_string(), capability, heartbeat };
+        let (product, capabilities, heartbeat) =
+            ("Lockstep", &[FEEDS_CAPABILITY, ORIGINALS_CAPABILITY], HEARTBEAT_SECONDS);
+        let greeting = Greeting {
+            product,
+            connection_name: plan.to_string(),
+            capabilities,
+            terminus: plan.terminus(side),
+            heartbeat,
+        };
         let (client, user) = match &uri.address {
             Some(address) => {
                 (Client::connect(self.context.connect(address), uri, virtual_host, greeting).await, uri.user())
@@ -187,7 +197,7 @@ impl Link {
         let has_same_destination = next.is_some_and(|next| next.destination_uris == plan.destination_uris);
         let has_nothing_there = plan.source.intake.is_none() && self.status.lock().is_exactly_once == Some(false);
         let is_reused = has_same_source && has_same_destination || has_same_queue && plan.id.kind == Kind::Mirror;
-        if is_reused || has_nothing_there {
+        if is_reused || has_nothing_there || plan.source.is_address {
             return Ok(());
         }
         let (source, destination) = tokio::join!(biased; self.connect_anywhere(Side::Source), async {
@@ -235,6 +245,9 @@ impl Link {
 
 /// Turns confirms on. Lockstep is told that this is a link, so that no message overtakes one that it refuses.
 async fn select_confirms(destination: &mut Client) -> Result<(), SideError> {
+    if destination.speaks_amqp10() {
+        return Ok(());
+    }
     let confirms = match destination.broker_can(FEEDS_CAPABILITY) {
         true => Method::FeedResume { feed_id: FeedId::default(), acknowledged: 0 },
         false => Method::ConfirmSelect { no_wait: false },
@@ -244,7 +257,7 @@ async fn select_confirms(destination: &mut Client) -> Result<(), SideError> {
 
 /// Declares and binds the source's queue, and returns the number of ready messages.
 async fn declare_source(plan: &Plan, client: &mut Client) -> Result<u64, Failure> {
-    let waiting = declare(&plan.source.queue, client).await?;
+    let waiting = if plan.source.is_address { 0 } else { declare(&plan.source.queue, client).await? };
     if let Some(Intake::Key { exchange, key }) = &plan.source.intake {
         client.call(&intake::queue_binding(plan, exchange.clone(), key.clone())).await?;
     }

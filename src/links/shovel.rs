@@ -3,8 +3,8 @@
 use super::keys::{self, Checked, Nested, PaceKeys, Prefetch, invalid, number, one_of};
 use super::plan::{Id, Intake, Kind, Plan, Queue, Rewrite, Source, Target, Trail, name_at_source};
 use crate::input::{Flag, Short, keys_of, lenient};
-use lockstep_actors::plugin::{Objection, Parameter};
-use lockstep_protocol::log::Quota;
+use lockstep_actors::plugin::Parameter;
+use lockstep_protocol::log::{Quota, Selector};
 use lockstep_protocol::message::{Property, parse_expiration};
 use serde::Deserialize;
 use serde_json::Value;
@@ -31,6 +31,7 @@ const IGNORED_KEYS: [&str; 3] = ["internal", "internal_owner", "src-consumer-nam
 struct SourceKeys {
     src_queue: Short,
     src_exchange: Short,
+    src_address: Short,
     src_exchange_key: Short,
     src_queue_args: Nested,
     src_predeclared: Flag,
@@ -43,6 +44,7 @@ struct SourceKeys {
 #[serde(default, rename_all = "kebab-case")]
 struct TargetKeys {
     dest_queue: Short,
+    dest_address: Short,
     dest_exchange: Option<Short>,
     dest_exchange_key: Option<Short>,
     dest_queue_args: Nested,
@@ -57,6 +59,9 @@ struct RewriteKeys {
     add_forward_headers: Flag,
     dest_publish_properties: Nested,
     publish_properties: Nested,
+    dest_properties: Nested,
+    dest_application_properties: Nested,
+    dest_message_annotations: Nested,
     dest_add_timestamp_header: Flag,
     trust_user_id: Flag,
 }
@@ -71,9 +76,11 @@ lenient!(DeleteAfter, "never, queue-length or a number", |value| match value.as_
 
 pub(super) fn plan(parameter: &Parameter, cluster_id: &str) -> Checked<Plan> {
     let object = keys::object_of(parameter)?;
-    for key in ["src-protocol", "dest-protocol"] {
-        if one_of(key, object.get(key)?, &["amqp091", "local", "amqp10"])? == Some("amqp10") {
-            return Err(Objection::Unsupported(format!("'{key}': a shovel does not speak AMQP 1.0")));
+    for end in ["src", "dest"] {
+        let [protocol, address] = ["protocol", "address"].map(|key| format!("{end}-{key}"));
+        let is_amqp10 = one_of(&protocol, object.get(&protocol)?, &["amqp091", "local", "amqp10"])? == Some("amqp10");
+        if is_amqp10 != object.get::<Short>(&address)?.and_then(Short::non_empty).is_some() {
+            return invalid(format!("give '{address}' if '{protocol}' is amqp10, and only then"));
         }
     }
     let own = ["src-protocol", "dest-protocol", "src-uri", "dest-uri", "src-prefetch-count", "prefetch-count"];
@@ -99,9 +106,20 @@ fn source(keys: SourceKeys, parameter: &Parameter, cluster_id: &str) -> Checked<
     let quota = keys.src_delete_after.or(keys.delete_after).map_or(Quota::Unlimited, |given| given.0);
     // A shovel that declared an empty queue under a mistyped name would report that it had moved the backlog.
     let may_declare = !keys.src_predeclared.0 && quota == Quota::Unlimited;
-    let (queue, intake) = match (keys.src_queue.non_empty(), keys.src_exchange.non_empty()) {
-        (Some(name), None) => (Queue { name, arguments: may_declare.then_some(arguments) }, None),
-        (None, Some(exchange)) => {
+    let (address, consumer_arguments) =
+        (keys.src_address.non_empty(), keys.src_consumer_args.into_arguments("src-consumer-args")?);
+    let is_address = address.is_some();
+    let selector = Selector::of_consumer(consumer_arguments.view())
+        .or_else(|it| invalid(format!("'src-consumer-args': {}", it.text)))?;
+    if quota == Quota::QueueLength && (is_address || selector.is_some()) {
+        return invalid("'queue-length' cannot be known of an address, or with a selector; give a number");
+    } else if is_address && selector.is_some() {
+        return invalid("'src-consumer-args' has a selector, which only a queue's consumer can have");
+    }
+    let (queue, intake) = match (keys.src_queue.non_empty(), keys.src_exchange.non_empty(), address) {
+        (Some(name), None, None) => (Queue { name, arguments: may_declare.then_some(arguments) }, None),
+        (None, None, Some(name)) => (Queue { name, arguments: None }, None),
+        (None, Some(exchange), None) => {
             let name = name_at_source("shovel", cluster_id, &parameter.virtual_host, &parameter.name);
             let arguments = match arguments.get("x-expires") {
                 Some(_) => arguments,
@@ -109,16 +127,21 @@ fn source(keys: SourceKeys, parameter: &Parameter, cluster_id: &str) -> Checked<
             };
             (Queue { name, arguments: Some(arguments) }, Some(Intake::Key { exchange, key: keys.src_exchange_key.0 }))
         }
-        _ => return invalid("give either 'src-queue' or 'src-exchange'"),
+        _ => return invalid("give either 'src-queue' or 'src-exchange', or for AMQP 1.0 'src-address'"),
     };
-    let consumer_arguments = keys.src_consumer_args.into_arguments("src-consumer-args")?;
-    Ok(Source { queue, consumer_arguments, quota, intake })
+    Ok(Source { queue, consumer_arguments, quota, intake, is_address })
 }
 
 fn target(keys: TargetKeys) -> Checked<Target> {
     let [exchange, key] = [keys.dest_exchange, keys.dest_exchange_key].map(|given| given.map(|Short(name)| name));
     let arguments = keys.dest_queue_args.into_arguments("dest-queue-args")?;
     match keys.dest_queue.non_empty() {
+        ref queue if let Some(address) = keys.dest_address.non_empty() => {
+            match queue.as_ref().or(exchange.as_ref()).is_some_and(|it| !it.is_empty()) {
+                true => invalid("give 'dest-address' alone, without a queue or an exchange"),
+                false => Ok(Target::Address(address)),
+            }
+        }
         Some(_) if exchange.as_ref().is_some_and(|name| !name.is_empty()) => {
             invalid("give 'dest-queue' or 'dest-exchange', and not both")
         }
@@ -129,7 +152,13 @@ fn target(keys: TargetKeys) -> Checked<Target> {
 
 fn rewrite(keys: RewriteKeys) -> Checked<Rewrite> {
     let adds_trail = keys.dest_add_forward_headers.0 || keys.add_forward_headers.0;
-    let given = keys.dest_publish_properties.0.into_iter().chain(keys.publish_properties.0);
+    let given =
+        keys.dest_publish_properties.0.into_iter().chain(keys.publish_properties.0).chain(keys.dest_properties.0);
+    let annotations = keys.dest_message_annotations.into_arguments("dest-message-annotations")?;
+    if !annotations.view().iter().all(|(name, _)| name.starts_with(b"x-")) {
+        return invalid("'dest-message-annotations' has a name that does not begin with x-");
+    }
+    let headers = keys.dest_application_properties.into_arguments("dest-application-properties")?;
     let properties = given.map(|(name, value)| match property(&name, &value) {
         Some(property) => Ok(property),
         None => invalid("'dest-publish-properties' has a property that is unknown, or has a wrong value"),
@@ -138,6 +167,7 @@ fn rewrite(keys: RewriteKeys) -> Checked<Rewrite> {
         trail: adds_trail.then_some(Trail::Shovel),
         adds_timestamp: keys.dest_add_timestamp_header.0,
         trusts_user_id: keys.trust_user_id.0,
+        headers: headers.view().iter().chain(annotations.view().iter()).collect(),
         properties: properties.collect::<Checked<_>>()?,
     })
 }

@@ -44,7 +44,9 @@ pub(super) fn report(context: &Context, plan: Arc<Plan>, epoch: u64) -> (Arc<Mut
 fn describe(plan: &Plan, epoch: u64, status: &Status) -> Value {
     let exchange = plan.source.intake.as_ref().map(|intake| intake.exchange().to_text());
     let (queue, target) = match &plan.target {
-        Target::Queue(super::plan::Queue { name, .. }) | Target::Copy(name) => (Some(name.to_text()), None),
+        Target::Queue(super::plan::Queue { name, .. }) | Target::Copy(name) | Target::Address(name) => {
+            (Some(name.to_text()), None)
+        }
         Target::Exchange { exchange, .. } => (None, exchange.as_ref().map(|name| name.to_text())),
     };
     json!({

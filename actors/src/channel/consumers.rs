@@ -8,12 +8,14 @@ use crate::runtime::{Budget, Guard};
 use crate::shared::hooks::Need;
 use crate::shared::mailboxes::ToChannel;
 use lockstep_protocol::channel::{Event, Label};
-use lockstep_protocol::log::{ChannelCommand, Prefetch, Subscription, Withdrawal, put_command};
+use lockstep_protocol::log::{ChannelCommand, Prefetch, Selector, Subscription, Withdrawal, put_command};
 use lockstep_protocol::message::REPLY_QUEUE;
 use lockstep_protocol::reading::Reading;
+use lockstep_protocol::selector::Condition;
 use lockstep_protocol::{Cause, ConsumerId, Fault, Name};
 use ractor::ActorId;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 #[derive(Default)]
 pub(super) struct Consumers {
@@ -88,10 +90,10 @@ impl Channel {
         Expected::Nothing
     }
 
-    fn check_unused(&self, tag: &Name) -> Result<(), Fault> {
+    pub(super) fn check_unused(&self, tag: &Name) -> Result<(), Fault> {
         let is_used = self.consumers.by_tag.contains_key(tag)
             || self.consumers.browsers.contains_key(tag)
-            || self.reply_consumer.as_ref().is_some_and(|it| it.tag == *tag);
+            || self.reply_consumers.has(tag);
         if is_used { Err(Cause::NotAllowed.because(format!("attempt to reuse consumer tag '{tag}'"))) } else { Ok(()) }
     }
 
@@ -100,28 +102,35 @@ impl Channel {
         queue: Name,
         subscription: Subscription,
         reading: Option<Box<Reading>>,
+        selector: Option<Box<Selector>>,
     ) -> Result<Expected, Fault> {
         let (id, tag) = (subscription.consumer, subscription.tag.clone());
         self.check_unused(&tag)?;
         if *queue == *REPLY_QUEUE {
             return self.consume_replies(tag, subscription.no_ack);
         }
-        self.consumers.by_tag.insert(tag, id);
-        self.consumers.by_id.insert(id, Subscriber::new(&self.outlet, queue.clone(), subscription.clone()).into());
-        self.is_known_to_machine = true;
+        let mut subscriber = Subscriber::new(&self.outlet, queue.clone(), subscription, parsed(selector)?);
         let command = match &reading {
             Some(reading) => readers::opening(queue, id, reading),
-            None => ChannelCommand::Consume { queue, epoch: self.mint_epoch(), subscription: subscription.into() },
+            None => subscriber.opening(self.mint_epoch()),
         };
-        self.consumers.known(id).reader = reading.map(|reading| Reader::new(*reading).into());
+        subscriber.reader = reading.map(|reading| Reader::new(*reading).into());
+        self.consumers.by_tag.insert(tag, id);
+        self.consumers.by_id.insert(id, subscriber.into());
+        self.is_known_to_machine = true;
         self.ask(command)?;
         Ok(Expected::Subscribed(id))
     }
 
-    pub(super) fn browse(&mut self, queue: Name, tag: Name) -> Result<Expected, Fault> {
+    pub(super) fn browse(
+        &mut self,
+        queue: Name,
+        tag: Name,
+        selector: Option<Box<Selector>>,
+    ) -> Result<Expected, Fault> {
         self.check_unused(&tag)?;
         let id = ConsumerId(self.client.replica.new_id());
-        self.consumers.browsers.insert(tag, Browser::new(id, queue.clone()));
+        self.consumers.browsers.insert(tag, Browser::new(id, queue.clone(), parsed(selector)?));
         // Withdrawing nothing shows whether the queue is there, and whether the plugins let the user read it.
         let (mut records, (messages, destinations)) = (Vec::new(), Default::default());
         put_command(&mut records, ChannelCommand::Withdraw(Withdrawal { queue, messages, destinations }.into()));
@@ -132,7 +141,7 @@ impl Channel {
         let Consumers { browsers, pages, .. } = &mut self.consumers;
         if let Some((tag, browser)) = browsers.iter_mut().find(|(_, browser)| browser.id == id) {
             let pages = pages.get_or_insert_with(|| Budget::new(PAGES_MAX)).clone();
-            browser.start(tag.clone(), &self.outlet, self.client.context.platform.clone(), pages);
+            browser.start(tag.clone(), &self.outlet, pages);
         }
     }
 
@@ -197,8 +206,8 @@ impl Channel {
         if let shared @ 1.. = self.consumers.shared_prefetch {
             self.submission.command(ChannelCommand::Prefetch(Prefetch { shared, each: None }));
         }
-        if let Some(consumer) = &self.reply_consumer {
-            self.submission.command(ChannelCommand::ReplyAddress(Some(consumer.address.clone())));
+        for address in self.reply_consumers.addresses() {
+            self.submission.command(ChannelCommand::ReplyAddress(Some(address.clone())));
         }
         for id in removed {
             if let Some(command) = self.consumers.active(*id).and_then(|it| it.restoration(self.mint_epoch())) {
@@ -207,7 +216,7 @@ impl Channel {
         }
     }
 
-    /// Handles a child's death. A consumer or a reader goes on where it was; a browser has lost its place, and is cancelled.
+    /// Handles a child's death. A consumer or a reader goes on where it was, a scan begins again, and a browser is cancelled.
     pub(super) fn recover_from(&mut self, dead: ActorId) {
         let Consumers { by_id, unnamed, browsers, .. } = &mut self.consumers;
         by_id.values_mut().map(|it| &mut it.handle).chain(unnamed).for_each(|handle| handle.recover_from(dead));
@@ -217,10 +226,18 @@ impl Channel {
             let fault = Some(Cause::InternalError.because("the browser crashed"));
             self.outbox.push(Event::Cancelled { consumer, fault });
         }
+        for consumer in by_id.values_mut() {
+            let lost = consumer.scanner.as_ref().filter(|it| it.has_actor(dead) && self.outlet.replica.is_serving());
+            lost.map(|it| it.scan).into_iter().for_each(|scan| consumer.scan(&self.outlet, scan));
+        }
         let lost = by_id.values().find(|it| it.reader.as_ref().is_some_and(|reader| reader.has_actor(dead)));
         if let Some(id) = lost.map(|it| it.subscription.consumer) {
             self.start_reader(id);
         }
         self.outlet.channel.send(ToChannel::Resume);
     }
+}
+
+fn parsed(selector: Option<Box<Selector>>) -> Result<Option<Arc<Condition>>, Fault> {
+    selector.map(|selector| Condition::parse(&selector).map(Arc::new)).transpose()
 }

@@ -30,6 +30,9 @@ impl Channel {
                 self.release_local_replies();
             }
             Effect::Turn(consumer, is_active) => self.give_turn(consumer, is_active),
+            Effect::Scan(consumer, scan) => {
+                self.consumers.by_id.get_mut(&consumer).into_iter().for_each(|it| it.scan(&self.outlet, scan))
+            }
             Effect::Cancelled(consumer) => self.end_consumer(consumer),
             Effect::TimedOut(consumer, millis) => self.time_out(consumer, millis),
             Effect::Retired(consumers) => {
@@ -91,6 +94,9 @@ impl Channel {
                 self.publish_consumer_event("consumer.created", id);
                 return self.outbox.push(Event::Reply(Reply::Stream(stream)));
             }
+            (Expected::Addressed(name), _) => {
+                return self.outbox.push(Event::Reply(Reply::Queue { name, messages: 0, consumers: 1 }));
+            }
             (Expected::Browsing(id), _) => self.start_browser(id),
             (Expected::Cancelled(id), _) => self.outbox.push(Item::Forget(id)),
             (Expected::Drained(id, through), _) => return self.outbox.push(Item::Drained(id, Some(through))),
@@ -119,6 +125,8 @@ fn reply_of(answer: Answer) -> Reply {
         Answer::Stream(stream) => Reply::Stream(stream),
         Answer::Session(state) => Reply::Session(state),
         Answer::Replayed(next) => Reply::Replayed(next),
+        Answer::Described(description) => Reply::Described(description),
+        Answer::Bindings(bindings) => Reply::Bindings(bindings),
         Answer::Partitions(partitions) => Reply::Partitions(partitions),
     }
 }

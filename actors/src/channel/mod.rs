@@ -2,6 +2,7 @@
 //!
 //! It knows no protocol and decides nothing about a queue. It keeps only what a client needs, such as delivery tags.
 
+mod annotation;
 mod batch;
 mod client;
 mod consumers;
@@ -30,7 +31,7 @@ use crate::consumer::{Outlet, Subscriber};
 use crate::runtime::{Address, Behaviour, Exit, Permit, spawn};
 use crate::shared::mailboxes::{Ending, Inbox, ToChannel, ToClient};
 use bytes::Bytes;
-use lockstep_protocol::channel::Label;
+use lockstep_protocol::channel::{Label, Request};
 use lockstep_protocol::ledger::Ledger;
 use lockstep_protocol::log::{ChannelCommand, Sender};
 use lockstep_protocol::peer::ChannelReport;
@@ -55,7 +56,7 @@ struct Channel {
     transaction: Option<settle::Transaction>,
     consumers: consumers::Consumers,
     readers: readers::Readers,
-    reply_consumer: Option<replies::ReplyConsumer>,
+    reply_consumers: replies::ReplyConsumers,
     /// The direct replies that wait for a commit, by the number of their transaction.
     held_replies: BTreeMap<u64, Vec<Bytes>>,
     feed_end: Option<Box<feeds::FeedEnd>>,
@@ -119,14 +120,21 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
             transaction: None,
             consumers: consumers::Consumers::default(),
             readers: readers::Readers::default(),
-            reply_consumer: None,
+            reply_consumers: replies::ReplyConsumers::default(),
             held_replies: BTreeMap::new(),
             feed_end: None,
             traced_gets: BTreeMap::new(),
             meter: meter::Meter::default(),
             publish_label: Label::default(),
             is_known_to_machine: false,
-            outlet: Arc::new(Outlet { replica, channel: myself, channel_id: id, output, format }),
+            outlet: Arc::new(Outlet {
+                replica,
+                platform: client.context.platform.clone(),
+                channel: myself,
+                channel_id: id,
+                output,
+                format,
+            }),
             client,
             end_notice,
         };
@@ -142,7 +150,9 @@ impl Behaviour for Channel {
         match message {
             ToChannel::Requests(requests, [requested, published]) => {
                 for (request, label) in requests {
-                    if self.state == State::Open
+                    if let Request::Annotate { tag, annotations } = request {
+                        Box::pin(self.annotate(tag, &annotations)).await;
+                    } else if self.state == State::Open
                         && let Err(fault) = self.take_request(request, label)
                     {
                         self.fail(fault, label);

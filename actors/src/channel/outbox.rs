@@ -19,8 +19,11 @@ const DIRECT_REPLY_BYTES_MAX: usize = 64 << 20;
 
 pub(super) enum Item {
     Event(Event, Option<Guard>),
-    /// A direct reply, for the consumer of this name.
-    DirectReply(Name, Bytes),
+    DirectReply {
+        consumer: Name,
+        stored: Bytes,
+        has_tag: bool,
+    },
     Job(Recipient, Job),
     /// What a reader has found.
     Read(ConsumerId, Vec<(u64, Bytes)>, Option<Guard>),
@@ -59,7 +62,7 @@ impl Item {
     /// A consumer's deliveries are bounded by its credit. Counting them here would stop its acks from being read.
     fn reply_bytes(&self) -> usize {
         match self {
-            Self::Job(Recipient::Consumer(_) | Recipient::Feed, _) | Self::Read(..) | Self::DirectReply(..) => 0,
+            Self::Job(Recipient::Consumer(_) | Recipient::Feed, _) | Self::Read(..) | Self::DirectReply { .. } => 0,
             Self::Event(Event::Returned(message), _) => REPLY_BYTES + message.len(),
             _ => REPLY_BYTES,
         }
@@ -81,7 +84,7 @@ impl Outbox {
                 Item::Event(Event::Confirmed { count: more, is_taken: same }, _),
             ) if *is_taken == same => *count += more,
             (_, item) => {
-                if let Item::DirectReply(_, stored) = &item {
+                if let Item::DirectReply { stored, .. } = &item {
                     self.direct_reply_bytes += REPLY_BYTES + stored.len();
                 }
                 self.reply_bytes += item.reply_bytes();
@@ -193,10 +196,14 @@ impl Channel {
                 }
                 Some((event, guard, 0))
             }
-            Item::DirectReply(consumer, stored) => {
+            Item::DirectReply { consumer, stored, has_tag } => {
                 self.outbox.direct_reply_bytes -= REPLY_BYTES + stored.len();
-                let ((bytes, stored), first_tag) = (checked(stored)?, self.unacked.skip());
-                Some((Event::Delivered { consumer, first_tag, messages: vec![(stored, false)] }, None, bytes))
+                let (bytes, messages) = checked(stored).map(|(bytes, stored)| (bytes, vec![(stored, false)]))?;
+                let event = match has_tag {
+                    true => Event::Delivered { consumer, first_tag: self.unacked.skip(), messages },
+                    false => Event::Browsed { consumer, messages },
+                };
+                Some((event, None, bytes))
             }
             Item::Read(id, items, guard) => {
                 let bytes = items.iter().map(|(_, bytes)| bytes.len()).sum();

@@ -61,10 +61,10 @@ impl Channel {
     pub(super) fn start_reader(&mut self, id: ConsumerId) {
         self.renew_credit(id);
         let unwritten = self.readers.unwritten.get_or_insert_with(|| Budget::new(UNWRITTEN_BYTES_MAX)).clone();
-        let (consumer, wall_millis) = (self.consumers.known(id), self.client.context.platform.wall_millis());
+        let consumer = self.consumers.known(id);
         if let Some((reader, queue)) = consumer.reader.as_mut().zip(consumer.queue) {
-            let stream = (queue, &consumer.queue_name);
-            reader.start(Surroundings { outlet: &self.outlet, unwritten, consumer: id, stream, wall_millis });
+            let (stream, selector) = ((queue, &consumer.queue_name), consumer.selector.clone());
+            reader.start(Surroundings { outlet: &self.outlet, unwritten, consumer: id, stream, selector });
         }
     }
 
@@ -184,14 +184,16 @@ impl Channel {
         }
     }
 
-    /// Tells a member of a reader group that it has become active, or stops it and asks it to step down.
+    /// Tells a consumer whether it is the active one. A member of a reader group is stopped until it has answered.
     pub(super) fn give_turn(&mut self, id: ConsumerId, is_active: bool) {
         let Some(consumer) = self.consumers.active(id).map(|it| it.subscription.tag.clone()) else { return };
         if let Some(reader) = &mut self.consumers.known(id).reader {
             reader.is_active = Some(is_active);
             reader.stop();
-            self.outbox.push(Event::Turn { consumer, is_active });
+        } else if !self.outlet.format.shows_turns {
+            return;
         }
+        self.outbox.push(Event::Turn { consumer, is_active });
     }
 
     pub(super) fn take_turn(&mut self, tag: &Name, is_active: bool, start: Option<Start>) {

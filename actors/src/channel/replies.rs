@@ -7,11 +7,25 @@ use bytes::Bytes;
 use lockstep_protocol::log::{ChannelCommand, Publish, Record, Records, put_publish};
 use lockstep_protocol::message::{Message, Property, REPLY_QUEUE};
 use lockstep_protocol::{Cause, Fault, Name};
+use std::collections::BTreeMap;
 
-pub(super) struct ReplyConsumer {
-    pub tag: Name,
-    /// The reply address: the node, the channel, and a random part so that it can be neither guessed nor reused.
-    pub address: Name,
+#[derive(Default)]
+pub(super) struct ReplyConsumers {
+    /// Each consumer's address: the node, the channel, and a random part so that it can be neither guessed nor reused.
+    by_tag: BTreeMap<Name, Name>,
+    by_address: BTreeMap<Name, Name>,
+    /// The address of the consumer of the pseudo-queue, whose replies have delivery tags.
+    own_address: Option<Name>,
+}
+
+impl ReplyConsumers {
+    pub fn has(&self, tag: &Name) -> bool {
+        self.by_tag.contains_key(tag)
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = &Name> {
+        self.by_address.keys()
+    }
 }
 
 impl Channel {
@@ -19,20 +33,29 @@ impl Channel {
         if !no_ack {
             return Err(Cause::PreconditionFailed.because("reply consumer cannot acknowledge"));
         }
-        if self.reply_consumer.is_some() {
+        if self.reply_consumers.own_address.is_some() {
             return Err(Cause::PreconditionFailed.because("reply consumer already set"));
         }
+        self.reply_consumers.own_address = Some(self.add_reply_consumer(tag));
+        Ok(Expected::Nothing)
+    }
+
+    /// Returns the consumer's address.
+    pub(super) fn add_reply_consumer(&mut self, tag: Name) -> Name {
         let (context, id) = (&self.client.context, self.outlet.channel_id);
         let address = context.platform.generate_name(&format!("{}.{}.{id}.", Name::from(REPLY_QUEUE), context.id));
         self.is_known_to_machine = true;
         self.submission.command(ChannelCommand::ReplyAddress(Some(address.clone())));
-        self.reply_consumer = Some(ReplyConsumer { tag, address });
-        Ok(Expected::Nothing)
+        self.reply_consumers.by_address.insert(address.clone(), tag.clone());
+        self.reply_consumers.by_tag.insert(tag, address.clone());
+        address
     }
 
     pub(super) fn cancel_replies(&mut self, tag: &Name) {
-        if self.reply_consumer.take_if(|consumer| consumer.tag == *tag).is_some() {
-            self.submission.command(ChannelCommand::ReplyAddress(None));
+        if let Some(address) = self.reply_consumers.by_tag.remove(tag) {
+            self.reply_consumers.by_address.remove(&address);
+            self.reply_consumers.own_address.take_if(|own| *own == address);
+            self.submission.command(ChannelCommand::ForgetReplyAddress(address));
         }
     }
 
@@ -44,8 +67,8 @@ impl Channel {
             let addressed;
             if properties.get(Property::ReplyTo) == Some(REPLY_QUEUE) {
                 let missing = || Cause::PreconditionFailed.because("fast reply consumer does not exist");
-                let consumer = self.reply_consumer.as_ref().ok_or_else(missing)?;
-                addressed = properties.with(Property::ReplyTo, Some(&consumer.address)).to_bytes();
+                let address = self.reply_consumers.own_address.as_ref().ok_or_else(missing)?;
+                addressed = properties.with(Property::ReplyTo, Some(address)).to_bytes();
                 message.properties = &addressed;
             }
             put_publish(&mut out, mandatory, &message);
@@ -65,13 +88,13 @@ impl Channel {
     }
 
     pub(super) fn take_reply(&mut self, stored: Bytes) {
-        let is_for =
-            |consumer: &&ReplyConsumer| Message::parse(&stored).is_ok_and(|it| *it.routing_key == *consumer.address);
-        if let Some(consumer) = self.reply_consumer.as_ref().filter(is_for)
+        let address = Message::parse(&stored).map(|message| Name::from(message.routing_key)).unwrap_or_default();
+        if let Some(tag) = self.reply_consumers.by_address.get(&address)
             && self.state == State::Open
             && self.outbox.has_room_for_replies()
         {
-            self.outbox.push(Item::DirectReply(consumer.tag.clone(), stored));
+            let has_tag = self.reply_consumers.own_address == Some(address);
+            self.outbox.push(Item::DirectReply { consumer: tag.clone(), stored, has_tag });
         }
     }
 }

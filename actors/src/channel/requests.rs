@@ -18,6 +18,8 @@ pub(super) enum Expected {
     Committed(u64, Vec<Unacked>),
     Subscribed(ConsumerId),
     Browsing(ConsumerId),
+    /// Direct replies can be sent to this address.
+    Addressed(Name),
     Cancelled(ConsumerId),
     /// The consumer and the end of its allowance.
     Drained(ConsumerId, u64),
@@ -76,6 +78,7 @@ impl Channel {
                 self.take_turn(&consumer, is_active, start);
                 return Ok(None);
             }
+            Request::Annotate { .. } => unreachable!("the actor waits for its message"),
             Request::Skip => return no_reply(self.skip()),
             Request::Feed(command) => return self.take_feed_command(*command),
             Request::Refuse(fault) => Err(fault),
@@ -94,7 +97,8 @@ impl Channel {
                     name => (name, is_generated),
                 };
                 self.client.has_exclusive_queues.fetch_or(definition.exclusive, Ordering::Relaxed);
-                self.ask(self.queue_declaration(name, definition, generated))
+                let (definition, queues_max) = (self.with_defaults(definition), self.queues_max());
+                self.ask(DeclareQueue { name, definition, generated, queues_max })
             }
             #[cfg(feature = "next-version")]
             Request::CheckQueue(ref name)
@@ -113,20 +117,41 @@ impl Channel {
             }
             Request::Bind(binding) => self.ask(Bind(without_line_breaks(binding))),
             Request::Unbind(binding) => self.ask(Unbind(without_line_breaks(binding))),
+            Request::DeclareSubscription { binding, definition } => {
+                self.client.has_exclusive_queues.fetch_or(definition.exclusive, Ordering::Relaxed);
+                let (definition, queues_max) = (self.with_defaults(definition), self.queues_max());
+                self.ask(DeclareSubscription { binding, definition, queues_max })
+            }
+            Request::DescribeQueue(name) => self.ask(DescribeQueue(name)),
+            Request::ListBindings { source, destination, key } => self.ask(ListBindings { source, destination, key }),
 
             Request::Prefetch { count, is_shared, resizes_consumers } => {
                 Ok(self.set_prefetch(count, is_shared, resizes_consumers))
             }
-            Request::Subscribe { queue, consumer: tag, no_ack, exclusive, priority, has_allowance, reading } => {
+            Request::Subscribe {
+                queue,
+                consumer: tag,
+                no_ack,
+                exclusive,
+                priority,
+                has_allowance,
+                reading,
+                selector,
+            } => {
                 let (consumer, prefetch) = (ConsumerId(self.client.replica.new_id()), self.consumers.prefetch);
                 let allowance = has_allowance.then(Allowance::default);
                 self.subscribe(
                     queue,
                     Subscription { consumer, tag, no_ack, prefetch, exclusive, priority, allowance },
                     reading,
+                    selector,
                 )
             }
-            Request::Browse { queue, consumer } => self.browse(queue, consumer),
+            Request::Browse { queue, consumer, selector } => self.browse(queue, consumer, selector),
+            Request::ConsumeReplies(consumer) => self.check_unused(&consumer).and_then(|()| {
+                let address = self.add_reply_consumer(consumer);
+                self.ask(Barrier).and(Ok(Expected::Addressed(address)))
+            }),
             Request::Cancel(consumer) => self.cancel(&consumer),
             Request::Get { queue, no_ack } => {
                 self.is_known_to_machine = true;

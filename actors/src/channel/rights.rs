@@ -7,7 +7,7 @@ use lockstep_protocol::archive::Encode;
 use lockstep_protocol::channel::Label;
 use lockstep_protocol::log::{ChannelCommand, Counted, Holder, Limit, MqttCommand, QueueDefinition, Record, Records};
 
-use lockstep_protocol::{Cause, Fault, Name, Version};
+use lockstep_protocol::{Cause, Fault, Version};
 
 impl Channel {
     /// Returns the command, or a `Refuse` command in its place, since a refusal too has to come in its turn.
@@ -50,12 +50,11 @@ impl Channel {
         }
     }
 
-    pub(super) fn queue_declaration(&self, name: Name, definition: QueueDefinition, generated: bool) -> ChannelCommand {
+    pub(super) fn with_defaults(&self, definition: QueueDefinition) -> QueueDefinition {
         let (context, virtual_host) = (&self.client.context, &self.client.login.virtual_host);
         let settings =
             context.read_metadata(|metadata| Some(metadata.virtual_hosts.get(virtual_host)?.settings.clone()));
-        let definition = settings.flatten().unwrap_or_default().complete(definition);
-        ChannelCommand::DeclareQueue { name, definition, generated, queues_max: self.queues_max() }
+        settings.flatten().unwrap_or_default().complete(definition)
     }
 
     /// Fills in what the command needs to know of the user and the virtual host.
@@ -68,7 +67,7 @@ impl Channel {
         command
     }
 
-    fn queues_max(&self) -> Option<u64> {
+    pub(super) fn queues_max(&self) -> Option<u64> {
         let holder = Holder::VirtualHost(self.client.login.virtual_host.clone());
         self.client.context.limit(&Limit { holder, counted: Counted::Queues })
     }

@@ -11,7 +11,8 @@ use crate::shared::replica::Majority;
 use lockstep_protocol::channel::{Event, Label};
 use lockstep_protocol::log::Counted;
 use lockstep_protocol::message::Properties;
-use lockstep_protocol::peer::{ConnectionFacts, ConnectionReport};
+use lockstep_protocol::peer::{ConnectionFacts, ConnectionReport, Status};
+use lockstep_protocol::wire::amqp10::management::Nodes;
 use lockstep_protocol::{Cause, Fault, Name};
 use std::sync::Arc;
 use std::time::Duration;
@@ -109,6 +110,8 @@ pub(super) struct Heartbeats {
 pub(super) struct Identity {
     pub node: String,
     pub properties: [(&'static str, String); 7],
+    /// The operator has chosen the product's name.
+    pub is_renamed: bool,
 }
 
 /// An open connection's surroundings. The driver empties `output` and `calls` after each step.
@@ -175,6 +178,7 @@ pub(super) trait Broker: Send + Sync {
     /// Why publishers are blocked, if a resource alarm is on.
     fn alarm(&self) -> Option<&'static str>;
     fn has_majority(&self) -> bool;
+    fn nodes(&self) -> Nodes;
     fn wall_millis(&self) -> u64;
     fn generate_name(&self, prefix: &str) -> Name;
 }
@@ -214,6 +218,11 @@ impl Broker for Client {
 
     fn has_majority(&self) -> bool {
         *self.replica.majority.lock() == Majority::Present
+    }
+
+    fn nodes(&self) -> Nodes {
+        let Status { leader, configuration, .. } = self.replica.status();
+        Nodes { leader, replicas: configuration.voters.iter().map(|node| self.context.name_of(*node)).collect() }
     }
 
     fn wall_millis(&self) -> u64 {

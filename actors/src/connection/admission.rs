@@ -14,7 +14,7 @@ use crate::shared::replica::Replica;
 use crate::shared::settings::RABBITMQ_VERSION;
 use lockstep_protocol::log::Counted;
 use lockstep_protocol::message::{Table, TableRef, Value};
-use lockstep_protocol::peer::{Authority, ConnectionFacts, Operation};
+use lockstep_protocol::peer::{Authority, ConnectionFacts, Operation, Protocol};
 use lockstep_protocol::{Cause, Fault, GroupId, Name, NodeId};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -67,7 +67,10 @@ pub(super) async fn log_in(
     if let Standing::Within(authenticated) = standing {
         return Ok(authenticated.clone());
     }
-    let (user, proof) = credentials(&facts.mechanism, response, facts.certified())?;
+    let (user, proof) = match (&facts.protocol, &*facts.mechanism) {
+        (Protocol::Amqp10 { .. }, b"ANONYMOUS") => (auth::GUEST.into(), Proof::Password(auth::GUEST.as_bytes())),
+        _ => credentials(&facts.mechanism, response, facts.certified())?,
+    };
     let metadata = timeout(SERVICE_TIMEOUT, context.metadata()).await.map_err(|_| not_serving(context))?;
     let refused = |refusal| match refusal {
         Refusal::Unavailable(reason) => Cause::ConnectionForced.because(reason),
@@ -149,12 +152,12 @@ pub(super) fn identity(context: &Context) -> Identity {
         ("cluster_id", context.cluster_id().unwrap_or_default().to_string()),
         ("cluster_name", context.cluster_name().to_string()),
         ("platform", "Rust".into()),
-        ("product", context.settings.product_name.clone()),
+        ("product", context.settings.product_name.clone().unwrap_or("Lockstep".into())),
         ("version", RABBITMQ_VERSION.into()),
         ("lockstep_version", env!("CARGO_PKG_VERSION").into()),
         ("node", context.name_of(context.id)),
     ];
-    Identity { node: context.name_of(context.id), properties }
+    Identity { node: context.name_of(context.id), properties, is_renamed: context.settings.product_name.is_some() }
 }
 
 /// Truncates a client's properties, since they are kept for as long as the connection and listed with all the others.

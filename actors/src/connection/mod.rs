@@ -16,7 +16,7 @@ mod stomp;
 mod stream;
 #[cfg(test)]
 mod tests;
-#[cfg(any(feature = "mqtt", feature = "stomp"))]
+#[cfg(feature = "websocket")]
 mod websocket;
 
 use crate::cluster::forward::PeerSocket;
@@ -66,6 +66,9 @@ pub struct ClientPort {
 #[derive(Clone, Debug)]
 pub enum PortProtocol {
     Amqp,
+    /// AMQP 1.0 over WebSocket.
+    #[cfg(feature = "web-amqp")]
+    WebAmqp,
     /// Clients are told to connect to this host and port, or else to those that they have reached.
     Stream {
         host: Option<String>,
@@ -144,6 +147,8 @@ async fn open(context: Arc<Context>, protocol: PortProtocol, socket: Socket, sta
     let mut opening = Opening { context, socket: Duplex::new(socket.reader, socket.writer), facts, standing, deadline };
     match protocol {
         PortProtocol::Amqp => open_amqp(opening).await,
+        #[cfg(feature = "web-amqp")]
+        PortProtocol::WebAmqp => open_amqp(opening).await,
         PortProtocol::Stream { host, port } => {
             let local = opening.facts.local;
             let (host, port) = (host.unwrap_or(local.ip().to_canonical().to_string()), port.unwrap_or(local.port()));
@@ -165,7 +170,7 @@ async fn open(context: Arc<Context>, protocol: PortProtocol, socket: Socket, sta
 }
 
 /// Answers the handshake of WebSocket, if the port has that.
-#[cfg_attr(not(any(feature = "mqtt", feature = "stomp")), expect(unused_variables))]
+#[cfg_attr(not(feature = "websocket"), expect(unused_variables))]
 async fn upgrade(
     context: &Context,
     protocol: &PortProtocol,
@@ -181,6 +186,8 @@ async fn upgrade(
         PortProtocol::Stomp { is_websocket: true } => {
             websocket::upgrade(socket, facts, &stomp::OVER_WEBSOCKET, &context.settings).await
         }
+        #[cfg(feature = "web-amqp")]
+        PortProtocol::WebAmqp => websocket::upgrade(socket, facts, &amqp10::OVER_WEBSOCKET, &context.settings).await,
         _ => Some((socket, facts)),
     }
 }
@@ -193,9 +200,13 @@ async fn open_amqp(mut opening: Opening) -> Option<Serving> {
         timeout_at(opening.deadline, opening.socket.read_some()).await.ok()?.ok()?;
     };
     match &header {
+        _ if opening.facts.is_websocket && header != *SASL_HEADER => opening.offer(SASL_HEADER).await,
         // Old clients of 0-9 send the second header, and work with 0-9-1.
         PROTOCOL_HEADER | b"AMQP\x01\x01\x00\x09" => opening.open::<Amqp091>().await,
-        SASL_HEADER => opening.open::<Amqp10>().await,
+        SASL_HEADER => {
+            opening.facts.protocol = Protocol::Amqp10 { container_id: Name::default(), idle_millis: 0 };
+            opening.open::<Amqp10>().await
+        }
         [b'A', b'M', b'Q', b'P', _, 1, 0, 0] => opening.offer(SASL_HEADER).await,
         _ => opening.offer(PROTOCOL_HEADER).await,
     }

@@ -60,6 +60,10 @@ impl Broker for FakeBroker {
         true
     }
 
+    fn nodes(&self) -> amqp10::management::Nodes {
+        Default::default()
+    }
+
     fn wall_millis(&self) -> u64 {
         0
     }
@@ -159,7 +163,7 @@ fn an_alarm_stops_the_input_at_the_first_publish() {
 #[test]
 fn a_handshake_of_0_9_1_that_skips_a_step_is_refused() {
     let (mut facts, mut out, mut bytes) = (facts(), Vec::new(), Vec::new());
-    let identity = Identity { node: String::new(), properties: Default::default() };
+    let identity = Identity { node: String::new(), properties: Default::default(), is_renamed: false };
     let mut handshake = <Amqp091 as Adapter>::Handshake::begin(&identity, &facts, &mut out);
     let open = Method::ConnectionOpen { virtual_host: "/".into(), capabilities: "".into(), insist: false };
     bytes.extend_from_slice(amqp091::HEARTBEAT_FRAME);
@@ -172,7 +176,7 @@ fn a_handshake_of_0_9_1_that_skips_a_step_is_refused() {
 #[test]
 fn a_handshake_of_1_0_does_not_pass_a_refused_login() {
     let (mut facts, mut out, mut bytes) = (facts(), Vec::new(), Vec::new());
-    let identity = Identity { node: String::new(), properties: Default::default() };
+    let identity = Identity { node: String::new(), properties: Default::default(), is_renamed: false };
     let mut handshake = <Amqp10 as Adapter>::Handshake::begin(&identity, &facts, &mut out);
     put_frame(&mut bytes, 0, Descriptor::SaslInit, |fields| _ = fields.symbol("PLAIN").binary(b"\0a\0b"));
     bytes.extend_from_slice(amqp10::PROTOCOL_HEADER);

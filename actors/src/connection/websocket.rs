@@ -36,6 +36,8 @@ pub(super) struct Subprotocol {
     pub prefers_text: bool,
     /// The length of the first message in these bytes, once it is whole.
     pub message_len: fn(&[u8]) -> Option<usize>,
+    /// Whether the broker sends this message only once it has judged a login.
+    pub follows_login: fn(&[u8]) -> bool,
 }
 
 type Transport = Join<Take<Box<dyn AsyncRead + Send + Unpin>>, Box<dyn AsyncWrite + Send + Unpin>>;
@@ -112,6 +114,9 @@ impl WebSocket {
         while let Some(len) = (self.subprotocol.message_len)(&self.unsent) {
             ready!(Pin::new(&mut self.stream).poll_ready(context))?;
             let bytes = self.unsent.split_to(len).freeze();
+            if (self.subprotocol.follows_login)(&bytes) {
+                self.stream.get_mut().reader_mut().set_limit(u64::MAX);
+            }
             let text = self.subprotocol.prefers_text.then(|| Utf8Bytes::try_from(bytes.clone()).ok()).flatten();
             Pin::new(&mut self.stream).start_send(text.map_or(Message::Binary(bytes), Message::Text))?;
         }
@@ -145,7 +150,6 @@ impl AsyncRead for WebSocket {
 impl AsyncWrite for WebSocket {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<Result<usize>> {
         ready!(self.poll_send(context)).map_err(Error::other)?;
-        self.stream.get_mut().reader_mut().set_limit(u64::MAX);
         self.unsent.extend_from_slice(bytes);
         Poll::Ready(Ok(bytes.len()))
     }

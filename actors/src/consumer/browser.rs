@@ -2,14 +2,16 @@
 //!
 //! It goes through the messages in the order of the log, and so passes each once however the queue changes.
 
+use super::scanner::Judge;
 use super::{Outlet, present};
 use crate::queue::{Body, BodyReader};
-use crate::runtime::{Budget, Guard, OwnedTask, Platform, Watched};
+use crate::runtime::{Budget, Guard, OwnedTask, Watched};
 use crate::shared::mailboxes::ToChannel;
 use bytes::Bytes;
 use lockstep_protocol::channel::Event;
 use lockstep_protocol::machine::{Machine, MessageState};
 use lockstep_protocol::message::MessageRef;
+use lockstep_protocol::selector::Condition;
 use lockstep_protocol::{Cause, ConsumerId, Fault, Name, QueueId};
 use std::collections::{BinaryHeap, VecDeque};
 use std::convert::Infallible;
@@ -35,6 +37,7 @@ const POLL_PER_MESSAGE: Duration = Duration::from_nanos(200);
 pub(crate) struct Browser {
     pub id: ConsumerId,
     pub queue: Name,
+    selector: Option<Arc<Condition>>,
     allowance: Arc<Watched<Allowance>>,
     /// The browser's actor, which is absent until the user's right to read the queue has been checked.
     pub actor: Option<OwnedTask>,
@@ -51,7 +54,7 @@ type Picked = VecDeque<(MessageRef, u32)>;
 
 struct Cursor {
     outlet: Arc<Outlet>,
-    platform: Arc<dyn Platform>,
+    judge: Option<Judge>,
     name: Name,
     /// The queue for which the user's right was checked. A later queue of the same name is not browsed.
     queue: Option<QueueId>,
@@ -65,19 +68,20 @@ struct Cursor {
 }
 
 impl Browser {
-    pub fn new(id: ConsumerId, queue: Name) -> Self {
-        Self { id, queue, allowance: Arc::default(), actor: None }
+    pub fn new(id: ConsumerId, queue: Name, selector: Option<Arc<Condition>>) -> Self {
+        Self { id, queue, selector, allowance: Arc::default(), actor: None }
     }
 
     pub fn allow(&self, through: u64, is_draining: bool) {
         self.allowance.update(|allowance| *allowance = Allowance { through, is_draining });
     }
 
-    pub fn start(&mut self, consumer: Name, outlet: &Arc<Outlet>, platform: Arc<dyn Platform>, pages: Budget) {
+    pub fn start(&mut self, consumer: Name, outlet: &Arc<Outlet>, pages: Budget) {
         let (id, name, allowance) = (self.id, self.queue.clone(), self.allowance.clone());
         let (queue, last, next, picked, length, exhausted_at) = Default::default();
+        let judge = self.selector.clone().map(Judge::new);
         let mut cursor =
-            Cursor { outlet: outlet.clone(), platform, name, queue, last, next, picked, length, exhausted_at };
+            Cursor { outlet: outlet.clone(), judge, name, queue, last, next, picked, length, exhausted_at };
         let channel = outlet.channel.clone();
         let actor = OwnedTask::spawn(&outlet.replica.supervisors.consumer, async move {
             let send = |event, guard| channel.send(ToChannel::Browsed(id, event, guard));
@@ -127,6 +131,12 @@ impl Cursor {
             }
             let (message, returns) = self.next[0];
             match bodies.get(message) {
+                Body::Stored(stored)
+                    if let Some(judge) = &mut self.judge
+                        && !judge.takes(&stored, self.outlet.platform.wall_millis()) =>
+                {
+                    judge.share_time().await
+                }
                 Body::Stored(stored) => {
                     messages.push((present(stored, (returns > 0).then_some(returns)), returns > 0));
                     bytes += message.cost() as usize;
@@ -170,7 +180,7 @@ impl Cursor {
         if let Some(state) = state {
             let count = (2 * self.picked).min((length / SCANS_PER_QUEUE) as usize).max(LOOKAHEAD_MIN);
             let queue = self.name.clone();
-            self.next = self.platform.blocking(move || earliest_after(&state, &queue, last, count)).await;
+            self.next = self.outlet.platform.blocking(move || earliest_after(&state, &queue, last, count)).await;
             (self.picked, self.length) = (self.next.len(), length);
         }
         self.last = self.next.back().map(|(message, _)| *message).or(last);

@@ -33,6 +33,8 @@ pub(crate) struct Format {
     pub counts_every_redelivery: bool,
     /// The client is told each message's place in its queue.
     pub shows_places: bool,
+    /// The client is told whether each consumer is its queue's single active one.
+    pub shows_turns: bool,
     /// The largest frame that the client takes, if a message's properties have to fit in one.
     pub frame_max: Option<u32>,
     /// What such a frame takes beside the properties.

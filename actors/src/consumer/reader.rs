@@ -1,6 +1,7 @@
 //! The reader actor, which goes through a stream's chunks on its own node. It puts nothing into the log, and pins nothing.
 
 use super::Outlet;
+use super::scanner::Judge;
 use super::stream_cursor::{PAGE_BYTES, StreamCursor};
 use crate::queue::{Body, BodyReader};
 use crate::runtime::{Budget, OwnedTask, Watched};
@@ -11,6 +12,7 @@ use lockstep_protocol::machine::Machine;
 use lockstep_protocol::message::MessageRef;
 use lockstep_protocol::peer::ReaderReport;
 use lockstep_protocol::reading::{Form, Reading, Start};
+use lockstep_protocol::selector::Condition;
 use lockstep_protocol::{ConsumerId, Name, QueueId};
 use ractor::ActorId;
 use std::collections::VecDeque;
@@ -65,7 +67,7 @@ pub(crate) struct Surroundings<'a> {
     pub unwritten: Budget,
     pub consumer: ConsumerId,
     pub stream: (QueueId, &'a Name),
-    pub wall_millis: u64,
+    pub selector: Option<Arc<Condition>>,
 }
 
 struct Actor {
@@ -107,10 +109,7 @@ impl Reader {
         self.control.offset.store(offset, Relaxed);
     }
 
-    pub fn start(
-        &mut self,
-        Surroundings { outlet, unwritten, consumer, stream: (id, name), wall_millis }: Surroundings,
-    ) {
+    pub fn start(&mut self, Surroundings { outlet, unwritten, consumer, stream: (id, name), selector }: Surroundings) {
         self.stop();
         if self.reading.form != Form::Nothing {
             outlet.replica.streams.readers.lock().insert(consumer, (id, self.control.offset.clone()));
@@ -118,7 +117,7 @@ impl Reader {
         }
         let mut cursor = StreamCursor::default();
         (cursor.stream, cursor.filter) = (name.clone(), self.reading.filter.clone());
-        cursor.is_chunked = self.reading.form != Form::Messages;
+        (cursor.is_chunked, cursor.judge) = (self.reading.form != Form::Messages, selector.map(Judge::new));
         let (bodies, control, chunks) =
             (BodyReader::new(outlet.replica.clone()), self.control.clone(), VecDeque::new());
         let mut actor = Actor { outlet: outlet.clone(), id, control, cursor, bodies, chunks, missing: None };
@@ -131,7 +130,7 @@ impl Reader {
             tokio::select! {
                 biased;
                 () = signal.is_deleted.wait(|is_deleted| is_deleted.then_some(())) => {}
-                Err(Deleted) = actor.run((start, wall_millis), used, unwritten, send) => {}
+                Err(Deleted) = actor.run(start, used, unwritten, send) => {}
             }
             send(Found::Deleted, None);
         });
@@ -172,7 +171,7 @@ impl Drop for Reader {
 impl Actor {
     async fn run(
         &mut self,
-        (start, wall_millis): (Start, u64),
+        start: Start,
         mut used: u64,
         of_channel: Budget,
         send: impl Fn(Found, Option<[crate::runtime::Permit; 2]>),
@@ -180,7 +179,7 @@ impl Actor {
         let (id, control, own) = (self.id, self.control.clone(), Budget::new(2 * PAGE_BYTES));
         let signal = self.outlet.replica.streams.signal(id);
         let state = self.inspect(move |machine| Some(machine.host()?.stream(id)?.stream.state(id, b""))).await?;
-        (self.cursor.offset, self.cursor.time) = start.resolve(&state, wall_millis);
+        (self.cursor.offset, self.cursor.time) = start.resolve(&state, self.outlet.platform.wall_millis());
         loop {
             if control.credit.read(|credit| credit.through <= used) || !own.has_room() {
                 self.bodies.release_all_but(self.chunks.front().map(|chunk| chunk.records));
@@ -239,6 +238,7 @@ impl Actor {
             return Ok(false);
         }
         let mut searched = 0;
+        self.cursor.begin_turn(self.outlet.platform.wall_millis());
         while let Some(chunk) =
             self.chunks.front().filter(|_| searched < SEARCHED_BYTES_MAX && !self.cursor.is_full(wanted))
         {

@@ -1,6 +1,7 @@
 //! A reader's place in its stream, and what it has made ready for its client from there.
 
 use super::presentation::with_offset;
+use super::scanner::{Judge, WORK_PER_TURN};
 use bytes::Bytes;
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{Chunk, Item};
@@ -18,6 +19,9 @@ const MESSAGES_MIN: usize = 64;
 pub(super) struct StreamCursor {
     pub stream: Name,
     pub filter: Option<Filter>,
+    pub judge: Option<Judge>,
+    /// The time by which the selector judges.
+    wall_millis: u64,
     pub is_chunked: bool,
     /// Nothing before this offset is read, and nothing that is older than this time.
     pub offset: u64,
@@ -34,8 +38,19 @@ impl StreamCursor {
         taken
     }
 
+    pub fn begin_turn(&mut self, wall_millis: u64) {
+        self.wall_millis = wall_millis;
+        self.judge.iter_mut().for_each(|judge| judge.work = 0);
+    }
+
+    /// A turn is long, since finding the place in the chunk again means a scan.
+    fn has_used_its_turn(&self) -> bool {
+        self.judge.as_ref().is_some_and(|judge| judge.work >= 8 * WORK_PER_TURN)
+    }
+
     pub fn is_full(&self, wanted: usize) -> bool {
         self.ready_bytes >= PAGE_BYTES
+            || self.has_used_its_turn()
             || self.ready.len() >= if self.is_chunked { wanted } else { wanted.max(MESSAGES_MIN) }
     }
 
@@ -62,6 +77,9 @@ impl StreamCursor {
                     draft.get_or_insert_with(|| ChunkDraft::beginning_with(&item, capacity)).push(item.content);
                 } else {
                     for_each_message(item, |message| self.push_message(message));
+                    if self.has_used_its_turn() {
+                        return false;
+                    }
                 }
             }
             self.offset = self.offset.max(item.end());
@@ -74,8 +92,12 @@ impl StreamCursor {
     }
 
     fn push_message(&mut self, Item { offset, content, .. }: Item) {
-        if offset >= self.offset {
-            self.push(offset + 1, with_offset(&stored_of(content, &self.stream), offset));
+        if offset >= self.offset && !self.has_used_its_turn() {
+            let stored = stored_of(content, &self.stream);
+            if self.judge.as_mut().is_none_or(|judge| judge.takes(&stored, self.wall_millis)) {
+                self.push(offset + 1, with_offset(&stored, offset));
+            }
+            self.offset = offset + 1;
         }
     }
 

@@ -1,9 +1,11 @@
 //! A consumer as its client knows it: its subscription, its allowance, and what becomes of it at a timeout.
 
+use super::scanner::Scanner;
 use super::{ConsumerHandle, Outlet, Reader};
 use lockstep_protocol::log::{ChannelCommand, Subscription};
 use lockstep_protocol::peer::ConsumerReport;
 use lockstep_protocol::reading::Form;
+use lockstep_protocol::selector::Condition;
 use lockstep_protocol::{Epoch, Name, QueueId};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,12 +21,44 @@ pub(crate) struct Subscriber {
     pub handle: ConsumerHandle,
     /// Present if the queue is a stream. The machine then knows nothing of the consumer.
     pub reader: Option<Box<Reader>>,
+    pub selector: Option<Arc<Condition>>,
+    pub scanner: Option<Box<Scanner>>,
 }
 
 impl Subscriber {
-    pub fn new(outlet: &Arc<Outlet>, queue_name: Name, subscription: Subscription) -> Self {
+    pub fn new(
+        outlet: &Arc<Outlet>,
+        queue_name: Name,
+        subscription: Subscription,
+        selector: Option<Arc<Condition>>,
+    ) -> Self {
         let handle = ConsumerHandle::new(outlet, Some(subscription.consumer));
-        Self { subscription, drains: VecDeque::new(), queue: None, queue_name, handle, reader: None }
+        Self {
+            subscription,
+            drains: VecDeque::new(),
+            queue: None,
+            queue_name,
+            handle,
+            reader: None,
+            selector,
+            scanner: None,
+        }
+    }
+
+    /// The command that starts the consumer, unless it is known to read a stream.
+    pub fn opening(&self, epoch: Epoch) -> ChannelCommand {
+        let (queue, subscription) = (self.queue_name.clone(), self.subscription.clone().into());
+        match self.selector.as_ref().map(|it| it.source.clone().into()) {
+            Some(selector) => ChannelCommand::ConsumeSelected { queue, epoch, subscription, selector },
+            None => ChannelCommand::Consume { queue, epoch, subscription },
+        }
+    }
+
+    /// Starts the scan that the machine has asked for, in place of any earlier one.
+    pub fn scan(&mut self, outlet: &Arc<Outlet>, scan: u64) {
+        let start =
+            |condition| Scanner::start(outlet, self.queue_name.clone(), self.subscription.consumer, scan, condition);
+        self.scanner = self.selector.clone().map(start).map(Box::new);
     }
 
     pub fn allow(&mut self, through: u64, drain: bool) {
@@ -59,7 +93,10 @@ impl Subscriber {
         let mut subscription = Box::new(self.subscription.clone());
         // A drain that is on its way will find no consumer.
         subscription.allowance.iter_mut().for_each(|it| it.used = self.drains.iter().copied().fold(it.used, u64::max));
-        Some(ChannelCommand::Restore { queue: self.queue?, epoch, subscription })
+        Some(match (self.queue?, self.selector.as_ref().map(|it| it.source.clone().into())) {
+            (queue, Some(selector)) => ChannelCommand::RestoreSelected { queue, epoch, subscription, selector },
+            (queue, None) => ChannelCommand::Restore { queue, epoch, subscription },
+        })
     }
 
     /// Describes a consumer timeout. The machine measures it, so that every replica requeues at the same entry.
@@ -71,6 +108,17 @@ impl Subscriber {
     pub fn describe(&self) -> ConsumerReport {
         let Subscription { consumer: id, tag, no_ack, prefetch, exclusive, priority, .. } = self.subscription.clone();
         let reader = self.reader.as_ref().map(|reader| reader.describe());
-        ConsumerReport { id, tag, reader, queue: self.queue_name.clone(), no_ack, exclusive, prefetch, priority }
+        let selector = self.selector.as_ref().map(|it| it.source.text.clone());
+        ConsumerReport {
+            id,
+            tag,
+            reader,
+            selector,
+            queue: self.queue_name.clone(),
+            no_ack,
+            exclusive,
+            prefetch,
+            priority,
+        }
     }
 }

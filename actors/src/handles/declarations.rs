@@ -4,9 +4,11 @@ use super::name;
 use crate::shared::content::{Error, Value};
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
+use lockstep_protocol::log::Selector;
 use lockstep_protocol::log::{ExchangeDefinition, QueueDefinition};
 use lockstep_protocol::message::Table;
 use lockstep_protocol::reading::{Reading, Start};
+use lockstep_protocol::selector::SELECTOR_ARGUMENT;
 
 /// A queue to declare. A plain name converts into a durable queue.
 #[derive(Clone, Debug)]
@@ -182,6 +184,11 @@ impl Subscribe {
         Self { is_exclusive: true, ..self }
     }
 
+    /// Takes only the messages that match this JMS selector, such as `region = 'eu' AND total > 100`.
+    pub fn with_selector(self, selector: &str) -> Self {
+        Self { arguments: set(self.arguments, SELECTOR_ARGUMENT, selector.into()), ..self }
+    }
+
     /// Reads a stream from here. The default is [`Offset::Next`].
     pub fn starting_at(self, offset: Offset) -> Self {
         let start = match offset {
@@ -231,9 +238,19 @@ impl Subscribe {
             (reading, Some(start)) => Some(Reading { start, ..reading.unwrap_or_default() }.into()),
             (reading, None) => reading.map(Box::new),
         };
+        let selector = Selector::of_consumer(self.arguments.clone()?.view()).map_err(|it| Error::Invalid(it.text))?;
         Ok([
             Request::Prefetch { count: self.prefetch, is_shared: false, resizes_consumers: false },
-            Request::Subscribe { queue, consumer, no_ack: false, exclusive, priority, has_allowance: false, reading },
+            Request::Subscribe {
+                queue,
+                consumer,
+                no_ack: false,
+                exclusive,
+                priority,
+                has_allowance: false,
+                reading,
+                selector,
+            },
         ])
     }
 }

@@ -51,8 +51,8 @@ pub struct Settings {
     pub auth_sources: Vec<AuthSource>,
     /// The addresses whose connections begin with a header of the PROXY protocol.
     pub proxies: Vec<ipnet::IpNet>,
-    /// The `product` that clients are told in the handshake.
-    pub product_name: String,
+    /// The `product` that clients are told in the handshake, in place of each protocol's default.
+    pub product_name: Option<String>,
     /// The first user of a new cluster and its password, in place of `guest`.
     pub administrator: Option<(String, Secret)>,
     /// Each protocol with the address on which it listens, for the management API to show.
@@ -126,7 +126,7 @@ impl Settings {
             encrypts_peers: false,
             auth_sources: vec![AuthSource::Internal],
             proxies: Vec::new(),
-            product_name: "Lockstep".into(),
+            product_name: None,
             administrator: None,
             listeners: Vec::new(),
             web_origins: Vec::new(),
@@ -177,7 +177,7 @@ impl Settings {
         if !(1..=MESSAGE_BYTES_MAX).contains(&self.message_bytes_max) {
             return Err(format!("the maximum message size has to be from 1 to {MESSAGE_BYTES_MAX} bytes"));
         }
-        if !(1..=40).contains(&self.product_name.len()) {
+        if self.product_name.as_ref().is_some_and(|name| !(1..=40).contains(&name.len())) {
             return Err("the product name has to have 1 to 40 bytes".into());
         }
         if !(1..=86_400).contains(&self.node_timeout.as_secs()) {

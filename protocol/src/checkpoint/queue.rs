@@ -1,6 +1,6 @@
 //! The records of one queue. Each is written only where it differs from a queue that has just been declared.
 
-use crate::command::{Allowance, IdHash, Outcome, Serial};
+use crate::command::{Allowance, IdHash, Outcome, Selector, Serial};
 use crate::ids::FeedId;
 use crate::kinds::kinds;
 use crate::message::{Fate, GroupKey, MessageRef, Reason};
@@ -50,6 +50,8 @@ kinds! {
         Consumer { channel: ChannelKey, id: ConsumerId, consumer: Consumer } = 2,
         /// The single active consumer, and the one that is to take over from it.
         Single { active: Option<(ChannelKey, ConsumerId)>, successor: Option<(ChannelKey, ConsumerId)> } = 3,
+        /// No ready message is known to match this consumer's selector.
+        AwaitsMatch { channel: ChannelKey, id: ConsumerId } = 4,
     }
 
     #[derive(Clone, Debug)]
@@ -65,6 +67,18 @@ kinds! {
             expiries: Vec<LogTime>,
             groups: Vec<Option<GroupKey>>,
         } = 3,
+        Selection { consumer: (ChannelKey, ConsumerId), record: SelectionRecord } = 4,
+        /// The next of the messages that have taken a place during a scan, each with its priority level and that place.
+        PlacedInScan(Vec<(MessageRef, u8, u64)>) = 5,
+    }
+
+    #[derive(Clone, Debug)]
+    pub enum SelectionRecord {
+        /// Every consumer with a selector begins with this record.
+        Open { selector: Selector, scan: Option<u64> } = 1,
+        Matches(Vec<MessageRef>) = 2,
+        /// The priority levels and the places of the next matches that are ready.
+        Ready(Vec<(u8, u64)>) = 3,
     }
 
     #[derive(Clone, Debug)]

@@ -5,6 +5,7 @@ mod membership;
 mod metadata;
 mod mqtt;
 mod policy;
+mod selector;
 mod stream;
 
 pub use feed::*;
@@ -12,6 +13,7 @@ pub use membership::*;
 pub use metadata::*;
 pub use mqtt::*;
 pub use policy::*;
+pub use selector::*;
 pub use stream::*;
 
 use crate::kinds::kinds;
@@ -89,6 +91,7 @@ kinds! {
         /// Is deferred until the last change of policy has reached every queue.
         AwaitPolicies = 7,
         Stream(Box<StreamUpkeep>) = 8,
+        Matches(Box<Matches>) = 9,
     }
 
     /// What an operator declares. Each definition is idempotent.
@@ -140,7 +143,7 @@ kinds! {
         /// Brings back a consumer whose epoch was retired while its channel lived on.
         Restore { queue: QueueId, epoch: Epoch, subscription: Box<Subscription> } = 16,
         Prefetch(Prefetch) = 17,
-        /// Says where direct replies reach the channel, so that others can ask whether it is still there.
+        /// Adds an address at which direct replies reach the channel, so that others can ask for it. `None` forgets all.
         ReplyAddress(Option<Name>) = 18,
         /// Stands in the order of confirms for a direct reply, which is not in the log.
         Confirm = 19,
@@ -160,6 +163,16 @@ kinds! {
         Dismiss = 27,
         Stream(Box<StreamCommand>) = 28,
         Mqtt(Box<MqttCommand>) = 29,
+        /// `Consume` and `Restore`, for a consumer that takes only the messages that match.
+        ConsumeSelected { queue: Name, epoch: Epoch, subscription: Box<Subscription>, selector: Box<Selector> } = 30,
+        RestoreSelected { queue: QueueId, epoch: Epoch, subscription: Box<Subscription>, selector: Box<Selector> } = 31,
+        /// Makes sure of the binding and of its queue. An unused queue that the source binds otherwise is replaced.
+        /// It gets an answer, as do the next two.
+        DeclareSubscription { binding: Box<Binding>, definition: QueueDefinition, queues_max: Option<u64> } = 32,
+        DescribeQueue(Name) = 33,
+        /// Gets the bindings between the two: those with this key, or all.
+        ListBindings { source: Name, destination: Destination, key: Option<Name> } = 34,
+        ForgetReplyAddress(Name) = 35,
         /// Is answered like `CheckQueue`, with the queue's volume in place of its length.
         #[cfg(feature = "next-version")]
         CheckVolume(Name) = 200 since 3,

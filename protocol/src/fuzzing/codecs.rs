@@ -42,7 +42,7 @@ pub fn amqp10(bytes: &[u8]) {
     }
     let _ = (Address::parse(bytes), Sections::parse(bytes).map(|it| amqp10::Control::parse(it.body)));
     let (mut record, address) = (Vec::new(), Address::parse(b"q").unwrap());
-    let stored = Arrival::checked(bytes).and_then(|it| it.put_publish(&mut record, &address, || 1, |_| Ok(())));
+    let stored = Arrival::checked(bytes).and_then(|it| it.put_publish(&mut record, &address, b"c", || 1, |_| Ok(())));
     if stored.is_ok() {
         let Some(Ok(Record::Publish(publish))) = Records::new(&record).next() else { panic!("it is no publish") };
         follow(&publish.message);

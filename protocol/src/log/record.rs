@@ -7,7 +7,7 @@ use super::{Append, Rewrite};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with, put_short};
 use crate::command::{Command, Serial};
 use crate::message::{FORMAT_AMQP_10, FORMAT_AMQP_091, Message, MessageRef, Past};
-use crate::{ChannelId, ConnectionId, Name, Unreadable, Version, version1};
+use crate::{ChannelId, ConnectionId, Epoch, Name, Unreadable, Version, version1};
 
 const SENDER: u8 = 1;
 const PUBLISH: u8 = 2;
@@ -21,6 +21,7 @@ const COMMAND: u8 = 9;
 const OWN: u8 = 10;
 pub(super) const APPEND: u8 = 11;
 pub(super) const REWRITE: u8 = 12;
+const AMENDMENT: u8 = 13;
 
 const HEADER_LEN: usize = 5;
 
@@ -71,6 +72,14 @@ impl Publish<'_> {
 pub struct DeadLetter<'a> {
     pub letter_id: u64,
     pub letter: Publish<'a>,
+}
+
+/// A message that takes the place of a delivery which the channel holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Amendment<'a> {
+    pub epoch: Epoch,
+    pub number: u64,
+    pub publish: Publish<'a>,
 }
 
 /// A message that is put straight into queues, past their limits.
@@ -130,6 +139,7 @@ pub enum Record<'a> {
     Own(Publish<'a>),
     Append(Append<'a>),
     Rewrite(Rewrite<'a>),
+    Amendment(Amendment<'a>),
 }
 
 impl<'a> Record<'a> {
@@ -235,6 +245,11 @@ impl<'a> Records<'a> {
             OWN => Record::Own(self.ending_in(record_offset, payload)?),
             APPEND => Record::Append(Append::read(fields)?),
             REWRITE => Record::Rewrite(Rewrite::read(fields)?),
+            AMENDMENT => Record::Amendment(Amendment {
+                epoch: Epoch(uuid::Uuid::from_u64_pair(fields.u64()?, fields.u64()?)),
+                number: fields.u64()?,
+                publish: self.ending_in(record_offset, fields.0)?,
+            }),
             COPY => Record::Copy(Serial::read(&mut fields)?, self.ending_in(record_offset, fields.0)?),
             _ => return Err(Unreadable::UnknownKind { of: "log record", kind }),
         })
@@ -302,6 +317,14 @@ pub fn put_dead_letter(out: &mut Vec<u8>, letter_id: u64, write_letter: impl FnO
     put_record(out, DEAD_LETTER, |out| {
         out.extend_from_slice(&letter_id.to_be_bytes());
         write_letter(out);
+    });
+}
+
+pub fn put_amendment(out: &mut Vec<u8>, epoch: Epoch, number: u64, stored: &[u8]) {
+    put_record(out, AMENDMENT, |out| {
+        out.extend_from_slice(epoch.0.as_bytes());
+        out.extend_from_slice(&number.to_be_bytes());
+        out.extend_from_slice(stored);
     });
 }
 

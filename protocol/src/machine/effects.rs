@@ -2,7 +2,7 @@
 
 use crate::command::{SessionState, StreamState};
 use crate::ids::FeedId;
-use crate::log::{AgedId, Binding, Serial};
+use crate::log::{AgedId, Binding, QueueDefinition, Serial};
 use crate::message::{Fate, MessageRef, Table};
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use bytes::Bytes;
@@ -44,8 +44,10 @@ pub enum Effect {
     Delivered(ConsumerId, Checkout),
     Fed(Fed),
     Answered(Answer),
-    /// Whether a reader has become the active one of its group, or has to step down.
+    /// Whether a reader is now the active one of its group, or a consumer its queue's single active one.
     Turn(ConsumerId, bool),
+    /// The consumer waits to be told which of its queue's messages match its selector. The number names the scan.
+    Scan(ConsumerId, u64),
     /// The consumer is gone, though its channel did not ask for that.
     Cancelled(ConsumerId),
     /// The consumer held a message for longer than these milliseconds. It is gone, and what it held has been returned.
@@ -102,6 +104,16 @@ pub enum Answer {
     Session(Option<Box<SessionState>>),
     /// Where the search for a subscription's retained messages goes on, unless it has ended.
     Replayed(Option<Name>),
+    Described(Box<QueueDescription>),
+    Bindings(Vec<Binding>),
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct QueueDescription {
+    pub definition: QueueDefinition,
+    pub kind: Name,
+    pub messages: u64,
+    pub consumers: u64,
 }
 
 /// The next events of the feed that a channel reads.

@@ -121,6 +121,11 @@ impl<'a> Original<'a> {
         out.extend_from_slice(&joined);
     }
 
+    /// `bytes` are what [`Self::write`] has written.
+    pub(crate) fn of(bytes: &'a [u8]) -> Self {
+        Self(bytes)
+    }
+
     #[inline]
     fn body(self) -> Result<&'a [u8], Malformed> {
         let mut input = Cursor(self.0);

@@ -246,6 +246,7 @@ pub struct ConsumerReport {
     pub exclusive: bool,
     pub prefetch: u16,
     pub priority: i64,
+    pub selector: Option<String>,
     pub reader: Option<ReaderReport>,
 }
 

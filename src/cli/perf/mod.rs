@@ -158,8 +158,13 @@ async fn connect(uri: &Uri) -> Result<Client, CliError> {
         let socket = tokio::net::TcpStream::connect(uri.address.as_deref().unwrap_or("localhost:5672")).await?;
         socket.set_nodelay(true).map(|()| socket)
     };
-    let greeting =
-        Greeting { product: "lockstep perf", connection_name: "perf".into(), capability: None, heartbeat: 0 };
+    let greeting = Greeting {
+        product: "lockstep perf",
+        connection_name: "perf".into(),
+        capabilities: &[],
+        terminus: None,
+        heartbeat: 0,
+    };
     Ok(Client::connect(dial, uri, uri.virtual_host.as_deref().unwrap_or(b"/"), greeting).await?)
 }
 

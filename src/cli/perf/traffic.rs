@@ -177,7 +177,7 @@ pub(super) async fn consume(mut client: Client, run: Arc<Run>) -> Result<(), Cli
                         (tag, due, is_first_frame) = (next, None, true);
                         continue;
                     }
-                    Received::Method(_) => continue,
+                    Received::Method(_) | Received::Whole { .. } => continue,
                     Received::Header(header) => missing = ContentHeader::parse(header)?.body_len,
                     Received::Body(body) => {
                         if std::mem::take(&mut is_first_frame) {

@@ -34,6 +34,7 @@ const CONSUMERS = [
   { title: "State", cell: (consumer) => (consumer.active ? badge("good", "active") : badge("quiet", "waiting")) },
   { title: "Acks", cell: (consumer) => (consumer.ack_required ? "yes" : "no") },
   number("Prefetch", "prefetch_count"),
+  { title: "Selector", cell: (consumer) => consumer.arguments["x-selector"] ?? "" },
 ];
 
 /** @type {Column[]} */

@@ -5,8 +5,8 @@ use bytes::Bytes;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
 use lockstep_protocol::log::Append;
 use lockstep_protocol::log::{
-    ChannelCommand, Command, Record, Records, Sender, Serial, put_command, put_copy, put_enqueue, put_publish,
-    put_routed_publish, put_sender, put_transaction,
+    ChannelCommand, Command, Record, Records, Sender, Serial, put_command, put_copy, put_publish, put_routed_publish,
+    put_sender, put_transaction,
 };
 use lockstep_protocol::message::{Message, Property};
 use lockstep_protocol::{Cause, Name};
@@ -31,8 +31,8 @@ pub(super) enum Content {
     Command(Box<ChannelCommand>),
     /// A message of a mirror copy. No hook sees it, since the copy has to stay equal to its source.
     Copy(Serial, Bytes),
-    /// The record of a message that an operator moves, which the hooks saw when it was published.
-    Moved(Vec<u8>),
+    /// The record of a message that an operator moves or a consumer annotates, which the hooks saw when it was published.
+    Moved(Bytes),
     /// The place of a direct reply, which does not go into the log.
     Replied,
     /// This many of the following items are one transaction.
@@ -68,6 +68,7 @@ impl Item {
         use ChannelCommand::*;
         let Content::Command(command) = &self.content else { return false };
         matches!(**command, DeclareExchange { .. } | DeleteExchange { .. } | DeleteQueue { .. } | Bind(_) | Unbind(_))
+            || matches!(**command, DeclareSubscription { .. })
     }
 
     fn write(&self, out: &mut Vec<u8>) {
@@ -78,8 +79,7 @@ impl Item {
             }
             Content::Command(command) => put_command(out, ChannelCommand::clone(command)),
             Content::Copy(serial, stored) => put_copy(out, *serial, &parse(stored)),
-            Content::Append(record) => out.extend_from_slice(record),
-            Content::Moved(record) => out.extend_from_slice(record),
+            Content::Append(record) | Content::Moved(record) => out.extend_from_slice(record),
             Content::Sender(sender) => put_sender(out, *sender),
             Content::Replied | Content::Transaction(_) => {}
         }
@@ -128,11 +128,7 @@ fn read_records(part: &Bytes, mut records: Records, items: &mut Vec<Item>) {
                 read_records(part, records, items);
                 continue;
             }
-            Record::Enqueue(enqueue) => {
-                let mut record = Vec::new();
-                put_enqueue(&mut record, enqueue.placements, enqueue.publish.stored);
-                Content::Moved(record)
-            }
+            Record::Enqueue(_) | Record::Amendment(_) => Content::Moved(part.slice_ref(bytes)),
             Record::Command(_) | Record::DeadLetter(_) | Record::Own(_) | Record::Rewrite(_) => {
                 unreachable!("a channel writes only its own records")
             }

@@ -3,11 +3,13 @@
 use crate::channel::{Gatherer, RESERVE_BYTES_MAX, Requests};
 use crate::connection::adapter::Broker;
 use crate::runtime::Permit;
+use crate::shared::content::parse;
 use lockstep_protocol::archive::put_long;
 use lockstep_protocol::channel::Request;
-use lockstep_protocol::log::PublishDraft;
+use lockstep_protocol::limits::SECTION_BYTES_MAX;
+use lockstep_protocol::log::{PublishDraft, Record, Records, put_publish};
 use lockstep_protocol::message::{Properties, Property, REPLY_QUEUE, is_reply_address};
-use lockstep_protocol::wire::amqp091::{ContentHeader, MethodId, PublishMethod};
+use lockstep_protocol::wire::amqp091::{ContentHeader, MethodId, PublishMethod, stored_of_whole};
 use lockstep_protocol::{Cause, Fault};
 
 /// The smallest body that counts as unfinished data. Smaller ones are bounded well enough by the number of channels.
@@ -19,6 +21,8 @@ pub(super) struct Assembly {
     pub requests: Gatherer,
     expecting: Expecting,
     unfinished_body: Option<Permit>,
+    /// The limit on the body of the message that is under way, if its content is a whole message of AMQP 1.0.
+    original_body_max: Option<usize>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -63,7 +67,8 @@ impl Assembly {
             Expecting::Method => return Err(unexpected("a method", "a content header")),
             Expecting::Body(..) => return Err(unexpected("content body", "a content header")),
         };
-        let ContentHeader { body_len, properties } = ContentHeader::parse(payload)?;
+        let ContentHeader { body_len, properties, is_original } = ContentHeader::parse(payload)?;
+        self.original_body_max = is_original.then(|| broker.message_bytes_max());
         if let Err(fault) = self.admit(&Properties::checked(properties)?, body_len, broker) {
             self.refuse(draft, fault);
             return Ok(());
@@ -101,7 +106,8 @@ impl Assembly {
 
     #[inline]
     fn admit(&mut self, properties: &Properties, body_len: u64, broker: &dyn Broker) -> Result<(), Fault> {
-        broker.validate(properties, body_len)?;
+        let sections_max = self.original_body_max.map_or(0, |_| 2 * SECTION_BYTES_MAX as u64);
+        broker.validate(properties, body_len.saturating_sub(sections_max))?;
         self.requests.has_replies |= properties.get(Property::ReplyTo) == Some(REPLY_QUEUE);
         if body_len as usize >= COUNTED_BODY_BYTES_MIN {
             broker.unfinished().hold(&mut self.unfinished_body, body_len as usize)?;
@@ -115,7 +121,27 @@ impl Assembly {
         if missing == 0 {
             draft.finish(self.requests.records());
             (self.expecting, self.unfinished_body) = (Expecting::Method, None);
+            if let Some(Err(fault)) = self.original_body_max.map(|limit| self.store_as_original(draft.start, limit)) {
+                self.refuse(draft, fault);
+            }
         }
+    }
+
+    /// Replaces the last record, whose body is a whole message of AMQP 1.0.
+    #[cold]
+    fn store_as_original(&mut self, start: usize, body_max: usize) -> Result<(), Fault> {
+        let sent = self.requests.records().split_off(start);
+        let Some(Ok(Record::Publish(sent))) = Records::new(&sent).next() else {
+            unreachable!("it has just been written")
+        };
+        let stored = stored_of_whole(&sent.message)?;
+        if parse(&stored).body.len() > body_max {
+            return Err(
+                Cause::PreconditionFailed.because(format!("message is larger than configured max size {body_max}"))
+            );
+        }
+        put_publish(self.requests.records(), sent.mandatory, &parse(&stored));
+        Ok(())
     }
 
     fn refuse(&mut self, draft: PublishDraft, fault: Fault) {

@@ -4,8 +4,8 @@ use super::{Amqp091, Channel, Exception, Stage};
 use crate::shared::content::parse;
 use lockstep_protocol::channel::{Event, Got, Label, Reply};
 use lockstep_protocol::wire::amqp091::{
-    Method, MethodId, closes_connection, put_content, put_deliver, put_feed_events, put_method, reply_code, reply_of,
-    reply_text,
+    Method, MethodId, closes_connection, put_content, put_deliver, put_feed_events, put_method, put_whole_content,
+    reply_code, reply_of, reply_text,
 };
 use lockstep_protocol::{Cause, Fault};
 
@@ -19,7 +19,10 @@ impl Amqp091 {
                 for ((stored, redelivered), tag) in messages.iter().zip(first_tag..) {
                     let message = parse(stored);
                     put_deliver(out, number, &consumer, tag, *redelivered, [message.exchange, message.routing_key]);
-                    put_content(out, number, message.properties, message.body, frame_max);
+                    match self.takes_originals {
+                        true => put_whole_content(out, number, &message, frame_max),
+                        false => put_content(out, number, message.properties, message.body, frame_max),
+                    }
                 }
                 return;
             }

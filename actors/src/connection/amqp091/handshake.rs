@@ -6,14 +6,15 @@ use crate::connection::{CHANNELS_MAX, FRAME_BYTES_MAX, HANDSHAKE_FRAME_BYTES_MAX
 use lockstep_protocol::message::Table;
 use lockstep_protocol::peer::ConnectionFacts;
 use lockstep_protocol::wire::amqp091::{
-    FEED_IDS_CAPABILITY, FEEDS_CAPABILITY, Frame, FrameKind, Method, MethodId, put_method,
+    FEED_IDS_CAPABILITY, FEEDS_CAPABILITY, Frame, FrameKind, Method, MethodId, ORIGINALS_CAPABILITY, put_method,
 };
 use lockstep_protocol::{Cause, Fault};
 
 const FRAME_BYTES_MIN: u32 = 4 << 10;
 const HEARTBEAT_SECONDS: u16 = 60;
 
-const CAPABILITIES: [&str; 11] = [
+const CAPABILITIES: [&str; 12] = [
+    ORIGINALS_CAPABILITY,
     FEEDS_CAPABILITY,
     FEED_IDS_CAPABILITY,
     "exchange_exchange_bindings",

@@ -17,8 +17,8 @@ use crate::shared::replica::NO_MAJORITY;
 use lockstep_protocol::channel::{Event, Label};
 use lockstep_protocol::peer::{ConnectionFacts, ConnectionReport};
 use lockstep_protocol::wire::amqp091::{
-    FEEDS_CAPABILITY, Frame, FrameKind, HEARTBEAT_FRAME, Method, MethodId, content_header_bytes, put_method, reply_of,
-    reply_text,
+    FEEDS_CAPABILITY, Frame, FrameKind, HEARTBEAT_FRAME, Method, MethodId, ORIGINALS_CAPABILITY, content_header_bytes,
+    put_method, reply_of, reply_text,
 };
 use lockstep_protocol::{Cause, Fault, Name};
 use std::collections::{BTreeMap, VecDeque};
@@ -36,6 +36,8 @@ pub(super) struct Amqp091 {
     alarm: Option<&'static str>,
     is_cut_off: bool,
     hears_blocks: bool,
+    /// The client passes messages of AMQP 1.0 on whole.
+    takes_originals: bool,
     /// The client expects `basic.qos` to change the consumers that are running, and not only later ones.
     resizes_consumers: bool,
 }
@@ -109,7 +111,8 @@ impl Adapter for Amqp091 {
         let (hears_blocks, resizes_consumers) =
             (has_capability(&io.facts, "connection.blocked"), product == Some(b"py-amqp"));
         let (channels, touched, alarm, is_cut_off) = Default::default();
-        Self { io, channels, touched, alarm, is_cut_off, hears_blocks, resizes_consumers }
+        let takes_originals = has_capability(&io.facts, ORIGINALS_CAPABILITY);
+        Self { io, channels, touched, alarm, is_cut_off, hears_blocks, takes_originals, resizes_consumers }
     }
 
     fn io(&mut self) -> &mut Io {

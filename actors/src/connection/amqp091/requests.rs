@@ -5,7 +5,7 @@ use crate::connection::adapter::Broker;
 use lockstep_protocol::channel::{Label, Request};
 use lockstep_protocol::log::{
     Attachment, Binding, CopyDefinition, Destination, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition, Quota,
-    Taking,
+    Selector, Taking,
 };
 use lockstep_protocol::message::Value;
 use lockstep_protocol::message::{REPLY_QUEUE, Table};
@@ -110,8 +110,17 @@ impl Channel {
                 let consumer = if tag.is_empty() { broker.generate_name("amq.ctag-") } else { tag };
                 let (queue, answer) = (self.queue_name(queue)?, BasicConsumeOk { consumer_tag: consumer.clone() });
                 let (priority, reading) = if *queue == *REPLY_QUEUE { (0, None) } else { options(&queue, &arguments)? };
-                let request =
-                    Request::Subscribe { queue, consumer, no_ack, exclusive, priority, has_allowance: false, reading };
+                let (selector, has_allowance) = (Selector::of_consumer(arguments.view())?, false);
+                let request = Request::Subscribe {
+                    queue,
+                    consumer,
+                    no_ack,
+                    exclusive,
+                    priority,
+                    has_allowance,
+                    reading,
+                    selector,
+                };
                 (request, answer, no_wait)
             }
             BasicCancel { consumer_tag, no_wait } => {

@@ -1,35 +1,23 @@
 //! Takes a client's `attach`, and answers it once the channel has found the link's node.
 
 use super::handshake::shortened;
-use super::inbound::{Inbound, Sink, no_direct_replies};
-use super::outbound::Outbound;
+use super::inbound::{Inbound, Sink};
+use super::nodes::{COORDINATOR_CAPABILITIES, NODE_CAPABILITIES, Opening};
+use super::outbound::{Origin, Outbound};
 use super::requests::{Answer, Awaited};
-use super::session::{Link, Role, Session, delete};
+use super::session::{Link, Role, Session};
 use super::{LinkId, Shared, Stage};
-use crate::shared::hooks::Need;
 use lockstep_protocol::archive::Cursor;
-use lockstep_protocol::channel::Request;
-use lockstep_protocol::log::QueueDefinition;
-use lockstep_protocol::message::{REPLY_QUEUE, Table};
-use lockstep_protocol::reading::{Reading, Start};
+use lockstep_protocol::channel::{Reply, Request};
+use lockstep_protocol::limits::SELECTOR_BYTES_MAX;
+use lockstep_protocol::selector::SELECTOR_ARGUMENT;
 use lockstep_protocol::wire::amqp10::{
-    Address, Attach, Condition, Descriptor, Failure, State, Terminus, Value, Writer, put_field,
+    Address, Attach, Condition, Descriptor, Failure, SELECTOR_FILTER, Terminus, Value, Writer,
 };
 use lockstep_protocol::{Cause, Fault, Name};
 
-const NODE_CAPABILITIES: [&str; 3] = ["queue", "temporary-queue", "rabbitmq:volatile-queue"];
-const COORDINATOR_CAPABILITIES: [&str; 3] =
-    ["amqp:local-transactions", "amqp:multi-txns-per-ssn", "amqp:multi-ssns-per-txn"];
-
-const STREAM_FILTERS: [(&str, &str); 4] = [
-    ("rabbitmq:stream-offset-spec", "x-stream-offset"),
-    ("rabbitmq:stream-filter", "x-stream-filter"),
-    ("rabbitmq:stream-match-unfiltered", "x-stream-match-unfiltered"),
-    ("lockstep:stream-reader-name", "x-stream-reader-name"),
-];
-
 /// The limit on a link's name and termini, which are repeated in the answer and so wait in memory.
-const ATTACH_BYTES_MAX: usize = 8 << 10;
+const ATTACH_BYTES_MAX: usize = 2 * SELECTOR_BYTES_MAX;
 
 impl Session {
     pub fn attach(&mut self, attach: &Attach, shared: &mut Shared) -> Result<(), Failure> {
@@ -40,66 +28,75 @@ impl Session {
         let (theirs, ours) =
             if attach.is_receiver { (attach.target, attach.source) } else { (attach.source, attach.target) };
         Writer::new(&mut termini).copy(theirs).copy(ours);
-        if attach.name.len() + termini.len() > ATTACH_BYTES_MAX {
+        let bytes = attach.name.len() + termini.len();
+        if bytes > ATTACH_BYTES_MAX {
             let cause = format!("a link's name, source and target come to more than {ATTACH_BYTES_MAX} bytes");
             return Err(Condition::RESOURCE_LIMIT_EXCEEDED.because(cause));
         }
-        let (name, mut address) = (shortened(attach.name), None);
-        let (role, question) = match attach.is_receiver {
-            true => {
-                let mut outbound = Outbound::new(id, attach);
-                let question = terminus(ours, Descriptor::Source).and_then(|source| {
-                    address = source.address.map(Name::from);
-                    open_source(id, attach, &source, &mut outbound, shared)
-                });
-                (Role::Outbound(outbound), question)
-            }
-            false => {
-                let mut inbound = Inbound::new(attach.initial_delivery_count);
-                let question = match ours.descriptor() {
-                    Some(Descriptor::Coordinator) => open_coordinator(ours, &mut inbound),
-                    _ => terminus(ours, Descriptor::Target).and_then(|target| {
-                        address = target.address.map(Name::from);
-                        open_target(id, &target, &mut inbound, shared)
-                    }),
-                };
-                (Role::Inbound(inbound), question)
-            }
+        let mut opening = Opening { id, attach, address: None, own_queue: None, shared };
+        let (role, question) = if attach.is_receiver {
+            let mut outbound = Outbound::new(id, attach);
+            let question = opening.source(&mut outbound);
+            (Role::Outbound(outbound), question)
+        } else {
+            let mut inbound = Inbound::new(attach.initial_delivery_count);
+            let question = opening.target(&mut inbound);
+            (Role::Inbound(inbound), question)
         };
+        let (Opening { address, own_queue, .. }, name) = (opening, shortened(attach.name));
         let (question, refusal) =
             question.map_or_else(|refusal| (Request::Barrier, Some(refusal)), |question| (question, None));
         // The broker settles what it receives as it gives the outcome.
         let modes = [attach.sender_mode, if attach.is_receiver { attach.receiver_mode } else { 0 }];
-        let answer = Answer { name: attach.name.into(), modes, termini, refusal };
-        shared.requests.ask(question, Awaited::Attach(id, answer.into()));
-        let link = Link { name, address, stage: Stage::Opening, is_detached_by_client: false, own_queue: None, role };
+        let answer = Answer { name: attach.name.into(), modes, termini, found_selector: None, refusal };
+        shared.requests.ask_weighing(question, bytes, Awaited::Attach(id, answer.into()));
+        let link = Link { name, address, stage: Stage::Opening, is_detached_by_client: false, own_queue, role };
         self.links.insert(attach.handle, link);
         Ok(())
     }
 
-    pub fn take_node(&mut self, handle: u32, queue: Name, shared: &mut Shared) {
-        match self.links.get_mut(&handle) {
-            Some(link) if link.stage == Stage::Opening => {
-                if let Role::Inbound(inbound) = &mut link.role {
-                    inbound.sink =
-                        Sink::Fixed(Address { exchange: Name::default(), key: queue.clone(), is_bare: false });
-                }
-                (link.address, link.own_queue) = (Some(Address::of_queue(&queue).into()), Some(queue));
+    /// Takes the answer to a request that prepares a link's node. Its fault says more than that of the requests after it.
+    pub fn take_step(&mut self, id: LinkId, result: Result<Reply, Fault>, shared: &mut Shared) {
+        let answer = shared.requests.awaited.iter_mut().find_map(|awaited| match awaited {
+            Awaited::Attach(of, answer) if *of == id => Some(answer),
+            _ => None,
+        });
+        let Some((answer, link)) = answer.zip(self.links.get_mut(&id.1)) else { return };
+        match result {
+            // Only a request to resume a subscription asks for these.
+            Ok(Reply::Bindings(ref bindings)) if let Some(binding) = bindings.first() => {
+                link.address = Some(binding.key.clone());
+                answer.found_selector = binding.arguments.get(SELECTOR_ARGUMENT).map(|it| it.as_bytes().into());
             }
-            _ => delete(queue, shared),
+            Ok(Reply::Bindings(_)) => {
+                answer.refusal =
+                    Some(Condition::NOT_FOUND.because(format!("there is no durable subscription '{}'", link.name)))
+            }
+            Ok(_) => {}
+            Err(fault) => _ = answer.refusal.get_or_insert(fault.into()),
         }
     }
 
-    pub fn answer_attach(&mut self, handle: u32, answer: Answer, fault: Option<Fault>, shared: &mut Shared) {
+    pub fn answer_attach(&mut self, handle: u32, answer: Answer, result: Result<Reply, Fault>, shared: &mut Shared) {
         let Some(link) = self.links.get_mut(&handle) else { return };
-        let is_receiver = matches!(link.role, Role::Inbound(_));
+        let (is_receiver, is_paired) = match &link.role {
+            Role::Inbound(inbound) => (true, matches!(inbound.sink, Sink::Management)),
+            Role::Outbound(outbound) => (false, outbound.origin == Origin::Management),
+        };
+        if let (Ok(Reply::Queue { name, .. }), false) = (&result, is_receiver) {
+            link.address = Some(Address::of_queue(name).into());
+        }
         // Anybody may send to another connection's exclusive queue.
-        let fault = fault.filter(|fault| !(is_receiver && fault.cause == Cause::ResourceLocked));
+        let fault = result.err().filter(|fault| !(is_receiver && fault.cause == Cause::ResourceLocked));
         let (refusal, mut termini) = (answer.refusal.or(fault.map(Failure::from)), Cursor(&answer.termini));
         let [theirs, ours] = [(); 2].map(|()| Value::read(&mut termini).unwrap_or(Value::NULL));
-        let (address, limit) = (link.address.as_deref(), shared.io.broker.message_bytes_max() as u64);
-        let put_ours = |fields: &mut Writer| {
-            _ = fields.maybe(refusal.is_none().then_some(ours), |it, ours| put_terminus(it, ours, address))
+        let limit = shared.io.broker.message_bytes_max() as u64;
+        let put_ours = |fields: &mut Writer| match ours.descriptor() {
+            _ if refusal.is_some() => _ = fields.null(),
+            Some(Descriptor::Coordinator) => {
+                fields.describe(Descriptor::Coordinator).list(|fields| _ = fields.symbols(&COORDINATOR_CAPABILITIES));
+            }
+            _ => put_terminus(fields, link, ours, answer.found_selector.as_ref()),
         };
         shared.put(self.channel, Descriptor::Attach, |fields| {
             fields.string(&answer.name).uint(handle).bool(is_receiver).ubyte(answer.modes[0]).ubyte(answer.modes[1]);
@@ -108,8 +105,9 @@ impl Session {
                 fields.null().null().null().ulong(limit).symbols(&["DELAYED_DELIVERY"]);
             } else {
                 put_ours(fields);
-                fields.copy(theirs).null().null().uint(0);
+                fields.copy(theirs).null().null().uint(0).null().symbols(&["SHARED-SUBS"]);
             }
+            is_paired.then(|| fields.null().map(|properties| _ = properties.symbol("paired").bool(true)));
         });
         match refusal {
             Some(_) => self.close_link(handle, refusal, true, shared),
@@ -120,154 +118,38 @@ impl Session {
             None => {}
         }
     }
-
-    /// Refuses an attach with the fault of its dynamic node, which says more than that of the request after it.
-    pub fn refuse_node(link: LinkId, fault: Fault, shared: &mut Shared) {
-        if let Some(Awaited::Attach(next, answer)) = shared.requests.awaited.front_mut()
-            && *next == link
-        {
-            answer.refusal = Some(fault.into());
-        }
-    }
 }
 
-fn terminus(value: Value, kind: Descriptor) -> Result<Terminus, Failure> {
-    if value.descriptor() != Some(kind) {
-        // A client leaves the terminus out to ask for a durable subscription that it had.
-        return Err(Condition::NOT_FOUND
-            .because(format!("the link has no '{}', and no link is kept to be resumed", kind.symbol())));
-    }
-    let terminus = Terminus::parse(value)?;
-    check_capabilities(terminus.capabilities, &NODE_CAPABILITIES)?;
-
-    let lifetime = terminus.node_properties.entry("lifetime-policy");
-    if !lifetime.is_null() && lifetime.descriptor() != Some(Descriptor::DeleteOnClose) {
-        return Err(Condition::NOT_IMPLEMENTED.because("of the lifetime policies, only delete-on-close is implemented"));
-    }
-    Ok(terminus)
-}
-
-fn check_capabilities(wanted: Value, offered: &[&str]) -> Result<(), Failure> {
-    let unknown = wanted.symbols().find(|wanted| offered.iter().all(|offered| offered.as_bytes() != *wanted));
-    let Some(name) = unknown else { return Ok(()) };
-    Err(Condition::NOT_IMPLEMENTED.because(format!("the capability '{}' is not implemented", shortened(name))))
-}
-
-/// Like `open_target` and `open_source`, returns the request whose reply decides the attach.
-fn open_coordinator(coordinator: Value, inbound: &mut Inbound) -> Result<Request, Failure> {
-    check_capabilities(coordinator.fields::<1>()?[0], &COORDINATOR_CAPABILITIES)?;
-    inbound.sink = Sink::Coordinator;
-    Ok(Request::Barrier)
-}
-
-fn open_target(id: LinkId, target: &Terminus, inbound: &mut Inbound, shared: &mut Shared) -> Result<Request, Failure> {
-    if target.is_dynamic {
-        declare_node(id, shared);
-    }
-    let Some(address) = target.address.filter(|_| !target.is_dynamic).map(Address::parse).transpose()? else {
-        return Ok(Request::Barrier);
+/// Writes the terminus as the broker has made it. It is durable only if it is a durable subscription.
+fn put_terminus(writer: &mut Writer, link: &Link, asked: Value, found_selector: Option<&Name>) {
+    let Ok(terminus) = Terminus::parse(asked) else {
+        writer.null();
+        return;
     };
-    if let Some(rights) = &shared.publishing_rights {
-        rights.check(&Need::to_publish(&address.exchange, &address.key))?;
-    }
-    declare_if_bare(&address, shared);
-    let question = match address.queue() {
-        Some(queue) => Request::CheckQueue(queue.clone()),
-        None => Request::CheckExchange(address.exchange.clone()),
-    };
-    inbound.sink = Sink::Fixed(address);
-    Ok(question)
-}
-
-fn open_source(
-    id: LinkId,
-    attach: &Attach,
-    source: &Terminus,
-    outbound: &mut Outbound,
-    shared: &mut Shared,
-) -> Result<Request, Failure> {
-    let copies = match source.distribution_mode {
-        None | Some(b"move") => false,
-        Some(b"copy") if !source.is_dynamic => true,
-        Some(mode) => {
-            return Err(Condition::NOT_IMPLEMENTED
-                .because(format!("the distribution-mode '{}' is not implemented here", shortened(mode))));
-        }
-    };
-    outbound.default_outcome = State::parse(source.default_outcome)?.outcome;
-    let queue = if source.is_dynamic {
-        declare_node(id, shared)
-    } else {
-        let address = Address::parse(source.address.unwrap_or_default())?;
-        let of_exchange = || Condition::INVALID_FIELD.because("a source has to be a queue; bind one to the exchange");
-        let queue = address.queue().ok_or_else(of_exchange)?.clone();
-        if *queue == *REPLY_QUEUE {
-            return Err(no_direct_replies());
-        }
-        declare_if_bare(&address, shared);
-        queue
-    };
-    let consumer = outbound.consumer.clone();
-    let reading = reading_of(source.filters)?;
-    if copies && reading.is_none() {
-        return Ok(Request::Browse { queue, consumer });
-    }
-    let priority = attach.properties.entry("rabbitmq:priority").as_integer().unwrap_or(0);
-    Ok(Request::Subscribe { queue, consumer, no_ack: false, exclusive: false, priority, has_allowance: true, reading })
-}
-
-/// Reads a source's filters, all of which are for streams. Each means what its 0-9-1 argument does.
-fn reading_of(filters: Value) -> Result<Option<Box<Reading>>, Failure> {
-    let (mut arguments, mut time) = (Table::default(), None);
-    for (key, filter) in filters.pairs() {
-        let name = filter.descriptor_name().or(key.as_text()).unwrap_or_default();
-        let Some((_, argument)) = STREAM_FILTERS.iter().find(|(known, _)| known.as_bytes() == name) else {
-            let name = shortened(key.as_text().unwrap_or_default());
-            return Err(Condition::NOT_IMPLEMENTED.because(format!("the filter '{name}' is not implemented")));
+    let origin = if let Role::Outbound(outbound) = &link.role { Some(&outbound.origin) } else { None };
+    let is_asked_for = |name: &&str| terminus.capabilities.symbols().any(|asked| asked == name.as_bytes());
+    let capabilities = Vec::from_iter(NODE_CAPABILITIES.into_iter().filter(is_asked_for));
+    writer.describe(if origin.is_some() { Descriptor::Source } else { Descriptor::Target }).list(|fields| {
+        fields.maybe(link.address.as_deref(), Writer::string);
+        match origin {
+            Some(Origin::DurableSubscription(_)) => fields.uint(2).symbol("never"),
+            _ => fields.uint(0).null(),
         };
-        put_field(&mut arguments, argument.as_bytes(), filter.described());
-        time = time.or(filter.described().as_timestamp());
-    }
-    let invalid = |(argument, cause): (&str, String)| {
-        let name = STREAM_FILTERS.iter().find(|(_, own)| *own == argument).map_or(argument, |(name, _)| name);
-        Condition::INVALID_FIELD.because(format!("the filter '{name}': {cause}"))
-    };
-    // A table's timestamp has lost its milliseconds.
-    let exact =
-        |it: Reading| Reading { start: time.map_or(it.start, |time| Start::Time(time.max(0) as u64)), ..it }.into();
-    Ok(Reading::of(arguments.view()).map_err(invalid)?.map(exact))
-}
-
-/// Declares a dynamic node, and returns its name.
-fn declare_node(id: LinkId, shared: &mut Shared) -> Name {
-    let name = shared.io.broker.generate_name("amq.gen-");
-    let definition = QueueDefinition { exclusive: true, ..Default::default() };
-    let declaration = Request::DeclareQueue { name: name.clone(), definition, is_generated: true };
-    shared.requests.ask(declaration, Awaited::Node(id));
-    name
-}
-
-/// Declares the queue of a bare address, as RabbitMQ and Artemis do. A conflict or a lack of rights is ignored.
-fn declare_if_bare(address: &Address, shared: &mut Shared) {
-    if address.is_bare {
-        let definition = QueueDefinition { durable: true, ..QueueDefinition::default() };
-        shared.requests.ask(Request::declare_queue(address.key.clone(), definition), Awaited::Nothing);
-    }
-}
-
-/// Writes the terminus as the broker has made it. The broker keeps no link's state, so no terminus is durable.
-fn put_terminus<'a, 'b>(writer: &'a mut Writer<'b>, asked: Value, address: Option<&[u8]>) -> &'a mut Writer<'b> {
-    let (Some(kind @ (Descriptor::Source | Descriptor::Target)), Ok(terminus)) =
-        (asked.descriptor(), Terminus::parse(asked))
-    else {
-        return writer.describe(Descriptor::Coordinator).list(|fields| _ = fields.symbols(&COORDINATOR_CAPABILITIES));
-    };
-    writer.describe(kind).list(|fields| {
-        fields.maybe(address, Writer::string).uint(0).null().null().bool(terminus.is_dynamic).null();
-        if kind == Descriptor::Source {
-            fields.symbol(terminus.distribution_mode.unwrap_or(b"move")).copy(terminus.filters);
+        fields.null().bool(terminus.is_dynamic).null();
+        if origin.is_some() {
+            fields.symbol(terminus.distribution_mode.unwrap_or(b"move"));
+            match found_selector {
+                Some(text) => {
+                    fields.map(|it| _ = it.symbol("jms-selector").describe_as(SELECTOR_FILTER).string(&**text))
+                }
+                None => fields.copy(terminus.filters),
+            };
             fields.copy(terminus.default_outcome).copy(terminus.outcomes);
         }
-        fields.copy(terminus.capabilities);
-    })
+        match &capabilities[..] {
+            _ if asked.is_null() => fields.symbols(&["topic"]),
+            [] => fields.null(),
+            some => fields.symbols(some),
+        };
+    });
 }

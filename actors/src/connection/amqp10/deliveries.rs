@@ -10,6 +10,11 @@ pub(super) enum Waiting {
         handle: u32,
         drained: Option<u64>,
     },
+    /// News of whether the link is its queue's single active consumer.
+    Turn {
+        handle: u32,
+        is_active: bool,
+    },
     /// The machine could not finish this link's drain until more of its deliveries had been written.
     Drain(u32),
     /// A guard to drop when all before it has been written.
@@ -20,10 +25,23 @@ pub(super) struct Delivery {
     pub handle: u32,
     /// The channel's delivery tag. A browsed copy has none.
     pub tag: Option<u64>,
-    pub stored: Bytes,
+    /// A stored message, unless it is a whole payload.
+    pub content: Bytes,
+    pub is_payload: bool,
     pub is_redelivered: bool,
     /// The delivery's id and how much of its payload has been sent, once any has.
     pub progress: Option<(u32, usize)>,
+}
+
+impl Delivery {
+    pub fn of_payload(handle: u32, payload: Vec<u8>) -> Self {
+        Self { handle, tag: None, content: payload.into(), is_payload: true, is_redelivered: false, progress: None }
+    }
+
+    /// What it takes in memory while it waits.
+    pub fn bytes(&self) -> usize {
+        self.content.len() + size_of::<Waiting>()
+    }
 }
 
 #[derive(Clone, Copy)]

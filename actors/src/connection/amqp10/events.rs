@@ -2,10 +2,10 @@
 
 use super::deliveries::{Delivery, Waiting};
 use super::inbound::Sink;
-use super::outbound::Outbound;
+use super::outbound::{Origin, Outbound};
 use super::requests::{Awaited, Unconfirmed};
-use super::session::{Role, Session};
-use super::{Amqp10, LinkId, Shared, Stage};
+use super::session::Role;
+use super::{Amqp10, LinkId, Shared, Stage, management};
 use crate::runtime::Guard;
 use bytes::Bytes;
 use lockstep_protocol::channel::{Event, Reply};
@@ -40,7 +40,11 @@ impl Amqp10 {
             }
             Event::Reply(reply) => self.take_answer(Ok(reply)),
             Event::Declined(fault) => self.take_answer(Err(fault)),
-            Event::FeedEvents(_) | Event::Chunks { .. } | Event::Turn { .. } | Event::Placed(_) => {
+            Event::Turn { consumer, is_active } => {
+                let link @ (_, handle) = Outbound::link_of(&consumer);
+                self.enqueue(link, Waiting::Turn { handle, is_active });
+            }
+            Event::FeedEvents(_) | Event::Chunks { .. } | Event::Placed(_) => {
                 unreachable!("none is asked for")
             }
         }
@@ -62,20 +66,24 @@ impl Amqp10 {
         }
     }
 
-    /// Queues messages for a link. `first_tag` is absent for a browser's copies.
+    /// Queues messages for a link. `first_tag` is absent for a browser's copies and for direct replies.
     fn deliver(&mut self, consumer: &[u8], first_tag: Option<u64>, messages: Vec<(Bytes, bool)>, guard: Option<Guard>) {
         let (channel, handle) = Outbound::link_of(consumer);
-        let deliveries = messages.into_iter().zip(0..).map(|((stored, is_redelivered), place)| {
+        let deliveries = messages.into_iter().zip(0..).map(|((content, is_redelivered), place)| {
             let tag = first_tag.map(|first| first + place);
-            Delivery { handle, tag, stored, is_redelivered, progress: None }
+            Delivery { handle, tag, content, is_payload: false, is_redelivered, progress: None }
         });
         let session = self.sessions.get_mut(&channel).and_then(|it| it.outbound(handle).is_some().then_some(it));
         let Some(session) = session else {
             let tags = deliveries.filter_map(|delivery| delivery.tag);
             return tags.for_each(|tag| self.shared.requests.settle(tag, Outcome::Release));
         };
+        if session.outbound(handle).is_some_and(|link| link.origin == Origin::DirectReplies) {
+            deliveries.for_each(|delivery| session.hold(delivery, &mut self.shared));
+            return session.catch_up(&mut self.shared);
+        }
         let mut bytes = 0;
-        let deliveries = deliveries.inspect(|it| bytes += it.stored.len() + size_of::<Waiting>());
+        let deliveries = deliveries.inspect(|it| bytes += it.bytes());
         session.backlog.extend(deliveries.map(Waiting::Delivery));
         session.backlog.extend(guard.map(Waiting::Guard));
         session.send_backlog(&mut self.shared);
@@ -119,6 +127,8 @@ impl Amqp10 {
     fn review_target(&mut self, (channel, handle): (u16, u32), unrouted: Option<Failure>, is_settled: bool) {
         let role = self.sessions.get(&channel).and_then(|session| session.links.get(&handle)).map(|link| &link.role);
         let Some(Role::Inbound(inbound)) = role else { return };
+        // A queue may have been deleted since it was declared.
+        self.shared.declared.clear();
         let failure = match (&inbound.sink, unrouted) {
             (Sink::Fixed(address), None) if address.queue().is_some() => {
                 Condition::RESOURCE_DELETED.because(format!("the queue '{}' has been deleted", address.key))
@@ -140,21 +150,36 @@ impl Amqp10 {
             Awaited::Discharge { link, delivery_id, enlisted } => {
                 return self.conclude(link.0, delivery_id, enlisted, answer.err());
             }
-            Awaited::Node(link) | Awaited::Attach(link, _) | Awaited::Detach { link, .. } => link.0,
+            Awaited::Existence | Awaited::Declaration => {
+                return management::take_step(awaited, answer.err(), &mut self.shared);
+            }
+            Awaited::Response(ref pending) => pending.link.0,
+            Awaited::Step(link) | Awaited::Attach(link, _) | Awaited::Detach { link, .. } => link.0,
             Awaited::Settled { channel, .. } | Awaited::End { channel, .. } => channel,
         };
         let Self { sessions, shared, .. } = self;
         let Some(session) = sessions.get_mut(&channel) else { return };
         match (awaited, answer) {
-            (Awaited::Node((_, handle)), Ok(Reply::Queue { name, .. })) => session.take_node(handle, name, shared),
-            (Awaited::Node(link), Err(fault)) => Session::refuse_node(link, fault, shared),
-            (Awaited::Nothing | Awaited::Echo(_) | Awaited::Node(_) | Awaited::Discharge { .. }, _) => {}
-            (Awaited::Attach(link, reply), answer) => session.answer_attach(link.1, *reply, answer.err(), shared),
+            (
+                Awaited::Nothing
+                | Awaited::Echo(_)
+                | Awaited::Discharge { .. }
+                | Awaited::Existence
+                | Awaited::Declaration,
+                _,
+            ) => {}
+            (Awaited::Step(link), answer) => session.take_step(link, answer, shared),
+            (Awaited::Response(pending), answer) => session.respond(*pending, answer, shared),
+            (Awaited::Attach(link, reply), answer) => session.answer_attach(link.1, *reply, answer, shared),
             (Awaited::Settled { channel, ids, verdict }, answer) => {
                 shared.put_disposition(channel, false, ids, answer.map_or(Some(Verdict::Released), |_| verdict))
             }
-            (Awaited::Detach { link: (_, handle), failure, is_closing }, _) => {
-                session.put_detach(handle, failure.as_ref(), is_closing, shared);
+            (Awaited::Detach { link: (_, handle), failure, is_closing }, answer) => {
+                let refusal = answer.err().map(|fault| match fault.cause {
+                    Cause::PreconditionFailed => Condition::RESOURCE_LOCKED.because(fault.text),
+                    _ => fault.into(),
+                });
+                session.put_detach(handle, failure.or(refusal).as_ref(), is_closing, shared);
             }
             (Awaited::End { channel, failure }, _) => {
                 shared.put(channel, Descriptor::End, |fields| _ = fields.maybe(failure.as_ref(), Writer::failure));

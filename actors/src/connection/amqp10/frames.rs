@@ -25,6 +25,7 @@ impl Amqp10 {
             }
             wait = self.take_frame(frame, read_bytes)?;
             *input = &input[if wait.is_none() { frame.wire_len } else { 0 }..];
+            wait = wait.or(self.shared.io.new_secret.is_some().then_some(Wait::Event));
         }
         if self.is_closing {
             *input = &[];
@@ -87,7 +88,7 @@ impl Amqp10 {
                 if !shared.io.broker.has_room_to_publish(read_bytes) {
                     return Ok(Some(Wait::RoomToPublish));
                 }
-                if shared.is_blocked && !session.is_coordinator(transfer.handle) {
+                if shared.is_blocked && session.is_for_publishes(transfer.handle) {
                     let Some(left) = self.grace_bytes.checked_sub(frame.wire_len) else {
                         return Ok(Some(Wait::Event));
                     };

@@ -9,7 +9,9 @@ use lockstep_protocol::wire::amqp10::{
 };
 use lockstep_protocol::{Fault, Name};
 
-const CAPABILITIES: [&str; 2] = ["ANONYMOUS-RELAY", "DELAYED_DELIVERY"];
+const CAPABILITIES: [&str; 4] = ["ANONYMOUS-RELAY", "DELAYED_DELIVERY", "SHARED-SUBS", "LINK_PAIR_V1_0"];
+
+pub(super) const SHOWN_BYTES_MAX: usize = 200;
 
 const IDLE_MILLIS_MIN: u32 = 100;
 
@@ -25,7 +27,7 @@ pub(in crate::connection) struct Negotiation(Option<Descriptor>);
 impl Handshake<Failure> for Negotiation {
     fn begin(_: &Identity, facts: &ConnectionFacts, out: &mut Vec<u8>) -> Self {
         out.extend_from_slice(SASL_HEADER);
-        put_frame(out, 0, Descriptor::SaslMechanisms, |fields| _ = fields.symbols(mechanisms(facts)));
+        put_frame(out, 0, Descriptor::SaslMechanisms, |fields| _ = fields.symbols(&mechanisms(facts)));
         Self(Some(Descriptor::SaslInit))
     }
 
@@ -57,7 +59,12 @@ impl Handshake<Failure> for Negotiation {
             fields.uint(SILENCE_MAX.as_millis() as u32 / 2).null().null().symbols(&CAPABILITIES).null();
             fields.map(|entries| {
                 for (name, value) in identity.properties.iter().filter(fits) {
-                    entries.symbol(name).string(value);
+                    // RabbitMQ's own clients of 1.0 talk to no other product.
+                    entries.symbol(name).string(if *name == "product" && !identity.is_renamed {
+                        "RabbitMQ"
+                    } else {
+                        value
+                    });
                 }
                 // Qpid JMS and Artemis's clients then wait for the reason.
                 if !is_accepted {
@@ -111,8 +118,13 @@ impl Negotiation {
     }
 }
 
-fn mechanisms(facts: &ConnectionFacts) -> &'static [&'static str] {
-    if facts.certified().is_some() { &["PLAIN", "EXTERNAL"] } else { &["PLAIN"] }
+/// An anonymous client is the default user, who can only be local.
+fn mechanisms(facts: &ConnectionFacts) -> Vec<&'static str> {
+    let is_local = facts.remote.ip().to_canonical().is_loopback() && facts.origin.is_none();
+    [Some("PLAIN"), facts.certified().and(Some("EXTERNAL")), is_local.then_some("ANONYMOUS")]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// Refuses a login. SASL has only a code for that, and no `close` follows it.
@@ -141,5 +153,5 @@ fn note_open(open: &Open, facts: &mut ConnectionFacts) -> Result<(), Failure> {
 
 /// Truncates a name that is only for display.
 pub(super) fn shortened(name: &[u8]) -> Name {
-    name[..name.len().min(200)].into()
+    name[..name.len().min(SHOWN_BYTES_MAX)].into()
 }

@@ -1,17 +1,21 @@
 //! Links on which the client sends. A message goes straight into the record that the log will hold.
 
+use super::nodes::{declare_if_bare, no_pseudo_queue};
 use super::requests::Unconfirmed;
 use super::transactions::Instruction;
-use super::{LinkId, LinkState, Shared};
+use super::{LinkId, LinkState, Shared, container_id, management};
 use crate::auth::Rights;
 use crate::channel::check_publishes;
-use crate::connection::adapter::{Broker, Io};
+use crate::connection::adapter::Io;
 use crate::runtime::Permit;
 use lockstep_protocol::message::{Properties, Property, REPLY_QUEUE, check_scheduling, is_reply_address};
 use lockstep_protocol::wire::amqp10::{Address, Arrival, Condition, Failure, Flow, Transfer, Verdict};
 
 /// The credit that a sender is given. It is renewed when half has been used.
 pub(super) const CREDIT: u32 = 8192;
+
+/// How many queues a connection remembers that it has declared.
+const DECLARED_MAX: usize = 1024;
 
 /// The result of a transfer, with the order that it completes if it goes to a coordinator.
 pub(super) type Taken = Result<Option<Instruction>, Failure>;
@@ -31,6 +35,7 @@ pub(super) enum Sink {
     /// Each message says where it goes.
     Anonymous,
     Coordinator,
+    Management,
 }
 
 #[derive(Clone, Copy)]
@@ -60,16 +65,21 @@ impl Inbound {
         self.owes_echo |= flow.echo;
     }
 
+    /// Other links keep their credit in an alarm, since commits and purges are what ends it.
+    pub fn is_for_publishes(&self) -> bool {
+        !matches!(self.sink, Sink::Coordinator | Sink::Management)
+    }
+
     /// Renews the credit if that is due. Returns what the client has to be told, if anything.
     pub fn renew_credit(&mut self, handle: u32, is_blocked: bool) -> Option<LinkState> {
-        // Coordinators keep their credit, since consumers that commit their settlements are what ends an alarm.
-        let is_paused = is_blocked && !matches!(self.sink, Sink::Coordinator);
+        let is_paused = is_blocked && self.is_for_publishes();
         let has_changed = std::mem::replace(&mut self.is_paused, is_paused) != is_paused;
         let is_due = std::mem::take(&mut self.owes_echo) || has_changed || !is_paused && self.credit <= CREDIT / 2;
         if is_due && !is_paused {
             self.credit = CREDIT;
         }
-        is_due.then_some(LinkState(handle, self.delivery_count, if is_paused { 0 } else { CREDIT }, false))
+        let credit = if is_paused { 0 } else { CREDIT };
+        is_due.then_some(LinkState { handle, count: self.delivery_count, credit, ..LinkState::default() })
     }
 
     pub fn release(&mut self, id: LinkId, shared: &mut Shared) {
@@ -132,14 +142,28 @@ impl Inbound {
         let (arrival, named) = (Arrival::checked(payload)?, std::cell::OnceCell::new());
         let address = match &self.sink {
             Sink::Fixed(address) => address,
-            Sink::Anonymous => Address::parse(arrival.to()?).map(|address| named.get_or_init(|| address))?,
+            Sink::Anonymous => {
+                let (address, kind) = arrival.to()?;
+                // A JMS sender expects its queue to be made, whether or not its link names it.
+                if kind.is_some() && address.is_bare && !shared.declared.contains(&address.key) {
+                    declare_if_bare(&address, shared);
+                    (shared.declared.len() >= DECLARED_MAX).then(|| shared.declared.clear());
+                    shared.declared.insert(address.key.clone());
+                }
+                named.get_or_init(|| address)
+            }
+            Sink::Management => {
+                management::take_request(link, payload, shared)?;
+                (!head.is_settled).then(|| shared.put_disposition(link.0, true, [head.id; 2], Some(Verdict::Accepted)));
+                return Ok(None);
+            }
             Sink::Coordinator => return Instruction::parse(link.1, head.id, payload).map(Some),
         };
-        let Shared { io: Io { broker, .. }, publishing_rights: rights, requests, transactions, .. } = shared;
-        let write = |out: &mut Vec<u8>| put_publish(out, &arrival, address, &**broker, rights.as_deref());
+        let Shared { io, publishing_rights: rights, requests, transactions, .. } = shared;
+        let write = |out: &mut Vec<u8>| put_publish(out, &arrival, address, io, rights.as_deref());
         match head.transaction {
             Some(id) => {
-                transactions.stage(id, broker.unfinished(), write)?;
+                transactions.stage(id, io.broker.unfinished(), write)?;
                 (!head.is_settled)
                     .then(|| shared.put_disposition(link.0, true, [head.id; 2], Some(Verdict::AcceptedIn(id))));
             }
@@ -158,7 +182,7 @@ fn put_publish(
     out: &mut Vec<u8>,
     arrival: &Arrival,
     destination: &Address,
-    broker: &dyn Broker,
+    Io { broker, facts, .. }: &Io,
     rights: Option<&Rights>,
 ) -> Result<(), Failure> {
     let start = out.len();
@@ -167,17 +191,13 @@ fn put_publish(
         let verdict = broker.validate(&properties.with(Property::Headers, None), 0);
         verdict.map_err(|fault| Condition::UNAUTHORIZED_ACCESS.because(fault.text))?;
         if properties.get(Property::ReplyTo) == Some(REPLY_QUEUE) {
-            return Err(no_direct_replies());
+            return Err(no_pseudo_queue());
         }
         check_scheduling(properties.headers()).map_err(|fault| Condition::INVALID_FIELD.because(fault.text))
     };
-    arrival.put_publish(out, destination, || broker.wall_millis(), validate)?;
+    arrival.put_publish(out, destination, container_id(facts), || broker.wall_millis(), validate)?;
     let verdict = rights.map_or(Ok(()), |rights| check_publishes(rights, &out[start..]).1);
     Ok(verdict.inspect_err(|_| out.truncate(start))?)
-}
-
-pub(super) fn no_direct_replies() -> Failure {
-    Condition::NOT_IMPLEMENTED.because("only a 0-9-1 client can ask for a direct reply; use a dynamic node")
 }
 
 /// Rejects a delivery. Returns the failure if it ends the link: it is a wire error, or the sender would not hear of it.

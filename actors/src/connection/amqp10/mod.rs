@@ -10,10 +10,13 @@ mod events;
 mod frames;
 mod handshake;
 mod inbound;
+mod management;
+mod nodes;
 mod outbound;
 mod requests;
 mod session;
 mod settlement;
+mod subscriptions;
 mod transactions;
 mod transfers;
 
@@ -26,8 +29,8 @@ use lockstep_protocol::archive::Malformed;
 use lockstep_protocol::channel::{Event, Label, Request};
 use lockstep_protocol::peer::{ConnectionFacts, ConnectionReport, Protocol};
 use lockstep_protocol::wire::amqp10::{Condition, Descriptor, EMPTY_FRAME, Failure, Verdict, Writer, put_frame};
-use lockstep_protocol::{Cause, Fault};
-use std::collections::BTreeMap;
+use lockstep_protocol::{Cause, Fault, Name};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,6 +41,17 @@ const PERIOD_MAX: Duration = Duration::from_secs(10);
 const BACKLOG_BYTES_MAX: usize = 256 << 20;
 /// The number of the one channel.
 const CHANNEL: u16 = 0;
+
+#[cfg(feature = "web-amqp")]
+pub(super) const OVER_WEBSOCKET: super::websocket::Subprotocol = super::websocket::Subprotocol {
+    names: &["amqp"],
+    prefers_text: false,
+    message_len: |bytes| {
+        let start = bytes.first_chunk()?;
+        Some(if start == b"AMQP" { 8 } else { u32::from_be_bytes(*start) as usize }).filter(|len| *len <= bytes.len())
+    },
+    follows_login: |message| message == lockstep_protocol::wire::amqp10::PROTOCOL_HEADER,
+};
 
 pub(super) struct Amqp10 {
     sessions: BTreeMap<u16, session::Session>,
@@ -55,8 +69,10 @@ struct Shared {
     publishing_rights: Option<Arc<Rights>>,
     requests: requests::Requests,
     transactions: transactions::Transactions,
+    /// The queues that the anonymous relay has declared for JMS's senders.
+    declared: BTreeSet<Name>,
     backlogs: Budget,
-    /// An alarm is on, so only transactions' coordinators are given credit.
+    /// An alarm is on, so only coordinators and the management node give credit.
     is_blocked: bool,
     /// Why a frame could not be sent. No later frame is, and the connection ends.
     oversized: Option<Failure>,
@@ -75,8 +91,16 @@ enum Stage {
     Closed,
 }
 
-/// What a flow says of a link: its handle, delivery count and credit, and whether it was drained.
-struct LinkState(u32, u32, u32, bool);
+/// What a flow says of a link.
+#[derive(Default)]
+struct LinkState {
+    handle: u32,
+    count: u32,
+    credit: u32,
+    is_drained: bool,
+    /// Whether the link is its queue's single active consumer, if that is news.
+    is_active: Option<bool>,
+}
 
 impl From<Failure> for End<Failure> {
     fn from(failure: Failure) -> Self {
@@ -97,7 +121,11 @@ impl Adapter for Amqp10 {
     const RIGHTS_LOST: Cause = Cause::AccessRefused;
 
     fn complete(login: Login, _: &ConnectionFacts) -> Login {
-        Login { outlives_errors: true, format: Format { counts_every_redelivery: true, ..login.format }, ..login }
+        Login {
+            outlives_errors: true,
+            format: Format { counts_every_redelivery: true, shows_turns: true, ..login.format },
+            ..login
+        }
     }
 
     fn heartbeats(facts: &ConnectionFacts) -> Heartbeats {
@@ -119,9 +147,10 @@ impl Adapter for Amqp10 {
 
     fn new(mut io: Io) -> Self {
         io.calls.push((CHANNEL, Call::Open));
-        let (publishing_rights, requests, transactions, is_blocked, oversized) = Default::default();
+        let (publishing_rights, requests, transactions, declared, is_blocked, oversized) = Default::default();
         let backlogs = Budget::new(BACKLOG_BYTES_MAX);
-        let mut shared = Shared { io, publishing_rights, requests, transactions, backlogs, is_blocked, oversized };
+        let mut shared =
+            Shared { io, publishing_rights, requests, transactions, declared, backlogs, is_blocked, oversized };
         shared.requests.ask(Request::SelectConfirms, requests::Awaited::Nothing);
         Self { sessions: BTreeMap::new(), shared, grace_bytes: 0, is_closing: false }
     }
@@ -171,7 +200,15 @@ impl Adapter for Amqp10 {
     }
 }
 
+fn container_id(facts: &ConnectionFacts) -> &[u8] {
+    if let Protocol::Amqp10 { container_id, .. } = &facts.protocol { container_id } else { &[] }
+}
+
 impl Shared {
+    fn container_id(&self) -> &[u8] {
+        container_id(&self.io.facts)
+    }
+
     fn put(&mut self, channel: u16, descriptor: Descriptor, fill: impl FnOnce(&mut Writer)) {
         let (start, limit) = (self.io.output.bytes.len(), self.io.facts.frame_max as usize);
         self.io.output.put_unbudgeted(|out| put_frame(out, channel, descriptor, fill));

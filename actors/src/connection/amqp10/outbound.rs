@@ -1,18 +1,39 @@
 //! Links on which the client receives. The machine holds their credit, so it checks out only what may be sent.
+//!
+//! Direct replies and management responses are in no queue, and wait here for their credit.
 
+use super::deliveries::{Delivery, Waiting};
 use super::handshake::shortened;
 use super::requests::Awaited;
-use super::{LinkId, Shared};
+use super::{LinkId, LinkState, Shared};
+use crate::runtime::Permit;
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::wire::amqp10::{Attach, Flow};
+use std::collections::VecDeque;
+
+/// Where a link's messages come from.
+#[derive(Default, PartialEq)]
+pub(super) enum Origin {
+    #[default]
+    Queue,
+    /// This queue, which is deleted if the client closes the link.
+    DurableSubscription(Name),
+    DirectReplies,
+    Management,
+}
 
 #[derive(Default)]
 pub(super) struct Outbound {
     /// The consumer's name, which is made of the link's id and name.
     pub consumer: Name,
-
+    pub origin: Origin,
+    /// The transaction in which the client acquires its deliveries.
+    pub acquires_in: Option<u64>,
+    /// What waits for credit that the machine does not hold, and how much of that credit has been used.
+    pub held: VecDeque<(Delivery, Permit)>,
+    released: u64,
     pub default_outcome: Option<Outcome>,
     pub is_presettled: bool,
     pub message_bytes_max: Option<u64>,
@@ -47,17 +68,38 @@ impl Outbound {
         u32::try_from(self.allowed_through.saturating_sub(self.delivery_count)).unwrap_or(u32::MAX)
     }
 
+    pub fn state(&self, handle: u32) -> LinkState {
+        LinkState { handle, count: self.delivery_count as u32, credit: self.credit(), ..LinkState::default() }
+    }
+
     pub fn take_flow(&mut self, flow: &Flow, shared: &mut Shared) {
         let unseen = (self.delivery_count as u32).wrapping_sub(flow.delivery_count.unwrap_or(0)) as i32;
         let through = self.delivery_count.saturating_add_signed(i64::from(flow.credit) - i64::from(unseen));
         self.is_new |= std::mem::replace(&mut self.allowed_through, through) != through;
         self.is_draining = flow.drain;
+        self.acquires_in = flow.properties.entry("txn-id").as_binary().map(super::transactions::parse_id);
         self.owes_echo |= flow.echo && !flow.drain;
         self.ask_to_drain(shared);
     }
 
+    fn holds_its_credit(&self) -> bool {
+        matches!(self.origin, Origin::DirectReplies | Origin::Management)
+    }
+
+    /// Moves what is held to the session's backlog, as far as the credit goes.
+    pub fn release_held(&mut self, handle: u32, backlog: &mut VecDeque<Waiting>) {
+        while let Some((delivery, permit)) = self.held.pop_front_if(|_| self.released < self.allowed_through) {
+            backlog.extend([Waiting::Delivery(delivery), Waiting::Guard(Box::new(permit))]);
+            self.released += 1;
+        }
+        if self.holds_its_credit() && std::mem::take(&mut self.is_draining) {
+            self.released = self.released.max(self.allowed_through);
+            backlog.push_back(Waiting::Flow { handle, drained: Some(self.released) });
+        }
+    }
+
     pub fn ask_to_drain(&mut self, shared: &mut Shared) {
-        if self.is_draining {
+        if self.is_draining && !self.holds_its_credit() {
             self.allow(true, shared);
         }
     }
@@ -69,7 +111,7 @@ impl Outbound {
 
     /// Passes on the latest credit. Many clients send a flow after each message, and only the last needs a command.
     pub fn pass_on_credit(&mut self, link: LinkId, shared: &mut Shared) {
-        if self.is_new {
+        if self.is_new && !self.holds_its_credit() {
             self.allow(false, shared);
         }
         if std::mem::take(&mut self.owes_echo) {

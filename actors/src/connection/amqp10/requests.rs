@@ -1,8 +1,11 @@
 //! What the connection asks of its channel, and what it does with each answer.
 
 use super::LinkId;
+use super::management::Pending;
 use crate::channel::{self, Gatherer};
-use lockstep_protocol::channel::Request;
+use bytes::Bytes;
+use lockstep_protocol::Name;
+use lockstep_protocol::channel::{Label, Request};
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::wire::amqp10::{Failure, Verdict};
 use std::collections::VecDeque;
@@ -30,8 +33,12 @@ pub(super) struct Unconfirmed {
 
 pub(super) enum Awaited {
     Nothing,
-    /// A dynamic node has been made.
-    Node(LinkId),
+    /// A request that prepares the node of a link that is being attached.
+    Step(LinkId),
+    /// The steps of a management request that declares a queue, and the last step of any.
+    Existence,
+    Declaration,
+    Response(Box<Pending>),
     Attach(LinkId, Box<Answer>),
     /// The client has asked for the link's state.
     Echo(LinkId),
@@ -82,8 +89,20 @@ impl Requests {
     }
 
     pub fn ask(&mut self, request: Request, awaited: Awaited) {
-        self.tell(request);
+        self.ask_weighing(request, 0, awaited);
+    }
+
+    /// Like `ask`, for a request that keeps this many bytes in memory until it is answered.
+    pub fn ask_weighing(&mut self, request: Request, bytes: usize, awaited: Awaited) {
+        self.add_settlements();
+        self.gatherer.push_labelled(request, Label::default(), bytes);
         self.awaited.push_back(awaited);
+    }
+
+    /// Adds annotations to a delivery whose settlement is yet to be sent.
+    pub fn annotate(&mut self, tag: u64, annotations: Bytes) {
+        let bytes = annotations.len();
+        self.gatherer.push_labelled(Request::Annotate { tag, annotations }, Label::default(), bytes);
     }
 
     pub fn ask_barrier(&mut self, awaited: Awaited) {
@@ -108,6 +127,8 @@ pub(super) struct Answer {
     pub modes: [u8; 2],
     /// The client's terminus and then the broker's, as the client sent them.
     pub termini: Vec<u8>,
+    /// The selector of a subscription that the client has asked for by its name alone.
+    pub found_selector: Option<Name>,
     pub refusal: Option<Failure>,
 }
 
@@ -116,4 +137,5 @@ pub(super) struct Enlisted {
     pub place: Option<(u16, u64)>,
     pub tag: u64,
     pub outcome: Outcome,
+    pub annotations: Option<Bytes>,
 }

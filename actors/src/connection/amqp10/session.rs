@@ -1,8 +1,8 @@
 //! An AMQP 1.0 session: its windows, its reports, and how it and its links end.
 
-use super::deliveries::{Unsettled, Waiting};
+use super::deliveries::{Delivery, Unsettled, Waiting};
 use super::inbound::Inbound;
-use super::outbound::Outbound;
+use super::outbound::{Origin, Outbound};
 use super::requests::Awaited;
 use super::{LinkState, Shared, Stage};
 use crate::runtime::Guard;
@@ -48,7 +48,7 @@ pub(super) struct Link {
     pub address: Option<Name>,
     pub stage: Stage,
     pub is_detached_by_client: bool,
-    /// A dynamic node, which lives as long as the link.
+    /// A dynamic node or a subscription that lives as long as the link.
     pub own_queue: Option<Name>,
     pub role: Role,
 }
@@ -105,12 +105,11 @@ impl Session {
             flow.echo.then(|| self.put_flow(None, shared));
             return Ok(());
         };
-        let link = Self::link(&mut self.links, handle)?;
+        let (link, transaction) = (Self::link(&mut self.links, handle)?, flow.properties.entry("txn-id").as_binary());
         match &mut link.role {
             _ if link.stage > Stage::Open => {}
-            _ if !flow.properties.entry("txn-id").is_null() => {
-                let failure = Condition::NOT_IMPLEMENTED.because("transactional acquisition is not implemented");
-                self.close_link(handle, Some(failure), true, shared);
+            _ if let Some(Err(failure)) = transaction.map(|id| shared.transactions.check_open(id)) => {
+                self.close_link(handle, Some(failure), true, shared)
             }
             Role::Inbound(inbound) => inbound.take_flow(flow),
             Role::Outbound(outbound) => outbound.take_flow(flow, shared),
@@ -123,8 +122,9 @@ impl Session {
         self.incoming_window = INCOMING_WINDOW;
         shared.put(self.channel, Descriptor::Flow, |fields| {
             fields.uint(self.next_incoming_id).uint(INCOMING_WINDOW).uint(self.next_outgoing_id).uint(OUTGOING_WINDOW);
-            if let Some(LinkState(handle, count, credit, is_drained)) = link {
+            if let Some(LinkState { handle, count, credit, is_drained, is_active }) = link {
                 fields.uint(handle).uint(count).uint(credit).null().bool(is_drained);
+                is_active.map(|is_active| fields.null().map(|it| _ = it.symbol("rabbitmq:active").bool(is_active)));
             }
         });
     }
@@ -134,13 +134,13 @@ impl Session {
         if self.stage != Stage::Open {
             return;
         }
-        self.send_backlog(shared);
         while let Some(handle) = self.dirty.pop_first() {
             let Some(link) = self.links.get_mut(&handle) else { continue };
             let state = match (&mut link.role, link.stage) {
                 (Role::Inbound(inbound), Stage::Open) => inbound.renew_credit(handle, shared.is_blocked),
                 (Role::Outbound(outbound), Stage::Opening | Stage::Open) => {
                     outbound.pass_on_credit((self.channel, handle), shared);
+                    (link.stage == Stage::Open).then(|| outbound.release_held(handle, &mut self.backlog));
                     None
                 }
                 _ => None,
@@ -149,9 +149,21 @@ impl Session {
                 self.put_flow(Some(state), shared);
             }
         }
+        self.send_backlog(shared);
         if self.incoming_window < INCOMING_WINDOW / 2 {
             self.put_flow(None, shared);
         }
+    }
+
+    /// Keeps a delivery that is in no queue until its link has credit for it.
+    pub fn hold(&mut self, delivery: Delivery, shared: &mut Shared) {
+        let (handle, permit) = (delivery.handle, shared.backlogs.take(delivery.bytes()));
+        if !shared.backlogs.has_room() {
+            let cause = format!("replies of more than {} bytes wait for the client's credit", super::BACKLOG_BYTES_MAX);
+            return self.close_link(handle, Some(Condition::RESOURCE_LIMIT_EXCEEDED.because(cause)), true, shared);
+        }
+        self.outbound(handle).into_iter().zip([(delivery, permit)]).for_each(|(link, held)| link.held.push_back(held));
+        self.dirty.insert(handle);
     }
 
     pub fn renew_all_credit(&mut self, shared: &mut Shared) {
@@ -171,13 +183,21 @@ impl Session {
 
     pub fn close_link(&mut self, handle: u32, failure: Option<Failure>, is_closing: bool, shared: &mut Shared) {
         if self.release(handle, shared) {
-            if let Role::Outbound(_) = self.links[&handle].role {
+            let (link, mut request) = (&self.links[&handle], Request::Barrier);
+            if let Role::Outbound(outbound) = &link.role {
+                // To close the link of a durable subscription is to unsubscribe.
+                if let Origin::DurableSubscription(name) = &outbound.origin
+                    && is_closing
+                    && link.is_detached_by_client
+                {
+                    request = Request::DeleteQueue { name: name.clone(), if_unused: true, if_empty: false };
+                }
                 self.take_back(|of| of == handle, shared);
             }
             if let Some(failure) = &failure {
                 tracing::info!("detaching a link of {}: {failure}", shared.io.facts.client());
             }
-            shared.requests.ask_barrier(Awaited::Detach { link: (self.channel, handle), failure, is_closing });
+            shared.requests.ask(request, Awaited::Detach { link: (self.channel, handle), failure, is_closing });
         }
     }
 
@@ -216,17 +236,16 @@ impl Session {
         link.stage = Stage::Closing;
         match &mut link.role {
             Role::Inbound(inbound) => inbound.release((self.channel, handle), shared),
-            Role::Outbound(link) => shared.requests.ask(Request::Cancel(link.consumer.clone()), Awaited::Nothing),
+            Role::Outbound(link) => {
+                link.held.clear();
+                shared.requests.ask(Request::Cancel(link.consumer.clone()), Awaited::Nothing);
+            }
         }
-        if let Some(queue) = link.own_queue.take() {
-            delete(queue, shared);
+        if let Some(name) = link.own_queue.take() {
+            shared.requests.ask(Request::DeleteQueue { name, if_unused: false, if_empty: false }, Awaited::Nothing);
         }
         true
     }
-}
-
-pub(super) fn delete(queue: Name, shared: &mut Shared) {
-    shared.requests.ask(Request::DeleteQueue { name: queue, if_unused: false, if_empty: false }, Awaited::Nothing);
 }
 
 pub(super) fn describe_session(session: &Session) -> SessionReport {

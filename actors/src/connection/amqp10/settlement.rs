@@ -5,9 +5,10 @@ use super::deliveries::{Unsettled, Waiting};
 use super::requests::{Awaited, Enlisted};
 use super::session::{Role, Session};
 use super::transactions::parse_id;
+use bytes::Bytes;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
-use lockstep_protocol::wire::amqp10::{Condition, Disposition, Failure, Verdict};
+use lockstep_protocol::wire::amqp10::{Condition, Disposition, Failure, Verdict, Writer};
 
 impl Session {
     pub fn take_disposition(&mut self, disposition: &Disposition, shared: &mut Shared) -> Result<(), Failure> {
@@ -22,6 +23,11 @@ impl Session {
         let (mut next, end) = self.numbers_of(first, last)?;
         let mut taken_back = (end.min(self.last_taken_back) + 1).saturating_sub(next);
         let mut settled = Vec::new();
+        let annotations = state.annotations.map(|annotations| {
+            let mut encoded = Vec::new();
+            Writer::new(&mut encoded).copy(annotations);
+            Bytes::from(encoded)
+        });
         while next <= end
             && let Some((number, delivery)) = self.unsettled.first_from(next).filter(|(number, _)| *number <= end)
         {
@@ -32,11 +38,19 @@ impl Session {
             match (tag, transaction) {
                 _ if is_enlisted => {}
                 (Some(tag), Some((id, outcome))) => {
-                    shared.transactions.enlist(id, Enlisted { place: Some((self.channel, number)), tag, outcome })?;
+                    let (place, annotations) = (Some((self.channel, number)), annotations.clone());
+                    shared.transactions.enlist(
+                        id,
+                        Enlisted { place, tag, outcome, annotations },
+                        shared.io.broker.unfinished(),
+                    )?;
                     delivery.is_enlisted = true;
                 }
                 _ => {
                     self.unsettled.remove(number);
+                    tag.zip(annotations.clone())
+                        .into_iter()
+                        .for_each(|(tag, added)| shared.requests.annotate(tag, added));
                     let outcome = state.outcome.or_else(|| self.outbound(handle)?.default_outcome);
                     match (tag, outcome.unwrap_or(Outcome::Release)) {
                         (Some(tag), outcome) if awaits_answer => settled.push((tag, outcome)),
@@ -100,7 +114,9 @@ impl Session {
                 }
                 false
             }
-            Waiting::Flow { handle, .. } | Waiting::Drain(handle) => !is_leaving(*handle),
+            Waiting::Flow { handle, .. } | Waiting::Turn { handle, .. } | Waiting::Drain(handle) => {
+                !is_leaving(*handle)
+            }
             _ => true,
         });
     }
@@ -113,6 +129,16 @@ impl Session {
                 self.unsettled.remove(number);
                 false
             }
+        }
+    }
+
+    /// Requeues a delivery whose acquisition has been rolled back, unless it has been given an outcome meanwhile.
+    pub fn undo_acquisition(&mut self, number: u64, shared: &mut Shared) {
+        if let Some(&Unsettled { tag: Some(tag), is_enlisted: false, .. }) = self.unsettled.get(number) {
+            self.unsettled.remove(number);
+            self.last_taken_back = self.last_taken_back.max(number);
+            shared.requests.settle(tag, Outcome::Fail);
+            shared.put_disposition(self.channel, false, [(number - 1) as u32; 2], Some(Verdict::Released));
         }
     }
 

@@ -20,12 +20,16 @@ pub(super) struct Transactions {
     last_id: u64,
     /// The deliveries of transactions whose coordinators have gone.
     abandoned: Vec<Enlisted>,
+    /// The deliveries that were acquired in transactions which have been rolled back.
+    unacquired: Vec<Enlisted>,
 }
 
 #[derive(Default)]
 struct Transaction {
     coordinator: LinkId,
     staged: Staged<Enlisted>,
+    /// The unsettled deliveries that were acquired in the transaction.
+    acquired: Vec<Enlisted>,
     /// How many of its messages have begun to arrive and not ended.
     unfinished: i32,
     /// Why the transaction cannot be committed, if one of its messages was refused.
@@ -53,7 +57,7 @@ impl Instruction {
     pub fn parse(handle: u32, delivery_id: u32, payload: &[u8]) -> Result<Self, Failure> {
         let discharge = match Control::parse(Sections::parse(payload)?.body)? {
             Control::Declare { is_distributed: true } => {
-                return Err(Condition::NOT_IMPLEMENTED.because("distributed transactions are not implemented"));
+                return Err(Condition::NOT_IMPLEMENTED.because("distributed transactions (XA) are not implemented"));
             }
             Control::Declare { .. } => None,
             Control::Discharge { transaction, fails } => Some((parse_id(transaction), fails)),
@@ -75,8 +79,26 @@ impl Transactions {
         transaction.staged.publish(Some(budget), |out| write(out).and_then(|()| check_size(out.len(), settlements)))
     }
 
-    pub fn enlist(&mut self, id: u64, delivery: Enlisted) -> Result<(), Failure> {
-        self.open.get_mut(&id).ok_or_else(unknown).map(|transaction| transaction.staged.settled.push(delivery))
+    pub fn enlist(&mut self, id: u64, delivery: Enlisted, budget: &Unfinished) -> Result<(), Failure> {
+        let staged = &mut self.open.get_mut(&id).ok_or_else(unknown)?.staged;
+        delivery.annotations.iter().try_for_each(|annotations| budget.hold(&mut staged.permit, annotations.len()))?;
+        staged.settled.push(delivery);
+        Ok(())
+    }
+
+    pub fn is_open(&self, id: u64) -> bool {
+        self.open.contains_key(&id)
+    }
+
+    pub fn check_open(&self, id: &[u8]) -> Result<(), Failure> {
+        self.is_open(parse_id(id)).then_some(()).ok_or_else(unknown)
+    }
+
+    /// Notes a delivery that is sent within a transaction. One without a place is presettled, so the commit acks it.
+    pub fn acquire(&mut self, id: u64, delivery: Enlisted) {
+        if let Some(Transaction { acquired, staged, .. }) = self.open.get_mut(&id) {
+            if delivery.place.is_some() { acquired } else { &mut staged.settled }.push(delivery);
+        }
     }
 
     pub fn count_unfinished(&mut self, id: Option<u64>, change: i32) {
@@ -101,11 +123,15 @@ impl Transactions {
 
     pub fn abandon(&mut self, coordinator: LinkId) {
         let ended = self.open.extract_if(.., |_, transaction| transaction.coordinator == coordinator);
-        self.abandoned.extend(ended.flat_map(|(_, transaction)| transaction.staged.settled));
+        for (_, transaction) in ended {
+            self.abandoned.extend(transaction.staged.settled);
+            self.unacquired.extend(transaction.acquired);
+        }
     }
 
     pub fn forget_session(&mut self, channel: u16) {
-        for delivery in self.open.values_mut().flat_map(|it| &mut it.staged.settled).chain(&mut self.abandoned) {
+        let of_open = self.open.values_mut().flat_map(|it| it.staged.settled.iter_mut().chain(&mut it.acquired));
+        for delivery in of_open.chain(&mut self.abandoned).chain(&mut self.unacquired) {
             delivery.place.take_if(|(of, _)| *of == channel);
         }
     }
@@ -153,10 +179,13 @@ impl Amqp10 {
         let cause = oversized.or(transaction.failure).or(unfinished).or(denial.map(Failure::from));
         let awaited = |enlisted| Awaited::Discharge { link, delivery_id, enlisted };
         if fails || cause.is_some() {
-            self.roll_back(enlisted);
+            self.roll_back(enlisted, transaction.acquired);
             cause.filter(|_| !fails).map_or(Ok(()), |cause| Err(rolled_back(&cause)))?;
             self.shared.requests.ask_barrier(awaited(Vec::new()));
         } else {
+            for (tag, annotations) in enlisted.iter().filter_map(|it| Some((it.tag, it.annotations.clone()?))) {
+                self.shared.requests.annotate(tag, annotations);
+            }
             let settled = enlisted.iter().map(|delivery| (delivery.tag, delivery.outcome)).collect();
             self.shared.requests.ask(Request::Transaction { records, settled }, awaited(enlisted));
         }
@@ -177,19 +206,23 @@ impl Amqp10 {
 
     #[inline]
     pub(super) fn roll_back_abandoned(&mut self) {
-        if !self.shared.transactions.abandoned.is_empty() {
-            let enlisted = std::mem::take(&mut self.shared.transactions.abandoned);
-            self.roll_back(enlisted);
+        let Transactions { abandoned, unacquired, .. } = &mut self.shared.transactions;
+        if !abandoned.is_empty() || !unacquired.is_empty() {
+            let (enlisted, acquired) = (std::mem::take(abandoned), std::mem::take(unacquired));
+            self.roll_back(enlisted, acquired);
         }
     }
 
-    fn roll_back(&mut self, enlisted: Vec<Enlisted>) {
+    fn roll_back(&mut self, enlisted: Vec<Enlisted>, acquired: Vec<Enlisted>) {
         for Enlisted { place, tag, .. } in enlisted {
             let restore =
                 |(channel, number)| self.sessions.get_mut(&channel).is_some_and(|session| session.restore(number));
             if !place.is_some_and(restore) {
                 self.shared.requests.settle(tag, Outcome::Fail);
             }
+        }
+        for (channel, number) in acquired.into_iter().filter_map(|delivery| delivery.place) {
+            self.sessions.get_mut(&channel).into_iter().for_each(|it| it.undo_acquisition(number, &mut self.shared));
         }
     }
 }

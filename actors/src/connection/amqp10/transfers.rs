@@ -1,21 +1,24 @@
 //! A session's transfers, in and out.
 
 use super::deliveries::{Delivery, Unsettled, Waiting};
-use super::inbound::{CREDIT, Inbound, Sink, Taken};
+use super::inbound::{CREDIT, Taken};
 use super::outbound::Outbound;
+use super::requests::Enlisted;
 use super::session::{Role, Session};
 use super::{LinkState, Shared, Stage};
 use crate::shared::content::parse;
 use lockstep_protocol::log::Outcome;
-use lockstep_protocol::wire::amqp10::{Condition, Descriptor, Transfer, Writer, put_departure, put_frame_with};
+use lockstep_protocol::wire::amqp10::{
+    Condition, Descriptor, Transfer, Verdict, Writer, put_departure, put_frame_with,
+};
 
 /// The most that a transfer's frame takes beside its payload.
-const TRANSFER_BYTES_MAX: usize = 48;
+const TRANSFER_BYTES_MAX: usize = 72;
 
 impl Session {
-    pub fn is_coordinator(&self, handle: u32) -> bool {
+    pub fn is_for_publishes(&self, handle: u32) -> bool {
         let role = self.links.get(&handle).map(|link| &link.role);
-        matches!(role, Some(Role::Inbound(Inbound { sink: Sink::Coordinator, .. })))
+        !matches!(role, Some(Role::Inbound(inbound)) if !inbound.is_for_publishes())
     }
 
     /// Takes a transfer. A failure of its link closes only that link.
@@ -63,8 +66,12 @@ impl Session {
                 Waiting::Flow { handle, drained } => {
                     let Some(link) = self.outbound(handle) else { continue };
                     link.delivery_count = link.delivery_count.max(drained.unwrap_or(0));
-                    let state = LinkState(handle, link.delivery_count as u32, link.credit(), drained.is_some());
+                    let state = LinkState { is_drained: drained.is_some(), ..link.state(handle) };
                     self.put_flow(Some(state), shared);
+                }
+                Waiting::Turn { handle, is_active } => {
+                    let Some(state) = self.outbound(handle).map(|link| link.state(handle)) else { continue };
+                    self.put_flow(Some(LinkState { is_active: Some(is_active), ..state }), shared);
                 }
                 Waiting::Drain(handle) => self.outbound(handle).into_iter().for_each(|link| link.ask_to_drain(shared)),
                 Waiting::Guard(guard) => shared.io.output.guards.push(guard),
@@ -82,7 +89,10 @@ impl Session {
             return true;
         };
         head.clear();
-        let tail = put_departure(head, &parse(&delivery.stored), delivery.is_redelivered);
+        let tail = match delivery.is_payload {
+            true => &delivery.content[..],
+            false => put_departure(head, &parse(&delivery.content), delivery.is_redelivered),
+        };
         let (total, is_settled) = (head.len() + tail.len(), link.is_presettled);
         if let Some(limit) = link.message_bytes_max.filter(|limit| total as u64 > *limit) {
             give_back();
@@ -91,10 +101,20 @@ impl Session {
             return true;
         }
         let (id, mut sent) = delivery.progress.unwrap_or((number as u32, 0));
+        let transaction = link.acquires_in.filter(|id| sent == 0 && shared.transactions.is_open(*id));
         if delivery.progress.is_none() {
             link.delivery_count += 1;
             let unsettled = Unsettled { handle, tag, is_enlisted: false, is_forgotten: false };
             _ = if is_settled { self.unsettled.skip() } else { self.unsettled.push(unsettled) };
+        }
+        let mut tag = tag;
+        if let Some((transaction, acquired)) =
+            transaction.zip(tag.take_if(|_| is_settled && transaction.is_some()).or(tag))
+        {
+            let place = (!is_settled).then_some((self.channel, number + 1));
+            shared
+                .transactions
+                .acquire(transaction, Enlisted { place, tag: acquired, outcome: Outcome::Ack, annotations: None });
         }
         while sent < total && self.remote_window > 0 {
             let end = total.min(sent + shared.io.facts.frame_max as usize - TRANSFER_BYTES_MAX);
@@ -104,6 +124,7 @@ impl Session {
             ];
             let fill = |fields: &mut Writer| {
                 fields.uint(handle).uint(id).binary(&id.to_be_bytes()).uint(0).bool(is_settled).bool(end < total);
+                transaction.map(|id| fields.null().verdict(Verdict::AcquiredIn(id)));
             };
             put_frame_with(&mut shared.io.output.bytes, self.channel, Descriptor::Transfer, fill, parts);
             (sent, self.remote_window, self.next_outgoing_id) =

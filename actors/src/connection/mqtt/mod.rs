@@ -34,6 +34,7 @@ pub(super) const OVER_WEBSOCKET: Subprotocol = Subprotocol {
     names: &["mqtt", "mqttv3.1"],
     prefers_text: false,
     message_len: |bytes| Some(bytes.len()).filter(|len| *len > 0),
+    follows_login: |_| true,
 };
 
 pub(super) struct Mqtt {

@@ -122,6 +122,7 @@ impl Mqtt {
             priority: 0,
             has_allowance: false,
             reading: None,
+            selector: None,
         };
         self.ask(request, awaited);
     }

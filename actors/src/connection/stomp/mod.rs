@@ -20,8 +20,12 @@ const CHANNEL: u16 = 1;
 const PERIOD_WITHOUT_HEART_BEATS: Duration = Duration::from_secs(30);
 
 /// Each frame or heart-beat is one message, since some clients take no other.
-pub(super) const OVER_WEBSOCKET: Subprotocol =
-    Subprotocol { names: &["v12.stomp", "v11.stomp", "v10.stomp"], prefers_text: true, message_len: written_len };
+pub(super) const OVER_WEBSOCKET: Subprotocol = Subprotocol {
+    names: &["v12.stomp", "v11.stomp", "v10.stomp"],
+    prefers_text: true,
+    message_len: written_len,
+    follows_login: |_| true,
+};
 
 pub(super) struct Stomp {
     io: Io,

@@ -6,9 +6,10 @@ use crate::shared::content::parse;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use bytes::Bytes;
 use lockstep_protocol::channel::Request;
-use lockstep_protocol::log::{self, Binding, QueueDefinition};
+use lockstep_protocol::log::{self, Binding, QueueDefinition, Selector};
 use lockstep_protocol::message::{Table, Value};
 use lockstep_protocol::reading::Reading;
+use lockstep_protocol::selector::SELECTOR_ARGUMENT;
 use lockstep_protocol::wire::stomp::{Destination, Frame, Writer};
 use lockstep_protocol::{Cause, Fault, Name};
 use md5::{Digest, Md5};
@@ -92,9 +93,12 @@ impl Stomp {
         let (destination, name) = (Destination::parse(frame.require("destination")?)?, name_of(frame)?);
         if self.subscriptions.numbers.contains_key(&name) {
             return Err(Cause::NotAllowed.because(format!("there is a subscription '{name}' already")));
-        } else if frame.get("selector").is_some() {
-            return Err(Cause::NotImplemented.because("selectors are not supported"));
         }
+        let selecting = frame
+            .get("selector")
+            .into_iter()
+            .fold(Table::default(), |it, text| it.with_string(SELECTOR_ARGUMENT, text));
+        let selector = Selector::of_consumer(selecting.view())?;
         let mode = match frame.get("ack").unwrap_or(b"auto") {
             b"auto" => AckMode::Auto,
             b"client" => AckMode::Client,
@@ -110,12 +114,14 @@ impl Stomp {
         }
         self.ask(Request::Prefetch { count, is_shared: false, resizes_consumers: false }, Awaited::Step);
         let subscription = Subscription { id: frame.get("id").map(Name::from), mode, own_queue: own_queue.clone() };
-        let number = self.consume(own_queue.clone().unwrap_or(key.into()), subscription, priority, reading);
+        // The selector of a topic or an exchange is its binding's, so that what does not match is not kept.
+        let arguments = if selector.is_some() { selecting } else { Table::default() };
+        let selector = selector.filter(|_| own_queue.is_none());
+        let number = self.consume(own_queue.clone().unwrap_or(key.into()), subscription, priority, (reading, selector));
         self.subscriptions.numbers.insert(name, number);
         // The consumer comes first, so that a queue which deletes itself does so if the binding is refused.
         if let Some(destination) = own_queue.map(log::Destination::Queue) {
-            let binding =
-                Binding { source: exchange.into(), destination, key: key.into(), arguments: Table::default() };
+            let binding = Binding { source: exchange.into(), destination, key: key.into(), arguments };
             self.ask(Request::Bind(binding.into()), Awaited::Step);
         }
         Ok(())
@@ -139,7 +145,7 @@ impl Stomp {
     }
 
     pub(super) fn subscribe_to_replies(&mut self, queue: Name, id: Name) {
-        self.consume(queue, Subscription { id: Some(id), mode: AckMode::Auto, own_queue: None }, 0, None);
+        self.consume(queue, Subscription { id: Some(id), mode: AckMode::Auto, own_queue: None }, 0, (None, None));
     }
 
     fn consume(
@@ -147,14 +153,14 @@ impl Stomp {
         queue: Name,
         subscription: Subscription,
         priority: i64,
-        reading: Option<Box<Reading>>,
+        (reading, selector): (Option<Box<Reading>>, Option<Box<Selector>>),
     ) -> u64 {
         self.subscriptions.last_number += 1;
         let (number, no_ack) = (self.subscriptions.last_number, subscription.mode == AckMode::Auto);
         self.subscriptions.by_number.insert(number, subscription);
         let (consumer, exclusive, has_allowance) = (number.to_string().into(), false, false);
         self.ask(
-            Request::Subscribe { queue, consumer, no_ack, exclusive, priority, has_allowance, reading },
+            Request::Subscribe { queue, consumer, no_ack, exclusive, priority, has_allowance, reading, selector },
             Awaited::Step,
         );
         number

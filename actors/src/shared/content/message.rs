@@ -3,11 +3,12 @@
 use super::error::Error;
 use super::validation::validate_message;
 use super::value::Value;
-use super::{fields_of, short};
+use super::{fields_of, parse, short};
 use bytes::Bytes;
 use lockstep_protocol::log::put_publish;
 use lockstep_protocol::message as stored;
 use lockstep_protocol::message::{Past, Properties, Property, Table, parse_expiration};
+use lockstep_protocol::wire::amqp10::put_changed;
 use std::time::Duration;
 
 /// The limit on a message's properties. AMQP sends them in one frame, and every client takes a frame of this size.
@@ -15,11 +16,14 @@ const PROPERTY_BYTES_MAX: usize = 127 << 10;
 
 /// A body with its properties. Strings, byte vectors and [`Bytes`] convert into one. Cloning it is cheap.
 ///
-/// A property that is too long is reported when the message is published.
+/// A property that is too long is reported when the message is published. A message that came by AMQP 1.0 keeps all its
+/// sections when it is published again, unless it has been given another body, type or app-id.
 #[derive(Clone, Debug)]
 pub struct Message {
     properties: Bytes,
     body: Bytes,
+    /// The stored message that this was read from, if that came by AMQP 1.0.
+    source: Option<Bytes>,
     is_mandatory: bool,
     mistake: Option<Box<Error>>,
 }
@@ -42,7 +46,13 @@ macro_rules! text_properties {
 impl Message {
     /// A message with no properties.
     pub fn new(body: impl Into<Bytes>) -> Self {
-        Self { properties: Bytes::from_static(&[0, 0]), body: body.into(), is_mandatory: false, mistake: None }
+        Self {
+            properties: Bytes::from_static(&[0, 0]),
+            body: body.into(),
+            source: None,
+            is_mandatory: false,
+            mistake: None,
+        }
     }
 
     /// The body.
@@ -154,7 +164,8 @@ impl Message {
     }
 
     pub(crate) fn stored_in(stored: &Bytes, parsed: &stored::Message) -> Self {
-        Self { properties: stored.slice_ref(parsed.properties), ..Self::new(stored.slice_ref(parsed.body)) }
+        let source = parsed.original.map(|_| stored.clone());
+        Self { properties: stored.slice_ref(parsed.properties), source, ..Self::new(stored.slice_ref(parsed.body)) }
     }
 
     /// Validates the message, and returns a function that writes its publish record.
@@ -166,7 +177,17 @@ impl Message {
         may_return: bool,
     ) -> Result<impl FnOnce(&mut Vec<u8>) + use<'a>, Error> {
         let message = self.addressed(body_bytes_max, exchange.as_bytes(), key.as_bytes())?;
-        Ok(move |out: &mut Vec<u8>| put_publish(out, self.is_mandatory && may_return, &message))
+        Ok(move |out: &mut Vec<u8>| {
+            let whole = self.source.is_some().then(|| self.stored(&message));
+            put_publish(out, self.is_mandatory && may_return, &whole.as_deref().map_or(message, parse))
+        })
+    }
+
+    /// The bytes of what [`Self::addressed`] has returned, with what is kept of an AMQP 1.0 message.
+    pub(crate) fn stored(&self, addressed: &stored::Message) -> Vec<u8> {
+        let mut out = Vec::new();
+        put_changed(&mut out, &self.source.as_deref().map_or(*addressed, parse), addressed);
+        out
     }
 
     /// Validates the message as if it had come over a socket, and returns it in its stored form.

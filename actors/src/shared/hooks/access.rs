@@ -151,6 +151,15 @@ impl Need {
             let onward = outlet.into_iter().flat_map(|name| [need(Read, own.clone()), write(name)]);
             std::iter::once(need(Configure, own.clone())).chain(onward).collect()
         };
+        let bind = |source: &Name, destination: &Destination, key: &Name| {
+            let keyed = |need| Self { routing_key: Some(text(key)), ..need };
+            let destination = match destination {
+                Destination::Queue(name) => keyed(need(Write, queue(name))),
+                // The source exchange need not route by the key.
+                Destination::Exchange(name) => need(Write, exchange(name)),
+            };
+            vec![destination, keyed(need(Read, exchange(source)))]
+        };
         match command {
             DeclareExchange { name, definition, .. } => {
                 declare(exchange(name), &definition.arguments, "alternate-exchange", None)
@@ -162,15 +171,18 @@ impl Need {
             DeleteQueue { name, .. } => vec![need(Configure, queue(name))],
             #[cfg(feature = "next-version")]
             CheckVolume(_) => Vec::new(),
-            Purge(name) | Consume { queue: name, .. } | Get { queue: name, .. } => vec![Self::to_consume(name)],
-            Bind(binding) | Unbind(binding) => {
-                let keyed = |need| Self { routing_key: Some(text(&binding.key)), ..need };
-                let destination = match &binding.destination {
-                    Destination::Queue(name) => keyed(need(Write, queue(name))),
-                    // The source exchange need not route by the key.
-                    Destination::Exchange(name) => need(Write, exchange(name)),
-                };
-                vec![destination, keyed(need(Read, exchange(&binding.source)))]
+            Purge(name)
+            | Consume { queue: name, .. }
+            | ConsumeSelected { queue: name, .. }
+            | Get { queue: name, .. } => vec![Self::to_consume(name)],
+            Bind(binding) | Unbind(binding) => bind(&binding.source, &binding.destination, &binding.key),
+            ListBindings { source, destination, key: Some(key) } => bind(source, destination, key),
+            ListBindings { destination: Destination::Queue(name), .. } => vec![Self::to_consume(name)],
+            ListBindings { destination: Destination::Exchange(name), .. } => vec![need(Read, exchange(name))],
+            DeclareSubscription { binding, .. } => {
+                let (Destination::Queue(name) | Destination::Exchange(name)) = &binding.destination;
+                let own = [Configure, Read].map(|it| need(it, queue(name)));
+                own.into_iter().chain(bind(&binding.source, &binding.destination, &binding.key)).collect()
             }
             // To move a message into a queue takes what publishing it there would.
             Withdraw(it) => {
@@ -208,6 +220,9 @@ impl Need {
             | Barrier
             | Settle(_)
             | Restore { .. }
+            | RestoreSelected { .. }
+            | DescribeQueue(_)
+            | ForgetReplyAddress(_)
             | Prefetch(_)
             | ReplyAddress(_)
             | Confirm

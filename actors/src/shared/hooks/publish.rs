@@ -4,7 +4,6 @@ use super::access::Principal;
 use super::hook_queue::Item;
 use crate::shared::content::{Error, Message, parse};
 use bytes::Bytes;
-use lockstep_protocol::message as stored;
 use std::borrow::Cow;
 use std::sync::Arc;
 
@@ -59,8 +58,7 @@ impl Publish {
 
     /// Replaces the message: `publish.change(|message| message.with_header("seen", true))`.
     ///
-    /// If the result is past one of the broker's limits, the publish is refused. A changed message that came by AMQP
-    /// 1.0 keeps only what AMQP 0-9-1 can express.
+    /// If the result is past one of the broker's limits, the publish is refused.
     pub fn change(&mut self, change: impl FnOnce(Message) -> Message) {
         (self.message, self.is_changed) = (change(self.message.clone()), true);
     }
@@ -80,10 +78,8 @@ impl Publish {
         if !self.is_changed && self.address.is_none() {
             return Ok(self.stored);
         }
-        let ((exchange, routing_key), mut stored) = (self.address(), Vec::new());
-        let (changed, before) = (self.message.addressed(body_bytes_max, exchange, routing_key)?, parse(&self.stored));
-        if self.is_changed { changed } else { stored::Message { exchange, routing_key, ..before } }.write(&mut stored);
-        Ok(stored.into())
+        let (exchange, routing_key) = self.address();
+        Ok(self.message.stored(&self.message.addressed(body_bytes_max, exchange, routing_key)?).into())
     }
 
     fn address(&self) -> (&[u8], &[u8]) {

@@ -50,7 +50,10 @@ struct Run {
 /// The connection whose order the record has to keep. `sender` is the connection of the last `Sender` record.
 pub(super) fn connection_of(record: &Record, sender: Option<ConnectionId>) -> Option<ConnectionId> {
     match record {
-        Record::Sender(_) | Record::Command(Command::Host(HostCommand::Credit { .. } | HostCommand::Resume(_))) => None,
+        Record::Sender(_) => None,
+        Record::Command(Command::Host(
+            HostCommand::Credit { .. } | HostCommand::Resume(_) | HostCommand::Matches(_),
+        )) => None,
         Record::Command(Command::Host(HostCommand::CloseConnection(connection))) => Some(*connection),
         Record::Command(Command::Host(_)) | Record::Enqueue(_) | Record::Own(_) | Record::Rewrite(_) => {
             Some(ConnectionId::OPERATOR)
@@ -186,6 +189,7 @@ impl VirtualHost {
             Get { queue: name, .. } | Purge(name) | CheckQueue(name) => self.queues.id_of(name),
             DeclareQueue { name, .. } | DeleteQueue { name, .. } => self.queues.id_of(name),
             Bind(binding) => return self.dead_letters.is_crowded() && self.topology.has_history(&binding.source),
+            DescribeQueue(name) => self.queues.id_of(name),
             Withdraw(withdrawal) => self.queues.id_of(&withdrawal.queue),
             Feed(feed) if let FeedCommand::Attach(attachment) = &**feed => self.queues.id_of(&attachment.queue),
             Drain(consumer) => caller.and_then(|caller| self.sessions.queue_of((caller.channel, *consumer))),
@@ -197,7 +201,7 @@ impl VirtualHost {
             host.queues.get(id).is_some_and(|queue| match command {
                 _ if queue.is_settling() => true,
                 Get { .. } => queue.has_expiries_due(now),
-                Drain(_) => queue.has_deliveries_due(),
+                Drain(_) => queue.has_deliveries_due() || queue.has_placing_due(),
                 _ => false,
             })
         };

@@ -63,7 +63,7 @@ impl VirtualHost {
                 Some(id) if self.queues.get(id).and_then(Queue::copy_owner).is_some() => {}
                 Some(id) if self.stream(id).is_some() => self.queues.enqueue(id, &offer, step),
                 Some(id) => {
-                    self.queues.change(id).into_iter().for_each(|it| it.put_from_backup(&offer, placement, now))
+                    self.queues.change(id).into_iter().for_each(|it| it.put_from_backup(&offer, placement, step))
                 }
             }
         }

@@ -95,7 +95,7 @@ impl VirtualHost {
         if let Some(Taking { consumer, priority, .. }) = taking {
             let (tag, [no_ack, exclusive]) = (name.clone(), [false; 2]);
             let subscription = Subscription { consumer, tag, no_ack, prefetch, exclusive, priority, allowance: None };
-            self.sessions.consume(&mut self.queues, (key, id, feed_id), &subscription, step)?;
+            self.sessions.consume(&mut self.queues, (key, id, feed_id), (&subscription, None), step)?;
         }
         let queue = self.queues.change(id).ok_or_else(|| Cause::NotFound.because("the queue has been deleted"))?;
         queue.attach(id, key, &attachment, step);

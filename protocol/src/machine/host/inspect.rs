@@ -9,8 +9,8 @@ use crate::machine::dead_letters::DeadLetters;
 use crate::machine::queue::{Counters, Queue, first_miscount};
 use crate::machine::topology::Topology;
 use crate::machine::{Browsed, MessageState, QueueInfo, Totals};
-use crate::message::Table;
-use crate::{Name, QueueId};
+use crate::message::{MessageRef, Table};
+use crate::{ChannelKey, Epoch, Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 
 /// The sums of a virtual host.
@@ -75,6 +75,19 @@ impl VirtualHost {
     pub fn browse(&self, name: &[u8], state: MessageState) -> Option<Box<dyn Iterator<Item = Browsed> + '_>> {
         let (id, queue) = self.queues.id_of(name).zip(self.queues.named(name))?;
         Some(queue.browse(state, self.sessions.held_of(id, queue.channels().clone())))
+    }
+
+    /// A queue's id, and all that a scan has to judge there: each message, with its priority level and its place.
+    pub fn to_scan(&self, name: &[u8]) -> Option<(QueueId, impl Iterator<Item = (MessageRef, u8, u64)> + Send)> {
+        let (id, queue) = self.queues.id_of(name).zip(self.queues.named(name))?;
+        let held =
+            self.sessions.held_of(id, queue.channels().clone()).map(|item| (item.message, item.level, item.place));
+        Some((id, queue.to_scan().chain(held)))
+    }
+
+    /// The queue and the message of a delivery that the channel holds.
+    pub fn held(&self, key: ChannelKey, epoch: Epoch, number: u64) -> Option<(QueueId, MessageRef)> {
+        self.sessions.held(key, epoch, number)
     }
 
     /// Adds up the virtual host's counts, which scans every queue.

@@ -14,6 +14,7 @@ mod records;
 mod release;
 mod salvage;
 mod streams;
+mod subscriptions;
 
 pub(super) use admission::Admission;
 pub use inspect::Subject;
@@ -30,9 +31,11 @@ use super::step::Step;
 use super::topology::{Route, Topology};
 use super::{Answer, Effect};
 use crate::ids::FeedId;
-use crate::log::{Binding, ChannelCommand, Command, Destination, HostCommand, Record, Records, Sender};
+use crate::log::{
+    Binding, ChannelCommand, Command, Destination, HostCommand, Record, Records, Selector, Sender, Subscription,
+};
 use crate::message::{MessageRef, REPLY_QUEUE, is_reply_address};
-use crate::{Cause, ChannelKey, Fault, NodeId, Unreadable};
+use crate::{Cause, ChannelKey, Epoch, Fault, NodeId, QueueId, Unreadable};
 use release::Release;
 
 /// The work that any command is charged. A unit of work takes about 50 ns.
@@ -161,6 +164,7 @@ impl VirtualHost {
             Record::Copy(serial, publish) => {
                 return self.take_copy_event(key, Some((serial, &Offer::new(&publish, step))), &[], step);
             }
+            Record::Amendment(amendment) => return self.sessions.amend(&mut self.queues, key, &amendment, step),
             Record::Transaction(records) => self.commit(caller, records, step),
             Record::Command(Command::Channel(command)) => self.apply_channel_command(caller, command, step),
             _ => return,
@@ -194,6 +198,12 @@ impl VirtualHost {
                 self.remove_exclusive_queues(Owner { node: step.node, connection }, step);
             }
             HostCommand::Stream(command) => self.apply_upkeep(*command),
+            HostCommand::Matches(matches) => {
+                let key = (ChannelKey { node: step.node, id: matches.channel }, matches.consumer);
+                if let Some(queue) = self.sessions.queue_of(key).and_then(|id| self.queues.change(id)) {
+                    queue.take_matches(key, &matches, step);
+                }
+            }
             HostCommand::Resume(_) | HostCommand::AwaitPolicies => {}
         }
     }
@@ -203,10 +213,10 @@ impl VirtualHost {
         match command {
             Settle(settlement) => self.settle(caller.channel, &settlement, step),
             Restore { queue, epoch, subscription } => {
-                if self.sessions.consume(&mut self.queues, (caller.channel, queue, epoch), &subscription, step).is_err()
-                {
-                    step.send(caller.channel, Effect::Cancelled(subscription.consumer));
-                }
+                self.restore_consumer((caller.channel, queue, epoch), (&subscription, None), step)
+            }
+            RestoreSelected { queue, epoch, subscription, selector } => {
+                self.restore_consumer((caller.channel, queue, epoch), (&subscription, Some(&selector)), step)
             }
             Prefetch(prefetch) => {
                 self.dispatch(step);
@@ -215,7 +225,8 @@ impl VirtualHost {
             Allow { consumer, through } => {
                 self.sessions.change_consumer(&mut self.queues, (caller.channel, consumer), |it| it.allow(through))
             }
-            ReplyAddress(address) => self.sessions.set_reply_address(caller.channel, address),
+            ReplyAddress(address) => self.sessions.set_reply_address(caller.channel, address, step.version),
+            ForgetReplyAddress(address) => self.sessions.forget_reply_address(caller.channel, &address),
             Confirm => self.confirm(caller, step),
             Nack if caller.feed_id.is_some() => {
                 return Err(Cause::PreconditionFailed.because("a plugin refused a message"));
@@ -240,6 +251,17 @@ impl VirtualHost {
             }
         }
         Ok(())
+    }
+
+    fn restore_consumer(
+        &mut self,
+        pair @ (key, ..): (ChannelKey, QueueId, Epoch),
+        consumer @ (subscription, _): (&Subscription, Option<&Selector>),
+        step: &mut Step,
+    ) {
+        if self.sessions.consume(&mut self.queues, pair, consumer, step).is_err() {
+            step.send(key, Effect::Cancelled(subscription.consumer));
+        }
     }
 
     /// Attributes the changes that `command` makes to the topology.
@@ -281,12 +303,21 @@ impl VirtualHost {
             Purge(name) => self.purge(caller, &name, step),
             Bind(binding) => self.bind(caller.owner, *binding, step),
             Unbind(binding) => self.topology.unbind(&self.queues, caller.owner, *binding),
-            Consume { queue, .. } if let Some(view) = self.stream_named(&queue) => {
+            DeclareSubscription { binding, definition, queues_max } => {
+                self.declare_subscription(caller.owner, *binding, (definition, queues_max), step)
+            }
+            DescribeQueue(name) => self.describe_queue(name),
+            ListBindings { source, destination, key } => self.list_bindings(&source, &destination, key, step),
+            Consume { queue, .. } | ConsumeSelected { queue, .. } if let Some(view) = self.stream_named(&queue) => {
                 Ok(Answer::Stream(view.stream.state(view.id, b"")))
             }
             Consume { queue, epoch, subscription } => {
                 let queue = self.queues.consumable(caller.owner, &queue)?;
-                self.sessions.consume(&mut self.queues, (caller.channel, queue, epoch), &subscription, step)
+                self.sessions.consume(&mut self.queues, (caller.channel, queue, epoch), (&subscription, None), step)
+            }
+            ConsumeSelected { queue, epoch, subscription, selector } => {
+                let pair = (caller.channel, self.queues.consumable(caller.owner, &queue)?, epoch);
+                self.sessions.consume(&mut self.queues, pair, (&subscription, Some(&selector)), step)
             }
             Cancel(consumer) => {
                 self.cancel(caller.channel, consumer, step);
@@ -308,7 +339,7 @@ impl VirtualHost {
             Claim(name) => Ok(self.sessions.claim(caller.channel, name)),
             // `apply_channel_command` and its callers have dealt with these.
             DeleteQueue { .. } | Settle(_) | Restore { .. } | Prefetch(_) | ReplyAddress(_) => Ok(Answer::Done),
-            Stream(_) | Mqtt(_) => Ok(Answer::Done),
+            Stream(_) | Mqtt(_) | RestoreSelected { .. } | ForgetReplyAddress(_) => Ok(Answer::Done),
             Confirm | Close | Dismiss | Nack | Feed(_) | Withdraw(_) | Allow { .. } | Refuse { .. } => Ok(Answer::Done),
         }
     }

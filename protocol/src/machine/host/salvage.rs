@@ -47,7 +47,8 @@ impl VirtualHost {
                     self.apply_host_command(command, step);
                 }
                 (Record::Command(Command::Channel(command)), Some(caller))
-                    if matches!(command, DeclareExchange { .. } | DeclareQueue { .. } | Bind(_) | Unbind(_)) =>
+                    if matches!(command, DeclareExchange { .. } | DeclareQueue { .. } | Bind(_) | Unbind(_))
+                        || matches!(command, DeclareSubscription { .. }) =>
                 {
                     let _ = self.apply_channel_command(caller, command, step);
                 }

@@ -226,6 +226,8 @@ impl Queues {
         for fate in queue.fates.unannounced.drain(..) {
             step.effects.announce(Notice::FirstFate { queue: queue.name.clone(), fate });
         }
+        queue.announce_turns(step);
+        queue.offer_matches(step);
         queue.feeds.report(id, step);
         let deadline = queue.next_deadline(step.now);
         if deadline != queue.deadline {

@@ -9,7 +9,7 @@ use crate::machine::collections::{Keyed, Timed};
 use crate::message::{
     DELAY_HEADER, GROUP_HEADER, GroupKey, Message, MessageRef, Past, Property, parse_delay, parse_expiration,
 };
-use crate::wire::amqp10::DEFAULT_PRIORITY;
+use crate::wire::amqp10::{DEFAULT_PRIORITY, has_expiry_time};
 
 /// What a queue needs to know of a new message. Delayed messages wait in this form, so it is kept to 48 bytes.
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +54,13 @@ impl Timed for Arrival {
 }
 
 impl Arrival {
+    /// The TTL of a message whose absolute expiry time had passed. One with a TTL of zero could still go out at once.
+    pub const EXPIRED: u64 = u64::MAX - 1;
+
+    pub fn time_left(&self) -> u64 {
+        if self.ttl == Self::EXPIRED { 0 } else { self.ttl }
+    }
+
     pub fn plain(message: MessageRef, body_len: u32) -> Self {
         Self { message, due: LogTime(0), ttl: u64::MAX, group: None, body_len, priority: 0 }
     }
@@ -77,6 +84,9 @@ impl<'a> Offer<'a> {
             arrival.priority =
                 properties.get(Property::Priority).and_then(<[u8]>::first).copied().unwrap_or(arrival.priority);
             arrival.ttl = properties.get(Property::Expiration).and_then(parse_expiration).unwrap_or(u64::MAX);
+            if arrival.ttl == 0 && step.version >= 2 && content.original.is_some_and(has_expiry_time) {
+                arrival.ttl = Arrival::EXPIRED;
+            }
             for (name, value) in properties.headers().iter() {
                 if name == GROUP_HEADER.as_bytes() {
                     arrival.group = GroupKey::of(value);

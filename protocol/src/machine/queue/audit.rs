@@ -53,6 +53,12 @@ impl Queue {
         checks.extend(self.feeds.0.values().map(|feed| {
             ("bytes in a feed's window", feed.outbox_cost, sum(feed.outbox.iter().map(|entry| entry.cost())))
         }));
+        if let Some(selections) = &self.ready.selections {
+            let found = selections.positions().filter_map(|position| self.ready.at(position));
+            let selective = self.consumers.keys().filter(|key| selections.has(*key));
+            checks.push(("places of matches", count(selections.positions()), count(found)));
+            checks.push(("selectors", selections.len() as u64, count(selective)));
+        }
         checks.extend(self.stream().into_iter().flat_map(|stream| stream.checks()));
         if let Some(copy) = &self.mirror_copy {
             checks.push(("copied bytes", copy.bytes, sum(copy.messages.iter().map(|copied| copied.1.body_len))));

@@ -6,6 +6,7 @@ use super::settings::DELIVERY_LIMIT_DEFAULT;
 use super::{Item, Offer, Queue};
 use crate::LogTime;
 use crate::log::{MessageStatus, Outcome};
+use crate::machine::Step;
 use crate::message::{MessageRef, Reason};
 
 pub type Placed<'a> = (MessageRef, MessageStatus<'a>);
@@ -53,7 +54,8 @@ impl Queue {
         if let Some(HeldBack { delayed, retrying, overdue, groups, .. }) = self.held_back.as_deref() {
             behind.push(Box::new(groups.iter().copied().map(fresh)));
             let delayed = in_log_order(delayed.unordered().chain(overdue.messages.unordered()), |it| it.message);
-            let placed = move |it: &Arrival| until(it.due, now, self.placed(it.message, 0, now.plus(it.ttl), now));
+            let placed =
+                move |it: &Arrival| until(it.due, now, self.placed(it.message, 0, now.plus(it.time_left()), now));
             runs.push(Box::new(delayed.map(placed)));
             unordered.extend(retrying.unordered().map(|it| until(it.due, now, self.placed_item(&it.item, false, now))));
         }
@@ -65,9 +67,11 @@ impl Queue {
         unordered.extend(self.undelivered.messages.iter().map(|&(letter, why)| self.placed_letter(letter, why, now)));
     }
 
-    pub fn put_from_backup(&mut self, offer: &Offer, placement: MessageStatus, now: LogTime) {
+    pub fn put_from_backup(&mut self, offer: &Offer, placement: MessageStatus, step: &mut Step) {
         let MessageStatus { returns, time_left, delay, is_released, .. } = placement;
+        let now = step.now;
         self.note_arrival(offer.arrival.message);
+        self.judge(offer, step);
         let is_fresh = returns == 0 && !is_released;
         let arrival = Arrival { due: now.plus(delay), ttl: time_left, ..offer.arrival_under(&self.settings, now) };
         if is_fresh && delay > 0 {

@@ -1,6 +1,6 @@
 //! A queue's consumers, and whose turn it is.
 
-use crate::checkpoint::{ConsumerRecord, stored_as};
+use crate::checkpoint::{self, ConsumerRecord};
 use crate::limits::CONSUMER_CREDIT_BYTES;
 use crate::log::{Allowance, Subscription};
 use crate::{ChannelId, ChannelKey, ConsumerId, NodeId};
@@ -16,6 +16,8 @@ pub struct Consumer {
     pub prefetch: u16,
     /// Whether the consumer waits for room under its channel's shared limit.
     pub awaits_room: bool,
+    /// Whether the consumer waits for a message that matches its selector.
+    pub awaits_match: bool,
     pub allowance: Option<Allowance>,
     unacked: u64,
     /// The credit in bytes. One message may overdraw it, so that none is too large to deliver.
@@ -26,14 +28,11 @@ pub struct Consumer {
     turn_number: Option<u64>,
 }
 
-stored_as!(Consumer, crate::checkpoint::Consumer, {
-    no_ack, prefetch, awaits_room, allowance, unacked, credit, priority, arrival, turn_number
-});
-
 impl Consumer {
     pub fn has_room(&self) -> bool {
         self.credit > 0
             && !self.awaits_room
+            && !self.awaits_match
             && self.allowance.is_none_or(|it| it.used < it.through)
             && (self.no_ack || self.prefetch == 0 || self.unacked < self.prefetch.into())
     }
@@ -86,6 +85,8 @@ struct Single {
     active: Option<ConsumerKey>,
     /// A consumer of higher priority, which takes over when the active one has settled all that it holds.
     successor: Option<ConsumerKey>,
+    /// The consumers that have yet to be told whether they are active. Empty between entries.
+    untold: Vec<ConsumerKey>,
 }
 
 impl Consumers {
@@ -99,9 +100,33 @@ impl Consumers {
             out(ConsumerRecord::Turns { last_turn_number, is_exclusive });
         }
         for (&(channel, id), consumer) in all {
-            out(ConsumerRecord::Consumer { channel, id, consumer: Consumer::clone(consumer).into() });
+            let Consumer {
+                no_ack,
+                prefetch,
+                awaits_room,
+                awaits_match,
+                allowance,
+                unacked,
+                credit,
+                priority,
+                arrival,
+                turn_number,
+            } = **consumer;
+            let consumer = checkpoint::Consumer {
+                no_ack,
+                prefetch,
+                awaits_room,
+                allowance,
+                unacked,
+                credit,
+                priority,
+                arrival,
+                turn_number,
+            };
+            out(ConsumerRecord::Consumer { channel, id, consumer });
+            awaits_match.then(|| out(ConsumerRecord::AwaitsMatch { channel, id }));
         }
-        if let Some(Single { active: active @ Some(_), successor, uses_priority: _ }) = *single {
+        if let Some(Single { active: active @ Some(_), successor, uses_priority: _, untold: _ }) = *single {
             out(ConsumerRecord::Single { active, successor });
         }
     }
@@ -114,8 +139,33 @@ impl Consumers {
             }
             ConsumerRecord::Consumer { channel, id, consumer } => {
                 self.turns.extend(consumer.turn_number.map(|turn| ((!consumer.priority, turn), (channel, id))));
-                self.all.insert((channel, id), Box::new(consumer.into()));
+                let checkpoint::Consumer {
+                    no_ack,
+                    prefetch,
+                    awaits_room,
+                    allowance,
+                    unacked,
+                    credit,
+                    priority,
+                    arrival,
+                    turn_number,
+                } = consumer;
+                let awaits_match = false;
+                let consumer = Consumer {
+                    no_ack,
+                    prefetch,
+                    awaits_room,
+                    awaits_match,
+                    allowance,
+                    unacked,
+                    credit,
+                    priority,
+                    arrival,
+                    turn_number,
+                };
+                self.all.insert((channel, id), consumer.into());
             }
+            ConsumerRecord::AwaitsMatch { channel, id } => self.all.get_mut(&(channel, id))?.awaits_match = true,
             ConsumerRecord::Single { active, successor } => {
                 let single = self.single.as_mut()?;
                 (single.active, single.successor) = (active, successor);
@@ -150,6 +200,13 @@ impl Consumers {
         self.single.as_ref()?.active
     }
 
+    /// The consumers that have come or whose turns have changed, each with whether it is the single active one.
+    pub fn take_untold(&mut self) -> BTreeMap<ConsumerKey, bool> {
+        let Some(single) = &mut self.single else { return BTreeMap::new() };
+        let present = single.untold.drain(..).filter(|key| self.all.contains_key(key));
+        present.map(|key| (key, single.active == Some(key))).collect()
+    }
+
     pub fn admits(&self, subscription: &Subscription) -> bool {
         !self.is_exclusive && (!subscription.exclusive || self.all.is_empty() && self.single.is_none())
     }
@@ -158,10 +215,21 @@ impl Consumers {
         let &Subscription { consumer: id, no_ack, prefetch, priority, exclusive, allowance, .. } = subscription;
         self.last_turn_number += 1;
         let (credit, arrival) = (CONSUMER_CREDIT_BYTES.into(), self.last_turn_number);
-        let (awaits_room, unacked, turn_number) = (false, 0, None);
-        let new =
-            Consumer { no_ack, prefetch, awaits_room, allowance, unacked, credit, priority, arrival, turn_number };
+        let (awaits_room, awaits_match, unacked, turn_number) = (false, false, 0, None);
+        let new = Consumer {
+            no_ack,
+            prefetch,
+            awaits_room,
+            awaits_match,
+            allowance,
+            unacked,
+            credit,
+            priority,
+            arrival,
+            turn_number,
+        };
         self.all.insert((channel, id), new.into());
+        self.single.iter_mut().for_each(|single| single.untold.push((channel, id)));
         self.is_exclusive = exclusive;
         self.choose_active();
         self.take_place((channel, id));
@@ -226,6 +294,9 @@ impl Consumers {
         let before = single.active;
         let is_busy = before.and_then(|key| self.all.get(&key)).is_some_and(|active| active.unacked > 0);
         (single.active, single.successor) = if is_busy && best != before { (before, best) } else { (best, None) };
+        if single.active != before {
+            single.untold.extend(before.into_iter().chain(single.active));
+        }
         [before, best].into_iter().flatten().for_each(|key| self.take_place(key));
     }
 }

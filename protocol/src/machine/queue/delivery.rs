@@ -4,10 +4,10 @@ use super::consumers::Consumer;
 use super::{ConsumerKey, Item, Queue};
 use crate::checkpoint::stored_as;
 use crate::log::Subscription;
-use crate::machine::Checkout;
 use crate::machine::collections::SharedMap;
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::step::Step;
+use crate::machine::{Checkout, Effect};
 use crate::{Cause, ChannelKey, ConsumerId, Epoch, Fault, LogTime, QueueId};
 use std::collections::BTreeSet;
 
@@ -48,6 +48,7 @@ impl Queue {
     /// Returns whether the queue is to be deleted, because it is auto-delete and that was its last consumer.
     pub fn remove_consumer(&mut self, key: ConsumerKey, step: &mut Step) -> bool {
         self.consumers.remove(key);
+        self.forget_selector(key);
         step.cost += self.consumers.cost_of_change();
         self.last_used = step.now;
         self.definition.auto_delete && self.consumers.len() == 0
@@ -76,6 +77,11 @@ impl Queue {
     /// Whether a consumer has room beside a ready message, which happens only when a step's work ran out.
     pub fn has_deliveries_due(&self) -> bool {
         self.consumers.is_waiting() && self.has_ready()
+    }
+
+    /// Whether matches may be among the messages that have yet to be given their places.
+    pub fn has_placing_due(&self) -> bool {
+        self.ready.has_placing_due()
     }
 
     pub fn has_expiries_due(&self, now: LogTime) -> bool {
@@ -124,7 +130,16 @@ impl Queue {
         if !self.feeds.0.is_empty() {
             self.end_abandoned_feeds(self.consumers.len() > 0, step.now, dead_letters);
         }
+        self.announce_turns(step);
+        self.offer_matches(step);
         true
+    }
+
+    /// Tells the consumers of a queue with a single active one where they stand, if that has changed.
+    pub(super) fn announce_turns(&mut self, step: &mut Step) {
+        for ((channel, consumer), is_active) in self.consumers.take_untold() {
+            (step.version >= 2).then(|| step.send(channel, Effect::Turn(consumer, is_active)));
+        }
     }
 
     /// The consumer timeout, if a delivery may have passed it.

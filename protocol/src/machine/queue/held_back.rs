@@ -164,6 +164,7 @@ impl Queue {
                 return held_back.ids.sweep(window, now, || step.spend());
             }
             step.spend();
+            step.goes_on_after(self.selections_work());
         }
     }
 
@@ -195,16 +196,12 @@ impl Queue {
         if let Some(held_back) = self.held_back.as_mut().filter(|_| items.len() < count) {
             let delayed = held_back.delayed.extract(|it| is_picked(it.message));
             let retrying = held_back.retrying.extract(|it| is_picked(it.item.message)).into_iter().map(|it| it.item);
-            for arrival in delayed {
-                held_back.delayed_bytes -= u64::from(arrival.body_len);
-                self.feeds.note_removal(arrival.message);
-            }
-            for arrival in held_back.overdue.messages.extract(|it| is_picked(it.message)) {
-                held_back.overdue.bytes -= u64::from(arrival.body_len);
-                self.feeds.note_removal(arrival.message);
-            }
+            let overdue = held_back.overdue.messages.extract(|it| is_picked(it.message));
+            held_back.delayed_bytes -= delayed.iter().map(|it| u64::from(it.body_len)).sum::<u64>();
+            held_back.overdue.bytes -= overdue.iter().map(|it| u64::from(it.body_len)).sum::<u64>();
             items.extend(retrying.inspect(|item| held_back.delayed_bytes -= u64::from(item.body_len)));
             items.extend(held_back.groups.extract(|item| is_picked(item.message)));
+            delayed.into_iter().chain(overdue).for_each(|arrival| self.forget(arrival.message));
         }
         items
     }
@@ -226,6 +223,7 @@ impl Queue {
         if self.admits_once(offer, step) {
             let arrival = offer.arrival_under(&self.settings, step.now);
             self.note_arrival(arrival.message);
+            self.judge(offer, step);
             self.count(Fate::Overdue);
             self.held_back.get_or_insert_default().overdue.insert(arrival);
         }

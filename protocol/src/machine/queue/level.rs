@@ -53,7 +53,7 @@ pub type Expiry = (LogTime, MessageRef);
 
 #[derive(Clone, Debug, Default)]
 pub struct Level {
-    /// The returned messages by place. All of them come before the fresh ones.
+    /// The messages that have places: those that were returned, or placed for a selector. They come before the fresh ones.
     returned: SharedMap<u64, Item>,
     /// The places of the returned messages that expire.
     returned_expiries: SharedSet<(Expiry, u64)>,
@@ -160,6 +160,14 @@ impl Level {
         }
     }
 
+    pub fn returned_at(&self, place: u64) -> Option<&Item> {
+        self.returned.get(&place)
+    }
+
+    pub fn has_fresh(&self) -> bool {
+        !self.fresh.is_empty()
+    }
+
     pub fn returned(&self) -> impl Iterator<Item = &Item> {
         self.returned.values()
     }
@@ -207,7 +215,7 @@ impl Level {
         self.fresh.back().map_or(0, |chunk| chunk.number + 1)
     }
 
-    fn take_returned(&mut self, place: u64) -> Option<Item> {
+    pub fn take_returned(&mut self, place: u64) -> Option<Item> {
         let item = self.returned.remove(&place)?;
         item.expiry().into_iter().for_each(|expiry| _ = self.returned_expiries.remove(&(expiry, place)));
         Some(item)

@@ -21,6 +21,8 @@ mod mirror_copy;
 mod mqtt;
 mod ready;
 mod records;
+mod selections;
+mod selective;
 mod settings;
 mod settling;
 mod stream;
@@ -151,9 +153,10 @@ impl Queue {
             if step.version >= 3 {
                 self.volume += u64::from(offer.arrival.body_len);
             }
+            self.judge(offer, step);
             self.push(&offer.arrival_under(&self.settings, step.now), step.now);
             // Most of a wide fan-out only lengthens queues, and a second look at each would double its cost.
-            let has_readers = self.consumers.is_waiting() || !self.feeds.0.is_empty();
+            let has_readers = self.consumers.is_waiting() || self.watches_messages();
             is_scheduled || expires || self.deadline.is_some() || has_readers || self.is_too_long() || !step.is_bounded
         }
     }
@@ -161,6 +164,7 @@ impl Queue {
     /// Returns the number of messages that it removed.
     pub fn purge(&mut self, step: &mut Step) -> u64 {
         step.cost += self.held_back.as_ref().map_or(0, |held_back| 4 * held_back.groups.count()) + self.length() / 64;
+        self.scan_again(step);
         self.clear() + std::mem::take(&mut self.undelivered).len()
     }
 
@@ -211,7 +215,10 @@ impl Queue {
     /// Makes a message ready, unless it has to wait for its group. Its TTL begins here.
     #[inline]
     pub fn make_ready(&mut self, arrival: &Arrival, now: LogTime) {
-        let expires = now.plus(arrival.ttl.min(self.settings.message_ttl.unwrap_or(u64::MAX)));
+        let expires = match arrival.ttl {
+            Arrival::EXPIRED => LogTime(now.0.saturating_sub(1)),
+            ttl => now.plus(ttl.min(self.settings.message_ttl.unwrap_or(u64::MAX))),
+        };
         if let Some(item) = self.enter_group(self.item_of(arrival, expires)) {
             self.ready.push(item);
         }
@@ -224,9 +231,24 @@ impl Queue {
 
     /// Takes the next unexpired message. Returns `None` also if work, or room for dead letters, ran out on the way.
     pub fn pop(&mut self, dead_letters: &mut DeadLetters, step: &mut Step) -> Option<Item> {
+        self.pop_for(None, dead_letters, step)
+    }
+
+    /// Like [`Self::pop`], but takes only a match if a consumer with a selector is named.
+    #[inline]
+    pub fn pop_for(
+        &mut self,
+        selective: Option<ConsumerKey>,
+        dead_letters: &mut DeadLetters,
+        step: &mut Step,
+    ) -> Option<Item> {
         let mut parked_max = None;
         loop {
-            let item = self.ready.pop(self.settings.priorities)?;
+            let item = match selective {
+                Some(key) => self.ready.pop_match(key)?,
+                None => self.ready.pop(self.settings.priorities)?,
+            };
+            step.cost += self.selections_work();
             // A message that expires just now still goes out, which is what a TTL of zero asks for.
             if item.expires >= step.now {
                 // A crash must not bring back the previous message of its group.
@@ -254,6 +276,7 @@ impl Queue {
             self.advance_group_at_head(item.group);
             step.spend();
             step.goes_on_after(if reason == Reason::Expired { EXPIRY_SEARCH_WORK } else { 0 });
+            step.goes_on_after(self.selections_work());
         }
     }
 
@@ -307,11 +330,31 @@ impl Queue {
         self.dead_letter(item.message, reason, dead_letters);
     }
 
-    /// Tells the feeds and the message's group that the message has left the queue for good.
+    /// Tells the feeds, the selections and the message's group that the message has left the queue for good.
     #[inline]
     pub fn note_removal(&mut self, item: &Item) {
-        self.feeds.note_removal(item.message);
+        self.forget(item.message);
         self.advance_group(item.group);
+    }
+
+    #[inline]
+    fn forget(&mut self, message: MessageRef) {
+        self.feeds.note_removal(message);
+        self.ready.selections.iter_mut().for_each(|selections| selections.note_removal(message));
+    }
+
+    /// Whether feeds or selections have to hear of each message that comes or goes.
+    #[inline]
+    fn watches_messages(&self) -> bool {
+        !self.feeds.0.is_empty() || self.ready.selections.is_some()
+    }
+
+    /// Has a message take the place of one that a channel holds.
+    pub fn amend(&mut self, item: &mut Item, offer: &Offer, step: &mut Step) {
+        self.forget(item.message);
+        (item.message, item.body_len) = (offer.arrival.message, offer.arrival.body_len);
+        self.feeds.note_arrival(item.message);
+        self.judge(offer, step);
     }
 
     pub fn note_draining(&mut self, now: LogTime) {
@@ -337,6 +380,7 @@ impl Queue {
         let earliest = self.feed_expiries(self.consumers.len() > 0).fold(earliest, |time, (_, it)| time.min(it));
         let is_unfinished =
             self.is_settling() || self.is_too_long() || self.has_room_for_overdue() || self.has_deliveries_due();
+        let is_unfinished = is_unfinished || self.has_placing_due();
         if is_unfinished { Some(now) } else { Some(earliest).filter(|time| *time != LogTime::NEVER) }
     }
 

@@ -1,11 +1,13 @@
 //! The messages that wait in a queue, and which priority's turn it is.
 
-use super::Item;
 use super::level::Level;
+use super::selections::{Position, Selections};
 use super::settings::Priorities;
+use super::{ConsumerKey, Item};
 use crate::LogTime;
 use crate::checkpoint::{ReadyRecord, chunks};
 use crate::message::{GroupKey, MessageRef};
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Default)]
@@ -17,6 +19,8 @@ pub struct Ready {
     streak: u8,
     len: u64,
     bytes: u64,
+    /// Present while the queue has consumers with selectors.
+    pub selections: Option<Box<Selections>>,
 }
 
 impl Ready {
@@ -26,12 +30,13 @@ impl Ready {
     }
 
     pub fn save(&self, out: &mut dyn FnMut(ReadyRecord)) {
-        let &Self { ref levels, last_place, streak, len: _, bytes: _ } = self;
+        let &Self { ref levels, last_place, streak, ref selections, len: _, bytes: _ } = self;
         if (last_place, streak) != (0, 0) {
             out(ReadyRecord::Order { last_place, streak });
         }
         chunks(self.returned().map(|item| (*item).into())).map(ReadyRecord::Returned).for_each(&mut *out);
         levels.iter().for_each(|(number, level)| level.save_fresh(*number, out));
+        selections.iter().for_each(|selections| selections.save(out));
     }
 
     /// Returns `None` if the record's columns do not fit each other.
@@ -44,6 +49,10 @@ impl Ready {
                 self.bytes += body_lens.iter().copied().map(u64::from).sum::<u64>();
                 self.levels.entry(level).or_default().restore_fresh(record)?;
             }
+            ReadyRecord::Selection { consumer, record } => {
+                self.selections.get_or_insert_default().restore(consumer, record)?
+            }
+            ReadyRecord::PlacedInScan(messages) => self.selections.as_mut()?.restore_placed(messages),
         }
         Some(())
     }
@@ -71,6 +80,33 @@ impl Ready {
     pub fn put_back(&mut self, item: Item) {
         (self.len, self.bytes) = (self.len + 1, self.bytes + u64::from(item.body_len));
         self.levels.entry(item.level).or_default().put_back(item);
+        self.selections.iter_mut().for_each(|selections| selections.note_placed(&item));
+    }
+
+    /// Whether a message that matches a selector may be among those that have no places yet.
+    #[inline]
+    pub fn has_placing_due(&self) -> bool {
+        self.selections.as_ref().is_some_and(|it| self.levels.values().any(Level::has_fresh) && it.have_matches())
+    }
+
+    /// Gives the first message without a place its place, at the highest priority that has one.
+    pub fn place_next(&mut self) {
+        let Some((&number, level)) = self.levels.iter_mut().rfind(|(_, level)| level.has_fresh()) else { return };
+        let Some(fresh) = level.pop_fresh(number) else { return };
+        self.last_place += 1;
+        let item = Item { place: self.last_place, ..fresh };
+        level.put_back(item);
+        self.selections.iter_mut().for_each(|selections| selections.note_placed(&item));
+    }
+
+    pub fn at(&self, (Reverse(level), place): Position) -> Option<&Item> {
+        self.levels.get(&level)?.returned_at(place)
+    }
+
+    /// Takes the next message that matches the consumer's selector.
+    pub fn pop_match(&mut self, key: ConsumerKey) -> Option<Item> {
+        let (Reverse(level), place) = self.selections.as_ref()?.next_for(key)?;
+        self.take_from(level, |level, _| level.take_returned(place))
     }
 
     pub fn pop(&mut self, priorities: Priorities) -> Option<Item> {
@@ -78,6 +114,7 @@ impl Ready {
         if priorities == Priorities::TwoToOne && self.levels.len() > 1 {
             // Returned messages go first, in the order in which they left.
             let returned = self.levels.values().filter_map(|level| level.returned().next());
+            let returned = returned.filter(|item| self.selections.is_none() || item.returns > 0 || item.is_released);
             if let Some(item) = returned.min_by_key(|item| item.place) {
                 return self.pop_from(item.level);
             }
@@ -121,11 +158,13 @@ impl Ready {
             self.levels.remove(&number);
         }
         (self.len, self.bytes) = (self.len - 1, self.bytes - u64::from(item.body_len));
+        self.selections.iter_mut().for_each(|selections| selections.note_taken(&item));
         Some(item)
     }
 
+    /// The selections are left as they are, for the caller to start over.
     pub fn clear(&mut self) {
-        *self = Self { last_place: self.last_place, ..Self::default() };
+        *self = Self { last_place: self.last_place, selections: self.selections.take(), ..Self::default() };
     }
 
     /// Removes and returns the picked messages, of which there are at most `count`.
@@ -135,6 +174,9 @@ impl Ready {
             level.extract(*number, count, &mut is_picked, &mut taken);
             !level.is_empty()
         });
+        if let Some(selections) = &mut self.selections {
+            taken.iter().for_each(|item| selections.note_taken(item));
+        }
         self.len -= taken.len() as u64;
         self.bytes -= taken.iter().map(|item| u64::from(item.body_len)).sum::<u64>();
         taken

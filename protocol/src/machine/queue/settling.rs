@@ -57,8 +57,8 @@ impl Queue {
     /// Settles a run of deliveries, or begins to. The queue has to be marked dirty.
     pub fn settle(&mut self, run: Deliveries, outcome: Option<Outcome>, parked: &mut DeadLetters, step: &mut Step) {
         let has_groups = self.held_back.as_ref().is_some_and(|held_back| held_back.groups.count() > 0);
-        if outcome == Some(Outcome::Ack) && !has_groups && self.feeds.0.is_empty() {
-            // No feed or message group needs to hear of the single messages.
+        if outcome == Some(Outcome::Ack) && !has_groups && !self.watches_messages() {
+            // No feed, selection or message group needs to hear of the single messages.
             self.unacked -= run.len() as u64;
             self.counters.acked += run.len() as u64;
         } else if !run.is_empty() {
@@ -77,6 +77,7 @@ impl Queue {
             && let Some((outcome, item)) = self.settling.pop()
         {
             self.unacked -= 1;
+            step.goes_on_after(self.selections_work());
             match outcome {
                 None => self.take_back(item),
                 Some(Outcome::Ack) => {

@@ -2,7 +2,7 @@
 
 use crate::checkpoint::{ChannelRecord, chunks};
 use crate::ids::FeedId;
-use crate::machine::collections::SharedMap;
+use crate::machine::collections::{SharedMap, SharedSet};
 use crate::machine::queue::{Deliveries, Held, Item};
 use crate::machine::{Checkout, Delivery};
 use crate::{ConsumerId, Epoch, LogTime, Name, QueueId};
@@ -21,7 +21,7 @@ pub(super) struct Channel {
     pub prefetched: u64,
     /// The consumers that wait for room under that limit, in turn.
     pub awaiting_room: VecDeque<ConsumerId>,
-    pub reply_address: Option<Name>,
+    pub reply_addresses: SharedSet<Name>,
     pub leases: Vec<Name>,
     pub feed_end: Option<FeedEnd>,
     /// The client id of the channel's MQTT session.
@@ -115,7 +115,7 @@ impl Channel {
             shared_prefetch,
             prefetched,
             ref awaiting_room,
-            ref reply_address,
+            ref reply_addresses,
             ref leases,
             ref feed_end,
             ref grouped_readers,
@@ -130,7 +130,7 @@ impl Channel {
             let deliveries = held.iter().map(|(number, held)| (*number, held.clone().into()));
             chunks(deliveries).for_each(|deliveries| out(ChannelRecord::Held { epoch, deliveries }));
         }
-        reply_address.iter().for_each(|address| out(ChannelRecord::ReplyAddress(address.clone())));
+        reply_addresses.keys().for_each(|address| out(ChannelRecord::ReplyAddress(address.clone())));
         leases.iter().for_each(|name| out(ChannelRecord::Lease(name.clone())));
         for (&consumer, (stream, name)) in grouped_readers.iter() {
             out(ChannelRecord::InReaderGroup { consumer, stream: *stream, name: name.clone() });
@@ -164,7 +164,7 @@ impl Channel {
                         .then(|| held.insert(number, delivery.into()))?;
                 }
             }
-            ChannelRecord::ReplyAddress(address) => self.reply_address = Some(address),
+            ChannelRecord::ReplyAddress(address) => _ = self.reply_addresses.add(address),
             ChannelRecord::InReaderGroup { consumer, stream, name } => {
                 _ = self.grouped_readers.insert(consumer, (stream, name))
             }

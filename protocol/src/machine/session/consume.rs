@@ -1,11 +1,12 @@
 //! Consumers and gets, and checking messages out to their channels.
 
 use super::{FeedEnd, Sessions};
-use crate::log::{Prefetch, Subscription};
+use crate::log::{Prefetch, Selector, Subscription};
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::queue::{Consumer, ConsumerKey, Item, Queue, Queues};
 use crate::machine::step::{Step, wire_count};
 use crate::machine::{Answer, Effect};
+use crate::selector::Condition;
 use crate::{Cause, ChannelKey, ConsumerId, Epoch, Fault, LogTime, Name, QueueId};
 
 impl Sessions {
@@ -13,11 +14,12 @@ impl Sessions {
         &mut self,
         queues: &mut Queues,
         (key, id, epoch): (ChannelKey, QueueId, Epoch),
-        subscription: &Subscription,
+        (subscription, selector): (&Subscription, Option<&Selector>),
         step: &mut Step,
     ) -> Result<Answer, Fault> {
         let queue = queues.get(id).ok_or_else(|| Cause::NotFound.because("the queue has been deleted"))?;
         queues.refuse_stream(id).and(queue.check_admits(subscription))?;
+        let condition = selector.map(|it| queue.check_room_for_selector().and(Condition::parse(it))).transpose()?;
         let channel = self.channels.get_or_default(key);
         if channel.consumers.contains_key(&subscription.consumer) {
             return Err(Cause::NotAllowed.because("the consumer exists already"));
@@ -26,6 +28,7 @@ impl Sessions {
         channel.consumers.insert(subscription.consumer, id);
         if let Some(queue) = queues.change(id) {
             queue.add_consumer(key, subscription, step);
+            condition.into_iter().for_each(|it| queue.select((key, subscription.consumer), it, step));
         }
         Ok(Answer::Consuming(id))
     }
@@ -65,10 +68,12 @@ impl Sessions {
         }
     }
 
-    /// Uses up a consumer's allowance. Fails while its socket is behind, since the queue may well have more for it.
+    /// Uses up a consumer's allowance. Fails while its socket or its scan is behind, since the queue may have more for it.
     pub fn drain(&self, queues: &mut Queues, key: ConsumerKey) -> Result<Answer, Fault> {
-        let mut is_done = true;
-        self.change_consumer(queues, key, |consumer| is_done = consumer.drain());
+        let mut is_done = self.queue_of(key).and_then(|id| queues.get(id)).is_none_or(|queue| !queue.awaits_scan(key));
+        if is_done {
+            self.change_consumer(queues, key, |consumer| is_done = consumer.drain());
+        }
         let is_behind = || Cause::ResourceError.because("the consumer has yet to take what it was sent");
         is_done.then_some(Answer::Done).ok_or_else(is_behind)
     }
@@ -131,9 +136,11 @@ impl Sessions {
                 return false;
             }
             let is_mqtt = channel.mqtt_client.is_some();
+            let selective = Some((key, consumer_id)).filter(|key| queue.is_selective(*key));
             let items = std::iter::from_fn(|| {
-                let item = consumer.has_room().then(|| queue.pop(dead_letters, step))?;
-                is_empty = item.is_none() || !queue.has_ready();
+                let item = consumer.has_room().then(|| queue.pop_for(selective, dead_letters, step))?;
+                consumer.awaits_match = selective.is_some_and(|key| !queue.has_match_for(key));
+                is_empty = item.is_none() && !consumer.awaits_match || !queue.has_ready();
                 let item = item.inspect(|item| consumer.take(item.message.cost()))?;
                 // MQTT has to finish a delivery that has begun, or the client would keep its packet id.
                 Some(if is_mqtt { Item { expires: LogTime::NEVER, ..item } } else { item })

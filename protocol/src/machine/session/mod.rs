@@ -89,11 +89,20 @@ impl Sessions {
         }))
     }
 
-    pub fn set_reply_address(&mut self, key: ChannelKey, address: Option<Name>) {
-        if let Some(old) = std::mem::replace(&mut self.channels.get_or_default(key).reply_address, address.clone()) {
-            self.reply_addresses.remove(&old);
+    /// Adds an address, or with `None` forgets all. In version 1 a channel had only one.
+    pub fn set_reply_address(&mut self, key: ChannelKey, address: Option<Name>, version: u32) {
+        let own = &mut self.channels.get_or_default(key).reply_addresses;
+        if address.is_none() || version < 2 {
+            std::mem::take(own).keys().for_each(|old| _ = self.reply_addresses.remove(old));
         }
+        own.extend(address.clone());
         self.reply_addresses.extend(address);
+    }
+
+    pub fn forget_reply_address(&mut self, key: ChannelKey, address: &Name) {
+        if self.channels.get_mut(key).is_some_and(|channel| channel.reply_addresses.remove(address).is_some()) {
+            self.reply_addresses.remove(address);
+        }
     }
 
     /// Declaring an address is how a server asks whether the client is still waiting for its reply.
@@ -110,7 +119,7 @@ impl Sessions {
 
     /// Whether the node's channels hold anything.
     pub fn is_held_by(&self, node: NodeId) -> bool {
-        self.of_node(node).any(|(_, it)| !it.pairs.is_empty() || it.reply_address.is_some() || it.is_fenced())
+        self.of_node(node).any(|(_, it)| !it.pairs.is_empty() || !it.reply_addresses.is_empty() || it.is_fenced())
     }
 
     fn of_node(&self, node: NodeId) -> impl Iterator<Item = (ChannelKey, &Channel)> {
@@ -127,7 +136,7 @@ impl Sessions {
         step: &mut Step,
     ) {
         let Some(channel) = self.channels.0.remove(&key) else { return };
-        channel.reply_address.iter().for_each(|address| _ = self.reply_addresses.remove(address));
+        channel.reply_addresses.keys().for_each(|address| _ = self.reply_addresses.remove(address));
         for name in &channel.leases {
             self.leases.remove(name);
             step.effects.announce(Notice::LeaseFreed);

@@ -2,10 +2,11 @@
 
 use super::Sessions;
 use crate::command::Settlement;
-use crate::log::Outcome;
+use crate::log::{Amendment, Outcome};
 use crate::machine::dead_letters::DeadLetters;
-use crate::machine::queue::Queues;
+use crate::machine::queue::{Offer, Queues};
 use crate::machine::{Notice, Step};
+use crate::message::MessageRef;
 use crate::{ChannelKey, ConsumerId, Epoch, LogTime, QueueId};
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -66,6 +67,21 @@ impl Sessions {
             channel.pairs.remove(&settlement.epoch);
         }
         Some(stale)
+    }
+
+    /// The queue and the message of a delivery that the channel holds.
+    pub fn held(&self, key: ChannelKey, epoch: Epoch, number: u64) -> Option<(QueueId, MessageRef)> {
+        let pair = self.channels.get(key)?.pairs.get(&epoch)?;
+        Some((pair.queue, pair.held.get(&number)?.item.message))
+    }
+
+    /// Replaces the message of a delivery, unless the channel no longer holds that.
+    pub fn amend(&mut self, queues: &mut Queues, key: ChannelKey, amendment: &Amendment, step: &mut Step) {
+        if let Some(pair) = self.channels.get_mut(key).and_then(|channel| channel.pairs.get_mut(&amendment.epoch))
+            && let Some((held, queue)) = pair.held.get_mut(&amendment.number).zip(queues.change(pair.queue))
+        {
+            queue.amend(&mut held.item, &Offer::new(&amendment.publish, step), step);
+        }
     }
 
     /// The numbers in the settlement that the channel does not hold.

@@ -8,6 +8,7 @@ use crate::machine::queue::{Owner, Queues};
 use crate::machine::step::Step;
 use crate::machine::{Answer, Change};
 use crate::message::Table;
+use crate::selector::SELECTOR_ARGUMENT;
 use crate::{Cause, Fault, Name, QueueId};
 use std::sync::Arc;
 
@@ -24,10 +25,18 @@ impl Topology {
         onward.map_while(move |((other, bound), ())| (*other == target).then_some(bound))
     }
 
+    /// Fails if the binding's source is missing, or its selector is wrong.
+    pub fn check_binding(&self, Binding { source, arguments, .. }: &Binding) -> Result<(), Fault> {
+        self.check_exchange(source)?;
+        let exchange = self.exchanges.get(source).filter(|_| self.format_version() >= 2);
+        exchange.map_or(Ok(()), |exchange| exchange.check_selector(arguments))
+    }
+
     /// Returns whether the binding is new.
     pub fn bind(&mut self, queues: &Queues, asker: Owner, binding: Binding) -> Result<bool, Fault> {
         let Binding { source, destination, key, arguments } = binding.clone();
-        self.check_exchange(&source)?;
+        self.cost += arguments.get(SELECTOR_ARGUMENT).map_or(0, |selector| 2 * selector.as_bytes().len() as u64);
+        self.check_binding(&binding)?;
         let (target, arguments) = (self.target(queues, asker, destination)?, arguments.sorted());
         if let Target::Exchange(other) = &target {
             self.refuse_plugin_exchange(Some(&source), "bound to an exchange")?;

@@ -4,14 +4,17 @@ use super::Steps;
 use super::hashing::Buckets;
 use super::headers::{HeaderIndex, HeadersMode};
 use super::history::{LENGTH_ARGUMENT, LENGTH_MAX};
+use super::selective::Selective;
 use super::topic::Topics;
 use crate::checkpoint::{HostRecord, Target};
-use crate::log::ExchangeDefinition;
+use crate::log::{ExchangeDefinition, Selector};
 use crate::machine::arguments;
 use crate::machine::arguments::{Shape, invalid};
 use crate::machine::collections::SharedSet;
 use crate::message::{Message, Table};
+use crate::selector::{Condition, Fields, SELECTOR_ARGUMENT};
 use crate::{Cause, Fault, Name};
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -46,8 +49,20 @@ pub(super) struct Exchange {
     /// The alternate exchange, which takes the messages that match no binding.
     pub alternate: Option<Name>,
     kind: Kind,
-    /// Each binding's key, target and arguments.
+    /// The key, target and arguments of each binding that has no selector.
     bindings: SharedSet<(Name, Target, Table)>,
+    selective: Selective,
+}
+
+/// A message that is being routed.
+pub(super) struct Routed<'a> {
+    pub message: &'a Message<'a>,
+    /// What selectors read of it, once one has. This is `None` in version 1, which had no selectors.
+    pub fields: Option<OnceCell<Fields<'a>>>,
+}
+
+fn condition_in(arguments: &Table) -> Result<Option<Condition>, Fault> {
+    Selector::in_argument(arguments.view(), SELECTOR_ARGUMENT)?.as_ref().map(Condition::parse).transpose()
 }
 
 impl Exchange {
@@ -89,7 +104,7 @@ impl Exchange {
     }
 
     fn of_kind(definition: ExchangeDefinition, kind: Kind) -> Self {
-        Self { definition, alternate: None, kind, bindings: SharedSet::default() }
+        Self { definition, alternate: None, kind, bindings: SharedSet::default(), selective: Selective::default() }
     }
 
     pub fn save_bindings(&self, name: &Name, out: &mut dyn FnMut(HostRecord)) {
@@ -123,11 +138,28 @@ impl Exchange {
     }
 
     pub fn is_unused(&self) -> bool {
-        self.bindings.is_empty()
+        self.bindings.is_empty() && self.selective.is_empty()
     }
 
     pub fn bindings(&self) -> impl Iterator<Item = (&Name, &Target, &Table)> {
-        self.bindings.keys().map(|(key, target, arguments)| (key, target, arguments))
+        self.bindings.keys().chain(self.selective.bindings()).map(|(key, target, arguments)| (key, target, arguments))
+    }
+
+    /// The key under which a binding with a selector is looked up, if the exchange's type has selectors.
+    fn selective_key(&self, key: &Name) -> Option<Name> {
+        match self.kind {
+            Kind::Direct | Kind::Topic(_) => Some(key.clone()),
+            Kind::Fanout => Some(Name::default()),
+            _ => None,
+        }
+    }
+
+    pub fn check_selector(&self, arguments: &Table) -> Result<(), Fault> {
+        if self.is_plugin_type() || condition_in(arguments)?.is_none() || self.selective_key(&Name::default()).is_some()
+        {
+            return Ok(());
+        }
+        Err(Cause::PreconditionFailed.because("only a binding of a direct, fanout or topic exchange has a selector"))
     }
 
     fn bound_with<'a, 'k>(&'a self, key: &'k [u8]) -> impl Iterator<Item = &'a Target> + use<'a, 'k> {
@@ -163,16 +195,20 @@ impl Exchange {
             Kind::Direct | Kind::Fanout | Kind::Plugin => {}
             Kind::Random | Kind::LocalRandom | Kind::ModulusHash | Kind::RecentHistory => {}
         }
-        self.bindings.add(binding);
+        match self.selective_key(key).and_then(|key| Some((key, condition_in(arguments).ok()??))) {
+            Some((key, condition)) => self.selective.insert(&key, binding, condition),
+            None => _ = self.bindings.add(binding),
+        }
     }
 
     /// Returns whether there was such a binding.
     pub fn unbind(&mut self, key: &Name, target: &Target, arguments: Table) -> bool {
         let binding = (key.clone(), target.clone(), arguments);
-        if self.bindings.remove(&binding).is_none() {
+        let is_selective = self.selective_key(key).is_some_and(|key| self.selective.remove(&key, &binding));
+        if !is_selective && self.bindings.remove(&binding).is_none() {
             return false;
         }
-        let is_key_in_use = self.bound_with(key).next().is_some();
+        let is_key_in_use = self.bound_with(key).next().is_some() || self.selective.has_key(key);
         match &mut self.kind {
             Kind::Topic(topics) if !is_key_in_use => topics.remove(key),
             Kind::Headers(index) => index.remove(target, binding.2.view()),
@@ -192,7 +228,7 @@ impl Exchange {
     /// Reports each matching target, perhaps more than once.
     pub fn route<'a, 'k>(
         &'a self,
-        message: &Message,
+        routed @ Routed { message, .. }: &Routed,
         keys: impl Iterator<Item = &'k [u8]>,
         (seed, is_local): (u64, impl Fn(&Target) -> bool),
         steps: &mut Steps,
@@ -201,6 +237,7 @@ impl Exchange {
         let mut follow = |key: &[u8], steps: &mut Steps| {
             steps.look_up(1);
             self.bound_with(key).for_each(|target| found(steps.follow(target)));
+            self.follow_selective(key, routed, steps, &mut found);
         };
         match &self.kind {
             Kind::Direct => keys.for_each(|key| follow(key, steps)),
@@ -225,7 +262,8 @@ impl Exchange {
                 chosen.into_iter().for_each(found);
             }
             Kind::Fanout | Kind::RecentHistory => {
-                self.bindings().for_each(|(_, target, _)| found(steps.follow(target)))
+                self.bindings.keys().for_each(|(_, target, _)| found(steps.follow(target)));
+                self.follow_selective(b"", routed, steps, &mut found);
             }
             Kind::Headers(index) => index.matches(message.parsed_properties().headers(), steps, found),
             Kind::ConsistentHash(buckets) => {
@@ -233,6 +271,21 @@ impl Exchange {
                 buckets.pick(message).into_iter().for_each(found);
             }
             Kind::Plugin => {}
+        }
+    }
+
+    #[inline]
+    fn follow_selective<'a>(
+        &'a self,
+        key: &[u8],
+        routed: &Routed,
+        steps: &mut Steps,
+        found: &mut impl FnMut(&'a Target),
+    ) {
+        if self.selective.has_key(key) {
+            let fields = routed.fields.as_ref().map(|it| it.get_or_init(|| Fields::of(routed.message, 0)));
+            steps.taken += fields.map_or(0, Fields::work) / 4;
+            self.selective.matches(key, fields, steps, found);
         }
     }
 

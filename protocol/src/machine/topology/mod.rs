@@ -12,6 +12,7 @@ mod history;
 mod policies;
 mod policy_change;
 mod route;
+mod selective;
 mod topic;
 
 pub use exchange::{BUILT_IN_EXCHANGE_TYPES, LATER_EXCHANGE_TYPES};

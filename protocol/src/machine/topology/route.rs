@@ -1,5 +1,6 @@
 //! Which queues a message goes to.
 
+use super::exchange::Routed;
 use super::{Steps, Topology};
 use crate::checkpoint::Target;
 use crate::limits::ROUTING_STEPS_MAX;
@@ -27,6 +28,7 @@ pub struct Route<'a> {
     /// The publisher's node, and the index of the entry.
     origin: (NodeId, u64),
     steps: Steps,
+    has_selectors: bool,
 }
 
 /// The error text for a message that has to reach a queue and cannot.
@@ -43,7 +45,8 @@ impl Route<'_> {
     pub fn new(step: &Step) -> Self {
         let steps = Steps { taken: 0, is_limited: step.is_bounded };
         let (address, queues, delays, behind_delays, histories) = Default::default();
-        Self { address, queues, delays, behind_delays, histories, origin: (step.node, step.index), steps }
+        let (origin, has_selectors) = ((step.node, step.index), step.version >= 2);
+        Self { address, queues, delays, behind_delays, histories, origin, steps, has_selectors }
     }
 
     /// Returns the steps that routing has taken, and resets them.
@@ -125,6 +128,7 @@ impl Topology {
         copies.sort_unstable();
         copies.dedup();
         route.steps.taken = 0;
+        let routed = Routed { message, fields: route.has_selectors.then(Default::default) };
         let keys = || std::iter::once(message.routing_key).chain(copies.iter().copied());
         route.address = copies.is_empty().then_some((message.exchange, message.routing_key));
         route.queues.clear();
@@ -146,7 +150,7 @@ impl Topology {
                 route.histories.extend(exchange.keeps_history().then(|| name.into()));
                 // Two exchanges on one route must not draw the same number.
                 let seed = seed.wrapping_add(route.steps.taken << 48);
-                exchange.route(message, keys(), (seed, is_local), &mut route.steps, |target| {
+                exchange.route(&routed, keys(), (seed, is_local), &mut route.steps, |target| {
                     is_routed = true;
                     match target {
                         Target::Queue(id) => {
@@ -161,6 +165,7 @@ impl Topology {
             }
             next = pending.pop();
         }
+        route.address.take_if(|_| routed.fields.is_some_and(|fields| fields.get().is_some()));
         if route.steps.are_spent() {
             (route.address, route.queues) = (None, Vec::new());
         }

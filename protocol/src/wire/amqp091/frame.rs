@@ -60,17 +60,19 @@ impl<'a> Frame<'a> {
 pub struct ContentHeader<'a> {
     pub body_len: u64,
     pub properties: &'a [u8],
+    /// See [`ORIGINALS_CAPABILITY`](super::ORIGINALS_CAPABILITY).
+    pub is_original: bool,
 }
 
 impl<'a> ContentHeader<'a> {
     #[inline]
     pub fn parse(payload: &'a [u8]) -> Result<Self, Fault> {
         let mut fields = Cursor(payload);
-        let (class, _weight, body_len) = (fields.u16()?, fields.u16()?, fields.u64()?);
+        let (class, weight, body_len) = (fields.u16()?, fields.u16()?, fields.u64()?);
         if class != BASIC_CLASS {
             return Err(Cause::UnexpectedFrame.because(format!("expected content of class 60, got class {class}")));
         }
-        Ok(Self { body_len, properties: fields.0 })
+        Ok(Self { body_len, properties: fields.0, is_original: weight == 1 })
     }
 }
 
@@ -124,8 +126,19 @@ pub fn content_header_bytes(properties: &[u8]) -> usize {
 /// Writes a content header, and the body in frames that fit `frame_max`.
 #[inline]
 pub fn put_content(out: &mut Vec<u8>, channel: u16, properties: &[u8], body: &[u8], frame_max: usize) {
+    put_weighted_content(out, channel, (0, properties), body, frame_max);
+}
+
+#[inline]
+pub(super) fn put_weighted_content(
+    out: &mut Vec<u8>,
+    channel: u16,
+    (weight, properties): (u8, &[u8]),
+    body: &[u8],
+    frame_max: usize,
+) {
     put_frame(out, FrameKind::Header, channel, |out| {
-        out.extend_from_slice(&[0, BASIC_CLASS as u8, 0, 0]);
+        out.extend_from_slice(&[0, BASIC_CLASS as u8, 0, weight]);
         out.extend_from_slice(&(body.len() as u64).to_be_bytes());
         out.extend_from_slice(properties);
     });

@@ -2,9 +2,11 @@
 
 mod frame;
 mod method;
+mod originals;
 
 pub use frame::*;
 pub use method::{Method, MethodId, PublishMethod};
+pub use originals::{put_whole_content, stored_of_whole};
 
 use crate::archive::Malformed;
 use crate::{Cause, Fault, Name};
@@ -26,6 +28,9 @@ pub const FEEDS_CAPABILITY: &str = "lockstep_links_1";
 
 /// A broker that has this capability understands `link.watch-ids`.
 pub const FEED_IDS_CAPABILITY: &str = "lockstep_links_2";
+
+/// Between two ends that have this, content with a weight of 1 has a whole AMQP 1.0 message as its body.
+pub const ORIGINALS_CAPABILITY: &str = "lockstep_links_3";
 
 /// The reply code, and the word with which RabbitMQ begins the reply text. Clients match on that word.
 pub fn reply_code(code: Cause) -> (u16, &'static str) {

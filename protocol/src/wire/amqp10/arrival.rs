@@ -4,50 +4,80 @@
 //! schedules by those, and every reader but a 1.0 receiver is given them.
 
 use super::value::code::*;
-use super::{Address, Condition, Descriptor, ENCODED_BODY, Failure, NUMBERS, Sections, Value};
+use super::{Address, Condition, Descriptor, ENCODED_BODY, Failure, NUMBERS, NodeKind, Sections, Value};
 use crate::archive::{Malformed, put_long_with, put_short};
 use crate::limits::{MESSAGE_BYTES_MAX, SECTION_BYTES_MAX, TTL_MILLIS_MAX};
 use crate::log::PublishDraft;
 use crate::message;
-use crate::message::{DELAY_HEADER, GROUP_HEADER, Original, OriginalBody, Properties, Property, Table};
+use crate::message::{DELAY_HEADER, GROUP_HEADER, Original, OriginalBody, Properties, Property, Table, parse_delay};
 use std::borrow::Cow;
 
 const DELIVERY_DELAY: &str = "x-opt-delivery-delay";
 const DELIVERY_TIME: &str = "x-opt-delivery-time";
+/// Artemis's application property for the same.
+const SCHEDULED_DELIVERY: &str = "_AMQ_SCHED_DELIVERY";
+
+/// A message to a topic has its sender's container id in this header, for subscriptions with `noLocal`.
+pub const CONTAINER_HEADER: &str = "x-container-id";
 
 pub struct Arrival<'a> {
     payload: &'a [u8],
     sections: Sections<'a>,
     properties: [Value<'a>; 11],
+    section_bytes_max: usize,
+}
+
+/// Whether the message has an `absolute-expiry-time`.
+pub fn has_expiry_time(original: Original) -> bool {
+    let properties = Sections::parse(original.payload()).and_then(|sections| sections.properties.fields::<9>());
+    properties.is_ok_and(|[.., time]| time.as_integer() > Some(0))
 }
 
 impl<'a> Arrival<'a> {
     #[inline]
     pub fn checked(payload: &'a [u8]) -> Result<Self, Failure> {
+        Self::within(payload, SECTION_BYTES_MAX)
+    }
+
+    /// Like `checked`, for a message that brokers have added annotations to on its way.
+    pub fn passed_on(payload: &'a [u8]) -> Result<Self, Failure> {
+        Self::within(payload, 2 * SECTION_BYTES_MAX)
+    }
+
+    #[inline]
+    fn within(payload: &'a [u8], section_bytes_max: usize) -> Result<Self, Failure> {
         let sections = Sections::checked(payload)?;
-        check_size(payload.len() - sections.encoded_body.len())?;
-        Ok(Self { payload, sections, properties: sections.properties.fields()? })
+        check_size(payload.len() - sections.encoded_body.len(), section_bytes_max)?;
+        Ok(Self { payload, sections, properties: sections.properties.fields()?, section_bytes_max })
     }
 
-    /// The address to which the anonymous relay is to send the message.
-    pub fn to(&self) -> Result<&'a [u8], Failure> {
+    /// The address to which the anonymous relay is to send the message, and its kind if a JMS client has sent it.
+    pub fn to(&self) -> Result<(Address, Option<NodeKind>), Failure> {
         let missing = || Condition::INVALID_FIELD.because("a message on a link without an address needs a 'to'");
-        self.properties[2].optional()?.ok_or_else(missing)
+        let kind = self.sections.annotations.entry("x-opt-jms-dest").as_integer();
+        let kind = kind.map(|kind| if kind & 1 == 1 { NodeKind::Topic } else { NodeKind::Queue });
+        Ok((Address::parse_as(self.properties[2].optional()?.ok_or_else(missing)?, kind)?, kind))
     }
 
-    /// Adds the publish record if `validate` accepts the properties. It is mandatory, as a sender hears of no route.
+    /// Adds the publish record if `validate` accepts the properties. Unless it goes to a topic it is mandatory, since a
+    /// sender hears of no route.
     #[inline]
     pub fn put_publish(
         &self,
         out: &mut Vec<u8>,
         address: &Address,
-        wall_millis: impl FnOnce() -> u64,
+        container_id: &[u8],
+        wall_millis: impl Fn() -> u64,
         validate: impl FnOnce(&Properties) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let [durable, priority, ttl] = self.sections.header.fields()?;
-        let [message_id, user_id, _, _, reply_to, correlation_id, content_type, encoding, _, created, group] =
+        let [message_id, user_id, _, _, reply_to, correlation_id, content_type, encoding, expiry, created, group] =
             self.properties;
-        let mut headers = self.headers(group, wall_millis)?;
+        let mut headers = self.headers(group, &wall_millis)?;
+        if address.is_topic() {
+            let others = headers.view().iter().filter(|(name, _)| *name != CONTAINER_HEADER.as_bytes());
+            headers = Table::from_iter(others).with_string(CONTAINER_HEADER, container_id);
+        }
         let message_id = id(message_id, "x-message-id", &mut headers)?;
         let correlation_id = id(correlation_id, "x-correlation-id", &mut headers)?;
         let reply_to = reply_to.optional::<&[u8]>()?.map(|text| match Address::parse(text) {
@@ -56,16 +86,22 @@ impl<'a> Arrival<'a> {
         });
         let mode = durable.optional::<bool>()?.map(|durable| [1 + u8::from(durable)]);
         let priority = priority.optional::<u8>()?.map(|priority| [priority]);
-        let expiration = ttl.optional::<u32>()?.map(|millis| millis.to_string());
+        // A TTL counts from the end of a delay. A clock of zero is for a stream, where nothing expires.
+        let left = expiry.as_integer().filter(|time| *time > 0).map(|time| (time as u64, wall_millis()));
+        let left = left.filter(|(_, now)| *now > 0).map(|(time, now)| {
+            let delay = headers.get(DELAY_HEADER).and_then(|delay| parse_delay(delay, crate::VERSION));
+            time.saturating_sub(now + delay.unwrap_or(0)).min(TTL_MILLIS_MAX)
+        });
+        let expiration = ttl.optional::<u32>()?.map(u64::from).into_iter().chain(left).min().map(|it| it.to_string());
         let timestamp = created.as_integer().map(|millis| (millis.max(0) / 1000).to_be_bytes());
-        let (body, kind) = self.body();
+        let (body, kind) = body_of(self.payload, &self.sections);
         if matches!(&body, OriginalBody::Joined(joined) if self.payload.len() + joined.len() > MESSAGE_BYTES_MAX) {
             let max = MESSAGE_BYTES_MAX / 2;
             let cause = format!("a message of several data sections is stored twice, and so is at most {max} bytes");
             return Err(Condition::MESSAGE_SIZE_EXCEEDED.because(cause));
         }
         let headers = headers.view().as_bytes();
-        check_size(headers.len())?;
+        check_size(headers.len(), self.section_bytes_max)?;
         let user_id = user_id.optional::<&[u8]>()?.filter(|user| !user.is_empty());
         if short(user_id) != user_id {
             return Err(Condition::INVALID_FIELD.because("the user-id is longer than the limit of 255 bytes"));
@@ -86,32 +122,15 @@ impl<'a> Arrival<'a> {
             .with(Property::UserId, user_id)
             .with(Property::AppId, short(app_id));
         validate(&properties)?;
-        let draft = PublishDraft::begin_original(out, true, &address.exchange, &address.key);
+        let draft = PublishDraft::begin_original(out, !address.is_topic(), &address.exchange, &address.key);
         put_long_with(out, |out| properties.write(out));
         Original::write(out, self.payload, body);
         draft.finish(out);
         Ok(())
     }
 
-    /// The body and the `type` property that a 0-9-1 client gets.
     #[inline]
-    fn body(&self) -> (OriginalBody, Option<&'a [u8]>) {
-        let Sections { body, body_sections, encoded_body, annotations, .. } = self.sections;
-        let within =
-            |part: &[u8]| OriginalBody::Within(part.as_ptr().addr() - self.payload.as_ptr().addr(), part.len());
-        let kind = || annotations.entry("x-basic-type").as_text();
-        match (body.descriptor(), body_sections) {
-            (None, _) => (OriginalBody::Within(0, 0), kind()),
-            (Some(Descriptor::Data), 1) => (within(body.data), kind()),
-            (Some(Descriptor::Data), _) => {
-                (OriginalBody::Joined(self.sections.data().flatten().copied().collect()), kind())
-            }
-            _ => (within(encoded_body), Some(ENCODED_BODY)),
-        }
-    }
-
-    #[inline]
-    fn headers(&self, group: Value, wall_millis: impl FnOnce() -> u64) -> Result<Table, Failure> {
+    fn headers(&self, group: Value, wall_millis: impl Fn() -> u64) -> Result<Table, Failure> {
         let (annotations, mut headers) = (self.sections.annotations, Table::default());
         for (name, value) in annotations.named_entries() {
             match name {
@@ -124,15 +143,19 @@ impl<'a> Arrival<'a> {
             }
         }
         self.sections.application_properties.named_entries().for_each(|(name, it)| put_field(&mut headers, name, it));
-        let millis = |name| match annotations.entry(name) {
+        let millis = |section: Value, name| match section.entry(name) {
             value if value.is_null() => Ok(None),
-            value => value.as_integer().or_else(|| headers.get(name)?.as_number()).map(Some).ok_or_else(|| {
-                Condition::INVALID_FIELD.because(format!("the annotation '{name}' has to be whole milliseconds"))
-            }),
+            value => value
+                .as_integer()
+                .or_else(|| headers.get(name)?.as_number())
+                .map(Some)
+                .ok_or_else(|| Condition::INVALID_FIELD.because(format!("'{name}' has to be whole milliseconds"))),
         };
-        if !annotations.is_null() && headers.get(DELAY_HEADER).is_none() {
-            let until = millis(DELIVERY_TIME)?.map(|time| time.saturating_sub(wall_millis() as i64));
-            let delay = until.or(millis(DELIVERY_DELAY)?).map(|delay| delay.max(0));
+        if !headers.view().as_bytes().is_empty() && headers.get(DELAY_HEADER).is_none() {
+            let time = millis(annotations, DELIVERY_TIME)?;
+            let time = time.or(millis(self.sections.application_properties, SCHEDULED_DELIVERY)?);
+            let until = time.map(|time| time.saturating_sub(wall_millis() as i64));
+            let delay = until.or(millis(annotations, DELIVERY_DELAY)?).map(|delay| delay.max(0));
             if delay > Some(TTL_MILLIS_MAX as i64) {
                 return Err(Condition::INVALID_FIELD.because(format!("a delay is at most {TTL_MILLIS_MAX} ms")));
             }
@@ -140,6 +163,20 @@ impl<'a> Arrival<'a> {
         }
         let group = group.as_text().filter(|_| headers.get(GROUP_HEADER).is_none());
         Ok(group.into_iter().fold(headers, |headers, group| headers.with_string(GROUP_HEADER, group)))
+    }
+}
+
+/// The body and the `type` property that a 0-9-1 client gets.
+#[inline]
+pub(super) fn body_of<'a>(payload: &[u8], sections: &Sections<'a>) -> (OriginalBody, Option<&'a [u8]>) {
+    let Sections { body, body_sections, encoded_body, annotations, .. } = *sections;
+    let within = |part: &[u8]| OriginalBody::Within(part.as_ptr().addr() - payload.as_ptr().addr(), part.len());
+    let kind = || annotations.entry("x-basic-type").as_text();
+    match (body.descriptor(), body_sections) {
+        (None, _) => (OriginalBody::Within(0, 0), kind()),
+        (Some(Descriptor::Data), 1) => (within(body.data), kind()),
+        (Some(Descriptor::Data), _) => (OriginalBody::Joined(sections.data().flatten().copied().collect()), kind()),
+        _ => (within(encoded_body), Some(ENCODED_BODY)),
     }
 }
 
@@ -156,9 +193,9 @@ impl<'a> Value<'a> {
     }
 }
 
-fn check_size(bytes: usize) -> Result<(), Failure> {
-    let cause = || format!("the message's annotations and properties come to more than {SECTION_BYTES_MAX} bytes");
-    if bytes <= SECTION_BYTES_MAX { Ok(()) } else { Err(Condition::MESSAGE_SIZE_EXCEEDED.because(cause())) }
+fn check_size(bytes: usize, limit: usize) -> Result<(), Failure> {
+    let cause = || format!("the message's annotations and properties come to more than {limit} bytes");
+    if bytes <= limit { Ok(()) } else { Err(Condition::MESSAGE_SIZE_EXCEEDED.because(cause())) }
 }
 
 fn short(text: Option<&[u8]>) -> Option<&[u8]> {

@@ -105,7 +105,7 @@ fn put_deaths(writer: &mut Writer, deaths: message::Value) {
     });
 }
 
-fn put_properties(writer: &mut Writer, properties: &Properties) {
+pub(super) fn put_properties(writer: &mut Writer, properties: &Properties) {
     let get = |property| properties.get(property);
     let group =
         properties.headers().get(GROUP_HEADER).and_then(message::Value::as_string).filter(|group| is_text(group));
@@ -141,8 +141,15 @@ fn is_text(bytes: &[u8]) -> bool {
     !bytes.contains(&0) && std::str::from_utf8(bytes).is_ok()
 }
 
+impl Writer<'_> {
+    /// Writes a table as a map whose keys are strings.
+    pub fn table(&mut self, table: TableRef) -> &mut Self {
+        self.map(|entries| table.iter().for_each(|(name, value)| put_converted(entries.string(name), value)))
+    }
+}
+
 /// The table has been checked, so its depth is bounded.
-fn put_converted(writer: &mut Writer, value: message::Value) {
+pub(super) fn put_converted(writer: &mut Writer, value: message::Value) {
     let (kind, bytes) = (value.kind(), value.as_bytes());
     match (kind, NUMBERS.iter().find(|(known, _)| *known == kind)) {
         (_, Some((_, code))) => writer.fixed(*code, bytes),

@@ -1,7 +1,7 @@
 //! Why a delivery is rejected, or a link, session or connection ended.
 
-use super::{Descriptor, Writer};
-use crate::{Cause, Fault, archive::Malformed};
+use super::{Descriptor, Value, Writer};
+use crate::{Cause, Fault, Name, archive::Malformed};
 
 /// This limit keeps a frame within the 512 bytes that every peer takes.
 const DESCRIPTION_BYTES_MAX: usize = 380;
@@ -42,6 +42,17 @@ impl Condition {
 
     pub fn because(self, description: impl Into<String>) -> Failure {
         Failure { condition: self, description: description.into() }
+    }
+}
+
+impl Failure {
+    /// Says what an `error` of another broker holds.
+    pub fn describe(error: Value) -> String {
+        let text = |field: Value| Name::from(field.as_text().unwrap_or_default());
+        error.fields().map_or_else(
+            |_| String::new(),
+            |[condition, description]| format!("{} {}", text(condition), text(description)),
+        )
     }
 }
 

@@ -1,19 +1,24 @@
 //! The AMQP 1.0 codec. Values are read in place, so that a message can be passed on byte for byte.
 
 mod address;
+mod amendment;
 mod arrival;
 mod departure;
 mod failure;
+mod filters;
 mod frame;
+pub mod management;
 mod performative;
 mod sections;
 mod value;
 mod writer;
 
-pub use address::Address;
-pub use arrival::{Arrival, put_field};
+pub use address::{Address, NodeKind};
+pub use amendment::{annotated, put_changed};
+pub use arrival::{Arrival, CONTAINER_HEADER, has_expiry_time, put_field};
 pub use departure::put_departure;
 pub use failure::{Condition, Failure};
+pub use filters::{Filters, SELECTOR_FILTER};
 pub use frame::*;
 pub use performative::*;
 pub use sections::Sections;
@@ -71,7 +76,6 @@ descriptors! {
     Modified = 0x27 "modified:list",
     Source = 0x28 "source:list",
     Target = 0x29 "target:list",
-    DeleteOnClose = 0x2b "delete-on-close:list",
     Coordinator = 0x30 "coordinator:list",
     Declare = 0x31 "declare:list",
     Discharge = 0x32 "discharge:list",

@@ -32,6 +32,7 @@ pub struct Attach<'a> {
     pub target: Value<'a>,
     pub initial_delivery_count: u32,
     pub message_bytes_max: Option<u64>,
+    pub desired_capabilities: Value<'a>,
     pub properties: Value<'a>,
 }
 
@@ -39,8 +40,8 @@ pub struct Attach<'a> {
 #[derive(Debug)]
 pub struct Terminus<'a> {
     pub address: Option<&'a [u8]>,
+    pub is_durable: bool,
     pub is_dynamic: bool,
-    pub node_properties: Value<'a>,
     pub distribution_mode: Option<&'a [u8]>,
     pub filters: Value<'a>,
     pub default_outcome: Value<'a>,
@@ -85,6 +86,8 @@ pub struct Disposition<'a> {
 pub struct State<'a> {
     pub transaction: Option<&'a [u8]>,
     pub outcome: Option<Outcome>,
+    /// The annotations that a `modified` outcome adds to the message.
+    pub annotations: Option<Value<'a>>,
 }
 
 /// A delivery's state, as the broker gives it.
@@ -95,6 +98,8 @@ pub enum Verdict<'a> {
     Rejected(&'a Failure),
     Declared(u64),
     AcceptedIn(u64),
+    /// A delivery is acquired within this transaction.
+    AcquiredIn(u64),
 }
 
 /// What is sent to a coordinator.
@@ -131,7 +136,7 @@ impl<'a> Attach<'a> {
     pub const SETTLED: u8 = 1;
 
     pub fn parse(value: Value<'a>) -> Result<Self, Malformed> {
-        let [name, handle, role, sender_mode, receiver_mode, source, target, _, _, count, size, _, _, properties] =
+        let [name, handle, role, sender_mode, receiver_mode, source, target, _, _, count, size, _, desired, properties] =
             value.fields()?;
         Ok(Self {
             name: name.required()?,
@@ -143,6 +148,7 @@ impl<'a> Attach<'a> {
             target,
             initial_delivery_count: count.optional()?.unwrap_or(0),
             message_bytes_max: size.optional()?.filter(|bytes| *bytes > 0),
+            desired_capabilities: desired,
             properties,
         })
     }
@@ -150,13 +156,13 @@ impl<'a> Attach<'a> {
 
 impl<'a> Terminus<'a> {
     pub fn parse(value: Value<'a>) -> Result<Self, Malformed> {
-        let [address, _, _, _, dynamic, node_properties, seventh, filters, default_outcome, outcomes, capabilities] =
+        let [address, durability, _, _, dynamic, _, seventh, filters, default_outcome, outcomes, capabilities] =
             value.fields()?;
         let is_source = value.descriptor() == Some(Descriptor::Source);
         Ok(Self {
             address: address.optional()?.filter(|address: &&[u8]| !address.is_empty()),
             is_dynamic: dynamic.flag()?,
-            node_properties,
+            is_durable: durability.optional::<u32>()?.is_some_and(|durability| durability > 0),
             distribution_mode: if is_source { seventh.optional()? } else { None },
             filters,
             default_outcome,
@@ -219,21 +225,26 @@ impl<'a> State<'a> {
             }
             _ => (None, value),
         };
+        let mut annotations = None;
         let outcome = match outcome.descriptor() {
             Some(Descriptor::Accepted) => Some(Outcome::Ack),
             Some(Descriptor::Rejected) => Some(Outcome::Discard),
             Some(Descriptor::Released) => Some(Outcome::Release),
             // As in RabbitMQ, what is undeliverable here is dead-lettered, and not kept for another consumer.
-            Some(Descriptor::Modified) => Some(match outcome.fields()? {
-                [_, undeliverable] if undeliverable.flag()? => Outcome::Discard,
-                [failed, _] if failed.flag()? => Outcome::Fail,
-                _ => Outcome::Release,
-            }),
+            Some(Descriptor::Modified) => {
+                let [failed, undeliverable, added] = outcome.fields()?;
+                annotations = Some(added).filter(|added| added.is_map() && added.pairs().next().is_some());
+                Some(match (undeliverable.flag()?, failed.flag()?) {
+                    (true, _) => Outcome::Discard,
+                    (_, true) => Outcome::Fail,
+                    _ => Outcome::Release,
+                })
+            }
             Some(Descriptor::Received) => None,
             None if outcome.is_null() => None,
             _ => return Err(Malformed("delivery state: it is of an unknown type")),
         };
-        Ok(Self { transaction, outcome })
+        Ok(Self { transaction, outcome, annotations })
     }
 }
 
@@ -262,6 +273,9 @@ impl Writer<'_> {
                 self.describe(Descriptor::Rejected).list(|fields| _ = fields.failure(failure))
             }
             Verdict::Declared(id) => self.describe(Descriptor::Declared).list(|it| _ = it.binary(&id.to_be_bytes())),
+            Verdict::AcquiredIn(id) => {
+                self.describe(Descriptor::TransactionalState).list(|fields| _ = fields.binary(&id.to_be_bytes()))
+            }
             Verdict::AcceptedIn(id) => self
                 .describe(Descriptor::TransactionalState)
                 .list(|fields| _ = fields.binary(&id.to_be_bytes()).verdict(Verdict::Accepted)),

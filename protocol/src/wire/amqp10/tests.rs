@@ -19,7 +19,7 @@ fn nest(writer: &mut Writer, depth: usize) {
 
 fn record_of(payload: &[u8]) -> Result<Vec<u8>, Failure> {
     let (mut out, address) = (Vec::new(), Address::parse(b"q")?);
-    Arrival::checked(payload)?.put_publish(&mut out, &address, || 1000, |_| Ok(()))?;
+    Arrival::checked(payload)?.put_publish(&mut out, &address, b"c", || 1000, |_| Ok(()))?;
     Ok(out)
 }
 

@@ -200,6 +200,11 @@ impl<'a> Value<'a> {
         descriptor.as_unsigned().map_or_else(|| Descriptor::of_symbol(descriptor.as_text()?), Descriptor::of_code)
     }
 
+    /// The descriptor's code, if it is a number.
+    pub fn descriptor_code(self) -> Option<u64> {
+        Self::read(&mut Cursor(self.descriptors.get(1..)?)).ok()?.as_unsigned()
+    }
+
     /// The descriptor's name, if it is a symbol. Filters are known by it.
     pub fn descriptor_name(self) -> Option<&'a [u8]> {
         Self::read(&mut Cursor(self.descriptors.get(1..)?)).ok()?.as_text()
@@ -269,6 +274,22 @@ impl<'a> Value<'a> {
             }
             _ => self.as_unsigned()?.try_into().ok(),
         }
+    }
+
+    pub fn as_float(self) -> Option<f64> {
+        match self.code {
+            FLOAT => Some(f32::from_bits(self.bits() as u32).into()),
+            DOUBLE => Some(f64::from_bits(self.bits())),
+            _ => None,
+        }
+    }
+
+    pub fn as_uuid(self) -> Option<&'a [u8]> {
+        (self.code == UUID).then_some(self.data)
+    }
+
+    pub fn is_symbol(self) -> bool {
+        self.code & !WIDE == SYMBOL
     }
 
     /// A string or a symbol.

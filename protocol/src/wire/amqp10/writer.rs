@@ -148,6 +148,17 @@ impl<'a> Writer<'a> {
         self.compound(ARRAY, Some(of), fill)
     }
 
+    /// Writes a descriptor that is not among those of the core specification.
+    pub fn describe_as(&mut self, symbol: &str) -> &mut Self {
+        self.out.extend_from_slice(&[DESCRIBED, SYMBOL]);
+        put_short(self.out, symbol.as_bytes());
+        self
+    }
+
+    pub fn strings(&mut self, strings: &[String]) -> &mut Self {
+        self.array(STRING, |items| strings.iter().for_each(|string| _ = items.string(string)))
+    }
+
     pub fn symbols(&mut self, symbols: &[&str]) -> &mut Self {
         self.array(SYMBOL, |items| symbols.iter().for_each(|symbol| _ = items.symbol(symbol)))
     }

@@ -47,8 +47,9 @@ pub fn stored_of<'a>(content: Content<'a>, stream: &Name) -> Cow<'a, [u8]> {
         Content::Stored(stored) => return stored.into(),
         Content::Payload { payload, .. } => payload.open().unwrap_or_default(),
     };
-    let (address, mut out) = (Address { exchange: Name::default(), key: stream.clone(), is_bare: false }, Vec::new());
-    let converted = Arrival::checked(body).and_then(|it| it.put_publish(&mut out, &address, || 0, |_| Ok(())));
+    let (address, mut out) =
+        (Address { exchange: Name::default(), key: stream.clone(), is_bare: false, topic: None }, Vec::new());
+    let converted = Arrival::checked(body).and_then(|it| it.put_publish(&mut out, &address, b"", || 0, |_| Ok(())));
     match (converted, Records::new(&out).next()) {
         (Ok(()), Some(Ok(Record::Publish(publish)))) => drop(out.drain(..publish.offset as usize)),
         _ => {

@@ -197,7 +197,8 @@ impl Source {
         let greeting = Greeting {
             product: "Lockstep",
             connection_name: "lockstep migrate".into(),
-            capability: None,
+            capabilities: &[],
+            terminus: None,
             heartbeat: 0,
         };
         let mut amqp = Amqp::connect(dial, &uri, &Name::from_text(&queues[0].key.0), greeting).await?;
