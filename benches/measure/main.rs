@@ -18,6 +18,7 @@ mod perf;
 mod raw;
 mod round_trips;
 mod scheduling;
+mod selectors;
 mod snapshot;
 mod streams;
 mod upgrade;
@@ -60,6 +61,8 @@ async fn main() -> Result {
         ("scheduling-lateness", Box::pin(scheduling::lateness())),
         ("scheduling-memory", Box::pin(scheduling::memory())),
         ("scheduling-groups", Box::pin(scheduling::groups())),
+        ("selectors-subscriptions", Box::pin(selectors::subscriptions())),
+        ("selectors-queue", Box::pin(selectors::long_queue())),
         ("steady", Box::pin(growth::steady_load())),
         ("streams-rates", Box::pin(streams::rates())),
         ("streams-length", Box::pin(streams::length())),

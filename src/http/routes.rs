@@ -223,8 +223,10 @@ async fn without_final_slash(mut request: axum::extract::Request) -> axum::extra
 }
 
 /// Rewrites names in the path that are raw bytes and not UTF-8 into their text form, which handlers expect.
+/// As in RabbitMQ, a slash at the end means nothing.
 async fn with_names_as_text(mut request: axum::extract::Request) -> axum::extract::Request {
     let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
+    let path = path.strip_suffix('/').filter(|path| path.starts_with("/api/")).unwrap_or(path);
     let as_text = |part: &str| match percent_decode_str(part).decode_utf8() {
         Ok(_) => part.into(),
         Err(_) => {

@@ -266,3 +266,13 @@ async fn a_handle_delays_groups_and_unbinds() {
     channel.unbind_exchange("amq.direct", "amq.fanout", "").await.unwrap();
     assert!(matches!(publish(Message::new("astray")).await, Err(Error::Unroutable)));
 }
+
+#[tokio::test]
+async fn a_consumer_with_a_selector_leaves_the_other_messages() {
+    let (_broker, channel) = with_queue(&["plain"]).await;
+    channel.publish("", "q", Message::new("urgent").with_header("level", 9)).await.unwrap().await.unwrap();
+    assert!(matches!(channel.consume(Subscribe::to("q").with_selector("level >")).await, Err(Error::Invalid(_))));
+    let mut consumer = channel.consume(Subscribe::to("q").with_selector("level > 5")).await.unwrap();
+    let delivery = soon(consumer.next()).await.unwrap().unwrap();
+    assert_eq!((&delivery.body()[..], drain(&channel, "q").await), (&b"urgent"[..], vec!["plain".into()]));
+}

@@ -9,6 +9,7 @@ mod dead_letters;
 mod embedded;
 mod messaging;
 mod operations;
+#[allow(dead_code, reason = "each test binary uses a part of it")]
 #[path = "../common/peer.rs"]
 mod peer;
 mod perf;

@@ -28,6 +28,8 @@ pub enum Heard {
         credit: u32,
         is_drained: bool,
     },
+    /// Whether the link is its queue's single active consumer.
+    Turn(u32, bool),
     Message(Received),
     /// The outcome of these deliveries, with a rejection's error or a declared transaction's id.
     Settled(std::ops::RangeInclusive<u32>, Option<Descriptor>, Vec<u8>),
@@ -103,6 +105,22 @@ impl Peer {
 
     pub fn receiver(&mut self, handle: u32, queue: &str) {
         self.attach(handle, Descriptor::Source, |fields| _ = fields.string(Address::of_queue(queue.as_bytes())));
+    }
+
+    /// Attaches a receiver with a JMS selector. `durability` is 2 for a durable subscription.
+    pub fn select(&mut self, handle: u32, address: &str, selector: &str, durability: u32) {
+        self.attach(handle, Descriptor::Source, |fields| {
+            fields.string(address).uint(durability).null().null().null().null().null();
+            fields.map(|filters| _ = filters.symbol("jms-selector").describe_as(SELECTOR_FILTER).string(selector));
+        });
+    }
+
+    /// Gives a delivery back with one more annotation.
+    pub fn annotate(&mut self, id: u32, name: &str) {
+        self.put(Descriptor::Disposition, |fields| {
+            fields.bool(true).uint(id).null().bool(true).describe(Descriptor::Modified);
+            fields.list(|fields| _ = fields.null().null().map(|annotations| _ = annotations.symbol(name).uint(id)));
+        });
     }
 
     /// `link` is a handle, the count of its deliveries, its credit, and whether that is to be drained.
@@ -194,6 +212,9 @@ impl Peer {
             Descriptor::Attach => Some(Heard::Attached(second.required().unwrap())),
             Descriptor::Flow => {
                 let flow = Flow::parse(value).unwrap();
+                if let Some(is_active) = flow.properties.entry("rabbitmq:active").as_bool() {
+                    return Some(Heard::Turn(flow.handle?, is_active));
+                }
                 Some(Heard::Flow {
                     handle: flow.handle?,
                     count: flow.delivery_count?,

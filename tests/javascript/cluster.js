@@ -10,7 +10,7 @@ import { setTimeout } from "node:timers/promises";
 
 export const BINARY = process.env.LOCKSTEP_BIN ?? join(import.meta.dirname, "../../target/debug/lockstep");
 
-/** @typedef {{ name: string, url: string, amqp: string, mqtt: string, stomp: string, process: import("node:child_process").ChildProcess }} Node */
+/** @typedef {{ name: string, url: string, amqp: string, mqtt: string, stomp: string, webAmqp: string, process: import("node:child_process").ChildProcess }} Node */
 
 /** @param {number} count @returns {Promise<string[]>} */
 async function freeAddresses(count) {
@@ -32,20 +32,21 @@ export async function eventually(what, holds) {
 export async function startCluster(config = "") {
   const [directory, addresses, names] = [
     mkdtempSync(join(tmpdir(), "page-")),
-    await freeAddresses(15),
+    await freeAddresses(18),
     ["n1", "n2", "n3"],
   ];
   const peers = names.map((name, place) => `${name}=${addresses[place]}`).join(",");
   writeFileSync(join(directory, "lockstep.toml"), config);
   /** @type {Node[]} */
   const nodes = names.map((name, place) => {
-    const [http, amqp, mqtt, stomp] = [3, 6, 9, 12].map((first) => addresses[first + place]);
+    const [http, amqp, mqtt, stomp, webAmqp] = [3, 6, 9, 12, 15].map((first) => addresses[first + place]);
     const flags = ["--node", name, "--data-dir", join(directory, name), "--http-addr", http, "--amqp-addr", amqp];
     const env = {
       LOCKSTEP_CONFIG: join(directory, "lockstep.toml"),
       LOCKSTEP_PEERS: peers,
       LOCKSTEP_WEB_MQTT_ADDR: mqtt,
       LOCKSTEP_WEB_STOMP_ADDR: stomp,
+      LOCKSTEP_WEB_AMQP_ADDR: webAmqp,
       LOCKSTEP_CLUSTER_SECRET: "a secret for the page's tests",
       LOCKSTEP_LOG: "error",
     };
@@ -56,6 +57,7 @@ export async function startCluster(config = "") {
       amqp: `amqp://${amqp}`,
       mqtt: `ws://${mqtt}/ws`,
       stomp: `ws://${stomp}/ws`,
+      webAmqp: `ws://${webAmqp}/ws`,
       process,
     };
   });

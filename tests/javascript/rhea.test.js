@@ -77,3 +77,16 @@ test("a request is answered by rhea and by amqplib", async (context) => {
   assert.equal(await ask("shout", "hello"), "HELLO");
   assert.equal(String((await ask("reverse", rhea.message.data_section(Buffer.from("abc")))).content), "cba");
 });
+
+test("a message of many frames passes over WebSocket", async () => {
+  const container = rhea.create_container();
+  const connection_details = container.websocket_connect(WebSocket)(cluster.nodes[0].webAmqp, ["amqp"], undefined);
+  const connection = container.connect({ connection_details, username: "guest", password: "guest", reconnect: false });
+  const body = "x".repeat(1 << 20);
+  await send(connection.open_sender("web"), { body });
+  const [{ message }] = await once(connection.open_receiver("web"), "message");
+  assert.equal(message.body, body);
+  assert.ok((await cluster.api("GET", "connections")).some((it) => it.protocol === "Web AMQP 1-0"));
+  connection.close();
+  await once(connection, "connection_close");
+});

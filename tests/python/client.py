@@ -6,9 +6,11 @@ from collections import deque
 from proton import UNDESCRIBED, Array, Data, Delivery, Event, Link, Message, Terminus, symbol
 from proton.handlers import MessagingHandler, TransactionHandler
 from proton.reactor import LinkOption, Transaction
-from proton.utils import BlockingConnection, LinkDetached
+from proton.utils import BlockingConnection, BlockingSender, LinkDetached
 
 from nodes import PATIENCE
+
+Options = LinkOption | list[LinkOption] | None
 
 
 class Temporary(LinkOption):
@@ -19,14 +21,24 @@ class Temporary(LinkOption):
         link.source.capabilities.put_object(Array(UNDESCRIBED, Data.SYMBOL, symbol("temporary-queue")))
 
 
+class Capabilities(LinkOption):
+    """What the broker's end of the link is asked to be."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = Array(UNDESCRIBED, Data.SYMBOL, *map(symbol, names))
+
+    def apply(self, link: Link) -> None:
+        (link.source if link.is_receiver else link.target).capabilities.put_object(self.names)
+
+
 class Receiver(MessagingHandler):
     """It gives credit only when a message is wanted."""
 
-    def __init__(self, connection: BlockingConnection, address: str | None, options: LinkOption | None) -> None:
+    def __init__(self, connection: BlockingConnection, address: str | None, options: Options, name: str = "") -> None:
         super().__init__(prefetch=0, auto_accept=False)
         self.connection = connection
         self.arrived: deque[tuple[Message, Delivery]] = deque()
-        name, dynamic = str(uuid.uuid4()), address is None
+        name, dynamic = name or str(uuid.uuid4()), address is None
         self.blocking = connection.create_receiver(address, 0, dynamic, self, name, options)
         self.link = self.blocking.link
 
@@ -46,6 +58,13 @@ class Receiver(MessagingHandler):
         self.connection.wait(lambda: bool(self.arrived))
         return self.arrived.popleft()
 
+    def bodies(self) -> list[object]:
+        """Accepts all that there is."""
+        drained = self.drain(1000)
+        for _, delivery in drained:
+            settle(delivery, Delivery.ACCEPTED)
+        return [message.body for message, _ in drained]
+
     def accept(self) -> Message:
         message, delivery = self.take()
         settle(delivery, Delivery.ACCEPTED)
@@ -61,15 +80,27 @@ class Client(TransactionHandler):
     def __init__(self, url: str, **options: str) -> None:
         self.connection = BlockingConnection(url, timeout=PATIENCE, allow_insecure_mechs=True, **options)
         self.verdicts: deque[bool] = deque()
+        self.management: tuple[BlockingSender, Receiver] | None = None
 
     def send(self, address: str | None, *messages: Message) -> list[int]:
         """Gives each one's outcome."""
         sender = self.connection.create_sender(address, name=str(uuid.uuid4()))
         return [sender.send(message, error_states=[]).remote_state for message in messages]
 
-    def receiver(self, address: str | None, options: LinkOption | None = None) -> Receiver:
+    def receiver(self, address: str | None, options: Options = None, name: str = "") -> Receiver:
         """With no address, it has a dynamic node."""
-        return Receiver(self.connection, address, options if address else Temporary())
+        return Receiver(self.connection, address, options if address or options else Temporary(), name)
+
+    def manage(self, method: str, path: str, body: object = None) -> tuple[int, object]:
+        """Gives the status and the body of the management node's response."""
+        if not self.management:
+            sender = self.connection.create_sender("/management", name="pair")
+            self.management = sender, self.receiver("/management", name="pair")
+        request = Message(body, id=uuid.uuid4(), address=path, subject=method, reply_to="$me")
+        self.management[0].send(request)
+        response = self.management[1].accept()
+        assert response.correlation_id == request.id
+        return int(response.subject), response.body
 
     def declare(self) -> Transaction:
         transaction = self.connection.container.declare_transaction(self.connection.conn, self)

@@ -70,6 +70,12 @@ BUGS = [
         " if BUG { letter_id = self.last_moved() + 1; }",
     ),
     Bug(
+        "unselected-return",
+        f"{MACHINE}/queue/selections.rs",
+        "selection.matches.contains_key(&item.message))",
+        "selection.matches.contains_key(&item.message) || BUG && item.is_released)",
+    ),
+    Bug(
         "offset-committed-twice",
         f"{MACHINE}/host/streams.rs",
         ".stored_offset == *after => Ok(()),",

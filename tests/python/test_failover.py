@@ -17,9 +17,13 @@ BATCH = 5
 
 
 def under_leader_kills(
-    nodes: list[Node], queue: str, work: Callable[[Client, threading.Event], None], is_enough: Callable[[], bool]
+    nodes: list[Node],
+    queue: str,
+    work: Callable[[Client, threading.Event], None],
+    is_enough: Callable[[], bool],
+    clients: int = 1,
 ) -> None:
-    """Kills each new leader on sight, until enough is done. `work` is rerun on a new connection until it returns."""
+    """Kills each new leader on sight, until enough is done. Each client reconnects until its `work` returns."""
     is_over = threading.Event()
 
     def kill_leaders() -> None:
@@ -37,15 +41,17 @@ def under_leader_kills(
         finally:
             is_over.set()
 
-    with ThreadPoolExecutor() as pool:
-        killer = pool.submit(kill_leaders)
-        for node in itertools.cycle(nodes):
+    def keep_working(first: int) -> None:
+        for node in itertools.islice(itertools.cycle(nodes), first, None):
             with suppress(ProtonException):
                 client = Client(node.url)
                 work(client, is_over)
                 client.connection.close()
-                break
-        killer.result()
+                return
+
+    with ThreadPoolExecutor() as pool:
+        for task in [pool.submit(kill_leaders), *(pool.submit(keep_working, first) for first in range(clients))]:
+            task.result()
 
 
 def contents(node: Node, queue: str) -> list[int]:
@@ -80,7 +86,7 @@ def test_a_transactional_sender_outlives_every_new_leader(cluster: list[Node], d
     assert set(first) >= set(committed) and len(committed) > KILLS
 
 
-def test_rollbacks_beside_another_receiver_keep_every_message_in_its_place(
+def test_competing_receivers_that_roll_back_and_close_keep_every_message_in_its_place(
     cluster: list[Node], declare: Callable[..., str]
 ) -> None:
     work, done, count = declare(delivery_limit=-1), declare(), 200
@@ -109,7 +115,7 @@ def test_rollbacks_beside_another_receiver_keep_every_message_in_its_place(
             rival.blocking.close()
             rival = client.receiver(work)
 
-    under_leader_kills(cluster, work, pass_on, committed.is_set)
+    under_leader_kills(cluster, work, pass_on, committed.is_set, clients=2)
     eventually("the returns", lambda: cluster[0].get(f"api/queues/%2F/{work}")["messages_unacknowledged"] == 0)
     left, passed = contents(cluster[1], work), contents(cluster[2], done)
     assert passed and left == sorted(left)

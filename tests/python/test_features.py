@@ -8,7 +8,7 @@ import pika
 import pytest
 from pika.adapters.blocking_connection import BlockingChannel
 from proton import Delivery, Message, symbol, timestamp
-from proton.reactor import Copy, Selector
+from proton.reactor import Copy
 from proton.utils import ConnectionClosed, LinkDetached
 
 from client import Client, settle
@@ -41,11 +41,6 @@ def test_a_browser_keeps_to_its_own_queue(client: Client, channel: BlockingChann
     channel.basic_publish("", queue, b"private")
     with pytest.raises(LinkDetached, match="resource-deleted"):
         browser.take()
-
-
-def test_a_selector_is_refused(client: Client, declare: Declare) -> None:
-    with pytest.raises(LinkDetached, match="not-implemented.*selector"):
-        client.receiver(declare(), Selector("colour = 'red'"))
 
 
 def test_the_hostname_names_the_virtual_host(urls: list[str]) -> None:
@@ -94,6 +89,21 @@ def test_a_delayed_message_is_not_early(client: Client, declare: Declare, annota
     assert client.send(queue, late, bad) == [Delivery.ACCEPTED, Delivery.REJECTED]
     assert client.receiver(queue).accept().body == "late"
     assert time.time() >= due - 0.002
+
+
+def test_absolute_times_delay_and_expire_a_message(client: Client, declare: Declare) -> None:
+    dead, due = declare(), time.time() + 0.5
+    queue = declare(dead_letter_exchange="", dead_letter_routing_key=dead)
+    receiver = client.receiver(queue)
+    receiver.link.flow(5)
+    scheduled = Message("scheduled", properties={"_AMQ_SCHED_DELIVERY": int(due * 1000)})
+    client.send(queue, Message("past", expiry_time=due - 60), scheduled, Message("fresh", expiry_time=due + 600))
+    assert sorted(receiver.accept().body for _ in range(2)) == ["fresh", "scheduled"]
+    assert time.time() >= due - 0.002
+    receiver.blocking.close()
+    client.send(queue, Message("soon", expiry_time=time.time() + 0.2))
+    letters = client.receiver(dead)
+    assert [letters.accept().body for _ in range(2)] == ["past", "soon"]
 
 
 def test_a_direct_reply_reaches_a_requester_of_0_9_1(

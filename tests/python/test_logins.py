@@ -175,6 +175,8 @@ def test_a_connection_ends_with_its_token_unless_that_is_renewed(issuer: Issuer,
     log_in(nodes[1], "", issuer.token()).close()
     renewed, expiring, changed = (log_in(nodes[1], "", issuer.token(lasts=lasts)) for lasts in (4, 4, 600))
     renewed.update_secret(issuer.token("mq.configure:*/new"), "renewal")
+    client = Client(f"amqp://{nodes[2].amqp}", user="any", password=issuer.token(lasts=4))
+    assert client.manage("PUT", "/auth/tokens", issuer.token("mq.configure:*/new").encode()) == (204, None)
     with pytest.raises(ConnectionClosedByBroker, match="530.*not a token of the same user"):
         changed.update_secret(issuer.token(sub="bob"), "renewal")
     with pytest.raises(ConnectionClosedByBroker, match="320.*the token has expired"):
@@ -182,6 +184,8 @@ def test_a_connection_ends_with_its_token_unless_that_is_renewed(issuer: Issuer,
     assert may(renewed, lambda channel: channel.queue_declare("new"))
     assert not may(renewed, lambda channel: channel.queue_declare("other"))
     renewed.close()
+    assert [client.manage("DELETE", f"/queues/{name}")[0] for name in ("new", "other")] == [200, 403]
+    client.connection.close()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

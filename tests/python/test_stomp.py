@@ -253,3 +253,13 @@ def test_a_websocket_that_pings_and_reads_nothing_is_closed(cluster: list[Node])
         with pytest.raises(ConnectionError):
             for _ in range(400):
                 plain.sendall((b"\x89\xfd\0\0\0\0" + b"p" * 125) * 1000)
+
+
+@pytest.mark.parametrize("kind", ["queue", "topic"])
+def test_a_subscription_gets_only_what_it_selects(session: Sessions, name: str, kind: str) -> None:
+    client, destination = session(), f"/{kind}/{name}"
+    client.do("SUBSCRIBE", destination=destination, id=1, selector="colour = 'red'")
+    for colour in ("blue", "red"):
+        client.do("SEND", colour, destination=destination, colour=colour)
+    assert client.next().body == "red"
+    assert "position 8" in client.ask("SUBSCRIBE", destination=destination, id=2, selector="colour ?").body

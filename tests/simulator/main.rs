@@ -5,6 +5,7 @@
 mod client;
 mod faults;
 mod features;
+#[allow(dead_code, reason = "each test binary uses a part of it")]
 #[path = "../common/peer.rs"]
 mod peer;
 

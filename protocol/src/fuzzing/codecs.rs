@@ -1,10 +1,11 @@
 //! Fuzz targets for what is read from a socket.
 
 use crate::archive::{Cursor, Decode, Encode};
-use crate::log::{Content, Item, Payload, Record, Records};
-use crate::message::{Death, Message, Past, Properties, Reason, TableRef, check_scheduling};
+use crate::log::{Content, Dialect, Item, Payload, Record, Records, Selector};
+use crate::message::{Death, Message, Past, Properties, Property, Reason, Table, TableRef, check_scheduling};
 use crate::peer;
 use crate::peer::{ChannelInput, ChannelOutput, ConnectionReport, ForwardedRequest, Hello, NodeReport, Shown};
+use crate::selector::{Condition, Field, Fields};
 use crate::wire::amqp10::{Address, Arrival, Sections, put_departure};
 use crate::wire::amqp091::{ContentHeader, Method, PublishMethod};
 use crate::wire::{amqp10, amqp091, mqtt, stomp, stream};
@@ -38,9 +39,12 @@ pub fn amqp10(bytes: &[u8]) {
         let _ = (Begin::parse(fields), Flow::parse(fields), Transfer::parse(fields), Disposition::parse(fields));
         let _ = Open::parse(fields)
             .map(|open| TableRef::checked(open.properties.to_table().view().as_bytes()).map(drop).unwrap());
-        let _ = Attach::parse(fields).map(|attach| [attach.source, attach.target].map(Terminus::parse));
+        for terminus in Attach::parse(fields).into_iter().flat_map(|attach| [attach.source, attach.target]) {
+            let _ = Terminus::parse(terminus).map(|terminus| amqp10::Filters::parse(terminus.filters, b"c"));
+        }
     }
     let _ = (Address::parse(bytes), Sections::parse(bytes).map(|it| amqp10::Control::parse(it.body)));
+    let _ = amqp10::management::parse(bytes);
     let (mut record, address) = (Vec::new(), Address::parse(b"q").unwrap());
     let stored = Arrival::checked(bytes).and_then(|it| it.put_publish(&mut record, &address, b"c", || 1, |_| Ok(())));
     if stored.is_ok() {
@@ -48,6 +52,31 @@ pub fn amqp10(bytes: &[u8]) {
         follow(&publish.message);
         let departed = departure(&publish.message);
         assert_eq!(Sections::checked(&departed).unwrap().bare, Sections::checked(bytes).unwrap().bare);
+        let annotated = amqp10::annotated(&publish.message, Sections::parse(bytes).unwrap().application_properties);
+        let shovelled = amqp091::stored_of_whole(&Message { body: &departed, original: None, ..publish.message });
+        for stored in annotated.into_iter().chain(shovelled) {
+            let passed_on = departure(&Message::parse(&stored).unwrap());
+            assert_eq!(
+                Sections::checked(&passed_on).unwrap().encoded_body,
+                Sections::checked(bytes).unwrap().encoded_body
+            );
+        }
+    }
+}
+
+/// A selector that parses is judged, and what it matches has to meet the requirement by which it is indexed.
+pub fn selector(bytes: &[u8]) {
+    let headers = Table::default().with_integer("a", 1).with_string("b", "text").with_bool("c", true);
+    let properties = &Properties::default().with(Property::Headers, Some(headers.view().as_bytes())).to_bytes();
+    let message = Message { past: Past::None, exchange: b"", routing_key: b"", properties, body: b"", original: None };
+    let fields = Fields::of(&message, 1);
+    for dialect in [Dialect::Jms, Dialect::Sql] {
+        if let Ok(condition) = Condition::parse(&Selector { dialect, text: String::from_utf8_lossy(bytes).into() })
+            && condition.matches(&fields, &mut 0)
+            && let Some((field, keys)) = condition.requirement()
+        {
+            assert!(keys.contains(&fields.get(field).key().unwrap()));
+        }
     }
 }
 
@@ -71,6 +100,9 @@ pub fn stream(bytes: &[u8]) {
 /// A message that was taken has to be well formed in both protocols, also as a dead letter and once it is redriven.
 fn follow(message: &Message) {
     depart_by_mqtt_and_stomp(message);
+    let fields = Fields::of(message, 1);
+    let _ = [Field::JmsMessageId, Field::JmsCorrelationId, Field::JmsType, Field::Property(9)]
+        .map(|it| fields.get(&it).key());
     let death = Death { queue: "q".into(), reason: Reason::Expired, exchange: "d".into(), routing_key: None };
     let mut letter = Vec::new();
     death.write_letter(message, 1, &mut letter);

@@ -64,6 +64,10 @@ impl Dice<'_> {
         if self.one_in(6) { self.pick(&["", "1", "3", "a.b", "*.b", "#", "a.#.*"]) } else { self.word() }
     }
 
+    pub fn selector(&mut self) -> &'static str {
+        self.pick(&["h = 'a'", "h IN ('a', 'b')", "h IS NULL", "JMSPriority < 4", "TRUE", "TRUE", "h ="])
+    }
+
     /// A queue's arguments, or with no prefix a policy's definition.
     pub fn settings(&mut self, prefix: &str) -> Table {
         (0..self.below(6)).fold(Table::default(), |table, _| {
@@ -85,7 +89,8 @@ impl Dice<'_> {
 
     /// A message's headers, or the arguments of a binding or an exchange.
     pub fn fields(&mut self) -> Table {
-        (0..self.below(3)).fold(Table::default(), |table, _| match self.below(8) {
+        (0..self.below(3)).fold(Table::default(), |table, _| match self.below(9) {
+            8 => table.with_string("x-selector", self.selector()),
             0 => table.with_integer("x-delay", self.number() as i64),
             1 => table.with_string("x-group-id", self.word()),
             2 => table.with_array(self.pick(&["CC", "BCC"]), [Value::string(self.key().as_bytes())]),

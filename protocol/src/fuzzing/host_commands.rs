@@ -12,6 +12,8 @@ pub struct Known {
     pub messages: Vec<MessageRef>,
     /// The epochs, each with its channel and the number of its latest delivery.
     pub epochs: Vec<(ChannelId, Epoch, u64)>,
+    /// The scans that have been asked for.
+    pub scans: Vec<(ChannelId, ConsumerId, u64)>,
 }
 
 impl Dice<'_> {
@@ -21,7 +23,10 @@ impl Dice<'_> {
         let (connection, confirms, outlives_errors) = (ConnectionId(channel.0 / 2), self.flag(), !self.one_in(12));
         put_sender(out, Sender { channel, connection, confirms, outlives_errors });
         for _ in 0..=self.below(5) {
-            match self.below(48) {
+            match self.below(54) {
+                53 => self.put_amendment(out, channel, known),
+                52 if let Some(matches) = self.matches(known) => put_command(out, HostCommand::Matches(matches.into())),
+                48.. => put_command(out, self.selecting_command(known)),
                 40.. => self.put_mqtt_record(out),
                 32..40 => self.put_stream_record(out),
                 0..12 => self.with_message(|dice, message| put_publish(out, dice.flag(), message)),
@@ -51,6 +56,46 @@ impl Dice<'_> {
             original: None,
         };
         write(self, &message);
+    }
+
+    fn put_amendment(&mut self, out: &mut Vec<u8>, channel: ChannelId, known: &Known) {
+        let own = known.epochs.iter().rfind(|(holder, ..)| *holder == channel);
+        let (_, epoch, latest) = own.copied().unwrap_or_else(|| (channel, self.epoch(), 1));
+        self.with_message(|_, message| {
+            let mut stored = Vec::new();
+            message.write(&mut stored);
+            put_amendment(out, epoch, latest, &stored);
+        });
+    }
+
+    fn matches(&mut self, known: &Known) -> Option<Matches> {
+        let &(channel, consumer, scan) = known.scans.iter().rev().nth(self.below(2))?;
+        let picked = Vec::from_iter(known.messages.iter().take(12).filter(|_| self.flag()));
+        let messages = picked.into_iter().map(|message| (*message, self.below(2) as u8, self.number())).collect();
+        Some(Matches { channel, consumer, scan, messages, is_last: !self.one_in(3) })
+    }
+
+    /// A command of selectors, subscriptions or the management node.
+    fn selecting_command(&mut self, known: &Known) -> ChannelCommand {
+        use ChannelCommand::*;
+        let (queue, consumer) = (self.name(), ConsumerId(self.id()));
+        let (epoch, subscription) = (self.fresh_epoch(known), self.subscription(consumer));
+        let selector = Selector { dialect: Dialect::Jms, text: self.selector().into() }.into();
+        match self.below(12) {
+            0 => RestoreSelected { queue: QueueId(self.number()), epoch, subscription, selector },
+            1 | 2 => DeclareSubscription { binding: self.binding().into(), definition: self.queue(), queues_max: None },
+            3 => DescribeQueue(queue),
+            4 => {
+                let Binding { source, destination, key, .. } = self.binding();
+                ListBindings { source, destination, key: self.flag().then_some(key) }
+            }
+            5 => ForgetReplyAddress(queue),
+            _ => ConsumeSelected { queue, epoch, subscription, selector },
+        }
+    }
+
+    fn fresh_epoch(&self, known: &Known) -> Epoch {
+        Epoch(uuid::Uuid::from_u64_pair(known.index, self.0.len() as u64))
     }
 
     fn put_placed(&mut self, out: &mut Vec<u8>, known: &Known) {
@@ -106,7 +151,7 @@ impl Dice<'_> {
     fn channel_command(&mut self, known: &Known) -> ChannelCommand {
         use ChannelCommand::*;
         let (name, consumer) = (self.name(), ConsumerId(self.id()));
-        let epoch = Epoch(uuid::Uuid::from_u64_pair(known.index, self.0.len() as u64));
+        let epoch = self.fresh_epoch(known);
         match self.below(48) {
             0..10 => DeclareQueue {
                 name,

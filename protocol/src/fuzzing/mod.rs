@@ -9,7 +9,7 @@ mod script;
 mod stored;
 mod stream_commands;
 
-pub use codecs::{amqp10, amqp091, mqtt, peer_frames, stomp, stream};
+pub use codecs::{amqp10, amqp091, mqtt, peer_frames, selector, stomp, stream};
 pub use script::Script;
 pub use stored::{checkpoints, entries, machine};
 
@@ -23,7 +23,7 @@ mod tests {
         for _ in 0..100 {
             let mut bytes = vec![0; random.usize(..4000)];
             random.fill(&mut bytes);
-            [amqp091, amqp10, mqtt, stomp, stream, peer_frames, entries, checkpoints, machine]
+            [amqp091, amqp10, selector, mqtt, stomp, stream, peer_frames, entries, checkpoints, machine]
                 .into_iter()
                 .for_each(|target| target(&bytes));
         }

@@ -111,6 +111,8 @@ impl Iterator for Script<'_> {
             if let Effect::Delivered(_, checkout) | Effect::Answered(Answer::Got { checkout, .. }) = effect {
                 let latest = checkout.first_number + checkout.messages.len() as u64 - 1;
                 self.known.epochs.push((channel, checkout.epoch, latest));
+            } else if let Effect::Scan(consumer, scan) = effect {
+                self.known.scans.push((channel, *consumer, *scan));
             }
         }
         self.deferred.extend(effects.notices.iter().filter_map(|notice| match notice {

@@ -225,6 +225,8 @@ impl Machine {
 }
 
 #[cfg(test)]
+mod selector_tests;
+#[cfg(test)]
 mod tests;
 #[cfg(test)]
 mod work_tests;

@@ -1,6 +1,6 @@
 //! Users, TLS, the HTTP API and the commands that use it.
 
-mod amqp10;
+pub mod amqp10;
 mod api;
 mod backup;
 mod commands;

@@ -146,3 +146,30 @@ async fn a_direct_reply_passes_the_hooks() {
     let reply = crate::client::next(&mut replies).await;
     assert!(reply.data == b"good" && crate::dead_letters::header(&reply, "signed").is_some());
 }
+
+#[tokio::test]
+async fn a_message_of_amqp_1_0_keeps_its_sections_when_it_is_changed_and_when_it_is_published_again() {
+    use crate::operations::amqp10::Wire;
+    use crate::peer::{Peer, encode};
+    use lockstep_protocol::wire::amqp10::{Descriptor, Sections};
+
+    let (broker, channel) = broker_with::<Censor>(()).await;
+    let socket = tokio::net::TcpStream::connect(broker.amqp_addr().unwrap()).await.unwrap();
+    let mut wire = Wire { socket, peer: Peer::new("guest:guest", 0, 100) };
+    let sent = encode(|sections| {
+        sections.describe(Descriptor::Properties).list(|fields| _ = fields.ulong(7).null().null().string("subject"));
+        sections.describe(Descriptor::Value).list(|items| _ = items.symbol("odd"));
+    });
+    wire.hear().await;
+    wire.sender(0, "q").await;
+    wire.peer.send(0, None, &sent);
+    wire.outcome().await;
+    let delivery = channel.get("q").await.unwrap().unwrap();
+    channel.publish("", "q", delivery.message().clone()).await.unwrap().await.unwrap();
+    wire.peer.receiver(1, "q");
+    wire.peer.flow(Some((1, 0, 1, false)));
+    let payload = wire.message().await.payload;
+    let [sent, got] = [&sent, &payload].map(|it| Sections::checked(it).unwrap());
+    assert_eq!((got.properties, got.encoded_body), (sent.properties, sent.encoded_body));
+    assert_eq!(got.application_properties.entry("signed").as_text(), Some(&b"nobody to q"[..]));
+}

@@ -14,24 +14,24 @@ const SENDER: u32 = 0;
 const RECEIVER: u32 = 1;
 const COORDINATOR: u32 = 2;
 
-struct Line {
+pub(super) struct Line {
     socket: Socket,
-    peer: Peer,
+    pub peer: Peer,
     /// The broker has given the sender credit.
     is_ready: bool,
-    is_over: bool,
+    pub is_over: bool,
 }
 
 impl Line {
-    fn dial(world: &mut World, queue: &str) -> Option<Self> {
+    pub fn dial(world: &mut World, address: &str) -> Option<Self> {
         let (host, window) = (world.random.usize(..world.hosts.len()), world.random.u32(1..20));
         let mut peer = Peer::new("guest:guest", 0, window);
         peer.attach(COORDINATOR, Descriptor::Coordinator, |_| {});
-        peer.sender(SENDER, queue);
+        peer.attach(SENDER, Descriptor::Target, |fields| _ = fields.string(address));
         Some(Self { socket: world.connect(host)?, peer, is_ready: false, is_over: false })
     }
 
-    fn poll(&mut self) -> Option<Heard> {
+    pub fn poll(&mut self) -> Option<Heard> {
         write_some(&mut self.socket, &mut self.peer.unsent);
         while !self.is_over {
             match self.peer.next() {
@@ -47,18 +47,18 @@ impl Line {
 }
 
 #[derive(Default)]
-struct Sender {
+pub(super) struct Sender {
     line: Option<Line>,
-    planned: usize,
-    unaccepted: BTreeSet<usize>,
+    pub planned: usize,
+    pub unaccepted: BTreeSet<usize>,
     /// By delivery id.
     on_their_way: BTreeMap<u32, usize>,
 }
 
 impl Sender {
-    fn step(&mut self, world: &mut World, is_ending: bool) {
+    pub fn step(&mut self, world: &mut World, inbox: &str, is_ending: bool) {
         if self.line.as_ref().is_none_or(|line| line.is_over) {
-            (self.line, self.on_their_way) = (Line::dial(world, "inbox"), BTreeMap::new());
+            (self.line, self.on_their_way) = (Line::dial(world, inbox), BTreeMap::new());
         }
         if !is_ending && self.unaccepted.len() < 8 && world.random.u8(..3) == 0 {
             self.unaccepted.insert(self.planned);
@@ -88,7 +88,7 @@ impl Sender {
 }
 
 #[derive(Default)]
-struct Worker {
+pub(super) struct Worker {
     line: Option<Line>,
     receiver: Receiver,
     held: Vec<Received>,
@@ -104,10 +104,26 @@ struct Receiver {
     limit: u32,
 }
 
+/// Where a worker takes messages from and sends them to, and the digits in which their numbers end.
+pub(super) struct Route {
+    pub from: &'static str,
+    pub to: &'static str,
+    pub digits: &'static str,
+}
+
+/// The selector for the numbers that end in one of these digits. With none it is blank, and takes all.
+pub(super) fn ending_in(digits: &str) -> String {
+    Vec::from_iter(digits.chars().map(|digit| format!("JMSMessageID LIKE '%{digit}'"))).join(" OR ")
+}
+
+pub(super) fn ends_in(text: &str, digits: &str) -> bool {
+    digits.is_empty() || text.ends_with(|digit| digits.contains(digit))
+}
+
 impl Worker {
-    fn step(&mut self, world: &mut World, is_ending: bool) {
+    pub fn step(&mut self, world: &mut World, route: &Route, is_ending: bool) {
         if self.line.as_ref().is_none_or(|line| line.is_over) {
-            *self = Self { line: Line::dial(world, "outbox"), ..Self::default() };
+            *self = Self { line: Line::dial(world, route.to), ..Self::default() };
         }
         let Self { line: Some(line), receiver, held, is_transacting } = self else { return };
         while let Some(heard) = line.poll() {
@@ -115,6 +131,7 @@ impl Worker {
                 Heard::Message(received) => {
                     receiver.count += 1;
                     assert!(receiver.count <= receiver.limit, "a message came beyond the credit");
+                    assert!(ends_in(&received.text(), route.digits), "a message came that does not match");
                     held.extend((!receiver.is_detaching).then_some(received));
                 }
                 Heard::Flow { handle: RECEIVER, count, credit, is_drained: true } => {
@@ -142,7 +159,7 @@ impl Worker {
             return;
         }
         if !std::mem::replace(&mut receiver.is_attached, true) {
-            line.peer.receiver(RECEIVER, "inbox");
+            line.peer.select(RECEIVER, route.from, &ending_in(route.digits), 0);
         }
         match world.random.u8(..if is_ending { 60 } else { 64 }) {
             0..20 if !held.is_empty() && !std::mem::replace(is_transacting, true) => _ = line.peer.declare(COORDINATOR),
@@ -152,7 +169,8 @@ impl Worker {
                 line.peer.flow(Some((RECEIVER, receiver.count, receiver.limit - receiver.count, receiver.is_draining)));
             }
             30..40 => line.peer.flow(None),
-            60..63 => held.pop().into_iter().for_each(|it| line.peer.settle(it.id, Descriptor::Released, None)),
+            60 => held.pop().into_iter().for_each(|it| line.peer.annotate(it.id, "x-opt-seen")),
+            61..63 => held.pop().into_iter().for_each(|it| line.peer.settle(it.id, Descriptor::Released, None)),
             63 => {
                 line.peer.detach(RECEIVER);
                 (receiver.is_detaching, *held) = (true, Vec::new());
@@ -161,6 +179,8 @@ impl Worker {
         }
     }
 }
+
+const ROUTE: Route = Route { from: "/queues/inbox", to: "/queues/outbox", digits: "" };
 
 #[derive(Default)]
 struct Clients {
@@ -177,16 +197,16 @@ pub(super) fn begin(world: &mut World) -> Box<dyn Feature> {
 
 impl Feature for Clients {
     fn step(&mut self, world: &mut World) {
-        self.sender.step(world, false);
-        self.workers.iter_mut().for_each(|worker| worker.step(world, false));
+        self.sender.step(world, ROUTE.from, false);
+        self.workers.iter_mut().for_each(|worker| worker.step(world, &ROUTE, false));
     }
 
     fn judge(self: Box<Self>, world: &mut World) {
         let (Self { mut sender, mut workers }, whole) = (*self, world.whole_host());
         world.step_millis = 1..=TIMED_STEP_MAX;
         world.run_until("every message to be passed on", |world| {
-            sender.step(world, true);
-            workers.iter_mut().for_each(|worker| worker.step(world, true));
+            sender.step(world, ROUTE.from, true);
+            workers.iter_mut().for_each(|worker| worker.step(world, &ROUTE, true));
             sender.unaccepted.is_empty()
                 && world.queue(whole, "outbox").is_some_and(|done| done.messages() >= sender.planned as u64)
         });
@@ -203,7 +223,7 @@ impl Feature for Clients {
 fn a_silent_client_is_closed_after_a_minute_and_its_message_returned() {
     let mut world = World::new(1, 1);
     world.fill(0, "inbox", Table::default(), ["held"]);
-    let (mut line, start) = (Line::dial(&mut world, "inbox").unwrap(), world.now);
+    let (mut line, start) = (Line::dial(&mut world, ROUTE.from).unwrap(), world.now);
     line.peer.receiver(RECEIVER, "inbox");
     line.peer.flow(Some((RECEIVER, 0, 1, false)));
     world.find("the message", |_| line.poll().filter(|heard| matches!(heard, Heard::Message(_))));

@@ -1,6 +1,7 @@
 //! What a run of the search may have beside the core workload. To put a feature into the search, add it to [`ALL`].
 
 mod amqp10;
+mod jms;
 mod links;
 mod membership;
 mod mqtt;
@@ -35,7 +36,7 @@ pub struct Kind {
 const PLAIN: Kind = Kind { name: "", begin: |_| unreachable!(), plugin: None, virtual_host: None, is_timed: false };
 
 /// Links come first, since they wait for their own consumers to be the only ones.
-pub const ALL: [Kind; 7] = [
+pub const ALL: [Kind; 8] = [
     Kind { name: "links", begin: links::begin, plugin: Some(links::plugin), virtual_host: Some(links::FAR), ..PLAIN },
     Kind { name: "scheduling", begin: scheduling::begin, is_timed: true, ..PLAIN },
     Kind { name: "AMQP 1.0", begin: amqp10::begin, is_timed: true, ..PLAIN },
@@ -43,6 +44,7 @@ pub const ALL: [Kind; 7] = [
     Kind { name: "upgrades", begin: upgrades::begin, ..PLAIN },
     Kind { name: "observers", begin: observers::begin, ..PLAIN },
     Kind { name: "MQTT", begin: mqtt::begin, ..PLAIN },
+    Kind { name: "JMS", begin: jms::begin, is_timed: true, ..PLAIN },
 ];
 
 /// The longest step of a run that is timed, in milliseconds.

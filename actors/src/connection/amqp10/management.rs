@@ -8,7 +8,7 @@ use super::{LinkId, Shared, Stage};
 use lockstep_protocol::channel::{Reply, Request};
 use lockstep_protocol::log::Binding;
 use lockstep_protocol::wire::amqp10::management::{self, Body, Operation, REQUEST_BYTES_MAX};
-use lockstep_protocol::wire::amqp10::{Condition, Failure, Sections};
+use lockstep_protocol::wire::amqp10::{Condition, Failure};
 use lockstep_protocol::{Cause, Fault, Name};
 
 /// What a response needs of its request.
@@ -29,7 +29,7 @@ pub(super) fn take_request(link: LinkId, payload: &[u8], shared: &mut Shared) ->
         let cause = format!("a management request is larger than the limit of {REQUEST_BYTES_MAX} bytes");
         return Err(Condition::MESSAGE_SIZE_EXCEEDED.because(cause));
     }
-    let (id, operation) = management::parse(&Sections::checked(payload)?);
+    let (id, operation) = management::parse(payload)?;
     let is_declaration = matches!(operation, Ok(Operation::PutQueue(..) | Operation::PutExchange(..)));
     let mut pending =
         Box::new(Pending { link, id, queue: Name::default(), is_declaration, is_new: false, failure: None });

@@ -8,7 +8,7 @@ use super::{LinkId, Shared};
 use crate::shared::hooks::Need;
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
-use lockstep_protocol::log::{Binding, Destination, QueueDefinition};
+use lockstep_protocol::log::{Binding, Destination, Outcome, QueueDefinition};
 use lockstep_protocol::message::{REPLY_QUEUE, Table};
 use lockstep_protocol::topic::TOPIC_EXCHANGE;
 use lockstep_protocol::wire::amqp10::{
@@ -35,6 +35,14 @@ pub(super) struct Opening<'a> {
 
 pub(super) fn has(capabilities: Value, name: &str) -> bool {
     capabilities.symbols().any(|it| it == name.as_bytes())
+}
+
+/// What a JMS client says that its node is.
+fn kind_of(terminus: &Terminus) -> Option<NodeKind> {
+    let is = |names: [&str; 2]| names.iter().any(|name| has(terminus.capabilities, name));
+    is(["topic", "temporary-topic"])
+        .then_some(NodeKind::Topic)
+        .or(is(["queue", "temporary-queue"]).then_some(NodeKind::Queue))
 }
 
 impl Opening<'_> {
@@ -74,6 +82,8 @@ impl Opening<'_> {
             return Ok(Request::ConsumeReplies(outbound.consumer.clone()));
         }
         outbound.default_outcome = State::parse(source.default_outcome)?.outcome;
+        // A JMS client asks for that too, but fails what its application has seen by itself, and leaves only its prefetch.
+        outbound.fails_what_is_left = outbound.default_outcome == Some(Outcome::Fail) && kind_of(&source).is_none();
         let filters = Filters::parse(source.filters, self.shared.container_id())?;
         let invalid = |cause| Condition::INVALID_FIELD.because(cause);
         let address = self.find(&source)?.ok_or_else(|| invalid("a source has an address, or is dynamic"))?;
@@ -131,9 +141,7 @@ impl Opening<'_> {
 
     /// The terminus's address, if it has one. A dynamic node is made here.
     fn find(&mut self, terminus: &Terminus) -> Result<Option<Address>, Failure> {
-        let is = |names: [&str; 2]| names.iter().any(|name| has(terminus.capabilities, name));
-        let kind = is(["topic", "temporary-topic"]).then_some(NodeKind::Topic);
-        let kind = kind.or(is(["queue", "temporary-queue"]).then_some(NodeKind::Queue));
+        let kind = kind_of(terminus);
         if !terminus.is_dynamic {
             return terminus.address.map(|address| Address::parse_as(address, kind)).transpose();
         }

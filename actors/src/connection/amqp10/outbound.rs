@@ -35,6 +35,8 @@ pub(super) struct Outbound {
     pub held: VecDeque<(Delivery, Permit)>,
     released: u64,
     pub default_outcome: Option<Outcome>,
+    /// Whether what the client leaves unsettled when it detaches counts as failed deliveries.
+    pub fails_what_is_left: bool,
     pub is_presettled: bool,
     pub message_bytes_max: Option<u64>,
     /// The delivery count and its limit. Both count from the link's beginning, and do not wrap.

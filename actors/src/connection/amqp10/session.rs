@@ -184,6 +184,8 @@ impl Session {
     pub fn close_link(&mut self, handle: u32, failure: Option<Failure>, is_closing: bool, shared: &mut Shared) {
         if self.release(handle, shared) {
             let (link, mut request) = (&self.links[&handle], Request::Barrier);
+            // RabbitMQ's JavaScript client blames a failed link only if its detach comes with the last outcome.
+            let is_over = failure.is_some() && matches!(&link.role, Role::Inbound(it) if it.is_for_publishes());
             if let Role::Outbound(outbound) = &link.role {
                 // To close the link of a durable subscription is to unsubscribe.
                 if let Origin::DurableSubscription(name) = &outbound.origin
@@ -197,7 +199,12 @@ impl Session {
             if let Some(failure) = &failure {
                 tracing::info!("detaching a link of {}: {failure}", shared.io.facts.client());
             }
-            shared.requests.ask(request, Awaited::Detach { link: (self.channel, handle), failure, is_closing });
+            match is_over && shared.requests.awaited.is_empty() && shared.requests.unconfirmed.is_empty() {
+                true => self.put_detach(handle, failure.as_ref(), is_closing, shared),
+                false => {
+                    shared.requests.ask(request, Awaited::Detach { link: (self.channel, handle), failure, is_closing })
+                }
+            }
         }
     }
 

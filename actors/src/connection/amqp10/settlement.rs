@@ -98,7 +98,7 @@ impl Session {
                 // Much of it may be prefetch that nobody saw, so it counts only if the source asked for that. Its other
                 // default outcomes are not followed, since they would lose what nobody has handled.
                 let role = self.links.get(&delivery.handle).map(|link| &link.role);
-                let fails = matches!(role, Some(Role::Outbound(link)) if link.default_outcome == Some(Outcome::Fail));
+                let fails = matches!(role, Some(Role::Outbound(link)) if link.fails_what_is_left);
                 let outcome = if fails { Outcome::Fail } else { Outcome::Release };
                 if let Some(tag) = delivery.tag {
                     shared.requests.settle(tag, outcome);

@@ -12,9 +12,15 @@ use crate::message::{
 pub fn put_departure<'a>(out: &mut Vec<u8>, message: &Message<'a>, is_redelivered: bool) -> &'a [u8] {
     let (properties, mut writer) = (message.parsed_properties(), Writer::new(out));
     let original = message.original.and_then(|original| Sections::parse(original.payload()).ok());
-    put_header(&mut writer, &properties, is_redelivered);
+    let failures = is_redelivered.then(|| properties.headers().get(DELIVERY_COUNT_HEADER)?.as_integer());
+    let failures = failures.map(|count| count.unwrap_or(0) as u32);
+    put_header(&mut writer, &properties, failures);
     writer.describe(Descriptor::MessageAnnotations).map(|entries| {
         put_annotations(entries, message, &properties, original.as_ref().map(|sections| sections.annotations));
+        // In RabbitMQ this counts releases too, and only the last of those is known here.
+        if let Some(failures) = failures {
+            entries.symbol(DELIVERY_COUNT_HEADER).ulong(failures.max(1).into());
+        }
     });
     if let Some(original) = original {
         return original.bare;
@@ -36,16 +42,15 @@ pub fn put_departure<'a>(out: &mut Vec<u8>, message: &Message<'a>, is_redelivere
 
 /// The header section is the broker's, so it is made afresh from the properties that the machine goes by.
 #[inline]
-fn put_header(writer: &mut Writer, properties: &Properties, is_redelivered: bool) {
+fn put_header(writer: &mut Writer, properties: &Properties, failures: Option<u32>) {
     let ttl = properties.get(Property::Expiration).and_then(parse_expiration);
-    let count = is_redelivered.then(|| properties.headers().get(DELIVERY_COUNT_HEADER)?.as_integer()).flatten();
     writer.describe(Descriptor::Header).list(|fields| {
         fields
             .bool(properties.get(Property::DeliveryMode) == Some(&[2]))
             .maybe(properties.get(Property::Priority).and_then(<[u8]>::first).copied(), Writer::ubyte)
             .maybe(ttl.map(|millis| u32::try_from(millis).unwrap_or(u32::MAX)), Writer::uint)
-            .bool(!is_redelivered)
-            .uint(count.unwrap_or(0) as u32);
+            .bool(failures.is_none())
+            .uint(failures.unwrap_or(0));
     });
 }
 
@@ -55,7 +60,7 @@ fn put_annotations(entries: &mut Writer, message: &Message, properties: &Propert
     let is_of_death =
         |name: &[u8]| is_dead && (name.starts_with(b"x-first-death-") || name.starts_with(b"x-last-death-"));
     let is_replaced = |name: &[u8]| {
-        matches!(name, b"x-exchange" | b"x-routing-key" | b"x-stream-offset")
+        matches!(name, b"x-exchange" | b"x-routing-key" | b"x-stream-offset" | b"x-delivery-count")
             || is_dead && matches!(name, b"x-opt-deaths" | b"x-death")
     };
     for (key, value) in original.into_iter().flat_map(Value::pairs) {
@@ -66,7 +71,7 @@ fn put_annotations(entries: &mut Writer, message: &Message, properties: &Propert
     for (name, value) in properties.headers().iter().take_while(|_| is_dead || original.is_none()) {
         match name {
             b"x-death" if is_dead => put_deaths(entries.symbol("x-opt-deaths"), value),
-            _ if is_replaced(name) || name == DELIVERY_COUNT_HEADER.as_bytes() => {}
+            _ if is_replaced(name) => {}
             _ if original.is_some() && !is_of_death(name) => {}
             b"CC" => put_converted(entries.symbol("x-cc"), value),
             _ if name.starts_with(b"x-") => put_converted(entries.symbol(name), value),

@@ -1,7 +1,8 @@
 //! The requests that RabbitMQ's clients send to the `/management` node, and its responses. They follow HTTP over AMQP.
 
-use super::{Address, Descriptor, Sections, Value, Writer};
+use super::{Address, Descriptor, Value, Writer};
 use crate::Name;
+use crate::archive::{Cursor, Malformed};
 use crate::log::{Binding, Destination, ExchangeDefinition, QueueDefinition};
 use crate::machine::QueueDescription;
 use crate::message::{Table, TableRef};
@@ -44,11 +45,22 @@ pub struct Nodes {
 }
 
 /// Returns the request's id, encoded, and what it asks for or else what is wrong with it.
-pub fn parse(sections: &Sections) -> (Vec<u8>, Result<Operation, String>) {
-    let ([id, _, target, method], mut encoded) = (sections.properties.fields().unwrap_or([Value::NULL; 4]), Vec::new());
+pub fn parse(payload: &[u8]) -> Result<(Vec<u8>, Result<Operation, String>), Malformed> {
+    let (mut input, [mut properties, mut body], mut encoded) = (Cursor(payload), [Value::NULL; 2], Vec::new());
+    // The sections may come in any order, since RabbitMQ's Python client puts an empty body first.
+    while !input.0.is_empty() {
+        let section = Value::read(&mut input)?;
+        section.check()?;
+        match section.descriptor() {
+            Some(Descriptor::Properties) => properties = section,
+            Some(Descriptor::Value | Descriptor::Data) => body = section.described(),
+            _ => {}
+        }
+    }
+    let [id, _, target, method] = properties.fields()?;
     Writer::new(&mut encoded).copy(id);
     let [method, target] = [method, target].map(|field| field.as_text().unwrap_or_default());
-    (encoded, operation(method, target, sections.body.described()))
+    Ok((encoded, operation(method, target, body)))
 }
 
 fn operation(method: &[u8], target: &[u8], body: Value) -> Result<Operation, String> {
@@ -173,7 +185,7 @@ fn location(Binding { source, destination, key, arguments }: &Binding) -> String
 
 /// A response's payload. `id` is what [`parse`] has returned.
 pub fn response(id: &[u8], status: u16, body: Body) -> Vec<u8> {
-    let (mut out, id) = (Vec::new(), Value::read(&mut crate::archive::Cursor(id)).unwrap_or(Value::NULL));
+    let (mut out, id) = (Vec::new(), Value::read(&mut Cursor(id)).unwrap_or(Value::NULL));
     let mut writer = Writer::new(&mut out);
     writer
         .describe(Descriptor::Properties)
@@ -188,8 +200,14 @@ pub fn response(id: &[u8], status: u16, body: Body) -> Vec<u8> {
             let QueueDescription { definition, kind, messages, consumers } = description;
             it.string("name").string(&**name).string("vhost").string(&**virtual_host).string("type").string(&**kind);
             it.string("message_count").ulong(*messages).string("consumer_count").uint(*consumers as u32);
-            it.string("durable").bool(definition.durable).string("auto_delete").bool(definition.auto_delete);
-            it.string("exclusive").bool(definition.exclusive).string("arguments").table(definition.arguments.view());
+            it.string("durable")
+                .bool_in_a_byte(definition.durable)
+                .string("auto_delete")
+                .bool_in_a_byte(definition.auto_delete);
+            it.string("exclusive")
+                .bool_in_a_byte(definition.exclusive)
+                .string("arguments")
+                .table(definition.arguments.view());
             it.string("replicas").strings(&nodes.replicas);
             nodes.leader.iter().for_each(|leader| _ = it.string("leader").string(leader));
         }),

@@ -61,6 +61,11 @@ impl<'a> Writer<'a> {
         self.fixed(if value { TRUE } else { FALSE }, &[])
     }
 
+    /// RabbitMQ's JavaScript client reads a queue's flags only in this form.
+    pub fn bool_in_a_byte(&mut self, value: bool) -> &mut Self {
+        self.fixed(BOOLEAN, &[value.into()])
+    }
+
     #[inline]
     pub fn ubyte(&mut self, value: u8) -> &mut Self {
         self.fixed(UBYTE, &[value])

@@ -43,15 +43,13 @@ async fn each_fault_gets_its_condition_and_the_node_goes_on() {
         }),
         ("link amqp:not-found", |it| it.sender(1, "absent")),
         ("link amqp:not-found", |it| it.receiver(1, "absent")),
-        ("link amqp:not-implemented", |it| it.receiver(1, "amq.rabbitmq.reply-to")),
+        ("link amqp:invalid-field: direct replies", |it| it.receiver(1, "amq.rabbitmq.reply-to")),
         ("link amqp:invalid-field", |it| it.attach(1, Descriptor::Target, |fields| _ = fields.string("/topic/news"))),
-        ("link amqp:not-implemented: the filter 'jms-selector'", |it| {
-            source(it, |fields| _ = fields.null().map(|filters| _ = filters.symbol("jms-selector").string("a = 1")));
+        ("link amqp:not-implemented: the filter 'xpath'", |it| {
+            source(it, |fields| _ = fields.null().map(|filters| _ = filters.symbol("xpath").string("/a")));
         }),
-        ("link amqp:not-implemented: the capability 'topic'", |it| {
-            source(it, |it| _ = it.null().null().null().null().symbol("topic"))
-        }),
-        ("link amqp:not-implemented", |it| {
+        ("link amqp:invalid-field: invalid selector at position 11", |it| it.select(1, "q", "a = 1 AND ) b", 0)),
+        ("link amqp:not-implemented: distributed transactions (XA)", |it| {
             it.attach(1, Descriptor::Coordinator, |it| _ = it.symbol("amqp:distributed-transactions"))
         }),
         ("link amqp:link:transfer-limit-exceeded", |it| {

@@ -148,3 +148,33 @@ async fn a_range_settles_only_the_ids_that_it_names() {
     wire.fails_with("session amqp:invalid-field").await;
     assert_eq!(node.take_all("q").await, numbered(0..2));
 }
+
+#[tokio::test]
+async fn each_receiver_hears_whether_it_is_the_single_active_one() {
+    let node = node_with_queue(json!({ "x-queue-type": "quorum", "x-single-active-consumer": true })).await;
+    let mut wire = Wire::open(&node).await;
+    for handle in [1, 2] {
+        wire.peer.receiver(handle, "q");
+        assert_eq!(wire.news().await, Heard::Turn(handle, handle == 1));
+    }
+    wire.peer.detach(1);
+    let news = [wire.news().await, wire.news().await];
+    assert!(news.contains(&Heard::Turn(2, true)), "{news:?}");
+}
+
+#[tokio::test]
+async fn what_a_jms_consumer_has_only_prefetched_does_not_count_as_failed() {
+    let node = node_with_queue(json!({ "x-queue-type": "quorum", "x-delivery-limit": 1 })).await;
+    node.channel().await.1.fill("q", ["prefetched"]).await;
+    let mut wire = Wire::open(&node).await;
+    for handle in 0..3 {
+        wire.peer.attach(handle, Descriptor::Source, |fields| {
+            fields.string("q").null().null().null().null().null().null().null();
+            fields.describe(Descriptor::Modified).list(|it| _ = it.bool(true)).null().symbol("queue");
+        });
+        wire.peer.flow(Some((handle, 0, 1, false)));
+        assert_eq!(wire.message().await.text(), "prefetched");
+        wire.peer.detach(handle);
+        wire.news().await;
+    }
+}

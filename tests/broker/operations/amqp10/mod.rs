@@ -14,7 +14,7 @@ use lockstep_protocol::wire::amqp10::Descriptor;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-pub(super) struct Wire<Socket = TcpStream> {
+pub struct Wire<Socket = TcpStream> {
     pub socket: Socket,
     pub peer: Peer,
 }

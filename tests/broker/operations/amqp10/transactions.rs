@@ -122,3 +122,20 @@ async fn two_commits_in_one_write_that_together_exceed_a_peer_frame_are_both_rep
         node.holds("q", 20).await;
     }
 }
+
+#[tokio::test]
+async fn what_is_acquired_in_a_transaction_goes_back_if_that_is_rolled_back() {
+    let node = node_with_queue(json!({})).await;
+    node.channel().await.1.fill("q", ["input"]).await;
+    let mut wire = Wire::open(&node).await;
+    let id = wire.begin_transaction().await;
+    wire.peer.receiver(1, "q");
+    wire.peer.put(Descriptor::Flow, |fields| {
+        fields.uint(0).uint(100).uint(1).uint(100).uint(1).uint(0).uint(1).null().null().null();
+        fields.map(|properties| _ = properties.symbol("txn-id").binary(&id));
+    });
+    assert_eq!(wire.message().await.text(), "input");
+    wire.peer.discharge(COORDINATOR, &id, true);
+    assert_eq!([wire.outcome().await.0, wire.outcome().await.0], [Descriptor::Released, Descriptor::Accepted]);
+    assert_eq!(node.take_all("q").await, ["input"]);
+}

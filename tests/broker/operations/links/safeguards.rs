@@ -31,7 +31,8 @@ async fn a_bad_uri_or_key_is_refused_with_its_cause_and_without_its_password() {
         (shovel("src-prefetch-count", json!(-1)), "'src-prefetch-count' has to be a whole number"),
         (shovel("src-delete-after", json!("soon")), "never, queue-length or a number"),
         (shovel("ack-mode", json!("sometimes")), "one of on-confirm"),
-        (shovel("src-protocol", json!("amqp10")), "AMQP 1.0"),
+        (shovel("src-protocol", json!("amqp10")), "give 'src-address'"),
+        (shovel("src-consumer-args", json!({ "x-selector": "a =" })), "at position 4"),
         (("shovel", json!("amqp://u:hunter2@host")), "a JSON object"),
         (("mirror", json!({ "src-uri": "amqp://u:hunter2@host" })), "'src-queue' is missing"),
         (("federation-upstream", json!({ "uri": "amqp://host", "max-hops": 0 })), "'max-hops'"),
@@ -43,7 +44,7 @@ async fn a_bad_uri_or_key_is_refused_with_its_cause_and_without_its_password() {
         assert!(status == 400 && reason.contains(cause) && !reason.contains("hunter2"), "{value}: {status} {answer}");
         let file = json!({ "parameters": [{ "component": component, "vhost": "/", "name": "l", "value": value }] });
         let (status, answer) = node.call_as(ADMIN, "POST", "definitions", file).await;
-        let is_kept = ["always verified", "AMQP 1.0", "vhost 'nowhere'"].contains(&cause);
+        let is_kept = ["always verified", "vhost 'nowhere'"].contains(&cause);
         assert_eq!(status == 400, !is_kept, "{value}: {answer}");
     }
 }
