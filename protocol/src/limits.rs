@@ -72,3 +72,5 @@ pub const LIKE_STEPS_MAX: u64 = 512 << 10;
 pub const SELECTIVE_CONSUMERS_MAX: usize = 4096;
 /// The limit on the bindings between one source and one destination that a client can have listed.
 pub const LISTED_BINDINGS_MAX: usize = 1024;
+/// The limit on all their arguments.
+pub const LISTED_BINDING_BYTES_MAX: usize = 256 << 10;

@@ -31,6 +31,8 @@ pub(super) struct Link {
     terminus: Terminus,
     /// What the broker is sent once it has accepted the login.
     after_login: Vec<u8>,
+    /// The link's name, which is the container's too.
+    name: String,
     /// The protocol header that has to come next, if one does.
     header: Option<&'static [u8; 8]>,
     pub idle_seconds: u16,
@@ -58,6 +60,8 @@ struct Receiving {
     /// The ids of the unsettled deliveries, the last of which has the last tag.
     unsettled: VecDeque<u32>,
     last_tag: u64,
+    /// Why a message cannot be passed on. That ends the link, once those before it are settled.
+    failure: Option<Failure>,
 }
 
 #[derive(Default)]
@@ -74,7 +78,7 @@ struct Sending {
 }
 
 impl Link {
-    /// Begins the handshake. [`Self::receive`] gives `channel.open-ok` when the link is attached.
+    /// Begins the handshake. [`Self::receive`] gives `connection.open-ok` at its end, and `channel.open` attaches the link.
     pub fn open(uri: &Uri, terminus: Terminus, greeting: &Greeting, out: &mut Vec<u8>) -> Self {
         let host = uri.address.as_deref().and_then(|address| address.rsplit_once(':')).map_or("", |(host, _)| host);
         let of_path = uri.virtual_host.as_ref().map(|name| [b"vhost:", &name[..]].concat());
@@ -96,19 +100,10 @@ impl Link {
                     .string(&greeting.connection_name);
             });
         });
-        put_frame(&mut later, 0, Descriptor::Begin, |it| _ = it.null().uint(0).uint(WINDOW).uint(WINDOW));
-        put_frame(&mut later, 0, Descriptor::Attach, |it| {
-            it.string(&name).uint(0).bool(terminus.is_source).ubyte(0).ubyte(0);
-            for (kind, is_theirs) in
-                [(Descriptor::Source, terminus.is_source), (Descriptor::Target, !terminus.is_source)]
-            {
-                it.describe(kind).list(|it| _ = it.maybe(is_theirs.then_some(&*terminus.address), Writer::string));
-            }
-            it.null().null().maybe((!terminus.is_source).then_some(0), Writer::uint);
-        });
         Self {
             terminus,
             after_login: later,
+            name,
             header: Some(SASL_HEADER),
             idle_seconds,
             properties: Table::default(),
@@ -125,6 +120,18 @@ impl Link {
         }
     }
 
+    fn attach(&self, out: &mut Vec<u8>) {
+        let Terminus { address, is_source } = &self.terminus;
+        put_frame(out, 0, Descriptor::Begin, |it| _ = it.null().uint(0).uint(WINDOW).uint(WINDOW));
+        put_frame(out, 0, Descriptor::Attach, |it| {
+            it.string(&self.name).uint(0).bool(*is_source).ubyte(0).ubyte(0);
+            for (kind, is_theirs) in [(Descriptor::Source, *is_source), (Descriptor::Target, !is_source)] {
+                it.describe(kind).list(|it| _ = it.maybe(is_theirs.then_some(&**address), Writer::string));
+            }
+            it.null().null().maybe((!is_source).then_some(0), Writer::uint);
+        });
+    }
+
     pub fn waiting_bytes(&self) -> usize {
         self.sending.waiting_bytes
     }
@@ -133,6 +140,7 @@ impl Link {
     pub fn send(&mut self, method: &Method, out: &mut Vec<u8>) {
         let receiving = &mut self.receiving;
         match *method {
+            Method::ChannelOpen => return self.attach(out),
             Method::BasicQos { prefetch_count, .. } => receiving.prefetch = prefetch_count.into(),
             Method::BasicAck { tag, .. } => {
                 let count = receiving.unsettled.len().saturating_sub(receiving.last_tag.saturating_sub(tag) as usize);
@@ -143,15 +151,33 @@ impl Link {
                         it.bool(true).uint(run[0]).uint(run[run.len() - 1]).bool(true).verdict(Verdict::Accepted);
                     });
                 }
+                if receiving.failure.is_some() {
+                    return self.close_if_failed(out);
+                }
             }
-            Method::ConnectionClose { .. } => {
-                self.is_closing = true;
-                return put_frame(out, 0, Descriptor::Close, |_| {});
-            }
+            Method::ConnectionClose { .. } => return self.close(out),
             _ => return,
         }
-        let held = receiving.unsettled.len() + usize::from(receiving.partial.is_some());
-        self.put_flow(self.receiving.prefetch.saturating_sub(held as u32), false, out);
+        self.give_credit(out);
+    }
+
+    fn close(&mut self, out: &mut Vec<u8>) {
+        if !std::mem::replace(&mut self.is_closing, true) {
+            put_frame(out, 0, Descriptor::Close, |_| {});
+        }
+    }
+
+    fn close_if_failed(&mut self, out: &mut Vec<u8>) {
+        if self.receiving.failure.is_some() && self.receiving.unsettled.is_empty() {
+            self.close(out);
+        }
+    }
+
+    fn give_credit(&self, out: &mut Vec<u8>) {
+        let held = self.receiving.unsettled.len() + usize::from(self.receiving.partial.is_some());
+        if self.receiving.failure.is_none() {
+            self.put_flow(self.receiving.prefetch.saturating_sub(held as u32), false, out);
+        }
     }
 
     fn put_flow(&self, credit: u32, is_drained: bool, out: &mut Vec<u8>) {
@@ -239,6 +265,7 @@ impl Link {
                 let open = Open::parse(value)?;
                 (self.properties, self.remote_idle_millis) = (open.properties.to_table(), open.idle_millis);
                 self.frame_max = open.frame_max.clamp(wire::FRAME_BYTES_MIN, FRAME_BYTES_MAX) as usize;
+                return Ok(Some(Received::Method(Method::ConnectionOpenOk)));
             }
             Descriptor::Begin => {
                 let begin = Begin::parse(value)?;
@@ -252,11 +279,24 @@ impl Link {
                 return Ok(is_attached.then_some(Received::Method(Method::ChannelOpenOk)));
             }
             Descriptor::Flow => self.take_flow(&Flow::parse(value)?, out),
+            Descriptor::Transfer if self.receiving.failure.is_some() => {}
             Descriptor::Transfer if self.terminus.is_source => {
-                return self.take_transfer(&Transfer::parse(value)?, payload);
+                let transfer = Transfer::parse(value)?;
+                match self.take_transfer(&transfer, payload) {
+                    Ok(_) if transfer.is_aborted => self.give_credit(out),
+                    Ok(received) => return Ok(received),
+                    Err(failure) => self.receiving.failure = Some(failure),
+                }
+                self.close_if_failed(out);
             }
             Descriptor::Disposition => self.take_disposition(value)?,
-            Descriptor::Close if self.is_closing => return Ok(Some(Received::Method(Method::ConnectionCloseOk))),
+            Descriptor::Close if self.is_closing => {
+                return self
+                    .receiving
+                    .failure
+                    .take()
+                    .map_or(Ok(Some(Received::Method(Method::ConnectionCloseOk))), Err);
+            }
             Descriptor::Detach => return says(value.fields::<3>()?[2]),
             Descriptor::End | Descriptor::Close => return says(value.fields::<1>()?[0]),
             other => return Err(format!("the broker sent {} out of turn", other.symbol()).into()),
@@ -279,9 +319,10 @@ impl Link {
     }
 
     fn take_disposition(&mut self, value: Value) -> Result<(), Failure> {
-        let (Disposition { is_receiver, first, last, state, .. }, begun) =
+        let (Disposition { is_receiver, first, last, is_settled, state }, begun) =
             (Disposition::parse(value)?, self.sending.begun);
-        let Some(outcome) = state.outcome.filter(|_| is_receiver) else { return Ok(()) };
+        let outcome = state.outcome.or(is_settled.then_some(Outcome::Release));
+        let Some(outcome) = outcome.filter(|_| is_receiver) else { return Ok(()) };
         // Ids wrap, and the latest use of each is meant.
         let [first, last] =
             [first, last].map(|id| begun.saturating_sub((begun as u32).wrapping_sub(id).wrapping_sub(1).into()));

@@ -124,7 +124,7 @@ impl Client {
                 silent_ticks_max: 0,
             };
             match greeting.terminus.clone() {
-                Some(terminus) => client.attach(uri, terminus, &greeting).await?,
+                Some(terminus) => client.open_amqp10(uri, terminus, &greeting).await?,
                 None => client.open(uri, virtual_host, greeting).await?,
             }
             Ok::<_, Failure>(client)
@@ -133,7 +133,7 @@ impl Client {
         opened.map_err(|error| format!("cannot connect to {uri}: {error}").into())
     }
 
-    async fn attach(&mut self, uri: &Uri, terminus: Terminus, greeting: &Greeting) -> Result<(), Failure> {
+    async fn open_amqp10(&mut self, uri: &Uri, terminus: Terminus, greeting: &Greeting) -> Result<(), Failure> {
         self.link = Some(amqp10::Link::open(uri, terminus, greeting, &mut self.output).into());
         self.reply().await?;
         let link = self.link.as_mut().expect("it has just been made");

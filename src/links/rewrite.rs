@@ -4,6 +4,7 @@ use super::ends::Site;
 use super::plan::{Kind, Plan, Rewrite, Target, Trail};
 use lockstep_protocol::Name;
 use lockstep_protocol::message::{Message, Property, Table, TableRef, Value};
+use lockstep_protocol::wire::amqp10::{expiry_time, ttl_until};
 use std::borrow::Cow;
 use std::time::SystemTime;
 
@@ -96,9 +97,10 @@ impl<'a> Rewriter<'a> {
         let Rewrite { trail: kind, adds_timestamp, trusts_user_id, properties: given, headers: added } =
             &self.plan.rewrite;
         // On the default exchange, each key in the `CC` header would name another queue.
-        let has_copies = matches!(self.plan.target, Target::Queue(_)) && message.has_copies();
+        let has_copies = matches!(self.plan.target, Target::Queue(_) | Target::Address(_)) && message.has_copies();
         let adds = kind.is_some() || *adds_timestamp || !given.is_empty() || !added.view().as_bytes().is_empty();
-        if !adds && !has_copies && !message.has_any([Property::UserId]) {
+        let expiry_time = message.original.and_then(expiry_time);
+        if !adds && !has_copies && expiry_time.is_none() && !message.has_any([Property::UserId]) {
             return Some(message.properties.into());
         }
         let mut properties = message.parsed_properties();
@@ -132,6 +134,13 @@ impl<'a> Rewriter<'a> {
         if !headers.view().as_bytes().is_empty() || has_copies {
             properties = properties.with(Property::Headers, Some(headers.view().as_bytes()));
         }
+        // The destination counts a TTL afresh.
+        let ttl = expiry_time.map(|time| {
+            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+            let given = properties.get(Property::Expiration).and_then(|text| str::from_utf8(text).ok()?.parse().ok());
+            ttl_until(time, now, headers.view()).min(given.unwrap_or(u64::MAX)).to_string()
+        });
+        properties = ttl.iter().fold(properties, |all, ttl| all.with(Property::Expiration, Some(ttl.as_bytes())));
         // A broker refuses a user id that is not the publisher's own, which would stop the link for good.
         let user = properties.get(Property::UserId).filter(|user| *trusts_user_id || **user == *self.destination.user);
         let properties = properties.with(Property::UserId, user);

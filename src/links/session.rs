@@ -34,6 +34,10 @@ impl Link {
             return Ok(Ending::Superseded);
         }
         let (mut source, source_site) = source?;
+        // Other brokers ignore the argument, and would give every message.
+        if plan.source.has_selector() && !source.broker_can(ORIGINALS_CAPABILITY) {
+            return Err("a source with a selector has to be Lockstep 0.2 or later").at(Source);
+        }
         // An exchange's messages are collected even while the destination is away.
         let waiting = declare_source(&plan, &mut source).await.at(Source)?;
         let (mut destination, site) = destination?;
@@ -84,7 +88,7 @@ impl Link {
                 (Client::connect(dial, uri, virtual_host, greeting).await, author.unwrap_or_default().as_bytes())
             }
         };
-        let client = client.at(side)?;
+        let mut client = client.at(side)?;
         let [cluster_id, cluster_name] = ["cluster_id", "cluster_name"].map(|name| client.broker_property(name));
         if cluster_id.is_empty() && client.broker_can(FEEDS_CAPABILITY) {
             return Err(format!("{uri} is still starting")).at(side);
@@ -94,6 +98,10 @@ impl Link {
         if user == b"guest" && !may_be_guest && cluster_id == self.context.cluster_id().await {
             return Err("only an administrator's link may be guest in its own cluster; use amqp:// with no host")
                 .at(side);
+        }
+        // An attach may declare a queue, so it waits for the check above.
+        if client.speaks_amqp10() {
+            client.call(&Method::ChannelOpen).await.at(side)?;
         }
         let (uri, virtual_host, user) = (uri.to_string(), virtual_host.into(), user.into());
         Ok((client, Site { uri, cluster_id, cluster_name, virtual_host, user }))

@@ -113,8 +113,12 @@ fn source(keys: SourceKeys, parameter: &Parameter, cluster_id: &str) -> Checked<
         .or_else(|it| invalid(format!("'src-consumer-args': {}", it.text)))?;
     if quota == Quota::QueueLength && (is_address || selector.is_some()) {
         return invalid("'queue-length' cannot be known of an address, or with a selector; give a number");
-    } else if is_address && selector.is_some() {
-        return invalid("'src-consumer-args' has a selector, which only a queue's consumer can have");
+    } else if selector.is_some() && keys.src_queue.0.is_empty() {
+        return invalid("'src-consumer-args' has a selector, which needs a 'src-queue' to leave the other messages in");
+    } else if address.as_ref().is_some_and(|it| it.starts_with(b"topic://") && !it.windows(2).any(|it| it == b"::")) {
+        return invalid(
+            "a topic keeps nothing while the shovel is away; give a queue on it, as in 'topic://TOPIC::QUEUE'",
+        );
     }
     let (queue, intake) = match (keys.src_queue.non_empty(), keys.src_exchange.non_empty(), address) {
         (Some(name), None, None) => (Queue { name, arguments: may_declare.then_some(arguments) }, None),

@@ -74,6 +74,17 @@ def test_a_modified_message_keeps_its_annotations_also_as_a_dead_letter(client: 
     assert (letter["x-kept"], letter["x-try"], letter["x-why"]) == (1, [2], "bad")
 
 
+def test_annotations_that_a_publish_may_not_have_are_left_out(client: Client, declare: Declare) -> None:
+    queue = declare()
+    client.send(queue, Message("only"))
+    receiver = client.receiver(queue)
+    for name, value in [("x-group-id", True), ("x-opt-delivery-time", "soon"), ("x-first-death-reason", "made up")]:
+        _, delivery = receiver.take()
+        delivery.local.annotations = {symbol(name): value}
+        settle(delivery, Delivery.MODIFIED)
+    assert set(receiver.accept().annotations) <= {"x-exchange", "x-routing-key", "x-delivery-count"}
+
+
 def test_a_stream_is_filtered_by_properties_and_by_sql(client: Client, declare: Declare) -> None:
     stream, id = declare(queue_type="stream"), uuid.uuid4()
     client.send(

@@ -1,9 +1,12 @@
 """Shovels and federation pass a message of AMQP 1.0 on whole, also with a broker of that protocol at either end."""
 
+import time
+import urllib.error
 import uuid
 from collections.abc import Callable, Iterator
 
 import pytest
+from pika.adapters.blocking_connection import BlockingChannel
 from proton import Message, symbol, ulong
 
 from client import Client
@@ -19,10 +22,11 @@ def shovel(cluster: list[Node]) -> Iterator[Shovel]:
 
     def start(**keys: object) -> str:
         value = {"src_uri": cluster[1].url, "dest_uri": cluster[2].url, **keys}
-        names.append(uuid.uuid4().hex)
+        name = uuid.uuid4().hex
         body = {"value": {key.replace("_", "-"): value for key, value in value.items()}}
-        cluster[0].call("PUT", f"api/parameters/shovel/%2F/{names[-1]}", body)
-        return names[-1]
+        cluster[0].call("PUT", f"api/parameters/shovel/%2F/{name}", body)
+        names.append(name)
+        return name
 
     yield start
     for name in names:
@@ -80,3 +84,28 @@ def test_a_refused_address_or_message_is_named_and_nothing_is_lost(
     eventually("the rejection", lambda: "a queue is full" in error_of(refused))
     receiver = client.receiver(full)
     assert [receiver.accept().body for _ in range(3)] == [0, 1, 2]
+
+
+def test_a_shovelled_message_expires_when_it_would_have(
+    client: Client, channel: BlockingChannel, declare: Declare, shovel: Shovel
+) -> None:
+    first, second, due = declare(), declare(), time.time() + 600
+    client.send(first, Message("late", expiry_time=due))
+    sent = time.time()
+    eventually("some of its time to pass", lambda: time.time() > sent + 0.5)
+    shovel(src_queue=first, dest_queue=second)
+    eventually("the move", lambda: client.manage("GET", f"/queues/{second}")[1]["message_count"] == 1)
+    _, properties, _ = channel.basic_get(second, auto_ack=True)
+    assert 0 < int(properties.expiration) <= (due - sent - 0.5) * 1000
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"src_exchange": "amq.topic", "src_consumer_args": {"x-selector": "n = 1"}},
+        {"src_protocol": "amqp10", "src_address": "topic://t"},
+    ],
+)
+def test_a_source_that_would_lose_or_hoard_messages_is_refused(shovel: Shovel, keys: dict[str, object]) -> None:
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        shovel(**keys, dest_queue="q")

@@ -3,12 +3,15 @@
 use super::submission::{Held, Unacked};
 use super::{Channel, State};
 use crate::queue::{Body, BodyReader};
+use crate::runtime::Budget;
 use crate::shared::content::parse;
 use lockstep_protocol::ChannelKey;
 use lockstep_protocol::archive::Cursor;
 use lockstep_protocol::log::put_amendment;
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::wire::amqp10::{Value, annotated};
+
+const UNAPPLIED_BYTES_MAX: usize = 1 << 20;
 
 impl Channel {
     /// Returns `None` if there is nothing to amend: the delivery is a stream's, or has gone back to its queue.
@@ -20,7 +23,10 @@ impl Channel {
             (self.client.replica.clone(), ChannelKey { node: self.client.context.id, id: self.outlet.channel_id });
         // One disposition may name any number of large messages.
         self.submission.submit(&self.client, 0);
-        replica.publish_budget.wait_for_room().await;
+        // The publishers' budget will not do, since requests that wait behind this one hold some of it.
+        let unapplied =
+            self.submission.unapplied_amendments.get_or_insert_with(|| Budget::new(UNAPPLIED_BYTES_MAX)).clone();
+        unapplied.wait_for_room().await;
         let (queue, message) =
             replica.inspect(move |machine: &Machine| machine.host()?.held(key, epoch, number)).await??;
         let mut bodies = BodyReader::new(replica.clone());
@@ -34,12 +40,12 @@ impl Channel {
                 Body::OnDisk | Body::Collected => return None,
             }
         };
-        let Some(amended) = annotated(&parse(&stored), Value::read(&mut Cursor(annotations)).ok()?) else {
-            tracing::warn!("dropping annotations of {}: they make the message too large", self.client.describe());
-            return None;
-        };
+        let amended = annotated(&parse(&stored), Value::read(&mut Cursor(annotations)).ok()?);
+        let warn = |cause: &_| tracing::warn!("dropping annotations of {}: {cause}", self.client.describe());
+        let amended = amended.inspect_err(warn).ok()?;
         let mut record = Vec::new();
         put_amendment(&mut record, epoch, number, &amended);
+        self.submission.guard(unapplied.take(record.len()));
         self.submission.charge(replica.publish_budget.take(record.len()));
         self.submission.publishes(record);
         Some(())

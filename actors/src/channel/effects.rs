@@ -5,10 +5,14 @@ use super::requests::Expected;
 use super::submission::Unacked;
 use super::{Channel, State};
 use crate::consumer::Job;
+use crate::shared::mailboxes::ToChannel;
 use lockstep_protocol::channel::{Event, Reply};
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::machine::{Answer, Effect};
 use lockstep_protocol::{Cause, Fault};
+use std::time::Duration;
+
+const DRAIN_PAUSE: Duration = Duration::from_millis(20);
 
 impl Channel {
     pub(super) fn take_effect(&mut self, effect: Effect) {
@@ -57,6 +61,10 @@ impl Channel {
     /// Reports a declined request. A declined consumer or browser stays until the client cancels it, like any other.
     fn decline(&mut self, fault: Fault) {
         match self.awaiting.pop_front().map(|(_, expected)| expected) {
+            // A scan may take long, and each try is an entry of the log.
+            Some(Expected::Drained(id, _)) if self.consumers.by_id.get(&id).is_some_and(|it| it.selector.is_some()) => {
+                self.outlet.channel.send_when(tokio::time::sleep(DRAIN_PAUSE), ToChannel::DrainAgain(id))
+            }
             Some(Expected::Drained(id, _)) => self.outbox.push(Item::Drained(id, None)),
             expected => {
                 if let (Some(Expected::Committed(number, deliveries)), State::Open) = (expected, &self.state) {

@@ -128,6 +128,7 @@ fn start(client: Arc<Client>, number: u16) -> Address<ToChannel> {
             publish_label: Label::default(),
             is_known_to_machine: false,
             outlet: Arc::new(Outlet {
+                node: client.context.id,
                 replica,
                 platform: client.context.platform.clone(),
                 channel: myself,
@@ -164,6 +165,7 @@ impl Behaviour for Channel {
             ToChannel::Effects(effects) => effects.into_iter().for_each(|effect| self.take_effect(effect)),
             ToChannel::Browsed(id, event, guard) => self.take_browsed(id, event, guard),
             ToChannel::Read { consumer, run, found, guard } => self.take_found(consumer, run, found, guard),
+            ToChannel::DrainAgain(consumer) => self.outbox.push(outbox::Item::Drained(consumer, None)),
             ToChannel::Reply(stored) => self.take_reply(stored),
             ToChannel::HoldReplies(transaction, replies) => drop(self.held_replies.insert(transaction, replies)),
             ToChannel::Resume => self.outbox.is_waiting_for_room = false,

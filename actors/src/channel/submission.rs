@@ -23,6 +23,7 @@ pub(super) struct Submission {
     /// How many acks are among the settlements, and how many have been submitted and not yet applied.
     acks: usize,
     unapplied_acks: Budget,
+    pub unapplied_amendments: Option<Budget>,
     /// Something has been submitted since the last command that gets an answer.
     pub has_unanswered: bool,
     transactions: u64,
@@ -57,6 +58,7 @@ impl Submission {
             settlements: Settlements::default(),
             acks: 0,
             unapplied_acks: Budget::new(usize::MAX),
+            unapplied_amendments: None,
             has_unanswered: false,
             transactions: 0,
         }

@@ -28,6 +28,7 @@ use std::sync::Arc;
 
 /// What the consumers of one channel know of it.
 pub(crate) struct Outlet {
+    pub node: lockstep_protocol::NodeId,
     pub replica: Arc<Replica>,
     pub platform: Arc<dyn Platform>,
     pub channel: Address<ToChannel>,

@@ -10,7 +10,7 @@ use crate::shared::replica::{Batch, Order};
 use lockstep_protocol::log::{HostCommand, Matches};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::selector::{Condition, Fields};
-use lockstep_protocol::{ConsumerId, Name};
+use lockstep_protocol::{ChannelKey, ConsumerId};
 use ractor::ActorId;
 use std::sync::Arc;
 
@@ -53,15 +53,9 @@ impl Judge {
 }
 
 impl Scanner {
-    pub fn start(
-        outlet: &Arc<Outlet>,
-        queue: Name,
-        consumer: ConsumerId,
-        scan: u64,
-        condition: Arc<Condition>,
-    ) -> Self {
+    pub fn start(outlet: &Arc<Outlet>, consumer: ConsumerId, scan: u64, condition: Arc<Condition>) -> Self {
         let found = Matches { channel: outlet.channel_id, consumer, scan, messages: Vec::new(), is_last: false };
-        let task = run(outlet.clone(), queue, Judge::new(condition), found);
+        let task = run(outlet.clone(), Judge::new(condition), found);
         let actor = OwnedTask::spawn(&outlet.replica.supervisors.consumer, async { _ = task.await });
         outlet.channel.monitor(actor.cell.clone());
         Self { scan, actor }
@@ -72,14 +66,15 @@ impl Scanner {
     }
 }
 
-/// Returns `None` if the queue or the replica has gone, and the consumer with it.
-async fn run(outlet: Arc<Outlet>, queue: Name, mut judge: Judge, mut found: Matches) -> Option<()> {
+/// Returns `None` if the consumer has gone.
+async fn run(outlet: Arc<Outlet>, mut judge: Judge, mut found: Matches) -> Option<()> {
     let (replica, unapplied) = (&outlet.replica, Budget::new(1));
     let submit = |matches: Matches| {
         replica.submit(Batch::of(HostCommand::Matches(matches.into())).in_order(Order::Free).guarded(unapplied.take(1)))
     };
     let state = replica.inspect(Machine::clone).await?;
-    let ((id, mut unjudged), mut bodies) = (state.host()?.to_scan(&queue)?, BodyReader::new(replica.clone()));
+    let key = (ChannelKey { node: outlet.node, id: found.channel }, found.consumer);
+    let ((id, mut unjudged), mut bodies) = (state.host()?.to_scan(key)?, BodyReader::new(replica.clone()));
     loop {
         let (mut next, wall_millis) =
             (Vec::from_iter(unjudged.by_ref().take(LOOKAHEAD)), outlet.platform.wall_millis());

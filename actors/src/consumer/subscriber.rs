@@ -56,9 +56,8 @@ impl Subscriber {
 
     /// Starts the scan that the machine has asked for, in place of any earlier one.
     pub fn scan(&mut self, outlet: &Arc<Outlet>, scan: u64) {
-        let start =
-            |condition| Scanner::start(outlet, self.queue_name.clone(), self.subscription.consumer, scan, condition);
-        self.scanner = self.selector.clone().map(start).map(Box::new);
+        self.scanner =
+            self.selector.clone().map(|it| Scanner::start(outlet, self.subscription.consumer, scan, it).into());
     }
 
     pub fn allow(&mut self, through: u64, drain: bool) {

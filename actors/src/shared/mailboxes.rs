@@ -21,6 +21,8 @@ pub(crate) enum ToChannel {
         found: Found,
         guard: Option<Guard>,
     },
+    /// The client is to ask again for a drain that the machine has declined.
+    DrainAgain(ConsumerId),
     /// A stored message that may be a direct reply for this channel.
     Reply(Bytes),
     /// The direct replies that the hook runner has taken out of the channel's transaction of this number.

@@ -74,11 +74,14 @@ kinds! {
 
     #[derive(Clone, Debug)]
     pub enum SelectionRecord {
-        /// Every consumer with a selector begins with this record.
-        Open { selector: Selector, scan: Option<u64> } = 1,
+        /// Each selector begins with this record, under its first consumer.
+        Open { selector: Selector, others: Vec<(ChannelKey, ConsumerId)> } = 1,
         Matches(Vec<MessageRef>) = 2,
         /// The priority levels and the places of the next matches that are ready.
         Ready(Vec<(u8, u64)>) = 3,
+        /// The first and the last entry of an unfinished scan, and who has been asked to do it.
+        Scan { entries: (u64, u64), by: Option<(ChannelKey, ConsumerId)> } = 4,
+        RemovedInScan(Vec<MessageRef>) = 5,
     }
 
     #[derive(Clone, Debug)]
@@ -120,6 +123,8 @@ kinds! {
         /// The mirror has asked for the queue's ids. Those of which it has yet to be told follow.
         WatchesIds = 8,
         UnsentIds(Vec<(i64, IdHash)>) = 9,
+        /// Amended messages, each with the earlier form that the mirror has.
+        Amended(Vec<(MessageRef, MessageRef)>) = 10,
     }
 }
 

@@ -4,13 +4,13 @@ use crate::message::MessageRef;
 use crate::{ChannelId, ConsumerId};
 use rkyv::{Archive, Deserialize, Serialize};
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Selector {
     pub dialect: Dialect,
     pub text: String,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Dialect {
     Jms,
     /// AMQP's SQL filter expressions, as RabbitMQ has them.

@@ -112,7 +112,8 @@ impl Run {
     fn advance_a_scan(&mut self) {
         if let Some((consumer, scan)) = self.unread.pop_if(|_| self.random.bool()) {
             let colours = self.consumers.get(&consumer).copied().unwrap_or(0);
-            let all = self.machine.host().unwrap().to_scan(b"q").unwrap().1;
+            let key = (crate::ChannelKey { node: NODE, id: CHANNEL }, consumer);
+            let all = self.machine.host().unwrap().to_scan(key).into_iter().flat_map(|(_, all)| all);
             let found = Vec::from_iter(all.filter(|(it, ..)| colours & 1 << self.messages[it].colour != 0));
             let page = |messages: &[_], is_last| Matches {
                 channel: CHANNEL,

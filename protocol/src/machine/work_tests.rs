@@ -280,12 +280,9 @@ fn messages_that_were_rejected_are_dead_lettered_though_their_queue_goes_before_
         consume(out);
     });
     let Some(Effect::Delivered(_, checkout)) = run.effects.last() else { panic!() };
-    let runs = vec![(checkout.first_number, 10_000)];
+    let (epoch, runs) = (Epoch(uuid::Uuid::from_u128(1)), vec![(checkout.first_number, 10_000)]);
     run.begin(|out| {
-        put_command(
-            out,
-            ChannelCommand::Settle(Settlement { epoch: Epoch::default(), outcome: Outcome::Discard, runs }),
-        );
+        put_command(out, ChannelCommand::Settle(Settlement { epoch, outcome: Outcome::Discard, runs }));
         put_command(out, ChannelCommand::Cancel(ConsumerId(1)));
     });
     assert_eq!((run.host().queue_info(b"q").is_none(), run.host().summary(false).parked), (true, 10_000));

@@ -1,7 +1,7 @@
 //! Links on which the client sends. A message goes straight into the record that the log will hold.
 
 use super::nodes::{declare_if_bare, no_pseudo_queue};
-use super::requests::Unconfirmed;
+use super::requests::{Awaited, Unconfirmed};
 use super::transactions::Instruction;
 use super::{LinkId, LinkState, Shared, container_id, management};
 use crate::auth::Rights;
@@ -145,10 +145,15 @@ impl Inbound {
             Sink::Anonymous => {
                 let (address, kind) = arrival.to()?;
                 // A JMS sender expects its queue to be made, whether or not its link names it.
-                if kind.is_some() && address.is_bare && !shared.declared.contains(&address.key) {
-                    declare_if_bare(&address, shared);
+                if kind.is_some()
+                    && address.is_bare
+                    && !shared.declared.contains(&(address.key.clone(), address.topic.clone()))
+                {
+                    declare_if_bare(&address, shared)
+                        .into_iter()
+                        .for_each(|bind| shared.requests.ask(bind, Awaited::Nothing));
                     (shared.declared.len() >= DECLARED_MAX).then(|| shared.declared.clear());
-                    shared.declared.insert(address.key.clone());
+                    shared.declared.insert((address.key.clone(), address.topic.clone()));
                 }
                 named.get_or_init(|| address)
             }

@@ -69,8 +69,8 @@ struct Shared {
     publishing_rights: Option<Arc<Rights>>,
     requests: requests::Requests,
     transactions: transactions::Transactions,
-    /// The queues that the anonymous relay has declared for JMS's senders.
-    declared: BTreeSet<Name>,
+    /// The queues that the anonymous relay has declared for JMS's senders, each with its topic.
+    declared: BTreeSet<(Name, Option<Name>)>,
     backlogs: Budget,
     /// An alarm is on, so only coordinators and the management node give credit.
     is_blocked: bool,

@@ -158,19 +158,16 @@ impl Opening<'_> {
     }
 
     fn declare_if_bare(&mut self, address: &Address) {
-        declare_if_bare(address, self.shared);
-        if let Some(topic) = address.topic.clone().filter(|_| address.is_bare) {
-            self.require(Request::Bind(to_topic(address.key.clone(), topic, Table::default())));
-        }
+        declare_if_bare(address, self.shared).into_iter().for_each(|bind| self.require(bind));
     }
 }
 
 /// Declares the queue of a bare address, as RabbitMQ and Artemis do. A conflict or a lack of rights is ignored.
-pub(super) fn declare_if_bare(address: &Address, shared: &mut Shared) {
-    if address.is_bare {
-        let definition = QueueDefinition { durable: true, ..QueueDefinition::default() };
-        shared.requests.ask(Request::declare_queue(address.key.clone(), definition), Awaited::Nothing);
-    }
+/// Returns the request that binds it, if the address names a topic too.
+pub(super) fn declare_if_bare(address: &Address, shared: &mut Shared) -> Option<Request> {
+    let definition = address.is_bare.then(|| QueueDefinition { durable: true, ..QueueDefinition::default() })?;
+    shared.requests.ask(Request::declare_queue(address.key.clone(), definition), Awaited::Nothing);
+    Some(Request::Bind(to_topic(address.key.clone(), address.topic.clone()?, Table::default())))
 }
 
 pub(super) fn to_topic(queue: Name, key: Name, arguments: Table) -> Box<Binding> {

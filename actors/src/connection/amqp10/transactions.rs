@@ -94,6 +94,11 @@ impl Transactions {
         self.is_open(parse_id(id)).then_some(()).ok_or_else(unknown)
     }
 
+    /// Makes room for a delivery that is to be sent within a transaction, which may be given the same message again and again.
+    pub fn reserve(&mut self, id: u64, budget: &Unfinished) -> Result<(), Failure> {
+        Ok(budget.hold(&mut self.open.get_mut(&id).ok_or_else(unknown)?.staged.permit, size_of::<Enlisted>())?)
+    }
+
     /// Notes a delivery that is sent within a transaction. One without a place is presettled, so the commit acks it.
     pub fn acquire(&mut self, id: u64, delivery: Enlisted) {
         if let Some(Transaction { acquired, staged, .. }) = self.open.get_mut(&id) {
@@ -199,6 +204,8 @@ impl Amqp10 {
                 session.conclude(number, &mut self.shared);
             }
         }
+        // A queue may have been deleted since it was declared.
+        fault.is_some().then(|| self.shared.declared.clear());
         let failure = fault.map(|fault| rolled_back(&fault.into()));
         let verdict = failure.as_ref().map_or(Verdict::Accepted, Verdict::Rejected);
         self.shared.put_disposition(channel, true, [delivery_id; 2], Some(verdict));

@@ -102,6 +102,12 @@ impl Session {
         }
         let (id, mut sent) = delivery.progress.unwrap_or((number as u32, 0));
         let transaction = link.acquires_in.filter(|id| sent == 0 && shared.transactions.is_open(*id));
+        if let Some(Err(failure)) = transaction.map(|id| shared.transactions.reserve(id, shared.io.broker.unfinished()))
+        {
+            tag.into_iter().for_each(|tag| shared.requests.settle(tag, Outcome::Release));
+            self.close_link(handle, Some(failure), true, shared);
+            return true;
+        }
         if delivery.progress.is_none() {
             link.delivery_count += 1;
             let unsettled = Unsettled { handle, tag, is_enlisted: false, is_forgotten: false };

@@ -77,12 +77,17 @@ impl VirtualHost {
         Some(queue.browse(state, self.sessions.held_of(id, queue.channels().clone())))
     }
 
-    /// A queue's id, and all that a scan has to judge there: each message, with its priority level and its place.
-    pub fn to_scan(&self, name: &[u8]) -> Option<(QueueId, impl Iterator<Item = (MessageRef, u8, u64)> + Send)> {
-        let (id, queue) = self.queues.id_of(name).zip(self.queues.named(name))?;
+    /// A consumer's queue, and all that its scan has to judge: each message, with its priority level and its place.
+    pub fn to_scan(
+        &self,
+        key: (ChannelKey, crate::ConsumerId),
+    ) -> Option<(QueueId, impl Iterator<Item = (MessageRef, u8, u64)> + Send)> {
+        let id = self.sessions.queue_of(key)?;
+        let queue = self.queues.get(id)?;
+        let entries = queue.entries_to_scan(key)?;
         let held =
             self.sessions.held_of(id, queue.channels().clone()).map(|item| (item.message, item.level, item.place));
-        Some((id, queue.to_scan().chain(held)))
+        Some((id, queue.to_scan().chain(held).filter(move |(message, ..)| entries.contains(&message.index))))
     }
 
     /// The queue and the message of a delivery that the channel holds.

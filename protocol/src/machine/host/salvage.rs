@@ -4,7 +4,7 @@
 //! messages may come back that had been acked, but none goes missing that had not.
 
 use super::{Caller, VirtualHost};
-use crate::log::{ChannelCommand, Command, HostCommand, QueueDefinition, Record, Records};
+use crate::log::{ChannelCommand, Command, Destination, HostCommand, QueueDefinition, Record, Records};
 use crate::machine::Step;
 use crate::machine::queue::{Arrival, Offer, Queue};
 use crate::machine::topology::Route;
@@ -46,9 +46,15 @@ impl VirtualHost {
                 {
                     self.apply_host_command(command, step);
                 }
+                // A subscription is never replaced, since consumers that were in the hole may have prevented that.
+                (Record::Command(Command::Channel(DeclareSubscription { binding, definition, .. })), Some(caller)) => {
+                    if let Destination::Queue(name) = &binding.destination {
+                        let _ = self.declare_queue(caller.owner, name.clone(), definition, false, step);
+                        let _ = self.bind(caller.owner, *binding, step);
+                    }
+                }
                 (Record::Command(Command::Channel(command)), Some(caller))
-                    if matches!(command, DeclareExchange { .. } | DeclareQueue { .. } | Bind(_) | Unbind(_))
-                        || matches!(command, DeclareSubscription { .. }) =>
+                    if matches!(command, DeclareExchange { .. } | DeclareQueue { .. } | Bind(_) | Unbind(_)) =>
                 {
                     let _ = self.apply_channel_command(caller, command, step);
                 }

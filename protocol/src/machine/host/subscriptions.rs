@@ -1,7 +1,7 @@
 //! JMS's subscriptions, each of which is a queue and its binding, and the questions that clients ask about such things.
 
 use super::VirtualHost;
-use crate::limits::LISTED_BINDINGS_MAX;
+use crate::limits::{LISTED_BINDING_BYTES_MAX, LISTED_BINDINGS_MAX};
 use crate::log::{Binding, Destination, QueueDefinition};
 use crate::machine::queue::Owner;
 use crate::machine::step::Step;
@@ -24,7 +24,7 @@ impl VirtualHost {
         self.topology.check_binding(&binding)?;
         if let Some(queue) = self.queues.named(name) {
             let (id, wanted) = (self.queues.consumable(asker, name)?, binding.arguments.sorted());
-            let bound = self.bindings_between(&binding.source, &binding.destination, None, step);
+            let bound = self.bindings_between(&binding.source, &binding.destination, None, step)?;
             if bound.iter().any(|it| (&it.key, &it.arguments) == (&binding.key, &wanted)) {
                 return Ok(Answer::Done);
             } else if !bound.is_empty() && queue.totals().consumers > 0 {
@@ -67,25 +67,30 @@ impl VirtualHost {
         key: Option<Name>,
         step: &mut Step,
     ) -> Result<Answer, Fault> {
-        let bindings = self.bindings_between(source, destination, key.as_ref(), step);
-        let too_many =
-            || Cause::ResourceError.because(format!("there are more than {LISTED_BINDINGS_MAX} such bindings"));
-        (bindings.len() <= LISTED_BINDINGS_MAX).then_some(Answer::Bindings(bindings)).ok_or_else(too_many)
+        self.bindings_between(source, destination, key.as_ref(), step).map(Answer::Bindings)
     }
 
-    /// Stops one past the limit on a list.
     fn bindings_between(
         &self,
         source: &Name,
         destination: &Destination,
         key: Option<&Name>,
         step: &mut Step,
-    ) -> Vec<Binding> {
-        let all = self
-            .bindings_to(destination)
-            .inspect(|it| step.cost += 2 + it.arguments.view().as_bytes().len() as u64 / 256);
-        all.filter(|it| it.source == *source && key.is_none_or(|key| it.key == *key))
-            .take(LISTED_BINDINGS_MAX + 1)
-            .collect()
+    ) -> Result<Vec<Binding>, Fault> {
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        for binding in self.bindings_to(destination) {
+            let argument_bytes = binding.arguments.view().as_bytes().len();
+            step.cost += 2 + argument_bytes as u64 / 256;
+            if binding.source == *source && key.is_none_or(|key| binding.key == *key) {
+                bytes += argument_bytes;
+                found.push(binding);
+            }
+            if found.len() > LISTED_BINDINGS_MAX || bytes > LISTED_BINDING_BYTES_MAX {
+                return Err(Cause::ResourceError.because(format!(
+                    "such bindings are more than {LISTED_BINDINGS_MAX}, or their arguments more than {LISTED_BINDING_BYTES_MAX} bytes"
+                )));
+            }
+        }
+        Ok(found)
     }
 }

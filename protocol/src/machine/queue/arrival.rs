@@ -9,7 +9,7 @@ use crate::machine::collections::{Keyed, Timed};
 use crate::message::{
     DELAY_HEADER, GROUP_HEADER, GroupKey, Message, MessageRef, Past, Property, parse_delay, parse_expiration,
 };
-use crate::wire::amqp10::{DEFAULT_PRIORITY, has_expiry_time};
+use crate::wire::amqp10::{DEFAULT_PRIORITY, expiry_time};
 
 /// What a queue needs to know of a new message. Delayed messages wait in this form, so it is kept to 48 bytes.
 #[derive(Clone, Copy, Debug)]
@@ -84,7 +84,7 @@ impl<'a> Offer<'a> {
             arrival.priority =
                 properties.get(Property::Priority).and_then(<[u8]>::first).copied().unwrap_or(arrival.priority);
             arrival.ttl = properties.get(Property::Expiration).and_then(parse_expiration).unwrap_or(u64::MAX);
-            if arrival.ttl == 0 && step.version >= 2 && content.original.is_some_and(has_expiry_time) {
+            if arrival.ttl == 0 && step.version >= 2 && content.original.and_then(expiry_time).is_some() {
                 arrival.ttl = Arrival::EXPIRED;
             }
             for (name, value) in properties.headers().iter() {

@@ -57,7 +57,12 @@ impl Queue {
             let found = selections.positions().filter_map(|position| self.ready.at(position));
             let selective = self.consumers.keys().filter(|key| selections.has(*key));
             checks.push(("places of matches", count(selections.positions()), count(found)));
-            checks.push(("selectors", selections.len() as u64, count(selective)));
+            checks.push(("selectors", selections.consumers() as u64, count(selective)));
+            checks.push((
+                "matches",
+                selections.most_matches(),
+                selections.most_matches().min(self.totals().messages()),
+            ));
         }
         checks.extend(self.stream().into_iter().flat_map(|stream| stream.checks()));
         if let Some(copy) = &self.mirror_copy {

@@ -162,12 +162,14 @@ impl Queue {
             return;
         }
         let (mut consumers, mut is_empty) = (std::mem::take(&mut self.consumers), false);
+        // Each delivery has to be struck off every selection.
+        let weight = 1 + self.selections_work();
         while !is_empty && consumers.is_waiting() && step.deliveries_left > 0 {
-            let before = self.counters.delivered;
+            let (before, most) = (self.counters.delivered, step.deliveries_left.div_ceil(weight as usize));
             consumers.take_turn(|key, consumer, is_alone| {
-                is_empty = serve(self, key, consumer, if is_alone { step.deliveries_left } else { 1 }, step);
+                is_empty = serve(self, key, consumer, if is_alone { most } else { 1 }, step);
             });
-            step.delivered(self.counters.delivered - before);
+            step.delivered(((self.counters.delivered - before) * weight).min(step.deliveries_left as u64));
         }
         self.consumers = consumers;
     }

@@ -10,7 +10,7 @@ use crate::checkpoint::{FeedRecord, Reader, chunks};
 use crate::ids::FeedId;
 use crate::limits::CONSUMER_CREDIT_BYTES;
 use crate::log::Serial;
-use crate::machine::collections::{Keyed, SortedSet};
+use crate::machine::collections::{Keyed, SharedMap, SortedSet};
 use crate::machine::{Effect, Fed, FeedEvent, Step};
 use crate::message::MessageRef;
 use crate::{LogTime, Name, QueueId};
@@ -56,6 +56,8 @@ pub struct Watch {
     pub removed: SortedSet<MessageRef>,
     /// Absent unless the mirror has asked for the ids, which a mirror of version 1 cannot.
     pub unsent_ids: Option<SortedSet<ByAge>>,
+    /// For each message that was amended after it had been sent, the earlier form that the mirror has.
+    pub amended: SharedMap<MessageRef, MessageRef>,
 }
 
 impl Entry {
@@ -125,7 +127,7 @@ impl Feed {
     }
 
     pub fn unsent(&self) -> Option<u64> {
-        let Watch { unsent, removed, unsent_ids } = self.watch.as_ref()?;
+        let Watch { unsent, removed, unsent_ids, amended: _ } = self.watch.as_ref()?;
         let id_events = unsent_ids.as_ref().map_or(0, |ids| ids.len().div_ceil(NAMED_PER_EVENT as u64));
         Some(unsent.len() + removed.len() + id_events)
     }
@@ -151,7 +153,8 @@ impl Feed {
                 Entry::Ids(ids) => FeedRecord::Ids(ids.iter().map(ByAge::key).collect()),
             });
         }
-        let Some(Watch { unsent, removed, unsent_ids }) = watch else { return };
+        let Some(Watch { unsent, removed, unsent_ids, amended }) = watch else { return };
+        chunks(amended.iter().map(|(now, sent)| (*now, *sent))).map(FeedRecord::Amended).for_each(&mut *out);
         if let Some(ids) = unsent_ids {
             out(FeedRecord::WatchesIds);
             chunks(ids.iter().map(ByAge::key)).map(FeedRecord::UnsentIds).for_each(&mut *out);
@@ -175,6 +178,10 @@ impl Feed {
             FeedRecord::Seen(message) => self.push(Entry::Seen(message)),
             FeedRecord::Removed(serials) => self.push(Entry::Removed(serials)),
             FeedRecord::UnsentMessages(messages) => self.watch.as_mut()?.unsent.extend(messages),
+            FeedRecord::Amended(messages) => {
+                let amended = &mut self.watch.as_mut()?.amended;
+                messages.into_iter().for_each(|(now, sent)| _ = amended.insert(now, sent));
+            }
             FeedRecord::UnsentRemovals(messages) => self.watch.as_mut()?.removed.extend(messages),
         }
         Some(())
@@ -227,8 +234,20 @@ impl Feeds {
         if !self.0.is_empty() {
             for watch in self.watches() {
                 if watch.unsent.remove(message.into()).is_none() {
-                    watch.removed.insert(message);
+                    watch.removed.insert(watch.amended.remove(&message).unwrap_or(message));
                 }
+            }
+        }
+    }
+
+    /// A mirror keeps the form that it has been sent, so that the message keeps its place there and is never absent.
+    pub fn note_amendment(&mut self, old: MessageRef, new: MessageRef) {
+        for watch in self.watches() {
+            if watch.unsent.remove(old.into()).is_some() {
+                watch.unsent.insert(new);
+            } else {
+                let sent = watch.amended.remove(&old).unwrap_or(old);
+                watch.amended.insert(new, sent);
             }
         }
     }

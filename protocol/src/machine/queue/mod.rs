@@ -246,7 +246,7 @@ impl Queue {
         loop {
             let item = match selective {
                 Some(key) => self.ready.pop_match(key)?,
-                None => self.ready.pop(self.settings.priorities)?,
+                None => self.ready.pop(self.settings.priorities, self.settings.version)?,
             };
             step.cost += self.selections_work();
             // A message that expires just now still goes out, which is what a TTL of zero asks for.
@@ -290,7 +290,7 @@ impl Queue {
         let is_older = |behind: &Item| self.ready.iter().next().is_none_or(|head| behind.message < head.message);
         match self.held_back.as_mut().filter(|held_back| held_back.groups.iter().next().is_some_and(is_older)) {
             Some(held_back) => held_back.groups.pop_oldest(),
-            None => self.ready.pop(self.settings.priorities),
+            None => self.ready.pop(self.settings.priorities, self.settings.version),
         }
     }
 
@@ -351,9 +351,9 @@ impl Queue {
 
     /// Has a message take the place of one that a channel holds.
     pub fn amend(&mut self, item: &mut Item, offer: &Offer, step: &mut Step) {
-        self.forget(item.message);
+        self.feeds.note_amendment(item.message, offer.arrival.message);
+        self.ready.selections.iter_mut().for_each(|selections| selections.note_removal(item.message));
         (item.message, item.body_len) = (offer.arrival.message, offer.arrival.body_len);
-        self.feeds.note_arrival(item.message);
         self.judge(offer, step);
     }
 

@@ -109,12 +109,12 @@ impl Ready {
         self.take_from(level, |level, _| level.take_returned(place))
     }
 
-    pub fn pop(&mut self, priorities: Priorities) -> Option<Item> {
+    pub fn pop(&mut self, priorities: Priorities, version: u32) -> Option<Item> {
         let mut level = *self.levels.last_key_value()?.0;
         if priorities == Priorities::TwoToOne && self.levels.len() > 1 {
-            // Returned messages go first, in the order in which they left.
+            // Returned messages go first, in the order in which they left. Others have a place for a selector's sake.
             let returned = self.levels.values().filter_map(|level| level.returned().next());
-            let returned = returned.filter(|item| self.selections.is_none() || item.returns > 0 || item.is_released);
+            let returned = returned.filter(|item| version < 2 || item.returns > 0 || item.is_released);
             if let Some(item) = returned.min_by_key(|item| item.place) {
                 return self.pop_from(item.level);
             }

@@ -8,6 +8,7 @@ use crate::message::MessageRef;
 use crate::selector::{Condition, Fields};
 use crate::{Cause, Fault};
 use std::cmp::Reverse;
+use std::ops::RangeInclusive;
 
 /// So many units of a selector's work are one of an entry's.
 const SELECTOR_WORK_PER_COST: u64 = 4;
@@ -20,17 +21,16 @@ impl Queue {
     pub fn check_room_for_selector(&self) -> Result<(), Fault> {
         let cause =
             || format!("queue '{}' has the most consumers with selectors, {SELECTIVE_CONSUMERS_MAX}", self.name);
-        let has_room = self.ready.selections.as_ref().is_none_or(|all| all.len() < SELECTIVE_CONSUMERS_MAX);
+        let has_room = self.ready.selections.as_ref().is_none_or(|all| all.consumers() < SELECTIVE_CONSUMERS_MAX);
         if has_room { Ok(()) } else { Err(Cause::ResourceError.because(cause())) }
     }
 
     /// Gives a consumer that has just been added its selector.
     pub fn select(&mut self, key: ConsumerKey, condition: Condition, step: &mut Step) {
-        let scan = (self.totals().messages() > 0).then_some(step.index);
+        let scan = (self.totals().messages() > 0).then_some(0..=step.index);
         step.cost += condition.source.text.len() as u64 / 2;
-        self.ready.selections.get_or_insert_default().add(key, condition.into(), scan);
+        self.ready.selections.get_or_insert_default().add(key, condition, scan);
         self.consumers.update(key, |consumer| consumer.awaits_match = true);
-        scan.into_iter().for_each(|scan| step.send(key.0, Effect::Scan(key.1, scan)));
     }
 
     pub(super) fn forget_selector(&mut self, key: ConsumerKey) {
@@ -48,8 +48,9 @@ impl Queue {
         self.ready.selections.as_ref().is_some_and(|all| all.next_for(key).is_some())
     }
 
-    pub fn awaits_scan(&self, key: ConsumerKey) -> bool {
-        self.ready.selections.as_ref().is_some_and(|all| all.scan_of(key).is_some())
+    /// The entries whose messages the consumer's scan has to judge, if it waits for one.
+    pub fn entries_to_scan(&self, key: ConsumerKey) -> Option<RangeInclusive<u64>> {
+        self.ready.selections.as_ref()?.scan_of(key)
     }
 
     /// Judges a message that enters the queue, while its content can still be read.
@@ -59,17 +60,17 @@ impl Queue {
         let fields = Fields::of(&offer.content, step.wall_millis());
         let (mut work, work_max) = (fields.work(), JUDGING_COST_MAX.saturating_sub(step.cost) * SELECTOR_WORK_PER_COST);
         if !all.judge(offer.arrival.message, &fields, &mut work, work_max) {
-            self.scan_again(step);
+            all.scan(step.index..=step.index);
         }
         step.cost += work / SELECTOR_WORK_PER_COST;
     }
 
     /// Has every consumer with a selector find its matches afresh.
     pub(super) fn scan_again(&mut self, step: &mut Step) {
-        let consumers = self.ready.selections.iter_mut().flat_map(|all| all.start_over(step.index));
-        for (channel, consumer) in Vec::from_iter(consumers) {
-            step.cost += 1;
-            step.send(channel, Effect::Scan(consumer, step.index));
+        if let Some(all) = &mut self.ready.selections {
+            all.forget_matches();
+            all.scan(0..=step.index);
+            step.cost += all.len() as u64;
         }
     }
 
@@ -80,7 +81,8 @@ impl Queue {
         Matches { scan, messages, is_last, .. }: &Matches,
         step: &mut Step,
     ) {
-        let Some(mut all) = self.ready.selections.take_if(|all| all.scan_of(key) == Some(*scan)) else { return };
+        let is_awaited = self.entries_to_scan(key).is_some_and(|entries| entries.end() == scan);
+        let Some(mut all) = self.ready.selections.take_if(|_| is_awaited) else { return };
         for &(message, level, place) in messages {
             let position = (Reverse(level), place);
             all.add_match(key, message, self.ready.at(position).filter(|it| it.message == message).map(|_| position));
@@ -90,8 +92,12 @@ impl Queue {
         step.cost += 4 * messages.len() as u64;
     }
 
-    /// Gives ready messages their places, as far as the step's work goes, and the consumers with matches their turns.
+    /// Asks for the scans that are due, gives ready messages their places as far as the step's work goes, and gives the
+    /// consumers with matches their turns.
     pub(super) fn offer_matches(&mut self, step: &mut Step) {
+        for ((channel, consumer), scan) in self.ready.selections.iter_mut().flat_map(|all| all.assign_scans()) {
+            step.send(channel, Effect::Scan(consumer, scan));
+        }
         while step.has_work() && self.ready.has_placing_due() {
             self.ready.place_next();
             step.goes_on_after(1 + self.selections_work());
@@ -107,7 +113,7 @@ impl Queue {
         self.ready.selections.as_ref().map_or(0, |all| all.len() as u64 / SELECTIONS_PER_WORK)
     }
 
-    /// The messages that a scan has to judge, each with its priority level and its place, or zero if it has none.
+    /// The messages that a scan may have to judge, each with its priority level and its place, or zero if it has none.
     /// Those that channels hold are not among them.
     pub fn to_scan(&self) -> impl Iterator<Item = (MessageRef, u8, u64)> + Send {
         let retrying = self.held_back.iter().flat_map(|it| it.retrying.unordered().map(|it| it.item));

@@ -70,7 +70,7 @@ impl Sessions {
 
     /// Uses up a consumer's allowance. Fails while its socket or its scan is behind, since the queue may have more for it.
     pub fn drain(&self, queues: &mut Queues, key: ConsumerKey) -> Result<Answer, Fault> {
-        let mut is_done = self.queue_of(key).and_then(|id| queues.get(id)).is_none_or(|queue| !queue.awaits_scan(key));
+        let mut is_done = self.queue_of(key).and_then(|id| queues.get(id)?.entries_to_scan(key)).is_none();
         if is_done {
             self.change_consumer(queues, key, |consumer| is_done = consumer.drain());
         }

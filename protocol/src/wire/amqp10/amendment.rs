@@ -1,11 +1,11 @@
 //! Changing a stored 1.0 message. Each section that the change does not concern stays as it is, byte for byte.
 
-use super::arrival::body_of;
+use super::arrival::{body_of, check_size};
 use super::departure::{put_converted, put_properties};
-use super::{Descriptor, Sections, Value, Writer, put_field};
+use super::{Arrival, Descriptor, Failure, Sections, Value, Writer, put_field};
 use crate::archive::Cursor;
 use crate::limits::SECTION_BYTES_MAX;
-use crate::message::{self, Message, Original, Properties, Property, Table, TableRef};
+use crate::message::{self, Message, Original, Properties, Property, Table, TableRef, check_scheduling};
 use std::collections::BTreeMap;
 
 /// The properties of 0-9-1 that have a field in the properties section, each with that field's position.
@@ -53,14 +53,22 @@ pub fn put_changed(out: &mut Vec<u8>, before: &Message, after: &Message) {
     }
 }
 
-/// The stored form of a message that has been given these annotations, unless they make it too large.
-/// Only names that begin with `x-` count, since the specification reserves the others.
-pub fn annotated(message: &Message, annotations: Value) -> Option<Vec<u8>> {
+/// The stored form of a message that has been given these annotations, if it could have been published with them.
+/// Only names that begin with `x-` count, since the specification reserves the others. Its deaths are the broker's to write.
+pub fn annotated(message: &Message, annotations: Value) -> Result<Vec<u8>, Failure> {
+    let is_own = |name: &[u8]| {
+        ["x-death", "x-opt-deaths", "x-first-death-", "x-last-death-"]
+            .iter()
+            .any(|own| name.starts_with(own.as_bytes()))
+    };
     let named = annotations.pairs().filter_map(|(name, value)| Some((name.as_text()?, value)));
-    let added = BTreeMap::from_iter(named.filter(|(name, _)| name.starts_with(b"x-") && name.len() <= u8::MAX.into()));
+    let added = BTreeMap::from_iter(
+        named.filter(|(name, _)| name.starts_with(b"x-") && name.len() <= u8::MAX.into() && !is_own(name)),
+    );
     let properties = message.parsed_properties();
     let mut headers = Table::from_iter(properties.headers().iter().filter(|(name, _)| !added.contains_key(name)));
     added.iter().for_each(|(name, value)| put_field(&mut headers, name, *value));
+    check_scheduling(headers.view())?;
     let properties = properties.with(Property::Headers, Some(headers.view().as_bytes())).to_bytes();
     let (after, mut out) = (Message { properties: &properties, ..*message }, Vec::new());
     match message.original.and_then(|original| Sections::parse(original.payload()).ok()) {
@@ -71,9 +79,11 @@ pub fn annotated(message: &Message, annotations: Value) -> Option<Vec<u8>> {
         }
         None => after.write(&mut out),
     }
-    let payload = Message::parse(&out).ok()?.original.and_then(|it| Sections::parse(it.payload()).ok());
-    let annotation_bytes = payload.map_or(0, |sections| sections.annotations.data.len());
-    (properties.len().max(annotation_bytes) <= SECTION_BYTES_MAX).then_some(out)
+    check_size(properties.len(), SECTION_BYTES_MAX)?;
+    if let Some(original) = Message::parse(&out)?.original {
+        Arrival::passed_on(original.payload())?.check_annotations()?;
+    }
+    Ok(out)
 }
 
 impl<'a> Changes<'a> {

@@ -9,7 +9,9 @@ use crate::archive::{Malformed, put_long_with, put_short};
 use crate::limits::{MESSAGE_BYTES_MAX, SECTION_BYTES_MAX, TTL_MILLIS_MAX};
 use crate::log::PublishDraft;
 use crate::message;
-use crate::message::{DELAY_HEADER, GROUP_HEADER, Original, OriginalBody, Properties, Property, Table, parse_delay};
+use crate::message::{
+    DELAY_HEADER, GROUP_HEADER, Original, OriginalBody, Properties, Property, Table, TableRef, parse_delay,
+};
 use std::borrow::Cow;
 
 const DELIVERY_DELAY: &str = "x-opt-delivery-delay";
@@ -27,10 +29,19 @@ pub struct Arrival<'a> {
     section_bytes_max: usize,
 }
 
-/// Whether the message has an `absolute-expiry-time`.
-pub fn has_expiry_time(original: Original) -> bool {
-    let properties = Sections::parse(original.payload()).and_then(|sections| sections.properties.fields::<9>());
-    properties.is_ok_and(|[.., time]| time.as_integer() > Some(0))
+/// A time of arrival at which no delay is too long.
+pub const TIMELESS: u64 = u64::MAX >> 1;
+
+/// The message's `absolute-expiry-time`.
+pub fn expiry_time(original: Original) -> Option<u64> {
+    let [.., time] = Sections::parse(original.payload()).ok()?.properties.fields::<9>().ok()?;
+    time.as_integer().filter(|time| *time > 0).map(|time| time as u64)
+}
+
+/// The TTL with which a message that arrives `now` expires at `time`. A TTL counts from the end of a delay.
+pub fn ttl_until(time: u64, now: u64, headers: TableRef) -> u64 {
+    let delay = headers.get(DELAY_HEADER).and_then(|delay| parse_delay(delay, crate::VERSION));
+    time.saturating_sub(now + delay.unwrap_or(0)).min(TTL_MILLIS_MAX)
 }
 
 impl<'a> Arrival<'a> {
@@ -86,12 +97,9 @@ impl<'a> Arrival<'a> {
         });
         let mode = durable.optional::<bool>()?.map(|durable| [1 + u8::from(durable)]);
         let priority = priority.optional::<u8>()?.map(|priority| [priority]);
-        // A TTL counts from the end of a delay. A clock of zero is for a stream, where nothing expires.
+        // A clock of zero is for a stream, where nothing expires.
         let left = expiry.as_integer().filter(|time| *time > 0).map(|time| (time as u64, wall_millis()));
-        let left = left.filter(|(_, now)| *now > 0).map(|(time, now)| {
-            let delay = headers.get(DELAY_HEADER).and_then(|delay| parse_delay(delay, crate::VERSION));
-            time.saturating_sub(now + delay.unwrap_or(0)).min(TTL_MILLIS_MAX)
-        });
+        let left = left.filter(|(_, now)| *now > 0).map(|(time, now)| ttl_until(time, now, headers.view()));
         let expiration = ttl.optional::<u32>()?.map(u64::from).into_iter().chain(left).min().map(|it| it.to_string());
         let timestamp = created.as_integer().map(|millis| (millis.max(0) / 1000).to_be_bytes());
         let (body, kind) = body_of(self.payload, &self.sections);
@@ -127,6 +135,11 @@ impl<'a> Arrival<'a> {
         Original::write(out, self.payload, body);
         draft.finish(out);
         Ok(())
+    }
+
+    pub(super) fn check_annotations(&self) -> Result<(), Failure> {
+        check_size(self.sections.annotations.data.len(), SECTION_BYTES_MAX)?;
+        self.headers(Value::NULL, || TIMELESS).map(drop)
     }
 
     #[inline]
@@ -193,7 +206,7 @@ impl<'a> Value<'a> {
     }
 }
 
-fn check_size(bytes: usize, limit: usize) -> Result<(), Failure> {
+pub(super) fn check_size(bytes: usize, limit: usize) -> Result<(), Failure> {
     let cause = || format!("the message's annotations and properties come to more than {limit} bytes");
     if bytes <= limit { Ok(()) } else { Err(Condition::MESSAGE_SIZE_EXCEEDED.because(cause())) }
 }

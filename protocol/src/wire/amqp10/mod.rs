@@ -15,7 +15,7 @@ mod writer;
 
 pub use address::{Address, NodeKind};
 pub use amendment::{annotated, put_changed};
-pub use arrival::{Arrival, CONTAINER_HEADER, has_expiry_time, put_field};
+pub use arrival::{Arrival, CONTAINER_HEADER, TIMELESS, expiry_time, put_field, ttl_until};
 pub use departure::put_departure;
 pub use failure::{Condition, Failure};
 pub use filters::{Filters, SELECTOR_FILTER};

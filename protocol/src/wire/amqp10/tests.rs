@@ -90,15 +90,14 @@ fn addresses() {
     for (text, exchange, key) in [
         ("a/b%20", "", "a/b%20"),
         ("queue://q", "", "q"),
+        ("topic://t", "amq.topic", "t"),
         ("/queues/a%2Fb", "", "a/b"),
         ("/exchanges/x", "x", ""),
         ("/exchanges/x/k%20", "x", "k "),
     ] {
         assert_eq!(parts(text), Some((exchange.into(), key.into())));
     }
-    for text in
-        ["", "/queues/", "/queues/a/b", "/exchanges//k", "/topic/t", "topic://t", "/management", &"q".repeat(256)]
-    {
+    for text in ["", "/queues/", "/queues/a/b", "/exchanges//k", "/topic/t", "/management", &"q".repeat(256)] {
         assert_eq!(parts(text), None, "{text}");
     }
     assert_eq!(parts(&Address::of_queue("a/ ü".as_bytes())), Some(("".into(), "a/ ü".into())));
