@@ -1,8 +1,7 @@
 //! The broker's CPU time for a message that is sent, confirmed, delivered and acked, over each protocol.
-//!
-//! RabbitMQ is measured too if `RABBITMQ_URI` and `RABBITMQ_PID` say where it is.
 
-use crate::node::{Node, channel, cpu_seconds};
+use crate::brokers::Broker;
+use crate::node::{channel, cpu_seconds};
 use crate::peer::{Heard, Peer};
 use crate::{Result, peer, perf};
 use fe2o3_amqp::link::receiver::CreditMode;
@@ -17,25 +16,25 @@ use std::net::TcpStream;
 
 /// Of unconfirmed publishes, and of unacked deliveries.
 const WINDOW: u16 = 1000;
-const COUNT: u32 = 100_000;
+const COUNT: u32 = 50_000;
 const BARE_COUNT: u32 = 2_000_000;
 const RUNS: usize = 3;
 
 pub async fn run() -> Result {
-    let [node] = Node::cluster().await?;
-    let own = ("Lockstep", format!("amqp://guest:guest@{}", node.amqp), node.pid()?);
-    let rabbitmq = std::env::var("RABBITMQ_URI").ok().zip(std::env::var("RABBITMQ_PID").ok());
-    let rabbitmq = rabbitmq.and_then(|(uri, pid)| Some(("RabbitMQ", uri, pid.parse().ok()?)));
-    for size in [16, 1024] {
-        for (name, uri, pid) in [&own].into_iter().chain(&rabbitmq) {
-            perf::rate(uri, "-u cpu -y 0 -c 1 --quorum-queue -C 0")?;
-            report(format!("{size} B, {name}, 0-9-1, lapin"), *pid, COUNT, async || by_lapin(uri, size).await).await?;
-            report(format!("{size} B, {name}, 1.0, fe2o3"), *pid, COUNT, async || by_fe2o3(uri, size).await).await?;
+    for broker in Broker::all() {
+        let node = broker.start(1).await?;
+        let (uri, pid) = (&node.uris[0], node.pids[0]);
+        perf::rate(uri, "-u cpu -y 0 -c 1 --quorum-queue -C 0")?;
+        for size in [16, 1024] {
+            let label = |client| format!("{size} B, {broker:?}, {client}");
+            report(label("0-9-1, lapin"), pid, COUNT, async || by_lapin(uri, size).await).await?;
+            report(label("1.0, fe2o3"), pid, COUNT, async || by_fe2o3(uri, size).await).await?;
+            if let (Broker::Lockstep, Some((_, address))) = (broker, uri.split_once('@')) {
+                let flags = format!("-u cpu -s {size} -c {WINDOW} -q {WINDOW} --quorum-queue -C {BARE_COUNT}");
+                report(label("0-9-1, perf"), pid, BARE_COUNT, async || perf::rate(uri, &flags).map(drop)).await?;
+                report(label("1.0, bare"), pid, BARE_COUNT, async || by_peer(address, size)).await?;
+            }
         }
-        let flags = format!("-u cpu -s {size} -c {WINDOW} -q {WINDOW} --quorum-queue -C {BARE_COUNT}");
-        let by_perf = async || perf::rate(&own.1, &flags).map(drop);
-        report(format!("{size} B, Lockstep, 0-9-1, perf"), own.2, BARE_COUNT, by_perf).await?;
-        report(format!("{size} B, Lockstep, 1.0, bare"), own.2, BARE_COUNT, async || by_peer(&node.amqp, size)).await?;
     }
     Ok(())
 }

@@ -1,11 +1,15 @@
 //! The measurements of `docs/performance.md`, for Linux. `cargo bench -- NAME…` runs those whose names begin so.
 
 mod amqp10;
+mod brokers;
 mod cluster;
 mod compare;
+mod disk;
 mod embedded;
+mod failover;
 mod growth;
 mod heavy;
+mod jetstream;
 mod links;
 mod logins;
 mod mqtt;
@@ -19,6 +23,7 @@ mod raw;
 mod round_trips;
 mod scheduling;
 mod selectors;
+mod serial;
 mod snapshot;
 mod streams;
 mod upgrade;
@@ -33,7 +38,12 @@ type Measurement<'a> = Pin<Box<dyn Future<Output = Result> + 'a>>;
 async fn main() -> Result {
     let all: [(&str, Measurement); _] = [
         ("amqp10", Box::pin(amqp10::run())),
-        ("compare", Box::pin(compare::run())),
+        ("compare-rates", Box::pin(compare::rates())),
+        ("compare-resources", Box::pin(compare::resources())),
+        ("compare-jetstream", Box::pin(jetstream::run())),
+        ("failover-gaps", Box::pin(failover::gaps())),
+        ("failover-needless", Box::pin(failover::needless_elections())),
+        ("serial", Box::pin(serial::run())),
         ("embedded", Box::pin(embedded::run())),
         ("round-trips", Box::pin(round_trips::run())),
         ("growth-messages", Box::pin(growth::messages())),
@@ -81,6 +91,12 @@ async fn main() -> Result {
         }
     }
     Ok(())
+}
+
+fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
+    let mut figures = Vec::from_iter(figures);
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
 }
 
 /// Polls until `find` finds something.

@@ -1,6 +1,6 @@
 //! Nodes as child processes, and what the kernel says of them.
 
-use crate::perf::{LOCKSTEP, Process};
+use crate::perf::{LOCKSTEP, Process, with_slow_disk};
 use crate::{Result, eventually};
 use lapin::{Channel, Connection};
 use serde_json::Value;
@@ -10,7 +10,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{fs, process::Command, process::Stdio};
+use std::{fs, process::Stdio};
 use tempfile::TempDir;
 
 pub const MIB: f64 = (1 << 20) as f64;
@@ -47,13 +47,11 @@ impl Node {
         binary: &Path,
         lead_to: impl AsyncFn(String) -> Result<String>,
     ) -> Result<[Self; N]> {
-        let listeners = (0..5 * N).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<std::io::Result<Vec<_>>>()?;
-        let addresses: Vec<_> = listeners.iter().flat_map(|it| it.local_addr()).map(|it| it.to_string()).collect();
+        let addresses = free_addresses(5 * N)?;
         let (mut peers, mut nodes) = (Vec::new(), Vec::new());
         for number in 0..N {
             peers.push(format!("n{number}={}", lead_to(addresses[5 * number].clone()).await?));
         }
-        drop(listeners);
         for (number, own) in addresses.chunks(5).enumerate() {
             let (name, amqp, http) = (format!("n{number}"), own[1].clone(), own[2].clone());
             let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
@@ -88,7 +86,7 @@ impl Node {
     }
 
     pub fn start(&mut self) -> Result {
-        let mut command = Command::new(&self.binary);
+        let mut command = with_slow_disk(&self.binary);
         // As variables, which a release without these protocols ignores.
         command
             .env("LOCKSTEP_STREAM_ADDR", &self.stream)
@@ -146,32 +144,27 @@ impl Node {
         Ok(self.process.as_ref().ok_or("it is down")?.0.id())
     }
 
-    fn kernel_says(&self, file: &str) -> Result<String> {
-        Ok(fs::read_to_string(format!("/proc/{}/{file}", self.pid()?))?)
+    pub fn signal(&self, name: &str) -> Result {
+        self.process.as_ref().ok_or("it is down")?.signal(name)
+    }
+
+    /// The value of a metric, given with its labels.
+    pub fn metric(&self, name: &str) -> Result<f64> {
+        let all = exchange(&self.http, "GET", "/metrics", "")?;
+        let value = all.lines().find_map(|line| line.strip_prefix("lockstep_")?.strip_prefix(name)?.strip_prefix(' '));
+        Ok(value.ok_or(format!("there is no {name}"))?.parse()?)
     }
 
     pub fn resident_bytes(&self) -> Result<f64> {
-        self.memory("VmRSS:")
+        resident_bytes(self.pid()?)
     }
 
     pub fn peak_bytes(&self) -> Result<f64> {
-        self.memory("VmHWM:")
+        peak_bytes(self.pid()?)
     }
 
-    fn memory(&self, label: &str) -> Result<f64> {
-        let status = self.kernel_says("status")?;
-        let kib = status.lines().find_map(|line| line.strip_prefix(label)?.strip_suffix("kB"));
-        Ok(kib.ok_or(format!("there is no {label}"))?.trim().parse::<f64>()? * 1024.0)
-    }
-
-    /// To the device, since it started.
     pub fn written_bytes(&self) -> Result<f64> {
-        let counts = self.kernel_says("io")?;
-        Ok(counts
-            .lines()
-            .find_map(|line| line.strip_prefix("write_bytes: "))
-            .ok_or("there is no write_bytes")?
-            .parse()?)
+        kernel_says(self.pid()?, "io", "write_bytes:")
     }
 
     /// The percentage of a core that it uses in the next 10 s.
@@ -196,6 +189,25 @@ impl Node {
     pub fn disk_bytes(&self) -> f64 {
         self.files().iter().flat_map(fs::metadata).map(|file| file.blocks() as f64 * 512.0).sum()
     }
+}
+
+pub fn free_addresses(count: usize) -> Result<Vec<String>> {
+    let listeners = (0..count).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<std::io::Result<Vec<_>>>()?;
+    Ok(listeners.iter().flat_map(|it| it.local_addr()).map(|it| it.to_string()).collect())
+}
+
+fn kernel_says(pid: u32, file: &str, label: &str) -> Result<f64> {
+    let all = fs::read_to_string(format!("/proc/{pid}/{file}"))?;
+    let value = all.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next());
+    Ok(value.ok_or(format!("there is no {label}"))?.parse()?)
+}
+
+pub fn resident_bytes(pid: u32) -> Result<f64> {
+    Ok(kernel_says(pid, "status", "VmRSS:")? * 1024.0)
+}
+
+pub fn peak_bytes(pid: u32) -> Result<f64> {
+    Ok(kernel_says(pid, "status", "VmHWM:")? * 1024.0)
 }
 
 pub fn cpu_seconds(pid: u32) -> Result<f64> {

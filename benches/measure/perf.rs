@@ -3,6 +3,7 @@
 use crate::Result;
 use serde_json::Value;
 use std::io::Read;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 pub const LOCKSTEP: &str = env!("CARGO_BIN_EXE_lockstep");
@@ -28,6 +29,26 @@ impl Process {
         self.0.stdout.take().ok_or("it has no output")?.read_to_string(&mut output)?;
         if self.0.wait()?.success() { Ok(output) } else { Err("the load failed".into()) }
     }
+}
+
+/// A command whose every sync takes `SYNC_DELAY_MS` longer, if that is set. That needs `strace`.
+pub fn with_slow_disk(program: &Path) -> Command {
+    let Ok(millis) = std::env::var("SYNC_DELAY_MS") else { return Command::new(program) };
+    let mut strace = Command::new("strace");
+    strace.args([
+        "-D",
+        "-f",
+        "-qq",
+        "--seccomp-bpf",
+        "-o",
+        "/dev/null",
+        "-e",
+        "signal=none",
+        "-e",
+        "trace=fsync,fdatasync",
+    ]);
+    strace.args(["-e", &format!("inject=fsync,fdatasync:delay_exit={millis}ms")]).arg(program);
+    strace
 }
 
 pub fn start(uris: &str, flags: &str) -> Result<Process> {

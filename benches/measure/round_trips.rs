@@ -1,24 +1,32 @@
-//! Patterns in which a client waits for each step, on the broker at `AMQP_URL` or else on a new node.
+//! Patterns in which a client waits for each step. On three nodes, the two clients use different ones.
 
 use crate::Result;
-use crate::node::{Node, channel};
+use crate::brokers::Broker;
+use crate::node::channel;
 use futures_lite::StreamExt;
 use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Consumer, PublisherConfirm};
 use std::time::Instant;
 
-const STEPS: u32 = 1000;
+const STEPS: u32 = 500;
 const TRANSIENT: u8 = 1;
 const PERSISTENT: u8 = 2;
 
 pub async fn run() -> Result {
-    let (uri, _node) = match std::env::var("AMQP_URL") {
-        Ok(uri) => (uri, None),
-        Err(_) => Node::cluster().await.map(|[node]| (node.uri(), Some(node)))?,
-    };
+    for nodes in [1, 3] {
+        for broker in Broker::all() {
+            println!("{broker:?}, {nodes} nodes");
+            let cluster = broker.start(nodes).await?;
+            measure(&cluster.uris[0], &cluster.uris[1 % nodes]).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn measure(first: &str, second: &str) -> Result {
     for kind in ["classic", "quorum"] {
-        let ((connection, client), (_other, server)) = (channel(&uri).await?, channel(&uri).await?);
+        let ((connection, client), (_other, server)) = (channel(first).await?, channel(second).await?);
         let (jobs, replies) = (&*format!("round-trips-{kind}"), &*format!("round-trips-{kind}-replies"));
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString(kind.into()));

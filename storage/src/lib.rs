@@ -1,4 +1,4 @@
-//! A node's data directory: for each Raft group, a log in rolling redb segments, and checkpoints of its machine.
+//! A node's data directory: for each Raft group, a log in rolling redb segments behind a journal, and checkpoints of its machine.
 //!
 //! What an append has synced must survive a crash, or else be reported as damage. Every call may block on the disk.
 
@@ -11,6 +11,7 @@ mod disk;
 mod error;
 mod generations;
 mod identity;
+mod journal;
 mod manifest;
 mod mark;
 mod memory;

@@ -50,6 +50,8 @@ enum Claim {
     Copy,
     Checkpoint,
     Small,
+    /// The store can do without it.
+    Journal,
 }
 
 impl Reserve {
@@ -137,6 +139,7 @@ impl Reserve {
             Claim::Log(_) | Claim::Copy => state.full_bytes / 2,
             Claim::Checkpoint => state.full_bytes / 8,
             Claim::Small => 0,
+            Claim::Journal => state.bytes,
         };
         let left = state.bytes.saturating_sub(bytes).max(kept);
         let has_drawn = left < state.bytes && self.resize(state, left).is_ok();
@@ -150,6 +153,7 @@ impl Reserve {
         let state = self.state.lock();
         match path.extension().and_then(|extension| extension.to_str()) {
             Some("log") => Claim::Log(state.is_short.then_some(state.shortages)),
+            Some("journal") => Claim::Journal,
             Some("bodies") => Claim::Copy,
             Some("checkpoint") => Claim::Checkpoint,
             _ => Claim::Small,

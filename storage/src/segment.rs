@@ -83,6 +83,10 @@ impl Segment {
         self.file.as_ref().is_some_and(|file| file.is_oversized())
     }
 
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }

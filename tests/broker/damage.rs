@@ -28,18 +28,19 @@ fn files(node: &Node, ending: &str) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Flips a bit wherever the text is, and gives the file's name.
+/// Flips a bit wherever the text is, and gives the name of the first file that had it.
 fn damage(node: &Node, text: &str) -> String {
     let hits = |bytes: &[u8]| {
         (0..bytes.len()).filter(|start| bytes[*start..].starts_with(text.as_bytes())).collect::<Vec<_>>()
     };
-    let file = files(node, ".log").into_iter().find(|file| !hits(&fs::read(file).unwrap()).is_empty()).unwrap();
-    let mut bytes = fs::read(&file).unwrap();
-    for start in hits(&bytes) {
-        bytes[start] ^= 1;
-    }
-    fs::write(&file, bytes).unwrap();
-    file.to_str().unwrap().into()
+    let mut damaged = [files(node, ".log"), files(node, ".journal")].concat();
+    damaged.retain(|file| {
+        let mut bytes = fs::read(file).unwrap();
+        let found = hits(&bytes);
+        found.iter().for_each(|start| bytes[*start] ^= 1);
+        !found.is_empty() && fs::write(file, bytes).is_ok()
+    });
+    damaged[0].to_str().unwrap().into()
 }
 
 /// Repairs the node's directory, checks that the original is untouched, and starts the node on the copy.

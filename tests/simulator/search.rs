@@ -58,7 +58,7 @@ fn run(seed: u64) -> Vec<String> {
         world.step_millis = 1..=TIMED_STEP_MAX;
     }
     if let Some(least) = least_replicas {
-        (workload.history.is_of_lone_node, nemesis.may_damage) = (least == 1, least >= 3);
+        nemesis.may_damage = least >= 3;
         features.push(Box::new(Operator::new(least)));
     }
     let end = world.now + world.random.u64(if least_replicas.is_some() { 6000..16_000 } else { 2000..8000 });

@@ -42,6 +42,8 @@ use std::sync::Arc;
 /// Roughly what a waiting reply takes in memory.
 const REPLY_BYTES: usize = 256;
 
+const PAUSE: std::time::Duration = std::time::Duration::from_millis(1);
+
 struct Channel {
     client: Arc<Client>,
     outlet: Arc<Outlet>,
@@ -169,6 +171,9 @@ impl Behaviour for Channel {
             ToChannel::Reply(stored) => self.take_reply(stored),
             ToChannel::HoldReplies(transaction, replies) => drop(self.held_replies.insert(transaction, replies)),
             ToChannel::Resume => self.outbox.is_waiting_for_room = false,
+            // A channel that consumes too may be the one that has to catch up.
+            ToChannel::Pause if self.consumers.by_id.is_empty() => return Box::pin(tokio::time::sleep(PAUSE)).await,
+            ToChannel::Pause => return,
             ToChannel::Close => {
                 self.close();
                 // A client that hangs up while it waits for the close must not keep the channel alive.

@@ -5,6 +5,7 @@
 
 use super::adapter::{Adapter, Call, End, Handshake, Heartbeats, Io, Output, Wait};
 use super::admission::{Admitted, LocalClient, identity, shortened};
+use super::coalescing::{Coalescing, READ_PAUSE};
 use super::socket::Duplex;
 use super::{CLOSE_TIMEOUT, HANG_UP_TIMEOUT};
 use crate::auth;
@@ -161,7 +162,7 @@ impl<A: Adapter> Driver<A> {
         // The connection is listed by now, so no later change is missed.
         self.review()?;
         self.take_input()?;
-        let mut expiry = self.expiry();
+        let (mut expiry, mut coalescing, mut pause) = (self.expiry(), Coalescing::default(), None::<Pin<Box<Sleep>>>);
         loop {
             self.flush()?;
             if let Some(secret) = self.adapter.io().new_secret.take() {
@@ -171,6 +172,7 @@ impl<A: Adapter> Driver<A> {
             }
             let (output, has_room) = (&mut self.adapter.io().output, self.wait.is_none() && client.requests.has_room());
             let may_read = has_room && output.unbudgeted <= UNBUDGETED_BYTES_MAX;
+            let is_paused = pause.is_some();
             tokio::select! {
                 biased;
                 reason = &mut dismissed => return Err(self.give_up(Cause::ConnectionForced.because(reason))),
@@ -178,7 +180,9 @@ impl<A: Adapter> Driver<A> {
                     return Err(self.give_up(A::RIGHTS_LOST.because("the token has expired")));
                 }
                 _ = periods.tick() => self.beat(&heartbeats, may_read)?,
+                () = async { pause.as_mut().expect("it is there").await }, if is_paused => pause = None,
                 Some(message) = self.inbox.recv() => {
+                    coalescing.note_answer();
                     self.take_message(message)?;
                     while let Ok(message) = self.inbox.try_recv() {
                         self.take_message(message)?;
@@ -187,8 +191,10 @@ impl<A: Adapter> Driver<A> {
                         self.take_input()?;
                     }
                 }
-                has_read = self.socket.transfer(may_read, output) => {
+                has_read = self.socket.transfer(may_read && !is_paused, output) => {
                     if has_read? {
+                        let pauses = coalescing.note_read(Instant::now(), self.socket.bytes_received);
+                        pause = (pauses && !self.socket.has_filled_input()).then(|| Box::pin(sleep(READ_PAUSE)));
                         self.silent_periods = 0;
                         self.take_input()?;
                     }

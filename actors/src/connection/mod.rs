@@ -6,6 +6,7 @@ mod adapter;
 mod admission;
 mod amqp091;
 mod amqp10;
+mod coalescing;
 mod driver;
 #[cfg(feature = "mqtt")]
 mod mqtt;

@@ -59,10 +59,15 @@ impl Duplex {
             0 => return Err(ErrorKind::UnexpectedEof.into()),
             count => self.bytes_received += count as u64,
         }
-        if self.input.len() == self.input.capacity() {
+        if self.has_filled_input() {
             self.read_bytes = READ_BYTES_MAX.min(self.read_bytes * 4);
         }
         Ok(())
+    }
+
+    /// Whether the last read may have left something behind. Ask before any input is taken.
+    pub fn has_filled_input(&self) -> bool {
+        self.input.len() == self.input.capacity()
     }
 
     /// Lets `parse` take bytes off the front of the input.

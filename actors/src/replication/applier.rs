@@ -1,5 +1,7 @@
 //! The applier, which owns the machine: it applies committed entries in order, and sends their effects on.
 
+use super::pacing::Pacer;
+use super::unsynced::{ByChannel, Unsynced};
 use super::{metadata, topology_events};
 use crate::OUTCOMES;
 use crate::runtime::{Address, Behaviour, spawn};
@@ -8,13 +10,12 @@ use crate::shared::hooks::EventKind;
 use crate::shared::mailboxes::{ToChannel, ToClient};
 use crate::shared::replica::{Applied, Replica, ToApplier, ToCheckpointer, ToRaft};
 use lockstep_protocol::log::Entry;
-use lockstep_protocol::machine::{Change, Effect, Effects, Machine, Notice};
+use lockstep_protocol::machine::{Change, Effects, Machine, Notice};
 use lockstep_protocol::message::{EVENT_EXCHANGE, Fate, TRACE_EXCHANGE};
 use lockstep_protocol::peer::Activity;
-use lockstep_protocol::{Cause, ChannelId, ConnectionId, Name, NodeId, Unreadable, Version};
+use lockstep_protocol::{Cause, ConnectionId, Name, NodeId, Unreadable, Version};
 use lockstep_storage::{Error, Result};
 use ractor::ActorCell;
-use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -30,6 +31,7 @@ struct Applier {
     machine: Machine,
     effects: Effects,
     unsynced: Unsynced,
+    pacer: Pacer,
     bytes_since_checkpoint: u64,
     messages_at_checkpoint: u64,
     messages_removed: u64,
@@ -58,6 +60,7 @@ pub(super) fn start(
         messages_at_checkpoint: message_count(&machine),
         messages_removed: 0,
         unsynced: Unsynced::default(),
+        pacer: Pacer::default(),
         context,
         replica,
         machine,
@@ -130,9 +133,9 @@ impl Applier {
                 }
             }
             self.share_metadata();
-            self.effects.needs_sync = false;
             let channels = std::mem::take(&mut self.effects.channels);
             self.tell(channels, self.summary());
+            (self.effects.needs_sync, self.effects.has_classic_deliveries) = (false, false);
             if self.machine.position().index >= last {
                 return Ok(());
             }
@@ -145,6 +148,7 @@ impl Applier {
         self.apply(entry)?;
         let summary = self.summary();
         let early = self.unsynced.hold(&mut self.effects, summary);
+        self.effects.has_classic_deliveries = false;
         self.send_effects(early);
         Ok(())
     }
@@ -161,10 +165,13 @@ impl Applier {
             self.machine.pass_over(entry);
         } else {
             self.replica.applying.store(entry.index, Ordering::Relaxed);
+            let began = Instant::now();
             let applied = self.machine.apply(entry, &mut self.effects);
+            self.context.meters.applier_nanos.add(began.elapsed().as_nanos() as u64);
             self.replica.applying.store(0, Ordering::Relaxed);
             applied.map_err(|cause| self.unreadable(entry, cause))?;
             self.count_routing();
+            self.pace_publishers();
         }
         if self.machine.version() != before {
             let version = Version::of(self.machine.version()).check(self.context.settings.machine_version);
@@ -188,6 +195,13 @@ impl Applier {
             *self.replica.routed.lock().entry(exchange).or_default() += routed;
         }
         self.context.meters.count(Activity::Dropped, std::mem::take(&mut self.effects.dropped));
+    }
+
+    fn pace_publishers(&mut self) {
+        let Some(host) = self.machine.host() else { return };
+        for burst in self.effects.bursts.drain(..).filter(|burst| self.pacer.is_outrunning(burst, host)) {
+            self.replica.clients.lock().channels.get(&burst.channel).inspect(|channel| channel.send(ToChannel::Pause));
+        }
     }
 
     /// Only the leader counts queues, so that a sum over the nodes is right.
@@ -335,46 +349,7 @@ impl Applier {
             last_checkpoint: self.replica.latest_checkpoint.load(Ordering::Relaxed),
             bytes_since_checkpoint: self.bytes_since_checkpoint,
             messages_removed: self.messages_removed,
+            has_classic_deliveries: self.effects.has_classic_deliveries,
         }
-    }
-}
-
-type ByChannel = BTreeMap<ChannelId, Vec<Effect>>;
-
-/// The effects of entries that a Raft group of one applied ahead of their syncs, held in log order until those end.
-#[derive(Default)]
-struct Unsynced(VecDeque<Outcome>);
-
-struct Outcome {
-    channels: ByChannel,
-    notices: Vec<Notice>,
-    applied: Applied,
-    needs_sync: bool,
-}
-
-impl Unsynced {
-    fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// Holds an entry's effects, and returns those that need not wait and have none ahead of them that does.
-    fn hold(&mut self, effects: &mut Effects, applied: Applied) -> ByChannel {
-        let (mut channels, mut early) = (std::mem::take(&mut effects.channels), ByChannel::new());
-        let needs_sync = std::mem::take(&mut effects.needs_sync);
-        if !needs_sync && !self.0.iter().any(|outcome| outcome.needs_sync) {
-            channels.retain(|id, effects| {
-                let count = effects.iter().take_while(|effect| effect.may_precede_sync()).count();
-                if count > 0 && !self.0.iter().any(|outcome| outcome.channels.contains_key(id)) {
-                    early.insert(*id, effects.drain(..count).collect());
-                }
-                !effects.is_empty()
-            });
-        }
-        self.0.push_back(Outcome { channels, notices: std::mem::take(&mut effects.notices), applied, needs_sync });
-        early
-    }
-
-    fn release_through(&mut self, index: u64) -> Option<Outcome> {
-        self.0.pop_front_if(|outcome| outcome.applied.position.index <= index)
     }
 }

@@ -1,7 +1,7 @@
 //! Supervises one Raft group's replica. Whatever goes wrong in it is cured by a new incarnation from the disk, unless
 //! the replica has met something that this release cannot read.
 
-use super::{applier, checkpointer, dead_letter_worker, metadata, raft, snapshot_sender, stream_worker, writer};
+use super::{applier, checkpointer, dead_letter_worker, metadata, raft, snapshot_sender, stream_worker};
 use crate::runtime::{Address, Behaviour, Exit, RESTART_DELAY, kill_tree, spawn};
 use crate::shared::context::Context;
 use crate::shared::replica::{Actors, Replica, Supervisors, ToGroup, ToRaft};
@@ -70,19 +70,17 @@ impl Group {
         let (incarnation, owner) = (Incarnation(u64::from_be_bytes(context.platform.random())), self.myself.clone());
         let replica =
             Arc::new(Replica::new(&context.settings, incarnation, self.id, store, owner, self.supervisors.clone()));
-        let Recovered { tail, log_start, machine, uncommitted } = recovered;
-        let writer = writer::start(parent, context.clone(), replica.clone());
+        let Recovered { tail, log_start, machine, uncommitted, .. } = recovered;
         let log = raft::Log::new(replica.clone(), tail, log_start, uncommitted);
         let actors = Actors {
-            raft: raft::start(parent, context.clone(), replica.clone(), log, writer.clone()),
+            raft: raft::start(parent, context.clone(), replica.clone(), log),
             applier: applier::start(parent, context.clone(), replica.clone(), machine, set_aside),
             checkpointer: checkpointer::start(parent, context.clone(), replica.clone(), self.lost_verdict),
             dead_letter_worker: dead_letter_worker::start(parent, context.clone(), replica.clone()),
             snapshot_sender: snapshot_sender::start(parent, context.clone(), replica.clone()),
         };
         let Actors { raft, applier, checkpointer, snapshot_sender, dead_letter_worker } = &actors;
-        let cells: [&ActorCell; 6] =
-            [raft, &writer.address, applier, checkpointer, snapshot_sender, dead_letter_worker];
+        let cells: [&ActorCell; 5] = [raft, applier, checkpointer, snapshot_sender, dead_letter_worker];
         let cells = cells
             .into_iter()
             .cloned()

@@ -7,6 +7,7 @@ mod checkpointer;
 mod dead_letter_worker;
 mod group;
 mod metadata;
+mod pacing;
 mod peer_port;
 mod pipeline;
 mod raft;
@@ -14,6 +15,7 @@ mod snapshot_receiver;
 mod snapshot_sender;
 mod stream_worker;
 mod topology_events;
+mod unsynced;
 mod verdict;
 mod writer;
 

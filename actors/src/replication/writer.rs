@@ -1,74 +1,71 @@
 //! The log writer. All that gathers during one sync shares the next, and syncs are reported in the order of the log.
+//!
+//! It is a job on a disk thread and not an actor, which spares a lone confirm two wake-ups.
 
-use crate::runtime::{Address, Behaviour, spawn};
 use crate::shared::context::Context;
 use crate::shared::replica::{Replica, ToRaft};
 use lockstep_storage::Append;
 use parking_lot::Mutex;
-use ractor::ActorCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-/// What waits for the next sync, with the number of the last write in it.
-type Gathered = Arc<Mutex<Option<(u64, Append)>>>;
-
-#[derive(Clone)]
-pub(super) struct WriterHandle {
-    gathered: Gathered,
-    pub address: Address<()>,
-}
-
-struct Writer {
+pub(super) struct Writer {
     context: Arc<Context>,
     replica: Arc<Replica>,
-    gathered: Gathered,
-    has_failed: bool,
+    state: Mutex<State>,
 }
 
-pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Replica>) -> WriterHandle {
-    let gathered = Gathered::default();
-    let writer = Writer { context, replica, gathered: gathered.clone(), has_failed: false };
-    WriterHandle { gathered, address: spawn(Some(parent), |_| writer) }
+#[derive(Default)]
+struct State {
+    /// What waits for the next sync, with the number of the last write in it.
+    gathered: Option<(u64, Append)>,
+    /// This stays set after a failure, since a later write that succeeded would pass for proof of the one that failed.
+    is_running: bool,
 }
 
-impl WriterHandle {
-    pub fn write(&self, number: u64, append: Append) {
-        match &mut *self.gathered.lock() {
+impl Writer {
+    pub fn new(context: Arc<Context>, replica: Arc<Replica>) -> Arc<Self> {
+        Arc::new(Self { context, replica, state: Mutex::default() })
+    }
+
+    pub fn write(self: &Arc<Self>, number: u64, append: Append) {
+        let mut state = self.state.lock();
+        match &mut state.gathered {
             Some((last_number, earlier)) => {
                 *last_number = number;
                 earlier.absorb(append);
             }
-            nothing => {
-                *nothing = Some((number, append));
-                self.address.send(());
-            }
+            nothing => *nothing = Some((number, append)),
+        }
+        if !std::mem::replace(&mut state.is_running, true) {
+            drop(state);
+            let writer = self.clone();
+            drop(self.context.platform.run_blocking(Box::new(move || {
+                if catch_unwind(AssertUnwindSafe(|| writer.run())).is_err() {
+                    writer.replica.restart("writing the log panicked");
+                }
+            })));
         }
     }
-}
 
-impl Behaviour for Writer {
-    type Message = ();
+    fn take_gathered(&self) -> Option<(u64, Append)> {
+        let mut state = self.state.lock();
+        state.is_running = state.gathered.is_some();
+        state.gathered.take()
+    }
 
-    async fn handle(&mut self, (): ()) {
-        // A later write that succeeded would pass for proof of the one that failed.
-        if self.has_failed {
-            return;
-        }
-        let (gathered, store) = (self.gathered.clone(), self.replica.store.clone());
-        let write = move || {
-            let (number, append) = gathered.lock().take().expect("each message stands for one gathering");
-            store.append(&append).map(|()| number)
-        };
-        let began = tokio::time::Instant::now();
-        let written = self.context.platform.blocking(write).await;
-        if self.context.data_dir.take_news_of_shortage() {
-            self.context.alarms.check_now.notify_one();
-        }
-        match written.inspect(|_| self.context.meters.syncs.record(began.elapsed())) {
-            Ok(number) => self.replica.actors().raft.send(ToRaft::Synced(number)),
-            Err(error) => {
-                self.has_failed = true;
-                self.replica.fail(error);
+    fn run(&self) {
+        while let Some((number, append)) = self.take_gathered() {
+            let began = tokio::time::Instant::now();
+            let written = self.replica.store.append(&append);
+            if self.context.data_dir.take_news_of_shortage() {
+                self.context.alarms.check_now.notify_one();
             }
+            if let Err(error) = written {
+                return self.replica.fail(error);
+            }
+            self.context.meters.syncs.record(began.elapsed());
+            self.replica.actors().raft.send(ToRaft::Synced(number));
         }
     }
 }

@@ -29,6 +29,8 @@ pub(crate) enum ToChannel {
     HoldReplies(u64, Vec<Bytes>),
     /// The client has room again, or a consumer has prepared something, so the outbox may move.
     Resume,
+    /// The channel's publishes outrun the consumers of their queue.
+    Pause,
     Close,
     Dismissed,
     /// The user's rights have changed.

@@ -18,6 +18,9 @@ pub struct Meters {
     pub syncs: Histogram,
     /// The time from when this node proposes an entry until it has applied it.
     pub commits: Histogram,
+    /// The time spent in the two actors of which a virtual host has only one.
+    pub raft_nanos: Counter,
+    pub applier_nanos: Counter,
     /// The elections that this node has won.
     pub elections: Counter,
     pub digest_mismatches: Counter,

@@ -63,6 +63,8 @@ kinds! {
         MqttSession { client: Name, session: MqttSession } = 19,
         /// The next retained messages, with their topics.
         Retained(Vec<(Name, RetainedMessage)>) = 20,
+        /// The last term whose leader has doubted the deliveries before it.
+        DoubtingTerm(u64) = 21,
     }
 
     /// Where a binding leads.

@@ -71,6 +71,8 @@ kinds! {
         Upgrade(Version) = 8,
         /// How many milliseconds the leader's wall clock is ahead of the log's. Streams stamp their messages by it.
         WallClock(i64) = 9,
+        /// Entries of earlier terms may have been lost after their deliveries had gone out.
+        DoubtDeliveries = 10,
     }
 
     /// What a node asks of a virtual host outside any channel's order.
@@ -92,6 +94,8 @@ kinds! {
         AwaitPolicies = 7,
         Stream(Box<StreamUpkeep>) = 8,
         Matches(Box<Matches>) = 9,
+        /// The entry was first proposed in this earlier term.
+        Resent(u64) = 10,
     }
 
     /// What an operator declares. Each definition is idempotent.

@@ -191,6 +191,7 @@ impl Dice<'_> {
     fn host_command(&mut self) -> HostCommand {
         let name = self.name();
         let definition = match self.below(11) {
+            10 if self.flag() => return HostCommand::Resent(self.number()),
             10 => return HostCommand::AwaitPolicies,
             9 => return HostCommand::Remember { queue: name, ids: self.ids() },
             0 => {

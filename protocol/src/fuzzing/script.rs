@@ -84,6 +84,7 @@ impl<'a> Script<'a> {
             5 => GroupCommand::Adopt { checkpoint, digest },
             6 => GroupCommand::Upgrade(Version::of(VERSION)),
             7 => GroupCommand::WallClock(self.dice.number() as i64),
+            8 => GroupCommand::DoubtDeliveries,
             _ => GroupCommand::Tick,
         }
     }

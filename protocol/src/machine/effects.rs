@@ -20,11 +20,25 @@ pub struct Effects {
     pub notices: Vec<Notice>,
     /// Whether something was applied that no delivery may build on before it is synced.
     pub needs_sync: bool,
+    /// Whether a client of any node was given a delivery that may precede its sync.
+    pub has_classic_deliveries: bool,
+    /// The first few runs of publishes of this node's channels.
+    pub bursts: Vec<Burst>,
     /// How the publishes of this node's clients were routed, by exchange.
     pub routed: BTreeMap<Name, Routed>,
     /// Those of them that found no queue and were not mandatory.
     pub dropped: u64,
 }
+
+/// Consecutive publishes of one channel, and the first queue that they went to.
+#[derive(Debug)]
+pub struct Burst {
+    pub channel: ChannelId,
+    pub queue: QueueId,
+    pub count: u32,
+}
+
+const BURSTS_MAX: usize = 16;
 
 /// The publishes to an exchange, and the queues that they were routed to.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
@@ -211,7 +225,7 @@ pub enum Change {
 }
 
 impl Effect {
-    /// Whether a Raft group of one may act on the effect before the sync. A counted delivery has to be remembered.
+    /// Whether a replica may act on the effect before the sync. A counted delivery has to be remembered.
     pub fn may_precede_sync(&self) -> bool {
         match self {
             Self::Delivered(_, checkout) | Self::Answered(Answer::Got { checkout, .. }) => !checkout.shows_count,
@@ -235,8 +249,20 @@ impl std::ops::AddAssign for Routed {
 
 impl Effects {
     pub fn new(node: NodeId, incarnation: Incarnation) -> Self {
-        let (channels, notices, routed) = Default::default();
-        Self { node, incarnation, registered: false, channels, notices, needs_sync: false, routed, dropped: 0 }
+        let (registered, channels, notices, needs_sync, has_classic_deliveries, bursts, routed, dropped) =
+            Default::default();
+        Self {
+            node,
+            incarnation,
+            registered,
+            channels,
+            notices,
+            needs_sync,
+            has_classic_deliveries,
+            bursts,
+            routed,
+            dropped,
+        }
     }
 
     pub(super) fn tune(&mut self, incarnation_of: impl Fn(NodeId) -> Option<Incarnation>) {
@@ -253,6 +279,15 @@ impl Effects {
         match self.routed.get_mut(exchange) {
             Some(sum) => *sum += routed,
             None => _ = self.routed.insert(exchange.into(), routed),
+        }
+    }
+
+    #[inline]
+    pub(super) fn count_burst(&mut self, channel: ChannelId, queue: QueueId) {
+        let has_room = self.bursts.len() < BURSTS_MAX;
+        match self.bursts.last_mut() {
+            Some(last) if (last.channel, last.queue) == (channel, queue) => last.count = last.count.saturating_add(1),
+            _ => self.bursts.extend(has_room.then_some(Burst { channel, queue, count: 1 })),
         }
     }
 

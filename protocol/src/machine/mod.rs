@@ -174,6 +174,10 @@ impl Machine {
                 step.version = self.version;
             }
             GroupCommand::WallClock(lead) => self.host_mut().into_iter().for_each(|host| host.set_wall_clock(lead)),
+            GroupCommand::DoubtDeliveries => {
+                let term = self.position.term;
+                self.host_mut().into_iter().for_each(|host| host.doubt_deliveries(term, step));
+            }
             GroupCommand::Checkpoint => step.effects.notices.push(Notice::Checkpoint),
             GroupCommand::Report { checkpoint, digest } => {
                 step.effects.notices.push(Notice::Report(DigestReport { node: origin.node, checkpoint, digest }));

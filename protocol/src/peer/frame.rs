@@ -32,7 +32,8 @@ kinds! {
         /// A Raft message, with one blob for each entry.
         Raft { group: GroupId, message: RaftMessage } = 2,
         /// A proposal for the leader, as the one blob. `oldest` is the sender's first unapplied number.
-        Propose { group: GroupId, oldest: u64 } = 3,
+        /// It is void in any other term.
+        Propose { group: GroupId, oldest: u64, term: u64 } = 3,
 
         /// A direct reply for one of the receiver's channels, as the one blob.
         Reply { group: GroupId, channel: ChannelId } = 6,
@@ -41,6 +42,8 @@ kinds! {
         Told { id: u64 } = 8,
         /// How many the sender's clients have of all that is limited.
         Usage(Vec<(Limit, u64)>) = 9,
+        /// How far a follower has received the log in this term, synced or not. A leader says that of a majority.
+        Received { group: GroupId, position: Position } = 10,
         /// Goes with each ping, and does nothing.
         #[cfg(feature = "next-version")]
         Greeting = 200 since 3,
@@ -173,7 +176,7 @@ mod tests {
 
     #[test]
     fn a_frame_round_trips_and_any_flipped_bit_is_noticed() {
-        let head = Head::Propose { group: GroupId(1), oldest: 7 };
+        let head = Head::Propose { group: GroupId(1), oldest: 7, term: 3 };
         let frame = Frame { head, blobs: vec![Bytes::from_static(b"one"), Bytes::new()] };
         let mut wire = Vec::new();
         frame.write_prefix(&mut wire);

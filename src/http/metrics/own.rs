@@ -132,6 +132,10 @@ fn node(out: &mut Exposition, operator: &Operator, own: Option<&NodeReport>) {
     out.families(&[expiry], || own.into_iter().filter_map(|report| Some(("", report.certificate_expiry.as_ref()?))));
     times(out, "sync_seconds", "Writes to a log, with their syncs", &operator.meters().syncs);
     times(out, "commit_seconds", "From proposing an entry here to applying it", &operator.meters().commits);
+    out.head("busy_seconds_total", "Time spent on work that a virtual host does on one thread", "counter");
+    for (part, nanos) in [("raft", &operator.meters().raft_nanos), ("applier", &operator.meters().applier_nanos)] {
+        out.sample("busy_seconds_total", &label("part", part.as_bytes()), nanos.get() as f64 / 1e9);
+    }
 }
 
 fn times(out: &mut Exposition, name: &str, help: &str, histogram: &Histogram) {

@@ -2,6 +2,7 @@
 
 use super::carve::carve;
 use crate::error::At;
+use crate::journal::{self, JOURNAL};
 use crate::manifest::{MANIFEST, Manifest, Part, file_number};
 use crate::mark::{MARK, Mark};
 use crate::{Bodies, Disk, Error, Result, checkpoint, small_file};
@@ -13,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 pub(super) struct GroupFiles<'a> {
     disk: &'a dyn Disk,
-    /// Thin segments first, and then by age, so that a later one has the better copy of an entry.
+    /// Thin segments first, and then by age, so that a later one has the better copy of an entry. The journal is one.
     segments: Vec<(bool, u64, PathBuf)>,
     /// Which of the segments each entry is taken from.
     sources: BTreeMap<u64, usize>,
@@ -38,6 +39,11 @@ impl<'a> GroupFiles<'a> {
             is_end_unknown: false,
         };
         for name in unless_damaged(disk.list(directory).expected_at(directory))?.unwrap_or_default() {
+            if name == JOURNAL {
+                let path = directory.join(&name);
+                let carved = journal::carve(&read_tolerantly(&*disk.open(&path).at(&path)?).at(&path)?);
+                files.segments.extend(carved.map(|(segment, _)| (true, segment, path)));
+            }
             let (Some(number), path) = (file_number(&name), directory.join(&name)) else { continue };
             if name.ends_with(".log") || name.ends_with(".bodies") {
                 files.segments.push((name.ends_with(".log"), number, path));
@@ -55,7 +61,7 @@ impl<'a> GroupFiles<'a> {
         }
         let mark = unless_damaged(small_file::read::<Mark>(disk, &directory.join(MARK)))?;
         let manifest = unless_damaged(small_file::read::<Manifest>(disk, &directory.join(MANIFEST)))?;
-        let is_here = |part: Part| files.segments.iter().any(|(_, number, _)| *number == part.file);
+        let is_here = |part: Part| files.segments.iter().any(|(_, _, path)| path.ends_with(part.name()));
         files.is_end_unknown =
             mark.is_none() && !manifest.as_ref().is_some_and(|it| it.open_part().is_none_or(is_here));
         let known = [mark.map(|it| it.reached.index), manifest.map(|it| it.base_index()), files.indexes().pop()];
@@ -88,7 +94,11 @@ impl<'a> GroupFiles<'a> {
             Some(carved) => carved,
             None => {
                 let (_, number, path) = &self.segments[source];
-                (source, carve(*number, &read_tolerantly(&*self.disk.open(path).at(path)?).at(path)?))
+                let bytes = read_tolerantly(&*self.disk.open(path).at(path)?).at(path)?;
+                match path.ends_with(JOURNAL) {
+                    true => (source, journal::carve(&bytes).unwrap_or_default().1),
+                    false => (source, carve(*number, &bytes)),
+                }
             }
         };
         Ok(&self.carved.insert(carved).1)

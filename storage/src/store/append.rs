@@ -1,6 +1,7 @@
 //! Adding to the log.
 
 use super::Store;
+use crate::journal::Journal;
 use crate::manifest::{OPEN_ENDED, Part};
 use crate::mark::MarkFile;
 use crate::segment::Segment;
@@ -35,9 +36,10 @@ impl Append {
 pub(super) struct Writer {
     pub tail: Tail,
     pub mark: MarkFile,
+    pub journal: Journal,
     /// The segment being written. `None` until the first append, since an earlier process's is never written again.
     pub segment: Option<Arc<Segment>>,
-    /// The size of the open-ended part.
+    /// The size of the open-ended part, without what is only in the journal.
     pub bytes: u64,
 }
 
@@ -54,22 +56,32 @@ impl Store {
 
             let first = entries.first().map_or(tail.last_index + 1, |entry| entry.index);
             // Ending a segment at a checkpoint lets that checkpoint free it.
-            let is_done = writer.bytes >= self.segment_bytes
-                || writer.bytes >= self.segment_bytes / 32 && entries.iter().any(Entry::is_checkpoint);
-            match writer.segment.take() {
-                Some(segment) if first > writer.tail.last_index && !is_done => {
-                    segment.commit(&entries, Some(&tail))?;
-                    writer.segment = Some(segment);
-                }
-                sealed => {
-                    // Trim now, since a restart would forget the spare space. Collecting tries again if this fails.
-                    let _ = sealed.filter(|segment| segment.is_oversized()).map(|segment| segment.trim());
-                    writer.segment = Some(self.roll(first, &entries, &tail, writer.bytes)?);
-                    writer.bytes = 0;
-                }
+            let has_checkpoint = entries.iter().any(Entry::is_checkpoint);
+            let is_done =
+                writer.bytes >= self.segment_bytes || writer.bytes >= self.segment_bytes / 32 && has_checkpoint;
+            let goes_on = first > writer.tail.last_index && !is_done;
+            let segment = writer.segment.take();
+            // A checkpoint follows all activity, so an idle log keeps next to nothing in the journal and in memory.
+            let open = segment.as_ref().filter(|_| goes_on && !has_checkpoint);
+            if open.map_or(Ok(false), |open| writer.journal.append(open.number(), &entries, &tail))? {
+                self.journaled.write().extend(entries);
+                writer.segment = segment;
+            } else {
+                let earlier = Vec::from_iter(self.journaled.read().iter().take_while(|it| it.index < first).cloned());
+                let (first, entries) = (earlier.first().map_or(first, |it| it.index), [earlier, entries].concat());
+                writer.segment = Some(match segment {
+                    Some(segment) if goes_on => segment.commit(&entries, Some(&tail)).map(|()| segment)?,
+                    sealed => {
+                        // Trim now, since a restart would forget the spare space. Collecting tries again if this fails.
+                        let _ = sealed.filter(|segment| segment.is_oversized()).map(|segment| segment.trim());
+                        self.roll(first, &entries, &tail, writer.bytes).inspect(|_| writer.bytes = 0)?
+                    }
+                });
+                *self.journaled.write() = Vec::new();
+                writer.journal.begin_again();
+                // Each commit leaves its tail behind, which outweighs the entries of a quiet log.
+                writer.bytes += (entries.iter().map(Entry::weight).sum::<usize>() + tail.encode().len()) as u64;
             }
-            // Each commit leaves its tail behind, which outweighs the entries of a quiet log.
-            writer.bytes += (entries.iter().map(Entry::weight).sum::<usize>() + tail.encode().len()) as u64;
             let mark = (&tail).into();
             writer.tail = tail;
             writer.mark.write(mark)

@@ -25,6 +25,7 @@ use crate::pace::Pace;
 use crate::segment::Segment;
 use crate::{Checkpoint, Disk, Error, Result, Tail, small_file};
 use append::Writer;
+use lockstep_protocol::log::Entry;
 use lockstep_protocol::machine::Machine;
 use parking_lot::{Mutex, RwLock};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -46,6 +47,8 @@ pub struct Store {
     is_open: RwLock<bool>,
     is_closing: AtomicBool,
     writer: Mutex<Writer>,
+    /// The last entries of the log, which only the journal has on the disk.
+    journaled: RwLock<Vec<Entry>>,
     /// Held while the manifest is being replaced.
     editing: Mutex<()>,
     manifest: RwLock<Arc<Manifest>>,

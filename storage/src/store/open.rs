@@ -4,6 +4,7 @@ use super::append::Writer;
 use super::read::whole_entries;
 use super::{OUTDATED, SUSPECT, Snapshot, Store, save};
 use crate::error::At;
+use crate::journal::{self, JOURNAL, Journal};
 use crate::manifest::{MANIFEST, Manifest, OPEN_ENDED, Part, file_number};
 use crate::mark::{MARK, Mark, MarkFile};
 use crate::segment::Segment;
@@ -43,6 +44,8 @@ pub struct Recovered {
     pub machine: Machine,
     /// The entries after `tail.commit`.
     pub uncommitted: Vec<Entry>,
+    /// The entries that only the journal has, if it has any append that no segment has.
+    journaled: Option<Vec<Entry>>,
 }
 
 impl Store {
@@ -93,7 +96,9 @@ impl Store {
             None => 0,
         };
         let mark = MarkFile::open(&*disk, &directory, mark, (&recovered.tail).into())?;
-        let writer = Writer { tail: recovered.tail.clone(), mark, segment: None, bytes: open_bytes };
+        let journaled = recovered.journaled.take();
+        let journal = Journal::open(&*disk, &directory, opening.segment_bytes, journaled.is_some())?;
+        let writer = Writer { tail: recovered.tail.clone(), mark, journal, segment: None, bytes: open_bytes };
         let kept: BTreeSet<_> = manifest.names().collect();
         let last_file = names.iter().chain(&kept).filter_map(|name| file_number(name)).max().unwrap_or(0);
         let store = Self {
@@ -103,6 +108,7 @@ impl Store {
             is_open: true.into(),
             is_closing: false.into(),
             writer: writer.into(),
+            journaled: journaled.unwrap_or_default().into(),
             editing: ().into(),
             manifest: Arc::new(manifest).into(),
             segments: Default::default(),
@@ -121,9 +127,11 @@ impl Opening {
     pub fn for_each_unapplied(mut self, mut look: impl FnMut(&Entry) -> Result<()>) -> Result<()> {
         let names = self.disk.list(&self.directory).expected_at(&self.directory)?;
         let mark = small_file::read::<Mark>(&*self.disk, &self.directory.join(MARK)).ok();
-        let (manifest, Recovered { tail, .. }) = self.recover(&names, mark)?;
+        let (manifest, Recovered { tail, journaled, .. }) = self.recover(&names, mark)?;
+        let journaled = journaled.unwrap_or_default();
+        let in_segments = tail.last_index - journaled.len() as u64;
         for part in manifest.parts.iter().filter(|part| !part.thin) {
-            let (mut next, last) = (part.first.max(manifest.base_index() + 1), part.last.min(tail.last_index));
+            let (mut next, last) = (part.first.max(manifest.base_index() + 1), part.last.min(in_segments));
             let segment = self.segment(part);
             while next <= last {
                 let entries = whole_entries(&segment, next..=last, READ_BYTES)?;
@@ -131,7 +139,7 @@ impl Opening {
                 next += entries.len() as u64;
             }
         }
-        Ok(())
+        journaled.iter().filter(|entry| entry.index > manifest.base_index()).try_for_each(look)
     }
 
     fn recover(&mut self, names: &[String], mark: Option<Mark>) -> Result<(Manifest, Recovered)> {
@@ -146,6 +154,7 @@ impl Opening {
             }
             None => manifest.tail.clone(),
         };
+        let last_synced = self.synced.as_ref().map_or(u64::MAX, |synced| synced.sequence);
         if let (Some(synced), Some(part)) = (self.synced.take(), manifest.open_part())
             && synced.sequence < tail.sequence
             && synced.term_at(part.first).is_some_and(|term| tail.term_at(part.first) == Some(term))
@@ -156,8 +165,19 @@ impl Opening {
         if let Some((_, segment)) = open.as_ref().filter(|_| mark.is_none_or(|mark| mark.sequence < tail.sequence)) {
             segment.write_again()?;
         }
+        let (journal, mut journaled) = (self.directory.join(JOURNAL), None);
+        let recover =
+            |(file, _): &(u64, _)| journal::recover(&*self.disk, &journal, (*file, tail.sequence), last_synced);
+        let (pending, is_journal_torn) = open.as_ref().map(recover).transpose()?.unwrap_or_default();
+        if let Some(pending) = pending {
+            if mark.is_none_or(|mark| mark.sequence < pending.tail.sequence) {
+                pending.write_again(&*self.disk, &journal)?;
+            }
+            (journaled, tail) = (Some(pending.entries), pending.tail);
+        }
         if let Some(mark) = mark.filter(|mark| mark.sequence > tail.sequence) {
             let path = open.as_ref().map_or(self.directory.join(MANIFEST), |(_, segment)| segment.path().into());
+            let path = if is_journal_torn { journal } else { path };
             let error =
                 Error::damaged(&path, format!("it has lost its latest commits, up to entry {}", mark.reached.index));
             if !self.has_peers || tail.last_index < manifest.base_index() {
@@ -173,6 +193,10 @@ impl Opening {
             snapshot.install(&mut manifest, &mut tail);
             save(&*self.disk, &self.directory, &manifest)?;
         }
+        // A snapshot may have replaced some of them.
+        let first_open = manifest.open_part().map_or(u64::MAX, |part| part.first);
+        journaled.iter_mut().for_each(|entries| entries.retain(|entry| entry.index >= first_open));
+        let in_segments = tail.last_index - journaled.as_ref().map_or(0, Vec::len) as u64;
         tail.commit = tail.commit.max(manifest.base_index()).min(tail.last_index);
 
         let machine = match manifest.base {
@@ -184,7 +208,7 @@ impl Opening {
         }
         let is_suspect = names.iter().any(|name| name == SUSPECT);
         let mut budget = if is_suspect { u64::MAX } else { VERIFIED_SEGMENTS * self.segment_bytes };
-        let mut uncommitted = Vec::new();
+        let mut uncommitted = Vec::from_iter(journaled.iter().flatten().filter(|it| it.index > tail.commit).cloned());
         for part in manifest.parts.iter().rev() {
             let closed = self.segment(part);
             let segment = open.as_ref().filter(|(file, _)| *file == part.file).map_or(&closed, |(_, open)| open);
@@ -195,7 +219,7 @@ impl Opening {
                 verify(part, segment)?;
                 budget = budget.saturating_sub(part.bytes);
             }
-            let wanted = part.first.max(tail.commit + 1)..=part.last.min(tail.last_index);
+            let wanted = part.first.max(tail.commit + 1)..=part.last.min(in_segments);
             if !wanted.is_empty() {
                 uncommitted.splice(..0, whole_entries(segment, wanted, usize::MAX)?);
             }
@@ -204,7 +228,7 @@ impl Opening {
             return Err(Error::damaged(&self.directory, "entries are missing from the log"));
         }
         let log_start = manifest.log_start;
-        Ok((manifest, Recovered { tail, log_start, machine, uncommitted }))
+        Ok((manifest, Recovered { tail, log_start, machine, uncommitted, journaled }))
     }
 
     /// Begins an empty store that keeps the term and vote if the mark has them. No file is removed.
@@ -228,7 +252,10 @@ impl Opening {
         let manifest = Manifest { tail: tail.clone(), set_aside, ..Manifest::default() };
         save(&*self.disk, &self.directory, &manifest)?;
         let machine = Machine::new(self.group);
-        Ok((manifest, Recovered { tail, log_start: Position::default(), machine, uncommitted: Vec::new() }))
+        Ok((
+            manifest,
+            Recovered { tail, log_start: Position::default(), machine, uncommitted: Vec::new(), journaled: None },
+        ))
     }
 
     fn segment(&self, part: &Part) -> Segment {

@@ -23,7 +23,22 @@ impl Store {
             true => Ok(Vec::new()),
             false => whole_entries(segment, first..=part.last.min(*indexes.end()), bytes_max),
         };
-        self.operate(|| Ok(self.in_part_with(first, read)?.unwrap_or_default()))
+        self.operate(|| match self.read_journaled(indexes.clone(), bytes_max) {
+            Some(entries) => Ok(entries),
+            None => Ok(self.in_part_with(first, read)?.unwrap_or_default()),
+        })
+    }
+
+    /// Returns `None` unless the first of the entries is in the journal. One leaves it only once a segment has it.
+    fn read_journaled(&self, indexes: RangeInclusive<u64>, bytes_max: usize) -> Option<Vec<Entry>> {
+        let (journaled, mut bytes) = (self.journaled.read(), 0);
+        let start = journaled.binary_search_by_key(indexes.start(), |entry| entry.index).ok()?;
+        let fits = |entry: &&Entry| {
+            let has_room = bytes < bytes_max;
+            bytes += entry.weight();
+            has_room && indexes.contains(&entry.index)
+        };
+        Some(journaled[start..].iter().take_while(fits).cloned().collect())
     }
 
     /// Returns the messages in these blocks of a synced entry, and perhaps more, unless all have been collected.
@@ -55,6 +70,9 @@ impl Store {
     }
 
     fn read_bodies(&self, span: Span) -> Result<Option<Bodies>> {
+        if let Some(entries) = self.read_journaled(span.index..=span.index, 1) {
+            return Ok(entries.first().map(Bodies::of_entry));
+        }
         let read = |part: &Part, segment: &Segment| match segment.bodies(span)? {
             None if !part.thin => Err(missing(segment, span.index)),
             bodies => Ok(bodies),

@@ -80,14 +80,16 @@ fn a_small_message_of_a_large_entry_is_read_without_the_rest_before_and_after_th
 
 #[test]
 fn a_damaged_last_commit_stops_a_lone_node_and_gives_a_member_a_floor() {
-    for peers in [&[][..], &["n2", "n3"]] {
+    for (peers, (kind, len)) in
+        [&[][..], &["n2", "n3"]].into_iter().flat_map(|it| [(it, ("journal", 3000)), (it, ("log", 4000))])
+    {
         let directory = tempfile::tempdir().unwrap();
         let (store, _) = open(directory.path(), peers).unwrap();
         append(&store, &[entry(1, 1, 50)]);
-        append(&store, &[entry(2, 1, 3000)]);
+        append(&store, &[entry(2, 1, len)]);
         drop(store);
-        let segment = files(directory.path(), "log").remove(0);
-        damage(&segment, &entry(2, 1, 3000));
+        let segment = files(directory.path(), kind).remove(0);
+        damage(&segment, &entry(2, 1, len));
 
         match open(directory.path(), peers) {
             Err(Error::Damaged { path, .. }) => assert!(peers.is_empty() && path == segment),
@@ -98,6 +100,39 @@ fn a_damaged_last_commit_stops_a_lone_node_and_gives_a_member_a_floor() {
             Err(error) => panic!("{error}"),
         }
     }
+}
+
+#[test]
+fn journaled_entries_are_read_before_and_after_any_restart() {
+    let (directory, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+    let (mut log, mut term) = (Vec::<Entry>::new(), 1);
+    for _ in 0..30 {
+        let (store, recovered) = open(directory.path(), &[]).unwrap();
+        assert_eq!(recovered.uncommitted, log);
+        for _ in 0..random.usize(..10) {
+            if random.u8(..8) == 0 {
+                log.truncate(log.len().saturating_sub(2));
+                term += 1;
+            }
+            log.push(entry(log.len() as u64 + 1, term, [10, 300, 3900, 9000][random.usize(..4)]));
+            append(&store, &log[log.len() - 1..]);
+            for entry in log.iter().rev().take(6) {
+                assert_eq!(store.entries(entry.index..=u64::MAX, 1).unwrap(), std::slice::from_ref(entry));
+            }
+        }
+    }
+}
+
+#[test]
+fn damage_inside_the_journal_is_found_without_the_mark() {
+    let directory = tempfile::tempdir().unwrap();
+    let (store, _) = open(directory.path(), &[]).unwrap();
+    (1..=4).for_each(|index| append(&store, &[entry(index, 1, 100)]));
+    drop(store);
+    let journal = files(directory.path(), "journal").remove(0);
+    damage(&journal, &entry(3, 1, 100));
+    std::fs::remove_file(directory.path().join("group-1/mark")).unwrap();
+    assert!(matches!(open(directory.path(), &[]), Err(Error::Damaged { path, .. }) if path == journal));
 }
 
 #[test]

@@ -99,8 +99,10 @@ fn what_a_failed_sync_left_only_in_the_kernel_is_on_disk_before_anything_builds_
         let mut world = World::new(1, seed);
         world.fill(0, "q", plain().with_string("x-queue-type", "quorum"), ["before"]);
         let mut publisher = world.confirming_client(0);
-        world.hosts[0].drive.lock().failing_sync = Some("log");
-        publisher.publish("", "q", "unconfirmed");
+        let (file, unconfirmed) =
+            [("journal", "small".into()), ("log", "large".repeat(1000))][seed as usize % 2].clone();
+        world.hosts[0].drive.lock().failing_sync = Some(file);
+        publisher.publish("", "q", &unconfirmed);
         assert!(matches!(world.hear(&mut publisher), Event::Method(Method::ConnectionClose { .. })));
         world.hosts[0].kill();
         world.heal();
@@ -109,7 +111,7 @@ fn what_a_failed_sync_left_only_in_the_kernel_is_on_disk_before_anything_builds_
         world.hear_confirm(&mut publisher, 1);
         world.hosts[0].cut_power();
         world.heal();
-        assert_eq!(world.drain(0, "q"), ["before", "unconfirmed", "after"]);
+        assert_eq!(world.drain(0, "q"), ["before", &unconfirmed, "after"]);
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod deferrals;
 mod divergence;
+mod early_deliveries;
 mod five_failures;
 mod handles;
 mod lone_node;

@@ -82,7 +82,7 @@ fn a_leader_is_elected_on_disks_that_are_slower_than_the_election_timeout() {
     let mut world = World::new(3, 4);
     let [leader, other] = world.roles();
     for host in &mut world.hosts {
-        host.conditions().disk_millis = 400..=450;
+        host.conditions().disk_millis = 800..=900;
     }
     let mut publisher = world.confirming_client(other);
     world.hosts[leader].kill();

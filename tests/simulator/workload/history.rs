@@ -18,7 +18,6 @@ pub type Receipt = (Copy, i64);
 pub struct History {
     /// A fault in a plugin refuses whatever was being shown to it.
     pub has_plugins: bool,
-    pub is_of_lone_node: bool,
     sent: Vec<Sent>,
     copies: BTreeMap<Copy, Trail>,
     transactions: Vec<Transaction>,
@@ -181,9 +180,7 @@ impl History {
     pub fn judge(&mut self, traces: &Traces) {
         let seen: BTreeSet<_> = self.copies.keys().map(|(id, _)| *id).collect();
         // A delivery ahead of the sync does not show that the publish outlived a crash, unless it was a transaction's.
-        let is_proof = |((_, queue), trail): &(&Copy, &Trail)| {
-            trail.is_left || !self.is_of_lone_node || !topology::queue(queue).is_hasty
-        };
+        let is_proof = |((_, queue), trail): &(&Copy, &Trail)| trail.is_left || !topology::queue(queue).is_hasty;
         let mut applied: BTreeSet<_> = self.copies.iter().filter(is_proof).map(|((id, _), _)| *id).collect();
         for (id, sent) in self.sent.iter().enumerate() {
             match sent.fate {

@@ -75,7 +75,6 @@ impl Workload {
         let participants = casts.iter().map(|cast| Participant { cast: *cast, client: None, role: None }).collect();
         let mut history = History::default();
         history.has_plugins = world.has_detour;
-        history.is_of_lone_node = world.hosts.len() == 1;
         Self { participants, history, is_winding_down: false }
     }
 

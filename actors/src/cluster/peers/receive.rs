@@ -1,7 +1,7 @@
 //! The receiving end of a peer connection.
 
 use super::{PeerSocket, SILENCE_MAX, handshake, questions, silence};
-use crate::shared::context::{Context, PING_INTERVAL};
+use crate::shared::context::{Context, PING_INTERVAL, Peer};
 use crate::shared::replica::PeerEvent;
 use crate::{Evictable, Socket};
 use bytes::BufMut;
@@ -12,8 +12,12 @@ use std::convert::Infallible;
 use std::io::{Error, ErrorKind, Result};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::time::{sleep, timeout};
+use std::time::Duration;
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+/// A leader sends a heartbeat every 100 ms. Its followers look for another after this long without any frame of its node.
+const LEADER_SILENCE_MAX: Duration = Duration::from_millis(240);
 
 /// Clears what a peer has reported when its connection ends, in whatever way.
 struct Hangup<'a>(&'a Context, NodeId);
@@ -70,6 +74,32 @@ async fn send_pongs(writer: &mut (impl AsyncWrite + Unpin)) -> Result<Infallible
     }
 }
 
+/// Waits for a frame to begin, and tells the replicas if the peer is silent on both of its connections.
+async fn wait_for_frame(
+    context: &Context,
+    (peer, state): (NodeId, &Peer),
+    reader: &mut (impl AsyncBufRead + Unpin),
+) -> Result<()> {
+    let (began, mut is_reported) = (Instant::now(), false);
+    loop {
+        let last_heard = state.last_frame.lock().unwrap_or(began);
+        let deadline =
+            if is_reported { began + SILENCE_MAX } else { (began + SILENCE_MAX).min(last_heard + LEADER_SILENCE_MAX) };
+        if let Ok(filled) = timeout_at(deadline, reader.fill_buf()).await {
+            *state.last_frame.lock() = Some(Instant::now());
+            return filled.map(drop);
+        } else if began.elapsed() >= SILENCE_MAX {
+            return Err(silence());
+        } else if deadline.elapsed() > LEADER_SILENCE_MAX / 4 {
+            // This node itself has been held up, so the peer's frames may be waiting.
+            *state.last_frame.lock() = Some(Instant::now());
+        } else if state.last_frame.lock().take_if(|last| *last == last_heard).is_some() {
+            context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Silent));
+        }
+        is_reported = state.last_frame.lock().is_none();
+    }
+}
+
 async fn read_frames(
     context: &Arc<Context>,
     peer: NodeId,
@@ -78,6 +108,9 @@ async fn read_frames(
 ) -> Result<Infallible> {
     let (mut reader, state) = (BufReader::with_capacity(16 << 10, reader), context.peers.state(peer));
     loop {
+        if reader.buffer().is_empty() {
+            wait_for_frame(context, (peer, &state), &mut reader).await?;
+        }
         let length = timeout(SILENCE_MAX, reader.read_u32()).await.map_err(|_| silence())?? as usize;
         if length > FRAME_BYTES_MAX {
             return Err(Error::new(ErrorKind::InvalidData, format!("it sent a frame of {length} bytes")));
@@ -104,7 +137,10 @@ async fn read_frames(
             Head::Usage(usage) => context.client_table.hear(peer, usage),
             Head::Ask { id, question } => questions::on_question(context.clone(), peer, id, question),
             Head::Told { id } => questions::on_answer(context, id, frame.blobs),
-            Head::Raft { group, .. } | Head::Propose { group, .. } | Head::Reply { group, .. } => {
+            Head::Raft { group, .. }
+            | Head::Propose { group, .. }
+            | Head::Received { group, .. }
+            | Head::Reply { group, .. } => {
                 if let Some(replica) = context.replica(group) {
                     replica.on_frame(peer, frame);
                 }

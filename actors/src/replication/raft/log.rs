@@ -58,9 +58,9 @@ impl Log {
     }
 
     /// Releases unsynced entries, up to the first housekeeping entry, which has to be synced before it is acted on.
-    pub(super) fn release_ahead(&mut self) -> Vec<Entry> {
+    pub(super) fn release_ahead(&mut self, last: u64) -> Vec<Entry> {
         let next = self.pending.range(self.pending.partition_point(|entry| entry.index <= self.ahead)..);
-        let entries: Vec<_> = next.take_while(|entry| entry.is_numbered()).cloned().collect();
+        let entries: Vec<_> = next.take_while(|entry| entry.index <= last && entry.is_numbered()).cloned().collect();
         if let Some(last) = entries.last() {
             self.ahead = last.index;
             self.replica.cache.extend(entries.iter().cloned());
@@ -68,9 +68,14 @@ impl Log {
         entries
     }
 
-    /// Whether the machine is ahead of the disk. The cache may then hold bodies that the disk does not.
-    pub(super) fn is_ahead(&self) -> bool {
-        self.pending.front().is_some_and(|entry| entry.index <= self.ahead)
+    pub(super) fn has_pending(&self) -> bool {
+        self.pending.back().is_some_and(|entry| entry.index > self.ahead)
+    }
+
+    /// The last entry that the machine has, if that has yet to be released. The disk may then lack the cache's bodies.
+    pub(super) fn ahead(&self) -> Option<Position> {
+        let position = self.ahead.checked_sub(self.pending.front()?.index)?;
+        self.pending.get(position as usize).map(Entry::position)
     }
 
     pub(super) fn start_after(&mut self, start: Position) {

@@ -1,5 +1,6 @@
 //! The Raft actor, and all that knows of raft-rs. It never waits for the disk or the machine, so it ticks on time.
 
+mod ahead;
 mod backlog;
 mod clock;
 mod configuration;
@@ -16,7 +17,7 @@ mod wire;
 
 pub(super) use log::Log;
 
-use super::writer::WriterHandle;
+use super::writer::Writer;
 use crate::runtime::{Address, Behaviour, spawn};
 use crate::shared::context::Context;
 use crate::shared::hooks::EventKind;
@@ -50,6 +51,7 @@ struct Driver {
     myself: Address<ToRaft>,
     node: RawNode<Log>,
     writes: ready::Writes,
+    ahead: ahead::Ahead,
     proposer: proposer::Proposer,
     election: election::Election,
     lost_log: lost_log::LostLog,
@@ -66,13 +68,7 @@ struct Driver {
     is_flush_due: bool,
 }
 
-pub(super) fn start(
-    parent: &ActorCell,
-    context: Arc<Context>,
-    replica: Arc<Replica>,
-    log: Log,
-    writer: WriterHandle,
-) -> Address<ToRaft> {
+pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Replica>, log: Log) -> Address<ToRaft> {
     let config = Config {
         id: context.id.0,
         applied: log.tail().commit,
@@ -89,8 +85,9 @@ pub(super) fn start(
     replica.status.lock().term = log.tail().term;
     replica.status.lock().configuration = log.latest_configuration().1.clone();
     spawn(Some(parent), move |myself| Driver {
-        writes: ready::Writes::new(writer, log.tail().floor),
+        writes: ready::Writes::new(Writer::new(context.clone(), replica.clone()), log.tail().floor),
         proposer: proposer::Proposer::new(&context, &replica),
+        ahead: ahead::Ahead::default(),
         election: election::Election::default(),
         lost_log: lost_log::LostLog::new(log.tail().floor),
         in_force: configuration::InForce::of(&log),
@@ -112,6 +109,16 @@ impl Behaviour for Driver {
     type Message = ToRaft;
 
     async fn handle(&mut self, message: ToRaft) {
+        let began = tokio::time::Instant::now();
+        if !self.ahead.is_wrong {
+            self.take(message);
+        }
+        self.context.meters.raft_nanos.add(began.elapsed().as_nanos() as u64);
+    }
+}
+
+impl Driver {
+    fn take(&mut self, message: ToRaft) {
         self.check_history();
         match message {
             ToRaft::Flush => {
@@ -131,8 +138,9 @@ impl Behaviour for Driver {
             ToRaft::WaitOver => self.proposer.end_wait(),
             ToRaft::Housekeeping(command) => self.propose_housekeeping(command),
             ToRaft::Message(peer, message, blobs) => self.receive(peer, message, blobs),
-            ToRaft::Forwarded { proposal, oldest } if !self.is_disk_behind() => self.accept(proposal, oldest),
-            ToRaft::Forwarded { .. } => {}
+            ToRaft::Forwarded { term, .. } if term != self.node.raft.term || self.is_disk_behind() => {}
+            ToRaft::Forwarded { proposal, oldest, .. } => self.accept(proposal, oldest),
+            ToRaft::Received(peer, position) => self.on_received(peer, position),
             ToRaft::Peer(peer, event) => self.on_peer(peer, event),
             ToRaft::Synced(number) => self.on_synced(number),
             ToRaft::Deferred(connection, records) => {
@@ -153,9 +161,7 @@ impl Behaviour for Driver {
             self.myself.send(ToRaft::Flush);
         }
     }
-}
 
-impl Driver {
     fn leader(&self) -> Option<NodeId> {
         Some(NodeId(self.node.raft.leader_id)).filter(|leader| leader.0 != raft::INVALID_ID)
     }
@@ -195,7 +201,7 @@ impl Driver {
         self.tick_leader();
         self.follow_placement();
         let is_due = self.ticks.is_multiple_of(CACHE_IDLE_TICKS) || self.context.alarms.of(self.context.id).memory;
-        if is_due && !self.node.store().is_ahead() {
+        if is_due && self.node.store().ahead().is_none() {
             self.replica.cache.clear_if_idle();
         }
     }
@@ -227,6 +233,7 @@ impl Driver {
             self.clock.begin_leading();
             self.context.meters.elections.add(1);
             self.record_founders();
+            self.doubt_deliveries();
             // A new virtual host then runs the cluster's version from its first client on.
             self.consider_upgrade();
         }
@@ -246,11 +253,12 @@ impl Driver {
             (PeerEvent::Connected, None) => self.start_fast_election(None),
             (PeerEvent::Connected, Some(leader)) if leader == peer => self.proposer.start_over(),
             (PeerEvent::Connected, _) => self.node.ping(),
-            (PeerEvent::Reset, Some(leader)) if leader == peer => {
+            (PeerEvent::Reset | PeerEvent::Silent, Some(leader)) if leader == peer => {
                 self.node.raft.become_follower(self.node.raft.term, raft::INVALID_ID);
                 self.start_fast_election(Some(peer));
             }
             (PeerEvent::Reset, _) => self.node.report_unreachable(peer.0),
+            (PeerEvent::Silent, _) => {}
         }
     }
 
@@ -264,7 +272,12 @@ impl Driver {
                 self.clock.set(message.now);
                 self.replica.needed_after.store(message.needed_after, Ordering::Relaxed);
             }
-            RaftKind::VoteResponse if is_current => drop(self.clock.voters.insert(peer, message.now)),
+            RaftKind::VoteResponse if is_current => {
+                self.clock.voters.insert(peer, message.now);
+                if message.rejected.is_none() && !message.is_whole {
+                    self.ahead.doubtful_term = message.term;
+                }
+            }
             RaftKind::AppendResponse | RaftKind::HeartbeatResponse if message.term == self.node.raft.term => {
                 self.hear_follower(peer, &message);
                 if self.reset_if_log_lost(peer, &message) {
@@ -281,9 +294,11 @@ impl Driver {
             _ => {}
         }
         let may_reconfigure = !blobs.is_empty() && self.may_be_reconfigured(&blobs);
+        let only_commits = message.kind == RaftKind::Append && blobs.is_empty();
         if let Some(message) = wire::to_raft(peer, self.context.id, message, blobs) {
             let _ = self.node.step(message);
         }
+        only_commits.then(|| self.drop_repeated_answer());
         if may_reconfigure {
             self.handle_ready();
         }

@@ -8,7 +8,7 @@ use crate::shared::meters::Histogram;
 use crate::shared::replica::{Applied, Batch, Order, Replica, ToGroup, ToRaft};
 use bytes::Bytes;
 use lockstep_protocol::limits::{ENTRY_BYTES_MAX, RECORD_BYTES_MAX};
-use lockstep_protocol::log::{GroupCommand, Origin, put_command};
+use lockstep_protocol::log::{GroupCommand, HostCommand, Origin, put_command};
 use lockstep_protocol::message::BLOCK_BYTES;
 use lockstep_protocol::peer::{Frame, Head};
 use lockstep_protocol::{ConnectionId, GroupId};
@@ -23,7 +23,7 @@ const ENTRY_BYTES: usize = 256 << 10;
 /// A larger batch is cut. With its origin, an entry then fits in one block, unless it is one record.
 const CUT_BYTES: usize = BLOCK_BYTES as usize - (4 << 10);
 const _: () = assert!(CUT_BYTES + RECORD_BYTES_MAX <= ENTRY_BYTES_MAX);
-/// A Raft group of one answers some requests ahead of the sync, so a step-by-step client needs more proposals.
+/// A replica that runs ahead answers some requests ahead of the sync, so a step-by-step client needs more proposals.
 const UNAPPLIED_TINY_MAX: usize = 64;
 const TINY_BYTES: usize = 4 << 10;
 
@@ -62,8 +62,26 @@ struct Proposal {
     number: u64,
     data: Bytes,
     made: Instant,
+    /// The term in which it was first sent, and whether its data says so.
+    first_term: Option<u64>,
+    is_marked: bool,
     /// The proposal's batches, without their records.
     batches: Vec<Pending>,
+}
+
+impl Proposal {
+    /// Returns the data to send. An earlier term's copy may have been delivered and then lost, so the machine is told of it.
+    fn for_term(&mut self, term: u64) -> Bytes {
+        let first_term = *self.first_term.get_or_insert(term);
+        if first_term < term && !std::mem::replace(&mut self.is_marked, true) {
+            let (origin, records) = self.data.split_at(Origin::ENCODED_LEN);
+            let mut data = origin.to_vec();
+            put_command(&mut data, HostCommand::Resent(first_term));
+            data.extend_from_slice(records);
+            self.data = data.into();
+        }
+        self.data.clone()
+    }
 }
 
 impl Proposer {
@@ -125,14 +143,14 @@ impl Proposer {
         }
     }
 
-    fn has_room_for_small(&self, is_alone: bool) -> bool {
+    fn has_room_for_small(&self, runs_ahead: bool) -> bool {
         let are_tiny = || self.unapplied.iter().all(|proposal| proposal.data.len() <= TINY_BYTES);
         self.unapplied.len() < UNAPPLIED_SMALL_MAX
-            || is_alone && self.unapplied.len() < UNAPPLIED_TINY_MAX && are_tiny()
+            || runs_ahead && self.unapplied.len() < UNAPPLIED_TINY_MAX && are_tiny()
     }
 
-    fn seal(&mut self, is_alone: bool, is_low_on_memory: impl FnOnce() -> bool) {
-        while self.is_urgent && self.has_room_for_small(is_alone) || self.waiting_bytes >= self.entry_bytes {
+    fn seal(&mut self, runs_ahead: bool, is_low_on_memory: impl FnOnce() -> bool) {
+        while self.is_urgent && self.has_room_for_small(runs_ahead) || self.waiting_bytes >= self.entry_bytes {
             let (mut batches, mut bytes) = (Vec::new(), 0);
             while bytes < self.entry_bytes
                 && let Some(mut next) =
@@ -162,7 +180,14 @@ impl Proposer {
         self.origin.write(&mut data);
         batches.iter_mut().for_each(|batch| batch.move_records_to(&mut data));
         let number = self.origin.number;
-        self.unapplied.push_back(Proposal { number, data: data.into(), made: Instant::now(), batches });
+        self.unapplied.push_back(Proposal {
+            number,
+            data: data.into(),
+            made: Instant::now(),
+            first_term: None,
+            is_marked: false,
+            batches,
+        });
     }
 
     fn release_through(&mut self, number: u64, commits: &Histogram) {
@@ -199,11 +224,16 @@ impl Driver {
     pub(super) fn send_proposals(&mut self) {
         if !self.proposer.is_registered {
             return self.register();
+        } else if self.is_ahead_of_leader() {
+            return;
         }
-        self.proposer.seal(self.is_alone(), || self.context.alarms.is_any_low_on_memory());
+        self.proposer.seal(self.runs_ahead(), || self.context.alarms.is_any_low_on_memory());
         let Some(oldest) = self.proposer.unapplied.front().map(|proposal| proposal.number) else { return };
-        while let Some(proposal) = self.proposer.unapplied.get(self.proposer.sent)
-            && self.send_to_leader(proposal.data.clone(), oldest)
+        let is_marked_if_resent = self.replica.group != GroupId::METADATA;
+        while let Some(proposal) = self.proposer.unapplied.get_mut(self.proposer.sent)
+            && let data =
+                if is_marked_if_resent { proposal.for_term(self.node.raft.term) } else { proposal.data.clone() }
+            && self.send_to_leader(data, oldest)
         {
             self.proposer.sent += 1;
         }
@@ -216,7 +246,7 @@ impl Driver {
                 true
             }
             Some(leader) => {
-                let head = Head::Propose { group: self.replica.group, oldest };
+                let head = Head::Propose { group: self.replica.group, oldest, term: self.node.raft.term };
                 self.context.peers.send(leader, Frame { head, blobs: vec![proposal] })
             }
             None => false,
@@ -244,6 +274,7 @@ impl Driver {
 
     pub(super) fn on_applied(&mut self, applied: Applied) {
         self.clock.see_entry(applied.time);
+        applied.has_classic_deliveries.then(|| self.note_classic_delivery());
         if applied.incarnation == Some(self.replica.incarnation) {
             self.proposer.release_through(applied.number, &self.context.meters.commits);
             if !std::mem::replace(&mut self.proposer.is_registered, true) {

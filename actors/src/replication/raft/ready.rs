@@ -1,23 +1,20 @@
 //! Carries out what Raft has decided: writes, sends, and releases committed entries. No promise leaves before its sync.
 
 use super::{APPEND_BYTES_MAX, Driver, wire};
-use crate::replication::writer::WriterHandle;
+use crate::replication::writer::Writer;
 use crate::runtime::spawn_task;
 use crate::shared::replica::{Replica, ToApplier, ToRaft};
 use lockstep_protocol::log::Entry;
 use lockstep_protocol::peer::{Frame, Head, RaftKind};
-use lockstep_protocol::{GroupId, NodeId, Position};
+use lockstep_protocol::{NodeId, Position};
 use lockstep_storage::Append;
 use raft::eraftpb::{Message, MessageType};
 use raft::{Ready, SnapshotStatus};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-/// How far the machine may be ahead of the disk. It is far less than the cache holds, so those bodies stay there.
-const AHEAD_BYTES_MAX: usize = 1 << 20;
-
 pub(super) struct Writes {
-    writer: WriterHandle,
+    writer: Arc<Writer>,
     unsynced: VecDeque<Write>,
     written_floor: Position,
     pub synced_floor: Position,
@@ -36,7 +33,7 @@ struct Write {
 }
 
 impl Writes {
-    pub fn new(writer: WriterHandle, floor: Position) -> Self {
+    pub fn new(writer: Arc<Writer>, floor: Position) -> Self {
         Self { writer, unsynced: VecDeque::new(), written_floor: floor, synced_floor: floor, stalled_ticks: 0 }
     }
 
@@ -53,6 +50,11 @@ impl Driver {
     pub(super) fn handle_ready(&mut self) {
         while self.node.has_ready() || self.writes.written_floor != self.lost_log.floor {
             let mut ready = self.node.ready();
+            let first_new = ready.entries().first().map_or(u64::MAX, |entry| entry.index);
+            if self.ahead.is_wrong || self.node.store().ahead().is_some_and(|last| first_new <= last.index) {
+                self.ahead.is_wrong = true;
+                return self.replica.restart("it has delivered ahead of an entry that a crash has lost");
+            }
             let (number, at_once, persisted) = (ready.number(), ready.take_messages(), ready.take_persisted_messages());
             self.write(&mut ready);
             let committed = ready.committed_entries().last().map(|entry| entry.index);
@@ -64,6 +66,7 @@ impl Driver {
                 self.replica.actors().applier.send(ToApplier::Committed(index));
             }
             let (harmless, mut promises): (Vec<_>, Vec<_>) = persisted.into_iter().partition(promises_nothing);
+            promises.iter().for_each(|promise| self.note_receipt(promise));
             match self.writes.unsynced.back_mut() {
                 Some(write) => {
                     write.last_ready = number;
@@ -77,18 +80,6 @@ impl Driver {
         self.start_reads();
         let (log, mut status) = (&self.node.raft.raft_log, self.replica.status.lock());
         (status.last_index, status.last_written, status.committed) = (log.last_index(), log.persisted, log.committed);
-    }
-
-    /// Applies ahead of the disk in a Raft group of one, which nobody can overrule. Only completions wait for the sync.
-    fn run_ahead(&mut self) {
-        let is_sole_leader = self.is_alone() && self.leadership.is_some() && self.proposer.is_registered;
-        let is_close = self.writes.unsynced_bytes() <= self.context.settings.scaled(AHEAD_BYTES_MAX);
-        if is_sole_leader && is_close && self.replica.group != GroupId::METADATA {
-            let entries = self.node.mut_store().release_ahead();
-            if !entries.is_empty() {
-                self.replica.actors().applier.send(ToApplier::Appended(entries));
-            }
-        }
     }
 
     fn write(&mut self, ready: &mut Ready) {

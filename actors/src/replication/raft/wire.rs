@@ -69,7 +69,11 @@ impl Driver {
             incarnation: if self.is_disk_stuck() { Incarnation::default() } else { self.replica.incarnation },
             now: self.clock.now(),
             needed_after: self.replica.needed_after.load(Ordering::Relaxed),
-            is_whole: !self.is_short_of_floor() && self.last() >= self.writes.synced_floor,
+            is_whole: match kind {
+                // Until it has registered, it may lack entries that its last incarnation had received and not synced.
+                RaftKind::VoteResponse => self.proposer.is_registered,
+                _ => !self.is_short_of_floor() && self.last() >= self.writes.synced_floor,
+            },
             would_lead: self.would_lead(),
             voters: self.in_force.configuration.voters.iter().copied().filter(|_| needs_voters).collect(),
         };

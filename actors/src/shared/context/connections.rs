@@ -55,6 +55,8 @@ pub(crate) struct Peer {
     /// The generations that go in each direction's pings. Zero is none yet.
     pub told: AtomicU64,
     pub heard: AtomicU64,
+    /// When a frame last began to come from the peer, unless it has been reported as silent since.
+    pub last_frame: Mutex<Option<tokio::time::Instant>>,
 }
 
 #[derive(Default)]
@@ -114,7 +116,7 @@ impl Peers {
         let kind = match &frame.head {
             Head::Raft { message, .. } if message.kind != RaftKind::Append => ConnectionKind::Control,
             Head::Ask { question: Question::Fetch { .. }, .. } => ConnectionKind::Bulk,
-            Head::Ping { .. } | Head::Usage(_) | Head::Ask { .. } => ConnectionKind::Control,
+            Head::Ping { .. } | Head::Usage(_) | Head::Ask { .. } | Head::Received { .. } => ConnectionKind::Control,
             Head::Told { .. } if frame.weight() < CONTROL_ANSWER_BYTES_MAX => ConnectionKind::Control,
             _ => ConnectionKind::Bulk,
         };

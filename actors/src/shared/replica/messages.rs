@@ -28,6 +28,8 @@ pub(crate) enum PeerEvent {
     Connected,
     /// The peer's end of a connection was closed, as happens when its process dies.
     Reset,
+    /// Nothing has come from the peer for longer than a leader is ever silent.
+    Silent,
 }
 
 pub(crate) enum ToGroup {
@@ -57,7 +59,10 @@ pub(crate) enum ToRaft {
     Forwarded {
         proposal: Bytes,
         oldest: u64,
+        /// The only term in which it may be appended.
+        term: u64,
     },
+    Received(NodeId, Position),
     Peer(NodeId, PeerEvent),
     Synced(u64),
     /// Records of this connection that the machine has not applied. It comes ahead of the `Applied` for their entry.
@@ -74,7 +79,7 @@ pub(crate) enum ToRaft {
 pub(crate) enum ToApplier {
     /// All entries up to this index are committed, and on this node's disk.
     Committed(u64),
-    /// The next entries of a Raft group of one, which only a crash can keep from being committed.
+    /// The next entries, which a majority has received and only a crash can keep from being committed.
     Appended(Vec<Entry>),
     Inspect(Box<dyn FnOnce(&Machine) + Send>),
     /// Asks for [`Applied::messages_removed`] afresh, which means going through every queue.
@@ -102,6 +107,8 @@ pub(crate) struct Applied {
     pub bytes_since_checkpoint: u64,
     /// How many fewer messages there are than at that checkpoint.
     pub messages_removed: u64,
+    /// Whether any node's client was given a delivery that need not have waited for a sync.
+    pub has_classic_deliveries: bool,
 }
 
 pub(crate) enum ToCheckpointer {

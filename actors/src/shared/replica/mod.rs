@@ -228,12 +228,10 @@ impl Replica {
         let actors = self.actors();
         match head {
             Head::Raft { message, .. } => actors.raft.send(ToRaft::Message(peer, message, blobs)),
-            Head::Propose { oldest, .. } => {
-                for proposal in blobs {
-                    actors.raft.send(ToRaft::Forwarded { proposal, oldest });
-                }
+            Head::Propose { oldest, term, .. } => {
+                blobs.into_iter().for_each(|proposal| actors.raft.send(ToRaft::Forwarded { proposal, oldest, term }))
             }
-
+            Head::Received { position, .. } => actors.raft.send(ToRaft::Received(peer, position)),
             Head::Reply { channel, .. } => blobs.into_iter().for_each(|stored| self.pass_reply(channel, stored)),
             // The other frames are for the node, and not for a replica.
             _ => {}

@@ -52,7 +52,7 @@ pub(super) fn connection_of(record: &Record, sender: Option<ConnectionId>) -> Op
     match record {
         Record::Sender(_) => None,
         Record::Command(Command::Host(
-            HostCommand::Credit { .. } | HostCommand::Resume(_) | HostCommand::Matches(_),
+            HostCommand::Credit { .. } | HostCommand::Resume(_) | HostCommand::Matches(_) | HostCommand::Resent(_),
         )) => None,
         Record::Command(Command::Host(HostCommand::CloseConnection(connection))) => Some(*connection),
         Record::Command(Command::Host(_)) | Record::Enqueue(_) | Record::Own(_) | Record::Rewrite(_) => {

@@ -90,6 +90,10 @@ impl VirtualHost {
         Some((id, queue.to_scan().chain(held).filter(move |(message, ..)| entries.contains(&message.index))))
     }
 
+    pub fn figures_of(&self, id: QueueId) -> Option<(crate::machine::Totals, crate::machine::Counters)> {
+        self.queues.get(id).map(|queue| (queue.totals(), queue.counters()))
+    }
+
     /// The queue and the message of a delivery that the channel holds.
     pub fn held(&self, key: ChannelKey, epoch: Epoch, number: u64) -> Option<(QueueId, MessageRef)> {
         self.sessions.held(key, epoch, number)

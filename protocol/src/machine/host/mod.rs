@@ -56,6 +56,8 @@ pub struct VirtualHost {
     unroutable: u64,
     /// How many milliseconds the wall clock is ahead of the log's.
     wall_clock_lead: i64,
+    /// The last term whose leader has said that deliveries of earlier terms may have been lost.
+    doubting_term: u64,
 }
 
 /// The channel whose record is being applied.
@@ -204,7 +206,8 @@ impl VirtualHost {
                     queue.take_matches(key, &matches, step);
                 }
             }
-            HostCommand::Resume(_) | HostCommand::AwaitPolicies => {}
+            HostCommand::Resent(term) if term < self.doubting_term => self.doubt_deliveries(self.doubting_term, step),
+            HostCommand::Resume(_) | HostCommand::AwaitPolicies | HostCommand::Resent(_) => {}
         }
     }
 

@@ -92,6 +92,7 @@ impl VirtualHost {
             return;
         }
         step.effects.count_routing(publish.message.exchange, route.queues.len());
+        route.queues.first().into_iter().for_each(|queue| step.effects.count_burst(caller.channel.id, *queue));
         step.effects.dropped += u64::from(route.queues.is_empty() && !publish.mandatory);
         if route.queues.is_empty() && publish.mandatory {
             step.send(caller.channel, Effect::Returned(Bytes::copy_from_slice(publish.stored)));

@@ -19,6 +19,7 @@ impl VirtualHost {
             retained,
             unroutable,
             wall_clock_lead,
+            doubting_term,
         } = self;
         let ((last_queue, of_deleted_queues), (last_lease, stale_settlements)) = (queues.history(), sessions.totals());
         out(HostRecord::Totals {
@@ -32,6 +33,9 @@ impl VirtualHost {
         });
         if *wall_clock_lead != 0 {
             out(HostRecord::WallClock(*wall_clock_lead));
+        }
+        if *doubting_term != 0 {
+            out(HostRecord::DoubtingTerm(*doubting_term));
         }
         topology.save_exchanges(out);
         for (id, queue) in queues.iter() {
@@ -69,6 +73,7 @@ impl VirtualHost {
             HostRecord::MqttSession { client, session } => self.mqtt_sessions.insert(client, session),
             HostRecord::Retained(messages) => self.retained.restore(messages),
             HostRecord::WallClock(lead) => self.wall_clock_lead = lead,
+            HostRecord::DoubtingTerm(term) => self.doubting_term = term,
             HostRecord::OfQueue { id, record } => self.queues.get_mut(id)?.restore(record)?,
             HostRecord::Parked { death, messages } => self.dead_letters.restore(death, messages),
             HostRecord::FeedProgress { feed_id, progress } => self.incoming_feeds.restore(feed_id, progress),

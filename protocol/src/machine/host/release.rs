@@ -60,10 +60,16 @@ impl VirtualHost {
         }
     }
 
+    /// Marks as redelivered all that may have been delivered ahead of an entry that was lost before this term.
+    pub(in crate::machine) fn doubt_deliveries(&mut self, term: u64, step: &Step) {
+        self.doubting_term = term;
+        self.queues.iter_mut().for_each(|queue| queue.doubt_lost_deliveries(step.index));
+    }
+
     /// Takes back all that a node's last incarnation held. `alone` says that the whole broker has restarted.
     pub(in crate::machine) fn forget_node(&mut self, node: NodeId, alone: bool, step: &mut Step) {
         if alone {
-            self.queues.iter_mut().for_each(|queue| queue.doubt_lost_deliveries(step.index));
+            self.doubt_deliveries(self.doubting_term, step);
         }
         self.retire_node(node, step);
         for failed in self.sessions.channels_of(node) {

@@ -100,6 +100,7 @@ impl Queue {
             }
         };
         step.effects.needs_sync |= self.channels.insert(key);
+        step.effects.has_classic_deliveries |= !self.settings.shows_delivery_count;
         self.note_checkout(1, step.now);
         Some(item)
     }
@@ -174,7 +175,7 @@ impl Queue {
         self.consumers = consumers;
     }
 
-    /// A Raft group of one delivers ahead of its syncs, but only under an epoch on disk. A clean stop leaves none.
+    /// A replica delivers ahead of its syncs, but only under an epoch on disk. A clean stop leaves none.
     pub fn doubt_lost_deliveries(&mut self, index: u64) {
         if !self.channels.is_empty() && !self.settings.shows_delivery_count {
             self.doubted_through = index;

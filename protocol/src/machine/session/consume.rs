@@ -150,6 +150,7 @@ impl Sessions {
                 Some(checkout) => {
                     // A packet id follows from the message's place, which a crash must not give to another message.
                     step.effects.needs_sync |= is_mqtt;
+                    step.effects.has_classic_deliveries |= !is_mqtt && !checkout.shows_count;
                     queue.note_checkout(checkout.messages.len() as u64, now);
                     step.send(key, Effect::Delivered(consumer_id, checkout));
                 }
