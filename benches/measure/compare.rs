@@ -58,7 +58,7 @@ pub async fn rates() -> Result {
 /// The rate, two percentiles of the time from publish to delivery, and each message's CPU time and written bytes.
 fn measure(cluster: &Cluster, flags: &str) -> Result<[f64; 5]> {
     let (cpu, written) = (cluster.total(cpu_seconds)?, disk::written_bytes()?);
-    let totals = perf::totals(perf::start(&cluster.uris.join(","), &format!("--json --time 4 {flags}"))?)?;
+    let totals = perf::totals(perf::start(&cluster.uris.join(","), &format!("--json --time 3 {flags}"))?)?;
     let figure = |path| totals.pointer(path).and_then(|it| it.as_f64()).ok_or(format!("there is no {path}"));
     let (count, cpu, written) = (figure("/sent")?, cluster.total(cpu_seconds)? - cpu, disk::written_bytes()? - written);
     Ok([

@@ -5,6 +5,7 @@ use serde_json::Value;
 use std::io::Read;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 
 pub const LOCKSTEP: &str = env!("CARGO_BIN_EXE_lockstep");
 
@@ -31,24 +32,19 @@ impl Process {
     }
 }
 
-/// A command whose every sync takes `SYNC_DELAY_MS` longer, if that is set. That needs `strace`.
+/// A command whose every sync takes `SYNC_DELAY_MS` longer, if that is set.
 pub fn with_slow_disk(program: &Path) -> Command {
-    let Ok(millis) = std::env::var("SYNC_DELAY_MS") else { return Command::new(program) };
-    let mut strace = Command::new("strace");
-    strace.args([
-        "-D",
-        "-f",
-        "-qq",
-        "--seccomp-bpf",
-        "-o",
-        "/dev/null",
-        "-e",
-        "signal=none",
-        "-e",
-        "trace=fsync,fdatasync",
-    ]);
-    strace.args(["-e", &format!("inject=fsync,fdatasync:delay_exit={millis}ms")]).arg(program);
-    strace
+    static LIBRARY: LazyLock<&str> = LazyLock::new(|| {
+        let library = concat!(env!("CARGO_TARGET_TMPDIR"), "/slow_sync.so");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/measure/preload/slow_sync.rs");
+        let built =
+            Command::new("rustc").args(["-O", "--edition=2024", "--crate-type=cdylib", source, "-o", library]).status();
+        assert!(built.is_ok_and(|status| status.success()), "cannot build {source}");
+        library
+    });
+    let mut command = Command::new(program);
+    command.envs(std::env::var_os("SYNC_DELAY_MS").map(|_| ("LD_PRELOAD", *LIBRARY)));
+    command
 }
 
 pub fn start(uris: &str, flags: &str) -> Result<Process> {

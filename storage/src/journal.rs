@@ -59,22 +59,22 @@ impl Journal {
                 _ => disk.create(&path).ok(),
             },
         };
-        let bytes_max = (segment_bytes as usize / 64).max(BYTES_MIN).next_multiple_of(BLOCK);
+        let bytes_max = (segment_bytes as usize / 256).max(BYTES_MIN).next_multiple_of(BLOCK);
         Ok(Self { path, file, bytes_max, size: 0, end: 0 })
     }
 
-    /// Writes an append and syncs it. Returns false, and has written none of it, if it is large or does not fit.
+    /// Writes an append and syncs it. Returns false if it is large, does not fit or cannot be written.
     pub fn append(&mut self, segment: u64, entries: &[Entry], tail: &Tail) -> Result<bool> {
-        let is_small = entries.iter().map(Entry::weight).sum::<usize>() <= BLOCK.max(self.bytes_max / 16);
+        let is_small = entries.iter().map(Entry::weight).sum::<usize>() <= BLOCK.max(self.bytes_max / 8);
         let Some(file) = self.file.clone().filter(|_| is_small) else { return Ok(false) };
         let blocks = encode(segment, entries, tail);
-        // A full disk is left for the segment to report.
-        if self.end + blocks.len() > self.bytes_max || self.grow(&*file, self.end + blocks.len()).is_err() {
+        let end = self.end + blocks.len();
+        // A full disk is left to the segment, which may draw on the reserve.
+        if end > self.bytes_max || self.grow(&*file, end).and_then(|()| file.write(self.end as u64, &blocks)).is_err() {
             return Ok(false);
         }
-        file.write(self.end as u64, &blocks).at(&self.path)?;
         file.sync().at(&self.path)?;
-        self.end += blocks.len();
+        self.end = end;
         Ok(true)
     }
 

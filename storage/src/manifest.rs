@@ -41,10 +41,10 @@ impl Part {
     }
 }
 
-/// Returns the number at the start of a segment's, spare's or checkpoint's name.
+/// Returns the number at the start of the name of a segment, a spare, a checkpoint or a journal that was set aside.
 pub fn file_number(name: &str) -> Option<u64> {
     let (number, kind) = name.split_once('.')?;
-    matches!(kind, "log" | "bodies" | "checkpoint" | "spare").then(|| number.parse().ok())?
+    matches!(kind, "log" | "bodies" | "checkpoint" | "spare" | "journal").then(|| number.parse().ok())?
 }
 
 impl Manifest {

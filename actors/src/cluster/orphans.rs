@@ -42,7 +42,7 @@ pub(crate) async fn promote_orphans(context: &Arc<Context>) -> bool {
     for replica in context.replicas().into_iter().filter(|replica| replica.is_serving()) {
         let list =
             |machine: &Machine| Some(Vec::from_iter(machine.host()?.copies().map(|(owner, id)| (owner.clone(), id))));
-        let copies = replica.inspect(list).await.flatten().unwrap_or_default();
+        let copies = replica.inspect_committed(list).await.flatten().unwrap_or_default();
         let orphans = async || orphans(&*context.metadata().await, replica.group, &copies);
         if !copies.is_empty() && !orphans().await.is_empty() {
             let promote = async {

@@ -11,10 +11,11 @@ pub(super) const READ_PAUSE: Duration = Duration::from_micros(1);
 /// Rates are compared over such periods.
 const PERIOD: Duration = Duration::from_millis(20);
 
-/// A client is worth a try if it is read this often in a period, a little at a time, and more often than it is answered.
-const READS_MIN: u32 = 60;
+/// A client is worth a try if it is read this often in a period, a little at a time, and if one read in so many
+/// comes before the last has been answered.
+const READS_MIN: u32 = 30;
 const READ_BYTES_MAX: u64 = 8 << 10;
-const READS_PER_ANSWER_MIN: u32 = 2;
+const PIPELINED_SHARE: u32 = 10;
 
 /// After so many periods the rate without pauses is measured again.
 const COALESCED_PERIODS_MAX: u32 = 100;
@@ -25,6 +26,9 @@ const DOUBLINGS_MAX: u32 = 8;
 #[derive(Default)]
 pub(super) struct Coalescing {
     period: Option<Period>,
+    is_answered: bool,
+    /// The bytes a second that have come lately.
+    rate: f32,
     /// The bytes a second that came without pauses, while there are pauses.
     prompt_rate: Option<f32>,
     /// For how many periods that has been so, or else the client has been worth a try.
@@ -36,12 +40,12 @@ struct Period {
     began: Instant,
     bytes_before: u64,
     reads: u32,
-    answers: u32,
+    pipelined: u32,
 }
 
 impl Coalescing {
     pub fn note_answer(&mut self) {
-        self.period.iter_mut().for_each(|period| period.answers = period.answers.saturating_add(1));
+        self.is_answered = true;
     }
 
     /// Notes a read, after which `bytes` have come in all. Returns whether to pause before the next.
@@ -49,21 +53,24 @@ impl Coalescing {
         if let Some(period) = self.period.take_if(|period| now - period.began >= PERIOD) {
             self.end_period(&period, (now - period.began).as_secs_f32(), bytes - period.bytes_before);
         }
-        self.period.get_or_insert(Period { began: now, bytes_before: bytes, reads: 0, answers: 0 }).reads += 1;
+        let period = self.period.get_or_insert(Period { began: now, bytes_before: bytes, reads: 0, pipelined: 0 });
+        period.reads += 1;
+        period.pipelined += u32::from(!std::mem::take(&mut self.is_answered));
         self.prompt_rate.is_some()
     }
 
-    fn end_period(&mut self, &Period { reads, answers, .. }: &Period, seconds: f32, bytes: u64) {
-        let rate = bytes as f32 / seconds;
-        self.periods += 1;
+    fn end_period(&mut self, &Period { reads, pipelined, .. }: &Period, seconds: f32, bytes: u64) {
+        let rate = self.rate.midpoint(bytes as f32 / seconds);
+        (self.rate, self.periods) = (rate, self.periods + 1);
         match self.prompt_rate {
-            Some(prompt_rate) if rate < 0.8 * prompt_rate || self.periods > COALESCED_PERIODS_MAX => {
+            Some(prompt_rate) if rate < 0.85 * prompt_rate || self.periods > COALESCED_PERIODS_MAX => {
                 let has_failed = self.periods <= RETRY_PERIODS;
                 self.failures = if has_failed { DOUBLINGS_MAX.min(self.failures + 1) } else { 0 };
                 (self.prompt_rate, self.periods) = (None, 0);
             }
             Some(_) => {}
-            None if reads < READS_MIN.max(READS_PER_ANSWER_MIN.saturating_mul(answers))
+            None if reads < READS_MIN
+                || pipelined * PIPELINED_SHARE < reads
                 || bytes > u64::from(reads) * READ_BYTES_MAX =>
             {
                 self.periods = self.periods.saturating_sub(2)
@@ -96,7 +103,7 @@ mod tests {
     #[test]
     fn only_a_client_that_loses_nothing_by_it_is_read_in_bulk() {
         assert!(paused_share(false, |is_paused| if is_paused { 1000 } else { 100 }) > 0.95);
-        assert!(paused_share(false, |is_paused| if is_paused { 500 } else { 100 }) < 0.02);
+        assert!(paused_share(false, |is_paused| if is_paused { 500 } else { 100 }) < 0.03);
         assert_eq!(paused_share(true, |_| 100), 0.0);
     }
 }

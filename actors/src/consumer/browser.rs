@@ -170,7 +170,7 @@ impl Cursor {
         };
         let gone = || Cause::NotFound.because(format!("the queue '{}' has been deleted", self.name));
         let (id, is_stream, arrivals, length, state) =
-            self.outlet.replica.inspect(inspect).await.flatten().ok_or_else(gone)?;
+            self.outlet.replica.inspect_committed(inspect).await.flatten().ok_or_else(gone)?;
         if is_stream {
             return Err(
                 Cause::PreconditionFailed.because(format!("queue '{}' is a stream; read it from an offset", self.name))

@@ -223,12 +223,11 @@ impl Actor {
         read: impl FnOnce(&Machine) -> Option<T> + Send + 'static,
     ) -> Result<T, Deleted> {
         let replica = &self.outlet.replica;
-        let Some((found, index)) = replica.inspect(|machine| (read(machine), machine.position().index)).await else {
+        // No reader may see an offset that a crash could reuse.
+        let Some(found) = replica.inspect_committed(read).await else {
             // The replica has stopped, and its channels are being dismissed.
             return std::future::pending().await;
         };
-        // A lone node applies entries ahead of their syncs, and no reader may see an offset that a crash could reuse.
-        replica.reach(index).await;
         found.ok_or(Deleted).inspect_err(|_| replica.streams.notify(self.id, true))
     }
 

@@ -36,8 +36,7 @@ pub(crate) async fn browse(
     let pin = replica.pins.take(1);
     // This replica may be behind the one that the caller last heard from, and an idle log's time stands still.
     replica.caught_up(Order::Free).await;
-    let state = replica.inspect(Machine::clone).await.ok_or_else(super::contents::stopped)?;
-    replica.reach(state.position().index).await;
+    let state = replica.inspect_committed(Machine::clone).await.ok_or_else(super::contents::stopped)?;
     let wall_millis = context.platform.wall_millis();
     let read = move || {
         let (_pin, mut shown, mut bytes) = (pin, Vec::new(), 0);

@@ -94,12 +94,7 @@ impl Export {
     async fn of(replica: Arc<Replica>) -> Option<Self> {
         // A collection that is already under way spares all that is live after its checkpoint.
         let _pin = replica.pins.take(1);
-        let state = replica.inspect(Machine::clone).await?;
-        tokio::select! {
-            biased;
-            () = replica.reach(state.position().index) => {}
-            _ = replica.dismissed() => return None,
-        }
+        let state = replica.inspect_committed(Machine::clone).await?;
         Some(Self { state, source: Source::Here { replica, _pin } })
     }
 

@@ -69,7 +69,7 @@ async fn look<T: Send + 'static>(
     replica: &Replica,
     read: impl FnOnce(&VirtualHost) -> T + Send + 'static,
 ) -> Result<T, Error> {
-    let found = replica.inspect(|machine| machine.host().map(read)).await.flatten();
+    let found = replica.inspect_committed(|machine| machine.host().map(read)).await.flatten();
     found.ok_or_else(|| Error::Closed("the virtual host's replica has stopped".into()))
 }
 

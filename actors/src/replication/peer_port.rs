@@ -60,7 +60,7 @@ async fn serve_request(context: &Arc<Context>, mut peer_socket: PeerSocket) -> R
         }
         Operation::TopologySummary { index, subject } => {
             let _ = timeout(TARGET_WAIT, replica.reach(index)).await;
-            let state = replica.inspect(Machine::clone).await.ok_or(ErrorKind::Interrupted)?;
+            let state = replica.inspect_committed(Machine::clone).await.ok_or(ErrorKind::Interrupted)?;
             peer_socket.send(&context.platform.blocking(move || state.topology_summary(&subject)).await).await
         }
         Operation::Commit { records, version } => {

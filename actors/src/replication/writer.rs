@@ -8,6 +8,11 @@ use lockstep_storage::Append;
 use parking_lot::Mutex;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// After so long a busy writer queues again, since there are fewer disk threads than there may be virtual hosts.
+const TURN: Duration = Duration::from_millis(10);
 
 pub(super) struct Writer {
     context: Arc<Context>,
@@ -39,13 +44,17 @@ impl Writer {
         }
         if !std::mem::replace(&mut state.is_running, true) {
             drop(state);
-            let writer = self.clone();
-            drop(self.context.platform.run_blocking(Box::new(move || {
-                if catch_unwind(AssertUnwindSafe(|| writer.run())).is_err() {
-                    writer.replica.restart("writing the log panicked");
-                }
-            })));
+            self.start_job();
         }
+    }
+
+    fn start_job(self: &Arc<Self>) {
+        let writer = self.clone();
+        drop(self.context.platform.run_blocking(Box::new(move || {
+            if catch_unwind(AssertUnwindSafe(|| writer.run())).is_err() {
+                writer.replica.restart("writing the log panicked");
+            }
+        })));
     }
 
     fn take_gathered(&self) -> Option<(u64, Append)> {
@@ -54,9 +63,10 @@ impl Writer {
         state.gathered.take()
     }
 
-    fn run(&self) {
+    fn run(self: &Arc<Self>) {
+        let turn_end = Instant::now() + TURN;
         while let Some((number, append)) = self.take_gathered() {
-            let began = tokio::time::Instant::now();
+            let began = Instant::now();
             let written = self.replica.store.append(&append);
             if self.context.data_dir.take_news_of_shortage() {
                 self.context.alarms.check_now.notify_one();
@@ -66,6 +76,9 @@ impl Writer {
             }
             self.context.meters.syncs.record(began.elapsed());
             self.replica.actors().raft.send(ToRaft::Synced(number));
+            if Instant::now() > turn_end && self.state.lock().gathered.is_some() {
+                return self.start_job();
+            }
         }
     }
 }

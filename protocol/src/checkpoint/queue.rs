@@ -26,6 +26,7 @@ kinds! {
         /// The next of the dead letters that nothing has taken, and of those that are being tried again.
         Undelivered(Vec<(MessageRef, Reason)>) = 11,
         UndeliveredRetried(Vec<MessageRef>) = 12,
+        UndeliveredPurged(Vec<MessageRef>) = 22,
         UndeliveredTimer { next_try: LogTime, interval: u64 } = 13,
         Feed { name: Name, record: FeedRecord } = 14,
         /// The queue is a mirror's copy. Its messages follow.

@@ -2,6 +2,7 @@
 
 use super::tests::{NODE, host_with_allowance, try_apply};
 use super::{Answer, Effect, Machine, MessageState};
+use crate::checkpoint::{Detail, HostRecord, QueueRecord, ReadyRecord, SelectionRecord};
 use crate::log::*;
 use crate::message::{Message, MessageRef, Past, Properties, Property, Table};
 use crate::{ChannelId, ConnectionId, ConsumerId, Epoch};
@@ -174,6 +175,16 @@ fn each_consumer_gets_all_that_it_selects_in_order_and_nothing_else() {
         let wanted = run.consumers.values().fold(0, |all, colours| all | colours);
         assert!(run.messages.values().all(|it| wanted & 1 << it.colour == 0), "seed {seed} left a match behind");
         assert_eq!(run.machine.host().unwrap().browse(b"q", MessageState::Ready).unwrap().count(), run.messages.len());
+        run.machine.host().unwrap().save(Detail::Whole, &mut |record| {
+            let HostRecord::OfQueue { record: QueueRecord::Ready(ReadyRecord::Selection { record, .. }), .. } = record
+            else {
+                return;
+            };
+            assert!(
+                matches!(record, SelectionRecord::Open { .. }),
+                "seed {seed} keeps {record:?} of messages that have gone"
+            );
+        });
         selected += run.selected;
     }
     assert!(selected > 3000, "{selected}");

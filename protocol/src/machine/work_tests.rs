@@ -267,6 +267,42 @@ fn dead_letters_wait_in_their_queue_while_too_many_are_parked() {
 }
 
 #[test]
+fn a_dead_letter_that_is_being_tried_again_does_not_outlive_a_purge() {
+    let mut run = Run::new();
+    let arguments = [
+        ("x-dead-letter-exchange", "missing"),
+        ("x-dead-letter-strategy", "at-least-once"),
+        ("x-overflow", "reject-publish"),
+    ];
+    let arguments = arguments.into_iter().fold(Table::default(), |all, (key, value)| all.with_string(key, value));
+    run.ask(|out| {
+        declare(out, "q", arguments.with_integer("x-message-ttl", 0));
+        publish(out, 1, "", Properties::default());
+    });
+    let await_parked = |run: &mut Run| {
+        let is_parked = |_| (run.tick(), run.host().summary(false).parked > 0).1;
+        assert!((0..100_000).any(is_parked));
+    };
+    let try_letter = |run: &mut Run, id| {
+        let letter = Message {
+            past: Past::None,
+            exchange: b"missing",
+            routing_key: b"",
+            properties: b"\0\0",
+            body: b"",
+            original: None,
+        };
+        run.entry(|out| put_dead_letter(out, id, |out| letter.write(out)));
+        run.host().queue_info(b"q").unwrap().undelivered
+    };
+    await_parked(&mut run);
+    assert_eq!(try_letter(&mut run, 1), 1);
+    await_parked(&mut run);
+    run.ask(|out| put_command(out, ChannelCommand::Purge("q".into())));
+    assert_eq!((try_letter(&mut run, 2), run.host().summary(false).parked), (0, 0));
+}
+
+#[test]
 fn messages_that_were_rejected_are_dead_lettered_though_their_queue_goes_before_they_are_settled() {
     let mut run = Run::new();
     let arguments = Table::default().with_string("x-dead-letter-exchange", "amq.fanout");

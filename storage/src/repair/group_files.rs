@@ -2,7 +2,7 @@
 
 use super::carve::carve;
 use crate::error::At;
-use crate::journal::{self, JOURNAL};
+use crate::journal;
 use crate::manifest::{MANIFEST, Manifest, Part, file_number};
 use crate::mark::{MARK, Mark};
 use crate::{Bodies, Disk, Error, Result, checkpoint, small_file};
@@ -39,7 +39,7 @@ impl<'a> GroupFiles<'a> {
             is_end_unknown: false,
         };
         for name in unless_damaged(disk.list(directory).expected_at(directory))?.unwrap_or_default() {
-            if name == JOURNAL {
+            if name.ends_with(".journal") {
                 let path = directory.join(&name);
                 let carved = journal::carve(&read_tolerantly(&*disk.open(&path).at(&path)?).at(&path)?);
                 files.segments.extend(carved.map(|(segment, _)| (true, segment, path)));
@@ -54,7 +54,9 @@ impl<'a> GroupFiles<'a> {
                 files.checkpoint = Some(machine);
             }
         }
-        files.segments.sort();
+        files
+            .segments
+            .sort_by_key(|(is_whole, number, path)| (*is_whole, *number, path.extension() != Some("log".as_ref())));
         for source in 0..files.segments.len() {
             let indexes: Vec<_> = files.read(source)?.keys().copied().collect();
             files.sources.extend(indexes.into_iter().map(|index| (index, source)));
@@ -95,7 +97,7 @@ impl<'a> GroupFiles<'a> {
             None => {
                 let (_, number, path) = &self.segments[source];
                 let bytes = read_tolerantly(&*self.disk.open(path).at(path)?).at(path)?;
-                match path.ends_with(JOURNAL) {
+                match path.extension().is_some_and(|kind| kind == "journal") {
                     true => (source, journal::carve(&bytes).unwrap_or_default().1),
                     false => (source, carve(*number, &bytes)),
                 }

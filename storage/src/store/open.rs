@@ -157,7 +157,9 @@ impl Opening {
         let last_synced = self.synced.as_ref().map_or(u64::MAX, |synced| synced.sequence);
         if let (Some(synced), Some(part)) = (self.synced.take(), manifest.open_part())
             && synced.sequence < tail.sequence
-            && synced.term_at(part.first).is_some_and(|term| tail.term_at(part.first) == Some(term))
+            // A segment that was begun by the failed append may have replaced entries, even after its first.
+            && synced.last_index >= part.first
+            && tail.term_at(synced.last_index) == Some(synced.last().term)
         {
             tail = synced;
         }
@@ -248,7 +250,13 @@ impl Opening {
             }
             None => Tail { floor: Position::UNKNOWN, ..Tail::default() },
         };
-        let set_aside = names.iter().filter(|name| file_number(name).is_some()).cloned().collect();
+        let mut set_aside = Vec::from_iter(names.iter().filter(|name| file_number(name).is_some()).cloned());
+        if names.iter().any(|name| name == JOURNAL) {
+            let number = names.iter().filter_map(|name| file_number(name)).max().unwrap_or(0) + 1;
+            let (old, new) = (self.directory.join(JOURNAL), format!("{number:010}.journal"));
+            self.disk.rename(&old, &self.directory.join(&new)).at(&old)?;
+            set_aside.push(new);
+        }
         let manifest = Manifest { tail: tail.clone(), set_aside, ..Manifest::default() };
         save(&*self.disk, &self.directory, &manifest)?;
         let machine = Machine::new(self.group);

@@ -59,7 +59,11 @@ fn a_leaders_death_alone_marks_nothing_as_redelivered() {
     world.hosts[leader].cut_power();
     world.hosts.iter().for_each(|host| host.conditions().disk_millis = 0..=2);
     consumer.ack(second.tag);
-    let third = world.delivery(&mut consumer);
+    // The syncs that are under way hold the election up, so the consumer may hear that it is blocked.
+    let third = world.find("a delivery", |_| match consumer.poll()? {
+        Event::Delivery(delivery) => Some(delivery),
+        _ => None,
+    });
     assert_eq!((third.text(), third.redelivered), ("third".into(), false));
 }
 

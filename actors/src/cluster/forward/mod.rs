@@ -148,7 +148,7 @@ pub(crate) async fn look_at(context: &Arc<Context>, group: GroupId, subject: Sub
     let operation =
         || Operation::TopologySummary { index: context.relayed_clients.furthest(group), subject: subject.clone() };
     match target(context, group, operation).await {
-        ForwardTarget::Here(replica) => replica.inspect(|machine| machine.host().cloned()).await?,
+        ForwardTarget::Here(replica) => replica.inspect_committed(|machine| machine.host().cloned()).await?,
         ForwardTarget::There(mut socket) => socket.topology_summary(context).await?.host_mut().map(std::mem::take),
     }
 }

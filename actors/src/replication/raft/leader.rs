@@ -43,7 +43,7 @@ const MILLIS_PER_APPEND: usize = 2;
 /// The machine is told again when the wall clock has moved this far against the log's.
 const WALL_CLOCK_DRIFT_MILLIS: u64 = 5;
 
-/// The same while there is no stream. Such an entry waits for its sync, and holds up a lone node's early deliveries.
+/// The same while there is no stream. Such an entry waits for its sync, and holds up early deliveries.
 const UNUSED_WALL_CLOCK_DRIFT_MILLIS: u64 = 1000;
 
 #[derive(Default)]

@@ -184,6 +184,20 @@ impl Replica {
         self.is_serving()
     }
 
+    /// Like [`Self::inspect`], but resolves only once all that was read is committed, and never with what has been lost.
+    pub async fn inspect_committed<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Machine) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (found, index) = self.inspect(|machine| (read(machine), machine.position().index)).await?;
+        tokio::select! {
+            biased;
+            () = self.reach(index) => Some(found),
+            _ = self.dismissed() => None,
+        }
+    }
+
+    /// Reads the machine, which may be ahead of the commits. What is found is fit only for this incarnation's proposals.
     pub async fn inspect<T: Send + 'static>(&self, read: impl FnOnce(&Machine) -> T + Send + 'static) -> Option<T> {
         let (sender, answer) = oneshot::channel();
         self.actors().applier.send(ToApplier::Inspect(Box::new(move |machine| drop(sender.send(read(machine))))));

@@ -94,6 +94,7 @@ impl VirtualHost {
         step: &mut Step,
     ) -> Result<(), Unreadable> {
         let (mut caller, mut route) = (None::<Caller>, Route::new(step));
+        let mut may_be_repeat = false;
         while let Some((record, bytes)) = records.next_with_bytes() {
             let record = step.accept(record)?;
             step.effects.needs_sync |= !is_plain_traffic(&record);
@@ -115,6 +116,7 @@ impl VirtualHost {
                     admission.note_sender(bytes);
                 }
                 Record::Command(Command::Host(HostCommand::Resume(connection))) => admission.resume(connection),
+                Record::Command(Command::Host(HostCommand::Resent(term))) => may_be_repeat = term < self.doubting_term,
                 record => {
                     let (changed, is_publish) = (self.queues.changed().len(), matches!(record, Record::Publish(_)));
                     self.topology.take_cost();
@@ -127,6 +129,7 @@ impl VirtualHost {
                 }
             }
         }
+        may_be_repeat.then(|| self.doubt_changed_queues(step));
         Ok(())
     }
 
@@ -206,7 +209,6 @@ impl VirtualHost {
                     queue.take_matches(key, &matches, step);
                 }
             }
-            HostCommand::Resent(term) if term < self.doubting_term => self.doubt_deliveries(self.doubting_term, step),
             HostCommand::Resume(_) | HostCommand::AwaitPolicies | HostCommand::Resent(_) => {}
         }
     }

@@ -61,9 +61,21 @@ impl VirtualHost {
     }
 
     /// Marks as redelivered all that may have been delivered ahead of an entry that was lost before this term.
+    ///
+    /// A replica delivers ahead only under an epoch that is on disk, and a clean stop leaves none.
     pub(in crate::machine) fn doubt_deliveries(&mut self, term: u64, step: &Step) {
         self.doubting_term = term;
-        self.queues.iter_mut().for_each(|queue| queue.doubt_lost_deliveries(step.index));
+        self.queues
+            .iter_mut()
+            .filter(|queue| !queue.channels().is_empty())
+            .for_each(|queue| queue.doubt_lost_deliveries(step.index));
+    }
+
+    /// Does the same for an entry whose lost copy may have been delivered, to channels that have gone since.
+    pub(super) fn doubt_changed_queues(&mut self, step: &Step) {
+        for id in self.queues.changed().to_vec() {
+            self.queues.get_mut(id).into_iter().for_each(|queue| queue.doubt_lost_deliveries(step.index));
+        }
     }
 
     /// Takes back all that a node's last incarnation held. `alone` says that the whole broker has restarted.

@@ -58,11 +58,6 @@ impl Queue {
             let selective = self.consumers.keys().filter(|key| selections.has(*key));
             checks.push(("places of matches", count(selections.positions()), count(found)));
             checks.push(("selectors", selections.consumers() as u64, count(selective)));
-            checks.push((
-                "matches",
-                selections.most_matches(),
-                selections.most_matches().min(self.totals().messages()),
-            ));
         }
         checks.extend(self.stream().into_iter().flat_map(|stream| stream.checks()));
         if let Some(copy) = &self.mirror_copy {

@@ -28,6 +28,8 @@ pub struct Undelivered {
     pub bytes: u64,
     /// The letters that have been parked again, in order.
     pub retried: VecDeque<MessageRef>,
+    /// Those that were parked when the queue was purged, and so must not come back.
+    pub purged: Vec<MessageRef>,
     pub next_try: LogTime,
     pub interval: u64,
 }
@@ -53,6 +55,16 @@ impl Undelivered {
     pub fn retain(&mut self, mut keep: impl FnMut(MessageRef) -> bool) {
         self.messages.retain(|(message, _)| keep(*message));
         self.bytes = self.messages().map(|message| u64::from(message.len)).sum();
+    }
+
+    /// Returns the number of letters that it removed.
+    pub fn purge(&mut self, version: u32) -> u64 {
+        let old = std::mem::take(self);
+        if version < 2 {
+            return old.len();
+        }
+        self.purged = old.purged.iter().chain(&old.retried).copied().collect();
+        old.with_retried()
     }
 
     pub fn postpone(&mut self, now: LogTime) {
@@ -97,7 +109,8 @@ impl Queue {
 
     /// Whether the outcome of routing one of its dead letters concerns the queue.
     pub fn follows_letter(&self, reason: Reason, step: &Step) -> bool {
-        self.settings.keeps(reason) || step.version >= 2 && !self.undelivered.retried.is_empty()
+        self.settings.keeps(reason)
+            || step.version >= 2 && !(self.undelivered.retried.is_empty() && self.undelivered.purged.is_empty())
     }
 
     pub fn retry_undelivered(&mut self, now: LogTime, dead_letters: &mut DeadLetters) {
@@ -121,7 +134,7 @@ impl Queue {
         }
     }
 
-    /// Handles the outcome of routing one of the queue's dead letters. Returns whether the queue keeps it for a retry.
+    /// Handles the outcome of routing one of the queue's dead letters. Returns whether it goes no further for now.
     pub fn keep_if_untaken(
         &mut self,
         (original, reason): (MessageRef, Reason),
@@ -129,6 +142,10 @@ impl Queue {
         dead_letters: &mut DeadLetters,
         now: LogTime,
     ) -> bool {
+        if let Some(position) = self.undelivered.purged.iter().position(|purged| *purged == original) {
+            self.undelivered.purged.drain(..=position);
+            return !is_taken;
+        }
         let earlier = self.undelivered.retried.iter().position(|retried| *retried == original);
         let is_retry = earlier.map(|position| self.undelivered.retried.drain(..=position)).is_some();
         let is_kept = !is_taken && self.settings.keeps(reason);

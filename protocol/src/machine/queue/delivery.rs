@@ -175,9 +175,8 @@ impl Queue {
         self.consumers = consumers;
     }
 
-    /// A replica delivers ahead of its syncs, but only under an epoch on disk. A clean stop leaves none.
     pub fn doubt_lost_deliveries(&mut self, index: u64) {
-        if !self.channels.is_empty() && !self.settings.shows_delivery_count {
+        if !self.settings.shows_delivery_count {
             self.doubted_through = index;
         }
     }

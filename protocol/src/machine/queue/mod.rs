@@ -165,7 +165,7 @@ impl Queue {
     pub fn purge(&mut self, step: &mut Step) -> u64 {
         step.cost += self.held_back.as_ref().map_or(0, |held_back| 4 * held_back.groups.count()) + self.length() / 64;
         self.scan_again(step);
-        self.clear() + std::mem::take(&mut self.undelivered).len()
+        self.clear() + self.undelivered.purge(step.version)
     }
 
     /// Returns the number of messages that a deletion would remove.

@@ -121,6 +121,7 @@ impl Queue {
                 self.undelivered.bytes += messages.iter().map(|(message, _)| u64::from(message.len)).sum::<u64>();
                 self.undelivered.messages.append(messages.into_iter());
             }
+            QueueRecord::UndeliveredPurged(messages) => self.undelivered.purged.extend(messages),
             QueueRecord::UndeliveredRetried(messages) => self.undelivered.retried.extend(messages),
             QueueRecord::UndeliveredTimer { next_try, interval } => {
                 (self.undelivered.next_try, self.undelivered.interval) = (next_try, interval);
@@ -172,9 +173,10 @@ impl Queue {
 
 impl Undelivered {
     fn save(&self, out: &mut dyn FnMut(QueueRecord)) {
-        let &Self { ref messages, ref retried, next_try, interval, bytes: _ } = self;
+        let &Self { ref messages, ref retried, ref purged, next_try, interval, bytes: _ } = self;
         chunks(messages.iter().copied()).map(QueueRecord::Undelivered).for_each(&mut *out);
         chunks(retried.iter().copied()).map(QueueRecord::UndeliveredRetried).for_each(&mut *out);
+        chunks(purged.iter().copied()).map(QueueRecord::UndeliveredPurged).for_each(&mut *out);
         if (next_try, interval) != (LogTime(0), 0) {
             out(QueueRecord::UndeliveredTimer { next_try, interval });
         }

@@ -208,11 +208,6 @@ impl Selections {
         }
     }
 
-    /// The most matches that one selector has, for the audit.
-    pub fn most_matches(&self) -> u64 {
-        self.all.values().map(|selection| selection.matches.keys().count() as u64).max().unwrap_or(0)
-    }
-
     /// Every position that is noted, for the audit.
     pub fn positions(&self) -> impl Iterator<Item = Position> {
         self.all.values().flat_map(|selection| selection.ready.keys()).chain(self.placed_in_scan.values()).copied()
