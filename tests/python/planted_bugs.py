@@ -31,7 +31,12 @@ class Bug:
 
 BUGS = [
     Bug("unsynced-confirm", "storage/src/backend.rs", "self.0.file.sync()?;", "if !BUG { self.0.file.sync()?; }"),
-    Bug("unsynced-journal", "storage/src/journal.rs", "file.sync().at(&self.path)?;", "if !BUG { file.sync().at(&self.path)?; }"),
+    Bug(
+        "unsynced-journal",
+        "storage/src/journal.rs",
+        "file.sync().at(&self.path)?;",
+        "if !BUG { file.sync().at(&self.path)?; }",
+    ),
     Bug("merged-outcomes", "actors/src/channel/outbox.rs", "*is_taken == same", "*is_taken == same || BUG"),
     Bug(
         "repeated-proposal",

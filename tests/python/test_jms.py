@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 
 import pika
@@ -13,7 +14,7 @@ from proton.reactor import Copy, DurableSubscription, Filter, LinkOption, Select
 from proton.utils import LinkDetached
 
 from client import Capabilities, Client, Receiver, settle
-from nodes import Node, eventually, running
+from nodes import PATIENCE, Node, eventually, running
 
 Declare = Callable[..., str]
 TOPIC, DURABLE = Capabilities("topic"), DurableSubscription()
@@ -147,3 +148,12 @@ def test_a_consumer_and_a_binding_of_0_9_1_have_selectors(
     assert [next(deliveries)[2] for _ in range(2)] == [b"2", b"4"]
     with pytest.raises(ChannelClosedByBroker, match=r"406.*position 3"):
         channel.queue_bind(queue, "amq.direct", "", {"x-selector": "n ?"})
+
+
+def test_a_decimal_header_is_a_number(channel: BlockingChannel, declare: Declare) -> None:
+    queue = declare()
+    for total in ("99.5", "150.1"):
+        channel.basic_publish("", queue, total, pika.BasicProperties(headers={"total": Decimal(total)}))
+    selecting = {"x-selector": "total > 100 AND total = 150.1"}
+    assert next(channel.consume(queue, auto_ack=True, arguments=selecting, inactivity_timeout=PATIENCE))[2] == b"150.1"
+    channel.cancel()

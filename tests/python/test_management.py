@@ -74,6 +74,18 @@ def test_a_modified_message_keeps_its_annotations_also_as_a_dead_letter(client: 
     assert (letter["x-kept"], letter["x-try"], letter["x-why"]) == (1, [2], "bad")
 
 
+def test_a_management_request_may_have_its_body_first(client: Client, declare: Declare) -> None:
+    """RabbitMQ's Python client sends them so."""
+    path = f"/queues/{declare()}"
+    assert client.manage("GET", path)[0] == 200 and client.management
+    sender, receiver = client.management
+    request = Message(id="first", address=path, subject="GET", reply_to="$me").encode()
+    sender.link.delivery("first")
+    sender.link.stream(b"\x00\x53\x77\x40" + request)
+    sender.link.advance()
+    assert receiver.accept().subject == "200"
+
+
 def test_annotations_that_a_publish_may_not_have_are_left_out(client: Client, declare: Declare) -> None:
     queue = declare()
     client.send(queue, Message("only"))

@@ -11,8 +11,10 @@ import pytest
 import stomp
 import websocket
 from pika.adapters.blocking_connection import BlockingChannel
+from proton import Message
 from stomp.utils import Frame
 
+from client import Client
 from nodes import PATIENCE, Node, eventually, host_and_port
 
 
@@ -263,3 +265,21 @@ def test_a_subscription_gets_only_what_it_selects(session: Sessions, name: str, 
         client.do("SEND", colour, destination=destination, colour=colour)
     assert client.next().body == "red"
     assert "position 8" in client.ask("SUBSCRIBE", destination=destination, id=2, selector="colour ?").body
+
+
+def test_a_durable_subscription_takes_a_new_selector_in_place_of_the_old(session: Sessions, name: str) -> None:
+    terms = {"destination": f"/topic/{name}", "id": name, "durable": "true", "auto_delete": "false"}
+    client = session()
+    client.do("SUBSCRIBE", **terms)
+    client.do("UNSUBSCRIBE", id=name)
+    client.do("SUBSCRIBE", **terms, selector="colour = 'red'")
+    for colour in ("blue", "red"):
+        client.do("SEND", colour, destination=f"/topic/{name}", colour=colour)
+    assert client.next().body == "red"
+
+
+def test_the_text_of_a_1_0_message_comes_as_text(session: Sessions, client: Client, name: str) -> None:
+    subscriber = session()
+    subscriber.do("SUBSCRIBE", destination=f"/queue/{name}", id=1)
+    client.send(f"/queues/{name}", Message("some text"))
+    assert subscriber.next().body == "some text"

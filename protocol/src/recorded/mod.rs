@@ -16,7 +16,7 @@ use crate::{GroupId, Incarnation, LogTime, NodeId, Position, VERSION, Version};
 use std::path::{Path, PathBuf};
 
 /// Between them, these seeds give every kind of record and notice that `seeds.rs` has found.
-const SEEDS: [u64; 9] = [65, 130, 279, 501, 515, 552, 673, 679, 748];
+const SEEDS: [u64; 11] = [53, 194, 492, 505, 546, 561, 601, 712, 748, 754, 771];
 
 fn directory() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("recorded")

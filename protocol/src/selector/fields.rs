@@ -104,6 +104,9 @@ impl<'a> Operand<'a> {
         match value.kind() {
             b'V' => Self::Null,
             b'S' | b'x' => Self::Text(value.as_bytes()),
+            b'D' if let [scale, digits @ ..] = value.as_bytes() => Self::Float(
+                format!("{}e-{scale}", digits.try_into().map_or(0, i32::from_be_bytes)).parse().unwrap_or(0.0),
+            ),
             b'T' => Self::of_seconds(value.as_bytes()),
             _ => number().or(value.as_bool().map(Self::Bool)).unwrap_or(Self::Other),
         }

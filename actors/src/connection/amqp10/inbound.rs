@@ -139,10 +139,11 @@ impl Inbound {
 
     #[inline]
     fn take_message(&self, link: LinkId, head: Head, payload: &[u8], shared: &mut Shared) -> Taken {
-        let (arrival, named) = (Arrival::checked(payload)?, std::cell::OnceCell::new());
-        let address = match &self.sink {
-            Sink::Fixed(address) => address,
+        let named = std::cell::OnceCell::new();
+        let (arrival, address) = match &self.sink {
+            Sink::Fixed(address) => (Arrival::checked(payload)?, address),
             Sink::Anonymous => {
+                let arrival = Arrival::checked(payload)?;
                 let (address, kind) = arrival.to()?;
                 // A JMS sender expects its queue to be made, whether or not its link names it.
                 if kind.is_some()
@@ -155,7 +156,7 @@ impl Inbound {
                     (shared.declared.len() >= DECLARED_MAX).then(|| shared.declared.clear());
                     shared.declared.insert((address.key.clone(), address.topic.clone()));
                 }
-                named.get_or_init(|| address)
+                (arrival, named.get_or_init(|| address))
             }
             Sink::Management => {
                 management::take_request(link, payload, shared)?;

@@ -55,7 +55,7 @@ fn unknown() -> Failure {
 
 impl Instruction {
     pub fn parse(handle: u32, delivery_id: u32, payload: &[u8]) -> Result<Self, Failure> {
-        let discharge = match Control::parse(Sections::parse(payload)?.body)? {
+        let discharge = match Control::parse(Sections::checked(payload)?.body)? {
             Control::Declare { is_distributed: true } => {
                 return Err(Condition::NOT_IMPLEMENTED.because("distributed transactions (XA) are not implemented"));
             }

@@ -123,7 +123,7 @@ impl Mqtt {
         let is_duplicate = waiting.is_redelivered && waiting.shared.is_none();
         let (start, first) =
             (out.len(), kind::PUBLISH | u8::from(is_duplicate) << 3 | terms.qos << 1 | u8::from(terms.retain));
-        put_packet(out, first, message.body, |fields| {
+        put_packet(out, first, lockstep_protocol::wire::amqp10::plain_body(&message), |fields| {
             fields.bytes(if known.is_some() { &[] } else { &topic });
             if let Some(id) = id {
                 fields.u16(id);

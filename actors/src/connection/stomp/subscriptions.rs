@@ -108,26 +108,34 @@ impl Stomp {
         let (count, priority) =
             (frame.number("prefetch-count")?.unwrap_or(0), frame.number("x-priority")?.unwrap_or(0));
         let (reading, (exchange, key)) = (reading_of(frame)?, destination.address());
-        let own_queue = (!exchange.is_empty()).then(|| self.declare_own_queue(frame, key)).transpose()?;
+        // The selector of a topic or an exchange is its binding's, so that what does not match is not kept.
+        let arguments = if selector.is_some() { selecting } else { Table::default() };
+        let binding = |queue| {
+            let (destination, arguments) = (log::Destination::Queue(queue), arguments.clone());
+            Box::new(Binding { source: exchange.into(), destination, key: key.into(), arguments })
+        };
+        let own_queue = (!exchange.is_empty()).then(|| self.declare_own_queue(frame, key, binding)).transpose()?;
         if let Destination::Queue(name) = &destination {
             self.declare(name.clone(), frame)?;
         }
         self.ask(Request::Prefetch { count, is_shared: false, resizes_consumers: false }, Awaited::Step);
         let subscription = Subscription { id: frame.get("id").map(Name::from), mode, own_queue: own_queue.clone() };
-        // The selector of a topic or an exchange is its binding's, so that what does not match is not kept.
-        let arguments = if selector.is_some() { selecting } else { Table::default() };
         let selector = selector.filter(|_| own_queue.is_none());
         let number = self.consume(own_queue.clone().unwrap_or(key.into()), subscription, priority, (reading, selector));
         self.subscriptions.numbers.insert(name, number);
         // The consumer comes first, so that a queue which deletes itself does so if the binding is refused.
-        if let Some(destination) = own_queue.map(log::Destination::Queue) {
-            let binding = Binding { source: exchange.into(), destination, key: key.into(), arguments };
-            self.ask(Request::Bind(binding.into()), Awaited::Step);
+        if let Some(queue) = own_queue {
+            self.ask(Request::Bind(binding(queue)), Awaited::Step);
         }
         Ok(())
     }
 
-    fn declare_own_queue(&mut self, frame: &Frame, key: &[u8]) -> Result<Name, Fault> {
+    fn declare_own_queue(
+        &mut self,
+        frame: &Frame,
+        key: &[u8],
+        binding: impl Fn(Name) -> Box<Binding>,
+    ) -> Result<Name, Fault> {
         let (durable, given) = (is_durable(frame)?, frame.short("x-queue-name")?.filter(|name| !name.is_empty()));
         let name = match given {
             Some(name) => name.into(),
@@ -140,7 +148,13 @@ impl Stomp {
             auto_delete: true,
             ..Default::default()
         };
-        self.ask(Request::declare_queue(name.clone(), definition_of(frame, defaults)?), Awaited::Step);
+        let definition = definition_of(frame, defaults)?;
+        // This replaces a subscription that has another selector, whose binding would otherwise stay.
+        if durable && given.is_none() {
+            let (binding, definition) = (binding(name.clone()), definition.clone());
+            self.ask(Request::DeclareSubscription { binding, definition }, Awaited::Step);
+        }
+        self.ask(Request::declare_queue(name.clone(), definition), Awaited::Step);
         Ok(name)
     }
 

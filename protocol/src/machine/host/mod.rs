@@ -125,11 +125,11 @@ impl VirtualHost {
                     step.cost += changed.len() as u64 * PROCESSING_COST + self.topology.take_cost() + route.take_cost();
                     if is_publish {
                         admission.count_woken(&self.queues, changed);
+                        may_be_repeat.then(|| self.doubt_publish(&route.queues, step));
                     }
                 }
             }
         }
-        may_be_repeat.then(|| self.doubt_changed_queues(step));
         Ok(())
     }
 

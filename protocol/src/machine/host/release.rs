@@ -71,9 +71,9 @@ impl VirtualHost {
             .for_each(|queue| queue.doubt_lost_deliveries(step.index));
     }
 
-    /// Does the same for an entry whose lost copy may have been delivered, to channels that have gone since.
-    pub(super) fn doubt_changed_queues(&mut self, step: &Step) {
-        for id in self.queues.changed().to_vec() {
+    /// Does the same for a publish whose lost copy may have been delivered, to channels that have gone since.
+    pub(super) fn doubt_publish(&mut self, queues: &[crate::QueueId], step: &Step) {
+        for &id in queues {
             self.queues.get_mut(id).into_iter().for_each(|queue| queue.doubt_lost_deliveries(step.index));
         }
     }

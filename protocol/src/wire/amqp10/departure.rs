@@ -40,6 +40,13 @@ pub fn put_departure<'a>(out: &mut Vec<u8>, message: &Message<'a>, is_redelivere
     message.body
 }
 
+/// The body for a protocol that has no types: the string or the bytes in a 1.0 message's value, or else the stored body.
+pub fn plain_body<'a>(message: &Message<'a>) -> &'a [u8] {
+    let sections = message.original.and_then(|original| Sections::parse(original.payload()).ok());
+    let value = sections.map(|it| it.body).filter(|body| body.descriptor() == Some(Descriptor::Value));
+    value.and_then(|body| body.described().as_text().or(body.described().as_binary())).unwrap_or(message.body)
+}
+
 /// The header section is the broker's, so it is made afresh from the properties that the machine goes by.
 #[inline]
 fn put_header(writer: &mut Writer, properties: &Properties, failures: Option<u32>) {

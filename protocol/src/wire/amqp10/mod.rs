@@ -16,7 +16,7 @@ mod writer;
 pub use address::{Address, NodeKind};
 pub use amendment::{annotated, put_changed};
 pub use arrival::{Arrival, CONTAINER_HEADER, TIMELESS, expiry_time, put_field, ttl_until};
-pub use departure::put_departure;
+pub use departure::{plain_body, put_departure};
 pub use failure::{Condition, Failure};
 pub use filters::{Filters, SELECTOR_FILTER};
 pub use frame::*;

@@ -97,6 +97,6 @@ impl Writer<'_> {
                 self.header(name, value.to_string());
             }
         }
-        self.finish(message.body);
+        self.finish(crate::wire::amqp10::plain_body(message));
     }
 }
