@@ -7,7 +7,7 @@ use crate::command::{MqttCommand, SessionState, StreamState, StreamUse};
 use crate::ids::FeedId;
 use crate::kinds::kinds;
 use crate::log::{Binding, Destination, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition, Selector};
-use crate::machine::QueueDescription;
+use crate::command::QueueDescription;
 use crate::message::Table;
 use crate::reading::{Reading, Start};
 use crate::{Fault, Name};

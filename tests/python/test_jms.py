@@ -106,6 +106,7 @@ def test_a_shared_subscription_gives_each_message_to_one(
     if durability:
         with pytest.raises(LinkDetached, match="resource-locked"):
             second.blocking.close()
+            other.connection.wait(lambda: False)
     other.connection.close()
 
 

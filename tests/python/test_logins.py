@@ -172,7 +172,8 @@ def test_a_new_key_is_fetched_and_a_withdrawn_one_is_forgotten_with_it(issuer: I
 
 
 def test_a_connection_ends_with_its_token_unless_that_is_renewed(issuer: Issuer, nodes: list[Node]) -> None:
-    log_in(nodes[1], "", issuer.token()).close()
+    for node in nodes[1:]:
+        log_in(node, "", issuer.token()).close()
     renewed, expiring, changed = (log_in(nodes[1], "", issuer.token(lasts=lasts)) for lasts in (4, 4, 600))
     renewed.update_secret(issuer.token("mq.configure:*/new"), "renewal")
     client = Client(f"amqp://{nodes[2].amqp}", user="any", password=issuer.token(lasts=4))

@@ -284,3 +284,11 @@ pub enum Outcome {
     /// A requeue that says the message was never tried, and so does not count as a delivery.
     Release,
 }
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct QueueDescription {
+    pub definition: QueueDefinition,
+    pub kind: Name,
+    pub messages: u64,
+    pub consumers: u64,
+}

@@ -1,5 +1,6 @@
 //! What applying an entry asks the world to do.
 
+use crate::command::QueueDescription;
 use crate::command::{SessionState, StreamState};
 use crate::ids::FeedId;
 use crate::log::{AgedId, Binding, QueueDefinition, Serial};
@@ -120,14 +121,6 @@ pub enum Answer {
     Replayed(Option<Name>),
     Described(Box<QueueDescription>),
     Bindings(Vec<Binding>),
-}
-
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
-pub struct QueueDescription {
-    pub definition: QueueDefinition,
-    pub kind: Name,
-    pub messages: u64,
-    pub consumers: u64,
 }
 
 /// The next events of the feed that a channel reads.

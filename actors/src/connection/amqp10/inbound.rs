@@ -1,6 +1,6 @@
 //! Links on which the client sends. A message goes straight into the record that the log will hold.
 
-use super::nodes::{declare_if_bare, no_pseudo_queue};
+use super::addresses::{declare_if_bare, no_pseudo_queue};
 use super::requests::{Awaited, Unconfirmed};
 use super::transactions::Instruction;
 use super::{LinkId, LinkState, Shared, container_id, management};

@@ -4,6 +4,7 @@
 //! session that is closing keeps its number until the channel has answered all before that, so an answer never finds
 //! another in its place.
 
+mod addresses;
 mod attach;
 mod deliveries;
 mod events;

@@ -1,6 +1,7 @@
 //! What a link's source or target stands for, and the requests that find or make it.
 
 use super::handshake::shortened;
+use super::addresses::{VOLATILE_QUEUE, declare_if_bare, no_pseudo_queue};
 use super::inbound::{Inbound, Sink};
 use super::outbound::{Origin, Outbound};
 use super::requests::Awaited;
@@ -8,9 +9,8 @@ use super::{LinkId, Shared};
 use crate::shared::hooks::Need;
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
-use lockstep_protocol::log::{Binding, Destination, Outcome, QueueDefinition};
-use lockstep_protocol::message::{REPLY_QUEUE, Table};
-use lockstep_protocol::topic::TOPIC_EXCHANGE;
+use lockstep_protocol::log::{Outcome, QueueDefinition};
+use lockstep_protocol::message::REPLY_QUEUE;
 use lockstep_protocol::wire::amqp10::{
     Address, Attach, Condition, Descriptor, Failure, Filters, NodeKind, State, Terminus, Value, management,
 };
@@ -20,8 +20,6 @@ pub(super) const NODE_CAPABILITIES: [&str; 7] =
 pub(super) const COORDINATOR_CAPABILITIES: [&str; 3] =
     ["amqp:local-transactions", "amqp:multi-txns-per-ssn", "amqp:multi-ssns-per-txn"];
 
-/// A dynamic source with this capability gets direct replies.
-const VOLATILE_QUEUE: &str = "rabbitmq:volatile-queue";
 
 /// A link that is being attached. `source` and `target` return the request whose reply decides the attach.
 pub(super) struct Opening<'a> {
@@ -160,23 +158,6 @@ impl Opening<'_> {
     fn declare_if_bare(&mut self, address: &Address) {
         declare_if_bare(address, self.shared).into_iter().for_each(|bind| self.require(bind));
     }
-}
-
-/// Declares the queue of a bare address, as RabbitMQ and Artemis do. A conflict or a lack of rights is ignored.
-/// Returns the request that binds it, if the address names a topic too.
-pub(super) fn declare_if_bare(address: &Address, shared: &mut Shared) -> Option<Request> {
-    let definition = address.is_bare.then(|| QueueDefinition { durable: true, ..QueueDefinition::default() })?;
-    shared.requests.ask(Request::declare_queue(address.key.clone(), definition), Awaited::Nothing);
-    Some(Request::Bind(to_topic(address.key.clone(), address.topic.clone()?, Table::default())))
-}
-
-pub(super) fn to_topic(queue: Name, key: Name, arguments: Table) -> Box<Binding> {
-    Binding { source: TOPIC_EXCHANGE.into(), destination: Destination::Queue(queue), key, arguments }.into()
-}
-
-pub(super) fn no_pseudo_queue() -> Failure {
-    let cause = format!("direct replies come to a dynamic source with the capability '{VOLATILE_QUEUE}'");
-    Condition::INVALID_FIELD.because(cause)
 }
 
 fn check_coordinator(coordinator: Value) -> Result<(), Failure> {

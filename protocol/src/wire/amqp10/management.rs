@@ -4,7 +4,7 @@ use super::{Address, Descriptor, Value, Writer};
 use crate::Name;
 use crate::archive::{Cursor, Malformed};
 use crate::log::{Binding, Destination, ExchangeDefinition, QueueDefinition};
-use crate::machine::QueueDescription;
+use crate::command::QueueDescription;
 use crate::message::{Table, TableRef};
 use percent_encoding::percent_decode;
 
