@@ -126,6 +126,12 @@ impl Builder {
         self
     }
 
+    /// Sets how long a member may be down before its replicas are rebuilt on spare nodes. The default is 10 minutes.
+    pub fn replace_after(mut self, limit: Option<Duration>) -> Self {
+        self.settings.replace_after = limit;
+        self
+    }
+
     /// Blocks publishers while less disk is free. The default is 256 MiB, or an eighth of a smaller disk.
     pub fn disk_free_limit(mut self, bytes: u64) -> Self {
         self.settings.disk_free_min = Some(bytes);

@@ -106,6 +106,9 @@ pub(super) struct ServeOptions {
     #[arg(long, env = "LOCKSTEP_NODE_TIMEOUT", value_name = "SECONDS", default_value = "7")]
     #[arg(value_parser = seconds)]
     node_timeout: Duration,
+    /// How long a node may be down before its replicas are rebuilt on spare nodes; 0 is never
+    #[arg(long, env = "LOCKSTEP_REPLACE_AFTER", value_name = "SECONDS", default_value = "600")]
+    replace_after: u32,
     /// Block publishers with less disk free [default: 256MiB, or an eighth of a smaller disk]
     #[arg(long, env = "LOCKSTEP_DISK_FREE_LIMIT", value_name = "SIZE", value_parser = size)]
     disk_free_limit: Option<u64>,
@@ -191,6 +194,7 @@ impl ServeOptions {
             cluster: self.cluster()?,
             message_bytes_max: self.max_message_size.try_into()?,
             node_timeout: self.node_timeout,
+            replace_after: (self.replace_after > 0).then(|| Duration::from_secs(self.replace_after.into())),
             disk_free_min: self.disk_free_limit,
             memory_max: self.memory_limit,
             proxies: self.proxy_from.clone(),

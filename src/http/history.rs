@@ -106,6 +106,14 @@ impl History {
         bytes
     }
 
+    /// Returns the values at a time, if that is known. There are none if all were zero.
+    pub fn at(&self, (scope, key): (Scope, u64), time: u64) -> Option<Vec<u64>> {
+        let samples = self.0.get(&scope)?;
+        let series = samples.series.get(&key);
+        let values = || series.and_then(|series| series.at(time)).unwrap_or_default().to_vec();
+        (series.map_or(samples.began, |series| series.since) + INTERVAL_MILLIS <= time).then(values)
+    }
+
     /// Returns how each of the current values has changed. `window` says which samples are wanted of a column.
     pub fn trends(
         &self,

@@ -13,6 +13,7 @@ mod cluster;
 pub(crate) mod definitions;
 mod exchanges;
 mod features;
+mod findings;
 mod health;
 mod history;
 mod limits;
@@ -61,6 +62,7 @@ pub(crate) struct Api {
     /// Until the definitions that the node was started with are in place, it is not ready.
     pub is_set_up: AtomicBool,
     rates: rates::Rates,
+    findings: findings::Latest,
     receipts: receipts::Receipts,
     audit: audit::Audit,
     oauth2: Option<Arc<OAuth2>>,
@@ -70,8 +72,8 @@ pub(crate) struct Api {
 
 impl Api {
     pub fn new(operator: Operator, oauth2: Option<Arc<OAuth2>>) -> Arc<Self> {
-        let (is_set_up, rates, receipts, importing) = Default::default();
-        Arc::new(Self { operator, is_set_up, rates, receipts, audit: Default::default(), oauth2, importing })
+        let (is_set_up, rates, findings, receipts, importing) = Default::default();
+        Arc::new(Self { operator, is_set_up, rates, findings, receipts, audit: Default::default(), oauth2, importing })
     }
 
     /// Serves the ports and samples the rates. Never returns.

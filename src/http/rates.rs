@@ -48,6 +48,18 @@ impl Rates {
         Statistics::new(figures, self.history.lock().trends(place, self.now(), &values(figures), window))
     }
 
+    /// Returns what gives each of the figures as it was so long ago, if the samples reach that far back.
+    pub fn earlier(
+        &self,
+        place: (Scope, u64),
+        figures: &[Figure],
+        age_millis: u64,
+    ) -> Option<impl Fn(&str) -> u64 + use<>> {
+        let values = self.history.lock().at(place, self.now().checked_sub(age_millis)?)?;
+        let named = Vec::from_iter(figures.iter().map(|(name, ..)| *name).zip(values));
+        Some(move |wanted: &str| named.iter().find(|(name, _)| *name == wanted).map_or(0, |(_, value)| *value))
+    }
+
     /// Never returns.
     pub async fn sample(&self, operator: &Operator) {
         let (mut applied, mut history_bytes) = (BTreeMap::new(), 0);

@@ -2,9 +2,9 @@
 
 use super::login::Rank;
 use super::{
-    Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, features, health, limits, links,
-    login, messages, metrics, mqtt, nodes, overview, page, parameters, permissions, policies, queues, replicas,
-    single_sign_on, streams, users, virtual_hosts,
+    Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, features, findings, health,
+    limits, links, login, messages, metrics, mqtt, nodes, overview, page, parameters, permissions, policies, queues,
+    replicas, single_sign_on, streams, users, virtual_hosts,
 };
 use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderValue, header};
@@ -65,6 +65,7 @@ fn management() -> Routes {
     let routes = Router::new()
         .route("/api/overview", get(overview::get))
         .route("/api/alarms", get(health::summary))
+        .route("/api/findings", get(findings::list))
         .route("/api/whoami", get(users::whoami))
         .route("/api/cluster-name", get(overview::cluster_name))
         .route("/api/version", get(overview::version))

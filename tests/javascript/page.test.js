@@ -91,6 +91,16 @@ test("a wrong login is told so, and a user sees only the views that are theirs",
   assert.equal(await page.evaluate(() => sessionStorage.length), 0);
 });
 
+test("the overview begins with what is wrong, and leads to the queue", async (context) => {
+  const [name, path] = ["<b>astray</b>", `queues/%2F/${encodeURIComponent("<b>astray</b>")}`];
+  await cluster.api("PUT", path, { durable: true, arguments: { "x-dead-letter-exchange": "<i>gone</i>" } });
+  const page = await visit(context, "");
+  await page.getByText("dead-letter exchange '<i>gone</i>' does not exist").waitFor();
+  await page.getByRole("link", { name }).click();
+  await page.getByRole("heading", { name: `Queue ${name}` }).waitFor();
+  await cluster.api("DELETE", path);
+});
+
 test("traffic shows in the charts, a queue's consumers and the connections, light and dark", async (context) => {
   const flags = [
     "--uri",

@@ -39,6 +39,8 @@ pub struct Settings {
     pub connections_max: usize,
     /// How long a node may be silent before what its clients hold goes to others.
     pub node_timeout: Duration,
+    /// How long a node may be silent before its replicas are rebuilt on spare nodes. `None` is for ever.
+    pub replace_after: Option<Duration>,
     /// Publishers are blocked when less disk is free. The default is an eighth of the disk, up to 256 MiB.
     pub disk_free_min: Option<u64>,
     /// Publishers are blocked when more memory is in use. The default is 60% of what there is.
@@ -119,6 +121,7 @@ impl Settings {
             message_bytes_max: MESSAGE_BYTES_DEFAULT,
             connections_max: usize::MAX,
             node_timeout: Self::NODE_TIMEOUT_DEFAULT,
+            replace_after: Some(Duration::from_secs(600)),
             disk_free_min: None,
             memory_max: None,
             segment_bytes: SEGMENT_BYTES_DEFAULT,

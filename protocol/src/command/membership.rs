@@ -67,6 +67,8 @@ kinds! {
         Rebalance = 7,
         /// The group's Raft configuration has reached this revision of its placement.
         Settled { group: GroupId, revision: u64 } = 8,
+        /// The member has been down for long, so its replicas go to spare nodes. It stays a member.
+        Replace(NodeId) = 9,
     }
 }
 

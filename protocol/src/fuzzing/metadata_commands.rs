@@ -71,6 +71,7 @@ impl Dice<'_> {
             4 => PlacementCommand::AddReplica { group, node },
             5 => PlacementCommand::RemoveReplica { group, node },
             6 => PlacementCommand::Rebalance,
+            7 => PlacementCommand::Replace(node),
             _ => PlacementCommand::Settled { group, revision: self.number() },
         }
     }

@@ -3,7 +3,7 @@
 use crate::command::QueueDescription;
 use crate::command::{SessionState, StreamState};
 use crate::ids::FeedId;
-use crate::log::{AgedId, Binding, QueueDefinition, Serial};
+use crate::log::{AgedId, Binding, Serial};
 use crate::message::{Fate, MessageRef, Table};
 use crate::{ChannelId, ConnectionId, ConsumerId, Digest, Epoch, Fault, Incarnation, Name, NodeId, QueueId};
 use bytes::Bytes;

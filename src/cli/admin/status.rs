@@ -7,11 +7,21 @@ use serde_json::{Value, json};
 use std::io::{Write, stdout};
 use std::time::Duration;
 
+const FINDINGS_SHOWN_MAX: usize = 20;
+
 pub(super) fn cluster(client: &Client) -> Done {
     let (overview, mut nodes, groups) =
         (client.get(&["overview"])?, client.get(&["nodes"])?, client.get(&["replicas"])?);
+    let findings = client.get(&["findings"])?;
+    let verdict = match output::rows(&findings).any(|finding| finding["severity"] == "error") {
+        true => Err("the cluster is not serving all of its clients".into()),
+        false => Ok(()),
+    };
     if client.wants_json {
-        return output::json(&json!({ "overview": overview, "nodes": nodes, "replicas": groups }));
+        return output::json(
+            &json!({ "overview": overview, "nodes": nodes, "replicas": groups, "findings": findings }),
+        )
+        .and(verdict);
     }
     let (groups, shown) =
         (groups.as_array().ok_or("it is not Lockstep")?, |pointer| overview.pointer(pointer).map_or("-".into(), cell));
@@ -59,7 +69,21 @@ pub(super) fn cluster(client: &Client) -> Done {
     let leaderless = groups.iter().filter(|group| !leads(group, None)).count();
     let alarms: Vec<_> =
         alarms.chain((leaderless > 0).then(|| format!("{leaderless} groups have no leader"))).collect();
-    Ok(writeln!(stdout(), "Alarms: {}", if alarms.is_empty() { "none".into() } else { alarms.join(", ") })?)
+    writeln!(stdout(), "Alarms: {}", if alarms.is_empty() { "none".into() } else { alarms.join(", ") })?;
+    for finding in output::rows(&findings).take(FINDINGS_SHOWN_MAX) {
+        let [severity, cause, step] = ["severity", "cause", "next_step"].map(|key| cell(&finding[key]));
+        let named = |key: &str| finding[key].as_str().filter(|name| !name.is_empty()).map(|_| cell(&finding[key]));
+        let place = [named("name"), named("vhost").map(|host| format!("vhost {host}"))];
+        writeln!(
+            stdout(),
+            "\n{severity}: {}: {cause}\n  {step}",
+            Vec::from_iter(place.into_iter().flatten()).join(" in ")
+        )?;
+    }
+    if let more @ 1.. = output::rows(&findings).count().saturating_sub(FINDINGS_SHOWN_MAX) {
+        writeln!(stdout(), "\nThere are {more} more findings, which --json lists.")?;
+    }
+    verdict
 }
 
 pub(super) fn quorum(client: &Client, queue: &str) -> Done {

@@ -5,6 +5,7 @@ mod own;
 mod rabbitmq;
 
 use super::call::{blocking, statuses};
+use super::findings::{self, Finding};
 use super::offsets::Readers;
 use super::problem::served;
 use super::{Api, Problem, Reply};
@@ -35,6 +36,7 @@ struct Scrape {
     metadata: Arc<Metadata>,
     hosts: Vec<ScrapedHost>,
     links: Vec<Value>,
+    findings: Arc<Vec<Finding>>,
     /// The connections to this node.
     connections: Vec<ConnectionReport>,
     /// What its clients have published to each exchange, with the labels.
@@ -58,8 +60,8 @@ pub(super) async fn get(State(api): State<Arc<Api>>, uri: Uri) -> Reply {
         _ => Endpoint::Aggregated,
     };
     let (nodes, metadata) = (api.operator.nodes().await, served(api.operator.metadata()).await.unwrap_or_default());
-    let (hosts, links, connections, exchanges) = Default::default();
-    let mut scrape = Scrape { api, endpoint, query, nodes, metadata, hosts, links, connections, exchanges };
+    let (hosts, links, findings, connections, exchanges) = Default::default();
+    let mut scrape = Scrape { api, endpoint, query, nodes, metadata, hosts, links, findings, connections, exchanges };
     scrape.gather().await;
     let write = move || {
         let mut out = Exposition::default();
@@ -95,6 +97,7 @@ impl Scrape {
         }
         if !is_detailed {
             self.links = super::links::all(operator, &self.metadata).await;
+            self.findings = findings::all(&self.api, &self.nodes, &self.metadata).await;
         }
         if self.endpoint != Endpoint::Aggregated {
             let own = operator.routed().await.into_iter().filter(|(node, _)| *node == operator.settings().name);

@@ -2,6 +2,7 @@
 
 use super::Scrape;
 use super::exposition::{Exposition, Family, label};
+use crate::http::findings::Finding;
 use crate::http::{call, offsets::lag, replicas};
 use lockstep_actors::Histogram;
 use lockstep_actors::operator::{Answers, Operator};
@@ -102,6 +103,14 @@ pub(super) fn write(out: &mut Exposition, scrape: &Scrape) {
     out.labelled(&OF_QUEUES, &queues);
     fates(out, &queues);
     streams(out, scrape);
+    findings(out, &scrape.findings);
+}
+
+fn findings(out: &mut Exposition, findings: &[Finding]) {
+    let mut counts = std::collections::BTreeMap::<_, u64>::new();
+    findings.iter().for_each(|finding| *counts.entry(finding.kind).or_default() += 1);
+    out.head("findings", "What is wrong in the cluster now", "gauge");
+    counts.into_iter().for_each(|(kind, count)| out.sample("findings", &label("kind", kind.as_bytes()), count));
 }
 
 fn streams(out: &mut Exposition, scrape: &Scrape) {

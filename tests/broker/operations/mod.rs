@@ -7,6 +7,7 @@ mod commands;
 mod configuration;
 mod definitions;
 mod fates;
+mod findings;
 mod formats;
 mod identity;
 mod limits;

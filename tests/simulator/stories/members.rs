@@ -94,6 +94,24 @@ fn a_virtual_host_that_was_lost_with_a_founders_disk_does_not_keep_it_from_servi
 }
 
 #[test]
+fn five_nodes_lose_one_for_good_and_return_to_three_replicas_unasked() {
+    let mut world = grown(5, 5);
+    let holders = world.settle_on(&[0, 1, 2, 3, 4]);
+    let [dead, second, third] = holders[..] else { panic!("{holders:?}") };
+    let id = world.id_of(&world.placements(second).unwrap(), dead).unwrap();
+    world.hosts[dead].kill();
+    world.run_until("its replacement", |world| {
+        let placement = world.placements(third).map(|placements| placements.groups[&GROUP].clone());
+        placement.is_some_and(|it| !it.is_moving && it.settled.len() == 3 && !it.settled.contains(&id))
+    });
+    world.hosts[second].cut_power();
+    world.fill(third, "q", plain(), numbered(10..20));
+    world.heal();
+    assert!(!world.settle_on(&[0, 1, 2, 3, 4]).contains(&dead));
+    assert_eq!(world.drain(third, "q"), numbered(0..20));
+}
+
+#[test]
 fn a_move_to_a_node_that_dies_is_undone() {
     let mut world = grown(4, 3);
     let holders = world.settle_on(&[0, 1, 2, 3]);

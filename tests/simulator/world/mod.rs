@@ -34,6 +34,7 @@ pub const GROUP: GroupId = GroupId(1);
 pub const SECOND_GROUP: GroupId = GroupId(2);
 pub const DATA_DIR: &str = "/data";
 pub const NODE_TIMEOUT_MILLIS: u64 = 1000;
+const REPLACE_AFTER_MILLIS: u64 = 5 * NODE_TIMEOUT_MILLIS;
 const SECRET: &[u8] = b"secret";
 
 /// The virtual time after which something that should happen is taken never to.
@@ -114,6 +115,7 @@ impl World {
             let settings = Settings {
                 cluster: cluster.clone(),
                 node_timeout: Duration::from_millis(NODE_TIMEOUT_MILLIS),
+                replace_after: Some(Duration::from_millis(REPLACE_AFTER_MILLIS)),
                 disk_free_min: Some(256 << 10),
                 segment_bytes,
                 allowance,

@@ -1,4 +1,5 @@
-//! Records this node's profile and plugins in the cluster metadata and, as its leader, which members are silent.
+//! Records this node's profile and plugins in the cluster metadata and, as its leader, which members are silent
+//! and which are to be replaced.
 
 use crate::shared::context::Context;
 use crate::shared::replica::Batch;
@@ -33,6 +34,12 @@ pub(crate) async fn report_membership(context: Arc<Context>) {
             let is_absent = silence.is_some_and(|silence| member.is_absent || silence > limit);
             if is_absent != member.is_absent {
                 commands.push(PlacementCommand::Absence { node, is_absent });
+            }
+            let is_overdue =
+                silence.zip(context.settings.replace_after).is_some_and(|(silence, limit)| silence > limit);
+            if is_overdue && metadata.placements.replaceable(node).next().is_some() {
+                tracing::warn!("node {} stays down; rebuilding its replicas on other nodes", member.profile.name);
+                commands.push(PlacementCommand::Replace(node));
             }
         }
         let mut commands = Vec::from_iter(commands.into_iter().map(MetadataCommand::Placements));

@@ -1,7 +1,7 @@
 //! What a link's source or target stands for, and the requests that find or make it.
 
-use super::handshake::shortened;
 use super::addresses::{VOLATILE_QUEUE, declare_if_bare, no_pseudo_queue};
+use super::handshake::shortened;
 use super::inbound::{Inbound, Sink};
 use super::outbound::{Origin, Outbound};
 use super::requests::Awaited;
@@ -19,7 +19,6 @@ pub(super) const NODE_CAPABILITIES: [&str; 7] =
     ["queue", "temporary-queue", "topic", "temporary-topic", "shared", "global", VOLATILE_QUEUE];
 pub(super) const COORDINATOR_CAPABILITIES: [&str; 3] =
     ["amqp:local-transactions", "amqp:multi-txns-per-ssn", "amqp:multi-ssns-per-txn"];
-
 
 /// A link that is being attached. `source` and `target` return the request whose reply decides the attach.
 pub(super) struct Opening<'a> {

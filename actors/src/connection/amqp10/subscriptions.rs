@@ -1,7 +1,7 @@
 //! Subscriptions to topics, as JMS has them. Each is a queue that is bound to the topic exchange with its selector.
 
-use super::handshake::SHOWN_BYTES_MAX;
 use super::addresses::to_topic;
+use super::handshake::SHOWN_BYTES_MAX;
 use super::nodes::{Opening, has};
 use super::outbound::{Origin, Outbound};
 use lockstep_protocol::Name;

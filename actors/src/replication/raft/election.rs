@@ -14,7 +14,7 @@ pub(super) const DOUBLINGS_MAX: usize = 3;
 
 const WARNING_TICKS: usize = 20;
 /// After so long without a leader, connections are told that they are blocked, and then they are closed.
-const BLOCKING_TICKS: usize = 10;
+const BLOCKING_TICKS: usize = 14;
 const CLOSING_TICKS: usize = 300;
 
 /// In a fast election, which waits for no timeout, voters take turns of this length so as not to split the vote.

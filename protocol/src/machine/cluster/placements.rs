@@ -110,6 +110,15 @@ impl Placements {
                 self.resize(group, |nodes| nodes.len() > 1 && nodes.remove(&node));
             }
             PlacementCommand::Rebalance => self.rebalance(),
+            PlacementCommand::Replace(node) => {
+                for group in Vec::from_iter(self.replaceable(node)) {
+                    self.groups
+                        .get_mut(&group)
+                        .into_iter()
+                        .for_each(|placement| placement.wanted.retain(|it| *it != node));
+                    self.refill(group);
+                }
+            }
             PlacementCommand::Settled { group, revision } => self.settle(group, revision),
         }
         self.reconcile();
@@ -118,6 +127,23 @@ impl Placements {
     /// Whether the node can be given a replica of a virtual host.
     pub fn is_available(&self, node: NodeId) -> bool {
         self.members.all.get(&node).is_some_and(|member| member.standing == Standing::Full && !member.is_absent)
+    }
+
+    /// The virtual hosts whose replica on this absent node can be rebuilt: they have a majority, and there is a spare node.
+    pub fn replaceable(&self, node: NodeId) -> impl Iterator<Item = GroupId> {
+        let is_absent = |node: &NodeId| self.members.all.get(node).is_none_or(|member| member.is_absent);
+        self.hosts().filter_map(move |(group, it)| {
+            let has_majority = 2 * it.settled.iter().filter(|node| is_absent(node)).count() < it.settled.len();
+            let has_spare =
+                || self.members.all.keys().any(|other| self.is_available(*other) && !it.holders.contains(other));
+            (is_absent(&node) && it.wanted.contains(&node) && !it.is_moving && has_majority && has_spare())
+                .then_some(group)
+        })
+    }
+
+    fn refill(&mut self, group: GroupId) {
+        let nodes = self.groups.get(&group).map(|it| self.filled(it, &self.loads())).unwrap_or_default();
+        self.groups.get_mut(&group).into_iter().for_each(|placement| placement.want(nodes.clone()));
     }
 
     fn hosts(&self) -> impl Iterator<Item = (GroupId, &Placement)> {

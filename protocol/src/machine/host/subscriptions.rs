@@ -3,9 +3,9 @@
 use super::VirtualHost;
 use crate::limits::{LISTED_BINDING_BYTES_MAX, LISTED_BINDINGS_MAX};
 use crate::log::{Binding, Destination, QueueDefinition, QueueDescription};
+use crate::machine::Answer;
 use crate::machine::queue::Owner;
 use crate::machine::step::Step;
-use crate::machine::Answer;
 use crate::message::is_reply_address;
 use crate::{Cause, Fault, Name};
 

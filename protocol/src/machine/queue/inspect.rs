@@ -10,7 +10,7 @@ use crate::{Cause, ConsumerId, Fault, LogTime, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeSet;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct QueueInfo {
     pub id: QueueId,
     pub definition: QueueDefinition,
@@ -29,6 +29,7 @@ pub struct QueueInfo {
     pub consumers: u64,
     /// Dead letters that nothing has taken yet.
     pub undelivered: u64,
+    pub dead_letter_exchange: Option<Name>,
     /// The consumer timeout in milliseconds.
     pub consumer_timeout: Option<u64>,
     /// How often a message may come back before it is dead-lettered, dropped or slowed.
@@ -165,6 +166,7 @@ impl Queue {
             }),
             consumers: self.consumers.len(),
             undelivered: self.undelivered.with_retried(),
+            dead_letter_exchange: self.settings.dead_letter_exchange.clone(),
             consumer_timeout: self.settings.consumer_timeout,
             delivery_limit: self.settings.delivery_limit.or(default_limit),
             owner: self.owner.map(|owner| owner.node),

@@ -3,8 +3,8 @@
 use super::{Address, Descriptor, Value, Writer};
 use crate::Name;
 use crate::archive::{Cursor, Malformed};
-use crate::log::{Binding, Destination, ExchangeDefinition, QueueDefinition};
 use crate::command::QueueDescription;
+use crate::log::{Binding, Destination, ExchangeDefinition, QueueDefinition};
 use crate::message::{Table, TableRef};
 use percent_encoding::percent_decode;
 

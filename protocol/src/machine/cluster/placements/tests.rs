@@ -60,6 +60,23 @@ fn a_move_to_a_node_that_stays_away_is_undone() {
 }
 
 #[test]
+fn an_absent_node_is_replaced_only_where_there_is_a_spare_and_a_majority() {
+    let mut placements = cluster(3, 1);
+    let lose = |placements: &mut Placements, number| {
+        placements.change(Absence { node: NodeId(number), is_absent: true });
+        placements.change(Replace(NodeId(number)));
+        wanted(placements, 1)
+    };
+    assert_eq!(lose(&mut placements, 3), [1, 2, 3]);
+    (4..=5).for_each(|number| join(&mut placements, number));
+    let mut without_majority = placements.clone();
+    assert_eq!(lose(&mut without_majority, 2), [1, 2, 3]);
+    placements.change(Replace(NodeId(1)));
+    assert_eq!(lose(&mut placements, 3), [1, 2, 4]);
+    assert!(placements.groups[&GroupId(1)].is_moving && placements.members.named("n3").is_some());
+}
+
+#[test]
 fn a_machine_version_is_switched_on_once_all_have_it_and_then_keeps_older_nodes_out() {
     let mut placements = cluster(2, 1);
     for number in [1, 2] {

@@ -1,0 +1,86 @@
+//! What is wrong with the nodes and their replicas.
+
+use super::Finding;
+use super::Severity::{Error, Warning};
+use crate::http::call::statuses;
+use crate::http::history::{Scope, WHOLE};
+use crate::http::{Api, rates, statistics};
+use lockstep_actors::operator::Answers;
+use lockstep_protocol::machine::Metadata;
+use lockstep_protocol::peer::NodeReport;
+use std::time::SystemTime;
+
+pub(super) const NO_LEADER: &str = "no_leader";
+
+/// The free space is projected from its change over this time.
+const DISK_TREND_MILLIS: u64 = 300_000;
+const CERTIFICATE_DAYS_MIN: u64 = 14;
+
+/// The reports are not of one instant, so a replica that is fewer entries behind may be keeping up.
+const LAG_MAX: u64 = 10_000;
+
+pub(super) fn findings(api: &Api, nodes: &Answers<NodeReport>, metadata: &Metadata) -> Vec<Finding> {
+    let mut found = Vec::new();
+    for (node, report) in nodes {
+        let mut note =
+            |severity, kind, cause: &str, step| found.push(Finding::new(severity, kind, node, cause.into(), step));
+        let Some(report @ NodeReport { resources, alarms, .. }) = report else {
+            let step = "Start it again, or use `lockstep cluster remove` if it is gone for good.";
+            note(Warning, "node_down", "The node does not answer.", step);
+            continue;
+        };
+        let more_disk = "Drain or limit the longest queues and streams, or add space.";
+        let earlier =
+            api.rates.earlier((Scope::Node(rates::key(node)), WHOLE), &statistics::of_node(report), DISK_TREND_MILLIS);
+        let used = earlier.map_or(0, |earlier| earlier("disk_free").saturating_sub(resources.disk_free));
+        let left = resources.disk_free.saturating_sub(resources.disk_free_min);
+        if alarms.disk {
+            note(Error, "disk_alarm", "The node is low on disk space, so publishers are blocked.", more_disk);
+        } else if let Some(minutes @ ..60) = left.saturating_mul(DISK_TREND_MILLIS / 60_000).checked_div(used) {
+            note(
+                Warning,
+                "disk_filling",
+                &format!("At this rate, publishers are blocked in {minutes} minutes."),
+                more_disk,
+            );
+        }
+        if alarms.memory {
+            let step = "Drain the longest queues, or raise --memory-limit.";
+            note(Error, "memory_alarm", "The node is low on memory, so publishers are blocked.", step);
+        }
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let days = report.certificate_expiry.map(|expiry| expiry.saturating_sub(now) / 86_400);
+        let ending = days
+            .filter(|days| *days < CERTIFICATE_DAYS_MIN)
+            .map(|days| format!("The certificate ends in {days} days."));
+        if let Some(cause) = report.certificate_alarm.clone().or(ending) {
+            note(
+                Warning,
+                "certificate",
+                &cause,
+                "Replace the certificate's files. The node reads them again by itself.",
+            );
+        }
+    }
+    for (name, host) in &metadata.virtual_hosts {
+        let replicas = Vec::from_iter(
+            statuses(nodes, metadata, host.group).into_iter().filter_map(|(node, it)| Some((node, it?))),
+        );
+        let Some((_, leader)) = replicas.iter().find(|(node, it)| it.leader.as_deref() == Some(node)) else {
+            let (cause, step) =
+                ("The virtual host has no leader.", "Start its nodes that are down. `lockstep replicas` names them.");
+            found.push(Finding::new(Error, NO_LEADER, "", cause.into(), step).within(name));
+            continue;
+        };
+        for (node, status) in &replicas {
+            let cause = match leader.applied.saturating_sub(status.applied) {
+                _ if status.is_diverged => "The node's replica differs from the others, and is being repaired.".into(),
+                lag @ LAG_MAX.. => format!("The node's replica is {lag} entries behind."),
+                _ => continue,
+            };
+            let step = "It catches up by itself. If it does not, look at that node's disk, network and log.";
+            found.push(Finding::new(Warning, "replica_lagging", node, cause, step).within(name));
+        }
+    }
+    found
+}
