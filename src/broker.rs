@@ -2,28 +2,37 @@
 
 use crate::listen::{AMQP, AMQPS, STREAM, STREAM_TLS};
 use crate::{Channel, Delivery, Error, Subscribe, Subscription};
+use lockstep_actors::handles::Opener;
 use lockstep_actors::{Node, OsPlatform};
 use ractor::ActorRef;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// A running broker. Clones share it, and a process may run any number.
 ///
 /// Dropping the last clone stops it as a crash would, which loses nothing that was confirmed.
 /// [`shutdown`](Self::shutdown) also waits for the last acks, and for the directory to be released.
 #[derive(Clone)]
-pub struct Broker(Arc<Running>);
+pub struct Broker(Arc<Running>, Opener);
 
 struct Running {
     node: Node,
     platform: Arc<OsPlatform>,
     addresses: Vec<(String, SocketAddr)>,
+    is_on_disk: bool,
     stopped: tokio::sync::OnceCell<()>,
 }
 
 impl Broker {
-    pub(crate) fn new(node: Node, platform: Arc<OsPlatform>, addresses: Vec<(String, SocketAddr)>) -> Self {
-        Self(Arc::new(Running { node, platform, addresses, stopped: Default::default() }))
+    pub(crate) fn new(
+        node: Node,
+        platform: Arc<OsPlatform>,
+        addresses: Vec<(String, SocketAddr)>,
+        is_on_disk: bool,
+    ) -> Self {
+        let opener = node.opener();
+        Self(Arc::new(Running { node, platform, addresses, is_on_disk, stopped: Default::default() }), opener)
     }
 
     pub(crate) fn node(&self) -> &Node {
@@ -65,9 +74,33 @@ impl Broker {
         Some(format!("amqp://guest:guest@{address}/%2f"))
     }
 
-    /// Opens a channel to the virtual host `/`. On a member that has just started, this waits for a majority.
+    /// Returns the same broker, with its channels and subscriptions in another virtual host than `/`.
+    #[must_use]
+    pub fn in_virtual_host(&self, name: &str) -> Self {
+        Self(self.0.clone(), self.1.in_virtual_host(name))
+    }
+
+    /// Adds a virtual host unless it exists, and returns the broker [in it](Self::in_virtual_host).
+    ///
+    /// The users who are administrators get all permissions in a new one.
+    pub async fn add_virtual_host(&self, name: &str) -> Result<Self, Error> {
+        let added = self.in_virtual_host(name);
+        added.1.add_virtual_host().await.map(|()| added)
+    }
+
+    /// Skips up to ten years for TTLs, delays, retries and timeouts, and resolves once what fell due has been done.
+    ///
+    /// It is for tests, so a broker with a data directory refuses it.
+    pub async fn advance_clock(&self, time: Duration) -> Result<(), Error> {
+        match self.0.is_on_disk || time > Duration::from_hours(24 * 3653) {
+            true => Err(Error::Invalid("only a broker in memory can skip time, and at most ten years at once".into())),
+            false => self.1.advance_clock(time).await,
+        }
+    }
+
+    /// Opens a channel to the virtual host. On a member that has just started, this waits for a majority.
     pub async fn channel(&self) -> Result<Channel, Error> {
-        self.node().opener().channel().await
+        self.1.channel().await
     }
 
     /// Sends a queue's messages to an actor, each made into one of its own messages by `wrap`.
@@ -79,7 +112,7 @@ impl Broker {
         actor: ActorRef<M>,
         wrap: impl Fn(Delivery) -> M + Send + Sync + 'static,
     ) -> Result<Subscription, Error> {
-        self.node().opener().subscribe(subscribe.into(), actor, wrap).await
+        self.1.subscribe(subscribe.into(), actor, wrap).await
     }
 
     /// Closes its channels and connections, stops its tasks and threads, and releases its directory and ports.

@@ -226,7 +226,7 @@ impl Builder {
             listeners.peers = Some(Arc::new(listen(PEERS, address, &mut settings).await?));
         }
         let disk: Arc<dyn Disk> = if is_on_disk { Arc::new(OsDisk) } else { Arc::new(MemoryDisk::default()) };
-        Ok(Bound { settings, plugins, disk, listeners })
+        Ok(Bound { settings, plugins, disk, listeners, is_on_disk })
     }
 }
 
@@ -236,6 +236,7 @@ pub(crate) struct Bound {
     pub plugins: Vec<Registered>,
     pub listeners: Listeners,
     disk: Arc<dyn Disk>,
+    is_on_disk: bool,
 }
 
 impl Bound {
@@ -243,7 +244,7 @@ impl Bound {
     pub async fn launch(self) -> Result<Broker, lockstep_storage::Error> {
         let (platform, addresses) = (Arc::new(OsPlatform::default()), self.settings.listeners.clone());
         let node = Node::start(self.settings, &self.plugins, platform.clone(), self.disk, self.listeners).await?;
-        Ok(Broker::new(node, platform, addresses))
+        Ok(Broker::new(node, platform, addresses, self.is_on_disk))
     }
 }
 

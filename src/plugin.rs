@@ -38,8 +38,8 @@
 //! ```
 
 pub use lockstep_actors::plugin::{
-    Access, Binding, Context, Event, EventKind, ExchangeInfo, Governed, Hook, Hooks, Lease, Login, Objection,
-    Parameter, Permission, Plugin, Publish, Report, Resource, Result, Route,
+    Access, Binding, Context, Event, EventKind, ExchangeBinding, ExchangeInfo, Governed, Hook, Hooks, Lease, Login,
+    Objection, Parameter, Permission, Plugin, Publish, Report, Resource, Result, Route,
 };
 
 #[cfg(feature = "cli")]

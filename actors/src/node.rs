@@ -52,6 +52,7 @@ impl Node {
             peers: Peers::default(),
             opening: Semaphore::new(1),
             housekeeping: Semaphore::new(GROUPS_IN_HOUSEKEEPING_MAX),
+            searches: Semaphore::new(crate::operator::SEARCHES_MAX),
             alarms: Default::default(),
             client_table: ClientTable::new(settings.connections_max),
             passwords: Passwords::new(&*platform),
@@ -131,6 +132,7 @@ impl Node {
             self.context.plugins.close();
             let _ = timeout(SHUTDOWN_GRACE / 2, clients_gone()).await;
         }
+        self.context.plugins.stop().await;
         let actors = crate::family(&self.root);
         kill_tree(&self.root);
         for actor in actors {

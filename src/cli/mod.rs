@@ -35,12 +35,11 @@ enum Command {
     /// Make a survivor into a new cluster of one, after a majority has been lost for good
     ///
     /// The node must be stopped. Its directory is only read, and the old members are refused by the new cluster. If only
-    /// one virtual host has lost its majority, run the copy beside the cluster, delete that virtual host there and add it again,
-    /// and bring its definitions and messages over.
+    /// one virtual host has lost its majority, use `cluster recover`.
     Recover(repair::RecoverOptions),
-    /// Have a stopped node pass over a log entry whose applying stops a virtual host
+    /// Have a stopped node pass over a log entry whose applying fails
     ///
-    /// The node's log names the group and the entry. Do the same on every node that has a replica of it.
+    /// It is for group 0, without which no node answers. For a virtual host, use `cluster set-aside`.
     SetAside(repair::SetAsideOptions),
     /// Measure the rate and latency of any AMQP 0-9-1 broker
     Perf(perf::PerfOptions),

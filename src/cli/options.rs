@@ -12,6 +12,9 @@ use std::time::Duration;
 const SECRET_VARIABLE: &str = "LOCKSTEP_CLUSTER_SECRET";
 const PASSWORD_VARIABLE: &str = "LOCKSTEP_ADMIN_PASSWORD";
 
+/// Stands for the address of a listener that is on by default, to turn it off.
+const OFF: &str = "off";
+
 const SECRET_BYTES_ADVISED: usize = 16;
 const SECRET_FILE_BYTES_MAX: usize = 64 << 10;
 
@@ -26,8 +29,8 @@ pub(super) struct ServeOptions {
     /// Where the node keeps its data
     #[arg(long, env = "LOCKSTEP_DATA_DIR", value_name = "DIR", default_value = "lockstep-data")]
     data_dir: PathBuf,
-    /// Where AMQP clients connect
-    #[arg(long, env = "LOCKSTEP_AMQP_ADDR", value_name = "HOST:PORT", default_value = "127.0.0.1:5672", value_parser = address)]
+    /// Where AMQP clients connect, or off
+    #[arg(long, env = "LOCKSTEP_AMQP_ADDR", value_name = "HOST:PORT", default_value = "127.0.0.1:5672", value_parser = address_or_off)]
     pub amqp_addr: String,
     /// Where clients of the stream protocol connect, usually at port 5552
     #[arg(long, env = "LOCKSTEP_STREAM_ADDR", value_name = "HOST:PORT", value_parser = address)]
@@ -56,8 +59,8 @@ pub(super) struct ServeOptions {
     /// Origins whose pages may open a WebSocket, such as https://shop.example, or * for any [default: the host that they reach]
     #[arg(long, env = "LOCKSTEP_WEB_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
     web_origin: Vec<String>,
-    /// Where the HTTP API listens
-    #[arg(long, env = "LOCKSTEP_HTTP_ADDR", value_name = "HOST:PORT", default_value = "127.0.0.1:15672", value_parser = address)]
+    /// Where the HTTP API listens, or off
+    #[arg(long, env = "LOCKSTEP_HTTP_ADDR", value_name = "HOST:PORT", default_value = "127.0.0.1:15672", value_parser = address_or_off)]
     pub http_addr: String,
     /// Where the other members connect [default: this node's address in --peers]
     #[arg(long, env = "LOCKSTEP_PEER_ADDR", value_name = "HOST:PORT", value_parser = address)]
@@ -189,7 +192,8 @@ enum UserFrom {
 
 impl ServeOptions {
     pub fn builder(&self) -> Result<Builder, CliError> {
-        let mut builder = Broker::builder().data_dir(&self.data_dir).amqp_addr(&self.amqp_addr);
+        let mut builder = Broker::builder().data_dir(&self.data_dir);
+        builder = unless_off(&self.amqp_addr).into_iter().fold(builder, Builder::amqp_addr);
         builder.settings = Settings {
             cluster: self.cluster()?,
             message_bytes_max: self.max_message_size.try_into()?,
@@ -307,6 +311,14 @@ fn address(text: &str) -> Result<String, String> {
         Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
         _ => Err("expected HOST:PORT, such as 127.0.0.1:5672".into()),
     }
+}
+
+fn address_or_off(text: &str) -> Result<String, String> {
+    if text.trim() == OFF { Ok(OFF.into()) } else { address(text).map_err(|cause| format!("{cause}, or {OFF}")) }
+}
+
+pub(super) fn unless_off(address: &String) -> Option<&String> {
+    (address != OFF).then_some(address)
 }
 
 fn network(text: &str) -> Result<ipnet::IpNet, String> {

@@ -1,7 +1,7 @@
 //! `lockstep serve`: one node, until a signal stops it.
 
 use super::CliError;
-use super::options::{LogFormat, ServeOptions};
+use super::options::{LogFormat, ServeOptions, unless_off};
 use crate::auth::{Backends, OAuth2};
 use crate::builder::Bound;
 use crate::http::{Api, Port, Scope, definitions};
@@ -140,7 +140,7 @@ async fn failure(broker: &Broker) -> Result<(), CliError> {
 async fn bind(options: &ServeOptions, builder: Builder) -> Result<(Bound, Vec<Port>), StartError> {
     let (mut bound, mut ports) = (builder.bind().await?, Vec::new());
     let addresses = [
-        ("http", Some(&options.http_addr)),
+        ("http", unless_off(&options.http_addr)),
         ("https", options.tls.https_addr.as_ref()),
         ("http/prometheus", options.metrics_addr.as_ref()),
     ];

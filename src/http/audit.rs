@@ -36,7 +36,8 @@ pub(super) fn note_request(
 ) {
     let is_logged = match Vec::from_iter(path.split('/'))[..] {
         [_, _, "backup" | "definitions", ..] => true,
-        [_, _, "exchanges", _, _, "publish"] | [_, _, "queues", _, _, "get" | "settle"] => false,
+        [_, _, "exchanges", _, _, "publish" | "trace"] | [_, _, "queues", _, _, "get" | "settle"] => false,
+        [_, _, "policies" | "operator-policies", _, _, "matches"] => false,
         _ => !method.is_safe(),
     };
     if is_logged {

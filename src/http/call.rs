@@ -261,7 +261,7 @@ pub(super) fn statuses<'a>(
     group: GroupId,
 ) -> Vec<(&'a str, Option<&'a Status>)> {
     let find = |replicas: &'_ [(GroupId, Status)]| replicas.binary_search_by_key(&group, |(group, _)| *group).ok();
-    let Placements { members, groups: placements } = &metadata.placements;
+    let Placements { members, groups: placements, .. } = &metadata.placements;
     let holders = placements.get(&group).map(|it| Vec::from_iter(it.holders.iter().map(|node| members.label(*node))));
     nodes
         .iter()

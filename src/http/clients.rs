@@ -45,6 +45,7 @@ pub(super) async fn connection(call: Call) -> Reply {
     call.one(describe_connection(&call, &call.connections(false).await?[0]))
 }
 
+/// The reason can be in the query too, since a browser sends no header that is not Latin-1.
 pub(super) async fn close(call: Call, headers: HeaderMap) -> Reply {
     let connections = call.connections(false).await?;
     let is_own = |(_, report): &Located| report.facts.user == call.caller.authenticated.user;
@@ -52,7 +53,8 @@ pub(super) async fn close(call: Call, headers: HeaderMap) -> Reply {
     if names_another && !call.caller.is(Rank::Administrator) {
         return Err(Problem::denied("only an administrator can close another user's connection"));
     }
-    let reason = headers.get("x-reason").map_or(&b"Closed via management plugin"[..], |reason| reason.as_bytes());
+    let reason = headers.get("x-reason").map(|it| it.as_bytes()).or(call.query.get("reason").map(|it| it.as_bytes()));
+    let reason = reason.filter(|reason| !reason.is_empty()).unwrap_or(b"Closed via management plugin");
     let names = connections.iter().map(|(_, report)| report.facts.name()).collect();
     call.api.operator.close_connections(names, Name::from(&reason[..reason.len().min(200)]).to_string()).await;
     done()
@@ -119,15 +121,15 @@ pub(super) async fn consumers_in(call: &Call, hosts: &[Host], queue: Option<&Nam
                 "ack_required": !consumer.no_ack,
                 "exclusive": consumer.exclusive,
                 "prefetch_count": consumer.prefetch,
+                "messages_unacknowledged": consumer.unacked,
+                "unacknowledged_since": consumer.unacked_since,
                 "arguments": Value::from_iter(arguments.into_iter().flatten()),
                 "consumer_timeout": info.and_then(|info| info.consumer_timeout).unwrap_or(0),
                 "active": is_chosen != Some(false),
                 "activity_status": is_chosen.map_or("up", |is_active| if is_active { "single_active" } else { "waiting" }),
-                "channel_details": {
-                    "name": channel_name(facts, channel), "number": channel.number, "node": node,
-                    "connection_name": facts.name(), "user": facts.user.to_text(),
-                    "peer_host": facts.remote.ip(), "peer_port": facts.remote.port(),
-                },
+                "channel_details": joined(connection_details(node, facts), json!({
+                    "name": channel_name(facts, channel), "number": channel.number, "connection_name": facts.name(),
+                })),
             })));
         }
     }
@@ -135,11 +137,20 @@ pub(super) async fn consumers_in(call: &Call, hosts: &[Host], queue: Option<&Nam
 }
 
 pub(super) fn connection_details(node: &str, facts: &ConnectionFacts) -> Value {
-    let (name, user, remote) = (facts.name(), facts.user.to_text(), facts.remote);
-    json!({ "name": name, "node": node, "user": user, "peer_host": remote.ip(), "peer_port": remote.port() })
+    let remote = (!facts.is_in_process()).then_some(facts.remote);
+    let client = facts.client_properties.get("connection_name").and_then(|name| name.as_string()).map(Name::from);
+    json!({
+        "name": facts.name(), "node": node, "user": user_of(facts), "client_name": client.map(|name| name.to_text()),
+        "peer_host": remote.map(|it| it.ip()), "peer_port": remote.map(|it| it.port()),
+    })
 }
 
-async fn all_connections(call: &Call, with_channels: bool) -> Vec<Located> {
+/// Nobody has logged in on a connection that a link opens inside the node. RabbitMQ has the same word for that.
+fn user_of(facts: &ConnectionFacts) -> String {
+    if facts.is_in_process() { "none".into() } else { facts.user.to_text() }
+}
+
+pub(super) async fn all_connections(call: &Call, with_channels: bool) -> Vec<Located> {
     let answers = call.api.operator.connections(&call.nodes, with_channels).await.into_iter();
     answers.flat_map(|(node, reports)| reports.into_iter().flatten().map(move |it| (node.clone(), it))).collect()
 }
@@ -149,6 +160,7 @@ pub(super) fn describe_connection(call: &Call, (node, report): &Located) -> Valu
     let properties = json::of_table(facts.client_properties.view());
     let web = if facts.is_websocket { "Web " } else { "" };
     let (protocol, container_id): (String, _) = match &facts.protocol {
+        Protocol::Amqp091 if facts.is_in_process() => ("Direct 0-9-1".into(), None),
         Protocol::Amqp091 => ("AMQP 0-9-1".into(), None),
         Protocol::Amqp10 { container_id, .. } => (format!("{web}AMQP 1-0"), Some(container_id.to_text())),
         Protocol::Stream { .. } => ("stream".into(), None),
@@ -156,21 +168,18 @@ pub(super) fn describe_connection(call: &Call, (node, report): &Located) -> Valu
         Protocol::Stomp { minor, .. } => (format!("{web}STOMP 1.{minor}"), None),
     };
     let place = (Scope::Connections(key(node)), client_key(report, None));
+    let local = (!facts.is_in_process()).then_some(facts.local);
     let fields = json!({
-        "name": facts.name(),
-        "node": node,
-        "user": facts.user.to_text(),
+        "rights_of": (facts.is_in_process() && !facts.user.is_empty()).then(|| facts.user.to_text()),
         "vhost": facts.virtual_host.to_text(),
         "state": if report.is_blocked { "blocked" } else { "running" },
-        "type": "network",
+        "type": if local.is_some() { "network" } else { "direct" },
         "protocol": protocol,
         "container_id": container_id,
         "client_id": facts.mqtt().map(|connect| connect.client.to_text()),
         "auth_mechanism": facts.mechanism.to_text(),
-        "host": facts.local.ip(),
-        "port": facts.local.port(),
-        "peer_host": facts.remote.ip(),
-        "peer_port": facts.remote.port(),
+        "host": local.map(|it| it.ip()),
+        "port": local.map(|it| it.port()),
         "ssl": tls.is_some(),
         "ssl_protocol": tls.map(|tls| &tls.protocol),
         "ssl_cipher": tls.map(|tls| &tls.cipher),
@@ -183,7 +192,10 @@ pub(super) fn describe_connection(call: &Call, (node, report): &Located) -> Valu
         "user_provided_name": properties.get("connection_name"),
         "client_properties": properties,
     });
-    joined(fields, call.statistics(place, &statistics::of_connection(report)).describe(Kind::Data))
+    joined(
+        joined(connection_details(node, facts), fields),
+        call.statistics(place, &statistics::of_connection(report)).describe(Kind::Data),
+    )
 }
 
 fn describe_session(session: &SessionReport) -> Value {
@@ -224,7 +236,7 @@ fn describe_channel(call: &Call, (node, report): &Located, channel: &ChannelRepo
         "name": channel_name(facts, channel),
         "number": channel.number,
         "node": node,
-        "user": facts.user.to_text(),
+        "user": user_of(facts),
         "vhost": facts.virtual_host.to_text(),
         "state": "running",
         "confirm": channel.confirms,
@@ -233,10 +245,11 @@ fn describe_channel(call: &Call, (node, report): &Located, channel: &ChannelRepo
         "global_prefetch_count": channel.shared_prefetch,
         "consumer_count": channel.consumers.len(),
         "messages_unacknowledged": channel.unacked,
+        "unacknowledged_since": channel.unacked_since,
         // Some tools need this field, though it is not counted.
         "messages_unconfirmed": 0,
         "message_stats": call.statistics(place, &statistics::of_channel(&channel.traffic)).describe(Kind::Messages),
-        "connection_details": { "name": facts.name(), "peer_host": facts.remote.ip(), "peer_port": facts.remote.port() },
+        "connection_details": connection_details(node, facts),
     })
 }
 

@@ -32,6 +32,7 @@ pub(super) async fn get(call: Call) -> Reply {
             "leads": replicas().filter(|(_, status)| status.leader.as_ref() == Some(&name)).count(),
             "connections": report.map(|report| report.connections),
             "relayed": report.map(|report| report.relayed),
+            "awaits_share": call.metadata.placements.newcomers.contains(&id),
             "plugins": call.metadata.plugins.by_node.get(&id).cloned().unwrap_or_default(),
             "name": name, })
     });
@@ -138,7 +139,7 @@ impl Call {
         found.ok_or_else(|| Problem::missing(format!("no node '{name}'")))
     }
 
-    fn report_of(&self, node: NodeId) -> Option<&NodeReport> {
+    pub(super) fn report_of(&self, node: NodeId) -> Option<&NodeReport> {
         let name = self.api.operator.name_of(node);
         self.nodes.iter().find(|(other, _)| *other == name)?.1.as_ref()
     }
@@ -156,7 +157,7 @@ impl Call {
             if voters.len() - down.len() <= voters.len() / 2 {
                 let (count, down) = (voters.len(), down.join(", "));
                 return Err(Problem::invalid(format!(
-                    "{whose} {verb} no majority: of {count} replicas, these are down: {down}; start them, or if they are lost see `lockstep recover --help`"
+                    "{whose} {verb} no majority: of {count} replicas, these are down: {down}; start them, or if they are lost see `lockstep cluster recover --help`"
                 )));
             }
         }

@@ -1,20 +1,32 @@
 //! Routes for exchanges.
 
-use super::call::{Call, Host, blocking, done, saved};
+use super::call::{Call, Host, blocking, done, saved_but};
 use super::history::Scope;
 use super::json::joined;
 use super::listing::Lazy;
+use super::queues::idle_arguments;
 use super::rates::key;
 use super::statistics::{self, Kind, Statistics};
 use super::{Problem, Reply, json};
 use crate::input::{Flag, Object, Short};
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::ExchangeDefinition;
-use lockstep_protocol::machine::{Routed, Subject, VirtualHost};
+use lockstep_protocol::machine::{BUILT_IN_EXCHANGE_TYPES, LATER_EXCHANGE_TYPES, Routed, Subject, VirtualHost};
 use lockstep_protocol::message::Table;
 use lockstep_protocol::{GroupId, Name};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
+
+/// The arguments that some built-in type of exchange reads.
+const ARGUMENTS: [&str; 7] = [
+    "alternate-exchange",
+    "x-delayed-type",
+    "hash-header",
+    "hash-property",
+    "x-recent-history-length",
+    "x-super-stream",
+    "x-max-hops",
+];
 
 #[derive(Default, serde::Deserialize)]
 #[serde(default)]
@@ -27,10 +39,10 @@ struct ExchangeKeys {
 }
 
 /// What each node's clients have published, by exchange.
-struct Published(BTreeMap<(GroupId, Name), Vec<(Scope, Routed)>>);
+pub(super) struct Published(BTreeMap<(GroupId, Name), Vec<(Scope, Routed)>>);
 
 impl Published {
-    async fn gather(call: &Call) -> Self {
+    pub async fn gather(call: &Call) -> Self {
         let mut all = Self(BTreeMap::new());
         for (node, rows) in call.api.operator.routed().await {
             for (group, name, routed) in rows.into_iter().flatten() {
@@ -41,7 +53,7 @@ impl Published {
     }
 
     /// Returns no figures for an exchange that has had no publish, as in RabbitMQ.
-    fn describe(&self, call: &Call, group: GroupId, name: &Name) -> Value {
+    pub fn describe(&self, call: &Call, group: GroupId, name: &Name) -> Value {
         let of_node =
             |&(scope, routed): &_| call.statistics((scope, key((group.0, &**name))), &statistics::of_exchange(routed));
         let sum =
@@ -74,7 +86,11 @@ pub(super) async fn get(call: Call) -> Reply {
 pub(super) async fn put(call: Call, body: Object) -> Reply {
     let (host, definition) = (call.host().await?, parse(&body)?);
     let (name, existed) = (call.exchange("name"), find(&call, &host).await.is_ok());
-    call.perform(host, Request::DeclareExchange { name, definition }).await.and(saved(existed))
+    let is_plugins =
+        !BUILT_IN_EXCHANGE_TYPES.iter().chain(&LATER_EXCHANGE_TYPES).any(|it| it.as_bytes() == &*definition.kind);
+    let idle =
+        if is_plugins { Vec::new() } else { idle_arguments(&call, &definition.arguments, || ARGUMENTS.into_iter())? };
+    call.perform(host, Request::DeclareExchange { name, definition }).await.and(saved_but(existed, idle))
 }
 
 pub(super) async fn delete(call: Call) -> Reply {

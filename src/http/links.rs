@@ -5,7 +5,7 @@ use super::json::{joined, without_nulls};
 use super::login::Rank;
 use super::{Problem, Reply, parameters};
 use crate::client::Uri;
-use crate::links::{Links, MIRROR, SHOVEL, uris_in};
+use crate::links::{Links, MIRROR, SHOVEL, uris_in, virtual_host_of};
 use lockstep_actors::operator::Operator;
 use lockstep_actors::plugin::Plugin;
 use lockstep_protocol::Name;
@@ -15,12 +15,36 @@ use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
 const FEDERATION: &str = "federation";
+const UPSTREAM: &str = "federation-upstream";
 
 /// The fields that tell one link from another.
 const IDENTITY: [&str; 7] = ["vhost", "kind", "name", "dest_queue", "dest_exchange", "src_queue", "src_exchange"];
 
 pub(super) async fn list(call: Call) -> Reply {
-    call.list(visible(&call).await?)
+    let (mut links, hosts) = (visible(&call).await?, call.hosts_seen_by(Rank::Monitoring).await?);
+    for key in call.metadata.parameters.keys() {
+        if let ParameterKey::OfHost { virtual_host, component, name } = key
+            && **component == *UPSTREAM.as_bytes()
+            && hosts.iter().any(|host| host.name == *virtual_host)
+        {
+            let state = if call.metadata.paused.contains(key) { "paused" } else { "unused" };
+            let idle =
+                json!({ "vhost": virtual_host.to_text(), "kind": FEDERATION, "name": name.to_text(), "state": state });
+            let is_used = links.iter().any(|link| IDENTITY[..3].iter().all(|key| link[key] == idle[key]));
+            links.extend((!is_used).then_some(idle));
+        }
+    }
+    call.list(links)
+}
+
+/// Whether the link's `src` or `dest` is in this virtual host of this cluster.
+pub(super) fn ends_in(link: &Value, side: &str, virtual_host: &Name) -> bool {
+    let [own, kind] = ["vhost", "kind"].map(|key| link[key].as_str().unwrap_or_default());
+    if side == "dest" && kind != SHOVEL {
+        return Name::from_text(own) == *virtual_host;
+    }
+    let uri = link[format!("{side}_uri")].as_str().and_then(|text| Uri::parse(text).ok());
+    uri.is_some_and(|uri| uri.address.is_none() && virtual_host_of(&uri, kind, &Name::from_text(own)) == *virtual_host)
 }
 
 pub(super) async fn shovels(call: Call) -> Reply {
@@ -80,7 +104,7 @@ pub(super) async fn all(operator: &Operator, metadata: &Metadata) -> Vec<Value> 
     all.into_values().collect()
 }
 
-async fn visible(call: &Call) -> Reply<Vec<Value>> {
+pub(super) async fn visible(call: &Call) -> Reply<Vec<Value>> {
     if !call.caller.is(Rank::Monitoring) && !call.caller.is(Rank::Policymaker) {
         return Err(Problem::denied("this needs the tag 'monitoring' or 'policymaker'"));
     }
@@ -115,7 +139,7 @@ fn as_shovel(link: Value) -> Value {
 /// Returns the link's URI as its upstream spells it, if that has no login or options to hide.
 fn uri_as_given(metadata: &Metadata, link: &Value) -> Option<Value> {
     let [virtual_host, name] = ["vhost", "name"].map(|key| Name::from_text(link[key].as_str().unwrap_or_default()));
-    let key = ParameterKey::OfHost { virtual_host, component: "federation-upstream".into(), name };
+    let key = ParameterKey::OfHost { virtual_host, component: UPSTREAM.into(), name };
     let mut upstream = serde_json::from_str(&metadata.parameters.get(&key)?.0.json).ok()?;
     let is_same =
         |text: &str| !text.contains(['@', '?']) && Uri::parse(text).is_ok_and(|it| link["src_uri"] == it.to_string());

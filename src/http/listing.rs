@@ -24,10 +24,31 @@ const STATISTICS: [&str; 4] = ["message_stats", "queue_totals", "churn_rates", "
 /// What `enable_queue_totals` keeps all the same.
 const QUEUE_TOTALS: [&str; 3] = ["messages", "messages_ready", "messages_unacknowledged"];
 
+const ALIASES: [&str; 12] = [
+    "user",
+    "user_provided_name",
+    "client_id",
+    "container_id",
+    "client_properties.product",
+    "consumer_tag",
+    "queue.name",
+    "channel_details.name",
+    "channel_details.user",
+    "channel_details.client_name",
+    "connection_details.client_name",
+    "cause",
+];
+
 /// A row of a list. It is described only if it is on the page that was asked for.
 pub(super) trait Row {
     fn name(&self) -> Cow<'_, str>;
     fn describe(&self) -> Value;
+
+    /// What the parameter `search` looks at beside the name.
+    fn aliases(&self) -> Vec<String> {
+        let described = self.describe();
+        ALIASES.iter().filter_map(|column| column_of(&described, column)?.as_str()).map(String::from).collect()
+    }
 
     fn sort_key(&self, column: &str) -> Value {
         column_of(&self.describe(), column).cloned().unwrap_or_default()
@@ -80,12 +101,15 @@ impl Call {
     pub fn list<R: Row>(&self, rows: impl IntoIterator<Item = R>) -> Reply {
         let mut rows = Vec::from_iter(rows);
         let total_count = rows.len();
-        if let Some(wanted) = self.query.get("name").filter(|wanted| !wanted.is_empty()) {
+        for key in ["name", "search"] {
+            let Some(wanted) = self.query.get(key).filter(|wanted| !wanted.is_empty()) else { continue };
             let pattern = if self.flag("use_regex") { wanted.clone() } else { regex::escape(wanted) };
             let pattern = regex::RegexBuilder::new(&pattern).case_insensitive(true).size_limit(1 << 20).build();
             let pattern =
-                pattern.map_err(|error| Problem::invalid(format!("'name' is not a usable pattern: {error}")))?;
-            rows.retain(|row| pattern.is_match(&row.name()));
+                pattern.map_err(|error| Problem::invalid(format!("'{key}' is not a usable pattern: {error}")))?;
+            rows.retain(|row| {
+                pattern.is_match(&row.name()) || key == "search" && row.aliases().iter().any(|it| pattern.is_match(it))
+            });
         }
         if let Some(column) = self.query.get("sort").filter(|column| !column.is_empty()) {
             let mut keyed: Vec<_> = rows.into_iter().map(|row| (row.sort_key(column), row)).collect();

@@ -145,7 +145,7 @@ pub(super) fn describe(stored: &[u8], allows_text: bool, shown_max: usize) -> Re
     }))
 }
 
-fn parse_properties(fields: &Object) -> Reply<Vec<u8>> {
+pub(super) fn parse_properties(fields: &Object) -> Reply<Vec<u8>> {
     let is_known = |key: &str| key == "cluster_id" || PROPERTIES.iter().any(|(name, ..)| *name == key);
     if let Some(key) = fields.0.keys().find(|key| !is_known(key)) {
         return Err(Problem::invalid(format!("there is no property {key:?}; a header goes under 'headers'")));

@@ -1,6 +1,6 @@
 //! Routes for permissions and topic permissions.
 
-use super::call::{Call, done, saved};
+use super::call::{Call, Host, done, saved};
 use super::{Problem, Reply};
 use crate::input::Object;
 use lockstep_protocol::log::{Grant, MetadataCommand, Pattern, TopicGrant};
@@ -18,6 +18,26 @@ pub(super) async fn list_topics(call: Call) -> Reply {
         }
         rows => call.list(rows),
     }
+}
+
+/// Says what the caller may do in each virtual host: with the queue or exchange in the path, or else with any.
+///
+/// Only an internal user's patterns are known here. Any other may try everything, and a plugin may still refuse.
+pub(super) async fn own(call: Call) -> Reply {
+    let user = call.caller.internal_name().and_then(|name| call.metadata.users.get(name));
+    let describe = |host: Host| {
+        let allows = |pattern: fn(&Grant) -> &Pattern, name: Option<Name>| {
+            let pattern =
+                user.map(|user| user.grants.get(&host.name).map(pattern).filter(|it| !["", "^$"].contains(&it.text())));
+            pattern.is_none_or(|pattern| pattern.is_some_and(|pattern| name.is_none_or(|name| pattern.matches(&name))))
+        };
+        let name = || call.part("name").map(Name::from_text);
+        json!({
+            "name": host.name.to_text(), "configure": allows(|it| &it.configure, name()), "write": allows(|it| &it.write, name()),
+            "read": allows(|it| &it.read, name()), "write_default": allows(|it| &it.write, Some("amq.default".into())),
+        })
+    };
+    call.list(call.hosts().await?.into_iter().map(describe))
 }
 
 pub(super) async fn get(call: Call) -> Reply {

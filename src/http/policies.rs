@@ -1,15 +1,15 @@
 //! Routes for policies and operator policies.
 
-use super::call::{Call, Host, done, saved_but};
+use super::call::{Call, Host, blocking, done, saved_but};
 use super::json::joined;
 use super::problem::committed;
 use super::{Problem, Reply, json};
 use crate::input::{Integer, Object};
 use axum::Extension;
 use lockstep_actors::Extensions;
-use lockstep_protocol::Name;
 use lockstep_protocol::log::{AppliesTo, Definition, Policy, PolicyKind};
 use lockstep_protocol::machine::{Subject, VirtualHost};
+use lockstep_protocol::{LogTime, Name};
 use serde_json::{Value, json};
 
 const TARGETS: [(&str, AppliesTo); 6] = [
@@ -45,6 +45,36 @@ pub(super) async fn put(call: Call, Extension(kind): Extension<PolicyKind>, body
     let idle = idleness(&policy, &extensions).map(|idle| format!("policy '{}': {idle}", call.name("name")));
     set(&call, kind, Some(policy)).await?;
     saved_but(existed, idle.into_iter().collect())
+}
+
+/// Lists what a policy would match if it were set, each with the policy that would then apply to it.
+pub(super) async fn matches(call: Call, Extension(kind): Extension<PolicyKind>, body: Object) -> Reply {
+    let (policy, name) = (parse(&body, kind)?, call.name("name"));
+    let mut state = call.api.state(call.host().await?.group, Subject::Everything).await?;
+    let list = move || {
+        state.define(Definition::Policy { kind, name: name.clone(), policy: Some(policy.clone()) }, LogTime(0))?;
+        let (topology, mut rows) = (state.topology(), Vec::new());
+        let mut add = |kind, matched: &Name, best: Option<(&Name, _)>| {
+            rows.push(
+                json!({ "kind": kind, "name": matched.to_text(), "policy": best.map(|(name, _)| name.to_text()) }),
+            )
+        };
+        for matched in state.queue_names().filter(|it| policy.pattern.matches(it)) {
+            let Some(info) = state.queue_info(matched).filter(|it| policy.is_for(&it.definition)) else { continue };
+            add(
+                "queue",
+                matched,
+                topology.policies_of_queue(matched, &info.definition)[usize::from(kind == PolicyKind::User)],
+            );
+        }
+        let is_for_exchanges =
+            kind == PolicyKind::User && matches!(policy.applies_to, AppliesTo::All | AppliesTo::Exchanges);
+        for (matched, _) in topology.exchanges().filter(|(it, _)| is_for_exchanges && policy.pattern.matches(it)) {
+            add("exchange", matched, topology.policy_of_exchange(matched));
+        }
+        call.list(rows)
+    };
+    blocking(list).await
 }
 
 pub(super) async fn delete(call: Call, Extension(kind): Extension<PolicyKind>) -> Reply {

@@ -1,6 +1,6 @@
 //! Routes for queues.
 
-use super::call::{Call, Host, blocking, done, saved};
+use super::call::{Call, Host, blocking, done, saved_but};
 use super::history::Scope;
 use super::json::joined;
 use super::listing::Row;
@@ -13,8 +13,10 @@ use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::QueueDefinition;
 use lockstep_protocol::machine::{QueueInfo, Subject, VirtualHost};
+use lockstep_protocol::message::Table;
 use serde_json::{Value, json};
 use std::borrow::Cow;
+
 #[derive(Default, serde::Deserialize)]
 #[serde(default)]
 struct QueueKeys {
@@ -71,7 +73,30 @@ pub(super) async fn get(call: Call) -> Reply {
 pub(super) async fn put(call: Call, body: Object) -> Reply {
     let (host, definition) = (call.host().await?, parse(&body)?);
     let existed = find(&call, &host).await.is_ok();
-    call.perform(host, Request::declare_queue(call.name("name"), definition)).await.and(saved(existed))
+    let idle = idle_arguments(&call, &definition.arguments, QueueDefinition::known_arguments)?;
+    call.perform(host, Request::declare_queue(call.name("name"), definition)).await.and(saved_but(existed, idle))
+}
+
+/// Returns a line for each argument that nothing reads. With `strict=true` in the query, one is refused instead.
+pub(super) fn idle_arguments<I: Iterator<Item = &'static str>>(
+    call: &Call,
+    arguments: &Table,
+    known: impl Fn() -> I,
+) -> Reply<Vec<String>> {
+    let unknown =
+        arguments.view().iter().map(|(key, _)| Name::from(key).to_string()).filter(|key| known().all(|it| it != key));
+    let lines = Vec::from_iter(unknown.filter_map(|key| {
+        let nearest =
+            crate::text::closest(&key.to_lowercase(), known()).filter(|it| strsim::damerau_levenshtein(it, &key) <= 3);
+        let advice = nearest.map(|nearest| format!("; did you mean '{nearest}'?"));
+        // Applications keep remarks of their own among the arguments.
+        (advice.is_some() || call.flag("strict"))
+            .then(|| format!("the argument '{key}' has no effect{}", advice.unwrap_or_default()))
+    }));
+    match lines.first().filter(|_| call.flag("strict")) {
+        Some(line) => Err(Problem::invalid(format!("'arguments': {line}"))),
+        None => Ok(lines),
+    }
 }
 
 pub(super) async fn delete(call: Call) -> Reply {
@@ -135,6 +160,12 @@ impl Listed<'_> {
         self.host_info.readers.added_to(self.state.queue_info(self.name).expect("the name is from this state"))
     }
 
+    /// For how many milliseconds the oldest ready message has waited.
+    fn oldest_age(&self, info: &QueueInfo) -> Option<u64> {
+        let now = std::time::SystemTime::UNIX_EPOCH.elapsed().ok()?.as_millis() as u64;
+        Some(now.saturating_sub(self.state.time_of_entry(info.oldest_entry?)?))
+    }
+
     fn describe_with(&self, windows: &Windows) -> Value {
         let info = self.info();
         let [by_operator, by_user] = self.state.topology().policies_of_queue(self.name, &info.definition);
@@ -169,6 +200,7 @@ impl Listed<'_> {
                 json!({ "fate": fate, "reason": reason, "count": count })
             })),
             "message_bytes_ready": info.ready_bytes,
+            "oldest_message_age": self.oldest_age(&info),
             "message_stats": statistics.describe(Kind::Messages),
         });
         let parts = [counted, statistics.describe(Kind::Lengths), offsets::describe(&info, readers), fields.clone()];
@@ -185,6 +217,10 @@ impl Row for Listed<'_> {
         self.describe_with(&self.host_info.call.windows)
     }
 
+    fn aliases(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Reads the usual columns directly, since describing 100,000 queues would take seconds.
     fn sort_key(&self, column: &str) -> Value {
         match column {
@@ -194,6 +230,16 @@ impl Row for Listed<'_> {
             "messages_ready" => self.info().ready.into(),
             "messages_unacknowledged" => self.info().unacked.into(),
             "consumers" => self.info().consumers.into(),
+            "messages_delayed" => self.info().delayed.into(),
+            "messages_dlx" => self.info().undelivered.into(),
+            "oldest_message_age" => self.oldest_age(&self.info()).into(),
+            "type" => Name::from(self.info().definition.kind()).to_text().into(),
+            _ if let Some(figure) = column.strip_suffix("_details.rate") => {
+                let (info, HostInfo { call, scope, .. }) = (self.info(), self.host_info);
+                let figures = statistics::of_queue(info.counters, info.totals());
+                let statistics = call.api.rates.statistics((*scope, info.id.0), &figures, &Windows::default());
+                statistics.rate(figure.trim_start_matches("message_stats.")).into()
+            }
             _ => self.describe_with(&Windows::default()).sort_key(column),
         }
     }

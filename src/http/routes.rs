@@ -4,7 +4,7 @@ use super::login::Rank;
 use super::{
     Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, features, findings, health,
     limits, links, login, messages, metrics, mqtt, nodes, overview, page, parameters, permissions, policies, queues,
-    replicas, single_sign_on, streams, users, virtual_hosts,
+    repairs, replicas, restore, routing, single_sign_on, streams, users, virtual_hosts,
 };
 use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderValue, header};
@@ -67,6 +67,8 @@ fn management() -> Routes {
         .route("/api/alarms", get(health::summary))
         .route("/api/findings", get(findings::list))
         .route("/api/whoami", get(users::whoami))
+        .route("/api/rights", get(permissions::own))
+        .route("/api/rights/{vhost}/{name}", get(permissions::own))
         .route("/api/cluster-name", get(overview::cluster_name))
         .route("/api/version", get(overview::version))
         .route("/api/feature-flags", get(features::flags))
@@ -86,6 +88,10 @@ fn management() -> Routes {
         .route("/api/queues/{vhost}/{name}/replicas", get(queues::replicas))
         .route("/api/exchanges/{vhost}/{name}", get(exchanges::get).put(exchanges::put).delete(exchanges::delete))
         .route("/api/queues/{vhost}/{name}/messages", get(browse::list))
+        .route("/api/queues/{vhost}/{name}/messages/search", post(browse::search))
+        .route("/api/queues/{vhost}/{name}/routing", get(routing::around_queue))
+        .route("/api/exchanges/{vhost}/{name}/routing", get(routing::around_exchange))
+        .route("/api/exchanges/{vhost}/{name}/trace", post(routing::trace))
         .route("/api/queues/{vhost}/{name}/messages/delete", post(browse::discard))
         .route("/api/queues/{vhost}/{name}/messages/redrive", post(browse::redrive))
         .route("/api/queues/{vhost}/{name}/offsets/{reader}", put(streams::store_offset).delete(streams::forget_offset))
@@ -170,6 +176,8 @@ fn administrator() -> Routes {
         .route("/api/cluster/nodes/{name}", delete(cluster::remove))
         .route("/api/cluster/nodes/{name}/drain", put(cluster::drain).delete(cluster::drain))
         .route("/api/cluster/rebalance", post(cluster::rebalance))
+        .route("/api/vhosts/{vhost}/recovery", get(repairs::recover).post(repairs::recover))
+        .route("/api/vhosts/{vhost}/set-aside", get(repairs::set_aside).post(repairs::set_aside))
         .route("/api/rebalance/queues", post(cluster::rebalance))
         .route("/api/feature-flags/{name}/enable", put(features::enable))
         .route("/api/cluster/plugins/{name}/waiver", put(cluster::waive).delete(cluster::waive))
@@ -193,7 +201,7 @@ fn administrator() -> Routes {
         .route("/api/user-limits/{user}/{name}", put(limits::put).delete(limits::delete))
         .route("/api/definitions-check", post(definitions::try_out))
         .route("/api/backup", get(backup::take))
-        .route("/api/restore", post(backup::restore));
+        .route("/api/restore", post(restore::restore));
     let routes = ["/api", "/api/users/{user}", "/api/vhosts/{vhost}"].into_iter().fold(routes, |routes, owner| {
         routes
             .route(&format!("{owner}/permissions"), get(permissions::list))
@@ -209,7 +217,9 @@ fn for_all_or_one_host(routes: Routes, path: &str, handlers: MethodRouter<Arc<Ap
 
 fn changing_policies(routes: Routes, (path, kind): (&str, PolicyKind)) -> Routes {
     let handlers = put(policies::put).delete(policies::delete).layer(Extension(kind));
-    routes.route(&format!("/api/{path}/{{vhost}}/{{name}}"), handlers)
+    routes
+        .route(&format!("/api/{path}/{{vhost}}/{{name}}"), handlers)
+        .route(&format!("/api/{path}/{{vhost}}/{{name}}/matches"), post(policies::matches).layer(Extension(kind)))
 }
 
 async fn without_final_slash(mut request: axum::extract::Request) -> axum::extract::Request {

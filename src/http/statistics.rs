@@ -137,6 +137,10 @@ impl Statistics {
         self
     }
 
+    pub fn rate(&self, figure: &str) -> Option<f64> {
+        self.0.iter().find(|(name, ..)| *name == figure).map(|(.., trend)| trend.rate)
+    }
+
     /// Returns an object with each figure of the kind, and its `_details`.
     pub fn describe(&self, wanted: Kind) -> Value {
         let fields = self.0.iter().filter(|(_, kind, _)| *kind == wanted).flat_map(|(name, _, trend)| {

@@ -144,6 +144,17 @@ impl Wanted {
         }
     }
 
+    /// Returns a hash that equals the old one only if the password stays. A new password's real hash takes long.
+    pub fn foreseen_hash(&self, old: Option<&PasswordHash>) -> Option<PasswordHash> {
+        match &self.password {
+            Password::Hashed(hash) => hash.clone(),
+            Password::Plain(text) if !old.is_some_and(|old| is_hash_of(old, text.as_bytes())) => {
+                Some(PasswordHash { algorithm: old.map_or(HashAlgorithm::Argon2, |old| old.algorithm), bytes: vec![0] })
+            }
+            _ => old.cloned(),
+        }
+    }
+
     /// Returns a warning for each tag that looks like a misspelling of one that gives rights.
     pub fn doubtful_tags(&self, user: &Name) -> Vec<String> {
         let others = self.tags.iter().flatten().filter(|tag| !TAGS.contains(&tag.as_str()));

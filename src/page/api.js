@@ -25,7 +25,9 @@ export function logIn(user, password) {
 
 /** Logs in with the tokens that the issuer gives for a code or a refresh token. @param {Item} grant */
 export async function askForToken(grant) {
-  const tokens = await send("POST", ["auth", "token"], grant, {});
+  const tokens = await read(
+    await send("POST", ["auth", "token"], JSON.stringify(grant), {}, AbortSignal.timeout(TIMEOUT_MILLIS)),
+  );
   sessionStorage.setItem(LOGIN, `Bearer ${tokens.access_token}`);
   // The node counts an expired token as a failed login, so it is renewed before that.
   sessionStorage.setItem(RENEWAL_TIME, String(Date.now() + 800 * Number(tokens.expires_in ?? Infinity)));
@@ -59,14 +61,48 @@ export function exists(path) {
  * @returns {Promise<any>}
  */
 export async function request(method, path, body, query = {}) {
+  return read(await open(method, path, body && JSON.stringify(body), query, AbortSignal.timeout(TIMEOUT_MILLIS)));
+}
+
+/**
+ * Sends a file, with no limit on how long the answer takes.
+ * @param {string[]} path @param {Blob} file @param {Record<string, string>} query @returns {Promise<any>}
+ */
+export async function upload(path, file, query) {
+  return read(await open("POST", path, file, query));
+}
+
+/** Fetches a file, with no limit on how long that takes. @param {string[]} path */
+export async function getFile(path) {
+  return (await open("GET", path, undefined, {})).blob();
+}
+
+/**
+ * Yields the lines of JSON with which a request is answered, as they come.
+ * @param {string[]} path @param {Item} body @param {AbortSignal} [signal] @returns {AsyncGenerator<Item>}
+ */
+export async function* lines(path, body, signal) {
+  const response = await open("POST", path, JSON.stringify(body), {}, signal);
+  const reader = /** @type {ReadableStream} */ (response.body).pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
+    const [first, ...others] = piece.value.split("\n");
+    const all = [rest + first, ...others];
+    rest = all.pop() ?? "";
+    yield* all.map(parse);
+  }
+}
+
+/** @type {typeof send} */
+async function open(...parts) {
   try {
     if (isAboutToExpire()) await renew();
-    return await send(method, path, body, query);
+    return await send(...parts);
   } catch (error) {
     const token = sessionStorage.getItem(REFRESH_TOKEN);
     if (!token || !(error instanceof Refusal && error.status === 401 && error.message.endsWith("expired"))) throw error;
     await renew();
-    return send(method, path, body, query);
+    return send(...parts);
   }
 }
 
@@ -86,17 +122,17 @@ function isAboutToExpire() {
 }
 
 /**
- * @param {string} method @param {string[]} path @param {Item | undefined} body @param {Record<string, string>} query
- * @returns {Promise<any>}
+ * @param {string} method @param {string[]} path @param {string | Blob | undefined} body
+ * @param {Record<string, string>} query @param {AbortSignal} [signal]
  */
-async function send(method, path, body, query) {
+async function send(method, path, body, query, signal) {
   // A browser would take such a name for a step up the path, and so act on something else.
   if (path.some((part) => /^\.{0,2}$/.test(part))) throw new Refusal(400, "A name cannot be empty, or only dots.");
   const response = await fetch(`api/${path.map(encodeURIComponent).join("/")}?${new URLSearchParams(query)}`, {
     method,
-    body: body && JSON.stringify(body),
+    body,
     credentials: "omit",
-    signal: AbortSignal.timeout(TIMEOUT_MILLIS),
+    signal,
     headers: {
       authorization: sessionStorage.getItem(LOGIN) ?? "",
       "content-type": "application/json",
@@ -105,10 +141,15 @@ async function send(method, path, body, query) {
   }).catch(() => {
     throw new Refusal(0, "This node does not answer. What is shown may be out of date.");
   });
-  const answer = await response
+  if (response.ok) return response;
+  const answer = await read(response);
+  throw new Refusal(response.status, answer?.detail ?? answer?.reason ?? response.statusText);
+}
+
+/** @param {Response} response @returns {Promise<any>} */
+function read(response) {
+  return response
     .text()
     .then(parse)
     .catch(() => null);
-  if (!response.ok) throw new Refusal(response.status, answer?.detail ?? answer?.reason ?? response.statusText);
-  return answer;
 }

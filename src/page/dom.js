@@ -3,14 +3,15 @@
 /** @typedef {Node | string | number | false | null | undefined} Child */
 /** @typedef {Record<string, string | number | boolean | undefined | ((event: any) => unknown)>} Attributes */
 
-const SVG_TAGS = ["svg", "line", "polyline", "text"];
+const SVG_TAGS = ["svg", "g", "marker", "polyline", "rect", "text", "title"];
 const HANDLERS = ["onclick", "oninput", "onsubmit"];
 
 /** @param {string} tag @param {Attributes} [attributes] @param {...(Child | Child[])} children @returns {Element} */
 export function h(tag, attributes = {}, ...children) {
-  const element = SVG_TAGS.includes(tag)
-    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
-    : document.createElement(tag);
+  const element =
+    SVG_TAGS.includes(tag) || tag === "svg:a"
+      ? document.createElementNS("http://www.w3.org/2000/svg", tag.replace("svg:", ""))
+      : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
     if (HANDLERS.includes(name)) Reflect.set(element, name, value);
     else if (value !== undefined && value !== false) element.setAttribute(name, value === true ? "" : String(value));
@@ -55,10 +56,13 @@ function isSameKind(old, next) {
 /** @param {Element} old @param {Element} next */
 function updateElement(old, next) {
   if (old.hasAttribute("data-keep")) return;
+  // A field that shows a part of the address follows it, and otherwise keeps what has been typed.
+  const isReset = old.matches("input, select") && old.getAttribute("value") !== next.getAttribute("value");
   for (const name of old.getAttributeNames()) if (!next.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of next.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   for (const name of HANDLERS) Reflect.set(old, name, Reflect.get(next, name));
-  update(old, next);
+  if (!customElements.get(old.localName)) update(old, next);
+  if (isReset) Reflect.set(old, "value", next.getAttribute("value") ?? "");
 }
 
 /** @param {string} title @param {...(Child | Child[])} children */
@@ -103,9 +107,23 @@ export function address(path, query = {}) {
   return `#/${path.map(encodeURIComponent).join("/")}${search && `?${search}`}`;
 }
 
-/** @param {string[]} path @param {string} text */
-export function link(path, text) {
-  return h("a", { href: address(path) }, text);
+/** @param {string[]} path @param {string} text @param {Record<string, string>} [query] */
+export function link(path, text, query = {}) {
+  return h("a", { href: address(path, query) }, text);
+}
+
+/** @param {string[]} current The path of the view that is shown. @param {Record<string, string[] | false>} paths */
+export function tabs(current, paths) {
+  const tab = (/** @type {[string, string[] | false]} */ [title, path]) =>
+    path && h("a", { href: address(path), "aria-current": address(path) === address(current) && "page" }, title);
+  return h("nav", { "aria-label": "Parts of this view" }, Object.entries(paths).map(tab));
+}
+
+/** Has the browser save a file. @param {string} name @param {Blob} content */
+export function download(name, content) {
+  const href = URL.createObjectURL(content);
+  /** @type {HTMLElement} */ (h("a", { href, download: name })).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
 /** Reloads the current view now. */

@@ -10,9 +10,19 @@ export function count(value) {
   return value?.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 }) ?? "–";
 }
 
-/** @param {Item} item @param {"publish" | "deliver" | "ack"} kind */
+/** @param {Item} item @param {string} kind */
 export function rate(item, kind) {
-  return count(item.message_stats[`${kind}_details`].rate);
+  return count(item.message_stats?.[`${kind}_details`].rate ?? 0);
+}
+
+/** @param {number | null | undefined} time In milliseconds since 1970. */
+export function since(time) {
+  return time ? duration(Date.now() - time) : "";
+}
+
+/** @param {number} amount */
+export function messages(amount) {
+  return `${count(amount)} message${amount === 1 ? "" : "s"}`;
 }
 
 /** @param {number} value */

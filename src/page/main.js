@@ -6,16 +6,18 @@ import { form, reason } from "./form.js";
 import { beginSignOn, finishSignOn } from "./sign-on.js";
 import { cluster } from "./views/cluster.js";
 import { connections } from "./views/connections.js";
+import { definitions } from "./views/definitions.js";
 import { exchanges } from "./views/exchanges.js";
 import { links } from "./views/links.js";
 import { mqtt } from "./views/mqtt.js";
-import { overview } from "./views/overview.js";
+import { findings, overview } from "./views/overview.js";
 import { policies } from "./views/policies.js";
 import { queues } from "./views/queues.js";
 import { users } from "./views/users.js";
+import { virtualHosts } from "./views/virtual-hosts.js";
 
 /** @import { Item } from "./api.js" */
-/** @typedef {{ path: string[], query: Record<string, string>, is: (tag: string) => boolean }} Place */
+/** @typedef {{ path: string[], query: Record<string, string>, user: string, is: (tag: string) => boolean }} Place */
 
 const REFRESH_MILLIS = 2000;
 const THEME = "lockstep.theme";
@@ -31,6 +33,9 @@ const VIEWS = [
   { name: "links", title: "Links", render: links, tags: ["policymaker", "monitoring"] },
   { name: "mqtt", title: "MQTT", render: mqtt },
   { name: "users", title: "Users", render: users, tags: ["administrator"] },
+  { name: "vhosts", title: "Virtual hosts", render: virtualHosts, tags: ["administrator"] },
+  { name: "definitions", title: "Definitions", render: definitions, tags: ["administrator"] },
+  { name: "findings", title: "", render: findings },
 ];
 
 const [header, notices, main] = ["header", "#notices", "main"].map(
@@ -41,6 +46,8 @@ const [header, notices, main] = ["header", "#notices", "main"].map(
 let subject = "";
 let latestLoad = 0;
 let timer = 0;
+/** Why the node has ended the login. */
+let dismissal = "";
 
 async function load() {
   const own = ++latestLoad;
@@ -70,16 +77,27 @@ async function gather() {
   let top;
   try {
     const user = await get(["whoami"]).catch((error) => {
-      if (error instanceof Refusal && error.status === 401) logOut();
+      if (error instanceof Refusal && error.status === 401) {
+        logOut();
+        dismissal = `You have been logged out: ${error.message}.`;
+      }
       throw error;
     });
     const is = (/** @type {string} */ tag) => user.tags.includes(tag) || user.tags.includes("administrator");
     top = bar(
       user,
-      VIEWS.filter((it) => it.tags?.some(is) ?? true),
+      VIEWS.filter((it) => it.title && (it.tags?.some(is) ?? true)),
       chosen,
     );
+    if (chosen.tags?.some(is) === false) {
+      return {
+        top,
+        content: view(chosen.title, card("", `This view needs the tag ${chosen.tags.join(" or ")}.`)),
+        warnings: [],
+      };
+    }
     const place = {
+      user: user.name,
       path: path.split("/").map(decodeURIComponent),
       query: Object.fromEntries(new URLSearchParams(query)),
       is,
@@ -118,6 +136,8 @@ function show(wanted, content) {
   subject = wanted;
   main.replaceChildren(content);
   main.focus({ preventScroll: true });
+  scrollTo(0, 0);
+  header.querySelector("[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
 function showLogin() {
@@ -136,7 +156,9 @@ function showLogin() {
     return "";
   };
   update(header, h("div", {}, brand()));
-  notices.replaceChildren();
+  notices.replaceChildren(dismissal && h("p", {}, dismissal));
+  dismissal = "";
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   show("login", h("div", { class: "view login" }, h("h1", {}, "Log in"), card("", form("Log in", fields, submit))));
   main.querySelector("input")?.focus();
   const view = main.querySelector(".login");
@@ -201,6 +223,8 @@ addEventListener("keydown", (event) => {
   }
 });
 for (const event of ["hashchange", "refresh", "visibilitychange"]) addEventListener(event, load);
+// The browser would put a view back where it was scrolled to before that view has loaded.
+history.scrollRestoration = "manual";
 applyTheme();
 finishSignOn().then(load, (error) => {
   logOut();

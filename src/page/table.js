@@ -7,12 +7,12 @@ import { count } from "./format.js";
 /** @import { Item } from "./api.js" */
 /** @import { Child } from "./dom.js" */
 /** @import { Place } from "./main.js" */
-/** @typedef {{ title: string, cell: (item: Item) => Child, isNumber?: boolean, sort?: string }} Column */
+/** @typedef {{ title: string, cell: (item: Item) => Child, isNumber?: boolean, isText?: boolean, sort?: string }} Column */
 
 const PAGE_SIZE = 50;
 
 /** The fields that tell one row of any list from another. */
-const IDENTITY = ["vhost", "kind", "name", "user", "source", "destination_type", "destination", "properties_key"];
+const IDENTITY = "vhost kind name user source destination_type destination properties_key exchange id".split(" ");
 
 /** @param {string} title @param {string} key @returns {Column} */
 export function text(title, key) {
@@ -24,6 +24,16 @@ export function number(title, key) {
   return { title, cell: (item) => count(item[key]), isNumber: true, sort: key };
 }
 
+/** A column of sentences, which wrap wherever they have to. @param {string} title @param {string} key @returns {Column} */
+export function sentences(title, key) {
+  return { ...text(title, key), isText: true };
+}
+
+/** A column of buttons. @param {(item: Item) => Child[]} buttons @returns {Column} */
+export function actions(buttons) {
+  return { title: "", cell: (item) => h("div", { class: "row buttons" }, buttons(item)), isNumber: true };
+}
+
 /** @param {Item[]} items @param {Column[]} columns @param {Place} [place] The view's address, if it can be sorted. */
 export function table(items, columns, place) {
   if (items.length === 0) return h("p", { class: "quiet" }, "None.");
@@ -31,7 +41,9 @@ export function table(items, columns, place) {
     h(
       "tr",
       { "data-key": JSON.stringify(IDENTITY.map((key) => item[key])) },
-      columns.map((column) => h("td", { class: column.isNumber && "number" }, column.cell(item))),
+      columns.map((column) =>
+        h("td", { class: (column.isNumber && "number") || (column.isText && "text") }, column.cell(item)),
+      ),
     );
   const head = h(
     "thead",
@@ -56,10 +68,13 @@ function heading({ title, isNumber, sort }, place) {
   return h("th", { ...attributes, "aria-sort": isSorted && order }, h("a", { href }, title, isSorted && arrow));
 }
 
-/** @param {string | string[]} kind The list's path in the API. @param {Column[]} columns @param {Place} place */
-export async function pagedTable(kind, columns, place) {
+/**
+ * @param {string | string[]} kind The list's path in the API. @param {Column[]} columns @param {Place} place
+ * @param {{ hint?: string, query?: Record<string, string> }} [options]
+ */
+export async function pagedTable(kind, columns, place, { hint = "Search by name", query = {} } = {}) {
   const load = (/** @type {string} */ page) =>
-    get([kind].flat(), { ...place.query, page, page_size: String(PAGE_SIZE) });
+    get([kind].flat(), { ...place.query, ...query, page, page_size: String(PAGE_SIZE) });
   const found = await load(place.query.page ?? "1").catch((error) => {
     // The list has shrunk.
     if (error instanceof Refusal && error.status === 400) return load("1");
@@ -67,28 +82,32 @@ export async function pagedTable(kind, columns, place) {
   });
   const search = h("input", {
     type: "search",
-    placeholder: "Search by name",
-    "aria-label": "Search by name",
+    placeholder: hint,
+    "aria-label": hint,
+    size: 32,
     "aria-keyshortcuts": "/",
-    "data-keep": true,
-    value: place.query.name,
+    value: place.query.search,
     oninput: (event) => {
       const query = Object.fromEntries(new URLSearchParams(location.hash.split("?")[1]));
-      history.replaceState(null, "", address(place.path, { ...query, name: event.target.value, page: "1" }));
+      history.replaceState(null, "", address(place.path, { ...query, search: event.target.value, page: "1" }));
       refresh();
     },
   });
+  const steps = pager(
+    place,
+    found.page,
+    found.page_count,
+    `${count(found.filtered_count)} of ${count(found.total_count)} · `,
+  );
+  return card("", h("div", { class: "row spread" }, search, steps), table(found.items, columns, place));
+}
+
+/** @param {Place} place @param {number} current @param {number} last */
+export function pager(place, current, last, before = "") {
   const step = (/** @type {string} */ title, /** @type {number} */ page) => {
-    const href = page >= 1 && page <= found.page_count && address(place.path, { ...place.query, page: String(page) });
+    const href = page >= 1 && page <= last && address(place.path, { ...place.query, page: String(page) });
     return h("a", { href, class: !href && "quiet" }, title);
   };
-  const [pages, matches] = [count(Math.max(1, found.page_count)), count(found.filtered_count)];
-  const pager = h(
-    "div",
-    { class: "row" },
-    h("span", { class: "quiet" }, `${matches} of ${count(found.total_count)} · page ${count(found.page)} of ${pages}`),
-    step("Previous", found.page - 1),
-    step("Next", found.page + 1),
-  );
-  return card("", h("div", { class: "row spread" }, search, pager), table(found.items, columns, place));
+  const where = h("span", { class: "quiet" }, `${before}page ${count(current)} of ${count(Math.max(1, last))}`);
+  return h("div", { class: "row" }, where, step("Previous", current - 1), step("Next", current + 1));
 }

@@ -6,8 +6,9 @@ use crate::migration::check_readable;
 use crate::reserve::Reserve;
 use crate::store::{Opening, Recovered, Snapshot, Store};
 use crate::{Disk, Error, Identity, Result, Space, small_file};
-use lockstep_protocol::{BASE_VERSION, GroupId, Version, log::Configuration};
-use parking_lot::Mutex;
+use lockstep_protocol::log::{Configuration, Entry};
+use lockstep_protocol::{BASE_VERSION, GroupId, Version};
+use parking_lot::{Mutex, RwLock};
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -30,6 +31,8 @@ pub struct DataDir {
     generations: Mutex<Option<Generations>>,
     /// The latest store of each group, and the lock on the directory. `None` once closed.
     open: Mutex<Option<Open>>,
+    /// Held for reading while files are changed that no open store has, so that closing waits for that.
+    working: RwLock<()>,
 }
 
 struct Open {
@@ -90,7 +93,8 @@ impl DataDir {
         let open = Mutex::new(Some(Open { stores: BTreeMap::new(), removed: BTreeSet::new(), _lock: lock }));
         let generations = Mutex::new(Some(Generations::read(&*disk, path, &names)?));
         let identity = Mutex::new(identity);
-        let directory = Self { disk, reserve, path: path.into(), segment_bytes, identity, generations, open };
+        let directory =
+            Self { disk, reserve, path: path.into(), segment_bytes, identity, generations, open, working: ().into() };
         if version < BASE_VERSION {
             let identity = directory.identity();
             check_readable(&identity, |group| directory.opening(group))?;
@@ -180,10 +184,8 @@ impl DataDir {
     /// Closes a group's store until [`Self::expect_group`], and removes its files.
     /// If a crash leaves some of the files, [`Self::groups`] still lists the group.
     pub fn remove_group(&self, group: GroupId) -> Result<()> {
-        let mut open = self.open.lock();
-        let Open { stores, removed, .. } = open.as_mut().ok_or(Error::Closed)?;
-        removed.insert(group);
-        stores.remove(&group).iter().for_each(|store| drop(store.close()));
+        let _working = self.working.read_recursive();
+        self.close_group(group)?;
         // The identity changes first, so that the next start does not take the missing files for damage.
         self.update_identity(|identity| _ = identity.groups.remove(&group))?;
         let directory = group_path(&self.path, group);
@@ -191,6 +193,41 @@ impl DataDir {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
             result => result.at(&directory),
         }
+    }
+
+    /// Founds `group` with what the latest of these Raft groups has left here, if any has, and gives that one up.
+    ///
+    /// The identity changes last and in one step, so after a crash the copy is either complete or made again.
+    pub fn recover_group(&self, earlier: &[GroupId], group: GroupId) -> Result<()> {
+        let _working = self.working.read();
+        let identity = self.identity();
+        let old = earlier.iter().copied().rfind(|old| identity.groups.contains(old));
+        let Some(old) = old.filter(|_| !identity.groups.contains(&group)) else { return Ok(()) };
+        self.close_group(old)?;
+        self.remove_group(group)?;
+        let open = |founders, snapshot| {
+            let opening = Opening { founders, snapshot, has_peers: false, history_lost: false, ..self.opening(group) };
+            Store::open(opening).map(|(store, _)| Arc::new(store))
+        };
+        crate::repair::copy_group(&*self.disk, &self.path, old, &identity, open)?;
+        self.update_identity(|identity| {
+            identity.groups.retain(|held| !earlier.contains(held));
+            identity.groups.insert(group);
+        })
+    }
+
+    /// Keeps a copy of an entry that has been set aside, for a report of the bug.
+    pub fn keep_copy(&self, group: GroupId, entry: &Entry) -> Result<()> {
+        let path = self.path.join(format!("set-aside-{group}-{}", entry.index));
+        self.disk.create(&path).and_then(|file| file.write(0, &entry.data)).at(&path)
+    }
+
+    fn close_group(&self, group: GroupId) -> Result<()> {
+        let mut open = self.open.lock();
+        let Open { stores, removed, .. } = open.as_mut().ok_or(Error::Closed)?;
+        removed.insert(group);
+        stores.remove(&group).iter().for_each(|store| drop(store.close()));
+        Ok(())
     }
 
     /// Lets a group that was removed be opened again.
@@ -218,6 +255,7 @@ impl DataDir {
 
     /// Waits for the work under way, and releases the directory.
     pub fn close(&self) {
+        let _idle = self.working.write();
         self.generations.lock().take();
         if let Some(open) = self.open.lock().take() {
             open.stores.values().for_each(|store| drop(store.close()));

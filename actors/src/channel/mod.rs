@@ -205,6 +205,8 @@ impl Behaviour for Channel {
 impl Channel {
     fn describe(&self) -> ChannelReport {
         ChannelReport {
+            id: self.submission.id(),
+            unacked_since: None,
             number: self.end_notice.number,
             confirms: self.submission.confirms(),
             is_transactional: self.transaction.is_some(),

@@ -68,6 +68,10 @@ impl Submission {
         self.hook_runner.is_some()
     }
 
+    pub fn id(&self) -> lockstep_protocol::ChannelId {
+        self.sender.channel
+    }
+
     pub fn confirms(&self) -> bool {
         self.sender.confirms
     }

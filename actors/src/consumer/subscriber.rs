@@ -118,6 +118,8 @@ impl Subscriber {
             exclusive,
             prefetch,
             priority,
+            unacked: 0,
+            unacked_since: None,
         }
     }
 }

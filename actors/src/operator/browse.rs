@@ -46,9 +46,7 @@ pub(crate) async fn browse(
         if matches!(selection, Selection::From { .. })
             && state.host().is_some_and(|host| host.queue_info(&queue).is_some())
         {
-            return Err(
-                Cause::PreconditionFailed.because(format!("queue '{queue}' is not a stream, so it has no offsets"))
-            );
+            return Err(has_no_offsets(&queue));
         }
         let chosen =
             choose(&state, &queue, selection).ok_or_else(|| Cause::NotFound.because(format!("no queue '{queue}'")))?;
@@ -60,12 +58,27 @@ pub(crate) async fn browse(
             let bodies = bodies.map_err(|error| Cause::InternalError.because(error.to_string()))?;
             let stored = bodies.and_then(|bodies| bodies.get(facts.message)).ok_or_else(super::contents::stopped)?;
             bytes += stored.len();
-            let wait = facts.due.map(|due| due.0.saturating_sub(state.time().0));
-            shown.push(Shown { facts, wait, place: None, stored: stored.to_vec() });
+            shown.push(self::shown(&state, facts, &stored));
         }
         Ok(shown)
     };
     context.platform.blocking(read).await
+}
+
+pub(super) fn shown(state: &Machine, facts: Browsed, stored: &[u8]) -> Shown {
+    let wait = facts.due.map(|due| due.0.saturating_sub(state.time().0));
+    let held_since = facts.holding.zip(state.host()).map(|(holding, host)| host.wall_millis(holding.since));
+    Shown { facts, wait, held_since, place: None, stored: stored.to_vec() }
+}
+
+pub(super) fn has_no_offsets(queue: &Name) -> Fault {
+    Cause::PreconditionFailed.because(format!("queue '{queue}' is not a stream, so it has no offsets"))
+}
+
+/// The least offset and the earliest time of the messages from `start` on.
+pub(super) fn stream_range(view: &StreamView, start: Start, wall_millis: u64) -> (u64, u64) {
+    let (offset, time) = start.resolve(&view.stream.state(view.id, b""), wall_millis);
+    (offset.max(view.stream.offset_before(time)), time)
 }
 
 fn browse_stream(
@@ -81,17 +94,23 @@ fn browse_stream(
         }
         Selection::These(_) => return Ok(Vec::new()),
     };
-    let (offset, time) = start.resolve(&view.stream.state(view.id, b""), wall_millis);
+    let (offset, time) = stream_range(&view, start, wall_millis);
     let (mut shown, mut bytes) = (Vec::new(), 0);
-    for chunk in view.stream.chunks_from(offset.max(view.stream.offset_before(time))) {
-        let facts = Browsed { message: chunk.records, state: MessageState::Ready, returns: 0, due: None };
+    for chunk in view.stream.chunks_from(offset) {
+        let facts = Browsed::new(chunk.records, MessageState::Ready);
         let show = |item: Item| {
             if item.end() > offset && item.time >= time && shown.len() < count && bytes < BROWSED_BYTES_MAX {
                 for_each_message(item, |message| {
                     if message.offset >= offset && shown.len() < count {
                         let stored = stored_of(message.content, view.name).into_owned();
                         bytes += stored.len();
-                        shown.push(Shown { facts, wait: None, place: Some((message.offset, message.time)), stored });
+                        shown.push(Shown {
+                            facts,
+                            wait: None,
+                            held_since: None,
+                            place: Some((message.offset, message.time)),
+                            stored,
+                        });
                     }
                 });
             }

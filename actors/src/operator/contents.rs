@@ -1,17 +1,12 @@
-//! Exports a virtual host's messages while it runs, and imports them into another.
+//! Exports a virtual host's messages while it runs.
 
 use super::Operator;
 use crate::cluster::forward::{ForwardTarget, PeerSocket, target};
 use crate::runtime::Permit;
 use crate::shared::context::Context;
-use crate::shared::replica::{Batch, Order, Replica, piece_of};
-use lockstep_protocol::limits::RECORD_BYTES_MAX;
-use lockstep_protocol::log::{
-    Command, Content, HostCommand, Record, Records, RewriteDraft, RewriteHead, StreamUpkeep, put_command, put_enqueue,
-    split_records,
-};
+use crate::shared::replica::{Order, Replica, piece_of};
+use lockstep_protocol::log::{HostCommand, RewriteDraft, StreamUpkeep, put_command, put_enqueue};
 use lockstep_protocol::machine::{Machine, StreamView, Subject};
-use lockstep_protocol::message::{Message, MessageRef, Properties};
 use lockstep_protocol::peer::Operation;
 use lockstep_protocol::{Cause, Fault, GroupId, Name};
 use lockstep_storage::Bodies;
@@ -19,7 +14,7 @@ use std::io;
 use std::sync::Arc;
 use tokio::sync::mpsc;
 
-const BATCH_BYTES: usize = 256 << 10;
+pub(super) const BATCH_BYTES: usize = 256 << 10;
 
 const BATCHES_IN_FLIGHT: usize = 4;
 
@@ -38,12 +33,6 @@ enum Source {
 /// A batch of records with how many places in queues it fills, or the end.
 type Piece = Result<Option<(Vec<u8>, u64)>, String>;
 
-/// An import. All of it goes through one incarnation, so that what arrives has neither gaps nor repeats.
-pub struct Import {
-    context: Arc<Context>,
-    target: ForwardTarget,
-}
-
 impl Operator {
     pub async fn export(&self, group: GroupId) -> Option<Export> {
         match target(&self.0, group, || Operation::Export).await {
@@ -53,10 +42,6 @@ impl Operator {
                 source: Source::There(self.0.clone(), peer_socket),
             }),
         }
-    }
-
-    pub async fn import(&self, group: GroupId) -> Import {
-        Import { context: self.0.clone(), target: target(&self.0, group, || Operation::Import).await }
     }
 }
 
@@ -74,20 +59,6 @@ pub(crate) async fn serve_export(replica: Arc<Replica>, mut peer_socket: PeerSoc
         peer_socket.send(&piece).await?;
     }
     Ok(())
-}
-
-pub(crate) async fn serve_import(
-    context: &Arc<Context>,
-    replica: Arc<Replica>,
-    mut peer_socket: PeerSocket,
-) -> io::Result<()> {
-    let mut import = Import { context: context.clone(), target: ForwardTarget::Here(replica) };
-    while let Some(records) = peer_socket.answer(context).await? {
-        let result = import.put(records).await;
-        peer_socket.send(&result).await?;
-    }
-    let result = import.finish().await;
-    peer_socket.send(&result).await
 }
 
 impl Export {
@@ -168,69 +139,6 @@ fn export_stream(
             return Ok(());
         }
     }
-}
-
-/// Checks a stream's messages in a backup, which readers will rely on.
-fn check_items(head: &RewriteHead, record: &[u8]) -> Result<(), Fault> {
-    let (chunk, mut messages, mut end) =
-        (head.chunk(MessageRef { index: 0, offset: 0, len: 0 }), 0u64, head.offsets.start);
-    let mut growth = 0u64;
-    for item in chunk.items(record) {
-        growth += u64::from(item.content.growth());
-        if let Content::Stored(stored) = item.content {
-            Properties::checked(Message::parse(stored)?.properties)?;
-        }
-        (messages, end) =
-            (messages + u64::from(item.content.count()), if item.offset < end { u64::MAX } else { item.end() });
-    }
-    let is_sound = (messages, growth, end) == (head.messages.into(), head.growth.into(), head.offsets.end)
-        && end <= i64::MAX as u64;
-    is_sound
-        .then_some(())
-        .ok_or_else(|| Cause::PreconditionFailed.because("it holds a stream whose offsets do not add up"))
-}
-
-impl Import {
-    /// Imports a batch from an export. It waits whenever publishers would.
-    pub async fn put(&mut self, records: Vec<u8>) -> Result<(), Fault> {
-        let replica = match &mut self.target {
-            ForwardTarget::Here(replica) => replica,
-            ForwardTarget::There(peer_socket) => return ask(&self.context, peer_socket, Some(records)).await,
-        };
-        if split_records(&records).any(|(record, _)| record.len() > RECORD_BYTES_MAX) {
-            let cause = format!("it holds a record of over {RECORD_BYTES_MAX} bytes");
-            return Err(Cause::PreconditionFailed.because(cause));
-        }
-        let mut unchecked = Records::new(&records);
-        while let Some((record, bytes)) = unchecked.next_with_bytes() {
-            match record? {
-                Record::Enqueue(enqueue) => drop(Properties::checked(enqueue.publish.message.properties)?),
-                Record::Rewrite(rewrite) if rewrite.head.replaces.is_none() => check_items(&rewrite.head, bytes)?,
-                Record::Command(Command::Host(HostCommand::Remember { .. })) => {}
-                Record::Command(Command::Host(HostCommand::Stream(it)))
-                    if matches!(*it, StreamUpkeep::Restore { .. }) => {}
-                _ => Err(Cause::PreconditionFailed.because("it holds something other than messages and their ids"))?,
-            }
-        }
-        self.context.alarms.cleared().await;
-        replica.publish_budget.wait_for_room().await;
-        let permit = replica.publish_budget.take(records.len());
-        replica.submit(Batch::of_records(records).guarded(permit));
-        replica.is_serving().then_some(()).ok_or_else(stopped)
-    }
-
-    /// Resolves once all of the import is committed.
-    pub async fn finish(mut self) -> Result<(), Fault> {
-        match &mut self.target {
-            ForwardTarget::Here(replica) => replica.commit(Batch::default()).await.then_some(()).ok_or_else(stopped),
-            ForwardTarget::There(peer_socket) => ask(&self.context, peer_socket, None).await,
-        }
-    }
-}
-
-async fn ask(context: &Context, peer_socket: &mut PeerSocket, records: Option<Vec<u8>>) -> Result<(), Fault> {
-    peer_socket.send(&records).await.map_err(|_| stopped())?;
-    peer_socket.answer(context).await.map_err(|_| stopped())?
 }
 
 pub(super) fn stopped() -> Fault {

@@ -5,13 +5,20 @@
 mod browse;
 mod channel;
 mod contents;
+mod criteria;
 mod events;
+mod import;
+mod search;
 
 pub use browse::BROWSED_BYTES_MAX;
 pub(crate) use browse::browse;
 pub use channel::ApiChannel;
-pub use contents::{Export, Import};
-pub(crate) use contents::{serve_export, serve_import};
+pub use contents::Export;
+pub(crate) use contents::serve_export;
+pub(crate) use import::serve_import;
+pub use import::{Import, check_exported};
+pub use search::Searching;
+pub(crate) use search::{SEARCHES_MAX, serve_search};
 
 use crate::auth::{self, Authenticated, Proof};
 use crate::cluster::forward::{self, ForwardTarget};
@@ -67,6 +74,10 @@ impl Operator {
     pub fn unreachable(&self) -> Vec<String> {
         let peers = self.0.peer_ids().into_iter();
         peers.filter(|peer| !self.0.peers.reaches(*peer)).map(|peer| self.name_of(peer)).collect()
+    }
+
+    pub fn id(&self) -> NodeId {
+        self.0.id
     }
 
     pub fn name_of(&self, node: NodeId) -> String {

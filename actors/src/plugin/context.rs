@@ -5,7 +5,7 @@ use crate::handles::{Channel, Delivery, Opener, Subscribe, Subscription};
 use crate::runtime::{RESTART_DELAY, kill_tree, spawn_task};
 use crate::shared::content::Error;
 use crate::shared::context::Directory;
-use crate::shared::hooks::{Parameter, Report};
+use crate::shared::hooks::{Parameter, PluginSlot, Report};
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{MetadataCommand, ParameterKey};
 use ractor::{ActorCell, ActorRef};
@@ -16,6 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 #[derive(Clone)]
 pub struct Context {
     pub(super) name: &'static str,
+    pub(super) slot: Arc<PluginSlot>,
     pub(super) opener: Opener,
 }
 
@@ -41,7 +42,7 @@ impl Context {
     /// Returns the same handle for another virtual host. The handle that a plugin is started with is for `/`.
     #[must_use]
     pub fn in_virtual_host(&self, name: &str) -> Self {
-        Self { name: self.name, opener: Opener { virtual_host: Name::from_text(name), ..self.opener.clone() } }
+        Self { opener: self.opener.in_virtual_host(name), ..self.clone() }
     }
 
     /// Connects to `HOST:PORT` over TCP.
@@ -84,7 +85,7 @@ impl Context {
             let result = service.await;
             let is_stopping = context.opener.context.directory.read(|directory| directory.is_stopping);
             if let (Err(error), false) = (result, is_stopping) {
-                fail(context.name, context.actor(), error);
+                fail(&context.slot, context.actor(), error);
             }
         });
     }
@@ -136,6 +137,11 @@ impl Context {
     /// Adds to what `GET /api/plugin-reports/{plugin}` gathers. `describe` returns JSON, and must not block.
     pub fn report(&self, describe: impl Fn() -> String + Send + Sync + 'static) -> Report {
         self.opener.context.plugins.reports.add(self.name, Arc::new(describe))
+    }
+
+    /// Says what is wrong with the plugin on this node, or with `None` that all is well. The findings show it.
+    pub fn set_trouble(&self, trouble: Option<&str>) {
+        self.slot.state.update(|state| state.trouble = trouble.map(printable));
     }
 
     async fn wait_for_lease(&self, channel: &Channel, name: &Name) -> std::result::Result<u64, Error> {
@@ -207,8 +213,14 @@ impl std::fmt::Debug for Context {
 }
 
 /// Ends a plugin with all that it has started. The plugin supervisor starts it again.
-pub(super) fn fail(name: &str, actor: &ActorCell, cause: impl ToString) {
-    // The cause may quote what a client sent.
-    tracing::error!("the plugin '{name}' failed: {}", Name::from(cause.to_string()));
+pub(super) fn fail(slot: &PluginSlot, actor: &ActorCell, cause: impl ToString) {
+    let cause = printable(&cause.to_string());
+    tracing::error!("the plugin '{}' failed: {cause}", slot.name);
+    slot.state.update(|state| state.trouble = Some(format!("it has failed, and is being restarted: {cause}")));
     kill_tree(actor);
+}
+
+/// A plugin may say any amount, and quote what a client sent.
+fn printable(text: &str) -> String {
+    Name::from(&text[..text.floor_char_boundary(1024)]).to_string()
 }

@@ -41,10 +41,15 @@ impl<P: Plugin> Host<P> {
     async fn start(&mut self) -> Result {
         let (root, virtual_host) = (ActorCell::clone(&self.myself), crate::handles::VIRTUAL_HOST.into());
         let opener = Opener { context: self.node.clone(), root, is_plugin: true, virtual_host };
-        let (context, config) = (Context { name: P::NAME, opener }, self.config.clone());
+        let (context, config) = (Context { name: P::NAME, slot: self.slot.clone(), opener }, self.config.clone());
         let limit = START_TIMEOUT.max(self.slot.timeout());
+        // A start that keeps failing must go on showing, so only one that succeeds clears the last failure.
+        let failure = self.slot.state.read(|state| state.trouble.clone());
         self.run("its start", limit, Box::pin(async { P::start(context, config).await })).await?;
-        self.slot.state.update(|state| (state.address, state.has_tried) = (Some(self.myself.clone()), true));
+        self.slot.state.update(|state| {
+            (state.address, state.has_tried) = (Some(self.myself.clone()), true);
+            state.trouble.take_if(|trouble| Some(&*trouble) == failure.as_ref());
+        });
         self.slot.wake();
         Ok(())
     }
@@ -53,6 +58,12 @@ impl<P: Plugin> Host<P> {
         let done = tokio::time::timeout(limit, aside(&*self.node.platform, &self.slot.threads, code)).await;
         self.state = Some(done.map_err(|_| format!("{what} took longer than {limit:?}"))??);
         Ok(())
+    }
+
+    async fn stop(&mut self) -> Result {
+        self.work().await?;
+        let Some(state) = self.state.take() else { return Ok(()) };
+        aside(&*self.node.platform, &self.slot.threads, Box::pin(async { P::stop(state).await })).await
     }
 
     /// Calls each hook at most once, so that none starves another.
@@ -81,15 +92,16 @@ impl<P: Plugin> Behaviour for Host<P> {
         let result = match message {
             ToHost::Start => self.start().await,
             ToHost::Work => self.work().await,
+            ToHost::Stop(_guard) => self.stop().await,
         };
         if let Err(error) = result {
-            fail(P::NAME, &self.myself, error);
+            fail(&self.slot, &self.myself, error);
         }
     }
 
     fn on_exit(&mut self, exit: Exit) {
         if let Some(crash) = exit.crash {
-            fail(P::NAME, &self.myself, crash);
+            fail(&self.slot, &self.myself, crash);
         }
     }
 }

@@ -10,8 +10,8 @@ mod supervisor;
 mod topology;
 
 pub use crate::shared::hooks::{
-    Access, Binding, Event, EventKind, ExchangeInfo, Login, Objection, Parameter, Permission, Publish, Report,
-    Resource, Route, Unanswered,
+    Access, Binding, Event, EventKind, ExchangeBinding, ExchangeInfo, Login, Objection, Parameter, Permission, Publish,
+    Report, Resource, Route, Unanswered,
 };
 pub use context::{Context, Lease};
 pub use hooks::{Hook, Hooks, Plugin};

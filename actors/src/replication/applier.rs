@@ -9,7 +9,7 @@ use crate::shared::context::Context;
 use crate::shared::hooks::EventKind;
 use crate::shared::mailboxes::{ToChannel, ToClient};
 use crate::shared::replica::{Applied, Replica, ToApplier, ToCheckpointer, ToRaft};
-use lockstep_protocol::log::Entry;
+use lockstep_protocol::log::{Entry, configuration_in};
 use lockstep_protocol::machine::{Change, Effects, Machine, Notice};
 use lockstep_protocol::message::{EVENT_EXCHANGE, Fate, TRACE_EXCHANGE};
 use lockstep_protocol::peer::Activity;
@@ -155,7 +155,9 @@ impl Applier {
 
     fn apply(&mut self, entry: &Entry) -> Result<()> {
         let before = self.machine.version();
-        if self.set_aside.contains(&entry.index) {
+        self.replica.applied_bytes.fetch_add(entry.weight() as u64, Ordering::Relaxed);
+        // Raft has acted on a new configuration whether or not the machine does.
+        if self.set_aside.contains(&entry.index) && configuration_in(&entry.data).is_none() {
             tracing::warn!(
                 "passing over entry {} of group {}, which was set aside{}",
                 entry.index,
@@ -163,6 +165,9 @@ impl Applier {
                 self.context.host_note(self.replica.group)
             );
             self.machine.pass_over(entry);
+            if let Err(error) = self.context.data_dir.keep_copy(self.replica.group, entry) {
+                tracing::warn!("cannot keep a copy of the entry: {error}");
+            }
         } else {
             self.replica.applying.store(entry.index, Ordering::Relaxed);
             let began = Instant::now();

@@ -2,8 +2,11 @@
 
 use crate::runtime::{Address, Behaviour, Budget, spawn};
 use crate::shared::context::Context;
+use crate::shared::hooks::Principal;
+use crate::shared::plugin_router::{PluginRouter, Unrouted};
 use crate::shared::replica::{Batch, Order, Replica};
-use lockstep_protocol::log::put_dead_letter;
+use bytes::Bytes;
+use lockstep_protocol::log::{DeadLetter, Record, Records, put_dead_letter, put_routed_dead_letter};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::message::{Death, Message, MessageRef};
 use lockstep_storage::Result;
@@ -25,11 +28,18 @@ struct DeadLetterWorker {
     in_flight: Budget,
     /// What is submitted gets applied whoever leads, so this worker answers no letter's id twice.
     last_answered: u64,
+    router: PluginRouter,
 }
 
 pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Replica>) -> Address<u64> {
     let in_flight = Budget::new(context.settings.scaled(IN_FLIGHT_BYTES));
-    spawn(Some(parent), |_| DeadLetterWorker { context, replica, in_flight, last_answered: 0 })
+    spawn(Some(parent), |_| DeadLetterWorker {
+        context,
+        replica,
+        in_flight,
+        last_answered: 0,
+        router: PluginRouter::default(),
+    })
 }
 
 impl Behaviour for DeadLetterWorker {
@@ -55,12 +65,43 @@ impl Behaviour for DeadLetterWorker {
                     {
                         return self.replica.fail(self.replica.store.report_lost(message));
                     }
+                    let records = self.with_plugins_choices(records).await;
                     let permit = self.in_flight.take(records.len().max(least_bytes));
                     self.replica.submit(Batch::of_records(records).in_order(Order::DeadLetters).guarded(permit));
                 }
                 Err(error) => return self.replica.fail(error),
             }
         }
+    }
+}
+
+impl DeadLetterWorker {
+    /// Adds the queues of the letters whose routes may pass a plugin's exchange. The machine keeps one that gets none.
+    async fn with_plugins_choices(&mut self, records: Vec<u8>) -> Vec<u8> {
+        let context = &self.context;
+        if context.plugins.hooks.exchange_types.is_empty() {
+            return records;
+        }
+        self.router.look_up(&self.replica, []).await;
+        let records = Bytes::from(records);
+        let letters = Vec::from_iter(Records::new(&records).filter_map(|record| match record {
+            Ok(Record::DeadLetter(it)) => Some((it, self.router.concerns(it.letter.message.exchange))),
+            _ => None,
+        }));
+        let messages = letters.iter().filter(|(_, asks)| *asks).map(|(it, _)| records.slice_ref(it.letter.stored));
+        let virtual_host = context.read_metadata(|it| it.name_of(self.replica.group).cloned()).flatten();
+        let principal = Principal::new(&Default::default(), &virtual_host.unwrap_or_default(), None);
+        let draw = (context.id, u64::from_be_bytes(context.platform.random()));
+        let routes = self.router.route((&context.plugins, &self.replica, &principal), draw, messages.collect()).await;
+        let (mut routes, mut out) = (routes.into_iter(), Vec::with_capacity(records.len()));
+        for (DeadLetter { letter_id, letter }, asks) in letters {
+            match asks.then(|| routes.next()).flatten() {
+                Some(Ok(queues)) => put_routed_dead_letter(&mut out, letter_id, &queues, letter.stored),
+                Some(Err(Unrouted::Refused(_))) => put_routed_dead_letter(&mut out, letter_id, &[], letter.stored),
+                _ => put_dead_letter(&mut out, letter_id, |out| out.extend_from_slice(letter.stored)),
+            }
+        }
+        out
     }
 }
 

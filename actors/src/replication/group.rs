@@ -24,6 +24,8 @@ struct Group {
     restart_delay: Duration,
     /// Checkpoints up to this one are not compared again.
     lost_verdict: u64,
+    /// The entry whose applying ended the last incarnation, or zero.
+    failed_entry: u64,
 }
 
 struct Running {
@@ -35,7 +37,8 @@ struct Running {
 
 pub(super) fn start(parent: &ActorCell, context: Arc<Context>, supervisors: Supervisors, id: GroupId) -> ActorCell {
     let (running, restart_delay, lost_verdict) = (None, RESTART_DELAY, 0);
-    let build = move |myself| Group { context, supervisors, id, myself, running, restart_delay, lost_verdict };
+    let build =
+        move |myself| Group { context, supervisors, id, myself, running, restart_delay, lost_verdict, failed_entry: 0 };
     let group = spawn(Some(parent), build);
     group.send(ToGroup::Open);
     ActorCell::clone(&group)
@@ -167,19 +170,24 @@ impl Behaviour for Group {
         let is_own = |running: &&Running| running.actors.iter().any(|actor| actor.get_id() == exit.actor);
         let Some(running) = self.running.as_ref().filter(is_own) else { return };
         let cause = exit.crash.as_deref().unwrap_or("one of its actors stopped");
-        match running.replica.applying.load(Ordering::Relaxed) {
-            index if index > 0 && running.replica.actors().applier.get_id() == exit.actor => self.restart(&format!(
-                "applying entry {index} failed: {cause}; if it does again, see `lockstep set-aside --help`"
-            )),
-            _ => self.restart(cause),
+        let is_applier = running.replica.actors().applier.get_id() == exit.actor;
+        let index = if is_applier { running.replica.applying.load(Ordering::Relaxed) } else { 0 };
+        if index == 0 {
+            return self.restart(cause);
+        } else if std::mem::replace(&mut self.failed_entry, index) == index {
+            self.context.directory.update(|directory| directory.failing_entries.insert(self.id, index));
         }
+        let command = if self.id == GroupId::METADATA { "set-aside" } else { "cluster set-aside" };
+        self.restart(&format!(
+            "applying entry {index} failed: {cause}; if it does again, see `lockstep {command} --help`"
+        ));
     }
 }
 
 /// Forgets that the replica was stopped: the virtual host may have moved off this node, whose clients are then relayed.
 impl Drop for Group {
     fn drop(&mut self) {
-        self.context.directory.update(|directory| directory.stopped.remove(&self.id));
+        self.context.directory.update(|it| (it.stopped.remove(&self.id), it.failing_entries.remove(&self.id)));
     }
 }
 

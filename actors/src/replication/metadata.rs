@@ -19,6 +19,8 @@ use tokio::time::timeout;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
+const RECOVERED: &str = "its virtual host has been recovered from one replica; connect again";
+
 /// What every node proposes while the cluster metadata is empty.
 pub(super) fn founding(context: &Context) -> Batch {
     let (user, password) = match &context.settings.administrator {
@@ -97,14 +99,37 @@ async fn carry_out(
 ) -> Result<bool, Error> {
     let placements = &metadata.placements.groups;
     let held = || placements.iter().filter(|(_, placement)| placement.holders.contains(&context.id));
-    for group in held().map(|(group, _)| *group).filter(|group| *group != GroupId::METADATA) {
-        if running.insert(group) {
-            context.on_disk(move |data_dir| data_dir.expect_group(group)).await;
-            supervisor.send(Order::Start(Child::Group(group)));
+    if !metadata.set_aside.is_empty() {
+        let entries = metadata.set_aside.clone();
+        context.on_disk(|data_dir| data_dir.update_identity(|identity| identity.set_aside.extend(entries))).await?;
+    }
+    // The Raft groups whose files are still needed to found their successors.
+    let mut unrecovered = Vec::new();
+    for (&group, placement) in held().filter(|(group, _)| **group != GroupId::METADATA) {
+        if running.contains(&group) {
+            continue;
         }
+        if let Some(earlier) =
+            metadata.predecessors.get(&group).filter(|_| placement.founders_for(context.id).is_some())
+        {
+            for old in earlier.iter().filter(|old| running.remove(old)) {
+                context.replica(*old).iter().for_each(|replica| replica.dismiss_clients(RECOVERED));
+                supervisor.send(Order::Stop(Child::Group(*old)));
+            }
+            let sources = earlier.clone();
+            if let Err(error) = context.on_disk(move |data_dir| data_dir.recover_group(&sources, group)).await {
+                tracing::error!("cannot recover group {group} yet: {error}{}", context.host_note(group));
+                unrecovered.extend(earlier);
+                continue;
+            }
+        }
+        running.insert(group);
+        context.on_disk(move |data_dir| data_dir.expect_group(group)).await;
+        supervisor.send(Order::Start(Child::Group(group)));
     }
     let why_gone = |group: GroupId| match placements.get(&group) {
-        _ if group == GroupId::METADATA || group > metadata.last_group() => None,
+        _ if group == GroupId::METADATA || group > metadata.last_group() || unrecovered.contains(&&group) => None,
+        None if metadata.predecessors.values().flatten().any(|old| *old == group) => Some(RECOVERED),
         None => Some("its virtual host is deleted"),
         // The replica's own log may already show that it is wanted again.
         Some(it) if context.replica(group).is_some_and(|own| own.status().configuration.revision > it.revision) => None,
@@ -136,7 +161,7 @@ async fn carry_out(
             context.on_disk(move |data_dir| data_dir.remove_group(group)).await?;
         }
     }
-    adopted.and(noted).map(|()| true)
+    adopted.and(noted).map(|()| unrecovered.is_empty())
 }
 
 /// Checks with fresh metadata, since the replica may be a voter again by now. Once it is stopped, it cannot become one.

@@ -39,6 +39,7 @@ pub(crate) enum Child {
     MetadataFollower,
     MemberFollower,
     MembershipReporter,
+    Balancer,
     GenerationCounter,
     UsageReporter,
     OrphanWatch,
@@ -76,6 +77,7 @@ impl ReplicationSupervisor {
         let children = [
             Child::MemberFollower,
             Child::MembershipReporter,
+            Child::Balancer,
             Child::MetadataFollower,
             Child::PeerListener,
             Child::GenerationCounter,
@@ -110,7 +112,10 @@ impl Behaviour for ReplicationSupervisor {
             Child::MetadataFollower => spawn_task(myself, metadata::follow(context, myself.clone())),
             Child::MemberFollower => spawn_task(myself, follow_members(context, myself.clone())),
             Child::MembershipReporter => spawn_task(myself, membership::report_membership(context)),
-            Child::GenerationCounter | Child::UsageReporter if context.settings.cluster.is_none() => return,
+            Child::GenerationCounter | Child::UsageReporter | Child::Balancer if context.settings.cluster.is_none() => {
+                return;
+            }
+            Child::Balancer => spawn_task(myself, membership::balance(context)),
             Child::GenerationCounter => spawn_task(myself, peers::keep_generations(context)),
             Child::UsageReporter => spawn_task(myself, crate::shared::context::report_usage(context)),
             Child::OrphanWatch => spawn_task(myself, crate::cluster::orphans::watch(context)),

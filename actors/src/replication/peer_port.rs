@@ -3,7 +3,7 @@
 use crate::channel::Login;
 use crate::cluster::forward::{PeerSocket, TARGET_WAIT, summarise, unless_lost};
 use crate::connection;
-use crate::operator::{browse, serve_export, serve_import};
+use crate::operator::{browse, serve_export, serve_import, serve_search};
 use crate::runtime::{Acceptor, Evictable, PendingHandshakes, Socket, spawn_listener};
 use crate::shared::context::{Context, Directory};
 use crate::shared::replica::{Batch, Replica};
@@ -73,6 +73,7 @@ async fn serve_request(context: &Arc<Context>, mut peer_socket: PeerSocket) -> R
             peer_socket.send(&browse(context, replica, queue, selection).await).await
         }
         Operation::Export => serve_export(replica, peer_socket).await,
-        Operation::Import => serve_import(context, replica, peer_socket).await,
+        Operation::Import(restore) => serve_import(context, replica, restore, peer_socket).await,
+        Operation::Search(search) => serve_search(context, replica, *search, peer_socket).await,
     }
 }

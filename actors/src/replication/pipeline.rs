@@ -61,6 +61,10 @@ impl Pipeline {
         self.send(Fetch::Describe { at_least }).map(drop)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
     pub fn has_room(&self) -> bool {
         self.bytes < self.context.settings.scaled(WINDOW_BYTES)
     }

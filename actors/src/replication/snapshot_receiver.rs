@@ -6,6 +6,7 @@ use crate::shared::context::Context;
 use crate::shared::replica::{Replica, ToGroup};
 use bytes::Bytes;
 use lockstep_protocol::NodeId;
+use lockstep_protocol::machine::{Metadata, Placement};
 use lockstep_protocol::message::MessageRef;
 use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched};
 use lockstep_storage::{Candidate, Snapshot, Store};
@@ -21,6 +22,9 @@ const VERDICT_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Messages are stored in parts of about this size.
 const PART_BYTES: usize = 16 << 20;
+
+/// A transfer that can wait rests for this many times as long as it has worked, to leave the peer to its clients.
+const REST_RATIO: u32 = 3;
 
 #[derive(Clone, Copy)]
 pub(super) enum Need {
@@ -221,10 +225,16 @@ impl SnapshotReceiver {
         let (step, part_bytes) = (self.piece_bytes(), self.context.settings.scaled(PART_BYTES));
         let parts = Vec::from_iter(gaps.into_iter().flat_map(|gap| parts(gap, part_bytes)));
         let mut unasked = parts.iter().flat_map(|part| pieces(part, step)).collect::<VecDeque<_>>();
+        let mut busy_since = Instant::now();
         for part in parts {
             let mut messages = Vec::with_capacity(part.len());
             for piece in pieces(part, step) {
-                while self.pipeline.has_room()
+                let can_wait = self.can_wait();
+                if can_wait {
+                    sleep((REST_RATIO * busy_since.elapsed()).min(PIN / 10)).await;
+                    busy_since = Instant::now();
+                }
+                while if can_wait { self.pipeline.is_empty() } else { self.pipeline.has_room() }
                     && let Some(next) = unasked.pop_front()
                 {
                     self.ask_for(next).await?;
@@ -242,6 +252,19 @@ impl SnapshotReceiver {
             self.pipeline.renew_pin(index)?;
         }
         Ok(())
+    }
+
+    /// Whether the replica is only a newcomer's share, so that all of its other replicas are in place.
+    fn can_wait(&self) -> bool {
+        let is_spare = |Metadata { placements, .. }: &Metadata| {
+            let is_covered = |it: &Placement| {
+                it.settled.len() >= it.wanted.len()
+                    && it.settled.iter().all(|node| *node != self.context.id && placements.is_available(*node))
+            };
+            placements.newcomers.contains(&self.context.id)
+                && placements.groups.get(&self.replica.group).is_some_and(is_covered)
+        };
+        self.context.read_metadata(is_spare) == Some(true)
     }
 
     async fn ask_for(&mut self, piece: &[MessageRef]) -> Result<(), Failure> {

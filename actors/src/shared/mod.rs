@@ -9,5 +9,6 @@ pub(crate) mod credentials;
 pub(crate) mod hooks;
 pub(crate) mod mailboxes;
 pub(crate) mod meters;
+pub(crate) mod plugin_router;
 pub(crate) mod replica;
 pub(crate) mod settings;

@@ -65,6 +65,8 @@ kinds! {
         Retained(Vec<(Name, RetainedMessage)>) = 20,
         /// The last term whose leader has doubted the deliveries before it.
         DoubtingTerm(u64) = 21,
+        /// The indexes and times of some entries, by which a message's age is known.
+        EntryTimes(Vec<(u64, LogTime)>) = 22,
     }
 
     /// Where a binding leads.

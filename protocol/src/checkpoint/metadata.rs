@@ -33,6 +33,11 @@ kinds! {
         RequiredPlugins { required: BTreeSet<String>, waived: BTreeSet<String> } = 13,
         /// A virtual host whose firehose is on.
         Traced(Name) = 14,
+        /// A member that has yet to get its share of the replicas.
+        Newcomer(NodeId) = 15,
+        /// The Raft groups that a recovered virtual host had before this one.
+        Predecessors { group: GroupId, earlier: Vec<GroupId> } = 16,
+        SetAside { group: GroupId, index: u64 } = 17,
     }
 }
 

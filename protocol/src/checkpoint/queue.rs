@@ -40,6 +40,8 @@ kinds! {
         /// The next of the deliveries that are being settled. With no outcome, the broker took them back.
         Settling { outcome: Option<Outcome>, items: Vec<Item> } = 20,
         Stream(super::StreamRecord) = 21,
+        /// The entry of the oldest ready message, in a topology summary.
+        OldestEntry(u64) = 23,
         /// The bytes that have been enqueued.
         #[cfg(feature = "next-version")]
         Volume(u64) = 200 since 3,

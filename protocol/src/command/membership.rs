@@ -69,6 +69,10 @@ kinds! {
         Settled { group: GroupId, revision: u64 } = 8,
         /// The member has been down for long, so its replicas go to spare nodes. It stays a member.
         Replace(NodeId) = 9,
+        /// Gives a newcomer one replica of its share.
+        Move { group: GroupId, from: NodeId, to: NodeId } = 10,
+        /// The newcomer has its share.
+        Filled(NodeId) = 11,
     }
 }
 

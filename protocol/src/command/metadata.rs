@@ -2,7 +2,7 @@
 
 use super::{Members, Pattern, PlacementCommand, QueueDefinition};
 use crate::kinds::kinds;
-use crate::{Name, NodeId};
+use crate::{GroupId, Name, NodeId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeSet;
 use uuid::Uuid;
@@ -33,6 +33,10 @@ kinds! {
         WaivePlugin { name: String, is_waived: bool } = 13,
         /// Switches a virtual host's firehose on or off.
         Trace { virtual_host: Name, is_on: bool } = 14,
+        /// Gives a virtual host a new Raft group, which this node founds alone with what it has of the old one.
+        Recover { group: GroupId, node: NodeId } = 15,
+        /// Has every replica of a virtual host pass over an entry that it cannot apply.
+        SetAside { group: GroupId, index: u64 } = 16,
     }
 }
 

@@ -23,7 +23,12 @@ impl Dice<'_> {
         let (connection, confirms, outlives_errors) = (ConnectionId(channel.0 / 2), self.flag(), !self.one_in(12));
         put_sender(out, Sender { channel, connection, confirms, outlives_errors });
         for _ in 0..=self.below(5) {
-            match self.below(54) {
+            match self.below(55) {
+                54 => {
+                    let mut records = Vec::new();
+                    self.one_in(2).then(|| self.put_records(&mut records, known));
+                    put_restore_batch(out, self.epoch(), self.id(), &records)
+                }
                 53 => self.put_amendment(out, channel, known),
                 52 if let Some(matches) = self.matches(known) => put_command(out, HostCommand::Matches(matches.into())),
                 48.. => put_command(out, self.selecting_command(known)),

@@ -7,7 +7,9 @@ use crate::{GroupId, NodeId};
 impl Dice<'_> {
     pub fn metadata_command(&mut self) -> MetadataCommand {
         let (user, virtual_host) = (self.name(), self.name());
-        match self.below(20) {
+        match self.below(22) {
+            20 => MetadataCommand::Recover { group: GroupId(self.id()), node: NodeId(self.id()) },
+            21 => MetadataCommand::SetAside { group: GroupId(self.id()), index: self.number() },
             16 => MetadataCommand::Pause { key: self.parameter_key(), is_paused: self.flag() },
             17 | 18 => {
                 MetadataCommand::Plugins { node: NodeId(self.id()), names: self.several(2, |dice| dice.word().into()) }
@@ -59,7 +61,7 @@ impl Dice<'_> {
 
     fn placement_command(&mut self) -> PlacementCommand {
         let (node, group) = (NodeId(1 + self.below(5) as u64), GroupId(self.number()));
-        match self.below(10) {
+        match self.below(12) {
             0 => PlacementCommand::Admit {
                 node,
                 profile: self.profile(),
@@ -72,6 +74,8 @@ impl Dice<'_> {
             5 => PlacementCommand::RemoveReplica { group, node },
             6 => PlacementCommand::Rebalance,
             7 => PlacementCommand::Replace(node),
+            10 => PlacementCommand::Move { group, from: NodeId(self.id()), to: node },
+            11 => PlacementCommand::Filled(node),
             _ => PlacementCommand::Settled { group, revision: self.number() },
         }
     }

@@ -22,6 +22,8 @@ const OWN: u8 = 10;
 pub(super) const APPEND: u8 = 11;
 pub(super) const REWRITE: u8 = 12;
 const AMENDMENT: u8 = 13;
+const ROUTED_DEAD_LETTER: u8 = 14;
+const RESTORE: u8 = 15;
 
 const HEADER_LEN: usize = 5;
 
@@ -45,7 +47,7 @@ pub struct Publish<'a> {
     pub offset: u32,
     /// Where the record around the message begins.
     pub record_offset: u32,
-    /// The queues that a plugin's exchange chose.
+    /// The message's queues, if they were chosen outside the machine because a plugin has a say in them.
     pub chosen: Option<QueueNames<'a>>,
 }
 
@@ -87,6 +89,15 @@ pub struct Amendment<'a> {
 pub struct Enqueue<'a> {
     pub placements: MessageStatuses<'a>,
     pub publish: Publish<'a>,
+}
+
+/// Records from a backup. Only the next number of a restore is applied, so one that was interrupted can go on.
+#[derive(Clone, Debug)]
+pub struct RestoreBatch<'a> {
+    pub restore: Epoch,
+    /// Counts from 1. Zero forgets the restore.
+    pub number: u64,
+    pub records: Records<'a>,
 }
 
 /// What one queue knows of a message, or the exchange in which it waits.
@@ -140,6 +151,7 @@ pub enum Record<'a> {
     Append(Append<'a>),
     Rewrite(Rewrite<'a>),
     Amendment(Amendment<'a>),
+    Restore(RestoreBatch<'a>),
 }
 
 impl<'a> Record<'a> {
@@ -160,7 +172,9 @@ impl<'a> Record<'a> {
             Self::Command(command) if command.version() > version.max(crate::BASE_VERSION) => {
                 Err(Unreadable::TooNew(Version::of(command.version())))
             }
-            Self::Transaction(records) => records.clone().check_members(version),
+            Self::Transaction(records) | Self::Restore(RestoreBatch { records, .. }) => {
+                records.clone().check_members(version)
+            }
             _ => Ok(()),
         }
     }
@@ -186,10 +200,10 @@ impl<'a> Records<'a> {
         self.try_for_each(|record| record?.check(version))
     }
 
-    /// A transaction within a transaction is refused unread, so no nesting can exhaust the stack.
+    /// Records within records within records are never read, so no nesting can exhaust the stack.
     fn check_members(mut self, version: u32) -> Result<(), Unreadable> {
         self.try_for_each(|record| match record? {
-            Record::Transaction(_) => Ok(()),
+            Record::Transaction(_) | Record::Restore(_) => Ok(()),
             record => record.check(version),
         })
     }
@@ -234,9 +248,16 @@ impl<'a> Records<'a> {
             COMMAND => Record::Command(Command::decode(payload)?),
             VERSION_1_COMMAND => Record::Command(version1::read_command(payload)?),
             TRANSACTION => Record::Transaction(Self::at(payload, start)),
-            DEAD_LETTER => Record::DeadLetter(DeadLetter {
-                letter_id: fields.u64()?,
-                letter: self.ending_in(record_offset, fields.0)?,
+            DEAD_LETTER | ROUTED_DEAD_LETTER => {
+                let letter_id = fields.u64()?;
+                let chosen = if kind == DEAD_LETTER { None } else { Some(QueueNames(Cursor(fields.long()?))) };
+                let letter = Publish { chosen, ..self.ending_in(record_offset, fields.0)? };
+                Record::DeadLetter(DeadLetter { letter_id, letter })
+            }
+            RESTORE => Record::Restore(RestoreBatch {
+                restore: Epoch(uuid::Uuid::from_u64_pair(fields.u64()?, fields.u64()?)),
+                number: fields.u64()?,
+                records: Self::at(fields.0, self.offset - fields.0.len()),
             }),
             ENQUEUE => {
                 let placements = MessageStatuses(Cursor(fields.long()?));
@@ -317,6 +338,22 @@ pub fn put_dead_letter(out: &mut Vec<u8>, letter_id: u64, write_letter: impl FnO
     put_record(out, DEAD_LETTER, |out| {
         out.extend_from_slice(&letter_id.to_be_bytes());
         write_letter(out);
+    });
+}
+
+pub fn put_routed_dead_letter(out: &mut Vec<u8>, letter_id: u64, queues: &[Name], stored: &[u8]) {
+    put_record(out, ROUTED_DEAD_LETTER, |out| {
+        out.extend_from_slice(&letter_id.to_be_bytes());
+        put_long_with(out, |out| queues.iter().for_each(|queue| put_short(out, queue)));
+        out.extend_from_slice(stored);
+    });
+}
+
+pub fn put_restore_batch(out: &mut Vec<u8>, restore: Epoch, number: u64, records: &[u8]) {
+    put_record(out, RESTORE, |out| {
+        out.extend_from_slice(restore.0.as_bytes());
+        out.extend_from_slice(&number.to_be_bytes());
+        out.extend_from_slice(records);
     });
 }
 

@@ -1,4 +1,4 @@
-//! What a virtual host remembers as the destination of shovels, federation links and mirrors.
+//! What a virtual host remembers as the destination of shovels, federation links, mirrors and restores.
 //!
 //! The count of a feed's events that have been taken moves in the same entry as they do, so none is taken twice.
 
@@ -27,6 +27,29 @@ impl IncomingFeeds {
         if feed == FeedId::default() {
             return acknowledged;
         }
+        let progress = self.entry(feed, step);
+        (progress.writer, progress.taken) = (Some(key), progress.taken.max(acknowledged));
+        progress.taken
+    }
+
+    pub fn taken(&self, feed: FeedId) -> u64 {
+        self.progress.get(&feed).map_or(0, |progress| progress.taken)
+    }
+
+    /// Counts a batch of a restore, and returns whether it is the next one. The number zero forgets the restore.
+    pub fn take_batch(&mut self, restore: FeedId, number: u64, step: &mut Step) -> bool {
+        let is_next = number.checked_sub(1) == Some(self.taken(restore));
+        if self.writer_of(restore).is_some() {
+            return false;
+        } else if is_next {
+            self.entry(restore, step).taken = number;
+        } else if number == 0 {
+            self.progress.remove(&restore);
+        }
+        is_next
+    }
+
+    fn entry(&mut self, feed: FeedId, step: &mut Step) -> &mut Progress {
         let idle = self.progress.iter().filter(|(known, it)| it.writer.is_none() && **known != feed);
         let looked_at = if self.progress.len() >= FEEDS_MAX { usize::MAX } else { 0 };
         if let Some((&oldest, _)) = idle.take(looked_at).min_by_key(|(_, progress)| progress.resumed) {
@@ -34,8 +57,8 @@ impl IncomingFeeds {
             step.cost += FEEDS_MAX as u64 / 8;
         }
         let progress = self.progress.get_or_insert_with(feed, Progress::default);
-        *progress = Progress { writer: Some(key), taken: progress.taken.max(acknowledged), resumed: step.now };
-        progress.taken
+        progress.resumed = step.now;
+        progress
     }
 
     pub fn count_event(&mut self, feed: FeedId) {

@@ -8,6 +8,7 @@
 // The parts of the state. Each may use only those that are listed before it.
 mod collections;
 mod dead_letters;
+mod entry_times;
 mod incoming_feeds;
 mod stream;
 
@@ -29,10 +30,10 @@ mod step;
 pub use cluster::{HostEntry, Metadata, Placement, Placements, Plugins, User};
 pub use effects::*;
 pub use host::{
-    PARTITION_ORDER, PluginExchange, Router, SALVAGE_QUEUE, SALVAGE_STREAM, StreamView, Subject, Summary, VirtualHost,
+    Hop, PARTITION_ORDER, PluginExchange, SALVAGE_QUEUE, SALVAGE_STREAM, StreamView, Subject, Summary, VirtualHost,
 };
 pub use mqtt::{MqttSessions, Retained};
-pub use queue::{Browsed, Counters, MessageState, QueueInfo, RETAINED_LEVEL, Totals};
+pub use queue::{Browsed, Counters, Holding, MessageState, QueueInfo, RETAINED_LEVEL, Totals};
 pub use stream::{Retention, Stream};
 pub use topology::{BUILT_IN_EXCHANGE_TYPES, LATER_EXCHANGE_TYPES};
 

@@ -33,7 +33,7 @@ pub struct Death {
 }
 
 impl Reason {
-    pub(super) fn word(self) -> &'static str {
+    pub fn word(self) -> &'static str {
         match self {
             Self::Rejected => "rejected",
             Self::DeliveryLimit => "delivery_limit",
@@ -121,6 +121,13 @@ impl<'a> Message<'a> {
     fn deaths(&self) -> impl Iterator<Item = TableRef<'a>> + use<'a> {
         let deaths = (self.past != Past::None).then(|| self.parsed_properties().headers().get("x-death")?.as_array());
         deaths.flatten().into_iter().flatten().filter_map(Value::as_table)
+    }
+
+    /// The queue in which the message last died, the reason, and the time in seconds since 1970.
+    pub fn last_death(&self) -> Option<(&'a [u8], &'a [u8], Option<u64>)> {
+        let death = self.deaths().next()?;
+        let time = death.get("time").and_then(|time| time.as_bytes().try_into().ok()).map(u64::from_be_bytes);
+        Some((text(death, "queue"), text(death, "reason"), time))
     }
 
     /// The queue that the message last died in, and the message with the address by which it had come there.

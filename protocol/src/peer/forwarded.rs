@@ -2,15 +2,15 @@
 //!
 //! Every value is sent as its length, its CRC and its encoding. A [`ForwardedRequest`] is answered with whether it is taken.
 
-use super::Authority;
 use super::survey::ConnectionFacts;
+use super::{Authority, Search};
 use crate::archive::{Cursor, Decode, Encode, Malformed, put_long_with};
 use crate::channel::{Event, Request};
 use crate::kinds::kinds;
 use crate::log::Serial;
 use crate::machine::{Browsed, MessageState, Subject};
 use crate::reading::Start;
-use crate::{Fault, GroupId, List, Name, Unreadable};
+use crate::{Epoch, Fault, GroupId, List, Name, Unreadable};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
 
@@ -33,12 +33,14 @@ kinds! {
         Commit { records: Vec<u8>, version: u32 } = 4,
         /// Gets a topology summary, then batches of messages with counts as `Ok(Some(_))`, up to `Ok(None)` or `Err`.
         Export = 5,
-        /// Takes batches up to `None`, and answers each with a result.
-        Import = 6,
+        /// Gets how many batches of this restore have been applied. Then takes batches up to `None`, and answers each.
+        Import(Epoch) = 6,
         /// Gets the [`Shown`] messages, or why not.
         Browse { queue: Name, selection: Selection } = 7,
         /// Gets the virtual host's sums, if possible as of this index.
         Summary { index: u64, with_queues: bool } = 8,
+        /// Gets each [`Found`](super::Found) as `Ok(Some(_))`, up to `Ok(None)` or `Err`.
+        Search(Box<Search>) = 9,
     }
 
     /// Which of a queue's messages to show.
@@ -57,6 +59,8 @@ pub struct Shown {
     pub facts: Browsed,
     /// Milliseconds until a delayed message is due.
     pub wait: Option<u64>,
+    /// When an unacked message was delivered, in milliseconds since 1970.
+    pub held_since: Option<u64>,
     /// A stream's message has an offset, and a time in milliseconds since 1970.
     pub place: Option<(u64, u64)>,
     pub stored: Vec<u8>,

@@ -7,6 +7,7 @@ mod authority;
 mod forwarded;
 mod frame;
 mod hello;
+mod search;
 mod survey;
 mod traffic;
 
@@ -14,5 +15,6 @@ pub use authority::*;
 pub use forwarded::*;
 pub use frame::*;
 pub use hello::*;
+pub use search::*;
 pub use survey::*;
 pub use traffic::*;

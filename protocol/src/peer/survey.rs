@@ -4,7 +4,7 @@ use super::{Alarms, CheckpointInfo, Traffic};
 use crate::kinds::kinds;
 use crate::log::Configuration;
 use crate::message::Table;
-use crate::{ConsumerId, GroupId, Incarnation, Name, QueueId};
+use crate::{ChannelId, ConsumerId, GroupId, Incarnation, Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
 
@@ -50,6 +50,10 @@ pub struct NodeReport {
     /// Each protocol, with where it listens.
     pub listeners: Vec<(String, SocketAddr)>,
     pub replicas: Vec<(GroupId, Status)>,
+    /// Each Raft group whose replica fails at one entry whenever it restarts, with that entry's index.
+    pub failing_entries: Vec<(GroupId, u64)>,
+    /// Each plugin that is down or has reported trouble, with the cause.
+    pub plugin_troubles: Vec<(String, String)>,
     /// Each stream that has readers on the node, with their number and the offset of the one that is furthest behind.
     pub readers: Vec<((GroupId, QueueId), (u64, u64))>,
     pub traffic: Traffic,
@@ -89,6 +93,9 @@ pub struct Status {
     pub committed: u64,
     pub applied: u64,
     pub machine_version: u32,
+    /// The size of the entries that it has applied, and of its files.
+    pub applied_bytes: u64,
+    pub stored_bytes: u64,
     /// The last checkpoint on which this replica agreed with the others.
     pub agreed: Option<CheckpointInfo>,
     /// How many of the digests that were reported differed from the agreed one.
@@ -227,12 +234,15 @@ pub struct TlsFacts {
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct ChannelReport {
+    pub id: ChannelId,
     pub number: u16,
     pub confirms: bool,
     pub is_transactional: bool,
     pub prefetch: u16,
     pub shared_prefetch: u16,
     pub unacked: u64,
+    /// When the oldest unacked message was delivered, in milliseconds since 1970.
+    pub unacked_since: Option<u64>,
     pub consumers: Vec<ConsumerReport>,
     pub traffic: Traffic,
 }
@@ -248,6 +258,8 @@ pub struct ConsumerReport {
     pub priority: i64,
     pub selector: Option<String>,
     pub reader: Option<ReaderReport>,
+    pub unacked: u64,
+    pub unacked_since: Option<u64>,
 }
 
 /// A consumer of a stream.
@@ -294,13 +306,29 @@ impl ConnectionFacts {
     /// Names the client in the log: by its address and, once it has opened one, its user and virtual host.
     pub fn client(&self) -> String {
         match self.opened_wall_millis {
+            _ if self.is_in_process() => self.name(),
             0 => self.remote.to_string(),
             _ => format!("{} (user '{}', vhost '{}')", self.remote, self.user, self.virtual_host),
         }
     }
 
+    /// Whether a plugin has opened the connection inside the node. Its `remote` is then only a random number.
+    pub fn is_in_process(&self) -> bool {
+        self.local.port() == 0 && self.local.ip().is_unspecified()
+    }
+
     /// The connection's name, as RabbitMQ forms it.
     pub fn name(&self) -> String {
-        format!("{} -> {}", self.remote, self.local)
+        if !self.is_in_process() {
+            return format!("{} -> {}", self.remote, self.local);
+        }
+        let given = self.client_properties.get("connection_name").and_then(|name| name.as_string());
+        let given = Name::from(given.unwrap_or(b"plugin")).to_string();
+        // A name has to fit into a request's path.
+        format!(
+            "{} [{:08x}]",
+            &given[..given.floor_char_boundary(200)],
+            crc32fast::hash(self.remote.to_string().as_bytes())
+        )
     }
 }

@@ -1,4 +1,4 @@
-//! `lockstep users`, `lockstep vhosts` and `lockstep connections`.
+//! `lockstep users` and `lockstep vhosts`.
 
 use super::output::rows;
 use super::{CliError, Client, Done};
@@ -88,16 +88,6 @@ pub(in crate::cli) struct Limit {
     /// -1 removes the limit
     #[arg(allow_negative_numbers = true)]
     value: i64,
-}
-
-#[derive(Subcommand)]
-pub(in crate::cli) enum Connections {
-    /// List them, which is the default
-    List,
-    /// List the links of one that speaks AMQP 1.0
-    Links { name: String },
-    /// Close one, by the name in the list
-    Close { name: String },
 }
 
 fn put_user(client: &Client, name: &str, user: serde_json::Value, sentence: &str) -> Done {
@@ -190,54 +180,6 @@ pub(super) fn virtual_hosts(client: &Client, action: Option<VirtualHosts>) -> Do
     }
 }
 
-pub(super) fn connections(client: &Client, action: Option<Connections>) -> Done {
-    match action.unwrap_or(Connections::List) {
-        Connections::List => {
-            let columns = [
-                ("NAME", "/name"),
-                ("NODE", "/node"),
-                ("USER", "/user"),
-                ("VHOST", "/vhost"),
-                ("PROTOCOL", "/protocol"),
-                ("STATE", "/state"),
-                ("TLS", "/ssl"),
-                ("CHANNELS", "/channels"),
-                ("CLIENT", "/user_provided_name"),
-            ];
-            client.list(&of_the_host(client, "connections"), &columns)
-        }
-        Connections::Links { name } => list_links(client, &name),
-        Connections::Close { name } => {
-            client.delete(&["connections", &name]).and_then(|()| client.report(format!("Closed connection '{name}'.")))
-        }
-    }
-}
-
-fn list_links(client: &Client, connection: &str) -> Done {
-    let mut links = Vec::new();
-    for session in rows(&client.get(&["connections", connection, "sessions"])?) {
-        for (key, role, address) in
-            [("incoming_links", "sender", "target_address"), ("outgoing_links", "receiver", "source_address")]
-        {
-            links.extend(rows(&session[key]).map(|link| {
-                json!({
-                    "session": session["channel_number"], "name": link["link_name"], "role": role, "address": link[address],
-                    "delivery_count": link["delivery_count"], "credit": link["credit"],
-                })
-            }));
-        }
-    }
-    let columns = [
-        ("SESSION", "/session"),
-        ("NAME", "/name"),
-        ("ROLE", "/role"),
-        ("ADDRESS", "/address"),
-        ("DELIVERIES", "/delivery_count"),
-        ("CREDIT", "/credit"),
-    ];
-    client.show(&links.into(), &columns)
-}
-
 impl Limit {
     fn set(self, client: &Client, kind: &str) -> Done {
         client.put(&[kind, &self.name, &self.limit], json!({ "value": self.value }))?;
@@ -245,7 +187,7 @@ impl Limit {
     }
 }
 
-fn of_the_host<'a>(client: &'a Client, kind: &'a str) -> Vec<&'a str> {
+pub(super) fn of_the_host<'a>(client: &'a Client, kind: &'a str) -> Vec<&'a str> {
     client.vhost.iter().flat_map(|name| ["vhosts", name]).chain([kind]).collect()
 }
 

@@ -1,20 +1,74 @@
 //! `lockstep backup` and `lockstep restore`.
 
-use super::client::ANSWER_TIMEOUT;
+use super::client::{ANSWER_TIMEOUT, encoded};
+use super::output::bar;
 use super::{CliError, Client, Done, definitions, output};
-use crate::backup::{Part, Reader};
+use crate::backup::{Part, Reader, contents_of};
+use crate::input::Object;
 use crate::text;
 use axum::body::{Body, Bytes};
 use http_body_util::{BodyExt, Channel};
 use hyper::Method;
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use serde_json::json;
+use indicatif::{HumanBytes, ProgressBar};
+use lockstep_actors::operator::check_exported;
+use lockstep_protocol::Name;
+use ring::digest::{Context, SHA256};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
-use std::{fs::File, path::Path};
+use std::{fs::File, path::Path, path::PathBuf};
 
 const PIECE_BYTES: usize = 256 << 10;
 
-pub(super) fn take(client: &Client, path: &Path) -> Done {
+#[derive(clap::Args)]
+pub(in crate::cli) struct Backup {
+    file: PathBuf,
+    /// Take none, but check the file and list its queues. It needs no cluster
+    #[arg(long)]
+    list: bool,
+    /// Take none, but check that the file is whole. It needs no cluster
+    #[arg(long, conflicts_with = "list")]
+    verify: bool,
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Restore {
+    file: PathBuf,
+    /// Only this virtual host. Users stay as they are
+    #[arg(long, value_name = "NAME")]
+    only_vhost: Option<String>,
+    /// Only this queue or stream of --vhost, with its bindings
+    #[arg(long, value_name = "NAME")]
+    queue: Option<String>,
+    /// Give that queue or virtual host another name. Such a queue gets no bindings
+    #[arg(long = "as", value_name = "NAME")]
+    new_name: Option<String>,
+    /// Add the messages even to queues that hold some
+    #[arg(long)]
+    append: bool,
+}
+
+pub(super) fn run(client: &Client, Backup { file, list, verify }: Backup) -> Done {
+    if !list && !verify {
+        return take(client, &file);
+    }
+    let (queues, _) = check(&file).map_err(|cause| format!("{}: {cause}", file.display()))?;
+    let (count, total) =
+        (output::rows(&queues).count(), output::rows(&queues).filter_map(|it| it["messages"].as_u64()).sum());
+    match (list, client.wants_json) {
+        (true, _) => client
+            .show(&queues, &[("VHOST", "/vhost"), ("NAME", "/name"), ("MESSAGES", "/messages"), ("BYTES", "/bytes")]),
+        (false, true) => output::json(&json!({ "queues": count, "messages": total })),
+        (false, false) => {
+            client.report(format!("{} is whole: it has {} in {count} queues.", file.display(), text::messages(total)))
+        }
+    }
+}
+
+fn take(client: &Client, path: &Path) -> Done {
+    if client.vhost.is_some() {
+        return Err("a backup is of the whole cluster; leave out --vhost and LOCKSTEP_VHOST".into());
+    }
     let bar = bar("Saving", "{human_pos}/{human_len} messages", 0);
     let bytes = output::save(path, |file| client.runtime.block_on(download(client, file, &bar)));
     bar.finish_and_clear();
@@ -27,7 +81,6 @@ pub(super) fn take(client: &Client, path: &Path) -> Done {
 }
 
 async fn download(client: &Client, file: &mut File, bar: &ProgressBar) -> Result<u64, CliError> {
-    refuse_one_host(client)?;
     let (mut body, mut reader, mut bytes) =
         (client.send(Method::GET, &["backup"], "", Body::empty()).await?, Reader::default(), 0);
     let broken = "the node broke the backup off; see its log";
@@ -48,10 +101,22 @@ async fn download(client: &Client, file: &mut File, bar: &ProgressBar) -> Result
 }
 
 /// Restores a backup. The whole file is checked first, so that a damaged one changes nothing.
-pub(super) fn restore(client: &Client, path: &Path) -> Done {
-    refuse_one_host(client)?;
+pub(super) fn restore(client: &Client, Restore { file, only_vhost, queue, new_name, append }: Restore) -> Done {
+    let virtual_host = match (only_vhost, &queue) {
+        (None, None) if client.vhost.is_some() => return Err(
+            "to restore one virtual host give --only-vhost; for the whole cluster leave out --vhost and LOCKSTEP_VHOST"
+                .into(),
+        ),
+        (None, None) if new_name.is_some() => return Err("--as goes with --only-vhost or --queue".into()),
+        (None, Some(_)) => Some(client.home().into()),
+        (given, _) => given,
+    };
+    let (path, is_whole) = (&*file, virtual_host.is_none());
     let in_file = |cause: CliError| format!("{}: {cause}", path.display());
-    check(path).map_err(in_file)?;
+    let (_, id) = check(path).map_err(in_file)?;
+    let given = [("vhost", virtual_host), ("queue", queue), ("as", new_name), ("append", Some(append.to_string()))];
+    let query =
+        String::from_iter(given.iter().filter_map(|(key, value)| Some(format!("&{key}={}", encoded(value.as_ref()?)))));
     let (mut sender, body) = Channel::<Bytes, std::io::Error>::new(4);
     let pieces = pieces(path, "Restoring").map_err(|error| in_file(error.into()))?;
     client.runtime.spawn(async move {
@@ -63,9 +128,15 @@ pub(super) fn restore(client: &Client, path: &Path) -> Done {
             }
         }
     });
-    let answer = client.upload(&["restore"], Body::new(body))?;
+    let answer = client.upload(&["restore"], &format!("id={id}{query}"), Body::new(body))?;
+    if answer["resumed"] == true {
+        client.report("An earlier try had stopped part of the way, and this one went on from there.")?;
+    }
     let messages = text::messages(answer["messages"].as_u64().unwrap_or(0));
-    let sentence = format!("Restored the definitions, with the users' passwords, and {messages}.");
+    let sentence = format!(
+        "Restored the definitions{} and {messages}.",
+        if is_whole { ", with the users' passwords," } else { "" }
+    );
     definitions::conclude(client, &sentence, &answer)?;
     for link in output::rows(&answer["paused"]) {
         client.report(format!("Paused: {}", output::cell(link)))?;
@@ -79,13 +150,40 @@ pub(super) fn restore(client: &Client, path: &Path) -> Done {
     }
 }
 
-fn check(path: &Path) -> Done {
-    let mut reader = Reader::default();
+/// Reads the whole file. Returns a row for each queue, and an id that only this backup has.
+fn check(path: &Path) -> Result<(Value, String), CliError> {
+    let (mut reader, mut hash, mut host) = (Reader::default(), Context::new(&SHA256), None);
+    let mut queues = BTreeMap::<_, (u64, u64)>::new();
     for piece in pieces(path, "Checking")? {
-        reader.feed(&piece?);
-        while reader.next()?.is_some() {}
+        let piece = piece?;
+        hash.update(&piece);
+        reader.feed(&piece);
+        while let Some(part) = reader.next()? {
+            match part {
+                Part::Definitions { json, .. } => {
+                    let listed = Object::parse(&json)?.0.remove("queues").unwrap_or_default();
+                    let name = |value: &Value| Name::from_text(value.as_str().unwrap_or_default());
+                    queues.extend(output::rows(&listed).map(|it| ((name(&it["vhost"]), name(&it["name"])), (0, 0))));
+                }
+                Part::Host(name) => host = Some(name),
+                Part::Messages { records, .. } => {
+                    check_exported(&records).map_err(|fault| fault.text)?;
+                    let host = host.as_ref().ok_or("the backup's parts are out of order")?;
+                    for (queue, count, bytes) in contents_of(&records) {
+                        let sums = queues.entry((host.clone(), queue)).or_default();
+                        *sums = (sums.0 + count, sums.1 + bytes);
+                    }
+                }
+                Part::End => {}
+            }
+        }
     }
-    Ok(reader.finish()?)
+    reader.finish()?;
+    let row = |((host, queue), (count, bytes)): ((Name, Name), _)| json!({ "vhost": host.to_text(), "name": queue.to_text(), "messages": count, "bytes": bytes });
+    Ok((
+        queues.into_iter().map(row).collect(),
+        String::from_iter(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}"))),
+    ))
 }
 
 fn pieces(path: &Path, doing: &'static str) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + Send + use<>> {
@@ -96,16 +194,4 @@ fn pieces(path: &Path, doing: &'static str) -> io::Result<impl Iterator<Item = i
         let read = (&mut file).take(PIECE_BYTES as u64).read_to_end(&mut piece);
         read.map(|count| (count > 0).then_some(piece)).transpose()
     }))
-}
-
-fn refuse_one_host(client: &Client) -> Done {
-    let refusal = "a backup is of the whole cluster; leave out --vhost and LOCKSTEP_VHOST";
-    if client.vhost.is_some() { Err(refusal.into()) } else { Ok(()) }
-}
-
-/// Returns a progress bar, which shows only on a terminal.
-pub(super) fn bar(doing: &'static str, amounts: &str, length: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template(&format!("{doing:<9} {{wide_bar}} {amounts}, {{eta}} left"))
-        .expect("it is well formed");
-    ProgressBar::new(length).with_style(style)
 }

@@ -1,5 +1,6 @@
 //! Requests to the HTTP API. A URL may hold a password, so no error quotes one.
 
+use super::output::View;
 use super::{CliError, Done, Target};
 use crate::client::{TlsOptions, connector};
 use axum::body::Body;
@@ -35,6 +36,7 @@ pub(super) struct Client {
     pub runtime: Runtime,
     pub wants_json: bool,
     pub vhost: Option<String>,
+    pub view: View,
     /// The user and the password.
     pub login: [Vec<u8>; 2],
     flags: &'static Flags,
@@ -75,11 +77,16 @@ impl Client {
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
             wants_json: json,
             vhost,
+            view: View::default(),
             address: format!("{}:{port}", authority.host()),
             prefix: url.path().trim_end_matches('/').trim_end_matches("/api").into(),
             tls: is_secure.then(|| connector(&TlsOptions { authority: ca, ..TlsOptions::default() })).transpose()?,
             connection: RefCell::default(),
         })
+    }
+
+    pub fn with_view(self, view: View) -> Self {
+        Self { view, ..self }
     }
 
     pub fn host(&self) -> &str {
@@ -118,8 +125,27 @@ impl Client {
     }
 
     /// Posts a file, with no limit on how long the answer takes.
-    pub fn upload(&self, path: &[&str], body: Body) -> Result<Value, CliError> {
-        self.runtime.block_on(async { read_json(self.send(Method::POST, path, "", body).await?).await })
+    pub fn upload(&self, path: &[&str], query: &str, body: Body) -> Result<Value, CliError> {
+        self.runtime.block_on(async { read_json(self.send(Method::POST, path, query, body).await?).await })
+    }
+
+    /// Posts a request whose answer is lines of JSON, and passes them to `take` until that returns false.
+    pub fn follow(&self, path: &[&str], body: &Value, mut take: impl FnMut(Value) -> Result<bool, CliError>) -> Done {
+        let broken = || format!("{} has stopped answering", self.address);
+        self.runtime.block_on(async {
+            let sent = timeout(ANSWER_TIMEOUT, self.send(Method::POST, path, "", body.to_string().into())).await;
+            let (mut answer, mut line) = (sent.map_err(|_| broken())??, Vec::new());
+            while let Ok(Some(Ok(frame))) = timeout(ANSWER_TIMEOUT, answer.frame()).await {
+                for piece in frame.into_data().unwrap_or_default().split_inclusive(|byte| *byte == b'\n') {
+                    line.extend_from_slice(piece);
+                    if piece.ends_with(b"\n") && !take(serde_json::from_slice(&std::mem::take(&mut line))?)? {
+                        self.hang_up();
+                        return Ok(());
+                    }
+                }
+            }
+            Err(broken().into())
+        })
     }
 
     pub fn delete(&self, path: &[&str]) -> Done {

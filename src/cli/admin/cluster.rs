@@ -1,6 +1,7 @@
 //! `lockstep cluster` and `lockstep replicas`.
 
 use super::output::{self, cell, rows};
+use super::repairs::{self, Repair};
 use super::{CliError, Client, Done};
 use hyper::Method;
 use indicatif::{HumanBytes, ProgressBar};
@@ -8,7 +9,7 @@ use serde_json::{Value, json};
 use std::io::{Write, stdout};
 use std::time::Duration;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Subcommand)]
 pub(in crate::cli) enum Members {
@@ -22,6 +23,14 @@ pub(in crate::cli) enum Members {
     Resume { name: String },
     /// Even out the replicas and the leaders, and wait until the replicas have moved
     Rebalance,
+    /// Have a virtual host that has lost its majority for good serve again, from the best replica that is left
+    ///
+    /// It says what it will do and what may be lost, and asks first.
+    Recover(Repair),
+    /// Have every replica of a virtual host pass over the log entry at which they keep failing
+    ///
+    /// It says what it will do and what may be lost, and asks first.
+    SetAside(Repair),
     /// Let members serve without a plugin that the cluster requires, so that it can be taken out one node at a time
     ///
     /// Clients of those members pass none of its hooks. The waiver ends when no member runs the plugin any more.
@@ -53,6 +62,8 @@ pub(in crate::cli) struct Place {
 pub(super) fn members(client: &Client, action: Option<Members>) -> Done {
     match action.unwrap_or(Members::List) {
         Members::List => list(client),
+        Members::Recover(repair) => repairs::run(client, "recovery", repair),
+        Members::SetAside(repair) => repairs::run(client, "set-aside", repair),
         Members::Remove { name } => {
             client.delete(&["cluster", "nodes", &name])?;
             wait(client, |cluster| rows(&cluster["nodes"]).all(|node| node["name"] != name))?;
@@ -124,7 +135,7 @@ fn list(client: &Client) -> Done {
         ("RELAYED", "/relayed"),
         ("MACHINE", "/machine_version"),
     ];
-    output::table(&cluster["nodes"], &columns)?;
+    client.show(&cluster["nodes"], &columns)?;
     if rows(&cluster["required_plugins"]).next().is_some() {
         writeln!(stdout(), "Required plugins: {}", cell(&cluster["required_plugins"]))?;
     }

@@ -12,7 +12,15 @@ pub(in crate::cli) enum Definitions {
     /// Write them to a file or to standard output. They include the password hashes
     Export { file: Option<PathBuf> },
     /// Add those of a file, or of standard input for -, and list what is not honoured. An invalid file changes nothing
-    Import { file: PathBuf },
+    Import {
+        file: PathBuf,
+        /// Only list what would change
+        #[arg(long)]
+        dry_run: bool,
+        /// Also delete what the file lacks, in each section that it has. A queue that holds messages or has consumers stays
+        #[arg(long)]
+        prune: bool,
+    },
 }
 
 pub(super) fn run(client: &Client, action: Definitions) -> Done {
@@ -24,11 +32,31 @@ pub(super) fn run(client: &Client, action: Definitions) -> Done {
             output::save(&file, |out| Ok(out.write_all(format!("{definitions:#}\n").as_bytes())?))?;
             client.report(format!("Exported to {}.", file.display()))
         }
-        Definitions::Import { file } => {
+        Definitions::Import { file, dry_run, prune } => {
             let source = if file == Path::new("-") { "/dev/stdin".as_ref() } else { file.as_path() };
-            let answer = client.upload(&path, crate::text::read_bytes(source, FILE_BYTES_MAX)?.into());
+            let (bytes, query) =
+                (crate::text::read_bytes(source, FILE_BYTES_MAX)?, format!("dry_run={dry_run}&prune={prune}"));
+            let spinner = output::spinner(if dry_run { "Comparing" } else { "Importing" });
+            let answer = client.upload(&path, &query, bytes.into());
+            drop(spinner);
             let answer = answer.map_err(|cause| format!("cannot import {}: {cause}", file.display()))?;
-            conclude(client, &format!("Imported {}.", file.display()), &answer)
+            let count = output::rows(&answer["changes"]).count();
+            if count > 0 && !client.wants_json {
+                let columns = [
+                    ("ACTION", "/action"),
+                    ("SECTION", "/section"),
+                    ("VHOST", "/vhost"),
+                    ("NAME", "/name"),
+                    ("DETAIL", "/detail"),
+                ];
+                client.show(&answer["changes"], &columns)?;
+            }
+            let sentence = match (dry_run, count) {
+                (false, _) => format!("Imported {}.", file.display()),
+                (true, 0) => "The import would change nothing.".into(),
+                (true, _) => "Nothing has been changed.".into(),
+            };
+            conclude(client, &sentence, &answer)
         }
     }
 }

@@ -1,11 +1,14 @@
 //! `lockstep publish`, `lockstep consume` and `lockstep purge`.
 
 use super::{Client, Done, output, pair};
+use crate::input::Object;
+use crate::text::messages;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use lockstep_protocol::Name;
 use lockstep_protocol::limits::{MEMBERS_MAX, MESSAGE_BYTES_MAX};
 use serde_json::{Value, json};
-use std::io::{IsTerminal, Write, stdout};
+use std::io::{BufRead, BufReader, IsTerminal, Read, Write, stdout};
 use std::time::Duration;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -17,9 +20,13 @@ const SETTLE_TRIES: usize = 2 * MEMBERS_MAX;
 #[derive(clap::Args)]
 pub(in crate::cli) struct Publish {
     /// The routing key, which for the default exchange is the queue
-    key: String,
+    #[arg(required_unless_present = "json_lines")]
+    key: Option<String>,
     /// [default: standard input]
     body: Option<String>,
+    /// Publish each line of standard input, as `consume --json` writes them. Without a KEY, each goes to its own exchange
+    #[arg(long, conflicts_with_all = ["body", "header", "property"])]
+    json_lines: bool,
     /// [default: the default exchange]
     #[arg(long, value_name = "NAME")]
     exchange: Option<String>,
@@ -58,18 +65,57 @@ fn property(text: &str) -> Result<(String, Value), &'static str> {
     text.split_once('=').map(|(key, value)| (key.trim().replace('-', "_"), value.into())).ok_or("expected KEY=VALUE")
 }
 
-pub(super) fn publish(client: &Client, Publish { key, body, exchange, header, property }: Publish) -> Done {
+pub(super) fn publish(client: &Client, Publish { key, body, json_lines, exchange, header, property }: Publish) -> Done {
+    if json_lines {
+        return publish_lines(client, exchange.or(key.as_ref().map(|_| String::new())), key);
+    }
     let body =
         body.map_or_else(|| crate::text::read_bytes("/dev/stdin".as_ref(), MESSAGE_BYTES_MAX), |text| Ok(text.into()))?;
     let headers = (!header.is_empty()).then(|| ("headers".into(), Value::from_iter(header)));
     let properties: Value = [("delivery_mode".into(), 2.into())].into_iter().chain(property).chain(headers).collect();
     let message = json!({ "routing_key": key, "properties": properties, "payload": BASE64_STANDARD.encode(body), "payload_encoding": "base64" });
-    let exchange = exchange.as_deref().filter(|name| !name.is_empty()).unwrap_or("amq.default");
-    let answer = client.post(&["exchanges", client.home(), exchange, "publish"], message)?;
-    match (answer["routed"] == true, client.wants_json) {
-        (false, _) => Err(format!("no queue took the message with key {key:?}, so it is gone").into()),
-        (true, true) => output::json(&answer),
-        (true, false) => client.report("Published."),
+    send(client, &exchange.unwrap_or_default(), message)?;
+    if client.wants_json { output::json(&json!({ "routed": true })) } else { client.report("Published.") }
+}
+
+fn send(client: &Client, exchange: &str, message: Value) -> Done {
+    let (key, exchange) = (message["routing_key"].clone(), if exchange.is_empty() { "amq.default" } else { exchange });
+    match client.post(&["exchanges", client.home(), exchange, "publish"], message)?["routed"] == true {
+        true => Ok(()),
+        false => Err(format!("no queue took the message with key {key}, so it is gone").into()),
+    }
+}
+
+/// Publishes the lines in order, and stops at the first that fails.
+fn publish_lines(client: &Client, exchange: Option<String>, key: Option<String>) -> Done {
+    // A body grows up to sixfold when its characters are escaped.
+    let line_bytes_max = 8 * MESSAGE_BYTES_MAX as u64;
+    let mut input =
+        BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(std::io::stdin()));
+    let (spinner, mut line, mut count) = (output::spinner("Publishing"), Vec::new(), 0);
+    for number in 1.. {
+        line.clear();
+        if (&mut input).take(line_bytes_max).read_until(b'\n', &mut line)? == 0 {
+            break;
+        } else if line.trim_ascii().is_empty() {
+            continue;
+        }
+        let publish = || {
+            let Object(mut message) = Object::parse(&line)?;
+            message.extend(key.clone().map(|key| ("routing_key".into(), key.into())));
+            let own = message.get("exchange").and_then(Value::as_str).unwrap_or_default().to_owned();
+            send(client, exchange.as_ref().unwrap_or(&own), message.into())
+        };
+        publish()
+            .map_err(|cause| format!("line {number}: {cause}; the {} before it are published", messages(count)))?;
+        count += 1;
+        spinner.set_message(messages(count));
+    }
+    drop(spinner);
+    if client.wants_json {
+        output::json(&json!({ "published": count }))
+    } else {
+        client.report(format!("Published {}.", messages(count)))
     }
 }
 

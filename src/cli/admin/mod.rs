@@ -4,6 +4,7 @@ mod access;
 mod backup;
 mod browse;
 mod client;
+mod clients;
 mod cluster;
 mod definitions;
 mod links;
@@ -11,8 +12,10 @@ mod messages;
 mod migrate;
 mod mqtt;
 mod output;
+mod repairs;
 mod status;
 mod streams;
+mod top;
 mod topology;
 
 pub(super) use migrate::Incomplete;
@@ -30,7 +33,9 @@ type Done = Result<(), CliError>;
 pub(super) enum Command {
     /// Show the cluster's nodes, alarms and totals
     Status(Target),
-    /// List, remove or drain the cluster's members, or spread the virtual hosts over them
+    /// Show the findings and the busiest queues, afresh every few seconds
+    Top(With<top::Top>),
+    /// List, remove or drain the cluster's members, spread the virtual hosts over them, or repair one
     Cluster(Actions<cluster::Members>),
     /// List, add or remove the replicas of virtual hosts
     Replicas(Actions<cluster::Replicas>),
@@ -43,7 +48,11 @@ pub(super) enum Command {
     /// List, declare, bind or delete exchanges
     Exchanges(Actions<topology::Exchanges>),
     /// List or close connections, or list the links of one
-    Connections(Actions<access::Connections>),
+    Connections(Actions<clients::Connections>),
+    /// List the channels of AMQP 0-9-1, with what each holds
+    Channels(Listing),
+    /// List the consumers, with how many messages each holds and since when
+    Consumers(Listing),
     /// List or change users and their permissions
     Users(Actions<access::Users>),
     /// List, add or delete virtual hosts
@@ -61,16 +70,18 @@ pub(super) enum Command {
     Publish(With<messages::Publish>),
     /// Print a queue's messages, and remove them
     Consume(With<messages::Consume>),
-    /// List a queue's messages, and leave them as they are
+    /// List or search a queue's messages, and leave them as they are
     Browse(With<browse::Browse>),
     /// Move messages back to where they were dead-lettered from, or to another queue, or delete them
     Redrive(With<browse::Redrive>),
     /// Show a queue's replicas, and whether they agree
     QuorumStatus(With<OfQueue>),
-    /// Save the definitions and messages of a running cluster
-    Backup(With<OfFile>),
-    /// Put a backup into a running cluster
-    Restore(With<OfFile>),
+    /// Save the definitions and messages of a running cluster, or list or verify such a file
+    Backup(With<backup::Backup>),
+    /// Put a backup, or one virtual host or queue of it, into a running cluster
+    ///
+    /// If it is interrupted, the same command goes on where it stopped.
+    Restore(With<backup::Restore>),
     /// Copy the definitions of a running RabbitMQ, and move its messages here
     ///
     /// It is safe to interrupt and to repeat. It exits with 3 if it leaves messages behind, and says which and why.
@@ -101,6 +112,14 @@ pub(super) struct Actions<A: Subcommand> {
     #[command(subcommand)]
     action: Option<A>,
     #[command(flatten)]
+    listing: Listing,
+}
+
+#[derive(Args)]
+pub(super) struct Listing {
+    #[command(flatten)]
+    view: output::View,
+    #[command(flatten)]
     target: Target,
 }
 
@@ -117,35 +136,34 @@ pub(super) struct OfQueue {
     queue: String,
 }
 
-#[derive(Args)]
-pub(super) struct OfFile {
-    file: PathBuf,
-}
-
 pub(super) fn run(command: Command) -> Done {
     let to = Client::new;
+    let listed = |Listing { view, target }| Client::new(target).map(|client| client.with_view(view));
     match command {
         Command::Status(target) => status::cluster(&to(target)?),
-        Command::Cluster(it) => cluster::members(&to(it.target)?, it.action),
-        Command::Replicas(it) => cluster::replicas(&to(it.target)?, it.action),
-        Command::Queues(it) => topology::queues(&to(it.target)?, it.action),
-        Command::Mqtt(it) => mqtt::run(&to(it.target)?, it.action),
-        Command::Streams(it) => streams::run(&to(it.target)?, it.action),
-        Command::Exchanges(it) => topology::exchanges(&to(it.target)?, it.action),
-        Command::Connections(it) => access::connections(&to(it.target)?, it.action),
-        Command::Users(it) => access::users(&to(it.target)?, it.action),
-        Command::Vhosts(it) => access::virtual_hosts(&to(it.target)?, it.action),
-        Command::Policies(it) => topology::policies(&to(it.target)?, it.action),
-        Command::Links(it) => links::run(&to(it.target)?, it.action),
-        Command::Definitions(it) => definitions::run(&to(it.target)?, it.action.expect("it is required")),
+        Command::Top(it) => top::run(&to(it.target)?, it.arguments),
+        Command::Channels(it) => clients::channels(&listed(it)?),
+        Command::Consumers(it) => clients::consumers(&listed(it)?),
+        Command::Cluster(it) => cluster::members(&listed(it.listing)?, it.action),
+        Command::Replicas(it) => cluster::replicas(&listed(it.listing)?, it.action),
+        Command::Queues(it) => topology::queues(&listed(it.listing)?, it.action),
+        Command::Mqtt(it) => mqtt::run(&listed(it.listing)?, it.action),
+        Command::Streams(it) => streams::run(&listed(it.listing)?, it.action),
+        Command::Exchanges(it) => topology::exchanges(&listed(it.listing)?, it.action),
+        Command::Connections(it) => clients::connections(&listed(it.listing)?, it.action),
+        Command::Users(it) => access::users(&listed(it.listing)?, it.action),
+        Command::Vhosts(it) => access::virtual_hosts(&listed(it.listing)?, it.action),
+        Command::Policies(it) => topology::policies(&listed(it.listing)?, it.action),
+        Command::Links(it) => links::run(&listed(it.listing)?, it.action),
+        Command::Definitions(it) => definitions::run(&listed(it.listing)?, it.action.expect("it is required")),
         Command::Purge(it) => messages::purge(&to(it.target)?, it.arguments),
         Command::Publish(it) => messages::publish(&to(it.target)?, it.arguments),
         Command::Consume(it) => messages::consume(&to(it.target)?, it.arguments),
         Command::Browse(it) => browse::list(&to(it.target)?, it.arguments),
         Command::Redrive(it) => browse::redrive(&to(it.target)?, it.arguments),
         Command::QuorumStatus(it) => status::quorum(&to(it.target)?, &it.arguments.queue),
-        Command::Backup(it) => backup::take(&to(it.target)?, &it.arguments.file),
-        Command::Restore(it) => backup::restore(&to(it.target)?, &it.arguments.file),
+        Command::Backup(it) => backup::run(&to(it.target)?, it.arguments),
+        Command::Restore(it) => backup::restore(&to(it.target)?, it.arguments),
         Command::Migrate(it) => migrate::run(&to(it.target)?, it.arguments),
     }
 }

@@ -1,6 +1,7 @@
 //! Printing tables and JSON, and saving files that only their owner can read.
 
 use super::{CliError, Client, Done};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use lockstep_protocol::Name;
 use serde_json::Value;
 use std::fs::File;
@@ -11,12 +12,90 @@ use std::path::Path;
 /// A heading, and a JSON pointer into a row.
 pub(super) type Column = (&'static str, &'static str);
 
+#[derive(clap::Args, Default)]
+#[command(next_help_heading = "Lists")]
+pub(in crate::cli) struct View {
+    /// Only the rows that have this text in some column, in any case
+    #[arg(long = "filter", global = true, value_name = "TEXT")]
+    wanted: Option<String>,
+    /// Sort by the column with this heading. Numbers come largest first
+    #[arg(long, global = true, value_name = "HEADING")]
+    sort: Option<String>,
+    /// Turn the order round
+    #[arg(long, global = true)]
+    reverse: bool,
+}
+
+impl View {
+    pub fn arrange(&self, list: &Value, columns: &[Column]) -> Result<Value, CliError> {
+        let Some(all) = list.as_array() else { return Ok(list.clone()) };
+        let wanted = self.wanted.as_ref().map(|text| text.to_lowercase());
+        let has = |row: &Value, text: &String| {
+            columns.iter().any(|(_, pointer)| cell(at(row, pointer)).to_lowercase().contains(text))
+        };
+        let mut rows = Vec::from_iter(all.iter().filter(|row| wanted.as_ref().is_none_or(|text| has(row, text))));
+        if let Some(heading) = &self.sort {
+            let (_, pointer) = column_named(heading, columns)?;
+            let number = |row: &Value| at(row, pointer).as_f64().unwrap_or(f64::NEG_INFINITY);
+            rows.sort_by(|left, right| {
+                number(right)
+                    .total_cmp(&number(left))
+                    .then_with(|| cell(at(left, pointer)).cmp(&cell(at(right, pointer))))
+            });
+        }
+        if self.reverse {
+            rows.reverse();
+        }
+        Ok(rows.into_iter().cloned().collect())
+    }
+}
+
+pub(super) fn column_named(heading: &str, columns: &[Column]) -> Result<Column, CliError> {
+    let found = columns.iter().find(|(known, _)| known.eq_ignore_ascii_case(&heading.replace(['-', '_'], " ")));
+    let known = || Vec::from_iter(columns.iter().map(|(known, _)| known.to_lowercase().replace(' ', "-"))).join(", ");
+    Ok(*found.ok_or_else(|| format!("--sort has to be one of {}", known()))?)
+}
+
+fn at<'a>(row: &'a Value, pointer: &str) -> &'a Value {
+    row.pointer(pointer).unwrap_or(&Value::Null)
+}
+
+/// Adds to each row, under `key`, the whole seconds that `millis` finds in it.
+pub(super) fn add_seconds(list: &mut Value, key: &str, millis: impl Fn(&Value) -> Option<u64>) {
+    for row in list.as_array_mut().into_iter().flatten() {
+        if let Some(millis) = millis(row) {
+            row[key] = (millis / 1000).into();
+        }
+    }
+}
+
+/// The milliseconds that have passed since a time of the API's.
+pub(super) fn since(time: &Value) -> Option<u64> {
+    Some((std::time::SystemTime::UNIX_EPOCH.elapsed().ok()?.as_millis() as u64).saturating_sub(time.as_u64()?))
+}
+
+/// Returns a progress bar, which shows only on a terminal.
+pub(super) fn bar(doing: &'static str, amounts: &str, length: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{doing:<9} {{wide_bar}} {amounts}, {{eta}} left"))
+        .expect("it is well formed");
+    ProgressBar::new(length).with_style(style)
+}
+
+/// Shows that work of unknown length is going on, until the result is dropped.
+pub(super) fn spinner(doing: &'static str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{spinner} {prefix} {msg} ({elapsed})").expect("it is well formed");
+    let spinner = ProgressBar::new_spinner().with_style(style).with_prefix(doing).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(std::time::Duration::from_millis(200));
+    spinner
+}
+
 impl Client {
     pub fn list(&self, path: &[&str], columns: &[Column]) -> Done {
         self.show(&self.get(path)?, columns)
     }
 
     pub fn show(&self, rows: &Value, columns: &[Column]) -> Done {
+        let rows = &self.view.arrange(rows, columns)?;
         if self.wants_json { json(rows) } else { table(rows, columns) }
     }
 
@@ -38,7 +117,7 @@ pub(super) fn json(value: &Value) -> Done {
 pub(super) fn table(rows: &Value, columns: &[Column]) -> Done {
     let rows = rows.as_array().map_or(std::slice::from_ref(rows), Vec::as_slice);
     let laid_out = columns.iter().map(|(heading, pointer)| {
-        let values = || rows.iter().map(|row| row.pointer(pointer).unwrap_or(&Value::Null));
+        let values = || rows.iter().map(|row| at(row, pointer));
         let cells: Vec<_> = [heading.to_string()].into_iter().chain(values().map(cell)).collect();
         (cells.iter().map(|cell| cell.chars().count()).max().unwrap_or(0), values().any(Value::is_number), cells)
     });

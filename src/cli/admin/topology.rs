@@ -1,6 +1,7 @@
 //! `lockstep queues`, `lockstep exchanges` and `lockstep policies`.
 
-use super::{Client, Done, client::encoded, output::Column, pair};
+use super::output::{Column, add_seconds};
+use super::{Client, Done, client::encoded, pair};
 use clap::{Args, Subcommand};
 use hyper::Method;
 use serde_json::{Value, json};
@@ -107,28 +108,42 @@ pub(in crate::cli) struct Whose {
 
 const PLACE: [Column; 2] = [("VHOST", "/vhost"), ("NAME", "/name")];
 
+pub(super) const QUEUE_COLUMNS: [Column; 12] = [
+    PLACE[0],
+    PLACE[1],
+    ("TYPE", "/type"),
+    ("READY", "/messages_ready"),
+    ("DELAYED", "/messages_delayed"),
+    ("UNACKED", "/messages_unacknowledged"),
+    ("DEAD", "/messages_dlx"),
+    ("CONSUMERS", "/consumers"),
+    ("IN/S", "/message_stats/publish_details/rate"),
+    ("OUT/S", "/message_stats/deliver_details/rate"),
+    ("POLICY", "/policy"),
+    ("OLDEST S", "/oldest_message_seconds"),
+];
+
+pub(super) fn add_ages(queues: &mut Value) {
+    add_seconds(queues, "oldest_message_seconds", |queue| queue["oldest_message_age"].as_u64());
+}
+
+/// Declares a queue or an exchange, and names any argument that looks misspelt.
+fn declare(client: &Client, kind: &str, name: &str, fields: Value) -> Done {
+    let answer = client.call(Method::PUT, &[&format!("{kind}s"), client.home(), name], "", fields)?;
+    let sentence = format!("Declared {kind} '{name}'.");
+    if answer.is_null() { client.report(sentence) } else { super::definitions::conclude(client, &sentence, &answer) }
+}
+
 pub(super) fn queues(client: &Client, action: Option<Queues>) -> Done {
     match action.unwrap_or(Queues::List { filter: None }) {
         Queues::List { filter } => {
             let query = format!("name={}", encoded(&filter.unwrap_or_default()));
-            let columns = [
-                ("TYPE", "/type"),
-                ("READY", "/messages_ready"),
-                ("DELAYED", "/messages_delayed"),
-                ("UNACKED", "/messages_unacknowledged"),
-                ("DEAD", "/messages_dlx"),
-                ("CONSUMERS", "/consumers"),
-                ("IN/S", "/message_stats/publish_details/rate"),
-                ("OUT/S", "/message_stats/deliver_details/rate"),
-                ("POLICY", "/policy"),
-            ];
-            let queues = client.call(Method::GET, &client.everywhere("queues"), &query, Value::Null)?;
-            client.show(&queues, &[&PLACE[..], &columns].concat())
+            let mut queues = client.call(Method::GET, &client.everywhere("queues"), &query, Value::Null)?;
+            add_ages(&mut queues);
+            client.show(&queues, &QUEUE_COLUMNS)
         }
         Queues::Declare { name, arguments } => {
-            client
-                .put(&["queues", client.home(), &name], json!({ "durable": true, "arguments": arguments.object() }))?;
-            client.report(format!("Declared queue '{name}'."))
+            declare(client, "queue", &name, json!({ "durable": true, "arguments": arguments.object() }))
         }
         Queues::Delete { name, if_empty, if_unused } => {
             let conditions = format!("if-empty={if_empty}&if-unused={if_unused}");
@@ -141,14 +156,18 @@ pub(super) fn queues(client: &Client, action: Option<Queues>) -> Done {
 pub(super) fn exchanges(client: &Client, action: Option<Exchanges>) -> Done {
     match action.unwrap_or(Exchanges::List) {
         Exchanges::List => {
-            let columns =
-                [("TYPE", "/type"), ("DURABLE", "/durable"), ("INTERNAL", "/internal"), ("POLICY", "/policy")];
+            let columns = [
+                ("TYPE", "/type"),
+                ("DURABLE", "/durable"),
+                ("INTERNAL", "/internal"),
+                ("POLICY", "/policy"),
+                ("DELAYED", "/messages_delayed"),
+            ];
             client.list(&client.everywhere("exchanges"), &[&PLACE[..], &columns].concat())
         }
         Exchanges::Declare { name, kind, arguments } => {
             let exchange = json!({ "type": kind, "durable": true, "arguments": arguments.object() });
-            client.put(&["exchanges", client.home(), &name], exchange)?;
-            client.report(format!("Declared exchange '{name}'."))
+            declare(client, "exchange", &name, exchange)
         }
         Exchanges::Delete { name } => {
             client.delete(&["exchanges", client.home(), &name])?;

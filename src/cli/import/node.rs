@@ -55,6 +55,9 @@ fn listeners(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
             }
         }
     }
+    if conf.peek("listeners.tcp").is_some_and(|value| value == "none") {
+        draft.set(&["amqp_addr"], conf.take("listeners.tcp").map(|_| "off".to_owned()));
+    }
     for absent in ["listeners.ssl", "stream.listeners.tcp", "stream.listeners.ssl"] {
         conf.take(absent);
     }

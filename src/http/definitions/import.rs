@@ -6,7 +6,7 @@ use crate::http::problem::committed;
 use crate::http::{Api, Problem, Reply};
 use crate::input::Object;
 use lockstep_protocol::log::MetadataCommand;
-use lockstep_protocol::machine::{Metadata, Subject};
+use lockstep_protocol::machine::{Metadata, Subject, VirtualHost};
 use lockstep_protocol::{GroupId, Name};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -23,14 +23,19 @@ impl Api {
     }
 
     pub(in crate::http) async fn plan(&self, file: Object, scope: Scope) -> Reply<Plan> {
+        let ((metadata, states), extensions) = (self.present(&scope).await?, self.operator.extensions());
+        blocking(move || Plan::of(file, scope, metadata, states, extensions)).await
+    }
+
+    /// Returns copies of the metadata and of the virtual hosts that an import may touch.
+    pub(super) async fn present(&self, scope: &Scope) -> Reply<(Metadata, BTreeMap<Name, VirtualHost>)> {
         committed(self.operator.barrier(GroupId::METADATA)).await?;
         let (metadata, mut states) = (Metadata::clone(&*self.operator.metadata().await), BTreeMap::new());
-        let is_in_scope = |name: &Name| scope.only.as_ref().is_none_or(|only| only == name);
+        let is_in_scope = |name: &Name| scope.only.as_ref().or(scope.touched.as_ref()).is_none_or(|only| only == name);
         for (name, host) in metadata.virtual_hosts.iter().filter(|(name, _)| is_in_scope(name)) {
             states.insert(name.clone(), self.state(host.group, Subject::Everything).await?);
         }
-        let extensions = self.operator.extensions();
-        blocking(move || Plan::of(file, scope, metadata, states, extensions)).await
+        Ok((metadata, states))
     }
 
     pub(in crate::http) async fn apply(&self, plan: Plan) -> Reply<Vec<String>> {

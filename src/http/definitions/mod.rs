@@ -1,9 +1,11 @@
 //! Definitions: everything but the messages, in RabbitMQ's file format. An invalid file must change nothing.
 
+mod changes;
 mod check;
 mod export;
 mod import;
 mod plan;
+mod prune;
 
 pub(crate) use check::check;
 pub(super) use export::export;
@@ -17,7 +19,10 @@ use crate::input::Object;
 use axum::extract::Request;
 use axum::http::header;
 use axum::response::IntoResponse;
+use changes::{Items, Mentions};
 use lockstep_protocol::machine::Subject;
+use plan::Plan;
+use prune::Pruning;
 use serde_json::json;
 
 /// Room for some 400,000 queues, each with a binding.
@@ -47,14 +52,36 @@ pub(super) async fn post(call: Call, request: Request) -> Reply {
     let body = body::read_body(request.into_body(), FILE_BYTES_MAX).await?;
     let body = boundary.map_or(Ok(None), |boundary| uploaded(&body, &boundary).map(Some))?.unwrap_or(body);
     let file = blocking(move || Object::parse(&body)).await?;
-    let scope = Scope { only, by: call.caller.internal_name().cloned(), is_restore: false };
+    let scope = Scope { only, by: call.caller.internal_name().cloned(), ..Scope::default() };
     call.confirm_rank().await?;
+    if call.flag("dry_run") || call.flag("prune") {
+        return tokio::spawn(import_and_describe(call, file, scope)).await.expect("it does not panic");
+    }
     // The import goes on if the client hangs up, so that it is not left half done.
     let api = call.api.clone();
     match tokio::spawn(async move { api.import(file, scope).await }).await.expect("it does not panic")? {
         not_honoured if not_honoured.is_empty() => done(),
         not_honoured => call.one(json!({ "not_honoured": not_honoured })),
     }
+}
+
+/// Imports, perhaps prunes, and answers with each change. A dry run only answers.
+async fn import_and_describe(call: Call, file: Object, scope: Scope) -> Reply {
+    let _turn = call.api.importing.lock().await;
+    let ((metadata, states), extensions) = (call.api.present(&scope).await?, call.api.operator.extensions());
+    let compare = move || {
+        let (before, mentions) =
+            (Items::of(&metadata, &states, scope.only.as_ref()), Mentions::of(&file.0, scope.only.as_ref()));
+        let plan = Plan::of(file, scope, metadata.clone(), states.clone(), extensions)?;
+        Reply::Ok((before.changes_to(&plan.outcome(&metadata)), plan, (before, mentions, states)))
+    };
+    let (mut changes, plan, (before, mentions, states)) = blocking(compare).await?;
+    let is_real = !call.flag("dry_run");
+    let not_honoured = if is_real { call.api.apply(plan).await? } else { plan.not_honoured };
+    if call.flag("prune") {
+        changes.extend(Pruning::new(&call, &states).run(&before, &mentions, is_real).await?);
+    }
+    call.one(json!({ "changes": changes, "not_honoured": not_honoured }))
 }
 
 /// Answers as an import would, and changes nothing.

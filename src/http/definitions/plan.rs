@@ -1,5 +1,6 @@
 //! Working out the changes that a definitions file asks for, by trying them on copies of the state.
 
+use super::changes::Items;
 use crate::http::{
     Problem, Reply, bindings, exchanges, limits, parameters, permissions, policies, queues, users, virtual_hosts,
 };
@@ -12,6 +13,7 @@ use lockstep_protocol::machine::{Metadata, QueueInfo, VirtualHost};
 use lockstep_protocol::{LogTime, Name};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 type Step = fn(&mut Plan, &Object) -> Reply<()>;
 
@@ -52,9 +54,9 @@ pub(in crate::http) struct Plan {
     pub(super) users: Vec<(Name, users::Wanted)>,
     pub(super) commands: Vec<MetadataCommand>,
     pub(super) definitions: BTreeMap<Name, Vec<Definition>>,
-    pub(super) not_honoured: Vec<String>,
-    /// The queues of the file that hold messages already, with their virtual hosts.
-    pub occupied: Vec<(Name, Name)>,
+    pub not_honoured: Vec<String>,
+    /// The queues of the file that hold messages already, with their virtual hosts and whether they are streams.
+    pub occupied: Vec<(Name, Name, bool)>,
     /// A line for each parameter that waits to be resumed.
     pub paused: Vec<String>,
     scope: Scope,
@@ -128,6 +130,26 @@ impl Plan {
         let unknown = file.keys().filter(|key| !REMARKS.contains(&key.as_str()));
         plan.not_honoured.extend(unknown.map(|key| format!("{key:?}: left out, since there is no such section")));
         Ok(plan)
+    }
+
+    /// Returns the items as they will be after the import.
+    pub(super) fn outcome(&self, before: &Metadata) -> Items {
+        let (mut metadata, mut states) = (self.metadata.clone(), self.states.clone());
+        for (name, wanted) in &self.users {
+            let old = before.users.get(name).and_then(|user| user.account.password.as_ref());
+            metadata
+                .users
+                .get_mut(name)
+                .into_iter()
+                .for_each(|user| Arc::make_mut(user).account.password = wanted.foreseen_hash(old));
+        }
+        for (host, definitions) in &self.definitions {
+            let version = metadata.placements.members.machine_version;
+            let state = states.entry(host.clone()).or_insert_with(|| VirtualHost::fresh_at(version));
+            let policies = definitions.iter().filter(|it| matches!(it, Definition::Policy { .. }));
+            policies.for_each(|policy| _ = state.define(policy.clone(), LogTime(0)));
+        }
+        Items::of(&metadata, &states, self.scope.only.as_ref())
     }
 
     fn user(&mut self, item: &Object) -> Reply<()> {
@@ -269,7 +291,7 @@ impl Plan {
         let (what, exists) =
             (format!("exchange '{name}'"), self.state(&host).topology().exchange_definition(&name).is_some());
         if self.state(&host).topology().delayed_in(&name) > 0 {
-            self.occupied.push((host.clone(), name.clone()));
+            self.occupied.push((host.clone(), name.clone(), false));
         }
         let has_plugin = self.extensions.exchange_types.iter().any(|kind| kind.as_bytes() == &*definition.kind);
         let lacks = match &definition.kind {
@@ -301,7 +323,8 @@ impl Plan {
         }
         // A stream that has given out offsets could not have the backup's.
         let is_used = |it: &&QueueInfo| it.messages() > 0 || it.stream.is_some_and(|stream| stream.next > 0);
-        self.occupied.extend(existing.as_ref().filter(is_used).map(|_| (host.clone(), name.clone())));
+        self.occupied
+            .extend(existing.as_ref().filter(is_used).map(|it| (host.clone(), name.clone(), it.stream.is_some())));
         let definition = self.metadata.virtual_hosts[&host].settings.complete(definition);
         self.define(host, &what, existing.is_some(), Definition::Queue { name, definition })
     }
@@ -383,4 +406,6 @@ pub(crate) struct Scope {
     /// Who gets permissions in the virtual hosts that are added, unless the file has permissions of its own.
     pub by: Option<Name>,
     pub is_restore: bool,
+    /// The file is known to be of this virtual host alone, so the others need not be serving.
+    pub touched: Option<Name>,
 }

@@ -75,7 +75,9 @@ pub(super) async fn all(api: &Arc<Api>, nodes: &Answers<NodeReport>, metadata: &
     }
     let (mut found, operator) = (nodes::findings(api, nodes, metadata), &api.operator);
     for (name, host) in &metadata.virtual_hosts {
-        let is_down = found.iter().any(|it| it.kind == nodes::NO_LEADER && it.vhost == Some(name.to_text()));
+        let is_down = found
+            .iter()
+            .any(|it| [nodes::NO_LEADER, nodes::ENTRY_FAILING].contains(&it.kind) && it.vhost == Some(name.to_text()));
         let read = async {
             tokio::join!(operator.look_at(host.group, Subject::Everything), operator.summary(host.group, false))
         };

@@ -11,6 +11,7 @@ use lockstep_protocol::peer::NodeReport;
 use std::time::SystemTime;
 
 pub(super) const NO_LEADER: &str = "no_leader";
+pub(super) const ENTRY_FAILING: &str = "entry_failing";
 
 /// The free space is projected from its change over this time.
 const DISK_TREND_MILLIS: u64 = 300_000;
@@ -25,7 +26,7 @@ pub(super) fn findings(api: &Api, nodes: &Answers<NodeReport>, metadata: &Metada
         let mut note =
             |severity, kind, cause: &str, step| found.push(Finding::new(severity, kind, node, cause.into(), step));
         let Some(report @ NodeReport { resources, alarms, .. }) = report else {
-            let step = "Start it again, or use `lockstep cluster remove` if it is gone for good.";
+            let step = "Start it again. If it is gone for good, remove it in the cluster's view or with `lockstep cluster remove`.";
             note(Warning, "node_down", "The node does not answer.", step);
             continue;
         };
@@ -48,6 +49,10 @@ pub(super) fn findings(api: &Api, nodes: &Answers<NodeReport>, metadata: &Metada
             let step = "Drain the longest queues, or raise --memory-limit.";
             note(Error, "memory_alarm", "The node is low on memory, so publishers are blocked.", step);
         }
+        for (plugin, cause) in &report.plugin_troubles {
+            let step = "Look for the plugin in the node's log, and at whatever it depends on.";
+            note(Warning, "plugin_unhealthy", &format!("The plugin '{plugin}' is in trouble: {cause}"), step);
+        }
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let days = report.certificate_expiry.map(|expiry| expiry.saturating_sub(now) / 86_400);
         let ending = days
@@ -66,9 +71,18 @@ pub(super) fn findings(api: &Api, nodes: &Answers<NodeReport>, metadata: &Metada
         let replicas = Vec::from_iter(
             statuses(nodes, metadata, host.group).into_iter().filter_map(|(node, it)| Some((node, it?))),
         );
+        let mut failing = nodes.iter().flat_map(|(_, report)| report).flat_map(|report| &report.failing_entries);
+        if let Some((_, index)) = failing.find(|(group, _)| *group == host.group) {
+            let cause = format!("Applying log entry {index} fails, so the virtual host keeps restarting.");
+            let step = "Set the entry aside, in the cluster's view or with `lockstep cluster set-aside`.";
+            found.push(Finding::new(Error, ENTRY_FAILING, "", cause, step).within(name));
+            continue;
+        }
         let Some((_, leader)) = replicas.iter().find(|(node, it)| it.leader.as_deref() == Some(node)) else {
-            let (cause, step) =
-                ("The virtual host has no leader.", "Start its nodes that are down. `lockstep replicas` names them.");
+            let (cause, step) = (
+                "The virtual host has no leader.",
+                "Start its nodes that are down. If they are lost, recover it in the cluster's view or with `lockstep cluster recover`.",
+            );
             found.push(Finding::new(Error, NO_LEADER, "", cause.into(), step).within(name));
             continue;
         };

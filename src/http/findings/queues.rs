@@ -58,7 +58,7 @@ fn stall_of(queue: &QueueInfo, earlier: impl Fn(&str) -> u64) -> Option<(&'stati
         (
             "messages_returning",
             cause,
-            "Browse the queue for a message with many returns, and move it or set a delivery limit.",
+            "Search the queue for a message with many returns, and move it or set a delivery limit.",
         )
     } else if acks == 0 && is_undelivered && unacked > 0 && earlier("messages_unacknowledged") > 0 {
         let cause = format!("Clients have held {unacked} messages for a minute, and acked none.");

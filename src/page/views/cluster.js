@@ -1,7 +1,8 @@
 import { get } from "../api.js";
 import { badge, card, grid, h, list, view } from "../dom.js";
 import { bytes, count, duration } from "../format.js";
-import { number, table, text } from "../table.js";
+import { actions, number, table, text } from "../table.js";
+import { clusterPanels, membership, repairButton } from "./members.js";
 
 /** @import { Item } from "../api.js" */
 
@@ -16,8 +17,10 @@ const AGREEMENTS = {
   diverged: ["bad", "✗ diverged"],
 };
 
-export async function cluster() {
-  const [nodes, groups] = await Promise.all([nodeCards(), get(["replicas"])]);
+/** @param {import("../main.js").Place} place */
+export async function cluster(place) {
+  const [nodes, groups, members] = await Promise.all([nodeCards(), get(["replicas"]), get(["cluster"])]);
+  const mayChange = place.is("administrator");
   const ofNode = (/** @type {Item} */ { node }) => ({
     title: node,
     cell: (/** @type {Item} */ group) => {
@@ -25,6 +28,7 @@ export async function cluster() {
       return replica ? standing(replica) : "";
     },
   });
+  const found = mayChange ? await get(["findings"], { page: "1", page_size: "500" }) : { items: [] };
   const columns = [
     { title: "Virtual host", cell: (/** @type {Item} */ group) => group.vhost ?? h("em", {}, "Users and settings") },
     ...groups[0].replicas.map(ofNode),
@@ -32,8 +36,15 @@ export async function cluster() {
       title: "Replicas",
       cell: (/** @type {Item} */ group) => h("span", { title: group.verdict }, badge(...AGREEMENTS[group.agreement])),
     },
+    actions(({ vhost }) => found.items.filter((/** @type {Item} */ it) => it.vhost === vhost).map(repairButton)),
   ];
-  return view("Cluster", nodes, card("Who leads, who lags, and whether they agree", table(groups, columns)));
+  return view(
+    "Cluster",
+    nodes,
+    membership(members, mayChange),
+    card("Who leads, who lags, and whether they agree", table(groups, columns)),
+    mayChange && clusterPanels(members, groups),
+  );
 }
 
 export async function nodeCards() {

@@ -1,77 +1,101 @@
 import { get, request } from "../api.js";
-import { address, card, grid, h, link, list, view } from "../dom.js";
-import { add, dangerButton, hostField, named, object, panel } from "../form.js";
-import { count, features, settings } from "../format.js";
-import { pagedTable, table, text } from "../table.js";
-import { publishPanel } from "./messages.js";
+import { history, ranges, rates } from "../chart.js";
+import { address, card, grid, h, link, list, tabs, view } from "../dom.js";
+import { add, dangerButton, hostField, named, object, panel, typed } from "../form.js";
+import { count, features, rate, settings } from "../format.js";
+import { number, pagedTable, text } from "../table.js";
+import { BINDINGS_SHOWN_MAX, bindings, bindPanel, DEFAULT, exchangeLink } from "./bindings.js";
+import { publishPanel } from "./publish.js";
+import { routing } from "./routing.js";
 
 /** @import { Item } from "../api.js" */
-/** @import { Column } from "../table.js" */
+/** @import { Field } from "../form.js" */
+/** @import { Place } from "../main.js" */
 
-/** What the API calls the exchange with no name. */
-const DEFAULT = "amq.default";
-
-/** @type {Column[]} */
+/** @type {import("../table.js").Column[]} */
 const COLUMNS = [
   { title: "Name", cell: (exchange) => exchangeLink(exchange.vhost, exchange.name), sort: "name" },
   text("Virtual host", "vhost"),
   text("Type", "type"),
   { title: "Features", cell: features },
   text("Policy", "policy"),
+  number("Delayed", "messages_delayed"),
+  {
+    title: "In / s",
+    cell: (it) => rate(it, "publish_in"),
+    isNumber: true,
+    sort: "message_stats.publish_in_details.rate",
+  },
+  {
+    title: "Out / s",
+    cell: (it) => rate(it, "publish_out"),
+    isNumber: true,
+    sort: "message_stats.publish_out_details.rate",
+  },
 ];
 
-/** @type {Column[]} */
-const BINDINGS = [
-  { title: "From", cell: (binding) => exchangeLink(binding.vhost, binding.source) },
-  { title: "To", cell: (it) => link([`${it.destination_type}s`, it.vhost, it.destination], it.destination) },
-  { title: "Key", cell: (binding) => `${binding.routing_key} ${settings(binding.arguments)}` },
-  { title: "", cell: (binding) => binding.source && unbindButton(binding), isNumber: true },
+/** @type {Field[]} */
+const ARGUMENTS = [
+  { name: "alternate-exchange", label: "Alternate exchange" },
+  {
+    name: "x-delayed-type",
+    label: "How x-delayed-message routes",
+    choices: ["", "direct", "fanout", "topic", "headers"],
+  },
 ];
 
-const BINDINGS_SHOWN_MAX = 500;
-
-const TYPES = [
-  ...["direct", "fanout", "topic", "headers"],
-  ...["x-consistent-hash", "x-modulus-hash", "x-random", "x-local-random", "x-recent-history"],
-];
-
-/** @param {import("../main.js").Place} place */
+/** @param {Place} place */
 export async function exchanges(place) {
-  if (place.path.length > 2) return one(place.path[1], place.path[2]);
-  const [listed, hosts] = await Promise.all([pagedTable("exchanges", COLUMNS, place), get(["vhosts"])]);
+  if (place.path.length > 2) return one(place);
+  const [listed, rights, { exchange_types: types }] = await Promise.all([
+    pagedTable("exchanges", COLUMNS, place),
+    get(["rights"]),
+    get(["overview"], { columns: "exchange_types" }),
+  ]);
+  const hosts = rights.filter((/** @type {Item} */ it) => it.configure);
+  /** @type {Field[]} */
   const fields = [
     hostField(hosts),
     { name: "name", label: "Name", isRequired: true },
-    { name: "type", label: "Type", choices: TYPES },
-    { name: "options", label: "Arguments, in JSON", example: '{"alternate-exchange": "unrouted"}' },
+    { name: "type", label: "Type", choices: types.map((/** @type {Item} */ it) => it.name) },
+    ...ARGUMENTS,
+    { name: "arguments", label: "Other arguments, in JSON", example: '{"hash-header": "user"}' },
+    { name: "internal", label: "Internal, so no client publishes to it", type: "checkbox" },
+    { name: "auto_delete", label: "Delete it with its last binding", type: "checkbox" },
   ];
-  const adder = panel("Add an exchange", "Add", fields, async ({ vhost, name, type, options }) => {
-    const [path, exchange] = [
+  const adder = panel("Add an exchange", "Add", fields, async ({ vhost, name, type, ...values }) => {
+    const [path, given] = [
       ["exchanges", vhost, name],
-      { type, durable: true, arguments: object("Arguments", options) },
+      { ...object("arguments", values.arguments), ...typed(ARGUMENTS, values) },
     ];
+    const exchange = {
+      type,
+      durable: true,
+      internal: "internal" in values,
+      auto_delete: "auto_delete" in values,
+      arguments: given,
+    };
     return link(path, await add(named("exchange", name, vhost), path, exchange));
   });
-  return view("Exchanges", listed, adder);
+  return view("Exchanges", listed, hosts.length > 0 && adder);
 }
 
-/** @param {string} title @param {Item[]} all */
-export function bindings(title, all, total = all.length) {
-  const shown = all.slice(0, BINDINGS_SHOWN_MAX);
-  return card(
-    title,
-    table(shown, BINDINGS),
-    total > shown.length && h("p", { class: "quiet" }, `And ${total - shown.length} more.`),
-  );
+/** @param {Place} place */
+async function one(place) {
+  const [path, [, , name, part]] = [place.path.slice(0, 3), place.path];
+  const title = name === DEFAULT ? "The default exchange" : `Exchange ${name}`;
+  const top = tabs(place.path, { Overview: path, Routing: [...path, "routing"] });
+  return view(title, top, await (part === "routing" ? routing(place) : summary(place)));
 }
 
-/** @param {string} vhost @param {string} name */
-async function one(vhost, name) {
-  const path = ["exchanges", vhost, name];
-  const [exchange, outward, inward] = await Promise.all([
-    get(path),
+/** @param {Place} place */
+async function summary(place) {
+  const [path, [, vhost, name]] = [place.path, place.path];
+  const [exchange, outward, inward, [may]] = await Promise.all([
+    get(path, history(place)),
     get([...path, "bindings", "source"], { page: "1", page_size: String(BINDINGS_SHOWN_MAX) }),
     get([...path, "bindings", "destination"]),
+    get(["rights", vhost, name]),
   ]);
   const facts = list({
     "Virtual host": vhost,
@@ -79,49 +103,27 @@ async function one(vhost, name) {
     Features: features(exchange),
     Arguments: settings(exchange.arguments),
     Policy: exchange.policy,
-    ...(exchange.messages_delayed > 0 && { "Delayed messages": count(exchange.messages_delayed) }),
+    ...(exchange.type === "x-delayed-message" && { "Delayed messages": count(exchange.messages_delayed) }),
   });
   const loss = () =>
     get(path).then((now) =>
       now.messages_delayed > 0 ? `, with its ${count(now.messages_delayed)} delayed messages` : "",
     );
   const remove = () => request("DELETE", path).then(() => location.assign(address(["exchanges"])));
-  const fields = [
-    { name: "queue", label: "Queue", isRequired: true },
-    { name: "key", label: "Routing key" },
-    { name: "options", label: "Arguments, in JSON" },
-  ];
-  const bind = panel("Bind a queue", "Bind", fields, async ({ queue, key, options }) => {
-    const binding = { routing_key: key, arguments: object("Arguments", options) };
-    return request("POST", ["bindings", vhost, "e", name, "q", queue], binding).then(() => "Bound.");
-  });
-  return view(
-    name === DEFAULT ? "The default exchange" : `Exchange ${name}`,
+  const mayDelete = may.configure && !name.startsWith("amq.");
+  return [
+    exchange.message_stats && ranges(place),
+    exchange.message_stats && rates(exchange.message_stats, { In: "publish_in", Out: "publish_out" }),
     grid(
       card(
         "Settings",
         facts,
-        !name.startsWith("amq.") && h("p", {}, dangerButton("Delete", named("exchange", name, vhost), remove, loss)),
+        mayDelete && h("p", {}, dangerButton("Delete", named("exchange", name, vhost), remove, loss)),
       ),
-      bindings("Bindings to it", inward),
+      bindings("Bindings to it", inward, may.write),
     ),
-    bindings("Bindings from it", outward.items, outward.total_count),
-    name !== DEFAULT && bind,
-    publishPanel(vhost, name),
-  );
-}
-
-/** @param {string} vhost @param {string} name */
-function exchangeLink(vhost, name) {
-  return link(["exchanges", vhost, name || DEFAULT], name || "(default)");
-}
-
-/** @param {Item} binding */
-function unbindButton({ vhost, source, destination_type, destination, routing_key, properties_key }) {
-  const path = ["bindings", vhost, "e", source, destination_type[0], destination, properties_key];
-  return dangerButton(
-    "Unbind",
-    `${destination} by the key "${routing_key}" from ${named("exchange", source, vhost)}`,
-    () => request("DELETE", path),
-  );
+    bindings("Bindings from it", outward.items, may.read, outward.total_count),
+    may.read && name !== DEFAULT && bindPanel(vhost, { exchange: name }),
+    may.write && !exchange.internal && publishPanel(vhost, name),
+  ];
 }

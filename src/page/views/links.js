@@ -1,8 +1,8 @@
 import { get, request } from "../api.js";
-import { badge, card, h, view } from "../dom.js";
-import { addOrReplace, dangerButton, hostField, named, object, panel } from "../form.js";
+import { badge, h, view } from "../dom.js";
+import { addOrReplace, dangerButton, hostField, named, object, panel, typed } from "../form.js";
 import { count } from "../format.js";
-import { table, text } from "../table.js";
+import { pagedTable, text } from "../table.js";
 
 /** @import { Item } from "../api.js" */
 /** @import { Column } from "../table.js" */
@@ -17,23 +17,46 @@ const COLUMNS = [
   { title: "From", cell: (link) => end(link.src_queue ?? link.src_exchange, link.src_uri) },
   { title: "To", cell: (link) => end(link.dest_queue ?? link.dest_exchange, link.dest_uri) },
   text("Node", "node"),
-  { title: "State", cell: (link) => badge(link.state === "running" ? "good" : "bad", link.state) },
+  { title: "State", cell: state, isText: true, sort: "state" },
   { title: "Lag", cell: (link) => (typeof link.lag === "number" ? count(link.lag) : ""), isNumber: true },
   { title: "Forwarded", cell: (link) => count(link.forwarded ?? 0), isNumber: true },
-  text("Last error", "last_error"),
 ];
 
 /** @param {import("../main.js").Place} place */
 export async function links(place) {
   const mayChange = place.is("policymaker");
-  const [hosts, all] = await Promise.all([get(["vhosts"]), get(["links"])]);
   const columns = mayChange ? [...COLUMNS, { title: "", cell: actions, isNumber: true }] : COLUMNS;
-  return view("Links", card("", table(all, columns)), mayChange && setter(hosts));
+  const [hosts, listed] = await Promise.all([get(["vhosts"]), pagedTable("links", columns, place)]);
+  return view("Links", listed, mayChange && [shovelPanel(hosts), setter(hosts)]);
+}
+
+/** @param {Item} link */
+function state({ state, last_error: error }) {
+  const shown = badge(state === "running" ? "good" : state === "unused" ? "quiet" : "bad", state);
+  const note = state === "unused" ? "No policy uses this upstream." : error && `Last error: ${error}`;
+  return h("div", {}, shown, note && h("div", { class: state === "failed" ? "bad" : "quiet" }, note));
+}
+
+/** @param {Item[]} hosts */
+function shovelPanel(hosts) {
+  const example = "amqp:// for this virtual host";
+  const ends = [
+    { name: "src-uri", label: "From the broker", example },
+    { name: "src-queue", label: "From the queue", isRequired: true },
+    { name: "dest-uri", label: "To the broker", example },
+    { name: "dest-queue", label: "To the queue", isRequired: true },
+  ];
+  const fields = [hostField(hosts), { name: "name", label: "Name", isRequired: true }, ...ends];
+  return panel("Add a shovel between two queues", "Add", fields, ({ vhost, name, ...values }) => {
+    const own = `amqp:///${encodeURIComponent(vhost)}`;
+    const value = { "src-uri": own, "dest-uri": own, ...typed(ends, values) };
+    return addOrReplace(named("shovel", name, vhost), ["parameters", "shovel", vhost, name], { value });
+  });
 }
 
 /** @param {string | undefined} name @param {string | undefined} uri */
 function end(name, uri) {
-  return h("div", {}, name, h("div", { class: "quiet" }, uri));
+  return h("div", {}, name, h("div", { class: "quiet wraps" }, uri));
 }
 
 /** @param {Item} link */
@@ -61,6 +84,6 @@ function setter(hosts) {
     { name: "value", label: "Settings, in JSON", type: "lines", example, isRequired: true },
   ];
   return panel("Set a link", "Set", fields, async ({ vhost, kind, name, value }) =>
-    addOrReplace(named(kind, name, vhost), ["parameters", kind, vhost, name], { value: object("Settings", value) }),
+    addOrReplace(named(kind, name, vhost), ["parameters", kind, vhost, name], { value: object("value", value) }),
   );
 }

@@ -1,11 +1,10 @@
-// What the view of a stream has in the place of a queue's counts, consumers and messages.
+// What the view of a stream has in the place of a queue's counts and consumers.
 
-import { get } from "../api.js";
+import { request } from "../api.js";
 import { badge, card, figures, h } from "../dom.js";
-import { panel } from "../form.js";
+import { dangerButton, panel } from "../form.js";
 import { bytes, count } from "../format.js";
-import { number, table, text } from "../table.js";
-import { messageBlock, SHOWN_BYTES_MAX } from "./messages.js";
+import { actions, number, table, text } from "../table.js";
 
 /** @import { Item } from "../api.js" */
 /** @import { Column } from "../table.js" */
@@ -27,8 +26,8 @@ const PRODUCERS = [text("Name", "name"), number("Last publishing id", "sequence"
 /** The most rows in a table of names, which clients may store by the thousand. */
 const NAMES_MAX = 200;
 
-/** @param {Item} stream */
-export function streamParts(stream) {
+/** @param {Item} stream @param {Item} may The user's rights. */
+export function streamParts(stream, may) {
   const totals = figures({
     Messages: count(stream.messages),
     Size: bytes(stream.stream_bytes),
@@ -41,28 +40,23 @@ export function streamParts(stream) {
     const rest = rows.length > NAMES_MAX && h("p", { class: "quiet" }, `And ${count(rows.length - NAMES_MAX)} more.`);
     return card(title, table(rows.slice(0, NAMES_MAX), columns), rest);
   };
-  const readers = [
-    card("Readers", table(stream.consumer_details, READERS)),
-    names("Stored offsets", stream.stored_offsets, STORED_OFFSETS),
-    names("Named producers", stream.producers, PRODUCERS),
-  ];
-  return { totals, readers, browse: browsePanel(stream.vhost, stream.name) };
-}
-
-/** @param {string} vhost @param {string} stream */
-function browsePanel(vhost, stream) {
+  const path = ["queues", stream.vhost, stream.name, "offsets"];
+  const forget = actions(({ name }) => [
+    may.read && dangerButton("Delete", `the stored offset ${name}`, () => request("DELETE", [...path, name])),
+  ]);
   /** @type {import("../form.js").Field[]} */
   const fields = [
-    { name: "from", label: "From: first, last, an offset, an age such as 1h, or a date and time", value: "first" },
-    { name: "count", label: "How many to show", type: "number", value: "10", isRequired: true },
+    { name: "name", label: "The reader's name", isRequired: true },
+    { name: "offset", label: "The last offset that it has read", type: "number", isRequired: true },
   ];
-  const show = async (/** @type {Record<string, string>} */ { from, count }) => {
-    const time = /^\d{4}-/.test(from) && Date.parse(from);
-    const query = { from: time ? `@${Math.floor(time / 1000)}` : from, count, truncate: String(SHOWN_BYTES_MAX) };
-    const blocks = (await get(["queues", vhost, stream, "messages"], query)).map((/** @type {Item} */ message) =>
-      messageBlock(message, [`Offset ${message.offset}`, new Date(message.appended_at).toLocaleString()]),
-    );
-    return blocks.length > 0 ? h("div", {}, blocks) : "The stream has no message from there on.";
-  };
-  return panel("Browse messages", "Show", fields, show, true);
+  const store = panel("Set a stored offset", "Set", fields, ({ name, offset }) =>
+    request("PUT", [...path, name], { offset }).then(() => `The offset of ${name} is ${offset}.`),
+  );
+  const clients = [
+    card("Readers", table(stream.consumer_details, READERS)),
+    names("Stored offsets", stream.stored_offsets, [...STORED_OFFSETS, forget]),
+    may.read && store,
+    names("Named producers", stream.producers, PRODUCERS),
+  ];
+  return { totals, clients };
 }

@@ -9,9 +9,9 @@ pub use set_aside::set_aside;
 use crate::bodies::sorted;
 use crate::data_dir::{IDENTITY, UNFINISHED, group_of, group_path, lock};
 use crate::error::At;
-use crate::{DataDir, Disk, Error, Identity, Result, SEGMENT_BYTES_DEFAULT, small_file};
+use crate::{DataDir, Disk, Error, Identity, Result, SEGMENT_BYTES_DEFAULT, Snapshot, Store, small_file};
 use group_files::{GroupFiles, unless_damaged};
-use lockstep_protocol::log::{Members, Profile};
+use lockstep_protocol::log::{Configuration, Members, Profile};
 use lockstep_protocol::machine::{Effects, Machine};
 use lockstep_protocol::message::MessageRef;
 use lockstep_protocol::{GroupId, Incarnation, Name, NodeId};
@@ -111,11 +111,39 @@ pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, mode: RepairMode) -
     disk.create_directory(into).and_then(|()| disk.create(&marker)).and_then(|_| disk.sync_directory(into)).at(into)?;
     let copy = DataDir::open_unchecked(disk.clone(), into, identity.clone(), SEGMENT_BYTES_DEFAULT)?;
     copy.update_identity(|saved| saved.members = identity.members.clone())?;
-    replayed.iter_mut().try_for_each(|(salvaged, files)| save(salvaged, files, &copy))?;
+    for (salvaged, files) in &mut replayed {
+        let group = salvaged.group;
+        save(salvaged, files, |founders, snapshot| Ok(copy.open_group(group, founders, snapshot)?.0))?;
+    }
     copy.close();
     disk.remove(&marker).and_then(|()| disk.sync_directory(into)).at(into)?;
     Ok((identity, replayed.into_iter().map(|(salvaged, _)| salvaged).collect()))
 }
+
+/// Salvages a Raft group of the directory into the store that `open` gives, with the node as its only member.
+pub(crate) fn copy_group(
+    disk: &dyn Disk,
+    path: &Path,
+    group: GroupId,
+    identity: &Identity,
+    open: impl Open,
+) -> Result<()> {
+    let mut files = GroupFiles::survey(disk, &group_path(path, group))?;
+    let mut salvaged = replay(group, &mut files, identity)?;
+    salvaged.state.give_to(identity.id);
+    save(&mut salvaged, &mut files, open)?;
+    let (index, holes, lost) =
+        (files.last_index, salvaged.lost_entries.len(), salvaged.lost_messages.values().sum::<u64>());
+    tracing::warn!(
+        "recovered group {group} up to entry {index}, with {holes} holes in its log and {lost} damaged messages"
+    );
+    Ok(())
+}
+
+/// Opens a store, with its founders if it is new, or with a snapshot to install.
+pub(crate) trait Open: Fn(Option<Configuration>, Option<Snapshot>) -> Result<Arc<Store>> {}
+
+impl<F: Fn(Option<Configuration>, Option<Snapshot>) -> Result<Arc<Store>>> Open for F {}
 
 fn replay(group: GroupId, files: &mut GroupFiles, identity: &Identity) -> Result<Salvaged> {
     let mut state = files.checkpoint.take().unwrap_or_else(|| Machine::new(group));
@@ -159,9 +187,9 @@ fn replay(group: GroupId, files: &mut GroupFiles, identity: &Identity) -> Result
 }
 
 /// Writes the salvaged state and its messages into the copy, as a snapshot.
-fn save(salvaged: &mut Salvaged, files: &mut GroupFiles, copy: &DataDir) -> Result<()> {
+fn save(salvaged: &mut Salvaged, files: &mut GroupFiles, open: impl Open) -> Result<()> {
     let live = sorted(salvaged.state.live_messages());
-    let (store, _) = copy.open_group(salvaged.group, Some(salvaged.state.configuration().clone()), None)?;
+    let store = open(Some(salvaged.state.configuration().clone()), None)?;
     let (mut parts, mut lost) = (Vec::new(), BTreeSet::new());
     let (mut messages, mut bytes) = (Vec::new(), 0);
     for neighbours in live.chunk_by(|left, right| left.index == right.index) {
@@ -184,6 +212,7 @@ fn save(salvaged: &mut Salvaged, files: &mut GroupFiles, copy: &DataDir) -> Resu
     if let Some(host) = salvaged.state.host_mut() {
         salvaged.lost_messages = host.drop_lost(|message| lost.contains(&message));
     }
-    let snapshot = crate::Snapshot::of(store.write_checkpoint(&salvaged.state)?, parts);
-    copy.open_group(salvaged.group, None, Some(snapshot)).map(drop)
+    let snapshot = Snapshot::of(store.write_checkpoint(&salvaged.state)?, parts);
+    store.close();
+    open(None, Some(snapshot)).map(|store| drop(store.close()))
 }

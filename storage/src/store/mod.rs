@@ -73,7 +73,7 @@ impl Store {
     }
 
     /// Returns the bytes of the sealed segments, and of the checkpoint.
-    pub(crate) fn size(&self) -> (u64, u64) {
+    pub fn size(&self) -> (u64, u64) {
         let manifest = self.manifest();
         (manifest.parts.iter().map(|part| part.bytes).sum(), manifest.base.map_or(0, |base| base.info.len))
     }

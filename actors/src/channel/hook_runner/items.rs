@@ -129,7 +129,7 @@ fn read_records(part: &Bytes, mut records: Records, items: &mut Vec<Item>) {
                 continue;
             }
             Record::Enqueue(_) | Record::Amendment(_) => Content::Moved(part.slice_ref(bytes)),
-            Record::Command(_) | Record::DeadLetter(_) | Record::Own(_) | Record::Rewrite(_) => {
+            Record::Command(_) | Record::DeadLetter(_) | Record::Own(_) | Record::Rewrite(_) | Record::Restore(_) => {
                 unreachable!("a channel writes only its own records")
             }
         };

@@ -12,6 +12,7 @@ use super::{Client, Role};
 use crate::runtime::{Address, Behaviour, Permit, spawn};
 use crate::shared::hooks::Principal;
 use crate::shared::mailboxes::ToChannel;
+use crate::shared::plugin_router::PluginRouter;
 use crate::shared::replica::Batch;
 use items::Item;
 use lockstep_protocol::log::{ChannelCommand, Sender, put_command, put_sender};
@@ -44,7 +45,9 @@ struct HookRunner {
     waiting: Arc<Mutex<Waiting>>,
     /// The sender as of the last record that was written.
     sender: Sender,
-    exchanges: exchanges::Exchanges,
+    router: PluginRouter,
+    /// The hook runner has submitted a change of topology that this node may not have applied.
+    is_behind: bool,
     /// How many transactions the channel has submitted.
     transactions: u64,
     has_ended: bool,
@@ -63,7 +66,8 @@ impl HookRunnerHandle {
         let address = spawn(Some(&supervisor), move |myself| HookRunner {
             principal: Principal::new(&client.login.user, &client.login.virtual_host, role.remote()),
             waiting: shared,
-            exchanges: Default::default(),
+            router: PluginRouter::default(),
+            is_behind: false,
             transactions: 0,
             has_ended: false,
             client,
@@ -109,7 +113,7 @@ impl Behaviour for HookRunner {
         for run in items.chunk_by_mut(|earlier, later| !earlier.changes_routes() || later.changes_routes()) {
             self.route(run).await;
             self.submit(run).await;
-            self.exchanges.is_behind |= run.last().is_some_and(Item::changes_routes);
+            self.is_behind |= run.last().is_some_and(Item::changes_routes);
         }
         self.client.submit(Batch::default().guarded(permits));
     }

@@ -8,7 +8,6 @@ use crate::channel::{Client, Role};
 use crate::shared::hooks::{Access, BATCH_MAX, Need, Publish, Resource};
 use crate::shared::mailboxes::ToChannel;
 use bytes::Bytes;
-use lockstep_protocol::Name;
 use lockstep_protocol::machine::Machine;
 use std::collections::BTreeMap;
 
@@ -108,7 +107,7 @@ impl HookRunner {
     /// Returns the message as a plugin has left it.
     pub(super) fn verdict_on(&self, answer: Result<Publish, impl ToString>, plugin: &str) -> Result<Bytes, Refusal> {
         let publish = answer.map_err(|error| Refusal::Unanswered(error.to_string()))?;
-        refusal_of(&publish, plugin)?;
+        publish.verdict(plugin).map_err(Refusal::Refused)?;
         let is_invalid = |error| Refusal::Refused(format!("the plugin '{plugin}' made the message invalid: {error}"));
         publish.into_stored(self.client.context.settings.message_bytes_max).map_err(is_invalid)
     }
@@ -133,11 +132,6 @@ impl HookRunner {
             }
         }
     }
-}
-
-pub(super) fn refusal_of(publish: &Publish, plugin: &str) -> Result<(), Refusal> {
-    let cause = |reason: &str| format!("the plugin '{plugin}' refused the message: {}", Name::from(reason));
-    publish.refusal.as_deref().map_or(Ok(()), |reason| Err(Refusal::Refused(cause(reason))))
 }
 
 fn take_reply(item: &mut Item) -> Option<Bytes> {

@@ -1,12 +1,14 @@
-//! This node's membership of its cluster: joining, keeping its profile up to date, and draining.
+//! This node's membership of its cluster: joining, keeping its profile up to date, balancing and draining.
 //!
 //! The list of members that a node knows is only ever replaced by one of a later revision.
 
 mod applicants;
+mod balancer;
 mod drain;
 mod membership_reporter;
 
 pub(crate) use applicants::{answer_inquiry, consider_applicant};
+pub(crate) use balancer::balance;
 pub(crate) use drain::{set_drained, transfer_leadership};
 pub(crate) use membership_reporter::report_membership;
 

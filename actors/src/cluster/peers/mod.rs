@@ -10,6 +10,7 @@ mod generations;
 mod handshake;
 mod questions;
 mod receive;
+mod reports;
 
 pub(crate) use dial::{call, keep_connected};
 pub(crate) use founding::{await_founders, become_member};

@@ -2,15 +2,14 @@
 //!
 //! A question or its answer may be lost, so whoever asks sets a time limit.
 
+use super::reports::{describe_connections, describe_node};
 use crate::shared::context::Context;
 use crate::shared::mailboxes::ToClient;
-use crate::shared::replica::{FetchRequest, Replica};
+use crate::shared::replica::FetchRequest;
 use bytes::Bytes;
 use lockstep_protocol::archive::{Decode, Encode};
-use lockstep_protocol::log::Counted;
-use lockstep_protocol::peer::{ConnectionReport, Frame, Head, NodeReport, Question};
+use lockstep_protocol::peer::{Frame, Head, Question};
 use lockstep_protocol::{Cause, GroupId, NodeId};
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::oneshot;
@@ -107,49 +106,4 @@ async fn answer_for_node(context: &Arc<Context>, question: Question) -> Vec<u8> 
             ().encode()
         }
     }
-}
-
-fn describe_node(context: &Context) -> NodeReport {
-    let tls = context.settings.tls.as_deref();
-    let readers_of = |replica: Arc<Replica>| {
-        replica.streams.count_readers().into_iter().map(move |(stream, readers)| ((replica.group, stream), readers))
-    };
-    NodeReport {
-        readers: context.replicas().into_iter().flat_map(readers_of).collect(),
-        certificate_expiry: tls
-            .and_then(|tls| Some(tls.expiry()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs())),
-        certificate_alarm: tls.and_then(|tls| tls.alarm()),
-        version: env!("CARGO_PKG_VERSION").into(),
-        process_id: std::process::id(),
-        uptime_millis: context.started.elapsed().as_millis() as u64,
-        resources: *context.alarms.resources.lock(),
-        alarms: context.alarms.of(context.id),
-        is_drained: context.is_drained(),
-        relayed: context.relayed_clients.relayed.read(BTreeMap::len) as u64,
-        connections: context.client_table.count(Counted::Connections),
-        connections_max: context.settings.connections_max as u64,
-        channels: context.client_table.count(Counted::Channels),
-        listeners: context.settings.listeners.clone(),
-        traffic: context.meters.traffic(),
-        process: *context.meters.process.lock(),
-        replicas: context.replicas().iter().map(|replica| (replica.group, replica.status())).collect(),
-    }
-}
-
-async fn describe_connections(context: &Context, with_channels: bool) -> Vec<ConnectionReport> {
-    let ask = |listed: crate::shared::context::Listed| {
-        let (asker, answer) = oneshot::channel();
-        let _ = listed.inbox.send(ToClient::Describe { with_channels, asker });
-        answer
-    };
-    let pending = Vec::from_iter(context.client_table.connections().into_iter().map(ask));
-    let mut reports = Vec::new();
-    for answer in pending {
-        let Ok((mut report, channels)) = answer.await else { continue };
-        for channel in channels {
-            report.channels.extend(channel.await);
-        }
-        reports.push(report);
-    }
-    reports
 }

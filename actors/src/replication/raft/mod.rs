@@ -134,6 +134,7 @@ impl Driver {
             ToRaft::Tick => self.tick(),
             ToRaft::FastElection => self.take_election_turn(),
             ToRaft::Deadline => self.on_deadline(),
+            ToRaft::AdvanceClock(millis) => self.clock.set(self.clock.now().plus(millis)),
             ToRaft::Submit(batch) => self.take_batch(batch),
             ToRaft::WaitOver => self.proposer.end_wait(),
             ToRaft::Housekeeping(command) => self.propose_housekeeping(command),

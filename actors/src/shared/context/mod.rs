@@ -33,6 +33,7 @@ pub(crate) struct Context {
     /// Turns at opening a Raft group, and at checkpoints. Many at once would leave no thread for the logs' syncs.
     pub opening: Semaphore,
     pub housekeeping: Semaphore,
+    pub searches: Semaphore,
     pub id: NodeId,
     /// The latest list of members that this node has heard of, which may be ahead of its cluster metadata.
     pub members: Watched<Arc<Members>>,
@@ -66,6 +67,8 @@ pub(crate) struct Directory {
     pub replicas: BTreeMap<GroupId, Arc<Replica>>,
     /// The replicas that have met something which this release cannot read, each with what to tell its clients.
     pub stopped: BTreeMap<GroupId, String>,
+    /// The entry at which a replica has failed twice in a row. It may have got past that since.
+    pub failing_entries: BTreeMap<GroupId, u64>,
     pub is_stopping: bool,
 }
 

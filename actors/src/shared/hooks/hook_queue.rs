@@ -29,6 +29,8 @@ pub(crate) struct SlotState {
     pub answered: u64,
     /// The node is stopping, and waits for the plugin no longer.
     pub is_closed: bool,
+    /// Why the plugin is down, or what it has reported.
+    pub trouble: Option<String>,
 }
 
 pub(crate) struct HookQueue<T> {
@@ -155,6 +157,8 @@ pub(crate) enum ToHost {
     Start,
     /// Some hook may have a call waiting.
     Work,
+    /// The guard is dropped once the plugin's stop hook has ended.
+    Stop(oneshot::Sender<()>),
 }
 
 /// The most threads for one plugin. It uses one at a time, and the rest are those that its earlier runs still block.

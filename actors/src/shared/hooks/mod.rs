@@ -23,7 +23,7 @@ pub(crate) use parameter::Component;
 pub use parameter::{Objection, Parameter};
 pub use publish::Publish;
 pub use reports::Report;
-pub use route::{Binding, ExchangeInfo, Route};
+pub use route::{Binding, ExchangeBinding, ExchangeInfo, Route};
 
 use crate::runtime::Watched;
 use lockstep_protocol::GroupId;
@@ -81,6 +81,26 @@ impl Plugins {
     pub fn on_service(&self, group: GroupId) {
         if !self.served.lock().insert(group) {
             self.announce(Some(group), || EventKind::Missed { count: None });
+        }
+    }
+
+    /// Each plugin that is down or has reported trouble, with the cause.
+    pub fn troubles(&self) -> Vec<(String, String)> {
+        self.slots
+            .iter()
+            .filter_map(|slot| Some((slot.name.into(), slot.state.read(|it| it.trouble.clone())?)))
+            .collect()
+    }
+
+    /// Calls the stop hook of each plugin that is running, and waits for as long as its hooks may take.
+    pub async fn stop(&self) {
+        let ask = |slot: &Arc<PluginSlot>| {
+            let (guard, stopped) = tokio::sync::oneshot::channel();
+            slot.state.read(|state| state.address.as_ref().map(|address| address.send(ToHost::Stop(guard))));
+            tokio::time::timeout(slot.timeout(), stopped)
+        };
+        for stopped in Vec::from_iter(self.slots.iter().map(ask)) {
+            let _ = stopped.await;
         }
     }
 

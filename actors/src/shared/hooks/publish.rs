@@ -16,7 +16,7 @@ pub struct Publish {
     /// The exchange and the key, if they have been changed.
     address: Option<(String, String)>,
     is_changed: bool,
-    pub(crate) refusal: Option<String>,
+    refusal: Option<String>,
     place: usize,
 }
 
@@ -24,6 +24,14 @@ impl Publish {
     pub(crate) fn new(principal: Arc<Principal>, stored: Bytes) -> Self {
         let message = Message::stored_in(&stored, &parse(&stored));
         Self { principal, stored, message, address: None, is_changed: false, refusal: None, place: 0 }
+    }
+
+    /// Fails with what to tell the publisher, if the plugin has refused the message.
+    pub(crate) fn verdict(&self, plugin: &str) -> Result<(), String> {
+        let cause = |reason: &str| {
+            format!("the plugin '{plugin}' refused the message: {}", lockstep_protocol::Name::from(reason))
+        };
+        self.refusal.as_deref().map_or(Ok(()), |reason| Err(cause(reason)))
     }
 
     /// The name under which the client logged in. The embedding application and plugins have none.

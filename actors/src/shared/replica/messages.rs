@@ -49,6 +49,8 @@ pub(crate) enum ToRaft {
     FastElection,
     /// The machine's next deadline may have come.
     Deadline,
+    /// An application's test skips this many milliseconds.
+    AdvanceClock(u64),
     /// Goes to the back of the mailbox, so that all that is waiting shares one round.
     Flush,
     Submit(Batch),

@@ -59,6 +59,7 @@ pub(crate) struct Replica {
     pub version: Watched<u32>,
     /// The entry that is being applied, or zero.
     pub applying: AtomicU64,
+    pub applied_bytes: AtomicU64,
     pub leads: AtomicBool,
     pub has_trace_bindings: AtomicBool,
     pub majority: Mutex<Majority>,
@@ -123,6 +124,7 @@ impl Replica {
             applied: Watched::default(),
             version: Watched::default(),
             applying: AtomicU64::new(0),
+            applied_bytes: AtomicU64::new(0),
             leads: false.into(),
             routed: Mutex::default(),
             has_trace_bindings: false.into(),
@@ -212,10 +214,16 @@ impl Replica {
         }
     }
 
+    /// Like [`Self::load_bodies`], but leaves the cache to the consumers.
+    pub fn peek_bodies(&self, span: Span) -> Result<Option<Bodies>, Error> {
+        self.cache.bodies(span).map_or_else(|| self.store.bodies(span), |cached| Ok(Some(cached)))
+    }
+
     pub fn status(&self) -> Status {
         let (is_serving, applied) = (self.is_serving(), self.applied.read(|applied| *applied));
         let machine_version = self.version.read(|version| *version);
-        Status { is_serving, applied, machine_version, ..self.status.lock().clone() }
+        let (applied_bytes, stored_bytes) = (self.applied_bytes.load(Ordering::Relaxed), self.store.size().0);
+        Status { is_serving, applied, machine_version, applied_bytes, stored_bytes, ..self.status.lock().clone() }
     }
 
     /// Resolves once this index has been applied, which it may never be.

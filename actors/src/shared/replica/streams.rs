@@ -72,8 +72,7 @@ impl Replica {
         for chunk in chunks {
             let span = chunk.records.span();
             if bodies.as_ref().is_none_or(|bodies| !bodies.covers(span)) {
-                // What is read here is not cached, since the cache belongs to the consumers.
-                bodies = self.cache.bodies(span).map_or_else(|| self.store.bodies(span), |cached| Ok(Some(cached)))?;
+                bodies = self.peek_bodies(span)?;
             }
             let Some(records) = bodies.as_ref().and_then(|bodies| bodies.get(chunk.records)) else { return Ok(false) };
             chunk.items(&records).for_each(&mut take);

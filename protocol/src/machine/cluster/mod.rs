@@ -15,7 +15,7 @@ use crate::log::{
     Account, Command, Grant, Holder, HostSettings, Limit, Members, MetadataCommand, ParameterKey, Record, Records,
     Setting, TopicGrant,
 };
-use crate::{GroupId, Name, Unreadable};
+use crate::{GroupId, Name, NodeId, Unreadable};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use uuid::Uuid;
@@ -41,6 +41,10 @@ pub struct Metadata {
     pub traced: BTreeSet<Name>,
     pub placements: Placements,
     pub plugins: Plugins,
+    /// The earlier Raft groups of each virtual host that has been recovered, the latest last.
+    pub predecessors: BTreeMap<GroupId, Vec<GroupId>>,
+    /// The entries that no replica applies, by their Raft group and index.
+    pub set_aside: BTreeSet<(GroupId, u64)>,
     last_revision: u64,
     last_revision_of_version_1: u64,
     /// This flag follows from the machine's version, and so is not stored.
@@ -145,6 +149,10 @@ impl Metadata {
                 self.plugins.review(&self.placements.members);
             }
             MetadataCommand::Found { .. } => {}
+            MetadataCommand::Recover { group, node } => self.recover(group, node),
+            MetadataCommand::SetAside { group, index } => {
+                self.set_aside.extend(self.name_of(group).is_some().then_some((group, index)))
+            }
             MetadataCommand::Trace { virtual_host, is_on } => {
                 match is_on && self.virtual_hosts.contains_key(&virtual_host) {
                     true => _ = self.traced.insert(virtual_host),
@@ -224,6 +232,7 @@ impl Metadata {
     /// Places every Raft group on these members alone.
     pub fn start_over_with(&mut self, founders: Members) {
         self.placements = Placements::found(founders, self.groups());
+        self.predecessors.clear();
         self.plugins.review(&self.placements.members);
     }
 
@@ -239,10 +248,23 @@ impl Metadata {
         }
     }
 
+    /// The old group counts as deleted from here on, so a lost node that comes back cannot revive it.
+    fn recover(&mut self, old: GroupId, node: NodeId) {
+        let host = self.virtual_hosts.values_mut().find(|host| host.group == old);
+        let Some(host) = host.filter(|_| self.placements.is_available(node)) else { return };
+        self.last_group.0 += 1;
+        host.group = self.last_group;
+        let earlier = self.predecessors.remove(&old).into_iter().flatten().chain([old]).collect();
+        self.predecessors.insert(host.group, earlier);
+        self.placements.succeed(old, host.group, node);
+    }
+
     fn delete_virtual_host(&mut self, name: Name) {
         self.traced.remove(&name);
         if let Some(host) = self.virtual_hosts.remove(&name) {
             self.placements.unplace(host.group);
+            let earlier = self.predecessors.remove(&host.group).unwrap_or_default();
+            self.set_aside.retain(|(group, _)| *group != host.group && !earlier.contains(group));
         }
         for user in self.users.values_mut() {
             if user.grants.contains_key(&name) || user.topic_grants.keys().any(|(host, _)| *host == name) {
@@ -276,8 +298,10 @@ impl Metadata {
             parameters,
             paused,
             traced,
-            placements: Placements { members, groups: placements },
+            placements: Placements { members, groups: placements, newcomers },
             plugins,
+            predecessors,
+            set_aside,
             last_revision,
             last_revision_of_version_1,
             has_left_version_1: _,
@@ -314,6 +338,9 @@ impl Metadata {
             out(MetadataRecord::LastRevisionOfVersion1(last_revision_of_version_1));
         }
         plugins.save(out);
+        newcomers.into_iter().map(MetadataRecord::Newcomer).for_each(&mut *out);
+        predecessors.into_iter().for_each(|(group, earlier)| out(MetadataRecord::Predecessors { group, earlier }));
+        set_aside.into_iter().for_each(|(group, index)| out(MetadataRecord::SetAside { group, index }));
     }
 
     /// Returns `None` if the record refers to a user that is not there.
@@ -340,6 +367,9 @@ impl Metadata {
                 Arc::make_mut(self.users.get_mut(&user)?).topic_grants.insert((virtual_host, exchange), grant.into());
             }
             MetadataRecord::Traced(name) => _ = self.traced.insert(name),
+            MetadataRecord::Newcomer(node) => _ = self.placements.newcomers.insert(node),
+            MetadataRecord::Predecessors { group, earlier } => _ = self.predecessors.insert(group, earlier),
+            MetadataRecord::SetAside { group, index } => _ = self.set_aside.insert((group, index)),
             MetadataRecord::Paused(key) => _ = self.paused.insert(key),
             MetadataRecord::LastRevisionOfVersion1(revision) => self.last_revision_of_version_1 = revision,
             MetadataRecord::Plugins { node, names } => _ = self.plugins.by_node.insert(node, names),

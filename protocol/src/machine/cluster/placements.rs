@@ -13,6 +13,8 @@ pub struct Placements {
     pub members: Members,
     /// The placement of every Raft group, including the metadata group.
     pub groups: BTreeMap<GroupId, Placement>,
+    /// The members that are to get their share of the replicas: those that are new, or were replaced while down.
+    pub newcomers: Nodes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -65,7 +67,8 @@ impl Placement {
 impl Placements {
     pub fn found(founders: Members, groups: impl Iterator<Item = GroupId>) -> Self {
         let metadata = Placement::founded_by(founders.all.keys().copied().collect(), 0);
-        let mut placements = Self { members: founders, groups: [(GroupId::METADATA, metadata)].into() };
+        let mut placements =
+            Self { members: founders, groups: [(GroupId::METADATA, metadata)].into(), ..Self::default() };
         placements.members.revision += 1;
         groups.for_each(|group| placements.place(group, None));
         placements
@@ -87,12 +90,23 @@ impl Placements {
         self.reconcile();
     }
 
+    /// Places `group` on the node alone, in the place of `old`. Further replicas follow, up to the old number.
+    pub(super) fn succeed(&mut self, old: GroupId, group: GroupId, node: NodeId) {
+        let count = self.groups.remove(&old).map_or(REPLICAS_DEFAULT, |placement| placement.count);
+        self.groups.insert(group, Placement::founded_by([node].into(), count));
+        self.reconcile();
+    }
+
     pub(super) fn unplace(&mut self, group: GroupId) {
         self.groups.remove(&group);
         self.reconcile();
     }
 
     pub fn change(&mut self, command: PlacementCommand) {
+        // What an operator has placed by hand is left so.
+        if let PlacementCommand::AddReplica { node, .. } | PlacementCommand::RemoveReplica { node, .. } = command {
+            self.newcomers.remove(&node);
+        }
         match command {
             PlacementCommand::Admit { node, profile, replaces } => self.admit(node, profile, replaces),
             PlacementCommand::Describe { node, profile } => self.edit(node, |member| member.profile = profile),
@@ -117,6 +131,17 @@ impl Placements {
                         .into_iter()
                         .for_each(|placement| placement.wanted.retain(|it| *it != node));
                     self.refill(group);
+                    self.newcomers.insert(node);
+                }
+            }
+            PlacementCommand::Move { group, from, to } => {
+                if self.newcomers.contains(&to) && self.is_available(to) && group != GroupId::METADATA {
+                    self.exchange(group, from, to);
+                }
+            }
+            PlacementCommand::Filled(node) => {
+                if self.newcomers.remove(&node) {
+                    self.even_out_leaders();
                 }
             }
             PlacementCommand::Settled { group, revision } => self.settle(group, revision),
@@ -169,6 +194,14 @@ impl Placements {
             }
             self.members.all.insert(node, Member { profile, standing: Standing::Joining, is_absent: false });
             self.members.revision += 1;
+            self.newcomers.extend((self.members.machine_version >= 2).then_some(node));
+        }
+    }
+
+    fn exchange(&mut self, group: GroupId, from: NodeId, to: NodeId) {
+        let can_move = |it: &&mut Placement| it.wanted.contains(&from) && !it.wanted.contains(&to);
+        if let Some(placement) = self.groups.get_mut(&group).filter(can_move) {
+            placement.want(placement.wanted.iter().copied().filter(|node| *node != from).chain([to]).collect());
         }
     }
 
@@ -200,6 +233,7 @@ impl Placements {
 
     /// Updates every placement to fit the present members.
     fn reconcile(&mut self) {
+        self.newcomers.retain(|node| self.members.all.contains_key(node));
         let mut loads = self.loads();
         for group in Vec::from_iter(self.hosts().map(|(group, _)| group)) {
             let nodes = self.groups.get(&group).map(|it| self.filled(it, &loads)).unwrap_or_default();
@@ -273,14 +307,18 @@ impl Placements {
         }
     }
 
-    /// Each move makes the counts more even, so both loops end.
+    /// Each move makes the counts more even, so the loops end.
     fn rebalance(&mut self) {
+        self.newcomers.clear();
         while let Some((group, from, to)) =
             self.next_move(self.loads(), |it, from, to| it.wanted.contains(&from) && !it.wanted.contains(&to))
-            && let Some(placement) = self.groups.get_mut(&group)
         {
-            placement.want(placement.wanted.iter().copied().filter(|node| *node != from).chain([to]).collect());
+            self.exchange(group, from, to);
         }
+        self.even_out_leaders();
+    }
+
+    fn even_out_leaders(&mut self) {
         self.appoint_leaders();
         while let Some((group, _, to)) =
             self.next_move(self.leads(), |it, from, to| it.leader == from && it.wanted.contains(&to))

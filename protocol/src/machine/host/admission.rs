@@ -55,9 +55,11 @@ pub(super) fn connection_of(record: &Record, sender: Option<ConnectionId>) -> Op
             HostCommand::Credit { .. } | HostCommand::Resume(_) | HostCommand::Matches(_) | HostCommand::Resent(_),
         )) => None,
         Record::Command(Command::Host(HostCommand::CloseConnection(connection))) => Some(*connection),
-        Record::Command(Command::Host(_)) | Record::Enqueue(_) | Record::Own(_) | Record::Rewrite(_) => {
-            Some(ConnectionId::OPERATOR)
-        }
+        Record::Command(Command::Host(_))
+        | Record::Enqueue(_)
+        | Record::Own(_)
+        | Record::Rewrite(_)
+        | Record::Restore(_) => Some(ConnectionId::OPERATOR),
         Record::DeadLetter(_) => Some(ConnectionId::DEAD_LETTERS),
         _ => sender,
     }

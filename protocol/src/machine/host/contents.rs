@@ -1,13 +1,13 @@
 //! All of a virtual host's messages, as a backup takes them out and puts them back.
 
 use super::VirtualHost;
-use crate::LogTime;
-use crate::log::{Enqueue, HostCommand, MessageStatus};
+use crate::log::{Command, Enqueue, HostCommand, MessageStatus, Record, RestoreBatch};
 use crate::machine::collections::merge;
 use crate::machine::queue::{Contents, Offer, Placed, Queue, in_log_order, until};
 use crate::machine::step::Step;
 use crate::message::{MessageRef, Reason};
 use crate::topic::TOPIC_EXCHANGE;
+use crate::{Epoch, LogTime};
 
 impl VirtualHost {
     /// Returns the messages in each queue's order, and within that in the log's. Exclusive queues are left out.
@@ -44,6 +44,29 @@ impl VirtualHost {
     /// The commands that give another virtual host the deduplication ids of this one's shared queues.
     pub fn remembered_ids(&self, now: LogTime) -> impl Iterator<Item = HostCommand> {
         self.queues.iter().filter(|(_, it)| it.owner().is_none()).flat_map(move |(_, queue)| queue.remembered_ids(now))
+    }
+
+    /// How many batches of an unfinished restore have been applied.
+    pub fn restored_batches(&self, restore: Epoch) -> u64 {
+        self.incoming_feeds.taken(restore)
+    }
+
+    pub(super) fn restore_batch(
+        &mut self,
+        RestoreBatch { restore, number, mut records }: RestoreBatch,
+        step: &mut Step,
+    ) {
+        let is_next = self.incoming_feeds.take_batch(restore, number, step);
+        while is_next && let Some((Ok(record), bytes)) = records.next_with_bytes() {
+            match record {
+                Record::Enqueue(enqueue) => self.place(&enqueue, step),
+                Record::Rewrite(rewrite) => self.rewrite(step.place_of(&records, bytes), &rewrite, step),
+                Record::Command(Command::Host(command @ (HostCommand::Remember { .. } | HostCommand::Stream(_)))) => {
+                    self.apply_host_command(command, step)
+                }
+                _ => {}
+            }
+        }
     }
 
     /// Puts a message from a backup into its queues. If a queue or exchange is missing, the message is salvaged.

@@ -17,6 +17,9 @@ impl VirtualHost {
     pub(in crate::machine) fn wake(&mut self, step: &mut Step) {
         let work = step.work_left();
         step.wall_clock_lead = self.wall_clock_lead;
+        if step.version >= 2 {
+            self.entry_times.note(step.index, step.now);
+        }
         self.topology.resume_policy_change(&mut self.queues, step);
         self.topology.park_due(&mut self.dead_letters, step);
         self.attend_to_mqtt_sessions(step);

@@ -89,7 +89,7 @@ impl VirtualHost {
         if let Some(queue) = self.queues.get_mut(id)
             && !queue.has_feed(name, taking.is_none())?
         {
-            let in_channels = self.sessions.held_of(id, queue.channels().clone());
+            let in_channels = self.sessions.held_of(id, queue.channels().clone()).map(|(_, held)| held.item);
             queue.begin_feed(&attachment, in_channels, &mut self.dead_letters, step);
         }
         if let Some(Taking { consumer, priority, .. }) = taking {

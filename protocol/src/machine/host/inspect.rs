@@ -2,15 +2,14 @@
 
 use super::VirtualHost;
 use crate::checkpoint::Target;
-use crate::command::ExchangeDefinition;
 use crate::kinds::kinds;
 use crate::log::{Binding, Destination};
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::queue::{Counters, Queue, first_miscount};
 use crate::machine::topology::Topology;
-use crate::machine::{Browsed, MessageState, QueueInfo, Totals};
-use crate::message::{MessageRef, Table};
-use crate::{ChannelKey, Epoch, Name, QueueId};
+use crate::machine::{Browsed, Holding, MessageState, QueueInfo, Totals};
+use crate::message::MessageRef;
+use crate::{ChannelKey, Epoch, LogTime, Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 
 /// The sums of a virtual host.
@@ -34,20 +33,6 @@ pub struct Summary {
     pub of_queues: Vec<(QueueId, Counters, Totals)>,
 }
 
-/// What chooses an exchange's queues.
-#[derive(Debug)]
-pub enum Router {
-    Machine,
-    Plugin(PluginExchange),
-}
-
-#[derive(Debug)]
-pub struct PluginExchange {
-    pub definition: ExchangeDefinition,
-    /// Each binding's queue, key and arguments.
-    pub bindings: Vec<(Name, Name, Table)>,
-}
-
 impl VirtualHost {
     pub fn topology(&self) -> &Topology {
         &self.topology
@@ -60,6 +45,10 @@ impl VirtualHost {
     /// The names of the queues, in order.
     pub fn queue_names(&self) -> impl Iterator<Item = &Name> {
         self.queues.names()
+    }
+
+    pub fn has_queue(&self, name: &[u8]) -> bool {
+        self.queues.id_of(name).is_some()
     }
 
     pub fn queue_info(&self, name: &[u8]) -> Option<QueueInfo> {
@@ -85,9 +74,24 @@ impl VirtualHost {
         let id = self.sessions.queue_of(key)?;
         let queue = self.queues.get(id)?;
         let entries = queue.entries_to_scan(key)?;
-        let held =
-            self.sessions.held_of(id, queue.channels().clone()).map(|item| (item.message, item.level, item.place));
+        let held = self.sessions.held_of(id, queue.channels().clone());
+        let held = held.map(|(_, held)| (held.item.message, held.item.level, held.item.place));
         Some((id, queue.to_scan().chain(held).filter(move |(message, ..)| entries.contains(&message.index))))
+    }
+
+    /// A time of the log's clock, in milliseconds since 1970.
+    pub fn wall_millis(&self, time: LogTime) -> u64 {
+        time.0.saturating_add_signed(self.wall_clock_lead)
+    }
+
+    /// Roughly when the entry was applied, in milliseconds since 1970.
+    pub fn time_of_entry(&self, index: u64) -> Option<u64> {
+        self.entry_times.of(index).map(|time| self.wall_millis(time))
+    }
+
+    /// One holding for each of the channel's unacked messages.
+    pub fn holdings(&self, channel: ChannelKey) -> impl Iterator<Item = Holding> {
+        self.sessions.held_by(channel).map(move |held| Holding { channel, consumer: held.consumer, since: held.since })
     }
 
     pub fn figures_of(&self, id: QueueId) -> Option<(crate::machine::Totals, crate::machine::Counters)> {
@@ -126,10 +130,7 @@ impl VirtualHost {
 
     pub fn bindings_from(&self, source: &Name) -> impl Iterator<Item = Binding> {
         self.topology.bindings_from(source).filter_map(|(key, target, arguments)| {
-            let destination = match target {
-                Target::Queue(id) => Destination::Queue(self.queues.get(*id)?.name().clone()),
-                Target::Exchange(name) => Destination::Exchange(name.clone()),
-            };
+            let destination = self.destination_of(target)?;
             Some(Binding { source: source.clone(), destination, key: key.clone(), arguments: arguments.clone() })
         })
     }
@@ -141,17 +142,6 @@ impl VirtualHost {
         };
         let inbound = target.into_iter().flat_map(|target| self.topology.bindings_to(&target)).cloned();
         inbound.map(|(source, key, arguments)| Binding { source, destination: destination.clone(), key, arguments })
-    }
-
-    pub fn router(&self, exchange: &Name) -> Option<Router> {
-        let definition = self.topology.exchange_definition(exchange)?;
-        if !self.topology.is_plugin_type(exchange) {
-            return Some(Router::Machine);
-        }
-        let bindings = self.bindings_from(exchange).filter_map(|Binding { destination, key, arguments, .. }| {
-            if let Destination::Queue(queue) = destination { Some((queue, key, arguments)) } else { None }
-        });
-        Some(Router::Plugin(PluginExchange { definition: definition.clone(), bindings: bindings.collect() }))
     }
 
     /// Names the first wrong counter. It scans every message, since replicas that miscount alike have equal digests.
@@ -167,7 +157,8 @@ impl VirtualHost {
 
     /// The part of the state that the subject covers. It is fit only to be saved as a topology summary.
     pub(in crate::machine) fn narrowed_to(&self, subject: &Subject) -> Self {
-        let mut part = Self { topology: self.topology.with_only_policies(), ..Self::default() };
+        let (topology, entry_times) = (self.topology.with_only_policies(), self.entry_times.clone());
+        let mut part = Self { topology, entry_times, wall_clock_lead: self.wall_clock_lead, ..Self::default() };
         match subject {
             Subject::Everything => {
                 return Self { mqtt_sessions: part.mqtt_sessions, retained: part.retained, ..self.clone() };

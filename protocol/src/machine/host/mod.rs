@@ -12,17 +12,20 @@ mod publish;
 mod queues;
 mod records;
 mod release;
+mod routing;
 mod salvage;
 mod streams;
 mod subscriptions;
 
 pub(super) use admission::Admission;
 pub use inspect::Subject;
-pub use inspect::{PluginExchange, Router, Summary};
+pub use inspect::Summary;
+pub use routing::{Hop, PluginExchange};
 pub use salvage::SALVAGE_QUEUE;
 pub use streams::{PARTITION_ORDER, SALVAGE_STREAM, StreamView};
 
 use super::dead_letters::DeadLetters;
+use super::entry_times::EntryTimes;
 use super::incoming_feeds::IncomingFeeds;
 use super::mqtt::{MqttSessions, Retained};
 use super::queue::{Offer, Owner, Queues};
@@ -58,6 +61,7 @@ pub struct VirtualHost {
     wall_clock_lead: i64,
     /// The last term whose leader has said that deliveries of earlier terms may have been lost.
     doubting_term: u64,
+    entry_times: EntryTimes,
 }
 
 /// The channel whose record is being applied.
@@ -155,6 +159,7 @@ impl VirtualHost {
             Record::Own(publish) => return self.publish_own(&publish, step),
             Record::Rewrite(rewrite) => return self.rewrite(place, &rewrite, step),
             Record::Enqueue(enqueue) => return self.place(&enqueue, step),
+            Record::Restore(batch) => return self.restore_batch(batch, step),
             Record::DeadLetter(letter) => return self.move_dead_letter(&letter, step),
             _ => {}
         }
@@ -304,7 +309,12 @@ impl VirtualHost {
                 self.check_room_for_queue(&name, queues_max)?;
                 self.declare_queue(caller.owner, name, definition, generated, step)
             }
-            CheckQueue(name) => self.check_queue(caller.owner, &name, step.now),
+            CheckQueue(name) => {
+                // The tests need an entry that every replica fails to apply.
+                #[cfg(feature = "next-version")]
+                assert!(step.version < 3 || *name != *b"fails-to-apply", "a planted bug");
+                self.check_queue(caller.owner, &name, step.now)
+            }
             Purge(name) => self.purge(caller, &name, step),
             Bind(binding) => self.bind(caller.owner, *binding, step),
             Unbind(binding) => self.topology.unbind(&self.queues, caller.owner, *binding),

@@ -260,14 +260,21 @@ impl VirtualHost {
         let is_routed = if step.version < 2 { is_routed } else { !route.queues.is_empty() };
 
         let origin = self.queues.id_of(origin);
-        if let Some(id) = origin.filter(|id| self.queues.get(*id).is_some_and(|it| it.follows_letter(reason, step))) {
+        // A letter that a plugin has not answered for has been offered to nobody, so it must not be dropped.
+        let is_unasked = route.unasked.is_some();
+        if is_unasked && origin.is_none() {
+            return self.adopt_orphan(offer.arrival.message);
+        }
+        let follows =
+            |id: &QueueId| is_unasked || self.queues.get(*id).is_some_and(|it| it.follows_letter(reason, step));
+        if let Some(id) = origin.filter(follows) {
             // The letter waits until all its targets have room, since a retry would give it to some of them twice.
-            let is_taken = is_routed && !route.queues.iter().any(|id| self.refuses(&offer, *id, step));
+            let is_taken = is_routed && !is_unasked && !route.queues.iter().any(|id| self.refuses(&offer, *id, step));
             let (letter, now) = ((original, reason), step.now);
             if self
                 .queues
                 .change(id)
-                .is_some_and(|it| it.keep_if_untaken(letter, is_taken, &mut self.dead_letters, now))
+                .is_some_and(|it| it.keep_if_untaken(letter, (is_taken, is_unasked), &mut self.dead_letters, now))
             {
                 return;
             }

@@ -20,6 +20,7 @@ impl VirtualHost {
             unroutable,
             wall_clock_lead,
             doubting_term,
+            entry_times,
         } = self;
         let ((last_queue, of_deleted_queues), (last_lease, stale_settlements)) = (queues.history(), sessions.totals());
         out(HostRecord::Totals {
@@ -36,6 +37,9 @@ impl VirtualHost {
         }
         if *doubting_term != 0 {
             out(HostRecord::DoubtingTerm(*doubting_term));
+        }
+        if !entry_times.0.is_empty() {
+            out(HostRecord::EntryTimes(entry_times.0.to_vec()));
         }
         topology.save_exchanges(out);
         for (id, queue) in queues.iter() {
@@ -74,6 +78,7 @@ impl VirtualHost {
             HostRecord::Retained(messages) => self.retained.restore(messages),
             HostRecord::WallClock(lead) => self.wall_clock_lead = lead,
             HostRecord::DoubtingTerm(term) => self.doubting_term = term,
+            HostRecord::EntryTimes(samples) => self.entry_times.0 = samples.into(),
             HostRecord::OfQueue { id, record } => self.queues.get_mut(id)?.restore(record)?,
             HostRecord::Parked { death, messages } => self.dead_letters.restore(death, messages),
             HostRecord::FeedProgress { feed_id, progress } => self.incoming_feeds.restore(feed_id, progress),

@@ -39,6 +39,7 @@ impl VirtualHost {
                 // The chunks that any other rewrite replaces are still there, or were in the hole.
                 (Record::Rewrite(rewrite), _) if rewrite.head.replaces.is_none() => self.rewrite(place, &rewrite, step),
                 (Record::Enqueue(enqueue), _) => self.place(&enqueue, step),
+                (Record::Restore(batch), _) => self.salvage(batch.records, &mut None, step),
                 // The letter's original may have been in the hole.
                 (Record::DeadLetter(dead), _) => self.adopt_orphan(dead.letter.reference(step.index)),
                 (Record::Command(Command::Host(command)), _)

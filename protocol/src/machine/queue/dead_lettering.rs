@@ -127,7 +127,8 @@ impl Queue {
             let Some(&(message, reason)) = self.undelivered.messages.first().filter(is_free_to_go) else { return };
             self.undelivered.messages.pop_first();
             self.undelivered.bytes -= u64::from(message.len);
-            self.undelivered.retried.extend(self.settings.keeps(reason).then_some(message));
+            let is_followed = if self.settings.version < 2 { self.settings.keeps(reason) } else { !has_nowhere_to_go };
+            self.undelivered.retried.extend(is_followed.then_some(message));
             if !self.park(message, reason, dead_letters) {
                 self.count(Fate::Dropped(reason));
             }
@@ -138,7 +139,7 @@ impl Queue {
     pub fn keep_if_untaken(
         &mut self,
         (original, reason): (MessageRef, Reason),
-        is_taken: bool,
+        (is_taken, must_wait): (bool, bool),
         dead_letters: &mut DeadLetters,
         now: LogTime,
     ) -> bool {
@@ -148,7 +149,7 @@ impl Queue {
         }
         let earlier = self.undelivered.retried.iter().position(|retried| *retried == original);
         let is_retry = earlier.map(|position| self.undelivered.retried.drain(..=position)).is_some();
-        let is_kept = !is_taken && self.settings.keeps(reason);
+        let is_kept = !is_taken && (must_wait || self.settings.keeps(reason));
         if is_kept {
             self.undelivered.bytes += u64::from(original.len);
             if self.undelivered.next_try <= now {

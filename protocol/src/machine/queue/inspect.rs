@@ -1,12 +1,12 @@
 //! A queue as an operator sees it: its counts, browsing its messages, and taking chosen ones out.
 
 use super::settings::DELIVERY_LIMIT_DEFAULT;
-use super::{Item, Queue};
+use super::{Held, Item, Queue};
 use crate::checkpoint::{StreamTotals, stored_as};
 use crate::log::{QueueDefinition, Serial};
 use crate::machine::step::Step;
-use crate::message::{Fate, MessageRef};
-use crate::{Cause, ConsumerId, Fault, LogTime, Name, NodeId, QueueId};
+use crate::message::{Fate, MessageRef, Reason};
+use crate::{Cause, ChannelKey, ConsumerId, Fault, LogTime, Name, NodeId, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -16,6 +16,8 @@ pub struct QueueInfo {
     pub definition: QueueDefinition,
     pub ready: u64,
     pub ready_bytes: u64,
+    /// The index of the entry that has the oldest ready message.
+    pub oldest_entry: Option<u64>,
     /// The mirror whose copy the queue is.
     pub copied_by: Option<Name>,
     pub unacked: u64,
@@ -135,6 +137,33 @@ pub struct Browsed {
     pub returns: u32,
     /// When a delayed message becomes ready.
     pub due: Option<LogTime>,
+    pub holding: Option<Holding>,
+    /// Why a dead letter that nothing has taken has died.
+    pub reason: Option<Reason>,
+}
+
+/// Who holds an unacked message, and since when.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub struct Holding {
+    pub channel: ChannelKey,
+    pub consumer: Option<ConsumerId>,
+    pub since: LogTime,
+}
+
+impl Browsed {
+    pub fn new(message: MessageRef, state: MessageState) -> Self {
+        Self { message, state, returns: 0, due: None, holding: None, reason: None }
+    }
+}
+
+impl QueueDefinition {
+    /// Every argument that some type of queue knows.
+    pub fn known_arguments() -> impl Iterator<Item = &'static str> {
+        [super::COMPARED, super::UNCOMPARED, crate::machine::stream::STREAM_ARGUMENTS]
+            .into_iter()
+            .flatten()
+            .map(|it| it.0)
+    }
 }
 
 /// Looks the message up. The chosen messages mostly lie together, so the set's ends rule out nearly all others.
@@ -150,6 +179,7 @@ impl Queue {
             id,
             definition: self.definition.clone(),
             ready: self.waiting(),
+            oldest_entry: self.ready.oldest_entry(),
             stream: self.stream().map(|stream| *stream.totals()),
             ready_bytes: self.stream().map_or(self.bytes(), |stream| stream.totals().bytes)
                 + self.mirror_copy.as_ref().map_or(0, |copy| copy.bytes),
@@ -194,9 +224,9 @@ impl Queue {
     pub fn browse<'a>(
         &'a self,
         state: MessageState,
-        in_channels: impl Iterator<Item = Item> + 'a,
+        in_channels: impl Iterator<Item = (ChannelKey, &'a Held)> + 'a,
     ) -> Box<dyn Iterator<Item = Browsed> + 'a> {
-        let of = move |message, returns, due| Browsed { message, state, returns, due };
+        let of = move |message, returns, due| Browsed { returns, due, ..Browsed::new(message, state) };
         let of_item = move |item: Item| of(item.message, item.returns, None);
         let held_back = self.held_back.iter();
         match state {
@@ -210,10 +240,17 @@ impl Queue {
                 let delayed = delayed.map(move |it| of(it.message, 0, Some(it.due)));
                 Box::new(retrying.map(move |it| of(it.item.message, it.item.returns, Some(it.due))).chain(delayed))
             }
-            MessageState::Unacked => Box::new(in_channels.chain(self.out_of_channels()).map(of_item)),
+            MessageState::Unacked => {
+                let held = in_channels.map(move |(channel, &Held { item, consumer, since, .. })| Browsed {
+                    holding: Some(Holding { channel, consumer, since }),
+                    ..of_item(item)
+                });
+                Box::new(held.chain(self.out_of_channels().map(of_item)))
+            }
             MessageState::Undelivered => {
-                let letters = self.undelivered.messages().chain(self.undelivered.retried.iter().copied());
-                Box::new(letters.map(move |message| of(message, 0, None)))
+                let waiting = self.undelivered.messages.iter().map(|&(message, reason)| (message, Some(reason)));
+                let letters = waiting.chain(self.undelivered.retried.iter().map(|message| (*message, None)));
+                Box::new(letters.map(move |(message, reason)| Browsed { reason, ..of(message, 0, None) }))
             }
         }
     }

@@ -33,7 +33,7 @@ pub use audit::{Holdings, first_miscount};
 pub use backup::{Contents, Placed, in_log_order, until};
 pub use consumers::{Consumer, ConsumerKey};
 pub use delivery::{Deliveries, Held};
-pub use inspect::{Browsed, MessageState};
+pub use inspect::{Browsed, Holding, MessageState};
 pub use inspect::{Counters, QueueInfo, Totals};
 pub use level::Item;
 pub use mqtt::RETAINED_LEVEL;

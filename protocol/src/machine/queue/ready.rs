@@ -21,6 +21,8 @@ pub struct Ready {
     bytes: u64,
     /// Present while the queue has consumers with selectors.
     pub selections: Option<Box<Selections>>,
+    /// The entry of the oldest message, in a topology summary.
+    pub summarised_oldest: Option<std::num::NonZero<u64>>,
 }
 
 impl Ready {
@@ -30,7 +32,7 @@ impl Ready {
     }
 
     pub fn save(&self, out: &mut dyn FnMut(ReadyRecord)) {
-        let &Self { ref levels, last_place, streak, ref selections, len: _, bytes: _ } = self;
+        let &Self { ref levels, last_place, streak, ref selections, len: _, bytes: _, summarised_oldest: _ } = self;
         if (last_place, streak) != (0, 0) {
             out(ReadyRecord::Order { last_place, streak });
         }
@@ -59,6 +61,12 @@ impl Ready {
 
     pub fn len(&self) -> u64 {
         self.len
+    }
+
+    /// The index of the earliest entry among the messages that are first at their priorities.
+    pub fn oldest_entry(&self) -> Option<u64> {
+        let firsts = self.levels.values().filter_map(|level| level.messages().next());
+        firsts.map(|message| message.index).min().or(self.summarised_oldest.map(u64::from))
     }
 
     pub fn len_of(&self, level: u8) -> usize {

@@ -8,6 +8,7 @@ use super::{Counters, Queue};
 use crate::checkpoint::{Counts, Detail, HostRecord, QueueRecord, chunks};
 use crate::machine::collections::{SortedSet, Timetable};
 use crate::{LogTime, QueueId};
+use std::num::NonZero;
 
 impl Queue {
     pub fn declaration(&self, id: QueueId) -> HostRecord {
@@ -71,7 +72,8 @@ impl Queue {
             held_back.ids.save(detail, &mut |record| out(QueueRecord::Deduplication(record)));
         }
         if detail == Detail::TopologySummary {
-            return out(QueueRecord::Counts(self.counts().into()));
+            out(QueueRecord::Counts(self.counts().into()));
+            return ready.oldest_entry().into_iter().for_each(|index| out(QueueRecord::OldestEntry(index)));
         }
         chunks(channels.iter().copied()).map(QueueRecord::Channels).for_each(&mut *out);
         settling.save(out);
@@ -138,6 +140,7 @@ impl Queue {
                 }
             }
             QueueRecord::Stream(record) => self.stream.as_mut()?.restore(record),
+            QueueRecord::OldestEntry(index) => self.ready.summarised_oldest = NonZero::new(index),
             QueueRecord::Counts(counts) => self.restore_counts(*counts),
             #[cfg(feature = "next-version")]
             QueueRecord::Volume(volume) => self.volume = volume,

@@ -8,7 +8,7 @@ mod settle;
 
 use super::collections::{Shared, SharedSet};
 use super::dead_letters::DeadLetters;
-use super::queue::{Holdings, Item, Queue, Queues, first_miscount};
+use super::queue::{Held, Holdings, Item, Queue, Queues, first_miscount};
 use super::step::Step;
 use super::{Answer, Effect, Notice};
 use crate::checkpoint::HostRecord;
@@ -166,9 +166,15 @@ impl Sessions {
     }
 
     /// What these channels hold of one queue.
-    pub fn held_of(&self, id: QueueId, channels: BTreeSet<ChannelKey>) -> impl Iterator<Item = Item> {
-        let pairs = channels.into_iter().filter_map(|key| self.channels.get(key)).flat_map(|it| it.pairs.values());
-        pairs.filter(move |pair| pair.queue == id).flat_map(|pair| pair.held.values().map(|held| held.item))
+    pub fn held_of(&self, id: QueueId, channels: BTreeSet<ChannelKey>) -> impl Iterator<Item = (ChannelKey, &Held)> {
+        channels.into_iter().flat_map(move |key| {
+            let pairs = self.channels.get(key).into_iter().flat_map(|channel| channel.pairs.values());
+            pairs.filter(move |pair| pair.queue == id).flat_map(|pair| pair.held.values()).map(move |held| (key, held))
+        })
+    }
+
+    pub fn held_by(&self, key: ChannelKey) -> impl Iterator<Item = &Held> {
+        self.channels.get(key).into_iter().flat_map(|channel| channel.pairs.values()).flat_map(|it| it.held.values())
     }
 
     /// Checks each channel's count, and returns what the channels hold of each queue.

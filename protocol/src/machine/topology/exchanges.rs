@@ -72,9 +72,12 @@ impl Topology {
         self.exchanges.get(name).is_some_and(|exchange| exchange.is_plugin_type())
     }
 
-    /// No plugin can be asked about a message that is already in the machine.
+    /// In version 1 a plugin was asked only about the exchange that a client had named.
     pub fn refuse_plugin_exchange(&self, name: Option<&[u8]>, role: &str) -> Result<(), Fault> {
-        let Some(name) = name.filter(|name| self.is_plugin_type(name)).map(Name::from) else { return Ok(()) };
+        let Some(name) = name.filter(|name| self.format_version() < 2 && self.is_plugin_type(name)).map(Name::from)
+        else {
+            return Ok(());
+        };
         Err(Cause::PreconditionFailed
             .because(format!("exchange '{name}' is of a plugin's type, so it cannot be {role}")))
     }

@@ -9,6 +9,7 @@ mod exchanges;
 mod hashing;
 mod headers;
 mod history;
+mod paths;
 mod policies;
 mod policy_change;
 mod route;

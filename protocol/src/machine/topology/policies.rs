@@ -93,6 +93,11 @@ impl Policy {
         NOT_OF_STREAMS.split(' ').find(|key| self.definition.get(key).is_some())
     }
 
+    /// Whether the policy is for queues of this type.
+    pub fn is_for(&self, queue: &QueueDefinition) -> bool {
+        targets_of(queue).contains(&self.applies_to)
+    }
+
     /// Checks a new policy. The machine takes a stream's key with any value, and ignores one that it cannot read.
     pub fn check_new(&self, kind: PolicyKind) -> Result<(), Fault> {
         self.check(kind).and(arguments::check("the policy", &self.definition, &OF_STREAMS))
@@ -113,6 +118,15 @@ impl Policy {
         }
         Ok(())
     }
+}
+
+fn targets_of(queue: &QueueDefinition) -> [AppliesTo; 3] {
+    let own_kind = match queue.kind() {
+        b"quorum" => AppliesTo::QuorumQueues,
+        b"stream" => AppliesTo::Streams,
+        _ => AppliesTo::ClassicQueues,
+    };
+    [AppliesTo::All, AppliesTo::Queues, own_kind]
 }
 
 fn own_keys() -> impl Iterator<Item = (&'static str, Shape)> {
@@ -162,12 +176,7 @@ impl Policies {
     }
 
     fn of_queue(&self, name: &[u8], definition: &QueueDefinition) -> [Option<Named<'_>>; 2] {
-        let own_kind = match definition.kind() {
-            b"quorum" => AppliesTo::QuorumQueues,
-            b"stream" => AppliesTo::Streams,
-            _ => AppliesTo::ClassicQueues,
-        };
-        let targets = [AppliesTo::All, AppliesTo::Queues, own_kind];
+        let targets = targets_of(definition);
         [PolicyKind::Operator, PolicyKind::User].map(|kind| self.best(kind, &targets, name))
     }
 

@@ -28,7 +28,17 @@ pub struct Route<'a> {
     /// The publisher's node, and the index of the entry.
     origin: (NodeId, u64),
     steps: Steps,
-    has_selectors: bool,
+    version: u32,
+    /// The first exchange of a plugin's type on the route, if the queues had not been chosen outside the machine.
+    pub unasked: Option<Name>,
+}
+
+pub(super) fn is_consumed_on(queues: &Queues, node: NodeId, target: &Target) -> bool {
+    matches!(target, Target::Queue(id) if queues.get(*id).is_some_and(|queue| queue.is_consumed_on(node)))
+}
+
+pub(super) fn keys_of<'a>(message: &Message<'a>) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    std::iter::once(message.routing_key).chain(message.copy_keys("CC")).chain(message.copy_keys("BCC"))
 }
 
 /// The error text for a message that has to reach a queue and cannot.
@@ -45,8 +55,8 @@ impl Route<'_> {
     pub fn new(step: &Step) -> Self {
         let steps = Steps { taken: 0, is_limited: step.is_bounded };
         let (address, queues, delays, behind_delays, histories) = Default::default();
-        let (origin, has_selectors) = ((step.node, step.index), step.version >= 2);
-        Self { address, queues, delays, behind_delays, histories, origin, steps, has_selectors }
+        let (origin, version) = ((step.node, step.index), step.version);
+        Self { address, queues, delays, behind_delays, histories, origin, steps, version, unasked: None }
     }
 
     /// Returns the steps that routing has taken, and resets them.
@@ -85,7 +95,10 @@ impl Topology {
         route: &mut Route<'a>,
     ) -> Result<(), Fault> {
         let message = &publish.message;
-        if route.address == Some((message.exchange, message.routing_key)) && !message.has_copies() {
+        if route.address == Some((message.exchange, message.routing_key))
+            && !message.has_copies()
+            && publish.chosen.is_none()
+        {
             return Ok(());
         }
         let exchange = (!message.exchange.is_empty()).then(|| self.exchange(message.exchange)).transpose()?;
@@ -94,15 +107,12 @@ impl Topology {
         if exchange.is_some_and(|exchange| exchange.definition.internal) {
             return Err(Cause::AccessRefused.because(format!("cannot publish to internal exchange '{}'", name())));
         }
-        let Some(exchange) = exchange.filter(|exchange| exchange.is_plugin_type()) else {
+        if route.version >= 2 || exchange.is_none_or(|exchange| !exchange.is_plugin_type()) {
             self.route(queues, publish, route);
-            return route.check_steps();
-        };
-        let chosen = publish.chosen.ok_or_else(|| {
-            let (name, kind) = (name(), &exchange.definition.kind);
-            Cause::PreconditionFailed
-                .because(format!("exchange '{name}' is of type '{kind}', for which this node has no plugin"))
-        })?;
+            return route.unasked.as_ref().map_or_else(|| route.check_steps(), |name| Err(self.lacks_plugin(name)));
+        }
+        // In version 1 a plugin chose only among its own exchange's queues.
+        let chosen = publish.chosen.ok_or_else(|| self.lacks_plugin(&name()))?;
         route.queues.clear();
         route.histories.clear();
         route.queues.extend(chosen.filter_map(|name| queues.id_of(name)));
@@ -114,25 +124,32 @@ impl Topology {
         route.check_steps()
     }
 
+    fn lacks_plugin(&self, name: &Name) -> Fault {
+        let kind = self.exchange_definition(name).map(|definition| definition.kind.clone()).unwrap_or_default();
+        Cause::PreconditionFailed
+            .because(format!("exchange '{name}' is of type '{kind}', for which this node has no plugin"))
+    }
+
     /// Finds a message's queues. Each exchange is passed once, so bindings may form cycles.
     /// A missing exchange leads nowhere, and so does a route that takes too many steps.
     pub fn route<'a>(&self, queues: &Queues, publish: &Publish<'a>, route: &mut Route<'a>) {
         let (message, (node, index)) = (&publish.message, route.origin);
         // The message's place in the log stands in for a random number, since every replica has to draw the same.
         let seed = index << 32 ^ u64::from(publish.offset);
-        let is_local = |target: &Target| matches!(target, Target::Queue(id) if queues.get(*id).is_some_and(|queue| queue.is_consumed_on(node)));
+        let is_local = |target: &Target| is_consumed_on(queues, node, target);
         let mut copies = Vec::new();
         if message.has_copies() {
-            copies.extend(message.copy_keys("CC").chain(message.copy_keys("BCC")));
+            copies.extend(keys_of(message).skip(1));
         }
         copies.sort_unstable();
         copies.dedup();
         route.steps.taken = 0;
-        let routed = Routed { message, fields: route.has_selectors.then(Default::default) };
+        let routed = Routed { message, fields: (route.version >= 2).then(Default::default) };
         let keys = || std::iter::once(message.routing_key).chain(copies.iter().copied());
         route.address = copies.is_empty().then_some((message.exchange, message.routing_key));
         route.queues.clear();
         route.behind_delays.clear();
+        route.unasked = None;
         route.histories.clear();
         let (mut next, mut pending, mut passed) = (Some((message.exchange, false)), Vec::new(), BTreeSet::new());
         while let Some((name, is_delayed)) = next.filter(|_| !route.steps.are_spent()) {
@@ -140,6 +157,11 @@ impl Topology {
             if name.is_empty() {
                 route.queues.extend(keys().filter_map(|key| queues.id_of(key)));
             } else if let Some(exchange) = self.exchanges.get(name) {
+                if exchange.is_plugin_type() && route.version >= 2 {
+                    (route.address, next) = (None, pending.pop());
+                    route.unasked.get_or_insert_with(|| name.into());
+                    continue;
+                }
                 let is_delayed = is_delayed || exchange.delays();
                 let mut go_on = |name| {
                     if name != message.exchange && passed.insert(name) {
@@ -168,6 +190,10 @@ impl Topology {
         route.address.take_if(|_| routed.fields.is_some_and(|fields| fields.get().is_some()));
         if route.steps.are_spent() {
             (route.address, route.queues) = (None, Vec::new());
+        }
+        if let Some(chosen) = publish.chosen.filter(|_| route.version >= 2) {
+            (route.address, route.unasked) = (None, None);
+            route.queues = chosen.filter_map(|name| queues.id_of(name)).collect();
         }
         route.queues.sort_unstable();
         route.queues.dedup();

@@ -29,7 +29,7 @@ pub(super) fn copy(client: &Client, source: &Source, mut file: Value, is_dry_run
     keep_own_user(client, &mut file, report)?;
 
     let route = if is_dry_run { "definitions-check" } else { "definitions" };
-    let answer = client.upload(&[route], file.to_string().into());
+    let answer = client.upload(&[route], "", file.to_string().into());
     let answer = answer.map_err(|cause| format!("cannot import the definitions: {cause}"))?;
     rows(&answer["not_honoured"]).for_each(|line| report.difference(cell(line)));
     report.copied(&file);

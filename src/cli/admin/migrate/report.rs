@@ -2,7 +2,7 @@
 
 use super::Key;
 use crate::cli::admin::output::{self, rows};
-use crate::cli::admin::{Done, backup::bar};
+use crate::cli::admin::{Done, output::bar};
 use crate::text::messages;
 use indicatif::{ProgressBar, ProgressFinish};
 use lockstep_protocol::Name;

@@ -1,8 +1,13 @@
 //! The format of a backup: a preamble, and then parts, each a kind byte, a length, a payload and a CRC of those three.
 
+mod selection;
+
+pub(crate) use selection::Selection;
+
 use lockstep_protocol::Name;
 use lockstep_protocol::archive::{Cursor, put_long};
 use lockstep_protocol::limits::ENTRY_BYTES_MAX;
+use lockstep_protocol::log::{Record, Records};
 
 /// The last byte is the format's version. Version 1 is the same, but has fewer kinds of record.
 pub(crate) const PREAMBLE: &[u8; 8] = b"LOCKBAK\x02";
@@ -26,6 +31,22 @@ pub(crate) struct Reader {
     buffer: Vec<u8>,
     offset: u64,
     has_ended: bool,
+}
+
+/// Each queue or delaying exchange that the records put messages into, with their number and their size.
+pub(crate) fn contents_of(records: &[u8]) -> impl Iterator<Item = (Name, u64, u64)> {
+    let mut records = Records::new(records);
+    std::iter::from_fn(move || records.next_with_bytes()).flat_map(|(record, bytes)| match record {
+        Ok(Record::Enqueue(it)) => {
+            it.placements.map(|status| (status.queue.into(), 1, it.publish.message.body.len() as u64)).collect()
+        }
+        Ok(Record::Rewrite(it)) => vec![(it.head.stream.clone(), it.head.messages.into(), bytes.len() as u64)],
+        _ => Vec::new(),
+    })
+}
+
+pub(crate) fn count_messages(records: &[u8]) -> u64 {
+    contents_of(records).map(|(_, count, _)| count).sum()
 }
 
 impl Part {

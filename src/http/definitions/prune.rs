@@ -1,0 +1,171 @@
+//! Deleting what a definitions file does not have. Nothing goes that holds a message, or that a client is using.
+
+use super::changes::{Identity, Items, Mentions, describe, section_of};
+use crate::http::call::{Call, Host};
+use crate::http::json::joined;
+use crate::http::problem::committed;
+use crate::http::{Problem, Reply, bindings, limits, parameters};
+use crate::input::{Object, Short};
+use lockstep_protocol::Name;
+use lockstep_protocol::channel::Request;
+use lockstep_protocol::log::{Definition, Destination, Holder, MetadataCommand, ParameterKey, PolicyKind};
+use lockstep_protocol::machine::{Subject, VirtualHost};
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// What is to go, and what has to stay with it.
+pub(super) struct Pruning<'a> {
+    call: &'a Call,
+    states: &'a BTreeMap<Name, VirtualHost>,
+    /// The surplus queues and exchanges that stay, by virtual host, kind and name.
+    kept: BTreeSet<(Name, &'static str, Name)>,
+}
+
+impl<'a> Pruning<'a> {
+    pub fn new(call: &'a Call, states: &'a BTreeMap<Name, VirtualHost>) -> Self {
+        Self { call, states, kept: BTreeSet::new() }
+    }
+
+    /// Describes each surplus item as deleted or kept. Unless `is_real`, nothing is changed.
+    pub async fn run(mut self, existing: &Items, file: &Mentions, is_real: bool) -> Reply<Vec<Value>> {
+        let mut changes = Vec::new();
+        for (identity, value) in existing.0.iter().filter(|(identity, _)| file.lacks(identity)) {
+            let item = Object::of(value.clone())?;
+            let [host, name] =
+                ["vhost", "name"].map(|key| item.get(key).ok().flatten().map_or_else(Name::default, |Short(it)| it));
+            let mut objection = self.objection(identity, &item, (&host, &name)).map(String::from);
+            if objection.is_none() && is_real {
+                objection = match self.delete(identity, &item, (host.clone(), name.clone())).await {
+                    Err(problem) if problem.status.is_server_error() => {
+                        return Err(problem.at("the pruning has stopped part of the way"));
+                    }
+                    result => result.err().map(|problem| problem.to_string()),
+                };
+            }
+            changes.push(match objection {
+                None => describe("delete", identity, value),
+                Some(detail) => {
+                    self.kept.insert((host, section_of(identity), name));
+                    joined(describe("keep", identity, value), json!({ "detail": detail }))
+                }
+            });
+        }
+        Ok(changes)
+    }
+
+    fn objection(&self, identity: &Identity, item: &Object, (host, name): (&Name, &Name)) -> Option<&'static str> {
+        let (state, caller) = (self.states.get(host), &self.call.caller.authenticated.user);
+        let named = |key| item.0.get(key).and_then(Value::as_str).map(Name::from_text).unwrap_or_default();
+        let is_kept = |queue: &Name| self.kept.contains(&(host.clone(), "queues", queue.clone()));
+        match section_of(identity) {
+            "queues" => match state?.queue_info(name)? {
+                queue if queue.messages() > 0 => Some("it holds messages"),
+                queue if queue.consumers > 0 => Some("it has consumers"),
+                _ => lockstep_protocol::topic::client_of(name).map(|_| "it belongs to an MQTT session"),
+            },
+            "bindings" => {
+                (item.0["destination_type"] == "queue" && is_kept(&named("destination"))).then_some("its queue is kept")
+            }
+            "exchanges" if state?.topology().delayed_in(name) > 0 => Some("it holds delayed messages"),
+            "exchanges" => {
+                let mut bound = state?.bindings_from(name);
+                bound
+                    .any(|it| matches!(&it.destination, Destination::Queue(queue) if is_kept(queue)))
+                    .then_some("it feeds a queue that is kept")
+            }
+            "global_parameters" => {
+                (**name == *parameters::CLUSTER_NAME.as_bytes()).then_some("it is the cluster's name")
+            }
+            "permissions" => (named("user") == *caller).then_some("they are your own"),
+            "users" => (name == caller).then_some("it is you"),
+            "vhosts" if self.call.metadata.virtual_hosts.get(name)?.settings.is_protected_from_deletion => {
+                Some("it is protected from deletion")
+            }
+            "vhosts" => self
+                .kept
+                .iter()
+                .any(|(host, section, _)| host == name && *section == "queues")
+                .then_some("it has a queue that is kept")
+                .or(is_in_use(self.states.get(name)?)),
+            _ => None,
+        }
+    }
+
+    async fn delete(&self, identity: &Identity, item: &Object, (virtual_host, name): (Name, Name)) -> Reply<()> {
+        let (call, user) = (self.call, || item.name("user"));
+        let host = || {
+            let group =
+                call.metadata.group_of(&virtual_host).ok_or_else(|| Problem::missing("its virtual host is gone"))?;
+            Reply::Ok(Host { name: virtual_host.clone(), group })
+        };
+        let policy = async |kind| {
+            let definitions = [Definition::Policy { kind, name: name.clone(), policy: None }];
+            committed(call.api.operator.define_as(&call.caller.authenticated.user, host()?.group, &definitions)).await
+        };
+        let command = match (section_of(identity), item.0.get("component").and_then(Value::as_str)) {
+            ("queues", _) => {
+                // The machine checks again, since a message or a consumer may have come in the meantime.
+                let if_unused = item.0["arguments"]["x-queue-type"] != "stream";
+                return call
+                    .perform(host()?, Request::DeleteQueue { name: name.clone(), if_unused, if_empty: true })
+                    .await;
+            }
+            ("bindings", _) => {
+                let end =
+                    if item.0["destination_type"] == "queue" { Destination::Queue } else { Destination::Exchange };
+                let binding = bindings::parse(item, item.name("source")?, end(item.name("destination")?))?;
+                return call.perform(host()?, Request::Unbind(binding.into())).await;
+            }
+            ("exchanges", _) => {
+                let state = call.api.state(host()?.group, Subject::Exchange(name.clone())).await?;
+                return match state.topology().delayed_in(&name) {
+                    0 => call.perform(host()?, Request::DeleteExchange { name: name.clone(), if_unused: false }).await,
+                    _ => Err(Problem::invalid("it holds delayed messages")),
+                };
+            }
+            ("policies", _) => return policy(PolicyKind::User).await,
+            (_, Some(parameters::OPERATOR_POLICY)) => return policy(PolicyKind::Operator).await,
+            (_, Some(parameters::HOST_LIMITS)) => {
+                let none =
+                    Object(item.require::<Object>("value")?.0.into_iter().map(|(key, _)| (key, Value::Null)).collect());
+                return call.register(&limits::parse(&none, &Holder::VirtualHost(virtual_host.clone()))?).await;
+            }
+            (_, Some(component)) => {
+                let key = ParameterKey::OfHost {
+                    virtual_host: virtual_host.clone(),
+                    component: component.into(),
+                    name: name.clone(),
+                };
+                MetadataCommand::Parameter { key, setting: None }
+            }
+            ("global_parameters", _) => {
+                MetadataCommand::Parameter { key: ParameterKey::Global(name.clone()), setting: None }
+            }
+            ("permissions", _) => {
+                MetadataCommand::Grant { user: user()?, virtual_host: virtual_host.clone(), grant: None }
+            }
+            ("topic_permissions", _) => MetadataCommand::TopicGrant {
+                user: user()?,
+                virtual_host: virtual_host.clone(),
+                exchange: item.name("exchange")?,
+                grant: None,
+            },
+            ("users", _) => MetadataCommand::User { name: name.clone(), account: None },
+            _ => {
+                // Only a queue can be deleted on the condition that it is empty, so a virtual host goes after its queues.
+                let group = call.metadata.group_of(&name).ok_or_else(|| Problem::missing("it is gone"))?;
+                let summary = committed(call.api.operator.summary(group, false)).await?.map(|(_, it)| it);
+                if summary.is_none_or(|it| it.queues + it.messages + it.retained + it.mqtt_sessions > 0) {
+                    return Err(Problem::invalid("it still has queues or messages"));
+                }
+                MetadataCommand::VirtualHost { name: name.clone(), settings: None }
+            }
+        };
+        call.register(&[command]).await
+    }
+}
+
+fn is_in_use(state: &VirtualHost) -> Option<&'static str> {
+    let summary = state.summary(false);
+    (summary.messages + summary.retained + summary.mqtt_sessions > 0).then_some("it holds messages or MQTT sessions")
+}
