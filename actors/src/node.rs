@@ -132,7 +132,7 @@ impl Node {
             self.context.plugins.close();
             let _ = timeout(SHUTDOWN_GRACE / 2, clients_gone()).await;
         }
-        self.context.plugins.stop().await;
+        self.context.plugins.stop(SHUTDOWN_GRACE).await;
         let actors = crate::family(&self.root);
         kill_tree(&self.root);
         for actor in actors {

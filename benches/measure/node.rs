@@ -1,6 +1,6 @@
 //! Nodes as child processes, and what the kernel says of them.
 
-use crate::perf::{LOCKSTEP, Process, with_slow_disk};
+use crate::perf::{Process, lockstep, with_slow_disk};
 use crate::{Result, eventually};
 use lapin::{Channel, Connection};
 use serde_json::Value;
@@ -31,7 +31,7 @@ pub struct Node {
 impl Node {
     /// Resolves once each of them serves.
     pub async fn cluster<const N: usize>() -> Result<[Self; N]> {
-        Self::cluster_of(LOCKSTEP.as_ref()).await
+        Self::cluster_of(&lockstep()).await
     }
 
     pub async fn cluster_of<const N: usize>(binary: &Path) -> Result<[Self; N]> {
@@ -40,7 +40,7 @@ impl Node {
 
     /// `lead_to` gives the address at which a node's peers reach the one on which it listens.
     pub async fn distant_cluster<const N: usize>(lead_to: impl AsyncFn(String) -> Result<String>) -> Result<[Self; N]> {
-        Self::found(LOCKSTEP.as_ref(), lead_to).await
+        Self::found(&lockstep(), lead_to).await
     }
 
     async fn found<const N: usize>(

@@ -7,7 +7,10 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 
-pub const LOCKSTEP: &str = env!("CARGO_BIN_EXE_lockstep");
+/// The binary that is measured.
+pub fn lockstep() -> std::path::PathBuf {
+    std::env::var_os("LOCKSTEP_BIN").unwrap_or(env!("CARGO_BIN_EXE_lockstep").into()).into()
+}
 
 /// It is killed when this is dropped.
 pub struct Process(pub Child);
@@ -48,7 +51,7 @@ pub fn with_slow_disk(program: &Path) -> Command {
 }
 
 pub fn start(uris: &str, flags: &str) -> Result<Process> {
-    let mut perf = Command::new(LOCKSTEP);
+    let mut perf = Command::new(lockstep());
     Ok(Process(perf.arg("perf").args(flags.split(' ')).env("LOCKSTEP_AMQP_URI", uris).stdout(Stdio::piped()).spawn()?))
 }
 

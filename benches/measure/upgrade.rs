@@ -12,7 +12,7 @@ pub async fn run() -> Result {
     perf::rate(&node.uri(), &format!("-u backlog -y 0 -s 16 -c 10000 -C {MESSAGES}"))?;
     node.kill();
     let disk_before = node.disk_bytes();
-    node.binary = perf::LOCKSTEP.into();
+    node.binary = perf::lockstep();
     let start = Instant::now();
     node.start()?;
     let (_connection, channel) = node.channel().await?;

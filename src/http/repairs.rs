@@ -1,59 +1,93 @@
 //! Routes for the repairs that may lose something. A GET says what would be done, and a POST does it.
 
-use super::call::Call;
+use super::call::{Call, Host};
 use super::json::joined;
 use super::{Problem, Reply, replicas};
 use axum::http::Method;
 use lockstep_protocol::log::MetadataCommand;
 use lockstep_protocol::peer::Status;
+use lockstep_protocol::{GroupId, NodeId};
 use serde_json::json;
 use std::collections::BTreeSet;
+
+/// A node that has run for less than this may still be opening its replicas.
+const OPENING_MILLIS: u64 = 30_000;
 
 /// Gives a virtual host that has lost its majority a new Raft group, from the replica that has come furthest.
 pub(super) async fn recover(call: Call, method: Method) -> Reply {
     let (host, operator, placements) = (call.host().await?, &call.api.operator, &call.metadata.placements);
-    let (name, statuses, voters) = (&host.name, call.statuses(host.group), replicas::voters(&call, host.group));
-    let status_of = |node| statuses.iter().find(|(name, _)| *name == operator.name_of(node)).and_then(|(_, it)| *it);
-    let is_sound = |status: &Status| !status.configuration.voters.is_empty();
-    if 2 * voters.iter().filter(|node| status_of(**node).is_some_and(is_sound)).count() > voters.len() {
-        return Err(Problem::invalid(format!(
-            "a majority of the replicas of vhost '{name}' is running, so it needs no recovery"
-        )));
-    } else if failing_entry(&call, host.group).is_some() {
-        return Err(Problem::invalid(format!(
-            "an entry stops vhost '{name}'; see `lockstep cluster set-aside --help`"
-        )));
-    }
-    let holders = &placements.groups[&host.group].holders;
-    let running = placements
-        .members
-        .all
-        .keys()
-        .copied()
-        .filter(|it| placements.is_available(*it) && call.report_of(*it).is_some());
-    let rank = |node: &_| (holders.contains(node), status_of(*node).map(|it| it.last_index), voters.contains(node));
-    let node = running.max_by_key(rank).ok_or_else(|| Problem::unavailable("no node could take the virtual host"))?;
-    let lost = Vec::from_iter(holders.iter().filter(|it| **it != node).map(|it| operator.name_of(*it)));
-    let (survivor, others) = (operator.name_of(node), lost.join(", "));
-    let (action, loss) = match (holders.contains(&node), status_of(node)) {
-        (false, _) => (
+    let (name, placement) = (&host.name, &placements.groups[&host.group]);
+    check_is_lost(&call, &host).map_err(|cause| Problem::invalid(format!("vhost '{name}' {cause}")))?;
+    let earlier = call.metadata.predecessors.get(&host.group).cloned().unwrap_or_default();
+    let last_index = |node| status_of(&call, node, host.group).map(|it| it.last_index).filter(|index| *index > 0);
+    let has_data = |node: NodeId| {
+        last_index(node).is_some()
+            || placement.settled.contains(&node) && status_of(&call, node, host.group).is_none()
+            || call.report_of(node).is_some_and(|it| it.superseded.iter().any(|group| earlier.contains(group)))
+    };
+    let running = placements.members.all.keys().copied().filter(|node| call.report_of(*node).is_some());
+    let node = running.max_by_key(|node| (has_data(*node), last_index(*node), placements.is_available(*node)));
+    let node = node.filter(|node| !placements.members.all[node].is_absent);
+    let node = node.ok_or_else(|| Problem::unavailable("the node that would take it has only just come back"))?;
+    let survivor = operator.name_of(node);
+    let (action, mut loss) = match has_data(node) {
+        false => (
             format!("No node that is running has a replica of vhost '{name}', so it begins empty on node {survivor}. Its permissions, limits and links stay."),
             "All of its queues, exchanges, policies and messages are lost.".into(),
         ),
-        (true, status) => (
+        true => (
             format!("Node {survivor} copies its replica of vhost '{name}', which needs room for the live messages, and serves the copy. The cluster then adds replicas again."),
-            status.map_or("Whatever is damaged in that replica is lost, and its log says how much.".into(), |status| {
-                format!("Whatever was confirmed after log entry {} is lost, and messages that were acked after it come again.", status.last_index)
-            }),
+            last_index(node).map_or("Whatever that replica lacks or has damaged is lost.".into(), |index| {
+                format!("Whatever was confirmed after log entry {index} is lost, and messages that were acked after it come again.")
+            }) + " Mirrors' copies in it are promoted, and shovels from it may send some messages twice.",
         ),
     };
-    let discarded = if lost.is_empty() {
-        String::new()
-    } else {
-        format!(" The replicas on {others} are deleted when those nodes are seen again.")
-    };
-    let plan = json!({ "plan": format!("{}-{:x}", host.group, node.0), "node": survivor, "action": action, "loss": loss + &discarded });
+    let lost = Vec::from_iter(placement.holders.iter().filter(|it| **it != node).map(|it| operator.name_of(*it)));
+    if !lost.is_empty() {
+        let others = lost.join(", ");
+        loss += &format!(
+            " The replicas on {others} are then deleted, so make sure that no silent node is only cut off and still has clients."
+        );
+    }
+    let plan =
+        json!({ "plan": format!("{}-{:x}", host.group, node.0), "node": survivor, "action": action, "loss": loss });
     carry_out(&call, method, plan, MetadataCommand::Recover { group: host.group, node }).await
+}
+
+fn status_of(call: &Call, node: NodeId, group: GroupId) -> Option<&Status> {
+    call.report_of(node)?.replicas.iter().find(|(it, _)| *it == group).map(|(_, status)| status)
+}
+
+/// Refuses with the rest of a sentence about the virtual host, unless nothing but a recovery would bring it back.
+fn check_is_lost(call: &Call, host: &Host) -> Result<(), String> {
+    let (voters, members) = (replicas::voters(call, host.group), &call.metadata.placements.members.all);
+    let is_sound =
+        |node: &&NodeId| status_of(call, **node, host.group).is_some_and(|it| !it.configuration.voters.is_empty());
+    if 2 * voters.iter().filter(is_sound).count() > voters.len() {
+        return Err("has a majority of its replicas running, so it needs no recovery".into());
+    } else if failing_entry(call, host.group).is_some() {
+        return Err("is stopped by an entry; see `lockstep cluster set-aside --help`".into());
+    }
+    for &node in voters.iter().filter(|node| !is_sound(node)) {
+        let name = call.api.operator.name_of(node);
+        match call.report_of(node) {
+            Some(_) if call.metadata.predecessors.contains_key(&host.group) => {
+                return Err(format!(
+                    "is being recovered by node {name}; if its log shows that it cannot, stop that node"
+                ));
+            }
+            Some(report) if report.uptime_millis < OPENING_MILLIS => {
+                return Err(format!(
+                    "may come back, since node {name} has only just started; try again in half a minute"
+                ));
+            }
+            None if members.get(&node).is_some_and(|member| !member.is_absent) => {
+                return Err(format!("may come back, since node {name} has not been silent for long; try again soon"));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 /// Has every replica pass over the entry at which they fail.
@@ -77,7 +111,7 @@ pub(super) async fn set_aside(call: Call, method: Method) -> Reply {
     carry_out(&call, method, plan, MetadataCommand::SetAside { group, index }).await
 }
 
-fn failing_entry(call: &Call, group: lockstep_protocol::GroupId) -> Option<u64> {
+fn failing_entry(call: &Call, group: GroupId) -> Option<u64> {
     let failing = call.reports().flat_map(|(_, report)| &report.failing_entries).filter(|(it, _)| *it == group);
     BTreeSet::from_iter(failing.map(|(_, index)| *index)).pop_first()
 }

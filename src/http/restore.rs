@@ -130,29 +130,18 @@ impl Restore<'_> {
         Ok(total)
     }
 
-    /// Queues that are empty may have been purged for a fresh start, so an earlier try counts only if they are not.
     async fn begin(&mut self, host: Name) -> Reply<Import> {
-        let mut import = self.import(&host).await?;
-        if import.is_resumed() && self.call.flag("append") {
-            self.resumed.insert(host.clone());
-        } else if import.is_resumed() && !self.resumed.contains(&host) {
-            self.forget(&host).await?;
-            import = self.import(&host).await?;
-        }
+        let import = self.import(&host).await?;
+        self.resumed.extend(import.is_resumed().then(|| host.clone()));
         self.filled.push(host);
         Ok(import)
-    }
-
-    async fn forget(&self, host: &Name) -> Reply<()> {
-        let Some(group) = self.call.api.operator.metadata().await.group_of(host) else { return Ok(()) };
-        unless_stalled(self.call.api.operator.forget_import(group, self.id)).await
     }
 
     /// Forgets the restore's progress, and returns a line for each virtual host that has salvaged messages.
     async fn conclude(&self) -> Reply<Vec<String>> {
         let (metadata, mut lines) = (self.call.api.operator.metadata().await, Vec::new());
         for (name, group) in self.filled.iter().filter_map(|name| Some((name, metadata.group_of(name)?))) {
-            self.forget(name).await?;
+            unless_stalled(self.call.api.operator.forget_import(group, self.id)).await?;
             let state = self.call.api.state(group, Subject::TheseQueues(vec![SALVAGE_QUEUE.into()])).await;
             if let Some(queue) = state.ok().and_then(|state| state.queue_info(SALVAGE_QUEUE.as_bytes())) {
                 let messages = crate::text::messages(queue.messages());

@@ -10,6 +10,7 @@ import { parse } from "./json.js";
 /**
  * @typedef {object} Field
  * @property {string} name As the API has it, if it does, so that a refusal can be traced to the field.
+ *   A field hides its form's method of the same name, such as `append` or `reset`.
  * @property {string} label
  * @property {"password" | "number" | "lines" | "checkbox" | "file"} [type]
  * @property {string[]} [choices]

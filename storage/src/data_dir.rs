@@ -201,7 +201,7 @@ impl DataDir {
     pub fn recover_group(&self, earlier: &[GroupId], group: GroupId) -> Result<()> {
         let _working = self.working.read();
         let identity = self.identity();
-        let old = earlier.iter().copied().rfind(|old| identity.groups.contains(old));
+        let old = earlier.iter().copied().rfind(|old| self.has_log(*old));
         let Some(old) = old.filter(|_| !identity.groups.contains(&group)) else { return Ok(()) };
         self.close_group(old)?;
         self.remove_group(group)?;
@@ -209,11 +209,18 @@ impl DataDir {
             let opening = Opening { founders, snapshot, has_peers: false, history_lost: false, ..self.opening(group) };
             Store::open(opening).map(|(store, _)| Arc::new(store))
         };
-        crate::repair::copy_group(&*self.disk, &self.path, old, &identity, open)?;
+        if let Err(error) = crate::repair::copy_group(&*self.disk, &self.path, old, &identity, open) {
+            return self.remove_group(group).and(Err(error));
+        }
         self.update_identity(|identity| {
             identity.groups.retain(|held| !earlier.contains(held));
             identity.groups.insert(group);
         })
+    }
+
+    /// Whether this node has a replica of the Raft group that has ever had an entry. A damaged one may have.
+    pub fn has_log(&self, group: GroupId) -> bool {
+        self.identity().groups.contains(&group) && !crate::repair::is_blank(&*self.disk, &self.path, group)
     }
 
     /// Keeps a copy of an entry that has been set aside, for a report of the bug.

@@ -276,3 +276,20 @@ async fn a_consumer_with_a_selector_leaves_the_other_messages() {
     let delivery = soon(consumer.next()).await.unwrap().unwrap();
     assert_eq!((&delivery.body()[..], drain(&channel, "q").await), (&b"urgent"[..], vec!["plain".into()]));
 }
+
+#[tokio::test]
+async fn handles_reach_other_virtual_hosts_and_only_a_broker_in_memory_skips_time() {
+    let (broker, home) = with_queue(&["at home"]).await;
+    assert!(matches!(broker.in_virtual_host("shop").channel().await, Err(Error::NotFound(_))));
+    let shop = broker.add_virtual_host("shop").await.unwrap().channel().await.unwrap();
+    shop.declare_queue(Queue::named("q").with_argument("x-message-ttl", 3_600_000)).await.unwrap();
+    shop.publish("", "q", "in the shop").await.unwrap().await.unwrap();
+    assert_eq!(shop.stats("q").await.unwrap().ready, 1);
+    let hour = std::time::Duration::from_hours(1);
+    broker.advance_clock(hour).await.unwrap();
+    assert_eq!((drain(&shop, "q").await, drain(&home, "q").await), (vec![], vec!["at home".into()]));
+
+    let directory = tempfile::tempdir().unwrap();
+    let stored = Broker::builder().data_dir(directory.path()).start().await.unwrap();
+    assert!(matches!(stored.advance_clock(hour).await, Err(Error::Invalid(_))));
+}

@@ -1,11 +1,23 @@
 #!/usr/bin/env bash
-# Builds Lockstep 0.1.0 from its commit, and has it write the recordings of format version 1:
-# `protocol/recorded/version-1.logs`, and the data directories and the backup in `tests/formats/1`.
+# `record.sh N` has the release of format version N write the data directories and the backup in `tests/formats/N`.
 #
-# The seeds are those that between them give every kind of state. `SEEDS="$(seq 3000)"` gives a wider check.
+# Version 2 is written by this checkout, or by RELEASED_BIN. For version 1 it builds 0.1.0 from its commit, which also
+# writes `protocol/recorded/version-1.logs`. The seeds are those that between them give every kind of state.
+# `SEEDS="$(seq 3000)"` gives a wider check.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-root=$PWD release=$PWD/target/release-0.1.0
+root=$PWD release=$PWD/target/release-0.1.0 version=${1:?give the format version}
+
+record_directories() {
+    mkdir -p "tests/formats/$version"
+    RELEASED_BIN=$1 RECORDING=$root/tests/formats/$version cargo test --workspace --test broker record_a_release -- --ignored
+}
+
+if [[ $version == 2 ]]; then
+    [[ -n ${RELEASED_BIN:-} ]] || cargo build --locked --release
+    record_directories "${RELEASED_BIN:-$root/target/release/lockstep}"
+    exit
+fi
 
 mkdir -p "$release"
 git archive 565049e | tar -x -C "$release"
@@ -29,4 +41,4 @@ if [[ -z ${RELEASED_BIN:-} ]]; then
     cargo build --locked --manifest-path "$release/Cargo.toml"
     RELEASED_BIN=$release/target/debug/lockstep
 fi
-RELEASED_BIN=$RELEASED_BIN RECORDING=$root/tests/formats/1 cargo test --test broker record_a_release -- --ignored
+record_directories "$RELEASED_BIN"

@@ -13,7 +13,7 @@ export const BINARY = process.env.LOCKSTEP_BIN ?? join(import.meta.dirname, "../
 /** @typedef {{ name: string, url: string, amqp: string, mqtt: string, stomp: string, webAmqp: string, process: import("node:child_process").ChildProcess }} Node */
 
 /** @param {number} count @returns {Promise<string[]>} */
-async function freeAddresses(count) {
+export async function freeAddresses(count) {
   const servers = Array.from({ length: count }, () => createServer().listen(0, "127.0.0.1"));
   await Promise.all(servers.map((server) => once(server, "listening")));
   const addresses = servers.map((server) => `127.0.0.1:${server.address().port}`);
@@ -29,28 +29,23 @@ export async function eventually(what, holds) {
 }
 
 /** @param {string} config The text of each node's configuration file. */
-export async function startCluster(config = "") {
-  const [directory, addresses, names] = [
-    mkdtempSync(join(tmpdir(), "page-")),
-    await freeAddresses(18),
-    ["n1", "n2", "n3"],
-  ];
-  const peers = names.map((name, place) => `${name}=${addresses[place]}`).join(",");
+export async function startCluster(config = "", names = ["n1", "n2", "n3"]) {
+  const [directory, addresses] = [mkdtempSync(join(tmpdir(), "page-")), await freeAddresses(7 * (names.length + 1))];
+  const peers = addresses.splice(0, names.length);
   writeFileSync(join(directory, "lockstep.toml"), config);
-  /** @type {Node[]} */
-  const nodes = names.map((name, place) => {
-    const [http, amqp, mqtt, stomp, webAmqp] = [3, 6, 9, 12, 15].map((first) => addresses[first + place]);
+  /** @type {(name: string, ...more: string[]) => Node} */
+  const start = (name, ...more) => {
+    const [http, amqp, mqtt, stomp, webAmqp] = addresses.splice(0, 5);
     const flags = ["--node", name, "--data-dir", join(directory, name), "--http-addr", http, "--amqp-addr", amqp];
     const env = {
       LOCKSTEP_CONFIG: join(directory, "lockstep.toml"),
-      LOCKSTEP_PEERS: peers,
       LOCKSTEP_WEB_MQTT_ADDR: mqtt,
       LOCKSTEP_WEB_STOMP_ADDR: stomp,
       LOCKSTEP_WEB_AMQP_ADDR: webAmqp,
       LOCKSTEP_CLUSTER_SECRET: "a secret for the page's tests",
       LOCKSTEP_LOG: "error",
     };
-    const process = spawn(BINARY, ["serve", ...flags], { env, stdio: ["ignore", "ignore", "inherit"] });
+    const process = spawn(BINARY, ["serve", ...flags, ...more], { env, stdio: ["ignore", "ignore", "inherit"] });
     return {
       name,
       url: `http://${http}`,
@@ -60,10 +55,15 @@ export async function startCluster(config = "") {
       webAmqp: `ws://${webAmqp}/ws`,
       process,
     };
-  });
+  };
+  const nodes = names.map((name) => start(name, "--peers", names.map((it, place) => `${it}=${peers[place]}`).join()));
   for (const node of nodes) await eventually("readiness", async () => (await fetch(`${node.url}/health/ready`)).ok);
   return {
     nodes,
+    /** Starts one more node. @param {string} name @param {string} contact */
+    join(name, contact) {
+      nodes.push(start(name, "--peer-addr", addresses.pop(), "--join", contact));
+    },
     /** @param {string} method @param {string} path @param {object} [body] */
     async api(method, path, body) {
       const headers = { authorization: `Basic ${btoa("guest:guest")}` };

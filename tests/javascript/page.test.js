@@ -1,17 +1,15 @@
-// The page in headless Chromium. With SCREENSHOTS set to a directory, each view is also saved there.
+// The page's views and forms.
 
 import assert from "node:assert/strict";
-import { execSync, spawn } from "node:child_process";
+import { spawn } from "node:child_process";
 import { once } from "node:events";
+import { readFileSync } from "node:fs";
 import { createServer } from "node:http";
 import { after, before, test } from "node:test";
-import { chromium } from "playwright-core";
 import rhea from "rhea";
+import { capture, fill, logIn, MARKUP, send, startBrowser, submit } from "./browser.js";
 import { BINARY, eventually, startCluster } from "./cluster.js";
 import { startIssuer } from "./issuer.js";
-
-const MARKUP = `<img src=x onerror="document.title='ran'">`;
-const QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"];
 
 /** @type {Awaited<ReturnType<typeof startCluster>>} */
 let cluster;
@@ -24,44 +22,14 @@ before(async () => {
   issuer = await startIssuer();
   const oauth2 = ["[oauth2]", 'resource_server_id = "broker"', `issuer = "${issuer.url}"`, 'client_id = "page"'];
   cluster = await startCluster(oauth2.join("\n"));
-  const executablePath = process.env.CHROMIUM ?? execSync("command -v chromium", { encoding: "utf8" }).trim();
-  browser = await chromium.launch({ executablePath, args: QUIET });
+  browser = await startBrowser();
 });
 
 after(() => Promise.all([browser?.close(), cluster?.stop(), issuer?.stop()]));
 
-/**
- * Logs in by keyboard. The test fails if the page throws, or asks anything of another site.
- * @param {import("node:test").TestContext} context @param {string} place
- */
-async function visit(context, place, user = "guest") {
-  const [page, faults] = [await browser.newPage({ viewport: { width: 1280, height: 720 } }), []];
-  page.on("pageerror", (error) => faults.push(error.message));
-  page.on("request", (request) => request.url().startsWith(cluster.nodes[0].url) || faults.push(request.url()));
-  page.on("dialog", (dialog) => dialog.accept());
-  context.after(() => page.close().then(() => assert.deepEqual(faults, [])));
-  await page.goto(`${cluster.nodes[0].url}/#/${place}`);
-  await page.locator("input[name=user]:focus").waitFor();
-  for (const key of ["Tab", "Enter"]) {
-    await page.keyboard.type(user);
-    await page.keyboard.press(key);
-  }
-  return page;
-}
-
-/** @param {import("playwright-core").Page} page @param {string} name */
-async function capture(page, name) {
-  if (process.env.SCREENSHOTS)
-    await page.screenshot({ path: `${process.env.SCREENSHOTS}/${name}.png`, fullPage: true });
-}
-
-/** @param {import("playwright-core").Page} page @param {string} title @param {Record<string, string>} values */
-async function submit(page, title, values) {
-  const panel = page.locator("details", { has: page.getByText(title, { exact: true }) });
-  if ((await panel.getAttribute("open")) === null) await panel.locator("summary").press("Enter");
-  for (const [name, value] of Object.entries(values)) await panel.locator(`[name=${name}]`).fill(value);
-  await panel.locator("button[type=submit]").press("Enter");
-  return panel.locator("output > div").innerText();
+/** @param {import("node:test").TestContext} context @param {string} place */
+function visit(context, place, user = "guest") {
+  return logIn(context, browser, `${cluster.nodes[0].url}/#/${place}`, { user });
 }
 
 /** @param {import("playwright-core").Page} page @param {string} name A queue, which is declared first. */
@@ -78,7 +46,7 @@ test("a wrong login is told so, and a user sees only the views that are theirs",
   await cluster.api("PUT", "users/ann", { password: "ann", tags: "management" });
   const page = await visit(context, "", "ann");
   await page.getByRole("heading", { name: "Overview" }).waitFor();
-  assert.deepEqual(await page.locator("nav a").allInnerTexts(), [
+  assert.deepEqual(await page.locator("header nav a").allInnerTexts(), [
     "Overview",
     "Queues",
     "Exchanges",
@@ -86,6 +54,14 @@ test("a wrong login is told so, and a user sees only the views that are theirs",
     "Policies",
     "MQTT",
   ]);
+  await cluster.api("PUT", "permissions/%2F/ann", { configure: "", write: "", read: ".*" });
+  await openQueue(page, "shown");
+  await page.getByRole("button", { name: /^Purge/ }).waitFor();
+  assert.equal(await page.locator("main details, main button[aria-label^=Delete]").count(), 0);
+  await cluster.api("PUT", "users/ann", { tags: "" });
+  await page.getByText(/You have been logged out: .*tag/).waitFor();
+  await cluster.api("PUT", "users/ann", { tags: "management" });
+  await send(page, "Log in", { user: "ann", password: "ann" });
   await page.getByRole("button", { name: "Log out" }).click();
   await page.getByRole("heading", { name: "Log in" }).waitFor();
   assert.equal(await page.evaluate(() => sessionStorage.length), 0);
@@ -119,11 +95,10 @@ test("traffic shows in the charts, a queue's consumers and the connections, ligh
   const load = spawn(BINARY, ["perf", ...flags], { stdio: "ignore" });
   context.after(() => load.kill());
   const page = await visit(context, "");
-  await page.getByText(/● Published [1-9]/).waitFor();
-  await eventually(
-    "a line",
-    async () => (await page.locator("polyline").last().getAttribute("points")).split(" ").length > 4,
-  );
+  await page.locator(".u-series", { hasText: /^Published[1-9]/ }).waitFor();
+  await page.getByRole("link", { name: "Last 10 minutes" }).click();
+  await page.locator("time-chart .u-over").last().hover();
+  await page.locator(".u-series", { hasText: /^At\d+:\d+/ }).waitFor();
   await capture(page, "overview");
   const background = () => page.evaluate(() => getComputedStyle(document.body).backgroundColor);
   const light = await background();
@@ -169,18 +144,25 @@ test("names and bodies stay text, from declaring a queue to deleting it", async 
   await submit(page, "Add an exchange", { name: MARKUP });
   await capture(page, "exchanges");
   await page.getByRole("link", { name: MARKUP, exact: true }).click();
-  assert.equal(await submit(page, "Bind a queue", { queue: MARKUP, key: "a b/c" }), "Bound.");
-  assert.equal(await submit(page, "Publish a test message", { key: "a b/c", payload: MARKUP }), "Published.");
+  assert.equal(await submit(page, "Bind a queue or an exchange", { queue: MARKUP, routing_key: "a b/c" }), "Bound.");
+  assert.equal(await submit(page, "Publish a test message", { routing_key: "a b/c", payload: MARKUP }), "Published.");
   await capture(page, "exchange");
   await page.getByRole("link", { name: MARKUP, exact: true }).last().click();
   await page.getByRole("heading", { name: `Queue ${MARKUP}` }).waitFor();
-  assert.ok((await submit(page, "Browse messages", {})).includes(MARKUP));
-  assert.deepEqual([await page.locator("main img").count(), await page.title()], [0, `Queue ${MARKUP} · Lockstep`]);
   await capture(page, "queue");
-  await submit(page, "Browse messages", { to: "orders" });
-  await page.getByRole("button", { name: /^Move message/ }).click();
-  await page.locator("pre").waitFor({ state: "detached" });
-  assert.equal((await cluster.api("GET", `queues/%2F/${encodeURIComponent(MARKUP)}`)).messages, 0);
+  await page.getByRole("link", { name: "Routing" }).click();
+  await send(page, "Trace", { exchange: MARKUP, routing_key: "a b/c" });
+  await page.getByText("It would reach 1 queue.").waitFor();
+  await page.getByRole("link", { name: "Messages" }).click();
+  await page.getByRole("button", { name: /^Open message/ }).click();
+  assert.equal(await page.locator("pre").innerText(), MARKUP);
+  assert.deepEqual(
+    [await page.locator("main img, dialog img").count(), await page.title()],
+    [0, `Queue ${MARKUP} · Lockstep`],
+  );
+  await send(page, "Move", { to: "orders" });
+  await page.getByText("0 of 0 messages match.").waitFor();
+  await page.locator("main").getByRole("link", { name: "Overview" }).click();
   await page.getByRole("button", { name: /^Unbind/ }).click();
   await page.getByText("a b/c", { exact: true }).waitFor({ state: "detached" });
   await page.getByRole("button", { name: /^Delete/ }).click();
@@ -188,18 +170,23 @@ test("names and bodies stay text, from declaring a queue to deleting it", async 
   await assert.rejects(cluster.api("GET", `queues/%2F/${encodeURIComponent(MARKUP)}`), /no queue/);
 });
 
-test("users, permissions and policies are set through their forms", async (context) => {
+test("users, permissions, limits and policies are set through their forms", async (context) => {
   const page = await visit(context, "users");
-  assert.equal(
-    await submit(page, "Add or change a user", { name: "bob", password: "bob", tags: "monitoring" }),
-    "Added the user bob.",
+  assert.match(
+    await submit(page, "Add a user", { name: "bob", password: "bob", monitoring: true }),
+    /^Added the user bob/,
   );
+  await capture(page, "users");
+  await page.getByRole("link", { name: "bob", exact: true }).click();
   assert.equal(
-    await submit(page, "Set permissions", { user: "bob", read: "^orders$" }),
+    await submit(page, "Set permissions", { read: "^orders$" }),
     "Added the permissions of bob in the virtual host /.",
   );
-  await page.getByRole("cell", { name: "^orders$" }).waitFor();
-  await capture(page, "users");
+  await submit(page, "Set topic permissions", { write: "^eu" });
+  await send(page, "Save the limits", { "max-channels": "7" });
+  for (const shown of ["^orders$", "^eu", "Saved the limits."]) await page.getByText(shown, { exact: true }).waitFor();
+  assert.deepEqual((await cluster.api("GET", "users/bob")).limits, { "max-channels": 7 });
+  await capture(page, "user");
   await page.getByRole("link", { name: "Policies" }).click();
   const policy = { name: "bounded", pattern: "^orders$", definition: '{"max-length": 5}' };
   assert.equal(await submit(page, "Set a policy", policy), "Added the policy bounded in the virtual host /.");
@@ -207,17 +194,69 @@ test("users, permissions and policies are set through their forms", async (conte
     await submit(page, "Set a policy", { ...policy, definition: '{"max-lenght": 5}' }),
     /did you mean 'max-length'/,
   );
-  assert.match(await submit(page, "Set an operator policy", { ...policy, definition: "{" }), /^Definition: /);
+  assert.match(await submit(page, "Set a policy", { definition: "{" }), /^Definition, in JSON: /);
   await page.getByRole("cell", { name: "max-length: 5" }).waitFor();
   await capture(page, "policies");
+  await page.getByRole("link", { name: "bounded" }).click();
+  await page.getByRole("row", { name: "orders queue this one" }).waitFor();
+  await send(page, "Save", { pattern: "^shown$" });
+  await page.getByRole("row", { name: "shown queue this one" }).waitFor();
+  await capture(page, "policy");
 });
 
-test("a form starts clean, says whether it adds or replaces, and is sent once by a double click", async (context) => {
-  const [page, title] = [await visit(context, "users"), "Add or change a user"];
-  await submit(page, title, { name: "root", password: "root", tags: "administrator" });
-  assert.equal(await submit(page, title, { name: "intern", password: "intern" }), "Added the user intern.");
+test("a queue's form has fields for its settings, and says what really happened", async (context) => {
+  const [page, title] = [await visit(context, "queues"), "Add a queue"];
+  const typo = { name: "typed", "x-queue-type": "quorum", arguments: '{"x-message-tll": 5}' };
+  assert.match(await submit(page, title, typo), /^Other arguments.*did you mean 'x-message-ttl'/);
+  assert.equal(await page.locator("[name=arguments]:focus[aria-invalid]").inputValue(), typo.arguments);
+  await capture(page, "queue-refused");
+  assert.match(await submit(page, title, { arguments: "", "x-message-ttl": "5000" }), /^Added the queue typed/);
+  const { arguments: given } = await cluster.api("GET", "queues/%2F/typed");
+  assert.deepEqual(given, { "x-queue-type": "quorum", "x-message-ttl": 5000 });
+  assert.match(await submit(page, title, { name: "typed" }), /There already is the queue typed/);
+});
+
+test("definitions are downloaded, previewed and imported", async (context) => {
+  const page = await visit(context, "definitions");
+  const [download] = await Promise.all([page.waitForEvent("download"), send(page, "Download the definitions", {})]);
+  const file = JSON.parse(readFileSync(await download.path(), "utf8"));
+  file.queues.push({ vhost: "/", name: `${MARKUP}!`, durable: true });
+  const form = page.getByRole("form", { name: "Import" });
+  const buffer = Buffer.from(JSON.stringify(file));
+  await form.locator("[name=file]").setInputFiles({ name: "wanted.json", mimeType: "application/json", buffer });
+  await fill(form, { prune: true });
+  await page.getByRole("button", { name: "Preview the changes" }).click();
+  await page.getByText("Nothing has been changed. It has 1 to add.").waitFor();
+  await page.getByRole("cell", { name: `${MARKUP}!` }).waitFor();
+  await capture(page, "definitions");
+  await send(page, "Import", {});
+  await page.getByText(/^Imported\./).waitFor();
+  await cluster.api("DELETE", `queues/%2F/${encodeURIComponent(`${MARKUP}!`)}`);
+});
+
+test("a backup is downloaded, and one of its queues is restored under another name", async (context) => {
+  const page = await visit(context, "vhosts");
+  await submit(page, "Add a virtual host", { name: "small" });
+  await cluster.api("PUT", "queues/small/q", { durable: true });
+  await cluster.api("POST", "exchanges/small/amq.default/publish", { routing_key: "q", payload: "saved" });
+  await page.getByRole("link", { name: "small", exact: true }).click();
+  await send(page, "Save the limits", { "max-queues": "2" });
+  await page.getByText("Saved the limits.").waitFor();
+  await page.getByRole("link", { name: "Definitions" }).click();
+  const [download] = await Promise.all([page.waitForEvent("download"), send(page, "Download a backup", {})]);
+  await page.locator("[aria-label=Restore] [name=file]").setInputFiles(await download.path());
+  await send(page, "Restore", { vhost: "small", queue: "q", as: "copy" });
+  await page.getByText("Restored 1 message.").waitFor();
+  assert.equal((await cluster.api("GET", "queues/small/copy/messages"))[0].payload, "saved");
+  await cluster.api("DELETE", "vhosts/small");
+});
+
+test("a form starts clean, says what a user can do, and is sent once by a double click", async (context) => {
+  const [page, title] = [await visit(context, "users"), "Add a user"];
+  await submit(page, title, { name: "root", password: "root", administrator: true });
+  assert.match(await submit(page, title, { name: "intern", password: "intern" }), /They cannot log in to this page/);
   assert.deepEqual((await cluster.api("GET", "users/intern")).tags, []);
-  assert.equal(await submit(page, title, { name: "intern", password: "other" }), "Replaced the user intern.");
+  assert.equal(await submit(page, title, { name: "intern", password: "other" }), "There already is the user intern.");
 
   await openQueue(page, "once");
   await page.getByText("Publish a test message").click();
@@ -258,22 +297,20 @@ test("a focused button stays with its connection when an earlier one leaves", as
   assert.equal(await row("bystander").count(), 1);
 });
 
-test("an action takes what the form has now, and its question names what would go", async (context) => {
-  const [page, questions] = [await visit(context, "queues"), []];
-  page.on("dialog", (dialog) => questions.push(dialog.message()));
-  for (const name of ["then", "now"]) await cluster.api("PUT", `queues/%2F/${name}`, {});
+test("a question names what would go, and purged messages leave the list", async (context) => {
+  const page = await visit(context, "queues");
   await openQueue(page, "asked");
-  await submit(page, "Publish a test message", { payload: "moved" });
   await submit(page, "Publish a test message", { payload: "later", headers: '{"x-delay": 600000}' });
-  await submit(page, "Browse messages", { to: "then" });
-  await page.locator("[name=to]").fill("now");
-  await page.getByRole("button", { name: /^Move/ }).click();
-  await page.locator("pre").waitFor({ state: "detached" });
-  assert.equal((await cluster.api("GET", "queues/%2F/now")).messages, 1);
   await page.getByRole("button", { name: /^Purge/ }).click();
   await eventually("the purge", async () => (await cluster.api("GET", "queues/%2F/asked")).messages === 0);
-  assert.match(questions[0], /of the queue asked in the virtual host \/ to the queue now\?$/);
-  assert.equal(questions[1], "Purge the queue asked in the virtual host /, with its 0 ready and 1 delayed messages?");
+  assert.deepEqual(page.questions, [
+    "Purge the queue asked in the virtual host /, with its 0 ready and 1 delayed messages?",
+  ]);
+  await submit(page, "Publish a test message", { payload: "now" });
+  await page.getByRole("link", { name: "Messages" }).click();
+  await page.getByText("1 of 1 message match").waitFor();
+  await cluster.api("DELETE", "queues/%2F/asked/contents");
+  await page.getByRole("cell", { name: "now" }).waitFor({ state: "detached" });
 });
 
 test("a large number stays exact, and a body that is not text is shown as bytes", async (context) => {
@@ -287,8 +324,10 @@ test("a large number stays exact, and a body that is not text is shown as bytes"
       payload_encoding: "base64",
     });
   }
-  assert.match(await submit(page, "Browse messages", {}), /"id":1234567890123456789\}/);
-  assert.deepEqual(await page.locator("pre").allInnerTexts(), ["text", "00 00 00 2A", "FF 00"]);
+  await page.getByRole("link", { name: "Messages" }).click();
+  await page.getByRole("button", { name: /^Open/ }).first().click();
+  await page.getByText("id: 1234567890123456789").waitFor();
+  assert.deepEqual(await page.locator("td code").allInnerTexts(), ["text", "00 00 00 2A", "FF 00"]);
 });
 
 test("a stream shows its offsets and a stored offset's lag, and is browsed from an offset", async (context) => {
@@ -300,9 +339,11 @@ test("a stream shows its offsets and a stored offset's lag, and is browsed from 
   const page = await visit(context, "queues/%2F/log");
   await page.getByRole("heading", { name: "Stream log" }).waitFor();
   await page.getByRole("row", { name: "billing 0 2" }).waitFor();
-  assert.match(await submit(page, "Browse messages", { from: "1" }), /Offset 1/);
-  assert.deepEqual(await page.locator("pre").allInnerTexts(), ["one", "<b>two</b>"]);
   await capture(page, "stream");
+  await page.getByRole("link", { name: "Messages" }).click();
+  await send(page, "Search", { from: "1" });
+  await page.getByText(/^2 of \d messages match/).waitFor();
+  assert.deepEqual(await page.locator("td code").allInnerTexts(), ["one", "<b>two</b>"]);
   await cluster.api("DELETE", "queues/%2F/log");
 });
 
@@ -429,4 +470,15 @@ test("the cluster's view shows agreement, a lost node, and the loss of the major
   cluster.nodes[1].process.kill("SIGKILL");
   await page.getByRole("alert").getByText("cannot reach a majority").waitFor();
   await capture(page, "cluster-down");
+});
+
+test("the page's libraries are the files of the versions that package.json names", () => {
+  const released = {
+    "uplot.js": "uplot/dist/uPlot.esm.js",
+    "uplot.css": "uplot/dist/uPlot.min.css",
+    "dagre.js": "@dagrejs/dagre/dist/dagre.esm.js",
+  };
+  const read = (/** @type {string} */ path) => readFileSync(new URL(path, import.meta.url), "utf8");
+  for (const [own, theirs] of Object.entries(released))
+    assert.ok(read(`../../src/page/vendor/${own}`) === read(`node_modules/${theirs}`), own);
 });

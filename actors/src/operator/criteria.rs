@@ -24,7 +24,9 @@ impl Matcher {
 
     /// Judges by what is known without reading the message.
     pub fn may_match(&self, facts: &Browsed) -> bool {
-        facts.returns >= self.criteria.returns_min && self.criteria.serial.is_none_or(|it| it == facts.message.into())
+        facts.returns >= self.criteria.returns_min
+            && self.criteria.index_max.is_none_or(|index| facts.message.index <= index)
+            && self.criteria.serial.is_none_or(|it| it == facts.message.into())
     }
 
     /// `death` is the queue in which the message last died, and the reason.

@@ -104,7 +104,8 @@ impl Import {
         let applied = replica.inspect(move |machine| Some(machine.host()?.restored_batches(restore))).await;
         match applied.flatten().filter(|_| is_committed).ok_or_else(stopped)? == self.count {
             true => Ok(()),
-            false => Err(Cause::PreconditionFailed.because("another restore with the same id has overtaken this one")),
+            false => Err(Cause::PreconditionFailed
+                .because("one of its queues has been purged or deleted, or it is running twice")),
         }
     }
 }

@@ -32,6 +32,9 @@ const STRETCH_BYTES: usize = 4 << 20;
 /// How often a search that has nothing to show tells how far it has come.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
+/// Under a disk alarm, a search that has run for this long is ended.
+const PIN_UNDER_ALARM_MAX: Duration = Duration::from_secs(10);
+
 type Step = Result<Option<Found>, Fault>;
 
 /// A running search. Dropping it ends the search.
@@ -87,8 +90,9 @@ async fn start(context: &Arc<Context>, replica: Arc<Replica>, search: Search) ->
             let (_turn, wall_millis) = (context.searches.try_acquire().map_err(busy)?, context.platform.wall_millis());
             let (matcher, now) = (Matcher::new(search.criteria.clone(), wall_millis)?, Instant::now());
             let (found, deaths, sender) = (Found::default(), BTreeMap::new(), &sender);
+            let (context, replica, search) = (&*context, &*replica, &search);
             let mut scan =
-                Scan { replica: &replica, search: &search, matcher, found, deaths, sender, told: now, rested: now };
+                Scan { context, replica, search, matcher, found, deaths, sender, began: now, told: now, rested: now };
             scan.run(state.as_ref().ok_or_else(stopped)?, wall_millis)
         };
         let _ = sender.blocking_send(run().map(|()| None));
@@ -97,18 +101,21 @@ async fn start(context: &Arc<Context>, replica: Arc<Replica>, search: Search) ->
 }
 
 struct Scan<'a> {
+    context: &'a Context,
     replica: &'a Replica,
     search: &'a Search,
     matcher: Matcher,
     found: Found,
     deaths: BTreeMap<(Name, Name), u64>,
     sender: &'a mpsc::Sender<Step>,
+    began: Instant,
     told: Instant,
     rested: Instant,
 }
 
 impl Scan<'_> {
     fn run(&mut self, state: &Machine, wall_millis: u64) -> Result<(), Fault> {
+        self.found.index = state.position().index;
         let (name, host) = (&self.search.queue, state.host().ok_or_else(stopped)?);
         let queue = host.queue_info(name).ok_or_else(|| Cause::NotFound.because(format!("no queue '{name}'")))?;
         if let Some(view) = host.stream_named(name) {
@@ -219,6 +226,9 @@ impl Scan<'_> {
             self.tell()?;
         }
         self.rested = Instant::now();
+        if self.began.elapsed() > PIN_UNDER_ALARM_MAX && self.context.alarms.of(self.context.id).disk {
+            return Err(Cause::ResourceError.because("the node is short of disk, and frees none while a search runs"));
+        }
         self.replica.is_serving().then_some(()).ok_or_else(stopped)
     }
 

@@ -28,7 +28,7 @@ pub trait Plugin: Send + Sized + 'static {
     /// Makes the plugin's state, when the node starts and after each failure. Calls to its hooks wait for this.
     fn start(context: Context, config: Self::Config) -> impl Future<Output = Result<Self>> + Send;
 
-    /// Is called when the node shuts down, after its clients and channels have gone. It has as long as any hook.
+    /// Is called when the node shuts down, after its clients and channels have gone. It has a few seconds.
     ///
     /// It is not called when the plugin fails, or when the node is killed or dropped.
     fn stop(self) -> impl Future<Output = Result> + Send {

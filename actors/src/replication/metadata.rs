@@ -15,9 +15,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A copy that fails may have filled the disk, which the other virtual hosts need.
+const COPY_RETRY_INTERVAL: Duration = Duration::from_secs(30);
 
 const RECOVERED: &str = "its virtual host has been recovered from one replica; connect again";
 
@@ -50,7 +53,7 @@ pub(super) async fn follow(context: Arc<Context>, supervisor: Address<Order>) {
     let mut has_forgotten = !forgotten.is_empty();
     running.remove(&GroupId::METADATA);
     running.iter().for_each(|group| supervisor.send(Order::Start(Child::Group(*group))));
-    let mut is_done = false;
+    let (mut is_done, mut next_copy) = (false, Instant::now());
     let mut known: Option<Arc<Metadata>> = None;
     loop {
         let is_new = |metadata: &Arc<Metadata>| known.as_ref().is_none_or(|known| !Arc::ptr_eq(known, metadata));
@@ -60,7 +63,7 @@ pub(super) async fn follow(context: Arc<Context>, supervisor: Address<Order>) {
         }
         let Some(metadata) = &known else { continue };
         if !is_done {
-            let done = carry_out(&context, metadata, &mut running, &supervisor).await;
+            let done = carry_out(&context, metadata, &mut running, &supervisor, &mut next_copy).await;
             is_done = done.inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false);
         }
         if let Err(error) = note_recovery(&context, metadata, &mut has_forgotten).await {
@@ -96,40 +99,31 @@ async fn carry_out(
     metadata: &Metadata,
     running: &mut BTreeSet<GroupId>,
     supervisor: &Address<Order>,
+    next_copy: &mut Instant,
 ) -> Result<bool, Error> {
     let placements = &metadata.placements.groups;
     let held = || placements.iter().filter(|(_, placement)| placement.holders.contains(&context.id));
-    if !metadata.set_aside.is_empty() {
-        let entries = metadata.set_aside.clone();
-        context.on_disk(|data_dir| data_dir.update_identity(|identity| identity.set_aside.extend(entries))).await?;
-    }
-    // The Raft groups whose files are still needed to found their successors.
-    let mut unrecovered = Vec::new();
+    note_set_aside(context, metadata).await?;
+    stop_superseded(context, metadata, running, supervisor).await;
+    let mut is_complete = true;
     for (&group, placement) in held().filter(|(group, _)| **group != GroupId::METADATA) {
         if running.contains(&group) {
             continue;
         }
-        if let Some(earlier) =
-            metadata.predecessors.get(&group).filter(|_| placement.founders_for(context.id).is_some())
+        if let Some(earlier) = metadata.predecessors.get(&group)
+            && placement.founders_for(context.id).is_some()
+            && !recover(context, earlier.clone(), group, next_copy).await
         {
-            for old in earlier.iter().filter(|old| running.remove(old)) {
-                context.replica(*old).iter().for_each(|replica| replica.dismiss_clients(RECOVERED));
-                supervisor.send(Order::Stop(Child::Group(*old)));
-            }
-            let sources = earlier.clone();
-            if let Err(error) = context.on_disk(move |data_dir| data_dir.recover_group(&sources, group)).await {
-                tracing::error!("cannot recover group {group} yet: {error}{}", context.host_note(group));
-                unrecovered.extend(earlier);
-                continue;
-            }
+            is_complete = false;
+            continue;
         }
         running.insert(group);
         context.on_disk(move |data_dir| data_dir.expect_group(group)).await;
         supervisor.send(Order::Start(Child::Group(group)));
     }
     let why_gone = |group: GroupId| match placements.get(&group) {
-        _ if group == GroupId::METADATA || group > metadata.last_group() || unrecovered.contains(&&group) => None,
-        None if metadata.predecessors.values().flatten().any(|old| *old == group) => Some(RECOVERED),
+        _ if group == GroupId::METADATA || group > metadata.last_group() => None,
+        None if metadata.predecessors.values().flatten().any(|old| *old == group) => None,
         None => Some("its virtual host is deleted"),
         // The replica's own log may already show that it is wanted again.
         Some(it) if context.replica(group).is_some_and(|own| own.status().configuration.revision > it.revision) => None,
@@ -161,7 +155,51 @@ async fn carry_out(
             context.on_disk(move |data_dir| data_dir.remove_group(group)).await?;
         }
     }
-    adopted.and(noted).map(|()| unrecovered.is_empty())
+    adopted.and(noted).map(|()| is_complete)
+}
+
+/// Saves the entries that are newly set aside, and restarts their replicas, which read that list as they open.
+async fn note_set_aside(context: &Arc<Context>, metadata: &Metadata) -> Result<(), Error> {
+    if metadata.set_aside.is_empty() {
+        return Ok(());
+    }
+    let new = &metadata.set_aside - &context.on_disk(DataDir::identity).await.set_aside;
+    let groups = BTreeSet::from_iter(new.iter().map(|(group, _)| *group));
+    context.on_disk(|data_dir| data_dir.update_identity(|identity| identity.set_aside.extend(new))).await?;
+    groups.into_iter().filter_map(|group| context.replica(group)).for_each(|it| it.restart("an entry is set aside"));
+    Ok(())
+}
+
+/// Stops the replicas of the virtual hosts that are being recovered. Their files stay, in case that recovery fails.
+async fn stop_superseded(
+    context: &Arc<Context>,
+    metadata: &Metadata,
+    running: &mut BTreeSet<GroupId>,
+    supervisor: &Address<Order>,
+) {
+    let mut superseded = Vec::from_iter(metadata.predecessors.values().flatten().copied());
+    for old in superseded.iter().filter(|old| running.remove(old)) {
+        context.replica(*old).iter().for_each(|replica| replica.dismiss_clients(RECOVERED));
+        supervisor.send(Order::Stop(Child::Group(*old)));
+    }
+    if !superseded.is_empty() || context.directory.read(|directory| !directory.superseded.is_empty()) {
+        let kept = context.on_disk(move |data_dir| superseded.extract_if(.., |old| data_dir.has_log(*old)).collect());
+        let kept = kept.await;
+        context.directory.update(|directory| directory.superseded = kept);
+    }
+}
+
+/// Founds `group` from this node's replica of an earlier one, and returns whether that is done.
+async fn recover(context: &Arc<Context>, earlier: Vec<GroupId>, group: GroupId, next_copy: &mut Instant) -> bool {
+    if Instant::now() < *next_copy {
+        return false;
+    }
+    let result = context.on_disk(move |data_dir| data_dir.recover_group(&earlier, group)).await;
+    if let Err(error) = &result {
+        tracing::error!("cannot recover group {group} yet: {error}{}", context.host_note(group));
+        *next_copy = Instant::now() + COPY_RETRY_INTERVAL;
+    }
+    result.is_ok()
 }
 
 /// Checks with fresh metadata, since the replica may be a voter again by now. Once it is stopped, it cannot become one.

@@ -67,6 +67,8 @@ kinds! {
         DoubtingTerm(u64) = 21,
         /// The indexes and times of some entries, by which a message's age is known.
         EntryTimes(Vec<(u64, LogTime)>) = 22,
+        /// A queue or an exchange that an unfinished restore has put messages into.
+        Restored { name: Name, restore: FeedId } = 23,
     }
 
     /// Where a binding leads.

@@ -35,7 +35,7 @@ kinds! {
         Traced(Name) = 14,
         /// A member that has yet to get its share of the replicas.
         Newcomer(NodeId) = 15,
-        /// The Raft groups that a recovered virtual host had before this one.
+        /// The Raft groups that a virtual host had before this one, until its recovery is complete.
         Predecessors { group: GroupId, earlier: Vec<GroupId> } = 16,
         SetAside { group: GroupId, index: u64 } = 17,
     }

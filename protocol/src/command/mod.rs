@@ -226,7 +226,7 @@ pub struct Binding {
     pub arguments: Table,
 }
 
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Destination {
     Queue(Name),
     Exchange(Name),

@@ -15,6 +15,8 @@ pub struct IncomingFeeds {
     progress: SharedMap<FeedId, Progress>,
     /// The queues that are copies, by the component and the name of the parameter that each belongs to.
     copies: BTreeMap<(Name, Name), QueueId>,
+    /// The queues and exchanges that an unfinished restore has put messages into.
+    restored: SharedMap<Name, FeedId>,
 }
 
 impl IncomingFeeds {
@@ -44,9 +46,30 @@ impl IncomingFeeds {
         } else if is_next {
             self.entry(restore, step).taken = number;
         } else if number == 0 {
-            self.progress.remove(&restore);
+            self.forget_restore(restore, step);
         }
         is_next
+    }
+
+    pub fn note_restored(&mut self, name: &[u8], restore: FeedId) {
+        if self.restored.get(name) != Some(&restore) {
+            self.restored.insert(name.into(), restore);
+        }
+    }
+
+    /// A restore cannot go on once what it has brought has been purged or deleted, since it would leave that out.
+    pub fn note_emptied(&mut self, name: &[u8], step: &mut Step) {
+        if let Some(&restore) = self.restored.get(name) {
+            self.forget_restore(restore, step);
+        }
+    }
+
+    fn forget_restore(&mut self, restore: FeedId, step: &mut Step) {
+        let mut rest = SharedMap::default();
+        step.cost += self.restored.len() as u64 / 8;
+        rest.append(self.restored.iter().filter(|(_, it)| **it != restore).map(|(name, it)| (name.clone(), *it)));
+        self.restored = rest;
+        self.progress.remove(&restore);
     }
 
     fn entry(&mut self, feed: FeedId, step: &mut Step) -> &mut Progress {
@@ -86,6 +109,7 @@ impl IncomingFeeds {
     /// Saves the feeds' progress. The copies are saved with their queues.
     pub fn save(&self, out: &mut dyn FnMut(HostRecord)) {
         self.progress.iter().for_each(|(&feed_id, &progress)| out(HostRecord::FeedProgress { feed_id, progress }));
+        self.restored.iter().for_each(|(name, &restore)| out(HostRecord::Restored { name: name.clone(), restore }));
     }
 
     pub fn restore(&mut self, feed: FeedId, progress: Progress) {

@@ -36,11 +36,15 @@ pub struct Criteria {
     pub died_in: Option<Name>,
     pub reason: Option<Name>,
     pub returns_min: u32,
+    /// The last log entry whose messages count.
+    pub index_max: Option<u64>,
 }
 
 /// What one stretch of a search has found.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default)]
 pub struct Found {
+    /// The log entry as of which the queue is searched.
+    pub index: u64,
     /// How many messages have been looked at so far, and how many there are.
     pub scanned: u64,
     pub total: u64,

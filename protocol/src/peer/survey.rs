@@ -52,6 +52,8 @@ pub struct NodeReport {
     pub replicas: Vec<(GroupId, Status)>,
     /// Each Raft group whose replica fails at one entry whenever it restarts, with that entry's index.
     pub failing_entries: Vec<(GroupId, u64)>,
+    /// The Raft groups whose files the node keeps while their virtual hosts are being recovered.
+    pub superseded: Vec<GroupId>,
     /// Each plugin that is down or has reported trouble, with the cause.
     pub plugin_troubles: Vec<(String, String)>,
     /// Each stream that has readers on the node, with their number and the offset of the one that is furthest behind.

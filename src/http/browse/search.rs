@@ -37,10 +37,11 @@ struct SearchKeys {
     id: Option<String>,
     headers: Object,
     text: Option<String>,
-    selector: String,
+    selector: Option<String>,
     died_in: Option<Short>,
     reason: Option<Short>,
     returns_min: Integer,
+    as_of: Option<Integer>,
     offset: Integer,
     count: Option<Integer>,
     truncate: Option<Integer>,
@@ -85,6 +86,8 @@ fn parse(keys: SearchKeys, queue: Name, has_action: bool) -> Reply<Search> {
     let mut states = states_named(keys.state.as_deref())?;
     if has_action && keys.state.is_some() && states.contains(&MessageState::Unacked) {
         return Err(Problem::invalid("'state': an unacked message cannot be moved or deleted; close its connection"));
+    } else if has_action && [&keys.text, &keys.selector].into_iter().flatten().any(|text| text.trim().is_empty()) {
+        return Err(Problem::invalid("an empty 'text' or 'selector' would match every message; leave it out"));
     } else if keys.headers.0.len() > HEADERS_MAX {
         return Err(Problem::invalid(format!("'headers' has more than the limit of {HEADERS_MAX}")));
     }
@@ -99,10 +102,11 @@ fn parse(keys: SearchKeys, queue: Name, has_action: bool) -> Reply<Search> {
         id: keys.id,
         headers: keys.headers.0.into_iter().map(header).collect(),
         text: keys.text,
-        selector: Selector::jms(keys.selector.as_bytes())?,
+        selector: Selector::jms(keys.selector.unwrap_or_default().as_bytes())?,
         died_in: keys.died_in.map(|Short(name)| name),
         reason: keys.reason.map(|Short(name)| name),
         returns_min: keys.returns_min.0.clamp(0, u32::MAX.into()) as u32,
+        index_max: keys.as_of.map(|Integer(index)| index.max(0) as u64),
     };
     let usual_count = if has_action { u64::MAX } else { PAGE_DEFAULT };
     let count = keys.count.map_or(usual_count, |Integer(count)| count.try_into().unwrap_or(u64::MAX));
@@ -125,14 +129,14 @@ impl Answer {
         mut searching: Searching,
         sender: &mut Sender<Bytes>,
     ) -> Reply<()> {
-        while let Some(Found { scanned, total, matched, shown, deaths }) = next {
+        while let Some(Found { index, scanned, total, matched, shown, deaths }) = next {
             for (queue, reason, count) in deaths {
                 let group = (queue, reason);
                 if self.deaths.len() < DEATH_GROUPS_MAX || self.deaths.contains_key(&group) {
                     *self.deaths.entry(group).or_default() += count;
                 }
             }
-            self.progress = json!({ "scanned": scanned, "total": total, "matched": matched });
+            self.progress = json!({ "as_of": index, "scanned": scanned, "total": total, "matched": matched });
             let messages = match &mut self.bulk {
                 Some(bulk) => bulk.take(&self.call, shown).await.map(|()| Vec::new())?,
                 None => self.describer.describe(&self.call, &shown).await?,

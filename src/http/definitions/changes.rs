@@ -77,6 +77,10 @@ impl Mentions {
     pub fn lacks(&self, identity: &Identity) -> bool {
         self.sections.contains(&identity.0) && !self.items.contains(identity)
     }
+
+    pub fn lacks_queue(&self, host: &Name, queue: &Name) -> bool {
+        self.lacks(&(place_of("queues"), vec![host.to_text(), queue.to_text()]))
+    }
 }
 
 pub(super) fn section_of((place, _): &Identity) -> &'static str {

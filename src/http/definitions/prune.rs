@@ -13,22 +13,27 @@ use lockstep_protocol::machine::{Subject, VirtualHost};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 
+const AHEAD: &str = "delayed messages or dead letters may yet go through it";
+
 /// What is to go, and what has to stay with it.
 pub(super) struct Pruning<'a> {
     call: &'a Call,
     states: &'a BTreeMap<Name, VirtualHost>,
     /// The surplus queues and exchanges that stay, by virtual host, kind and name.
     kept: BTreeSet<(Name, &'static str, Name)>,
+    /// By virtual host, the queues and exchanges that messages which stay may yet go through.
+    ahead: BTreeMap<Name, BTreeSet<Destination>>,
 }
 
 impl<'a> Pruning<'a> {
     pub fn new(call: &'a Call, states: &'a BTreeMap<Name, VirtualHost>) -> Self {
-        Self { call, states, kept: BTreeSet::new() }
+        Self { call, states, kept: BTreeSet::new(), ahead: BTreeMap::new() }
     }
 
     /// Describes each surplus item as deleted or kept. Unless `is_real`, nothing is changed.
     pub async fn run(mut self, existing: &Items, file: &Mentions, is_real: bool) -> Reply<Vec<Value>> {
         let mut changes = Vec::new();
+        self.ahead = self.states.iter().map(|(host, state)| (host.clone(), ahead_in(host, state, file))).collect();
         for (identity, value) in existing.0.iter().filter(|(identity, _)| file.lacks(identity)) {
             let item = Object::of(value.clone())?;
             let [host, name] =
@@ -57,16 +62,20 @@ impl<'a> Pruning<'a> {
         let (state, caller) = (self.states.get(host), &self.call.caller.authenticated.user);
         let named = |key| item.0.get(key).and_then(Value::as_str).map(Name::from_text).unwrap_or_default();
         let is_kept = |queue: &Name| self.kept.contains(&(host.clone(), "queues", queue.clone()));
+        let is_ahead = |it: Destination| self.ahead.get(host).is_some_and(|ahead| ahead.contains(&it));
         match section_of(identity) {
+            "exchanges" if state?.topology().delayed_in(name) > 0 => Some("it holds delayed messages"),
+            "exchanges" if is_ahead(Destination::Exchange(name.clone())) => Some(AHEAD),
+            "bindings" if is_ahead(Destination::Exchange(named("source"))) => Some(AHEAD),
             "queues" => match state?.queue_info(name)? {
                 queue if queue.messages() > 0 => Some("it holds messages"),
                 queue if queue.consumers > 0 => Some("it has consumers"),
+                _ if is_ahead(Destination::Queue(name.clone())) => Some(AHEAD),
                 _ => lockstep_protocol::topic::client_of(name).map(|_| "it belongs to an MQTT session"),
             },
             "bindings" => {
                 (item.0["destination_type"] == "queue" && is_kept(&named("destination"))).then_some("its queue is kept")
             }
-            "exchanges" if state?.topology().delayed_in(name) > 0 => Some("it holds delayed messages"),
             "exchanges" => {
                 let mut bound = state?.bindings_from(name);
                 bound
@@ -151,7 +160,7 @@ impl<'a> Pruning<'a> {
                 grant: None,
             },
             ("users", _) => MetadataCommand::User { name: name.clone(), account: None },
-            _ => {
+            ("vhosts", _) => {
                 // Only a queue can be deleted on the condition that it is empty, so a virtual host goes after its queues.
                 let group = call.metadata.group_of(&name).ok_or_else(|| Problem::missing("it is gone"))?;
                 let summary = committed(call.api.operator.summary(group, false)).await?.map(|(_, it)| it);
@@ -160,6 +169,7 @@ impl<'a> Pruning<'a> {
                 }
                 MetadataCommand::VirtualHost { name: name.clone(), settings: None }
             }
+            (section, _) => unreachable!("there is no section {section}"),
         };
         call.register(&[command]).await
     }
@@ -168,4 +178,25 @@ impl<'a> Pruning<'a> {
 fn is_in_use(state: &VirtualHost) -> Option<&'static str> {
     let summary = state.summary(false);
     (summary.messages + summary.retained + summary.mqtt_sessions > 0).then_some("it holds messages or MQTT sessions")
+}
+
+/// All that lies downstream of an exchange with delayed messages, or of the dead letters of a surplus queue with messages.
+fn ahead_in(host: &Name, state: &VirtualHost, file: &Mentions) -> BTreeSet<Destination> {
+    let topology = state.topology();
+    let delaying = topology.exchanges().map(|(name, _)| name).filter(|name| topology.delayed_in(name) > 0);
+    let stays =
+        |queue: &Name| file.lacks_queue(host, queue) && state.queue_info(queue).is_some_and(|it| it.messages() > 0);
+    let outlets = state.dead_letter_routes().filter(|(queue, ..)| stays(queue)).map(|(_, exchange, key)| match key {
+        Some(queue) if exchange.is_empty() => Destination::Queue(queue.clone()),
+        _ => Destination::Exchange(exchange.clone()),
+    });
+    let (mut pending, mut ahead) =
+        (Vec::from_iter(delaying.cloned().map(Destination::Exchange).chain(outlets)), BTreeSet::new());
+    while let Some(next) = pending.pop() {
+        if let (true, Destination::Exchange(name)) = (ahead.insert(next.clone()), &next) {
+            pending.extend(state.bindings_from(name).map(|binding| binding.destination));
+            pending.extend(topology.alternate_of(name).cloned().map(Destination::Exchange));
+        }
+    }
+    ahead
 }

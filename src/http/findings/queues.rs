@@ -5,13 +5,19 @@ use super::Severity::Warning;
 use crate::http::history::{Scope, WHOLE};
 use crate::http::rates::Rates;
 use crate::http::statistics;
-use lockstep_protocol::machine::{QueueInfo, Summary, VirtualHost};
-use std::collections::BTreeSet;
+use lockstep_protocol::Name;
+use lockstep_protocol::machine::{Holding, MessageState, QueueInfo, Summary, VirtualHost};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
 
 const MINUTE_MILLIS: u64 = 60_000;
 
 /// Fewer returns than this in a minute are ordinary retries.
 const RETURNS_MIN: u64 = 10;
+
+/// How many of a queue's messages are looked at one by one. One that has come back is near the front.
+const HELD_SEEN_MAX: usize = 10_000;
+const WAITING_SEEN_MAX: usize = 10;
 
 pub(super) fn findings(rates: &Rates, scope: Scope, state: &VirtualHost, summary: &Summary) -> Vec<Finding> {
     let exchanges = BTreeSet::from_iter(state.topology().exchanges().map(|(name, _)| name));
@@ -33,6 +39,7 @@ pub(super) fn findings(rates: &Rates, scope: Scope, state: &VirtualHost, summary
             let earlier = rates.earlier((scope, queue.id.0), &figures, MINUTE_MILLIS);
             earlier
                 .and_then(|earlier| stall_of(&queue, earlier))
+                .or_else(|| stall_within(state, name))
                 .into_iter()
                 .for_each(|(kind, cause, step)| note(kind, cause, step));
         }
@@ -48,21 +55,15 @@ pub(super) fn findings(rates: &Rates, scope: Scope, state: &VirtualHost, summary
 }
 
 /// Why the queue's messages are not going anywhere. `earlier` gives each of its figures as it was a minute ago.
-fn stall_of(queue: &QueueInfo, earlier: impl Fn(&str) -> u64) -> Option<(&'static str, String, &'static str)> {
+fn stall_of(queue: &QueueInfo, earlier: impl Fn(&str) -> u64) -> Option<Stall> {
     let since = |now: u64, name| now.saturating_sub(earlier(name));
     let QueueInfo { counters, unacked, ready, .. } = *queue;
     let (returns, acks) = (since(counters.returned, "redeliver"), since(counters.acked, "ack"));
     let is_undelivered = since(counters.delivered, "deliver") == 0;
     Some(if returns >= RETURNS_MIN && returns > acks {
-        let cause = format!("Messages have come back {returns} times in the last minute, and {acks} were acked.");
-        (
-            "messages_returning",
-            cause,
-            "Search the queue for a message with many returns, and move it or set a delivery limit.",
-        )
+        returning(format!("Messages have come back {returns} times in the last minute, and {acks} were acked."))
     } else if acks == 0 && is_undelivered && unacked > 0 && earlier("messages_unacknowledged") > 0 {
-        let cause = format!("Clients have held {unacked} messages for a minute, and acked none.");
-        ("consumer_not_acking", cause, "Look at the queue's consumers. Closing their connections returns the messages.")
+        not_acking(format!("Clients have held {unacked} messages for a minute, and acked none."))
     } else if queue.consumers == 0
         && is_undelivered
         && since(ready, "messages_ready") > 0
@@ -73,6 +74,39 @@ fn stall_of(queue: &QueueInfo, earlier: impl Fn(&str) -> u64) -> Option<(&'stati
     } else {
         return None;
     })
+}
+
+/// Finds one consumer or message that is stuck among others that move. A node without a replica cannot see these.
+fn stall_within(state: &VirtualHost, queue: &Name) -> Option<Stall> {
+    let first = |wanted, count| state.browse(queue, wanted).into_iter().flatten().take(count);
+    let (held, mut holders) = (Vec::from_iter(first(MessageState::Unacked, HELD_SEEN_MAX)), BTreeMap::new());
+    let waiting = [MessageState::Ready, MessageState::Delayed].into_iter().flat_map(|it| first(it, WAITING_SEEN_MAX));
+    let returns = held.iter().copied().chain(waiting).map(|it| it.returns).max()?;
+    if u64::from(returns) >= RETURNS_MIN {
+        return Some(returning(format!("A message has come back {returns} times.")));
+    }
+    for Holding { channel, consumer, since } in held.iter().filter_map(|it| it.holding) {
+        let (count, latest) = holders.entry((channel, consumer)).or_insert((0, since));
+        (*count, *latest) = (*count + 1, since.max(*latest));
+    }
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    let (count, _) = holders.into_values().find(|(_, latest)| state.wall_millis(*latest) + MINUTE_MILLIS < now)?;
+    Some(not_acking(format!("A client has held {count} messages for over a minute, and acked none.")))
+}
+
+/// A finding's kind, its cause and the next step.
+type Stall = (&'static str, String, &'static str);
+
+fn returning(cause: String) -> Stall {
+    (
+        "messages_returning",
+        cause,
+        "Search the queue for a message with many returns, and move it or set a delivery limit.",
+    )
+}
+
+fn not_acking(cause: String) -> Stall {
+    ("consumer_not_acking", cause, "Look at the queue's consumers. Closing their connections returns the messages.")
 }
 
 #[cfg(test)]

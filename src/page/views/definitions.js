@@ -32,7 +32,7 @@ const RESTORE = [
   { name: "vhost", label: "Only this virtual host", example: "all" },
   { name: "queue", label: "Only this queue of it", example: "all" },
   { name: "as", label: "Under the name", example: "its own" },
-  { name: "append", label: "Add to queues that hold messages", type: "checkbox" },
+  { name: "appends", label: "Add to queues that hold messages", type: "checkbox" },
 ];
 
 export async function definitions() {
@@ -108,12 +108,12 @@ function describe(done, answer) {
 }
 
 /** @type {Submit} */
-async function restore({ file: _, append, ...selection }, element) {
+async function restore({ file: _, appends, ...selection }, element) {
   const file = element.file.files[0];
   if (!confirm(`Restore ${file.name} into this cluster?`)) throw new Error("Nothing has been changed.");
   const given = Object.fromEntries(Object.entries(selection).filter(([, value]) => value));
   const id = [file.name, file.size, file.lastModified].join();
-  const answer = await upload(["restore"], file, { ...given, id, append: String(Boolean(append)) });
+  const answer = await upload(["restore"], file, { ...given, id, append: String(Boolean(appends)) });
   const paused = answer.paused.length > 0 ? ` These links are paused: ${answer.paused.join(", ")}.` : "";
   return told(`Restored ${messages(answer.messages)}.${paused}`, answer);
 }

@@ -27,10 +27,8 @@ const oldest = ({ oldest_message_age: age }) => (typeof age === "number" ? durat
 const COLUMNS = [
   { title: "Name", cell: (queue) => link(["queues", queue.vhost, queue.name], queue.name), sort: "name" },
   text("Virtual host", "vhost"),
-  text("Type", "type"),
-  { title: "Policy", cell: (queue) => queue.policy },
-  { title: "Last 10 min", cell: trend, isNumber: true, sort: "messages_details.rate" },
   number("Ready", "messages_ready"),
+  { title: "Last 10 min", cell: trend, isNumber: true, sort: "messages_details.rate" },
   { title: "Oldest", cell: oldest, isNumber: true, sort: "oldest_message_age" },
   number("Delayed", "messages_delayed"),
   number("Unacked", "messages_unacknowledged"),
@@ -38,6 +36,8 @@ const COLUMNS = [
   number("Consumers", "consumers"),
   { title: "In / s", cell: (it) => rate(it, "publish"), isNumber: true, sort: "message_stats.publish_details.rate" },
   { title: "Out / s", cell: (it) => rate(it, "deliver"), isNumber: true, sort: "message_stats.deliver_details.rate" },
+  text("Type", "type"),
+  { title: "Policy", cell: (queue) => queue.policy },
 ];
 
 /** @type {Column[]} */
@@ -56,7 +56,7 @@ const ARGUMENTS = [
     example: "the virtual host's default",
   },
   { name: "x-message-ttl", label: "Message TTL, in milliseconds", type: "number" },
-  { name: "x-dead-letter-exchange", label: "Dead-letter exchange", example: "amq.default, to name a queue by the key" },
+  { name: "x-dead-letter-exchange", label: "Dead-letter exchange", example: "amq.default, or another" },
   { name: "x-dead-letter-routing-key", label: "Dead-letter routing key" },
   { name: "x-delivery-limit", label: "Delivery limit", type: "number" },
   { name: "x-max-length", label: "Most messages", type: "number" },

@@ -234,7 +234,7 @@ function columns(queue, may) {
 }
 
 /** @param {Run} run @param {Place} place @param {Item} queue @param {Item} may */
-function bulkButtons({ key, progress: { matched, deaths } }, place, queue, may) {
+function bulkButtons({ key, progress: { matched, deaths, as_of } }, place, queue, may) {
   const subject = `${matched === 1 ? "the message that matches" : `all ${count(matched)} that match`} in ${named("queue", queue.name, queue.vhost)}`;
   const tell = (/** @type {string} */ text, isBad = false) => {
     outcome = { key, text, isBad };
@@ -248,7 +248,7 @@ function bulkButtons({ key, progress: { matched, deaths } }, place, queue, may) 
       tell(`${done} so far…`);
     };
     try {
-      const summary = await follow(place, { ...criteria(place), action, to }, () => {}, note);
+      const summary = await follow(place, { ...criteria(place), as_of, action, to }, () => {}, note);
       note(summary);
       const left = summary.left.map((/** @type {Item} */ it) => ` ${messages(it.count)} stayed: ${it.cause}.`);
       tell(`${done}.${left.join("")}`, left.length > 0);

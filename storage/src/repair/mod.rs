@@ -140,6 +140,10 @@ pub(crate) fn copy_group(
     Ok(())
 }
 
+pub(crate) fn is_blank(disk: &dyn Disk, path: &Path, group: GroupId) -> bool {
+    GroupFiles::survey(disk, &group_path(path, group)).is_ok_and(|files| files.last_index == 0 && !files.is_end_unknown)
+}
+
 /// Opens a store, with its founders if it is new, or with a snapshot to install.
 pub(crate) trait Open: Fn(Option<Configuration>, Option<Snapshot>) -> Result<Arc<Store>> {}
 

@@ -142,3 +142,61 @@ async fn a_restored_link_takes_nothing_until_it_is_resumed() {
     assert_eq!(printed(&mut scratch.cli(&["links", "resume", "--all"])), "Resumed shovel 's' in vhost '/'.\n");
     scratch.holds("out", 1).await;
 }
+
+#[tokio::test]
+async fn a_backup_is_listed_and_one_queue_or_virtual_host_of_it_comes_into_a_cluster_in_use() {
+    let (node, file) = (ready_node().await, tempfile::NamedTempFile::new().unwrap());
+    let ((_connection, channel), path) = (node.channel().await, file.path().to_str().unwrap());
+    for queue in ["left", "right"] {
+        channel.declare(queue).await;
+        channel.bind(queue, "amq.fanout", "").await;
+    }
+    channel.send("amq.fanout", "", "both").await;
+    channel.fill("left", ["own"]).await;
+    node.run(&["backup", path]).await;
+    let offline = |flag| printed(crate::process::lockstep().args(["backup", path, flag]));
+    assert!(offline("--verify").ends_with("is whole: it has 3 messages in 2 queues.\n"));
+    assert_eq!(Vec::from_iter(offline("--list").split_whitespace())[4..].join(" "), "/ left 2 7 / right 1 4");
+
+    node.run(&["queues", "delete", "left"]).await;
+    channel.fill("right", ["since"]).await;
+    assert!(node.run(&["restore", path, "--queue", "left"]).await.contains("2 messages"));
+    assert!(complaint(&mut node.cli(&["restore", path, "--queue", "right"])).contains("append to them"));
+    assert!(complaint(&mut node.cli(&["restore", path, "--queue", "none"])).contains("no queue 'none'"));
+    node.run(&["restore", path, "--queue", "right", "--append"]).await;
+    node.run(&["restore", path, "--queue", "left", "--as", "copy"]).await;
+    node.run(&["restore", path, "--only-vhost", "/", "--as", "drill"]).await;
+    channel.send("amq.fanout", "", "bound").await.await.unwrap();
+    assert_eq!(channel.drain("left").await, ["both", "own", "bound"]);
+    assert_eq!(channel.drain("right").await, ["both", "since", "both", "bound"]);
+    assert_eq!(channel.drain("copy").await, ["both", "own"]);
+    assert_eq!(node.run(&["consume", "left", "--vhost", "drill"]).await, "both\nown\n");
+}
+
+#[tokio::test]
+async fn an_interrupted_restore_goes_on_where_it_stopped_through_another_node() {
+    let (source, file) = (ready_node().await, tempfile::NamedTempFile::new().unwrap());
+    let ((_connection, channel), bodies) = (source.channel().await, numbered(0..1500));
+    channel.declare("q").await;
+    channel.fill("q", bodies.iter().map(|text| format!("{text:<8000}"))).await;
+    printed(source.cli(&["backup"]).arg(file.path()));
+    let (whole, mut nodes) = (std::fs::read(&file).unwrap(), ready_cluster().await);
+    let (path, login) = ("/api/restore?id=monday", super::basic(super::ADMIN));
+
+    let (status, answer) = nodes[0].request("POST", path, &login, &whole[..whole.len() * 3 / 4]).await.unwrap();
+    assert!(status == 400 && answer.contains("goes on from there"), "{answer}");
+    nodes[1].queue_when("q", |queue| queue["messages"] != 0).await;
+    nodes[0].kill();
+    let (status, answer) = nodes[1].request("POST", path, &login, &whole).await.unwrap();
+    assert!(status == 200 && answer.contains(r#""resumed":true"#), "{answer}");
+    assert_eq!(nodes[2].take_all("q").await, bodies);
+
+    // What a purge has taken is not left out, whatever has come into the queue since.
+    nodes[1].request("POST", path, &login, &whole[..whole.len() * 3 / 4]).await.unwrap();
+    for command in [&["purge", "q"][..], &["publish", "q", "since"]] {
+        nodes[1].run(command).await;
+    }
+    assert_eq!(nodes[1].request("POST", path, &login, &whole).await.unwrap().0, 400);
+    assert_eq!(nodes[1].request("POST", &format!("{path}&append=true"), &login, &whole).await.unwrap().0, 200);
+    assert_eq!(nodes[2].take_all("q").await[1..], bodies);
+}

@@ -122,3 +122,12 @@ async fn a_hangup_does_not_stop_a_node() {
     node.logs("SIGHUP").await;
     node.connect().await;
 }
+
+#[tokio::test]
+async fn a_plain_listener_is_turned_off() {
+    let mut node = crate::process::Node::new("solo");
+    node.amqp = "off".into();
+    node.start();
+    node.ready().await.run(&["queues", "declare", "q"]).await;
+    assert_eq!(column(&node.fetch("overview").await["listeners"], "protocol"), json!(["http"]));
+}

@@ -137,3 +137,63 @@ async fn the_forms_of_rabbitmqctl_and_of_hand_written_files_are_understood() {
     let whole = serde_json::from_str(EXPORTS[1]).unwrap();
     assert_eq!(node.call_as(ADMIN, "POST", "definitions/%2F", whole).await.0, 400);
 }
+
+#[tokio::test]
+async fn a_dry_run_lists_the_changes_and_pruning_spares_whatever_holds_messages() {
+    let (node, file) = (ready_node().await, tempfile::NamedTempFile::new().unwrap());
+    let (_connection, channel) = node.channel().await;
+    node.run(&["exchanges", "declare", "feed", "--type", "fanout"]).await;
+    node.run(&["exchanges", "declare", "unused"]).await;
+    node.run(&["policies", "set", "cap", "^wanted$", r#"{"max-length": 5}"#]).await;
+    node.add_user("ann", "").await;
+    for queue in ["wanted", "empty", "full"] {
+        channel.declare_with(queue, Default::default()).await.unwrap();
+    }
+    channel.bind("full", "feed", "").await;
+    channel.fill("full", ["precious"]).await;
+    let wanted = json!({
+        "queues": [{ "vhost": "/", "name": "wanted", "durable": true }, { "vhost": "/", "name": "new", "durable": true }],
+        "policies": [{ "vhost": "/", "name": "cap", "pattern": "^wanted$", "definition": { "max-length": 9 } }],
+        "exchanges": [], "bindings": [],
+    });
+    std::fs::write(&file, wanted.to_string()).unwrap();
+    let import = async |flags: &[&str]| {
+        let arguments = [&["definitions", "import", file.path().to_str().unwrap()], flags].concat();
+        let line = |it: &Value| format!("{} {}", it["action"].as_str().unwrap(), it["name"].as_str().unwrap());
+        let mut lines =
+            Vec::from_iter(node.run_for_json(&arguments).await["changes"].as_array().unwrap().iter().map(line));
+        lines.sort();
+        lines.join(", ")
+    };
+    let (before, kept) = (node.fetch("definitions").await, "keep feed, keep feed to full by '', keep full");
+    let all = format!("add new, change cap, delete empty, delete unused, {kept}");
+    assert_eq!(import(&["--dry-run"]).await, "add new, change cap");
+    assert_eq!(import(&["--dry-run", "--prune"]).await, all);
+    assert_eq!(node.fetch("definitions").await, before);
+    assert_eq!(import(&["--prune"]).await, all);
+    assert_eq!(import(&["--prune"]).await, kept);
+    assert_eq!(column(&node.fetch("queues?sort=name").await, "name"), json!(["full", "new", "wanted"]));
+    assert_eq!(column(&node.fetch("users").await, "name"), json!(["ann", "guest"]));
+    assert_eq!(channel.drain("full").await, ["precious"]);
+}
+
+#[tokio::test]
+async fn pruning_spares_the_way_of_delayed_messages_and_of_a_kept_queues_dead_letters() {
+    let node = ready_node().await;
+    for line in [
+        "exchanges declare later --type x-delayed-message --arg x-delayed-type=fanout",
+        "queues declare due",
+        "queues declare dead",
+        "queues declare full --arg x-dead-letter-exchange=amq.fanout",
+        "exchanges bind later due key",
+        "exchanges bind amq.fanout dead key",
+        "publish full precious",
+    ] {
+        node.run(&Vec::from_iter(line.split(' '))).await;
+    }
+    let delayed = json!({ "routing_key": "", "payload": "", "properties": { "headers": { "x-delay": 600_000 } } });
+    node.call("POST", "exchanges/%2F/later/publish", delayed).await;
+    let nothing = json!({ "queues": [], "exchanges": [], "bindings": [] });
+    let answer = node.call("POST", "definitions?prune=true", nothing).await;
+    assert_eq!(column(&answer["changes"], "action"), json!(vec!["keep"; 6]));
+}

@@ -1,6 +1,7 @@
 //! The list of what is wrong, in the API, the metrics and `lockstep status`.
 
 use super::{basic, column, printed, ready_cluster};
+use crate::client::{Shorthand, numbered};
 use crate::eventually;
 use crate::process::Node;
 use serde_json::json;
@@ -34,4 +35,20 @@ async fn findings_come_and_go_with_their_causes_and_an_error_fails_the_status() 
     finds(&nodes[1], &["no_leader", "node_down", "node_down"]).await;
     let status = nodes[1].cli(&["status"]).output().unwrap();
     assert!(!status.status.success() && String::from_utf8_lossy(&status.stdout).contains("error: vhost /: "));
+}
+
+#[tokio::test]
+async fn one_message_that_keeps_returning_is_found_among_others_that_are_acked() {
+    let node = super::ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    channel.declare("q").await;
+    channel.fill("q", numbered(0..30)).await;
+    for _ in 0..10 {
+        let poison = channel.get("q").await.unwrap();
+        for _ in 0..2 {
+            channel.get("q").await.unwrap().ack(Default::default()).await.unwrap();
+        }
+        poison.reject(lapin::options::BasicRejectOptions { requeue: true }).await.unwrap();
+    }
+    finds(&node, &["messages_returning"]).await;
 }

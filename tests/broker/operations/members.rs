@@ -15,7 +15,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 impl Node {
     /// With no contact it begins a cluster of one.
     async fn joined(name: &str, contact: Option<&Self>) -> Self {
+        Self::joined_with(name, contact, &[]).await
+    }
+
+    pub(super) async fn joined_with(name: &str, contact: Option<&Self>, flags: &[&str]) -> Self {
         let mut node = Self::new(name);
+        node.flags.extend(flags.iter().map(|flag| flag.to_string()));
         node.peer_addr = Some(free_address());
         node.flags.extend(contact.into_iter().flat_map(|it| ["--join".into(), it.peer_addr.clone().unwrap()]));
         node.start();
@@ -24,7 +29,7 @@ impl Node {
     }
 
     /// Waits until just these are members and running, and nothing moves.
-    async fn settles_on(&self, names: &[&str]) {
+    pub(super) async fn settles_on(&self, names: &[&str]) {
         let is_settled = |cluster: &Value| {
             column(&cluster["nodes"], "name") == json!(names)
                 && column(&cluster["nodes"], "state") == json!(vec!["running"; names.len()])
@@ -37,18 +42,16 @@ impl Node {
     fn voters(&self) -> Value {
         serde_json::from_str::<Value>(&printed(&mut self.cli(&["replicas", "--json"]))).unwrap()[0]["voters"].clone()
     }
-
-    /// Off the runtime's thread, so that a test's clients go on meanwhile.
-    async fn run(&self, arguments: &[&str]) -> String {
-        let mut command = self.cli(arguments);
-        soon(tokio::task::spawn_blocking(move || printed(&mut command))).await.unwrap()
-    }
 }
 
-async fn grown<const N: usize>() -> [Node; N] {
+pub(super) async fn grown<const N: usize>() -> [Node; N] {
+    grown_with(&[]).await
+}
+
+pub(super) async fn grown_with<const N: usize>(flags: &[&str]) -> [Node; N] {
     let mut nodes = Vec::new();
     for number in 1..=N {
-        nodes.push(Node::joined(&format!("n{number}"), nodes.first()).await);
+        nodes.push(Node::joined_with(&format!("n{number}"), nodes.first(), flags).await);
         nodes[0].settles_on(&Vec::from_iter(nodes.iter().map(|node| &*node.name))).await;
     }
     nodes.try_into().ok().unwrap()

@@ -17,9 +17,12 @@ mod members;
 mod migration;
 mod monitoring;
 mod quotas;
+mod repairs;
 mod rights;
 mod routes;
+mod routing;
 mod scheduling;
+mod search;
 pub mod streams;
 mod tls;
 
@@ -104,6 +107,16 @@ impl Node {
         let mut command = lockstep();
         command.env("LOCKSTEP_URL", format!("http://{}", self.http)).args(arguments);
         command
+    }
+
+    /// Runs a command off the runtime's thread, so that a test's clients go on meanwhile.
+    async fn run(&self, arguments: &[&str]) -> String {
+        let mut command = self.cli(arguments);
+        soon(tokio::task::spawn_blocking(move || printed(&mut command))).await.unwrap()
+    }
+
+    async fn run_for_json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&self.run(&[arguments, &["--json"]].concat()).await).unwrap()
     }
 }
 

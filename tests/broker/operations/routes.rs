@@ -20,6 +20,9 @@ const ROUTES: &str = "
     management    in GET            vhosts/v/connections vhosts/v/channels
     management    in GET,PUT,DELETE queues/v/q exchanges/v/x
     management    in DELETE         queues/v/q/contents
+    management    -  GET            findings rights
+    management    in GET            queues/v/q/routing exchanges/v/x/routing rights/v/q
+    management    in POST           exchanges/v/x/trace policies/v/p/matches operator-policies/v/p/matches
     management    in PUT,DELETE     queues/v/q/offsets/r
     management    -  GET            stream/connections stream/publishers stream/consumers
     management    in GET            stream/connections/v stream/publishers/v stream/consumers/v stream/publishers/v/q
@@ -46,6 +49,7 @@ const ROUTES: &str = "
     administrator -  GET,PUT,DELETE vhosts/v users/victim permissions/v/victim topic-permissions/v/victim
     administrator -  GET,POST       definitions definitions/v
     administrator -  POST           definitions-check
+    administrator -  GET,POST       vhosts/v/recovery vhosts/v/set-aside
     administrator -  PUT            cluster-name feature-flags/quorum_queue/enable
     administrator -  PUT,DELETE     cluster/nodes/solo/drain replicas/v/solo
     administrator -  DELETE         cluster/nodes/solo
@@ -133,6 +137,10 @@ async fn a_user_is_held_to_the_permissions_and_sees_only_what_is_theirs() {
         ("DELETE", "bindings/%2F/e/x/q/q/k"),
     ] {
         assert_eq!(node.call_as("ann:ann", method, path, body()).await.0, 401, "{method} {path}");
+    }
+    for host in ["%2F", "v"] {
+        let path = format!("queues/{host}/q/messages/search");
+        assert_eq!(node.call_as("ann:ann", "POST", &path, json!({})).await.0, 401);
     }
     let (_own, _another) = (node.log_in("ann:ann").await.unwrap(), node.log_in(ADMIN).await.unwrap());
     for (path, key, seen) in [("queues", "name", "q"), ("vhosts", "name", "/"), ("connections", "user", "ann")] {

@@ -28,6 +28,7 @@ impl Search {
         for route in batch {
             let (body, exchange) = (String::from_utf8(route.body().to_vec())?, route.exchange_info());
             exchange.bindings.iter().filter(|it| body.contains(&it.key)).for_each(|it| route.send_to(&it.queue));
+            exchange.exchange_bindings.iter().filter(|it| body.contains(&it.key)).for_each(|it| route.follow(it));
             route.send_to("no such queue");
         }
         Ok(())
@@ -60,21 +61,56 @@ async fn each_publish_is_routed_by_the_bindings_before_it_and_once_to_each_queue
 }
 
 #[tokio::test]
-async fn it_may_have_an_alternate_but_nothing_inside_the_broker_may_lead_to_it() {
+async fn it_is_a_dead_letter_exchange_and_an_alternate_and_is_bound_to_and_from() {
     let (_broker, channel) = broker_with::<Search>("x-search").await;
     let exchange = Exchange::of_kind("find", "x-search").with_argument("alternate-exchange", "amq.fanout");
     channel.declare_exchange(exchange).await.unwrap();
-    channel.bind("q", "amq.fanout", "").await.unwrap();
-    channel.publish("find", "", "unmatched").await.unwrap().await.unwrap();
-    assert_eq!(drain(&channel, "q").await, ["unmatched"]);
-
-    for result in [
-        channel.bind_exchange("find", "amq.direct", "").await,
-        channel.declare_exchange(Exchange::direct("front").with_argument("alternate-exchange", "find")).await,
-        channel.declare_queue(Queue::named("mortal").with_argument("x-dead-letter-exchange", "find")).await.map(drop),
-    ] {
-        assert!(matches!(result, Err(Error::Invalid(cause)) if cause.contains("is of a plugin's type")));
+    channel.declare_exchange(Exchange::direct("front").with_argument("alternate-exchange", "find")).await.unwrap();
+    channel.declare_exchange(Exchange::fanout("back")).await.unwrap();
+    let mortal = Queue::named("mortal").with_argument("x-dead-letter-exchange", "find");
+    for queue in [mortal.with_argument("x-message-ttl", 0), "rest".into(), "behind".into()] {
+        channel.declare_queue(queue).await.unwrap();
     }
+    for (queue, exchange, key) in [("q", "find", "cat"), ("rest", "amq.fanout", ""), ("behind", "back", "")] {
+        channel.bind(queue, exchange, key).await.unwrap();
+    }
+    channel.bind_exchange("find", "amq.direct", "in").await.unwrap();
+    channel.bind_exchange("back", "find", "dog").await.unwrap();
+
+    for (exchange, key) in [("amq.direct", "in"), ("front", ""), ("", "mortal")] {
+        for body in ["cat", "dog", "bird"] {
+            channel.publish(exchange, key, body).await.unwrap().await.unwrap();
+        }
+        for (queue, body) in [("q", "cat"), ("behind", "dog"), ("rest", "bird")] {
+            let arrived = async || Some(drain(&channel, queue).await).filter(|bodies| !bodies.is_empty());
+            assert_eq!(crate::eventually(body, arrived).await, [body], "through {exchange:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_dead_letter_waits_for_the_plugin_that_routes_it() {
+    let directory = tempfile::tempdir().unwrap();
+    let builder = Broker::builder().data_dir(directory.path());
+    let broker = builder.clone().plugin::<Search>("x-search").start().await.unwrap();
+    let channel = broker.channel().await.unwrap();
+    channel.declare_exchange(Exchange::of_kind("find", "x-search")).await.unwrap();
+    channel.declare_queue(Queue::named("mortal").with_argument("x-dead-letter-exchange", "find")).await.unwrap();
+    channel.declare_queue("q").await.unwrap();
+    channel.bind("q", "find", "cat").await.unwrap();
+    broker.shutdown().await;
+
+    let broker = builder.clone().start().await.unwrap();
+    let channel = broker.channel().await.unwrap();
+    channel.publish("", "mortal", "cat").await.unwrap().await.unwrap();
+    channel.get("mortal").await.unwrap().unwrap().reject();
+    assert_eq!(channel.stats("q").await.unwrap().ready, 0);
+    broker.shutdown().await;
+
+    let broker = builder.plugin::<Search>("x-search").start().await.unwrap();
+    let channel = broker.channel().await.unwrap();
+    let letter = soon(channel.consume("q").await.unwrap().next()).await.unwrap().unwrap();
+    assert_eq!(letter.body(), "cat");
 }
 
 #[tokio::test]

@@ -165,3 +165,28 @@ async fn a_failing_service_is_restarted_ever_more_slowly_and_what_it_held_goes_b
         seen.push(start);
     }
 }
+
+struct Flusher(mpsc::UnboundedSender<&'static str>);
+
+impl Plugin for Flusher {
+    const NAME: &str = "flusher";
+    type Config = mpsc::UnboundedSender<&'static str>;
+
+    async fn start(_: Context, events: Self::Config) -> Result<Self> {
+        events.send("started")?;
+        Ok(Self(events))
+    }
+
+    async fn stop(self) -> Result {
+        Ok(self.0.send("stopped")?)
+    }
+}
+
+#[tokio::test]
+async fn a_plugin_is_stopped_before_the_shutdown_ends() {
+    let (sender, mut events) = mpsc::unbounded_channel();
+    let (broker, _channel) = broker_with::<Flusher>(sender).await;
+    assert_eq!(soon(events.recv()).await, Some("started"));
+    broker.shutdown().await;
+    assert_eq!(events.try_recv(), Ok("stopped"));
+}

@@ -1,6 +1,7 @@
 """Faults under clients of every feature. Nothing may be lost, and what the nodes use has to come back down."""
 
 import argparse
+import logging
 import os
 import random
 import re
@@ -15,7 +16,7 @@ from pathlib import Path
 
 from nodes import Node, eventually, members
 
-from . import faults
+from . import faults, protocols
 from .topology import definitions
 from .traffic import Traffic
 
@@ -56,7 +57,7 @@ def drain(node: Node, traffic: Traffic) -> None:
     with suppress(TimeoutError):
         eventually("every confirmed message", lambda: not traffic.missing())
     assert not traffic.missing(), f"lost: {traffic.missing()}"
-    for path in ["api/vhosts/passing", "api/queues/%2F/load/contents"]:
+    for path in ["api/vhosts/passing", "api/queues/%2F/stream", "api/queues/%2F/load/contents"]:
         with suppress(OSError):
             node.call("DELETE", path)
     node.call("PUT", "api/vhosts/lone", {"replicas": 1})
@@ -69,6 +70,7 @@ def soak(nodes: list[Node], minutes: float, seed: int) -> None:
     eventually("the import", lambda: first.call("POST", "api/definitions", definitions(nodes)) is not None)
     eventually("the links", lambda: [link["state"] for link in first.get("api/links")] == ["running"] * 3)
     eventually("federation's binding", lambda: first.get("api/exchanges/far/events/bindings/source"))
+    protocols.subscribe_mqtt(first)
     before = report("before", nodes)
     with traffic.running(traffic.receivers()):
         with traffic.running(traffic.senders()):
@@ -85,6 +87,8 @@ def soak(nodes: list[Node], minutes: float, seed: int) -> None:
     print(f"faults {dict(struck)}  confirmed {sum(confirmed)}  {dict(traffic.chores)}")
     assert min(confirmed) > 0 and len(traffic.chores) == 2, "a feature was not in use"
     assert not traffic.doubled(), f"doubled: {traffic.doubled()}"
+    offsets = traffic.stream_reader.offsets
+    assert offsets == list(range(len(offsets))), "the stream's reader has missed or repeated an offset"
     assert not any(metric(node, "digest_mismatches_total") for node in nodes), "the replicas have differed"
 
     def excess() -> Counter[str]:
@@ -98,7 +102,7 @@ def soak(nodes: list[Node], minutes: float, seed: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--seed", type=int, default=1, help="chooses the faults")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -106,6 +110,8 @@ def main() -> None:
         os.execvp("unshare", ["unshare", "--net", sys.executable, "-m", "soak", "--isolated", *sys.argv[1:]])
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     warnings.simplefilter("ignore", DeprecationWarning)
+    # The clients' libraries log each connection that a fault breaks.
+    logging.disable()
     with tempfile.TemporaryDirectory() as directory:
         nodes, tls = members(Path(directory)), make_certificate(Path(directory))
         faults.label_connections(nodes)

@@ -39,7 +39,8 @@ FLOWS = [
     Flow("federated", "events", host="far"),
     Flow("relayed", host="lone", sink_host="lone"),
 ]
-AMQP_10 = Flow("amqp10")
+AMQP_10, MQTT, STOMP, STREAM = map(Flow, ["amqp10", "mqtt", "stomp", "stream"])
+EVERY_FLOW = [*FLOWS, AMQP_10, MQTT, STOMP, STREAM]
 
 
 def dying_into(queue: str) -> dict:
@@ -52,6 +53,7 @@ ARGUMENTS = {
     "expiring": dying_into("expired"),
     "failing": {"x-delayed-retry-min": 100, "x-delivery-limit": 1, **dying_into("failed")},
     "repeated": {"x-deduplication-window": 120_000},
+    "stream": {"x-queue-type": "stream"},
     "load": {"x-max-length": 10_000},
 }
 
@@ -72,7 +74,7 @@ def definitions(nodes: list[Node]) -> dict:
         return {"vhost": host, "component": component, "name": component, "value": {"reconnect-delay": 1, **value}}
 
     here, far = ([f"{node.url}/{host}" for node in nodes] for host in ["%2F", "far"])
-    queues = {sink for flow in [*FLOWS, AMQP_10] for sink in sinks(flow)}
+    queues = {sink for flow in [*FLOWS, AMQP_10, STOMP, STREAM] for sink in sinks(flow)}
     queues |= {("/", name) for name in [*ARGUMENTS, "shovel-in", "requests"]}
     federation = {"pattern": "^events$", "apply-to": "exchanges", "definition": {"federation-upstream-set": "all"}}
     return {

@@ -19,9 +19,9 @@ from proton import Delivery, Message, ProtonException, Timeout
 from client import Client, settle
 from nodes import BINARY, Node
 
-from .topology import AMQP_10, FLOWS, HOSTS, Flow, sinks
-
-REST = 0.1
+from . import protocols
+from .protocols import FAILURES, REST
+from .topology import AMQP_10, EVERY_FLOW, FLOWS, HOSTS, MQTT, STOMP, STREAM, Flow, sinks
 
 Job = Callable[[Node, Event], None]
 
@@ -29,14 +29,15 @@ Job = Callable[[Node, Event], None]
 class Traffic:
     def __init__(self, nodes: list[Node]) -> None:
         self.nodes, self.numbers = nodes, itertools.count()
-        self.confirmed: dict[str, list[int]] = {flow.name: [] for flow in [*FLOWS, AMQP_10]}
+        self.confirmed: dict[str, list[int]] = {flow.name: [] for flow in EVERY_FLOW}
         self.arrived: dict[tuple[str, str], set[int]] = defaultdict(set)
         self.unmarked: dict[tuple[str, str], list[int]] = defaultdict(list)
         self.chores: Counter[str] = Counter()
+        self.stream_reader = protocols.StreamReader(partial(self.note, *sinks(STREAM)))
 
     def missing(self) -> dict[str, int]:
         """By queue, the confirmed messages that have not arrived."""
-        ways = ((flow.name, sink) for flow in [*FLOWS, AMQP_10] for sink in sinks(flow))
+        ways = ((flow.name, sink) for flow in EVERY_FLOW for sink in sinks(flow))
         counts = {sink[1]: len(set(self.confirmed[name]) - self.arrived[sink]) for name, sink in ways}
         return {queue: count for queue, count in counts.items() if count}
 
@@ -45,16 +46,22 @@ class Traffic:
         return [queue for (_, queue), numbers in self.unmarked.items() if len(set(numbers)) < len(numbers)]
 
     def senders(self) -> list[Job]:
-        return [*(partial(self.publish, flow) for flow in FLOWS), self.send_10, self.ask, self.administer, self.load]
+        others = [(MQTT, protocols.send_mqtt), (STOMP, protocols.send_stomp), (STREAM, protocols.send_to_stream)]
+        jobs = [partial(send, self.numbers, self.confirmed[flow.name]) for flow, send in others]
+        jobs += [partial(self.publish, flow) for flow in FLOWS]
+        return [*jobs, self.send_10, self.ask, self.administer, self.load]
 
     def receivers(self) -> list[Job]:
-        return [*(partial(self.consume, host) for host in HOSTS), self.process, self.receive_10]
+        others = [(MQTT, protocols.receive_mqtt), (STOMP, protocols.receive_stomp)]
+        jobs = [partial(receive, partial(self.note, *sinks(flow))) for flow, receive in others]
+        jobs += [partial(self.consume, host) for host in HOSTS]
+        return [*jobs, self.process, self.receive_10, self.stream_reader]
 
     @contextmanager
     def running(self, jobs: list[Job]) -> Iterator[None]:
         def persist(job: Job) -> None:
             while not is_over.wait(REST):
-                with suppress(pika.exceptions.AMQPError, ProtonException, OSError, HTTPException):
+                with suppress(pika.exceptions.AMQPError, ProtonException, OSError, HTTPException, *FAILURES):
                     job(random.choice(self.nodes), is_over)
 
         is_over = Event()
@@ -153,6 +160,8 @@ class Traffic:
             ("PUT", "api/vhosts/lone", {"replicas": 1}),
             ("POST", "api/cluster/rebalance", {}),
             ("GET", "api/queues/%2F/delayed/messages?state=delayed", None),
+            ("POST", "api/queues/%2F/load/messages/search", {"text": "absent"}),
+            ("GET", "api/findings", None),
             ("GET", "api/connections", None),
             ("GET", "api/backup", None),
             ("GET", "metrics", None),

@@ -72,7 +72,7 @@ fn an_export_outlives_the_purge_of_its_messages_and_an_import_outlives_its_leade
     world.fill(follower, "q", plain(), [""; 0]);
     world.hosts[leader].kill();
     world.operate(follower, |operator| async move {
-        let mut import = operator.import(GROUP, Epoch::from_u128(1)).await.unwrap();
+        let mut import = operator.import(GROUP, Epoch(Default::default())).await.unwrap();
         for batch in batches {
             import.put(batch).await.unwrap();
         }

@@ -82,7 +82,8 @@ fn a_leader_is_elected_on_disks_that_are_slower_than_the_election_timeout() {
     let mut world = World::new(3, 4);
     let [leader, other] = world.roles();
     for host in &mut world.hosts {
-        host.conditions().disk_millis = 800..=900;
+        // One sync outlasts the time after which clients are told that there is no leader.
+        host.conditions().disk_millis = 1500..=1600;
     }
     let mut publisher = world.confirming_client(other);
     world.hosts[leader].kill();

@@ -20,6 +20,7 @@ pub(super) fn describe_node(context: &Context) -> NodeReport {
     failing_entries.retain(|group, index| context.replica(*group).is_none_or(|it| it.status().applied < *index));
     NodeReport {
         failing_entries: failing_entries.into_iter().collect(),
+        superseded: context.directory.read(|directory| directory.superseded.clone()),
         plugin_troubles: context.plugins.troubles(),
         readers: context.replicas().into_iter().flat_map(readers_of).collect(),
         certificate_expiry: tls

@@ -69,6 +69,8 @@ pub(crate) struct Directory {
     pub stopped: BTreeMap<GroupId, String>,
     /// The entry at which a replica has failed twice in a row. It may have got past that since.
     pub failing_entries: BTreeMap<GroupId, u64>,
+    /// The Raft groups that have been stopped here for a recovery, and whose files are kept until it is complete.
+    pub superseded: Vec<GroupId>,
     pub is_stopping: bool,
 }
 

@@ -92,12 +92,12 @@ impl Plugins {
             .collect()
     }
 
-    /// Calls the stop hook of each plugin that is running, and waits for as long as its hooks may take.
-    pub async fn stop(&self) {
+    /// Calls the stop hook of each plugin that is running, and waits for at most `limit`.
+    pub async fn stop(&self, limit: std::time::Duration) {
         let ask = |slot: &Arc<PluginSlot>| {
             let (guard, stopped) = tokio::sync::oneshot::channel();
             slot.state.read(|state| state.address.as_ref().map(|address| address.send(ToHost::Stop(guard))));
-            tokio::time::timeout(slot.timeout(), stopped)
+            tokio::time::timeout(limit, stopped)
         };
         for stopped in Vec::from_iter(self.slots.iter().map(ask)) {
             let _ = stopped.await;

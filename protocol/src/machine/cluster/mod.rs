@@ -41,7 +41,7 @@ pub struct Metadata {
     pub traced: BTreeSet<Name>,
     pub placements: Placements,
     pub plugins: Plugins,
-    /// The earlier Raft groups of each virtual host that has been recovered, the latest last.
+    /// The earlier Raft groups of each virtual host that is being recovered, the latest last. Their files are kept.
     pub predecessors: BTreeMap<GroupId, Vec<GroupId>>,
     /// The entries that no replica applies, by their Raft group and index.
     pub set_aside: BTreeSet<(GroupId, u64)>,
@@ -134,6 +134,7 @@ impl Metadata {
             }
             MetadataCommand::Placements(command) => {
                 self.placements.change(command);
+                self.conclude_recoveries();
                 self.plugins.review(&self.placements.members);
             }
             MetadataCommand::Plugins { node, names } => {
@@ -251,12 +252,20 @@ impl Metadata {
     /// The old group counts as deleted from here on, so a lost node that comes back cannot revive it.
     fn recover(&mut self, old: GroupId, node: NodeId) {
         let host = self.virtual_hosts.values_mut().find(|host| host.group == old);
-        let Some(host) = host.filter(|_| self.placements.is_available(node)) else { return };
+        let is_present = self.placements.members.all.get(&node).is_some_and(|member| !member.is_absent);
+        let Some(host) = host.filter(|_| is_present) else { return };
         self.last_group.0 += 1;
         host.group = self.last_group;
         let earlier = self.predecessors.remove(&old).into_iter().flatten().chain([old]).collect();
         self.predecessors.insert(host.group, earlier);
         self.placements.succeed(old, host.group, node);
+    }
+
+    fn conclude_recoveries(&mut self) {
+        let has_settled = |group: &GroupId, _: &mut _| self.placements.groups.get(group).is_none_or(|it| !it.is_moving);
+        for (_, earlier) in self.predecessors.extract_if(.., has_settled) {
+            self.set_aside.retain(|(group, _)| !earlier.contains(group));
+        }
     }
 
     fn delete_virtual_host(&mut self, name: Name) {

@@ -91,9 +91,10 @@ impl Placements {
     }
 
     /// Places `group` on the node alone, in the place of `old`. Further replicas follow, up to the old number.
+    /// It counts as moving, so that it reports once it runs.
     pub(super) fn succeed(&mut self, old: GroupId, group: GroupId, node: NodeId) {
         let count = self.groups.remove(&old).map_or(REPLICAS_DEFAULT, |placement| placement.count);
-        self.groups.insert(group, Placement::founded_by([node].into(), count));
+        self.groups.insert(group, Placement { is_moving: true, ..Placement::founded_by([node].into(), count) });
         self.reconcile();
     }
 
@@ -126,11 +127,7 @@ impl Placements {
             PlacementCommand::Rebalance => self.rebalance(),
             PlacementCommand::Replace(node) => {
                 for group in Vec::from_iter(self.replaceable(node)) {
-                    self.groups
-                        .get_mut(&group)
-                        .into_iter()
-                        .for_each(|placement| placement.wanted.retain(|it| *it != node));
-                    self.refill(group);
+                    self.replace(group, node);
                     self.newcomers.insert(node);
                 }
             }
@@ -166,8 +163,10 @@ impl Placements {
         })
     }
 
-    fn refill(&mut self, group: GroupId) {
-        let nodes = self.groups.get(&group).map(|it| self.filled(it, &self.loads())).unwrap_or_default();
+    fn replace(&mut self, group: GroupId, node: NodeId) {
+        let Some(mut without) = self.groups.get(&group).cloned() else { return };
+        without.wanted.remove(&node);
+        let nodes = self.filled(&without, &self.loads());
         self.groups.get_mut(&group).into_iter().for_each(|placement| placement.want(nodes.clone()));
     }
 

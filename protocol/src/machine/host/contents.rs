@@ -59,8 +59,14 @@ impl VirtualHost {
         let is_next = self.incoming_feeds.take_batch(restore, number, step);
         while is_next && let Some((Ok(record), bytes)) = records.next_with_bytes() {
             match record {
-                Record::Enqueue(enqueue) => self.place(&enqueue, step),
-                Record::Rewrite(rewrite) => self.rewrite(step.place_of(&records, bytes), &rewrite, step),
+                Record::Enqueue(enqueue) => {
+                    enqueue.placements.into_iter().for_each(|it| self.incoming_feeds.note_restored(it.queue, restore));
+                    self.place(&enqueue, step)
+                }
+                Record::Rewrite(rewrite) => {
+                    self.incoming_feeds.note_restored(&rewrite.head.stream, restore);
+                    self.rewrite(step.place_of(&records, bytes), &rewrite, step)
+                }
                 Record::Command(Command::Host(command @ (HostCommand::Remember { .. } | HostCommand::Stream(_)))) => {
                     self.apply_host_command(command, step)
                 }

@@ -301,7 +301,10 @@ impl VirtualHost {
                 self.topology.provide(&name, step);
                 self.topology.check_exchange(&name)
             }
-            DeleteExchange { name, if_unused } => self.topology.delete_exchange(name, if_unused, step),
+            DeleteExchange { name, if_unused } => {
+                let answer = self.topology.delete_exchange(name.clone(), if_unused, step);
+                answer.inspect(|_| self.incoming_feeds.note_emptied(&name, step))
+            }
             DeclareQueue { name, .. } | CheckQueue(name) if name == REPLY_QUEUE.into() || is_reply_address(&name) => {
                 self.sessions.check_reply_address(name)
             }

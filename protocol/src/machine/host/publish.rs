@@ -43,6 +43,9 @@ impl TransactionLoad {
     }
 }
 
+/// How long a message that has fallen due waits in its exchange again, if a plugin has not answered for it.
+const UNASKED_RETRY_MILLIS: u64 = 1000;
+
 impl VirtualHost {
     pub(super) fn publish<'a>(
         &mut self,
@@ -263,7 +266,11 @@ impl VirtualHost {
         // A letter that a plugin has not answered for has been offered to nobody, so it must not be dropped.
         let is_unasked = route.unasked.is_some();
         if is_unasked && origin.is_none() {
-            return self.adopt_orphan(offer.arrival.message);
+            let retry = step.now.plus(UNASKED_RETRY_MILLIS);
+            if reason != Reason::Due || !self.topology.delay(letter.message.exchange, retry, original) {
+                self.adopt_orphan(offer.arrival.message);
+            }
+            return;
         }
         let follows =
             |id: &QueueId| is_unasked || self.queues.get(*id).is_some_and(|it| it.follows_letter(reason, step));

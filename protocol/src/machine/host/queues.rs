@@ -60,6 +60,7 @@ impl VirtualHost {
         let queue = self.queues.get_mut(id).filter(|queue| queue.length() + queue.delayed() > 0);
         let readers = queue.map(Queue::end_watching_feeds).unwrap_or_default();
         self.lock_out(readers, "the queue has been purged", step);
+        self.incoming_feeds.note_emptied(name, step);
         Ok(Answer::Removed(wire_count(self.queues.change(id).map_or(0, |queue| queue.purge(step)))))
     }
 
@@ -73,7 +74,8 @@ impl VirtualHost {
         step: &mut Step,
     ) -> Result<(), Fault> {
         let id = self.queues.id_of(name).map(|_| self.queues.accessible(caller.owner, name)).transpose()?;
-        let messages = self.queues.named(name).map_or(Ok(0), |queue| queue.check_deletion(if_unused, if_empty))?;
+        let messages = self.queues.named(name).map_or(Ok(0), |it| it.check_deletion(if_unused, if_empty, step))?;
+        self.incoming_feeds.note_emptied(name, step);
         step.send(caller.channel, Effect::Answered(Answer::Removed(wire_count(messages))));
         if let Some(id) = id {
             self.remove_queue(id, step);

@@ -81,6 +81,7 @@ impl VirtualHost {
             HostRecord::EntryTimes(samples) => self.entry_times.0 = samples.into(),
             HostRecord::OfQueue { id, record } => self.queues.get_mut(id)?.restore(record)?,
             HostRecord::Parked { death, messages } => self.dead_letters.restore(death, messages),
+            HostRecord::Restored { name, restore } => self.incoming_feeds.note_restored(&name, restore),
             HostRecord::FeedProgress { feed_id, progress } => self.incoming_feeds.restore(feed_id, progress),
             HostRecord::OfChannel { .. } | HostRecord::ReplyAddress(_) => self.sessions.restore(record)?,
             HostRecord::Pending { ref queues, .. } => {

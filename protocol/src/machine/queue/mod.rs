@@ -169,12 +169,13 @@ impl Queue {
     }
 
     /// Returns the number of messages that a deletion would remove.
-    pub fn check_deletion(&self, if_unused: bool, if_empty: bool) -> Result<u64, Fault> {
+    pub fn check_deletion(&self, if_unused: bool, if_empty: bool, step: &Step) -> Result<u64, Fault> {
         let refuse = |why| Err(Cause::PreconditionFailed.because(format!("queue '{}' {why}", self.name)));
         match self.waiting() + self.delayed() + self.undelivered.len() {
             _ if if_unused && self.stream().is_some() => refuse("is a stream, which does not know if it is unused"),
             _ if if_unused && self.consumers.len() > 0 => refuse("in use"),
             1.. if if_empty => refuse("not empty"),
+            _ if if_unused && if_empty && step.version >= 2 && self.totals().messages() > 0 => refuse("in use"),
             messages => Ok(messages),
         }
     }

@@ -11,7 +11,7 @@ use lockstep_protocol::wire::amqp10::Descriptor;
 use serde_json::{Value, json};
 
 /// The longest time that there is. Ten years after a recording, what it delayed is due.
-const LONG: i64 = 315_360_000_000;
+pub const LONG: i64 = 315_360_000_000;
 
 /// The first one's state is in a checkpoint and thinned bodies, and the second's only in its log.
 pub const HOSTS: [&str; 2] = ["/", "logged"];
@@ -23,7 +23,7 @@ pub fn escaped(host: &str) -> String {
     host.replace('/', "%2F")
 }
 
-async fn channel_to(node: &Node, host: &str) -> (Connection, Channel) {
+pub async fn channel_to(node: &Node, host: &str) -> (Connection, Channel) {
     let connection = node.connect_to(&escaped(host)).await;
     let channel = connection.create_channel().await.unwrap();
     channel.confirm_select(ConfirmSelectOptions::default()).await.unwrap();

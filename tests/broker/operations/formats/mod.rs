@@ -3,6 +3,7 @@
 //! `tests/formats/N/` has archives of the data directories that version N wrote, each with what the API showed of it.
 
 mod content;
+mod content_of_2;
 mod recording;
 mod types;
 mod upgrades;
@@ -12,7 +13,7 @@ use crate::client::{Shorthand, numbered};
 use crate::eventually;
 use crate::process::{Node, files_under};
 use crate::start_up::complaint;
-use content::{assert_still_shows, assert_works_as_it_did, shown};
+use content::{assert_still_shows, assert_works_as_it_did};
 use serde_json::Value;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -29,6 +30,17 @@ fn unpack(recording: &str, nodes: &[Node]) -> Value {
     printed(Command::new("tar").arg("-xzf").arg(formats().join(recording)).arg("-C").arg(unpacked.path()));
     nodes.iter().for_each(|node| fs::rename(unpacked.path().join(&node.name), node.data_dir()).unwrap());
     serde_json::from_slice(&fs::read(unpacked.path().join("shown.json")).unwrap()).unwrap()
+}
+
+const SINCE_2: &str = "since version 2";
+
+/// What the API shows of the recorded content.
+async fn shown(node: &Node) -> Value {
+    let mut all = content::shown(node).await;
+    if all["%2F"].get("log").is_some() {
+        all[SINCE_2] = content_of_2::shown(node).await;
+    }
+    all
 }
 
 fn contents(node: &Node) -> Vec<(PathBuf, Vec<u8>)> {
@@ -59,6 +71,7 @@ impl Node {
 
 /// Asks the last of the nodes, which in a cluster was the furthest behind.
 async fn assert_opens_whole(nodes: &mut [Node], then: &Value) {
+    nodes.iter_mut().for_each(content_of_2::listen_for_mqtt);
     // The second start is from a checkpoint of the present version.
     for _ in 0..2 {
         nodes.iter_mut().for_each(Node::restart);
@@ -70,6 +83,9 @@ async fn assert_opens_whole(nodes: &mut [Node], then: &Value) {
         asked.all_agree("plain").await;
     }
     assert_works_as_it_did(nodes.last().unwrap()).await;
+    if then.get(SINCE_2).is_some() {
+        content_of_2::assert_works_as_it_did(nodes.last().unwrap()).await;
+    }
     for log in nodes.iter().map(Node::log) {
         assert!(!log.contains("ERROR"), "{log}");
     }
@@ -82,6 +98,17 @@ async fn a_lone_nodes_directory_of_version_1_opens_whole() {
         let then = unpack(recording, &nodes);
         assert_opens_whole(&mut nodes, &then).await;
         assert_eq!(nodes[0].log().matches("now has format version 2").count(), 1);
+    }
+}
+
+#[tokio::test]
+async fn the_directories_of_version_2_open_whole() {
+    for ending in ["stopped", "killed"] {
+        for (kind, mut nodes) in [("lone", vec![Node::new("solo")]), ("members", Node::members().into())] {
+            let then = unpack(&format!("2/{kind}-{ending}.tar.gz"), &nodes);
+            assert!(then[SINCE_2].is_object());
+            assert_opens_whole(&mut nodes, &then).await;
+        }
     }
 }
 
@@ -121,9 +148,15 @@ async fn a_damaged_directory_of_version_1_is_left_as_it_is_and_can_be_repaired()
 }
 
 #[tokio::test]
-async fn a_backup_of_version_1_is_restored_whole() {
+async fn a_backup_of_each_version_is_restored_whole() {
+    for version in [1, 2] {
+        assert_is_restored_whole(&format!("{version}/backup.tar.gz")).await;
+    }
+}
+
+async fn assert_is_restored_whole(recording: &str) {
     let (recorded, node) = ([Node::new("solo")], ready_node().await);
-    let mut then = unpack("1/backup.tar.gz", &recorded);
+    let mut then = unpack(recording, &recorded);
     printed(node.cli(&["restore"]).arg(recorded[0].data_dir().join("backup")));
     printed(&mut node.cli(&["links", "resume", "--all"]));
     for host in content::HOSTS.map(content::escaped) {
@@ -133,6 +166,10 @@ async fn a_backup_of_version_1_is_restored_whole() {
         messages.for_each(|message| _ = message.as_object_mut().unwrap().remove("id"));
         let path = format!("queues/{host}/copy");
         eventually("the mirror", async || (node.fetch(&path).await["messages"] == 2).then_some(())).await;
+    }
+    // A session's record comes back only with its client, and tracing is not in a backup.
+    if let Some(Value::Object(later)) = then.get_mut(SINCE_2) {
+        later.retain(|key, _| key != "sessions" && key != "traced");
     }
     assert_still_shows(&shown(&node).await, &then, "");
     assert_eq!(node.take_all("long").await, numbered(0..content::LONG_QUEUE_LEN));

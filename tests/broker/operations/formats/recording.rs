@@ -1,6 +1,7 @@
 //! Has a released binary write the archives of its version. `tests/formats/record.sh` runs this.
 
-use super::content::{HOSTS, LONG_QUEUE_LEN, populate, send_over_1_0, shown};
+use super::content::{self, HOSTS, LONG_QUEUE_LEN, send_over_1_0};
+use super::{content_of_2, shown};
 use crate::client::{Shorthand, numbered};
 use crate::eventually;
 use crate::operations::{column, printed};
@@ -15,6 +16,19 @@ fn path_in(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
 }
 
+fn is_version_2() -> bool {
+    path_in("RECORDING").ends_with("2")
+}
+
+/// Returns the connection that holds a message.
+async fn populate(node: &Node, host: &str) -> lapin::Connection {
+    let holder = content::populate(node, host).await;
+    if is_version_2() {
+        content_of_2::populate(node, host).await;
+    }
+    holder
+}
+
 #[tokio::test]
 #[ignore = "it needs the binary of the release that it records"]
 async fn record_a_release() {
@@ -27,6 +41,9 @@ async fn record_a_release() {
 async fn record(nodes: &mut [Node], signal: &str, name: &str) {
     for node in &mut *nodes {
         node.program = path_in("RELEASED_BIN");
+        if is_version_2() {
+            content_of_2::listen_for_mqtt(node);
+        }
         node.start();
     }
     let _holder = populate(nodes[0].ready().await, HOSTS[0]).await;

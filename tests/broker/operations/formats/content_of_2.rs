@@ -1,0 +1,114 @@
+//! What the recorded data directories have since version 2: streams, MQTT, selectors, histories and tracing.
+
+use super::content::{HOSTS, LONG, channel_to, escaped};
+use crate::client::{Shorthand, table, text};
+use crate::process::{Node, free_address};
+use crate::{eventually, soon};
+use lapin::BasicProperties;
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+pub fn listen_for_mqtt(node: &mut Node) {
+    node.flags = vec!["--mqtt-addr".into(), free_address()];
+}
+
+/// An MQTT 3.1.1 client with a persistent session, whose packets are all short.
+struct Device(TcpStream);
+
+impl Device {
+    /// Also returns whether the session was there.
+    async fn connect(node: &Node, host: &str) -> (Self, bool) {
+        let mut device = Self(TcpStream::connect(&node.flags[1]).await.unwrap());
+        let fields = ["lamp", &format!("{host}:guest"), "guest"].map(Self::text).concat();
+        device.send(0x10, &[b"\0\x04MQTT\x04\xc0\0\0", &fields]).await;
+        let answer = device.hear(0x20).await;
+        assert_eq!(answer[1], 0);
+        (device, answer[0] == 1)
+    }
+
+    fn text(text: &str) -> Vec<u8> {
+        [&[0, text.len() as u8], text.as_bytes()].concat()
+    }
+
+    async fn send(&mut self, head: u8, parts: &[&[u8]]) {
+        let body = parts.concat();
+        self.0.write_all(&[&[head, body.len() as u8][..], &body].concat()).await.unwrap();
+    }
+
+    async fn hear(&mut self, kind: u8) -> Vec<u8> {
+        let [head, len] = soon(self.0.read_u16()).await.unwrap().to_be_bytes();
+        let mut body = vec![0; len.into()];
+        self.0.read_exact(&mut body).await.unwrap();
+        assert_eq!(head & 0xf0, kind);
+        body
+    }
+}
+
+pub async fn populate(node: &Node, host: &str) {
+    let queue = |name, arguments| json!({ "name": name, "durable": true, "arguments": arguments });
+    let definitions = json!({
+        "exchanges": [{ "name": "history", "type": "x-recent-history" }, { "name": "random", "type": "x-random" }],
+        "queues": [
+            queue("log", json!({ "x-queue-type": "stream", "x-max-age": format!("{}s", LONG / 1000) })),
+            queue("table", json!({ "x-queue-type": "stream", "x-compaction-key": "key" })),
+            queue("selected", json!({})),
+        ],
+        "bindings": [{
+            "source": "amq.fanout", "destination_type": "queue", "destination": "selected", "routing_key": "",
+            "arguments": { "x-selector": "key = 'wanted'" },
+        }],
+    });
+    let path = escaped(host);
+    node.call("POST", &format!("definitions/{path}"), definitions).await;
+    node.call("PUT", &format!("vhosts/{path}"), json!({ "tracing": true })).await;
+    let (_connection, channel) = channel_to(node, host).await;
+    for (exchange, key, body) in [("", "log", "0"), ("", "log", "1"), ("", "table", "a"), ("history", "", "past")] {
+        channel.send_with(exchange, key, body, keyed(body)).await.await.unwrap();
+    }
+    node.call("PUT", &format!("queues/{path}/log/offsets/billing"), json!({ "offset": 0 })).await;
+
+    let (mut device, _) = Device::connect(node, host).await;
+    device.send(0x33, &[&Device::text("state"), b"\0\x01retained"]).await;
+    device.hear(0x40).await;
+    device.send(0x82, &[b"\0\x02", &Device::text("orders/+"), b"\x01"]).await;
+    device.hear(0x90).await;
+    device.send(0xe0, &[]).await;
+    let sessions = async || node.fetch(&format!("mqtt/sessions/{path}")).await;
+    eventually("its end", async || (sessions().await[0]["connected"] == false).then_some(())).await;
+    channel.send("amq.topic", "orders.1", "missed").await.await.unwrap();
+}
+
+fn keyed(key: &str) -> BasicProperties {
+    BasicProperties::default().with_delivery_mode(2).with_headers(table([("key", text(key))]))
+}
+
+pub async fn shown(node: &Node) -> Value {
+    let mut shown = json!({
+        "retained": node.fetch("mqtt/retained?columns=vhost,name,payload_bytes").await,
+        "sessions": node.fetch("mqtt/sessions?columns=vhost,name,user,subscriptions").await,
+        "traced": node.fetch("vhosts?columns=name,tracing").await,
+    });
+    for host in HOSTS.map(escaped) {
+        shown[&host] = node.fetch(&format!("queues/{host}/log?columns=first_offset,last_offset,stored_offsets")).await;
+    }
+    shown
+}
+
+pub async fn assert_works_as_it_did(node: &Node) {
+    for host in HOSTS {
+        let (_connection, channel) = channel_to(node, host).await;
+        for key in ["other", "wanted"] {
+            channel.send_with("amq.fanout", "", key, keyed(key)).await.await.unwrap();
+        }
+        channel.bind("selected", "history", "").await;
+        eventually("the history", async || (channel.count("selected").await.unwrap() == 2).then_some(())).await;
+        assert_eq!(channel.drain("selected").await, ["wanted", "past"]);
+
+        let (mut device, had_session) = Device::connect(node, host).await;
+        assert!(had_session && device.hear(0x30).await.ends_with(b"missed"));
+        device.send(0x82, &[b"\0\x03", &Device::text("state"), b"\0"]).await;
+        device.hear(0x90).await;
+        assert!(device.hear(0x30).await.ends_with(b"retained"));
+    }
+}
