@@ -20,7 +20,9 @@ pub(super) async fn take(call: Call) -> Reply {
     catch_up(GroupId::METADATA).await?;
     let mut exports = Vec::new();
     for host in call.hosts().await? {
-        catch_up(host.group).await?;
+        catch_up(host.group).await.map_err(|_| {
+            Problem::unavailable(format!("vhost '{}' has no majority, and a backup has to be complete", host.name))
+        })?;
         let export = served(call.api.operator.export(host.group)).await?;
         exports.push((host.name, export.ok_or_else(|| Problem::unavailable("a replica here is restarting"))?));
     }

@@ -157,7 +157,7 @@ impl Call {
             if voters.len() - down.len() <= voters.len() / 2 {
                 let (count, down) = (voters.len(), down.join(", "));
                 return Err(Problem::invalid(format!(
-                    "{whose} {verb} no majority: of {count} replicas, these are down: {down}; start them, or if they are lost see `lockstep cluster recover --help`"
+                    "{whose} {verb} no majority: of its replicas ({count}), these are down: {down}; start them, or if they are lost see `lockstep cluster recover --help`"
                 )));
             }
         }

@@ -30,7 +30,10 @@ pub(super) async fn summary(call: Call) -> Reply {
     let is_unavailable =
         |host: &&Host| !call.api.operator.is_serving(host.group) || !call.is_served_anywhere(host.group);
     let unavailable = Value::from_iter(call.hosts().await?.iter().filter(is_unavailable).map(|it| it.name.to_text()));
-    call.one(json!({ "alarms": alarms(&call, None), "ready": is_ready(&call.api), "unavailable_vhosts": unavailable }))
+    let (ready, reason) = (is_ready(&call.api), call.api.operator.unreadiness());
+    call.one(
+        json!({ "alarms": alarms(&call, None), "ready": ready, "reason": reason, "unavailable_vhosts": unavailable }),
+    )
 }
 
 /// Passes only if the virtual host can commit an entry.

@@ -9,7 +9,7 @@ use lockstep_protocol::Name;
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::message::{Message, Past, Properties, Property};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use std::borrow::Cow;
 
 /// A get stops at whichever of these limits it reaches first.
@@ -47,6 +47,7 @@ struct PublishKeys<'a> {
     payload_encoding: Option<String>,
     routing_key: Short,
     properties: Option<Object>,
+    properties_base64: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -65,7 +66,10 @@ pub(super) async fn publish(call: Call, body: Object) -> Reply {
         _ => return Err(Problem::invalid("'payload_encoding' has to be string or base64")),
     };
     let (exchange, routing_key) = (&call.exchange("name"), &keys.routing_key.0);
-    let properties = &parse_properties(&keys.properties.unwrap_or_default())?;
+    let (given, exact) = (keys.properties.unwrap_or_default(), keys.properties_base64);
+    let is_unedited = |bytes: &Vec<u8>| Properties::checked(bytes).is_ok_and(|it| properties_of(&it) == given.0);
+    let exact = exact.and_then(|text| BASE64_STANDARD.decode(text).ok()).filter(is_unedited);
+    let properties = &exact.map_or_else(|| parse_properties(&given), Ok)?;
     let message = Message { original: None, past: Past::None, exchange, routing_key, properties, body };
     let routed = committed(call.channel(host).await?.publish(&message)).await??;
     call.one(json!({ "routed": routed }))
@@ -126,23 +130,30 @@ pub(super) fn describe(stored: &[u8], allows_text: bool, shown_max: usize) -> Re
         Ok(text) if allows_text => (text[..text.floor_char_boundary(shown_max)].into(), "string"),
         _ => (BASE64_STANDARD.encode(&message.body[..shown_max.min(message.body.len())]), "base64"),
     };
-    let parsed = message.parsed_properties();
+    let properties = Object(properties_of(&message.parsed_properties()));
+    // JSON has no type for a header's bytes, timestamp or decimal, nor for the width of a number.
+    let is_exact = parse_properties(&properties).is_ok_and(|bytes| bytes == message.properties);
+    Ok(json::without_nulls(json!({
+        "exchange": Name::from(message.exchange).to_text(),
+        "routing_key": Name::from(message.routing_key).to_text(),
+        "properties": properties.0,
+        "properties_base64": (!is_exact).then(|| BASE64_STANDARD.encode(message.properties)),
+        "payload": payload,
+        "payload_encoding": encoding,
+        "payload_bytes": message.body.len(),
+    })))
+}
+
+fn properties_of(parsed: &Properties) -> Map<String, Value> {
     let properties = PROPERTIES.into_iter().filter_map(|(name, property, shape)| {
         let value: Value = match (parsed.get(property)?, shape) {
             (bytes, Shape::Text) => Name::from(bytes).to_text().into(),
             (_, Shape::Table) => json::of_table(parsed.headers()),
             (bytes, Shape::Number(_)) => bytes.iter().fold(0, |number, byte| number << 8 | u64::from(*byte)).into(),
         };
-        Some((name, value))
+        Some((name.into(), value))
     });
-    Ok(json!({
-        "exchange": Name::from(message.exchange).to_text(),
-        "routing_key": Name::from(message.routing_key).to_text(),
-        "properties": Value::from_iter(properties),
-        "payload": payload,
-        "payload_encoding": encoding,
-        "payload_bytes": message.body.len(),
-    }))
+    properties.collect()
 }
 
 pub(super) fn parse_properties(fields: &Object) -> Reply<Vec<u8>> {

@@ -91,7 +91,7 @@ impl Restore<'_> {
         let Some((host, queue, _)) = obstacles.next() else { return Ok(()) };
         Err(Problem::invalid(format!(
             "{} of the backup's queues or delaying exchanges hold messages, such as '{queue}' in vhost '{host}'; \
-             purge or delete them first, append to them, or restore under another name; a stream must never have had a message",
+             purge or delete them first, give --append, or restore under another name; a stream must never have had a message",
             obstacles.count() + 1
         )))
     }

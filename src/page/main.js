@@ -114,7 +114,7 @@ async function gather() {
 
 /** @returns {Promise<string[]>} */
 async function alarms() {
-  const { alarms, ready, unavailable_vhosts: unavailable } = await get(["alarms"]);
+  const { alarms, ready, reason: why, unavailable_vhosts: unavailable } = await get(["alarms"]);
   const describe = (/** @type {Item} */ { node, resource, reason }) => {
     if (resource === "divergence") return `A replica on ${node} differs from the others, and is being repaired.`;
     if (resource === "certificate") return `The certificate of node ${node} needs attention: ${reason}`;
@@ -125,7 +125,7 @@ async function alarms() {
     ...(unavailable.length
       ? [`These virtual hosts are not serving, and are left out: ${unavailable.join(", ")}.`]
       : []),
-    ...(ready ? [] : ["This node is catching up, or cannot reach a majority of its cluster."]),
+    ...(ready ? [] : [`This node is not ready: ${why ?? "it is starting"}.`]),
   ];
 }
 

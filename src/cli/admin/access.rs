@@ -161,6 +161,12 @@ pub(super) fn virtual_hosts(client: &Client, action: Option<VirtualHosts>) -> Do
                 json!({ "description": description, "default_queue_type": default_queue_type, "replicas": replicas }),
             )?;
             match replicas.map(|_| super::cluster::wait_for_replicas(client, &name)).transpose()? {
+                Some(nodes) if replicas.is_some_and(|wanted| nodes.len() < usize::from(wanted)) => {
+                    client.report(format!(
+                        "Vhost '{name}' is ready, on {}. It gets its other replicas as nodes join.",
+                        nodes.join(", ")
+                    ))
+                }
                 Some(nodes) => client.report(format!("Vhost '{name}' is ready, on {}.", nodes.join(", "))),
                 None => client.report(format!("Vhost '{name}' is ready.")),
             }

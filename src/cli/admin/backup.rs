@@ -3,7 +3,7 @@
 use super::client::{ANSWER_TIMEOUT, encoded};
 use super::output::bar;
 use super::{CliError, Client, Done, definitions, output};
-use crate::backup::{Part, Reader, contents_of};
+use crate::backup::{PREAMBLE, Part, Reader, contents_of};
 use crate::input::Object;
 use crate::text;
 use axum::body::{Body, Bytes};
@@ -53,6 +53,8 @@ pub(super) fn run(client: &Client, Backup { file, list, verify }: Backup) -> Don
         return take(client, &file);
     }
     let (queues, _) = check(&file).map_err(|cause| format!("{}: {cause}", file.display()))?;
+    let is_wanted = |queue: &&Value| client.vhost.as_ref().is_none_or(|host| queue["vhost"] == *host);
+    let queues = Value::from_iter(output::rows(&queues).filter(is_wanted).cloned());
     let (count, total) =
         (output::rows(&queues).count(), output::rows(&queues).filter_map(|it| it["messages"].as_u64()).sum());
     match (list, client.wants_json) {
@@ -68,6 +70,10 @@ pub(super) fn run(client: &Client, Backup { file, list, verify }: Backup) -> Don
 fn take(client: &Client, path: &Path) -> Done {
     if client.vhost.is_some() {
         return Err("a backup is of the whole cluster; leave out --vhost and LOCKSTEP_VHOST".into());
+    }
+    let mut start = Vec::new();
+    if path.is_file() && File::open(path)?.take(7).read_to_end(&mut start).is_ok() && !PREAMBLE.starts_with(&start) {
+        return Err(format!("{} is there already, and is not a backup", path.display()).into());
     }
     let bar = bar("Saving", "{human_pos}/{human_len} messages", 0);
     let bytes = output::save(path, |file| client.runtime.block_on(download(client, file, &bar)));
@@ -133,10 +139,10 @@ pub(super) fn restore(client: &Client, Restore { file, only_vhost, queue, new_na
         client.report("An earlier try had stopped part of the way, and this one went on from there.")?;
     }
     let messages = text::messages(answer["messages"].as_u64().unwrap_or(0));
-    let sentence = format!(
-        "Restored the definitions{} and {messages}.",
-        if is_whole { ", with the users' passwords," } else { "" }
-    );
+    let sentence = match is_whole {
+        true => format!("Restored the definitions, with the users' passwords, and {messages}."),
+        false => format!("Restored {messages}."),
+    };
     definitions::conclude(client, &sentence, &answer)?;
     for link in output::rows(&answer["paused"]) {
         client.report(format!("Paused: {}", output::cell(link)))?;

@@ -66,7 +66,7 @@ struct Criteria {
 pub(in crate::cli) struct Redrive {
     queue: String,
     /// As `browse` shows them. Either all of them go, or none
-    #[arg(value_name = "ID", required_unless_present = "all")]
+    #[arg(value_name = "ID")]
     ids: Vec<String>,
     /// All that are in the state now and match the search. Those that cannot go stay, and are named
     #[arg(long, conflicts_with = "ids")]
@@ -213,7 +213,9 @@ pub(super) fn redrive(client: &Client, Redrive { queue, ids, all, state, to, del
             let search = json!({ "state": state, "action": action, "to": to });
             criteria.search(client, (&queue, if delete { "Deleting" } else { "Moving" }), search, |_| Ok(true))?
         }
-        false if criteria != Criteria::default() => return Err("a search goes with --all, and not with ids".into()),
+        false if criteria != Criteria::default() || ids.is_empty() => {
+            return Err("give either ids, or --all with or without a search".into());
+        }
         false => {
             client.post(&["queues", client.home(), &queue, "messages", action], json!({ "ids": ids, "to": to }))?
         }

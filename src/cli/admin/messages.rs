@@ -9,6 +9,7 @@ use lockstep_protocol::Name;
 use lockstep_protocol::limits::{MEMBERS_MAX, MESSAGE_BYTES_MAX};
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, IsTerminal, Read, Write, stdout};
+use std::os::unix::fs::FileTypeExt;
 use std::time::Duration;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -82,11 +83,12 @@ fn send(client: &Client, exchange: &str, message: Value) -> Done {
     let (key, exchange) = (message["routing_key"].clone(), if exchange.is_empty() { "amq.default" } else { exchange });
     match client.post(&["exchanges", client.home(), exchange, "publish"], message)?["routed"] == true {
         true => Ok(()),
-        false => Err(format!("no queue took the message with key {key}, so it is gone").into()),
+        false => Err(format!("no queue took the message with key {key}").into()),
     }
 }
 
 /// Publishes the lines in order, and stops at the first that fails.
+/// What comes through a pipe may have been removed from its queue, so the rest of that is saved.
 fn publish_lines(client: &Client, exchange: Option<String>, key: Option<String>) -> Done {
     // A body grows up to sixfold when its characters are escaped.
     let line_bytes_max = 8 * MESSAGE_BYTES_MAX as u64;
@@ -102,12 +104,25 @@ fn publish_lines(client: &Client, exchange: Option<String>, key: Option<String>)
         }
         let publish = || {
             let Object(mut message) = Object::parse(&line)?;
-            message.extend(key.clone().map(|key| ("routing_key".into(), key.into())));
+            if let Some(key) = &key {
+                message.insert("routing_key".into(), key.clone().into());
+                let headers = message.get_mut("properties").and_then(|it| it.get_mut("headers")?.as_object_mut());
+                headers.into_iter().for_each(|all| all.retain(|name, _| name != "CC" && name != "BCC"));
+            }
             let own = message.get("exchange").and_then(Value::as_str).unwrap_or_default().to_owned();
             send(client, exchange.as_ref().unwrap_or(&own), message.into())
         };
-        publish()
-            .map_err(|cause| format!("line {number}: {cause}; the {} before it are published", messages(count)))?;
+        if let Err(cause) = publish() {
+            drop(spinner);
+            let mut cause = format!("line {number}: {cause}; published before it: {}", messages(count));
+            if std::fs::metadata("/dev/stdin").is_ok_and(|it| it.file_type().is_fifo()) {
+                let path = format!("unpublished-{}.jsonl", std::process::id());
+                let save = |file: &mut _| Ok(std::io::copy(&mut line.chain(input), file)?);
+                output::save(path.as_ref(), save).map_err(|error| format!("{cause}; {error}"))?;
+                cause += &format!("; it and the rest are saved in {path}");
+            }
+            return Err(cause.into());
+        }
         count += 1;
         spinner.set_message(messages(count));
     }

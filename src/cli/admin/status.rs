@@ -68,22 +68,22 @@ pub(super) fn cluster(client: &Client) -> Done {
     });
     let leaderless = groups.iter().filter(|group| !leads(group, None)).count();
     let alarms: Vec<_> =
-        alarms.chain((leaderless > 0).then(|| format!("{leaderless} groups have no leader"))).collect();
+        alarms.chain((leaderless > 0).then(|| format!("no leader in {leaderless} of the Raft groups"))).collect();
     writeln!(stdout(), "Alarms: {}", if alarms.is_empty() { "none".into() } else { alarms.join(", ") })?;
     for finding in output::rows(&findings).take(FINDINGS_SHOWN_MAX) {
         let [severity, cause, step] = ["severity", "cause", "next_step"].map(|key| cell(&finding[key]));
-        let named = |key: &str| finding[key].as_str().filter(|name| !name.is_empty()).map(|_| cell(&finding[key]));
-        let place = [named("name"), named("vhost").map(|host| format!("vhost {host}"))];
-        writeln!(
-            stdout(),
-            "\n{severity}: {}: {cause}\n  {step}",
-            Vec::from_iter(place.into_iter().flatten()).join(" in ")
-        )?;
+        writeln!(stdout(), "\n{severity}: {}: {cause}\n  {step}", place_of(finding))?;
     }
     if let more @ 1.. = output::rows(&findings).count().saturating_sub(FINDINGS_SHOWN_MAX) {
         writeln!(stdout(), "\nThere are {more} more findings, which --json lists.")?;
     }
     verdict
+}
+
+pub(super) fn place_of(finding: &Value) -> String {
+    let named = |key: &str| finding[key].as_str().filter(|name| !name.is_empty()).map(|_| cell(&finding[key]));
+    let place = [named("name"), named("vhost").map(|host| format!("vhost {host}"))];
+    Vec::from_iter(place.into_iter().flatten()).join(" in ")
 }
 
 pub(super) fn quorum(client: &Client, queue: &str) -> Done {

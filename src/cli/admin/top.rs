@@ -72,7 +72,13 @@ fn summarise(overview: &Value, findings: &Value) -> Done {
         "{name}: {connections} connections, {queues} queues, {messages} messages, {published} in and {delivered} out a second, {count} findings"
     )?;
     for finding in rows(findings).take(FINDINGS_SHOWN_MAX) {
-        writeln!(stdout(), "{}: {}: {}", cell(&finding["severity"]), cell(&finding["name"]), cell(&finding["cause"]))?;
+        writeln!(
+            stdout(),
+            "{}: {}: {}",
+            cell(&finding["severity"]),
+            super::status::place_of(finding),
+            cell(&finding["cause"])
+        )?;
     }
     Ok(writeln!(stdout())?)
 }

@@ -321,6 +321,11 @@ impl Plan {
             self.note(&what, &host, &format!("left out, since there is no type '{kind}'"));
             return Ok(());
         }
+        let is_stream = definition.arguments.get("x-queue-type").and_then(|it| it.as_string()) == Some(b"stream");
+        if self.scope.is_restore && existing.as_ref().is_some_and(|it| it.stream.is_some() != is_stream) {
+            let cause = format!("{what} is a stream either here or in the backup, and not in both; use another name");
+            return Err(Problem::invalid(cause));
+        }
         // A stream that has given out offsets could not have the backup's.
         let is_used = |it: &&QueueInfo| it.messages() > 0 || it.stream.is_some_and(|stream| stream.next > 0);
         self.occupied

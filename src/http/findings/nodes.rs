@@ -86,6 +86,14 @@ pub(super) fn findings(api: &Api, nodes: &Answers<NodeReport>, metadata: &Metada
             found.push(Finding::new(Error, NO_LEADER, "", cause.into(), step).within(name));
             continue;
         };
+        if let Some(placement) = metadata.placements.groups.get(&host.group)
+            && placement.wanted.len() < placement.count.into()
+            && metadata.placements.members.all.len() > 1
+        {
+            let cause = format!("The virtual host has {} of its {} replicas.", placement.wanted.len(), placement.count);
+            let step = "Start or add a node, or ask for fewer with `lockstep vhosts add --replicas`.";
+            found.push(Finding::new(Warning, "replicas_missing", "", cause, step).within(name));
+        }
         for (node, status) in &replicas {
             let cause = match leader.applied.saturating_sub(status.applied) {
                 _ if status.is_diverged => "The node's replica differs from the others, and is being repaired.".into(),

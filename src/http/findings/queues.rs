@@ -46,7 +46,7 @@ pub(super) fn findings(rates: &Rates, scope: Scope, state: &VirtualHost, summary
     }
     let earlier = rates.earlier((scope, WHOLE), &statistics::of_host(summary), MINUTE_MILLIS);
     if let Some(count @ 1..) = earlier.map(|earlier| summary.unroutable.saturating_sub(earlier("drop_unroutable"))) {
-        let cause = format!("{count} publishes have reached no queue in the last minute.");
+        let cause = format!("In the last minute, {} reached no queue.", crate::text::messages(count));
         let step =
             "Check the publishers' routing keys against the bindings, or give the exchange an alternate exchange.";
         found.push(Finding::new(Warning, "unroutable_publishes", "", cause, step));
@@ -60,7 +60,7 @@ fn stall_of(queue: &QueueInfo, earlier: impl Fn(&str) -> u64) -> Option<Stall> {
     let QueueInfo { counters, unacked, ready, .. } = *queue;
     let (returns, acks) = (since(counters.returned, "redeliver"), since(counters.acked, "ack"));
     let is_undelivered = since(counters.delivered, "deliver") == 0;
-    Some(if returns >= RETURNS_MIN && returns > acks {
+    Some(if returns >= RETURNS_MIN && returns > acks.max(2 * queue.messages()) {
         returning(format!("Messages have come back {returns} times in the last minute, and {acks} were acked."))
     } else if acks == 0 && is_undelivered && unacked > 0 && earlier("messages_unacknowledged") > 0 {
         not_acking(format!("Clients have held {unacked} messages for a minute, and acked none."))

@@ -161,8 +161,10 @@ async fn a_backup_is_listed_and_one_queue_or_virtual_host_of_it_comes_into_a_clu
     node.run(&["queues", "delete", "left"]).await;
     channel.fill("right", ["since"]).await;
     assert!(node.run(&["restore", path, "--queue", "left"]).await.contains("2 messages"));
-    assert!(complaint(&mut node.cli(&["restore", path, "--queue", "right"])).contains("append to them"));
+    assert!(complaint(&mut node.cli(&["restore", path, "--queue", "right"])).contains("--append"));
     assert!(complaint(&mut node.cli(&["restore", path, "--queue", "none"])).contains("no queue 'none'"));
+    node.run(&["queues", "declare", "log", "--arg", "x-queue-type=stream"]).await;
+    assert!(complaint(&mut node.cli(&["restore", path, "--queue", "left", "--as", "log"])).contains("is a stream"));
     node.run(&["restore", path, "--queue", "right", "--append"]).await;
     node.run(&["restore", path, "--queue", "left", "--as", "copy"]).await;
     node.run(&["restore", path, "--only-vhost", "/", "--as", "drill"]).await;
@@ -171,6 +173,8 @@ async fn a_backup_is_listed_and_one_queue_or_virtual_host_of_it_comes_into_a_clu
     assert_eq!(channel.drain("right").await, ["both", "since", "both", "bound"]);
     assert_eq!(channel.drain("copy").await, ["both", "own"]);
     assert_eq!(node.run(&["consume", "left", "--vhost", "drill"]).await, "both\nown\n");
+    std::fs::write(path, "precious").unwrap();
+    assert!(complaint(&mut node.cli(&["backup", path])).contains("is not a backup"));
 }
 
 #[tokio::test]

@@ -160,13 +160,25 @@ async fn publish_reads_what_consume_writes_however_the_file_was_saved() {
     node.run(&["publish", "q", "zwölf\nzeilen", "--header", "n=1234567890123456789", "--property", "priority=3"]).await;
     std::fs::write(&file, [0xff, 0, b'\n']).unwrap();
     printed(node.cli(&["publish", "q"]).stdin(file.reopen().unwrap()));
+    let exotic = table([("bytes", AMQPValue::ByteArray(vec![0xff].into())), ("time", AMQPValue::Timestamp(7))]);
+    let (_connection, channel) = node.channel().await;
+    channel.send_with("", "q", "", BasicProperties::default().with_headers(exotic.clone())).await.await.unwrap();
     let lines = node.run(&["consume", "q", "--json"]).await;
     for saved in variants(&lines) {
         std::fs::write(&file, saved).unwrap();
         let published = printed(node.cli(&["publish", "--json-lines"]).stdin(file.reopen().unwrap()));
-        assert_eq!((&*published, &node.run(&["consume", "q", "--json"]).await), ("Published 2 messages.\n", &lines));
+        assert_eq!((&*published, &node.run(&["consume", "q", "--json"]).await), ("Published 3 messages.\n", &lines));
     }
     std::fs::write(&file, lines + "{\"payload\":").unwrap();
     let refusal = complaint(node.cli(&["publish", "--json-lines"]).stdin(file.reopen().unwrap()));
-    assert!(refusal.contains("line 3") && refusal.contains("the 2 messages before it are published"), "{refusal}");
+    assert!(refusal.contains("line 4") && refusal.contains("published before it: 3 messages"), "{refusal}");
+
+    let mut source = node.cli(&["consume", "q", "--json"]).stdout(std::process::Stdio::piped()).spawn().unwrap();
+    let (directory, mut sink) = (tempfile::tempdir().unwrap(), node.cli(&["publish", "--json-lines", "misspelt"]));
+    let refusal = complaint(sink.current_dir(&directory).stdin(source.stdout.take().unwrap()));
+    source.wait().unwrap();
+    let saved = std::fs::File::open(directory.path().join(refusal.trim().rsplit(' ').next().unwrap())).unwrap();
+    assert_eq!(printed(node.cli(&["publish", "--json-lines"]).stdin(saved)), "Published 3 messages.\n");
+    let last = [channel.get("q").await, channel.get("q").await, channel.get("q").await][2].take().unwrap();
+    assert_eq!(last.properties.headers(), &Some(exotic));
 }

@@ -150,5 +150,7 @@ async fn a_set_cannot_point_another_users_upstream_elsewhere() {
         assert_eq!(node.call_as("ann:ann", "PUT", path, body).await.0, 201);
     }
     node.running("plain").await;
-    assert_eq!(super::super::column(&node.fetch("links").await, "src_queue"), json!(["public"]));
+    let links = node.fetch("links?columns=name,state,src_queue").await;
+    let running = json!({ "name": "plain", "state": "running", "src_queue": "public" });
+    assert_eq!(links, json!([running, { "name": "pinned", "state": "unused" }]));
 }
