@@ -22,9 +22,9 @@ pub(crate) const UNFINISHED: &str = "unfinished-repair";
 const GROUP_PREFIX: &str = "group-";
 
 pub struct DataDir {
-    disk: Arc<dyn Disk>,
+    pub(crate) disk: Arc<dyn Disk>,
     reserve: Arc<Reserve>,
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     segment_bytes: u64,
     identity: Mutex<Identity>,
     /// The generations as they are on disk. `None` once closed.
@@ -32,7 +32,7 @@ pub struct DataDir {
     /// The latest store of each group, and the lock on the directory. `None` once closed.
     open: Mutex<Option<Open>>,
     /// Held for reading while files are changed that no open store has, so that closing waits for that.
-    working: RwLock<()>,
+    pub(crate) working: RwLock<()>,
 }
 
 struct Open {
@@ -159,7 +159,7 @@ impl DataDir {
         Ok((store, recovered))
     }
 
-    fn opening(&self, group: GroupId) -> Opening {
+    pub(crate) fn opening(&self, group: GroupId) -> Opening {
         let identity = self.identity();
         Opening {
             disk: self.disk.clone(),
@@ -195,41 +195,13 @@ impl DataDir {
         }
     }
 
-    /// Founds `group` with what the latest of these Raft groups has left here, if any has, and gives that one up.
-    ///
-    /// The identity changes last and in one step, so after a crash the copy is either complete or made again.
-    pub fn recover_group(&self, earlier: &[GroupId], group: GroupId) -> Result<()> {
-        let _working = self.working.read();
-        let identity = self.identity();
-        let old = earlier.iter().copied().rfind(|old| self.has_log(*old));
-        let Some(old) = old.filter(|_| !identity.groups.contains(&group)) else { return Ok(()) };
-        self.close_group(old)?;
-        self.remove_group(group)?;
-        let open = |founders, snapshot| {
-            let opening = Opening { founders, snapshot, has_peers: false, history_lost: false, ..self.opening(group) };
-            Store::open(opening).map(|(store, _)| Arc::new(store))
-        };
-        if let Err(error) = crate::repair::copy_group(&*self.disk, &self.path, old, &identity, open) {
-            return self.remove_group(group).and(Err(error));
-        }
-        self.update_identity(|identity| {
-            identity.groups.retain(|held| !earlier.contains(held));
-            identity.groups.insert(group);
-        })
-    }
-
-    /// Whether this node has a replica of the Raft group that has ever had an entry. A damaged one may have.
-    pub fn has_log(&self, group: GroupId) -> bool {
-        self.identity().groups.contains(&group) && !crate::repair::is_blank(&*self.disk, &self.path, group)
-    }
-
     /// Keeps a copy of an entry that has been set aside, for a report of the bug.
     pub fn keep_copy(&self, group: GroupId, entry: &Entry) -> Result<()> {
         let path = self.path.join(format!("set-aside-{group}-{}", entry.index));
         self.disk.create(&path).and_then(|file| file.write(0, &entry.data)).at(&path)
     }
 
-    fn close_group(&self, group: GroupId) -> Result<()> {
+    pub(crate) fn close_group(&self, group: GroupId) -> Result<()> {
         let mut open = self.open.lock();
         let Open { stores, removed, .. } = open.as_mut().ok_or(Error::Closed)?;
         removed.insert(group);

@@ -1,5 +1,6 @@
 //! An AMQP 1.0 client with one session and no socket, which sends whatever it is told to.
 
+use lockstep_protocol::selector::SELECTOR_FILTER;
 use lockstep_protocol::wire::amqp10::*;
 
 const FRAME_BYTES: u32 = 4096;

@@ -5,6 +5,7 @@ import { on, once } from "node:events";
 import { after, before, test } from "node:test";
 import amqplib from "amqplib";
 import rhea from "rhea";
+import { WebSocket } from "ws";
 import { eventually, startCluster } from "./cluster.js";
 
 /** @type {Awaited<ReturnType<typeof startCluster>>} */

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 
@@ -107,7 +108,9 @@ def test_a_shared_subscription_gives_each_message_to_one(
         with pytest.raises(LinkDetached, match="resource-locked"):
             second.blocking.close()
             other.connection.wait(lambda: False)
-    other.connection.close()
+    # Proton reports the link's error once more.
+    with suppress(LinkDetached):
+        other.connection.close()
 
 
 def test_a_temporary_topic_and_a_qualified_queue(client: Client, topic: str) -> None:

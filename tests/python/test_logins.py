@@ -169,6 +169,8 @@ def test_a_new_key_is_fetched_and_a_withdrawn_one_is_forgotten_with_it(issuer: I
         )
     assert "its key is not known" in refusal(nodes[2], "", old)
     issuer.keys = before
+    login = f"Bearer {issuer.token('mq.tag:management')}"
+    eventually("the first key again", lambda: nodes[2].call("GET", "api/whoami", login=login))
 
 
 def test_a_connection_ends_with_its_token_unless_that_is_renewed(issuer: Issuer, nodes: list[Node]) -> None:

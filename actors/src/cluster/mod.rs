@@ -2,6 +2,7 @@
 //!
 //! The replication supervisor runs the tasks that are defined here.
 
+pub(crate) mod balancer;
 pub(crate) mod events;
 pub(crate) mod forward;
 pub(crate) mod membership;

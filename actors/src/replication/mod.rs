@@ -115,7 +115,7 @@ impl Behaviour for ReplicationSupervisor {
             Child::GenerationCounter | Child::UsageReporter | Child::Balancer if context.settings.cluster.is_none() => {
                 return;
             }
-            Child::Balancer => spawn_task(myself, membership::balance(context)),
+            Child::Balancer => spawn_task(myself, crate::cluster::balancer::balance(context)),
             Child::GenerationCounter => spawn_task(myself, peers::keep_generations(context)),
             Child::UsageReporter => spawn_task(myself, crate::shared::context::report_usage(context)),
             Child::OrphanWatch => spawn_task(myself, crate::cluster::orphans::watch(context)),

@@ -40,7 +40,7 @@ pub fn amqp10(bytes: &[u8]) {
         let _ = Open::parse(fields)
             .map(|open| TableRef::checked(open.properties.to_table().view().as_bytes()).map(drop).unwrap());
         for terminus in Attach::parse(fields).into_iter().flat_map(|attach| [attach.source, attach.target]) {
-            let _ = Terminus::parse(terminus).map(|terminus| amqp10::Filters::parse(terminus.filters, b"c"));
+            let _ = Terminus::parse(terminus).map(|terminus| crate::selector::Filters::parse(terminus.filters, b"c"));
         }
     }
     let _ = (Address::parse(bytes), Sections::parse(bytes).map(|it| amqp10::Control::parse(it.body)));

@@ -4,6 +4,7 @@
 
 mod evaluate;
 mod fields;
+mod filters;
 mod lexer;
 mod like;
 mod parser;
@@ -11,6 +12,7 @@ mod parser;
 mod tests;
 
 pub use fields::{Field, Fields, Operand, PROPERTY_NAMES};
+pub use filters::{Filters, SELECTOR_FILTER};
 
 use crate::command::{Dialect, Selector};
 use crate::limits::SELECTOR_BYTES_MAX;

@@ -105,7 +105,8 @@ impl Criteria {
         let followed = client.follow(&path, &crate::json::joined(criteria, more), |mut line| {
             if let Some(progress) = line.get("progress") {
                 let [scanned, total] = ["scanned", "total"].map(|key| progress[key].as_u64().unwrap_or(0));
-                bar.update(|state| (state.set_pos(scanned), state.set_len(total)).0);
+                bar.set_length(total);
+                bar.set_position(scanned);
                 bar.set_message(cell(&progress["matched"]));
             } else if let Some(message) = line.get_mut("message") {
                 return take(message.take());

@@ -1,6 +1,6 @@
 //! Requests to the HTTP API. A URL may hold a password, so no error quotes one.
 
-use super::output::View;
+use super::output::{self, Column, View};
 use super::{CliError, Done, Target};
 use crate::client::{TlsOptions, connector};
 use axum::body::Body;
@@ -12,6 +12,7 @@ use hyper_util::rt::TokioIo;
 use lockstep_protocol::Name;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode, percent_decode_str, utf8_percent_encode};
 use serde_json::Value;
+use std::io::Write;
 use std::{borrow::Cow, cell::RefCell, time::Duration};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::{net::TcpStream, runtime::Runtime, time::timeout};
@@ -83,6 +84,20 @@ impl Client {
             tls: is_secure.then(|| connector(&TlsOptions { authority: ca, ..TlsOptions::default() })).transpose()?,
             connection: RefCell::default(),
         })
+    }
+
+    pub fn list(&self, path: &[&str], columns: &[Column]) -> Done {
+        self.show(&self.get(path)?, columns)
+    }
+
+    pub fn show(&self, rows: &Value, columns: &[Column]) -> Done {
+        let rows = &self.view.arrange(rows, columns)?;
+        if self.wants_json { output::json(rows) } else { output::table(rows, columns) }
+    }
+
+    /// Prints what was done, unless the output is JSON.
+    pub fn report(&self, sentence: impl Into<Name>) -> Done {
+        if self.wants_json { Ok(()) } else { Ok(writeln!(std::io::stdout(), "{}", sentence.into())?) }
     }
 
     pub fn with_view(self, view: View) -> Self {

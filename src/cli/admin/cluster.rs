@@ -2,14 +2,11 @@
 
 use super::output::{self, cell, rows};
 use super::repairs::{self, Repair};
-use super::{CliError, Client, Done};
+use super::{CliError, Client, Done, POLL_INTERVAL};
 use hyper::Method;
 use indicatif::{HumanBytes, ProgressBar};
 use serde_json::{Value, json};
 use std::io::{Write, stdout};
-use std::time::Duration;
-
-pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Subcommand)]
 pub(in crate::cli) enum Members {

@@ -1,6 +1,6 @@
 //! `lockstep publish`, `lockstep consume` and `lockstep purge`.
 
-use super::{Client, Done, output, pair};
+use super::{Client, Done, POLL_INTERVAL, output, pair};
 use crate::input::Object;
 use crate::text::messages;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -10,9 +10,6 @@ use lockstep_protocol::limits::{MEMBERS_MAX, MESSAGE_BYTES_MAX};
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, IsTerminal, Read, Write, stdout};
 use std::os::unix::fs::FileTypeExt;
-use std::time::Duration;
-
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The most messages that one get returns.
 const PEEK_MAX: u64 = 1000;

@@ -180,3 +180,6 @@ fn read_stdin() -> Result<String, CliError> {
     std::io::stdin().take(1 << 20).read_to_end(&mut bytes)?;
     Ok(crate::text::decode(&bytes)?)
 }
+
+/// How often a command asks again while it waits for the cluster.
+const POLL_INTERVAL: std::time::Duration = std::time::Duration::from_millis(200);

@@ -1,6 +1,6 @@
 //! Printing tables and JSON, and saving files that only their owner can read.
 
-use super::{CliError, Client, Done};
+use super::{CliError, Done};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use lockstep_protocol::Name;
 use serde_json::Value;
@@ -87,22 +87,6 @@ pub(super) fn spinner(doing: &'static str) -> ProgressBar {
     let spinner = ProgressBar::new_spinner().with_style(style).with_prefix(doing).with_finish(ProgressFinish::AndClear);
     spinner.enable_steady_tick(std::time::Duration::from_millis(200));
     spinner
-}
-
-impl Client {
-    pub fn list(&self, path: &[&str], columns: &[Column]) -> Done {
-        self.show(&self.get(path)?, columns)
-    }
-
-    pub fn show(&self, rows: &Value, columns: &[Column]) -> Done {
-        let rows = &self.view.arrange(rows, columns)?;
-        if self.wants_json { json(rows) } else { table(rows, columns) }
-    }
-
-    /// Prints what was done, unless the output is JSON.
-    pub fn report(&self, sentence: impl Into<Name>) -> Done {
-        if self.wants_json { Ok(()) } else { Ok(writeln!(stdout(), "{}", sentence.into())?) }
-    }
 }
 
 pub(super) fn rows(list: &Value) -> impl Iterator<Item = &Value> {

@@ -2,7 +2,7 @@
 
 use super::client::encoded;
 use super::output::{self, cell};
-use super::{Client, Done};
+use super::{Client, Done, POLL_INTERVAL};
 use hyper::Method;
 use serde_json::Value;
 use std::io::{IsTerminal, stdin};
@@ -34,7 +34,7 @@ pub(super) fn run(client: &Client, route: &str, Repair { virtual_host, yes }: Re
         group["vhost"] == virtual_host && output::rows(&group["replicas"]).any(has_passed)
     };
     while !output::rows(&client.get(&["replicas"])?).any(is_served) {
-        std::thread::sleep(super::cluster::POLL_INTERVAL);
+        std::thread::sleep(POLL_INTERVAL);
     }
     drop(waiting);
     if client.wants_json { output::json(&done) } else { client.report(format!("Vhost '{virtual_host}' serves again.")) }

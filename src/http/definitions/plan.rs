@@ -293,9 +293,11 @@ impl Plan {
         if self.state(&host).topology().delayed_in(&name) > 0 {
             self.occupied.push((host.clone(), name.clone(), false));
         }
-        let has_plugin = self.extensions.exchange_types.iter().any(|kind| kind.as_bytes() == &*definition.kind);
+        let is_among = |kinds: &[String]| kinds.iter().any(|kind| kind.as_bytes() == &*definition.kind);
+        let (is_known, has_plugin) =
+            (is_among(&self.extensions.exchange_types), is_among(&self.extensions.plugin_types));
         let lacks = match &definition.kind {
-            kind if !has_plugin && kind.starts_with(b"x-") => format!("there is no type '{kind}'"),
+            kind if !is_known && kind.starts_with(b"x-") => format!("there is no type '{kind}'"),
             // The standard exchanges cannot be changed, and exports differ on how they describe them.
             _ if name.starts_with(b"amq.") && exists => return Ok(()),
             _ if name.starts_with(b"amq.") => "its name is reserved".into(),

@@ -2,6 +2,7 @@
 
 mod carve;
 mod group_files;
+mod recovery;
 mod set_aside;
 
 pub use set_aside::set_aside;
@@ -120,32 +121,8 @@ pub fn repair(disk: Arc<dyn Disk>, from: &Path, into: &Path, mode: RepairMode) -
     Ok((identity, replayed.into_iter().map(|(salvaged, _)| salvaged).collect()))
 }
 
-/// Salvages a Raft group of the directory into the store that `open` gives, with the node as its only member.
-pub(crate) fn copy_group(
-    disk: &dyn Disk,
-    path: &Path,
-    group: GroupId,
-    identity: &Identity,
-    open: impl Open,
-) -> Result<()> {
-    let mut files = GroupFiles::survey(disk, &group_path(path, group))?;
-    let mut salvaged = replay(group, &mut files, identity)?;
-    salvaged.state.give_to(identity.id);
-    save(&mut salvaged, &mut files, open)?;
-    let (index, holes, lost) =
-        (files.last_index, salvaged.lost_entries.len(), salvaged.lost_messages.values().sum::<u64>());
-    tracing::warn!(
-        "recovered group {group} up to entry {index}, with {holes} holes in its log and {lost} damaged messages"
-    );
-    Ok(())
-}
-
-pub(crate) fn is_blank(disk: &dyn Disk, path: &Path, group: GroupId) -> bool {
-    GroupFiles::survey(disk, &group_path(path, group)).is_ok_and(|files| files.last_index == 0 && !files.is_end_unknown)
-}
-
 /// Opens a store, with its founders if it is new, or with a snapshot to install.
-pub(crate) trait Open: Fn(Option<Configuration>, Option<Snapshot>) -> Result<Arc<Store>> {}
+trait Open: Fn(Option<Configuration>, Option<Snapshot>) -> Result<Arc<Store>> {}
 
 impl<F: Fn(Option<Configuration>, Option<Snapshot>) -> Result<Arc<Store>>> Open for F {}
 

@@ -197,3 +197,16 @@ async fn pruning_spares_the_way_of_delayed_messages_and_of_a_kept_queues_dead_le
     let answer = node.call("POST", "definitions?prune=true", nothing).await;
     assert_eq!(column(&answer["changes"], "action"), json!(vec!["keep"; 6]));
 }
+
+#[tokio::test]
+async fn an_imported_exchange_of_each_built_in_type_routes() {
+    let node = ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    channel.declare("q").await;
+    for kind in ["x-consistent-hash", "x-modulus-hash", "x-random", "x-recent-history"] {
+        node.call("POST", "definitions/%2F", json!({ "exchanges": [{ "name": kind, "type": kind }] })).await;
+        channel.bind("q", kind, "1").await;
+        channel.send(kind, "key", kind).await.await.unwrap();
+        assert_eq!(channel.drain("q").await, [kind]);
+    }
+}

@@ -221,3 +221,26 @@ fn an_entry_that_is_set_aside_on_every_replica_is_passed_over_alike() {
     world.wait_for_checkpoint();
     world.assert_replicas_identical();
 }
+
+#[test]
+fn a_recovery_loses_nothing_whenever_its_nodes_lose_power_and_then_leaves_no_old_files() {
+    for steps_before_the_cut in 0..10 {
+        let mut world = World::new(3, 60 + steps_before_the_cut);
+        let [asked, survivor, away] = world.roles();
+        world.hosts[away].kill();
+        world.fill(survivor, "q", plain(), numbered(0..20));
+        let node = world.id_of(&world.placements(asked).unwrap(), survivor).unwrap();
+        world.operate(asked, move |operator| async move {
+            operator.register(&[MetadataCommand::Recover { group: GROUP, node }]).await
+        });
+        world.run_for(steps_before_the_cut * steps_before_the_cut * 5);
+        world.hosts.iter_mut().for_each(|host| host.cut_power());
+        world.heal();
+        let has_old_files = |world: &World, host: usize| {
+            world.hosts[host].drive.lock().files().iter().any(|it| it.starts_with("/data/group-1"))
+        };
+        world.run_until("the old replicas to go", |world| !(0..3).any(|host| has_old_files(world, host)));
+        world.hosts[survivor].kill();
+        assert_eq!(world.drain(away, "q"), numbered(0..20));
+    }
+}

@@ -3,12 +3,10 @@
 //! The list of members that a node knows is only ever replaced by one of a later revision.
 
 mod applicants;
-mod balancer;
 mod drain;
 mod membership_reporter;
 
 pub(crate) use applicants::{answer_inquiry, consider_applicant};
-pub(crate) use balancer::balance;
 pub(crate) use drain::{set_drained, transfer_leadership};
 pub(crate) use membership_reporter::report_membership;
 

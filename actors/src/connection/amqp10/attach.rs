@@ -11,9 +11,8 @@ use lockstep_protocol::archive::Cursor;
 use lockstep_protocol::channel::{Reply, Request};
 use lockstep_protocol::limits::SELECTOR_BYTES_MAX;
 use lockstep_protocol::selector::SELECTOR_ARGUMENT;
-use lockstep_protocol::wire::amqp10::{
-    Address, Attach, Condition, Descriptor, Failure, SELECTOR_FILTER, Terminus, Value, Writer,
-};
+use lockstep_protocol::selector::SELECTOR_FILTER;
+use lockstep_protocol::wire::amqp10::{Address, Attach, Condition, Descriptor, Failure, Terminus, Value, Writer};
 use lockstep_protocol::{Cause, Fault, Name};
 
 /// The limit on a link's name and termini, which are repeated in the answer and so wait in memory.

@@ -115,7 +115,7 @@ impl Inbound {
             return Ok(None);
         }
         head.is_settled |= transfer.is_settled;
-        head.transaction = transfer.state.transaction.map(super::transactions::parse_id).or(head.transaction);
+        head.transaction = transfer.state.transaction.map(super::transaction_id).or(head.transaction);
         let limit = shared.io.broker.message_bytes_max();
         let result = if partial.as_ref().map_or(0, |partial| partial.payload.len()) + payload.len() > limit {
             Err(Condition::MESSAGE_SIZE_EXCEEDED

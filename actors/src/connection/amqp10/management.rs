@@ -1,27 +1,12 @@
-//! The `/management` node. A request comes on one link, and its response goes out on the link of the same name.
+//! Requests to the `/management` node.
 
-use super::deliveries::Delivery;
-use super::outbound::Origin;
-use super::requests::Awaited;
-use super::session::{Role, Session};
-use super::{LinkId, Shared, Stage};
-use lockstep_protocol::channel::{Reply, Request};
+use super::requests::{Awaited, Pending};
+use super::{LinkId, Shared};
+use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Binding;
-use lockstep_protocol::wire::amqp10::management::{self, Body, Operation, REQUEST_BYTES_MAX};
+use lockstep_protocol::wire::amqp10::management::{self, Operation, REQUEST_BYTES_MAX};
 use lockstep_protocol::wire::amqp10::{Condition, Failure};
 use lockstep_protocol::{Cause, Fault, Name};
-
-/// What a response needs of its request.
-pub(super) struct Pending {
-    pub link: LinkId,
-    id: Vec<u8>,
-    /// The queue that the response describes.
-    queue: Name,
-    is_declaration: bool,
-    is_new: bool,
-    /// The status and the text of a failure in an earlier step.
-    failure: Option<(u16, String)>,
-}
 
 /// Sends on what a request asks for.
 pub(super) fn take_request(link: LinkId, payload: &[u8], shared: &mut Shared) -> Result<(), Failure> {
@@ -77,7 +62,7 @@ pub(super) fn take_step(step: Awaited, fault: Option<Fault>, shared: &mut Shared
 }
 
 impl Pending {
-    fn failure_of(&self, Fault { cause, text }: Fault) -> (u16, String) {
+    pub fn failure_of(&self, Fault { cause, text }: Fault) -> (u16, String) {
         let status = match cause {
             Cause::AccessRefused => 403,
             Cause::NotFound => 404,
@@ -86,35 +71,5 @@ impl Pending {
             _ => 400,
         };
         (status, text)
-    }
-}
-
-impl Session {
-    pub fn respond(&mut self, mut pending: Pending, result: Result<Reply, Fault>, shared: &mut Shared) {
-        let result = pending.failure.take().map_or_else(|| result.map_err(|fault| pending.failure_of(fault)), Err);
-        let (status, body) = match &result {
-            Err((status, text)) => (*status, Body::Text(text)),
-            Ok(Reply::Described(description)) => {
-                let (name, virtual_host, nodes) =
-                    (&pending.queue, &shared.io.facts.virtual_host, shared.io.broker.nodes());
-                (if pending.is_new { 201 } else { 200 }, Body::Queue { name, virtual_host, description, nodes })
-            }
-            Ok(Reply::Removed(count)) => (200, Body::MessageCount((*count).into())),
-            Ok(Reply::Bindings(bindings)) => (200, Body::Bindings(bindings)),
-            Ok(_) => (204, Body::Nothing),
-        };
-        let (payload, asking) = (management::response(&pending.id, status, body), pending.link.1);
-        let Some(name) = self.links.get(&asking).map(|link| &link.name) else { return };
-        let pair = self.links.iter().find(|(_, link)| {
-            let is_management = matches!(&link.role, Role::Outbound(it) if it.origin == Origin::Management);
-            is_management && link.name == *name && link.stage == Stage::Open
-        });
-        match pair.map(|(handle, _)| *handle) {
-            Some(handle) => self.hold(Delivery::of_payload(handle, payload), shared),
-            None => {
-                let cause = "a management request needs a receiving link of the same name, for its response";
-                self.close_link(asking, Some(Condition::ILLEGAL_STATE.because(cause)), true, shared);
-            }
-        }
     }
 }

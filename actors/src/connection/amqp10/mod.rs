@@ -15,6 +15,7 @@ mod management;
 mod nodes;
 mod outbound;
 mod requests;
+mod responses;
 mod session;
 mod settlement;
 mod subscriptions;
@@ -229,4 +230,9 @@ impl Shared {
             fields.bool(is_receiver).uint(first).uint(last).bool(true).maybe(verdict, Writer::verdict);
         });
     }
+}
+
+/// Parses a transaction's id. A malformed one becomes zero, which no transaction has.
+fn transaction_id(id: &[u8]) -> u64 {
+    id.try_into().map_or(0, u64::from_be_bytes)
 }

@@ -11,8 +11,9 @@ use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{Outcome, QueueDefinition};
 use lockstep_protocol::message::REPLY_QUEUE;
+use lockstep_protocol::selector::Filters;
 use lockstep_protocol::wire::amqp10::{
-    Address, Attach, Condition, Descriptor, Failure, Filters, NodeKind, State, Terminus, Value, management,
+    Address, Attach, Condition, Descriptor, Failure, NodeKind, State, Terminus, Value, management,
 };
 
 pub(super) const NODE_CAPABILITIES: [&str; 7] =

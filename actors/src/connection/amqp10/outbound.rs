@@ -79,7 +79,7 @@ impl Outbound {
         let through = self.delivery_count.saturating_add_signed(i64::from(flow.credit) - i64::from(unseen));
         self.is_new |= std::mem::replace(&mut self.allowed_through, through) != through;
         self.is_draining = flow.drain;
-        self.acquires_in = flow.properties.entry("txn-id").as_binary().map(super::transactions::parse_id);
+        self.acquires_in = flow.properties.entry("txn-id").as_binary().map(super::transaction_id);
         self.owes_echo |= flow.echo && !flow.drain;
         self.ask_to_drain(shared);
     }

@@ -1,7 +1,6 @@
 //! What the connection asks of its channel, and what it does with each answer.
 
 use super::LinkId;
-use super::management::Pending;
 use crate::channel::{self, Gatherer};
 use bytes::Bytes;
 use lockstep_protocol::Name;
@@ -29,6 +28,18 @@ pub(super) struct Unconfirmed {
     pub first_id: u32,
     pub count: u32,
     pub is_settled: bool,
+}
+
+/// What the management node's response needs of its request.
+pub(super) struct Pending {
+    pub link: LinkId,
+    pub id: Vec<u8>,
+    /// The queue that the response describes.
+    pub queue: Name,
+    pub is_declaration: bool,
+    pub is_new: bool,
+    /// The status and the text of a failure in an earlier step.
+    pub failure: Option<(u16, String)>,
 }
 
 pub(super) enum Awaited {

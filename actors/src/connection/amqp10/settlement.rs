@@ -4,7 +4,7 @@ use super::Shared;
 use super::deliveries::{Unsettled, Waiting};
 use super::requests::{Awaited, Enlisted};
 use super::session::{Role, Session};
-use super::transactions::parse_id;
+use super::transaction_id;
 use bytes::Bytes;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
@@ -17,7 +17,7 @@ impl Session {
         if !is_receiver || !is_settled && state.outcome.is_none() {
             return Ok(());
         }
-        let transaction = state.transaction.map(parse_id).zip(state.outcome);
+        let transaction = state.transaction.map(transaction_id).zip(state.outcome);
         // A receiver that settles second may forget its deliveries once it is answered, so they must be gone by then.
         let awaits_answer = !is_settled && transaction.is_none();
         let (mut next, end) = self.numbers_of(first, last)?;

@@ -8,9 +8,10 @@ use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::{Destination, Dialect, QueueDefinition};
 use lockstep_protocol::message::Table;
+use lockstep_protocol::selector::Filters;
 use lockstep_protocol::selector::SELECTOR_ARGUMENT;
 use lockstep_protocol::topic::TOPIC_EXCHANGE;
-use lockstep_protocol::wire::amqp10::{Condition, Failure, Filters, Terminus, Value};
+use lockstep_protocol::wire::amqp10::{Condition, Failure, Terminus, Value};
 
 impl Opening<'_> {
     pub fn subscribe(

@@ -1,7 +1,7 @@
 //! Local transactions. Each is gathered here, and goes to the channel whole, so it is one entry of the log.
 
 use super::requests::{Awaited, Enlisted};
-use super::{Amqp10, LinkId};
+use super::{Amqp10, LinkId, transaction_id};
 use crate::channel::{Staged, Unfinished, check_publishes, check_transaction_size};
 use lockstep_protocol::Fault;
 use lockstep_protocol::channel::Request;
@@ -44,11 +44,6 @@ pub(super) struct Instruction {
     discharge: Option<(u64, bool)>,
 }
 
-/// Parses a transaction's id. A malformed one becomes zero, which no transaction has.
-pub(super) fn parse_id(id: &[u8]) -> u64 {
-    id.try_into().map_or(0, u64::from_be_bytes)
-}
-
 fn unknown() -> Failure {
     Condition::UNKNOWN_TRANSACTION.because("the connection has no open transaction with this id")
 }
@@ -60,7 +55,7 @@ impl Instruction {
                 return Err(Condition::NOT_IMPLEMENTED.because("distributed transactions (XA) are not implemented"));
             }
             Control::Declare { .. } => None,
-            Control::Discharge { transaction, fails } => Some((parse_id(transaction), fails)),
+            Control::Discharge { transaction, fails } => Some((transaction_id(transaction), fails)),
         };
         Ok(Self { handle, delivery_id, discharge })
     }
@@ -91,7 +86,7 @@ impl Transactions {
     }
 
     pub fn check_open(&self, id: &[u8]) -> Result<(), Failure> {
-        self.is_open(parse_id(id)).then_some(()).ok_or_else(unknown)
+        self.is_open(transaction_id(id)).then_some(()).ok_or_else(unknown)
     }
 
     /// Makes room for a delivery that is to be sent within a transaction, which may be given the same message again and again.
@@ -115,7 +110,7 @@ impl Transactions {
     /// Fails the transaction of a frame that is not acted on, so that it cannot be committed without that frame.
     pub fn fail_for(&mut self, state: &State, cause: &Failure) {
         if let Some(id) = state.transaction {
-            self.fail(parse_id(id), cause);
+            self.fail(transaction_id(id), cause);
         }
     }
 

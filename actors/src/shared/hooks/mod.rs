@@ -128,6 +128,8 @@ impl Plugins {
 pub struct Extensions {
     /// The exchange types, including the built-in ones.
     pub exchange_types: Vec<String>,
+    /// The exchange types that plugins route.
+    pub plugin_types: Vec<String>,
     /// The prefixes of the policy keys that plugins read.
     pub policy_prefixes: Vec<String>,
     components: Vec<Component>,
@@ -139,7 +141,13 @@ impl Extensions {
             hooks.exchange_types.iter().map(|(kind, _)| &**kind).filter(|kind| !LATER_EXCHANGE_TYPES.contains(kind));
         let exchange_types =
             BUILT_IN_EXCHANGE_TYPES.into_iter().chain(LATER_EXCHANGE_TYPES).chain(added).map(String::from).collect();
-        Self { exchange_types, policy_prefixes: hooks.policy_prefixes.clone(), components: hooks.components.clone() }
+        let plugin_types = hooks.exchange_types.iter().map(|(kind, _)| kind.clone()).collect();
+        Self {
+            exchange_types,
+            plugin_types,
+            policy_prefixes: hooks.policy_prefixes.clone(),
+            components: hooks.components.clone(),
+        }
     }
 
     /// Has a plugin check a runtime parameter. Returns `None` if no plugin acts on such a parameter.

@@ -3,7 +3,6 @@
 use super::Steps;
 use super::hashing::Buckets;
 use super::headers::{HeaderIndex, HeadersMode};
-use super::history::{LENGTH_ARGUMENT, LENGTH_MAX};
 use super::selective::Selective;
 use super::topic::Topics;
 use crate::checkpoint::{HostRecord, Target};
@@ -17,6 +16,10 @@ use crate::{Cause, Fault, Name};
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+pub(super) const HISTORY_LENGTH: &str = "x-recent-history-length";
+/// A binding replays the whole history in one step.
+const HISTORY_LENGTH_MAX: i64 = 10_000;
 
 pub const BUILT_IN_EXCHANGE_TYPES: [&str; 7] =
     ["direct", "fanout", "topic", "headers", "x-consistent-hash", DELAYING, "x-federation-upstream"];
@@ -87,7 +90,11 @@ impl Exchange {
             b"x-local-random" if version >= 2 => Kind::LocalRandom,
             b"x-modulus-hash" if version >= 2 => Kind::ModulusHash,
             b"x-recent-history" if version >= 2 => {
-                arguments::check(what, &definition.arguments, &[(LENGTH_ARGUMENT, Shape::Integer(1, LENGTH_MAX))])?;
+                arguments::check(
+                    what,
+                    &definition.arguments,
+                    &[(HISTORY_LENGTH, Shape::Integer(1, HISTORY_LENGTH_MAX))],
+                )?;
                 Kind::RecentHistory
             }
             _ => return Err(Cause::PreconditionFailed.because(format!("unknown exchange type '{}'", definition.kind))),

@@ -3,6 +3,7 @@
 //! A replay goes the way of a dead letter, so that the queue gets a copy of its own in the log. Publishes to such
 //! exchanges wait until it is done, which keeps the history ahead of them.
 
+use super::exchange::HISTORY_LENGTH;
 use super::{Route, Topology};
 use crate::Name;
 use crate::checkpoint::{HostRecord, chunks};
@@ -12,10 +13,7 @@ use crate::machine::dead_letters::DeadLetters;
 use crate::message::{Message, MessageRef, Reason, Value};
 use std::collections::BTreeMap;
 
-pub(super) const LENGTH_ARGUMENT: &str = "x-recent-history-length";
 const LENGTH_DEFAULT: u64 = 20;
-/// A binding replays the whole history in one step.
-pub(super) const LENGTH_MAX: i64 = 10_000;
 const NO_STORE_HEADER: &str = "x-recent-history-no-store";
 
 #[derive(Clone, Debug, Default)]
@@ -46,7 +44,7 @@ impl Topology {
             if content.parsed_properties().headers().get(NO_STORE_HEADER).and_then(Value::as_bool) == Some(true) {
                 return;
             }
-            let length = self.exchange_definition(name).and_then(|it| it.arguments.get(LENGTH_ARGUMENT)?.as_integer());
+            let length = self.exchange_definition(name).and_then(|it| it.arguments.get(HISTORY_LENGTH)?.as_integer());
             let history = self.histories.all.entry(name.clone()).or_default();
             history.push(message);
             if history.len() > length.map_or(LENGTH_DEFAULT, |length| length as u64) {

@@ -55,7 +55,9 @@ async fn record(nodes: &mut [Node], signal: &str, name: &str) {
     for node in &*nodes {
         let is_thinned = |file: &PathBuf| file.extension().is_some_and(|it| it == "bodies");
         eventually("thinning", async || files_under(&node.data_dir()).into_iter().find(is_thinned)).await;
-        eventually("collection", async || (node.disk_bytes() < 1 << 20).then_some(())).await;
+        // Version 2 also has a reserve and journals.
+        let bytes_max = if is_version_2() { 16 << 20 } else { 1 << 20 };
+        eventually("collection", async || (node.disk_bytes() < bytes_max).then_some(())).await;
     }
 
     // The third member stays behind, with an earlier checkpoint than the others.

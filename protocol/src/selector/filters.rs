@@ -1,10 +1,10 @@
-//! A source's filters: JMS's, those of AMQP's filter expressions, and RabbitMQ's for streams.
+//! An AMQP 1.0 source's filters: JMS's, those of AMQP's filter expressions, and RabbitMQ's for streams.
 
-use super::{CONTAINER_HEADER, Condition, Failure, Value, put_field};
+use super::{Operand, PROPERTY_NAMES};
 use crate::log::{Dialect, Selector};
 use crate::message::Table;
 use crate::reading::{Reading, Start};
-use crate::selector::{self, Operand, PROPERTY_NAMES};
+use crate::wire::amqp10::{CONTAINER_HEADER, Condition, Failure, Value, put_field};
 use crate::{Fault, Name};
 
 pub const SELECTOR_FILTER: &str = "apache.org:selector-filter:string";
@@ -95,7 +95,7 @@ fn refusal(fault: Fault) -> Failure {
 }
 
 fn checked(selector: Selector) -> Result<Selector, Failure> {
-    selector::Condition::parse(&selector).map(|_| selector).map_err(refusal)
+    super::Condition::parse(&selector).map(|_| selector).map_err(refusal)
 }
 
 fn conjunction(mut conditions: Vec<Selector>) -> Result<Option<Selector>, Failure> {
