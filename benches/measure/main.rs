@@ -52,6 +52,8 @@ async fn main() -> Result {
         ("growth-connections", Box::pin(growth::connections())),
         ("neighbours-backlog", Box::pin(neighbours::of_a_backlog())),
         ("neighbours-catch-up", Box::pin(neighbours::of_a_catch_up())),
+        ("neighbours-search", Box::pin(neighbours::of_a_search())),
+        ("neighbours-newcomer", Box::pin(neighbours::of_a_newcomer())),
         ("neighbours-fan-out", Box::pin(heavy::fan_out())),
         ("neighbours-headers", Box::pin(heavy::headers())),
         ("neighbours-hash", Box::pin(heavy::consistent_hash())),

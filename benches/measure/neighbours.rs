@@ -2,6 +2,7 @@
 
 use crate::node::Node;
 use crate::{Result, eventually, perf};
+use serde_json::{Value, json};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -46,6 +47,38 @@ pub async fn of_a_catch_up() -> Result {
     beside(leader, "a follower that catches up with 1 GiB", async || {
         follower.start()?;
         follower.queue_when("backlog", |queue| queue["messages"] == 1_000_001).await.map(drop)
+    })
+    .await
+}
+
+pub async fn of_a_search() -> Result {
+    let nodes = Node::cluster::<3>().await?;
+    perf::rate(&nodes[0].uri(), "-u backlog -y 0 -s 200 -c 10000 -C 2000000")?;
+    pause(5).await?;
+    let search = async || nodes[0].send("POST", "queues/%2F/backlog/messages/search", r#"{"text": "absent"}"#);
+    // The answer is lines of JSON, which do not parse as one value.
+    beside(&nodes[0], "a search for text in 2M messages", async || {
+        let _ = search().await;
+        Ok(())
+    })
+    .await
+}
+
+pub async fn of_a_newcomer() -> Result {
+    let nodes = Node::cluster::<3>().await?;
+    let [node, ..] = &nodes;
+    // The probe's own virtual host gains a replica, and so is not moved.
+    node.send("PUT", "vhosts/%2F", r#"{"replicas": 4}"#)?;
+    for host in ["a", "b"] {
+        node.send("PUT", &format!("vhosts/{host}"), "{}")?;
+        perf::rate(&format!("{}/{host}", node.uri()), "-u backlog -y 0 -s 1024 -c 1000 -C 500000")?;
+    }
+    pause(5).await?;
+    let mut newcomer = None;
+    beside(node, "a new node that gets its share, of 500 MiB", async || {
+        newcomer = Some(node.admit("n3")?);
+        let has_its_share = |cluster: &Value| cluster["nodes"][3]["replicas"] == 2 && cluster["moves"] == json!([]);
+        eventually("its share", async || node.http("GET", "cluster").ok().filter(has_its_share)).await.map(drop)
     })
     .await
 }

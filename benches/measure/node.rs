@@ -85,6 +85,19 @@ impl Node {
         Ok(nodes.try_into().map_err(|_| "there are N")?)
     }
 
+    /// Starts a node that joins this one's cluster.
+    pub fn admit(&self, name: &str) -> Result<Self> {
+        let [peer, amqp, http, stream, mqtt] = free_addresses(5)?.try_into().map_err(|_| "there are five")?;
+        let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let flags = ["serve", "--log", "error", "--node", name, "--amqp-addr", &amqp, "--http-addr", &http];
+        let mut arguments = Vec::from_iter(flags.iter().chain(&["--peer-addr", &peer]).map(OsString::from));
+        let contact = self.arguments.last().ok_or("it has no peer address")?.clone();
+        arguments.extend(["--data-dir".into(), directory.path().into(), "--join".into(), contact]);
+        let (name, binary) = (name.into(), self.binary.clone());
+        let mut node = Self { name, amqp, http, stream, mqtt, binary, arguments, process: None, directory };
+        node.start().map(|()| node)
+    }
+
     pub fn start(&mut self) -> Result {
         let mut command = with_slow_disk(&self.binary);
         // As variables, which a release without these protocols ignores.
@@ -93,7 +106,7 @@ impl Node {
             .env("LOCKSTEP_MQTT_ADDR", &self.mqtt)
             .args(&self.arguments)
             .stdout(Stdio::null());
-        if self.arguments.contains(&"--peers".into()) {
+        if self.arguments.contains(&"--peer-addr".into()) {
             command.env("LOCKSTEP_CLUSTER_SECRET", "a secret for benchmarks");
         }
         self.process = Some(Process(command.spawn()?));
