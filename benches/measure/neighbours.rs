@@ -55,11 +55,8 @@ pub async fn of_a_search() -> Result {
     let nodes = Node::cluster::<3>().await?;
     perf::rate(&nodes[0].uri(), "-u backlog -y 0 -s 200 -c 10000 -C 2000000")?;
     pause(5).await?;
-    let search = async || nodes[0].send("POST", "queues/%2F/backlog/messages/search", r#"{"text": "absent"}"#);
-    // The answer is lines of JSON, which do not parse as one value.
     beside(&nodes[0], "a search for text in 2M messages", async || {
-        let _ = search().await;
-        Ok(())
+        nodes[0].send("POST", "queues/%2F/backlog/messages/search", r#"{"text": "absent"}"#).map(drop)
     })
     .await
 }

@@ -16,7 +16,7 @@ use crate::{GroupId, Incarnation, LogTime, NodeId, Position, VERSION, Version};
 use std::path::{Path, PathBuf};
 
 /// Between them, these seeds give every kind of record and notice that `seeds.rs` has found.
-const SEEDS: [u64; 11] = [53, 194, 492, 505, 546, 561, 601, 712, 748, 754, 771];
+const SEEDS: [u64; 13] = [472, 624, 628, 646, 660, 672, 677, 710, 718, 740, 759, 790, 798];
 
 fn directory() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("recorded")

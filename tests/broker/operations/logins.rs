@@ -72,6 +72,7 @@ async fn neither_an_import_nor_a_restore_brings_guest_back_and_no_proxy_makes_it
     let (status, answer) =
         node.ready().await.call_as("root:root", "POST", "definitions", old.fetch("definitions").await).await;
     assert!(status == 200 && answer["not_honoured"][0].as_str().unwrap().contains("'guest': left out"), "{answer}");
+    let file = tempfile::NamedTempFile::new().unwrap();
     super::printed(old.cli(&["backup"]).arg(file.path()));
     let report =
         super::printed(node.cli(&["restore", "--url", &format!("http://root:root@{}", node.http)]).arg(file.path()));

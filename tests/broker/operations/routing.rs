@@ -23,6 +23,7 @@ async fn the_graph_and_a_trace_show_where_messages_go_and_nothing_is_published()
     node.call("POST", "definitions/%2F", definitions).await;
     let shovel = json!({ "src-uri": "amqp://", "src-queue": "rest", "dest-uri": "amqp://", "dest-queue": "archive" });
     node.call("PUT", "parameters/shovel/%2F/keep", json!({ "value": shovel })).await;
+    node.queue_when("rest", |queue| queue["consumers"] == 1).await;
 
     let graph = node.fetch("exchanges/%2F/events/routing").await;
     let name = |place: &Value| graph["nodes"][place.as_u64().unwrap() as usize]["name"].as_str().unwrap();

@@ -134,6 +134,7 @@ impl Metadata {
             }
             MetadataCommand::Placements(command) => {
                 self.placements.change(command);
+                self.placements.newcomers.retain(|_| self.has_left_version_1);
                 self.conclude_recoveries();
                 self.plugins.review(&self.placements.members);
             }

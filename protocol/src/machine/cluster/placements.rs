@@ -193,7 +193,7 @@ impl Placements {
             }
             self.members.all.insert(node, Member { profile, standing: Standing::Joining, is_absent: false });
             self.members.revision += 1;
-            self.newcomers.extend((self.members.machine_version >= 2).then_some(node));
+            self.newcomers.insert(node);
         }
     }
 

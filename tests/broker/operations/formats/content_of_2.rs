@@ -48,7 +48,10 @@ impl Device {
 pub async fn populate(node: &Node, host: &str) {
     let queue = |name, arguments| json!({ "name": name, "durable": true, "arguments": arguments });
     let definitions = json!({
-        "exchanges": [{ "name": "history", "type": "x-recent-history" }, { "name": "random", "type": "x-random" }],
+        "exchanges": [
+            { "name": "history", "type": "x-recent-history", "durable": true },
+            { "name": "random", "type": "x-random", "durable": true },
+        ],
         "queues": [
             queue("log", json!({ "x-queue-type": "stream", "x-max-age": format!("{}s", LONG / 1000) })),
             queue("table", json!({ "x-queue-type": "stream", "x-compaction-key": "key" })),
