@@ -170,7 +170,10 @@ pub(super) fn list(
     } else if client.wants_json {
         return output::json(&rows.into());
     }
-    let Some(last) = rows.last() else { return Ok(eprintln!("There are no such messages.")) };
+    let Some(last) = rows.last() else {
+        eprintln!("There are no such messages.");
+        return Ok(());
+    };
     let next = last["offset"]
         .as_u64()
         .map_or(format!("--offset {}", offset.saturating_add(count)), |it| format!("--from {}", it + 1));
