@@ -6,6 +6,7 @@ use crate::shared::context::Context;
 use crate::shared::replica::{Order, Replica};
 use lockstep_protocol::log::{Item, Serial};
 use lockstep_protocol::machine::{Browsed, Machine, MessageState, StreamView};
+use lockstep_protocol::message::Message;
 use lockstep_protocol::peer::{Operation, Selection, Shown};
 use lockstep_protocol::reading::Start;
 use lockstep_protocol::wire::stream::{for_each_message, stored_of};
@@ -144,4 +145,16 @@ fn choose(state: &Machine, queue: &Name, selection: Selection) -> Option<Vec<Bro
             chosen
         }
     })
+}
+
+/// Where a message of `queue` last died, why, and when in seconds since 1970. A letter that waits has died in its own queue.
+pub fn death_of<'a>(
+    queue: &'a [u8],
+    facts: &Browsed,
+    message: &Message<'a>,
+) -> Option<(&'a [u8], &'a [u8], Option<u64>)> {
+    match facts.state {
+        MessageState::Undelivered => Some((queue, facts.reason.map_or("", |it| it.word()).as_bytes(), None)),
+        _ => message.last_death(),
+    }
 }

@@ -10,8 +10,8 @@ mod events;
 mod import;
 mod search;
 
-pub use browse::BROWSED_BYTES_MAX;
 pub(crate) use browse::browse;
+pub use browse::{BROWSED_BYTES_MAX, death_of};
 pub use channel::ApiChannel;
 pub use contents::Export;
 pub(crate) use contents::serve_export;

@@ -3,7 +3,7 @@
 //! As under a backup, none of the log is collected while a search runs.
 
 use super::Operator;
-use super::browse::{shown, stream_range};
+use super::browse::{death_of, shown, stream_range};
 use super::contents::stopped;
 use super::criteria::Matcher;
 use crate::cluster::forward::{ForwardTarget, PeerSocket, target};
@@ -203,12 +203,7 @@ impl Scan<'_> {
     /// Counts the message if it matches, and returns whether it is also to be shown.
     fn takes(&mut self, facts: &Browsed, stored: &[u8]) -> bool {
         let Ok(message) = Message::parse(stored) else { return false };
-        let death = match facts.state {
-            MessageState::Undelivered => {
-                Some((&*self.search.queue, facts.reason.map_or("", |it| it.word()).as_bytes()))
-            }
-            _ => message.last_death().map(|(queue, reason, _)| (queue, reason)),
-        };
+        let death = death_of(&self.search.queue, facts, &message).map(|(queue, reason, _)| (queue, reason));
         if !self.matcher.matches(facts, &message, death) {
             return false;
         }

@@ -3,6 +3,7 @@
 use crate::http::call::Call;
 use crate::http::json::joined;
 use crate::http::{Problem, Reply, clients, messages};
+use lockstep_actors::operator::death_of;
 use lockstep_protocol::log::Serial;
 use lockstep_protocol::machine::{Holding, MessageState};
 use lockstep_protocol::message::Message;
@@ -59,16 +60,11 @@ impl Describer {
     }
 
     fn one(&self, call: &Call, Shown { facts, wait, held_since, place, stored }: &Shown) -> Reply<Value> {
-        let death = match facts.state {
-            MessageState::Undelivered => Some((call.name("name"), facts.reason.map(|it| it.word().into()), None)),
-            _ => parse(stored)?
-                .last_death()
-                .map(|(queue, why, time)| (queue.into(), Some(Name::from(why).to_text()), time)),
-        };
-        let (queue, reason, seconds) =
-            death.map_or_else(Default::default, |(queue, why, time)| (Some(queue), why, time));
+        let own = call.name("name");
+        let (queue, reason, seconds) = death_of(&own, facts, &parse(stored)?).unwrap_or_default();
+        let text = |bytes: &[u8]| (!bytes.is_empty()).then(|| Name::from(bytes).to_text());
         let death = json!({
-            "dead_lettered_from": queue.as_ref().map(Name::to_text), "death_reason": reason,
+            "dead_lettered_from": text(queue), "death_reason": text(reason),
             "died_at": seconds.map(|seconds| seconds.saturating_mul(1000)),
         });
         let place = match place {
