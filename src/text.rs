@@ -1,6 +1,6 @@
 //! Reading text files, and wording error messages.
 
-use std::{io::Read, path::Path};
+use std::{borrow::Cow, io::Read, path::Path};
 
 pub(crate) fn read_bytes(path: &Path, bytes_max: usize) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
@@ -13,13 +13,13 @@ pub(crate) fn read_bytes(path: &Path, bytes_max: usize) -> Result<Vec<u8>, Strin
 }
 
 pub(crate) fn read(path: &Path, bytes_max: usize) -> Result<String, String> {
-    decode(&read_bytes(path, bytes_max)?).map_err(|cause| format!("{}: {cause}", path.display()))
+    decode(&read_bytes(path, bytes_max)?).map(Cow::into_owned).map_err(|cause| format!("{}: {cause}", path.display()))
 }
 
 /// Decodes UTF-8, or whatever a byte-order mark says.
-pub(crate) fn decode(bytes: &[u8]) -> Result<String, &'static str> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, &'static str> {
     match encoding_rs::UTF_8.decode(bytes) {
-        (text, _, false) => Ok(text.into()),
+        (text, _, false) => Ok(text),
         _ => Err("it is not text in UTF-8, or in UTF-16 with a byte-order mark; save it as UTF-8"),
     }
 }

@@ -3,7 +3,7 @@
 use super::stalls::STALL_TIMEOUT;
 use super::{Api, Problem, Reply};
 use crate::input::Object;
-use axum::body::{Body, Bytes};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use http_body_util::BodyExt;
@@ -28,16 +28,22 @@ impl FromRequest<Arc<Api>> for Object {
 }
 
 pub(super) async fn read_body(mut body: Body, bytes_max: usize) -> Reply<Vec<u8>> {
-    let (mut bytes, began) = (Vec::new(), Instant::now());
+    // A buffer that grows as the body comes would take several times its size.
+    let announced = usize::try_from(body.size_hint().lower()).ok().filter(|bytes| *bytes <= bytes_max);
+    let (mut bytes, mut count, began) = (Vec::with_capacity(announced.unwrap_or(0)), 0, Instant::now());
     while let Some(piece) = next_piece(&mut body).await? {
-        if began.elapsed() > STALL_TIMEOUT + Duration::from_secs((bytes.len() / BYTES_PER_SECOND_MIN) as u64) {
+        if began.elapsed() > STALL_TIMEOUT + Duration::from_secs((count / BYTES_PER_SECOND_MIN) as u64) {
             return Err(Problem::invalid("the body comes too slowly"));
         }
-        if bytes.len() + piece.len() > bytes_max {
+        count += piece.len();
+        if count > bytes_max {
             let reason = format!("the body is larger than the limit of {bytes_max} bytes");
             return Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "bad_request", reason));
         }
-        bytes.extend_from_slice(&piece);
+        // A body that will be refused is read and dropped, since many clients hear no answer while they write.
+        if announced.is_some() {
+            bytes.extend_from_slice(&piece);
+        }
     }
     Ok(bytes)
 }

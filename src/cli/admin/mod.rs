@@ -178,7 +178,7 @@ fn pair(text: &str) -> Result<(String, serde_json::Value), &'static str> {
 fn read_stdin() -> Result<String, CliError> {
     let mut bytes = Vec::new();
     std::io::stdin().take(1 << 20).read_to_end(&mut bytes)?;
-    Ok(crate::text::decode(&bytes)?)
+    Ok(crate::text::decode(&bytes)?.into_owned())
 }
 
 /// How often a command asks again while it waits for the cluster.
