@@ -1,9 +1,9 @@
 //! The measurements of `docs/performance.md`, for Linux. `cargo bench -- NAME…` runs those whose names begin so.
 
-mod amqp10;
 mod brokers;
 mod cluster;
 mod compare;
+mod cpu;
 mod disk;
 mod embedded;
 mod failover;
@@ -37,7 +37,8 @@ type Measurement<'a> = Pin<Box<dyn Future<Output = Result> + 'a>>;
 #[tokio::main]
 async fn main() -> Result {
     let all: [(&str, Measurement); _] = [
-        ("amqp10", Box::pin(amqp10::run())),
+        ("cpu-protocols", Box::pin(cpu::protocols())),
+        ("cpu-scripts", Box::pin(cpu::scripted_clients())),
         ("compare-rates", Box::pin(compare::rates())),
         ("compare-resources", Box::pin(compare::resources())),
         ("compare-jetstream", Box::pin(jetstream::run())),

@@ -1,4 +1,4 @@
-//! The broker's CPU time for a message that is sent, confirmed, delivered and acked, over each protocol.
+//! The broker's CPU time for a message that is sent, confirmed, delivered and acked, by client and protocol.
 
 use crate::brokers::Broker;
 use crate::node::{channel, cpu_seconds};
@@ -13,6 +13,7 @@ use lockstep_protocol::wire::amqp10::Descriptor;
 use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::process::Command;
 
 /// Of unconfirmed publishes, and of unacked deliveries.
 const WINDOW: u16 = 1000;
@@ -20,7 +21,7 @@ const COUNT: u32 = 50_000;
 const BARE_COUNT: u32 = 2_000_000;
 const RUNS: usize = 3;
 
-pub async fn run() -> Result {
+pub async fn protocols() -> Result {
     for broker in Broker::all() {
         let node = broker.start(1).await?;
         let (uri, pid) = (&node.uris[0], node.pids[0]);
@@ -33,6 +34,28 @@ pub async fn run() -> Result {
                 let flags = format!("-u cpu -s {size} -c {WINDOW} -q {WINDOW} --quorum-queue -C {BARE_COUNT}");
                 report(label("0-9-1, perf"), pid, BARE_COUNT, async || perf::rate(uri, &flags).map(drop)).await?;
                 report(label("1.0, bare"), pid, BARE_COUNT, async || by_peer(address, size)).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Clients in other languages, whose packages are those of the tests.
+pub async fn scripted_clients() -> Result {
+    for broker in Broker::all() {
+        let node = broker.start(1).await?;
+        let (uri, pid) = (&node.uris[0], node.pids[0]);
+        perf::rate(uri, "-u cpu -y 0 -c 1 --quorum-queue -C 0")?;
+        for (client, program, script) in
+            [("pika", "python3", "tests/python/load.py"), ("amqplib", "node", "tests/javascript/load.js")]
+        {
+            for size in [16, 1024] {
+                let load = async || {
+                    let numbers = [COUNT, size, WINDOW.into()].map(|number| number.to_string());
+                    let status = Command::new(program).args([script, uri, "cpu"]).args(numbers).status()?;
+                    Ok(status.success().then_some(()).ok_or(format!("{script} has failed"))?)
+                };
+                report(format!("{size} B, {broker:?}, 0-9-1, {client}"), pid, COUNT, load).await?;
             }
         }
     }
