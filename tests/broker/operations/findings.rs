@@ -3,8 +3,10 @@
 use super::{basic, column, printed, ready_cluster};
 use crate::client::{Shorthand, numbered};
 use crate::eventually;
-use crate::process::Node;
+use crate::process::{Node, free_address};
+use lockstep::plugin::{Context, Plugin, Result};
 use serde_json::json;
+use tokio::sync::mpsc;
 
 async fn finds(node: &Node, kinds: &[&str]) {
     eventually("the findings", async || (column(&node.fetch("findings").await, "kind") == json!(kinds)).then_some(()))
@@ -51,4 +53,33 @@ async fn one_message_that_keeps_returning_is_found_among_others_that_are_acked()
         poison.reject(lapin::options::BasicRejectOptions { requeue: true }).await.unwrap();
     }
     finds(&node, &["messages_returning"]).await;
+}
+
+/// Hands its context to the test.
+struct Ailing;
+
+impl Plugin for Ailing {
+    const NAME: &str = "ailing";
+    type Config = mpsc::UnboundedSender<Context>;
+
+    async fn start(context: Context, test: Self::Config) -> Result<Self> {
+        test.send(context).map_err(|_| "the test is over")?;
+        Ok(Self)
+    }
+}
+
+#[tokio::test]
+async fn a_plugins_trouble_is_found_at_another_node_until_it_is_over() {
+    let nodes = super::members::grown::<1>().await;
+    let (directory, (sender, mut contexts)) = (tempfile::tempdir().unwrap(), mpsc::unbounded_channel());
+    let builder = lockstep::Broker::builder().node("app").data_dir(directory.path()).plugin::<Ailing>(sender);
+    let broker = builder.join(free_address(), nodes[0].peer_addr.clone(), &nodes[0].secret).start().await.unwrap();
+    let context = crate::soon(contexts.recv()).await.unwrap();
+    context.set_trouble(Some("its database is away"));
+    finds(&nodes[0], &["plugin_unhealthy"]).await;
+    let finding = nodes[0].fetch("findings").await[0].to_string();
+    assert!(finding.contains("The plugin 'ailing' is in trouble: its database is away"), "{finding}");
+    context.set_trouble(None);
+    finds(&nodes[0], &[]).await;
+    broker.shutdown().await;
 }
