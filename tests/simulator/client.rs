@@ -58,7 +58,7 @@ impl Client {
         Self::dial_into(world, host, "/")
     }
 
-    fn dial_into(world: &World, host: usize, virtual_host: &str) -> Option<Self> {
+    pub fn dial_into(world: &World, host: usize, virtual_host: &str) -> Option<Self> {
         let (socket, mut unsent) = (world.connect(host)?, PROTOCOL_HEADER.to_vec());
         let capabilities =
             Table::default().with_bool("consumer_cancel_notify", true).with_bool("connection.blocked", true);

@@ -110,6 +110,7 @@ impl Nemesis {
             }
             log::note(format_args!("{fault:?} strikes n{host}"));
             strike(world, fault, host);
+            world.hosts[host].has_lost_files |= matches!(fault, Wipe | OldCopy);
             if fault == OldCopy {
                 world.hosts[host].drive.lock().restore(self.old_copies[host].clone());
             }

@@ -69,6 +69,7 @@ fn run(seed: u64) -> Vec<String> {
         world.now >= end
     });
     workload.wind_down(&mut world);
+    features.iter_mut().for_each(|feature| feature.wind_down(&mut world));
 
     if shape.founders + shape.spares > 3 {
         log::note(format_args!("every host is to have every replica"));

@@ -6,6 +6,7 @@ mod links;
 mod membership;
 mod mqtt;
 mod observers;
+mod repairs;
 mod scheduling;
 mod streams;
 mod upgrades;
@@ -18,6 +19,8 @@ use lockstep_actors::plugin::Registered;
 /// Clients or an operator that act amid the faults, on queues of their own.
 pub trait Feature {
     fn step(&mut self, world: &mut World);
+    /// The faults have just ended. It mends whatever would keep the replicas from being placed.
+    fn wind_down(&mut self, _: &mut World) {}
     /// The faults are over, and every host has a replica of every virtual host. It leaves no message behind.
     fn judge(self: Box<Self>, _: &mut World) {}
 }
@@ -36,7 +39,7 @@ pub struct Kind {
 const PLAIN: Kind = Kind { name: "", begin: |_| unreachable!(), plugin: None, virtual_host: None, is_timed: false };
 
 /// Links come first, since they wait for their own consumers to be the only ones.
-pub const ALL: [Kind; 8] = [
+pub const ALL: [Kind; 9] = [
     Kind { name: "links", begin: links::begin, plugin: Some(links::plugin), virtual_host: Some(links::FAR), ..PLAIN },
     Kind { name: "scheduling", begin: scheduling::begin, is_timed: true, ..PLAIN },
     Kind { name: "AMQP 1.0", begin: amqp10::begin, is_timed: true, ..PLAIN },
@@ -45,6 +48,7 @@ pub const ALL: [Kind; 8] = [
     Kind { name: "observers", begin: observers::begin, ..PLAIN },
     Kind { name: "MQTT", begin: mqtt::begin, ..PLAIN },
     Kind { name: "JMS", begin: jms::begin, is_timed: true, ..PLAIN },
+    Kind { name: "repairs", begin: repairs::begin, ..PLAIN },
 ];
 
 /// The longest step of a run that is timed, in milliseconds.

@@ -31,7 +31,7 @@ impl Feature for Upgrader {
     }
 }
 
-fn change_version(world: &mut World, host: usize, version: u32) {
+pub(super) fn change_version(world: &mut World, host: usize, version: u32) {
     log::note(format_args!("n{host} is given version {version}"));
     world.hosts[host].settings.machine_version = version;
     if world.hosts[host].process.is_some() {

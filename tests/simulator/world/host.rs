@@ -32,6 +32,8 @@ pub struct Host {
     /// Its monotonic clock's speed, in percent.
     pub pace: u64,
     pub is_damaged: bool,
+    /// Its data directory has been wiped, or put back to an old copy.
+    pub has_lost_files: bool,
     /// It has been removed or has yet to join, and starts with an empty disk.
     pub is_outside: bool,
     /// If its node stops for lack of a version that the cluster has switched on, it is started with that version.
@@ -92,6 +94,7 @@ impl Host {
             fuse_cuts_power: false,
             pace: 100,
             is_damaged: false,
+            has_lost_files: false,
             is_outside: false,
             is_upgraded_when_too_old: false,
             has_mqtt: false,

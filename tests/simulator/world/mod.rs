@@ -23,7 +23,7 @@ use lockstep_storage::Error;
 use network::Network;
 use parking_lot::{Mutex, MutexGuard};
 use ractor::ActorCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,6 +50,8 @@ pub struct World {
     pub expects_divergence: bool,
     /// Every publish passes a plugin, and a fault in that refuses whatever was being shown to it.
     pub has_detour: bool,
+    /// The Raft groups whose checkpoints are compared at each step.
+    pub watched: BTreeSet<GroupId>,
     network: Arc<Mutex<Network>>,
     digests: BTreeMap<(GroupId, u64), Digest>,
 }
@@ -135,6 +137,7 @@ impl World {
             step_millis: 1..=10,
             expects_divergence: false,
             has_detour: false,
+            watched: [GroupId::METADATA, GROUP, SECOND_GROUP].into(),
             network,
             digests: [].into(),
         };
@@ -177,7 +180,7 @@ impl World {
 
     fn compare_checkpoints(&mut self) {
         for (host, group) in
-            self.hosts.iter().flat_map(|host| [GroupId::METADATA, GROUP, SECOND_GROUP].map(|group| (host, group)))
+            self.hosts.iter().flat_map(|host| self.watched.iter().map(move |group| (host, *group)))
         {
             let Some(status) = host.node().and_then(|node| node.status(group)) else { continue };
             assert!(status.mismatches == 0 && !status.is_diverged, "the replicas of group {group} have diverged");
@@ -221,6 +224,10 @@ impl World {
     /// One that will close no connection for coming upon damage.
     pub fn whole_host(&self) -> usize {
         self.hosts.iter().position(|host| !host.is_damaged).unwrap()
+    }
+
+    pub fn has_lost_data(&self) -> bool {
+        self.hosts.iter().any(|host| host.is_damaged || host.has_lost_files)
     }
 
     pub fn status(&self, host: usize) -> Option<Status> {

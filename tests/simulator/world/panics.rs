@@ -14,7 +14,7 @@ pub fn watch() {
         std::panic::set_hook(Box::new(move |panic| {
             // redb panics on some damage, which the store catches and treats as such.
             let is_redb = panic.location().is_some_and(|location| location.file().contains("/redb-"));
-            if panic.payload_as_str() != Some(INJECTED) && !is_redb {
+            if !matches!(panic.payload_as_str(), Some(INJECTED | "a planted bug")) && !is_redb {
                 UNEXPECTED.with_borrow_mut(|first| _ = first.get_or_insert(panic.to_string()));
                 report(panic);
             }
