@@ -18,7 +18,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-const SECRET_FILE_BYTES_MAX: usize = 64 << 10;
+pub(crate) const SECRET_FILE_BYTES_MAX: usize = 64 << 10;
 
 /// The sections of the configuration file that set back ends up.
 #[derive(Default, Deserialize)]

@@ -1,6 +1,7 @@
 //! The flags of `lockstep serve`, and the settings that they yield.
 
 use super::CliError;
+use crate::auth::SECRET_FILE_BYTES_MAX;
 use crate::listen;
 use crate::{Broker, Builder, Tls};
 use clap::builder::BoolishValueParser;
@@ -16,7 +17,6 @@ const PASSWORD_VARIABLE: &str = "LOCKSTEP_ADMIN_PASSWORD";
 const OFF: &str = "off";
 
 const SECRET_BYTES_ADVISED: usize = 16;
-const SECRET_FILE_BYTES_MAX: usize = 64 << 10;
 
 #[derive(clap::Args)]
 pub(super) struct ServeOptions {

@@ -253,6 +253,6 @@ fn describe_channel(call: &Call, (node, report): &Located, channel: &ChannelRepo
     })
 }
 
-fn channel_name(facts: &ConnectionFacts, channel: &ChannelReport) -> String {
+pub(super) fn channel_name(facts: &ConnectionFacts, channel: &ChannelReport) -> String {
     format!("{} ({})", facts.name(), channel.number)
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 pub(super) const INTERVAL_MILLIS: u64 = 5000;
 /// Samples older than this are thinned to one for each minute.
 pub(super) const FINE_MILLIS: u64 = 600_000;
-const MINUTE_MILLIS: u64 = 60_000;
+pub(super) const MINUTE_MILLIS: u64 = 60_000;
 pub(super) const KEPT_MILLIS: u64 = 3_600_000;
 
 /// Past this, the longest series lose their oldest points.

@@ -5,7 +5,7 @@ use super::json::{joined, without_nulls};
 use super::login::Rank;
 use super::{Problem, Reply, parameters};
 use crate::client::Uri;
-use crate::links::{Links, MIRROR, SHOVEL, uris_in, virtual_host_of};
+use crate::links::{Links, MIRROR, SHOVEL, UPSTREAM, uris_in, virtual_host_of};
 use lockstep_actors::operator::Operator;
 use lockstep_actors::plugin::Plugin;
 use lockstep_protocol::Name;
@@ -15,7 +15,6 @@ use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
 const FEDERATION: &str = "federation";
-const UPSTREAM: &str = "federation-upstream";
 
 /// The fields that tell one link from another.
 const IDENTITY: [&str; 7] = ["vhost", "kind", "name", "dest_queue", "dest_exchange", "src_queue", "src_exchange"];

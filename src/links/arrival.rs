@@ -1,5 +1,6 @@
 //! Puts a delivery from a plain source together.
 
+use super::ends::unexpected_content;
 use super::outlet::Delivery;
 use crate::client::Failure;
 use lockstep_protocol::Name;
@@ -17,10 +18,6 @@ pub(super) struct Arrival {
     is_original: bool,
 }
 
-fn out_of_turn() -> Failure {
-    "the broker sent content out of turn".into()
-}
-
 impl Arrival {
     pub fn new(tag: u64, exchange: Name, routing_key: Name) -> Self {
         Self { tag, exchange, routing_key, stored: Vec::new(), missing: None, is_original: false }
@@ -31,7 +28,7 @@ impl Arrival {
         if body_len > MESSAGE_BYTES_MAX as u64 {
             return Err(format!("a message is larger than the limit of {MESSAGE_BYTES_MAX} bytes").into());
         } else if self.missing.replace(body_len as usize).is_some() {
-            return Err(out_of_turn());
+            return Err(unexpected_content());
         }
         Properties::checked(properties)?;
         let (exchange, routing_key) = (&*self.exchange, &*self.routing_key);
@@ -43,7 +40,8 @@ impl Arrival {
 
     /// A stored message ends with its body.
     pub fn take_body(&mut self, part: &[u8]) -> Result<(), Failure> {
-        self.missing = Some(self.missing.and_then(|missing| missing.checked_sub(part.len())).ok_or_else(out_of_turn)?);
+        self.missing =
+            Some(self.missing.and_then(|missing| missing.checked_sub(part.len())).ok_or_else(unexpected_content)?);
         self.stored.extend_from_slice(part);
         Ok(())
     }

@@ -57,3 +57,7 @@ impl Site {
 pub(super) fn unexpected(method: &Method) -> Failure {
     format!("the broker sent {} out of turn", method.name()).into()
 }
+
+pub(super) fn unexpected_content() -> Failure {
+    "the broker sent content out of turn".into()
+}

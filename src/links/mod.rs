@@ -34,7 +34,7 @@ use task_set::{TaskSet, Updates};
 
 pub(crate) const SHOVEL: &str = "shovel";
 pub(crate) const MIRROR: &str = "mirror";
-const UPSTREAM: &str = "federation-upstream";
+pub(crate) const UPSTREAM: &str = "federation-upstream";
 pub(crate) const UPSTREAM_SET: &str = "federation-upstream-set";
 pub(crate) const COMPONENTS: [&str; 4] = [SHOVEL, MIRROR, UPSTREAM, UPSTREAM_SET];
 

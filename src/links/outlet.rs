@@ -1,6 +1,6 @@
 //! The destination's half of a relay: what it has been sent, and what it has confirmed.
 
-use super::ends::unexpected;
+use super::ends::{unexpected, unexpected_content};
 use super::plan::Target;
 use super::rewrite::Rewriter;
 use crate::client::{Client, Failure, Received};
@@ -158,7 +158,7 @@ impl<'a> Outlet<'a> {
                 }
                 Received::Method(method) => return Err(unexpected(&method)),
                 _ if self.refusal.is_some() => {}
-                _ => return Err("the broker sent content out of turn".into()),
+                _ => return Err(unexpected_content()),
             }
         }
         while self.unconfirmed.pop_front_if(|delivery| delivery.tag <= self.confirmed).is_some() {

@@ -3,7 +3,7 @@
 //! Everything is counted in the source's numbers: a feed's sequence numbers, or else delivery tags.
 
 use super::arrival::Arrival;
-use super::ends::{At, Ending, Side, SideError, unexpected};
+use super::ends::{At, Ending, Side, SideError, unexpected, unexpected_content};
 use super::intake::Binder;
 use super::link::Link;
 use super::outlet::{Delivery, Drain, Outlet, Start};
@@ -231,7 +231,7 @@ impl<'a> Relay<'a> {
                     Some(u64::from(messages) + self.outlet.received.last() - self.acknowledged)
                 }
                 (Received::Method(method), _) => return Err(unexpected(&method)),
-                _ => return Err("the broker sent content out of turn".into()),
+                _ => return Err(unexpected_content()),
             };
             (self.is_lag_settled, self.is_lag_asked) = (lag == Some(0), self.is_lag_asked && lag.is_none());
             if let Some(lag) = lag {

@@ -2,15 +2,13 @@
 
 use super::Finding;
 use super::Severity::Warning;
-use crate::http::history::{Scope, WHOLE};
+use crate::http::history::{MINUTE_MILLIS, Scope, WHOLE};
 use crate::http::rates::Rates;
 use crate::http::statistics;
 use lockstep_protocol::Name;
 use lockstep_protocol::machine::{Holding, MessageState, QueueInfo, Summary, VirtualHost};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
-
-const MINUTE_MILLIS: u64 = 60_000;
 
 /// Fewer returns than this in a minute are ordinary retries.
 const RETURNS_MIN: u64 = 10;

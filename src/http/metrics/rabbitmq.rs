@@ -6,6 +6,7 @@
 use super::exposition::{Exposition, Family, label};
 use super::{Endpoint, Scrape, ScrapedHost};
 use crate::http::RABBITMQ_VERSION;
+use crate::http::clients::channel_name;
 use lockstep_actors::Meters;
 use lockstep_protocol::machine::{QueueInfo, Routed, Totals};
 use lockstep_protocol::peer::Activity::*;
@@ -262,7 +263,7 @@ fn clients(out: &mut Exposition, scrape: &Scrape) {
     if wants(scrape, OF_CHANNELS.0) {
         let channels =
             Vec::from_iter(scrape.connections.iter().flat_map(|ConnectionReport { facts, channels, .. }| {
-                channels.iter().map(|it| (label("channel", format!("{} ({})", facts.name(), it.number).as_bytes()), it))
+                channels.iter().map(|it| (label("channel", channel_name(facts, it).as_bytes()), it))
             }));
         out.families(OF_CHANNELS.1, || channels.iter().map(|(labels, channel)| (&**labels, *channel)));
     }

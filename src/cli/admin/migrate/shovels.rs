@@ -7,7 +7,7 @@ use super::source::{Queue, Source};
 use super::{Key, full_permission, key_of, number, text};
 use crate::cli::CliError;
 use crate::cli::admin::output::rows;
-use crate::cli::admin::{Client, Done};
+use crate::cli::admin::{Client, Done, POLL_INTERVAL};
 use crate::client::Uri;
 use crate::links::SHOVEL;
 use lockstep_protocol::Name;
@@ -24,7 +24,6 @@ const PREFIX: &str = "lockstep-migrate:";
 const SHOVELS_MAX: usize = 16;
 /// What a shovel gives back counts towards a quorum queue's delivery limit, so it holds few of those messages.
 const QUORUM_PREFETCH: u16 = 32;
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// The time in which a deleted shovel finishes what is on its way.
 const STOP_DELAY: Duration = Duration::from_millis(2500);
 
