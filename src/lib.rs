@@ -32,6 +32,8 @@ mod cli;
 #[cfg(feature = "cli")]
 mod client;
 #[cfg(feature = "cli")]
+mod clock;
+#[cfg(feature = "cli")]
 mod http;
 #[cfg(feature = "cli")]
 mod input;

@@ -1,6 +1,7 @@
 //! One link to a broker of AMQP 1.0, which stands in for a channel of 0-9-1 so that a shovel need not know the difference.
 
 use super::{FRAME_BYTES_MAX, Failure, Greeting, Received, Uri};
+use crate::clock::wall_millis;
 use lockstep_protocol::Name;
 use lockstep_protocol::limits::MESSAGE_BYTES_MAX;
 use lockstep_protocol::log::{Outcome, Records};
@@ -11,7 +12,6 @@ use lockstep_protocol::wire::amqp10::{
 };
 use lockstep_protocol::wire::amqp091::Method;
 use std::collections::VecDeque;
-use std::time::SystemTime;
 
 /// The largest window that fits in a signed number, where some brokers keep it. Credit is what bounds the link.
 const WINDOW: u32 = i32::MAX as u32;
@@ -347,9 +347,8 @@ impl Link {
             receiving.partial = (!transfer.is_aborted).then_some((id, payload));
             return Ok(None);
         }
-        let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let (mut record, address) = (Vec::new(), Address::of_existing(self.terminus.address.clone()));
-        Arrival::passed_on(&payload)?.put_publish(&mut record, &address, b"", now, |_| Ok(()))?;
+        Arrival::passed_on(&payload)?.put_publish(&mut record, &address, b"", wall_millis, |_| Ok(()))?;
         let start = Records::new(&record).flatten().find_map(|it| Some(it.message()?.offset)).unwrap_or(0);
         receiving.unsettled.push_back(id);
         receiving.last_tag += 1;

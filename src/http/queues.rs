@@ -8,6 +8,7 @@ use super::offsets::{self, Readers};
 use super::replicas::describe;
 use super::statistics::{self, Kind, Windows};
 use super::{Problem, Reply, clients, json};
+use crate::clock::wall_millis;
 use crate::input::{Flag, Object};
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
@@ -162,8 +163,7 @@ impl Listed<'_> {
 
     /// For how many milliseconds the oldest ready message has waited.
     fn oldest_age(&self, info: &QueueInfo) -> Option<u64> {
-        let now = std::time::SystemTime::UNIX_EPOCH.elapsed().ok()?.as_millis() as u64;
-        Some(now.saturating_sub(self.state.time_of_entry(info.oldest_entry?)?))
+        Some(wall_millis().saturating_sub(self.state.time_of_entry(info.oldest_entry?)?))
     }
 
     fn describe_with(&self, windows: &Windows) -> Value {

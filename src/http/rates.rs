@@ -2,6 +2,7 @@
 
 use super::history::{History, INTERVAL_MILLIS, Scope, WHOLE};
 use super::statistics::{self, Figure, Statistics, Windows};
+use crate::clock::wall_millis;
 use lockstep_actors::operator::{Answers, Operator};
 use lockstep_protocol::GroupId;
 use lockstep_protocol::peer::{ConnectionReport, NodeReport, Process};
@@ -10,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -30,7 +31,7 @@ pub(super) struct Rates {
 
 impl Default for Rates {
     fn default() -> Self {
-        let started = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
+        let started = (Instant::now(), wall_millis());
         // Everything needs a first sample, so the start counts as a request.
         Self { history: Arc::default(), started, hosts_asked_at: started.1.into(), clients_asked_at: 0.into() }
     }

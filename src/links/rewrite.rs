@@ -2,11 +2,11 @@
 
 use super::ends::Site;
 use super::plan::{Kind, Plan, Rewrite, Target, Trail};
+use crate::clock::wall_millis;
 use lockstep_protocol::Name;
 use lockstep_protocol::message::{Message, Property, Table, TableRef, Value};
 use lockstep_protocol::wire::amqp10::{expiry_time, ttl_until};
 use std::borrow::Cow;
-use std::time::SystemTime;
 
 const RECEIVED_FROM: &str = "x-received-from";
 const SHOVELLED: &str = "x-shovelled";
@@ -128,7 +128,7 @@ impl<'a> Rewriter<'a> {
             headers = kept.chain(added.view().iter()).collect();
         }
         if *adds_timestamp {
-            let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+            let seconds = wall_millis() / 1000;
             headers = without(headers.view(), SHOVELLED_AT).with_integer(SHOVELLED_AT, seconds as i64);
         }
         if !headers.view().as_bytes().is_empty() || has_copies {
@@ -136,9 +136,8 @@ impl<'a> Rewriter<'a> {
         }
         // The destination counts a TTL afresh.
         let ttl = expiry_time.map(|time| {
-            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
             let given = properties.get(Property::Expiration).and_then(|text| str::from_utf8(text).ok()?.parse().ok());
-            ttl_until(time, now, headers.view()).min(given.unwrap_or(u64::MAX)).to_string()
+            ttl_until(time, wall_millis(), headers.view()).min(given.unwrap_or(u64::MAX)).to_string()
         });
         properties = ttl.iter().fold(properties, |all, ttl| all.with(Property::Expiration, Some(ttl.as_bytes())));
         // A broker refuses a user id that is not the publisher's own, which would stop the link for good.

@@ -1,6 +1,7 @@
 //! Printing tables and JSON, and saving files that only their owner can read.
 
 use super::{CliError, Done};
+use crate::clock::wall_millis;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use lockstep_protocol::Name;
 use serde_json::Value;
@@ -71,7 +72,7 @@ pub(super) fn add_seconds(list: &mut Value, key: &str, millis: impl Fn(&Value) -
 
 /// The milliseconds that have passed since a time of the API's.
 pub(super) fn since(time: &Value) -> Option<u64> {
-    Some((std::time::SystemTime::UNIX_EPOCH.elapsed().ok()?.as_millis() as u64).saturating_sub(time.as_u64()?))
+    Some(wall_millis().saturating_sub(time.as_u64()?))
 }
 
 /// Returns a progress bar, which shows only on a terminal.

@@ -2,13 +2,13 @@
 
 use super::Finding;
 use super::Severity::{Error, Warning};
+use crate::clock::wall_millis;
 use crate::http::call::statuses;
 use crate::http::history::{Scope, WHOLE};
 use crate::http::{Api, rates, statistics};
 use lockstep_actors::operator::Answers;
 use lockstep_protocol::machine::Metadata;
 use lockstep_protocol::peer::NodeReport;
-use std::time::SystemTime;
 
 pub(super) const NO_LEADER: &str = "no_leader";
 pub(super) const ENTRY_FAILING: &str = "entry_failing";
@@ -53,7 +53,7 @@ pub(super) fn findings(api: &Api, nodes: &Answers<NodeReport>, metadata: &Metada
             let step = "Look for the plugin in the node's log, and at whatever it depends on.";
             note(Warning, "plugin_unhealthy", &format!("The plugin '{plugin}' is in trouble: {cause}"), step);
         }
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let now = wall_millis() / 1000;
         let days = report.certificate_expiry.map(|expiry| expiry.saturating_sub(now) / 86_400);
         let ending = days
             .filter(|days| *days < CERTIFICATE_DAYS_MIN)

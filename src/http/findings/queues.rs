@@ -2,13 +2,13 @@
 
 use super::Finding;
 use super::Severity::Warning;
+use crate::clock::wall_millis;
 use crate::http::history::{MINUTE_MILLIS, Scope, WHOLE};
 use crate::http::rates::Rates;
 use crate::http::statistics;
 use lockstep_protocol::Name;
 use lockstep_protocol::machine::{Holding, MessageState, QueueInfo, Summary, VirtualHost};
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::SystemTime;
 
 /// Fewer returns than this in a minute are ordinary retries.
 const RETURNS_MIN: u64 = 10;
@@ -87,7 +87,7 @@ fn stall_within(state: &VirtualHost, queue: &Name) -> Option<Stall> {
         let (count, latest) = holders.entry((channel, consumer)).or_insert((0, since));
         (*count, *latest) = (*count + 1, since.max(*latest));
     }
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    let now = wall_millis();
     let (count, _) = holders.into_values().find(|(_, latest)| state.wall_millis(*latest) + MINUTE_MILLIS < now)?;
     Some(not_acking(format!("A client has held {count} messages for over a minute, and acked none.")))
 }
