@@ -51,14 +51,17 @@ export function features(item) {
   return flags.join(", ").replace("_", "-");
 }
 
+/** @param {Item} message */
+export function bodyOf({ payload, payload_encoding }) {
+  return payload_encoding === "string"
+    ? new TextEncoder().encode(payload)
+    : Uint8Array.from(atob(payload), (it) => it.charCodeAt(0));
+}
+
 /** The bytes of a body in hexadecimal, unless it is printable text. @param {Item} message */
-export function hexadecimal({ payload, payload_encoding }) {
-  if (payload_encoding === "string" && !UNPRINTABLE.test(payload)) return null;
-  const all =
-    payload_encoding === "string"
-      ? new TextEncoder().encode(payload)
-      : Uint8Array.from(atob(payload), (it) => it.charCodeAt(0));
-  return Array.from(all, (byte) => byte.toString(16).padStart(2, "0").toUpperCase()).join(" ");
+export function hexadecimal(message) {
+  if (message.payload_encoding === "string" && !UNPRINTABLE.test(message.payload)) return null;
+  return Array.from(bodyOf(message), (byte) => byte.toString(16).padStart(2, "0").toUpperCase()).join(" ");
 }
 
 /** Describes what a deletion would lose. @param {Item} holder A queue or a virtual host. @param {boolean} [hasUnacked] */

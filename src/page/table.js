@@ -2,7 +2,7 @@
 
 import { get, Refusal } from "./api.js";
 import { address, card, h, refresh } from "./dom.js";
-import { count } from "./format.js";
+import { count, rate } from "./format.js";
 
 /** @import { Item } from "./api.js" */
 /** @import { Child } from "./dom.js" */
@@ -22,6 +22,11 @@ export function text(title, key) {
 /** @param {string} title @param {string} key @returns {Column} */
 export function number(title, key) {
   return { title, cell: (item) => count(item[key]), isNumber: true, sort: key };
+}
+
+/** A column of the rate of one of `message_stats`. @param {string} title @param {string} kind @returns {Column} */
+export function perSecond(title, kind) {
+  return { title, cell: (item) => rate(item, kind), isNumber: true, sort: `message_stats.${kind}_details.rate` };
 }
 
 /** A column of sentences, which wrap wherever they have to. @param {string} title @param {string} key @returns {Column} */

@@ -3,8 +3,8 @@
 import { get, request } from "../api.js";
 import { badge, card, grid, h, link, list, tabs, view } from "../dom.js";
 import { button, named } from "../form.js";
-import { bytes, duration, rate, settings, since } from "../format.js";
-import { actions, number, pagedTable, table, text } from "../table.js";
+import { bytes, duration, settings, since } from "../format.js";
+import { actions, number, pagedTable, perSecond, table, text } from "../table.js";
 
 /** @import { Item } from "../api.js" */
 /** @import { Place } from "../main.js" */
@@ -36,13 +36,8 @@ const CHANNELS = [
   { title: "Mode", cell: (it) => (it.confirm && "confirms") || (it.transactional && "transactions") },
   number("Consumers", "consumer_count"),
   ...HOLDING,
-  { title: "In / s", cell: (it) => rate(it, "publish"), isNumber: true, sort: "message_stats.publish_details.rate" },
-  {
-    title: "Out / s",
-    cell: (it) => rate(it, "deliver_get"),
-    isNumber: true,
-    sort: "message_stats.deliver_get_details.rate",
-  },
+  perSecond("In / s", "publish"),
+  perSecond("Out / s", "deliver_get"),
 ];
 
 /** @type {Column[]} */

@@ -2,8 +2,8 @@ import { get, request } from "../api.js";
 import { history, ranges, rates } from "../chart.js";
 import { address, card, grid, h, link, list, tabs, view } from "../dom.js";
 import { add, dangerButton, hostField, named, object, panel, typed } from "../form.js";
-import { count, features, rate, settings } from "../format.js";
-import { number, pagedTable, text } from "../table.js";
+import { count, features, settings } from "../format.js";
+import { number, pagedTable, perSecond, text } from "../table.js";
 import { BINDINGS_SHOWN_MAX, bindings, bindPanel, DEFAULT, exchangeLink } from "./bindings.js";
 import { publishPanel } from "./publish.js";
 import { routing } from "./routing.js";
@@ -20,18 +20,8 @@ const COLUMNS = [
   { title: "Features", cell: features },
   text("Policy", "policy"),
   number("Delayed", "messages_delayed"),
-  {
-    title: "In / s",
-    cell: (it) => rate(it, "publish_in"),
-    isNumber: true,
-    sort: "message_stats.publish_in_details.rate",
-  },
-  {
-    title: "Out / s",
-    cell: (it) => rate(it, "publish_out"),
-    isNumber: true,
-    sort: "message_stats.publish_out_details.rate",
-  },
+  perSecond("In / s", "publish_in"),
+  perSecond("Out / s", "publish_out"),
 ];
 
 /** @type {Field[]} */

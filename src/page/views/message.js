@@ -3,7 +3,7 @@
 import { get, lines, request } from "../api.js";
 import { download, h, link, list } from "../dom.js";
 import { button, dangerButton, form, named } from "../form.js";
-import { bytes, duration, hexadecimal, settings, since } from "../format.js";
+import { bodyOf, bytes, duration, hexadecimal, settings, since } from "../format.js";
 import { laidOut } from "../json.js";
 import { publish } from "./publish.js";
 
@@ -36,7 +36,7 @@ export async function openMessage(queue, listed, may, onChange) {
   const isMovable = Boolean(message.id) && message.state !== "unacked";
   const origin = message.dead_lettered_from;
   const moveFields = [{ name: "to", label: "To the queue", value: origin ?? "", isRequired: true }];
-  const save = async () => download(`${queue.name}-${message.id ?? message.offset}`, bodyOf(message));
+  const save = async () => download(`${queue.name}-${message.id ?? message.offset}`, new Blob([bodyOf(message)]));
   dialog.append(
     h(
       "div",
@@ -122,11 +122,6 @@ function body(message) {
     h("pre", { tabindex: 0 }, digits ?? laidOut(start.payload)),
     h("p", { class: "quiet" }, notes.filter(Boolean).join(" ")),
   );
-}
-
-/** @param {Item} message */
-function bodyOf({ payload, payload_encoding }) {
-  return new Blob([payload_encoding === "string" ? payload : Uint8Array.from(atob(payload), (it) => it.charCodeAt(0))]);
 }
 
 /**

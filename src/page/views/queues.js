@@ -2,8 +2,8 @@ import { get, request } from "../api.js";
 import { charts, history, trend } from "../chart.js";
 import { address, card, figures, grid, h, link, list, tabs, view } from "../dom.js";
 import { add, dangerButton, hostField, named, object, panel, typed } from "../form.js";
-import { bytes, contents, count, duration, features, rate, settings } from "../format.js";
-import { actions, number, pagedTable, table, text } from "../table.js";
+import { bytes, contents, count, duration, features, settings } from "../format.js";
+import { actions, number, pagedTable, perSecond, table, text } from "../table.js";
 import { bindings, bindPanel } from "./bindings.js";
 import { replicas } from "./cluster.js";
 import { CONSUMERS, closeButton } from "./connections.js";
@@ -34,8 +34,8 @@ const COLUMNS = [
   number("Unacked", "messages_unacknowledged"),
   number("Dead", "messages_dlx"),
   number("Consumers", "consumers"),
-  { title: "In / s", cell: (it) => rate(it, "publish"), isNumber: true, sort: "message_stats.publish_details.rate" },
-  { title: "Out / s", cell: (it) => rate(it, "deliver"), isNumber: true, sort: "message_stats.deliver_details.rate" },
+  perSecond("In / s", "publish"),
+  perSecond("Out / s", "deliver"),
   text("Type", "type"),
   { title: "Policy", cell: (queue) => queue.policy },
 ];
