@@ -18,7 +18,7 @@
 //! ```
 //!
 //! A [`plugin`] extends the broker. The feature `cli`, which is on by default, adds the `lockstep` binary with its HTTP
-//! server, and `Cli` to make such a binary with one's own plugins. It includes the feature `tls`.
+//! server, and `Cli` to make such a binary with one's own plugins. It includes all other features.
 #![warn(missing_docs)]
 
 #[cfg(feature = "cli")]
