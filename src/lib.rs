@@ -18,7 +18,7 @@
 //! ```
 //!
 //! A [`plugin`] extends the broker. The feature `cli`, which is on by default, adds the `lockstep` binary with its HTTP
-//! server, and `Cli` to make such a binary with one's own plugins. It includes the feature `tls`.
+//! server, and `Cli` to make such a binary with one's own plugins. It includes all other features.
 #![warn(missing_docs)]
 
 #[cfg(feature = "cli")]
@@ -31,6 +31,8 @@ mod builder;
 mod cli;
 #[cfg(feature = "cli")]
 mod client;
+#[cfg(feature = "cli")]
+mod clock;
 #[cfg(feature = "cli")]
 mod http;
 #[cfg(feature = "cli")]
