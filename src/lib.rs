@@ -42,7 +42,7 @@ mod json;
 #[cfg(feature = "cli")]
 mod links;
 mod listen;
-#[cfg(any(feature = "mqtt", feature = "stomp"))]
+#[cfg(any(feature = "mqtt", feature = "stomp", feature = "web-amqp"))]
 mod listeners;
 pub mod plugin;
 mod start_error;

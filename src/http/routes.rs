@@ -222,10 +222,13 @@ fn changing_policies(routes: Routes, (path, kind): (&str, PolicyKind)) -> Routes
         .route(&format!("/api/{path}/{{vhost}}/{{name}}/matches"), post(policies::matches).layer(Extension(kind)))
 }
 
+/// As in RabbitMQ, a slash at the end means nothing.
 async fn without_final_slash(mut request: axum::extract::Request) -> axum::extract::Request {
     let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
     // After a name that was left empty, a change must not reach the route for all of them.
-    if let Some(path) = path.strip_suffix('/').filter(|path| !path.is_empty() && request.method().is_safe())
+    let is_of_one = matches!(path.split('/').nth(2), Some("vhosts" | "users" | "queues" | "exchanges"));
+    if let Some(path) = path.strip_suffix('/').filter(|path| !path.is_empty())
+        && (request.method().is_safe() || is_of_one)
         && let Ok(uri) = format!("{path}?{query}").parse()
     {
         *request.uri_mut() = uri;
@@ -234,10 +237,8 @@ async fn without_final_slash(mut request: axum::extract::Request) -> axum::extra
 }
 
 /// Rewrites names in the path that are raw bytes and not UTF-8 into their text form, which handlers expect.
-/// As in RabbitMQ, a slash at the end means nothing.
 async fn with_names_as_text(mut request: axum::extract::Request) -> axum::extract::Request {
     let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
-    let path = path.strip_suffix('/').filter(|path| path.starts_with("/api/")).unwrap_or(path);
     let as_text = |part: &str| match percent_decode_str(part).decode_utf8() {
         Ok(_) => part.into(),
         Err(_) => {

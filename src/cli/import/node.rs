@@ -64,7 +64,6 @@ fn listeners(conf: &mut Conf, draft: &mut Draft) -> Result<(), String> {
     draft.set(&["stream_advertised_host"], conf.take_first(&["stream.advertised_host", "stream.advertised_tls_host"]));
     draft.set(&["stream_advertised_port"], conf.take_port("stream.advertised_port")?.map(i64::from));
     draft.set(&["stream_tls_advertised_port"], conf.take_port("stream.advertised_tls_port")?.map(i64::from));
-    conf.leave("listeners.tcp", "Lockstep always has a plain listener, which stays on the loopback interface");
     let is_old_secure = conf.take_flag("management.listener.ssl")? == Some(true);
     for (prefix, setting, usual_port) in [
         ("management.tcp", "http_addr", 15672),

@@ -174,3 +174,16 @@ async fn a_request_that_was_begun_before_its_user_was_deleted_changes_nothing() 
     socket.read_exact(&mut answer).await.unwrap();
     assert!(answer.starts_with(b"HTTP/1.1 401"));
 }
+
+#[tokio::test]
+async fn a_name_that_is_left_empty_does_not_widen_a_change() {
+    let node = ready_node().await;
+    node.call("PUT", "vhosts/v/", Value::Null).await;
+    node.add_user("ann", "").await;
+    node.call("PUT", "topic-permissions/v/ann", json!({ "exchange": "amq.topic", "write": "a", "read": "a" })).await;
+    for (method, path) in [("DELETE", "topic-permissions/v/ann/"), ("POST", "definitions/?prune=true")] {
+        assert_eq!(node.call_as(ADMIN, method, path, json!({ "vhosts": [] })).await.0, 404, "{path}");
+    }
+    assert_eq!(node.fetch("topic-permissions/v/ann/").await[0]["write"], "a");
+    node.call("DELETE", "vhosts/v/", Value::Null).await;
+}

@@ -155,7 +155,11 @@ fn recover(world: &World, asked: usize, survivor: usize) {
 }
 
 /// The operator gives up on work that takes longer than a few seconds.
-fn spawn<F: Future<Output = Option<()>> + Send + 'static>(world: &World, host: usize, work: impl FnOnce(Operator) -> F) {
+fn spawn<F: Future<Output = Option<()>> + Send + 'static>(
+    world: &World,
+    host: usize,
+    work: impl FnOnce(Operator) -> F,
+) {
     if let Some(process) = &world.hosts[host].process {
         let work = work(process.node.operator());
         process.runtime.spawn(async move { tokio::time::timeout(Duration::from_secs(5), work).await });

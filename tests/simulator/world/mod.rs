@@ -179,9 +179,7 @@ impl World {
     }
 
     fn compare_checkpoints(&mut self) {
-        for (host, group) in
-            self.hosts.iter().flat_map(|host| self.watched.iter().map(move |group| (host, *group)))
-        {
+        for (host, group) in self.hosts.iter().flat_map(|host| self.watched.iter().map(move |group| (host, *group))) {
             let Some(status) = host.node().and_then(|node| node.status(group)) else { continue };
             assert!(status.mismatches == 0 && !status.is_diverged, "the replicas of group {group} have diverged");
             if let Some(agreed) = status.agreed {
