@@ -1,6 +1,7 @@
 //! Reads a queue's messages without taking them.
 
 use super::Operator;
+use super::contents::{stopped, unreadable};
 use crate::cluster::forward::{ForwardTarget, target};
 use crate::shared::context::Context;
 use crate::shared::replica::{Order, Replica};
@@ -23,7 +24,7 @@ impl Operator {
         let operation = || Operation::Browse { queue: queue.clone(), selection: selection.clone() };
         match target(&self.0, group, operation).await {
             ForwardTarget::Here(replica) => browse(&self.0, replica, queue, selection).await,
-            ForwardTarget::There(mut socket) => socket.answer(&self.0).await.map_err(|_| super::contents::stopped())?,
+            ForwardTarget::There(mut socket) => socket.answer(&self.0).await.map_err(|_| stopped())?,
         }
     }
 }
@@ -37,7 +38,7 @@ pub(crate) async fn browse(
     let pin = replica.pins.take(1);
     // This replica may be behind the one that the caller last heard from, and an idle log's time stands still.
     replica.caught_up(Order::Free).await;
-    let state = replica.inspect_committed(Machine::clone).await.ok_or_else(super::contents::stopped)?;
+    let state = replica.inspect_committed(Machine::clone).await.ok_or_else(stopped)?;
     let wall_millis = context.platform.wall_millis();
     let read = move || {
         let (_pin, mut shown, mut bytes) = (pin, Vec::new(), 0);
@@ -55,9 +56,8 @@ pub(crate) async fn browse(
             if bytes >= BROWSED_BYTES_MAX {
                 break;
             }
-            let bodies = replica.load_bodies(facts.message.span());
-            let bodies = bodies.map_err(|error| Cause::InternalError.because(error.to_string()))?;
-            let stored = bodies.and_then(|bodies| bodies.get(facts.message)).ok_or_else(super::contents::stopped)?;
+            let bodies = replica.load_bodies(facts.message.span()).map_err(unreadable)?;
+            let stored = bodies.and_then(|bodies| bodies.get(facts.message)).ok_or_else(stopped)?;
             bytes += stored.len();
             shown.push(self::shown(&state, facts, &stored));
         }
@@ -116,10 +116,9 @@ fn browse_stream(
                 });
             }
         };
-        let is_there =
-            replica.read_chunks(&[*chunk], show).map_err(|error| Cause::InternalError.because(error.to_string()))?;
+        let is_there = replica.read_chunks(&[*chunk], show).map_err(unreadable)?;
         if !is_there {
-            return Err(super::contents::stopped());
+            return Err(stopped());
         } else if shown.len() >= count || bytes >= BROWSED_BYTES_MAX {
             break;
         }

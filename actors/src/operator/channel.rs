@@ -60,9 +60,7 @@ impl ApiChannel {
         let properties = Properties::checked(message.properties)?;
         validate_message(self.context.settings.message_bytes_max, &properties, message.body.len() as u64)?;
         validate_sender(&properties, &self.user, || self.may_impersonate)?;
-        if let Some(reason) = self.context.alarms.reason() {
-            return Err(Cause::ResourceError.because(format!("publishers are blocked: {reason}")));
-        }
+        self.check_unblocked()?;
         self.channel.publishes.wait_for_room().await;
         let mut records = Vec::new();
         put_publish(&mut records, true, message);
@@ -103,8 +101,8 @@ impl ApiChannel {
         for (queue, message) in moved {
             put_enqueue(&mut records, std::iter::once(MessageStatus::in_queue(queue)), &message.redriven());
         }
-        if let Some(reason) = self.context.alarms.reason().filter(|_| !moved.is_empty()) {
-            return Err(Cause::ResourceError.because(format!("publishers are blocked: {reason}")));
+        if !moved.is_empty() {
+            self.check_unblocked()?;
         }
         self.call(Request::Transaction { records, settled: Vec::new() }).await.map(drop)
     }
@@ -113,6 +111,11 @@ impl ApiChannel {
     pub async fn settle(&mut self, outcome: Outcome) -> Result<(), Fault> {
         self.channel.send([Request::Settle { first: 1, count: self.last_tag, outcome }].into_iter().collect());
         self.call(Request::Barrier).await.map(drop)
+    }
+
+    fn check_unblocked(&self) -> Result<(), Fault> {
+        let Some(reason) = self.context.alarms.reason() else { return Ok(()) };
+        Err(Cause::ResourceError.because(format!("publishers are blocked: {reason}")))
     }
 
     async fn next(&mut self) -> Result<Event, Fault> {

@@ -141,6 +141,10 @@ fn export_stream(
     }
 }
 
+pub(super) fn unreadable(error: lockstep_storage::Error) -> Fault {
+    Cause::InternalError.because(error.to_string())
+}
+
 pub(super) fn stopped() -> Fault {
     Cause::ConnectionForced.because("the replica of the virtual host has stopped")
 }

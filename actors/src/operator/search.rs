@@ -4,7 +4,7 @@
 
 use super::Operator;
 use super::browse::{death_of, shown, stream_range};
-use super::contents::stopped;
+use super::contents::{stopped, unreadable};
 use super::criteria::Matcher;
 use crate::cluster::forward::{ForwardTarget, PeerSocket, target};
 use crate::shared::context::Context;
@@ -234,8 +234,4 @@ impl Scan<'_> {
         self.told = Instant::now();
         self.sender.blocking_send(Ok(Some(found))).map_err(|_| stopped())
     }
-}
-
-fn unreadable(error: lockstep_storage::Error) -> Fault {
-    Cause::InternalError.because(error.to_string())
 }
