@@ -91,8 +91,7 @@ impl Channel {
         if records.len() > RECORD_BYTES_MAX || replica.publish_budget.used() > UNAPPLIED_BYTES_MAX {
             self.client.context.meters.dropped_events.add(1);
         } else {
-            let permits = vec![replica.publish_budget.take(records.len())];
-            replica.submit(Batch { permits, ..Batch::of_records(records) });
+            replica.submit(Batch::charged(records, &replica.publish_budget));
         }
     }
 }

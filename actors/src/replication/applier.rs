@@ -266,10 +266,7 @@ impl Applier {
     }
 
     fn virtual_host(&self) -> Name {
-        self.context
-            .read_metadata(|metadata| metadata.name_of(self.replica.group).cloned())
-            .flatten()
-            .unwrap_or_default()
+        self.context.virtual_host_of(self.replica.group)
     }
 
     /// Every replica sees a change, so only the node that asked for it publishes it, or else the leader.

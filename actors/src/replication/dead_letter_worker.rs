@@ -89,8 +89,7 @@ impl DeadLetterWorker {
             _ => None,
         }));
         let messages = letters.iter().filter(|(_, asks)| *asks).map(|(it, _)| records.slice_ref(it.letter.stored));
-        let virtual_host = context.read_metadata(|it| it.name_of(self.replica.group).cloned()).flatten();
-        let principal = Principal::new(&Default::default(), &virtual_host.unwrap_or_default(), None);
+        let principal = Principal::new(&Default::default(), &context.virtual_host_of(self.replica.group), None);
         let draw = (context.id, u64::from_be_bytes(context.platform.random()));
         let routes = self.router.route((&context.plugins, &self.replica, &principal), draw, messages.collect()).await;
         let (mut routes, mut out) = (routes.into_iter(), Vec::with_capacity(records.len()));

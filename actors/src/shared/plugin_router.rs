@@ -94,7 +94,7 @@ impl PluginRouter {
                     by_kind.entry(exchange.kind.clone()).or_default().extend([(place, route)]);
                     continue;
                 } else if state.is_none() {
-                    state = replica.inspect(|machine| machine.host().cloned()).await.flatten();
+                    state = replica.host().await;
                 }
                 seed = seed.wrapping_add(1);
                 let message = super::content::parse(&walk.stored);
@@ -108,7 +108,7 @@ impl PluginRouter {
                 };
                 for (place, answer) in places.into_iter().zip(hook_queue.call_all(routes).await) {
                     if state.is_none() && answer.as_ref().is_ok_and(Route::needs_checking) {
-                        state = replica.inspect(|machine| machine.host().cloned()).await.flatten();
+                        state = replica.host().await;
                     }
                     let choice = |route: Route| {
                         route.into_destinations(hook_queue.plugin(), state.as_ref()).map_err(Unrouted::Refused)

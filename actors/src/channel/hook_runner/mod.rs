@@ -127,8 +127,7 @@ impl HookRunner {
             if items.iter().any(|item| item.message().is_some() || matches!(item.content, items::Content::Append(_))) {
                 replica.publish_budget.wait_for_room().await;
             }
-            let permits = vec![replica.publish_budget.take(records.len())];
-            self.client.submit(Batch { permits, ..Batch::of_records(records) });
+            self.client.submit(Batch::charged(records, &replica.publish_budget));
         }
     }
 }

@@ -59,7 +59,7 @@ pub(super) async fn describe_connections(context: &Context, with_channels: bool)
             && !states.contains_key(&group)
             && let Some(replica) = context.replica(group)
         {
-            states.extend(replica.inspect(|machine| machine.host().cloned()).await.flatten().map(|it| (group, it)));
+            states.extend(replica.host().await.map(|it| (group, it)));
         }
         reports.push((group, report));
     }

@@ -123,8 +123,7 @@ impl StreamWorker {
         (draft.head.stream, draft.head.replaces) =
             (name, Some(Replaced { stream: id, offsets, revision, next_revision }));
         draft.finish(&mut records);
-        let permits = vec![self.replica.publish_budget.take(records.len())];
-        self.replica.commit(Batch { permits, ..Batch::of_records(records) }).await;
+        self.replica.commit(Batch::charged(records, &self.replica.publish_budget)).await;
         self.look(id, move |view| view.stream.totals().revision == next_revision).await
     }
 }

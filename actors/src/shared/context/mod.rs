@@ -17,7 +17,7 @@ pub(crate) use connections::{ConnectionKind, PING_INTERVAL, Peer, PeerConnection
 pub(crate) use events::ACTING_USER;
 use lockstep_protocol::log::{Limit, Members, MetadataCommand};
 use lockstep_protocol::machine::Metadata;
-use lockstep_protocol::{GroupId, NodeId};
+use lockstep_protocol::{GroupId, Name, NodeId};
 use lockstep_storage::{DataDir, Error};
 use relays::RelayedClients;
 pub(crate) use relays::{CLOSE_GRACE, Relayed, dismiss_relayed};
@@ -85,6 +85,11 @@ impl Context {
 
     pub fn name_of(&self, node: NodeId) -> String {
         self.members.read(|members| members.label(node))
+    }
+
+    /// The name of a Raft group's virtual host, which is empty if it has none or this node does not know it.
+    pub fn virtual_host_of(&self, group: GroupId) -> Name {
+        self.read_metadata(|metadata| metadata.name_of(group).cloned()).flatten().unwrap_or_default()
     }
 
     /// Ends a line of the log that is about a Raft group with the name of its virtual host, if it is one's.

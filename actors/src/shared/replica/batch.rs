@@ -54,6 +54,12 @@ impl Batch {
         Self { parts: vec![records], ..Self::default() }
     }
 
+    /// Records that count against the budget that publishers share.
+    pub fn charged(records: Vec<u8>, publishes: &Budget) -> Self {
+        let permits = vec![publishes.take(records.len())];
+        Self { permits, ..Self::of_records(records) }
+    }
+
     pub fn of_all<C: Into<Command>>(commands: impl IntoIterator<Item = C>) -> Self {
         let (mut records, mut version) = (Vec::new(), 0);
         for command in commands.into_iter().map(Into::<Command>::into) {

@@ -21,7 +21,7 @@ use crate::shared::mailboxes::{Inbox, ToChannel};
 use bytes::Bytes;
 use cache::Cache;
 use lockstep_protocol::log::Records;
-use lockstep_protocol::machine::{Machine, Routed};
+use lockstep_protocol::machine::{Machine, Routed, VirtualHost};
 use lockstep_protocol::message::Span;
 use lockstep_protocol::peer::{Frame, Head, Status};
 use lockstep_protocol::{BASE_VERSION, ChannelId, ConnectionId, GroupId, Incarnation, Name, NodeId};
@@ -204,6 +204,11 @@ impl Replica {
         let (sender, answer) = oneshot::channel();
         self.actors().applier.send(ToApplier::Inspect(Box::new(move |machine| drop(sender.send(read(machine))))));
         answer.await.ok()
+    }
+
+    /// A clone of the virtual host, as [`Self::inspect`] sees it.
+    pub async fn host(&self) -> Option<VirtualHost> {
+        self.inspect(|machine| machine.host().cloned()).await.flatten()
     }
 
     /// The messages in these blocks of an applied entry, unless they have been collected. It may wait for the disk.
