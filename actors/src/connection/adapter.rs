@@ -51,7 +51,10 @@ pub(super) trait Adapter: Send + Sized {
     /// Writes the broker's close, or with no error its answer to the client's. With no close the broker just hangs up.
     fn put_close(error: Option<&Self::Error>, facts: &ConnectionFacts, out: &mut Vec<u8>);
     /// Discards input after the broker's close. Returns whether the client has answered it, so that the socket may go.
-    fn skip_to_close(input: &mut &[u8], out: &mut Vec<u8>) -> bool;
+    fn skip_to_close(input: &mut &[u8], _out: &mut Vec<u8>) -> bool {
+        *input = &[];
+        false
+    }
 }
 
 /// A protocol from its header until the client has said who it is and which virtual host it wants.

@@ -221,11 +221,6 @@ impl Adapter for Mqtt {
             put_failure(out, connect.version, connect.is_acknowledged, client_bytes_max(facts), failure);
         }
     }
-
-    fn skip_to_close(input: &mut &[u8], _: &mut Vec<u8>) -> bool {
-        *input = &[];
-        false
-    }
 }
 
 /// The largest packet that the client takes.

@@ -196,11 +196,6 @@ impl Adapter for Stomp {
         }
         frame.finish(fault.text.as_bytes());
     }
-
-    fn skip_to_close(input: &mut &[u8], _: &mut Vec<u8>) -> bool {
-        *input = &[];
-        false
-    }
 }
 
 impl Stomp {
