@@ -34,11 +34,11 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn is_applicant(&self) -> bool {
+    fn is_applicant(&self) -> bool {
         self.members.all.is_empty()
     }
 
-    pub fn is_removed(&self) -> bool {
+    fn is_removed(&self) -> bool {
         !self.is_applicant() && !self.members.all.contains_key(&self.id)
     }
 

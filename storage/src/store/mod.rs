@@ -191,7 +191,7 @@ impl Store {
     }
 }
 
-fn save(disk: &dyn Disk, directory: &std::path::Path, manifest: &Manifest) -> Result<()> {
+fn save(disk: &dyn Disk, directory: &Path, manifest: &Manifest) -> Result<()> {
     // The names of new files must be durable before a manifest that needs them can be.
     disk.sync_directory(directory).at(directory)?;
     small_file::replace(disk, &directory.join(MANIFEST), manifest)

@@ -3,10 +3,9 @@
 use crate::shared::content::parse;
 use bytes::Bytes;
 use lockstep_protocol::limits::TRANSACTION_BYTES_MAX;
-use lockstep_protocol::log::Append;
 use lockstep_protocol::log::{
-    ChannelCommand, Command, Record, Records, Sender, Serial, put_command, put_copy, put_publish, put_routed_publish,
-    put_sender, put_transaction,
+    Append, ChannelCommand, Command, Record, Records, Sender, Serial, put_command, put_copy, put_publish,
+    put_routed_publish, put_sender, put_transaction,
 };
 use lockstep_protocol::message::{Message, Property};
 use lockstep_protocol::{Cause, Name};

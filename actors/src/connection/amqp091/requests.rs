@@ -7,8 +7,7 @@ use lockstep_protocol::log::{
     Attachment, Binding, CopyDefinition, Destination, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition, Quota,
     Selector, Taking,
 };
-use lockstep_protocol::message::Value;
-use lockstep_protocol::message::{REPLY_QUEUE, Table};
+use lockstep_protocol::message::{REPLY_QUEUE, Table, Value};
 use lockstep_protocol::reading::Reading;
 use lockstep_protocol::wire::amqp091::Method;
 use lockstep_protocol::{Cause, Fault, Name};
