@@ -1,4 +1,5 @@
-//! A node's data directory: for each Raft group, a log in rolling redb segments behind a journal, and checkpoints of its machine.
+//! A node's data directory: for each Raft group, a log in rolling redb segments behind a journal, and checkpoints
+//! of its machine.
 //!
 //! What an append has synced must survive a crash, or else be reported as damage. Every call may block on the disk.
 

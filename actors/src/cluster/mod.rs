@@ -1,6 +1,6 @@
 //! This node among the others: its peer connections, its membership, and the requests that it forwards.
 //!
-//! The replication supervisor runs the tasks that are defined here.
+//! The replication supervisor runs the tasks that are defined here, except that the root runs the one for events.
 
 pub(crate) mod balancer;
 pub(crate) mod events;

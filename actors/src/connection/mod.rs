@@ -1,6 +1,7 @@
 //! Clients' connections: the listener, one driver, and an adapter for each protocol.
 //!
-//! The port chooses the adapter, and on AMQP's the protocol header does. A new protocol needs a codec, an [`adapter::Adapter`], and a line here.
+//! The port chooses the adapter, and on AMQP's the protocol header does. A new protocol needs a codec, an
+//! [`adapter::Adapter`], and a line here.
 
 mod adapter;
 mod admission;

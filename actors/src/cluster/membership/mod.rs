@@ -1,4 +1,4 @@
-//! This node's membership of its cluster: joining, keeping its profile up to date, balancing and draining.
+//! This node's membership of its cluster: joining, keeping its profile up to date, and draining.
 //!
 //! The list of members that a node knows is only ever replaced by one of a later revision.
 

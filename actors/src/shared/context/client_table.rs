@@ -1,4 +1,4 @@
-//! This node's AMQP connections, and how many connections and channels each user and virtual host has in the cluster.
+//! This node's connections, and how many connections and channels each user and virtual host has in the cluster.
 //!
 //! Connecting writes nothing to any log. Nodes tell each other their counts instead, so clients that arrive at several
 //! nodes in the same moment can pass a limit together.

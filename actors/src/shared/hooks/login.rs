@@ -3,7 +3,7 @@
 use super::hook_queue::Item;
 use std::net::SocketAddr;
 
-/// An attempt to log in, over AMQP or HTTP.
+/// An attempt to log in, over any of the clients' protocols or HTTP.
 ///
 /// If your hook leaves it undecided, it goes to the next plugin, and at last to the broker's own users.
 pub struct Login {
@@ -44,7 +44,7 @@ impl Login {
         self.verdict = Some(Ok(()));
     }
 
-    /// Turns the client away. The reason is logged, and an AMQP client is told it.
+    /// Turns the client away. The reason is logged, and the client is told it if its protocol has room for that.
     pub fn refuse(&mut self, reason: impl Into<String>) {
         self.verdict = Some(Err(reason.into()));
     }

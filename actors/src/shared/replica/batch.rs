@@ -28,7 +28,7 @@ pub(crate) enum Order {
     #[default]
     Operator,
     DeadLetters,
-    /// Behind nothing. This is for credit, which is never deferred.
+    /// Behind nothing. This is for what is never deferred, such as credit, a scan's matches and an empty batch.
     Free,
     /// Behind all other records. This is for a batch that has only guards.
     BehindAll,

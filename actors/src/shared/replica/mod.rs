@@ -297,7 +297,7 @@ impl Replica {
         });
     }
 
-    /// Closes every connection with 320, and takes no more. The first reason stands.
+    /// Closes every connection as forced, and takes no more. The first reason stands.
     pub fn dismiss_clients(&self, reason: &str) {
         let count = self.clients.lock().connections.len();
         if count > 0 && self.is_serving() {
