@@ -28,7 +28,7 @@ pub(crate) enum Order {
     #[default]
     Operator,
     DeadLetters,
-    /// Behind nothing. This is for credit, which is never deferred.
+    /// Behind nothing. This is for what is never deferred, such as credit, a scan's matches and an empty batch.
     Free,
     /// Behind all other records. This is for a batch that has only guards.
     BehindAll,
@@ -52,6 +52,12 @@ impl Batch {
 
     pub fn of_records(records: Vec<u8>) -> Self {
         Self { parts: vec![records], ..Self::default() }
+    }
+
+    /// Records that count against the budget that publishers share.
+    pub fn charged(records: Vec<u8>, publishes: &Budget) -> Self {
+        let permits = vec![publishes.take(records.len())];
+        Self { permits, ..Self::of_records(records) }
     }
 
     pub fn of_all<C: Into<Command>>(commands: impl IntoIterator<Item = C>) -> Self {

@@ -21,7 +21,7 @@ use crate::shared::mailboxes::{Inbox, ToChannel};
 use bytes::Bytes;
 use cache::Cache;
 use lockstep_protocol::log::Records;
-use lockstep_protocol::machine::{Machine, Routed};
+use lockstep_protocol::machine::{Machine, Routed, VirtualHost};
 use lockstep_protocol::message::Span;
 use lockstep_protocol::peer::{Frame, Head, Status};
 use lockstep_protocol::{BASE_VERSION, ChannelId, ConnectionId, GroupId, Incarnation, Name, NodeId};
@@ -206,6 +206,11 @@ impl Replica {
         answer.await.ok()
     }
 
+    /// A clone of the virtual host, as [`Self::inspect`] sees it.
+    pub async fn host(&self) -> Option<VirtualHost> {
+        self.inspect(|machine| machine.host().cloned()).await.flatten()
+    }
+
     /// The messages in these blocks of an applied entry, unless they have been collected. It may wait for the disk.
     pub fn load_bodies(&self, span: Span) -> Result<Option<Bodies>, Error> {
         match self.cache.bodies(span) {
@@ -292,7 +297,7 @@ impl Replica {
         });
     }
 
-    /// Closes every connection with 320, and takes no more. The first reason stands.
+    /// Closes every connection as forced, and takes no more. The first reason stands.
     pub fn dismiss_clients(&self, reason: &str) {
         let count = self.clients.lock().connections.len();
         if count > 0 && self.is_serving() {
