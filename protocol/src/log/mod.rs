@@ -58,7 +58,7 @@ impl Entry {
 }
 
 /// The command of a housekeeping proposal.
-pub fn housekeeping_in(proposal: &[u8]) -> Option<GroupCommand> {
+fn housekeeping_in(proposal: &[u8]) -> Option<GroupCommand> {
     let (Origin { number: Origin::UNNUMBERED, .. }, mut records) = Origin::parse(proposal).ok()? else { return None };
     if let Ok(Record::Command(Command::Group(command))) = records.next()? { Some(command) } else { None }
 }

@@ -288,10 +288,6 @@ impl<'a> Value<'a> {
         (self.code == UUID).then_some(self.data)
     }
 
-    pub fn is_symbol(self) -> bool {
-        self.code & !WIDE == SYMBOL
-    }
-
     /// A string or a symbol.
     #[inline]
     pub fn as_text(self) -> Option<&'a [u8]> {

@@ -18,7 +18,6 @@ pub struct Reason(pub u8);
 
 impl Reason {
     pub const SUCCESS: Self = Self(0);
-    pub const DISCONNECT_WITH_WILL: Self = Self(0x04);
     pub const NO_SUBSCRIPTION_EXISTED: Self = Self(0x11);
     pub const UNSPECIFIED: Self = Self(0x80);
     pub const MALFORMED: Self = Self(0x81);
