@@ -42,12 +42,22 @@ impl VirtualHost {
         self.topology.refuse_plugin_exchange(outlet, "a dead-letter exchange")?;
         let owner = definition.exclusive.then_some(asker);
         self.topology.note(Change::QueueDeclared(name.clone()));
-        self.queues.add(|id| {
-            let settings = self.topology.settings_for(id, &name, &definition);
-            Queue::new(name.clone(), definition, owner, settings, step.now)
-        });
+        self.add_queue(name.clone(), definition, owner, step.now);
         step.cost += self.topology.cost_of_settings();
         Ok(Answer::Queue { name, messages: 0, consumers: 0 })
+    }
+
+    pub(super) fn add_queue(
+        &mut self,
+        name: Name,
+        definition: QueueDefinition,
+        owner: Option<Owner>,
+        now: LogTime,
+    ) -> QueueId {
+        self.queues.add(|id| {
+            let settings = self.topology.settings_for(id, &name, &definition);
+            Queue::new(name, definition, owner, settings, now)
+        })
     }
 
     pub(super) fn check_queue(&mut self, asker: Owner, name: &Name, now: LogTime) -> Result<Answer, Fault> {

@@ -6,7 +6,7 @@
 use super::{Caller, VirtualHost};
 use crate::log::{ChannelCommand, Command, Destination, HostCommand, QueueDefinition, Record, Records};
 use crate::machine::Step;
-use crate::machine::queue::{Arrival, Offer, Queue};
+use crate::machine::queue::{Arrival, Offer};
 use crate::machine::topology::Route;
 use crate::message::MessageRef;
 use crate::{LogTime, Name};
@@ -66,11 +66,8 @@ impl VirtualHost {
 
     pub(in crate::machine) fn adopt_orphan(&mut self, message: MessageRef) {
         let id = self.queues.id_of(SALVAGE_QUEUE.as_bytes()).unwrap_or_else(|| {
-            let (name, definition) = (SALVAGE_QUEUE.into(), QueueDefinition { durable: true, ..Default::default() });
-            self.queues.add(|id| {
-                let settings = self.topology.settings_for(id, &name, &definition);
-                Queue::new(name, definition, None, settings, LogTime::NEVER)
-            })
+            let definition = QueueDefinition { durable: true, ..Default::default() };
+            self.add_queue(SALVAGE_QUEUE.into(), definition, None, LogTime::NEVER)
         });
         let arrival = Arrival::plain(message, message.len);
         if let Some(queue) = self.queues.change(id) {

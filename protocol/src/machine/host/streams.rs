@@ -4,7 +4,6 @@ use super::{Caller, VirtualHost};
 use crate::checkpoint::Target;
 use crate::command::{Advance, Chunk, QueueDefinition, StreamCommand, StreamUpkeep, StreamUse};
 use crate::log::{Append, Record, Records, Rewrite};
-use crate::machine::queue::Queue;
 use crate::machine::step::Step;
 use crate::machine::stream::{Retention, Stream};
 use crate::machine::{Answer, Effect, Notice};
@@ -98,7 +97,7 @@ impl VirtualHost {
         match command {
             StreamUpkeep::Compacted { stream, compaction } => {
                 if let Some(it) = self.stream_mut(stream) {
-                    it.end_compaction(compaction.clone());
+                    it.end_compaction(compaction);
                 }
             }
             StreamUpkeep::Restore { stream, next, offsets, sequences } => {
@@ -241,11 +240,8 @@ impl VirtualHost {
     fn stream_or_new(&mut self, name: &[u8]) -> Option<QueueId> {
         let id = self.queues.id_of(name).unwrap_or_else(|| {
             let arguments = Table::default().with_string("x-queue-type", "stream");
-            let (name, definition) = (name.into(), QueueDefinition { durable: true, arguments, ..Default::default() });
-            self.queues.add(|id| {
-                let settings = self.topology.settings_for(id, &name, &definition);
-                Queue::new(name, definition, None, settings, LogTime::NEVER)
-            })
+            let definition = QueueDefinition { durable: true, arguments, ..Default::default() };
+            self.add_queue(name.into(), definition, None, LogTime::NEVER)
         });
         self.stream(id).map(|_| id)
     }
