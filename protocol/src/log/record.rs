@@ -380,8 +380,7 @@ pub fn put_routed_publish(out: &mut Vec<u8>, mandatory: bool, queues: &[Name], s
 }
 
 pub fn put_own(out: &mut Vec<u8>, message: &Message) {
-    out.push(OWN);
-    put_long_with(out, |out| message.write(out));
+    put_record(out, OWN, |out| message.write(out));
 }
 
 pub fn put_copy(out: &mut Vec<u8>, serial: Serial, message: &Message) {

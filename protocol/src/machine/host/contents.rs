@@ -3,7 +3,7 @@
 use super::VirtualHost;
 use crate::log::{Command, Enqueue, HostCommand, MessageStatus, Record, RestoreBatch};
 use crate::machine::collections::merge;
-use crate::machine::queue::{Contents, Offer, Placed, Queue, in_log_order, until};
+use crate::machine::queue::{Contents, Offer, Placed, Queue, in_log_order, time_left, until};
 use crate::machine::step::Step;
 use crate::message::{MessageRef, Reason};
 use crate::topic::TOPIC_EXCHANGE;
@@ -29,9 +29,8 @@ impl VirtualHost {
             reason => Some(self.queues.named(&death.queue).filter(is_shared)?.placed_letter(message, reason, now)),
         }));
         unordered.extend(self.retained.messages().map(|it| {
-            let time_left = if it.expires == LogTime::NEVER { u64::MAX } else { it.expires.0.saturating_sub(now.0) };
             let status = MessageStatus::in_queue(TOPIC_EXCHANGE.as_bytes());
-            (it.message, MessageStatus { is_exchange: true, time_left, ..status })
+            (it.message, MessageStatus { is_exchange: true, time_left: time_left(it.expires, now), ..status })
         }));
         let delayed = in_log_order(self.topology.delayed().iter(), |(.., message)| *message);
         runs.push(Box::new(delayed.map(move |(name, due, message)| in_exchange(name, due, message))));

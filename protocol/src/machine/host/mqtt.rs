@@ -11,7 +11,7 @@ use crate::machine::step::Step;
 use crate::machine::{Answer, Effect};
 use crate::message::{MessageRef, Reason, Table};
 use crate::topic::{self, TOPIC_EXCHANGE, is_shared, key_of, pattern_of, queue_of, session_queue};
-use crate::{Cause, ChannelKey, ConnectionId, Fault, LogTime, Name, NodeId};
+use crate::{Cause, ChannelKey, Fault, LogTime, Name};
 
 /// The work of sending a session's will, or of ending it.
 const ENDING_WORK: u64 = 32;
@@ -220,8 +220,7 @@ impl VirtualHost {
     }
 
     fn unbind_subscription(&mut self, client: &Name, filter: &[u8], step: &mut Step) {
-        let broker = Owner { node: NodeId(0), connection: ConnectionId::OPERATOR };
-        let _ = self.topology.unbind(&self.queues, broker, binding_of(client, filter));
+        let _ = self.topology.unbind(&self.queues, Owner::OPERATOR, binding_of(client, filter));
         if is_shared(filter)
             && let Some(id) = self.queues.id_of(&queue_of(client, filter))
             && self.topology.bindings_to(&Target::Queue(id)).next().is_none()

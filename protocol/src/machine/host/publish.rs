@@ -5,12 +5,12 @@ use crate::command::StreamCommand;
 use crate::limits::{ROUTING_STEPS_MAX, TRANSACTION_COPIES_MAX};
 use crate::log::ChannelCommand::{Mqtt, Settle, Withdraw};
 use crate::log::{ChannelCommand, Command, DeadLetter, Enqueue, Publish, Record, Records};
-use crate::machine::queue::{Offer, Queue};
+use crate::machine::queue::{Offer, Queue, no_queue};
 use crate::machine::step::Step;
 use crate::machine::topology::{Route, no_route};
 use crate::machine::{Answer, Effect};
 use crate::message::{Fate, Reason};
-use crate::{Cause, Fault, Name, QueueId};
+use crate::{Cause, Fault, QueueId};
 use bytes::Bytes;
 use std::collections::BTreeMap;
 
@@ -138,8 +138,7 @@ impl VirtualHost {
 
     /// The queues into which an operator moves a message.
     fn destinations(&self, enqueue: &Enqueue) -> Result<Vec<QueueId>, Fault> {
-        let missing = |name| Cause::NotFound.because(format!("no queue '{}'", Name::from(name)));
-        enqueue.placements.map(|it| self.queues.id_of(it.queue).ok_or_else(|| missing(it.queue))).collect()
+        enqueue.placements.map(|it| self.queues.id_of(it.queue).ok_or_else(|| no_queue(it.queue))).collect()
     }
 
     pub(super) fn commit(&mut self, caller: Caller, records: Records, step: &mut Step) -> Result<(), Fault> {

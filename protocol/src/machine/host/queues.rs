@@ -9,7 +9,7 @@ use crate::machine::step::{Step, wire_count};
 use crate::machine::topology::UNBINDING_COST;
 use crate::machine::{Answer, Change, Effect, Effects};
 use crate::topic::client_of;
-use crate::{Cause, ConnectionId, Fault, Incarnation, LogTime, Name, NodeId, QueueId};
+use crate::{Cause, Fault, Incarnation, LogTime, Name, NodeId, QueueId};
 use std::sync::Arc;
 
 /// The work of checking a queue's arguments.
@@ -142,8 +142,6 @@ impl VirtualHost {
     }
 
     pub(super) fn apply_definition(&mut self, definition: Definition, step: &mut Step) -> Result<(), Fault> {
-        // No node has this id, so the operator owns no exclusive queue.
-        let operator = Owner { node: NodeId(0), connection: ConnectionId::OPERATOR };
         match definition {
             Definition::Policy { kind, name, policy } => {
                 self.topology.set_policy(&mut self.queues, (kind, name), policy, step)
@@ -154,12 +152,12 @@ impl VirtualHost {
             Definition::Queue { name, definition } => {
                 // A queue with a generated name can be exported like any other.
                 let generated = name.starts_with(b"amq.gen-");
-                self.declare_queue(operator, name, definition, generated, step).map(drop)
+                self.declare_queue(Owner::OPERATOR, name, definition, generated, step).map(drop)
             }
-            Definition::Binding(binding) => self.bind(operator, binding, step).map(drop),
+            Definition::Binding(binding) => self.bind(Owner::OPERATOR, binding, step).map(drop),
             #[cfg(feature = "next-version")]
             Definition::ResetVolume(name) => {
-                let id = self.queues.accessible(operator, &name)?;
+                let id = self.queues.accessible(Owner::OPERATOR, &name)?;
                 if let Some(queue) = self.queues.get_mut(id) {
                     queue.volume = 0;
                 }

@@ -4,6 +4,7 @@ use super::{Caller, VirtualHost};
 use crate::checkpoint::Target;
 use crate::command::{Advance, Chunk, QueueDefinition, StreamCommand, StreamUpkeep, StreamUse};
 use crate::log::{Append, Record, Records, Rewrite};
+use crate::machine::queue::no_queue;
 use crate::machine::step::Step;
 use crate::machine::stream::{Retention, Stream};
 use crate::machine::{Answer, Effect, Notice};
@@ -56,13 +57,10 @@ impl VirtualHost {
     }
 
     fn find_stream(&mut self, name: &[u8]) -> Result<(QueueId, &mut Stream), Fault> {
-        let id = self.queues.id_of(name);
-        let missing = if id.is_some() { Cause::PreconditionFailed } else { Cause::NotFound };
-        let found = id.and_then(|id| Some((id, self.queues.get_mut(id)?.stream_mut()?)));
-        found.ok_or_else(|| match (missing, Name::from(name)) {
-            (Cause::NotFound, name) => missing.because(format!("no queue '{name}'")),
-            (_, name) => missing.because(format!("queue '{name}' is not a stream")),
-        })
+        let id = self.queues.id_of(name).ok_or_else(|| no_queue(name))?;
+        let not_a_stream =
+            || Cause::PreconditionFailed.because(format!("queue '{}' is not a stream", Name::from(name)));
+        Ok((id, self.stream_mut(id).ok_or_else(not_a_stream)?))
     }
 
     fn stream_mut(&mut self, id: QueueId) -> Option<&mut Stream> {

@@ -4,7 +4,7 @@ use super::VirtualHost;
 use crate::limits::{LISTED_BINDING_BYTES_MAX, LISTED_BINDINGS_MAX};
 use crate::log::{Binding, Destination, QueueDefinition, QueueDescription};
 use crate::machine::Answer;
-use crate::machine::queue::Owner;
+use crate::machine::queue::{Owner, no_queue};
 use crate::machine::step::Step;
 use crate::message::is_reply_address;
 use crate::{Cause, Fault, Name};
@@ -47,8 +47,7 @@ impl VirtualHost {
             let definition = QueueDefinition { exclusive: true, auto_delete: true, ..Default::default() };
             QueueDescription { definition, kind: "rabbit_volatile_queue".into(), messages: 0, consumers: 1 }
         } else {
-            let queue =
-                self.queues.named(&name).ok_or_else(|| Cause::NotFound.because(format!("no queue '{name}'")))?;
+            let queue = self.queues.named(&name).ok_or_else(|| no_queue(&name))?;
             let (definition, totals) = (queue.definition().clone(), queue.totals());
             QueueDescription {
                 kind: definition.kind().into(),

@@ -36,6 +36,11 @@ pub struct Owner {
     pub connection: ConnectionId,
 }
 
+impl Owner {
+    /// No node has this id, so the operator owns no exclusive queue.
+    pub const OPERATOR: Self = Self { node: NodeId(0), connection: ConnectionId::OPERATOR };
+}
+
 impl Queues {
     pub fn len(&self) -> usize {
         self.ids.len()
@@ -113,7 +118,7 @@ impl Queues {
 
     /// The queue of this name, unless it is exclusive to another connection.
     pub fn accessible(&self, asker: Owner, name: &Name) -> Result<QueueId, Fault> {
-        let id = self.id_of(name).ok_or_else(|| Cause::NotFound.because(format!("no queue '{name}'")))?;
+        let id = self.id_of(name).ok_or_else(|| no_queue(name))?;
         match self.get(id).and_then(Queue::owner) {
             Some(owner) if owner != asker => Err(locked(name)),
             _ => Ok(id),
@@ -279,6 +284,10 @@ impl Queue {
         let stream = queue.is_stream().then(Box::default);
         Self { name, definition: queue, stream, settings, owner, consumers, last_used: now, ..Self::default() }
     }
+}
+
+pub fn no_queue(name: &[u8]) -> Fault {
+    Cause::NotFound.because(format!("no queue '{}'", Name::from(name)))
 }
 
 fn locked(name: &Name) -> Fault {

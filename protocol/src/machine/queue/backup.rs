@@ -26,10 +26,14 @@ pub fn until(due: LogTime, now: LogTime, (message, placement): Placed) -> Placed
     (message, MessageStatus { delay: due.0.saturating_sub(now.0), ..placement })
 }
 
+/// The rest of a TTL, as [`MessageStatus`] has it.
+pub fn time_left(expires: LogTime, now: LogTime) -> u64 {
+    if expires == LogTime::NEVER { u64::MAX } else { expires.0.saturating_sub(now.0) }
+}
+
 impl Queue {
     fn placed(&self, message: MessageRef, returns: u32, expires: LogTime, now: LogTime) -> Placed<'_> {
-        let time_left = if expires == LogTime::NEVER { u64::MAX } else { expires.0.saturating_sub(now.0) };
-        (message, MessageStatus { returns, time_left, ..MessageStatus::in_queue(&self.name) })
+        (message, MessageStatus { returns, time_left: time_left(expires, now), ..MessageStatus::in_queue(&self.name) })
     }
 
     /// A message that is held counts as released.

@@ -27,10 +27,10 @@ mod settings;
 mod settling;
 mod stream;
 
-pub use all::{Owner, Queues};
+pub use all::{Owner, Queues, no_queue};
 pub use arrival::{Arrival, Offer};
 pub use audit::{Holdings, first_miscount};
-pub use backup::{Contents, Placed, in_log_order, until};
+pub use backup::{Contents, Placed, in_log_order, time_left, until};
 pub use consumers::{Consumer, ConsumerKey};
 pub use delivery::{Deliveries, Held};
 pub use inspect::{Browsed, Holding, MessageState};

@@ -8,13 +8,13 @@ mod settle;
 
 use super::collections::{Shared, SharedSet};
 use super::dead_letters::DeadLetters;
-use super::queue::{Held, Holdings, Item, Queue, Queues, first_miscount};
+use super::queue::{Held, Holdings, Item, Queue, Queues, first_miscount, no_queue};
 use super::step::Step;
 use super::{Answer, Effect, Notice};
 use crate::checkpoint::HostRecord;
 use crate::ids::FeedId;
 use crate::log::Outcome;
-use crate::{Cause, ChannelKey, Fault, Name, NodeId, QueueId};
+use crate::{ChannelKey, Fault, Name, NodeId, QueueId};
 pub use channel::FeedEnd;
 use channel::{Channel, Pair};
 use std::collections::{BTreeMap, BTreeSet};
@@ -109,7 +109,7 @@ impl Sessions {
     pub fn check_reply_address(&self, name: Name) -> Result<Answer, Fault> {
         match &*name == crate::message::REPLY_QUEUE || self.reply_addresses.contains_key(&name) {
             true => Ok(Answer::Queue { name, messages: 0, consumers: 1 }),
-            false => Err(Cause::NotFound.because(format!("no queue '{name}'"))),
+            false => Err(no_queue(&name)),
         }
     }
 
