@@ -3,8 +3,7 @@
 //! Every protocol adapter, the HTTP API and the embedded handles speak these types and nothing else. A channel carries out
 //! its requests in order, and its events keep that order. They can be encoded, so the channel may be on another node.
 
-use crate::command::QueueDescription;
-use crate::command::{MqttCommand, SessionState, StreamState, StreamUse};
+use crate::command::{MqttCommand, QueueDescription, SessionState, StreamState, StreamUse};
 use crate::ids::FeedId;
 use crate::kinds::kinds;
 use crate::log::{Binding, Destination, ExchangeDefinition, FeedCommand, Outcome, QueueDefinition, Selector};

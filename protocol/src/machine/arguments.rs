@@ -1,7 +1,6 @@
 //! Checking the arguments of a declaration, and comparing them with an earlier one's.
 
-use crate::message::parse_age;
-use crate::message::{Table, Value};
+use crate::message::{Table, Value, parse_age};
 use crate::{Cause, Fault};
 use std::fmt::Display;
 

@@ -1,7 +1,6 @@
 //! What applying an entry asks the world to do.
 
-use crate::command::QueueDescription;
-use crate::command::{SessionState, StreamState};
+use crate::command::{QueueDescription, SessionState, StreamState};
 use crate::ids::FeedId;
 use crate::log::{AgedId, Binding, Serial};
 use crate::message::{Fate, MessageRef, Table};

@@ -18,8 +18,7 @@ mod streams;
 mod subscriptions;
 
 pub(super) use admission::Admission;
-pub use inspect::Subject;
-pub use inspect::Summary;
+pub use inspect::{Subject, Summary};
 pub use routing::{Hop, PluginExchange};
 pub use salvage::SALVAGE_QUEUE;
 pub use streams::{PARTITION_ORDER, SALVAGE_STREAM, StreamView};

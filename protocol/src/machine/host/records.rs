@@ -2,8 +2,7 @@
 
 use super::VirtualHost;
 use crate::LogTime;
-use crate::checkpoint::Detail;
-use crate::checkpoint::HostRecord;
+use crate::checkpoint::{Detail, HostRecord};
 use crate::machine::dead_letters::DeadLetters;
 use crate::machine::queue::{Owner, Queue};
 

@@ -3,8 +3,7 @@
 use super::Queue;
 use super::settings::Deduplication;
 use crate::LogTime;
-use crate::checkpoint::Detail;
-use crate::checkpoint::{DeduplicationRecord, chunks};
+use crate::checkpoint::{DeduplicationRecord, Detail, chunks};
 use crate::log::{AgedId, HostCommand, IdHash};
 use crate::machine::collections::{Keyed, SortedSet};
 use xxhash_rust::xxh3::xxh3_128;

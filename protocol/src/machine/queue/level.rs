@@ -1,7 +1,6 @@
 //! The ready messages of one priority, in order, and which of them expires first.
 
-use crate::checkpoint::ReadyRecord;
-use crate::checkpoint::stored_as;
+use crate::checkpoint::{ReadyRecord, stored_as};
 use crate::machine::collections::{SharedMap, SharedSet};
 use crate::message::{GroupKey, MessageRef};
 use crate::{LogTime, checkpoint};

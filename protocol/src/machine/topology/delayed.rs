@@ -1,8 +1,7 @@
 //! Messages that wait in an `x-delayed-message` exchange. A due one is parked, and routed like a dead letter.
 
 use super::Topology;
-use crate::checkpoint::Detail;
-use crate::checkpoint::{HostRecord, chunks};
+use crate::checkpoint::{Detail, HostRecord, chunks};
 use crate::log::Serial;
 use crate::machine::Step;
 use crate::machine::collections::{Keyed, Timed, Timetable};
