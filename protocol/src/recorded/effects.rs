@@ -23,8 +23,6 @@ fn describe(effect: &Effect) -> String {
             let events = joined(&fed.events, |event| match event {
                 FeedEvent::Message(message) => format!("{}-{}", message.index, message.offset),
                 FeedEvent::Removed(serials) => format!("removed {}", joined(serials, ToString::to_string)),
-                // Version 1 is recorded with this file too, and has no other event.
-                #[allow(unreachable_patterns)]
                 later => format!("{later:?}"),
             });
             format!("fed {} {} {events}", fed.queue, fed.first_number)
@@ -40,7 +38,6 @@ fn describe(effect: &Effect) -> String {
             format!("declined {} {publishing}", reply_code(fault.cause).0)
         }
         Effect::Closed => "closed".into(),
-        #[allow(unreachable_patterns)]
         later => format!("{later:?}"),
     }
 }
@@ -57,7 +54,6 @@ fn describe_answer(answer: &Answer) -> String {
         Answer::Attached { feed_id, acknowledged, last, .. } => format!("attached {feed_id} {acknowledged} {last:?}"),
         Answer::Unacknowledged(count) => format!("unacknowledged {count}"),
         Answer::Resumed(taken) => format!("resumed {taken:?}"),
-        #[allow(unreachable_patterns)]
         later => format!("{later:?}"),
     }
 }

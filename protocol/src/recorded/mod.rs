@@ -57,8 +57,7 @@ fn replay(recording: &[u8], version: u32) {
 
 #[test]
 fn every_recorded_log_gives_the_effects_and_the_states_that_it_gave_from_each_of_its_checkpoints() {
-    let hash = effects::hash_with_notices;
-    recording(&format!("version-{VERSION}.logs"), || record::logs(SEEDS.into_iter(), Machine::to_bytes, hash));
+    recording(&format!("version-{VERSION}.logs"), || record::logs(&SEEDS));
     for version in 1..=VERSION {
         replay(&std::fs::read(directory().join(format!("version-{version}.logs"))).unwrap(), version);
     }
