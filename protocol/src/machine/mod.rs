@@ -12,8 +12,9 @@ mod entry_times;
 mod incoming_feeds;
 mod stream;
 
-mod mqtt;
 mod queue;
+
+mod mqtt;
 mod session;
 mod topology;
 

@@ -76,7 +76,7 @@ struct Placements {
     placements: BTreeMap<GroupId, Placement>,
 }
 
-/// Returns records that restore the same state. They need not be those that the state would then be saved as.
+/// Gives `out` records that restore the same state. They need not be those that the state would then be saved as.
 pub(crate) fn read_checkpoint(bytes: Vec<u8>, mut out: impl FnMut(Record)) -> Result<(), Unreadable> {
     let Machine { version, position, time, configuration, proposers, state } = Machine::decode(&bytes)?;
     drop(bytes);

@@ -1,6 +1,4 @@
 //! A list that is cheap to clone: clones share its chunks, and a change copies only the chunk that it falls in.
-//!
-//! Where the chunks begin depends on their history, so nothing that the machine does may depend on it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

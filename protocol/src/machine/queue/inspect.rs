@@ -45,7 +45,7 @@ pub struct QueueInfo {
     pub stream: Option<StreamTotals>,
 }
 
-/// The message and consumer counts of all queues of a virtual host.
+/// The message and consumer counts of a queue, or of all queues of a virtual host.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
 pub struct Totals {
     pub ready: u64,
