@@ -4,7 +4,7 @@ use super::{Caller, VirtualHost};
 use crate::checkpoint::Target;
 use crate::command::{Advance, Chunk, QueueDefinition, StreamCommand, StreamUpkeep, StreamUse};
 use crate::log::{Append, Record, Records, Rewrite};
-use crate::machine::queue::Queue;
+use crate::machine::queue::no_queue;
 use crate::machine::step::Step;
 use crate::machine::stream::{Retention, Stream};
 use crate::machine::{Answer, Effect, Notice};
@@ -57,13 +57,10 @@ impl VirtualHost {
     }
 
     fn find_stream(&mut self, name: &[u8]) -> Result<(QueueId, &mut Stream), Fault> {
-        let id = self.queues.id_of(name);
-        let missing = if id.is_some() { Cause::PreconditionFailed } else { Cause::NotFound };
-        let found = id.and_then(|id| Some((id, self.queues.get_mut(id)?.stream_mut()?)));
-        found.ok_or_else(|| match (missing, Name::from(name)) {
-            (Cause::NotFound, name) => missing.because(format!("no queue '{name}'")),
-            (_, name) => missing.because(format!("queue '{name}' is not a stream")),
-        })
+        let id = self.queues.id_of(name).ok_or_else(|| no_queue(name))?;
+        let not_a_stream =
+            || Cause::PreconditionFailed.because(format!("queue '{}' is not a stream", Name::from(name)));
+        Ok((id, self.stream_mut(id).ok_or_else(not_a_stream)?))
     }
 
     fn stream_mut(&mut self, id: QueueId) -> Option<&mut Stream> {
@@ -98,7 +95,7 @@ impl VirtualHost {
         match command {
             StreamUpkeep::Compacted { stream, compaction } => {
                 if let Some(it) = self.stream_mut(stream) {
-                    it.end_compaction(compaction.clone());
+                    it.end_compaction(compaction);
                 }
             }
             StreamUpkeep::Restore { stream, next, offsets, sequences } => {
@@ -241,11 +238,8 @@ impl VirtualHost {
     fn stream_or_new(&mut self, name: &[u8]) -> Option<QueueId> {
         let id = self.queues.id_of(name).unwrap_or_else(|| {
             let arguments = Table::default().with_string("x-queue-type", "stream");
-            let (name, definition) = (name.into(), QueueDefinition { durable: true, arguments, ..Default::default() });
-            self.queues.add(|id| {
-                let settings = self.topology.settings_for(id, &name, &definition);
-                Queue::new(name, definition, None, settings, LogTime::NEVER)
-            })
+            let definition = QueueDefinition { durable: true, arguments, ..Default::default() };
+            self.add_queue(name.into(), definition, None, LogTime::NEVER)
         });
         self.stream(id).map(|_| id)
     }
