@@ -272,11 +272,13 @@ def test_a_backup_holds_retained_messages_and_a_sessions_backlog(
     cluster: list[Node], device: Devices, root: str, tmp_path: Path
 ) -> None:
     away = device().connect(cluster[0].mqtt, lasts=600)
+    publisher = device().connect(cluster[0].mqtt)
+    publisher.publish(f"{root}/state", "kept", retain=True)
+    away.subscribe(f"{root}/state")
+    assert away.bodies(1) == ["kept"]
     away.subscribe(f"{root}/work")
     away.leave()
-    publisher = device().connect(cluster[0].mqtt)
     publisher.publish(f"{root}/work", "waiting")
-    publisher.publish(f"{root}/state", "kept", retain=True)
     subprocess.run([BINARY, "backup", tmp_path / "all"], env={"LOCKSTEP_URL": f"http://{cluster[0].http}"}, check=True)
     with running(tmp_path, "") as [node]:
         subprocess.run([BINARY, "restore", tmp_path / "all"], env={"LOCKSTEP_URL": f"http://{node.http}"}, check=True)
@@ -285,6 +287,8 @@ def test_a_backup_holds_retained_messages_and_a_sessions_backlog(
         node.wait_until_ready()
         back = device(away.name).connect(node.mqtt, lasts=600)
         assert (back.was_present, back.bodies(1)) == (True, ["waiting"])
+        device().connect(node.mqtt).publish(f"{root}/work", "new")
+        assert back.bodies(1) == ["new"], "the retained message is not published again"
         back.subscribe(f"{root}/state")
         assert back.bodies(1) == ["kept"]
 

@@ -118,7 +118,15 @@ impl Dice<'_> {
     fn placement(&mut self) -> MessageStatus<'static> {
         let (queue, returns, is_exchange) = (self.word().as_bytes(), self.number() as u32, self.one_in(4));
         let (time_left, delay, is_released) = (self.number(), self.number(), self.one_in(4));
-        MessageStatus { queue, returns, time_left, delay, is_exchange, is_released }
+        MessageStatus {
+            queue,
+            returns,
+            time_left,
+            delay,
+            is_exchange,
+            is_released,
+            is_retained: is_exchange && is_released,
+        }
     }
 
     fn put_transaction(&mut self, out: &mut Vec<u8>, channel: ChannelId, known: &Known) {

@@ -112,12 +112,15 @@ pub struct MessageStatus<'a> {
     pub is_exchange: bool,
     /// Whether the message has been delivered, even if that is not among its returns.
     pub is_released: bool,
+    /// The exchange keeps the message for its MQTT topic, and has routed it already.
+    pub is_retained: bool,
 }
 
 impl<'a> MessageStatus<'a> {
     /// The status of a message that has just come to this queue.
     pub fn in_queue(queue: &'a [u8]) -> Self {
-        Self { queue, returns: 0, time_left: u64::MAX, delay: 0, is_exchange: false, is_released: false }
+        let [is_exchange, is_released, is_retained] = [false; 3];
+        Self { queue, returns: 0, time_left: u64::MAX, delay: 0, is_exchange, is_released, is_retained }
     }
 }
 
@@ -130,8 +133,8 @@ impl<'a> Iterator for MessageStatuses<'a> {
     fn next(&mut self) -> Option<MessageStatus<'a>> {
         let (queue, returns, time_left) = (self.0.short().ok()?, self.0.u32().ok()?, self.0.u64().ok()?);
         let (delay, flags) = (self.0.u64().ok()?, self.0.u8().ok()?);
-        let (is_exchange, is_released) = (flags & 1 != 0, flags & 2 != 0);
-        Some(MessageStatus { queue, returns, time_left, delay, is_exchange, is_released })
+        let [is_exchange, is_released, is_retained] = [1, 2, 4].map(|bit| flags & bit != 0);
+        Some(MessageStatus { queue, returns, time_left, delay, is_exchange, is_released, is_retained })
     }
 }
 
@@ -393,12 +396,13 @@ pub fn put_copy(out: &mut Vec<u8>, serial: Serial, message: &Message) {
 pub fn put_enqueue<'a>(out: &mut Vec<u8>, placements: impl Iterator<Item = MessageStatus<'a>>, stored: &[u8]) {
     put_record(out, ENQUEUE, |out| {
         put_long_with(out, |out| {
-            for MessageStatus { queue, returns, time_left, delay, is_exchange, is_released } in placements {
+            for MessageStatus { queue, returns, time_left, delay, is_exchange, is_released, is_retained } in placements
+            {
                 put_short(out, queue);
                 out.extend_from_slice(&returns.to_be_bytes());
                 out.extend_from_slice(&time_left.to_be_bytes());
                 out.extend_from_slice(&delay.to_be_bytes());
-                out.push(u8::from(is_exchange) | u8::from(is_released) << 1);
+                out.push(u8::from(is_exchange) | u8::from(is_released) << 1 | u8::from(is_retained) << 2);
             }
         });
         out.extend_from_slice(stored);

@@ -119,4 +119,6 @@ fn rabbitmqs_file_is_imported_however_it_was_saved_and_no_secret_is_shown() {
     }
     assert_eq!(printed(lockstep().args(["config", "check"]).arg(&output)), "The configuration is valid.\n");
     assert!(complaint(&mut import(text.as_bytes(), &[])).contains("--force"));
+    assert!(!printed(&mut import(b"listeners.tcp = none", &["--force"])).contains("Left out"));
+    assert_eq!(std::fs::read_to_string(&output).unwrap(), "amqp_addr = \"off\"\n");
 }

@@ -29,8 +29,8 @@ impl VirtualHost {
             reason => Some(self.queues.named(&death.queue).filter(is_shared)?.placed_letter(message, reason, now)),
         }));
         unordered.extend(self.retained.messages().map(|it| {
-            let status = MessageStatus::in_queue(TOPIC_EXCHANGE.as_bytes());
-            (it.message, MessageStatus { is_exchange: true, time_left: time_left(it.expires, now), ..status })
+            let (status, time_left) = (MessageStatus::in_queue(TOPIC_EXCHANGE.as_bytes()), time_left(it.expires, now));
+            (it.message, MessageStatus { is_exchange: true, is_retained: true, time_left, ..status })
         }));
         let delayed = in_log_order(self.topology.delayed().iter(), |(.., message)| *message);
         runs.push(Box::new(delayed.map(move |(name, due, message)| in_exchange(name, due, message))));
@@ -80,12 +80,12 @@ impl VirtualHost {
         for placement @ MessageStatus { queue: name, is_exchange, delay, .. } in enqueue.placements {
             step.enqueued(1);
             match self.queues.id_of(name).filter(|_| !is_exchange) {
-                None if is_exchange && self.topology.delay(name, now.plus(delay), offer.arrival.message) => {}
-                None if is_exchange && name == TOPIC_EXCHANGE.as_bytes() => {
+                None if placement.is_retained => {
                     let mut offer = offer;
                     offer.arrival.ttl = placement.time_left;
                     self.retained.offer(&offer, step);
                 }
+                None if is_exchange && self.topology.delay(name, now.plus(delay), offer.arrival.message) => {}
                 None => self.adopt_orphan(offer.arrival.message),
                 // The copy's source has answered, and decides what it holds.
                 Some(id) if self.queues.get(id).and_then(Queue::copy_owner).is_some() => {}

@@ -125,6 +125,7 @@ impl VirtualHost {
         if route.queues.is_empty() && publish.mandatory {
             return Err(Cause::NotFound.because(no_route(&publish.message)));
         }
+        self.retained.check_room(&publish.message, step)?;
         // The message has had its delay at the source.
         let offer = Offer::new(publish, step).undelayed(step.now);
         if let Some(full) = route.queues.iter().find(|id| self.refuses(&offer, **id, step)) {
@@ -132,6 +133,8 @@ impl VirtualHost {
             return Err(Cause::PreconditionFailed.because(format!("queue '{name}' is full")));
         }
         route.queues.iter().for_each(|id| self.queues.enqueue(*id, &offer, step));
+        self.retained.offer(&offer, step);
+        self.topology.add_to_histories(route, &offer.content, offer.arrival.message);
         self.unroutable += u64::from(route.queues.is_empty());
         self.confirm(caller, step);
         Ok(())

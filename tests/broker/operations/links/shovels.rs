@@ -171,3 +171,26 @@ async fn a_uri_without_a_virtual_host_leads_where_rabbitmqs_would_unless_the_fir
         eventually(path, async || look().await.filter(|(status, _)| *status == 200)).await;
     }
 }
+
+#[tokio::test]
+async fn what_it_brings_enters_an_exchanges_history_and_is_retained_if_it_asks() {
+    let node = ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    node.call("PUT", "exchanges/%2F/history", json!({ "type": "x-recent-history" })).await;
+    node.call("POST", "bindings/%2F/e/amq.topic/e/history", json!({ "routing_key": "#" })).await;
+    for queue in ["in", "early", "late"] {
+        channel.declare(queue).await;
+    }
+    node.call("POST", "bindings/%2F/e/history/q/early", json!({})).await;
+    let properties = json!({ "headers": { "x-mqtt-retain": true } });
+    let message =
+        json!({ "routing_key": "in", "properties": properties, "payload": "kept", "payload_encoding": "string" });
+    node.call("POST", "exchanges/%2F/amq.default/publish", message).await;
+    let shovel =
+        json!({ "src-uri": "amqp://", "src-queue": "in", "dest-uri": "amqp://", "dest-exchange": "amq.topic" });
+    node.set_link("shovel", "s", shovel).await;
+    node.holds("early", 1).await;
+    node.call("POST", "bindings/%2F/e/history/q/late", json!({})).await;
+    node.holds("late", 1).await;
+    assert_eq!(node.fetch("mqtt/retained").await[0]["topic"], "in");
+}
