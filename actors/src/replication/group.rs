@@ -188,6 +188,7 @@ impl Behaviour for Group {
 impl Drop for Group {
     fn drop(&mut self) {
         self.context.directory.update(|it| (it.stopped.remove(&self.id), it.failing_entries.remove(&self.id)));
+        self.context.events.set_listening(self.id, false);
     }
 }
 

@@ -195,11 +195,6 @@ impl Adapter for Amqp10 {
     fn put_close(failure: Option<&Failure>, _: &ConnectionFacts, out: &mut Vec<u8>) {
         put_frame(out, 0, Descriptor::Close, |fields| _ = fields.maybe(failure, Writer::failure));
     }
-
-    fn skip_to_close(input: &mut &[u8], _: &mut Vec<u8>) -> bool {
-        *input = &[];
-        false
-    }
 }
 
 fn container_id(facts: &ConnectionFacts) -> &[u8] {

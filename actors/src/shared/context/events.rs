@@ -74,12 +74,19 @@ impl Context {
     /// Publishes an event that has the headers of a connection.
     pub fn publish_connection_event(&self, key: &str, facts: &ConnectionFacts, more: impl FnOnce(Table) -> Table) {
         self.publish_event(&facts.virtual_host, key, |headers| {
+            let protocol = match facts.protocol {
+                Protocol::Amqp091 => "{0,9,1}",
+                Protocol::Amqp10 { .. } => "{1,0}",
+                Protocol::Stream { .. } => "stream",
+                Protocol::Mqtt(_) => "MQTT",
+                Protocol::Stomp { .. } => "STOMP",
+            };
             let texts: [(_, Name); 5] = [
                 ("node", self.settings.name.as_str().into()),
                 ("host", facts.local.ip().to_string().into()),
                 ("peer_host", facts.remote.ip().to_string().into()),
                 ("auth_mechanism", facts.mechanism.clone()),
-                ("protocol", if facts.protocol == Protocol::Amqp091 { "{0,9,1}" } else { "{1,0}" }.into()),
+                ("protocol", protocol.into()),
             ];
             let headers = texts.into_iter().fold(headers, |all, (name, text)| all.with_string(name, &*text));
             let headers = headers.with_integer("port", facts.local.port().into()).with_bool("ssl", facts.tls.is_some());
