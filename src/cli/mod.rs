@@ -13,7 +13,7 @@ use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use std::io::{ErrorKind, Write};
 use std::{ffi::OsString, process::ExitCode};
 
-/// A replicated message broker for AMQP 0-9-1 and 1.0 clients.
+/// A replicated message broker for the clients of AMQP, streams, MQTT and STOMP.
 #[derive(Parser)]
 #[command(name = "lockstep", version)]
 struct Arguments {
@@ -41,7 +41,7 @@ enum Command {
     ///
     /// It is for group 0, without which no node answers. For a virtual host, use `cluster set-aside`.
     SetAside(repair::SetAsideOptions),
-    /// Measure the rate and latency of any AMQP 0-9-1 broker
+    /// Measure the rate and latency of any broker, over AMQP 0-9-1 or the stream protocol
     Perf(perf::PerfOptions),
     /// Print a script with which a shell completes this command
     Completions { shell: clap_complete::Shell },

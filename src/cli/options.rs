@@ -167,10 +167,10 @@ pub(super) struct TlsOptions {
     /// Where the HTTP API listens over TLS
     #[arg(long, env = "LOCKSTEP_HTTPS_ADDR", value_name = "HOST:PORT", value_parser = address)]
     pub https_addr: Option<String>,
-    /// Use TLS between the members
+    /// Have the members check each other's certificates, as well as the secret
     #[arg(long, env = "LOCKSTEP_PEER_TLS", value_parser = BoolishValueParser::new())]
     peer_tls: bool,
-    /// Refuse AMQP clients that have no certificate
+    /// Refuse messaging clients that come over TLS with no certificate
     #[arg(long, env = "LOCKSTEP_TLS_REQUIRE_CLIENT_CERT", value_parser = BoolishValueParser::new())]
     tls_require_client_cert: bool,
     /// What of a client's certificate names its user
