@@ -127,7 +127,7 @@ impl Repairer {
 }
 
 async fn restore(operator: Operator, backup: Arc<[Vec<u8>]>, pause: Duration) -> Option<()> {
-    let group = operator.metadata().await.group_of(&HOST.into())?;
+    let group = operator.metadata().await.group_of(HOST.as_bytes())?;
     let definition = QueueDefinition { durable: true, ..Default::default() };
     operator.define(group, &[Definition::Queue { name: "restored".into(), definition }]).await;
     let mut import = operator.import(group, Epoch(Default::default())).await.ok()?;
@@ -167,7 +167,7 @@ fn spawn<F: Future<Output = Option<()>> + Send + 'static>(
 }
 
 fn group_at(world: &World, host: usize) -> Option<GroupId> {
-    world.inspect_group(host, GroupId::METADATA, |machine| machine.metadata()?.group_of(&HOST.into()))?
+    world.inspect_group(host, GroupId::METADATA, |machine| machine.metadata()?.group_of(HOST.as_bytes()))?
 }
 
 fn count(world: &World, host: usize, group: GroupId, queue: &'static str) -> Option<usize> {
