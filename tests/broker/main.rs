@@ -7,6 +7,7 @@ mod consumers;
 mod damage;
 mod dead_letters;
 mod embedded;
+mod manual;
 mod messaging;
 mod operations;
 #[allow(dead_code, reason = "each test binary uses a part of it")]
