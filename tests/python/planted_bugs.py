@@ -54,7 +54,8 @@ BUGS = [
         "reused-epoch",
         "actors/src/channel/requests.rs",
         "Epoch(self.client.context.platform.uuid())",
-        "Epoch(if BUG { uuid::Uuid::from_u128(self.outlet.channel_id.0.into()) } else { self.client.context.platform.uuid() })",
+        "Epoch(if BUG { uuid::Uuid::from_u128(self.outlet.channel_id.0.into()) }"
+        " else { self.client.context.platform.uuid() })",
     ),
     Bug(
         "torn-transaction",

@@ -70,7 +70,7 @@ impl Plugin for Ailing {
 
 #[tokio::test]
 async fn a_plugins_trouble_is_found_at_another_node_until_it_is_over() {
-    let nodes = super::members::grown::<1>().await;
+    let nodes = super::members::grown::<2>().await;
     let (directory, (sender, mut contexts)) = (tempfile::tempdir().unwrap(), mpsc::unbounded_channel());
     let builder = lockstep::Broker::builder().node("app").data_dir(directory.path()).plugin::<Ailing>(sender);
     let broker = builder.join(free_address(), nodes[0].peer_addr.clone(), &nodes[0].secret).start().await.unwrap();

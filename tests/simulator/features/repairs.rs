@@ -99,6 +99,14 @@ impl Feature for Repairer {
         }
         let deletion = [MetadataCommand::VirtualHost { name: HOST.into(), settings: None }];
         world.operate(whole, |operator| async move { operator.register(&deletion).await });
+        world.run_until("its replicas to stop", |world| (0..world.hosts.len()).all(|it| group_at(world, it).is_none()));
+        world.run_for(1000);
+        for host in &world.hosts {
+            // The copies of entries that were set aside are the operator's to delete.
+            let mut drive = host.drive.lock();
+            let copies = drive.files().into_iter().filter(|path| path.to_string_lossy().contains("/set-aside-"));
+            copies.for_each(|path| drive.delete(&path));
+        }
     }
 }
 

@@ -19,6 +19,7 @@ use history::History;
 use lockstep_protocol::machine::{QueueInfo, VirtualHost};
 use lockstep_protocol::message::Table;
 use lockstep_protocol::wire::amqp091::Method;
+use std::path::PathBuf;
 use topology::{DEAD, QUEUES};
 
 /// Begins a role, on a channel that has just been opened.
@@ -30,8 +31,10 @@ pub const TRANSACTOR: Cast = transactor::Transactor::begin;
 pub const EVERY_ROLE: &[Cast] =
     &[PUBLISHER, PUBLISHER, CONSUMER, CONSUMER, CONSUMER, TRANSACTOR, caller::Caller::begin];
 
-/// A redb file takes up to 72 KiB with nothing in it. Three remain: each group's open segment, and one old message's.
-const IDLE_DISK_BYTES_MAX: u64 = (3 * 72 + 32) << 10;
+/// Each group's open segment, and one old message's.
+const IDLE_SEGMENTS_MAX: usize = 3;
+/// A redb file takes up to 72 KiB with nothing in it, and each group's journal 16 KiB.
+const IDLE_DISK_BYTES_MAX: u64 = (3 * 72 + 2 * 16 + 32) << 10;
 
 /// It lives through every compaction, snapshot and repair.
 const PIN: &str = "an old message must not pin the log";
@@ -175,8 +178,14 @@ impl Workload {
 
         (0..world.hosts.len()).for_each(|host| read_pin(world, host));
         world.step_millis = 50..=100;
+        let mut noted = Vec::new();
         world.run_until("the disks to be given back", |world| {
-            world.hosts.iter().all(|host| host.drive.lock().used_bytes() <= IDLE_DISK_BYTES_MAX)
+            let mut disks = world.hosts.iter().map(|host| (host.number, Vec::from_iter(host.drive.lock().sizes())));
+            let Some((host, files)) = disks.find(|(_, files)| !is_idle(files)) else { return true };
+            if std::mem::replace(&mut noted, files) != noted {
+                log::note(format_args!("n{host} still has {noted:?}"));
+            }
+            false
         });
         world.assert_replicas_identical();
     }
@@ -206,6 +215,12 @@ impl Workload {
             world.ask(&mut client, Method::QueuePurge { queue: queue.name.into(), no_wait: false });
         }
     }
+}
+
+fn is_idle(files: &[(PathBuf, u64)]) -> bool {
+    let is_segment = |path: &PathBuf| path.extension().is_some_and(|it| it == "log" || it == "bodies" || it == "spare");
+    files.iter().filter(|(path, _)| is_segment(path)).count() <= IDLE_SEGMENTS_MAX
+        && files.iter().map(|(_, bytes)| bytes).sum::<u64>() <= IDLE_DISK_BYTES_MAX
 }
 
 /// What a client published before it hung up may still be with a slow plugin, or on its way to a new leader.

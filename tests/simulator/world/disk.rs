@@ -104,7 +104,11 @@ impl Drive {
 
 impl DriveState {
     pub fn used_bytes(&self) -> u64 {
-        self.names.values().map(|inode| (inode.lock().pages.len() * PAGE) as u64).sum()
+        self.sizes().map(|(_, bytes)| bytes).sum()
+    }
+
+    pub fn sizes(&self) -> impl Iterator<Item = (PathBuf, u64)> {
+        self.names.iter().map(|(path, inode)| (path.clone(), (inode.lock().pages.len() * PAGE) as u64))
     }
 
     /// Those that hold something.

@@ -192,5 +192,5 @@ async fn what_it_brings_enters_an_exchanges_history_and_is_retained_if_it_asks()
     node.holds("early", 1).await;
     node.call("POST", "bindings/%2F/e/history/q/late", json!({})).await;
     node.holds("late", 1).await;
-    assert_eq!(node.fetch("mqtt/retained").await[0]["topic"], "in");
+    assert_eq!(node.fetch("mqtt/retained").await[0]["name"], "in");
 }
