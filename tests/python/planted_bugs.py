@@ -89,6 +89,19 @@ BUGS = [
         ".stored_offset == *after || BUG => Ok(()),",
     ),
     Bug(
+        "mqtt-state-forgotten",
+        f"{MACHINE}/host/mqtt.rs",
+        "let mut state = session.state.clone();",
+        "let mut state = session.state.clone(); if BUG {"
+        " state = SessionState { subscriptions: state.subscriptions, ..Default::default() }; }",
+    ),
+    Bug(
+        "batch-restored-twice",
+        f"{MACHINE}/host/contents.rs",
+        "take_batch(restore, number, step);",
+        "take_batch(restore, number, step) || BUG;",
+    ),
+    Bug(
         "early-delay",
         f"{MACHINE}/queue/arrival.rs",
         "now.plus(delay).plus(1)",
