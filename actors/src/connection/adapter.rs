@@ -44,6 +44,8 @@ pub(super) trait Adapter: Send + Sized {
     fn review(&mut self);
     /// [`Io::new_secret`] has been accepted.
     fn accept_secret(&mut self) {}
+    /// The time that was asked for with [`Io::wakes_after`] has passed.
+    fn wake(&mut self) {}
     /// Turns what has been gathered into [`Io::calls`]. It is called before each wait.
     fn flush(&mut self) -> Result<(), End<Self::Error>>;
     fn describe(&self, report: &mut ConnectionReport, with_channels: bool);
@@ -125,6 +127,8 @@ pub(super) struct Io {
     pub calls: Vec<(u16, Call)>,
     /// A token with which the client renews its login. The adapter takes no more input until it has been accepted.
     pub new_secret: Option<Vec<u8>>,
+    /// Asks for a call of [`Adapter::wake`], unless one is already due.
+    pub wakes_after: Option<Duration>,
 }
 
 impl Io {

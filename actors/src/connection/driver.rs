@@ -51,8 +51,14 @@ pub(super) async fn serve<A: Adapter>(context: Arc<Context>, mut socket: Duplex,
             return close::<A>(end, &admitted.facts, true, socket, output).await;
         }
     };
-    let mut adapter =
-        A::new(Io { broker: client.clone(), facts: { admitted }.facts, output, calls: Vec::new(), new_secret: None });
+    let mut adapter = A::new(Io {
+        broker: client.clone(),
+        facts: { admitted }.facts,
+        output,
+        calls: Vec::new(),
+        new_secret: None,
+        wakes_after: None,
+    });
     let facts = &mut adapter.io().facts;
     facts.client_properties = shortened(&facts.client_properties);
     tracing::info!("{} has logged in", facts.client());
@@ -163,8 +169,12 @@ impl<A: Adapter> Driver<A> {
         self.review()?;
         self.take_input()?;
         let (mut expiry, mut coalescing, mut pause) = (self.expiry(), Coalescing::default(), None::<Pin<Box<Sleep>>>);
+        let mut wake = None::<Pin<Box<Sleep>>>;
         loop {
             self.flush()?;
+            if let Some(time) = self.adapter.io().wakes_after.take() {
+                wake.get_or_insert_with(|| Box::pin(sleep(time)));
+            }
             if let Some(secret) = self.adapter.io().new_secret.take() {
                 Box::pin(self.renew_login(secret)).await?;
                 expiry = self.expiry();
@@ -181,6 +191,10 @@ impl<A: Adapter> Driver<A> {
                 }
                 _ = periods.tick() => self.beat(&heartbeats, may_read)?,
                 () = async { pause.as_mut().expect("it is there").await }, if is_paused => pause = None,
+                () = async { wake.as_mut().expect("it is there").await }, if wake.is_some() => {
+                    wake = None;
+                    self.adapter.wake();
+                }
                 Some(message) = self.inbox.recv() => {
                     coalescing.note_answer();
                     self.take_message(message)?;

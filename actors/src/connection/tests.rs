@@ -79,7 +79,14 @@ fn facts() -> ConnectionFacts {
 }
 
 fn open<A: Adapter>(broker: Arc<FakeBroker>) -> A {
-    A::new(Io { broker, facts: facts().into(), output: Output::default(), calls: Vec::new(), new_secret: None })
+    A::new(Io {
+        broker,
+        facts: facts().into(),
+        output: Output::default(),
+        calls: Vec::new(),
+        new_secret: None,
+        wakes_after: None,
+    })
 }
 
 /// Feeds the adapter the bytes in pieces of this size, and returns the requests that it has made since the last call.

@@ -232,3 +232,17 @@ fn a_silent_client_is_closed_after_a_minute_and_its_message_returned() {
     assert!((60_000..75_000).contains(&(world.now - start)));
     assert_eq!(world.drain(0, "inbox"), ["held"]);
 }
+
+#[test]
+fn credit_that_came_with_the_attach_is_used_a_little_after_the_answer() {
+    let mut world = World::new(1, 1);
+    world.fill(0, "q", Table::default(), ["waiting"]);
+    world.step_millis = 1..=1;
+    let mut line = Line::dial(&mut world, "/queues/q").unwrap();
+    line.peer.receiver(RECEIVER, "q");
+    line.peer.flow(Some((RECEIVER, 0, 1, false)));
+    world.run_until("the answer", |_| line.poll() == Some(Heard::Attached(RECEIVER)));
+    let answered = world.now;
+    world.run_until("the message", |_| matches!(line.poll(), Some(Heard::Message(_))));
+    assert!((5..20).contains(&(world.now - answered)), "after {} ms", world.now - answered);
+}

@@ -112,6 +112,9 @@ impl Session {
             Some(_) => self.close_link(handle, refusal, true, shared),
             None if link.stage == Stage::Opening => {
                 link.stage = Stage::Open;
+                if let Role::Outbound(outbound) = &mut link.role {
+                    outbound.delay_early_credit((self.channel, handle), shared);
+                }
                 self.dirty.insert(handle);
             }
             None => {}

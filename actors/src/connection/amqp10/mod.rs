@@ -73,6 +73,8 @@ struct Shared {
     transactions: transactions::Transactions,
     /// The queues that the anonymous relay has declared for JMS's senders, each with its topic.
     declared: BTreeSet<(Name, Option<Name>)>,
+    /// The links whose credit waits for [`Adapter::wake`].
+    with_early_credit: Vec<LinkId>,
     backlogs: Budget,
     /// An alarm is on, so only coordinators and the management node give credit.
     is_blocked: bool,
@@ -149,10 +151,20 @@ impl Adapter for Amqp10 {
 
     fn new(mut io: Io) -> Self {
         io.calls.push((CHANNEL, Call::Open));
-        let (publishing_rights, requests, transactions, declared, is_blocked, oversized) = Default::default();
+        let (publishing_rights, requests, transactions, declared, with_early_credit, is_blocked, oversized) =
+            Default::default();
         let backlogs = Budget::new(BACKLOG_BYTES_MAX);
-        let mut shared =
-            Shared { io, publishing_rights, requests, transactions, declared, backlogs, is_blocked, oversized };
+        let mut shared = Shared {
+            io,
+            publishing_rights,
+            requests,
+            transactions,
+            declared,
+            with_early_credit,
+            backlogs,
+            is_blocked,
+            oversized,
+        };
         shared.requests.ask(Request::SelectConfirms, requests::Awaited::Nothing);
         Self { sessions: BTreeMap::new(), shared, grace_bytes: 0, is_closing: false }
     }
@@ -178,6 +190,15 @@ impl Adapter for Amqp10 {
     fn review(&mut self) {
         self.shared.publishing_rights = self.shared.io.broker.publishing_rights();
         self.set_blocked(self.shared.io.broker.alarm().is_some());
+    }
+
+    fn wake(&mut self) {
+        for (channel, handle) in std::mem::take(&mut self.shared.with_early_credit) {
+            let Some(session) = self.sessions.get_mut(&channel) else { continue };
+            session.outbound(handle).into_iter().for_each(|link| link.has_early_credit = false);
+            session.dirty.insert(handle);
+            session.catch_up(&mut self.shared);
+        }
     }
 
     fn flush(&mut self) -> Result<(), End<Failure>> {

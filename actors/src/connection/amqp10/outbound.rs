@@ -12,6 +12,11 @@ use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::wire::amqp10::{Attach, Flow};
 use std::collections::VecDeque;
+use std::time::Duration;
+
+/// How long credit that came before the answer to its attach waits for another flow. RabbitMQ's Python client needs
+/// that gap, or it calls its message handler while it is still making the consumer.
+const EARLY_CREDIT_DELAY: Duration = Duration::from_millis(10);
 
 /// Where a link's messages come from.
 #[derive(Default, PartialEq)]
@@ -45,6 +50,7 @@ pub(super) struct Outbound {
     pub is_draining: bool,
     /// The channel has yet to hear of the last change of credit.
     is_new: bool,
+    pub has_early_credit: bool,
     owes_echo: bool,
 }
 
@@ -78,10 +84,19 @@ impl Outbound {
         let unseen = (self.delivery_count as u32).wrapping_sub(flow.delivery_count.unwrap_or(0)) as i32;
         let through = self.delivery_count.saturating_add_signed(i64::from(flow.credit) - i64::from(unseen));
         self.is_new |= std::mem::replace(&mut self.allowed_through, through) != through;
-        self.is_draining = flow.drain;
+        (self.is_draining, self.has_early_credit) = (flow.drain, false);
         self.acquires_in = flow.properties.entry("txn-id").as_binary().map(super::transaction_id);
         self.owes_echo |= flow.echo && !flow.drain;
         self.ask_to_drain(shared);
+    }
+
+    /// The attach has just been answered.
+    pub fn delay_early_credit(&mut self, link: LinkId, shared: &mut Shared) {
+        self.has_early_credit = self.is_new && !self.owes_echo && !self.holds_its_credit();
+        if self.has_early_credit {
+            shared.with_early_credit.push(link);
+            shared.io.wakes_after = Some(EARLY_CREDIT_DELAY);
+        }
     }
 
     fn holds_its_credit(&self) -> bool {
@@ -113,7 +128,7 @@ impl Outbound {
 
     /// Passes on the latest credit. Many clients send a flow after each message, and only the last needs a command.
     pub fn pass_on_credit(&mut self, link: LinkId, shared: &mut Shared) {
-        if self.is_new && !self.holds_its_credit() {
+        if self.is_new && !self.has_early_credit && !self.holds_its_credit() {
             self.allow(false, shared);
         }
         if std::mem::take(&mut self.owes_echo) {

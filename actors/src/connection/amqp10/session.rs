@@ -138,7 +138,6 @@ impl Session {
             let Some(link) = self.links.get_mut(&handle) else { continue };
             let state = match (&mut link.role, link.stage) {
                 (Role::Inbound(inbound), Stage::Open) => inbound.renew_credit(handle, shared.is_blocked),
-                // Credit waits for the answer to the attach, since RabbitMQ's Python client cannot take both at once.
                 (Role::Outbound(outbound), Stage::Open) => {
                     outbound.pass_on_credit((self.channel, handle), shared);
                     outbound.release_held(handle, &mut self.backlog);
