@@ -1,6 +1,7 @@
 """The load of `cargo bench -- cpu-scripts` through pika: `load.py URI QUEUE COUNT SIZE WINDOW`."""
 
 import sys
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import pika
@@ -46,6 +47,7 @@ def consume(uri: str, queue: str, count: int, window: int) -> None:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "BlockingConnection is deprecated")
     uri, queue = sys.argv[1:3]
     count, size, window = map(int, sys.argv[3:])
     with ProcessPoolExecutor(1) as pool:
