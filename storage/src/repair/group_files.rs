@@ -6,6 +6,7 @@ use crate::journal;
 use crate::manifest::{MANIFEST, Manifest, Part, file_number};
 use crate::mark::{MARK, Mark};
 use crate::{Bodies, Disk, Error, Result, checkpoint, small_file};
+use lockstep_protocol::Position;
 use lockstep_protocol::log::Entry;
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::message::Span;
@@ -66,8 +67,11 @@ impl<'a> GroupFiles<'a> {
         let is_here = |part: Part| files.segments.iter().any(|(_, _, path)| path.ends_with(part.name()));
         files.is_end_unknown =
             mark.is_none() && !manifest.as_ref().is_some_and(|it| it.open_part().is_none_or(is_here));
-        let known = [mark.map(|it| it.reached.index), manifest.map(|it| it.base_index()), files.indexes().pop()];
+        let reached = mark.map(|it| it.reached).filter(|it| *it != Position::UNKNOWN);
+        let known = [reached.map(|it| it.index), manifest.map(|it| it.base_index()), files.indexes().pop()];
         files.last_index = known.into_iter().flatten().max().unwrap_or(0);
+        // Such a replica was still catching up after it had lost its log.
+        files.is_end_unknown |= mark.is_some() && reached.is_none() && files.last_index > 0;
         Ok(files)
     }
 

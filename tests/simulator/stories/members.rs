@@ -244,3 +244,24 @@ fn a_recovery_loses_nothing_whenever_its_nodes_lose_power_and_then_leaves_no_old
         assert_eq!(world.drain(away, "q"), numbered(0..20));
     }
 }
+
+#[test]
+fn a_virtual_host_that_is_recovered_from_a_replica_with_a_lost_log_serves() {
+    let mut world = World::new(3, 70);
+    let [asked, emptied] = world.roles();
+    world.fill(asked, "q", plain(), numbered(0..200));
+    world.hosts[emptied].kill();
+    world.hosts[emptied].drive.lock().delete(DATA_DIR.as_ref());
+    world.heal();
+    let status = world.find("its replica to open", |world| world.status(emptied));
+    assert!(!status.is_serving);
+    world.isolate(emptied);
+    let node = world.id_of(&world.placements(asked).unwrap(), emptied).unwrap();
+    world.operate(asked, move |operator| async move {
+        operator.register(&[MetadataCommand::Recover { group: GROUP, node }]).await
+    });
+    world.run_until("the old group to stop", |world| world.status(asked).is_none());
+    world.heal();
+    world.fill(emptied, "new", plain(), ["after"]);
+    assert_eq!(world.drain(asked, "new"), ["after"]);
+}
