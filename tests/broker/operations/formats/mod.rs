@@ -8,13 +8,13 @@ mod recording;
 mod types;
 mod upgrades;
 
-use super::{printed, ready_node};
+use super::{column, printed, ready_node};
 use crate::client::{Shorthand, numbered};
 use crate::eventually;
 use crate::process::{Node, files_under};
 use crate::start_up::complaint;
 use content::{assert_still_shows, assert_works_as_it_did};
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -69,8 +69,28 @@ impl Node {
     }
 }
 
+/// A message's id is its place in the log.
+fn remove_ids(queue: &mut Value) {
+    let messages = queue.get_mut("messages").and_then(Value::as_array_mut).into_iter().flatten();
+    messages.for_each(|message| _ = message.as_object_mut().unwrap().remove("id"));
+}
+
+async fn wait_for_mirrors(node: &Node) {
+    eventually("the links", async || {
+        (column(&node.fetch("links").await, "state") == json!(vec!["running"; 4])).then_some(())
+    })
+    .await;
+    for host in content::HOSTS.map(content::escaped) {
+        let path = format!("queues/{host}/copy");
+        eventually("the mirror", async || (node.fetch(&path).await["messages"] == 2).then_some(())).await;
+    }
+}
+
 /// Asks the last of the nodes, which in a cluster was the furthest behind.
 async fn assert_opens_whole(nodes: &mut [Node], then: &Value) {
+    let then = &mut then.clone();
+    // A day after the recording, a mirror makes its copy afresh.
+    content::HOSTS.map(content::escaped).iter().for_each(|host| remove_ids(&mut then[host]["copy"]));
     nodes.iter_mut().for_each(content_of_2::listen_for_mqtt);
     // The second start is from a checkpoint of the present version.
     for _ in 0..2 {
@@ -79,6 +99,7 @@ async fn assert_opens_whole(nodes: &mut [Node], then: &Value) {
             node.ready().await;
         }
         let asked = nodes.last().unwrap();
+        wait_for_mirrors(asked).await;
         assert_still_shows(&shown(asked).await, then, "");
         asked.all_agree("plain").await;
     }
@@ -160,13 +181,9 @@ async fn assert_is_restored_whole(recording: &str) {
     printed(node.cli(&["restore"]).arg(recorded[0].data_dir().join("backup")));
     printed(&mut node.cli(&["links", "resume", "--all"]));
     for host in content::HOSTS.map(content::escaped) {
-        // A message's id is its place in the log, which is new.
-        let queues = then[&host].as_object_mut().unwrap().values_mut();
-        let messages = queues.filter_map(|queue| queue.get_mut("messages")?.as_array_mut()).flatten();
-        messages.for_each(|message| _ = message.as_object_mut().unwrap().remove("id"));
-        let path = format!("queues/{host}/copy");
-        eventually("the mirror", async || (node.fetch(&path).await["messages"] == 2).then_some(())).await;
+        then[&host].as_object_mut().unwrap().values_mut().for_each(remove_ids);
     }
+    wait_for_mirrors(&node).await;
     // A session's record comes back only with its client, and tracing is not in a backup.
     if let Some(Value::Object(later)) = then.get_mut(SINCE_2) {
         later.retain(|key, _| key != "sessions" && key != "traced");
