@@ -241,7 +241,7 @@ fn credit_that_came_with_the_attach_is_used_a_little_after_the_answer() {
     let mut line = Line::dial(&mut world, "/queues/q").unwrap();
     line.peer.receiver(RECEIVER, "q");
     line.peer.flow(Some((RECEIVER, 0, 1, false)));
-    world.run_until("the answer", |_| line.poll() == Some(Heard::Attached(RECEIVER)));
+    world.run_until("the answer", |_| std::iter::from_fn(|| line.poll()).any(|it| it == Heard::Attached(RECEIVER)));
     let answered = world.now;
     world.run_until("the message", |_| matches!(line.poll(), Some(Heard::Message(_))));
     assert!((5..20).contains(&(world.now - answered)), "after {} ms", world.now - answered);
