@@ -240,7 +240,8 @@ fn credit_that_came_with_the_attach_is_used_a_little_after_the_answer() {
     world.step_millis = 1..=1;
     let mut line = Line::dial(&mut world, "/queues/q").unwrap();
     line.peer.receiver(RECEIVER, "q");
-    line.peer.flow(Some((RECEIVER, 0, 1, false)));
+    // Unlike the peer's usual flow, this one asks for no echo.
+    line.peer.put(Descriptor::Flow, |it| _ = it.uint(0).uint(10).uint(0).uint(10).uint(RECEIVER).uint(0).uint(1));
     world.run_until("the answer", |_| std::iter::from_fn(|| line.poll()).any(|it| it == Heard::Attached(RECEIVER)));
     let answered = world.now;
     world.run_until("the message", |_| matches!(line.poll(), Some(Heard::Message(_))));

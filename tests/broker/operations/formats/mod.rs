@@ -183,7 +183,6 @@ async fn assert_is_restored_whole(recording: &str) {
     for host in content::HOSTS.map(content::escaped) {
         then[&host].as_object_mut().unwrap().values_mut().for_each(remove_ids);
     }
-    wait_for_mirrors(&node).await;
     // A session's record comes back only with its client, and tracing is not in a backup.
     if let Some(Value::Object(later)) = then.get_mut(SINCE_2) {
         later.retain(|key, _| key != "sessions" && key != "traced");
