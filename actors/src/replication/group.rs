@@ -74,6 +74,7 @@ impl Group {
         let replica =
             Arc::new(Replica::new(&context.settings, incarnation, self.id, store, owner, self.supervisors.clone()));
         let Recovered { tail, log_start, machine, uncommitted, .. } = recovered;
+        self.forget_failing_entry(|index| set_aside.contains(&index));
         let log = raft::Log::new(replica.clone(), tail, log_start, uncommitted);
         let actors = Actors {
             raft: raft::start(parent, context.clone(), replica.clone(), log),
@@ -117,7 +118,15 @@ impl Group {
         self.context.last_error.update(|last| *last = Some(Arc::new(error)));
     }
 
+    /// The report of an entry that no longer fails would hide that of a later one.
+    fn forget_failing_entry(&self, is_passed: impl Fn(u64) -> bool) {
+        let is_kept = |group: &GroupId, index: &mut u64| *group != self.id || !is_passed(*index);
+        self.context.directory.update(|directory| directory.failing_entries.retain(is_kept));
+    }
+
     fn restart(&mut self, cause: &str) {
+        let applied = self.running.as_ref().map_or(0, |running| running.replica.status().applied);
+        self.forget_failing_entry(|index| index <= applied);
         if self.running.take().is_some_and(|running| running.since.elapsed() > 2 * RESTART_DELAY_MAX) {
             self.restart_delay = RESTART_DELAY;
         }

@@ -10,6 +10,7 @@ mod members;
 mod operators;
 mod plugins;
 mod recovery;
+mod repairs;
 mod resources;
 mod snapshots;
 mod time;

@@ -1,0 +1,107 @@
+//! Entries that are set aside, and virtual hosts that are recovered from one replica.
+
+use super::plain;
+use crate::client::{declare, numbered};
+use crate::world::{DATA_DIR, GROUP, World};
+use lockstep_protocol::READABLE_VERSION;
+use lockstep_protocol::log::MetadataCommand;
+
+fn failing_entry(world: &mut World, host: usize) -> Option<u64> {
+    let name = world.hosts[host].settings.name.clone();
+    let nodes = world.operate(host, |operator| async move { operator.nodes().await });
+    let (_, report) = nodes.into_iter().find(|(node, _)| *node == name)?;
+    report?.failing_entries.first().map(|(_, index)| *index)
+}
+
+#[test]
+fn an_entry_that_is_set_aside_is_no_longer_reported_by_a_replica_that_has_yet_to_reach_it() {
+    let mut world = World::new(3, 9);
+    for host in &mut world.hosts {
+        host.kill();
+        host.settings.machine_version = READABLE_VERSION;
+    }
+    world.heal();
+    world.run_until("the switch", |world| world.inspect(0, |machine| machine.version()) == Some(READABLE_VERSION));
+    let mut client = world.client(0);
+    client.send(declare("fails-to-apply", true, plain()));
+    client.poll();
+    let (host, index) = world.find("a failure", |world| (0..3).find_map(|it| Some((it, failing_entry(world, it)?))));
+    world.operate(host, move |operator| async move {
+        operator.register(&[MetadataCommand::SetAside { group: GROUP, index }]).await
+    });
+    world.isolate(host);
+    world.run_for(10_000);
+    assert!(world.status(host).unwrap().applied < index);
+    assert_eq!(failing_entry(&mut world, host), None);
+    world.heal();
+    world.fill(host, "q", plain(), ["after"]);
+    assert_eq!(world.drain(host, "q"), ["after"]);
+}
+
+#[test]
+fn an_entry_that_is_set_aside_on_every_replica_is_passed_over_alike() {
+    let mut world = World::new(3, 8);
+    world.fill(0, "q", plain(), ["before"]);
+    world.wait_for_checkpoint();
+    let mut client = world.confirming_client(0);
+    client.publish("", "q", "poison");
+    world.hear_confirm(&mut client, 1);
+    let index = world.status(0).unwrap().applied;
+    world.fill(1, "q", plain(), ["after"]);
+    world.run_for(300);
+    for host in &mut world.hosts {
+        host.kill();
+        let set_aside = |index| lockstep_storage::set_aside(&host.mount(), DATA_DIR.as_ref(), GROUP, index);
+        assert!(set_aside(2).unwrap_err().to_string().contains("has been applied"));
+        assert!(set_aside(index + 100).unwrap_err().to_string().contains("no such entry"));
+        assert!(set_aside(index).unwrap().data.ends_with(b"poison"));
+    }
+    world.heal();
+    assert_eq!(world.drain(2, "q"), ["before", "after"]);
+    world.wait_for_checkpoint();
+    world.assert_replicas_identical();
+}
+
+#[test]
+fn a_recovery_loses_nothing_whenever_its_nodes_lose_power_and_then_leaves_no_old_files() {
+    for steps_before_the_cut in 0..10 {
+        let mut world = World::new(3, 60 + steps_before_the_cut);
+        let [asked, survivor, away] = world.roles();
+        world.hosts[away].kill();
+        world.fill(survivor, "q", plain(), numbered(0..20));
+        let node = world.id_of(&world.placements(asked).unwrap(), survivor).unwrap();
+        world.operate(asked, move |operator| async move {
+            operator.register(&[MetadataCommand::Recover { group: GROUP, node }]).await
+        });
+        world.run_for(steps_before_the_cut * steps_before_the_cut * 5);
+        world.hosts.iter_mut().for_each(|host| host.cut_power());
+        world.heal();
+        let has_old_files = |world: &World, host: usize| {
+            world.hosts[host].drive.lock().files().iter().any(|it| it.starts_with("/data/group-1"))
+        };
+        world.run_until("the old replicas to go", |world| !(0..3).any(|host| has_old_files(world, host)));
+        world.hosts[survivor].kill();
+        assert_eq!(world.drain(away, "q"), numbered(0..20));
+    }
+}
+
+#[test]
+fn a_virtual_host_that_is_recovered_from_a_replica_with_a_lost_log_serves() {
+    let mut world = World::new(3, 70);
+    let [asked, emptied] = world.roles();
+    world.fill(asked, "q", plain(), numbered(0..200));
+    world.hosts[emptied].kill();
+    world.hosts[emptied].drive.lock().delete(DATA_DIR.as_ref());
+    world.heal();
+    let status = world.find("its replica to open", |world| world.status(emptied));
+    assert!(!status.is_serving);
+    world.isolate(emptied);
+    let node = world.id_of(&world.placements(asked).unwrap(), emptied).unwrap();
+    world.operate(asked, move |operator| async move {
+        operator.register(&[MetadataCommand::Recover { group: GROUP, node }]).await
+    });
+    world.run_until("the old group to stop", |world| world.status(asked).is_none());
+    world.heal();
+    world.fill(emptied, "new", plain(), ["after"]);
+    assert_eq!(world.drain(asked, "new"), ["after"]);
+}
