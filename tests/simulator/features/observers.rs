@@ -60,7 +60,7 @@ impl Feature for Observer {
     }
 
     fn judge(self: Box<Self>, world: &mut World) {
-        let host = world.hosts.iter().position(|host| !host.is_damaged).unwrap();
+        let host = world.whole_host();
         world.delete_queues(host, &QUEUES);
         let mut client = world.client(host);
         world.ask(&mut client, Method::ExchangeDelete { exchange: CHAIN[3].into(), if_unused: false, no_wait: false });
