@@ -102,9 +102,13 @@ fn findings(group: &Salvaged, is_survivor: bool) -> Vec<String> {
     if *was_elsewhere {
         return vec!["lost: all of its queues and messages, since this node had no replica of it".into()];
     }
-    let entries = lost_entries.iter().map(|range| {
-        let (first, last) = (range.start(), range.end());
-        format!("lost: log entries {first} to {last}, with whatever they published, declared or acked")
+    let entries = lost_entries.iter().map(|range| match (range.start(), range.end()) {
+        (first, last) if first == last => {
+            format!("lost: log entry {first}, with whatever it published, declared or acked")
+        }
+        (first, last) => {
+            format!("lost: log entries {first} to {last}, with whatever they published, declared or acked")
+        }
     });
     let lost = |(queue, count): (_, &u64)| format!("lost: {} of queue '{queue}'", crate::text::messages(*count));
     let mut lines: Vec<_> = entries.chain(lost_messages.iter().map(lost)).collect();
