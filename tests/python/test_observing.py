@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import pika
 import pytest
+import stomp
 from pika.adapters.blocking_connection import BlockingChannel
 from pika.exceptions import ChannelClosedByBroker
 
-from nodes import PATIENCE, Node, eventually, running
+from nodes import PATIENCE, Node, eventually, host_and_port, running
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +69,7 @@ def test_each_event_of_the_cluster_comes_once_and_only_to_a_user_who_may_monitor
         "permission.created": {"user": "ann", "vhost": "/", "read": ".*"},
         "policy.set": {"name": "p", "definition": {"max-length": 1}},
         "user.authentication.success": {"name": "ann"},
-        "connection.created": {"user": "ann", "node": "n3"},
+        "connection.created": {"user": "ann", "node": "n3", "protocol": "{0,9,1}"},
         "channel.created": {"user": "ann", "number": 1},
         "queue.created": {"name": "jobs", "durable": True, "user_who_performed_action": "ann"},
         "consumer.deleted": {"queue": "jobs"},
@@ -78,6 +79,17 @@ def test_each_event_of_the_cluster_comes_once_and_only_to_a_user_who_may_monitor
     for key, headers in expected.items():
         assert sum(key == found and headers.items() <= given.items() for found, given, _ in events) == 1, key
     assert "a secret" not in str(events)
+    listener.connection.close()
+
+
+def test_the_event_of_a_connection_names_its_protocol(nodes: list[Node]) -> None:
+    listener = open_channel(nodes[0])
+    queue = bound(listener, "amq.rabbitmq.event", "connection.created")
+    client = stomp.Connection12([host_and_port(nodes[1].stomp)], vhost="/")
+    client.connect("guest", "guest", wait=True)
+    events = listener.consume(queue, auto_ack=True, inactivity_timeout=PATIENCE)
+    assert next(it.headers for _, it, _ in events if it.headers["node"] == "n2")["protocol"] == "STOMP"
+    client.disconnect()
     listener.connection.close()
 
 
