@@ -61,8 +61,9 @@ fn status_of(call: &Call, node: NodeId, group: GroupId) -> Option<&Status> {
 /// Refuses with the rest of a sentence about the virtual host, unless nothing but a recovery would bring it back.
 fn check_is_lost(call: &Call, host: &Host) -> Result<(), String> {
     let (voters, members) = (replicas::voters(call, host.group), &call.metadata.placements.members.all);
-    let is_sound =
-        |node: &&NodeId| status_of(call, **node, host.group).is_some_and(|it| !it.configuration.voters.is_empty());
+    let can_vote = |status: &Status| !status.is_abstaining && !status.configuration.voters.is_empty();
+    let is_sound = |node: &&NodeId| status_of(call, **node, host.group).is_some_and(can_vote);
+    let is_recovering = call.metadata.predecessors.contains_key(&host.group);
     if 2 * voters.iter().filter(is_sound).count() > voters.len() {
         return Err("has a majority of its replicas running, so it needs no recovery".into());
     } else if failing_entry(call, host.group).is_some() {
@@ -71,7 +72,7 @@ fn check_is_lost(call: &Call, host: &Host) -> Result<(), String> {
     for &node in voters.iter().filter(|node| !is_sound(node)) {
         let name = call.api.operator.name_of(node);
         match call.report_of(node) {
-            Some(_) if call.metadata.predecessors.contains_key(&host.group) => {
+            Some(_) if is_recovering && status_of(call, node, host.group).is_none() => {
                 return Err(format!(
                     "is being recovered by node {name}; if its log shows that it cannot, stop that node"
                 ));

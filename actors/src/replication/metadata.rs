@@ -49,8 +49,9 @@ pub(super) fn founders(context: &Context, identity: &Identity, group: GroupId) -
 
 pub(super) async fn follow(context: Arc<Context>, supervisor: Address<Order>) {
     // The Raft groups that are known to exist need not wait for the metadata group's election.
-    let Identity { groups: mut running, forgotten, .. } = context.on_disk(DataDir::identity).await;
-    let mut has_forgotten = !forgotten.is_empty();
+    // A group of one does wait: its directory may be an old copy, and it would commit entries that its peers lack.
+    let Identity { groups, unshared, forgotten, .. } = context.on_disk(DataDir::identity).await;
+    let (mut running, mut has_forgotten) = (&groups - &unshared, !forgotten.is_empty());
     running.remove(&GroupId::METADATA);
     running.iter().for_each(|group| supervisor.send(Order::Start(Child::Group(*group))));
     let (mut is_done, mut next_copy) = (false, Instant::now());
@@ -105,13 +106,21 @@ async fn carry_out(
     let held = || placements.iter().filter(|(_, placement)| placement.holders.contains(&context.id));
     note_set_aside(context, metadata).await?;
     stop_superseded(context, metadata, running, supervisor).await;
+    let Identity { history_lost, forgotten, .. } = context.on_disk(DataDir::identity).await;
+    // This node may have shared the group in the time that it has forgotten, so its own state cannot be the last word.
+    let may_be_behind = |group| (history_lost || forgotten.contains(&group)) && placements[&group].holders.len() > 1;
+    let is_shared = metadata.placements.members.all.len() > 1;
+    let alone = held().filter(|(_, it)| is_shared && it.settled.iter().eq([&context.id])).map(|(group, _)| *group);
+    let unshared = alone.filter(|group| !may_be_behind(*group)).collect();
+    let noted = context.on_disk(|data_dir| data_dir.update_identity(|identity| identity.unshared = unshared)).await;
     let mut is_complete = true;
     for (&group, placement) in held().filter(|(group, _)| **group != GroupId::METADATA) {
-        if running.contains(&group) {
+        if running.contains(&group) || may_be_behind(group) && noted.is_err() {
             continue;
         }
         if let Some(earlier) = metadata.predecessors.get(&group)
             && placement.founders_for(context.id).is_some()
+            && !may_be_behind(group)
             && !recover(context, earlier.clone(), group, next_copy).await
         {
             is_complete = false;
@@ -142,10 +151,6 @@ async fn carry_out(
         membership::set_drained(context, true).await;
     }
     let adopted = membership::adopt(context, metadata.cluster, metadata.placements.members.clone()).await;
-    let is_shared = metadata.placements.members.all.len() > 1;
-    let unshared =
-        held().filter(|(_, it)| is_shared && it.settled.iter().eq([&context.id])).map(|(group, _)| *group).collect();
-    let noted = context.on_disk(|data_dir| data_dir.update_identity(|identity| identity.unshared = unshared)).await;
     for group in context.on_disk(DataDir::groups).await? {
         if !running.contains(&group) && why_gone(group).is_some() {
             supervisor.send(Order::Stop(Child::Group(group)));
@@ -178,7 +183,8 @@ async fn stop_superseded(
     supervisor: &Address<Order>,
 ) {
     let mut superseded = Vec::from_iter(metadata.predecessors.values().flatten().copied());
-    for old in superseded.iter().filter(|old| running.remove(old)) {
+    for old in &superseded {
+        running.remove(old);
         context.replica(*old).iter().for_each(|replica| replica.dismiss_clients(RECOVERED));
         supervisor.send(Order::Stop(Child::Group(*old)));
     }

@@ -62,6 +62,22 @@ async fn a_virtual_host_that_has_lost_its_majority_is_recovered_while_the_others
 }
 
 #[tokio::test]
+async fn a_virtual_host_whose_only_replica_was_on_an_emptied_disk_is_recovered_empty() {
+    let mut nodes = Node::cluster();
+    nodes[0].ready().await.run(&["vhosts", "add", "single", "--replicas", "1"]).await;
+    nodes[0].connect_to("single").await.create_channel().await.unwrap().declare("q").await;
+    let voters = nodes[0].voters_of("single").await;
+    let emptied = nodes.iter_mut().find(|node| voters[0] == node.name).unwrap();
+    emptied.kill();
+    std::fs::remove_dir_all(emptied.data_dir()).unwrap();
+    emptied.start();
+    let planned = async || Some(emptied.declines(&["cluster", "recover", "single"]));
+    eventually("a plan", async || planned().await.filter(|it| it.contains("begins empty"))).await;
+    assert_eq!(emptied.run(&["cluster", "recover", "single", "--yes"]).await, "Vhost 'single' serves again.\n");
+    assert_eq!(emptied.run_for_json(&["queues", "--vhost", "single"]).await, json!([]));
+}
+
+#[tokio::test]
 async fn an_entry_that_stops_every_replica_is_set_aside_by_one_command() {
     let mut nodes = Node::members();
     for node in &mut nodes {

@@ -94,6 +94,28 @@ fn a_virtual_host_that_was_lost_with_a_founders_disk_does_not_keep_it_from_servi
 }
 
 #[test]
+fn an_old_copy_from_when_a_replica_was_the_only_one_follows_the_later_replicas() {
+    let mut world = World::new(3, 10);
+    let keep = |world: &mut World, count: u8| {
+        let settings = Some(HostSettings { replicas: Some(count), ..HostSettings::default() });
+        world.register(0, &[MetadataCommand::VirtualHost { name: "/".into(), settings }]);
+        world.find("the move", |world| world.holders_if_settled(&[0, 1, 2]).filter(|it| it.len() as u8 == count))
+    };
+    world.fill(0, "q", plain(), ["before"]);
+    let only = keep(&mut world, 1)[0];
+    world.run_for(1000);
+    let copy = world.hosts[only].drive.lock().image();
+    keep(&mut world, 3);
+    world.fill(only, "q", plain(), ["after"]);
+    world.run_for(2500);
+    world.hosts[only].kill();
+    world.hosts[only].drive.lock().restore(copy);
+    world.heal();
+    assert_eq!(world.drain(only, "q"), ["before", "after"]);
+    world.assert_replicas_identical();
+}
+
+#[test]
 fn five_nodes_lose_one_for_good_and_return_to_three_replicas_unasked() {
     let mut world = grown(5, 5);
     let holders = world.settle_on(&[0, 1, 2, 3, 4]);

@@ -2,7 +2,7 @@
 
 use super::plain;
 use crate::client::{declare, numbered};
-use crate::world::{DATA_DIR, GROUP, World};
+use crate::world::{DATA_DIR, GROUP, SECOND_GROUP, World, log};
 use lockstep_protocol::READABLE_VERSION;
 use lockstep_protocol::log::MetadataCommand;
 
@@ -104,4 +104,33 @@ fn a_virtual_host_that_is_recovered_from_a_replica_with_a_lost_log_serves() {
     world.heal();
     world.fill(emptied, "new", plain(), ["after"]);
     assert_eq!(world.drain(asked, "new"), ["after"]);
+}
+
+#[test]
+fn a_node_that_is_set_back_to_before_a_recovery_does_not_found_the_new_group_again() {
+    let mut world = World::new(3, 71);
+    let [asked, survivor, away] = world.roles();
+    let recover = |world: &mut World, group, host| {
+        let node = world.id_of(&world.placements(asked).unwrap(), host).unwrap();
+        let command = [MetadataCommand::Recover { group, node }];
+        world.operate(asked, |operator| async move { operator.register(&command).await });
+    };
+    let status = |world: &World, host: usize| world.hosts[host].node()?.status(SECOND_GROUP);
+    world.fill(survivor, "q", plain(), ["before"]);
+    let copy = world.hosts[survivor].drive.lock().image();
+    world.fill(survivor, "other", plain(), [""]);
+    world.run_for(2500);
+    world.hosts[away].kill();
+    recover(&mut world, GROUP, survivor);
+    world
+        .run_until("a second voter", |world| status(world, asked).is_some_and(|it| it.configuration.voters.len() == 2));
+    world.fill(asked, "q", plain(), ["after"]);
+    world.hosts[survivor].kill();
+    world.hosts[survivor].drive.lock().restore(copy);
+    world.heal();
+    world.run_for(10_000);
+    assert_eq!(log::count("recovered group"), 1);
+    assert!(status(&world, survivor).unwrap().is_abstaining);
+    recover(&mut world, SECOND_GROUP, asked);
+    assert_eq!(world.drain(survivor, "q"), ["before", "after"]);
 }

@@ -26,7 +26,7 @@ impl World {
         self.find("the members to settle", |world| world.holders_if_settled(hosts))
     }
 
-    fn holders_if_settled(&self, hosts: &[usize]) -> Option<Vec<usize>> {
+    pub fn holders_if_settled(&self, hosts: &[usize]) -> Option<Vec<usize>> {
         let placements = self.placements(hosts[0])?;
         let is_full = |host: &usize| {
             let member = self.id_of(&placements, *host).map(|node| &placements.members.all[&node]);
