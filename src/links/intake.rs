@@ -39,9 +39,23 @@ fn deletion(exchange: Name) -> Method {
     Method::ExchangeDelete { exchange, if_unused: false, no_wait: false }
 }
 
-pub(super) fn queue_binding(plan: &Plan, exchange: Name, routing_key: Name) -> Method {
+fn queue_binding(plan: &Plan, exchange: Name, routing_key: Name) -> Method {
     let queue = plan.source.queue.name.clone();
     Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments: Table::default() }
+}
+
+/// Binds a shovel's queue to its exchange, or declares a federated exchange that the source lacks.
+pub(super) async fn prepare(plan: &Plan, client: &mut Client) -> Result<(), Failure> {
+    let method = match &plan.source.intake {
+        Some(Intake::Key { exchange, key }) => queue_binding(plan, exchange.clone(), key.clone()),
+        Some(Intake::Federated { exchange, kind, is_durable, arguments, .. })
+            if !client.finds(&declaration(exchange, kind, [true, false, false], Table::default())).await? =>
+        {
+            declaration(exchange, kind, [false, *is_durable, false], arguments.clone())
+        }
+        _ => return Ok(()),
+    };
+    client.call(&method).await.map(drop)
 }
 
 /// Rebinds the queue of a link whose plan has changed. The messages in the queue stay.
@@ -78,13 +92,7 @@ impl<'a> Binder<'a> {
         client: &mut Client,
         wanted: &Bindings,
     ) -> Result<Option<Self>, Failure> {
-        let Some(Intake::Federated { exchange, kind, is_durable, arguments, hops_max, .. }) = &plan.source.intake
-        else {
-            return Ok(None);
-        };
-        if !client.finds(&declaration(exchange, kind, [true, false, false], Table::default())).await? {
-            client.call(&declaration(exchange, kind, [false, *is_durable, false], arguments.clone())).await?;
-        }
+        let Some(Intake::Federated { exchange, hops_max, .. }) = &plan.source.intake else { return Ok(None) };
         let mut binder = Self { plan, exchange, hops_max: *hops_max, source, destination, bound: Bindings::new() };
         binder.bound = binder.for_upstream(wanted);
         let [internal, stand_in] = internal_exchanges(plan);

@@ -4,7 +4,7 @@ use super::ends::{At, Ending, Side, SideError, Site, unexpected};
 use super::intake::{self, Binder};
 use super::link::Link;
 use super::outlet::{Drain, Start};
-use super::plan::{Intake, Kind, Plan, Queue, Target, name_at_source};
+use super::plan::{Bindings, Kind, Plan, Queue, Target, name_at_source};
 use super::relay::Relay;
 use super::rewrite::Rewriter;
 use super::status::State;
@@ -42,8 +42,7 @@ impl Link {
         let waiting = declare_source(&plan, &mut source).await.at(Source)?;
         let (mut destination, site) = destination?;
         let bindings = self.jobs.borrow_and_update().as_ref().map(|job| job.bindings.clone()).unwrap_or_default();
-        let binder =
-            destination.beside(Binder::start(&plan, [&source_site, &site], &mut source, &bindings)).await.at(Source)?;
+        let binder = destination.beside(self.bind(&plan, [&source_site, &site], &mut source, &bindings)).await?;
         if let Target::Queue(queue) = &plan.target {
             source.beside(declare(queue, &mut destination)).await.at(Destination)?;
         }
@@ -62,6 +61,25 @@ impl Link {
         tracing::info!("{plan} is running, from {} to {}", source_site.uri, site.uri);
         let rewriter = Rewriter::new(&plan, &source_site, &site);
         Relay::new(self, [source, destination], start, rewriter, binder).run().await
+    }
+
+    /// Binds as the feed's reader, which fences off earlier sessions: one's late deletion would take the new bindings.
+    async fn bind<'a>(
+        &self,
+        plan: &'a Plan,
+        sites: [&'a Site; 2],
+        source: &mut Client,
+        wanted: &Bindings,
+    ) -> Result<Option<Binder<'a>>, SideError> {
+        let can_fence = plan.id.kind == Kind::FederatedExchange && source.broker_can(FEEDS_CAPABILITY);
+        if can_fence {
+            self.attach(source, false).await?;
+        }
+        let binder = Binder::start(plan, sites, source, wanted).await.at(Side::Source)?;
+        if can_fence {
+            source.renew_channel().await.at(Side::Source)?;
+        }
+        Ok(binder)
     }
 
     async fn connect(&self, side: Side, choice: usize) -> Result<(Client, Site), SideError> {
@@ -266,10 +284,7 @@ async fn select_confirms(destination: &mut Client) -> Result<(), SideError> {
 /// Declares and binds the source's queue, and returns the number of ready messages.
 async fn declare_source(plan: &Plan, client: &mut Client) -> Result<u64, Failure> {
     let waiting = if plan.source.is_address { 0 } else { declare(&plan.source.queue, client).await? };
-    if let Some(Intake::Key { exchange, key }) = &plan.source.intake {
-        client.call(&intake::queue_binding(plan, exchange.clone(), key.clone())).await?;
-    }
-    Ok(waiting)
+    intake::prepare(plan, client).await.map(|()| waiting)
 }
 
 /// Declares a queue if it is missing, and returns its length. One that exists is used whatever its arguments.

@@ -37,11 +37,7 @@ pub(super) fn begin(world: &mut World) -> Box<dyn Feature> {
     for (component, name, value) in [("shovel", "pull", pull), ("shovel", "push", push), ("mirror", "m", mirror)] {
         world.set_parameter(component, name, Some(paced(value, "src-prefetch-count")));
     }
-    world.set_parameter("federation-upstream", "up", Some(paced(json!({ "uri": everywhere }), "prefetch-count")));
-    let definition = Table::default().with_string("federation-upstream", "up");
-    let policy = Some(Policy { pattern: "^spread$".into(), applies_to: AppliesTo::Exchanges, priority: 0, definition });
-    let policy = Definition::Policy { kind: PolicyKind::User, name: "federated".into(), policy };
-    world.operate(0, |operator| async move { operator.define(SECOND_GROUP, &[policy]).await });
+    world.federate(paced(json!({ "uri": everywhere }), "prefetch-count"));
     world.run_until("the links to run", |world| {
         world.inspect(0, |machine| machine.host().unwrap().summary(false).totals.consumers) == Some(2)
     });
@@ -143,6 +139,34 @@ fn what_an_absent_link_has_taken_waits_for_it_until_another_consumer_has_waited_
     assert_eq!(world.drain(0, "q"), ["taken", "left"]);
 }
 
+#[test]
+fn a_late_command_from_a_federation_links_earlier_connection_removes_no_binding() {
+    for steps_before_the_cut in 0..30 {
+        let mut world = with_links(3, 3);
+        world.bind_to_fanout("/", &[]);
+        world.bind_to_fanout(FAR, &[]);
+        world.step_millis = 2..=2;
+        world.federate(json!({ "uri": ["amqp://2:5672/%2F", "amqp://0:5672/%2F"] }));
+        world.run_until("the link's queue", |world| {
+            world.inspect(0, |machine| machine.host().unwrap().queue_names().count()) > Some(0)
+        });
+        // What the node has proposed is then still on its way at the cut, and is proposed again after it.
+        world.network().delays.insert((2, 0), 10);
+        world.run_for(8 * steps_before_the_cut);
+        world.isolate(2);
+        (0..2).for_each(|host| world.network().reset((host, 2)));
+        world.run_until("the link to run", |_| log::count("is running, from amqp://0") > 0);
+        world.bind_to_fanout(FAR, &["federated"]);
+        world.heal();
+        world.client(2);
+        world.flush(2);
+        world.publish_safely(0, "after");
+        world.run_until("the message", |world| {
+            world.queue_in(0, SECOND_GROUP, "federated").is_some_and(|it| it.ready == 1)
+        });
+    }
+}
+
 fn with_links(nodes: usize, seed: u64) -> World {
     let mut world = World::of(&Shape { plugins: vec![plugin()], ..Shape::of(nodes) }, seed);
     world.add_virtual_host(0, FAR);
@@ -205,6 +229,15 @@ impl World {
             let (queue, exchange, (routing_key, arguments)) = ((*queue).into(), FANOUT.into(), Default::default());
             self.ask(&mut client, Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments });
         }
+    }
+
+    fn federate(&mut self, upstream: Value) {
+        self.set_parameter("federation-upstream", "up", Some(upstream));
+        let definition = Table::default().with_string("federation-upstream", "up");
+        let policy =
+            Some(Policy { pattern: "^spread$".into(), applies_to: AppliesTo::Exchanges, priority: 0, definition });
+        let policy = Definition::Policy { kind: PolicyKind::User, name: "federated".into(), policy };
+        self.operate(0, |operator| async move { operator.define(SECOND_GROUP, &[policy]).await });
     }
 
     fn set_parameter(&mut self, component: &str, name: &str, value: Option<Value>) {
