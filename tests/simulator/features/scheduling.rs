@@ -259,7 +259,9 @@ impl Feature for Run {
         let mut busy_at = world.now;
         world.run_until("every message to come to its end", |world| {
             self.step(world);
-            if self.plans.iter().any(|plan| plan.outcome.is_none())
+            // A node that is catching up keeps a worker's login waiting.
+            if !(0..world.hosts.len()).all(|host| world.status(host).is_some_and(|it| it.is_serving))
+                || self.plans.iter().any(|plan| plan.outcome.is_none())
                 || self.delivered.values().any(|when| *when == world.now)
             {
                 (busy_at, world.step_millis) = (world.now, 1..=STEP_MAX);
