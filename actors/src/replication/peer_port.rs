@@ -44,6 +44,7 @@ async fn serve_request(context: &Arc<Context>, mut peer_socket: PeerSocket) -> R
     let replica = timeout(TARGET_WAIT, context.directory.wait(find)).await;
     peer_socket.send(&replica.is_ok()).await?;
     let replica = replica?;
+    peer_socket.answer::<()>(context).await?;
     match operation {
         Operation::Connection { facts, authority } => {
             Box::pin(connection::serve_relayed(context.clone(), peer_socket, replica, *facts, authority)).await;

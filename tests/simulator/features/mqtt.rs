@@ -4,9 +4,10 @@
 
 use super::Feature;
 use crate::client::{read_some, write_some};
-use crate::world::World;
+use crate::world::{Shape, World};
 use lockstep_actors::Socket;
 use lockstep_protocol::archive::Cursor;
+use lockstep_protocol::log::{HostSettings, MetadataCommand};
 use lockstep_protocol::wire::mqtt::{Frame, Reason, kind, put_ack, put_packet};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -31,7 +32,12 @@ enum Packet {
 impl Connection {
     /// One with a will has a clean session.
     fn dial(world: &mut World, client: &str, will: Option<u64>) -> Option<Self> {
-        let (host, mut unsent) = (world.random.usize(..world.hosts.len()), Vec::new());
+        let host = world.random.usize(..world.hosts.len());
+        Self::dial_at(world, host, client, will)
+    }
+
+    fn dial_at(world: &World, host: usize, client: &str, will: Option<u64>) -> Option<Self> {
+        let mut unsent = Vec::new();
         put_packet(&mut unsent, kind::CONNECT, &[], |fields| {
             fields.bytes(b"MQTT").u8(4).u8(if will.is_some() { 0x16 } else { 0 }).u16(0).bytes(client.as_bytes());
             if let Some(number) = will {
@@ -246,5 +252,31 @@ impl Feature for Run {
         let mut cleaner = open(world, "publisher");
         cleaner.publish(1, "");
         assert!(matches!(cleaner.hear(world), Packet::Ack { kind: kind::PUBREC, .. }));
+    }
+}
+
+#[test]
+fn a_relayed_connect_takes_effect_once_however_often_its_node_has_to_ask() {
+    let mut world = World::of(&Shape { has_mqtt: true, ..Shape::of(3) }, 1);
+    let settings = Some(HostSettings { replicas: Some(1), ..HostSettings::default() });
+    world.register(0, &[MetadataCommand::VirtualHost { name: "/".into(), settings }]);
+    let holder = world.find("the move", |world| world.holders_if_settled(&[0, 1, 2]).filter(|it| it.len() == 1))[0];
+    let relay = (holder + 1) % 3;
+    let mut subscriber = open(&mut world, "subscriber");
+    subscriber.subscribe(b"run/will");
+    subscriber.hear(&mut world);
+    for steps_before_the_cut in 0..12 {
+        let mut visitor = Connection::dial_at(&world, relay, "visitor", Some(steps_before_the_cut)).unwrap();
+        visitor.poll();
+        (0..steps_before_the_cut).for_each(|_| world.step());
+        world.network().blocked.insert((holder, relay));
+        world.run_for(1600);
+        world.heal();
+        assert!(matches!(visitor.hear(&mut world), Packet::Connack { .. }));
+        drop(visitor);
+        let will = subscriber.hear(&mut world);
+        assert!(matches!(will, Packet::Publish { number, .. } if number == steps_before_the_cut));
+        world.run_for(1000);
+        assert!(subscriber.poll().is_none(), "the will has come twice");
     }
 }

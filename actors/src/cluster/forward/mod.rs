@@ -74,7 +74,11 @@ pub(crate) fn hosts(context: &Context, placement: &Placement) -> Vec<NodeId> {
 async fn connect_to(context: &Arc<Context>, peer: NodeId, forwarded: ForwardedRequest) -> Result<Option<PeerSocket>> {
     let mut peer_socket = peers::call(context, peer).await?;
     peer_socket.send(&forwarded).await?;
-    Ok(peer_socket.answer::<bool>(context).await?.then_some(peer_socket))
+    if !peer_socket.answer::<bool>(context).await? {
+        return Ok(None);
+    }
+    // The target waits for this, so that a try that has been given up cannot take effect beside the next one.
+    peer_socket.send(&()).await.map(|()| Some(peer_socket))
 }
 
 impl PeerSocket {
