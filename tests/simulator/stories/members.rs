@@ -2,7 +2,7 @@
 
 use super::plain;
 use crate::client::{Event, numbered};
-use crate::world::{DATA_DIR, GROUP, NODE_TIMEOUT_MILLIS, World};
+use crate::world::{DATA_DIR, GROUP, NODE_TIMEOUT_MILLIS, World, log};
 use lockstep_protocol::GroupId;
 use lockstep_protocol::log::PlacementCommand::{AddReplica, Remove, RemoveReplica};
 use lockstep_protocol::log::{HostSettings, MetadataCommand};
@@ -113,6 +113,26 @@ fn an_old_copy_from_when_a_replica_was_the_only_one_follows_the_later_replicas()
     world.heal();
     assert_eq!(world.drain(only, "q"), ["before", "after"]);
     world.assert_replicas_identical();
+}
+
+#[test]
+fn a_node_that_dials_while_it_is_removed_has_no_member_taken_for_an_old_copy() {
+    for steps_before_the_stall in 0..20 {
+        let mut world = World::new(3, 11);
+        world.fill(0, "q", plain(), ["kept"]);
+        world.run_for(2500);
+        world.step_millis = 2..=2;
+        world.network().reset((1, 2));
+        world.run_for(2 * steps_before_the_stall);
+        // One look at the disk in the handshake lasts until after the removal.
+        world.hosts[1].conditions().disk_millis = 1500..=1500;
+        world.step();
+        world.heal();
+        world.step_millis = 5..=10;
+        world.ask_for(0, 2, Remove);
+        world.run_for(3500);
+        assert_eq!(log::count("to be an old copy"), 0);
+    }
 }
 
 #[test]

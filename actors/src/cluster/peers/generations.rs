@@ -2,7 +2,7 @@
 
 use crate::shared::context::{self, Context, Directory};
 use lockstep_protocol::{GroupId, NodeId};
-use lockstep_storage::{DataDir, Error, Generations};
+use lockstep_storage::{DataDir, Error};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -21,13 +21,17 @@ pub(crate) async fn keep_generations(context: Arc<Context>) {
         let is_due = !reached.is_empty() && now != saved_at;
         if is_due || heard != saved_heard {
             let (members, told, latest) = (context.members(), reached.clone(), heard.clone());
-            let change = move |generations: &mut Generations| {
-                generations.retain(|peer| members.all.contains_key(&peer));
-                generations.heard.extend(latest);
-                told.into_iter().filter(|_| is_due).for_each(|peer| generations.raise(peer));
+            let save = move |data_dir: &DataDir| {
+                // After a restart, the members that were saved are admitted again.
+                let lists = [&data_dir.identity().members, &*members];
+                data_dir.update_generations(|generations| {
+                    generations.retain(|peer| lists.iter().any(|members| members.all.contains_key(&peer)));
+                    generations.heard.extend(latest);
+                    told.into_iter().filter(|_| is_due).for_each(|peer| generations.raise(peer));
+                })
             };
             // An error here is not reported: the logs will meet the same one, and report it.
-            if let Ok(saved) = context.on_disk(|data_dir| data_dir.update_generations(change)).await {
+            if let Ok(saved) = context.on_disk(save).await {
                 reached.iter().for_each(|peer| context.peers.state(*peer).told.store(saved.told(*peer), SeqCst));
                 context.peers.announce(&context);
                 (saved_at, saved_heard) = (now, heard);
@@ -41,7 +45,9 @@ pub(crate) async fn keep_generations(context: Arc<Context>) {
 /// Treats the node as one that has lost its disk, if `peer` has heard a generation that this directory never told it.
 pub(super) async fn compare(context: &Arc<Context>, peer: NodeId, heard: u64) -> Result<(), Error> {
     let _turn = context.peers.comparing.lock().await;
-    if heard <= context.on_disk(DataDir::generations).await.told(peer) {
+    let told = context.on_disk(DataDir::generations).await.told(peer);
+    // A peer may have been removed since it was admitted, and what it was told is then forgotten.
+    if heard <= told || !context.members().all.contains_key(&peer) {
         return Ok(());
     }
     let mut shared = context.replicas();
