@@ -234,14 +234,20 @@ impl Segment {
             }
             handle = RwLockWriteGuard::downgrade(exclusive);
         }
-        self.guarded(|| {
+        let result = self.guarded(|| {
             let transaction = match &*handle {
                 Handle::Writable(database) | Handle::Recovered(database) => database.begin_read()?,
                 Handle::Sealed(database) => database.begin_read()?,
                 Handle::Closed => return Err(redb::Error::DatabaseClosed),
             };
             read(&transaction.open_table(ENTRIES)?)
-        })
+        });
+        // After one I/O error redb refuses every read, until the file is opened again.
+        if matches!(result, Err(Error::Io { .. })) && !matches!(*handle, Handle::Writable(_)) {
+            drop(handle);
+            self.release(std::mem::replace(&mut *self.handle.write(), Handle::Closed))?;
+        }
+        result
     }
 
     fn open(&self, file: Arc<dyn File>) -> Result<Handle> {

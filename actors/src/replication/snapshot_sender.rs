@@ -35,12 +35,9 @@ impl Behaviour for SnapshotSender {
                 *self.replica.pinned_until.lock() = Some(Instant::now() + PIN);
                 found
             }
-            Err(error @ Error::Damaged { .. }) => return self.replica.fail(error),
-            Err(error) => {
-                tracing::warn!("cannot serve a snapshot: {error}");
-                (Fetched::Unavailable, Vec::new())
-            }
-            Ok(None) => (Fetched::Unavailable, Vec::new()),
+            Ok(None) | Err(Error::Closed) => (Fetched::Unavailable, Vec::new()),
+            // Only a restart mends the open segment after an error, and an idle group has no write to bring that about.
+            Err(error) => return self.replica.fail(error),
         };
         let _ = asker.send(answer);
     }

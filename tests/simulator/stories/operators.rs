@@ -84,3 +84,23 @@ fn an_export_outlives_the_purge_of_its_messages_and_an_import_outlives_its_leade
     assert_eq!(Vec::from_iter(restored.iter().map(|it| it.text())), bodies);
     assert_eq!(restored.iter().filter(|it| it.redelivered).count(), 2);
 }
+
+#[test]
+fn a_backup_that_the_disk_has_failed_can_be_tried_again() {
+    let mut world = World::new(1, 12);
+    for _ in 0..20 {
+        world.fill(0, "q", plain(), ["x".repeat(5000)]);
+    }
+    world.hosts[0].kill();
+    world.heal();
+    world.run_until_serving();
+    let mut back_up = |error_odds| {
+        let export = world.operate(0, |operator| async move { operator.export(GROUP).await.unwrap() });
+        world.hosts[0].drive.lock().error_odds = error_odds;
+        let result = export.read(|_, _| Ok(()));
+        world.heal();
+        result
+    };
+    assert!((0..10).filter(|_| back_up(Some(10)).is_err()).count() > 0);
+    assert_eq!(back_up(None), Ok(()));
+}
