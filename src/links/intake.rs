@@ -69,10 +69,10 @@ pub(super) async fn change(plan: &Plan, next: &Plan, client: &mut Client) -> Res
     client.call(&Method::QueueUnbind { queue, exchange, routing_key: key, arguments }).await.map(drop)
 }
 
-/// Removes what the link has declared for itself.
-pub(super) async fn remove(plan: &Plan, client: &mut Client) -> Result<(), Failure> {
+/// Removes what the link has declared for itself, and returns whether its queue was among that.
+pub(super) async fn remove(plan: &Plan, client: &mut Client) -> Result<bool, Failure> {
     match plan.source.intake {
-        None | Some(Intake::Federated { outlives_link: true, .. }) => return Ok(()),
+        None | Some(Intake::Federated { outlives_link: true, .. }) => return Ok(false),
         Some(Intake::Key { .. }) => {}
         Some(Intake::Federated { .. }) => {
             for internal in internal_exchanges(plan) {
@@ -81,7 +81,7 @@ pub(super) async fn remove(plan: &Plan, client: &mut Client) -> Result<(), Failu
         }
     }
     let (queue, [if_unused, if_empty, no_wait]) = (plan.source.queue.name.clone(), [false; 3]);
-    client.call(&Method::QueueDelete { queue, if_unused, if_empty, no_wait }).await.map(drop)
+    client.call(&Method::QueueDelete { queue, if_unused, if_empty, no_wait }).await.map(|_| true)
 }
 
 impl<'a> Binder<'a> {

@@ -229,7 +229,7 @@ impl Link {
         let (source, destination) = tokio::join!(biased; self.connect_anywhere(Side::Source), async {
             tokio::time::timeout(std::time::Duration::from_secs(3), self.connect_anywhere(Side::Destination)).await
         });
-        let mut source = source?;
+        let (mut source, mut releases) = (source?, false);
         if source.broker_can(FEEDS_CAPABILITY)
             && source.finds(&plan.source.queue.declaration(true)).await.at(Side::Source)?
         {
@@ -245,15 +245,21 @@ impl Link {
                 is_settled = true;
             }
             // Other URIs may well lead to the same queue, where only the feed keeps messages from coming twice.
-            if !has_same_queue || is_settled && !has_same_source {
-                source.call(&Method::FeedRelease).await.at(Side::Source)?;
-            }
+            releases = !has_same_queue || is_settled && !has_same_source;
         }
-        match next {
-            Some(next) => intake::change(plan, next, &mut source).await.at(Side::Source)?,
+        // This is done as the feed's reader, so that a later link of the same name fences it off.
+        let is_deleted = match next {
+            Some(next) => intake::change(plan, next, &mut source).await.map(|()| false).at(Side::Source)?,
             None => intake::remove(plan, &mut source).await.at(Side::Source)?,
+        };
+        if releases && !is_deleted {
+            source.call(&Method::FeedRelease).await.at(Side::Source)?;
         }
-        source.close().await.at(Side::Source)
+        match source.close().await {
+            // The reader of a queue that is deleted loses its channel.
+            Err(Failure::ChannelClosed { code: 404, .. }) if is_deleted => Ok(()),
+            closed => closed.at(Side::Source),
+        }
     }
 
     async fn connect_anywhere(&self, side: Side) -> Result<Client, SideError> {
