@@ -180,7 +180,11 @@ impl Operator {
     pub async fn define(&self, group: GroupId, definitions: &[Definition]) {
         for definitions in definitions.chunks(COMMANDS_PER_BATCH) {
             let commands = || definitions.iter().map(|definition| HostCommand::Define(definition.clone().into()));
-            forward::commit(&self.0, group, || Batch::of_all(commands().chain([HostCommand::AwaitPolicies]))).await;
+            let batch = || Batch::of_all(commands().chain([HostCommand::AwaitPolicies]));
+            // A try that came late would undo whatever is defined next.
+            for peer in forward::commit(&self.0, group, batch).await {
+                forward::flush(&self.0, group, peer).await;
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use super::{plain, reject};
 use crate::client::{Event, declare};
 use crate::world::{GROUP, World};
 use lockstep_protocol::Epoch;
-use lockstep_protocol::log::{Grant, MetadataCommand};
+use lockstep_protocol::log::{AppliesTo, Definition, Grant, MetadataCommand, Policy, PolicyKind};
 use lockstep_protocol::wire::amqp091::Method;
 
 #[test]
@@ -103,4 +103,33 @@ fn a_backup_that_the_disk_has_failed_can_be_tried_again() {
     };
     assert!((0..10).filter(|_| back_up(Some(10)).is_err()).count() > 0);
     assert_eq!(back_up(None), Ok(()));
+}
+
+#[test]
+fn a_definition_that_is_forwarded_twice_does_not_undo_a_later_one() {
+    let mut world = World::with_spares(4, 0, 13, &[]);
+    let holders = world.settle_on(&[0, 1, 2, 3]);
+    let (asked, placements) = ((0..4).find(|host| !holders.contains(host)).unwrap(), world.placements(0).unwrap());
+    let target = (0..4).find(|host| world.id_of(&placements, *host) == Some(placements.groups[&GROUP].leader)).unwrap();
+    world.fill(target, "q", plain(), [""; 0]);
+    world.step_millis = 1..=2;
+    let process = world.hosts[asked].process.as_ref().unwrap();
+    let operator = process.node.operator();
+    let changes = process.runtime.spawn(async move {
+        let definition = plain().with_integer("max-length", 0);
+        let policy = Policy { pattern: "q".into(), applies_to: AppliesTo::Queues, priority: 0, definition };
+        for policy in [Some(policy), None] {
+            operator.define(GROUP, &[Definition::Policy { kind: PolicyKind::User, name: "p".into(), policy }]).await;
+        }
+    });
+    world.network().blocked.extend(holders.iter().map(|holder| (target, *holder)));
+    world.run_for(100);
+    world.isolate(target);
+    (0..4).for_each(|host| world.network().reset((target, host)));
+    world.step_millis = 10..=20;
+    world.run_for(4000);
+    world.heal();
+    world.run_until("the changes", |_| changes.is_finished());
+    world.fill(target, "q", plain(), ["kept"]);
+    assert_eq!(world.drain(target, "q"), ["kept"]);
 }

@@ -11,9 +11,10 @@ use crate::cluster::peers;
 use crate::shared::context::{Context, Directory};
 use crate::shared::replica::{Batch, Replica};
 use lockstep_protocol::archive::{Decode, Encode};
-use lockstep_protocol::machine::{Machine, Placement, Subject, Summary, VirtualHost};
+use lockstep_protocol::machine::{Machine, Metadata, Placement, Subject, Summary, VirtualHost};
 use lockstep_protocol::peer::{ForwardedRequest, Operation, seal, unseal};
 use lockstep_protocol::{GroupId, NodeId};
+use std::collections::BTreeSet;
 use std::io::{Error, ErrorKind, Result};
 use std::sync::Arc;
 use std::time::Duration;
@@ -131,7 +132,10 @@ async fn receive<T: Decode>(reader: &mut (impl AsyncRead + Unpin)) -> Result<T> 
 }
 
 /// Proposes an idempotent batch, and resolves once it has been applied: on this node, if it has a replica.
-pub(crate) async fn commit(context: &Arc<Context>, group: GroupId, batch: impl Fn() -> Batch) {
+///
+/// It returns the nodes that were lost with a try, and may yet propose that.
+pub(crate) async fn commit(context: &Arc<Context>, group: GroupId, batch: impl Fn() -> Batch) -> BTreeSet<NodeId> {
+    let mut in_doubt = BTreeSet::new();
     loop {
         let operation = || {
             let Batch { parts, version, .. } = batch();
@@ -139,11 +143,30 @@ pub(crate) async fn commit(context: &Arc<Context>, group: GroupId, batch: impl F
         };
         let is_done = match target(context, group, operation).await {
             ForwardTarget::Here(replica) => replica.commit(batch()).await,
-            ForwardTarget::There(mut peer_socket) => peer_socket.answer::<()>(context).await.is_ok(),
+            ForwardTarget::There(mut peer_socket) => {
+                let is_answered = peer_socket.answer::<()>(context).await.is_ok();
+                in_doubt.extend((!is_answered).then_some(peer_socket.peer));
+                is_answered
+            }
         };
         if is_done {
+            return in_doubt;
+        }
+    }
+}
+
+/// Resolves once nothing that `peer` has been asked to propose can still be applied, since it proposes in order.
+pub(crate) async fn flush(context: &Arc<Context>, group: GroupId, peer: NodeId) {
+    let is_held = |it: &Metadata| it.placements.groups.get(&group).is_some_and(|it| it.holders.contains(&peer));
+    while context.read_metadata(is_held) == Some(true) {
+        let operation = Operation::Commit { records: Vec::new(), version: Batch::default().version };
+        let connect = Box::pin(connect_to(context, peer, ForwardedRequest::Group { group, operation }));
+        if let Ok(Ok(Some(mut peer_socket))) = timeout(2 * TARGET_WAIT, connect).await
+            && peer_socket.answer::<()>(context).await.is_ok()
+        {
             return;
         }
+        sleep(TARGET_WAIT).await;
     }
 }
 
