@@ -5,7 +5,7 @@ use crate::shared::context::Context;
 use crate::shared::replica::{FetchRequest, Replica};
 use bytes::Bytes;
 use lockstep_protocol::peer::{Fetch, Fetched};
-use lockstep_storage::{Error, Result};
+use lockstep_storage::Result;
 use ractor::ActorCell;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,9 +35,13 @@ impl Behaviour for SnapshotSender {
                 *self.replica.pinned_until.lock() = Some(Instant::now() + PIN);
                 found
             }
-            Ok(None) | Err(Error::Closed) => (Fetched::Unavailable, Vec::new()),
-            // Only a restart mends the open segment after an error, and an idle group has no write to bring that about.
-            Err(error) => return self.replica.fail(error),
+            // An idle group has no write that would bring the restart about.
+            Err(error) if self.replica.store.needs_reopening_after(&error) => return self.replica.fail(error),
+            Err(error) => {
+                tracing::warn!("cannot serve a snapshot: {error}");
+                (Fetched::Unavailable, Vec::new())
+            }
+            Ok(None) => (Fetched::Unavailable, Vec::new()),
         };
         let _ = asker.send(answer);
     }

@@ -64,6 +64,14 @@ impl Store {
         self.operate(|| Err::<Infallible, _>(lost)).unwrap_err()
     }
 
+    /// Whether a read has found damage, or has failed in a segment that is being written, which redb then refuses to use.
+    pub fn needs_reopening_after(&self, error: &Error) -> bool {
+        match error {
+            Error::Io { path, .. } => self.segments.lock().writable.values().any(|segment| segment.path() == path),
+            _ => matches!(error, Error::Damaged { .. }),
+        }
+    }
+
     /// Returns the digest of the messages, or `None` if one has been collected.
     pub fn digest(&self, references: &[MessageRef]) -> Result<Option<Digest>> {
         self.operate(|| digest_of(references, |span| self.read_bodies(span)))
