@@ -83,6 +83,16 @@ impl Feature for Repairer {
     fn wind_down(&mut self, world: &mut World) {
         self.clients.clear();
         self.finish_restore(world);
+        // An entry that fails may have been held up by a fault, and come only while the replicas are being placed.
+        for process in world.hosts.iter().filter_map(|host| host.process.as_ref()).filter(|_| !self.recovers) {
+            let operator = process.node.operator();
+            process.runtime.spawn(async move {
+                while operator.metadata().await.group_of(HOST.as_bytes()).is_some() {
+                    set_aside(operator.clone()).await;
+                    tokio::time::sleep(Duration::from_secs(3)).await;
+                }
+            });
+        }
     }
 
     fn judge(self: Box<Self>, world: &mut World) {
