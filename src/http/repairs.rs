@@ -61,10 +61,12 @@ fn status_of(call: &Call, node: NodeId, group: GroupId) -> Option<&Status> {
 /// Refuses with the rest of a sentence about the virtual host, unless nothing but a recovery would bring it back.
 fn check_is_lost(call: &Call, host: &Host) -> Result<(), String> {
     let (voters, members) = (replicas::voters(call, host.group), &call.metadata.placements.members.all);
-    let can_vote = |status: &Status| !status.is_abstaining && !status.configuration.voters.is_empty();
+    let can_vote = |status: &Status| !status.has_lost_log && !status.configuration.voters.is_empty();
     let is_sound = |node: &&NodeId| status_of(call, **node, host.group).is_some_and(can_vote);
     let is_recovering = call.metadata.predecessors.contains_key(&host.group);
-    if 2 * voters.iter().filter(is_sound).count() > voters.len() {
+    let is_led =
+        call.statuses(host.group).iter().any(|(node, it)| it.is_some_and(|it| it.leader.as_deref() == Some(node)));
+    if is_led || 2 * voters.iter().filter(is_sound).count() > voters.len() {
         return Err("has a majority of its replicas running, so it needs no recovery".into());
     } else if failing_entry(call, host.group).is_some() {
         return Err("is stopped by an entry; see `lockstep cluster set-aside --help`".into());

@@ -5,7 +5,7 @@ use super::{applier, checkpointer, dead_letter_worker, metadata, raft, snapshot_
 use crate::runtime::{Address, Behaviour, Exit, RESTART_DELAY, kill_tree, spawn};
 use crate::shared::context::Context;
 use crate::shared::replica::{Actors, Replica, Supervisors, ToGroup, ToRaft};
-use lockstep_protocol::{GroupId, Incarnation, Version};
+use lockstep_protocol::{GroupId, Incarnation, Position, Version};
 use lockstep_storage::{DataDir, Error, Recovered, Snapshot, Store};
 use ractor::ActorCell;
 use std::sync::Arc;
@@ -57,7 +57,10 @@ impl Group {
             Ok((_, Recovered { machine, .. })) if machine.version() > have => {
                 self.stop(Error::TooOld(Version::of(machine.version())));
             }
-            Ok((store, recovered)) => {
+            Ok((store, mut recovered)) => {
+                if metadata::has_outgrown(&self.context, id, &recovered.tail) {
+                    recovered.tail.floor = Position::UNKNOWN;
+                }
                 let set_aside = identity.set_aside.range((id, 0)..=(id, u64::MAX)).map(|(_, index)| *index);
                 self.run(store, recovered, set_aside.collect());
             }

@@ -8,9 +8,9 @@ use crate::shared::context::Context;
 use crate::shared::credentials::{salted_sha256, slow_hash};
 use crate::shared::replica::Batch;
 use lockstep_protocol::log::{Configuration, Members, MetadataCommand, Standing};
-use lockstep_protocol::machine::Metadata;
+use lockstep_protocol::machine::{Metadata, Placement};
 use lockstep_protocol::{GroupId, NodeId};
-use lockstep_storage::{DataDir, Error, Identity};
+use lockstep_storage::{DataDir, Error, Identity, Tail};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -45,6 +45,13 @@ pub(super) fn founders(context: &Context, identity: &Identity, group: GroupId) -
             .read_metadata(|it| it.placements.groups.get(&group)?.founders_for(context.id).cloned())?
             .map(Configuration::of),
     }
+}
+
+/// Whether the group has had other voters since this log of a lone one, which is then an old copy that no peer has noticed.
+pub(super) fn has_outgrown(context: &Context, group: GroupId, tail: &Tail) -> bool {
+    let Some((_, own)) = tail.configurations.last().filter(|(_, it)| it.is_only(context.id)) else { return false };
+    let is_later = |it: &Placement| !it.is_moving && it.revision > own.revision && it.settled != own.voters;
+    context.read_metadata(|it| it.placements.groups.get(&group).is_some_and(is_later)) == Some(true)
 }
 
 pub(super) async fn follow(context: Arc<Context>, supervisor: Address<Order>) {

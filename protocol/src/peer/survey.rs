@@ -104,8 +104,8 @@ pub struct Status {
     pub mismatches: u64,
     /// This replica's own digest differed, and it is fetching the agreed state.
     pub is_diverged: bool,
-    /// The replica does not know how far its log had reached, and so does not vote.
-    pub is_abstaining: bool,
+    /// The replica has lost part of its log, and cannot be counted on in an election until it has caught up.
+    pub has_lost_log: bool,
     /// The latest Raft configuration in the replica's log.
     pub configuration: Configuration,
     /// The bytes fetched so far of a snapshot, and its size.

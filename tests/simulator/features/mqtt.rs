@@ -7,7 +7,6 @@ use crate::client::{read_some, write_some};
 use crate::world::{Shape, World};
 use lockstep_actors::Socket;
 use lockstep_protocol::archive::Cursor;
-use lockstep_protocol::log::{HostSettings, MetadataCommand};
 use lockstep_protocol::wire::mqtt::{Frame, Reason, kind, put_ack, put_packet};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -258,9 +257,7 @@ impl Feature for Run {
 #[test]
 fn a_relayed_connect_takes_effect_once_however_often_its_node_has_to_ask() {
     let mut world = World::of(&Shape { has_mqtt: true, ..Shape::of(3) }, 1);
-    let settings = Some(HostSettings { replicas: Some(1), ..HostSettings::default() });
-    world.register(0, &[MetadataCommand::VirtualHost { name: "/".into(), settings }]);
-    let holder = world.find("the move", |world| world.holders_if_settled(&[0, 1, 2]).filter(|it| it.len() == 1))[0];
+    let holder = world.keep_replicas(1)[0];
     let relay = (holder + 1) % 3;
     let mut subscriber = open(&mut world, "subscriber");
     subscriber.subscribe(b"run/will");

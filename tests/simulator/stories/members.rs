@@ -96,16 +96,11 @@ fn a_virtual_host_that_was_lost_with_a_founders_disk_does_not_keep_it_from_servi
 #[test]
 fn an_old_copy_from_when_a_replica_was_the_only_one_follows_the_later_replicas() {
     let mut world = World::new(3, 10);
-    let keep = |world: &mut World, count: u8| {
-        let settings = Some(HostSettings { replicas: Some(count), ..HostSettings::default() });
-        world.register(0, &[MetadataCommand::VirtualHost { name: "/".into(), settings }]);
-        world.find("the move", |world| world.holders_if_settled(&[0, 1, 2]).filter(|it| it.len() as u8 == count))
-    };
     world.fill(0, "q", plain(), ["before"]);
-    let only = keep(&mut world, 1)[0];
+    let only = world.keep_replicas(1)[0];
     world.run_for(1000);
     let copy = world.hosts[only].drive.lock().image();
-    keep(&mut world, 3);
+    world.keep_replicas(3);
     world.fill(only, "q", plain(), ["after"]);
     world.run_for(2500);
     world.hosts[only].kill();
@@ -113,6 +108,32 @@ fn an_old_copy_from_when_a_replica_was_the_only_one_follows_the_later_replicas()
     world.heal();
     assert_eq!(world.drain(only, "q"), ["before", "after"]);
     world.assert_replicas_identical();
+}
+
+#[test]
+fn an_old_copy_of_a_lone_replica_does_not_serve_beside_a_peer_that_cannot_tell_it_for_one() {
+    let mut world = World::new(3, 10);
+    let only = world.keep_replicas(1)[0];
+    let [second, absent] = [1, 2].map(|step| (only + step) % 3);
+    world.fill(only, "q", plain(), ["before"]);
+    world.hosts[absent].kill();
+    world.run_for(3000);
+    let copy = world.hosts[only].drive.lock().image();
+    world.ask_for(only, second, |node| AddReplica { group: GROUP, node });
+    world.run_until("the move", |world| world.placements(only).is_some_and(|it| it.groups[&GROUP].settled.len() == 2));
+    world.hosts[only].kill();
+    world.hosts[only].drive.lock().restore(copy);
+    world.network().blocked.extend([(only, second), (second, only)]);
+    world.set_drained(second, true);
+    world.hosts[absent].start().unwrap();
+    world.run_until("the absent node to lead", |world| {
+        let status = world.hosts[absent].node().and_then(|node| node.status(GroupId::METADATA));
+        status.is_some_and(|it| it.leader.as_ref() == Some(&world.hosts[absent].settings.name))
+    });
+    world.hosts[only].start().unwrap();
+    world.run_for(5000);
+    assert_eq!(log::count("to be an old copy"), 0);
+    assert!(world.status(only).is_some_and(|it| it.has_lost_log && !it.is_serving));
 }
 
 #[test]

@@ -130,7 +130,7 @@ fn a_node_that_is_set_back_to_before_a_recovery_does_not_found_the_new_group_aga
     world.heal();
     world.run_for(10_000);
     assert_eq!(log::count("recovered group"), 1);
-    assert!(status(&world, survivor).unwrap().is_abstaining);
+    assert!(status(&world, survivor).unwrap().has_lost_log);
     recover(&mut world, SECOND_GROUP, asked);
     assert_eq!(world.drain(survivor, "q"), ["before", "after"]);
 }

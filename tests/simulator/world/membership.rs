@@ -26,7 +26,14 @@ impl World {
         self.find("the members to settle", |world| world.holders_if_settled(hosts))
     }
 
-    pub fn holders_if_settled(&self, hosts: &[usize]) -> Option<Vec<usize>> {
+    /// Has three nodes keep so many replicas of `/`, and gives their hosts.
+    pub fn keep_replicas(&mut self, count: u8) -> Vec<usize> {
+        let settings = Some(HostSettings { replicas: Some(count), ..HostSettings::default() });
+        self.register(0, &[MetadataCommand::VirtualHost { name: "/".into(), settings }]);
+        self.find("the move", |world| world.holders_if_settled(&[0, 1, 2]).filter(|it| it.len() as u8 == count))
+    }
+
+    fn holders_if_settled(&self, hosts: &[usize]) -> Option<Vec<usize>> {
         let placements = self.placements(hosts[0])?;
         let is_full = |host: &usize| {
             let member = self.id_of(&placements, *host).map(|node| &placements.members.all[&node]);

@@ -80,7 +80,7 @@ impl Driver {
         self.start_reads();
         let (log, mut status) = (&self.node.raft.raft_log, self.replica.status.lock());
         (status.last_index, status.last_written, status.committed) = (log.last_index(), log.persisted, log.committed);
-        status.is_abstaining = self.lost_log.floor == Position::UNKNOWN;
+        status.has_lost_log = self.is_short_of_floor();
     }
 
     fn write(&mut self, ready: &mut Ready) {
