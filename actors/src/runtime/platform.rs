@@ -4,6 +4,7 @@ use lockstep_protocol::Name;
 use lockstep_protocol::peer::TlsFacts;
 use std::io;
 use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsStream;
@@ -122,7 +123,8 @@ impl dyn Platform + '_ {
 
     pub(crate) async fn blocking<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> T {
         let (sender, receiver) = tokio::sync::oneshot::channel();
-        self.run_blocking(Box::new(move || drop(sender.send(job())))).await;
-        receiver.await.expect("a job on the disk panicked")
+        self.run_blocking(Box::new(move || drop(sender.send(catch_unwind(AssertUnwindSafe(job)))))).await;
+        // The caller takes over a job's panic, so that its supervisor logs the cause.
+        receiver.await.expect("the platform runs every job").unwrap_or_else(|panic| resume_unwind(panic))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::plain;
 use crate::client::{Client, Event, consume, declare, prefetch};
-use crate::world::World;
+use crate::world::{World, log};
 use lockstep_protocol::message::{Properties, Property, Table};
 use lockstep_protocol::wire::amqp091::Method;
 
@@ -124,4 +124,20 @@ fn a_client_that_has_closed_is_the_first_to_hang_up_within_a_time_limit() {
     let began = world.now;
     assert_eq!(world.hear(&mut client), Event::Hangup);
     assert!((2900..3500).contains(&(world.now - began)));
+}
+
+#[test]
+fn a_panic_in_a_blocking_job_restarts_the_replica_and_is_logged_with_its_cause() {
+    let mut world = World::new(1, 14);
+    let mut client = world.client(0);
+    for number in 0..200 {
+        world.ask(&mut client, declare(&number.to_string(), false, plain().with_string("x-queue-type", "stream")));
+    }
+    // The survey of the streams reads the clock once for each, which no actor does so often in one step.
+    world.run_until("the panic", |world| {
+        world.hosts[0].conditions().panic_fuse = Some(100);
+        log::count("restarting the replica of group 1 in 50ms: an injected panic") > 0
+    });
+    world.heal();
+    world.fill(0, "q", plain(), ["after"]);
 }
