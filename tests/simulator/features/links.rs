@@ -52,6 +52,9 @@ fn judge(world: &mut World) {
     world.run_for(5000);
     world.step_millis = 5..=20;
     let whole = world.whole_host();
+    // With a low allowance, the requests that a client left behind take their time.
+    world
+        .run_until("the clients to be gone", |world| world.queue(whole, "watched").is_some_and(|it| it.consumers == 0));
     // Once this is through, so is all before it.
     world.publish_safely(whole, "last");
     let count = |world: &World, group, queue| Some(world.queue_in(whole, group, queue)?.messages());
