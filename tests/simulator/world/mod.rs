@@ -285,7 +285,8 @@ impl World {
         read: impl FnOnce(&Machine) -> T + Send + 'static,
     ) -> Option<T> {
         self.hosts[host].node()?.status(group).filter(|status| status.is_serving)?;
-        let process = self.hosts[host].process.as_ref()?;
+        // A paused node would run for the question, with its clock standing still.
+        let process = self.hosts[host].process.as_ref().filter(|process| process.paused_millis.is_none())?;
         let answer = async { tokio::time::timeout(Duration::from_millis(10), process.node.inspect(group, read)).await };
         process.runtime.block_on(answer).ok()?
     }
