@@ -3,12 +3,13 @@
 //! A run either recovers the virtual host from single replicas, or sets aside entries that no replica can apply.
 
 use super::Feature;
-use crate::client::{Client, Delivery, close, declare, numbered};
+use crate::client::{Client, Delivery, Event, close, declare, numbered};
 use crate::world::{World, log};
 use lockstep_actors::operator::Operator;
 use lockstep_protocol::log::{Definition, MetadataCommand, QueueDefinition, split_records};
 use lockstep_protocol::machine::Machine;
 use lockstep_protocol::message::Table;
+use lockstep_protocol::wire::amqp091::Method;
 use lockstep_protocol::{Epoch, GroupId, READABLE_VERSION};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -24,6 +25,7 @@ struct Repairer {
     backup: Arc<[Vec<u8>]>,
     /// Those that ask for an entry that cannot be applied.
     clients: Vec<Client>,
+    clients_left: u8,
     next_act: u64,
 }
 
@@ -50,12 +52,12 @@ pub(super) fn begin(world: &mut World) -> Box<dyn Feature> {
     export.read(keep).unwrap();
     assert_eq!(take(world, 0, "restored"), numbered(0..MESSAGES));
     fill(world, "kept", numbered(0..1));
-    Box::new(Repairer { recovers, backup: backup.into(), clients: Vec::new(), next_act: world.now })
+    Box::new(Repairer { recovers, backup: backup.into(), clients: Vec::new(), clients_left: 2, next_act: world.now })
 }
 
 impl Feature for Repairer {
     fn step(&mut self, world: &mut World) {
-        self.clients.iter_mut().for_each(|client| drop(client.poll()));
+        self.poll_clients();
         if world.now < self.next_act {
             return;
         }
@@ -65,9 +67,10 @@ impl Feature for Repairer {
         world.watched.insert(group);
         match world.random.u8(..5) {
             0 if self.recovers && count(world, other, group, "kept") == Some(1) => recover(world, asked, other),
-            0 if !self.recovers && self.clients.len() < 2 => {
+            0 if !self.recovers && self.clients_left > 0 => {
                 let client = Client::dial_into(world, asked, HOST);
                 self.clients.extend(client.map(|mut client| {
+                    self.clients_left -= 1;
                     client.send(declare("fails-to-apply", true, Table::default()));
                     client
                 }));
@@ -81,6 +84,12 @@ impl Feature for Repairer {
     }
 
     fn wind_down(&mut self, world: &mut World) {
+        // A client that is waiting to be let in has its request still before it.
+        let end = world.now + 10_000;
+        while world.now < end && !self.clients.is_empty() {
+            self.finish_restore(world);
+            self.poll_clients();
+        }
         self.clients.clear();
         self.finish_restore(world);
         // An entry that fails may have been held up by a fault, and come only while the replicas are being placed.
@@ -121,6 +130,13 @@ impl Feature for Repairer {
 }
 
 impl Repairer {
+    fn poll_clients(&mut self) {
+        let is_over = |event| {
+            matches!(event, Event::Hangup | Event::Method(Method::ChannelClose { .. } | Method::ConnectionClose { .. }))
+        };
+        self.clients.retain_mut(|client| !std::iter::from_fn(|| client.poll()).any(is_over));
+    }
+
     fn finish_restore(&self, world: &mut World) {
         let (is_done, mut next_try, mut since) = (Arc::new(AtomicBool::new(false)), 0, world.now);
         world.run_until("the restore to finish", |world| {
