@@ -3,14 +3,20 @@
 use super::plain;
 use crate::client::{declare, numbered};
 use crate::world::{DATA_DIR, GROUP, SECOND_GROUP, World, log};
-use lockstep_protocol::READABLE_VERSION;
 use lockstep_protocol::log::MetadataCommand;
+use lockstep_protocol::{GroupId, READABLE_VERSION};
 
 fn failing_entry(world: &mut World, host: usize) -> Option<u64> {
     let name = world.hosts[host].settings.name.clone();
     let nodes = world.operate(host, |operator| async move { operator.nodes().await });
     let (_, report) = nodes.into_iter().find(|(node, _)| *node == name)?;
     report?.failing_entries.first().map(|(_, index)| *index)
+}
+
+fn recover(world: &mut World, asked: usize, group: GroupId, survivor: usize) {
+    let node = world.id_of(&world.placements(asked).unwrap(), survivor).unwrap();
+    world
+        .operate(asked, |operator| async move { operator.register(&[MetadataCommand::Recover { group, node }]).await });
 }
 
 #[test]
@@ -69,10 +75,7 @@ fn a_recovery_loses_nothing_whenever_its_nodes_lose_power_and_then_leaves_no_old
         let [asked, survivor, away] = world.roles();
         world.hosts[away].kill();
         world.fill(survivor, "q", plain(), numbered(0..20));
-        let node = world.id_of(&world.placements(asked).unwrap(), survivor).unwrap();
-        world.operate(asked, move |operator| async move {
-            operator.register(&[MetadataCommand::Recover { group: GROUP, node }]).await
-        });
+        recover(&mut world, asked, GROUP, survivor);
         world.run_for(steps_before_the_cut * steps_before_the_cut * 5);
         world.hosts.iter_mut().for_each(|host| host.cut_power());
         world.heal();
@@ -96,10 +99,7 @@ fn a_virtual_host_that_is_recovered_from_a_replica_with_a_lost_log_serves() {
     let status = world.find("its replica to open", |world| world.status(emptied));
     assert!(!status.is_serving);
     world.isolate(emptied);
-    let node = world.id_of(&world.placements(asked).unwrap(), emptied).unwrap();
-    world.operate(asked, move |operator| async move {
-        operator.register(&[MetadataCommand::Recover { group: GROUP, node }]).await
-    });
+    recover(&mut world, asked, GROUP, emptied);
     world.run_until("the old group to stop", |world| world.status(asked).is_none());
     world.heal();
     world.fill(emptied, "new", plain(), ["after"]);
@@ -110,18 +110,13 @@ fn a_virtual_host_that_is_recovered_from_a_replica_with_a_lost_log_serves() {
 fn a_node_that_is_set_back_to_before_a_recovery_does_not_found_the_new_group_again() {
     let mut world = World::new(3, 71);
     let [asked, survivor, away] = world.roles();
-    let recover = |world: &mut World, group, host| {
-        let node = world.id_of(&world.placements(asked).unwrap(), host).unwrap();
-        let command = [MetadataCommand::Recover { group, node }];
-        world.operate(asked, |operator| async move { operator.register(&command).await });
-    };
     let status = |world: &World, host: usize| world.hosts[host].node()?.status(SECOND_GROUP);
     world.fill(survivor, "q", plain(), ["before"]);
     let copy = world.hosts[survivor].drive.lock().image();
     world.fill(survivor, "other", plain(), [""]);
     world.run_for(2500);
     world.hosts[away].kill();
-    recover(&mut world, GROUP, survivor);
+    recover(&mut world, asked, GROUP, survivor);
     world
         .run_until("a second voter", |world| status(world, asked).is_some_and(|it| it.configuration.voters.len() == 2));
     world.fill(asked, "q", plain(), ["after"]);
@@ -131,6 +126,6 @@ fn a_node_that_is_set_back_to_before_a_recovery_does_not_found_the_new_group_aga
     world.run_for(10_000);
     assert_eq!(log::count("recovered group"), 1);
     assert!(status(&world, survivor).unwrap().has_lost_log);
-    recover(&mut world, SECOND_GROUP, asked);
+    recover(&mut world, asked, SECOND_GROUP, asked);
     assert_eq!(world.drain(survivor, "q"), ["before", "after"]);
 }
