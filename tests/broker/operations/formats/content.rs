@@ -19,8 +19,8 @@ pub const HOSTS: [&str; 2] = ["/", "logged"];
 /// More messages than one record of a checkpoint holds.
 pub const LONG_QUEUE_LEN: usize = 2500;
 
-pub fn escaped(host: &str) -> String {
-    host.replace('/', "%2F")
+pub fn escaped(name: &str) -> String {
+    percent_encoding::utf8_percent_encode(name, percent_encoding::NON_ALPHANUMERIC).to_string()
 }
 
 pub async fn channel_to(node: &Node, host: &str) -> (Connection, Channel) {
@@ -139,7 +139,7 @@ pub async fn shown(node: &Node) -> Value {
         for queue in queues.as_array().unwrap().iter().filter(|it| it["name"] != "held" && it["name"] != "long") {
             let (name, mut messages) = (queue["name"].as_str().unwrap(), Vec::new());
             for state in ["ready", "delayed"] {
-                let path = format!("queues/{host}/{name}/messages?state={state}");
+                let path = format!("queues/{host}/{}/messages?state={state}", escaped(name));
                 messages.append(node.fetch(&path).await.as_array_mut().unwrap());
             }
             messages.iter_mut().for_each(|message| _ = message.as_object_mut().unwrap().remove("due_in"));

@@ -1,7 +1,12 @@
-//! What the recorded data directories have since version 2: streams, MQTT, selectors, histories and tracing.
+//! What the recorded data directories have since version 2: streams, MQTT, JMS, histories and tracing.
 
 use super::content::{HOSTS, LONG, channel_to, escaped};
 use crate::client::{Shorthand, table, text};
+use crate::operations::amqp10::Wire;
+use crate::operations::column;
+use crate::operations::streams::replay;
+use crate::operations::streams::stream_protocol::Client;
+use crate::peer::Heard;
 use crate::process::{Node, free_address};
 use crate::{eventually, soon};
 use lapin::BasicProperties;
@@ -9,19 +14,31 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-pub fn listen_for_mqtt(node: &mut Node) {
-    node.flags = vec!["--mqtt-addr".into(), free_address()];
+pub fn add_listeners(node: &mut Node) {
+    node.flags = vec!["--mqtt-addr".into(), free_address(), "--stream-addr".into(), free_address()];
 }
 
-/// An MQTT 3.1.1 client with a persistent session, whose packets are all short.
+/// An MQTT client whose packets are all short.
 struct Device(TcpStream);
 
 impl Device {
-    /// Also returns whether the session was there.
+    /// Connects over MQTT 3.1.1 with a persistent session, and also returns whether that was there.
     async fn connect(node: &Node, host: &str) -> (Self, bool) {
+        Self::connect_with(node, host, &[b"\x04\xc0\0\0", &Self::text("lamp")]).await
+    }
+
+    /// Leaves an MQTT 5 session that never expires, with a will that waits for its delay.
+    async fn leave_a_will(node: &Node, host: &str) {
+        let (session, delay) = (b"\x05\xcc\0\0\x05\x11\xff\xff\xff\xff", ((LONG / 1000) as u32).to_be_bytes());
+        let will = ["gone", "will"].map(Self::text).concat();
+        Self::connect_with(node, host, &[session, &Self::text("valve"), b"\x05\x18", &delay, &will]).await;
+    }
+
+    /// `fields` are those between the protocol's name and the login.
+    async fn connect_with(node: &Node, host: &str, fields: &[&[u8]]) -> (Self, bool) {
         let mut device = Self(TcpStream::connect(&node.flags[1]).await.unwrap());
-        let fields = ["lamp", &format!("{host}:guest"), "guest"].map(Self::text).concat();
-        device.send(0x10, &[b"\0\x04MQTT\x04\xc0\0\0", &fields]).await;
+        let login = [&format!("{host}:guest"), "guest"].map(Self::text).concat();
+        device.send(0x10, &[b"\0\x04MQTT", &fields.concat(), &login]).await;
         let answer = device.hear(0x20).await;
         assert_eq!(answer[1], 0);
         (device, answer[0] == 1)
@@ -56,11 +73,15 @@ pub async fn populate(node: &Node, host: &str) {
             queue("log", json!({ "x-queue-type": "stream", "x-max-age": format!("{}s", LONG / 1000) })),
             queue("table", json!({ "x-queue-type": "stream", "x-compaction-key": "key" })),
             queue("selected", json!({})),
+            queue("wills", json!({})),
         ],
-        "bindings": [{
-            "source": "amq.fanout", "destination_type": "queue", "destination": "selected", "routing_key": "",
-            "arguments": { "x-selector": "key = 'wanted'" },
-        }],
+        "bindings": [
+            {
+                "source": "amq.fanout", "destination_type": "queue", "destination": "selected", "routing_key": "",
+                "arguments": { "x-selector": "key = 'wanted'" },
+            },
+            { "source": "amq.topic", "destination_type": "queue", "destination": "wills", "routing_key": "gone" },
+        ],
     });
     let path = escaped(host);
     node.call("POST", &format!("definitions/{path}"), definitions).await;
@@ -70,7 +91,13 @@ pub async fn populate(node: &Node, host: &str) {
         channel.send_with(exchange, key, body, keyed(body)).await.await.unwrap();
     }
     node.call("PUT", &format!("queues/{path}/log/offsets/billing"), json!({ "offset": 0 })).await;
+    produce(node, host, [7]).await;
+    if host == "/" {
+        subscribe_durably(node).await;
+        channel.send_with("amq.topic", "news", "missed", keyed("wanted")).await.await.unwrap();
+    }
 
+    Device::leave_a_will(node, host).await;
     let (mut device, _) = Device::connect(node, host).await;
     device.send(0x33, &[&Device::text("state"), b"\0\x01retained"]).await;
     device.hear(0x40).await;
@@ -78,8 +105,21 @@ pub async fn populate(node: &Node, host: &str) {
     device.hear(0x90).await;
     device.send(0xe0, &[]).await;
     let sessions = async || node.fetch(&format!("mqtt/sessions/{path}")).await;
-    eventually("its end", async || (sessions().await[0]["connected"] == false).then_some(())).await;
+    eventually("their ends", async || (column(&sessions().await, "connected") == json!([false, false])).then_some(()))
+        .await;
     channel.send("amq.topic", "orders.1", "missed").await.await.unwrap();
+}
+
+/// Publishes to a stream as a named producer.
+async fn produce<const N: usize>(node: &Node, host: &str, ids: [u8; N]) {
+    Client::open_in(&node.flags[3], "guest", host).await.produce("log", ids).await;
+}
+
+async fn subscribe_durably(node: &Node) -> Wire {
+    let mut wire = Wire::open(node).await;
+    wire.peer.select(0, "topic://news", "key = 'wanted'", 2);
+    assert_eq!(wire.hear().await, Heard::Attached(0));
+    wire
 }
 
 fn keyed(key: &str) -> BasicProperties {
@@ -99,6 +139,9 @@ pub async fn shown(node: &Node) -> Value {
 }
 
 pub async fn assert_works_as_it_did(node: &Node) {
+    let mut subscriber = subscribe_durably(node).await;
+    subscriber.peer.flow(Some((0, 0, 1, false)));
+    assert_eq!(subscriber.message().await.text(), "missed");
     for host in HOSTS {
         let (_connection, channel) = channel_to(node, host).await;
         for key in ["other", "wanted"] {
@@ -107,6 +150,14 @@ pub async fn assert_works_as_it_did(node: &Node) {
         channel.bind("selected", "history", "").await;
         eventually("the history", async || (channel.count("selected").await.unwrap() == 2).then_some(())).await;
         assert_eq!(channel.drain("selected").await, ["wanted", "past"]);
+
+        produce(node, host, [7, 8]).await;
+        assert_eq!(Vec::from_iter(replay(&channel, "log").await.into_iter().map(|it| it.1)), ["0", "1", "7", "8"]);
+
+        // A clean start ends the session, which is the other time at which a will is due.
+        Device::connect_with(node, host, &[b"\x04\xc2\0\0", &Device::text("valve")]).await;
+        eventually("the will", async || (channel.count("wills").await.unwrap() == 1).then_some(())).await;
+        assert_eq!(channel.drain("wills").await, ["will"]);
 
         let (mut device, had_session) = Device::connect(node, host).await;
         assert!(had_session && device.hear(0x30).await.ends_with(b"missed"));

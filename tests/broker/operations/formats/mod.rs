@@ -91,7 +91,7 @@ async fn assert_opens_whole(nodes: &mut [Node], then: &Value) {
     let then = &mut then.clone();
     // A day after the recording, a mirror makes its copy afresh.
     content::HOSTS.map(content::escaped).iter().for_each(|host| remove_ids(&mut then[host]["copy"]));
-    nodes.iter_mut().for_each(content_of_2::listen_for_mqtt);
+    nodes.iter_mut().for_each(content_of_2::add_listeners);
     // The second start is from a checkpoint of the present version.
     for _ in 0..2 {
         nodes.iter_mut().for_each(Node::restart);

@@ -42,7 +42,7 @@ async fn record(nodes: &mut [Node], signal: &str, name: &str) {
     for node in &mut *nodes {
         node.program = path_in("RELEASED_BIN");
         if is_version_2() {
-            content_of_2::listen_for_mqtt(node);
+            content_of_2::add_listeners(node);
         }
         node.start();
     }

@@ -3,7 +3,7 @@
 mod operating;
 mod reading;
 mod retention;
-mod stream_protocol;
+pub mod stream_protocol;
 mod transactions;
 
 use crate::client::{Shorthand, body, next, table, text};

@@ -12,15 +12,19 @@ use std::io::Write;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-struct Client(TcpStream);
+pub struct Client(TcpStream);
 
 impl Client {
     async fn open(address: &str, login: &str) -> Self {
+        Self::open_in(address, login, "/").await
+    }
+
+    pub async fn open_in(address: &str, login: &str, host: &str) -> Self {
         let mut client = Self(TcpStream::connect(address).await.unwrap());
         let response = format!("\0{login}\0{login}");
         let code = client.call(key::SASL_AUTHENTICATE, |it| _ = it.string("PLAIN").bytes(response.as_bytes())).await;
         assert_eq!((code, client.next().await.unwrap().0), (Code::Ok as u16, key::TUNE));
-        assert_eq!(client.call(key::OPEN, |it| _ = it.string("/")).await, Code::Ok as u16);
+        assert_eq!(client.call(key::OPEN, |it| _ = it.string(host)).await, Code::Ok as u16);
         client
     }
 
@@ -47,6 +51,18 @@ impl Client {
 
     async fn declare_publisher(&mut self, stream: &str) -> u16 {
         self.call(key::DECLARE_PUBLISHER, |it| _ = it.u8(0).string("").string(stream)).await
+    }
+
+    /// Publishes as a named producer, with each id's digit as the body, and returns the ids as they are confirmed.
+    pub async fn produce<const N: usize>(&mut self, stream: &str, ids: [u8; N]) -> Vec<u64> {
+        assert_eq!(
+            self.call(key::DECLARE_PUBLISHER, |it| _ = it.u8(0).string("p").string(stream)).await,
+            Code::Ok as u16
+        );
+        let fill =
+            |fields: &mut Writer| _ = fields.u8(0).array(ids, |it, id| it.u64(id.into()).raw(&content(&[b'0' + id])));
+        self.send(key::PUBLISH, fill).await;
+        self.confirmed_ids(N).await
     }
 
     /// Reads confirms until they come to this many ids.
@@ -110,11 +126,7 @@ async fn a_sub_batch_is_refused_if_it_is_not_what_it_claims_or_unpacks_past_the_
 async fn a_named_producers_ids_that_do_not_rise_within_a_frame_are_confirmed_and_left_out() {
     let (node, address) = stream_node().await;
     let mut client = Client::open(&address, "guest").await;
-    assert_eq!(client.call(key::DECLARE_PUBLISHER, |it| _ = it.u8(0).string("p").string("s")).await, Code::Ok as u16);
-    let ids = [3, 3, 1, 2, 5, 4];
-    let fill = |fields: &mut Writer| _ = fields.u8(0).array(ids, |it, id| it.u64(id).raw(&content(&[b'0' + id as u8])));
-    client.send(key::PUBLISH, fill).await;
-    assert_eq!(client.confirmed_ids(ids.len()).await, [3, 5, 3, 1, 2, 4]);
+    assert_eq!(client.produce("s", [3, 3, 1, 2, 5, 4]).await, [3, 5, 3, 1, 2, 4]);
     assert_eq!(replay(&node.channel().await.1, "s").await, [(0, "3".into()), (1, "5".into())]);
 }
 
