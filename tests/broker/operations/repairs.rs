@@ -13,9 +13,9 @@ impl Node {
         all.as_array().unwrap().iter().find(|it| it["vhost"] == host).unwrap()["voters"].clone()
     }
 
-    async fn has_finding(&self, kind: &str) {
+    async fn has_finding(&self, kind: &str, host: &str) {
         let kinds = async || self.http_get("/api/findings", GUEST).await.filter(|it| it.0 == 200).map(|it| it.1);
-        let has = |all: &Value| all.as_array().unwrap().iter().any(|it| it["kind"] == kind);
+        let has = |all: &Value| all.as_array().unwrap().iter().any(|it| it["kind"] == kind && it["vhost"] == host);
         eventually(kind, async || kinds().await.filter(has)).await;
     }
 
@@ -42,10 +42,10 @@ async fn a_virtual_host_that_has_lost_its_majority_is_recovered_while_the_others
     let [lost, survivor] = [0, 1].map(|place| nodes.iter().position(|node| voters[place] == node.name).unwrap());
     let asked = 3 - lost - survivor;
     nodes[lost].kill();
-    nodes[asked].has_finding("no_leader").await;
+    nodes[asked].has_finding("no_leader", "pair").await;
     let planned = async || Some(nodes[asked].declines(&["cluster", "recover", "pair"]));
-    let plan = eventually("a plan", async || planned().await.filter(|it| !it.contains("may come back"))).await;
-    assert!(plan.contains(&format!("Node {} copies", nodes[survivor].name)) && plan.contains("is lost"), "{plan}");
+    let plan = eventually("a plan", async || planned().await.filter(|it| it.contains("is lost"))).await;
+    assert!(plan.contains(&format!("Node {} copies", nodes[survivor].name)), "{plan}");
     assert_eq!(nodes[asked].call_as(ADMIN, "POST", "vhosts/pair/recovery?plan=old", Value::Null).await.0, 400);
     assert_eq!(nodes[asked].run(&["cluster", "recover", "pair", "--yes"]).await, "Vhost 'pair' serves again.\n");
     nodes[asked].run(&["publish", "q", "50", "--vhost", "pair"]).await;
@@ -92,7 +92,7 @@ async fn an_entry_that_stops_every_replica_is_set_aside_by_one_command() {
     assert!(nodes[1].declines(&["cluster", "set-aside", "/", "--yes"]).contains("no entry stops"));
 
     assert!(channel.count("fails-to-apply").await.is_err());
-    nodes[1].has_finding("entry_failing").await;
+    nodes[1].has_finding("entry_failing", "/").await;
     assert!(nodes[1].declines(&["cluster", "set-aside", "/"]).contains("None of that had been confirmed"));
     let done = nodes[1].run_for_json(&["cluster", "set-aside", "/", "--yes"]).await;
     nodes[2].channel().await.1.fill("q", ["after"]).await;
