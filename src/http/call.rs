@@ -163,6 +163,10 @@ impl Call {
         self.statuses(group).iter().any(|(_, status)| status.is_some_and(|it| it.is_serving))
     }
 
+    pub fn is_led(&self, group: GroupId) -> bool {
+        leader_among(&self.statuses(group)).is_some()
+    }
+
     pub fn statuses(&self, group: GroupId) -> Vec<(&str, Option<&Status>)> {
         statuses(&self.nodes, &self.metadata, group)
     }
@@ -268,4 +272,14 @@ pub(super) fn statuses<'a>(
         .filter(|(node, _)| holders.as_ref().is_none_or(|holders| holders.contains(node)))
         .map(|(node, report)| (&**node, report.as_ref().and_then(|it| Some(&it.replicas[find(&it.replicas)?].1))))
         .collect()
+}
+
+pub(super) fn leader_among<'a>(statuses: &[(&str, Option<&'a Status>)]) -> Option<&'a Status> {
+    statuses.iter().find_map(|(node, status)| status.filter(|it| it.leader.as_deref() == Some(node)))
+}
+
+/// Whether the cluster can change nothing for want of members, so that only `lockstep recover` could do without them.
+pub(super) fn are_most_members_down(nodes: &Answers<NodeReport>, metadata: &Metadata) -> bool {
+    2 * nodes.iter().filter(|(_, report)| report.is_some()).count() <= nodes.len()
+        && leader_among(&statuses(nodes, metadata, GroupId::METADATA)).is_none()
 }

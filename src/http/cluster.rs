@@ -1,6 +1,6 @@
 //! Routes for the cluster's members and the placement of replicas. A move is answered with 202 and goes on by itself.
 
-use super::call::{Call, done};
+use super::call::{Call, are_most_members_down, done};
 use super::{Problem, Reply, replicas};
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
@@ -156,8 +156,10 @@ impl Call {
             let down = Vec::from_iter(down.map(|node| self.api.operator.name_of(*node)));
             if voters.len() - down.len() <= voters.len() / 2 {
                 let (count, down) = (voters.len(), down.join(", "));
+                let command =
+                    if are_most_members_down(&self.nodes, &self.metadata) { "recover" } else { "cluster recover" };
                 return Err(Problem::invalid(format!(
-                    "{whose} {verb} no majority: of its replicas ({count}), these are down: {down}; start them, or if they are lost see `lockstep cluster recover --help`"
+                    "{whose} {verb} no majority: of its replicas ({count}), these are down: {down}; start them, or if they are lost see `lockstep {command} --help`"
                 )));
             }
         }

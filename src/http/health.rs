@@ -105,9 +105,7 @@ pub(super) async fn leaders(call: Call) -> Reply {
     let pattern = regex::RegexBuilder::new(call.part("pattern").unwrap_or_default()).size_limit(1 << 20).build();
     let pattern = pattern.map_err(|error| Problem::invalid(format!("the pattern is not usable: {error}")))?;
     let mut hosts = call.hosts().await?;
-    hosts.retain(|host| {
-        !call.statuses(host.group).iter().any(|(node, it)| it.is_some_and(|it| it.leader.as_deref() == Some(node)))
-    });
+    hosts.retain(|host| !call.is_led(host.group));
     let states = call.read_each(&hosts, |host| call.api.operator.look_at(host.group, Subject::Queues)).await;
     let is_all_read = states.len() == hosts.len();
     let find = move || {

@@ -1,6 +1,6 @@
 //! Routes for the repairs that may lose something. A GET says what would be done, and a POST does it.
 
-use super::call::{Call, Host};
+use super::call::{Call, Host, are_most_members_down};
 use super::json::joined;
 use super::{Problem, Reply, replicas};
 use axum::http::Method;
@@ -26,7 +26,10 @@ pub(super) async fn recover(call: Call, method: Method) -> Reply {
             || call.report_of(node).is_some_and(|it| it.superseded.iter().any(|group| earlier.contains(group)))
     };
     let running = placements.members.all.keys().copied().filter(|node| call.report_of(*node).is_some());
-    let node = running.max_by_key(|node| (has_data(*node), last_index(*node), placements.is_available(*node)));
+    // A leader that was cut off may have the longest log, and yet lack what its successor has confirmed.
+    let log_end =
+        |node| status_of(&call, node, host.group).map(|it| (it.last_term, it.last_index)).filter(|it| it.1 > 0);
+    let node = running.max_by_key(|node| (has_data(*node), log_end(*node), placements.is_available(*node)));
     let node = node.filter(|node| !placements.members.all[node].is_absent);
     let node = node.ok_or_else(|| Problem::unavailable("the node that would take it has only just come back"))?;
     let survivor = operator.name_of(node);
@@ -64,12 +67,14 @@ fn check_is_lost(call: &Call, host: &Host) -> Result<(), String> {
     let can_vote = |status: &Status| !status.has_lost_log && !status.configuration.voters.is_empty();
     let is_sound = |node: &&NodeId| status_of(call, **node, host.group).is_some_and(can_vote);
     let is_recovering = call.metadata.predecessors.contains_key(&host.group);
-    let is_led =
-        call.statuses(host.group).iter().any(|(node, it)| it.is_some_and(|it| it.leader.as_deref() == Some(node)));
-    if is_led || 2 * voters.iter().filter(is_sound).count() > voters.len() {
+    if call.is_led(host.group) || 2 * voters.iter().filter(is_sound).count() > voters.len() {
         return Err("has a majority of its replicas running, so it needs no recovery".into());
     } else if failing_entry(call, host.group).is_some() {
         return Err("is stopped by an entry; see `lockstep cluster set-aside --help`".into());
+    } else if are_most_members_down(&call.nodes, &call.metadata) {
+        return Err(
+            "cannot be recovered while most members are down; start them, or see `lockstep recover --help`".into()
+        );
     }
     for &node in voters.iter().filter(|node| !is_sound(node)) {
         let name = call.api.operator.name_of(node);
@@ -85,7 +90,9 @@ fn check_is_lost(call: &Call, host: &Host) -> Result<(), String> {
                 ));
             }
             None if members.get(&node).is_some_and(|member| !member.is_absent) => {
-                return Err(format!("may come back, since node {name} has not been silent for long; try again soon"));
+                return Err(format!(
+                    "may come back, since node {name} has yet to be silent for four times --node-timeout"
+                ));
             }
             _ => {}
         }

@@ -57,6 +57,7 @@ pub(super) fn describe(call: &Call, group: GroupId) -> Value {
             "node": node,
             "role": role,
             "membership": if voters.iter().any(|voter| voter == node) { "voter" } else { "learner" },
+            "last_term": status.map(|status| status.last_term),
             "last_index": status.map(|status| status.last_index),
             "last_written": status.map(|status| status.last_written),
             "last_applied": status.map(|status| status.applied),

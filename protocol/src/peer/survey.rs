@@ -89,6 +89,8 @@ pub struct Status {
     pub is_serving: bool,
     pub leader: Option<String>,
     pub term: u64,
+    /// The term of its last entry. Of two logs, the one whose last term is later is the more complete.
+    pub last_term: u64,
     /// How far its log reaches, how much of that is synced, how much it knows to be committed, and has applied.
     pub last_index: u64,
     pub last_written: u64,

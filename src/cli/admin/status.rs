@@ -92,6 +92,7 @@ pub(super) fn quorum(client: &Client, queue: &str) -> Done {
         ("node", "/node"),
         ("role", "/role"),
         ("membership", "/membership"),
+        ("last_term", "/last_term"),
         ("last_index", "/last_index"),
         ("last_written", "/last_written"),
         ("last_applied", "/last_applied"),

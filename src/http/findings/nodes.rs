@@ -3,7 +3,7 @@
 use super::Finding;
 use super::Severity::{Error, Warning};
 use crate::clock::wall_millis;
-use crate::http::call::statuses;
+use crate::http::call::{are_most_members_down, statuses};
 use crate::http::history::{Scope, WHOLE};
 use crate::http::{Api, rates, statistics};
 use lockstep_actors::operator::Answers;
@@ -79,11 +79,13 @@ pub(super) fn findings(api: &Api, nodes: &Answers<NodeReport>, metadata: &Metada
             continue;
         }
         let Some((_, leader)) = replicas.iter().find(|(node, it)| it.leader.as_deref() == Some(node)) else {
-            let (cause, step) = (
-                "The virtual host has no leader.",
-                "Start its nodes that are down. If they are lost, recover it in the cluster's view or with `lockstep cluster recover`.",
-            );
-            found.push(Finding::new(Error, NO_LEADER, "", cause.into(), step).within(name));
+            let step = match are_most_members_down(nodes, metadata) {
+                true => "Start the nodes that are down. If most members are lost, see `lockstep recover --help`.",
+                false => {
+                    "Start its nodes that are down. If they are lost, recover it in the cluster's view or with `lockstep cluster recover`."
+                }
+            };
+            found.push(Finding::new(Error, NO_LEADER, "", "The virtual host has no leader.".into(), step).within(name));
             continue;
         };
         if let Some(placement) = metadata.placements.groups.get(&host.group)

@@ -67,7 +67,8 @@ impl<'a> GroupFiles<'a> {
         let is_here = |part: Part| files.segments.iter().any(|(_, _, path)| path.ends_with(part.name()));
         files.is_end_unknown =
             mark.is_none() && !manifest.as_ref().is_some_and(|it| it.open_part().is_none_or(is_here));
-        let reached = mark.map(|it| it.reached).filter(|it| *it != Position::UNKNOWN);
+        // A replica that has lost its log may know the term that it had reached, and not the index.
+        let reached = mark.map(|it| it.reached).filter(|it| it.index != Position::UNKNOWN.index);
         let known = [reached.map(|it| it.index), manifest.map(|it| it.base_index()), files.indexes().pop()];
         files.last_index = known.into_iter().flatten().max().unwrap_or(0);
         // Such a replica was still catching up after it had lost its log.

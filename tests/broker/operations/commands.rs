@@ -78,7 +78,7 @@ async fn quorum_status_shows_each_replica_and_says_whether_they_agree() {
     let says = async |words: &str| printed(&mut asked.cli(&["quorum-status", "q"])).contains(words).then_some(());
     eventually("agreement", async || says("All replicas agree").await).await;
     let rows: Value = serde_json::from_str(&printed(&mut asked.cli(&["quorum-status", "q", "--json"]))).unwrap();
-    let keys = "commit_index digest last_applied last_index last_written machine_version membership node role snapshot_index term";
+    let keys = "commit_index digest last_applied last_index last_term last_written machine_version membership node role snapshot_index term";
     assert!(rows[0].as_object().unwrap().keys().eq(keys.split(' ')));
     assert_eq!(column(&rows, "node"), json!(["n1", "n2", "n3"]));
     assert!(

@@ -19,9 +19,9 @@ fn recover(world: &mut World, asked: usize, group: GroupId, survivor: usize) {
         .operate(asked, |operator| async move { operator.register(&[MetadataCommand::Recover { group, node }]).await });
 }
 
-#[test]
-fn an_entry_that_is_set_aside_is_no_longer_reported_by_a_replica_that_has_yet_to_reach_it() {
-    let mut world = World::new(3, 9);
+/// Sets an entry aside and cuts a node off. Returns that node, unless its disk said that the entry was committed.
+fn short_of_an_entry_set_aside(seed: u64) -> Option<(World, usize)> {
+    let mut world = World::new(3, seed);
     for host in &mut world.hosts {
         host.kill();
         host.settings.machine_version = READABLE_VERSION;
@@ -37,7 +37,12 @@ fn an_entry_that_is_set_aside_is_no_longer_reported_by_a_replica_that_has_yet_to
     });
     world.isolate(host);
     world.run_for(10_000);
-    assert!(world.status(host).unwrap().applied < index);
+    (world.status(host).unwrap().applied < index).then_some((world, host))
+}
+
+#[test]
+fn an_entry_that_is_set_aside_is_no_longer_reported_by_a_replica_that_has_yet_to_reach_it() {
+    let (mut world, host) = (0..20).find_map(short_of_an_entry_set_aside).unwrap();
     assert_eq!(failing_entry(&mut world, host), None);
     world.heal();
     world.fill(host, "q", plain(), ["after"]);
@@ -104,6 +109,23 @@ fn a_virtual_host_that_is_recovered_from_a_replica_with_a_lost_log_serves() {
     world.heal();
     world.fill(emptied, "new", plain(), ["after"]);
     assert_eq!(world.drain(asked, "new"), ["after"]);
+}
+
+#[test]
+fn a_virtual_host_is_recovered_from_the_files_that_a_damaged_replica_has_set_aside() {
+    let mut world = World::new(3, 70);
+    let [asked, damaged] = world.roles();
+    world.fill(asked, "q", plain(), numbered(0..200));
+    world.wait_for_checkpoint();
+    world.hosts[damaged].kill();
+    world.hosts[damaged].drive.lock().delete(&std::path::Path::new(DATA_DIR).join("group-1/manifest"));
+    world.isolate(damaged);
+    world.hosts[damaged].start().unwrap();
+    world.run_for(1000);
+    recover(&mut world, asked, GROUP, damaged);
+    world.run_until("the old group to stop", |world| world.status(asked).is_none());
+    world.heal();
+    assert_eq!(world.drain(damaged, "q"), numbered(0..200));
 }
 
 #[test]
