@@ -83,7 +83,7 @@ impl Behaviour for Applier {
         match message {
             _ if self.is_halted => {}
             ToApplier::Committed(last) => self.apply_through(last).await.unwrap_or_else(|error| self.halt(error)),
-            ToApplier::Appended(entries) => {
+            ToApplier::Appended(entries, _permit) => {
                 entries.iter().try_for_each(|entry| self.run_ahead(entry)).unwrap_or_else(|error| self.halt(error))
             }
             ToApplier::Inspect(read) => read(&self.machine),
@@ -289,8 +289,17 @@ impl Applier {
         }
     }
 
+    fn note_wills(&self) {
+        let letters = self.machine.host().map(|host| host.dead_letters());
+        let wills = letters.and_then(|letters| Some((letters.last_moved(), letters.last_parked_will()?)));
+        if self.replica.parked_wills.read(|noted| *noted != wills) {
+            self.replica.parked_wills.update(|noted| *noted = wills);
+        }
+    }
+
     fn tell(&self, channels: ByChannel, applied: Applied) {
         self.note_listeners();
+        self.note_wills();
         self.replica.applied.update(|index| *index = applied.position.index);
         self.send_effects(channels);
         self.replica.actors().raft.send(ToRaft::Applied(applied));

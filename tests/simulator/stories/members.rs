@@ -260,3 +260,22 @@ fn a_drained_node_leads_nothing_and_takes_no_clients_until_it_resumes() {
     world.set_drained(drained, false);
     assert_eq!(world.drain(drained, "q"), numbered(0..10));
 }
+
+#[test]
+fn a_sole_voter_never_leads_a_term_again_in_which_a_learner_has_followed_it() {
+    let mut world = World::with_spares(1, 1, 11, &[]);
+    world.fill(0, "q", plain(), ["before"]);
+    world.heal();
+    let term_led = |world: &mut World, host| world.status(host).filter(|it| it.leader.is_some()).map(|it| it.term);
+    let first = world.find("the learner to follow", |world| term_led(world, 1));
+    world.hosts[0].kill();
+    world.hosts[0].conditions().disk_millis = 300..=300;
+    world.hosts[0].start().unwrap();
+    let followed = world.find("its next term", |world| term_led(world, 1).filter(|term| *term > first));
+    assert_eq!(world.status(0).unwrap().configuration.voters.len(), 1);
+    world.hosts[0].cut_power();
+    world.hosts[0].start().unwrap();
+    assert!(world.find("a third term", |world| term_led(world, 0)) > followed);
+    world.heal();
+    assert_eq!(world.drain(1, "q"), ["before"]);
+}

@@ -6,6 +6,7 @@ use crate::workload::{EVERY_ROLE, Workload};
 use crate::world::{DATA_DIR, NODE_TIMEOUT_MILLIS, World, log};
 use lockstep_actors::kill_tree;
 use lockstep_protocol::GroupId;
+use lockstep_protocol::log::MetadataCommand;
 use lockstep_protocol::wire::amqp091::Method;
 
 #[test]
@@ -288,5 +289,25 @@ fn a_virtual_host_is_added_while_a_node_is_away_and_outlives_a_power_cut() {
         }
         world.heal();
         world.run_until("every replica of it", |world| (0..3).all(|host| has_caught_up(world, host)));
+    }
+}
+
+#[test]
+fn no_actors_death_passes_for_the_commit_of_a_change() {
+    for place in 0.. {
+        let mut world = World::new(3, 8);
+        world.run_until_serving();
+        world.isolate(0);
+        let process = world.hosts[0].process.as_ref().unwrap();
+        let (operator, command) = (
+            process.node.operator(),
+            MetadataCommand::VirtualHost { name: "new".into(), settings: Some(Default::default()) },
+        );
+        let change = process.runtime.spawn(async move { operator.register(&[command]).await });
+        world.run_for(10);
+        let Some(victim) = world.actors(0).into_iter().nth(place) else { break };
+        kill_tree(&victim);
+        world.run_for(100);
+        assert!(!change.is_finished(), "after the death of actor {place}");
     }
 }

@@ -8,8 +8,10 @@
 //! - A leader that was elected in that way has the machine mark as redelivered whatever may have gone out.
 
 use super::Driver;
+use crate::runtime::Budget;
+use crate::shared::context::Context;
 use crate::shared::replica::ToApplier;
-use lockstep_protocol::log::GroupCommand;
+use lockstep_protocol::log::{Entry, GroupCommand};
 use lockstep_protocol::peer::Head;
 use lockstep_protocol::{GroupId, NodeId, Position};
 use raft::eraftpb::{Message, MessageType};
@@ -24,7 +26,6 @@ const WANTED_TICKS: u64 = 6000;
 /// With no more voters than this, a follower and its leader are a majority.
 const VOTERS_OF_A_PAIR: usize = 3;
 
-#[derive(Default)]
 pub(super) struct Ahead {
     /// How far each replica has received the log, and a majority has. They count only in their terms.
     received: BTreeMap<NodeId, Position>,
@@ -36,6 +37,22 @@ pub(super) struct Ahead {
     pub doubtful_term: u64,
     /// The machine has applied an entry that has been lost.
     pub is_wrong: bool,
+    /// The entries in the applier's mailbox. A slow applier reads them once they are committed instead.
+    unapplied: Budget,
+}
+
+impl Ahead {
+    pub fn new(context: &Context) -> Self {
+        Self {
+            received: BTreeMap::new(),
+            by_majority: Position::default(),
+            receipt_tick: 0,
+            wanted_until_tick: 0,
+            doubtful_term: 0,
+            is_wrong: false,
+            unapplied: Budget::new(context.settings.scaled(AHEAD_BYTES_MAX)),
+        }
+    }
 }
 
 fn receipt_in(answer: &Message) -> Option<Position> {
@@ -118,10 +135,12 @@ impl Driver {
             && self.node.store().has_pending()
             && self.writes.unsynced_bytes() <= self.context.settings.scaled(AHEAD_BYTES_MAX)
             && let Some(index) = self.received_by_majority()
+            && self.ahead.unapplied.has_room()
         {
             let entries = self.node.mut_store().release_ahead(index);
             if !entries.is_empty() {
-                self.replica.actors().applier.send(ToApplier::Appended(entries));
+                let permit = self.ahead.unapplied.take(entries.iter().map(Entry::weight).sum());
+                self.replica.actors().applier.send(ToApplier::Appended(entries, permit));
             }
         }
     }

@@ -85,9 +85,9 @@ pub(super) fn start(parent: &ActorCell, context: Arc<Context>, replica: Arc<Repl
     replica.status.lock().term = log.tail().term;
     replica.status.lock().configuration = log.latest_configuration().1.clone();
     spawn(Some(parent), move |myself| Driver {
-        writes: ready::Writes::new(Writer::new(context.clone(), replica.clone()), log.tail().floor),
+        writes: ready::Writes::new(Writer::new(context.clone(), replica.clone()), log.tail().floor, log.tail().term),
         proposer: proposer::Proposer::new(&context, &replica),
-        ahead: ahead::Ahead::default(),
+        ahead: ahead::Ahead::new(&context),
         election: election::Election::default(),
         lost_log: lost_log::LostLog::new(log.tail().floor),
         in_force: configuration::InForce::of(&log),
@@ -136,6 +136,7 @@ impl Driver {
             ToRaft::Deadline => self.on_deadline(),
             ToRaft::AdvanceClock(millis) => self.clock.set(self.clock.now().plus(millis)),
             ToRaft::Submit(batch) => self.take_batch(batch),
+            ToRaft::Ping(answer) => _ = answer.send(()),
             ToRaft::WaitOver => self.proposer.end_wait(),
             ToRaft::Housekeeping(command) => self.propose_housekeeping(command),
             ToRaft::Message(peer, message, blobs) => self.receive(peer, message, blobs),

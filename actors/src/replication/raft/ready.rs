@@ -18,6 +18,7 @@ pub(super) struct Writes {
     unsynced: VecDeque<Write>,
     written_floor: Position,
     pub synced_floor: Position,
+    synced_term: u64,
     /// For how many ticks a sync has been under way.
     pub stalled_ticks: u64,
 }
@@ -28,13 +29,21 @@ struct Write {
     last_ready: u64,
     bytes: usize,
     floor: Position,
+    term: u64,
     /// The messages that may be sent only once this write is synced.
     promises: Vec<Message>,
 }
 
 impl Writes {
-    pub fn new(writer: Arc<Writer>, floor: Position) -> Self {
-        Self { writer, unsynced: VecDeque::new(), written_floor: floor, synced_floor: floor, stalled_ticks: 0 }
+    pub fn new(writer: Arc<Writer>, floor: Position, synced_term: u64) -> Self {
+        Self {
+            writer,
+            unsynced: VecDeque::new(),
+            written_floor: floor,
+            synced_floor: floor,
+            synced_term,
+            stalled_ticks: 0,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -51,11 +60,17 @@ impl Driver {
         while self.node.has_ready() || self.writes.written_floor != self.lost_log.floor {
             let mut ready = self.node.ready();
             let first_new = ready.entries().first().map_or(u64::MAX, |entry| entry.index);
-            if self.ahead.is_wrong || self.node.store().ahead().is_some_and(|last| first_new <= last.index) {
+            if self.node.store().ahead().is_some_and(|last| first_new <= last.index) {
                 self.ahead.is_wrong = true;
                 return self.replica.restart("it has delivered ahead of an entry that a crash has lost");
             }
-            let (number, at_once, persisted) = (ready.number(), ready.take_messages(), ready.take_persisted_messages());
+            let (number, mut at_once, persisted) =
+                (ready.number(), ready.take_messages(), ready.take_persisted_messages());
+            // A sole voter leads before its term is synced, so after a crash it could lead that term with other entries.
+            // Its learners must not have the first ones. A later heartbeat makes up for what is dropped.
+            if self.writes.synced_term < self.node.raft.term {
+                at_once.clear();
+            }
             self.write(&mut ready);
             let committed = ready.committed_entries().last().map(|entry| entry.index);
             self.node.advance_append_async(ready);
@@ -71,6 +86,8 @@ impl Driver {
                 Some(write) => {
                     write.last_ready = number;
                     write.promises.append(&mut promises);
+                    // While a sync hangs, each heartbeat leads to the same answer again.
+                    write.promises.dedup();
                 }
                 None => self.node.on_persist_ready(number),
             }
@@ -80,7 +97,7 @@ impl Driver {
         self.start_reads();
         let (log, mut status) = (&self.node.raft.raft_log, self.replica.status.lock());
         (status.last_index, status.last_written, status.committed) = (log.last_index(), log.persisted, log.committed);
-        status.has_lost_log = self.is_short_of_floor();
+        (status.last_term, status.has_lost_log) = (log.last_term(), self.is_short_of_floor());
     }
 
     fn write(&mut self, ready: &mut Ready) {
@@ -92,8 +109,15 @@ impl Driver {
         self.node.mut_store().extend(&entries);
         entries.iter().for_each(|entry| self.clock.see_entry(entry.time));
         let (number, bytes) = (ready.number(), entries.iter().map(Entry::weight).sum());
-        self.writes.unsynced.push_back(Write { number, last_ready: number, bytes, floor, promises: Vec::new() });
         let state = self.node.raft.hard_state();
+        self.writes.unsynced.push_back(Write {
+            number,
+            last_ready: number,
+            bytes,
+            floor,
+            term: state.term,
+            promises: Vec::new(),
+        });
         let (time, wall_millis) = (self.clock.now(), self.context.platform.wall_millis());
         let append =
             Append { entries, term: state.term, vote: state.vote, commit: state.commit, floor, time, wall_millis };
@@ -103,7 +127,7 @@ impl Driver {
     pub(super) fn on_synced(&mut self, number: u64) {
         self.writes.stalled_ticks = 0;
         while let Some(write) = self.writes.unsynced.pop_front_if(|write| write.number <= number) {
-            self.writes.synced_floor = write.floor;
+            (self.writes.synced_floor, self.writes.synced_term) = (write.floor, write.term);
             self.node.on_persist_ready(write.last_ready);
             for message in write.promises {
                 self.send(message);

@@ -2,7 +2,7 @@
 
 use super::Replica;
 use super::batch::Batch;
-use crate::runtime::Address;
+use crate::runtime::{Address, Permit};
 use bytes::Bytes;
 use lockstep_protocol::log::{Entry, GroupCommand};
 use lockstep_protocol::machine::{DigestReport, Machine};
@@ -13,6 +13,7 @@ use lockstep_storage::{Bodies, Error, Snapshot};
 use ractor::ActorCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use tokio::sync::oneshot;
 
 pub(crate) struct Actors {
     pub raft: Address<ToRaft>,
@@ -54,6 +55,7 @@ pub(crate) enum ToRaft {
     /// Goes to the back of the mailbox, so that all that is waiting shares one round.
     Flush,
     Submit(Batch),
+    Ping(oneshot::Sender<()>),
     /// The batches that could wait have done so for long enough.
     WaitOver,
     Housekeeping(GroupCommand),
@@ -82,7 +84,7 @@ pub(crate) enum ToApplier {
     /// All entries up to this index are committed, and on this node's disk.
     Committed(u64),
     /// The next entries, which a majority has received and only a crash can keep from being committed.
-    Appended(Vec<Entry>),
+    Appended(Vec<Entry>, Permit),
     Inspect(Box<dyn FnOnce(&Machine) + Send>),
     /// Asks for [`Applied::messages_removed`] afresh, which means going through every queue.
     Recount,

@@ -30,12 +30,15 @@ use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use tokio::sync::oneshot;
 
 /// How much may be published and not yet applied. Acks wait behind it, so it is no more than keeps the disk busy.
 const PUBLISH_BYTES_MAX: usize = 8 << 20;
 /// The least that a message counts for in that budget, since all that is ahead of a publish is applied before it.
 const MESSAGE_WEIGHT_MIN: usize = 512;
+/// Wills wait among the dead letters, whose flood must not keep MQTT clients out.
+const WILLS_WAIT_MAX: Duration = Duration::from_secs(10);
 
 /// What a run of publish records takes of the budget that publishers share.
 pub(crate) fn weight_of_publishes(records: &Vec<u8>) -> usize {
@@ -55,6 +58,8 @@ pub(crate) struct Replica {
     pub status: Mutex<Status>,
     /// The index of the last applied entry. It moves before any client hears of the entry.
     pub applied: Watched<u64>,
+    /// While MQTT wills are parked: the ids of the last letter that has been moved, and of the last will.
+    pub parked_wills: Watched<Option<(u64, u64)>>,
     /// The format version that the applied log has switched on.
     pub version: Watched<u32>,
     /// The entry that is being applied, or zero.
@@ -122,6 +127,7 @@ impl Replica {
             publish_budget: Budget::new(settings.scaled(PUBLISH_BYTES_MAX)),
             actors: OnceLock::new(),
             applied: Watched::default(),
+            parked_wills: Watched::default(),
             version: Watched::default(),
             applying: AtomicU64::new(0),
             applied_bytes: AtomicU64::new(0),
@@ -169,6 +175,23 @@ impl Replica {
         let (guard, dropped) = oneshot::channel::<()>();
         self.submit(Batch::default().in_order(order).guarded(guard));
         let _ = dropped.await;
+        // A Raft actor that crashes drops its guards too, before its supervisor has dismissed the clients.
+        let (ping, answer) = oneshot::channel();
+        self.actors().raft.send(ToRaft::Ping(ping));
+        if answer.await.is_err() {
+            self.dismissed().await;
+        }
+    }
+
+    /// Resolves when the wills that are parked now have been published, unless that takes too long.
+    pub async fn wills_published(&self) {
+        let Some((_, last)) = self.parked_wills.read(|wills| *wills) else { return };
+        tokio::select! {
+            biased;
+            () = self.parked_wills.wait(|wills| wills.is_none_or(|(moved, _)| moved >= last).then_some(())) => {}
+            _ = self.dismissed() => {}
+            () = tokio::time::sleep(WILLS_WAIT_MAX) => {}
+        }
     }
 
     /// Submits a batch once its version is switched on. Returns true if it has been applied; if not, it may still be.
