@@ -24,6 +24,10 @@ pub const ROUTING_STEPS_MAX: u64 = 4_000_000;
 pub const TRANSACTION_COPIES_MAX: u64 = 1_000_000;
 /// The dead letters that may wait to be rewritten. Further ones stay in their queues until there is room.
 pub const PARKED_MAX: u64 = 64 << 10;
+/// A dead letter cannot wait for room, since only it makes any. Past this many, one that a full queue refuses is dropped.
+pub const PARKED_REFUSALS_MAX: u64 = 4 * PARKED_MAX;
+/// The bindings of an exchange that is asked for its partitions.
+pub const PARTITION_BINDINGS_MAX: usize = 20_000;
 
 /// The limit on what precedes an AMQP 1.0 body. It has to fit in a 0-9-1 frame, with a dead letter's history.
 pub const SECTION_BYTES_MAX: usize = 90 << 10;

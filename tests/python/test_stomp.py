@@ -247,6 +247,22 @@ def test_a_send_to_a_queue_that_has_been_deleted_gets_no_receipt(
     assert "has been deleted" in client.ask("SEND", "lost", destination=f"/queue/{name}").body
 
 
+def test_a_transaction_that_sends_to_a_deleted_queue_acks_nothing(
+    session: Sessions, channel: BlockingChannel, name: str
+) -> None:
+    client = session()
+    for queue in (name, f"{name}-out"):
+        client.do("SEND", "in", destination=f"/queue/{queue}")
+    client.do("SUBSCRIBE", destination=f"/queue/{name}", id=1, ack="client-individual")
+    delivery = client.next().headers["ack"]
+    channel.queue_delete(f"{name}-out")
+    client.do("BEGIN", transaction="t")
+    client.do("SEND", "out", destination=f"/queue/{name}-out", transaction="t")
+    client.do("ACK", id=delivery, transaction="t")
+    assert "none of the transaction was applied" in client.ask("COMMIT", transaction="t").body
+    assert eventually("the input to return", lambda: channel.basic_get(name, auto_ack=True)[2]) == b"in"
+
+
 def test_a_websocket_that_pings_and_reads_nothing_is_closed(cluster: list[Node]) -> None:
     with socket.create_connection(host_and_port(cluster[0].web_stomp), PATIENCE) as plain:
         link = websocket.create_connection(f"ws://{cluster[0].web_stomp}/ws", socket=plain, suppress_origin=True)

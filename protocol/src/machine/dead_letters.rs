@@ -10,6 +10,7 @@ use crate::limits::PARKED_MAX;
 use crate::machine::{Step, WORK_PER_QUEUE};
 use crate::message::{Death, MessageRef, Reason};
 use crate::sequence::Sequence;
+use crate::topic::TOPIC_EXCHANGE;
 use std::sync::Arc;
 
 #[derive(Clone, Debug, Default)]
@@ -18,6 +19,8 @@ pub struct DeadLetters {
     parked: Chunks<(Arc<Death>, MessageRef), 1024>,
     /// The ids of the letters that have been moved.
     moved: Sequence,
+    /// The id of the last letter that was an MQTT will.
+    last_will: u64,
 }
 
 /// The fields of a [`Death`].
@@ -36,6 +39,11 @@ impl DeadLetters {
     /// The id of the last parked letter, if there is one.
     pub fn last_parked(&self) -> Option<u64> {
         (self.len() > 0).then_some(self.last_moved() + self.len())
+    }
+
+    /// The id of the last parked will, if there is one.
+    pub fn last_parked_will(&self) -> Option<u64> {
+        self.last_parked().map(|last| last.min(self.last_will)).filter(|will| *will > self.last_moved())
     }
 
     /// The parked letters in order, with their ids.
@@ -64,10 +72,20 @@ impl DeadLetters {
             Death { queue: queue.clone(), reason, exchange: exchange.clone(), routing_key: routing_key.cloned() }.into()
         });
         self.parked.push((death, message));
+        self.note_will();
     }
 
     pub fn restore(&mut self, death: Death, messages: Vec<MessageRef>) {
         self.parked.append(std::iter::repeat(Arc::new(death)).zip(messages));
+        self.note_will();
+    }
+
+    fn note_will(&mut self) {
+        let is_will =
+            |it: &Death| it.reason == Reason::Due && it.queue.is_empty() && *it.exchange == *TOPIC_EXCHANGE.as_bytes();
+        if self.parked.last().is_some_and(|(death, _)| is_will(death)) {
+            self.last_will = self.last_moved() + self.len();
+        }
     }
 
     pub fn take(&mut self, letter_id: u64) -> Option<(Arc<Death>, MessageRef)> {

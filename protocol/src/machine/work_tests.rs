@@ -2,7 +2,7 @@
 
 use super::tests::{NODE, host_with_allowance, try_apply};
 use super::{Answer, Effect, Machine, Notice, VirtualHost};
-use crate::limits::{ALLOWANCE_DEFAULT, PARKED_MAX};
+use crate::limits::{ALLOWANCE_DEFAULT, PARKED_MAX, PARKED_REFUSALS_MAX, PARTITION_BINDINGS_MAX};
 use crate::log::*;
 use crate::message::{Message, Past, Properties, Property, Table};
 use crate::{ChannelId, ConnectionId, ConsumerId, Epoch, Name};
@@ -337,4 +337,76 @@ fn a_transaction_is_looked_through_only_as_far_as_its_limit() {
     run.begin(|out| put_transaction(out, &records));
     assert!(run.deferred.is_empty() && run.ready("q") > 0);
     assert!(matches!(run.effects.last(), Some(Effect::Declined { .. })));
+}
+
+impl Run {
+    /// Answers the parked letters as the leader does, until none is left. Returns the most that were parked.
+    fn move_letters(&mut self, original: &Message, count_max: u64) -> u64 {
+        let mut most = 0;
+        while self.host().dead_letters().len() > 0 && self.host().dead_letters().last_moved() < count_max {
+            let mut records = Vec::new();
+            put_command(&mut records, HostCommand::Resume(ConnectionId::DEAD_LETTERS));
+            for (id, death, _) in self.host().dead_letters().parked().take(50) {
+                put_dead_letter(&mut records, id, |out| death.write_letter(original, 0, out));
+            }
+            self.entry(|out| out.extend(records));
+            most = most.max(self.host().dead_letters().len());
+        }
+        most
+    }
+}
+
+const EMPTY: Message =
+    Message { past: Past::None, exchange: b"", routing_key: b"q", properties: b"\0\0", body: b"", original: None };
+
+#[test]
+fn a_backlog_of_kept_dead_letters_clears_without_taking_the_room_of_others() {
+    let mut run = Run::new();
+    let arguments =
+        Table::default().with_string("x-dead-letter-exchange", "amq.fanout").with_integer("x-message-ttl", 0);
+    let arguments = arguments.with_string("x-dead-letter-strategy", "at-least-once");
+    run.ask(|out| declare(out, "q", arguments.with_string("x-overflow", "reject-publish")));
+    for _ in 0..20 {
+        run.ask(|out| publish(out, 1000, "", Properties::default()));
+        run.tick();
+        run.move_letters(&EMPTY, u64::MAX);
+    }
+    run.ask(|out| {
+        declare(out, "target", Table::default());
+        bind(out, "target", "amq.fanout", Table::default());
+    });
+    let mut most = 0;
+    while run.ready("target") < 20_000 {
+        run.tick();
+        most = most.max(run.move_letters(&EMPTY, u64::MAX));
+    }
+    assert!((1000..=PARKED_MAX / 8).contains(&most), "{most}");
+}
+
+#[test]
+fn full_queues_that_refuse_each_others_dead_letters_park_only_so_many() {
+    let mut run = Run::new();
+    let arguments =
+        Table::default().with_string("x-dead-letter-exchange", "amq.fanout").with_integer("x-max-length", 0);
+    for name in (0..1000).map(|number| number.to_string()) {
+        run.ask(|out| {
+            declare(out, &name, arguments.clone().with_string("x-overflow", "reject-publish-dlx"));
+            bind(out, &name, "amq.fanout", Table::default());
+        });
+    }
+    run.ask(|out| publish(out, 1, "amq.fanout", Properties::default()));
+    assert_eq!(run.move_letters(&EMPTY, 300), PARKED_REFUSALS_MAX);
+}
+
+#[test]
+fn an_exchange_with_too_many_bindings_is_not_searched_for_partitions() {
+    let mut run = Run::new();
+    run.ask(|out| declare(out, "q", Table::default()));
+    for (numbers, is_refused) in [(0..PARTITION_BINDINGS_MAX as i64, false), (-1..0, true)] {
+        run.ask(|out| {
+            numbers.for_each(|number| bind(out, "q", "amq.direct", Table::default().with_integer("n", number)))
+        });
+        run.ask(|out| put_command(out, ChannelCommand::from(StreamCommand::Partitions("amq.direct".into()))));
+        assert_eq!(matches!(run.effects.last(), Some(Effect::Declined { .. })), is_refused);
+    }
 }

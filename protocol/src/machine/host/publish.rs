@@ -2,7 +2,7 @@
 
 use super::{Caller, VirtualHost};
 use crate::command::StreamCommand;
-use crate::limits::{ROUTING_STEPS_MAX, TRANSACTION_COPIES_MAX};
+use crate::limits::{PARKED_REFUSALS_MAX, ROUTING_STEPS_MAX, TRANSACTION_COPIES_MAX};
 use crate::log::ChannelCommand::{Mqtt, Settle, Withdraw};
 use crate::log::{ChannelCommand, Command, DeadLetter, Enqueue, Publish, Record, Records};
 use crate::machine::queue::{Offer, Queue, no_queue};
@@ -115,7 +115,9 @@ impl VirtualHost {
             {
                 is_taken = false;
                 step.cost += 4;
+                let is_flooded = step.version >= 2 && self.dead_letters.len() >= PARKED_REFUSALS_MAX;
                 match queue.dead_letters_refusals() {
+                    true if is_flooded => queue.count(Fate::Dropped(Reason::MaxLength)),
                     true => queue.dead_letter(offer.arrival.message, Reason::MaxLength, &mut self.dead_letters),
                     false => queue.count(Fate::Refused),
                 }
@@ -202,7 +204,9 @@ impl VirtualHost {
                     load.add(&mut route, step).or_else(|cause| refuse(&cause))?;
                     // A message that waits in its exchange is routed when it is due.
                     let is_routed_later = step.version >= 2 && route.keeps(&offer, step.now);
-                    if publish.mandatory && caller.outlives_errors && route.queues.is_empty() && !is_routed_later {
+                    // Only a transaction of 0-9-1, whose channel has no confirms, is committed with a returned message.
+                    let is_whole_or_refused = caller.outlives_errors || step.version >= 2 && caller.confirms;
+                    if publish.mandatory && is_whole_or_refused && route.queues.is_empty() && !is_routed_later {
                         let cause = no_route(&publish.message);
                         return Err(Cause::NotFound.because(format!("{cause}; none of the transaction was applied")));
                     }

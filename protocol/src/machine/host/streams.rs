@@ -3,6 +3,7 @@
 use super::{Caller, VirtualHost};
 use crate::checkpoint::Target;
 use crate::command::{Advance, Chunk, QueueDefinition, StreamCommand, StreamUpkeep, StreamUse};
+use crate::limits::PARTITION_BINDINGS_MAX;
 use crate::log::{Append, Record, Records, Rewrite};
 use crate::machine::queue::no_queue;
 use crate::machine::step::Step;
@@ -129,7 +130,7 @@ impl VirtualHost {
             }
             StreamCommand::Partitions(exchange) => {
                 self.topology.check_exchange(&exchange)?;
-                Answer::Partitions(self.charged_partitions(&exchange, step))
+                Answer::Partitions(self.charged_partitions(&exchange, step)?)
             }
             StreamCommand::Advance(advance) => {
                 self.advance(advance);
@@ -148,9 +149,15 @@ impl VirtualHost {
         Ok(())
     }
 
-    fn charged_partitions(&self, exchange: &Name, step: &mut Step) -> Vec<(Name, Name)> {
-        step.cost += 8 * self.topology.bindings_from(exchange).count() as u64;
-        self.partitions(exchange)
+    fn charged_partitions(&self, exchange: &Name, step: &mut Step) -> Result<Vec<(Name, Name)>, Fault> {
+        let count = self.topology.bindings_from(exchange).take(PARTITION_BINDINGS_MAX + 1).count();
+        step.cost += 8 * count as u64;
+        if count > PARTITION_BINDINGS_MAX {
+            let cause =
+                format!("exchange '{exchange}' has more than a super stream's {PARTITION_BINDINGS_MAX} bindings");
+            return Err(Cause::PreconditionFailed.because(cause));
+        }
+        Ok(self.partitions(exchange))
     }
 
     fn join(
@@ -161,7 +168,8 @@ impl VirtualHost {
         super_stream: Option<Name>,
         step: &mut Step,
     ) -> Result<(), Fault> {
-        let partitions = super_stream.map(|exchange| self.charged_partitions(&exchange, step)).unwrap_or_default();
+        let partitions =
+            super_stream.map(|exchange| self.charged_partitions(&exchange, step)).transpose()?.unwrap_or_default();
         let partition = partitions.iter().position(|(partition, _)| partition == stream).map(|place| place as u64);
         self.leave_reader_group(member, step);
         let (id, stream) = self.find_stream(stream)?;

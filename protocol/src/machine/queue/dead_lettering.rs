@@ -3,6 +3,7 @@
 
 use super::Queue;
 use crate::LogTime;
+use crate::limits::PARKED_MAX;
 use crate::machine::Step;
 use crate::machine::collections::Chunks;
 use crate::machine::dead_letters::DeadLetters;
@@ -13,6 +14,8 @@ use std::collections::{BTreeMap, VecDeque};
 const RETRY_MILLIS: std::ops::RangeInclusive<u64> = 250..=30_000;
 /// While nothing takes a queue's dead letters, this many are tried again at a time.
 const RETRIED_AT_ONCE: usize = 16;
+/// Retries grow no further once so many letters are parked, which leaves the room to other queues.
+const RETRIED_MAX: u64 = PARKED_MAX / 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct Fates {
@@ -160,7 +163,8 @@ impl Queue {
         } else if is_retry {
             // Each retry that gets through lets two more try, so a backlog clears quickly.
             self.undelivered.interval = 0;
-            self.dead_letter_again(2, dead_letters);
+            let has_enough = self.settings.version >= 2 && dead_letters.len() >= RETRIED_MAX;
+            self.dead_letter_again(if has_enough { 1 } else { 2 }, dead_letters);
         }
         is_kept
     }
